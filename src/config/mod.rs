@@ -1,0 +1,179 @@
+//! The files that people write, read into validated types.
+
+pub mod command;
+pub mod dirs;
+mod graph;
+pub mod input;
+pub mod limits;
+pub mod probe;
+pub mod service;
+pub mod yaml;
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::model::name::ServiceName;
+use crate::model::time::{Period, Span};
+use dirs::{AbsolutePath, Dirs};
+use input::InvalidFile;
+use probe::{Check, ProbeFile};
+use service::{RestartFile, Service, ServiceFile};
+use yaml::{Entries, Mistake};
+
+pub const MAX_BYTES: u64 = 1 << 20;
+const MAX_SERVICES: usize = 1000;
+pub const MAX_RESTARTS: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub dirs: Dirs,
+    pub maintenance: Maintenance,
+    pub tunnel: Tunnel,
+    /// Each after the services that it needs.
+    pub services: Vec<Arc<Service>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Maintenance {
+    pub restarts: usize,
+    pub window: Duration,
+    pub unready_for: Duration,
+    pub recover_after: Duration,
+    pub wan_turn: Duration,
+    pub reachable: Option<Check>,
+    pub drill_every: Option<Duration>,
+}
+
+impl Default for Maintenance {
+    fn default() -> Self {
+        Self {
+            restarts: 4,
+            window: Duration::from_secs(15 * 60),
+            unready_for: Duration::from_secs(15 * 60),
+            recover_after: Duration::from_secs(5 * 60),
+            wan_turn: Duration::from_secs(10 * 60),
+            reachable: None,
+            drill_every: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tunnel {
+    pub esp: Esp,
+    /// Where `charon-systemd` is, if not in a usual place.
+    pub charon: Option<AbsolutePath>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Esp {
+    #[default]
+    Auto,
+    Kernel,
+    Userspace,
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, InvalidFile> {
+        Self::parse(path, &input::read_text(path, MAX_BYTES)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self, InvalidFile> {
+        yaml::parse(path, text, ConfigFile::validate)
+    }
+
+    /// What a supervisor runs on when it has never seen a valid config.
+    pub fn without_services(dirs: Dirs) -> Self {
+        Self {
+            dirs,
+            maintenance: Maintenance::default(),
+            tunnel: Tunnel::default(),
+            services: Vec::new(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ConfigFile {
+    state_dir: Option<AbsolutePath>,
+    run_dir: Option<AbsolutePath>,
+    log_dir: Option<AbsolutePath>,
+    #[serde(default)]
+    maintenance: MaintenanceFile,
+    #[serde(default)]
+    restart: RestartFile,
+    #[serde(default)]
+    tunnel: Tunnel,
+    services: Option<Entries<ServiceName, ServiceFile>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MaintenanceFile {
+    restarts: Option<NonZeroUsize>,
+    window: Option<Period>,
+    unready_for: Option<Period>,
+    recover_after: Option<Span>,
+    wan_turn: Option<Period>,
+    reachable: Option<ProbeFile>,
+    drill_every: Option<Period>,
+}
+
+impl ConfigFile {
+    fn validate(self) -> Result<Config, Mistake> {
+        // A file that a power cut ended early must not pass as one with nothing to run.
+        let Some(Entries(files)) = self.services else {
+            let fix = "no services are listed; add one, or write `services: {}` to run none";
+            return Err(Mistake::new(fix));
+        };
+        if files.len() > MAX_SERVICES {
+            let count = files.len();
+            let fix = format!("{count} services are listed; the limit is {MAX_SERVICES}");
+            return Err(Mistake::new(fix).at("services"));
+        }
+        let restart = self.restart.over(Default::default()).map_err(|it| it.at("restart"))?;
+        let services = files
+            .into_iter()
+            .map(|(name, file)| file.validate(&name, restart).map_err(|it| it.at(name)))
+            .collect::<Result<_, _>>()
+            .and_then(graph::in_start_order)
+            .map_err(|it| it.at("services"))?;
+        Ok(Config {
+            dirs: Dirs::branch().with(self.state_dir, self.run_dir, self.log_dir),
+            maintenance: self.maintenance.validate().map_err(|it| it.at("maintenance"))?,
+            tunnel: self.tunnel,
+            services,
+        })
+    }
+}
+
+impl MaintenanceFile {
+    fn validate(self) -> Result<Maintenance, Mistake> {
+        let default = Maintenance::default();
+        let restarts = self.restarts.map_or(default.restarts, NonZeroUsize::get);
+        if restarts > MAX_RESTARTS {
+            let fix = format!("the limit is {MAX_RESTARTS}; lower it");
+            return Err(Mistake::new(fix).at("restarts"));
+        }
+        let reachable = self.reachable.map(ProbeFile::into_check).transpose();
+        Ok(Maintenance {
+            restarts,
+            window: self.window.map_or(default.window, |it| it.0),
+            unready_for: self.unready_for.map_or(default.unready_for, |it| it.0),
+            recover_after: self.recover_after.map_or(default.recover_after, |it| it.0),
+            wan_turn: self.wan_turn.map_or(default.wan_turn, |it| it.0),
+            reachable: reachable.map_err(|it| it.at("reachable"))?,
+            drill_every: self.drill_every.map(|it| it.0),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

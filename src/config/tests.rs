@@ -1,0 +1,134 @@
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::*;
+
+fn parse(text: &str) -> Result<Config, String> {
+    Config::parse(Path::new("vsup.yaml"), text).map_err(|error| error.to_string())
+}
+
+fn with_service(lines: &str) -> String {
+    format!("services:\n  app:\n    command: [/bin/app]\n{lines}")
+}
+
+#[test]
+fn only_the_command_is_required() {
+    let config = parse(&with_service("")).unwrap();
+    assert_eq!(config.dirs.state, Path::new("/var/lib/vsup"));
+    assert_eq!((config.maintenance.restarts, config.maintenance.window.as_secs()), (4, 900));
+    assert!(config.services[0].critical);
+    assert_eq!(config.services[0].start_timeout, Duration::from_secs(90));
+}
+
+#[test]
+fn each_mistake_gets_its_line_and_a_fix() {
+    let cases = [
+        ("    critcal: false\n", "vsup.yaml:4:", "did you mean `critical`?"),
+        ("    command: [b]\n", "vsup.yaml:4:", "duplicate key `command`; keep one"),
+        ("  app:\n    command: [b]\n", "vsup.yaml:4:", "duplicate key `app`"),
+        ("    critical: maybe\n", "vsup.yaml:4:", "write true or false"),
+        ("    start_timeout: 90\n", "vsup.yaml:4:", "a number and a unit"),
+        ("    user:\n", "vsup.yaml:4:", "the value is empty"),
+        ("    type: daemon\n    needs: [db]\n", "vsup.yaml:5:", "no service `db`"),
+        ("    needs: app\n", "vsup.yaml:4:", "app -> app is a cycle"),
+        ("    stop:\n      signal: TREM\n", "vsup.yaml:5:", "such as TERM"),
+        ("    stop:\n      kill: every\n", "vsup.yaml:5:", "use one of all, main"),
+        ("    health: {every: 1s}\n", "vsup.yaml:4:", "exactly one of"),
+        ("    type: oneshot\n    ready: notify\n", "vsup.yaml:5:", "remove this key"),
+        ("  db:\n    critical: true\n", "vsup.yaml:5:", "`command` is missing"),
+        ("  ../x:\n    command: a\n", "vsup.yaml:4:", "not a valid name"),
+        ("\tuser: x\n", "vsup.yaml:4:", "indent with spaces"),
+        ("maintenance:\n  restarts: 0\n", "vsup.yaml:5:", "from 1 up"),
+        ("run_dir: run\n", "vsup.yaml:4:", "start it with /"),
+        ("    runtime_dir: /tmp\n", "vsup.yaml:4:", "directory of its own"),
+    ];
+    for (lines, place, fix) in cases {
+        let error = parse(&with_service(lines)).unwrap_err();
+        assert!(error.starts_with(place) && error.contains(fix), "{lines:?} gave {error}");
+    }
+}
+
+#[test]
+fn errors_never_repeat_a_secret() {
+    for lines in [
+        "    env: TOKEN=hunter2\n",
+        "    env: [TOKEN=hunter2]\n",
+        "    env: {TOKEN=hunter2}\n",
+        "    env: {TOKEN: a,hunter2}\n",
+        "    env: {TOKEN: [hunter2]}\n",
+        "    health: {http: 'htp://u:hunter2@example.net'}\n",
+    ] {
+        let error = parse(&with_service(lines)).unwrap_err();
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
+fn values_that_look_like_numbers_keep_their_spelling() {
+    let text = "services:\n  007:\n    command: [app, 0x10, 1.50, no]\n    env: {PIN: 0042}\n";
+    let config = parse(text).unwrap();
+    let service = &config.services[0];
+    assert_eq!(&*service.name, "007");
+    assert_eq!(service.run.command.arguments, ["0x10", "1.50", "no"]);
+    assert_eq!(service.run.surroundings.env[0].1.reveal(), "0042");
+}
+
+#[test]
+fn a_file_cut_off_before_its_services_is_invalid() {
+    for text in ["", "# vsup\n", "run_dir: /run/x\n", "services:\n", "services:\n  app:\n"] {
+        assert!(parse(text).is_err(), "{text:?}");
+    }
+    assert!(parse("services: {}").unwrap().services.is_empty());
+}
+
+#[test]
+fn services_come_after_what_they_need() {
+    let text = "services:\n  a: {command: x, needs: [c]}\n  b: {command: x}\n  c: {command: x}\n";
+    let config = parse(text).unwrap();
+    let names: Vec<&str> = config.services.iter().map(|service| &*service.name).collect();
+    assert_eq!(names, ["c", "a", "b"]);
+}
+
+#[test]
+fn oversized_shapes_are_refused_quickly() {
+    let mut aliases = String::from("a0: &a0 [x, x, x, x, x, x, x, x, x]\n");
+    for level in 1..12 {
+        let previous = vec![format!("*a{}", level - 1); 9].join(", ");
+        aliases += &format!("a{level}: &a{level} [{previous}]\n");
+    }
+    let long_alias = format!("a: &a {}\nb: [{}]", "x".repeat(500_000), "*a,".repeat(100_000));
+    let many: String = (0..1001).map(|n| format!("  s{n}: {{command: x}}\n")).collect();
+    let cases = [
+        (aliases, "aliases"),
+        (long_alias, "aliases"),
+        ("[".repeat(1 << 20), "limit of 64"),
+        (format!("a: {}1{}", "[".repeat(70), "]".repeat(70)), "limit of 64"),
+        (format!("services:\n{many}"), "the limit is 1000"),
+    ];
+    for (text, cause) in cases {
+        let started = Instant::now();
+        let error = parse(&text).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+        assert!(started.elapsed() < Duration::from_secs(10), "{cause}");
+    }
+}
+
+#[test]
+fn files_read_the_same_however_they_were_saved() {
+    let text = "services:\r\n  app:\r\n    command: [/bin/é]\r\n";
+    let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| {
+        format!("{mark}{text}").encode_utf16().flat_map(bytes).collect::<Vec<u8>>()
+    };
+    let saved = [
+        format!("\u{feff}{text}").into_bytes(),
+        utf16("\u{feff}", u16::to_le_bytes),
+        utf16("\u{feff}", u16::to_be_bytes),
+        utf16("", u16::to_le_bytes),
+    ];
+    for bytes in saved {
+        let text = input::text_of(Path::new("f"), bytes).unwrap();
+        assert_eq!(parse(&text).unwrap().services[0].run.command.program, "/bin/é");
+    }
+    let latin1 = input::text_of(Path::new("f"), b"a: b\nc: \xe9\n".to_vec()).unwrap_err();
+    assert_eq!(latin1.to_string(), "f:2: the text is not UTF-8; save the file as UTF-8");
+}

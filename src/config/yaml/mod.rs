@@ -1,0 +1,118 @@
+//! Strict YAML, with errors that give the line and a fix.
+
+mod explain;
+mod walk;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::path::Path;
+
+use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
+
+use super::input::InvalidFile;
+
+/// Reads `text` as a `Raw`, then lets `validate` check what spans several keys.
+pub fn parse<Raw: DeserializeOwned, Valid>(
+    path: &Path,
+    text: &str,
+    validate: impl FnOnce(Raw) -> Result<Valid, Mistake>,
+) -> Result<Valid, InvalidFile> {
+    if text.trim().is_empty() {
+        return Err(InvalidFile::new(path, None, "the file is empty"));
+    }
+    if let Some(line) = walk::runaway_brackets(text) {
+        return Err(InvalidFile::new(path, Some(line), walk::TOO_DEEP));
+    }
+    let raw = walk::check_shape(text).and_then(|()| serde_yaml::from_str(text));
+    let raw = raw.map_err(|error| {
+        let line = error.location().map(|location| location.line());
+        InvalidFile::new(path, line, explain::reworded(&error.to_string()))
+    })?;
+    validate(raw).map_err(|mistake| {
+        InvalidFile::new(path, Some(walk::line_of(text, &mistake.keys)), mistake)
+    })
+}
+
+/// A problem, and the keys that lead to it.
+#[derive(Debug)]
+pub struct Mistake {
+    keys: Vec<String>,
+    problem: String,
+}
+
+impl Mistake {
+    pub fn new(problem: impl fmt::Display) -> Self {
+        Self { keys: Vec::new(), problem: format!("{problem:#}") }
+    }
+
+    /// Places the mistake beneath a key or a list index.
+    pub fn at(mut self, key: impl fmt::Display) -> Self {
+        self.keys.insert(0, key.to_string());
+        self
+    }
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if !self.keys.is_empty() {
+            write!(out, "{}: ", self.keys.join("."))?;
+        }
+        out.write_str(&self.problem)
+    }
+}
+
+/// A mapping in the order of the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entries<K, V>(pub Vec<(K, V)>);
+
+impl<K, V> Default for Entries<K, V> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Entries<K, V> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Collect<K, V>(PhantomData<(K, V)>);
+        impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> de::Visitor<'de> for Collect<K, V> {
+            type Value = Entries<K, V>;
+            fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.write_str("lines of the form `name: value`")
+            }
+            fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+                let entries = std::iter::from_fn(|| map.next_entry().transpose());
+                entries.collect::<Result<_, _>>().map(Entries)
+            }
+        }
+        input.deserialize_map(Collect(PhantomData))
+    }
+}
+
+/// A list that may be written without brackets when it has one item.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OneOrMore<T>(pub Vec<T>);
+
+impl<T> Default for OneOrMore<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMore<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Collect<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Collect<T> {
+            type Value = Vec<T>;
+            fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.write_str("a list such as [one, two]")
+            }
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
+                T::deserialize(de::value::StrDeserializer::new(text)).map(|item| vec![item])
+            }
+            fn visit_seq<S: de::SeqAccess<'de>>(self, list: S) -> Result<Vec<T>, S::Error> {
+                Vec::deserialize(de::value::SeqAccessDeserializer::new(list))
+            }
+        }
+        input.deserialize_any(Collect(PhantomData)).map(Self)
+    }
+}

@@ -1,0 +1,172 @@
+//! Walks a whole document, to check what serde lets pass and to find the line of a key.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, Deserializer, Error};
+
+const MAX_DEPTH: usize = 64;
+pub const TOO_DEEP: &str = "the nesting is deeper than the limit of 64; flatten it";
+/// Room for any file within the size limit, but not for aliases that multiply each other.
+const MAX_EXPANDED_BYTES: usize = 8 << 20;
+const BYTES_PER_NODE: usize = 8;
+
+/// Refuses duplicate keys, tags, empty values, deep nesting and exploding aliases.
+pub fn check_shape(text: &str) -> Result<(), serde_yaml::Error> {
+    let budget = Cell::new(MAX_EXPANDED_BYTES);
+    let walk = Walk { depth: 0, budget: &budget, wanted: None };
+    walk.deserialize(serde_yaml::Deserializer::from_str(text))
+}
+
+/// The line of the deepest of `keys` that the file has.
+pub fn line_of(text: &str, keys: &[String]) -> usize {
+    let lines = (1..=keys.len()).rev().filter_map(|length| {
+        let budget = Cell::new(MAX_EXPANDED_BYTES);
+        let walk = Walk { depth: 0, budget: &budget, wanted: keys.get(..length) };
+        // The parser gives out positions only in errors, so arriving is reported as one.
+        let arrival = walk.deserialize(serde_yaml::Deserializer::from_str(text)).err()?;
+        Some(arrival.location()?.line())
+    });
+    lines.into_iter().next().unwrap_or(1)
+}
+
+/// The parser's time is quadratic in open brackets, so thousands are refused before it runs.
+pub fn runaway_brackets(text: &str) -> Option<usize> {
+    let (mut open, mut line) = (0_usize, 1);
+    for byte in text.bytes() {
+        match byte {
+            b'[' | b'{' if open == 16 * MAX_DEPTH => return Some(line),
+            b'[' | b'{' => open += 1,
+            b']' | b'}' => open = open.saturating_sub(1),
+            b'\n' => line += 1,
+            _ => {}
+        }
+    }
+    None
+}
+
+#[derive(Clone, Copy)]
+struct Walk<'a> {
+    depth: usize,
+    budget: &'a Cell<usize>,
+    /// The keys still to follow; empty on arrival.
+    wanted: Option<&'a [String]>,
+}
+
+impl Walk<'_> {
+    fn visit<E: Error>(self, bytes: usize) -> Result<(), E> {
+        if self.wanted.is_some_and(<[String]>::is_empty) {
+            return Err(E::custom("arrived"));
+        }
+        if self.depth > MAX_DEPTH {
+            return Err(E::custom(TOO_DEEP));
+        }
+        let left = self.budget.get().checked_sub(bytes + BYTES_PER_NODE);
+        let left = left.ok_or_else(|| E::custom("aliases expand beyond 8 MiB; use fewer"))?;
+        self.budget.set(left);
+        Ok(())
+    }
+
+    fn into_child(self, key: &dyn fmt::Display) -> Self {
+        let next = self.wanted.and_then(<[String]>::split_first);
+        let wanted = next.filter(|(first, _)| **first == key.to_string()).map(|(_, rest)| rest);
+        Self { depth: self.depth + 1, wanted, ..self }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Walk<'_> {
+    type Value = ();
+    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
+        input.deserialize_any(self)
+    }
+}
+
+macro_rules! visit_scalars {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method<E: Error>(self, _: $type) -> Result<(), E> {
+            self.visit(0)
+        }
+    )*};
+}
+
+impl<'de> de::Visitor<'de> for Walk<'_> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("YAML")
+    }
+
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64);
+    visit_scalars!(visit_i128: i128, visit_u128: u128);
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        self.visit(text.len())
+    }
+
+    // Taking the default here would hide a cut-off file, or a value that `#` made a comment.
+    fn visit_unit<E: Error>(self) -> Result<(), E> {
+        Err(E::custom(match self.depth {
+            0 => "the file holds no settings",
+            _ => {
+                "the value is empty; fill it in or remove the key \
+                 (null, ~ and text that starts with # or & need quotes)"
+            }
+        }))
+    }
+
+    fn visit_none<E: Error>(self) -> Result<(), E> {
+        self.visit_unit()
+    }
+
+    fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<(), A::Error> {
+        Err(Error::custom("a value that starts with ! is a YAML tag; put it in quotes"))
+    }
+
+    fn visit_seq<S: de::SeqAccess<'de>>(self, mut list: S) -> Result<(), S::Error> {
+        self.visit(0)?;
+        let mut index = 0_usize;
+        while list.next_element_seed(self.into_child(&index))?.is_some() {
+            index += 1;
+        }
+        Ok(())
+    }
+
+    fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
+        self.visit(0)?;
+        let mut seen = HashSet::new();
+        while let Some(value) = map.next_key_seed(Key { map: self, seen: &mut seen })? {
+            map.next_value_seed(value)?;
+        }
+        Ok(())
+    }
+}
+
+struct Key<'a, 'b> {
+    map: Walk<'a>,
+    seen: &'b mut HashSet<String>,
+}
+
+impl<'de, 'a> DeserializeSeed<'de> for Key<'a, '_> {
+    type Value = Walk<'a>;
+    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Walk<'a>, D::Error> {
+        input.deserialize_str(self)
+    }
+}
+
+impl<'a> de::Visitor<'_> for Key<'a, '_> {
+    type Value = Walk<'a>;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("a key; put text that starts with { or [ in quotes")
+    }
+
+    fn visit_str<E: Error>(self, key: &str) -> Result<Walk<'a>, E> {
+        let value = self.map.into_child(&key);
+        value.visit(key.len())?;
+        if !self.seen.insert(key.to_owned()) {
+            return Err(E::custom(format!("duplicate key `{key}`; keep one of the two")));
+        }
+        Ok(value)
+    }
+}

@@ -1,0 +1,40 @@
+//! The entries that `vsup events` shows.
+
+use serde::{Deserialize, Serialize};
+
+use super::name::ServiceName;
+use super::time::WallTime;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub time: WallTime,
+    pub kind: Kind,
+    pub text: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<ServiceName>,
+    /// What a failed service wrote last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub last_lines: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Failure,
+    Mode,
+    Tunnel,
+    Alarm,
+    Drill,
+    Guard,
+    Operator,
+}
+
+impl Entry {
+    pub fn new(time: WallTime, kind: Kind, text: impl Into<String>) -> Self {
+        Self { time, kind, text: text.into(), service: None, last_lines: Vec::new() }
+    }
+
+    pub fn about(self, service: &ServiceName) -> Self {
+        Self { service: Some(service.clone()), ..self }
+    }
+}

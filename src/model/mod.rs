@@ -1,0 +1,12 @@
+//! Validated types that every layer shares.
+
+pub mod alarm;
+pub mod endpoint;
+pub mod failure;
+pub mod journal;
+pub mod name;
+pub mod route;
+pub mod snapshot;
+pub mod status;
+pub mod text;
+pub mod time;

@@ -1,0 +1,83 @@
+//! One way home, and what can block it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::name::SnapshotName;
+use super::snapshot::{Controller, Snapshot, Wan};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub name: SnapshotName,
+    pub snapshot: Arc<Snapshot>,
+    pub controller: Controller,
+    /// With none, the host's routes are used as they are.
+    pub wan: Option<Wan>,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.controller.key().0)?;
+        if let Some(wan) = &self.wan {
+            write!(out, " over {wan}")?;
+        }
+        if &*self.name != SnapshotName::POSTSTAGING {
+            write!(out, " with {}", self.name)?;
+        }
+        Ok(())
+    }
+}
+
+/// The steps of the rescue path, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Snapshot,
+    Wan,
+    Dns,
+    Charon,
+    Ike,
+    Authentication,
+    Tunnel,
+    Alarm,
+}
+
+impl Step {
+    pub const ALL: [Self; 8] = [
+        Self::Snapshot,
+        Self::Wan,
+        Self::Dns,
+        Self::Charon,
+        Self::Ike,
+        Self::Authentication,
+        Self::Tunnel,
+        Self::Alarm,
+    ];
+
+    pub fn blocked(self, cause: impl fmt::Display) -> Blocker {
+        Blocker { step: self, cause: format!("{cause:#}") }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(match self {
+            Self::Snapshot => "snapshot",
+            Self::Wan => "wan",
+            Self::Dns => "dns",
+            Self::Charon => "charon",
+            Self::Ike => "ike",
+            Self::Authentication => "authentication",
+            Self::Tunnel => "tunnel",
+            Self::Alarm => "alarm",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blocker {
+    pub step: Step,
+    pub cause: String,
+}

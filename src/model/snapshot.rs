@@ -1,0 +1,208 @@
+//! A staging snapshot: all that a branch needs to reach its controllers.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::{Host, HttpUrl, Subnet};
+use super::name::{InterfaceName, Label};
+use super::text::{Secret, checked_text, serde_as_text};
+use super::time::WallTime;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub branch: Label,
+    pub chassis_id: Label,
+    pub id: Identity,
+    pub credential: Credential,
+    pub controllers: Vec<Controller>,
+    pub wans: Vec<Wan>,
+    pub proposals: Proposals,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Credential {
+    Psk(Psk),
+    Certificate(Certificate),
+}
+
+/// A pre-shared key: any bytes, but never none.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Psk(#[serde(with = "hex")] Vec<u8>);
+
+impl Psk {
+    pub fn new(key: Vec<u8>) -> Result<Self, &'static str> {
+        match key.len() {
+            _ if key.trim_ascii().is_empty() => Err("the key is empty; fill it in"),
+            ..=4096 => Ok(Self(key)),
+            _ => Err("the key is longer than 4096 bytes; check that it is the right one"),
+        }
+    }
+
+    pub fn reveal(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Psk {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(super::text::MASK)
+    }
+}
+
+/// PEM text throughout.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Certificate {
+    pub cert: String,
+    pub key: Secret,
+    /// Authorities to trust, and intermediates to send.
+    pub authorities: Vec<String>,
+    pub not_before: WallTime,
+    pub not_after: WallTime,
+}
+
+impl Certificate {
+    /// Why a peer would refuse it, now or within a month.
+    pub fn trouble(&self, now: WallTime) -> Option<String> {
+        const NOTICE: Duration = Duration::from_secs(30 * 24 * 3600);
+        if now + NOTICE >= self.not_after {
+            return Some(format!("the certificate is valid only until {}", self.not_after.plain()));
+        }
+        let from = self.not_before.plain();
+        (now < self.not_before)
+            .then(|| format!("the clock is behind: the certificate starts at {from}"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Controller {
+    pub address: Host,
+    pub port: Option<NonZeroU16>,
+    pub id: Identity,
+    pub subnets: Vec<Subnet>,
+    pub alarm_url: Option<HttpUrl>,
+    /// The key with which the controller proves itself, where it differs from the branch's.
+    pub remote_psk: Option<Psk>,
+}
+
+/// Tells controllers apart across snapshots. Peers share an id, so the address decides.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ControllerKey(pub String);
+
+impl Controller {
+    pub fn key(&self) -> ControllerKey {
+        ControllerKey(match self.port {
+            Some(port) => format!("{} port {port}", self.address),
+            None => self.address.to_string(),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Wan {
+    pub interface: InterfaceName,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vlan: Option<u16>,
+    #[serde(default)]
+    pub address: WanAddress,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dns: Vec<IpAddr>,
+}
+
+impl fmt::Display for Wan {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.vlan {
+            Some(vlan) => write!(out, "{}.{vlan}", self.interface),
+            None => self.interface.fmt(out),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WanAddress {
+    #[default]
+    Dhcp,
+    Static(IpNet),
+}
+
+impl FromStr for WanAddress {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("dhcp") {
+            return Ok(Self::Dhcp);
+        }
+        text.parse().map(Self::Static).map_err(|_| {
+            format!("`{text}` is not a WAN address; write dhcp, or one like 198.51.100.7/24")
+        })
+    }
+}
+
+impl fmt::Display for WanAddress {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Dhcp => out.write_str("dhcp"),
+            Self::Static(address) => address.fmt(out),
+        }
+    }
+}
+
+serde_as_text!(WanAddress);
+
+/// An empty list stands for the template's defaults.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Proposals {
+    pub ike: Vec<Proposal>,
+    pub esp: Vec<Proposal>,
+}
+
+checked_text!(
+    /// Algorithms in strongSwan's words, such as `aes256-sha256-ecp256`.
+    Proposal,
+    |text| {
+        let word = |word: &str| {
+            !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
+        if text.len() <= 255 && text.split('-').all(word) {
+            return Ok(());
+        }
+        Err(format!("`{text}` is not one proposal; write each like aes256-sha256-ecp256"))
+    }
+);
+
+checked_text!(
+    /// An IKE identity that names one peer.
+    Identity,
+    |text| {
+        // strongSwan reads each of these as "anyone", or as a range of addresses.
+        let untyped = ["ipv4:", "ipv6:"].iter().find_map(|kind| text.strip_prefix(kind));
+        let address = untyped.unwrap_or(text).trim();
+        let range = address.split_once('-').is_some_and(|(from, to)| {
+            from.parse::<IpAddr>().is_ok() && to.parse::<IpAddr>().is_ok()
+        });
+        let anyone = matches!(address, "" | "%any" | "%any6" | "0::0")
+            || text.contains('*')
+            || range
+            || address.parse::<IpNet>().is_ok()
+            || address.parse::<IpAddr>().is_ok_and(|address| address.is_unspecified());
+        if anyone {
+            Err(format!(
+                "the id `{text}` would match more than one peer; \
+                 write one such as branch1@example.net"
+            ))
+        } else if text.len() > 255 || !text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+            Err("strongSwan takes no such id; use up to 255 printable ASCII characters".into())
+        } else {
+            Ok(())
+        }
+    }
+);

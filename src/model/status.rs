@@ -1,0 +1,138 @@
+//! The report behind `vsup status`. Field names are a contract: add, never rename.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::alarm::Alarm;
+use super::name::ServiceName;
+use super::route::Blocker;
+use super::time::WallTime;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub mode: Mode,
+    /// A service is unready, or there is no usable snapshot or charon.
+    pub degraded: bool,
+    pub reason: Option<String>,
+    pub since: Option<WallTime>,
+    pub since_seconds: Option<u64>,
+    pub window: WindowStatus,
+    pub services: Vec<ServiceStatus>,
+    pub tunnel: TunnelStatus,
+    pub alarms: AlarmsStatus,
+    pub countdowns: Countdowns,
+    pub last_drill: Option<DrillReport>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Normal,
+    Maintenance,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WindowStatus {
+    pub restarts: usize,
+    pub limit: usize,
+    pub seconds: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServiceStatus {
+    pub name: ServiceName,
+    pub state: ServiceState,
+    pub pid: Option<i32>,
+    pub restarts: u64,
+    pub last_exit: Option<String>,
+    pub critical: bool,
+    pub ready_seconds: Option<u64>,
+    pub retry_in_seconds: Option<u64>,
+    /// What it waits for, or what its health check says.
+    pub note: Option<String>,
+    pub dropped_lines: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ServiceState {
+    Waiting,
+    Starting,
+    Running,
+    Backoff,
+    Stopping,
+    Stopped,
+    Done,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TunnelStatus {
+    pub state: TunnelState,
+    pub management_ip: Option<IpAddr>,
+    pub controller: Option<String>,
+    pub error: Option<String>,
+    pub snapshot: Option<String>,
+    pub wan: Option<String>,
+    pub retry_in_seconds: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TunnelState {
+    Off,
+    Connecting,
+    Up,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AlarmsStatus {
+    pub active: Vec<Alarm>,
+    pub undelivered: usize,
+    pub queues: Vec<QueueStatus>,
+}
+
+/// A consumer that is owed events, or whose last delivery failed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueStatus {
+    pub consumer: String,
+    pub undelivered: usize,
+    pub error: Option<String>,
+    pub retry_in_seconds: Option<u64>,
+}
+
+/// Seconds until each thing happens, if nothing else does first.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Countdowns {
+    pub enter: Option<u64>,
+    pub leave: Option<u64>,
+    pub hold: Option<u64>,
+    pub wan_turn: Option<u64>,
+    pub connection: Option<u64>,
+    pub drill: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DrillReport {
+    pub time: WallTime,
+    pub failure: Option<Blocker>,
+    /// The route that worked.
+    pub route: Option<String>,
+    pub management_ip: Option<IpAddr>,
+    /// False where the controller has no `alarm_url`.
+    pub alarm_tested: bool,
+}
+
+macro_rules! display_as_serialized {
+    ($($type:ty),*) => {$(
+        impl std::fmt::Display for $type {
+            fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+                self.serialize(out)
+            }
+        }
+    )*};
+}
+
+display_as_serialized!(ServiceState, TunnelState, super::journal::Kind);

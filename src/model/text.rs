@@ -1,0 +1,147 @@
+//! Text that comes from users: how it is read, hidden and shown.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use serde::de::{self, Deserializer};
+
+/// Gives a type with `FromStr` and `Display` the same form in every file.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+        $crate::model::text::deserialize_from_text!($type);
+    };
+}
+
+macro_rules! deserialize_from_text {
+    ($type:ty) => {
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                $crate::model::text::from_text(input)
+            }
+        }
+    };
+}
+
+/// A string that passed `$check`, which says what is wrong with one that does not.
+macro_rules! checked_text {
+    ($(#[$doc:meta])* $name:ident, $check:expr) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(std::sync::Arc<str>);
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+            fn from_str(text: &str) -> Result<Self, String> {
+                let check: fn(&str) -> Result<(), String> = $check;
+                check(text).map(|()| Self(text.into()))
+            }
+        }
+        impl std::ops::Deref for $name {
+            type Target = str;
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+        impl std::fmt::Display for $name {
+            fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+                out.pad(&self.0)
+            }
+        }
+        $crate::model::text::serde_as_text!($name);
+    };
+}
+
+pub(crate) use {checked_text, deserialize_from_text, serde_as_text};
+
+/// Parses inside the visitor, where YAML still knows the line and the exact spelling: `0042`
+/// stays four characters.
+pub fn from_text<'de, D, T>(input: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: FromStr<Err: fmt::Display>,
+{
+    struct Parse<T>(PhantomData<T>);
+    impl<T: FromStr<Err: fmt::Display>> de::Visitor<'_> for Parse<T> {
+        type Value = T;
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            out.write_str("a single value; put it in quotes if it starts with [ or {")
+        }
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+    }
+    input.deserialize_str(Parse(PhantomData))
+}
+
+/// Escapes whatever could move a terminal's cursor, start a line or reorder the text around it.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let disruptive =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(disruptive) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if disruptive(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    Cow::Owned(shown)
+}
+
+/// A short, stable stand-in for text that is secret or unfit for a file name.
+pub fn fingerprint(text: impl AsRef<[u8]>) -> u64 {
+    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_ref());
+    let first_bytes = digest.as_ref().iter().take(8);
+    first_bytes.fold(0, |sum, byte| sum << 8 | u64::from(*byte))
+}
+
+pub const MASK: &str = "********";
+
+/// Text with no `Display`, so that it cannot slip into a log or an error.
+#[derive(Clone, PartialEq, Eq, serde::Serialize)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Secret {
+    type Err = &'static str;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains('\0') {
+            return Err("the value holds a NUL character; remove it");
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(MASK)
+    }
+}
+
+deserialize_from_text!(Secret);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_as_escapes_and_other_text_is_kept() {
+        assert_eq!(printable("a\x1b[2J\nb\u{202e}"), "a\\u{1b}[2J\\nb\\u{202e}");
+        assert_eq!(printable("Zürich \"1\""), "Zürich \"1\"");
+    }
+}

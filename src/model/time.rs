@@ -1,0 +1,146 @@
+//! The supervisor's clock, the wall clock, and durations as people write them.
+
+use std::fmt;
+use std::ops::Add;
+use std::str::FromStr;
+use std::time::Duration;
+
+use chrono::{DateTime, SecondsFormat};
+use serde::{Deserialize, Serialize};
+
+use super::text::{deserialize_from_text, serde_as_text};
+
+/// Milliseconds of powered-on time. It never goes back, not even over a reboot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+
+    /// Rounded up, so that a countdown shows 0 only when it is over.
+    pub fn seconds_until(self, later: Self) -> u64 {
+        later.0.saturating_sub(self.0).div_ceil(1000)
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+    fn add(self, wait: Duration) -> Self {
+        let millis = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX);
+        Self(self.0.saturating_add(millis))
+    }
+}
+
+/// Milliseconds since 1970, for people to read. It may jump, so no timer uses it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WallTime(pub i64);
+
+impl WallTime {
+    /// To the second, for a screen.
+    pub fn plain(self) -> String {
+        let time = DateTime::from_timestamp_millis(self.0).unwrap_or_default();
+        time.to_rfc3339_opts(SecondsFormat::Secs, true)
+    }
+}
+
+impl Add<Duration> for WallTime {
+    type Output = Self;
+    fn add(self, wait: Duration) -> Self {
+        let millis = i64::try_from(wait.as_millis()).unwrap_or(i64::MAX);
+        Self(self.0.saturating_add(millis))
+    }
+}
+
+impl fmt::Display for WallTime {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let time = DateTime::from_timestamp_millis(self.0).unwrap_or_default();
+        out.pad(&time.to_rfc3339_opts(SecondsFormat::Millis, true))
+    }
+}
+
+impl FromStr for WallTime {
+    type Err = chrono::ParseError;
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        DateTime::parse_from_rfc3339(text).map(|time| Self(time.timestamp_millis()))
+    }
+}
+
+serde_as_text!(WallTime);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub at: Moment,
+    pub wall: WallTime,
+}
+
+/// A duration from a file or a command line, such as `15m`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
+        // humantime reads a capital M as months; whoever writes 15M means minutes.
+        let months = text.split(char::is_whitespace).any(|word| word.ends_with('M'));
+        match humantime::parse_duration(text) {
+            Ok(_) if months => Err(format!("`{text}` is ambiguous; write minutes with a small m")),
+            Ok(duration) if duration <= YEAR => Ok(Self(duration)),
+            Ok(_) => Err(format!("`{text}` is longer than a year; shorten it")),
+            Err(_) => Err(format!(
+                "`{text}` is not a duration; write a number and a unit, such as 500ms, 30s or 15m"
+            )),
+        }
+    }
+}
+
+deserialize_from_text!(Span);
+
+/// A [`Span`] for which zero makes no sense.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Period(pub Duration);
+
+impl FromStr for Period {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Span(duration) if duration.as_millis() > 0 => Ok(Self(duration)),
+            Span(_) => Err("the duration is zero; write at least 1ms".into()),
+        }
+    }
+}
+
+deserialize_from_text!(Period);
+
+/// The two largest units: `15m`, `1h 5m`, `250ms`.
+pub fn brief(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let (large, small) = match seconds {
+        0 if !duration.is_zero() => return format!("{}ms", duration.as_millis()),
+        0..60 => ((seconds, "s"), (0, "")),
+        60..3600 => ((seconds / 60, "m"), (seconds % 60, "s")),
+        3600..86400 => ((seconds / 3600, "h"), (seconds % 3600 / 60, "m")),
+        86400.. => ((seconds / 86400, "d"), (seconds % 86400 / 3600, "h")),
+    };
+    match small {
+        (0, _) => format!("{}{}", large.0, large.1),
+        _ => format!("{}{} {}{}", large.0, large.1, small.0, small.1),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_need_a_unit_and_print_briefly() {
+        assert!("15".parse::<Span>().is_err());
+        assert!("5M".parse::<Span>().is_err());
+        assert!("0s".parse::<Period>().is_err());
+        for text in ["15m", "1h 5m", "250ms", "0s", "2d 3h"] {
+            assert_eq!(brief(text.parse::<Span>().unwrap().0), text);
+        }
+    }
+}

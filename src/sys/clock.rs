@@ -1,0 +1,63 @@
+//! CLOCK_BOOTTIME, which neither jumps nor stops in suspend.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use tokio::io::unix::AsyncFd;
+
+use crate::model::time::WallTime;
+
+pub fn since_boot() -> Duration {
+    nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).map(Into::into).unwrap_or_default()
+}
+
+pub fn wall() -> WallTime {
+    WallTime(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// A warning, if the wall clock is plainly wrong.
+pub fn doubt() -> Option<String> {
+    const START_OF_2026: WallTime = WallTime(1_767_225_600_000);
+    let now = wall();
+    (now < START_OF_2026).then(|| format!("the clock says {now}; times shown and sent are wrong"))
+}
+
+pub fn boot_id() -> String {
+    static BOOT_ID: LazyLock<String> = LazyLock::new(|| {
+        let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        text.unwrap_or_default().trim().to_owned()
+    });
+    BOOT_ID.clone()
+}
+
+pub struct Alarm {
+    timer: TimerFd,
+    expiries: AsyncFd<OwnedFd>,
+}
+
+impl Alarm {
+    pub fn new() -> io::Result<Self> {
+        let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
+        let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, flags)?;
+        let expiries = super::fd::watch_readable(timer.as_fd().try_clone_to_owned()?)?;
+        Ok(Self { timer, expiries })
+    }
+
+    /// Sleeps until that long after boot, or for ever.
+    pub async fn sleep_until(&self, since_boot: Option<Duration>) -> io::Result<()> {
+        let timer = &self.timer;
+        match since_boot {
+            // Zero would disarm the timer.
+            Some(time) => timer.set(
+                Expiration::OneShot(time.max(Duration::from_nanos(1)).into()),
+                TimerSetTimeFlags::TFD_TIMER_ABSTIME,
+            )?,
+            None => timer.unset()?,
+        }
+        let read = |expiries: &OwnedFd| Ok(nix::unistd::read(expiries, &mut [0; 8])?);
+        self.expiries.async_io(tokio::io::Interest::READABLE, read).await.map(drop)
+    }
+}

@@ -1,0 +1,162 @@
+//! Starts a program in a clean state, without waiting for its `exec`.
+//!
+//! The standard library's spawn blocks until `exec`, which a failing disk can delay for minutes,
+//! and cannot start a child inside a cgroup.
+
+use std::ffi::{CString, c_char, c_int};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::resource::Resource;
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+/// Everything is prepared here, because the child of a threaded process must not allocate.
+pub struct Plan<'a> {
+    /// Paths to try, in order.
+    pub programs: Vec<CString>,
+    pub arguments: Vec<CString>,
+    pub environment: Vec<CString>,
+    pub directory: CString,
+    pub account: Option<&'a Account>,
+    /// Resource, soft limit, hard limit.
+    pub limits: Vec<(Resource, u64, u64)>,
+    pub input: BorrowedFd<'a>,
+    pub output: BorrowedFd<'a>,
+    /// A cgroup's directory.
+    pub cgroup: Option<BorrowedFd<'a>>,
+    pub reset_oom_score: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// Where a child gave up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Setup = 1,
+    Limits,
+    Account,
+    Directory,
+    Exec,
+}
+
+pub struct Forked {
+    pub pid: i32,
+    /// Non-blocking. Closes empty at `exec`, or yields a report for [`decode_report`].
+    pub report: OwnedFd,
+}
+
+pub fn decode_report([stage, errno]: [u8; 2]) -> (Stage, io::Error) {
+    let stages = [Stage::Limits, Stage::Account, Stage::Directory, Stage::Exec];
+    let stage = stages.into_iter().find(|known| *known as u8 == stage).unwrap_or(Stage::Setup);
+    (stage, io::Error::from_raw_os_error(errno.into()))
+}
+
+pub fn fork(plan: &Plan) -> io::Result<Forked> {
+    let pointers = |strings: &[CString]| -> Vec<*const c_char> {
+        strings.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (arguments, environment) = (pointers(&plan.arguments), pointers(&plan.environment));
+    let (report, report_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+
+    // Until the child has reset them, the parent's handlers must not run in it.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    // SAFETY: the child runs only `become_program`, which makes plain system calls, then exits.
+    let forked = unsafe {
+        let in_cgroup = plan.cgroup.map(|cgroup| clone_into(cgroup)).filter(|pid| *pid >= 0);
+        let pid = in_cgroup.unwrap_or_else(|| libc::fork());
+        if pid == 0 {
+            let to_join = plan.cgroup.filter(|_| in_cgroup.is_none());
+            let Err(stage) = become_program(plan, to_join, &arguments, &environment);
+            let message = [stage as u8, Errno::last_raw() as u8];
+            libc::write(report_end.as_raw_fd(), message.as_ptr().cast(), message.len());
+            libc::_exit(127);
+        }
+        Errno::result(pid)
+    };
+    let _ = mask.thread_set_mask();
+    Ok(Forked { pid: forked?, report })
+}
+
+/// Like `fork`. Moving a process into a cgroup afterwards takes milliseconds. Linux 5.7 and later.
+unsafe fn clone_into(cgroup: BorrowedFd) -> libc::pid_t {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let (flags, exit_signal) = (CLONE_INTO_CGROUP, libc::SIGCHLD as u64);
+    let clone_args: [u64; 11] =
+        [flags, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup.as_raw_fd() as u64];
+    // SAFETY: the array is laid out as struct clone_args, and no memory is shared with the child.
+    unsafe { libc::syscall(libc::SYS_clone3, &clone_args, size_of_val(&clone_args)) as libc::pid_t }
+}
+
+#[cfg(not(any(target_arch = "arm", target_arch = "x86")))]
+use libc::{SYS_setgid, SYS_setgroups, SYS_setuid};
+#[cfg(any(target_arch = "arm", target_arch = "x86"))]
+use libc::{
+    SYS_setgid32 as SYS_setgid, SYS_setgroups32 as SYS_setgroups, SYS_setuid32 as SYS_setuid,
+};
+
+/// Returns only on failure, with `errno` set.
+unsafe fn become_program(
+    plan: &Plan,
+    cgroup_to_join: Option<BorrowedFd>,
+    arguments: &[*const c_char],
+    environment: &[*const c_char],
+) -> Result<std::convert::Infallible, Stage> {
+    let check = |failed: bool, stage| if failed { Err(stage) } else { Ok(()) };
+    // SAFETY: every pointer comes from `plan` or the two null-terminated arrays, which outlive
+    // these calls, and all of the calls are safe between fork and exec.
+    unsafe {
+        libc::setsid();
+        libc::umask(0o022);
+        if let Some(cgroup) = cgroup_to_join {
+            check(!write_zero(cgroup.as_raw_fd(), c"cgroup.procs".as_ptr()), Stage::Setup)?;
+        }
+        if plan.reset_oom_score {
+            write_zero(libc::AT_FDCWD, c"/proc/self/oom_score_adj".as_ptr());
+        }
+        for (from, to) in [(plan.input, 0), (plan.output, 1), (plan.output, 2)] {
+            check(libc::dup2(from.as_raw_fd(), to) < 0, Stage::Setup)?;
+        }
+        // vsup's own descriptors close at exec anyway; this is for those that it inherited.
+        if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) < 0 {
+            (3..256).for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC));
+        }
+        for &(resource, rlim_cur, rlim_max) in &plan.limits {
+            let limit = libc::rlimit64 { rlim_cur, rlim_max };
+            check(libc::setrlimit64(resource as _, &limit) < 0, Stage::Limits)?;
+        }
+        // The C library's wrappers would signal the parent's threads, which are not here.
+        if let Some(Account { uid, gid, groups }) = plan.account {
+            check(libc::syscall(SYS_setgroups, groups.len(), groups.as_ptr()) < 0, Stage::Account)?;
+            check(libc::syscall(SYS_setgid, *gid) < 0, Stage::Account)?;
+            check(libc::syscall(SYS_setuid, *uid) < 0, Stage::Account)?;
+        }
+        check(libc::chdir(plan.directory.as_ptr()) < 0, Stage::Directory)?;
+        (1..=64).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
+        let _ = SigSet::empty().thread_set_mask();
+
+        let mut cause = Errno::ENOENT;
+        for program in &plan.programs {
+            libc::execve(program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+            if !matches!(Errno::last(), Errno::ENOENT | Errno::ENOTDIR) {
+                cause = Errno::last();
+            }
+        }
+        cause.set();
+        Err(Stage::Exec)
+    }
+}
+
+unsafe fn write_zero(directory: c_int, path: *const c_char) -> bool {
+    // SAFETY: the caller passes a C string, and the buffer written holds the one byte.
+    unsafe {
+        let file = libc::openat(directory, path, libc::O_WRONLY | libc::O_CLOEXEC);
+        file >= 0 && libc::write(file, c"0".as_ptr().cast(), 1) == 1
+    }
+}

@@ -1,0 +1,86 @@
+//! Facts about other processes.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+const PF_EXITING: u64 = 4;
+
+/// The fields of `/proc/PID/stat` that vsup uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Stat {
+    pub parent: i32,
+    pub start_ticks: u64,
+    pub zombie: bool,
+    /// Set before the process closes its files, so before any peer can notice its end.
+    pub exiting: bool,
+    pub wait_status: i32,
+}
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name before the last bracket may hold any byte.
+    let rest = bytes.get(memchr::memrchr(b')', &bytes)? + 1..)?;
+    let fields: Vec<&str> = std::str::from_utf8(rest).ok()?.split_whitespace().collect();
+    let field = |number: usize| fields.get(number - 3).copied();
+    // A leader that has ended looks like a zombie while its other threads run on.
+    let zombie = matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1");
+    Some(Stat {
+        parent: field(4)?.parse().ok()?,
+        start_ticks: field(22)?.parse().ok()?,
+        zombie,
+        exiting: zombie || field(9)?.parse::<u64>().ok()? & PF_EXITING != 0,
+        wait_status: field(52).and_then(|text| text.parse().ok()).unwrap_or_default(),
+    })
+}
+
+pub fn all_pids() -> impl Iterator<Item = i32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// The soft limit on file locks, which the kernel keeps and inherits but does not enforce.
+pub fn file_lock_limit(pid: i32) -> Option<u64> {
+    let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: no limit is set, and `limit` is valid for the kernel to write.
+    let result = unsafe { libc::prlimit64(pid, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) };
+    if result == 0 {
+        return Some(limit.rlim_cur);
+    }
+    // Root in a container may not ask about other users' processes, but may read this.
+    let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
+    line.split_whitespace().next()?.parse().ok()
+}
+
+/// Becomes readable when the process ends. Linux 5.3 and later.
+pub fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointers, and returns a new descriptor.
+    unsafe { super::fd::owned(libc::syscall(libc::SYS_pidfd_open, pid, 0) as i32) }
+}
+
+/// The wait status of a process that someone else has reaped. Linux 6.15 and later.
+pub fn pidfd_wait_status(pidfd: BorrowedFd) -> Option<i32> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct PidfdInfo {
+        mask: u64,
+        cgroup_id: u64,
+        ids: [u32; 11],
+        exit_code: i32,
+    }
+    const PIDFD_INFO_EXIT: u64 = 1 << 3;
+    let request = nix::request_code_readwrite!(0xff, 11, size_of::<PidfdInfo>());
+    let mut info = PidfdInfo { mask: PIDFD_INFO_EXIT, ..PidfdInfo::default() };
+    // SAFETY: the request carries the size of `info`, which the kernel does not write past.
+    let result = unsafe { libc::ioctl(pidfd.as_raw_fd(), request, &mut info) };
+    (result == 0 && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
+}
+
+/// The pid and wait status of a child that has ended. nix's wrapper loses the pid of one that a
+/// real-time signal killed.
+pub fn reap_any() -> Option<(i32, i32)> {
+    let mut status = 0;
+    // SAFETY: `status` is valid for the kernel to write.
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    (pid > 0).then_some((pid, status))
+}
