@@ -1,0 +1,302 @@
+//! A branch's alarms: which are active, and who is owed which event.
+
+pub mod queue;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::attempts::Tunnel;
+use super::pass::Pass;
+use super::{Action, AttemptId, Consumer};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
+use crate::model::journal::Kind;
+use crate::model::snapshot::ControllerKey;
+use crate::model::status::AlarmsStatus;
+use crate::model::time::Moment;
+use queue::Queue;
+
+const CAPACITY: usize = 64;
+const SILENT_RESENDS: u32 = 3;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ConsumerKey(pub String);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Controller(ControllerKey),
+    Consumer(ConsumerKey),
+}
+
+/// Who the branch says it is.
+#[derive(Clone, Copy)]
+pub struct Sender<'a> {
+    pub branch: &'a str,
+    pub chassis_id: &'a str,
+    pub management_ip: Option<IpAddr>,
+}
+
+impl<'a> From<&'a Tunnel> for Sender<'a> {
+    fn from(tunnel: &'a Tunnel) -> Self {
+        Self {
+            branch: &tunnel.route.snapshot.branch,
+            chassis_id: &tunnel.route.snapshot.chassis_id,
+            management_ip: Some(tunnel.address),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Alarms {
+    epoch: String,
+    seq: u64,
+    active: BTreeMap<Alarm, AlarmEvent>,
+    controllers: BTreeMap<ControllerKey, ControllerQueue>,
+    consumers: BTreeMap<ConsumerKey, Queue>,
+    #[serde(skip)]
+    connection: Option<Connection>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct ControllerQueue {
+    queue: Queue,
+    /// Alarms that it may have seen raised, and so is owed the clear of.
+    told: BTreeSet<Alarm>,
+}
+
+#[derive(Clone, Debug)]
+struct Connection {
+    id: AttemptId,
+    controller: ControllerKey,
+    /// Rounds of re-sends begun since anything came in through the tunnel.
+    unheard_rounds: u32,
+}
+
+impl Alarms {
+    /// Drops what is owed to those who are no longer listed, since it could never be delivered.
+    pub fn equip(&mut self, pass: &mut Pass, consumers: &[Consumer], known: &[ControllerKey]) {
+        self.consumers.retain(|key, _| consumers.iter().any(|consumer| consumer.key == *key));
+        for consumer in consumers {
+            self.consumers.entry(consumer.key.clone()).or_insert_with(|| {
+                let mut queue = Queue::default();
+                self.active.values().for_each(|event| queue.push(event.clone(), CAPACITY));
+                queue
+            });
+        }
+        // With no snapshot at all, the next import may well name the same controllers.
+        self.controllers.retain(|key, owed| {
+            let connected = self.connection.as_ref().is_some_and(|it| it.controller == *key);
+            let kept = known.is_empty() || known.contains(key) || connected;
+            let unsettled = !owed.told.is_empty() || !owed.queue.owed().is_empty();
+            if !kept && unsettled {
+                let text = format!("no snapshot lists {} now; clear its alarms there", key.0);
+                pass.record(Kind::Alarm, text);
+            }
+            kept
+        });
+    }
+
+    pub fn raise(&mut self, pass: &mut Pass, alarm: Alarm, sender: Sender, cause: Cause) {
+        let event = self.event(pass, alarm, AlarmState::Raised, sender, cause);
+        if self.active.get(&alarm).is_some_and(|old| old.branch != event.branch) {
+            self.clear(pass, alarm);
+            return self.raise(pass, alarm, sender, event.cause);
+        }
+        let detail = event.management_ip.map_or(event.cause.reason.clone(), |ip| ip.to_string());
+        pass.record(Kind::Alarm, format!("raised {alarm}: {detail}"));
+        if let Some(connection) = &self.connection {
+            let controller = self.controllers.entry(connection.controller.clone()).or_default();
+            controller.told.insert(alarm);
+            controller.queue.push(event.clone(), CAPACITY);
+        }
+        self.consumers.values_mut().for_each(|queue| queue.push(event.clone(), CAPACITY));
+        self.active.insert(alarm, event);
+    }
+
+    pub fn clear(&mut self, pass: &mut Pass, alarm: Alarm) {
+        let Some(raise) = self.active.remove(&alarm) else { return };
+        let AlarmEvent { branch, chassis_id, management_ip, cause, .. } = raise;
+        let sender = Sender { branch: &branch, chassis_id: &chassis_id, management_ip };
+        let event = self.event(pass, alarm, AlarmState::Cleared, sender, cause);
+        pass.record(Kind::Alarm, format!("cleared {alarm}"));
+        for controller in self.controllers.values_mut() {
+            if controller.told.remove(&alarm) {
+                controller.queue.push(event.clone(), CAPACITY);
+            }
+        }
+        self.consumers.values_mut().for_each(|queue| queue.push(event.clone(), CAPACITY));
+    }
+
+    pub fn active(&self, alarm: Alarm) -> Option<&AlarmEvent> {
+        self.active.get(&alarm)
+    }
+
+    /// Notes which controller can be reached now, and owes it the active alarms that it lacks.
+    pub fn follow(&mut self, tunnel: Option<&Tunnel>) {
+        let tunnel = tunnel.filter(|tunnel| tunnel.route.controller.alarm_url.is_some());
+        let Some(tunnel) = tunnel else {
+            self.connection = None;
+            return;
+        };
+        if self.connection.as_ref().is_some_and(|connection| connection.id == tunnel.id) {
+            return;
+        }
+        let key = tunnel.route.controller.key();
+        let controller = self.controllers.entry(key.clone()).or_default();
+        controller.queue.reconnect();
+        for (alarm, event) in &self.active {
+            if controller.told.insert(*alarm) {
+                controller.queue.push(event.clone(), CAPACITY);
+            }
+        }
+        self.connection = Some(Connection { id: tunnel.id, controller: key, unheard_rounds: 0 });
+    }
+
+    pub fn heard(&mut self) {
+        if let Some(connection) = &mut self.connection {
+            connection.unheard_rounds = 0;
+        }
+    }
+
+    /// Dead peer detection proves IKE only. ESP may be dropped on the way all the same.
+    pub fn tunnel_is_deaf(&self) -> bool {
+        self.connection.as_ref().is_some_and(|it| it.unheard_rounds > SILENT_RESENDS)
+    }
+
+    pub fn send_due(&mut self, pass: &mut Pass, tunnel: Option<&Tunnel>, consumers: &[Consumer]) {
+        for consumer in consumers {
+            let Some(queue) = self.consumers.get_mut(&consumer.key) else { continue };
+            if consumer.forgetful {
+                queue.repeat(pass, self.active.values());
+            }
+            if let Some(event) = queue.next(pass) {
+                let to = Destination::Consumer(consumer.key.clone());
+                pass.act(Action::Send { to, event: Box::new(event) });
+            }
+        }
+        let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
+        let queue = &mut self.controllers.entry(connection.controller.clone()).or_default().queue;
+        // An owed clear stands in for active alarms, so that its tunnel is watched too.
+        let watched = queue.owed().front().filter(|_| self.active.is_empty()).cloned();
+        if queue.repeat(pass, self.active.values().chain(&watched)) {
+            connection.unheard_rounds += 1;
+        }
+        if let Some(event) = queue.next(pass) {
+            let to = Destination::Controller(connection.controller.clone());
+            pass.act(Action::Send { to, event: Box::new(as_sent_through(event, tunnel)) });
+        }
+    }
+
+    pub fn delivered(&mut self, pass: &mut Pass, to: &Destination, id: &str, outcome: Delivery) {
+        if matches!(to, Destination::Controller(_)) && !matches!(outcome, Delivery::Failed(_)) {
+            self.heard();
+        }
+        let queue = match to {
+            Destination::Controller(key) => self.controllers.get_mut(key).map(|it| &mut it.queue),
+            Destination::Consumer(key) => self.consumers.get_mut(key),
+        };
+        if let Some(queue) = queue {
+            queue.delivered(pass, id, outcome);
+        }
+    }
+
+    /// Whether earlier events are still on their way to `to`, or why they do not get there.
+    pub fn obstacle(&self, to: &Destination) -> Result<bool, String> {
+        let queue = match to {
+            Destination::Controller(key) => self.controllers.get(key).map(|it| &it.queue),
+            Destination::Consumer(key) => self.consumers.get(key),
+        };
+        let Some(queue) = queue else { return Ok(false) };
+        let busy = queue.is_sending() || !queue.owed().is_empty();
+        queue.error().filter(|_| busy).map_or(Ok(busy), |error| Err(error.to_owned()))
+    }
+
+    /// Restates `branch-rescue-not-ready`, which is harmless to any consumer, and returns the id.
+    pub fn send_drill(&mut self, pass: &mut Pass, to: Destination, tunnel: &Tunnel) -> String {
+        let (state, cause) = match self.active.get(&Alarm::RescueNotReady) {
+            Some(raise) => (AlarmState::Raised, raise.cause.clone()),
+            None => (AlarmState::Cleared, Cause::because("drill")),
+        };
+        let event = self.event(pass, Alarm::RescueNotReady, state, tunnel.into(), cause);
+        let id = event.id.clone();
+        pass.act(Action::Send { to, event: Box::new(AlarmEvent { drill: true, ..event }) });
+        id
+    }
+
+    pub fn owed_controllers(&self) -> Vec<ControllerKey> {
+        let owed = self.controllers.iter().filter(|(_, it)| !it.queue.owed().is_empty());
+        owed.map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn status(&self, now: Moment, consumers: &[Consumer]) -> AlarmsStatus {
+        let controllers = self.controllers.iter();
+        let controllers = controllers
+            .filter_map(|(key, it)| it.queue.status(now, format!("controller {}", key.0)));
+        let consumers = consumers.iter().filter_map(|consumer| {
+            self.consumers.get(&consumer.key)?.status(now, consumer.label.clone())
+        });
+        let queues: Vec<_> = controllers.chain(consumers).collect();
+        AlarmsStatus {
+            active: self.active.keys().copied().collect(),
+            undelivered: queues.iter().map(|queue| queue.undelivered).sum(),
+            queues,
+        }
+    }
+
+    pub fn is_stored_as(&self, stored: &Self) -> bool {
+        fn controllers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
+            alarms.controllers.iter().map(|(key, it)| (key, &it.told, it.queue.owed()))
+        }
+        fn consumers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
+            alarms.consumers.iter().map(|(key, queue)| (key, queue.owed()))
+        }
+        self.seq == stored.seq
+            && controllers(self).eq(controllers(stored))
+            && consumers(self).eq(consumers(stored))
+    }
+
+    fn event(
+        &mut self,
+        pass: &mut Pass,
+        alarm: Alarm,
+        state: AlarmState,
+        sender: Sender,
+        cause: Cause,
+    ) -> AlarmEvent {
+        if self.epoch.is_empty() {
+            self.epoch = format!("{:016x}", pass.rng.u64(..));
+        }
+        self.seq += 1;
+        AlarmEvent {
+            // Random, since a number could come twice after a write that failed.
+            id: format!("{:032x}", pass.rng.u128(..)),
+            epoch: self.epoch.clone(),
+            seq: self.seq,
+            alarm,
+            state,
+            severity: alarm.severity(),
+            branch: sender.branch.to_owned(),
+            chassis_id: sender.chassis_id.to_owned(),
+            management_ip: sender.management_ip,
+            time: pass.wall,
+            text: alarm.text(state, sender.branch),
+            cause,
+            drill: false,
+        }
+    }
+}
+
+/// A controller takes only the name and the address that it knows this tunnel by, which an event
+/// from before the tunnel may lack.
+fn as_sent_through(event: AlarmEvent, tunnel: &Tunnel) -> AlarmEvent {
+    let Sender { branch, chassis_id, management_ip } = tunnel.into();
+    AlarmEvent {
+        text: event.alarm.text(event.state, branch),
+        branch: branch.to_owned(),
+        chassis_id: chassis_id.to_owned(),
+        management_ip,
+        ..event
+    }
+}

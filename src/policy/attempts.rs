@@ -1,0 +1,356 @@
+//! Rounds of tunnel attempts: one at a time, over every snapshot, controller and WAN, for ever.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::pass::Pass;
+use super::{Access, Action, AttemptId, Equipment, TunnelEvent, backoff};
+use crate::model::journal::Kind;
+use crate::model::route::{Blocker, Route, Step};
+use crate::model::snapshot::{ControllerKey, Wan};
+use crate::model::status::{TunnelState, TunnelStatus};
+use crate::model::time::Moment;
+
+/// An attempt gives up by itself after 10 s, with the cause. This is for one that hangs.
+const BACKSTOP: Duration = Duration::from_secs(20);
+/// A working path needs less, so an attempt this old may yield to a better hope.
+const FAIR_CHANCE: Duration = Duration::from_secs(1);
+const FIRST_REST: Duration = Duration::from_secs(1);
+const LONGEST_REST: Duration = Duration::from_secs(60);
+/// A tunnel that dies younger than this counts as a failed attempt, and so backs off.
+const STABLE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Want {
+    pub access: Access,
+    /// With none, any controller will do.
+    pub only: Option<Vec<ControllerKey>>,
+}
+
+#[derive(Debug, Default)]
+pub struct Attempts {
+    routes: Vec<Route>,
+    /// The same without WANs.
+    host_routes: Vec<Route>,
+    link: Link,
+    last_id: AttemptId,
+    /// Where the round goes on.
+    next: usize,
+    failed_rounds: u32,
+    /// The network changed during this round, so its early failures may no longer hold.
+    skip_rest: bool,
+    fresh_wan: Option<Wan>,
+    /// The attempt that stands for a tunnel being taken over.
+    adoption: Option<AttemptId>,
+    failures: Vec<(String, Blocker)>,
+}
+
+#[derive(Debug, Default)]
+enum Link {
+    #[default]
+    Off,
+    /// Between two attempts of one round.
+    Due {
+        access: Access,
+    },
+    Trying {
+        access: Access,
+        route: Route,
+        since: Moment,
+    },
+    Resting {
+        access: Access,
+        until: Moment,
+    },
+    Up {
+        access: Access,
+        tunnel: Tunnel,
+    },
+    Closing {
+        access: Access,
+    },
+}
+
+#[derive(Debug)]
+pub struct Tunnel {
+    pub route: Route,
+    pub address: IpAddr,
+    pub since: Moment,
+    pub id: AttemptId,
+}
+
+impl Attempts {
+    /// A live tunnel stays even if its snapshot went: someone may be logged in through it.
+    pub fn equip(&mut self, now: Moment, equipment: &Equipment) {
+        let (mut routes, mut host_routes) = (Vec::new(), Vec::new());
+        for (name, snapshot) in &equipment.snapshots {
+            for controller in &snapshot.controllers {
+                let route = |wan: Option<&Wan>| Route {
+                    name: name.clone(),
+                    snapshot: snapshot.clone(),
+                    controller: controller.clone(),
+                    wan: wan.cloned(),
+                };
+                routes.extend(snapshot.wans.iter().map(Some).map(route));
+                routes.extend(snapshot.wans.is_empty().then(|| route(None)));
+                host_routes.push(route(None));
+            }
+        }
+        if routes != self.routes {
+            (self.routes, self.host_routes) = (routes, host_routes);
+            (self.next, self.failed_rounds) = (0, 0);
+            self.failures.clear();
+            self.end_backoff(now);
+        }
+    }
+
+    /// Takes over a tunnel that was up when vsup last ran.
+    pub fn adopt(&mut self, now: Moment, route: Route, access: Access) -> AttemptId {
+        self.last_id.0 += 1;
+        self.link = Link::Trying { access, route, since: now };
+        self.adoption = Some(self.last_id);
+        self.last_id
+    }
+
+    pub fn is_adopting(&self) -> Option<Access> {
+        let trying = matches!(self.link, Link::Trying { .. });
+        self.access().filter(|_| trying && self.adoption == Some(self.last_id))
+    }
+
+    /// Leaves a working tunnel for the next route. The round goes on, and so backs off.
+    pub fn move_on(&mut self, pass: &mut Pass) {
+        if let Link::Up { access, .. } = self.link {
+            pass.record(Kind::Tunnel, "tunnel closed, to reach another controller");
+            self.link = Link::Due { access };
+        }
+    }
+
+    pub fn handle(&mut self, pass: &mut Pass, id: AttemptId, event: TunnelEvent) {
+        match (event, &self.link) {
+            _ if id != self.last_id => {}
+            (TunnelEvent::Up(address), Link::Trying { access, route, .. }) => {
+                pass.record(Kind::Tunnel, format!("tunnel up to {route}, as {address}"));
+                let tunnel = Tunnel { route: route.clone(), address, since: pass.now, id };
+                self.link = Link::Up { access: *access, tunnel };
+                self.failures.clear();
+                self.fresh_wan = None;
+            }
+            (TunnelEvent::Down(blocker), _) => self.give_up(pass, blocker),
+            (TunnelEvent::Up(_) | TunnelEvent::Heard, _) => {}
+        }
+    }
+
+    /// Ends the attempt or the tunnel as failed, and moves on.
+    pub fn give_up(&mut self, pass: &mut Pass, blocker: Blocker) {
+        let (access, route) = match &self.link {
+            Link::Trying { access, route, .. } => (*access, route.to_string()),
+            Link::Up { access, tunnel } => {
+                pass.record(Kind::Tunnel, format!("tunnel lost: {}", blocker.cause));
+                if pass.now.since(tunnel.since) >= STABLE {
+                    (self.failed_rounds, self.skip_rest) = (0, true);
+                    // One that carries nothing would come up again, so the others go first.
+                    if blocker.step != Step::Alarm {
+                        self.next = 0;
+                    }
+                }
+                (*access, tunnel.route.to_string())
+            }
+            Link::Off | Link::Due { .. } | Link::Resting { .. } | Link::Closing { .. } => return,
+        };
+        match self.failures.iter_mut().find(|(other, _)| *other == route) {
+            Some((_, known)) if *known == blocker => {}
+            Some((_, known)) => *known = blocker,
+            None => {
+                if matches!(self.link, Link::Trying { .. }) {
+                    pass.record(Kind::Tunnel, format!("cannot reach {route}: {}", blocker.cause));
+                }
+                self.failures.push((route, blocker));
+            }
+        }
+        self.link = Link::Due { access };
+    }
+
+    pub fn disconnected(&mut self) {
+        if matches!(self.link, Link::Closing { .. }) {
+            self.link = Link::Off;
+        }
+    }
+
+    pub fn end_backoff(&mut self, now: Moment) {
+        match &mut self.link {
+            Link::Resting { until, .. } => *until = now,
+            Link::Trying { .. } | Link::Due { .. } => self.skip_rest = true,
+            Link::Off | Link::Up { .. } | Link::Closing { .. } => {}
+        }
+    }
+
+    pub fn wan_ready(&mut self, now: Moment, wan: Wan) {
+        let waited_for = matches!(&self.link, Link::Trying { route, .. }
+            if route.wan.as_ref() == Some(&wan));
+        let failed_for_it = self.failures.iter().any(|(_, blocker)| blocker.step == Step::Wan);
+        if !waited_for && failed_for_it {
+            self.fresh_wan = Some(wan);
+            self.end_backoff(now);
+        }
+    }
+
+    /// Forgets the failures so far, so that a drill sees a whole round of its own.
+    pub fn restart_round(&mut self, now: Moment) {
+        (self.next, self.failed_rounds) = (0, 0);
+        self.end_backoff(now);
+    }
+
+    pub fn settle(&mut self, pass: &mut Pass, want: Option<&Want>) {
+        let live = self.is_up() || self.is_adopting().is_some();
+        let Some(want) = want.filter(|want| live || self.pick(want, 0).is_some()) else {
+            return self.close(pass);
+        };
+        match &self.link {
+            Link::Closing { .. } => return,
+            Link::Off => self.link = Link::Due { access: want.access },
+            // A tunnel that works is not given up for the right to set up WANs.
+            Link::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
+                return;
+            }
+            Link::Due { access }
+            | Link::Trying { access, .. }
+            | Link::Resting { access, .. }
+            | Link::Up { access, .. }
+                if *access != want.access =>
+            {
+                return self.close(pass);
+            }
+            Link::Trying { since, .. } => {
+                let since = *since;
+                if pass.reached(since + BACKSTOP) {
+                    self.give_up(pass, Step::Charon.blocked("the attempt hung"));
+                } else if !(self.fresh_wan.is_some() && pass.reached(since + FAIR_CHANCE)) {
+                    return;
+                }
+            }
+            Link::Resting { until, .. } if !pass.reached(*until) => return,
+            Link::Due { .. } | Link::Resting { .. } | Link::Up { .. } => {}
+        }
+        self.try_next(pass, want);
+    }
+
+    pub fn up(&self) -> Option<&Tunnel> {
+        match &self.link {
+            Link::Up { tunnel, .. } => Some(tunnel),
+            Link::Off
+            | Link::Due { .. }
+            | Link::Trying { .. }
+            | Link::Resting { .. }
+            | Link::Closing { .. } => None,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.up().is_some()
+    }
+
+    /// What it holds of the network, until that is given back.
+    pub fn access(&self) -> Option<Access> {
+        match self.link {
+            Link::Off => None,
+            Link::Due { access }
+            | Link::Trying { access, .. }
+            | Link::Resting { access, .. }
+            | Link::Up { access, .. }
+            | Link::Closing { access } => Some(access),
+        }
+    }
+
+    pub fn controllers(&self) -> Vec<ControllerKey> {
+        let with_intake = self.host_routes.iter().filter(|it| it.controller.alarm_url.is_some());
+        with_intake.map(|route| route.controller.key()).collect()
+    }
+
+    /// After a failed round: the failure that got furthest.
+    pub fn round_failure(&self) -> Option<Blocker> {
+        let (route, blocker) = self.failures.iter().rev().max_by_key(|(_, it)| it.step)?;
+        (self.failed_rounds > 0)
+            .then(|| blocker.step.blocked(format!("{route}: {}", blocker.cause)))
+    }
+
+    pub fn error(&self) -> Option<String> {
+        let each = self.failures.iter().map(|(route, it)| format!("{route}: {}", it.cause));
+        (!self.failures.is_empty()).then(|| each.collect::<Vec<_>>().join("; "))
+    }
+
+    pub fn status(&self, now: Moment) -> TunnelStatus {
+        let (state, route, retry_at) = match &self.link {
+            Link::Off => (TunnelState::Off, None, None),
+            // Not off yet: what it added to the network is still there.
+            Link::Due { .. } | Link::Closing { .. } => (TunnelState::Connecting, None, None),
+            Link::Trying { route, .. } => (TunnelState::Connecting, Some(route), None),
+            Link::Resting { until, .. } => (TunnelState::Connecting, None, Some(*until)),
+            Link::Up { tunnel, .. } => (TunnelState::Up, Some(&tunnel.route), None),
+        };
+        TunnelStatus {
+            state,
+            management_ip: self.up().map(|tunnel| tunnel.address),
+            controller: route.map(|route| route.controller.address.to_string()),
+            error: self.error(),
+            snapshot: route.map(|route| route.name.to_string()),
+            wan: route.and_then(|route| route.wan.as_ref()).map(Wan::to_string),
+            retry_in_seconds: retry_at.map(|at| now.seconds_until(at)),
+        }
+    }
+
+    pub fn close(&mut self, pass: &mut Pass) {
+        if let Some(access) = self.access()
+            && !matches!(self.link, Link::Closing { .. })
+        {
+            if self.is_up() {
+                pass.record(Kind::Tunnel, "tunnel closed");
+            }
+            pass.act(Action::Disconnect);
+            self.link = Link::Closing { access };
+            (self.next, self.failed_rounds, self.skip_rest) = (0, 0, false);
+            self.fresh_wan = None;
+        }
+    }
+
+    /// Past failures stay on show while the tunnel merely waits for its turn.
+    pub fn forget_failures(&mut self) {
+        self.failures.clear();
+    }
+
+    fn try_next(&mut self, pass: &mut Pass, want: &Want) {
+        let access = want.access;
+        if let Some(wan) = self.fresh_wan.take() {
+            let first = self.routes.iter().position(|route| route.wan.as_ref() == Some(&wan));
+            self.next = first.filter(|_| access == Access::Wans).unwrap_or(self.next);
+        }
+        let mut picked = self.pick(want, self.next);
+        if picked.is_none() && std::mem::take(&mut self.skip_rest) {
+            picked = self.pick(want, 0);
+        }
+        if let Some((at, route)) = picked {
+            self.next = at + 1;
+            self.last_id.0 += 1;
+            pass.act(Action::Connect { id: self.last_id, route: Box::new(route.clone()), access });
+            self.link = Link::Trying { access, route, since: pass.now };
+        } else {
+            let rest = backoff::wait(FIRST_REST, self.failed_rounds, LONGEST_REST, pass.rng);
+            (self.next, self.failed_rounds) = (0, self.failed_rounds.saturating_add(1));
+            pass.act(Action::Rest);
+            self.link = Link::Resting { access, until: pass.now + rest };
+        }
+    }
+
+    fn pick(&self, want: &Want, from: usize) -> Option<(usize, Route)> {
+        let routes = match want.access {
+            Access::Wans => &self.routes,
+            Access::HostRoutes => &self.host_routes,
+        };
+        let wanted = |route: &Route| {
+            want.only.as_ref().is_none_or(|only| {
+                route.controller.alarm_url.is_some() && only.contains(&route.controller.key())
+            })
+        };
+        let found = routes.iter().enumerate().skip(from).find(|(_, route)| wanted(route));
+        found.map(|(at, route)| (at, route.clone()))
+    }
+}

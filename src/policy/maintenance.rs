@@ -1,0 +1,135 @@
+//! Entering and leaving maintenance mode, and holds.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::pass::Pass;
+use super::services::Counted;
+use super::window::Window;
+use crate::config::Maintenance as Settings;
+use crate::model::alarm::Cause;
+use crate::model::journal::Kind;
+use crate::model::time::{Moment, WallTime, brief};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Maintenance {
+    pub window: Window,
+    pub entered: Option<Entered>,
+    pub hold_until: Option<Moment>,
+    pub unready_since: Option<Moment>,
+    left_at: Option<Moment>,
+    /// Entries in a row that each came within an hour of leaving.
+    relapses: u32,
+    #[serde(skip)]
+    ready_since: Option<Moment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entered {
+    pub at: Moment,
+    pub time: WallTime,
+    pub cause: Cause,
+}
+
+impl Maintenance {
+    pub fn is_on(&self) -> bool {
+        self.entered.is_some()
+    }
+
+    pub fn count(&mut self, pass: &mut Pass, settings: &Settings, counted: Counted) {
+        self.window.add(pass, settings.window);
+        let Counted { service, failure } = counted;
+        let restarts = self.window.count();
+        if restarts >= settings.restarts {
+            let failures = if restarts == 1 { "failure" } else { "failures" };
+            let window = brief(settings.window);
+            let cause = Cause {
+                reason: format!(
+                    "{restarts} {failures} in {window}; the last: {service}, {failure}"
+                ),
+                service: Some(service.to_string()),
+                exit: Some(failure.to_string()),
+                restarts,
+            };
+            self.enter(pass, cause);
+        }
+    }
+
+    /// `unready` is what keeps the branch from being healthy now, if anything does.
+    pub fn settle(&mut self, pass: &mut Pass, settings: &Settings, unready: Option<Cause>) {
+        self.window.slide(pass, settings.window);
+        if self.hold_until.is_some_and(|end| pass.reached(end)) {
+            self.hold_until = None;
+            pass.record(Kind::Mode, "the hold expired");
+        }
+        if self.left_at.is_some_and(|left| pass.reached(left + HOUR)) {
+            self.left_at = None;
+        }
+        let Some(mut cause) = unready else {
+            self.unready_since = None;
+            self.ready_since.get_or_insert(pass.now);
+            if self.leaves_at(settings).is_some_and(|at| pass.reached(at)) {
+                let wait = brief(self.recover_after(settings));
+                self.leave(pass, &format!("all critical services were ready for {wait}"));
+            }
+            return;
+        };
+        self.ready_since = None;
+        if !self.is_on() {
+            let since = *self.unready_since.get_or_insert(pass.now);
+            if pass.reached(since + settings.unready_for) {
+                cause.reason = format!("{} for {}", cause.reason, brief(settings.unready_for));
+                cause.restarts = self.window.count();
+                self.enter(pass, cause);
+            }
+        }
+    }
+
+    pub fn enter(&mut self, pass: &mut Pass, cause: Cause) {
+        if self.is_on() {
+            return;
+        }
+        let relapse = self.left_at.take().is_some_and(|left| pass.now < left + HOUR);
+        self.relapses = if relapse { self.relapses.saturating_add(1) } else { 0 };
+        self.unready_since = None;
+        pass.record(Kind::Mode, format!("entered maintenance mode: {}", cause.reason));
+        self.entered = Some(Entered { at: pass.now, time: pass.wall, cause });
+    }
+
+    pub fn leave(&mut self, pass: &mut Pass, why: &str) {
+        pass.record(Kind::Mode, format!("left maintenance mode: {why}"));
+        (self.entered, self.hold_until, self.left_at) = (None, None, Some(pass.now));
+        self.window = Window::default();
+    }
+
+    pub fn leaves_at(&self, settings: &Settings) -> Option<Moment> {
+        let counted_from = self.ready_since?.max(self.entered.as_ref()?.at);
+        let recovered = counted_from + self.recover_after(settings);
+        Some(self.hold_until.map_or(recovered, |end| end.max(recovered)))
+    }
+
+    /// Whether a stored time would be misjudged after a power cut, unless the clock is stored too.
+    pub fn is_timing(&self) -> bool {
+        let counting = self.window.count() > 0 || self.unready_since.is_some();
+        self.hold_until.is_some() || (counting && !self.is_on())
+    }
+
+    /// Equal in all that must reach the disk. Once in maintenance, a crash loop's further
+    /// failures decide nothing, and are not worth wearing out flash for.
+    pub fn is_stored_as(&self, stored: &Self) -> bool {
+        (self.is_on() || self.window == stored.window)
+            && self.entered == stored.entered
+            && self.hold_until == stored.hold_until
+            && self.unready_since == stored.unready_since
+            && (self.left_at, self.relapses) == (stored.left_at, stored.relapses)
+    }
+
+    fn recover_after(&self, settings: &Settings) -> Duration {
+        let doubled = settings.recover_after.saturating_mul(2_u32.saturating_pow(self.relapses));
+        doubled.min(HOUR.max(settings.recover_after))
+    }
+}

@@ -1,0 +1,141 @@
+//! What the supervisor is told, and what it asks for.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::alarms::{ConsumerKey, Destination};
+use crate::config::Config;
+use crate::config::service::Service;
+use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::failure::{Failure, Health};
+use crate::model::journal::Entry;
+use crate::model::name::{ServiceName, SnapshotName};
+use crate::model::route::{Blocker, Route};
+use crate::model::snapshot::{Snapshot, Wan};
+use crate::model::status::DrillReport;
+
+#[derive(Debug)]
+pub enum Event {
+    /// A deadline has come.
+    Tick,
+    Configured(Box<Config>),
+    /// There is no valid config, and none that worked before.
+    Unconfigured(String),
+    Equipped(Equipment),
+    Service(ServiceName, ServiceEvent),
+    Tunnel(AttemptId, TunnelEvent),
+    /// The answer to [`Action::Disconnect`].
+    Disconnected,
+    Delivered {
+        to: Destination,
+        id: String,
+        outcome: Delivery,
+    },
+    /// Something other than vsup added a link, an address or a default route.
+    NetworkGrew,
+    /// A WAN that vsup is bringing up has become usable.
+    WanReady(Wan),
+    Reachable(Health),
+    /// The answer to [`Action::CountConnections`].
+    Connections(usize),
+    Shutdown,
+}
+
+/// What there is to make a rescue with.
+#[derive(Clone, Debug, Default)]
+pub struct Equipment {
+    pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    /// Why no tunnel can be tried at all.
+    pub missing: Option<Blocker>,
+    /// Stands in for the branch's name where there is no snapshot.
+    pub hostname: String,
+    pub consumers: Vec<Consumer>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Consumer {
+    pub key: ConsumerKey,
+    pub label: String,
+    /// It forgets alarms that are not re-sent.
+    pub forgetful: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum ServiceEvent {
+    Spawned(i32),
+    /// A daemon is ready, or a oneshot is done.
+    Ready,
+    Failed {
+        failure: Failure,
+        /// Something that it needs was already dying, though that is not reported yet.
+        need_was_down: bool,
+    },
+    Probed(Health),
+    /// Nothing of this run is left.
+    Gone,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AttemptId(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum TunnelEvent {
+    Up(IpAddr),
+    /// The attempt failed, or its tunnel was lost.
+    Down(Blocker),
+    /// The tunnel has brought packets in since the last such report.
+    Heard,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// The tunnel may set up the snapshot's WANs.
+    Wans,
+    /// A service may own the WAN, so only the host's routes are used.
+    HostRoutes,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Start(Arc<Service>),
+    Stop(ServiceName),
+    /// The service has stayed ready for `reset_after`, so its guarded files are good.
+    KeepGuarded(Arc<Service>),
+    /// Ends the attempt or tunnel before it, and tries this route.
+    Connect {
+        id: AttemptId,
+        route: Box<Route>,
+        access: Access,
+    },
+    /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
+    Rest,
+    /// Ends the attempt or tunnel, and undoes every change to the network.
+    Disconnect,
+    Send {
+        to: Destination,
+        event: Box<AlarmEvent>,
+    },
+    CountConnections(IpAddr),
+    Record(Entry),
+    DrillEnded(DrillReport),
+    /// Shutdown is complete.
+    Exit,
+}
+
+/// What an operator may ask of the state machine.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    Start(ServiceName),
+    Stop(ServiceName),
+    Restart(ServiceName),
+    Enter,
+    Leave { force: bool },
+    Hold(Duration),
+    Release,
+    Drill,
+}

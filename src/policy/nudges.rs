@@ -1,0 +1,38 @@
+//! Limits how often a change in the network may cut backoff short.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::pass::Pass;
+use crate::model::time::Moment;
+
+const PER_MINUTE: usize = 5;
+
+#[derive(Debug, Default)]
+pub struct Nudges {
+    granted: VecDeque<Moment>,
+    pending: bool,
+}
+
+impl Nudges {
+    pub fn ask(&mut self) {
+        self.pending = true;
+    }
+
+    /// One over the limit is put off, not dropped: it may be the change that matters.
+    pub fn take(&mut self, pass: &mut Pass) -> bool {
+        if !self.pending {
+            return false;
+        }
+        if self.granted.len() == PER_MINUTE {
+            let oldest = self.granted.front().copied().unwrap_or_default();
+            if !pass.reached(oldest + Duration::from_secs(60)) {
+                return false;
+            }
+            self.granted.pop_front();
+        }
+        self.granted.push_back(pass.now);
+        self.pending = false;
+        true
+    }
+}

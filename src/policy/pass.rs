@@ -1,0 +1,36 @@
+//! One pass over the rules: the time, and what the rules ask for.
+
+use super::Action;
+use crate::model::journal::{Entry, Kind};
+use crate::model::time::{Moment, Now, WallTime};
+
+pub struct Pass<'a> {
+    pub now: Moment,
+    pub wall: WallTime,
+    pub rng: &'a mut fastrand::Rng,
+    pub actions: Vec<Action>,
+    pub deadline: Option<Moment>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(now: Now, rng: &'a mut fastrand::Rng) -> Self {
+        Self { now: now.at, wall: now.wall, rng, actions: Vec::new(), deadline: None }
+    }
+
+    /// Every rule asks about time this way. A moment that has not come yet becomes a deadline,
+    /// so no rule can wait for something without being woken for it.
+    pub fn reached(&mut self, moment: Moment) -> bool {
+        if moment > self.now {
+            self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
+        }
+        moment <= self.now
+    }
+
+    pub fn act(&mut self, action: Action) {
+        self.actions.push(action);
+    }
+
+    pub fn record(&mut self, kind: Kind, text: impl Into<String>) {
+        self.act(Action::Record(Entry::new(self.wall, kind, text)));
+    }
+}

@@ -1,0 +1,360 @@
+//! All services together: who starts, who stops, and which failures count.
+
+mod service;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+pub use service::History;
+use service::{Phase, Supervised};
+
+use super::pass::Pass;
+use super::{Action, ServiceEvent};
+use crate::config::service::Service;
+use crate::model::failure::Failure;
+use crate::model::journal::{Entry, Kind};
+use crate::model::name::ServiceName;
+use crate::model::status::ServiceStatus;
+use crate::model::time::Moment;
+
+#[derive(Debug, Default)]
+pub struct Services {
+    /// Each after what it needs; removed ones last.
+    all: Vec<Supervised>,
+    index: HashMap<ServiceName, usize>,
+}
+
+/// A failure that goes into the window.
+#[derive(Debug)]
+pub struct Counted {
+    pub service: ServiceName,
+    pub failure: Failure,
+}
+
+/// What may keep a service from starting, besides its needs and its backoff.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gates {
+    pub hold: bool,
+    pub tunnel_has_wan: bool,
+}
+
+/// The services with `owns_wan`, taken together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owners {
+    None,
+    Down {
+        due: bool,
+        urgent: bool,
+    },
+    /// Starting or stopping.
+    Busy,
+    Ready {
+        since: Moment,
+    },
+}
+
+impl Services {
+    /// Takes on a new list, and restarts only what changed.
+    pub fn configure(&mut self, specs: &[Arc<Service>]) {
+        let mut old: Vec<_> = std::mem::take(&mut self.all).into_iter().map(Some).collect();
+        for spec in specs {
+            let known = self.index.get(&spec.name).and_then(|at| old.get_mut(*at)?.take());
+            let mut service =
+                known.unwrap_or_else(|| Supervised::new(spec.clone(), History::default()));
+            if service.spec.run != spec.run {
+                service.doom();
+                // The change may be the fix, so it is tried at once.
+                (service.history.retry_at, service.history.streak) = (None, 0);
+            }
+            (service.spec, service.removed) = (spec.clone(), false);
+            self.all.push(service);
+        }
+        for mut service in old.into_iter().flatten().filter(|service| !service.is_down()) {
+            service.removed = true;
+            service.doom();
+            self.all.push(service);
+        }
+        self.link();
+    }
+
+    pub fn restore(&mut self, name: &ServiceName, history: History) {
+        if let Some(service) = self.named(name) {
+            service.history = history;
+        }
+    }
+
+    pub fn adopt(
+        &mut self,
+        now: Moment,
+        name: &ServiceName,
+        ready_since: Option<Moment>,
+        pid: Option<i32>,
+    ) {
+        if let Some(service) = self.named(name) {
+            service.pid = pid;
+            // Set for a run that had failed and was being cleaned up; its backoff still holds.
+            service.history.retry_at.take_if(|_| ready_since.is_some());
+            service.phase = match ready_since {
+                Some(since) => Phase::Ready { since, proven: false },
+                None => Phase::Starting { since: now },
+            };
+            if service.history.stopped_by_operator {
+                service.doom();
+            }
+        }
+    }
+
+    pub fn handle(
+        &mut self,
+        pass: &mut Pass,
+        name: &ServiceName,
+        event: ServiceEvent,
+    ) -> Option<Counted> {
+        let at = *self.index.get(name)?;
+        let service = self.all.get_mut(at)?;
+        match event {
+            ServiceEvent::Spawned(pid) => service.pid = Some(pid),
+            ServiceEvent::Ready => service.became_ready(pass.now),
+            ServiceEvent::Failed { failure, need_was_down } => {
+                return self.fail(pass, at, failure, need_was_down);
+            }
+            ServiceEvent::Probed(health) => {
+                let failure = service.probed(health)?;
+                return self.fail(pass, at, failure, false);
+            }
+            ServiceEvent::Gone if service.removed => {
+                self.all.remove(at);
+                self.link();
+            }
+            ServiceEvent::Gone => {
+                service.gone();
+                self.doom_dependents();
+            }
+        }
+        None
+    }
+
+    pub fn expire(&mut self, pass: &mut Pass) -> Vec<Counted> {
+        (0..self.all.len())
+            .filter_map(|at| {
+                let failure = self.all.get_mut(at)?.expire(pass)?;
+                self.fail(pass, at, failure, false)
+            })
+            .collect()
+    }
+
+    /// Stops each doomed service whose dependents are down.
+    pub fn stop_doomed(&mut self, pass: &mut Pass) {
+        self.doom_dependents();
+        for at in 0..self.all.len() {
+            let free = self.all.get(at).is_some_and(|service| {
+                service.phase == Phase::Doomed
+                    && self.among(&service.dependents).all(Supervised::is_down)
+            });
+            if let Some(service) = self.all.get_mut(at).filter(|_| free) {
+                service.stop(pass);
+            }
+        }
+    }
+
+    pub fn start_due(&mut self, pass: &mut Pass, gates: Gates) {
+        for at in 0..self.all.len() {
+            let due = self.all.get(at).is_some_and(|service| {
+                self.is_due(pass, service) && Self::paused(service, gates).is_none()
+            });
+            if let Some(service) = self.all.get_mut(at).filter(|_| due) {
+                service.start(pass);
+            }
+        }
+    }
+
+    /// Starts the service at once, with whatever it needs.
+    pub fn order_start(&mut self, name: &ServiceName) -> Result<(), String> {
+        let mut wanted = vec![false; self.all.len()];
+        let target = self.position(name)?;
+        for (at, service) in self.all.iter_mut().enumerate().rev() {
+            if at == target || service.dependents.iter().any(|it| wanted.get(*it) == Some(&true)) {
+                service.history.stopped_by_operator = false;
+                service.urgent = !service.is_live();
+                if let Some(flag) = wanted.get_mut(at) {
+                    *flag = true;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn order_stop(&mut self, name: &ServiceName) -> Result<(), String> {
+        self.position(name)?;
+        if let Some(service) = self.named(name) {
+            (service.history.stopped_by_operator, service.urgent) = (true, false);
+            (service.history.retry_at, service.history.streak) = (None, 0);
+            service.doom();
+        }
+        Ok(())
+    }
+
+    pub fn doom_all(&mut self) {
+        self.all.iter_mut().for_each(Supervised::doom);
+    }
+
+    pub fn doom_owners(&mut self) {
+        self.all.iter_mut().filter(|service| service.spec.owns_wan).for_each(Supervised::doom);
+    }
+
+    pub fn end_backoff(&mut self, now: Moment) {
+        for service in &mut self.all {
+            service.history.retry_at = service.history.retry_at.map(|at| at.min(now));
+            service.nudged = matches!(service.phase, Phase::Starting { .. });
+        }
+    }
+
+    pub fn first_unready_critical(&self) -> Option<&Supervised> {
+        self.all.iter().find(|service| service.counted && !service.is_ready())
+    }
+
+    pub fn all_ready(&self) -> bool {
+        self.all.iter().all(Supervised::is_ready)
+    }
+
+    pub fn all_down(&self) -> bool {
+        self.all.iter().all(Supervised::is_down)
+    }
+
+    /// Whether an order for this service is still being carried out.
+    pub fn is_changing(&self, name: &ServiceName) -> bool {
+        self.index
+            .get(name)
+            .and_then(|at| self.all.get(*at))
+            .is_some_and(|service| matches!(service.phase, Phase::Doomed | Phase::Stopping))
+    }
+
+    /// The main processes of what `name` needs.
+    pub fn needed_pids(&self, name: &ServiceName) -> Vec<i32> {
+        let service = self.index.get(name).and_then(|at| self.all.get(*at));
+        let needs = service.map_or(&[][..], |service| &service.needs);
+        self.among(needs).filter_map(|need| need.pid).collect()
+    }
+
+    pub fn owners(&self, pass: &mut Pass) -> Owners {
+        let mut owners = Owners::None;
+        for owner in self.all.iter().filter(|service| service.spec.owns_wan) {
+            let due = self.is_due(pass, owner);
+            let urgent = due && owner.urgent;
+            owners = match (owners, owner.phase) {
+                (Owners::Busy, _) => Owners::Busy,
+                (_, Phase::Starting { .. } | Phase::Doomed | Phase::Stopping) => Owners::Busy,
+                (Owners::Ready { since: other }, Phase::Ready { since, .. }) => {
+                    Owners::Ready { since: since.max(other) }
+                }
+                (Owners::None | Owners::Down { .. }, Phase::Ready { since, .. })
+                | (Owners::Ready { since }, Phase::Down) => Owners::Ready { since },
+                (Owners::None, Phase::Down) => Owners::Down { due, urgent },
+                (Owners::Down { due: any_due, urgent: any_urgent }, Phase::Down) => {
+                    Owners::Down { due: due || any_due, urgent: urgent || any_urgent }
+                }
+            };
+        }
+        owners
+    }
+
+    pub fn histories(&self) -> BTreeMap<ServiceName, History> {
+        let eventful = self.all.iter().filter(|service| service.history != History::default());
+        eventful.map(|service| (service.spec.name.clone(), service.history.clone())).collect()
+    }
+
+    pub fn status(&self, now: Moment, gates: Gates) -> Vec<ServiceStatus> {
+        let status = |service: &Supervised| {
+            let lacking = self.lacking(service).map(|need| &*need.spec.name);
+            service.status(now, lacking, Self::paused(service, gates))
+        };
+        self.all.iter().map(status).collect()
+    }
+
+    fn fail(
+        &mut self,
+        pass: &mut Pass,
+        at: usize,
+        failure: Failure,
+        need_was_down: bool,
+    ) -> Option<Counted> {
+        let service = self.all.get_mut(at).filter(|service| service.is_live())?;
+        service.fail(pass, &failure);
+        let (name, counted) = (service.spec.name.clone(), service.counted && !need_was_down);
+        let text = match (counted, need_was_down) {
+            (true, _) => format!("{name} failed: {failure}"),
+            (false, true) => format!("{name} failed: {failure} (not counted: a need was down)"),
+            (false, false) => format!("{name} failed: {failure} (not counted: not critical)"),
+        };
+        pass.act(Action::Record(Entry::new(pass.wall, Kind::Failure, text).about(&name)));
+        // Once doomed, their own failures no longer count.
+        self.doom_dependents();
+        counted.then_some(Counted { service: name, failure })
+    }
+
+    fn doom_dependents(&mut self) {
+        for at in 0..self.all.len() {
+            let lacking = self.all.get(at).is_some_and(|service| self.lacking(service).is_some());
+            if let Some(service) = self.all.get_mut(at).filter(|_| lacking) {
+                service.doom();
+            }
+        }
+    }
+
+    fn is_due(&self, pass: &mut Pass, service: &Supervised) -> bool {
+        service.is_down()
+            && !service.history.stopped_by_operator
+            && self.lacking(service).is_none()
+            && (service.urgent || service.history.retry_at.is_none_or(|at| pass.reached(at)))
+    }
+
+    fn paused(service: &Supervised, gates: Gates) -> Option<&'static str> {
+        let retry = service.history.retry_at.is_some() && !service.urgent;
+        if gates.hold && service.counted && retry {
+            Some("paused by the hold")
+        } else if gates.tunnel_has_wan && service.spec.owns_wan {
+            Some("the tunnel has the WAN")
+        } else {
+            None
+        }
+    }
+
+    fn lacking<'a>(&'a self, service: &'a Supervised) -> Option<&'a Supervised> {
+        self.among(&service.needs).find(|need| !need.is_ready())
+    }
+
+    fn among<'a>(&'a self, indices: &'a [usize]) -> impl Iterator<Item = &'a Supervised> {
+        indices.iter().filter_map(|at| self.all.get(*at))
+    }
+
+    fn named(&mut self, name: &ServiceName) -> Option<&mut Supervised> {
+        self.all.get_mut(*self.index.get(name)?)
+    }
+
+    fn position(&self, name: &ServiceName) -> Result<usize, String> {
+        let at = self.index.get(name).copied();
+        at.filter(|at| self.all.get(*at).is_some_and(|service| !service.removed))
+            .ok_or_else(|| format!("there is no service `{name}`; `vsup status` lists them"))
+    }
+
+    fn link(&mut self) {
+        let names = self.all.iter().map(|service| service.spec.name.clone());
+        self.index = names.zip(0..).collect();
+        for service in &mut self.all {
+            let needs = service.spec.needs.iter();
+            service.needs = needs.filter_map(|need| self.index.get(need).copied()).collect();
+            service.dependents.clear();
+            service.counted = service.spec.critical && !service.removed;
+        }
+        for at in (0..self.all.len()).rev() {
+            let Some(service) = self.all.get(at) else { continue };
+            let (needs, counted) = (service.needs.clone(), service.counted);
+            for need in needs {
+                if let Some(need) = self.all.get_mut(need) {
+                    need.dependents.push(at);
+                    need.counted |= counted;
+                }
+            }
+        }
+    }
+}

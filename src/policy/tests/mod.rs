@@ -1,0 +1,4 @@
+//! The policy on a fake clock.
+
+mod window;
+mod world;

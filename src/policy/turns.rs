@@ -1,0 +1,75 @@
+//! Shares the WAN port between the tunnel and a service that takes it away from Linux.
+
+use std::time::Duration;
+
+use super::Access;
+use super::pass::Pass;
+use super::services::Owners;
+use crate::model::time::Moment;
+
+const TO_COME_UP: Duration = Duration::from_secs(120);
+/// An owner that has been ready this long may well be routing for the host.
+const OWNER_SETTLED: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Turn {
+    /// The owner may run.
+    #[default]
+    Owner,
+    Tunnel {
+        began: Moment,
+        up_at: Option<Moment>,
+    },
+    /// The tunnel has had its turn, and the owner has not started yet.
+    Spent,
+}
+
+impl Turn {
+    /// For a branch in maintenance that has a route to try. `protected` is asked only when the
+    /// answer decides something.
+    pub fn advance(
+        &mut self,
+        pass: &mut Pass,
+        owners: Owners,
+        length: Duration,
+        tunnel_up: bool,
+        protected: impl FnOnce(&mut Pass) -> bool,
+    ) {
+        let Owners::Down { due, urgent } = owners else {
+            *self = Self::Owner;
+            return;
+        };
+        if *self == Self::Owner || (*self == Self::Spent && !due) {
+            *self = Self::Tunnel { began: pass.now, up_at: None };
+        }
+        if let Self::Tunnel { up_at, .. } = self
+            && tunnel_up
+        {
+            up_at.get_or_insert(pass.now);
+        }
+        if let Some(end) = self.ends_at(length)
+            && (urgent || (due && pass.reached(end) && !protected(pass)))
+        {
+            *self = Self::Spent;
+        }
+    }
+
+    pub fn ends_at(self, length: Duration) -> Option<Moment> {
+        match self {
+            Self::Tunnel { began, up_at: None } => Some(began + TO_COME_UP),
+            Self::Tunnel { up_at: Some(up_at), .. } => Some(up_at + length),
+            Self::Owner | Self::Spent => None,
+        }
+    }
+
+    /// How a branch in maintenance may use the network now, if at all.
+    pub fn access(self, pass: &mut Pass, owners: Owners) -> Option<Access> {
+        match (self, owners) {
+            (Self::Tunnel { .. }, _) | (_, Owners::None) => Some(Access::Wans),
+            (_, Owners::Ready { since }) => {
+                pass.reached(since + OWNER_SETTLED).then_some(Access::HostRoutes)
+            }
+            (Self::Owner | Self::Spent, Owners::Down { .. } | Owners::Busy) => None,
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The sliding window of failures.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::pass::Pass;
+use crate::config::MAX_RESTARTS;
+use crate::model::time::Moment;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window(VecDeque<Moment>);
+
+impl Window {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn add(&mut self, pass: &mut Pass, width: Duration) {
+        self.slide(pass, width);
+        if self.0.len() == MAX_RESTARTS {
+            self.0.pop_front();
+        }
+        self.0.push_back(pass.now);
+    }
+
+    /// A failure as old as the window has expired.
+    pub fn slide(&mut self, pass: &mut Pass, width: Duration) {
+        while self.0.front().is_some_and(|oldest| pass.reached(*oldest + width)) {
+            self.0.pop_front();
+        }
+    }
+}
