@@ -1,0 +1,37 @@
+//! Outgoing connections, as probes and alarms both need them.
+
+pub mod http;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::{TcpStream, UdpSocket};
+
+use crate::model::endpoint::{Host, HostPort};
+
+/// At least one, by the host's own resolver.
+pub async fn addresses(target: &HostPort) -> Result<Vec<SocketAddr>> {
+    match &target.host {
+        Host::Address(address) => Ok(vec![SocketAddr::new(*address, target.port)]),
+        Host::Name(name) => {
+            let found = tokio::net::lookup_host((name.as_str(), target.port)).await;
+            let found: Vec<_> = found.with_context(|| format!("cannot resolve {name}"))?.collect();
+            ensure!(!found.is_empty(), "{name} has no address");
+            Ok(found)
+        }
+    }
+}
+
+pub async fn connect(target: &HostPort) -> Result<TcpStream> {
+    let stream = TcpStream::connect(addresses(target).await?.as_slice()).await;
+    stream.with_context(|| format!("cannot connect to {target}"))
+}
+
+pub async fn udp_to(peer: SocketAddr, source: Option<IpAddr>) -> io::Result<UdpSocket> {
+    let any =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((source.unwrap_or(any), 0)).await?;
+    socket.connect(peer).await?;
+    Ok(socket)
+}

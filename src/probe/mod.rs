@@ -1,0 +1,63 @@
+//! Asks a service whether it is alive.
+
+mod sip;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+use crate::config::probe::{Check, Probe};
+use crate::model::endpoint::HttpUrl;
+use crate::model::failure::Health;
+use crate::model::time::brief;
+use crate::net::{self, http};
+use crate::process::{Launch, Reaper};
+
+/// Exec probes run in `launch`.
+#[derive(Clone, Copy)]
+pub struct Prober<'a> {
+    pub reaper: &'a Reaper,
+    pub launch: &'a Launch,
+}
+
+impl Prober<'_> {
+    pub async fn probe(self, probe: &Probe, limit: Duration) -> Health {
+        let asked = async {
+            match probe {
+                Probe::Tcp(target) => net::connect(target).await.map(|_| Health::Good),
+                Probe::Http(url) => get(url).await,
+                Probe::Sip(target) => sip::options(target).await,
+                Probe::Exec(command) => {
+                    let ran = self.launch.succeed(self.reaper, command, limit).await;
+                    ran.map(|()| Health::Good)
+                }
+            }
+        };
+        // Boxed, so that a service with no probes does not carry room for one.
+        match tokio::time::timeout(limit, Box::pin(asked)).await {
+            Ok(Ok(health)) => health,
+            Ok(Err(error)) => Health::Miss(format!("{error:#}")),
+            Err(_) => Health::Miss(format!("no answer within {}", brief(limit))),
+        }
+    }
+
+    /// Probes at once, and then for ever.
+    pub async fn repeat(self, check: &Check, mut report: impl AsyncFnMut(Health)) {
+        let mut ticks = tokio::time::interval(check.every);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            report(self.probe(&check.probe, check.timeout).await).await;
+        }
+    }
+}
+
+async fn get(url: &HttpUrl) -> Result<Health> {
+    let client = http::client(url, http::Options::default()).await?;
+    let response = client.get(url.reveal().clone()).send().await.map_err(http::cause);
+    let status = response.with_context(|| format!("cannot get {}", url.public_part()))?.status();
+    if status.is_success() || status.is_redirection() {
+        return Ok(Health::Good);
+    }
+    Err(anyhow!("{} answered {status}", url.public_part()))
+}

@@ -1,0 +1,117 @@
+//! SIP OPTIONS, over UDP or TCP. Any response shows life.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rsip::headers::{self, UntypedHeader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+
+use crate::config::probe::{SipTarget, SipTransport};
+use crate::model::failure::Health;
+use crate::net;
+
+/// RFC 3261's T1 and T2.
+const FIRST_RESEND: Duration = Duration::from_millis(500);
+const LONGEST_RESEND: Duration = Duration::from_secs(4);
+
+/// The caller bounds the time.
+pub async fn options(target: &SipTarget) -> Result<Health> {
+    let status = match target.transport {
+        SipTransport::Udp => over_udp(target).await,
+        SipTransport::Tcp => over_tcp(target).await,
+    };
+    Ok(match status.with_context(|| format!("cannot probe {}", target.uri))? {
+        503 => Health::Degraded("SIP 503".into()),
+        _ => Health::Good,
+    })
+}
+
+async fn over_udp(target: &SipTarget) -> Result<u16> {
+    let addresses = net::addresses(&target.server).await?;
+    let asks = addresses.into_iter().map(|server| Box::pin(ask_udp(target, server)));
+    Ok(futures_util::future::select_ok(asks).await?.0)
+}
+
+/// The socket is new and connected, so whatever response arrives is the server's, to this request.
+async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
+    let socket = net::udp_to(server, None).await?;
+    let request = request(target, "UDP", socket.local_addr()?);
+    let (mut wait, mut response) = (FIRST_RESEND, [0; 512]);
+    loop {
+        socket.send(request.as_bytes()).await?;
+        let answered = async {
+            loop {
+                let length = socket.recv(&mut response).await?;
+                if let Some(status) = status_of(response.get(..length).unwrap_or_default()) {
+                    return Ok(status);
+                }
+            }
+        };
+        if let Ok(outcome) = tokio::time::timeout(wait, answered).await {
+            return outcome;
+        }
+        wait = (wait * 2).min(LONGEST_RESEND);
+    }
+}
+
+async fn over_tcp(target: &SipTarget) -> Result<u16> {
+    let mut stream = net::connect(&target.server).await?;
+    let request = request(target, "TCP", stream.local_addr()?);
+    stream.write_all(request.as_bytes()).await?;
+    let mut lines = BufReader::new(stream.take(64 << 10)).split(b'\n');
+    while let Some(line) = lines.next_segment().await? {
+        if let Some(status) = status_of(&line) {
+            return Ok(status);
+        }
+    }
+    bail!("the connection closed with no SIP response")
+}
+
+fn request(target: &SipTarget, transport: &str, local: SocketAddr) -> String {
+    let token = || format!("{:016x}", fastrand::u64(..));
+    // Untyped, because rsip's typed forms cannot hold an IPv6 address.
+    let headers: Vec<rsip::Header> = vec![
+        headers::Via::new(format!("SIP/2.0/{transport} {local};branch=z9hG4bK{};rport", token()))
+            .into(),
+        headers::MaxForwards::new("70").into(),
+        headers::From::new(format!("<sip:vsup@{local}>;tag={}", token())).into(),
+        headers::To::new(format!("<{}>", target.uri)).into(),
+        headers::CallId::new(token()).into(),
+        headers::CSeq::new("1 OPTIONS").into(),
+        headers::ContentLength::new("0").into(),
+    ];
+    let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+    format!("{} {} {}\r\n{headers}\r\n", rsip::Method::Options, target.uri, rsip::Version::V2)
+}
+
+/// Reads the status line only. rsip refuses folded headers, and a healthy server must never be
+/// restarted for its spelling.
+fn status_of(response: &[u8]) -> Option<u16> {
+    let mut words = response.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    words.next().filter(|version| version.eq_ignore_ascii_case(b"SIP/2.0"))?;
+    let status = std::str::from_utf8(words.next()?).ok()?.parse().ok()?;
+    (100..700).contains(&status).then_some(status)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_spelling_of_a_response_counts_and_an_echo_does_not() {
+        let compact = b"SIP/2.0 404 Not Here\r\nv: SIP/2.0/UDP\r\n [2001:db8::1]\r\ni: x\r\n\r\n";
+        assert_eq!(status_of(compact), Some(404));
+        assert_eq!(status_of(b"\r\nsip/2.0 503\n"), Some(503));
+        assert_eq!(status_of(b"OPTIONS sip:192.0.2.1 SIP/2.0\r\n"), None);
+        assert_eq!(status_of(b"HTTP/1.1 200 OK\r\n"), None);
+    }
+
+    #[test]
+    fn the_request_is_one_that_a_sip_parser_accepts() {
+        let target = "sip:192.0.2.1:5060".parse().unwrap();
+        let text = request(&target, "UDP", "192.0.2.2:4000".parse().unwrap());
+        let parsed = rsip::Request::try_from(text.as_str()).unwrap();
+        assert_eq!((parsed.method, parsed.headers.iter().count()), (rsip::Method::Options, 7));
+    }
+}

@@ -1,0 +1,114 @@
+//! One cgroup for each service, beneath vsup's own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::config::limits::{Amount, TreeLimit};
+use crate::model::text::fingerprint;
+
+/// Where vsup moves itself to enable controllers: a cgroup with them on may hold no process.
+const OWN_LEAF: &str = "vsup-supervisor";
+const CPU_PERIOD_MICROS: u64 = 100_000;
+const LIMITS: [(TreeLimit, &str, &str); 3] = [
+    (TreeLimit::MemoryBytes, "memory", "memory.max"),
+    (TreeLimit::Pids, "pids", "pids.max"),
+    (TreeLimit::CpuPercent, "cpu", "cpu.max"),
+];
+
+pub struct Cgroups {
+    own: PathBuf,
+    services: PathBuf,
+}
+
+impl Cgroups {
+    /// `None` where there is no cgroup2 hierarchy that vsup may write to.
+    pub fn find(run_dir: &Path) -> Option<Self> {
+        let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
+        let path = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
+        let path = path.strip_suffix(OWN_LEAF).unwrap_or(path);
+        let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
+        let mount = mounts.iter().find(|mount| mount.join("cgroup.controllers").exists())?;
+        let own = mount.join(path);
+        // Starting a child elsewhere takes the right to move processes out of here.
+        fs::OpenOptions::new().write(true).open(own.join("cgroup.procs")).ok()?;
+        let instance = fingerprint(run_dir.as_os_str().as_encoded_bytes()) as u32;
+        let services = own.join(format!("vsup-{instance:08x}"));
+        fs::create_dir_all(&services).ok()?;
+        Some(Self { own, services })
+    }
+
+    pub(super) fn path_of(&self, service: &str) -> PathBuf {
+        // The suffix keeps a service named `cpu.max` off the kernel's files.
+        self.services.join(format!("{service}.tree"))
+    }
+
+    /// Sets `limits` on a service's cgroup, and lifts any others.
+    pub fn limit(&self, service: &str, limits: &[(TreeLimit, Amount)]) -> Result<()> {
+        let cgroup = self.path_of(service);
+        for (kind, controller, file) in LIMITS {
+            let file = cgroup.join(file);
+            let amount = match limits.iter().find(|(limited, _)| *limited == kind) {
+                Some((_, amount)) => *amount,
+                None if file.exists() => Amount::Unlimited,
+                None => continue,
+            };
+            if !file.exists() {
+                self.enable(controller)
+                    .with_context(|| format!("cannot enable the {controller} controller"))?;
+            }
+            let value = match (kind, amount) {
+                (_, Amount::Unlimited) => "max".to_owned(),
+                (TreeLimit::CpuPercent, Amount::Of(percent)) => {
+                    format!("{} {CPU_PERIOD_MICROS}", percent * CPU_PERIOD_MICROS / 100)
+                }
+                (TreeLimit::MemoryBytes | TreeLimit::Pids, Amount::Of(number)) => {
+                    number.to_string()
+                }
+            };
+            fs::write(&file, value).with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Removes the cgroups that are empty.
+    pub fn remove(&self) {
+        for entry in fs::read_dir(&self.services).into_iter().flatten().flatten() {
+            let _ = fs::remove_dir(entry.path());
+        }
+        let _ = fs::remove_dir(&self.services);
+    }
+
+    fn enable(&self, controller: &str) -> Result<()> {
+        let offered = fs::read_to_string(self.own.join("cgroup.controllers"))?;
+        let offered = offered.split_whitespace().any(|name| name == controller);
+        anyhow::ensure!(offered, "vsup's own cgroup does not offer it");
+        let leaf = self.own.join(OWN_LEAF);
+        fs::create_dir_all(&leaf)?;
+        for pid in members(&self.own, 0) {
+            let child = crate::sys::proc::stat(pid).map(|stat| stat.parent as u32);
+            if [Some(pid as u32), child].contains(&Some(std::process::id())) {
+                let _ = fs::write(leaf.join("cgroup.procs"), pid.to_string());
+            }
+        }
+        for cgroup in [&self.own, &self.services] {
+            fs::write(cgroup.join("cgroup.subtree_control"), format!("+{controller}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// The processes in a cgroup, and in those up to `depth` levels beneath it.
+pub fn members(cgroup: &Path, depth: usize) -> Vec<i32> {
+    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    // Zero stands for a process in another pid namespace; to `kill`, it means vsup's own group.
+    let mut pids: Vec<i32> = listed.lines().flat_map(str::parse).filter(|pid| *pid > 0).collect();
+    if let Some(depth) = depth.checked_sub(1) {
+        let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+            pids.extend(members(&entry.path(), depth));
+        }
+    }
+    pids
+}

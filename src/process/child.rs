@@ -1,0 +1,143 @@
+//! A process that vsup started, or adopted from an earlier vsup.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use tokio::io::unix::AsyncFd;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+
+use super::Reaper;
+use crate::model::failure::Exit;
+use crate::sys::{clock, fd, proc};
+
+/// A process in uninterruptible sleep outlives SIGKILL, and must not hold everything else up.
+pub const AFTER_SIGKILL: Duration = Duration::from_secs(5);
+
+/// Together these name one process, however pids are reused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub boot_id: String,
+    pub pid: i32,
+    pub start_ticks: u64,
+}
+
+impl Identity {
+    pub fn of(pid: i32) -> Option<Self> {
+        Some(Self { boot_id: clock::boot_id(), pid, start_ticks: proc::stat(pid)?.start_ticks })
+    }
+
+    fn stat(&self) -> Option<proc::Stat> {
+        proc::stat(self.pid).filter(|stat| stat.start_ticks == self.start_ticks)
+    }
+}
+
+pub struct Child {
+    pid: i32,
+    watch: Watch,
+}
+
+enum Watch {
+    Own(oneshot::Receiver<Exit>),
+    Adopted { identity: Identity, pidfd: Option<AsyncFd<OwnedFd>> },
+    Ended(Exit),
+}
+
+impl Child {
+    pub(super) fn own(reaper: &Reaper, pid: i32) -> Self {
+        Self { pid, watch: Watch::Own(reaper.watch(pid)) }
+    }
+
+    /// `None` if that process is no more.
+    pub fn adopt(reaper: &Reaper, identity: &Identity) -> Option<Self> {
+        let pid = identity.pid;
+        // Opened first: once the identity is confirmed, it is known to be the right process's.
+        let pidfd = proc::pidfd_open(pid).ok();
+        let stat = identity.stat().filter(|_| identity.boot_id == clock::boot_id())?;
+        if u32::try_from(stat.parent) == Ok(std::process::id()) {
+            return Some(Self::own(reaper, pid));
+        }
+        if stat.zombie {
+            return None;
+        }
+        let pidfd = pidfd.and_then(|fd| fd::watch_readable(fd).ok());
+        Some(Self { pid, watch: Watch::Adopted { identity: identity.clone(), pidfd } })
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        Identity::of(self.pid)
+    }
+
+    /// Safe to cancel, and to call again.
+    pub async fn wait(&mut self) -> Exit {
+        let exit = match &mut self.watch {
+            Watch::Ended(exit) => *exit,
+            Watch::Own(exit) => exit.await.unwrap_or(Exit::Unknown),
+            Watch::Adopted { identity, pidfd } => {
+                match pidfd {
+                    Some(pidfd) => drop(pidfd.readable().await),
+                    None => {
+                        while identity.stat().is_some_and(|stat| !stat.zombie) {
+                            sleep(Duration::from_millis(250)).await;
+                        }
+                    }
+                }
+                let unreaped = identity.stat().map(|stat| stat.wait_status);
+                let reaped = || proc::pidfd_wait_status(pidfd.as_ref()?.as_fd());
+                unreaped.or_else(reaped).map_or(Exit::Unknown, Exit::from_wait_status)
+            }
+        };
+        self.watch = Watch::Ended(exit);
+        exit
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        if self.is_running() {
+            let _ = kill(Pid::from_raw(self.pid), signal);
+        }
+    }
+
+    /// Each child leads a process group, so this takes along what it started plainly.
+    pub fn kill_group(&mut self) {
+        if self.is_running() {
+            let _ = killpg(Pid::from_raw(self.pid), Signal::SIGKILL);
+            self.signal(Signal::SIGKILL);
+        }
+    }
+
+    /// Asks with `signal`, and insists after `grace`. Says whether asking was enough.
+    pub async fn end(&mut self, signal: Signal, grace: Duration) -> bool {
+        self.signal(signal);
+        self.signal(Signal::SIGCONT);
+        if timeout(grace, self.wait()).await.is_ok() {
+            return true;
+        }
+        self.signal(Signal::SIGKILL);
+        if timeout(AFTER_SIGKILL, self.wait()).await.is_err() {
+            tracing::warn!("process {} outlives SIGKILL; going on without it", self.pid);
+        }
+        false
+    }
+
+    /// While this holds, its pid cannot be another process's.
+    pub fn is_running(&mut self) -> bool {
+        match &mut self.watch {
+            Watch::Ended(_) => false,
+            Watch::Adopted { identity, .. } => identity.stat().is_some(),
+            Watch::Own(exit) => match exit.try_recv() {
+                Ok(exit) => {
+                    self.watch = Watch::Ended(exit);
+                    false
+                }
+                Err(_) => true,
+            },
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Turns a command and its surroundings into a running process.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::resource::{Resource, getrlimit};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+
+use super::{Child, Reaper, Tree, accounts, env_file};
+use crate::config::command::Command;
+use crate::config::limits::Amount;
+use crate::config::service::Surroundings;
+use crate::model::failure::Exit;
+use crate::model::time::brief;
+use crate::store::atomic::{self, Lasting};
+use crate::sys::fork::{self, Account, Plan, Stage};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// vsup raises its own limit, but `select` breaks on higher descriptors.
+const USUAL_OPEN_FILES: u64 = 1024;
+
+/// Finds an executable by path, or by name in the system's directories.
+pub fn find_program(program: &str) -> Option<PathBuf> {
+    let runs = |meta: fs::Metadata| meta.is_file() && meta.permissions().mode() & 0o111 != 0;
+    candidates(program, PATH).into_iter().find(|path| path.metadata().is_ok_and(runs))
+}
+
+fn candidates(program: &str, search: &str) -> Vec<PathBuf> {
+    if program.contains('/') {
+        return vec![program.into()];
+    }
+    search.split(':').map(|directory| Path::new(directory).join(program)).collect()
+}
+
+/// What processes start in. Nothing is inherited from vsup.
+#[derive(Clone)]
+pub struct Launch {
+    environment: BTreeMap<String, String>,
+    directory: PathBuf,
+    account: Option<Account>,
+    limits: Vec<(Resource, Amount)>,
+    pub tree: Option<Tree>,
+    /// With none, output is discarded.
+    pub output: Option<Arc<File>>,
+}
+
+impl Default for Launch {
+    fn default() -> Self {
+        Self {
+            environment: BTreeMap::from([("PATH".into(), PATH.into())]),
+            directory: "/".into(),
+            account: None,
+            limits: Vec::new(),
+            tree: None,
+            output: None,
+        }
+    }
+}
+
+impl Launch {
+    /// Whether [`Launch::prepare`] would touch the disk.
+    pub fn reads_files(surroundings: &Surroundings) -> bool {
+        let Surroundings { user, group, env_files, runtime_dir, .. } = surroundings;
+        user.is_some() || group.is_some() || !env_files.is_empty() || runtime_dir.is_some()
+    }
+
+    /// Resolves the account and the environment, and changes nothing.
+    pub fn resolve(surroundings: &Surroundings) -> Result<Self> {
+        let mut launch = Self::default();
+        if surroundings.user.is_some() || surroundings.group.is_some() {
+            let user =
+                accounts::look_up(surroundings.user.as_deref(), surroundings.group.as_deref())?;
+            launch.set("USER", &user.name).set("LOGNAME", &user.name);
+            launch.set("HOME", &user.home).set("SHELL", &user.shell);
+            let own = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
+            // Without root, even naming oneself would be refused.
+            let unchanged = own.0 != 0 && own == (user.account.uid, user.account.gid);
+            launch.account = (!unchanged).then_some(user.account);
+        }
+        if let Some(runtime_dir) = &surroundings.runtime_dir {
+            launch.set("RUNTIME_DIRECTORY", &runtime_dir.0.to_string_lossy());
+        }
+        for (name, value) in &surroundings.env {
+            launch.set(name, value.reveal());
+        }
+        for file in &surroundings.env_files {
+            launch.environment.extend(env_file::read(file)?);
+        }
+        if let Some(directory) = &surroundings.directory {
+            launch.directory = directory.to_path_buf();
+        }
+        launch.limits = surroundings.limits.per_process.clone();
+        Ok(launch)
+    }
+
+    /// Resolves, and makes the runtime directory.
+    pub fn prepare(surroundings: &Surroundings) -> Result<Self> {
+        let launch = Self::resolve(surroundings)?;
+        if let Some(path) = surroundings.runtime_dir.as_ref().map(|dir| &dir.0) {
+            atomic::make_dir(path, 0o755, Lasting::ThisBoot)?;
+            if let Some(Account { uid, gid, .. }) = launch.account {
+                std::os::unix::fs::lchown(path, Some(uid), Some(gid))
+                    .with_context(|| format!("cannot hand over {}", path.display()))?;
+            }
+        }
+        Ok(launch)
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) -> &mut Self {
+        self.environment.insert(name.to_owned(), value.to_owned());
+        self
+    }
+
+    pub fn uid(&self) -> Option<u32> {
+        self.account.as_ref().map(|account| account.uid)
+    }
+
+    pub fn can_find(&self, command: &Command) -> bool {
+        let found = |path: &PathBuf| find_program(&self.directory.join(path).to_string_lossy());
+        self.candidates(command).iter().any(|path| found(path).is_some())
+    }
+
+    /// Returns at once. The future tells whether the program could be run.
+    pub fn spawn(
+        &self,
+        reaper: &Reaper,
+        command: &Command,
+    ) -> Result<(Child, impl Future<Output = Result<()>> + use<>)> {
+        let context = || format!("cannot run {}", command.program);
+        let cgroup = match &self.tree {
+            Some(Tree::Cgroup(path)) => Some(File::open(path).with_context(context)?),
+            Some(Tree::Marked(_)) | None => None,
+        };
+        let programs = self.candidates(command).into_iter();
+        let words = std::iter::once(&command.program).chain(&command.arguments);
+        let plan = Plan {
+            programs: c_strings(programs.map(|path| path.into_os_string().into_encoded_bytes()))?,
+            arguments: c_strings(words.map(String::as_str))?,
+            environment: c_strings(self.environment.iter().map(|(k, v)| format!("{k}={v}")))?,
+            directory: CString::new(self.directory.as_os_str().as_encoded_bytes())?,
+            account: self.account.as_ref(),
+            limits: self.resource_limits()?,
+            input: reaper.null().as_fd(),
+            output: self.output.as_deref().unwrap_or(reaper.null()).as_fd(),
+            cgroup: cgroup.as_ref().map(AsFd::as_fd),
+            reset_oom_score: reaper.oom_score_adjusted(),
+        };
+        let forked = fork::fork(&plan).with_context(context)?;
+        let executed = executed(forked.report, command.program.clone(), self.directory.clone());
+        Ok((Child::own(reaper, forked.pid), executed))
+    }
+
+    /// Runs a command to its end. If time runs out or the future is dropped, its group is killed.
+    pub async fn run(&self, reaper: &Reaper, command: &Command, limit: Duration) -> Result<Exit> {
+        struct KillOnDrop(Child);
+        impl Drop for KillOnDrop {
+            fn drop(&mut self) {
+                self.0.kill_group();
+            }
+        }
+        let (child, executed) = self.spawn(reaper, command)?;
+        let mut child = KillOnDrop(child);
+        let finished = async {
+            executed.await?;
+            Ok(child.0.wait().await)
+        };
+        let outcome = tokio::time::timeout(limit, finished).await;
+        outcome.map_err(|_| anyhow!("killed after {}", brief(limit)))?
+    }
+
+    /// Like [`Launch::run`], but any status other than 0 is an error.
+    pub async fn succeed(&self, reaper: &Reaper, command: &Command, limit: Duration) -> Result<()> {
+        match self.run(reaper, command, limit).await? {
+            Exit::Code(0) => Ok(()),
+            exit => bail!("{exit}"),
+        }
+    }
+
+    fn candidates(&self, command: &Command) -> Vec<PathBuf> {
+        candidates(&command.program, self.environment.get("PATH").map_or(PATH, String::as_str))
+    }
+
+    fn resource_limits(&self) -> Result<Vec<(Resource, u64, u64)>> {
+        let soft_only = |resource, soft: u64| -> Result<_> {
+            let hard: u64 = getrlimit(resource)?.1 as _;
+            Ok((resource, soft.min(hard), hard))
+        };
+        let mark = match self.tree {
+            Some(Tree::Marked(mark)) => mark,
+            // vsup may carry a mark itself, if someone started it from a service's shell.
+            Some(Tree::Cgroup(_)) | None => u64::MAX,
+        };
+        let mut limits = vec![
+            soft_only(Resource::RLIMIT_NOFILE, USUAL_OPEN_FILES)?,
+            soft_only(Resource::RLIMIT_LOCKS, mark)?,
+        ];
+        for &(resource, amount) in &self.limits {
+            limits.push(match amount {
+                Amount::Of(limit) => (resource, limit, limit),
+                // The kernel refuses an unlimited number of descriptors.
+                Amount::Unlimited if resource == Resource::RLIMIT_NOFILE => {
+                    soft_only(resource, u64::MAX)?
+                }
+                Amount::Unlimited => (resource, u64::MAX, u64::MAX),
+            });
+        }
+        Ok(limits)
+    }
+}
+
+fn c_strings(texts: impl Iterator<Item = impl Into<Vec<u8>>>) -> Result<Vec<CString>> {
+    Ok(texts.map(CString::new).collect::<Result<_, _>>()?)
+}
+
+async fn executed(report: OwnedFd, program: String, directory: PathBuf) -> Result<()> {
+    let mut message = [0; 2];
+    if pipe::Receiver::from_owned_fd_unchecked(report)?.read(&mut message).await? == 0 {
+        return Ok(());
+    }
+    let (stage, error) = fork::decode_report(message);
+    Err(anyhow!(error).context(match stage {
+        Stage::Setup => format!("cannot set up a process for {program}"),
+        Stage::Limits => format!("cannot set the limits of {program}"),
+        Stage::Account => format!("cannot change to the user of {program}"),
+        Stage::Directory => format!("cannot enter {}", directory.display()),
+        Stage::Exec => format!("cannot run {program}"),
+    }))
+}

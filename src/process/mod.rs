@@ -1,0 +1,17 @@
+//! The one spawner and reaper, and what it takes to own a tree of processes.
+
+mod accounts;
+mod cgroup;
+mod child;
+mod env_file;
+mod launch;
+pub mod notify;
+pub mod output;
+mod reaper;
+mod tree;
+
+pub use cgroup::Cgroups;
+pub use child::{Child, Identity};
+pub use launch::{Launch, find_program};
+pub use reaper::Reaper;
+pub use tree::Tree;

@@ -1,0 +1,104 @@
+//! Both ends of the sd_notify protocol.
+
+use std::io::{self, IoSliceMut};
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, UnixCredentials, sockopt};
+use tokio::io::Interest;
+use tokio::net::UnixDatagram;
+
+use crate::store::atomic::{self, Lasting};
+
+/// Where one service says that it is ready.
+pub struct Listener(UnixDatagram);
+
+impl Listener {
+    /// Open to all, since a daemon may drop its privileges first. Senders are checked instead.
+    pub fn bind(path: &Path) -> Result<Self> {
+        if let Some(parent) = path.parent() {
+            atomic::make_dir(parent, 0o755, Lasting::ThisBoot)?;
+        }
+        let bind = || -> io::Result<Self> {
+            atomic::remove_if_present(path)?;
+            let listener = UnixDatagram::bind(path)?;
+            socket::setsockopt(&listener, sockopt::PassCred, &true)?;
+            std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+            Ok(Self(listener))
+        };
+        bind().with_context(|| format!("cannot listen on {}", path.display()))
+    }
+
+    pub async fn ready(&self, trusted: impl Fn(UnixCredentials) -> bool) {
+        loop {
+            match self.0.async_io(Interest::READABLE, || self.receive()).await {
+                Ok(Some(sender)) if trusted(sender) => return,
+                Ok(_) => tokio::task::yield_now().await,
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    /// A daemon blocks on a full socket, so its later messages must be read too.
+    pub async fn drain(&self) {
+        self.ready(|_| false).await;
+    }
+
+    /// The sender, if the message says READY=1. With no room for them, descriptors are closed.
+    fn receive(&self) -> io::Result<Option<UnixCredentials>> {
+        let (mut text, mut control) = ([0; 4096], nix::cmsg_space!(UnixCredentials));
+        let mut parts = [IoSliceMut::new(&mut text)];
+        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+        let message =
+            socket::recvmsg::<()>(self.0.as_raw_fd(), &mut parts, Some(&mut control), flags)?;
+        let sender = message.cmsgs().into_iter().flatten().find_map(|control| match control {
+            ControlMessageOwned::ScmCredentials(sender) => Some(sender),
+            _ => None,
+        });
+        let mut lines = text.split(|byte| matches!(byte, b'\n' | 0));
+        Ok(sender.filter(|_| lines.any(|line| line == b"READY=1")))
+    }
+}
+
+/// The init that started vsup, if it listens.
+pub struct Init(Option<(std::os::unix::net::UnixDatagram, SocketAddr)>);
+
+impl Init {
+    pub fn from_environment() -> Self {
+        let connect = || {
+            let name = std::env::var("NOTIFY_SOCKET").ok()?;
+            let address = match name.strip_prefix('@') {
+                Some(name) => SocketAddr::from_abstract_name(name),
+                None => SocketAddr::from_pathname(&name),
+            };
+            let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
+            socket.set_nonblocking(true).ok()?;
+            Some((socket, address.ok()?))
+        };
+        Self(connect())
+    }
+
+    pub fn listens(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn tell(&self, message: &str) {
+        if let Some((socket, address)) = &self.0 {
+            let _ = socket.send_to_addr(message.as_bytes(), address);
+        }
+    }
+
+    /// How often to say WATCHDOG=1.
+    pub fn watchdog_period(&self) -> Option<Duration> {
+        let variable = |name| std::env::var(name).ok()?.parse::<u64>().ok();
+        let meant_for_us =
+            variable("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
+        let micros = variable("WATCHDOG_USEC").filter(|micros| *micros > 0 && meant_for_us)?;
+        Some(Duration::from_micros(micros) / 3)
+    }
+}

@@ -1,0 +1,68 @@
+//! Reaps every child, orphans included. `waitpid(-1)` takes all statuses, so there is only one.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use crate::model::failure::Exit;
+use crate::sys::proc;
+
+#[derive(Clone)]
+pub struct Reaper(Rc<Shared>);
+
+struct Shared {
+    watched: RefCell<HashMap<i32, oneshot::Sender<Exit>>>,
+    null: File,
+    oom_score_adjusted: bool,
+}
+
+impl Reaper {
+    /// Reaps nothing until the caller yields, so that children can be adopted first.
+    pub fn start() -> Result<Self> {
+        nix::sys::prctl::set_child_subreaper(true).context("cannot become a subreaper")?;
+        let mut exits = signal(SignalKind::child()).context("cannot watch for SIGCHLD")?;
+        let null = File::options().read(true).write(true).open("/dev/null");
+        let oom_score = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
+        let reaper = Self(Rc::new(Shared {
+            watched: RefCell::default(),
+            null: null.context("cannot open /dev/null")?,
+            oom_score_adjusted: oom_score.starts_with('-'),
+        }));
+        let task = reaper.clone();
+        tokio::task::spawn_local(async move {
+            task.reap();
+            while exits.recv().await.is_some() {
+                task.reap();
+            }
+        });
+        Ok(reaper)
+    }
+
+    pub(super) fn watch(&self, pid: i32) -> oneshot::Receiver<Exit> {
+        let (sender, exit) = oneshot::channel();
+        self.0.watched.borrow_mut().insert(pid, sender);
+        exit
+    }
+
+    pub(super) fn null(&self) -> &File {
+        &self.0.null
+    }
+
+    /// vsup's protection from the OOM killer is not for its children.
+    pub(super) fn oom_score_adjusted(&self) -> bool {
+        self.0.oom_score_adjusted
+    }
+
+    fn reap(&self) {
+        while let Some((pid, status)) = proc::reap_any() {
+            if let Some(watcher) = self.0.watched.borrow_mut().remove(&pid) {
+                let _ = watcher.send(Exit::from_wait_status(status));
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! All the processes of one service, however they fork, detach or clear their environment.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+
+use super::cgroup::{self, Cgroups};
+use super::child::AFTER_SIGKILL;
+use crate::model::text::fingerprint;
+use crate::sys::proc;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tree {
+    Cgroup(PathBuf),
+    /// Without cgroups, orphans come to vsup as their subreaper, but with nothing to say whose
+    /// they are. So each tree gets its own soft limit on file locks, which every descendant
+    /// inherits, and which Linux has not enforced since 2.4.
+    Marked(u64),
+}
+
+impl Tree {
+    pub fn new(cgroups: Option<&Cgroups>, run_dir: &Path, service: &str) -> Self {
+        let cgroup = cgroups.map(|cgroups| cgroups.path_of(service));
+        match cgroup.filter(|cgroup| std::fs::create_dir_all(cgroup).is_ok()) {
+            Some(cgroup) => Self::Cgroup(cgroup),
+            None => {
+                let name = fingerprint(run_dir.join(service).as_os_str().as_encoded_bytes());
+                // Large, and within what a limit can hold on this machine.
+                Self::Marked((name as usize >> 2 | 1 << (usize::BITS - 2)) as u64)
+            }
+        }
+    }
+
+    pub fn members(&self) -> Vec<i32> {
+        let mut pids = match self {
+            Self::Cgroup(path) => cgroup::members(path, 16),
+            Self::Marked(mark) => proc::all_pids()
+                .filter(|pid| proc::file_lock_limit(*pid) == Some(*mark))
+                .filter(|pid| proc::stat(*pid).is_some_and(|stat| !stat.zombie))
+                .collect(),
+        };
+        pids.retain(|pid| u32::try_from(*pid) != Ok(std::process::id()));
+        pids
+    }
+
+    pub fn signal_all_but(&self, spared: Option<i32>, signal: Signal) {
+        for pid in self.members().into_iter().filter(|pid| Some(*pid) != spared) {
+            let _ = kill(Pid::from_raw(pid), signal);
+            let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
+        }
+    }
+
+    /// Lets the processes end by themselves until `deadline`, then kills them.
+    pub async fn empty_by(&self, deadline: Instant) {
+        let give_up = deadline.max(Instant::now()) + AFTER_SIGKILL;
+        let mut pause = Duration::from_millis(1);
+        loop {
+            let (members, now) = (self.members(), Instant::now());
+            if members.is_empty() {
+                return;
+            }
+            if now >= give_up {
+                return tracing::warn!("processes {members:?} outlive SIGKILL; going on");
+            }
+            if now >= deadline {
+                members.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(32));
+        }
+    }
+}

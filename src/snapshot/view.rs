@@ -1,0 +1,91 @@
+//! A snapshot laid out as its YAML form, for showing.
+
+use std::num::NonZeroU16;
+
+use serde::Serialize;
+
+use crate::model::endpoint::{Host, Subnet};
+use crate::model::name::Label;
+use crate::model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot, Wan};
+use crate::model::text::MASK;
+use crate::model::time::WallTime;
+
+#[derive(Serialize)]
+pub struct View {
+    branch: Label,
+    chassis_id: Label,
+    auth: Auth,
+    controllers: Vec<Controller>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    wans: Vec<Wan>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    proposals: Option<Proposals>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Auth {
+    Psk {
+        id: Identity,
+        psk: String,
+    },
+    Certificate {
+        id: Identity,
+        valid_from: WallTime,
+        valid_until: WallTime,
+        cert: String,
+        key: String,
+    },
+}
+
+#[derive(Serialize)]
+struct Controller {
+    address: Host,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    port: Option<NonZeroU16>,
+    id: Identity,
+    subnets: Vec<Subnet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    alarm_url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remote_psk: Option<String>,
+}
+
+impl View {
+    pub fn new(snapshot: &Snapshot, show_secrets: bool) -> Self {
+        let masked = |secret: String| if show_secrets { secret } else { MASK.to_owned() };
+        let key = |key: &Psk| {
+            let binary = |_| format!("(binary) {}", hex::encode(key.reveal()));
+            masked(String::from_utf8(key.reveal().into()).unwrap_or_else(binary))
+        };
+        let id = snapshot.id.clone();
+        let controllers = snapshot.controllers.iter().map(|controller| Controller {
+            address: controller.address.clone(),
+            port: controller.port,
+            id: controller.id.clone(),
+            subnets: controller.subnets.clone(),
+            alarm_url: controller.alarm_url.as_ref().map(|url| match show_secrets {
+                true => url.reveal().to_string(),
+                false => url.public_part(),
+            }),
+            remote_psk: controller.remote_psk.as_ref().map(key),
+        });
+        Self {
+            branch: snapshot.branch.clone(),
+            chassis_id: snapshot.chassis_id.clone(),
+            auth: match &snapshot.credential {
+                Credential::Psk(psk) => Auth::Psk { id, psk: key(psk) },
+                Credential::Certificate(certificate) => Auth::Certificate {
+                    id,
+                    valid_from: certificate.not_before,
+                    valid_until: certificate.not_after,
+                    cert: certificate.cert.clone(),
+                    key: masked(certificate.key.reveal().into()),
+                },
+            },
+            controllers: controllers.collect(),
+            wans: snapshot.wans.clone(),
+            proposals: Some(snapshot.proposals.clone()).filter(|it| *it != Proposals::default()),
+        }
+    }
+}

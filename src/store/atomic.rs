@@ -1,0 +1,84 @@
+//! Replaces files so that a reader, or a power cut, sees the old content or the new.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lasting {
+    PowerCut,
+    /// For `RUN_DIR`, which a reboot empties anyway.
+    ThisBoot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ownership {
+    pub mode: u32,
+    /// User and group; the writer's own with none.
+    pub owner: Option<(u32, u32)>,
+}
+
+pub const PRIVATE: Ownership = Ownership { mode: 0o600, owner: None };
+pub const PUBLIC: Ownership = Ownership { mode: 0o644, owner: None };
+
+pub fn replace(path: &Path, bytes: &[u8], ownership: Ownership, lasting: Lasting) -> Result<()> {
+    let draft = with_suffix(path, ".new");
+    let write = || -> io::Result<()> {
+        remove_if_present(&draft)?;
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        file.write_all(bytes)?;
+        if let Some((uid, gid)) = ownership.owner {
+            std::os::unix::fs::fchown(&file, Some(uid), Some(gid))?;
+        }
+        file.set_permissions(Permissions::from_mode(ownership.mode))?;
+        if lasting == Lasting::PowerCut {
+            file.sync_all()?;
+        }
+        fs::rename(&draft, path)?;
+        if lasting == Lasting::PowerCut {
+            sync_parent(path)?;
+        }
+        Ok(())
+    };
+    write()
+        .inspect_err(|_| _ = fs::remove_file(&draft))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Missing parents get mode 0755.
+pub fn make_dir(path: &Path, mode: u32, lasting: Lasting) -> Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
+        make_dir(parent, 0o755, lasting)?;
+    }
+    let made = match DirBuilder::new().mode(mode).create(path) {
+        Err(_) if path.is_dir() => Ok(()),
+        Ok(()) if lasting == Lasting::PowerCut => sync_parent(path),
+        other => other,
+    };
+    made.with_context(|| format!("cannot create {}", path.display()))
+}
+
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}
+
+pub fn sync_parent(path: &Path) -> io::Result<()> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
+    File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
+}
+
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}

@@ -1,0 +1,173 @@
+//! Sealed files: JSON under a header with its kind, its format version and a checksum.
+//!
+//! ```text
+//! vsup KIND VERSION SHA-256
+//! JSON
+//! ```
+//!
+//! The checksum covers the kind, the version and the JSON. What must outlast a power cut is kept
+//! twice, as `NAME.a` and `NAME.b`, and each copy heals the other.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::atomic::{self, Lasting, PRIVATE};
+
+pub const COPY_SUFFIXES: [&str; 2] = [".a", ".b"];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub kind: &'static str,
+    pub version: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sealed {
+    format: Format,
+    /// In the order of writing, so the first sound copy is the newest.
+    copies: Vec<PathBuf>,
+    lasting: Lasting,
+}
+
+impl Format {
+    pub fn seal(self, value: &impl Serialize) -> Result<Vec<u8>> {
+        let json = serde_json::to_string(value)?;
+        let label = format!("vsup {} {}", self.kind, self.version);
+        Ok(format!("{label} {}\n{json}\n", checksum(&label, &json)).into_bytes())
+    }
+
+    pub fn open<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T> {
+        let (label, json) = verified(bytes).context("it is cut short or altered")?;
+        let version = label.strip_prefix(&format!("vsup {} ", self.kind));
+        let version: u32 = version.context("it holds something else")?.parse()?;
+        ensure!(version <= self.version, "a later vsup wrote it, in format {version}");
+        // The parser's own message may quote a key.
+        serde_json::from_str(json).map_err(|error| anyhow!("it is invalid at {}", error.column()))
+    }
+}
+
+fn verified(bytes: &[u8]) -> Option<(&str, &str)> {
+    let (header, json) = std::str::from_utf8(bytes).ok()?.strip_suffix('\n')?.split_once('\n')?;
+    let (label, sum) = header.rsplit_once(' ')?;
+    (sum == checksum(label, json)).then_some((label, json))
+}
+
+fn checksum(label: &str, json: &str) -> String {
+    let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+    digest.update(label.as_bytes());
+    digest.update(json.as_bytes());
+    hex::encode(digest.finish())
+}
+
+impl Sealed {
+    pub fn durable(format: Format, path: &Path) -> Self {
+        let copies = COPY_SUFFIXES.iter().map(|suffix| atomic::with_suffix(path, suffix));
+        Self { format, copies: copies.collect(), lasting: Lasting::PowerCut }
+    }
+
+    pub fn for_this_boot(format: Format, path: &Path) -> Self {
+        Self { format, copies: vec![path.to_owned()], lasting: Lasting::ThisBoot }
+    }
+
+    pub fn write(&self, value: &impl Serialize) -> Result<()> {
+        let bytes = self.format.seal(value)?;
+        let mut outcome = Ok(());
+        for copy in &self.copies {
+            outcome = outcome.and(self.write_copy(copy, &bytes));
+        }
+        outcome
+    }
+
+    /// `None` if it was never written. Mends a copy that differs, where the disk allows.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let contents: Vec<_> = self.copies.iter().map(std::fs::read).collect();
+        let sound = contents.iter().flatten().find(|bytes| verified(bytes).is_some());
+        let Some(sound) = sound else {
+            for (copy, content) in self.copies.iter().zip(contents) {
+                match content {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => {
+                        return Err(error).context(format!("cannot read {}", copy.display()));
+                    }
+                    Ok(_) => bail!("cannot read {}: it is cut short or altered", copy.display()),
+                }
+            }
+            return Ok(None);
+        };
+        let first = self.copies.first().map_or(Path::new(""), PathBuf::as_path);
+        let value = self.format.open(sound).context(format!("cannot read {}", first.display()))?;
+        for (copy, content) in self.copies.iter().zip(&contents) {
+            if content.as_ref().ok() != Some(sound) {
+                match self.write_copy(copy, sound) {
+                    Ok(()) => tracing::warn!("healed {} from its twin", copy.display()),
+                    Err(error) => tracing::warn!("cannot heal a damaged copy: {error:#}"),
+                }
+            }
+        }
+        Ok(Some(value))
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        for copy in self.copies.iter().rev() {
+            let context = || format!("cannot remove {}", copy.display());
+            atomic::remove_if_present(copy).with_context(context)?;
+            if self.lasting == Lasting::PowerCut {
+                atomic::sync_parent(copy).with_context(context)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_copy(&self, copy: &Path, bytes: &[u8]) -> Result<()> {
+        if let Some(parent) = copy.parent() {
+            atomic::make_dir(parent, 0o700, self.lasting)?;
+        }
+        atomic::replace(copy, bytes, PRIVATE, self.lasting)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT: Format = Format { kind: "test", version: 1 };
+
+    #[test]
+    fn any_damage_to_one_copy_is_healed_from_the_other() {
+        let dir = tempfile::tempdir().unwrap();
+        let sealed = Sealed::durable(FORMAT, &dir.path().join("file"));
+        sealed.write(&"value").unwrap();
+        let good = std::fs::read(&sealed.copies[0]).unwrap();
+        let cut = (0..good.len()).map(|length| good[..length].to_vec());
+        let altered = (0..good.len()).map(|at| {
+            let mut bytes = good.clone();
+            bytes[at] ^= 1;
+            bytes
+        });
+        for (damaged, copy) in cut.chain(altered).zip(sealed.copies.iter().cycle()) {
+            std::fs::write(copy, damaged).unwrap();
+            assert_eq!(sealed.read::<String>().unwrap().as_deref(), Some("value"));
+            assert_eq!(std::fs::read(copy).unwrap(), good);
+        }
+    }
+
+    #[test]
+    fn two_damaged_copies_are_an_error_and_no_copies_are_none() {
+        let dir = tempfile::tempdir().unwrap();
+        let sealed = Sealed::durable(FORMAT, &dir.path().join("file"));
+        assert_eq!(sealed.read::<String>().unwrap(), None);
+        sealed.copies.iter().for_each(|copy| std::fs::write(copy, "").unwrap());
+        assert!(sealed.read::<String>().is_err());
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_name() {
+        let later = Format { version: 2, ..FORMAT }.seal(&"value").unwrap();
+        let error = FORMAT.open::<String>(&later).unwrap_err();
+        assert_eq!(error.to_string(), "a later vsup wrote it, in format 2");
+    }
+}
