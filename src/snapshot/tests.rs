@@ -45,7 +45,7 @@ fn each_mistake_gets_its_line_and_a_fix() {
         ("id: staging@example.net", "id: 0.0.0.0", 8, "more than one peer"),
         ("id: staging@example.net", "id: '*@example.net'", 8, "more than one peer"),
         ("id: staging@example.net", r#"id: "a\n}\ninclude b""#, 8, "printable ASCII"),
-("192.0.2.1", "192.0.2.300", 7, "neither an IP address nor a DNS name"),
+        ("192.0.2.1", "192.0.2.300", 7, "neither an IP address nor a DNS name"),
         ("192.0.2.1", "192.0.2.1,192.0.2.2", 7, "neither an IP address nor a DNS name"),
         ("[10.255.0.0/24]", "[]", 9, "at least one"),
         ("http://10.255.0.1", "http://192.0.2.1", 10, "within subnets"),

@@ -32,9 +32,9 @@ pub fn reworded(message: &str) -> String {
         );
     }
     if message.contains("repetition limit") {
- return "aliases repeat each other too often; use fewer".into();
- }
- if message.contains("more than one document") {
+        return "aliases repeat each other too often; use fewer".into();
+    }
+    if message.contains("more than one document") {
         return "the file holds more than one YAML document; remove the extra ---".into();
     }
     message

@@ -46,10 +46,10 @@ pub struct Reader {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Take {
- NewOutput,
- /// A line that its writer has not ended.
- OpenLine,
- All,
+    NewOutput,
+    /// A line that its writer has not ended.
+    OpenLine,
+    All,
 }
 
 struct Source {
@@ -133,9 +133,9 @@ impl Reader {
         let Some(source) = self.sources.get_mut(source) else { return };
         self.read.resize(READ_BYTES, 0);
         let count = match take {
- Take::NewOutput | Take::All => source.fifo.read(&mut self.read).unwrap_or_default(),
- Take::OpenLine => 0,
-};
+            Take::NewOutput | Take::All => source.fifo.read(&mut self.read).unwrap_or_default(),
+            Take::OpenLine => 0,
+        };
         let stamp = format!("{} ", clock::wall());
         self.stamped.clear();
         source.lines.feed(&self.read[..count], stamp.as_bytes(), &mut self.stamped);

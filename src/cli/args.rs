@@ -1,0 +1,153 @@
+//! The command line. Its doc comments are the help text and the man pages.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::model::name::{ServiceName, SnapshotName};
+use crate::model::time::{Period, Span};
+
+pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
+
+/// Supervises a branch appliance's services, and calls home over IPsec when they keep crashing
+#[derive(Parser)]
+#[command(name = "vsup", version)]
+pub struct Cli {
+    /// The config file
+    #[arg(long, global = true, value_name = "FILE", env = "VSUP_CONFIG")]
+    #[arg(default_value = DEFAULT_CONFIG, display_order = 100)]
+    pub config: PathBuf,
+
+    /// Print JSON
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the supervisor in the foreground; SIGTERM stops it, SIGHUP reloads
+    Run,
+    /// Show the branch on one screen; exits 0 healthy, 1 degraded, 2 maintenance, 3 not running
+    Status {
+        /// Wait this long for the branch to be healthy
+        #[arg(long, value_name = "DURATION")]
+        wait: Option<Span>,
+    },
+    /// Validate the config and the snapshots, offline
+    Check,
+    /// Manage the snapshots that the tunnel is made from
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Start a service at once, with what it needs
+    Start(Named),
+    /// Stop a service, until `start` or a reboot
+    Stop(Named),
+    /// Restart a service at once, with the services that need it
+    Restart(Named),
+    /// Read the config again, and restart only what changed
+    Reload,
+    /// Re-execute into the installed binary; services and the tunnel run on
+    Upgrade,
+    /// Show what services printed
+    Logs {
+        /// A service, or `vsup` or `charon`; all services by default
+        name: Option<ServiceName>,
+        #[command(flatten)]
+        tail: Tail,
+    },
+    /// Show failures with their last lines, mode changes, and what operators did
+    Events(Tail),
+    /// Show the tunnel's security associations
+    Tunnel,
+    /// Enter, leave or hold maintenance mode
+    #[command(subcommand)]
+    Maintenance(MaintenanceCommand),
+    /// Prove the rescue path, without touching any service
+    Drill,
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// The service
+    pub name: ServiceName,
+}
+
+#[derive(Args)]
+pub struct Tail {
+    /// Keep showing what is added
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Start with only the last so many
+    #[arg(short = 'n', long, value_name = "COUNT")]
+    pub lines: Option<usize>,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Validate a snapshot and seal it, with the key files that it names
+    Import(Import),
+    /// List the snapshots, in the order in which they are tried
+    List,
+    /// Show a snapshot
+    Show(Shown),
+    /// Print the swanctl config of a snapshot
+    Render {
+        #[command(flatten)]
+        shown: Shown,
+        /// Which of the snapshot's controllers, counted from 1
+        #[arg(long, value_name = "NUMBER", default_value = "1")]
+        controller: std::num::NonZeroUsize,
+    },
+    /// Remove a snapshot
+    Remove(Which),
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// The snapshot
+    pub file: PathBuf,
+    /// The name to keep it under
+    #[arg(long, default_value = SnapshotName::POSTSTAGING)]
+    pub name: SnapshotName,
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// The snapshot; may be left out where that is not ambiguous
+    #[arg(value_name = "NAME")]
+    pub positional: Option<SnapshotName>,
+    /// The same, as an option
+    #[arg(long, conflicts_with = "positional")]
+    pub name: Option<SnapshotName>,
+}
+
+#[derive(Args)]
+pub struct Shown {
+    #[command(flatten)]
+    pub which: Which,
+    /// Show keys in place of masks
+    #[arg(long, alias = "secrets")]
+    pub show_secrets: bool,
+}
+
+#[derive(Subcommand)]
+pub enum MaintenanceCommand {
+    /// Enter maintenance mode, and hold it for an hour
+    Enter,
+    /// Leave maintenance mode, and end any hold
+    Leave {
+        /// Leave even though the branch is not healthy
+        #[arg(long)]
+        force: bool,
+    },
+    /// Keep the mode and the tunnel, and pause the retries of critical services
+    Hold {
+        /// Such as 30m or 2h
+        duration: Period,
+    },
+    /// End the hold
+    Release,
+}

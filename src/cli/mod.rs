@@ -1,0 +1,149 @@
+//! Arguments in, text or JSON out.
+
+mod args;
+mod check;
+mod logs;
+mod orders;
+mod out;
+mod snapshot;
+mod status;
+mod tail;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Parser;
+use serde::de::DeserializeOwned;
+
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::config::input::InvalidFile;
+use crate::control::client::{self, Unanswered};
+use crate::control::{Refusal, Request};
+use crate::model::text::printable;
+use crate::policy::Order;
+use args::{Cli, Command};
+
+/// The exit codes. Those from 64 up are from `sysexits.h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Success = 0,
+    /// For `status`: degraded.
+    Failure = 1,
+    Maintenance = 2,
+    NotRunning = 3,
+    Usage = 64,
+    Denied = 77,
+    InvalidFile = 78,
+}
+
+/// A mistake on the command line that the parser cannot see.
+#[derive(Debug)]
+struct Misuse(String);
+
+impl std::fmt::Display for Misuse {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Misuse {}
+
+pub fn main() -> ExitCode {
+    if let Some(lease) = crate::wan::dhcp::hook_output() {
+        out::raw(&lease);
+        return ExitCode::SUCCESS;
+    }
+    let exit = match Cli::try_parse() {
+        Ok(Cli { config, json, command }) => run(command, &Session { config, json })
+            .unwrap_or_else(|error| {
+                out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
+                exit_for(&error)
+            }),
+        Err(error) => {
+            let _ = error.print();
+            if error.use_stderr() { Exit::Usage } else { Exit::Success }
+        }
+    };
+    ExitCode::from(exit as u8)
+}
+
+fn run(command: Command, session: &Session) -> Result<Exit> {
+    match command {
+        Command::Run => crate::daemon::run(&session.config)?,
+        Command::Status { wait } => return status::show(session, wait.map(|span| span.0)),
+        Command::Check => check::run(session)?,
+        Command::Snapshot(command) => snapshot::run(session, command)?,
+        Command::Start(it) => orders::service(session, Order::Start(it.name))?,
+        Command::Stop(it) => orders::service(session, Order::Stop(it.name))?,
+        Command::Restart(it) => orders::service(session, Order::Restart(it.name))?,
+        Command::Reload => orders::reload(session)?,
+        Command::Upgrade => orders::upgrade(session)?,
+        Command::Logs { name, tail } => logs::output(session, name, &tail)?,
+        Command::Events(tail) => logs::events(session, &tail)?,
+        Command::Tunnel => orders::tunnel(session)?,
+        Command::Maintenance(command) => orders::maintenance(session, command)?,
+        Command::Drill => return orders::drill(session),
+    }
+    Ok(Exit::Success)
+}
+
+fn exit_for(error: &anyhow::Error) -> Exit {
+    let denied = |error: &std::io::Error| error.kind() == std::io::ErrorKind::PermissionDenied;
+    match error.downcast_ref() {
+        Some(Refusal::Denied) => Exit::Denied,
+        Some(Refusal::InvalidFile(_)) => Exit::InvalidFile,
+        Some(Refusal::Failed(_)) => Exit::Failure,
+        None if error.is::<InvalidFile>() => Exit::InvalidFile,
+        None if error.is::<Unanswered>() => Exit::NotRunning,
+        None if error.is::<Misuse>() => Exit::Usage,
+        None if error.downcast_ref().is_some_and(denied) => Exit::Denied,
+        None => Exit::Failure,
+    }
+}
+
+/// The options that every command takes.
+struct Session {
+    config: PathBuf,
+    json: bool,
+}
+
+impl Session {
+    /// Works with a broken or unreadable config too: that is when an operator needs it most.
+    fn dirs(&self) -> Dirs {
+        Config::load(&self.config)
+            .map_or_else(|_| Dirs::salvage(&self.config), |config| config.dirs)
+    }
+
+    fn ask<Answer: DeserializeOwned>(
+        &self,
+        request: Request,
+        patience: Duration,
+    ) -> Result<Answer> {
+        // The note leads to the running supervisor even if the config has moved on since.
+        let noted =
+            Dirs::noted(&self.config).map(|dirs| client::ask(&dirs.run, &request, patience));
+        match noted {
+            Some(Err(error)) if matches!(error.downcast_ref(), Some(Unanswered::NotRunning(_))) => {
+            }
+            Some(answered) => return answered,
+            None => {}
+        }
+        client::ask(&self.dirs().run, &request, patience)
+    }
+
+    /// Prints a report as JSON, or as `text` renders it.
+    fn report<T: serde::Serialize>(
+        &self,
+        report: &T,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(report)? } else { text(report) };
+        if !text.is_empty() {
+            out::raw(&format!("{}\n", text.trim_end()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! Commands that the running supervisor carries out.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::args::MaintenanceCommand;
+use super::out::{self, Cell, Tone, cell, table};
+use super::status::{self, PATIENCE, seconds};
+use super::{Exit, Session};
+use crate::control::client::Unanswered;
+use crate::control::{Reloaded, Request, TunnelReport};
+use crate::model::route::Step;
+use crate::model::status::{DrillReport, ServiceStatus, Status};
+use crate::model::text::printable;
+use crate::policy::Order;
+use crate::tunnel::charon::EspIn;
+
+/// The supervisor bounds each of these itself, by the timeouts in the config.
+const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+
+pub fn service(session: &Session, order: Order) -> Result<()> {
+    let service: Option<ServiceStatus> = session.ask(Request::Order(order), LONG_PATIENCE)?;
+    session.report(&service.context("a reload has removed the service")?, |service| {
+        let note = service.note.as_ref().map(|note| format!(" ({})", printable(note)));
+        format!("{}: {}{}", service.name, service.state, note.unwrap_or_default())
+    })
+}
+
+pub fn maintenance(session: &Session, command: MaintenanceCommand) -> Result<()> {
+    let order = match command {
+        MaintenanceCommand::Enter => Order::Enter,
+        MaintenanceCommand::Leave { force } => Order::Leave { force },
+        MaintenanceCommand::Hold { duration } => Order::Hold(duration.0),
+        MaintenanceCommand::Release => Order::Release,
+    };
+    session.report(&session.ask::<Status>(Request::Order(order), PATIENCE)?, status::screen)
+}
+
+pub fn reload(session: &Session) -> Result<()> {
+    let reloaded: Reloaded = session.ask(Request::Reload, LONG_PATIENCE)?;
+    out::warnings(&reloaded.warnings);
+    session.report(&reloaded, |Reloaded { added, restarted, removed, .. }| {
+        let changes = [("added", added), ("restarting", restarted), ("removed", removed)];
+        let changes = changes.iter().filter(|(_, names)| !names.is_empty());
+        let changes: String =
+            changes.map(|(verb, names)| format!("; {verb} {}", names.join(", "))).collect();
+        format!("Reloaded{}", if changes.is_empty() { "; no service changed" } else { &changes })
+    })
+}
+
+pub fn upgrade(session: &Session) -> Result<()> {
+    match session.ask::<()>(Request::Upgrade, LONG_PATIENCE) {
+        // The exec closes the connection.
+        Err(error) if matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {}
+        other => other?,
+    }
+    let status = status::await_status(session, Duration::from_secs(30), |_| true);
+    session.report(&status.context("the new binary did not come up")?, |_| "Upgraded".into())
+}
+
+pub fn tunnel(session: &Session) -> Result<()> {
+    session.report(&session.ask::<TunnelReport>(Request::Tunnel, LONG_PATIENCE)?, |report| {
+        let mut lines = status::tunnel_lines(&report.status);
+        lines.extend(report.status.snapshot.iter().map(|name| ("Snapshot", cell(name))));
+        lines.extend(report.charon_pid.map(|pid| ("Charon", cell(format!("pid {pid}")))));
+        if let Some(sa) = &report.sa {
+            let place = if report.esp == Some(EspIn::Kernel) { "the kernel" } else { "userspace" };
+            lines.extend([
+                ("Local", cell(format!("{} at {}", sa.local_id, sa.local))),
+                ("Remote", cell(format!("{} at {}", sa.remote_id, sa.remote))),
+                ("IKE", cell(format!("{}, for {}", sa.ike, seconds(sa.established_seconds)))),
+                ("ESP", cell(format!("{}, in {place}", sa.esp))),
+                ("Subnets", cell(sa.subnets.join(", "))),
+                ("Traffic", cell(format!("{} bytes in, {} out", sa.bytes_in, sa.bytes_out))),
+            ]);
+        }
+        table(lines.into_iter().map(|(label, value)| [cell(label), value]))
+    })
+}
+
+pub fn drill(session: &Session) -> Result<Exit> {
+    // A drill is to prove what is on the disk, not what the supervisor remembers.
+    session.ask::<()>(Request::ReadSnapshots, LONG_PATIENCE)?;
+    let report: DrillReport = session.ask(Request::Order(Order::Drill), LONG_PATIENCE)?;
+    session.report(&report, drill_steps)?;
+    Ok(if report.failure.is_some() { Exit::Failure } else { Exit::Success })
+}
+
+fn drill_steps(report: &DrillReport) -> String {
+    let reached = Step::ALL
+        .into_iter()
+        .filter(|step| report.failure.as_ref().is_none_or(|it| *step <= it.step));
+    let rows = reached.map(|step| {
+        let (outcome, detail) = match (&report.failure, step) {
+            (Some(failure), _) if failure.step == step => {
+                (Cell::toned("FAILED", Tone::Bad), cell(&failure.cause))
+            }
+            (_, Step::Alarm) if !report.alarm_tested => {
+                (Cell::toned("not tried", Tone::Wary), cell("the controller has no alarm_url"))
+            }
+            _ => {
+                let up = report
+                    .route
+                    .as_ref()
+                    .zip(report.management_ip)
+                    .filter(|_| step == Step::Tunnel);
+                let detail = up.map(|(route, ip)| format!("to {route}, as {ip}"));
+                (Cell::toned("ok", Tone::Good), cell(detail.unwrap_or_default()))
+            }
+        };
+        [cell(step), outcome, detail]
+    });
+    let verdict = report.failure.as_ref().map(|failure| format!("failed at step {}", failure.step));
+    format!("{}The drill {}", table(rows), verdict.as_deref().unwrap_or("passed"))
+}

@@ -1,0 +1,161 @@
+//! `vsup snapshot`.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+
+use super::args::{Import, Shown, SnapshotCommand, Which};
+use super::out::{self, cell, table};
+use super::status::PATIENCE;
+use super::{Misuse, Session};
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::control::Request;
+use crate::control::client::Unanswered;
+use crate::model::name::SnapshotName;
+use crate::model::snapshot::Snapshot;
+use crate::model::text::printable;
+use crate::snapshot::{self, Shelf, Store, View};
+use crate::tunnel::swanctl::{Secrets, Swanctl};
+
+pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
+    let store = Store::new(&dirs(session)?.state);
+    match command {
+        SnapshotCommand::Import(import) => self::import(session, &store, import),
+        SnapshotCommand::List => list(session, &store.load()?),
+        SnapshotCommand::Show(shown) => {
+            let view = View::new(&*chosen(&store.load()?, &shown)?, shown.show_secrets);
+            let yaml = serde_yaml::to_string(&view)?;
+            session.report(&view, |_| yaml)
+        }
+        SnapshotCommand::Render { shown, controller } => {
+            let snapshot = chosen(&store.load()?, &shown)?;
+            let missing = || Misuse(format!("the snapshot has no controller {controller}"));
+            let controller = snapshot.controllers.get(controller.get() - 1).ok_or_else(missing)?;
+            let secrets = if shown.show_secrets { Secrets::Shown } else { Secrets::Masked };
+            let text = Swanctl::new(&snapshot, controller, None, secrets)?.settings.to_string();
+            session.report(&serde_json::json!({ "swanctl": text }), |_| text.clone())
+        }
+        SnapshotCommand::Remove(which) => {
+            let name = to_remove(&store.load()?, which)?;
+            store.remove(&name)?;
+            tell_supervisor(session);
+            session.report(&serde_json::json!({ "removed": name }), |_| format!("Removed {name}"))
+        }
+    }
+}
+
+/// A guess could seal a snapshot where no supervisor looks, so the config must be valid, or
+/// absent from its usual place, or known from an earlier run.
+fn dirs(session: &Session) -> Result<Dirs> {
+    match Config::load(&session.config) {
+        Ok(config) => Ok(config.dirs),
+        Err(_)
+            if session.config.as_os_str() == super::args::DEFAULT_CONFIG
+                && !session.config.exists() =>
+        {
+            Ok(Dirs::branch())
+        }
+        Err(error) => {
+            let dirs = Dirs::salvage(&session.config);
+            let running = crate::control::client::ask::<serde::de::IgnoredAny>(
+                &dirs.run,
+                &Request::Status,
+                PATIENCE,
+            );
+            if running.is_ok() && session.config.exists() { Ok(dirs) } else { Err(error.into()) }
+        }
+    }
+}
+
+fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
+    let imported = snapshot::read(&import.file)?;
+    store.save(&import.name, &imported.snapshot)?;
+    tell_supervisor(session);
+    out::warnings(&imported.warnings);
+    session.report(&Listed::usable(&import.name, &imported.snapshot), |listed| {
+        let (branch, controllers) =
+            (printable(&imported.snapshot.branch), listed.controllers.join(", "));
+        format!("Sealed {} for {branch}; it calls {controllers}", listed.name)
+    })
+}
+
+fn tell_supervisor(session: &Session) {
+    match session.ask::<()>(Request::ReadSnapshots, PATIENCE) {
+        Err(error) if !error.is::<Unanswered>() => {
+            out::warnings(&[format!("the supervisor has not seen the change yet: {error:#}")]);
+        }
+        Ok(()) | Err(_) => {}
+    }
+}
+
+#[derive(Default, Serialize)]
+struct Listed {
+    name: String,
+    branch: Option<String>,
+    chassis_id: Option<String>,
+    controllers: Vec<String>,
+    error: Option<String>,
+}
+
+impl Listed {
+    fn usable(name: &SnapshotName, snapshot: &Snapshot) -> Self {
+        Self {
+            name: name.to_string(),
+            branch: Some(snapshot.branch.to_string()),
+            chassis_id: Some(snapshot.chassis_id.to_string()),
+            controllers: snapshot.controllers.iter().map(|it| it.key().0).collect(),
+            error: None,
+        }
+    }
+}
+
+fn list(session: &Session, shelf: &Shelf) -> Result<()> {
+    let usable = shelf.usable.iter().map(|(name, snapshot)| Listed::usable(name, snapshot));
+    let damaged = shelf.damaged.iter().map(|(name, why)| Listed {
+        name: name.to_string(),
+        error: Some(format!("damaged: {why}")),
+        ..Listed::default()
+    });
+    session.report(&usable.chain(damaged).collect::<Vec<_>>(), |listed| {
+        if listed.is_empty() {
+            return NONE.into();
+        }
+        let rows = listed.iter().map(|it| {
+            let last = it.error.clone().unwrap_or_else(|| it.controllers.join(", "));
+            [
+                cell(&it.name),
+                out::or_dash(it.branch.as_ref()),
+                out::or_dash(it.chassis_id.as_ref()),
+                cell(last),
+            ]
+        });
+        table(std::iter::once(["NAME", "BRANCH", "CHASSIS", "CONTROLLERS"].map(cell)).chain(rows))
+    })
+}
+
+const NONE: &str = "there is no snapshot; run `vsup snapshot import FILE`";
+
+/// With no name, the one that is tried first.
+fn chosen(shelf: &Shelf, shown: &Shown) -> Result<Arc<Snapshot>> {
+    let name = shown.which.positional.as_ref().or(shown.which.name.as_ref());
+    let wanted = |other: &SnapshotName| name.is_none_or(|name| name == other);
+    if let Some((_, snapshot)) = shelf.usable.iter().find(|(other, _)| wanted(other)) {
+        return Ok(snapshot.clone());
+    }
+    if let Some((name, why)) = shelf.damaged.iter().find(|(other, _)| wanted(other)) {
+        bail!("snapshot {name} is damaged; import it again: {why}");
+    }
+    bail!("there is no snapshot {}", name.context(NONE)?)
+}
+
+fn to_remove(shelf: &Shelf, which: Which) -> Result<SnapshotName> {
+    let mut names = shelf.usable.iter().map(|it| &it.0).chain(shelf.damaged.iter().map(|it| &it.0));
+    match (which.positional.or(which.name), names.next(), names.next()) {
+        (Some(name), ..) => Ok(name),
+        (None, Some(only), None) => Ok(only.clone()),
+        (None, None, _) => bail!(NONE),
+        (None, Some(_), Some(_)) => bail!(Misuse("name the snapshot to remove".into())),
+    }
+}

@@ -1,0 +1,148 @@
+//! `vsup status`: the one screen.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::out::{Cell, Tone, cell, or_dash, table};
+use super::{Exit, Session};
+use crate::control::Request;
+use crate::control::client::Unanswered;
+use crate::model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
+use crate::model::time::brief;
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
+
+pub fn show(session: &Session, wait: Option<Duration>) -> Result<Exit> {
+    let status =
+        await_status(session, wait.unwrap_or_default(), |it| exit_for(it) == Exit::Success)?;
+    session.report(&status, screen)?;
+    Ok(exit_for(&status))
+}
+
+/// The first status that is `wanted`, or the last one when time is up.
+pub fn await_status(
+    session: &Session,
+    wait: Duration,
+    wanted: impl Fn(&Status) -> bool,
+) -> Result<Status> {
+    let deadline = Instant::now() + wait;
+    loop {
+        let status = session.ask::<Status>(Request::Status, PATIENCE);
+        let settled = status.as_ref().map_or_else(|error| !error.is::<Unanswered>(), &wanted);
+        if settled || Instant::now() >= deadline {
+            return status;
+        }
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+fn exit_for(status: &Status) -> Exit {
+    match status.mode {
+        Mode::Maintenance => Exit::Maintenance,
+        Mode::Normal if status.degraded => Exit::Failure,
+        Mode::Normal => Exit::Success,
+    }
+}
+
+pub fn seconds(count: u64) -> String {
+    brief(Duration::from_secs(count))
+}
+
+pub fn screen(status: &Status) -> String {
+    let mut text = table(summary(status).into_iter().map(|(label, value)| [cell(label), value]));
+    if !status.services.is_empty() {
+        let heading = ["SERVICE", "STATE", "PID", "RESTARTS", "LAST EXIT", "NOTE"].map(cell);
+        let rows = status.services.iter().map(service_row);
+        text = format!("{text}\n{}", table(std::iter::once(heading).chain(rows)));
+    }
+    if !status.warnings.is_empty() {
+        let row = |warning| [Cell::toned("Warning", Tone::Wary), cell(warning)];
+        text = format!("{text}\n{}", table(status.warnings.iter().map(row)));
+    }
+    text
+}
+
+fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
+    let Status { window, alarms, countdowns, .. } = status;
+    let mode = match (status.mode, status.since.zip(status.since_seconds)) {
+        (Mode::Normal, _) if status.degraded => Cell::toned("normal, degraded", Tone::Wary),
+        (Mode::Normal, _) => Cell::toned("normal, healthy", Tone::Good),
+        (Mode::Maintenance, None) => Cell::toned("maintenance", Tone::Bad),
+        (Mode::Maintenance, Some((time, age))) => Cell::toned(
+            format!("maintenance for {}, since {}", seconds(age), time.plain()),
+            Tone::Bad,
+        ),
+    };
+    let mut lines = vec![("Mode", mode)];
+    lines.extend(status.reason.as_ref().map(|reason| ("Why", cell(reason))));
+    let failures =
+        format!("{} of {} in {}", window.restarts, window.limit, seconds(window.seconds));
+    lines.push(("Failures", cell(failures)));
+    lines.extend(tunnel_lines(&status.tunnel));
+
+    let active: Vec<_> = alarms.active.iter().map(ToString::to_string).collect();
+    lines.push(("Alarms", cell(if active.is_empty() { "none".into() } else { active.join(", ") })));
+    for queue in &alarms.queues {
+        let mut text = format!("{} undelivered to {}", queue.undelivered, queue.consumer);
+        text.extend(queue.error.iter().map(|error| format!(": {error}")));
+        text.extend(queue.retry_in_seconds.map(|wait| format!("; retry in {}", seconds(wait))));
+        lines.push(("Delivery", Cell::toned(text, Tone::Wary)));
+    }
+    if alarms.queues.is_empty() && !active.is_empty() && status.tunnel.state == TunnelState::Up {
+        lines.push(("Delivery", cell("nothing undelivered")));
+    }
+    if let Some(drill) = &status.last_drill {
+        let outcome = if drill.failure.is_some() { "failed" } else { "passed" };
+        lines.push(("Last drill", cell(format!("{outcome}, {}", drill.time.plain()))));
+    }
+    for (label, left, before, after) in [
+        ("Unready", countdowns.enter, "maintenance in ", ", unless the branch gets healthy"),
+        ("Recovery", countdowns.leave, "leaving in ", ", if all stays ready"),
+        ("Hold", countdowns.hold, "", " left; retries of critical services are paused"),
+        ("WAN turn", countdowns.wan_turn, "the tunnel has ", " more"),
+        ("Logged in", countdowns.connection, "an open connection keeps the tunnel, for up to ", ""),
+        ("Next drill", countdowns.drill, "in ", ""),
+    ] {
+        lines.extend(left.map(|left| (label, cell(format!("{before}{}{after}", seconds(left))))));
+    }
+    lines
+}
+
+pub fn tunnel_lines(tunnel: &TunnelStatus) -> Vec<(&'static str, Cell)> {
+    let mut state = tunnel.state.to_string();
+    state.extend(tunnel.controller.iter().map(|controller| format!(" to {controller}")));
+    state.extend(tunnel.wan.iter().map(|wan| format!(" over {wan}")));
+    state.extend(tunnel.retry_in_seconds.map(|wait| format!("; next round in {}", seconds(wait))));
+    let mut lines = vec![("Tunnel", cell(state))];
+    lines.extend(tunnel.management_ip.map(|ip| ("Management IP", Cell::toned(ip, Tone::Good))));
+    lines.extend(tunnel.error.iter().map(|error| ("Blocked by", Cell::toned(error, Tone::Bad))));
+    lines
+}
+
+fn service_row(service: &ServiceStatus) -> [Cell; 6] {
+    let tone = match service.state {
+        ServiceState::Running | ServiceState::Done => Tone::Good,
+        ServiceState::Waiting | ServiceState::Starting | ServiceState::Stopping => Tone::Wary,
+        ServiceState::Backoff | ServiceState::Stopped => Tone::Bad,
+    };
+    [
+        cell(&service.name),
+        Cell::toned(service.state, tone),
+        or_dash(service.pid),
+        cell(service.restarts),
+        or_dash(service.last_exit.as_ref()),
+        cell(remarks(service)),
+    ]
+}
+
+fn remarks(service: &ServiceStatus) -> String {
+    let remarks = [
+        service.ready_seconds.map(|age| format!("ready for {}", seconds(age))),
+        service.retry_in_seconds.map(|wait| format!("retry in {}", seconds(wait))),
+        service.note.clone(),
+        (!service.critical).then(|| "not critical".into()),
+        (service.dropped_lines > 0).then(|| format!("{} log lines dropped", service.dropped_lines)),
+    ];
+    remarks.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}

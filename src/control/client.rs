@@ -1,0 +1,61 @@
+//! The command's end of the control socket.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Refusal, socket_path};
+
+#[derive(Debug)]
+pub enum Unanswered {
+    NotRunning(PathBuf),
+    /// The daemon ended, or re-executed, before it answered.
+    HungUp,
+}
+
+impl std::fmt::Display for Unanswered {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::NotRunning(socket) => {
+                write!(out, "vsup is not running: nothing listens on {}", socket.display())
+            }
+            Self::HungUp => out.write_str("vsup is not running: it ended before it answered"),
+        }
+    }
+}
+
+impl std::error::Error for Unanswered {}
+
+pub fn ask<Answer: DeserializeOwned>(
+    run_dir: &Path,
+    request: &impl Serialize,
+    patience: Duration,
+) -> Result<Answer> {
+    let socket = socket_path(run_dir);
+    let exchange = || -> io::Result<Vec<u8>> {
+        let mut stream = UnixStream::connect(&socket)?;
+        stream.set_read_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(patience))?;
+        stream.write_all(&[serde_json::to_vec(request)?, b"\n".into()].concat())?;
+        let mut line = Vec::new();
+        BufReader::with_capacity(32 << 10, stream).read_until(b'\n', &mut line)?;
+        Ok(line)
+    };
+    let line = exchange().map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            Unanswered::NotRunning(socket.clone()).into()
+        }
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Unanswered::HungUp.into(),
+        io::ErrorKind::WouldBlock => anyhow!("vsup gave no answer in {} s", patience.as_secs()),
+        _ => anyhow!(error).context(format!("cannot use {}", socket.display())),
+    })?;
+    anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp);
+    let answer: Result<Answer, Refusal> = serde_json::from_slice(&line)
+        .context("cannot read the answer; if vsup was updated, run `vsup upgrade`")?;
+    Ok(answer?)
+}

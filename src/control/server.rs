@@ -1,0 +1,127 @@
+//! The daemon's end of the control socket.
+
+use std::collections::VecDeque;
+use std::fmt::Debug;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
+use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::timeout;
+
+use super::{Privileged, Refusal, socket_path};
+use crate::store::atomic;
+
+const MAX_REQUEST_BYTES: u64 = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(5);
+/// For root and for others, each. The oldest makes room, so idle clients keep nobody out.
+const MAX_CLIENTS: usize = 128;
+
+pub struct Reply(oneshot::Sender<Vec<u8>>);
+
+impl Reply {
+    pub fn send(self, answer: Result<impl Serialize, Refusal>) {
+        let _ = self.0.send(encoded(answer));
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.0.is_closed()
+    }
+}
+
+/// Who asked, for the log.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub uid: u32,
+    pub pid: i32,
+}
+
+/// Removes the socket when dropped.
+pub struct Listening(PathBuf);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// The caller holds the lock on `run_dir`, so a socket found there is stale.
+pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
+    run_dir: &Path,
+    pass_on: impl AsyncFn(Request, Caller, Reply) + 'static,
+) -> Result<Listening> {
+    let path = socket_path(run_dir);
+    let bind = || {
+        atomic::remove_if_present(&path)?;
+        let listener = UnixListener::bind(&path)?;
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).map(|()| listener)
+    };
+    let listener = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
+    let pass_on = Rc::new(pass_on);
+    spawn_local(async move {
+        let mut clients: [VecDeque<AbortHandle>; 2] = Default::default();
+        loop {
+            let accepted = listener.accept().await.and_then(|(it, _)| Ok((it.peer_cred()?, it)));
+            let Ok((peer, stream)) = accepted else {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let caller = Caller { uid: peer.uid(), pid: peer.pid().unwrap_or_default() };
+            let trusted = [0, nix::unistd::geteuid().as_raw()].contains(&caller.uid);
+            let clients = &mut clients[usize::from(trusted)];
+            clients.retain(|client| !client.is_finished());
+            if clients.len() == MAX_CLIENTS {
+                clients.pop_front().inspect(AbortHandle::abort);
+            }
+            let pass_on = pass_on.clone();
+            let serving = async move { serve(stream, caller, trusted, &*pass_on).await };
+            clients.push_back(spawn_local(serving).abort_handle());
+            tokio::task::yield_now().await;
+        }
+    });
+    Ok(Listening(path))
+}
+
+async fn serve<Request: DeserializeOwned + Privileged + Debug>(
+    mut stream: UnixStream,
+    caller: Caller,
+    trusted: bool,
+    pass_on: &impl AsyncFn(Request, Caller, Reply),
+) {
+    let mut line = Vec::new();
+    let mut reader = BufReader::with_capacity(512, (&mut stream).take(MAX_REQUEST_BYTES));
+    let Ok(Ok(length)) = timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await else {
+        return;
+    };
+    let refused = |refusal| encoded(Err::<(), _>(refusal));
+    let answer = match serde_json::from_slice::<Request>(&line) {
+        Ok(request) if trusted || request.is_public() => {
+            let (reply, answer) = oneshot::channel();
+            pass_on(request, caller, Reply(reply)).await;
+            let Ok(answer) = answer.await else { return };
+            answer
+        }
+        Ok(request) => {
+            tracing::warn!("refused {request:?} from uid {}, pid {}", caller.uid, caller.pid);
+            refused(Refusal::Denied)
+        }
+        Err(_) if length as u64 == MAX_REQUEST_BYTES => {
+            refused(Refusal::Failed("the request exceeds the limit of 64 KiB".into()))
+        }
+        Err(_) => refused(Refusal::Failed("unknown request; try `vsup upgrade`".into())),
+    };
+    let _ = timeout(PATIENCE, stream.write_all(&answer)).await;
+}
+
+fn encoded(answer: Result<impl Serialize, Refusal>) -> Vec<u8> {
+    let mut line = serde_json::to_vec(&answer).unwrap_or_default();
+    line.push(b'\n');
+    line
+}

@@ -1,0 +1,231 @@
+//! `vsup run`: the event loop that feeds the policy and carries out its actions.
+
+mod actions;
+mod clock;
+mod configs;
+mod equipment;
+mod memory;
+mod requests;
+mod rescue;
+mod runner;
+mod startup;
+mod upgrade;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::control::Request;
+use crate::control::server::{Caller, Reply};
+use crate::model::name::ServiceName;
+use crate::model::status::Mode;
+use crate::policy::{Action, Event, Supervisor};
+use crate::process::notify::Init;
+use crate::process::output::Output;
+use crate::process::{Cgroups, Reaper};
+use crate::store::diagnostics::Diagnostics;
+use crate::store::logs::Logs;
+use crate::store::writer::Writer;
+use crate::sys;
+use clock::Clock;
+use configs::{Configs, Loaded};
+use equipment::Found;
+use memory::Keeper;
+use rescue::Rescue;
+
+const QUEUED_INPUTS: usize = 1024;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+
+pub fn run(config_path: &Path) -> Result<()> {
+    sys::prepare_daemon();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+        let (daemon, inputs, _listening) = startup::start(config_path)?;
+        daemon.serve(inputs).await
+    });
+    // A thread that is stuck on a disk must not keep the process.
+    runtime.shutdown_background();
+    outcome
+}
+
+enum Input {
+    Policy(Event),
+    Request(Request, Caller, Reply),
+    HangUp,
+    Loaded(Result<Box<Loaded>, String>, Option<Reply>),
+    Found(Box<Found>, Option<Reply>),
+    UpgradeChecked(Result<()>, Reply),
+}
+
+/// What the loop's tasks share.
+struct Shared {
+    dirs: Dirs,
+    inputs: mpsc::Sender<Input>,
+    reaper: Reaper,
+    output: Output,
+    cgroups: Option<Cgroups>,
+    /// For `STATE_DIR`.
+    writer: Writer,
+    /// Shown in status until withdrawn, by topic.
+    warnings: RefCell<BTreeMap<String, String>>,
+}
+
+impl Shared {
+    async fn send(&self, input: Input) {
+        // Fails only once the loop has ended.
+        let _ = self.inputs.send(input).await;
+    }
+
+    async fn tell(&self, event: Event) {
+        self.send(Input::Policy(event)).await;
+    }
+
+    fn warn(&self, topic: &str, warning: Option<String>) {
+        let mut warnings = self.warnings.borrow_mut();
+        match warning {
+            Some(warning) if warnings.get(topic) != Some(&warning) => {
+                tracing::warn!("{warning}");
+                warnings.insert(topic.to_owned(), warning);
+            }
+            Some(_) => {}
+            None => drop(warnings.remove(topic)),
+        }
+    }
+}
+
+struct Daemon {
+    shared: Rc<Shared>,
+    supervisor: Supervisor,
+    config: Config,
+    configs: Configs,
+    executable: PathBuf,
+    clock: Clock,
+    keeper: Keeper,
+    rescue: Rescue,
+    stock: equipment::Stock,
+    logs: Logs,
+    diagnostics: Diagnostics,
+    init: Init,
+    /// The last STATUS sent to the init.
+    headline: String,
+    runners: HashMap<ServiceName, oneshot::Sender<()>>,
+    reachable: Option<JoinHandle<()>>,
+    awaiting_service: Vec<(ServiceName, Reply)>,
+    awaiting_drill: Vec<Reply>,
+    over: bool,
+}
+
+impl Daemon {
+    async fn serve(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
+        let alarm = sys::clock::Alarm::new()?;
+        let mut watchdog = self.init.watchdog_period().map(tokio::time::interval);
+        self.init.tell("READY=1");
+        let mut batch = Vec::new();
+        while !self.over {
+            let deadlines =
+                [self.supervisor.deadline(), self.keeper.deadline(), self.stock.deadline];
+            let deadline = deadlines.into_iter().flatten().min();
+            let barked = async {
+                match &mut watchdog {
+                    Some(ticks) => ticks.tick().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                _ = inputs.recv_many(&mut batch, QUEUED_INPUTS) => {}
+                slept = alarm.sleep_until(deadline.map(|at| self.clock.since_boot(at))) => {
+                    slept?;
+                    batch.push(Input::Policy(Event::Tick));
+                }
+                _ = barked => self.init.tell("WATCHDOG=1"),
+            }
+            self.take_in(&mut batch).await;
+        }
+        self.finish().await;
+        Ok(())
+    }
+
+    async fn take_in(&mut self, batch: &mut Vec<Input>) {
+        let mut events = Vec::new();
+        for input in batch.drain(..) {
+            if !matches!(input, Input::Policy(_)) && !events.is_empty() {
+                self.handle(std::mem::take(&mut events));
+            }
+            match input {
+                Input::Policy(event) => events.push(self.with_context(event)),
+                Input::Request(request, caller, reply) => self.answer(request, caller, reply),
+                Input::HangUp => self.reload(None),
+                Input::Loaded(loaded, reply) => self.reloaded(loaded, reply),
+                Input::Found(found, reply) => {
+                    let equipped = self.equip(*found);
+                    self.handle(vec![equipped]);
+                    reply.into_iter().for_each(|reply| reply.send(Ok(())));
+                }
+                Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
+            }
+        }
+        if !events.is_empty() {
+            self.handle(events);
+        }
+        // Services that were just started get to fork before any bookkeeping.
+        tokio::task::yield_now().await;
+        self.keep_books();
+    }
+
+    fn handle(&mut self, events: Vec<Event>) {
+        if events.iter().any(|event| matches!(event, Event::Shutdown)) {
+            self.init.tell("STOPPING=1");
+        }
+        let actions = self.supervisor.handle(self.clock.now(), events);
+        self.perform_all(actions);
+    }
+
+    fn perform_all(&mut self, actions: Vec<Action>) {
+        // A raise that is not on disk first could be owed a clear that nobody remembers.
+        if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
+            self.keeper.keep(&self.supervisor, &self.clock);
+        }
+        actions.into_iter().for_each(|action| self.perform(action));
+    }
+
+    fn keep_books(&mut self) {
+        self.keeper.keep(&self.supervisor, &self.clock);
+        self.answer_settled();
+        self.restock_if_due();
+        if self.init.listens() {
+            let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {
+                (Mode::Normal, _) => "STATUS=normal".to_owned(),
+                (Mode::Maintenance, None) => "STATUS=maintenance mode, no tunnel".to_owned(),
+                (Mode::Maintenance, Some((_, ip))) => format!("STATUS=maintenance mode at {ip}"),
+            };
+            if headline != self.headline {
+                self.init.tell(&headline);
+                self.headline = headline;
+            }
+        }
+    }
+
+    async fn finish(&mut self) {
+        tracing::info!("all is stopped; exiting");
+        self.keeper.forget_backoff();
+        self.flush().await;
+        if let Some(cgroups) = &self.shared.cgroups {
+            cgroups.remove();
+        }
+    }
+
+    /// Gets all that is in memory out, before an exit or an exec.
+    async fn flush(&mut self) {
+        self.keeper.flush(&self.supervisor, &self.clock, FLUSH_PATIENCE).await;
+        self.shared.output.pause(FLUSH_PATIENCE);
+        self.diagnostics.flush(FLUSH_PATIENCE);
+    }
+}

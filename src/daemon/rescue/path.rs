@@ -1,0 +1,75 @@
+//! Finds the two addresses of an attempt, and routes between them.
+
+use std::net::IpAddr;
+
+use tokio::time::Instant;
+
+use super::Context;
+use crate::model::endpoint::Host;
+use crate::model::route::{Blocker, Route, Step};
+use crate::tunnel::swanctl::Ends;
+use crate::wan::dns::Server;
+use crate::wan::{self, Uplink};
+
+impl Context {
+    /// `tries` moves through a name's addresses, so that a dead one is not the only one tried.
+    pub(super) async fn find_path(
+        &self,
+        route: &Route,
+        tries: usize,
+        deadline: Instant,
+    ) -> Result<Ends, Blocker> {
+        let no_way = |error| Step::Wan.blocked(error);
+        let uplinks = match &route.wan {
+            Some(wan) => self.wans.uplinks(wan, deadline).await.map_err(no_way)?,
+            None => Vec::new(),
+        };
+        let mut targets = match &route.controller.address {
+            Host::Address(address) => vec![*address],
+            Host::Name(name) => {
+                let servers = self.pin_servers(&uplinks).await;
+                self.resolver.resolve(name, &servers).await.map_err(|it| Step::Dns.blocked(it))?
+            }
+        };
+        let turn = tries % targets.len().max(1);
+        targets.rotate_left(turn);
+
+        let mut problem = anyhow::anyhow!("the controller has no address");
+        for remote in targets {
+            let local = match (&route.wan, uplinks.iter().find(|uplink| uplink.reaches(remote))) {
+                (None, _) => wan::source_for(remote),
+                (Some(_), Some(uplink)) => {
+                    self.wans.pin(uplink, remote).await.map(|()| uplink.source())
+                }
+                (Some(wan), None) => Err(anyhow::anyhow!("{wan} has no gateway towards {remote}")),
+            };
+            match local {
+                Ok(local) => return Ok(Ends { local, remote }),
+                Err(error) => problem = error,
+            }
+        }
+        Err(no_way(problem))
+    }
+
+    /// With no DNS server known, the gateway is the best guess.
+    async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Server> {
+        let mut servers: Vec<Server> = Vec::new();
+        for uplink in uplinks {
+            let guess = uplink.gateway.filter(|_| uplink.dns.is_empty());
+            for address in uplink.dns.iter().copied().chain(guess) {
+                let known = |server: &Server| server.address == address;
+                let usable = uplink.reaches(address)
+                    && !is_link_local(address)
+                    && !servers.iter().any(known);
+                if usable && self.wans.pin(uplink, address).await.is_ok() {
+                    servers.push(Server { address, source: uplink.source() });
+                }
+            }
+        }
+        servers
+    }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}

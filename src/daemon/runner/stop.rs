@@ -1,0 +1,59 @@
+//! The end of a run. Every step is bounded, and SIGKILL follows.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::record::{self, Stage};
+use super::watcher::Watcher;
+use super::{Ending, Run};
+use crate::config::command::Command;
+use crate::config::service::Kill;
+
+/// A `stop.timeout` of zero means SIGKILL at once, not that `post_stop` has no time.
+const SHORTEST_HOOK: Duration = Duration::from_secs(1);
+
+impl Run {
+    pub(super) async fn wind_down(&mut self, ending: &Ending) {
+        let service = self.service.clone();
+        let (stop, whole_tree) = (&service.run.stop, service.run.stop.kill == Kill::All);
+        let mut deadline = Instant::now();
+        let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        let was_up = self.main.is_some() || matches!(self.stage, Some(Stage::Ready { .. }));
+        let alive = self.main.as_mut().is_some_and(|main| main.is_running());
+        // What a crash leaves behind gets no grace: the restart is waiting for its ports.
+        if was_up && (alive || matches!(ending, Ending::Stopped)) {
+            deadline += stop.timeout.0;
+            self.record(Stage::Stopping);
+            self.run_hook("stop.command", &stop.command, left(deadline)).await;
+            if whole_tree {
+                self.tree.signal_all_but(self.main.as_ref().map(|main| main.pid()), stop.signal.0);
+            }
+        }
+        if let Some(main) = self.main.as_mut().filter(|_| alive)
+            && !main.end(stop.signal.0, left(deadline)).await
+        {
+            tracing::warn!("{} did not stop within its timeout, and was killed", service.name);
+        }
+        self.main = None;
+        if whole_tree {
+            self.tree.empty_by(deadline).await;
+        }
+        if service.run.post_stop.is_some() {
+            self.run_hook("post_stop", &service.run.post_stop, stop.timeout.0.max(SHORTEST_HOOK))
+                .await;
+            if whole_tree {
+                self.tree.empty_by(Instant::now()).await;
+            }
+        }
+        record::remove(&self.shared, &service.name);
+    }
+
+    async fn run_hook(&self, hook: &str, command: &Option<Command>, limit: Duration) {
+        let Some(command) = command else { return };
+        let Some(launch) = Watcher::new(self).launch else { return };
+        if let Err(error) = launch.succeed(&self.shared.reaper, command, limit).await {
+            tracing::warn!("{hook} of {} failed: {error:#}", self.service.name);
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Gets from a command line to a running loop, adopting what an earlier vsup left running.
+
+use std::fs::File;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::configs::{Configs, Loaded};
+use super::equipment::Found;
+use super::memory::Keeper;
+use super::rescue::Rescue;
+use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner, upgrade};
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::control::server::{self, Listening};
+use crate::policy::{Event, Supervisor};
+use crate::process::notify::Init;
+use crate::process::output::Output;
+use crate::process::{Cgroups, Reaper};
+use crate::store::diagnostics::Diagnostics;
+use crate::store::lock;
+use crate::store::logs::{self, Logs};
+use crate::store::writer::Writer;
+
+/// Never yields: children are adopted before the reaper first runs.
+pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (Listening, File))> {
+    let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
+    forward_signals(sender.clone())?;
+    let config_path = std::path::absolute(config_path)?;
+    let loaded = Loaded::read(&config_path);
+    let dirs = match &loaded {
+        Ok(loaded) => loaded.config.dirs.clone(),
+        Err(_) => Dirs::salvage(&config_path),
+    };
+    let lock = lock::sole_daemon(&dirs.run)?;
+    let logs = Logs::start()?;
+    let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
+    tracing::info!("vsup {} is starting", env!("CARGO_PKG_VERSION"));
+
+    let shared = Rc::new(Shared {
+        inputs: sender,
+        reaper: Reaper::start()?,
+        output: Output::start(&dirs.run, &dirs.log, logs.clone())?,
+        cgroups: Cgroups::find(&dirs.run),
+        writer: Writer::start("state-writer")?,
+        warnings: Default::default(),
+        dirs: dirs.clone(),
+    });
+    let (keeper, recalled) = Keeper::open(&dirs, shared.writer.clone())?;
+    shared.warn("state", recalled.problem);
+
+    // Running processes belong to the config that started them. The new one arrives as a reload.
+    let configs = Configs::new(&config_path, &dirs);
+    let earlier = configs.last_other_than(loaded.as_ref().ok().map(|it| it.text.as_str()));
+    let has_earlier = earlier.is_some();
+    let config = earlier.or_else(|| loaded.as_ref().ok().map(|it| it.config.clone()));
+    let config = config.unwrap_or_else(|| Config::without_services(dirs.clone()));
+    let mut supervisor = Supervisor::new(&config, recalled.memory, fastrand::u64(..));
+    for (name, history) in recalled.services {
+        supervisor.restore_history(&name, history);
+    }
+    let now = recalled.clock.now().at;
+    let mut daemon = Daemon {
+        runners: runner::adopt_all(&shared, &config, &mut supervisor, &recalled.clock),
+        rescue: Rescue::start(shared.clone(), config.tunnel.clone(), &mut supervisor, now)?,
+        shared: shared.clone(),
+        supervisor,
+        config,
+        configs,
+        executable: upgrade::installed_path()?,
+        clock: recalled.clock,
+        keeper,
+        stock: Default::default(),
+        logs,
+        diagnostics,
+        init: Init::from_environment(),
+        headline: String::new(),
+        reachable: None,
+        awaiting_service: Vec::new(),
+        awaiting_drill: Vec::new(),
+        over: false,
+    };
+    daemon.watch_reachable();
+    let configured = match loaded {
+        Ok(loaded) => daemon.take_on(loaded).0,
+        Err(error) if has_earlier => {
+            let warning =
+                format!("running on the last good config, since this is invalid: {error}");
+            shared.warn("config", Some(warning));
+            Event::Tick
+        }
+        Err(error) => Event::Unconfigured(error.to_string()),
+    };
+    let equipped = daemon.equip(Found::look(&dirs.state, &daemon.config.tunnel));
+    let listening = server::listen(&dirs.run, async move |request, caller, reply| {
+        shared.send(Input::Request(request, caller, reply)).await;
+    })?;
+    daemon.handle(vec![configured, equipped]);
+    daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
+    Ok((daemon, inputs, (listening, lock)))
+}
+
+fn forward_signals(inputs: mpsc::Sender<Input>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+    // By default these would kill the supervisor. Once handled, they do nothing.
+    for stray in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ] {
+        drop(signal(SignalKind::from_raw(stray))?);
+    }
+    tokio::task::spawn_local(async move {
+        loop {
+            let input = tokio::select! {
+                _ = terminate.recv() => Input::Policy(Event::Shutdown),
+                _ = interrupt.recv() => Input::Policy(Event::Shutdown),
+                _ = hang_up.recv() => Input::HangUp,
+            };
+            if inputs.send(input).await.is_err() {
+                return;
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! `vsup upgrade`: re-executes into the installed binary, which adopts all that runs.
+
+use std::io::{Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::{Daemon, Input, Shared};
+use crate::config::command::Command;
+use crate::control::Refusal;
+use crate::control::server::Reply;
+use crate::process::Launch;
+
+const CHECK_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The path that vsup was started by, so that a symlink that has moved is followed anew.
+pub fn installed_path() -> Result<PathBuf> {
+    let started_as = std::env::args_os().next().map(PathBuf::from);
+    match started_as.filter(|path| path.components().count() > 1 && path.is_file()) {
+        Some(path) => Ok(std::path::absolute(path)?),
+        None => std::env::current_exe().context("cannot find vsup's own binary"),
+    }
+}
+
+impl Daemon {
+    pub(super) fn check_upgrade(&self, reply: Reply) {
+        let (shared, program, config) =
+            (self.shared.clone(), self.executable.clone(), self.configs.path.clone());
+        tokio::task::spawn_local(async move {
+            let checked = check(&shared, &program, &config).await;
+            shared.send(Input::UpgradeChecked(checked, reply)).await;
+        });
+    }
+
+    /// Returns only on failure. On success, the caller sees its connection close.
+    pub(super) async fn upgrade(&mut self, checked: Result<()>, reply: Reply) {
+        let error = match checked {
+            Ok(()) if self.supervisor.is_shutting_down() => anyhow!("vsup is shutting down"),
+            Ok(()) => {
+                tracing::info!("re-executing {}", self.executable.display());
+                self.flush().await;
+                let mut command = std::process::Command::new(&self.executable);
+                let error = command.args(std::env::args_os().skip(1)).exec();
+                self.shared.output.resume();
+                anyhow!(error).context(format!("cannot run {}", self.executable.display()))
+            }
+            Err(error) => error,
+        };
+        tracing::warn!("not upgraded: {error:#}");
+        reply.send(Err::<(), _>(Refusal::Failed(format!("not upgraded: {error:#}"))));
+    }
+}
+
+async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
+    let output = Arc::new(std::fs::File::from(memfd_create("check", MFdFlags::MFD_CLOEXEC)?));
+    let mut launch = Launch::default();
+    launch.output = Some(output.clone());
+    let config = config.to_string_lossy();
+    let command = Command::new(program.to_string_lossy(), &["check", "--config", &config]);
+    launch.succeed(&shared.reaper, &command, CHECK_PATIENCE).await.map_err(|error| {
+        let mut said = String::new();
+        let _ = (&*output).rewind().and_then(|()| (&*output).take(4096).read_to_string(&mut said));
+        anyhow!("`{} check` failed ({error:#}): {}", program.display(), said.trim())
+    })
+}

@@ -1,0 +1,174 @@
+//! A private `charon-systemd`. Unlike `charon`, it has no fixed pid file and no AppArmor profile.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::settings::Section;
+use super::vici::{self, Vici};
+use super::xfrm;
+use crate::config::command::Command;
+use crate::config::{Esp, Tunnel};
+use crate::model::text::fingerprint;
+use crate::process::{Child, Identity, Launch, Reaper, find_program};
+use crate::store::atomic::{self, Lasting, PRIVATE};
+
+const TEMPLATE: &str = include_str!("../../swanctl/strongswan.conf.in");
+/// charon passes over those that its build lacks, unless marked with `!`.
+const PLUGINS: &str = "random nonce openssl aes sha1 sha2 hmac kdf gcm pem pkcs1 pkcs8 x509 pubkey";
+const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
+/// Time to tell the peer, which then frees the address at once.
+const STOP_GRACE: Duration = Duration::from_secs(2);
+const MAX_SOCKET_PATH: usize = 107;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EspIn {
+    Kernel,
+    Userspace,
+}
+
+impl EspIn {
+    pub async fn choose(esp: Esp) -> Self {
+        match esp {
+            Esp::Kernel => Self::Kernel,
+            Esp::Userspace => Self::Userspace,
+            // The probe may have to load kernel modules.
+            Esp::Auto => match crate::store::off_loop(xfrm::try_esp).await {
+                Ok(()) => Self::Kernel,
+                Err(_) => Self::Userspace,
+            },
+        }
+    }
+}
+
+/// What sets one private charon apart from another.
+pub struct Profile {
+    /// With 0, any free port.
+    pub ports: (u16, u16),
+    pub routing_table: u32,
+    pub routing_priority: u32,
+    pub threads: u32,
+    pub log_level: u8,
+    /// Added to the template's settings.
+    pub extra: Section,
+}
+
+/// All that a later vsup needs to adopt a charon.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub process: Identity,
+    pub socket: PathBuf,
+    pub esp: EspIn,
+}
+
+pub struct Charon {
+    pub child: Child,
+    pub record: Record,
+}
+
+pub fn find(settings: &Tunnel) -> Result<PathBuf> {
+    match &settings.charon {
+        Some(path) => find_program(&path.to_string_lossy())
+            .with_context(|| format!("no charon: cannot run {}", path.display())),
+        None => find_program("charon-systemd")
+            .context("no charon: charon-systemd is not installed; install that package"),
+    }
+}
+
+/// A directory with a charon's config in it.
+pub struct Home {
+    directory: PathBuf,
+    esp: EspIn,
+}
+
+impl Home {
+    /// Uses `RUN_DIR`, or else whichever scratch directory still takes a file.
+    pub fn prepare(run_dir: &Path, profile: &Profile, esp: EspIn) -> Result<Self> {
+        let first = Self { directory: run_dir.join("charon"), esp };
+        let Err(error) = first.write(profile) else { return Ok(first) };
+        let name = format!("vsup-{:016x}", fingerprint(run_dir.as_os_str().as_encoded_bytes()));
+        ["/run", "/dev/shm", "/tmp"]
+            .into_iter()
+            .map(|scratch| Self { directory: Path::new(scratch).join(&name), esp })
+            .find(|home| home.write(profile).is_ok())
+            .ok_or(error)
+    }
+
+    fn write(&self, profile: &Profile) -> Result<()> {
+        let (directory, socket) = (&self.directory, self.socket());
+        ensure!(socket.as_os_str().len() <= MAX_SOCKET_PATH, "{} is too long", socket.display());
+        atomic::make_dir(directory, 0o700, Lasting::ThisBoot)?;
+        // In a shared directory, someone else may have made this one first.
+        let found = directory.symlink_metadata()?;
+        let own = found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw();
+        ensure!(own && found.mode() & 0o077 == 0, "{} is not private", directory.display());
+        atomic::remove_if_present(&socket)?;
+
+        let libipsec = if self.esp == EspIn::Userspace { " kernel-libipsec!" } else { "" };
+        let values = [
+            ("plugins", format!("{PLUGINS}{libipsec} {NETWORK_PLUGINS}")),
+            ("port", profile.ports.0.to_string()),
+            ("port_nat_t", profile.ports.1.to_string()),
+            ("routing_table", profile.routing_table.to_string()),
+            ("routing_priority", profile.routing_priority.to_string()),
+            ("threads", profile.threads.to_string()),
+            ("log_level", profile.log_level.to_string()),
+            ("socket", format!("unix://{}", socket.display())),
+        ];
+        let mut settings = Section::from_template(TEMPLATE, &values.map(|(k, v)| (k, Some(v))))?;
+        settings.0.extend(profile.extra.0.clone());
+        atomic::replace(&self.config(), settings.to_string().as_bytes(), PRIVATE, Lasting::ThisBoot)
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.directory.join("vici")
+    }
+
+    fn config(&self) -> PathBuf {
+        self.directory.join("strongswan.conf")
+    }
+}
+
+impl Charon {
+    pub fn spawn(reaper: &Reaper, mut launch: Launch, program: &Path, home: &Home) -> Result<Self> {
+        launch.set("STRONGSWAN_CONF", &home.config().to_string_lossy());
+        let (child, _) = launch.spawn(reaper, &Command::new(program.to_string_lossy(), &[]))?;
+        let process = child.identity().context("cannot read /proc")?;
+        Ok(Self { child, record: Record { process, socket: home.socket(), esp: home.esp } })
+    }
+
+    pub fn adopt(reaper: &Reaper, record: Record) -> Option<Self> {
+        Some(Self { child: Child::adopt(reaper, &record.process)?, record })
+    }
+
+    /// Waits for a charon that is still starting.
+    pub async fn connect(&mut self) -> Result<Vici> {
+        let listening = vici::in_time(async {
+            loop {
+                if let Ok(vici) = Vici::connect(&self.record.socket).await {
+                    return Ok(vici);
+                }
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        });
+        let needs = match self.record.esp {
+            EspIn::Kernel => "it needs root",
+            EspIn::Userspace => "it needs root, /dev/net/tun and libcharon-extra-plugins",
+        };
+        tokio::select! {
+            vici = listening => vici,
+            exit = self.child.wait() => {
+                bail!("charon did not start ({exit}); {needs}; see `vsup logs charon`")
+            }
+        }
+    }
+
+    pub async fn stop(&mut self) {
+        self.child.end(Signal::SIGTERM, STOP_GRACE).await;
+    }
+}

@@ -1,0 +1,76 @@
+//! Reads the cause of a failed attempt from charon's log, since its error is always the same.
+
+use crate::model::route::{Blocker, Step};
+use crate::model::snapshot::Credential;
+use crate::model::time::WallTime;
+
+pub const KERNEL_REFUSED: &str = "the kernel refused the ESP keys; set `tunnel.esp: userspace`";
+
+/// The first entry that any line matches decides.
+const CAUSES: [(&str, Step, &str); 12] = [
+    ("unable to install inbound and outbound IPsec SA", Step::Tunnel, KERNEL_REFUSED),
+    ("INTERNAL_ADDRESS_FAILURE", Step::Tunnel, "the controller has no management IP to give"),
+    ("FAILED_CP_REQUIRED", Step::Tunnel, "the controller has no management IP of this family"),
+    ("TS_UNACCEPT", Step::Tunnel, "the controller refused the snapshot's subnets"),
+    ("no acceptable traffic selectors", Step::Tunnel, "the controller gave no management IP"),
+    ("NO_PROPOSAL_CHOSEN notify, no CHILD_SA", Step::Tunnel, "no ESP proposal in common"),
+    (
+        "NO_PROPOSAL_CHOSEN",
+        Step::Ike,
+        "no IKE proposal in common, or no connection for this branch",
+    ),
+    (
+        "AUTHENTICATION_FAILED",
+        Step::Authentication,
+        "authentication failed: the controller refused this branch's key or id",
+    ),
+    (
+        "MAC mismatched",
+        Step::Authentication,
+        "authentication failed: the controller's key is not the snapshot's",
+    ),
+    (
+        "constraint check failed",
+        Step::Authentication,
+        "authentication failed: the controller's id is not the snapshot's",
+    ),
+    (
+        "no trusted",
+        Step::Authentication,
+        "authentication failed: the snapshot's ca did not issue the controller's certificate",
+    ),
+    (
+        "no private key found",
+        Step::Authentication,
+        "authentication failed: the branch's certificate does not bear its id",
+    ),
+];
+
+pub fn of(log: &[String], credential: &Credential, now: WallTime) -> Blocker {
+    let find = |phrase: &str| log.iter().find(|line| line.contains(phrase));
+    let known = CAUSES.iter().find(|(phrase, ..)| find(phrase).is_some());
+    if let Some(line) = find("certificate invalid (valid from") {
+        let validity = line.split_once('(').map_or("", |(_, rest)| rest.trim_end_matches(')'));
+        return Step::Authentication
+            .blocked(format!("the clock says {now}, but a certificate is {validity}"));
+    }
+    if let (Some((_, Step::Authentication, _)), Credential::Certificate(own)) = (known, credential)
+        && !(own.not_before..=own.not_after).contains(&now)
+    {
+        return Step::Authentication.blocked(format!(
+            "the clock says {now}, but the branch's certificate is valid from {} to {}",
+            own.not_before, own.not_after
+        ));
+    }
+    if let Some((_, step, cause)) = known {
+        return step.blocked(cause);
+    }
+    if let Some(line) = find("error writing to socket") {
+        return Step::Wan.blocked(line);
+    }
+    match (find("received packet"), find("retransmit"), log.last()) {
+        (None, ..) | (.., None) => Step::Ike.blocked("no answer from the controller"),
+        (Some(_), Some(_), _) => Step::Ike.blocked("no answer after the controller's first reply"),
+        (Some(_), None, Some(last)) => Step::Ike.blocked(last),
+    }
+}

@@ -1,0 +1,165 @@
+//! A branch's swanctl settings: written as files, and loaded over VICI from the same tree.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::settings::{Section, Value};
+use super::vici::Vici;
+use crate::model::snapshot::{Certificate, Controller, Credential, Psk, Snapshot};
+use crate::model::text::MASK;
+use crate::store::atomic::{self, Lasting, PRIVATE};
+
+const TEMPLATE: &str = include_str!("../../swanctl/branch.conf.in");
+pub const CONNECTION: &str = "vsup";
+pub const CHILD: &str = "management";
+/// Far above the numbers that a system charon hands out.
+pub const REQID: u32 = 0x7673_7570;
+const CERTIFICATE_FILE: &str = "branch.pem";
+/// The keys that swanctl splits at commas.
+const LISTS: [&str; 8] = [
+    "local_addrs",
+    "remote_addrs",
+    "proposals",
+    "esp_proposals",
+    "local_ts",
+    "remote_ts",
+    "vips",
+    "pools",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Secrets {
+    Shown,
+    Masked,
+}
+
+/// The two addresses of one attempt.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Ends {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+}
+
+#[derive(Clone)]
+pub struct Swanctl {
+    pub settings: Section,
+    certificate: Option<Certificate>,
+}
+
+impl Swanctl {
+    pub fn new(
+        snapshot: &Snapshot,
+        controller: &Controller,
+        ends: Option<Ends>,
+        secrets: Secrets,
+    ) -> Result<Self> {
+        let (key, certificate) = match &snapshot.credential {
+            Credential::Psk(key) => (Some(key), None),
+            Credential::Certificate(certificate) => (None, Some(certificate.clone())),
+        };
+        // Always in hex: strongSwan decodes a secret that starts with 0x or 0s, even in quotes.
+        let written = |key: &Psk| match secrets {
+            Secrets::Shown => format!("0x{}", hex::encode(key.reveal())),
+            Secrets::Masked => MASK.to_owned(),
+        };
+        let remote_key = controller.remote_psk.as_ref();
+        let ipv4 = controller.subnets.iter().all(|subnet| subnet.0.addr().is_ipv4());
+        let remote = ends.map_or(controller.address.to_string(), |ends| ends.remote.to_string());
+        let values = [
+            ("local_address", ends.map(|ends| ends.local.to_string())),
+            ("remote_address", Some(remote)),
+            ("remote_port", controller.port.map(|port| port.to_string())),
+            ("any_address", Some(if ipv4 { "0.0.0.0" } else { "::" }.into())),
+            ("ike", joined(&snapshot.proposals.ike)),
+            ("esp", joined(&snapshot.proposals.esp)),
+            ("auth", Some(if key.is_some() { "psk" } else { "pubkey" }.into())),
+            ("local_id", Some(snapshot.id.to_string())),
+            ("remote_id", Some(controller.id.to_string())),
+            ("certificate", certificate.as_ref().map(|_| CERTIFICATE_FILE.into())),
+            ("subnets", joined(&controller.subnets)),
+            ("reqid", Some(REQID.to_string())),
+            // charon signs with the key that matches both ids, and accepts any that matches one.
+            ("key", key.map(written)),
+            ("key_owner", key.map(|_| snapshot.id.to_string())),
+            ("key_peer", key.map(|_| controller.id.to_string())),
+            ("remote_key", remote_key.map(written)),
+            ("remote_key_owner", remote_key.map(|_| controller.id.to_string())),
+        ];
+        Ok(Self { settings: Section::from_template(TEMPLATE, &values)?, certificate })
+    }
+
+    /// Writes `swanctl.conf`, and the directories that stock swanctl expects beside it.
+    pub fn write(&self, directory: &Path) -> Result<()> {
+        let write = |name: &str, text: &str| {
+            let path = directory.join(name);
+            atomic::make_dir(directory, 0o700, Lasting::ThisBoot)?;
+            atomic::make_dir(path.parent().unwrap_or(directory), 0o700, Lasting::ThisBoot)?;
+            atomic::replace(&path, text.as_bytes(), PRIVATE, Lasting::ThisBoot)
+        };
+        for stale in ["x509", "x509ca", "private"] {
+            let _ = std::fs::remove_dir_all(directory.join(stale));
+        }
+        if let Some(certificate) = &self.certificate {
+            write(&format!("x509/{CERTIFICATE_FILE}"), &certificate.cert)?;
+            write(&format!("private/{CERTIFICATE_FILE}"), certificate.key.reveal())?;
+            for (authority, number) in certificate.authorities.iter().zip(1..) {
+                write(&format!("x509ca/{number}.pem"), authority)?;
+            }
+        }
+        write("swanctl.conf", &self.settings.to_string())
+    }
+
+    /// Does what `swanctl --load-all` would, which AppArmor keeps away from a private socket.
+    pub async fn load(&self, vici: &mut Vici) -> Result<()> {
+        if let Some(certificate) = &self.certificate {
+            let key = Section::default().with("type", "any").with("data", certificate.key.reveal());
+            vici.request("load-key", &key).await?;
+            for authority in &certificate.authorities {
+                let message = Section::default().with("type", "x509").with("flag", "ca");
+                vici.request("load-cert", &message.with("data", authority.as_str())).await?;
+            }
+        }
+        let own_certificate = self.certificate.as_ref().map_or("", |it| it.cert.as_str());
+        load_settings(&self.settings, own_certificate, vici).await
+    }
+}
+
+/// Loads the secrets and connections of any swanctl tree.
+pub async fn load_settings(settings: &Section, certificate: &str, vici: &mut Vici) -> Result<()> {
+    for (name, secret) in settings.sections_of("secrets") {
+        let key = hex::decode(secret.text("secret").unwrap_or_default().trim_start_matches("0x"))?;
+        let ids = secret.0.iter().filter(|(key, _)| key.starts_with("id"));
+        let owners = ids.filter_map(|(key, _)| secret.text(key));
+        let message = Section::default().with("id", name).with("type", "IKE").with("data", key);
+        vici.request("load-shared", &message.with_list("owners", owners)).await?;
+    }
+    for (name, connection) in settings.sections_of("connections") {
+        let message = Section::default().with_section(name, as_message(connection, certificate));
+        vici.request("load-conn", &message).await?;
+    }
+    Ok(())
+}
+
+fn as_message(section: &Section, certificate: &str) -> Section {
+    // vsup initiates by request instead, since only that reports why an attempt failed.
+    let kept = section.0.iter().filter(|(key, _)| key != "start_action");
+    let converted = kept.map(|(key, value)| {
+        let value = match value {
+            Value::Section(inner) => Value::Section(as_message(inner, certificate)),
+            Value::Text(_) if key == "certs" => Value::List(vec![certificate.into()]),
+            Value::Text(text) if LISTS.contains(&key.as_str()) => {
+                Value::List(text.split(|b| *b == b',').map(|it| it.trim_ascii().into()).collect())
+            }
+            Value::Text(_) | Value::List(_) => value.clone(),
+        };
+        (key.clone(), value)
+    });
+    Section(converted.collect())
+}
+
+fn joined(items: &[impl ToString]) -> Option<String> {
+    let items: Vec<String> = items.iter().map(ToString::to_string).collect();
+    (!items.is_empty()).then(|| items.join(", "))
+}

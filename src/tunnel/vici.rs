@@ -1,0 +1,193 @@
+//! A client for VICI, charon's control protocol.
+//!
+//! The rsvici crate spins on a closed socket and leaves its requests unanswered, and a dead charon
+//! is an everyday case here.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::settings::{Section, Value};
+
+/// A charon that takes longer than this over anything but a handshake is hung.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_PACKET_BYTES: usize = 512 << 10;
+
+const REQUEST: u8 = 0;
+const RESPONSE: u8 = 1;
+const REGISTER: u8 = 3;
+const CONFIRM: u8 = 5;
+const EVENT: u8 = 7;
+
+const SECTION_START: u8 = 1;
+const SECTION_END: u8 = 2;
+const KEY_VALUE: u8 = 3;
+const LIST_START: u8 = 4;
+const LIST_ITEM: u8 = 5;
+const LIST_END: u8 = 6;
+
+pub struct Vici {
+    stream: UnixStream,
+    received: Vec<u8>,
+}
+
+impl Vici {
+    pub async fn connect(socket: &Path) -> Result<Self> {
+        let stream = UnixStream::connect(socket).await.context("cannot connect to charon")?;
+        Ok(Self { stream, received: Vec::new() })
+    }
+
+    /// Fails if charon refuses, or does not answer in time.
+    pub async fn request(&mut self, command: &str, message: &Section) -> Result<Section> {
+        in_time(self.streamed(command, message, drop)).await
+    }
+
+    /// Hands over the subscribed events that precede the response. The caller bounds the time.
+    pub async fn streamed(
+        &mut self,
+        command: &str,
+        message: &Section,
+        on_event: impl FnMut(Section),
+    ) -> Result<Section> {
+        self.send(REQUEST, command, message).await?;
+        let response = self.reply(RESPONSE, on_event).await?;
+        if response.text("success") == Some("no") {
+            bail!("charon refused {command}: {}", response.text("errmsg").unwrap_or_default());
+        }
+        Ok(response)
+    }
+
+    pub async fn subscribe(&mut self, event: &str) -> Result<()> {
+        in_time(async {
+            self.send(REGISTER, event, &Section::default()).await?;
+            self.reply(CONFIRM, drop).await.map(drop)
+        })
+        .await
+    }
+
+    /// Safe to cancel.
+    pub async fn event(&mut self) -> Result<Section> {
+        let (kind, message) = self.receive().await?;
+        ensure!(kind == EVENT, "charon sent packet type {kind} unasked");
+        Ok(message)
+    }
+
+    async fn reply(&mut self, wanted: u8, mut on_event: impl FnMut(Section)) -> Result<Section> {
+        loop {
+            match self.receive().await? {
+                (EVENT, message) => on_event(message),
+                (kind, message) if kind == wanted => return Ok(message),
+                (kind, _) => bail!("charon does not know the request (packet type {kind})"),
+            }
+        }
+    }
+
+    async fn send(&mut self, kind: u8, name: &str, message: &Section) -> Result<()> {
+        let mut packet = Vec::new();
+        put_name(&mut packet, kind, name)?;
+        encode(message, &mut packet)?;
+        let framed = [&u32::try_from(packet.len())?.to_be_bytes()[..], &packet].concat();
+        self.stream.write_all(&framed).await.context("cannot write to charon")
+    }
+
+    async fn receive(&mut self) -> Result<(u8, Section)> {
+        loop {
+            if let Some((length, rest)) = self.received.split_first_chunk() {
+                let length = u32::from_be_bytes(*length) as usize;
+                ensure!(length <= MAX_PACKET_BYTES, "charon sent an oversized packet");
+                if let Some(packet) = rest.get(..length) {
+                    let decoded = decode_packet(packet).context("charon sent a malformed packet");
+                    self.received.drain(..4 + length);
+                    return decoded;
+                }
+            }
+            self.received.reserve(4096);
+            let count = self.stream.read_buf(&mut self.received).await.unwrap_or_default();
+            ensure!(count > 0, "charon closed its socket");
+        }
+    }
+}
+
+pub async fn in_time<T>(asking: impl Future<Output = Result<T>>) -> Result<T> {
+    let answered = tokio::time::timeout(PATIENCE, asking).await;
+    answered.ok().context("charon is hung: it does not answer")?
+}
+
+fn put_name(out: &mut Vec<u8>, kind: u8, name: &str) -> Result<()> {
+    out.extend([kind, u8::try_from(name.len())?]);
+    out.extend(name.as_bytes());
+    Ok(())
+}
+
+fn put_value(out: &mut Vec<u8>, value: &[u8]) -> Result<()> {
+    out.extend(u16::try_from(value.len()).context("a setting is over 64 KiB")?.to_be_bytes());
+    out.extend(value);
+    Ok(())
+}
+
+fn encode(section: &Section, out: &mut Vec<u8>) -> Result<()> {
+    for (name, value) in &section.0 {
+        match value {
+            Value::Text(text) => {
+                put_name(out, KEY_VALUE, name)?;
+                put_value(out, text)?;
+            }
+            Value::List(items) => {
+                put_name(out, LIST_START, name)?;
+                for item in items {
+                    out.push(LIST_ITEM);
+                    put_value(out, item)?;
+                }
+                out.push(LIST_END);
+            }
+            Value::Section(inner) => {
+                put_name(out, SECTION_START, name)?;
+                encode(inner, out)?;
+                out.push(SECTION_END);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn decode_packet(mut packet: &[u8]) -> Option<(u8, Section)> {
+    let kind = *packet.split_off_first()?;
+    if kind == EVENT {
+        take_name(&mut packet)?;
+    }
+    Some((kind, decode(&mut packet)?))
+}
+
+fn take_name(input: &mut &[u8]) -> Option<String> {
+    let length = usize::from(*input.split_off_first()?);
+    Some(String::from_utf8_lossy(input.split_off(..length)?).into_owned())
+}
+
+fn take_value(input: &mut &[u8]) -> Option<Vec<u8>> {
+    let length = u16::from_be_bytes(input.split_off(..2)?.try_into().ok()?);
+    Some(input.split_off(..usize::from(length))?.to_vec())
+}
+
+fn decode(input: &mut &[u8]) -> Option<Section> {
+    let mut section = Section::default();
+    while let Some(&kind) = input.split_off_first().filter(|kind| **kind != SECTION_END) {
+        let name = take_name(input)?;
+        let value = match kind {
+            KEY_VALUE => Value::Text(take_value(input)?),
+            SECTION_START => Value::Section(decode(input)?),
+            LIST_START => {
+                let mut items = Vec::new();
+                while *input.split_off_first()? == LIST_ITEM {
+                    items.push(take_value(input)?);
+                }
+                Value::List(items)
+            }
+            _ => return None,
+        };
+        section.0.push((name, value));
+    }
+    Some(section)
+}

@@ -1,0 +1,161 @@
+//! The kernel's IPsec tables: whether they do ESP, and what a killed charon left in them.
+//!
+//! Offsets are those of the structs in `linux/xfrm.h`.
+
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::sys::socket::{self, MsgFlags, sockopt};
+
+const NEW_SA: u16 = 0x10;
+const DELETE_SA: u16 = 0x11;
+const GET_SA: u16 = 0x12;
+const DELETE_POLICY: u16 = 0x14;
+const GET_POLICY: u16 = 0x15;
+const TEMPLATE_ATTRIBUTE: u16 = 5;
+const AEAD_ATTRIBUTE: u16 = 18;
+const OUTBOUND: u8 = 1;
+const HEADER_BYTES: usize = 16;
+
+// struct xfrm_usersa_info
+const SA_BYTES: usize = 217_usize.next_multiple_of(align_of::<u64>());
+const SA_DESTINATION_AND_SPI: std::ops::Range<usize> = 56..76;
+const SA_PROTOCOL: usize = 76;
+const SA_REQID: usize = 208;
+const SA_FAMILY: usize = 212;
+// struct xfrm_userpolicy_info, which starts with a selector
+const POLICY_BYTES: usize = 164_usize.next_multiple_of(align_of::<u64>());
+const SELECTOR_BYTES: usize = 56;
+const SELECTOR_SOURCE: usize = 16;
+const SELECTOR_FAMILY: usize = 40;
+const POLICY_INDEX_AND_DIRECTION: std::ops::Range<usize> = 156..161;
+// struct xfrm_user_tmpl
+const TEMPLATE_REQID: usize = 44;
+
+/// Adds an SA that matches no traffic, and removes it. Only that shows whether ESP is there.
+pub fn try_esp() -> Result<()> {
+    let mut sa = vec![0; SA_BYTES];
+    let destination_and_spi =
+        [[192, 0, 2, 0], [0; 4], [0; 4], [0; 4], fastrand::u32(256..).to_be_bytes()];
+    sa[SA_DESTINATION_AND_SPI].copy_from_slice(destination_and_spi.as_flattened());
+    sa[SA_PROTOCOL] = libc::IPPROTO_ESP as u8;
+    sa[SA_REQID..][..4].copy_from_slice(&super::swanctl::REQID.to_ne_bytes());
+    sa[SA_FAMILY..][..2].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+
+    let (name, key_bits, icv_bits) = (b"rfc4106(gcm(aes))", 160_u32, 128_u32);
+    let padding = vec![0; 64 - name.len()];
+    let cipher =
+        [name, &padding[..], &key_bits.to_ne_bytes(), &icv_bits.to_ne_bytes(), &[0; 20]].concat();
+    let attribute = [(4 + cipher.len() as u16).to_ne_bytes(), AEAD_ATTRIBUTE.to_ne_bytes()];
+
+    let xfrm = Xfrm::open()?;
+    xfrm.ask(NEW_SA, libc::NLM_F_ACK, &[&sa, attribute.as_flattened(), &cipher].concat())?;
+    xfrm.delete_sa(&sa)
+}
+
+/// Whether someone has taken this reqid's SAs or policies away, which charon does not notice.
+pub fn is_flushed(reqid: u32) -> bool {
+    let flushed = |xfrm: Xfrm| Ok(xfrm.sas(reqid)?.is_empty() || xfrm.policies(reqid)?.is_empty());
+    Xfrm::open().and_then(flushed).unwrap_or(false)
+}
+
+/// Removes the SAs and policies with this reqid. Returns the virtual IPs that they were for.
+pub fn remove(reqid: u32) -> Result<Vec<IpAddr>> {
+    let xfrm = Xfrm::open()?;
+    for sa in xfrm.sas(reqid)? {
+        xfrm.delete_sa(&sa)?;
+    }
+    let mut addresses = Vec::new();
+    for policy in xfrm.policies(reqid)? {
+        let index_and_direction = &policy[POLICY_INDEX_AND_DIRECTION];
+        let id = [&policy[..SELECTOR_BYTES], index_and_direction, &[0; 3]].concat();
+        xfrm.ask(DELETE_POLICY, libc::NLM_F_ACK, &id)?;
+        if index_and_direction.last() == Some(&OUTBOUND) {
+            addresses.extend(source_of(&policy));
+        }
+    }
+    Ok(addresses)
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}
+
+fn source_of(selector: &[u8]) -> Option<IpAddr> {
+    match i32::from(u16::from_ne_bytes(field(selector, SELECTOR_FAMILY)?)) {
+        libc::AF_INET => field::<4>(selector, SELECTOR_SOURCE).map(IpAddr::from),
+        _ => field::<16>(selector, SELECTOR_SOURCE).map(IpAddr::from),
+    }
+}
+
+fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let length = usize::from(u16::from_ne_bytes(field(attributes, 0)?));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes(field(attributes, 2)?) == wanted {
+            return Some(value);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
+}
+
+struct Xfrm(OwnedFd);
+
+impl Xfrm {
+    fn open() -> Result<Self> {
+        let fd = crate::sys::fd::xfrm_socket()?;
+        socket::setsockopt(&fd, sockopt::ReceiveTimeout, &nix::sys::time::TimeVal::new(5, 0))?;
+        Ok(Self(fd))
+    }
+
+    fn sas(&self, reqid: u32) -> Result<Vec<Vec<u8>>> {
+        let mut sas = self.ask(GET_SA, libc::NLM_F_DUMP, &[])?;
+        sas.retain(|sa| sa.len() >= SA_BYTES && field(sa, SA_REQID) == Some(reqid.to_ne_bytes()));
+        Ok(sas)
+    }
+
+    fn policies(&self, reqid: u32) -> Result<Vec<Vec<u8>>> {
+        let reqid_of = |policy: &[u8]| {
+            field(attribute(policy.get(POLICY_BYTES..)?, TEMPLATE_ATTRIBUTE)?, TEMPLATE_REQID)
+        };
+        let mut policies = self.ask(GET_POLICY, libc::NLM_F_DUMP, &[])?;
+        policies.retain(|policy| reqid_of(policy) == Some(reqid.to_ne_bytes()));
+        Ok(policies)
+    }
+
+    fn delete_sa(&self, sa: &[u8]) -> Result<()> {
+        let id = [&sa[SA_DESTINATION_AND_SPI], &sa[SA_FAMILY..][..2], &[sa[SA_PROTOCOL], 0]];
+        self.ask(DELETE_SA, libc::NLM_F_ACK, &id.concat()).map(drop)
+    }
+
+    /// The payloads of the answers, up to the acknowledgement or the end of the dump.
+    fn ask(&self, kind: u16, flags: i32, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let length = ((HEADER_BYTES + payload.len()) as u32).to_ne_bytes();
+        let flags = ((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes();
+        let request = [&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], payload].concat();
+        socket::send(self.0.as_raw_fd(), &request, MsgFlags::empty())?;
+        let (mut answers, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
+        loop {
+            let count = match socket::recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
+                Err(Errno::EINTR) => continue,
+                count => count?,
+            };
+            let mut rest = &buffer[..count];
+            while let Some(length) = field(rest, 0).map(|it| u32::from_ne_bytes(it) as usize) {
+                let payload = rest.get(HEADER_BYTES..length).context("short netlink message")?;
+                match field(rest, 4).map(u16::from_ne_bytes).map(i32::from) {
+                    Some(libc::NLMSG_DONE | libc::NLMSG_ERROR) => {
+                        return match field(payload, 0).map_or(0, i32::from_ne_bytes) {
+                            0 => Ok(answers),
+                            error => Err(Errno::from_raw(-error).into()),
+                        };
+                    }
+                    _ => answers.push(payload.to_vec()),
+                }
+                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! DHCP through udhcpc, which configures nothing itself: it runs vsup as its script, and that
+//! passes the lease on.
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use ipnet::{IpNet, Ipv4Net};
+use nix::fcntl::OFlag;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, BufReader, Split};
+use tokio::net::unix::pipe;
+
+use super::netlink::Link;
+use crate::config::command::Command;
+use crate::process::{Identity, Launch, Reaper, find_program};
+
+const HOOK_VARIABLE: &str = "VSUP_DHCP_HOOK";
+const LEASE_PREFIX: &str = "vsup-lease ";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub network: IpNet,
+    pub gateway: Option<IpAddr>,
+    pub dns: Vec<IpAddr>,
+}
+
+pub fn find_client() -> Result<Command> {
+    let alone = find_program("udhcpc").map(|path| Command::new(path.to_string_lossy(), &[]));
+    let applet =
+        || find_program("busybox").map(|it| Command::new(it.to_string_lossy(), &["udhcpc"]));
+    alone.or_else(applet).context("there is no DHCP client; install udhcpc or busybox")
+}
+
+pub(super) struct Client {
+    pub link: Link,
+    lines: Split<BufReader<pipe::Receiver>>,
+}
+
+impl Client {
+    /// `wish` is the address that an earlier client held.
+    pub fn spawn(reaper: &Reaper, link: &Link, wish: Option<IpAddr>) -> Result<(Self, Identity)> {
+        // This path holds even after the binary has been replaced.
+        let script = format!("/proc/{}/exe", std::process::id());
+        let mut command = find_client()?;
+        // In the foreground, asking every two seconds for ever.
+        let arguments = ["-f", "-t", "0", "-T", "2", "-A", "2", "-i", &link.name, "-s", &script];
+        command.arguments.extend(arguments.map(String::from));
+        command.arguments.extend(wish.into_iter().flat_map(|it| ["-r".into(), it.to_string()]));
+
+        let (reading, writing) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        let mut launch = Launch::default();
+        launch.set(HOOK_VARIABLE, "1").output = Some(Arc::new(File::from(writing)));
+        let lines = BufReader::new(pipe::Receiver::from_owned_fd(reading)?).split(b'\n');
+        let (child, _) = launch.spawn(reaper, &command)?;
+        Ok((Self { link: link.clone(), lines }, child.identity().context("cannot read /proc")?))
+    }
+
+    /// The next lease, or `None` when there is none any more. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Option<Lease>> {
+        let mut last_words = Vec::new();
+        while let Some(line) = self.lines.next_segment().await? {
+            match line.strip_prefix(LEASE_PREFIX.as_bytes()) {
+                Some(lease) => return Ok(serde_json::from_slice(lease)?),
+                None => last_words = line,
+            }
+        }
+        bail!("the DHCP client ended: {}", String::from_utf8_lossy(&last_words))
+    }
+}
+
+/// If udhcpc has run this process as its script: what to print for the supervisor.
+pub fn hook_output() -> Option<String> {
+    std::env::var_os(HOOK_VARIABLE)?;
+    let addresses = |name| -> Vec<Ipv4Addr> {
+        std::env::var(name).unwrap_or_default().split(' ').flat_map(str::parse).collect()
+    };
+    let offered = || {
+        let mask = addresses("subnet").first().copied().unwrap_or(Ipv4Addr::BROADCAST);
+        Some(Lease {
+            network: Ipv4Net::with_netmask(*addresses("ip").first()?, mask).ok()?.into(),
+            gateway: addresses("router").first().copied().map(IpAddr::from),
+            dns: addresses("dns").into_iter().map(IpAddr::from).collect(),
+        })
+    };
+    let lease = match std::env::args().nth(1).as_deref() {
+        Some("bound" | "renew") => offered(),
+        Some("deconfig") => None,
+        _ => return Some(String::new()),
+    };
+    Some(format!("\n{LEASE_PREFIX}{}\n", serde_json::to_string(&lease).ok()?))
+}

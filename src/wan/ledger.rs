@@ -1,0 +1,151 @@
+//! Each change to the network is written down before it is made, so that it can be undone after a
+//! crash too, and so that nothing else is.
+
+use std::cell::RefCell;
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::netlink::Link;
+use super::{CHARON_TABLE, FENCE_TABLE, Network, RESCUE_TABLE};
+use crate::process::{Child, Identity};
+use crate::store::sealed::{Format, Sealed};
+use crate::sys::clock;
+
+const FORMAT: Format = Format { kind: "network", version: 1 };
+/// A link that vsup has raised gets its carrier and its automatic addresses within this.
+const SETTLING: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Raised { link: String },
+    Vlan { link: String },
+    Address { link: String, address: IpAddr },
+    DhcpClient { link: String, process: Identity },
+    Tables,
+    ManagementIp(IpAddr),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Stored {
+    boot_id: String,
+    changes: Vec<Change>,
+}
+
+pub struct Ledger {
+    file: Sealed,
+    stored: RefCell<Stored>,
+    raised_at: RefCell<Vec<(String, Instant)>>,
+}
+
+impl Ledger {
+    pub fn open(run_dir: &Path) -> Self {
+        let (file, boot_id) =
+            (Sealed::for_this_boot(FORMAT, &run_dir.join("network")), clock::boot_id());
+        let stored = file.read::<Stored>().inspect_err(|error| tracing::warn!("{error:#}"));
+        let stored = stored.ok().flatten().filter(|stored| stored.boot_id == boot_id);
+        let stored = stored.unwrap_or(Stored { boot_id, changes: Vec::new() });
+        Self { file, stored: stored.into(), raised_at: RefCell::default() }
+    }
+
+    pub fn record(&self, change: Change) {
+        if let Change::Raised { link } | Change::Vlan { link } = &change {
+            let mut raised = self.raised_at.borrow_mut();
+            raised.retain(|(other, _)| other != link);
+            raised.push((link.clone(), Instant::now()));
+        }
+        if !self.holds(&change) {
+            self.stored.borrow_mut().changes.push(change);
+            self.save();
+        }
+    }
+
+    pub fn holds(&self, change: &Change) -> bool {
+        self.stored.borrow().changes.contains(change)
+    }
+
+    pub fn changes(&self) -> Vec<Change> {
+        self.stored.borrow().changes.clone()
+    }
+
+    pub fn has_just_raised(&self, link: &str) -> bool {
+        self.raised_at.borrow().iter().any(|(name, at)| name == link && at.elapsed() < SETTLING)
+    }
+
+    pub fn forget(&self, change: &Change) {
+        self.stored.borrow_mut().changes.retain(|other| other != change);
+        self.save();
+    }
+
+    /// A failed write must not block a rescue; this vsup still remembers.
+    fn save(&self) {
+        let stored = self.stored.borrow();
+        let saved =
+            if stored.changes.is_empty() { self.file.remove() } else { self.file.write(&*stored) };
+        if let Err(error) = saved {
+            tracing::warn!("{error:#}");
+        }
+    }
+}
+
+impl Network {
+    /// Undoes the chosen changes, the latest first. One that fails stays recorded.
+    pub(super) async fn undo(&self, chosen: impl Fn(&Change) -> bool) {
+        for change in self.ledger.changes().into_iter().rev().filter(chosen) {
+            match self.revert(&change).await {
+                Ok(()) => self.ledger.forget(&change),
+                Err(error) => tracing::warn!("cannot undo a change to the network: {error:#}"),
+            }
+        }
+    }
+
+    async fn revert(&self, change: &Change) -> Result<()> {
+        let (netlink, links) = (&self.netlink, self.netlink.links().await?);
+        let named = |name: &str| links.iter().find(|link| link.name == name);
+        match change {
+            Change::Tables => netlink.flush(&[RESCUE_TABLE, CHARON_TABLE, FENCE_TABLE]).await?,
+            Change::DhcpClient { process, .. } => {
+                if let Some(mut client) = Child::adopt(&self.reaper, process) {
+                    client.end(Signal::SIGKILL, Duration::from_secs(1)).await;
+                }
+            }
+            Change::ManagementIp(address) => {
+                if let Some(loopback) = named("lo") {
+                    netlink.delete_host_address(loopback, *address).await?;
+                }
+            }
+            Change::Address { link, address } => {
+                if let Some(link) = named(link) {
+                    netlink.delete_host_address(link, *address).await?;
+                }
+            }
+            Change::Raised { link } | Change::Vlan { link } => match named(link) {
+                Some(link) if self.is_in_use(link, &links).await? => {}
+                Some(link) if matches!(change, Change::Vlan { .. }) => {
+                    netlink.delete_link(link).await?
+                }
+                Some(link) => netlink.set_up(link, false).await?,
+                None => {}
+            },
+        }
+        Ok(())
+    }
+
+    /// A service that recovered may have built on a link that vsup raised. Taking that down would
+    /// cut the branch off.
+    async fn is_in_use(&self, link: &Link, links: &[Link]) -> Result<bool> {
+        let addresses = self.netlink.addresses().await?;
+        let carries_others = links
+            .iter()
+            .any(|other| other.up && other.parent == Some(link.index) && other.index != link.index);
+        Ok(link.master.is_some()
+            || carries_others
+            || addresses.iter().any(|address| address.link == link.index && address.usable))
+    }
+}

@@ -1,0 +1,152 @@
+//! The network under the tunnel: links, addresses, rescue routes and names.
+
+pub mod dhcp;
+pub mod dns;
+mod keeper;
+mod ledger;
+pub mod monitor;
+pub mod netlink;
+
+use std::cell::RefCell;
+use std::net::{IpAddr, UdpSocket};
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::model::snapshot::Wan;
+use crate::process::Reaper;
+use keeper::Keeper;
+pub use keeper::Uplink;
+use ledger::{Change, Ledger};
+use netlink::{Netlink, Table};
+
+/// Looked up in this order, all before a system charon's table 220.
+pub const RESCUE_TABLE: Table = Table { id: 8470, priority: 208 };
+pub const CHARON_TABLE: Table = Table { id: 8471, priority: 209 };
+/// Refuses whatever the management IP would otherwise send outside the tunnel.
+const FENCE_TABLE: Table = Table { id: 8472, priority: 210 };
+
+/// What the parts of this module share.
+pub struct Network {
+    netlink: Netlink,
+    ledger: Ledger,
+    reaper: Reaper,
+    /// Ticks at each change of a link, an address or a default route.
+    changes: watch::Sender<()>,
+}
+
+impl Network {
+    pub fn open(run_dir: &Path, reaper: Reaper) -> Result<Rc<Self>> {
+        let (netlink, ledger) = (Netlink::open()?, Ledger::open(run_dir));
+        Ok(Rc::new(Self { netlink, ledger, reaper, changes: watch::channel(()).0 }))
+    }
+
+    pub async fn addresses(&self) -> Result<Vec<IpAddr>> {
+        Ok(self.netlink.addresses().await?.iter().map(|it| it.network.addr()).collect())
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+}
+
+/// All that vsup does to the network for a tunnel, and its undoing.
+pub struct Wans {
+    network: Rc<Network>,
+    keepers: RefCell<Vec<Rc<Keeper>>>,
+    on_ready: Rc<dyn Fn(&Wan)>,
+}
+
+impl Wans {
+    pub fn new(network: Rc<Network>, on_ready: impl Fn(&Wan) + 'static) -> Self {
+        Self { network, keepers: RefCell::default(), on_ready: Rc::new(on_ready) }
+    }
+
+    /// Starts bringing these up, and keeps them up until [`Wans::release`].
+    pub fn keep(&self, wans: &[Wan]) {
+        let mut keepers = self.keepers.borrow_mut();
+        for wan in wans {
+            if !keepers.iter().any(|keeper| keeper.wan == *wan) {
+                keepers.push(Keeper::start(
+                    self.network.clone(),
+                    wan.clone(),
+                    self.on_ready.clone(),
+                ));
+            }
+        }
+    }
+
+    /// The ways out through a kept WAN, the most promising first.
+    pub async fn uplinks(&self, wan: &Wan, deadline: Instant) -> Result<Vec<Uplink>> {
+        self.keeper(wan).context("the WAN is not being brought up")?.uplinks(deadline).await
+    }
+
+    /// Nothing answered through this WAN, so what was found on it may be stale.
+    pub fn distrust(&self, wan: &Wan) {
+        if let Some(keeper) = self.keeper(wan) {
+            keeper.distrust();
+        }
+    }
+
+    /// Sends what the uplink's address sends to `target` through that uplink, whatever the main
+    /// table says.
+    pub async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<()> {
+        self.claim_tables();
+        let netlink = &self.network.netlink;
+        let gateway = uplink.gateway.filter(|_| !uplink.network.contains(&target));
+        // Reverse path filtering of the gateway's ARP requests needs a route to it.
+        if let Some(gateway) = gateway.filter(IpAddr::is_ipv4) {
+            netlink.add_host_route(RESCUE_TABLE, gateway, uplink.link, None).await?;
+        }
+        netlink.add_host_route(RESCUE_TABLE, target, uplink.link, gateway).await?;
+        netlink.add_rule(RESCUE_TABLE, uplink.source()).await
+    }
+
+    /// Notes that vsup's and charon's tables are about to be used.
+    pub fn claim_tables(&self) {
+        self.network.ledger.record(Change::Tables);
+    }
+
+    /// Takes charge of the address that charon installed, and confines it to the tunnel.
+    pub async fn fence(&self, management_ip: IpAddr) -> Result<()> {
+        self.network.ledger.record(Change::ManagementIp(management_ip));
+        self.network.netlink.add_unreachable(FENCE_TABLE, management_ip).await?;
+        self.network.netlink.add_rule(FENCE_TABLE, management_ip).await
+    }
+
+    /// Removes what one attempt added. `stale` are management IPs that its charon left behind.
+    pub async fn unpin(&self, stale: Vec<IpAddr>) {
+        stale.into_iter().for_each(|ip| self.network.ledger.record(Change::ManagementIp(ip)));
+        self.network.undo(|change| matches!(change, Change::ManagementIp(_))).await;
+        self.network.undo(|change| *change == Change::Tables).await;
+    }
+
+    pub fn has_claimed_tables(&self) -> bool {
+        self.network.ledger.holds(&Change::Tables)
+    }
+
+    /// Undoes every recorded change, those of an earlier vsup too.
+    pub async fn release(&self) {
+        for keeper in self.keepers.take() {
+            keeper.stop().await;
+        }
+        self.network.undo(|_| true).await;
+    }
+
+    fn keeper(&self, wan: &Wan) -> Option<Rc<Keeper>> {
+        self.keepers.borrow().iter().find(|keeper| keeper.wan == *wan).cloned()
+    }
+}
+
+/// The address from which the host's own routes reach `target`. Nothing is sent.
+pub fn source_for(target: IpAddr) -> Result<IpAddr> {
+    let ask = || {
+        let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+        socket.connect((target, 500))?;
+        socket.local_addr()
+    };
+    Ok(ask().with_context(|| format!("no route to {target}"))?.ip())
+}

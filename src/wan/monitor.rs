@@ -1,0 +1,121 @@
+//! Follows netlink events, and tells when the network has gained something.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use rtnetlink::MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Ifaddr, Ipv6Route, Link as Links};
+use rtnetlink::packet_core::{NLM_F_REPLACE, NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_route::link::InfoKind;
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use tokio::time::{Instant, sleep_until};
+
+use super::Network;
+use super::ledger::Change;
+use super::netlink::{self, Address, Link};
+
+/// A link, its address and its route come as one change. Each retry between them would fail.
+const GATHER: Duration = Duration::from_millis(200);
+
+pub fn start(network: Rc<Network>, grew: impl AsyncFn() + 'static) -> Result<()> {
+    let groups = [Links, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
+    let (connection, handle, mut messages) =
+        rtnetlink::new_multicast_connection(&groups).context("cannot listen to netlink")?;
+    tokio::spawn(connection);
+    tokio::task::spawn_local(async move {
+        let _keeps_the_connection = handle;
+        let mut known = Known::read(&network).await;
+        let mut report_at = None;
+        loop {
+            tokio::select! {
+                message = messages.next() => {
+                    let Some((message, _)) = message else { return };
+                    let overrun = matches!(message.payload, NetlinkPayload::Overrun(_));
+                    if overrun {
+                        known = Known::read(&network).await;
+                    }
+                    if let Some(gain) = known.take_in(&network, message).or(overrun.then_some(true)) {
+                        network.changes.send_replace(());
+                        report_at = report_at.or(gain.then(|| Instant::now() + GATHER));
+                    }
+                }
+                () = sleep_until(report_at.unwrap_or_else(Instant::now)), if report_at.is_some() => {
+                    report_at = None;
+                    grew().await;
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+/// What is there already, since the kernel also announces renewals.
+struct Known {
+    links: HashMap<u32, Link>,
+    addresses: Vec<Address>,
+}
+
+impl Known {
+    async fn read(network: &Network) -> Self {
+        let links = network.netlink.links().await.unwrap_or_default();
+        Self {
+            links: links.into_iter().map(|link| (link.index, link)).collect(),
+            addresses: network.netlink.addresses().await.unwrap_or_default(),
+        }
+    }
+
+    /// `None` if nothing of interest changed; otherwise whether it is a gain by others.
+    fn take_in(&mut self, network: &Network, message: NetlinkMessage<Message>) -> Option<bool> {
+        let NetlinkPayload::InnerMessage(change) = message.payload else { return None };
+        let for_tunnel = |link: &Link| {
+            let charons = link.kind == Some(InfoKind::Tun) && link.name.starts_with("ipsec");
+            charons || network.ledger.has_just_raised(&link.name)
+        };
+        Some(match change {
+            Message::NewLink(message)
+                if message.header.interface_family != AddressFamily::Bridge =>
+            {
+                let link = Link::from(&message);
+                let before = self.links.insert(link.index, link.clone());
+                before.is_none_or(|before| link.carrier && !before.carrier) && !for_tunnel(&link)
+            }
+            Message::DelLink(message)
+                if message.header.interface_family != AddressFamily::Bridge =>
+            {
+                self.links.remove(&message.header.index);
+                self.addresses.retain(|address| address.link != message.header.index);
+                false
+            }
+            Message::NewAddress(message) => {
+                let address = Address::from_message(&message)?;
+                if !address.usable || self.addresses.contains(&address) {
+                    return None;
+                }
+                self.addresses.push(address);
+                let link = self.links.get(&address.link)?;
+                let host = address.network.prefix_len() == address.network.max_prefix_len();
+                let added =
+                    Change::Address { link: link.name.clone(), address: address.network.addr() };
+                // With kernel ESP, charon puts the management IP on the loopback interface.
+                let management_ip = link.name == "lo" && network.ledger.holds(&Change::Tables);
+                let automatic =
+                    address.network.addr().is_ipv6() || link.kind == Some(InfoKind::Tun);
+                !(host && (management_ip || network.ledger.holds(&added))
+                    || automatic && for_tunnel(link))
+            }
+            Message::DelAddress(message) => {
+                let gone = Address::from_message(&message)?;
+                self.addresses.retain(|it| (it.link, it.network) != (gone.link, gone.network));
+                false
+            }
+            Message::NewRoute(route) if netlink::is_default(&route) => {
+                message.header.flags & NLM_F_REPLACE == 0
+                    || route.header.address_family == AddressFamily::Inet
+            }
+            Message::DelRoute(route) if netlink::is_default(&route) => false,
+            _ => return None,
+        })
+    }
+}

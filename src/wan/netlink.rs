@@ -1,0 +1,293 @@
+//! The few routing requests that vsup makes of the kernel.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use futures_util::TryStreamExt;
+use ipnet::IpNet;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::{
+    AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use rtnetlink::packet_route::link::{
+    InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
+};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType,
+};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
+use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVlan, RouteMessageBuilder};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Table {
+    pub id: u32,
+    /// Of the rules that lead to it.
+    pub priority: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    pub up: bool,
+    pub carrier: bool,
+    pub kind: Option<InfoKind>,
+    /// The bridge or bond that it is a port of.
+    pub master: Option<u32>,
+    pub parent: Option<u32>,
+    pub vlan: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub link: u32,
+    pub network: IpNet,
+    /// Global, and past duplicate address detection.
+    pub usable: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DefaultRoute {
+    pub link: u32,
+    pub ipv4: bool,
+    pub gateway: Option<IpAddr>,
+}
+
+pub struct Netlink(Handle);
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open netlink")?;
+        tokio::spawn(connection);
+        Ok(Self(handle))
+    }
+
+    pub async fn links(&self) -> Result<Vec<Link>> {
+        let links = self.0.link().get().execute().map_ok(|message| Link::from(&message));
+        links.try_collect().await.context("cannot list links")
+    }
+
+    pub async fn addresses(&self) -> Result<Vec<Address>> {
+        let messages = self.address_messages().await?;
+        Ok(messages.iter().filter_map(Address::from_message).collect())
+    }
+
+    pub async fn default_routes(&self) -> Result<Vec<DefaultRoute>> {
+        let routes = self.routes(is_default).await?;
+        Ok(routes.iter().flat_map(next_hops).collect())
+    }
+
+    pub async fn set_up(&self, link: &Link, up: bool) -> Result<()> {
+        let message = LinkUnspec::new_with_index(link.index);
+        let message = if up { message.up() } else { message.down() };
+        let set = self.0.link().set(message.build()).execute().await;
+        set.with_context(|| format!("cannot set {} {}", link.name, if up { "up" } else { "down" }))
+    }
+
+    pub async fn add_vlan(&self, name: &str, parent: &Link, vlan: u16) -> Result<()> {
+        let message = LinkVlan::new(name, parent.index, vlan).up().build();
+        let added = self.0.link().add(message).execute().await;
+        added.with_context(|| format!("cannot add VLAN {vlan} to {}", parent.name))
+    }
+
+    pub async fn delete_link(&self, link: &Link) -> Result<()> {
+        let deleted = self.0.link().del(link.index).execute().await;
+        deleted.with_context(|| format!("cannot delete {}", link.name))
+    }
+
+    /// Adds it as a /32 or /128. That puts no route in the main table, and leaves a recovering
+    /// service free to add the same IPv4 address with its real prefix.
+    pub async fn add_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
+        let mut request =
+            self.0.address().add(link.index, address, IpNet::from(address).prefix_len());
+        let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
+        if address.is_ipv6() {
+            request.message_mut().attributes.push(AddressAttribute::Flags(flags));
+        }
+        request.execute().await.with_context(|| format!("cannot add {address} to {}", link.name))
+    }
+
+    pub async fn delete_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
+        for message in self.address_messages().await? {
+            let found = Address::from_message(&message);
+            if found.is_some_and(|it| it.link == link.index && it.network == IpNet::from(address)) {
+                let deleted = self.0.address().del(message).execute().await;
+                deleted.with_context(|| format!("cannot remove {address} from {}", link.name))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn add_host_route(
+        &self,
+        table: Table,
+        target: IpAddr,
+        link: u32,
+        gateway: Option<IpAddr>,
+    ) -> Result<()> {
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(target, IpNet::from(target).prefix_len())?
+            .table_id(table.id)
+            .output_interface(link);
+        let route = match gateway {
+            Some(gateway) => route.gateway(gateway)?.onlink(),
+            None => route.scope(RouteScope::Link),
+        };
+        let added = self.0.route().add(route.build()).replace().execute().await;
+        added.with_context(|| format!("cannot add a route to {target}"))
+    }
+
+    /// Makes the table refuse everything of this address's family.
+    pub async fn add_unreachable(&self, table: Table, like: IpAddr) -> Result<()> {
+        let route = RouteMessageBuilder::<IpAddr>::new().table_id(table.id);
+        let mut route = route.kind(RouteType::Unreachable).build();
+        route.header.address_family = family_of(like);
+        self.0.route().add(route).replace().execute().await.context("cannot add a route")
+    }
+
+    pub async fn add_rule(&self, table: Table, source: IpAddr) -> Result<()> {
+        let rule = self.0.rule().add().table_id(table.id).priority(table.priority);
+        let mut rule = rule.action(RuleAction::ToTable);
+        let message = rule.message_mut();
+        message.header.family = family_of(source);
+        message.header.src_len = IpNet::from(source).prefix_len();
+        message.attributes.push(RuleAttribute::Source(source));
+        match rule.execute().await {
+            Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::EEXIST => {
+                Ok(())
+            }
+            added => added.context("cannot add a routing rule"),
+        }
+    }
+
+    /// Removes the tables' routes, and the rules that lead to them.
+    pub async fn flush(&self, tables: &[Table]) -> Result<()> {
+        let ours = |id: u32| tables.iter().any(|table| table.id == id);
+        for version in [IpVersion::V4, IpVersion::V6] {
+            // A kernel without IPv6 refuses to list its rules.
+            let rules: Vec<_> =
+                self.0.rule().get(version).execute().try_collect().await.unwrap_or_default();
+            for rule in rules {
+                if rule
+                    .attributes
+                    .iter()
+                    .any(|it| matches!(it, RuleAttribute::Table(id) if ours(*id)))
+                {
+                    self.0.rule().del(rule).execute().await.context("cannot remove a rule")?;
+                }
+            }
+        }
+        for mut route in self.routes(|route| ours(table_of(route))).await? {
+            // The kernel reports state in these flags, and refuses it in a request.
+            route.header.flags = Default::default();
+            self.0.route().del(route).execute().await.context("cannot remove a route")?;
+        }
+        Ok(())
+    }
+
+    async fn address_messages(&self) -> Result<Vec<AddressMessage>> {
+        self.0.address().get().execute().try_collect().await.context("cannot list addresses")
+    }
+
+    /// Filters while it reads, since a router's tables can be huge.
+    async fn routes(&self, wanted: impl Fn(&RouteMessage) -> bool) -> Result<Vec<RouteMessage>> {
+        let all = self.0.route().get(RouteMessage::default()).execute();
+        let found = all.try_filter(|route| std::future::ready(wanted(route)));
+        found.try_collect().await.context("cannot list routes")
+    }
+}
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn table_of(route: &RouteMessage) -> u32 {
+    let table = route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Table(id) => Some(*id),
+        _ => None,
+    });
+    table.unwrap_or(route.header.table.into())
+}
+
+/// A default route that is not the tunnel's own.
+pub fn is_default(route: &RouteMessage) -> bool {
+    route.header.destination_prefix_length == 0
+        && route.header.kind == RouteType::Unicast
+        && table_of(route) != super::CHARON_TABLE.id
+}
+
+fn next_hops(route: &RouteMessage) -> Vec<DefaultRoute> {
+    let ipv4 = route.header.address_family == AddressFamily::Inet;
+    let hop = |link: u32, attributes: &[RouteAttribute]| {
+        let gateway = attributes.iter().find_map(|attribute| match attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(address)) => Some(IpAddr::V4(*address)),
+            RouteAttribute::Gateway(RouteAddress::Inet6(address)) => Some(IpAddr::V6(*address)),
+            _ => None,
+        });
+        DefaultRoute { link, ipv4, gateway }
+    };
+    let hops = route.attributes.iter().flat_map(|attribute| match attribute {
+        RouteAttribute::Oif(link) => vec![hop(*link, &route.attributes)],
+        RouteAttribute::MultiPath(paths) => {
+            paths.iter().map(|path| hop(path.interface_index, &path.attributes)).collect()
+        }
+        _ => Vec::new(),
+    });
+    hops.collect()
+}
+
+impl From<&LinkMessage> for Link {
+    fn from(message: &LinkMessage) -> Self {
+        let mut link = Self {
+            index: message.header.index,
+            up: message.header.flags.contains(LinkFlags::Up),
+            carrier: message.header.flags.contains(LinkFlags::LowerUp),
+            ..Self::default()
+        };
+        for attribute in &message.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name.clone_from(name),
+                LinkAttribute::Controller(master) => link.master = Some(*master),
+                LinkAttribute::Link(parent) => link.parent = Some(*parent),
+                LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|info| link.take_in(info)),
+                _ => {}
+            }
+        }
+        link
+    }
+}
+
+impl Link {
+    fn take_in(&mut self, info: &LinkInfo) {
+        match info {
+            LinkInfo::Kind(kind) => self.kind = Some(kind.clone()),
+            LinkInfo::Data(InfoData::Vlan(settings)) => {
+                self.vlan = settings.iter().find_map(|setting| match setting {
+                    InfoVlan::Id(id) => Some(*id),
+                    _ => None,
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Address {
+    pub fn from_message(message: &AddressMessage) -> Option<Self> {
+        // On a point-to-point link, `Address` is the far end.
+        let own = message.attributes.iter().filter_map(|attribute| match attribute {
+            AddressAttribute::Local(address) => Some((0, *address)),
+            AddressAttribute::Address(address) => Some((1, *address)),
+            _ => None,
+        });
+        let header = &message.header;
+        Some(Self {
+            link: header.index,
+            network: IpNet::new(own.min()?.1, header.prefix_len).ok()?,
+            usable: header.scope == AddressScope::Universe
+                && !header
+                    .flags
+                    .intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed),
+        })
+    }
+}
