@@ -138,7 +138,11 @@ unsafe fn become_program(
             check(libc::syscall(SYS_setuid, *uid) < 0, Stage::Account)?;
         }
         check(libc::chdir(plan.directory.as_ptr()) < 0, Stage::Directory)?;
-        (1..=64).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
+        // All zeros is the default action. The C library would refuse its own two signals.
+        let (default, none) = ([0_u64; 4], std::ptr::null::<u64>());
+        (1..=64).for_each(|signal| {
+            _ = libc::syscall(libc::SYS_rt_sigaction, signal, &default, none, 8)
+        });
         let _ = SigSet::empty().thread_set_mask();
 
         let mut cause = Errno::ENOENT;

@@ -1,0 +1,26 @@
+# The lab makes namespaces, which takes root. Only the built programs get it, never cargo.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
+SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci packaging tests config)
+
+.PHONY: build demo test lint
+
+build:
+	cargo build --release --locked
+
+demo:
+	@packaging/install-tools demo
+	cargo build --locked
+	@$(SUDO) tests/demo/run "$${CARGO_TARGET_DIR:-target}/debug/vsup"
+
+# Most tests wait for timers or for the network, so more of them run at once than there are cores.
+test:
+	@packaging/install-tools test
+	cargo test --locked --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
+
+lint:
+	@packaging/install-tools lint
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo check --locked
+	shellcheck $(SCRIPTS)

@@ -1,0 +1,10 @@
+# /etc/vsup/vsup.yaml. Only a command is required; docs/configuration.md lists every key.
+
+maintenance:
+  restarts: 4          # this many failures
+  window: 15m          # within this time open the tunnel
+  recover_after: 5m    # this long with all critical services ready closes it
+
+services:
+  app:
+    command: [sleep, infinity]    # replace this with your own daemon, run in the foreground

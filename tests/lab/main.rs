@@ -1,0 +1,16 @@
+//! Stories told with the real binary, real strongSwan and real daemons, each in namespaces of its
+//! own. `rig` is the lab that they share.
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a test fails by panicking")]
+
+mod rig;
+
+mod commands;
+mod control;
+mod field_failures;
+mod health;
+mod main_job;
+mod output;
+mod own_failures;
+mod services;
+mod stopping;
+mod swanctl_file;

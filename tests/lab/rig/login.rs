@@ -1,0 +1,57 @@
+//! A real ssh login to the branch.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::IpAddr;
+use std::process::{Child, Stdio};
+use std::sync::mpsc::{self, Receiver};
+
+use super::{Host, PATIENCE, sh};
+
+pub struct Login {
+    ssh: Child,
+    echoes: Receiver<String>,
+}
+
+impl Login {
+    /// Gives the lab its own `/etc/ssh`, for `/usr/sbin/sshd` to start from.
+    pub fn prepare_server() {
+        sh("mount -t tmpfs -o mode=755 ssh /etc/ssh; cd /etc/ssh; mkdir -p /run/sshd
+            ssh-keygen -q -t ed25519 -N '' -f ssh_host_ed25519_key
+            ssh-keygen -q -t ed25519 -N '' -f operator
+            printf '%s\\n' 'AuthorizedKeysFile /etc/ssh/operator.pub' 'HostKey /etc/ssh/ssh_host_ed25519_key' \
+                'ForceCommand cat' 'UsePAM yes' >sshd_config
+            mount -t tmpfs pam /etc/pam.d; mount -t tmpfs log /var/log
+            printf '%s required pam_permit.so\\n' auth account session >/etc/pam.d/sshd");
+    }
+
+    #[track_caller]
+    pub fn open(from: &Host, address: IpAddr) -> Self {
+        let options = "-F /dev/null -i /etc/ssh/operator -T -o BatchMode=yes -o LogLevel=error \
+                       -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
+        let mut ssh = from.command("ssh");
+        ssh.args(options.split(' ')).arg(format!("root@{address}"));
+        let mut ssh = ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (lines, (sender, echoes)) =
+            (BufReader::new(ssh.stdout.take().unwrap()).lines(), mpsc::channel());
+        std::thread::spawn(move || {
+            lines.map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        let mut login = Self { ssh, echoes };
+        login.assert_alive();
+        login
+    }
+
+    #[track_caller]
+    pub fn assert_alive(&mut self) {
+        let word = fastrand::u64(..).to_string();
+        writeln!(self.ssh.stdin.as_ref().unwrap(), "{word}").unwrap();
+        assert_eq!(self.echoes.recv_timeout(PATIENCE), Ok(word));
+    }
+}
+
+impl Drop for Login {
+    fn drop(&mut self) {
+        let _ = self.ssh.kill();
+        let _ = self.ssh.wait();
+    }
+}

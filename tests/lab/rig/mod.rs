@@ -1,0 +1,119 @@
+//! The lab. A test's own network namespace is the branch; other hosts get named namespaces.
+
+mod branch;
+mod host;
+mod isolation;
+mod login;
+mod responder;
+mod sink;
+
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use branch::{Branch, Status};
+pub use host::{Host, Process, Ran, finish, sh};
+pub use isolation::lab;
+pub use login::Login;
+pub use responder::{KEY, Responder, SNAPSHOT};
+pub use sink::Sink;
+
+/// A tmpfs that only this test sees.
+pub const DIR: &str = "/run/lab";
+/// Generous, since a wait ends with its event. Only a failing test pays it.
+pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const MAINTENANCE: &str = "branch-in-maintenance-mode";
+
+pub fn path(name: &str) -> PathBuf {
+    Path::new(DIR).join(name)
+}
+
+pub fn write(name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+    let path = path(name);
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(&path, content).unwrap();
+    path
+}
+
+/// Empty if the file is not there.
+pub fn read(name: &str) -> String {
+    String::from_utf8_lossy(&std::fs::read(path(name)).unwrap_or_default()).into_owned()
+}
+
+pub fn shipped(name: &str) -> String {
+    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name)).unwrap()
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    until_ok(what, PATIENCE, || if holds() { Ok(()) } else { Err("not so") });
+}
+
+/// On timeout, shows the last thing seen.
+#[track_caller]
+pub fn until_ok<T, Seen: Debug>(
+    what: &str,
+    patience: Duration,
+    mut look: impl FnMut() -> Result<T, Seen>,
+) -> T {
+    let (deadline, mut pause) = (Instant::now() + patience, Duration::from_millis(5));
+    loop {
+        match look() {
+            Ok(found) => return found,
+            Err(seen) => {
+                assert!(Instant::now() < deadline, "timed out waiting for {what}: {seen:#?}")
+            }
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(100));
+    }
+}
+
+pub fn signal(pid: i32, signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal).unwrap();
+}
+
+pub fn kill(pid: i32) {
+    signal(pid, nix::sys::signal::SIGKILL);
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
+}
+
+/// The live processes of this name on the branch.
+pub fn pids_of(name: &str) -> Vec<i32> {
+    let own_network = std::fs::read_link("/proc/self/ns/net").unwrap();
+    let pids = std::fs::read_dir("/proc").unwrap().flatten();
+    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.trim() == name)
+            && std::fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|it| it == own_network)
+            && is_alive(*pid)
+    })
+    .collect()
+}
+
+/// All of the branch's network that vsup could change, less what the kernel adds by itself.
+pub fn network_state() -> String {
+    sh("ip -br link | awk '{print $1, $2}'; ip -o addr | awk '{print $2, $4}' | grep -v fe80
+        ip -4 route show table all; ip -6 route show table all | grep -v -e fe80 -e ff00
+        ip -4 rule; ip -6 rule; ip xfrm state; ip xfrm policy")
+}
+
+/// A controller at 192.0.2.1, one cable away from the branch's `wan0`, with 10.255.0.1 behind it.
+pub fn controller_host() -> Host {
+    let host = Host::new("controller");
+    Host::BRANCH.wire("wan0", &host, "eth0");
+    host.sh("ip addr add 192.0.2.1/24 dev eth0; ip addr add 10.255.0.1/32 dev lo");
+    sh("ip addr add 192.0.2.2/24 dev wan0");
+    until("the link", || sh("ip -br link show wan0").contains(" UP "));
+    host
+}
+
+/// The usual far side: stock strongSwan, and something that takes alarms.
+pub fn staging() -> (Responder, Sink) {
+    let host = controller_host();
+    (Responder::start(&host), Sink::start(&host, "10.255.0.1:8470"))
+}
