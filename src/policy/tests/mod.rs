@@ -1,4 +1,7 @@
 //! The policy on a fake clock.
 
+mod alarms;
+mod retries;
+mod turns;
 mod window;
 mod world;

@@ -31,6 +31,7 @@ pub struct World {
     /// `start NAME`, `stop NAME`, `connect ROUTE` and `disconnect`, each with its time.
     pub log: Vec<(Moment, String)>,
     pub sent: Vec<(Destination, AlarmEvent)>,
+    attempt: AttemptId,
 }
 
 pub fn config(yaml: &str) -> Config {
@@ -78,6 +79,7 @@ impl World {
             connections: 0,
             log: Vec::new(),
             sent: Vec::new(),
+            attempt: AttemptId::default(),
         }
     }
 
@@ -96,6 +98,24 @@ impl World {
     pub fn tell(&mut self, event: Event) {
         let actions = self.supervisor.handle(self.clock(), [event]);
         self.carry_out(actions);
+    }
+
+    #[track_caller]
+    pub fn order(&mut self, order: Order) {
+        let (obeyed, actions) = self.supervisor.order(self.clock(), order);
+        obeyed.unwrap();
+        self.carry_out(actions);
+    }
+
+    /// The times, in seconds, at which the log has an entry that starts so.
+    pub fn times(&self, entry: &str) -> Vec<f64> {
+        let entries = self.log.iter().filter(|(_, text)| text.starts_with(entry));
+        entries.map(|(at, _)| at.0 as f64 / 1000.).collect()
+    }
+
+    pub fn lose_tunnel(&mut self) {
+        let lost = TunnelEvent::Down(Step::Tunnel.blocked("lost"));
+        self.tell(Event::Tunnel(self.attempt, lost));
     }
 
     pub fn crash(&mut self, service: &str) {
@@ -140,6 +160,7 @@ impl World {
             }
             Action::Connect { id, route, .. } => {
                 log(format!("connect {route}"));
+                self.attempt = id;
                 let silence = TunnelEvent::Down(Step::Ike.blocked("no answer"));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
                 Some(Event::Tunnel(id, up.unwrap_or(silence)))

@@ -1,0 +1,83 @@
+use super::world::{World, span};
+use crate::model::failure::Health;
+use crate::model::route::Step;
+use crate::policy::{Equipment, Event, Order};
+
+const OWNER: &str = "maintenance: {restarts: 1}
+services:
+  dataplane: {command: x, owns_wan: true}
+";
+
+fn crashed(config: &str, prepare: impl FnOnce(&mut World)) -> World {
+    let mut world = World::new(config);
+    prepare(&mut world);
+    world.log.clear();
+    world.crash("dataplane");
+    world
+}
+
+#[test]
+fn the_tunnel_gets_its_turn_and_is_closed_before_the_owner_starts() {
+    let mut world = crashed(OWNER, |_| {});
+    world.wait(span("10m 30s"));
+    let log: Vec<_> =
+        world.log.iter().map(|(at, entry)| format!("{} {entry}", at.0 / 1000)).collect();
+    assert_eq!(
+        log,
+        ["0 stop dataplane", "0 connect 192.0.2.1", "600 disconnect", "600 start dataplane"]
+    );
+}
+
+#[test]
+fn a_tunnel_that_does_not_come_up_gives_way_after_two_minutes() {
+    let mut world = crashed(OWNER, |world| world.answers = |_| false);
+    world.wait(span("1m"));
+    world.tell(Event::NetworkGrew);
+    world.wait(span("1m"));
+    assert_eq!(world.times("start"), [120.]);
+}
+
+#[test]
+fn with_no_snapshot_the_owner_is_retried_without_turns() {
+    let missing = Some(Step::Snapshot.blocked("none"));
+    let world = crashed(OWNER, |world| {
+        world.tell(Event::Equipped(Equipment { missing, ..Default::default() }))
+    });
+    assert_eq!(world.times("start"), [0.]);
+}
+
+#[test]
+fn an_open_connection_holds_the_owner_back_but_an_explicit_start_does_not_wait() {
+    let mut world = crashed(OWNER, |world| world.connections = 1);
+    world.wait(span("1h"));
+    assert_eq!(world.times("start"), [0.; 0]);
+    world.order(Order::Start("dataplane".parse().unwrap()));
+    assert_eq!((world.times("disconnect"), world.times("start")), (vec![3600.], vec![3600.]));
+}
+
+#[test]
+fn a_ready_owner_is_stopped_only_while_reachable_is_failing() {
+    let config = OWNER.replace("restarts: 1", "reachable: {tcp: '192.0.2.9:80', failures: 1}");
+    let mut world = World::new(&config);
+    world.answers = |route| route.wan.is_some();
+    world.tell(Event::Reachable(Health::Good));
+    world.order(Order::Enter);
+    world.order(Order::Release);
+    world.wait(span("4m"));
+    assert_eq!(world.times("stop"), [0.; 0]);
+    world.tell(Event::Reachable(Health::Miss("refused".into())));
+    world.wait(span("30m"));
+    // It runs for wan_turn, and the tunnel gets two minutes.
+    assert_eq!(
+        (world.times("stop"), world.times("start")),
+        (vec![600., 1320., 2040.], vec![0., 720., 1440.])
+    );
+}
+
+#[test]
+fn the_clear_goes_out_beside_the_owner_without_stopping_it() {
+    let mut world = crashed(OWNER, |_| {});
+    world.wait(span("1h"));
+    assert_eq!((world.times("stop").len(), world.status().alarms.undelivered), (1, 0));
+    assert_eq!(world.sent.last().unwrap().1.text, "Branch BRANCH1 has left maintenance mode");
+}
