@@ -107,11 +107,13 @@ pub enum SnapshotCommand {
 
 #[derive(Args)]
 pub struct Import {
-    /// The snapshot
+    /// A YAML snapshot, or a Versa-style configuration in set or brace form
     pub file: PathBuf,
     /// The name to keep it under
     #[arg(long, default_value = SnapshotName::POSTSTAGING)]
     pub name: SnapshotName,
+    #[command(flatten)]
+    pub supplied: Box<crate::snapshot::Supplied>,
 }
 
 #[derive(Args)]

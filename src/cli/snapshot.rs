@@ -16,7 +16,7 @@ use crate::control::client::Unanswered;
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
-use crate::snapshot::{self, Shelf, Store, View};
+use crate::snapshot::{Shelf, Source, Store, Supplied, View};
 use crate::tunnel::swanctl::{Secrets, Swanctl};
 
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
@@ -70,7 +70,18 @@ fn dirs(session: &Session) -> Result<Dirs> {
 }
 
 fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
-    let imported = snapshot::read(&import.file)?;
+    let imported = match Source::open(&import.file)? {
+        Source::Versa(file) => file.import(&import.name, &import.supplied)?,
+        Source::Yaml(file) => {
+            // Parsed first: a file in neither form is invalid, whatever the flags.
+            let imported = file.import()?;
+            if *import.supplied != Supplied::default() {
+                let fix = "a YAML snapshot takes no flag but --name; put the values in the file";
+                bail!(Misuse(fix.into()));
+            }
+            imported
+        }
+    };
     store.save(&import.name, &imported.snapshot)?;
     tell_supervisor(session);
     out::warnings(&imported.warnings);

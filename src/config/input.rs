@@ -13,11 +13,23 @@ pub struct InvalidFile {
     path: PathBuf,
     line: Option<usize>,
     problem: String,
+    /// Shown one to a line.
+    details: Vec<String>,
 }
 
 impl InvalidFile {
     pub fn new(path: &Path, line: Option<usize>, problem: impl fmt::Display) -> Self {
-        Self { path: path.to_owned(), line, problem: format!("{problem:#}") }
+        Self { path: path.to_owned(), line, problem: format!("{problem:#}"), details: Vec::new() }
+    }
+
+    pub fn listing(path: &Path, problems: Vec<String>) -> Self {
+        match problems.as_slice() {
+            [only] => Self::new(path, None, only),
+            all => {
+                let heading = Self::new(path, None, format!("{} problems:", all.len()));
+                Self { details: problems, ..heading }
+            }
+        }
     }
 }
 
@@ -27,29 +39,34 @@ impl fmt::Display for InvalidFile {
         if let Some(line) = self.line {
             write!(out, ":{line}")?;
         }
-        write!(out, ": {}", printable(&self.problem))
+        write!(out, ": {}", printable(&self.problem))?;
+        self.details.iter().try_for_each(|detail| write!(out, "\n  {}", printable(detail)))
     }
 }
 
 impl std::error::Error for InvalidFile {}
 
+pub fn too_large(path: &Path, max_bytes: u64) -> InvalidFile {
+    let limit = match max_bytes {
+        ..0x10_0000 => format!("{} KiB", max_bytes >> 10),
+        _ => format!("{} MiB", max_bytes >> 20),
+    };
+    InvalidFile::new(path, None, format!("the file exceeds the limit of {limit}"))
+}
+
 pub fn read_bytes(path: &Path, max_bytes: u64) -> Result<Vec<u8>, InvalidFile> {
     let invalid = |problem: String| InvalidFile::new(path, None, problem);
-    let too_large = || match max_bytes {
-        ..0x10_0000 => invalid(format!("the file exceeds the limit of {} KiB", max_bytes >> 10)),
-        _ => invalid(format!("the file exceeds the limit of {} MiB", max_bytes >> 20)),
-    };
     let unreadable = |error| invalid(format!("cannot read the file: {error}"));
     let file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
     if size > max_bytes {
-        return Err(too_large());
+        return Err(too_large(path, max_bytes));
     }
     // A pipe reports no size, so the read itself is bounded too.
     let mut bytes = Vec::with_capacity(size as usize + 1);
     file.take(max_bytes + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     if bytes.len() as u64 > max_bytes {
-        return Err(too_large());
+        return Err(too_large(path, max_bytes));
     }
     Ok(bytes)
 }

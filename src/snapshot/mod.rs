@@ -2,14 +2,18 @@
 
 mod certificates;
 mod store;
+mod versa;
 mod view;
 mod yaml_form;
 
 use std::path::Path;
 
+use crate::config::MAX_BYTES;
 use crate::config::input::{self, InvalidFile};
+use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 pub use store::{Shelf, Store};
+pub use versa::Supplied;
 pub use view::View;
 
 pub struct Imported {
@@ -17,16 +21,57 @@ pub struct Imported {
     pub warnings: Vec<String>,
 }
 
-/// Reads and validates a snapshot, with the key files that it names.
-pub fn read(path: &Path) -> Result<Imported, InvalidFile> {
-    let snapshot = yaml_form::parse(path, &input::read_text(path, crate::config::MAX_BYTES)?)?;
-    Ok(Imported { warnings: warnings(&snapshot), snapshot })
+/// A file to import, in whichever form it turned out to be.
+pub enum Source<'a> {
+    Yaml(YamlFile<'a>),
+    Versa(VersaFile<'a>),
+}
+
+pub struct YamlFile<'a> {
+    path: &'a Path,
+    text: String,
+}
+
+pub struct VersaFile<'a> {
+    path: &'a Path,
+    bytes: Vec<u8>,
+}
+
+impl<'a> Source<'a> {
+    /// Reads the file only once, since it may be a pipe.
+    pub fn open(path: &'a Path) -> Result<Self, InvalidFile> {
+        let bytes = input::read_bytes(path, versa::MAX_BYTES)?;
+        let size = bytes.len() as u64;
+        let bytes = input::as_utf8(bytes).map_err(|why| InvalidFile::new(path, None, why))?;
+        if versa::recognises(&bytes) {
+            return Ok(Self::Versa(VersaFile { path, bytes }));
+        }
+        if size > MAX_BYTES {
+            return Err(input::too_large(path, MAX_BYTES));
+        }
+        Ok(Self::Yaml(YamlFile { path, text: input::text_of(path, bytes)? }))
+    }
+}
+
+impl YamlFile<'_> {
+    /// Validates the snapshot, with the key files that it names.
+    pub fn import(&self) -> Result<Imported, InvalidFile> {
+        let snapshot = yaml_form::parse(self.path, &self.text)?;
+        Ok(Imported { warnings: warnings(&snapshot), snapshot })
+    }
+}
+
+impl VersaFile<'_> {
+    pub fn import(&self, name: &SnapshotName, flags: &Supplied) -> Result<Imported, InvalidFile> {
+        versa::parse(self.path, &self.bytes, name, flags)
+    }
 }
 
 /// What works, but is unlikely to be what was meant.
 pub fn warnings(snapshot: &Snapshot) -> Vec<String> {
-    const WEAK: [&str; 10] = [
+    const WEAK: [&str; 11] = [
         "des", "3des", "null", "md5", "sha", "sha1", "modp768", "modp1024", "modp1536", "blowfish",
+        "ecp192",
     ];
     let silent = snapshot.controllers.iter().filter(|controller| controller.alarm_url.is_none());
     let silent = silent.map(|controller| {

@@ -17,7 +17,7 @@ use crate::model::text::{MASK, Secret};
 
 const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
 /// More would make a round longer than anyone waits.
-const MAX_ENTRIES: usize = 16;
+pub const MAX_ENTRIES: usize = 16;
 
 /// Key files are found relative to the snapshot.
 pub fn parse(path: &Path, text: &str) -> Result<Snapshot, InvalidFile> {
@@ -98,7 +98,7 @@ impl AuthFile {
                 text_key(psk).map(Credential::Psk).map_err(|it| it.at("psk"))
             }
             Self { psk: None, psk_file: Some(path), cert: None, key: None, ca: None, .. } => {
-                let key = Psk::new(as_typed(read("psk_file", path)?));
+                let key = key_file(&base.join(path));
                 key.map(Credential::Psk).map_err(|problem| Mistake::new(problem).at("psk_file"))
             }
             Self {
@@ -120,6 +120,11 @@ fn text_key(key: &Secret) -> Result<Psk, Mistake> {
         return Err(Mistake::new("this is a masked key; fill in the real one"));
     }
     Psk::new(key.reveal().into()).map_err(Mistake::new)
+}
+
+pub fn key_file(path: &Path) -> Result<Psk, InvalidFile> {
+    let key = as_typed(input::read_bytes(path, MAX_KEY_FILE_BYTES)?);
+    Psk::new(key).map_err(|problem| InvalidFile::new(path, None, problem))
 }
 
 /// A text key loses what the editor added. A binary one is taken whole.
@@ -153,15 +158,19 @@ impl ControllerFile {
 }
 
 pub fn check_controller(controller: &Controller) -> Result<(), Mistake> {
-    let Some(first) = controller.subnets.first() else {
+    check_networks(&controller.subnets, controller.alarm_url.as_ref())
+}
+
+pub fn check_networks(subnets: &[Subnet], alarm_url: Option<&HttpUrl>) -> Result<(), Mistake> {
+    let Some(first) = subnets.first() else {
         return Err(Mistake::new("list at least one, such as 10.255.0.0/24").at("subnets"));
     };
-    if controller.subnets.iter().any(|it| it.0.addr().is_ipv4() != first.0.addr().is_ipv4()) {
+    if subnets.iter().any(|it| it.0.addr().is_ipv4() != first.0.addr().is_ipv4()) {
         let fix = "a branch has one management IP; list only IPv4 or only IPv6 networks";
         return Err(Mistake::new(fix).at("subnets"));
     }
-    let inside = |address| controller.subnets.iter().any(|subnet| subnet.0.contains(&address));
-    if controller.alarm_url.as_ref().is_some_and(|url| !url.address().is_some_and(inside)) {
+    let inside = |address| subnets.iter().any(|subnet| subnet.0.contains(&address));
+    if alarm_url.is_some_and(|url| !url.address().is_some_and(inside)) {
         let fix = "alarms never leave the tunnel; use an IP address within subnets";
         return Err(Mistake::new(fix).at("alarm_url"));
     }

@@ -14,3 +14,4 @@ mod own_failures;
 mod services;
 mod stopping;
 mod swanctl_file;
+mod versa;

@@ -1,0 +1,95 @@
+//! The vendor's algorithm names, in strongSwan's words.
+
+use super::facts::{Profile, Values};
+use super::findings::{Findings, Setting};
+use crate::model::snapshot::Proposal;
+
+pub fn ike(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
+    let transform = Setting("ike transform", "--ike-proposal");
+    let group = Setting("ike group", "--ike-proposal");
+    match (profile.ike_transform.0.is_empty(), profile.ike_group.0.is_empty()) {
+        (true, true) => findings.warn("the profile names no IKE algorithms; the defaults apply"),
+        (true, false) => _ = findings.missing::<()>(transform),
+        (false, true) => _ = findings.missing::<()>(group),
+        (false, false) => {}
+    }
+    let transforms = translate(&profile.ike_transform, transform, ike_transform, findings);
+    combine(&transforms, &translate(&profile.ike_group, group, key_exchange, findings))
+}
+
+pub fn esp(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
+    let transform = Setting("ipsec transform", "--esp-proposal");
+    let group = Setting("ipsec pfs-group", "--esp-proposal");
+    let pfs =
+        |name: &str| if name == "mod-none" { Some(String::new()) } else { key_exchange(name) };
+    let mut groups = translate(&profile.esp_group, group, pfs, findings);
+    if profile.esp_transform.0.is_empty() && groups.iter().any(|group| !group.is_empty()) {
+        findings.missing::<()>(transform);
+    }
+    if groups.is_empty() {
+        groups.push(String::new());
+    }
+    combine(&translate(&profile.esp_transform, transform, esp_transform, findings), &groups)
+}
+
+fn translate(
+    values: &Values,
+    setting: Setting,
+    words: impl Fn(&str) -> Option<String>,
+    findings: &mut Findings,
+) -> Vec<String> {
+    let translated = values.0.iter().filter_map(|value| {
+        let unknown = format!("the algorithm `{}` is unknown", value.text);
+        words(&value.text.to_ascii_lowercase())
+            .or_else(|| findings.unusable(setting, value, unknown))
+    });
+    translated.collect()
+}
+
+fn combine(transforms: &[String], groups: &[String]) -> Vec<Proposal> {
+    let joined = transforms.iter().flat_map(|it| groups.iter().map(move |g| format!("{it}-{g}")));
+    joined.filter_map(|text| text.trim_end_matches('-').parse().ok()).collect()
+}
+
+fn key_exchange(name: &str) -> Option<String> {
+    let word = match name.strip_prefix("mod")? {
+        "1" => "modp768",
+        "2" => "modp1024",
+        "5" => "modp1536",
+        "14" => "modp2048",
+        "15" => "modp3072",
+        "16" => "modp4096",
+        "19" => "ecp256",
+        "20" => "ecp384",
+        "21" => "ecp521",
+        "25" => "ecp192",
+        "26" => "ecp224",
+        _ => return None,
+    };
+    Some(word.into())
+}
+
+const AES: [&str; 3] = ["aes128", "aes192", "aes256"];
+const HASHES: [&str; 5] = ["md5", "sha1", "sha256", "sha384", "sha512"];
+
+fn ike_transform(name: &str) -> Option<String> {
+    let (cipher, hash) = name.split_once('-')?;
+    match hash.strip_prefix("gcm-") {
+        Some(prf) if AES.contains(&cipher) && HASHES.contains(&prf) => {
+            Some(format!("{cipher}gcm16-prf{prf}"))
+        }
+        _ => ((AES.contains(&cipher) || cipher == "3des") && HASHES.contains(&hash))
+            .then(|| name.into()),
+    }
+}
+
+fn esp_transform(name: &str) -> Option<String> {
+    let name = name.strip_prefix("esp-")?;
+    let (cipher, hash) = name.split_once('-')?;
+    if hash == "gcm" && AES.contains(&cipher) {
+        return Some(format!("{cipher}gcm16"));
+    }
+    let is_cipher =
+        AES.contains(&cipher.trim_end_matches("ctr")) || matches!(cipher, "3des" | "null");
+    (is_cipher && HASHES.contains(&hash)).then(|| name.into())
+}

@@ -1,0 +1,84 @@
+//! Turns what a terminal was sent into the lines that it showed.
+
+use std::borrow::Cow;
+
+pub struct Line<'a> {
+    pub number: usize,
+    /// Bytes that are not text show as U+FFFD, which matters only in a value that is read.
+    pub text: Cow<'a, str>,
+    pub has_line_break: bool,
+    /// It holds nothing but a pager's question.
+    pub is_pager: bool,
+}
+
+pub fn lines(mut rest: &[u8]) -> impl Iterator<Item = Line<'_>> {
+    let counted_break = if memchr::memchr(b'\n', rest).is_some() { b'\n' } else { b'\r' };
+    let mut next_number = 1;
+    std::iter::from_fn(move || {
+        if rest.is_empty() {
+            return None;
+        }
+        // A pager wipes its question with a bare CR, so that ends a line too.
+        let (raw, after) = rest.split_at(memchr::memchr2(b'\n', b'\r', rest).unwrap_or(rest.len()));
+        let break_length = if after.starts_with(b"\r\n") { 2 } else { after.len().min(1) };
+        let (line_break, after) = after.split_at(break_length);
+        rest = after;
+        let number = next_number;
+        next_number += usize::from(line_break.contains(&counted_break));
+
+        let mut text = without_controls(String::from_utf8_lossy(raw));
+        let mut is_pager = false;
+        if let Some(shown) = after_pager(&text) {
+            is_pager = shown.trim().is_empty();
+            text = shown.to_owned().into();
+        }
+        Some(Line { number, text, has_line_break: break_length > 0, is_pager })
+    })
+}
+
+fn without_controls(text: Cow<'_, str>) -> Cow<'_, str> {
+    if !text.starts_with('\u{feff}') && !text.bytes().any(|byte| byte < b' ' && byte != b'\t') {
+        return text;
+    }
+    let mut shown = String::with_capacity(text.len());
+    // Telnet sends a NUL after a bare CR, and joined files keep their byte order marks.
+    let mut chars = text.trim_start_matches(['\0', '\u{feff}']).chars();
+    while let Some(c) = chars.next() {
+        match c {
+            '\x08' => _ = shown.pop(),
+            '\x1b' => match chars.next() {
+                Some('[') => _ = chars.find(|c| ('@'..='~').contains(c)),
+                Some(']') => {
+                    // A window title ends with BEL, or with ESC and a backslash.
+                    let end = chars.find(|c| matches!(c, '\x07' | '\x1b'));
+                    if end == Some('\x1b') {
+                        chars.next();
+                    }
+                }
+                Some('(' | ')') => _ = chars.next(),
+                _ => {}
+            },
+            '\x07' | '\x0c' | '\x0e' | '\x0f' | '\x1a' => {}
+            '\0' => shown.push(char::REPLACEMENT_CHARACTER),
+            _ => shown.push(c),
+        }
+    }
+    shown.into()
+}
+
+fn after_pager(text: &str) -> Option<&str> {
+    let text = text.trim_start();
+    let questions = ["--More--", "--more--", "-- More --", "<--- More --->"];
+    if let Some(rest) = questions.iter().find_map(|question| text.strip_prefix(question)) {
+        let percentage = rest.strip_prefix('(').and_then(|rest| rest.split_once("%)"));
+        return Some(percentage.map_or(rest, |(_, rest)| rest));
+    }
+    Some(text.strip_prefix("---(more")?.split_once(")---")?.1)
+}
+
+/// What was typed after a prompt such as `admin@branch1-cli(config)%`.
+pub fn after_prompt(text: &str) -> Option<&str> {
+    let (first, typed) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+    let is_prompt = first.contains('@') && first.ends_with(['>', '%', '#', '$']);
+    (is_prompt && !first.starts_with('#')).then(|| typed.trim_start())
+}

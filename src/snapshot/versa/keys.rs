@@ -1,0 +1,63 @@
+//! One side's identity and key.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use super::facts::{Auth, Value};
+use super::findings::{Findings, Setting};
+use crate::model::snapshot::{Identity, Psk};
+use crate::snapshot::yaml_form::key_file;
+
+pub fn identity(auth: &Auth, setting: Setting, findings: &mut Findings) -> Option<Identity> {
+    let value = findings.only(setting, &auth.id.0)?;
+    // Checked without its prefix too, which would hide a wildcard.
+    let plain: Identity = findings.parsed(setting, value)?;
+    // strongSwan guesses the type from the text, and needs telling where it would guess wrong.
+    let prefix = match (auth.id_type.texts().next(), plain.contains('@')) {
+        (Some("email"), false) => "email:",
+        (Some("fqdn"), has_at) if has_at || plain.parse::<IpAddr>().is_ok() => "fqdn:",
+        _ => return Some(plain),
+    };
+    findings.parsed(setting, &Value { text: format!("{prefix}{plain}"), line: value.line })
+}
+
+pub fn key(
+    auth: &Auth,
+    file: Option<&Path>,
+    setting: Setting,
+    findings: &mut Findings,
+) -> Option<Psk> {
+    if let Some(file) = file {
+        return key_file(file).map_or_else(|why| findings.refuse(why), Some);
+    }
+    if let Some(other) = auth.auth_type.0.iter().find(|value| value.text != "psk") {
+        let why = "auth-type is not psk, and certificates need a YAML snapshot";
+        return findings.unusable(setting, other, why);
+    }
+    let disguised = auth.key.0.iter().find_map(|value| Some((value, disguise(&value.text)?)));
+    if let Some((value, why)) = disguised {
+        return findings.unusable(setting, value, why);
+    }
+    let value = findings.only(setting, &auth.key.0)?;
+    Psk::new(value.text.clone().into())
+        .map_or_else(|why| findings.unusable(setting, value, why), Some)
+}
+
+/// Why this text only stands for a key.
+fn disguise(key: &str) -> Option<&'static str> {
+    let lower = key.to_ascii_lowercase();
+    let word = lower.trim_matches(|c: char| !c.is_alphanumeric());
+    let is_named = ["hidden", "masked", "redacted", "removed", "secret-data"].contains(&word);
+    let is_run_of = |mask: &[char]| key.len() >= 3 && lower.chars().all(|c| mask.contains(&c));
+    let scheme = key.strip_prefix('$').and_then(|rest| rest.split_once('$'));
+    if is_named || is_run_of(&['*', '•', '#', 'x']) || matches!(key, "*" | "/*" | "<secret>") {
+        Some("the key is masked")
+    } else if scheme.is_some_and(|(number, _)| number.parse::<u8>().is_ok()) {
+        Some("the key is encrypted")
+    } else if key.starts_with(['“', '„', '‘', '\'']) && key.ends_with(['”', '“', '’', '\''])
+    {
+        Some("the quotes around the key may or may not be part of it")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,49 @@
+//! A Versa-style configuration, in `set` form or brace form, as captured from a terminal.
+//!
+//! `capture` cleans lines, `words` splits them, `statements` gives both forms one shape, `facts`
+//! keeps the few values that matter, and `assemble` makes a snapshot of those and the flags.
+
+mod algorithms;
+mod assemble;
+mod capture;
+mod facts;
+mod findings;
+mod keys;
+mod statements;
+mod supplied;
+mod wans;
+mod words;
+
+use std::path::Path;
+
+use super::Imported;
+use crate::config::input::InvalidFile;
+use crate::model::name::SnapshotName;
+use findings::Findings;
+pub use statements::recognises;
+pub use supplied::Supplied;
+
+pub const MAX_BYTES: u64 = 64 << 20;
+
+pub fn parse(
+    path: &Path,
+    bytes: &[u8],
+    name: &SnapshotName,
+    supplied: &Supplied,
+) -> Result<Imported, InvalidFile> {
+    let mut findings = Findings::default();
+    let devices = statements::read(bytes, &mut findings)
+        .map_err(|flaw| InvalidFile::new(path, Some(flaw.line), flaw.problem))?;
+    match assemble::snapshot(&devices, name, supplied, &mut findings) {
+        Some(snapshot) if findings.problems.is_empty() => {
+            findings.warnings.extend(super::warnings(&snapshot));
+            Ok(Imported { snapshot, warnings: findings.warnings })
+        }
+        _ => Err(InvalidFile::new(path, None, findings.summary())),
+    }
+}
+
+#[cfg(test)]
+mod fuzz;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,155 @@
+//! Splits lines into words. Punctuation counts only at the edge of a word, so that a pattern such
+//! as `a{2};b"c` is one word even without quotes.
+
+/// Longer than any value that can be valid, so a word that is clipped here is refused if read.
+const MAX_WORD_BYTES: usize = 4200;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Set,
+    Braces,
+}
+
+pub enum Token {
+    Bare(String),
+    Quoted(String),
+    Open,
+    Close,
+    Semicolon,
+}
+
+/// What one line leaves open for the next, with the line that it began on.
+#[derive(Default)]
+pub enum Lexer {
+    #[default]
+    Between,
+    InString(usize, String),
+    InComment(usize),
+}
+
+/// A flaw in the capture itself, which no flag can make up for.
+pub struct Flaw {
+    pub line: usize,
+    pub problem: &'static str,
+}
+
+impl Lexer {
+    /// Takes one token from the front of `rest`, or uses up the line.
+    pub fn next(
+        &mut self,
+        rest: &mut &str,
+        line: usize,
+        form: Form,
+        starts_statement: bool,
+    ) -> Result<Option<Token>, Flaw> {
+        loop {
+            match self {
+                Self::InString(opened, text) => {
+                    if !read_string(rest, text, (*opened != line).then_some(*opened))? {
+                        return Ok(None);
+                    }
+                    let text = std::mem::take(text);
+                    *self = Self::Between;
+                    return Ok(Some(Token::Quoted(text)));
+                }
+                Self::InComment(_) => {
+                    let Some((_, after)) = rest.split_once("*/") else { return Ok(None) };
+                    (*rest, *self) = (after, Self::Between);
+                }
+                Self::Between => {
+                    *rest = rest.trim_start();
+                    if let Some(after) = rest.strip_prefix('"') {
+                        (*rest, *self) = (after, Self::InString(line, String::new()));
+                    } else if let Some(after) = rest.strip_prefix("/*").filter(|_| starts_statement)
+                    {
+                        (*rest, *self) = (after, Self::InComment(line));
+                    } else {
+                        return Ok(unquoted(rest, form, starts_statement));
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn unquoted(rest: &mut &str, form: Form, starts_statement: bool) -> Option<Token> {
+    let mut chars = rest.chars();
+    let first = chars.next()?;
+    let after_first = chars.as_str();
+    let stands_alone = chars.next().is_none_or(char::is_whitespace);
+    let punctuation = match first {
+        _ if form == Form::Set => None,
+        '{' if stands_alone || after_first.starts_with('}') => Some(Token::Open),
+        '}' if stands_alone || starts_statement => Some(Token::Close),
+        ';' if stands_alone || after_first.starts_with(['}', '#']) => Some(Token::Semicolon),
+        _ => None,
+    };
+    if punctuation.is_some() {
+        *rest = after_first;
+        return punctuation;
+    }
+    let whole = rest.split(char::is_whitespace).next()?;
+    let is_comment = match starts_statement {
+        true => whole.starts_with(['#', '!']) || whole.starts_with("//"),
+        false => matches!(whole, "#" | "##"),
+    };
+    if is_comment {
+        return None;
+    }
+    let ends_line = || rest[whole.len()..].trim_start().is_empty();
+    let word = match form {
+        Form::Set => None,
+        Form::Braces => (whole.trim_end_matches('}').strip_suffix(';'))
+            .or_else(|| whole.strip_suffix('{').filter(|_| ends_line())),
+    };
+    let word = word.filter(|word| !word.is_empty()).unwrap_or(whole);
+    *rest = &rest[word.len()..];
+    Some(Token::Bare(word[..word.floor_char_boundary(MAX_WORD_BYTES)].into()))
+}
+
+/// Returns whether the string ended on this line.
+fn read_string(
+    rest: &mut &str,
+    text: &mut String,
+    continued_from: Option<usize>,
+) -> Result<bool, Flaw> {
+    let mut chars = rest.chars();
+    let mut after_space = false;
+    let mut keep = |c| {
+        if text.len() < MAX_WORD_BYTES {
+            text.push(c);
+        }
+    };
+    while let Some(c) = chars.next() {
+        match (c, continued_from) {
+            ('\\', _) => match chars.next() {
+                Some('n') => keep('\n'),
+                Some('r') => keep('\r'),
+                Some('t') => keep('\t'),
+                Some(c @ ('"' | '\\')) => keep(c),
+                other => std::iter::once('\\').chain(other).for_each(&mut keep),
+            },
+            ('"', _) if ends_word(chars.as_str()) => {
+                *rest = chars.as_str();
+                return Ok(true);
+            }
+            // Another statement's string opens here, so a stray quote has swallowed statements.
+            ('"', Some(line)) if after_space => {
+                let problem = "the quote that opens on this line is not closed; close it";
+                return Err(Flaw { line, problem });
+            }
+            _ => keep(c),
+        }
+        after_space = c.is_whitespace();
+    }
+    keep('\n');
+    Ok(false)
+}
+
+fn ends_word(after: &str) -> bool {
+    let mut chars = after.strip_prefix(']').unwrap_or(after).chars();
+    match chars.next() {
+        Some(';') => chars.next().is_none_or(|c| c.is_whitespace() || matches!(c, '}' | '#')),
+        next => next.is_none_or(char::is_whitespace),
+    }
+}
