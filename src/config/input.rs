@@ -13,23 +13,11 @@ pub struct InvalidFile {
     path: PathBuf,
     line: Option<usize>,
     problem: String,
-    /// Shown one to a line.
-    details: Vec<String>,
 }
 
 impl InvalidFile {
     pub fn new(path: &Path, line: Option<usize>, problem: impl fmt::Display) -> Self {
-        Self { path: path.to_owned(), line, problem: format!("{problem:#}"), details: Vec::new() }
-    }
-
-    pub fn listing(path: &Path, problems: Vec<String>) -> Self {
-        match problems.as_slice() {
-            [only] => Self::new(path, None, only),
-            all => {
-                let heading = Self::new(path, None, format!("{} problems:", all.len()));
-                Self { details: problems, ..heading }
-            }
-        }
+        Self { path: path.to_owned(), line, problem: format!("{problem:#}") }
     }
 }
 
@@ -39,8 +27,7 @@ impl fmt::Display for InvalidFile {
         if let Some(line) = self.line {
             write!(out, ":{line}")?;
         }
-        write!(out, ": {}", printable(&self.problem))?;
-        self.details.iter().try_for_each(|detail| write!(out, "\n  {}", printable(detail)))
+        write!(out, ": {}", printable(&self.problem))
     }
 }
 

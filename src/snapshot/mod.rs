@@ -11,7 +11,7 @@ use std::path::Path;
 use crate::config::MAX_BYTES;
 use crate::config::input::{self, InvalidFile};
 use crate::model::name::SnapshotName;
-use crate::model::snapshot::Snapshot;
+use crate::model::snapshot::{Credential, Snapshot};
 pub use store::{Shelf, Store};
 pub use versa::Supplied;
 pub use view::View;
@@ -82,7 +82,16 @@ pub fn warnings(snapshot: &Snapshot) -> Vec<String> {
         let weak: Vec<_> = proposal.split('-').filter(|word| WEAK.contains(word)).collect();
         (!weak.is_empty()).then(|| format!("proposal {proposal} is weak: {}", weak.join(", ")))
     });
-    silent.chain(weak).collect()
+    silent.chain(weak).chain(pasted_key(snapshot)).collect()
+}
+
+/// A key is taken as it is, but one copied from a web page may not be what it looks like.
+fn pasted_key(snapshot: &Snapshot) -> Option<String> {
+    let Credential::Psk(own) = &snapshot.credential else { return None };
+    let remote = snapshot.controllers.iter().filter_map(|it| it.remote_psk.as_ref());
+    let mut keys = remote.chain([own]).filter_map(|key| str::from_utf8(key.reveal()).ok());
+    let unseen = keys.any(|key| key.contains(['\u{a0}', '\u{200b}', '\u{202f}', '\u{feff}']));
+    unseen.then(|| "a key holds a no-break or zero-width space; retype it if it was pasted".into())
 }
 
 #[cfg(test)]

@@ -1,5 +1,4 @@
 use super::*;
-use crate::model::snapshot::Credential;
 
 const SNAPSHOT: &str = "\
 branch: BRANCH1
@@ -38,6 +37,9 @@ fn each_mistake_gets_its_line_and_a_fix() {
         ("psk: 0x1e3", "psk: ''", 5, "the key is empty"),
         ("psk: 0x1e3", "psk: !abc", 5, "put it in quotes"),
         ("psk: 0x1e3", "psk: a\n  psk: b", 6, "duplicate key `psk`"),
+        ("branch:", "```yaml\nbranch:", 1, "Markdown fence"),
+        ("  psk:", "\tpsk:", 5, "with a tab"),
+        ("chassis_id: ", "chassis_id:\u{a0}", 2, "no-break space"),
         ("psk: 0x1e3", "pks: a", 5, "did you mean `psk`?"),
         ("psk: 0x1e3", "cert: a.pem", 3, "all of cert, key and ca"),
         ("psk: 0x1e3", "psk_file: /missing", 5, "/missing: cannot read"),
@@ -55,6 +57,13 @@ fn each_mistake_gets_its_line_and_a_fix() {
         let error = parse(&SNAPSHOT.replace(good, bad)).unwrap_err();
         assert!(error.starts_with(&format!("s.yaml:{line}:")) && error.contains(fix), "{error}");
     }
+}
+
+#[test]
+fn a_key_with_an_unseen_space_is_kept_with_a_warning() {
+    let snapshot = parse(&SNAPSHOT.replace("0x1e3", "a\u{a0}b")).unwrap();
+    assert_eq!(key_of(&snapshot), "a\u{a0}b".as_bytes());
+    assert!(warnings(&snapshot)[0].contains("no-break"));
 }
 
 #[test]

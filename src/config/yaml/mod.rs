@@ -1,6 +1,7 @@
 //! Strict YAML, with errors that give the line and a fix.
 
 mod explain;
+mod pasted;
 mod walk;
 
 use std::fmt;
@@ -26,6 +27,9 @@ pub fn parse<Raw: DeserializeOwned, Valid>(
     let raw = walk::check_shape(text).and_then(|()| serde_yaml::from_str(text));
     let raw = raw.map_err(|error| {
         let line = error.location().map(|location| location.line());
+        if let Some((line, problem)) = line.and_then(|line| pasted::cause(text, line)) {
+            return InvalidFile::new(path, Some(line), problem);
+        }
         InvalidFile::new(path, line, explain::reworded(&error.to_string()))
     })?;
     validate(raw).map_err(|mistake| {

@@ -1,0 +1,21 @@
+//! What pasting leaves in a file: hard to see, and reported by the parser as something else.
+
+/// The first such line up to the one where parsing failed, and its fix.
+pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {
+    let blamed = |line: &str, number| {
+        let indent = &line[..line.len() - line.trim_start().len()];
+        let key_end = line.split_once(':').filter(|(key, _)| !key.contains('#'));
+        if line.starts_with("```") {
+            Some("this is a Markdown fence; remove it, and the one that closes it")
+        } else if indent.contains('\t') && number == failed_at {
+            // Elsewhere a tab may be part of a script.
+            Some("the line is indented with a tab; indent with spaces")
+        } else if indent.contains('\u{a0}') || key_end?.1.starts_with('\u{a0}') {
+            Some("the line holds a no-break space (U+00A0); type a plain space in its place")
+        } else {
+            None
+        }
+    };
+    let mut lines = text.lines().zip(1..=failed_at);
+    lines.find_map(|(line, number)| Some((number, blamed(line, number)?)))
+}
