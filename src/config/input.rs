@@ -91,9 +91,9 @@ pub fn as_utf8(mut bytes: Vec<u8>) -> Result<Vec<u8>, &'static str> {
         }
     };
     let (pairs, rest) = bytes.as_chunks();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    match String::from_utf16(&units) {
-        Ok(text) if rest.is_empty() => Ok(text.trim_start_matches('\u{feff}').into()),
+    let chars = char::decode_utf16(pairs.iter().copied().map(unit));
+    match chars.skip_while(|c| *c == Ok('\u{feff}')).collect::<Result<String, _>>() {
+        Ok(text) if rest.is_empty() => Ok(text.into()),
         _ => Err("the text is damaged UTF-16; save the file as UTF-8"),
     }
 }

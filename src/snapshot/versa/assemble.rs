@@ -94,7 +94,7 @@ fn check_management(supplied: &Supplied, findings: &mut Findings) {
 }
 
 fn device<'a>(
-    Devices(devices): &'a Devices,
+    Devices { by_name: devices, .. }: &'a Devices,
     supplied: &Supplied,
     findings: &mut Findings,
 ) -> Option<&'a Device> {

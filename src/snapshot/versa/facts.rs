@@ -7,9 +7,13 @@ use crate::snapshot::yaml_form::MAX_ENTRIES;
 /// One more than a snapshot may list, so that too many are noticed.
 const MAX_VALUES: usize = MAX_ENTRIES + 1;
 
-/// By name. Statements with no `devices device NAME config` prefix are under the empty one.
 #[derive(Default)]
-pub struct Devices(pub BTreeMap<String, Device>);
+pub struct Devices {
+    /// Statements with no `devices device NAME config` prefix are under the empty name.
+    pub by_name: BTreeMap<String, Device>,
+    /// How many named things are held, of all kinds.
+    pub entries: usize,
+}
 
 #[derive(Default)]
 pub struct Device {
@@ -144,8 +148,17 @@ impl Devices {
             all => ("", all),
         };
         let mut cursor = Cursor { rest: &[], line, taken: Taken::Nothing };
-        route(words, || self.0.entry(name.into()).or_default(), &mut cursor);
+        let entries = |all: &BTreeMap<String, Device>| all.get(name).map_or(0, Device::entries);
+        let before = entries(&self.by_name);
+        route(words, || self.by_name.entry(name.into()).or_default(), &mut cursor);
+        self.entries += entries(&self.by_name) - before;
         cursor.taken
+    }
+}
+
+impl Device {
+    fn entries(&self) -> usize {
+        1 + self.chassis_ids.len() + self.profiles.len() + self.units.len() + self.instances.len()
     }
 }
 

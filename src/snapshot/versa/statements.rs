@@ -9,6 +9,8 @@ use super::words::{Flaw, Form, Lexer, Token};
 const MAX_DEPTH: usize = 64;
 /// Bounds the work per statement. Only long lists go beyond it, and lose their tails.
 const MAX_WORDS: usize = 256;
+/// Bounds memory: each entry costs far more than the line that names it.
+const MAX_ENTRIES: usize = 20_000;
 
 /// Tells a vendor configuration from YAML by the first line that only one of them could hold.
 pub fn recognises(bytes: &[u8]) -> bool {
@@ -107,6 +109,11 @@ impl Reader {
         };
         while let Some(token) = self.lexer.next(&mut rest, number, form, !self.has_words)? {
             self.token(token, number)?;
+            if self.devices.entries > MAX_ENTRIES {
+                let problem = "the file exceeds the limit of 20000 profiles, units and instances; \
+                               capture one device";
+                return Err(Flaw { line: number, problem });
+            }
         }
         if self.in_list || !matches!(self.lexer, Lexer::Between) {
             self.unfinished = Some(form);

@@ -110,6 +110,7 @@ fn a_capture_that_is_not_whole_is_refused() {
         (BRACES.replace("SN-0042", "SN-\n0042"), "lacks its `;`"),
         (SET.replace("vlan-id 111", "description \"a"), "is not closed"),
         ("a {\n".repeat(65), "limit of 64"),
+        ((0..20_001).map(|n| format!("{PROFILE}{n}\n")).collect(), "limit of 20000"),
     ] {
         let error = snapshot(capture).unwrap_err();
         assert!(error.contains(cause), "{cause}: {error}");
