@@ -140,7 +140,9 @@ impl Context {
         self.require_addresses(address, ends).await?;
         self.shared.tell(Event::Tunnel(id, TunnelEvent::Up(address))).await;
 
+        let mut uplink = None;
         loop {
+            self.restore_path(route, ends, &mut uplink).await;
             tokio::select! {
                 biased;
                 exit = charon.child.wait() => return Err(of_charon(anyhow::anyhow!("charon ended: {exit}"))),
@@ -148,11 +150,12 @@ impl Context {
                 _ = changes.changed() => {}
                 () = tokio::time::sleep(CHECK_EVERY) => {}
             }
-            self.require_addresses(address, ends).await?;
             let sa = watch.tunnel().await.map_err(of_charon)?.filter(|sa| sa.virtual_ip == address);
             let sa = sa.ok_or_else(|| {
                 Step::Tunnel.blocked("the controller closed the tunnel, or fell silent")
             })?;
+            // Second, since charon removes the management IP with a tunnel that it has lost.
+            self.require_addresses(address, ends).await?;
             if charon.record.esp == EspIn::Kernel && xfrm::is_flushed(REQID) {
                 return Err(Step::Tunnel.blocked("the tunnel's keys were removed from the kernel"));
             }

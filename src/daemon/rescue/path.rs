@@ -51,6 +51,24 @@ impl Context {
         Err(no_way(problem))
     }
 
+    /// The kernel drops a link's routes when the link goes down, however briefly. `uplink` is the
+    /// one last seen under the tunnel, and stands in while the WAN is being repaired.
+    pub(super) async fn restore_path(
+        &self,
+        route: &Route,
+        ends: Ends,
+        uplink: &mut Option<Uplink>,
+    ) {
+        let Some(wan) = &route.wan else { return };
+        let present = self.wans.uplinks(wan, Instant::now()).await.unwrap_or_default();
+        let carries = |it: &Uplink| it.source() == ends.local && it.reaches(ends.remote);
+        *uplink = present.into_iter().find(carries).or(uplink.take());
+        if let Some(uplink) = uplink {
+            // This fails while the link is down, whose return is another change.
+            let _ = self.wans.pin(uplink, ends.remote).await;
+        }
+    }
+
     /// With no DNS server known, the gateway is the best guess.
     async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Server> {
         let mut servers: Vec<Server> = Vec::new();
