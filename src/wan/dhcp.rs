@@ -35,6 +35,7 @@ pub fn find_client() -> Result<Command> {
 
 pub(super) struct Client {
     pub link: Link,
+    pub has_been_bound: bool,
     lines: Split<BufReader<pipe::Receiver>>,
 }
 
@@ -54,7 +55,10 @@ impl Client {
         launch.set(HOOK_VARIABLE, "1").output = Some(Arc::new(File::from(writing)));
         let lines = BufReader::new(pipe::Receiver::from_owned_fd(reading)?).split(b'\n');
         let (child, _) = launch.spawn(reaper, &command)?;
-        Ok((Self { link: link.clone(), lines }, child.identity().context("cannot read /proc")?))
+        Ok((
+            Self { link: link.clone(), has_been_bound: false, lines },
+            child.identity().context("cannot read /proc")?,
+        ))
     }
 
     /// The next lease, or `None` when there is none any more. Safe to cancel.
@@ -62,7 +66,11 @@ impl Client {
         let mut last_words = Vec::new();
         while let Some(line) = self.lines.next_segment().await? {
             match line.strip_prefix(LEASE_PREFIX.as_bytes()) {
-                Some(lease) => return Ok(serde_json::from_slice(lease)?),
+                Some(lease) => {
+                    let lease: Option<Lease> = serde_json::from_slice(lease)?;
+                    self.has_been_bound |= lease.is_some();
+                    return Ok(lease);
+                }
                 None => last_words = line,
             }
         }

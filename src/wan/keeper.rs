@@ -72,7 +72,7 @@ impl Keeper {
             wake: Notify::new(),
             task: Cell::new(None),
         });
-        let work = Work { network, keeper: keeper.clone(), client: None, lease: None };
+        let work = Work { network, keeper: keeper.clone(), client: None, lease: None, held: None };
         keeper.task.set(Some(tokio::task::spawn_local(work.run(on_ready))));
         keeper
     }
@@ -106,6 +106,8 @@ struct Work {
     keeper: Rc<Keeper>,
     client: Option<Client>,
     lease: Option<Lease>,
+    /// The address of the last lease, which an earlier vsup may have taken.
+    held: Option<IpAddr>,
 }
 
 impl Work {
@@ -254,17 +256,24 @@ impl Work {
         let on_link =
             |it: &Change| matches!(it, Change::DhcpClient { link: name, .. } if *name == link.name);
         self.client = None;
+        if self.network.ledger.changes().iter().any(on_link) {
+            self.held = self.held.or(self.own_addresses(link).into_iter().rfind(IpAddr::is_ipv4));
+        }
         self.network.undo(on_link).await;
-        let wish = self.own_addresses(link).into_iter().find(IpAddr::is_ipv4);
-        let (client, process) = Client::spawn(&self.network.reaper, link, wish)?;
+        let (client, process) = Client::spawn(&self.network.reaper, link, self.held)?;
         self.network.ledger.record(Change::DhcpClient { link: link.name.clone(), process });
         self.client = Some(client);
         Ok(())
     }
 
     async fn take_lease(&mut self, lease: Option<Lease>) {
+        // Every client starts by reporting no lease. A tunnel may be running on the old one.
+        if lease.is_none() && !self.client.as_ref().is_some_and(|client| client.has_been_bound) {
+            return;
+        }
         let kept = lease.as_ref().map(|lease| lease.network.addr());
-        let before = std::mem::replace(&mut self.lease, lease).map(|lease| lease.network.addr());
+        let before = std::mem::replace(&mut self.held, kept);
+        self.lease = lease;
         if let (Some(client), Some(old)) = (&self.client, before.filter(|old| Some(*old) != kept)) {
             let lapsed = Change::Address { link: client.link.name.clone(), address: old };
             self.network.undo(|change| *change == lapsed).await;
