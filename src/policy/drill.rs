@@ -36,10 +36,11 @@ impl Drills {
         self.running.is_some()
     }
 
-    pub fn start(&mut self, now: Moment, attempts: &mut Attempts) {
+    pub fn start(&mut self, now: Moment, attempts: &mut Attempts, alarms: &mut Alarms) {
         if !self.is_running() {
             self.running = Some(Running::Connecting);
             attempts.restart_round(now);
+            alarms.retry_now();
         }
     }
 

@@ -202,6 +202,14 @@ impl Alarms {
         }
     }
 
+    /// Ends the backoff towards the connected controller, and forgets its last error.
+    pub fn retry_now(&mut self) {
+        let connected = self.connection.as_ref();
+        if let Some(owed) = connected.and_then(|it| self.controllers.get_mut(&it.controller)) {
+            owed.queue.forget_setback();
+        }
+    }
+
     /// Whether earlier events are still on their way to `to`, or why they do not get there.
     pub fn obstacle(&self, to: &Destination) -> Result<bool, String> {
         let queue = match to {

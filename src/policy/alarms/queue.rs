@@ -63,6 +63,10 @@ impl Queue {
         (self.setback, self.repeat_at) = (None, Moment::default());
     }
 
+    pub fn forget_setback(&mut self) {
+        self.setback = None;
+    }
+
     /// Queues `active` again about once a minute, and says when it did.
     pub fn repeat<'a>(
         &mut self,

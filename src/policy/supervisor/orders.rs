@@ -39,7 +39,9 @@ impl Supervisor {
             Order::Drill if maintenance.is_on() => {
                 return Err("the branch is in maintenance; `vsup status` shows the tunnel".into());
             }
-            Order::Drill => self.memory.drills.start(pass.now, &mut self.attempts),
+            Order::Drill => {
+                self.memory.drills.start(pass.now, &mut self.attempts, &mut self.memory.alarms)
+            }
         }
         Ok(())
     }

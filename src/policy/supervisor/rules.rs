@@ -107,7 +107,7 @@ impl Supervisor {
             return drills.abandon(pass, "the branch entered maintenance");
         }
         if drills.is_due(pass, self.settings.drill_every) {
-            drills.start(pass.now, &mut self.attempts);
+            drills.start(pass.now, &mut self.attempts, &mut self.memory.alarms);
         }
         let missing = self.equipment.missing.as_ref();
         drills.settle(pass, &self.attempts, &mut self.memory.alarms, missing);
