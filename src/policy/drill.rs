@@ -14,6 +14,9 @@ use crate::model::route::{Blocker, Step};
 use crate::model::status::DrillReport;
 use crate::model::time::Moment;
 
+/// A sound link can take longer than one round to negotiate and get its lease.
+const WAN_PATIENCE: Duration = Duration::from_secs(15);
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Drills {
@@ -26,7 +29,7 @@ pub struct Drills {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Running {
-    Connecting,
+    Connecting { since: Moment },
     Sending { id: String },
     Answered(Option<Blocker>),
 }
@@ -38,7 +41,7 @@ impl Drills {
 
     pub fn start(&mut self, now: Moment, attempts: &mut Attempts, alarms: &mut Alarms) {
         if !self.is_running() {
-            self.running = Some(Running::Connecting);
+            self.running = Some(Running::Connecting { since: now });
             attempts.restart_round(now);
             alarms.retry_now();
         }
@@ -89,12 +92,19 @@ impl Drills {
         let alarm_tested = tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some());
         let failure = match (running, tunnel) {
             (Running::Answered(failure), _) => failure.clone(),
-            (Running::Connecting, None) => match missing.cloned().or(attempts.round_failure()) {
-                Some(blocker) => Some(blocker),
-                None => return,
-            },
-            (Running::Connecting, Some(_)) if !alarm_tested => None,
-            (Running::Connecting, Some(tunnel)) => {
+            (Running::Connecting { since }, None) => {
+                match missing.cloned().or(attempts.round_failure()) {
+                    Some(blocker)
+                        if blocker.step == Step::Wan && !pass.reached(*since + WAN_PATIENCE) =>
+                    {
+                        return;
+                    }
+                    Some(blocker) => Some(blocker),
+                    None => return,
+                }
+            }
+            (Running::Connecting { .. }, Some(_)) if !alarm_tested => None,
+            (Running::Connecting { .. }, Some(tunnel)) => {
                 let to = Destination::Controller(tunnel.route.controller.key());
                 // The controller sees events in order, so what it is owed goes first.
                 match alarms.obstacle(&to) {
