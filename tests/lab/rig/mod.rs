@@ -2,8 +2,10 @@
 
 mod branch;
 mod host;
+mod internet;
 mod isolation;
 mod login;
+mod orders;
 mod responder;
 mod sink;
 
@@ -13,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use branch::{Branch, Status};
 pub use host::{Host, Process, Ran, finish, sh};
+pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::lab;
 pub use login::Login;
 pub use responder::{KEY, Responder, SNAPSHOT};

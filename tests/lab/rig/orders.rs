@@ -1,0 +1,24 @@
+//! Short ways in and out of maintenance, for stories that are about the tunnel.
+
+use super::Branch;
+
+impl Branch {
+    #[track_caller]
+    pub fn in_maintenance(snapshot: &str) -> Self {
+        let branch = Self::with_snapshot(Self::APP, snapshot);
+        branch.running("app");
+        branch.vsup("maintenance enter").succeeded();
+        branch
+    }
+
+    #[track_caller]
+    pub fn leave_maintenance(&self) {
+        self.vsup("maintenance leave").succeeded();
+        self.recovered();
+    }
+
+    #[track_caller]
+    pub fn charon_pid(&self) -> i32 {
+        self.json("tunnel")["charon_pid"].as_i64().unwrap() as i32
+    }
+}
