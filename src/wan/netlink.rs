@@ -1,9 +1,10 @@
 //! The few routing requests that vsup makes of the kernel.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::TryStreamExt;
+use futures_util::{TryStream, TryStreamExt};
 use ipnet::IpNet;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{
@@ -17,6 +18,10 @@ use rtnetlink::packet_route::route::{
 };
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
 use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVlan, RouteMessageBuilder};
+use tokio::sync::Mutex;
+
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+const BUSY_RETRIES: usize = 500;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
@@ -53,18 +58,22 @@ pub struct DefaultRoute {
     pub gateway: Option<IpAddr>,
 }
 
-pub struct Netlink(Handle);
+pub struct Netlink {
+    handle: Handle,
+    /// The kernel refuses a second listing on a socket until the first has been read.
+    listing: Mutex<()>,
+}
 
 impl Netlink {
     pub fn open() -> Result<Self> {
         let (connection, handle, _) = rtnetlink::new_connection().context("cannot open netlink")?;
         tokio::spawn(connection);
-        Ok(Self(handle))
+        Ok(Self { handle, listing: Mutex::default() })
     }
 
     pub async fn links(&self) -> Result<Vec<Link>> {
-        let links = self.0.link().get().execute().map_ok(|message| Link::from(&message));
-        links.try_collect().await.context("cannot list links")
+        let links = || self.handle.link().get().execute().map_ok(|message| Link::from(&message));
+        self.list(links).await.context("cannot list links")
     }
 
     pub async fn addresses(&self) -> Result<Vec<Address>> {
@@ -80,18 +89,18 @@ impl Netlink {
     pub async fn set_up(&self, link: &Link, up: bool) -> Result<()> {
         let message = LinkUnspec::new_with_index(link.index);
         let message = if up { message.up() } else { message.down() };
-        let set = self.0.link().set(message.build()).execute().await;
+        let set = self.handle.link().set(message.build()).execute().await;
         set.with_context(|| format!("cannot set {} {}", link.name, if up { "up" } else { "down" }))
     }
 
     pub async fn add_vlan(&self, name: &str, parent: &Link, vlan: u16) -> Result<()> {
         let message = LinkVlan::new(name, parent.index, vlan).up().build();
-        let added = self.0.link().add(message).execute().await;
+        let added = self.handle.link().add(message).execute().await;
         added.with_context(|| format!("cannot add VLAN {vlan} to {}", parent.name))
     }
 
     pub async fn delete_link(&self, link: &Link) -> Result<()> {
-        let deleted = self.0.link().del(link.index).execute().await;
+        let deleted = self.handle.link().del(link.index).execute().await;
         deleted.with_context(|| format!("cannot delete {}", link.name))
     }
 
@@ -99,7 +108,7 @@ impl Netlink {
     /// service free to add the same IPv4 address with its real prefix.
     pub async fn add_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         let mut request =
-            self.0.address().add(link.index, address, IpNet::from(address).prefix_len());
+            self.handle.address().add(link.index, address, IpNet::from(address).prefix_len());
         let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
         if address.is_ipv6() {
             request.message_mut().attributes.push(AddressAttribute::Flags(flags));
@@ -111,7 +120,7 @@ impl Netlink {
         for message in self.address_messages().await? {
             let found = Address::from_message(&message);
             if found.is_some_and(|it| it.link == link.index && it.network == IpNet::from(address)) {
-                let deleted = self.0.address().del(message).execute().await;
+                let deleted = self.handle.address().del(message).execute().await;
                 deleted.with_context(|| format!("cannot remove {address} from {}", link.name))?;
             }
         }
@@ -133,7 +142,7 @@ impl Netlink {
             Some(gateway) => route.gateway(gateway)?.onlink(),
             None => route.scope(RouteScope::Link),
         };
-        let added = self.0.route().add(route.build()).replace().execute().await;
+        let added = self.handle.route().add(route.build()).replace().execute().await;
         added.with_context(|| format!("cannot add a route to {target}"))
     }
 
@@ -142,11 +151,11 @@ impl Netlink {
         let route = RouteMessageBuilder::<IpAddr>::new().table_id(table.id);
         let mut route = route.kind(RouteType::Unreachable).build();
         route.header.address_family = family_of(like);
-        self.0.route().add(route).replace().execute().await.context("cannot add a route")
+        self.handle.route().add(route).replace().execute().await.context("cannot add a route")
     }
 
     pub async fn add_rule(&self, table: Table, source: IpAddr) -> Result<()> {
-        let rule = self.0.rule().add().table_id(table.id).priority(table.priority);
+        let rule = self.handle.rule().add().table_id(table.id).priority(table.priority);
         let mut rule = rule.action(RuleAction::ToTable);
         let message = rule.message_mut();
         message.header.family = family_of(source);
@@ -165,35 +174,54 @@ impl Netlink {
         let ours = |id: u32| tables.iter().any(|table| table.id == id);
         for version in [IpVersion::V4, IpVersion::V6] {
             // A kernel without IPv6 refuses to list its rules.
-            let rules: Vec<_> =
-                self.0.rule().get(version).execute().try_collect().await.unwrap_or_default();
+            let rules: Vec<_> = self
+                .list(|| self.handle.rule().get(version.clone()).execute())
+                .await
+                .unwrap_or_default();
             for rule in rules {
                 if rule
                     .attributes
                     .iter()
                     .any(|it| matches!(it, RuleAttribute::Table(id) if ours(*id)))
                 {
-                    self.0.rule().del(rule).execute().await.context("cannot remove a rule")?;
+                    self.handle.rule().del(rule).execute().await.context("cannot remove a rule")?;
                 }
             }
         }
         for mut route in self.routes(|route| ours(table_of(route))).await? {
             // The kernel reports state in these flags, and refuses it in a request.
             route.header.flags = Default::default();
-            self.0.route().del(route).execute().await.context("cannot remove a route")?;
+            self.handle.route().del(route).execute().await.context("cannot remove a route")?;
         }
         Ok(())
     }
 
     async fn address_messages(&self) -> Result<Vec<AddressMessage>> {
-        self.0.address().get().execute().try_collect().await.context("cannot list addresses")
+        self.list(|| self.handle.address().get().execute()).await.context("cannot list addresses")
     }
 
     /// Filters while it reads, since a router's tables can be huge.
     async fn routes(&self, wanted: impl Fn(&RouteMessage) -> bool) -> Result<Vec<RouteMessage>> {
-        let all = self.0.route().get(RouteMessage::default()).execute();
-        let found = all.try_filter(|route| std::future::ready(wanted(route)));
-        found.try_collect().await.context("cannot list routes")
+        let all = || self.handle.route().get(RouteMessage::default()).execute();
+        let found = || all().try_filter(|route| std::future::ready(wanted(route)));
+        self.list(found).await.context("cannot list routes")
+    }
+
+    async fn list<Items: TryStream<Error = rtnetlink::Error>>(
+        &self,
+        request: impl Fn() -> Items,
+    ) -> Result<Vec<Items::Ok>, rtnetlink::Error> {
+        let _alone = self.listing.lock().await;
+        // A listing whose caller was cancelled may still be under way.
+        for _ in 0..BUSY_RETRIES {
+            match request().try_collect().await {
+                Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::EBUSY => {
+                    tokio::time::sleep(BUSY_PAUSE).await;
+                }
+                listed => return listed,
+            }
+        }
+        request().try_collect().await
     }
 }
 
