@@ -5,6 +5,7 @@
 // entry
 mod cli;
 // wiring
+mod controller;
 mod daemon;
 // effects
 mod alarm;

@@ -1,33 +1,98 @@
 //! Delivers one alarm event to one consumer.
 
+mod alertmanager;
+pub mod log_line;
+mod syslog;
+mod webhook;
+
 use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use reqwest::{RequestBuilder, StatusCode};
+use reqwest::{Client, RequestBuilder, StatusCode};
+use tokio::sync::OnceCell;
 
+use crate::config::consumers::{Consumer, Http, Target};
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::endpoint::HttpUrl;
 use crate::net::http;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Bound to the management IP, from which routes lead only into the tunnel.
 pub async fn to_controller(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> Delivery {
     let options = http::Options { source: Some(management_ip), ca: None };
-    in_time(async { post(request(url, options).await?, serde_json::to_vec(event)?).await }).await
+    in_time(async {
+        post(
+            http::client(url, options).await?.post(url.reveal().clone()),
+            serde_json::to_vec(event)?,
+        )
+        .await
+    })
+    .await
+}
+
+/// One entry under `alarms`.
+pub struct Courier {
+    pub consumer: Consumer,
+    /// Kept, since loading authorities is slow.
+    client: OnceCell<Client>,
+}
+
+impl Courier {
+    pub fn new(consumer: Consumer) -> Self {
+        Self { consumer, client: OnceCell::new() }
+    }
+
+    pub async fn deliver(&self, event: &AlarmEvent) -> Delivery {
+        let labels = &self.consumer.labels;
+        in_time(async {
+            match &self.consumer.target {
+                Target::Webhook { http, signing_key } => {
+                    let request = self.client(http).await?.post(http.url.reveal().clone());
+                    webhook::send(with_headers(request, http), signing_key.as_ref(), labels, event)
+                        .await
+                }
+                Target::Alertmanager(http) => {
+                    alertmanager::send(self.client(http).await?, http, labels, event).await
+                }
+                Target::Syslog(server) => {
+                    syslog::send(server, labels, event).await.map(|()| Delivery::Accepted)
+                }
+            }
+        })
+        .await
+    }
+
+    async fn client(&self, target: &Http) -> Result<&Client> {
+        let options =
+            http::Options { source: None, ca: target.ca.as_ref().map(|ca| ca.to_path_buf()) };
+        self.client.get_or_try_init(|| http::client(&target.url, options)).await
+    }
+}
+
+/// What would keep every delivery to this consumer from working.
+pub fn unusable(consumer: &Consumer) -> Option<String> {
+    let (Target::Webhook { http, .. } | Target::Alertmanager(http)) = &consumer.target else {
+        return None;
+    };
+    let problem = http::authorities(http.ca.as_ref()?).err()?;
+    Some(format!("{}: {problem:#}", consumer.label))
 }
 
 async fn in_time(sending: impl Future<Output = Result<Delivery>>) -> Delivery {
-    match tokio::time::timeout(PATIENCE, sending).await {
+    match tokio::time::timeout(PATIENCE, Box::pin(sending)).await {
         Ok(Ok(delivery)) => delivery,
         Ok(Err(error)) => Delivery::Failed(format!("{error:#}")),
         Err(_) => Delivery::Failed(format!("no answer within {} s", PATIENCE.as_secs())),
     }
 }
 
-async fn request(url: &HttpUrl, options: http::Options) -> Result<RequestBuilder> {
-    Ok(http::client(url, options).await?.post(url.reveal().clone()))
+fn with_headers(request: RequestBuilder, target: &Http) -> RequestBuilder {
+    target
+        .headers
+        .iter()
+        .fold(request, |request, (name, value)| request.header(&**name, value.reveal()))
 }
 
 async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<Delivery> {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::model::name::{ServiceName, SnapshotName};
+use crate::model::alarm::Alarm;
+use crate::model::name::{Label, ServiceName, SnapshotName};
 use crate::model::time::{Period, Span};
 
 pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
@@ -67,6 +68,9 @@ pub enum Command {
     Maintenance(MaintenanceCommand),
     /// Prove the rescue path, without touching any service
     Drill,
+    /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
+    #[command(subcommand)]
+    Controller(ControllerCommand),
 }
 
 #[derive(Args)]
@@ -152,4 +156,58 @@ pub enum MaintenanceCommand {
     },
     /// End the hold
     Release,
+}
+
+#[derive(Subcommand)]
+pub enum ControllerCommand {
+    /// Run the controller in the foreground; SIGHUP reloads, and keeps the tunnels
+    Run,
+    /// Give a branch its key and management IP, and print its snapshot; safe to repeat
+    Enroll(Enroll),
+    /// Withdraw a branch's key, and end its tunnel
+    Revoke {
+        /// The branch
+        branch: String,
+    },
+    /// List the branches, those in maintenance first
+    Branches,
+    /// Clear the alarms of a branch that will not clear them itself
+    Clear {
+        /// The branch
+        branch: String,
+        /// One alarm; all by default
+        alarm: Option<Alarm>,
+    },
+    /// Write out the enrolment, keys included, for a peer to import
+    Export {
+        /// Where to; standard output by default
+        file: Option<PathBuf>,
+    },
+    /// Take on a peer's branches and revocations
+    Import {
+        /// An export, or - for standard input
+        file: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Enroll {
+    /// The branch's name
+    #[arg(required_unless_present = "csv", conflicts_with_all = ["csv", "out", "dry_run"])]
+    pub branch: Option<Label>,
+    /// The appliance's serial number; needed the first time
+    #[arg(long, value_name = "ID", conflicts_with = "csv")]
+    pub chassis_id: Option<Label>,
+    /// Let it relay the alarms of its own branches
+    #[arg(long, conflicts_with = "csv")]
+    pub hub: bool,
+    /// Enrol every row of a spreadsheet with the columns branch and chassis_id
+    #[arg(long, value_name = "FILE")]
+    pub csv: Option<PathBuf>,
+    /// Where to write each row's snapshot
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["branch", "dry_run"])]
+    pub out: Option<PathBuf>,
+    /// Check the spreadsheet, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
 }

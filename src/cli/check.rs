@@ -4,7 +4,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{Session, out};
+use crate::alarm;
 use crate::config::Config;
+use crate::config::controller::ControllerConfig;
 use crate::config::input::InvalidFile;
 use crate::config::service::Service;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
@@ -20,7 +22,8 @@ const SSH_SERVERS: [&str; 3] = ["sshd", "dropbear", "tinysshd"];
 struct Report {
     valid: bool,
     error: Option<String>,
-    services: usize,
+    /// Null for a controller.
+    services: Option<usize>,
     snapshots: Vec<String>,
     warnings: Vec<String>,
 }
@@ -29,21 +32,37 @@ pub fn run(session: &Session) -> Result<()> {
     let report = examine(session).inspect_err(|error| {
         let (error, none) = (Some(format!("{error:#}")), Vec::new);
         let report =
-            Report { valid: false, error, services: 0, snapshots: none(), warnings: none() };
+            Report { valid: false, error, services: None, snapshots: none(), warnings: none() };
         let _ = session.report(&report, |_| String::new());
     })?;
     if !session.json {
         out::warnings(&report.warnings);
     }
     session.report(&report, |report| {
+        let Some(services) = report.services else {
+            return format!("{} is valid, for a controller", session.config.display());
+        };
         let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let (services, snapshots) =
-            (count(report.services, "service"), count(report.snapshots.len(), "snapshot"));
+            (count(services, "service"), count(report.snapshots.len(), "snapshot"));
         format!("{} is valid: {services}, {snapshots}", session.config.display())
     })
 }
 
 fn examine(session: &Session) -> Result<Report> {
+    if ControllerConfig::is_meant(&session.config) {
+        let config = ControllerConfig::load(&session.config)?;
+        let mut warnings: Vec<_> = config.alarms.iter().filter_map(alarm::unusable).collect();
+        warnings.extend(charon::find(&config.tunnel).err().map(|error| format!("{error:#}")));
+        warnings.extend(crate::controller::check(&config)?);
+        return Ok(Report {
+            valid: true,
+            error: None,
+            services: None,
+            snapshots: Vec::new(),
+            warnings,
+        });
+    }
     let config = Config::load(&session.config)?;
     let shelf = Store::new(&config.dirs.state).load()?;
     if let Some((name, why)) = shelf.damaged.first() {
@@ -60,10 +79,17 @@ fn examine(session: &Session) -> Result<Report> {
         warnings.extend(found.map(|warning| format!("snapshot {name}: {warning}")));
     }
     warnings.extend(charon::find(&config.tunnel).err().map(|error| format!("{error:#}")));
+    warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
     warnings.extend(no_ssh(&config));
     warnings.extend(clock::doubt());
     let snapshots = shelf.usable.iter().map(|(name, _)| name.to_string()).collect();
-    Ok(Report { valid: true, error: None, services: config.services.len(), snapshots, warnings })
+    Ok(Report {
+        valid: true,
+        error: None,
+        services: Some(config.services.len()),
+        snapshots,
+        warnings,
+    })
 }
 
 fn unstartable(service: &Service) -> Option<String> {

@@ -2,6 +2,7 @@
 
 mod args;
 mod check;
+mod controller;
 mod logs;
 mod orders;
 mod out;
@@ -85,6 +86,7 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         Command::Events(tail) => logs::events(session, &tail)?,
         Command::Tunnel => orders::tunnel(session)?,
         Command::Maintenance(command) => orders::maintenance(session, command)?,
+        Command::Controller(command) => controller::run(session, command)?,
         Command::Drill => return orders::drill(session),
     }
     Ok(Exit::Success)

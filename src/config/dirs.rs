@@ -21,6 +21,10 @@ impl Dirs {
         Self::named("vsup")
     }
 
+    pub fn controller() -> Self {
+        Self::named("vsup-controller")
+    }
+
     fn named(name: &str) -> Self {
         Self {
             state: Path::new("/var/lib").join(name),

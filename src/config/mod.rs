@@ -1,6 +1,8 @@
 //! The files that people write, read into validated types.
 
 pub mod command;
+pub mod consumers;
+pub mod controller;
 pub mod dirs;
 mod graph;
 pub mod input;
@@ -18,6 +20,7 @@ use serde::Deserialize;
 
 use crate::model::name::ServiceName;
 use crate::model::time::{Period, Span};
+use consumers::{Consumer, ConsumerFile};
 use dirs::{AbsolutePath, Dirs};
 use input::InvalidFile;
 use probe::{Check, ProbeFile};
@@ -33,6 +36,7 @@ pub struct Config {
     pub dirs: Dirs,
     pub maintenance: Maintenance,
     pub tunnel: Tunnel,
+    pub alarms: Vec<Consumer>,
     /// Each after the services that it needs.
     pub services: Vec<Arc<Service>>,
 }
@@ -94,6 +98,7 @@ impl Config {
             dirs,
             maintenance: Maintenance::default(),
             tunnel: Tunnel::default(),
+            alarms: Vec::new(),
             services: Vec::new(),
         }
     }
@@ -111,6 +116,8 @@ struct ConfigFile {
     restart: RestartFile,
     #[serde(default)]
     tunnel: Tunnel,
+    #[serde(default)]
+    alarms: Vec<ConsumerFile>,
     services: Option<Entries<ServiceName, ServiceFile>>,
 }
 
@@ -149,6 +156,7 @@ impl ConfigFile {
             dirs: Dirs::branch().with(self.state_dir, self.run_dir, self.log_dir),
             maintenance: self.maintenance.validate().map_err(|it| it.at("maintenance"))?,
             tunnel: self.tunnel,
+            alarms: consumers::validate(self.alarms)?,
             services,
         })
     }

@@ -69,17 +69,22 @@ impl Daemon {
             .supervisor
             .tunnel()
             .and_then(|(route, address)| Some((route.controller.alarm_url.clone()?, address)));
+        let courier = match &to {
+            Destination::Consumer(key) => self.stock.couriers.get(key).cloned(),
+            Destination::Controller(_) => None,
+        };
         let tunnel_ended = self.rescue.next_command();
         spawn_local(async move {
             shared.writer.settled(STORE_PATIENCE).await;
             let lost = || Delivery::Failed("the tunnel was lost".into());
-            let outcome = match (&to, intake) {
-                (Destination::Controller(_), Some((url, address))) => tokio::select! {
+            let outcome = match (&to, intake, courier) {
+                (_, _, Some(courier)) => courier.deliver(&event).await,
+                (Destination::Controller(_), Some((url, address)), None) => tokio::select! {
                     biased;
                     () = tunnel_ended => lost(),
                     outcome = alarm::to_controller(&url, address, &event) => outcome,
                 },
-                (Destination::Controller(_) | Destination::Consumer(_), _) => lost(),
+                (Destination::Controller(_) | Destination::Consumer(_), _, None) => lost(),
             };
             shared.tell(Event::Delivered { to, id: event.id, outcome }).await;
         });

@@ -1,12 +1,15 @@
 //! Takes stock of what a rescue needs: snapshots and a charon.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 
 use super::{Daemon, Input};
+use crate::alarm::Courier;
 use crate::config::Tunnel;
 use crate::control::server::Reply;
 use crate::model::name::SnapshotName;
@@ -14,7 +17,8 @@ use crate::model::route::Step;
 use crate::model::snapshot::Snapshot;
 use crate::model::status::Mode;
 use crate::model::time::Moment;
-use crate::policy::{Equipment, Event};
+use crate::policy::alarms::ConsumerKey;
+use crate::policy::{Consumer, Equipment, Event};
 use crate::snapshot::{Shelf, Store};
 use crate::store::off_loop;
 use crate::tunnel::charon;
@@ -36,6 +40,7 @@ impl Found {
 #[derive(Default)]
 pub struct Stock {
     snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    pub couriers: BTreeMap<ConsumerKey, Rc<Courier>>,
     lacking: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
@@ -97,6 +102,15 @@ impl Daemon {
         (self.stock.snapshots, self.stock.lacking) = (snapshots.clone(), missing.is_some());
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        Event::Equipped(Equipment { snapshots, missing, hostname, consumers: Vec::new() })
+        // New couriers each time, so that a reload also reads each `ca` again.
+        let consumers = self.config.alarms.iter().map(|it| (ConsumerKey(it.key()), it));
+        self.stock.couriers =
+            consumers.clone().map(|(key, it)| (key, Rc::new(Courier::new(it.clone())))).collect();
+        let consumers = consumers.map(|(key, it)| Consumer {
+            key,
+            label: it.label.clone(),
+            forgetful: it.is_forgetful(),
+        });
+        Event::Equipped(Equipment { snapshots, missing, hostname, consumers: consumers.collect() })
     }
 }

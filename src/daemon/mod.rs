@@ -45,15 +45,10 @@ const QUEUED_INPUTS: usize = 1024;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn run(config_path: &Path) -> Result<()> {
-    sys::prepare_daemon();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
+    sys::run_daemon(async {
         let (daemon, inputs, _listening) = startup::start(config_path)?;
         daemon.serve(inputs).await
-    });
-    // A thread that is stuck on a disk must not keep the process.
-    runtime.shutdown_background();
-    outcome
+    })
 }
 
 enum Input {

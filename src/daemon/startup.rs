@@ -12,14 +12,14 @@ use super::configs::{Configs, Loaded};
 use super::equipment::Found;
 use super::memory::Keeper;
 use super::rescue::Rescue;
-use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner, upgrade};
+use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner};
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::control::server::{self, Listening};
 use crate::policy::{Event, Supervisor};
 use crate::process::notify::Init;
 use crate::process::output::Output;
-use crate::process::{Cgroups, Reaper};
+use crate::process::{self, Cgroups, Reaper};
 use crate::store::diagnostics::Diagnostics;
 use crate::store::lock;
 use crate::store::logs::{self, Logs};
@@ -70,7 +70,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         supervisor,
         config,
         configs,
-        executable: upgrade::installed_path()?,
+        executable: process::installed_path()?,
         clock: recalled.clock,
         keeper,
         stock: Default::default(),

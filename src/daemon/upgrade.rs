@@ -1,30 +1,20 @@
 //! `vsup upgrade`: re-executes into the installed binary, which adopts all that runs.
 
 use std::io::{Read, Seek};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::{Daemon, Input, Shared};
 use crate::config::command::Command;
 use crate::control::Refusal;
 use crate::control::server::Reply;
-use crate::process::Launch;
+use crate::process::{self, Launch};
 
 const CHECK_PATIENCE: Duration = Duration::from_secs(30);
-
-/// The path that vsup was started by, so that a symlink that has moved is followed anew.
-pub fn installed_path() -> Result<PathBuf> {
-    let started_as = std::env::args_os().next().map(PathBuf::from);
-    match started_as.filter(|path| path.components().count() > 1 && path.is_file()) {
-        Some(path) => Ok(std::path::absolute(path)?),
-        None => std::env::current_exe().context("cannot find vsup's own binary"),
-    }
-}
 
 impl Daemon {
     pub(super) fn check_upgrade(&self, reply: Reply) {
@@ -43,10 +33,9 @@ impl Daemon {
             Ok(()) => {
                 tracing::info!("re-executing {}", self.executable.display());
                 self.flush().await;
-                let mut command = std::process::Command::new(&self.executable);
-                let error = command.args(std::env::args_os().skip(1)).exec();
+                let error = process::re_execute(&self.executable);
                 self.shared.output.resume();
-                anyhow!(error).context(format!("cannot run {}", self.executable.display()))
+                error
             }
             Err(error) => error,
         };

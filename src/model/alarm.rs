@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::time::WallTime;
 
+const MAX_TEXT_BYTES: usize = 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Alarm {
     #[serde(rename = "branch-in-maintenance-mode")]
@@ -35,6 +37,13 @@ impl Alarm {
             (Self::RescueNotReady, AlarmState::Cleared) => "is ready for a rescue",
         };
         format!("Branch {branch} {predicate}")
+    }
+}
+
+impl std::str::FromStr for Alarm {
+    type Err = serde::de::value::Error;
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
     }
 }
 
@@ -90,9 +99,59 @@ pub struct AlarmEvent {
     /// Set on the event with which a drill proves that alarms get through.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drill: bool,
+    /// Set by a main controller on what a hub relays.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
+}
+
+/// The hub through which a branch is reached.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Via {
+    pub hub: String,
+    pub address: IpAddr,
+}
+
+pub fn ssh_command(address: IpAddr, via: Option<&Via>) -> String {
+    match via.map(|via| via.address) {
+        None => format!("ssh {address}"),
+        Some(IpAddr::V4(hub)) => format!("ssh -J {hub} {address}"),
+        Some(IpAddr::V6(hub)) => format!("ssh -J '[{hub}]' {address}"),
+    }
 }
 
 impl AlarmEvent {
+    /// Checks an event from outside, and shortens its free text.
+    pub fn bounded(mut self) -> Result<Self, &'static str> {
+        // The id goes into HTTP headers.
+        if !(1..=128).contains(&self.id.len())
+            || !self.id.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        {
+            return Err("id must be 1 to 128 printable ASCII characters");
+        }
+        if self.epoch.len() > 128 || !(1..=255).contains(&self.branch.len()) {
+            return Err("epoch may have 128 bytes, and branch 1 to 255");
+        }
+        let Cause { service, exit, reason, .. } = &mut self.cause;
+        for text in
+            [&mut self.text, &mut self.chassis_id, reason].into_iter().chain(service).chain(exit)
+        {
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        }
+        Ok(self)
+    }
+
+    /// The severity, or `cleared`.
+    pub fn perceived_severity(&self) -> String {
+        match self.state {
+            AlarmState::Raised => self.severity.to_string(),
+            AlarmState::Cleared => self.state.to_string(),
+        }
+    }
+
+    pub fn ssh(&self) -> Option<String> {
+        Some(ssh_command(self.management_ip?, self.via.as_ref()))
+    }
+
     pub fn is_about_same_alarm(&self, other: &Self) -> bool {
         self.alarm == other.alarm && self.branch == other.branch
     }
@@ -109,6 +168,15 @@ pub struct Cause {
 }
 
 impl Cause {
+    pub fn summary(&self) -> String {
+        let parts = [self.service.as_deref(), self.exit.as_deref()].into_iter().flatten();
+        if self.reason.is_empty() {
+            parts.collect::<Vec<_>>().join(", ")
+        } else {
+            self.reason.clone()
+        }
+    }
+
     pub fn because(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), ..Self::default() }
     }

@@ -38,6 +38,14 @@ impl Add<Duration> for Moment {
 pub struct WallTime(pub i64);
 
 impl WallTime {
+    pub fn unix_seconds(self) -> i64 {
+        self.0.div_euclid(1000)
+    }
+
+    pub fn seconds_since(self, earlier: Self) -> u64 {
+        u64::try_from(self.0.saturating_sub(earlier.0) / 1000).unwrap_or_default()
+    }
+
     /// To the second, for a screen.
     pub fn plain(self) -> String {
         let time = DateTime::from_timestamp_millis(self.0).unwrap_or_default();

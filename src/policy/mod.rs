@@ -4,6 +4,7 @@
 pub mod alarms;
 mod attempts;
 pub mod backoff;
+pub mod board;
 mod connections;
 mod drill;
 mod maintenance;

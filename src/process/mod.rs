@@ -7,11 +7,13 @@ mod env_file;
 mod launch;
 pub mod notify;
 pub mod output;
+mod own;
 mod reaper;
 mod tree;
 
 pub use cgroup::Cgroups;
 pub use child::{Child, Identity};
 pub use launch::{Launch, find_program};
+pub use own::{installed_path, re_execute};
 pub use reaper::Reaper;
 pub use tree::Tree;

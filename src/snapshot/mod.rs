@@ -15,10 +15,15 @@ use crate::model::snapshot::{Credential, Snapshot};
 pub use store::{Shelf, Store};
 pub use versa::Supplied;
 pub use view::View;
+pub use yaml_form::check_wan;
 
 pub struct Imported {
     pub snapshot: Snapshot,
     pub warnings: Vec<String>,
+}
+
+pub fn read_yaml(path: &Path) -> Result<Snapshot, InvalidFile> {
+    yaml_form::parse(path, &input::read_text(path, MAX_BYTES)?)
 }
 
 /// A file to import, in whichever form it turned out to be.

@@ -1,5 +1,6 @@
 //! All writing to disk.
 
+pub mod append;
 pub mod atomic;
 pub mod diagnostics;
 pub mod lock;

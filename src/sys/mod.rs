@@ -8,8 +8,18 @@ pub mod proc;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+/// Runs a daemon's main future, and its tasks, on this one thread.
+pub fn run_daemon(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    prepare_daemon();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, main);
+    // A thread that is stuck on a disk must not keep the process.
+    runtime.shutdown_background();
+    outcome
+}
+
 /// Sets up a process that runs for years with many children.
-pub fn prepare_daemon() {
+fn prepare_daemon() {
     // An arena for each thread costs more memory than the threads' few allocations.
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt only sets a tunable of the allocator.

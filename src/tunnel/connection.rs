@@ -83,8 +83,8 @@ impl Watch {
             if pause > 0 {
                 tokio::time::sleep(Duration::from_millis(pause)).await;
             }
-            let listed = sa::list(&mut self.queries, &Section::default()).await?;
-            if let Some(sa) = listed.iter().find_map(|ike| Sa::if_up(ike, "local-vips")) {
+            let listed = sa::list(&mut self.queries).await?;
+            if let Some(sa) = listed.iter().find_map(|(_, ike)| Sa::if_up(ike)) {
                 return Ok(Some(sa));
             }
         }

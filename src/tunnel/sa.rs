@@ -24,17 +24,18 @@ pub struct Sa {
     pub bytes_out: u64,
 }
 
-/// Takes a connection that has subscribed to `list-sa`.
-pub async fn list(vici: &mut Vici, filter: &Section) -> Result<Vec<Section>> {
+/// Each IKE SA, with the name of its connection. `vici` must have subscribed to `list-sa`.
+pub async fn list(vici: &mut Vici) -> Result<Vec<(String, Section)>> {
     let mut listed = Vec::new();
-    let collect = |event: Section| listed.extend(event.sections().map(|(_, sa)| sa.clone()));
-    vici::in_time(vici.streamed("list-sas", filter, collect)).await?;
+    let collect = |event: Section| {
+        listed.extend(event.sections().map(|(name, sa)| (name.to_owned(), sa.clone())))
+    };
+    vici::in_time(vici.streamed("list-sas", &Section::default(), collect)).await?;
     Ok(listed)
 }
 
 impl Sa {
-    /// `vips` is `local-vips` on a branch, and `remote-vips` on a controller.
-    pub fn if_up(ike: &Section, vips: &str) -> Option<Self> {
+    pub fn if_up(ike: &Section) -> Option<Self> {
         let in_state =
             |sa: &Section, states: &[&str]| sa.text("state").is_some_and(|it| states.contains(&it));
         let children = ike.sections_of("child-sas").map(|(_, child)| child);
@@ -42,7 +43,7 @@ impl Sa {
         let text = |key| ike.text(key).unwrap_or_default().to_owned();
         let number = |sa: &Section, key| sa.text(key).and_then(|it| it.parse().ok()).unwrap_or(0);
         let sa = Self {
-            virtual_ip: ike.list(vips).next()?.parse().ok()?,
+            virtual_ip: ike.list("local-vips").next()?.parse().ok()?,
             local: format!("{} port {}", text("local-host"), text("local-port")),
             remote: format!("{} port {}", text("remote-host"), text("remote-port")),
             local_id: text("local-id"),

@@ -55,6 +55,16 @@ impl Swanctl {
         ends: Option<Ends>,
         secrets: Secrets,
     ) -> Result<Self> {
+        Self::with_reqid(snapshot, controller, ends, secrets, REQID)
+    }
+
+    pub fn with_reqid(
+        snapshot: &Snapshot,
+        controller: &Controller,
+        ends: Option<Ends>,
+        secrets: Secrets,
+        reqid: u32,
+    ) -> Result<Self> {
         let (key, certificate) = match &snapshot.credential {
             Credential::Psk(key) => (Some(key), None),
             Credential::Certificate(certificate) => (None, Some(certificate.clone())),
@@ -79,7 +89,7 @@ impl Swanctl {
             ("remote_id", Some(controller.id.to_string())),
             ("certificate", certificate.as_ref().map(|_| CERTIFICATE_FILE.into())),
             ("subnets", joined(&controller.subnets)),
-            ("reqid", Some(REQID.to_string())),
+            ("reqid", Some(reqid.to_string())),
             // charon signs with the key that matches both ids, and accepts any that matches one.
             ("key", key.map(written)),
             ("key_owner", key.map(|_| snapshot.id.to_string())),
@@ -122,24 +132,29 @@ impl Swanctl {
             }
         }
         let own_certificate = self.certificate.as_ref().map_or("", |it| it.cert.as_str());
-        load_settings(&self.settings, own_certificate, vici).await
+        for (name, secret) in self.settings.sections_of("secrets") {
+            let key =
+                hex::decode(secret.text("secret").unwrap_or_default().trim_start_matches("0x"))?;
+            let ids = secret.0.iter().filter(|(key, _)| key.starts_with("id"));
+            let owners = ids.filter_map(|(key, _)| secret.text(key));
+            let message = Section::default().with("id", name).with("type", "IKE").with("data", key);
+            vici.request("load-shared", &message.with_list("owners", owners)).await?;
+        }
+        for (name, connection) in self.settings.sections_of("connections") {
+            load_connection(vici, name, connection, own_certificate).await?;
+        }
+        Ok(())
     }
 }
 
-/// Loads the secrets and connections of any swanctl tree.
-pub async fn load_settings(settings: &Section, certificate: &str, vici: &mut Vici) -> Result<()> {
-    for (name, secret) in settings.sections_of("secrets") {
-        let key = hex::decode(secret.text("secret").unwrap_or_default().trim_start_matches("0x"))?;
-        let ids = secret.0.iter().filter(|(key, _)| key.starts_with("id"));
-        let owners = ids.filter_map(|(key, _)| secret.text(key));
-        let message = Section::default().with("id", name).with("type", "IKE").with("data", key);
-        vici.request("load-shared", &message.with_list("owners", owners)).await?;
-    }
-    for (name, connection) in settings.sections_of("connections") {
-        let message = Section::default().with_section(name, as_message(connection, certificate));
-        vici.request("load-conn", &message).await?;
-    }
-    Ok(())
+pub async fn load_connection(
+    vici: &mut Vici,
+    name: &str,
+    connection: &Section,
+    certificate: &str,
+) -> Result<()> {
+    let message = Section::default().with_section(name, as_message(connection, certificate));
+    vici.request("load-conn", &message).await.map(drop)
 }
 
 fn as_message(section: &Section, certificate: &str) -> Section {

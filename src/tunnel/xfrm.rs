@@ -3,6 +3,7 @@
 //! Offsets are those of the structs in `linux/xfrm.h`.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
@@ -57,18 +58,24 @@ pub fn try_esp() -> Result<()> {
 
 /// Whether someone has taken this reqid's SAs or policies away, which charon does not notice.
 pub fn is_flushed(reqid: u32) -> bool {
-    let flushed = |xfrm: Xfrm| Ok(xfrm.sas(reqid)?.is_empty() || xfrm.policies(reqid)?.is_empty());
+    let reqids = reqid..=reqid;
+    let flushed =
+        |xfrm: Xfrm| Ok(xfrm.sas(&reqids)?.is_empty() || xfrm.policies(&reqids)?.is_empty());
     Xfrm::open().and_then(flushed).unwrap_or(false)
 }
 
 /// Removes the SAs and policies with this reqid. Returns the virtual IPs that they were for.
 pub fn remove(reqid: u32) -> Result<Vec<IpAddr>> {
+    remove_all(reqid..=reqid)
+}
+
+pub fn remove_all(reqids: RangeInclusive<u32>) -> Result<Vec<IpAddr>> {
     let xfrm = Xfrm::open()?;
-    for sa in xfrm.sas(reqid)? {
+    for sa in xfrm.sas(&reqids)? {
         xfrm.delete_sa(&sa)?;
     }
     let mut addresses = Vec::new();
-    for policy in xfrm.policies(reqid)? {
+    for policy in xfrm.policies(&reqids)? {
         let index_and_direction = &policy[POLICY_INDEX_AND_DIRECTION];
         let id = [&policy[..SELECTOR_BYTES], index_and_direction, &[0; 3]].concat();
         xfrm.ask(DELETE_POLICY, libc::NLM_F_ACK, &id)?;
@@ -81,6 +88,10 @@ pub fn remove(reqid: u32) -> Result<Vec<IpAddr>> {
 
 fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..)?.first_chunk().copied()
+}
+
+fn is_among(reqid: Option<[u8; 4]>, reqids: &RangeInclusive<u32>) -> bool {
+    reqid.is_some_and(|reqid| reqids.contains(&u32::from_ne_bytes(reqid)))
 }
 
 fn source_of(selector: &[u8]) -> Option<IpAddr> {
@@ -110,18 +121,18 @@ impl Xfrm {
         Ok(Self(fd))
     }
 
-    fn sas(&self, reqid: u32) -> Result<Vec<Vec<u8>>> {
+    fn sas(&self, reqids: &RangeInclusive<u32>) -> Result<Vec<Vec<u8>>> {
         let mut sas = self.ask(GET_SA, libc::NLM_F_DUMP, &[])?;
-        sas.retain(|sa| sa.len() >= SA_BYTES && field(sa, SA_REQID) == Some(reqid.to_ne_bytes()));
+        sas.retain(|sa| sa.len() >= SA_BYTES && is_among(field(sa, SA_REQID), reqids));
         Ok(sas)
     }
 
-    fn policies(&self, reqid: u32) -> Result<Vec<Vec<u8>>> {
+    fn policies(&self, reqids: &RangeInclusive<u32>) -> Result<Vec<Vec<u8>>> {
         let reqid_of = |policy: &[u8]| {
             field(attribute(policy.get(POLICY_BYTES..)?, TEMPLATE_ATTRIBUTE)?, TEMPLATE_REQID)
         };
         let mut policies = self.ask(GET_POLICY, libc::NLM_F_DUMP, &[])?;
-        policies.retain(|policy| reqid_of(policy) == Some(reqid.to_ne_bytes()));
+        policies.retain(|policy| is_among(reqid_of(policy), reqids));
         Ok(policies)
     }
 

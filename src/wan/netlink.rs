@@ -76,6 +76,10 @@ impl Netlink {
         self.list(links).await.context("cannot list links")
     }
 
+    pub async fn loopback(&self) -> Result<Link> {
+        self.links().await?.into_iter().find(|link| link.name == "lo").context("there is no lo")
+    }
+
     pub async fn addresses(&self) -> Result<Vec<Address>> {
         let messages = self.address_messages().await?;
         Ok(messages.iter().filter_map(Address::from_message).collect())

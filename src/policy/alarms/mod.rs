@@ -292,6 +292,7 @@ impl Alarms {
             text: alarm.text(state, sender.branch),
             cause,
             drill: false,
+            via: None,
         }
     }
 }

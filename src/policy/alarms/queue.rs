@@ -54,6 +54,10 @@ impl Queue {
         self.in_flight.is_some()
     }
 
+    pub fn is_repeating(&self) -> bool {
+        !self.repeats.is_empty()
+    }
+
     pub fn error(&self) -> Option<&str> {
         self.setback.as_ref().map(|setback| setback.error.as_str())
     }

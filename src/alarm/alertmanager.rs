@@ -1,0 +1,70 @@
+//! Alertmanager's v2 API.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use reqwest::Client;
+use serde_json::json;
+
+use super::with_headers;
+use crate::config::consumers::{Http, LabelName};
+use crate::model::alarm::{AlarmEvent, AlarmState, Delivery};
+use crate::model::time::WallTime;
+use crate::net::http;
+use crate::sys::clock;
+
+const ALERTS: &str = "/api/v2/alerts";
+/// An alert that is not re-sent resolves at its end, and a silent branch has not recovered.
+const NEVER: &str = "2200-01-01T00:00:00Z";
+const LONGEST_CREDIBLE: Duration = Duration::from_secs(300 * 24 * 3600);
+
+pub async fn send(
+    client: &Client,
+    target: &Http,
+    labels: &[(LabelName, String)],
+    event: &AlarmEvent,
+) -> Result<Delivery> {
+    let url_of = |path: &str| {
+        let mut url = target.url.reveal().clone();
+        let prefix = url.path().trim_end_matches('/').trim_end_matches(ALERTS).to_owned();
+        url.set_path(&format!("{prefix}{path}"));
+        url
+    };
+    // By its own clock, because it judges both times by that, and the sender's may be far off.
+    let greeting =
+        with_headers(client.get(url_of("/-/healthy")), target).send().await.map_err(http::cause)?;
+    let date = greeting.headers().get(reqwest::header::DATE).and_then(|date| date.to_str().ok());
+    let date = date.and_then(|date| chrono::DateTime::parse_from_rfc2822(date).ok());
+    let now = date.map_or_else(clock::wall, |date| WallTime(date.timestamp_millis()));
+    let credible = event.time <= now && event.time + LONGEST_CREDIBLE > now;
+
+    // Labels are an alert's identity, so all that may change is an annotation.
+    let mut identity = BTreeMap::from([
+        ("alertname", event.alarm.to_string()),
+        ("branch", event.branch.clone()),
+        ("severity", event.alarm.severity().to_string()),
+    ]);
+    identity.extend(labels.iter().map(|(name, value)| (&**name, value.clone())));
+    let annotations = [
+        ("summary", Some(event.text.clone())),
+        ("description", Some(event.cause.summary())),
+        ("chassis_id", Some(event.chassis_id.clone())),
+        ("management_ip", event.management_ip.map(|address| address.to_string())),
+        ("hub", event.via.as_ref().map(|via| via.hub.clone())),
+        ("ssh", event.ssh()),
+    ];
+    let annotations: BTreeMap<_, _> =
+        annotations.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let alert = json!({
+        "labels": identity,
+        "annotations": annotations,
+        "startsAt": if credible { event.time } else { now },
+        "endsAt": match event.state {
+            AlarmState::Raised => NEVER.to_owned(),
+            AlarmState::Cleared => now.to_string(),
+        },
+    });
+    super::post(with_headers(client.post(url_of(ALERTS)), target), serde_json::to_vec(&[alert])?)
+        .await
+}

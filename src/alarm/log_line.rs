@@ -1,0 +1,44 @@
+//! A line of the controller's alarm log.
+
+use std::fmt::Write;
+
+use crate::model::alarm::AlarmEvent;
+use crate::model::text::printable;
+use crate::model::time::WallTime;
+
+/// Without its newline.
+pub fn of(event: &AlarmEvent, tenant: &str, received: WallTime) -> String {
+    let mut fields = vec![
+        ("applianceName", event.branch.clone()),
+        ("tenantName", tenant.to_owned()),
+        ("alarmType", event.alarm.to_string()),
+        ("alarmKey", event.branch.clone()),
+        ("generateTime", event.time.unix_seconds().to_string()),
+        ("alarmSeverity", event.perceived_severity()),
+        ("alarmSeqNo", event.seq.to_string()),
+        ("managementIp", event.management_ip.map(|it| it.to_string()).unwrap_or_default()),
+        ("chassisId", event.chassis_id.clone()),
+        ("eventId", event.id.clone()),
+    ];
+    fields.extend(event.via.as_ref().map(|via| ("hubName", via.hub.clone())));
+    let mut line = format!("{}+0000 alarmLog", received.plain().trim_end_matches('Z'));
+    for (key, value) in fields {
+        let _ = write!(line, ", {key}={}", escaped(&value));
+    }
+    for (key, value) in [("alarmCause", &event.cause.summary()), ("alarmText", &event.text)] {
+        let _ = write!(line, ", {key}=\"{}\"", escaped(value));
+    }
+    line
+}
+
+/// Readers split at `,` and `=` with no regard for quotes, so those are percent-encoded.
+fn escaped(value: &str) -> String {
+    let mut text = String::with_capacity(value.len());
+    for c in printable(value).chars() {
+        match c {
+            ',' | '=' | '"' | '%' => _ = write!(text, "%{:02X}", c as u8),
+            _ => text.push(c),
+        }
+    }
+    text
+}

@@ -1,0 +1,106 @@
+//! Syslog as in RFC 5424, with the alarm element of RFC 5674.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixDatagram;
+use tokio::time::timeout;
+
+use crate::config::consumers::{LabelName, Syslog};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Severity};
+use crate::model::text::printable;
+use crate::net;
+
+const DAEMON_FACILITY: u8 = 3;
+/// Under the enterprise number that RFC 5612 sets aside for examples.
+const OWN_ELEMENT: &str = "vsup@32473";
+
+pub async fn send(
+    server: &Syslog,
+    labels: &[(LabelName, String)],
+    event: &AlarmEvent,
+) -> Result<()> {
+    let message =
+        message(event, labels, &nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
+    match server {
+        Syslog::Local(path) => {
+            let sent = UnixDatagram::unbound()?.send_to(message.as_bytes(), &**path).await;
+            sent.with_context(|| format!("cannot send to {}", path.display()))?;
+        }
+        Syslog::Udp(server) => {
+            let address = net::addresses(server).await?.into_iter().next().context("no address")?;
+            let socket = net::udp_to(address, None).await?;
+            socket.send(message.as_bytes()).await?;
+            // Nothing acknowledges it, but a nearby host says so if nothing listens.
+            let _ =
+                timeout(Duration::from_millis(20), socket.ready(tokio::io::Interest::ERROR)).await;
+            socket
+                .take_error()?
+                .map_or(Ok(()), Err)
+                .with_context(|| format!("cannot send to {server}"))?;
+        }
+        Syslog::Tcp(server) => {
+            let mut stream = net::connect(server).await?;
+            // RFC 6587's octet counting.
+            stream.write_all(format!("{} {message}", message.len()).as_bytes()).await?;
+            stream.shutdown().await?;
+            // A server that closes in turn has read it all. One that resets has not.
+            timeout(Duration::from_secs(2), stream.read(&mut [0])).await.unwrap_or(Ok(0))?;
+        }
+    }
+    Ok(())
+}
+
+fn message(event: &AlarmEvent, labels: &[(LabelName, String)], hostname: &str) -> String {
+    let level = match (event.state, event.severity) {
+        (AlarmState::Cleared, _) => 5,
+        (AlarmState::Raised, Severity::Critical) => 1,
+        (AlarmState::Raised, Severity::Major) => 2,
+        (AlarmState::Raised, Severity::Minor) => 3,
+        (AlarmState::Raised, Severity::Warning) => 4,
+    };
+    let probable_cause = match event.alarm {
+        Alarm::Maintenance => "softwareError",
+        Alarm::RescueFailed => "connectionEstablishmentError",
+        Alarm::RescueNotReady => "lossOfRedundancy",
+    };
+    let alarm = [
+        ("resource", event.branch.clone()),
+        ("probableCause", probable_cause.into()),
+        ("perceivedSeverity", event.perceived_severity()),
+    ];
+    let mut own = vec![
+        ("alarm", event.alarm.to_string()),
+        ("id", event.id.clone()),
+        ("chassis_id", event.chassis_id.clone()),
+    ];
+    own.extend(event.management_ip.map(|address| ("management_ip", address.to_string())));
+    own.extend(event.via.as_ref().map(|via| ("hub", via.hub.clone())));
+    own.extend(labels.iter().map(|(name, value)| (&**name, value.clone())));
+
+    let valid_host = !hostname.is_empty() && hostname.chars().all(|c| c.is_ascii_graphic());
+    let detail = match (event.state, event.ssh()) {
+        (AlarmState::Cleared, _) => String::new(),
+        (AlarmState::Raised, None) => format!(": {}", event.cause.summary()),
+        (AlarmState::Raised, Some(ssh)) => format!(": {}; {ssh}", event.cause.summary()),
+    };
+    format!(
+        "<{}>1 {} {} vsup - {} {}{} {}",
+        DAEMON_FACILITY * 8 + level,
+        event.time,
+        if valid_host { hostname } else { "-" },
+        event.alarm,
+        element("alarm", &alarm),
+        element(OWN_ELEMENT, &own),
+        printable(&format!("{}{detail}", event.text)),
+    )
+}
+
+fn element(id: &str, parameters: &[(&str, String)]) -> String {
+    let parameter = |(name, value): &(&str, String)| {
+        let value = printable(value).replace('\\', "\\\\").replace('"', "\\\"").replace(']', "\\]");
+        format!(" {name}=\"{value}\"")
+    };
+    format!("[{id}{}]", parameters.iter().map(parameter).collect::<String>())
+}

@@ -1,0 +1,187 @@
+//! The `alarms` list: who is told, on a branch and on a controller alike.
+
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::Deserialize;
+
+use super::dirs::AbsolutePath;
+use super::yaml::{Entries, Mistake, OneOrMore};
+use crate::model::endpoint::{HostPort, HttpUrl};
+use crate::model::snapshot::Psk;
+use crate::model::text::{Secret, checked_text, deserialize_from_text, fingerprint};
+
+const MAX_CONSUMERS: usize = 16;
+/// vsup sets these itself, and they are an alert's identity.
+const OWN_LABELS: [&str; 2] = ["alertname", "branch"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Consumer {
+    /// How status and logs name it. Its URL may be a secret.
+    pub label: String,
+    pub target: Target,
+    pub labels: Vec<(LabelName, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    Webhook {
+        http: Http,
+        signing_key: Option<Psk>,
+    },
+    /// One member of a cluster. Each gets every alert.
+    Alertmanager(Http),
+    Syslog(Syslog),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Http {
+    pub url: HttpUrl,
+    pub headers: Vec<(HeaderName, Secret)>,
+    pub ca: Option<AbsolutePath>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Syslog {
+    Udp(HostPort),
+    Tcp(HostPort),
+    Local(AbsolutePath),
+}
+
+impl Consumer {
+    /// Names its stored queue, which so follows it when the list is reordered.
+    pub fn key(&self) -> String {
+        let (kind, place) = match &self.target {
+            Target::Webhook { http, .. } => ("webhook", http.url.reveal().to_string()),
+            Target::Alertmanager(http) => ("alertmanager", http.url.reveal().to_string()),
+            Target::Syslog(Syslog::Udp(server)) => ("udp", server.to_string()),
+            Target::Syslog(Syslog::Tcp(server)) => ("tcp", server.to_string()),
+            Target::Syslog(Syslog::Local(path)) => ("local", path.display().to_string()),
+        };
+        format!("{kind}-{:016x}", fingerprint(place))
+    }
+
+    /// Alertmanager keeps alerts in memory only.
+    pub fn is_forgetful(&self) -> bool {
+        matches!(self.target, Target::Alertmanager(_))
+    }
+}
+
+impl FromStr for Syslog {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once("://") {
+            Some(("udp", server)) => HostPort::parse_with_default(server, 514).map(Self::Udp),
+            Some(("tcp", server)) => HostPort::parse_with_default(server, 601).map(Self::Tcp),
+            Some(("unix", path)) => path.parse().map(Self::Local),
+            None if text == "local" => "/dev/log".parse().map(Self::Local),
+            None if text.starts_with('/') => text.parse().map(Self::Local),
+            _ => Err("write udp://HOST:PORT, tcp://HOST:PORT, unix:///PATH or local".into()),
+        }
+    }
+}
+
+deserialize_from_text!(Syslog);
+
+checked_text!(LabelName, |text| {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let starts_well = text.starts_with(|c: char| c.is_ascii_alphabetic());
+    if OWN_LABELS.contains(&text) {
+        Err(format!("vsup sets the label `{text}` itself; remove it"))
+    } else if starts_well && text.len() <= 32 && text.chars().all(allowed) {
+        Ok(())
+    } else {
+        Err(format!("`{text}` is not a label name; use up to 32 letters, digits and _"))
+    }
+});
+
+checked_text!(HeaderName, |text| {
+    if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
+        return Ok(());
+    }
+    Err("a header's name is invalid; write each as `Name: value`".into())
+});
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConsumerFile {
+    webhook: Option<HttpUrl>,
+    alertmanager: Option<OneOrMore<HttpUrl>>,
+    syslog: Option<Syslog>,
+    secret: Option<Secret>,
+    #[serde(default)]
+    headers: Entries<HeaderName, Secret>,
+    ca: Option<AbsolutePath>,
+    #[serde(default)]
+    labels: Entries<LabelName, String>,
+}
+
+pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
+    let mut consumers: Vec<Consumer> = Vec::new();
+    for (file, index) in files.into_iter().zip(0..) {
+        for consumer in file.validate(index + 1).map_err(|it| it.at(index).at("alarms"))? {
+            if consumers.iter().any(|other| other.key() == consumer.key()) {
+                return Err(Mistake::new("this is listed twice; keep one").at(index).at("alarms"));
+            }
+            consumers.push(consumer);
+        }
+    }
+    if consumers.len() > MAX_CONSUMERS {
+        return Err(Mistake::new(format!("list at most {MAX_CONSUMERS}")).at("alarms"));
+    }
+    Ok(consumers)
+}
+
+impl ConsumerFile {
+    fn validate(self, number: usize) -> Result<Vec<Consumer>, Mistake> {
+        let unused = |key: &str| Mistake::new("this consumer has no use for it; remove it").at(key);
+        if self.headers.0.iter().any(|(_, value)| value.reveal().contains(char::is_control)) {
+            return Err(Mistake::new("a value holds a control character; remove it").at("headers"));
+        }
+        let http = |url: &HttpUrl| match &self.ca {
+            Some(_) if url.reveal().scheme() != "https" => {
+                Err(Mistake::new("a ca needs an https URL; change the URL").at("ca"))
+            }
+            ca => Ok(Http { url: url.clone(), headers: self.headers.0.clone(), ca: ca.clone() }),
+        };
+        let consumer = |label, target| Consumer { label, target, labels: self.labels.0.clone() };
+        match (&self.webhook, &self.alertmanager, &self.syslog) {
+            (Some(url), None, None) => {
+                let signing_key = self.secret.as_ref().map(signing_key).transpose();
+                let signing_key =
+                    signing_key.map_err(|problem| Mistake::new(problem).at("secret"))?;
+                let target = Target::Webhook { http: http(url)?, signing_key };
+                Ok(vec![consumer(format!("webhook (alarms entry {number})"), target)])
+            }
+            (None, Some(_), None) | (None, None, Some(_)) if self.secret.is_some() => {
+                Err(unused("secret"))
+            }
+            (None, Some(OneOrMore(members)), None) if !members.is_empty() => {
+                let member = |url: &HttpUrl| {
+                    let label =
+                        format!("alertmanager {}", url.reveal().origin().ascii_serialization());
+                    Ok(consumer(label, Target::Alertmanager(http(url)?)))
+                };
+                members.iter().map(member).collect()
+            }
+            (None, None, Some(_)) if self.ca.is_some() => Err(unused("ca")),
+            (None, None, Some(_)) if !self.headers.0.is_empty() => Err(unused("headers")),
+            (None, None, Some(syslog)) => Ok(vec![consumer(
+                format!("syslog (alarms entry {number})"),
+                Target::Syslog(syslog.clone()),
+            )]),
+            _ => Err(Mistake::new("give exactly one of webhook, alertmanager and syslog")),
+        }
+    }
+}
+
+/// Standard Webhooks writes a key as `whsec_` and Base64. Any other text is the key itself.
+fn signing_key(secret: &Secret) -> Result<Psk, &'static str> {
+    Psk::new(match secret.reveal().strip_prefix("whsec_") {
+        Some(encoded) => {
+            BASE64_STANDARD.decode(encoded).map_err(|_| "write Base64 after whsec_")?
+        }
+        None => secret.reveal().into(),
+    })
+}

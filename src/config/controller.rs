@@ -1,0 +1,173 @@
+//! The staging controller's config.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::consumers::{self, Consumer, ConsumerFile};
+use super::dirs::{AbsolutePath, Dirs};
+use super::input::{self, InvalidFile};
+use super::yaml::{self, Mistake, OneOrMore};
+use super::{MAX_BYTES, Tunnel};
+use crate::model::endpoint::{Host, Subnet};
+use crate::model::name::Label;
+use crate::model::snapshot::{Controller, Identity};
+use crate::model::text::deserialize_from_text;
+
+pub const INTAKE_PORT: u16 = 8470;
+pub const INTAKE_PATH: &str = "/v1/alarms";
+const WEB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8471);
+const MAX_PEERS: usize = 15;
+
+#[derive(Clone, Debug)]
+pub struct ControllerConfig {
+    pub dirs: Dirs,
+    pub tunnel: Tunnel,
+    pub alarms: Vec<Consumer>,
+    /// This controller, as a snapshot lists it.
+    pub own: Controller,
+    pub peers: Vec<Controller>,
+    pub management_address: IpAddr,
+    pub pool: IpNet,
+    /// The snapshot with which a hub calls the main controller.
+    pub upstream: Option<AbsolutePath>,
+    pub web: Option<SocketAddr>,
+    pub tenant: String,
+}
+
+impl ControllerConfig {
+    pub fn load(path: &Path) -> Result<Self, InvalidFile> {
+        yaml::parse(path, &input::read_text(path, MAX_BYTES)?, File::validate)
+    }
+
+    /// Whether a file, valid or not, is meant for a controller.
+    pub fn is_meant(path: &Path) -> bool {
+        let text = input::read_text(path, MAX_BYTES).unwrap_or_default();
+        let has = |key: &str| text.lines().any(|line| line.starts_with(key));
+        has("management:") && !has("services:")
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    state_dir: Option<AbsolutePath>,
+    run_dir: Option<AbsolutePath>,
+    log_dir: Option<AbsolutePath>,
+    #[serde(default)]
+    tunnel: Tunnel,
+    #[serde(default)]
+    alarms: Vec<ConsumerFile>,
+    id: Identity,
+    address: Host,
+    management: Management,
+    #[serde(default)]
+    peers: Vec<Peer>,
+    upstream: Option<AbsolutePath>,
+    web: Option<Web>,
+    tenant: Option<Label>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Management {
+    address: IpAddr,
+    pool: Subnet,
+    #[serde(default)]
+    subnets: OneOrMore<Subnet>,
+}
+
+/// What is left out is the same as here.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Peer {
+    address: Host,
+    id: Option<Identity>,
+    management_address: Option<IpAddr>,
+    subnets: Option<OneOrMore<Subnet>>,
+}
+
+struct Web(Option<SocketAddr>);
+
+impl FromStr for Web {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (text, text.parse(), text.parse()) {
+            ("off" | "false", ..) => Ok(Self(None)),
+            ("on" | "true", ..) => Ok(Self(Some(WEB))),
+            (_, Ok(address), _) => Ok(Self(Some(address))),
+            (_, _, Ok(port)) => Ok(Self(Some(SocketAddr::new(WEB.ip(), port)))),
+            _ => Err(format!("`{text}` is no address to listen on; write one like {WEB}, or off")),
+        }
+    }
+}
+
+deserialize_from_text!(Web);
+
+impl File {
+    fn validate(self) -> Result<ControllerConfig, Mistake> {
+        let Management { address, pool: Subnet(pool), subnets } = self.management;
+        let own = listed(self.address, self.id, address, &subnets.0, pool)
+            .map_err(|it| it.at("management"))?;
+        if self.peers.len() > MAX_PEERS {
+            return Err(Mistake::new(format!("list at most {MAX_PEERS}")).at("peers"));
+        }
+        let mut peers: Vec<Controller> = Vec::new();
+        for (peer, index) in self.peers.into_iter().zip(0..) {
+            let here = |mistake: Mistake| mistake.at(index).at("peers");
+            if peer.address == own.address
+                || peers.iter().any(|other| other.address == peer.address)
+            {
+                return Err(here(Mistake::new("this controller is listed already; remove it")));
+            }
+            let id = peer.id.unwrap_or_else(|| own.id.clone());
+            let subnets = peer.subnets.as_ref().unwrap_or(&subnets);
+            let intake = peer.management_address.unwrap_or(address);
+            peers.push(listed(peer.address, id, intake, &subnets.0, pool).map_err(here)?);
+        }
+        Ok(ControllerConfig {
+            dirs: Dirs::controller().with(self.state_dir, self.run_dir, self.log_dir),
+            tunnel: self.tunnel,
+            alarms: consumers::validate(self.alarms)?,
+            own,
+            peers,
+            management_address: address,
+            pool,
+            upstream: self.upstream,
+            web: self.web.map_or(Some(WEB), |web| web.0),
+            tenant: self.tenant.map_or("default".into(), |tenant| tenant.to_string()),
+        })
+    }
+}
+
+fn listed(
+    address: Host,
+    id: Identity,
+    intake: IpAddr,
+    more: &[Subnet],
+    pool: IpNet,
+) -> Result<Controller, Mistake> {
+    let overlaps = |subnet: &Subnet| subnet.0.contains(&pool) || pool.contains(&subnet.0);
+    if more.iter().any(overlaps) {
+        let fix = "this overlaps the pool, so branches could reach each other; narrow it";
+        return Err(Mistake::new(fix).at("subnets"));
+    }
+    let mut subnets = more.to_vec();
+    if !subnets.iter().any(|subnet| subnet.0.contains(&intake)) {
+        subnets.insert(0, Subnet(intake.into()));
+    }
+    if subnets.iter().any(|subnet| subnet.0.addr().is_ipv4() != pool.addr().is_ipv4()) {
+        return Err(Mistake::new("the management addresses mix IPv4 and IPv6; use one family"));
+    }
+    if intake.is_unspecified() || intake.is_loopback() || address == Host::Address(intake) {
+        return Err(Mistake::new(
+            "the management address is for use inside tunnels; give one of its own",
+        ));
+    }
+    let url = format!("http://{}{INTAKE_PATH}", SocketAddr::new(intake, INTAKE_PORT));
+    let alarm_url = Some(url.parse().map_err(Mistake::new)?);
+    Ok(Controller { address, port: None, id, subnets, alarm_url, remote_psk: None })
+}

@@ -1,0 +1,248 @@
+//! Takes alarms onto the board, gets them on disk before they are acknowledged, and passes them on.
+
+use std::cell::{Ref, RefCell};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
+
+use super::Shared;
+use super::enrolment::Enrolment;
+use crate::alarm::{Courier, log_line};
+use crate::config::controller::ControllerConfig;
+use crate::config::dirs::Dirs;
+use crate::model::alarm::{Alarm, AlarmEvent, Delivery};
+use crate::model::time::{Moment, Now};
+use crate::policy::alarms::ConsumerKey;
+use crate::policy::board::{Board, News, Record};
+use crate::policy::pass::Pass;
+use crate::store::append;
+use crate::store::sealed::{Format, Sealed};
+use crate::sys::clock;
+
+const FORMAT: Format = Format { kind: "board", version: 1 };
+pub const UPSTREAM: &str = "upstream";
+const MAX_UNLOGGED: usize = 20_000;
+/// Less than a branch waits, so that it hears why.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(8);
+/// What nobody waits for is written this much later, with whatever else comes.
+const LAZY_DELAY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Stored {
+    board: Board,
+    /// Lines that may not be in the log yet. Stored first, so that a crash between the two writes
+    /// neither loses nor repeats one.
+    unlogged: Vec<String>,
+}
+
+pub struct Desk {
+    state: RefCell<Stored>,
+    file: Sealed,
+    log: PathBuf,
+    tenant: String,
+    /// Counts changes that must be on disk before an answer, and those that are.
+    changed: watch::Sender<u64>,
+    committed: watch::Sender<u64>,
+    lazily_changed: Notify,
+}
+
+fn board_file(dirs: &Dirs) -> Sealed {
+    Sealed::durable(FORMAT, &dirs.state.join("board"))
+}
+
+pub fn stored_board(dirs: &Dirs) -> Result<Board> {
+    Ok(board_file(dirs).read::<Stored>()?.unwrap_or_default().board)
+}
+
+pub fn start(shared: &Rc<Shared>) {
+    let committer = shared.clone();
+    spawn_local(async move { committer.desk.commit_for_ever().await });
+    for consumer in shared.config.alarms.iter().cloned() {
+        let (shared, courier) = (shared.clone(), Courier::new(consumer));
+        spawn_local(async move {
+            let consumer = &courier.consumer;
+            let deliver = async |event: &AlarmEvent| courier.deliver(event).await;
+            shared
+                .desk
+                .pass_on(&consumer.key(), &consumer.label, consumer.is_forgetful(), deliver)
+                .await;
+        });
+    }
+}
+
+fn with_pass<T>(work: impl FnOnce(&mut Pass) -> T) -> T {
+    let now = Now { at: Moment(0) + clock::since_boot(), wall: clock::wall() };
+    work(&mut Pass::new(now, &mut fastrand::Rng::new()))
+}
+
+impl Desk {
+    pub fn open(config: &ControllerConfig) -> Result<Self> {
+        let file = board_file(&config.dirs);
+        // Branches re-send their active alarms, so an empty board is better than no controller.
+        let stored =
+            file.read().inspect_err(|error| tracing::warn!("the alarm board is lost: {error:#}"));
+        let mut state: Stored = stored.ok().flatten().unwrap_or_default();
+        let keys = config.alarms.iter().map(|consumer| consumer.key());
+        let keys = keys.chain(config.upstream.as_ref().map(|_| UPSTREAM.to_owned()));
+        state.board.set_consumers(&keys.map(ConsumerKey).collect::<Vec<_>>());
+        Ok(Self {
+            changed: watch::channel(u64::from(!state.unlogged.is_empty())).0,
+            committed: watch::channel(0).0,
+            state: state.into(),
+            file,
+            log: config.dirs.log.join("alarms"),
+            tenant: config.tenant.clone(),
+            lazily_changed: Notify::new(),
+        })
+    }
+
+    pub fn board(&self) -> Ref<'_, Board> {
+        Ref::map(self.state.borrow(), |state| &state.board)
+    }
+
+    /// Returns once the event is on disk, be it from this sending or an earlier one.
+    pub async fn take(&self, event: AlarmEvent) -> Result<()> {
+        ensure!(
+            self.state.borrow().unlogged.len() < MAX_UNLOGGED,
+            "the disk has long been failing"
+        );
+        let news = self.state.borrow_mut().board.take(event.clone(), clock::wall());
+        match news {
+            News::None => {}
+            News::Drill => self.note(&[]),
+            News::Alarm => self.note(&[event]),
+        }
+        self.on_disk(COMMIT_PATIENCE).await
+    }
+
+    pub async fn clear(&self, branch: &str, alarm: Option<Alarm>) -> Result<Vec<Alarm>> {
+        let clears = with_pass(|pass| {
+            self.state.borrow_mut().board.clear(pass, branch, alarm, "an operator cleared it")
+        });
+        ensure!(
+            !clears.is_empty(),
+            "{branch} has no such active alarm; `vsup controller branches` lists them"
+        );
+        self.note(&clears);
+        self.on_disk(COMMIT_PATIENCE).await?;
+        Ok(clears.iter().map(|event| event.alarm).collect())
+    }
+
+    /// Clears and drops the branches that were revoked, or whose hub was.
+    pub fn forget_all_but(&self, enrolment: &Enrolment) {
+        let gone = |(name, record): &(&String, &Record)| {
+            let hub = record.newest().and_then(|event| event.via.as_ref());
+            enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
+        };
+        let gone: Vec<String> =
+            self.board().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
+        for name in gone {
+            let clears = with_pass(|pass| {
+                self.state.borrow_mut().board.clear(pass, &name, None, "it was revoked")
+            });
+            self.state.borrow_mut().board.forget(&name);
+            self.note(&clears);
+        }
+    }
+
+    pub async fn flush(&self, patience: Duration) {
+        self.note(&[]);
+        let _ = self.on_disk(patience).await;
+    }
+
+    /// Delivers one consumer's queue, for ever.
+    pub async fn pass_on(
+        &self,
+        key: &str,
+        label: &str,
+        forgetful: bool,
+        deliver: impl AsyncFn(&AlarmEvent) -> Delivery,
+    ) {
+        let (key, mut changes, mut failing) =
+            (ConsumerKey(key.to_owned()), self.changed.subscribe(), false);
+        loop {
+            changes.mark_unchanged();
+            let (event, wait) = with_pass(|pass| {
+                let event = self.state.borrow_mut().board.next_for(pass, &key, forgetful);
+                (event, pass.deadline.map(|deadline| deadline.since(pass.now)))
+            });
+            let Some(event) = event else {
+                let _ = timeout(wait.unwrap_or(Duration::MAX), changes.changed()).await;
+                continue;
+            };
+            let outcome = deliver(&event).await;
+            match (&outcome, std::mem::replace(&mut failing, outcome != Delivery::Accepted)) {
+                (Delivery::Accepted, true) => tracing::info!("{label} takes alarms again"),
+                (Delivery::Refused(why) | Delivery::Failed(why), false) => {
+                    tracing::warn!("cannot deliver to {label}: {why}")
+                }
+                _ => {}
+            }
+            let owed = self.board().undelivered(&key);
+            if let Some(queue) = self.state.borrow_mut().board.queue(&key) {
+                with_pass(|pass| queue.delivered(pass, &event.id, outcome));
+            }
+            if self.board().undelivered(&key) != owed {
+                self.lazily_changed.notify_one();
+            }
+        }
+    }
+
+    fn note(&self, events: &[AlarmEvent]) {
+        let lines = events.iter().map(|event| log_line::of(event, &self.tenant, clock::wall()));
+        self.state.borrow_mut().unlogged.extend(lines);
+        self.changed.send_modify(|count| *count += 1);
+    }
+
+    async fn on_disk(&self, patience: Duration) -> Result<()> {
+        let (wanted, mut committed) = (*self.changed.borrow(), self.committed.subscribe());
+        let waited = timeout(patience, committed.wait_for(|count| *count >= wanted)).await;
+        waited.ok().context("the controller cannot write to its disk")??;
+        Ok(())
+    }
+
+    /// One write serves all the alarms that came during the one before.
+    async fn commit_for_ever(&self) {
+        let (mut changes, mut unsure) = (self.changed.subscribe(), true);
+        loop {
+            let committed = *self.committed.borrow();
+            let lazily = async {
+                self.lazily_changed.notified().await;
+                sleep(LAZY_DELAY).await;
+            };
+            tokio::select! {
+                _ = changes.wait_for(|count| *count > committed) => {}
+                () = lazily => {}
+            }
+            let (count, state) = (*self.changed.borrow(), self.state.borrow().clone());
+            let (file, log, lines) = (self.file.clone(), self.log.clone(), state.unlogged.len());
+            let written = tokio::task::spawn_blocking(move || {
+                file.write(&state)?;
+                let new = if unsure {
+                    append::missing_from(&log, state.unlogged)
+                } else {
+                    state.unlogged
+                };
+                append::durably(&log, &new)
+            });
+            let outcome = written.await.map_err(anyhow::Error::from).flatten();
+            unsure = outcome.is_err();
+            if let Err(error) = outcome {
+                tracing::warn!("alarms are not being acknowledged: {error:#}");
+                sleep(Duration::from_secs(2)).await;
+                continue;
+            }
+            self.state.borrow_mut().unlogged.drain(..lines);
+            self.committed.send_replace(count);
+            if lines > 0 {
+                self.lazily_changed.notify_one();
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A small HTTP server that slow or idle clients cannot starve.
+
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::timeout;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+/// For each known client, and for all others together. The oldest connection makes room.
+const CONNECTIONS_OF_KNOWN: usize = 16;
+const CONNECTIONS_OF_OTHERS: usize = 128;
+
+pub type Response = hyper::Response<Full<Bytes>>;
+
+pub fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+pub fn refuse(status: StatusCode, why: impl std::fmt::Display) -> Response {
+    respond(status, "text/plain; charset=utf-8", format!("{why:#}\n"))
+}
+
+/// Answers one request on each connection.
+pub async fn serve(
+    listener: TcpListener,
+    is_known: impl Fn(IpAddr) -> bool,
+    answer: impl AsyncFn(IpAddr, Request<Incoming>) -> Response + 'static,
+) {
+    let answer = Rc::new(answer);
+    let mut open: HashMap<Option<IpAddr>, VecDeque<AbortHandle>> = HashMap::new();
+    loop {
+        let Ok((mut stream, peer)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let (answer, peer) = (answer.clone(), peer.ip().to_canonical());
+        let exchange = async move {
+            let service = hyper::service::service_fn(|request| {
+                let answer = answer.clone();
+                async move { Ok::<_, Infallible>(answer(peer, request).await) }
+            });
+            let mut builder = http1::Builder::new();
+            builder.keep_alive(false).half_close(true).max_buf_size(16 << 10);
+            let _ = builder.serve_connection(TokioIo::new(&mut stream), service).await;
+            // Closing on an unread body would reset the connection, and lose the refusal.
+            let _ = stream.shutdown().await;
+            let _ = tokio::io::copy(&mut stream.take(16 << 20), &mut tokio::io::sink()).await;
+        };
+        let client = Some(peer).filter(|peer| is_known(*peer));
+        let connections = open.entry(client).or_default();
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() == client.map_or(CONNECTIONS_OF_OTHERS, |_| CONNECTIONS_OF_KNOWN) {
+            connections.pop_front().inspect(AbortHandle::abort);
+        }
+        connections.push_back(spawn_local(timeout(PATIENCE, exchange)).abort_handle());
+        tokio::task::yield_now().await;
+    }
+}

@@ -1,0 +1,211 @@
+//! `vsup controller run`: a strongSwan responder, the alarm intake, and their consumers.
+
+mod desk;
+pub mod enrolment;
+mod http;
+mod intake;
+pub mod report;
+mod responder;
+mod roster;
+mod uplink;
+mod web;
+
+use std::cell::RefCell;
+
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+
+use crate::config::controller::ControllerConfig;
+use crate::control::server::{self, Caller, Reply};
+use crate::control::{Privileged, Refusal};
+use crate::model::alarm::Alarm;
+use crate::process::notify::Init;
+use crate::process::output::Output;
+use crate::process::{self, Reaper};
+use crate::store::diagnostics::Diagnostics;
+use crate::store::logs::{self, Logs};
+use crate::store::{lock, off_loop};
+use crate::sys;
+use crate::tunnel::charon;
+use crate::wan::netlink::Netlink;
+use desk::Desk;
+use enrolment::{Enrolment, Store};
+use responder::Responder;
+use roster::Roster;
+
+const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+
+/// What a controller answers on its control socket.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    ReadEnrolment,
+    Branches,
+    Clear { branch: String, alarm: Option<Alarm> },
+}
+
+impl Privileged for Request {
+    fn is_public(&self) -> bool {
+        false
+    }
+}
+
+/// What the controller's tasks share.
+struct Shared {
+    config: ControllerConfig,
+    reaper: Reaper,
+    output: Output,
+    netlink: Netlink,
+    roster: RefCell<Roster>,
+    /// Counts enrolments: the one in `roster`, and the one that charon has.
+    enrolled: watch::Sender<u64>,
+    loaded: watch::Sender<u64>,
+    /// Ticks when a branch connects.
+    arrivals: watch::Sender<()>,
+    stopping: watch::Sender<bool>,
+    desk: Desk,
+}
+
+pub fn run(config_path: &Path) -> Result<()> {
+    let config = ControllerConfig::load(config_path)?;
+    charon::find(&config.tunnel)?;
+    sys::run_daemon(serve(config_path, config))
+}
+
+/// Validates what the config refers to, and returns warnings.
+pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
+    uplink::read_snapshot(config)?;
+    Ok(Store::read(config)?.warnings)
+}
+
+async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut hang_up, executable) = (signal(SignalKind::hangup())?, process::installed_path()?);
+    let (dirs, init) = (config.dirs.clone(), Init::from_environment());
+    let _lock = lock::sole_daemon(&dirs.run)?;
+    let logs = Logs::start()?;
+    let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
+    let (enrolment, upstream) = (read_enrolment(&config)?, uplink::read_snapshot(&config)?);
+    let shared = Rc::new(Shared {
+        reaper: Reaper::start()?,
+        output: Output::start(&dirs.run, &dirs.log, logs)?,
+        netlink: Netlink::open()?,
+        roster: RefCell::default(),
+        enrolled: watch::channel(0).0,
+        loaded: watch::channel(0).0,
+        arrivals: watch::channel(()).0,
+        stopping: watch::channel(false).0,
+        desk: Desk::open(&config)?,
+        config,
+    });
+    shared.take_on(enrolment);
+    let responder = Responder::adopt(&shared);
+    let uplink = uplink::start(&shared, upstream);
+    responder::claim_address(&shared).await?;
+    intake::start(&shared).await?;
+    web::start(&shared).await;
+    desk::start(&shared);
+    let responder = spawn_local(responder.serve());
+    let asked = shared.clone();
+    let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
+        asked.answer(request, caller, reply).await
+    })?;
+    tracing::info!("vsup {} is controller {}", env!("CARGO_PKG_VERSION"), shared.config.own.id);
+    init.tell("READY=1");
+
+    let flush = async || {
+        shared.desk.flush(FLUSH_PATIENCE).await;
+        shared.output.pause(FLUSH_PATIENCE);
+        diagnostics.flush(FLUSH_PATIENCE);
+    };
+    let watchdog = init.watchdog_period();
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            () = tokio::time::sleep(watchdog.unwrap_or_default()), if watchdog.is_some() => init.tell("WATCHDOG=1"),
+            // A new process takes on the new config or binary, and adopts charon with its tunnels.
+            _ = hang_up.recv() => match reloaded(config_path) {
+                Ok(new) if new.dirs != dirs => tracing::warn!("not reloaded: the directories change only at a restart"),
+                Ok(_) => {
+                    flush().await;
+                    let error = process::re_execute(&executable);
+                    shared.output.resume();
+                    tracing::warn!("not reloaded: {error:#}");
+                }
+                Err(error) => tracing::warn!("not reloaded: {error:#}"),
+            },
+        }
+    }
+    init.tell("STOPPING=1");
+    shared.stopping.send_replace(true);
+    let _ = tokio::join!(responder, uplink);
+    flush().await;
+    Ok(())
+}
+
+fn reloaded(path: &Path) -> Result<ControllerConfig> {
+    let config = ControllerConfig::load(path)?;
+    check(&config).map(|_| config)
+}
+
+fn read_enrolment(config: &ControllerConfig) -> Result<Enrolment> {
+    let store = Store::read(config)?;
+    store.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if let Err(error) = store.save() {
+        tracing::warn!("{error:#}");
+    }
+    Ok(store.enrolment)
+}
+
+impl Shared {
+    fn take_on(&self, enrolment: Enrolment) {
+        self.desk.forget_all_but(&enrolment);
+        self.roster.borrow_mut().take_on(enrolment);
+        self.enrolled.send_modify(|count| *count += 1);
+    }
+
+    async fn stopped(&self) {
+        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+    }
+
+    async fn answer(&self, request: Request, caller: Caller, reply: Reply) {
+        let failed = |error: anyhow::Error| Refusal::Failed(format!("{error:#}"));
+        if !matches!(request, Request::Branches) {
+            tracing::info!("uid {} (pid {}) asked for {request:?}", caller.uid, caller.pid);
+        }
+        match request {
+            Request::Branches => reply.send(Ok(self.report())),
+            Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
+            Request::Clear { branch, alarm } => {
+                reply.send(self.desk.clear(&branch, alarm).await.map_err(failed))
+            }
+        }
+    }
+
+    /// Returns once charon has the new keys, and a revoked branch's tunnel is gone.
+    async fn reread(&self) -> Result<()> {
+        // One at a time, so that an older reading never replaces a newer one.
+        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let (_turn, config) = (TURN.lock().await, self.config.clone());
+        self.take_on(off_loop(move || read_enrolment(&config)).await?);
+        let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());
+        let caught_up =
+            tokio::time::timeout(Duration::from_secs(60), loaded.wait_for(|it| *it >= wanted));
+        caught_up.await.ok().context("charon is not running; see charon.log")??;
+        Ok(())
+    }
+
+    fn report(&self) -> Vec<report::BranchReport> {
+        let roster = self.roster.borrow();
+        report::of(roster.enrolment(), &self.desk.board(), |branch| roster.is_connected(branch))
+    }
+}

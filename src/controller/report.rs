@@ -1,0 +1,87 @@
+//! The list of branches, for the command, the page and the metrics.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::enrolment::{Branch, Enrolment, Store};
+use crate::config::controller::ControllerConfig;
+use crate::model::alarm::{Alarm, Via, ssh_command};
+use crate::model::time::WallTime;
+use crate::policy::board::{Board, Record};
+use crate::sys::clock;
+
+/// Field names are a contract: add, never rename.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BranchReport {
+    pub branch: String,
+    pub chassis_id: String,
+    pub management_ip: Option<IpAddr>,
+    /// For a hub's branch, whether the hub is.
+    pub connected: bool,
+    pub last_drill: Option<WallTime>,
+    /// The gravest first. The next three fields are about that one.
+    pub alarms: Vec<Alarm>,
+    pub cause: Option<String>,
+    pub since: Option<WallTime>,
+    pub since_seconds: Option<u64>,
+    pub via: Option<Via>,
+    pub ssh: Option<String>,
+}
+
+/// As it was when the controller last ran.
+pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
+    Ok(of(&Store::read(config)?.enrolment, &super::desk::stored_board(&config.dirs)?, |_| false))
+}
+
+/// Those in maintenance first, then those with other alarms; among them, the longest first.
+pub(super) fn of(
+    enrolment: &Enrolment,
+    board: &Board,
+    connected: impl Fn(&Branch) -> bool,
+) -> Vec<BranchReport> {
+    let (now, quiet) = (clock::wall(), Record::default());
+    let report = |name: &str,
+                  chassis_id: &str,
+                  management_ip: Option<IpAddr>,
+                  via: Option<&Via>,
+                  connected| {
+        let record = board.branches().get(name).unwrap_or(&quiet);
+        let gravest = record.active().next();
+        BranchReport {
+            branch: name.to_owned(),
+            chassis_id: chassis_id.to_owned(),
+            management_ip,
+            connected,
+            last_drill: record.last_drill,
+            alarms: record.active().map(|latest| latest.event.alarm).collect(),
+            cause: gravest.map(|latest| latest.event.cause.summary()),
+            since: gravest.map(|latest| latest.since),
+            since_seconds: gravest.map(|latest| now.seconds_since(latest.since)),
+            via: via.cloned(),
+            ssh: management_ip.map(|address| ssh_command(address, via)),
+        }
+    };
+    let own = enrolment
+        .branches()
+        .map(|it| report(&it.name, &it.chassis_id, Some(it.management_ip), None, connected(it)));
+    let relayed = board.branches().values().filter_map(Record::newest).filter_map(|event| {
+        let hub = enrolment
+            .get(&event.via.as_ref()?.hub)
+            .filter(|_| enrolment.get(&event.branch).is_none())?;
+        let via = Via { hub: hub.name.to_string(), address: hub.management_ip };
+        Some(report(
+            &event.branch,
+            &event.chassis_id,
+            event.management_ip,
+            Some(&via),
+            connected(hub),
+        ))
+    });
+    let mut reports: Vec<_> = own.chain(relayed).collect();
+    reports.sort_by_key(|report| {
+        (report.alarms.is_empty(), report.alarms.first().copied(), report.since)
+    });
+    reports
+}

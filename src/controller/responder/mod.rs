@@ -1,0 +1,160 @@
+//! Keeps the controller's charon running, and adopts it after a crash of the controller.
+
+mod session;
+
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Shared;
+use crate::config::Esp;
+use crate::process::Launch;
+use crate::store::off_loop;
+use crate::store::sealed::{Format, Sealed};
+use crate::tunnel::charon::{self, Charon, EspIn, Home, Profile};
+use crate::tunnel::settings::Section;
+use crate::tunnel::xfrm;
+use crate::wan::netlink::Table;
+
+const FORMAT: Format = Format { kind: "responder", version: 1 };
+const TABLE: Table = Table { id: 8473, priority: 211 };
+/// Each branch's SAs carry one of these, so that they can be found after charon is killed.
+const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    charon: Option<charon::Record>,
+    /// The management address, if vsup added it.
+    added_address: Option<std::net::IpAddr>,
+}
+
+pub struct Responder {
+    shared: Rc<Shared>,
+    charon: Option<Charon>,
+}
+
+fn update_record(shared: &Shared, change: impl FnOnce(&mut Record)) {
+    let file = Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("responder"));
+    let mut record = file.read().ok().flatten().unwrap_or_default();
+    change(&mut record);
+    if let Err(error) = file.write(&record) {
+        tracing::warn!("{error:#}");
+    }
+}
+
+/// Puts the management address on the loopback interface, unless the host has it.
+pub async fn claim_address(shared: &Shared) -> Result<()> {
+    let address = shared.config.management_address;
+    release_address(shared, Some(address)).await?;
+    if !shared.netlink.addresses().await?.iter().any(|present| present.network.addr() == address) {
+        update_record(shared, |record| record.added_address = Some(address));
+        shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
+    }
+    Ok(())
+}
+
+async fn release_address(shared: &Shared, kept: Option<std::net::IpAddr>) -> Result<()> {
+    let mut added = None;
+    update_record(shared, |record| added = record.added_address.take_if(|it| Some(*it) != kept));
+    match added {
+        Some(address) => {
+            shared.netlink.delete_host_address(&shared.netlink.loopback().await?, address).await
+        }
+        None => Ok(()),
+    }
+}
+
+impl Responder {
+    /// Must come before the first yield, which lets the reaper run.
+    pub fn adopt(shared: &Rc<Shared>) -> Self {
+        let mut charon = None;
+        update_record(shared, |record| {
+            charon = record.charon.clone().and_then(|it| Charon::adopt(&shared.reaper, it));
+        });
+        let unwanted = match shared.config.tunnel.esp {
+            Esp::Auto => None,
+            Esp::Kernel => Some(EspIn::Userspace),
+            Esp::Userspace => Some(EspIn::Kernel),
+        };
+        if let Some(charon) = charon.as_mut().filter(|it| Some(it.record.esp) == unwanted) {
+            charon.child.signal(nix::sys::signal::SIGTERM);
+        }
+        Self { shared: shared.clone(), charon }
+    }
+
+    pub async fn serve(mut self) {
+        let shared = self.shared.clone();
+        loop {
+            let stopped = tokio::select! {
+                () = shared.stopped() => true,
+                Err(error) = self.run() => {
+                    tracing::warn!("replacing charon: {error:#}");
+                    false
+                }
+            };
+            if let Some(mut charon) = self.charon.take() {
+                charon.stop().await;
+            }
+            shared.roster.borrow_mut().forget_tunnels();
+            if stopped {
+                let released = self.clean_kernel().await.and(release_address(&shared, None).await);
+                return released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn run(&mut self) -> Result<std::convert::Infallible> {
+        let mut launch = Launch::default();
+        launch.output = self.shared.output.for_helper("charon");
+        if self.charon.is_none() {
+            self.clean_kernel().await?;
+            // charon only logs it if its ports are taken, and then hears nobody.
+            for port in [500, 4500] {
+                let bound = std::net::UdpSocket::bind(("0.0.0.0", port));
+                bound.with_context(|| {
+                    format!("cannot use UDP port {port}; is another IKE daemon running?")
+                })?;
+            }
+            let config = &self.shared.config;
+            let home = Home::prepare(
+                &config.dirs.run,
+                &profile(),
+                EspIn::choose(config.tunnel.esp).await,
+            )?;
+            let charon =
+                Charon::spawn(&self.shared.reaper, launch, &charon::find(&config.tunnel)?, &home)?;
+            update_record(&self.shared, |record| record.charon = Some(charon.record.clone()));
+            self.charon = Some(charon);
+        }
+        session::serve(&self.shared, self.charon.as_mut().context("no charon")?).await
+    }
+
+    async fn clean_kernel(&self) -> Result<()> {
+        // A kernel with no IPsec tables refuses, and then holds nothing either.
+        let _ = off_loop(|| xfrm::remove_all(REQIDS)).await;
+        self.shared.netlink.flush(&[TABLE]).await
+    }
+}
+
+fn profile() -> Profile {
+    let tuning = Section::default()
+        .with("ikesa_table_size", "1024")
+        .with("ikesa_table_segments", "16")
+        // After an outage many branches call at once, some from behind one carrier's NAT.
+        .with("block_threshold", "500")
+        .with("cookie_threshold", "500")
+        .with("cookie_threshold_ip", "100")
+        .with("half_open_timeout", "15");
+    Profile {
+        ports: (500, 4500),
+        routing_table: TABLE.id,
+        routing_priority: TABLE.priority,
+        threads: 16,
+        log_level: 1,
+        extra: Section::default().with_section("charon-systemd", tuning),
+    }
+}

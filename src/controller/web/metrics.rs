@@ -1,0 +1,60 @@
+//! Prometheus's text format.
+
+use std::fmt::Write;
+
+use crate::controller::Shared;
+use crate::controller::desk::UPSTREAM;
+use crate::model::alarm::Alarm;
+use crate::policy::alarms::ConsumerKey;
+
+pub fn render(shared: &Shared) -> String {
+    let (branches, mut text) = (shared.report(), String::new());
+    let mut gauge = |name: &str, help: &str, samples: Vec<(String, i64)>| {
+        let _ = writeln!(text, "# HELP vsup_{name} {help}\n# TYPE vsup_{name} gauge");
+        for (labels, value) in samples {
+            let _ = writeln!(text, "vsup_{name}{labels} {value}");
+        }
+    };
+    let total = |count: usize| vec![(String::new(), count as i64)];
+    let own = || branches.iter().filter(|branch| branch.via.is_none());
+    gauge("enrolled_branches", "Branches enrolled here.", total(own().count()));
+    gauge(
+        "connected_branches",
+        "Branches with a tunnel to here.",
+        total(own().filter(|it| it.connected).count()),
+    );
+    let in_maintenance = branches.iter().filter(|it| it.alarms.contains(&Alarm::Maintenance));
+    gauge("maintenance_branches", "Branches in maintenance mode.", total(in_maintenance.count()));
+
+    let active = branches.iter().flat_map(|it| {
+        it.alarms
+            .iter()
+            .map(|alarm| (format!("{{branch={},alarm=\"{alarm}\"}}", quoted(&it.branch)), 1))
+    });
+    gauge("alarm_active", "1 for each alarm that is raised.", active.collect());
+    let drills = branches.iter().filter_map(|it| {
+        Some((format!("{{branch={}}}", quoted(&it.branch)), it.last_drill?.unix_seconds()))
+    });
+    gauge(
+        "last_drill_timestamp_seconds",
+        "When a branch's last drill got through.",
+        drills.collect(),
+    );
+
+    let consumers =
+        shared.config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));
+    let consumers =
+        consumers.chain(shared.config.upstream.as_ref().map(|_| (UPSTREAM.to_owned(), UPSTREAM)));
+    let owed = consumers.map(|(key, label)| {
+        (
+            format!("{{consumer={}}}", quoted(label)),
+            shared.desk.board().undelivered(&ConsumerKey(key)) as i64,
+        )
+    });
+    gauge("undelivered_events", "Events that a consumer is owed.", owed.collect());
+    text
+}
+
+fn quoted(value: &str) -> String {
+    format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+}

@@ -1,0 +1,165 @@
+//! A controller's alarm board: each branch's latest word on each alarm, and who is owed it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::alarms::ConsumerKey;
+use super::alarms::queue::Queue;
+use super::pass::Pass;
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause};
+use crate::model::time::WallTime;
+
+/// A branch sends in order, so a re-send is never further behind than this.
+const REMEMBERED_IDS: usize = 8;
+const SPARE_CAPACITY: usize = 1000;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Board {
+    branches: BTreeMap<String, Record>,
+    queues: BTreeMap<ConsumerKey, Queue>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    alarms: BTreeMap<Alarm, Latest>,
+    seen: VecDeque<String>,
+    pub last_drill: Option<WallTime>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Latest {
+    pub event: AlarmEvent,
+    /// When the alarm took this state, by the controller's clock.
+    pub since: WallTime,
+}
+
+/// What an event amounts to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum News {
+    None,
+    Drill,
+    Alarm,
+}
+
+impl Record {
+    pub fn active(&self) -> impl Iterator<Item = &Latest> {
+        self.alarms.values().filter(|latest| latest.event.state == AlarmState::Raised)
+    }
+
+    pub fn newest(&self) -> Option<&AlarmEvent> {
+        self.alarms.values().max_by_key(|latest| latest.since).map(|latest| &latest.event)
+    }
+}
+
+impl Board {
+    /// A new consumer is owed the active alarms; a removed one nothing.
+    pub fn set_consumers(&mut self, keys: &[ConsumerKey]) {
+        self.queues.retain(|key, _| keys.contains(key));
+        for key in keys {
+            self.queues.entry(key.clone()).or_insert_with(|| {
+                let mut queue = Queue::default();
+                active(&self.branches).for_each(|event| queue.push(event.clone(), usize::MAX));
+                queue
+            });
+        }
+    }
+
+    pub fn branches(&self) -> &BTreeMap<String, Record> {
+        &self.branches
+    }
+
+    pub fn take(&mut self, event: AlarmEvent, now: WallTime) -> News {
+        let record = self.branches.entry(event.branch.clone()).or_default();
+        let latest = record.alarms.get(&event.alarm);
+        // A branch whose disk failed may count from a lower number again, but at a later time.
+        let overtaken = latest.is_some_and(|Latest { event: later, .. }| {
+            later.epoch == event.epoch && later.seq > event.seq && later.time >= event.time
+        });
+        let is_latest = latest.is_some_and(|latest| latest.event.id == event.id);
+        if overtaken || is_latest || record.seen.contains(&event.id) {
+            return News::None;
+        }
+        if record.seen.len() == REMEMBERED_IDS {
+            record.seen.pop_front();
+        }
+        record.seen.push_back(event.id.clone());
+        let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
+        if event.drill {
+            record.last_drill = Some(now);
+            if event.state == state {
+                return News::Drill;
+            }
+        }
+        self.publish(event, now);
+        News::Alarm
+    }
+
+    /// Clears alarms on an operator's word. One that the branch still sends comes back.
+    pub fn clear(
+        &mut self,
+        pass: &mut Pass,
+        branch: &str,
+        only: Option<Alarm>,
+        why: &str,
+    ) -> Vec<AlarmEvent> {
+        let Some(record) = self.branches.get_mut(branch) else { return Vec::new() };
+        let raised = record.active().map(|latest| latest.event.clone());
+        let raised: Vec<_> =
+            raised.filter(|event| only.is_none_or(|it| it == event.alarm)).collect();
+        record.seen.retain(|id| raised.iter().all(|event| event.id != *id));
+        let clear = |raise: AlarmEvent| AlarmEvent {
+            id: format!("{:032x}", pass.rng.u128(..)),
+            state: AlarmState::Cleared,
+            time: pass.wall,
+            text: format!("The alarm of branch {branch} was cleared: {why}"),
+            cause: Cause::because(why),
+            ..raise
+        };
+        let clears: Vec<_> = raised.into_iter().map(clear).collect();
+        clears.iter().for_each(|event| self.publish(event.clone(), pass.wall));
+        clears
+    }
+
+    pub fn forget(&mut self, branch: &str) {
+        self.branches.remove(branch);
+    }
+
+    pub fn queue(&mut self, key: &ConsumerKey) -> Option<&mut Queue> {
+        self.queues.get_mut(key)
+    }
+
+    pub fn undelivered(&self, key: &ConsumerKey) -> usize {
+        self.queues.get(key).map_or(0, |queue| queue.owed().len())
+    }
+
+    /// The event that is due for this consumer. A `forgetful` one gets active alarms again.
+    pub fn next_for(
+        &mut self,
+        pass: &mut Pass,
+        key: &ConsumerKey,
+        forgetful: bool,
+    ) -> Option<AlarmEvent> {
+        let queue = self.queues.get_mut(key)?;
+        if forgetful && !queue.is_repeating() {
+            queue.repeat(pass, active(&self.branches));
+        }
+        queue.next(pass)
+    }
+
+    fn publish(&mut self, event: AlarmEvent, now: WallTime) {
+        // Well above what is left after a collapse, so that one is rare.
+        let capacity = 4 * self.branches.len() + SPARE_CAPACITY;
+        self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
+        let alarms = &mut self.branches.entry(event.branch.clone()).or_default().alarms;
+        let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
+        let since = unchanged.map_or(now, |latest| latest.since);
+        alarms.insert(event.alarm, Latest { event, since });
+    }
+}
+
+fn active(branches: &BTreeMap<String, Record>) -> impl Iterator<Item = &AlarmEvent> {
+    branches.values().flat_map(Record::active).map(|latest| &latest.event)
+}
