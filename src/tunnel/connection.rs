@@ -17,7 +17,7 @@ use crate::model::route::{Blocker, Step};
 use crate::model::snapshot::Credential;
 use crate::sys::clock;
 
-pub use diagnosis::KERNEL_REFUSED;
+pub use diagnosis::{KERNEL_REFUSED, NO_ADDRESS};
 
 const MAX_LOG_LINES: usize = 256;
 

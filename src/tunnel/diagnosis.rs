@@ -6,10 +6,12 @@ use crate::model::time::WallTime;
 
 pub const KERNEL_REFUSED: &str = "the kernel refused the ESP keys; set `tunnel.esp: userspace`";
 
+pub const NO_ADDRESS: &str = "the controller has no management IP to give";
+
 /// The first entry that any line matches decides.
 const CAUSES: [(&str, Step, &str); 12] = [
     ("unable to install inbound and outbound IPsec SA", Step::Tunnel, KERNEL_REFUSED),
-    ("INTERNAL_ADDRESS_FAILURE", Step::Tunnel, "the controller has no management IP to give"),
+    ("INTERNAL_ADDRESS_FAILURE", Step::Tunnel, NO_ADDRESS),
     ("FAILED_CP_REQUIRED", Step::Tunnel, "the controller has no management IP of this family"),
     ("TS_UNACCEPT", Step::Tunnel, "the controller refused the snapshot's subnets"),
     ("no acceptable traffic selectors", Step::Tunnel, "the controller gave no management IP"),

@@ -5,18 +5,23 @@
 mod rig;
 
 mod commands;
+mod consumers;
 mod control;
+mod controller;
 mod credentials;
 mod drills;
+mod enrolment;
 mod failover;
 mod field_failures;
 mod health;
 mod holds;
+mod intake;
 mod main_job;
 mod output;
 mod own_failures;
 mod paths;
 mod services;
+mod several_controllers;
 mod stopping;
 mod swanctl_file;
 mod tunnel_faults;

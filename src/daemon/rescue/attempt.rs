@@ -12,7 +12,7 @@ use crate::model::route::{Blocker, Route, Step};
 use crate::policy::{Access, AttemptId, Event, TunnelEvent};
 use crate::process::Launch;
 use crate::tunnel::charon::{self, Charon, EspIn, Home, Profile};
-use crate::tunnel::connection::{self, KERNEL_REFUSED, Watch};
+use crate::tunnel::connection::{self, KERNEL_REFUSED, NO_ADDRESS, Watch};
 use crate::tunnel::settings::Section;
 use crate::tunnel::swanctl::{Ends, REQID, Secrets, Swanctl};
 use crate::tunnel::xfrm;
@@ -41,7 +41,13 @@ impl Driver {
         route: &Route,
         access: Access,
     ) -> Blocker {
-        let Err(blocker) = self.bring_up(id, route, access).await;
+        let Err(mut blocker) = self.bring_up(id, route, access).await;
+        // A large controller readies a branch's address only once the branch has called.
+        if blocker.cause == NO_ADDRESS {
+            self.clear_away().await;
+            let Err(again) = self.bring_up(id, route, access).await;
+            blocker = again;
+        }
         let context = &self.context;
         if let (Step::Ike | Step::Dns | Step::Wan, Some(wan)) = (blocker.step, &route.wan) {
             context.wans.distrust(wan);

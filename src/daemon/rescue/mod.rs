@@ -209,9 +209,10 @@ impl Driver {
     /// Ends the charon, and removes what it or the attempt left in the kernel.
     async fn clear_away(&mut self) {
         let context = &self.context;
-        if let Some(mut charon) = self.charon.take() {
+        if let Some(charon) = &mut self.charon {
             charon.stop().await;
         }
+        self.charon = None;
         context.charon.take();
         if context.wans.has_claimed_tables() {
             // A kernel with no IPsec tables refuses, and then holds nothing either.

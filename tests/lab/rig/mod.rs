@@ -1,6 +1,7 @@
 //! The lab. A test's own network namespace is the branch; other hosts get named namespaces.
 
 mod branch;
+mod controller;
 mod host;
 mod internet;
 mod isolation;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use branch::{Branch, Status};
+pub use controller::Controller;
 pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::lab;

@@ -1,0 +1,11 @@
+# /etc/vsup/controller.yaml; docs/controller.md lists every key.
+
+id: staging@example.net
+address: 192.0.2.1          # what branches dial, on UDP ports 500 and 4500
+management:
+  address: 10.255.0.1       # alarms arrive here, on port 8470
+  pool: 10.255.64.0/18      # each branch gets a fixed address from this
+
+# alarms:
+#   - alertmanager: [http://am1.example.net:9093, http://am2.example.net:9093]
+#   - syslog: tcp://logs.example.net:601

@@ -1,0 +1,185 @@
+//! The controller's main job: fixed addresses, the alarm log, and revocation.
+
+use std::net::IpAddr;
+
+use nix::sys::signal::{SIGHUP, SIGKILL, SIGTERM};
+use serde_json::json;
+
+use crate::rig::*;
+
+fn charon_of(controller: &Controller) -> String {
+    sh(&format!(
+        "for pid in $(ip netns pids {}); do ! grep -q charon /proc/$pid/comm || echo $pid; done",
+        controller.host.name
+    ))
+}
+
+#[test]
+fn an_enrolled_branch_calls_home_and_its_alarm_is_logged_listed_and_cleared() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("tenant: Acme\n");
+        controller.enroll("ALPHA");
+        let branch = controller.called_by("BRANCH1", Host::BRANCH);
+        let address = branch.tunnel_up();
+        controller.host.connect_to_branch(address);
+
+        let first = &controller.branches()[0];
+        assert_eq!(
+            [&first["branch"], &first["chassis_id"], &first["management_ip"]],
+            ["BRANCH1", "SN-BRANCH1", "10.255.64.2"]
+        );
+        assert_eq!((&first["connected"], &first["last_drill"]), (&json!(true), &json!(null)));
+        until("the line", || controller.alarm_log().len() == 1);
+        let line = &controller.alarm_log()[0];
+        for field in [
+            "+0000 alarmLog, applianceName=BRANCH1, tenantName=Acme, alarmType=branch-in-maintenance-mode, alarmKey=",
+            ", generateTime=1",
+            ", alarmSeverity=critical, alarmSeqNo=1, managementIp=10.255.64.2, chassisId=SN-BRANCH1, ",
+            ", alarmText=\"Branch BRANCH1 is connected in maintenance mode\"",
+        ] {
+            assert!(line.contains(field), "{line}");
+        }
+        let page = controller.web("/");
+        assert!(
+            page.contains("1 branch is in maintenance") && page.contains("ssh 10.255.64.2"),
+            "{page}"
+        );
+        assert!(
+            page.find("BRANCH1") < page.find("ALPHA") && page.contains("the last: app, signal 9")
+        );
+        assert!(controller.web("/branches.json").starts_with("[{\"branch\":\"BRANCH1\""));
+        assert!(controller.web("/metrics").contains(
+            "vsup_alarm_active{branch=\"BRANCH1\",alarm=\"branch-in-maintenance-mode\"} 1\n"
+        ));
+
+        sh("mv /run/lab/main/log/alarms /run/lab/main/log/alarms.1");
+        branch.vsup("maintenance leave --force").succeeded();
+        branch.recovered();
+        controller
+            .until_listed("BRANCH1", |it| it["alarms"] == json!([]) && it["connected"] == false);
+        branch.vsup("drill").succeeded();
+        controller.until_listed("BRANCH1", |it| it["last_drill"].is_string());
+        assert!(
+            matches!(&controller.alarm_log()[..], [only] if only.contains("alarmSeverity=cleared"))
+        );
+    });
+}
+
+#[test]
+fn a_branch_keeps_its_address_across_reboots_of_either_side_until_the_pool_changes() {
+    lab(|| {
+        let (mut controller, _switch) = Controller::main("");
+        controller.enroll("ALPHA");
+        let mut branch = controller.called_by("BRANCH1", Host::BRANCH);
+        let address = branch.tunnel_up();
+
+        // A power cut: the controller is not told, and still holds the old tunnel.
+        branch.end(SIGKILL);
+        [pids_of("charon-systemd"), pids_of("sleep")].concat().into_iter().for_each(kill);
+        sh("rm -r /run/lab/branch/run");
+        branch.start();
+        assert_eq!(branch.tunnel_up(), address);
+        controller.host.connect_to_branch(address);
+
+        let mut restart_with = |config: &str| {
+            controller.end(SIGTERM);
+            assert!(!controller.host.sh("ip addr; ip rule").contains("10.255"));
+            branch.until("the tunnel to go", |status| status.tunnel("state") != "up");
+            controller.configure(config);
+            controller.start();
+            branch.tunnel_up()
+        };
+        assert_eq!(restart_with(Controller::MAIN), address);
+        let moved = restart_with(&Controller::MAIN.replace("64.0/18", "128.0/24"));
+        assert_eq!(moved, "10.255.128.2".parse::<IpAddr>().unwrap());
+        assert!(
+            read("main.out")
+                .contains("BRANCH1 now has 10.255.128.2: 10.255.64.2 is outside the pool")
+        );
+        until("the new address in the log", || {
+            controller.alarm_log().concat().contains("managementIp=10.255.128.2")
+        });
+    });
+}
+
+#[test]
+fn tunnels_outlive_a_crash_or_reload_of_the_controller_and_a_dead_charon_is_replaced() {
+    lab(|| {
+        let (mut controller, _switch) = Controller::main("");
+        let branch = controller.called_by("BRANCH1", Host::BRANCH);
+        let (address, charons) =
+            (branch.tunnel_up(), (charon_of(&controller), pids_of("charon-systemd")));
+        controller.end(SIGKILL);
+        controller.start();
+        controller.configure(&format!("{}web: 8500\n", Controller::MAIN));
+        signal(controller.pid(), SIGHUP);
+        until("the new config", || controller.host.sh("ss -ltn").contains(":8500"));
+        controller
+            .until_listed("BRANCH1", |it| it["connected"] == true && it["alarms"] != json!([]));
+        controller.host.connect_to_branch(address);
+        assert_eq!((charon_of(&controller), pids_of("charon-systemd")), charons);
+
+        kill(charons.0.trim().parse().unwrap());
+        controller
+            .until_listed("BRANCH1", |it| it["connected"] == false && it["alarms"] != json!([]));
+        kill(charons.1[0]);
+        controller.until_listed("BRANCH1", |it| it["connected"] == true);
+        controller.host.connect_to_branch(branch.tunnel_up());
+    });
+}
+
+#[test]
+fn revoke_ends_the_live_tunnel_and_the_key_stays_useless() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("");
+        let branch = controller.called_by("BRANCH1", Host::BRANCH);
+        controller.vsup("revoke BRANCH1").succeeded();
+        branch.blocked_by("refused this branch's key");
+        assert_eq!(controller.branches().len(), 0);
+        until("the clear", || controller.alarm_log().concat().contains("it was revoked"));
+        controller.vsup("revoke BRANCH1").refused(1, "not enrolled");
+
+        branch.import(&controller.enroll("BRANCH1"));
+        controller.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+    });
+}
+
+#[test]
+fn an_operator_clears_a_silent_branch_and_a_live_one_raises_again() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("");
+        let mut branch = controller.called_by("BRANCH1", Host::BRANCH);
+        branch.end(SIGTERM);
+        controller.until_listed("BRANCH1", |it| {
+            it["connected"] == false && it["alarms"] == json!([MAINTENANCE])
+        });
+        assert_eq!(
+            controller.vsup("clear BRANCH1").succeeded(),
+            format!("Cleared {MAINTENANCE}\n")
+        );
+        controller.vsup("clear BRANCH1").refused(1, "no such active alarm");
+        branch.start();
+        controller.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+    });
+}
+
+#[test]
+fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("");
+        let rows: String = (1..=5000).map(|n| format!("B{n},SN-{n}\n")).collect();
+        write("all.csv", format!("branch,chassis_id\n{rows}"));
+        controller.vsup("enroll --csv /run/lab/all.csv --out /run/lab/out").succeeded();
+        let branch = Branch::with_snapshot(Branch::APP, &read("out/B4321.yaml"));
+        branch.crash("app", 4);
+        let listed = controller.until_listed("B4321", |it| it["alarms"] == json!([MAINTENANCE]));
+        assert_eq!([&listed["management_ip"], &json!(branch.tunnel_up())], ["10.255.80.225"; 2]);
+        assert!(!read("branch.out").contains("cannot reach"));
+
+        let uri = "unix:///run/lab/main/run/charon/vici";
+        let loaded = sh(&format!(
+            "cp /usr/sbin/swanctl /run/lab/bin; swanctl --list-conns --raw --uri {uri}"
+        ));
+        assert_eq!(loaded.matches("list-conn event").count(), 2, "the lobby and this branch's own");
+    });
+}

@@ -1,0 +1,138 @@
+//! `vsup controller`, and a switch to plug controllers and branches into.
+
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::{
+    Branch, DIR, Host, PATIENCE, Process, Ran, finish, path, read, until, until_ok, write,
+};
+
+pub struct Switch(Host);
+
+impl Switch {
+    /// With the lab's own branch plugged in, as 192.0.2.100.
+    pub fn new() -> Self {
+        let switch = Self(Host::new("switch"));
+        switch.0.sh("ip link add br0 up type bridge");
+        switch.plug(Host::BRANCH, 100);
+        switch
+    }
+
+    /// A new host at 192.0.2.`number`.
+    pub fn host(&self, name: &'static str, number: u8) -> Host {
+        self.plug(Host::new(name), number)
+    }
+
+    fn plug(&self, host: Host, number: u8) -> Host {
+        host.wire("wan0", &self.0, &format!("port{number}"));
+        self.0.sh(&format!("ip link set port{number} master br0"));
+        host.sh(&format!("ip addr add 192.0.2.{number}/24 dev wan0"));
+        until("the port to forward", || {
+            self.0.sh(&format!("bridge link show dev port{number}")).contains("forwarding")
+        });
+        host
+    }
+}
+
+pub struct Controller {
+    pub host: Host,
+    process: Option<Process>,
+}
+
+impl Controller {
+    pub const MAIN: &str = "id: staging@example.net\naddress: 192.0.2.1\n\
+                            management: {address: 10.255.0.1, pool: 10.255.64.0/18}\n";
+
+    /// Its files are under the host's name.
+    pub fn new(host: Host, config: &str) -> Self {
+        let controller = Self { host, process: None };
+        controller.configure(config);
+        controller
+    }
+
+    pub fn started(host: Host, config: &str) -> Self {
+        let mut controller = Self::new(host, config);
+        controller.start();
+        controller
+    }
+
+    /// The usual one, with `more` in its config, on a new switch.
+    pub fn main(more: &str) -> (Self, Switch) {
+        let switch = Switch::new();
+        (Self::started(switch.host("main", 1), &format!("{}{more}", Self::MAIN)), switch)
+    }
+
+    pub fn configure(&self, config: &str) {
+        let home = format!("{DIR}/{}", self.host.name);
+        let dirs = format!("state_dir: {home}/state\nrun_dir: {home}/run\nlog_dir: {home}/log\n");
+        write(&format!("{}/controller.yaml", self.host.name), dirs + config);
+    }
+
+    /// `arguments` follow `vsup controller`, and are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.host.command(path("bin/vsup"));
+        command.env("VSUP_CONFIG", format!("{DIR}/{}/controller.yaml", self.host.name));
+        command.arg("controller").args(arguments.split(' '));
+        command
+    }
+
+    pub fn vsup(&self, arguments: &str) -> Ran {
+        finish(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub fn start(&mut self) {
+        self.process = Some(Process::start(self.host.name, &mut self.command("run")));
+        until("the controller", || !self.vsup("branches").err.contains("not running"));
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.process.as_ref().unwrap().pid()
+    }
+
+    #[track_caller]
+    pub fn end(&mut self, signal: Signal) {
+        self.process.take().unwrap().end(signal);
+    }
+
+    /// Returns the snapshot.
+    #[track_caller]
+    pub fn enroll(&self, name: &str) -> String {
+        self.vsup(&format!("enroll {name} --chassis-id SN-{name}")).succeeded()
+    }
+
+    /// Enrols a branch on `host`, and has it call home.
+    #[track_caller]
+    pub fn called_by(&self, name: &str, host: Host) -> Branch {
+        let mut branch = Branch::on(host, Branch::APP);
+        branch.import(&self.enroll(name));
+        branch.start();
+        branch.crash("app", 4);
+        self.until_listed(name, |it| it["alarms"] == json!([super::MAINTENANCE]));
+        branch
+    }
+
+    #[track_caller]
+    pub fn branches(&self) -> Vec<Value> {
+        serde_json::from_str(&self.vsup("branches --json").succeeded()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn until_listed(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        until_ok(&format!("{name} in the list"), PATIENCE, || {
+            let branches = self.branches();
+            branches.iter().find(|it| it["branch"] == name && holds(it)).cloned().ok_or(branches)
+        })
+    }
+
+    pub fn alarm_log(&self) -> Vec<String> {
+        read(&format!("{}/log/alarms", self.host.name)).lines().map(String::from).collect()
+    }
+
+    #[track_caller]
+    pub fn web(&self, page: &str) -> String {
+        self.host.sh(&format!("curl -sSf --noproxy '*' http://127.0.0.1:8471{page}"))
+    }
+}

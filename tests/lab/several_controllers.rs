@@ -1,0 +1,79 @@
+//! Peers and hubs.
+
+use nix::sys::signal::SIGTERM;
+use serde_json::json;
+
+use crate::intake::{event, post};
+use crate::rig::*;
+
+const HUB: &str = "id: hub@example.net\naddress: 192.0.2.3\n\
+                   management: {address: 10.254.0.1, pool: 10.254.64.0/24}\nupstream: /run/lab/hub.yaml\n";
+
+#[test]
+fn a_raise_on_one_controller_is_cleared_there_although_the_branch_recovered_on_another() {
+    lab(|| {
+        let (mut a, switch) = Controller::main("peers: [{address: 192.0.2.2}]\n");
+        let b = Controller::started(
+            switch.host("peer", 2),
+            &Controller::MAIN.replace("192.0.2.1", "192.0.2.2"),
+        );
+        let branch = a.called_by("BRANCH1", Host::BRANCH);
+        let address = branch.tunnel_up();
+        write("export", a.vsup("export").succeeded());
+        b.vsup("import /run/lab/export").succeeded();
+
+        a.end(SIGTERM);
+        b.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+        assert_eq!(branch.tunnel_up(), address);
+        branch.vsup("maintenance leave").succeeded();
+        b.until_listed("BRANCH1", |it| it["alarms"] == json!([]));
+        a.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+
+        a.start();
+        a.until_listed("BRANCH1", |it| it["alarms"] == json!([]));
+        branch.recovered();
+        assert_eq!([a.alarm_log().len(), b.alarm_log().len()], [2, 2]);
+    });
+}
+
+#[test]
+fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
+    lab(|| {
+        let (mut main, switch) = Controller::main("");
+        main.enroll("DIRECT");
+        write("hub.yaml", main.vsup("enroll HUB1 --chassis-id SN-H --hub").succeeded());
+        main.end(SIGTERM);
+        let mut hub = Controller::started(switch.host("hub", 3), HUB);
+        let branch = hub.called_by("SPOKE", Host::BRANCH);
+
+        main.start();
+        let listed = main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        assert_eq!(
+            [&listed["via"]["hub"], &listed["ssh"]],
+            ["HUB1", "ssh -J 10.255.64.2 10.254.64.1"]
+        );
+        assert!(main.web("/").contains("through HUB1"));
+        let _jump = Process::start(
+            "jump",
+            hub.host.command("socat").args(["TCP-LISTEN:22,fork", "TCP:10.254.64.1:22"]),
+        );
+        let _login = Process::start(
+            "login",
+            Host::BRANCH.command("socat").args(["TCP-LISTEN:22,fork", "EXEC:echo welcome"]),
+        );
+        until("both hops", || {
+            main.host.sh("socat -u TCP:10.255.64.2:22,connect-timeout=5 - || true") == "welcome\n"
+        });
+        assert_eq!(post(&hub.host, "", event("DIRECT", "10.255.64.1", 1, "raised")), 403);
+
+        branch.vsup("maintenance leave").succeeded();
+        main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+        hub.end(SIGTERM);
+        assert!(!hub.host.sh("ip addr; ip rule; ip route show table all").contains("10.25"));
+        assert!(
+            main.alarm_log()
+                .iter()
+                .all(|line| line.contains("applianceName=SPOKE") && line.contains("hubName=HUB1"))
+        );
+    });
+}
