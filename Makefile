@@ -3,10 +3,20 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci packaging tests config)
 
-.PHONY: build demo test lint
+.PHONY: build deb demo test lint
 
 build:
 	cargo build --release --locked
+
+# With an explicit target, the flag spares build scripts and macros, which cannot be static.
+deb: HOST = $(shell rustc -vV | sed -n 's/^host: //p')
+deb: OUT = $(or $(CARGO_TARGET_DIR),target)
+deb:
+	@packaging/install-tools deb
+	RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target $(HOST)
+	rm -f target/deb/vsup_*.deb
+	packaging/build-deb "$(OUT)/$(HOST)/release/vsup" target/deb
+	lintian --fail-on error target/deb/vsup_*.deb
 
 demo:
 	@packaging/install-tools demo
