@@ -5,7 +5,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, de};
 
 use super::consumers::{self, Consumer, ConsumerFile};
 use super::dirs::{AbsolutePath, Dirs};
@@ -65,7 +65,7 @@ struct File {
     address: Host,
     management: Management,
     #[serde(default)]
-    peers: Vec<Peer>,
+    peers: Vec<PeerEntry>,
     upstream: Option<AbsolutePath>,
     web: Option<Web>,
     tenant: Option<Label>,
@@ -88,6 +88,29 @@ struct Peer {
     id: Option<Identity>,
     management_address: Option<IpAddr>,
     subnets: Option<OneOrMore<Subnet>>,
+}
+
+/// A peer, or only its address.
+struct PeerEntry(Peer);
+
+impl<'de> Deserialize<'de> for PeerEntry {
+    fn deserialize<D: de::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        struct Read;
+        impl<'de> de::Visitor<'de> for Read {
+            type Value = Peer;
+            fn expecting(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+                out.write_str("an address, or keys such as {address: 192.0.2.2}")
+            }
+            fn visit_str<E: de::Error>(self, address: &str) -> Result<Peer, E> {
+                let address = address.parse().map_err(E::custom)?;
+                Ok(Peer { address, id: None, management_address: None, subnets: None })
+            }
+            fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<Peer, M::Error> {
+                Peer::deserialize(de::value::MapAccessDeserializer::new(map))
+            }
+        }
+        input.deserialize_any(Read).map(Self)
+    }
 }
 
 struct Web(Option<SocketAddr>);
@@ -116,7 +139,7 @@ impl File {
             return Err(Mistake::new(format!("list at most {MAX_PEERS}")).at("peers"));
         }
         let mut peers: Vec<Controller> = Vec::new();
-        for (peer, index) in self.peers.into_iter().zip(0..) {
+        for (PeerEntry(peer), index) in self.peers.into_iter().zip(0..) {
             let here = |mistake: Mistake| mistake.at(index).at("peers");
             if peer.address == own.address
                 || peers.iter().any(|other| other.address == peer.address)

@@ -183,3 +183,40 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
         assert_eq!(loaded.matches("list-conn event").count(), 2, "the lobby and this branch's own");
     });
 }
+
+#[test]
+fn rekeying_from_either_side_disturbs_nothing() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("");
+        let branch = controller.called_by("BRANCH1", Host::BRANCH);
+        let (address, charon) = (branch.tunnel_up(), pids_of("charon-systemd"));
+        sh("cp /usr/sbin/swanctl /run/lab/bin");
+        for (side, what) in
+            [("branch", "child"), ("branch", "ike"), ("main", "child"), ("main", "ike")]
+        {
+            let swanctl = |arguments: &str| {
+                sh(&format!("swanctl {arguments} --uri unix://{DIR}/{side}/run/charon/vici"))
+            };
+            let numbers = || {
+                let listed = swanctl("--list-sas --raw");
+                let numbers = listed
+                    .split("uniqueid=")
+                    .skip(1)
+                    .map(|rest| rest.split(' ').next().unwrap().to_owned());
+                numbers.collect::<Vec<_>>()
+            };
+            let (at, before) = (usize::from(what == "child"), numbers());
+            swanctl(&format!("--rekey --{what}-id {}", before[at]));
+            until(
+                "new keys",
+                || matches!(numbers(), now if now.len() == 2 && now[at] != before[at]),
+            );
+            controller.host.connect_to_branch(address);
+        }
+        assert_eq!((branch.tunnel_up(), pids_of("charon-systemd")), (address, charon));
+        controller.until_listed("BRANCH1", |it| it["connected"] == true);
+        branch.vsup("maintenance leave").succeeded();
+        controller
+            .until_listed("BRANCH1", |it| it["connected"] == false && it["alarms"] == json!([]));
+    });
+}

@@ -70,6 +70,7 @@ fn a_spreadsheet_enrols_the_same_however_it_was_saved() {
                 .replace("branch,chassis_id", "Branch ,\"Chassis ID\"")
                 .replace('\n', "\r")
                 .into_bytes(),
+            format!("Branches, autumn\n\n{}", plain.replace(",111,", ",111.00,")).into_bytes(),
             utf16,
         ] {
             write("all.csv", saved);

@@ -12,7 +12,8 @@ const HUB: &str = "id: hub@example.net\naddress: 192.0.2.3\n\
 #[test]
 fn a_raise_on_one_controller_is_cleared_there_although_the_branch_recovered_on_another() {
     lab(|| {
-        let (mut a, switch) = Controller::main("peers: [{address: 192.0.2.2}]\n");
+        let (mut a, switch) =
+            Controller::main("peers: [192.0.2.2, {address: 192.0.2.3, id: far@example.net}]\n");
         let b = Controller::started(
             switch.host("peer", 2),
             &Controller::MAIN.replace("192.0.2.1", "192.0.2.2"),

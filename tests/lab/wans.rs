@@ -211,3 +211,20 @@ fn stale_routes_and_a_dead_local_resolver_do_not_matter() {
         assert_eq!(network_state(), before);
     });
 }
+
+#[test]
+fn what_the_tunnel_adds_to_the_network_does_not_end_a_services_backoff() {
+    lab(|| {
+        let (_responder, sink) = staging();
+        sh("ip addr flush dev wan0; ip link set wan0 down");
+        let snapshot = format!("{SNAPSHOT}wans: [{{interface: wan0, address: 192.0.2.2/24}}]\n");
+        let config = "maintenance: {restarts: 2}\nrestart: {delay: 1h}\nservices:\n  app: {command: exit 1}\n";
+        let branch = Branch::with_snapshot(config, &snapshot);
+        sink.got(MAINTENANCE, "raised");
+        // By now, each change has long been reported.
+        branch.until("a few seconds", |status| status.0["since_seconds"].as_u64() >= Some(3));
+        assert_eq!(branch.status().restarts("app"), 2);
+        sh("ip addr add 198.51.100.9/24 dev wan0");
+        branch.until("someone else's address to count", |status| status.restarts("app") == 3);
+    });
+}

@@ -48,17 +48,20 @@ pub fn enrol_all(
     let at_row = |row: usize, problem: &dyn Display| {
         InvalidFile::new(path, None, format!("row {row}: {problem:#}"))
     };
-    let mut rows = rows(&text).into_iter();
+    let rows = rows(&text);
+    // A title or some notes may stand above the table.
+    let mut rows =
+        rows.iter().skip(rows.iter().position(|(_, cells)| is_heading(cells)).unwrap_or(0));
     let (number, heading) =
         rows.next().ok_or_else(|| vec![InvalidFile::new(path, None, "the file is empty")])?;
     let (columns, warnings) =
-        columns(&heading).map_err(|problem| vec![at_row(number, &problem)])?;
+        columns(heading).map_err(|problem| vec![at_row(*number, &problem)])?;
 
     let mut free = enrolment.free_addresses(config);
     let (mut names, mut errors) = (Vec::new(), Vec::new());
     let (mut rows_by_name, mut rows_by_chassis) = (HashMap::new(), HashMap::new());
-    for (number, cells) in rows {
-        let enrolled = applicant(&columns, heading.len(), &cells).and_then(|applicant| {
+    for (number, cells) in rows.map(|(number, cells)| (*number, cells)) {
+        let enrolled = applicant(&columns, heading.len(), cells).and_then(|applicant| {
             let chassis_id = applicant.chassis_id.as_deref().unwrap_or_default();
             for (seen, what, value) in [
                 (&mut rows_by_name, "branch", &*applicant.name),
@@ -101,8 +104,8 @@ fn rows(text: &str) -> Vec<(usize, Vec<String>)> {
             (*delimiter, text.split_once('\n').map_or("", |(_, rest)| rest))
         }
         _ => {
-            let heading =
-                text.lines().find(|line| line.contains(char::is_alphabetic)).unwrap_or_default();
+            let names_chassis = |line: &&str| line.to_lowercase().contains("chassis");
+            let heading = text.lines().find(names_chassis).unwrap_or_default();
             let count = |delimiter: &u8| heading.bytes().filter(|byte| byte == delimiter).count();
             (b"|\t;,".iter().copied().max_by_key(count).unwrap_or(b','), text.as_str())
         }
@@ -131,6 +134,12 @@ fn plain(cell: &str) -> String {
     inner("=\"").or_else(|| inner("\"")).unwrap_or(cell).to_owned()
 }
 
+fn is_heading(cells: &[String]) -> bool {
+    [Column::Branch, Column::ChassisId]
+        .iter()
+        .all(|wanted| cells.iter().any(|it| column(it) == Some(*wanted)))
+}
+
 /// Where each known column is, and a warning for each other one.
 fn columns(heading: &[String]) -> Result<(BTreeMap<Column, usize>, Vec<String>), String> {
     let (mut columns, mut warnings) = (BTreeMap::new(), Vec::new());
@@ -144,9 +153,7 @@ fn columns(heading: &[String]) -> Result<(BTreeMap<Column, usize>, Vec<String>),
         }
     }
     if !columns.contains_key(&Column::Branch) || !columns.contains_key(&Column::ChassisId) {
-        return Err(
-            "the first row must name the columns, with branch and chassis_id among them".into()
-        );
+        return Err("no row names the columns; branch and chassis_id are needed".into());
     }
     Ok((columns, warnings))
 }
@@ -179,7 +186,7 @@ fn applicant(
 ) -> Result<Applicant, String> {
     if cells.iter().skip(width).any(|cell| !cell.is_empty()) {
         return Err(
-            "it has more cells than the first row; quote a value that holds the separator".into()
+            "it has more cells than the heading; quote a value that holds the separator".into()
         );
     }
     if cells.iter().any(|cell| cell.contains('\n')) && cells.len() < width {
@@ -188,6 +195,9 @@ fn applicant(
     let cell =
         |column| columns.get(&column).and_then(|at| cells.get(*at)).map_or("", String::as_str);
     let (name, chassis_id) = (cell(Column::Branch), cell(Column::ChassisId));
+    if ["total", "totals", "sum"].contains(&name.to_lowercase().trim_end_matches(':')) {
+        return Err("this looks like a total, not a branch; remove the row".into());
+    }
     for (what, value) in [("branch", name), ("chassis_id", chassis_id)] {
         if value.contains(char::is_control) {
             return Err(format!(
@@ -226,10 +236,13 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
             Err(format!("`{value}` is for a WAN that has no interface"))
         });
     };
+    if given(Gateway).is_some() && given(Address).is_none() {
+        return Err(format!("{interface} has a gateway but no address; write one, or dhcp"));
+    }
     let servers = cell(Dns).split([' ', ',', ';', '\n']).filter(|server| !server.is_empty());
     let wan = Wan {
         interface: parsed("interface", interface)?,
-        vlan: given(Vlan).map(|text| parsed("vlan", text.trim_end_matches(".0"))).transpose()?,
+        vlan: given(Vlan).map(vlan).transpose()?,
         address: given(Address)
             .map(|text| parsed("address", text))
             .transpose()?
@@ -238,6 +251,15 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
         dns: servers.map(|server| parsed("dns", server)).collect::<Result<_, _>>()?,
     };
     check_wan(&wan).map(|()| Some(wan)).map_err(|mistake| mistake.to_string())
+}
+
+/// A spreadsheet may write a whole number as `111.0`.
+fn vlan(text: &str) -> Result<u16, String> {
+    let number =
+        text.parse::<f64>().ok().filter(|it| it.fract() == 0. && (1. ..=4094.).contains(it));
+    number
+        .map(|number| number as u16)
+        .ok_or_else(|| format!("vlan: `{text}` is no number from 1 to 4094"))
 }
 
 fn parsed<T: FromStr<Err: Display>>(column: &str, text: &str) -> Result<T, String> {
