@@ -26,10 +26,26 @@ fn prepare_daemon() {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
+    #[cfg(target_env = "gnu")]
+    if cfg!(target_feature = "crt-static") {
+        use_built_in_resolvers();
+    }
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
     // Whoever started vsup may have blocked the signals that it lives by.
     let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+}
+
+/// A static glibc would load the modules that nsswitch.conf names, which are made for the host's
+/// own glibc and can crash another. These two are part of it.
+#[cfg(target_env = "gnu")]
+fn use_built_in_resolvers() {
+    use libc::{c_char, c_int};
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, sources: *const c_char) -> c_int;
+    }
+    // SAFETY: both are C strings that last, and no other thread is looking anything up yet.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
