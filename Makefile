@@ -8,14 +8,12 @@ SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci packaging tests config)
 build:
 	cargo build --release --locked
 
-# With an explicit target, the flag spares build scripts and macros, which cannot be static.
-deb: HOST = $(shell rustc -vV | sed -n 's/^host: //p')
-deb: OUT = $(or $(CARGO_TARGET_DIR),target)
+# A test writes the manual, which keeps the generators out of the binary.
 deb:
 	@packaging/install-tools deb
-	RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target $(HOST)
-	rm -f target/deb/vsup_*.deb
-	packaging/build-deb "$(OUT)/$(HOST)/release/vsup" target/deb
+	rm -rf target/manual target/deb/vsup_*.deb
+	VSUP_MANUAL=target/manual cargo test --locked --bin vsup cli::manual
+	binary=$$(packaging/build-static) && packaging/build-deb "$$binary" target/deb
 	lintian --fail-on error target/deb/vsup_*.deb
 
 demo:

@@ -4,6 +4,8 @@ mod args;
 mod check;
 mod controller;
 mod logs;
+#[cfg(test)]
+mod manual;
 mod orders;
 mod out;
 mod snapshot;

@@ -11,6 +11,7 @@ mod controller;
 mod credentials;
 mod drills;
 mod enrolment;
+mod examples;
 mod failover;
 mod field_failures;
 mod health;
