@@ -232,7 +232,13 @@ fn branches(session: &Session, config: &ControllerConfig) -> Result<()> {
             out::warnings(&["the controller is not running".into()]);
             report::offline(config)?
         }
-        answered => answered?,
+        answered => {
+            out::warnings(
+                &client::ask::<Vec<String>>(&config.dirs.run, &Request::Troubles, PATIENCE)
+                    .unwrap_or_default(),
+            );
+            answered?
+        }
     };
     session.report(&branches, |branches: &Vec<BranchReport>| {
         let heading =

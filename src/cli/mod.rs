@@ -101,7 +101,7 @@ fn exit_for(error: &anyhow::Error) -> Exit {
         Some(Refusal::InvalidFile(_)) => Exit::InvalidFile,
         Some(Refusal::Failed(_)) => Exit::Failure,
         None if error.is::<InvalidFile>() => Exit::InvalidFile,
-        None if error.is::<Unanswered>() => Exit::NotRunning,
+        None if error.is::<Unanswered>() || error.is::<client::Hung>() => Exit::NotRunning,
         None if error.is::<Misuse>() => Exit::Usage,
         None if error.downcast_ref().is_some_and(denied) => Exit::Denied,
         None => Exit::Failure,

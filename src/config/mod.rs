@@ -146,14 +146,30 @@ impl ConfigFile {
             return Err(Mistake::new(fix).at("services"));
         }
         let restart = self.restart.over(Default::default()).map_err(|it| it.at("restart"))?;
-        let services = files
+        let services: Vec<Arc<Service>> = files
             .into_iter()
             .map(|(name, file)| file.validate(&name, restart).map_err(|it| it.at(name)))
             .collect::<Result<_, _>>()
             .and_then(graph::in_start_order)
             .map_err(|it| it.at("services"))?;
+        let dirs = Dirs::branch().with(self.state_dir, self.run_dir, self.log_dir);
+        for service in &services {
+            // It is handed to the service's user, who could then replace vsup's files.
+            let holds = |own: &&std::path::PathBuf| {
+                service
+                    .run
+                    .surroundings
+                    .runtime_dir
+                    .as_ref()
+                    .is_some_and(|it| own.starts_with(&it.0))
+            };
+            if let Some(own) = [&dirs.state, &dirs.run, &dirs.log].iter().copied().find(holds) {
+                let fix = format!("this holds vsup's own {}; choose another", own.display());
+                return Err(Mistake::new(fix).at("runtime_dir").at(&service.name).at("services"));
+            }
+        }
         Ok(Config {
-            dirs: Dirs::branch().with(self.state_dir, self.run_dir, self.log_dir),
+            dirs,
             maintenance: self.maintenance.validate().map_err(|it| it.at("maintenance"))?,
             tunnel: self.tunnel,
             alarms: consumers::validate(self.alarms)?,

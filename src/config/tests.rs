@@ -40,6 +40,7 @@ fn each_mistake_gets_its_line_and_a_fix() {
         ("\tuser: x\n", "vsup.yaml:4:", "indent with spaces"),
         ("maintenance:\n  restarts: 0\n", "vsup.yaml:5:", "from 1 up"),
         ("run_dir: run\n", "vsup.yaml:4:", "start it with /"),
+        ("    runtime_dir: vsup\n", "vsup.yaml:4:", "vsup's own /run/vsup"),
         ("    runtime_dir: /tmp\n", "vsup.yaml:4:", "directory of its own"),
     ];
     for (lines, place, fix) in cases {

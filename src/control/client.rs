@@ -31,6 +31,17 @@ impl std::fmt::Display for Unanswered {
 
 impl std::error::Error for Unanswered {}
 
+#[derive(Debug)]
+pub struct Hung(Duration);
+
+impl std::fmt::Display for Hung {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "vsup is hung: it gave no answer in {} s", self.0.as_secs())
+    }
+}
+
+impl std::error::Error for Hung {}
+
 pub fn ask<Answer: DeserializeOwned>(
     run_dir: &Path,
     request: &impl Serialize,
@@ -51,7 +62,7 @@ pub fn ask<Answer: DeserializeOwned>(
             Unanswered::NotRunning(socket.clone()).into()
         }
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Unanswered::HungUp.into(),
-        io::ErrorKind::WouldBlock => anyhow!("vsup gave no answer in {} s", patience.as_secs()),
+        io::ErrorKind::WouldBlock => Hung(patience).into(),
         _ => anyhow!(error).context(format!("cannot use {}", socket.display())),
     })?;
     anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp);

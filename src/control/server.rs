@@ -19,6 +19,8 @@ use tokio::time::timeout;
 use super::{Privileged, Refusal, socket_path};
 use crate::store::atomic;
 
+const UNKNOWN: &str = "this daemon does not know the command: a controller takes only `vsup controller` \
+    commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// For root and for others, each. The oldest makes room, so idle clients keep nobody out.
@@ -115,7 +117,7 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
         Err(_) if length as u64 == MAX_REQUEST_BYTES => {
             refused(Refusal::Failed("the request exceeds the limit of 64 KiB".into()))
         }
-        Err(_) => refused(Refusal::Failed("unknown request; try `vsup upgrade`".into())),
+        Err(_) => refused(Refusal::Failed(UNKNOWN.into())),
     };
     let _ = timeout(PATIENCE, stream.write_all(&answer)).await;
 }

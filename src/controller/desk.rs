@@ -112,11 +112,11 @@ impl Desk {
             self.state.borrow().unlogged.len() < MAX_UNLOGGED,
             "the disk has long been failing"
         );
-        let news = self.state.borrow_mut().board.take(event.clone(), clock::wall());
+        let news = with_pass(|pass| self.state.borrow_mut().board.take(pass, event));
         match news {
             News::None => {}
             News::Drill => self.note(&[]),
-            News::Alarm => self.note(&[event]),
+            News::Alarm(event) => self.note(&[*event]),
         }
         self.on_disk(COMMIT_PATIENCE).await
     }

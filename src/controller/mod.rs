@@ -12,13 +12,14 @@ mod web;
 
 use std::cell::RefCell;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use tokio::signal::unix::{SignalKind, signal};
+
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 
@@ -28,7 +29,7 @@ use crate::control::{Privileged, Refusal};
 use crate::model::alarm::Alarm;
 use crate::process::notify::Init;
 use crate::process::output::Output;
-use crate::process::{self, Reaper};
+use crate::process::{self, Asked, Reaper, Signals};
 use crate::store::diagnostics::Diagnostics;
 use crate::store::logs::{self, Logs};
 use crate::store::{lock, off_loop};
@@ -40,6 +41,7 @@ use enrolment::{Enrolment, Store};
 use responder::Responder;
 use roster::Roster;
 
+const RESPONDER: &str = "responder";
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What a controller answers on its control socket.
@@ -48,6 +50,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 pub enum Request {
     ReadEnrolment,
     Branches,
+    Troubles,
     Clear { branch: String, alarm: Option<Alarm> },
 }
 
@@ -70,6 +73,8 @@ struct Shared {
     /// Ticks when a branch connects.
     arrivals: watch::Sender<()>,
     stopping: watch::Sender<bool>,
+    /// What keeps the controller from its work now, by topic.
+    troubles: RefCell<BTreeMap<&'static str, String>>,
     desk: Desk,
 }
 
@@ -86,14 +91,12 @@ pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
 }
 
 async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (mut hang_up, executable) = (signal(SignalKind::hangup())?, process::installed_path()?);
+    let (mut signals, executable) = (Signals::install()?, process::installed_path()?);
     let (dirs, init) = (config.dirs.clone(), Init::from_environment());
     let _lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
-    let (enrolment, upstream) = (read_enrolment(&config)?, uplink::read_snapshot(&config)?);
+    let enrolment = read_enrolment(&config)?;
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
         output: Output::start(&dirs.run, &dirs.log, logs)?,
@@ -103,12 +106,13 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         loaded: watch::channel(0).0,
         arrivals: watch::channel(()).0,
         stopping: watch::channel(false).0,
+        troubles: RefCell::default(),
         desk: Desk::open(&config)?,
         config,
     });
     shared.take_on(enrolment);
     let responder = Responder::adopt(&shared);
-    let uplink = uplink::start(&shared, upstream);
+    let uplink = uplink::start(&shared);
     responder::claim_address(&shared).await?;
     intake::start(&shared).await?;
     web::start(&shared).await;
@@ -128,22 +132,30 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     };
     let watchdog = init.watchdog_period();
     loop {
-        tokio::select! {
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-            () = tokio::time::sleep(watchdog.unwrap_or_default()), if watchdog.is_some() => init.tell("WATCHDOG=1"),
-            // A new process takes on the new config or binary, and adopts charon with its tunnels.
-            _ = hang_up.recv() => match reloaded(config_path) {
-                Ok(new) if new.dirs != dirs => tracing::warn!("not reloaded: the directories change only at a restart"),
+        let signal = tokio::select! {
+            signal = signals.next() => signal,
+            () = tokio::time::sleep(watchdog.unwrap_or_default()), if watchdog.is_some() => {
+                init.tell("WATCHDOG=1");
+                continue;
+            }
+        };
+        // A new process takes on the new config or binary, and adopts charon with its tunnels.
+        let refusal = match signal {
+            Asked::Stop => break,
+            Asked::Reload => match reloaded(config_path) {
+                Ok(new) if new.dirs != dirs => {
+                    anyhow::anyhow!("the directories change only at a restart")
+                }
                 Ok(_) => {
                     flush().await;
-                    let error = process::re_execute(&executable);
+                    let error = process::re_execute(&executable).await;
                     shared.output.resume();
-                    tracing::warn!("not reloaded: {error:#}");
+                    error
                 }
-                Err(error) => tracing::warn!("not reloaded: {error:#}"),
+                Err(error) => error,
             },
-        }
+        };
+        shared.trouble("reload", Some(format!("the last reload was refused: {refusal:#}")));
     }
     init.tell("STOPPING=1");
     shared.stopping.send_replace(true);
@@ -173,17 +185,34 @@ impl Shared {
         self.enrolled.send_modify(|count| *count += 1);
     }
 
+    /// Logs it once, and shows it until it is withdrawn.
+    fn trouble(&self, topic: &'static str, trouble: Option<String>) {
+        let mut troubles = self.troubles.borrow_mut();
+        let before = troubles.remove(topic);
+        if let Some(trouble) = trouble {
+            if before.as_ref() != Some(&trouble) {
+                tracing::warn!("{trouble}");
+            }
+            troubles.insert(topic, trouble);
+        }
+    }
+
+    fn troubles(&self) -> Vec<String> {
+        self.troubles.borrow().values().cloned().collect()
+    }
+
     async fn stopped(&self) {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
 
     async fn answer(&self, request: Request, caller: Caller, reply: Reply) {
         let failed = |error: anyhow::Error| Refusal::Failed(format!("{error:#}"));
-        if !matches!(request, Request::Branches) {
+        if !matches!(request, Request::Branches | Request::Troubles) {
             tracing::info!("uid {} (pid {}) asked for {request:?}", caller.uid, caller.pid);
         }
         match request {
             Request::Branches => reply.send(Ok(self.report())),
+            Request::Troubles => reply.send(Ok(self.troubles())),
             Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
             Request::Clear { branch, alarm } => {
                 reply.send(self.desk.clear(&branch, alarm).await.map_err(failed))
@@ -196,7 +225,10 @@ impl Shared {
         // One at a time, so that an older reading never replaces a newer one.
         static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let (_turn, config) = (TURN.lock().await, self.config.clone());
-        self.take_on(off_loop(move || read_enrolment(&config)).await?);
+        self.take_on(off_loop(move || Ok(Store::read(&config)?.into_stored())).await?);
+        if let Some(trouble) = self.troubles.borrow().get(RESPONDER) {
+            anyhow::bail!("{trouble}");
+        }
         let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());
         let caught_up =
             tokio::time::timeout(Duration::from_secs(60), loaded.wait_for(|it| *it >= wanted));

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::Result;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::configs::{Configs, Loaded};
@@ -19,7 +18,7 @@ use crate::control::server::{self, Listening};
 use crate::policy::{Event, Supervisor};
 use crate::process::notify::Init;
 use crate::process::output::Output;
-use crate::process::{self, Cgroups, Reaper};
+use crate::process::{self, Asked, Cgroups, Reaper, Signals};
 use crate::store::diagnostics::Diagnostics;
 use crate::store::lock;
 use crate::store::logs::{self, Logs};
@@ -104,19 +103,12 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
 }
 
 fn forward_signals(inputs: mpsc::Sender<Input>) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hang_up = signal(SignalKind::hangup())?;
-    // By default these would kill the supervisor. Once handled, they do nothing.
-    for stray in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ] {
-        drop(signal(SignalKind::from_raw(stray))?);
-    }
+    let mut signals = Signals::install()?;
     tokio::task::spawn_local(async move {
         loop {
-            let input = tokio::select! {
-                _ = terminate.recv() => Input::Policy(Event::Shutdown),
-                _ = interrupt.recv() => Input::Policy(Event::Shutdown),
-                _ = hang_up.recv() => Input::HangUp,
+            let input = match signals.next().await {
+                Asked::Stop => Input::Policy(Event::Shutdown),
+                Asked::Reload => Input::HangUp,
             };
             if inputs.send(input).await.is_err() {
                 return;

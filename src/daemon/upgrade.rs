@@ -5,14 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::{Daemon, Input, Shared};
+use crate::config::Config;
 use crate::config::command::Command;
 use crate::control::Refusal;
 use crate::control::server::Reply;
 use crate::process::{self, Launch};
+use crate::store::off_loop;
 
 const CHECK_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -33,7 +35,7 @@ impl Daemon {
             Ok(()) => {
                 tracing::info!("re-executing {}", self.executable.display());
                 self.flush().await;
-                let error = process::re_execute(&self.executable);
+                let error = process::re_execute(&self.executable).await;
                 self.shared.output.resume();
                 error
             }
@@ -45,6 +47,16 @@ impl Daemon {
 }
 
 async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
+    // In either case the new vsup would find no records, and start everything a second time.
+    if let Some(problem) =
+        shared.warnings.borrow().iter().find(|(topic, _)| topic.starts_with("record "))
+    {
+        bail!("{}", problem.1);
+    }
+    let path = config.to_owned();
+    if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {
+        bail!("state_dir, run_dir and log_dir change only when vsup is restarted");
+    }
     let output = Arc::new(std::fs::File::from(memfd_create("check", MFdFlags::MFD_CLOEXEC)?));
     let mut launch = Launch::default();
     launch.output = Some(output.clone());

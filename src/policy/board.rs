@@ -37,11 +37,11 @@ pub struct Latest {
 }
 
 /// What an event amounts to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum News {
     None,
     Drill,
-    Alarm,
+    Alarm(Box<AlarmEvent>),
 }
 
 impl Record {
@@ -71,7 +71,7 @@ impl Board {
         &self.branches
     }
 
-    pub fn take(&mut self, event: AlarmEvent, now: WallTime) -> News {
+    pub fn take(&mut self, pass: &mut Pass, mut event: AlarmEvent) -> News {
         let record = self.branches.entry(event.branch.clone()).or_default();
         let latest = record.alarms.get(&event.alarm);
         // A branch whose disk failed may count from a lower number again, but at a later time.
@@ -82,19 +82,28 @@ impl Board {
         if overtaken || is_latest || record.seen.contains(&event.id) {
             return News::None;
         }
+        // An operator's clear carries the number of the raise that it overrules.
+        let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
+            clear.state == AlarmState::Cleared
+                && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
+        });
         if record.seen.len() == REMEMBERED_IDS {
             record.seen.pop_front();
         }
         record.seen.push_back(event.id.clone());
         let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
         if event.drill {
-            record.last_drill = Some(now);
+            record.last_drill = Some(pass.wall);
             if event.state == state {
                 return News::Drill;
             }
         }
-        self.publish(event, now);
-        News::Alarm
+        // Consumers have seen its id, and would take it for a re-send.
+        if overruled {
+            event.id = new_id(pass);
+        }
+        self.publish(event.clone(), pass.wall);
+        News::Alarm(Box::new(event))
     }
 
     /// Clears alarms on an operator's word. One that the branch still sends comes back.
@@ -109,9 +118,9 @@ impl Board {
         let raised = record.active().map(|latest| latest.event.clone());
         let raised: Vec<_> =
             raised.filter(|event| only.is_none_or(|it| it == event.alarm)).collect();
-        record.seen.retain(|id| raised.iter().all(|event| event.id != *id));
+        record.seen.retain(|_| raised.is_empty());
         let clear = |raise: AlarmEvent| AlarmEvent {
-            id: format!("{:032x}", pass.rng.u128(..)),
+            id: new_id(pass),
             state: AlarmState::Cleared,
             time: pass.wall,
             text: format!("The alarm of branch {branch} was cleared: {why}"),
@@ -158,6 +167,10 @@ impl Board {
         let since = unchanged.map_or(now, |latest| latest.since);
         alarms.insert(event.alarm, Latest { event, since });
     }
+}
+
+fn new_id(pass: &mut Pass) -> String {
+    format!("{:032x}", pass.rng.u128(..))
 }
 
 fn active(branches: &BTreeMap<String, Record>) -> impl Iterator<Item = &AlarmEvent> {

@@ -1,21 +1,81 @@
-//! vsup's own binary.
+//! vsup's own process: its signals, and its binary.
 
+use std::cell::Cell;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+thread_local! {
+    static STOP_ASKED: Cell<bool> = const { Cell::new(false) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Asked {
+    Stop,
+    Reload,
+}
+
+pub struct Signals(mpsc::Receiver<Asked>);
+
+impl Signals {
+    pub fn install() -> Result<Self> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut hang_up = signal(SignalKind::hangup())?;
+        // By default these would kill a daemon. Once handled, they do nothing.
+        for stray in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ] {
+            drop(signal(SignalKind::from_raw(stray))?);
+        }
+        // Whoever started this process may have blocked them, as `re_execute` does.
+        SigSet::empty().thread_set_mask()?;
+        let (sender, receiver) = mpsc::channel(4);
+        tokio::task::spawn_local(async move {
+            loop {
+                let asked = tokio::select! {
+                    biased;
+                    _ = terminate.recv() => Asked::Stop,
+                    _ = interrupt.recv() => Asked::Stop,
+                    _ = hang_up.recv() => Asked::Reload,
+                };
+                STOP_ASKED.set(STOP_ASKED.get() || asked == Asked::Stop);
+                if sender.send(asked).await.is_err() {
+                    return;
+                }
+            }
+        });
+        Ok(Self(receiver))
+    }
+
+    pub async fn next(&mut self) -> Asked {
+        self.0.recv().await.unwrap_or(Asked::Stop)
+    }
+}
 
 /// The path that vsup was started by, so that a symlink that has moved is followed anew.
 pub fn installed_path() -> Result<PathBuf> {
-    let started_as = std::env::args_os().next().map(PathBuf::from);
-    match started_as.filter(|path| path.components().count() > 1 && path.is_file()) {
+    match crate::sys::proc::executed_path()
+        .filter(|path| !path.starts_with("/proc") && path.is_file())
+    {
         Some(path) => Ok(std::path::absolute(path)?),
         None => std::env::current_exe().context("cannot find vsup's own binary"),
     }
 }
 
 /// Replaces this process, keeping its arguments. Returns only on failure.
-pub fn re_execute(program: &Path) -> anyhow::Error {
+pub async fn re_execute(program: &Path) -> anyhow::Error {
+    // Lets a signal that has already come be seen.
+    tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    if STOP_ASKED.get() {
+        return anyhow!("vsup is shutting down");
+    }
+    // One that comes from here on waits until the new program has its handlers.
+    let held = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
+    let _ = held.thread_block();
     let error = std::process::Command::new(program).args(std::env::args_os().skip(1)).exec();
+    let _ = held.thread_unblock();
     anyhow!(error).context(format!("cannot run {}", program.display()))
 }

@@ -1,10 +1,11 @@
 //! All the processes of one service, however they fork, detach or clear their environment.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getsid};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -48,7 +49,44 @@ impl Tree {
         pids
     }
 
-    pub fn signal_all_but(&self, spared: Option<i32>, signal: Signal) {
+    /// `main` is a main process that runs, or has only just ended.
+    pub fn sweep(&self, main: Option<i32>) -> Sweep {
+        Sweep { tree: self.clone(), sessions: main.into_iter().collect() }
+    }
+}
+
+/// Ends a tree.
+pub struct Sweep {
+    tree: Tree,
+    /// `su` and `runuser` wipe the mark. What they start is known by its session, or its parent's.
+    sessions: HashSet<i32>,
+}
+
+impl Sweep {
+    fn members(&mut self) -> Vec<i32> {
+        let mut members = self.tree.members();
+        if let Tree::Cgroup(_) = self.tree {
+            return members;
+        }
+        let session = |pid| getsid(Some(Pid::from_raw(pid))).map_or(0, Pid::as_raw);
+        members.extend(proc::all_pids().filter(|pid| self.sessions.contains(&session(*pid))));
+        let mut found = HashSet::new();
+        while let Some(pid) = members.pop() {
+            // A vsup that was started from a service's shell is no part of that service.
+            if u32::try_from(pid) != Ok(std::process::id()) && found.insert(pid) {
+                members.extend(proc::children(pid));
+            }
+        }
+        // Only sessions that still have a member: the number of any other may be given out anew.
+        self.sessions = found
+            .iter()
+            .map(|pid| session(*pid))
+            .filter(|it| ![0, session(0)].contains(it))
+            .collect();
+        found.into_iter().filter(|pid| proc::stat(*pid).is_some_and(|stat| !stat.zombie)).collect()
+    }
+
+    pub fn signal_all_but(&mut self, spared: Option<i32>, signal: Signal) {
         for pid in self.members().into_iter().filter(|pid| Some(*pid) != spared) {
             let _ = kill(Pid::from_raw(pid), signal);
             let _ = kill(Pid::from_raw(pid), Signal::SIGCONT);
@@ -56,7 +94,7 @@ impl Tree {
     }
 
     /// Lets the processes end by themselves until `deadline`, then kills them.
-    pub async fn empty_by(&self, deadline: Instant) {
+    pub async fn empty_by(&mut self, deadline: Instant) {
         let give_up = deadline.max(Instant::now()) + AFTER_SIGKILL;
         let mut pause = Duration::from_millis(1);
         loop {

@@ -33,8 +33,6 @@ fn prepare_daemon() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
-    // Whoever started vsup may have blocked the signals that it lives by.
-    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 }
 

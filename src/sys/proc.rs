@@ -84,3 +84,20 @@ pub fn reap_any() -> Option<(i32, i32)> {
     let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
     (pid > 0).then_some((pid, status))
 }
+
+/// The path that was given to `exec` for this process, with its symlinks unresolved.
+pub fn executed_path() -> Option<std::path::PathBuf> {
+    // SAFETY: the kernel provides a C string that lasts as long as the process, or else null.
+    let path = unsafe {
+        let pointer = libc::getauxval(libc::AT_EXECFN) as *const libc::c_char;
+        (!pointer.is_null()).then(|| std::ffi::CStr::from_ptr(pointer))
+    };
+    Some(path?.to_str().ok()?.into())
+}
+
+pub fn children(pid: i32) -> Vec<i32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let listed: String =
+        threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
+    listed.split_whitespace().flat_map(str::parse).collect()
+}

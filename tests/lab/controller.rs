@@ -220,3 +220,44 @@ fn rekeying_from_either_side_disturbs_nothing() {
             .until_listed("BRANCH1", |it| it["connected"] == false && it["alarms"] == json!([]));
     });
 }
+
+#[test]
+fn a_controller_in_trouble_runs_on_and_says_so() {
+    lab(|| {
+        let taken = std::net::UdpSocket::bind("0.0.0.0:500").unwrap();
+        let mut controller = Controller::started(
+            Host::BRANCH,
+            &format!("{}upstream: /no/hub.yaml\n", Controller::MAIN),
+        );
+        let warns = |text| controller.vsup("branches").err.contains(text);
+        until("both warnings", || {
+            warns("cannot use UDP port 500") && warns("alarms are not relayed")
+        });
+        assert!(controller.web("/").contains("no branch can connect"));
+        assert!(controller.web("/metrics").contains("vsup_controller_warnings 2"));
+        drop(taken);
+        until("the port to be used", || !warns("port 500"));
+
+        controller.configure(Controller::MAIN);
+        for _ in 0..100 {
+            signal(controller.pid(), SIGHUP);
+            std::thread::sleep(std::time::Duration::from_millis(fastrand::u64(..8)));
+        }
+        assert!(is_alive(controller.pid()));
+        controller.end(SIGTERM);
+    });
+}
+
+#[test]
+fn a_pool_that_is_edited_under_a_running_controller_moves_each_branch_once() {
+    lab(|| {
+        let controller = Controller::started(Host::BRANCH, Controller::MAIN);
+        ["Z", "M", "A"].into_iter().for_each(|name| drop(controller.enroll(name)));
+        controller.configure(&Controller::MAIN.replace("64.0/18", "128.0/30"));
+        assert!(controller.vsup("revoke M").err.contains("Z keeps 10.255.64.1, outside the pool"));
+        assert!(controller.enroll("Z").contains("Management IP: 10.255.128.2"));
+        let addresses: Vec<_> =
+            controller.branches().iter().map(|it| it["management_ip"].clone()).collect();
+        assert_eq!(addresses, ["10.255.128.1", "10.255.128.2"]);
+    });
+}

@@ -52,6 +52,25 @@ fn a_guard_whose_check_cannot_run_leaves_the_file_alone() {
 }
 
 #[test]
+fn a_check_that_refuses_everything_does_not_cost_the_rejected_file() {
+    lab(|| {
+        write("peers", "first;\n");
+        let branch = Branch::started(
+            &GUARDED.replace("[grep, -q, ';$', /run/lab/peers]", "'! test -e /run/lab/broken'"),
+        );
+        until("the good copy", || {
+            sh("ls /run/lab/branch/state/guarded 2>&1 || true").contains(".b\n")
+        });
+        sh("cd /run/lab; touch broken; echo 'second;' >peers");
+        for _ in 0..2 {
+            branch.vsup("restart app").succeeded();
+            branch.running("app");
+        }
+        assert_eq!([read("peers"), read("peers.rejected")], ["first;\n", "second;\n"]);
+    });
+}
+
+#[test]
 fn a_oneshot_that_failed_in_an_outage_reruns_within_a_second_of_the_networks_return() {
     lab(|| {
         let branch = Branch::started(

@@ -211,3 +211,30 @@ fn as_pid_1_of_a_container_it_reaps_orphans_and_stops_in_order() {
         assert_eq!(read("order"), "+db\n+app\n-app\n-db\n");
     });
 }
+
+#[test]
+fn an_upgrade_follows_the_path_runs_stop_hooks_and_refuses_new_directories() {
+    lab(|| {
+        let config = |seconds| {
+            format!(
+                "services:\n  app: {{command: [sleep, {seconds}], post_stop: [touch, /run/lab/hook]}}\n"
+            )
+        };
+        let mut branch = Branch::new(&config(600));
+        branch.start_as(Command::new("vsup").args([
+            "run",
+            "--config",
+            "/run/lab/branch/vsup.yaml",
+        ]));
+        branch.running("app");
+        write("branch/vsup.yaml", read("branch/vsup.yaml").replace("branch/run", "branch/moved"));
+        until("the note beside the config", || path("branch/.vsup.yaml.dirs").exists());
+        branch.vsup("upgrade").refused(1, "change only when vsup is restarted");
+
+        branch.configure(&config(700));
+        sh("cd /run/lab; cp built-vsup new-vsup; ln -sf ../new-vsup bin/vsup");
+        branch.vsup("upgrade").succeeded();
+        assert_eq!(sh(&format!("readlink /proc/{}/exe", branch.pid())), "/run/lab/new-vsup\n");
+        until("the hook", || path("hook").exists());
+    });
+}

@@ -67,6 +67,12 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
         });
         assert_eq!(post(&hub.host, "", event("DIRECT", "10.255.64.1", 1, "raised")), 403);
 
+        // What an operator clears on the hub comes back on both, once the branch re-sends it.
+        hub.vsup("clear SPOKE").succeeded();
+        main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+        kill(pids_of("charon-systemd")[0]);
+        main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+
         branch.vsup("maintenance leave").succeeded();
         main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
         hub.end(SIGTERM);

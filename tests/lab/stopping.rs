@@ -64,6 +64,27 @@ fn kill_all_ends_the_tree_without_cgroups() {
 }
 
 #[test]
+fn without_cgroups_kill_all_follows_a_change_of_user() {
+    lab(|| {
+        sh("mount -t tmpfs none /sys/fs/cgroup");
+        let command =
+            "[runuser, -u, nobody, --, sh, -c, 'setsid sleep 600 & sleep 600 & exec sleep 600']";
+        let branch = Branch::started(&format!("services:\n  app: {{command: {command}}}\n"));
+        let all_three = || {
+            until_ok("the tree", PATIENCE, || {
+                Some(pids_of("sleep")).filter(|it| it.len() == 3).ok_or(())
+            })
+        };
+        let first = all_three();
+        branch.crash("app", 1);
+        until("the first tree to end", || !first.iter().any(|pid| is_alive(*pid)));
+        all_three();
+        branch.vsup("stop app").succeeded();
+        assert_eq!(pids_of("sleep"), [0; 0]);
+    });
+}
+
+#[test]
 fn the_stop_signal_reaches_the_service_and_is_no_failure() {
     lab(|| {
         let branch = Branch::started(

@@ -156,7 +156,15 @@ impl Enrolment {
         for branch in self.branches.values_mut() {
             let old = branch.management_ip;
             if !config.pool.contains(&old) || reserved.contains(&old) {
-                branch.management_ip = free.take(config)?;
+                match free.take(config) {
+                    Ok(address) => branch.management_ip = address,
+                    Err(full) if old.is_unspecified() => return Err(full),
+                    Err(full) => {
+                        warnings
+                            .push(format!("{} keeps {old}, outside the pool: {full}", branch.name));
+                        continue;
+                    }
+                }
                 let why = match old.is_unspecified() {
                     true => "an imported branch has its address".to_owned(),
                     false => format!("{old} is outside the pool {}", config.pool),

@@ -40,6 +40,12 @@ impl Store {
         Ok(Self { enrolment, warnings, stored, file, _lock: lock })
     }
 
+    /// For a running controller. The command that stored it fitted it to the newest pool, which
+    /// this controller may not know yet.
+    pub fn into_stored(self) -> Enrolment {
+        self.stored
+    }
+
     pub fn save(&self) -> Result<()> {
         if self.enrolment == self.stored {
             return Ok(());

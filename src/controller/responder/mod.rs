@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Shared;
+use super::{RESPONDER, Shared};
 use crate::config::Esp;
 use crate::process::Launch;
 use crate::store::off_loop;
@@ -91,7 +91,7 @@ impl Responder {
             let stopped = tokio::select! {
                 () = shared.stopped() => true,
                 Err(error) = self.run() => {
-                    tracing::warn!("replacing charon: {error:#}");
+                    shared.trouble(RESPONDER, Some(format!("no branch can connect: {error:#}")));
                     false
                 }
             };

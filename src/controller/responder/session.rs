@@ -9,8 +9,8 @@ use anyhow::{Result, bail};
 use tokio::time::Instant;
 
 use super::REQIDS;
-use crate::controller::Shared;
 use crate::controller::enrolment::Branch;
+use crate::controller::{RESPONDER, Shared};
 use crate::model::text::fingerprint;
 use crate::tunnel::charon::Charon;
 use crate::tunnel::settings::Section;
@@ -44,6 +44,7 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
                 let count = *enrolled.borrow_and_update();
                 session.load_enrolment().await?;
                 shared.loaded.send_replace(count);
+                shared.trouble(RESPONDER, None);
             }
             event = events.event() => session.follow(&event?).await?,
             () = tokio::time::sleep(CHECK_EVERY) => {

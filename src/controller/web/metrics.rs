@@ -16,6 +16,11 @@ pub fn render(shared: &Shared) -> String {
         }
     };
     let total = |count: usize| vec![(String::new(), count as i64)];
+    gauge(
+        "controller_warnings",
+        "Faults of the controller itself.",
+        total(shared.troubles().len()),
+    );
     let own = || branches.iter().filter(|branch| branch.via.is_none());
     gauge("enrolled_branches", "Branches enrolled here.", total(own().count()));
     gauge(

@@ -56,7 +56,10 @@ fn answer(shared: &Shared, peer: IpAddr, request: &Request<Incoming>, private: b
         return refuse(StatusCode::METHOD_NOT_ALLOWED, "this page is read-only");
     }
     let (content_type, body) = match request.uri().path() {
-        "/" => ("text/html; charset=utf-8", page::render(&shared.config.own.id, &shared.report())),
+        "/" => (
+            "text/html; charset=utf-8",
+            page::render(&shared.config.own.id, &shared.report(), &shared.troubles()),
+        ),
         "/branches.json" => {
             ("application/json", serde_json::to_string(&shared.report()).unwrap_or_default())
         }

@@ -21,6 +21,8 @@ use crate::wan::CHARON_TABLE;
 const ATTEMPT: Duration = Duration::from_secs(10);
 /// However long the path took to find, a handshake gets this much.
 const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(4);
+const PAUSES_FOR_AN_ADDRESS: [Duration; 3] =
+    [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(2)];
 /// A hung charon reports nothing, so it is asked.
 const CHECK_EVERY: Duration = Duration::from_secs(3);
 
@@ -43,8 +45,12 @@ impl Driver {
     ) -> Blocker {
         let Err(mut blocker) = self.bring_up(id, route, access).await;
         // A large controller readies a branch's address only once the branch has called.
-        if blocker.cause == NO_ADDRESS {
+        for pause in PAUSES_FOR_AN_ADDRESS {
+            if blocker.cause != NO_ADDRESS {
+                break;
+            }
             self.clear_away().await;
+            tokio::time::sleep(pause).await;
             let Err(again) = self.bring_up(id, route, access).await;
             blocker = again;
         }

@@ -118,9 +118,8 @@ async fn judge(
     // A checker that is missing or hangs says nothing about the file.
     match launch.run(&shared.reaper, check, limit).await.context("its check did not run")? {
         Exit::Code(0) => Ok(Verdict::Good),
-        Exit::Code(126 | 127) if check.program == "/bin/sh" => {
-            anyhow::bail!("its check was not found")
-        }
+        // What a shell or `env` says when it cannot run a program.
+        Exit::Code(code @ (126 | 127)) => anyhow::bail!("its check did not run: exit {code}"),
         exit => Ok(Verdict::Bad(format!("failed its check ({exit})"))),
     }
 }
@@ -134,14 +133,18 @@ fn mend(
 ) -> Result<Option<String>> {
     // Through a symlink, it is the target that is bad.
     let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
+    let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
+    // Rejecting it would put the good copy over the file that was rejected before.
+    if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
+        ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
+    }
     if fault.is_some() {
         std::fs::rename(&file, atomic::with_suffix(&file, ".rejected"))
             .context("cannot move it")?;
         atomic::sync_parent(&file)?;
     }
     let fault = fault.map(|fault| format!("{fault}; kept it as .rejected"));
-    let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>()? } else { None };
-    let Some(copy) = copy else {
+    let Some(copy) = copy? else {
         return Ok(fault.map(|fault| format!("{fault} and removed it")));
     };
     atomic::replace(
@@ -150,8 +153,8 @@ fn mend(
         copy.ownership,
         Lasting::PowerCut,
     )?;
-    let fault = fault.unwrap_or_else(|| "was missing; vsup noticed".into());
-    Ok(Some(format!("{fault} and restored the last good copy")))
+    let fault = fault.unwrap_or_else(|| "was missing".into());
+    Ok(Some(format!("{fault}; restored the last good copy")))
 }
 
 fn read(file: &Path) -> Result<GoodCopy> {

@@ -66,11 +66,15 @@ pub fn write(
 ) {
     let record = Record { boot_id: clock::boot_id(), tree: tree.clone(), main, stage };
     let problem = file(shared, name).write(&record).err();
-    shared.warn("records", problem.map(|error| format!("services cannot be adopted: {error:#}")));
+    shared.warn(
+        &format!("record {name}"),
+        problem.map(|error| format!("{name} cannot be adopted: {error:#}")),
+    );
 }
 
 pub fn remove(shared: &Shared, name: &ServiceName) {
     let _ = file(shared, name).remove();
+    shared.warn(&format!("record {name}"), None);
 }
 
 pub fn adopt_all(
