@@ -1,5 +1,6 @@
 //! Rounds of tunnel attempts: one at a time, over every snapshot, controller and WAN, for ever.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -27,6 +28,12 @@ pub struct Want {
     pub only: Option<Vec<ControllerKey>>,
 }
 
+impl Want {
+    pub fn any(access: Access) -> Self {
+        Self { access, only: None }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Attempts {
     routes: Vec<Route>,
@@ -36,6 +43,8 @@ pub struct Attempts {
     last_id: AttemptId,
     /// Where the round goes on.
     next: usize,
+    /// Where a round that had to give way goes on, since it may be longer than any one turn.
+    interrupted: BTreeMap<Access, usize>,
     failed_rounds: u32,
     /// The network changed during this round, so its early failures may no longer hold.
     skip_rest: bool,
@@ -99,7 +108,7 @@ impl Attempts {
         if routes != self.routes {
             (self.routes, self.host_routes) = (routes, host_routes);
             (self.next, self.failed_rounds) = (0, 0);
-            self.failures.clear();
+            self.forget_failures();
             self.end_backoff(now);
         }
     }
@@ -132,7 +141,7 @@ impl Attempts {
                 pass.record(Kind::Tunnel, format!("tunnel up to {route}, as {address}"));
                 let tunnel = Tunnel { route: route.clone(), address, since: pass.now, id };
                 self.link = Link::Up { access: *access, tunnel };
-                self.failures.clear();
+                self.forget_failures();
                 self.fresh_wan = None;
             }
             (TunnelEvent::Down(blocker), _) => self.give_up(pass, blocker),
@@ -196,6 +205,7 @@ impl Attempts {
 
     /// Forgets the failures so far, so that a drill sees a whole round of its own.
     pub fn restart_round(&mut self, now: Moment) {
+        self.interrupted.clear();
         (self.next, self.failed_rounds) = (0, 0);
         self.end_backoff(now);
     }
@@ -207,7 +217,10 @@ impl Attempts {
         };
         match &self.link {
             Link::Closing { .. } => return,
-            Link::Off => self.link = Link::Due { access: want.access },
+            Link::Off => {
+                self.next = self.interrupted.remove(&want.access).unwrap_or_default();
+                self.link = Link::Due { access: want.access };
+            }
             // A tunnel that works is not given up for the right to set up WANs.
             Link::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
                 return;
@@ -304,6 +317,8 @@ impl Attempts {
         {
             if self.is_up() {
                 pass.record(Kind::Tunnel, "tunnel closed");
+            } else if self.pick(&Want::any(access), self.next).is_some() {
+                self.interrupted.insert(access, self.next);
             }
             pass.act(Action::Disconnect);
             self.link = Link::Closing { access };
@@ -314,6 +329,7 @@ impl Attempts {
 
     /// Past failures stay on show while the tunnel merely waits for its turn.
     pub fn forget_failures(&mut self) {
+        self.interrupted.clear();
         self.failures.clear();
     }
 

@@ -21,9 +21,13 @@ impl<'a> Pass<'a> {
     /// so no rule can wait for something without being woken for it.
     pub fn reached(&mut self, moment: Moment) -> bool {
         if moment > self.now {
-            self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
+            self.wake_at(moment);
         }
         moment <= self.now
+    }
+
+    pub fn wake_at(&mut self, moment: Moment) {
+        self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
     }
 
     pub fn act(&mut self, action: Action) {

@@ -57,6 +57,9 @@ pub struct Alarms {
     consumers: BTreeMap<ConsumerKey, Queue>,
     #[serde(skip)]
     connection: Option<Connection>,
+    /// The controllers that the snapshots name.
+    #[serde(skip)]
+    listed: Vec<ControllerKey>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,7 +79,7 @@ struct Connection {
 
 impl Alarms {
     /// Drops what is owed to those who are no longer listed, since it could never be delivered.
-    pub fn equip(&mut self, pass: &mut Pass, consumers: &[Consumer], known: &[ControllerKey]) {
+    pub fn list_consumers(&mut self, consumers: &[Consumer]) {
         self.consumers.retain(|key, _| consumers.iter().any(|consumer| consumer.key == *key));
         for consumer in consumers {
             self.consumers.entry(consumer.key.clone()).or_insert_with(|| {
@@ -85,10 +88,18 @@ impl Alarms {
                 queue
             });
         }
+    }
+
+    pub fn list_controllers(&mut self, listed: Vec<ControllerKey>) {
+        self.listed = listed;
+    }
+
+    /// One that is connected is dropped only when its tunnel ends.
+    pub fn drop_unlisted_controllers(&mut self, pass: &mut Pass) {
         // With no snapshot at all, the next import may well name the same controllers.
         self.controllers.retain(|key, owed| {
             let connected = self.connection.as_ref().is_some_and(|it| it.controller == *key);
-            let kept = known.is_empty() || known.contains(key) || connected;
+            let kept = self.listed.is_empty() || self.listed.contains(key) || connected;
             let unsettled = !owed.told.is_empty() || !owed.queue.owed().is_empty();
             if !kept && unsettled {
                 let text = format!("no snapshot lists {} now; clear its alarms there", key.0);
@@ -99,11 +110,10 @@ impl Alarms {
     }
 
     pub fn raise(&mut self, pass: &mut Pass, alarm: Alarm, sender: Sender, cause: Cause) {
-        let event = self.event(pass, alarm, AlarmState::Raised, sender, cause);
-        if self.active.get(&alarm).is_some_and(|old| old.branch != event.branch) {
+        if self.active.get(&alarm).is_some_and(|old| old.branch != sender.branch) {
             self.clear(pass, alarm);
-            return self.raise(pass, alarm, sender, event.cause);
         }
+        let event = self.event(pass, alarm, AlarmState::Raised, sender, cause);
         let detail = event.management_ip.map_or(event.cause.reason.clone(), |ip| ip.to_string());
         pass.record(Kind::Alarm, format!("raised {alarm}: {detail}"));
         if let Some(connection) = &self.connection {
@@ -229,6 +239,9 @@ impl Alarms {
         };
         let event = self.event(pass, Alarm::RescueNotReady, state, tunnel.into(), cause);
         let id = event.id.clone();
+        if let Some(controller) = self.controllers.get_mut(&tunnel.route.controller.key()) {
+            controller.queue.await_answer(&id);
+        }
         pass.act(Action::Send { to, event: Box::new(AlarmEvent { drill: true, ..event }) });
         id
     }

@@ -86,6 +86,7 @@ impl Queue {
         let settled = active.filter(|event| !owed.contains(&(&event.branch, event.alarm)));
         self.repeats = settled.cloned().collect();
         self.repeat_at = pass.now + backoff::wait(REPEAT_EVERY, 0, REPEAT_EVERY, pass.rng);
+        pass.wake_at(self.repeat_at);
         true
     }
 
@@ -97,6 +98,11 @@ impl Queue {
         }
         self.in_flight = Some(event.id.clone());
         Some(event.clone())
+    }
+
+    /// An event that is not owed is on its way, and nothing may overtake it.
+    pub fn await_answer(&mut self, id: &str) {
+        self.in_flight = Some(id.to_owned());
     }
 
     pub fn delivered(&mut self, pass: &mut Pass, id: &str, outcome: Delivery) {

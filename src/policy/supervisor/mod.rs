@@ -208,7 +208,11 @@ impl Supervisor {
             Event::Equipped(mut equipment) => {
                 equipment.snapshots.sort_by_key(|(name, _)| name.rank());
                 self.attempts.equip(pass.now, &equipment);
-                self.memory.alarms.equip(pass, &equipment.consumers, &self.attempts.controllers());
+                self.memory.alarms.list_controllers(self.attempts.controllers());
+                // With no config, consumers are unknown rather than removed.
+                if self.unconfigured.is_none() {
+                    self.memory.alarms.list_consumers(&equipment.consumers);
+                }
                 self.equipment = equipment;
             }
             Event::Service(name, event) => {

@@ -71,10 +71,6 @@ impl Supervisor {
         let unready = self.unready();
         self.memory.maintenance.settle(pass, &self.settings, unready);
 
-        if self.memory.alarms.tunnel_is_deaf() {
-            let cause = "the tunnel brought nothing in over three alarm re-sends";
-            self.attempts.give_up(pass, Step::Alarm.blocked(cause));
-        }
         self.update_alarms(pass);
         self.drill(pass);
         let owners = self.share_wan(pass);
@@ -83,7 +79,13 @@ impl Supervisor {
         let any_owner_runs = matches!(owners, Owners::Busy | Owners::Ready { .. });
         self.services.start_due(pass, self.gates(any_owner_runs));
         self.memory.alarms.follow(self.attempts.up());
+        self.memory.alarms.drop_unlisted_controllers(pass);
         self.memory.alarms.send_due(pass, self.attempts.up(), &self.equipment.consumers);
+        // Last, since the re-send that decides it may lead to no action, and so to no more passes.
+        if self.memory.alarms.tunnel_is_deaf() {
+            let cause = "the tunnel brought nothing in over three alarm re-sends";
+            self.attempts.give_up(pass, Step::Alarm.blocked(cause));
+        }
     }
 
     /// The mode and the alarms stay as they are, for the next start to carry on with.

@@ -1,17 +1,22 @@
-use super::world::{APP, World, equipment, span};
+use super::world::{APP, World, config, equipment, span};
 use crate::model::alarm::AlarmState::{Cleared, Raised};
 use crate::model::alarm::{Alarm, AlarmState, Delivery};
+use crate::model::route::Step;
 use crate::model::snapshot::ControllerKey;
 use crate::model::status::TunnelState;
 use crate::policy::alarms::{ConsumerKey, Destination};
-use crate::policy::{Consumer, Event, Order};
+use crate::policy::{Consumer, Equipment, Event, Order};
 
-fn with_consumer(controllers: &[&str]) -> World {
-    let mut world = World::unstarted(APP);
+fn equipment_with_consumer(controllers: &[&str]) -> Equipment {
     let mut equipment = equipment(controllers, &[]);
     equipment.consumers =
         vec![Consumer { key: ConsumerKey("noc".into()), label: "noc".into(), forgetful: false }];
-    world.tell(Event::Equipped(equipment));
+    equipment
+}
+
+fn with_consumer(controllers: &[&str]) -> World {
+    let mut world = World::unstarted(APP);
+    world.tell(Event::Equipped(equipment_with_consumer(controllers)));
     world
 }
 
@@ -126,4 +131,61 @@ fn scheduled_drills_raise_and_clear_not_ready_and_never_the_maintenance_alarm() 
     assert_eq!((status.alarms.active, status.tunnel.state), (vec![], TunnelState::Off));
     assert_eq!((world.times("connect"), world.times("stop")), (vec![86400., 172800.], vec![]));
     assert!(world.sent.iter().all(|(_, event)| event.alarm == Alarm::RescueNotReady));
+}
+
+#[test]
+fn a_deaf_tunnel_is_rebuilt_on_time_with_nothing_else_to_wake_for() {
+    let mut world = World::new(APP);
+    world.delivery_hangs = true;
+    world.order(Order::Enter);
+    world.wait(span("3m"));
+    assert_eq!(world.times("connect").len(), 2);
+}
+
+#[test]
+fn no_event_overtakes_a_drill() {
+    let mut world = World::new(APP);
+    world.delivery_hangs = true;
+    world.order(Order::Drill);
+    world.order(Order::Enter);
+    assert_eq!(story(&world, "192.0.2.1"), [(Alarm::RescueNotReady, Cleared)]);
+    let (to, drill) = world.sent[0].clone();
+    world.tell(Event::Delivered { to, id: drill.id, outcome: Delivery::Accepted });
+    assert_eq!(story(&world, "192.0.2.1")[1..], [(Alarm::Maintenance, Raised)]);
+}
+
+#[test]
+fn a_controller_that_was_unlisted_while_connected_is_owed_nothing_once_its_tunnel_ends() {
+    let mut world = World::new(APP);
+    world.order(Order::Enter);
+    world.tell(Event::Equipped(equipment(&["192.0.2.2"], &[])));
+    world.lose_tunnel();
+    world.order(Order::Leave { force: false });
+    world.wait(span("1m"));
+    assert_eq!(world.status().alarms.undelivered, 0);
+}
+
+#[test]
+fn a_consumer_is_still_owed_its_clear_after_a_spell_with_no_config() {
+    let mut world = with_consumer(&["192.0.2.1"]);
+    world.order(Order::Enter);
+    world.tell(Event::Unconfigured("it is empty".into()));
+    world.tell(Event::Equipped(equipment(&["192.0.2.1"], &[])));
+    world.order(Order::Leave { force: true });
+    world.tell(Event::Configured(Box::new(config(APP))));
+    world.tell(Event::Equipped(equipment_with_consumer(&["192.0.2.1"])));
+    assert_eq!(story(&world, "noc"), [(Alarm::Maintenance, Raised), (Alarm::Maintenance, Cleared)]);
+}
+
+#[test]
+fn a_branch_that_learns_its_name_skips_no_seq() {
+    let mut world = World::unstarted(APP);
+    let lacking = |step: Step| Equipment {
+        missing: Some(step.blocked(step)),
+        ..equipment_with_consumer(&["192.0.2.1"])
+    };
+    world.tell(Event::Equipped(Equipment { snapshots: Vec::new(), ..lacking(Step::Snapshot) }));
+    world.tell(Event::Equipped(lacking(Step::Charon)));
+    let sent: Vec<_> = world.sent.iter().map(|(_, event)| (event.seq, event.state)).collect();
+    assert_eq!(sent, [(1, Raised), (2, Cleared), (3, Raised)]);
 }

@@ -1,4 +1,4 @@
-use super::world::{World, span};
+use super::world::{APP, World, config, equipment, span};
 use crate::model::failure::Health;
 use crate::model::route::Step;
 use crate::policy::{Equipment, Event, Order};
@@ -80,4 +80,35 @@ fn the_clear_goes_out_beside_the_owner_without_stopping_it() {
     world.wait(span("1h"));
     assert_eq!((world.times("stop").len(), world.status().alarms.undelivered), (1, 0));
     assert_eq!(world.sent.last().unwrap().1.text, "Branch BRANCH1 has left maintenance mode");
+}
+
+#[test]
+fn a_round_that_is_longer_than_a_turn_goes_on_in_the_next() {
+    let controllers = ["1", "2", "3", "4", "5", "6", "7"].map(|host| format!("192.0.2.{host}"));
+    let mut world = crashed(OWNER, |world| {
+        world.tell(Event::Equipped(equipment(&controllers.each_ref().map(String::as_str), &[])));
+        (world.charon_hangs, world.slow) = (true, vec!["dataplane"]);
+    });
+    world.wait(span("4m"));
+    // Six attempts fill the first turn, and then the owner misses its start_timeout.
+    assert_eq!(world.times("connect 192.0.2.7"), [210.]);
+}
+
+#[test]
+fn a_live_tunnel_keeps_its_turn_when_charon_is_uninstalled() {
+    let mut world = crashed(OWNER, |_| {});
+    let missing = Some(Step::Charon.blocked("none"));
+    world.tell(Event::Equipped(Equipment { missing, ..equipment(&["192.0.2.1"], &[]) }));
+    world.wait(span("11m"));
+    assert_eq!((world.times("disconnect"), world.times("start")), (vec![600.], vec![600.]));
+}
+
+#[test]
+fn the_wans_are_given_up_when_a_reload_makes_a_running_service_their_owner() {
+    let mut world = World::new(APP);
+    world.order(Order::Hold(span("1h")));
+    world.order(Order::Drill);
+    world.wait(span("1m"));
+    world.tell(Event::Configured(Box::new(config(&APP.replace("x}", "x, owns_wan: true}")))));
+    assert_eq!(world.times("disconnect"), [60.]);
 }

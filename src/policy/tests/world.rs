@@ -26,7 +26,11 @@ pub struct World {
     pub slow: Vec<&'static str>,
     /// Says whether a route's controller answers.
     pub answers: fn(&Route) -> bool,
+    /// Attempts never end.
+    pub charon_hangs: bool,
     pub delivery: Delivery,
+    /// Events get no answer.
+    pub delivery_hangs: bool,
     pub connections: usize,
     /// `start NAME`, `stop NAME`, `connect ROUTE` and `disconnect`, each with its time.
     pub log: Vec<(Moment, String)>,
@@ -75,7 +79,9 @@ impl World {
             now: Moment(0),
             slow: Vec::new(),
             answers: |_| true,
+            charon_hangs: false,
             delivery: Delivery::Accepted,
+            delivery_hangs: false,
             connections: 0,
             log: Vec::new(),
             sent: Vec::new(),
@@ -163,7 +169,7 @@ impl World {
                 self.attempt = id;
                 let silence = TunnelEvent::Down(Step::Ike.blocked("no answer"));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
-                Some(Event::Tunnel(id, up.unwrap_or(silence)))
+                (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
             }
             Action::Disconnect => {
                 log("disconnect".into());
@@ -172,7 +178,8 @@ impl World {
             Action::Send { to, event } => {
                 let id = event.id.clone();
                 self.sent.push((to.clone(), *event));
-                Some(Event::Delivered { to, id, outcome: self.delivery.clone() })
+                let outcome = self.delivery.clone();
+                (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
             Action::CountConnections(_) => Some(Event::Connections(self.connections)),
             Action::Rest
