@@ -2,6 +2,7 @@
 
 mod alarms;
 mod retries;
+mod simulation;
 mod turns;
 mod window;
 mod world;

@@ -1,0 +1,89 @@
+//! A seeded simulation: a random branch suffers random faults, and then must recover.
+//!
+//! `VSUP_SEEDS=17` replays one seed and prints every step. `VSUP_SEEDS=0..100000` runs a range.
+
+mod agenda;
+mod daemon;
+mod faults;
+mod keeper;
+mod network;
+mod rules;
+mod runs;
+mod sabotage;
+mod scenario;
+mod story;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use daemon::Simulation;
+use rules::{Rule, Verdict, Violation};
+use sabotage::Sabotage;
+
+const SEEDS: Range<u64> = 0..2000;
+const LINES_SHOWN: usize = 40;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("VSUP_SEEDS") else { return SEEDS };
+    let number = |text: &str| text.parse::<u64>().expect("VSUP_SEEDS is N or FROM..TO");
+    let seeds = match text.split_once("..") {
+        Some((from, to)) => number(from)..number(to),
+        None => number(&text)..number(&text) + 1,
+    };
+    assert!(!seeds.is_empty(), "VSUP_SEEDS holds no seed");
+    seeds
+}
+
+fn play(simulation: &mut Simulation) -> Verdict {
+    let panicked = |_| Err(Violation { rule: Rule::NoPanic, detail: "see above".into() });
+    catch_unwind(AssertUnwindSafe(|| simulation.play())).unwrap_or_else(panicked)
+}
+
+/// Tracing is slow, so a seed is traced only when it is played again.
+fn last_lines(seed: u64, count: usize) -> String {
+    let mut simulation = Simulation::new(seed, None);
+    simulation.trace = Some(Vec::new());
+    let _ = play(&mut simulation);
+    let lines = simulation.trace.unwrap_or_default();
+    lines[lines.len().saturating_sub(count)..].join("\n")
+}
+
+#[test]
+fn every_seed_keeps_the_rules_and_recovers() {
+    let seeds = seeds();
+    let shown = if seeds.end - seeds.start == 1 { usize::MAX } else { LINES_SHOWN };
+    let mut broken = BTreeMap::<Rule, Vec<(u64, String)>>::new();
+    for seed in seeds.clone() {
+        match play(&mut Simulation::new(seed, None)) {
+            Err(Violation { rule, detail }) => broken.entry(rule).or_default().push((seed, detail)),
+            Ok(()) if shown == usize::MAX => println!("{}", last_lines(seed, shown)),
+            Ok(()) => {}
+        }
+    }
+    for (rule, failures) in &broken {
+        let (seed, detail) = &failures[0];
+        println!("{}\nVSUP_SEEDS={seed} breaks {rule:?}: {detail}", last_lines(*seed, shown));
+        let some: Vec<_> = failures.iter().take(10).map(|(seed, _)| seed).collect();
+        println!("{} seeds break it, starting with {some:?}\n", failures.len());
+    }
+    assert!(broken.is_empty(), "seeds {seeds:?} break {:?}", broken.keys());
+}
+
+#[test]
+fn a_seed_replays_step_for_step() {
+    assert_eq!(last_lines(1, usize::MAX), last_lines(1, usize::MAX));
+    assert_ne!(last_lines(1, usize::MAX), last_lines(2, usize::MAX));
+}
+
+#[test]
+fn each_planted_fault_is_caught_by_its_rule() {
+    let caught = |(sabotage, rule): &(Sabotage, Rule)| {
+        SEEDS.take(500).any(|seed| {
+            play(&mut Simulation::new(seed, Some(*sabotage))).is_err_and(|it| it.rule == *rule)
+                && play(&mut Simulation::new(seed, None)).is_ok()
+        })
+    };
+    let missed: Vec<_> = Sabotage::CAUGHT_BY.iter().filter(|planted| !caught(planted)).collect();
+    assert!(missed.is_empty(), "not caught: {missed:?}");
+}
