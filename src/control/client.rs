@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Refusal, socket_path};
+use crate::store::lock;
 
 #[derive(Debug)]
 pub enum Unanswered {
@@ -49,7 +50,9 @@ pub fn ask<Answer: DeserializeOwned>(
 ) -> Result<Answer> {
     let socket = socket_path(run_dir);
     let exchange = || -> io::Result<Vec<u8>> {
-        let mut stream = UnixStream::connect(&socket)?;
+        let mut stream = UnixStream::connect(&socket).or_else(|error| {
+            UnixStream::connect(socket_path(&lock::spare_dir(run_dir))).map_err(|_| error)
+        })?;
         stream.set_read_timeout(Some(patience))?;
         stream.set_write_timeout(Some(patience))?;
         stream.write_all(&[serde_json::to_vec(request)?, b"\n".into()].concat())?;

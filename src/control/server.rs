@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 
 use super::{Privileged, Refusal, socket_path};
-use crate::store::atomic;
+use crate::store::{atomic, lock};
 
 const UNKNOWN: &str = "this daemon does not know the command: a controller takes only `vsup controller` \
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
@@ -59,13 +59,15 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
     run_dir: &Path,
     pass_on: impl AsyncFn(Request, Caller, Reply) + 'static,
 ) -> Result<Listening> {
-    let path = socket_path(run_dir);
-    let bind = || {
-        atomic::remove_if_present(&path)?;
-        let listener = UnixListener::bind(&path)?;
-        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).map(|()| listener)
+    let bind = |path: &Path| {
+        atomic::remove_if_present(path)?;
+        let listener = UnixListener::bind(path)?;
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666)).map(|()| listener)
     };
-    let listener = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
+    let (listener, path) = lock::in_run_dir(run_dir, |dir| {
+        let path = socket_path(dir);
+        Ok((bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?, path))
+    })?;
     let pass_on = Rc::new(pass_on);
     spawn_local(async move {
         let mut clients: [VecDeque<AbortHandle>; 2] = Default::default();
