@@ -5,8 +5,8 @@
 //! JSON
 //! ```
 //!
-//! The checksum covers the kind, the version and the JSON. What must outlast a power cut is kept
-//! twice, as `NAME.a` and `NAME.b`, and each copy heals the other.
+//! The checksum covers the kind, the version and the JSON. Each file is kept twice, and each copy
+//! heals the other.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -69,8 +69,10 @@ impl Sealed {
         Self { format, copies: copies.collect(), lasting: Lasting::PowerCut }
     }
 
+    /// With a twin too: a lost record would leave its process running beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
-        Self { format, copies: vec![path.to_owned()], lasting: Lasting::ThisBoot }
+        let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
+        Self { format, copies, lasting: Lasting::ThisBoot }
     }
 
     pub fn write(&self, value: &impl Serialize) -> Result<()> {
