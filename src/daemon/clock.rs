@@ -1,15 +1,24 @@
 //! The supervisor's clock: time since boot, plus the powered-on time of earlier boots.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::time::{Moment, Now};
+use crate::model::time::{Moment, Now, brief};
 use crate::sys::clock;
+
+/// Well above what a clock drifts, or a time server corrects in passing.
+const SMALLEST_STEP: Duration = Duration::from_secs(600);
+/// A step that has stood for this long is taken to be a correction.
+const STEP_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Clock {
     boot_id: String,
     at_boot: Moment,
+    /// The last time that the wall clock was plausible and in step with this one.
+    trusted: Cell<Now>,
+    step_seen_at: Cell<Option<Moment>>,
 }
 
 /// Stored beside any [`Moment`], so that a later vsup can go on from it.
@@ -24,13 +33,43 @@ impl Reading {
     pub fn is_of_this_boot(&self) -> bool {
         self.boot_id == clock::boot_id()
     }
+
+    pub fn is_later_in_the_same_boot(&self, other: &Self) -> bool {
+        self.boot_id == other.boot_id && self.now > other.now
+    }
 }
 
 impl Clock {
     /// After a reboot, time goes on from the last reading: being powered off counts as zero.
     pub fn resume(last: Option<&Reading>) -> Self {
         let at_boot = last.map(|last| if last.is_of_this_boot() { last.at_boot } else { last.now });
-        Self { boot_id: clock::boot_id(), at_boot: at_boot.unwrap_or_default() }
+        let at_boot = at_boot.unwrap_or_default();
+        let trusted = Now { at: at_boot + clock::since_boot(), wall: clock::wall() }.into();
+        Self { boot_id: clock::boot_id(), at_boot, trusted, step_seen_at: None.into() }
+    }
+
+    /// A warning, if the wall clock is plainly wrong or was stepped while vsup ran.
+    pub fn doubt(&self) -> Option<String> {
+        clock::doubt().or_else(|| self.step(self.now()))
+    }
+
+    fn step(&self, now: Now) -> Option<String> {
+        let trusted = self.trusted.get();
+        let expected = trusted.wall + now.at.since(trusted.at);
+        let size = Duration::from_millis(now.wall.0.abs_diff(expected.0));
+        let seen_at = self.step_seen_at.take().unwrap_or(now.at);
+        // A box with no battery boots in the past, and is then set right.
+        let was_wrong = !clock::is_plausible(trusted.wall);
+        if size < SMALLEST_STEP || was_wrong || now.at.since(seen_at) >= STEP_SHOWN_FOR {
+            self.trusted.set(now);
+            return None;
+        }
+        self.step_seen_at.set(Some(seen_at));
+        let direction = if now.wall > expected { "forward" } else { "back" };
+        let size = brief(Duration::from_secs((size.as_secs() + 30) / 60 * 60));
+        Some(format!(
+            "the clock was stepped {direction} by {size}; times shown and sent may be wrong"
+        ))
     }
 
     pub fn now(&self) -> Now {
@@ -47,5 +86,32 @@ impl Clock {
 
     pub fn reading(&self) -> Reading {
         Reading { boot_id: self.boot_id.clone(), at_boot: self.at_boot, now: self.now().at }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::time::WallTime;
+
+    const IN_2027: WallTime = WallTime(1_800_000_000_000);
+
+    fn started_at(wall: WallTime) -> Clock {
+        Clock { trusted: Now { at: Moment(0), wall }.into(), ..Clock::resume(None) }
+    }
+
+    #[test]
+    fn a_step_is_shown_for_a_day() {
+        let clock = started_at(IN_2027);
+        let shown = [0, 23, 24, 25].map(|hours| {
+            let passed = Duration::from_secs(hours * 3600);
+            clock.step(Now { at: Moment(0) + passed, wall: IN_2027 + passed + SMALLEST_STEP })
+        });
+        assert_eq!(shown.map(|warning| warning.is_some()), [true, true, false, false]);
+    }
+
+    #[test]
+    fn a_step_out_of_1970_is_a_correction() {
+        assert_eq!(started_at(WallTime(0)).step(Now { at: Moment(0), wall: IN_2027 }), None);
     }
 }

@@ -75,7 +75,7 @@ impl Daemon {
         status.warnings.extend(self.shared.warnings.borrow().values().cloned());
         status.warnings.extend(self.keeper.problems());
         status.warnings.extend(self.logs.problem());
-        status.warnings.extend(crate::sys::clock::doubt());
+        status.warnings.extend(self.clock.doubt());
         status
     }
 }

@@ -18,11 +18,15 @@ pub fn wall() -> WallTime {
     WallTime(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
+pub fn is_plausible(time: WallTime) -> bool {
+    const START_OF_2026: WallTime = WallTime(1_767_225_600_000);
+    time >= START_OF_2026
+}
+
 /// A warning, if the wall clock is plainly wrong.
 pub fn doubt() -> Option<String> {
-    const START_OF_2026: WallTime = WallTime(1_767_225_600_000);
     let now = wall();
-    (now < START_OF_2026).then(|| format!("the clock says {now}; times shown and sent are wrong"))
+    (!is_plausible(now)).then(|| format!("the clock says {now}; times shown and sent are wrong"))
 }
 
 pub fn boot_id() -> String {
@@ -47,13 +51,14 @@ impl Alarm {
     }
 
     /// Sleeps until that long after boot, or for ever.
-    pub async fn sleep_until(&self, since_boot: Option<Duration>) -> io::Result<()> {
+    pub async fn sleep_until(&self, after_boot: Option<Duration>) -> io::Result<()> {
         let timer = &self.timer;
-        match since_boot {
+        // Relative, since libfaketime takes any absolute time to be on the wall clock.
+        match after_boot.map(|time| time.saturating_sub(since_boot())) {
             // Zero would disarm the timer.
-            Some(time) => timer.set(
-                Expiration::OneShot(time.max(Duration::from_nanos(1)).into()),
-                TimerSetTimeFlags::TFD_TIMER_ABSTIME,
+            Some(wait) => timer.set(
+                Expiration::OneShot(wait.max(Duration::from_nanos(1)).into()),
+                TimerSetTimeFlags::empty(),
             )?,
             None => timer.unset()?,
         }
