@@ -16,6 +16,15 @@ pub struct Dirs {
     pub log: PathBuf,
 }
 
+const NOTE_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    version: u32,
+    #[serde(flatten)]
+    dirs: Dirs,
+}
+
 impl Dirs {
     pub fn branch() -> Self {
         Self::named("vsup")
@@ -55,7 +64,12 @@ impl Dirs {
 
     pub fn noted(config: &Path) -> Option<Self> {
         let bytes = input::read_bytes(&Self::note_path(config), MAX_BYTES).ok()?;
-        serde_json::from_slice(&bytes).ok()
+        let note: Note = serde_json::from_slice(&bytes).ok()?;
+        (note.version <= NOTE_VERSION).then_some(note.dirs)
+    }
+
+    pub fn as_note(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&Note { version: NOTE_VERSION, dirs: self.clone() })
     }
 
     /// The best guess for a config that does not load.

@@ -224,12 +224,11 @@ impl Desk {
             let (file, log, lines) = (self.file.clone(), self.log.clone(), state.unlogged.len());
             let written = tokio::task::spawn_blocking(move || {
                 file.write(&state)?;
-                let new = if unsure {
-                    append::missing_from(&log, state.unlogged)
+                if unsure {
+                    append::durably_again(&log, state.unlogged)
                 } else {
-                    state.unlogged
-                };
-                append::durably(&log, &new)
+                    append::durably(&log, &state.unlogged)
+                }
             });
             let outcome = written.await.map_err(anyhow::Error::from).flatten();
             unsure = outcome.is_err();
@@ -245,4 +244,9 @@ impl Desk {
             }
         }
     }
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Stored>();
 }

@@ -225,3 +225,8 @@ impl Uplink {
         cleaned.await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<charon::Record>();
+}

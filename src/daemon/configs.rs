@@ -77,7 +77,7 @@ fn note_dirs(config: &Path, dirs: &Dirs) {
     if *dirs == Dirs::branch() {
         let _ = atomic::remove_if_present(&note);
     } else if Dirs::noted(config).as_ref() != Some(dirs)
-        && let Ok(json) = serde_json::to_vec(dirs)
+        && let Ok(json) = dirs.as_note()
     {
         let _ = atomic::replace(&note, &json, PUBLIC, Lasting::PowerCut);
     }
@@ -162,4 +162,9 @@ fn changes(old: &Config, new: &Config) -> Reloaded {
         }
     }
     changes
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<String>();
 }

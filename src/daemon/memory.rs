@@ -57,11 +57,17 @@ impl Keeper {
         };
         let in_run_dir = volatile.read::<Stored>().ok().flatten();
         let in_run_dir = in_run_dir.filter(|stored| stored.clock.is_of_this_boot());
-        let latest = in_run_dir.as_ref().or(on_disk.as_ref());
+        // A `RUN_DIR` that turned read-only has kept a copy that could not be replaced or removed.
+        let latest = match (&in_run_dir, &on_disk) {
+            (Some(run), Some(disk)) if !disk.clock.is_later_in_the_same_boot(&run.clock) => {
+                Some(run)
+            }
+            (run, disk) => disk.as_ref().or(run.as_ref()),
+        };
         let recalled = Recalled {
             clock: Clock::resume(latest.map(|stored| &stored.clock)),
             memory: latest.map(|stored| stored.memory.clone()).unwrap_or_default(),
-            services: latest.map(|stored| stored.services.clone()).unwrap_or_default(),
+            services: in_run_dir.as_ref().map(|stored| stored.services.clone()).unwrap_or_default(),
             problem: problem.filter(|_| in_run_dir.is_none()),
         };
         let keeper = Self {
@@ -133,4 +139,9 @@ impl Keeper {
         let file = self.durable.0.clone();
         self.durable.1.submit("state", move || file.write(&stored));
     }
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Stored>();
 }

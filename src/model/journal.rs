@@ -5,8 +5,16 @@ use serde::{Deserialize, Serialize};
 use super::name::ServiceName;
 use super::time::WallTime;
 
+const VERSION: u32 = 1;
+
+fn first_version() -> u32 {
+    1
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
+    #[serde(default = "first_version")]
+    pub version: u32,
     pub time: WallTime,
     pub kind: Kind,
     pub text: String,
@@ -31,7 +39,14 @@ pub enum Kind {
 
 impl Entry {
     pub fn new(time: WallTime, kind: Kind, text: impl Into<String>) -> Self {
-        Self { time, kind, text: text.into(), service: None, last_lines: Vec::new() }
+        Self {
+            version: VERSION,
+            time,
+            kind,
+            text: text.into(),
+            service: None,
+            last_lines: Vec::new(),
+        }
     }
 
     pub fn about(self, service: &ServiceName) -> Self {

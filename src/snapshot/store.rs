@@ -75,3 +75,8 @@ impl Store {
         Sealed::durable(FORMAT, &self.dir.join(&**name))
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Snapshot>();
+}

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -21,30 +21,71 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
     let append = || -> io::Result<()> {
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)?;
-        let (size, mut last) = (file.metadata()?.len(), [b'\n']);
-        if let Some(end) = size.checked_sub(1) {
-            file.read_at(&mut last, end)?;
+        let (size, text) = (file.metadata()?.len(), lines.join("\n") + "\n");
+        let mut end = vec![0; size.min(text.len() as u64) as usize];
+        let start = size - end.len() as u64;
+        file.read_exact_at(&mut end, start)?;
+        // A power cut or a full disk may have left half a line, most likely of these very lines.
+        let half = end.rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
+        match text.as_bytes().strip_prefix(half) {
+            Some(rest) => file.write_all(rest)?,
+            None => file.write_all(format!("\n{text}").as_bytes())?,
         }
-        // A power cut may have left half a line.
-        let separator = if last == [b'\n'] { "" } else { "\n" };
-        file.write_all(format!("{separator}{}\n", lines.join("\n")).as_bytes())?;
         file.sync_data()?;
         if size == 0 { atomic::sync_parent(path) } else { Ok(()) }
     };
     append().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// For lines that an earlier try may have written, in part or without syncing them.
+pub fn durably_again(path: &Path, lines: Vec<String>) -> Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
+    durably(path, &missing_from(path, lines))?;
+    for path in with_rotated(path) {
+        match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            file => file
+                .and_then(|file| file.sync_data().and_then(|()| atomic::sync_parent(&path)))
+                .with_context(|| format!("cannot write {}", path.display()))?,
+        }
+    }
+    Ok(())
+}
+
+fn with_rotated(path: &Path) -> [PathBuf; 2] {
+    [path.to_owned(), atomic::with_suffix(path, ".1")]
+}
+
 /// Those of `lines` that are at the end of neither the log nor the one rotated before it.
-pub fn missing_from(path: &Path, mut lines: Vec<String>) -> Vec<String> {
+fn missing_from(path: &Path, mut lines: Vec<String>) -> Vec<String> {
     let span = 2 * lines.iter().map(|line| line.len() as u64 + 1).sum::<u64>() + 4096;
-    for path in [path.to_owned(), atomic::with_suffix(path, ".1")] {
+    for path in with_rotated(path) {
         let mut end = Vec::new();
         let _ = File::open(path).and_then(|mut file| {
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(span)))?;
             file.read_to_end(&mut end)
         });
-        let present: HashSet<&[u8]> = end.split(|byte| *byte == b'\n').collect();
+        let ended = end.split_inclusive(|byte| *byte == b'\n');
+        let present: HashSet<&[u8]> = ended.filter_map(|line| line.strip_suffix(b"\n")).collect();
         lines.retain(|line| !present.contains(line.as_bytes()));
     }
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wherever_a_write_was_cut_short_each_line_ends_up_there_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let (log, whole) = (dir.path().join("log"), "old\nfirst\nsecond\n");
+        for length in "old".len()..=whole.len() {
+            std::fs::write(&log, &whole[..length]).unwrap();
+            durably_again(&log, vec!["first".into(), "second".into()]).unwrap();
+            assert_eq!(std::fs::read_to_string(&log).unwrap(), whole);
+        }
+    }
 }

@@ -5,6 +5,8 @@ pub mod atomic;
 pub mod diagnostics;
 pub mod lock;
 pub mod logs;
+#[cfg(test)]
+mod samples;
 pub mod sealed;
 pub mod writer;
 

@@ -107,3 +107,8 @@ async fn ask(server: Server, name: &str) -> Result<Vec<IpAddr>> {
         return Ok(addresses);
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<BTreeMap<String, Vec<IpAddr>>>();
+}

@@ -149,3 +149,8 @@ impl Network {
             || addresses.iter().any(|address| address.link == link.index && address.usable))
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Stored>();
+}

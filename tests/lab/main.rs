@@ -4,6 +4,8 @@
 
 mod rig;
 
+mod bad_disks;
+mod clock_steps;
 mod commands;
 mod consumers;
 mod control;
@@ -16,14 +18,17 @@ mod failover;
 mod field_failures;
 mod health;
 mod holds;
+mod input_limits;
 mod intake;
 mod main_job;
 mod output;
 mod own_failures;
 mod paths;
+mod power_cuts;
 mod services;
 mod several_controllers;
 mod stopping;
+mod stored_files;
 mod swanctl_file;
 mod tunnel_faults;
 mod versa;

@@ -53,3 +53,8 @@ impl Store {
         self.file.write(&self.enrolment)
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Enrolment>();
+}

@@ -158,3 +158,8 @@ fn profile() -> Profile {
         extra: Section::default().with_section("charon-systemd", tuning),
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Record>();
+}

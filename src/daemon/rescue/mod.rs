@@ -222,3 +222,8 @@ impl Driver {
         let _ = context.record_file.remove();
     }
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Record>();
+}

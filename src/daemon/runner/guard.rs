@@ -168,3 +168,8 @@ fn read(file: &Path) -> Result<GoodCopy> {
         base64: BASE64_STANDARD.encode(bytes),
     })
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<GoodCopy>();
+}

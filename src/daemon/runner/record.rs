@@ -127,3 +127,8 @@ fn dismiss(name: &ServiceName, mut main: Child) {
     let stop = Stop::default();
     tokio::task::spawn_local(async move { main.end(stop.signal.0, stop.timeout.0).await });
 }
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Record>();
+}

@@ -26,7 +26,8 @@ fn isolate() {
     let cgroup = cgroup.filter(|cgroup| std::fs::create_dir(cgroup).is_ok());
     // The inner shell stays as pid 1, to reap orphans.
     let script = r#"[ -z "$CGROUP" ] || echo $$ >"$CGROUP/cgroup.procs"
-        exec timeout -s KILL 600 unshare --mount --net --uts --cgroup --pid --fork --mount-proc \
+        exec timeout -s KILL "${VSUP_LAB_SECONDS:-600}" \
+            unshare --mount --net --uts --cgroup --pid --fork --mount-proc \
             --kill-child bash -c '"$@"; exit' init "$@""#;
     let output = Command::new("sh")
         .args(["-c", script, "lab"])
@@ -43,6 +44,7 @@ fn isolate() {
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(said.contains("running 1 test"), "cannot make the lab's namespaces: {said}");
     assert!(output.status.success() && said.contains(FINISHED), "{said}");
+    print!("{said}");
 }
 
 fn own_cgroup() -> Option<PathBuf> {

@@ -2,6 +2,7 @@
 
 mod branch;
 mod controller;
+mod disk;
 mod host;
 mod internet;
 mod isolation;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use branch::{Branch, Status};
 pub use controller::Controller;
+pub use disk::{Disk, new_boot_id};
 pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::lab;

@@ -1,0 +1,153 @@
+//! Disks that are full or read-only, with the state, the logs and `run_dir` all on them.
+
+use nix::sys::signal::{SIGKILL, SIGTERM};
+use serde_json::json;
+
+use crate::intake::{event, post};
+use crate::rig::*;
+
+const FULL: &str = "No space left";
+const READ_ONLY: &str = "Read-only file system";
+
+enum When {
+    BeforeTheFirstStart,
+    BeforeARestart,
+    WhileRunning,
+}
+
+fn rescue_works(spoil: fn(&Disk), when: When, warning: &str) {
+    let (responder, sink) = staging();
+    let (before, disk) = (network_state(), Disk::at("branch"));
+    let mut branch = Branch::new(Branch::APP);
+    branch.import(SNAPSHOT);
+    if !matches!(when, When::BeforeTheFirstStart) {
+        branch.start();
+        branch.running("app");
+    }
+    if matches!(when, When::BeforeARestart) {
+        branch.end(SIGKILL);
+    }
+    spoil(&disk);
+    if !matches!(when, When::WhileRunning) {
+        branch.start();
+    }
+    branch.vsup("run").refused(1, "already running");
+
+    branch.crash("app", 4);
+    sink.got(MAINTENANCE, "raised");
+    responder.host.connect_to_branch(branch.tunnel_up());
+    branch.until("the warning", |status| status.warns(warning));
+    branch.running("app");
+    assert_eq!(pids_of("sleep").len(), 1);
+
+    branch.leave_maintenance();
+    sink.got(MAINTENANCE, "cleared");
+    assert!(branch.end(SIGTERM).success());
+    assert_eq!(network_state(), before);
+}
+
+#[test]
+fn rescue_works_when_the_disk_fills_up() {
+    lab(|| rescue_works(Disk::fill, When::WhileRunning, FULL));
+}
+
+#[test]
+fn rescue_works_when_the_disk_turns_read_only() {
+    lab(|| rescue_works(Disk::turn_read_only, When::WhileRunning, READ_ONLY));
+}
+
+#[test]
+fn rescue_works_after_a_start_on_a_full_disk() {
+    lab(|| rescue_works(Disk::fill, When::BeforeTheFirstStart, FULL));
+}
+
+#[test]
+fn rescue_works_after_a_restart_on_a_read_only_disk() {
+    lab(|| rescue_works(Disk::turn_read_only, When::BeforeARestart, READ_ONLY));
+}
+
+#[test]
+fn what_a_read_only_run_dir_still_holds_does_not_undo_a_later_order() {
+    lab(|| {
+        let run_dir = Disk::at("branch/run");
+        let mut branch = Branch::started(Branch::APP);
+        branch.running("app");
+        until("the state of this boot", || path("branch/run/state").exists());
+        run_dir.turn_read_only();
+        branch.vsup("maintenance enter").succeeded();
+        branch.end(SIGKILL);
+        run_dir.turn_writable();
+        branch.start();
+        assert!(branch.status().in_maintenance());
+    });
+}
+
+#[test]
+fn a_controller_with_a_full_disk_takes_the_tunnel_and_logs_the_alarm_once_there_is_room() {
+    lab(|| {
+        let disk = Disk::at("main");
+        let (controller, _switch) = Controller::main("");
+        let branch = Branch::with_snapshot(Branch::APP, &controller.enroll("A"));
+        branch.vsup("drill").succeeded();
+        disk.fill();
+        controller.vsup("enroll B --chassis-id SN-B").refused(1, FULL);
+        branch.crash("app", 4);
+        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.host.connect_to_branch(branch.tunnel_up());
+        until("the warning", || read("main.out").contains("alarms are not being acknowledged"));
+        assert_eq!(branch.status().undelivered(), 1);
+
+        disk.make_room();
+        branch.until("delivery", |status| status.undelivered() == 0);
+        assert_eq!(controller.alarm_log().len(), 1);
+    });
+}
+
+#[test]
+fn a_line_that_a_full_disk_cut_short_is_finished_and_not_repeated() {
+    lab(|| {
+        let disk = Disk::at("main/log");
+        // The branch's own alarm fits into the log's only block, and the next one does not.
+        write("main/log/alarms", "-".repeat(3500) + "\n");
+        let (controller, _switch) = Controller::main("");
+        let branch = controller.called_by("A", Host::BRANCH);
+        branch.until("delivery", |status| status.undelivered() == 0);
+        disk.fill();
+        let mut raise = event("A", "10.255.64.1", 1, "raised");
+        raise["text"] = json!("words ".repeat(30));
+        assert_eq!(post(&Host::BRANCH, "", &raise), 503);
+        assert_eq!(read("main/log/alarms").len(), 4096);
+
+        disk.make_room();
+        assert_eq!(post(&Host::BRANCH, "", &raise), 200);
+        let log = controller.alarm_log();
+        assert!(log.len() == 3 && log[2].ends_with('"'), "{:#?}", &log[1..]);
+    });
+}
+
+#[test]
+fn a_line_that_a_killed_controller_never_synced_is_synced_by_the_next() {
+    lab(|| {
+        let disk = Disk::at("main/log");
+        let (mut controller, _switch) = Controller::main("");
+        let branch = controller.called_by("A", Host::BRANCH);
+        branch.until("delivery", |status| status.undelivered() == 0);
+        let raise = event("A", "10.255.64.1", 1, "raised");
+        disk.turn_read_only();
+        assert_eq!(post(&Host::BRANCH, "", &raise), 503);
+        controller.end(SIGKILL);
+        disk.turn_writable();
+
+        // As if it had been killed between its write and its sync.
+        let board = read("main/state/board.a");
+        let board: serde_json::Value = board.lines().nth(1).unwrap().parse().unwrap();
+        let line = write("line", format!("{}\n", board["unlogged"][0].as_str().unwrap()));
+        sh(&format!("cat {} >>{DIR}/main/log/alarms", line.display()));
+        controller.start();
+        until("an acknowledgement", || post(&Host::BRANCH, "", &raise) == 200);
+        Disk::cut_power(&[&disk]);
+        controller.end(SIGKILL);
+        disk.power_on();
+        assert_eq!(controller.alarm_log().concat().matches("eventId=event-1,").count(), 1);
+    });
+}

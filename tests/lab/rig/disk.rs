@@ -1,0 +1,103 @@
+//! Real ext4 disks that fill up, turn read-only and lose power, and hosts that lose power.
+
+use nix::sys::signal::SIGKILL;
+use nix::unistd::Pid;
+
+use super::{DIR, Host, finish, sh, until, write};
+
+/// Its loop device is freed when it is unmounted, at the latest with the lab's namespaces.
+pub struct Disk {
+    mount: String,
+}
+
+impl Disk {
+    /// Mounted on this directory of the lab.
+    pub fn at(name: &str) -> Self {
+        let mount = format!("{DIR}/{name}");
+        sh(&format!(
+            "mkdir -p {mount}; truncate -s 48M {mount}.img; mkfs.ext4 -q -b 4096 -m 0 {mount}.img
+             mount -o loop {mount}.img {mount}"
+        ));
+        Self { mount }
+    }
+
+    pub fn sync(&self) {
+        sh(&format!("sync -f {}", self.mount));
+    }
+
+    /// EXT4_IOC_SHUTDOWN with no flush: whatever is not yet on the device is lost.
+    pub fn cut_power(disks: &[&Self]) {
+        let cut = |Self { mount }: &&Self| format!("xfs_io -x -c shutdown {mount}\n");
+        sh(&disks.iter().map(cut).collect::<String>());
+    }
+
+    pub fn power_on(&self) {
+        let mount = &self.mount;
+        let mut umount = Host::BRANCH.command("umount");
+        umount.arg(mount);
+        until("the disk to be let go", || finish(&mut umount).code == 0);
+        sh(&format!("mount -o loop {mount}.img {mount}"));
+    }
+
+    pub fn fill(&self) {
+        // Each sync gives back some blocks that were only reserved.
+        sh(&format!(
+            "cd {}; for n in 1 2 3; do sync -f .; ! dd if=/dev/zero of=filler bs=4k \
+             oflag=append conv=notrunc; done",
+            self.mount
+        ));
+    }
+
+    pub fn make_room(&self) {
+        sh(&format!("cd {}; rm filler; sync -f .", self.mount));
+    }
+
+    /// A remount is refused while files are open, so a read-only view covers the disk.
+    pub fn turn_read_only(&self) {
+        sh(&format!("mount --bind -o ro {0} {0}", self.mount));
+    }
+
+    pub fn turn_writable(&self) {
+        sh(&format!("umount --lazy {}", self.mount));
+    }
+}
+
+/// Processes that start from now on find themselves in another boot, though with the same uptime.
+pub fn new_boot_id() {
+    let file = write("boot_id", format!("{:032x}\n", fastrand::u128(..)));
+    let target = "/proc/sys/kernel/random/boot_id";
+    sh(&format!("cmp -s {0} {target} || mount --bind {0} {target}", file.display()));
+}
+
+/// For hosts with a namespace of their own.
+impl Host {
+    pub fn pids(&self) -> Vec<i32> {
+        sh(&format!("ip netns pids {}", self.name))
+            .lines()
+            .map(|pid| pid.parse().unwrap())
+            .collect()
+    }
+
+    pub fn kill_all(hosts: &[Self]) {
+        for pid in hosts.iter().flat_map(Self::pids).collect::<Vec<_>>() {
+            // It may have ended by itself.
+            let _ = nix::sys::signal::kill(Pid::from_raw(pid), SIGKILL);
+        }
+    }
+
+    /// Leaves no process, and nothing in the kernel but the host's own address.
+    pub fn power_off(&self) {
+        until("every process to end", || {
+            Self::kill_all(&[*self]);
+            self.pids().is_empty()
+        });
+        let mut flush = self.command("sh");
+        flush.arg("-ec").arg("ip xfrm state flush || true; ip xfrm policy flush || true
+            ip addr flush to 10.0.0.0/8
+            ip rule | while IFS=: read -r priority rule; do
+                case $priority in 2??) ip rule del priority $priority; ip route flush table ${rule##* } || true;; esac
+            done");
+        // It fails if a dead charon's TUN device goes away under it.
+        until("the kernel to be clean", || finish(&mut flush).code == 0);
+    }
+}
