@@ -218,7 +218,8 @@ impl Attempts {
         match &self.link {
             Link::Closing { .. } => return,
             Link::Off => {
-                self.next = self.interrupted.remove(&want.access).unwrap_or_default();
+                let next = self.interrupted.remove(&want.access);
+                self.next = next.filter(|at| self.pick(want, *at).is_some()).unwrap_or_default();
                 self.link = Link::Due { access: want.access };
             }
             // A tunnel that works is not given up for the right to set up WANs.
@@ -317,7 +318,7 @@ impl Attempts {
         {
             if self.is_up() {
                 pass.record(Kind::Tunnel, "tunnel closed");
-            } else if self.pick(&Want::any(access), self.next).is_some() {
+            } else {
                 self.interrupted.insert(access, self.next);
             }
             pass.act(Action::Disconnect);

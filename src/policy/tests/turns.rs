@@ -112,3 +112,17 @@ fn the_wans_are_given_up_when_a_reload_makes_a_running_service_their_owner() {
     world.tell(Event::Configured(Box::new(config(&APP.replace("x}", "x, owns_wan: true}")))));
     assert_eq!(world.times("disconnect"), [60.]);
 }
+
+#[test]
+fn a_clear_does_not_wait_for_the_rest_of_an_interrupted_round() {
+    let mut world = World::unstarted(OWNER);
+    world.tell(Event::Equipped(equipment(&["192.0.2.1", "192.0.2.2"], &[])));
+    world.order(Order::Enter);
+    world.wait(span("2m"));
+    world.charon_hangs = true;
+    world.lose_tunnel();
+    world.order(Order::Restart("dataplane".parse().unwrap()));
+    world.log.clear();
+    world.order(Order::Leave { force: false });
+    assert_eq!(world.times("connect 192.0.2.1"), [120.]);
+}

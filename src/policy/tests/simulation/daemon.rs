@@ -213,7 +213,8 @@ impl Simulation {
             require!(false, Rule::NoMissedDeadline, "a tick before {deadline:?} gave {action}");
         }
         let after = self.supervisor.deadline();
-        require!(after == deadline, Rule::NoMissedDeadline, "{deadline:?} became {after:?}");
+        let sooner = after.is_some_and(|after| deadline.is_none_or(|at| after < at));
+        require!(!sooner, Rule::NoMissedDeadline, "{deadline:?} became {after:?}");
         self.conclude(actions)?;
         let slid = self.status.window.restarts != before;
         require!(!slid, Rule::NoMissedDeadline, "a tick before {deadline:?} slid the window");

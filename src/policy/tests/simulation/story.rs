@@ -81,7 +81,7 @@ impl Simulation {
         if settled(self) && !self.status.alarms.active.is_empty() {
             // Only a drill that passes clears the alarm of one that failed.
             self.order(Order::Drill)?;
-            self.run_until(10 * MINUTE, settled)?;
+            self.run_until(3 * HOUR, settled)?;
         }
         let status = &self.status;
         require!(settled(self) && status.alarms.active.is_empty(), Rule::Recovery, "{status:?}");

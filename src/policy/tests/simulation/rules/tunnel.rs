@@ -191,6 +191,7 @@ impl Tunnel {
         let Some(tunnel) = self.attempt.take().filter(|it| it.address.is_some()) else {
             return Ok(());
         };
+        self.turn.take_if(|_| !facts.equipped);
         let deaf = facts.now.since(tunnel.heard_at) >= DEAF_AT_THE_EARLIEST;
         if deaf || facts.shutting_down || owners.ordered || self.owner_ran {
             return Ok(());
