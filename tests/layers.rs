@@ -130,7 +130,9 @@ fn the_policy_has_no_io_no_clock_and_no_tokio() {
 
 #[test]
 fn only_sys_is_unsafe() {
+    assert!(include_str!("../Cargo.toml").contains("unsafe_code = \"deny\""));
     for source in sources().iter().filter(|source| source.module() != "sys") {
-        assert!(!words(&source.code).any(|word| word.starts_with("unsafe")), "{}", source.path);
+        // The compiler refuses it anywhere that does not name this lint.
+        assert!(!words(&source.code).any(|word| word == "unsafe_code"), "{}", source.path);
     }
 }

@@ -47,6 +47,10 @@ pub enum Kind {
 }
 
 impl Run {
+    pub fn notifies(&self) -> bool {
+        matches!(self.kind, Kind::Daemon { ready: Some(Ready::Notify), .. })
+    }
+
     pub fn health(&self) -> Option<&Check> {
         match &self.kind {
             Kind::Daemon { health, .. } => health.as_deref(),

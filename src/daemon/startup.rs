@@ -19,6 +19,7 @@ use crate::policy::{Event, Supervisor};
 use crate::process::notify::Init;
 use crate::process::output::Output;
 use crate::process::{self, Asked, Cgroups, Reaper, Signals};
+use crate::snapshot::Store;
 use crate::store::diagnostics::Diagnostics;
 use crate::store::lock;
 use crate::store::logs::{self, Logs};
@@ -30,10 +31,11 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     forward_signals(sender.clone())?;
     let config_path = std::path::absolute(config_path)?;
     let loaded = Loaded::read(&config_path);
-    let dirs = match &loaded {
+    let mut dirs = match &loaded {
         Ok(loaded) => loaded.config.dirs.clone(),
         Err(_) => Dirs::salvage(&config_path),
     };
+    let detour = stay_with_snapshots(&config_path, &mut dirs);
     let lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
@@ -50,6 +52,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     });
     let (keeper, recalled) = Keeper::open(&dirs, shared.writer.clone())?;
     shared.warn("state", recalled.problem);
+    shared.warn("state_dir", detour);
 
     // Running processes belong to the config that started them. The new one arrives as a reload.
     let configs = Configs::new(&config_path, &dirs);
@@ -100,6 +103,22 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     daemon.handle(vec![configured, equipped]);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))
+}
+
+/// A config that is cut off in or before its `state_dir` may still be valid. Returns a warning.
+fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
+    let last = Dirs::noted(config)?.state;
+    let has_snapshot =
+        |state: &Path| Store::new(state).load().is_ok_and(|shelf| !shelf.usable.is_empty());
+    if last == dirs.state || has_snapshot(&dirs.state) || !has_snapshot(&last) {
+        return None;
+    }
+    let named = std::mem::replace(&mut dirs.state, last);
+    Some(format!(
+        "state_dir is {}, which has no snapshot, so {} stays in use; import one and restart vsup",
+        named.display(),
+        dirs.state.display()
+    ))
 }
 
 fn forward_signals(inputs: mpsc::Sender<Input>) -> Result<()> {

@@ -238,3 +238,41 @@ fn an_upgrade_follows_the_path_runs_stop_hooks_and_refuses_new_directories() {
         until("the hook", || path("hook").exists());
     });
 }
+
+#[test]
+fn a_config_cut_off_in_its_state_dir_does_not_lose_the_snapshots() {
+    lab(|| {
+        let mut branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
+        branch.end(SIGTERM);
+        write("branch/vsup.yaml", read("branch/vsup.yaml").replace("branch/state", "branch/st"));
+        for _ in 0..2 {
+            branch.start();
+            branch.running("app");
+            assert!(
+                branch.vsup("status").succeeded().contains("/run/lab/branch/state stays in use")
+            );
+            branch.end(SIGTERM);
+        }
+    });
+}
+
+#[test]
+fn a_ready_message_that_no_vsup_heard_costs_a_restart_but_does_not_count() {
+    lab(|| {
+        let mut branch = Branch::started(
+            "services:
+  app:
+    command: cd /run/lab; until test -e go; do sleep 0.02; done; echo READY=1 | socat -u - UNIX-SENDTO:$NOTIFY_SOCKET; touch sent; exec sleep 600
+    ready: notify
+    start_timeout: 5s
+",
+        );
+        branch.until("the start", |status| status.pid("app").is_some());
+        branch.end(SIGKILL);
+        write("go", "");
+        until("the message", || path("sent").exists());
+        branch.start();
+        branch.running("app");
+        assert_eq!(branch.status().failures(), 0);
+    });
+}

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::Shared;
-use crate::config::probe::Ready;
+
 use crate::config::service::{Kind, Service};
 use crate::model::failure::{Exit, Failure};
 use crate::policy::{Event, ServiceEvent};
@@ -83,10 +83,7 @@ impl Run {
             Err(error) if adopted => tracing::warn!("{}: {error:#}", service.name),
             prepared => prepared.map_err(spawn_failed)?,
         }
-        let notify = match &service.run.kind {
-            Kind::Daemon { ready: Some(Ready::Notify), .. } => Some(self.listen()?),
-            Kind::Daemon { .. } | Kind::Oneshot => None,
-        };
+        let notify = service.run.notifies().then(|| self.listen()).transpose()?;
         match (self.stage, &self.main) {
             (None, _) => self.begin().await?,
             (Some(Stage::Stopping), _) => return Err(Ending::Stopped),

@@ -92,6 +92,7 @@ impl Services {
     ) {
         if let Some(service) = self.named(name) {
             service.pid = pid;
+            service.unheard = ready_since.is_none() && service.spec.run.notifies();
             // Set for a run that had failed and was being cleaned up; its backoff still holds.
             service.history.retry_at.take_if(|_| ready_since.is_some());
             service.phase = match ready_since {
@@ -280,16 +281,24 @@ impl Services {
     ) -> Option<Counted> {
         let service = self.all.get_mut(at).filter(|service| service.is_live())?;
         service.fail(pass, &failure);
-        let (name, counted) = (service.spec.name.clone(), service.counted && !need_was_down);
-        let text = match (counted, need_was_down) {
-            (true, _) => format!("{name} failed: {failure}"),
-            (false, true) => format!("{name} failed: {failure} (not counted: a need was down)"),
-            (false, false) => format!("{name} failed: {failure} (not counted: not critical)"),
+        let excuses = [
+            (need_was_down, "a need was down"),
+            (!service.counted, "not critical"),
+            (
+                service.unheard && failure == Failure::StartTimeout,
+                "vsup may have missed its READY=1",
+            ),
+        ];
+        let (name, excuse) =
+            (service.spec.name.clone(), excuses.into_iter().find(|(holds, _)| *holds));
+        let text = match excuse {
+            None => format!("{name} failed: {failure}"),
+            Some((_, excuse)) => format!("{name} failed: {failure} (not counted: {excuse})"),
         };
         pass.act(Action::Record(Entry::new(pass.wall, Kind::Failure, text).about(&name)));
         // Once doomed, their own failures no longer count.
         self.doom_dependents();
-        counted.then_some(Counted { service: name, failure })
+        excuse.is_none().then_some(Counted { service: name, failure })
     }
 
     fn doom_dependents(&mut self) {

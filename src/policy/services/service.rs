@@ -53,6 +53,8 @@ pub struct Supervised {
     pub urgent: bool,
     /// The network grew during this start, which may have been too early to see it.
     pub nudged: bool,
+    /// It was starting while no vsup ran, and may have said then that it is ready.
+    pub unheard: bool,
     pub pid: Option<i32>,
     misses: u32,
     health_note: Option<String>,
@@ -70,6 +72,7 @@ impl Supervised {
             removed: false,
             urgent: false,
             nudged: false,
+            unheard: false,
             pid: None,
             misses: 0,
             health_note: None,
@@ -118,7 +121,7 @@ impl Supervised {
     }
 
     pub fn gone(&mut self) {
-        self.phase = Phase::Down;
+        (self.phase, self.unheard) = (Phase::Down, false);
         (self.pid, self.misses, self.health_note) = (None, 0, None);
     }
 
