@@ -186,6 +186,7 @@ impl Uplink {
             ports: (0, 0),
             routing_table: TABLE.id,
             routing_priority: TABLE.priority,
+            installs_routes: true,
             threads: 16,
             log_level: 1,
             extra: Default::default(),

@@ -1,4 +1,5 @@
-//! A private `charon-systemd`. Unlike `charon`, it has no fixed pid file and no AppArmor profile.
+//! A private `charon-systemd`. Unlike `charon`, it has no fixed pid file, and Debian does not
+//! enforce its AppArmor profile.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -52,6 +53,7 @@ pub struct Profile {
     pub ports: (u16, u16),
     pub routing_table: u32,
     pub routing_priority: u32,
+    pub installs_routes: bool,
     pub threads: u32,
     pub log_level: u8,
     /// Added to the template's settings.
@@ -116,6 +118,7 @@ impl Home {
             ("port_nat_t", profile.ports.1.to_string()),
             ("routing_table", profile.routing_table.to_string()),
             ("routing_priority", profile.routing_priority.to_string()),
+            ("install_routes", if profile.installs_routes { "yes" } else { "no" }.to_owned()),
             ("threads", profile.threads.to_string()),
             ("log_level", profile.log_level.to_string()),
             ("socket", format!("unix://{}", socket.display())),

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use tokio::time::{Instant, timeout_at};
 
 use super::charon::Charon;
@@ -94,12 +95,31 @@ impl Watch {
 
 /// Whether the negotiated subnets, which the controller may have narrowed, lead to `address`.
 pub fn carries(sa: &Sa, address: IpAddr) -> bool {
-    sa.subnets.iter().any(|selector| {
-        let addresses = selector.split('[').next().unwrap_or_default();
-        let range = addresses
-            .split_once("..")
-            .and_then(|(from, to)| Some(from.parse::<IpAddr>().ok()?..=to.parse().ok()?));
-        range.is_some_and(|range| range.contains(&address))
-            || addresses.parse::<ipnet::IpNet>().is_ok_and(|network| network.contains(&address))
-    })
+    networks(sa).iter().any(|network| network.contains(&address))
+}
+
+/// The negotiated subnets, without their ports, and with each range split into networks.
+pub fn networks(sa: &Sa) -> Vec<IpNet> {
+    sa.subnets.iter().flat_map(|selector| networks_of(selector).unwrap_or_default()).collect()
+}
+
+fn networks_of(selector: &str) -> Option<Vec<IpNet>> {
+    let addresses = selector.split('[').next()?;
+    let Some((from, to)) = addresses.split_once("..") else {
+        return Some(vec![addresses.parse().ok()?]);
+    };
+    let subnets: IpSubnets = match (from.parse().ok()?, to.parse().ok()?) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => Ipv4Subnets::new(from, to, 0).into(),
+        (IpAddr::V6(from), IpAddr::V6(to)) => Ipv6Subnets::new(from, to, 0).into(),
+        _ => return None,
+    };
+    Some(subnets.collect())
+}
+
+#[test]
+fn selectors_become_the_networks_that_cover_just_them() {
+    let networks = |selector| format!("{:?}", networks_of(selector).unwrap());
+    assert_eq!(networks("10.255.0.0/24[tcp/ssh]"), "[10.255.0.0/24]");
+    assert_eq!(networks("10.255.0.1..10.255.0.3"), "[10.255.0.1/32, 10.255.0.2/31]");
+    assert_eq!(networks("2001:db8::2..2001:db8::4[udp]"), "[2001:db8::2/127, 2001:db8::4/128]");
 }

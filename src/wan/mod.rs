@@ -13,6 +13,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -103,6 +104,21 @@ impl Wans {
         }
         netlink.add_host_route(RESCUE_TABLE, target, uplink.link, gateway).await?;
         netlink.add_rule(RESCUE_TABLE, uplink.source()).await
+    }
+
+    /// Lets the kernel's IPsec policies see what is sent to `networks`. Any route would do, except
+    /// one over the loopback interface, which is exempt from them.
+    pub async fn lead_into_tunnel(
+        &self,
+        uplink: &Uplink,
+        networks: &[IpNet],
+        management_ip: IpAddr,
+    ) -> Result<()> {
+        let netlink = &self.network.netlink;
+        for network in networks.iter().filter(|it| it.addr().is_ipv4() == management_ip.is_ipv4()) {
+            netlink.add_tunnel_route(CHARON_TABLE, *network, uplink.link, management_ip).await?;
+        }
+        Ok(())
     }
 
     /// Notes that vsup's and charon's tables are about to be used.

@@ -14,7 +14,7 @@ use rtnetlink::packet_route::link::{
     InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteScope, RouteType,
+    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType,
 };
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
 use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVlan, RouteMessageBuilder};
@@ -22,6 +22,9 @@ use tokio::sync::Mutex;
 
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const BUSY_RETRIES: usize = 500;
+/// As on charon's own routes; see `swanctl/strongswan.conf.in`.
+const TUNNEL_MTU: u32 = 1150;
+const TUNNEL_MSS: u32 = 1090;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
@@ -148,6 +151,24 @@ impl Netlink {
         };
         let added = self.handle.route().add(route.build()).replace().execute().await;
         added.with_context(|| format!("cannot add a route to {target}"))
+    }
+
+    /// A route with no gateway, for packets that an IPsec policy takes over before they leave.
+    pub async fn add_tunnel_route(
+        &self,
+        table: Table,
+        network: IpNet,
+        link: u32,
+        source: IpAddr,
+    ) -> Result<()> {
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(network.network(), network.prefix_len())?
+            .pref_source(source)?;
+        let mut route = route.table_id(table.id).output_interface(link).build();
+        let sizes = vec![RouteMetric::Mtu(TUNNEL_MTU), RouteMetric::Advmss(TUNNEL_MSS)];
+        route.attributes.push(RouteAttribute::Metrics(sizes));
+        let added = self.handle.route().add(route).replace().execute().await;
+        added.with_context(|| format!("cannot route {network} into the tunnel"))
     }
 
     /// Makes the table refuse everything of this address's family.

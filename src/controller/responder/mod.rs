@@ -153,6 +153,7 @@ fn profile() -> Profile {
         ports: (500, 4500),
         routing_table: TABLE.id,
         routing_priority: TABLE.priority,
+        installs_routes: true,
         threads: 16,
         log_level: 1,
         extra: Section::default().with_section("charon-systemd", tuning),

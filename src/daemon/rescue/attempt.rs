@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::path::vsup_routes_subnets;
 use super::{Context, Driver, Record};
 use crate::config::Esp;
 use crate::model::route::{Blocker, Route, Step};
@@ -30,6 +31,7 @@ const PROFILE: Profile = Profile {
     ports: (0, 0),
     routing_table: CHARON_TABLE.id,
     routing_priority: CHARON_TABLE.priority,
+    installs_routes: true,
     threads: 16,
     log_level: 1,
     extra: Section(Vec::new()),
@@ -97,7 +99,8 @@ impl Driver {
         context.shared.warn("swanctl", written.err().map(|error| format!("{error:#}")));
         let ends = path?;
 
-        let charon = context.start_charon().await.map_err(|error| Step::Charon.blocked(error))?;
+        let charon =
+            context.start_charon(route).await.map_err(|error| Step::Charon.blocked(error))?;
         let record = Record { charon: charon.record.clone(), route: route.clone(), access, ends };
         if let Err(error) = context.record_file.write(&record) {
             tracing::warn!("this tunnel cannot be adopted: {error:#}");
@@ -111,7 +114,7 @@ impl Driver {
 }
 
 impl Context {
-    async fn start_charon(&self) -> anyhow::Result<Charon> {
+    async fn start_charon(&self, route: &Route) -> anyhow::Result<Charon> {
         let settings = self.settings.borrow().clone();
         let esp = match (settings.esp, self.auto_esp.get()) {
             (Esp::Auto, Some(known)) => known,
@@ -121,7 +124,8 @@ impl Context {
             self.auto_esp.set(Some(esp));
         }
         let program = charon::find(&settings)?;
-        let home = Home::prepare(&self.shared.dirs.run, &PROFILE, esp)?;
+        let profile = Profile { installs_routes: !vsup_routes_subnets(route, esp), ..PROFILE };
+        let home = Home::prepare(&self.shared.dirs.run, &profile, esp)?;
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("charon");
         self.wans.claim_tables();
@@ -150,11 +154,12 @@ impl Context {
             .map(|it| format!("the controller's tunnel does not lead to {it}, the alarm_url"));
         self.shared.warn("narrowed", narrowed);
         self.require_addresses(address, ends).await?;
+        let (esp, mut uplink) = (charon.record.esp, None);
+        let routed = self.restore_path(route, ends, (esp, &first), &mut uplink).await;
+        routed.map_err(|error| Step::Wan.blocked(error))?;
         self.shared.tell(Event::Tunnel(id, TunnelEvent::Up(address))).await;
 
-        let mut uplink = None;
         loop {
-            self.restore_path(route, ends, &mut uplink).await;
             tokio::select! {
                 biased;
                 exit = charon.child.wait() => return Err(of_charon(anyhow::anyhow!("charon ended: {exit}"))),
@@ -168,9 +173,11 @@ impl Context {
             })?;
             // Second, since charon removes the management IP with a tunnel that it has lost.
             self.require_addresses(address, ends).await?;
-            if charon.record.esp == EspIn::Kernel && xfrm::is_flushed(REQID) {
+            if esp == EspIn::Kernel && xfrm::is_flushed(REQID) {
                 return Err(Step::Tunnel.blocked("the tunnel's keys were removed from the kernel"));
             }
+            // This fails while the link is down, whose return is another change.
+            let _ = self.restore_path(route, ends, (esp, &sa), &mut uplink).await;
             if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in {
                 self.shared.tell(Event::Tunnel(id, TunnelEvent::Heard)).await;
             }

@@ -7,9 +7,18 @@ use tokio::time::Instant;
 use super::Context;
 use crate::model::endpoint::Host;
 use crate::model::route::{Blocker, Route, Step};
+use crate::tunnel::charon::EspIn;
+use crate::tunnel::connection;
+use crate::tunnel::sa::Sa;
 use crate::tunnel::swanctl::Ends;
 use crate::wan::dns::Server;
 use crate::wan::{self, Uplink};
+
+/// With kernel ESP, charon routes the tunnel's subnets by the WAN's gateway. The kernel refuses that
+/// unless the main table leads to the gateway, which it does not on a WAN that vsup has set up.
+pub(super) fn vsup_routes_subnets(route: &Route, esp: EspIn) -> bool {
+    esp == EspIn::Kernel && route.wan.is_some()
+}
 
 impl Context {
     /// `tries` moves through a name's addresses, so that a dead one is not the only one tried.
@@ -57,16 +66,19 @@ impl Context {
         &self,
         route: &Route,
         ends: Ends,
+        (esp, sa): (EspIn, &Sa),
         uplink: &mut Option<Uplink>,
-    ) {
-        let Some(wan) = &route.wan else { return };
+    ) -> anyhow::Result<()> {
+        let Some(wan) = &route.wan else { return Ok(()) };
         let present = self.wans.uplinks(wan, Instant::now()).await.unwrap_or_default();
         let carries = |it: &Uplink| it.source() == ends.local && it.reaches(ends.remote);
         *uplink = present.into_iter().find(carries).or(uplink.take());
-        if let Some(uplink) = uplink {
-            // This fails while the link is down, whose return is another change.
-            let _ = self.wans.pin(uplink, ends.remote).await;
+        let Some(uplink) = uplink else { return Ok(()) };
+        self.wans.pin(uplink, ends.remote).await?;
+        if vsup_routes_subnets(route, esp) {
+            self.wans.lead_into_tunnel(uplink, &connection::networks(sa), sa.virtual_ip).await?;
         }
+        Ok(())
     }
 
     /// With no DNS server known, the gateway is the best guess.
