@@ -3,7 +3,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci packaging tests config)
 
-.PHONY: build deb demo test lint
+.PHONY: build deb demo test test-vm lint
 
 build:
 	cargo build --release --locked
@@ -25,6 +25,11 @@ demo:
 test:
 	@packaging/install-tools test
 	cargo test --locked --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
+
+test-vm: deb
+	@packaging/install-tools vm
+	$(SUDO) tests/vm/build-image target/vm/image
+	tests/vm/run target/deb/vsup_*.deb target/vm/image
 
 lint:
 	@packaging/install-tools lint
