@@ -1,6 +1,7 @@
 //! A controller's alarm board: each branch's latest word on each alarm, and who is owed it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,10 +9,12 @@ use super::alarms::ConsumerKey;
 use super::alarms::queue::Queue;
 use super::pass::Pass;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause};
-use crate::model::time::WallTime;
+use crate::model::time::{Moment, WallTime};
 
 /// A branch sends in order, so a re-send is never further behind than this.
 const REMEMBERED_IDS: usize = 8;
+/// Shorter than the time between two re-sends of an active alarm.
+const INSISTENCE: Duration = Duration::from_secs(45);
 const SPARE_CAPACITY: usize = 1000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -27,6 +30,9 @@ pub struct Record {
     alarms: BTreeMap<Alarm, Latest>,
     seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
+    /// For each cleared alarm, since when only its old raise has been coming.
+    #[serde(skip)]
+    insisting: BTreeMap<Alarm, Moment>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,7 +85,18 @@ impl Board {
             later.epoch == event.epoch && later.seq > event.seq && later.time >= event.time
         });
         let is_latest = latest.is_some_and(|latest| latest.event.id == event.id);
-        if overtaken || is_latest || record.seen.contains(&event.id) {
+        let stale = overtaken || is_latest || record.seen.contains(&event.id);
+        let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
+        // A branch that could not store its clear boots with the raise still active. A replay of
+        // its queue would have brought the clear too.
+        let first = record.insisting.remove(&event.alarm).unwrap_or(pass.now);
+        let contradicts =
+            stale && (state, event.state) == (AlarmState::Cleared, AlarmState::Raised);
+        let insists = contradicts && pass.now.since(first) >= INSISTENCE;
+        if insists {
+            record.seen.clear();
+        } else if stale {
+            record.insisting.extend(contradicts.then_some((event.alarm, first)));
             return News::None;
         }
         // An operator's clear carries the number of the raise that it overrules.
@@ -91,7 +108,6 @@ impl Board {
             record.seen.pop_front();
         }
         record.seen.push_back(event.id.clone());
-        let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
         if event.drill {
             record.last_drill = Some(pass.wall);
             if event.state == state {
@@ -99,7 +115,7 @@ impl Board {
             }
         }
         // Consumers have seen its id, and would take it for a re-send.
-        if overruled {
+        if overruled || insists {
             event.id = new_id(pass);
         }
         self.publish(event.clone(), pass.wall);

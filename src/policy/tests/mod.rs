@@ -1,6 +1,7 @@
 //! The policy on a fake clock.
 
 mod alarms;
+mod board;
 mod retries;
 mod simulation;
 mod turns;
