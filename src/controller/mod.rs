@@ -96,7 +96,6 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let _lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
-    let enrolment = read_enrolment(&config)?;
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
         output: Output::start(&dirs.run, &dirs.log, logs)?,
@@ -110,7 +109,12 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         desk: Desk::open(&config)?,
         config,
     });
-    shared.take_on(enrolment);
+    // Listening comes first: an `enroll` that finds nobody to tell has then stored its change.
+    let asked = shared.clone();
+    let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
+        asked.answer(request, caller, reply).await
+    })?;
+    shared.take_on(read_enrolment(&shared.config)?);
     let responder = Responder::adopt(&shared);
     let uplink = uplink::start(&shared);
     responder::claim_address(&shared).await?;
@@ -118,10 +122,6 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     web::start(&shared).await;
     desk::start(&shared);
     let responder = spawn_local(responder.serve());
-    let asked = shared.clone();
-    let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
-        asked.answer(request, caller, reply).await
-    })?;
     tracing::info!("vsup {} is controller {}", env!("CARGO_PKG_VERSION"), shared.config.own.id);
     init.tell("READY=1");
 

@@ -96,10 +96,11 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         }
         Err(error) => Event::Unconfigured(error.to_string()),
     };
-    let equipped = daemon.equip(Found::look(&dirs.state, &daemon.config.tunnel));
+    // Listening comes first: an import that finds nobody to tell has then stored its snapshot.
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;
     })?;
+    let equipped = daemon.equip(Found::look(&dirs.state, &daemon.config.tunnel));
     daemon.handle(vec![configured, equipped]);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))

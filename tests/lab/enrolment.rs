@@ -129,3 +129,25 @@ fn an_import_brings_branches_and_revocations_and_loses_nothing() {
         }
     });
 }
+
+/// Otherwise, what a command stores between the reading and the listening would go unseen.
+#[test]
+fn both_daemons_listen_for_changes_before_they_read_what_is_stored() {
+    lab(|| {
+        let (controller, branch) =
+            (Controller::new(Host::new("main"), Controller::MAIN), Branch::new(Branch::APP));
+        branch.import(&controller.enroll("BRANCH1"));
+        for (name, stored, mut run) in [
+            ("main", "state", controller.command("run")),
+            ("branch", "state/snapshots", branch.command("run")),
+        ] {
+            let being_written = std::fs::File::open(path(&format!("{name}/{stored}"))).unwrap();
+            being_written.lock().unwrap();
+            let _daemon = Process::start(name, &mut run);
+            // A daemon waits longer than this for the lock.
+            until_ok("the socket", std::time::Duration::from_secs(14), || {
+                std::os::unix::net::UnixStream::connect(path(&format!("{name}/run/control")))
+            });
+        }
+    });
+}
