@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
+use nix::sys::signal::SigSet;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -42,7 +42,10 @@ impl Signals {
                     _ = hang_up.recv() => Asked::Reload,
                 };
                 STOP_ASKED.set(STOP_ASKED.get() || asked == Asked::Stop);
-                if sender.send(asked).await.is_err() {
+                // Reloads that find the queue full are covered by those in it.
+                if asked == Asked::Reload {
+                    let _ = sender.try_send(asked);
+                } else if sender.send(asked).await.is_err() {
                     return;
                 }
             }
@@ -67,15 +70,19 @@ pub fn installed_path() -> Result<PathBuf> {
 
 /// Replaces this process, keeping its arguments. Returns only on failure.
 pub async fn re_execute(program: &Path) -> anyhow::Error {
-    // Lets a signal that has already come be seen.
-    tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-    if STOP_ASKED.get() {
-        return anyhow!("vsup is shutting down");
-    }
-    // One that comes from here on waits until the new program has its handlers.
-    let held = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
+    // A signal that comes from here on waits until the new program has its handlers.
+    let held = crate::sys::orders_from_init();
     let _ = held.thread_block();
-    let error = std::process::Command::new(program).args(std::env::args_os().skip(1)).exec();
+    // One that came before needs a turn of the loop to be read, and another to be noted.
+    for _ in 0..2 {
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+    }
+    let error = if STOP_ASKED.get() {
+        anyhow!("vsup is shutting down")
+    } else {
+        let error = std::process::Command::new(program).args(std::env::args_os().skip(1)).exec();
+        anyhow!(error).context(format!("cannot run {}", program.display()))
+    };
     let _ = held.thread_unblock();
-    anyhow!(error).context(format!("cannot run {}", program.display()))
+    error
 }

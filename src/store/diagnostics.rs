@@ -28,7 +28,7 @@ pub struct Diagnostics {
 impl Diagnostics {
     pub fn install(logs: Logs, file: LogFile) -> anyhow::Result<Self> {
         let (stderr, messages) = mpsc::sync_channel(QUEUED_LINES);
-        std::thread::Builder::new().name("stderr".into()).spawn(move || {
+        crate::sys::spawn_thread("stderr", move || {
             for message in messages {
                 match message {
                     Message::Line(line) => _ = std::io::stderr().write_all(line.as_bytes()),

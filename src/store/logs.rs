@@ -77,7 +77,7 @@ impl Logs {
     pub fn start() -> io::Result<Self> {
         let logs = Self(Arc::default());
         let shared = logs.0.clone();
-        std::thread::Builder::new().name("log-writer".into()).spawn(move || shared.serve())?;
+        crate::sys::spawn_thread("log-writer", move || shared.serve())?;
         Ok(logs)
     }
 

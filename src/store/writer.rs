@@ -37,7 +37,7 @@ impl Writer {
             Shared { state: Mutex::default(), work: Condvar::new(), tried: watch::channel(0).0 };
         let writer = Self(Arc::new(shared));
         let shared = writer.0.clone();
-        std::thread::Builder::new().name(name.into()).spawn(move || shared.serve())?;
+        crate::sys::spawn_thread(name, move || shared.serve())?;
         Ok(writer)
     }
 

@@ -7,15 +7,37 @@ pub mod fork;
 pub mod proc;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
 
 /// Runs a daemon's main future, and its tasks, on this one thread.
 pub fn run_daemon(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     prepare_daemon();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_start(leave_signals_to_main)
+        .build()?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, main);
     // A thread that is stuck on a disk must not keep the process.
     runtime.shutdown_background();
     outcome
+}
+
+pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+        leave_signals_to_main();
+        work();
+    });
+    thread.map(drop)
+}
+
+/// The signals with which an init tells a daemon what to do.
+pub fn orders_from_init() -> SigSet {
+    SigSet::from_iter([SIGHUP, SIGINT, SIGTERM])
+}
+
+/// The main thread can then hold them back over an exec, which would lose any that was caught.
+fn leave_signals_to_main() {
+    let _ = orders_from_init().thread_block();
 }
 
 /// Sets up a process that runs for years with many children.

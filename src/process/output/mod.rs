@@ -50,7 +50,7 @@ impl Output {
         let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let requests = Arc::new(reader::Inbox { queue: Default::default(), wake });
         let reader = Reader::new(requests.clone(), logs, logs::journal(log_dir))?;
-        std::thread::Builder::new().name("log-reader".into()).spawn(move || reader.serve())?;
+        crate::sys::spawn_thread("log-reader", move || reader.serve())?;
         Ok(Self {
             fifo_dir: run_dir.join("output"),
             log_dir: log_dir.to_owned(),
