@@ -12,7 +12,6 @@ mod web;
 
 use std::cell::RefCell;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -32,6 +31,7 @@ use crate::process::output::Output;
 use crate::process::{self, Asked, Reaper, Signals};
 use crate::store::diagnostics::Diagnostics;
 use crate::store::logs::{self, Logs};
+use crate::store::warnings::Warnings;
 use crate::store::{lock, off_loop};
 use crate::sys;
 use crate::tunnel::charon;
@@ -74,7 +74,7 @@ struct Shared {
     arrivals: watch::Sender<()>,
     stopping: watch::Sender<bool>,
     /// What keeps the controller from its work now, by topic.
-    troubles: RefCell<BTreeMap<&'static str, String>>,
+    troubles: Warnings,
     desk: Desk,
 }
 
@@ -105,7 +105,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         loaded: watch::channel(0).0,
         arrivals: watch::channel(()).0,
         stopping: watch::channel(false).0,
-        troubles: RefCell::default(),
+        troubles: Warnings::default(),
         desk: Desk::open(&config)?,
         config,
     });
@@ -155,7 +155,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
                 Err(error) => error,
             },
         };
-        shared.trouble("reload", Some(format!("the last reload was refused: {refusal:#}")));
+        shared.troubles.set("reload", Some(format!("the last reload was refused: {refusal:#}")));
     }
     init.tell("STOPPING=1");
     shared.stopping.send_replace(true);
@@ -185,22 +185,6 @@ impl Shared {
         self.enrolled.send_modify(|count| *count += 1);
     }
 
-    /// Logs it once, and shows it until it is withdrawn.
-    fn trouble(&self, topic: &'static str, trouble: Option<String>) {
-        let mut troubles = self.troubles.borrow_mut();
-        let before = troubles.remove(topic);
-        if let Some(trouble) = trouble {
-            if before.as_ref() != Some(&trouble) {
-                tracing::warn!("{trouble}");
-            }
-            troubles.insert(topic, trouble);
-        }
-    }
-
-    fn troubles(&self) -> Vec<String> {
-        self.troubles.borrow().values().cloned().collect()
-    }
-
     async fn stopped(&self) {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
@@ -212,7 +196,7 @@ impl Shared {
         }
         match request {
             Request::Branches => reply.send(Ok(self.report())),
-            Request::Troubles => reply.send(Ok(self.troubles())),
+            Request::Troubles => reply.send(Ok(self.troubles.all())),
             Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
             Request::Clear { branch, alarm } => {
                 reply.send(self.desk.clear(&branch, alarm).await.map_err(failed))
@@ -226,7 +210,7 @@ impl Shared {
         static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let (_turn, config) = (TURN.lock().await, self.config.clone());
         self.take_on(off_loop(move || Ok(Store::read(&config)?.into_stored())).await?);
-        if let Some(trouble) = self.troubles.borrow().get(RESPONDER) {
+        if let Some(trouble) = self.troubles.first_on(|topic| topic == RESPONDER) {
             anyhow::bail!("{trouble}");
         }
         let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());

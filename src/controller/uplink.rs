@@ -66,7 +66,7 @@ pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Upstream>> {
 pub fn start(shared: &Rc<Shared>) -> JoinHandle<()> {
     // The hub's own branches still need it, so it runs on without.
     let upstream = read_snapshot(&shared.config).unwrap_or_else(|error| {
-        shared.trouble(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
+        shared.troubles.set(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
         None
     });
     let record = Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("upstream.charon"));
@@ -127,7 +127,8 @@ impl Uplink {
             let began = Instant::now();
             let Err(error) = self.connect_and_hold(upstream, heard).await;
             self.shared
-                .trouble(UPSTREAM, Some(format!("no tunnel to the main controller: {error:#}")));
+                .troubles
+                .set(UPSTREAM, Some(format!("no tunnel to the main controller: {error:#}")));
             self.clear_away().await;
             failures = if began.elapsed() > Duration::from_secs(60) { 0 } else { failures + 1 };
             sleep(backoff::wait(
@@ -157,7 +158,7 @@ impl Uplink {
         loop {
             let address = watch.tunnel().await?.context("it was closed")?.virtual_ip;
             if self.address.send_replace(Some(address)).is_none() {
-                self.shared.trouble(UPSTREAM, None);
+                self.shared.troubles.set(UPSTREAM, None);
                 tracing::info!("tunnel up to the main controller, as {address}");
             }
             if self.shared.desk.board().undelivered(&ConsumerKey(UPSTREAM.into())) == 0 {

@@ -11,8 +11,7 @@ mod runner;
 mod startup;
 mod upgrade;
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -33,6 +32,7 @@ use crate::process::output::Output;
 use crate::process::{Cgroups, Reaper};
 use crate::store::diagnostics::Diagnostics;
 use crate::store::logs::Logs;
+use crate::store::warnings::Warnings;
 use crate::store::writer::Writer;
 use crate::sys;
 use clock::Clock;
@@ -69,8 +69,7 @@ struct Shared {
     cgroups: Option<Cgroups>,
     /// For `STATE_DIR`.
     writer: Writer,
-    /// Shown in status until withdrawn, by topic.
-    warnings: RefCell<BTreeMap<String, String>>,
+    warnings: Warnings,
 }
 
 impl Shared {
@@ -84,15 +83,7 @@ impl Shared {
     }
 
     fn warn(&self, topic: &str, warning: Option<String>) {
-        let mut warnings = self.warnings.borrow_mut();
-        match warning {
-            Some(warning) if warnings.get(topic) != Some(&warning) => {
-                tracing::warn!("{warning}");
-                warnings.insert(topic.to_owned(), warning);
-            }
-            Some(_) => {}
-            None => drop(warnings.remove(topic)),
-        }
+        self.warnings.set(topic, warning);
     }
 }
 

@@ -72,7 +72,7 @@ impl Daemon {
                 service.dropped_lines = self.logs.dropped_lines(&log);
             }
         }
-        status.warnings.extend(self.shared.warnings.borrow().values().cloned());
+        status.warnings.extend(self.shared.warnings.all());
         status.warnings.extend(self.keeper.problems());
         status.warnings.extend(self.logs.problem());
         status.warnings.extend(self.clock.doubt());

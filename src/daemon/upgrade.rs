@@ -48,10 +48,8 @@ impl Daemon {
 
 async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
     // In either case the new vsup would find no records, and start everything a second time.
-    if let Some(problem) =
-        shared.warnings.borrow().iter().find(|(topic, _)| topic.starts_with("record "))
-    {
-        bail!("{}", problem.1);
+    if let Some(problem) = shared.warnings.first_on(|topic| topic.starts_with("record ")) {
+        bail!("{problem}");
     }
     let path = config.to_owned();
     if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {

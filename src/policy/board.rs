@@ -116,7 +116,7 @@ impl Board {
         }
         // Consumers have seen its id, and would take it for a re-send.
         if overruled || insists {
-            event.id = new_id(pass);
+            event.id = pass.new_event_id();
         }
         self.publish(event.clone(), pass.wall);
         News::Alarm(Box::new(event))
@@ -136,7 +136,7 @@ impl Board {
             raised.filter(|event| only.is_none_or(|it| it == event.alarm)).collect();
         record.seen.retain(|_| raised.is_empty());
         let clear = |raise: AlarmEvent| AlarmEvent {
-            id: new_id(pass),
+            id: pass.new_event_id(),
             state: AlarmState::Cleared,
             time: pass.wall,
             text: format!("The alarm of branch {branch} was cleared: {why}"),
@@ -183,10 +183,6 @@ impl Board {
         let since = unchanged.map_or(now, |latest| latest.since);
         alarms.insert(event.alarm, Latest { event, since });
     }
-}
-
-fn new_id(pass: &mut Pass) -> String {
-    format!("{:032x}", pass.rng.u128(..))
 }
 
 fn active(branches: &BTreeMap<String, Record>) -> impl Iterator<Item = &AlarmEvent> {

@@ -30,6 +30,11 @@ impl<'a> Pass<'a> {
         self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
     }
 
+    /// Random, since a number could come twice after a write that failed.
+    pub fn new_event_id(&mut self) -> String {
+        format!("{:032x}", self.rng.u128(..))
+    }
+
     pub fn act(&mut self, action: Action) {
         self.actions.push(action);
     }

@@ -8,6 +8,7 @@ pub mod logs;
 #[cfg(test)]
 mod samples;
 pub mod sealed;
+pub mod warnings;
 pub mod writer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

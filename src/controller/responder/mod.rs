@@ -91,7 +91,7 @@ impl Responder {
             let stopped = tokio::select! {
                 () = shared.stopped() => true,
                 Err(error) = self.run() => {
-                    shared.trouble(RESPONDER, Some(format!("no branch can connect: {error:#}")));
+                    shared.troubles.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
                     false
                 }
             };

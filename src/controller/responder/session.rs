@@ -44,7 +44,7 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
                 let count = *enrolled.borrow_and_update();
                 session.load_enrolment().await?;
                 shared.loaded.send_replace(count);
-                shared.trouble(RESPONDER, None);
+                shared.troubles.set(RESPONDER, None);
             }
             event = events.event() => session.follow(&event?).await?,
             () = tokio::time::sleep(CHECK_EVERY) => {

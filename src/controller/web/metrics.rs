@@ -19,7 +19,7 @@ pub fn render(shared: &Shared) -> String {
     gauge(
         "controller_warnings",
         "Faults of the controller itself.",
-        total(shared.troubles().len()),
+        total(shared.troubles.all().len()),
     );
     let own = || branches.iter().filter(|branch| branch.via.is_none());
     gauge("enrolled_branches", "Branches enrolled here.", total(own().count()));

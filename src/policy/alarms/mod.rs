@@ -291,8 +291,7 @@ impl Alarms {
         }
         self.seq += 1;
         AlarmEvent {
-            // Random, since a number could come twice after a write that failed.
-            id: format!("{:032x}", pass.rng.u128(..)),
+            id: pass.new_event_id(),
             epoch: self.epoch.clone(),
             seq: self.seq,
             alarm,

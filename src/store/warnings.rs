@@ -1,0 +1,31 @@
+//! Standing warnings: each is logged once, and shown until it is withdrawn.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+/// By topic.
+#[derive(Default)]
+pub struct Warnings(RefCell<BTreeMap<String, String>>);
+
+impl Warnings {
+    /// `None` withdraws the topic's warning.
+    pub fn set(&self, topic: &str, warning: Option<String>) {
+        let mut warnings = self.0.borrow_mut();
+        match warning {
+            Some(warning) if warnings.get(topic) != Some(&warning) => {
+                tracing::warn!("{warning}");
+                warnings.insert(topic.to_owned(), warning);
+            }
+            Some(_) => {}
+            None => drop(warnings.remove(topic)),
+        }
+    }
+
+    pub fn first_on(&self, is_wanted: impl Fn(&str) -> bool) -> Option<String> {
+        self.0.borrow().iter().find(|(topic, _)| is_wanted(topic)).map(|(_, text)| text.clone())
+    }
+
+    pub fn all(&self) -> Vec<String> {
+        self.0.borrow().values().cloned().collect()
+    }
+}
