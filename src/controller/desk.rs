@@ -6,12 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
+use super::board_file::{BoardFile, Stored};
 use super::enrolment::Enrolment;
 use crate::alarm::{Courier, log_line};
 use crate::config::controller::ControllerConfig;
@@ -22,10 +23,9 @@ use crate::policy::alarms::ConsumerKey;
 use crate::policy::board::{Board, News, Record};
 use crate::policy::pass::Pass;
 use crate::store::append;
-use crate::store::sealed::{Format, Sealed};
+
 use crate::sys::clock;
 
-const FORMAT: Format = Format { kind: "board", version: 1 };
 pub const UPSTREAM: &str = "upstream";
 const MAX_UNLOGGED: usize = 20_000;
 /// Less than a branch waits, so that it hears why.
@@ -33,17 +33,9 @@ const COMMIT_PATIENCE: Duration = Duration::from_secs(8);
 /// What nobody waits for is written this much later, with whatever else comes.
 const LAZY_DELAY: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Stored {
-    board: Board,
-    /// Lines that may not be in the log yet. Stored first, so that a crash between the two writes
-    /// neither loses nor repeats one.
-    unlogged: Vec<String>,
-}
-
 pub struct Desk {
     state: RefCell<Stored>,
-    file: Sealed,
+    file: BoardFile,
     log: PathBuf,
     tenant: String,
     /// Counts changes that must be on disk before an answer, and those that are.
@@ -52,12 +44,8 @@ pub struct Desk {
     lazily_changed: Notify,
 }
 
-fn board_file(dirs: &Dirs) -> Sealed {
-    Sealed::durable(FORMAT, &dirs.state.join("board"))
-}
-
 pub fn stored_board(dirs: &Dirs) -> Result<Board> {
-    Ok(board_file(dirs).read::<Stored>()?.unwrap_or_default().board)
+    Ok(BoardFile::of(dirs).read()?.unwrap_or_default().board)
 }
 
 pub fn start(shared: &Rc<Shared>) {
@@ -83,16 +71,18 @@ fn with_pass<T>(work: impl FnOnce(&mut Pass) -> T) -> T {
 
 impl Desk {
     pub fn open(config: &ControllerConfig) -> Result<Self> {
-        let file = board_file(&config.dirs);
+        let file = BoardFile::of(&config.dirs);
         // Branches re-send their active alarms, so an empty board is better than no controller.
         let stored =
             file.read().inspect_err(|error| tracing::warn!("the alarm board is lost: {error:#}"));
-        let mut state: Stored = stored.ok().flatten().unwrap_or_default();
+        let stored = stored.ok().flatten();
+        // Writing it whole heals any damage to its changes, and logs the lines that were left.
+        let (to_write, mut state) = (stored.is_some(), stored.unwrap_or_default());
         let keys = config.alarms.iter().map(|consumer| consumer.key());
         let keys = keys.chain(config.upstream.as_ref().map(|_| UPSTREAM.to_owned()));
         state.board.set_consumers(&keys.map(ConsumerKey).collect::<Vec<_>>());
         Ok(Self {
-            changed: watch::channel(u64::from(!state.unlogged.is_empty())).0,
+            changed: watch::channel(u64::from(to_write)).0,
             committed: watch::channel(0).0,
             state: state.into(),
             file,
@@ -184,11 +174,8 @@ impl Desk {
                 }
                 _ => {}
             }
-            let owed = self.board().undelivered(&key);
-            if let Some(queue) = self.state.borrow_mut().board.queue(&key) {
-                with_pass(|pass| queue.delivered(pass, &event.id, outcome));
-            }
-            if self.board().undelivered(&key) != owed {
+            let board = &mut self.state.borrow_mut().board;
+            if with_pass(|pass| board.delivered(pass, &key, &event.id, outcome)) {
                 self.lazily_changed.notify_one();
             }
         }
@@ -209,7 +196,7 @@ impl Desk {
 
     /// One write serves all the alarms that came during the one before.
     async fn commit_for_ever(&self) {
-        let (mut changes, mut unsure) = (self.changed.subscribe(), true);
+        let (mut changes, mut position) = (self.changed.subscribe(), None);
         loop {
             let committed = *self.committed.borrow();
             let lazily = async {
@@ -220,22 +207,27 @@ impl Desk {
                 _ = changes.wait_for(|count| *count > committed) => {}
                 () = lazily => {}
             }
-            let (count, state) = (*self.changed.borrow(), self.state.borrow().clone());
-            let (file, log, lines) = (self.file.clone(), self.log.clone(), state.unlogged.len());
+            let (count, unsure) = (*self.changed.borrow(), position.is_none());
+            let (commit, unlogged) = {
+                let mut state = self.state.borrow_mut();
+                (state.commit(position.take()), state.unlogged.clone())
+            };
+            let (file, log, lines) = (self.file.clone(), self.log.clone(), unlogged.len());
             let written = tokio::task::spawn_blocking(move || {
-                file.write(&state)?;
-                if unsure {
-                    append::durably_again(&log, state.unlogged)
-                } else {
-                    append::durably(&log, &state.unlogged)
+                let next = file.write(&commit)?;
+                match unsure {
+                    true => append::durably_again(&log, unlogged),
+                    false => append::durably(&log, &unlogged),
                 }
+                .map(|()| next)
             });
-            let outcome = written.await.map_err(anyhow::Error::from).flatten();
-            unsure = outcome.is_err();
-            if let Err(error) = outcome {
-                tracing::warn!("alarms are not being acknowledged: {error:#}");
-                sleep(Duration::from_secs(2)).await;
-                continue;
+            match written.await.map_err(anyhow::Error::from).flatten() {
+                Ok(next) => position = Some(next),
+                Err(error) => {
+                    tracing::warn!("alarms are not being acknowledged: {error:#}");
+                    sleep(Duration::from_secs(2)).await;
+                    continue;
+                }
             }
             self.state.borrow_mut().unlogged.drain(..lines);
             self.committed.send_replace(count);
@@ -244,9 +236,4 @@ impl Desk {
             }
         }
     }
-}
-
-#[test]
-fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Stored>();
 }

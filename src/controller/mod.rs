@@ -1,5 +1,6 @@
 //! `vsup controller run`: a strongSwan responder, the alarm intake, and their consumers.
 
+mod board_file;
 mod desk;
 pub mod enrolment;
 mod http;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::alarms::ConsumerKey;
 use super::alarms::queue::Queue;
 use super::pass::Pass;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
 use crate::model::time::{Moment, WallTime};
 
 /// A branch sends in order, so a re-send is never further behind than this.
@@ -22,6 +22,19 @@ const SPARE_CAPACITY: usize = 1000;
 pub struct Board {
     branches: BTreeMap<String, Record>,
     queues: BTreeMap<ConsumerKey, Queue>,
+    #[serde(skip)]
+    changes: Changes,
+}
+
+/// What brings an earlier state of the board up to date.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Changes {
+    /// `None` for a branch that is forgotten.
+    records: BTreeMap<String, Option<Record>>,
+    /// What every consumer has come to be owed.
+    published: Vec<AlarmEvent>,
+    /// The ids that each consumer has accepted.
+    delivered: Vec<(ConsumerKey, String)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -108,6 +121,7 @@ impl Board {
             record.seen.pop_front();
         }
         record.seen.push_back(event.id.clone());
+        self.changes.records.insert(event.branch.clone(), None);
         if event.drill {
             record.last_drill = Some(pass.wall);
             if event.state == state {
@@ -150,10 +164,46 @@ impl Board {
 
     pub fn forget(&mut self, branch: &str) {
         self.branches.remove(branch);
+        self.changes.records.insert(branch.to_owned(), None);
     }
 
-    pub fn queue(&mut self, key: &ConsumerKey) -> Option<&mut Queue> {
-        self.queues.get_mut(key)
+    /// Says whether the consumer is now owed less.
+    pub fn delivered(
+        &mut self,
+        pass: &mut Pass,
+        key: &ConsumerKey,
+        id: &str,
+        outcome: Delivery,
+    ) -> bool {
+        let Some(queue) = self.queues.get_mut(key) else { return false };
+        let (owed, accepted) = (queue.owed().len(), outcome == Delivery::Accepted);
+        queue.delivered(pass, id, outcome);
+        let settled = accepted && queue.owed().len() < owed;
+        self.changes.delivered.extend(settled.then(|| (key.clone(), id.to_owned())));
+        settled
+    }
+
+    /// All since this was last called.
+    pub fn take_changes(&mut self) -> Changes {
+        let mut changes = std::mem::take(&mut self.changes);
+        // Until now, only the names were noted.
+        for (name, record) in &mut changes.records {
+            *record = self.branches.get(name).cloned();
+        }
+        changes
+    }
+
+    pub fn apply(&mut self, changes: Changes) {
+        for (name, record) in changes.records {
+            match record {
+                Some(record) => self.branches.insert(name, record),
+                None => self.branches.remove(&name),
+            };
+        }
+        changes.published.iter().for_each(|event| self.owe(event));
+        for (key, id) in changes.delivered {
+            self.queues.entry(key).and_modify(|queue| queue.strike(&id));
+        }
     }
 
     pub fn undelivered(&self, key: &ConsumerKey) -> usize {
@@ -174,10 +224,17 @@ impl Board {
         queue.next(pass)
     }
 
-    fn publish(&mut self, event: AlarmEvent, now: WallTime) {
+    fn owe(&mut self, event: &AlarmEvent) {
         // Well above what is left after a collapse, so that one is rare.
         let capacity = 4 * self.branches.len() + SPARE_CAPACITY;
         self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
+    }
+
+    fn publish(&mut self, event: AlarmEvent, now: WallTime) {
+        self.owe(&event);
+        self.changes.published.push(event.clone());
+        self.changes.records.insert(event.branch.clone(), None);
+
         let alarms = &mut self.branches.entry(event.branch.clone()).or_default().alarms;
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
         let since = unchanged.map_or(now, |latest| latest.since);

@@ -2,6 +2,7 @@
 
 pub mod append;
 pub mod atomic;
+pub mod change_log;
 pub mod diagnostics;
 pub mod lock;
 pub mod logs;

@@ -76,12 +76,17 @@ impl Sealed {
     }
 
     pub fn write(&self, value: &impl Serialize) -> Result<()> {
+        self.write_counting(value).map(drop)
+    }
+
+    /// Returns the size of each copy.
+    pub fn write_counting(&self, value: &impl Serialize) -> Result<usize> {
         let bytes = self.format.seal(value)?;
         let mut outcome = Ok(());
         for copy in &self.copies {
             outcome = outcome.and(self.write_copy(copy, &bytes));
         }
-        outcome
+        outcome.map(|()| bytes.len())
     }
 
     /// `None` if it was never written. Mends a copy that differs, where the disk allows.

@@ -139,9 +139,11 @@ fn a_line_that_a_killed_controller_never_synced_is_synced_by_the_next() {
         disk.turn_writable();
 
         // As if it had been killed between its write and its sync.
-        let board = read("main/state/board.a");
-        let board: serde_json::Value = board.lines().nth(1).unwrap().parse().unwrap();
-        let line = write("line", format!("{}\n", board["unlogged"][0].as_str().unwrap()));
+        // Until a rewrite, the line is in the last change.
+        let stored = read("main/state/board.a") + &read("main/state/board-changes.a");
+        let last: serde_json::Value = stored.lines().last().unwrap().parse().unwrap();
+        let unlogged = &last.get("change").unwrap_or(&last)["unlogged"];
+        let line = write("line", format!("{}\n", unlogged[0].as_str().unwrap()));
         sh(&format!("cat {} >>{DIR}/main/log/alarms", line.display()));
         controller.start();
         until("an acknowledgement", || post(&Host::BRANCH, "", &raise) == 200);

@@ -208,7 +208,7 @@ fn sample(name: &str) -> PathBuf {
 fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
     lab(|| {
         let _scene = Scene::new();
-        until("the board", || path("main/state/board.b").exists());
+        until("the board", || !read("main/state/board-changes.b").is_empty());
         let mut stored = Vec::new();
         for file in files("main/state spoke/state spoke/run hub/run") {
             let text = read(&file);
@@ -237,7 +237,7 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
             assert!(sample(name).exists(), "run this with VSUP_ADD_SAMPLES=1 to add {name}");
         }
         let names: BTreeSet<_> = stored.iter().map(|(name, _)| name).collect();
-        assert!(names.len() >= 16, "only {names:?}");
+        assert!(names.len() >= 17, "only {names:?}");
     });
 }
 

@@ -132,6 +132,16 @@ impl Queue {
         self.setback = Some(Setback { failures: failures.saturating_add(1), retry_at, error });
     }
 
+    /// Replays a delivery. A collapse may have dropped that alarm's earlier events, which must not
+    /// follow it now.
+    pub fn strike(&mut self, id: &str) {
+        let Some(at) = self.owed.iter().position(|event| event.id == id) else { return };
+        let mut earlier: Vec<_> = self.owed.drain(..=at).collect();
+        let Some(delivered) = earlier.pop() else { return };
+        earlier.retain(|event| !event.is_about_same_alarm(&delivered));
+        earlier.into_iter().rev().for_each(|event| self.owed.push_front(event));
+    }
+
     pub fn status(&self, now: Moment, consumer: String) -> Option<QueueStatus> {
         let pending = !self.owed.is_empty() || !self.repeats.is_empty();
         let setback = self.setback.as_ref().filter(|_| pending);
