@@ -164,27 +164,6 @@ fn an_operator_clears_a_silent_branch_and_a_live_one_raises_again() {
 }
 
 #[test]
-fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
-    lab(|| {
-        let (controller, _switch) = Controller::main("");
-        let rows: String = (1..=5000).map(|n| format!("B{n},SN-{n}\n")).collect();
-        write("all.csv", format!("branch,chassis_id\n{rows}"));
-        controller.vsup("enroll --csv /run/lab/all.csv --out /run/lab/out").succeeded();
-        let branch = Branch::with_snapshot(Branch::APP, &read("out/B4321.yaml"));
-        branch.crash("app", 4);
-        let listed = controller.until_listed("B4321", |it| it["alarms"] == json!([MAINTENANCE]));
-        assert_eq!([&listed["management_ip"], &json!(branch.tunnel_up())], ["10.255.80.225"; 2]);
-        assert!(!read("branch.out").contains("cannot reach"));
-
-        let uri = "unix:///run/lab/main/run/charon/vici";
-        let loaded = sh(&format!(
-            "cp /usr/sbin/swanctl /run/lab/bin; swanctl --list-conns --raw --uri {uri}"
-        ));
-        assert_eq!(loaded.matches("list-conn event").count(), 2, "the lobby and this branch's own");
-    });
-}
-
-#[test]
 fn rekeying_from_either_side_disturbs_nothing() {
     lab(|| {
         let (controller, _switch) = Controller::main("");

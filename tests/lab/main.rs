@@ -21,6 +21,7 @@ mod holds;
 mod input_limits;
 mod intake;
 mod main_job;
+mod many_branches;
 mod output;
 mod own_failures;
 mod paths;

@@ -1,5 +1,6 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
+mod keys;
 mod session;
 
 use std::ops::RangeInclusive;

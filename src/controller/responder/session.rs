@@ -1,6 +1,6 @@
 //! Gives charon each branch's key, and its connection when it calls.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,9 +9,10 @@ use anyhow::{Result, bail};
 use tokio::time::Instant;
 
 use super::REQIDS;
+use super::keys::{Keys, handle};
 use crate::controller::enrolment::Branch;
 use crate::controller::{RESPONDER, Shared};
-use crate::model::text::fingerprint;
+
 use crate::tunnel::charon::Charon;
 use crate::tunnel::settings::Section;
 use crate::tunnel::vici::Vici;
@@ -20,8 +21,9 @@ use crate::tunnel::{sa, swanctl};
 const TEMPLATE: &str = include_str!("../../../swanctl/controller.conf.in");
 const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, default";
 const LOBBY: &str = "lobby";
-/// With no more than this many, a handshake costs what it does with one.
-const KEPT_CONNECTIONS: usize = 128;
+/// Each loaded connection adds to every handshake; this many add about a millisecond.
+const ALL_KEPT_UP_TO: usize = 128;
+const KEPT_AMONG_MORE: usize = 8;
 /// A branch's second try comes within a round or two of its first.
 const AWAITED: Duration = Duration::from_secs(70);
 const CHECK_EVERY: Duration = Duration::from_secs(10);
@@ -32,7 +34,8 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
         events.subscribe(event).await?;
     }
     vici.subscribe("list-sa").await?;
-    let mut session = Session { shared, vici, keys: HashSet::new(), connections: HashMap::new() };
+    let keys = Keys::held_by(&mut vici, &charon.record.socket).await?;
+    let mut session = Session { shared, vici, keys, connections: HashMap::new() };
     session.take_over().await?;
     let mut enrolled = shared.enrolled.subscribe();
     enrolled.mark_changed();
@@ -47,6 +50,7 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
                 shared.troubles.set(RESPONDER, None);
             }
             event = events.event() => session.follow(&event?).await?,
+            due = session.keys.next_due() => session.keys.load(&mut session.vici, due?).await?,
             () = tokio::time::sleep(CHECK_EVERY) => {
                 session.vici.request("version", &Section::default()).await?;
                 session.unload_spare().await?;
@@ -58,31 +62,14 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
 struct Session<'a> {
     shared: &'a Shared,
     vici: Vici,
-    /// The names of the keys that charon has.
-    keys: HashSet<String>,
-    /// The connections that it has, each with when it stops being awaited.
+    keys: Keys,
+    /// The connections that charon has, each with when it stops being awaited.
     connections: HashMap<String, Instant>,
-}
-
-/// Names a branch's key, pool and connection. It changes when any of them must, so what charon
-/// has under another name is outdated.
-fn handle(branch: &Branch) -> String {
-    let all =
-        [branch.key.reveal(), branch.id.as_bytes(), branch.management_ip.to_string().as_bytes()]
-            .concat();
-    format!("b{:016x}", fingerprint(all))
 }
 
 impl Session<'_> {
     async fn take_over(&mut self) -> Result<()> {
         let nothing = Section::default();
-        self.keys = self
-            .vici
-            .request("get-shared", &nothing)
-            .await?
-            .list("keys")
-            .map(String::from)
-            .collect();
         for name in self.vici.request("get-conns", &nothing).await?.list("conns") {
             self.connections.insert(name.to_owned(), Instant::now());
         }
@@ -105,12 +92,7 @@ impl Session<'_> {
             let roster = self.shared.roster.borrow();
             roster.enrolment().branches().map(|branch| (handle(branch), branch.clone())).collect()
         };
-        let outdated: Vec<String> =
-            self.keys.extract_if(|name| !wanted.contains_key(name)).collect();
-        for name in &outdated {
-            self.vici
-                .request("unload-shared", &Section::default().with("id", name.as_str()))
-                .await?;
+        for name in &self.keys.take_on(&mut self.vici, &wanted).await? {
             self.unload(name).await?;
             // Unloading leaves a tunnel passing traffic. With no such tunnel, charon refuses.
             let _ = self.terminate("ike", name).await;
@@ -120,13 +102,7 @@ impl Session<'_> {
                 .await;
         }
         for (name, branch) in &wanted {
-            if self.keys.insert(name.clone()) {
-                // With the controller's id as an owner too, this key would prove any branch.
-                let key = Section::default().with("id", name.as_str()).with("type", "IKE");
-                let key = key.with("data", branch.key.reveal()).with_list("owners", [&*branch.id]);
-                self.vici.request("load-shared", &key).await?;
-            }
-            if wanted.len() <= KEPT_CONNECTIONS && !self.connections.contains_key(name) {
+            if wanted.len() <= ALL_KEPT_UP_TO && !self.connections.contains_key(name) {
                 self.load(name, Some(branch)).await?;
             }
         }
@@ -213,8 +189,9 @@ impl Session<'_> {
     }
 
     async fn unload_spare(&mut self) -> Result<()> {
-        let (spare, now) =
-            (self.connections.len().saturating_sub(KEPT_CONNECTIONS), Instant::now());
+        let kept =
+            if self.keys.count() <= ALL_KEPT_UP_TO { ALL_KEPT_UP_TO } else { KEPT_AMONG_MORE };
+        let (spare, now) = (self.connections.len().saturating_sub(kept), Instant::now());
         let unawaited = self.connections.iter().filter(|(_, until)| **until <= now).take(spare);
         for name in unawaited.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.unload(&name).await?;

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use branch::{Branch, Status};
-pub use controller::Controller;
+pub use controller::{Controller, Switch};
 pub use disk::{Disk, new_boot_id};
 pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};

@@ -1,0 +1,50 @@
+//! A controller with thousands of branches enrolled.
+
+use serde_json::json;
+
+use crate::rig::*;
+
+const ALL_LOADED: &str = "charon has all";
+
+fn enrol(controller: &Controller, count: usize) {
+    let rows: String = (1..=count).map(|n| format!("B{n},SN-{n}\n")).collect();
+    write("all.csv", format!("branch,chassis_id\n{rows}"));
+    controller.vsup("enroll --csv /run/lab/all.csv --out /run/lab/out").succeeded();
+}
+
+#[test]
+fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
+    lab(|| {
+        let (controller, _switch) = Controller::main("");
+        enrol(&controller, 5000);
+        until("every key", || read("main.out").contains(ALL_LOADED));
+        let branch = Branch::with_snapshot(Branch::APP, &read("out/B4321.yaml"));
+        branch.crash("app", 4);
+        let listed = controller.until_listed("B4321", |it| it["alarms"] == json!([MAINTENANCE]));
+        assert_eq!([&listed["management_ip"], &json!(branch.tunnel_up())], ["10.255.80.225"; 2]);
+        assert!(!read("branch.out").contains("cannot reach"));
+
+        let uri = "unix:///run/lab/main/run/charon/vici";
+        let loaded = sh(&format!(
+            "cp /usr/sbin/swanctl /run/lab/bin; swanctl --list-conns --raw --uri {uri}"
+        ));
+        assert_eq!(loaded.matches("list-conn event").count(), 2, "the lobby and this branch's own");
+    });
+}
+
+#[test]
+fn a_branch_does_not_wait_for_the_keys_of_all_others() {
+    lab(|| {
+        let switch = Switch::new();
+        let config = Controller::MAIN.replace("10.255.64.0/18", "10.254.0.0/16");
+        let mut controller = Controller::new(switch.host("main", 1), &config);
+        // Keys are loaded in the order of their identities, and these take charon many seconds.
+        enrol(&controller, 30_000);
+        let last = Branch::with_snapshot(Branch::APP, &controller.enroll("ZZ"));
+        controller.start();
+        until("the backlog", || read("main.out").contains("more keys"));
+        last.crash("app", 4);
+        last.tunnel_up();
+        assert!(!read("main.out").contains(ALL_LOADED));
+    });
+}
