@@ -151,7 +151,7 @@ impl Charon {
 
     /// Waits for a charon that is still starting.
     pub async fn connect(&mut self) -> Result<Vici> {
-        let listening = vici::in_time(async {
+        let listening = vici::within(vici::PATIENCE, async {
             loop {
                 if let Ok(vici) = Vici::connect(&self.record.socket).await {
                     return Ok(vici);

@@ -141,20 +141,16 @@ impl Swanctl {
             vici.request("load-shared", &message.with_list("owners", owners)).await?;
         }
         for (name, connection) in self.settings.sections_of("connections") {
-            load_connection(vici, name, connection, own_certificate).await?;
+            vici.request("load-conn", &connection_message(name, connection, own_certificate))
+                .await?;
         }
         Ok(())
     }
 }
 
-pub async fn load_connection(
-    vici: &mut Vici,
-    name: &str,
-    connection: &Section,
-    certificate: &str,
-) -> Result<()> {
-    let message = Section::default().with_section(name, as_message(connection, certificate));
-    vici.request("load-conn", &message).await.map(drop)
+/// The message for `load-conn`.
+pub fn connection_message(name: &str, connection: &Section, certificate: &str) -> Section {
+    Section::default().with_section(name, as_message(connection, certificate))
 }
 
 fn as_message(section: &Section, certificate: &str) -> Section {

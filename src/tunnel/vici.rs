@@ -33,17 +33,43 @@ const LIST_END: u8 = 6;
 pub struct Vici {
     stream: UnixStream,
     received: Vec<u8>,
+    patience: Duration,
 }
 
 impl Vici {
     pub async fn connect(socket: &Path) -> Result<Self> {
         let stream = UnixStream::connect(socket).await.context("cannot connect to charon")?;
-        Ok(Self { stream, received: Vec::new() })
+        Ok(Self { stream, received: Vec::new(), patience: PATIENCE })
+    }
+
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.patience
     }
 
     /// Fails if charon refuses, or does not answer in time.
     pub async fn request(&mut self, command: &str, message: &Section) -> Result<Section> {
-        in_time(self.streamed(command, message, drop)).await
+        within(self.patience, self.streamed(command, message, drop)).await
+    }
+
+    /// Sends them all before it reads an answer. charon carries them out in order.
+    pub async fn request_all(
+        &mut self,
+        requests: &[(&str, Section)],
+    ) -> Result<Vec<Result<Section>>> {
+        let patience = self.patience;
+        for (command, message) in requests {
+            within(patience, self.send(REQUEST, command, message)).await?;
+        }
+        let mut answers = Vec::new();
+        for (command, _) in requests {
+            answers
+                .push(unless_refused(command, within(patience, self.reply(RESPONSE, drop)).await?));
+        }
+        Ok(answers)
     }
 
     /// Hands over the subscribed events that precede the response. The caller bounds the time.
@@ -54,15 +80,11 @@ impl Vici {
         on_event: impl FnMut(Section),
     ) -> Result<Section> {
         self.send(REQUEST, command, message).await?;
-        let response = self.reply(RESPONSE, on_event).await?;
-        if response.text("success") == Some("no") {
-            bail!("charon refused {command}: {}", response.text("errmsg").unwrap_or_default());
-        }
-        Ok(response)
+        unless_refused(command, self.reply(RESPONSE, on_event).await?)
     }
 
     pub async fn subscribe(&mut self, event: &str) -> Result<()> {
-        in_time(async {
+        within(self.patience, async {
             self.send(REGISTER, event, &Section::default()).await?;
             self.reply(CONFIRM, drop).await.map(drop)
         })
@@ -112,8 +134,15 @@ impl Vici {
     }
 }
 
-pub async fn in_time<T>(asking: impl Future<Output = Result<T>>) -> Result<T> {
-    let answered = tokio::time::timeout(PATIENCE, asking).await;
+fn unless_refused(command: &str, response: Section) -> Result<Section> {
+    if response.text("success") == Some("no") {
+        bail!("charon refused {command}: {}", response.text("errmsg").unwrap_or_default());
+    }
+    Ok(response)
+}
+
+pub async fn within<T>(patience: Duration, asking: impl Future<Output = Result<T>>) -> Result<T> {
+    let answered = tokio::time::timeout(patience, asking).await;
     answered.ok().context("charon is hung: it does not answer")?
 }
 
@@ -200,7 +229,7 @@ async fn the_list_of_a_large_controllers_keys_is_read() {
     let mut packet = vec![RESPONSE];
     encode(&listed, &mut packet).unwrap();
     let (stream, mut charon) = UnixStream::pair().unwrap();
-    let mut vici = Vici { stream, received: Vec::new() };
+    let mut vici = Vici { stream, received: Vec::new(), patience: PATIENCE };
     let _answering = tokio::spawn(async move {
         charon.write_u32(packet.len() as u32).await.unwrap();
         charon.write_all(&packet).await.unwrap();

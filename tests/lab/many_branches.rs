@@ -25,10 +25,20 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
         assert!(!read("branch.out").contains("cannot reach"));
 
         let uri = "unix:///run/lab/main/run/charon/vici";
-        let loaded = sh(&format!(
-            "cp /usr/sbin/swanctl /run/lab/bin; swanctl --list-conns --raw --uri {uri}"
-        ));
-        assert_eq!(loaded.matches("list-conn event").count(), 2, "the lobby and this branch's own");
+        sh("cp /usr/sbin/swanctl /run/lab/bin");
+        let loaded = || sh(&format!("swanctl --list-conns --raw --uri {uri}"));
+        until("only the lobby to be left", || loaded().matches("list-conn event").count() == 1);
+
+        // The tunnel goes on without its connection.
+        let (own, charons) =
+            ("--uri unix:///run/lab/branch/run/charon/vici", pids_of("charon-systemd"));
+        sh(&format!("swanctl --rekey --child management {own}"));
+        until("new keys", || {
+            sh(&format!("swanctl --list-sas {own}")).contains("management: #2, reqid")
+        });
+        branch.vsup("maintenance leave --force").succeeded();
+        controller.until_listed("B4321", |it| it["alarms"] == json!([]));
+        assert!(pids_of("charon-systemd").iter().all(|pid| charons.contains(pid)));
     });
 }
 

@@ -65,7 +65,8 @@ impl Keys {
             self.log = None;
         } else if self.log.is_none() {
             tracing::info!("loading {} more keys into charon", self.backlog.len());
-            self.log.insert(Vici::connect(&self.socket).await?).subscribe("log").await?;
+            let log = Vici::connect(&self.socket).await?.with_patience(vici.patience());
+            self.log.insert(log).subscribe("log").await?;
         }
         Ok(outdated)
     }

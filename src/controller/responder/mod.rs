@@ -1,6 +1,8 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
 mod keys;
+mod orders;
+mod seats;
 mod session;
 
 use std::ops::RangeInclusive;
