@@ -34,6 +34,13 @@ pub fn handle(branch: &Branch) -> String {
     format!("b{:016x}", fingerprint(all))
 }
 
+/// The message for `load-shared`.
+pub fn message(handle: &str, branch: &Branch) -> Section {
+    let key = Section::default().with("id", handle).with("type", "IKE");
+    // With the controller's id as an owner too, this key would prove any branch.
+    key.with("data", branch.key.reveal()).with_list("owners", [&*branch.id])
+}
+
 impl Keys {
     pub async fn held_by(vici: &mut Vici, socket: &Path) -> Result<Self> {
         let held = vici.request("get-shared", &Section::default()).await?;
@@ -88,10 +95,7 @@ impl Keys {
     pub async fn load(&mut self, vici: &mut Vici, branch: Option<Branch>) -> Result<()> {
         let Some(branch) = branch else { return Ok(()) };
         let name = handle(&branch);
-        // With the controller's id as an owner too, this key would prove any branch.
-        let key = Section::default().with("id", name.as_str()).with("type", "IKE");
-        let key = key.with("data", branch.key.reveal()).with_list("owners", [&*branch.id]);
-        vici.request("load-shared", &key).await?;
+        vici.request("load-shared", &message(&name, &branch)).await?;
         self.loaded.insert(name);
         if self.backlog.is_empty() && self.log.take().is_some() {
             tracing::info!("charon has all {} keys", self.loaded.len());

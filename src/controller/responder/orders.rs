@@ -52,6 +52,11 @@ impl Orders {
         self.load_connection(own, name, values)
     }
 
+    /// charon searches its keys from the one last loaded.
+    pub fn put_key_first(&mut self, name: &str, branch: &Branch) {
+        self.0.push(("load-shared", super::keys::message(name, branch)));
+    }
+
     pub fn unload(&mut self, name: &str) {
         self.0.push(("unload-conn", Section::default().with("name", name)));
     }

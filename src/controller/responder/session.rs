@@ -147,6 +147,7 @@ impl Session<'_> {
         if let Some(Grant { origin, displaced }) = self.seats.grant(&name, from, Instant::now()) {
             displaced.iter().for_each(|name| self.orders.unload(name));
             self.orders.load(&self.shared.config.own, &name, branch, origin)?;
+            self.orders.put_key_first(&name, branch);
         }
         Ok(())
     }
