@@ -1,6 +1,7 @@
 //! vsup: a process supervisor that calls home over IPsec when services keep crashing.
 //!
 //! Imports point one way, down these layers; `tests/layers.rs` holds them to it.
+#![cfg_attr(all(target_env = "gnu", not(test)), no_main)]
 
 // entry
 mod cli;
@@ -25,6 +26,4 @@ mod config;
 mod model;
 mod sys;
 
-fn main() -> std::process::ExitCode {
-    cli::main()
-}
+sys::entry::entry_point!(cli::main);

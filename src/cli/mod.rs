@@ -8,12 +8,13 @@ mod logs;
 mod manual;
 mod orders;
 mod out;
+mod shortcut;
 mod snapshot;
 mod status;
 mod tail;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
+
 use std::time::Duration;
 
 use anyhow::Result;
@@ -54,23 +55,33 @@ impl std::fmt::Display for Misuse {
 
 impl std::error::Error for Misuse {}
 
-pub fn main() -> ExitCode {
+/// Returns the exit code.
+pub fn main() -> u8 {
     if let Some(lease) = crate::wan::dhcp::hook_output() {
         out::raw(&lease);
-        return ExitCode::SUCCESS;
+        return Exit::Success as u8;
     }
-    let exit = match Cli::try_parse() {
-        Ok(Cli { config, json, command }) => run(command, &Session { config, json })
-            .unwrap_or_else(|error| {
-                out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
-                exit_for(&error)
-            }),
+    let outcome = match shortcut::plain_status() {
+        Some(session) => status::show(&session, None),
+        None => parse_and_run(),
+    };
+    let exit = outcome.unwrap_or_else(|error| {
+        out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
+        exit_for(&error)
+    });
+    exit as u8
+}
+
+/// Kept apart, so that `status` touches neither its code nor its large stack frame.
+#[inline(never)]
+fn parse_and_run() -> Result<Exit> {
+    match Cli::try_parse() {
+        Ok(Cli { config, json, command }) => run(command, &Session { config, json }),
         Err(error) => {
             let _ = error.print();
-            if error.use_stderr() { Exit::Usage } else { Exit::Success }
+            Ok(if error.use_stderr() { Exit::Usage } else { Exit::Success })
         }
-    };
-    ExitCode::from(exit as u8)
+    }
 }
 
 fn run(command: Command, session: &Session) -> Result<Exit> {
@@ -109,6 +120,7 @@ fn exit_for(error: &anyhow::Error) -> Exit {
 }
 
 /// The options that every command takes.
+#[derive(Debug, PartialEq, Eq)]
 struct Session {
     config: PathBuf,
     json: bool,
@@ -135,7 +147,8 @@ impl Session {
             Some(answered) => return answered,
             None => {}
         }
-        client::ask(&self.dirs().run, &request, patience)
+        let dirs = Dirs::plainly_default(&self.config).unwrap_or_else(|| self.dirs());
+        client::ask(&dirs.run, &request, patience)
     }
 
     /// Prints a report as JSON, or as `text` renders it.

@@ -1,6 +1,8 @@
 //! The terminal: colour, columns, and a reader that may go away.
 
+use std::borrow::Cow;
 use std::io::{IsTerminal, Write};
+use std::sync::LazyLock;
 
 use crate::model::text::printable;
 
@@ -18,6 +20,12 @@ pub fn warnings(warnings: &[String]) {
     warnings.iter().for_each(|warning| problem(&format!("warning: {}", printable(warning))));
 }
 
+static COLOURED: LazyLock<bool> = LazyLock::new(|| {
+    let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
+        || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
+    !unwanted && std::io::stdout().is_terminal()
+});
+
 #[derive(Clone, Copy)]
 pub enum Tone {
     Good = 32,
@@ -27,9 +35,7 @@ pub enum Tone {
 
 impl Tone {
     pub fn paint(self, text: impl std::fmt::Display) -> String {
-        let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty())
-            || std::env::var_os("TERM").is_some_and(|term| term == "dumb");
-        if unwanted || !std::io::stdout().is_terminal() {
+        if !*COLOURED {
             return text.to_string();
         }
         format!("\x1b[1;{}m{text}\x1b[0m", self as u8)
@@ -48,7 +54,11 @@ impl Cell {
 }
 
 pub fn cell(text: impl ToString) -> Cell {
-    Cell { text: printable(&text.to_string()).into_owned(), tone: None }
+    let text = text.to_string();
+    match printable(&text) {
+        Cow::Owned(text) => Cell { text, tone: None },
+        Cow::Borrowed(_) => Cell { text, tone: None },
+    }
 }
 
 pub fn or_dash(value: Option<impl ToString>) -> Cell {
@@ -66,8 +76,11 @@ pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [Cell; COLUMNS
     for row in rows {
         for (Cell { text: content, tone }, width) in row.into_iter().zip(widths) {
             let padding = width + 2 - content.chars().count();
-            text += &tone.map_or(content.clone(), |tone| tone.paint(content));
-            text.extend(std::iter::repeat_n(' ', padding));
+            text += &match tone {
+                Some(tone) => tone.paint(content),
+                None => content,
+            };
+            text += &" ".repeat(padding);
         }
         text.truncate(text.trim_end_matches(' ').len());
         text.push('\n');

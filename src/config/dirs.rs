@@ -72,6 +72,14 @@ impl Dirs {
         serde_json::to_vec(&Note { version: NOTE_VERSION, dirs: self.clone() })
     }
 
+    /// The defaults, if the config has no key that could name a directory. This spares parsing it.
+    pub fn plainly_default(config: &Path) -> Option<Self> {
+        let text = input::read_text(config, MAX_BYTES).ok()?;
+        // Only an escape can spell a key in other letters.
+        let named = ["state_dir", "run_dir", "log_dir", "\\"].iter().any(|it| text.contains(it));
+        (!named).then(Self::branch)
+    }
+
     /// The best guess for a config that does not load.
     pub fn salvage(config: &Path) -> Self {
         if let Some(noted) = Self::noted(config) {
@@ -112,3 +120,15 @@ impl Deref for AbsolutePath {
 }
 
 deserialize_from_text!(AbsolutePath);
+
+#[test]
+fn a_config_is_taken_to_have_the_default_directories_only_if_it_has() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (start, is_default) in [("", true), ("run_dir: /x", false), ("\"run\\x5fdir\": /x", false)]
+    {
+        std::fs::write(&file, format!("{start}\nservices: {{}}")).unwrap();
+        let loaded = super::Config::load(file.path()).unwrap().dirs;
+        assert_eq!(loaded == Dirs::branch(), is_default);
+        assert_eq!(Dirs::plainly_default(file.path()), is_default.then_some(loaded));
+    }
+}

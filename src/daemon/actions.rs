@@ -7,7 +7,7 @@ use tokio::task::spawn_local;
 use super::{Daemon, runner};
 use crate::alarm;
 use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::journal::Kind;
+
 use crate::policy::alarms::Destination;
 use crate::policy::{Action, Event, ServiceEvent};
 use crate::store::off_loop;
@@ -39,12 +39,7 @@ impl Daemon {
                 });
             }
             Action::Record(entry) => {
-                match entry.kind {
-                    Kind::Failure | Kind::Guard => tracing::warn!("{}", entry.text),
-                    Kind::Mode | Kind::Tunnel | Kind::Alarm | Kind::Drill | Kind::Operator => {
-                        tracing::info!("{}", entry.text);
-                    }
-                }
+                self.lull.hold(&entry);
                 shared.output.record(entry);
             }
             Action::DrillEnded(report) => {

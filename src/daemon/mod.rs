@@ -4,6 +4,7 @@ mod actions;
 mod clock;
 mod configs;
 mod equipment;
+mod lull;
 mod memory;
 mod requests;
 mod rescue;
@@ -38,6 +39,7 @@ use crate::sys;
 use clock::Clock;
 use configs::{Configs, Loaded};
 use equipment::Found;
+use lull::Lull;
 use memory::Keeper;
 use rescue::Rescue;
 
@@ -95,6 +97,7 @@ struct Daemon {
     executable: PathBuf,
     clock: Clock,
     keeper: Keeper,
+    lull: Lull,
     rescue: Rescue,
     stock: equipment::Stock,
     logs: Logs,
@@ -116,8 +119,12 @@ impl Daemon {
         self.init.tell("READY=1");
         let mut batch = Vec::new();
         while !self.over {
-            let deadlines =
-                [self.supervisor.deadline(), self.keeper.deadline(), self.stock.deadline];
+            let deadlines = [
+                self.supervisor.deadline(),
+                self.keeper.deadline(),
+                self.stock.deadline,
+                self.lull.until,
+            ];
             let deadline = deadlines.into_iter().flatten().min();
             let barked = async {
                 match &mut watchdog {
@@ -142,8 +149,10 @@ impl Daemon {
     async fn take_in(&mut self, batch: &mut Vec<Input>) {
         let mut events = Vec::new();
         for input in batch.drain(..) {
-            if !matches!(input, Input::Policy(_)) && !events.is_empty() {
+            if !matches!(input, Input::Policy(_)) {
                 self.handle(std::mem::take(&mut events));
+                // Whoever asks is told nothing that is not on its way to the disk.
+                self.end_lull();
             }
             match input {
                 Input::Policy(event) => events.push(self.with_context(event)),
@@ -158,15 +167,16 @@ impl Daemon {
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
             }
         }
-        if !events.is_empty() {
-            self.handle(events);
-        }
-        // Services that were just started get to fork before any bookkeeping.
+        self.handle(events);
+        // Services that were just started get to fork, and answers to leave, before any bookkeeping.
         tokio::task::yield_now().await;
         self.keep_books();
     }
 
     fn handle(&mut self, events: Vec<Event>) {
+        if events.is_empty() {
+            return;
+        }
         if events.iter().any(|event| matches!(event, Event::Shutdown)) {
             self.init.tell("STOPPING=1");
         }
@@ -179,11 +189,29 @@ impl Daemon {
         if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
             self.keeper.keep(&self.supervisor, &self.clock);
         }
+        if actions.iter().any(|action| matches!(action, Action::Start(_))) {
+            self.lull.begin(self.clock.now().at);
+        }
         actions.into_iter().for_each(|action| self.perform(action));
     }
 
-    fn keep_books(&mut self) {
+    fn end_lull(&mut self) {
+        if self.lull.until.is_some() {
+            self.catch_up();
+        }
+    }
+
+    fn catch_up(&mut self) {
+        if self.lull.end() {
+            self.shared.output.wake();
+        }
         self.keeper.keep(&self.supervisor, &self.clock);
+    }
+
+    fn keep_books(&mut self) {
+        if self.lull.until.is_none_or(|end| end <= self.clock.now().at) {
+            self.catch_up();
+        }
         self.answer_settled();
         self.restock_if_due();
         if self.init.listens() {
@@ -200,6 +228,7 @@ impl Daemon {
     }
 
     async fn finish(&mut self) {
+        self.catch_up();
         tracing::info!("all is stopped; exiting");
         self.keeper.forget_backoff();
         self.flush().await;
@@ -210,6 +239,7 @@ impl Daemon {
 
     /// Gets all that is in memory out, before an exit or an exec.
     async fn flush(&mut self) {
+        self.catch_up();
         self.keeper.flush(&self.supervisor, &self.clock, FLUSH_PATIENCE).await;
         self.shared.output.pause(FLUSH_PATIENCE);
         self.diagnostics.flush(FLUSH_PATIENCE);

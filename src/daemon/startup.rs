@@ -75,6 +75,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         executable: process::installed_path()?,
         clock: recalled.clock,
         keeper,
+        lull: Default::default(),
         stock: Default::default(),
         logs,
         diagnostics,

@@ -84,7 +84,7 @@ where
 pub fn printable(text: &str) -> Cow<'_, str> {
     let disruptive =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(disruptive) {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) || !text.contains(disruptive) {
         return Cow::Borrowed(text);
     }
     let mut shown = String::with_capacity(text.len() + 8);

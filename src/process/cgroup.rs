@@ -1,6 +1,8 @@
 //! One cgroup for each service, beneath vsup's own.
 
+use std::cell::Cell;
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -20,6 +22,8 @@ const LIMITS: [(TreeLimit, &str, &str); 3] = [
 pub struct Cgroups {
     own: PathBuf,
     services: PathBuf,
+    /// Until a controller is enabled, no service has a limit to lift.
+    has_controllers: Cell<bool>,
 }
 
 impl Cgroups {
@@ -36,7 +40,8 @@ impl Cgroups {
         let instance = fingerprint(run_dir.as_os_str().as_encoded_bytes()) as u32;
         let services = own.join(format!("vsup-{instance:08x}"));
         fs::create_dir_all(&services).ok()?;
-        Some(Self { own, services })
+        let enabled = fs::read_to_string(services.join("cgroup.subtree_control")).ok()?;
+        Some(Self { own, services, has_controllers: Cell::new(!enabled.trim().is_empty()) })
     }
 
     pub(super) fn path_of(&self, service: &str) -> PathBuf {
@@ -46,6 +51,10 @@ impl Cgroups {
 
     /// Sets `limits` on a service's cgroup, and lifts any others.
     pub fn limit(&self, service: &str, limits: &[(TreeLimit, Amount)]) -> Result<()> {
+        if limits.is_empty() && !self.has_controllers.get() {
+            return Ok(());
+        }
+        self.has_controllers.set(true);
         let cgroup = self.path_of(service);
         for (kind, controller, file) in LIMITS {
             let file = cgroup.join(file);
@@ -97,6 +106,14 @@ impl Cgroups {
         }
         Ok(())
     }
+}
+
+/// Quicker than looking for members at every level.
+pub fn is_empty(cgroup: &Path) -> bool {
+    let mut start = [0; 11];
+    let read =
+        fs::File::open(cgroup.join("cgroup.events")).and_then(|mut it| it.read_exact(&mut start));
+    read.is_ok() && start == *b"populated 0"
 }
 
 /// The processes in a cgroup, and in those up to `depth` levels beneath it.

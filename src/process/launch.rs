@@ -154,6 +154,10 @@ impl Launch {
             reset_oom_score: reaper.oom_score_adjusted(),
         };
         let forked = fork::fork(&plan).with_context(context)?;
+        // In a burst, one child's exec had better overlap the next fork.
+        if !reaper.note_fork() {
+            forked.make_way();
+        }
         let executed = executed(forked.report, command.program.clone(), self.directory.clone());
         Ok((Child::own(reaper, forked.pid), executed))
     }

@@ -1,7 +1,9 @@
 //! All the processes of one service, however they fork, detach or clear their environment.
 
 use std::collections::HashSet;
+
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
@@ -11,6 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::cgroup::{self, Cgroups};
 use super::child::AFTER_SIGKILL;
+use crate::config::service::Service;
 use crate::model::text::fingerprint;
 use crate::sys::proc;
 
@@ -29,16 +32,33 @@ impl Tree {
         let cgroup = cgroups.map(|cgroups| cgroups.path_of(service));
         match cgroup.filter(|cgroup| std::fs::create_dir_all(cgroup).is_ok()) {
             Some(cgroup) => Self::Cgroup(cgroup),
-            None => {
-                let name = fingerprint(run_dir.join(service).as_os_str().as_encoded_bytes());
-                // Large, and within what a limit can hold on this machine.
-                Self::Marked((name as usize >> 2 | 1 << (usize::BITS - 2)) as u64)
-            }
+            None => Self::Marked(mark_of(run_dir, service)),
         }
+    }
+
+    /// The trees of those services that still have processes from an earlier vsup.
+    pub fn left_over<'a>(
+        cgroups: Option<&Cgroups>,
+        run_dir: &Path,
+        services: impl Iterator<Item = &'a Arc<Service>>,
+    ) -> Vec<(&'a Arc<Service>, Self)> {
+        let marks: HashSet<u64> = match cgroups {
+            Some(_) => HashSet::new(),
+            None => proc::all_pids().filter_map(proc::file_lock_limit).collect(),
+        };
+        let likely = |service: &str| match cgroups {
+            Some(cgroups) => {
+                Some(cgroups.path_of(service)).filter(|it| it.exists()).map(Self::Cgroup)
+            }
+            None => marks.get(&mark_of(run_dir, service)).copied().map(Self::Marked),
+        };
+        let trees = services.filter_map(|service| Some((service, likely(&service.name)?)));
+        trees.filter(|(_, tree)| !tree.members().is_empty()).collect()
     }
 
     pub fn members(&self) -> Vec<i32> {
         let mut pids = match self {
+            Self::Cgroup(path) if cgroup::is_empty(path) => Vec::new(),
             Self::Cgroup(path) => cgroup::members(path, 16),
             Self::Marked(mark) => proc::all_pids()
                 .filter(|pid| proc::file_lock_limit(*pid) == Some(*mark))
@@ -53,6 +73,12 @@ impl Tree {
     pub fn sweep(&self, main: Option<i32>) -> Sweep {
         Sweep { tree: self.clone(), sessions: main.into_iter().collect() }
     }
+}
+
+fn mark_of(run_dir: &Path, service: &str) -> u64 {
+    let name = fingerprint(run_dir.join(service).as_os_str().as_encoded_bytes());
+    // Large, and within what a limit can hold on this machine.
+    (name as usize >> 2 | 1 << (usize::BITS - 2)) as u64
 }
 
 /// Ends a tree.

@@ -11,6 +11,12 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
+/// Grows this process's table of descriptors, which never shrinks.
+pub fn make_room(count: i32) {
+    // SAFETY: the call takes no pointers, and returns a new descriptor.
+    drop(unsafe { owned(libc::fcntl(0, libc::F_DUPFD_CLOEXEC, count - 1)) });
+}
+
 pub fn xfrm_socket() -> io::Result<OwnedFd> {
     let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
     // SAFETY: the call takes no pointers, and returns a new descriptor.

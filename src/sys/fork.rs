@@ -5,10 +5,12 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
@@ -52,6 +54,14 @@ pub struct Forked {
     pub report: OwnedFd,
 }
 
+impl Forked {
+    /// Gives the child a millisecond to itself. Until its `exec`, the two often share a processor,
+    /// and each page that the parent writes to has to be copied.
+    pub fn make_way(&self) {
+        let _ = poll(&mut [PollFd::new(self.report.as_fd(), PollFlags::POLLIN)], 1_u8);
+    }
+}
+
 pub fn decode_report([stage, errno]: [u8; 2]) -> (Stage, io::Error) {
     let stages = [Stage::Limits, Stage::Account, Stage::Directory, Stage::Exec];
     let stage = stages.into_iter().find(|known| *known as u8 == stage).unwrap_or(Stage::Setup);
@@ -65,6 +75,7 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
     let (arguments, environment) = (pointers(&plan.arguments), pointers(&plan.environment));
     let (report, report_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
 
+    let ignored = *IGNORED_SIGNALS;
     // Until the child has reset them, the parent's handlers must not run in it.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     // SAFETY: the child runs only `become_program`, which makes plain system calls, then exits.
@@ -72,8 +83,11 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
         let in_cgroup = plan.cgroup.map(|cgroup| clone_into(cgroup)).filter(|pid| *pid >= 0);
         let pid = in_cgroup.unwrap_or_else(|| libc::fork());
         if pid == 0 {
-            let to_join = plan.cgroup.filter(|_| in_cgroup.is_none());
-            let Err(stage) = become_program(plan, to_join, &arguments, &environment);
+            let left = match in_cgroup {
+                Some(_) => LeftToDo { cgroup: None, signals: ignored },
+                None => LeftToDo { cgroup: plan.cgroup, signals: u64::MAX },
+            };
+            let Err(stage) = become_program(plan, left, &arguments, &environment);
             let message = [stage as u8, Errno::last_raw() as u8];
             libc::write(report_end.as_raw_fd(), message.as_ptr().cast(), message.len());
             libc::_exit(127);
@@ -81,13 +95,27 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
         Errno::result(pid)
     };
     let _ = mask.thread_set_mask();
+
     Ok(Forked { pid: forked?, report })
 }
 
-/// Like `fork`. Moving a process into a cgroup afterwards takes milliseconds. Linux 5.7 and later.
+/// What the way of forking has not done already.
+struct LeftToDo<'a> {
+    cgroup: Option<BorrowedFd<'a>>,
+    /// Those to reset, with signal 1 as the lowest bit.
+    signals: u64,
+}
+
+/// vsup ignores no further signal once it has started.
+static IGNORED_SIGNALS: LazyLock<u64> =
+    LazyLock::new(|| super::proc::ignored_signals().unwrap_or(u64::MAX));
+
+/// Like `fork`, and resets signal handlers. Moving a process into a cgroup afterwards takes
+/// milliseconds. Linux 5.7 and later.
 unsafe fn clone_into(cgroup: BorrowedFd) -> libc::pid_t {
+    const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    let (flags, exit_signal) = (CLONE_INTO_CGROUP, libc::SIGCHLD as u64);
+    let (flags, exit_signal) = (CLONE_INTO_CGROUP | CLONE_CLEAR_SIGHAND, libc::SIGCHLD as u64);
     let clone_args: [u64; 11] =
         [flags, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup.as_raw_fd() as u64];
     // SAFETY: the array is laid out as struct clone_args, and no memory is shared with the child.
@@ -104,7 +132,7 @@ use libc::{
 /// Returns only on failure, with `errno` set.
 unsafe fn become_program(
     plan: &Plan,
-    cgroup_to_join: Option<BorrowedFd>,
+    left: LeftToDo,
     arguments: &[*const c_char],
     environment: &[*const c_char],
 ) -> Result<std::convert::Infallible, Stage> {
@@ -114,7 +142,7 @@ unsafe fn become_program(
     unsafe {
         libc::setsid();
         libc::umask(0o022);
-        if let Some(cgroup) = cgroup_to_join {
+        if let Some(cgroup) = left.cgroup {
             check(!write_zero(cgroup.as_raw_fd(), c"cgroup.procs".as_ptr()), Stage::Setup)?;
         }
         if plan.reset_oom_score {
@@ -140,9 +168,9 @@ unsafe fn become_program(
         check(libc::chdir(plan.directory.as_ptr()) < 0, Stage::Directory)?;
         // All zeros is the default action. The C library would refuse its own two signals.
         let (default, none) = ([0_u64; 4], std::ptr::null::<u64>());
-        (1..=64).for_each(|signal| {
-            _ = libc::syscall(libc::SYS_rt_sigaction, signal, &default, none, 8)
-        });
+        for signal in (1..=64).filter(|signal| left.signals >> (signal - 1) & 1 == 1) {
+            libc::syscall(libc::SYS_rt_sigaction, signal, &default, none, 8);
+        }
         let _ = SigSet::empty().thread_set_mask();
 
         let mut cause = Errno::ENOENT;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod clock;
+pub mod entry;
 pub mod fd;
 pub mod fork;
 pub mod proc;
@@ -23,8 +24,10 @@ pub fn run_daemon(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Res
 }
 
 pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+    // Small stacks share page tables, which every fork copies.
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(256 << 10).spawn(|| {
         leave_signals_to_main();
+
         work();
     });
     thread.map(drop)
@@ -54,6 +57,8 @@ fn prepare_daemon() {
     }
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        // Once there are threads, each doubling of the table of descriptors stalls for 10 ms.
+        fd::make_room(hard.min(4096) as _);
     }
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 }

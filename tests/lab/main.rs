@@ -16,6 +16,7 @@ mod enrolment;
 mod examples;
 mod failover;
 mod field_failures;
+mod footprint;
 mod health;
 mod holds;
 mod input_limits;

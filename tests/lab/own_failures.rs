@@ -276,3 +276,40 @@ fn a_ready_message_that_no_vsup_heard_costs_a_restart_but_does_not_count() {
         assert_eq!(branch.status().failures(), 0);
     });
 }
+
+/// As when vsup is killed between a fork and its record.
+fn an_unrecorded_run_is_replaced() {
+    let mut branch = Branch::started(Branch::APP);
+    let first = branch.running("app");
+    branch.end(SIGKILL);
+    sh("rm /run/lab/branch/run/processes/*");
+    branch.start();
+    let second = branch.running("app");
+    assert!(second != first && !is_alive(first));
+    assert_eq!(branch.status().failures(), 0);
+}
+
+#[test]
+fn a_run_with_no_record_does_not_go_on_beside_a_new_one() {
+    lab(an_unrecorded_run_is_replaced);
+}
+
+#[test]
+fn a_run_with_no_record_is_found_without_cgroups() {
+    lab(|| {
+        sh("mount -t tmpfs none /sys/fs/cgroup");
+        an_unrecorded_run_is_replaced();
+    });
+}
+
+#[test]
+fn closed_standard_streams_are_never_taken_for_files_of_its_own() {
+    lab(|| {
+        let mut branch = Branch::new(Branch::APP);
+        let closed = "exec vsup run --config /run/lab/branch/vsup.yaml <&- >&- 2>&-";
+        branch.start_as(Command::new("sh").args(["-c", closed]));
+        branch.running("app");
+        let streams = sh(&format!("cd /proc/{}/fd; readlink 0 1 2", branch.pid()));
+        assert_eq!(streams, "/dev/null\n".repeat(3));
+    });
+}

@@ -58,6 +58,7 @@ pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
             let text = format!("{} {outcome}", guard.file.display());
             tracing::warn!("{text}");
             shared.output.record(Entry::new(clock::wall(), Kind::Guard, text).about(&service.name));
+            shared.output.wake();
         }
     }
 }

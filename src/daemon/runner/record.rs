@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::config::Config;
-use crate::config::service::{Kind, Stop};
+use crate::config::service::{Kill, Kind, Stop};
 use crate::daemon::Shared;
 use crate::daemon::clock::Clock;
 use crate::model::name::ServiceName;
@@ -117,6 +117,20 @@ pub fn adopt_all(
         supervisor.adopt_service(clock.now().at, &name, ready_since, main.as_ref().map(Child::pid));
         let adopted = Adopted { tree, main, stage };
         runners.insert(name, super::start(shared.clone(), service.clone(), Some(adopted)));
+    }
+    // vsup may have been killed between a fork and its record. Such a run starts over, uncounted.
+    let unrecorded = config
+        .services
+        .iter()
+        .filter(|it| it.run.stop.kill == Kill::All && !runners.contains_key(&it.name));
+    for (service, tree) in Tree::left_over(shared.cgroups.as_ref(), &shared.dirs.run, unrecorded) {
+        tracing::warn!("{} runs with no record, so it is restarted", service.name);
+        supervisor.adopt_service(clock.now().at, &service.name, None, None);
+        let adopted = Adopted { tree, main: None, stage: Stage::Starting };
+        runners.insert(
+            service.name.clone(),
+            super::start(shared.clone(), service.clone(), Some(adopted)),
+        );
     }
     runners
 }

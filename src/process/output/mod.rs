@@ -69,10 +69,18 @@ impl Output {
         self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
     }
 
-    /// Adds an entry to the journal; a failure gets its service's last lines.
+    /// Adds an entry to the journal, by the next [`Output::wake`]. A failure gets its service's
+    /// last lines.
     pub fn record(&self, entry: Entry) {
         let log = entry.service.as_ref().map(|name| logs::service_log(&self.log_dir, name));
-        self.ask(Request::Record(entry, log));
+        let mut queue = crate::store::locked(&self.requests.queue);
+        if queue.len() < QUEUED_REQUESTS {
+            queue.push(Request::Record(entry, log));
+        }
+    }
+
+    pub fn wake(&self) {
+        let _ = self.requests.wake.write(1);
     }
 
     /// Stops reading, and passes on what has been read. The rest waits in the FIFOs.
@@ -117,10 +125,7 @@ impl Output {
     }
 
     fn ask(&self, request: Request) {
-        let mut queue = crate::store::locked(&self.requests.queue);
-        if queue.len() < QUEUED_REQUESTS || !matches!(request, Request::Record(..)) {
-            queue.push(request);
-        }
-        let _ = self.requests.wake.write(1);
+        crate::store::locked(&self.requests.queue).push(request);
+        self.wake();
     }
 }

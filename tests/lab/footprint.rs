@@ -1,0 +1,43 @@
+//! What a supervisor costs while it waits, and after many restarts. `make bench` has the figures.
+
+use std::time::Duration;
+
+use crate::rig::*;
+
+fn descriptors(pid: i32) -> usize {
+    std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+#[test]
+fn an_idle_supervisor_never_wakes() {
+    lab(|| {
+        let branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
+        branch.running("app");
+        let sleeps = || sh(&format!("grep ^voluntary /proc/{}/task/*/status", branch.pid()));
+        // Longer than any period at which it might look at something.
+        until("eleven quiet seconds", || {
+            let before = sleeps();
+            (0..11).all(|_| {
+                std::thread::sleep(Duration::from_secs(1));
+                sleeps() == before
+            })
+        });
+    });
+}
+
+#[test]
+fn restarts_leak_no_descriptor() {
+    lab(|| {
+        let branch = Branch::started(
+            "maintenance: {restarts: 1000}\nrestart: {max_delay: 1ms}\nservices:
+  app: {command: [sleep, '600'], pre_start: 'true', post_stop: 'true'}\n",
+        );
+        branch.crash("app", 1);
+        branch.running("app");
+        // A file that is being written may be among these.
+        let before = descriptors(branch.pid());
+        branch.crash("app", 50);
+        branch.running("app");
+        until("as few descriptors as before", || descriptors(branch.pid()) <= before);
+    });
+}
