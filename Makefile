@@ -1,9 +1,9 @@
 # The lab makes namespaces, which takes root. Only the built programs get it, never cargo.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
-SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci packaging tests config)
+SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
 
-.PHONY: build deb demo test test-vm lint
+.PHONY: build deb demo test test-vm bench code-order lint
 
 build:
 	cargo build --release --locked
@@ -30,6 +30,19 @@ test-vm: deb
 	@packaging/install-tools vm
 	$(SUDO) tests/vm/build-image target/vm/image
 	tests/vm/run target/deb/vsup_*.deb target/vm/image
+
+# The benchmark only waits and reads clocks, so it needs no optimised build of its own.
+bench:
+	@packaging/install-tools bench
+	binary=$$(packaging/build-static) && cargo bench --locked --profile dev --bench peers \
+		--config 'target."cfg(unix)".runner = "$(SUDO) benches/run"' \
+		-- "$$binary" "$${CARGO_TARGET_DIR:-target}/bench" $(ONLY)
+
+code-order:
+	@packaging/install-tools code-order
+	binary=$$(packaging/build-static -C strip=none) && \
+		order=$$($(SUDO) benches/run benches/trace-code "$$binary") && \
+		printf '%s\n' "$$order" >packaging/code-order
 
 lint:
 	@packaging/install-tools lint

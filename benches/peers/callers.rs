@@ -1,0 +1,137 @@
+//! Many branches, all played by one stock charon.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::Mutex;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn};
+
+use crate::rig::{Rig, WORK};
+use crate::shell::{sh, until};
+use crate::strongswan::Charon;
+use crate::vici::{Event, Vici};
+
+/// The branches share these, as if behind carriers' NATs.
+const ADDRESSES: usize = 50;
+/// Before each further try, as on a branch; the last is repeated.
+const PAUSES_MS: [u64; 3] = [0, 300, 2000];
+/// Like a branch, it closes an IKE SA that got no tunnel, starts each call afresh, and retransmits
+/// after a second.
+const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16
+    close_ike_on_child_failure = yes\n reuse_ikesa = no
+    retransmit_timeout = 1\n retransmit_base = 1.4\n retransmit_tries = 7";
+
+/// The `secrets` section for these branches, from their snapshots.
+pub fn secrets(branches: &[usize]) -> String {
+    let secret = |n: &usize| {
+        let snapshot = std::fs::read_to_string(format!("{WORK}/snapshots/B{n}.yaml")).unwrap();
+        let snapshot: serde_yaml::Value = serde_yaml::from_str(&snapshot).unwrap();
+        let key = hex::encode(snapshot["auth"]["psk"].as_str().unwrap());
+        format!("ike-{n} {{\n id = b{n}@example.net\n secret = 0x{key}\n }}\n")
+    };
+    format!("secrets {{\n{}}}\n", branches.iter().map(secret).collect::<String>())
+}
+
+/// Starts a charon that can call as each of `branches`.
+pub fn start(rig: &Rig, branches: &[usize]) -> Charon {
+    let connection = |n| {
+        format!(
+            "c{n} {{
+                local_addrs = 192.0.2.{}\n remote_addrs = 192.0.2.1\n vips = 0.0.0.0\n mobike = no\n keyingtries = 0
+                proposals = aes256gcm16-prfsha256-ecp256
+                local {{\n auth = psk\n id = b{n}@example.net\n }}
+                remote {{\n auth = psk\n id = staging@example.net\n }}
+                children {{\n c{n} {{\n remote_ts = 10.255.0.1/32\n }}\n }}
+            }}\n",
+            100 + n % ADDRESSES
+        )
+    };
+    sh(&format!("seq -f 'addr add 192.0.2.%g/24 dev wan0' 100 {} | ip -b -", 99 + ADDRESSES));
+    let connections: String = branches.iter().map(connection).collect();
+    let file = format!("connections {{\n{connections}}}\n{}", secrets(branches));
+    let charon = Charon::start(rig, "", "callers", TUNING);
+    charon.swanctl(&format!("--load-all --file {}", rig.write("callers.swanctl", file)));
+    charon
+}
+
+/// Tries until the tunnel is up, as a branch does.
+pub fn call(vici: &mut Vici, branch: usize) {
+    until("a tunnel", || initiate(vici, branch, "60000"));
+}
+
+/// Has every branch call at once, and do `then` as soon as its tunnel is up. Returns the number
+/// of calls that it took.
+pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize)) -> usize {
+    let (vici, mut events) = (Mutex::new(Vici::to(charon)), Vici::to(charon));
+    events.subscribe("child-updown");
+    events.subscribe("ike-updown");
+    // A call that is waited for holds a thread of charon's, and slows all others.
+    let place = &|branch: usize| assert!(initiate(&mut vici.lock().unwrap(), branch, "-1"));
+    let mut refusals: HashMap<_, _> = branches.iter().map(|branch| (*branch, 0)).collect();
+    let (mut calls, deadline) = (branches.len(), Instant::now() + Duration::from_secs(120));
+    std::thread::scope(|threads| {
+        threads.spawn(|| branches.iter().copied().for_each(place));
+        while !refusals.is_empty() {
+            assert!(Instant::now() < deadline, "{} branches have no tunnel", refusals.len());
+            let Event { name, up, connection } = events.event();
+            let branch = connection[1..].parse().unwrap();
+            match (name.as_str(), up, refusals.get_mut(&branch)) {
+                ("child-updown", true, Some(_)) => {
+                    refusals.remove(&branch);
+                    threads.spawn(move || then(branch));
+                }
+                ("ike-updown", false, Some(count)) => {
+                    let pause = Duration::from_millis(PAUSES_MS[(*count).min(PAUSES_MS.len() - 1)]);
+                    (*count, calls) = (*count + 1, calls + 1);
+                    threads.spawn(move || (sleep(pause), place(branch)));
+                }
+                _ => {}
+            }
+        }
+    });
+    calls
+}
+
+fn initiate(vici: &mut Vici, branch: usize, timeout: &str) -> bool {
+    let name = format!("c{branch}");
+    vici.ask(
+        "initiate",
+        &[("child", &name), ("ike", &name), ("timeout", timeout), ("loglevel", "-1")],
+    )
+}
+
+/// Posts the branch's alarm through its tunnel, until it is acknowledged.
+pub fn raise(branch: usize) {
+    let source = Ipv4Addr::from_bits(Ipv4Addr::new(10, 254, 0, 0).to_bits() + branch as u32);
+    let body = serde_json::json!({
+        "id": format!("event-{branch}"), "epoch": "bench", "seq": 1,
+        "alarm": "branch-in-maintenance-mode", "state": "raised", "severity": "critical",
+        "branch": format!("B{branch}"), "chassis_id": format!("SN-{branch}"),
+        "management_ip": source, "time": "2026-01-05T03:12:44.120Z",
+        "text": format!("Branch B{branch} is connected in maintenance mode"),
+        "cause": {"service": "dataplane", "exit": "signal 9", "restarts": 4},
+    });
+    let acknowledged = |pause_ms| {
+        sleep(Duration::from_millis(pause_ms));
+        post(source, &body.to_string()).unwrap_or(false)
+    };
+    assert!(
+        [0, 500, 1000, 2000, 4000, 8000].into_iter().any(acknowledged),
+        "B{branch} was not heard"
+    );
+}
+
+fn post(source: Ipv4Addr, body: &str) -> io::Result<bool> {
+    let fd = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::bind(fd.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(source, 0)))?;
+    socket::connect(fd.as_raw_fd(), &SockaddrIn::new(10, 255, 0, 1, 8470))?;
+    let (mut stream, mut status) = (TcpStream::from(fd), [0; 12]);
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let head = format!("POST /v1/alarms HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
+    stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;
+    stream.read_exact(&mut status).map(|()| status.ends_with(b"200"))
+}

@@ -1,0 +1,87 @@
+//! A controller with many branches.
+
+use std::fs;
+use std::path::Path;
+
+use crate::callers;
+use crate::rig::{CONFIG, PROJECT, Rig, VSUP, WORK};
+use crate::shell::{command, sh, start, timed, until};
+use crate::strongswan::{Charon, FAR, wire};
+use crate::table::{Table, Target, median_ms};
+use crate::vici::Vici;
+
+const CROWD: usize = 2000;
+const SETTINGS: &str = "id: staging@example.net\naddress: 192.0.2.1\ntunnel: {esp: userspace}
+management: {address: 10.255.0.1, pool: 10.254.0.0/16}\n";
+/// As vsup sets its own responder.
+const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16
+    block_threshold = 500\n cookie_threshold = 500\n cookie_threshold_ip = 100";
+
+/// Enrols B1 and so on.
+pub fn enrol(rig: &Rig, count: usize) {
+    rig.write("vsup.yaml", SETTINGS);
+    let rows: String = (1..=count).map(|n| format!("B{n},SN-{n}\n")).collect();
+    let csv = rig.write("all.csv", format!("branch,chassis_id\n{rows}"));
+    sh(&format!("{VSUP} controller enroll --csv {csv} --out {WORK}/snapshots --config {CONFIG}"));
+}
+
+pub fn start_controller() {
+    start(&mut command(&format!("{FAR} {VSUP} controller run --config {CONFIG}")));
+    until("its charon", || Path::new("/run/vsup-controller/charon/vici").exists());
+}
+
+pub fn await_every_key() {
+    let log = || fs::read_to_string("/var/log/vsup-controller/vsup.log").unwrap_or_default();
+    until("every key", || log().contains("charon has all"));
+}
+
+pub fn handshake(rig: &Rig, table: &mut Table) {
+    let median = |count: usize| {
+        rig.reset();
+        wire();
+        enrol(rig, count);
+        start_controller();
+        await_every_key();
+        let sample: Vec<_> = (1..=100).map(|step| step * count / 100).collect();
+        let mut vici = Vici::to(&callers::start(rig, &sample));
+        sample
+            .into_iter()
+            .map(|branch| timed(|| callers::call(&mut vici, branch)))
+            .collect::<Vec<_>>()
+    };
+    let (few, many): (Vec<_>, Vec<_>) = (0..3).map(|_| (median(500), median(5000))).unzip();
+    let [few, many] = [few, many].map(|samples| median_ms(samples.concat()));
+    let measure = "A branch's first tunnel at 5,000 enrolled, median ms";
+    table.beside(measure, many, ("at 500 enrolled", few), Target::AtMost(1.5));
+}
+
+pub fn all_at_once(rig: &Rig, table: &mut Table) {
+    let branches: Vec<_> = (1..=CROWD).collect();
+    wire();
+    enrol(rig, CROWD);
+    let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
+    let shared =
+        sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
+    let file = rig.write("responder.swanctl", shared + &callers::secrets(&branches));
+    Charon::start(rig, FAR, "responder", TUNING).swanctl(&format!("--load-all --file {file}"));
+    let stock = seconds_to_call(rig, &branches, drop);
+
+    rig.reset();
+    wire();
+    enrol(rig, CROWD);
+    start_controller();
+    await_every_key();
+    let own = seconds_to_call(rig, &branches, callers::raise);
+    let log = fs::read_to_string("/var/log/vsup-controller/alarms").unwrap();
+    let named = log.lines().filter_map(|it| it.split("applianceName=B").nth(1)?.split(',').next());
+    let mut logged: Vec<usize> = named.map(|number| number.parse().unwrap()).collect();
+    logged.sort();
+    assert!(logged == branches, "alarms were lost or repeated");
+    let stock = ("the tunnels alone, on one shared connection", stock);
+    table.beside("2,000 branches connect and raise, none lost, s", own, stock, Target::AtMost(1.5));
+}
+
+fn seconds_to_call(rig: &Rig, branches: &[usize], then: fn(usize)) -> f64 {
+    let charon = callers::start(rig, branches);
+    timed(|| eprintln!("{} calls", callers::call_all(&charon, branches, then))).as_secs_f64()
+}

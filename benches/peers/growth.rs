@@ -1,0 +1,99 @@
+//! Ten times the usual size.
+
+use std::thread::sleep;
+
+use nix::sys::wait::waitpid;
+
+use crate::callers;
+use crate::rig::{CONFIG, PROJECT, Rig, VSUP};
+use crate::shell::{now, sh, timed};
+use crate::supervising::SETTLE;
+use crate::supervisors::Supervisor;
+use crate::table::{Table, Target, figure, median_ms, ms, verdict};
+use crate::usage::{pss_mib, supervisor_processes};
+use crate::vici::Vici;
+use crate::{crowd, strongswan};
+
+/// `measure` gives one figure for each of `measures`, at a size.
+fn tenfold<const N: usize>(
+    (rig, table): (&Rig, &mut Table),
+    usual: usize,
+    measures: [&str; N],
+    measure: impl Fn(usize) -> [f64; N],
+) {
+    let [small, large] = [usual, usual * 10].map(|size| {
+        rig.reset();
+        measure(size)
+    });
+    for (at, name) in measures.into_iter().enumerate() {
+        table.beside(name, large[at], ("at a tenth", small[at]), Target::AtMost(10.));
+    }
+}
+
+pub fn services(rig: &Rig, table: &mut Table) {
+    let measures = ["300 services: start, median ms", "300 services: idle memory, MiB"];
+    tenfold((rig, table), 30, measures, |count| {
+        let time = median_ms((0..7).map(|_| Supervisor::Vsup.run_alone(rig, count).start_time));
+        sleep(SETTLE);
+        [time, pss_mib(&supervisor_processes())]
+    });
+}
+
+pub fn enrolled(rig: &Rig, table: &mut Table) {
+    let measures = [
+        "50,000 enrolled: `enroll --csv`, s",
+        "50,000 enrolled: controller start until any branch has its tunnel, s",
+        "50,000 enrolled: controller start until charon has every key, s",
+        "50,000 enrolled: a branch's first tunnel, median ms",
+        "50,000 enrolled: memory with charon, MiB",
+    ];
+    tenfold((rig, table), 5000, measures, |count| {
+        strongswan::wire();
+        let enrolling = timed(|| crowd::enrol(rig, count));
+        let sample: Vec<_> = (1..=30).map(|step| step * count / 30).collect();
+        let (early, late) = sample.split_at(5);
+        let charon = callers::start(rig, &sample);
+        let (mut vici, started) = (Vici::to(&charon), now());
+        crowd::start_controller();
+        early.iter().for_each(|branch| callers::call(&mut vici, *branch));
+        let serving = now() - started;
+        crowd::await_every_key();
+        let loaded = now() - started;
+        let first_tunnel =
+            median_ms(late.iter().map(|branch| timed(|| callers::call(&mut vici, *branch))));
+        nix::sys::signal::kill(charon.pid, nix::sys::signal::SIGKILL).unwrap();
+        waitpid(charon.pid, None).unwrap();
+        let [enrolling, serving, loaded] = [enrolling, serving, loaded].map(|it| it.as_secs_f64());
+        [enrolling, serving, loaded, first_tunnel, pss_mib(&supervisor_processes())]
+    });
+}
+
+pub fn vendor_configuration(rig: &Rig, table: &mut Table) {
+    let measures = [
+        "50 MB vendor configuration: import, best ms",
+        "50 MB vendor configuration: peak memory, MiB",
+    ];
+    tenfold((rig, table), 5_000_000, measures, |bytes| {
+        let sample = std::fs::read_to_string(format!("{PROJECT}/config/versa.set")).unwrap();
+        let line = |n| {
+            format!(
+                "set orgs org-services Example objects addresses h{n:07} ipv4-prefix 192.0.2.0/24\n"
+            )
+        };
+        let filler: String = (0..bytes / line(0).len()).map(line).collect();
+        let file = rig.write("versa.set", filler + &sample);
+        rig.write("vsup.yaml", "services: {}");
+        let import = format!(
+            "/usr/bin/time -f %M {VSUP} snapshot import {file} --config {CONFIG} \
+             --subnet 10.255.0.0/24 --host-routes 2>&1"
+        );
+        let mut said = String::new();
+        let best = (0..5).map(|_| timed(|| said = sh(&import))).min().unwrap();
+        [ms(best), said.lines().last().unwrap().parse::<f64>().unwrap() / 1024.]
+    });
+}
+
+pub fn binary_size(_: &Rig, table: &mut Table) {
+    let megabytes = std::fs::metadata(VSUP).unwrap().len() as f64 / 1e6;
+    table.row(["Binary, MB", &figure(megabytes), "", "", &verdict("under 6", megabytes < 6.)]);
+}

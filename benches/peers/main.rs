@@ -1,0 +1,63 @@
+//! vsup beside its peers, in one run and one table. `make bench` runs it, and
+//! `docs/performance.md` gives the method.
+#![allow(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
+
+mod callers;
+mod crowd;
+mod endurance;
+mod growth;
+mod rescue;
+mod rig;
+mod shell;
+mod strongswan;
+mod supervising;
+mod supervisors;
+mod table;
+mod usage;
+mod vici;
+
+use rig::Rig;
+use table::Table;
+
+type Part = (&'static str, fn(&Rig, &mut Table));
+
+const PARTS: [Part; 14] = [
+    ("restart", supervising::restart),
+    ("idle", supervising::idle),
+    ("start", supervising::start_many),
+    ("status", supervising::status),
+    ("logs", supervising::logs),
+    ("alarm", rescue::fourth_kill_to_alarm),
+    ("handshake", crowd::handshake),
+    ("crowd", crowd::all_at_once),
+    ("services", growth::services),
+    ("enrolled", growth::enrolled),
+    ("vendor", growth::vendor_configuration),
+    ("restarts", endurance::many_restarts),
+    ("flash", endurance::flash_wear),
+    ("size", growth::binary_size),
+];
+
+/// Arguments: the binary, a scratch directory on a real disk, and any parts to limit the run to.
+fn main() {
+    // It ends every process that it can see, and mounts over the machine's directories.
+    let isolated =
+        std::env::var_os("VSUP_BENCH").is_some() && std::os::unix::process::parent_id() == 1;
+    let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    let (true, [binary, scratch, only @ ..]) = (isolated, &arguments[..]) else {
+        panic!("this runs only in its own namespaces; use `make bench`")
+    };
+    let names = PARTS.map(|(name, _)| name);
+    if let Some(unknown) = only.iter().find(|it| !names.contains(&it.as_str())) {
+        panic!("there is no part `{unknown}`; choose from {}", names.join(" "));
+    }
+    let (rig, mut table) = (Rig::new(binary, scratch), Table::default());
+    for (name, part) in PARTS {
+        if only.is_empty() || only.iter().any(|it| it == name) {
+            eprintln!("measuring: {name}");
+            part(&rig, &mut table);
+            rig.reset();
+        }
+    }
+    println!("\n{}\n\n{table}", usage::machine());
+}

@@ -1,0 +1,132 @@
+//! Plain supervision, beside the peers. Where they can, they take turns, so that the machine's
+//! changes of pace fall on all alike.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::rig::{CONFIG, Rig, TINY, VSUP, WORK};
+use crate::shell::{command, sh, start, timed};
+use crate::supervisors::{PEERS, Supervisor};
+use crate::table::Target::{AtLeast, AtMost};
+use crate::table::{Table, figure, median_ms, verdict};
+use crate::usage::{pss_mib, sleeps, supervisor_processes};
+
+/// Every peer holds back a service that ran for less than a second.
+pub const SETTLE: Duration = Duration::from_secs(3);
+
+type Figures = Vec<(Supervisor, f64)>;
+
+fn vsup_and_peers() -> impl Iterator<Item = Supervisor> {
+    [Supervisor::Vsup].into_iter().chain(PEERS)
+}
+
+fn listed(figures: &[(Supervisor, f64)]) -> String {
+    let each = figures.iter().map(|(peer, value)| format!("{} {}", peer.name(), figure(*value)));
+    each.collect::<Vec<_>>().join(", ")
+}
+
+/// `all` starts with vsup.
+fn against_best(table: &mut Table, measure: &str, all: &Figures) {
+    let peers = all.iter().filter(|(it, _)| PEERS.contains(it));
+    let best = peers.map(|(_, value)| *value).fold(f64::INFINITY, f64::min);
+    table.compare(measure, all[0].1, (&listed(&all[1..]), best), AtMost(1.));
+}
+
+pub fn restart(rig: &Rig, table: &mut Table) {
+    let in_turns = |supervisors: &[Supervisor], services: usize, rounds: usize| -> Figures {
+        rig.reset();
+        let mut running: Vec<_> = supervisors.iter().map(|it| it.run(rig, 20).services).collect();
+        let mut samples = vec![Vec::new(); supervisors.len()];
+        sleep(SETTLE);
+        for service in (0..services).cycle().take(services * rounds) {
+            for (programs, samples) in running.iter_mut().zip(&mut samples) {
+                samples.push(rig.replace(&mut programs[service]));
+                sleep(Duration::from_millis(30));
+            }
+        }
+        supervisors.iter().copied().zip(samples.into_iter().map(median_ms)).collect()
+    };
+    let all = [Supervisor::Vsup, Supervisor::Floor].into_iter().chain(PEERS);
+    let (polling, prompt): (Vec<_>, Vec<_>) = all.partition(|it| it.polls());
+    let mut figures = in_turns(&prompt, 20, 5);
+    figures.extend(polling.into_iter().flat_map(|it| in_turns(&[it], 5, 1)));
+    against_best(table, "SIGKILL to new process, median ms", &figures);
+}
+
+pub fn idle(rig: &Rig, table: &mut Table) {
+    let [mut few, mut many, mut wakeups] = [const { Figures::new() }; 3];
+    for supervisor in vsup_and_peers() {
+        supervisor.run_alone(rig, 30);
+        sleep(SETTLE);
+        let processes = supervisor_processes();
+        let before = sleeps(&processes);
+        sleep(Duration::from_secs(10));
+        wakeups.push((supervisor, (sleeps(&processes) - before) as f64));
+        few.push((supervisor, pss_mib(&processes)));
+
+        supervisor.run_alone(rig, 200);
+        sleep(SETTLE);
+        many.push((supervisor, pss_mib(&supervisor_processes())));
+    }
+    against_best(table, "Idle memory at 30 services, MiB", &few);
+    against_best(table, "Idle memory at 200 services, MiB", &many);
+    let (own, peers) = (wakeups[0].1, listed(&wakeups[1..]));
+    table.row(["Idle wakeups in 10 s", &figure(own), &peers, "", &verdict("0", own == 0.)]);
+}
+
+pub fn start_many(rig: &Rig, table: &mut Table) {
+    let mut samples: Vec<_> = vsup_and_peers().map(|it| (it, Vec::new())).collect();
+
+    for round in 0..7 {
+        for (supervisor, times) in samples.iter_mut().filter(|it| round == 0 || !it.0.polls()) {
+            times.push(supervisor.run_alone(rig, 200).start_time);
+        }
+    }
+    let best = samples.into_iter().map(|(it, times)| (it, median_ms(times.into_iter().min())));
+    against_best(table, "Start 200 services, best ms", &best.collect());
+}
+
+pub fn status(rig: &Rig, table: &mut Table) {
+    Supervisor::Vsup.run(rig, 20);
+    Supervisor::Runit.run(rig, 20);
+    sleep(SETTLE);
+    let services: String = (0..20).map(|n| format!(" {WORK}/runit/s{n}")).collect();
+    let mut commands = [
+        command(&format!("{VSUP} status --config {CONFIG}")),
+        command(&format!("/usr/bin/sv status{services}")),
+    ];
+    let mut ask = |which: usize| timed(|| assert!(commands[which].status().unwrap().success()));
+    let (own, sv): (Vec<_>, Vec<_>) = (0..1000).map(|_| (ask(0), ask(1))).unzip();
+    let sv = ("`sv status`", median_ms(sv));
+    table.beside("Status of 20 services, median ms", median_ms(own), sv, AtMost(1.));
+}
+
+pub fn logs(rig: &Rig, table: &mut Table) {
+    const FLOOD_BYTES: f64 = 200e6;
+    let flood_time = || {
+        let began = rig.report().at;
+        rig.report().at - began
+    };
+    let by_vsup = || {
+        rig.reset();
+        rig.write(
+            "vsup.yaml",
+            format!("services: {{s: {{command: [{TINY}, flood], type: oneshot}}}}"),
+        );
+        rig.start_vsup();
+        let time = flood_time();
+        let status = sh(&format!("{VSUP} status --json --config {CONFIG} || true"));
+        assert!(status.contains("\"dropped_lines\": 0"), "vsup dropped lines: {status}");
+        time
+    };
+    // Stamps and rotation as vsup's, and a buffer as large.
+    let by_svlogd = || {
+        rig.reset();
+        rig.write("log/config", "s1048576\nn3\n");
+        start(command("sh -c").arg(format!("{TINY} flood | svlogd -ttt -b 65536 {WORK}/log")));
+        flood_time()
+    };
+    let (own, svlogd): (Vec<_>, Vec<_>) = (0..3).map(|_| (by_vsup(), by_svlogd())).unzip();
+    let [own, svlogd] = [own, svlogd].map(|times| FLOOD_BYTES / 1000. / median_ms(times));
+    table.beside("Log capture, MB/s", own, ("svlogd", svlogd), AtLeast(1.));
+}

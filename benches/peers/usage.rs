@@ -1,0 +1,50 @@
+//! What processes use, by `/proc`.
+
+use std::fs;
+use std::path::Path;
+
+use nix::unistd::Pid;
+
+use crate::shell::sh;
+
+/// Every process in this pid namespace but the benchmark and its init.
+pub fn others() -> Vec<Pid> {
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let pids = entries.filter_map(|it| it.file_name().to_str()?.parse().ok());
+    pids.map(Pid::from_raw).filter(|pid| ![Pid::from_raw(1), Pid::this()].contains(pid)).collect()
+}
+
+/// Those that are no tiny program.
+pub fn supervisor_processes() -> Vec<Pid> {
+    let is_tiny =
+        |pid: &Pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("tiny"));
+    others().into_iter().filter(|pid| !is_tiny(pid)).collect()
+}
+
+pub fn pss_mib(pids: &[Pid]) -> f64 {
+    let kib = |pid: &Pid| field(format!("/proc/{pid}/smaps_rollup"), "Pss:");
+    pids.iter().map(kib).sum::<u64>() as f64 / 1024.
+}
+
+pub fn descriptors(pid: Pid) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+/// A thread that wakes goes back to sleep, which counts here.
+pub fn sleeps(pids: &[Pid]) -> u64 {
+    let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap());
+    threads.map(|it| field(it.unwrap().path().join("status"), "voluntary_ctxt_switches:")).sum()
+}
+
+fn field(file: impl AsRef<Path>, key: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap();
+    let rest = text.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+pub fn machine() -> String {
+    sh(r#". /etc/os-release
+        printf '%s x%s, Linux %s, %s, state on %s' "$(nproc)" \
+            "$(sed -n '/^model name/{s/.*://p;q}' /proc/cpuinfo)" "$(uname -r)" "$PRETTY_NAME" \
+            "$(findmnt -no FSTYPE -T /run/bench/disk)""#)
+}
