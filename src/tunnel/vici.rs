@@ -14,8 +14,8 @@ use super::settings::{Section, Value};
 
 /// A charon that takes longer than this over anything but a handshake is hung.
 pub const PATIENCE: Duration = Duration::from_secs(5);
-/// The list of a controller's keys comes in one packet, at 20 bytes a key.
-const MAX_PACKET_BYTES: usize = 32 << 20;
+/// charon's own limit. It gives no answer at all where that would be longer.
+const MAX_PACKET_BYTES: usize = 512 << 10;
 
 const REQUEST: u8 = 0;
 const RESPONSE: u8 = 1;
@@ -220,21 +220,4 @@ fn decode(input: &mut &[u8]) -> Option<Section> {
         section.0.push((name, value));
     }
     Some(section)
-}
-
-#[tokio::test]
-async fn the_list_of_a_large_controllers_keys_is_read() {
-    let names: Vec<_> = (0..200_000).map(|number| format!("b{number:016x}")).collect();
-    let listed = Section::default().with_list("keys", names.iter().map(String::as_str));
-    let mut packet = vec![RESPONSE];
-    encode(&listed, &mut packet).unwrap();
-    let (stream, mut charon) = UnixStream::pair().unwrap();
-    let mut vici = Vici { stream, received: Vec::new(), patience: PATIENCE };
-    let _answering = tokio::spawn(async move {
-        charon.write_u32(packet.len() as u32).await.unwrap();
-        charon.write_all(&packet).await.unwrap();
-        charon
-    });
-    let response = vici.streamed("get-shared", &Section::default(), drop).await.unwrap();
-    assert_eq!(response.list("keys").count(), names.len());
 }

@@ -1,5 +1,6 @@
 //! A controller with thousands of branches enrolled.
 
+use nix::sys::signal::SIGKILL;
 use serde_json::json;
 
 use crate::rig::*;
@@ -39,6 +40,37 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
         branch.vsup("maintenance leave --force").succeeded();
         controller.until_listed("B4321", |it| it["alarms"] == json!([]));
         assert!(pids_of("charon-systemd").iter().all(|pid| charons.contains(pid)));
+    });
+}
+
+#[test]
+fn a_new_controller_keeps_charons_keys_only_if_they_are_right() {
+    lab(|| {
+        let (mut controller, _switch) = Controller::main("");
+        enrol(&controller, 1000);
+        until("every key", || read("main.out").contains(ALL_LOADED));
+        let (loads, charon) =
+            (|| read("main/log/vsup.log").matches("more keys").count(), controller.host.pids());
+        // It returns once charon has the newest enrolment.
+        let settle = |controller: &Controller| assert_eq!(controller.vsup("enroll B1").err, "");
+        controller.end(SIGKILL);
+        controller.start();
+        settle(&controller);
+        assert_eq!(loads(), 1);
+
+        let mut revoked = Branch::new(Branch::APP);
+        revoked.import(&read("out/B2.yaml"));
+        controller.end(SIGKILL);
+        controller.vsup("revoke B2").succeeded();
+        controller.start();
+        until("the keys anew", || read("main/log/vsup.log").contains("charon has all 999 keys"));
+        revoked.start();
+        revoked.crash("app", 4);
+        revoked.blocked_by("refused this branch's key");
+        assert!(
+            controller.host.pids().iter().any(|pid| charon.contains(pid)),
+            "charon was replaced"
+        );
     });
 }
 

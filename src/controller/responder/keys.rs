@@ -4,6 +4,7 @@
 //! are loaded between other work, and a branch that calls meanwhile has its key loaded next.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -15,11 +16,17 @@ use crate::tunnel::vici::Vici;
 
 /// These are in place before `enroll` returns.
 const LOADED_AT_ONCE: usize = 256;
+/// charon cannot list more than 26,000 keys. So while it has exactly the right ones, it also has a
+/// pool of this name, which no connection uses, and whose one address is their checksum.
+const RECEIPT: &str = "keys";
+
+/// By handle.
+pub type Wanted = HashMap<String, Branch>;
 
 pub struct Keys {
     socket: PathBuf,
-    /// By handle.
-    loaded: HashSet<String>,
+    /// The handles of all that are loaded or in the backlog.
+    handles: HashSet<String>,
     /// By identity, in lower case.
     backlog: BTreeMap<String, Branch>,
     /// While there is a backlog: charon's log, which alone tells whose key it lacked.
@@ -42,40 +49,49 @@ pub fn message(handle: &str, branch: &Branch) -> Section {
 }
 
 impl Keys {
-    pub async fn held_by(vici: &mut Vici, socket: &Path) -> Result<Self> {
-        let held = vici.request("get-shared", &Section::default()).await?;
-        let loaded = held.list("keys").map(String::from).collect();
-        Ok(Self { socket: socket.to_owned(), loaded, backlog: BTreeMap::new(), log: None })
+    /// Keeps an adopted charon's keys if they are the `wanted` ones. Tunnels need none of them.
+    pub async fn take_over(vici: &mut Vici, socket: &Path, wanted: Wanted) -> Result<Self> {
+        let handles = wanted.keys().cloned().collect();
+        let mut keys = Self { socket: socket.into(), handles, backlog: BTreeMap::new(), log: None };
+        let pools = vici.request("get-pools", &Section::default().with("name", RECEIPT)).await?;
+        let receipt = pools.sections().find_map(|(_, pool)| pool.text("base")?.parse().ok());
+        if receipt != Some(keys.checksum()) {
+            withdraw_receipt(vici).await?;
+            vici.request("clear-creds", &Section::default()).await?;
+            keys.backlog = wanted.into_values().map(|it| (it.id.to_lowercase(), it)).collect();
+        }
+        Ok(keys)
     }
 
     pub fn count(&self) -> usize {
-        self.loaded.len() + self.backlog.len()
+        self.handles.len()
     }
 
-    /// `wanted` is by handle. Unloads all other keys, and returns their handles.
-    pub async fn take_on(
-        &mut self,
-        vici: &mut Vici,
-        wanted: &HashMap<String, Branch>,
-    ) -> Result<Vec<String>> {
-        let outdated: Vec<_> = self.loaded.extract_if(|name| !wanted.contains_key(name)).collect();
+    pub fn covers(&self, handle: &str) -> bool {
+        self.handles.contains(handle)
+    }
+
+    /// Unloads all other keys, and returns their handles.
+    pub async fn take_on(&mut self, vici: &mut Vici, wanted: &Wanted) -> Result<Vec<String>> {
+        withdraw_receipt(vici).await?;
+        let outdated: Vec<_> = self.handles.extract_if(|name| !wanted.contains_key(name)).collect();
         for name in &outdated {
             vici.request("unload-shared", &Section::default().with("id", name.as_str())).await?;
         }
-        let missing = wanted.iter().filter(|(name, _)| !self.loaded.contains(*name));
-        self.backlog = missing.map(|(_, it)| (it.id.to_lowercase(), it.clone())).collect();
+        self.backlog.retain(|_, branch| wanted.contains_key(&handle(branch)));
+        for (_, branch) in wanted.iter().filter(|(name, _)| self.handles.insert(name.to_string())) {
+            self.backlog.insert(branch.id.to_lowercase(), branch.clone());
+        }
         for _ in 0..LOADED_AT_ONCE {
             let Some((_, branch)) = self.backlog.pop_first() else { break };
-            self.load(vici, Some(branch)).await?;
+            vici.request("load-shared", &message(&handle(&branch), &branch)).await?;
         }
-        if self.backlog.is_empty() {
-            self.log = None;
-        } else if self.log.is_none() {
+        if !self.backlog.is_empty() && self.log.is_none() {
             tracing::info!("loading {} more keys into charon", self.backlog.len());
             let log = Vici::connect(&self.socket).await?.with_patience(vici.patience());
             self.log.insert(log).subscribe("log").await?;
         }
-        Ok(outdated)
+        self.finish_if_done(vici).await.map(|()| outdated)
     }
 
     /// The branch whose key to load next, if any. Safe to cancel; with no backlog, never ready.
@@ -92,16 +108,34 @@ impl Keys {
         }
     }
 
-    pub async fn load(&mut self, vici: &mut Vici, branch: Option<Branch>) -> Result<()> {
-        let Some(branch) = branch else { return Ok(()) };
-        let name = handle(&branch);
-        vici.request("load-shared", &message(&name, &branch)).await?;
-        self.loaded.insert(name);
-        if self.backlog.is_empty() && self.log.take().is_some() {
-            tracing::info!("charon has all {} keys", self.loaded.len());
+    pub async fn load(&mut self, vici: &mut Vici, due: Option<Branch>) -> Result<()> {
+        let Some(branch) = due else { return Ok(()) };
+        vici.request("load-shared", &message(&handle(&branch), &branch)).await?;
+        self.finish_if_done(vici).await
+    }
+
+    async fn finish_if_done(&mut self, vici: &mut Vici) -> Result<()> {
+        if !self.backlog.is_empty() {
+            return Ok(());
+        }
+        let receipt = Section::default().with("addrs", format!("{}/128", self.checksum()));
+        vici.request("load-pool", &Section::default().with_section(RECEIPT, receipt)).await?;
+        if self.log.take().is_some() {
+            tracing::info!("charon has all {} keys", self.count());
         }
         Ok(())
     }
+
+    /// Within the prefix that is set aside for discarding.
+    fn checksum(&self) -> Ipv6Addr {
+        let sum = self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
+        Ipv6Addr::from_bits(0x100 << 112 | u128::from(sum))
+    }
+}
+
+async fn withdraw_receipt(vici: &mut Vici) -> Result<()> {
+    // charon refuses if it has none.
+    vici.request_all(&[("unload-pool", Section::default().with("name", RECEIPT))]).await.map(drop)
 }
 
 /// Anyone can claim an identity, but gains no more than the order in which keys are loaded.

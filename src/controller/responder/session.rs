@@ -1,6 +1,5 @@
 //! Follows charon's tunnels, and gives it each branch's connection when that branch calls.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -8,10 +7,10 @@ use anyhow::{Result, bail};
 use futures_util::FutureExt;
 use tokio::time::Instant;
 
-use super::keys::{Keys, handle};
+use super::keys::{Keys, Wanted, handle};
 use super::orders::{LOBBY, Orders};
 use super::seats::{FOR_ONE_ORIGIN, Grant, Origin, Seats};
-use crate::controller::enrolment::Branch;
+
 use crate::controller::{RESPONDER, Shared};
 use crate::tunnel::charon::Charon;
 use crate::tunnel::sa;
@@ -30,7 +29,7 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
         events.subscribe(event).await?;
     }
     vici.subscribe("list-sa").await?;
-    let keys = Keys::held_by(&mut vici, &charon.record.socket).await?;
+    let keys = Keys::take_over(&mut vici, &charon.record.socket, wanted(shared)).await?;
     let mut session =
         Session { shared, vici, keys, seats: Seats::default(), orders: Orders::default() };
     session.take_over().await?;
@@ -62,6 +61,11 @@ pub async fn serve(shared: &Shared, charon: &mut Charon) -> Result<Infallible> {
     }
 }
 
+fn wanted(shared: &Shared) -> Wanted {
+    let roster = shared.roster.borrow();
+    roster.enrolment().branches().map(|branch| (handle(branch), branch.clone())).collect()
+}
+
 struct Session<'a> {
     shared: &'a Shared,
     vici: Vici,
@@ -86,10 +90,7 @@ impl Session<'_> {
     }
 
     async fn load_enrolment(&mut self) -> Result<()> {
-        let wanted: HashMap<String, Branch> = {
-            let roster = self.shared.roster.borrow();
-            roster.enrolment().branches().map(|branch| (handle(branch), branch.clone())).collect()
-        };
+        let wanted = wanted(self.shared);
         for name in &self.keys.take_on(&mut self.vici, &wanted).await? {
             if self.seats.remove(name) {
                 self.orders.unload(name);
@@ -144,6 +145,10 @@ impl Session<'_> {
         let from = ike.text("remote-host").and_then(|host| host.parse().ok());
         let Some((branch, from)) = branch.zip(from) else { return Ok(()) };
         let name = handle(branch);
+        // What is loaded outside the keys' own account would outlast a revocation.
+        if !self.keys.covers(&name) {
+            return Ok(());
+        }
         if let Some(Grant { origin, displaced }) = self.seats.grant(&name, from, Instant::now()) {
             displaced.iter().for_each(|name| self.orders.unload(name));
             self.orders.load(&self.shared.config.own, &name, branch, origin)?;
