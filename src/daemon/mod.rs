@@ -209,7 +209,8 @@ impl Daemon {
     }
 
     fn keep_books(&mut self) {
-        if self.lull.until.is_none_or(|end| end <= self.clock.now().at) {
+        let due = self.lull.until.is_none_or(|end| end <= self.clock.now().at);
+        if due || !self.awaiting_service.is_empty() {
             self.catch_up();
         }
         self.answer_settled();

@@ -279,14 +279,16 @@ fn a_ready_message_that_no_vsup_heard_costs_a_restart_but_does_not_count() {
 
 /// As when vsup is killed between a fork and its record.
 fn an_unrecorded_run_is_replaced() {
-    let mut branch = Branch::started(Branch::APP);
+    let app = "trap 'echo asked >/run/lab/end; exit' TERM; echo yes >/run/lab/set; while :; do sleep 1; done";
+    let mut branch = Branch::started(&format!("services: {{app: {{command: \"{app}\"}}}}"));
     let first = branch.running("app");
+    until("its trap", || !read("set").is_empty());
     branch.end(SIGKILL);
     sh("rm /run/lab/branch/run/processes/*");
     branch.start();
     let second = branch.running("app");
     assert!(second != first && !is_alive(first));
-    assert_eq!(branch.status().failures(), 0);
+    assert_eq!((branch.status().failures(), read("end").as_str()), (0, "asked\n"));
 }
 
 #[test]

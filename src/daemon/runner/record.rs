@@ -126,7 +126,7 @@ pub fn adopt_all(
     for (service, tree) in Tree::left_over(shared.cgroups.as_ref(), &shared.dirs.run, unrecorded) {
         tracing::warn!("{} runs with no record, so it is restarted", service.name);
         supervisor.adopt_service(clock.now().at, &service.name, None, None);
-        let adopted = Adopted { tree, main: None, stage: Stage::Starting };
+        let adopted = Adopted { tree, main: None, stage: Stage::Stopping };
         runners.insert(
             service.name.clone(),
             super::start(shared.clone(), service.clone(), Some(adopted)),

@@ -24,7 +24,12 @@ impl Run {
         let mut sweep = self.tree.sweep(self.main.as_ref().map(|main| main.pid()));
         let mut deadline = Instant::now();
         let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
-        let was_up = self.main.is_some() || matches!(self.stage, Some(Stage::Ready { .. }));
+        let was_up = match self.stage {
+            _ if self.main.is_some() => true,
+            Some(Stage::Ready { .. }) => true,
+            Some(Stage::Stopping) => whole_tree && !self.tree.members().is_empty(),
+            Some(Stage::Preparing | Stage::Starting | Stage::Answered) | None => false,
+        };
         let alive = self.main.as_mut().is_some_and(|main| main.is_running());
         // What a crash leaves behind gets no grace: the restart is waiting for its ports.
         if was_up && (alive || matches!(ending, Ending::Stopped)) {
