@@ -43,6 +43,7 @@ code-order:
 	binary=$$(packaging/build-static -C strip=none) && \
 		order=$$($(SUDO) benches/run benches/trace-code "$$binary") && \
 		printf '%s\n' "$$order" >packaging/code-order
+	touch src/main.rs # cargo does not know that the link depends on the list
 
 lint:
 	@packaging/install-tools lint

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use nix::unistd::Pid;
+
 use crate::callers;
 use crate::rig::{CONFIG, PROJECT, Rig, VSUP, WORK};
 use crate::shell::{command, sh, start, timed, until};
@@ -25,14 +27,18 @@ pub fn enrol(rig: &Rig, count: usize) {
     sh(&format!("{VSUP} controller enroll --csv {csv} --out {WORK}/snapshots --config {CONFIG}"));
 }
 
-pub fn start_controller() {
-    start(&mut command(&format!("{FAR} {VSUP} controller run --config {CONFIG}")));
+pub fn start_controller() -> Pid {
+    let pid = start(&mut command(&format!("{FAR} {VSUP} controller run --config {CONFIG}")));
     until("its charon", || Path::new("/run/vsup-controller/charon/vici").exists());
+    pid
+}
+
+pub fn controller_log() -> String {
+    fs::read_to_string("/var/log/vsup-controller/vsup.log").unwrap_or_default()
 }
 
 pub fn await_every_key() {
-    let log = || fs::read_to_string("/var/log/vsup-controller/vsup.log").unwrap_or_default();
-    until("every key", || log().contains("charon has all"));
+    until("every key", || controller_log().contains("charon has all"));
 }
 
 pub fn handshake(rig: &Rig, table: &mut Table) {

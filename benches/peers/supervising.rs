@@ -117,14 +117,19 @@ pub fn logs(rig: &Rig, table: &mut Table) {
         let time = flood_time();
         let status = sh(&format!("{VSUP} status --json --config {CONFIG} || true"));
         assert!(status.contains("\"dropped_lines\": 0"), "vsup dropped lines: {status}");
+        assert_eq!(sh("tail -n 1 /var/log/vsup/services/s.log.1 | tr -cd x").len(), 99);
         time
     };
-    // Stamps and rotation as vsup's, and a buffer as large.
+    // It stamps lines as vsup does, but is spared rotation, at which it would sync.
     let by_svlogd = || {
         rig.reset();
-        rig.write("log/config", "s1048576\nn3\n");
+        rig.write("log/config", "s0\n");
         start(command("sh -c").arg(format!("{TINY} flood | svlogd -ttt -b 65536 {WORK}/log")));
-        flood_time()
+        let time = flood_time();
+        assert!(
+            std::fs::metadata(format!("{WORK}/log/current")).unwrap().len() as f64 > FLOOD_BYTES
+        );
+        time
     };
     let (own, svlogd): (Vec<_>, Vec<_>) = (0..3).map(|_| (by_vsup(), by_svlogd())).unzip();
     let [own, svlogd] = [own, svlogd].map(|times| FLOOD_BYTES / 1000. / median_ms(times));
