@@ -14,7 +14,6 @@ mod status;
 mod tail;
 
 use std::path::PathBuf;
-
 use std::time::Duration;
 
 use anyhow::Result;

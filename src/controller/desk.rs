@@ -6,7 +6,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
@@ -23,7 +22,6 @@ use crate::policy::alarms::ConsumerKey;
 use crate::policy::board::{Board, News, Record};
 use crate::policy::pass::Pass;
 use crate::store::append;
-
 use crate::sys::clock;
 
 pub const UPSTREAM: &str = "upstream";

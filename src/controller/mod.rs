@@ -12,7 +12,6 @@ mod uplink;
 mod web;
 
 use std::cell::RefCell;
-
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;

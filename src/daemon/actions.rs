@@ -7,7 +7,6 @@ use tokio::task::spawn_local;
 use super::{Daemon, runner};
 use crate::alarm;
 use crate::model::alarm::{AlarmEvent, Delivery};
-
 use crate::policy::alarms::Destination;
 use crate::policy::{Action, Event, ServiceEvent};
 use crate::store::off_loop;

@@ -1,7 +1,6 @@
 //! All the processes of one service, however they fork, detach or clear their environment.
 
 use std::collections::HashSet;
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;

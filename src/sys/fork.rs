@@ -95,7 +95,6 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
         Errno::result(pid)
     };
     let _ = mask.thread_set_mask();
-
     Ok(Forked { pid: forked?, report })
 }
 

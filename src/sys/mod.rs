@@ -27,7 +27,6 @@ pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
     // Small stacks share page tables, which every fork copies.
     let thread = std::thread::Builder::new().name(name.into()).stack_size(256 << 10).spawn(|| {
         leave_signals_to_main();
-
         work();
     });
     thread.map(drop)

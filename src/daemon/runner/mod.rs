@@ -13,7 +13,6 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::Shared;
-
 use crate::config::service::{Kill, Kind, Service};
 use crate::model::failure::{Exit, Failure};
 use crate::policy::{Event, ServiceEvent};
