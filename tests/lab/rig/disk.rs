@@ -40,16 +40,20 @@ impl Disk {
     }
 
     pub fn fill(&self) {
-        // Each sync gives back some blocks that were only reserved.
-        sh(&format!(
-            "cd {}; for n in 1 2 3; do sync -f .; ! dd if=/dev/zero of=filler bs=4k \
-             oflag=append conv=notrunc; done",
-            self.mount
-        ));
+        // One file cannot take it all: a sync gives back blocks that were only reserved, and ext4
+        // refuses the last block to a file that would need another for its list of extents.
+        until("the disk to be full", || {
+            let free = sh(&format!(
+                "cd {}; ! dd if=/dev/zero of=filler-{} bs=4k; sync -f .; stat -f -c %a .",
+                self.mount,
+                fastrand::u64(..)
+            ));
+            free.trim() == "0"
+        });
     }
 
     pub fn make_room(&self) {
-        sh(&format!("cd {}; rm filler; sync -f .", self.mount));
+        sh(&format!("cd {}; rm filler-*; sync -f .", self.mount));
     }
 
     /// A remount is refused while files are open, so a read-only view covers the disk.
