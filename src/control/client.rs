@@ -57,7 +57,7 @@ pub fn ask<Answer: DeserializeOwned>(
         stream.set_write_timeout(Some(patience))?;
         stream.write_all(&[serde_json::to_vec(request)?, b"\n".into()].concat())?;
         let mut line = Vec::new();
-        BufReader::with_capacity(32 << 10, stream).read_until(b'\n', &mut line)?;
+        BufReader::new(stream).read_until(b'\n', &mut line)?;
         Ok(line)
     };
     let line = exchange().map_err(|error| match error.kind() {

@@ -1,5 +1,6 @@
 //! The few routing requests that vsup makes of the kernel.
 
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -96,18 +97,18 @@ impl Netlink {
     pub async fn set_up(&self, link: &Link, up: bool) -> Result<()> {
         let message = LinkUnspec::new_with_index(link.index);
         let message = if up { message.up() } else { message.down() };
-        let set = self.handle.link().set(message.build()).execute().await;
+        let set = self.handle.link().set(message.build()).execute().await.map_err(cause);
         set.with_context(|| format!("cannot set {} {}", link.name, if up { "up" } else { "down" }))
     }
 
     pub async fn add_vlan(&self, name: &str, parent: &Link, vlan: u16) -> Result<()> {
         let message = LinkVlan::new(name, parent.index, vlan).up().build();
-        let added = self.handle.link().add(message).execute().await;
+        let added = self.handle.link().add(message).execute().await.map_err(cause);
         added.with_context(|| format!("cannot add VLAN {vlan} to {}", parent.name))
     }
 
     pub async fn delete_link(&self, link: &Link) -> Result<()> {
-        let deleted = self.handle.link().del(link.index).execute().await;
+        let deleted = self.handle.link().del(link.index).execute().await.map_err(cause);
         deleted.with_context(|| format!("cannot delete {}", link.name))
     }
 
@@ -120,14 +121,18 @@ impl Netlink {
         if address.is_ipv6() {
             request.message_mut().attributes.push(AddressAttribute::Flags(flags));
         }
-        request.execute().await.with_context(|| format!("cannot add {address} to {}", link.name))
+        request
+            .execute()
+            .await
+            .map_err(cause)
+            .with_context(|| format!("cannot add {address} to {}", link.name))
     }
 
     pub async fn delete_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         for message in self.address_messages().await? {
             let found = Address::from_message(&message);
             if found.is_some_and(|it| it.link == link.index && it.network == IpNet::from(address)) {
-                let deleted = self.handle.address().del(message).execute().await;
+                let deleted = self.handle.address().del(message).execute().await.map_err(cause);
                 deleted.with_context(|| format!("cannot remove {address} from {}", link.name))?;
             }
         }
@@ -149,7 +154,7 @@ impl Netlink {
             Some(gateway) => route.gateway(gateway)?.onlink(),
             None => route.scope(RouteScope::Link),
         };
-        let added = self.handle.route().add(route.build()).replace().execute().await;
+        let added = self.handle.route().add(route.build()).replace().execute().await.map_err(cause);
         added.with_context(|| format!("cannot add a route to {target}"))
     }
 
@@ -167,7 +172,7 @@ impl Netlink {
         let mut route = route.table_id(table.id).output_interface(link).build();
         let sizes = vec![RouteMetric::Mtu(TUNNEL_MTU), RouteMetric::Advmss(TUNNEL_MSS)];
         route.attributes.push(RouteAttribute::Metrics(sizes));
-        let added = self.handle.route().add(route).replace().execute().await;
+        let added = self.handle.route().add(route).replace().execute().await.map_err(cause);
         added.with_context(|| format!("cannot route {network} into the tunnel"))
     }
 
@@ -176,7 +181,14 @@ impl Netlink {
         let route = RouteMessageBuilder::<IpAddr>::new().table_id(table.id);
         let mut route = route.kind(RouteType::Unreachable).build();
         route.header.address_family = family_of(like);
-        self.handle.route().add(route).replace().execute().await.context("cannot add a route")
+        self.handle
+            .route()
+            .add(route)
+            .replace()
+            .execute()
+            .await
+            .map_err(cause)
+            .context("cannot add a route")
     }
 
     pub async fn add_rule(&self, table: Table, source: IpAddr) -> Result<()> {
@@ -186,10 +198,8 @@ impl Netlink {
         message.header.family = family_of(source);
         message.header.src_len = IpNet::from(source).prefix_len();
         message.attributes.push(RuleAttribute::Source(source));
-        match rule.execute().await {
-            Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::EEXIST => {
-                Ok(())
-            }
+        match rule.execute().await.map_err(cause) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             added => added.context("cannot add a routing rule"),
         }
     }
@@ -209,14 +219,26 @@ impl Netlink {
                     .iter()
                     .any(|it| matches!(it, RuleAttribute::Table(id) if ours(*id)))
                 {
-                    self.handle.rule().del(rule).execute().await.context("cannot remove a rule")?;
+                    self.handle
+                        .rule()
+                        .del(rule)
+                        .execute()
+                        .await
+                        .map_err(cause)
+                        .context("cannot remove a rule")?;
                 }
             }
         }
         for mut route in self.routes(|route| ours(table_of(route))).await? {
             // The kernel reports state in these flags, and refuses it in a request.
             route.header.flags = Default::default();
-            self.handle.route().del(route).execute().await.context("cannot remove a route")?;
+            self.handle
+                .route()
+                .del(route)
+                .execute()
+                .await
+                .map_err(cause)
+                .context("cannot remove a route")?;
         }
         Ok(())
     }
@@ -235,18 +257,29 @@ impl Netlink {
     async fn list<Items: TryStream<Error = rtnetlink::Error>>(
         &self,
         request: impl Fn() -> Items,
-    ) -> Result<Vec<Items::Ok>, rtnetlink::Error> {
+    ) -> io::Result<Vec<Items::Ok>> {
         let _alone = self.listing.lock().await;
         // A listing whose caller was cancelled may still be under way.
         for _ in 0..BUSY_RETRIES {
-            match request().try_collect().await {
-                Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::EBUSY => {
+            match request().try_collect().await.map_err(cause) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                     tokio::time::sleep(BUSY_PAUSE).await;
                 }
                 listed => return listed,
             }
         }
-        request().try_collect().await
+        request().try_collect().await.map_err(cause)
+    }
+}
+
+/// The library's own wording can print any netlink message, and the tables for that would slow the
+/// start of every command.
+fn cause(error: rtnetlink::Error) -> io::Error {
+    match error {
+        rtnetlink::Error::NetlinkError(refusal) => refusal.to_io(),
+        rtnetlink::Error::UnexpectedMessage(_) => io::Error::other("unexpected netlink answer"),
+        rtnetlink::Error::RequestFailed => io::Error::other("the netlink socket is closed"),
+        _ => io::Error::other("invalid netlink request"),
     }
 }
 
