@@ -189,6 +189,7 @@ impl Uplink {
             routing_priority: TABLE.priority,
             installs_routes: true,
             threads: 16,
+            more_plugins: &[],
             log_level: 1,
             extra: Default::default(),
         };

@@ -55,6 +55,7 @@ pub struct Profile {
     pub routing_priority: u32,
     pub installs_routes: bool,
     pub threads: u32,
+    pub more_plugins: &'static [&'static str],
     pub log_level: u8,
     /// Added to the template's settings.
     pub extra: Section,
@@ -112,8 +113,9 @@ impl Home {
         atomic::remove_if_present(&socket)?;
 
         let libipsec = if self.esp == EspIn::Userspace { " kernel-libipsec!" } else { "" };
+        let plugins = format!("{PLUGINS}{libipsec} {NETWORK_PLUGINS}");
         let values = [
-            ("plugins", format!("{PLUGINS}{libipsec} {NETWORK_PLUGINS}")),
+            ("plugins", [&[&plugins[..]], profile.more_plugins].concat().join(" ")),
             ("port", profile.ports.0.to_string()),
             ("port_nat_t", profile.ports.1.to_string()),
             ("routing_table", profile.routing_table.to_string()),

@@ -2,6 +2,7 @@
 //!
 //! Offsets are those of the structs in `linux/xfrm.h`.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -19,11 +20,13 @@ const TEMPLATE_ATTRIBUTE: u16 = 5;
 const AEAD_ATTRIBUTE: u16 = 18;
 const OUTBOUND: u8 = 1;
 const HEADER_BYTES: usize = 16;
+const ANY_REQID: RangeInclusive<u32> = 0..=u32::MAX;
 
 // struct xfrm_usersa_info
 const SA_BYTES: usize = 217_usize.next_multiple_of(align_of::<u64>());
 const SA_DESTINATION_AND_SPI: std::ops::Range<usize> = 56..76;
 const SA_PROTOCOL: usize = 76;
+const SA_SOURCE: usize = 80;
 const SA_REQID: usize = 208;
 const SA_FAMILY: usize = 212;
 // struct xfrm_userpolicy_info, which starts with a selector
@@ -31,8 +34,11 @@ const POLICY_BYTES: usize = 164_usize.next_multiple_of(align_of::<u64>());
 const SELECTOR_BYTES: usize = 56;
 const SELECTOR_SOURCE: usize = 16;
 const SELECTOR_FAMILY: usize = 40;
+const POLICY_PRIORITY: usize = 152;
 const POLICY_INDEX_AND_DIRECTION: std::ops::Range<usize> = 156..161;
 // struct xfrm_user_tmpl
+const TEMPLATE_DESTINATION: usize = 0;
+const TEMPLATE_SOURCE: usize = 28;
 const TEMPLATE_REQID: usize = 44;
 
 /// Adds an SA that matches no traffic, and removes it. Only that shows whether ESP is there.
@@ -76,14 +82,42 @@ pub fn remove_all(reqids: RangeInclusive<u32>) -> Result<Vec<IpAddr>> {
     }
     let mut addresses = Vec::new();
     for policy in xfrm.policies(&reqids)? {
-        let index_and_direction = &policy[POLICY_INDEX_AND_DIRECTION];
-        let id = [&policy[..SELECTOR_BYTES], index_and_direction, &[0; 3]].concat();
-        xfrm.ask(DELETE_POLICY, libc::NLM_F_ACK, &id)?;
-        if index_and_direction.last() == Some(&OUTBOUND) {
+        xfrm.delete_policy(&policy)?;
+        if policy[POLICY_INDEX_AND_DIRECTION].last() == Some(&OUTBOUND) {
             addresses.extend(source_of(&policy));
         }
     }
     Ok(addresses)
+}
+
+/// Removes the policies with this priority, and the SAs that they lead to.
+pub fn remove_by_priority(priority: u32) -> Result<()> {
+    let xfrm = Xfrm::open()?;
+    let mut policies = xfrm.policies(&ANY_REQID)?;
+    policies.retain(|policy| field(policy, POLICY_PRIORITY) == Some(priority.to_ne_bytes()));
+    // Another IKE daemon may use the same reqids, but not between the same addresses.
+    let ends = |bytes: &[u8], [source, destination, reqid]: [usize; 3]| {
+        Some((
+            field::<16>(bytes, source)?,
+            field::<16>(bytes, destination)?,
+            field::<4>(bytes, reqid)?,
+        ))
+    };
+    let of_policy =
+        |policy| ends(template(policy)?, [TEMPLATE_SOURCE, TEMPLATE_DESTINATION, TEMPLATE_REQID]);
+    let theirs: HashSet<_> = policies.iter().map(Vec::as_slice).filter_map(of_policy).collect();
+    for sa in xfrm.sas(&ANY_REQID)? {
+        if ends(&sa, [SA_SOURCE, SA_DESTINATION_AND_SPI.start, SA_REQID])
+            .is_some_and(|it| theirs.contains(&it))
+        {
+            xfrm.delete_sa(&sa)?;
+        }
+    }
+    policies.iter().try_for_each(|policy| xfrm.delete_policy(policy))
+}
+
+fn template(policy: &[u8]) -> Option<&[u8]> {
+    attribute(policy.get(POLICY_BYTES..)?, TEMPLATE_ATTRIBUTE)
 }
 
 fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
@@ -128,9 +162,7 @@ impl Xfrm {
     }
 
     fn policies(&self, reqids: &RangeInclusive<u32>) -> Result<Vec<Vec<u8>>> {
-        let reqid_of = |policy: &[u8]| {
-            field(attribute(policy.get(POLICY_BYTES..)?, TEMPLATE_ATTRIBUTE)?, TEMPLATE_REQID)
-        };
+        let reqid_of = |policy: &[u8]| field(template(policy)?, TEMPLATE_REQID);
         let mut policies = self.ask(GET_POLICY, libc::NLM_F_DUMP, &[])?;
         policies.retain(|policy| is_among(reqid_of(policy), reqids));
         Ok(policies)
@@ -139,6 +171,11 @@ impl Xfrm {
     fn delete_sa(&self, sa: &[u8]) -> Result<()> {
         let id = [&sa[SA_DESTINATION_AND_SPI], &sa[SA_FAMILY..][..2], &[sa[SA_PROTOCOL], 0]];
         self.ask(DELETE_SA, libc::NLM_F_ACK, &id.concat()).map(drop)
+    }
+
+    fn delete_policy(&self, policy: &[u8]) -> Result<()> {
+        let id = [&policy[..SELECTOR_BYTES], &policy[POLICY_INDEX_AND_DIRECTION], &[0; 3]];
+        self.ask(DELETE_POLICY, libc::NLM_F_ACK, &id.concat()).map(drop)
     }
 
     /// The payloads of the answers, up to the acknowledgement or the end of the dump.

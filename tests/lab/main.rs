@@ -21,6 +21,7 @@ mod health;
 mod holds;
 mod input_limits;
 mod intake;
+mod lobby;
 mod main_job;
 mod many_branches;
 mod output;

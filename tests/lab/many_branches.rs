@@ -7,17 +7,11 @@ use crate::rig::*;
 
 const ALL_LOADED: &str = "charon has all";
 
-fn enrol(controller: &Controller, count: usize) {
-    let rows: String = (1..=count).map(|n| format!("B{n},SN-{n}\n")).collect();
-    write("all.csv", format!("branch,chassis_id\n{rows}"));
-    controller.vsup("enroll --csv /run/lab/all.csv --out /run/lab/out").succeeded();
-}
-
 #[test]
-fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
+fn among_5000_enrolled_a_branch_gets_its_address_in_one_handshake() {
     lab(|| {
         let (controller, _switch) = Controller::main("");
-        enrol(&controller, 5000);
+        controller.enroll_many(5000);
         until("every key", || read("main.out").contains(ALL_LOADED));
         let branch = Branch::with_snapshot(Branch::APP, &read("out/B4321.yaml"));
         branch.crash("app", 4);
@@ -25,12 +19,11 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
         assert_eq!([&listed["management_ip"], &json!(branch.tunnel_up())], ["10.255.80.225"; 2]);
         assert!(!read("branch.out").contains("cannot reach"));
 
-        let uri = "unix:///run/lab/main/run/charon/vici";
-        sh("cp /usr/sbin/swanctl /run/lab/bin");
-        let loaded = || sh(&format!("swanctl --list-conns --raw --uri {uri}"));
-        until("only the lobby to be left", || loaded().matches("list-conn event").count() == 1);
+        assert_eq!(controller.swanctl("--list-conns --raw").matches("list-conn event").count(), 1);
+        assert!(controller.swanctl("--list-sas").contains(": #1, ESTABLISHED"));
 
-        // The tunnel goes on without its connection.
+        // The tunnel goes on without its connection, which the next enrolment replaces.
+        controller.enroll("NEXT");
         let (own, charons) =
             ("--uri unix:///run/lab/branch/run/charon/vici", pids_of("charon-systemd"));
         sh(&format!("swanctl --rekey --child management {own}"));
@@ -47,7 +40,7 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_its_first_round() {
 fn a_new_controller_keeps_charons_keys_only_if_they_are_right() {
     lab(|| {
         let (mut controller, _switch) = Controller::main("");
-        enrol(&controller, 1000);
+        controller.enroll_many(1000);
         until("every key", || read("main.out").contains(ALL_LOADED));
         let (loads, charon) =
             (|| read("main/log/vsup.log").matches("more keys").count(), controller.host.pids());
@@ -81,7 +74,7 @@ fn a_branch_does_not_wait_for_the_keys_of_all_others() {
         let config = Controller::MAIN.replace("10.255.64.0/18", "10.254.0.0/16");
         let mut controller = Controller::new(switch.host("main", 1), &config);
         // Keys are loaded in the order of their identities, and these take charon many seconds.
-        enrol(&controller, 30_000);
+        controller.enroll_many(30_000);
         let last = Branch::with_snapshot(Branch::APP, &controller.enroll("ZZ"));
         controller.start();
         until("the backlog", || read("main.out").contains("more keys"));

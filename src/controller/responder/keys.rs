@@ -55,7 +55,7 @@ impl Keys {
         let mut keys = Self { socket: socket.into(), handles, backlog: BTreeMap::new(), log: None };
         let pools = vici.request("get-pools", &Section::default().with("name", RECEIPT)).await?;
         let receipt = pools.sections().find_map(|(_, pool)| pool.text("base")?.parse().ok());
-        if receipt != Some(keys.checksum()) {
+        if receipt != Some(keys.receipt()) {
             withdraw_receipt(vici).await?;
             vici.request("clear-creds", &Section::default()).await?;
             keys.backlog = wanted.into_values().map(|it| (it.id.to_lowercase(), it)).collect();
@@ -84,7 +84,7 @@ impl Keys {
         }
         for _ in 0..LOADED_AT_ONCE {
             let Some((_, branch)) = self.backlog.pop_first() else { break };
-            vici.request("load-shared", &message(&handle(&branch), &branch)).await?;
+            load_key(vici, &branch).await?;
         }
         if !self.backlog.is_empty() && self.log.is_none() {
             tracing::info!("loading {} more keys into charon", self.backlog.len());
@@ -110,7 +110,7 @@ impl Keys {
 
     pub async fn load(&mut self, vici: &mut Vici, due: Option<Branch>) -> Result<()> {
         let Some(branch) = due else { return Ok(()) };
-        vici.request("load-shared", &message(&handle(&branch), &branch)).await?;
+        load_key(vici, &branch).await?;
         self.finish_if_done(vici).await
     }
 
@@ -118,7 +118,7 @@ impl Keys {
         if !self.backlog.is_empty() {
             return Ok(());
         }
-        let receipt = Section::default().with("addrs", format!("{}/128", self.checksum()));
+        let receipt = Section::default().with("addrs", format!("{}/128", self.receipt()));
         vici.request("load-pool", &Section::default().with_section(RECEIPT, receipt)).await?;
         if self.log.take().is_some() {
             tracing::info!("charon has all {} keys", self.count());
@@ -126,11 +126,18 @@ impl Keys {
         Ok(())
     }
 
-    /// Within the prefix that is set aside for discarding.
-    fn checksum(&self) -> Ipv6Addr {
-        let sum = self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
-        Ipv6Addr::from_bits(0x100 << 112 | u128::from(sum))
+    pub fn checksum(&self) -> u64 {
+        self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle))
     }
+
+    /// Within the prefix that is set aside for discarding.
+    fn receipt(&self) -> Ipv6Addr {
+        Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.checksum()))
+    }
+}
+
+async fn load_key(vici: &mut Vici, branch: &Branch) -> Result<()> {
+    vici.request("load-shared", &message(&handle(branch), branch)).await.map(drop)
 }
 
 async fn withdraw_receipt(vici: &mut Vici) -> Result<()> {

@@ -1,6 +1,8 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
 mod keys;
+mod leases;
+mod lobby;
 mod orders;
 mod seats;
 mod session;
@@ -26,6 +28,8 @@ const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry one of these, so that they can be found after charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
+/// In the lobby, charon picks the reqids, so this marks the policies. It is close to charon's own.
+const LOBBY_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
@@ -138,12 +142,21 @@ impl Responder {
 
     async fn clean_kernel(&self) -> Result<()> {
         // A kernel with no IPsec tables refuses, and then holds nothing either.
-        let _ = off_loop(|| xfrm::remove_all(REQIDS)).await;
+        let _ = off_loop(|| xfrm::remove_all(REQIDS).and(xfrm::remove_by_priority(LOBBY_PRIORITY)))
+            .await;
         self.shared.netlink.flush(&[TABLE]).await
     }
 }
 
 fn profile() -> Profile {
+    // With a mark that the routing rule leaves out, charon can look up a route without listing all.
+    let netlink = Section::default().with("fwmark", format!("!{:#x}", 0x7500_0000 | TABLE.id));
+    let plugins = Section::default()
+        .with_section("kernel-netlink", netlink)
+        .with_section(leases::PLUGIN, leases::plugin_settings());
+    // Handshakes that wait for a lease must leave threads to read it, and to answer DPD. Four of
+    // the critical ones are always at work.
+    let reserved = Section::default().with("critical", "6").with("high", "1");
     let tuning = Section::default()
         .with("ikesa_table_size", "1024")
         .with("ikesa_table_segments", "16")
@@ -151,13 +164,16 @@ fn profile() -> Profile {
         .with("block_threshold", "500")
         .with("cookie_threshold", "500")
         .with("cookie_threshold_ip", "100")
-        .with("half_open_timeout", "15");
+        .with("half_open_timeout", "15")
+        .with_section("processor", Section::default().with_section("priority_threads", reserved))
+        .with_section("plugins", plugins);
     Profile {
         ports: (500, 4500),
         routing_table: TABLE.id,
         routing_priority: TABLE.priority,
         installs_routes: true,
-        threads: 16,
+        threads: 20,
+        more_plugins: &[leases::PLUGIN],
         log_level: 1,
         extra: Section::default().with_section("charon-systemd", tuning),
     }

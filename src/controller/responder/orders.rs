@@ -5,25 +5,30 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 
-use super::REQIDS;
 use super::seats::Origin;
+use super::{LOBBY_PRIORITY, REQIDS, leases};
 use crate::controller::enrolment::Branch;
 use crate::model::snapshot::Controller;
 use crate::tunnel::settings::Section;
 use crate::tunnel::swanctl;
 use crate::tunnel::vici::Vici;
 
-pub const LOBBY: &str = "lobby";
 const TEMPLATE: &str = include_str!("../../../swanctl/controller.conf.in");
+const OPTIONAL: [&str; 7] =
+    ["remote_id", "remote_addrs", "pool", "subnets", "esp", "reqid", "priority"];
 const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, default";
 
 #[derive(Default)]
 pub struct Orders(Vec<(&'static str, Section)>);
 
 impl Orders {
-    pub fn load_lobby(&mut self, own: &Controller) -> Result<()> {
-        let none = ["remote_id", "remote_addrs", "pool", "subnets", "esp", "reqid"];
-        self.load_connection(own, LOBBY, none.map(|key| (key, None)))
+    pub fn load_lobby(&mut self, own: &Controller, name: &str) -> Result<()> {
+        self.load_connection(own, name, &[])
+    }
+
+    pub fn load_lobby_with_leases(&mut self, own: &Controller, name: &str) -> Result<()> {
+        let priority = [("priority", LOBBY_PRIORITY.to_string())];
+        self.load_connection(own, name, &[&tunnel(own, leases::POOL)[..], &priority].concat())
     }
 
     pub fn load(
@@ -35,21 +40,14 @@ impl Orders {
     ) -> Result<()> {
         let pool = Section::default().with("addrs", IpNet::from(branch.management_ip).to_string());
         self.0.push(("load-pool", Section::default().with_section(name, pool)));
-        let remote = match origin {
-            Origin::Anywhere => None,
+        let mut values = tunnel(own, name).to_vec();
+        values.push(("remote_id", branch.id.to_string()));
+        values.push(("reqid", reqid(branch.management_ip).to_string()));
+        if let Origin::Only(address) = origin {
             // charon parses a subnet once, but an address at every handshake.
-            Origin::Only(address) => Some(IpNet::from(address).to_string()),
-        };
-        let subnets: Vec<_> = own.subnets.iter().map(ToString::to_string).collect();
-        let values = [
-            ("remote_id", Some(branch.id.to_string())),
-            ("remote_addrs", remote),
-            ("pool", Some(name.to_owned())),
-            ("subnets", Some(subnets.join(","))),
-            ("esp", Some(ESP.to_owned())),
-            ("reqid", Some(reqid(branch.management_ip).to_string())),
-        ];
-        self.load_connection(own, name, values)
+            values.push(("remote_addrs", IpNet::from(address).to_string()));
+        }
+        self.load_connection(own, name, &values)
     }
 
     /// charon searches its keys from the one last loaded.
@@ -84,14 +82,21 @@ impl Orders {
         &mut self,
         own: &Controller,
         name: &str,
-        values: [(&str, Option<String>); 6],
+        given: &[(&str, String)],
     ) -> Result<()> {
-        let values = [&values[..], &[("local_id", Some(own.id.to_string()))]].concat();
+        let value_of = |key| given.iter().find(|(name, _)| *name == key).map(|it| it.1.clone());
+        let mut values = OPTIONAL.map(|key| (key, value_of(key))).to_vec();
+        values.push(("local_id", Some(own.id.to_string())));
         let filled = Section::from_template(TEMPLATE, &values)?;
         let (_, connection) = filled.sections_of("connections").next().context("bad template")?;
         self.0.push(("load-conn", swanctl::connection_message(name, connection, "")));
         Ok(())
     }
+}
+
+fn tunnel(own: &Controller, pool: &str) -> [(&'static str, String); 3] {
+    let subnets: Vec<_> = own.subnets.iter().map(ToString::to_string).collect();
+    [("pool", pool.to_owned()), ("subnets", subnets.join(",")), ("esp", ESP.to_owned())]
 }
 
 fn reqid(address: IpAddr) -> u32 {

@@ -33,6 +33,7 @@ const PROFILE: Profile = Profile {
     routing_priority: CHARON_TABLE.priority,
     installs_routes: true,
     threads: 16,
+    more_plugins: &[],
     log_level: 1,
     extra: Section(Vec::new()),
 };

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{
-    Branch, DIR, Host, PATIENCE, Process, Ran, finish, path, read, until, until_ok, write,
+    Branch, DIR, Host, PATIENCE, Process, Ran, finish, path, read, sh, until, until_ok, write,
 };
 
 pub struct Switch(Host);
@@ -101,6 +101,21 @@ impl Controller {
     #[track_caller]
     pub fn enroll(&self, name: &str) -> String {
         self.vsup(&format!("enroll {name} --chassis-id SN-{name}")).succeeded()
+    }
+
+    /// Enrols B1 and so on, with their snapshots in `out/`.
+    #[track_caller]
+    pub fn enroll_many(&self, count: usize) {
+        let rows: String = (1..=count).map(|n| format!("B{n},SN-B{n}\n")).collect();
+        write("all.csv", format!("branch,chassis_id\n{rows}"));
+        self.vsup("enroll --csv /run/lab/all.csv --out /run/lab/out").succeeded();
+    }
+
+    /// Asks its charon. AppArmor confines `swanctl` by its path, so this runs a copy.
+    #[track_caller]
+    pub fn swanctl(&self, arguments: &str) -> String {
+        let uri = format!("unix://{DIR}/{}/run/charon/vici", self.host.name);
+        sh(&format!("cp -u /usr/sbin/swanctl {DIR}/bin; swanctl {arguments} --uri {uri}"))
     }
 
     /// Enrols a branch on `host`, and has it call home.

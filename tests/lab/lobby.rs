@@ -1,0 +1,168 @@
+//! A controller with too many branches to keep a connection loaded for each.
+
+use std::net::UdpSocket;
+
+use nix::sys::signal::{SIGHUP, SIGKILL, SIGTERM};
+use serde_json::json;
+
+use crate::rig::*;
+
+const ENROLLED: usize = 200;
+const REFUSED: &str = "refused this branch's key";
+
+fn large_controller(config: &str, prepare: impl FnOnce(&Host)) -> (Controller, Switch) {
+    let switch = Switch::new();
+    let mut controller = Controller::new(switch.host("main", 1), config);
+    prepare(&controller.host);
+    controller.enroll_many(ENROLLED);
+    controller.start();
+    (controller, switch)
+}
+
+/// The number of the controller's IKE SA with this branch, which a new tunnel would not have.
+#[track_caller]
+fn ike_sa(controller: &Controller, branch: &str) -> String {
+    let listed = controller.swanctl("--list-sas --raw");
+    let id = format!("remote-id={}@", branch.to_lowercase());
+    let line = listed.lines().find(|line| line.contains(&id)).expect(&listed);
+    line.split("uniqueid=").nth(1).unwrap().split(' ').next().unwrap().into()
+}
+
+#[test]
+fn a_revocation_ends_that_tunnel_alone_even_after_new_keys_and_a_new_controller() {
+    lab(|| {
+        let (mut controller, switch) = large_controller(Controller::MAIN, |_| ());
+        let kept = controller.called_by("B1", Host::BRANCH);
+        let revoked = controller.called_by("B2", switch.host("other", 101));
+        for name in ["B1", "B2"] {
+            let old = ike_sa(&controller, name);
+            controller.enroll(&format!("AFTER-{name}"));
+            controller.enroll(&format!("LONG-AFTER-{name}"));
+            controller.swanctl(&format!("--rekey --ike-id {old}"));
+            until("new keys", || ike_sa(&controller, name) != old);
+        }
+        let before = ["B1", "B2"].map(|name| ike_sa(&controller, name));
+
+        controller.end(SIGKILL);
+        controller.start();
+        controller.until_listed("B2", |it| it["connected"] == true);
+        signal(controller.pid(), SIGHUP);
+        until("the reload", || read("main/log/vsup.log").matches("is controller").count() == 3);
+        controller.until_listed("B2", |it| it["connected"] == true);
+        assert_eq!(["B1", "B2"].map(|name| ike_sa(&controller, name)), before);
+
+        controller.vsup("revoke B2").succeeded();
+        revoked.blocked_by(REFUSED);
+        controller.host.connect_to_branch(kept.tunnel_up());
+        assert_eq!(ike_sa(&controller, "B1"), before[0]);
+    });
+}
+
+#[test]
+fn a_key_that_was_replaced_while_no_controller_ran_loses_its_tunnel() {
+    lab(|| {
+        let (mut controller, _switch) = large_controller(Controller::MAIN, |_| ());
+        let branch = controller.called_by("B1", Host::BRANCH);
+        let address = branch.tunnel_up();
+        controller.end(SIGKILL);
+        controller.vsup("revoke B1").succeeded();
+        let snapshot = controller.enroll("B1");
+        controller.start();
+        branch.blocked_by(REFUSED);
+
+        branch.import(&snapshot);
+        assert_eq!(branch.tunnel_up(), address);
+        controller.host.connect_to_branch(address);
+    });
+}
+
+#[test]
+fn tunnels_last_while_the_controller_grows_large_and_small_again() {
+    lab(|| {
+        let (mut controller, switch) = Controller::main("");
+        let rules = || controller.host.sh("ip rule; ip -6 rule");
+        let port_is_free = |host: Host| host.within(|| UdpSocket::bind("0.0.0.0:67")).is_ok();
+        let early = controller.called_by("EARLY", Host::BRANCH);
+        assert!(port_is_free(controller.host) && rules().contains("8473"));
+        controller.enroll_many(128);
+        let late = controller.called_by("B1", switch.host("late", 101));
+        assert!(!port_is_free(controller.host));
+        let before = ["EARLY", "B1"].map(|name| ike_sa(&controller, name));
+
+        controller.vsup("revoke B2").succeeded();
+        until("the port", || port_is_free(controller.host));
+        controller.host.connect_to_branch(early.tunnel_up());
+        assert_eq!(["EARLY", "B1"].map(|name| ike_sa(&controller, name)), before);
+        controller.vsup("revoke B1").succeeded();
+        late.blocked_by(REFUSED);
+
+        // A killed charon leaves its rules.
+        let own = controller.host.pids();
+        pids_of("charon-systemd").into_iter().filter(|pid| own.contains(pid)).for_each(kill);
+        controller.end(SIGTERM);
+        assert!(!controller.host.sh("ip rule; ip -6 rule").contains("8473"));
+    });
+}
+
+fn gets_its_address_without_a_lease(controller: &Controller, address: &str, why: &str) {
+    let branch = Branch::with_snapshot(Branch::APP, &read("out/B7.yaml"));
+    branch.crash("app", 4);
+    controller.until_listed("B7", |it| it["alarms"] == json!([MAINTENANCE]));
+    assert_eq!(branch.tunnel_up().to_string(), address);
+    controller.host.connect_to_branch(branch.tunnel_up());
+    let warning = format!("each branch needs two handshakes: {why}");
+    assert!(read("main.out").contains(&warning));
+
+    // The tunnel goes on without its connection.
+    until("only the lobby to be left", || {
+        controller.swanctl("--list-conns --raw").matches("list-conn event").count() == 1
+    });
+    let before = ike_sa(controller, "B7");
+    controller.swanctl(&format!("--rekey --ike-id {before}"));
+    until("new keys", || ike_sa(controller, "B7") != before);
+    controller.host.connect_to_branch(branch.tunnel_up());
+}
+
+#[test]
+fn a_branch_gets_its_address_from_an_ipv6_pool() {
+    lab(|| {
+        let config = Controller::MAIN.replace("10.255.0.1", "'2001:db8:f::1'");
+        let config = config.replace("10.255.64.0/18", "'2001:db8:e::/64'");
+        let (controller, _switch) = large_controller(&config, |_| ());
+        gets_its_address_without_a_lease(&controller, "2001:db8:e::7", "the pool is IPv6");
+        assert!(!read("branch.out").contains("cannot reach"), "it took a second round");
+    });
+}
+
+#[test]
+fn a_branch_gets_its_address_from_a_charon_without_the_plugin() {
+    lab(|| {
+        sh("mount --bind /dev/null /usr/lib/ipsec/plugins/libstrongswan-dhcp.so");
+        let (controller, _switch) = large_controller(Controller::MAIN, |_| ());
+        gets_its_address_without_a_lease(&controller, "10.255.64.7", "charon has no dhcp plugin");
+    });
+}
+
+#[test]
+fn a_branch_gets_its_address_beside_a_dhcp_server() {
+    lab(|| {
+        let mut server = None;
+        let (controller, _switch) = large_controller(Controller::MAIN, |host| {
+            server = Some(host.within(|| UdpSocket::bind("0.0.0.0:67")).unwrap());
+        });
+        gets_its_address_without_a_lease(&controller, "10.255.64.7", "cannot use UDP port 67");
+    });
+}
+
+#[test]
+fn a_branch_gets_its_address_past_a_firewall_on_loopback() {
+    lab(|| {
+        let (controller, _switch) = large_controller(Controller::MAIN, |host| {
+            host.sh(
+                "nft 'add table ip lab; add chain ip lab in { type filter hook input priority 0; }
+                          add rule ip lab in udp dport 67 drop'",
+            );
+        });
+        gets_its_address_without_a_lease(&controller, "10.255.64.7", "charon got no lease");
+    });
+}
