@@ -19,17 +19,31 @@ use crate::net::http;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Bound to the management IP, from which routes lead only into the tunnel.
 pub async fn to_controller(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> Delivery {
-    let options = http::Options { source: Some(management_ip), ca: None };
+    in_time(async { Ok(judged(controllers_answer(url, management_ip, event).await?)) }).await
+}
+
+/// From a hub. One branch with a name that is taken must not hold up the others.
+pub async fn relay(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> Delivery {
     in_time(async {
-        post(
-            http::client(url, options).await?.post(url.reveal().clone()),
-            serde_json::to_vec(event)?,
-        )
-        .await
+        Ok(match controllers_answer(url, management_ip, event).await? {
+            status @ StatusCode::FORBIDDEN => {
+                Delivery::Refused(format!("{}: answered {status}", event.branch))
+            }
+            status => judged(status),
+        })
     })
     .await
+}
+
+/// Bound to the management IP, from which routes lead only into the tunnel.
+async fn controllers_answer(
+    url: &HttpUrl,
+    source: IpAddr,
+    event: &AlarmEvent,
+) -> Result<StatusCode> {
+    let client = http::client(url, http::Options { source: Some(source), ca: None }).await?;
+    answer_to(client.post(url.reveal().clone()), serde_json::to_vec(event)?).await
 }
 
 /// One entry under `alarms`.
@@ -96,12 +110,20 @@ fn with_headers(request: RequestBuilder, target: &Http) -> RequestBuilder {
 }
 
 async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<Delivery> {
+    answer_to(request, json).await.map(judged)
+}
+
+async fn answer_to(request: RequestBuilder, json: Vec<u8>) -> Result<StatusCode> {
     let request = request.header(reqwest::header::CONTENT_TYPE, "application/json").body(json);
-    Ok(match request.send().await.map_err(http::cause)?.status() {
+    Ok(request.send().await.map_err(http::cause)?.status())
+}
+
+fn judged(status: StatusCode) -> Delivery {
+    match status {
         status if status.is_success() => Delivery::Accepted,
-        status @ (StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE) => {
+        StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE => {
             Delivery::Refused(format!("answered {status}"))
         }
-        status => Delivery::Failed(format!("answered {status}")),
-    })
+        _ => Delivery::Failed(format!("answered {status}")),
+    }
 }

@@ -1,6 +1,5 @@
 //! A hub's own tunnel to the main controller. It relays alarms, and lets an engineer jump through.
 
-use std::cell::Cell;
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -34,7 +33,7 @@ const FORMAT: Format = Format { kind: "uplink", version: 1 };
 const TABLE: Table = Table { id: 8474, priority: 212 };
 /// Apart from a branch's, since a hub may run the supervisor too.
 const REQID: u32 = 0x7673_7571;
-/// A tunnel through which nothing could be delivered for this long is rebuilt.
+/// A tunnel that brings nothing in for this long, while alarms wait, is rebuilt.
 const DEAF_AFTER: Duration = Duration::from_secs(180);
 
 pub struct Upstream {
@@ -76,17 +75,12 @@ pub fn start(shared: &Rc<Shared>) -> JoinHandle<()> {
     let shared = shared.clone();
     spawn_local(async move {
         if let Some(upstream) = upstream {
-            let (tunnel, heard) = (uplink.address.subscribe(), Cell::new(Instant::now()));
-            let relay = async |event: &AlarmEvent| {
-                let outcome = relay(&upstream.intake, tunnel.clone(), event).await;
-                if !matches!(&outcome, Delivery::Failed(why) if why.starts_with("no answer")) {
-                    heard.set(Instant::now());
-                }
-                outcome
-            };
+            let tunnel = uplink.address.subscribe();
+            let relay =
+                async |event: &AlarmEvent| relay(&upstream.intake, tunnel.clone(), event).await;
             tokio::select! {
                 () = shared.stopped() => {}
-                () = uplink.keep_up(&upstream, &heard) => {}
+                () = uplink.keep_up(&upstream) => {}
                 () = shared.desk.pass_on(UPSTREAM, "the main controller", true, relay) => {}
             }
         }
@@ -103,13 +97,7 @@ async fn relay(
     else {
         return Delivery::Failed("there is no tunnel".into());
     };
-    match alarm::to_controller(intake, address, event).await {
-        // One branch with a name that is taken must not hold up the others.
-        Delivery::Failed(why) if why.contains("403") => {
-            Delivery::Refused(format!("{}: {why}", event.branch))
-        }
-        outcome => outcome,
-    }
+    alarm::relay(intake, address, event).await
 }
 
 struct Uplink {
@@ -121,11 +109,11 @@ struct Uplink {
 }
 
 impl Uplink {
-    async fn keep_up(&mut self, upstream: &Upstream, heard: &Cell<Instant>) {
+    async fn keep_up(&mut self, upstream: &Upstream) {
         let (mut failures, mut rng) = (0, fastrand::Rng::new());
         loop {
             let began = Instant::now();
-            let Err(error) = self.connect_and_hold(upstream, heard).await;
+            let Err(error) = self.connect_and_hold(upstream).await;
             self.shared
                 .troubles
                 .set(UPSTREAM, Some(format!("no tunnel to the main controller: {error:#}")));
@@ -141,11 +129,7 @@ impl Uplink {
         }
     }
 
-    async fn connect_and_hold(
-        &mut self,
-        upstream: &Upstream,
-        heard: &Cell<Instant>,
-    ) -> Result<Infallible> {
+    async fn connect_and_hold(&mut self, upstream: &Upstream) -> Result<Infallible> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("upstream");
         if self.charon.is_none() {
@@ -154,17 +138,19 @@ impl Uplink {
         }
         let mut watch =
             Watch::open(&self.charon.as_ref().context("no charon")?.record.socket).await?;
-        heard.set(Instant::now());
+        let (mut heard, mut bytes_in) = (Instant::now(), 0);
         loop {
-            let address = watch.tunnel().await?.context("it was closed")?.virtual_ip;
+            let sa = watch.tunnel().await?.context("it was closed")?;
+            let address = sa.virtual_ip;
             if self.address.send_replace(Some(address)).is_none() {
                 self.shared.troubles.set(UPSTREAM, None);
                 tracing::info!("tunnel up to the main controller, as {address}");
             }
-            if self.shared.desk.board().undelivered(&ConsumerKey(UPSTREAM.into())) == 0 {
-                heard.set(Instant::now());
+            let is_idle = self.shared.desk.board().undelivered(&ConsumerKey(UPSTREAM.into())) == 0;
+            if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in || is_idle {
+                heard = Instant::now();
             }
-            anyhow::ensure!(heard.get().elapsed() < DEAF_AFTER, "nothing gets through it");
+            anyhow::ensure!(heard.elapsed() < DEAF_AFTER, "nothing gets through it");
             if let Ok(changed) =
                 tokio::time::timeout(Duration::from_secs(10), watch.changed()).await
             {

@@ -1,6 +1,6 @@
 //! A controller's alarm board: each branch's latest word on each alarm, and who is owed it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,9 @@ const SPARE_CAPACITY: usize = 1000;
 pub struct Board {
     branches: BTreeMap<String, Record>,
     queues: BTreeMap<ConsumerKey, Queue>,
+    /// The branches whose records belong in `changes`.
+    #[serde(skip)]
+    changed: BTreeSet<String>,
     #[serde(skip)]
     changes: Changes,
 }
@@ -121,7 +124,7 @@ impl Board {
             record.seen.pop_front();
         }
         record.seen.push_back(event.id.clone());
-        self.changes.records.insert(event.branch.clone(), None);
+        self.changed.insert(event.branch.clone());
         if event.drill {
             record.last_drill = Some(pass.wall);
             if event.state == state {
@@ -164,7 +167,7 @@ impl Board {
 
     pub fn forget(&mut self, branch: &str) {
         self.branches.remove(branch);
-        self.changes.records.insert(branch.to_owned(), None);
+        self.changed.insert(branch.to_owned());
     }
 
     /// Says whether the consumer is now owed less.
@@ -185,12 +188,9 @@ impl Board {
 
     /// All since this was last called.
     pub fn take_changes(&mut self) -> Changes {
-        let mut changes = std::mem::take(&mut self.changes);
-        // Until now, only the names were noted.
-        for (name, record) in &mut changes.records {
-            *record = self.branches.get(name).cloned();
-        }
-        changes
+        let with_record = |name: String| (name.clone(), self.branches.get(&name).cloned());
+        let records = std::mem::take(&mut self.changed).into_iter().map(with_record).collect();
+        Changes { records, ..std::mem::take(&mut self.changes) }
     }
 
     pub fn apply(&mut self, changes: Changes) {
@@ -233,7 +233,7 @@ impl Board {
     fn publish(&mut self, event: AlarmEvent, now: WallTime) {
         self.owe(&event);
         self.changes.published.push(event.clone());
-        self.changes.records.insert(event.branch.clone(), None);
+        self.changed.insert(event.branch.clone());
 
         let alarms = &mut self.branches.entry(event.branch.clone()).or_default().alarms;
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
