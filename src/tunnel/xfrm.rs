@@ -170,12 +170,22 @@ impl Xfrm {
 
     fn delete_sa(&self, sa: &[u8]) -> Result<()> {
         let id = [&sa[SA_DESTINATION_AND_SPI], &sa[SA_FAMILY..][..2], &[sa[SA_PROTOCOL], 0]];
-        self.ask(DELETE_SA, libc::NLM_F_ACK, &id.concat()).map(drop)
+        self.delete(DELETE_SA, &id.concat())
     }
 
     fn delete_policy(&self, policy: &[u8]) -> Result<()> {
         let id = [&policy[..SELECTOR_BYTES], &policy[POLICY_INDEX_AND_DIRECTION], &[0; 3]];
-        self.ask(DELETE_POLICY, libc::NLM_F_ACK, &id.concat()).map(drop)
+        self.delete(DELETE_POLICY, &id.concat())
+    }
+
+    /// It may have expired since it was listed.
+    fn delete(&self, kind: u16, id: &[u8]) -> Result<()> {
+        match self.ask(kind, libc::NLM_F_ACK, id) {
+            Err(error) if matches!(error.downcast_ref(), Some(Errno::ESRCH | Errno::ENOENT)) => {
+                Ok(())
+            }
+            deleted => deleted.map(drop),
+        }
     }
 
     /// The payloads of the answers, up to the acknowledgement or the end of the dump.

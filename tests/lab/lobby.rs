@@ -19,13 +19,17 @@ fn large_controller(config: &str, prepare: impl FnOnce(&Host)) -> (Controller, S
     (controller, switch)
 }
 
-/// The number of the controller's IKE SA with this branch, which a new tunnel would not have.
+/// The number of the IKE SA that carries this branch's tunnel. A new tunnel has another.
 #[track_caller]
 fn ike_sa(controller: &Controller, branch: &str) -> String {
-    let listed = controller.swanctl("--list-sas --raw");
     let id = format!("remote-id={}@", branch.to_lowercase());
-    let line = listed.lines().find(|line| line.contains(&id)).expect(&listed);
-    line.split("uniqueid=").nth(1).unwrap().split(' ').next().unwrap().into()
+    // In the middle of a rekeying, a listing can miss it.
+    until_ok("its tunnel", PATIENCE, || {
+        let listed = controller.swanctl("--list-sas --raw");
+        let line = listed.lines().find(|line| line.contains(&id) && line.contains("INSTALLED"));
+        let number = line.and_then(|line| line.split("uniqueid=").nth(1)?.split(' ').next());
+        number.map(String::from).ok_or(listed)
+    })
 }
 
 #[test]
@@ -36,8 +40,7 @@ fn a_revocation_ends_that_tunnel_alone_even_after_new_keys_and_a_new_controller(
         let revoked = controller.called_by("B2", switch.host("other", 101));
         for name in ["B1", "B2"] {
             let old = ike_sa(&controller, name);
-            controller.enroll(&format!("AFTER-{name}"));
-            controller.enroll(&format!("LONG-AFTER-{name}"));
+            controller.vsup(&format!("revoke {name}00")).succeeded();
             controller.swanctl(&format!("--rekey --ike-id {old}"));
             until("new keys", || ike_sa(&controller, name) != old);
         }
@@ -59,20 +62,47 @@ fn a_revocation_ends_that_tunnel_alone_even_after_new_keys_and_a_new_controller(
 }
 
 #[test]
-fn a_key_that_was_replaced_while_no_controller_ran_loses_its_tunnel() {
+fn a_key_that_was_replaced_loses_its_tunnel_whether_or_not_a_controller_ran() {
     lab(|| {
-        let (mut controller, _switch) = large_controller(Controller::MAIN, |_| ());
+        let (mut controller, switch) = large_controller(Controller::MAIN, |_| ());
         let branch = controller.called_by("B1", Host::BRANCH);
-        let address = branch.tunnel_up();
+        let _bystander = controller.called_by("B2", switch.host("other", 101));
+        let (address, before) = (branch.tunnel_up(), ike_sa(&controller, "B2"));
         controller.end(SIGKILL);
         controller.vsup("revoke B1").succeeded();
         let snapshot = controller.enroll("B1");
         controller.start();
         branch.blocked_by(REFUSED);
+        branch.import(&snapshot);
+        assert_eq!(branch.tunnel_up(), address);
 
+        // An import replaces a key in one step.
+        let peer = Controller::new(switch.host("peer", 2), Controller::MAIN);
+        let snapshot = peer.enroll("B1");
+        peer.vsup("export /run/lab/export").succeeded();
+        controller.vsup("import /run/lab/export").succeeded();
+        branch.blocked_by(REFUSED);
         branch.import(&snapshot);
         assert_eq!(branch.tunnel_up(), address);
         controller.host.connect_to_branch(address);
+        assert_eq!(ike_sa(&controller, "B2"), before);
+    });
+}
+
+#[test]
+fn a_handshake_that_waits_for_a_new_controller_gets_its_lease() {
+    lab(|| {
+        let (mut controller, switch) = large_controller(Controller::MAIN, |_| ());
+        controller.enroll("B1");
+        controller.end(SIGKILL);
+        let branch = Branch::with_snapshot(Branch::APP, &read("out/B1.yaml"));
+        branch.crash("app", 4);
+        until("a handshake that waits", || controller.swanctl("--stats").contains("1 half-open"));
+        controller.start();
+        controller.host.connect_to_branch(branch.tunnel_up());
+        controller.called_by("B2", switch.host("other", 101));
+        until("its lease", || read("main/log/charon.log").contains("DHCP ACK for 10.255.64.2"));
+        assert!(!read("main.out").contains("two handshakes"));
     });
 }
 
@@ -80,31 +110,33 @@ fn a_key_that_was_replaced_while_no_controller_ran_loses_its_tunnel() {
 fn tunnels_last_while_the_controller_grows_large_and_small_again() {
     lab(|| {
         let (mut controller, switch) = Controller::main("");
-        let rules = || controller.host.sh("ip rule; ip -6 rule");
-        let port_is_free = |host: Host| host.within(|| UdpSocket::bind("0.0.0.0:67")).is_ok();
+        let host = controller.host;
+        let has_rules = || host.sh("ip rule; ip -6 rule").contains("8473");
+        let port_is_free = || host.within(|| UdpSocket::bind("0.0.0.0:67")).is_ok();
         let early = controller.called_by("EARLY", Host::BRANCH);
-        assert!(port_is_free(controller.host) && rules().contains("8473"));
+        assert!(port_is_free() && has_rules());
         controller.enroll_many(128);
         let late = controller.called_by("B1", switch.host("late", 101));
-        assert!(!port_is_free(controller.host));
+        assert!(!port_is_free());
         let before = ["EARLY", "B1"].map(|name| ike_sa(&controller, name));
 
         controller.vsup("revoke B2").succeeded();
-        until("the port", || port_is_free(controller.host));
+        until("the port", || port_is_free());
         controller.host.connect_to_branch(early.tunnel_up());
         assert_eq!(["EARLY", "B1"].map(|name| ike_sa(&controller, name)), before);
         controller.vsup("revoke B1").succeeded();
         late.blocked_by(REFUSED);
 
         // A killed charon leaves its rules.
-        let own = controller.host.pids();
-        pids_of("charon-systemd").into_iter().filter(|pid| own.contains(pid)).for_each(kill);
+        let is_charon = |pid: &i32| sh(&format!("cat /proc/{pid}/comm")) == "charon-systemd\n";
+        kill(controller.host.pids().into_iter().find(is_charon).unwrap());
+        until("the loss", || read("main.out").contains("no branch can connect"));
         controller.end(SIGTERM);
-        assert!(!controller.host.sh("ip rule; ip -6 rule").contains("8473"));
+        assert!(!has_rules());
     });
 }
 
-fn gets_its_address_without_a_lease(controller: &Controller, address: &str, why: &str) {
+fn gets_its_address_without_a_lease(controller: &Controller, address: &str, why: &str) -> Branch {
     let branch = Branch::with_snapshot(Branch::APP, &read("out/B7.yaml"));
     branch.crash("app", 4);
     controller.until_listed("B7", |it| it["alarms"] == json!([MAINTENANCE]));
@@ -112,15 +144,7 @@ fn gets_its_address_without_a_lease(controller: &Controller, address: &str, why:
     controller.host.connect_to_branch(branch.tunnel_up());
     let warning = format!("each branch needs two handshakes: {why}");
     assert!(read("main.out").contains(&warning));
-
-    // The tunnel goes on without its connection.
-    until("only the lobby to be left", || {
-        controller.swanctl("--list-conns --raw").matches("list-conn event").count() == 1
-    });
-    let before = ike_sa(controller, "B7");
-    controller.swanctl(&format!("--rekey --ike-id {before}"));
-    until("new keys", || ike_sa(controller, "B7") != before);
-    controller.host.connect_to_branch(branch.tunnel_up());
+    branch
 }
 
 #[test]
@@ -129,8 +153,18 @@ fn a_branch_gets_its_address_from_an_ipv6_pool() {
         let config = Controller::MAIN.replace("10.255.0.1", "'2001:db8:f::1'");
         let config = config.replace("10.255.64.0/18", "'2001:db8:e::/64'");
         let (controller, _switch) = large_controller(&config, |_| ());
-        gets_its_address_without_a_lease(&controller, "2001:db8:e::7", "the pool is IPv6");
+        let _branch =
+            gets_its_address_without_a_lease(&controller, "2001:db8:e::7", "the pool is IPv6");
         assert!(!read("branch.out").contains("cannot reach"), "it took a second round");
+
+        // The tunnel goes on without its connection.
+        until("only the lobby to be left", || {
+            controller.swanctl("--list-conns --raw").matches("list-conn event").count() == 1
+        });
+        let before = ike_sa(&controller, "B7");
+        controller.swanctl(&format!("--rekey --ike-id {before}"));
+        until("new keys", || ike_sa(&controller, "B7") != before);
+        controller.host.connect_to_branch("2001:db8:e::7".parse().unwrap());
     });
 }
 

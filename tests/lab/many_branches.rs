@@ -22,8 +22,8 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_one_handshake() {
         assert_eq!(controller.swanctl("--list-conns --raw").matches("list-conn event").count(), 1);
         assert!(controller.swanctl("--list-sas").contains(": #1, ESTABLISHED"));
 
-        // The tunnel goes on without its connection, which the next enrolment replaces.
-        controller.enroll("NEXT");
+        // The tunnel goes on without its connection, which a revocation replaces.
+        controller.vsup("revoke B1").succeeded();
         let (own, charons) =
             ("--uri unix:///run/lab/branch/run/charon/vici", pids_of("charon-systemd"));
         sh(&format!("swanctl --rekey --child management {own}"));

@@ -55,7 +55,7 @@ impl Keys {
         let mut keys = Self { socket: socket.into(), handles, backlog: BTreeMap::new(), log: None };
         let pools = vici.request("get-pools", &Section::default().with("name", RECEIPT)).await?;
         let receipt = pools.sections().find_map(|(_, pool)| pool.text("base")?.parse().ok());
-        if receipt != Some(keys.receipt()) {
+        if receipt != Some(keys.checksum()) {
             withdraw_receipt(vici).await?;
             vici.request("clear-creds", &Section::default()).await?;
             keys.backlog = wanted.into_values().map(|it| (it.id.to_lowercase(), it)).collect();
@@ -65,6 +65,10 @@ impl Keys {
 
     pub fn count(&self) -> usize {
         self.handles.len()
+    }
+
+    pub fn handles(&self) -> impl Iterator<Item = &str> {
+        self.handles.iter().map(String::as_str)
     }
 
     pub fn covers(&self, handle: &str) -> bool {
@@ -118,7 +122,7 @@ impl Keys {
         if !self.backlog.is_empty() {
             return Ok(());
         }
-        let receipt = Section::default().with("addrs", format!("{}/128", self.receipt()));
+        let receipt = Section::default().with("addrs", format!("{}/128", self.checksum()));
         vici.request("load-pool", &Section::default().with_section(RECEIPT, receipt)).await?;
         if self.log.take().is_some() {
             tracing::info!("charon has all {} keys", self.count());
@@ -126,13 +130,10 @@ impl Keys {
         Ok(())
     }
 
-    pub fn checksum(&self) -> u64 {
-        self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle))
-    }
-
     /// Within the prefix that is set aside for discarding.
-    fn receipt(&self) -> Ipv6Addr {
-        Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.checksum()))
+    fn checksum(&self) -> Ipv6Addr {
+        let sum = self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
+        Ipv6Addr::from_bits(0x100 << 112 | u128::from(sum))
     }
 }
 

@@ -1,146 +1,98 @@
-//! Tells charon a branch's management IP in the middle of its handshake.
-//!
-//! charon's pools cannot fix an address to an identity, but its `dhcp` plugin asks a server for
-//! one, naming the identity that the branch has just proved. This is that server, on loopback.
+//! Whether charon can get addresses by DHCP just now.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
-use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::rc::Rc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
-use tokio::net::UdpSocket;
-use tokio::task::JoinSet;
+use tokio::time::Instant;
 
+use super::dhcp;
 use crate::controller::Shared;
-use crate::tunnel::settings::Section;
+use crate::policy::backoff;
 
-pub const PLUGIN: &str = "dhcp";
-/// What a connection calls the plugin's pool.
-pub const POOL: &str = "dhcp";
-const SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 67);
-const SERVER_PORT: u16 = 67;
-const CLIENT_PORT: u16 = 68;
+/// These ignore what arrives on loopback.
+const DEAF_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];
+/// How long charon asks before it lets a handshake end with no address.
+const CHARONS_PATIENCE: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
-// RFC 2131 and RFC 2132
-const HEADER_BYTES: usize = 240;
-const LEAST_BYTES: usize = 300;
-const BOOT_REPLY: u8 = 2;
-const YOUR_ADDRESS: Range<usize> = 16..20;
-const MESSAGE_TYPE: u8 = 53;
-const SERVER_ID: u8 = 54;
-const CLIENT_ID: u8 = 61;
-const END: u8 = 255;
-const DISCOVER: u8 = 1;
-const OFFER: u8 = 2;
-const REQUEST: u8 = 3;
-const ACK: u8 = 5;
-
-/// Answers until it is dropped. It is a task of its own, because a request to charon may wait for
-/// a handshake that waits for its address.
-pub struct Server {
-    _task: JoinSet<()>,
+pub struct Leases {
+    shared: Rc<Shared>,
+    /// With the time that it started. It runs on through a pause, for handshakes under way.
+    server: Option<(dhcp::Server, Instant)>,
+    obstacle: Option<Obstacle>,
+    failures: u32,
 }
 
-pub fn plugin_settings() -> Section {
-    let settings = Section::default().with("server", SERVER.to_string()).with("interface", "lo");
-    settings.with("identity_lease", "yes")
+enum Obstacle {
+    /// With the reason, until that has been logged.
+    Lasting(Option<String>),
+    Until(Instant),
 }
 
-impl Server {
-    pub fn start(shared: Rc<Shared>, charon_has_plugin: bool) -> Result<Self> {
-        ensure!(shared.config.pool.addr().is_ipv4(), "the pool is IPv6");
-        ensure!(
-            charon_has_plugin,
-            "charon has no {PLUGIN} plugin; it is in libcharon-extra-plugins"
-        );
-        let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
-        let address_of = move |id: &str| match shared.roster.borrow().with_id(id)?.management_ip {
-            IpAddr::V4(address) => Some(address),
-            IpAddr::V6(_) => None,
+impl Leases {
+    pub fn new(shared: Rc<Shared>) -> Self {
+        let is_ipv6 = shared.config.pool.addr().is_ipv6();
+        let obstacle = is_ipv6.then(|| Obstacle::Lasting(Some("the pool is IPv6".into())));
+        Self { shared, server: None, obstacle, failures: 0 }
+    }
+
+    pub fn consider_charon<'a>(
+        &mut self,
+        version: &str,
+        mut plugins: impl Iterator<Item = &'a str>,
+    ) {
+        let why = if DEAF_VERSIONS.contains(&version) {
+            format!("strongSwan {version} takes no lease on loopback")
+        } else if !plugins.any(|plugin| plugin == dhcp::PLUGIN) {
+            "charon has no dhcp plugin; it is in libcharon-extra-plugins".into()
+        } else {
+            return;
         };
-        let mut task = JoinSet::new();
-        task.spawn_local(async move {
-            let mut request = [0; 1500];
-            loop {
-                let Ok((length, from)) = socket.recv_from(&mut request).await else { continue };
-                // Only root can send from that port.
-                let reply = reply_to(&request[..length], &address_of);
-                if let Some(reply) = reply.filter(|_| from.port() == CLIENT_PORT) {
-                    let _ = socket.send_to(&reply, from).await;
-                }
+        self.obstacle = Some(Obstacle::Lasting(Some(why)));
+        self.stop();
+    }
+
+    /// Starts the server if it can. Says whether charon is to rely on it.
+    pub fn offer(&mut self) -> bool {
+        match &mut self.obstacle {
+            Some(Obstacle::Lasting(why)) => {
+                why.take().inspect(|why| tracing::info!("each branch needs two handshakes: {why}"));
+                return false;
             }
-        });
-        Ok(Self { _task: task })
+            Some(Obstacle::Until(end)) if Instant::now() < *end => return false,
+            Some(Obstacle::Until(_)) | None => self.obstacle = None,
+        }
+        if self.server.is_none() {
+            match dhcp::Server::start(self.shared.clone()) {
+                Ok(server) => self.server = Some((server, Instant::now())),
+                Err(error) => self.pause(&format!("{error:#}")),
+            }
+        }
+        self.server.is_some()
     }
-}
 
-/// Shares the port with a DHCP server of the host's, if that allows it.
-fn bind() -> std::io::Result<UdpSocket> {
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let fd = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
-    socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
-    socket::bind(fd.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(SERVER, SERVER_PORT)))?;
-    UdpSocket::from_std(fd.into())
-}
+    pub fn stop(&mut self) {
+        self.server = None;
+    }
 
-/// Addresses are fixed, so a release needs no answer and a lease no end.
-fn reply_to(request: &[u8], address_of: impl Fn(&str) -> Option<Ipv4Addr>) -> Option<Vec<u8>> {
-    let (header, options) = request.split_at_checked(HEADER_BYTES)?;
-    let kind = match option(options, MESSAGE_TYPE)? {
-        [DISCOVER] => OFFER,
-        [REQUEST] => ACK,
-        _ => return None,
-    };
-    let address = address_of(std::str::from_utf8(option(options, CLIENT_ID)?).ok()?)?;
-    let options = [&[MESSAGE_TYPE, 1, kind, SERVER_ID, 4], &SERVER.octets()[..], &[END]].concat();
-    let mut reply = [header, &options].concat();
-    reply.resize(LEAST_BYTES, 0);
-    reply[0] = BOOT_REPLY;
-    reply[YOUR_ADDRESS].copy_from_slice(&address.octets());
-    Some(reply)
-}
+    pub fn saw_one_given(&mut self) {
+        self.failures = 0;
+    }
 
-/// charon puts no padding between options.
-fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
-    loop {
-        let ([code, length], rest) = options.split_first_chunk()?;
-        let (value, rest) = rest.split_at_checked(usize::from(*length))?;
-        match *code {
-            END => return None,
-            code if code == wanted => return Some(value),
-            _ => options = rest,
+    /// A handshake that began before the server did says nothing against it.
+    pub fn saw_none_given(&mut self) {
+        let was_asked = |(_, started): &(_, Instant)| started.elapsed() >= CHARONS_PATIENCE;
+        if self.obstacle.is_none() && self.server.as_ref().is_some_and(was_asked) {
+            self.pause("charon got no lease; is UDP on lo filtered?");
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 255, 64, 7);
-
-    fn request(kind: u8, id: &str) -> Vec<u8> {
-        let options = [MESSAGE_TYPE, 1, kind, CLIENT_ID, id.len() as u8];
-        [&[1; HEADER_BYTES], &options[..], id.as_bytes(), &[END]].concat()
-    }
-
-    fn reply(request: &[u8]) -> Option<Vec<u8>> {
-        reply_to(request, |id| (id == "a@example.net").then_some(ADDRESS))
-    }
-
-    #[test]
-    fn only_a_whole_request_for_a_known_identity_gets_an_address() {
-        for (asked, answered) in [(DISCOVER, OFFER), (REQUEST, ACK)] {
-            let whole = request(asked, "a@example.net");
-            let answer = reply(&whole).unwrap();
-            assert_eq!(answer[YOUR_ADDRESS], ADDRESS.octets());
-            assert_eq!(option(&answer[HEADER_BYTES..], MESSAGE_TYPE), Some(&[answered][..]));
-            assert!((0..whole.len() - 1).all(|length| reply(&whole[..length]).is_none()));
-            assert_eq!(reply(&request(asked, "b@example.net")), None);
-        }
-        let release = 7;
-        assert_eq!(reply(&request(release, "a@example.net")), None);
+    fn pause(&mut self, why: &str) {
+        let pause =
+            backoff::wait(FIRST_PAUSE, self.failures, LONGEST_PAUSE, &mut fastrand::Rng::new());
+        tracing::warn!("for now, each branch needs two handshakes: {why}");
+        self.obstacle = Some(Obstacle::Until(Instant::now() + pause));
+        self.failures += 1;
     }
 }

@@ -2,127 +2,92 @@
 //!
 //! With leases, the branch gets its tunnel there. Without, it only proves who it is.
 //!
-//! A tunnel does not show which key opened it, but it keeps its connection's name. So the lobby is
-//! named after the set of keys, and a tunnel that began before a key was withdrawn is told apart.
+//! A tunnel does not show which key opened it, but it keeps its connection's name. So the lobby
+//! gets the next number whenever a key is withdrawn, and each key has the first number under which
+//! no other key could prove its branch.
 
-use std::collections::HashMap;
-use std::rc::Rc;
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use super::keys::Keys;
-use super::leases;
 use super::orders::Orders;
-use crate::controller::Shared;
+use crate::model::snapshot::Controller;
+use crate::store::sealed::{Format, Sealed};
 
-const PREFIX: &str = "lobby";
+const FORMAT: Format = Format { kind: "lobby", version: 1 };
+const PREFIX: &str = "lobby-";
 
 pub struct Lobby {
-    shared: Rc<Shared>,
-    name: String,
-    /// The name before, unless a key was withdrawn since.
-    former: Option<String>,
-    /// By charon's number for each IKE SA that began here: the handle of the key that it proved.
-    proofs: HashMap<u32, String>,
-    leases: Leases,
+    file: Sealed,
+    record: Record,
+    /// The number that charon has, and whether with leases.
+    loaded: Option<(u64, bool)>,
 }
 
-enum Leases {
-    Unneeded,
-    Offered {
-        _server: leases::Server,
-        have_worked: bool,
-    },
-    /// Until a reload, or a new charon.
-    GivenUp,
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    number: u64,
+    /// By the key's handle.
+    valid_from: BTreeMap<String, u64>,
 }
 
-pub fn is_lobby(connection: &str) -> bool {
-    connection.starts_with(PREFIX)
-}
-
-fn name_for(keys: &Keys) -> String {
-    format!("{PREFIX}-{:016x}", keys.checksum())
+/// `None` for a branch's own connection.
+pub fn number_of(connection: &str) -> Option<u64> {
+    connection.strip_prefix(PREFIX)?.parse().ok()
 }
 
 impl Lobby {
-    pub fn new(shared: Rc<Shared>, keys: &Keys) -> Self {
-        let (name, proofs) = (name_for(keys), HashMap::new());
-        Self { shared, name, former: None, proofs, leases: Leases::Unneeded }
+    /// With the record lost, every tunnel that began here has to be opened anew.
+    pub fn take_over<'a>(
+        run_dir: &Path,
+        keys: &Keys,
+        loaded: impl Iterator<Item = &'a str>,
+    ) -> Self {
+        let file = Sealed::for_this_boot(FORMAT, &run_dir.join("lobby"));
+        let mut record: Record = file.read().ok().flatten().unwrap_or_default();
+        record.number = loaded.filter_map(number_of).fold(record.number, u64::max);
+        let mut lobby = Self { file, record, loaded: None };
+        // A record that could not be written does not tell of every withdrawal.
+        lobby.follow(keys, true);
+        lobby
     }
 
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Takes effect in charon at the next [`Lobby::load`].
-    pub fn offer_leases(&mut self, needed: bool, charon_has_plugin: bool) {
-        self.leases = match (&self.leases, needed) {
-            (Leases::Offered { .. }, false) => Leases::Unneeded,
-            (Leases::Unneeded, true) => {
-                match leases::Server::start(self.shared.clone(), charon_has_plugin) {
-                    Ok(_server) => Leases::Offered { _server, have_worked: false },
-                    Err(error) => given_up(&error),
-                }
-            }
-            _ => return,
-        };
-    }
-
-    pub fn load(&self, orders: &mut Orders) -> Result<()> {
-        let own = &self.shared.config.own;
-        match self.leases {
-            Leases::Offered { .. } => orders.load_lobby_with_leases(own, &self.name),
-            Leases::Unneeded | Leases::GivenUp => orders.load_lobby(own, &self.name),
+    /// charon must have lost all other keys by now.
+    pub fn follow(&mut self, keys: &Keys, any_withdrawn: bool) {
+        let Record { number, valid_from } = &mut self.record;
+        *number += u64::from(any_withdrawn);
+        valid_from.retain(|handle, _| keys.covers(handle));
+        for handle in keys.handles() {
+            valid_from.entry(handle.to_owned()).or_insert(*number);
+        }
+        if let Err(error) = self.file.write(&self.record) {
+            tracing::warn!("{error:#}");
         }
     }
 
-    /// Follows a change of `keys` that charon already has, and ends what withdrawn keys opened.
-    pub fn renew(&mut self, keys: &Keys, withdrawn: bool, orders: &mut Orders) -> Result<()> {
-        for (sa, _) in self.proofs.extract_if(|_, handle| !keys.covers(handle)) {
-            orders.terminate("ike-id", &sa.to_string());
+    /// Orders only what has changed.
+    pub fn load(&mut self, own: &Controller, leases: bool, orders: &mut Orders) -> Result<()> {
+        let number = self.record.number;
+        let before = self.loaded.replace((number, leases));
+        if before != self.loaded {
+            orders.load_lobby(own, &format!("{PREFIX}{number}"), leases)?;
         }
-        let former = std::mem::replace(&mut self.name, name_for(keys));
-        self.load(orders)?;
-        if former != self.name {
-            orders.unload(&former);
-            self.former = (!withdrawn).then_some(former);
+        if let Some((old, _)) = before.filter(|(old, _)| *old != number) {
+            orders.unload(&format!("{PREFIX}{old}"));
         }
         Ok(())
     }
 
-    /// A branch got no address here. If none ever has, something keeps charon's questions away.
-    pub fn saw_no_address(&mut self, orders: &mut Orders) -> Result<()> {
-        if let Leases::Offered { have_worked: false, .. } = self.leases {
-            self.leases = given_up(&anyhow!("charon got no lease; is UDP on lo filtered?"));
-            self.load(orders)?;
-        }
-        Ok(())
-    }
-
-    /// Whether an IKE SA of this connection can only have proved the key that has this `handle`.
-    pub fn vouches_for(&mut self, connection: &str, sa: u32, handle: &str) -> bool {
-        if connection == self.name || self.former.as_deref() == Some(connection) {
-            self.proofs.entry(sa).or_insert_with(|| handle.to_owned());
-            if let Leases::Offered { have_worked, .. } = &mut self.leases {
-                *have_worked = true;
-            }
-        }
-        self.proofs.get(&sa).is_some_and(|proved| proved == handle)
-    }
-
-    pub fn rekeyed(&mut self, old: u32, new: u32) {
-        if let Some(handle) = self.proofs.remove(&old) {
-            self.proofs.insert(new, handle);
-        }
-    }
-
-    pub fn ended(&mut self, sa: u32) {
-        self.proofs.remove(&sa);
+    /// Whether a branch that came in under this number can only have proved the key `handle`.
+    pub fn vouches_for(&self, number: u64, handle: &str) -> bool {
+        self.record.valid_from.get(handle).is_some_and(|first| number >= *first)
     }
 }
 
-fn given_up(why: &anyhow::Error) -> Leases {
-    tracing::warn!("each branch needs two handshakes: {why:#}");
-    Leases::GivenUp
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Record>();
 }

@@ -1,5 +1,6 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
+mod dhcp;
 mod keys;
 mod leases;
 mod lobby;
@@ -153,10 +154,10 @@ fn profile() -> Profile {
     let netlink = Section::default().with("fwmark", format!("!{:#x}", 0x7500_0000 | TABLE.id));
     let plugins = Section::default()
         .with_section("kernel-netlink", netlink)
-        .with_section(leases::PLUGIN, leases::plugin_settings());
-    // Handshakes that wait for a lease must leave threads to read it, and to answer DPD. Four of
-    // the critical ones are always at work.
-    let reserved = Section::default().with("critical", "6").with("high", "1");
+        .with_section(dhcp::PLUGIN, dhcp::plugin_settings());
+    // Handshakes that wait for a lease must leave threads to read it, to answer DPD and to answer
+    // vsup. Four critical threads are always at work, and with userspace ESP four medium ones.
+    let reserved = Section::default().with("critical", "6").with("high", "1").with("medium", "5");
     let tuning = Section::default()
         .with("ikesa_table_size", "1024")
         .with("ikesa_table_segments", "16")
@@ -172,8 +173,8 @@ fn profile() -> Profile {
         routing_table: TABLE.id,
         routing_priority: TABLE.priority,
         installs_routes: true,
-        threads: 20,
-        more_plugins: &[leases::PLUGIN],
+        threads: 24,
+        more_plugins: &[dhcp::PLUGIN],
         log_level: 1,
         extra: Section::default().with_section("charon-systemd", tuning),
     }

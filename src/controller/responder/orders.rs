@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 
 use super::seats::Origin;
-use super::{LOBBY_PRIORITY, REQIDS, leases};
+use super::{LOBBY_PRIORITY, REQIDS, dhcp};
 use crate::controller::enrolment::Branch;
 use crate::model::snapshot::Controller;
 use crate::tunnel::settings::Section;
@@ -22,13 +22,13 @@ const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, defa
 pub struct Orders(Vec<(&'static str, Section)>);
 
 impl Orders {
-    pub fn load_lobby(&mut self, own: &Controller, name: &str) -> Result<()> {
-        self.load_connection(own, name, &[])
-    }
-
-    pub fn load_lobby_with_leases(&mut self, own: &Controller, name: &str) -> Result<()> {
-        let priority = [("priority", LOBBY_PRIORITY.to_string())];
-        self.load_connection(own, name, &[&tunnel(own, leases::POOL)[..], &priority].concat())
+    pub fn load_lobby(&mut self, own: &Controller, name: &str, leases: bool) -> Result<()> {
+        let mut values = Vec::new();
+        if leases {
+            values.extend(tunnel(own, dhcp::POOL));
+            values.push(("priority", LOBBY_PRIORITY.to_string()));
+        }
+        self.load_connection(own, name, &values)
     }
 
     pub fn load(

@@ -1,6 +1,5 @@
 //! Follows charon's tunnels, and gives it the connections that branches need.
 
-use std::collections::HashSet;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,8 +9,8 @@ use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::keys::{Keys, Wanted, handle};
-use super::leases;
-use super::lobby::{Lobby, is_lobby};
+use super::leases::Leases;
+use super::lobby::{self, Lobby};
 use super::orders::Orders;
 use super::seats::{FOR_ONE_ORIGIN, Grant, Origin, Seats};
 
@@ -27,24 +26,16 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const EVENTS_AT_ONCE: usize = 4096;
 
 pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallible> {
+    let mut leases = Leases::new(shared.clone());
+    // An adopted charon may be busy with handshakes that wait for theirs.
+    if shared.roster.borrow().enrolment().branches().len() > FOR_ONE_ORIGIN {
+        leases.offer();
+    }
     let mut events = charon.connect().await?.with_patience(PATIENCE);
-    let mut vici = charon.connect().await?.with_patience(PATIENCE);
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
     }
-    vici.subscribe("list-sa").await?;
-    let keys = Keys::take_over(&mut vici, &charon.record.socket, wanted(shared)).await?;
-    let stats = vici.request("stats", &Section::default()).await?;
-    let mut session = Session {
-        shared,
-        vici,
-        can_lease: stats.list("plugins").any(|plugin| plugin == leases::PLUGIN),
-        lobby: Lobby::new(shared.clone(), &keys),
-        keys,
-        seats: Seats::default(),
-        orders: Orders::default(),
-    };
-    session.take_over().await?;
+    let mut session = Session::take_over(shared, charon, leases).await?;
     let mut enrolled = shared.enrolled.subscribe();
     enrolled.mark_changed();
     loop {
@@ -81,36 +72,41 @@ fn wanted(shared: &Shared) -> Wanted {
 struct Session<'a> {
     shared: &'a Shared,
     vici: Vici,
-    can_lease: bool,
     keys: Keys,
     lobby: Lobby,
+    leases: Leases,
     seats: Seats,
     orders: Orders,
 }
 
-impl Session<'_> {
-    async fn take_over(&mut self) -> Result<()> {
-        // Listing waits for handshakes, which may be waiting for their leases.
-        self.lobby.offer_leases(!self.has_room_for_all(), self.can_lease);
-        let loaded = self.vici.request("get-conns", &Section::default()).await?;
-        let lobby = self.lobby.name().to_owned();
-        let same_keys = loaded.list("conns").any(|name| name == lobby);
-        for (connection, ike) in sa::list(&mut self.vici).await? {
-            // The controller before has then ended all that a withdrawn key opened.
-            let connection = if same_keys && is_lobby(&connection) { &lobby } else { &connection };
-            if has_child(&ike) {
-                self.opened(connection, &ike);
-            }
-        }
-        self.lobby.load(&mut self.orders)?;
+impl<'a> Session<'a> {
+    async fn take_over(
+        shared: &'a Shared,
+        charon: &mut Charon,
+        mut leases: Leases,
+    ) -> Result<Self> {
+        let mut vici = charon.connect().await?.with_patience(PATIENCE);
+        vici.subscribe("list-sa").await?;
+        let keys = Keys::take_over(&mut vici, &charon.record.socket, wanted(shared)).await?;
+        let mut ask = async |what| vici.request(what, &Section::default()).await;
+        let (version, stats) = (ask("version").await?, ask("stats").await?);
+        leases.consider_charon(version.text("version").unwrap_or_default(), stats.list("plugins"));
+        let loaded = ask("get-conns").await?;
+        let lobby = Lobby::take_over(&shared.config.dirs.run, &keys, loaded.list("conns"));
+        let (seats, orders) = Default::default();
+        let mut session = Self { shared, vici, keys, lobby, leases, seats, orders };
+
+        session.load_lobby()?;
         // Their subnets or the controller's id may have changed. Tunnels do not notice.
-        loaded.list("conns").filter(|name| *name != lobby).for_each(|it| self.orders.unload(it));
-        self.orders.send(&mut self.vici).await
+        loaded.list("conns").for_each(|name| session.orders.unload(name));
+        session.settle().await?;
+        session.check_every_tunnel().await.map(|()| session)
     }
 
     async fn load_enrolment(&mut self) -> Result<()> {
         let wanted = wanted(self.shared);
         let withdrawn = self.keys.take_on(&mut self.vici, &wanted).await?;
+        self.lobby.follow(&self.keys, !withdrawn.is_empty());
         for name in &withdrawn {
             if self.seats.remove(name) {
                 self.orders.unload(name);
@@ -119,48 +115,68 @@ impl Session<'_> {
             self.orders.terminate("ike", name);
             self.orders.unload_pool(name);
         }
-        self.lobby.offer_leases(!self.has_room_for_all(), self.can_lease);
-        self.lobby.renew(&self.keys, !withdrawn.is_empty(), &mut self.orders)?;
         for (name, branch) in &wanted {
             if self.has_room_for_all() && self.seats.grant_for_good(name) {
                 self.orders.load(&self.shared.config.own, name, branch, Origin::Anywhere)?;
             }
         }
-        self.settle().await
+        self.settle().await?;
+        if withdrawn.is_empty() { Ok(()) } else { self.check_every_tunnel().await }
+    }
+
+    async fn check_every_tunnel(&mut self) -> Result<()> {
+        for (connection, ike) in sa::list(&mut self.vici).await? {
+            if has_child(&ike) {
+                self.opened(&connection, &ike);
+            } else if has_address(&ike) {
+                self.keep_if_current(&connection, &ike);
+            }
+        }
+        self.orders.send(&mut self.vici).await
     }
 
     fn has_room_for_all(&self) -> bool {
         self.keys.count() <= FOR_ONE_ORIGIN
     }
 
+    fn load_lobby(&mut self) -> Result<()> {
+        let leases = !self.has_room_for_all() && self.leases.offer();
+        self.lobby.load(&self.shared.config.own, leases, &mut self.orders)
+    }
+
     async fn settle(&mut self) -> Result<()> {
+        self.load_lobby()?;
         if !self.has_room_for_all() {
             self.seats.remove_spare(Instant::now()).iter().for_each(|it| self.orders.unload(it));
         }
-        self.orders.send(&mut self.vici).await
+        self.orders.send(&mut self.vici).await?;
+        if self.has_room_for_all() {
+            self.leases.stop();
+        }
+        Ok(())
     }
 
     fn follow(&mut self, event: &Section) -> Result<()> {
         let up = event.text("up") == Some("yes");
         for (connection, ike) in event.sections() {
+            let in_lobby = lobby::number_of(connection).is_some();
             let named = |name| ike.sections().find(|(other, _)| *other == name).map(|(_, sa)| sa);
             if let (Some(old), Some(new)) = (named("old"), named("new")) {
                 self.rekeyed(connection, old, new);
-            } else if !up {
-                self.went_down(ike);
-            } else if has_child(ike) {
+            } else if up && has_child(ike) {
                 self.opened(connection, ike);
-            } else if is_lobby(connection) && ike.list("remote-vips").next().is_none() {
-                self.lobby.saw_no_address(&mut self.orders)?;
+            } else if up && in_lobby && has_address(ike) {
+                self.leases.saw_one_given();
+            } else if up && in_lobby {
                 self.admit(ike)?;
-            } else {
-                self.keep_if_current(connection, ike);
+            } else if !up && self.closed(ike) {
+                tracing::info!("{} has disconnected", remote_id(ike));
             }
         }
         Ok(())
     }
 
-    /// The branch has proved who it is, and will now try again.
+    /// The branch has proved who it is but got no address, and will now try again.
     fn admit(&mut self, ike: &Section) -> Result<()> {
         let roster = self.shared.roster.borrow();
         let branch = ike.text("remote-id").and_then(|id| roster.with_id(id));
@@ -171,6 +187,7 @@ impl Session<'_> {
         if !self.keys.covers(&name) {
             return Ok(());
         }
+        self.leases.saw_none_given();
         if let Some(Grant { origin, displaced }) = self.seats.grant(&name, from, Instant::now()) {
             displaced.iter().for_each(|name| self.orders.unload(name));
             self.orders.load(&self.shared.config.own, &name, branch, origin)?;
@@ -187,7 +204,7 @@ impl Session<'_> {
         }
     }
 
-    /// Its branch may have been revoked in the middle of its handshake, or while no controller ran.
+    /// Its key may have been withdrawn, even in the middle of its handshake.
     fn keep_if_current(&mut self, connection: &str, ike: &Section) -> bool {
         let current = self.is_current(connection, ike);
         if !current {
@@ -196,37 +213,25 @@ impl Session<'_> {
         current
     }
 
-    fn is_current(&mut self, connection: &str, ike: &Section) -> bool {
+    fn is_current(&self, connection: &str, ike: &Section) -> bool {
         let roster = self.shared.roster.borrow();
         let Some(branch) = roster.with_id(remote_id(ike)) else { return false };
-        let name = handle(branch);
-        if !is_lobby(connection) {
-            return connection == name;
-        }
-        // A DHCP server of the host's could have answered first.
-        let addresses: HashSet<_> =
-            ike.list("remote-vips").map(str::parse).map(Result::ok).collect();
-        addresses == HashSet::from([Some(branch.management_ip)])
-            && self.keys.covers(&name)
-            && self.lobby.vouches_for(connection, number(ike), &name)
+        let Some(number) = lobby::number_of(connection) else {
+            return connection == handle(branch);
+        };
+        // While no controller runs, a DHCP server of the host's may hear charon.
+        let is_its_own = |address: &str| address.parse() == Ok(branch.management_ip);
+        has_address(ike)
+            && ike.list("remote-vips").all(is_its_own)
+            && self.lobby.vouches_for(number, &handle(branch))
     }
 
     fn rekeyed(&mut self, connection: &str, old: &Section, new: &Section) {
-        self.lobby.rekeyed(number(old), number(new));
         if self.closed(old) {
             self.opened(connection, new);
         } else {
             // A new number must not save it from an order to end it.
             self.keep_if_current(connection, new);
-        }
-    }
-
-    fn went_down(&mut self, ike: &Section) {
-        if !has_child(ike) {
-            self.lobby.ended(number(ike));
-        }
-        if self.closed(ike) {
-            tracing::info!("{} has disconnected", remote_id(ike));
         }
     }
 
@@ -241,6 +246,10 @@ fn remote_id(ike: &Section) -> &str {
 
 fn number(ike: &Section) -> u32 {
     ike.text("uniqueid").and_then(|number| number.parse().ok()).unwrap_or_default()
+}
+
+fn has_address(ike: &Section) -> bool {
+    ike.list("remote-vips").next().is_some()
 }
 
 fn has_child(ike: &Section) -> bool {

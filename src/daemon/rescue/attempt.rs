@@ -47,7 +47,7 @@ impl Driver {
         access: Access,
     ) -> Blocker {
         let Err(mut blocker) = self.bring_up(id, route, access).await;
-        // A large controller readies a branch's address only once the branch has called.
+        // A large controller may ready a branch's address only once the branch has called.
         for pause in PAUSES_FOR_AN_ADDRESS {
             if blocker.cause != NO_ADDRESS {
                 break;

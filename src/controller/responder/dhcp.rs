@@ -1,0 +1,141 @@
+//! Tells charon a branch's management IP in the middle of its handshake.
+//!
+//! charon's pools cannot fix an address to an identity, but its `dhcp` plugin asks a server for
+//! one, naming the identity that the branch has just proved. This is that server, on loopback.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
+use tokio::net::UdpSocket;
+use tokio::task::JoinSet;
+
+use crate::controller::Shared;
+use crate::tunnel::settings::Section;
+
+pub const PLUGIN: &str = "dhcp";
+/// What a connection calls the plugin's pool.
+pub const POOL: &str = "dhcp";
+const SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 67);
+const SERVER_PORT: u16 = 67;
+const CLIENT_PORT: u16 = 68;
+
+// RFC 2131 and RFC 2132
+const HEADER_BYTES: usize = 240;
+const LEAST_BYTES: usize = 300;
+const BOOT_REPLY: u8 = 2;
+const YOUR_ADDRESS: Range<usize> = 16..20;
+const MESSAGE_TYPE: u8 = 53;
+const SERVER_ID: u8 = 54;
+const CLIENT_ID: u8 = 61;
+const END: u8 = 255;
+const DISCOVER: u8 = 1;
+const OFFER: u8 = 2;
+const REQUEST: u8 = 3;
+const ACK: u8 = 5;
+
+/// Answers until it is dropped. It is a task of its own, because a request to charon may wait for
+/// a handshake that waits for its address.
+pub struct Server {
+    _task: JoinSet<()>,
+}
+
+pub fn plugin_settings() -> Section {
+    let settings = Section::default().with("server", SERVER.to_string()).with("interface", "lo");
+    settings.with("identity_lease", "yes")
+}
+
+impl Server {
+    pub fn start(shared: Rc<Shared>) -> Result<Self> {
+        let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
+        let address_of = move |id: &str| match shared.roster.borrow().with_id(id)?.management_ip {
+            IpAddr::V4(address) => Some(address),
+            IpAddr::V6(_) => None,
+        };
+        let mut task = JoinSet::new();
+        task.spawn_local(async move {
+            let mut request = [0; 1500];
+            loop {
+                let Ok((length, from)) = socket.recv_from(&mut request).await else { continue };
+                // Only root can send from that port.
+                let reply = reply_to(&request[..length], &address_of);
+                if let Some(reply) = reply.filter(|_| from.port() == CLIENT_PORT) {
+                    let _ = socket.send_to(&reply, from).await;
+                }
+            }
+        });
+        Ok(Self { _task: task })
+    }
+}
+
+/// Shares the port with a DHCP server of the host's, if that allows it.
+fn bind() -> std::io::Result<UdpSocket> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let fd = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
+    socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
+    socket::bind(fd.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(SERVER, SERVER_PORT)))?;
+    UdpSocket::from_std(fd.into())
+}
+
+/// Addresses are fixed, so a release needs no answer and a lease no end.
+fn reply_to(request: &[u8], address_of: impl Fn(&str) -> Option<Ipv4Addr>) -> Option<Vec<u8>> {
+    let (header, options) = request.split_at_checked(HEADER_BYTES)?;
+    let kind = match option(options, MESSAGE_TYPE)? {
+        [DISCOVER] => OFFER,
+        [REQUEST] => ACK,
+        _ => return None,
+    };
+    let address = address_of(std::str::from_utf8(option(options, CLIENT_ID)?).ok()?)?;
+    let options = [&[MESSAGE_TYPE, 1, kind, SERVER_ID, 4], &SERVER.octets()[..], &[END]].concat();
+    let mut reply = [header, &options].concat();
+    reply.resize(LEAST_BYTES, 0);
+    reply[0] = BOOT_REPLY;
+    reply[YOUR_ADDRESS].copy_from_slice(&address.octets());
+    Some(reply)
+}
+
+/// charon puts no padding between options.
+fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
+    loop {
+        let ([code, length], rest) = options.split_first_chunk()?;
+        let (value, rest) = rest.split_at_checked(usize::from(*length))?;
+        match *code {
+            END => return None,
+            code if code == wanted => return Some(value),
+            _ => options = rest,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 255, 64, 7);
+
+    fn request(kind: u8, id: &str) -> Vec<u8> {
+        let options = [MESSAGE_TYPE, 1, kind, CLIENT_ID, id.len() as u8];
+        [&[1; HEADER_BYTES], &options[..], id.as_bytes(), &[END]].concat()
+    }
+
+    fn reply(request: &[u8]) -> Option<Vec<u8>> {
+        reply_to(request, |id| (id == "a@example.net").then_some(ADDRESS))
+    }
+
+    #[test]
+    fn only_a_whole_request_for_a_known_identity_gets_an_address() {
+        for (asked, answered) in [(DISCOVER, OFFER), (REQUEST, ACK)] {
+            let whole = request(asked, "a@example.net");
+            let answer = reply(&whole).unwrap();
+            assert_eq!(answer[YOUR_ADDRESS], ADDRESS.octets());
+            assert_eq!(option(&answer[HEADER_BYTES..], MESSAGE_TYPE), Some(&[answered][..]));
+            assert!((0..whole.len() - 1).all(|length| reply(&whole[..length]).is_none()));
+            assert_eq!(reply(&request(asked, "b@example.net")), None);
+        }
+        let release = 7;
+        assert_eq!(reply(&request(release, "a@example.net")), None);
+    }
+}
