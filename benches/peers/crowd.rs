@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use nix::unistd::Pid;
 
@@ -63,31 +64,44 @@ pub fn handshake(rig: &Rig, table: &mut Table) {
 
 pub fn all_at_once(rig: &Rig, table: &mut Table) {
     let branches: Vec<_> = (1..=CROWD).collect();
-    wire();
-    enrol(rig, CROWD);
-    let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
-    let shared =
-        sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
-    let file = rig.write("responder.swanctl", shared + &callers::secrets(&branches));
-    Charon::start(rig, FAR, "responder", TUNING).swanctl(&format!("--load-all --file {file}"));
-    let stock = seconds_to_call(rig, &branches, drop);
+    let prepare = || {
+        rig.reset();
+        wire();
+        enrol(rig, CROWD);
+    };
+    let stock = || {
+        prepare();
+        let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
+        let shared =
+            sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
+        let file = rig.write("responder.swanctl", shared + &callers::secrets(&branches));
+        Charon::start(rig, FAR, "responder", TUNING).swanctl(&format!("--load-all --file {file}"));
+        time_to_call(rig, &branches, drop)
+    };
+    let own = || {
+        prepare();
+        start_controller();
+        await_every_key();
+        let time = time_to_call(rig, &branches, callers::raise);
+        assert!(logged_branches() == branches, "alarms were lost or repeated");
+        time
+    };
+    let (stock, own): (Vec<_>, Vec<_>) = (0..5).map(|_| (stock(), own())).unzip();
+    let [stock, own] = [stock, own].map(|times| median_ms(times) / 1000.);
+    let stock = ("the tunnels alone, on one shared connection", stock);
+    let measure = "2,000 branches connect and raise, none lost, median s";
+    table.beside(measure, own, stock, Target::AtMost(1.5));
+}
 
-    rig.reset();
-    wire();
-    enrol(rig, CROWD);
-    start_controller();
-    await_every_key();
-    let own = seconds_to_call(rig, &branches, callers::raise);
+fn logged_branches() -> Vec<usize> {
     let log = fs::read_to_string("/var/log/vsup-controller/alarms").unwrap();
     let named = log.lines().filter_map(|it| it.split("applianceName=B").nth(1)?.split(',').next());
     let mut logged: Vec<usize> = named.map(|number| number.parse().unwrap()).collect();
     logged.sort();
-    assert!(logged == branches, "alarms were lost or repeated");
-    let stock = ("the tunnels alone, on one shared connection", stock);
-    table.beside("2,000 branches connect and raise, none lost, s", own, stock, Target::AtMost(1.5));
+    logged
 }
 
-fn seconds_to_call(rig: &Rig, branches: &[usize], then: fn(usize)) -> f64 {
+fn time_to_call(rig: &Rig, branches: &[usize], then: fn(usize)) -> Duration {
     let charon = callers::start(rig, branches);
-    timed(|| eprintln!("{} calls", callers::call_all(&charon, branches, then))).as_secs_f64()
+    timed(|| eprintln!("{} calls", callers::call_all(&charon, branches, then)))
 }
