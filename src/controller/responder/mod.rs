@@ -173,7 +173,7 @@ fn profile() -> Profile {
         routing_table: TABLE.id,
         routing_priority: TABLE.priority,
         installs_routes: true,
-        threads: 24,
+        threads: 20,
         more_plugins: &[dhcp::PLUGIN],
         log_level: 1,
         extra: Section::default().with_section("charon-systemd", tuning),
