@@ -30,6 +30,8 @@ const MAX_UNLOGGED: usize = 20_000;
 const COMMIT_PATIENCE: Duration = Duration::from_secs(8);
 /// What nobody waits for is written this much later, with whatever else comes.
 const LAZY_DELAY: Duration = Duration::from_secs(1);
+/// Between writes, so that a crowd shares fewer syncs even on a fast disk.
+const GATHERING: Duration = Duration::from_millis(20);
 
 pub struct Desk {
     state: RefCell<Stored>,
@@ -232,6 +234,7 @@ impl Desk {
             if lines > 0 {
                 self.lazily_changed.notify_one();
             }
+            sleep(GATHERING).await;
         }
     }
 }

@@ -42,6 +42,8 @@ use responder::Responder;
 use roster::Roster;
 
 const RESPONDER: &str = "responder";
+/// charon writes twenty lines for each handshake, one by one.
+const OUTPUT_REST: Duration = Duration::from_millis(10);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What a controller answers on its control socket.
@@ -98,7 +100,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
-        output: Output::start(&dirs.run, &dirs.log, logs)?,
+        output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_REST)?,
         netlink: Netlink::open()?,
         roster: RefCell::default(),
         enrolled: watch::channel(0).0,

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
@@ -44,7 +45,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let shared = Rc::new(Shared {
         inputs: sender,
         reaper: Reaper::start()?,
-        output: Output::start(&dirs.run, &dirs.log, logs.clone())?,
+        output: Output::start(&dirs.run, &dirs.log, logs.clone(), Duration::ZERO)?,
         cgroups: Cgroups::find(&dirs.run),
         writer: Writer::start("state-writer")?,
         warnings: Default::default(),

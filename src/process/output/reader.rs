@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -66,7 +67,7 @@ impl Reader {
         Ok(Self { inbox, epoll, logs, journal, sources, by_log, paused: false, read, stamped })
     }
 
-    pub fn serve(mut self) {
+    pub fn serve(mut self, rest: Duration) {
         let mut events = [EpollEvent::empty(); 32];
         loop {
             if self.paused {
@@ -88,6 +89,7 @@ impl Reader {
                     self.pass_on(event.data() as usize, Take::NewOutput);
                 }
             }
+            std::thread::sleep(rest);
         }
     }
 
