@@ -121,7 +121,7 @@ fn tunnels_last_while_the_controller_grows_large_and_small_again() {
         let before = ["EARLY", "B1"].map(|name| ike_sa(&controller, name));
 
         controller.vsup("revoke B2").succeeded();
-        until("the port", || port_is_free());
+        until("the port", port_is_free);
         controller.host.connect_to_branch(early.tunnel_up());
         assert_eq!(["EARLY", "B1"].map(|name| ike_sa(&controller, name)), before);
         controller.vsup("revoke B1").succeeded();
