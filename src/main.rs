@@ -5,22 +5,21 @@
 
 // entry
 mod cli;
-// wiring
+// programs
+mod branch;
 mod controller;
-mod daemon;
-// effects
+// outside things
 mod alarm;
-mod control;
+mod ipc;
+mod ipsec;
 mod probe;
 mod snapshot;
-mod tunnel;
 mod wan;
 // machinery
+mod logging;
 mod net;
 mod process;
 mod store;
-// decisions
-mod policy;
 // base
 mod config;
 mod model;

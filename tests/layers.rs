@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 /// From the top down. A module may import those of its own layer and below, but never in a circle.
-const LAYERS: [&[&str]; 6] = [
+const LAYERS: [&[&str]; 5] = [
     &["main", "cli"],
-    &["daemon", "controller"],
-    &["tunnel", "wan", "alarm", "snapshot", "probe", "control"],
-    &["process", "store", "net"],
-    &["policy"],
+    &["branch", "controller"],
+    &["ipsec", "wan", "alarm", "snapshot", "probe", "ipc"],
+    &["process", "store", "logging", "net"],
     &["config", "model", "sys"],
 ];
 
@@ -79,7 +78,7 @@ fn imports_point_down_and_form_no_circle() {
             edges.insert((source.module(), import));
         }
     }
-    assert!(edges.contains(&("daemon", "policy")), "the scan finds no imports");
+    assert!(edges.contains(&("branch", "ipsec")), "the scan finds no imports");
     while let Some(&(_, leaf)) =
         edges.iter().find(|(_, to)| edges.iter().all(|(from, _)| from != to))
     {
@@ -118,7 +117,7 @@ fn the_policy_has_no_io_no_clock_and_no_tokio() {
         "Instant",
         "SystemTime",
     ];
-    for source in sources().iter().filter(|it| it.module() == "policy" && !it.is_test()) {
+    for source in sources().iter().filter(|it| it.path.contains("policy/") && !it.is_test()) {
         assert_eq!(
             words(&source.code).find(|word| impure.contains(word)),
             None,

@@ -9,11 +9,11 @@ use crate::config::Config;
 use crate::config::controller::ControllerConfig;
 use crate::config::input::InvalidFile;
 use crate::config::service::Service;
+use crate::ipsec::charon;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
 use crate::process::Launch;
 use crate::snapshot::{self, Store};
 use crate::sys::{clock, proc};
-use crate::tunnel::charon;
 use crate::wan::dhcp;
 
 const SSH_SERVERS: [&str; 3] = ["sshd", "dropbear", "tinysshd"];
@@ -138,7 +138,7 @@ fn no_ssh(config: &Config) -> Option<String> {
     let named = |pid| {
         std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| is_server(it.trim()))
     };
-    let elsewhere = crate::tunnel::sockets::listens_on(22) || proc::all_pids().any(named);
+    let elsewhere = crate::ipsec::sockets::listens_on(22) || proc::all_pids().any(named);
     (!elsewhere).then(|| {
         "no SSH server would answer in maintenance: none runs, and none is a service".into()
     })

@@ -10,10 +10,10 @@ use serde::Serialize;
 use super::tail::Tail;
 use super::{Session, args, out};
 use crate::config::Config;
+use crate::logging::logs;
 use crate::model::journal::Entry;
 use crate::model::name::ServiceName;
 use crate::model::text::printable;
-use crate::store::logs;
 
 const OWN_LOGS: [&str; 2] = ["vsup", "charon"];
 

@@ -20,13 +20,14 @@ use anyhow::Result;
 use clap::Parser;
 use serde::de::DeserializeOwned;
 
+use crate::branch::policy::Order;
+use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::config::input::InvalidFile;
-use crate::control::client::{self, Unanswered};
-use crate::control::{Refusal, Request};
+use crate::ipc::Refusal;
+use crate::ipc::client::{self, Unanswered};
 use crate::model::text::printable;
-use crate::policy::Order;
 use args::{Cli, Command};
 
 /// The exit codes. Those from 64 up are from `sysexits.h`.
@@ -85,7 +86,7 @@ fn parse_and_run() -> Result<Exit> {
 
 fn run(command: Command, session: &Session) -> Result<Exit> {
     match command {
-        Command::Run => crate::daemon::run(&session.config)?,
+        Command::Run => crate::branch::run(&session.config)?,
         Command::Status { wait } => return status::show(session, wait.map(|span| span.0)),
         Command::Check => check::run(session)?,
         Command::Snapshot(command) => snapshot::run(session, command)?,

@@ -8,13 +8,13 @@ use super::args::MaintenanceCommand;
 use super::out::{self, Cell, Tone, cell, table};
 use super::status::{self, PATIENCE, seconds};
 use super::{Exit, Session};
-use crate::control::client::Unanswered;
-use crate::control::{Reloaded, Request, TunnelReport};
+use crate::branch::policy::Order;
+use crate::branch::protocol::{Reloaded, Request, TunnelReport};
+use crate::ipc::client::Unanswered;
+use crate::ipsec::charon::EspIn;
 use crate::model::route::Step;
 use crate::model::status::{DrillReport, ServiceStatus, Status};
 use crate::model::text::printable;
-use crate::policy::Order;
-use crate::tunnel::charon::EspIn;
 
 /// The supervisor bounds each of these itself, by the timeouts in the config.
 const LONG_PATIENCE: Duration = Duration::from_secs(3600);

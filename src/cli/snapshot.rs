@@ -9,15 +9,15 @@ use super::args::{Import, Shown, SnapshotCommand, Which};
 use super::out::{self, cell, table};
 use super::status::PATIENCE;
 use super::{Misuse, Session};
+use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
-use crate::control::Request;
-use crate::control::client::Unanswered;
+use crate::ipc::client::Unanswered;
+use crate::ipsec::swanctl::{Secrets, Swanctl};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
 use crate::snapshot::{Shelf, Source, Store, Supplied, View};
-use crate::tunnel::swanctl::{Secrets, Swanctl};
 
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
     let store = Store::new(&dirs(session)?.state);
@@ -59,7 +59,7 @@ fn dirs(session: &Session) -> Result<Dirs> {
         }
         Err(error) => {
             let dirs = Dirs::salvage(&session.config);
-            let running = crate::control::client::ask::<serde::de::IgnoredAny>(
+            let running = crate::ipc::client::ask::<serde::de::IgnoredAny>(
                 &dirs.run,
                 &Request::Status,
                 PATIENCE,

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::out::{Cell, Tone, cell, or_dash, table};
 use super::{Exit, Session};
-use crate::control::Request;
-use crate::control::client::Unanswered;
+use crate::branch::protocol::Request;
+use crate::ipc::client::Unanswered;
 use crate::model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
 use crate::model::time::brief;
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 
-use crate::store::logs::{self, LogFile};
+use crate::logging::logs::{self, LogFile};
 
 pub struct Tail {
     log: LogFile,

@@ -11,16 +11,16 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
-use super::board_file::{BoardFile, Stored};
 use super::enrolment::Enrolment;
+use super::store::board_file::{BoardFile, Stored};
 use crate::alarm::{Courier, log_line};
+use crate::branch::policy::alarms::ConsumerKey;
+use crate::branch::policy::board::{Board, News, Record};
+use crate::branch::policy::pass::Pass;
 use crate::config::controller::ControllerConfig;
 use crate::config::dirs::Dirs;
 use crate::model::alarm::{Alarm, AlarmEvent, Delivery};
 use crate::model::time::{Moment, Now};
-use crate::policy::alarms::ConsumerKey;
-use crate::policy::board::{Board, News, Record};
-use crate::policy::pass::Pass;
 use crate::store::append;
 use crate::sys::clock;
 

@@ -1,6 +1,5 @@
 //! `vsup controller run`: a strongSwan responder, the alarm intake, and their consumers.
 
-mod board_file;
 mod desk;
 pub mod enrolment;
 mod http;
@@ -8,7 +7,8 @@ mod intake;
 pub mod report;
 mod responder;
 mod roster;
-mod uplink;
+pub mod store;
+mod upstream;
 mod web;
 
 use std::cell::RefCell;
@@ -23,23 +23,24 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 
 use crate::config::controller::ControllerConfig;
-use crate::control::server::{self, Caller, Reply};
-use crate::control::{Privileged, Refusal};
+use crate::ipc::server::{self, Caller, Reply};
+use crate::ipc::{Privileged, Refusal};
+use crate::ipsec::charon;
+use crate::logging::diagnostics::Diagnostics;
+use crate::logging::logs::{self, Logs};
+use crate::logging::output::Output;
+use crate::logging::warnings::Warnings;
 use crate::model::alarm::Alarm;
 use crate::process::notify::Init;
-use crate::process::output::Output;
 use crate::process::{self, Asked, Reaper, Signals};
-use crate::store::diagnostics::Diagnostics;
-use crate::store::logs::{self, Logs};
-use crate::store::warnings::Warnings;
 use crate::store::{lock, off_loop};
 use crate::sys;
-use crate::tunnel::charon;
 use crate::wan::netlink::Netlink;
 use desk::Desk;
-use enrolment::{Enrolment, Store};
+use enrolment::Enrolment;
 use responder::Responder;
 use roster::Roster;
+use store::enrolment::Store;
 
 const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
@@ -88,7 +89,7 @@ pub fn run(config_path: &Path) -> Result<()> {
 
 /// Validates what the config refers to, and returns warnings.
 pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
-    uplink::read_snapshot(config)?;
+    upstream::read_snapshot(config)?;
     Ok(Store::read(config)?.warnings)
 }
 
@@ -118,7 +119,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     })?;
     shared.take_on(read_enrolment(&shared.config)?);
     let responder = Responder::adopt(&shared);
-    let uplink = uplink::start(&shared);
+    let upstream = upstream::start(&shared);
     responder::claim_address(&shared).await?;
     intake::start(&shared).await?;
     web::start(&shared).await;
@@ -161,7 +162,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     }
     init.tell("STOPPING=1");
     shared.stopping.send_replace(true);
-    let _ = tokio::join!(responder, uplink);
+    let _ = tokio::join!(responder, upstream);
     flush().await;
     Ok(())
 }

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::enrolment::{Branch, Enrolment, Store};
+use super::enrolment::{Branch, Enrolment};
+use super::store::enrolment::Store;
+use crate::branch::policy::board::{Board, Record};
 use crate::config::controller::ControllerConfig;
 use crate::model::alarm::{Alarm, Via, ssh_command};
 use crate::model::time::WallTime;
-use crate::policy::board::{Board, Record};
 use crate::sys::clock;
 
 /// Field names are a contract: add, never rename.

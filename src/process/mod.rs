@@ -6,7 +6,6 @@ mod child;
 mod env_file;
 mod launch;
 pub mod notify;
-pub mod output;
 mod own;
 mod reaper;
 mod tree;

@@ -3,13 +3,10 @@
 pub mod append;
 pub mod atomic;
 pub mod change_log;
-pub mod diagnostics;
 pub mod lock;
-pub mod logs;
 #[cfg(test)]
 mod samples;
 pub mod sealed;
-pub mod warnings;
 pub mod writer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,7 +1,6 @@
 //! The enrolled branches: each with its own identity, key and management IP.
 
 pub mod csv;
-mod store;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -14,7 +13,6 @@ use crate::config::controller::ControllerConfig;
 use crate::model::name::Label;
 use crate::model::snapshot::{Credential, Identity, Psk, Snapshot, Wan};
 use crate::model::text::fingerprint;
-pub use store::{FORMAT, Store};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {

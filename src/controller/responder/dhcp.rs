@@ -14,7 +14,7 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 
 use crate::controller::Shared;
-use crate::tunnel::settings::Section;
+use crate::ipsec::settings::Section;
 
 pub const PLUGIN: &str = "dhcp";
 /// What a connection calls the plugin's pool.

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::controller::enrolment::Branch;
+use crate::ipsec::settings::Section;
+use crate::ipsec::vici::Vici;
 use crate::model::text::fingerprint;
-use crate::tunnel::settings::Section;
-use crate::tunnel::vici::Vici;
 
 /// These are in place before `enroll` returns.
 const LOADED_AT_ONCE: usize = 256;

@@ -17,12 +17,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{RESPONDER, Shared};
 use crate::config::Esp;
+use crate::ipsec::charon::{self, Charon, EspIn, Home, Profile};
+use crate::ipsec::settings::Section;
+use crate::ipsec::xfrm;
 use crate::process::Launch;
 use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
-use crate::tunnel::charon::{self, Charon, EspIn, Home, Profile};
-use crate::tunnel::settings::Section;
-use crate::tunnel::xfrm;
 use crate::wan::netlink::Table;
 
 const FORMAT: Format = Format { kind: "responder", version: 1 };

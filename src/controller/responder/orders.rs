@@ -8,10 +8,10 @@ use ipnet::IpNet;
 use super::seats::Origin;
 use super::{LOBBY_PRIORITY, REQIDS, dhcp};
 use crate::controller::enrolment::Branch;
+use crate::ipsec::settings::Section;
+use crate::ipsec::swanctl;
+use crate::ipsec::vici::Vici;
 use crate::model::snapshot::Controller;
-use crate::tunnel::settings::Section;
-use crate::tunnel::swanctl;
-use crate::tunnel::vici::Vici;
 
 const TEMPLATE: &str = include_str!("../../../swanctl/controller.conf.in");
 const OPTIONAL: [&str; 7] =

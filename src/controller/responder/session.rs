@@ -15,10 +15,10 @@ use super::orders::Orders;
 use super::seats::{FOR_ONE_ORIGIN, Grant, Origin, Seats};
 
 use crate::controller::{RESPONDER, Shared};
-use crate::tunnel::charon::Charon;
-use crate::tunnel::sa;
-use crate::tunnel::settings::Section;
-use crate::tunnel::vici::Vici;
+use crate::ipsec::charon::Charon;
+use crate::ipsec::sa;
+use crate::ipsec::settings::Section;
+use crate::ipsec::vici::Vici;
 
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A crowd keeps charon from answering for seconds, and replacing it would cut every tunnel.

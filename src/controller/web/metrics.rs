@@ -2,10 +2,10 @@
 
 use std::fmt::Write;
 
+use crate::branch::policy::alarms::ConsumerKey;
 use crate::controller::Shared;
 use crate::controller::desk::UPSTREAM;
 use crate::model::alarm::Alarm;
-use crate::policy::alarms::ConsumerKey;
 
 pub fn render(shared: &Shared) -> String {
     let (branches, mut text) = (shared.report(), String::new());

@@ -1,0 +1,171 @@
+//! The config in use, the last one that worked, and reloads.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use tokio::task::spawn_local;
+
+use super::{Daemon, Input, Shared};
+use crate::branch::policy::Event;
+use crate::branch::protocol::Reloaded;
+use crate::config::dirs::Dirs;
+use crate::config::input::{self, InvalidFile};
+use crate::config::{Config, MAX_BYTES};
+use crate::ipc::Refusal;
+use crate::ipc::server::Reply;
+use crate::probe::Prober;
+use crate::process::Launch;
+use crate::store::atomic::{self, Lasting, PUBLIC};
+use crate::store::off_loop;
+use crate::store::sealed::{Format, Sealed};
+
+const FORMAT: Format = Format { kind: "config", version: 1 };
+
+pub struct Loaded {
+    pub config: Config,
+    pub text: String,
+}
+
+impl Loaded {
+    pub fn read(path: &Path) -> Result<Self, InvalidFile> {
+        let text = input::read_text(path, MAX_BYTES)?;
+        Ok(Self { config: Config::parse(path, &text)?, text })
+    }
+}
+
+pub struct Configs {
+    pub path: PathBuf,
+    /// What the running processes were started from. The disk may have refused its own copy.
+    in_use: Sealed,
+    last_good: Sealed,
+}
+
+impl Configs {
+    pub fn new(path: &Path, dirs: &Dirs) -> Self {
+        Self {
+            path: path.to_owned(),
+            in_use: Sealed::for_this_boot(FORMAT, &dirs.run.join("config")),
+            last_good: Sealed::durable(FORMAT, &dirs.state.join("config")),
+        }
+    }
+
+    /// The config last in use, unless its text is `known`.
+    pub fn last_other_than(&self, known: Option<&str>) -> Option<Config> {
+        let read = |file: &Sealed| file.read::<String>().ok().flatten();
+        let text = read(&self.in_use).or_else(|| read(&self.last_good))?;
+        (Some(text.as_str()) != known).then(|| Config::parse(&self.path, &text).ok())?
+    }
+
+    pub fn keep(&self, shared: &Shared, text: String) {
+        if self.in_use.write(&text).is_err() {
+            let _ = self.in_use.remove();
+        }
+        let (file, path, dirs) = (self.last_good.clone(), self.path.clone(), shared.dirs.clone());
+        shared.writer.submit("config", move || {
+            note_dirs(&path, &dirs);
+            if file.read::<String>().ok().flatten().as_ref() == Some(&text) {
+                return Ok(());
+            }
+            atomic::make_dir(&dirs.state, 0o700, Lasting::PowerCut)?;
+            file.write(&text)
+        });
+    }
+}
+
+/// The config's directory may well be read-only, and then the config cannot be emptied either.
+fn note_dirs(config: &Path, dirs: &Dirs) {
+    let note = Dirs::note_path(config);
+    if *dirs == Dirs::branch() {
+        let _ = atomic::remove_if_present(&note);
+    } else if Dirs::noted(config).as_ref() != Some(dirs)
+        && let Ok(json) = dirs.as_note()
+    {
+        let _ = atomic::replace(&note, &json, PUBLIC, Lasting::PowerCut);
+    }
+}
+
+impl Daemon {
+    pub(super) fn reload(&self, reply: Option<Reply>) {
+        let (shared, path) = (self.shared.clone(), self.configs.path.clone());
+        spawn_local(async move {
+            let loaded = off_loop(move || Ok(Box::new(Loaded::read(&path)?))).await;
+            shared.send(Input::Loaded(loaded.map_err(|error| format!("{error:#}")), reply)).await;
+        });
+    }
+
+    pub(super) fn reloaded(&mut self, loaded: Result<Box<Loaded>, String>, reply: Option<Reply>) {
+        let loaded = loaded.and_then(|loaded| {
+            if loaded.config.dirs == self.shared.dirs {
+                return Ok(loaded);
+            }
+            let path = self.configs.path.display();
+            Err(format!(
+                "{path}: state_dir, run_dir and log_dir change only when vsup is restarted"
+            ))
+        });
+        let refusal =
+            loaded.as_ref().err().map(|why| format!("the last reload was refused: {why}"));
+        self.shared.warn("reload", refusal);
+        let answer = loaded.map(|loaded| {
+            let (event, changes) = self.take_on(*loaded);
+            self.shared.warn("config", None);
+            self.handle(vec![event]);
+            self.restock(None);
+            changes
+        });
+        reply
+            .into_iter()
+            .for_each(|reply| reply.send(answer.clone().map_err(Refusal::InvalidFile)));
+    }
+
+    pub(super) fn take_on(&mut self, loaded: Loaded) -> (Event, Reloaded) {
+        let old = std::mem::replace(&mut self.config, loaded.config);
+        let changes = changes(&old, &self.config);
+        self.shared.warn("removed", Some(changes.warnings.join("; ")).filter(|it| !it.is_empty()));
+        if old.maintenance.reachable != self.config.maintenance.reachable {
+            self.watch_reachable();
+        }
+        self.rescue.configure(self.config.tunnel.clone());
+        self.configs.keep(&self.shared, loaded.text);
+        (Event::Configured(Box::new(self.config.clone())), changes)
+    }
+
+    pub(super) fn watch_reachable(&mut self) {
+        self.reachable.take().inspect(|task| task.abort());
+        let shared = Rc::clone(&self.shared);
+        self.reachable = self.config.maintenance.reachable.clone().map(|check| {
+            spawn_local(async move {
+                let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
+                prober
+                    .repeat(&check, async |health| shared.tell(Event::Reachable(health)).await)
+                    .await;
+            })
+        });
+    }
+}
+
+fn changes(old: &Config, new: &Config) -> Reloaded {
+    let mut changes = Reloaded::default();
+    for service in &new.services {
+        match old.services.iter().find(|before| before.name == service.name) {
+            None => changes.added.push(service.name.to_string()),
+            Some(before) if before.run != service.run => {
+                changes.restarted.push(service.name.to_string())
+            }
+            Some(_) => {}
+        }
+    }
+    for before in &old.services {
+        if !new.services.iter().any(|service| service.name == before.name) {
+            changes.removed.push(before.name.to_string());
+            let warning = format!("the critical service {} is gone from the config", before.name);
+            changes.warnings.extend(before.critical.then_some(warning));
+        }
+    }
+    changes
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<String>();
+}

@@ -1,0 +1,147 @@
+//! Keeps the policy's memory: in `RUN_DIR` for the next vsup, in `STATE_DIR` for the next boot.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::clock::{Clock, Reading};
+use crate::branch::policy::{History, Memory, Supervisor};
+use crate::config::dirs::Dirs;
+use crate::model::name::ServiceName;
+use crate::model::time::Moment;
+use crate::store::sealed::{Format, Sealed};
+use crate::store::writer::Writer;
+
+const FORMAT: Format = Format { kind: "state", version: 1 };
+/// A power cut makes a stored failure or hold look younger, by at most this.
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
+
+type Histories = BTreeMap<ServiceName, History>;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    clock: Reading,
+    memory: Memory,
+    /// Only in `RUN_DIR`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    services: Histories,
+}
+
+pub struct Recalled {
+    pub clock: Clock,
+    pub memory: Memory,
+    pub services: Histories,
+    /// Why the stored state is lost, if it is.
+    pub problem: Option<String>,
+}
+
+pub struct Keeper {
+    durable: (Sealed, Writer),
+    /// With a thread of its own, so that it stays current however slow the disk is.
+    volatile: (Sealed, Writer),
+    on_disk: Memory,
+    in_run_dir: (Memory, Histories),
+    checkpoint_at: Option<Moment>,
+    shut_down: bool,
+}
+
+impl Keeper {
+    pub fn open(dirs: &Dirs, writer: Writer) -> Result<(Self, Recalled)> {
+        let durable = Sealed::durable(FORMAT, &dirs.state.join("state"));
+        let volatile = Sealed::for_this_boot(FORMAT, &dirs.run.join("state"));
+        let (on_disk, problem) = match durable.read::<Stored>() {
+            Ok(stored) => (stored, None),
+            Err(error) => (None, Some(format!("the stored state is lost: {error:#}"))),
+        };
+        let in_run_dir = volatile.read::<Stored>().ok().flatten();
+        let in_run_dir = in_run_dir.filter(|stored| stored.clock.is_of_this_boot());
+        // A `RUN_DIR` that turned read-only has kept a copy that could not be replaced or removed.
+        let latest = match (&in_run_dir, &on_disk) {
+            (Some(run), Some(disk)) if !disk.clock.is_later_in_the_same_boot(&run.clock) => {
+                Some(run)
+            }
+            (run, disk) => disk.as_ref().or(run.as_ref()),
+        };
+        let recalled = Recalled {
+            clock: Clock::resume(latest.map(|stored| &stored.clock)),
+            memory: latest.map(|stored| stored.memory.clone()).unwrap_or_default(),
+            services: in_run_dir.as_ref().map(|stored| stored.services.clone()).unwrap_or_default(),
+            problem: problem.filter(|_| in_run_dir.is_none()),
+        };
+        let keeper = Self {
+            durable: (durable, writer),
+            volatile: (volatile, Writer::start("run-writer")?),
+            on_disk: on_disk.map(|stored| stored.memory).unwrap_or_default(),
+            in_run_dir: (recalled.memory.clone(), recalled.services.clone()),
+            checkpoint_at: None,
+            shut_down: false,
+        };
+        Ok((keeper, recalled))
+    }
+
+    /// Writes whatever has changed, in the background.
+    pub fn keep(&mut self, supervisor: &Supervisor, clock: &Clock) {
+        let (memory, services, now) = (supervisor.memory(), supervisor.histories(), clock.now().at);
+        let (kept, kept_services) = &self.in_run_dir;
+        if !memory.is_stored_as(kept) || !memory.has_same_window(kept) || services != *kept_services
+        {
+            self.write_volatile(memory, services, clock);
+        }
+        if !memory.is_stored_as(&self.on_disk) || self.checkpoint_at.is_some_and(|at| at <= now) {
+            self.write_durable(memory, clock);
+        }
+        let next = self.checkpoint_at.unwrap_or(now + CHECKPOINT_EVERY);
+        self.checkpoint_at = memory.is_timing().then_some(next);
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        self.checkpoint_at
+    }
+
+    /// After an orderly stop, the next start is a fresh one for every service not stopped by hand.
+    pub fn forget_backoff(&mut self) {
+        self.shut_down = true;
+    }
+
+    pub async fn flush(&mut self, supervisor: &Supervisor, clock: &Clock, patience: Duration) {
+        let (memory, mut services) = (supervisor.memory(), supervisor.histories());
+        if self.shut_down {
+            services
+                .values_mut()
+                .for_each(|history| (history.retry_at, history.streak) = (None, 0));
+        }
+        self.write_volatile(memory, services, clock);
+        self.write_durable(memory, clock);
+        self.volatile.1.settled(patience).await;
+        self.durable.1.settled(patience).await;
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        [self.durable.1.problems(), self.volatile.1.problems()].concat()
+    }
+
+    fn write_volatile(&mut self, memory: &Memory, services: Histories, clock: &Clock) {
+        self.in_run_dir = (memory.clone(), services.clone());
+        let stored = Stored { clock: clock.reading(), memory: memory.clone(), services };
+        let file = self.volatile.0.clone();
+        // This copy is read first, so a stale one is worse than none.
+        self.volatile
+            .1
+            .submit("state", move || file.write(&stored).inspect_err(|_| _ = file.remove()));
+    }
+
+    fn write_durable(&mut self, memory: &Memory, clock: &Clock) {
+        (self.on_disk, self.checkpoint_at) = (memory.clone(), None);
+        let stored =
+            Stored { clock: clock.reading(), memory: memory.clone(), services: Histories::new() };
+        let file = self.durable.0.clone();
+        self.durable.1.submit("state", move || file.write(&stored));
+    }
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Stored>();
+}

@@ -1,0 +1,250 @@
+//! `vsup run`: the event loop that feeds the policy and carries out its actions.
+
+mod actions;
+mod clock;
+mod configs;
+mod equipment;
+mod lull;
+mod memory;
+pub mod policy;
+pub mod protocol;
+mod requests;
+mod rescue;
+mod runner;
+mod startup;
+mod upgrade;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+
+use crate::branch::policy::{Action, Event, Supervisor};
+use crate::branch::protocol::Request;
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::ipc::server::{Caller, Reply};
+use crate::logging::diagnostics::Diagnostics;
+use crate::logging::logs::Logs;
+use crate::logging::output::Output;
+use crate::logging::warnings::Warnings;
+use crate::model::name::ServiceName;
+use crate::model::status::Mode;
+use crate::process::notify::Init;
+use crate::process::{Cgroups, Reaper};
+use crate::store::writer::Writer;
+use crate::sys;
+use clock::Clock;
+use configs::{Configs, Loaded};
+use equipment::Found;
+use lull::Lull;
+use memory::Keeper;
+use rescue::Rescue;
+
+const QUEUED_INPUTS: usize = 1024;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+
+pub fn run(config_path: &Path) -> Result<()> {
+    sys::run_daemon(async {
+        let (daemon, inputs, _listening) = startup::start(config_path)?;
+        daemon.serve(inputs).await
+    })
+}
+
+enum Input {
+    Policy(Event),
+    Request(Request, Caller, Reply),
+    HangUp,
+    Loaded(Result<Box<Loaded>, String>, Option<Reply>),
+    Found(Box<Found>, Option<Reply>),
+    UpgradeChecked(Result<()>, Reply),
+}
+
+/// What the loop's tasks share.
+struct Shared {
+    dirs: Dirs,
+    inputs: mpsc::Sender<Input>,
+    reaper: Reaper,
+    output: Output,
+    cgroups: Option<Cgroups>,
+    /// For `STATE_DIR`.
+    writer: Writer,
+    warnings: Warnings,
+}
+
+impl Shared {
+    async fn send(&self, input: Input) {
+        // Fails only once the loop has ended.
+        let _ = self.inputs.send(input).await;
+    }
+
+    async fn tell(&self, event: Event) {
+        self.send(Input::Policy(event)).await;
+    }
+
+    fn warn(&self, topic: &str, warning: Option<String>) {
+        self.warnings.set(topic, warning);
+    }
+}
+
+struct Daemon {
+    shared: Rc<Shared>,
+    supervisor: Supervisor,
+    config: Config,
+    configs: Configs,
+    executable: PathBuf,
+    clock: Clock,
+    keeper: Keeper,
+    lull: Lull,
+    rescue: Rescue,
+    stock: equipment::Stock,
+    logs: Logs,
+    diagnostics: Diagnostics,
+    init: Init,
+    /// The last STATUS sent to the init.
+    headline: String,
+    runners: HashMap<ServiceName, oneshot::Sender<()>>,
+    reachable: Option<JoinHandle<()>>,
+    awaiting_service: Vec<(ServiceName, Reply)>,
+    awaiting_drill: Vec<Reply>,
+    over: bool,
+}
+
+impl Daemon {
+    async fn serve(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
+        let alarm = sys::clock::Alarm::new()?;
+        let mut watchdog = self.init.watchdog_period().map(tokio::time::interval);
+        self.init.tell("READY=1");
+        let mut batch = Vec::new();
+        while !self.over {
+            let deadlines = [
+                self.supervisor.deadline(),
+                self.keeper.deadline(),
+                self.stock.deadline,
+                self.lull.until,
+            ];
+            let deadline = deadlines.into_iter().flatten().min();
+            let barked = async {
+                match &mut watchdog {
+                    Some(ticks) => ticks.tick().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                _ = inputs.recv_many(&mut batch, QUEUED_INPUTS) => {}
+                slept = alarm.sleep_until(deadline.map(|at| self.clock.since_boot(at))) => {
+                    slept?;
+                    batch.push(Input::Policy(Event::Tick));
+                }
+                _ = barked => self.init.tell("WATCHDOG=1"),
+            }
+            self.take_in(&mut batch).await;
+        }
+        self.finish().await;
+        Ok(())
+    }
+
+    async fn take_in(&mut self, batch: &mut Vec<Input>) {
+        let mut events = Vec::new();
+        for input in batch.drain(..) {
+            if !matches!(input, Input::Policy(_)) {
+                self.handle(std::mem::take(&mut events));
+                // Whoever asks is told nothing that is not on its way to the disk.
+                self.end_lull();
+            }
+            match input {
+                Input::Policy(event) => events.push(self.with_context(event)),
+                Input::Request(request, caller, reply) => self.answer(request, caller, reply),
+                Input::HangUp => self.reload(None),
+                Input::Loaded(loaded, reply) => self.reloaded(loaded, reply),
+                Input::Found(found, reply) => {
+                    let equipped = self.equip(*found);
+                    self.handle(vec![equipped]);
+                    reply.into_iter().for_each(|reply| reply.send(Ok(())));
+                }
+                Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
+            }
+        }
+        self.handle(events);
+        // Services that were just started get to fork, and answers to leave, before any bookkeeping.
+        tokio::task::yield_now().await;
+        self.keep_books();
+    }
+
+    fn handle(&mut self, events: Vec<Event>) {
+        if events.is_empty() {
+            return;
+        }
+        if events.iter().any(|event| matches!(event, Event::Shutdown)) {
+            self.init.tell("STOPPING=1");
+        }
+        let actions = self.supervisor.handle(self.clock.now(), events);
+        self.perform_all(actions);
+    }
+
+    fn perform_all(&mut self, actions: Vec<Action>) {
+        // A raise that is not on disk first could be owed a clear that nobody remembers.
+        if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
+            self.keeper.keep(&self.supervisor, &self.clock);
+        }
+        if actions.iter().any(|action| matches!(action, Action::Start(_))) {
+            self.lull.begin(self.clock.now().at);
+        }
+        actions.into_iter().for_each(|action| self.perform(action));
+    }
+
+    fn end_lull(&mut self) {
+        if self.lull.until.is_some() {
+            self.catch_up();
+        }
+    }
+
+    fn catch_up(&mut self) {
+        if self.lull.end() {
+            self.shared.output.wake();
+        }
+        self.keeper.keep(&self.supervisor, &self.clock);
+    }
+
+    fn keep_books(&mut self) {
+        let due = self.lull.until.is_none_or(|end| end <= self.clock.now().at);
+        if due || !self.awaiting_service.is_empty() {
+            self.catch_up();
+        }
+        self.answer_settled();
+        self.restock_if_due();
+        if self.init.listens() {
+            let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {
+                (Mode::Normal, _) => "STATUS=normal".to_owned(),
+                (Mode::Maintenance, None) => "STATUS=maintenance mode, no tunnel".to_owned(),
+                (Mode::Maintenance, Some((_, ip))) => format!("STATUS=maintenance mode at {ip}"),
+            };
+            if headline != self.headline {
+                self.init.tell(&headline);
+                self.headline = headline;
+            }
+        }
+    }
+
+    async fn finish(&mut self) {
+        self.catch_up();
+        tracing::info!("all is stopped; exiting");
+        self.keeper.forget_backoff();
+        self.flush().await;
+        if let Some(cgroups) = &self.shared.cgroups {
+            cgroups.remove();
+        }
+    }
+
+    /// Gets all that is in memory out, before an exit or an exec.
+    async fn flush(&mut self) {
+        self.catch_up();
+        self.keeper.flush(&self.supervisor, &self.clock, FLUSH_PATIENCE).await;
+        self.shared.output.pause(FLUSH_PATIENCE);
+        self.diagnostics.flush(FLUSH_PATIENCE);
+    }
+}

@@ -1,0 +1,163 @@
+//! What one consumer is owed: delivered in order, at least once, one event at a time.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::branch::policy::backoff;
+use crate::branch::policy::pass::Pass;
+use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::status::QueueStatus;
+use crate::model::time::Moment;
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const REPEAT_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Queue {
+    owed: VecDeque<AlarmEvent>,
+    /// Re-sends of active alarms. They are not owed: the next ones come in a minute.
+    #[serde(skip)]
+    repeats: VecDeque<AlarmEvent>,
+    #[serde(skip)]
+    repeat_at: Moment,
+    #[serde(skip)]
+    in_flight: Option<String>,
+    #[serde(skip)]
+    setback: Option<Setback>,
+}
+
+#[derive(Clone, Debug)]
+struct Setback {
+    failures: u32,
+    retry_at: Moment,
+    error: String,
+}
+
+impl Queue {
+    /// Past `capacity`, only each alarm's latest state is kept.
+    pub fn push(&mut self, event: AlarmEvent, capacity: usize) {
+        self.repeats.retain(|repeat| !repeat.is_about_same_alarm(&event));
+        self.owed.push_back(event);
+        if self.owed.len() > capacity {
+            self.collapse();
+        }
+    }
+
+    pub fn owed(&self) -> &VecDeque<AlarmEvent> {
+        &self.owed
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.in_flight.is_some()
+    }
+
+    pub fn is_repeating(&self) -> bool {
+        !self.repeats.is_empty()
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.setback.as_ref().map(|setback| setback.error.as_str())
+    }
+
+    /// A new connection: whatever failed may work now, and active alarms are re-sent.
+    pub fn reconnect(&mut self) {
+        (self.setback, self.repeat_at) = (None, Moment::default());
+    }
+
+    pub fn forget_setback(&mut self) {
+        self.setback = None;
+    }
+
+    /// Queues `active` again about once a minute, and says when it did.
+    pub fn repeat<'a>(
+        &mut self,
+        pass: &mut Pass,
+        active: impl Iterator<Item = &'a AlarmEvent>,
+    ) -> bool {
+        let mut active = active.peekable();
+        if active.peek().is_none() || !pass.reached(self.repeat_at) {
+            return false;
+        }
+        let owed: std::collections::HashSet<_> =
+            self.owed.iter().map(|event| (&event.branch, event.alarm)).collect();
+        let settled = active.filter(|event| !owed.contains(&(&event.branch, event.alarm)));
+        self.repeats = settled.cloned().collect();
+        self.repeat_at = pass.now + backoff::wait(REPEAT_EVERY, 0, REPEAT_EVERY, pass.rng);
+        pass.wake_at(self.repeat_at);
+        true
+    }
+
+    /// The event to send now, if one is due.
+    pub fn next(&mut self, pass: &mut Pass) -> Option<AlarmEvent> {
+        let event = self.owed.front().or(self.repeats.front()).filter(|_| !self.is_sending())?;
+        if self.setback.as_ref().is_some_and(|setback| !pass.reached(setback.retry_at)) {
+            return None;
+        }
+        self.in_flight = Some(event.id.clone());
+        Some(event.clone())
+    }
+
+    /// An event that is not owed is on its way, and nothing may overtake it.
+    pub fn await_answer(&mut self, id: &str) {
+        self.in_flight = Some(id.to_owned());
+    }
+
+    pub fn delivered(&mut self, pass: &mut Pass, id: &str, outcome: Delivery) {
+        if self.in_flight.take_if(|sent| sent == id).is_none() {
+            return;
+        }
+        let error = match outcome {
+            Delivery::Accepted => {
+                self.owed.pop_front_if(|event| event.id == id);
+                self.repeats.pop_front_if(|event| event.id == id);
+                self.setback = None;
+                return;
+            }
+            Delivery::Refused(error) => {
+                self.collapse();
+                // Still the latest state, so still owed; but it must not block other alarms.
+                if let Some(refused) = self.owed.pop_front_if(|event| event.id == id) {
+                    self.owed.push_back(refused);
+                }
+                self.repeats.pop_front_if(|event| event.id == id);
+                error
+            }
+            Delivery::Failed(error) => error,
+        };
+        let failures = self.setback.as_ref().map_or(0, |setback| setback.failures);
+        let retry_at = pass.now + backoff::wait(FIRST_RETRY, failures, LONGEST_RETRY, pass.rng);
+        self.setback = Some(Setback { failures: failures.saturating_add(1), retry_at, error });
+    }
+
+    /// Replays a delivery. A collapse may have dropped that alarm's earlier events, which must not
+    /// follow it now.
+    pub fn strike(&mut self, id: &str) {
+        let Some(at) = self.owed.iter().position(|event| event.id == id) else { return };
+        let mut earlier: Vec<_> = self.owed.drain(..=at).collect();
+        let Some(delivered) = earlier.pop() else { return };
+        earlier.retain(|event| !event.is_about_same_alarm(&delivered));
+        earlier.into_iter().rev().for_each(|event| self.owed.push_front(event));
+    }
+
+    pub fn status(&self, now: Moment, consumer: String) -> Option<QueueStatus> {
+        let pending = !self.owed.is_empty() || !self.repeats.is_empty();
+        let setback = self.setback.as_ref().filter(|_| pending);
+        (!self.owed.is_empty() || setback.is_some()).then(|| QueueStatus {
+            consumer,
+            undelivered: self.owed.len(),
+            error: setback.map(|setback| setback.error.clone()),
+            retry_in_seconds: setback.map(|setback| now.seconds_until(setback.retry_at)),
+        })
+    }
+
+    fn collapse(&mut self) {
+        let mut seen = std::collections::HashSet::new();
+        let newest_first = std::mem::take(&mut self.owed).into_iter().rev();
+        for event in newest_first.filter(|event| seen.insert((event.branch.clone(), event.alarm))) {
+            self.owed.push_front(event);
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! The life of one service.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::branch::policy::pass::Pass;
+use crate::branch::policy::{Action, backoff};
+use crate::config::service::{Kind, Service};
+use crate::model::failure::{Failure, Health};
+use crate::model::status::{ServiceState, ServiceStatus};
+use crate::model::time::Moment;
+
+/// What outlasts a restart of vsup, but not a reboot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    pub restarts: u64,
+    pub last_exit: Option<String>,
+    /// Failures since it last stayed ready for `reset_after`.
+    pub streak: u32,
+    pub retry_at: Option<Moment>,
+    pub stopped_by_operator: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Down,
+    Starting {
+        since: Moment,
+    },
+    Ready {
+        since: Moment,
+        proven: bool,
+    },
+    /// Asked to stop, and waiting for its dependents to go first.
+    Doomed,
+    Stopping,
+}
+
+#[derive(Debug)]
+pub struct Supervised {
+    pub spec: Arc<Service>,
+    pub phase: Phase,
+    pub history: History,
+    /// Critical, or needed by a service that is.
+    pub counted: bool,
+    pub needs: Vec<usize>,
+    pub dependents: Vec<usize>,
+    /// Gone from the config, and dropped once it is down.
+    pub removed: bool,
+    /// An operator asked for it, so neither backoff nor a hold delays it.
+    pub urgent: bool,
+    /// The network grew during this start, which may have been too early to see it.
+    pub nudged: bool,
+    /// It was starting while no vsup ran, and may have said then that it is ready.
+    pub unheard: bool,
+    pub pid: Option<i32>,
+    misses: u32,
+    health_note: Option<String>,
+}
+
+impl Supervised {
+    pub fn new(spec: Arc<Service>, history: History) -> Self {
+        Self {
+            spec,
+            phase: Phase::Down,
+            history,
+            counted: false,
+            needs: Vec::new(),
+            dependents: Vec::new(),
+            removed: false,
+            urgent: false,
+            nudged: false,
+            unheard: false,
+            pid: None,
+            misses: 0,
+            health_note: None,
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        matches!(self.phase, Phase::Ready { .. })
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.phase == Phase::Down
+    }
+
+    /// Whether an end of this run would be one that vsup did not ask for.
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Starting { .. } | Phase::Ready { .. })
+    }
+
+    pub fn start(&mut self, pass: &mut Pass) {
+        self.phase = Phase::Starting { since: pass.now };
+        self.history.retry_at = None;
+        (self.urgent, self.nudged) = (false, false);
+        pass.act(Action::Start(self.spec.clone()));
+    }
+
+    pub fn became_ready(&mut self, now: Moment) {
+        if matches!(self.phase, Phase::Starting { .. }) {
+            self.phase = Phase::Ready { since: now, proven: false };
+            self.nudged = false;
+            if self.spec.run.kind == Kind::Oneshot {
+                self.pid = None;
+            }
+        }
+    }
+
+    pub fn doom(&mut self) {
+        if self.is_live() {
+            self.phase = Phase::Doomed;
+        }
+    }
+
+    pub fn stop(&mut self, pass: &mut Pass) {
+        self.phase = Phase::Stopping;
+        pass.act(Action::Stop(self.spec.name.clone()));
+    }
+
+    pub fn gone(&mut self) {
+        (self.phase, self.unheard) = (Phase::Down, false);
+        (self.pid, self.misses, self.health_note) = (None, 0, None);
+    }
+
+    pub fn fail(&mut self, pass: &mut Pass, failure: &Failure) {
+        let restart = self.spec.restart;
+        let wait = match self.history.streak.checked_sub(1) {
+            Some(doublings) if !self.nudged => {
+                backoff::wait(restart.delay, doublings, restart.max_delay, pass.rng)
+            }
+            Some(_) | None => std::time::Duration::ZERO,
+        };
+        self.history.retry_at = Some(pass.now + wait);
+        self.history.streak = self.history.streak.saturating_add(1);
+        self.history.restarts += 1;
+        self.history.last_exit = Some(failure.to_string());
+        self.stop(pass);
+    }
+
+    pub fn probed(&mut self, health: Health) -> Option<Failure> {
+        let limit = self.spec.run.health().filter(|_| self.is_ready())?.failures;
+        (self.misses, self.health_note) = match health {
+            Health::Good => (0, None),
+            Health::Degraded(note) => (0, Some(format!("degraded: {note}"))),
+            Health::Miss(cause) if self.misses + 1 >= limit => {
+                return Some(Failure::Unhealthy(cause));
+            }
+            Health::Miss(cause) => {
+                let misses = self.misses + 1;
+                (misses, Some(format!("missed {misses} of {limit} health checks: {cause}")))
+            }
+        };
+        None
+    }
+
+    pub fn expire(&mut self, pass: &mut Pass) -> Option<Failure> {
+        match self.phase {
+            Phase::Starting { since } if pass.reached(since + self.spec.start_timeout) => {
+                return Some(Failure::StartTimeout);
+            }
+            Phase::Ready { since, proven: false } => {
+                let guarded = !self.spec.run.guards.is_empty();
+                // With nothing to reset or to keep, an idle supervisor need not wake for this.
+                if (guarded || self.history.streak > 0)
+                    && pass.reached(since + self.spec.restart.reset_after)
+                {
+                    self.phase = Phase::Ready { since, proven: true };
+                    self.history.streak = 0;
+                    if guarded {
+                        pass.act(Action::KeepGuarded(self.spec.clone()));
+                    }
+                }
+            }
+            Phase::Starting { .. }
+            | Phase::Ready { .. }
+            | Phase::Down
+            | Phase::Doomed
+            | Phase::Stopping => {}
+        }
+        None
+    }
+
+    /// `lacking` is a service that it needs and that is not ready.
+    pub fn status(
+        &self,
+        now: Moment,
+        lacking: Option<&str>,
+        paused: Option<&str>,
+    ) -> ServiceStatus {
+        let mut note = self.health_note.clone();
+        let (mut ready_seconds, mut retry_in_seconds) = (None, None);
+        let state = match (self.phase, lacking) {
+            (Phase::Starting { .. }, _) => ServiceState::Starting,
+            (Phase::Doomed | Phase::Stopping, _) => ServiceState::Stopping,
+            (Phase::Ready { since, .. }, _) => {
+                ready_seconds = Some(now.since(since).as_secs());
+                match self.spec.run.kind {
+                    Kind::Daemon { .. } => ServiceState::Running,
+                    Kind::Oneshot => ServiceState::Done,
+                }
+            }
+            (Phase::Down, _) if self.history.stopped_by_operator => ServiceState::Stopped,
+            (Phase::Down, Some(need)) => {
+                note = Some(format!("needs {need}"));
+                ServiceState::Waiting
+            }
+            (Phase::Down, None) => {
+                note = paused.map(String::from);
+                let retry_at = self.history.retry_at.filter(|_| paused.is_none());
+                retry_in_seconds = retry_at.map(|at| now.seconds_until(at));
+                ServiceState::Backoff
+            }
+        };
+        ServiceStatus {
+            name: self.spec.name.clone(),
+            state,
+            pid: self.pid,
+            restarts: self.history.restarts,
+            last_exit: self.history.last_exit.clone(),
+            critical: self.spec.critical,
+            ready_seconds,
+            retry_in_seconds,
+            note,
+            dropped_lines: 0,
+        }
+    }
+}

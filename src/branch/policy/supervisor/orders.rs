@@ -1,0 +1,48 @@
+//! An operator's orders.
+
+use std::time::Duration;
+
+use super::{Life, Supervisor};
+use crate::branch::policy::Order;
+use crate::branch::policy::pass::Pass;
+use crate::model::alarm::Cause;
+
+const HOLD_ON_ENTER: Duration = Duration::from_secs(3600);
+
+impl Supervisor {
+    pub(super) fn obey(&mut self, pass: &mut Pass, order: Order) -> Result<(), String> {
+        if self.life != Life::Running {
+            return Err("the supervisor is shutting down".into());
+        }
+        let unready = self.unready();
+        let maintenance = &mut self.memory.maintenance;
+        match order {
+            Order::Start(name) => self.services.order_start(&name)?,
+            Order::Stop(name) => self.services.order_stop(&name)?,
+            Order::Restart(name) => {
+                self.services.order_stop(&name)?;
+                self.services.order_start(&name)?;
+            }
+            Order::Enter => {
+                maintenance.enter(pass, Cause::because("an operator asked for it"));
+                maintenance.hold_until = maintenance.hold_until.max(Some(pass.now + HOLD_ON_ENTER));
+            }
+            Order::Leave { .. } if !maintenance.is_on() => {}
+            Order::Leave { force } => match unready {
+                Some(cause) if !force => {
+                    return Err(format!("{}; add --force to leave anyway", cause.reason));
+                }
+                Some(_) | None => maintenance.leave(pass, "an operator asked for it"),
+            },
+            Order::Hold(duration) => maintenance.hold_until = Some(pass.now + duration),
+            Order::Release => maintenance.hold_until = None,
+            Order::Drill if maintenance.is_on() => {
+                return Err("the branch is in maintenance; `vsup status` shows the tunnel".into());
+            }
+            Order::Drill => {
+                self.memory.drills.start(pass.now, &mut self.attempts, &mut self.memory.alarms)
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+use super::world::{APP, World};
+use crate::branch::policy::Order;
+use crate::branch::policy::board::{Board, News};
+use crate::branch::policy::pass::Pass;
+use crate::model::alarm::AlarmEvent;
+use crate::model::time::{Moment, Now, WallTime};
+
+/// For each event and its second of arrival, whether a controller's board takes it as news.
+fn news(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
+    let (mut board, mut rng) = (Board::default(), fastrand::Rng::with_seed(1));
+    let take = |&(event, second): &(&AlarmEvent, u64)| {
+        let mut pass = Pass::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
+        matches!(board.take(&mut pass, event.clone()), News::Alarm(_))
+    };
+    arrivals.iter().map(take).collect()
+}
+
+#[test]
+fn a_replayed_raise_is_no_news_but_one_that_a_branch_keeps_sending_is() {
+    let mut world = World::new(APP);
+    world.order(Order::Enter);
+    world.order(Order::Leave { force: false });
+    let (raise, clear) = (&world.sent[0].1, &world.sent[1].1);
+
+    let replays = [(raise, 0), (clear, 1), (raise, 100), (clear, 101), (raise, 200), (clear, 201)];
+    assert_eq!(news(&replays), [true, true, false, false, false, false]);
+    let forgot = [(raise, 0), (clear, 1), (raise, 100), (raise, 150), (raise, 200), (clear, 300)];
+    assert_eq!(news(&forgot), [true, true, false, true, false, true]);
+}

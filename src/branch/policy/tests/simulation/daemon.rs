@@ -1,0 +1,323 @@
+//! Stands in for the daemon: feeds the supervisor and carries out its actions, as the rules watch.
+
+use super::agenda::{Agenda, Due, Part, SECOND};
+use super::keeper::Keeper;
+use super::network::Network;
+use super::rules::{Rule, Rules, Verdict, require};
+use super::runs::Runs;
+use super::sabotage::{self, Sabotage};
+use super::scenario;
+use crate::branch::policy::{Action, Equipment, Event, Memory, Order, Supervisor, TunnelEvent};
+use crate::config::Config;
+use crate::model::failure::Health;
+use crate::model::status::Status;
+use crate::model::time::{Moment, Now, WallTime};
+
+/// Far more than any seed needs.
+const MOST_STEPS: u32 = 50_000;
+
+pub struct Simulation {
+    pub agenda: Agenda,
+    pub runs: Runs,
+    pub network: Network,
+    pub keeper: Keeper,
+    pub rules: Rules,
+    pub config: Config,
+    /// Whether vsup could read `config`, or an earlier one.
+    pub configured: bool,
+    pub equipment: Equipment,
+    /// What vsup finds instead of `equipment`, for now.
+    pub spoilt: Option<Equipment>,
+    pub supervisor: Supervisor,
+    /// As of the last step.
+    pub status: Status,
+    pub exited: bool,
+    pub trace: Option<Vec<String>>,
+    /// How far the supervisor's clock is behind true time.
+    lag: u64,
+    steps: u32,
+    sabotage: Option<Sabotage>,
+}
+
+impl Simulation {
+    pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let config = scenario::draw_config(&mut rng);
+        let supervisor = Supervisor::new(&config, Memory::default(), seed);
+        Self {
+            equipment: scenario::draw_equipment(&mut rng),
+            agenda: Agenda::new(rng),
+            runs: Runs::default(),
+            network: Network::default(),
+            keeper: Keeper::default(),
+            rules: Rules::default(),
+            config,
+            configured: true,
+            spoilt: None,
+            status: supervisor.status(Now { at: Moment(0), wall: WallTime(0) }),
+            supervisor,
+            exited: false,
+            trace: None,
+            lag: 0,
+            steps: 0,
+            sabotage,
+        }
+    }
+
+    pub fn now(&self) -> Moment {
+        Moment(self.agenda.now - self.lag)
+    }
+
+    pub fn disk_works(&self) -> bool {
+        !self.agenda.is_out(Part::Disk)
+    }
+
+    pub fn note(&mut self, line: impl FnOnce() -> String) {
+        let seconds = self.now().0 as f64 / 1000.;
+        if let Some(trace) = &mut self.trace {
+            trace.push(format!("{seconds:9.3} {}", line()));
+        }
+    }
+
+    /// Starts vsup, with whatever an earlier one left in this boot.
+    pub fn start(&mut self) -> Verdict {
+        self.agenda.cancel(|_| true);
+        self.keeper.vsup_ended();
+        self.exited = false;
+        let config = match self.configured {
+            true => self.config.clone(),
+            false => Config::without_services(self.config.dirs.clone()),
+        };
+        let stored = serde_json::to_string(&self.keeper.in_run_dir).unwrap();
+        let memory = serde_json::from_str(&sabotage::stored(self.sabotage, stored)).unwrap();
+        self.supervisor = Supervisor::new(&config, memory, self.agenda.rng.u64(..));
+        for (name, history) in &self.keeper.histories {
+            self.supervisor.restore_history(name, history.clone());
+        }
+        let now = self.now();
+        self.rules.vsup_started(now, &config);
+        for (name, ready_since) in self.runs.adopt(&mut self.agenda) {
+            // The daemon itself ends a process that no config knows.
+            if config.services.iter().any(|service| service.name == name) {
+                self.supervisor.adopt_service(now, &name, ready_since, None);
+                self.rules.services.adopted(now, &name, ready_since);
+            } else {
+                self.runs.dismiss(&mut self.agenda, &name);
+            }
+        }
+        if let Some(attempt) = &mut self.network.attempt {
+            attempt.id = self.supervisor.adopt_tunnel(now, attempt.route.clone(), attempt.access);
+            self.rules.tunnel.adopted(now, attempt.id, &attempt.route, attempt.access);
+            match attempt.address.take() {
+                Some(address) => self.agenda.after(20, Due::Tunnel(TunnelEvent::Up(address))),
+                None => self.network.lose_tunnel(&mut self.agenda, 20),
+            }
+            self.network.notice_outages(&mut self.agenda);
+        }
+        self.agenda.after(10, Due::ProbeReachable);
+        let configured = match self.configured {
+            true => Event::Configured(Box::new(config)),
+            false => Event::Unconfigured("it is empty".into()),
+        };
+        self.tell(vec![configured, self.equipped()])
+    }
+
+    /// The power goes and comes back, and vsup has not started yet.
+    pub fn reboot(&mut self) -> Verdict {
+        let (cut_at, reading) = (self.now(), self.keeper.reboot());
+        (self.runs, self.network.attempt) = (Runs::default(), None);
+        self.agenda.now += 30 * SECOND;
+        self.lag = self.agenda.now - reading.0;
+        self.rules.rebooted(cut_at, reading)
+    }
+
+    pub fn equipped(&self) -> Event {
+        let mut equipment = self.spoilt.as_ref().unwrap_or(&self.equipment).clone();
+        // Consumers come from the config.
+        equipment.consumers.retain(|_| self.configured);
+        Event::Equipped(equipment)
+    }
+
+    pub fn tell(&mut self, events: Vec<Event>) -> Verdict {
+        let actions = self.handle(events);
+        self.conclude(actions)
+    }
+
+    pub fn order(&mut self, order: Order) -> Verdict {
+        self.note(|| format!("<- {order:?}"));
+        let allowed = self.rules.obey(self.now(), &order);
+        let (obeyed, actions) =
+            self.supervisor.order(self.clock(), sabotage::order(self.sabotage, order));
+        require!(obeyed.is_ok() == allowed, Rule::Orders, "the answer is {obeyed:?}");
+        self.conclude(actions)
+    }
+
+    /// Lets up to `limit` pass, and says whether `done` came true first. The supervisor wakes
+    /// only for events and for its own deadline.
+    pub fn run_until(&mut self, limit: u64, done: impl Fn(&Self) -> bool) -> Verdict<bool> {
+        let end = self.agenda.now + limit;
+        while !done(self) {
+            let true_time = |moment: Moment| moment.0 + self.lag;
+            let deadline = sabotage::deadline(self.sabotage, self.supervisor.deadline());
+            let deadline = deadline.map(true_time);
+            let checkpoint = self.keeper.checkpoint_at.map(true_time);
+            let next = [deadline, checkpoint, self.agenda.next_at()].into_iter().flatten().min();
+            let next = next.unwrap_or(u64::MAX).max(self.agenda.now);
+            if next.min(end) > self.agenda.now && self.agenda.one_in(6) {
+                self.agenda.now = next.min(end) - 1;
+                self.tick_early()?;
+            }
+            if next > end {
+                self.agenda.now = end;
+                return Ok(false);
+            }
+            self.agenda.now = next;
+            let mut events = Vec::new();
+            while let Some(due) = self.agenda.pop_due() {
+                events.extend(self.happen(due));
+            }
+            if deadline.is_some_and(|at| at <= next) {
+                events.push(Event::Tick);
+            }
+            if events.is_empty() { self.keep() } else { self.tell(events)? }
+        }
+        Ok(true)
+    }
+
+    pub fn keep(&mut self) {
+        let (now, disk_works) = (self.now(), self.disk_works());
+        self.keeper.keep(&self.supervisor, now, disk_works);
+        if disk_works {
+            self.rules.all_is_stored();
+        }
+    }
+
+    fn clock(&self) -> Now {
+        Now { at: self.now(), wall: WallTime(self.agenda.now as i64) }
+    }
+
+    fn handle(&mut self, mut events: Vec<Event>) -> Vec<Action> {
+        for event in &mut events {
+            self.note(|| format!("<- {}", describe_event(event)));
+            self.rules.hear(self.now(), event);
+            sabotage::event(self.sabotage, event);
+        }
+        self.supervisor.handle(self.clock(), events)
+    }
+
+    fn tick_early(&mut self) -> Verdict {
+        let (deadline, before) = (self.supervisor.deadline(), self.status.window.restarts);
+        let actions = self.supervisor.handle(self.clock(), [Event::Tick]);
+        if let Some(action) = actions.first() {
+            let action = describe_action(action);
+            require!(false, Rule::NoMissedDeadline, "a tick before {deadline:?} gave {action}");
+        }
+        let after = self.supervisor.deadline();
+        let sooner = after.is_some_and(|after| deadline.is_none_or(|at| after < at));
+        require!(!sooner, Rule::NoMissedDeadline, "{deadline:?} became {after:?}");
+        self.conclude(actions)?;
+        let slid = self.status.window.restarts != before;
+        require!(!slid, Rule::NoMissedDeadline, "a tick before {deadline:?} slid the window");
+        Ok(())
+    }
+
+    fn conclude(&mut self, mut actions: Vec<Action>) -> Verdict {
+        let now = self.now();
+        self.rules.advance(now);
+        sabotage::actions(self.sabotage, &mut actions, &mut self.agenda);
+        for action in actions {
+            self.note(|| format!("     {}", describe_action(&action)));
+            self.rules.see(now, &action)?;
+            self.perform(action);
+        }
+        self.status = self.supervisor.status(self.clock());
+        sabotage::status(self.sabotage, &mut self.status);
+        self.rules.review(now, &self.status)?;
+        self.keep();
+        self.steps += 1;
+        let deadline = self.supervisor.deadline();
+        require!(deadline.is_none_or(|at| at > now), Rule::NoSpinning, "it waits for {deadline:?}");
+        require!(self.steps < MOST_STEPS, Rule::NoSpinning, "it never comes to rest");
+        Ok(())
+    }
+
+    fn happen(&mut self, due: Due) -> Option<Event> {
+        let now = self.now();
+        match due {
+            Due::Service(name, event) => {
+                self.runs.happen(&mut self.agenda, now, &name, &event);
+                Some(Event::Service(name, event))
+            }
+            Due::Tunnel(event) => self.network.happen(&mut self.agenda, event),
+            // Most probes only repeat what is known, and are skipped.
+            Due::ProbeReachable => {
+                self.config.maintenance.reachable.as_ref().filter(|_| self.configured)?;
+                let Some(left) = self.agenda.outage(&Part::Reachable) else {
+                    return Some(Event::Reachable(Health::Good));
+                };
+                let skipped = if self.agenda.one_in(2) { 0 } else { left / 2 };
+                self.agenda.cancel(|due| matches!(due, Due::ProbeReachable));
+                self.agenda.after(10 * SECOND + skipped, Due::ProbeReachable);
+                Some(Event::Reachable(Health::Miss("refused".into())))
+            }
+            Due::Plain(event) => Some(event),
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        let agenda = &mut self.agenda;
+        match action {
+            Action::Start(service) => self.runs.start(agenda, &service.name),
+            Action::Stop(name) => self.runs.stop(agenda, &name),
+            Action::Connect { id, route, access } => {
+                self.network.connect(agenda, id, *route, access);
+            }
+            Action::Rest => self.network.end_attempt(agenda),
+            Action::Disconnect => self.network.disconnect(agenda),
+            Action::Send { to, event } => {
+                if self.network.send(agenda, &to, &event.id) {
+                    self.rules.alarms.received(&to, &event);
+                }
+            }
+            Action::CountConnections(_) => {
+                let open = usize::from(agenda.is_out(Part::Login));
+                agenda.after(2, Due::Plain(Event::Connections(open)));
+            }
+            Action::Exit => self.exited = true,
+            Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}
+        }
+    }
+}
+
+fn describe_event(event: &Event) -> String {
+    match event {
+        Event::Configured(config) => {
+            let services = config.services.iter().map(|it| {
+                let (critical, owns_wan) = (it.critical, it.owns_wan);
+                format!("{} (critical {critical}, owns_wan {owns_wan}, {:?})", it.name, it.needs)
+            });
+            format!("Configured {:?} {:?}", services.collect::<Vec<_>>(), config.maintenance)
+        }
+        Event::Equipped(Equipment { snapshots, missing, consumers, .. }) => {
+            let snapshots = snapshots.iter().map(|(_, it)| {
+                (it.controllers.iter().map(|it| it.key().0).collect::<Vec<_>>(), it.wans.len())
+            });
+            let consumers: Vec<_> = consumers.iter().map(|it| &it.label).collect();
+            format!("Equipped {:?} {consumers:?} {missing:?}", snapshots.collect::<Vec<_>>())
+        }
+        Event::WanReady(wan) => format!("WanReady {wan}"),
+        other => format!("{other:?}"),
+    }
+}
+
+fn describe_action(action: &Action) -> String {
+    match action {
+        Action::Start(service) => format!("Start {}", service.name),
+        Action::Connect { id, route, access } => format!("Connect {} {route}, {access:?}", id.0),
+        Action::Send { to, event } => {
+            format!("Send {to:?} {} {} {} {}", event.seq, event.branch, event.alarm, event.state)
+        }
+        Action::Record(entry) => format!("# {}", entry.text),
+        other => format!("{other:?}"),
+    }
+}

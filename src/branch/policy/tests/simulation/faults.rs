@@ -1,0 +1,129 @@
+//! Everything that befalls a branch, its operator included.
+
+use std::time::Duration;
+
+use super::agenda::{Due, MINUTE, Part, SECOND};
+use super::daemon::Simulation;
+use super::rules::{Rule, Verdict, require};
+use super::scenario::{self, CONSUMERS, CONTROLLERS, WANS, pick};
+use crate::branch::policy::{Event, Order};
+use crate::model::name::ServiceName;
+
+impl Simulation {
+    pub fn inject_fault(&mut self) -> Verdict {
+        let rng = &mut self.agenda.rng;
+        let service = pick(rng, &self.config.services).name.clone();
+        // Faults of the controller in use are the ones that bite.
+        let in_use = self.network.attempt.as_ref().map(|it| it.route.controller.key().0);
+        let controller = in_use.unwrap_or_else(|| pick(rng, &CONTROLLERS).into());
+        let (wan, consumer) = (pick(rng, &WANS).into(), pick(rng, &CONSUMERS).into());
+        match rng.u8(..100) {
+            0..8 => {
+                let need_was_down = self.agenda.one_in(8);
+                self.runs.crash(&mut self.agenda, &service, 0, need_was_down);
+            }
+            8..16 => self.break_service(Part::Program(service.clone()), &service),
+            16..19 => self.break_service(Part::Startup(service.clone()), &service),
+            19..22 => self.runs.falter(&mut self.agenda, &service),
+            22..28 => self.put_out(Part::Controller(controller), 10 * MINUTE),
+            28..32 => self.put_out(Part::Esp(controller), 15 * MINUTE),
+            32..36 => self.put_out(Part::Receiver(controller), 10 * MINUTE),
+            36..39 => self.put_out(Part::Receiver(consumer), 10 * MINUTE),
+            39..43 => self.put_out(Part::Wan(wan), 10 * MINUTE),
+            43..47 => {
+                self.put_out(Part::Reachable, 20 * MINUTE);
+                self.agenda.after(0, Due::ProbeReachable);
+            }
+            47..50 => {
+                self.keep();
+                self.rules.disk_failed();
+                self.put_out(Part::Disk, 20 * MINUTE);
+            }
+            50..53 => self.put_out(Part::Login, 5 * MINUTE),
+            53..57 => self.network.lose_tunnel(&mut self.agenda, 0),
+            57..60 => {
+                for _ in 0..self.agenda.rng.u8(1..=8) {
+                    let delay = self.agenda.delay(20 * SECOND);
+                    self.agenda.after(delay, Due::Plain(Event::NetworkGrew));
+                }
+            }
+            60..65 => {
+                scenario::edit_config(rng, &mut self.config);
+                return self.reload();
+            }
+            65..70 => return self.change_equipment(),
+            70..90 => return self.give_order(),
+            90.. => return self.restart_vsup(),
+        }
+        Ok(())
+    }
+
+    pub fn reload(&mut self) -> Verdict {
+        self.configured = true;
+        self.agenda.after(10, Due::ProbeReachable);
+        self.tell(vec![Event::Configured(Box::new(self.config.clone()))])?;
+        self.tell(vec![self.equipped()])
+    }
+
+    fn put_out(&mut self, part: Part, longest: u64) {
+        let lasts = SECOND + self.agenda.delay(longest);
+        self.note(|| format!("== {part:?} for {lasts} ms"));
+        self.agenda.outages.insert(part, self.agenda.now + lasts);
+        self.network.notice_outages(&mut self.agenda);
+    }
+
+    fn break_service(&mut self, part: Part, service: &ServiceName) {
+        self.put_out(part, 15 * MINUTE);
+        self.runs.crash(&mut self.agenda, service, 0, false);
+    }
+
+    fn change_equipment(&mut self) -> Verdict {
+        let rng = &mut self.agenda.rng;
+        match self.spoilt.take() {
+            Some(_) => {}
+            None if rng.bool() => self.equipment = scenario::draw_equipment(rng),
+            None => self.spoilt = Some(scenario::spoil(rng, &self.equipment)),
+        }
+        self.tell(vec![self.equipped()])
+    }
+
+    fn give_order(&mut self) -> Verdict {
+        let hold = Duration::from_millis(SECOND + self.agenda.delay(20 * MINUTE));
+        let rng = &mut self.agenda.rng;
+        let (name, force) = (scenario::service_name(rng), rng.bool());
+        let orders = [
+            Order::Start(name.clone()),
+            Order::Stop(name.clone()),
+            Order::Restart(name),
+            Order::Enter,
+            Order::Leave { force },
+            Order::Leave { force },
+            Order::Hold(hold),
+            Order::Release,
+            Order::Drill,
+        ];
+        let order = pick(rng, &orders);
+        self.order(order)
+    }
+
+    /// A crash or an upgrade, a power cut, or an orderly stop with or without a reboot.
+    fn restart_vsup(&mut self) -> Verdict {
+        let (orderly, reboot) = (self.agenda.one_in(4), self.agenda.one_in(2));
+        self.keep();
+        if orderly {
+            self.tell(vec![Event::Shutdown])?;
+            let exited = self.run_until(2 * MINUTE, |it| it.exited)?;
+            require!(exited, Rule::Shutdown, "vsup is still running");
+            let (now, disk_works) = (self.now(), self.disk_works());
+            self.keeper.flush(&self.supervisor, now, disk_works);
+        }
+        self.note(|| format!("== vsup ends; orderly {orderly}, reboot {reboot}"));
+        if reboot {
+            self.reboot()?;
+            self.configured &= !self.agenda.one_in(10);
+        } else {
+            self.agenda.now += self.agenda.delay(5 * SECOND);
+        }
+        self.start()
+    }
+}

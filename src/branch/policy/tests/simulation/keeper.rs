@@ -1,0 +1,60 @@
+//! Stores the policy's memory when, and only when, the daemon would.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::branch::policy::{History, Memory, Supervisor};
+use crate::model::name::ServiceName;
+use crate::model::time::Moment;
+
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Keeper {
+    pub in_run_dir: Memory,
+    pub histories: BTreeMap<ServiceName, History>,
+    pub checkpoint_at: Option<Moment>,
+    /// What a boot finds, with the clock's reading.
+    on_disk: (Memory, Moment),
+    /// A failed write, which is retried until the disk works or vsup ends.
+    unwritten: Option<(Memory, Moment)>,
+}
+
+impl Keeper {
+    pub fn keep(&mut self, supervisor: &Supervisor, now: Moment, disk_works: bool) {
+        let (memory, histories) = (supervisor.memory(), supervisor.histories());
+        if !memory.is_stored_as(&self.in_run_dir)
+            || !memory.has_same_window(&self.in_run_dir)
+            || histories != self.histories
+        {
+            (self.in_run_dir, self.histories) = (memory.clone(), histories);
+        }
+        let (submitted, _) = self.unwritten.as_ref().unwrap_or(&self.on_disk);
+        if !memory.is_stored_as(submitted) || self.checkpoint_at.is_some_and(|at| at <= now) {
+            (self.unwritten, self.checkpoint_at) = (Some((memory.clone(), now)), None);
+        }
+        if let Some(written) = self.unwritten.take_if(|_| disk_works) {
+            self.on_disk = written;
+        }
+        let next = self.checkpoint_at.unwrap_or(now + CHECKPOINT_EVERY);
+        self.checkpoint_at = memory.is_timing().then_some(next);
+    }
+
+    /// After an orderly stop.
+    pub fn flush(&mut self, supervisor: &Supervisor, now: Moment, disk_works: bool) {
+        self.checkpoint_at = Some(now);
+        self.keep(supervisor, now, disk_works);
+        self.histories.values_mut().for_each(|it| (it.retry_at, it.streak) = (None, 0));
+    }
+
+    pub fn vsup_ended(&mut self) {
+        (self.unwritten, self.checkpoint_at) = (None, None);
+    }
+
+    /// Returns the reading that the clock goes on from.
+    pub fn reboot(&mut self) -> Moment {
+        self.in_run_dir = self.on_disk.0.clone();
+        self.histories.clear();
+        self.on_disk.1
+    }
+}

@@ -1,0 +1,253 @@
+//! The documented behaviour, as a model that sees only what crosses the supervisor's boundary.
+//!
+//! In each step it hears the events or the order, advances its timers, sees each action, and
+//! then reviews the status. It shares no logic with the policy.
+
+mod alarms;
+mod mode;
+mod services;
+mod tunnel;
+
+use std::time::Duration;
+
+use crate::branch::policy::{Action, Event, Order};
+use crate::config::{Config, Maintenance as Settings};
+use crate::model::failure::Health;
+use crate::model::status::Status;
+use crate::model::time::Moment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rule {
+    Window,
+    Entering,
+    Leaving,
+    Hold,
+    Orders,
+    ClockKept,
+    OneRun,
+    NeedsFirst,
+    StoppedForAReason,
+    DependentsStopFirst,
+    Backoff,
+    RetriedInTime,
+    Shutdown,
+    OneAttempt,
+    NoWanBesideOwner,
+    WanTurn,
+    TunnelKept,
+    TunnelRetried,
+    DeafTunnelRebuilt,
+    ManagementIp,
+    ActiveAlarms,
+    StableIds,
+    EventOrder,
+    NoMissedDeadline,
+    NoSpinning,
+    NoPanic,
+    Rescue,
+    Recovery,
+    AllCleared,
+}
+
+#[derive(Debug)]
+pub struct Violation {
+    pub rule: Rule,
+    pub detail: String,
+}
+
+pub type Verdict<T = ()> = Result<T, Violation>;
+
+macro_rules! require {
+    ($holds:expr, $rule:expr, $($detail:tt)+) => {
+        let holds: bool = $holds;
+        if !holds {
+            let detail = format!($($detail)+);
+            return Err($crate::branch::policy::tests::simulation::rules::Violation { rule: $rule, detail });
+        }
+    };
+}
+pub(super) use require;
+
+pub const MINUTE: Duration = Duration::from_secs(60);
+
+/// What the rules of one part need to know of the others.
+#[derive(Clone, Copy)]
+pub struct Facts {
+    pub now: Moment,
+    pub in_maintenance: bool,
+    pub held: bool,
+    pub shutting_down: bool,
+    /// There is a snapshot and a charon.
+    pub equipped: bool,
+    pub reachable_fails: bool,
+    pub wan_turn: Duration,
+}
+
+#[derive(Default)]
+pub struct Rules {
+    pub services: services::Services,
+    pub tunnel: tunnel::Tunnel,
+    pub alarms: alarms::Alarms,
+    mode: mode::Mode,
+    /// What a boot would find, while writes fail.
+    before_disk_failed: Option<(mode::Mode, alarms::Conditions)>,
+    started_at: Moment,
+    settings: Settings,
+    configured: bool,
+    equipped: bool,
+    shutting_down: bool,
+    reachable_passed: bool,
+    reachable_misses: u32,
+}
+
+impl Rules {
+    pub fn vsup_started(&mut self, now: Moment, config: &Config) {
+        self.started_at = now;
+        self.services.vsup_started(&config.services, self.shutting_down);
+        self.tunnel = tunnel::Tunnel::default();
+        self.alarms.vsup_started();
+        self.mode.vsup_started();
+        self.settings = config.maintenance.clone();
+        (self.shutting_down, self.reachable_passed, self.reachable_misses) = (false, false, 0);
+    }
+
+    pub fn disk_failed(&mut self) {
+        self.before_disk_failed.get_or_insert((self.mode.clone(), self.alarms.conditions));
+        self.alarms.disk_failed();
+    }
+
+    pub fn all_is_stored(&mut self) {
+        if self.before_disk_failed.take().is_some() {
+            self.alarms.all_is_stored();
+        }
+    }
+
+    /// The clock is stored once in each minute that one vsup runs.
+    pub fn rebooted(&mut self, cut_at: Moment, stored_clock: Moment) -> Verdict {
+        self.services = services::Services::default();
+        match &self.before_disk_failed {
+            Some((mode, conditions)) => {
+                (self.mode, self.alarms.conditions) = (mode.clone(), *conditions);
+                self.alarms.writes_were_lost();
+            }
+            None => {
+                let lost = cut_at.since(stored_clock.max(self.started_at));
+                require!(
+                    lost <= MINUTE || !self.mode.is_timing(),
+                    Rule::ClockKept,
+                    "lost {lost:?}"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn hear(&mut self, now: Moment, event: &Event) {
+        match event {
+            Event::Configured(config) => {
+                if config.maintenance.reachable != self.settings.reachable {
+                    (self.reachable_passed, self.reachable_misses) = (false, 0);
+                }
+                (self.settings, self.configured) = (config.maintenance.clone(), true);
+                self.services.configure(&config.services);
+            }
+            Event::Unconfigured(_) => {
+                self.configured = false;
+                self.mode.enter(now);
+            }
+            Event::Equipped(equipment) => {
+                self.equipped = equipment.missing.is_none();
+                self.alarms.equip(equipment, self.configured);
+            }
+            Event::Service(name, event) => {
+                let counts = self.services.hear(now, name, event);
+                if counts {
+                    self.mode.count(now, &self.settings);
+                }
+            }
+            Event::NetworkGrew => self.services.network_grew(now),
+            Event::Reachable(Health::Miss(_)) => self.reachable_misses += 1,
+            Event::Reachable(_) => (self.reachable_passed, self.reachable_misses) = (true, 0),
+            Event::Delivered { to, id, outcome } => self.alarms.answered(to, id, outcome),
+            Event::Shutdown => {
+                self.shutting_down = true;
+                self.services.shut_down();
+            }
+            _ => {}
+        }
+        self.tunnel.hear(now, event);
+    }
+
+    /// Says whether the order must be accepted.
+    pub fn obey(&mut self, now: Moment, order: &Order) -> bool {
+        match order {
+            Order::Start(name) => return self.services.order_start(name),
+            Order::Stop(name) => return self.services.order_stop(name),
+            Order::Restart(name) => {
+                return self.services.order_stop(name) && self.services.order_start(name);
+            }
+            Order::Enter => {
+                self.mode.enter(now);
+                self.mode.hold_until = self.mode.hold_until.max(Some(now + 60 * MINUTE));
+            }
+            Order::Leave { .. } if !self.mode.is_on() => {}
+            Order::Leave { force: false } if !self.is_healthy() => return false,
+            Order::Leave { .. } => self.mode.leave(now),
+            Order::Hold(duration) => self.mode.hold_until = Some(now + *duration),
+            Order::Release => self.mode.hold_until = None,
+            Order::Drill => return !self.mode.is_on(),
+        }
+        true
+    }
+
+    pub fn advance(&mut self, now: Moment) {
+        if self.shutting_down {
+            return;
+        }
+        for _ in 0..self.services.advance(now) {
+            self.mode.count(now, &self.settings);
+        }
+        self.mode.advance(now, &self.settings, self.is_healthy());
+        let facts = self.facts(now);
+        self.tunnel.advance(facts, self.services.owners());
+        self.alarms.advance(facts, self.tunnel.up().is_some());
+    }
+
+    pub fn see(&mut self, now: Moment, action: &Action) -> Verdict {
+        let facts = self.facts(now);
+        self.tunnel.see(facts, &self.services, action)?;
+        self.services.see(facts, action)?;
+        self.alarms.see(facts, self.tunnel.up(), action)
+    }
+
+    pub fn review(&mut self, now: Moment, status: &Status) -> Verdict {
+        let facts = self.facts(now);
+        self.mode.review(status)?;
+        self.services.review(facts, self.tunnel.is_off())?;
+        self.tunnel.review(facts, self.services.owners(), status)?;
+        self.alarms.review(facts, self.tunnel.up().is_some(), status)
+    }
+
+    fn facts(&self, now: Moment) -> Facts {
+        Facts {
+            now,
+            in_maintenance: self.mode.is_on(),
+            held: self.mode.hold_until.is_some(),
+            shutting_down: self.shutting_down,
+            equipped: self.equipped,
+            reachable_fails: self.reachable_fails(),
+            wan_turn: self.settings.wan_turn,
+        }
+    }
+
+    fn reachable_fails(&self) -> bool {
+        self.settings.reachable.as_ref().is_some_and(|it| self.reachable_misses >= it.failures)
+    }
+
+    fn is_healthy(&self) -> bool {
+        let reachable = self.reachable_passed && !self.reachable_fails();
+        self.configured
+            && self.services.critical_are_ready()
+            && (reachable || self.settings.reachable.is_none())
+    }
+}

@@ -1,0 +1,204 @@
+//! Attempts, the life of a tunnel, and who has the WAN.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::services::{Owners, Services};
+use super::{Facts, MINUTE, Rule, Verdict, require};
+use crate::branch::policy::alarms::Destination;
+use crate::branch::policy::{Access, Action, AttemptId, Event, TunnelEvent};
+use crate::model::alarm::Delivery;
+use crate::model::route::Route;
+use crate::model::snapshot::ControllerKey;
+use crate::model::status::{Status, TunnelState};
+use crate::model::time::Moment;
+
+const HUNG_AFTER: Duration = Duration::from_secs(20);
+/// Three re-sends, with the least jitter.
+const DEAF_AT_THE_EARLIEST: Duration = Duration::from_secs(3 * 48);
+const DEAF_AT_THE_LATEST: Duration = Duration::from_secs(4 * 60);
+
+#[derive(Default)]
+pub struct Tunnel {
+    attempt: Option<Attempt>,
+    last_id: u64,
+    /// From a `Connect` until `Disconnected`.
+    holds: Option<Access>,
+    closing: bool,
+    wan_became_ready: bool,
+    /// Since when a tunnel has been called for, and none tried.
+    idle_since: Option<Moment>,
+    turn: Option<Turn>,
+    /// An owner runs, or did as this step began.
+    owner_ran: bool,
+}
+
+struct Attempt {
+    id: AttemptId,
+    controller: ControllerKey,
+    began: Moment,
+    address: Option<IpAddr>,
+    heard_at: Moment,
+    unanswered_since: Option<Moment>,
+    logged_in: bool,
+}
+
+/// Every owner is down in maintenance.
+#[derive(Clone, Copy, Debug)]
+struct Turn {
+    began: Moment,
+    up_at: Option<Moment>,
+    /// It has run its time, or an operator has cut it short.
+    may_end: bool,
+}
+
+impl Tunnel {
+    pub fn up(&self) -> Option<(&ControllerKey, IpAddr)> {
+        let attempt = self.attempt.as_ref()?;
+        Some((&attempt.controller, attempt.address?))
+    }
+
+    pub fn is_off(&self) -> bool {
+        self.holds.is_none()
+    }
+
+    pub fn adopted(&mut self, now: Moment, id: AttemptId, route: &Route, access: Access) {
+        self.attempt = Some(Attempt {
+            id,
+            controller: route.controller.key(),
+            began: now,
+            address: None,
+            heard_at: now,
+            unanswered_since: None,
+            logged_in: false,
+        });
+        self.last_id = id.0;
+        self.holds = self.holds.filter(|it| *it == Access::Wans).or(Some(access));
+    }
+
+    pub fn hear(&mut self, now: Moment, event: &Event) {
+        match (event, &mut self.attempt) {
+            (Event::Tunnel(id, TunnelEvent::Up(address)), Some(it)) if it.id == *id => {
+                (it.address, it.heard_at) = (Some(*address), now);
+            }
+            (Event::Tunnel(id, TunnelEvent::Down(_)), Some(it)) if it.id == *id => {
+                self.attempt = None;
+            }
+            (
+                Event::Tunnel(_, TunnelEvent::Heard)
+                | Event::Delivered {
+                    to: Destination::Controller(_),
+                    outcome: Delivery::Accepted | Delivery::Refused(_),
+                    ..
+                },
+                Some(it),
+            ) => (it.heard_at, it.unanswered_since) = (now, None),
+            (Event::Connections(open), Some(it)) => it.logged_in = *open > 0,
+            (Event::Disconnected, _) => (self.holds, self.closing) = (None, false),
+            (Event::WanReady(_), _) => self.wan_became_ready = true,
+            _ => {}
+        }
+    }
+
+    pub fn advance(&mut self, facts: Facts, owners: Owners) {
+        let (now, is_up) = (facts.now, self.up().is_some());
+        self.owner_ran |= owners.running;
+        if !(facts.in_maintenance && (facts.equipped || is_up) && owners.exist) || owners.running {
+            self.turn = None;
+            return;
+        }
+        let turn = self.turn.get_or_insert(Turn { began: now, up_at: None, may_end: false });
+        turn.up_at = turn.up_at.or(is_up.then_some(now));
+        let end = turn.up_at.map_or(turn.began + 2 * MINUTE, |at| at + facts.wan_turn);
+        turn.may_end |= owners.ordered || end <= now;
+    }
+
+    pub fn see(&mut self, facts: Facts, services: &Services, action: &Action) -> Verdict {
+        match action {
+            Action::Connect { id, route, access } => {
+                require!(!self.closing, Rule::OneAttempt, "the last one is still closing");
+                require!(id.0 > self.last_id, Rule::OneAttempt, "{id:?} is used again");
+                let beside_owner = *access == Access::Wans && services.owners().running;
+                require!(!beside_owner, Rule::NoWanBesideOwner, "{route} sets up its WAN");
+                self.supersede(facts, services.owners())?;
+                self.adopted(facts.now, *id, route, *access);
+                (self.wan_became_ready, self.idle_since) = (false, None);
+            }
+            Action::Rest => self.supersede(facts, services.owners())?,
+            Action::Disconnect => {
+                self.end(facts, services.owners())?;
+                self.closing = true;
+            }
+            Action::Start(service) if service.owns_wan && !services.owners().running => {
+                let (name, turn) = (&service.name, self.turn.take());
+                require!(self.holds != Some(Access::Wans), Rule::NoWanBesideOwner, "{name} starts");
+                require!(turn.is_none_or(|it| it.may_end), Rule::WanTurn, "{name} cuts {turn:?}");
+            }
+            Action::Send { to: Destination::Controller(_), .. } => {
+                if let Some(attempt) = &mut self.attempt {
+                    attempt.unanswered_since.get_or_insert(facts.now);
+                }
+            }
+            Action::Exit => {
+                require!(self.is_off(), Rule::Shutdown, "the network is not as it was");
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn review(&mut self, facts: Facts, owners: Owners, status: &Status) -> Verdict {
+        let (now, shown) = (facts.now, &status.tunnel);
+        let address = self.up().map(|(_, address)| address);
+        let agrees = shown.management_ip == address
+            && (shown.state == TunnelState::Up) == address.is_some()
+            && (shown.state == TunnelState::Off) == self.is_off();
+        require!(agrees, Rule::ManagementIp, "{shown:?}, against {address:?}");
+        self.owner_ran = owners.running;
+        if facts.shutting_down {
+            return Ok(());
+        }
+        let keeps_wans = self.holds == Some(Access::Wans) && !self.closing;
+        require!(!(keeps_wans && owners.running), Rule::NoWanBesideOwner, "the WANs stay set up");
+
+        let has_wan = !owners.exist || self.turn.is_some_and(|turn| !turn.may_end);
+        let called_for = facts.in_maintenance && facts.equipped && has_wan && !self.closing;
+        require!(!(called_for && self.is_off()), Rule::TunnelRetried, "no tunnel is tried");
+        let idle = called_for && self.attempt.is_none();
+        self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
+        let rested = self.idle_since.map(|since| now.since(since)).unwrap_or_default();
+        require!(rested <= MINUTE, Rule::TunnelRetried, "no attempt for {rested:?}");
+        if let Some(attempt) = &self.attempt {
+            let hung = attempt.address.is_none() && now.since(attempt.began) > HUNG_AFTER;
+            require!(!hung, Rule::TunnelRetried, "{:?} hangs", attempt.id);
+            let silence = attempt.unanswered_since.map(|at| now.since(at)).unwrap_or_default();
+            require!(silence <= DEAF_AT_THE_LATEST, Rule::DeafTunnelRebuilt, "for {silence:?}");
+        }
+        Ok(())
+    }
+
+    /// The round moves on, which an attempt in progress allows only for a reason.
+    fn supersede(&mut self, facts: Facts, owners: Owners) -> Verdict {
+        if let Some(attempt) = self.attempt.as_ref().filter(|it| it.address.is_none()) {
+            let patience = if self.wan_became_ready { Duration::from_secs(1) } else { HUNG_AFTER };
+            let age = facts.now.since(attempt.began);
+            require!(age >= patience, Rule::OneAttempt, "{:?} is only {age:?} old", attempt.id);
+        }
+        self.end(facts, owners)
+    }
+
+    fn end(&mut self, facts: Facts, owners: Owners) -> Verdict {
+        let Some(tunnel) = self.attempt.take().filter(|it| it.address.is_some()) else {
+            return Ok(());
+        };
+        self.turn.take_if(|_| !facts.equipped);
+        let deaf = facts.now.since(tunnel.heard_at) >= DEAF_AT_THE_EARLIEST;
+        if deaf || facts.shutting_down || owners.ordered || self.owner_ran {
+            return Ok(());
+        }
+        require!(!tunnel.logged_in, Rule::TunnelKept, "someone is logged in");
+        require!(!facts.held, Rule::TunnelKept, "there is a hold");
+        require!(!facts.in_maintenance || owners.exist, Rule::TunnelKept, "it is in maintenance");
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! Processes: what the daemon's runners would report of them.
+
+use std::collections::BTreeMap;
+
+use super::agenda::{Agenda, Due, Part, SECOND};
+use crate::branch::policy::ServiceEvent;
+use crate::model::failure::{Exit, Failure, Health};
+use crate::model::name::ServiceName;
+use crate::model::time::Moment;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Starting,
+    Ready(Moment),
+    Ending,
+}
+
+#[derive(Default)]
+pub struct Runs(BTreeMap<ServiceName, Stage>);
+
+impl Runs {
+    pub fn start(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+        self.0.insert(name.clone(), Stage::Starting);
+        let ready_in = agenda.delay(5 * SECOND);
+        if !agenda.is_out(Part::Startup(name.clone())) {
+            agenda.after(ready_in, Due::Service(name.clone(), ServiceEvent::Ready));
+        }
+        if agenda.is_out(Part::Program(name.clone())) {
+            let lifetime = 1 + agenda.delay(8 * SECOND);
+            self.crash(agenda, name, lifetime, false);
+        }
+    }
+
+    /// One that hangs is killed after ten seconds.
+    pub fn stop(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+        if self.is_alive(name) {
+            let takes = if agenda.one_in(8) { 10 * SECOND } else { agenda.delay(SECOND) };
+            self.end(agenda, name, takes);
+        }
+    }
+
+    pub fn crash(&self, agenda: &mut Agenda, name: &ServiceName, delay: u64, need_was_down: bool) {
+        if self.is_alive(name) {
+            let failure = Failure::Exited(Exit::Signal(9));
+            let failed = ServiceEvent::Failed { failure, need_was_down };
+            agenda.after(delay, Due::Service(name.clone(), failed));
+        }
+    }
+
+    /// A few missed health checks, and then a good one.
+    pub fn falter(&self, agenda: &mut Agenda, name: &ServiceName) {
+        if matches!(self.0.get(name), Some(Stage::Ready(_))) {
+            let misses = vec![Health::Miss("refused".into()); agenda.rng.usize(1..=4)];
+            for (health, turn) in misses.into_iter().chain([Health::Good]).zip(0..) {
+                let probed = Due::Service(name.clone(), ServiceEvent::Probed(health));
+                agenda.after(turn * 10 * SECOND, probed);
+            }
+        }
+    }
+
+    pub fn happen(
+        &mut self,
+        agenda: &mut Agenda,
+        now: Moment,
+        name: &ServiceName,
+        event: &ServiceEvent,
+    ) {
+        match event {
+            ServiceEvent::Ready => drop(self.0.insert(name.clone(), Stage::Ready(now))),
+            ServiceEvent::Failed { .. } => {
+                let takes = agenda.delay(SECOND / 2);
+                self.end(agenda, name, takes);
+            }
+            ServiceEvent::Gone => drop(self.0.remove(name)),
+            ServiceEvent::Spawned(_) | ServiceEvent::Probed(_) => {}
+        }
+    }
+
+    /// What a new vsup finds, and since when each is ready. Some have died out of its sight.
+    pub fn adopt(&mut self, agenda: &mut Agenda) -> Vec<(ServiceName, Option<Moment>)> {
+        let mut found = Vec::new();
+        for (name, stage) in self.0.clone() {
+            let mut ready_since = None;
+            match if agenda.one_in(8) { Stage::Ending } else { stage } {
+                Stage::Starting => self.start(agenda, &name),
+                Stage::Ready(since) => {
+                    ready_since = Some(since);
+                    agenda.after(0, Due::Service(name.clone(), ServiceEvent::Ready));
+                    if agenda.is_out(Part::Program(name.clone())) {
+                        self.crash(agenda, &name, SECOND, false);
+                    }
+                }
+                Stage::Ending => {
+                    let takes = agenda.delay(10 * SECOND);
+                    self.end(agenda, &name, takes);
+                }
+            }
+            found.push((name, ready_since));
+        }
+        found
+    }
+
+    pub fn dismiss(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+        self.0.remove(name);
+        agenda.cancel(|due| matches!(due, Due::Service(other, _) if other == name));
+    }
+
+    fn is_alive(&self, name: &ServiceName) -> bool {
+        self.0.get(name).is_some_and(|stage| *stage != Stage::Ending)
+    }
+
+    fn end(&mut self, agenda: &mut Agenda, name: &ServiceName, takes: u64) {
+        self.dismiss(agenda, name);
+        self.0.insert(name.clone(), Stage::Ending);
+        agenda.after(takes, Due::Service(name.clone(), ServiceEvent::Gone));
+    }
+}

@@ -1,0 +1,90 @@
+//! The course of one seed: faults, perhaps a rescue, and the recovery.
+
+use super::agenda::{Due, HOUR, MINUTE, Part};
+use super::daemon::Simulation;
+use super::rules::{Rule, Verdict, require};
+use super::scenario::pick;
+use crate::branch::policy::Order;
+use crate::model::route::Route;
+use crate::model::status::{Mode, ServiceState, TunnelState};
+
+impl Simulation {
+    pub fn play(&mut self) -> Verdict {
+        self.start()?;
+        for _ in 0..self.agenda.rng.u8(5..30) {
+            let pause = self.agenda.delay(4 * MINUTE);
+            self.run_until(pause, |_| false)?;
+            self.inject_fault()?;
+        }
+        self.end_faults()?;
+        if self.agenda.one_in(3) {
+            self.await_rescue()?;
+            self.end_faults()?;
+        }
+        self.await_recovery()
+    }
+
+    /// Repairs everything, and undoes the orders that would stand for ever.
+    fn end_faults(&mut self) -> Verdict {
+        self.note(|| "== faults end".into());
+        self.agenda.outages.clear();
+        (self.network.calm, self.network.only_route) = (true, None);
+        self.agenda.after(0, Due::ProbeReachable);
+        if self.spoilt.take().is_some() || !self.configured {
+            self.reload()?;
+        }
+        if !self.agenda.one_in(8) {
+            self.order(Order::Release)?;
+        }
+        for name in self.rules.services.stopped_by_operator() {
+            self.order(Order::Start(name))?;
+        }
+        Ok(())
+    }
+
+    /// The main job: a critical service stays broken, and just one route leads home.
+    fn await_rescue(&mut self) -> Verdict {
+        let Some(service) = self.config.services.iter().find(|it| it.critical) else {
+            return Ok(());
+        };
+        let (service, rng) = (service.name.clone(), &mut self.agenda.rng);
+        let (name, snapshot) = pick(rng, &self.equipment.snapshots);
+        let controller = pick(rng, &snapshot.controllers);
+        let (key, wan) = (controller.key(), rng.choice(&snapshot.wans).cloned());
+        let route = Route { name, snapshot, controller, wan };
+        self.note(|| format!("== {service} stays broken, and only {route} answers"));
+        self.network.only_route = Some(route);
+        self.network.notice_outages(&mut self.agenda);
+        self.agenda.outages.insert(Part::Startup(service.clone()), u64::MAX);
+        self.order(Order::Release)?;
+        self.order(Order::Restart(service))?;
+        let rescued = self.run_until(HOUR, |it| {
+            let address = it.network.working_address(&it.agenda);
+            address.is_some() && it.rules.alarms.login_address(&key) == address
+        })?;
+        require!(rescued, Rule::Rescue, "{} has no address to log in to", key.0);
+        Ok(())
+    }
+
+    fn await_recovery(&mut self) -> Verdict {
+        let settled = |it: &Self| {
+            let status = &it.status;
+            (status.mode, status.tunnel.state) == (Mode::Normal, TunnelState::Off)
+                && status.alarms.undelivered == 0
+                && status.services.iter().all(|service| {
+                    matches!(service.state, ServiceState::Running | ServiceState::Done)
+                })
+        };
+        // Long enough for what was already on its way to happen.
+        self.run_until(MINUTE, |_| false)?;
+        self.run_until(3 * HOUR, settled)?;
+        if settled(self) && !self.status.alarms.active.is_empty() {
+            // Only a drill that passes clears the alarm of one that failed.
+            self.order(Order::Drill)?;
+            self.run_until(3 * HOUR, settled)?;
+        }
+        let status = &self.status;
+        require!(settled(self) && status.alarms.active.is_empty(), Rule::Recovery, "{status:?}");
+        self.rules.alarms.require_all_cleared()
+    }
+}

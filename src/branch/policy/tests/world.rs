@@ -1,0 +1,192 @@
+//! A supervisor with a fake clock, in a world that does at once whatever is asked of it.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::branch::policy::alarms::Destination;
+use crate::branch::policy::*;
+use crate::config::Config;
+use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::failure::{Exit, Failure};
+use crate::model::route::{Route, Step};
+use crate::model::snapshot::Snapshot;
+use crate::model::status::{Mode, Status};
+use crate::model::time::{Moment, Now, WallTime};
+
+pub const APP: &str = "services:\n  app: {command: x}\n";
+pub const MANAGEMENT_IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 255, 1, 1));
+
+pub struct World {
+    pub supervisor: Supervisor,
+    pub now: Moment,
+    /// Services that start, but do not get ready.
+    pub slow: Vec<&'static str>,
+    /// Says whether a route's controller answers.
+    pub answers: fn(&Route) -> bool,
+    /// Attempts never end.
+    pub charon_hangs: bool,
+    pub delivery: Delivery,
+    /// Events get no answer.
+    pub delivery_hangs: bool,
+    pub connections: usize,
+    /// `start NAME`, `stop NAME`, `connect ROUTE` and `disconnect`, each with its time.
+    pub log: Vec<(Moment, String)>,
+    pub sent: Vec<(Destination, AlarmEvent)>,
+    attempt: AttemptId,
+}
+
+pub fn config(yaml: &str) -> Config {
+    Config::parse(Path::new("test.yaml"), yaml).unwrap()
+}
+
+pub fn snapshot(controllers: &[&str], wans: &[&str]) -> Arc<Snapshot> {
+    let controller = |address| {
+        serde_json::json!({"address": address, "id": "staging@example.net",
+            "subnets": ["10.255.0.0/24"], "alarm_url": "http://10.255.0.1/"})
+    };
+    let snapshot = serde_json::json!({
+        "branch": "BRANCH1", "chassis_id": "SN-0042", "id": "branch1@example.net",
+        "credential": {"psk": "00"}, "proposals": {},
+        "controllers": controllers.iter().map(controller).collect::<Vec<_>>(),
+        "wans": wans.iter().map(|wan| serde_json::json!({"interface": wan})).collect::<Vec<_>>(),
+    });
+    serde_json::from_value(snapshot).unwrap()
+}
+
+pub fn equipment(controllers: &[&str], wans: &[&str]) -> Equipment {
+    let snapshots = vec![("BRANCH-POSTSTAGING".parse().unwrap(), snapshot(controllers, wans))];
+    Equipment { snapshots, ..Equipment::default() }
+}
+
+pub fn span(text: &str) -> Duration {
+    humantime::parse_duration(text).unwrap()
+}
+
+impl World {
+    pub fn new(yaml: &str) -> Self {
+        let mut world = Self::unstarted(yaml);
+        world.tell(Event::Equipped(equipment(&["192.0.2.1"], &[])));
+        world
+    }
+
+    /// It starts with its first event.
+    pub fn unstarted(yaml: &str) -> Self {
+        Self {
+            supervisor: Supervisor::new(&config(yaml), Memory::default(), 1),
+            now: Moment(0),
+            slow: Vec::new(),
+            answers: |_| true,
+            charon_hangs: false,
+            delivery: Delivery::Accepted,
+            delivery_hangs: false,
+            connections: 0,
+            log: Vec::new(),
+            sent: Vec::new(),
+            attempt: AttemptId::default(),
+        }
+    }
+
+    pub fn clock(&self) -> Now {
+        Now { at: self.now, wall: WallTime(self.now.0 as i64) }
+    }
+
+    pub fn status(&self) -> Status {
+        self.supervisor.status(self.clock())
+    }
+
+    pub fn in_maintenance(&self) -> bool {
+        self.supervisor.mode() == Mode::Maintenance
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        let actions = self.supervisor.handle(self.clock(), [event]);
+        self.carry_out(actions);
+    }
+
+    #[track_caller]
+    pub fn order(&mut self, order: Order) {
+        let (obeyed, actions) = self.supervisor.order(self.clock(), order);
+        obeyed.unwrap();
+        self.carry_out(actions);
+    }
+
+    /// The times, in seconds, at which the log has an entry that starts so.
+    pub fn times(&self, entry: &str) -> Vec<f64> {
+        let entries = self.log.iter().filter(|(_, text)| text.starts_with(entry));
+        entries.map(|(at, _)| at.0 as f64 / 1000.).collect()
+    }
+
+    pub fn lose_tunnel(&mut self) {
+        let lost = TunnelEvent::Down(Step::Tunnel.blocked("lost"));
+        self.tell(Event::Tunnel(self.attempt, lost));
+    }
+
+    pub fn crash(&mut self, service: &str) {
+        let failure = Failure::Exited(Exit::Signal(9));
+        let failed = ServiceEvent::Failed { failure, need_was_down: false };
+        self.tell(Event::Service(service.parse().unwrap(), failed));
+    }
+
+    /// Moves the clock on, waking the supervisor only at the deadlines that it names.
+    pub fn wait(&mut self, duration: Duration) {
+        let end = self.now + duration;
+        while let Some(deadline) = self.supervisor.deadline().filter(|at| *at <= end) {
+            assert!(deadline > self.now, "the supervisor spins at {deadline:?}");
+            self.now = deadline;
+            self.tell(Event::Tick);
+        }
+        self.now = end;
+    }
+
+    pub fn carry_out(&mut self, actions: Vec<Action>) {
+        let mut pending = VecDeque::from(actions);
+        for _ in 0..10_000 {
+            let Some(action) = pending.pop_front() else { return };
+            if let Some(event) = self.outcome(action) {
+                pending.extend(self.supervisor.handle(self.clock(), [event]));
+            }
+        }
+        panic!("the supervisor never comes to rest");
+    }
+
+    fn outcome(&mut self, action: Action) -> Option<Event> {
+        let mut log = |text| self.log.push((self.now, text));
+        match action {
+            Action::Start(service) => {
+                log(format!("start {}", service.name));
+                let ready = Event::Service(service.name.clone(), ServiceEvent::Ready);
+                (!self.slow.contains(&&*service.name)).then_some(ready)
+            }
+            Action::Stop(name) => {
+                log(format!("stop {name}"));
+                Some(Event::Service(name, ServiceEvent::Gone))
+            }
+            Action::Connect { id, route, .. } => {
+                log(format!("connect {route}"));
+                self.attempt = id;
+                let silence = TunnelEvent::Down(Step::Ike.blocked("no answer"));
+                let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
+                (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
+            }
+            Action::Disconnect => {
+                log("disconnect".into());
+                Some(Event::Disconnected)
+            }
+            Action::Send { to, event } => {
+                let id = event.id.clone();
+                self.sent.push((to.clone(), *event));
+                let outcome = self.delivery.clone();
+                (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
+            }
+            Action::CountConnections(_) => Some(Event::Connections(self.connections)),
+            Action::Rest
+            | Action::KeepGuarded(_)
+            | Action::Record(_)
+            | Action::DrillEnded(_)
+            | Action::Exit => None,
+        }
+    }
+}

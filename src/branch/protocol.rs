@@ -1,0 +1,46 @@
+//! The requests on a branch's control socket, and their answers.
+
+use serde::{Deserialize, Serialize};
+
+use crate::branch::policy::Order;
+use crate::ipc::Privileged;
+use crate::ipsec::charon::EspIn;
+use crate::ipsec::sa::Sa;
+use crate::model::status::TunnelStatus;
+
+/// What a branch's supervisor answers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Tunnel,
+    Reload,
+    Upgrade,
+    ReadSnapshots,
+    Order(Order),
+}
+
+impl Privileged for Request {
+    fn is_public(&self) -> bool {
+        *self == Self::Status
+    }
+}
+
+/// The answer to [`Request::Reload`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Reloaded {
+    pub added: Vec<String>,
+    pub restarted: Vec<String>,
+    pub removed: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// The answer to [`Request::Tunnel`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TunnelReport {
+    #[serde(flatten)]
+    pub status: TunnelStatus,
+    pub esp: Option<EspIn>,
+    pub charon_pid: Option<i32>,
+    pub sa: Option<Sa>,
+}

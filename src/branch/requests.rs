@@ -1,0 +1,101 @@
+//! Answers the control socket.
+
+use super::Daemon;
+use crate::branch::policy::{Action, Order};
+use crate::branch::protocol::Request;
+use crate::ipc::Refusal;
+use crate::ipc::server::{Caller, Reply};
+use crate::logging::logs;
+use crate::model::journal::{Entry, Kind};
+use crate::model::status::Status;
+use crate::model::time::brief;
+
+impl Daemon {
+    pub(super) fn answer(&mut self, request: Request, caller: Caller, reply: Reply) {
+        if let Some(command) = as_typed(&request) {
+            let text = format!("uid {} (pid {}) ran: {command}", caller.uid, caller.pid);
+            self.perform(Action::Record(Entry::new(self.clock.now().wall, Kind::Operator, text)));
+        }
+        match request {
+            Request::Status => reply.send(Ok(self.status())),
+            Request::Tunnel => {
+                tracing::info!("uid {} (pid {}) ran: tunnel", caller.uid, caller.pid);
+                let report = self.rescue.report(self.status().tunnel);
+                tokio::task::spawn_local(async move { reply.send(Ok(report.await)) });
+            }
+            Request::Reload => self.reload(Some(reply)),
+            Request::Upgrade => self.check_upgrade(reply),
+            Request::ReadSnapshots => self.restock(Some(reply)),
+            Request::Order(order) => self.order(order, reply),
+        }
+    }
+
+    /// Answers the orders for services that have now stopped, or been started.
+    pub(super) fn answer_settled(&mut self) {
+        let supervisor = &self.supervisor;
+        let settled =
+            |(name, reply): &mut (_, Reply)| !supervisor.is_changing(name) || reply.is_abandoned();
+        let settled: Vec<_> = self.awaiting_service.extract_if(.., settled).collect();
+        for (name, reply) in settled {
+            reply.send(Ok(self.status().services.into_iter().find(|it| it.name == name)));
+        }
+    }
+
+    fn order(&mut self, order: Order, reply: Reply) {
+        let (obeyed, actions) = self.supervisor.order(self.clock.now(), order.clone());
+        match (obeyed, order) {
+            (Err(why), _) => reply.send(Err::<(), _>(Refusal::Failed(why))),
+            (Ok(()), Order::Start(name) | Order::Stop(name) | Order::Restart(name)) => {
+                self.awaiting_service.push((name, reply));
+            }
+            (Ok(()), Order::Drill) => {
+                self.awaiting_drill.retain(|reply| !reply.is_abandoned());
+                self.awaiting_drill.push(reply);
+            }
+            (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
+                // An operator who is told of a hold may rely on it over a power cut.
+                self.keeper.keep(&self.supervisor, &self.clock);
+                let (writer, status) = (self.shared.writer.clone(), self.status());
+                tokio::task::spawn_local(async move {
+                    writer.settled(super::FLUSH_PATIENCE).await;
+                    reply.send(Ok(status));
+                });
+            }
+        }
+        self.perform_all(actions);
+    }
+
+    fn status(&self) -> Status {
+        let mut status = self.supervisor.status(self.clock.now());
+        if self.logs.has_dropped_lines() {
+            for service in &mut status.services {
+                let log = logs::service_log(&self.shared.dirs.log, &service.name);
+                service.dropped_lines = self.logs.dropped_lines(&log);
+            }
+        }
+        status.warnings.extend(self.shared.warnings.all());
+        status.warnings.extend(self.keeper.problems());
+        status.warnings.extend(self.logs.problem());
+        status.warnings.extend(self.clock.doubt());
+        status
+    }
+}
+
+/// The command behind a request that changes something.
+fn as_typed(request: &Request) -> Option<String> {
+    Some(match request {
+        Request::Status | Request::Tunnel => return None,
+        Request::Reload => "reload".into(),
+        Request::Upgrade => "upgrade".into(),
+        Request::ReadSnapshots => "a fresh read of the snapshots".into(),
+        Request::Order(Order::Start(name)) => format!("start {name}"),
+        Request::Order(Order::Stop(name)) => format!("stop {name}"),
+        Request::Order(Order::Restart(name)) => format!("restart {name}"),
+        Request::Order(Order::Enter) => "maintenance enter".into(),
+        Request::Order(Order::Leave { force: false }) => "maintenance leave".into(),
+        Request::Order(Order::Leave { force: true }) => "maintenance leave --force".into(),
+        Request::Order(Order::Hold(duration)) => format!("maintenance hold {}", brief(*duration)),
+        Request::Order(Order::Release) => "maintenance release".into(),
+        Request::Order(Order::Drill) => "drill".into(),
+    })
+}

@@ -1,0 +1,199 @@
+//! One attempt, and the life of the tunnel that it brings up.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::path::vsup_routes_subnets;
+use super::{Context, Driver, Record};
+use crate::branch::policy::{Access, AttemptId, Event, TunnelEvent};
+use crate::config::Esp;
+use crate::ipsec::charon::{self, Charon, EspIn, Home, Profile};
+use crate::ipsec::connection::{self, KERNEL_REFUSED, NO_ADDRESS, Watch};
+use crate::ipsec::settings::Section;
+use crate::ipsec::swanctl::{Ends, REQID, Secrets, Swanctl};
+use crate::ipsec::xfrm;
+use crate::model::route::{Blocker, Route, Step};
+use crate::process::Launch;
+use crate::wan::CHARON_TABLE;
+
+const ATTEMPT: Duration = Duration::from_secs(10);
+/// However long the path took to find, a handshake gets this much.
+const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(4);
+const PAUSES_FOR_AN_ADDRESS: [Duration; 3] =
+    [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(2)];
+/// A hung charon reports nothing, so it is asked.
+const CHECK_EVERY: Duration = Duration::from_secs(3);
+
+const PROFILE: Profile = Profile {
+    ports: (0, 0),
+    routing_table: CHARON_TABLE.id,
+    routing_priority: CHARON_TABLE.priority,
+    installs_routes: true,
+    threads: 16,
+    more_plugins: &[],
+    log_level: 1,
+    extra: Section(Vec::new()),
+};
+
+impl Driver {
+    /// Returns when the attempt has failed, or its tunnel is lost.
+    pub(super) async fn attempt(
+        &mut self,
+        id: AttemptId,
+        route: &Route,
+        access: Access,
+    ) -> Blocker {
+        let Err(mut blocker) = self.bring_up(id, route, access).await;
+        // A large controller may ready a branch's address only once the branch has called.
+        for pause in PAUSES_FOR_AN_ADDRESS {
+            if blocker.cause != NO_ADDRESS {
+                break;
+            }
+            self.clear_away().await;
+            tokio::time::sleep(pause).await;
+            let Err(again) = self.bring_up(id, route, access).await;
+            blocker = again;
+        }
+        let context = &self.context;
+        if let (Step::Ike | Step::Dns | Step::Wan, Some(wan)) = (blocker.step, &route.wan) {
+            context.wans.distrust(wan);
+        }
+        if blocker.cause == KERNEL_REFUSED {
+            context.auto_esp.set(Some(EspIn::Userspace));
+        }
+        *self.tries.entry(route.to_string()).or_default() += 1;
+        blocker
+    }
+
+    pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> Blocker {
+        let context = self.context.clone();
+        drop(context.shared.output.for_helper("charon"));
+        if record.access == Access::Wans {
+            context.wans.keep(&record.route.snapshot.wans);
+        }
+        let Some(charon) = &mut self.charon else { return Step::Charon.blocked("charon is gone") };
+        tracing::info!("adopted charon, pid {}", charon.child.pid());
+        let Err(blocker) = context.hold(id, charon, &record.route, record.ends).await;
+        blocker
+    }
+
+    async fn bring_up(
+        &mut self,
+        id: AttemptId,
+        route: &Route,
+        access: Access,
+    ) -> Result<Infallible, Blocker> {
+        let (context, deadline) = (self.context.clone(), Instant::now() + ATTEMPT);
+        if access == Access::Wans {
+            context.wans.keep(&route.snapshot.wans);
+        }
+        let tries = self.tries.get(&route.to_string()).copied().unwrap_or_default();
+        let path = context.find_path(route, tries, deadline).await;
+        // Written even with no path, for an operator to look at.
+        let swanctl =
+            Swanctl::new(&route.snapshot, &route.controller, path.clone().ok(), Secrets::Shown);
+        let swanctl = swanctl.map_err(|error| Step::Snapshot.blocked(error))?;
+        let written = swanctl.write(&context.shared.dirs.run.join("swanctl"));
+        context.shared.warn("swanctl", written.err().map(|error| format!("{error:#}")));
+        let ends = path?;
+
+        let charon =
+            context.start_charon(route).await.map_err(|error| Step::Charon.blocked(error))?;
+        let record = Record { charon: charon.record.clone(), route: route.clone(), access, ends };
+        if let Err(error) = context.record_file.write(&record) {
+            tracing::warn!("this tunnel cannot be adopted: {error:#}");
+        }
+        context.charon.replace(Some(record.charon));
+        let charon = self.charon.insert(charon);
+        let deadline = deadline.max(Instant::now() + SHORTEST_HANDSHAKE);
+        connection::initiate(charon, &swanctl, &route.snapshot.credential, deadline).await?;
+        context.hold(id, charon, route, ends).await
+    }
+}
+
+impl Context {
+    async fn start_charon(&self, route: &Route) -> anyhow::Result<Charon> {
+        let settings = self.settings.borrow().clone();
+        let esp = match (settings.esp, self.auto_esp.get()) {
+            (Esp::Auto, Some(known)) => known,
+            (esp, _) => EspIn::choose(esp).await,
+        };
+        if settings.esp == Esp::Auto {
+            self.auto_esp.set(Some(esp));
+        }
+        let program = charon::find(&settings)?;
+        let profile = Profile { installs_routes: !vsup_routes_subnets(route, esp), ..PROFILE };
+        let home = Home::prepare(&self.shared.dirs.run, &profile, esp)?;
+        let mut launch = Launch::default();
+        launch.output = self.shared.output.for_helper("charon");
+        self.wans.claim_tables();
+        Charon::spawn(&self.shared.reaper, launch, &program, &home)
+    }
+
+    /// Reports the tunnel as up, and watches it until it is not.
+    async fn hold(
+        &self,
+        id: AttemptId,
+        charon: &mut Charon,
+        route: &Route,
+        ends: Ends,
+    ) -> Result<Infallible, Blocker> {
+        let of_charon = |error| Step::Charon.blocked(error);
+        let mut changes = self.network.changes();
+        let mut watch = Watch::open(&charon.record.socket).await.map_err(of_charon)?;
+        let incomplete =
+            || Step::Tunnel.blocked("the controller gave no management IP or no child SA");
+        let first = watch.tunnel().await.map_err(of_charon)?.ok_or_else(incomplete)?;
+        let (address, mut bytes_in) = (first.virtual_ip, first.bytes_in);
+        self.wans.fence(address).await.map_err(|error| Step::Tunnel.blocked(error))?;
+        let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
+        let narrowed = intake.filter(|intake| !connection::carries(&first, *intake));
+        let narrowed = narrowed
+            .map(|it| format!("the controller's tunnel does not lead to {it}, the alarm_url"));
+        self.shared.warn("narrowed", narrowed);
+        self.require_addresses(address, ends).await?;
+        let (esp, mut uplink) = (charon.record.esp, None);
+        let routed = self.restore_path(route, ends, (esp, &first), &mut uplink).await;
+        routed.map_err(|error| Step::Wan.blocked(error))?;
+        self.shared.tell(Event::Tunnel(id, TunnelEvent::Up(address))).await;
+
+        loop {
+            tokio::select! {
+                biased;
+                exit = charon.child.wait() => return Err(of_charon(anyhow::anyhow!("charon ended: {exit}"))),
+                changed = watch.changed() => changed.map_err(of_charon)?,
+                _ = changes.changed() => {}
+                () = tokio::time::sleep(CHECK_EVERY) => {}
+            }
+            let sa = watch.tunnel().await.map_err(of_charon)?.filter(|sa| sa.virtual_ip == address);
+            let sa = sa.ok_or_else(|| {
+                Step::Tunnel.blocked("the controller closed the tunnel, or fell silent")
+            })?;
+            // Second, since charon removes the management IP with a tunnel that it has lost.
+            self.require_addresses(address, ends).await?;
+            if esp == EspIn::Kernel && xfrm::is_flushed(REQID) {
+                return Err(Step::Tunnel.blocked("the tunnel's keys were removed from the kernel"));
+            }
+            // This fails while the link is down, whose return is another change.
+            let _ = self.restore_path(route, ends, (esp, &sa), &mut uplink).await;
+            if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in {
+                self.shared.tell(Event::Tunnel(id, TunnelEvent::Heard)).await;
+            }
+        }
+    }
+
+    async fn require_addresses(&self, management_ip: IpAddr, ends: Ends) -> Result<(), Blocker> {
+        // If the kernel cannot be asked, the tunnel gets the benefit of the doubt.
+        let Ok(present) = self.network.addresses().await else { return Ok(()) };
+        if !present.contains(&ends.local) {
+            return Err(Step::Wan.blocked(format!("the address {} is gone", ends.local)));
+        }
+        if !present.contains(&management_ip) {
+            return Err(Step::Tunnel.blocked(format!("the management IP {management_ip} is gone")));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! Guards: files that are checked before each start, and repaired from a copy known to be good.
+
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+
+use crate::branch::Shared;
+use crate::config::service::{Guard, OnBad, Service};
+use crate::model::failure::Exit;
+use crate::model::journal::{Entry, Kind};
+use crate::model::text::fingerprint;
+use crate::process::Launch;
+use crate::store::atomic::{self, Lasting, Ownership};
+use crate::store::off_loop;
+use crate::store::sealed::{Format, Sealed};
+use crate::sys::clock;
+
+const FORMAT: Format = Format { kind: "guard", version: 1 };
+const MAX_BYTES: u64 = 16 << 20;
+const CHECK_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct GoodCopy {
+    ownership: Ownership,
+    base64: String,
+}
+
+enum Verdict {
+    Good,
+    Missing,
+    Bad(String),
+}
+
+/// A guard that cannot do its work lets the start go ahead.
+pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
+    for guard in &service.run.guards {
+        let repaired = async {
+            let fault = match judge(shared, service, launch, guard).await? {
+                Verdict::Good => return Ok(None),
+                Verdict::Missing => None,
+                Verdict::Bad(fault) => Some(fault),
+            };
+            let (file, on_bad, copy) =
+                (guard.file.to_path_buf(), guard.on_bad, copy_of(shared, service, guard));
+            off_loop(move || mend(&file, fault, on_bad, &copy)).await
+        };
+        let outcome =
+            repaired.await.unwrap_or_else(|error| Some(format!("is unguarded: {error:#}")));
+        if let Some(outcome) = outcome {
+            let text = format!("{} {outcome}", guard.file.display());
+            tracing::warn!("{text}");
+            shared.output.record(Entry::new(clock::wall(), Kind::Guard, text).about(&service.name));
+            shared.output.wake();
+        }
+    }
+}
+
+/// Checks each file again first: it may have gone bad since the service read it.
+pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
+    for guard in service.run.guards.iter().filter(|guard| guard.on_bad == OnBad::Restore) {
+        let kept = async {
+            let surroundings = service.run.surroundings.clone();
+            let launch = off_loop(move || Launch::resolve(&surroundings)).await?;
+            let (file, stored) = (guard.file.to_path_buf(), copy_of(&shared, &service, guard));
+            let before = off_loop({
+                let file = file.clone();
+                move || Ok(read(&file))
+            });
+            let before = before.await?;
+            if !matches!(judge(&shared, &service, &launch, guard).await?, Verdict::Good) {
+                return Ok(());
+            }
+            off_loop(move || {
+                let copy = before?;
+                ensure!(read(&file)? == copy, "it changed during its check");
+                if stored.read().ok().flatten().as_ref() == Some(&copy) {
+                    return Ok(());
+                }
+                stored.write(&copy)
+            })
+            .await
+        };
+        if let Err(error) = kept.await {
+            tracing::warn!("cannot keep a copy of {}: {error:#}", guard.file.display());
+        }
+    }
+}
+
+fn copy_of(shared: &Shared, service: &Service, guard: &Guard) -> Sealed {
+    let name =
+        format!("{}-{:016x}", service.name, fingerprint(guard.file.as_os_str().as_encoded_bytes()));
+    Sealed::durable(FORMAT, &shared.dirs.state.join("guarded").join(name))
+}
+
+async fn judge(
+    shared: &Shared,
+    service: &Service,
+    launch: &Launch,
+    guard: &Guard,
+) -> Result<Verdict> {
+    let file = guard.file.to_path_buf();
+    match off_loop(move || Ok(file.metadata())).await? {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Verdict::Missing),
+        Err(error) => return Err(error.into()),
+        Ok(metadata) if !metadata.is_file() => anyhow::bail!("it is not a plain file"),
+        Ok(metadata) if metadata.len() == 0 => return Ok(Verdict::Bad("is empty".into())),
+        Ok(_) => {}
+    }
+    let Some(check) = &guard.check else { return Ok(Verdict::Good) };
+    let limit = CHECK_PATIENCE.min(service.start_timeout / 2);
+    // A checker that is missing or hangs says nothing about the file.
+    match launch.run(&shared.reaper, check, limit).await.context("its check did not run")? {
+        Exit::Code(0) => Ok(Verdict::Good),
+        // What a shell or `env` says when it cannot run a program.
+        Exit::Code(code @ (126 | 127)) => anyhow::bail!("its check did not run: exit {code}"),
+        exit => Ok(Verdict::Bad(format!("failed its check ({exit})"))),
+    }
+}
+
+/// Says what it did. With no `fault`, the file is missing.
+fn mend(
+    file: &Path,
+    fault: Option<String>,
+    on_bad: OnBad,
+    copy: &Sealed,
+) -> Result<Option<String>> {
+    // Through a symlink, it is the target that is bad.
+    let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
+    let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
+    // Rejecting it would put the good copy over the file that was rejected before.
+    if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
+        ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
+    }
+    if fault.is_some() {
+        std::fs::rename(&file, atomic::with_suffix(&file, ".rejected"))
+            .context("cannot move it")?;
+        atomic::sync_parent(&file)?;
+    }
+    let fault = fault.map(|fault| format!("{fault}; kept it as .rejected"));
+    let Some(copy) = copy? else {
+        return Ok(fault.map(|fault| format!("{fault} and removed it")));
+    };
+    atomic::replace(
+        &file,
+        &BASE64_STANDARD.decode(copy.base64)?,
+        copy.ownership,
+        Lasting::PowerCut,
+    )?;
+    let fault = fault.unwrap_or_else(|| "was missing".into());
+    Ok(Some(format!("{fault}; restored the last good copy")))
+}
+
+fn read(file: &Path) -> Result<GoodCopy> {
+    let (file, mut bytes) = (std::fs::File::open(file)?, Vec::new());
+    let metadata = file.metadata()?;
+    ensure!(metadata.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
+    file.take(MAX_BYTES).read_to_end(&mut bytes)?;
+    let owner = Some((metadata.uid(), metadata.gid()));
+    Ok(GoodCopy {
+        ownership: Ownership { mode: metadata.mode() & 0o7777, owner },
+        base64: BASE64_STANDARD.encode(bytes),
+    })
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<GoodCopy>();
+}

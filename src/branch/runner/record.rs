@@ -1,0 +1,148 @@
+//! Process records in `RUN_DIR`, from which the next vsup adopts each run.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use crate::branch::Shared;
+use crate::branch::clock::Clock;
+use crate::branch::policy::Supervisor;
+use crate::config::Config;
+use crate::config::service::{Kill, Kind, Stop};
+use crate::model::name::ServiceName;
+use crate::process::{Child, Identity, Tree};
+use crate::store::sealed::{Format, Sealed};
+use crate::sys::clock;
+
+const FORMAT: Format = Format { kind: "process", version: 1 };
+const SUFFIX: &str = ".run";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Guards and `pre_start`.
+    Preparing,
+    Starting,
+    /// Ready but for `post_start`.
+    Answered,
+    Ready {
+        since_boot: Duration,
+    },
+    Stopping,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    boot_id: String,
+    tree: Tree,
+    main: Option<Identity>,
+    stage: Stage,
+}
+
+pub struct Adopted {
+    pub tree: Tree,
+    pub main: Option<Child>,
+    pub stage: Stage,
+}
+
+fn directory(shared: &Shared) -> PathBuf {
+    shared.dirs.run.join("processes")
+}
+
+fn file(shared: &Shared, name: &ServiceName) -> Sealed {
+    Sealed::for_this_boot(FORMAT, &directory(shared).join(format!("{name}{SUFFIX}")))
+}
+
+pub fn write(
+    shared: &Shared,
+    name: &ServiceName,
+    tree: &Tree,
+    main: Option<Identity>,
+    stage: Stage,
+) {
+    let record = Record { boot_id: clock::boot_id(), tree: tree.clone(), main, stage };
+    let problem = file(shared, name).write(&record).err();
+    shared.warn(
+        &format!("record {name}"),
+        problem.map(|error| format!("{name} cannot be adopted: {error:#}")),
+    );
+}
+
+pub fn remove(shared: &Shared, name: &ServiceName) {
+    let _ = file(shared, name).remove();
+    shared.warn(&format!("record {name}"), None);
+}
+
+pub fn adopt_all(
+    shared: &Rc<Shared>,
+    config: &Config,
+    supervisor: &mut Supervisor,
+    clock: &Clock,
+) -> HashMap<ServiceName, oneshot::Sender<()>> {
+    let entries = std::fs::read_dir(directory(shared)).into_iter().flatten().flatten();
+    let names =
+        entries.filter_map(|it| it.file_name().to_str()?.strip_suffix(SUFFIX)?.parse().ok());
+    let mut runners = HashMap::new();
+    for name in names.collect::<Vec<ServiceName>>() {
+        let record = file(shared, &name).read::<Record>().ok().flatten();
+        let Some(Record { tree, main, stage, .. }) =
+            record.filter(|it| it.boot_id == clock::boot_id())
+        else {
+            remove(shared, &name);
+            continue;
+        };
+        let main = main.and_then(|identity| Child::adopt(&shared.reaper, &identity));
+        let Some(service) = config.services.iter().find(|service| service.name == name) else {
+            remove(shared, &name);
+            main.into_iter().for_each(|main| dismiss(&name, main));
+            continue;
+        };
+        let ready_since = match stage {
+            Stage::Ready { since_boot } if main.is_some() || service.run.kind == Kind::Oneshot => {
+                Some(clock.moment(since_boot))
+            }
+            Stage::Preparing
+            | Stage::Starting
+            | Stage::Answered
+            | Stage::Ready { .. }
+            | Stage::Stopping => None,
+        };
+        if let Some(main) = &main {
+            tracing::info!("adopted {name}, pid {}", main.pid());
+        }
+        supervisor.adopt_service(clock.now().at, &name, ready_since, main.as_ref().map(Child::pid));
+        let adopted = Adopted { tree, main, stage };
+        runners.insert(name, super::start(shared.clone(), service.clone(), Some(adopted)));
+    }
+    // vsup may have been killed between a fork and its record. Such a run starts over, uncounted.
+    let unrecorded = config
+        .services
+        .iter()
+        .filter(|it| it.run.stop.kill == Kill::All && !runners.contains_key(&it.name));
+    for (service, tree) in Tree::left_over(shared.cgroups.as_ref(), &shared.dirs.run, unrecorded) {
+        tracing::warn!("{} runs with no record, so it is restarted", service.name);
+        supervisor.adopt_service(clock.now().at, &service.name, None, None);
+        let adopted = Adopted { tree, main: None, stage: Stage::Stopping };
+        runners.insert(
+            service.name.clone(),
+            super::start(shared.clone(), service.clone(), Some(adopted)),
+        );
+    }
+    runners
+}
+
+/// No config that vsup can find knows this service.
+fn dismiss(name: &ServiceName, mut main: Child) {
+    tracing::warn!("stopping {name}, pid {}, which is not in the config", main.pid());
+    let stop = Stop::default();
+    tokio::task::spawn_local(async move { main.end(stop.signal.0, stop.timeout.0).await });
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Record>();
+}

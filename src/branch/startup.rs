@@ -1,0 +1,141 @@
+//! Gets from a command line to a running loop, adopting what an earlier vsup left running.
+
+use std::fs::File;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::mpsc;
+
+use super::configs::{Configs, Loaded};
+use super::equipment::Found;
+use super::memory::Keeper;
+use super::rescue::Rescue;
+use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner};
+use crate::branch::policy::{Event, Supervisor};
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::ipc::server::{self, Listening};
+use crate::logging::diagnostics::Diagnostics;
+use crate::logging::logs::{self, Logs};
+use crate::logging::output::Output;
+use crate::process::notify::Init;
+use crate::process::{self, Asked, Cgroups, Reaper, Signals};
+use crate::snapshot::Store;
+use crate::store::lock;
+use crate::store::writer::Writer;
+
+/// Never yields: children are adopted before the reaper first runs.
+pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (Listening, File))> {
+    let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
+    forward_signals(sender.clone())?;
+    let config_path = std::path::absolute(config_path)?;
+    let loaded = Loaded::read(&config_path);
+    let mut dirs = match &loaded {
+        Ok(loaded) => loaded.config.dirs.clone(),
+        Err(_) => Dirs::salvage(&config_path),
+    };
+    let detour = stay_with_snapshots(&config_path, &mut dirs);
+    let lock = lock::sole_daemon(&dirs.run)?;
+    let logs = Logs::start()?;
+    let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
+    tracing::info!("vsup {} is starting", env!("CARGO_PKG_VERSION"));
+
+    let shared = Rc::new(Shared {
+        inputs: sender,
+        reaper: Reaper::start()?,
+        output: Output::start(&dirs.run, &dirs.log, logs.clone(), Duration::ZERO)?,
+        cgroups: Cgroups::find(&dirs.run),
+        writer: Writer::start("state-writer")?,
+        warnings: Default::default(),
+        dirs: dirs.clone(),
+    });
+    let (keeper, recalled) = Keeper::open(&dirs, shared.writer.clone())?;
+    shared.warn("state", recalled.problem);
+    shared.warn("state_dir", detour);
+
+    // Running processes belong to the config that started them. The new one arrives as a reload.
+    let configs = Configs::new(&config_path, &dirs);
+    let earlier = configs.last_other_than(loaded.as_ref().ok().map(|it| it.text.as_str()));
+    let has_earlier = earlier.is_some();
+    let config = earlier.or_else(|| loaded.as_ref().ok().map(|it| it.config.clone()));
+    let config = config.unwrap_or_else(|| Config::without_services(dirs.clone()));
+    let mut supervisor = Supervisor::new(&config, recalled.memory, fastrand::u64(..));
+    for (name, history) in recalled.services {
+        supervisor.restore_history(&name, history);
+    }
+    let now = recalled.clock.now().at;
+    let mut daemon = Daemon {
+        runners: runner::adopt_all(&shared, &config, &mut supervisor, &recalled.clock),
+        rescue: Rescue::start(shared.clone(), config.tunnel.clone(), &mut supervisor, now)?,
+        shared: shared.clone(),
+        supervisor,
+        config,
+        configs,
+        executable: process::installed_path()?,
+        clock: recalled.clock,
+        keeper,
+        lull: Default::default(),
+        stock: Default::default(),
+        logs,
+        diagnostics,
+        init: Init::from_environment(),
+        headline: String::new(),
+        reachable: None,
+        awaiting_service: Vec::new(),
+        awaiting_drill: Vec::new(),
+        over: false,
+    };
+    daemon.watch_reachable();
+    let configured = match loaded {
+        Ok(loaded) => daemon.take_on(loaded).0,
+        Err(error) if has_earlier => {
+            let warning =
+                format!("running on the last good config, since this is invalid: {error}");
+            shared.warn("config", Some(warning));
+            Event::Tick
+        }
+        Err(error) => Event::Unconfigured(error.to_string()),
+    };
+    // Listening comes first: an import that finds nobody to tell has then stored its snapshot.
+    let listening = server::listen(&dirs.run, async move |request, caller, reply| {
+        shared.send(Input::Request(request, caller, reply)).await;
+    })?;
+    let equipped = daemon.equip(Found::look(&dirs.state, &daemon.config.tunnel));
+    daemon.handle(vec![configured, equipped]);
+    daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
+    Ok((daemon, inputs, (listening, lock)))
+}
+
+/// A config that is cut off in or before its `state_dir` may still be valid. Returns a warning.
+fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
+    let last = Dirs::noted(config)?.state;
+    let has_snapshot =
+        |state: &Path| Store::new(state).load().is_ok_and(|shelf| !shelf.usable.is_empty());
+    if last == dirs.state || has_snapshot(&dirs.state) || !has_snapshot(&last) {
+        return None;
+    }
+    let named = std::mem::replace(&mut dirs.state, last);
+    Some(format!(
+        "state_dir is {}, which has no snapshot, so {} stays in use; import one and restart vsup",
+        named.display(),
+        dirs.state.display()
+    ))
+}
+
+fn forward_signals(inputs: mpsc::Sender<Input>) -> Result<()> {
+    let mut signals = Signals::install()?;
+    tokio::task::spawn_local(async move {
+        loop {
+            let input = match signals.next().await {
+                Asked::Stop => Input::Policy(Event::Shutdown),
+                Asked::Reload => Input::HangUp,
+            };
+            if inputs.send(input).await.is_err() {
+                return;
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! `vsup upgrade`: re-executes into the installed binary, which adopts all that runs.
+
+use std::io::{Read, Seek};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::{Daemon, Input, Shared};
+use crate::config::Config;
+use crate::config::command::Command;
+use crate::ipc::Refusal;
+use crate::ipc::server::Reply;
+use crate::process::{self, Launch};
+use crate::store::off_loop;
+
+const CHECK_PATIENCE: Duration = Duration::from_secs(30);
+
+impl Daemon {
+    pub(super) fn check_upgrade(&self, reply: Reply) {
+        let (shared, program, config) =
+            (self.shared.clone(), self.executable.clone(), self.configs.path.clone());
+        tokio::task::spawn_local(async move {
+            let checked = check(&shared, &program, &config).await;
+            shared.send(Input::UpgradeChecked(checked, reply)).await;
+        });
+    }
+
+    /// Returns only on failure. On success, the caller sees its connection close.
+    pub(super) async fn upgrade(&mut self, checked: Result<()>, reply: Reply) {
+        let error = match checked {
+            Ok(()) if self.supervisor.is_shutting_down() => anyhow!("vsup is shutting down"),
+            Ok(()) => {
+                tracing::info!("re-executing {}", self.executable.display());
+                self.flush().await;
+                let error = process::re_execute(&self.executable).await;
+                self.shared.output.resume();
+                error
+            }
+            Err(error) => error,
+        };
+        tracing::warn!("not upgraded: {error:#}");
+        reply.send(Err::<(), _>(Refusal::Failed(format!("not upgraded: {error:#}"))));
+    }
+}
+
+async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
+    // In either case the new vsup would find no records, and start everything a second time.
+    if let Some(problem) = shared.warnings.first_on(|topic| topic.starts_with("record ")) {
+        bail!("{problem}");
+    }
+    let path = config.to_owned();
+    if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {
+        bail!("state_dir, run_dir and log_dir change only when vsup is restarted");
+    }
+    let output = Arc::new(std::fs::File::from(memfd_create("check", MFdFlags::MFD_CLOEXEC)?));
+    let mut launch = Launch::default();
+    launch.output = Some(output.clone());
+    let config = config.to_string_lossy();
+    let command = Command::new(program.to_string_lossy(), &["check", "--config", &config]);
+    launch.succeed(&shared.reaper, &command, CHECK_PATIENCE).await.map_err(|error| {
+        let mut said = String::new();
+        let _ = (&*output).rewind().and_then(|()| (&*output).take(4096).read_to_string(&mut said));
+        anyhow!("`{} check` failed ({error:#}): {}", program.display(), said.trim())
+    })
+}

@@ -1,0 +1,102 @@
+//! The alarm board on disk: the whole of it now and then, and in between only what changed.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::branch::policy::board::{Board, Changes};
+use crate::config::dirs::Dirs;
+use crate::store::change_log::{ChangeLog, Numbered};
+use crate::store::sealed::{Format, Sealed};
+
+const WHOLE: Format = Format { kind: "board", version: 2 };
+const CHANGES: Format = Format { kind: "board-changes", version: 1 };
+/// Changes may grow to the size of the whole, or to this. Each then pays for a fixed share of
+/// the next rewrite, however large the board.
+const LEAST_ROOM: usize = 256 << 10;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Stored {
+    pub board: Board,
+    /// Lines that may not be in the alarm log yet. Stored first, so that a crash between the two
+    /// writes neither loses nor repeats one.
+    pub unlogged: Vec<String>,
+    /// Ties changes to this very file.
+    #[serde(default)]
+    generation: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Changed {
+    board: Changes,
+    unlogged: Vec<String>,
+}
+
+pub enum Commit {
+    Whole(Stored),
+    Change(Numbered<Changed>, usize),
+}
+
+/// Where the next change goes. With none, as after a start or a failure, the whole is written.
+pub struct Position {
+    generation: u64,
+    number: u64,
+    room: usize,
+}
+
+#[derive(Clone)]
+pub struct BoardFile {
+    whole: Sealed,
+    changes: ChangeLog,
+}
+
+impl Stored {
+    /// What to write, to bring the disk from `position` up to date.
+    pub fn commit(&mut self, position: Option<Position>) -> Commit {
+        let (board, unlogged) = (self.board.take_changes(), self.unlogged.clone());
+        match position {
+            Some(Position { generation, number, room: room @ 1.. }) => {
+                let change = Changed { board, unlogged };
+                Commit::Change(Numbered { generation, number, change }, room)
+            }
+            Some(_) | None => {
+                let generation = fastrand::u64(1..);
+                Commit::Whole(Self { board: self.board.clone(), unlogged, generation })
+            }
+        }
+    }
+}
+
+impl BoardFile {
+    pub fn of(dirs: &Dirs) -> Self {
+        Self {
+            whole: Sealed::durable(WHOLE, &dirs.state.join("board")),
+            changes: ChangeLog::new(CHANGES, &dirs.state.join("board-changes")),
+        }
+    }
+
+    pub fn read(&self) -> Result<Option<Stored>> {
+        let Some(mut stored) = self.whole.read::<Stored>()? else { return Ok(None) };
+        for Changed { board, unlogged } in self.changes.read(stored.generation) {
+            stored.board.apply(board);
+            stored.unlogged = unlogged;
+        }
+        Ok(Some(stored))
+    }
+
+    pub fn write(&self, commit: &Commit) -> Result<Position> {
+        match commit {
+            Commit::Whole(stored) => {
+                let room = self.whole.write_counting(stored)?.max(LEAST_ROOM);
+                self.changes.empty()?;
+                Ok(Position { generation: stored.generation, number: 0, room })
+            }
+            Commit::Change(change, room) => {
+                let room = room.saturating_sub(self.changes.append(change)?);
+                Ok(Position { generation: change.generation, number: change.number + 1, room })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,6 @@
+//! Logs: vsup's own, the journal, and what services print.
+
+pub mod diagnostics;
+pub mod logs;
+pub mod output;
+pub mod warnings;

@@ -1,0 +1,132 @@
+//! Captures what services print.
+//!
+//! A service writes to a FIFO that it also holds open for reading. So it outlives vsup without a
+//! SIGPIPE, and what it prints meanwhile waits there for the next vsup.
+
+mod lines;
+mod reader;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use crate::logging::logs::{self, LogFile, Logs};
+use crate::model::journal::Entry;
+use crate::store::atomic::{self, Lasting};
+use reader::{Reader, Request};
+
+/// Enough for every service to start and fail at once.
+const QUEUED_REQUESTS: usize = 4096;
+
+pub struct Output {
+    fifo_dir: PathBuf,
+    log_dir: PathBuf,
+    requests: Arc<reader::Inbox>,
+    captured: RefCell<HashMap<LogFile, PathBuf>>,
+}
+
+/// Gives the reader a moment to take in what a process wrote before it failed.
+pub async fn await_read(fifo: &File) {
+    for _ in 0..50 {
+        let mut unread = [PollFd::new(fifo.as_fd(), PollFlags::POLLIN)];
+        if nix::poll::poll(&mut unread, PollTimeout::ZERO) != Ok(1) {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+impl Output {
+    /// With a `rest` between reads, a stream of single lines costs less, and a flood passes slower.
+    pub fn start(run_dir: &Path, log_dir: &Path, logs: Logs, rest: Duration) -> Result<Self> {
+        let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let requests = Arc::new(reader::Inbox { queue: Default::default(), wake });
+        let reader = Reader::new(requests.clone(), logs, logs::journal(log_dir))?;
+        crate::sys::spawn_thread("log-reader", move || reader.serve(rest))?;
+        Ok(Self {
+            fifo_dir: run_dir.join("output"),
+            log_dir: log_dir.to_owned(),
+            requests,
+            captured: RefCell::default(),
+        })
+    }
+
+    /// The descriptor for a service to write to. Without one, it still runs.
+    pub fn for_service(&self, name: &str) -> Option<Arc<File>> {
+        self.open(name, logs::service_log(&self.log_dir, name))
+    }
+
+    /// The same for one of vsup's own helpers.
+    pub fn for_helper(&self, name: &str) -> Option<Arc<File>> {
+        self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
+    }
+
+    /// Adds an entry to the journal, by the next [`Output::wake`]. A failure gets its service's
+    /// last lines.
+    pub fn record(&self, entry: Entry) {
+        let log = entry.service.as_ref().map(|name| logs::service_log(&self.log_dir, name));
+        let mut queue = crate::store::locked(&self.requests.queue);
+        if queue.len() < QUEUED_REQUESTS {
+            queue.push(Request::Record(entry, log));
+        }
+    }
+
+    pub fn wake(&self) {
+        let _ = self.requests.wake.write(1);
+    }
+
+    /// Stops reading, and passes on what has been read. The rest waits in the FIFOs.
+    pub fn pause(&self, limit: Duration) {
+        let (done, paused) = mpsc::sync_channel(1);
+        self.ask(Request::Pause(done));
+        let _ = paused.recv_timeout(limit);
+    }
+
+    pub fn resume(&self) {
+        self.ask(Request::Resume);
+    }
+
+    fn open(&self, name: &str, log: LogFile) -> Option<Arc<File>> {
+        let opened = self.capture(name, log).and_then(|fifo| {
+            let file = File::options().read(true).write(true).open(&fifo);
+            file.with_context(|| format!("cannot open {}", fifo.display()))
+        });
+        opened.inspect_err(|error| tracing::warn!("output is lost: {error:#}")).ok().map(Arc::new)
+    }
+
+    fn capture(&self, name: &str, log: LogFile) -> Result<PathBuf> {
+        let fifo = self.fifo_dir.join(name);
+        let present = fifo.metadata().is_ok_and(|meta| meta.file_type().is_fifo());
+        if present && self.captured.borrow().contains_key(&log) {
+            return Ok(fifo);
+        }
+        let context = || format!("cannot create {}", fifo.display());
+        if !present {
+            atomic::make_dir(&self.fifo_dir, 0o700, Lasting::ThisBoot)?;
+            atomic::remove_if_present(&fifo).with_context(context)?;
+            // The directory keeps others out. The open mode lets any user reopen /dev/stdout.
+            nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRUSR).with_context(context)?;
+            let anyone = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+            std::fs::set_permissions(&fifo, anyone).with_context(context)?;
+        }
+        let mut options = File::options();
+        let source = options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&fifo);
+        self.ask(Request::Capture(source.with_context(context)?, log.clone()));
+        self.captured.borrow_mut().insert(log, fifo.clone());
+        Ok(fifo)
+    }
+
+    fn ask(&self, request: Request) {
+        crate::store::locked(&self.requests.queue).push(request);
+        self.wake();
+    }
+}

@@ -1,0 +1,152 @@
+//! The thread that empties the FIFOs. It takes one read from each in turn, so a flood starves none.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::sync::mpsc::SyncSender;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::eventfd::EventFd;
+
+use super::lines::Lines;
+use crate::logging::logs::{LogFile, Logs};
+use crate::model::journal::{Entry, Kind};
+use crate::store::locked;
+use crate::sys::clock;
+
+const INBOX: u64 = u64::MAX;
+/// As much as a FIFO holds, so that one read empties it.
+const READ_BYTES: usize = 64 << 10;
+
+pub enum Request {
+    Capture(File, LogFile),
+    Record(Entry, Option<LogFile>),
+    Pause(SyncSender<()>),
+    Resume,
+}
+
+pub struct Inbox {
+    pub queue: Mutex<Vec<Request>>,
+    pub wake: EventFd,
+}
+
+pub struct Reader {
+    inbox: Arc<Inbox>,
+    epoll: Epoll,
+    logs: Logs,
+    journal: LogFile,
+    sources: Vec<Source>,
+    by_log: HashMap<LogFile, usize>,
+    paused: bool,
+    read: Vec<u8>,
+    stamped: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Take {
+    NewOutput,
+    /// A line that its writer has not ended.
+    OpenLine,
+    All,
+}
+
+struct Source {
+    fifo: File,
+    log: LogFile,
+    lines: Lines,
+}
+
+impl Reader {
+    pub fn new(inbox: Arc<Inbox>, logs: Logs, journal: LogFile) -> nix::Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&inbox.wake, EpollEvent::new(EpollFlags::EPOLLIN, INBOX))?;
+        let (sources, by_log, read, stamped) = Default::default();
+        Ok(Self { inbox, epoll, logs, journal, sources, by_log, paused: false, read, stamped })
+    }
+
+    pub fn serve(mut self, rest: Duration) {
+        let mut events = [EpollEvent::empty(); 32];
+        loop {
+            if self.paused {
+                let inbox = std::os::fd::AsFd::as_fd(&self.inbox.wake);
+                let _ = nix::poll::poll(
+                    &mut [PollFd::new(inbox, PollFlags::POLLIN)],
+                    PollTimeout::NONE,
+                );
+                self.answer();
+                continue;
+            }
+            let count = self.epoll.wait(&mut events, PollTimeout::NONE).unwrap_or_default();
+            for event in events.iter().take(count) {
+                // Requests go first, so that a failure's last lines are not the next run's first.
+                if event.data() == INBOX || !locked(&self.inbox.queue).is_empty() {
+                    self.answer();
+                }
+                if event.data() != INBOX && !self.paused {
+                    self.pass_on(event.data() as usize, Take::NewOutput);
+                }
+            }
+            std::thread::sleep(rest);
+        }
+    }
+
+    fn answer(&mut self) {
+        let _ = self.inbox.wake.read();
+        let requests = std::mem::take(&mut *locked(&self.inbox.queue));
+        for request in requests {
+            match request {
+                Request::Capture(fifo, log) => {
+                    let at = self.sources.len();
+                    let event = EpollEvent::new(EpollFlags::EPOLLIN, at as u64);
+                    if let Err(error) = self.epoll.add(&fifo, event) {
+                        tracing::warn!("cannot capture {}: {error}", log.display());
+                    }
+                    self.by_log.insert(log.clone(), at);
+                    self.sources.push(Source { fifo, log, lines: Lines::default() });
+                }
+                Request::Record(entry, log) => self.record(entry, log),
+                Request::Pause(done) => {
+                    (0..self.sources.len()).for_each(|source| self.pass_on(source, Take::All));
+                    self.paused = true;
+                    let _ = done.send(());
+                }
+                Request::Resume => self.paused = false,
+            }
+        }
+    }
+
+    fn record(&mut self, mut entry: Entry, log: Option<LogFile>) {
+        let source = log.and_then(|log| self.by_log.get(&log).copied());
+        if let Some(at) = source.filter(|_| entry.kind == Kind::Failure) {
+            self.pass_on(at, Take::OpenLine);
+            let source = self.sources.get_mut(at);
+            entry.last_lines = source.map(|source| source.lines.take_tail()).unwrap_or_default();
+        }
+        if let Ok(mut line) = serde_json::to_vec(&entry) {
+            line.push(b'\n');
+            self.logs.append(&self.journal, &line);
+        }
+    }
+
+    fn pass_on(&mut self, source: usize, take: Take) {
+        let Some(source) = self.sources.get_mut(source) else { return };
+        self.read.resize(READ_BYTES, 0);
+        let count = match take {
+            Take::NewOutput | Take::All => source.fifo.read(&mut self.read).unwrap_or_default(),
+            Take::OpenLine => 0,
+        };
+        let stamp = format!("{} ", clock::wall());
+        self.stamped.clear();
+        source.lines.feed(&self.read[..count], stamp.as_bytes(), &mut self.stamped);
+        if take != Take::NewOutput {
+            source.lines.finish(stamp.as_bytes(), &mut self.stamped);
+        }
+        if !self.stamped.is_empty() {
+            self.logs.wait_for_room(&source.log);
+            self.logs.append(&source.log, &self.stamped);
+        }
+    }
+}
