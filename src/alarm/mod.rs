@@ -2,6 +2,7 @@
 
 mod alertmanager;
 pub mod log_line;
+pub mod queue;
 mod syslog;
 mod webhook;
 

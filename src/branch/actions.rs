@@ -8,6 +8,7 @@ use super::{Daemon, runner};
 use crate::alarm;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Action, Event, ServiceEvent};
+use crate::ipsec::rounds::Command;
 use crate::ipsec::sockets;
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::store::off_loop;
@@ -27,9 +28,11 @@ impl Daemon {
             Action::KeepGuarded(service) => {
                 drop(spawn_local(runner::keep_guarded(shared, service)))
             }
-            Action::Connect { id, route, access } => self.rescue.connect(id, *route, access),
-            Action::Rest => self.rescue.rest(),
-            Action::Disconnect => self.rescue.disconnect(),
+            Action::Tunnel(Command::Connect { id, route, access }) => {
+                self.rescue.connect(id, *route, access)
+            }
+            Action::Tunnel(Command::Rest) => self.rescue.rest(),
+            Action::Tunnel(Command::Disconnect) => self.rescue.disconnect(),
             Action::Send { to, event } => self.send(to, *event),
             Action::CountConnections(address) => {
                 spawn_local(async move {

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::{Daemon, Input};
 use crate::alarm::Courier;
-use crate::branch::policy::alarms::ConsumerKey;
+use crate::alarm::queue::ConsumerKey;
 use crate::branch::policy::{Consumer, Equipment, Event};
 use crate::config::Tunnel;
 use crate::ipc::server::Reply;

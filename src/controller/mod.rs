@@ -4,6 +4,7 @@ mod desk;
 pub mod enrolment;
 mod http;
 mod intake;
+mod policy;
 pub mod report;
 mod responder;
 mod roster;

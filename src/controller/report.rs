@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::enrolment::{Branch, Enrolment};
 use super::store::enrolment::Store;
-use crate::branch::policy::board::{Board, Record};
 use crate::config::controller::ControllerConfig;
+use crate::controller::policy::alarm_table::{Board, Record};
 use crate::model::alarm::{Alarm, Via, ssh_command};
 use crate::model::time::WallTime;
 use crate::sys::clock;

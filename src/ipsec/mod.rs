@@ -3,6 +3,7 @@
 pub mod charon;
 pub mod connection;
 mod diagnosis;
+pub mod rounds;
 pub mod sa;
 pub mod settings;
 pub mod sockets;

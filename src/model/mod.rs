@@ -1,10 +1,13 @@
 //! Validated types that every layer shares.
 
 pub mod alarm;
+pub mod backoff;
 pub mod endpoint;
 pub mod failure;
 pub mod journal;
 pub mod name;
+pub mod policy;
+pub mod retry_limiter;
 pub mod route;
 pub mod snapshot;
 pub mod status;

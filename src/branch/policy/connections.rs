@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Action;
-use super::pass::Pass;
+use super::Pass;
 use crate::model::time::Moment;
 
 const LONGEST: Duration = Duration::from_secs(12 * 3600);

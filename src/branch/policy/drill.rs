@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Action;
+use super::Pass;
 use super::alarms::{Alarms, Destination};
-use super::attempts::Attempts;
-use super::pass::Pass;
+use crate::ipsec::rounds::Attempts;
 use crate::model::alarm::Delivery;
 use crate::model::journal::Kind;
 use crate::model::route::{Blocker, Step};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::pass::Pass;
+use super::Pass;
 use super::services::Counted;
 use super::window::Window;
 use crate::config::Maintenance as Settings;

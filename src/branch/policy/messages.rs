@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::alarms::{ConsumerKey, Destination};
+use super::alarms::Destination;
+use crate::alarm::queue::ConsumerKey;
 use crate::config::Config;
 use crate::config::service::Service;
+use crate::ipsec::rounds::{AttemptId, Command, TunnelEvent};
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
 use crate::model::name::{ServiceName, SnapshotName};
-use crate::model::route::{Blocker, Route};
+use crate::model::route::Blocker;
 use crate::model::snapshot::{Snapshot, Wan};
 use crate::model::status::DrillReport;
 
@@ -27,7 +29,7 @@ pub enum Event {
     Equipped(Equipment),
     Service(ServiceName, ServiceEvent),
     Tunnel(AttemptId, TunnelEvent),
-    /// The answer to [`Action::Disconnect`].
+    /// The answer to [`Command::Disconnect`].
     Disconnected,
     Delivered {
         to: Destination,
@@ -78,43 +80,13 @@ pub enum ServiceEvent {
     Gone,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct AttemptId(pub u64);
-
-#[derive(Clone, Debug)]
-pub enum TunnelEvent {
-    Up(IpAddr),
-    /// The attempt failed, or its tunnel was lost.
-    Down(Blocker),
-    /// The tunnel has brought packets in since the last such report.
-    Heard,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Access {
-    /// The tunnel may set up the snapshot's WANs.
-    Wans,
-    /// A service may own the WAN, so only the host's routes are used.
-    HostRoutes,
-}
-
 #[derive(Debug)]
 pub enum Action {
     Start(Arc<Service>),
     Stop(ServiceName),
     /// The service has stayed ready for `reset_after`, so its guarded files are good.
     KeepGuarded(Arc<Service>),
-    /// Ends the attempt or tunnel before it, and tries this route.
-    Connect {
-        id: AttemptId,
-        route: Box<Route>,
-        access: Access,
-    },
-    /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
-    Rest,
-    /// Ends the attempt or tunnel, and undoes every change to the network.
-    Disconnect,
+    Tunnel(Command),
     Send {
         to: Destination,
         event: Box<AlarmEvent>,
@@ -124,6 +96,18 @@ pub enum Action {
     DrillEnded(DrillReport),
     /// Shutdown is complete.
     Exit,
+}
+
+impl From<Command> for Action {
+    fn from(command: Command) -> Self {
+        Self::Tunnel(command)
+    }
+}
+
+impl From<Entry> for Action {
+    fn from(entry: Entry) -> Self {
+        Self::Record(entry)
+    }
 }
 
 /// What an operator may ask of the state machine.

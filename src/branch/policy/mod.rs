@@ -2,23 +2,21 @@
 //! deadline come out. No I/O, no clock, no tokio.
 
 pub mod alarms;
-mod attempts;
-pub mod backoff;
-pub mod board;
 mod connections;
 mod drill;
 mod maintenance;
 mod messages;
-mod nudges;
-pub mod pass;
 mod services;
 mod supervisor;
 mod turns;
 mod window;
 
+pub use crate::ipsec::rounds::{Access, AttemptId, TunnelEvent};
 pub use messages::*;
 pub use services::History;
 pub use supervisor::{Memory, Supervisor};
+
+type Pass<'a> = crate::model::policy::Pass<'a, Action>;
 
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Access;
-use super::pass::Pass;
+use super::Pass;
 use super::services::Owners;
 use crate::model::time::Moment;
 

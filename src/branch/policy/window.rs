@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::pass::Pass;
+use super::Pass;
 use crate::config::MAX_RESTARTS;
 use crate::model::time::Moment;
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::dhcp;
-use crate::branch::policy::backoff;
 use crate::controller::Shared;
+use crate::model::backoff;
 
 /// These ignore what arrives on loopback.
 const DEAF_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];

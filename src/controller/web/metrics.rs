@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::branch::policy::alarms::ConsumerKey;
+use crate::alarm::queue::ConsumerKey;
 use crate::controller::Shared;
 use crate::controller::desk::UPSTREAM;
 use crate::model::alarm::Alarm;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use service::History;
 use service::{Phase, Supervised};
 
-use super::pass::Pass;
+use super::Pass;
 use super::{Action, ServiceEvent};
 use crate::config::service::Service;
 use crate::model::failure::Failure;

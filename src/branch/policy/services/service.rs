@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::branch::policy::pass::Pass;
-use crate::branch::policy::{Action, backoff};
+use crate::branch::policy::Action;
+use crate::branch::policy::Pass;
 use crate::config::service::{Kind, Service};
+use crate::model::backoff;
 use crate::model::failure::{Failure, Health};
 use crate::model::status::{ServiceState, ServiceStatus};
 use crate::model::time::Moment;

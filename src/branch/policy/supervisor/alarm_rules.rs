@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Supervisor;
+use crate::branch::policy::Pass;
 use crate::branch::policy::alarms::Sender;
-use crate::branch::policy::pass::Pass;
 use crate::model::alarm::{Alarm, Cause};
 use crate::model::snapshot::Credential;
 use crate::model::time::WallTime;

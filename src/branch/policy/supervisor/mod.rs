@@ -10,20 +10,20 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Pass;
 use super::alarms::Alarms;
-use super::attempts::Attempts;
 use super::connections::Connections;
 use super::drill::Drills;
 use super::maintenance::Maintenance;
-use super::nudges::Nudges;
-use super::pass::Pass;
 use super::services::{History, Services};
 use super::turns::Turn;
 use super::{Access, Action, AttemptId, Equipment, Event, Order, TunnelEvent};
 use crate::config::{Config, Maintenance as Settings};
+use crate::ipsec::rounds::Attempts;
 use crate::model::alarm::Cause;
 use crate::model::failure::Health;
 use crate::model::name::ServiceName;
+use crate::model::retry_limiter::Nudges;
 use crate::model::route::Route;
 use crate::model::status::Mode;
 use crate::model::time::{Moment, Now};
@@ -207,7 +207,7 @@ impl Supervisor {
             }
             Event::Equipped(mut equipment) => {
                 equipment.snapshots.sort_by_key(|(name, _)| name.rank());
-                self.attempts.equip(pass.now, &equipment);
+                self.attempts.equip(pass.now, &equipment.snapshots);
                 self.memory.alarms.list_controllers(self.attempts.controllers());
                 // With no config, consumers are unknown rather than removed.
                 if self.unconfigured.is_none() {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Life, Supervisor};
 use crate::branch::policy::Order;
-use crate::branch::policy::pass::Pass;
+use crate::branch::policy::Pass;
 use crate::model::alarm::Cause;
 
 const HOLD_ON_ENTER: Duration = Duration::from_secs(3600);

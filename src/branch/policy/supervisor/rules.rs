@@ -1,7 +1,7 @@
 //! The rules that tie services, the mode, the tunnel and the alarms together.
 
 use super::{Life, Reach, Supervisor};
-use crate::branch::policy::pass::Pass;
+use crate::branch::policy::Pass;
 use crate::branch::policy::services::{Gates, Owners};
 use crate::branch::policy::turns::Turn;
 use crate::branch::policy::{Access, Action};

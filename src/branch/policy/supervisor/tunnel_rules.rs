@@ -4,12 +4,12 @@ use std::net::IpAddr;
 
 use super::{Reach, Supervisor};
 use crate::branch::policy::Access;
+use crate::branch::policy::Pass;
 use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::attempts::Want;
 use crate::branch::policy::connections::Connections;
-use crate::branch::policy::pass::Pass;
 use crate::branch::policy::services::Owners;
 use crate::branch::policy::turns::Turn;
+use crate::ipsec::rounds::Want;
 use crate::model::journal::Kind;
 
 /// How much the WAN's owners need the tunnel out of their way.

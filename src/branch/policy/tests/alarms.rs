@@ -1,5 +1,6 @@
 use super::world::{APP, World, config, equipment, span};
-use crate::branch::policy::alarms::{ConsumerKey, Destination};
+use crate::alarm::queue::ConsumerKey;
+use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Consumer, Equipment, Event, Order};
 use crate::model::alarm::AlarmState::{Cleared, Raised};
 use crate::model::alarm::{Alarm, AlarmState, Delivery};

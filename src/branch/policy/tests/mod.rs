@@ -1,7 +1,6 @@
 //! The policy on a fake clock.
 
 mod alarms;
-mod board;
 mod retries;
 mod simulation;
 mod turns;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::*;
 use crate::config::Config;
+use crate::ipsec::rounds::Command;
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Exit, Failure};
 use crate::model::route::{Route, Step};
@@ -164,14 +165,14 @@ impl World {
                 log(format!("stop {name}"));
                 Some(Event::Service(name, ServiceEvent::Gone))
             }
-            Action::Connect { id, route, .. } => {
+            Action::Tunnel(Command::Connect { id, route, .. }) => {
                 log(format!("connect {route}"));
                 self.attempt = id;
                 let silence = TunnelEvent::Down(Step::Ike.blocked("no answer"));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
                 (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
             }
-            Action::Disconnect => {
+            Action::Tunnel(Command::Disconnect) => {
                 log("disconnect".into());
                 Some(Event::Disconnected)
             }
@@ -182,7 +183,7 @@ impl World {
                 (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
             Action::CountConnections(_) => Some(Event::Connections(self.connections)),
-            Action::Rest
+            Action::Tunnel(Command::Rest)
             | Action::KeepGuarded(_)
             | Action::Record(_)
             | Action::DrillEnded(_)

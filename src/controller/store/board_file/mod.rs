@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::branch::policy::board::{Board, Changes};
 use crate::config::dirs::Dirs;
+use crate::controller::policy::alarm_table::{Board, Changes};
 use crate::store::change_log::{ChangeLog, Numbered};
 use crate::store::sealed::{Format, Sealed};
 

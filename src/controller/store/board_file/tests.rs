@@ -3,9 +3,9 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::branch::policy::alarms::ConsumerKey;
-use crate::branch::policy::pass::Pass;
+use crate::alarm::queue::ConsumerKey;
 use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::policy::Pass;
 use crate::model::time::{Moment, Now, WallTime};
 
 struct Desk {

@@ -9,6 +9,7 @@ use super::sabotage::{self, Sabotage};
 use super::scenario;
 use crate::branch::policy::{Action, Equipment, Event, Memory, Order, Supervisor, TunnelEvent};
 use crate::config::Config;
+use crate::ipsec::rounds::Command;
 use crate::model::failure::Health;
 use crate::model::status::Status;
 use crate::model::time::{Moment, Now, WallTime};
@@ -269,11 +270,11 @@ impl Simulation {
         match action {
             Action::Start(service) => self.runs.start(agenda, &service.name),
             Action::Stop(name) => self.runs.stop(agenda, &name),
-            Action::Connect { id, route, access } => {
+            Action::Tunnel(Command::Connect { id, route, access }) => {
                 self.network.connect(agenda, id, *route, access);
             }
-            Action::Rest => self.network.end_attempt(agenda),
-            Action::Disconnect => self.network.disconnect(agenda),
+            Action::Tunnel(Command::Rest) => self.network.end_attempt(agenda),
+            Action::Tunnel(Command::Disconnect) => self.network.disconnect(agenda),
             Action::Send { to, event } => {
                 if self.network.send(agenda, &to, &event.id) {
                     self.rules.alarms.received(&to, &event);
@@ -313,7 +314,9 @@ fn describe_event(event: &Event) -> String {
 fn describe_action(action: &Action) -> String {
     match action {
         Action::Start(service) => format!("Start {}", service.name),
-        Action::Connect { id, route, access } => format!("Connect {} {route}, {access:?}", id.0),
+        Action::Tunnel(Command::Connect { id, route, access }) => {
+            format!("Connect {} {route}, {access:?}", id.0)
+        }
         Action::Send { to, event } => {
             format!("Send {to:?} {} {} {} {}", event.seq, event.branch, event.alarm, event.state)
         }

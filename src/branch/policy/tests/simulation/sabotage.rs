@@ -6,6 +6,7 @@ use super::agenda::{Agenda, Due};
 use super::rules::Rule;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Access, Action, Event, Order, ServiceEvent, TunnelEvent};
+use crate::ipsec::rounds::Command;
 use crate::model::alarm::{AlarmState, Delivery};
 use crate::model::status::{Status, TunnelState};
 use crate::model::time::Moment;
@@ -102,10 +103,16 @@ pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, agenda: &m
     for mut action in std::mem::take(actions) {
         match (sabotage, &mut action) {
             (StartsTwice, Action::Start(service)) => actions.push(Action::Start(service.clone())),
-            (ConnectsTwice, Action::Connect { id, route, access }) => {
-                actions.push(Action::Connect { id: *id, route: route.clone(), access: *access });
+            (ConnectsTwice, Action::Tunnel(Command::Connect { id, route, access })) => {
+                actions.push(Action::Tunnel(Command::Connect {
+                    id: *id,
+                    route: route.clone(),
+                    access: *access,
+                }));
             }
-            (AlwaysSetsUpWans, Action::Connect { access, .. }) => *access = Access::Wans,
+            (AlwaysSetsUpWans, Action::Tunnel(Command::Connect { access, .. })) => {
+                *access = Access::Wans
+            }
             (NewIdOnEachSend, Action::Send { event, .. }) => event.id += &agenda.now.to_string(),
             (CountsDown, Action::Send { event, .. }) => event.seq = 1_000_000 - event.seq,
             (

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::super::world::{config, snapshot};
-use crate::branch::policy::alarms::ConsumerKey;
+use crate::alarm::queue::ConsumerKey;
 use crate::branch::policy::{Consumer, Equipment};
 use crate::config::Config;
 use crate::config::service::{Restart, Service};

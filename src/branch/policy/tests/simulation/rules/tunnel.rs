@@ -7,6 +7,7 @@ use super::services::{Owners, Services};
 use super::{Facts, MINUTE, Rule, Verdict, require};
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Access, Action, AttemptId, Event, TunnelEvent};
+use crate::ipsec::rounds::Command;
 use crate::model::alarm::Delivery;
 use crate::model::route::Route;
 use crate::model::snapshot::ControllerKey;
@@ -115,7 +116,7 @@ impl Tunnel {
 
     pub fn see(&mut self, facts: Facts, services: &Services, action: &Action) -> Verdict {
         match action {
-            Action::Connect { id, route, access } => {
+            Action::Tunnel(Command::Connect { id, route, access }) => {
                 require!(!self.closing, Rule::OneAttempt, "the last one is still closing");
                 require!(id.0 > self.last_id, Rule::OneAttempt, "{id:?} is used again");
                 let beside_owner = *access == Access::Wans && services.owners().running;
@@ -124,8 +125,8 @@ impl Tunnel {
                 self.adopted(facts.now, *id, route, *access);
                 (self.wan_became_ready, self.idle_since) = (false, None);
             }
-            Action::Rest => self.supersede(facts, services.owners())?,
-            Action::Disconnect => {
+            Action::Tunnel(Command::Rest) => self.supersede(facts, services.owners())?,
+            Action::Tunnel(Command::Disconnect) => {
                 self.end(facts, services.owners())?;
                 self.closing = true;
             }

@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::pass::Pass;
-use super::{Access, Action, AttemptId, Equipment, TunnelEvent, backoff};
-use crate::model::journal::Kind;
+use serde::{Deserialize, Serialize};
+
+use crate::model::backoff;
+use crate::model::journal::{Entry, Kind};
+use crate::model::name::SnapshotName;
+use crate::model::policy::Pass;
 use crate::model::route::{Blocker, Route, Step};
-use crate::model::snapshot::{ControllerKey, Wan};
+use crate::model::snapshot::{ControllerKey, Snapshot, Wan};
 use crate::model::status::{TunnelState, TunnelStatus};
 use crate::model::time::Moment;
 
@@ -20,6 +24,42 @@ const FIRST_REST: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_secs(60);
 /// A tunnel that dies younger than this counts as a failed attempt, and so backs off.
 const STABLE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AttemptId(pub u64);
+
+#[derive(Clone, Debug)]
+pub enum TunnelEvent {
+    Up(IpAddr),
+    /// The attempt failed, or its tunnel was lost.
+    Down(Blocker),
+    /// The tunnel has brought packets in since the last such report.
+    Heard,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// The tunnel may set up the snapshot's WANs.
+    Wans,
+    /// A service may own the WAN, so only the host's routes are used.
+    HostRoutes,
+}
+
+/// What the initiator is to do next.
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// Ends the attempt or tunnel before it, and tries this route.
+    Connect { id: AttemptId, route: Box<Route>, access: Access },
+    /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
+    Rest,
+    /// Ends the attempt or tunnel, and undoes every change to the network.
+    Disconnect,
+}
+
+/// The actions of a policy that keeps a tunnel.
+pub trait Action: From<Command> + From<Entry> {}
+impl<T: From<Command> + From<Entry>> Action for T {}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Want {
@@ -90,9 +130,9 @@ pub struct Tunnel {
 
 impl Attempts {
     /// A live tunnel stays even if its snapshot went: someone may be logged in through it.
-    pub fn equip(&mut self, now: Moment, equipment: &Equipment) {
+    pub fn equip(&mut self, now: Moment, snapshots: &[(SnapshotName, Arc<Snapshot>)]) {
         let (mut routes, mut host_routes) = (Vec::new(), Vec::new());
-        for (name, snapshot) in &equipment.snapshots {
+        for (name, snapshot) in snapshots {
             for controller in &snapshot.controllers {
                 let route = |wan: Option<&Wan>| Route {
                     name: name.clone(),
@@ -127,14 +167,14 @@ impl Attempts {
     }
 
     /// Leaves a working tunnel for the next route. The round goes on, and so backs off.
-    pub fn move_on(&mut self, pass: &mut Pass) {
+    pub fn move_on(&mut self, pass: &mut Pass<impl Action>) {
         if let Link::Up { access, .. } = self.link {
             pass.record(Kind::Tunnel, "tunnel closed, to reach another controller");
             self.link = Link::Due { access };
         }
     }
 
-    pub fn handle(&mut self, pass: &mut Pass, id: AttemptId, event: TunnelEvent) {
+    pub fn handle(&mut self, pass: &mut Pass<impl Action>, id: AttemptId, event: TunnelEvent) {
         match (event, &self.link) {
             _ if id != self.last_id => {}
             (TunnelEvent::Up(address), Link::Trying { access, route, .. }) => {
@@ -150,7 +190,7 @@ impl Attempts {
     }
 
     /// Ends the attempt or the tunnel as failed, and moves on.
-    pub fn give_up(&mut self, pass: &mut Pass, blocker: Blocker) {
+    pub fn give_up(&mut self, pass: &mut Pass<impl Action>, blocker: Blocker) {
         let (access, route) = match &self.link {
             Link::Trying { access, route, .. } => (*access, route.to_string()),
             Link::Up { access, tunnel } => {
@@ -210,7 +250,7 @@ impl Attempts {
         self.end_backoff(now);
     }
 
-    pub fn settle(&mut self, pass: &mut Pass, want: Option<&Want>) {
+    pub fn settle(&mut self, pass: &mut Pass<impl Action>, want: Option<&Want>) {
         let live = self.is_up() || self.is_adopting().is_some();
         let Some(want) = want.filter(|want| live || self.pick(want, 0).is_some()) else {
             return self.close(pass);
@@ -312,7 +352,7 @@ impl Attempts {
         }
     }
 
-    pub fn close(&mut self, pass: &mut Pass) {
+    pub fn close(&mut self, pass: &mut Pass<impl Action>) {
         if let Some(access) = self.access()
             && !matches!(self.link, Link::Closing { .. })
         {
@@ -321,7 +361,7 @@ impl Attempts {
             } else {
                 self.interrupted.insert(access, self.next);
             }
-            pass.act(Action::Disconnect);
+            pass.act(Command::Disconnect);
             self.link = Link::Closing { access };
             (self.next, self.failed_rounds, self.skip_rest) = (0, 0, false);
             self.fresh_wan = None;
@@ -334,7 +374,7 @@ impl Attempts {
         self.failures.clear();
     }
 
-    fn try_next(&mut self, pass: &mut Pass, want: &Want) {
+    fn try_next(&mut self, pass: &mut Pass<impl Action>, want: &Want) {
         let access = want.access;
         if let Some(wan) = self.fresh_wan.take() {
             let first = self.routes.iter().position(|route| route.wan.as_ref() == Some(&wan));
@@ -347,12 +387,12 @@ impl Attempts {
         if let Some((at, route)) = picked {
             self.next = at + 1;
             self.last_id.0 += 1;
-            pass.act(Action::Connect { id: self.last_id, route: Box::new(route.clone()), access });
+            pass.act(Command::Connect { id: self.last_id, route: Box::new(route.clone()), access });
             self.link = Link::Trying { access, route, since: pass.now };
         } else {
             let rest = backoff::wait(FIRST_REST, self.failed_rounds, LONGEST_REST, pass.rng);
             (self.next, self.failed_rounds) = (0, self.failed_rounds.saturating_add(1));
-            pass.act(Action::Rest);
+            pass.act(Command::Rest);
             self.link = Link::Resting { access, until: pass.now + rest };
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::pass::Pass;
+use crate::model::policy::Pass;
 use crate::model::time::Moment;
 
 const PER_MINUTE: usize = 5;
@@ -20,7 +20,7 @@ impl Nudges {
     }
 
     /// One over the limit is put off, not dropped: it may be the change that matters.
-    pub fn take(&mut self, pass: &mut Pass) -> bool {
+    pub fn take<A>(&mut self, pass: &mut Pass<A>) -> bool {
         if !self.pending {
             return false;
         }

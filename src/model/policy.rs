@@ -1,10 +1,11 @@
 //! One pass over the rules: the time, and what the rules ask for.
 
-use super::Action;
+use std::convert::Infallible;
+
 use crate::model::journal::{Entry, Kind};
 use crate::model::time::{Moment, Now, WallTime};
 
-pub struct Pass<'a> {
+pub struct Pass<'a, Action = Infallible> {
     pub now: Moment,
     pub wall: WallTime,
     pub rng: &'a mut fastrand::Rng,
@@ -12,7 +13,7 @@ pub struct Pass<'a> {
     pub deadline: Option<Moment>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a, Action> Pass<'a, Action> {
     pub fn new(now: Now, rng: &'a mut fastrand::Rng) -> Self {
         Self { now: now.at, wall: now.wall, rng, actions: Vec::new(), deadline: None }
     }
@@ -35,11 +36,14 @@ impl<'a> Pass<'a> {
         format!("{:032x}", self.rng.u128(..))
     }
 
-    pub fn act(&mut self, action: Action) {
-        self.actions.push(action);
+    pub fn act(&mut self, action: impl Into<Action>) {
+        self.actions.push(action.into());
     }
 
-    pub fn record(&mut self, kind: Kind, text: impl Into<String>) {
-        self.act(Action::Record(Entry::new(self.wall, kind, text)));
+    pub fn record(&mut self, kind: Kind, text: impl Into<String>)
+    where
+        Action: From<Entry>,
+    {
+        self.act(Entry::new(self.wall, kind, text));
     }
 }

@@ -1,8 +1,6 @@
-use super::world::{APP, World};
-use crate::branch::policy::Order;
-use crate::branch::policy::board::{Board, News};
-use crate::branch::policy::pass::Pass;
+use crate::controller::policy::alarm_table::{Board, News};
 use crate::model::alarm::AlarmEvent;
+use crate::model::policy::Pass;
 use crate::model::time::{Moment, Now, WallTime};
 
 /// For each event and its second of arrival, whether a controller's board takes it as news.
@@ -17,10 +15,13 @@ fn news(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
 
 #[test]
 fn a_replayed_raise_is_no_news_but_one_that_a_branch_keeps_sending_is() {
-    let mut world = World::new(APP);
-    world.order(Order::Enter);
-    world.order(Order::Leave { force: false });
-    let (raise, clear) = (&world.sent[0].1, &world.sent[1].1);
+    let event = |seq: u64, state| -> AlarmEvent {
+        let event = serde_json::json!({"id": seq.to_string(), "epoch": "e", "seq": seq,
+            "alarm": "branch-in-maintenance-mode", "state": state, "severity": "critical",
+            "branch": "BRANCH1", "chassis_id": "SN-0042", "time": WallTime(0), "text": ""});
+        serde_json::from_value(event).unwrap()
+    };
+    let (raise, clear) = (&event(1, "raised"), &event(2, "cleared"));
 
     let replays = [(raise, 0), (clear, 1), (raise, 100), (clear, 101), (raise, 200), (clear, 201)];
     assert_eq!(news(&replays), [true, true, false, false, false, false]);

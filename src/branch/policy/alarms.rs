@@ -1,27 +1,22 @@
 //! A branch's alarms: which are active, and who is owed which event.
 
-pub mod queue;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::attempts::Tunnel;
-use super::pass::Pass;
+use super::Pass;
 use super::{Action, AttemptId, Consumer};
+use crate::alarm::queue::{ConsumerKey, Queue};
+use crate::ipsec::rounds::Tunnel;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
 use crate::model::journal::Kind;
 use crate::model::snapshot::ControllerKey;
 use crate::model::status::AlarmsStatus;
 use crate::model::time::Moment;
-use queue::Queue;
 
 const CAPACITY: usize = 64;
 const SILENT_RESENDS: u32 = 3;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ConsumerKey(pub String);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Destination {

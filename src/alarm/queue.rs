@@ -5,15 +5,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::branch::policy::backoff;
-use crate::branch::policy::pass::Pass;
 use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::backoff;
+use crate::model::policy::Pass;
 use crate::model::status::QueueStatus;
 use crate::model::time::Moment;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const REPEAT_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ConsumerKey(pub String);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Queue {
@@ -72,9 +75,9 @@ impl Queue {
     }
 
     /// Queues `active` again about once a minute, and says when it did.
-    pub fn repeat<'a>(
+    pub fn repeat<'a, A>(
         &mut self,
-        pass: &mut Pass,
+        pass: &mut Pass<A>,
         active: impl Iterator<Item = &'a AlarmEvent>,
     ) -> bool {
         let mut active = active.peekable();
@@ -91,7 +94,7 @@ impl Queue {
     }
 
     /// The event to send now, if one is due.
-    pub fn next(&mut self, pass: &mut Pass) -> Option<AlarmEvent> {
+    pub fn next<A>(&mut self, pass: &mut Pass<A>) -> Option<AlarmEvent> {
         let event = self.owed.front().or(self.repeats.front()).filter(|_| !self.is_sending())?;
         if self.setback.as_ref().is_some_and(|setback| !pass.reached(setback.retry_at)) {
             return None;
@@ -105,7 +108,7 @@ impl Queue {
         self.in_flight = Some(id.to_owned());
     }
 
-    pub fn delivered(&mut self, pass: &mut Pass, id: &str, outcome: Delivery) {
+    pub fn delivered<A>(&mut self, pass: &mut Pass<A>, id: &str, outcome: Delivery) {
         if self.in_flight.take_if(|sent| sent == id).is_none() {
             return;
         }

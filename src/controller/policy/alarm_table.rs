@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::alarms::ConsumerKey;
-use super::alarms::queue::Queue;
-use super::pass::Pass;
+use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
+use crate::model::policy::Pass;
 use crate::model::time::{Moment, WallTime};
 
 /// A branch sends in order, so a re-send is never further behind than this.

@@ -1,0 +1,3 @@
+//! The controller's policy on a fake clock.
+
+mod alarm_table;
