@@ -18,7 +18,7 @@ use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::endpoint::HttpUrl;
 use crate::net::http;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn to_controller(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> Delivery {
     in_time(async { Ok(judged(controllers_answer(url, management_ip, event).await?)) }).await
@@ -48,13 +48,13 @@ async fn controllers_answer(
 }
 
 /// One entry under `alarms`.
-pub struct Courier {
+pub struct Notifier {
     pub consumer: Consumer,
     /// Kept, since loading authorities is slow.
     client: OnceCell<Client>,
 }
 
-impl Courier {
+impl Notifier {
     pub fn new(consumer: Consumer) -> Self {
         Self { consumer, client: OnceCell::new() }
     }
@@ -96,10 +96,10 @@ pub fn unusable(consumer: &Consumer) -> Option<String> {
 }
 
 async fn in_time(sending: impl Future<Output = Result<Delivery>>) -> Delivery {
-    match tokio::time::timeout(PATIENCE, Box::pin(sending)).await {
+    match tokio::time::timeout(DELIVERY_TIMEOUT, Box::pin(sending)).await {
         Ok(Ok(delivery)) => delivery,
         Ok(Err(error)) => Delivery::Failed(format!("{error:#}")),
-        Err(_) => Delivery::Failed(format!("no answer within {} s", PATIENCE.as_secs())),
+        Err(_) => Delivery::Failed(format!("no answer within {} s", DELIVERY_TIMEOUT.as_secs())),
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::backoff;
-use crate::model::policy::Pass;
+use crate::model::policy::Context;
 use crate::model::status::QueueStatus;
 use crate::model::time::Moment;
 
@@ -29,11 +29,11 @@ pub struct Queue {
     #[serde(skip)]
     in_flight: Option<String>,
     #[serde(skip)]
-    setback: Option<Setback>,
+    backoff: Option<Backoff>,
 }
 
 #[derive(Clone, Debug)]
-struct Setback {
+struct Backoff {
     failures: u32,
     retry_at: Moment,
     error: String,
@@ -62,41 +62,41 @@ impl Queue {
     }
 
     pub fn error(&self) -> Option<&str> {
-        self.setback.as_ref().map(|setback| setback.error.as_str())
+        self.backoff.as_ref().map(|backoff| backoff.error.as_str())
     }
 
     /// A new connection: whatever failed may work now, and active alarms are re-sent.
     pub fn reconnect(&mut self) {
-        (self.setback, self.repeat_at) = (None, Moment::default());
+        (self.backoff, self.repeat_at) = (None, Moment::default());
     }
 
-    pub fn forget_setback(&mut self) {
-        self.setback = None;
+    pub fn reset_backoff(&mut self) {
+        self.backoff = None;
     }
 
     /// Queues `active` again about once a minute, and says when it did.
     pub fn repeat<'a, A>(
         &mut self,
-        pass: &mut Pass<A>,
+        cx: &mut Context<A>,
         active: impl Iterator<Item = &'a AlarmEvent>,
     ) -> bool {
         let mut active = active.peekable();
-        if active.peek().is_none() || !pass.reached(self.repeat_at) {
+        if active.peek().is_none() || !cx.reached(self.repeat_at) {
             return false;
         }
         let owed: std::collections::HashSet<_> =
             self.owed.iter().map(|event| (&event.branch, event.alarm)).collect();
         let settled = active.filter(|event| !owed.contains(&(&event.branch, event.alarm)));
         self.repeats = settled.cloned().collect();
-        self.repeat_at = pass.now + backoff::wait(REPEAT_EVERY, 0, REPEAT_EVERY, pass.rng);
-        pass.wake_at(self.repeat_at);
+        self.repeat_at = cx.now + backoff::wait(REPEAT_EVERY, 0, REPEAT_EVERY, cx.rng);
+        cx.wake_at(self.repeat_at);
         true
     }
 
     /// The event to send now, if one is due.
-    pub fn next<A>(&mut self, pass: &mut Pass<A>) -> Option<AlarmEvent> {
+    pub fn next<A>(&mut self, cx: &mut Context<A>) -> Option<AlarmEvent> {
         let event = self.owed.front().or(self.repeats.front()).filter(|_| !self.is_sending())?;
-        if self.setback.as_ref().is_some_and(|setback| !pass.reached(setback.retry_at)) {
+        if self.backoff.as_ref().is_some_and(|backoff| !cx.reached(backoff.retry_at)) {
             return None;
         }
         self.in_flight = Some(event.id.clone());
@@ -108,7 +108,7 @@ impl Queue {
         self.in_flight = Some(id.to_owned());
     }
 
-    pub fn delivered<A>(&mut self, pass: &mut Pass<A>, id: &str, outcome: Delivery) {
+    pub fn delivered<A>(&mut self, cx: &mut Context<A>, id: &str, outcome: Delivery) {
         if self.in_flight.take_if(|sent| sent == id).is_none() {
             return;
         }
@@ -116,7 +116,7 @@ impl Queue {
             Delivery::Accepted => {
                 self.owed.pop_front_if(|event| event.id == id);
                 self.repeats.pop_front_if(|event| event.id == id);
-                self.setback = None;
+                self.backoff = None;
                 return;
             }
             Delivery::Refused(error) => {
@@ -130,14 +130,14 @@ impl Queue {
             }
             Delivery::Failed(error) => error,
         };
-        let failures = self.setback.as_ref().map_or(0, |setback| setback.failures);
-        let retry_at = pass.now + backoff::wait(FIRST_RETRY, failures, LONGEST_RETRY, pass.rng);
-        self.setback = Some(Setback { failures: failures.saturating_add(1), retry_at, error });
+        let failures = self.backoff.as_ref().map_or(0, |backoff| backoff.failures);
+        let retry_at = cx.now + backoff::wait(FIRST_RETRY, failures, LONGEST_RETRY, cx.rng);
+        self.backoff = Some(Backoff { failures: failures.saturating_add(1), retry_at, error });
     }
 
     /// Replays a delivery. A collapse may have dropped that alarm's earlier events, which must not
     /// follow it now.
-    pub fn strike(&mut self, id: &str) {
+    pub fn remove_delivered(&mut self, id: &str) {
         let Some(at) = self.owed.iter().position(|event| event.id == id) else { return };
         let mut earlier: Vec<_> = self.owed.drain(..=at).collect();
         let Some(delivered) = earlier.pop() else { return };
@@ -147,12 +147,12 @@ impl Queue {
 
     pub fn status(&self, now: Moment, consumer: String) -> Option<QueueStatus> {
         let pending = !self.owed.is_empty() || !self.repeats.is_empty();
-        let setback = self.setback.as_ref().filter(|_| pending);
-        (!self.owed.is_empty() || setback.is_some()).then(|| QueueStatus {
+        let backoff = self.backoff.as_ref().filter(|_| pending);
+        (!self.owed.is_empty() || backoff.is_some()).then(|| QueueStatus {
             consumer,
             undelivered: self.owed.len(),
-            error: setback.map(|setback| setback.error.clone()),
-            retry_in_seconds: setback.map(|setback| now.seconds_until(setback.retry_at)),
+            error: backoff.map(|backoff| backoff.error.clone()),
+            retry_in_seconds: backoff.map(|backoff| now.seconds_until(backoff.retry_at)),
         })
     }
 

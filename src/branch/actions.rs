@@ -15,7 +15,7 @@ use crate::store::off_loop;
 use crate::sys::proc;
 
 /// How long an alarm waits for the disk. A failed write does not hold it up at all.
-const STORE_PATIENCE: Duration = Duration::from_secs(1);
+const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Daemon {
     pub(super) fn perform(&mut self, action: Action) {
@@ -31,7 +31,7 @@ impl Daemon {
             Action::Tunnel(Command::Connect { id, route, access }) => {
                 self.rescue.connect(id, *route, access)
             }
-            Action::Tunnel(Command::Rest) => self.rescue.rest(),
+            Action::Tunnel(Command::Backoff) => self.rescue.rest(),
             Action::Tunnel(Command::Disconnect) => self.rescue.disconnect(),
             Action::Send { to, event } => self.send(to, *event),
             Action::CountConnections(address) => {
@@ -52,7 +52,7 @@ impl Daemon {
     }
 
     /// A service may notice that its need has died before vsup does.
-    pub(super) fn with_context(&self, mut event: Event) -> Event {
+    pub(super) fn with_need_state(&self, mut event: Event) -> Event {
         if let Event::Service(name, ServiceEvent::Failed { need_was_down, .. }) = &mut event {
             let dying = |pid| proc::stat(pid).is_none_or(|stat| stat.exiting);
             *need_was_down = self.supervisor.needed_pids(name).into_iter().any(dying);
@@ -66,16 +66,16 @@ impl Daemon {
             .supervisor
             .tunnel()
             .and_then(|(route, address)| Some((route.controller.alarm_url.clone()?, address)));
-        let courier = match &to {
-            Destination::Consumer(key) => self.stock.couriers.get(key).cloned(),
+        let notifier = match &to {
+            Destination::Consumer(key) => self.checked.notifiers.get(key).cloned(),
             Destination::Controller(_) => None,
         };
         let tunnel_ended = self.rescue.next_command();
         spawn_local(async move {
-            shared.writer.settled(STORE_PATIENCE).await;
+            shared.writer.settled(STORE_TIMEOUT).await;
             let lost = || Delivery::Failed("the tunnel was lost".into());
-            let outcome = match (&to, intake, courier) {
-                (_, _, Some(courier)) => courier.deliver(&event).await,
+            let outcome = match (&to, intake, notifier) {
+                (_, _, Some(notifier)) => notifier.deliver(&event).await,
                 (Destination::Controller(_), Some((url, address)), None) => tokio::select! {
                     biased;
                     () = tunnel_ended => lost(),

@@ -49,8 +49,8 @@ impl Clock {
     }
 
     /// A warning, if the wall clock is plainly wrong or was stepped while vsup ran.
-    pub fn doubt(&self) -> Option<String> {
-        clock::doubt().or_else(|| self.step(self.now()))
+    pub fn warning(&self) -> Option<String> {
+        clock::warning().or_else(|| self.step(self.now()))
     }
 
     fn step(&self, now: Now) -> Option<String> {

@@ -15,7 +15,7 @@ use crate::ipc::Refusal;
 use crate::ipc::server::Reply;
 use crate::probe::Prober;
 use crate::process::Launch;
-use crate::store::atomic::{self, Lasting, PUBLIC};
+use crate::store::atomic::{self, Durability, PUBLIC};
 use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
 
@@ -66,7 +66,7 @@ impl Configs {
             if file.read::<String>().ok().flatten().as_ref() == Some(&text) {
                 return Ok(());
             }
-            atomic::make_dir(&dirs.state, 0o700, Lasting::PowerCut)?;
+            atomic::make_dir(&dirs.state, 0o700, Durability::PowerCut)?;
             file.write(&text)
         });
     }
@@ -80,7 +80,7 @@ fn note_dirs(config: &Path, dirs: &Dirs) {
     } else if Dirs::noted(config).as_ref() != Some(dirs)
         && let Ok(json) = dirs.as_note()
     {
-        let _ = atomic::replace(&note, &json, PUBLIC, Lasting::PowerCut);
+        let _ = atomic::replace(&note, &json, PUBLIC, Durability::PowerCut);
     }
 }
 
@@ -107,10 +107,10 @@ impl Daemon {
             loaded.as_ref().err().map(|why| format!("the last reload was refused: {why}"));
         self.shared.warn("reload", refusal);
         let answer = loaded.map(|loaded| {
-            let (event, changes) = self.take_on(*loaded);
+            let (event, changes) = self.apply(*loaded);
             self.shared.warn("config", None);
             self.handle(vec![event]);
-            self.restock(None);
+            self.check_prerequisites(None);
             changes
         });
         reply
@@ -118,7 +118,7 @@ impl Daemon {
             .for_each(|reply| reply.send(answer.clone().map_err(Refusal::InvalidFile)));
     }
 
-    pub(super) fn take_on(&mut self, loaded: Loaded) -> (Event, Reloaded) {
+    pub(super) fn apply(&mut self, loaded: Loaded) -> (Event, Reloaded) {
         let old = std::mem::replace(&mut self.config, loaded.config);
         let changes = changes(&old, &self.config);
         self.shared.warn("removed", Some(changes.warnings.join("; ")).filter(|it| !it.is_empty()));

@@ -3,15 +3,15 @@
 mod actions;
 mod clock;
 mod configs;
-mod equipment;
 mod lull;
-mod memory;
 pub mod policy;
+mod prerequisites;
 pub mod protocol;
 mod requests;
 mod rescue;
 mod runner;
 mod startup;
+mod state_store;
 mod upgrade;
 
 use std::collections::HashMap;
@@ -40,13 +40,13 @@ use crate::store::writer::Writer;
 use crate::sys;
 use clock::Clock;
 use configs::{Configs, Loaded};
-use equipment::Found;
 use lull::Lull;
-use memory::Keeper;
+use prerequisites::Found;
 use rescue::Rescue;
+use state_store::StateStore;
 
 const QUEUED_INPUTS: usize = 1024;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(config_path: &Path) -> Result<()> {
     sys::run_daemon(async {
@@ -98,10 +98,10 @@ struct Daemon {
     configs: Configs,
     executable: PathBuf,
     clock: Clock,
-    keeper: Keeper,
+    state_store: StateStore,
     lull: Lull,
     rescue: Rescue,
-    stock: equipment::Stock,
+    checked: prerequisites::Checked,
     logs: Logs,
     diagnostics: Diagnostics,
     init: Init,
@@ -116,19 +116,19 @@ struct Daemon {
 
 impl Daemon {
     async fn serve(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
-        let alarm = sys::clock::Alarm::new()?;
+        let timer = sys::clock::Timer::new()?;
         let mut watchdog = self.init.watchdog_period().map(tokio::time::interval);
         self.init.tell("READY=1");
         let mut batch = Vec::new();
         while !self.over {
             let deadlines = [
                 self.supervisor.deadline(),
-                self.keeper.deadline(),
-                self.stock.deadline,
+                self.state_store.deadline(),
+                self.checked.deadline,
                 self.lull.until,
             ];
             let deadline = deadlines.into_iter().flatten().min();
-            let barked = async {
+            let watchdog_due = async {
                 match &mut watchdog {
                     Some(ticks) => ticks.tick().await,
                     None => std::future::pending().await,
@@ -136,11 +136,11 @@ impl Daemon {
             };
             tokio::select! {
                 _ = inputs.recv_many(&mut batch, QUEUED_INPUTS) => {}
-                slept = alarm.sleep_until(deadline.map(|at| self.clock.since_boot(at))) => {
+                slept = timer.sleep_until(deadline.map(|at| self.clock.since_boot(at))) => {
                     slept?;
                     batch.push(Input::Policy(Event::Tick));
                 }
-                _ = barked => self.init.tell("WATCHDOG=1"),
+                _ = watchdog_due => self.init.tell("WATCHDOG=1"),
             }
             self.take_in(&mut batch).await;
         }
@@ -157,13 +157,13 @@ impl Daemon {
                 self.end_lull();
             }
             match input {
-                Input::Policy(event) => events.push(self.with_context(event)),
+                Input::Policy(event) => events.push(self.with_need_state(event)),
                 Input::Request(request, caller, reply) => self.answer(request, caller, reply),
                 Input::HangUp => self.reload(None),
                 Input::Loaded(loaded, reply) => self.reloaded(loaded, reply),
                 Input::Found(found, reply) => {
-                    let equipped = self.equip(*found);
-                    self.handle(vec![equipped]);
+                    let prerequisites = self.apply_prerequisites(*found);
+                    self.handle(vec![prerequisites]);
                     reply.into_iter().for_each(|reply| reply.send(Ok(())));
                 }
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
@@ -172,7 +172,7 @@ impl Daemon {
         self.handle(events);
         // Services that were just started get to fork, and answers to leave, before any bookkeeping.
         tokio::task::yield_now().await;
-        self.keep_books();
+        self.after_batch();
     }
 
     fn handle(&mut self, events: Vec<Event>) {
@@ -189,7 +189,7 @@ impl Daemon {
     fn perform_all(&mut self, actions: Vec<Action>) {
         // A raise that is not on disk first could be owed a clear that nobody remembers.
         if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
-            self.keeper.keep(&self.supervisor, &self.clock);
+            self.state_store.keep(&self.supervisor, &self.clock);
         }
         if actions.iter().any(|action| matches!(action, Action::Start(_))) {
             self.lull.begin(self.clock.now().at);
@@ -207,16 +207,16 @@ impl Daemon {
         if self.lull.end() {
             self.shared.output.wake();
         }
-        self.keeper.keep(&self.supervisor, &self.clock);
+        self.state_store.keep(&self.supervisor, &self.clock);
     }
 
-    fn keep_books(&mut self) {
+    fn after_batch(&mut self) {
         let due = self.lull.until.is_none_or(|end| end <= self.clock.now().at);
         if due || !self.awaiting_service.is_empty() {
             self.catch_up();
         }
         self.answer_settled();
-        self.restock_if_due();
+        self.recheck_prerequisites();
         if self.init.listens() {
             let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {
                 (Mode::Normal, _) => "STATUS=normal".to_owned(),
@@ -233,7 +233,7 @@ impl Daemon {
     async fn finish(&mut self) {
         self.catch_up();
         tracing::info!("all is stopped; exiting");
-        self.keeper.forget_backoff();
+        self.state_store.forget_backoff();
         self.flush().await;
         if let Some(cgroups) = &self.shared.cgroups {
             cgroups.remove();
@@ -243,8 +243,8 @@ impl Daemon {
     /// Gets all that is in memory out, before an exit or an exec.
     async fn flush(&mut self) {
         self.catch_up();
-        self.keeper.flush(&self.supervisor, &self.clock, FLUSH_PATIENCE).await;
-        self.shared.output.pause(FLUSH_PATIENCE);
-        self.diagnostics.flush(FLUSH_PATIENCE);
+        self.state_store.flush(&self.supervisor, &self.clock, FLUSH_TIMEOUT).await;
+        self.shared.output.pause(FLUSH_TIMEOUT);
+        self.diagnostics.flush(FLUSH_TIMEOUT);
     }
 }

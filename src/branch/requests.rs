@@ -25,7 +25,7 @@ impl Daemon {
             }
             Request::Reload => self.reload(Some(reply)),
             Request::Upgrade => self.check_upgrade(reply),
-            Request::ReadSnapshots => self.restock(Some(reply)),
+            Request::ReadSnapshots => self.check_prerequisites(Some(reply)),
             Request::Order(order) => self.order(order, reply),
         }
     }
@@ -42,8 +42,8 @@ impl Daemon {
     }
 
     fn order(&mut self, order: Order, reply: Reply) {
-        let (obeyed, actions) = self.supervisor.order(self.clock.now(), order.clone());
-        match (obeyed, order) {
+        let (accepted, actions) = self.supervisor.order(self.clock.now(), order.clone());
+        match (accepted, order) {
             (Err(why), _) => reply.send(Err::<(), _>(Refusal::Failed(why))),
             (Ok(()), Order::Start(name) | Order::Stop(name) | Order::Restart(name)) => {
                 self.awaiting_service.push((name, reply));
@@ -54,10 +54,10 @@ impl Daemon {
             }
             (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
                 // An operator who is told of a hold may rely on it over a power cut.
-                self.keeper.keep(&self.supervisor, &self.clock);
+                self.state_store.keep(&self.supervisor, &self.clock);
                 let (writer, status) = (self.shared.writer.clone(), self.status());
                 tokio::task::spawn_local(async move {
-                    writer.settled(super::FLUSH_PATIENCE).await;
+                    writer.settled(super::FLUSH_TIMEOUT).await;
                     reply.send(Ok(status));
                 });
             }
@@ -74,9 +74,9 @@ impl Daemon {
             }
         }
         status.warnings.extend(self.shared.warnings.all());
-        status.warnings.extend(self.keeper.problems());
+        status.warnings.extend(self.state_store.problems());
         status.warnings.extend(self.logs.problem());
-        status.warnings.extend(self.clock.doubt());
+        status.warnings.extend(self.clock.warning());
         status
     }
 }

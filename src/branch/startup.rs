@@ -9,9 +9,9 @@ use anyhow::Result;
 use tokio::sync::mpsc;
 
 use super::configs::{Configs, Loaded};
-use super::equipment::Found;
-use super::memory::Keeper;
+use super::prerequisites::Found;
 use super::rescue::Rescue;
+use super::state_store::StateStore;
 use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner};
 use crate::branch::policy::{Event, Supervisor};
 use crate::config::Config;
@@ -21,7 +21,7 @@ use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
 use crate::process::notify::Init;
-use crate::process::{self, Asked, Cgroups, Reaper, Signals};
+use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
 use crate::snapshot::Store;
 use crate::store::lock;
 use crate::store::writer::Writer;
@@ -36,7 +36,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         Ok(loaded) => loaded.config.dirs.clone(),
         Err(_) => Dirs::salvage(&config_path),
     };
-    let detour = stay_with_snapshots(&config_path, &mut dirs);
+    let fallback = stay_with_snapshots(&config_path, &mut dirs);
     let lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
@@ -51,9 +51,9 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         warnings: Default::default(),
         dirs: dirs.clone(),
     });
-    let (keeper, recalled) = Keeper::open(&dirs, shared.writer.clone())?;
-    shared.warn("state", recalled.problem);
-    shared.warn("state_dir", detour);
+    let (state_store, restored) = StateStore::open(&dirs, shared.writer.clone())?;
+    shared.warn("state", restored.problem);
+    shared.warn("state_dir", fallback);
 
     // Running processes belong to the config that started them. The new one arrives as a reload.
     let configs = Configs::new(&config_path, &dirs);
@@ -61,23 +61,23 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let has_earlier = earlier.is_some();
     let config = earlier.or_else(|| loaded.as_ref().ok().map(|it| it.config.clone()));
     let config = config.unwrap_or_else(|| Config::without_services(dirs.clone()));
-    let mut supervisor = Supervisor::new(&config, recalled.memory, fastrand::u64(..));
-    for (name, history) in recalled.services {
+    let mut supervisor = Supervisor::new(&config, restored.state, fastrand::u64(..));
+    for (name, history) in restored.services {
         supervisor.restore_history(&name, history);
     }
-    let now = recalled.clock.now().at;
+    let now = restored.clock.now().at;
     let mut daemon = Daemon {
-        runners: runner::adopt_all(&shared, &config, &mut supervisor, &recalled.clock),
+        runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
         rescue: Rescue::start(shared.clone(), config.tunnel.clone(), &mut supervisor, now)?,
         shared: shared.clone(),
         supervisor,
         config,
         configs,
         executable: process::installed_path()?,
-        clock: recalled.clock,
-        keeper,
+        clock: restored.clock,
+        state_store,
         lull: Default::default(),
-        stock: Default::default(),
+        checked: Default::default(),
         logs,
         diagnostics,
         init: Init::from_environment(),
@@ -89,7 +89,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     };
     daemon.watch_reachable();
     let configured = match loaded {
-        Ok(loaded) => daemon.take_on(loaded).0,
+        Ok(loaded) => daemon.apply(loaded).0,
         Err(error) if has_earlier => {
             let warning =
                 format!("running on the last good config, since this is invalid: {error}");
@@ -102,8 +102,8 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;
     })?;
-    let equipped = daemon.equip(Found::look(&dirs.state, &daemon.config.tunnel));
-    daemon.handle(vec![configured, equipped]);
+    let prerequisites = daemon.apply_prerequisites(Found::look(&dirs.state, &daemon.config.tunnel));
+    daemon.handle(vec![configured, prerequisites]);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))
 }
@@ -112,7 +112,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::noted(config)?.state;
     let has_snapshot =
-        |state: &Path| Store::new(state).load().is_ok_and(|shelf| !shelf.usable.is_empty());
+        |state: &Path| Store::new(state).load().is_ok_and(|stored| !stored.usable.is_empty());
     if last == dirs.state || has_snapshot(&dirs.state) || !has_snapshot(&last) {
         return None;
     }
@@ -129,8 +129,8 @@ fn forward_signals(inputs: mpsc::Sender<Input>) -> Result<()> {
     tokio::task::spawn_local(async move {
         loop {
             let input = match signals.next().await {
-                Asked::Stop => Input::Policy(Event::Shutdown),
-                Asked::Reload => Input::HangUp,
+                SignalRequest::Stop => Input::Policy(Event::Shutdown),
+                SignalRequest::Reload => Input::HangUp,
             };
             if inputs.send(input).await.is_err() {
                 return;

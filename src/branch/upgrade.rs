@@ -16,7 +16,7 @@ use crate::ipc::server::Reply;
 use crate::process::{self, Launch};
 use crate::store::off_loop;
 
-const CHECK_PATIENCE: Duration = Duration::from_secs(30);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Daemon {
     pub(super) fn check_upgrade(&self, reply: Reply) {
@@ -60,7 +60,7 @@ async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
     launch.output = Some(output.clone());
     let config = config.to_string_lossy();
     let command = Command::new(program.to_string_lossy(), &["check", "--config", &config]);
-    launch.succeed(&shared.reaper, &command, CHECK_PATIENCE).await.map_err(|error| {
+    launch.succeed(&shared.reaper, &command, CHECK_TIMEOUT).await.map_err(|error| {
         let mut said = String::new();
         let _ = (&*output).rewind().and_then(|()| (&*output).take(4096).read_to_string(&mut said));
         anyhow!("`{} check` failed ({error:#}): {}", program.display(), said.trim())

@@ -64,25 +64,25 @@ fn examine(session: &Session) -> Result<Report> {
         });
     }
     let config = Config::load(&session.config)?;
-    let shelf = Store::new(&config.dirs.state).load()?;
-    if let Some((name, why)) = shelf.damaged.first() {
+    let stored = Store::new(&config.dirs.state).load()?;
+    if let Some((name, why)) = stored.damaged.first() {
         let problem = format!("snapshot {name} is damaged; import it again: {why}");
         return Err(InvalidFile::new(&config.dirs.state, None, problem).into());
     }
     let mut warnings: Vec<String> =
         config.services.iter().filter_map(|it| unstartable(it)).collect();
-    if shelf.usable.is_empty() {
+    if stored.usable.is_empty() {
         warnings.push("no snapshot, so no rescue; run `vsup snapshot import FILE`".into());
     }
-    for (name, snapshot) in &shelf.usable {
+    for (name, snapshot) in &stored.usable {
         let found = snapshot::warnings(snapshot).into_iter().chain(unusable_here(snapshot));
         warnings.extend(found.map(|warning| format!("snapshot {name}: {warning}")));
     }
     warnings.extend(charon::find(&config.tunnel).err().map(|error| format!("{error:#}")));
     warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
     warnings.extend(no_ssh(&config));
-    warnings.extend(clock::doubt());
-    let snapshots = shelf.usable.iter().map(|(name, _)| name.to_string()).collect();
+    warnings.extend(clock::warning());
+    let snapshots = stored.usable.iter().map(|(name, _)| name.to_string()).collect();
     Ok(Report {
         valid: true,
         error: None,
@@ -93,7 +93,7 @@ fn examine(session: &Session) -> Result<Report> {
 }
 
 fn unstartable(service: &Service) -> Option<String> {
-    let problem = match Launch::resolve(&service.run.surroundings) {
+    let problem = match Launch::resolve(&service.run.context) {
         Ok(launch) if launch.can_find(&service.run.command) => return None,
         Ok(_) => format!("{} is not an executable file", service.run.command.program),
         Err(error) => format!("{error:#}"),

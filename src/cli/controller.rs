@@ -22,11 +22,11 @@ use crate::model::alarm::Alarm;
 use crate::model::name::Label;
 use crate::model::text::printable;
 use crate::snapshot::View;
-use crate::store::atomic::{self, Lasting, PRIVATE};
+use crate::store::atomic::{self, Durability, PRIVATE};
 
 /// Used in place of the default config, so that one host can be a branch and a hub.
 const OWN_CONFIG: &str = "/etc/vsup/controller.yaml";
-const PATIENCE: Duration = Duration::from_secs(120);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_EXPORT_BYTES: u64 = 256 << 20;
 const MAX_ERRORS_SHOWN: usize = 100;
 
@@ -52,14 +52,14 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
         ControllerCommand::Branches => branches(session, config),
         ControllerCommand::Clear { branch, alarm } => {
             let cleared: Vec<Alarm> =
-                client::ask(&config.dirs.run, &Request::Clear { branch, alarm }, PATIENCE)?;
+                client::ask(&config.dirs.run, &Request::Clear { branch, alarm }, REPLY_TIMEOUT)?;
             let lines = cleared.iter().map(|alarm| format!("Cleared {alarm}\n")).collect();
             session.report(&json!({ "cleared": cleared }), |_| lines)
         }
         ControllerCommand::Export { file } => {
             let sealed = enrolment::FORMAT.seal(&Store::read(config)?.enrolment)?;
             match file {
-                Some(file) => atomic::replace(&file, &sealed, PRIVATE, Lasting::PowerCut),
+                Some(file) => atomic::replace(&file, &sealed, PRIVATE, Durability::PowerCut),
                 None if out::raw(&String::from_utf8_lossy(&sealed)) => Ok(()),
                 None => bail!("cannot write the export"),
             }
@@ -78,7 +78,7 @@ fn change<T>(
     store.save()?;
     out::warnings(&store.warnings);
     drop(store);
-    match client::ask::<()>(&config.dirs.run, &Request::ReadEnrolment, PATIENCE) {
+    match client::ask::<()>(&config.dirs.run, &Request::ReadEnrolment, REPLY_TIMEOUT) {
         Err(error) if !error.is::<Unanswered>() => {
             out::warnings(&[format!("stored, but the controller has not taken it on: {error:#}")]);
         }
@@ -149,7 +149,7 @@ fn enrol_all(
         })?;
         out::warnings(&enrolled.warnings);
         if let Some(directory) = &directory {
-            atomic::make_dir(directory, 0o700, Lasting::PowerCut)?;
+            atomic::make_dir(directory, 0o700, Durability::PowerCut)?;
         }
         let branches = enrolled.names.iter().filter_map(|name| enrolment.get(name).cloned());
         Ok(branches.map(|branch| (before.get(&branch.name).is_none(), branch)).collect::<Vec<_>>())
@@ -168,7 +168,7 @@ fn enrol_all(
                 file,
                 snapshot_of(&branch, config)?.1.as_bytes(),
                 PRIVATE,
-                Lasting::ThisBoot,
+                Durability::ThisBoot,
             )?;
         }
         rows.push(Row {
@@ -228,14 +228,14 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
 }
 
 fn branches(session: &Session, config: &ControllerConfig) -> Result<()> {
-    let branches = match client::ask(&config.dirs.run, &Request::Branches, PATIENCE) {
+    let branches = match client::ask(&config.dirs.run, &Request::Branches, REPLY_TIMEOUT) {
         Err(error) if error.is::<Unanswered>() => {
             out::warnings(&["the controller is not running".into()]);
             report::offline(config)?
         }
         answered => {
             out::warnings(
-                &client::ask::<Vec<String>>(&config.dirs.run, &Request::Troubles, PATIENCE)
+                &client::ask::<Vec<String>>(&config.dirs.run, &Request::Warnings, REPLY_TIMEOUT)
                     .unwrap_or_default(),
             );
             answered?

@@ -133,14 +133,9 @@ impl Session {
             .map_or_else(|_| Dirs::salvage(&self.config), |config| config.dirs)
     }
 
-    fn ask<Answer: DeserializeOwned>(
-        &self,
-        request: Request,
-        patience: Duration,
-    ) -> Result<Answer> {
+    fn ask<Answer: DeserializeOwned>(&self, request: Request, limit: Duration) -> Result<Answer> {
         // The note leads to the running supervisor even if the config has moved on since.
-        let noted =
-            Dirs::noted(&self.config).map(|dirs| client::ask(&dirs.run, &request, patience));
+        let noted = Dirs::noted(&self.config).map(|dirs| client::ask(&dirs.run, &request, limit));
         match noted {
             Some(Err(error)) if matches!(error.downcast_ref(), Some(Unanswered::NotRunning(_))) => {
             }
@@ -148,7 +143,7 @@ impl Session {
             None => {}
         }
         let dirs = Dirs::plainly_default(&self.config).unwrap_or_else(|| self.dirs());
-        client::ask(&dirs.run, &request, patience)
+        client::ask(&dirs.run, &request, limit)
     }
 
     /// Prints a report as JSON, or as `text` renders it.

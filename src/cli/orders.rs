@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::args::MaintenanceCommand;
 use super::out::{self, Cell, Tone, cell, table};
-use super::status::{self, PATIENCE, seconds};
+use super::status::{self, REPLY_TIMEOUT, seconds};
 use super::{Exit, Session};
 use crate::branch::policy::Order;
 use crate::branch::protocol::{Reloaded, Request, TunnelReport};
@@ -17,10 +17,10 @@ use crate::model::status::{DrillReport, ServiceStatus, Status};
 use crate::model::text::printable;
 
 /// The supervisor bounds each of these itself, by the timeouts in the config.
-const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub fn service(session: &Session, order: Order) -> Result<()> {
-    let service: Option<ServiceStatus> = session.ask(Request::Order(order), LONG_PATIENCE)?;
+    let service: Option<ServiceStatus> = session.ask(Request::Order(order), LONG_TIMEOUT)?;
     session.report(&service.context("a reload has removed the service")?, |service| {
         let note = service.note.as_ref().map(|note| format!(" ({})", printable(note)));
         format!("{}: {}{}", service.name, service.state, note.unwrap_or_default())
@@ -34,11 +34,11 @@ pub fn maintenance(session: &Session, command: MaintenanceCommand) -> Result<()>
         MaintenanceCommand::Hold { duration } => Order::Hold(duration.0),
         MaintenanceCommand::Release => Order::Release,
     };
-    session.report(&session.ask::<Status>(Request::Order(order), PATIENCE)?, status::screen)
+    session.report(&session.ask::<Status>(Request::Order(order), REPLY_TIMEOUT)?, status::screen)
 }
 
 pub fn reload(session: &Session) -> Result<()> {
-    let reloaded: Reloaded = session.ask(Request::Reload, LONG_PATIENCE)?;
+    let reloaded: Reloaded = session.ask(Request::Reload, LONG_TIMEOUT)?;
     out::warnings(&reloaded.warnings);
     session.report(&reloaded, |Reloaded { added, restarted, removed, .. }| {
         let changes = [("added", added), ("restarting", restarted), ("removed", removed)];
@@ -50,7 +50,7 @@ pub fn reload(session: &Session) -> Result<()> {
 }
 
 pub fn upgrade(session: &Session) -> Result<()> {
-    match session.ask::<()>(Request::Upgrade, LONG_PATIENCE) {
+    match session.ask::<()>(Request::Upgrade, LONG_TIMEOUT) {
         // The exec closes the connection.
         Err(error) if matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {}
         other => other?,
@@ -60,7 +60,7 @@ pub fn upgrade(session: &Session) -> Result<()> {
 }
 
 pub fn tunnel(session: &Session) -> Result<()> {
-    session.report(&session.ask::<TunnelReport>(Request::Tunnel, LONG_PATIENCE)?, |report| {
+    session.report(&session.ask::<TunnelReport>(Request::Tunnel, LONG_TIMEOUT)?, |report| {
         let mut lines = status::tunnel_lines(&report.status);
         lines.extend(report.status.snapshot.iter().map(|name| ("Snapshot", cell(name))));
         lines.extend(report.charon_pid.map(|pid| ("Charon", cell(format!("pid {pid}")))));
@@ -81,8 +81,8 @@ pub fn tunnel(session: &Session) -> Result<()> {
 
 pub fn drill(session: &Session) -> Result<Exit> {
     // A drill is to prove what is on the disk, not what the supervisor remembers.
-    session.ask::<()>(Request::ReadSnapshots, LONG_PATIENCE)?;
-    let report: DrillReport = session.ask(Request::Order(Order::Drill), LONG_PATIENCE)?;
+    session.ask::<()>(Request::ReadSnapshots, LONG_TIMEOUT)?;
+    let report: DrillReport = session.ask(Request::Order(Order::Drill), LONG_TIMEOUT)?;
     session.report(&report, drill_steps)?;
     Ok(if report.failure.is_some() { Exit::Failure } else { Exit::Success })
 }

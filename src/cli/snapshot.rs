@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::args::{Import, Shown, SnapshotCommand, Which};
 use super::out::{self, cell, table};
-use super::status::PATIENCE;
+use super::status::REPLY_TIMEOUT;
 use super::{Misuse, Session};
 use crate::branch::protocol::Request;
 use crate::config::Config;
@@ -17,7 +17,7 @@ use crate::ipsec::swanctl::{Secrets, Swanctl};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
-use crate::snapshot::{Shelf, Source, Store, Supplied, View};
+use crate::snapshot::{Snapshots, Source, Store, Supplied, View};
 
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
     let store = Store::new(&dirs(session)?.state);
@@ -62,7 +62,7 @@ fn dirs(session: &Session) -> Result<Dirs> {
             let running = crate::ipc::client::ask::<serde::de::IgnoredAny>(
                 &dirs.run,
                 &Request::Status,
-                PATIENCE,
+                REPLY_TIMEOUT,
             );
             if running.is_ok() && session.config.exists() { Ok(dirs) } else { Err(error.into()) }
         }
@@ -93,7 +93,7 @@ fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
 }
 
 fn tell_supervisor(session: &Session) {
-    match session.ask::<()>(Request::ReadSnapshots, PATIENCE) {
+    match session.ask::<()>(Request::ReadSnapshots, REPLY_TIMEOUT) {
         Err(error) if !error.is::<Unanswered>() => {
             out::warnings(&[format!("the supervisor has not seen the change yet: {error:#}")]);
         }
@@ -122,9 +122,9 @@ impl Listed {
     }
 }
 
-fn list(session: &Session, shelf: &Shelf) -> Result<()> {
-    let usable = shelf.usable.iter().map(|(name, snapshot)| Listed::usable(name, snapshot));
-    let damaged = shelf.damaged.iter().map(|(name, why)| Listed {
+fn list(session: &Session, stored: &Snapshots) -> Result<()> {
+    let usable = stored.usable.iter().map(|(name, snapshot)| Listed::usable(name, snapshot));
+    let damaged = stored.damaged.iter().map(|(name, why)| Listed {
         name: name.to_string(),
         error: Some(format!("damaged: {why}")),
         ..Listed::default()
@@ -149,20 +149,21 @@ fn list(session: &Session, shelf: &Shelf) -> Result<()> {
 const NONE: &str = "there is no snapshot; run `vsup snapshot import FILE`";
 
 /// With no name, the one that is tried first.
-fn chosen(shelf: &Shelf, shown: &Shown) -> Result<Arc<Snapshot>> {
+fn chosen(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
     let name = shown.which.positional.as_ref().or(shown.which.name.as_ref());
     let wanted = |other: &SnapshotName| name.is_none_or(|name| name == other);
-    if let Some((_, snapshot)) = shelf.usable.iter().find(|(other, _)| wanted(other)) {
+    if let Some((_, snapshot)) = stored.usable.iter().find(|(other, _)| wanted(other)) {
         return Ok(snapshot.clone());
     }
-    if let Some((name, why)) = shelf.damaged.iter().find(|(other, _)| wanted(other)) {
+    if let Some((name, why)) = stored.damaged.iter().find(|(other, _)| wanted(other)) {
         bail!("snapshot {name} is damaged; import it again: {why}");
     }
     bail!("there is no snapshot {}", name.context(NONE)?)
 }
 
-fn to_remove(shelf: &Shelf, which: Which) -> Result<SnapshotName> {
-    let mut names = shelf.usable.iter().map(|it| &it.0).chain(shelf.damaged.iter().map(|it| &it.0));
+fn to_remove(stored: &Snapshots, which: Which) -> Result<SnapshotName> {
+    let mut names =
+        stored.usable.iter().map(|it| &it.0).chain(stored.damaged.iter().map(|it| &it.0));
     match (which.positional.or(which.name), names.next(), names.next()) {
         (Some(name), ..) => Ok(name),
         (None, Some(only), None) => Ok(only.clone()),

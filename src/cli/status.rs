@@ -11,7 +11,7 @@ use crate::ipc::client::Unanswered;
 use crate::model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
 use crate::model::time::brief;
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn show(session: &Session, wait: Option<Duration>) -> Result<Exit> {
     let status =
@@ -28,7 +28,7 @@ pub fn await_status(
 ) -> Result<Status> {
     let deadline = Instant::now() + wait;
     loop {
-        let status = session.ask::<Status>(Request::Status, PATIENCE);
+        let status = session.ask::<Status>(Request::Status, REPLY_TIMEOUT);
         let settled = status.as_ref().map_or_else(|error| !error.is::<Unanswered>(), &wanted);
         if settled || Instant::now() >= deadline {
             return status;

@@ -63,7 +63,7 @@ impl Consumer {
     }
 
     /// Alertmanager keeps alerts in memory only.
-    pub fn is_forgetful(&self) -> bool {
+    pub fn needs_resends(&self) -> bool {
         matches!(self.target, Target::Alertmanager(_))
     }
 }

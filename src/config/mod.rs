@@ -156,12 +156,7 @@ impl ConfigFile {
         for service in &services {
             // It is handed to the service's user, who could then replace vsup's files.
             let holds = |own: &&std::path::PathBuf| {
-                service
-                    .run
-                    .surroundings
-                    .runtime_dir
-                    .as_ref()
-                    .is_some_and(|it| own.starts_with(&it.0))
+                service.run.context.runtime_dir.as_ref().is_some_and(|it| own.starts_with(&it.0))
             };
             if let Some(own) = [&dirs.state, &dirs.run, &dirs.log].iter().copied().find(holds) {
                 let fix = format!("this holds vsup's own {}; choose another", own.display());

@@ -37,7 +37,7 @@ pub struct Run {
     pub pre_start: Option<Command>,
     pub post_start: Option<Command>,
     pub post_stop: Option<Command>,
-    pub surroundings: Surroundings,
+    pub context: ExecContext,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Run {
 
 /// What the service's processes, hooks and checks start in.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Surroundings {
+pub struct ExecContext {
     pub user: Option<Label>,
     pub group: Option<Label>,
     pub env: Vec<(VariableName, Secret)>,
@@ -288,7 +288,7 @@ impl ServiceFile {
                 pre_start: self.pre_start,
                 post_start: self.post_start,
                 post_stop: self.post_stop,
-                surroundings: Surroundings {
+                context: ExecContext {
                     user: self.user,
                     group: self.group,
                     env: self.env.0,

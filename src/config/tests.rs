@@ -71,7 +71,7 @@ fn values_that_look_like_numbers_keep_their_spelling() {
     let service = &config.services[0];
     assert_eq!(&*service.name, "007");
     assert_eq!(service.run.command.arguments, ["0x10", "1.50", "no"]);
-    assert_eq!(service.run.surroundings.env[0].1.reveal(), "0042");
+    assert_eq!(service.run.context.env[0].1.reveal(), "0042");
 }
 
 #[test]

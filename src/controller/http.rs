@@ -17,7 +17,7 @@ use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// For each known client, and for all others together. The oldest connection makes room.
 const CONNECTIONS_OF_KNOWN: usize = 16;
 const CONNECTIONS_OF_OTHERS: usize = 128;
@@ -67,7 +67,7 @@ pub async fn serve(
         if connections.len() == client.map_or(CONNECTIONS_OF_OTHERS, |_| CONNECTIONS_OF_KNOWN) {
             connections.pop_front().inspect(AbortHandle::abort);
         }
-        connections.push_back(spawn_local(timeout(PATIENCE, exchange)).abort_handle());
+        connections.push_back(spawn_local(timeout(REQUEST_TIMEOUT, exchange)).abort_handle());
         tokio::task::yield_now().await;
     }
 }

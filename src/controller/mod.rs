@@ -1,13 +1,12 @@
 //! `vsup controller run`: a strongSwan responder, the alarm intake, and their consumers.
 
-mod desk;
+mod alarm_endpoint;
+mod alarm_intake;
 pub mod enrolment;
 mod http;
-mod intake;
 mod policy;
 pub mod report;
 mod responder;
-mod roster;
 pub mod store;
 mod upstream;
 mod web;
@@ -33,20 +32,20 @@ use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
 use crate::model::alarm::Alarm;
 use crate::process::notify::Init;
-use crate::process::{self, Asked, Reaper, Signals};
+use crate::process::{self, Reaper, SignalRequest, Signals};
 use crate::store::{lock, off_loop};
 use crate::sys;
 use crate::wan::netlink::Netlink;
-use desk::Desk;
+use alarm_intake::AlarmIntake;
 use enrolment::Enrolment;
+use policy::branch_table::BranchTable;
 use responder::Responder;
-use roster::Roster;
 use store::enrolment::Store;
 
 const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
-const OUTPUT_REST: Duration = Duration::from_millis(10);
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const OUTPUT_INTERVAL: Duration = Duration::from_millis(10);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What a controller answers on its control socket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -54,8 +53,12 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 pub enum Request {
     ReadEnrolment,
     Branches,
-    Troubles,
-    Clear { branch: String, alarm: Option<Alarm> },
+    #[serde(rename = "troubles")]
+    Warnings,
+    Clear {
+        branch: String,
+        alarm: Option<Alarm>,
+    },
 }
 
 impl Privileged for Request {
@@ -70,16 +73,16 @@ struct Shared {
     reaper: Reaper,
     output: Output,
     netlink: Netlink,
-    roster: RefCell<Roster>,
+    branches: RefCell<BranchTable>,
     /// Counts enrolments: the one in `roster`, and the one that charon has.
     enrolled: watch::Sender<u64>,
     loaded: watch::Sender<u64>,
     /// Ticks when a branch connects.
-    arrivals: watch::Sender<()>,
+    connects: watch::Sender<()>,
     stopping: watch::Sender<bool>,
     /// What keeps the controller from its work now, by topic.
-    troubles: Warnings,
-    desk: Desk,
+    warnings: Warnings,
+    alarms: AlarmIntake,
 }
 
 pub fn run(config_path: &Path) -> Result<()> {
@@ -102,15 +105,15 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
-        output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_REST)?,
+        output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_INTERVAL)?,
         netlink: Netlink::open()?,
-        roster: RefCell::default(),
+        branches: RefCell::default(),
         enrolled: watch::channel(0).0,
         loaded: watch::channel(0).0,
-        arrivals: watch::channel(()).0,
+        connects: watch::channel(()).0,
         stopping: watch::channel(false).0,
-        troubles: Warnings::default(),
-        desk: Desk::open(&config)?,
+        warnings: Warnings::default(),
+        alarms: AlarmIntake::open(&config)?,
         config,
     });
     // Listening comes first: an `enroll` that finds nobody to tell has then stored its change.
@@ -118,21 +121,21 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
         asked.answer(request, caller, reply).await
     })?;
-    shared.take_on(read_enrolment(&shared.config)?);
+    shared.apply(read_enrolment(&shared.config)?);
     let responder = Responder::adopt(&shared);
     let upstream = upstream::start(&shared);
     responder::claim_address(&shared).await?;
-    intake::start(&shared).await?;
+    alarm_endpoint::start(&shared).await?;
     web::start(&shared).await;
-    desk::start(&shared);
+    alarm_intake::start(&shared);
     let responder = spawn_local(responder.serve());
     tracing::info!("vsup {} is controller {}", env!("CARGO_PKG_VERSION"), shared.config.own.id);
     init.tell("READY=1");
 
     let flush = async || {
-        shared.desk.flush(FLUSH_PATIENCE).await;
-        shared.output.pause(FLUSH_PATIENCE);
-        diagnostics.flush(FLUSH_PATIENCE);
+        shared.alarms.flush(FLUSH_TIMEOUT).await;
+        shared.output.pause(FLUSH_TIMEOUT);
+        diagnostics.flush(FLUSH_TIMEOUT);
     };
     let watchdog = init.watchdog_period();
     loop {
@@ -145,8 +148,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         };
         // A new process takes on the new config or binary, and adopts charon with its tunnels.
         let refusal = match signal {
-            Asked::Stop => break,
-            Asked::Reload => match reloaded(config_path) {
+            SignalRequest::Stop => break,
+            SignalRequest::Reload => match reloaded(config_path) {
                 Ok(new) if new.dirs != dirs => {
                     anyhow::anyhow!("the directories change only at a restart")
                 }
@@ -159,7 +162,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
                 Err(error) => error,
             },
         };
-        shared.troubles.set("reload", Some(format!("the last reload was refused: {refusal:#}")));
+        shared.warnings.set("reload", Some(format!("the last reload was refused: {refusal:#}")));
     }
     init.tell("STOPPING=1");
     shared.stopping.send_replace(true);
@@ -183,9 +186,9 @@ fn read_enrolment(config: &ControllerConfig) -> Result<Enrolment> {
 }
 
 impl Shared {
-    fn take_on(&self, enrolment: Enrolment) {
-        self.desk.forget_all_but(&enrolment);
-        self.roster.borrow_mut().take_on(enrolment);
+    fn apply(&self, enrolment: Enrolment) {
+        self.alarms.forget_all_but(&enrolment);
+        self.branches.borrow_mut().apply(enrolment);
         self.enrolled.send_modify(|count| *count += 1);
     }
 
@@ -195,15 +198,15 @@ impl Shared {
 
     async fn answer(&self, request: Request, caller: Caller, reply: Reply) {
         let failed = |error: anyhow::Error| Refusal::Failed(format!("{error:#}"));
-        if !matches!(request, Request::Branches | Request::Troubles) {
+        if !matches!(request, Request::Branches | Request::Warnings) {
             tracing::info!("uid {} (pid {}) asked for {request:?}", caller.uid, caller.pid);
         }
         match request {
             Request::Branches => reply.send(Ok(self.report())),
-            Request::Troubles => reply.send(Ok(self.troubles.all())),
+            Request::Warnings => reply.send(Ok(self.warnings.all())),
             Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
             Request::Clear { branch, alarm } => {
-                reply.send(self.desk.clear(&branch, alarm).await.map_err(failed))
+                reply.send(self.alarms.clear(&branch, alarm).await.map_err(failed))
             }
         }
     }
@@ -213,9 +216,9 @@ impl Shared {
         // One at a time, so that an older reading never replaces a newer one.
         static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
         let (_turn, config) = (TURN.lock().await, self.config.clone());
-        self.take_on(off_loop(move || Ok(Store::read(&config)?.into_stored())).await?);
-        if let Some(trouble) = self.troubles.first_on(|topic| topic == RESPONDER) {
-            anyhow::bail!("{trouble}");
+        self.apply(off_loop(move || Ok(Store::read(&config)?.into_stored())).await?);
+        if let Some(warning) = self.warnings.first_on(|topic| topic == RESPONDER) {
+            anyhow::bail!("{warning}");
         }
         let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());
         let caught_up =
@@ -225,7 +228,9 @@ impl Shared {
     }
 
     fn report(&self) -> Vec<report::BranchReport> {
-        let roster = self.roster.borrow();
-        report::of(roster.enrolment(), &self.desk.board(), |branch| roster.is_connected(branch))
+        let branches = self.branches.borrow();
+        report::of(branches.enrolment(), &self.alarms.table(), |branch| {
+            branches.is_connected(branch)
+        })
     }
 }

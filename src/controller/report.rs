@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::enrolment::{Branch, Enrolment};
 use super::store::enrolment::Store;
 use crate::config::controller::ControllerConfig;
-use crate::controller::policy::alarm_table::{Board, Record};
+use crate::controller::policy::alarm_table::{AlarmTable, Record};
 use crate::model::alarm::{Alarm, Via, ssh_command};
 use crate::model::time::WallTime;
 use crate::sys::clock;
@@ -33,13 +33,17 @@ pub struct BranchReport {
 
 /// As it was when the controller last ran.
 pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
-    Ok(of(&Store::read(config)?.enrolment, &super::desk::stored_board(&config.dirs)?, |_| false))
+    Ok(of(
+        &Store::read(config)?.enrolment,
+        &super::alarm_intake::stored_table(&config.dirs)?,
+        |_| false,
+    ))
 }
 
 /// Those in maintenance first, then those with other alarms; among them, the longest first.
 pub(super) fn of(
     enrolment: &Enrolment,
-    board: &Board,
+    table: &AlarmTable,
     connected: impl Fn(&Branch) -> bool,
 ) -> Vec<BranchReport> {
     let (now, quiet) = (clock::wall(), Record::default());
@@ -48,7 +52,7 @@ pub(super) fn of(
                   management_ip: Option<IpAddr>,
                   via: Option<&Via>,
                   connected| {
-        let record = board.branches().get(name).unwrap_or(&quiet);
+        let record = table.branches().get(name).unwrap_or(&quiet);
         let gravest = record.active().next();
         BranchReport {
             branch: name.to_owned(),
@@ -67,7 +71,7 @@ pub(super) fn of(
     let own = enrolment
         .branches()
         .map(|it| report(&it.name, &it.chassis_id, Some(it.management_ip), None, connected(it)));
-    let relayed = board.branches().values().filter_map(Record::newest).filter_map(|event| {
+    let relayed = table.branches().values().filter_map(Record::newest).filter_map(|event| {
         let hub = enrolment
             .get(&event.via.as_ref()?.hub)
             .filter(|_| enrolment.get(&event.branch).is_none())?;

@@ -46,15 +46,15 @@ impl std::error::Error for Hung {}
 pub fn ask<Answer: DeserializeOwned>(
     run_dir: &Path,
     request: &impl Serialize,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<Answer> {
     let socket = socket_path(run_dir);
     let exchange = || -> io::Result<Vec<u8>> {
         let mut stream = UnixStream::connect(&socket).or_else(|error| {
             UnixStream::connect(socket_path(&lock::spare_dir(run_dir))).map_err(|_| error)
         })?;
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_write_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(limit))?;
+        stream.set_write_timeout(Some(limit))?;
         stream.write_all(&[serde_json::to_vec(request)?, b"\n".into()].concat())?;
         let mut line = Vec::new();
         BufReader::new(stream).read_until(b'\n', &mut line)?;
@@ -65,7 +65,7 @@ pub fn ask<Answer: DeserializeOwned>(
             Unanswered::NotRunning(socket.clone()).into()
         }
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Unanswered::HungUp.into(),
-        io::ErrorKind::WouldBlock => Hung(patience).into(),
+        io::ErrorKind::WouldBlock => Hung(limit).into(),
         _ => anyhow!(error).context(format!("cannot use {}", socket.display())),
     })?;
     anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp);

@@ -22,7 +22,7 @@ use crate::store::{atomic, lock};
 const UNKNOWN: &str = "this daemon does not know the command: a controller takes only `vsup controller` \
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For root and for others, each. The oldest makes room, so idle clients keep nobody out.
 const MAX_CLIENTS: usize = 128;
 
@@ -101,7 +101,7 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
 ) {
     let mut line = Vec::new();
     let mut reader = BufReader::with_capacity(512, (&mut stream).take(MAX_REQUEST_BYTES));
-    let Ok(Ok(length)) = timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await else {
+    let Ok(Ok(length)) = timeout(CLIENT_TIMEOUT, reader.read_until(b'\n', &mut line)).await else {
         return;
     };
     let refused = |refusal| encoded(Err::<(), _>(refusal));
@@ -121,7 +121,7 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
         }
         Err(_) => refused(Refusal::Failed(UNKNOWN.into())),
     };
-    let _ = timeout(PATIENCE, stream.write_all(&answer)).await;
+    let _ = timeout(CLIENT_TIMEOUT, stream.write_all(&answer)).await;
 }
 
 fn encoded(answer: Result<impl Serialize, Refusal>) -> Vec<u8> {

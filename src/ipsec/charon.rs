@@ -16,7 +16,7 @@ use crate::config::command::Command;
 use crate::config::{Esp, Tunnel};
 use crate::model::text::fingerprint;
 use crate::process::{Child, Identity, Launch, Reaper, find_program};
-use crate::store::atomic::{self, Lasting, PRIVATE};
+use crate::store::atomic::{self, Durability, PRIVATE};
 
 const TEMPLATE: &str = include_str!("../../swanctl/strongswan.conf.in");
 /// charon passes over those that its build lacks, unless marked with `!`.
@@ -84,12 +84,12 @@ pub fn find(settings: &Tunnel) -> Result<PathBuf> {
 }
 
 /// A directory with a charon's config in it.
-pub struct Home {
+pub struct ConfigDir {
     directory: PathBuf,
     esp: EspIn,
 }
 
-impl Home {
+impl ConfigDir {
     /// Uses `RUN_DIR`, or else whichever scratch directory still takes a file.
     pub fn prepare(run_dir: &Path, profile: &Profile, esp: EspIn) -> Result<Self> {
         let first = Self { directory: run_dir.join("charon"), esp };
@@ -98,14 +98,14 @@ impl Home {
         ["/run", "/dev/shm", "/tmp"]
             .into_iter()
             .map(|scratch| Self { directory: Path::new(scratch).join(&name), esp })
-            .find(|home| home.write(profile).is_ok())
+            .find(|dir| dir.write(profile).is_ok())
             .ok_or(error)
     }
 
     fn write(&self, profile: &Profile) -> Result<()> {
         let (directory, socket) = (&self.directory, self.socket());
         ensure!(socket.as_os_str().len() <= MAX_SOCKET_PATH, "{} is too long", socket.display());
-        atomic::make_dir(directory, 0o700, Lasting::ThisBoot)?;
+        atomic::make_dir(directory, 0o700, Durability::ThisBoot)?;
         // In a shared directory, someone else may have made this one first.
         let found = directory.symlink_metadata()?;
         let own = found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw();
@@ -127,7 +127,12 @@ impl Home {
         ];
         let mut settings = Section::from_template(TEMPLATE, &values.map(|(k, v)| (k, Some(v))))?;
         settings.0.extend(profile.extra.0.clone());
-        atomic::replace(&self.config(), settings.to_string().as_bytes(), PRIVATE, Lasting::ThisBoot)
+        atomic::replace(
+            &self.config(),
+            settings.to_string().as_bytes(),
+            PRIVATE,
+            Durability::ThisBoot,
+        )
     }
 
     fn socket(&self) -> PathBuf {
@@ -140,11 +145,16 @@ impl Home {
 }
 
 impl Charon {
-    pub fn spawn(reaper: &Reaper, mut launch: Launch, program: &Path, home: &Home) -> Result<Self> {
-        launch.set("STRONGSWAN_CONF", &home.config().to_string_lossy());
+    pub fn spawn(
+        reaper: &Reaper,
+        mut launch: Launch,
+        program: &Path,
+        dir: &ConfigDir,
+    ) -> Result<Self> {
+        launch.set("STRONGSWAN_CONF", &dir.config().to_string_lossy());
         let (child, _) = launch.spawn(reaper, &Command::new(program.to_string_lossy(), &[]))?;
         let process = child.identity().context("cannot read /proc")?;
-        Ok(Self { child, record: Record { process, socket: home.socket(), esp: home.esp } })
+        Ok(Self { child, record: Record { process, socket: dir.socket(), esp: dir.esp } })
     }
 
     pub fn adopt(reaper: &Reaper, record: Record) -> Option<Self> {
@@ -153,7 +163,7 @@ impl Charon {
 
     /// Waits for a charon that is still starting.
     pub async fn connect(&mut self) -> Result<Vici> {
-        let listening = vici::within(vici::PATIENCE, async {
+        let listening = vici::within(vici::REPLY_TIMEOUT, async {
             loop {
                 if let Ok(vici) = Vici::connect(&self.record.socket).await {
                     return Ok(vici);

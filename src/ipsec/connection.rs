@@ -14,7 +14,7 @@ use super::sa::{self, Sa};
 use super::settings::Section;
 use super::swanctl::{CHILD, CONNECTION, Swanctl};
 use super::vici::Vici;
-use crate::model::route::{Blocker, Step};
+use crate::model::route::{Step, StepError};
 use crate::model::snapshot::Credential;
 use crate::sys::clock;
 
@@ -29,13 +29,13 @@ pub async fn initiate(
     swanctl: &Swanctl,
     credential: &Credential,
     deadline: Instant,
-) -> Result<(), Blocker> {
+) -> Result<(), StepError> {
     let loaded = async {
         let mut vici = charon.connect().await?;
         swanctl.load(&mut vici).await?;
         vici.subscribe("control-log").await.map(|()| vici)
     };
-    let mut vici = loaded.await.map_err(|error| Step::Charon.blocked(error))?;
+    let mut vici = loaded.await.map_err(|error| Step::Charon.failed(error))?;
 
     let mut log = Vec::new();
     let note = |event: Section| {
@@ -47,7 +47,7 @@ pub async fn initiate(
     let request = request.with("loglevel", "1");
     tokio::select! {
         biased;
-        exit = charon.child.wait() => return Err(Step::Charon.blocked(format!("charon ended: {exit}"))),
+        exit = charon.child.wait() => return Err(Step::Charon.failed(format!("charon ended: {exit}"))),
         outcome = timeout_at(deadline, vici.streamed("initiate", &request, note)) => {
             if let Ok(Ok(_)) = outcome {
                 return Ok(());

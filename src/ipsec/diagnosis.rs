@@ -1,6 +1,6 @@
 //! Reads the cause of a failed attempt from charon's log, since its error is always the same.
 
-use crate::model::route::{Blocker, Step};
+use crate::model::route::{Step, StepError};
 use crate::model::snapshot::Credential;
 use crate::model::time::WallTime;
 
@@ -48,31 +48,31 @@ const CAUSES: [(&str, Step, &str); 12] = [
     ),
 ];
 
-pub fn of(log: &[String], credential: &Credential, now: WallTime) -> Blocker {
+pub fn of(log: &[String], credential: &Credential, now: WallTime) -> StepError {
     let find = |phrase: &str| log.iter().find(|line| line.contains(phrase));
     let known = CAUSES.iter().find(|(phrase, ..)| find(phrase).is_some());
     if let Some(line) = find("certificate invalid (valid from") {
         let validity = line.split_once('(').map_or("", |(_, rest)| rest.trim_end_matches(')'));
         return Step::Authentication
-            .blocked(format!("the clock says {now}, but a certificate is {validity}"));
+            .failed(format!("the clock says {now}, but a certificate is {validity}"));
     }
     if let (Some((_, Step::Authentication, _)), Credential::Certificate(own)) = (known, credential)
         && !(own.not_before..=own.not_after).contains(&now)
     {
-        return Step::Authentication.blocked(format!(
+        return Step::Authentication.failed(format!(
             "the clock says {now}, but the branch's certificate is valid from {} to {}",
             own.not_before, own.not_after
         ));
     }
     if let Some((_, step, cause)) = known {
-        return step.blocked(cause);
+        return step.failed(cause);
     }
     if let Some(line) = find("error writing to socket") {
-        return Step::Wan.blocked(line);
+        return Step::Wan.failed(line);
     }
     match (find("received packet"), find("retransmit"), log.last()) {
-        (None, ..) | (.., None) => Step::Ike.blocked("no answer from the controller"),
-        (Some(_), Some(_), _) => Step::Ike.blocked("no answer after the controller's first reply"),
-        (Some(_), None, Some(last)) => Step::Ike.blocked(last),
+        (None, ..) | (.., None) => Step::Ike.failed("no answer from the controller"),
+        (Some(_), Some(_), _) => Step::Ike.failed("no answer after the controller's first reply"),
+        (Some(_), None, Some(last)) => Step::Ike.failed(last),
     }
 }

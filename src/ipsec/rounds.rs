@@ -10,18 +10,18 @@ use serde::{Deserialize, Serialize};
 use crate::model::backoff;
 use crate::model::journal::{Entry, Kind};
 use crate::model::name::SnapshotName;
-use crate::model::policy::Pass;
-use crate::model::route::{Blocker, Route, Step};
+use crate::model::policy::Context;
+use crate::model::route::{Route, Step, StepError};
 use crate::model::snapshot::{ControllerKey, Snapshot, Wan};
 use crate::model::status::{TunnelState, TunnelStatus};
 use crate::model::time::Moment;
 
 /// An attempt gives up by itself after 10 s, with the cause. This is for one that hangs.
-const BACKSTOP: Duration = Duration::from_secs(20);
+const HUNG_AFTER: Duration = Duration::from_secs(20);
 /// A working path needs less, so an attempt this old may yield to a better hope.
-const FAIR_CHANCE: Duration = Duration::from_secs(1);
-const FIRST_REST: Duration = Duration::from_secs(1);
-const LONGEST_REST: Duration = Duration::from_secs(60);
+const MIN_ATTEMPT: Duration = Duration::from_secs(1);
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A tunnel that dies younger than this counts as a failed attempt, and so backs off.
 const STABLE: Duration = Duration::from_secs(60);
 
@@ -32,7 +32,7 @@ pub struct AttemptId(pub u64);
 pub enum TunnelEvent {
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
-    Down(Blocker),
+    Down(StepError),
     /// The tunnel has brought packets in since the last such report.
     Heard,
 }
@@ -52,7 +52,7 @@ pub enum Command {
     /// Ends the attempt or tunnel before it, and tries this route.
     Connect { id: AttemptId, route: Box<Route>, access: Access },
     /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
-    Rest,
+    Backoff,
     /// Ends the attempt or tunnel, and undoes every change to the network.
     Disconnect,
 }
@@ -75,11 +75,11 @@ impl Want {
 }
 
 #[derive(Debug, Default)]
-pub struct Attempts {
+pub struct Rounds {
     routes: Vec<Route>,
     /// The same without WANs.
     host_routes: Vec<Route>,
-    link: Link,
+    state: State,
     last_id: AttemptId,
     /// Where the round goes on.
     next: usize,
@@ -87,15 +87,15 @@ pub struct Attempts {
     interrupted: BTreeMap<Access, usize>,
     failed_rounds: u32,
     /// The network changed during this round, so its early failures may no longer hold.
-    skip_rest: bool,
+    skip_backoff: bool,
     fresh_wan: Option<Wan>,
     /// The attempt that stands for a tunnel being taken over.
     adoption: Option<AttemptId>,
-    failures: Vec<(String, Blocker)>,
+    failures: Vec<(String, StepError)>,
 }
 
 #[derive(Debug, Default)]
-enum Link {
+enum State {
     #[default]
     Off,
     /// Between two attempts of one round.
@@ -107,7 +107,7 @@ enum Link {
         route: Route,
         since: Moment,
     },
-    Resting {
+    Backoff {
         access: Access,
         until: Moment,
     },
@@ -128,9 +128,9 @@ pub struct Tunnel {
     pub id: AttemptId,
 }
 
-impl Attempts {
+impl Rounds {
     /// A live tunnel stays even if its snapshot went: someone may be logged in through it.
-    pub fn equip(&mut self, now: Moment, snapshots: &[(SnapshotName, Arc<Snapshot>)]) {
+    pub fn set_snapshots(&mut self, now: Moment, snapshots: &[(SnapshotName, Arc<Snapshot>)]) {
         let (mut routes, mut host_routes) = (Vec::new(), Vec::new());
         for (name, snapshot) in snapshots {
             for controller in &snapshot.controllers {
@@ -156,87 +156,89 @@ impl Attempts {
     /// Takes over a tunnel that was up when vsup last ran.
     pub fn adopt(&mut self, now: Moment, route: Route, access: Access) -> AttemptId {
         self.last_id.0 += 1;
-        self.link = Link::Trying { access, route, since: now };
+        self.state = State::Trying { access, route, since: now };
         self.adoption = Some(self.last_id);
         self.last_id
     }
 
     pub fn is_adopting(&self) -> Option<Access> {
-        let trying = matches!(self.link, Link::Trying { .. });
+        let trying = matches!(self.state, State::Trying { .. });
         self.access().filter(|_| trying && self.adoption == Some(self.last_id))
     }
 
     /// Leaves a working tunnel for the next route. The round goes on, and so backs off.
-    pub fn move_on(&mut self, pass: &mut Pass<impl Action>) {
-        if let Link::Up { access, .. } = self.link {
-            pass.record(Kind::Tunnel, "tunnel closed, to reach another controller");
-            self.link = Link::Due { access };
+    pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
+        if let State::Up { access, .. } = self.state {
+            cx.record(Kind::Tunnel, "tunnel closed, to reach another controller");
+            self.state = State::Due { access };
         }
     }
 
-    pub fn handle(&mut self, pass: &mut Pass<impl Action>, id: AttemptId, event: TunnelEvent) {
-        match (event, &self.link) {
+    pub fn handle(&mut self, cx: &mut Context<impl Action>, id: AttemptId, event: TunnelEvent) {
+        match (event, &self.state) {
             _ if id != self.last_id => {}
-            (TunnelEvent::Up(address), Link::Trying { access, route, .. }) => {
-                pass.record(Kind::Tunnel, format!("tunnel up to {route}, as {address}"));
-                let tunnel = Tunnel { route: route.clone(), address, since: pass.now, id };
-                self.link = Link::Up { access: *access, tunnel };
+            (TunnelEvent::Up(address), State::Trying { access, route, .. }) => {
+                cx.record(Kind::Tunnel, format!("tunnel up to {route}, as {address}"));
+                let tunnel = Tunnel { route: route.clone(), address, since: cx.now, id };
+                self.state = State::Up { access: *access, tunnel };
                 self.forget_failures();
                 self.fresh_wan = None;
             }
-            (TunnelEvent::Down(blocker), _) => self.give_up(pass, blocker),
+            (TunnelEvent::Down(error), _) => self.give_up(cx, error),
             (TunnelEvent::Up(_) | TunnelEvent::Heard, _) => {}
         }
     }
 
     /// Ends the attempt or the tunnel as failed, and moves on.
-    pub fn give_up(&mut self, pass: &mut Pass<impl Action>, blocker: Blocker) {
-        let (access, route) = match &self.link {
-            Link::Trying { access, route, .. } => (*access, route.to_string()),
-            Link::Up { access, tunnel } => {
-                pass.record(Kind::Tunnel, format!("tunnel lost: {}", blocker.cause));
-                if pass.now.since(tunnel.since) >= STABLE {
-                    (self.failed_rounds, self.skip_rest) = (0, true);
+    pub fn give_up(&mut self, cx: &mut Context<impl Action>, error: StepError) {
+        let (access, route) = match &self.state {
+            State::Trying { access, route, .. } => (*access, route.to_string()),
+            State::Up { access, tunnel } => {
+                cx.record(Kind::Tunnel, format!("tunnel lost: {}", error.cause));
+                if cx.now.since(tunnel.since) >= STABLE {
+                    (self.failed_rounds, self.skip_backoff) = (0, true);
                     // One that carries nothing would come up again, so the others go first.
-                    if blocker.step != Step::Alarm {
+                    if error.step != Step::Alarm {
                         self.next = 0;
                     }
                 }
                 (*access, tunnel.route.to_string())
             }
-            Link::Off | Link::Due { .. } | Link::Resting { .. } | Link::Closing { .. } => return,
+            State::Off | State::Due { .. } | State::Backoff { .. } | State::Closing { .. } => {
+                return;
+            }
         };
         match self.failures.iter_mut().find(|(other, _)| *other == route) {
-            Some((_, known)) if *known == blocker => {}
-            Some((_, known)) => *known = blocker,
+            Some((_, known)) if *known == error => {}
+            Some((_, known)) => *known = error,
             None => {
-                if matches!(self.link, Link::Trying { .. }) {
-                    pass.record(Kind::Tunnel, format!("cannot reach {route}: {}", blocker.cause));
+                if matches!(self.state, State::Trying { .. }) {
+                    cx.record(Kind::Tunnel, format!("cannot reach {route}: {}", error.cause));
                 }
-                self.failures.push((route, blocker));
+                self.failures.push((route, error));
             }
         }
-        self.link = Link::Due { access };
+        self.state = State::Due { access };
     }
 
     pub fn disconnected(&mut self) {
-        if matches!(self.link, Link::Closing { .. }) {
-            self.link = Link::Off;
+        if matches!(self.state, State::Closing { .. }) {
+            self.state = State::Off;
         }
     }
 
     pub fn end_backoff(&mut self, now: Moment) {
-        match &mut self.link {
-            Link::Resting { until, .. } => *until = now,
-            Link::Trying { .. } | Link::Due { .. } => self.skip_rest = true,
-            Link::Off | Link::Up { .. } | Link::Closing { .. } => {}
+        match &mut self.state {
+            State::Backoff { until, .. } => *until = now,
+            State::Trying { .. } | State::Due { .. } => self.skip_backoff = true,
+            State::Off | State::Up { .. } | State::Closing { .. } => {}
         }
     }
 
     pub fn wan_ready(&mut self, now: Moment, wan: Wan) {
-        let waited_for = matches!(&self.link, Link::Trying { route, .. }
+        let waited_for = matches!(&self.state, State::Trying { route, .. }
             if route.wan.as_ref() == Some(&wan));
-        let failed_for_it = self.failures.iter().any(|(_, blocker)| blocker.step == Step::Wan);
+        let failed_for_it = self.failures.iter().any(|(_, error)| error.step == Step::Wan);
         if !waited_for && failed_for_it {
             self.fresh_wan = Some(wan);
             self.end_backoff(now);
@@ -250,52 +252,52 @@ impl Attempts {
         self.end_backoff(now);
     }
 
-    pub fn settle(&mut self, pass: &mut Pass<impl Action>, want: Option<&Want>) {
+    pub fn settle(&mut self, cx: &mut Context<impl Action>, want: Option<&Want>) {
         let live = self.is_up() || self.is_adopting().is_some();
         let Some(want) = want.filter(|want| live || self.pick(want, 0).is_some()) else {
-            return self.close(pass);
+            return self.close(cx);
         };
-        match &self.link {
-            Link::Closing { .. } => return,
-            Link::Off => {
+        match &self.state {
+            State::Closing { .. } => return,
+            State::Off => {
                 let next = self.interrupted.remove(&want.access);
                 self.next = next.filter(|at| self.pick(want, *at).is_some()).unwrap_or_default();
-                self.link = Link::Due { access: want.access };
+                self.state = State::Due { access: want.access };
             }
             // A tunnel that works is not given up for the right to set up WANs.
-            Link::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
+            State::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
                 return;
             }
-            Link::Due { access }
-            | Link::Trying { access, .. }
-            | Link::Resting { access, .. }
-            | Link::Up { access, .. }
+            State::Due { access }
+            | State::Trying { access, .. }
+            | State::Backoff { access, .. }
+            | State::Up { access, .. }
                 if *access != want.access =>
             {
-                return self.close(pass);
+                return self.close(cx);
             }
-            Link::Trying { since, .. } => {
+            State::Trying { since, .. } => {
                 let since = *since;
-                if pass.reached(since + BACKSTOP) {
-                    self.give_up(pass, Step::Charon.blocked("the attempt hung"));
-                } else if !(self.fresh_wan.is_some() && pass.reached(since + FAIR_CHANCE)) {
+                if cx.reached(since + HUNG_AFTER) {
+                    self.give_up(cx, Step::Charon.failed("the attempt hung"));
+                } else if !(self.fresh_wan.is_some() && cx.reached(since + MIN_ATTEMPT)) {
                     return;
                 }
             }
-            Link::Resting { until, .. } if !pass.reached(*until) => return,
-            Link::Due { .. } | Link::Resting { .. } | Link::Up { .. } => {}
+            State::Backoff { until, .. } if !cx.reached(*until) => return,
+            State::Due { .. } | State::Backoff { .. } | State::Up { .. } => {}
         }
-        self.try_next(pass, want);
+        self.try_next(cx, want);
     }
 
     pub fn up(&self) -> Option<&Tunnel> {
-        match &self.link {
-            Link::Up { tunnel, .. } => Some(tunnel),
-            Link::Off
-            | Link::Due { .. }
-            | Link::Trying { .. }
-            | Link::Resting { .. }
-            | Link::Closing { .. } => None,
+        match &self.state {
+            State::Up { tunnel, .. } => Some(tunnel),
+            State::Off
+            | State::Due { .. }
+            | State::Trying { .. }
+            | State::Backoff { .. }
+            | State::Closing { .. } => None,
         }
     }
 
@@ -305,13 +307,13 @@ impl Attempts {
 
     /// What it holds of the network, until that is given back.
     pub fn access(&self) -> Option<Access> {
-        match self.link {
-            Link::Off => None,
-            Link::Due { access }
-            | Link::Trying { access, .. }
-            | Link::Resting { access, .. }
-            | Link::Up { access, .. }
-            | Link::Closing { access } => Some(access),
+        match self.state {
+            State::Off => None,
+            State::Due { access }
+            | State::Trying { access, .. }
+            | State::Backoff { access, .. }
+            | State::Up { access, .. }
+            | State::Closing { access } => Some(access),
         }
     }
 
@@ -321,10 +323,9 @@ impl Attempts {
     }
 
     /// After a failed round: the failure that got furthest.
-    pub fn round_failure(&self) -> Option<Blocker> {
-        let (route, blocker) = self.failures.iter().rev().max_by_key(|(_, it)| it.step)?;
-        (self.failed_rounds > 0)
-            .then(|| blocker.step.blocked(format!("{route}: {}", blocker.cause)))
+    pub fn round_failure(&self) -> Option<StepError> {
+        let (route, error) = self.failures.iter().rev().max_by_key(|(_, it)| it.step)?;
+        (self.failed_rounds > 0).then(|| error.step.failed(format!("{route}: {}", error.cause)))
     }
 
     pub fn error(&self) -> Option<String> {
@@ -333,13 +334,13 @@ impl Attempts {
     }
 
     pub fn status(&self, now: Moment) -> TunnelStatus {
-        let (state, route, retry_at) = match &self.link {
-            Link::Off => (TunnelState::Off, None, None),
+        let (state, route, retry_at) = match &self.state {
+            State::Off => (TunnelState::Off, None, None),
             // Not off yet: what it added to the network is still there.
-            Link::Due { .. } | Link::Closing { .. } => (TunnelState::Connecting, None, None),
-            Link::Trying { route, .. } => (TunnelState::Connecting, Some(route), None),
-            Link::Resting { until, .. } => (TunnelState::Connecting, None, Some(*until)),
-            Link::Up { tunnel, .. } => (TunnelState::Up, Some(&tunnel.route), None),
+            State::Due { .. } | State::Closing { .. } => (TunnelState::Connecting, None, None),
+            State::Trying { route, .. } => (TunnelState::Connecting, Some(route), None),
+            State::Backoff { until, .. } => (TunnelState::Connecting, None, Some(*until)),
+            State::Up { tunnel, .. } => (TunnelState::Up, Some(&tunnel.route), None),
         };
         TunnelStatus {
             state,
@@ -352,18 +353,18 @@ impl Attempts {
         }
     }
 
-    pub fn close(&mut self, pass: &mut Pass<impl Action>) {
+    pub fn close(&mut self, cx: &mut Context<impl Action>) {
         if let Some(access) = self.access()
-            && !matches!(self.link, Link::Closing { .. })
+            && !matches!(self.state, State::Closing { .. })
         {
             if self.is_up() {
-                pass.record(Kind::Tunnel, "tunnel closed");
+                cx.record(Kind::Tunnel, "tunnel closed");
             } else {
                 self.interrupted.insert(access, self.next);
             }
-            pass.act(Command::Disconnect);
-            self.link = Link::Closing { access };
-            (self.next, self.failed_rounds, self.skip_rest) = (0, 0, false);
+            cx.act(Command::Disconnect);
+            self.state = State::Closing { access };
+            (self.next, self.failed_rounds, self.skip_backoff) = (0, 0, false);
             self.fresh_wan = None;
         }
     }
@@ -374,26 +375,26 @@ impl Attempts {
         self.failures.clear();
     }
 
-    fn try_next(&mut self, pass: &mut Pass<impl Action>, want: &Want) {
+    fn try_next(&mut self, cx: &mut Context<impl Action>, want: &Want) {
         let access = want.access;
         if let Some(wan) = self.fresh_wan.take() {
             let first = self.routes.iter().position(|route| route.wan.as_ref() == Some(&wan));
             self.next = first.filter(|_| access == Access::Wans).unwrap_or(self.next);
         }
         let mut picked = self.pick(want, self.next);
-        if picked.is_none() && std::mem::take(&mut self.skip_rest) {
+        if picked.is_none() && std::mem::take(&mut self.skip_backoff) {
             picked = self.pick(want, 0);
         }
         if let Some((at, route)) = picked {
             self.next = at + 1;
             self.last_id.0 += 1;
-            pass.act(Command::Connect { id: self.last_id, route: Box::new(route.clone()), access });
-            self.link = Link::Trying { access, route, since: pass.now };
+            cx.act(Command::Connect { id: self.last_id, route: Box::new(route.clone()), access });
+            self.state = State::Trying { access, route, since: cx.now };
         } else {
-            let rest = backoff::wait(FIRST_REST, self.failed_rounds, LONGEST_REST, pass.rng);
+            let wait = backoff::wait(FIRST_BACKOFF, self.failed_rounds, MAX_BACKOFF, cx.rng);
             (self.next, self.failed_rounds) = (0, self.failed_rounds.saturating_add(1));
-            pass.act(Command::Rest);
-            self.link = Link::Resting { access, until: pass.now + rest };
+            cx.act(Command::Backoff);
+            self.state = State::Backoff { access, until: cx.now + wait };
         }
     }
 

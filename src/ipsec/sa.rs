@@ -30,7 +30,7 @@ pub async fn list(vici: &mut Vici) -> Result<Vec<(String, Section)>> {
     let collect = |event: Section| {
         listed.extend(event.sections().map(|(name, sa)| (name.to_owned(), sa.clone())))
     };
-    vici::within(vici.patience(), vici.streamed("list-sas", &Section::default(), collect)).await?;
+    vici::within(vici.limit(), vici.streamed("list-sas", &Section::default(), collect)).await?;
     Ok(listed)
 }
 

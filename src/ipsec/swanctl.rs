@@ -9,7 +9,7 @@ use super::settings::{Section, Value};
 use super::vici::Vici;
 use crate::model::snapshot::{Certificate, Controller, Credential, Psk, Snapshot};
 use crate::model::text::MASK;
-use crate::store::atomic::{self, Lasting, PRIVATE};
+use crate::store::atomic::{self, Durability, PRIVATE};
 
 const TEMPLATE: &str = include_str!("../../swanctl/branch.conf.in");
 pub const CONNECTION: &str = "vsup";
@@ -104,9 +104,9 @@ impl Swanctl {
     pub fn write(&self, directory: &Path) -> Result<()> {
         let write = |name: &str, text: &str| {
             let path = directory.join(name);
-            atomic::make_dir(directory, 0o700, Lasting::ThisBoot)?;
-            atomic::make_dir(path.parent().unwrap_or(directory), 0o700, Lasting::ThisBoot)?;
-            atomic::replace(&path, text.as_bytes(), PRIVATE, Lasting::ThisBoot)
+            atomic::make_dir(directory, 0o700, Durability::ThisBoot)?;
+            atomic::make_dir(path.parent().unwrap_or(directory), 0o700, Durability::ThisBoot)?;
+            atomic::replace(&path, text.as_bytes(), PRIVATE, Durability::ThisBoot)
         };
         for stale in ["x509", "x509ca", "private"] {
             let _ = std::fs::remove_dir_all(directory.join(stale));

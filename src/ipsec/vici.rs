@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use super::settings::{Section, Value};
 
 /// A charon that takes longer than this over anything but a handshake is hung.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// charon's own limit. It gives no answer at all where that would be longer.
 const MAX_PACKET_BYTES: usize = 512 << 10;
 
@@ -33,26 +33,26 @@ const LIST_END: u8 = 6;
 pub struct Vici {
     stream: UnixStream,
     received: Vec<u8>,
-    patience: Duration,
+    limit: Duration,
 }
 
 impl Vici {
     pub async fn connect(socket: &Path) -> Result<Self> {
         let stream = UnixStream::connect(socket).await.context("cannot connect to charon")?;
-        Ok(Self { stream, received: Vec::new(), patience: PATIENCE })
+        Ok(Self { stream, received: Vec::new(), limit: REPLY_TIMEOUT })
     }
 
-    pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn with_timeout(self, limit: Duration) -> Self {
+        Self { limit, ..self }
     }
 
-    pub fn patience(&self) -> Duration {
-        self.patience
+    pub fn limit(&self) -> Duration {
+        self.limit
     }
 
     /// Fails if charon refuses, or does not answer in time.
     pub async fn request(&mut self, command: &str, message: &Section) -> Result<Section> {
-        within(self.patience, self.streamed(command, message, drop)).await
+        within(self.limit, self.streamed(command, message, drop)).await
     }
 
     /// Sends them all before it reads an answer. charon carries them out in order.
@@ -60,14 +60,13 @@ impl Vici {
         &mut self,
         requests: &[(&str, Section)],
     ) -> Result<Vec<Result<Section>>> {
-        let patience = self.patience;
+        let limit = self.limit;
         for (command, message) in requests {
-            within(patience, self.send(REQUEST, command, message)).await?;
+            within(limit, self.send(REQUEST, command, message)).await?;
         }
         let mut answers = Vec::new();
         for (command, _) in requests {
-            answers
-                .push(unless_refused(command, within(patience, self.reply(RESPONSE, drop)).await?));
+            answers.push(unless_refused(command, within(limit, self.reply(RESPONSE, drop)).await?));
         }
         Ok(answers)
     }
@@ -84,7 +83,7 @@ impl Vici {
     }
 
     pub async fn subscribe(&mut self, event: &str) -> Result<()> {
-        within(self.patience, async {
+        within(self.limit, async {
             self.send(REGISTER, event, &Section::default()).await?;
             self.reply(CONFIRM, drop).await.map(drop)
         })
@@ -141,8 +140,8 @@ fn unless_refused(command: &str, response: Section) -> Result<Section> {
     Ok(response)
 }
 
-pub async fn within<T>(patience: Duration, asking: impl Future<Output = Result<T>>) -> Result<T> {
-    let answered = tokio::time::timeout(patience, asking).await;
+pub async fn within<T>(limit: Duration, asking: impl Future<Output = Result<T>>) -> Result<T> {
+    let answered = tokio::time::timeout(limit, asking).await;
     answered.ok().context("charon is hung: it does not answer")?
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::store::atomic::{self, Lasting};
+use crate::store::atomic::{self, Durability};
 use crate::store::locked;
 
 const FILE_BYTES: usize = 1 << 20;
@@ -17,7 +17,7 @@ const OLDER_FILES: usize = 3;
 const BUFFER_BYTES_EACH: usize = 1 << 20;
 const BUFFER_BYTES_IN_ALL: usize = 8 << 20;
 /// A healthy disk catches up within this, and then a burst loses nothing.
-const PATIENCE: Duration = Duration::from_millis(100);
+const WRITE_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub type LogFile = Arc<Path>;
 
@@ -97,7 +97,7 @@ impl Logs {
     /// Gives the disk a moment to make room. Not for the event loop.
     pub fn wait_for_room(&self, file: &LogFile) {
         let full = |state: &mut State| state.is_full(file) && !state.stalled;
-        let waited = self.0.progress.wait_timeout_while(locked(&self.0.state), PATIENCE, full);
+        let waited = self.0.progress.wait_timeout_while(locked(&self.0.state), WRITE_TIMEOUT, full);
         let (mut state, outcome) = waited.unwrap_or_else(PoisonError::into_inner);
         state.stalled |= outcome.timed_out();
     }
@@ -155,7 +155,7 @@ fn write_rotating(path: &Path, lines: &mut &[u8]) -> anyhow::Result<()> {
         let open = || OpenOptions::new().append(true).create(true).mode(0o600).open(path);
         let mut file = match (open(), path.parent()) {
             (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
-                atomic::make_dir(parent, 0o750, Lasting::ThisBoot)?;
+                atomic::make_dir(parent, 0o750, Durability::ThisBoot)?;
                 open()?
             }
             (opened, _) => opened?,

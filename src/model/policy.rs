@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use crate::model::journal::{Entry, Kind};
 use crate::model::time::{Moment, Now, WallTime};
 
-pub struct Pass<'a, Action = Infallible> {
+pub struct Context<'a, Action = Infallible> {
     pub now: Moment,
     pub wall: WallTime,
     pub rng: &'a mut fastrand::Rng,
@@ -13,7 +13,7 @@ pub struct Pass<'a, Action = Infallible> {
     pub deadline: Option<Moment>,
 }
 
-impl<'a, Action> Pass<'a, Action> {
+impl<'a, Action> Context<'a, Action> {
     pub fn new(now: Now, rng: &'a mut fastrand::Rng) -> Self {
         Self { now: now.at, wall: now.wall, rng, actions: Vec::new(), deadline: None }
     }

@@ -3,35 +3,35 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::model::policy::Pass;
+use crate::model::policy::Context;
 use crate::model::time::Moment;
 
 const PER_MINUTE: usize = 5;
 
 #[derive(Debug, Default)]
-pub struct Nudges {
+pub struct RetryLimiter {
     granted: VecDeque<Moment>,
     pending: bool,
 }
 
-impl Nudges {
+impl RetryLimiter {
     pub fn ask(&mut self) {
         self.pending = true;
     }
 
     /// One over the limit is put off, not dropped: it may be the change that matters.
-    pub fn take<A>(&mut self, pass: &mut Pass<A>) -> bool {
+    pub fn take<A>(&mut self, cx: &mut Context<A>) -> bool {
         if !self.pending {
             return false;
         }
         if self.granted.len() == PER_MINUTE {
             let oldest = self.granted.front().copied().unwrap_or_default();
-            if !pass.reached(oldest + Duration::from_secs(60)) {
+            if !cx.reached(oldest + Duration::from_secs(60)) {
                 return false;
             }
             self.granted.pop_front();
         }
-        self.granted.push_back(pass.now);
+        self.granted.push_back(cx.now);
         self.pending = false;
         true
     }

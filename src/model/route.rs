@@ -56,8 +56,8 @@ impl Step {
         Self::Alarm,
     ];
 
-    pub fn blocked(self, cause: impl fmt::Display) -> Blocker {
-        Blocker { step: self, cause: format!("{cause:#}") }
+    pub fn failed(self, cause: impl fmt::Display) -> StepError {
+        StepError { step: self, cause: format!("{cause:#}") }
     }
 }
 
@@ -77,7 +77,7 @@ impl fmt::Display for Step {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Blocker {
+pub struct StepError {
     pub step: Step,
     pub cause: String,
 }

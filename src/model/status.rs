@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
 use super::name::ServiceName;
-use super::route::Blocker;
+use super::route::StepError;
 use super::time::WallTime;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -117,7 +117,7 @@ pub struct Countdowns {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DrillReport {
     pub time: WallTime,
-    pub failure: Option<Blocker>,
+    pub failure: Option<StepError>,
     /// The route that worked.
     pub route: Option<String>,
     pub management_ip: Option<IpAddr>,

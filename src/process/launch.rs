@@ -17,10 +17,10 @@ use tokio::net::unix::pipe;
 use super::{Child, Reaper, Tree, accounts, env_file};
 use crate::config::command::Command;
 use crate::config::limits::Amount;
-use crate::config::service::Surroundings;
+use crate::config::service::ExecContext;
 use crate::model::failure::Exit;
 use crate::model::time::brief;
-use crate::store::atomic::{self, Lasting};
+use crate::store::atomic::{self, Durability};
 use crate::sys::fork::{self, Account, Plan, Stage};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -74,17 +74,16 @@ impl Default for Launch {
 
 impl Launch {
     /// Whether [`Launch::prepare`] would touch the disk.
-    pub fn reads_files(surroundings: &Surroundings) -> bool {
-        let Surroundings { user, group, env_files, runtime_dir, .. } = surroundings;
+    pub fn reads_files(context: &ExecContext) -> bool {
+        let ExecContext { user, group, env_files, runtime_dir, .. } = context;
         user.is_some() || group.is_some() || !env_files.is_empty() || runtime_dir.is_some()
     }
 
     /// Resolves the account and the environment, and changes nothing.
-    pub fn resolve(surroundings: &Surroundings) -> Result<Self> {
+    pub fn resolve(context: &ExecContext) -> Result<Self> {
         let mut launch = Self::default();
-        if surroundings.user.is_some() || surroundings.group.is_some() {
-            let user =
-                accounts::look_up(surroundings.user.as_deref(), surroundings.group.as_deref())?;
+        if context.user.is_some() || context.group.is_some() {
+            let user = accounts::look_up(context.user.as_deref(), context.group.as_deref())?;
             launch.set("USER", &user.name).set("LOGNAME", &user.name);
             launch.set("HOME", &user.home).set("SHELL", &user.shell);
             let own = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
@@ -92,27 +91,27 @@ impl Launch {
             let unchanged = own.0 != 0 && own == (user.account.uid, user.account.gid);
             launch.account = (!unchanged).then_some(user.account);
         }
-        if let Some(runtime_dir) = &surroundings.runtime_dir {
+        if let Some(runtime_dir) = &context.runtime_dir {
             launch.set("RUNTIME_DIRECTORY", &runtime_dir.0.to_string_lossy());
         }
-        for (name, value) in &surroundings.env {
+        for (name, value) in &context.env {
             launch.set(name, value.reveal());
         }
-        for file in &surroundings.env_files {
+        for file in &context.env_files {
             launch.environment.extend(env_file::read(file)?);
         }
-        if let Some(directory) = &surroundings.directory {
+        if let Some(directory) = &context.directory {
             launch.directory = directory.to_path_buf();
         }
-        launch.limits = surroundings.limits.per_process.clone();
+        launch.limits = context.limits.per_process.clone();
         Ok(launch)
     }
 
     /// Resolves, and makes the runtime directory.
-    pub fn prepare(surroundings: &Surroundings) -> Result<Self> {
-        let launch = Self::resolve(surroundings)?;
-        if let Some(path) = surroundings.runtime_dir.as_ref().map(|dir| &dir.0) {
-            atomic::make_dir(path, 0o755, Lasting::ThisBoot)?;
+    pub fn prepare(context: &ExecContext) -> Result<Self> {
+        let launch = Self::resolve(context)?;
+        if let Some(path) = context.runtime_dir.as_ref().map(|dir| &dir.0) {
+            atomic::make_dir(path, 0o755, Durability::ThisBoot)?;
             if let Some(Account { uid, gid, .. }) = launch.account {
                 std::os::unix::fs::lchown(path, Some(uid), Some(gid))
                     .with_context(|| format!("cannot hand over {}", path.display()))?;

@@ -13,7 +13,7 @@ use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, UnixCredentials, soc
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
-use crate::store::atomic::{self, Lasting};
+use crate::store::atomic::{self, Durability};
 
 /// Where one service says that it is ready.
 pub struct Listener(UnixDatagram);
@@ -22,7 +22,7 @@ impl Listener {
     /// Open to all, since a daemon may drop its privileges first. Senders are checked instead.
     pub fn bind(path: &Path) -> Result<Self> {
         if let Some(parent) = path.parent() {
-            atomic::make_dir(parent, 0o755, Lasting::ThisBoot)?;
+            atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
         }
         let bind = || -> io::Result<Self> {
             atomic::remove_if_present(path)?;

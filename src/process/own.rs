@@ -14,12 +14,12 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Asked {
+pub enum SignalRequest {
     Stop,
     Reload,
 }
 
-pub struct Signals(mpsc::Receiver<Asked>);
+pub struct Signals(mpsc::Receiver<SignalRequest>);
 
 impl Signals {
     pub fn install() -> Result<Self> {
@@ -37,13 +37,13 @@ impl Signals {
             loop {
                 let asked = tokio::select! {
                     biased;
-                    _ = terminate.recv() => Asked::Stop,
-                    _ = interrupt.recv() => Asked::Stop,
-                    _ = hang_up.recv() => Asked::Reload,
+                    _ = terminate.recv() => SignalRequest::Stop,
+                    _ = interrupt.recv() => SignalRequest::Stop,
+                    _ = hang_up.recv() => SignalRequest::Reload,
                 };
-                STOP_ASKED.set(STOP_ASKED.get() || asked == Asked::Stop);
+                STOP_ASKED.set(STOP_ASKED.get() || asked == SignalRequest::Stop);
                 // Reloads that find the queue full are covered by those in it.
-                if asked == Asked::Reload {
+                if asked == SignalRequest::Reload {
                     let _ = sender.try_send(asked);
                 } else if sender.send(asked).await.is_err() {
                     return;
@@ -53,8 +53,8 @@ impl Signals {
         Ok(Self(receiver))
     }
 
-    pub async fn next(&mut self) -> Asked {
-        self.0.recv().await.unwrap_or(Asked::Stop)
+    pub async fn next(&mut self) -> SignalRequest {
+        self.0.recv().await.unwrap_or(SignalRequest::Stop)
     }
 }
 
@@ -71,7 +71,7 @@ pub fn installed_path() -> Result<PathBuf> {
 /// Replaces this process, keeping its arguments. Returns only on failure.
 pub async fn re_execute(program: &Path) -> anyhow::Error {
     // A signal that comes from here on waits until the new program has its handlers.
-    let held = crate::sys::orders_from_init();
+    let held = crate::sys::init_signals();
     let _ = held.thread_block();
     // One that came before needs a turn of the loop to be read, and another to be noted.
     for _ in 0..2 {

@@ -69,8 +69,8 @@ impl Tree {
     }
 
     /// `main` is a main process that runs, or has only just ended.
-    pub fn sweep(&self, main: Option<i32>) -> Sweep {
-        Sweep { tree: self.clone(), sessions: main.into_iter().collect() }
+    pub fn killer(&self, main: Option<i32>) -> Killer {
+        Killer { tree: self.clone(), sessions: main.into_iter().collect() }
     }
 }
 
@@ -81,13 +81,13 @@ fn mark_of(run_dir: &Path, service: &str) -> u64 {
 }
 
 /// Ends a tree.
-pub struct Sweep {
+pub struct Killer {
     tree: Tree,
     /// `su` and `runuser` wipe the mark. What they start is known by its session, or its parent's.
     sessions: HashSet<i32>,
 }
 
-impl Sweep {
+impl Killer {
     fn members(&mut self) -> Vec<i32> {
         let mut members = self.tree.members();
         if let Tree::Cgroup(_) = self.tree {

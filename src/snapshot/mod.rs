@@ -12,7 +12,7 @@ use crate::config::MAX_BYTES;
 use crate::config::input::{self, InvalidFile};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::{Credential, Snapshot};
-pub use store::{Shelf, Store};
+pub use store::{Snapshots, Store};
 pub use versa::Supplied;
 pub use view::View;
 pub use yaml_form::check_wan;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
-use crate::store::atomic::{self, Lasting};
+use crate::store::atomic::{self, Durability};
 use crate::store::lock;
 use crate::store::sealed::{COPY_SUFFIXES, Format, Sealed};
 
@@ -21,7 +21,7 @@ pub struct Store {
 
 /// All snapshots, in the order in which they are tried.
 #[derive(Default)]
-pub struct Shelf {
+pub struct Snapshots {
     pub usable: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub damaged: Vec<(SnapshotName, String)>,
 }
@@ -32,7 +32,7 @@ impl Store {
     }
 
     pub fn save(&self, name: &SnapshotName, snapshot: &Snapshot) -> Result<()> {
-        atomic::make_dir(&self.dir, 0o700, Lasting::PowerCut)?;
+        atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
         let _lock = lock::directory(&self.dir)?;
         self.sealed(name).write(snapshot)
     }
@@ -44,20 +44,20 @@ impl Store {
     }
 
     /// Heals a damaged copy on the way.
-    pub fn load(&self) -> Result<Shelf> {
+    pub fn load(&self) -> Result<Snapshots> {
         let mut names: Vec<_> = self.names()?.into_iter().collect();
         names.sort_by_key(SnapshotName::rank);
-        let mut shelf = Shelf::default();
+        let mut stored = Snapshots::default();
         // A stuck importer must not keep a rescue from its snapshots.
         let _lock = names.first().map(|_| lock::directory(&self.dir));
         for name in names {
             match self.sealed(&name).read() {
-                Ok(Some(snapshot)) => shelf.usable.push((name, snapshot)),
+                Ok(Some(snapshot)) => stored.usable.push((name, snapshot)),
                 Ok(None) => {}
-                Err(error) => shelf.damaged.push((name, format!("{error:#}"))),
+                Err(error) => stored.damaged.push((name, format!("{error:#}"))),
             }
         }
-        Ok(shelf)
+        Ok(stored)
     }
 
     fn names(&self) -> Result<BTreeSet<SnapshotName>> {

@@ -88,8 +88,8 @@ fn sealed_snapshots_come_back_whole_and_in_order() {
     for name in ["A", "BRANCH-PRESTAGING", "BRANCH-POSTSTAGING"] {
         store.save(&name.parse().unwrap(), &snapshot).unwrap();
     }
-    let shelf = store.load().unwrap();
-    let names: Vec<&str> = shelf.usable.iter().map(|(name, _)| &**name).collect();
+    let stored = store.load().unwrap();
+    let names: Vec<&str> = stored.usable.iter().map(|(name, _)| &**name).collect();
     assert_eq!(names, ["BRANCH-POSTSTAGING", "BRANCH-PRESTAGING", "A"]);
-    assert_eq!(*shelf.usable[0].1, snapshot);
+    assert_eq!(*stored.usable[0].1, snapshot);
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::atomic::{self, Lasting};
+use super::atomic::{self, Durability};
 
 /// Opens the file anew each time. `lines` come without their newlines.
 pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
@@ -16,7 +16,7 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
         return Ok(());
     }
     if let Some(parent) = path.parent() {
-        atomic::make_dir(parent, 0o750, Lasting::PowerCut)?;
+        atomic::make_dir(parent, 0o750, Durability::PowerCut)?;
     }
     let append = || -> io::Result<()> {
         let mut file =

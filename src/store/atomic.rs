@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lasting {
+pub enum Durability {
     PowerCut,
     /// For `RUN_DIR`, which a reboot empties anyway.
     ThisBoot,
@@ -25,7 +25,12 @@ pub struct Ownership {
 pub const PRIVATE: Ownership = Ownership { mode: 0o600, owner: None };
 pub const PUBLIC: Ownership = Ownership { mode: 0o644, owner: None };
 
-pub fn replace(path: &Path, bytes: &[u8], ownership: Ownership, lasting: Lasting) -> Result<()> {
+pub fn replace(
+    path: &Path,
+    bytes: &[u8],
+    ownership: Ownership,
+    durability: Durability,
+) -> Result<()> {
     let draft = with_suffix(path, ".new");
     let write = || -> io::Result<()> {
         remove_if_present(&draft)?;
@@ -35,11 +40,11 @@ pub fn replace(path: &Path, bytes: &[u8], ownership: Ownership, lasting: Lasting
             std::os::unix::fs::fchown(&file, Some(uid), Some(gid))?;
         }
         file.set_permissions(Permissions::from_mode(ownership.mode))?;
-        if lasting == Lasting::PowerCut {
+        if durability == Durability::PowerCut {
             file.sync_all()?;
         }
         fs::rename(&draft, path)?;
-        if lasting == Lasting::PowerCut {
+        if durability == Durability::PowerCut {
             sync_parent(path)?;
         }
         Ok(())
@@ -50,16 +55,16 @@ pub fn replace(path: &Path, bytes: &[u8], ownership: Ownership, lasting: Lasting
 }
 
 /// Missing parents get mode 0755.
-pub fn make_dir(path: &Path, mode: u32, lasting: Lasting) -> Result<()> {
+pub fn make_dir(path: &Path, mode: u32, durability: Durability) -> Result<()> {
     if path.is_dir() {
         return Ok(());
     }
     if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
-        make_dir(parent, 0o755, lasting)?;
+        make_dir(parent, 0o755, durability)?;
     }
     let made = match DirBuilder::new().mode(mode).create(path) {
         Err(_) if path.is_dir() => Ok(()),
-        Ok(()) if lasting == Lasting::PowerCut => sync_parent(path),
+        Ok(()) if durability == Durability::PowerCut => sync_parent(path),
         other => other,
     };
     made.with_context(|| format!("cannot create {}", path.display()))

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::atomic::{self, Lasting, PRIVATE};
+use super::atomic::{self, Durability, PRIVATE};
 use super::sealed::{COPY_SUFFIXES, Format};
 
 #[derive(Clone, Debug)]
@@ -72,7 +72,9 @@ impl ChangeLog {
     }
 
     pub fn empty(&self) -> Result<()> {
-        self.copies.iter().try_for_each(|it| atomic::replace(it, &[], PRIVATE, Lasting::PowerCut))
+        self.copies
+            .iter()
+            .try_for_each(|it| atomic::replace(it, &[], PRIVATE, Durability::PowerCut))
     }
 }
 

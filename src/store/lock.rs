@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
 
-use super::atomic::{self, Lasting};
+use super::atomic::{self, Durability};
 use crate::model::text::fingerprint;
 
 const WHOLE_FILE: libc::flock = libc::flock {
@@ -29,7 +29,7 @@ pub fn spare_dir(run_dir: &Path) -> PathBuf {
 /// Does `work` in `run_dir`, or in its spare if the disk has no room or takes no writes.
 pub fn in_run_dir<T>(run_dir: &Path, work: impl Fn(&Path) -> Result<T>) -> Result<T> {
     let within =
-        |dir: &Path| atomic::make_dir(dir, 0o755, Lasting::ThisBoot).and_then(|()| work(dir));
+        |dir: &Path| atomic::make_dir(dir, 0o755, Durability::ThisBoot).and_then(|()| work(dir));
     within(run_dir).or_else(|error| {
         match error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) {
             Some(libc::ENOSPC | libc::EDQUOT | libc::EROFS | libc::EIO) => {

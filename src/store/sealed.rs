@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::atomic::{self, Lasting, PRIVATE};
+use super::atomic::{self, Durability, PRIVATE};
 
 pub const COPY_SUFFIXES: [&str; 2] = [".a", ".b"];
 
@@ -30,7 +30,7 @@ pub struct Sealed {
     format: Format,
     /// In the order of writing, so the first sound copy is the newest.
     copies: Vec<PathBuf>,
-    lasting: Lasting,
+    durability: Durability,
 }
 
 impl Format {
@@ -66,13 +66,13 @@ fn checksum(label: &str, json: &str) -> String {
 impl Sealed {
     pub fn durable(format: Format, path: &Path) -> Self {
         let copies = COPY_SUFFIXES.iter().map(|suffix| atomic::with_suffix(path, suffix));
-        Self { format, copies: copies.collect(), lasting: Lasting::PowerCut }
+        Self { format, copies: copies.collect(), durability: Durability::PowerCut }
     }
 
     /// With a twin too: a lost record would leave its process running beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
-        Self { format, copies, lasting: Lasting::ThisBoot }
+        Self { format, copies, durability: Durability::ThisBoot }
     }
 
     pub fn write(&self, value: &impl Serialize) -> Result<()> {
@@ -122,7 +122,7 @@ impl Sealed {
         for copy in self.copies.iter().rev() {
             let context = || format!("cannot remove {}", copy.display());
             atomic::remove_if_present(copy).with_context(context)?;
-            if self.lasting == Lasting::PowerCut {
+            if self.durability == Durability::PowerCut {
                 atomic::sync_parent(copy).with_context(context)?;
             }
         }
@@ -131,9 +131,9 @@ impl Sealed {
 
     fn write_copy(&self, copy: &Path, bytes: &[u8]) -> Result<()> {
         if let Some(parent) = copy.parent() {
-            atomic::make_dir(parent, 0o700, self.lasting)?;
+            atomic::make_dir(parent, 0o700, self.durability)?;
         }
-        atomic::replace(copy, bytes, PRIVATE, self.lasting)
+        atomic::replace(copy, bytes, PRIVATE, self.durability)
     }
 }
 

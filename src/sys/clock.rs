@@ -24,7 +24,7 @@ pub fn is_plausible(time: WallTime) -> bool {
 }
 
 /// A warning, if the wall clock is plainly wrong.
-pub fn doubt() -> Option<String> {
+pub fn warning() -> Option<String> {
     let now = wall();
     (!is_plausible(now)).then(|| format!("the clock says {now}; times shown and sent are wrong"))
 }
@@ -37,12 +37,12 @@ pub fn boot_id() -> String {
     BOOT_ID.clone()
 }
 
-pub struct Alarm {
+pub struct Timer {
     timer: TimerFd,
     expiries: AsyncFd<OwnedFd>,
 }
 
-impl Alarm {
+impl Timer {
     pub fn new() -> io::Result<Self> {
         let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
         let timer = TimerFd::new(ClockId::CLOCK_BOOTTIME, flags)?;

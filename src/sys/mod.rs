@@ -33,13 +33,13 @@ pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
 }
 
 /// The signals with which an init tells a daemon what to do.
-pub fn orders_from_init() -> SigSet {
+pub fn init_signals() -> SigSet {
     SigSet::from_iter([SIGHUP, SIGINT, SIGTERM])
 }
 
 /// The main thread can then hold them back over an exec, which would lose any that was caught.
 fn leave_signals_to_main() {
-    let _ = orders_from_init().thread_block();
+    let _ = init_signals().thread_block();
 }
 
 /// Sets up a process that runs for years with many children.

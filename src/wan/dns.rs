@@ -20,7 +20,7 @@ use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
 
 const FORMAT: Format = Format { kind: "names", version: 1 };
-const PATIENCE: Duration = Duration::from_secs(3);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const RESEND_AFTER: Duration = Duration::from_millis(700);
 const MAX_ADDRESSES: usize = 8;
 
@@ -56,7 +56,7 @@ impl Resolver {
         };
         let mut asks: Vec<LocalBoxFuture<Result<Vec<IpAddr>>>> = vec![by_host.boxed_local()];
         asks.extend(servers.iter().map(|server| ask(*server, name).boxed_local()));
-        if let Ok(Ok((addresses, _))) = timeout(PATIENCE, select_ok(asks)).await {
+        if let Ok(Ok((addresses, _))) = timeout(REPLY_TIMEOUT, select_ok(asks)).await {
             return Ok(self.keep(name, addresses));
         }
         let last = self.last_answers.borrow().get(name).cloned();

@@ -2,10 +2,10 @@
 
 pub mod dhcp;
 pub mod dns;
-mod keeper;
-mod ledger;
+mod link_setup;
 pub mod monitor;
 pub mod netlink;
+mod undo_log;
 
 use std::cell::RefCell;
 use std::net::{IpAddr, UdpSocket};
@@ -19,21 +19,21 @@ use tokio::time::Instant;
 
 use crate::model::snapshot::Wan;
 use crate::process::Reaper;
-use keeper::Keeper;
-pub use keeper::Uplink;
-use ledger::{Change, Ledger};
+use link_setup::LinkSetup;
+pub use link_setup::Uplink;
 use netlink::{Netlink, Table};
+use undo_log::{Change, UndoLog};
 
 /// Looked up in this order, all before a system charon's table 220.
 pub const RESCUE_TABLE: Table = Table { id: 8470, priority: 208 };
 pub const CHARON_TABLE: Table = Table { id: 8471, priority: 209 };
 /// Refuses whatever the management IP would otherwise send outside the tunnel.
-const FENCE_TABLE: Table = Table { id: 8472, priority: 210 };
+const REJECT_TABLE: Table = Table { id: 8472, priority: 210 };
 
 /// What the parts of this module share.
 pub struct Network {
     netlink: Netlink,
-    ledger: Ledger,
+    undo_log: UndoLog,
     reaper: Reaper,
     /// Ticks at each change of a link, an address or a default route.
     changes: watch::Sender<()>,
@@ -41,8 +41,8 @@ pub struct Network {
 
 impl Network {
     pub fn open(run_dir: &Path, reaper: Reaper) -> Result<Rc<Self>> {
-        let (netlink, ledger) = (Netlink::open()?, Ledger::open(run_dir));
-        Ok(Rc::new(Self { netlink, ledger, reaper, changes: watch::channel(()).0 }))
+        let (netlink, undo_log) = (Netlink::open()?, UndoLog::open(run_dir));
+        Ok(Rc::new(Self { netlink, undo_log, reaper, changes: watch::channel(()).0 }))
     }
 
     pub async fn addresses(&self) -> Result<Vec<IpAddr>> {
@@ -57,21 +57,21 @@ impl Network {
 /// All that vsup does to the network for a tunnel, and its undoing.
 pub struct Wans {
     network: Rc<Network>,
-    keepers: RefCell<Vec<Rc<Keeper>>>,
+    setups: RefCell<Vec<Rc<LinkSetup>>>,
     on_ready: Rc<dyn Fn(&Wan)>,
 }
 
 impl Wans {
     pub fn new(network: Rc<Network>, on_ready: impl Fn(&Wan) + 'static) -> Self {
-        Self { network, keepers: RefCell::default(), on_ready: Rc::new(on_ready) }
+        Self { network, setups: RefCell::default(), on_ready: Rc::new(on_ready) }
     }
 
     /// Starts bringing these up, and keeps them up until [`Wans::release`].
     pub fn keep(&self, wans: &[Wan]) {
-        let mut keepers = self.keepers.borrow_mut();
+        let mut setups = self.setups.borrow_mut();
         for wan in wans {
-            if !keepers.iter().any(|keeper| keeper.wan == *wan) {
-                keepers.push(Keeper::start(
+            if !setups.iter().any(|setup| setup.wan == *wan) {
+                setups.push(LinkSetup::start(
                     self.network.clone(),
                     wan.clone(),
                     self.on_ready.clone(),
@@ -82,13 +82,13 @@ impl Wans {
 
     /// The ways out through a kept WAN, the most promising first.
     pub async fn uplinks(&self, wan: &Wan, deadline: Instant) -> Result<Vec<Uplink>> {
-        self.keeper(wan).context("the WAN is not being brought up")?.uplinks(deadline).await
+        self.setup(wan).context("the WAN is not being brought up")?.uplinks(deadline).await
     }
 
     /// Nothing answered through this WAN, so what was found on it may be stale.
-    pub fn distrust(&self, wan: &Wan) {
-        if let Some(keeper) = self.keeper(wan) {
-            keeper.distrust();
+    pub fn report_timeout(&self, wan: &Wan) {
+        if let Some(setup) = self.setup(wan) {
+            setup.report_timeout();
         }
     }
 
@@ -123,37 +123,37 @@ impl Wans {
 
     /// Notes that vsup's and charon's tables are about to be used.
     pub fn claim_tables(&self) {
-        self.network.ledger.record(Change::Tables);
+        self.network.undo_log.record(Change::Tables);
     }
 
     /// Takes charge of the address that charon installed, and confines it to the tunnel.
-    pub async fn fence(&self, management_ip: IpAddr) -> Result<()> {
-        self.network.ledger.record(Change::ManagementIp(management_ip));
-        self.network.netlink.add_unreachable(FENCE_TABLE, management_ip).await?;
-        self.network.netlink.add_rule(FENCE_TABLE, management_ip).await
+    pub async fn confine(&self, management_ip: IpAddr) -> Result<()> {
+        self.network.undo_log.record(Change::ManagementIp(management_ip));
+        self.network.netlink.add_unreachable(REJECT_TABLE, management_ip).await?;
+        self.network.netlink.add_rule(REJECT_TABLE, management_ip).await
     }
 
     /// Removes what one attempt added. `stale` are management IPs that its charon left behind.
     pub async fn unpin(&self, stale: Vec<IpAddr>) {
-        stale.into_iter().for_each(|ip| self.network.ledger.record(Change::ManagementIp(ip)));
+        stale.into_iter().for_each(|ip| self.network.undo_log.record(Change::ManagementIp(ip)));
         self.network.undo(|change| matches!(change, Change::ManagementIp(_))).await;
         self.network.undo(|change| *change == Change::Tables).await;
     }
 
     pub fn has_claimed_tables(&self) -> bool {
-        self.network.ledger.holds(&Change::Tables)
+        self.network.undo_log.holds(&Change::Tables)
     }
 
     /// Undoes every recorded change, those of an earlier vsup too.
     pub async fn release(&self) {
-        for keeper in self.keepers.take() {
-            keeper.stop().await;
+        for setup in self.setups.take() {
+            setup.stop().await;
         }
         self.network.undo(|_| true).await;
     }
 
-    fn keeper(&self, wan: &Wan) -> Option<Rc<Keeper>> {
-        self.keepers.borrow().iter().find(|keeper| keeper.wan == *wan).cloned()
+    fn setup(&self, wan: &Wan) -> Option<Rc<LinkSetup>> {
+        self.setups.borrow().iter().find(|setup| setup.wan == *wan).cloned()
     }
 }
 

@@ -13,8 +13,8 @@ use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use tokio::time::{Instant, sleep_until};
 
 use super::Network;
-use super::ledger::Change;
 use super::netlink::{self, Address, Link};
+use super::undo_log::Change;
 
 /// A link, its address and its route come as one change. Each retry between them would fail.
 const GATHER: Duration = Duration::from_millis(200);
@@ -71,7 +71,7 @@ impl Known {
         let NetlinkPayload::InnerMessage(change) = message.payload else { return None };
         let for_tunnel = |link: &Link| {
             let charons = link.kind == Some(InfoKind::Tun) && link.name.starts_with("ipsec");
-            charons || network.ledger.has_just_raised(&link.name)
+            charons || network.undo_log.has_just_raised(&link.name)
         };
         Some(match change {
             Message::NewLink(message)
@@ -99,10 +99,10 @@ impl Known {
                 let added =
                     Change::Address { link: link.name.clone(), address: address.network.addr() };
                 // With kernel ESP, charon puts the management IP on the loopback interface.
-                let management_ip = link.name == "lo" && network.ledger.holds(&Change::Tables);
+                let management_ip = link.name == "lo" && network.undo_log.holds(&Change::Tables);
                 let automatic =
                     address.network.addr().is_ipv6() || link.kind == Some(InfoKind::Tun);
-                !(host && (management_ip || network.ledger.holds(&added))
+                !(host && (management_ip || network.undo_log.holds(&added))
                     || automatic && for_tunnel(link))
             }
             Message::DelAddress(message) => {

@@ -109,7 +109,7 @@ fn status_can_wait_for_the_supervisor_and_for_health() {
         branch.start();
         assert_eq!(branch.vsup("status --wait 200ms").code, 1);
         write("go", "");
-        assert!(waiting.wait(PATIENCE).success() && read("waiting.out").contains("healthy"));
+        assert!(waiting.wait(TIMEOUT).success() && read("waiting.out").contains("healthy"));
     });
 }
 

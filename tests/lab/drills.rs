@@ -43,7 +43,7 @@ fn a_drill_waits_for_a_dhcp_server_that_misses_the_first_round() {
         let mut drill = Process::start("drill", &mut branch.command("drill"));
         until("a failed round", || branch.vsup("events").out.contains("no DHCP lease"));
         let _dnsmasq = internet.serve("198.51.100.50");
-        assert!(drill.wait(PATIENCE).success());
+        assert!(drill.wait(TIMEOUT).success());
     });
 }
 

@@ -184,7 +184,7 @@ fn a_branchs_text_stays_text_and_oversized_or_idle_requests_get_nowhere() {
         let (page, terminal) = (controller.web("/"), controller.vsup("branches").succeeded());
         assert!(page.contains("&lt;script&gt;") && !page.contains("<script"));
         assert!(terminal.lines().count() == 2 && terminal.contains("\\n\\u{1b}[2J"), "{terminal}");
-        syslog.set_read_timeout(Some(PATIENCE)).unwrap();
+        syslog.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut message = [0; 4096];
         let length = (0..2).map(|_| syslog.recv(&mut message).unwrap()).fold(0, |_, length| length);
         let message = String::from_utf8_lossy(&message[..length]);

@@ -56,7 +56,7 @@ fn a_flood_on_a_stuck_disk_blocks_nobody_and_every_dropped_line_is_counted() {
                 "exec 3<>/run/lab/branch/log/services/flood.log; cat <&3 >/run/lab/written",
             ]),
         );
-        until_ok("each line to be written or counted", PATIENCE, || {
+        until_ok("each line to be written or counted", TIMEOUT, || {
             let dropped = branch.status().service("flood")["dropped_lines"].as_u64().unwrap();
             let rotated = "find /run/lab/branch/log -name 'flood.log*' -type f -exec cat {} +";
             let written = (read("written") + &sh(rotated)).lines().count() as u64;

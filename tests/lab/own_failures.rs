@@ -13,7 +13,7 @@ const COUNTER: &str = "  counter:
 ";
 
 fn count() -> usize {
-    until_ok("a count", PATIENCE, || read("count").trim().parse())
+    until_ok("a count", TIMEOUT, || read("count").trim().parse())
 }
 
 /// `replace` returns with a new vsup in charge.
@@ -38,7 +38,7 @@ fn everything_runs_on_through(replace: impl Fn(&mut Branch)) {
     assert!(sink.posts().iter().all(|post| post.json()["id"] == raised["id"]));
 
     let so_far = count();
-    let lines = until_ok("the output", PATIENCE, || {
+    let lines = until_ok("the output", TIMEOUT, || {
         let lines = branch.json("logs counter").as_array().unwrap().clone();
         if lines.len() > so_far { Ok(lines) } else { Err(lines.len()) }
     });
@@ -157,7 +157,7 @@ fn with_no_good_config_ever_the_branch_calls_home_until_it_gets_one() {
 fn the_init_hears_ready_status_and_watchdog() {
     lab(|| {
         let init = UnixDatagram::bind(path("init")).unwrap();
-        init.set_read_timeout(Some(PATIENCE)).unwrap();
+        init.set_read_timeout(Some(TIMEOUT)).unwrap();
         let heard = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
         let (kept, mut message) = (heard.clone(), [0; 256]);
         std::thread::spawn(move || {
@@ -207,7 +207,7 @@ fn as_pid_1_of_a_container_it_reaps_orphans_and_stops_in_order() {
         });
 
         signal(init, SIGTERM);
-        assert!(container.wait(PATIENCE).success());
+        assert!(container.wait(TIMEOUT).success());
         assert_eq!(read("order"), "+db\n+app\n-app\n-db\n");
     });
 }

@@ -9,7 +9,7 @@ use crate::rig::*;
 fn transfer(mut from: &TcpStream, mut to: &TcpStream, length: usize) {
     let sent: Vec<u8> = (0..=250).collect::<Vec<u8>>().repeat(length.div_ceil(251));
     let mut received = vec![0; sent.len()];
-    from.set_write_timeout(Some(PATIENCE)).unwrap();
+    from.set_write_timeout(Some(TIMEOUT)).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| from.write_all(&sent).unwrap());
         to.read_exact(&mut received).unwrap();

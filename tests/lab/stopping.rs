@@ -16,7 +16,7 @@ fn with_helper(name: &str, kill: &str) -> String {
 }
 
 fn helper_of(name: &str) -> i32 {
-    until_ok("one helper", PATIENCE, || match pids_of(&format!("{name}-helper"))[..] {
+    until_ok("one helper", TIMEOUT, || match pids_of(&format!("{name}-helper"))[..] {
         [only] => Ok(only),
         ref others => Err(others.to_vec()),
     })
@@ -71,7 +71,7 @@ fn without_cgroups_kill_all_follows_a_change_of_user() {
             "[runuser, -u, nobody, --, sh, -c, 'setsid sleep 600 & sleep 600 & exec sleep 600']";
         let branch = Branch::started(&format!("services:\n  app: {{command: {command}}}\n"));
         let all_three = || {
-            until_ok("the tree", PATIENCE, || {
+            until_ok("the tree", TIMEOUT, || {
                 Some(pids_of("sleep")).filter(|it| it.len() == 3).ok_or(())
             })
         };

@@ -76,9 +76,9 @@ fn an_open_connection_holds_back_the_dataplanes_turn() {
         let (responder, _sink) = internet.staging();
         let _server = TcpListener::bind("0.0.0.0:22").unwrap();
         let branch = appliance("{wan_turn: 4s}");
-        let login = until_ok("a login", PATIENCE, || {
+        let login = until_ok("a login", TIMEOUT, || {
             let target = (branch.tunnel_up(), 22).into();
-            responder.host.within(|| std::net::TcpStream::connect_timeout(&target, PATIENCE / 20))
+            responder.host.within(|| std::net::TcpStream::connect_timeout(&target, TIMEOUT / 20))
         });
         let so_far = starts();
         branch.until("the turn to run out", |it| it.0["countdowns"]["connection"].is_u64());

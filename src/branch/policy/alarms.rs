@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
+use super::Context;
 use super::{Action, AttemptId, Consumer};
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::ipsec::rounds::Tunnel;
@@ -90,7 +90,7 @@ impl Alarms {
     }
 
     /// One that is connected is dropped only when its tunnel ends.
-    pub fn drop_unlisted_controllers(&mut self, pass: &mut Pass) {
+    pub fn drop_unlisted_controllers(&mut self, cx: &mut Context) {
         // With no snapshot at all, the next import may well name the same controllers.
         self.controllers.retain(|key, owed| {
             let connected = self.connection.as_ref().is_some_and(|it| it.controller == *key);
@@ -98,19 +98,19 @@ impl Alarms {
             let unsettled = !owed.told.is_empty() || !owed.queue.owed().is_empty();
             if !kept && unsettled {
                 let text = format!("no snapshot lists {} now; clear its alarms there", key.0);
-                pass.record(Kind::Alarm, text);
+                cx.record(Kind::Alarm, text);
             }
             kept
         });
     }
 
-    pub fn raise(&mut self, pass: &mut Pass, alarm: Alarm, sender: Sender, cause: Cause) {
+    pub fn raise(&mut self, cx: &mut Context, alarm: Alarm, sender: Sender, cause: Cause) {
         if self.active.get(&alarm).is_some_and(|old| old.branch != sender.branch) {
-            self.clear(pass, alarm);
+            self.clear(cx, alarm);
         }
-        let event = self.event(pass, alarm, AlarmState::Raised, sender, cause);
+        let event = self.event(cx, alarm, AlarmState::Raised, sender, cause);
         let detail = event.management_ip.map_or(event.cause.reason.clone(), |ip| ip.to_string());
-        pass.record(Kind::Alarm, format!("raised {alarm}: {detail}"));
+        cx.record(Kind::Alarm, format!("raised {alarm}: {detail}"));
         if let Some(connection) = &self.connection {
             let controller = self.controllers.entry(connection.controller.clone()).or_default();
             controller.told.insert(alarm);
@@ -120,12 +120,12 @@ impl Alarms {
         self.active.insert(alarm, event);
     }
 
-    pub fn clear(&mut self, pass: &mut Pass, alarm: Alarm) {
+    pub fn clear(&mut self, cx: &mut Context, alarm: Alarm) {
         let Some(raise) = self.active.remove(&alarm) else { return };
         let AlarmEvent { branch, chassis_id, management_ip, cause, .. } = raise;
         let sender = Sender { branch: &branch, chassis_id: &chassis_id, management_ip };
-        let event = self.event(pass, alarm, AlarmState::Cleared, sender, cause);
-        pass.record(Kind::Alarm, format!("cleared {alarm}"));
+        let event = self.event(cx, alarm, AlarmState::Cleared, sender, cause);
+        cx.record(Kind::Alarm, format!("cleared {alarm}"));
         for controller in self.controllers.values_mut() {
             if controller.told.remove(&alarm) {
                 controller.queue.push(event.clone(), CAPACITY);
@@ -166,35 +166,35 @@ impl Alarms {
     }
 
     /// Dead peer detection proves IKE only. ESP may be dropped on the way all the same.
-    pub fn tunnel_is_deaf(&self) -> bool {
+    pub fn tunnel_is_one_way(&self) -> bool {
         self.connection.as_ref().is_some_and(|it| it.unheard_rounds > SILENT_RESENDS)
     }
 
-    pub fn send_due(&mut self, pass: &mut Pass, tunnel: Option<&Tunnel>, consumers: &[Consumer]) {
+    pub fn send_due(&mut self, cx: &mut Context, tunnel: Option<&Tunnel>, consumers: &[Consumer]) {
         for consumer in consumers {
             let Some(queue) = self.consumers.get_mut(&consumer.key) else { continue };
-            if consumer.forgetful {
-                queue.repeat(pass, self.active.values());
+            if consumer.needs_resends {
+                queue.repeat(cx, self.active.values());
             }
-            if let Some(event) = queue.next(pass) {
+            if let Some(event) = queue.next(cx) {
                 let to = Destination::Consumer(consumer.key.clone());
-                pass.act(Action::Send { to, event: Box::new(event) });
+                cx.act(Action::Send { to, event: Box::new(event) });
             }
         }
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
         let queue = &mut self.controllers.entry(connection.controller.clone()).or_default().queue;
         // An owed clear stands in for active alarms, so that its tunnel is watched too.
         let watched = queue.owed().front().filter(|_| self.active.is_empty()).cloned();
-        if queue.repeat(pass, self.active.values().chain(&watched)) {
+        if queue.repeat(cx, self.active.values().chain(&watched)) {
             connection.unheard_rounds += 1;
         }
-        if let Some(event) = queue.next(pass) {
+        if let Some(event) = queue.next(cx) {
             let to = Destination::Controller(connection.controller.clone());
-            pass.act(Action::Send { to, event: Box::new(as_sent_through(event, tunnel)) });
+            cx.act(Action::Send { to, event: Box::new(as_sent_through(event, tunnel)) });
         }
     }
 
-    pub fn delivered(&mut self, pass: &mut Pass, to: &Destination, id: &str, outcome: Delivery) {
+    pub fn delivered(&mut self, cx: &mut Context, to: &Destination, id: &str, outcome: Delivery) {
         if matches!(to, Destination::Controller(_)) && !matches!(outcome, Delivery::Failed(_)) {
             self.heard();
         }
@@ -203,7 +203,7 @@ impl Alarms {
             Destination::Consumer(key) => self.consumers.get_mut(key),
         };
         if let Some(queue) = queue {
-            queue.delivered(pass, id, outcome);
+            queue.delivered(cx, id, outcome);
         }
     }
 
@@ -211,12 +211,12 @@ impl Alarms {
     pub fn retry_now(&mut self) {
         let connected = self.connection.as_ref();
         if let Some(owed) = connected.and_then(|it| self.controllers.get_mut(&it.controller)) {
-            owed.queue.forget_setback();
+            owed.queue.reset_backoff();
         }
     }
 
     /// Whether earlier events are still on their way to `to`, or why they do not get there.
-    pub fn obstacle(&self, to: &Destination) -> Result<bool, String> {
+    pub fn backlog(&self, to: &Destination) -> Result<bool, String> {
         let queue = match to {
             Destination::Controller(key) => self.controllers.get(key).map(|it| &it.queue),
             Destination::Consumer(key) => self.consumers.get(key),
@@ -227,17 +227,17 @@ impl Alarms {
     }
 
     /// Restates `branch-rescue-not-ready`, which is harmless to any consumer, and returns the id.
-    pub fn send_drill(&mut self, pass: &mut Pass, to: Destination, tunnel: &Tunnel) -> String {
+    pub fn send_drill(&mut self, cx: &mut Context, to: Destination, tunnel: &Tunnel) -> String {
         let (state, cause) = match self.active.get(&Alarm::RescueNotReady) {
             Some(raise) => (AlarmState::Raised, raise.cause.clone()),
             None => (AlarmState::Cleared, Cause::because("drill")),
         };
-        let event = self.event(pass, Alarm::RescueNotReady, state, tunnel.into(), cause);
+        let event = self.event(cx, Alarm::RescueNotReady, state, tunnel.into(), cause);
         let id = event.id.clone();
         if let Some(controller) = self.controllers.get_mut(&tunnel.route.controller.key()) {
             controller.queue.await_answer(&id);
         }
-        pass.act(Action::Send { to, event: Box::new(AlarmEvent { drill: true, ..event }) });
+        cx.act(Action::Send { to, event: Box::new(AlarmEvent { drill: true, ..event }) });
         id
     }
 
@@ -275,18 +275,18 @@ impl Alarms {
 
     fn event(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         alarm: Alarm,
         state: AlarmState,
         sender: Sender,
         cause: Cause,
     ) -> AlarmEvent {
         if self.epoch.is_empty() {
-            self.epoch = format!("{:016x}", pass.rng.u64(..));
+            self.epoch = format!("{:016x}", cx.rng.u64(..));
         }
         self.seq += 1;
         AlarmEvent {
-            id: pass.new_event_id(),
+            id: cx.new_event_id(),
             epoch: self.epoch.clone(),
             seq: self.seq,
             alarm,
@@ -295,7 +295,7 @@ impl Alarms {
             branch: sender.branch.to_owned(),
             chassis_id: sender.chassis_id.to_owned(),
             management_ip: sender.management_ip,
-            time: pass.wall,
+            time: cx.wall,
             text: alarm.text(state, sender.branch),
             cause,
             drill: false,

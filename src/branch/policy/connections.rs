@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Action;
-use super::Pass;
+use super::Context;
 use crate::model::time::Moment;
 
 const LONGEST: Duration = Duration::from_secs(12 * 3600);
@@ -27,17 +27,17 @@ impl Connections {
     }
 
     /// Whether the tunnel at `address` must stay. It does until a fresh count says otherwise.
-    pub fn protect(&mut self, pass: &mut Pass, address: IpAddr) -> bool {
-        if self.until().is_some_and(|end| pass.reached(end)) {
+    pub fn protect(&mut self, cx: &mut Context, address: IpAddr) -> bool {
+        if self.until().is_some_and(|end| cx.reached(end)) {
             return false;
         }
         if let Some((at, open)) = self.counted
-            && !pass.reached(at + FRESH)
+            && !cx.reached(at + FRESH)
         {
             return open > 0;
         }
         if !std::mem::replace(&mut self.asked, true) {
-            pass.act(Action::CountConnections(address));
+            cx.act(Action::CountConnections(address));
         }
         true
     }

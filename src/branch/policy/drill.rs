@@ -5,17 +5,17 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Action;
-use super::Pass;
+use super::Context;
 use super::alarms::{Alarms, Destination};
-use crate::ipsec::rounds::Attempts;
+use crate::ipsec::rounds::Rounds;
 use crate::model::alarm::Delivery;
 use crate::model::journal::Kind;
-use crate::model::route::{Blocker, Step};
+use crate::model::route::{Step, StepError};
 use crate::model::status::DrillReport;
 use crate::model::time::Moment;
 
 /// A sound link can take longer than one round to negotiate and get its lease.
-const WAN_PATIENCE: Duration = Duration::from_secs(15);
+const WAN_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -31,7 +31,7 @@ pub struct Drills {
 enum Running {
     Connecting { since: Moment },
     Sending { id: String },
-    Answered(Option<Blocker>),
+    Answered(Option<StepError>),
 }
 
 impl Drills {
@@ -39,20 +39,20 @@ impl Drills {
         self.running.is_some()
     }
 
-    pub fn start(&mut self, now: Moment, attempts: &mut Attempts, alarms: &mut Alarms) {
+    pub fn start(&mut self, now: Moment, rounds: &mut Rounds, alarms: &mut Alarms) {
         if !self.is_running() {
             self.running = Some(Running::Connecting { since: now });
-            attempts.restart_round(now);
+            rounds.restart_round(now);
             alarms.retry_now();
         }
     }
 
     /// A drill that says nothing about the rescue path, and so is not remembered.
-    pub fn abandon(&mut self, pass: &mut Pass, why: &str) {
+    pub fn abandon(&mut self, cx: &mut Context, why: &str) {
         if self.running.take().is_some() {
-            pass.act(Action::DrillEnded(DrillReport {
-                time: pass.wall,
-                failure: Some(Step::Snapshot.blocked(why)),
+            cx.act(Action::DrillEnded(DrillReport {
+                time: cx.wall,
+                failure: Some(Step::Snapshot.failed(why)),
                 route: None,
                 management_ip: None,
                 alarm_tested: false,
@@ -60,10 +60,10 @@ impl Drills {
         }
     }
 
-    pub fn is_due(&mut self, pass: &mut Pass, every: Option<Duration>) -> bool {
+    pub fn is_due(&mut self, cx: &mut Context, every: Option<Duration>) -> bool {
         every.is_some_and(|every| {
-            let from = *self.counted_from.get_or_insert(pass.now);
-            pass.reached(from + every)
+            let from = *self.counted_from.get_or_insert(cx.now);
+            cx.reached(from + every)
         })
     }
 
@@ -75,31 +75,29 @@ impl Drills {
         if matches!(&self.running, Some(Running::Sending { id }) if id == delivered_id) {
             self.running = Some(Running::Answered(match outcome {
                 Delivery::Accepted => None,
-                Delivery::Refused(why) | Delivery::Failed(why) => Some(Step::Alarm.blocked(why)),
+                Delivery::Refused(why) | Delivery::Failed(why) => Some(Step::Alarm.failed(why)),
             }));
         }
     }
 
     pub fn settle(
         &mut self,
-        pass: &mut Pass,
-        attempts: &Attempts,
+        cx: &mut Context,
+        rounds: &Rounds,
         alarms: &mut Alarms,
-        missing: Option<&Blocker>,
+        missing: Option<&StepError>,
     ) {
         let Some(running) = &self.running else { return };
-        let tunnel = attempts.up();
+        let tunnel = rounds.up();
         let alarm_tested = tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some());
         let failure = match (running, tunnel) {
             (Running::Answered(failure), _) => failure.clone(),
             (Running::Connecting { since }, None) => {
-                match missing.cloned().or(attempts.round_failure()) {
-                    Some(blocker)
-                        if blocker.step == Step::Wan && !pass.reached(*since + WAN_PATIENCE) =>
-                    {
+                match missing.cloned().or(rounds.round_failure()) {
+                    Some(error) if error.step == Step::Wan && !cx.reached(*since + WAN_TIMEOUT) => {
                         return;
                     }
-                    Some(blocker) => Some(blocker),
+                    Some(error) => Some(error),
                     None => return,
                 }
             }
@@ -107,33 +105,33 @@ impl Drills {
             (Running::Connecting { .. }, Some(tunnel)) => {
                 let to = Destination::Controller(tunnel.route.controller.key());
                 // The controller sees events in order, so what it is owed goes first.
-                match alarms.obstacle(&to) {
-                    Err(why) => Some(Step::Alarm.blocked(why)),
+                match alarms.backlog(&to) {
+                    Err(why) => Some(Step::Alarm.failed(why)),
                     Ok(true) => return,
                     Ok(false) => {
-                        let id = alarms.send_drill(pass, to, tunnel);
+                        let id = alarms.send_drill(cx, to, tunnel);
                         self.running = Some(Running::Sending { id });
                         return;
                     }
                 }
             }
             (Running::Sending { .. }, Some(_)) => return,
-            (Running::Sending { .. }, None) => Some(Step::Tunnel.blocked("the tunnel was lost")),
+            (Running::Sending { .. }, None) => Some(Step::Tunnel.failed("the tunnel was lost")),
         };
         let text = match &failure {
-            Some(Blocker { step, cause }) => format!("drill failed at step {step}: {cause}"),
+            Some(StepError { step, cause }) => format!("drill failed at step {step}: {cause}"),
             None => "drill passed".to_owned(),
         };
-        pass.record(Kind::Drill, text);
+        cx.record(Kind::Drill, text);
         let report = DrillReport {
-            time: pass.wall,
+            time: cx.wall,
             failure,
             route: tunnel.map(|it| it.route.to_string()),
             management_ip: tunnel.map(|it| it.address),
             alarm_tested,
         };
-        pass.act(Action::DrillEnded(report.clone()));
-        *self = Self { last: Some(report), counted_from: Some(pass.now), running: None };
+        cx.act(Action::DrillEnded(report.clone()));
+        *self = Self { last: Some(report), counted_from: Some(cx.now), running: None };
     }
 
     pub fn is_stored_as(&self, stored: &Self) -> bool {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
+use super::Context;
 use super::services::Counted;
 use super::window::Window;
 use crate::config::Maintenance as Settings;
@@ -40,8 +40,8 @@ impl Maintenance {
         self.entered.is_some()
     }
 
-    pub fn count(&mut self, pass: &mut Pass, settings: &Settings, counted: Counted) {
-        self.window.add(pass, settings.window);
+    pub fn count(&mut self, cx: &mut Context, settings: &Settings, counted: Counted) {
+        self.window.add(cx, settings.window);
         let Counted { service, failure } = counted;
         let restarts = self.window.count();
         if restarts >= settings.restarts {
@@ -55,54 +55,54 @@ impl Maintenance {
                 exit: Some(failure.to_string()),
                 restarts,
             };
-            self.enter(pass, cause);
+            self.enter(cx, cause);
         }
     }
 
     /// `unready` is what keeps the branch from being healthy now, if anything does.
-    pub fn settle(&mut self, pass: &mut Pass, settings: &Settings, unready: Option<Cause>) {
-        self.window.slide(pass, settings.window);
-        if self.hold_until.is_some_and(|end| pass.reached(end)) {
+    pub fn settle(&mut self, cx: &mut Context, settings: &Settings, unready: Option<Cause>) {
+        self.window.slide(cx, settings.window);
+        if self.hold_until.is_some_and(|end| cx.reached(end)) {
             self.hold_until = None;
-            pass.record(Kind::Mode, "the hold expired");
+            cx.record(Kind::Mode, "the hold expired");
         }
-        if self.left_at.is_some_and(|left| pass.reached(left + HOUR)) {
+        if self.left_at.is_some_and(|left| cx.reached(left + HOUR)) {
             self.left_at = None;
         }
         let Some(mut cause) = unready else {
             self.unready_since = None;
-            self.ready_since.get_or_insert(pass.now);
-            if self.leaves_at(settings).is_some_and(|at| pass.reached(at)) {
+            self.ready_since.get_or_insert(cx.now);
+            if self.leaves_at(settings).is_some_and(|at| cx.reached(at)) {
                 let wait = brief(self.recover_after(settings));
-                self.leave(pass, &format!("all critical services were ready for {wait}"));
+                self.leave(cx, &format!("all critical services were ready for {wait}"));
             }
             return;
         };
         self.ready_since = None;
         if !self.is_on() {
-            let since = *self.unready_since.get_or_insert(pass.now);
-            if pass.reached(since + settings.unready_for) {
+            let since = *self.unready_since.get_or_insert(cx.now);
+            if cx.reached(since + settings.unready_for) {
                 cause.reason = format!("{} for {}", cause.reason, brief(settings.unready_for));
                 cause.restarts = self.window.count();
-                self.enter(pass, cause);
+                self.enter(cx, cause);
             }
         }
     }
 
-    pub fn enter(&mut self, pass: &mut Pass, cause: Cause) {
+    pub fn enter(&mut self, cx: &mut Context, cause: Cause) {
         if self.is_on() {
             return;
         }
-        let relapse = self.left_at.take().is_some_and(|left| pass.now < left + HOUR);
+        let relapse = self.left_at.take().is_some_and(|left| cx.now < left + HOUR);
         self.relapses = if relapse { self.relapses.saturating_add(1) } else { 0 };
         self.unready_since = None;
-        pass.record(Kind::Mode, format!("entered maintenance mode: {}", cause.reason));
-        self.entered = Some(Entered { at: pass.now, time: pass.wall, cause });
+        cx.record(Kind::Mode, format!("entered maintenance mode: {}", cause.reason));
+        self.entered = Some(Entered { at: cx.now, time: cx.wall, cause });
     }
 
-    pub fn leave(&mut self, pass: &mut Pass, why: &str) {
-        pass.record(Kind::Mode, format!("left maintenance mode: {why}"));
-        (self.entered, self.hold_until, self.left_at) = (None, None, Some(pass.now));
+    pub fn leave(&mut self, cx: &mut Context, why: &str) {
+        cx.record(Kind::Mode, format!("left maintenance mode: {why}"));
+        (self.entered, self.hold_until, self.left_at) = (None, None, Some(cx.now));
         self.window = Window::default();
     }
 

@@ -15,7 +15,7 @@ use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
 use crate::model::name::{ServiceName, SnapshotName};
-use crate::model::route::Blocker;
+use crate::model::route::StepError;
 use crate::model::snapshot::{Snapshot, Wan};
 use crate::model::status::DrillReport;
 
@@ -26,7 +26,7 @@ pub enum Event {
     Configured(Box<Config>),
     /// There is no valid config, and none that worked before.
     Unconfigured(String),
-    Equipped(Equipment),
+    Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
     Tunnel(AttemptId, TunnelEvent),
     /// The answer to [`Command::Disconnect`].
@@ -48,10 +48,10 @@ pub enum Event {
 
 /// What there is to make a rescue with.
 #[derive(Clone, Debug, Default)]
-pub struct Equipment {
+pub struct Prerequisites {
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     /// Why no tunnel can be tried at all.
-    pub missing: Option<Blocker>,
+    pub missing: Option<StepError>,
     /// Stands in for the branch's name where there is no snapshot.
     pub hostname: String,
     pub consumers: Vec<Consumer>,
@@ -62,7 +62,7 @@ pub struct Consumer {
     pub key: ConsumerKey,
     pub label: String,
     /// It forgets alarms that are not re-sent.
-    pub forgetful: bool,
+    pub needs_resends: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -14,9 +14,9 @@ mod window;
 pub use crate::ipsec::rounds::{Access, AttemptId, TunnelEvent};
 pub use messages::*;
 pub use services::History;
-pub use supervisor::{Memory, Supervisor};
+pub use supervisor::{State, Supervisor};
 
-type Pass<'a> = crate::model::policy::Pass<'a, Action>;
+type Context<'a> = crate::model::policy::Context<'a, Action>;
 
 #[cfg(test)]
 mod tests;

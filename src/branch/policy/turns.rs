@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Access;
-use super::Pass;
+use super::Context;
 use super::services::Owners;
 use crate::model::time::Moment;
 
@@ -29,26 +29,26 @@ impl Turn {
     /// answer decides something.
     pub fn advance(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         owners: Owners,
         length: Duration,
         tunnel_up: bool,
-        protected: impl FnOnce(&mut Pass) -> bool,
+        protected: impl FnOnce(&mut Context) -> bool,
     ) {
         let Owners::Down { due, urgent } = owners else {
             *self = Self::Owner;
             return;
         };
         if *self == Self::Owner || (*self == Self::Spent && !due) {
-            *self = Self::Tunnel { began: pass.now, up_at: None };
+            *self = Self::Tunnel { began: cx.now, up_at: None };
         }
         if let Self::Tunnel { up_at, .. } = self
             && tunnel_up
         {
-            up_at.get_or_insert(pass.now);
+            up_at.get_or_insert(cx.now);
         }
         if let Some(end) = self.ends_at(length)
-            && (urgent || (due && pass.reached(end) && !protected(pass)))
+            && (urgent || (due && cx.reached(end) && !protected(cx)))
         {
             *self = Self::Spent;
         }
@@ -63,11 +63,11 @@ impl Turn {
     }
 
     /// How a branch in maintenance may use the network now, if at all.
-    pub fn access(self, pass: &mut Pass, owners: Owners) -> Option<Access> {
+    pub fn access(self, cx: &mut Context, owners: Owners) -> Option<Access> {
         match (self, owners) {
             (Self::Tunnel { .. }, _) | (_, Owners::None) => Some(Access::Wans),
             (_, Owners::Ready { since }) => {
-                pass.reached(since + OWNER_SETTLED).then_some(Access::HostRoutes)
+                cx.reached(since + OWNER_SETTLED).then_some(Access::HostRoutes)
             }
             (Self::Owner | Self::Spent, Owners::Down { .. } | Owners::Busy) => None,
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
+use super::Context;
 use crate::config::MAX_RESTARTS;
 use crate::model::time::Moment;
 
@@ -17,17 +17,17 @@ impl Window {
         self.0.len()
     }
 
-    pub fn add(&mut self, pass: &mut Pass, width: Duration) {
-        self.slide(pass, width);
+    pub fn add(&mut self, cx: &mut Context, width: Duration) {
+        self.slide(cx, width);
         if self.0.len() == MAX_RESTARTS {
             self.0.pop_front();
         }
-        self.0.push_back(pass.now);
+        self.0.push_back(cx.now);
     }
 
     /// A failure as old as the window has expired.
-    pub fn slide(&mut self, pass: &mut Pass, width: Duration) {
-        while self.0.front().is_some_and(|oldest| pass.reached(*oldest + width)) {
+    pub fn slide(&mut self, cx: &mut Context, width: Duration) {
+        while self.0.front().is_some_and(|oldest| cx.reached(*oldest + width)) {
             self.0.pop_front();
         }
     }

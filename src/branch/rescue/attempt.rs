@@ -10,12 +10,12 @@ use super::path::vsup_routes_subnets;
 use super::{Context, Driver, Record};
 use crate::branch::policy::{Access, AttemptId, Event, TunnelEvent};
 use crate::config::Esp;
-use crate::ipsec::charon::{self, Charon, EspIn, Home, Profile};
+use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
 use crate::ipsec::connection::{self, KERNEL_REFUSED, NO_ADDRESS, Watch};
 use crate::ipsec::settings::Section;
 use crate::ipsec::swanctl::{Ends, REQID, Secrets, Swanctl};
 use crate::ipsec::xfrm;
-use crate::model::route::{Blocker, Route, Step};
+use crate::model::route::{Route, Step, StepError};
 use crate::process::Launch;
 use crate::wan::CHARON_TABLE;
 
@@ -45,39 +45,39 @@ impl Driver {
         id: AttemptId,
         route: &Route,
         access: Access,
-    ) -> Blocker {
-        let Err(mut blocker) = self.bring_up(id, route, access).await;
+    ) -> StepError {
+        let Err(mut error) = self.bring_up(id, route, access).await;
         // A large controller may ready a branch's address only once the branch has called.
         for pause in PAUSES_FOR_AN_ADDRESS {
-            if blocker.cause != NO_ADDRESS {
+            if error.cause != NO_ADDRESS {
                 break;
             }
-            self.clear_away().await;
+            self.tear_down().await;
             tokio::time::sleep(pause).await;
             let Err(again) = self.bring_up(id, route, access).await;
-            blocker = again;
+            error = again;
         }
         let context = &self.context;
-        if let (Step::Ike | Step::Dns | Step::Wan, Some(wan)) = (blocker.step, &route.wan) {
-            context.wans.distrust(wan);
+        if let (Step::Ike | Step::Dns | Step::Wan, Some(wan)) = (error.step, &route.wan) {
+            context.wans.report_timeout(wan);
         }
-        if blocker.cause == KERNEL_REFUSED {
+        if error.cause == KERNEL_REFUSED {
             context.auto_esp.set(Some(EspIn::Userspace));
         }
         *self.tries.entry(route.to_string()).or_default() += 1;
-        blocker
+        error
     }
 
-    pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> Blocker {
+    pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> StepError {
         let context = self.context.clone();
         drop(context.shared.output.for_helper("charon"));
         if record.access == Access::Wans {
             context.wans.keep(&record.route.snapshot.wans);
         }
-        let Some(charon) = &mut self.charon else { return Step::Charon.blocked("charon is gone") };
+        let Some(charon) = &mut self.charon else { return Step::Charon.failed("charon is gone") };
         tracing::info!("adopted charon, pid {}", charon.child.pid());
-        let Err(blocker) = context.hold(id, charon, &record.route, record.ends).await;
-        blocker
+        let Err(error) = context.hold(id, charon, &record.route, record.ends).await;
+        error
     }
 
     async fn bring_up(
@@ -85,7 +85,7 @@ impl Driver {
         id: AttemptId,
         route: &Route,
         access: Access,
-    ) -> Result<Infallible, Blocker> {
+    ) -> Result<Infallible, StepError> {
         let (context, deadline) = (self.context.clone(), Instant::now() + ATTEMPT);
         if access == Access::Wans {
             context.wans.keep(&route.snapshot.wans);
@@ -95,13 +95,13 @@ impl Driver {
         // Written even with no path, for an operator to look at.
         let swanctl =
             Swanctl::new(&route.snapshot, &route.controller, path.clone().ok(), Secrets::Shown);
-        let swanctl = swanctl.map_err(|error| Step::Snapshot.blocked(error))?;
+        let swanctl = swanctl.map_err(|error| Step::Snapshot.failed(error))?;
         let written = swanctl.write(&context.shared.dirs.run.join("swanctl"));
         context.shared.warn("swanctl", written.err().map(|error| format!("{error:#}")));
         let ends = path?;
 
         let charon =
-            context.start_charon(route).await.map_err(|error| Step::Charon.blocked(error))?;
+            context.start_charon(route).await.map_err(|error| Step::Charon.failed(error))?;
         let record = Record { charon: charon.record.clone(), route: route.clone(), access, ends };
         if let Err(error) = context.record_file.write(&record) {
             tracing::warn!("this tunnel cannot be adopted: {error:#}");
@@ -126,7 +126,7 @@ impl Context {
         }
         let program = charon::find(&settings)?;
         let profile = Profile { installs_routes: !vsup_routes_subnets(route, esp), ..PROFILE };
-        let home = Home::prepare(&self.shared.dirs.run, &profile, esp)?;
+        let home = ConfigDir::prepare(&self.shared.dirs.run, &profile, esp)?;
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("charon");
         self.wans.claim_tables();
@@ -140,15 +140,15 @@ impl Context {
         charon: &mut Charon,
         route: &Route,
         ends: Ends,
-    ) -> Result<Infallible, Blocker> {
-        let of_charon = |error| Step::Charon.blocked(error);
+    ) -> Result<Infallible, StepError> {
+        let of_charon = |error| Step::Charon.failed(error);
         let mut changes = self.network.changes();
         let mut watch = Watch::open(&charon.record.socket).await.map_err(of_charon)?;
         let incomplete =
-            || Step::Tunnel.blocked("the controller gave no management IP or no child SA");
+            || Step::Tunnel.failed("the controller gave no management IP or no child SA");
         let first = watch.tunnel().await.map_err(of_charon)?.ok_or_else(incomplete)?;
         let (address, mut bytes_in) = (first.virtual_ip, first.bytes_in);
-        self.wans.fence(address).await.map_err(|error| Step::Tunnel.blocked(error))?;
+        self.wans.confine(address).await.map_err(|error| Step::Tunnel.failed(error))?;
         let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
         let narrowed = intake.filter(|intake| !connection::carries(&first, *intake));
         let narrowed = narrowed
@@ -157,7 +157,7 @@ impl Context {
         self.require_addresses(address, ends).await?;
         let (esp, mut uplink) = (charon.record.esp, None);
         let routed = self.restore_path(route, ends, (esp, &first), &mut uplink).await;
-        routed.map_err(|error| Step::Wan.blocked(error))?;
+        routed.map_err(|error| Step::Wan.failed(error))?;
         self.shared.tell(Event::Tunnel(id, TunnelEvent::Up(address))).await;
 
         loop {
@@ -170,12 +170,12 @@ impl Context {
             }
             let sa = watch.tunnel().await.map_err(of_charon)?.filter(|sa| sa.virtual_ip == address);
             let sa = sa.ok_or_else(|| {
-                Step::Tunnel.blocked("the controller closed the tunnel, or fell silent")
+                Step::Tunnel.failed("the controller closed the tunnel, or fell silent")
             })?;
             // Second, since charon removes the management IP with a tunnel that it has lost.
             self.require_addresses(address, ends).await?;
             if esp == EspIn::Kernel && xfrm::is_flushed(REQID) {
-                return Err(Step::Tunnel.blocked("the tunnel's keys were removed from the kernel"));
+                return Err(Step::Tunnel.failed("the tunnel's keys were removed from the kernel"));
             }
             // This fails while the link is down, whose return is another change.
             let _ = self.restore_path(route, ends, (esp, &sa), &mut uplink).await;
@@ -185,14 +185,14 @@ impl Context {
         }
     }
 
-    async fn require_addresses(&self, management_ip: IpAddr, ends: Ends) -> Result<(), Blocker> {
+    async fn require_addresses(&self, management_ip: IpAddr, ends: Ends) -> Result<(), StepError> {
         // If the kernel cannot be asked, the tunnel gets the benefit of the doubt.
         let Ok(present) = self.network.addresses().await else { return Ok(()) };
         if !present.contains(&ends.local) {
-            return Err(Step::Wan.blocked(format!("the address {} is gone", ends.local)));
+            return Err(Step::Wan.failed(format!("the address {} is gone", ends.local)));
         }
         if !present.contains(&management_ip) {
-            return Err(Step::Tunnel.blocked(format!("the management IP {management_ip} is gone")));
+            return Err(Step::Tunnel.failed(format!("the management IP {management_ip} is gone")));
         }
         Ok(())
     }

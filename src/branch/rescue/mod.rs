@@ -49,7 +49,7 @@ enum Command {
     Tidy,
     Adopt(AttemptId, Box<Record>),
     Connect(AttemptId, Box<Route>, Access),
-    Rest,
+    Backoff,
     Disconnect,
 }
 
@@ -123,7 +123,7 @@ impl Rescue {
     }
 
     pub fn rest(&self) {
-        self.commands.send_replace(Command::Rest);
+        self.commands.send_replace(Command::Backoff);
     }
 
     pub fn disconnect(&self) {
@@ -178,21 +178,21 @@ impl Driver {
         let context = self.context.clone();
         loop {
             if !matches!(command, Command::Adopt(..)) {
-                self.clear_away().await;
+                self.tear_down().await;
             }
             if matches!(command, Command::Tidy | Command::Disconnect) {
                 context.wans.release().await;
             }
             let attempting = async {
-                let (id, blocker) = match &command {
+                let (id, error) = match &command {
                     Command::Adopt(id, record) => (id, Box::pin(self.adopt(*id, record)).await),
                     Command::Connect(id, route, access) => {
                         (id, Box::pin(self.attempt(*id, route, *access)).await)
                     }
                     Command::Disconnect => return context.shared.tell(Event::Disconnected).await,
-                    Command::Tidy | Command::Rest => return,
+                    Command::Tidy | Command::Backoff => return,
                 };
-                context.shared.tell(Event::Tunnel(*id, TunnelEvent::Down(blocker))).await;
+                context.shared.tell(Event::Tunnel(*id, TunnelEvent::Down(error))).await;
             };
             let superseded = tokio::select! {
                 biased;
@@ -207,7 +207,7 @@ impl Driver {
     }
 
     /// Ends the charon, and removes what it or the attempt left in the kernel.
-    async fn clear_away(&mut self) {
+    async fn tear_down(&mut self) {
         let context = &self.context;
         if let Some(charon) = &mut self.charon {
             charon.stop().await;

@@ -10,7 +10,7 @@ use crate::ipsec::connection;
 use crate::ipsec::sa::Sa;
 use crate::ipsec::swanctl::Ends;
 use crate::model::endpoint::Host;
-use crate::model::route::{Blocker, Route, Step};
+use crate::model::route::{Route, Step, StepError};
 use crate::wan::dns::Server;
 use crate::wan::{self, Uplink};
 
@@ -27,8 +27,8 @@ impl Context {
         route: &Route,
         tries: usize,
         deadline: Instant,
-    ) -> Result<Ends, Blocker> {
-        let no_way = |error| Step::Wan.blocked(error);
+    ) -> Result<Ends, StepError> {
+        let no_way = |error| Step::Wan.failed(error);
         let uplinks = match &route.wan {
             Some(wan) => self.wans.uplinks(wan, deadline).await.map_err(no_way)?,
             None => Vec::new(),
@@ -37,7 +37,7 @@ impl Context {
             Host::Address(address) => vec![*address],
             Host::Name(name) => {
                 let servers = self.pin_servers(&uplinks).await;
-                self.resolver.resolve(name, &servers).await.map_err(|it| Step::Dns.blocked(it))?
+                self.resolver.resolve(name, &servers).await.map_err(|it| Step::Dns.failed(it))?
             }
         };
         let turn = tries % targets.len().max(1);

@@ -18,14 +18,14 @@ use crate::model::failure::Exit;
 use crate::model::journal::{Entry, Kind};
 use crate::model::text::fingerprint;
 use crate::process::Launch;
-use crate::store::atomic::{self, Lasting, Ownership};
+use crate::store::atomic::{self, Durability, Ownership};
 use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
 use crate::sys::clock;
 
 const FORMAT: Format = Format { kind: "guard", version: 1 };
 const MAX_BYTES: u64 = 16 << 20;
-const CHECK_PATIENCE: Duration = Duration::from_secs(30);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct GoodCopy {
@@ -50,7 +50,7 @@ pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
             };
             let (file, on_bad, copy) =
                 (guard.file.to_path_buf(), guard.on_bad, copy_of(shared, service, guard));
-            off_loop(move || mend(&file, fault, on_bad, &copy)).await
+            off_loop(move || restore(&file, fault, on_bad, &copy)).await
         };
         let outcome =
             repaired.await.unwrap_or_else(|error| Some(format!("is unguarded: {error:#}")));
@@ -67,8 +67,8 @@ pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
 pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     for guard in service.run.guards.iter().filter(|guard| guard.on_bad == OnBad::Restore) {
         let kept = async {
-            let surroundings = service.run.surroundings.clone();
-            let launch = off_loop(move || Launch::resolve(&surroundings)).await?;
+            let context = service.run.context.clone();
+            let launch = off_loop(move || Launch::resolve(&context)).await?;
             let (file, stored) = (guard.file.to_path_buf(), copy_of(&shared, &service, guard));
             let before = off_loop({
                 let file = file.clone();
@@ -115,7 +115,7 @@ async fn judge(
         Ok(_) => {}
     }
     let Some(check) = &guard.check else { return Ok(Verdict::Good) };
-    let limit = CHECK_PATIENCE.min(service.start_timeout / 2);
+    let limit = CHECK_TIMEOUT.min(service.start_timeout / 2);
     // A checker that is missing or hangs says nothing about the file.
     match launch.run(&shared.reaper, check, limit).await.context("its check did not run")? {
         Exit::Code(0) => Ok(Verdict::Good),
@@ -126,7 +126,7 @@ async fn judge(
 }
 
 /// Says what it did. With no `fault`, the file is missing.
-fn mend(
+fn restore(
     file: &Path,
     fault: Option<String>,
     on_bad: OnBad,
@@ -152,7 +152,7 @@ fn mend(
         &file,
         &BASE64_STANDARD.decode(copy.base64)?,
         copy.ownership,
-        Lasting::PowerCut,
+        Durability::PowerCut,
     )?;
     let fault = fault.unwrap_or_else(|| "was missing".into());
     Ok(Some(format!("{fault}; restored the last good copy")))

@@ -51,7 +51,7 @@ pub fn start(
             run.report(ServiceEvent::Failed { failure: failure.clone(), need_was_down: false })
                 .await;
         }
-        Box::pin(run.wind_down(&ending)).await;
+        Box::pin(run.shut_down(&ending)).await;
         run.report(ServiceEvent::Gone).await;
     });
     stop
@@ -115,7 +115,7 @@ impl Run {
     async fn prepare(&mut self) -> anyhow::Result<()> {
         let (shared, service) = (self.shared.clone(), self.service.clone());
         let output = shared.output.for_service(&service.name);
-        let limits = &service.run.surroundings.limits.per_tree;
+        let limits = &service.run.context.limits.per_tree;
         let limited = match (&shared.cgroups, &self.tree) {
             (Some(cgroups), Tree::Cgroup(_)) => cgroups.limit(&service.name, limits),
             _ if limits.is_empty() => Ok(()),
@@ -125,10 +125,10 @@ impl Run {
             |error| format!("{} runs without its cgroup limits: {error:#}", service.name);
         shared.warn(&format!("limits {}", service.name), limited.err().map(unlimited));
 
-        let mut launch = if Launch::reads_files(&service.run.surroundings) {
-            off_loop(move || Launch::prepare(&service.run.surroundings)).await?
+        let mut launch = if Launch::reads_files(&service.run.context) {
+            off_loop(move || Launch::prepare(&service.run.context)).await?
         } else {
-            Launch::prepare(&service.run.surroundings)?
+            Launch::prepare(&service.run.context)?
         };
         (launch.tree, launch.output) = (Some(self.tree.clone()), output);
         self.launch = Some(launch);

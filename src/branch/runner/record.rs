@@ -98,7 +98,7 @@ pub fn adopt_all(
         let main = main.and_then(|identity| Child::adopt(&shared.reaper, &identity));
         let Some(service) = config.services.iter().find(|service| service.name == name) else {
             remove(shared, &name);
-            main.into_iter().for_each(|main| dismiss(&name, main));
+            main.into_iter().for_each(|main| stop_unknown(&name, main));
             continue;
         };
         let ready_since = match stage {
@@ -136,7 +136,7 @@ pub fn adopt_all(
 }
 
 /// No config that vsup can find knows this service.
-fn dismiss(name: &ServiceName, mut main: Child) {
+fn stop_unknown(name: &ServiceName, mut main: Child) {
     tracing::warn!("stopping {name}, pid {}, which is not in the config", main.pid());
     let stop = Stop::default();
     tokio::task::spawn_local(async move { main.end(stop.signal.0, stop.timeout.0).await });

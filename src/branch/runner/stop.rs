@@ -14,14 +14,14 @@ use crate::config::service::Kill;
 const SHORTEST_HOOK: Duration = Duration::from_secs(1);
 
 impl Run {
-    pub(super) async fn wind_down(&mut self, ending: &Ending) {
+    pub(super) async fn shut_down(&mut self, ending: &Ending) {
         let service = self.service.clone();
         let (stop, whole_tree) = (&service.run.stop, service.run.stop.kill == Kill::All);
         // An adopted run may be stopped before it got this far.
         if self.stage.is_some() && self.launch.is_none() {
             let _ = self.prepare().await;
         }
-        let mut sweep = self.tree.sweep(self.main.as_ref().map(|main| main.pid()));
+        let mut killer = self.tree.killer(self.main.as_ref().map(|main| main.pid()));
         let mut deadline = Instant::now();
         let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
         let was_up = match self.stage {
@@ -37,7 +37,7 @@ impl Run {
             self.record(Stage::Stopping);
             self.run_hook("stop.command", &stop.command, left(deadline)).await;
             if whole_tree {
-                sweep.signal_all_but(self.main.as_ref().map(|main| main.pid()), stop.signal.0);
+                killer.signal_all_but(self.main.as_ref().map(|main| main.pid()), stop.signal.0);
             }
         }
         if let Some(main) = self.main.as_mut().filter(|_| alive)
@@ -47,13 +47,13 @@ impl Run {
         }
         self.main = None;
         if whole_tree {
-            sweep.empty_by(deadline).await;
+            killer.empty_by(deadline).await;
         }
         if service.run.post_stop.is_some() {
             self.run_hook("post_stop", &service.run.post_stop, stop.timeout.0.max(SHORTEST_HOOK))
                 .await;
             if whole_tree {
-                sweep.empty_by(Instant::now()).await;
+                killer.empty_by(Instant::now()).await;
             }
         }
         record::remove(&self.shared, &service.name);

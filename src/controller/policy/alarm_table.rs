@@ -7,18 +7,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
-use crate::model::policy::Pass;
+use crate::model::policy::Context;
 use crate::model::time::{Moment, WallTime};
 
 /// A branch sends in order, so a re-send is never further behind than this.
 const REMEMBERED_IDS: usize = 8;
 /// Shorter than the time between two re-sends of an active alarm.
-const INSISTENCE: Duration = Duration::from_secs(45);
+const RERAISE_AFTER: Duration = Duration::from_secs(45);
 const SPARE_CAPACITY: usize = 1000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Board {
+pub struct AlarmTable {
     branches: BTreeMap<String, Record>,
     queues: BTreeMap<ConsumerKey, Queue>,
     /// The branches whose records belong in `changes`.
@@ -47,7 +47,7 @@ pub struct Record {
     pub last_drill: Option<WallTime>,
     /// For each cleared alarm, since when only its old raise has been coming.
     #[serde(skip)]
-    insisting: BTreeMap<Alarm, Moment>,
+    repeated_since: BTreeMap<Alarm, Moment>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub struct Latest {
 
 /// What an event amounts to.
 #[derive(Debug)]
-pub enum News {
+pub enum Update {
     None,
     Drill,
     Alarm(Box<AlarmEvent>),
@@ -75,7 +75,7 @@ impl Record {
     }
 }
 
-impl Board {
+impl AlarmTable {
     /// A new consumer is owed the active alarms; a removed one nothing.
     pub fn set_consumers(&mut self, keys: &[ConsumerKey]) {
         self.queues.retain(|key, _| keys.contains(key));
@@ -92,7 +92,7 @@ impl Board {
         &self.branches
     }
 
-    pub fn take(&mut self, pass: &mut Pass, mut event: AlarmEvent) -> News {
+    pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent) -> Update {
         let record = self.branches.entry(event.branch.clone()).or_default();
         let latest = record.alarms.get(&event.alarm);
         // A branch whose disk failed may count from a lower number again, but at a later time.
@@ -104,15 +104,15 @@ impl Board {
         let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
         // A branch that could not store its clear boots with the raise still active. A replay of
         // its queue would have brought the clear too.
-        let first = record.insisting.remove(&event.alarm).unwrap_or(pass.now);
+        let first = record.repeated_since.remove(&event.alarm).unwrap_or(cx.now);
         let contradicts =
             stale && (state, event.state) == (AlarmState::Cleared, AlarmState::Raised);
-        let insists = contradicts && pass.now.since(first) >= INSISTENCE;
-        if insists {
+        let still_raised = contradicts && cx.now.since(first) >= RERAISE_AFTER;
+        if still_raised {
             record.seen.clear();
         } else if stale {
-            record.insisting.extend(contradicts.then_some((event.alarm, first)));
-            return News::None;
+            record.repeated_since.extend(contradicts.then_some((event.alarm, first)));
+            return Update::None;
         }
         // An operator's clear carries the number of the raise that it overrules.
         let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
@@ -125,23 +125,23 @@ impl Board {
         record.seen.push_back(event.id.clone());
         self.changed.insert(event.branch.clone());
         if event.drill {
-            record.last_drill = Some(pass.wall);
+            record.last_drill = Some(cx.wall);
             if event.state == state {
-                return News::Drill;
+                return Update::Drill;
             }
         }
         // Consumers have seen its id, and would take it for a re-send.
-        if overruled || insists {
-            event.id = pass.new_event_id();
+        if overruled || still_raised {
+            event.id = cx.new_event_id();
         }
-        self.publish(event.clone(), pass.wall);
-        News::Alarm(Box::new(event))
+        self.publish(event.clone(), cx.wall);
+        Update::Alarm(Box::new(event))
     }
 
     /// Clears alarms on an operator's word. One that the branch still sends comes back.
     pub fn clear(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         branch: &str,
         only: Option<Alarm>,
         why: &str,
@@ -152,15 +152,15 @@ impl Board {
             raised.filter(|event| only.is_none_or(|it| it == event.alarm)).collect();
         record.seen.retain(|_| raised.is_empty());
         let clear = |raise: AlarmEvent| AlarmEvent {
-            id: pass.new_event_id(),
+            id: cx.new_event_id(),
             state: AlarmState::Cleared,
-            time: pass.wall,
+            time: cx.wall,
             text: format!("The alarm of branch {branch} was cleared: {why}"),
             cause: Cause::because(why),
             ..raise
         };
         let clears: Vec<_> = raised.into_iter().map(clear).collect();
-        clears.iter().for_each(|event| self.publish(event.clone(), pass.wall));
+        clears.iter().for_each(|event| self.publish(event.clone(), cx.wall));
         clears
     }
 
@@ -172,14 +172,14 @@ impl Board {
     /// Says whether the consumer is now owed less.
     pub fn delivered(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         key: &ConsumerKey,
         id: &str,
         outcome: Delivery,
     ) -> bool {
         let Some(queue) = self.queues.get_mut(key) else { return false };
         let (owed, accepted) = (queue.owed().len(), outcome == Delivery::Accepted);
-        queue.delivered(pass, id, outcome);
+        queue.delivered(cx, id, outcome);
         let settled = accepted && queue.owed().len() < owed;
         self.changes.delivered.extend(settled.then(|| (key.clone(), id.to_owned())));
         settled
@@ -201,7 +201,7 @@ impl Board {
         }
         changes.published.iter().for_each(|event| self.owe(event));
         for (key, id) in changes.delivered {
-            self.queues.entry(key).and_modify(|queue| queue.strike(&id));
+            self.queues.entry(key).and_modify(|queue| queue.remove_delivered(&id));
         }
     }
 
@@ -212,15 +212,15 @@ impl Board {
     /// The event that is due for this consumer. A `forgetful` one gets active alarms again.
     pub fn next_for(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         key: &ConsumerKey,
-        forgetful: bool,
+        needs_resends: bool,
     ) -> Option<AlarmEvent> {
         let queue = self.queues.get_mut(key)?;
-        if forgetful && !queue.is_repeating() {
-            queue.repeat(pass, active(&self.branches));
+        if needs_resends && !queue.is_repeating() {
+            queue.repeat(cx, active(&self.branches));
         }
-        queue.next(pass)
+        queue.next(cx)
     }
 
     fn owe(&mut self, event: &AlarmEvent) {

@@ -1,6 +1,7 @@
 //! The controller's decisions. No I/O, no clock, no tokio.
 
 pub mod alarm_table;
+pub mod branch_table;
 
 #[cfg(test)]
 mod tests;

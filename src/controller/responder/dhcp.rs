@@ -51,7 +51,7 @@ pub fn plugin_settings() -> Section {
 impl Server {
     pub fn start(shared: Rc<Shared>) -> Result<Self> {
         let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
-        let address_of = move |id: &str| match shared.roster.borrow().with_id(id)?.management_ip {
+        let address_of = move |id: &str| match shared.branches.borrow().with_id(id)?.management_ip {
             IpAddr::V4(address) => Some(address),
             IpAddr::V6(_) => None,
         };

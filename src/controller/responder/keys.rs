@@ -76,7 +76,7 @@ impl Keys {
     }
 
     /// Unloads all other keys, and returns their handles.
-    pub async fn take_on(&mut self, vici: &mut Vici, wanted: &Wanted) -> Result<Vec<String>> {
+    pub async fn apply(&mut self, vici: &mut Vici, wanted: &Wanted) -> Result<Vec<String>> {
         withdraw_receipt(vici).await?;
         let outdated: Vec<_> = self.handles.extract_if(|name| !wanted.contains_key(name)).collect();
         for name in &outdated {
@@ -92,7 +92,7 @@ impl Keys {
         }
         if !self.backlog.is_empty() && self.log.is_none() {
             tracing::info!("loading {} more keys into charon", self.backlog.len());
-            let log = Vici::connect(&self.socket).await?.with_patience(vici.patience());
+            let log = Vici::connect(&self.socket).await?.with_timeout(vici.limit());
             self.log.insert(log).subscribe("log").await?;
         }
         self.finish_if_done(vici).await.map(|()| outdated)

@@ -12,7 +12,7 @@ use crate::model::backoff;
 /// These ignore what arrives on loopback.
 const DEAF_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];
 /// How long charon asks before it lets a handshake end with no address.
-const CHARONS_PATIENCE: Duration = Duration::from_secs(15);
+const CHARON_DHCP_TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
@@ -20,21 +20,21 @@ pub struct Leases {
     shared: Rc<Shared>,
     /// With the time that it started. It runs on through a pause, for handshakes under way.
     server: Option<(dhcp::Server, Instant)>,
-    obstacle: Option<Obstacle>,
+    backlog: Option<Obstacle>,
     failures: u32,
 }
 
 enum Obstacle {
     /// With the reason, until that has been logged.
-    Lasting(Option<String>),
+    Durability(Option<String>),
     Until(Instant),
 }
 
 impl Leases {
     pub fn new(shared: Rc<Shared>) -> Self {
         let is_ipv6 = shared.config.pool.addr().is_ipv6();
-        let obstacle = is_ipv6.then(|| Obstacle::Lasting(Some("the pool is IPv6".into())));
-        Self { shared, server: None, obstacle, failures: 0 }
+        let backlog = is_ipv6.then(|| Obstacle::Durability(Some("the pool is IPv6".into())));
+        Self { shared, server: None, backlog, failures: 0 }
     }
 
     pub fn consider_charon<'a>(
@@ -49,19 +49,19 @@ impl Leases {
         } else {
             return;
         };
-        self.obstacle = Some(Obstacle::Lasting(Some(why)));
+        self.backlog = Some(Obstacle::Durability(Some(why)));
         self.stop();
     }
 
     /// Starts the server if it can. Says whether charon is to rely on it.
     pub fn offer(&mut self) -> bool {
-        match &mut self.obstacle {
-            Some(Obstacle::Lasting(why)) => {
+        match &mut self.backlog {
+            Some(Obstacle::Durability(why)) => {
                 why.take().inspect(|why| tracing::info!("each branch needs two handshakes: {why}"));
                 return false;
             }
             Some(Obstacle::Until(end)) if Instant::now() < *end => return false,
-            Some(Obstacle::Until(_)) | None => self.obstacle = None,
+            Some(Obstacle::Until(_)) | None => self.backlog = None,
         }
         if self.server.is_none() {
             match dhcp::Server::start(self.shared.clone()) {
@@ -82,8 +82,8 @@ impl Leases {
 
     /// A handshake that began before the server did says nothing against it.
     pub fn saw_none_given(&mut self) {
-        let was_asked = |(_, started): &(_, Instant)| started.elapsed() >= CHARONS_PATIENCE;
-        if self.obstacle.is_none() && self.server.as_ref().is_some_and(was_asked) {
+        let was_asked = |(_, started): &(_, Instant)| started.elapsed() >= CHARON_DHCP_TIMEOUT;
+        if self.backlog.is_none() && self.server.as_ref().is_some_and(was_asked) {
             self.pause("charon got no lease; is UDP on lo filtered?");
         }
     }
@@ -92,7 +92,7 @@ impl Leases {
         let pause =
             backoff::wait(FIRST_PAUSE, self.failures, LONGEST_PAUSE, &mut fastrand::Rng::new());
         tracing::warn!("for now, each branch needs two handshakes: {why}");
-        self.obstacle = Some(Obstacle::Until(Instant::now() + pause));
+        self.backlog = Some(Obstacle::Until(Instant::now() + pause));
         self.failures += 1;
     }
 }

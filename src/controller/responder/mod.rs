@@ -3,10 +3,10 @@
 mod dhcp;
 mod keys;
 mod leases;
-mod lobby;
-mod orders;
-mod seats;
+mod loaded_connections;
+mod requests;
 mod session;
+mod shared_connection;
 
 use std::ops::RangeInclusive;
 use std::rc::Rc;
@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{RESPONDER, Shared};
 use crate::config::Esp;
-use crate::ipsec::charon::{self, Charon, EspIn, Home, Profile};
+use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
 use crate::ipsec::settings::Section;
 use crate::ipsec::xfrm;
 use crate::process::Launch;
@@ -30,7 +30,7 @@ const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry one of these, so that they can be found after charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
 /// In the lobby, charon picks the reqids, so this marks the policies. It is close to charon's own.
-const LOBBY_PRIORITY: u32 = 368_473;
+const SHARED_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
@@ -99,14 +99,14 @@ impl Responder {
             let stopped = tokio::select! {
                 () = shared.stopped() => true,
                 Err(error) = self.run() => {
-                    shared.troubles.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
+                    shared.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
                     false
                 }
             };
             if let Some(mut charon) = self.charon.take() {
                 charon.stop().await;
             }
-            shared.roster.borrow_mut().forget_tunnels();
+            shared.branches.borrow_mut().forget_tunnels();
             if stopped {
                 let released = self.clean_kernel().await.and(release_address(&shared, None).await);
                 return released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
@@ -128,7 +128,7 @@ impl Responder {
                 })?;
             }
             let config = &self.shared.config;
-            let home = Home::prepare(
+            let home = ConfigDir::prepare(
                 &config.dirs.run,
                 &profile(),
                 EspIn::choose(config.tunnel.esp).await,
@@ -143,8 +143,9 @@ impl Responder {
 
     async fn clean_kernel(&self) -> Result<()> {
         // A kernel with no IPsec tables refuses, and then holds nothing either.
-        let _ = off_loop(|| xfrm::remove_all(REQIDS).and(xfrm::remove_by_priority(LOBBY_PRIORITY)))
-            .await;
+        let _ =
+            off_loop(|| xfrm::remove_all(REQIDS).and(xfrm::remove_by_priority(SHARED_PRIORITY)))
+                .await;
         self.shared.netlink.flush(&[TABLE]).await
     }
 }

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 
 use super::keys::{Keys, Wanted, handle};
 use super::leases::Leases;
-use super::lobby::{self, Lobby};
-use super::orders::Orders;
-use super::seats::{FOR_ONE_ORIGIN, Grant, Origin, Seats};
+use super::loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
+use super::requests::Requests;
+use super::shared_connection::{self, SharedConnection};
 
 use crate::controller::{RESPONDER, Shared};
 use crate::ipsec::charon::Charon;
@@ -22,16 +22,16 @@ use crate::ipsec::vici::Vici;
 
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A crowd keeps charon from answering for seconds, and replacing it would cut every tunnel.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const EVENTS_AT_ONCE: usize = 4096;
 
 pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallible> {
     let mut leases = Leases::new(shared.clone());
     // An adopted charon may be busy with handshakes that wait for theirs.
-    if shared.roster.borrow().enrolment().branches().len() > FOR_ONE_ORIGIN {
+    if shared.branches.borrow().enrolment().branches().len() > FOR_ONE_ORIGIN {
         leases.offer();
     }
-    let mut events = charon.connect().await?.with_patience(PATIENCE);
+    let mut events = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
     }
@@ -46,7 +46,7 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
                 let count = *enrolled.borrow_and_update();
                 session.load_enrolment().await?;
                 shared.loaded.send_replace(count);
-                shared.troubles.set(RESPONDER, None);
+                shared.warnings.set(RESPONDER, None);
             }
             event = events.event() => {
                 let waiting = std::iter::from_fn(|| events.event().now_or_never());
@@ -65,18 +65,18 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
 }
 
 fn wanted(shared: &Shared) -> Wanted {
-    let roster = shared.roster.borrow();
-    roster.enrolment().branches().map(|branch| (handle(branch), branch.clone())).collect()
+    let branches = shared.branches.borrow();
+    branches.enrolment().branches().map(|branch| (handle(branch), branch.clone())).collect()
 }
 
 struct Session<'a> {
     shared: &'a Shared,
     vici: Vici,
     keys: Keys,
-    lobby: Lobby,
+    lobby: SharedConnection,
     leases: Leases,
-    seats: Seats,
-    orders: Orders,
+    seats: LoadedConnections,
+    orders: Requests,
 }
 
 impl<'a> Session<'a> {
@@ -85,14 +85,15 @@ impl<'a> Session<'a> {
         charon: &mut Charon,
         mut leases: Leases,
     ) -> Result<Self> {
-        let mut vici = charon.connect().await?.with_patience(PATIENCE);
+        let mut vici = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
         vici.subscribe("list-sa").await?;
         let keys = Keys::take_over(&mut vici, &charon.record.socket, wanted(shared)).await?;
         let mut ask = async |what| vici.request(what, &Section::default()).await;
         let (version, stats) = (ask("version").await?, ask("stats").await?);
         leases.consider_charon(version.text("version").unwrap_or_default(), stats.list("plugins"));
         let loaded = ask("get-conns").await?;
-        let lobby = Lobby::take_over(&shared.config.dirs.run, &keys, loaded.list("conns"));
+        let lobby =
+            SharedConnection::take_over(&shared.config.dirs.run, &keys, loaded.list("conns"));
         let (seats, orders) = Default::default();
         let mut session = Self { shared, vici, keys, lobby, leases, seats, orders };
 
@@ -105,7 +106,7 @@ impl<'a> Session<'a> {
 
     async fn load_enrolment(&mut self) -> Result<()> {
         let wanted = wanted(self.shared);
-        let withdrawn = self.keys.take_on(&mut self.vici, &wanted).await?;
+        let withdrawn = self.keys.apply(&mut self.vici, &wanted).await?;
         self.lobby.follow(&self.keys, !withdrawn.is_empty());
         for name in &withdrawn {
             if self.seats.remove(name) {
@@ -159,7 +160,7 @@ impl<'a> Session<'a> {
     fn follow(&mut self, event: &Section) -> Result<()> {
         let up = event.text("up") == Some("yes");
         for (connection, ike) in event.sections() {
-            let in_lobby = lobby::number_of(connection).is_some();
+            let in_lobby = shared_connection::number_of(connection).is_some();
             let named = |name| ike.sections().find(|(other, _)| *other == name).map(|(_, sa)| sa);
             if let (Some(old), Some(new)) = (named("old"), named("new")) {
                 self.rekeyed(connection, old, new);
@@ -178,8 +179,8 @@ impl<'a> Session<'a> {
 
     /// The branch has proved who it is but got no address, and will now try again.
     fn admit(&mut self, ike: &Section) -> Result<()> {
-        let roster = self.shared.roster.borrow();
-        let branch = ike.text("remote-id").and_then(|id| roster.with_id(id));
+        let branches = self.shared.branches.borrow();
+        let branch = ike.text("remote-id").and_then(|id| branches.with_id(id));
         let from = ike.text("remote-host").and_then(|host| host.parse().ok());
         let Some((branch, from)) = branch.zip(from) else { return Ok(()) };
         let name = handle(branch);
@@ -198,8 +199,8 @@ impl<'a> Session<'a> {
 
     fn opened(&mut self, connection: &str, ike: &Section) {
         if self.keep_if_current(connection, ike) {
-            self.shared.roster.borrow_mut().opened(remote_id(ike), number(ike));
-            self.shared.arrivals.send_replace(());
+            self.shared.branches.borrow_mut().opened(remote_id(ike), number(ike));
+            self.shared.connects.send_replace(());
             self.seats.taken(connection);
         }
     }
@@ -214,9 +215,9 @@ impl<'a> Session<'a> {
     }
 
     fn is_current(&self, connection: &str, ike: &Section) -> bool {
-        let roster = self.shared.roster.borrow();
-        let Some(branch) = roster.with_id(remote_id(ike)) else { return false };
-        let Some(number) = lobby::number_of(connection) else {
+        let branches = self.shared.branches.borrow();
+        let Some(branch) = branches.with_id(remote_id(ike)) else { return false };
+        let Some(number) = shared_connection::number_of(connection) else {
             return connection == handle(branch);
         };
         // While no controller runs, a DHCP server of the host's may hear charon.
@@ -236,7 +237,7 @@ impl<'a> Session<'a> {
     }
 
     fn closed(&self, ike: &Section) -> bool {
-        self.shared.roster.borrow_mut().closed(remote_id(ike), number(ike))
+        self.shared.branches.borrow_mut().closed(remote_id(ike), number(ike))
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::config::controller::ControllerConfig;
 use crate::controller::enrolment::Enrolment;
-use crate::store::atomic::{self, Lasting};
+use crate::store::atomic::{self, Durability};
 use crate::store::lock;
 use crate::store::sealed::{Format, Sealed};
 
@@ -25,7 +25,7 @@ pub struct Store {
 
 impl Store {
     pub fn open(config: &ControllerConfig) -> Result<Self> {
-        atomic::make_dir(&config.dirs.state, 0o700, Lasting::PowerCut)?;
+        atomic::make_dir(&config.dirs.state, 0o700, Durability::PowerCut)?;
         Self::read(config)
     }
 

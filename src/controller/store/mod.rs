@@ -1,4 +1,4 @@
 //! What a controller keeps on disk.
 
-pub mod board_file;
+pub mod alarm_file;
 pub mod enrolment;

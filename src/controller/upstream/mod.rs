@@ -11,11 +11,11 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 
 use super::Shared;
-use super::desk::UPSTREAM;
+use super::alarm_intake::UPSTREAM;
 use crate::alarm;
 use crate::alarm::queue::ConsumerKey;
 use crate::config::controller::ControllerConfig;
-use crate::ipsec::charon::{self, Charon, EspIn, Home, Profile};
+use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
 use crate::ipsec::connection::{self, Watch};
 use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
 use crate::ipsec::xfrm;
@@ -65,7 +65,7 @@ pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Upstream>> {
 pub fn start(shared: &Rc<Shared>) -> JoinHandle<()> {
     // The hub's own branches still need it, so it runs on without.
     let upstream = read_snapshot(&shared.config).unwrap_or_else(|error| {
-        shared.troubles.set(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
+        shared.warnings.set(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
         None
     });
     let record = Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("upstream.charon"));
@@ -81,10 +81,10 @@ pub fn start(shared: &Rc<Shared>) -> JoinHandle<()> {
             tokio::select! {
                 () = shared.stopped() => {}
                 () = uplink.keep_up(&upstream) => {}
-                () = shared.desk.pass_on(UPSTREAM, "the main controller", true, relay) => {}
+                () = shared.alarms.forward(UPSTREAM, "the main controller", true, relay) => {}
             }
         }
-        uplink.clear_away().await;
+        uplink.tear_down().await;
     })
 }
 
@@ -115,9 +115,9 @@ impl Uplink {
             let began = Instant::now();
             let Err(error) = self.connect_and_hold(upstream).await;
             self.shared
-                .troubles
+                .warnings
                 .set(UPSTREAM, Some(format!("no tunnel to the main controller: {error:#}")));
-            self.clear_away().await;
+            self.tear_down().await;
             failures = if began.elapsed() > Duration::from_secs(60) { 0 } else { failures + 1 };
             sleep(backoff::wait(
                 Duration::from_millis(250),
@@ -133,7 +133,7 @@ impl Uplink {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("upstream");
         if self.charon.is_none() {
-            self.clear_away().await;
+            self.tear_down().await;
             self.connect(upstream, launch).await?;
         }
         let mut watch =
@@ -143,10 +143,11 @@ impl Uplink {
             let sa = watch.tunnel().await?.context("it was closed")?;
             let address = sa.virtual_ip;
             if self.address.send_replace(Some(address)).is_none() {
-                self.shared.troubles.set(UPSTREAM, None);
+                self.shared.warnings.set(UPSTREAM, None);
                 tracing::info!("tunnel up to the main controller, as {address}");
             }
-            let is_idle = self.shared.desk.board().undelivered(&ConsumerKey(UPSTREAM.into())) == 0;
+            let is_idle =
+                self.shared.alarms.table().undelivered(&ConsumerKey(UPSTREAM.into())) == 0;
             if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in || is_idle {
                 heard = Instant::now();
             }
@@ -179,7 +180,7 @@ impl Uplink {
             log_level: 1,
             extra: Default::default(),
         };
-        let home = Home::prepare(
+        let home = ConfigDir::prepare(
             &config.dirs.run.join("upstream"),
             &profile,
             EspIn::choose(config.tunnel.esp).await,
@@ -197,7 +198,7 @@ impl Uplink {
             .map_err(|it| anyhow!(it.cause))
     }
 
-    async fn clear_away(&mut self) {
+    async fn tear_down(&mut self) {
         let held = self.address.send_replace(None);
         if let Some(charon) = &mut self.charon {
             charon.stop().await;

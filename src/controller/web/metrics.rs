@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::alarm::queue::ConsumerKey;
 use crate::controller::Shared;
-use crate::controller::desk::UPSTREAM;
+use crate::controller::alarm_intake::UPSTREAM;
 use crate::model::alarm::Alarm;
 
 pub fn render(shared: &Shared) -> String {
@@ -19,7 +19,7 @@ pub fn render(shared: &Shared) -> String {
     gauge(
         "controller_warnings",
         "Faults of the controller itself.",
-        total(shared.troubles.all().len()),
+        total(shared.warnings.all().len()),
     );
     let own = || branches.iter().filter(|branch| branch.via.is_none());
     gauge("enrolled_branches", "Branches enrolled here.", total(own().count()));
@@ -53,7 +53,7 @@ pub fn render(shared: &Shared) -> String {
     let owed = consumers.map(|(key, label)| {
         (
             format!("{{consumer={}}}", quoted(label)),
-            shared.desk.board().undelivered(&ConsumerKey(key)) as i64,
+            shared.alarms.table().undelivered(&ConsumerKey(key)) as i64,
         )
     });
     gauge("undelivered_events", "Events that a consumer is owed.", owed.collect());

@@ -58,7 +58,7 @@ fn answer(shared: &Shared, peer: IpAddr, request: &Request<Incoming>, private: b
     let (content_type, body) = match request.uri().path() {
         "/" => (
             "text/html; charset=utf-8",
-            page::render(&shared.config.own.id, &shared.report(), &shared.troubles.all()),
+            page::render(&shared.config.own.id, &shared.report(), &shared.warnings.all()),
         ),
         "/branches.json" => {
             ("application/json", serde_json::to_string(&shared.report()).unwrap_or_default())

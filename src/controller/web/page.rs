@@ -12,9 +12,9 @@ const STYLE: &str = include_str!("page.css");
 /// Branches with an alarm are always shown.
 const MAX_QUIET_ROWS: usize = 1000;
 
-pub fn render(controller: &str, branches: &[BranchReport], troubles: &[String]) -> String {
-    let troubles: String =
-        troubles.iter().map(|it| format!("<p class=trouble>Warning: {}</p>", html(it))).collect();
+pub fn render(controller: &str, branches: &[BranchReport], warnings: &[String]) -> String {
+    let warnings: String =
+        warnings.iter().map(|it| format!("<p class=trouble>Warning: {}</p>", html(it))).collect();
     let count = |wanted: fn(&BranchReport) -> bool| branches.iter().filter(|it| wanted(it)).count();
     let headline = match count(|it| it.alarms.contains(&Alarm::Maintenance)) {
         0 => "No branch is in maintenance".to_owned(),
@@ -36,7 +36,7 @@ pub fn render(controller: &str, branches: &[BranchReport], troubles: &[String]) 
 <h1>{headline}</h1>
 <p>{controller} &middot; {all} known, {connected} connected &middot; as of {now} &middot;
 <a href=branches.json>JSON</a> &middot; <a href=metrics>metrics</a></p>
-{troubles}<main><table>
+{warnings}<main><table>
 <thead><tr><th>Branch<th>State<th>For<th>Cause<th>Tunnel<th>Log in<th>Last drill</thead>
 <tbody>
 {rows}</tbody></table></main>

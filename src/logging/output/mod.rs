@@ -21,7 +21,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::logging::logs::{self, LogFile, Logs};
 use crate::model::journal::Entry;
-use crate::store::atomic::{self, Lasting};
+use crate::store::atomic::{self, Durability};
 use reader::{Reader, Request};
 
 /// Enough for every service to start and fail at once.
@@ -111,7 +111,7 @@ impl Output {
         }
         let context = || format!("cannot create {}", fifo.display());
         if !present {
-            atomic::make_dir(&self.fifo_dir, 0o700, Lasting::ThisBoot)?;
+            atomic::make_dir(&self.fifo_dir, 0o700, Durability::ThisBoot)?;
             atomic::remove_if_present(&fifo).with_context(context)?;
             // The directory keeps others out. The open mode lets any user reopen /dev/stdout.
             nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRUSR).with_context(context)?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::{DIR, Host, PATIENCE, Process, Ran, finish, kill, path, until_ok, write};
+use super::{DIR, Host, Process, Ran, TIMEOUT, finish, kill, path, until_ok, write};
 
 pub struct Branch {
     host: Host,
@@ -104,17 +104,17 @@ impl Branch {
 
     #[track_caller]
     pub fn until(&self, what: &str, holds: impl Fn(&Status) -> bool) -> Status {
-        self.until_within(PATIENCE, what, holds)
+        self.until_within(TIMEOUT, what, holds)
     }
 
     #[track_caller]
     pub fn until_within(
         &self,
-        patience: Duration,
+        limit: Duration,
         what: &str,
         holds: impl Fn(&Status) -> bool,
     ) -> Status {
-        until_ok(what, patience, || match self.try_status() {
+        until_ok(what, limit, || match self.try_status() {
             Ok(status) if holds(&status) => Ok(status),
             Ok(status) => Err(format!("{status:?}")),
             Err(ran) => Err(format!("{ran:?}")),

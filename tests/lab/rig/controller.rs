@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{
-    Branch, DIR, Host, PATIENCE, Process, Ran, finish, path, read, sh, until, until_ok, write,
+    Branch, DIR, Host, Process, Ran, TIMEOUT, finish, path, read, sh, until, until_ok, write,
 };
 
 pub struct Switch(Host);
@@ -136,7 +136,7 @@ impl Controller {
 
     #[track_caller]
     pub fn until_listed(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        until_ok(&format!("{name} in the list"), PATIENCE, || {
+        until_ok(&format!("{name} in the list"), TIMEOUT, || {
             let branches = self.branches();
             branches.iter().find(|it| it["branch"] == name && holds(it)).cloned().ok_or(branches)
         })

@@ -10,7 +10,7 @@ use std::time::Duration;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::Signal;
 
-use super::{PATIENCE, path, until_ok};
+use super::{TIMEOUT, path, until_ok};
 
 #[derive(Clone, Copy)]
 pub struct Host {
@@ -65,12 +65,12 @@ impl Host {
     pub fn connect_to_branch(&self, address: IpAddr) -> (TcpStream, TcpStream) {
         let listener = TcpListener::bind((address, 0)).unwrap();
         let target = listener.local_addr().unwrap();
-        let mut here = self.within(|| TcpStream::connect_timeout(&target, PATIENCE)).unwrap();
+        let mut here = self.within(|| TcpStream::connect_timeout(&target, TIMEOUT)).unwrap();
         let (mut there, _) = listener.accept().unwrap();
         let pass = |from: &mut TcpStream, to: &mut TcpStream| {
             let mut received = [0; 5];
             from.write_all(b"hello").unwrap();
-            to.set_read_timeout(Some(PATIENCE)).unwrap();
+            to.set_read_timeout(Some(TIMEOUT)).unwrap();
             to.read_exact(&mut received).unwrap();
             assert_eq!(&received, b"hello");
         };
@@ -142,12 +142,12 @@ impl Process {
     #[track_caller]
     pub fn end(&mut self, signal: Signal) -> ExitStatus {
         super::signal(self.pid(), signal);
-        self.wait(PATIENCE)
+        self.wait(TIMEOUT)
     }
 
     #[track_caller]
-    pub fn wait(&mut self, patience: Duration) -> ExitStatus {
-        until_ok("a process to end", patience, || self.0.try_wait().unwrap().ok_or("running"))
+    pub fn wait(&mut self, limit: Duration) -> ExitStatus {
+        until_ok("a process to end", limit, || self.0.try_wait().unwrap().ok_or("running"))
     }
 }
 

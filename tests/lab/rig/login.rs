@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
-use super::{Host, PATIENCE, sh};
+use super::{Host, TIMEOUT, sh};
 
 pub struct Login {
     ssh: Child,
@@ -45,7 +45,7 @@ impl Login {
     pub fn assert_alive(&mut self) {
         let word = fastrand::u64(..).to_string();
         writeln!(self.ssh.stdin.as_ref().unwrap(), "{word}").unwrap();
-        assert_eq!(self.echoes.recv_timeout(PATIENCE), Ok(word));
+        assert_eq!(self.echoes.recv_timeout(TIMEOUT), Ok(word));
     }
 }
 

@@ -28,7 +28,7 @@ pub use sink::Sink;
 /// A tmpfs that only this test sees.
 pub const DIR: &str = "/run/lab";
 /// Generous, since a wait ends with its event. Only a failing test pays it.
-pub const PATIENCE: Duration = Duration::from_secs(40);
+pub const TIMEOUT: Duration = Duration::from_secs(40);
 pub const MAINTENANCE: &str = "branch-in-maintenance-mode";
 
 pub fn path(name: &str) -> PathBuf {
@@ -53,17 +53,17 @@ pub fn shipped(name: &str) -> String {
 
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    until_ok(what, PATIENCE, || if holds() { Ok(()) } else { Err("not so") });
+    until_ok(what, TIMEOUT, || if holds() { Ok(()) } else { Err("not so") });
 }
 
 /// On timeout, shows the last thing seen.
 #[track_caller]
 pub fn until_ok<T, Seen: Debug>(
     what: &str,
-    patience: Duration,
+    limit: Duration,
     mut look: impl FnMut() -> Result<T, Seen>,
 ) -> T {
-    let (deadline, mut pause) = (Instant::now() + patience, Duration::from_millis(5));
+    let (deadline, mut pause) = (Instant::now() + limit, Duration::from_millis(5));
     loop {
         match look() {
             Ok(found) => return found,

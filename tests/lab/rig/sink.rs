@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::{Host, PATIENCE, until_ok};
+use super::{Host, TIMEOUT, until_ok};
 
 #[derive(Clone, Debug)]
 pub struct Post {
@@ -69,7 +69,7 @@ impl Sink {
 
     #[track_caller]
     pub fn got_one(&self, what: &str, wanted: impl Fn(&Value) -> bool) -> Post {
-        until_ok(what, PATIENCE, || {
+        until_ok(what, TIMEOUT, || {
             let posts = self.posts();
             posts
                 .iter()

@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub use service::History;
 use service::{Phase, Supervised};
 
-use super::Pass;
+use super::Context;
 use super::{Action, ServiceEvent};
 use crate::config::service::Service;
 use crate::model::failure::Failure;
@@ -62,7 +62,7 @@ impl Services {
             let mut service =
                 known.unwrap_or_else(|| Supervised::new(spec.clone(), History::default()));
             if service.spec.run != spec.run {
-                service.doom();
+                service.request_stop();
                 // The change may be the fix, so it is tried at once.
                 (service.history.retry_at, service.history.streak) = (None, 0);
             }
@@ -71,7 +71,7 @@ impl Services {
         }
         for mut service in old.into_iter().flatten().filter(|service| !service.is_down()) {
             service.removed = true;
-            service.doom();
+            service.request_stop();
             self.all.push(service);
         }
         self.link();
@@ -100,14 +100,14 @@ impl Services {
                 None => Phase::Starting { since: now },
             };
             if service.history.stopped_by_operator {
-                service.doom();
+                service.request_stop();
             }
         }
     }
 
     pub fn handle(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         name: &ServiceName,
         event: ServiceEvent,
     ) -> Option<Counted> {
@@ -115,13 +115,13 @@ impl Services {
         let service = self.all.get_mut(at)?;
         match event {
             ServiceEvent::Spawned(pid) => service.pid = Some(pid),
-            ServiceEvent::Ready => service.became_ready(pass.now),
+            ServiceEvent::Ready => service.became_ready(cx.now),
             ServiceEvent::Failed { failure, need_was_down } => {
-                return self.fail(pass, at, failure, need_was_down);
+                return self.fail(cx, at, failure, need_was_down);
             }
             ServiceEvent::Probed(health) => {
                 let failure = service.probed(health)?;
-                return self.fail(pass, at, failure, false);
+                return self.fail(cx, at, failure, false);
             }
             ServiceEvent::Gone if service.removed => {
                 self.all.remove(at);
@@ -129,42 +129,42 @@ impl Services {
             }
             ServiceEvent::Gone => {
                 service.gone();
-                self.doom_dependents();
+                self.stop_dependents();
             }
         }
         None
     }
 
-    pub fn expire(&mut self, pass: &mut Pass) -> Vec<Counted> {
+    pub fn expire(&mut self, cx: &mut Context) -> Vec<Counted> {
         (0..self.all.len())
             .filter_map(|at| {
-                let failure = self.all.get_mut(at)?.expire(pass)?;
-                self.fail(pass, at, failure, false)
+                let failure = self.all.get_mut(at)?.expire(cx)?;
+                self.fail(cx, at, failure, false)
             })
             .collect()
     }
 
     /// Stops each doomed service whose dependents are down.
-    pub fn stop_doomed(&mut self, pass: &mut Pass) {
-        self.doom_dependents();
+    pub fn stop_pending(&mut self, cx: &mut Context) {
+        self.stop_dependents();
         for at in 0..self.all.len() {
             let free = self.all.get(at).is_some_and(|service| {
-                service.phase == Phase::Doomed
+                service.phase == Phase::StopPending
                     && self.among(&service.dependents).all(Supervised::is_down)
             });
             if let Some(service) = self.all.get_mut(at).filter(|_| free) {
-                service.stop(pass);
+                service.stop(cx);
             }
         }
     }
 
-    pub fn start_due(&mut self, pass: &mut Pass, gates: Gates) {
+    pub fn start_due(&mut self, cx: &mut Context, gates: Gates) {
         for at in 0..self.all.len() {
             let due = self.all.get(at).is_some_and(|service| {
-                self.is_due(pass, service) && Self::paused(service, gates).is_none()
+                self.is_due(cx, service) && Self::paused(service, gates).is_none()
             });
             if let Some(service) = self.all.get_mut(at).filter(|_| due) {
-                service.start(pass);
+                service.start(cx);
             }
         }
     }
@@ -190,23 +190,26 @@ impl Services {
         if let Some(service) = self.named(name) {
             (service.history.stopped_by_operator, service.urgent) = (true, false);
             (service.history.retry_at, service.history.streak) = (None, 0);
-            service.doom();
+            service.request_stop();
         }
         Ok(())
     }
 
-    pub fn doom_all(&mut self) {
-        self.all.iter_mut().for_each(Supervised::doom);
+    pub fn stop_all(&mut self) {
+        self.all.iter_mut().for_each(Supervised::request_stop);
     }
 
-    pub fn doom_owners(&mut self) {
-        self.all.iter_mut().filter(|service| service.spec.owns_wan).for_each(Supervised::doom);
+    pub fn stop_owners(&mut self) {
+        self.all
+            .iter_mut()
+            .filter(|service| service.spec.owns_wan)
+            .for_each(Supervised::request_stop);
     }
 
     pub fn end_backoff(&mut self, now: Moment) {
         for service in &mut self.all {
             service.history.retry_at = service.history.retry_at.map(|at| at.min(now));
-            service.nudged = matches!(service.phase, Phase::Starting { .. });
+            service.network_grew = matches!(service.phase, Phase::Starting { .. });
         }
     }
 
@@ -227,7 +230,7 @@ impl Services {
         self.index
             .get(name)
             .and_then(|at| self.all.get(*at))
-            .is_some_and(|service| matches!(service.phase, Phase::Doomed | Phase::Stopping))
+            .is_some_and(|service| matches!(service.phase, Phase::StopPending | Phase::Stopping))
     }
 
     /// The main processes of what `name` needs.
@@ -237,14 +240,14 @@ impl Services {
         self.among(needs).filter_map(|need| need.pid).collect()
     }
 
-    pub fn owners(&self, pass: &mut Pass) -> Owners {
+    pub fn owners(&self, cx: &mut Context) -> Owners {
         let mut owners = Owners::None;
         for owner in self.all.iter().filter(|service| service.spec.owns_wan) {
-            let due = self.is_due(pass, owner);
+            let due = self.is_due(cx, owner);
             let urgent = due && owner.urgent;
             owners = match (owners, owner.phase) {
                 (Owners::Busy, _) => Owners::Busy,
-                (_, Phase::Starting { .. } | Phase::Doomed | Phase::Stopping) => Owners::Busy,
+                (_, Phase::Starting { .. } | Phase::StopPending | Phase::Stopping) => Owners::Busy,
                 (Owners::Ready { since: other }, Phase::Ready { since, .. }) => {
                     Owners::Ready { since: since.max(other) }
                 }
@@ -274,14 +277,14 @@ impl Services {
 
     fn fail(
         &mut self,
-        pass: &mut Pass,
+        cx: &mut Context,
         at: usize,
         failure: Failure,
         need_was_down: bool,
     ) -> Option<Counted> {
         let service = self.all.get_mut(at).filter(|service| service.is_live())?;
-        service.fail(pass, &failure);
-        let excuses = [
+        service.fail(cx, &failure);
+        let exemptions = [
             (need_was_down, "a need was down"),
             (!service.counted, "not critical"),
             (
@@ -289,32 +292,32 @@ impl Services {
                 "vsup may have missed its READY=1",
             ),
         ];
-        let (name, excuse) =
-            (service.spec.name.clone(), excuses.into_iter().find(|(holds, _)| *holds));
-        let text = match excuse {
+        let (name, exemption) =
+            (service.spec.name.clone(), exemptions.into_iter().find(|(holds, _)| *holds));
+        let text = match exemption {
             None => format!("{name} failed: {failure}"),
-            Some((_, excuse)) => format!("{name} failed: {failure} (not counted: {excuse})"),
+            Some((_, exemption)) => format!("{name} failed: {failure} (not counted: {exemption})"),
         };
-        pass.act(Action::Record(Entry::new(pass.wall, Kind::Failure, text).about(&name)));
+        cx.act(Action::Record(Entry::new(cx.wall, Kind::Failure, text).about(&name)));
         // Once doomed, their own failures no longer count.
-        self.doom_dependents();
-        excuse.is_none().then_some(Counted { service: name, failure })
+        self.stop_dependents();
+        exemption.is_none().then_some(Counted { service: name, failure })
     }
 
-    fn doom_dependents(&mut self) {
+    fn stop_dependents(&mut self) {
         for at in 0..self.all.len() {
             let lacking = self.all.get(at).is_some_and(|service| self.lacking(service).is_some());
             if let Some(service) = self.all.get_mut(at).filter(|_| lacking) {
-                service.doom();
+                service.request_stop();
             }
         }
     }
 
-    fn is_due(&self, pass: &mut Pass, service: &Supervised) -> bool {
+    fn is_due(&self, cx: &mut Context, service: &Supervised) -> bool {
         service.is_down()
             && !service.history.stopped_by_operator
             && self.lacking(service).is_none()
-            && (service.urgent || service.history.retry_at.is_none_or(|at| pass.reached(at)))
+            && (service.urgent || service.history.retry_at.is_none_or(|at| cx.reached(at)))
     }
 
     fn paused(service: &Supervised, gates: Gates) -> Option<&'static str> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::branch::policy::Action;
-use crate::branch::policy::Pass;
+use crate::branch::policy::Context;
 use crate::config::service::{Kind, Service};
 use crate::model::backoff;
 use crate::model::failure::{Failure, Health};
@@ -35,7 +35,7 @@ pub enum Phase {
         proven: bool,
     },
     /// Asked to stop, and waiting for its dependents to go first.
-    Doomed,
+    StopPending,
     Stopping,
 }
 
@@ -53,7 +53,7 @@ pub struct Supervised {
     /// An operator asked for it, so neither backoff nor a hold delays it.
     pub urgent: bool,
     /// The network grew during this start, which may have been too early to see it.
-    pub nudged: bool,
+    pub network_grew: bool,
     /// It was starting while no vsup ran, and may have said then that it is ready.
     pub unheard: bool,
     pub pid: Option<i32>,
@@ -72,7 +72,7 @@ impl Supervised {
             dependents: Vec::new(),
             removed: false,
             urgent: false,
-            nudged: false,
+            network_grew: false,
             unheard: false,
             pid: None,
             misses: 0,
@@ -93,32 +93,32 @@ impl Supervised {
         matches!(self.phase, Phase::Starting { .. } | Phase::Ready { .. })
     }
 
-    pub fn start(&mut self, pass: &mut Pass) {
-        self.phase = Phase::Starting { since: pass.now };
+    pub fn start(&mut self, cx: &mut Context) {
+        self.phase = Phase::Starting { since: cx.now };
         self.history.retry_at = None;
-        (self.urgent, self.nudged) = (false, false);
-        pass.act(Action::Start(self.spec.clone()));
+        (self.urgent, self.network_grew) = (false, false);
+        cx.act(Action::Start(self.spec.clone()));
     }
 
     pub fn became_ready(&mut self, now: Moment) {
         if matches!(self.phase, Phase::Starting { .. }) {
             self.phase = Phase::Ready { since: now, proven: false };
-            self.nudged = false;
+            self.network_grew = false;
             if self.spec.run.kind == Kind::Oneshot {
                 self.pid = None;
             }
         }
     }
 
-    pub fn doom(&mut self) {
+    pub fn request_stop(&mut self) {
         if self.is_live() {
-            self.phase = Phase::Doomed;
+            self.phase = Phase::StopPending;
         }
     }
 
-    pub fn stop(&mut self, pass: &mut Pass) {
+    pub fn stop(&mut self, cx: &mut Context) {
         self.phase = Phase::Stopping;
-        pass.act(Action::Stop(self.spec.name.clone()));
+        cx.act(Action::Stop(self.spec.name.clone()));
     }
 
     pub fn gone(&mut self) {
@@ -126,19 +126,19 @@ impl Supervised {
         (self.pid, self.misses, self.health_note) = (None, 0, None);
     }
 
-    pub fn fail(&mut self, pass: &mut Pass, failure: &Failure) {
+    pub fn fail(&mut self, cx: &mut Context, failure: &Failure) {
         let restart = self.spec.restart;
         let wait = match self.history.streak.checked_sub(1) {
-            Some(doublings) if !self.nudged => {
-                backoff::wait(restart.delay, doublings, restart.max_delay, pass.rng)
+            Some(doublings) if !self.network_grew => {
+                backoff::wait(restart.delay, doublings, restart.max_delay, cx.rng)
             }
             Some(_) | None => std::time::Duration::ZERO,
         };
-        self.history.retry_at = Some(pass.now + wait);
+        self.history.retry_at = Some(cx.now + wait);
         self.history.streak = self.history.streak.saturating_add(1);
         self.history.restarts += 1;
         self.history.last_exit = Some(failure.to_string());
-        self.stop(pass);
+        self.stop(cx);
     }
 
     pub fn probed(&mut self, health: Health) -> Option<Failure> {
@@ -157,28 +157,28 @@ impl Supervised {
         None
     }
 
-    pub fn expire(&mut self, pass: &mut Pass) -> Option<Failure> {
+    pub fn expire(&mut self, cx: &mut Context) -> Option<Failure> {
         match self.phase {
-            Phase::Starting { since } if pass.reached(since + self.spec.start_timeout) => {
+            Phase::Starting { since } if cx.reached(since + self.spec.start_timeout) => {
                 return Some(Failure::StartTimeout);
             }
             Phase::Ready { since, proven: false } => {
                 let guarded = !self.spec.run.guards.is_empty();
                 // With nothing to reset or to keep, an idle supervisor need not wake for this.
                 if (guarded || self.history.streak > 0)
-                    && pass.reached(since + self.spec.restart.reset_after)
+                    && cx.reached(since + self.spec.restart.reset_after)
                 {
                     self.phase = Phase::Ready { since, proven: true };
                     self.history.streak = 0;
                     if guarded {
-                        pass.act(Action::KeepGuarded(self.spec.clone()));
+                        cx.act(Action::KeepGuarded(self.spec.clone()));
                     }
                 }
             }
             Phase::Starting { .. }
             | Phase::Ready { .. }
             | Phase::Down
-            | Phase::Doomed
+            | Phase::StopPending
             | Phase::Stopping => {}
         }
         None
@@ -195,7 +195,7 @@ impl Supervised {
         let (mut ready_seconds, mut retry_in_seconds) = (None, None);
         let state = match (self.phase, lacking) {
             (Phase::Starting { .. }, _) => ServiceState::Starting,
-            (Phase::Doomed | Phase::Stopping, _) => ServiceState::Stopping,
+            (Phase::StopPending | Phase::Stopping, _) => ServiceState::Stopping,
             (Phase::Ready { since, .. }, _) => {
                 ready_seconds = Some(now.since(since).as_secs());
                 match self.spec.run.kind {

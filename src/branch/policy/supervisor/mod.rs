@@ -10,20 +10,20 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Pass;
+use super::Context;
 use super::alarms::Alarms;
 use super::connections::Connections;
 use super::drill::Drills;
 use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
-use super::{Access, Action, AttemptId, Equipment, Event, Order, TunnelEvent};
+use super::{Access, Action, AttemptId, Event, Order, Prerequisites, TunnelEvent};
 use crate::config::{Config, Maintenance as Settings};
-use crate::ipsec::rounds::Attempts;
+use crate::ipsec::rounds::Rounds;
 use crate::model::alarm::Cause;
 use crate::model::failure::Health;
 use crate::model::name::ServiceName;
-use crate::model::retry_limiter::Nudges;
+use crate::model::retry_limiter::RetryLimiter;
 use crate::model::route::Route;
 use crate::model::status::Mode;
 use crate::model::time::{Moment, Now};
@@ -31,13 +31,13 @@ use crate::model::time::{Moment, Now};
 /// What outlasts a reboot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct State {
     maintenance: Maintenance,
     alarms: Alarms,
     drills: Drills,
 }
 
-impl Memory {
+impl State {
     /// Whether the disk's copy still serves after a power cut.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         self.maintenance.is_stored_as(&stored.maintenance)
@@ -57,34 +57,34 @@ impl Memory {
 
 #[derive(Debug)]
 pub struct Supervisor {
-    memory: Memory,
+    state: State,
     settings: Settings,
     /// Why there is no config, while there is none.
     unconfigured: Option<String>,
-    equipment: Equipment,
+    prerequisites: Prerequisites,
     services: Services,
-    attempts: Attempts,
+    rounds: Rounds,
     turn: Turn,
     connections: Connections,
-    nudges: Nudges,
-    reach: Reach,
+    retry_limiter: RetryLimiter,
+    reachability: Reachability,
     /// Since when the branch has been in maintenance without a tunnel.
     cut_off_since: Option<Moment>,
-    life: Life,
+    lifecycle: Lifecycle,
     rng: fastrand::Rng,
     deadline: Option<Moment>,
 }
 
 /// What the `reachable` probe has found.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Reach {
+enum Reachability {
     Unknown { misses: u32 },
     Passing { misses: u32 },
     Failing { cause: String },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Life {
+enum Lifecycle {
     Running,
     ShuttingDown,
     Over,
@@ -92,22 +92,22 @@ enum Life {
 
 impl Supervisor {
     /// Nothing happens until the first event, so that processes can be adopted before it.
-    pub fn new(config: &Config, memory: Memory, seed: u64) -> Self {
+    pub fn new(config: &Config, state: State, seed: u64) -> Self {
         let mut services = Services::default();
         services.configure(&config.services);
         Self {
-            memory,
+            state,
             settings: config.maintenance.clone(),
             unconfigured: None,
-            equipment: Equipment::default(),
+            prerequisites: Prerequisites::default(),
             services,
-            attempts: Attempts::default(),
+            rounds: Rounds::default(),
             turn: Turn::default(),
             connections: Connections::default(),
-            nudges: Nudges::default(),
-            reach: Reach::Unknown { misses: 0 },
+            retry_limiter: RetryLimiter::default(),
+            reachability: Reachability::Unknown { misses: 0 },
             cut_off_since: None,
-            life: Life::Running,
+            lifecycle: Lifecycle::Running,
             rng: fastrand::Rng::with_seed(seed),
             deadline: None,
         }
@@ -128,20 +128,20 @@ impl Supervisor {
     }
 
     pub fn adopt_tunnel(&mut self, now: Moment, route: Route, access: Access) -> AttemptId {
-        self.attempts.adopt(now, route, access)
+        self.rounds.adopt(now, route, access)
     }
 
     /// Takes in all of `events` before it acts on any.
     pub fn handle(&mut self, now: Now, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
-        self.with_pass(now, |this, pass| {
-            events.into_iter().for_each(|event| this.take_in(pass, event));
+        self.with_context(now, |this, cx| {
+            events.into_iter().for_each(|event| this.take_in(cx, event));
         })
         .1
     }
 
     /// Returns the refusal, if the order is refused.
     pub fn order(&mut self, now: Now, order: Order) -> (Result<(), String>, Vec<Action>) {
-        self.with_pass(now, |this, pass| this.obey(pass, order))
+        self.with_context(now, |this, cx| this.apply_order(cx, order))
     }
 
     /// When to send the next [`Event::Tick`].
@@ -149,16 +149,16 @@ impl Supervisor {
         self.deadline
     }
 
-    pub fn memory(&self) -> &Memory {
-        &self.memory
+    pub fn state(&self) -> &State {
+        &self.state
     }
 
     pub fn mode(&self) -> Mode {
-        if self.memory.maintenance.is_on() { Mode::Maintenance } else { Mode::Normal }
+        if self.state.maintenance.is_on() { Mode::Maintenance } else { Mode::Normal }
     }
 
     pub fn is_shutting_down(&self) -> bool {
-        self.life != Life::Running
+        self.lifecycle != Lifecycle::Running
     }
 
     pub fn histories(&self) -> BTreeMap<ServiceName, History> {
@@ -174,79 +174,81 @@ impl Supervisor {
     }
 
     pub fn tunnel(&self) -> Option<(&Route, std::net::IpAddr)> {
-        self.attempts.up().map(|tunnel| (&tunnel.route, tunnel.address))
+        self.rounds.up().map(|tunnel| (&tunnel.route, tunnel.address))
     }
 
-    fn with_pass<T>(
+    fn with_context<T>(
         &mut self,
         now: Now,
-        change: impl FnOnce(&mut Self, &mut Pass) -> T,
+        change: impl FnOnce(&mut Self, &mut Context) -> T,
     ) -> (T, Vec<Action>) {
         let mut rng = self.rng.fork();
-        let mut pass = Pass::new(now, &mut rng);
-        let result = change(self, &mut pass);
-        self.settle(&mut pass);
-        self.deadline = pass.deadline;
-        (result, pass.actions)
+        let mut cx = Context::new(now, &mut rng);
+        let result = change(self, &mut cx);
+        self.settle(&mut cx);
+        self.deadline = cx.deadline;
+        (result, cx.actions)
     }
 
-    fn take_in(&mut self, pass: &mut Pass, event: Event) {
+    fn take_in(&mut self, cx: &mut Context, event: Event) {
         match event {
             Event::Tick => {}
             Event::Configured(config) => {
                 if self.settings.reachable != config.maintenance.reachable {
-                    self.reach = Reach::Unknown { misses: 0 };
+                    self.reachability = Reachability::Unknown { misses: 0 };
                 }
                 self.services.configure(&config.services);
                 (self.settings, self.unconfigured) = (config.maintenance, None);
             }
             Event::Unconfigured(why) => {
                 let reason = format!("the config is invalid: {why}");
-                self.memory.maintenance.enter(pass, Cause::because(&reason));
+                self.state.maintenance.enter(cx, Cause::because(&reason));
                 self.unconfigured = Some(reason);
             }
-            Event::Equipped(mut equipment) => {
-                equipment.snapshots.sort_by_key(|(name, _)| name.rank());
-                self.attempts.equip(pass.now, &equipment.snapshots);
-                self.memory.alarms.list_controllers(self.attempts.controllers());
+            Event::Prerequisites(mut prerequisites) => {
+                prerequisites.snapshots.sort_by_key(|(name, _)| name.rank());
+                self.rounds.set_snapshots(cx.now, &prerequisites.snapshots);
+                self.state.alarms.list_controllers(self.rounds.controllers());
                 // With no config, consumers are unknown rather than removed.
                 if self.unconfigured.is_none() {
-                    self.memory.alarms.list_consumers(&equipment.consumers);
+                    self.state.alarms.list_consumers(&prerequisites.consumers);
                 }
-                self.equipment = equipment;
+                self.prerequisites = prerequisites;
             }
             Event::Service(name, event) => {
-                if let Some(counted) = self.services.handle(pass, &name, event) {
-                    self.memory.maintenance.count(pass, &self.settings, counted);
+                if let Some(counted) = self.services.handle(cx, &name, event) {
+                    self.state.maintenance.count(cx, &self.settings, counted);
                 }
             }
-            Event::Tunnel(_, TunnelEvent::Heard) => self.memory.alarms.heard(),
-            Event::Tunnel(id, event) => self.attempts.handle(pass, id, event),
-            Event::Disconnected => self.attempts.disconnected(),
+            Event::Tunnel(_, TunnelEvent::Heard) => self.state.alarms.heard(),
+            Event::Tunnel(id, event) => self.rounds.handle(cx, id, event),
+            Event::Disconnected => self.rounds.disconnected(),
             Event::Delivered { to, id, outcome } => {
-                self.memory.drills.delivered(&id, &outcome);
-                self.memory.alarms.delivered(pass, &to, &id, outcome);
+                self.state.drills.delivered(&id, &outcome);
+                self.state.alarms.delivered(cx, &to, &id, outcome);
             }
-            Event::NetworkGrew => self.nudges.ask(),
-            Event::WanReady(wan) => self.attempts.wan_ready(pass.now, wan),
+            Event::NetworkGrew => self.retry_limiter.ask(),
+            Event::WanReady(wan) => self.rounds.wan_ready(cx.now, wan),
             Event::Reachable(health) => self.probed(health),
-            Event::Connections(open) => self.connections.counted(pass.now, open),
-            Event::Shutdown if self.life == Life::Running => self.life = Life::ShuttingDown,
+            Event::Connections(open) => self.connections.counted(cx.now, open),
+            Event::Shutdown if self.lifecycle == Lifecycle::Running => {
+                self.lifecycle = Lifecycle::ShuttingDown
+            }
             Event::Shutdown => {}
         }
     }
 
     fn probed(&mut self, health: Health) {
         let Some(check) = &self.settings.reachable else { return };
-        self.reach = match (health, &self.reach) {
-            (Health::Good | Health::Degraded(_), _) => Reach::Passing { misses: 0 },
-            (Health::Miss(_), Reach::Unknown { misses }) if misses + 1 < check.failures => {
-                Reach::Unknown { misses: misses + 1 }
+        self.reachability = match (health, &self.reachability) {
+            (Health::Good | Health::Degraded(_), _) => Reachability::Passing { misses: 0 },
+            (Health::Miss(_), Reachability::Unknown { misses }) if misses + 1 < check.failures => {
+                Reachability::Unknown { misses: misses + 1 }
             }
-            (Health::Miss(_), Reach::Passing { misses }) if misses + 1 < check.failures => {
-                Reach::Passing { misses: misses + 1 }
+            (Health::Miss(_), Reachability::Passing { misses }) if misses + 1 < check.failures => {
+                Reachability::Passing { misses: misses + 1 }
             }
-            (Health::Miss(cause), _) => Reach::Failing { cause },
+            (Health::Miss(cause), _) => Reachability::Failing { cause },
         };
     }
 }

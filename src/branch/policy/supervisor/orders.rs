@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use super::{Life, Supervisor};
+use super::{Lifecycle, Supervisor};
+use crate::branch::policy::Context;
 use crate::branch::policy::Order;
-use crate::branch::policy::Pass;
 use crate::model::alarm::Cause;
 
 const HOLD_ON_ENTER: Duration = Duration::from_secs(3600);
 
 impl Supervisor {
-    pub(super) fn obey(&mut self, pass: &mut Pass, order: Order) -> Result<(), String> {
-        if self.life != Life::Running {
+    pub(super) fn apply_order(&mut self, cx: &mut Context, order: Order) -> Result<(), String> {
+        if self.lifecycle != Lifecycle::Running {
             return Err("the supervisor is shutting down".into());
         }
         let unready = self.unready();
-        let maintenance = &mut self.memory.maintenance;
+        let maintenance = &mut self.state.maintenance;
         match order {
             Order::Start(name) => self.services.order_start(&name)?,
             Order::Stop(name) => self.services.order_stop(&name)?,
@@ -24,23 +24,23 @@ impl Supervisor {
                 self.services.order_start(&name)?;
             }
             Order::Enter => {
-                maintenance.enter(pass, Cause::because("an operator asked for it"));
-                maintenance.hold_until = maintenance.hold_until.max(Some(pass.now + HOLD_ON_ENTER));
+                maintenance.enter(cx, Cause::because("an operator asked for it"));
+                maintenance.hold_until = maintenance.hold_until.max(Some(cx.now + HOLD_ON_ENTER));
             }
             Order::Leave { .. } if !maintenance.is_on() => {}
             Order::Leave { force } => match unready {
                 Some(cause) if !force => {
                     return Err(format!("{}; add --force to leave anyway", cause.reason));
                 }
-                Some(_) | None => maintenance.leave(pass, "an operator asked for it"),
+                Some(_) | None => maintenance.leave(cx, "an operator asked for it"),
             },
-            Order::Hold(duration) => maintenance.hold_until = Some(pass.now + duration),
+            Order::Hold(duration) => maintenance.hold_until = Some(cx.now + duration),
             Order::Release => maintenance.hold_until = None,
             Order::Drill if maintenance.is_on() => {
                 return Err("the branch is in maintenance; `vsup status` shows the tunnel".into());
             }
             Order::Drill => {
-                self.memory.drills.start(pass.now, &mut self.attempts, &mut self.memory.alarms)
+                self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms)
             }
         }
         Ok(())

@@ -1,18 +1,18 @@
 //! The state machine's view of itself, for `vsup status`.
 
-use super::{Reach, Supervisor};
+use super::{Reachability, Supervisor};
 use crate::model::status::{Countdowns, Status, TunnelState, WindowStatus};
 use crate::model::time::{Moment, Now};
 
 impl Supervisor {
     pub fn status(&self, now: Now) -> Status {
-        let maintenance = &self.memory.maintenance;
+        let maintenance = &self.state.maintenance;
         let entered = maintenance.entered.as_ref();
         let seconds = |moment: Option<Moment>| moment.map(|at| now.at.seconds_until(at));
 
-        let mut tunnel = self.attempts.status(now.at);
+        let mut tunnel = self.rounds.status(now.at);
         if entered.is_some() && tunnel.state != TunnelState::Up {
-            if let Some(missing) = &self.equipment.missing {
+            if let Some(missing) = &self.prerequisites.missing {
                 tunnel.error = Some(missing.cause.clone());
             } else if tunnel.state == TunnelState::Off {
                 let earlier = tunnel.error.map(|error| format!("; earlier, {error}"));
@@ -23,14 +23,16 @@ impl Supervisor {
 
         let mut warnings: Vec<String> = self.not_ready(now.wall).into_iter().collect();
         warnings.extend(self.unconfigured.clone());
-        if let (Some(_), Reach::Failing { cause }) = (&self.settings.reachable, &self.reach) {
+        if let (Some(_), Reachability::Failing { cause }) =
+            (&self.settings.reachable, &self.reachability)
+        {
             warnings.push(format!("`reachable` is failing: {cause}"));
         }
 
         let services = self.services.status(now.at, self.gates(false));
         Status {
             mode: self.mode(),
-            degraded: !self.services.all_ready() || self.equipment.missing.is_some(),
+            degraded: !self.services.all_ready() || self.prerequisites.missing.is_some(),
             reason: entered.map(|entered| entered.cause.reason.clone()),
             since: entered.map(|entered| entered.time),
             since_seconds: entered.map(|entered| now.at.since(entered.at).as_secs()),
@@ -41,16 +43,16 @@ impl Supervisor {
             },
             services,
             tunnel,
-            alarms: self.memory.alarms.status(now.at, &self.equipment.consumers),
+            alarms: self.state.alarms.status(now.at, &self.prerequisites.consumers),
             countdowns: Countdowns {
                 enter: seconds(maintenance.unready_since.map(|at| at + self.settings.unready_for)),
                 leave: seconds(maintenance.leaves_at(&self.settings)),
                 hold: seconds(maintenance.hold_until),
                 wan_turn: seconds(self.turn.ends_at(self.settings.wan_turn)),
                 connection: seconds(self.connections.until()),
-                drill: seconds(self.memory.drills.due_at(self.settings.drill_every)),
+                drill: seconds(self.state.drills.due_at(self.settings.drill_every)),
             },
-            last_drill: self.memory.drills.last.clone(),
+            last_drill: self.state.drills.last.clone(),
             warnings,
         }
     }

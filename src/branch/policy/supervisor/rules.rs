@@ -1,7 +1,7 @@
 //! The rules that tie services, the mode, the tunnel and the alarms together.
 
-use super::{Life, Reach, Supervisor};
-use crate::branch::policy::Pass;
+use super::{Lifecycle, Reachability, Supervisor};
+use crate::branch::policy::Context;
 use crate::branch::policy::services::{Gates, Owners};
 use crate::branch::policy::turns::Turn;
 use crate::branch::policy::{Access, Action};
@@ -12,20 +12,20 @@ use crate::model::route::Step;
 const MAX_PASSES: usize = 8;
 
 impl Supervisor {
-    pub(super) fn settle(&mut self, pass: &mut Pass) {
+    pub(super) fn settle(&mut self, cx: &mut Context) {
         for _ in 0..MAX_PASSES {
-            let before = pass.actions.len();
-            pass.deadline = None;
-            match self.life {
-                Life::Running => self.run(pass),
-                Life::ShuttingDown => self.shut_down(pass),
-                Life::Over => {}
+            let before = cx.actions.len();
+            cx.deadline = None;
+            match self.lifecycle {
+                Lifecycle::Running => self.run(cx),
+                Lifecycle::ShuttingDown => self.shut_down(cx),
+                Lifecycle::Over => {}
             }
-            if pass.actions.len() == before {
+            if cx.actions.len() == before {
                 return;
             }
         }
-        pass.deadline = Some(pass.now);
+        cx.deadline = Some(cx.now);
     }
 
     /// What keeps the branch from being healthy, if anything does.
@@ -40,10 +40,10 @@ impl Supervisor {
                 ..Cause::because(format!("{} has not been ready", service.spec.name))
             });
         }
-        match (&self.settings.reachable, &self.reach) {
-            (None, _) | (_, Reach::Passing { .. }) => None,
-            (_, Reach::Unknown { .. }) => Some(Cause::because("`reachable` has not passed")),
-            (_, Reach::Failing { cause }) => {
+        match (&self.settings.reachable, &self.reachability) {
+            (None, _) | (_, Reachability::Passing { .. }) => None,
+            (_, Reachability::Unknown { .. }) => Some(Cause::because("`reachable` has not passed")),
+            (_, Reachability::Failing { cause }) => {
                 Some(Cause::because(format!("`reachable` has failed ({cause})")))
             }
         }
@@ -51,67 +51,67 @@ impl Supervisor {
 
     pub(super) fn gates(&self, any_owner_runs: bool) -> Gates {
         let tunnel_turn = matches!(self.turn, Turn::Tunnel { .. });
-        let closing_for_owner = self.turn == Turn::Spent && self.attempts.access().is_some();
-        let wans_set_up = self.attempts.access() == Some(Access::Wans);
+        let closing_for_owner = self.turn == Turn::Spent && self.rounds.access().is_some();
+        let wans_set_up = self.rounds.access() == Some(Access::Wans);
         Gates {
-            hold: self.memory.maintenance.hold_until.is_some(),
+            hold: self.state.maintenance.hold_until.is_some(),
             tunnel_has_wan: !any_owner_runs && (tunnel_turn || closing_for_owner || wans_set_up),
         }
     }
 
-    fn run(&mut self, pass: &mut Pass) {
-        if self.nudges.take(pass) {
-            self.services.end_backoff(pass.now);
-            self.attempts.end_backoff(pass.now);
+    fn run(&mut self, cx: &mut Context) {
+        if self.retry_limiter.take(cx) {
+            self.services.end_backoff(cx.now);
+            self.rounds.end_backoff(cx.now);
         }
-        for counted in self.services.expire(pass) {
-            self.memory.maintenance.count(pass, &self.settings, counted);
+        for counted in self.services.expire(cx) {
+            self.state.maintenance.count(cx, &self.settings, counted);
         }
-        self.services.stop_doomed(pass);
+        self.services.stop_pending(cx);
         let unready = self.unready();
-        self.memory.maintenance.settle(pass, &self.settings, unready);
+        self.state.maintenance.settle(cx, &self.settings, unready);
 
-        self.update_alarms(pass);
-        self.drill(pass);
-        let owners = self.share_wan(pass);
-        self.drive_tunnel(pass, owners);
+        self.update_alarms(cx);
+        self.drill(cx);
+        let owners = self.share_wan(cx);
+        self.drive_tunnel(cx, owners);
 
         let any_owner_runs = matches!(owners, Owners::Busy | Owners::Ready { .. });
-        self.services.start_due(pass, self.gates(any_owner_runs));
-        self.memory.alarms.follow(self.attempts.up());
-        self.memory.alarms.drop_unlisted_controllers(pass);
-        self.memory.alarms.send_due(pass, self.attempts.up(), &self.equipment.consumers);
+        self.services.start_due(cx, self.gates(any_owner_runs));
+        self.state.alarms.follow(self.rounds.up());
+        self.state.alarms.drop_unlisted_controllers(cx);
+        self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
         // Last, since the re-send that decides it may lead to no action, and so to no more passes.
-        if self.memory.alarms.tunnel_is_deaf() {
+        if self.state.alarms.tunnel_is_one_way() {
             let cause = "the tunnel brought nothing in over three alarm re-sends";
-            self.attempts.give_up(pass, Step::Alarm.blocked(cause));
+            self.rounds.give_up(cx, Step::Alarm.failed(cause));
         }
     }
 
     /// The mode and the alarms stay as they are, for the next start to carry on with.
-    fn shut_down(&mut self, pass: &mut Pass) {
-        self.memory.drills.abandon(pass, "the supervisor is shutting down");
-        self.services.doom_all();
-        self.services.stop_doomed(pass);
+    fn shut_down(&mut self, cx: &mut Context) {
+        self.state.drills.abandon(cx, "the supervisor is shutting down");
+        self.services.stop_all();
+        self.services.stop_pending(cx);
         // The tunnel goes last, in case a service will not.
         if self.services.all_down() {
-            self.attempts.close(pass);
-            if self.attempts.access().is_none() {
-                self.life = Life::Over;
-                pass.act(Action::Exit);
+            self.rounds.close(cx);
+            if self.rounds.access().is_none() {
+                self.lifecycle = Lifecycle::Over;
+                cx.act(Action::Exit);
             }
         }
     }
 
-    fn drill(&mut self, pass: &mut Pass) {
-        let drills = &mut self.memory.drills;
-        if self.memory.maintenance.is_on() {
-            return drills.abandon(pass, "the branch entered maintenance");
+    fn drill(&mut self, cx: &mut Context) {
+        let drills = &mut self.state.drills;
+        if self.state.maintenance.is_on() {
+            return drills.abandon(cx, "the branch entered maintenance");
         }
-        if drills.is_due(pass, self.settings.drill_every) {
-            drills.start(pass.now, &mut self.attempts, &mut self.memory.alarms);
+        if drills.is_due(cx, self.settings.drill_every) {
+            drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
         }
-        let missing = self.equipment.missing.as_ref();
-        drills.settle(pass, &self.attempts, &mut self.memory.alarms, missing);
+        let missing = self.prerequisites.missing.as_ref();
+        drills.settle(cx, &self.rounds, &mut self.state.alarms, missing);
     }
 }

@@ -1,23 +1,26 @@
-use super::world::{APP, World, config, equipment, span};
+use super::world::{APP, World, config, prerequisites, span};
 use crate::alarm::queue::ConsumerKey;
 use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Consumer, Equipment, Event, Order};
+use crate::branch::policy::{Consumer, Event, Order, Prerequisites};
 use crate::model::alarm::AlarmState::{Cleared, Raised};
 use crate::model::alarm::{Alarm, AlarmState, Delivery};
 use crate::model::route::Step;
 use crate::model::snapshot::ControllerKey;
 use crate::model::status::TunnelState;
 
-fn equipment_with_consumer(controllers: &[&str]) -> Equipment {
-    let mut equipment = equipment(controllers, &[]);
-    equipment.consumers =
-        vec![Consumer { key: ConsumerKey("noc".into()), label: "noc".into(), forgetful: false }];
-    equipment
+fn equipment_with_consumer(controllers: &[&str]) -> Prerequisites {
+    let mut prerequisites = prerequisites(controllers, &[]);
+    prerequisites.consumers = vec![Consumer {
+        key: ConsumerKey("noc".into()),
+        label: "noc".into(),
+        needs_resends: false,
+    }];
+    prerequisites
 }
 
 fn with_consumer(controllers: &[&str]) -> World {
     let mut world = World::unstarted(APP);
-    world.tell(Event::Equipped(equipment_with_consumer(controllers)));
+    world.tell(Event::Prerequisites(equipment_with_consumer(controllers)));
     world
 }
 
@@ -159,7 +162,7 @@ fn no_event_overtakes_a_drill() {
 fn a_controller_that_was_unlisted_while_connected_is_owed_nothing_once_its_tunnel_ends() {
     let mut world = World::new(APP);
     world.order(Order::Enter);
-    world.tell(Event::Equipped(equipment(&["192.0.2.2"], &[])));
+    world.tell(Event::Prerequisites(prerequisites(&["192.0.2.2"], &[])));
     world.lose_tunnel();
     world.order(Order::Leave { force: false });
     world.wait(span("1m"));
@@ -171,22 +174,25 @@ fn a_consumer_is_still_owed_its_clear_after_a_spell_with_no_config() {
     let mut world = with_consumer(&["192.0.2.1"]);
     world.order(Order::Enter);
     world.tell(Event::Unconfigured("it is empty".into()));
-    world.tell(Event::Equipped(equipment(&["192.0.2.1"], &[])));
+    world.tell(Event::Prerequisites(prerequisites(&["192.0.2.1"], &[])));
     world.order(Order::Leave { force: true });
     world.tell(Event::Configured(Box::new(config(APP))));
-    world.tell(Event::Equipped(equipment_with_consumer(&["192.0.2.1"])));
+    world.tell(Event::Prerequisites(equipment_with_consumer(&["192.0.2.1"])));
     assert_eq!(story(&world, "noc"), [(Alarm::Maintenance, Raised), (Alarm::Maintenance, Cleared)]);
 }
 
 #[test]
 fn a_branch_that_learns_its_name_skips_no_seq() {
     let mut world = World::unstarted(APP);
-    let lacking = |step: Step| Equipment {
-        missing: Some(step.blocked(step)),
+    let lacking = |step: Step| Prerequisites {
+        missing: Some(step.failed(step)),
         ..equipment_with_consumer(&["192.0.2.1"])
     };
-    world.tell(Event::Equipped(Equipment { snapshots: Vec::new(), ..lacking(Step::Snapshot) }));
-    world.tell(Event::Equipped(lacking(Step::Charon)));
+    world.tell(Event::Prerequisites(Prerequisites {
+        snapshots: Vec::new(),
+        ..lacking(Step::Snapshot)
+    }));
+    world.tell(Event::Prerequisites(lacking(Step::Charon)));
     let sent: Vec<_> = world.sent.iter().map(|(_, event)| (event.seq, event.state)).collect();
     assert_eq!(sent, [(1, Raised), (2, Cleared), (3, Raised)]);
 }

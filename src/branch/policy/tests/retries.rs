@@ -1,4 +1,4 @@
-use super::world::{APP, World, equipment, snapshot, span};
+use super::world::{APP, World, prerequisites, snapshot, span};
 use crate::branch::policy::{Event, Order};
 use crate::model::failure::Health;
 use crate::model::status::{ServiceState, TunnelState};
@@ -42,12 +42,12 @@ fn an_idle_supervisor_asks_for_no_wakeup() {
 #[test]
 fn a_round_tries_each_snapshot_controller_and_wan_in_order() {
     let mut world = World::unstarted(FRAIL);
-    let mut equipment = equipment(&["192.0.2.1", "192.0.2.2"], &["a", "b"]);
-    equipment
+    let mut prerequisites = prerequisites(&["192.0.2.1", "192.0.2.2"], &["a", "b"]);
+    prerequisites
         .snapshots
         .insert(0, ("BRANCH-PRESTAGING".parse().unwrap(), snapshot(&["192.0.2.3"], &[])));
     world.answers = |_| false;
-    world.tell(Event::Equipped(equipment));
+    world.tell(Event::Prerequisites(prerequisites));
     world.crash("app");
     let tried = world.log.iter().filter_map(|(_, entry)| entry.strip_prefix("connect 192.0.2."));
     let in_order = ["1 over a", "1 over b", "2 over a", "2 over b", "3 with BRANCH-PRESTAGING"];

@@ -1,5 +1,5 @@
-use super::world::{APP, World, config, equipment, span};
-use crate::branch::policy::{Equipment, Event, Order};
+use super::world::{APP, World, config, prerequisites, span};
+use crate::branch::policy::{Event, Order, Prerequisites};
 use crate::model::failure::Health;
 use crate::model::route::Step;
 
@@ -39,9 +39,9 @@ fn a_tunnel_that_does_not_come_up_gives_way_after_two_minutes() {
 
 #[test]
 fn with_no_snapshot_the_owner_is_retried_without_turns() {
-    let missing = Some(Step::Snapshot.blocked("none"));
+    let missing = Some(Step::Snapshot.failed("none"));
     let world = crashed(OWNER, |world| {
-        world.tell(Event::Equipped(Equipment { missing, ..Default::default() }))
+        world.tell(Event::Prerequisites(Prerequisites { missing, ..Default::default() }))
     });
     assert_eq!(world.times("start"), [0.]);
 }
@@ -86,7 +86,10 @@ fn the_clear_goes_out_beside_the_owner_without_stopping_it() {
 fn a_round_that_is_longer_than_a_turn_goes_on_in_the_next() {
     let controllers = ["1", "2", "3", "4", "5", "6", "7"].map(|host| format!("192.0.2.{host}"));
     let mut world = crashed(OWNER, |world| {
-        world.tell(Event::Equipped(equipment(&controllers.each_ref().map(String::as_str), &[])));
+        world.tell(Event::Prerequisites(prerequisites(
+            &controllers.each_ref().map(String::as_str),
+            &[],
+        )));
         (world.charon_hangs, world.slow) = (true, vec!["dataplane"]);
     });
     world.wait(span("4m"));
@@ -97,8 +100,11 @@ fn a_round_that_is_longer_than_a_turn_goes_on_in_the_next() {
 #[test]
 fn a_live_tunnel_keeps_its_turn_when_charon_is_uninstalled() {
     let mut world = crashed(OWNER, |_| {});
-    let missing = Some(Step::Charon.blocked("none"));
-    world.tell(Event::Equipped(Equipment { missing, ..equipment(&["192.0.2.1"], &[]) }));
+    let missing = Some(Step::Charon.failed("none"));
+    world.tell(Event::Prerequisites(Prerequisites {
+        missing,
+        ..prerequisites(&["192.0.2.1"], &[])
+    }));
     world.wait(span("11m"));
     assert_eq!((world.times("disconnect"), world.times("start")), (vec![600.], vec![600.]));
 }
@@ -116,7 +122,7 @@ fn the_wans_are_given_up_when_a_reload_makes_a_running_service_their_owner() {
 #[test]
 fn a_clear_does_not_wait_for_the_rest_of_an_interrupted_round() {
     let mut world = World::unstarted(OWNER);
-    world.tell(Event::Equipped(equipment(&["192.0.2.1", "192.0.2.2"], &[])));
+    world.tell(Event::Prerequisites(prerequisites(&["192.0.2.1", "192.0.2.2"], &[])));
     world.order(Order::Enter);
     world.wait(span("2m"));
     world.charon_hangs = true;

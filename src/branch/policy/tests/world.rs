@@ -57,9 +57,9 @@ pub fn snapshot(controllers: &[&str], wans: &[&str]) -> Arc<Snapshot> {
     serde_json::from_value(snapshot).unwrap()
 }
 
-pub fn equipment(controllers: &[&str], wans: &[&str]) -> Equipment {
+pub fn prerequisites(controllers: &[&str], wans: &[&str]) -> Prerequisites {
     let snapshots = vec![("BRANCH-POSTSTAGING".parse().unwrap(), snapshot(controllers, wans))];
-    Equipment { snapshots, ..Equipment::default() }
+    Prerequisites { snapshots, ..Prerequisites::default() }
 }
 
 pub fn span(text: &str) -> Duration {
@@ -69,14 +69,14 @@ pub fn span(text: &str) -> Duration {
 impl World {
     pub fn new(yaml: &str) -> Self {
         let mut world = Self::unstarted(yaml);
-        world.tell(Event::Equipped(equipment(&["192.0.2.1"], &[])));
+        world.tell(Event::Prerequisites(prerequisites(&["192.0.2.1"], &[])));
         world
     }
 
     /// It starts with its first event.
     pub fn unstarted(yaml: &str) -> Self {
         Self {
-            supervisor: Supervisor::new(&config(yaml), Memory::default(), 1),
+            supervisor: Supervisor::new(&config(yaml), State::default(), 1),
             now: Moment(0),
             slow: Vec::new(),
             answers: |_| true,
@@ -109,8 +109,8 @@ impl World {
 
     #[track_caller]
     pub fn order(&mut self, order: Order) {
-        let (obeyed, actions) = self.supervisor.order(self.clock(), order);
-        obeyed.unwrap();
+        let (accepted, actions) = self.supervisor.order(self.clock(), order);
+        accepted.unwrap();
         self.carry_out(actions);
     }
 
@@ -121,7 +121,7 @@ impl World {
     }
 
     pub fn lose_tunnel(&mut self) {
-        let lost = TunnelEvent::Down(Step::Tunnel.blocked("lost"));
+        let lost = TunnelEvent::Down(Step::Tunnel.failed("lost"));
         self.tell(Event::Tunnel(self.attempt, lost));
     }
 
@@ -168,7 +168,7 @@ impl World {
             Action::Tunnel(Command::Connect { id, route, .. }) => {
                 log(format!("connect {route}"));
                 self.attempt = id;
-                let silence = TunnelEvent::Down(Step::Ike.blocked("no answer"));
+                let silence = TunnelEvent::Down(Step::Ike.failed("no answer"));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
                 (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
             }
@@ -183,7 +183,7 @@ impl World {
                 (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
             Action::CountConnections(_) => Some(Event::Connections(self.connections)),
-            Action::Tunnel(Command::Rest)
+            Action::Tunnel(Command::Backoff)
             | Action::KeepGuarded(_)
             | Action::Record(_)
             | Action::DrillEnded(_)

@@ -1,16 +1,16 @@
-use crate::controller::policy::alarm_table::{Board, News};
+use crate::controller::policy::alarm_table::{AlarmTable, Update};
 use crate::model::alarm::AlarmEvent;
-use crate::model::policy::Pass;
+use crate::model::policy::Context;
 use crate::model::time::{Moment, Now, WallTime};
 
 /// For each event and its second of arrival, whether a controller's board takes it as news.
-fn news(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
-    let (mut board, mut rng) = (Board::default(), fastrand::Rng::with_seed(1));
+fn update(connects: &[(&AlarmEvent, u64)]) -> Vec<bool> {
+    let (mut table, mut rng) = (AlarmTable::default(), fastrand::Rng::with_seed(1));
     let take = |&(event, second): &(&AlarmEvent, u64)| {
-        let mut pass = Pass::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
-        matches!(board.take(&mut pass, event.clone()), News::Alarm(_))
+        let mut cx = Context::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
+        matches!(table.take(&mut cx, event.clone()), Update::Alarm(_))
     };
-    arrivals.iter().map(take).collect()
+    connects.iter().map(take).collect()
 }
 
 #[test]
@@ -24,7 +24,7 @@ fn a_replayed_raise_is_no_news_but_one_that_a_branch_keeps_sending_is() {
     let (raise, clear) = (&event(1, "raised"), &event(2, "cleared"));
 
     let replays = [(raise, 0), (clear, 1), (raise, 100), (clear, 101), (raise, 200), (clear, 201)];
-    assert_eq!(news(&replays), [true, true, false, false, false, false]);
+    assert_eq!(update(&replays), [true, true, false, false, false, false]);
     let forgot = [(raise, 0), (clear, 1), (raise, 100), (raise, 150), (raise, 200), (clear, 300)];
-    assert_eq!(news(&forgot), [true, true, false, true, false, true]);
+    assert_eq!(update(&forgot), [true, true, false, true, false, true]);
 }

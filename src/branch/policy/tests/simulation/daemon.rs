@@ -1,13 +1,13 @@
 //! Stands in for the daemon: feeds the supervisor and carries out its actions, as the rules watch.
 
 use super::agenda::{Agenda, Due, Part, SECOND};
-use super::keeper::Keeper;
 use super::network::Network;
 use super::rules::{Rule, Rules, Verdict, require};
 use super::runs::Runs;
 use super::sabotage::{self, Sabotage};
 use super::scenario;
-use crate::branch::policy::{Action, Equipment, Event, Memory, Order, Supervisor, TunnelEvent};
+use super::state_store::StateStore;
+use crate::branch::policy::{Action, Event, Order, Prerequisites, State, Supervisor, TunnelEvent};
 use crate::config::Config;
 use crate::ipsec::rounds::Command;
 use crate::model::failure::Health;
@@ -21,14 +21,14 @@ pub struct Simulation {
     pub agenda: Agenda,
     pub runs: Runs,
     pub network: Network,
-    pub keeper: Keeper,
+    pub state_store: StateStore,
     pub rules: Rules,
     pub config: Config,
     /// Whether vsup could read `config`, or an earlier one.
     pub configured: bool,
-    pub equipment: Equipment,
+    pub prerequisites: Prerequisites,
     /// What vsup finds instead of `equipment`, for now.
-    pub spoilt: Option<Equipment>,
+    pub damaged: Option<Prerequisites>,
     pub supervisor: Supervisor,
     /// As of the last step.
     pub status: Status,
@@ -44,17 +44,17 @@ impl Simulation {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let config = scenario::draw_config(&mut rng);
-        let supervisor = Supervisor::new(&config, Memory::default(), seed);
+        let supervisor = Supervisor::new(&config, State::default(), seed);
         Self {
-            equipment: scenario::draw_equipment(&mut rng),
+            prerequisites: scenario::draw_prerequisites(&mut rng),
             agenda: Agenda::new(rng),
             runs: Runs::default(),
             network: Network::default(),
-            keeper: Keeper::default(),
+            state_store: StateStore::default(),
             rules: Rules::default(),
             config,
             configured: true,
-            spoilt: None,
+            damaged: None,
             status: supervisor.status(Now { at: Moment(0), wall: WallTime(0) }),
             supervisor,
             exited: false,
@@ -83,16 +83,16 @@ impl Simulation {
     /// Starts vsup, with whatever an earlier one left in this boot.
     pub fn start(&mut self) -> Verdict {
         self.agenda.cancel(|_| true);
-        self.keeper.vsup_ended();
+        self.state_store.vsup_ended();
         self.exited = false;
         let config = match self.configured {
             true => self.config.clone(),
             false => Config::without_services(self.config.dirs.clone()),
         };
-        let stored = serde_json::to_string(&self.keeper.in_run_dir).unwrap();
-        let memory = serde_json::from_str(&sabotage::stored(self.sabotage, stored)).unwrap();
-        self.supervisor = Supervisor::new(&config, memory, self.agenda.rng.u64(..));
-        for (name, history) in &self.keeper.histories {
+        let stored = serde_json::to_string(&self.state_store.in_run_dir).unwrap();
+        let state = serde_json::from_str(&sabotage::stored(self.sabotage, stored)).unwrap();
+        self.supervisor = Supervisor::new(&config, state, self.agenda.rng.u64(..));
+        for (name, history) in &self.state_store.histories {
             self.supervisor.restore_history(name, history.clone());
         }
         let now = self.now();
@@ -103,7 +103,7 @@ impl Simulation {
                 self.supervisor.adopt_service(now, &name, ready_since, None);
                 self.rules.services.adopted(now, &name, ready_since);
             } else {
-                self.runs.dismiss(&mut self.agenda, &name);
+                self.runs.stop_unknown(&mut self.agenda, &name);
             }
         }
         if let Some(attempt) = &mut self.network.attempt {
@@ -120,23 +120,23 @@ impl Simulation {
             true => Event::Configured(Box::new(config)),
             false => Event::Unconfigured("it is empty".into()),
         };
-        self.tell(vec![configured, self.equipped()])
+        self.tell(vec![configured, self.prerequisites()])
     }
 
     /// The power goes and comes back, and vsup has not started yet.
     pub fn reboot(&mut self) -> Verdict {
-        let (cut_at, reading) = (self.now(), self.keeper.reboot());
+        let (cut_at, reading) = (self.now(), self.state_store.reboot());
         (self.runs, self.network.attempt) = (Runs::default(), None);
         self.agenda.now += 30 * SECOND;
         self.lag = self.agenda.now - reading.0;
         self.rules.rebooted(cut_at, reading)
     }
 
-    pub fn equipped(&self) -> Event {
-        let mut equipment = self.spoilt.as_ref().unwrap_or(&self.equipment).clone();
+    pub fn prerequisites(&self) -> Event {
+        let mut prerequisites = self.damaged.as_ref().unwrap_or(&self.prerequisites).clone();
         // Consumers come from the config.
-        equipment.consumers.retain(|_| self.configured);
-        Event::Equipped(equipment)
+        prerequisites.consumers.retain(|_| self.configured);
+        Event::Prerequisites(prerequisites)
     }
 
     pub fn tell(&mut self, events: Vec<Event>) -> Verdict {
@@ -146,10 +146,10 @@ impl Simulation {
 
     pub fn order(&mut self, order: Order) -> Verdict {
         self.note(|| format!("<- {order:?}"));
-        let allowed = self.rules.obey(self.now(), &order);
-        let (obeyed, actions) =
+        let allowed = self.rules.apply_order(self.now(), &order);
+        let (accepted, actions) =
             self.supervisor.order(self.clock(), sabotage::order(self.sabotage, order));
-        require!(obeyed.is_ok() == allowed, Rule::Orders, "the answer is {obeyed:?}");
+        require!(accepted.is_ok() == allowed, Rule::Orders, "the answer is {accepted:?}");
         self.conclude(actions)
     }
 
@@ -161,7 +161,7 @@ impl Simulation {
             let true_time = |moment: Moment| moment.0 + self.lag;
             let deadline = sabotage::deadline(self.sabotage, self.supervisor.deadline());
             let deadline = deadline.map(true_time);
-            let checkpoint = self.keeper.checkpoint_at.map(true_time);
+            let checkpoint = self.state_store.checkpoint_at.map(true_time);
             let next = [deadline, checkpoint, self.agenda.next_at()].into_iter().flatten().min();
             let next = next.unwrap_or(u64::MAX).max(self.agenda.now);
             if next.min(end) > self.agenda.now && self.agenda.one_in(6) {
@@ -187,7 +187,7 @@ impl Simulation {
 
     pub fn keep(&mut self) {
         let (now, disk_works) = (self.now(), self.disk_works());
-        self.keeper.keep(&self.supervisor, now, disk_works);
+        self.state_store.keep(&self.supervisor, now, disk_works);
         if disk_works {
             self.rules.all_is_stored();
         }
@@ -273,7 +273,7 @@ impl Simulation {
             Action::Tunnel(Command::Connect { id, route, access }) => {
                 self.network.connect(agenda, id, *route, access);
             }
-            Action::Tunnel(Command::Rest) => self.network.end_attempt(agenda),
+            Action::Tunnel(Command::Backoff) => self.network.end_attempt(agenda),
             Action::Tunnel(Command::Disconnect) => self.network.disconnect(agenda),
             Action::Send { to, event } => {
                 if self.network.send(agenda, &to, &event.id) {
@@ -299,7 +299,7 @@ fn describe_event(event: &Event) -> String {
             });
             format!("Configured {:?} {:?}", services.collect::<Vec<_>>(), config.maintenance)
         }
-        Event::Equipped(Equipment { snapshots, missing, consumers, .. }) => {
+        Event::Prerequisites(Prerequisites { snapshots, missing, consumers, .. }) => {
             let snapshots = snapshots.iter().map(|(_, it)| {
                 (it.controllers.iter().map(|it| it.key().0).collect::<Vec<_>>(), it.wans.len())
             });

@@ -62,7 +62,7 @@ impl Simulation {
         self.configured = true;
         self.agenda.after(10, Due::ProbeReachable);
         self.tell(vec![Event::Configured(Box::new(self.config.clone()))])?;
-        self.tell(vec![self.equipped()])
+        self.tell(vec![self.prerequisites()])
     }
 
     fn put_out(&mut self, part: Part, longest: u64) {
@@ -79,12 +79,12 @@ impl Simulation {
 
     fn change_equipment(&mut self) -> Verdict {
         let rng = &mut self.agenda.rng;
-        match self.spoilt.take() {
+        match self.damaged.take() {
             Some(_) => {}
-            None if rng.bool() => self.equipment = scenario::draw_equipment(rng),
-            None => self.spoilt = Some(scenario::spoil(rng, &self.equipment)),
+            None if rng.bool() => self.prerequisites = scenario::draw_prerequisites(rng),
+            None => self.damaged = Some(scenario::spoil(rng, &self.prerequisites)),
         }
-        self.tell(vec![self.equipped()])
+        self.tell(vec![self.prerequisites()])
     }
 
     fn give_order(&mut self) -> Verdict {
@@ -115,7 +115,7 @@ impl Simulation {
             let exited = self.run_until(2 * MINUTE, |it| it.exited)?;
             require!(exited, Rule::Shutdown, "vsup is still running");
             let (now, disk_works) = (self.now(), self.disk_works());
-            self.keeper.flush(&self.supervisor, now, disk_works);
+            self.state_store.flush(&self.supervisor, now, disk_works);
         }
         self.note(|| format!("== vsup ends; orderly {orderly}, reboot {reboot}"));
         if reboot {

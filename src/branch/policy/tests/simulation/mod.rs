@@ -5,12 +5,12 @@
 mod agenda;
 mod daemon;
 mod faults;
-mod keeper;
 mod network;
 mod rules;
 mod runs;
 mod sabotage;
 mod scenario;
+mod state_store;
 mod story;
 
 use std::collections::BTreeMap;

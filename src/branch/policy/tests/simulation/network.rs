@@ -29,7 +29,7 @@ impl Network {
         self.end_attempt(agenda);
         let wan_outage = route.wan.as_ref().map(|wan| Part::Wan(wan.to_string()));
         let wan_outage = wan_outage.and_then(|part| agenda.outage(&part));
-        let down = |step: Step| Due::Tunnel(TunnelEvent::Down(step.blocked("no answer")));
+        let down = |step: Step| Due::Tunnel(TunnelEvent::Down(step.failed("no answer")));
         if let (Some(left), Some(wan)) = (wan_outage, &route.wan) {
             agenda.after(10 * SECOND, down(Step::Wan));
             agenda.cancel(|due| matches!(due, Due::Plain(Event::WanReady(it)) if it == wan));
@@ -72,7 +72,7 @@ impl Network {
 
     pub fn lose_tunnel(&self, agenda: &mut Agenda, delay: u64) {
         if self.attempt.is_some() {
-            agenda.after(delay, Due::Tunnel(TunnelEvent::Down(Step::Tunnel.blocked("lost"))));
+            agenda.after(delay, Due::Tunnel(TunnelEvent::Down(Step::Tunnel.failed("lost"))));
         }
     }
 

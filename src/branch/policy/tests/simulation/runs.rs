@@ -100,7 +100,7 @@ impl Runs {
         found
     }
 
-    pub fn dismiss(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+    pub fn stop_unknown(&mut self, agenda: &mut Agenda, name: &ServiceName) {
         self.0.remove(name);
         agenda.cancel(|due| matches!(due, Due::Service(other, _) if other == name));
     }
@@ -110,7 +110,7 @@ impl Runs {
     }
 
     fn end(&mut self, agenda: &mut Agenda, name: &ServiceName, takes: u64) {
-        self.dismiss(agenda, name);
+        self.stop_unknown(agenda, name);
         self.0.insert(name.clone(), Stage::Ending);
         agenda.after(takes, Due::Service(name.clone(), ServiceEvent::Gone));
     }

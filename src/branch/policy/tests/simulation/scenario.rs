@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::super::world::{config, snapshot};
 use crate::alarm::queue::ConsumerKey;
-use crate::branch::policy::{Consumer, Equipment};
+use crate::branch::policy::{Consumer, Prerequisites};
 use crate::config::Config;
 use crate::config::service::{Restart, Service};
 use crate::model::name::ServiceName;
@@ -100,7 +100,7 @@ fn draw_service(rng: &mut Rng, name: ServiceName, earlier: &[Arc<Service>]) -> S
     }
 }
 
-pub fn draw_equipment(rng: &mut Rng) -> Equipment {
+pub fn draw_prerequisites(rng: &mut Rng) -> Prerequisites {
     let mut snapshots = Vec::new();
     for name in &["BRANCH-POSTSTAGING", "BRANCH-PRESTAGING"][..rng.usize(1..=2)] {
         let mut snapshot = Snapshot::clone(&FULL_SNAPSHOT);
@@ -112,18 +112,23 @@ pub fn draw_equipment(rng: &mut Rng) -> Equipment {
     let consumers = CONSUMERS.iter().filter(|_| rng.bool()).map(|name| Consumer {
         key: ConsumerKey(name.to_string()),
         label: name.to_string(),
-        forgetful: *name == "alertmanager",
+        needs_resends: *name == "alertmanager",
     });
-    Equipment { snapshots, missing: None, hostname: "host".into(), consumers: consumers.collect() }
+    Prerequisites {
+        snapshots,
+        missing: None,
+        hostname: "host".into(),
+        consumers: consumers.collect(),
+    }
 }
 
 /// The same with no charon, or with no snapshot.
-pub fn spoil(rng: &mut Rng, equipment: &Equipment) -> Equipment {
-    let mut spoilt = equipment.clone();
-    spoilt.missing = Some(Step::Charon.blocked("no charon"));
+pub fn spoil(rng: &mut Rng, prerequisites: &Prerequisites) -> Prerequisites {
+    let mut damaged = prerequisites.clone();
+    damaged.missing = Some(Step::Charon.failed("no charon"));
     if rng.bool() {
-        spoilt.snapshots.clear();
-        spoilt.missing = Some(Step::Snapshot.blocked("no snapshot"));
+        damaged.snapshots.clear();
+        damaged.missing = Some(Step::Snapshot.failed("no snapshot"));
     }
-    spoilt
+    damaged
 }

@@ -30,7 +30,7 @@ impl Simulation {
         self.agenda.outages.clear();
         (self.network.calm, self.network.only_route) = (true, None);
         self.agenda.after(0, Due::ProbeReachable);
-        if self.spoilt.take().is_some() || !self.configured {
+        if self.damaged.take().is_some() || !self.configured {
             self.reload()?;
         }
         if !self.agenda.one_in(8) {
@@ -48,7 +48,7 @@ impl Simulation {
             return Ok(());
         };
         let (service, rng) = (service.name.clone(), &mut self.agenda.rng);
-        let (name, snapshot) = pick(rng, &self.equipment.snapshots);
+        let (name, snapshot) = pick(rng, &self.prerequisites.snapshots);
         let controller = pick(rng, &snapshot.controllers);
         let (key, wan) = (controller.key(), rng.choice(&snapshot.wans).cloned());
         let route = Route { name, snapshot, controller, wan };

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::{Facts, MINUTE, Rule, Verdict, require};
 use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Action, Equipment};
+use crate::branch::policy::{Action, Prerequisites};
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
 use crate::model::snapshot::ControllerKey;
 use crate::model::status::Status;
@@ -81,16 +81,16 @@ impl Alarms {
     }
 
     /// With no config, or with no snapshot, nobody has been taken off that list.
-    pub fn equip(&mut self, equipment: &Equipment, configured: bool) {
+    pub fn set_snapshots(&mut self, prerequisites: &Prerequisites, configured: bool) {
         let first = self.listed.is_empty();
         let is_controller = |name: &String| name.parse::<IpAddr>().is_ok();
         self.listed.retain(|name| match is_controller(name) {
-            true => equipment.snapshots.is_empty(),
+            true => prerequisites.snapshots.is_empty(),
             false => !configured,
         });
-        let controllers = equipment.snapshots.iter().flat_map(|(_, it)| &it.controllers);
+        let controllers = prerequisites.snapshots.iter().flat_map(|(_, it)| &it.controllers);
         self.listed.extend(controllers.map(|controller| controller.key().0));
-        for consumer in &equipment.consumers {
+        for consumer in &prerequisites.consumers {
             self.listed.insert(consumer.key.0.clone());
             if first {
                 self.receivers.entry(consumer.key.0.clone()).or_default().expects = Some(1);
@@ -162,7 +162,7 @@ impl Alarms {
         for (alarm, expected) in [
             (Alarm::Maintenance, announced),
             (Alarm::RescueFailed, rescue_failed),
-            (Alarm::RescueNotReady, drill_failed || !facts.equipped),
+            (Alarm::RescueNotReady, drill_failed || !facts.prerequisites),
         ] {
             let active = status.alarms.active.contains(&alarm);
             require!(active == expected, Rule::ActiveAlarms, "{alarm} is active: {active}");

@@ -78,7 +78,7 @@ pub struct Facts {
     pub held: bool,
     pub shutting_down: bool,
     /// There is a snapshot and a charon.
-    pub equipped: bool,
+    pub prerequisites: bool,
     pub reachable_fails: bool,
     pub wan_turn: Duration,
 }
@@ -94,7 +94,7 @@ pub struct Rules {
     started_at: Moment,
     settings: Settings,
     configured: bool,
-    equipped: bool,
+    prerequisites: bool,
     shutting_down: bool,
     reachable_passed: bool,
     reachable_misses: u32,
@@ -155,9 +155,9 @@ impl Rules {
                 self.configured = false;
                 self.mode.enter(now);
             }
-            Event::Equipped(equipment) => {
-                self.equipped = equipment.missing.is_none();
-                self.alarms.equip(equipment, self.configured);
+            Event::Prerequisites(prerequisites) => {
+                self.prerequisites = prerequisites.missing.is_none();
+                self.alarms.set_snapshots(prerequisites, self.configured);
             }
             Event::Service(name, event) => {
                 let counts = self.services.hear(now, name, event);
@@ -179,7 +179,7 @@ impl Rules {
     }
 
     /// Says whether the order must be accepted.
-    pub fn obey(&mut self, now: Moment, order: &Order) -> bool {
+    pub fn apply_order(&mut self, now: Moment, order: &Order) -> bool {
         match order {
             Order::Start(name) => return self.services.order_start(name),
             Order::Stop(name) => return self.services.order_stop(name),
@@ -234,7 +234,7 @@ impl Rules {
             in_maintenance: self.mode.is_on(),
             held: self.mode.hold_until.is_some(),
             shutting_down: self.shutting_down,
-            equipped: self.equipped,
+            prerequisites: self.prerequisites,
             reachable_fails: self.reachable_fails(),
             wan_turn: self.settings.wan_turn,
         }

@@ -104,7 +104,9 @@ impl Tunnel {
     pub fn advance(&mut self, facts: Facts, owners: Owners) {
         let (now, is_up) = (facts.now, self.up().is_some());
         self.owner_ran |= owners.running;
-        if !(facts.in_maintenance && (facts.equipped || is_up) && owners.exist) || owners.running {
+        if !(facts.in_maintenance && (facts.prerequisites || is_up) && owners.exist)
+            || owners.running
+        {
             self.turn = None;
             return;
         }
@@ -125,7 +127,7 @@ impl Tunnel {
                 self.adopted(facts.now, *id, route, *access);
                 (self.wan_became_ready, self.idle_since) = (false, None);
             }
-            Action::Tunnel(Command::Rest) => self.supersede(facts, services.owners())?,
+            Action::Tunnel(Command::Backoff) => self.supersede(facts, services.owners())?,
             Action::Tunnel(Command::Disconnect) => {
                 self.end(facts, services.owners())?;
                 self.closing = true;
@@ -163,7 +165,7 @@ impl Tunnel {
         require!(!(keeps_wans && owners.running), Rule::NoWanBesideOwner, "the WANs stay set up");
 
         let has_wan = !owners.exist || self.turn.is_some_and(|turn| !turn.may_end);
-        let called_for = facts.in_maintenance && facts.equipped && has_wan && !self.closing;
+        let called_for = facts.in_maintenance && facts.prerequisites && has_wan && !self.closing;
         require!(!(called_for && self.is_off()), Rule::TunnelRetried, "no tunnel is tried");
         let idle = called_for && self.attempt.is_none();
         self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
@@ -181,9 +183,9 @@ impl Tunnel {
     /// The round moves on, which an attempt in progress allows only for a reason.
     fn supersede(&mut self, facts: Facts, owners: Owners) -> Verdict {
         if let Some(attempt) = self.attempt.as_ref().filter(|it| it.address.is_none()) {
-            let patience = if self.wan_became_ready { Duration::from_secs(1) } else { HUNG_AFTER };
+            let limit = if self.wan_became_ready { Duration::from_secs(1) } else { HUNG_AFTER };
             let age = facts.now.since(attempt.began);
-            require!(age >= patience, Rule::OneAttempt, "{:?} is only {age:?} old", attempt.id);
+            require!(age >= limit, Rule::OneAttempt, "{:?} is only {age:?} old", attempt.id);
         }
         self.end(facts, owners)
     }
@@ -192,7 +194,7 @@ impl Tunnel {
         let Some(tunnel) = self.attempt.take().filter(|it| it.address.is_some()) else {
             return Ok(());
         };
-        self.turn.take_if(|_| !facts.equipped);
+        self.turn.take_if(|_| !facts.prerequisites);
         let deaf = facts.now.since(tunnel.heard_at) >= DEAF_AT_THE_EARLIEST;
         if deaf || facts.shutting_down || owners.ordered || self.owner_ran {
             return Ok(());

@@ -18,7 +18,7 @@ use crate::model::alarm::{AlarmEvent, Via};
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// A branch's first packet may overtake charon's report of its tunnel.
 const REPORT_LAG: Duration = Duration::from_secs(2);
-const MAX_BRANCHES_ON_BOARD: usize = 200_000;
+const MAX_BRANCHES: usize = 200_000;
 
 type Refused = (StatusCode, String);
 
@@ -36,7 +36,7 @@ pub async fn start(shared: &Rc<Shared>) -> Result<()> {
     };
     let listener = bind().with_context(|| format!("cannot listen on {address}"))?;
     let (known, shared) = (shared.clone(), shared.clone());
-    let is_known = move |peer| known.roster.borrow().with_address(peer).is_some();
+    let is_known = move |peer| known.branches.borrow().with_address(peer).is_some();
     tokio::task::spawn_local(http::serve(
         listener,
         is_known,
@@ -76,7 +76,7 @@ async fn take(shared: &Shared, peer: IpAddr, request: Request<Incoming>) -> Resu
     let sender = sender(shared, peer).await.ok_or_else(outside)?;
     let event = attributed(shared, &sender, event.bounded().map_err(|it| invalid(it.into()))?)?;
     shared
-        .desk
+        .alarms
         .take(event)
         .await
         .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))
@@ -85,14 +85,14 @@ async fn take(shared: &Shared, peer: IpAddr, request: Request<Incoming>) -> Resu
 /// The branch that owns this address, if it has a tunnel now. Replies to that address then go into
 /// the tunnel, so nobody else can complete a connection from it.
 async fn sender(shared: &Shared, peer: IpAddr) -> Option<Branch> {
-    let mut arrivals = shared.arrivals.subscribe();
+    let mut connects = shared.connects.subscribe();
     let connected = async {
         loop {
-            let branch = shared.roster.borrow().with_address(peer)?.clone();
-            if shared.roster.borrow().is_connected(&branch) {
+            let branch = shared.branches.borrow().with_address(peer)?.clone();
+            if shared.branches.borrow().is_connected(&branch) {
                 return Some(branch);
             }
-            arrivals.changed().await.ok()?;
+            connects.changed().await.ok()?;
         }
     };
     tokio::time::timeout(REPORT_LAG, connected).await.ok()?
@@ -109,15 +109,15 @@ fn attributed(shared: &Shared, sender: &Branch, event: AlarmEvent) -> Result<Ala
     if !sender.hub {
         return forbidden(format!("this tunnel is {}'s", sender.name));
     }
-    let board = shared.desk.board();
-    let known = board.branches().get(&event.branch);
+    let table = shared.alarms.table();
+    let known = table.branches().get(&event.branch);
     let hub = known.and_then(|record| record.newest()?.via.as_ref());
-    if shared.roster.borrow().enrolment().get(&event.branch).is_some()
+    if shared.branches.borrow().enrolment().get(&event.branch).is_some()
         || hub.is_some_and(|it| it.hub != *sender.name)
     {
         return forbidden("a branch of that name is enrolled here, or with another hub".into());
     }
-    if known.is_none() && board.branches().len() >= MAX_BRANCHES_ON_BOARD {
+    if known.is_none() && table.branches().len() >= MAX_BRANCHES {
         return forbidden("too many branches are relayed".into());
     }
     Ok(AlarmEvent {

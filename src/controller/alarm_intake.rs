@@ -5,21 +5,21 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
 use super::enrolment::Enrolment;
-use super::store::board_file::{BoardFile, Stored};
+use super::store::alarm_file::{AlarmFile, Stored};
 use crate::alarm::queue::ConsumerKey;
-use crate::alarm::{Courier, log_line};
+use crate::alarm::{Notifier, log_line};
 use crate::config::controller::ControllerConfig;
 use crate::config::dirs::Dirs;
-use crate::controller::policy::alarm_table::{Board, News, Record};
+use crate::controller::policy::alarm_table::{AlarmTable, Record, Update};
 use crate::model::alarm::{Alarm, AlarmEvent, Delivery};
-use crate::model::policy::Pass;
+use crate::model::policy::Context;
 use crate::model::time::{Moment, Now};
 use crate::store::append;
 use crate::sys::clock;
@@ -27,15 +27,15 @@ use crate::sys::clock;
 pub const UPSTREAM: &str = "upstream";
 const MAX_UNLOGGED: usize = 20_000;
 /// Less than a branch waits, so that it hears why.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(8);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
 /// What nobody waits for is written this much later, with whatever else comes.
 const LAZY_DELAY: Duration = Duration::from_secs(1);
 /// Between writes, so that a crowd shares fewer syncs even on a fast disk.
-const GATHERING: Duration = Duration::from_millis(20);
+const COMMIT_INTERVAL: Duration = Duration::from_millis(20);
 
-pub struct Desk {
+pub struct AlarmIntake {
     state: RefCell<Stored>,
-    file: BoardFile,
+    file: AlarmFile,
     log: PathBuf,
     tenant: String,
     /// Counts changes that must be on disk before an answer, and those that are.
@@ -44,34 +44,34 @@ pub struct Desk {
     lazily_changed: Notify,
 }
 
-pub fn stored_board(dirs: &Dirs) -> Result<Board> {
-    Ok(BoardFile::of(dirs).read()?.unwrap_or_default().board)
+pub fn stored_table(dirs: &Dirs) -> Result<AlarmTable> {
+    Ok(AlarmFile::of(dirs).read()?.unwrap_or_default().table)
 }
 
 pub fn start(shared: &Rc<Shared>) {
     let committer = shared.clone();
-    spawn_local(async move { committer.desk.commit_for_ever().await });
+    spawn_local(async move { committer.alarms.commit_for_ever().await });
     for consumer in shared.config.alarms.iter().cloned() {
-        let (shared, courier) = (shared.clone(), Courier::new(consumer));
+        let (shared, notifier) = (shared.clone(), Notifier::new(consumer));
         spawn_local(async move {
-            let consumer = &courier.consumer;
-            let deliver = async |event: &AlarmEvent| courier.deliver(event).await;
+            let consumer = &notifier.consumer;
+            let deliver = async |event: &AlarmEvent| notifier.deliver(event).await;
             shared
-                .desk
-                .pass_on(&consumer.key(), &consumer.label, consumer.is_forgetful(), deliver)
+                .alarms
+                .forward(&consumer.key(), &consumer.label, consumer.needs_resends(), deliver)
                 .await;
         });
     }
 }
 
-fn with_pass<T>(work: impl FnOnce(&mut Pass) -> T) -> T {
+fn with_context<T>(work: impl FnOnce(&mut Context) -> T) -> T {
     let now = Now { at: Moment(0) + clock::since_boot(), wall: clock::wall() };
-    work(&mut Pass::new(now, &mut fastrand::Rng::new()))
+    work(&mut Context::new(now, &mut fastrand::Rng::new()))
 }
 
-impl Desk {
+impl AlarmIntake {
     pub fn open(config: &ControllerConfig) -> Result<Self> {
-        let file = BoardFile::of(&config.dirs);
+        let file = AlarmFile::of(&config.dirs);
         // Branches re-send their active alarms, so an empty board is better than no controller.
         let stored =
             file.read().inspect_err(|error| tracing::warn!("the alarm board is lost: {error:#}"));
@@ -80,7 +80,7 @@ impl Desk {
         let (to_write, mut state) = (stored.is_some(), stored.unwrap_or_default());
         let keys = config.alarms.iter().map(|consumer| consumer.key());
         let keys = keys.chain(config.upstream.as_ref().map(|_| UPSTREAM.to_owned()));
-        state.board.set_consumers(&keys.map(ConsumerKey).collect::<Vec<_>>());
+        state.table.set_consumers(&keys.map(ConsumerKey).collect::<Vec<_>>());
         Ok(Self {
             changed: watch::channel(u64::from(to_write)).0,
             committed: watch::channel(0).0,
@@ -92,8 +92,8 @@ impl Desk {
         })
     }
 
-    pub fn board(&self) -> Ref<'_, Board> {
-        Ref::map(self.state.borrow(), |state| &state.board)
+    pub fn table(&self) -> Ref<'_, AlarmTable> {
+        Ref::map(self.state.borrow(), |state| &state.table)
     }
 
     /// Returns once the event is on disk, be it from this sending or an earlier one.
@@ -102,25 +102,25 @@ impl Desk {
             self.state.borrow().unlogged.len() < MAX_UNLOGGED,
             "the disk has long been failing"
         );
-        let news = with_pass(|pass| self.state.borrow_mut().board.take(pass, event));
-        match news {
-            News::None => {}
-            News::Drill => self.note(&[]),
-            News::Alarm(event) => self.note(&[*event]),
+        let update = with_context(|cx| self.state.borrow_mut().table.take(cx, event));
+        match update {
+            Update::None => {}
+            Update::Drill => self.note(&[]),
+            Update::Alarm(event) => self.note(&[*event]),
         }
-        self.on_disk(COMMIT_PATIENCE).await
+        self.on_disk(COMMIT_TIMEOUT).await
     }
 
     pub async fn clear(&self, branch: &str, alarm: Option<Alarm>) -> Result<Vec<Alarm>> {
-        let clears = with_pass(|pass| {
-            self.state.borrow_mut().board.clear(pass, branch, alarm, "an operator cleared it")
+        let clears = with_context(|cx| {
+            self.state.borrow_mut().table.clear(cx, branch, alarm, "an operator cleared it")
         });
         ensure!(
             !clears.is_empty(),
             "{branch} has no such active alarm; `vsup controller branches` lists them"
         );
         self.note(&clears);
-        self.on_disk(COMMIT_PATIENCE).await?;
+        self.on_disk(COMMIT_TIMEOUT).await?;
         Ok(clears.iter().map(|event| event.alarm).collect())
     }
 
@@ -131,36 +131,36 @@ impl Desk {
             enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
         };
         let gone: Vec<String> =
-            self.board().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
+            self.table().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
         for name in gone {
-            let clears = with_pass(|pass| {
-                self.state.borrow_mut().board.clear(pass, &name, None, "it was revoked")
+            let clears = with_context(|cx| {
+                self.state.borrow_mut().table.clear(cx, &name, None, "it was revoked")
             });
-            self.state.borrow_mut().board.forget(&name);
+            self.state.borrow_mut().table.forget(&name);
             self.note(&clears);
         }
     }
 
-    pub async fn flush(&self, patience: Duration) {
+    pub async fn flush(&self, limit: Duration) {
         self.note(&[]);
-        let _ = self.on_disk(patience).await;
+        let _ = self.on_disk(limit).await;
     }
 
     /// Delivers one consumer's queue, for ever.
-    pub async fn pass_on(
+    pub async fn forward(
         &self,
         key: &str,
         label: &str,
-        forgetful: bool,
+        needs_resends: bool,
         deliver: impl AsyncFn(&AlarmEvent) -> Delivery,
     ) {
         let (key, mut changes, mut failing) =
             (ConsumerKey(key.to_owned()), self.changed.subscribe(), false);
         loop {
             changes.mark_unchanged();
-            let (event, wait) = with_pass(|pass| {
-                let event = self.state.borrow_mut().board.next_for(pass, &key, forgetful);
-                (event, pass.deadline.map(|deadline| deadline.since(pass.now)))
+            let (event, wait) = with_context(|cx| {
+                let event = self.state.borrow_mut().table.next_for(cx, &key, needs_resends);
+                (event, cx.deadline.map(|deadline| deadline.since(cx.now)))
             });
             let Some(event) = event else {
                 let _ = timeout(wait.unwrap_or(Duration::MAX), changes.changed()).await;
@@ -174,8 +174,8 @@ impl Desk {
                 }
                 _ => {}
             }
-            let board = &mut self.state.borrow_mut().board;
-            if with_pass(|pass| board.delivered(pass, &key, &event.id, outcome)) {
+            let table = &mut self.state.borrow_mut().table;
+            if with_context(|cx| table.delivered(cx, &key, &event.id, outcome)) {
                 self.lazily_changed.notify_one();
             }
         }
@@ -187,9 +187,9 @@ impl Desk {
         self.changed.send_modify(|count| *count += 1);
     }
 
-    async fn on_disk(&self, patience: Duration) -> Result<()> {
+    async fn on_disk(&self, limit: Duration) -> Result<()> {
         let (wanted, mut committed) = (*self.changed.borrow(), self.committed.subscribe());
-        let waited = timeout(patience, committed.wait_for(|count| *count >= wanted)).await;
+        let waited = timeout(limit, committed.wait_for(|count| *count >= wanted)).await;
         waited.ok().context("the controller cannot write to its disk")??;
         Ok(())
     }
@@ -234,7 +234,7 @@ impl Desk {
             if lines > 0 {
                 self.lazily_changed.notify_one();
             }
-            sleep(GATHERING).await;
+            sleep(COMMIT_INTERVAL).await;
         }
     }
 }

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 
-use super::seats::Origin;
-use super::{LOBBY_PRIORITY, REQIDS, dhcp};
+use super::loaded_connections::Origin;
+use super::{REQIDS, SHARED_PRIORITY, dhcp};
 use crate::controller::enrolment::Branch;
 use crate::ipsec::settings::Section;
 use crate::ipsec::swanctl;
@@ -19,14 +19,14 @@ const OPTIONAL: [&str; 7] =
 const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, default";
 
 #[derive(Default)]
-pub struct Orders(Vec<(&'static str, Section)>);
+pub struct Requests(Vec<(&'static str, Section)>);
 
-impl Orders {
+impl Requests {
     pub fn load_lobby(&mut self, own: &Controller, name: &str, leases: bool) -> Result<()> {
         let mut values = Vec::new();
         if leases {
             values.extend(tunnel(own, dhcp::POOL));
-            values.push(("priority", LOBBY_PRIORITY.to_string()));
+            values.push(("priority", SHARED_PRIORITY.to_string()));
         }
         self.load_connection(own, name, &values)
     }

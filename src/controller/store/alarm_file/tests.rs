@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::*;
 use crate::alarm::queue::ConsumerKey;
 use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::policy::Pass;
+use crate::model::policy::Context;
 use crate::model::time::{Moment, Now, WallTime};
 
-struct Desk {
+struct AlarmIntake {
     state: Stored,
-    file: BoardFile,
+    file: AlarmFile,
     position: Option<Position>,
     rng: fastrand::Rng,
     seq: u64,
@@ -21,19 +21,19 @@ fn consumer() -> ConsumerKey {
     ConsumerKey("noc".into())
 }
 
-impl Desk {
+impl AlarmIntake {
     fn new(seed: u64) -> Self {
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-        let file = BoardFile::of(&Dirs { state: directory.path().into(), ..Dirs::controller() });
+        let file = AlarmFile::of(&Dirs { state: directory.path().into(), ..Dirs::controller() });
         let (mut state, rng) = (Stored::default(), fastrand::Rng::with_seed(seed));
-        state.board.set_consumers(&[consumer()]);
+        state.table.set_consumers(&[consumer()]);
         Self { state, file, position: None, rng, seq: 0, _directory: directory }
     }
 
-    fn with<T>(&mut self, work: impl FnOnce(&mut Board, &mut Pass) -> T) -> T {
+    fn with<T>(&mut self, work: impl FnOnce(&mut AlarmTable, &mut Context) -> T) -> T {
         self.seq += 1;
         let now = Now { at: Moment(self.seq * 60_000), wall: WallTime(self.seq as _) };
-        work(&mut self.state.board, &mut Pass::new(now, &mut self.rng))
+        work(&mut self.state.table, &mut Context::new(now, &mut self.rng))
     }
 
     fn hear(&mut self, branch: &str, raised: bool, drill: bool) {
@@ -44,13 +44,13 @@ impl Desk {
             "branch": branch, "chassis_id": "SN", "time": "2026-01-05T03:12:44.120Z",
         }))
         .unwrap();
-        self.with(|board, pass| board.take(pass, event));
+        self.with(|table, cx| table.take(cx, event));
     }
 
     fn deliver(&mut self, outcome: Delivery) {
-        self.with(|board, pass| {
-            let event = board.next_for(pass, &consumer(), false)?;
-            Some(board.delivered(pass, &consumer(), &event.id, outcome))
+        self.with(|table, cx| {
+            let event = table.next_for(cx, &consumer(), false)?;
+            Some(table.delivered(cx, &consumer(), &event.id, outcome))
         });
     }
 
@@ -65,8 +65,8 @@ impl Desk {
         for _ in 0..self.rng.usize(1..4) {
             let (branch, raised) = (format!("B{}", self.rng.u8(..4)), self.rng.bool());
             match self.rng.u8(..12) {
-                0 => drop(self.with(|board, pass| board.clear(pass, &branch, None, "test"))),
-                1 => self.state.board.forget(&branch),
+                0 => drop(self.with(|table, cx| table.clear(cx, &branch, None, "test"))),
+                1 => self.state.table.forget(&branch),
                 2 => self.hear(&branch, raised, true),
                 3 => self.state.unlogged = vec![branch; usize::from(raised)],
                 4 if refusals => self.deliver(Delivery::Refused("400".into())),
@@ -76,16 +76,16 @@ impl Desk {
         }
         self.commit();
         let stored = self.file.read().unwrap().unwrap();
-        [&self.state, &stored].map(|it| json!({"board": it.board, "unlogged": it.unlogged}))
+        [&self.state, &stored].map(|it| json!({"board": it.table, "unlogged": it.unlogged}))
     }
 }
 
 #[test]
 fn what_is_read_back_is_the_board() {
     for seed in 0..10 {
-        let mut desk = Desk::new(seed);
+        let mut alarms = AlarmIntake::new(seed);
         for _ in 0..30 {
-            let [live, stored] = desk.step(false);
+            let [live, stored] = alarms.step(false);
             assert_eq!(live, stored, "seed {seed}");
         }
     }
@@ -99,9 +99,9 @@ fn after_refusals_a_consumer_is_still_owed_the_same_last_words() {
         owed.iter().map(|event| (event["branch"].to_string(), event["id"].to_string())).collect()
     };
     for seed in 0..10 {
-        let mut desk = Desk::new(seed);
+        let mut alarms = AlarmIntake::new(seed);
         for _ in 0..30 {
-            let [live, stored] = desk.step(true).map(last_words);
+            let [live, stored] = alarms.step(true).map(last_words);
             assert_eq!(live, stored, "seed {seed}");
         }
     }
@@ -109,12 +109,12 @@ fn after_refusals_a_consumer_is_still_owed_the_same_last_words() {
 
 #[test]
 fn an_alarm_costs_the_same_bytes_however_many_came_before() {
-    let mut desk = Desk::new(0);
+    let mut alarms = AlarmIntake::new(0);
     let mut bytes_for = |branches: std::ops::Range<usize>| {
         let (count, mut bytes, mut rewrites) = (branches.len(), 0, 0);
         for branch in branches {
-            desk.hear(&format!("B{branch}"), true, false);
-            bytes += match desk.commit() {
+            alarms.hear(&format!("B{branch}"), true, false);
+            bytes += match alarms.commit() {
                 Commit::Whole(stored) => WHOLE.seal(&stored).inspect(|_| rewrites += 1),
                 Commit::Change(change, _) => CHANGES.seal(&change),
             }

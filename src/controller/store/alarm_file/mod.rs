@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::config::dirs::Dirs;
-use crate::controller::policy::alarm_table::{Board, Changes};
+use crate::controller::policy::alarm_table::{AlarmTable, Changes};
 use crate::store::change_log::{ChangeLog, Numbered};
 use crate::store::sealed::{Format, Sealed};
 
@@ -16,7 +16,8 @@ const LEAST_ROOM: usize = 256 << 10;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Stored {
-    pub board: Board,
+    #[serde(rename = "board")]
+    pub table: AlarmTable,
     /// Lines that may not be in the alarm log yet. Stored first, so that a crash between the two
     /// writes neither loses nor repeats one.
     pub unlogged: Vec<String>,
@@ -27,7 +28,8 @@ pub struct Stored {
 
 #[derive(Serialize, Deserialize)]
 pub struct Changed {
-    board: Changes,
+    #[serde(rename = "board")]
+    table: Changes,
     unlogged: Vec<String>,
 }
 
@@ -44,7 +46,7 @@ pub struct Position {
 }
 
 #[derive(Clone)]
-pub struct BoardFile {
+pub struct AlarmFile {
     whole: Sealed,
     changes: ChangeLog,
 }
@@ -52,21 +54,21 @@ pub struct BoardFile {
 impl Stored {
     /// What to write, to bring the disk from `position` up to date.
     pub fn commit(&mut self, position: Option<Position>) -> Commit {
-        let (board, unlogged) = (self.board.take_changes(), self.unlogged.clone());
+        let (table, unlogged) = (self.table.take_changes(), self.unlogged.clone());
         match position {
             Some(Position { generation, number, room: room @ 1.. }) => {
-                let change = Changed { board, unlogged };
+                let change = Changed { table, unlogged };
                 Commit::Change(Numbered { generation, number, change }, room)
             }
             Some(_) | None => {
                 let generation = fastrand::u64(1..);
-                Commit::Whole(Self { board: self.board.clone(), unlogged, generation })
+                Commit::Whole(Self { table: self.table.clone(), unlogged, generation })
             }
         }
     }
 }
 
-impl BoardFile {
+impl AlarmFile {
     pub fn of(dirs: &Dirs) -> Self {
         Self {
             whole: Sealed::durable(WHOLE, &dirs.state.join("board")),
@@ -76,8 +78,8 @@ impl BoardFile {
 
     pub fn read(&self) -> Result<Option<Stored>> {
         let Some(mut stored) = self.whole.read::<Stored>()? else { return Ok(None) };
-        for Changed { board, unlogged } in self.changes.read(stored.generation) {
-            stored.board.apply(board);
+        for Changed { table, unlogged } in self.changes.read(stored.generation) {
+            stored.table.apply(table);
             stored.unlogged = unlogged;
         }
         Ok(Some(stored))

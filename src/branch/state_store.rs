@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::clock::{Clock, Reading};
-use crate::branch::policy::{History, Memory, Supervisor};
+use crate::branch::policy::{History, State, Supervisor};
 use crate::config::dirs::Dirs;
 use crate::model::name::ServiceName;
 use crate::model::time::Moment;
@@ -23,32 +23,33 @@ type Histories = BTreeMap<ServiceName, History>;
 #[derive(Serialize, Deserialize)]
 struct Stored {
     clock: Reading,
-    memory: Memory,
+    #[serde(rename = "memory")]
+    state: State,
     /// Only in `RUN_DIR`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     services: Histories,
 }
 
-pub struct Recalled {
+pub struct Restored {
     pub clock: Clock,
-    pub memory: Memory,
+    pub state: State,
     pub services: Histories,
     /// Why the stored state is lost, if it is.
     pub problem: Option<String>,
 }
 
-pub struct Keeper {
+pub struct StateStore {
     durable: (Sealed, Writer),
     /// With a thread of its own, so that it stays current however slow the disk is.
     volatile: (Sealed, Writer),
-    on_disk: Memory,
-    in_run_dir: (Memory, Histories),
+    on_disk: State,
+    in_run_dir: (State, Histories),
     checkpoint_at: Option<Moment>,
     shut_down: bool,
 }
 
-impl Keeper {
-    pub fn open(dirs: &Dirs, writer: Writer) -> Result<(Self, Recalled)> {
+impl StateStore {
+    pub fn open(dirs: &Dirs, writer: Writer) -> Result<(Self, Restored)> {
         let durable = Sealed::durable(FORMAT, &dirs.state.join("state"));
         let volatile = Sealed::for_this_boot(FORMAT, &dirs.run.join("state"));
         let (on_disk, problem) = match durable.read::<Stored>() {
@@ -64,36 +65,35 @@ impl Keeper {
             }
             (run, disk) => disk.as_ref().or(run.as_ref()),
         };
-        let recalled = Recalled {
+        let restored = Restored {
             clock: Clock::resume(latest.map(|stored| &stored.clock)),
-            memory: latest.map(|stored| stored.memory.clone()).unwrap_or_default(),
+            state: latest.map(|stored| stored.state.clone()).unwrap_or_default(),
             services: in_run_dir.as_ref().map(|stored| stored.services.clone()).unwrap_or_default(),
             problem: problem.filter(|_| in_run_dir.is_none()),
         };
-        let keeper = Self {
+        let state_store = Self {
             durable: (durable, writer),
             volatile: (volatile, Writer::start("run-writer")?),
-            on_disk: on_disk.map(|stored| stored.memory).unwrap_or_default(),
-            in_run_dir: (recalled.memory.clone(), recalled.services.clone()),
+            on_disk: on_disk.map(|stored| stored.state).unwrap_or_default(),
+            in_run_dir: (restored.state.clone(), restored.services.clone()),
             checkpoint_at: None,
             shut_down: false,
         };
-        Ok((keeper, recalled))
+        Ok((state_store, restored))
     }
 
     /// Writes whatever has changed, in the background.
     pub fn keep(&mut self, supervisor: &Supervisor, clock: &Clock) {
-        let (memory, services, now) = (supervisor.memory(), supervisor.histories(), clock.now().at);
+        let (state, services, now) = (supervisor.state(), supervisor.histories(), clock.now().at);
         let (kept, kept_services) = &self.in_run_dir;
-        if !memory.is_stored_as(kept) || !memory.has_same_window(kept) || services != *kept_services
-        {
-            self.write_volatile(memory, services, clock);
+        if !state.is_stored_as(kept) || !state.has_same_window(kept) || services != *kept_services {
+            self.write_volatile(state, services, clock);
         }
-        if !memory.is_stored_as(&self.on_disk) || self.checkpoint_at.is_some_and(|at| at <= now) {
-            self.write_durable(memory, clock);
+        if !state.is_stored_as(&self.on_disk) || self.checkpoint_at.is_some_and(|at| at <= now) {
+            self.write_durable(state, clock);
         }
         let next = self.checkpoint_at.unwrap_or(now + CHECKPOINT_EVERY);
-        self.checkpoint_at = memory.is_timing().then_some(next);
+        self.checkpoint_at = state.is_timing().then_some(next);
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -105,26 +105,26 @@ impl Keeper {
         self.shut_down = true;
     }
 
-    pub async fn flush(&mut self, supervisor: &Supervisor, clock: &Clock, patience: Duration) {
-        let (memory, mut services) = (supervisor.memory(), supervisor.histories());
+    pub async fn flush(&mut self, supervisor: &Supervisor, clock: &Clock, limit: Duration) {
+        let (state, mut services) = (supervisor.state(), supervisor.histories());
         if self.shut_down {
             services
                 .values_mut()
                 .for_each(|history| (history.retry_at, history.streak) = (None, 0));
         }
-        self.write_volatile(memory, services, clock);
-        self.write_durable(memory, clock);
-        self.volatile.1.settled(patience).await;
-        self.durable.1.settled(patience).await;
+        self.write_volatile(state, services, clock);
+        self.write_durable(state, clock);
+        self.volatile.1.settled(limit).await;
+        self.durable.1.settled(limit).await;
     }
 
     pub fn problems(&self) -> Vec<String> {
         [self.durable.1.problems(), self.volatile.1.problems()].concat()
     }
 
-    fn write_volatile(&mut self, memory: &Memory, services: Histories, clock: &Clock) {
-        self.in_run_dir = (memory.clone(), services.clone());
-        let stored = Stored { clock: clock.reading(), memory: memory.clone(), services };
+    fn write_volatile(&mut self, state: &State, services: Histories, clock: &Clock) {
+        self.in_run_dir = (state.clone(), services.clone());
+        let stored = Stored { clock: clock.reading(), state: state.clone(), services };
         let file = self.volatile.0.clone();
         // This copy is read first, so a stale one is worse than none.
         self.volatile
@@ -132,10 +132,10 @@ impl Keeper {
             .submit("state", move || file.write(&stored).inspect_err(|_| _ = file.remove()));
     }
 
-    fn write_durable(&mut self, memory: &Memory, clock: &Clock) {
-        (self.on_disk, self.checkpoint_at) = (memory.clone(), None);
+    fn write_durable(&mut self, state: &State, clock: &Clock) {
+        (self.on_disk, self.checkpoint_at) = (state.clone(), None);
         let stored =
-            Stored { clock: clock.reading(), memory: memory.clone(), services: Histories::new() };
+            Stored { clock: clock.reading(), state: state.clone(), services: Histories::new() };
         let file = self.durable.0.clone();
         self.durable.1.submit("state", move || file.write(&stored));
     }

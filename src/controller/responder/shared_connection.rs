@@ -13,14 +13,14 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::keys::Keys;
-use super::orders::Orders;
+use super::requests::Requests;
 use crate::model::snapshot::Controller;
 use crate::store::sealed::{Format, Sealed};
 
 const FORMAT: Format = Format { kind: "lobby", version: 1 };
 const PREFIX: &str = "lobby-";
 
-pub struct Lobby {
+pub struct SharedConnection {
     file: Sealed,
     record: Record,
     /// The number that charon has, and whether with leases.
@@ -39,7 +39,7 @@ pub fn number_of(connection: &str) -> Option<u64> {
     connection.strip_prefix(PREFIX)?.parse().ok()
 }
 
-impl Lobby {
+impl SharedConnection {
     /// With the record lost, every tunnel that began here has to be opened anew.
     pub fn take_over<'a>(
         run_dir: &Path,
@@ -69,7 +69,7 @@ impl Lobby {
     }
 
     /// Orders only what has changed.
-    pub fn load(&mut self, own: &Controller, leases: bool, orders: &mut Orders) -> Result<()> {
+    pub fn load(&mut self, own: &Controller, leases: bool, orders: &mut Requests) -> Result<()> {
         let number = self.record.number;
         let before = self.loaded.replace((number, leases));
         if before != self.loaded {

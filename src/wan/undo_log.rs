@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::netlink::Link;
-use super::{CHARON_TABLE, FENCE_TABLE, Network, RESCUE_TABLE};
+use super::{CHARON_TABLE, Network, REJECT_TABLE, RESCUE_TABLE};
 use crate::process::{Child, Identity};
 use crate::store::sealed::{Format, Sealed};
 use crate::sys::clock;
@@ -38,13 +38,13 @@ struct Stored {
     changes: Vec<Change>,
 }
 
-pub struct Ledger {
+pub struct UndoLog {
     file: Sealed,
     stored: RefCell<Stored>,
     raised_at: RefCell<Vec<(String, Instant)>>,
 }
 
-impl Ledger {
+impl UndoLog {
     pub fn open(run_dir: &Path) -> Self {
         let (file, boot_id) =
             (Sealed::for_this_boot(FORMAT, &run_dir.join("network")), clock::boot_id());
@@ -97,9 +97,9 @@ impl Ledger {
 impl Network {
     /// Undoes the chosen changes, the latest first. One that fails stays recorded.
     pub(super) async fn undo(&self, chosen: impl Fn(&Change) -> bool) {
-        for change in self.ledger.changes().into_iter().rev().filter(chosen) {
+        for change in self.undo_log.changes().into_iter().rev().filter(chosen) {
             match self.revert(&change).await {
-                Ok(()) => self.ledger.forget(&change),
+                Ok(()) => self.undo_log.forget(&change),
                 Err(error) => tracing::warn!("cannot undo a change to the network: {error:#}"),
             }
         }
@@ -109,7 +109,7 @@ impl Network {
         let (netlink, links) = (&self.netlink, self.netlink.links().await?);
         let named = |name: &str| links.iter().find(|link| link.name == name);
         match change {
-            Change::Tables => netlink.flush(&[RESCUE_TABLE, CHARON_TABLE, FENCE_TABLE]).await?,
+            Change::Tables => netlink.flush(&[RESCUE_TABLE, CHARON_TABLE, REJECT_TABLE]).await?,
             Change::DhcpClient { process, .. } => {
                 if let Some(mut client) = Child::adopt(&self.reaper, process) {
                     client.end(Signal::SIGKILL, Duration::from_secs(1)).await;

@@ -24,7 +24,7 @@ fn large_controller(config: &str, prepare: impl FnOnce(&Host)) -> (Controller, S
 fn ike_sa(controller: &Controller, branch: &str) -> String {
     let id = format!("remote-id={}@", branch.to_lowercase());
     // In the middle of a rekeying, a listing can miss it.
-    until_ok("its tunnel", PATIENCE, || {
+    until_ok("its tunnel", TIMEOUT, || {
         let listed = controller.swanctl("--list-sas --raw");
         let line = listed.lines().find(|line| line.contains(&id) && line.contains("INSTALLED"));
         let number = line.and_then(|line| line.split("uniqueid=").nth(1)?.split(' ').next());

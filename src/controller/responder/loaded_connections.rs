@@ -26,7 +26,7 @@ pub enum Origin {
 
 /// By handle.
 #[derive(Default)]
-pub struct Seats(HashMap<String, Seat>);
+pub struct LoadedConnections(HashMap<String, Seat>);
 
 struct Seat {
     origin: Origin,
@@ -41,7 +41,7 @@ pub struct Grant {
     pub displaced: Option<String>,
 }
 
-impl Seats {
+impl LoadedConnections {
     /// For a branch that has just been turned away. `None` if its connection is on its way
     /// already, or if there is no room; either way it will call again.
     pub fn grant(&mut self, name: &str, from: IpAddr, now: Instant) -> Option<Grant> {
@@ -107,7 +107,7 @@ mod tests {
     fn a_crowd_gets_only_so_many_seats_and_absentees_lose_theirs() {
         let one_address: fn(usize) -> IpAddr = |_| address(0);
         for (from, room) in [(one_address, FOR_ONE_ORIGIN), (address, IN_ALL)] {
-            let (mut seats, now) = (Seats::default(), Instant::now());
+            let (mut seats, now) = (LoadedConnections::default(), Instant::now());
             let granted = (0..room + 9).filter_map(|n| seats.grant(&n.to_string(), from(n), now));
             assert_eq!(granted.count(), room);
             assert_eq!(seats.remove_spare(now), [""; 0]);
@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_branch_whose_address_keeps_changing_is_seated_for_any() {
-        let (mut seats, now) = (Seats::default(), Instant::now());
+        let (mut seats, now) = (LoadedConnections::default(), Instant::now());
         let origins = [1, 1, 2, 3].map(|n| seats.grant("a", address(n), now).map(|it| it.origin));
         assert_eq!(origins, [Some(Origin::Only(address(1))), None, Some(Origin::Anywhere), None]);
     }

@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use super::enrolment::{Branch, Enrolment};
+use crate::controller::enrolment::{Branch, Enrolment};
 use crate::model::name::Label;
 
 #[derive(Default)]
-pub struct Roster {
+pub struct BranchTable {
     enrolment: Enrolment,
     by_id: HashMap<String, Label>,
     by_address: HashMap<IpAddr, Label>,
@@ -15,8 +15,8 @@ pub struct Roster {
     tunnels: HashMap<String, BTreeSet<u32>>,
 }
 
-impl Roster {
-    pub fn take_on(&mut self, enrolment: Enrolment) {
+impl BranchTable {
+    pub fn apply(&mut self, enrolment: Enrolment) {
         self.by_id =
             enrolment.branches().map(|it| (it.id.to_lowercase(), it.name.clone())).collect();
         self.by_address =

@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Network;
 use super::dhcp::{Client, Lease};
-use super::ledger::Change;
 use super::netlink::{Address, Link};
+use super::undo_log::Change;
 use crate::model::snapshot::{Wan, WanAddress};
 
 /// How long a new WAN is waited for before a round moves on. It reports back when it is ready.
@@ -52,29 +52,29 @@ struct State {
     problem: Option<String>,
 }
 
-pub struct Keeper {
+pub struct LinkSetup {
     pub wan: Wan,
     started: Instant,
     state: watch::Sender<State>,
-    silences: Cell<usize>,
+    timeouts: Cell<usize>,
     wake: Notify,
     task: Cell<Option<JoinHandle<()>>>,
 }
 
-impl Keeper {
+impl LinkSetup {
     pub fn start(network: Rc<Network>, wan: Wan, on_ready: Rc<dyn Fn(&Wan)>) -> Rc<Self> {
         let pending = State { uplinks: Vec::new(), problem: Some(format!("{wan} is coming up")) };
-        let keeper = Rc::new(Self {
+        let setup = Rc::new(Self {
             wan,
             started: Instant::now(),
             state: watch::channel(pending).0,
-            silences: Cell::new(0),
+            timeouts: Cell::new(0),
             wake: Notify::new(),
             task: Cell::new(None),
         });
-        let work = Work { network, keeper: keeper.clone(), client: None, lease: None, held: None };
-        keeper.task.set(Some(tokio::task::spawn_local(work.run(on_ready))));
-        keeper
+        let work = Worker { network, setup: setup.clone(), client: None, lease: None, held: None };
+        setup.task.set(Some(tokio::task::spawn_local(work.run(on_ready))));
+        setup
     }
 
     pub async fn uplinks(&self, deadline: Instant) -> Result<Vec<Uplink>> {
@@ -83,13 +83,13 @@ impl Keeper {
         let _ = timeout_at(deadline.min(self.started + FIRST_WAIT), complete).await;
         let State { mut uplinks, problem } = self.state.borrow().clone();
         ensure!(!uplinks.is_empty(), "{}", problem.unwrap_or_default());
-        let turn = self.silences.get() % uplinks.len();
+        let turn = self.timeouts.get() % uplinks.len();
         uplinks.rotate_left(turn);
         Ok(uplinks)
     }
 
-    pub fn distrust(&self) {
-        self.silences.set(self.silences.get().wrapping_add(1));
+    pub fn report_timeout(&self) {
+        self.timeouts.set(self.timeouts.get().wrapping_add(1));
         self.wake.notify_one();
     }
 
@@ -101,26 +101,25 @@ impl Keeper {
     }
 }
 
-struct Work {
+struct Worker {
     network: Rc<Network>,
-    keeper: Rc<Keeper>,
+    setup: Rc<LinkSetup>,
     client: Option<Client>,
     lease: Option<Lease>,
     /// The address of the last lease, which an earlier vsup may have taken.
     held: Option<IpAddr>,
 }
 
-impl Work {
+impl Worker {
     async fn run(mut self, on_ready: Rc<dyn Fn(&Wan)>) {
         let mut changes = self.network.changes();
         loop {
             changes.mark_unchanged();
             let mut uplinks = Vec::new();
             let problem = self.repair(&mut uplinks).await.err().map(|error| format!("{error:#}"));
-            let before =
-                self.keeper.state.send_replace(State { uplinks: uplinks.clone(), problem });
+            let before = self.setup.state.send_replace(State { uplinks: uplinks.clone(), problem });
             if uplinks.iter().any(|uplink| !before.uplinks.contains(uplink)) {
-                on_ready(&self.keeper.wan);
+                on_ready(&self.setup.wan);
             }
             let leased = async {
                 match &mut self.client {
@@ -130,11 +129,11 @@ impl Work {
             };
             tokio::select! {
                 _ = changes.changed() => sleep(BETWEEN_REPAIRS).await,
-                () = self.keeper.wake.notified() => {}
+                () = self.setup.wake.notified() => {}
                 leased = leased => match leased {
                     Ok(lease) => self.take_lease(lease).await,
                     Err(error) => {
-                        tracing::warn!("{}: {error:#}", self.keeper.wan);
+                        tracing::warn!("{}: {error:#}", self.setup.wan);
                         self.client = None;
                         sleep(Duration::from_secs(2)).await;
                     }
@@ -151,11 +150,11 @@ impl Work {
         addresses.retain(|address| address.link == link.index);
         *uplinks = self.found_on(&link, &addresses).await?;
 
-        let wan = self.keeper.wan.clone();
+        let wan = self.setup.wan.clone();
         let ipv4 = !matches!(wan.address, WanAddress::Static(IpNet::V6(_)));
         let works = uplinks.iter().any(|it| it.default && it.source().is_ipv4() == ipv4);
         let adopted = !self.own_addresses(&link).is_empty();
-        if works && !adopted && self.client.is_none() && self.keeper.silences.get() == 0 {
+        if works && !adopted && self.client.is_none() && self.setup.timeouts.get() == 0 {
             return Ok(());
         }
         let (network, gateway, dns) = match (wan.address, &self.lease) {
@@ -169,7 +168,7 @@ impl Work {
         };
         let address = network.addr();
         if !addresses.iter().any(|present| present.network.addr() == address) {
-            self.network.ledger.record(Change::Address { link: link.name.clone(), address });
+            self.network.undo_log.record(Change::Address { link: link.name.clone(), address });
             self.network.netlink.add_host_address(&link, address).await?;
         }
         let own = Uplink { link: link.index, network, gateway, default: gateway.is_some(), dns };
@@ -180,8 +179,8 @@ impl Work {
 
     /// Raises the interface and its VLAN, and returns the link that addresses belong on.
     async fn raise(&self) -> Result<Link> {
-        let Network { netlink, ledger, .. } = &*self.network;
-        let wan = &self.keeper.wan;
+        let Network { netlink, undo_log, .. } = &*self.network;
+        let wan = &self.setup.wan;
         // Each pass changes one thing: the port, its bridge, or its VLAN.
         for _ in 0..6 {
             let links = netlink.links().await?;
@@ -204,13 +203,13 @@ impl Work {
             match (stack.iter().find(|link| !link.up), wan.vlan.filter(|_| vlan_on(base).is_none()))
             {
                 (Some(down), _) => {
-                    ledger.record(Change::Raised { link: down.name.clone() });
+                    undo_log.record(Change::Raised { link: down.name.clone() });
                     netlink.set_up(down, true).await?;
                 }
                 (None, Some(vlan)) => {
                     // Not the usual name, which a service may want for its own.
                     let name = format!("vsup{}.{vlan}", base.index % 100_000);
-                    ledger.record(Change::Vlan { link: name.clone() });
+                    undo_log.record(Change::Vlan { link: name.clone() });
                     netlink.add_vlan(&name, base, vlan).await?;
                 }
                 (None, None) => return stack.pop().cloned().ok_or_else(|| anyhow!("no link")),
@@ -233,14 +232,14 @@ impl Work {
                 network: address.network,
                 gateway: route.and_then(|route| route.gateway),
                 default: route.is_some(),
-                dns: self.keeper.wan.dns.clone(),
+                dns: self.setup.wan.dns.clone(),
             }
         };
         Ok(others.map(uplink).collect())
     }
 
     fn own_addresses(&self, link: &Link) -> Vec<IpAddr> {
-        let changes = self.network.ledger.changes().into_iter();
+        let changes = self.network.undo_log.changes().into_iter();
         let own = changes.filter_map(|change| match change {
             Change::Address { link: name, address } if name == link.name => Some(address),
             _ => None,
@@ -256,12 +255,12 @@ impl Work {
         let on_link =
             |it: &Change| matches!(it, Change::DhcpClient { link: name, .. } if *name == link.name);
         self.client = None;
-        if self.network.ledger.changes().iter().any(on_link) {
+        if self.network.undo_log.changes().iter().any(on_link) {
             self.held = self.held.or(self.own_addresses(link).into_iter().rfind(IpAddr::is_ipv4));
         }
         self.network.undo(on_link).await;
         let (client, process) = Client::spawn(&self.network.reaper, link, self.held)?;
-        self.network.ledger.record(Change::DhcpClient { link: link.name.clone(), process });
+        self.network.undo_log.record(Change::DhcpClient { link: link.name.clone(), process });
         self.client = Some(client);
         Ok(())
     }

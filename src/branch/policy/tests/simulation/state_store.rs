@@ -3,41 +3,41 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::branch::policy::{History, Memory, Supervisor};
+use crate::branch::policy::{History, State, Supervisor};
 use crate::model::name::ServiceName;
 use crate::model::time::Moment;
 
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Keeper {
-    pub in_run_dir: Memory,
+pub struct StateStore {
+    pub in_run_dir: State,
     pub histories: BTreeMap<ServiceName, History>,
     pub checkpoint_at: Option<Moment>,
     /// What a boot finds, with the clock's reading.
-    on_disk: (Memory, Moment),
+    on_disk: (State, Moment),
     /// A failed write, which is retried until the disk works or vsup ends.
-    unwritten: Option<(Memory, Moment)>,
+    unwritten: Option<(State, Moment)>,
 }
 
-impl Keeper {
+impl StateStore {
     pub fn keep(&mut self, supervisor: &Supervisor, now: Moment, disk_works: bool) {
-        let (memory, histories) = (supervisor.memory(), supervisor.histories());
-        if !memory.is_stored_as(&self.in_run_dir)
-            || !memory.has_same_window(&self.in_run_dir)
+        let (state, histories) = (supervisor.state(), supervisor.histories());
+        if !state.is_stored_as(&self.in_run_dir)
+            || !state.has_same_window(&self.in_run_dir)
             || histories != self.histories
         {
-            (self.in_run_dir, self.histories) = (memory.clone(), histories);
+            (self.in_run_dir, self.histories) = (state.clone(), histories);
         }
         let (submitted, _) = self.unwritten.as_ref().unwrap_or(&self.on_disk);
-        if !memory.is_stored_as(submitted) || self.checkpoint_at.is_some_and(|at| at <= now) {
-            (self.unwritten, self.checkpoint_at) = (Some((memory.clone(), now)), None);
+        if !state.is_stored_as(submitted) || self.checkpoint_at.is_some_and(|at| at <= now) {
+            (self.unwritten, self.checkpoint_at) = (Some((state.clone(), now)), None);
         }
         if let Some(written) = self.unwritten.take_if(|_| disk_works) {
             self.on_disk = written;
         }
         let next = self.checkpoint_at.unwrap_or(now + CHECKPOINT_EVERY);
-        self.checkpoint_at = memory.is_timing().then_some(next);
+        self.checkpoint_at = state.is_timing().then_some(next);
     }
 
     /// After an orderly stop.
