@@ -3,7 +3,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
 
-.PHONY: build deb demo test test-vm bench code-order lint
+.PHONY: build deb demo test test-vm bench lint
 
 build:
 	cargo build --release --locked
@@ -37,13 +37,6 @@ bench:
 	binary=$$(packaging/build-static) && cargo bench --locked --profile dev --bench peers \
 		--config 'target."cfg(unix)".runner = "$(SUDO) benches/run"' \
 		-- "$$binary" "$${CARGO_TARGET_DIR:-target}/bench" $(ONLY)
-
-code-order:
-	@packaging/install-tools code-order
-	binary=$$(packaging/build-static -C strip=none) && \
-		order=$$($(SUDO) benches/run benches/trace-code "$$binary") && \
-		printf '%s\n' "$$order" >packaging/code-order
-	touch src/main.rs # cargo does not know that the link depends on the list
 
 lint:
 	@packaging/install-tools lint

@@ -1,7 +1,6 @@
 //! vsup: a process supervisor that calls home over IPsec when services keep crashing.
 //!
 //! Imports point one way, down these layers; `tests/layers.rs` holds them to it.
-#![cfg_attr(all(target_env = "gnu", not(test)), no_main)]
 
 // entry
 mod cli;
@@ -25,4 +24,6 @@ mod config;
 mod model;
 mod sys;
 
-sys::entry::entry_point!(cli::main);
+fn main() -> std::process::ExitCode {
+    (cli::main() as u8).into()
+}

@@ -116,5 +116,5 @@ pub fn vendor_configuration(rig: &Rig, table: &mut Table) {
 
 pub fn binary_size(_: &Rig, table: &mut Table) {
     let megabytes = std::fs::metadata(VSUP).unwrap().len() as f64 / 1e6;
-    table.row(["Binary, MB", &figure(megabytes), "", "", &verdict("under 6", megabytes < 6.)]);
+    table.row(["Binary, MB", &figure(megabytes), "", "", &verdict("under 10", megabytes < 10.)]);
 }

@@ -22,7 +22,16 @@ pub fn supervisor_processes() -> Vec<Pid> {
 }
 
 pub fn pss_mib(pids: &[Pid]) -> f64 {
-    let kib = |pid: &Pid| field(format!("/proc/{pid}/smaps_rollup"), "Pss:");
+    summed_mib(pids, "Pss:")
+}
+
+/// What the kernel can neither share nor drop.
+pub fn private_mib(pids: &[Pid]) -> f64 {
+    summed_mib(pids, "Private_Dirty:")
+}
+
+fn summed_mib(pids: &[Pid], key: &str) -> f64 {
+    let kib = |pid: &Pid| field(format!("/proc/{pid}/smaps_rollup"), key);
     pids.iter().map(kib).sum::<u64>() as f64 / 1024.
 }
 

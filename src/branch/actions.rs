@@ -40,10 +40,7 @@ impl Daemon {
                     shared.tell(Event::Connections(open.unwrap_or_default())).await;
                 });
             }
-            Action::Record(entry) => {
-                self.lull.hold(&entry);
-                shared.output.record(entry);
-            }
+            Action::Record(entry) => shared.output.record(entry),
             Action::DrillEnded(report) => {
                 self.awaiting_drill.drain(..).for_each(|reply| reply.send(Ok(&report)));
             }

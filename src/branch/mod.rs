@@ -3,7 +3,6 @@
 mod actions;
 mod clock;
 mod configs;
-mod lull;
 pub mod policy;
 mod prerequisites;
 pub mod protocol;
@@ -40,7 +39,6 @@ use crate::store::writer::Writer;
 use crate::sys;
 use clock::Clock;
 use configs::{Configs, Loaded};
-use lull::Lull;
 use prerequisites::Found;
 use rescue::Rescue;
 use state_store::StateStore;
@@ -99,7 +97,6 @@ struct Daemon {
     executable: PathBuf,
     clock: Clock,
     state_store: StateStore,
-    lull: Lull,
     rescue: Rescue,
     checked: prerequisites::Checked,
     logs: Logs,
@@ -121,12 +118,8 @@ impl Daemon {
         self.init.tell("READY=1");
         let mut batch = Vec::new();
         while !self.over {
-            let deadlines = [
-                self.supervisor.deadline(),
-                self.state_store.deadline(),
-                self.checked.deadline,
-                self.lull.until,
-            ];
+            let deadlines =
+                [self.supervisor.deadline(), self.state_store.deadline(), self.checked.deadline];
             let deadline = deadlines.into_iter().flatten().min();
             let watchdog_due = async {
                 match &mut watchdog {
@@ -153,8 +146,6 @@ impl Daemon {
         for input in batch.drain(..) {
             if !matches!(input, Input::Policy(_)) {
                 self.handle(std::mem::take(&mut events));
-                // Whoever asks is told nothing that is not on its way to the disk.
-                self.end_lull();
             }
             match input {
                 Input::Policy(event) => events.push(self.with_need_state(event)),
@@ -170,7 +161,7 @@ impl Daemon {
             }
         }
         self.handle(events);
-        // Services that were just started get to fork, and answers to leave, before any bookkeeping.
+        // Lets a restarted service fork before the state is compared and stored.
         tokio::task::yield_now().await;
         self.after_batch();
     }
@@ -187,34 +178,15 @@ impl Daemon {
     }
 
     fn perform_all(&mut self, actions: Vec<Action>) {
-        // A raise that is not on disk first could be owed a clear that nobody remembers.
+        // A raise is stored before it is sent. Otherwise a power cut could leave it never cleared.
         if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
             self.state_store.keep(&self.supervisor, &self.clock);
-        }
-        if actions.iter().any(|action| matches!(action, Action::Start(_))) {
-            self.lull.begin(self.clock.now().at);
         }
         actions.into_iter().for_each(|action| self.perform(action));
     }
 
-    fn end_lull(&mut self) {
-        if self.lull.until.is_some() {
-            self.catch_up();
-        }
-    }
-
-    fn catch_up(&mut self) {
-        if self.lull.end() {
-            self.shared.output.wake();
-        }
-        self.state_store.keep(&self.supervisor, &self.clock);
-    }
-
     fn after_batch(&mut self) {
-        let due = self.lull.until.is_none_or(|end| end <= self.clock.now().at);
-        if due || !self.awaiting_service.is_empty() {
-            self.catch_up();
-        }
+        self.state_store.keep(&self.supervisor, &self.clock);
         self.answer_settled();
         self.recheck_prerequisites();
         if self.init.listens() {
@@ -231,7 +203,6 @@ impl Daemon {
     }
 
     async fn finish(&mut self) {
-        self.catch_up();
         tracing::info!("all is stopped; exiting");
         self.state_store.forget_backoff();
         self.flush().await;
@@ -242,7 +213,6 @@ impl Daemon {
 
     /// Gets all that is in memory out, before an exit or an exec.
     async fn flush(&mut self) {
-        self.catch_up();
         self.state_store.flush(&self.supervisor, &self.clock, FLUSH_TIMEOUT).await;
         self.shared.output.pause(FLUSH_TIMEOUT);
         self.diagnostics.flush(FLUSH_TIMEOUT);

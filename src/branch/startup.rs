@@ -76,7 +76,6 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         executable: process::installed_path()?,
         clock: restored.clock,
         state_store,
-        lull: Default::default(),
         checked: Default::default(),
         logs,
         diagnostics,

@@ -9,14 +9,13 @@ use crate::model::name::{Label, ServiceName, SnapshotName};
 use crate::model::time::{Period, Span};
 
 pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
-pub const CONFIG_VARIABLE: &str = "VSUP_CONFIG";
 
 /// Supervises a branch appliance's services, and calls home over IPsec when they keep crashing
 #[derive(Parser)]
 #[command(name = "vsup", version)]
 pub struct Cli {
     /// The config file
-    #[arg(long, global = true, value_name = "FILE", env = CONFIG_VARIABLE)]
+    #[arg(long, global = true, value_name = "FILE", env = "VSUP_CONFIG")]
     #[arg(default_value = DEFAULT_CONFIG, display_order = 100)]
     pub config: PathBuf,
 

@@ -8,7 +8,6 @@ mod logs;
 mod manual;
 mod orders;
 mod out;
-mod shortcut;
 mod snapshot;
 mod status;
 mod tail;
@@ -55,31 +54,20 @@ impl std::fmt::Display for Misuse {
 
 impl std::error::Error for Misuse {}
 
-/// Returns the exit code.
-pub fn main() -> u8 {
+pub fn main() -> Exit {
     if let Some(lease) = crate::wan::dhcp::hook_output() {
         out::raw(&lease);
-        return Exit::Success as u8;
+        return Exit::Success;
     }
-    let outcome = match shortcut::plain_status() {
-        Some(session) => status::show(&session, None),
-        None => parse_and_run(),
-    };
-    let exit = outcome.unwrap_or_else(|error| {
-        out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
-        exit_for(&error)
-    });
-    exit as u8
-}
-
-/// Kept apart, so that `status` touches neither its code nor its large stack frame.
-#[inline(never)]
-fn parse_and_run() -> Result<Exit> {
     match Cli::try_parse() {
-        Ok(Cli { config, json, command }) => run(command, &Session { config, json }),
+        Ok(Cli { config, json, command }) => run(command, &Session { config, json })
+            .unwrap_or_else(|error| {
+                out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
+                exit_for(&error)
+            }),
         Err(error) => {
             let _ = error.print();
-            Ok(if error.use_stderr() { Exit::Usage } else { Exit::Success })
+            if error.use_stderr() { Exit::Usage } else { Exit::Success }
         }
     }
 }
@@ -120,7 +108,6 @@ fn exit_for(error: &anyhow::Error) -> Exit {
 }
 
 /// The options that every command takes.
-#[derive(Debug, PartialEq, Eq)]
 struct Session {
     config: PathBuf,
     json: bool,

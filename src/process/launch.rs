@@ -40,13 +40,6 @@ fn candidates(program: &str, search: &str) -> Vec<PathBuf> {
     search.split(':').map(|directory| Path::new(directory).join(program)).collect()
 }
 
-/// How long vsup stands back for a new process, and so delays recording it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum HeadStart {
-    None,
-    Brief,
-}
-
 /// What processes start in. Nothing is inherited from vsup.
 #[derive(Clone)]
 pub struct Launch {
@@ -140,15 +133,6 @@ impl Launch {
         reaper: &Reaper,
         command: &Command,
     ) -> Result<(Child, impl Future<Output = Result<()>> + use<>)> {
-        self.spawn_with(reaper, command, HeadStart::None)
-    }
-
-    pub fn spawn_with(
-        &self,
-        reaper: &Reaper,
-        command: &Command,
-        head_start: HeadStart,
-    ) -> Result<(Child, impl Future<Output = Result<()>> + use<>)> {
         let context = || format!("cannot run {}", command.program);
         let cgroup = match &self.tree {
             Some(Tree::Cgroup(path)) => Some(File::open(path).with_context(context)?),
@@ -169,10 +153,6 @@ impl Launch {
             reset_oom_score: reaper.oom_score_adjusted(),
         };
         let forked = fork::fork(&plan).with_context(context)?;
-        // In a burst, one child's exec had better overlap the next fork.
-        if head_start == HeadStart::Brief && !reaper.note_fork() {
-            forked.make_way();
-        }
         let executed = executed(forked.report, command.program.clone(), self.directory.clone());
         Ok((Child::own(reaper, forked.pid), executed))
     }

@@ -12,7 +12,7 @@ mod tree;
 
 pub use cgroup::Cgroups;
 pub use child::{Child, Identity};
-pub use launch::{HeadStart, Launch, find_program};
+pub use launch::{Launch, find_program};
 pub use own::{SignalRequest, Signals, installed_path, re_execute};
 pub use reaper::Reaper;
 pub use tree::Tree;

@@ -1,10 +1,9 @@
 //! Reaps every child, orphans included. `waitpid(-1)` takes all statuses, so there is only one.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,7 +19,6 @@ struct Shared {
     watched: RefCell<HashMap<i32, oneshot::Sender<Exit>>>,
     null: File,
     oom_score_adjusted: bool,
-    last_fork: Cell<Option<Instant>>,
 }
 
 impl Reaper {
@@ -34,7 +32,6 @@ impl Reaper {
             watched: RefCell::default(),
             null: null.context("cannot open /dev/null")?,
             oom_score_adjusted: oom_score.starts_with('-'),
-            last_fork: Cell::default(),
         }));
         let task = reaper.clone();
         tokio::task::spawn_local(async move {
@@ -50,12 +47,6 @@ impl Reaper {
         let (sender, exit) = oneshot::channel();
         self.0.watched.borrow_mut().insert(pid, sender);
         exit
-    }
-
-    /// Says whether it is one of a burst.
-    pub(super) fn note_fork(&self) -> bool {
-        let last = self.0.last_fork.replace(Some(Instant::now()));
-        last.is_some_and(|last| last.elapsed() < Duration::from_millis(5))
     }
 
     pub(super) fn null(&self) -> &File {

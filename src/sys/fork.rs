@@ -5,12 +5,11 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
@@ -52,14 +51,6 @@ pub struct Forked {
     pub pid: i32,
     /// Non-blocking. Closes empty at `exec`, or yields a report for [`decode_report`].
     pub report: OwnedFd,
-}
-
-impl Forked {
-    /// Gives the child a millisecond to itself. Until its `exec`, the two often share a processor,
-    /// and each page that the parent writes to has to be copied.
-    pub fn make_way(&self) {
-        let _ = poll(&mut [PollFd::new(self.report.as_fd(), PollFlags::POLLIN)], 1_u8);
-    }
 }
 
 pub fn decode_report([stage, errno]: [u8; 2]) -> (Stage, io::Error) {

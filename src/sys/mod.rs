@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 pub mod clock;
-pub mod entry;
 pub mod fd;
 pub mod fork;
 pub mod proc;

@@ -272,14 +272,10 @@ impl Netlink {
     }
 }
 
-/// The library's own wording can print any netlink message, and the tables for that would slow the
-/// start of every command.
 fn cause(error: rtnetlink::Error) -> io::Error {
     match error {
         rtnetlink::Error::NetlinkError(refusal) => refusal.to_io(),
-        rtnetlink::Error::UnexpectedMessage(_) => io::Error::other("unexpected netlink answer"),
-        rtnetlink::Error::RequestFailed => io::Error::other("the netlink socket is closed"),
-        _ => io::Error::other("invalid netlink request"),
+        other => io::Error::other(other),
     }
 }
 

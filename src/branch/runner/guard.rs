@@ -56,9 +56,7 @@ pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
             repaired.await.unwrap_or_else(|error| Some(format!("is unguarded: {error:#}")));
         if let Some(outcome) = outcome {
             let text = format!("{} {outcome}", guard.file.display());
-            tracing::warn!("{text}");
             shared.output.record(Entry::new(clock::wall(), Kind::Guard, text).about(&service.name));
-            shared.output.wake();
         }
     }
 }

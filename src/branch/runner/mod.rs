@@ -14,11 +14,11 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use crate::branch::policy::{Event, ServiceEvent};
-use crate::config::service::{Kill, Kind, Service};
+use crate::config::service::{Kind, Service};
 use crate::logging::output;
 use crate::model::failure::{Exit, Failure};
 use crate::process::notify::Listener;
-use crate::process::{Child, HeadStart, Launch, Tree};
+use crate::process::{Child, Launch, Tree};
 use crate::store::off_loop;
 use crate::sys::clock;
 pub use guard::keep_guarded;
@@ -154,12 +154,7 @@ impl Run {
             Box::pin(watcher.hook("pre_start", &service.run.pre_start)).await?;
         }
         let launch = self.launch.as_ref().ok_or(Ending::Unseen)?;
-        // The next vsup can deal with an unrecorded run only where the whole tree is its to end.
-        let head_start = match service.run.stop.kill {
-            Kill::All => HeadStart::Brief,
-            Kill::Main => HeadStart::None,
-        };
-        let spawned = launch.spawn_with(&shared.reaper, &service.run.command, head_start);
+        let spawned = launch.spawn(&shared.reaper, &service.run.command);
         let (main, executed) = spawned.map_err(spawn_failed)?;
         let pid = self.main.insert(main).pid();
         let plain = matches!(service.run.kind, Kind::Daemon { ready: None, .. });

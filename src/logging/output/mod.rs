@@ -20,7 +20,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::logging::logs::{self, LogFile, Logs};
-use crate::model::journal::Entry;
+use crate::model::journal::{Entry, Kind};
 use crate::store::atomic::{self, Durability};
 use reader::{Reader, Request};
 
@@ -70,18 +70,16 @@ impl Output {
         self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
     }
 
-    /// Adds an entry to the journal, by the next [`Output::wake`]. A failure gets its service's
-    /// last lines.
+    /// Logs an entry and adds it to the journal. A failure gets its service's last lines.
     pub fn record(&self, entry: Entry) {
-        let log = entry.service.as_ref().map(|name| logs::service_log(&self.log_dir, name));
-        let mut queue = crate::store::locked(&self.requests.queue);
-        if queue.len() < QUEUED_REQUESTS {
-            queue.push(Request::Record(entry, log));
+        match entry.kind {
+            Kind::Failure | Kind::Guard => tracing::warn!("{}", entry.text),
+            _ => tracing::info!("{}", entry.text),
         }
-    }
-
-    pub fn wake(&self) {
-        let _ = self.requests.wake.write(1);
+        let log = entry.service.as_ref().map(|name| logs::service_log(&self.log_dir, name));
+        if crate::store::locked(&self.requests.queue).len() < QUEUED_REQUESTS {
+            self.ask(Request::Record(entry, log));
+        }
     }
 
     /// Stops reading, and passes on what has been read. The rest waits in the FIFOs.
@@ -127,6 +125,6 @@ impl Output {
 
     fn ask(&self, request: Request) {
         crate::store::locked(&self.requests.queue).push(request);
-        self.wake();
+        let _ = self.requests.wake.write(1);
     }
 }
