@@ -1,5 +1,6 @@
 //! Reads text files as people save them, and says what is wrong with one.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -59,41 +60,24 @@ pub fn read_bytes(path: &Path, max_bytes: u64) -> Result<Vec<u8>, InvalidFile> {
 }
 
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, InvalidFile> {
-    text_of(path, read_bytes(path, max_bytes)?)
+    text_of(path, &read_bytes(path, max_bytes)?)
 }
 
-pub fn text_of(path: &Path, bytes: Vec<u8>) -> Result<String, InvalidFile> {
-    let bytes = as_utf8(bytes).map_err(|problem| InvalidFile::new(path, None, problem))?;
-    let line_at = |bytes: &[u8], end| 1 + bytes.iter().take(end).filter(|b| **b == b'\n').count();
-    if let Some(position) = memchr::memchr(0, &bytes) {
-        let problem = "the file holds NUL bytes; it is damaged, or not a text file";
-        return Err(InvalidFile::new(path, Some(line_at(&bytes, position)), problem));
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
-        InvalidFile::new(path, Some(line), "the text is not UTF-8; save the file as UTF-8")
-    })
-}
-
-/// Converts UTF-16 and drops a byte order mark. All other bytes stay as they are.
-pub fn as_utf8(mut bytes: Vec<u8>) -> Result<Vec<u8>, &'static str> {
-    let unit: fn([u8; 2]) -> u16 = match bytes.as_slice() {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            return Err("the text is UTF-32; save the file as UTF-8");
-        }
-        [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => u16::from_be_bytes,
-        _ => {
-            while bytes.starts_with("\u{feff}".as_bytes()) {
-                bytes.drain(..3);
-            }
-            return Ok(bytes);
-        }
+pub fn text_of(path: &Path, bytes: &[u8]) -> Result<String, InvalidFile> {
+    let (text, malformed) = decode(bytes);
+    let (flaw, problem) = match malformed {
+        true => (char::REPLACEMENT_CHARACTER, "the text is not UTF-8; save the file as UTF-8"),
+        false => ('\0', "the file holds NUL bytes; if it is text and whole, save it as UTF-8"),
     };
-    let (pairs, rest) = bytes.as_chunks();
-    let chars = char::decode_utf16(pairs.iter().copied().map(unit));
-    match chars.skip_while(|c| *c == Ok('\u{feff}')).collect::<Result<String, _>>() {
-        Ok(text) if rest.is_empty() => Ok(text.into()),
-        _ => Err("the text is damaged UTF-16; save the file as UTF-8"),
+    match text.split_once(flaw) {
+        Some((before, _)) => Err(InvalidFile::new(path, Some(before.split('\n').count()), problem)),
+        None => Ok(text.into_owned()),
     }
+}
+
+/// Reads UTF-8, or the encoding that a byte order mark names. The flag says that some bytes did
+/// not decode, and became U+FFFD.
+pub fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    (text, malformed)
 }

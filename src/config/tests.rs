@@ -124,12 +124,13 @@ fn files_read_the_same_however_they_were_saved() {
         format!("\u{feff}{text}").into_bytes(),
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
-        utf16("", u16::to_le_bytes),
     ];
     for bytes in saved {
-        let text = input::text_of(Path::new("f"), bytes).unwrap();
+        let text = input::text_of(Path::new("f"), &bytes).unwrap();
         assert_eq!(parse(&text).unwrap().services[0].run.command.program, "/bin/é");
     }
-    let latin1 = input::text_of(Path::new("f"), b"a: b\nc: \xe9\n".to_vec()).unwrap_err();
+    let latin1 = input::text_of(Path::new("f"), b"a: b\nc: \xe9\n").unwrap_err();
     assert_eq!(latin1.to_string(), "f:2: the text is not UTF-8; save the file as UTF-8");
+    let unmarked = input::text_of(Path::new("f"), &utf16("", u16::to_le_bytes)).unwrap_err();
+    assert!(unmarked.to_string().ends_with(" as UTF-8"), "{unmarked}");
 }

@@ -51,8 +51,8 @@ struct Parsed {
 /// PEM or DER.
 fn chain(bytes: Vec<u8>) -> Result<Vec<Parsed>, Mistake> {
     let invalid = || Mistake::new("the file is not an X.509 certificate, in PEM or DER");
-    let text = input::as_utf8(bytes.clone()).unwrap_or_default();
-    let blocks: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&text).collect();
+    let text = input::decode(&bytes).0.into_owned();
+    let blocks: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
     let mut blocks = blocks.map_err(|_| invalid())?;
     if blocks.is_empty() {
         blocks.push(bytes.into());
@@ -70,11 +70,11 @@ fn chain(bytes: Vec<u8>) -> Result<Vec<Parsed>, Mistake> {
 }
 
 fn private_key(bytes: Vec<u8>) -> Result<PrivateKeyDer<'static>, Mistake> {
-    let text = input::as_utf8(bytes.clone()).unwrap_or_default();
-    if memchr::memmem::find(&text, b"ENCRYPTED").is_some() {
+    let text = input::decode(&bytes).0.into_owned();
+    if text.contains("ENCRYPTED") {
         return Err(Mistake::new("nobody will be there to type a passphrase; decrypt the key"));
     }
-    let key = PrivateKeyDer::from_pem_slice(&text).ok().or_else(|| bytes.try_into().ok());
+    let key = PrivateKeyDer::from_pem_slice(text.as_bytes()).ok().or_else(|| bytes.try_into().ok());
     key.ok_or_else(|| Mistake::new("the file is not a private key, in PEM or DER"))
 }
 

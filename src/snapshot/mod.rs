@@ -46,15 +46,13 @@ impl<'a> Source<'a> {
     /// Reads the file only once, since it may be a pipe.
     pub fn open(path: &'a Path) -> Result<Self, InvalidFile> {
         let bytes = input::read_bytes(path, versa::MAX_BYTES)?;
-        let size = bytes.len() as u64;
-        let bytes = input::as_utf8(bytes).map_err(|why| InvalidFile::new(path, None, why))?;
-        if versa::recognises(&bytes) {
+        if versa::recognises(&input::decode(&bytes).0) {
             return Ok(Self::Versa(VersaFile { path, bytes }));
         }
-        if size > MAX_BYTES {
+        if bytes.len() as u64 > MAX_BYTES {
             return Err(input::too_large(path, MAX_BYTES));
         }
-        Ok(Self::Yaml(YamlFile { path, text: input::text_of(path, bytes)? }))
+        Ok(Self::Yaml(YamlFile { path, text: input::text_of(path, &bytes)? }))
     }
 }
 
@@ -68,7 +66,7 @@ impl YamlFile<'_> {
 
 impl VersaFile<'_> {
     pub fn import(&self, name: &SnapshotName, flags: &Supplied) -> Result<Imported, InvalidFile> {
-        versa::parse(self.path, &self.bytes, name, flags)
+        versa::parse(self.path, &input::decode(&self.bytes).0, name, flags)
     }
 }
 

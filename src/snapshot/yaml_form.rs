@@ -129,11 +129,9 @@ pub fn key_file(path: &Path) -> Result<Psk, InvalidFile> {
 
 /// A text key loses what the editor added. A binary one is taken whole.
 fn as_typed(bytes: Vec<u8>) -> Vec<u8> {
-    let decoded = input::as_utf8(bytes.clone()).ok().and_then(|utf8| String::from_utf8(utf8).ok());
-    match decoded.as_deref().map(|text| text.trim_end_matches(['\r', '\n'])) {
-        Some(text) if !text.contains(|c: char| c.is_control() && !c.is_whitespace()) => text.into(),
-        _ => bytes,
-    }
+    let (text, malformed) = input::decode(&bytes);
+    let binary = malformed || text.contains(|c: char| c.is_control() && !c.is_whitespace());
+    if binary { bytes } else { text.trim_end_matches(['\r', '\n']).into() }
 }
 
 impl ControllerFile {

@@ -11,22 +11,23 @@ pub struct Line<'a> {
     pub is_pager: bool,
 }
 
-pub fn lines(mut rest: &[u8]) -> impl Iterator<Item = Line<'_>> {
-    let counted_break = if memchr::memchr(b'\n', rest).is_some() { b'\n' } else { b'\r' };
+pub fn lines(mut rest: &str) -> impl Iterator<Item = Line<'_>> {
+    let counted_break = if rest.contains('\n') { '\n' } else { '\r' };
     let mut next_number = 1;
     std::iter::from_fn(move || {
         if rest.is_empty() {
             return None;
         }
         // A pager wipes its question with a bare CR, so that ends a line too.
-        let (raw, after) = rest.split_at(memchr::memchr2(b'\n', b'\r', rest).unwrap_or(rest.len()));
-        let break_length = if after.starts_with(b"\r\n") { 2 } else { after.len().min(1) };
+        let end = memchr::memchr2(b'\n', b'\r', rest.as_bytes());
+        let (raw, after) = rest.split_at(end.unwrap_or(rest.len()));
+        let break_length = if after.starts_with("\r\n") { 2 } else { after.len().min(1) };
         let (line_break, after) = after.split_at(break_length);
         rest = after;
         let number = next_number;
-        next_number += usize::from(line_break.contains(&counted_break));
+        next_number += usize::from(line_break.contains(counted_break));
 
-        let mut text = without_controls(String::from_utf8_lossy(raw));
+        let mut text = without_controls(raw.into());
         let mut is_pager = false;
         if let Some(shown) = after_pager(&text) {
             is_pager = shown.trim().is_empty();

@@ -27,12 +27,12 @@ pub const MAX_BYTES: u64 = 64 << 20;
 
 pub fn parse(
     path: &Path,
-    bytes: &[u8],
+    text: &str,
     name: &SnapshotName,
     supplied: &Supplied,
 ) -> Result<Imported, InvalidFile> {
     let mut findings = Findings::default();
-    let devices = statements::read(bytes, &mut findings)
+    let devices = statements::read(text, &mut findings)
         .map_err(|flaw| InvalidFile::new(path, Some(flaw.line), flaw.problem))?;
     match assemble::snapshot(&devices, name, supplied, &mut findings) {
         Some(snapshot) if findings.problems.is_empty() => {

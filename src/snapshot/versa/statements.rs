@@ -13,8 +13,8 @@ const MAX_WORDS: usize = 256;
 const MAX_ENTRIES: usize = 20_000;
 
 /// Tells a vendor configuration from YAML by the first line that only one of them could hold.
-pub fn recognises(bytes: &[u8]) -> bool {
-    let verdict = capture::lines(bytes).find_map(|line| {
+pub fn recognises(text: &str) -> bool {
+    let verdict = capture::lines(text).find_map(|line| {
         let text = line.text.trim_start();
         let first = text.split_whitespace().next()?;
         if ["branch:", "chassis_id:", "auth:", "controllers:"].contains(&first) {
@@ -45,10 +45,10 @@ fn opening(text: &str) -> Option<(Form, &str)> {
     (typed.is_none() && has_structure).then_some((Form::Braces, text))
 }
 
-pub fn read(bytes: &[u8], findings: &mut Findings) -> Result<Devices, Flaw> {
+pub fn read(text: &str, findings: &mut Findings) -> Result<Devices, Flaw> {
     let mut reader = Reader::default();
     let (mut last_line, mut at_pager) = (1, false);
-    for line in capture::lines(bytes) {
+    for line in capture::lines(text) {
         let is_aborted = line.text.starts_with("Aborted: by user");
         if line.is_pager || !line.text.trim().is_empty() {
             (last_line, at_pager) = (line.number, line.is_pager);
@@ -65,7 +65,7 @@ pub fn read(bytes: &[u8], findings: &mut Findings) -> Result<Devices, Flaw> {
         (_, Some(block)) => (block.line, "the capture is cut off: this { never closes"),
         _ if reader.in_list => (last_line, "the capture is cut off inside a [ list"),
         _ if at_pager => (last_line, "the capture is cut off at the pager; capture it again"),
-        _ if bytes.ends_with(b"\0\0") => (last_line, "the capture is cut off: NUL bytes end it"),
+        _ if text.ends_with("\0\0") => (last_line, "the capture is cut off: NUL bytes end it"),
         _ => return Ok(reader.devices),
     };
     Err(Flaw { line, problem })

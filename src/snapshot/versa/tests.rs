@@ -18,8 +18,8 @@ struct Flags {
 fn import(bytes: impl Into<Vec<u8>>, flags: &str) -> Result<Imported, String> {
     let flags: Flags =
         clap::Parser::parse_from(["vsup"].into_iter().chain(flags.split_whitespace()));
-    let bytes = crate::config::input::as_utf8(bytes.into())?;
-    parse(Path::new("c"), &bytes, &flags.name, &flags.supplied).map_err(|error| error.to_string())
+    let text = crate::config::input::decode(&bytes.into()).0.into_owned();
+    parse(Path::new("c"), &text, &flags.name, &flags.supplied).map_err(|error| error.to_string())
 }
 
 pub fn snapshot(bytes: impl Into<Vec<u8>>) -> Result<Snapshot, String> {
@@ -49,9 +49,9 @@ wans: [{interface: eth1, vlan: 111, address: 198.51.100.7/24, gateway: 198.51.10
 proposals: {ike: [aes256-sha256-ecp256], esp: [aes128gcm16]}
 ";
     let expected = crate::snapshot::yaml_form::parse(Path::new("s"), yaml).unwrap();
-    assert!(!recognises(yaml.as_bytes()));
+    assert!(!recognises(&yaml));
     for sample in [SET, BRACES] {
-        assert!(recognises(sample.as_bytes()));
+        assert!(recognises(sample));
         assert_eq!(snapshot(sample).unwrap(), expected);
     }
 }
