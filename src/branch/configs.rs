@@ -77,7 +77,7 @@ fn note_dirs(config: &Path, dirs: &Dirs) {
     let note = Dirs::note_path(config);
     if *dirs == Dirs::branch() {
         let _ = atomic::remove_if_present(&note);
-    } else if Dirs::noted(config).as_ref() != Some(dirs)
+    } else if Dirs::last_used(config).as_ref() != Some(dirs)
         && let Ok(json) = dirs.as_note()
     {
         let _ = atomic::replace(&note, &json, PUBLIC, Durability::PowerCut);

@@ -32,10 +32,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     forward_signals(sender.clone())?;
     let config_path = std::path::absolute(config_path)?;
     let loaded = Loaded::read(&config_path);
-    let mut dirs = match &loaded {
-        Ok(loaded) => loaded.config.dirs.clone(),
-        Err(_) => Dirs::salvage(&config_path),
-    };
+    let mut dirs = Dirs::find(&config_path, loaded.as_ref().ok().map(|it| &it.config));
     let fallback = stay_with_snapshots(&config_path, &mut dirs);
     let lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
@@ -109,7 +106,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
 
 /// A config that is cut off in or before its `state_dir` may still be valid. Returns a warning.
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
-    let last = Dirs::noted(config)?.state;
+    let last = Dirs::last_used(config)?.state;
     let has_snapshot =
         |state: &Path| Store::new(state).load().is_ok_and(|stored| !stored.usable.is_empty());
     if last == dirs.state || has_snapshot(&dirs.state) || !has_snapshot(&last) {

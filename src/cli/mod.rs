@@ -116,21 +116,13 @@ struct Session {
 impl Session {
     /// Works with a broken or unreadable config too: that is when an operator needs it most.
     fn dirs(&self) -> Dirs {
-        Config::load(&self.config)
-            .map_or_else(|_| Dirs::salvage(&self.config), |config| config.dirs)
+        Dirs::find(&self.config, Config::load(&self.config).ok().as_ref())
     }
 
     fn ask<Answer: DeserializeOwned>(&self, request: Request, limit: Duration) -> Result<Answer> {
-        // The note leads to the running supervisor even if the config has moved on since.
-        let noted = Dirs::noted(&self.config).map(|dirs| client::ask(&dirs.run, &request, limit));
-        match noted {
-            Some(Err(error)) if matches!(error.downcast_ref(), Some(Unanswered::NotRunning(_))) => {
-            }
-            Some(answered) => return answered,
-            None => {}
-        }
-        let dirs = Dirs::plainly_default(&self.config).unwrap_or_else(|| self.dirs());
-        client::ask(&dirs.run, &request, limit)
+        // A supervisor stays in the directories that it started in, whatever the config says now.
+        let running = Dirs::last_used(&self.config).filter(|it| client::connect(&it.run).is_ok());
+        client::ask(&running.unwrap_or_else(|| self.dirs()).run, &request, limit)
     }
 
     /// Prints a report as JSON, or as `text` renders it.

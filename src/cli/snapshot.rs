@@ -12,7 +12,7 @@ use super::{Misuse, Session};
 use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
-use crate::ipc::client::Unanswered;
+use crate::ipc::client::{self, Unanswered};
 use crate::ipsec::swanctl::{Secrets, Swanctl};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
@@ -46,27 +46,16 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
     }
 }
 
-/// A guess could seal a snapshot where no supervisor looks, so the config must be valid, or
-/// absent from its usual place, or known from an earlier run.
+/// A snapshot must not be sealed where no supervisor looks. So the config must be valid, or absent
+/// from its usual place, or in use by a running supervisor.
 fn dirs(session: &Session) -> Result<Dirs> {
-    match Config::load(&session.config) {
-        Ok(config) => Ok(config.dirs),
-        Err(_)
-            if session.config.as_os_str() == super::args::DEFAULT_CONFIG
-                && !session.config.exists() =>
-        {
-            Ok(Dirs::branch())
-        }
-        Err(error) => {
-            let dirs = Dirs::salvage(&session.config);
-            let running = crate::ipc::client::ask::<serde::de::IgnoredAny>(
-                &dirs.run,
-                &Request::Status,
-                REPLY_TIMEOUT,
-            );
-            if running.is_ok() && session.config.exists() { Ok(dirs) } else { Err(error.into()) }
-        }
-    }
+    let config = Config::load(&session.config);
+    let dirs = Dirs::find(&session.config, config.as_ref().ok());
+    let known = match session.config.exists() {
+        true => config.is_ok() || client::connect(&dirs.run).is_ok(),
+        false => session.config.as_os_str() == super::args::DEFAULT_CONFIG,
+    };
+    config.err().filter(|_| !known).map_or(Ok(dirs), |error| Err(error.into()))
 }
 
 fn import(session: &Session, store: &Store, import: Import) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Where vsup keeps things, and how to find that out from a broken config.
+//! The state, run and log directories, and how they are found when the config is broken.
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_BYTES, input};
+use super::{Config, MAX_BYTES, input, yaml};
 use crate::model::text::deserialize_from_text;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,7 +62,7 @@ impl Dirs {
         config.with_file_name(format!(".{name}.dirs"))
     }
 
-    pub fn noted(config: &Path) -> Option<Self> {
+    pub fn last_used(config: &Path) -> Option<Self> {
         let bytes = input::read_bytes(&Self::note_path(config), MAX_BYTES).ok()?;
         let note: Note = serde_json::from_slice(&bytes).ok()?;
         (note.version <= NOTE_VERSION).then_some(note.dirs)
@@ -72,30 +72,21 @@ impl Dirs {
         serde_json::to_vec(&Note { version: NOTE_VERSION, dirs: self.clone() })
     }
 
-    /// The defaults, if the config has no key that could name a directory. This spares parsing it.
-    pub fn plainly_default(config: &Path) -> Option<Self> {
-        let text = input::read_text(config, MAX_BYTES).ok()?;
-        // Only an escape can spell a key in other letters.
-        let named = ["state_dir", "run_dir", "log_dir", "\\"].iter().any(|it| text.contains(it));
-        (!named).then(Self::branch)
-    }
-
-    /// The best guess for a config that does not load.
-    pub fn salvage(config: &Path) -> Self {
-        if let Some(noted) = Self::noted(config) {
-            return noted;
+    /// A branch's directories: those of its config, if that is `valid`. Otherwise those last used,
+    /// and if there are none, those that the config's three keys name, or the defaults.
+    pub fn find(config: &Path, valid: Option<&Config>) -> Self {
+        #[derive(Default, Deserialize)]
+        struct Keys {
+            state_dir: Option<AbsolutePath>,
+            run_dir: Option<AbsolutePath>,
+            log_dir: Option<AbsolutePath>,
         }
-        let bytes = input::read_bytes(config, MAX_BYTES).unwrap_or_default();
-        let bytes = input::as_utf8(bytes).unwrap_or_default();
-        let text = String::from_utf8_lossy(&bytes);
-        let whole = serde_yaml::from_str::<serde_yaml::Value>(&text).unwrap_or_default();
-        let find = |key: &str| match whole.get(key).and_then(|value| value.as_str()) {
-            Some(path) => path.parse().ok(),
-            None => text.lines().find_map(|line| {
-                serde_yaml::from_str(line.strip_prefix(key)?.strip_prefix(':')?).ok()
-            }),
-        };
-        Self::branch().with(find("state_dir"), find("run_dir"), find("log_dir"))
+        valid.map(|it| it.dirs.clone()).or_else(|| Self::last_used(config)).unwrap_or_else(|| {
+            let keys = input::read_text(config, MAX_BYTES)
+                .and_then(|text| yaml::parse(config, &text, Ok::<Keys, _>))
+                .unwrap_or_default();
+            Self::branch().with(keys.state_dir, keys.run_dir, keys.log_dir)
+        })
     }
 }
 
@@ -120,15 +111,3 @@ impl Deref for AbsolutePath {
 }
 
 deserialize_from_text!(AbsolutePath);
-
-#[test]
-fn a_config_is_taken_to_have_the_default_directories_only_if_it_has() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    for (start, is_default) in [("", true), ("run_dir: /x", false), ("\"run\\x5fdir\": /x", false)]
-    {
-        std::fs::write(&file, format!("{start}\nservices: {{}}")).unwrap();
-        let loaded = super::Config::load(file.path()).unwrap().dirs;
-        assert_eq!(loaded == Dirs::branch(), is_default);
-        assert_eq!(Dirs::plainly_default(file.path()), is_default.then_some(loaded));
-    }
-}

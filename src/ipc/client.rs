@@ -43,6 +43,11 @@ impl std::fmt::Display for Hung {
 
 impl std::error::Error for Hung {}
 
+pub fn connect(run_dir: &Path) -> io::Result<UnixStream> {
+    let connect = |dir: &Path| UnixStream::connect(socket_path(dir));
+    connect(run_dir).or_else(|error| connect(&lock::spare_dir(run_dir)).map_err(|_| error))
+}
+
 pub fn ask<Answer: DeserializeOwned>(
     run_dir: &Path,
     request: &impl Serialize,
@@ -50,9 +55,7 @@ pub fn ask<Answer: DeserializeOwned>(
 ) -> Result<Answer> {
     let socket = socket_path(run_dir);
     let exchange = || -> io::Result<Vec<u8>> {
-        let mut stream = UnixStream::connect(&socket).or_else(|error| {
-            UnixStream::connect(socket_path(&lock::spare_dir(run_dir))).map_err(|_| error)
-        })?;
+        let mut stream = connect(run_dir)?;
         stream.set_read_timeout(Some(limit))?;
         stream.set_write_timeout(Some(limit))?;
         stream.write_all(&[serde_json::to_vec(request)?, b"\n".into()].concat())?;

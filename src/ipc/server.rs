@@ -101,7 +101,8 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
 ) {
     let mut line = Vec::new();
     let mut reader = BufReader::with_capacity(512, (&mut stream).take(MAX_REQUEST_BYTES));
-    let Ok(Ok(length)) = timeout(CLIENT_TIMEOUT, reader.read_until(b'\n', &mut line)).await else {
+    let Ok(Ok(length @ 1..)) = timeout(CLIENT_TIMEOUT, reader.read_until(b'\n', &mut line)).await
+    else {
         return;
     };
     let refused = |refusal| encoded(Err::<(), _>(refusal));
