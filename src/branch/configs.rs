@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Instant;
 
 use tokio::task::spawn_local;
 
@@ -38,6 +39,8 @@ pub struct Configs {
     /// What the running processes were started from. The disk may have refused its own copy.
     in_use: Sealed,
     last_good: Sealed,
+    /// When the latest reload to be answered began.
+    reloaded_at: Instant,
 }
 
 impl Configs {
@@ -46,6 +49,7 @@ impl Configs {
             path: path.to_owned(),
             in_use: Sealed::for_this_boot(FORMAT, &dirs.run.join("config")),
             last_good: Sealed::durable(FORMAT, &dirs.state.join("config")),
+            reloaded_at: Instant::now(),
         }
     }
 
@@ -87,13 +91,26 @@ fn note_dirs(config: &Path, dirs: &Dirs) {
 impl Daemon {
     pub(super) fn reload(&self, reply: Option<Reply>) {
         let (shared, path) = (self.shared.clone(), self.configs.path.clone());
+        let began = Instant::now();
         spawn_local(async move {
             let loaded = off_loop(move || Ok(Box::new(Loaded::read(&path)?))).await;
-            shared.send(Input::Loaded(loaded.map_err(|error| format!("{error:#}")), reply)).await;
+            shared
+                .send(Input::Loaded(began, loaded.map_err(|error| format!("{error:#}")), reply))
+                .await;
         });
     }
 
-    pub(super) fn reloaded(&mut self, loaded: Result<Box<Loaded>, String>, reply: Option<Reply>) {
+    pub(super) fn reloaded(
+        &mut self,
+        began: Instant,
+        loaded: Result<Box<Loaded>, String>,
+        reply: Option<Reply>,
+    ) {
+        if began < self.configs.reloaded_at {
+            let answer = loaded.map(|_| Reloaded::default()).map_err(Refusal::InvalidFile);
+            return reply.map_or((), |reply| reply.send(answer));
+        }
+        self.configs.reloaded_at = began;
         let loaded = loaded.and_then(|loaded| {
             if loaded.config.dirs == self.shared.dirs {
                 return Ok(loaded);

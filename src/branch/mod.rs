@@ -16,7 +16,7 @@ mod upgrade;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
@@ -57,8 +57,9 @@ enum Input {
     Policy(Event),
     Request(Request, Caller, Reply),
     HangUp,
-    Loaded(Result<Box<Loaded>, String>, Option<Reply>),
-    Found(Box<Found>, Option<Reply>),
+    /// Both carry the time that their reading began, since a slow one can be overtaken.
+    Loaded(Instant, Result<Box<Loaded>, String>, Option<Reply>),
+    Found(Instant, Box<Found>, Option<Reply>),
     UpgradeChecked(Result<()>, Reply),
 }
 
@@ -151,10 +152,13 @@ impl Daemon {
                 Input::Policy(event) => events.push(self.with_need_state(event)),
                 Input::Request(request, caller, reply) => self.answer(request, caller, reply),
                 Input::HangUp => self.reload(None),
-                Input::Loaded(loaded, reply) => self.reloaded(loaded, reply),
-                Input::Found(found, reply) => {
-                    let prerequisites = self.apply_prerequisites(*found);
-                    self.handle(vec![prerequisites]);
+                Input::Loaded(began, loaded, reply) => self.reloaded(began, loaded, reply),
+                Input::Found(began, found, reply) => {
+                    if self.checked.began <= Some(began) {
+                        self.checked.began = Some(began);
+                        let prerequisites = self.apply_prerequisites(*found);
+                        self.handle(vec![prerequisites]);
+                    }
                     reply.into_iter().for_each(|reply| reply.send(Ok(())));
                 }
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,

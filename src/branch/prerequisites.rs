@@ -1,10 +1,10 @@
-//! Takes stock of what a rescue needs: snapshots and a charon.
+//! Checks that what a rescue needs is there: snapshots and a charon.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -41,6 +41,8 @@ impl Found {
 pub struct Checked {
     snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub notifiers: BTreeMap<ConsumerKey, Rc<Notifier>>,
+    /// When the reading in force began.
+    pub began: Option<Instant>,
     lacking: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
@@ -48,11 +50,11 @@ pub struct Checked {
 
 impl Daemon {
     pub(super) fn check_prerequisites(&self, reply: Option<Reply>) {
-        let shared = self.shared.clone();
+        let (shared, began) = (self.shared.clone(), Instant::now());
         let (state_dir, tunnel) = (shared.dirs.state.clone(), self.config.tunnel.clone());
         tokio::task::spawn_local(async move {
             match off_loop(move || Ok(Found::look(&state_dir, &tunnel))).await {
-                Ok(found) => shared.send(Input::Found(Box::new(found), reply)).await,
+                Ok(found) => shared.send(Input::Found(began, Box::new(found), reply)).await,
                 Err(error) => tracing::warn!("cannot read the snapshots: {error:#}"),
             }
         });
@@ -102,7 +104,7 @@ impl Daemon {
         (self.checked.snapshots, self.checked.lacking) = (snapshots.clone(), missing.is_some());
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        // New couriers each time, so that a reload also reads each `ca` again.
+        // New notifiers each time, so that a reload also reads each `ca` again.
         let consumers = self.config.alarms.iter().map(|it| (ConsumerKey(it.key()), it));
         self.checked.notifiers =
             consumers.clone().map(|(key, it)| (key, Rc::new(Notifier::new(it.clone())))).collect();

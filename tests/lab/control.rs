@@ -166,3 +166,29 @@ fn idle_and_oversized_requests_starve_nobody() {
         branch.vsup("status").refused(3, "not running");
     });
 }
+
+#[test]
+fn of_two_reloads_the_later_one_stays_in_force_although_it_is_read_first() {
+    lab(|| {
+        let branch = Branch::started(Branch::APP);
+        let config = |service: &str| read("branch/vsup.yaml").replace("app:", service);
+        let (first, last) = (config("first:"), config("last:"));
+        until("the note, which spares commands the config", || {
+            path("branch/.vsup.yaml.dirs").exists()
+        });
+        // A pipe in the config's place is as slow to read as the test wants.
+        sh("cd /run/lab/branch; rm vsup.yaml; mkfifo vsup.yaml");
+        let mut slow = Process::start("reload", &mut branch.command("reload"));
+        let mut pipe = std::fs::File::create(path("branch/vsup.yaml")).unwrap();
+        sh("rm /run/lab/branch/vsup.yaml");
+        write("branch/vsup.yaml", last);
+        signal(branch.pid(), nix::sys::signal::SIGHUP);
+        let pid = branch.running("last");
+
+        std::io::Write::write_all(&mut pipe, first.as_bytes()).unwrap();
+        drop(pipe);
+        assert!(slow.wait(TIMEOUT).success());
+        let status = branch.status();
+        assert!(status.pid("last") == Some(pid) && status.service("first").is_null(), "{status:?}");
+    });
+}
