@@ -20,14 +20,14 @@ use crate::net::http;
 
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn to_controller(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> Delivery {
-    in_time(async { Ok(judged(controllers_answer(url, management_ip, event).await?)) }).await
+pub async fn to_controller(intake: &(HttpUrl, IpAddr), event: &AlarmEvent) -> Delivery {
+    in_time(async { Ok(judged(controllers_answer(intake, event).await?)) }).await
 }
 
 /// From a hub. One branch with a name that is taken must not hold up the others.
-pub async fn relay(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> Delivery {
+pub async fn relay(intake: &(HttpUrl, IpAddr), event: &AlarmEvent) -> Delivery {
     in_time(async {
-        Ok(match controllers_answer(url, management_ip, event).await? {
+        Ok(match controllers_answer(intake, event).await? {
             status @ StatusCode::FORBIDDEN => {
                 Delivery::Refused(format!("{}: answered {status}", event.branch))
             }
@@ -39,11 +39,10 @@ pub async fn relay(url: &HttpUrl, management_ip: IpAddr, event: &AlarmEvent) -> 
 
 /// Bound to the management IP, from which routes lead only into the tunnel.
 async fn controllers_answer(
-    url: &HttpUrl,
-    source: IpAddr,
+    (url, source): &(HttpUrl, IpAddr),
     event: &AlarmEvent,
 ) -> Result<StatusCode> {
-    let client = http::client(url, http::Options { source: Some(source), ca: None }).await?;
+    let client = http::client(url, http::Options { source: Some(*source), ca: None }).await?;
     answer_to(client.post(url.reveal().clone()), serde_json::to_vec(event)?).await
 }
 

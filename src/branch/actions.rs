@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
 use super::{Daemon, runner};
 use crate::alarm;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Action, Event, ServiceEvent};
-use crate::ipsec::rounds::Command;
+use crate::ipsec::rounds::Tunnel;
 use crate::ipsec::sockets;
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::store::off_loop;
@@ -28,11 +29,7 @@ impl Daemon {
             Action::KeepGuarded(service) => {
                 drop(spawn_local(runner::keep_guarded(shared, service)))
             }
-            Action::Tunnel(Command::Connect { id, route, access }) => {
-                self.rescue.connect(id, *route, access)
-            }
-            Action::Tunnel(Command::Backoff) => self.rescue.rest(),
-            Action::Tunnel(Command::Disconnect) => self.rescue.disconnect(),
+            Action::Tunnel(command) => self.initiator.command(command),
             Action::Send { to, event } => self.send(to, *event),
             Action::CountConnections(address) => {
                 spawn_local(async move {
@@ -58,29 +55,26 @@ impl Daemon {
     }
 
     fn send(&self, to: Destination, event: AlarmEvent) {
-        let shared = self.shared.clone();
-        let intake = self
-            .supervisor
-            .tunnel()
-            .and_then(|(route, address)| Some((route.controller.alarm_url.clone()?, address)));
-        let notifier = match &to {
-            Destination::Consumer(key) => self.checked.notifiers.get(key).cloned(),
-            Destination::Controller(_) => None,
+        let (shared, id) = (self.shared.clone(), event.id.clone());
+        let stored = self.shared.writer.clone();
+        let stored = async move { stored.settled(STORE_TIMEOUT).await };
+        let sending = match &to {
+            Destination::Consumer(key) => {
+                let notifier = self.checked.notifiers.get(key).cloned();
+                stored.then(async move |()| Some(notifier?.deliver(&event).await)).boxed_local()
+            }
+            Destination::Controller(_) => {
+                let intake = self.supervisor.tunnel().and_then(Tunnel::intake);
+                let sending = async move { Some(alarm::to_controller(&intake?, &event).await) };
+                self.initiator
+                    .through_tunnel(stored.then(|()| sending))
+                    .map(Option::flatten)
+                    .boxed_local()
+            }
         };
-        let tunnel_ended = self.rescue.next_command();
         spawn_local(async move {
-            shared.writer.settled(STORE_TIMEOUT).await;
-            let lost = || Delivery::Failed("the tunnel was lost".into());
-            let outcome = match (&to, intake, notifier) {
-                (_, _, Some(notifier)) => notifier.deliver(&event).await,
-                (Destination::Controller(_), Some((url, address)), None) => tokio::select! {
-                    biased;
-                    () = tunnel_ended => lost(),
-                    outcome = alarm::to_controller(&url, address, &event) => outcome,
-                },
-                (Destination::Controller(_) | Destination::Consumer(_), _, None) => lost(),
-            };
-            shared.tell(Event::Delivered { to, id: event.id, outcome }).await;
+            let outcome = sending.await.unwrap_or(Delivery::Failed("the tunnel was lost".into()));
+            shared.tell(Event::Delivered { to, id, outcome }).await;
         });
     }
 }

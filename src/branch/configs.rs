@@ -142,7 +142,7 @@ impl Daemon {
         if old.maintenance.reachable != self.config.maintenance.reachable {
             self.watch_reachable();
         }
-        self.rescue.configure(self.config.tunnel.clone());
+        self.initiator.configure(self.config.tunnel.clone());
         self.configs.keep(&self.shared, loaded.text);
         (Event::Configured(Box::new(self.config.clone())), changes)
     }

@@ -7,7 +7,6 @@ pub mod policy;
 mod prerequisites;
 pub mod protocol;
 mod requests;
-mod rescue;
 mod runner;
 mod startup;
 mod state_store;
@@ -27,6 +26,7 @@ use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::ipc::server::{Caller, Reply};
+use crate::ipsec::initiator::Initiator;
 use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::Logs;
 use crate::logging::output::Output;
@@ -40,7 +40,6 @@ use crate::sys;
 use clock::Clock;
 use configs::{Configs, Loaded};
 use prerequisites::Found;
-use rescue::Rescue;
 use state_store::StateStore;
 
 const QUEUED_INPUTS: usize = 1024;
@@ -68,11 +67,11 @@ struct Shared {
     dirs: Dirs,
     inputs: mpsc::Sender<Input>,
     reaper: Reaper,
-    output: Output,
+    output: Rc<Output>,
     cgroups: Option<Cgroups>,
     /// For `STATE_DIR`.
     writer: Writer,
-    warnings: Warnings,
+    warnings: Rc<Warnings>,
 }
 
 impl Shared {
@@ -98,7 +97,7 @@ struct Daemon {
     executable: PathBuf,
     clock: Clock,
     state_store: StateStore,
-    rescue: Rescue,
+    initiator: Initiator,
     checked: prerequisites::Checked,
     logs: Logs,
     diagnostics: Diagnostics,
@@ -197,7 +196,9 @@ impl Daemon {
             let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {
                 (Mode::Normal, _) => "STATUS=normal".to_owned(),
                 (Mode::Maintenance, None) => "STATUS=maintenance mode, no tunnel".to_owned(),
-                (Mode::Maintenance, Some((_, ip))) => format!("STATUS=maintenance mode at {ip}"),
+                (Mode::Maintenance, Some(it)) => {
+                    format!("STATUS=maintenance mode at {}", it.address)
+                }
             };
             if headline != self.headline {
                 self.init.tell(&headline);

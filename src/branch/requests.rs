@@ -2,7 +2,7 @@
 
 use super::Daemon;
 use crate::branch::policy::{Action, Order};
-use crate::branch::protocol::Request;
+use crate::branch::protocol::{Request, TunnelReport};
 use crate::ipc::Refusal;
 use crate::ipc::server::{Caller, Reply};
 use crate::logging::logs;
@@ -20,8 +20,13 @@ impl Daemon {
             Request::Status => reply.send(Ok(self.status())),
             Request::Tunnel => {
                 tracing::info!("uid {} (pid {}) ran: tunnel", caller.uid, caller.pid);
-                let report = self.rescue.report(self.status().tunnel);
-                tokio::task::spawn_local(async move { reply.send(Ok(report.await)) });
+                let (status, charon) = (self.status().tunnel, self.initiator.charon());
+                let (esp, charon_pid) = charon.map(|it| (it.esp, it.process.pid)).unzip();
+                let sa = self.initiator.sa();
+                tokio::task::spawn_local(async move {
+                    let sa = if status.management_ip.is_some() { sa.await } else { None };
+                    reply.send(Ok(TunnelReport { status, esp, charon_pid, sa }));
+                });
             }
             Request::Reload => self.reload(Some(reply)),
             Request::Upgrade => self.check_upgrade(reply),

@@ -10,16 +10,17 @@ use tokio::sync::mpsc;
 
 use super::configs::{Configs, Loaded};
 use super::prerequisites::Found;
-use super::rescue::Rescue;
 use super::state_store::StateStore;
 use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner};
-use crate::branch::policy::{Event, Supervisor};
+use crate::branch::policy::{Access, AttemptId, Event, Supervisor};
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::ipc::server::{self, Listening};
+use crate::ipsec::initiator::{self, Initiator, Program};
 use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
+use crate::model::route::Route;
 use crate::process::notify::Init;
 use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
 use crate::snapshot::Store;
@@ -42,7 +43,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let shared = Rc::new(Shared {
         inputs: sender,
         reaper: Reaper::start()?,
-        output: Output::start(&dirs.run, &dirs.log, logs.clone(), Duration::ZERO)?,
+        output: Output::start(&dirs.run, &dirs.log, logs.clone(), Duration::ZERO)?.into(),
         cgroups: Cgroups::find(&dirs.run),
         writer: Writer::start("state-writer")?,
         warnings: Default::default(),
@@ -65,7 +66,9 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let now = restored.clock.now().at;
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
-        rescue: Rescue::start(shared.clone(), config.tunnel.clone(), &mut supervisor, now)?,
+        initiator: start_initiator(&shared, &config, |route, access| {
+            supervisor.adopt_tunnel(now, route, access)
+        })?,
         shared: shared.clone(),
         supervisor,
         config,
@@ -102,6 +105,30 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     daemon.handle(vec![configured, prerequisites]);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))
+}
+
+fn start_initiator(
+    shared: &Rc<Shared>,
+    config: &Config,
+    adopt: impl FnOnce(Route, Access) -> AttemptId,
+) -> Result<Initiator> {
+    let ((reports, mut received), forwarder) = (mpsc::unbounded_channel(), shared.clone());
+    tokio::task::spawn_local(async move {
+        while let Some(report) = received.recv().await {
+            forwarder.tell(Event::from(report)).await;
+        }
+    });
+    let program = Program {
+        role: initiator::BRANCH,
+        dirs: shared.dirs.clone(),
+        settings: config.tunnel.clone().into(),
+        reaper: shared.reaper.clone(),
+        output: shared.output.clone(),
+        warnings: shared.warnings.clone(),
+        writer: shared.writer.clone(),
+        reports,
+    };
+    Initiator::start(program, adopt)
 }
 
 /// A config that is cut off in or before its `state_dir` may still be valid. Returns a warning.

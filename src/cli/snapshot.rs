@@ -13,7 +13,7 @@ use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::ipc::client::{self, Unanswered};
-use crate::ipsec::swanctl::{Secrets, Swanctl};
+use crate::ipsec::swanctl::{REQID, Secrets, Swanctl};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
@@ -34,7 +34,8 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
             let missing = || Misuse(format!("the snapshot has no controller {controller}"));
             let controller = snapshot.controllers.get(controller.get() - 1).ok_or_else(missing)?;
             let secrets = if shown.show_secrets { Secrets::Shown } else { Secrets::Masked };
-            let text = Swanctl::new(&snapshot, controller, None, secrets)?.settings.to_string();
+            let text =
+                Swanctl::new(&snapshot, controller, None, secrets, REQID)?.settings.to_string();
             session.report(&serde_json::json!({ "swanctl": text }), |_| text.clone())
         }
         SnapshotCommand::Remove(which) => {

@@ -5,22 +5,20 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::Shared;
 use super::enrolment::Enrolment;
 use super::store::alarm_file::{AlarmFile, Stored};
+use super::{Shared, decide};
 use crate::alarm::queue::ConsumerKey;
 use crate::alarm::{Notifier, log_line};
 use crate::config::controller::ControllerConfig;
 use crate::config::dirs::Dirs;
 use crate::controller::policy::alarm_table::{AlarmTable, Record, Update};
 use crate::model::alarm::{Alarm, AlarmEvent, Delivery};
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now};
 use crate::store::append;
 use crate::sys::clock;
 
@@ -64,11 +62,6 @@ pub fn start(shared: &Rc<Shared>) {
     }
 }
 
-fn with_context<T>(work: impl FnOnce(&mut Context) -> T) -> T {
-    let now = Now { at: Moment(0) + clock::since_boot(), wall: clock::wall() };
-    work(&mut Context::new(now, &mut fastrand::Rng::new()))
-}
-
 impl AlarmIntake {
     pub fn open(config: &ControllerConfig) -> Result<Self> {
         let file = AlarmFile::of(&config.dirs);
@@ -102,7 +95,7 @@ impl AlarmIntake {
             self.state.borrow().unlogged.len() < MAX_UNLOGGED,
             "the disk has long been failing"
         );
-        let update = with_context(|cx| self.state.borrow_mut().table.take(cx, event));
+        let (update, ..) = decide(|cx| self.state.borrow_mut().table.take(cx, event));
         match update {
             Update::None => {}
             Update::Drill => self.note(&[]),
@@ -112,7 +105,7 @@ impl AlarmIntake {
     }
 
     pub async fn clear(&self, branch: &str, alarm: Option<Alarm>) -> Result<Vec<Alarm>> {
-        let clears = with_context(|cx| {
+        let (clears, ..) = decide(|cx| {
             self.state.borrow_mut().table.clear(cx, branch, alarm, "an operator cleared it")
         });
         ensure!(
@@ -133,9 +126,8 @@ impl AlarmIntake {
         let gone: Vec<String> =
             self.table().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
         for name in gone {
-            let clears = with_context(|cx| {
-                self.state.borrow_mut().table.clear(cx, &name, None, "it was revoked")
-            });
+            let (clears, ..) =
+                decide(|cx| self.state.borrow_mut().table.clear(cx, &name, None, "it was revoked"));
             self.state.borrow_mut().table.forget(&name);
             self.note(&clears);
         }
@@ -144,6 +136,12 @@ impl AlarmIntake {
     pub async fn flush(&self, limit: Duration) {
         self.note(&[]);
         let _ = self.on_disk(limit).await;
+    }
+
+    /// For a consumer that is connected anew: sends it `missed` and the active alarms at once.
+    pub fn resend(&self, key: &str, missed: Vec<AlarmEvent>) {
+        self.state.borrow_mut().table.resend(&ConsumerKey(key.to_owned()), missed);
+        self.changed.send_modify(|_| ());
     }
 
     /// Delivers one consumer's queue, for ever.
@@ -158,12 +156,10 @@ impl AlarmIntake {
             (ConsumerKey(key.to_owned()), self.changed.subscribe(), false);
         loop {
             changes.mark_unchanged();
-            let (event, wait) = with_context(|cx| {
-                let event = self.state.borrow_mut().table.next_for(cx, &key, needs_resends);
-                (event, cx.deadline.map(|deadline| deadline.since(cx.now)))
-            });
+            let (event, _, wait) =
+                decide(|cx| self.state.borrow_mut().table.next_for(cx, &key, needs_resends));
             let Some(event) = event else {
-                let _ = timeout(wait.unwrap_or(Duration::MAX), changes.changed()).await;
+                let _ = timeout(wait, changes.changed()).await;
                 continue;
             };
             let outcome = deliver(&event).await;
@@ -175,7 +171,7 @@ impl AlarmIntake {
                 _ => {}
             }
             let table = &mut self.state.borrow_mut().table;
-            if with_context(|cx| table.delivered(cx, &key, &event.id, outcome)) {
+            if decide(|cx| table.delivered(cx, &key, &event.id, outcome)).0 {
                 self.lazily_changed.notify_one();
             }
         }

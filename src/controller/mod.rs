@@ -16,7 +16,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
 use tokio::sync::watch;
@@ -31,6 +31,8 @@ use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
 use crate::model::alarm::Alarm;
+use crate::model::policy::Context;
+use crate::model::time::{Moment, Now};
 use crate::process::notify::Init;
 use crate::process::{self, Reaper, SignalRequest, Signals};
 use crate::store::{lock, off_loop};
@@ -71,7 +73,7 @@ impl Privileged for Request {
 struct Shared {
     config: ControllerConfig,
     reaper: Reaper,
-    output: Output,
+    output: Rc<Output>,
     netlink: Netlink,
     branches: RefCell<BranchTable>,
     /// Counts enrolments: the one in `roster`, and the one that charon has.
@@ -81,7 +83,7 @@ struct Shared {
     connects: watch::Sender<()>,
     stopping: watch::Sender<bool>,
     /// What keeps the controller from its work now, by topic.
-    warnings: Warnings,
+    warnings: Rc<Warnings>,
     alarms: AlarmIntake,
 }
 
@@ -105,14 +107,14 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
-        output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_INTERVAL)?,
+        output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_INTERVAL)?.into(),
         netlink: Netlink::open()?,
         branches: RefCell::default(),
         enrolled: watch::channel(0).0,
         loaded: watch::channel(0).0,
         connects: watch::channel(()).0,
         stopping: watch::channel(false).0,
-        warnings: Warnings::default(),
+        warnings: Rc::default(),
         alarms: AlarmIntake::open(&config)?,
         config,
     });
@@ -123,7 +125,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     })?;
     shared.apply(read_enrolment(&shared.config)?);
     let responder = Responder::adopt(&shared);
-    let upstream = upstream::start(&shared);
+    let upstream = spawn_local(upstream::start(shared.clone())?);
     responder::claim_address(&shared).await?;
     alarm_endpoint::start(&shared).await?;
     web::start(&shared).await;
@@ -169,6 +171,14 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let _ = tokio::join!(responder, upstream);
     flush().await;
     Ok(())
+}
+
+/// Runs a policy at the present time. Also returns its actions, and how long it may sleep.
+fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<Action>, Duration) {
+    let now = Now { at: Moment(0) + sys::clock::since_boot(), wall: sys::clock::wall() };
+    let mut rng = fastrand::Rng::new();
+    let mut cx = Context::new(now, &mut rng);
+    (rules(&mut cx), cx.actions, cx.deadline.map_or(Duration::MAX, |at| at.since(now.at)))
 }
 
 fn reloaded(path: &Path) -> Result<ControllerConfig> {

@@ -17,13 +17,14 @@ use crate::config::{Esp, Tunnel};
 use crate::model::text::fingerprint;
 use crate::process::{Child, Identity, Launch, Reaper, find_program};
 use crate::store::atomic::{self, Durability, PRIVATE};
+use crate::wan::netlink::Table;
 
 const TEMPLATE: &str = include_str!("../../swanctl/strongswan.conf.in");
 /// charon passes over those that its build lacks, unless marked with `!`.
 const PLUGINS: &str = "random nonce openssl aes sha1 sha2 hmac kdf gcm pem pkcs1 pkcs8 x509 pubkey";
 const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
 /// Time to tell the peer, which then frees the address at once.
-const STOP_GRACE: Duration = Duration::from_secs(2);
+pub const STOP_GRACE: Duration = Duration::from_secs(2);
 const MAX_SOCKET_PATH: usize = 107;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,11 +39,7 @@ impl EspIn {
         match esp {
             Esp::Kernel => Self::Kernel,
             Esp::Userspace => Self::Userspace,
-            // The probe may have to load kernel modules.
-            Esp::Auto => match crate::store::off_loop(xfrm::try_esp).await {
-                Ok(()) => Self::Kernel,
-                Err(_) => Self::Userspace,
-            },
+            Esp::Auto => xfrm::try_esp().await.map_or(Self::Userspace, |()| Self::Kernel),
         }
     }
 }
@@ -51,12 +48,10 @@ impl EspIn {
 pub struct Profile {
     /// With 0, any free port.
     pub ports: (u16, u16),
-    pub routing_table: u32,
-    pub routing_priority: u32,
+    pub table: Table,
     pub installs_routes: bool,
     pub threads: u32,
     pub more_plugins: &'static [&'static str],
-    pub log_level: u8,
     /// Added to the template's settings.
     pub extra: Section,
 }
@@ -118,11 +113,10 @@ impl ConfigDir {
             ("plugins", [&[&plugins[..]], profile.more_plugins].concat().join(" ")),
             ("port", profile.ports.0.to_string()),
             ("port_nat_t", profile.ports.1.to_string()),
-            ("routing_table", profile.routing_table.to_string()),
-            ("routing_priority", profile.routing_priority.to_string()),
+            ("routing_table", profile.table.id.to_string()),
+            ("routing_priority", profile.table.priority.to_string()),
             ("install_routes", if profile.installs_routes { "yes" } else { "no" }.to_owned()),
             ("threads", profile.threads.to_string()),
-            ("log_level", profile.log_level.to_string()),
             ("socket", format!("unix://{}", socket.display())),
         ];
         let mut settings = Section::from_template(TEMPLATE, &values.map(|(k, v)| (k, Some(v))))?;

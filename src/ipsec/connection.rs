@@ -1,4 +1,4 @@
-//! The branch's one connection: brought up, and then watched.
+//! An initiator's one connection: brought up, and then watched.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -17,8 +17,6 @@ use super::vici::Vici;
 use crate::model::route::{Step, StepError};
 use crate::model::snapshot::Credential;
 use crate::sys::clock;
-
-pub use diagnosis::{KERNEL_REFUSED, NO_ADDRESS};
 
 const MAX_LOG_LINES: usize = 256;
 

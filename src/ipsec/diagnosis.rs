@@ -1,17 +1,21 @@
 //! Reads the cause of a failed attempt from charon's log, since its error is always the same.
 
-use crate::model::route::{Step, StepError};
+use crate::model::route::{Refusal, Step, StepError};
 use crate::model::snapshot::Credential;
 use crate::model::time::WallTime;
 
-pub const KERNEL_REFUSED: &str = "the kernel refused the ESP keys; set `tunnel.esp: userspace`";
-
-pub const NO_ADDRESS: &str = "the controller has no management IP to give";
+/// These decide before any of `CAUSES`.
+const REFUSALS: [(&str, Refusal, &str); 2] = [
+    (
+        "unable to install inbound and outbound IPsec SA",
+        Refusal::KernelEsp,
+        "the kernel refused the ESP keys; set `tunnel.esp: userspace`",
+    ),
+    ("INTERNAL_ADDRESS_FAILURE", Refusal::NoAddress, "the controller has no management IP to give"),
+];
 
 /// The first entry that any line matches decides.
-const CAUSES: [(&str, Step, &str); 12] = [
-    ("unable to install inbound and outbound IPsec SA", Step::Tunnel, KERNEL_REFUSED),
-    ("INTERNAL_ADDRESS_FAILURE", Step::Tunnel, NO_ADDRESS),
+const CAUSES: [(&str, Step, &str); 10] = [
     ("FAILED_CP_REQUIRED", Step::Tunnel, "the controller has no management IP of this family"),
     ("TS_UNACCEPT", Step::Tunnel, "the controller refused the snapshot's subnets"),
     ("no acceptable traffic selectors", Step::Tunnel, "the controller gave no management IP"),
@@ -50,6 +54,9 @@ const CAUSES: [(&str, Step, &str); 12] = [
 
 pub fn of(log: &[String], credential: &Credential, now: WallTime) -> StepError {
     let find = |phrase: &str| log.iter().find(|line| line.contains(phrase));
+    if let Some((_, refusal, cause)) = REFUSALS.iter().find(|it| find(it.0).is_some()) {
+        return StepError { refusal: Some(*refusal), ..Step::Tunnel.failed(cause) };
+    }
     let known = CAUSES.iter().find(|(phrase, ..)| find(phrase).is_some());
     if let Some(line) = find("certificate invalid (valid from") {
         let validity = line.split_once('(').map_or("", |(_, rest)| rest.trim_end_matches(')'));

@@ -1,8 +1,9 @@
-//! strongSwan: its settings, a private charon, and the branch's connection through it.
+//! strongSwan: its settings, a private charon, and the outgoing tunnel of a branch or a hub.
 
 pub mod charon;
 pub mod connection;
 mod diagnosis;
+pub mod initiator;
 pub mod rounds;
 pub mod sa;
 pub mod settings;

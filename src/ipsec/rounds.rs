@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::model::backoff;
+use crate::model::endpoint::HttpUrl;
 use crate::model::journal::{Entry, Kind};
 use crate::model::name::SnapshotName;
 use crate::model::policy::Context;
@@ -16,7 +17,7 @@ use crate::model::snapshot::{ControllerKey, Snapshot, Wan};
 use crate::model::status::{TunnelState, TunnelStatus};
 use crate::model::time::Moment;
 
-/// An attempt gives up by itself after 10 s, with the cause. This is for one that hangs.
+/// The initiator ends an attempt, or a close, sooner than this by itself, unless it hangs.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 /// A working path needs less, so an attempt this old may yield to a better hope.
 const MIN_ATTEMPT: Duration = Duration::from_secs(1);
@@ -44,6 +45,18 @@ pub enum Access {
     Wans,
     /// A service may own the WAN, so only the host's routes are used.
     HostRoutes,
+}
+
+/// What the initiator has to tell.
+#[derive(Clone, Debug)]
+pub enum Report {
+    Tunnel(AttemptId, TunnelEvent),
+    /// The answer to [`Command::Disconnect`].
+    Disconnected,
+    /// Something other than vsup added a link, an address or a default route.
+    NetworkGrew,
+    /// A WAN that vsup is bringing up has become usable.
+    WanReady(Wan),
 }
 
 /// What the initiator is to do next.
@@ -117,6 +130,7 @@ enum State {
     },
     Closing {
         access: Access,
+        since: Moment,
     },
 }
 
@@ -126,6 +140,13 @@ pub struct Tunnel {
     pub address: IpAddr,
     pub since: Moment,
     pub id: AttemptId,
+}
+
+impl Tunnel {
+    /// The controller's `alarm_url`, and the address to post from.
+    pub fn intake(&self) -> Option<(HttpUrl, IpAddr)> {
+        Some((self.route.controller.alarm_url.clone()?, self.address))
+    }
 }
 
 impl Rounds {
@@ -258,7 +279,7 @@ impl Rounds {
             return self.close(cx);
         };
         match &self.state {
-            State::Closing { .. } => return,
+            State::Closing { .. } => return self.close(cx),
             State::Off => {
                 let next = self.interrupted.remove(&want.access);
                 self.next = next.filter(|at| self.pick(want, *at).is_some()).unwrap_or_default();
@@ -313,7 +334,7 @@ impl Rounds {
             | State::Trying { access, .. }
             | State::Backoff { access, .. }
             | State::Up { access, .. }
-            | State::Closing { access } => Some(access),
+            | State::Closing { access, .. } => Some(access),
         }
     }
 
@@ -354,6 +375,10 @@ impl Rounds {
     }
 
     pub fn close(&mut self, cx: &mut Context<impl Action>) {
+        if matches!(self.state, State::Closing { since, .. } if cx.reached(since + HUNG_AFTER)) {
+            cx.record(Kind::Tunnel, "closing the tunnel hung; going on");
+            self.state = State::Off;
+        }
         if let Some(access) = self.access()
             && !matches!(self.state, State::Closing { .. })
         {
@@ -363,7 +388,8 @@ impl Rounds {
                 self.interrupted.insert(access, self.next);
             }
             cx.act(Command::Disconnect);
-            self.state = State::Closing { access };
+            self.state = State::Closing { access, since: cx.now };
+            cx.wake_at(cx.now + HUNG_AFTER);
             (self.next, self.failed_rounds, self.skip_backoff) = (0, 0, false);
             self.fresh_wan = None;
         }

@@ -54,15 +54,6 @@ impl Swanctl {
         controller: &Controller,
         ends: Option<Ends>,
         secrets: Secrets,
-    ) -> Result<Self> {
-        Self::with_reqid(snapshot, controller, ends, secrets, REQID)
-    }
-
-    pub fn with_reqid(
-        snapshot: &Snapshot,
-        controller: &Controller,
-        ends: Option<Ends>,
-        secrets: Secrets,
         reqid: u32,
     ) -> Result<Self> {
         let (key, certificate) = match &snapshot.credential {

@@ -42,7 +42,7 @@ const TEMPLATE_SOURCE: usize = 28;
 const TEMPLATE_REQID: usize = 44;
 
 /// Adds an SA that matches no traffic, and removes it. Only that shows whether ESP is there.
-pub fn try_esp() -> Result<()> {
+pub async fn try_esp() -> Result<()> {
     let mut sa = vec![0; SA_BYTES];
     let destination_and_spi =
         [[192, 0, 2, 0], [0; 4], [0; 4], [0; 4], fastrand::u32(256..).to_be_bytes()];
@@ -57,42 +57,43 @@ pub fn try_esp() -> Result<()> {
         [name, &padding[..], &key_bits.to_ne_bytes(), &icv_bits.to_ne_bytes(), &[0; 20]].concat();
     let attribute = [(4 + cipher.len() as u16).to_ne_bytes(), AEAD_ATTRIBUTE.to_ne_bytes()];
 
-    let xfrm = Xfrm::open()?;
-    xfrm.ask(NEW_SA, libc::NLM_F_ACK, &[&sa, attribute.as_flattened(), &cipher].concat())?;
-    xfrm.delete_sa(&sa)
+    let request = [&sa, attribute.as_flattened(), &cipher].concat();
+    Xfrm::with(move |xfrm| xfrm.ask(NEW_SA, libc::NLM_F_ACK, &request).and(xfrm.delete_sa(&sa)))
+        .await
 }
 
 /// Whether someone has taken this reqid's SAs or policies away, which charon does not notice.
-pub fn is_flushed(reqid: u32) -> bool {
+pub async fn is_flushed(reqid: u32) -> bool {
     let reqids = reqid..=reqid;
     let flushed =
-        |xfrm: Xfrm| Ok(xfrm.sas(&reqids)?.is_empty() || xfrm.policies(&reqids)?.is_empty());
-    Xfrm::open().and_then(flushed).unwrap_or(false)
+        move |xfrm: &Xfrm| Ok(xfrm.sas(&reqids)?.is_empty() || xfrm.policies(&reqids)?.is_empty());
+    Xfrm::with(flushed).await.unwrap_or(false)
 }
 
-/// Removes the SAs and policies with this reqid. Returns the virtual IPs that they were for.
-pub fn remove(reqid: u32) -> Result<Vec<IpAddr>> {
-    remove_all(reqid..=reqid)
-}
-
-pub fn remove_all(reqids: RangeInclusive<u32>) -> Result<Vec<IpAddr>> {
-    let xfrm = Xfrm::open()?;
-    for sa in xfrm.sas(&reqids)? {
-        xfrm.delete_sa(&sa)?;
-    }
-    let mut addresses = Vec::new();
-    for policy in xfrm.policies(&reqids)? {
-        xfrm.delete_policy(&policy)?;
-        if policy[POLICY_INDEX_AND_DIRECTION].last() == Some(&OUTBOUND) {
-            addresses.extend(source_of(&policy));
+/// Removes the SAs and policies with these reqids. Returns the virtual IPs that they were for.
+pub async fn remove(reqids: RangeInclusive<u32>) -> Result<Vec<IpAddr>> {
+    Xfrm::with(move |xfrm| {
+        for sa in xfrm.sas(&reqids)? {
+            xfrm.delete_sa(&sa)?;
         }
-    }
-    Ok(addresses)
+        let mut addresses = Vec::new();
+        for policy in xfrm.policies(&reqids)? {
+            xfrm.delete_policy(&policy)?;
+            if policy[POLICY_INDEX_AND_DIRECTION].last() == Some(&OUTBOUND) {
+                addresses.extend(source_of(&policy));
+            }
+        }
+        Ok(addresses)
+    })
+    .await
 }
 
 /// Removes the policies with this priority, and the SAs that they lead to.
-pub fn remove_by_priority(priority: u32) -> Result<()> {
-    let xfrm = Xfrm::open()?;
+pub async fn remove_by_priority(priority: u32) -> Result<()> {
+    Xfrm::with(move |xfrm| remove_with_priority(xfrm, priority)).await
+}
+
+fn remove_with_priority(xfrm: &Xfrm, priority: u32) -> Result<()> {
     let mut policies = xfrm.policies(&ANY_REQID)?;
     policies.retain(|policy| field(policy, POLICY_PRIORITY) == Some(priority.to_ne_bytes()));
     // Another IKE daemon may use the same reqids, but not between the same addresses.
@@ -149,10 +150,13 @@ fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
 struct Xfrm(OwnedFd);
 
 impl Xfrm {
-    fn open() -> Result<Self> {
+    /// Runs `work` off the event loop: a dump can be long, and the probe may load kernel modules.
+    async fn with<T: Send + 'static>(
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let fd = crate::sys::fd::xfrm_socket()?;
         socket::setsockopt(&fd, sockopt::ReceiveTimeout, &nix::sys::time::TimeVal::new(5, 0))?;
-        Ok(Self(fd))
+        crate::store::off_loop(move || work(&Self(fd))).await
     }
 
     fn sas(&self, reqids: &RangeInclusive<u32>) -> Result<Vec<Vec<u8>>> {
@@ -216,4 +220,18 @@ impl Xfrm {
             }
         }
     }
+}
+
+#[test]
+fn no_request_is_made_on_the_event_loop() {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_time().max_blocking_threads(1).build().unwrap().block_on(async {
+        // While the only other thread is busy, an answer could come from this one alone.
+        let (release, held) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || held.recv());
+        let mut asked = std::pin::pin!(is_flushed(1));
+        assert_eq!(futures_util::FutureExt::now_or_never(&mut asked), None);
+        drop(release);
+        asked.await;
+    });
 }

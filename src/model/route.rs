@@ -57,7 +57,7 @@ impl Step {
     ];
 
     pub fn failed(self, cause: impl fmt::Display) -> StepError {
-        StepError { step: self, cause: format!("{cause:#}") }
+        StepError { step: self, cause: format!("{cause:#}"), refusal: None }
     }
 }
 
@@ -80,4 +80,13 @@ impl fmt::Display for Step {
 pub struct StepError {
     pub step: Step,
     pub cause: String,
+    #[serde(skip)]
+    pub refusal: Option<Refusal>,
+}
+
+/// The failures that change how the next attempt is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    NoAddress,
+    KernelEsp,
 }

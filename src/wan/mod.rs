@@ -24,25 +24,43 @@ pub use link_setup::Uplink;
 use netlink::{Netlink, Table};
 use undo_log::{Change, UndoLog};
 
-/// Looked up in this order, all before a system charon's table 220.
-pub const RESCUE_TABLE: Table = Table { id: 8470, priority: 208 };
-pub const CHARON_TABLE: Table = Table { id: 8471, priority: 209 };
-/// Refuses whatever the management IP would otherwise send outside the tunnel.
-const REJECT_TABLE: Table = Table { id: 8472, priority: 210 };
+/// The routing tables of one tunnel. They are looked up in this order, before a system charon's.
+#[derive(Clone, Copy)]
+pub struct Tables {
+    /// Leads from a WAN's address to the controller.
+    wan: Table,
+    pub charon: Table,
+    /// Refuses whatever the management IP would otherwise send outside the tunnel.
+    reject: Table,
+}
+
+impl Tables {
+    pub const BRANCH: Self = Self::of([(8470, 208), (8471, 209), (8472, 210)]);
+    pub const HUB: Self = Self::of([(8475, 207), (8474, 212), (8476, 213)]);
+
+    const fn of([wan, charon, reject]: [(u32, u32); 3]) -> Self {
+        Self {
+            wan: Table { id: wan.0, priority: wan.1 },
+            charon: Table { id: charon.0, priority: charon.1 },
+            reject: Table { id: reject.0, priority: reject.1 },
+        }
+    }
+}
 
 /// What the parts of this module share.
 pub struct Network {
     netlink: Netlink,
     undo_log: UndoLog,
     reaper: Reaper,
+    tables: Tables,
     /// Ticks at each change of a link, an address or a default route.
     changes: watch::Sender<()>,
 }
 
 impl Network {
-    pub fn open(run_dir: &Path, reaper: Reaper) -> Result<Rc<Self>> {
+    pub fn open(run_dir: &Path, reaper: Reaper, tables: Tables) -> Result<Rc<Self>> {
         let (netlink, undo_log) = (Netlink::open()?, UndoLog::open(run_dir));
-        Ok(Rc::new(Self { netlink, undo_log, reaper, changes: watch::channel(()).0 }))
+        Ok(Rc::new(Self { netlink, undo_log, reaper, tables, changes: watch::channel(()).0 }))
     }
 
     pub async fn addresses(&self) -> Result<Vec<IpAddr>> {
@@ -96,14 +114,14 @@ impl Wans {
     /// table says.
     pub async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<()> {
         self.claim_tables();
-        let netlink = &self.network.netlink;
+        let Network { netlink, tables, .. } = &*self.network;
         let gateway = uplink.gateway.filter(|_| !uplink.network.contains(&target));
         // Reverse path filtering of the gateway's ARP requests needs a route to it.
         if let Some(gateway) = gateway.filter(IpAddr::is_ipv4) {
-            netlink.add_host_route(RESCUE_TABLE, gateway, uplink.link, None).await?;
+            netlink.add_host_route(tables.wan, gateway, uplink.link, None).await?;
         }
-        netlink.add_host_route(RESCUE_TABLE, target, uplink.link, gateway).await?;
-        netlink.add_rule(RESCUE_TABLE, uplink.source()).await
+        netlink.add_host_route(tables.wan, target, uplink.link, gateway).await?;
+        netlink.add_rule(tables.wan, uplink.source()).await
     }
 
     /// Lets the kernel's IPsec policies see what is sent to `networks`. Any route would do, except
@@ -114,9 +132,9 @@ impl Wans {
         networks: &[IpNet],
         management_ip: IpAddr,
     ) -> Result<()> {
-        let netlink = &self.network.netlink;
+        let Network { netlink, tables, .. } = &*self.network;
         for network in networks.iter().filter(|it| it.addr().is_ipv4() == management_ip.is_ipv4()) {
-            netlink.add_tunnel_route(CHARON_TABLE, *network, uplink.link, management_ip).await?;
+            netlink.add_tunnel_route(tables.charon, *network, uplink.link, management_ip).await?;
         }
         Ok(())
     }
@@ -128,9 +146,10 @@ impl Wans {
 
     /// Takes charge of the address that charon installed, and confines it to the tunnel.
     pub async fn confine(&self, management_ip: IpAddr) -> Result<()> {
-        self.network.undo_log.record(Change::ManagementIp(management_ip));
-        self.network.netlink.add_unreachable(REJECT_TABLE, management_ip).await?;
-        self.network.netlink.add_rule(REJECT_TABLE, management_ip).await
+        let Network { netlink, undo_log, tables, .. } = &*self.network;
+        undo_log.record(Change::ManagementIp(management_ip));
+        netlink.add_unreachable(tables.reject, management_ip).await?;
+        netlink.add_rule(tables.reject, management_ip).await
     }
 
     /// Removes what one attempt added. `stale` are management IPs that its charon left behind.

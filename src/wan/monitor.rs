@@ -19,7 +19,7 @@ use super::undo_log::Change;
 /// A link, its address and its route come as one change. Each retry between them would fail.
 const GATHER: Duration = Duration::from_millis(200);
 
-pub fn start(network: Rc<Network>, grew: impl AsyncFn() + 'static) -> Result<()> {
+pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
     let groups = [Links, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route];
     let (connection, handle, mut messages) =
         rtnetlink::new_multicast_connection(&groups).context("cannot listen to netlink")?;
@@ -43,7 +43,7 @@ pub fn start(network: Rc<Network>, grew: impl AsyncFn() + 'static) -> Result<()>
                 }
                 () = sleep_until(report_at.unwrap_or_else(Instant::now)), if report_at.is_some() => {
                     report_at = None;
-                    grew().await;
+                    grew();
                 }
             }
         }

@@ -21,6 +21,7 @@ use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
 use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVlan, RouteMessageBuilder};
 use tokio::sync::Mutex;
 
+const OWN_TABLES: std::ops::Range<u32> = 8470..8480;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const BUSY_RETRIES: usize = 500;
 /// As on charon's own routes; see `swanctl/strongswan.conf.in`.
@@ -295,7 +296,7 @@ fn table_of(route: &RouteMessage) -> u32 {
 pub fn is_default(route: &RouteMessage) -> bool {
     route.header.destination_prefix_length == 0
         && route.header.kind == RouteType::Unicast
-        && table_of(route) != super::CHARON_TABLE.id
+        && !OWN_TABLES.contains(&table_of(route))
 }
 
 fn next_hops(route: &RouteMessage) -> Vec<DefaultRoute> {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::netlink::Link;
-use super::{CHARON_TABLE, Network, REJECT_TABLE, RESCUE_TABLE};
+use super::{Network, Tables};
 use crate::process::{Child, Identity};
 use crate::store::sealed::{Format, Sealed};
 use crate::sys::clock;
@@ -107,9 +107,10 @@ impl Network {
 
     async fn revert(&self, change: &Change) -> Result<()> {
         let (netlink, links) = (&self.netlink, self.netlink.links().await?);
+        let Tables { wan, charon, reject } = self.tables;
         let named = |name: &str| links.iter().find(|link| link.name == name);
         match change {
-            Change::Tables => netlink.flush(&[RESCUE_TABLE, CHARON_TABLE, REJECT_TABLE]).await?,
+            Change::Tables => netlink.flush(&[wan, charon, reject]).await?,
             Change::DhcpClient { process, .. } => {
                 if let Some(mut client) = Child::adopt(&self.reaper, process) {
                     client.end(Signal::SIGKILL, Duration::from_secs(1)).await;

@@ -237,7 +237,7 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
             assert!(sample(name).exists(), "run this with VSUP_ADD_SAMPLES=1 to add {name}");
         }
         let names: BTreeSet<_> = stored.iter().map(|(name, _)| name).collect();
-        assert!(names.len() >= 18, "only {names:?}");
+        assert!(names.len() >= 17, "only {names:?}");
     });
 }
 

@@ -119,7 +119,7 @@ impl Drills {
             (Running::Sending { .. }, None) => Some(Step::Tunnel.failed("the tunnel was lost")),
         };
         let text = match &failure {
-            Some(StepError { step, cause }) => format!("drill failed at step {step}: {cause}"),
+            Some(StepError { step, cause, .. }) => format!("drill failed at step {step}: {cause}"),
             None => "drill passed".to_owned(),
         };
         cx.record(Kind::Drill, text);

@@ -10,7 +10,7 @@ use super::alarms::Destination;
 use crate::alarm::queue::ConsumerKey;
 use crate::config::Config;
 use crate::config::service::Service;
-use crate::ipsec::rounds::{AttemptId, Command, TunnelEvent};
+use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
@@ -28,18 +28,16 @@ pub enum Event {
     Unconfigured(String),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
+    /// This and the next three are the initiator's [`Report`].
     Tunnel(AttemptId, TunnelEvent),
-    /// The answer to [`Command::Disconnect`].
     Disconnected,
+    NetworkGrew,
+    WanReady(Wan),
     Delivered {
         to: Destination,
         id: String,
         outcome: Delivery,
     },
-    /// Something other than vsup added a link, an address or a default route.
-    NetworkGrew,
-    /// A WAN that vsup is bringing up has become usable.
-    WanReady(Wan),
     Reachable(Health),
     /// The answer to [`Action::CountConnections`].
     Connections(usize),
@@ -96,6 +94,17 @@ pub enum Action {
     DrillEnded(DrillReport),
     /// Shutdown is complete.
     Exit,
+}
+
+impl From<Report> for Event {
+    fn from(report: Report) -> Self {
+        match report {
+            Report::Tunnel(id, event) => Self::Tunnel(id, event),
+            Report::Disconnected => Self::Disconnected,
+            Report::NetworkGrew => Self::NetworkGrew,
+            Report::WanReady(wan) => Self::WanReady(wan),
+        }
+    }
 }
 
 impl From<Command> for Action {

@@ -205,6 +205,13 @@ impl AlarmTable {
         }
     }
 
+    pub fn resend(&mut self, key: &ConsumerKey, missed: Vec<AlarmEvent>) {
+        if let Some(queue) = self.queues.get_mut(key) {
+            missed.into_iter().for_each(|event| queue.push(event, usize::MAX));
+            queue.reconnect();
+        }
+    }
+
     pub fn undelivered(&self, key: &ConsumerKey) -> usize {
         self.queues.get(key).map_or(0, |queue| queue.owed().len())
     }

@@ -2,6 +2,7 @@
 
 pub mod alarm_table;
 pub mod branch_table;
+pub mod upstream;
 
 #[cfg(test)]
 mod tests;

@@ -21,7 +21,6 @@ use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
 use crate::ipsec::settings::Section;
 use crate::ipsec::xfrm;
 use crate::process::Launch;
-use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
 use crate::wan::netlink::Table;
 
@@ -143,9 +142,8 @@ impl Responder {
 
     async fn clean_kernel(&self) -> Result<()> {
         // A kernel with no IPsec tables refuses, and then holds nothing either.
-        let _ =
-            off_loop(|| xfrm::remove_all(REQIDS).and(xfrm::remove_by_priority(SHARED_PRIORITY)))
-                .await;
+        let _ = xfrm::remove(REQIDS).await;
+        let _ = xfrm::remove_by_priority(SHARED_PRIORITY).await;
         self.shared.netlink.flush(&[TABLE]).await
     }
 }
@@ -171,12 +169,10 @@ fn profile() -> Profile {
         .with_section("plugins", plugins);
     Profile {
         ports: (500, 4500),
-        routing_table: TABLE.id,
-        routing_priority: TABLE.priority,
+        table: TABLE,
         installs_routes: true,
         threads: 20,
         more_plugins: &[dhcp::PLUGIN],
-        log_level: 1,
         extra: Section::default().with_section("charon-systemd", tuning),
     }
 }

@@ -19,7 +19,7 @@ use super::services::{History, Services};
 use super::turns::Turn;
 use super::{Access, Action, AttemptId, Event, Order, Prerequisites, TunnelEvent};
 use crate::config::{Config, Maintenance as Settings};
-use crate::ipsec::rounds::Rounds;
+use crate::ipsec::rounds::{Rounds, Tunnel};
 use crate::model::alarm::Cause;
 use crate::model::failure::Health;
 use crate::model::name::ServiceName;
@@ -173,8 +173,8 @@ impl Supervisor {
         self.services.needed_pids(name)
     }
 
-    pub fn tunnel(&self) -> Option<(&Route, std::net::IpAddr)> {
-        self.rounds.up().map(|tunnel| (&tunnel.route, tunnel.address))
+    pub fn tunnel(&self) -> Option<&Tunnel> {
+        self.rounds.up()
     }
 
     fn with_context<T>(

@@ -8,16 +8,14 @@ use tokio::time::Instant;
 
 use super::path::vsup_routes_subnets;
 use super::{Context, Driver, Record};
-use crate::branch::policy::{Access, AttemptId, Event, TunnelEvent};
 use crate::config::Esp;
 use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
-use crate::ipsec::connection::{self, KERNEL_REFUSED, NO_ADDRESS, Watch};
-use crate::ipsec::settings::Section;
-use crate::ipsec::swanctl::{Ends, REQID, Secrets, Swanctl};
+use crate::ipsec::connection::{self, Watch};
+use crate::ipsec::rounds::{Access, AttemptId, Report, TunnelEvent};
+use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
 use crate::ipsec::xfrm;
-use crate::model::route::{Route, Step, StepError};
+use crate::model::route::{Refusal, Route, Step, StepError};
 use crate::process::Launch;
-use crate::wan::CHARON_TABLE;
 
 const ATTEMPT: Duration = Duration::from_secs(10);
 /// However long the path took to find, a handshake gets this much.
@@ -26,17 +24,6 @@ const PAUSES_FOR_AN_ADDRESS: [Duration; 3] =
     [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(2)];
 /// A hung charon reports nothing, so it is asked.
 const CHECK_EVERY: Duration = Duration::from_secs(3);
-
-const PROFILE: Profile = Profile {
-    ports: (0, 0),
-    routing_table: CHARON_TABLE.id,
-    routing_priority: CHARON_TABLE.priority,
-    installs_routes: true,
-    threads: 16,
-    more_plugins: &[],
-    log_level: 1,
-    extra: Section(Vec::new()),
-};
 
 impl Driver {
     /// Returns when the attempt has failed, or its tunnel is lost.
@@ -49,10 +36,10 @@ impl Driver {
         let Err(mut error) = self.bring_up(id, route, access).await;
         // A large controller may ready a branch's address only once the branch has called.
         for pause in PAUSES_FOR_AN_ADDRESS {
-            if error.cause != NO_ADDRESS {
+            if error.refusal != Some(Refusal::NoAddress) {
                 break;
             }
-            self.tear_down().await;
+            self.tear_down(false).await;
             tokio::time::sleep(pause).await;
             let Err(again) = self.bring_up(id, route, access).await;
             error = again;
@@ -61,16 +48,16 @@ impl Driver {
         if let (Step::Ike | Step::Dns | Step::Wan, Some(wan)) = (error.step, &route.wan) {
             context.wans.report_timeout(wan);
         }
-        if error.cause == KERNEL_REFUSED {
-            context.auto_esp.set(Some(EspIn::Userspace));
-        }
+        // If charon cannot run with userspace ESP either, the kernel gets another try.
+        self.kernel_refused &= error.step != Step::Charon;
+        self.kernel_refused |= error.refusal == Some(Refusal::KernelEsp);
         *self.tries.entry(route.to_string()).or_default() += 1;
         error
     }
 
     pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> StepError {
         let context = self.context.clone();
-        drop(context.shared.output.for_helper("charon"));
+        drop(context.program.output.for_helper(context.program.role.log));
         if record.access == Access::Wans {
             context.wans.keep(&record.route.snapshot.wans);
         }
@@ -93,20 +80,20 @@ impl Driver {
         let tries = self.tries.get(&route.to_string()).copied().unwrap_or_default();
         let path = context.find_path(route, tries, deadline).await;
         // Written even with no path, for an operator to look at.
-        let swanctl =
-            Swanctl::new(&route.snapshot, &route.controller, path.clone().ok(), Secrets::Shown);
+        let (ends, reqid) = (path.clone().ok(), context.program.role.reqid);
+        let swanctl = Swanctl::new(&route.snapshot, &route.controller, ends, Secrets::Shown, reqid);
         let swanctl = swanctl.map_err(|error| Step::Snapshot.failed(error))?;
-        let written = swanctl.write(&context.shared.dirs.run.join("swanctl"));
-        context.shared.warn("swanctl", written.err().map(|error| format!("{error:#}")));
+        let written = swanctl.write(&context.program.dirs.run.join("swanctl"));
+        context.program.warnings.set("swanctl", written.err().map(|error| format!("{error:#}")));
         let ends = path?;
 
-        let charon =
-            context.start_charon(route).await.map_err(|error| Step::Charon.failed(error))?;
+        let charon = context.start_charon(route, self.kernel_refused).await;
+        let charon = charon.map_err(|error| Step::Charon.failed(error))?;
         let record = Record { charon: charon.record.clone(), route: route.clone(), access, ends };
         if let Err(error) = context.record_file.write(&record) {
             tracing::warn!("this tunnel cannot be adopted: {error:#}");
         }
-        context.charon.replace(Some(record.charon));
+        context.record.replace(Some(record));
         let charon = self.charon.insert(charon);
         let deadline = deadline.max(Instant::now() + SHORTEST_HANDSHAKE);
         connection::initiate(charon, &swanctl, &route.snapshot.credential, deadline).await?;
@@ -115,22 +102,26 @@ impl Driver {
 }
 
 impl Context {
-    async fn start_charon(&self, route: &Route) -> anyhow::Result<Charon> {
-        let settings = self.settings.borrow().clone();
-        let esp = match (settings.esp, self.auto_esp.get()) {
-            (Esp::Auto, Some(known)) => known,
-            (esp, _) => EspIn::choose(esp).await,
+    async fn start_charon(&self, route: &Route, kernel_refused: bool) -> anyhow::Result<Charon> {
+        let (settings, role) = (self.program.settings.borrow().clone(), &self.program.role);
+        let esp = match settings.esp {
+            Esp::Auto if kernel_refused => EspIn::Userspace,
+            esp => EspIn::choose(esp).await,
         };
-        if settings.esp == Esp::Auto {
-            self.auto_esp.set(Some(esp));
-        }
         let program = charon::find(&settings)?;
-        let profile = Profile { installs_routes: !vsup_routes_subnets(route, esp), ..PROFILE };
-        let home = ConfigDir::prepare(&self.shared.dirs.run, &profile, esp)?;
+        let profile = Profile {
+            ports: (0, 0),
+            table: role.tables.charon,
+            installs_routes: !vsup_routes_subnets(route, esp),
+            threads: 16,
+            more_plugins: &[],
+            extra: Default::default(),
+        };
+        let dir = ConfigDir::prepare(&self.program.dirs.run, &profile, esp)?;
         let mut launch = Launch::default();
-        launch.output = self.shared.output.for_helper("charon");
+        launch.output = self.program.output.for_helper(role.log);
         self.wans.claim_tables();
-        Charon::spawn(&self.shared.reaper, launch, &program, &home)
+        Charon::spawn(&self.program.reaper, launch, &program, &dir)
     }
 
     /// Reports the tunnel as up, and watches it until it is not.
@@ -153,12 +144,12 @@ impl Context {
         let narrowed = intake.filter(|intake| !connection::carries(&first, *intake));
         let narrowed = narrowed
             .map(|it| format!("the controller's tunnel does not lead to {it}, the alarm_url"));
-        self.shared.warn("narrowed", narrowed);
+        self.program.warnings.set("narrowed", narrowed);
         self.require_addresses(address, ends).await?;
         let (esp, mut uplink) = (charon.record.esp, None);
         let routed = self.restore_path(route, ends, (esp, &first), &mut uplink).await;
         routed.map_err(|error| Step::Wan.failed(error))?;
-        self.shared.tell(Event::Tunnel(id, TunnelEvent::Up(address))).await;
+        self.report(Report::Tunnel(id, TunnelEvent::Up(address)));
 
         loop {
             tokio::select! {
@@ -174,13 +165,13 @@ impl Context {
             })?;
             // Second, since charon removes the management IP with a tunnel that it has lost.
             self.require_addresses(address, ends).await?;
-            if esp == EspIn::Kernel && xfrm::is_flushed(REQID) {
+            if esp == EspIn::Kernel && xfrm::is_flushed(self.program.role.reqid).await {
                 return Err(Step::Tunnel.failed("the tunnel's keys were removed from the kernel"));
             }
             // This fails while the link is down, whose return is another change.
             let _ = self.restore_path(route, ends, (esp, &sa), &mut uplink).await;
             if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in {
-                self.shared.tell(Event::Tunnel(id, TunnelEvent::Heard)).await;
+                self.report(Report::Tunnel(id, TunnelEvent::Heard));
             }
         }
     }

@@ -1,0 +1,109 @@
+//! When a hub calls which main controller. It keeps a tunnel to one of them at all times.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::ipsec::rounds::{Access, Command, Report, Rounds, TunnelEvent, Want};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
+use crate::model::journal::Entry;
+use crate::model::policy::Context;
+use crate::model::retry_limiter::RetryLimiter;
+use crate::model::route::Step;
+use crate::model::snapshot::ControllerKey;
+use crate::model::time::Moment;
+
+/// A tunnel that brings nothing in for this long, while alarms wait, is rebuilt.
+const ONE_WAY_AFTER: Duration = Duration::from_secs(180);
+/// How long a tunnel lasts before the hub leaves it for a controller that has missed a clear.
+const RETURN_AFTER: Duration = Duration::from_secs(300);
+
+pub enum Event {
+    Tick,
+    Initiator(Report),
+    Relayed(Box<AlarmEvent>, Delivery),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Tunnel(Command),
+    Record(Entry),
+    /// Send the active alarms again, and these clears, which the controller has missed.
+    Resend(Vec<AlarmEvent>),
+}
+
+#[derive(Default)]
+pub struct Upstream {
+    pub rounds: Rounds,
+    retry_limiter: RetryLimiter,
+    unanswered_since: Option<Moment>,
+    /// The raises that each controller holds, each with its clear once another has taken that.
+    raised: BTreeMap<(ControllerKey, String, Alarm), Option<AlarmEvent>>,
+}
+
+impl Upstream {
+    pub fn handle(&mut self, cx: &mut Context<Action>, event: Event) {
+        match event {
+            Event::Tick | Event::Initiator(Report::WanReady(_)) => {}
+            Event::Initiator(Report::NetworkGrew) => self.retry_limiter.ask(),
+            Event::Initiator(Report::Disconnected) => self.rounds.disconnected(),
+            Event::Initiator(Report::Tunnel(id, event)) => {
+                let came_up = matches!(event, TunnelEvent::Up(_));
+                self.rounds.handle(cx, id, event);
+                self.unanswered_since = None;
+                if let Some(current) = self.controller().filter(|_| came_up) {
+                    let own = self.raised.iter().filter(|((key, ..), _)| *key == current);
+                    cx.act(Action::Resend(own.filter_map(|(_, clear)| clear.clone()).collect()));
+                }
+            }
+            Event::Relayed(_, Delivery::Failed(_)) => {
+                _ = self.unanswered_since.get_or_insert(cx.now)
+            }
+            Event::Relayed(_, Delivery::Refused(_)) => self.unanswered_since = None,
+            Event::Relayed(event, Delivery::Accepted) => self.accepted(*event),
+        }
+        if self.retry_limiter.take(cx) {
+            self.rounds.end_backoff(cx.now);
+        }
+        if self.unanswered_since.take_if(|since| cx.reached(*since + ONE_WAY_AFTER)).is_some() {
+            self.rounds.give_up(cx, Step::Alarm.failed("nothing gets through it"));
+        }
+        // While an alarm is raised, an engineer may be logged in through this tunnel.
+        let only_clears = !self.raised.is_empty() && self.raised.values().all(Option::is_some);
+        if only_clears && self.rounds.up().is_some_and(|it| cx.reached(it.since + RETURN_AFTER)) {
+            self.rounds.move_on(cx);
+            self.rounds.end_backoff(cx.now);
+        }
+        // The second round of settling sets the deadline of what the first one began.
+        (0..2).for_each(|_| self.rounds.settle(cx, Some(&Want::any(Access::HostRoutes))));
+    }
+
+    fn accepted(&mut self, event: AlarmEvent) {
+        self.unanswered_since = None;
+        let Some(current) = self.controller() else { return };
+        let clear = (event.state == AlarmState::Cleared).then(|| event.clone());
+        for controller in self.rounds.controllers() {
+            let key = (controller, event.branch.clone(), event.alarm);
+            match (key.0 == current, &clear) {
+                (true, None) => _ = self.raised.insert(key, None),
+                (true, Some(_)) => _ = self.raised.remove(&key),
+                (false, _) => _ = self.raised.entry(key).and_modify(|it| it.clone_from(&clear)),
+            }
+        }
+    }
+
+    fn controller(&self) -> Option<ControllerKey> {
+        Some(self.rounds.up()?.route.controller.key())
+    }
+}
+
+impl From<Command> for Action {
+    fn from(command: Command) -> Self {
+        Self::Tunnel(command)
+    }
+}
+
+impl From<Entry> for Action {
+    fn from(entry: Entry) -> Self {
+        Self::Record(entry)
+    }
+}
