@@ -17,7 +17,7 @@ use crate::vici::{Event, Vici};
 
 /// The branches share these, as if behind carriers' NATs.
 const ADDRESSES: usize = 50;
-/// Before each further try, as on a branch; the last is repeated.
+/// The pause before each retry, as on a branch. The last one repeats.
 const PAUSES_MS: [u64; 3] = [0, 300, 2000];
 /// Like a branch, it closes an IKE SA that got no tunnel, starts each call afresh, and retransmits
 /// after a second.
@@ -69,7 +69,7 @@ pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize)) -> usize {
     let (vici, mut events) = (Mutex::new(Vici::to(charon)), Vici::to(charon));
     events.subscribe("child-updown");
     events.subscribe("ike-updown");
-    // A call that is waited for holds a thread of charon's, and slows all others.
+    // A call that is waited for blocks one of charon's threads, and slows all the others.
     let place = &|branch: usize| assert!(initiate(&mut vici.lock().unwrap(), branch, "-1"));
     let mut refusals: HashMap<_, _> = branches.iter().map(|branch| (*branch, 0)).collect();
     let (mut calls, deadline) = (branches.len(), Instant::now() + Duration::from_secs(120));

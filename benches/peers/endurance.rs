@@ -38,7 +38,7 @@ pub fn many_restarts(rig: &Rig, table: &mut Table) {
 /// At its real pace, since the kernel's write-back merges what comes close together. Two branches
 /// run side by side, each on a disk of its own whose every written sector is counted.
 pub fn flash_wear(rig: &Rig, table: &mut Table) {
-    /// Until rounds of the tunnel have backed off in full.
+    /// Long enough for the tunnel's retries to reach their longest backoff.
     const WARM_UP: Duration = Duration::from_secs(90);
     /// Five failures, on average.
     const MEASURED: Duration = Duration::from_secs(270);

@@ -16,7 +16,7 @@ use crate::usage::{pss_mib, supervisor_processes};
 use crate::vici::Vici;
 use crate::{crowd, strongswan};
 
-/// Tenfold, and a tenth more: what grows just as its work does would otherwise miss every other run.
+/// Tenfold plus 10% for noise. Without that, linear growth would miss in every other run.
 const BOUND: f64 = 11.;
 
 /// `measure` gives one figure for each of `measures`, at a size.
@@ -83,7 +83,7 @@ fn assert_reload_keeps_charon(controller: Pid) {
     let processes = supervisor_processes();
     kill(controller, SIGHUP).unwrap();
     until("the reload", || crowd::controller_log().matches("is controller").count() == 2);
-    // It returns once the new controller has seen to charon's keys.
+    // The command returns once the new controller has checked charon's keys.
     assert_eq!(sh(&format!("{VSUP} controller enroll B1 --config {CONFIG} 2>&1 >/dev/null")), "");
     assert_eq!(crowd::controller_log().matches("more keys").count(), 1);
     assert_eq!(supervisor_processes(), processes);

@@ -24,7 +24,7 @@ pub struct Rig {
     reports: UnixDatagram,
 }
 
-/// A tiny program has entered main.
+/// Says that a tiny program has entered `main`.
 #[derive(Clone, Copy)]
 pub struct Report {
     pub pid: Pid,

@@ -127,7 +127,7 @@ pub fn logs(rig: &Rig, table: &mut Table) {
         assert_eq!(sh("tail -n 1 /var/log/vsup/services/s.log.1 | tr -cd x").len(), 99);
         time
     };
-    // It stamps lines as vsup does, but is spared rotation, at which it would sync.
+    // svlogd stamps lines as vsup does. Its rotation is off, because it syncs at each one.
     let by_svlogd = || {
         rig.reset();
         rig.write("log/config", "s0\n");

@@ -60,15 +60,15 @@ impl Supervisor {
     }
 
     fn prepare(self, rig: &Rig, count: usize) -> Vec<String> {
-        let (name, home) = (self.name(), format!("{WORK}/{}", self.name()));
+        let (name, dir) = (self.name(), format!("{WORK}/{}", self.name()));
         let each = |text: &dyn Fn(usize) -> String| (0..count).map(text).collect::<String>();
         // `run` is the program itself: a shell script would cost the peers a millisecond.
         let scan = |scanner: &str| {
             for n in 0..count {
                 rig.write(&format!("{name}/s{n}/notification-fd"), "3\n");
-                std::os::unix::fs::symlink(TINY, format!("{home}/s{n}/run")).unwrap();
+                std::os::unix::fs::symlink(TINY, format!("{dir}/s{n}/run")).unwrap();
             }
-            format!("/usr/bin/{scanner} {home}")
+            format!("/usr/bin/{scanner} {dir}")
         };
         vec![match self {
             Self::Floor => return vec![format!("{TINY} loop"); count],
@@ -81,8 +81,8 @@ impl Supervisor {
             Self::S6 => scan("s6-svscan"),
             Self::Supervisord => {
                 let own = format!(
-                    "[supervisord]\nnodaemon=true\nminfds=4096\nchildlogdir={home}\n\
-                     logfile={home}/log\npidfile={home}/pid\n"
+                    "[supervisord]\nnodaemon=true\nminfds=4096\nchildlogdir={dir}\n\
+                     logfile={dir}/log\npidfile={dir}/pid\n"
                 );
                 let programs =
                     each(&|n| format!("[program:s{n}]\ncommand={TINY}\nautorestart=true\n"));
@@ -93,11 +93,11 @@ impl Supervisor {
             }
             Self::Monit => {
                 let own = format!(
-                    "set daemon 1\nset pidfile {home}/pid\nset idfile {home}/id\n\
-                     set statefile {home}/state\n"
+                    "set daemon 1\nset pidfile {dir}/pid\nset idfile {dir}/id\n\
+                     set statefile {dir}/state\n"
                 );
                 let checks = each(&|n| {
-                    let file = format!("{home}/s{n}.pid");
+                    let file = format!("{dir}/s{n}.pid");
                     format!("check process s{n} pidfile {file} start \"{TINY} detach {file}\"\n")
                 });
                 let file = rig.write("monit/conf", own + &checks);

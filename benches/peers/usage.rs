@@ -14,7 +14,7 @@ pub fn others() -> Vec<Pid> {
     pids.map(Pid::from_raw).filter(|pid| ![Pid::from_raw(1), Pid::this()].contains(pid)).collect()
 }
 
-/// Those that are no tiny program.
+/// All processes but the tiny programs.
 pub fn supervisor_processes() -> Vec<Pid> {
     let is_tiny =
         |pid: &Pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("tiny"));
@@ -39,7 +39,7 @@ pub fn descriptors(pid: Pid) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
 
-/// A thread that wakes goes back to sleep, which counts here.
+/// Counts wakeups by counting sleeps: a thread that wakes goes back to sleep.
 pub fn sleeps(pids: &[Pid]) -> u64 {
     let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap());
     threads.map(|it| field(it.unwrap().path().join("status"), "voluntary_ctxt_switches:")).sum()

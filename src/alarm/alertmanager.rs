@@ -15,7 +15,7 @@ use crate::net::http;
 use crate::sys::clock;
 
 const ALERTS: &str = "/api/v2/alerts";
-/// An alert that is not re-sent resolves at its end, and a silent branch has not recovered.
+/// An alert resolves at its end time. A silent branch has not recovered, so the end is far off.
 const NEVER: &str = "2200-01-01T00:00:00Z";
 const LONGEST_CREDIBLE: Duration = Duration::from_secs(300 * 24 * 3600);
 
@@ -31,7 +31,7 @@ pub async fn send(
         url.set_path(&format!("{prefix}{path}"));
         url
     };
-    // By its own clock, because it judges both times by that, and the sender's may be far off.
+    // Alertmanager judges start and end by its clock, and ours may be wrong. So ask for its time.
     let greeting =
         with_headers(client.get(url_of("/-/healthy")), target).send().await.map_err(http::cause)?;
     let date = greeting.headers().get(reqwest::header::DATE).and_then(|date| date.to_str().ok());

@@ -24,7 +24,7 @@ pub async fn to_controller(intake: &(HttpUrl, IpAddr), event: &AlarmEvent) -> De
     in_time(async { Ok(judged(controllers_answer(intake, event).await?)) }).await
 }
 
-/// From a hub. One branch with a name that is taken must not hold up the others.
+/// Sends a hub's event upstream. A branch whose name is taken there must not block the others.
 pub async fn relay(intake: &(HttpUrl, IpAddr), event: &AlarmEvent) -> Delivery {
     in_time(async {
         Ok(match controllers_answer(intake, event).await? {

@@ -1,4 +1,4 @@
-//! What one consumer is owed: delivered in order, at least once, one event at a time.
+//! One consumer's undelivered events. They go out in order, at least once, one at a time.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -20,8 +20,9 @@ pub struct ConsumerKey(pub String);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Queue {
-    owed: VecDeque<AlarmEvent>,
-    /// Re-sends of active alarms. They are not owed: the next ones come in a minute.
+    #[serde(rename = "owed")]
+    undelivered: VecDeque<AlarmEvent>,
+    /// Re-sends of active alarms. They are not stored, since the next ones come in a minute.
     #[serde(skip)]
     repeats: VecDeque<AlarmEvent>,
     #[serde(skip)]
@@ -43,14 +44,14 @@ impl Queue {
     /// Past `capacity`, only each alarm's latest state is kept.
     pub fn push(&mut self, event: AlarmEvent, capacity: usize) {
         self.repeats.retain(|repeat| !repeat.is_about_same_alarm(&event));
-        self.owed.push_back(event);
-        if self.owed.len() > capacity {
+        self.undelivered.push_back(event);
+        if self.undelivered.len() > capacity {
             self.collapse();
         }
     }
 
-    pub fn owed(&self) -> &VecDeque<AlarmEvent> {
-        &self.owed
+    pub fn undelivered(&self) -> &VecDeque<AlarmEvent> {
+        &self.undelivered
     }
 
     pub fn is_sending(&self) -> bool {
@@ -84,9 +85,9 @@ impl Queue {
         if active.peek().is_none() || !cx.reached(self.repeat_at) {
             return false;
         }
-        let owed: std::collections::HashSet<_> =
-            self.owed.iter().map(|event| (&event.branch, event.alarm)).collect();
-        let settled = active.filter(|event| !owed.contains(&(&event.branch, event.alarm)));
+        let undelivered: std::collections::HashSet<_> =
+            self.undelivered.iter().map(|event| (&event.branch, event.alarm)).collect();
+        let settled = active.filter(|event| !undelivered.contains(&(&event.branch, event.alarm)));
         self.repeats = settled.cloned().collect();
         self.repeat_at = cx.now + backoff::wait(REPEAT_EVERY, 0, REPEAT_EVERY, cx.rng);
         cx.wake_at(self.repeat_at);
@@ -95,7 +96,8 @@ impl Queue {
 
     /// The event to send now, if one is due.
     pub fn next<A>(&mut self, cx: &mut Context<A>) -> Option<AlarmEvent> {
-        let event = self.owed.front().or(self.repeats.front()).filter(|_| !self.is_sending())?;
+        let event =
+            self.undelivered.front().or(self.repeats.front()).filter(|_| !self.is_sending())?;
         if self.backoff.as_ref().is_some_and(|backoff| !cx.reached(backoff.retry_at)) {
             return None;
         }
@@ -103,7 +105,7 @@ impl Queue {
         Some(event.clone())
     }
 
-    /// An event that is not owed is on its way, and nothing may overtake it.
+    /// Holds the queue back until an event that was sent outside it is answered.
     pub fn await_answer(&mut self, id: &str) {
         self.in_flight = Some(id.to_owned());
     }
@@ -114,16 +116,16 @@ impl Queue {
         }
         let error = match outcome {
             Delivery::Accepted => {
-                self.owed.pop_front_if(|event| event.id == id);
+                self.undelivered.pop_front_if(|event| event.id == id);
                 self.repeats.pop_front_if(|event| event.id == id);
                 self.backoff = None;
                 return;
             }
             Delivery::Refused(error) => {
                 self.collapse();
-                // Still the latest state, so still owed; but it must not block other alarms.
-                if let Some(refused) = self.owed.pop_front_if(|event| event.id == id) {
-                    self.owed.push_back(refused);
+                // It is still the latest state, so keep it, but behind the other alarms.
+                if let Some(refused) = self.undelivered.pop_front_if(|event| event.id == id) {
+                    self.undelivered.push_back(refused);
                 }
                 self.repeats.pop_front_if(|event| event.id == id);
                 error
@@ -135,22 +137,21 @@ impl Queue {
         self.backoff = Some(Backoff { failures: failures.saturating_add(1), retry_at, error });
     }
 
-    /// Replays a delivery. A collapse may have dropped that alarm's earlier events, which must not
-    /// follow it now.
+    /// Replays a stored delivery. The alarm's earlier events go too, or they would follow it.
     pub fn remove_delivered(&mut self, id: &str) {
-        let Some(at) = self.owed.iter().position(|event| event.id == id) else { return };
-        let mut earlier: Vec<_> = self.owed.drain(..=at).collect();
+        let Some(at) = self.undelivered.iter().position(|event| event.id == id) else { return };
+        let mut earlier: Vec<_> = self.undelivered.drain(..=at).collect();
         let Some(delivered) = earlier.pop() else { return };
         earlier.retain(|event| !event.is_about_same_alarm(&delivered));
-        earlier.into_iter().rev().for_each(|event| self.owed.push_front(event));
+        earlier.into_iter().rev().for_each(|event| self.undelivered.push_front(event));
     }
 
     pub fn status(&self, now: Moment, consumer: String) -> Option<QueueStatus> {
-        let pending = !self.owed.is_empty() || !self.repeats.is_empty();
+        let pending = !self.undelivered.is_empty() || !self.repeats.is_empty();
         let backoff = self.backoff.as_ref().filter(|_| pending);
-        (!self.owed.is_empty() || backoff.is_some()).then(|| QueueStatus {
+        (!self.undelivered.is_empty() || backoff.is_some()).then(|| QueueStatus {
             consumer,
-            undelivered: self.owed.len(),
+            undelivered: self.undelivered.len(),
             error: backoff.map(|backoff| backoff.error.clone()),
             retry_in_seconds: backoff.map(|backoff| now.seconds_until(backoff.retry_at)),
         })
@@ -158,9 +159,9 @@ impl Queue {
 
     fn collapse(&mut self) {
         let mut seen = std::collections::HashSet::new();
-        let newest_first = std::mem::take(&mut self.owed).into_iter().rev();
+        let newest_first = std::mem::take(&mut self.undelivered).into_iter().rev();
         for event in newest_first.filter(|event| seen.insert((event.branch.clone(), event.alarm))) {
-            self.owed.push_front(event);
+            self.undelivered.push_front(event);
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct Clock {
     step_seen_at: Cell<Option<Moment>>,
 }
 
-/// Stored beside any [`Moment`], so that a later vsup can go on from it.
+/// Stored beside any [`Moment`], so that the next vsup can resume the clock.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reading {
     boot_id: String,

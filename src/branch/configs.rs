@@ -36,10 +36,10 @@ impl Loaded {
 
 pub struct Configs {
     pub path: PathBuf,
-    /// What the running processes were started from. The disk may have refused its own copy.
+    /// The running processes' config. It is in `RUN_DIR` too, since `STATE_DIR` may be unwritable.
     in_use: Sealed,
     last_good: Sealed,
-    /// When the latest reload to be answered began.
+    /// When the last finished reload began.
     reloaded_at: Instant,
 }
 
@@ -76,7 +76,7 @@ impl Configs {
     }
 }
 
-/// The config's directory may well be read-only, and then the config cannot be emptied either.
+/// Errors are ignored: in a read-only directory, the config cannot be emptied either.
 fn note_dirs(config: &Path, dirs: &Dirs) {
     let note = Dirs::note_path(config);
     if *dirs == Dirs::branch() {

@@ -216,7 +216,7 @@ impl Daemon {
         }
     }
 
-    /// Gets all that is in memory out, before an exit or an exec.
+    /// Writes out all buffered state and output, before an exit or an exec.
     async fn flush(&mut self) {
         self.state_store.flush(&self.supervisor, &self.clock, FLUSH_TIMEOUT).await;
         self.shared.output.pause(FLUSH_TIMEOUT);

@@ -41,7 +41,7 @@ impl Found {
 pub struct Checked {
     snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub notifiers: BTreeMap<ConsumerKey, Rc<Notifier>>,
-    /// When the reading in force began.
+    /// When the check whose result is in use began.
     pub began: Option<Instant>,
     lacking: bool,
     in_maintenance: bool,

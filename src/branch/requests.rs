@@ -58,7 +58,7 @@ impl Daemon {
                 self.awaiting_drill.push(reply);
             }
             (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
-                // An operator who is told of a hold may rely on it over a power cut.
+                // Store before answering, so that a confirmed hold survives a power cut.
                 self.state_store.keep(&self.supervisor, &self.clock);
                 let (writer, status) = (self.shared.writer.clone(), self.status());
                 tokio::task::spawn_local(async move {

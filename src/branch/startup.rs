@@ -97,7 +97,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         }
         Err(error) => Event::Unconfigured(error.to_string()),
     };
-    // Listening comes first: an import that finds nobody to tell has then stored its snapshot.
+    // Listen before reading the snapshots, so that an import in between is not missed.
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;
     })?;
@@ -131,7 +131,8 @@ fn start_initiator(
     Initiator::start(program, adopt)
 }
 
-/// A config that is cut off in or before its `state_dir` may still be valid. Returns a warning.
+/// A cut-off config can be valid but name the wrong `state_dir`. Keeps the old one, and returns a
+/// warning.
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config)?.state;
     let has_snapshot =

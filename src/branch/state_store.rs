@@ -1,4 +1,4 @@
-//! Keeps the policy's memory: in `RUN_DIR` for the next vsup, in `STATE_DIR` for the next boot.
+//! Stores the policy's state: in `RUN_DIR` for the next vsup, in `STATE_DIR` for the next boot.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -58,7 +58,7 @@ impl StateStore {
         };
         let in_run_dir = volatile.read::<Stored>().ok().flatten();
         let in_run_dir = in_run_dir.filter(|stored| stored.clock.is_of_this_boot());
-        // A `RUN_DIR` that turned read-only has kept a copy that could not be replaced or removed.
+        // A read-only `RUN_DIR` may hold a stale copy, so take the later of the two.
         let latest = match (&in_run_dir, &on_disk) {
             (Some(run), Some(disk)) if !disk.clock.is_later_in_the_same_boot(&run.clock) => {
                 Some(run)

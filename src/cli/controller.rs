@@ -68,7 +68,7 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
     }
 }
 
-/// Stores a change, and has a running controller take it on.
+/// Stores a change, and has a running controller apply it.
 fn change<T>(
     config: &ControllerConfig,
     change: impl FnOnce(&mut Enrolment) -> Result<T>,

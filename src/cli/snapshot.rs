@@ -47,8 +47,8 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
     }
 }
 
-/// A snapshot must not be sealed where no supervisor looks. So the config must be valid, or absent
-/// from its usual place, or in use by a running supervisor.
+/// With the wrong directories, no supervisor would find the snapshot. So the config must be valid,
+/// absent from its default place, or in use by a running supervisor.
 fn dirs(session: &Session) -> Result<Dirs> {
     let config = Config::load(&session.config);
     let dirs = Dirs::find(&session.config, config.as_ref().ok());

@@ -29,7 +29,7 @@ impl Tail {
 
     fn catch_up(&mut self) -> std::io::Result<()> {
         let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
-        // The newest first: a rotation meanwhile then shows a file twice, and never skips one.
+        // Open the newest first. A rotation meanwhile can then repeat a file, but not skip one.
         let mut newer: Vec<File> = Vec::new();
         for path in logs::generations(&self.log).collect::<Vec<_>>().iter().rev() {
             match File::open(path) {

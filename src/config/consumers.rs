@@ -50,7 +50,7 @@ pub enum Syslog {
 }
 
 impl Consumer {
-    /// Names its stored queue, which so follows it when the list is reordered.
+    /// Names its stored queue. It does not depend on the order of the list.
     pub fn key(&self) -> String {
         let (kind, place) = match &self.target {
             Target::Webhook { http, .. } => ("webhook", http.url.reveal().to_string()),

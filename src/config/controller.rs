@@ -80,7 +80,7 @@ struct Management {
     subnets: OneOrMore<Subnet>,
 }
 
-/// What is left out is the same as here.
+/// Another controller. Keys that are left out default to this one's.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Peer {

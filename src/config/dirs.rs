@@ -55,8 +55,8 @@ impl Dirs {
         }
     }
 
-    /// A note beside the config that names the directories last used. Without it, an emptied
-    /// config would take the way to the snapshots and the last good config with it.
+    /// An emptied config no longer says where the snapshots and the last good config are. So a note
+    /// beside it names the directories last used.
     pub fn note_path(config: &Path) -> PathBuf {
         let name = config.file_name().unwrap_or_default().to_string_lossy();
         config.with_file_name(format!(".{name}.dirs"))
@@ -72,8 +72,8 @@ impl Dirs {
         serde_json::to_vec(&Note { version: NOTE_VERSION, dirs: self.clone() })
     }
 
-    /// A branch's directories: those of its config, if that is `valid`. Otherwise those last used,
-    /// and if there are none, those that the config's three keys name, or the defaults.
+    /// A branch's directories. The first that applies: those of a `valid` config, those last used,
+    /// those that the broken config's three keys name, the defaults.
     pub fn find(config: &Path, valid: Option<&Config>) -> Self {
         #[derive(Default, Deserialize)]
         struct Keys {

@@ -135,7 +135,7 @@ struct MaintenanceFile {
 
 impl ConfigFile {
     fn validate(self) -> Result<Config, Mistake> {
-        // A file that a power cut ended early must not pass as one with nothing to run.
+        // A power cut may have cut the file short, so a missing `services` is an error.
         let Some(Entries(files)) = self.services else {
             let fix = "no services are listed; add one, or write `services: {}` to run none";
             return Err(Mistake::new(fix));

@@ -1,4 +1,4 @@
-//! Where alarms arrive. The tunnel says who sent one; the body is not believed on that.
+//! The HTTP endpoint for alarms. The sender is identified by its tunnel, never by the body.
 
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -72,7 +72,7 @@ async fn take(shared: &Shared, peer: IpAddr, request: Request<Incoming>) -> Resu
     })?;
     let event: AlarmEvent =
         serde_json::from_slice(&body.to_bytes()).map_err(|it| invalid(it.to_string()))?;
-    // Asked again, since it may have been revoked while it took its time over the body.
+    // Check again: the branch may have been revoked while it was sending the body.
     let sender = sender(shared, peer).await.ok_or_else(outside)?;
     let event = attributed(shared, &sender, event.bounded().map_err(|it| invalid(it.into()))?)?;
     shared

@@ -1,4 +1,4 @@
-//! Takes alarms onto the board, gets them on disk before they are acknowledged, and passes them on.
+//! Enters alarms in the table, stores them before they are acknowledged, and forwards them.
 
 use std::cell::{Ref, RefCell};
 use std::path::PathBuf;
@@ -24,11 +24,11 @@ use crate::sys::clock;
 
 pub const UPSTREAM: &str = "upstream";
 const MAX_UNLOGGED: usize = 20_000;
-/// Less than a branch waits, so that it hears why.
+/// Shorter than a branch's own timeout, so that the branch gets the reason.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
-/// What nobody waits for is written this much later, with whatever else comes.
+/// A change that nobody waits for is written after this delay, together with any others.
 const LAZY_DELAY: Duration = Duration::from_secs(1);
-/// Between writes, so that a crowd shares fewer syncs even on a fast disk.
+/// The pause between writes, so that many alarms share one sync even on a fast disk.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct AlarmIntake {
@@ -36,7 +36,7 @@ pub struct AlarmIntake {
     file: AlarmFile,
     log: PathBuf,
     tenant: String,
-    /// Counts changes that must be on disk before an answer, and those that are.
+    /// How many changes must be on disk before an answer. `committed` counts those that are.
     changed: watch::Sender<u64>,
     committed: watch::Sender<u64>,
     lazily_changed: Notify,
@@ -65,11 +65,11 @@ pub fn start(shared: &Rc<Shared>) {
 impl AlarmIntake {
     pub fn open(config: &ControllerConfig) -> Result<Self> {
         let file = AlarmFile::of(&config.dirs);
-        // Branches re-send their active alarms, so an empty board is better than no controller.
+        // Branches re-send their active alarms, so an empty table is better than no controller.
         let stored =
             file.read().inspect_err(|error| tracing::warn!("the alarm board is lost: {error:#}"));
         let stored = stored.ok().flatten();
-        // Writing it whole heals any damage to its changes, and logs the lines that were left.
+        // Rewriting the whole file repairs a damaged change log, and logs any unlogged lines.
         let (to_write, mut state) = (stored.is_some(), stored.unwrap_or_default());
         let keys = config.alarms.iter().map(|consumer| consumer.key());
         let keys = keys.chain(config.upstream.as_ref().map(|_| UPSTREAM.to_owned()));

@@ -18,7 +18,7 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-/// For each known client, and for all others together. The oldest connection makes room.
+/// Limits for each known client, and for all others together. At one, the oldest is closed.
 const CONNECTIONS_OF_KNOWN: usize = 16;
 const CONNECTIONS_OF_OTHERS: usize = 128;
 

@@ -23,7 +23,7 @@ const UNKNOWN: &str = "this daemon does not know the command: a controller takes
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// For root and for others, each. The oldest makes room, so idle clients keep nobody out.
+/// One limit for root, one for all others. The oldest is closed, so idle clients block nobody.
 const MAX_CLIENTS: usize = 128;
 
 pub struct Reply(oneshot::Sender<Vec<u8>>);
@@ -57,7 +57,7 @@ impl Drop for Listening {
 /// The caller holds the lock on `run_dir`, so a socket found there is stale.
 pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
     run_dir: &Path,
-    pass_on: impl AsyncFn(Request, Caller, Reply) + 'static,
+    forward: impl AsyncFn(Request, Caller, Reply) + 'static,
 ) -> Result<Listening> {
     let bind = |path: &Path| {
         atomic::remove_if_present(path)?;
@@ -68,7 +68,7 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
         let path = socket_path(dir);
         Ok((bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?, path))
     })?;
-    let pass_on = Rc::new(pass_on);
+    let forward = Rc::new(forward);
     spawn_local(async move {
         let mut clients: [VecDeque<AbortHandle>; 2] = Default::default();
         loop {
@@ -84,8 +84,8 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
             if clients.len() == MAX_CLIENTS {
                 clients.pop_front().inspect(AbortHandle::abort);
             }
-            let pass_on = pass_on.clone();
-            let serving = async move { serve(stream, caller, trusted, &*pass_on).await };
+            let forward = forward.clone();
+            let serving = async move { serve(stream, caller, trusted, &*forward).await };
             clients.push_back(spawn_local(serving).abort_handle());
             tokio::task::yield_now().await;
         }
@@ -97,7 +97,7 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
     mut stream: UnixStream,
     caller: Caller,
     trusted: bool,
-    pass_on: &impl AsyncFn(Request, Caller, Reply),
+    forward: &impl AsyncFn(Request, Caller, Reply),
 ) {
     let mut line = Vec::new();
     let mut reader = BufReader::with_capacity(512, (&mut stream).take(MAX_REQUEST_BYTES));
@@ -109,7 +109,7 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
     let answer = match serde_json::from_slice::<Request>(&line) {
         Ok(request) if trusted || request.is_public() => {
             let (reply, answer) = oneshot::channel();
-            pass_on(request, caller, Reply(reply)).await;
+            forward(request, caller, Reply(reply)).await;
             let Ok(answer) = answer.await else { return };
             answer
         }

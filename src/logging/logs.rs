@@ -54,7 +54,7 @@ struct State {
     waiting: HashMap<LogFile, Vec<u8>>,
     waiting_bytes: usize,
     writing: bool,
-    /// The disk has already cost one wait, and gets no other until it finishes a write.
+    /// A wait for the disk has timed out. Nobody waits again until a write finishes.
     stalled: bool,
     dropped: HashMap<LogFile, u64>,
     problem: Option<(LogFile, String)>,

@@ -1,4 +1,4 @@
-//! One pass over the rules: the time, and what the rules ask for.
+//! What the rules get at each step: the time, and a place for their actions and next deadline.
 
 use std::convert::Infallible;
 
@@ -18,8 +18,8 @@ impl<'a, Action> Context<'a, Action> {
         Self { now: now.at, wall: now.wall, rng, actions: Vec::new(), deadline: None }
     }
 
-    /// Every rule asks about time this way. A moment that has not come yet becomes a deadline,
-    /// so no rule can wait for something without being woken for it.
+    /// Whether `moment` has come. If not, it becomes a deadline. All rules check time this way, so
+    /// none can wait for something without being woken for it.
     pub fn reached(&mut self, moment: Moment) -> bool {
         if moment > self.now {
             self.wake_at(moment);

@@ -19,7 +19,7 @@ impl RetryLimiter {
         self.pending = true;
     }
 
-    /// One over the limit is put off, not dropped: it may be the change that matters.
+    /// A change over the limit is delayed, not dropped: it may be the one that matters.
     pub fn take<A>(&mut self, cx: &mut Context<A>) -> bool {
         if !self.pending {
             return false;

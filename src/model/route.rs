@@ -1,4 +1,4 @@
-//! One way home, and what can block it.
+//! One route to a controller, and the steps at which it can fail.
 
 use std::fmt;
 use std::sync::Arc;

@@ -93,7 +93,7 @@ pub struct AlarmsStatus {
     pub queues: Vec<QueueStatus>,
 }
 
-/// A consumer that is owed events, or whose last delivery failed.
+/// A consumer that has undelivered events, or whose last delivery failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueueStatus {
     pub consumer: String,

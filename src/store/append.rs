@@ -25,7 +25,7 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
         let mut end = vec![0; size.min(text.len() as u64) as usize];
         let start = size - end.len() as u64;
         file.read_exact_at(&mut end, start)?;
-        // A power cut or a full disk may have left half a line, most likely of these very lines.
+        // A power cut or a full disk may have left half a line. If it is one of ours, finish it.
         let half = end.rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
         match text.as_bytes().strip_prefix(half) {
             Some(rest) => file.write_all(rest)?,

@@ -22,7 +22,7 @@ pub struct ChangeLog {
 
 #[derive(Serialize, Deserialize)]
 pub struct Numbered<Change> {
-    /// Names the whole file that it changes. A power cut may leave an earlier one's changes.
+    /// The whole file that this change applies to. A power cut may leave an older file's changes.
     pub generation: u64,
     /// From 0.
     pub number: u64,

@@ -69,7 +69,7 @@ impl Sealed {
         Self { format, copies: copies.collect(), durability: Durability::PowerCut }
     }
 
-    /// With a twin too: a lost record would leave its process running beside a new one.
+    /// Also kept twice: with a lost record, its process would run on beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
         Self { format, copies, durability: Durability::ThisBoot }

@@ -89,7 +89,7 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
     Ok(Forked { pid: forked?, report })
 }
 
-/// What the way of forking has not done already.
+/// What the child must still do itself, which depends on how it was forked.
 struct LeftToDo<'a> {
     cgroup: Option<BorrowedFd<'a>>,
     /// Those to reset, with signal 1 as the lowest bit.

@@ -36,7 +36,7 @@ pub fn init_signals() -> SigSet {
     SigSet::from_iter([SIGHUP, SIGINT, SIGTERM])
 }
 
-/// The main thread can then hold them back over an exec, which would lose any that was caught.
+/// An exec loses a caught signal. So only the main thread takes them, and it blocks them first.
 fn leave_signals_to_main() {
     let _ = init_signals().thread_block();
 }

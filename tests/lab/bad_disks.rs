@@ -15,7 +15,7 @@ enum When {
     WhileRunning,
 }
 
-fn rescue_works(spoil: fn(&Disk), when: When, warning: &str) {
+fn rescue_works(break_disk: fn(&Disk), when: When, warning: &str) {
     let (responder, sink) = staging();
     let (before, disk) = (network_state(), Disk::at("branch"));
     let mut branch = Branch::new(Branch::APP);
@@ -27,7 +27,7 @@ fn rescue_works(spoil: fn(&Disk), when: When, warning: &str) {
     if matches!(when, When::BeforeARestart) {
         branch.end(SIGKILL);
     }
-    spoil(&disk);
+    break_disk(&disk);
     if !matches!(when, When::WhileRunning) {
         branch.start();
     }

@@ -92,17 +92,17 @@ fn a_blackout_longer_than_every_timer_heals() {
         sink.got(MAINTENANCE, "raised");
 
         internet.filter("drop");
-        let longest_rest = Cell::new(0);
+        let longest_backoff = Cell::new(0);
         let cut_off = branch.until_within(Duration::from_secs(200), RESCUE_FAILED, |status| {
             // A listing takes time, and may see one charon end and the next begin.
             let charons = pids_of("charon-systemd");
             assert!(charons.iter().filter(|pid| is_alive(**pid)).count() <= 1, "{charons:?}");
-            let rest = status.0["tunnel"]["retry_in_seconds"].as_u64().unwrap_or(0);
-            longest_rest.set(longest_rest.get().max(rest));
+            let backoff = status.0["tunnel"]["retry_in_seconds"].as_u64().unwrap_or(0);
+            longest_backoff.set(longest_backoff.get().max(backoff));
             std::thread::sleep(Duration::from_millis(300));
             status.is_raised(RESCUE_FAILED)
         });
-        assert!((2..=60).contains(&longest_rest.get()), "{longest_rest:?}");
+        assert!((2..=60).contains(&longest_backoff.get()), "{longest_backoff:?}");
         assert!(cut_off.is_raised(MAINTENANCE) && cut_off.tunnel("management_ip").is_empty());
         assert!(cut_off.tunnel("error").contains("no answer"), "{cut_off:?}");
 

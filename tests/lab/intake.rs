@@ -1,4 +1,4 @@
-//! Who may tell the controller what, and what it does with their words.
+//! Who may post which alarms to the controller, and what it does with them.
 
 use nix::sys::signal::SIGKILL;
 use serde_json::{Value, json};

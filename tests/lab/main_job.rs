@@ -195,7 +195,7 @@ fn only_2xx_is_delivery_and_each_resend_has_the_same_id() {
 }
 
 #[test]
-fn a_clear_that_is_still_owed_outlasts_a_reboot_and_reopens_the_tunnel() {
+fn an_undelivered_clear_outlasts_a_reboot_and_reopens_the_tunnel() {
     lab(|| {
         let (responder, sink) = staging();
         let mut branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);

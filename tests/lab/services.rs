@@ -1,4 +1,4 @@
-//! Starting: order, readiness, surroundings and hooks.
+//! Starting: order, readiness, environment and hooks.
 
 use nix::sys::signal::SIGTERM;
 
@@ -82,7 +82,7 @@ fn a_slow_start_kills_nothing_but_a_missed_start_timeout_counts() {
 ",
         );
         let pid = branch.until("a pid", |it| it.pid("slow").is_some()).pid("slow");
-        // Another user's word counts for nothing.
+        // A message from another user is ignored.
         sh(
             "echo READY=1 | setpriv --reuid 4242 socat -u - UNIX-SENDTO:/run/lab/branch/run/notify/slow",
         );

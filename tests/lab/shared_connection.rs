@@ -158,7 +158,7 @@ fn a_branch_gets_its_address_from_an_ipv6_pool() {
         assert!(!read("branch.out").contains("cannot reach"), "it took a second round");
 
         // The tunnel goes on without its connection.
-        until("only the lobby to be left", || {
+        until("only the shared connection to be left", || {
             controller.swanctl("--list-conns --raw").matches("list-conn event").count() == 1
         });
         let before = ike_sa(&controller, "B7");

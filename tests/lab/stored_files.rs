@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-/// Nothing listens there, so it is owed every alarm.
+/// Nothing listens there, so every alarm stays undelivered.
 const CONSUMER: &str = "alarms: [{webhook: 'http://127.0.0.1:9/alarms'}]\n";
 const HUB: &str = "id: hub@example.net\naddress: 192.0.2.3\nupstream: /run/lab/hub.yaml\n\
                    management: {address: 10.254.0.1, pool: 10.254.64.0/24}\n";
@@ -172,7 +172,7 @@ fn a_branch_loses_no_process_to_a_damaged_file_in_its_run_dir() {
 fn a_controller_loses_nothing_to_a_damaged_file() {
     lab(|| {
         let Scene { mut hub, mut branch, main: _main, .. } = Scene::new();
-        // Or it would send its alarm again.
+        // A running branch would re-send its alarm, and hide a loss.
         branch.end(SIGKILL);
         let stored =
             |hub: &Controller| (lasting_list(hub), hub.vsup("export").succeeded(), hub.alarm_log());
@@ -208,7 +208,7 @@ fn sample(name: &str) -> PathBuf {
 fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
     lab(|| {
         let _scene = Scene::new();
-        until("the board", || !read("main/state/board-changes.b").is_empty());
+        until("the alarm table", || !read("main/state/board-changes.b").is_empty());
         let mut stored = Vec::new();
         for file in files("main/state spoke/state spoke/run hub/run") {
             let text = read(&file);

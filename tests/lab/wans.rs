@@ -40,7 +40,7 @@ fn with_late_dhcp_the_alarm_comes_within_two_seconds_of_the_lease() {
         let (_responder, sink) = internet.staging();
         let branch = Branch::in_maintenance(&snapshot_over(&[DHCP_WAN]));
         branch.blocked_by("wan0 has no DHCP lease");
-        branch.until_within(TIMEOUT * 2, "a long rest after several rounds", |status| {
+        branch.until_within(TIMEOUT * 2, "a long backoff after several rounds", |status| {
             status.0["tunnel"]["retry_in_seconds"].as_u64() >= Some(7)
         });
 
@@ -181,9 +181,9 @@ fn a_wan_that_a_service_tears_down_is_set_up_again() {
                 let Ok(address) = status.tunnel("management_ip").parse::<std::net::IpAddr>() else {
                     return Err(status);
                 };
-                let knock =
+                let connect =
                     || std::net::TcpStream::connect_timeout(&(address, 9).into(), TIMEOUT / 40);
-                let answer = responder.host.within(knock).unwrap_err().kind();
+                let answer = responder.host.within(connect).unwrap_err().kind();
                 (answer == std::io::ErrorKind::ConnectionRefused).then_some(()).ok_or(status)
             });
         }

@@ -1,4 +1,4 @@
-//! A branch's alarms: which are active, and who is owed which event.
+//! A branch's alarms: which are active, and which events each receiver has yet to get.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -60,7 +60,7 @@ pub struct Alarms {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct ControllerQueue {
     queue: Queue,
-    /// Alarms that it may have seen raised, and so is owed the clear of.
+    /// Alarms that it may have seen raised. It must get their clears.
     told: BTreeSet<Alarm>,
 }
 
@@ -69,11 +69,11 @@ struct Connection {
     id: AttemptId,
     controller: ControllerKey,
     /// Rounds of re-sends begun since anything came in through the tunnel.
-    unheard_rounds: u32,
+    unanswered_rounds: u32,
 }
 
 impl Alarms {
-    /// Drops what is owed to those who are no longer listed, since it could never be delivered.
+    /// Drops the queues of consumers that are no longer listed: they could never be delivered.
     pub fn list_consumers(&mut self, consumers: &[Consumer]) {
         self.consumers.retain(|key, _| consumers.iter().any(|consumer| consumer.key == *key));
         for consumer in consumers {
@@ -89,13 +89,14 @@ impl Alarms {
         self.listed = listed;
     }
 
-    /// One that is connected is dropped only when its tunnel ends.
+    /// A connected controller is dropped only when its tunnel ends.
     pub fn drop_unlisted_controllers(&mut self, cx: &mut Context) {
         // With no snapshot at all, the next import may well name the same controllers.
-        self.controllers.retain(|key, owed| {
+        self.controllers.retain(|key, controller| {
             let connected = self.connection.as_ref().is_some_and(|it| it.controller == *key);
             let kept = self.listed.is_empty() || self.listed.contains(key) || connected;
-            let unsettled = !owed.told.is_empty() || !owed.queue.owed().is_empty();
+            let unsettled =
+                !controller.told.is_empty() || !controller.queue.undelivered().is_empty();
             if !kept && unsettled {
                 let text = format!("no snapshot lists {} now; clear its alarms there", key.0);
                 cx.record(Kind::Alarm, text);
@@ -138,7 +139,7 @@ impl Alarms {
         self.active.get(&alarm)
     }
 
-    /// Notes which controller can be reached now, and owes it the active alarms that it lacks.
+    /// Notes which controller is connected, and queues the active alarms that it lacks.
     pub fn follow(&mut self, tunnel: Option<&Tunnel>) {
         let tunnel = tunnel.filter(|tunnel| tunnel.route.controller.alarm_url.is_some());
         let Some(tunnel) = tunnel else {
@@ -156,18 +157,18 @@ impl Alarms {
                 controller.queue.push(event.clone(), CAPACITY);
             }
         }
-        self.connection = Some(Connection { id: tunnel.id, controller: key, unheard_rounds: 0 });
+        self.connection = Some(Connection { id: tunnel.id, controller: key, unanswered_rounds: 0 });
     }
 
     pub fn heard(&mut self) {
         if let Some(connection) = &mut self.connection {
-            connection.unheard_rounds = 0;
+            connection.unanswered_rounds = 0;
         }
     }
 
-    /// Dead peer detection proves IKE only. ESP may be dropped on the way all the same.
+    /// Dead peer detection checks only IKE. Unanswered re-sends show that ESP is being dropped.
     pub fn tunnel_is_one_way(&self) -> bool {
-        self.connection.as_ref().is_some_and(|it| it.unheard_rounds > SILENT_RESENDS)
+        self.connection.as_ref().is_some_and(|it| it.unanswered_rounds > SILENT_RESENDS)
     }
 
     pub fn send_due(&mut self, cx: &mut Context, tunnel: Option<&Tunnel>, consumers: &[Consumer]) {
@@ -183,10 +184,10 @@ impl Alarms {
         }
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
         let queue = &mut self.controllers.entry(connection.controller.clone()).or_default().queue;
-        // An owed clear stands in for active alarms, so that its tunnel is watched too.
-        let watched = queue.owed().front().filter(|_| self.active.is_empty()).cloned();
+        // With no active alarm, re-send the undelivered clear, so that a one-way tunnel is noticed.
+        let watched = queue.undelivered().front().filter(|_| self.active.is_empty()).cloned();
         if queue.repeat(cx, self.active.values().chain(&watched)) {
-            connection.unheard_rounds += 1;
+            connection.unanswered_rounds += 1;
         }
         if let Some(event) = queue.next(cx) {
             let to = Destination::Controller(connection.controller.clone());
@@ -210,8 +211,9 @@ impl Alarms {
     /// Ends the backoff towards the connected controller, and forgets its last error.
     pub fn retry_now(&mut self) {
         let connected = self.connection.as_ref();
-        if let Some(owed) = connected.and_then(|it| self.controllers.get_mut(&it.controller)) {
-            owed.queue.reset_backoff();
+        if let Some(controller) = connected.and_then(|it| self.controllers.get_mut(&it.controller))
+        {
+            controller.queue.reset_backoff();
         }
     }
 
@@ -222,7 +224,7 @@ impl Alarms {
             Destination::Consumer(key) => self.consumers.get(key),
         };
         let Some(queue) = queue else { return Ok(false) };
-        let busy = queue.is_sending() || !queue.owed().is_empty();
+        let busy = queue.is_sending() || !queue.undelivered().is_empty();
         queue.error().filter(|_| busy).map_or(Ok(busy), |error| Err(error.to_owned()))
     }
 
@@ -241,9 +243,9 @@ impl Alarms {
         id
     }
 
-    pub fn owed_controllers(&self) -> Vec<ControllerKey> {
-        let owed = self.controllers.iter().filter(|(_, it)| !it.queue.owed().is_empty());
-        owed.map(|(key, _)| key.clone()).collect()
+    pub fn controllers_with_backlog(&self) -> Vec<ControllerKey> {
+        let waiting = self.controllers.iter().filter(|(_, it)| !it.queue.undelivered().is_empty());
+        waiting.map(|(key, _)| key.clone()).collect()
     }
 
     pub fn status(&self, now: Moment, consumers: &[Consumer]) -> AlarmsStatus {
@@ -263,10 +265,10 @@ impl Alarms {
 
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         fn controllers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
-            alarms.controllers.iter().map(|(key, it)| (key, &it.told, it.queue.owed()))
+            alarms.controllers.iter().map(|(key, it)| (key, &it.told, it.queue.undelivered()))
         }
         fn consumers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
-            alarms.consumers.iter().map(|(key, queue)| (key, queue.owed()))
+            alarms.consumers.iter().map(|(key, queue)| (key, queue.undelivered()))
         }
         self.seq == stored.seq
             && controllers(self).eq(controllers(stored))
@@ -304,8 +306,7 @@ impl Alarms {
     }
 }
 
-/// A controller takes only the name and the address that it knows this tunnel by, which an event
-/// from before the tunnel may lack.
+/// A controller accepts only the tunnel's own name and address, so older events are given those.
 fn as_sent_through(event: AlarmEvent, tunnel: &Tunnel) -> AlarmEvent {
     let Sender { branch, chassis_id, management_ip } = tunnel.into();
     AlarmEvent {

@@ -104,7 +104,7 @@ impl Drills {
             (Running::Connecting { .. }, Some(_)) if !alarm_tested => None,
             (Running::Connecting { .. }, Some(tunnel)) => {
                 let to = Destination::Controller(tunnel.route.controller.key());
-                // The controller sees events in order, so what it is owed goes first.
+                // The controller gets events in order, so the undelivered ones go first.
                 match alarms.backlog(&to) {
                     Err(why) => Some(Step::Alarm.failed(why)),
                     Ok(true) => return,

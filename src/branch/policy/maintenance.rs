@@ -59,7 +59,7 @@ impl Maintenance {
         }
     }
 
-    /// `unready` is what keeps the branch from being healthy now, if anything does.
+    /// `unready` is why the branch is not healthy, if it is not.
     pub fn settle(&mut self, cx: &mut Context, settings: &Settings, unready: Option<Cause>) {
         self.window.slide(cx, settings.window);
         if self.hold_until.is_some_and(|end| cx.reached(end)) {
@@ -112,14 +112,14 @@ impl Maintenance {
         Some(self.hold_until.map_or(recovered, |end| end.max(recovered)))
     }
 
-    /// Whether a stored time would be misjudged after a power cut, unless the clock is stored too.
+    /// Whether a timer runs that needs the clock to be stored, to be right after a power cut.
     pub fn is_timing(&self) -> bool {
         let counting = self.window.count() > 0 || self.unready_since.is_some();
         self.hold_until.is_some() || (counting && !self.is_on())
     }
 
-    /// Equal in all that must reach the disk. Once in maintenance, a crash loop's further
-    /// failures decide nothing, and are not worth wearing out flash for.
+    /// Compares only what must reach the disk. Failures during maintenance decide nothing, so they
+    /// are left out to spare the flash.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         (self.is_on() || self.window == stored.window)
             && self.entered == stored.entered

@@ -44,7 +44,7 @@ pub enum Event {
     Shutdown,
 }
 
-/// What there is to make a rescue with.
+/// What a rescue needs: snapshots, a charon and the alarm consumers.
 #[derive(Clone, Debug, Default)]
 pub struct Prerequisites {
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,

@@ -39,7 +39,7 @@ enum Verdict {
     Bad(String),
 }
 
-/// A guard that cannot do its work lets the start go ahead.
+/// If a guard itself fails, the service starts anyway.
 pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
     for guard in &service.run.guards {
         let repaired = async {
@@ -133,7 +133,7 @@ fn restore(
     // Through a symlink, it is the target that is bad.
     let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
-    // Rejecting it would put the good copy over the file that was rejected before.
+    // The file equals the good copy. Rejecting it would overwrite the last rejected file.
     if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
         ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
     }

@@ -70,7 +70,7 @@ struct Run {
 enum Ending {
     Stopped,
     Failed(Failure),
-    /// It ended out of vsup's sight, so it starts over without counting.
+    /// It ended while vsup was down, so it restarts and no failure is counted.
     Unseen,
 }
 
@@ -79,7 +79,7 @@ impl Run {
         let service = self.service.clone();
         let adopted = self.stage.is_some();
         match self.prepare().await {
-            // A file that has gone since must not cost a running service its life.
+            // A file may have gone since the start. That is no reason to kill an adopted service.
             Err(error) if adopted => tracing::warn!("{}: {error:#}", service.name),
             prepared => prepared.map_err(spawn_failed)?,
         }

@@ -31,7 +31,7 @@ impl Run {
             Some(Stage::Preparing | Stage::Starting | Stage::Answered) | None => false,
         };
         let alive = self.main.as_mut().is_some_and(|main| main.is_running());
-        // What a crash leaves behind gets no grace: the restart is waiting for its ports.
+        // A crashed service's leftovers are killed at once: the restart needs their ports.
         if was_up && (alive || matches!(ending, Ending::Stopped)) {
             deadline += stop.timeout.0;
             self.record(Stage::Stopping);

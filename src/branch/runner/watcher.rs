@@ -25,7 +25,7 @@ pub struct Watcher {
     service: Arc<Service>,
     tree: Tree,
     main: Option<i32>,
-    /// With none, hooks and exec probes cannot run as the service's user.
+    /// `None` if it could not be resolved. Hooks and exec probes then cannot run.
     pub launch: Option<Launch>,
 }
 

@@ -1,4 +1,4 @@
-//! What pasting leaves in a file: hard to see, and reported by the parser as something else.
+//! Finds what pasting leaves in a file. It is hard to see, and the parser's errors mislead.
 
 /// The first such line up to the one where parsing failed, and its fix.
 pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {

@@ -1,4 +1,4 @@
-//! Walks a whole document, to check what serde lets pass and to find the line of a key.
+//! Walks a whole document, to refuse what serde would accept and to find the line of a key.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -24,7 +24,7 @@ pub fn line_of(text: &str, keys: &[String]) -> usize {
     let lines = (1..=keys.len()).rev().filter_map(|length| {
         let budget = Cell::new(MAX_EXPANDED_BYTES);
         let walk = Walk { depth: 0, budget: &budget, wanted: keys.get(..length) };
-        // The parser gives out positions only in errors, so arriving is reported as one.
+        // The parser gives positions only in errors, so the walk raises one at the wanted key.
         let arrival = walk.deserialize(serde_yaml::Deserializer::from_str(text)).err()?;
         Some(arrival.location()?.line())
     });

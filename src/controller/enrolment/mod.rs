@@ -198,7 +198,7 @@ fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
         Branch::slug(name).to_lowercase(),
         if plain { domain } else { "vsup.invalid" }
     );
-    // charon accepts a key for either end's id, so this branch's key would open every door.
+    // charon accepts a key for either end's id, so this branch's key would work for every branch.
     if std::iter::once(&config.own).chain(&config.peers).any(|it| it.id.eq_ignore_ascii_case(&id)) {
         bail!("{name} would get the controller's own id; choose another name");
     }

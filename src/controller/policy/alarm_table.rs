@@ -1,4 +1,4 @@
-//! A controller's alarm board: each branch's latest word on each alarm, and who is owed it.
+//! The latest state of each branch's alarms, and which consumers have yet to receive it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -28,12 +28,12 @@ pub struct AlarmTable {
     changes: Changes,
 }
 
-/// What brings an earlier state of the board up to date.
+/// What brings an earlier state of the table up to date.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Changes {
     /// `None` for a branch that is forgotten.
     records: BTreeMap<String, Option<Record>>,
-    /// What every consumer has come to be owed.
+    /// The events that were queued for every consumer.
     published: Vec<AlarmEvent>,
     /// The ids that each consumer has accepted.
     delivered: Vec<(ConsumerKey, String)>,
@@ -45,7 +45,7 @@ pub struct Record {
     alarms: BTreeMap<Alarm, Latest>,
     seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
-    /// For each cleared alarm, since when only its old raise has been coming.
+    /// For each cleared alarm, since when the branch has been re-sending its old raise.
     #[serde(skip)]
     repeated_since: BTreeMap<Alarm, Moment>,
 }
@@ -57,7 +57,7 @@ pub struct Latest {
     pub since: WallTime,
 }
 
-/// What an event amounts to.
+/// What an incoming event changes.
 #[derive(Debug)]
 pub enum Update {
     None,
@@ -76,7 +76,7 @@ impl Record {
 }
 
 impl AlarmTable {
-    /// A new consumer is owed the active alarms; a removed one nothing.
+    /// A new consumer gets the active alarms. A removed one loses its queue.
     pub fn set_consumers(&mut self, keys: &[ConsumerKey]) {
         self.queues.retain(|key, _| keys.contains(key));
         for key in keys {
@@ -102,8 +102,8 @@ impl AlarmTable {
         let is_latest = latest.is_some_and(|latest| latest.event.id == event.id);
         let stale = overtaken || is_latest || record.seen.contains(&event.id);
         let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
-        // A branch that could not store its clear boots with the raise still active. A replay of
-        // its queue would have brought the clear too.
+        // A branch that could not store its clear boots with the alarm raised again. A mere replay
+        // would bring the clear too, so a raise that keeps coming alone is accepted.
         let first = record.repeated_since.remove(&event.alarm).unwrap_or(cx.now);
         let contradicts =
             stale && (state, event.state) == (AlarmState::Cleared, AlarmState::Raised);
@@ -130,7 +130,7 @@ impl AlarmTable {
                 return Update::Drill;
             }
         }
-        // Consumers have seen its id, and would take it for a re-send.
+        // Consumers have seen this id and would ignore the event, so it gets a new one.
         if overruled || still_raised {
             event.id = cx.new_event_id();
         }
@@ -138,7 +138,7 @@ impl AlarmTable {
         Update::Alarm(Box::new(event))
     }
 
-    /// Clears alarms on an operator's word. One that the branch still sends comes back.
+    /// Clears alarms at an operator's order. One that the branch still sends comes back.
     pub fn clear(
         &mut self,
         cx: &mut Context,
@@ -169,7 +169,7 @@ impl AlarmTable {
         self.changed.insert(branch.to_owned());
     }
 
-    /// Says whether the consumer is now owed less.
+    /// Says whether the delivery shortened the consumer's queue.
     pub fn delivered(
         &mut self,
         cx: &mut Context,
@@ -178,9 +178,9 @@ impl AlarmTable {
         outcome: Delivery,
     ) -> bool {
         let Some(queue) = self.queues.get_mut(key) else { return false };
-        let (owed, accepted) = (queue.owed().len(), outcome == Delivery::Accepted);
+        let (before, accepted) = (queue.undelivered().len(), outcome == Delivery::Accepted);
         queue.delivered(cx, id, outcome);
-        let settled = accepted && queue.owed().len() < owed;
+        let settled = accepted && queue.undelivered().len() < before;
         self.changes.delivered.extend(settled.then(|| (key.clone(), id.to_owned())));
         settled
     }
@@ -199,7 +199,7 @@ impl AlarmTable {
                 None => self.branches.remove(&name),
             };
         }
-        changes.published.iter().for_each(|event| self.owe(event));
+        changes.published.iter().for_each(|event| self.enqueue(event));
         for (key, id) in changes.delivered {
             self.queues.entry(key).and_modify(|queue| queue.remove_delivered(&id));
         }
@@ -213,10 +213,10 @@ impl AlarmTable {
     }
 
     pub fn undelivered(&self, key: &ConsumerKey) -> usize {
-        self.queues.get(key).map_or(0, |queue| queue.owed().len())
+        self.queues.get(key).map_or(0, |queue| queue.undelivered().len())
     }
 
-    /// The event that is due for this consumer. A `forgetful` one gets active alarms again.
+    /// The event that is due for this consumer. With `needs_resends`, active alarms repeat.
     pub fn next_for(
         &mut self,
         cx: &mut Context,
@@ -230,14 +230,14 @@ impl AlarmTable {
         queue.next(cx)
     }
 
-    fn owe(&mut self, event: &AlarmEvent) {
-        // Well above what is left after a collapse, so that one is rare.
+    fn enqueue(&mut self, event: &AlarmEvent) {
+        // Well above the size of a collapsed queue, so that collapses are rare.
         let capacity = 4 * self.branches.len() + SPARE_CAPACITY;
         self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
     }
 
     fn publish(&mut self, event: AlarmEvent, now: WallTime) {
-        self.owe(&event);
+        self.enqueue(&event);
         self.changes.published.push(event.clone());
         self.changed.insert(event.branch.clone());
 

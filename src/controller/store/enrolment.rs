@@ -40,8 +40,8 @@ impl Store {
         Ok(Self { enrolment, warnings, stored, file, _lock: lock })
     }
 
-    /// For a running controller. The command that stored it fitted it to the newest pool, which
-    /// this controller may not know yet.
+    /// The enrolment as stored, for a running controller. Its config may name an older pool than
+    /// the command that stored it used, so addresses are not fitted again.
     pub fn into_stored(self) -> Enrolment {
         self.stored
     }

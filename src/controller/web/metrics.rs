@@ -50,13 +50,13 @@ pub fn render(shared: &Shared) -> String {
         shared.config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));
     let consumers =
         consumers.chain(shared.config.upstream.as_ref().map(|_| (UPSTREAM.to_owned(), UPSTREAM)));
-    let owed = consumers.map(|(key, label)| {
+    let undelivered = consumers.map(|(key, label)| {
         (
             format!("{{consumer={}}}", quoted(label)),
             shared.alarms.table().undelivered(&ConsumerKey(key)) as i64,
         )
     });
-    gauge("undelivered_events", "Events that a consumer is owed.", owed.collect());
+    gauge("undelivered_events", "Events that a consumer is owed.", undelivered.collect());
     text
 }
 

@@ -69,7 +69,7 @@ fn answer(shared: &Shared, peer: IpAddr, request: &Request<Incoming>, private: b
     respond(StatusCode::OK, content_type, body)
 }
 
-/// A site whose DNS name points here could otherwise read the page through a visitor's browser.
+/// Guards against DNS rebinding, by which a site could read the page through a visitor's browser.
 fn names_this_machine(request: &Request<Incoming>) -> bool {
     let Some(host) = request.headers().get(header::HOST) else { return true };
     hyper::http::uri::Authority::try_from(host.as_bytes()).is_ok_and(|authority| {

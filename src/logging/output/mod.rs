@@ -46,12 +46,12 @@ pub async fn await_read(fifo: &File) {
 }
 
 impl Output {
-    /// With a `rest` between reads, a stream of single lines costs less, and a flood passes slower.
-    pub fn start(run_dir: &Path, log_dir: &Path, logs: Logs, rest: Duration) -> Result<Self> {
+    /// An `interval` between reads makes single lines cheaper to capture, but slows a flood.
+    pub fn start(run_dir: &Path, log_dir: &Path, logs: Logs, interval: Duration) -> Result<Self> {
         let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let requests = Arc::new(reader::Inbox { queue: Default::default(), wake });
         let reader = Reader::new(requests.clone(), logs, logs::journal(log_dir))?;
-        crate::sys::spawn_thread("log-reader", move || reader.serve(rest))?;
+        crate::sys::spawn_thread("log-reader", move || reader.serve(interval))?;
         Ok(Self {
             fifo_dir: run_dir.join("output"),
             log_dir: log_dir.to_owned(),

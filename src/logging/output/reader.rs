@@ -67,7 +67,7 @@ impl Reader {
         Ok(Self { inbox, epoll, logs, journal, sources, by_log, paused: false, read, stamped })
     }
 
-    pub fn serve(mut self, rest: Duration) {
+    pub fn serve(mut self, interval: Duration) {
         let mut events = [EpollEvent::empty(); 32];
         loop {
             if self.paused {
@@ -86,10 +86,10 @@ impl Reader {
                     self.answer();
                 }
                 if event.data() != INBOX && !self.paused {
-                    self.pass_on(event.data() as usize, Take::NewOutput);
+                    self.forward(event.data() as usize, Take::NewOutput);
                 }
             }
-            std::thread::sleep(rest);
+            std::thread::sleep(interval);
         }
     }
 
@@ -109,7 +109,7 @@ impl Reader {
                 }
                 Request::Record(entry, log) => self.record(entry, log),
                 Request::Pause(done) => {
-                    (0..self.sources.len()).for_each(|source| self.pass_on(source, Take::All));
+                    (0..self.sources.len()).for_each(|source| self.forward(source, Take::All));
                     self.paused = true;
                     let _ = done.send(());
                 }
@@ -121,7 +121,7 @@ impl Reader {
     fn record(&mut self, mut entry: Entry, log: Option<LogFile>) {
         let source = log.and_then(|log| self.by_log.get(&log).copied());
         if let Some(at) = source.filter(|_| entry.kind == Kind::Failure) {
-            self.pass_on(at, Take::OpenLine);
+            self.forward(at, Take::OpenLine);
             let source = self.sources.get_mut(at);
             entry.last_lines = source.map(|source| source.lines.take_tail()).unwrap_or_default();
         }
@@ -131,7 +131,7 @@ impl Reader {
         }
     }
 
-    fn pass_on(&mut self, source: usize, take: Take) {
+    fn forward(&mut self, source: usize, take: Take) {
         let Some(source) = self.sources.get_mut(source) else { return };
         self.read.resize(READ_BYTES, 0);
         let count = match take {

@@ -43,7 +43,7 @@ pub fn key(
         .map_or_else(|why| findings.unusable(setting, value, why), Some)
 }
 
-/// Why this text only stands for a key.
+/// Why this text is a placeholder and not the real key, if it is.
 fn disguise(key: &str) -> Option<&'static str> {
     let lower = key.to_ascii_lowercase();
     let word = lower.trim_matches(|c: char| !c.is_alphanumeric());

@@ -54,7 +54,7 @@ pub enum Owners {
 }
 
 impl Services {
-    /// Takes on a new list, and restarts only what changed.
+    /// Applies a new list of services, and restarts only those that changed.
     pub fn configure(&mut self, specs: &[Arc<Service>]) {
         let mut old: Vec<_> = std::mem::take(&mut self.all).into_iter().map(Some).collect();
         for spec in specs {
@@ -93,7 +93,7 @@ impl Services {
         if let Some(service) = self.named(name) {
             service.pid = pid;
             service.unheard = ready_since.is_none() && service.spec.run.notifies();
-            // Set for a run that had failed and was being cleaned up; its backoff still holds.
+            // A run that failed and was being cleaned up is not ready, and keeps its backoff.
             service.history.retry_at.take_if(|_| ready_since.is_some());
             service.phase = match ready_since {
                 Some(since) => Phase::Ready { since, proven: false },
@@ -144,7 +144,7 @@ impl Services {
             .collect()
     }
 
-    /// Stops each doomed service whose dependents are down.
+    /// Stops each service that is waiting to stop, once its dependents are down.
     pub fn stop_pending(&mut self, cx: &mut Context) {
         self.stop_dependents();
         for at in 0..self.all.len() {
@@ -299,7 +299,7 @@ impl Services {
             Some((_, exemption)) => format!("{name} failed: {failure} (not counted: {exemption})"),
         };
         cx.act(Action::Record(Entry::new(cx.wall, Kind::Failure, text).about(&name)));
-        // Once doomed, their own failures no longer count.
+        // Once they are asked to stop, their own failures no longer count.
         self.stop_dependents();
         exemption.is_none().then_some(Counted { service: name, failure })
     }

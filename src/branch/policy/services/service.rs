@@ -1,4 +1,4 @@
-//! The life of one service.
+//! The state machine of one service.
 
 use std::sync::Arc;
 
@@ -52,9 +52,9 @@ pub struct Supervised {
     pub removed: bool,
     /// An operator asked for it, so neither backoff nor a hold delays it.
     pub urgent: bool,
-    /// The network grew during this start, which may have been too early to see it.
+    /// A link, address or route appeared during this start, perhaps too late for it.
     pub network_grew: bool,
-    /// It was starting while no vsup ran, and may have said then that it is ready.
+    /// It was starting while vsup was down, so its ready message may be lost.
     pub unheard: bool,
     pub pid: Option<i32>,
     misses: u32,
@@ -88,7 +88,7 @@ impl Supervised {
         self.phase == Phase::Down
     }
 
-    /// Whether an end of this run would be one that vsup did not ask for.
+    /// Whether an exit now would be a failure, since vsup has not asked for one.
     pub fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Starting { .. } | Phase::Ready { .. })
     }

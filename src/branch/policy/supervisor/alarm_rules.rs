@@ -83,7 +83,7 @@ impl Supervisor {
             }
         }
         alarms.follow(tunnel);
-        // Expiry goes by the wall clock, which no deadline can be set on.
+        // Certificates expire by the wall clock, and timers cannot use that. So check at intervals.
         if snapshots.iter().any(|(_, it)| matches!(it.credential, Credential::Certificate(_))) {
             cx.reached(cx.now + EXPIRY_CHECK);
         }

@@ -1,4 +1,4 @@
-//! The whole state machine. Events change facts; `rules` draws the consequences.
+//! The whole state machine. Events update the state, and `rules` then decides what to do.
 
 mod alarm_rules;
 mod orders;
@@ -38,7 +38,7 @@ pub struct State {
 }
 
 impl State {
-    /// Whether the disk's copy still serves after a power cut.
+    /// Whether the copy on disk is still good enough to boot from.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         self.maintenance.is_stored_as(&stored.maintenance)
             && self.alarms.is_stored_as(&stored.alarms)

@@ -81,7 +81,7 @@ impl Supervisor {
         self.state.alarms.follow(self.rounds.up());
         self.state.alarms.drop_unlisted_controllers(cx);
         self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
-        // Last, since the re-send that decides it may lead to no action, and so to no more passes.
+        // Checked last: the re-send that reveals it may cause no action, and so no further pass.
         if self.state.alarms.tunnel_is_one_way() {
             let cause = "the tunnel brought nothing in over three alarm re-sends";
             self.rounds.give_up(cx, Step::Alarm.failed(cause));
@@ -93,7 +93,7 @@ impl Supervisor {
         self.state.drills.abandon(cx, "the supervisor is shutting down");
         self.services.stop_all();
         self.services.stop_pending(cx);
-        // The tunnel goes last, in case a service will not.
+        // The tunnel closes last, in case a service hangs while stopping.
         if self.services.all_down() {
             self.rounds.close(cx);
             if self.rounds.access().is_none() {

@@ -12,7 +12,7 @@ use crate::branch::policy::turns::Turn;
 use crate::ipsec::rounds::Want;
 use crate::model::journal::Kind;
 
-/// How much the WAN's owners need the tunnel out of their way.
+/// How urgently the services that own the WAN need the tunnel to release it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OwnerDemand {
     None,
@@ -76,7 +76,7 @@ impl Supervisor {
         }
     }
 
-    /// In maintenance there is a tunnel whenever the owners leave room for one.
+    /// In maintenance, the tunnel is wanted whenever the WAN's owners allow it.
     fn access_for_rescue(&self, cx: &mut Context, owners: Owners) -> Option<Access> {
         let room = self.turn.access(cx, owners);
         let live = self.rounds.access().filter(|_| self.rounds.is_up());
@@ -85,28 +85,28 @@ impl Supervisor {
             // A tunnel that works beside a ready owner is not given up for it.
             room.or(live.filter(|_| beside_owner && matches!(owners, Owners::Ready { .. })))
         } else {
-            // This tunnel is the last, so it goes only when an owner needs the WAN.
+            // No new tunnel could be opened, so keep this one until an owner needs the WAN.
             live.filter(|_| {
                 room == Some(Access::Wans) || (beside_owner && self.turn != Turn::Spent)
             })
         }
     }
 
-    /// Outside maintenance, a tunnel is for a drill or for events that a controller is owed.
+    /// Outside maintenance, a tunnel is opened only for a drill or for undelivered events.
     fn want_outside_maintenance(&mut self, cx: &mut Context, owners: Owners) -> Option<Want> {
         let access = if owners == Owners::None { Access::Wans } else { Access::HostRoutes };
         let drilling = self.state.drills.is_running();
-        let owed = self.state.alarms.owed_controllers();
+        let backlogged = self.state.alarms.controllers_with_backlog();
         let Some((tunnel, live_access)) = self.rounds.up().zip(self.rounds.access()) else {
-            let wanted = self.can_connect() && (drilling || !owed.is_empty());
-            return wanted.then(|| Want { access, only: (!drilling).then_some(owed) });
+            let wanted = self.can_connect() && (drilling || !backlogged.is_empty());
+            return wanted.then(|| Want { access, only: (!drilling).then_some(backlogged) });
         };
 
         let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
-        let has_work = drilling || owed.contains(&controller);
+        let has_work = drilling || backlogged.contains(&controller);
         // One dead intake must not keep the other controllers waiting.
         let failing = self.state.alarms.backlog(&Destination::Controller(controller)).is_err();
-        let useful = has_work && !(failing && owed.len() > 1);
+        let useful = has_work && !(failing && backlogged.len() > 1);
         let demand = OwnerDemand::of(owners, live_access);
         let stays = match demand {
             OwnerDemand::None => useful || self.is_protected(cx, Some(address)),
@@ -116,11 +116,11 @@ impl Supervisor {
         if stays {
             return Some(Want::any(live_access));
         }
-        if demand != OwnerDemand::None || owed.is_empty() || !self.can_connect() {
+        if demand != OwnerDemand::None || backlogged.is_empty() || !self.can_connect() {
             return None;
         }
         self.rounds.move_on(cx);
-        Some(Want { access, only: Some(owed) })
+        Some(Want { access, only: Some(backlogged) })
     }
 
     /// Whether there is a hold, or someone may be logged in at the management IP.

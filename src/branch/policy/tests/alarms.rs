@@ -8,7 +8,7 @@ use crate::model::route::Step;
 use crate::model::snapshot::ControllerKey;
 use crate::model::status::TunnelState;
 
-fn equipment_with_consumer(controllers: &[&str]) -> Prerequisites {
+fn prerequisites_with_consumer(controllers: &[&str]) -> Prerequisites {
     let mut prerequisites = prerequisites(controllers, &[]);
     prerequisites.consumers = vec![Consumer {
         key: ConsumerKey("noc".into()),
@@ -20,7 +20,7 @@ fn equipment_with_consumer(controllers: &[&str]) -> Prerequisites {
 
 fn with_consumer(controllers: &[&str]) -> World {
     let mut world = World::unstarted(APP);
-    world.tell(Event::Prerequisites(equipment_with_consumer(controllers)));
+    world.tell(Event::Prerequisites(prerequisites_with_consumer(controllers)));
     world
 }
 
@@ -138,7 +138,7 @@ fn scheduled_drills_raise_and_clear_not_ready_and_never_the_maintenance_alarm() 
 }
 
 #[test]
-fn a_deaf_tunnel_is_rebuilt_on_time_with_nothing_else_to_wake_for() {
+fn a_one_way_tunnel_is_rebuilt_on_time_with_nothing_else_to_wake_for() {
     let mut world = World::new(APP);
     world.delivery_hangs = true;
     world.order(Order::Enter);
@@ -159,7 +159,7 @@ fn no_event_overtakes_a_drill() {
 }
 
 #[test]
-fn a_controller_that_was_unlisted_while_connected_is_owed_nothing_once_its_tunnel_ends() {
+fn a_controller_that_was_unlisted_while_connected_has_no_queue_once_its_tunnel_ends() {
     let mut world = World::new(APP);
     world.order(Order::Enter);
     world.tell(Event::Prerequisites(prerequisites(&["192.0.2.2"], &[])));
@@ -170,14 +170,14 @@ fn a_controller_that_was_unlisted_while_connected_is_owed_nothing_once_its_tunne
 }
 
 #[test]
-fn a_consumer_is_still_owed_its_clear_after_a_spell_with_no_config() {
+fn a_consumer_still_gets_its_clear_after_a_spell_with_no_config() {
     let mut world = with_consumer(&["192.0.2.1"]);
     world.order(Order::Enter);
     world.tell(Event::Unconfigured("it is empty".into()));
     world.tell(Event::Prerequisites(prerequisites(&["192.0.2.1"], &[])));
     world.order(Order::Leave { force: true });
     world.tell(Event::Configured(Box::new(config(APP))));
-    world.tell(Event::Prerequisites(equipment_with_consumer(&["192.0.2.1"])));
+    world.tell(Event::Prerequisites(prerequisites_with_consumer(&["192.0.2.1"])));
     assert_eq!(story(&world, "noc"), [(Alarm::Maintenance, Raised), (Alarm::Maintenance, Cleared)]);
 }
 
@@ -186,7 +186,7 @@ fn a_branch_that_learns_its_name_skips_no_seq() {
     let mut world = World::unstarted(APP);
     let lacking = |step: Step| Prerequisites {
         missing: Some(step.failed(step)),
-        ..equipment_with_consumer(&["192.0.2.1"])
+        ..prerequisites_with_consumer(&["192.0.2.1"])
     };
     world.tell(Event::Prerequisites(Prerequisites {
         snapshots: Vec::new(),

@@ -55,14 +55,14 @@ fn a_round_tries_each_snapshot_controller_and_wan_in_order() {
 }
 
 #[test]
-fn a_blackout_of_a_week_heals_within_the_longest_rest() {
+fn a_blackout_of_a_week_heals_within_the_longest_backoff() {
     let mut world = World::new(FRAIL);
     world.answers = |_| false;
     world.crash("app");
     world.wait(span("7d"));
-    let rests = gaps(&world.times("connect"));
-    assert_near(&rests, &[1., 2., 4., 8., 16., 32., 60., 60.]);
-    assert!(rests[6..].iter().all(|rest| (47.9..=60.).contains(rest)));
+    let waits = gaps(&world.times("connect"));
+    assert_near(&waits, &[1., 2., 4., 8., 16., 32., 60., 60.]);
+    assert!(waits[6..].iter().all(|wait| (47.9..=60.).contains(wait)));
     world.answers = |_| true;
     world.wait(span("60s"));
     assert_eq!(world.status().tunnel.state, TunnelState::Up);

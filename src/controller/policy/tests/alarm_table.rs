@@ -3,18 +3,18 @@ use crate::model::alarm::AlarmEvent;
 use crate::model::policy::Context;
 use crate::model::time::{Moment, Now, WallTime};
 
-/// For each event and its second of arrival, whether a controller's board takes it as news.
-fn update(connects: &[(&AlarmEvent, u64)]) -> Vec<bool> {
+/// For each event and its second of arrival, whether it changes the alarm table.
+fn changes(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
     let (mut table, mut rng) = (AlarmTable::default(), fastrand::Rng::with_seed(1));
     let take = |&(event, second): &(&AlarmEvent, u64)| {
         let mut cx = Context::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
         matches!(table.take(&mut cx, event.clone()), Update::Alarm(_))
     };
-    connects.iter().map(take).collect()
+    arrivals.iter().map(take).collect()
 }
 
 #[test]
-fn a_replayed_raise_is_no_news_but_one_that_a_branch_keeps_sending_is() {
+fn a_replayed_raise_is_ignored_unless_the_branch_keeps_sending_it() {
     let event = |seq: u64, state| -> AlarmEvent {
         let event = serde_json::json!({"id": seq.to_string(), "epoch": "e", "seq": seq,
             "alarm": "branch-in-maintenance-mode", "state": state, "severity": "critical",
@@ -24,7 +24,7 @@ fn a_replayed_raise_is_no_news_but_one_that_a_branch_keeps_sending_is() {
     let (raise, clear) = (&event(1, "raised"), &event(2, "cleared"));
 
     let replays = [(raise, 0), (clear, 1), (raise, 100), (clear, 101), (raise, 200), (clear, 201)];
-    assert_eq!(update(&replays), [true, true, false, false, false, false]);
+    assert_eq!(changes(&replays), [true, true, false, false, false, false]);
     let forgot = [(raise, 0), (clear, 1), (raise, 100), (raise, 150), (raise, 200), (clear, 300)];
-    assert_eq!(update(&forgot), [true, true, false, true, false, true]);
+    assert_eq!(changes(&forgot), [true, true, false, true, false, true]);
 }

@@ -1,4 +1,4 @@
-//! The alarm board on disk: the whole of it now and then, and in between only what changed.
+//! The alarm table on disk: the whole of it now and then, and in between only what changed.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -10,8 +10,8 @@ use crate::store::sealed::{Format, Sealed};
 
 const WHOLE: Format = Format { kind: "board", version: 2 };
 const CHANGES: Format = Format { kind: "board-changes", version: 1 };
-/// Changes may grow to the size of the whole, or to this. Each then pays for a fixed share of
-/// the next rewrite, however large the board.
+/// The table is rewritten once its changes outgrow both it and this size. So the cost of a change
+/// stays the same, however large the table.
 const LEAST_ROOM: usize = 256 << 10;
 
 #[derive(Default, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::policy::Context;
 use crate::model::time::{Moment, Now, WallTime};
 
-struct AlarmIntake {
+struct Fixture {
     state: Stored,
     file: AlarmFile,
     position: Option<Position>,
@@ -21,7 +21,7 @@ fn consumer() -> ConsumerKey {
     ConsumerKey("noc".into())
 }
 
-impl AlarmIntake {
+impl Fixture {
     fn new(seed: u64) -> Self {
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
         let file = AlarmFile::of(&Dirs { state: directory.path().into(), ..Dirs::controller() });
@@ -36,7 +36,7 @@ impl AlarmIntake {
         work(&mut self.state.table, &mut Context::new(now, &mut self.rng))
     }
 
-    fn hear(&mut self, branch: &str, raised: bool, drill: bool) {
+    fn receive(&mut self, branch: &str, raised: bool, drill: bool) {
         let event: AlarmEvent = serde_json::from_value(json!({
             "id": format!("event-{}", self.seq), "epoch": "e", "seq": self.seq, "drill": drill,
             "alarm": "branch-in-maintenance-mode", "severity": "critical", "text": "",
@@ -60,18 +60,18 @@ impl AlarmIntake {
         commit
     }
 
-    /// The board in memory and on disk, after one random step and a commit.
+    /// The table in memory and on disk, after one random step and a commit.
     fn step(&mut self, refusals: bool) -> [Value; 2] {
         for _ in 0..self.rng.usize(1..4) {
             let (branch, raised) = (format!("B{}", self.rng.u8(..4)), self.rng.bool());
             match self.rng.u8(..12) {
                 0 => drop(self.with(|table, cx| table.clear(cx, &branch, None, "test"))),
                 1 => self.state.table.forget(&branch),
-                2 => self.hear(&branch, raised, true),
+                2 => self.receive(&branch, raised, true),
                 3 => self.state.unlogged = vec![branch; usize::from(raised)],
                 4 if refusals => self.deliver(Delivery::Refused("400".into())),
                 4..=6 => self.deliver(Delivery::Accepted),
-                _ => self.hear(&branch, raised, false),
+                _ => self.receive(&branch, raised, false),
             }
         }
         self.commit();
@@ -81,27 +81,27 @@ impl AlarmIntake {
 }
 
 #[test]
-fn what_is_read_back_is_the_board() {
+fn what_is_read_back_is_the_table() {
     for seed in 0..10 {
-        let mut alarms = AlarmIntake::new(seed);
+        let mut fixture = Fixture::new(seed);
         for _ in 0..30 {
-            let [live, stored] = alarms.step(false);
+            let [live, stored] = fixture.step(false);
             assert_eq!(live, stored, "seed {seed}");
         }
     }
 }
 
-/// A refusal is not stored, so what it dropped may be owed again, but never after what replaced it.
+/// Refusals are not stored, so a dropped event may come back, but never after its replacement.
 #[test]
-fn after_refusals_a_consumer_is_still_owed_the_same_last_words() {
-    let last_words = |all: Value| -> BTreeMap<_, _> {
-        let owed = all["board"]["queues"]["noc"]["owed"].as_array().unwrap();
-        owed.iter().map(|event| (event["branch"].to_string(), event["id"].to_string())).collect()
+fn after_refusals_a_consumer_still_gets_the_same_latest_events() {
+    let latest_events = |all: Value| -> BTreeMap<_, _> {
+        let queued = all["board"]["queues"]["noc"]["owed"].as_array().unwrap();
+        queued.iter().map(|event| (event["branch"].to_string(), event["id"].to_string())).collect()
     };
     for seed in 0..10 {
-        let mut alarms = AlarmIntake::new(seed);
+        let mut fixture = Fixture::new(seed);
         for _ in 0..30 {
-            let [live, stored] = alarms.step(true).map(last_words);
+            let [live, stored] = fixture.step(true).map(latest_events);
             assert_eq!(live, stored, "seed {seed}");
         }
     }
@@ -109,12 +109,12 @@ fn after_refusals_a_consumer_is_still_owed_the_same_last_words() {
 
 #[test]
 fn an_alarm_costs_the_same_bytes_however_many_came_before() {
-    let mut alarms = AlarmIntake::new(0);
+    let mut fixture = Fixture::new(0);
     let mut bytes_for = |branches: std::ops::Range<usize>| {
         let (count, mut bytes, mut rewrites) = (branches.len(), 0, 0);
         for branch in branches {
-            alarms.hear(&format!("B{branch}"), true, false);
-            bytes += match alarms.commit() {
+            fixture.receive(&format!("B{branch}"), true, false);
+            bytes += match fixture.commit() {
                 Commit::Whole(stored) => WHOLE.seal(&stored).inspect(|_| rewrites += 1),
                 Commit::Change(change, _) => CHANGES.seal(&change),
             }

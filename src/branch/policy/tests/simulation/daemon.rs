@@ -27,7 +27,7 @@ pub struct Simulation {
     /// Whether vsup could read `config`, or an earlier one.
     pub configured: bool,
     pub prerequisites: Prerequisites,
-    /// What vsup finds instead of `equipment`, for now.
+    /// What vsup finds instead of `prerequisites`, for now.
     pub damaged: Option<Prerequisites>,
     pub supervisor: Supervisor,
     /// As of the last step.
@@ -304,7 +304,7 @@ fn describe_event(event: &Event) -> String {
                 (it.controllers.iter().map(|it| it.key().0).collect::<Vec<_>>(), it.wans.len())
             });
             let consumers: Vec<_> = consumers.iter().map(|it| &it.label).collect();
-            format!("Equipped {:?} {consumers:?} {missing:?}", snapshots.collect::<Vec<_>>())
+            format!("Prerequisites {:?} {consumers:?} {missing:?}", snapshots.collect::<Vec<_>>())
         }
         Event::WanReady(wan) => format!("WanReady {wan}"),
         other => format!("{other:?}"),

@@ -1,4 +1,4 @@
-//! Everything that befalls a branch, its operator included.
+//! The random faults and operator's orders that a branch gets.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ impl Simulation {
     pub fn inject_fault(&mut self) -> Verdict {
         let rng = &mut self.agenda.rng;
         let service = pick(rng, &self.config.services).name.clone();
-        // Faults of the controller in use are the ones that bite.
+        // Prefer the controller in use, since faults of the others change little.
         let in_use = self.network.attempt.as_ref().map(|it| it.route.controller.key().0);
         let controller = in_use.unwrap_or_else(|| pick(rng, &CONTROLLERS).into());
         let (wan, consumer) = (pick(rng, &WANS).into(), pick(rng, &CONSUMERS).into());
@@ -51,7 +51,7 @@ impl Simulation {
                 scenario::edit_config(rng, &mut self.config);
                 return self.reload();
             }
-            65..70 => return self.change_equipment(),
+            65..70 => return self.change_prerequisites(),
             70..90 => return self.give_order(),
             90.. => return self.restart_vsup(),
         }
@@ -77,12 +77,12 @@ impl Simulation {
         self.runs.crash(&mut self.agenda, service, 0, false);
     }
 
-    fn change_equipment(&mut self) -> Verdict {
+    fn change_prerequisites(&mut self) -> Verdict {
         let rng = &mut self.agenda.rng;
         match self.damaged.take() {
             Some(_) => {}
             None if rng.bool() => self.prerequisites = scenario::draw_prerequisites(rng),
-            None => self.damaged = Some(scenario::spoil(rng, &self.prerequisites)),
+            None => self.damaged = Some(scenario::damage(rng, &self.prerequisites)),
         }
         self.tell(vec![self.prerequisites()])
     }

@@ -21,7 +21,7 @@ pub enum Sabotage {
     NeverBacksOff,
     IgnoresLogins,
     ShortensTurns,
-    HearsThings,
+    InventsTraffic,
     IgnoresHolds,
     StartsTwice,
     ConnectsTwice,
@@ -48,7 +48,7 @@ impl Sabotage {
         (NeverBacksOff, Rule::Backoff),
         (IgnoresLogins, Rule::TunnelKept),
         (ShortensTurns, Rule::WanTurn),
-        (HearsThings, Rule::DeafTunnelRebuilt),
+        (InventsTraffic, Rule::OneWayTunnelRebuilt),
         (IgnoresHolds, Rule::Hold),
         (IgnoresHolds, Rule::Leaving),
         (StartsTwice, Rule::OneRun),
@@ -84,7 +84,7 @@ pub fn event(sabotage: Option<Sabotage>, event: &mut Event) {
             }
         }
         (IgnoresLogins, Event::Connections(open)) => *open = 0,
-        (HearsThings, Event::Tick) => {
+        (InventsTraffic, Event::Tick) => {
             *event = Event::Tunnel(Default::default(), TunnelEvent::Heard);
         }
         _ => {}

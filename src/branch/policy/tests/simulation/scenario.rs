@@ -123,7 +123,7 @@ pub fn draw_prerequisites(rng: &mut Rng) -> Prerequisites {
 }
 
 /// The same with no charon, or with no snapshot.
-pub fn spoil(rng: &mut Rng, prerequisites: &Prerequisites) -> Prerequisites {
+pub fn damage(rng: &mut Rng, prerequisites: &Prerequisites) -> Prerequisites {
     let mut damaged = prerequisites.clone();
     damaged.missing = Some(Step::Charon.failed("no charon"));
     if rng.bool() {

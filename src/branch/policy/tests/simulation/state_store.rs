@@ -1,4 +1,4 @@
-//! Stores the policy's memory when, and only when, the daemon would.
+//! Stores the policy's state when, and only when, the daemon would.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

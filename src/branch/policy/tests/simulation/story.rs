@@ -42,7 +42,7 @@ impl Simulation {
         Ok(())
     }
 
-    /// The main job: a critical service stays broken, and just one route leads home.
+    /// The main job: a critical service stays broken, and just one route works.
     fn await_rescue(&mut self) -> Verdict {
         let Some(service) = self.config.services.iter().find(|it| it.critical) else {
             return Ok(());

@@ -19,7 +19,7 @@ pub struct Alarms {
     pub conditions: Conditions,
     cut_off_since: Option<Moment>,
     receivers: BTreeMap<String, Receiver>,
-    /// Those that the config and the snapshots name. No other is owed anything.
+    /// The receivers that the config and the snapshots name. No other must get anything.
     listed: BTreeSet<String>,
     events: BTreeMap<u64, (String, Alarm, AlarmState)>,
     drill_seqs: BTreeSet<u64>,
@@ -39,7 +39,7 @@ struct Receiver {
     raised: BTreeMap<Identity, Option<IpAddr>>,
     in_flight: Option<String>,
     last_sent: BTreeMap<Identity, u64>,
-    /// The next event, for a consumer that is owed every one since the first.
+    /// The next `seq`, for a consumer that must get every event since the first.
     expects: Option<u64>,
     /// Raises that it took while the branch could store nothing.
     unstored: BTreeSet<Identity>,
@@ -81,7 +81,7 @@ impl Alarms {
     }
 
     /// With no config, or with no snapshot, nobody has been taken off that list.
-    pub fn set_snapshots(&mut self, prerequisites: &Prerequisites, configured: bool) {
+    pub fn set_receivers(&mut self, prerequisites: &Prerequisites, configured: bool) {
         let first = self.listed.is_empty();
         let is_controller = |name: &String| name.parse::<IpAddr>().is_ok();
         self.listed.retain(|name| match is_controller(name) {
@@ -162,7 +162,7 @@ impl Alarms {
         for (alarm, expected) in [
             (Alarm::Maintenance, announced),
             (Alarm::RescueFailed, rescue_failed),
-            (Alarm::RescueNotReady, drill_failed || !facts.prerequisites),
+            (Alarm::RescueNotReady, drill_failed || !facts.can_connect),
         ] {
             let active = status.alarms.active.contains(&alarm);
             require!(active == expected, Rule::ActiveAlarms, "{alarm} is active: {active}");

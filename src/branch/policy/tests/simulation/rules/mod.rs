@@ -36,7 +36,7 @@ pub enum Rule {
     WanTurn,
     TunnelKept,
     TunnelRetried,
-    DeafTunnelRebuilt,
+    OneWayTunnelRebuilt,
     ManagementIp,
     ActiveAlarms,
     StableIds,
@@ -78,7 +78,7 @@ pub struct Facts {
     pub held: bool,
     pub shutting_down: bool,
     /// There is a snapshot and a charon.
-    pub prerequisites: bool,
+    pub can_connect: bool,
     pub reachable_fails: bool,
     pub wan_turn: Duration,
 }
@@ -94,7 +94,7 @@ pub struct Rules {
     started_at: Moment,
     settings: Settings,
     configured: bool,
-    prerequisites: bool,
+    can_connect: bool,
     shutting_down: bool,
     reachable_passed: bool,
     reachable_misses: u32,
@@ -156,8 +156,8 @@ impl Rules {
                 self.mode.enter(now);
             }
             Event::Prerequisites(prerequisites) => {
-                self.prerequisites = prerequisites.missing.is_none();
-                self.alarms.set_snapshots(prerequisites, self.configured);
+                self.can_connect = prerequisites.missing.is_none();
+                self.alarms.set_receivers(prerequisites, self.configured);
             }
             Event::Service(name, event) => {
                 let counts = self.services.hear(now, name, event);
@@ -234,7 +234,7 @@ impl Rules {
             in_maintenance: self.mode.is_on(),
             held: self.mode.hold_until.is_some(),
             shutting_down: self.shutting_down,
-            prerequisites: self.prerequisites,
+            can_connect: self.can_connect,
             reachable_fails: self.reachable_fails(),
             wan_turn: self.settings.wan_turn,
         }

@@ -31,7 +31,7 @@ impl Mode {
         self.hold_until.is_some() || (counting && !self.is_on())
     }
 
-    /// Health that no vsup watched is not proven.
+    /// A new vsup did not see the earlier health, so the time to recover starts again.
     pub fn vsup_started(&mut self) {
         self.healthy_since = None;
     }

@@ -213,7 +213,7 @@ impl Services {
                 Some(Fate::Wanted | Fate::Stopping) | None => false,
             };
             require!(!lingers, Rule::StoppedForAReason, "{name} is not told to stop");
-            let wan_is_free = tunnel_is_off && !(facts.in_maintenance && facts.prerequisites);
+            let wan_is_free = tunnel_is_off && !(facts.in_maintenance && facts.can_connect);
             let overdue = service.run.is_none()
                 && !(facts.shutting_down || service.stopped_by_operator)
                 && (service.ordered || service.retry.is_none_or(|it| it.latest <= facts.now))

@@ -16,8 +16,8 @@ use crate::model::time::Moment;
 
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 /// Three re-sends, with the least jitter.
-const DEAF_AT_THE_EARLIEST: Duration = Duration::from_secs(3 * 48);
-const DEAF_AT_THE_LATEST: Duration = Duration::from_secs(4 * 60);
+const ONE_WAY_AT_THE_EARLIEST: Duration = Duration::from_secs(3 * 48);
+const ONE_WAY_AT_THE_LATEST: Duration = Duration::from_secs(4 * 60);
 
 #[derive(Default)]
 pub struct Tunnel {
@@ -104,8 +104,7 @@ impl Tunnel {
     pub fn advance(&mut self, facts: Facts, owners: Owners) {
         let (now, is_up) = (facts.now, self.up().is_some());
         self.owner_ran |= owners.running;
-        if !(facts.in_maintenance && (facts.prerequisites || is_up) && owners.exist)
-            || owners.running
+        if !(facts.in_maintenance && (facts.can_connect || is_up) && owners.exist) || owners.running
         {
             self.turn = None;
             return;
@@ -165,7 +164,7 @@ impl Tunnel {
         require!(!(keeps_wans && owners.running), Rule::NoWanBesideOwner, "the WANs stay set up");
 
         let has_wan = !owners.exist || self.turn.is_some_and(|turn| !turn.may_end);
-        let called_for = facts.in_maintenance && facts.prerequisites && has_wan && !self.closing;
+        let called_for = facts.in_maintenance && facts.can_connect && has_wan && !self.closing;
         require!(!(called_for && self.is_off()), Rule::TunnelRetried, "no tunnel is tried");
         let idle = called_for && self.attempt.is_none();
         self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
@@ -175,12 +174,16 @@ impl Tunnel {
             let hung = attempt.address.is_none() && now.since(attempt.began) > HUNG_AFTER;
             require!(!hung, Rule::TunnelRetried, "{:?} hangs", attempt.id);
             let silence = attempt.unanswered_since.map(|at| now.since(at)).unwrap_or_default();
-            require!(silence <= DEAF_AT_THE_LATEST, Rule::DeafTunnelRebuilt, "for {silence:?}");
+            require!(
+                silence <= ONE_WAY_AT_THE_LATEST,
+                Rule::OneWayTunnelRebuilt,
+                "for {silence:?}"
+            );
         }
         Ok(())
     }
 
-    /// The round moves on, which an attempt in progress allows only for a reason.
+    /// The round moves on to the next route. During an attempt, that needs a reason.
     fn supersede(&mut self, facts: Facts, owners: Owners) -> Verdict {
         if let Some(attempt) = self.attempt.as_ref().filter(|it| it.address.is_none()) {
             let limit = if self.wan_became_ready { Duration::from_secs(1) } else { HUNG_AFTER };
@@ -194,9 +197,9 @@ impl Tunnel {
         let Some(tunnel) = self.attempt.take().filter(|it| it.address.is_some()) else {
             return Ok(());
         };
-        self.turn.take_if(|_| !facts.prerequisites);
-        let deaf = facts.now.since(tunnel.heard_at) >= DEAF_AT_THE_EARLIEST;
-        if deaf || facts.shutting_down || owners.ordered || self.owner_ran {
+        self.turn.take_if(|_| !facts.can_connect);
+        let one_way = facts.now.since(tunnel.heard_at) >= ONE_WAY_AT_THE_EARLIEST;
+        if one_way || facts.shutting_down || owners.ordered || self.owner_ran {
             return Ok(());
         }
         require!(!tunnel.logged_in, Rule::TunnelKept, "someone is logged in");
