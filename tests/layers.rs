@@ -13,6 +13,15 @@ const LAYERS: [&[&str]; 5] = [
     &["config", "model", "sys"],
 ];
 
+/// What the policies of both programs use.
+const SHARED_RULES: [&str; 5] = [
+    "ipsec/rounds.rs",
+    "alarm/queue.rs",
+    "model/backoff.rs",
+    "model/policy.rs",
+    "model/retry_limiter.rs",
+];
+
 struct Source {
     /// Relative to `src`.
     path: String,
@@ -78,6 +87,9 @@ fn imports_point_down_and_form_no_circle() {
             edges.insert((source.module(), import));
         }
     }
+    for programs in [("branch", "controller"), ("controller", "branch")] {
+        assert!(!edges.contains(&programs), "one program imports the other: {programs:?}");
+    }
     assert!(edges.contains(&("branch", "ipsec")), "the scan finds no imports");
     while let Some(&(_, leaf)) =
         edges.iter().find(|(_, to)| edges.iter().all(|(from, _)| from != to))
@@ -117,7 +129,10 @@ fn the_policy_has_no_io_no_clock_and_no_tokio() {
         "Instant",
         "SystemTime",
     ];
-    for source in sources().iter().filter(|it| it.path.contains("policy/") && !it.is_test()) {
+    let sources = sources();
+    let shared = SHARED_RULES.map(|path| sources.iter().find(|it| it.path == path).expect(path));
+    let policies = sources.iter().filter(|it| it.path.contains("policy/") && !it.is_test());
+    for source in policies.chain(shared) {
         assert_eq!(
             words(&source.code).find(|word| impure.contains(word)),
             None,

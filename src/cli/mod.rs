@@ -43,16 +43,9 @@ pub enum Exit {
 }
 
 /// A mistake on the command line that the parser cannot see.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 struct Misuse(String);
-
-impl std::fmt::Display for Misuse {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Misuse {}
 
 pub fn main() -> Exit {
     if let Some(lease) = crate::wan::dhcp::hook_output() {

@@ -76,7 +76,7 @@ struct Shared {
     output: Rc<Output>,
     netlink: Netlink,
     branches: RefCell<BranchTable>,
-    /// Counts enrolments: the one in `roster`, and the one that charon has.
+    /// Counts enrolments: the one in `branches`, and the one that charon has.
     enrolled: watch::Sender<u64>,
     loaded: watch::Sender<u64>,
     /// Ticks when a branch connects.

@@ -12,36 +12,18 @@ use serde::de::DeserializeOwned;
 use super::{Refusal, socket_path};
 use crate::store::lock;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Unanswered {
+    #[error("vsup is not running: nothing listens on {0}")]
     NotRunning(PathBuf),
     /// The daemon ended, or re-executed, before it answered.
+    #[error("vsup is not running: it ended before it answered")]
     HungUp,
 }
 
-impl std::fmt::Display for Unanswered {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::NotRunning(socket) => {
-                write!(out, "vsup is not running: nothing listens on {}", socket.display())
-            }
-            Self::HungUp => out.write_str("vsup is not running: it ended before it answered"),
-        }
-    }
-}
-
-impl std::error::Error for Unanswered {}
-
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("vsup is hung: it gave no answer in {} s", .0.as_secs())]
 pub struct Hung(Duration);
-
-impl std::fmt::Display for Hung {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "vsup is hung: it gave no answer in {} s", self.0.as_secs())
-    }
-}
-
-impl std::error::Error for Hung {}
 
 pub fn connect(run_dir: &Path) -> io::Result<UnixStream> {
     let connect = |dir: &Path| UnixStream::connect(socket_path(dir));

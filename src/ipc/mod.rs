@@ -16,21 +16,13 @@ pub trait Privileged {
     fn is_public(&self) -> bool;
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Debug, Serialize, Deserialize, PartialEq, Eq, thiserror::Error)]
 #[serde(rename_all = "snake_case")]
 pub enum Refusal {
+    #[error("permission denied: this needs root, or vsup's own user")]
     Denied,
+    #[error("{0}")]
     InvalidFile(String),
+    #[error("{0}")]
     Failed(String),
 }
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Denied => out.write_str("permission denied: this needs root, or vsup's own user"),
-            Self::InvalidFile(why) | Self::Failed(why) => out.write_str(why),
-        }
-    }
-}
-
-impl std::error::Error for Refusal {}

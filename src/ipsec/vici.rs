@@ -30,6 +30,10 @@ const LIST_START: u8 = 4;
 const LIST_ITEM: u8 = 5;
 const LIST_END: u8 = 6;
 
+#[derive(Debug, thiserror::Error)]
+#[error("charon is hung: it does not answer")]
+pub struct Hung;
+
 pub struct Vici {
     stream: UnixStream,
     received: Vec<u8>,
@@ -142,7 +146,7 @@ fn unless_refused(command: &str, response: Section) -> Result<Section> {
 
 pub async fn within<T>(limit: Duration, asking: impl Future<Output = Result<T>>) -> Result<T> {
     let answered = tokio::time::timeout(limit, asking).await;
-    answered.ok().context("charon is hung: it does not answer")?
+    answered.map_err(|_| Hung)?
 }
 
 fn put_name(out: &mut Vec<u8>, kind: u8, name: &str) -> Result<()> {

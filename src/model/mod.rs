@@ -13,3 +13,6 @@ pub mod snapshot;
 pub mod status;
 pub mod text;
 pub mod time;
+
+#[cfg(test)]
+pub mod tests;

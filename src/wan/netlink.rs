@@ -1,5 +1,6 @@
 //! The few routing requests that vsup makes of the kernel.
 
+use std::fmt::Display;
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -98,19 +99,24 @@ impl Netlink {
     pub async fn set_up(&self, link: &Link, up: bool) -> Result<()> {
         let message = LinkUnspec::new_with_index(link.index);
         let message = if up { message.up() } else { message.down() };
-        let set = self.handle.link().set(message.build()).execute().await.map_err(cause);
-        set.with_context(|| format!("cannot set {} {}", link.name, if up { "up" } else { "down" }))
+        done(
+            self.handle.link().set(message.build()).execute(),
+            format!("set {} {}", link.name, if up { "up" } else { "down" }),
+        )
+        .await
     }
 
     pub async fn add_vlan(&self, name: &str, parent: &Link, vlan: u16) -> Result<()> {
         let message = LinkVlan::new(name, parent.index, vlan).up().build();
-        let added = self.handle.link().add(message).execute().await.map_err(cause);
-        added.with_context(|| format!("cannot add VLAN {vlan} to {}", parent.name))
+        done(
+            self.handle.link().add(message).execute(),
+            format!("add VLAN {vlan} to {}", parent.name),
+        )
+        .await
     }
 
     pub async fn delete_link(&self, link: &Link) -> Result<()> {
-        let deleted = self.handle.link().del(link.index).execute().await.map_err(cause);
-        deleted.with_context(|| format!("cannot delete {}", link.name))
+        done(self.handle.link().del(link.index).execute(), format!("delete {}", link.name)).await
     }
 
     /// Adds it as a /32 or /128. That puts no route in the main table, and leaves a recovering
@@ -122,19 +128,18 @@ impl Netlink {
         if address.is_ipv6() {
             request.message_mut().attributes.push(AddressAttribute::Flags(flags));
         }
-        request
-            .execute()
-            .await
-            .map_err(cause)
-            .with_context(|| format!("cannot add {address} to {}", link.name))
+        done(request.execute(), format!("add {address} to {}", link.name)).await
     }
 
     pub async fn delete_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         for message in self.address_messages().await? {
             let found = Address::from_message(&message);
             if found.is_some_and(|it| it.link == link.index && it.network == IpNet::from(address)) {
-                let deleted = self.handle.address().del(message).execute().await.map_err(cause);
-                deleted.with_context(|| format!("cannot remove {address} from {}", link.name))?;
+                done(
+                    self.handle.address().del(message).execute(),
+                    format!("remove {address} from {}", link.name),
+                )
+                .await?;
             }
         }
         Ok(())
@@ -155,8 +160,11 @@ impl Netlink {
             Some(gateway) => route.gateway(gateway)?.onlink(),
             None => route.scope(RouteScope::Link),
         };
-        let added = self.handle.route().add(route.build()).replace().execute().await.map_err(cause);
-        added.with_context(|| format!("cannot add a route to {target}"))
+        done(
+            self.handle.route().add(route.build()).replace().execute(),
+            format!("add a route to {target}"),
+        )
+        .await
     }
 
     /// A route with no gateway, for packets that an IPsec policy takes over before they leave.
@@ -173,8 +181,11 @@ impl Netlink {
         let mut route = route.table_id(table.id).output_interface(link).build();
         let sizes = vec![RouteMetric::Mtu(TUNNEL_MTU), RouteMetric::Advmss(TUNNEL_MSS)];
         route.attributes.push(RouteAttribute::Metrics(sizes));
-        let added = self.handle.route().add(route).replace().execute().await.map_err(cause);
-        added.with_context(|| format!("cannot route {network} into the tunnel"))
+        done(
+            self.handle.route().add(route).replace().execute(),
+            format!("route {network} into the tunnel"),
+        )
+        .await
     }
 
     /// Makes the table refuse everything of this address's family.
@@ -182,14 +193,7 @@ impl Netlink {
         let route = RouteMessageBuilder::<IpAddr>::new().table_id(table.id);
         let mut route = route.kind(RouteType::Unreachable).build();
         route.header.address_family = family_of(like);
-        self.handle
-            .route()
-            .add(route)
-            .replace()
-            .execute()
-            .await
-            .map_err(cause)
-            .context("cannot add a route")
+        done(self.handle.route().add(route).replace().execute(), "add a route").await
     }
 
     pub async fn add_rule(&self, table: Table, source: IpAddr) -> Result<()> {
@@ -214,32 +218,15 @@ impl Netlink {
                 .list(|| self.handle.rule().get(version.clone()).execute())
                 .await
                 .unwrap_or_default();
-            for rule in rules {
-                if rule
-                    .attributes
-                    .iter()
-                    .any(|it| matches!(it, RuleAttribute::Table(id) if ours(*id)))
-                {
-                    self.handle
-                        .rule()
-                        .del(rule)
-                        .execute()
-                        .await
-                        .map_err(cause)
-                        .context("cannot remove a rule")?;
-                }
+            let leads_there = |it: &_| matches!(it, RuleAttribute::Table(id) if ours(*id));
+            for rule in rules.into_iter().filter(|rule| rule.attributes.iter().any(leads_there)) {
+                done(self.handle.rule().del(rule).execute(), "remove a rule").await?;
             }
         }
         for mut route in self.routes(|route| ours(table_of(route))).await? {
             // The kernel reports state in these flags, and refuses it in a request.
             route.header.flags = Default::default();
-            self.handle
-                .route()
-                .del(route)
-                .execute()
-                .await
-                .map_err(cause)
-                .context("cannot remove a route")?;
+            done(self.handle.route().del(route).execute(), "remove a route").await?;
         }
         Ok(())
     }
@@ -271,6 +258,13 @@ impl Netlink {
         }
         request().try_collect().await.map_err(cause)
     }
+}
+
+async fn done(
+    request: impl Future<Output = Result<(), rtnetlink::Error>>,
+    what: impl Display,
+) -> Result<()> {
+    request.await.map_err(cause).with_context(|| format!("cannot {what}"))
 }
 
 fn cause(error: rtnetlink::Error) -> io::Error {

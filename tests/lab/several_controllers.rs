@@ -1,5 +1,7 @@
 //! Peers and hubs.
 
+use std::time::{Duration, Instant};
+
 use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
@@ -82,5 +84,77 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
                 .iter()
                 .all(|line| line.contains("applianceName=SPOKE") && line.contains("hubName=HUB1"))
         );
+    });
+}
+
+/// A hub whose own tunnel to `main` is up.
+fn connected_hub(main: &Controller, switch: &Switch) -> Controller {
+    write("hub.yaml", main.vsup("enroll HUB1 --chassis-id SN-H --hub").succeeded());
+    let hub = Controller::started(switch.host("hub", 3), HUB);
+    main.until_listed("HUB1", |it| it["connected"] == true);
+    hub
+}
+
+/// Has a spoke's alarm raised, and then cleared after `fault`. Both must reach `main` in time.
+fn relays_after(main: &Controller, hub: &Controller, limit: u64, fault: impl FnOnce()) {
+    let spoke = hub.called_by("SPOKE", Host::BRANCH);
+    main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+    fault();
+    let start = Instant::now();
+    spoke.vsup("maintenance leave").succeeded();
+    main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+    assert!(start.elapsed() < Duration::from_secs(limit), "took {:?}", start.elapsed());
+}
+
+#[test]
+fn a_hub_with_a_new_address_relays_within_seconds() {
+    lab(|| {
+        let (main, switch) = Controller::main("");
+        write("hub.yaml", main.vsup("enroll HUB1 --chassis-id SN-H --hub").succeeded());
+        let host = switch.host("hub", 3);
+        // The hub calls from another address than the one that its spokes call.
+        let call_from = |number| {
+            host.sh(&format!(
+                "ip addr add 192.0.2.{number}/32 dev wan0
+                 ip route replace 192.0.2.1 dev wan0 src 192.0.2.{number}"
+            ))
+        };
+        call_from(30);
+        let hub = Controller::started(host, HUB);
+        relays_after(&main, &hub, 10, || {
+            call_from(31);
+            host.sh("ip addr del 192.0.2.30/32 dev wan0");
+        });
+        assert!(main.swanctl("--list-sas").contains("192.0.2.31"));
+    });
+}
+
+#[test]
+fn a_hub_whose_charon_is_killed_relays_within_seconds() {
+    lab(|| {
+        let (main, switch) = Controller::main("");
+        let hub = connected_hub(&main, &switch);
+        relays_after(&main, &hub, 10, || {
+            let record = read("hub/run/upstream/tunnel");
+            let pid = record.split("\"pid\":").nth(1).unwrap().split(',').next().unwrap();
+            kill(pid.parse().unwrap());
+        });
+    });
+}
+
+#[test]
+fn a_hub_goes_to_the_second_controller_when_the_first_is_dead() {
+    lab(|| {
+        let (mut first, switch) = Controller::main("peers: [192.0.2.2]\n");
+        let config = Controller::MAIN.replace("192.0.2.1", "192.0.2.2");
+        let second = Controller::started(switch.host("peer", 2), &config);
+        let hub = connected_hub(&first, &switch);
+        write("export", first.vsup("export").succeeded());
+        second.vsup("import /run/lab/export").succeeded();
+        let _spoke = hub.called_by("SPOKE", Host::BRANCH);
+        first.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+
+        first.end(SIGTERM);
+        second.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
     });
 }

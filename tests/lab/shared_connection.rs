@@ -200,3 +200,18 @@ fn a_branch_gets_its_address_past_a_firewall_on_loopback() {
         gets_its_address_without_a_lease(&controller, "10.255.64.7", "charon got no lease");
     });
 }
+
+#[test]
+fn a_request_that_charon_refuses_costs_no_tunnel() {
+    lab(|| {
+        let (controller, _switch) = large_controller(Controller::MAIN, |_| ());
+        let branch = controller.called_by("B1", Host::BRANCH);
+        let before = (ike_sa(&controller, "B1"), read("main/run/responder"));
+        // The revocation then unloads a connection that charon no longer has.
+        let other = write("other.conf", "connections {\n other {\n }\n}\n");
+        controller.swanctl(&format!("--load-conns --file {}", other.display()));
+        controller.vsup("revoke B2").succeeded();
+        assert_eq!((ike_sa(&controller, "B1"), read("main/run/responder")), before);
+        controller.host.connect_to_branch(branch.tunnel_up());
+    });
+}

@@ -37,7 +37,7 @@ impl BranchTable {
     }
 
     pub fn is_connected(&self, branch: &Branch) -> bool {
-        self.tunnels.contains_key(&branch.id.to_lowercase())
+        self.tunnels.get(&branch.id.to_lowercase()).is_some_and(|open| !open.is_empty())
     }
 
     pub fn opened(&mut self, id: &str, sa: u32) {
@@ -46,14 +46,7 @@ impl BranchTable {
 
     /// Says whether it was open.
     pub fn closed(&mut self, id: &str, sa: u32) -> bool {
-        let mut open = self.take_tunnels(id);
-        let was_open = open.remove(&sa);
-        open.into_iter().for_each(|sa| self.opened(id, sa));
-        was_open
-    }
-
-    pub fn take_tunnels(&mut self, id: &str) -> BTreeSet<u32> {
-        self.tunnels.remove(&id.to_lowercase()).unwrap_or_default()
+        self.tunnels.get_mut(&id.to_lowercase()).is_some_and(|open| open.remove(&sa))
     }
 
     pub fn forget_tunnels(&mut self) {

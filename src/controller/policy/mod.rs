@@ -1,5 +1,6 @@
 //! The controller's decisions. No I/O, no clock, no tokio.
 
+pub mod admission;
 pub mod alarm_table;
 pub mod branch_table;
 pub mod upstream;

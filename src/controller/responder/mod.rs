@@ -1,24 +1,22 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
 mod dhcp;
-mod keys;
-mod leases;
-mod loaded_connections;
 mod requests;
 mod session;
-mod shared_connection;
 
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::{RESPONDER, Shared};
 use crate::config::Esp;
 use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
 use crate::ipsec::settings::Section;
+use crate::ipsec::vici::Hung;
 use crate::ipsec::xfrm;
 use crate::process::Launch;
 use crate::store::sealed::{Format, Sealed};
@@ -28,7 +26,7 @@ const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry one of these, so that they can be found after charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
-/// In the lobby, charon picks the reqids, so this marks the policies. It is close to charon's own.
+/// On the shared connection, charon picks the reqids, so this marks the policies. It is close to charon's own.
 const SHARED_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -94,24 +92,29 @@ impl Responder {
 
     pub async fn serve(mut self) {
         let shared = self.shared.clone();
-        loop {
-            let stopped = tokio::select! {
-                () = shared.stopped() => true,
-                Err(error) = self.run() => {
-                    shared.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
-                    false
+        let serving = async {
+            loop {
+                let Err(error) = self.run().await;
+                shared.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
+                shared.branches.borrow_mut().forget_tunnels();
+                // After any other error, charon keeps its tunnels and is taken over anew.
+                if let Some(charon) = self.charon.as_mut().filter(|_| error.is::<Hung>()) {
+                    charon.stop().await;
                 }
-            };
-            if let Some(mut charon) = self.charon.take() {
-                charon.stop().await;
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                self.charon
+                    .take_if(|it| error.is::<Hung>() || it.child.wait().now_or_never().is_some());
             }
-            shared.branches.borrow_mut().forget_tunnels();
-            if stopped {
-                let released = self.clean_kernel().await.and(release_address(&shared, None).await);
-                return released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-            }
-            tokio::time::sleep(Duration::from_secs(1)).await;
+        };
+        tokio::select! {
+            () = shared.stopped() => {}
+            () = serving => {}
         }
+        if let Some(mut charon) = self.charon.take() {
+            charon.stop().await;
+        }
+        let released = self.clean_kernel().await.and(release_address(&shared, None).await);
+        released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
     async fn run(&mut self) -> Result<std::convert::Infallible> {
@@ -127,13 +130,13 @@ impl Responder {
                 })?;
             }
             let config = &self.shared.config;
-            let home = ConfigDir::prepare(
+            let dir = ConfigDir::prepare(
                 &config.dirs.run,
                 &profile(),
                 EspIn::choose(config.tunnel.esp).await,
             )?;
             let charon =
-                Charon::spawn(&self.shared.reaper, launch, &charon::find(&config.tunnel)?, &home)?;
+                Charon::spawn(&self.shared.reaper, launch, &charon::find(&config.tunnel)?, &dir)?;
             update_record(&self.shared, |record| record.charon = Some(charon.record.clone()));
             self.charon = Some(charon);
         }

@@ -1,97 +1,81 @@
-//! Requests for charon, sent in batches. Under load each round trip waits behind every handshake.
+//! The admission policy's requests, as VICI messages.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 
-use super::loaded_connections::Origin;
 use super::{REQIDS, SHARED_PRIORITY, dhcp};
-use crate::controller::enrolment::Branch;
+use crate::controller::policy::admission::Request;
+use crate::controller::policy::admission::keys::handle;
+use crate::controller::policy::admission::loaded_connections::Origin;
 use crate::ipsec::settings::Section;
 use crate::ipsec::swanctl;
-use crate::ipsec::vici::Vici;
 use crate::model::snapshot::Controller;
 
+/// A pool that no connection uses. Its one address is the checksum of the keys.
+pub const CHECKSUM_POOL: &str = "keys";
 const TEMPLATE: &str = include_str!("../../../swanctl/controller.conf.in");
 const OPTIONAL: [&str; 7] =
     ["remote_id", "remote_addrs", "pool", "subnets", "esp", "reqid", "priority"];
 const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, default";
 
-#[derive(Default)]
-pub struct Requests(Vec<(&'static str, Section)>);
+pub type Message = (&'static str, Section);
 
-impl Requests {
-    pub fn load_lobby(&mut self, own: &Controller, name: &str, leases: bool) -> Result<()> {
-        let mut values = Vec::new();
-        if leases {
-            values.extend(tunnel(own, dhcp::POOL));
-            values.push(("priority", SHARED_PRIORITY.to_string()));
+/// charon refuses these when what they name is gone, which is all that they ask for.
+pub fn may_be_refused(command: &str) -> bool {
+    matches!(command, "terminate" | "unload-pool" | "unload-conn")
+}
+
+pub fn messages(own: &Controller, request: Request) -> Result<Vec<Message>> {
+    let with = |key, value: &str| Section::default().with(key, value);
+    let pool = |name, address: IpAddr| {
+        let addresses = with("addrs", &IpNet::from(address).to_string());
+        ("load-pool", Section::default().with_section(name, addresses))
+    };
+    Ok(vec![match request {
+        Request::LoadKey(branch) => {
+            let key =
+                with("id", &handle(&branch)).with("type", "IKE").with("data", branch.key.reveal());
+            // With the controller's id as an owner too, this key would prove any branch.
+            ("load-shared", key.with_list("owners", [&*branch.id]))
         }
-        self.load_connection(own, name, &values)
-    }
-
-    pub fn load(
-        &mut self,
-        own: &Controller,
-        name: &str,
-        branch: &Branch,
-        origin: Origin,
-    ) -> Result<()> {
-        let pool = Section::default().with("addrs", IpNet::from(branch.management_ip).to_string());
-        self.0.push(("load-pool", Section::default().with_section(name, pool)));
-        let mut values = tunnel(own, name).to_vec();
-        values.push(("remote_id", branch.id.to_string()));
-        values.push(("reqid", reqid(branch.management_ip).to_string()));
-        if let Origin::Only(address) = origin {
-            // charon parses a subnet once, but an address at every handshake.
-            values.push(("remote_addrs", IpNet::from(address).to_string()));
+        Request::UnloadKey(name) => ("unload-shared", with("id", &name)),
+        Request::ClearKeys => ("clear-creds", Section::default()),
+        Request::SetKeyChecksum(Some(checksum)) => pool(CHECKSUM_POOL, checksum.into()),
+        Request::SetKeyChecksum(None) => ("unload-pool", with("name", CHECKSUM_POOL)),
+        Request::LoadShared { name, leases: false } => connection(own, &name, &[])?,
+        Request::LoadShared { name, leases: true } => {
+            let priority = [("priority", SHARED_PRIORITY.to_string())];
+            connection(own, &name, &[&tunnel(own, dhcp::POOL)[..], &priority].concat())?
         }
-        self.load_connection(own, name, &values)
-    }
+        Request::LoadConnection(branch, origin) => {
+            let name = handle(&branch);
+            let mut values = tunnel(own, &name).to_vec();
+            values.push(("remote_id", branch.id.to_string()));
+            values.push(("reqid", reqid(branch.management_ip).to_string()));
+            if let Origin::Only(address) = origin {
+                // charon parses a subnet once, but an address at every handshake.
+                values.push(("remote_addrs", IpNet::from(address).to_string()));
+            }
+            return Ok(vec![pool(&name, branch.management_ip), connection(own, &name, &values)?]);
+        }
+        Request::UnloadConnection(name) => ("unload-conn", with("name", &name)),
+        Request::UnloadPool(name) => ("unload-pool", with("name", &name)),
+        // Tells the branch, but does not wait for its answer.
+        Request::Terminate(sa) => {
+            ("terminate", with("ike-id", &sa.to_string()).with("force", "yes"))
+        }
+    }])
+}
 
-    /// charon searches its keys from the one last loaded.
-    pub fn put_key_first(&mut self, name: &str, branch: &Branch) {
-        self.0.push(("load-shared", super::keys::message(name, branch)));
-    }
-
-    pub fn unload(&mut self, name: &str) {
-        self.0.push(("unload-conn", Section::default().with("name", name)));
-    }
-
-    pub fn unload_pool(&mut self, name: &str) {
-        self.0.push(("unload-pool", Section::default().with("name", name)));
-    }
-
-    /// Tells the branch, but does not wait for its answer.
-    pub fn terminate(&mut self, by: &str, which: &str) {
-        self.0.push(("terminate", Section::default().with(by, which).with("force", "yes")));
-    }
-
-    pub async fn send(&mut self, vici: &mut Vici) -> Result<()> {
-        let orders = std::mem::take(&mut self.0);
-        let answers = vici.request_all(&orders).await?;
-        // charon refuses to end a tunnel that is gone, or to drop a pool that it never had.
-        let may_fail = |command| matches!(command, "terminate" | "unload-pool");
-        let mut binding =
-            orders.iter().zip(answers).filter(|((command, _), _)| !may_fail(*command));
-        binding.try_for_each(|(_, answer)| answer.map(drop))
-    }
-
-    fn load_connection(
-        &mut self,
-        own: &Controller,
-        name: &str,
-        given: &[(&str, String)],
-    ) -> Result<()> {
-        let value_of = |key| given.iter().find(|(name, _)| *name == key).map(|it| it.1.clone());
-        let mut values = OPTIONAL.map(|key| (key, value_of(key))).to_vec();
-        values.push(("local_id", Some(own.id.to_string())));
-        let filled = Section::from_template(TEMPLATE, &values)?;
-        let (_, connection) = filled.sections_of("connections").next().context("bad template")?;
-        self.0.push(("load-conn", swanctl::connection_message(name, connection, "")));
-        Ok(())
-    }
+fn connection(own: &Controller, name: &str, given: &[(&str, String)]) -> Result<Message> {
+    let value_of = |key| given.iter().find(|(name, _)| *name == key).map(|it| it.1.clone());
+    let mut values = OPTIONAL.map(|key| (key, value_of(key))).to_vec();
+    values.push(("local_id", Some(own.id.to_string())));
+    let filled = Section::from_template(TEMPLATE, &values)?;
+    let (_, connection) = filled.sections_of("connections").next().context("bad template")?;
+    Ok(("load-conn", swanctl::connection_message(name, connection, "")))
 }
 
 fn tunnel(own: &Controller, pool: &str) -> [(&'static str, String); 3] {

@@ -1,258 +1,191 @@
-//! Follows charon's tunnels, and gives it the connections that branches need.
+//! One connection to charon: turns what it says into events, and carries out the policy's actions.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
-use tokio::time::Instant;
 
-use super::keys::{Keys, Wanted, handle};
-use super::leases::Leases;
-use super::loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
-use super::requests::Requests;
-use super::shared_connection::{self, SharedConnection};
-
-use crate::controller::{RESPONDER, Shared};
+use super::dhcp;
+use super::requests::{self, CHECKSUM_POOL, Message};
+use crate::controller::policy::admission::{self, Action, Admission, Event, IkeSa, Inventory};
+use crate::controller::{RESPONDER, Shared, decide};
 use crate::ipsec::charon::Charon;
 use crate::ipsec::sa;
 use crate::ipsec::settings::Section;
 use crate::ipsec::vici::Vici;
+use crate::store::sealed::{Format, Sealed};
 
+const FORMAT: Format = Format { kind: "lobby", version: 1 };
 const CHECK_EVERY: Duration = Duration::from_secs(10);
 /// A crowd keeps charon from answering for seconds, and replacing it would cut every tunnel.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const EVENTS_AT_ONCE: usize = 4096;
 
+struct Session {
+    shared: Rc<Shared>,
+    socket: PathBuf,
+    vici: Vici,
+    log: Option<Vici>,
+    dhcp: Option<dhcp::Server>,
+    file: Sealed,
+    /// Under load each round trip waits behind every handshake, so requests go in batches.
+    batch: Vec<Message>,
+}
+
 pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallible> {
-    let mut leases = Leases::new(shared.clone());
-    // An adopted charon may be busy with handshakes that wait for theirs.
-    if shared.branches.borrow().enrolment().branches().len() > FOR_ONE_ORIGIN {
-        leases.offer();
-    }
+    // An adopted charon may be busy with handshakes that wait for their leases.
+    let early = admission::needs_leases(&shared.branches.borrow());
+    let dhcp = early.then(|| dhcp::Server::start(shared.clone()).ok()).flatten();
     let mut events = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
     }
-    let mut session = Session::take_over(shared, charon, leases).await?;
-    let mut enrolled = shared.enrolled.subscribe();
-    enrolled.mark_changed();
+    let mut session = Session {
+        shared: shared.clone(),
+        socket: charon.record.socket.clone(),
+        vici: charon.connect().await?.with_timeout(REPLY_TIMEOUT),
+        log: None,
+        dhcp,
+        file: Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("lobby")),
+        batch: Vec::new(),
+    };
+    let found = session.inventory().await?;
+    let (mut enrolled, pool) = (shared.enrolled.subscribe(), shared.config.pool.addr());
+    let (mut policy, mut actions, mut wait) = decide(|cx| {
+        Admission::attach(cx, &shared.branches.borrow(), *enrolled.borrow(), pool, found)
+    });
+    let mut inbox = VecDeque::new();
     loop {
-        tokio::select! {
-            biased;
-            exit = charon.child.wait() => bail!("charon ended: {exit}"),
-            _ = enrolled.changed() => {
-                let count = *enrolled.borrow_and_update();
-                session.load_enrolment().await?;
-                shared.loaded.send_replace(count);
-                shared.warnings.set(RESPONDER, None);
-            }
-            event = events.event() => {
-                let waiting = std::iter::from_fn(|| events.event().now_or_never());
-                for event in std::iter::once(event).chain(waiting).take(EVENTS_AT_ONCE) {
-                    session.follow(&event?)?;
+        for answer in session.carry_out(actions).await?.into_iter().rev() {
+            inbox.push_front(answer);
+        }
+        while inbox.is_empty() {
+            session.send().await?;
+            tokio::select! {
+                biased;
+                exit = charon.child.wait() => bail!("charon ended: {exit}"),
+                _ = enrolled.changed() => inbox.push_back(Event::Enrolled(*enrolled.borrow_and_update())),
+                first = events.event() => {
+                    let waiting = std::iter::from_fn(|| events.event().now_or_never());
+                    for event in std::iter::once(first).chain(waiting).take(EVENTS_AT_ONCE) {
+                        inbox.extend(sa_events(&event?));
+                    }
                 }
-                session.settle().await?;
-            }
-            due = session.keys.next_due() => session.keys.load(&mut session.vici, due?).await?,
-            () = tokio::time::sleep(CHECK_EVERY) => {
-                session.vici.request("version", &Section::default()).await?;
-                session.settle().await?;
-            }
-        }
-    }
-}
-
-fn wanted(shared: &Shared) -> Wanted {
-    let branches = shared.branches.borrow();
-    branches.enrolment().branches().map(|branch| (handle(branch), branch.clone())).collect()
-}
-
-struct Session<'a> {
-    shared: &'a Shared,
-    vici: Vici,
-    keys: Keys,
-    lobby: SharedConnection,
-    leases: Leases,
-    seats: LoadedConnections,
-    orders: Requests,
-}
-
-impl<'a> Session<'a> {
-    async fn take_over(
-        shared: &'a Shared,
-        charon: &mut Charon,
-        mut leases: Leases,
-    ) -> Result<Self> {
-        let mut vici = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
-        vici.subscribe("list-sa").await?;
-        let keys = Keys::take_over(&mut vici, &charon.record.socket, wanted(shared)).await?;
-        let mut ask = async |what| vici.request(what, &Section::default()).await;
-        let (version, stats) = (ask("version").await?, ask("stats").await?);
-        leases.consider_charon(version.text("version").unwrap_or_default(), stats.list("plugins"));
-        let loaded = ask("get-conns").await?;
-        let lobby =
-            SharedConnection::take_over(&shared.config.dirs.run, &keys, loaded.list("conns"));
-        let (seats, orders) = Default::default();
-        let mut session = Self { shared, vici, keys, lobby, leases, seats, orders };
-
-        session.load_lobby()?;
-        // Their subnets or the controller's id may have changed. Tunnels do not notice.
-        loaded.list("conns").for_each(|name| session.orders.unload(name));
-        session.settle().await?;
-        session.check_every_tunnel().await.map(|()| session)
-    }
-
-    async fn load_enrolment(&mut self) -> Result<()> {
-        let wanted = wanted(self.shared);
-        let withdrawn = self.keys.apply(&mut self.vici, &wanted).await?;
-        self.lobby.follow(&self.keys, !withdrawn.is_empty());
-        for name in &withdrawn {
-            if self.seats.remove(name) {
-                self.orders.unload(name);
-            }
-            // Unloading leaves a tunnel passing traffic.
-            self.orders.terminate("ike", name);
-            self.orders.unload_pool(name);
-        }
-        for (name, branch) in &wanted {
-            if self.has_room_for_all() && self.seats.grant_for_good(name) {
-                self.orders.load(&self.shared.config.own, name, branch, Origin::Anywhere)?;
+                Some(line) = async { Some(session.log.as_mut()?.event().await) } => {
+                    inbox.extend(line?.text("msg").and_then(key_missing));
+                }
+                () = std::future::ready(()), if wait.is_zero() => inbox.push_back(Event::Tick),
+                () = tokio::time::sleep(wait.min(CHECK_EVERY)) => {
+                    session.batch.push(("version", Section::default()));
+                    inbox.push_back(Event::Tick);
+                }
             }
         }
-        self.settle().await?;
-        if withdrawn.is_empty() { Ok(()) } else { self.check_every_tunnel().await }
+        let event = inbox.pop_front().unwrap_or(Event::Tick);
+        ((), actions, wait) =
+            decide(|cx| policy.handle(cx, &mut shared.branches.borrow_mut(), event));
+    }
+}
+
+impl Session {
+    async fn inventory(&mut self) -> Result<Inventory> {
+        self.vici.subscribe("list-sa").await?;
+        let pools =
+            self.vici.request("get-pools", &Section::default().with("name", CHECKSUM_POOL)).await?;
+        let mut ask = async |what| self.vici.request(what, &Section::default()).await;
+        Ok(Inventory {
+            version: ask("version").await?.text("version").unwrap_or_default().to_owned(),
+            has_dhcp_plugin: ask("stats").await?.list("plugins").any(|it| it == dhcp::PLUGIN),
+            connections: ask("get-conns").await?.list("conns").map(String::from).collect(),
+            key_checksum: pools.sections().find_map(|(_, pool)| pool.text("base")?.parse().ok()),
+            record: self.file.read().ok().flatten().unwrap_or_default(),
+        })
     }
 
-    async fn check_every_tunnel(&mut self) -> Result<()> {
-        for (connection, ike) in sa::list(&mut self.vici).await? {
-            if has_child(&ike) {
-                self.opened(&connection, &ike);
-            } else if has_address(&ike) {
-                self.keep_if_current(&connection, &ike);
+    /// Returns the answers, which go to the policy before any other event.
+    async fn carry_out(&mut self, actions: Vec<Action>) -> Result<Vec<Event>> {
+        let mut answers = Vec::new();
+        for action in actions {
+            if !matches!(action, Action::Charon(_) | Action::Connected | Action::Info(_)) {
+                self.send().await?;
+            }
+            match action {
+                Action::Charon(request) => {
+                    self.batch.extend(requests::messages(&self.shared.config.own, request)?)
+                }
+                Action::ListSas => {
+                    let listed = sa::list(&mut self.vici).await?;
+                    answers.push(Event::Listed(
+                        listed.iter().map(|(name, sa)| ike_sa(name, sa)).collect(),
+                    ));
+                }
+                Action::Store(record) => {
+                    self.file.write(&record).unwrap_or_else(|error| tracing::warn!("{error:#}"))
+                }
+                Action::ServeDhcp(true) if self.dhcp.is_some() => {}
+                Action::ServeDhcp(true) => match dhcp::Server::start(self.shared.clone()) {
+                    Ok(server) => self.dhcp = Some(server),
+                    Err(error) => answers.push(Event::DhcpFailed(format!("{error:#}"))),
+                },
+                Action::ServeDhcp(false) => self.dhcp = None,
+                Action::FollowLog(true) => {
+                    let log = Vici::connect(&self.socket).await?.with_timeout(REPLY_TIMEOUT);
+                    self.log.insert(log).subscribe("log").await?;
+                }
+                Action::FollowLog(false) => self.log = None,
+                Action::Confirm(serial) => {
+                    self.shared.loaded.send_replace(serial);
+                    self.shared.warnings.set(RESPONDER, None);
+                }
+                Action::Connected => self.shared.connects.send_replace(()),
+                Action::Info(text) => tracing::info!("{text}"),
+                Action::Warn(text) => tracing::warn!("{text}"),
             }
         }
-        self.orders.send(&mut self.vici).await
+        Ok(answers)
     }
 
-    fn has_room_for_all(&self) -> bool {
-        self.keys.count() <= FOR_ONE_ORIGIN
-    }
-
-    fn load_lobby(&mut self) -> Result<()> {
-        let leases = !self.has_room_for_all() && self.leases.offer();
-        self.lobby.load(&self.shared.config.own, leases, &mut self.orders)
-    }
-
-    async fn settle(&mut self) -> Result<()> {
-        self.load_lobby()?;
-        if !self.has_room_for_all() {
-            self.seats.remove_spare(Instant::now()).iter().for_each(|it| self.orders.unload(it));
-        }
-        self.orders.send(&mut self.vici).await?;
-        if self.has_room_for_all() {
-            self.leases.stop();
-        }
-        Ok(())
-    }
-
-    fn follow(&mut self, event: &Section) -> Result<()> {
-        let up = event.text("up") == Some("yes");
-        for (connection, ike) in event.sections() {
-            let in_lobby = shared_connection::number_of(connection).is_some();
-            let named = |name| ike.sections().find(|(other, _)| *other == name).map(|(_, sa)| sa);
-            if let (Some(old), Some(new)) = (named("old"), named("new")) {
-                self.rekeyed(connection, old, new);
-            } else if up && has_child(ike) {
-                self.opened(connection, ike);
-            } else if up && in_lobby && has_address(ike) {
-                self.leases.saw_one_given();
-            } else if up && in_lobby {
-                self.admit(ike)?;
-            } else if !up && self.closed(ike) {
-                tracing::info!("{} has disconnected", remote_id(ike));
-            }
-        }
-        Ok(())
-    }
-
-    /// The branch has proved who it is but got no address, and will now try again.
-    fn admit(&mut self, ike: &Section) -> Result<()> {
-        let branches = self.shared.branches.borrow();
-        let branch = ike.text("remote-id").and_then(|id| branches.with_id(id));
-        let from = ike.text("remote-host").and_then(|host| host.parse().ok());
-        let Some((branch, from)) = branch.zip(from) else { return Ok(()) };
-        let name = handle(branch);
-        // What is loaded outside the keys' own account would outlast a revocation.
-        if !self.keys.covers(&name) {
-            return Ok(());
-        }
-        self.leases.saw_none_given();
-        if let Some(Grant { origin, displaced }) = self.seats.grant(&name, from, Instant::now()) {
-            displaced.iter().for_each(|name| self.orders.unload(name));
-            self.orders.load(&self.shared.config.own, &name, branch, origin)?;
-            self.orders.put_key_first(&name, branch);
-        }
-        Ok(())
-    }
-
-    fn opened(&mut self, connection: &str, ike: &Section) {
-        if self.keep_if_current(connection, ike) {
-            self.shared.branches.borrow_mut().opened(remote_id(ike), number(ike));
-            self.shared.connects.send_replace(());
-            self.seats.taken(connection);
-        }
-    }
-
-    /// Its key may have been withdrawn, even in the middle of its handshake.
-    fn keep_if_current(&mut self, connection: &str, ike: &Section) -> bool {
-        let current = self.is_current(connection, ike);
-        if !current {
-            self.orders.terminate("ike-id", &number(ike).to_string());
-        }
-        current
-    }
-
-    fn is_current(&self, connection: &str, ike: &Section) -> bool {
-        let branches = self.shared.branches.borrow();
-        let Some(branch) = branches.with_id(remote_id(ike)) else { return false };
-        let Some(number) = shared_connection::number_of(connection) else {
-            return connection == handle(branch);
-        };
-        // While no controller runs, a DHCP server of the host's may hear charon.
-        let is_its_own = |address: &str| address.parse() == Ok(branch.management_ip);
-        has_address(ike)
-            && ike.list("remote-vips").all(is_its_own)
-            && self.lobby.vouches_for(number, &handle(branch))
-    }
-
-    fn rekeyed(&mut self, connection: &str, old: &Section, new: &Section) {
-        if self.closed(old) {
-            self.opened(connection, new);
-        } else {
-            // A new number must not save it from an order to end it.
-            self.keep_if_current(connection, new);
-        }
-    }
-
-    fn closed(&self, ike: &Section) -> bool {
-        self.shared.branches.borrow_mut().closed(remote_id(ike), number(ike))
+    async fn send(&mut self) -> Result<()> {
+        let batch = std::mem::take(&mut self.batch);
+        let answers = batch.iter().zip(self.vici.request_all(&batch).await?);
+        let mut binding = answers.filter(|((command, _), _)| !requests::may_be_refused(command));
+        binding.try_for_each(|(_, answer)| answer.map(drop))
     }
 }
 
-fn remote_id(ike: &Section) -> &str {
-    ike.text("remote-id").unwrap_or_default()
+fn sa_events(event: &Section) -> impl Iterator<Item = Event> {
+    event.sections().map(|(connection, sa)| {
+        let named = |name| Some(ike_sa(connection, sa.sections().find(|it| it.0 == name)?.1));
+        match (named("old").zip(named("new")), event.text("up")) {
+            (Some((old, new)), _) => Event::Rekeyed { old, new },
+            (None, Some("yes")) => Event::Up(ike_sa(connection, sa)),
+            (None, _) => Event::Down(ike_sa(connection, sa)),
+        }
+    })
 }
 
-fn number(ike: &Section) -> u32 {
-    ike.text("uniqueid").and_then(|number| number.parse().ok()).unwrap_or_default()
+fn ike_sa(connection: &str, sa: &Section) -> IkeSa {
+    IkeSa {
+        connection: connection.to_owned(),
+        number: sa.text("uniqueid").and_then(|it| it.parse().ok()).unwrap_or_default(),
+        remote_id: sa.text("remote-id").unwrap_or_default().to_owned(),
+        remote_host: sa.text("remote-host").and_then(|it| it.parse().ok()),
+        addresses: sa.list("remote-vips").filter_map(|it| it.parse().ok()).collect(),
+        has_child: sa.sections_of("child-sas").next().is_some(),
+    }
 }
 
-fn has_address(ike: &Section) -> bool {
-    ike.list("remote-vips").next().is_some()
+/// charon has no event for this, only a line in its log.
+fn key_missing(line: &str) -> Option<Event> {
+    let ids = line.strip_prefix("no shared key found for '")?.strip_suffix('\'')?;
+    Some(Event::KeyMissing(ids.rsplit("' - '").next()?.to_owned()))
 }
 
-fn has_child(ike: &Section) -> bool {
-    ike.sections_of("child-sas").next().is_some()
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<admission::shared_connection::Record>();
 }

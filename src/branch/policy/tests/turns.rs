@@ -132,3 +132,10 @@ fn a_clear_does_not_wait_for_the_rest_of_an_interrupted_round() {
     world.order(Order::Leave { force: false });
     assert_eq!(world.times("connect 192.0.2.1"), [120.]);
 }
+
+#[test]
+fn a_close_that_hangs_holds_the_owner_back_for_twenty_seconds_only() {
+    let mut world = crashed(OWNER, |world| world.close_hangs = true);
+    world.wait(span("11m"));
+    assert_eq!((world.times("disconnect"), world.times("start")), (vec![600.], vec![620.]));
+}

@@ -29,6 +29,8 @@ pub struct World {
     pub answers: fn(&Route) -> bool,
     /// Attempts never end.
     pub charon_hangs: bool,
+    /// A close is never answered.
+    pub close_hangs: bool,
     pub delivery: Delivery,
     /// Events get no answer.
     pub delivery_hangs: bool,
@@ -81,6 +83,7 @@ impl World {
             slow: Vec::new(),
             answers: |_| true,
             charon_hangs: false,
+            close_hangs: false,
             delivery: Delivery::Accepted,
             delivery_hangs: false,
             connections: 0,
@@ -174,7 +177,7 @@ impl World {
             }
             Action::Tunnel(Command::Disconnect) => {
                 log("disconnect".into());
-                Some(Event::Disconnected)
+                (!self.close_hangs).then_some(Event::Disconnected)
             }
             Action::Send { to, event } => {
                 let id = event.id.clone();

@@ -1,3 +1,5 @@
 //! The controller's policy on a fake clock.
 
+mod admission;
 mod alarm_table;
+mod upstream;

@@ -17,23 +17,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::model::tests::seeds;
 use daemon::Simulation;
 use rules::{Rule, Verdict, Violation};
 use sabotage::Sabotage;
 
 const SEEDS: Range<u64> = 0..2000;
 const LINES_SHOWN: usize = 40;
-
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("VSUP_SEEDS") else { return SEEDS };
-    let number = |text: &str| text.parse::<u64>().expect("VSUP_SEEDS is N or FROM..TO");
-    let seeds = match text.split_once("..") {
-        Some((from, to)) => number(from)..number(to),
-        None => number(&text)..number(&text) + 1,
-    };
-    assert!(!seeds.is_empty(), "VSUP_SEEDS holds no seed");
-    seeds
-}
 
 fn play(simulation: &mut Simulation) -> Verdict {
     let panicked = |_| Err(Violation { rule: Rule::NoPanic, detail: "see above".into() });
@@ -51,7 +41,7 @@ fn last_lines(seed: u64, count: usize) -> String {
 
 #[test]
 fn every_seed_keeps_the_rules_and_recovers() {
-    let seeds = seeds();
+    let seeds = seeds(SEEDS);
     let shown = if seeds.end - seeds.start == 1 { usize::MAX } else { LINES_SHOWN };
     let mut broken = BTreeMap::<Rule, Vec<(u64, String)>>::new();
     for seed in seeds.clone() {

@@ -2,33 +2,27 @@
 //!
 //! With leases, the branch gets its tunnel there. Without, it only proves who it is.
 //!
-//! A tunnel does not show which key opened it, but it keeps its connection's name. So the lobby
+//! A tunnel does not show which key opened it, but it keeps its connection's name. So this one
 //! gets the next number whenever a key is withdrawn, and each key has the first number under which
 //! no other key could prove its branch.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::keys::Keys;
-use super::requests::Requests;
-use crate::model::snapshot::Controller;
-use crate::store::sealed::{Format, Sealed};
+use super::{Action, Context, Request};
 
-const FORMAT: Format = Format { kind: "lobby", version: 1 };
 const PREFIX: &str = "lobby-";
 
 pub struct SharedConnection {
-    file: Sealed,
     record: Record,
     /// The number that charon has, and whether with leases.
     loaded: Option<(u64, bool)>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Record {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Record {
     number: u64,
     /// By the key's handle.
     valid_from: BTreeMap<String, u64>,
@@ -41,53 +35,38 @@ pub fn number_of(connection: &str) -> Option<u64> {
 
 impl SharedConnection {
     /// With the record lost, every tunnel that began here has to be opened anew.
-    pub fn take_over<'a>(
-        run_dir: &Path,
-        keys: &Keys,
-        loaded: impl Iterator<Item = &'a str>,
-    ) -> Self {
-        let file = Sealed::for_this_boot(FORMAT, &run_dir.join("lobby"));
-        let mut record: Record = file.read().ok().flatten().unwrap_or_default();
-        record.number = loaded.filter_map(number_of).fold(record.number, u64::max);
-        let mut lobby = Self { file, record, loaded: None };
+    pub fn attach(cx: &mut Context, keys: &Keys, mut record: Record, loaded: &[String]) -> Self {
+        record.number = loaded.iter().filter_map(|it| number_of(it)).fold(record.number, u64::max);
+        let mut shared = Self { record, loaded: None };
         // A record that could not be written does not tell of every withdrawal.
-        lobby.follow(keys, true);
-        lobby
+        shared.follow(cx, keys, true);
+        shared
     }
 
     /// charon must have lost all other keys by now.
-    pub fn follow(&mut self, keys: &Keys, any_withdrawn: bool) {
+    pub fn follow(&mut self, cx: &mut Context, keys: &Keys, any_withdrawn: bool) {
         let Record { number, valid_from } = &mut self.record;
         *number += u64::from(any_withdrawn);
         valid_from.retain(|handle, _| keys.covers(handle));
         for handle in keys.handles() {
             valid_from.entry(handle.to_owned()).or_insert(*number);
         }
-        if let Err(error) = self.file.write(&self.record) {
-            tracing::warn!("{error:#}");
-        }
+        cx.act(Action::Store(self.record.clone()));
     }
 
-    /// Orders only what has changed.
-    pub fn load(&mut self, own: &Controller, leases: bool, orders: &mut Requests) -> Result<()> {
+    pub fn load(&mut self, cx: &mut Context, leases: bool) {
         let number = self.record.number;
         let before = self.loaded.replace((number, leases));
         if before != self.loaded {
-            orders.load_lobby(own, &format!("{PREFIX}{number}"), leases)?;
+            cx.act(Request::LoadShared { name: format!("{PREFIX}{number}"), leases });
         }
         if let Some((old, _)) = before.filter(|(old, _)| *old != number) {
-            orders.unload(&format!("{PREFIX}{old}"));
+            cx.act(Request::UnloadConnection(format!("{PREFIX}{old}")));
         }
-        Ok(())
     }
 
     /// Whether a branch that came in under this number can only have proved the key `handle`.
     pub fn vouches_for(&self, number: u64, handle: &str) -> bool {
         self.record.valid_from.get(handle).is_some_and(|first| number >= *first)
     }
-}
-
-#[test]
-fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Record>();
 }

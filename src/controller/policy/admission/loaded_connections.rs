@@ -4,18 +4,18 @@
 //! address add their square. Unchecked, a crowd's connections would bring charon to a halt. So each
 //! is tied to the address that its branch called from, and only so many are loaded.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use crate::model::time::Moment;
 
 /// This many that match a caller add about a millisecond to its handshake.
 pub const FOR_ONE_ORIGIN: usize = 128;
 const IN_ALL: usize = 2048;
 /// A branch's second try comes within a round or two of its first.
 const AWAITED: Duration = Duration::from_secs(70);
-/// Its seat is safe from other callers for the length of one attempt.
+/// Its connection is safe from other callers for the length of one attempt.
 const RESERVED: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,12 +26,12 @@ pub enum Origin {
 
 /// By handle.
 #[derive(Default)]
-pub struct LoadedConnections(HashMap<String, Seat>);
+pub struct LoadedConnections(BTreeMap<String, Loaded>);
 
-struct Seat {
+struct Loaded {
     origin: Origin,
     /// When the branch was turned away for want of it, unless it has had its tunnel since.
-    called_at: Option<Instant>,
+    called_at: Option<Moment>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -44,42 +44,42 @@ pub struct Grant {
 impl LoadedConnections {
     /// For a branch that has just been turned away. `None` if its connection is on its way
     /// already, or if there is no room; either way it will call again.
-    pub fn grant(&mut self, name: &str, from: IpAddr, now: Instant) -> Option<Grant> {
+    pub fn grant(&mut self, name: &str, from: IpAddr, now: Moment) -> Option<Grant> {
         let origin = match self.0.get_mut(name) {
-            Some(seat) if [Origin::Anywhere, Origin::Only(from)].contains(&seat.origin) => {
-                seat.called_at = Some(now);
+            Some(loaded) if [Origin::Anywhere, Origin::Only(from)].contains(&loaded.origin) => {
+                loaded.called_at = Some(now);
                 return None;
             }
             // Some NATs give each call another address.
-            Some(Seat { called_at: Some(_), .. }) => Origin::Anywhere,
+            Some(Loaded { called_at: Some(_), .. }) => Origin::Anywhere,
             Some(_) | None => Origin::Only(from),
         };
         let others = self.0.iter().filter(|(other, _)| *other != name);
         let crowded =
-            others.clone().filter(|(_, seat)| seat.origin == origin).count() >= FOR_ONE_ORIGIN;
+            others.clone().filter(|(_, loaded)| loaded.origin == origin).count() >= FOR_ONE_ORIGIN;
         let mut displaced = None;
         if crowded || others.clone().count() >= IN_ALL {
-            let rivals = others.filter(|(_, seat)| !crowded || seat.origin == origin);
-            let (oldest, seat) = rivals.min_by_key(|(_, seat)| seat.called_at)?;
-            if seat.called_at.is_some_and(|at| now < at + RESERVED) {
+            let rivals = others.filter(|(_, loaded)| !crowded || loaded.origin == origin);
+            let (oldest, loaded) = rivals.min_by_key(|(_, loaded)| loaded.called_at)?;
+            if loaded.called_at.is_some_and(|at| now < at + RESERVED) {
                 return None;
             }
             displaced = Some(oldest.clone());
         }
         displaced.iter().for_each(|name| _ = self.0.remove(name));
-        self.0.insert(name.to_owned(), Seat { origin, called_at: Some(now) });
+        self.0.insert(name.to_owned(), Loaded { origin, called_at: Some(now) });
         Some(Grant { origin, displaced })
     }
 
     /// For a controller with room for all. Says whether the connection must be loaded.
     pub fn grant_for_good(&mut self, name: &str) -> bool {
-        let seat = Seat { origin: Origin::Anywhere, called_at: None };
-        self.0.insert(name.to_owned(), seat).is_none_or(|it| it.origin != Origin::Anywhere)
+        let loaded = Loaded { origin: Origin::Anywhere, called_at: None };
+        self.0.insert(name.to_owned(), loaded).is_none_or(|it| it.origin != Origin::Anywhere)
     }
 
     /// The branch has its tunnel, which needs no connection to go on.
     pub fn taken(&mut self, name: &str) {
-        self.0.get_mut(name).into_iter().for_each(|seat| seat.called_at = None);
+        self.0.get_mut(name).into_iter().for_each(|loaded| loaded.called_at = None);
     }
 
     /// Says whether it was loaded.
@@ -88,9 +88,10 @@ impl LoadedConnections {
     }
 
     /// Removes the connections that nobody is expected for.
-    pub fn remove_spare(&mut self, now: Instant) -> Vec<String> {
-        let spare =
-            self.0.extract_if(|_, seat| seat.called_at.is_none_or(|at| now >= at + AWAITED));
+    pub fn remove_spare(&mut self, now: Moment) -> Vec<String> {
+        let spare = self
+            .0
+            .extract_if(.., |_, loaded| loaded.called_at.is_none_or(|at| now >= at + AWAITED));
         spare.map(|(name, _)| name).collect()
     }
 }
@@ -104,27 +105,31 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_gets_only_so_many_seats_and_absentees_lose_theirs() {
+    fn a_crowd_gets_only_so_many_connections_and_absentees_lose_theirs() {
         let one_address: fn(usize) -> IpAddr = |_| address(0);
         for (from, room) in [(one_address, FOR_ONE_ORIGIN), (address, IN_ALL)] {
-            let (mut seats, now) = (LoadedConnections::default(), Instant::now());
-            let granted = (0..room + 9).filter_map(|n| seats.grant(&n.to_string(), from(n), now));
+            let (mut connections, now) = (LoadedConnections::default(), Moment(0));
+            let granted =
+                (0..room + 9).filter_map(|n| connections.grant(&n.to_string(), from(n), now));
             assert_eq!(granted.count(), room);
-            assert_eq!(seats.remove_spare(now), [""; 0]);
+            assert_eq!(connections.remove_spare(now), [""; 0]);
 
-            seats.taken("7");
-            let next = seats.grant("next", from(room), now).unwrap();
+            connections.taken("7");
+            let next = connections.grant("next", from(room), now).unwrap();
             assert_eq!(next.displaced.as_deref(), Some("7"));
-            assert_eq!(seats.grant("late", from(room), now), None);
-            assert!(seats.grant("late", from(room), now + RESERVED).unwrap().displaced.is_some());
-            assert_eq!(seats.remove_spare(now + AWAITED).len(), room - 1);
+            assert_eq!(connections.grant("late", from(room), now), None);
+            assert!(
+                connections.grant("late", from(room), now + RESERVED).unwrap().displaced.is_some()
+            );
+            assert_eq!(connections.remove_spare(now + AWAITED).len(), room - 1);
         }
     }
 
     #[test]
-    fn a_branch_whose_address_keeps_changing_is_seated_for_any() {
-        let (mut seats, now) = (LoadedConnections::default(), Instant::now());
-        let origins = [1, 1, 2, 3].map(|n| seats.grant("a", address(n), now).map(|it| it.origin));
+    fn a_branch_whose_address_keeps_changing_gets_a_connection_for_any() {
+        let (mut connections, now) = (LoadedConnections::default(), Moment(0));
+        let origins =
+            [1, 1, 2, 3].map(|n| connections.grant("a", address(n), now).map(|it| it.origin));
         assert_eq!(origins, [Some(Origin::Only(address(1))), None, Some(Origin::Anywhere), None]);
     }
 }

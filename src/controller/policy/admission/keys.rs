@@ -1,0 +1,112 @@
+//! Which keys charon has.
+//!
+//! charon compares each new key with all that it has, so tens of thousands take it minutes. They
+//! are loaded between other work, and a branch that calls meanwhile has its key loaded next.
+//!
+//! It also cannot list more than 26,000. So while it has exactly the right keys, it is given their
+//! checksum to keep.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::Ipv6Addr;
+
+use super::{Action, Context, Request};
+use crate::controller::enrolment::{Branch, Enrolment};
+use crate::model::text::fingerprint;
+
+/// These are in place before `enroll` returns.
+pub const LOADED_AT_ONCE: usize = 256;
+
+#[derive(Default)]
+pub struct Keys {
+    /// The handles of all that are loaded or in the backlog.
+    handles: HashSet<String>,
+    /// By identity, in lower case.
+    backlog: BTreeMap<String, Branch>,
+    has_checksum: bool,
+    follows_log: bool,
+}
+
+/// It changes when a branch's key, identity or address does, so what charon has under another name
+/// is outdated.
+pub fn handle(branch: &Branch) -> String {
+    let address = branch.management_ip.to_string();
+    let all = [branch.key.reveal(), branch.id.as_bytes(), address.as_bytes()].concat();
+    format!("b{:016x}", fingerprint(all))
+}
+
+impl Keys {
+    /// Keeps an adopted charon's keys if they are the enrolled ones. Tunnels need none of them.
+    pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
+        let mut keys =
+            Self { handles: enrolment.branches().map(handle).collect(), ..Self::default() };
+        keys.has_checksum = checksum == Some(keys.checksum());
+        if !keys.has_checksum {
+            cx.act(Request::SetKeyChecksum(None));
+            cx.act(Request::ClearKeys);
+            keys.backlog =
+                enrolment.branches().map(|it| (it.id.to_lowercase(), it.clone())).collect();
+        }
+        keys
+    }
+
+    pub fn count(&self) -> usize {
+        self.handles.len()
+    }
+
+    pub fn handles(&self) -> impl Iterator<Item = &str> {
+        self.handles.iter().map(String::as_str)
+    }
+
+    pub fn covers(&self, handle: &str) -> bool {
+        self.handles.contains(handle)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Queues the new keys, unloads those that are no longer enrolled, and returns their handles.
+    pub fn apply(&mut self, cx: &mut Context, enrolment: &Enrolment) -> Vec<String> {
+        let wanted: HashMap<_, _> = enrolment.branches().map(|it| (handle(it), it)).collect();
+        self.has_checksum = false;
+        cx.act(Request::SetKeyChecksum(None));
+        let mut outdated: Vec<_> = self.handles.extract_if(|it| !wanted.contains_key(it)).collect();
+        outdated.sort();
+        outdated.iter().for_each(|name| cx.act(Request::UnloadKey(name.clone())));
+        self.backlog.retain(|_, branch| wanted.contains_key(&handle(branch)));
+        let new = wanted.into_iter().filter(|(name, _)| self.handles.insert(name.clone()));
+        self.backlog.extend(new.map(|(_, branch)| (branch.id.to_lowercase(), branch.clone())));
+        outdated
+    }
+
+    /// Anyone can claim an identity, but gains no more than the order in which keys are loaded.
+    pub fn load_first(&mut self, cx: &mut Context, id: &str) {
+        self.backlog
+            .remove(&id.to_lowercase())
+            .into_iter()
+            .for_each(|it| cx.act(Request::LoadKey(it)));
+        self.load(cx, 0);
+    }
+
+    pub fn load(&mut self, cx: &mut Context, most: usize) {
+        let due = std::iter::from_fn(|| self.backlog.pop_first()).take(most);
+        due.for_each(|(_, branch)| cx.act(Request::LoadKey(branch)));
+        let left = self.backlog.len();
+        if left == 0 && !std::mem::replace(&mut self.has_checksum, true) {
+            cx.act(Request::SetKeyChecksum(Some(self.checksum())));
+        }
+        if std::mem::replace(&mut self.follows_log, left > 0) != self.follows_log {
+            cx.act(Action::FollowLog(self.follows_log));
+            cx.act(Action::Info(match left {
+                0 => format!("charon has all {} keys", self.count()),
+                _ => format!("loading {left} more keys into charon"),
+            }));
+        }
+    }
+
+    /// An address within the prefix that is set aside for discarding.
+    fn checksum(&self) -> Ipv6Addr {
+        let sum = self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
+        Ipv6Addr::from_bits(0x100 << 112 | u128::from(sum))
+    }
+}

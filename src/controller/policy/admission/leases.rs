@@ -1,0 +1,91 @@
+//! Whether charon can get addresses by DHCP just now.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::{Action, Context};
+use crate::model::backoff;
+use crate::model::time::Moment;
+
+/// These ignore DHCP on loopback.
+const UNFIT_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];
+/// How long charon asks before it lets a handshake end with no address.
+const CHARON_DHCP_TIMEOUT: Duration = Duration::from_secs(15);
+const FIRST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Leases {
+    /// The server runs on through a pause, for handshakes under way.
+    serving_since: Option<Moment>,
+    obstacle: Option<Obstacle>,
+    failures: u32,
+}
+
+enum Obstacle {
+    /// With the reason, until that has been logged.
+    Permanent(Option<String>),
+    Until(Moment),
+}
+
+impl Leases {
+    pub fn new(pool: IpAddr, version: &str, has_plugin: bool) -> Self {
+        let why = if pool.is_ipv6() {
+            Some("the pool is IPv6".into())
+        } else if UNFIT_VERSIONS.contains(&version) {
+            Some(format!("strongSwan {version} takes no lease on loopback"))
+        } else {
+            (!has_plugin)
+                .then(|| "charon has no dhcp plugin; it is in libcharon-extra-plugins".into())
+        };
+        Self { serving_since: None, obstacle: why.map(Some).map(Obstacle::Permanent), failures: 0 }
+    }
+
+    /// Says whether charon is to rely on the server.
+    pub fn offer(&mut self, cx: &mut Context) -> bool {
+        match &mut self.obstacle {
+            Some(Obstacle::Permanent(why)) => {
+                if let Some(why) = why.take() {
+                    cx.act(Action::ServeDhcp(false));
+                    cx.act(Action::Info(format!("each branch needs two handshakes: {why}")));
+                }
+                return false;
+            }
+            Some(Obstacle::Until(end)) if !cx.reached(*end) => return false,
+            Some(Obstacle::Until(_)) | None => self.obstacle = None,
+        }
+        if self.serving_since.is_none() {
+            self.serving_since = Some(cx.now);
+            cx.act(Action::ServeDhcp(true));
+        }
+        true
+    }
+
+    pub fn stop(&mut self, cx: &mut Context) {
+        cx.actions.extend(self.serving_since.take().map(|_| Action::ServeDhcp(false)));
+    }
+
+    pub fn server_failed(&mut self, cx: &mut Context, why: &str) {
+        self.serving_since = None;
+        self.pause(cx, why);
+    }
+
+    pub fn saw_one_given(&mut self) {
+        self.failures = 0;
+    }
+
+    /// A handshake that began before the server did says nothing against it.
+    pub fn saw_none_given(&mut self, cx: &mut Context) {
+        let was_asked =
+            self.serving_since.is_some_and(|it| cx.now.since(it) >= CHARON_DHCP_TIMEOUT);
+        if self.obstacle.is_none() && was_asked {
+            self.pause(cx, "charon got no lease; is UDP on lo filtered?");
+        }
+    }
+
+    fn pause(&mut self, cx: &mut Context, why: &str) {
+        let pause = backoff::wait(FIRST_PAUSE, self.failures, LONGEST_PAUSE, cx.rng);
+        cx.act(Action::Warn(format!("for now, each branch needs two handshakes: {why}")));
+        self.obstacle = Some(Obstacle::Until(cx.now + pause));
+        self.failures += 1;
+    }
+}

@@ -1,0 +1,242 @@
+//! Which keys and connections charon holds, who is admitted, and whose tunnel is ended.
+//!
+//! Actions must be carried out in order, and all of them before the next event.
+
+pub mod keys;
+mod leases;
+pub mod loaded_connections;
+pub mod shared_connection;
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::branch_table::BranchTable;
+use crate::controller::enrolment::Branch;
+use keys::{Keys, handle};
+use leases::Leases;
+use loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
+use shared_connection::{Record, SharedConnection};
+
+type Context<'a> = crate::model::policy::Context<'a, Action>;
+
+#[derive(Clone, Debug)]
+pub struct IkeSa {
+    pub connection: String,
+    pub number: u32,
+    pub remote_id: String,
+    pub remote_host: Option<IpAddr>,
+    pub addresses: Vec<IpAddr>,
+    pub has_child: bool,
+}
+
+/// What a charon, new or adopted, has when the controller connects to it.
+pub struct Inventory {
+    pub version: String,
+    pub has_dhcp_plugin: bool,
+    pub connections: Vec<String>,
+    pub key_checksum: Option<Ipv6Addr>,
+    pub record: Record,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Tick,
+    /// The branch table has a new enrolment, with this serial number.
+    Enrolled(u64),
+    Up(IkeSa),
+    Down(IkeSa),
+    Rekeyed {
+        old: IkeSa,
+        new: IkeSa,
+    },
+    /// The answer to [`Action::ListSas`].
+    Listed(Vec<IkeSa>),
+    /// A caller claimed this identity, and charon had no key for it.
+    KeyMissing(String),
+    DhcpFailed(String),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Charon(Request),
+    ListSas,
+    Store(Record),
+    ServeDhcp(bool),
+    /// Whether to read charon's log, which alone tells whose key it lacked.
+    FollowLog(bool),
+    /// The enrolment with this serial number is in force.
+    Confirm(u64),
+    Connected,
+    Info(String),
+    Warn(String),
+}
+
+/// A branch's key, pool and connection are all named by its [`handle`].
+#[derive(Debug)]
+pub enum Request {
+    LoadKey(Branch),
+    UnloadKey(String),
+    ClearKeys,
+    SetKeyChecksum(Option<Ipv6Addr>),
+    LoadShared { name: String, leases: bool },
+    LoadConnection(Branch, Origin),
+    UnloadConnection(String),
+    UnloadPool(String),
+    Terminate(u32),
+}
+
+/// For one connection to one charon.
+pub struct Admission {
+    keys: Keys,
+    shared: SharedConnection,
+    leases: Leases,
+    connections: LoadedConnections,
+    /// The serial number of an enrolment that waits for the tunnels to be checked.
+    unconfirmed: Option<u64>,
+}
+
+/// Whether charon is to get addresses by DHCP, if it can.
+pub fn needs_leases(table: &BranchTable) -> bool {
+    table.enrolment().branches().len() > FOR_ONE_ORIGIN
+}
+
+impl Admission {
+    /// `serial` is that of the enrolment in `table`, and `pool` an address of the pool.
+    pub fn attach(
+        cx: &mut Context,
+        table: &BranchTable,
+        serial: u64,
+        pool: IpAddr,
+        found: Inventory,
+    ) -> Self {
+        let keys = Keys::attach(cx, table.enrolment(), found.key_checksum);
+        let mut admission = Self {
+            leases: Leases::new(pool, &found.version, found.has_dhcp_plugin),
+            shared: SharedConnection::attach(cx, &keys, found.record, &found.connections),
+            keys,
+            connections: LoadedConnections::default(),
+            unconfirmed: Some(serial),
+        };
+        admission.settle(cx);
+        // Their subnets or the controller's id may have changed. Tunnels do not notice.
+        found.connections.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
+        cx.act(Action::ListSas);
+        admission
+    }
+
+    pub fn handle(&mut self, cx: &mut Context, table: &mut BranchTable, event: Event) {
+        match event {
+            Event::Tick => self.keys.load(cx, 1),
+            Event::Enrolled(serial) => self.enrolled(cx, table, serial),
+            Event::Up(sa) if sa.has_child => self.opened(cx, table, &sa),
+            Event::Up(sa) if shared_connection::number_of(&sa.connection).is_none() => {}
+            Event::Up(sa) if sa.addresses.is_empty() => self.admit(cx, table, &sa),
+            Event::Up(_) => self.leases.saw_one_given(),
+            Event::Down(sa) if table.closed(&sa.remote_id, sa.number) => {
+                cx.act(Action::Info(format!("{} has disconnected", sa.remote_id)));
+            }
+            Event::Down(_) => {}
+            Event::Rekeyed { old, new } => {
+                let has_child = table.closed(&old.remote_id, old.number);
+                // A new number must not save it from a request to end it.
+                self.opened(cx, table, &IkeSa { has_child, ..new });
+            }
+            Event::Listed(sas) => {
+                let holders = sas.iter().filter(|sa| sa.has_child || !sa.addresses.is_empty());
+                holders.for_each(|sa| self.opened(cx, table, sa));
+                self.load_enrolment(cx, table);
+            }
+            Event::KeyMissing(id) => self.keys.load_first(cx, &id),
+            Event::DhcpFailed(why) => self.leases.server_failed(cx, &why),
+        }
+        self.settle(cx);
+    }
+
+    /// Withdraws first, since a revoked branch's address may have gone to a new one.
+    fn enrolled(&mut self, cx: &mut Context, table: &BranchTable, serial: u64) {
+        let withdrawn = self.keys.apply(cx, table.enrolment());
+        self.shared.follow(cx, &self.keys, !withdrawn.is_empty());
+        self.unconfirmed = Some(serial);
+        if withdrawn.is_empty() {
+            return self.load_enrolment(cx, table);
+        }
+        for name in withdrawn {
+            if self.connections.remove(&name) {
+                cx.act(Request::UnloadConnection(name.clone()));
+            }
+            // Unloading leaves a tunnel passing traffic, so the listing finds those to end.
+            cx.act(Request::UnloadPool(name));
+        }
+        cx.act(Action::ListSas);
+    }
+
+    fn load_enrolment(&mut self, cx: &mut Context, table: &BranchTable) {
+        self.keys.load(cx, keys::LOADED_AT_ONCE);
+        for branch in
+            table.enrolment().branches().take_while(|_| self.keys.count() <= FOR_ONE_ORIGIN)
+        {
+            let name = handle(branch);
+            if self.keys.covers(&name) && self.connections.grant_for_good(&name) {
+                cx.act(Request::LoadConnection(branch.clone(), Origin::Anywhere));
+            }
+        }
+        self.settle(cx);
+        cx.actions.extend(self.unconfirmed.take().map(Action::Confirm));
+    }
+
+    fn settle(&mut self, cx: &mut Context) {
+        let is_large = self.keys.count() > FOR_ONE_ORIGIN;
+        let leases = is_large && self.leases.offer(cx);
+        self.shared.load(cx, leases);
+        if is_large {
+            let spare = self.connections.remove_spare(cx.now);
+            spare.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
+        } else {
+            self.leases.stop(cx);
+        }
+        if self.keys.has_backlog() {
+            cx.wake_at(cx.now);
+        }
+    }
+
+    /// The branch has proved who it is but got no address, and will now try again.
+    fn admit(&mut self, cx: &mut Context, table: &BranchTable, sa: &IkeSa) {
+        let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote_host) else { return };
+        let name = handle(branch);
+        // What is loaded outside the keys' own account would outlast a revocation.
+        if !self.keys.covers(&name) {
+            return;
+        }
+        self.leases.saw_none_given(cx);
+        if let Some(Grant { origin, displaced }) = self.connections.grant(&name, from, cx.now) {
+            displaced.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
+            cx.act(Request::LoadConnection(branch.clone(), origin));
+            // charon searches its keys from the one last loaded.
+            cx.act(Request::LoadKey(branch.clone()));
+        }
+    }
+
+    /// Its key may have been withdrawn, even in the middle of its handshake.
+    fn opened(&mut self, cx: &mut Context, table: &mut BranchTable, sa: &IkeSa) {
+        if !table.with_id(&sa.remote_id).is_some_and(|branch| self.proves(sa, branch)) {
+            cx.act(Request::Terminate(sa.number));
+        } else if sa.has_child {
+            table.opened(&sa.remote_id, sa.number);
+            cx.act(Action::Connected);
+            self.connections.taken(&sa.connection);
+        }
+    }
+
+    fn proves(&self, sa: &IkeSa, branch: &Branch) -> bool {
+        let Some(number) = shared_connection::number_of(&sa.connection) else {
+            return sa.connection == handle(branch);
+        };
+        // While no controller runs, a DHCP server of the host's may hear charon.
+        sa.addresses == [branch.management_ip] && self.shared.vouches_for(number, &handle(branch))
+    }
+}
+
+impl From<Request> for Action {
+    fn from(request: Request) -> Self {
+        Self::Charon(request)
+    }
+}

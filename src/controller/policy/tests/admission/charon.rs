@@ -1,0 +1,114 @@
+//! A responder, as far as admission can see it. A handshake has two steps, and anything can happen
+//! between them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::{IpAddr, Ipv6Addr};
+
+use crate::controller::enrolment::Branch;
+use crate::controller::policy::admission::keys::handle;
+use crate::controller::policy::admission::loaded_connections::Origin;
+use crate::controller::policy::admission::{Event, IkeSa, Request};
+
+#[derive(Default)]
+pub struct Charon {
+    keys: BTreeMap<String, Branch>,
+    pub key_checksum: Option<Ipv6Addr>,
+    own: BTreeMap<String, (Branch, Origin)>,
+    /// Each shared connection, and whether it has leases.
+    shared: Vec<(String, bool)>,
+    /// Authenticated, but not yet established.
+    pub handshakes: Vec<(Branch, IkeSa, Lease)>,
+    /// With the enrolment that each caller's key came from.
+    pub tunnels: Vec<(Branch, IkeSa)>,
+    pub events: VecDeque<Event>,
+    pub is_log_followed: bool,
+    last_number: u32,
+}
+
+pub enum Lease {
+    Wanted,
+    NotWanted,
+}
+
+impl Charon {
+    pub fn connections(&self) -> Vec<String> {
+        self.own.keys().chain(self.shared.iter().map(|(name, _)| name)).cloned().collect()
+    }
+
+    pub fn request(&mut self, request: Request) {
+        match request {
+            Request::LoadKey(branch) => _ = self.keys.insert(handle(&branch), branch),
+            Request::UnloadKey(name) => _ = self.keys.remove(&name),
+            Request::ClearKeys => self.keys.clear(),
+            Request::SetKeyChecksum(checksum) => self.key_checksum = checksum,
+            Request::LoadShared { name, leases } => {
+                self.shared.retain(|(other, _)| *other != name);
+                self.shared.push((name, leases));
+            }
+            Request::LoadConnection(branch, origin) => {
+                _ = self.own.insert(handle(&branch), (branch, origin))
+            }
+            Request::UnloadConnection(name) => {
+                self.own.remove(&name);
+                self.shared.retain(|(other, _)| *other != name);
+            }
+            Request::UnloadPool(_) => {}
+            Request::Terminate(number) => self.end(|_, sa| sa.number == number),
+        }
+    }
+
+    /// Picks a connection by the caller's identity, and takes any key that this identity owns.
+    pub fn authenticate(&mut self, caller: &Branch, from: IpAddr, rng: &mut fastrand::Rng) {
+        if !self.keys.contains_key(&handle(caller)) {
+            let line = Event::KeyMissing(caller.id.to_string());
+            return self.events.extend(self.is_log_followed.then_some(line));
+        }
+        let matches = |origin| [Origin::Anywhere, Origin::Only(from)].contains(origin);
+        let own = self.own.iter().find(|(_, (it, origin))| it.id == caller.id && matches(origin));
+        let (connection, addresses, lease) = match (own, rng.choice(&self.shared)) {
+            (Some((name, (branch, _))), _) => (name, vec![branch.management_ip], Lease::NotWanted),
+            (None, Some((name, true))) => (name, Vec::new(), Lease::Wanted),
+            (None, Some((name, false))) => (name, Vec::new(), Lease::NotWanted),
+            (None, None) => return,
+        };
+        self.last_number += 1;
+        let sa = IkeSa {
+            connection: connection.clone(),
+            number: self.last_number,
+            remote_id: caller.id.to_string(),
+            remote_host: Some(from),
+            addresses,
+            has_child: false,
+        };
+        self.handshakes.push((caller.clone(), sa, lease));
+    }
+
+    /// `dhcp` answers for an identity. A caller that gets no address hangs up.
+    pub fn establish(&mut self, which: usize, dhcp: impl Fn(&str) -> Option<IpAddr>) {
+        let (caller, mut sa, lease) = self.handshakes.swap_remove(which);
+        if let Lease::Wanted = lease {
+            sa.addresses.extend(dhcp(&sa.remote_id));
+        }
+        self.events.push_back(Event::Up(sa.clone()));
+        if sa.addresses.is_empty() {
+            return self.events.push_back(Event::Down(sa));
+        }
+        self.end(|_, other| other.remote_id == sa.remote_id);
+        sa.has_child = true;
+        self.events.push_back(Event::Up(sa.clone()));
+        self.tunnels.push((caller, sa));
+    }
+
+    pub fn rekey(&mut self, which: usize) {
+        let (old, sa) = (self.tunnels[which].1.clone(), &mut self.tunnels[which].1);
+        self.last_number += 1;
+        sa.number = self.last_number;
+        self.events
+            .push_back(Event::Rekeyed { old, new: IkeSa { has_child: false, ..sa.clone() } });
+    }
+
+    pub fn end(&mut self, which: impl Fn(&Branch, &IkeSa) -> bool) {
+        let ended = self.tunnels.extract_if(.., |(caller, sa)| which(caller, sa));
+        self.events.extend(ended.map(|(_, sa)| Event::Down(sa)));
+    }
+}
