@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use reqwest::Client;
+use reqwest::{Client, StatusCode};
 use serde_json::json;
 
 use super::with_headers;
 use crate::config::consumers::{Http, LabelName};
-use crate::model::alarm::{AlarmEvent, AlarmState, Delivery};
+use crate::model::alarm::{AlarmEvent, AlarmState};
 use crate::model::time::WallTime;
 use crate::net::http;
 use crate::sys::clock;
@@ -24,7 +24,7 @@ pub async fn send(
     target: &Http,
     labels: &[(LabelName, String)],
     event: &AlarmEvent,
-) -> Result<Delivery> {
+) -> Result<StatusCode> {
     let url_of = |path: &str| {
         let mut url = target.url.reveal().clone();
         let prefix = url.path().trim_end_matches('/').trim_end_matches(ALERTS).to_owned();

@@ -43,7 +43,7 @@ async fn controllers_answer(
     event: &AlarmEvent,
 ) -> Result<StatusCode> {
     let client = http::client(url, http::Options { source: Some(*source), ca: None }).await?;
-    answer_to(client.post(url.reveal().clone()), serde_json::to_vec(event)?).await
+    post(client.post(url.reveal().clone()), serde_json::to_vec(event)?).await
 }
 
 /// One entry under `alarms`.
@@ -61,19 +61,19 @@ impl Notifier {
     pub async fn deliver(&self, event: &AlarmEvent) -> Delivery {
         let labels = &self.consumer.labels;
         in_time(async {
-            match &self.consumer.target {
+            Ok(judged(match &self.consumer.target {
                 Target::Webhook { http, signing_key } => {
                     let request = self.client(http).await?.post(http.url.reveal().clone());
-                    webhook::send(with_headers(request, http), signing_key.as_ref(), labels, event)
-                        .await
+                    let request = with_headers(request, http);
+                    webhook::send(request, signing_key.as_ref(), labels, event).await?
                 }
                 Target::Alertmanager(http) => {
-                    alertmanager::send(self.client(http).await?, http, labels, event).await
+                    alertmanager::send(self.client(http).await?, http, labels, event).await?
                 }
                 Target::Syslog(server) => {
-                    syslog::send(server, labels, event).await.map(|()| Delivery::Accepted)
+                    return syslog::send(server, labels, event).await.map(|()| Delivery::Accepted);
                 }
-            }
+            }))
         })
         .await
     }
@@ -109,11 +109,7 @@ fn with_headers(request: RequestBuilder, target: &Http) -> RequestBuilder {
         .fold(request, |request, (name, value)| request.header(&**name, value.reveal()))
 }
 
-async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<Delivery> {
-    answer_to(request, json).await.map(judged)
-}
-
-async fn answer_to(request: RequestBuilder, json: Vec<u8>) -> Result<StatusCode> {
+async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<StatusCode> {
     let request = request.header(reqwest::header::CONTENT_TYPE, "application/json").body(json);
     Ok(request.send().await.map_err(http::cause)?.status())
 }

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use reqwest::RequestBuilder;
+use reqwest::{RequestBuilder, StatusCode};
 use ring::hmac;
 use serde::Serialize;
 
 use crate::config::consumers::LabelName;
-use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::alarm::AlarmEvent;
 use crate::model::snapshot::Psk;
 use crate::sys::clock;
 
@@ -28,7 +28,7 @@ pub async fn send(
     key: Option<&Psk>,
     labels: &[(LabelName, String)],
     event: &AlarmEvent,
-) -> Result<Delivery> {
+) -> Result<StatusCode> {
     let labels = labels.iter().map(|(name, value)| (&**name, value.as_str())).collect();
     let (body, timestamp) =
         (serde_json::to_vec(&Body { event, labels })?, clock::wall().unix_seconds());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
 use super::tail::Tail;
@@ -14,6 +14,7 @@ use crate::logging::logs;
 use crate::model::journal::Entry;
 use crate::model::name::ServiceName;
 use crate::model::text::printable;
+use crate::store::if_present;
 
 const OWN_LOGS: [&str; 2] = ["vsup", "charon"];
 
@@ -32,13 +33,10 @@ pub fn output(session: &Session, name: Option<ServiceName>, options: &args::Tail
     let mut tails: Vec<_> = match &name {
         None => known.iter().map(of_service).collect(),
         Some(name) if known.contains(name) => vec![of_service(name)],
-        Some(name) => {
-            ensure!(
-                OWN_LOGS.contains(&&**name),
-                "there is no service `{name}`; `vsup status` lists them"
-            );
+        Some(name) if OWN_LOGS.contains(&&**name) => {
             vec![(name.clone(), Tail::new(logs::own_log(&log_dir, name)))]
         }
+        Some(name) => bail!("there is no service `{name}`; `vsup status` lists them"),
     };
     let read = || {
         let mut lines = Vec::new();
@@ -89,15 +87,13 @@ fn services(session: &Session, log_dir: &Path) -> Result<BTreeSet<ServiceName>> 
     let configured =
         Config::load(&session.config).map(|config| config.services).unwrap_or_default();
     let mut names: BTreeSet<_> = configured.iter().map(|service| service.name.clone()).collect();
-    match std::fs::read_dir(log_dir.join("services")) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-        entries => {
-            let entries = entries.with_context(|| format!("cannot read {}", log_dir.display()))?;
-            let name = |entry: std::fs::DirEntry| {
-                entry.file_name().to_str()?.strip_suffix(".log")?.parse().ok()
-            };
-            names.extend(entries.flatten().filter_map(name).collect::<Vec<ServiceName>>());
-        }
+    let entries = if_present(std::fs::read_dir(log_dir.join("services")));
+    let entries = entries.with_context(|| format!("cannot read {}", log_dir.display()))?;
+    for entry in entries.into_iter().flatten().flatten() {
+        let file = entry.file_name();
+        names.extend(
+            file.to_str().and_then(|it| it.strip_suffix(".log")?.parse::<ServiceName>().ok()),
+        );
     }
     Ok(names)
 }

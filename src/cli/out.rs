@@ -1,6 +1,5 @@
 //! The terminal: colour, columns, and a reader that may go away.
 
-use std::borrow::Cow;
 use std::io::{IsTerminal, Write};
 use std::sync::LazyLock;
 
@@ -54,11 +53,7 @@ impl Cell {
 }
 
 pub fn cell(text: impl ToString) -> Cell {
-    let text = text.to_string();
-    match printable(&text) {
-        Cow::Owned(text) => Cell { text, tone: None },
-        Cow::Borrowed(_) => Cell { text, tone: None },
-    }
+    Cell { text: printable(&text.to_string()).into_owned(), tone: None }
 }
 
 pub fn or_dash(value: Option<impl ToString>) -> Cell {
@@ -68,10 +63,8 @@ pub fn or_dash(value: Option<impl ToString>) -> Cell {
 /// Lines up columns. Any text is safe in a cell.
 pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [Cell; COLUMNS]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();
-    let mut widths = [0; COLUMNS];
-    for (width, column) in widths.iter_mut().zip(0..) {
-        *width = rows.iter().map(|row| row[column].text.chars().count()).max().unwrap_or(0);
-    }
+    let widest = |column: usize| rows.iter().map(|row| row[column].text.chars().count()).max();
+    let widths: [usize; COLUMNS] = std::array::from_fn(|column| widest(column).unwrap_or(0));
     let mut text = String::new();
     for row in rows {
         for (Cell { text: content, tone }, width) in row.into_iter().zip(widths) {

@@ -1,12 +1,13 @@
 //! Reads a rotated log from its oldest file on, and then whatever is added.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 
 use crate::logging::logs::{self, LogFile};
+use crate::store::if_present;
 
 pub struct Tail {
     log: LogFile,
@@ -31,15 +32,13 @@ impl Tail {
         let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
         // Open the newest first. A rotation meanwhile can then repeat a file, but not skip one.
         let mut newer: Vec<File> = Vec::new();
-        for path in logs::generations(&self.log).collect::<Vec<_>>().iter().rev() {
-            match File::open(path) {
-                Ok(file) if self.current.as_ref().is_some_and(|it| inode(it) == inode(&file)) => {
-                    break;
-                }
-                Ok(file) if newer.iter().any(|it| inode(it) == inode(&file)) => {}
-                Ok(file) => newer.push(file),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => return Err(error),
+        for path in logs::generations(&self.log).rev() {
+            let Some(file) = if_present(File::open(path))? else { continue };
+            if self.current.as_ref().is_some_and(|it| inode(it) == inode(&file)) {
+                break;
+            }
+            if !newer.iter().any(|it| inode(it) == inode(&file)) {
+                newer.push(file);
             }
         }
         for mut file in self.current.take().into_iter().chain(newer.into_iter().rev()) {

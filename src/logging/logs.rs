@@ -34,7 +34,7 @@ pub fn journal(log_dir: &Path) -> LogFile {
 }
 
 /// A log's files, the oldest first.
-pub fn generations(file: &Path) -> impl Iterator<Item = PathBuf> {
+pub fn generations(file: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
     let older = (1..=OLDER_FILES).rev().map(|age| atomic::with_suffix(file, &format!(".{age}")));
     older.chain([file.to_owned()])
 }

@@ -4,7 +4,7 @@ mod sip;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
 
 use crate::config::probe::{Check, Probe};
 use crate::model::endpoint::HttpUrl;
@@ -56,8 +56,7 @@ async fn get(url: &HttpUrl) -> Result<Health> {
     let client = http::client(url, http::Options::default()).await?;
     let response = client.get(url.reveal().clone()).send().await.map_err(http::cause);
     let status = response.with_context(|| format!("cannot get {}", url.public_part()))?.status();
-    if status.is_success() || status.is_redirection() {
-        return Ok(Health::Good);
-    }
-    Err(anyhow!("{} answered {status}", url.public_part()))
+    let is_alive = status.is_success() || status.is_redirection();
+    ensure!(is_alive, "{} answered {status}", url.public_part());
+    Ok(Health::Good)
 }

@@ -71,10 +71,7 @@ pub fn make_dir(path: &Path, mode: u32, durability: Durability) -> Result<()> {
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other,
-    }
+    super::if_present(fs::remove_file(path)).map(drop)
 }
 
 pub fn sync_parent(path: &Path) -> io::Result<()> {

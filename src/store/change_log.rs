@@ -38,12 +38,9 @@ impl ChangeLog {
     pub fn read<Change: DeserializeOwned>(&self, generation: u64) -> Vec<Change> {
         let mut found = BTreeMap::new();
         for copy in &self.copies {
-            let bytes = std::fs::read(copy).unwrap_or_else(|error| {
-                if error.kind() != io::ErrorKind::NotFound {
-                    tracing::warn!("cannot read {}: {error}", copy.display());
-                }
-                Vec::new()
-            });
+            let read = super::if_present(std::fs::read(copy))
+                .inspect_err(|error| tracing::warn!("cannot read {}: {error}", copy.display()));
+            let Ok(Some(bytes)) = read else { continue };
             let lines: Vec<_> = bytes.split_inclusive(|byte| *byte == b'\n').collect();
             let sound = lines.windows(2).flat_map(|pair| self.format.open(&pair.concat()));
             let own = sound.filter(|it: &Numbered<Change>| it.generation == generation);

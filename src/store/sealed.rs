@@ -8,10 +8,9 @@
 //! The checksum covers the kind, the version and the JSON. Each file is kept twice, and each copy
 //! heals the other.
 
-use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -29,7 +28,7 @@ pub struct Format {
 pub struct Sealed {
     format: Format,
     /// In the order of writing, so the first sound copy is the newest.
-    copies: Vec<PathBuf>,
+    copies: [PathBuf; 2],
     durability: Durability,
 }
 
@@ -65,13 +64,13 @@ fn checksum(label: &str, json: &str) -> String {
 
 impl Sealed {
     pub fn durable(format: Format, path: &Path) -> Self {
-        let copies = COPY_SUFFIXES.iter().map(|suffix| atomic::with_suffix(path, suffix));
-        Self { format, copies: copies.collect(), durability: Durability::PowerCut }
+        let copies = COPY_SUFFIXES.map(|suffix| atomic::with_suffix(path, suffix));
+        Self { format, copies, durability: Durability::PowerCut }
     }
 
     /// Also kept twice: with a lost record, its process would run on beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
-        let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
+        let copies = [path.to_owned(), atomic::with_suffix(path, ".b")];
         Self { format, copies, durability: Durability::ThisBoot }
     }
 
@@ -82,30 +81,23 @@ impl Sealed {
     /// Returns the size of each copy.
     pub fn write_counting(&self, value: &impl Serialize) -> Result<usize> {
         let bytes = self.format.seal(value)?;
-        let mut outcome = Ok(());
-        for copy in &self.copies {
-            outcome = outcome.and(self.write_copy(copy, &bytes));
-        }
-        outcome.map(|()| bytes.len())
+        let [first, second] = self.copies.each_ref().map(|copy| self.write_copy(copy, &bytes));
+        first.and(second).map(|()| bytes.len())
     }
 
     /// `None` if it was never written. Mends a copy that differs, where the disk allows.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let contents: Vec<_> = self.copies.iter().map(std::fs::read).collect();
+        let contents = self.copies.each_ref().map(std::fs::read);
         let sound = contents.iter().flatten().find(|bytes| verified(bytes).is_some());
         let Some(sound) = sound else {
             for (copy, content) in self.copies.iter().zip(contents) {
-                match content {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    Err(error) => {
-                        return Err(error).context(format!("cannot read {}", copy.display()));
-                    }
-                    Ok(_) => bail!("cannot read {}: it is cut short or altered", copy.display()),
-                }
+                let context = || format!("cannot read {}", copy.display());
+                let is_absent = super::if_present(content).with_context(context)?.is_none();
+                ensure!(is_absent, "{}: it is cut short or altered", context());
             }
             return Ok(None);
         };
-        let first = self.copies.first().map_or(Path::new(""), PathBuf::as_path);
+        let [first, _] = &self.copies;
         let value = self.format.open(sound).context(format!("cannot read {}", first.display()))?;
         for (copy, content) in self.copies.iter().zip(&contents) {
             if content.as_ref().ok() != Some(sound) {

@@ -16,6 +16,7 @@ type Job = Box<dyn Fn() -> Result<()> + Send>;
 #[derive(Clone)]
 pub struct Writer(Arc<Shared>);
 
+#[derive(Default)]
 struct Shared {
     state: Mutex<State>,
     work: Condvar,
@@ -33,9 +34,7 @@ struct State {
 
 impl Writer {
     pub fn start(name: &str) -> Result<Self> {
-        let shared =
-            Shared { state: Mutex::default(), work: Condvar::new(), tried: watch::channel(0).0 };
-        let writer = Self(Arc::new(shared));
+        let writer = Self(Arc::default());
         let shared = writer.0.clone();
         crate::sys::spawn_thread(name, move || shared.serve())?;
         Ok(writer)
@@ -66,13 +65,9 @@ impl Shared {
         let mut jobs = BTreeMap::new();
         loop {
             let idle = |state: &mut State| state.waiting.is_empty();
-            let state = locked(&self.state);
-            let mut state = if jobs.is_empty() {
-                self.work.wait_while(state, idle).unwrap_or_else(PoisonError::into_inner)
-            } else {
-                let waited = self.work.wait_timeout_while(state, RETRY_EVERY, idle);
-                waited.unwrap_or_else(PoisonError::into_inner).0
-            };
+            let limit = if jobs.is_empty() { Duration::MAX } else { RETRY_EVERY };
+            let waited = self.work.wait_timeout_while(locked(&self.state), limit, idle);
+            let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
             jobs.append(&mut state.waiting);
             let submitted = state.submitted;
             drop(state);

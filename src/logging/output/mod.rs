@@ -7,7 +7,7 @@ mod lines;
 mod reader;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
@@ -31,7 +31,7 @@ pub struct Output {
     fifo_dir: PathBuf,
     log_dir: PathBuf,
     requests: Arc<reader::Inbox>,
-    captured: RefCell<HashMap<LogFile, PathBuf>>,
+    captured: RefCell<HashSet<LogFile>>,
 }
 
 /// Gives the reader a moment to take in what a process wrote before it failed.
@@ -104,7 +104,7 @@ impl Output {
     fn capture(&self, name: &str, log: LogFile) -> Result<PathBuf> {
         let fifo = self.fifo_dir.join(name);
         let present = fifo.metadata().is_ok_and(|meta| meta.file_type().is_fifo());
-        if present && self.captured.borrow().contains_key(&log) {
+        if present && self.captured.borrow().contains(&log) {
             return Ok(fifo);
         }
         let context = || format!("cannot create {}", fifo.display());
@@ -119,7 +119,7 @@ impl Output {
         let mut options = File::options();
         let source = options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&fifo);
         self.ask(Request::Capture(source.with_context(context)?, log.clone()));
-        self.captured.borrow_mut().insert(log, fifo.clone());
+        self.captured.borrow_mut().insert(log);
         Ok(fifo)
     }
 

@@ -1,6 +1,5 @@
 //! The thread that empties the FIFOs. It takes one read from each in turn, so a flood starves none.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::sync::mpsc::SyncSender;
@@ -39,7 +38,6 @@ pub struct Reader {
     logs: Logs,
     journal: LogFile,
     sources: Vec<Source>,
-    by_log: HashMap<LogFile, usize>,
     paused: bool,
     read: Vec<u8>,
     stamped: Vec<u8>,
@@ -63,8 +61,8 @@ impl Reader {
     pub fn new(inbox: Arc<Inbox>, logs: Logs, journal: LogFile) -> nix::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&inbox.wake, EpollEvent::new(EpollFlags::EPOLLIN, INBOX))?;
-        let (sources, by_log, read, stamped) = Default::default();
-        Ok(Self { inbox, epoll, logs, journal, sources, by_log, paused: false, read, stamped })
+        let (sources, read, stamped) = Default::default();
+        Ok(Self { inbox, epoll, logs, journal, sources, paused: false, read, stamped })
     }
 
     pub fn serve(mut self, interval: Duration) {
@@ -104,7 +102,6 @@ impl Reader {
                     if let Err(error) = self.epoll.add(&fifo, event) {
                         tracing::warn!("cannot capture {}: {error}", log.display());
                     }
-                    self.by_log.insert(log.clone(), at);
                     self.sources.push(Source { fifo, log, lines: Lines::default() });
                 }
                 Request::Record(entry, log) => self.record(entry, log),
@@ -119,8 +116,8 @@ impl Reader {
     }
 
     fn record(&mut self, mut entry: Entry, log: Option<LogFile>) {
-        let source = log.and_then(|log| self.by_log.get(&log).copied());
-        if let Some(at) = source.filter(|_| entry.kind == Kind::Failure) {
+        let log = log.filter(|_| entry.kind == Kind::Failure);
+        if let Some(at) = log.and_then(|log| self.sources.iter().rposition(|it| it.log == log)) {
             self.forward(at, Take::OpenLine);
             let source = self.sources.get_mut(at);
             entry.last_lines = source.map(|source| source.lines.take_tail()).unwrap_or_default();
