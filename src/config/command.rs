@@ -16,17 +16,14 @@ impl Command {
         Self { program: program.into(), arguments }
     }
 
-    fn from_words(words: Vec<String>) -> Result<Self, &'static str> {
+    fn from_words(mut words: Vec<String>) -> Result<Self, &'static str> {
         if words.iter().any(|word| word.contains('\0')) {
             return Err("the command holds a NUL character; remove it");
         }
-        let mut words = words.into_iter();
-        match words.next() {
-            Some(program) if !program.trim().is_empty() => {
-                Ok(Self { program, arguments: words.collect() })
-            }
-            _ => Err(EMPTY),
+        if words.first().is_none_or(|program| program.trim().is_empty()) {
+            return Err(EMPTY);
         }
+        Ok(Self { program: words.remove(0), arguments: words })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Orders services by what they need.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::service::Service;
@@ -11,7 +11,7 @@ pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mista
     let services: Vec<Arc<Service>> = services.into_iter().map(Arc::new).collect();
     let mut sorter = Sorter {
         by_name: services.iter().map(|service| (&*service.name, service)).collect(),
-        placed: HashMap::new(),
+        seen: HashSet::new(),
         trail: Vec::new(),
         order: Vec::with_capacity(services.len()),
     };
@@ -23,8 +23,8 @@ pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mista
 
 struct Sorter<'a> {
     by_name: HashMap<&'a str, &'a Arc<Service>>,
-    /// False while a service's needs are still being placed.
-    placed: HashMap<&'a str, bool>,
+    seen: HashSet<&'a str>,
+    /// The services whose needs are still being placed.
     trail: Vec<&'a str>,
     order: Vec<Arc<Service>>,
 }
@@ -33,23 +33,19 @@ impl<'a> Sorter<'a> {
     fn place(&mut self, service: &'a Arc<Service>) -> Result<(), Mistake> {
         let name = &*service.name;
         let mistake = |problem: String| Mistake::new(problem).at("needs").at(name);
-        match self.placed.get(name) {
-            Some(true) => return Ok(()),
-            Some(false) => {
-                let cycle = self.trail.iter().skip_while(|other| **other != name);
-                let cycle = cycle.copied().collect::<Vec<_>>().join(" -> ");
-                return Err(mistake(format!("{cycle} -> {name} is a cycle; remove one need")));
-            }
-            None => {}
+        if let Some(start) = self.trail.iter().position(|other| *other == name) {
+            let cycle = self.trail[start..].join(" -> ");
+            return Err(mistake(format!("{cycle} -> {name} is a cycle; remove one need")));
         }
-        self.placed.insert(name, false);
+        if !self.seen.insert(name) {
+            return Ok(());
+        }
         self.trail.push(name);
         for need in &service.needs {
             let unknown = || mistake(format!("there is no service `{need}`; add it or drop it"));
             self.place(self.by_name.get(&**need).copied().ok_or_else(unknown)?)?;
         }
         self.trail.pop();
-        self.placed.insert(name, true);
         self.order.push(service.clone());
         Ok(())
     }

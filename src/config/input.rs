@@ -4,35 +4,21 @@ use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::model::text::printable;
 
 /// A file that its author has to mend. Commands exit 78 on it.
-#[derive(Clone, Debug)]
-pub struct InvalidFile {
-    path: PathBuf,
-    line: Option<usize>,
-    problem: String,
-}
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", printable(.0))]
+pub struct InvalidFile(String);
 
 impl InvalidFile {
     pub fn new(path: &Path, line: Option<usize>, problem: impl fmt::Display) -> Self {
-        Self { path: path.to_owned(), line, problem: format!("{problem:#}") }
+        let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+        Self(format!("{}{line}: {problem:#}", path.display()))
     }
 }
-
-impl fmt::Display for InvalidFile {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}", printable(&self.path.to_string_lossy()))?;
-        if let Some(line) = self.line {
-            write!(out, ":{line}")?;
-        }
-        write!(out, ": {}", printable(&self.problem))
-    }
-}
-
-impl std::error::Error for InvalidFile {}
 
 pub fn too_large(path: &Path, max_bytes: u64) -> InvalidFile {
     let limit = match max_bytes {

@@ -67,34 +67,24 @@ pub enum LimitKey {
 
 impl Limits {
     pub fn validate(file: Entries<LimitKey, String>) -> Result<Self, Mistake> {
-        let mut limits = Self::default();
+        let (mut per_process, mut per_tree) = (Vec::new(), Vec::new());
         for (key, text) in file.0 {
             let amount = || text.parse::<Amount>().map_err(Mistake::new);
-            let resource = match key {
-                LimitKey::Nofile => Resource::RLIMIT_NOFILE,
-                LimitKey::Nproc => Resource::RLIMIT_NPROC,
-                LimitKey::Core => Resource::RLIMIT_CORE,
-                LimitKey::Memlock => Resource::RLIMIT_MEMLOCK,
-                LimitKey::Stack => Resource::RLIMIT_STACK,
-                LimitKey::Fsize => Resource::RLIMIT_FSIZE,
-                LimitKey::As => Resource::RLIMIT_AS,
-                LimitKey::Rtprio => Resource::RLIMIT_RTPRIO,
-                LimitKey::Memory => {
-                    limits.per_tree.push((TreeLimit::MemoryBytes, amount()?));
-                    continue;
-                }
-                LimitKey::Pids => {
-                    limits.per_tree.push((TreeLimit::Pids, amount()?));
-                    continue;
-                }
-                LimitKey::Cpu => {
-                    limits.per_tree.push((TreeLimit::CpuPercent, percentage(&text)?));
-                    continue;
-                }
-            };
-            limits.per_process.push((resource, amount()?));
+            match key {
+                LimitKey::Nofile => per_process.push((Resource::RLIMIT_NOFILE, amount()?)),
+                LimitKey::Nproc => per_process.push((Resource::RLIMIT_NPROC, amount()?)),
+                LimitKey::Core => per_process.push((Resource::RLIMIT_CORE, amount()?)),
+                LimitKey::Memlock => per_process.push((Resource::RLIMIT_MEMLOCK, amount()?)),
+                LimitKey::Stack => per_process.push((Resource::RLIMIT_STACK, amount()?)),
+                LimitKey::Fsize => per_process.push((Resource::RLIMIT_FSIZE, amount()?)),
+                LimitKey::As => per_process.push((Resource::RLIMIT_AS, amount()?)),
+                LimitKey::Rtprio => per_process.push((Resource::RLIMIT_RTPRIO, amount()?)),
+                LimitKey::Memory => per_tree.push((TreeLimit::MemoryBytes, amount()?)),
+                LimitKey::Pids => per_tree.push((TreeLimit::Pids, amount()?)),
+                LimitKey::Cpu => per_tree.push((TreeLimit::CpuPercent, percentage(&text)?)),
+            }
         }
-        Ok(limits)
+        Ok(Self { per_process, per_tree })
     }
 }
 

@@ -200,16 +200,15 @@ pub struct RestartFile {
 
 impl RestartFile {
     pub fn over(self, base: Restart) -> Result<Restart, Mistake> {
-        let (delay, max_delay) = match (self.delay, self.max_delay) {
-            (Some(Span(delay)), Some(Period(max))) if delay > max => {
-                let fix = "this is shorter than delay; raise it, or lower delay";
-                return Err(Mistake::new(fix).at("max_delay"));
-            }
-            (Some(Span(delay)), Some(Period(max))) => (delay, max),
-            (Some(Span(delay)), None) => (delay, base.max_delay.max(delay)),
-            (None, Some(Period(max))) => (base.delay.min(max), max),
-            (None, None) => (base.delay, base.max_delay),
-        };
+        // An inherited value gives way to one that is written here.
+        let delay = self.delay.map(|it| it.0);
+        let inherited_max = base.max_delay.max(delay.unwrap_or_default());
+        let max_delay = self.max_delay.map_or(inherited_max, |it| it.0);
+        let delay = delay.unwrap_or(base.delay.min(max_delay));
+        if delay > max_delay {
+            let fix = "this is shorter than delay; raise it, or lower delay";
+            return Err(Mistake::new(fix).at("max_delay"));
+        }
         let reset_after = self.reset_after.map_or(base.reset_after, |it| it.0);
         Ok(Restart { delay, max_delay, reset_after })
     }

@@ -1,12 +1,13 @@
 //! How processes end, and why services fail.
 
-use std::fmt;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Exit {
+    #[error("exit {0}")]
     Code(i32),
+    #[error("signal {0}")]
     Signal(i32),
     /// The kernel tells only a parent, and an adopted process has another one.
+    #[error("exit status unknown")]
     Unknown,
 }
 
@@ -20,35 +21,18 @@ impl Exit {
     }
 }
 
-impl fmt::Display for Exit {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Code(code) => write!(out, "exit {code}"),
-            Self::Signal(signal) => write!(out, "signal {signal}"),
-            Self::Unknown => out.write_str("exit status unknown"),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Failure {
+    #[error("{0}")]
     Exited(Exit),
+    #[error("{0}")]
     Spawn(String),
+    #[error("{hook} failed: {cause}")]
     Hook { hook: &'static str, cause: String },
+    #[error("not ready within start_timeout")]
     StartTimeout,
+    #[error("health check failed: {0}")]
     Unhealthy(String),
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Exited(exit) => exit.fmt(out),
-            Self::Spawn(cause) => cause.fmt(out),
-            Self::Hook { hook, cause } => write!(out, "{hook} failed: {cause}"),
-            Self::StartTimeout => out.write_str("not ready within start_timeout"),
-            Self::Unhealthy(cause) => write!(out, "health check failed: {cause}"),
-        }
-    }
 }
 
 /// What one probe found.

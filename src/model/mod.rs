@@ -1,5 +1,8 @@
 //! Validated types that every layer shares.
 
+#[macro_use]
+pub mod status;
+
 pub mod alarm;
 pub mod backoff;
 pub mod endpoint;
@@ -10,7 +13,6 @@ pub mod policy;
 pub mod retry_limiter;
 pub mod route;
 pub mod snapshot;
-pub mod status;
 pub mod text;
 pub mod time;
 

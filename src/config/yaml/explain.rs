@@ -5,10 +5,8 @@ const SECRET_SECTIONS: [&str; 5] = ["auth", "controllers", "env", "alarms", "hea
 
 pub fn reworded(message: &str) -> String {
     let message = without_position(message);
-    if let Some(unknown) = unknown_name(&message, "field", "key") {
-        return unknown;
-    }
-    if let Some(unknown) = unknown_name(&message, "variant", "value") {
+    let unknown = |serde_word, word| unknown_name(&message, serde_word, word);
+    if let Some(unknown) = unknown("field", "key").or_else(|| unknown("variant", "value")) {
         return unknown;
     }
     if let Some((place, key)) = message.split_once("missing field ") {

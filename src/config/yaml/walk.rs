@@ -14,21 +14,19 @@ const BYTES_PER_NODE: usize = 8;
 
 /// Refuses duplicate keys, tags, empty values, deep nesting and exploding aliases.
 pub fn check_shape(text: &str) -> Result<(), serde_yaml::Error> {
-    let budget = Cell::new(MAX_EXPANDED_BYTES);
-    let walk = Walk { depth: 0, budget: &budget, wanted: None };
-    walk.deserialize(serde_yaml::Deserializer::from_str(text))
+    walk(text, None)
 }
 
 /// The line of the deepest of `keys` that the file has.
 pub fn line_of(text: &str, keys: &[String]) -> usize {
-    let lines = (1..=keys.len()).rev().filter_map(|length| {
-        let budget = Cell::new(MAX_EXPANDED_BYTES);
-        let walk = Walk { depth: 0, budget: &budget, wanted: keys.get(..length) };
-        // The parser gives positions only in errors, so the walk raises one at the wanted key.
-        let arrival = walk.deserialize(serde_yaml::Deserializer::from_str(text)).err()?;
-        Some(arrival.location()?.line())
-    });
-    lines.into_iter().next().unwrap_or(1)
+    // The parser gives positions only in errors, so the walk raises one at the wanted key.
+    let line_at = |length| Some(walk(text, keys.get(..length)).err()?.location()?.line());
+    (1..=keys.len()).rev().find_map(line_at).unwrap_or(1)
+}
+
+fn walk(text: &str, wanted: Option<&[String]>) -> Result<(), serde_yaml::Error> {
+    let budget = Cell::new(MAX_EXPANDED_BYTES);
+    Walk { depth: 0, budget: &budget, wanted }.deserialize(serde_yaml::Deserializer::from_str(text))
 }
 
 /// The parser's time is quadratic in open brackets, so thousands are refused before it runs.

@@ -21,12 +21,8 @@ pub fn recognises(text: &str) -> bool {
             return Some(false);
         }
         let is_name = first.trim_end_matches('{').chars().all(|c| c.is_alphanumeric() || c == '-');
-        match opening(text)? {
-            (Form::Set, _) => Some(true),
-            (Form::Braces, _) => {
-                (is_name && first.starts_with(char::is_alphabetic)).then_some(true)
-            }
-        }
+        let (form, _) = opening(text)?;
+        (form == Form::Set || (is_name && first.starts_with(char::is_alphabetic))).then_some(true)
     });
     verdict.unwrap_or(false)
 }
