@@ -32,15 +32,6 @@ pub enum Tone {
     Bad = 31,
 }
 
-impl Tone {
-    pub fn paint(self, text: impl std::fmt::Display) -> String {
-        if !*COLOURED {
-            return text.to_string();
-        }
-        format!("\x1b[1;{}m{text}\x1b[0m", self as u8)
-    }
-}
-
 pub struct Cell {
     text: String,
     tone: Option<Tone>,
@@ -69,8 +60,8 @@ pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [Cell; COLUMNS
     for row in rows {
         for (Cell { text: content, tone }, width) in row.into_iter().zip(widths) {
             let padding = width + 2 - content.chars().count();
-            text += &match tone {
-                Some(tone) => tone.paint(content),
+            text += &match tone.filter(|_| *COLOURED) {
+                Some(tone) => format!("\x1b[1;{}m{content}\x1b[0m", tone as u8),
                 None => content,
             };
             text += &" ".repeat(padding);

@@ -152,12 +152,10 @@ pub struct Cause {
 
 impl Cause {
     pub fn summary(&self) -> String {
-        let parts = [self.service.as_deref(), self.exit.as_deref()].into_iter().flatten();
-        if self.reason.is_empty() {
-            parts.collect::<Vec<_>>().join(", ")
-        } else {
-            self.reason.clone()
+        if !self.reason.is_empty() {
+            return self.reason.clone();
         }
+        self.service.iter().chain(&self.exit).cloned().collect::<Vec<_>>().join(", ")
     }
 
     pub fn because(reason: impl Into<String>) -> Self {

@@ -44,11 +44,9 @@ pub fn durably_again(path: &Path, lines: Vec<String>) -> Result<()> {
     }
     durably(path, &missing_from(path, lines))?;
     for path in with_rotated(path) {
-        match File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            file => file
-                .and_then(|file| file.sync_data().and_then(|()| atomic::sync_parent(&path)))
-                .with_context(|| format!("cannot write {}", path.display()))?,
+        let context = || format!("cannot write {}", path.display());
+        if let Some(file) = super::if_present(File::open(&path)).with_context(context)? {
+            file.sync_data().and_then(|()| atomic::sync_parent(&path)).with_context(context)?;
         }
     }
     Ok(())
