@@ -65,6 +65,26 @@ fn errors_never_repeat_a_secret() {
 }
 
 #[test]
+fn the_words_in_a_bad_value_do_not_choose_the_advice() {
+    let error = parse(&with_service("    start_timeout: a while longer\n")).unwrap_err();
+    assert!(error.ends_with("such as 500ms, 30s or 15m"), "{error}");
+}
+
+#[test]
+fn an_inherited_delay_gives_way_to_the_services_own() {
+    let delays = |own: &str| {
+        let service = with_service(&format!("    restart: {{{own}}}\n"));
+        let config = parse(&format!("restart: {{delay: 5s, max_delay: 20s}}\n{service}"))?;
+        let restart = config.services[0].restart;
+        Ok::<_, String>((restart.delay.as_secs(), restart.max_delay.as_secs()))
+    };
+    assert_eq!(delays(""), Ok((5, 20)));
+    assert_eq!(delays("delay: 30s"), Ok((30, 30)));
+    assert_eq!(delays("max_delay: 2s"), Ok((2, 2)));
+    assert!(delays("delay: 3s, max_delay: 2s").unwrap_err().contains("shorter than delay"));
+}
+
+#[test]
 fn values_that_look_like_numbers_keep_their_spelling() {
     let text = "services:\n  007:\n    command: [app, 0x10, 1.50, no]\n    env: {PIN: 0042}\n";
     let config = parse(text).unwrap();

@@ -3,24 +3,30 @@
 /// Sections where a stray comma or a missing space turns part of a secret into a key.
 const SECRET_SECTIONS: [&str; 5] = ["auth", "controllers", "env", "alarms", "headers"];
 
-pub fn reworded(message: &str) -> String {
-    let message = without_position(message);
-    let unknown = |serde_word, word| unknown_name(&message, serde_word, word);
-    if let Some(unknown) = unknown("field", "key").or_else(|| unknown("variant", "value")) {
-        return unknown;
+/// For a key or a value that does not fit its place.
+pub fn field(message: &str) -> String {
+    let missing = |(place, key)| format!("{place}the key {key} is missing; add it");
+    unknown_name(message, "field", "key")
+        .or_else(|| unknown_name(message, "variant", "value"))
+        .or_else(|| message.split_once("missing field ").map(missing))
+        .or_else(|| wrong_type(message))
+        .unwrap_or_else(|| message.into())
+}
+
+/// Leaves out the key, if it may be part of a secret.
+pub fn empty_value(message: &str) -> String {
+    let place = message.rsplit_once(": ").map_or("", |(place, _)| place);
+    match place.rsplit_once('.') {
+        Some((section, _)) if is_secret(section) && !place.ends_with("psk") => {
+            format!("{section}: a value is empty; {}", super::walk::FILL_IT_IN)
+        }
+        _ => message.into(),
     }
-    if let Some((place, key)) = message.split_once("missing field ") {
-        return format!("{place}the key {key} is missing; add it");
-    }
-    if let Some(wrong) = wrong_type(&message) {
+}
+
+pub fn syntax(message: &str) -> String {
+    if let Some(wrong) = wrong_type(message) {
         return wrong;
-    }
-    if let Some((place, problem)) = message.split_once(": the value is empty")
-        && let Some((section, _)) = place.rsplit_once('.')
-        && is_secret(section)
-        && !place.ends_with("psk")
-    {
-        return format!("{section}: a value is empty{problem}");
     }
     let from_scanner = ["while ", "not allowed", "did not find", "unknown anchor"];
     if from_scanner.iter().any(|phrase| message.contains(phrase)) {
@@ -35,11 +41,11 @@ pub fn reworded(message: &str) -> String {
     if message.contains("more than one document") {
         return "the file holds more than one YAML document; remove the extra ---".into();
     }
-    message
+    message.into()
 }
 
 /// The line leads the final error, so the parser's own mention of it goes.
-fn without_position(message: &str) -> String {
+pub fn without_position(message: &str) -> String {
     match message.split_once(" at line ") {
         Some((before, after)) => match after.split_once(", ") {
             Some((_, context)) => format!("{before}, {context}"),

@@ -24,14 +24,18 @@ pub fn parse<Raw: DeserializeOwned, Valid>(
     if let Some(line) = walk::runaway_brackets(text) {
         return Err(InvalidFile::new(path, Some(line), walk::TOO_DEEP));
     }
-    let raw = walk::check_shape(text).and_then(|()| serde_yaml::from_str(text));
-    let raw = raw.map_err(|error| {
+    let invalid = |error: serde_yaml::Error, reword: fn(&str) -> String| {
         let line = error.location().map(|location| location.line());
         if let Some((line, problem)) = line.and_then(|line| pasted::cause(text, line)) {
             return InvalidFile::new(path, Some(line), problem);
         }
-        InvalidFile::new(path, line, explain::reworded(&error.to_string()))
+        InvalidFile::new(path, line, reword(&explain::without_position(&error.to_string())))
+    };
+    walk::check_shape(text).map_err(|stopped| match stopped.at_empty_value {
+        true => invalid(stopped.error, explain::empty_value),
+        false => invalid(stopped.error, explain::syntax),
     })?;
+    let raw = serde_yaml::from_str(text).map_err(|error| invalid(error, explain::field))?;
     validate(raw).map_err(|mistake| {
         InvalidFile::new(path, Some(walk::line_of(text, &mistake.keys)), mistake)
     })

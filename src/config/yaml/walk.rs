@@ -11,22 +11,32 @@ pub const TOO_DEEP: &str = "the nesting is deeper than the limit of 64; flatten 
 /// Room for any file within the size limit, but not for aliases that multiply each other.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
 const BYTES_PER_NODE: usize = 8;
+pub const FILL_IT_IN: &str =
+    "fill it in or remove the key (null, ~ and text that starts with # or & need quotes)";
+
+pub struct Stopped {
+    pub error: serde_yaml::Error,
+    /// The parser's errors carry only text, so this cause travels beside them.
+    pub at_empty_value: bool,
+}
 
 /// Refuses duplicate keys, tags, empty values, deep nesting and exploding aliases.
-pub fn check_shape(text: &str) -> Result<(), serde_yaml::Error> {
+pub fn check_shape(text: &str) -> Result<(), Stopped> {
     walk(text, None)
 }
 
 /// The line of the deepest of `keys` that the file has.
 pub fn line_of(text: &str, keys: &[String]) -> usize {
     // The parser gives positions only in errors, so the walk raises one at the wanted key.
-    let line_at = |length| Some(walk(text, keys.get(..length)).err()?.location()?.line());
+    let line_at = |length| Some(walk(text, keys.get(..length)).err()?.error.location()?.line());
     (1..=keys.len()).rev().find_map(line_at).unwrap_or(1)
 }
 
-fn walk(text: &str, wanted: Option<&[String]>) -> Result<(), serde_yaml::Error> {
-    let budget = Cell::new(MAX_EXPANDED_BYTES);
-    Walk { depth: 0, budget: &budget, wanted }.deserialize(serde_yaml::Deserializer::from_str(text))
+fn walk(text: &str, wanted: Option<&[String]>) -> Result<(), Stopped> {
+    let (budget, at_empty_value) = (&Cell::new(MAX_EXPANDED_BYTES), &Cell::new(false));
+    let walk = Walk { depth: 0, budget, at_empty_value, wanted };
+    let walked = walk.deserialize(serde_yaml::Deserializer::from_str(text));
+    walked.map_err(|error| Stopped { error, at_empty_value: at_empty_value.get() })
 }
 
 /// The parser's time is quadratic in open brackets, so thousands are refused before it runs.
@@ -48,6 +58,7 @@ pub fn runaway_brackets(text: &str) -> Option<usize> {
 struct Walk<'a> {
     depth: usize,
     budget: &'a Cell<usize>,
+    at_empty_value: &'a Cell<bool>,
     /// The keys still to follow; empty on arrival.
     wanted: Option<&'a [String]>,
 }
@@ -104,13 +115,11 @@ impl<'de> de::Visitor<'de> for Walk<'_> {
 
     // Taking the default here would hide a cut-off file, or a value that `#` made a comment.
     fn visit_unit<E: Error>(self) -> Result<(), E> {
-        Err(E::custom(match self.depth {
-            0 => "the file holds no settings",
-            _ => {
-                "the value is empty; fill it in or remove the key \
-                 (null, ~ and text that starts with # or & need quotes)"
-            }
-        }))
+        if self.depth == 0 {
+            return Err(E::custom("the file holds no settings"));
+        }
+        self.at_empty_value.set(true);
+        Err(E::custom(format!("the value is empty; {FILL_IT_IN}")))
     }
 
     fn visit_none<E: Error>(self) -> Result<(), E> {
