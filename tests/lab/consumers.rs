@@ -144,6 +144,7 @@ fn rsyslog_parses_the_message_from_udp_tcp_and_the_local_socket() {
         for input in ["imudp", "imtcp", "imuxsock"] {
             let parsed = read("parsed");
             let lines = parsed.lines().filter(|line| line.starts_with(input));
+            assert_eq!(lines.clone().count(), 2, "{parsed}");
             for (line, (level, severity)) in
                 lines.zip([("alert", "critical"), ("notice", "cleared")])
             {

@@ -88,6 +88,7 @@ fn a_reload_touches_only_what_changed() {
         });
         assert!(status.warns(warning) && !is_alive(gone) && status.failures() == 0);
         assert_eq!(["same", "tuned"].map(|it| branch.running(it)), [same, tuned]);
+        assert!(["new", "changed"].iter().all(|it| branch.running(it) != changed));
 
         branch.configure("services: [");
         signal(branch.pid(), SIGHUP);
@@ -150,7 +151,10 @@ fn idle_and_oversized_requests_starve_nobody() {
     lab(|| {
         let mut branch = Branch::started(Branch::APP);
         let connect = || UnixStream::connect(path("branch/run/control")).unwrap();
-        let _idle: Vec<_> = (0..400).map(|_| connect()).collect();
+        let idle: Vec<_> = (0..400).map(|_| connect()).collect();
+        // The oldest makes room at once, well before its five seconds are up.
+        idle[0].set_read_timeout(Some(std::time::Duration::from_secs(3))).unwrap();
+        assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
         branch.vsup("restart app").succeeded();
 
         let (mut oversized, mut answer) = (connect(), String::new());

@@ -73,6 +73,12 @@ fn a_spreadsheet_enrols_the_same_however_it_was_saved() {
             format!("Branches, autumn\n\n{}", plain.replace(",111,", ",111.00,")).into_bytes(),
             utf16,
         ] {
+            // A branch keeps its WANs if their columns go unread, so they are taken away first.
+            write("all.csv", "branch,chassis_id,wan_interface\nBRANCH2,SN-0043,\n");
+            controller.vsup(ENROL_ALL).succeeded();
+            assert!(!read("out/BRANCH2.yaml").contains("wan0"));
+            sh("rm /run/lab/out/*");
+
             write("all.csv", saved);
             assert!(controller.vsup(ENROL_ALL).succeeded().contains("0 new, and 3 again"));
             assert_eq!(sh("cd /run/lab/out; stat -c '%a %n' *; cat *"), snapshots);

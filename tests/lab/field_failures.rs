@@ -43,11 +43,17 @@ fn a_config_cut_off_by_a_power_cut_is_repaired_before_the_next_start() {
 #[test]
 fn a_guard_whose_check_cannot_run_leaves_the_file_alone() {
     lab(|| {
-        write("peers", "peer 192.0.2.7;\n");
-        let branch = Branch::started(&GUARDED.replace("[grep,", "[/no/checker,"));
-        branch.running("app");
-        assert_eq!(read("peers"), "peer 192.0.2.7;\n");
-        until("the event", || branch.vsup("events").out.contains("its check did not run"));
+        // With no good copy yet, only `remove` would act on a file that is taken for bad.
+        for on_bad in ["restore", "remove"] {
+            write("peers", "peer 192.0.2.7;\n");
+            let config = GUARDED.replace("[grep,", "[/no/checker,").replace("restore", on_bad);
+            let mut branch = Branch::started(&config);
+            branch.running("app");
+            assert_eq!(read("peers"), "peer 192.0.2.7;\n");
+            until("the event", || branch.vsup("events").out.contains("its check did not run"));
+            branch.end(SIGTERM);
+            sh("rm -r /run/lab/branch");
+        }
     });
 }
 

@@ -187,6 +187,9 @@ fn only_2xx_is_delivery_and_each_resend_has_the_same_id() {
 
         let sink = Sink::answering(&host, "10.255.0.1:8470", 307);
         until("a redirected attempt", || !sink.posts().is_empty());
+        until("the redirect to go unfollowed", || {
+            branch.vsup("status").out.contains("answered 307")
+        });
         assert_eq!(branch.status().undelivered(), 1);
         sink.answer(200);
         assert_eq!(sink.got(MAINTENANCE, "raised").json()["id"], sink.posts()[0].json()["id"]);
@@ -251,7 +254,9 @@ fn alarms_ignore_proxy_variables() {
         branch.import(SNAPSHOT);
         let proxies =
             ["http_proxy", "HTTP_PROXY", "ALL_PROXY"].map(|name| (name, "http://127.0.0.1:9"));
-        branch.start_as(branch.command("run").envs(proxies));
+        branch.start_as(
+            branch.command("run").envs(proxies).env_remove("no_proxy").env_remove("NO_PROXY"),
+        );
         sink.got(MAINTENANCE, "raised");
     });
 }

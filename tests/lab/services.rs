@@ -74,10 +74,10 @@ fn a_slow_start_kills_nothing_but_a_missed_start_timeout_counts() {
         let branch = Branch::started(
             "services:
   slow:
-    command: sleep 2; echo READY=1 | socat -u - UNIX-SENDTO:$NOTIFY_SOCKET; exec sleep 600
+    command: until test -e /run/lab/go; do sleep 0.05; done; echo READY=1 | socat -u - UNIX-SENDTO:$NOTIFY_SOCKET; exec sleep 600
     user: nobody
     ready: notify
-    health: {tcp: '127.0.0.1:9', every: 1m, failures: 1}
+    health: {exec: [test, -e, /run/lab/go], every: 20ms, timeout: 20s, failures: 1}
   never: {command: [sleep, '600'], ready: notify, start_timeout: 300ms, restart: {delay: 1h}}
 ",
         );
@@ -93,6 +93,8 @@ fn a_slow_start_kills_nothing_but_a_missed_start_timeout_counts() {
             (status.failures(), status.last_exit("never")),
             (2, "not ready within start_timeout")
         );
+        assert_eq!(status.state("slow"), "starting");
+        write("go", "");
         assert_eq!(Some(branch.running("slow")), pid);
         assert_eq!(pids_of("sleep"), [pid.unwrap()]);
     });

@@ -79,6 +79,7 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
         main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
         hub.end(SIGTERM);
         assert!(!hub.host.sh("ip addr; ip rule; ip route show table all").contains("10.25"));
+        assert_ne!(main.alarm_log().len(), 0);
         assert!(
             main.alarm_log()
                 .iter()

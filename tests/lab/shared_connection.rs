@@ -207,6 +207,7 @@ fn a_request_that_charon_refuses_costs_no_tunnel() {
         let (controller, _switch) = large_controller(Controller::MAIN, |_| ());
         let branch = controller.called_by("B1", Host::BRANCH);
         let before = (ike_sa(&controller, "B1"), read("main/run/responder"));
+        assert_ne!(before.1, "");
         // The revocation then unloads a connection that charon no longer has.
         let other = write("other.conf", "connections {\n other {\n }\n}\n");
         controller.swanctl(&format!("--load-conns --file {}", other.display()));

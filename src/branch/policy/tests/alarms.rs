@@ -108,6 +108,7 @@ fn a_full_queue_or_a_refused_event_collapses_to_the_latest_state() {
             world.order(Order::Leave { force: false });
         }
         world.wait(span("1m"));
+        assert!(world.status().alarms.queues.iter().any(|queue| queue.consumer == "noc"));
         assert!(
             world
                 .status()

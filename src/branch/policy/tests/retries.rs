@@ -77,6 +77,7 @@ fn a_tunnel_that_keeps_dying_young_backs_off() {
         world.wait(span("1s"));
     }
     assert!(world.times("connect").len() < 20, "{:?}", world.times("connect"));
+    assert!(world.times("connect").len() > 10, "it gave up: {:?}", world.times("connect"));
 }
 
 #[test]
