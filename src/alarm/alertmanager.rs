@@ -32,9 +32,9 @@ pub async fn send(
         url
     };
     // Alertmanager judges start and end by its clock, and ours may be wrong. So ask for its time.
-    let greeting =
+    let response =
         with_headers(client.get(url_of("/-/healthy")), target).send().await.map_err(http::cause)?;
-    let date = greeting.headers().get(reqwest::header::DATE).and_then(|date| date.to_str().ok());
+    let date = response.headers().get(reqwest::header::DATE).and_then(|date| date.to_str().ok());
     let date = date.and_then(|date| chrono::DateTime::parse_from_rfc2822(date).ok());
     let now = date.map_or_else(clock::wall, |date| WallTime(date.timestamp_millis()));
     let credible = event.time <= now && event.time + LONGEST_CREDIBLE > now;

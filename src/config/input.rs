@@ -8,7 +8,7 @@ use std::path::Path;
 
 use crate::model::text::printable;
 
-/// A file that its author has to mend. Commands exit 78 on it.
+/// A file that its author has to fix. Commands exit 78 on it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", printable(.0))]
 pub struct InvalidFile(String);

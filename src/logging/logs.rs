@@ -135,7 +135,7 @@ impl Shared {
                 let mut rest = lines.as_slice();
                 let outcome = write_rotating(&file, &mut rest);
                 let mut state = locked(&self.state);
-                state.problem.take_if(|(troubled, _)| *troubled == file);
+                state.problem.take_if(|(failed, _)| *failed == file);
                 if let Err(error) = outcome {
                     state.drop_lines(&file, rest);
                     let problem = format!("cannot write {}: {error:#}", file.display());

@@ -1,4 +1,4 @@
-//! Checks a certificate, its key and its authorities at import, while someone is there to mend them.
+//! Checks a certificate, its key and its authorities at import, while someone is there to fix them.
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};

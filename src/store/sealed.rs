@@ -6,7 +6,7 @@
 //! ```
 //!
 //! The checksum covers the kind, the version and the JSON. Each file is kept twice, and each copy
-//! heals the other.
+//! repairs the other.
 
 use std::path::{Path, PathBuf};
 
@@ -85,7 +85,7 @@ impl Sealed {
         first.and(second).map(|()| bytes.len())
     }
 
-    /// `None` if it was never written. Mends a copy that differs, where the disk allows.
+    /// `None` if it was never written. Repairs a copy that differs, where the disk allows.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         let contents = self.copies.each_ref().map(std::fs::read);
         let sound = contents.iter().flatten().find(|bytes| verified(bytes).is_some());

@@ -201,7 +201,7 @@ fn rekeying_from_either_side_disturbs_nothing() {
 }
 
 #[test]
-fn a_controller_in_trouble_runs_on_and_says_so() {
+fn a_controller_with_no_port_and_no_upstream_runs_on_and_says_so() {
     lab(|| {
         let taken = std::net::UdpSocket::bind("0.0.0.0:500").unwrap();
         let mut controller = Controller::started(

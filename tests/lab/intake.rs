@@ -96,15 +96,15 @@ fn nothing_outside_a_tunnel_gets_an_alarm_in() {
         let (controller, switch) = Controller::main("");
         controller.enroll("AWAY");
         let _branch = controller.called_by("HERE", Host::BRANCH);
-        let stranger = switch.host("stranger", 66);
-        stranger.sh("ip route add 10.255.0.1 via 192.0.2.1; ip addr add 10.255.64.1 dev wan0; ip addr add 10.255.64.2 dev wan0");
+        let outsider = switch.host("outsider", 66);
+        outsider.sh("ip route add 10.255.0.1 via 192.0.2.1; ip addr add 10.255.64.1 dev wan0; ip addr add 10.255.64.2 dev wan0");
         controller.host.sh("ip route add 10.255.64.0/18 via 192.0.2.66");
         let (away, here) =
             (event("AWAY", "10.255.64.1", 1, "raised"), event("HERE", "10.255.64.2", 1, "raised"));
         assert_eq!(post(&controller.host, "", &away), 403);
-        assert_eq!(post(&stranger, "--interface 192.0.2.66", &away), 403);
-        assert_eq!(post(&stranger, "--interface 10.255.64.1", &away), 403);
-        assert_eq!(post(&stranger, "--interface 10.255.64.2 --connect-timeout 2", &here), 0);
+        assert_eq!(post(&outsider, "--interface 192.0.2.66", &away), 403);
+        assert_eq!(post(&outsider, "--interface 10.255.64.1", &away), 403);
+        assert_eq!(post(&outsider, "--interface 10.255.64.2 --connect-timeout 2", &here), 0);
         assert!(!controller.alarm_log().concat().contains("event-1"));
     });
 }

@@ -82,7 +82,7 @@ impl Output {
         }
     }
 
-    /// Stops reading, and passes on what has been read. The rest waits in the FIFOs.
+    /// Stops reading, and forwards what has been read. The rest waits in the FIFOs.
     pub fn pause(&self, limit: Duration) {
         let (done, paused) = mpsc::sync_channel(1);
         self.ask(Request::Pause(done));

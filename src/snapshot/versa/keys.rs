@@ -34,8 +34,9 @@ pub fn key(
         let why = "auth-type is not psk, and certificates need a YAML snapshot";
         return findings.unusable(setting, other, why);
     }
-    let disguised = auth.key.0.iter().find_map(|value| Some((value, disguise(&value.text)?)));
-    if let Some((value, why)) = disguised {
+    let placeholder =
+        auth.key.0.iter().find_map(|value| Some((value, why_placeholder(&value.text)?)));
+    if let Some((value, why)) = placeholder {
         return findings.unusable(setting, value, why);
     }
     let value = findings.only(setting, &auth.key.0)?;
@@ -44,7 +45,7 @@ pub fn key(
 }
 
 /// Why this text is a placeholder and not the real key, if it is.
-fn disguise(key: &str) -> Option<&'static str> {
+fn why_placeholder(key: &str) -> Option<&'static str> {
     let lower = key.to_ascii_lowercase();
     let word = lower.trim_matches(|c: char| !c.is_alphanumeric());
     let is_named = ["hidden", "masked", "redacted", "removed", "secret-data"].contains(&word);

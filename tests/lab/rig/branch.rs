@@ -150,7 +150,7 @@ impl Branch {
         self.until(&format!("the tunnel error {cause:?}"), |it| it.tunnel("error").contains(cause))
     }
 
-    /// Back to normal, with the tunnel closed and nothing owed.
+    /// Back to normal, with the tunnel closed and nothing undelivered.
     #[track_caller]
     pub fn recovered(&self) -> Status {
         self.until("recovery", |status| {

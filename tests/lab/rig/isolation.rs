@@ -13,7 +13,7 @@ pub fn lab(story: impl FnOnce()) {
     if std::env::var_os(INSIDE).is_none() {
         return isolate();
     }
-    furnish();
+    set_up_mounts();
     let _logs = ShowLogsOnFailure;
     story();
     println!("{FINISHED}");
@@ -60,7 +60,7 @@ fn remove_cgroup(cgroup: &Path) {
     let _ = std::fs::remove_dir(cgroup);
 }
 
-fn furnish() {
+fn set_up_mounts() {
     let has_cgroup = std::env::var_os("CGROUP").is_some_and(|path| !path.is_empty());
     let cgroups = if has_cgroup { "mount -t cgroup2 none /sys/fs/cgroup" } else { "" };
     // The binary is bound into the lab so that every user can reach it, and linked to so that a

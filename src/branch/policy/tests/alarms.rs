@@ -25,7 +25,7 @@ fn with_consumer(controllers: &[&str]) -> World {
 }
 
 /// What was sent to one consumer or controller, less the re-sends.
-fn story(world: &World, name: &str) -> Vec<(Alarm, AlarmState)> {
+fn sent_to(world: &World, name: &str) -> Vec<(Alarm, AlarmState)> {
     let wanted = [
         Destination::Consumer(ConsumerKey(name.into())),
         Destination::Controller(ControllerKey(name.into())),
@@ -49,11 +49,11 @@ fn every_controller_that_got_the_raise_gets_the_clear() {
     world.wait(span("1m"));
     let both = [(Alarm::Maintenance, Raised), (Alarm::Maintenance, Cleared)];
     assert_eq!(
-        [story(&world, "192.0.2.1"), story(&world, "192.0.2.2"), story(&world, "noc")],
+        [sent_to(&world, "192.0.2.1"), sent_to(&world, "192.0.2.2"), sent_to(&world, "noc")],
         [both; 3]
     );
     assert_eq!(
-        (story(&world, "192.0.2.3"), world.status().tunnel.state),
+        (sent_to(&world, "192.0.2.3"), world.status().tunnel.state),
         (vec![], TunnelState::Off)
     );
 }
@@ -74,7 +74,7 @@ fn a_lost_tunnel_clears_nothing_and_a_minute_without_one_is_an_alarm() {
         (Alarm::RescueFailed, Raised),
         (Alarm::RescueFailed, Cleared),
     ];
-    assert_eq!(story(&world, "noc"), told);
+    assert_eq!(sent_to(&world, "noc"), told);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn an_active_alarm_is_resent_about_once_a_minute() {
     world.order(Order::Enter);
     world.wait(span("10m"));
     assert!((11..=13).contains(&world.sent.len()), "{}", world.sent.len());
-    assert_eq!((story(&world, "192.0.2.1").len(), world.times("connect").len()), (1, 1));
+    assert_eq!((sent_to(&world, "192.0.2.1").len(), world.times("connect").len()), (1, 1));
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn a_full_queue_or_a_refused_event_collapses_to_the_latest_state() {
         );
         world.delivery = Delivery::Accepted;
         world.wait(span("2m"));
-        assert_eq!(story(&world, "noc").last(), Some(&(Alarm::Maintenance, Cleared)));
+        assert_eq!(sent_to(&world, "noc").last(), Some(&(Alarm::Maintenance, Cleared)));
         assert_eq!(world.status().alarms.undelivered, 0);
     }
 }
@@ -153,10 +153,10 @@ fn no_event_overtakes_a_drill() {
     world.delivery_hangs = true;
     world.order(Order::Drill);
     world.order(Order::Enter);
-    assert_eq!(story(&world, "192.0.2.1"), [(Alarm::RescueNotReady, Cleared)]);
+    assert_eq!(sent_to(&world, "192.0.2.1"), [(Alarm::RescueNotReady, Cleared)]);
     let (to, drill) = world.sent[0].clone();
     world.tell(Event::Delivered { to, id: drill.id, outcome: Delivery::Accepted });
-    assert_eq!(story(&world, "192.0.2.1")[1..], [(Alarm::Maintenance, Raised)]);
+    assert_eq!(sent_to(&world, "192.0.2.1")[1..], [(Alarm::Maintenance, Raised)]);
 }
 
 #[test]
@@ -179,7 +179,10 @@ fn a_consumer_still_gets_its_clear_after_a_spell_with_no_config() {
     world.order(Order::Leave { force: true });
     world.tell(Event::Configured(Box::new(config(APP))));
     world.tell(Event::Prerequisites(prerequisites_with_consumer(&["192.0.2.1"])));
-    assert_eq!(story(&world, "noc"), [(Alarm::Maintenance, Raised), (Alarm::Maintenance, Cleared)]);
+    assert_eq!(
+        sent_to(&world, "noc"),
+        [(Alarm::Maintenance, Raised), (Alarm::Maintenance, Cleared)]
+    );
 }
 
 #[test]

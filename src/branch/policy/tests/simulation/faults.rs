@@ -24,7 +24,7 @@ impl Simulation {
             }
             8..16 => self.break_service(Part::Program(service.clone()), &service),
             16..19 => self.break_service(Part::Startup(service.clone()), &service),
-            19..22 => self.runs.falter(&mut self.agenda, &service),
+            19..22 => self.runs.miss_health_checks(&mut self.agenda, &service),
             22..28 => self.put_out(Part::Controller(controller), 10 * MINUTE),
             28..32 => self.put_out(Part::Esp(controller), 15 * MINUTE),
             32..36 => self.put_out(Part::Receiver(controller), 10 * MINUTE),

@@ -48,7 +48,7 @@ impl Runs {
     }
 
     /// A few missed health checks, and then a good one.
-    pub fn falter(&self, agenda: &mut Agenda, name: &ServiceName) {
+    pub fn miss_health_checks(&self, agenda: &mut Agenda, name: &ServiceName) {
         if matches!(self.0.get(name), Some(Stage::Ready(_))) {
             let misses = vec![Health::Miss("refused".into()); agenda.rng.usize(1..=4)];
             for (health, turn) in misses.into_iter().chain([Health::Good]).zip(0..) {
