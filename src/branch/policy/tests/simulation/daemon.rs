@@ -1,11 +1,11 @@
 //! Stands in for the daemon: feeds the supervisor and carries out its actions, as the rules watch.
 
-use super::agenda::{Agenda, Due, Part, SECOND};
 use super::network::Network;
 use super::rules::{Rule, Rules, Verdict, require};
 use super::runs::Runs;
 use super::sabotage::{self, Sabotage};
 use super::scenario;
+use super::schedule::{Due, Part, SECOND, Schedule};
 use super::state_store::StateStore;
 use crate::branch::policy::{Action, Event, Order, Prerequisites, State, Supervisor, TunnelEvent};
 use crate::config::Config;
@@ -18,7 +18,7 @@ use crate::model::time::{Moment, Now, WallTime};
 const MOST_STEPS: u32 = 50_000;
 
 pub struct Simulation {
-    pub agenda: Agenda,
+    pub schedule: Schedule,
     pub runs: Runs,
     pub network: Network,
     pub state_store: StateStore,
@@ -47,7 +47,7 @@ impl Simulation {
         let supervisor = Supervisor::new(&config, State::default(), seed);
         Self {
             prerequisites: scenario::draw_prerequisites(&mut rng),
-            agenda: Agenda::new(rng),
+            schedule: Schedule::new(rng),
             runs: Runs::default(),
             network: Network::default(),
             state_store: StateStore::default(),
@@ -66,11 +66,11 @@ impl Simulation {
     }
 
     pub fn now(&self) -> Moment {
-        Moment(self.agenda.now - self.lag)
+        Moment(self.schedule.now - self.lag)
     }
 
     pub fn disk_works(&self) -> bool {
-        !self.agenda.is_out(Part::Disk)
+        !self.schedule.is_out(Part::Disk)
     }
 
     pub fn note(&mut self, line: impl FnOnce() -> String) {
@@ -82,7 +82,7 @@ impl Simulation {
 
     /// Starts vsup, with whatever an earlier one left in this boot.
     pub fn start(&mut self) -> Verdict {
-        self.agenda.cancel(|_| true);
+        self.schedule.cancel(|_| true);
         self.state_store.vsup_ended();
         self.exited = false;
         let config = match self.configured {
@@ -91,31 +91,31 @@ impl Simulation {
         };
         let stored = serde_json::to_string(&self.state_store.in_run_dir).unwrap();
         let state = serde_json::from_str(&sabotage::stored(self.sabotage, stored)).unwrap();
-        self.supervisor = Supervisor::new(&config, state, self.agenda.rng.u64(..));
+        self.supervisor = Supervisor::new(&config, state, self.schedule.rng.u64(..));
         for (name, history) in &self.state_store.histories {
             self.supervisor.restore_history(name, history.clone());
         }
         let now = self.now();
         self.rules.vsup_started(now, &config);
-        for (name, ready_since) in self.runs.adopt(&mut self.agenda) {
+        for (name, ready_since) in self.runs.adopt(&mut self.schedule) {
             // The daemon itself ends a process that no config knows.
             if config.services.iter().any(|service| service.name == name) {
                 self.supervisor.adopt_service(now, &name, ready_since, None);
                 self.rules.services.adopted(now, &name, ready_since);
             } else {
-                self.runs.stop_unknown(&mut self.agenda, &name);
+                self.runs.stop_unknown(&mut self.schedule, &name);
             }
         }
         if let Some(attempt) = &mut self.network.attempt {
             attempt.id = self.supervisor.adopt_tunnel(now, attempt.route.clone(), attempt.access);
             self.rules.tunnel.adopted(now, attempt.id, &attempt.route, attempt.access);
             match attempt.address.take() {
-                Some(address) => self.agenda.after(20, Due::Tunnel(TunnelEvent::Up(address))),
-                None => self.network.lose_tunnel(&mut self.agenda, 20),
+                Some(address) => self.schedule.after(20, Due::Tunnel(TunnelEvent::Up(address))),
+                None => self.network.lose_tunnel(&mut self.schedule, 20),
             }
-            self.network.notice_outages(&mut self.agenda);
+            self.network.notice_outages(&mut self.schedule);
         }
-        self.agenda.after(10, Due::ProbeReachable);
+        self.schedule.after(10, Due::ProbeReachable);
         let configured = match self.configured {
             true => Event::Configured(Box::new(config)),
             false => Event::Unconfigured("it is empty".into()),
@@ -127,8 +127,8 @@ impl Simulation {
     pub fn reboot(&mut self) -> Verdict {
         let (cut_at, reading) = (self.now(), self.state_store.reboot());
         (self.runs, self.network.attempt) = (Runs::default(), None);
-        self.agenda.now += 30 * SECOND;
-        self.lag = self.agenda.now - reading.0;
+        self.schedule.now += 30 * SECOND;
+        self.lag = self.schedule.now - reading.0;
         self.rules.rebooted(cut_at, reading)
     }
 
@@ -156,25 +156,25 @@ impl Simulation {
     /// Lets up to `limit` pass, and says whether `done` came true first. The supervisor wakes
     /// only for events and for its own deadline.
     pub fn run_until(&mut self, limit: u64, done: impl Fn(&Self) -> bool) -> Verdict<bool> {
-        let end = self.agenda.now + limit;
+        let end = self.schedule.now + limit;
         while !done(self) {
             let true_time = |moment: Moment| moment.0 + self.lag;
             let deadline = sabotage::deadline(self.sabotage, self.supervisor.deadline());
             let deadline = deadline.map(true_time);
             let checkpoint = self.state_store.checkpoint_at.map(true_time);
-            let next = [deadline, checkpoint, self.agenda.next_at()].into_iter().flatten().min();
-            let next = next.unwrap_or(u64::MAX).max(self.agenda.now);
-            if next.min(end) > self.agenda.now && self.agenda.one_in(6) {
-                self.agenda.now = next.min(end) - 1;
+            let next = [deadline, checkpoint, self.schedule.next_at()].into_iter().flatten().min();
+            let next = next.unwrap_or(u64::MAX).max(self.schedule.now);
+            if next.min(end) > self.schedule.now && self.schedule.one_in(6) {
+                self.schedule.now = next.min(end) - 1;
                 self.tick_early()?;
             }
             if next > end {
-                self.agenda.now = end;
+                self.schedule.now = end;
                 return Ok(false);
             }
-            self.agenda.now = next;
+            self.schedule.now = next;
             let mut events = Vec::new();
-            while let Some(due) = self.agenda.pop_due() {
+            while let Some(due) = self.schedule.pop_due() {
                 events.extend(self.happen(due));
             }
             if deadline.is_some_and(|at| at <= next) {
@@ -194,7 +194,7 @@ impl Simulation {
     }
 
     fn clock(&self) -> Now {
-        Now { at: self.now(), wall: WallTime(self.agenda.now as i64) }
+        Now { at: self.now(), wall: WallTime(self.schedule.now as i64) }
     }
 
     fn handle(&mut self, mut events: Vec<Event>) -> Vec<Action> {
@@ -225,7 +225,7 @@ impl Simulation {
     fn conclude(&mut self, mut actions: Vec<Action>) -> Verdict {
         let now = self.now();
         self.rules.advance(now);
-        sabotage::actions(self.sabotage, &mut actions, &mut self.agenda);
+        sabotage::actions(self.sabotage, &mut actions, &mut self.schedule);
         for action in actions {
             self.note(|| format!("     {}", describe_action(&action)));
             self.rules.see(now, &action)?;
@@ -246,19 +246,19 @@ impl Simulation {
         let now = self.now();
         match due {
             Due::Service(name, event) => {
-                self.runs.happen(&mut self.agenda, now, &name, &event);
+                self.runs.happen(&mut self.schedule, now, &name, &event);
                 Some(Event::Service(name, event))
             }
-            Due::Tunnel(event) => self.network.happen(&mut self.agenda, event),
+            Due::Tunnel(event) => self.network.happen(&mut self.schedule, event),
             // Most probes only repeat what is known, and are skipped.
             Due::ProbeReachable => {
                 self.config.maintenance.reachable.as_ref().filter(|_| self.configured)?;
-                let Some(left) = self.agenda.outage(&Part::Reachable) else {
+                let Some(left) = self.schedule.outage(&Part::Reachable) else {
                     return Some(Event::Reachable(Health::Good));
                 };
-                let skipped = if self.agenda.one_in(2) { 0 } else { left / 2 };
-                self.agenda.cancel(|due| matches!(due, Due::ProbeReachable));
-                self.agenda.after(10 * SECOND + skipped, Due::ProbeReachable);
+                let skipped = if self.schedule.one_in(2) { 0 } else { left / 2 };
+                self.schedule.cancel(|due| matches!(due, Due::ProbeReachable));
+                self.schedule.after(10 * SECOND + skipped, Due::ProbeReachable);
                 Some(Event::Reachable(Health::Miss("refused".into())))
             }
             Due::Plain(event) => Some(event),
@@ -266,23 +266,23 @@ impl Simulation {
     }
 
     fn perform(&mut self, action: Action) {
-        let agenda = &mut self.agenda;
+        let schedule = &mut self.schedule;
         match action {
-            Action::Start(service) => self.runs.start(agenda, &service.name),
-            Action::Stop(name) => self.runs.stop(agenda, &name),
+            Action::Start(service) => self.runs.start(schedule, &service.name),
+            Action::Stop(name) => self.runs.stop(schedule, &name),
             Action::Tunnel(Command::Connect { id, route, access }) => {
-                self.network.connect(agenda, id, *route, access);
+                self.network.connect(schedule, id, *route, access);
             }
-            Action::Tunnel(Command::Backoff) => self.network.end_attempt(agenda),
-            Action::Tunnel(Command::Disconnect) => self.network.disconnect(agenda),
+            Action::Tunnel(Command::Backoff) => self.network.end_attempt(schedule),
+            Action::Tunnel(Command::Disconnect) => self.network.disconnect(schedule),
             Action::Send { to, event } => {
-                if self.network.send(agenda, &to, &event.id) {
+                if self.network.send(schedule, &to, &event.id) {
                     self.rules.alarms.received(&to, &event);
                 }
             }
             Action::CountConnections(_) => {
-                let open = usize::from(agenda.is_out(Part::Login));
-                agenda.after(2, Due::Plain(Event::Connections(open)));
+                let open = usize::from(schedule.is_out(Part::Login));
+                schedule.after(2, Due::Plain(Event::Connections(open)));
             }
             Action::Exit => self.exited = true,
             Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::agenda::{Due, MINUTE, Part, SECOND};
 use super::daemon::Simulation;
 use super::rules::{Rule, Verdict, require};
 use super::scenario::{self, CONSUMERS, CONTROLLERS, WANS, pick};
+use super::schedule::{Due, MINUTE, Part, SECOND};
 use crate::branch::policy::{Event, Order};
 use crate::model::name::ServiceName;
 
 impl Simulation {
     pub fn inject_fault(&mut self) -> Verdict {
-        let rng = &mut self.agenda.rng;
+        let rng = &mut self.schedule.rng;
         let service = pick(rng, &self.config.services).name.clone();
         // Prefer the controller in use, since faults of the others change little.
         let in_use = self.network.attempt.as_ref().map(|it| it.route.controller.key().0);
@@ -19,12 +19,12 @@ impl Simulation {
         let (wan, consumer) = (pick(rng, &WANS).into(), pick(rng, &CONSUMERS).into());
         match rng.u8(..100) {
             0..8 => {
-                let need_was_down = self.agenda.one_in(8);
-                self.runs.crash(&mut self.agenda, &service, 0, need_was_down);
+                let need_was_down = self.schedule.one_in(8);
+                self.runs.crash(&mut self.schedule, &service, 0, need_was_down);
             }
             8..16 => self.break_service(Part::Program(service.clone()), &service),
             16..19 => self.break_service(Part::Startup(service.clone()), &service),
-            19..22 => self.runs.miss_health_checks(&mut self.agenda, &service),
+            19..22 => self.runs.miss_health_checks(&mut self.schedule, &service),
             22..28 => self.put_out(Part::Controller(controller), 10 * MINUTE),
             28..32 => self.put_out(Part::Esp(controller), 15 * MINUTE),
             32..36 => self.put_out(Part::Receiver(controller), 10 * MINUTE),
@@ -32,7 +32,7 @@ impl Simulation {
             39..43 => self.put_out(Part::Wan(wan), 10 * MINUTE),
             43..47 => {
                 self.put_out(Part::Reachable, 20 * MINUTE);
-                self.agenda.after(0, Due::ProbeReachable);
+                self.schedule.after(0, Due::ProbeReachable);
             }
             47..50 => {
                 self.keep();
@@ -40,11 +40,11 @@ impl Simulation {
                 self.put_out(Part::Disk, 20 * MINUTE);
             }
             50..53 => self.put_out(Part::Login, 5 * MINUTE),
-            53..57 => self.network.lose_tunnel(&mut self.agenda, 0),
+            53..57 => self.network.lose_tunnel(&mut self.schedule, 0),
             57..60 => {
-                for _ in 0..self.agenda.rng.u8(1..=8) {
-                    let delay = self.agenda.delay(20 * SECOND);
-                    self.agenda.after(delay, Due::Plain(Event::NetworkGrew));
+                for _ in 0..self.schedule.rng.u8(1..=8) {
+                    let delay = self.schedule.delay(20 * SECOND);
+                    self.schedule.after(delay, Due::Plain(Event::NetworkGrew));
                 }
             }
             60..65 => {
@@ -60,25 +60,25 @@ impl Simulation {
 
     pub fn reload(&mut self) -> Verdict {
         self.configured = true;
-        self.agenda.after(10, Due::ProbeReachable);
+        self.schedule.after(10, Due::ProbeReachable);
         self.tell(vec![Event::Configured(Box::new(self.config.clone()))])?;
         self.tell(vec![self.prerequisites()])
     }
 
     fn put_out(&mut self, part: Part, longest: u64) {
-        let lasts = SECOND + self.agenda.delay(longest);
+        let lasts = SECOND + self.schedule.delay(longest);
         self.note(|| format!("== {part:?} for {lasts} ms"));
-        self.agenda.outages.insert(part, self.agenda.now + lasts);
-        self.network.notice_outages(&mut self.agenda);
+        self.schedule.outages.insert(part, self.schedule.now + lasts);
+        self.network.notice_outages(&mut self.schedule);
     }
 
     fn break_service(&mut self, part: Part, service: &ServiceName) {
         self.put_out(part, 15 * MINUTE);
-        self.runs.crash(&mut self.agenda, service, 0, false);
+        self.runs.crash(&mut self.schedule, service, 0, false);
     }
 
     fn change_prerequisites(&mut self) -> Verdict {
-        let rng = &mut self.agenda.rng;
+        let rng = &mut self.schedule.rng;
         match self.damaged.take() {
             Some(_) => {}
             None if rng.bool() => self.prerequisites = scenario::draw_prerequisites(rng),
@@ -88,8 +88,8 @@ impl Simulation {
     }
 
     fn give_order(&mut self) -> Verdict {
-        let hold = Duration::from_millis(SECOND + self.agenda.delay(20 * MINUTE));
-        let rng = &mut self.agenda.rng;
+        let hold = Duration::from_millis(SECOND + self.schedule.delay(20 * MINUTE));
+        let rng = &mut self.schedule.rng;
         let (name, force) = (scenario::service_name(rng), rng.bool());
         let orders = [
             Order::Start(name.clone()),
@@ -108,7 +108,7 @@ impl Simulation {
 
     /// A crash or an upgrade, a power cut, or an orderly stop with or without a reboot.
     fn restart_vsup(&mut self) -> Verdict {
-        let (orderly, reboot) = (self.agenda.one_in(4), self.agenda.one_in(2));
+        let (orderly, reboot) = (self.schedule.one_in(4), self.schedule.one_in(2));
         self.keep();
         if orderly {
             self.tell(vec![Event::Shutdown])?;
@@ -120,9 +120,9 @@ impl Simulation {
         self.note(|| format!("== vsup ends; orderly {orderly}, reboot {reboot}"));
         if reboot {
             self.reboot()?;
-            self.configured &= !self.agenda.one_in(10);
+            self.configured &= !self.schedule.one_in(10);
         } else {
-            self.agenda.now += self.agenda.delay(5 * SECOND);
+            self.schedule.now += self.schedule.delay(5 * SECOND);
         }
         self.start()
     }

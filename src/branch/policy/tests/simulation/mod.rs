@@ -2,7 +2,6 @@
 //!
 //! `VSUP_SEEDS=17` replays one seed and prints every step. `VSUP_SEEDS=0..100000` runs a range.
 
-mod agenda;
 mod daemon;
 mod faults;
 mod network;
@@ -10,6 +9,7 @@ mod rules;
 mod runs;
 mod sabotage;
 mod scenario;
+mod schedule;
 mod state_store;
 mod story;
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::agenda::{Agenda, Due, Part, SECOND};
+use super::schedule::{Due, Part, SECOND, Schedule};
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Access, AttemptId, Event, TunnelEvent};
 use crate::model::alarm::Delivery;
@@ -25,30 +25,36 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn connect(&mut self, agenda: &mut Agenda, id: AttemptId, route: Route, access: Access) {
-        self.end_attempt(agenda);
+    pub fn connect(
+        &mut self,
+        schedule: &mut Schedule,
+        id: AttemptId,
+        route: Route,
+        access: Access,
+    ) {
+        self.end_attempt(schedule);
         let wan_outage = route.wan.as_ref().map(|wan| Part::Wan(wan.to_string()));
-        let wan_outage = wan_outage.and_then(|part| agenda.outage(&part));
+        let wan_outage = wan_outage.and_then(|part| schedule.outage(&part));
         let down = |step: Step| Due::Tunnel(TunnelEvent::Down(step.failed("no answer")));
         if let (Some(left), Some(wan)) = (wan_outage, &route.wan) {
-            agenda.after(10 * SECOND, down(Step::Wan));
-            agenda.cancel(|due| matches!(due, Due::Plain(Event::WanReady(it)) if it == wan));
-            agenda.after(left, Due::Plain(Event::WanReady(wan.clone())));
-        } else if !self.answers(agenda, &route) {
-            let takes = if self.calm || !agenda.one_in(4) { 10 * SECOND } else { SECOND };
-            agenda.after(takes, down(Step::Ike));
-        } else if self.calm || !agenda.one_in(20) {
-            let address = IpAddr::from([10, 255, 1, agenda.rng.u8(1..=2)]);
-            let takes = 20 + agenda.delay(3 * SECOND);
-            agenda.after(takes, Due::Tunnel(TunnelEvent::Up(address)));
+            schedule.after(10 * SECOND, down(Step::Wan));
+            schedule.cancel(|due| matches!(due, Due::Plain(Event::WanReady(it)) if it == wan));
+            schedule.after(left, Due::Plain(Event::WanReady(wan.clone())));
+        } else if !self.answers(schedule, &route) {
+            let takes = if self.calm || !schedule.one_in(4) { 10 * SECOND } else { SECOND };
+            schedule.after(takes, down(Step::Ike));
+        } else if self.calm || !schedule.one_in(20) {
+            let address = IpAddr::from([10, 255, 1, schedule.rng.u8(1..=2)]);
+            let takes = 20 + schedule.delay(3 * SECOND);
+            schedule.after(takes, Due::Tunnel(TunnelEvent::Up(address)));
         }
         self.attempt = Some(Attempt { id, route, access, address: None });
     }
 
     /// A delivery through the tunnel ends with it, and so does an unfinished `Disconnect`.
-    pub fn end_attempt(&mut self, agenda: &mut Agenda) {
+    pub fn end_attempt(&mut self, schedule: &mut Schedule) {
         self.attempt = None;
-        let cut_short = agenda.cancel(|due| {
+        let cut_short = schedule.cancel(|due| {
             matches!(
                 due,
                 Due::Tunnel(_)
@@ -59,82 +65,83 @@ impl Network {
         for due in cut_short {
             if let Due::Plain(Event::Delivered { to, id, .. }) = due {
                 let outcome = Delivery::Failed("the tunnel was lost".into());
-                agenda.after(0, Due::Plain(Event::Delivered { to, id, outcome }));
+                schedule.after(0, Due::Plain(Event::Delivered { to, id, outcome }));
             }
         }
     }
 
-    pub fn disconnect(&mut self, agenda: &mut Agenda) {
-        self.end_attempt(agenda);
-        let takes = agenda.delay(3 * SECOND);
-        agenda.after(takes, Due::Plain(Event::Disconnected));
+    pub fn disconnect(&mut self, schedule: &mut Schedule) {
+        self.end_attempt(schedule);
+        let takes = schedule.delay(3 * SECOND);
+        schedule.after(takes, Due::Plain(Event::Disconnected));
     }
 
-    pub fn lose_tunnel(&self, agenda: &mut Agenda, delay: u64) {
+    pub fn lose_tunnel(&self, schedule: &mut Schedule, delay: u64) {
         if self.attempt.is_some() {
-            agenda.after(delay, Due::Tunnel(TunnelEvent::Down(Step::Tunnel.failed("lost"))));
+            schedule.after(delay, Due::Tunnel(TunnelEvent::Down(Step::Tunnel.failed("lost"))));
         }
     }
 
     /// Dead peer detection finds a tunnel whose path has gone.
-    pub fn notice_outages(&self, agenda: &mut Agenda) {
-        if self.attempt.as_ref().is_some_and(|it| !self.answers(agenda, &it.route)) {
-            self.lose_tunnel(agenda, 45 * SECOND);
+    pub fn notice_outages(&self, schedule: &mut Schedule) {
+        if self.attempt.as_ref().is_some_and(|it| !self.answers(schedule, &it.route)) {
+            self.lose_tunnel(schedule, 45 * SECOND);
         }
     }
 
-    pub fn happen(&mut self, agenda: &mut Agenda, event: TunnelEvent) -> Option<Event> {
+    pub fn happen(&mut self, schedule: &mut Schedule, event: TunnelEvent) -> Option<Event> {
         let attempt = self.attempt.as_mut()?;
         let id = attempt.id;
         match event {
             TunnelEvent::Up(address) => attempt.address = Some(address),
-            TunnelEvent::Down(_) => self.end_attempt(agenda),
+            TunnelEvent::Down(_) => self.end_attempt(schedule),
             TunnelEvent::Heard => {}
         }
         Some(Event::Tunnel(id, event))
     }
 
     /// Says whether the receiver took the event, which the answer may not tell.
-    pub fn send(&self, agenda: &mut Agenda, to: &Destination, id: &str) -> bool {
+    pub fn send(&self, schedule: &mut Schedule, to: &Destination, id: &str) -> bool {
         let (name, has_path) = match to {
             Destination::Consumer(key) => (&key.0, true),
             Destination::Controller(key) => (
                 &key.0,
-                self.working_address(agenda).is_some() && !agenda.is_out(Part::Esp(key.0.clone())),
+                self.working_address(schedule).is_some()
+                    && !schedule.is_out(Part::Esp(key.0.clone())),
             ),
         };
-        let (quick, timeout) = (1 + agenda.delay(SECOND), 10 * SECOND);
+        let (quick, timeout) = (1 + schedule.delay(SECOND), 10 * SECOND);
         let failed = |why: &str| Delivery::Failed(why.into());
         let (taken, takes, outcome) = if !has_path {
             (false, timeout, failed("timed out"))
-        } else if agenda.is_out(Part::Receiver(name.clone())) {
+        } else if schedule.is_out(Part::Receiver(name.clone())) {
             if matches!(to, Destination::Controller(_)) {
-                agenda.after(quick, Due::Tunnel(TunnelEvent::Heard));
+                schedule.after(quick, Due::Tunnel(TunnelEvent::Heard));
             }
-            let refuses = agenda.one_in(10);
+            let refuses = schedule.one_in(10);
             (false, quick, if refuses { Delivery::Refused("400".into()) } else { failed("503") })
-        } else if !self.calm && agenda.one_in(10) {
+        } else if !self.calm && schedule.one_in(10) {
             (true, timeout, failed("the answer was lost"))
         } else {
             (true, quick, Delivery::Accepted)
         };
         let answer = Event::Delivered { to: to.clone(), id: id.to_owned(), outcome };
-        agenda.after(takes, Due::Plain(answer));
+        schedule.after(takes, Due::Plain(answer));
         taken
     }
 
     /// The management IP, if the tunnel's path is really there.
-    pub fn working_address(&self, agenda: &Agenda) -> Option<IpAddr> {
-        self.attempt.as_ref().filter(|it| self.answers(agenda, &it.route))?.address
+    pub fn working_address(&self, schedule: &Schedule) -> Option<IpAddr> {
+        self.attempt.as_ref().filter(|it| self.answers(schedule, &it.route))?.address
     }
 
-    fn answers(&self, agenda: &Agenda, route: &Route) -> bool {
+    fn answers(&self, schedule: &Schedule, route: &Route) -> bool {
         let chosen = self.only_route.as_ref().is_none_or(|only| {
             (&only.name, &only.controller) == (&route.name, &route.controller)
                 && (route.wan.is_none() || route.wan == only.wan)
         });
         chosen
-            && !agenda.is_out(Part::Controller(route.controller.key().0))
-            && route.wan.as_ref().is_none_or(|wan| !agenda.is_out(Part::Wan(wan.to_string())))
+            && !schedule.is_out(Part::Controller(route.controller.key().0))
+            && route.wan.as_ref().is_none_or(|wan| !schedule.is_out(Part::Wan(wan.to_string())))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::agenda::{Agenda, Due, Part, SECOND};
+use super::schedule::{Due, Part, SECOND, Schedule};
 use crate::branch::policy::ServiceEvent;
 use crate::model::failure::{Exit, Failure, Health};
 use crate::model::name::ServiceName;
@@ -19,48 +19,54 @@ enum Stage {
 pub struct Runs(BTreeMap<ServiceName, Stage>);
 
 impl Runs {
-    pub fn start(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+    pub fn start(&mut self, schedule: &mut Schedule, name: &ServiceName) {
         self.0.insert(name.clone(), Stage::Starting);
-        let ready_in = agenda.delay(5 * SECOND);
-        if !agenda.is_out(Part::Startup(name.clone())) {
-            agenda.after(ready_in, Due::Service(name.clone(), ServiceEvent::Ready));
+        let ready_in = schedule.delay(5 * SECOND);
+        if !schedule.is_out(Part::Startup(name.clone())) {
+            schedule.after(ready_in, Due::Service(name.clone(), ServiceEvent::Ready));
         }
-        if agenda.is_out(Part::Program(name.clone())) {
-            let lifetime = 1 + agenda.delay(8 * SECOND);
-            self.crash(agenda, name, lifetime, false);
+        if schedule.is_out(Part::Program(name.clone())) {
+            let lifetime = 1 + schedule.delay(8 * SECOND);
+            self.crash(schedule, name, lifetime, false);
         }
     }
 
     /// One that hangs is killed after ten seconds.
-    pub fn stop(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+    pub fn stop(&mut self, schedule: &mut Schedule, name: &ServiceName) {
         if self.is_alive(name) {
-            let takes = if agenda.one_in(8) { 10 * SECOND } else { agenda.delay(SECOND) };
-            self.end(agenda, name, takes);
+            let takes = if schedule.one_in(8) { 10 * SECOND } else { schedule.delay(SECOND) };
+            self.end(schedule, name, takes);
         }
     }
 
-    pub fn crash(&self, agenda: &mut Agenda, name: &ServiceName, delay: u64, need_was_down: bool) {
+    pub fn crash(
+        &self,
+        schedule: &mut Schedule,
+        name: &ServiceName,
+        delay: u64,
+        need_was_down: bool,
+    ) {
         if self.is_alive(name) {
             let failure = Failure::Exited(Exit::Signal(9));
             let failed = ServiceEvent::Failed { failure, need_was_down };
-            agenda.after(delay, Due::Service(name.clone(), failed));
+            schedule.after(delay, Due::Service(name.clone(), failed));
         }
     }
 
     /// A few missed health checks, and then a good one.
-    pub fn miss_health_checks(&self, agenda: &mut Agenda, name: &ServiceName) {
+    pub fn miss_health_checks(&self, schedule: &mut Schedule, name: &ServiceName) {
         if matches!(self.0.get(name), Some(Stage::Ready(_))) {
-            let misses = vec![Health::Miss("refused".into()); agenda.rng.usize(1..=4)];
+            let misses = vec![Health::Miss("refused".into()); schedule.rng.usize(1..=4)];
             for (health, turn) in misses.into_iter().chain([Health::Good]).zip(0..) {
                 let probed = Due::Service(name.clone(), ServiceEvent::Probed(health));
-                agenda.after(turn * 10 * SECOND, probed);
+                schedule.after(turn * 10 * SECOND, probed);
             }
         }
     }
 
     pub fn happen(
         &mut self,
-        agenda: &mut Agenda,
+        schedule: &mut Schedule,
         now: Moment,
         name: &ServiceName,
         event: &ServiceEvent,
@@ -68,8 +74,8 @@ impl Runs {
         match event {
             ServiceEvent::Ready => drop(self.0.insert(name.clone(), Stage::Ready(now))),
             ServiceEvent::Failed { .. } => {
-                let takes = agenda.delay(SECOND / 2);
-                self.end(agenda, name, takes);
+                let takes = schedule.delay(SECOND / 2);
+                self.end(schedule, name, takes);
             }
             ServiceEvent::Gone => drop(self.0.remove(name)),
             ServiceEvent::Spawned(_) | ServiceEvent::Probed(_) => {}
@@ -77,22 +83,22 @@ impl Runs {
     }
 
     /// What a new vsup finds, and since when each is ready. Some have died out of its sight.
-    pub fn adopt(&mut self, agenda: &mut Agenda) -> Vec<(ServiceName, Option<Moment>)> {
+    pub fn adopt(&mut self, schedule: &mut Schedule) -> Vec<(ServiceName, Option<Moment>)> {
         let mut found = Vec::new();
         for (name, stage) in self.0.clone() {
             let mut ready_since = None;
-            match if agenda.one_in(8) { Stage::Ending } else { stage } {
-                Stage::Starting => self.start(agenda, &name),
+            match if schedule.one_in(8) { Stage::Ending } else { stage } {
+                Stage::Starting => self.start(schedule, &name),
                 Stage::Ready(since) => {
                     ready_since = Some(since);
-                    agenda.after(0, Due::Service(name.clone(), ServiceEvent::Ready));
-                    if agenda.is_out(Part::Program(name.clone())) {
-                        self.crash(agenda, &name, SECOND, false);
+                    schedule.after(0, Due::Service(name.clone(), ServiceEvent::Ready));
+                    if schedule.is_out(Part::Program(name.clone())) {
+                        self.crash(schedule, &name, SECOND, false);
                     }
                 }
                 Stage::Ending => {
-                    let takes = agenda.delay(10 * SECOND);
-                    self.end(agenda, &name, takes);
+                    let takes = schedule.delay(10 * SECOND);
+                    self.end(schedule, &name, takes);
                 }
             }
             found.push((name, ready_since));
@@ -100,18 +106,18 @@ impl Runs {
         found
     }
 
-    pub fn stop_unknown(&mut self, agenda: &mut Agenda, name: &ServiceName) {
+    pub fn stop_unknown(&mut self, schedule: &mut Schedule, name: &ServiceName) {
         self.0.remove(name);
-        agenda.cancel(|due| matches!(due, Due::Service(other, _) if other == name));
+        schedule.cancel(|due| matches!(due, Due::Service(other, _) if other == name));
     }
 
     fn is_alive(&self, name: &ServiceName) -> bool {
         self.0.get(name).is_some_and(|stage| *stage != Stage::Ending)
     }
 
-    fn end(&mut self, agenda: &mut Agenda, name: &ServiceName, takes: u64) {
-        self.stop_unknown(agenda, name);
+    fn end(&mut self, schedule: &mut Schedule, name: &ServiceName, takes: u64) {
+        self.stop_unknown(schedule, name);
         self.0.insert(name.clone(), Stage::Ending);
-        agenda.after(takes, Due::Service(name.clone(), ServiceEvent::Gone));
+        schedule.after(takes, Due::Service(name.clone(), ServiceEvent::Gone));
     }
 }

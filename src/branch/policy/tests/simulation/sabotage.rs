@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::agenda::{Agenda, Due};
 use super::rules::Rule;
+use super::schedule::{Due, Schedule};
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Access, Action, Event, Order, ServiceEvent, TunnelEvent};
 use crate::ipsec::rounds::Command;
@@ -98,7 +98,7 @@ pub fn order(sabotage: Option<Sabotage>, order: Order) -> Order {
     }
 }
 
-pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, agenda: &mut Agenda) {
+pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, schedule: &mut Schedule) {
     let Some(sabotage) = sabotage else { return };
     for mut action in std::mem::take(actions) {
         match (sabotage, &mut action) {
@@ -113,7 +113,7 @@ pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, agenda: &m
             (AlwaysSetsUpWans, Action::Tunnel(Command::Connect { access, .. })) => {
                 *access = Access::Wans
             }
-            (NewIdOnEachSend, Action::Send { event, .. }) => event.id += &agenda.now.to_string(),
+            (NewIdOnEachSend, Action::Send { event, .. }) => event.id += &schedule.now.to_string(),
             (CountsDown, Action::Send { event, .. }) => event.seq = 1_000_000 - event.seq,
             (
                 LosesClears | LosesRaises,
@@ -121,7 +121,7 @@ pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, agenda: &m
             ) if (event.state == AlarmState::Cleared) == (sabotage == LosesClears) => {
                 let (to, id) = (to.clone(), event.id.clone());
                 let outcome = Delivery::Accepted;
-                agenda.after(1, Due::Plain(Event::Delivered { to, id, outcome }));
+                schedule.after(1, Due::Plain(Event::Delivered { to, id, outcome }));
                 continue;
             }
             _ => {}

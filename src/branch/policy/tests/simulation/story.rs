@@ -1,9 +1,9 @@
 //! The course of one seed: faults, perhaps a rescue, and the recovery.
 
-use super::agenda::{Due, HOUR, MINUTE, Part};
 use super::daemon::Simulation;
 use super::rules::{Rule, Verdict, require};
 use super::scenario::pick;
+use super::schedule::{Due, HOUR, MINUTE, Part};
 use crate::branch::policy::Order;
 use crate::model::route::Route;
 use crate::model::status::{Mode, ServiceState, TunnelState};
@@ -11,13 +11,13 @@ use crate::model::status::{Mode, ServiceState, TunnelState};
 impl Simulation {
     pub fn play(&mut self) -> Verdict {
         self.start()?;
-        for _ in 0..self.agenda.rng.u8(5..30) {
-            let pause = self.agenda.delay(4 * MINUTE);
+        for _ in 0..self.schedule.rng.u8(5..30) {
+            let pause = self.schedule.delay(4 * MINUTE);
             self.run_until(pause, |_| false)?;
             self.inject_fault()?;
         }
         self.end_faults()?;
-        if self.agenda.one_in(3) {
+        if self.schedule.one_in(3) {
             self.await_rescue()?;
             self.end_faults()?;
         }
@@ -27,13 +27,13 @@ impl Simulation {
     /// Repairs everything, and undoes the orders that would stand for ever.
     fn end_faults(&mut self) -> Verdict {
         self.note(|| "== faults end".into());
-        self.agenda.outages.clear();
+        self.schedule.outages.clear();
         (self.network.calm, self.network.only_route) = (true, None);
-        self.agenda.after(0, Due::ProbeReachable);
+        self.schedule.after(0, Due::ProbeReachable);
         if self.damaged.take().is_some() || !self.configured {
             self.reload()?;
         }
-        if !self.agenda.one_in(8) {
+        if !self.schedule.one_in(8) {
             self.order(Order::Release)?;
         }
         for name in self.rules.services.stopped_by_operator() {
@@ -47,19 +47,19 @@ impl Simulation {
         let Some(service) = self.config.services.iter().find(|it| it.critical) else {
             return Ok(());
         };
-        let (service, rng) = (service.name.clone(), &mut self.agenda.rng);
+        let (service, rng) = (service.name.clone(), &mut self.schedule.rng);
         let (name, snapshot) = pick(rng, &self.prerequisites.snapshots);
         let controller = pick(rng, &snapshot.controllers);
         let (key, wan) = (controller.key(), rng.choice(&snapshot.wans).cloned());
         let route = Route { name, snapshot, controller, wan };
         self.note(|| format!("== {service} stays broken, and only {route} answers"));
         self.network.only_route = Some(route);
-        self.network.notice_outages(&mut self.agenda);
-        self.agenda.outages.insert(Part::Startup(service.clone()), u64::MAX);
+        self.network.notice_outages(&mut self.schedule);
+        self.schedule.outages.insert(Part::Startup(service.clone()), u64::MAX);
         self.order(Order::Release)?;
         self.order(Order::Restart(service))?;
         let rescued = self.run_until(HOUR, |it| {
-            let address = it.network.working_address(&it.agenda);
+            let address = it.network.working_address(&it.schedule);
             address.is_some() && it.rules.alarms.login_address(&key) == address
         })?;
         require!(rescued, Rule::Rescue, "{} has no address to log in to", key.0);

@@ -37,7 +37,7 @@ pub enum Part {
     Login,
 }
 
-pub struct Agenda {
+pub struct Schedule {
     pub now: u64,
     pub rng: fastrand::Rng,
     pub outages: BTreeMap<Part, u64>,
@@ -45,7 +45,7 @@ pub struct Agenda {
     added: u64,
 }
 
-impl Agenda {
+impl Schedule {
     pub fn new(rng: fastrand::Rng) -> Self {
         Self { now: 0, rng, outages: BTreeMap::new(), due: BTreeMap::new(), added: 0 }
     }
