@@ -6,6 +6,9 @@ pub mod fd;
 pub mod fork;
 pub mod proc;
 
+use std::time::Duration;
+
+use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
 
@@ -15,11 +18,23 @@ pub fn run_daemon(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Res
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .on_thread_start(leave_signals_to_main)
+        .thread_keep_alive(Duration::MAX)
         .build()?;
+    start_blocking_pool(&runtime).context("cannot start a thread")?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, main);
     // A thread that is stuck on a disk must not keep the process.
     runtime.shutdown_background();
     outcome
+}
+
+/// When the kernel refuses a thread, tokio queues blocking work if its pool has a thread, and panics
+/// if it has none. So the pool gets one now, and its threads never expire. That covers the name
+/// lookups of tokio and reqwest too.
+fn start_blocking_pool(runtime: &tokio::runtime::Runtime) -> std::io::Result<()> {
+    // Unlike tokio's, this refusal is an error that can be reported.
+    let _ = std::thread::Builder::new().spawn(|| {})?.join();
+    drop(runtime.spawn_blocking(|| {}));
+    Ok(())
 }
 
 pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {

@@ -27,6 +27,7 @@ mod output;
 mod own_failures;
 mod paths;
 mod power_cuts;
+mod process_limits;
 mod services;
 mod several_controllers;
 mod shared_connection;
