@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
@@ -86,6 +86,14 @@ impl Shared {
 
     fn warn(&self, topic: &str, warning: Option<String>) {
         self.warnings.set(topic, warning);
+    }
+
+    /// Only logs a failure: many containers have no controllers, and nobody asked for these limits.
+    fn reserve_room(&self) {
+        let cgroups = self.cgroups.as_ref().context("there is no writable cgroup2 hierarchy");
+        if let Err(error) = cgroups.and_then(Cgroups::reserve_room) {
+            tracing::info!("cannot reserve room for a rescue: {error:#}");
+        }
     }
 }
 

@@ -39,6 +39,9 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     tracing::info!("vsup {} is starting", env!("CARGO_PKG_VERSION"));
+    if let Err(error) = process::protect_from_oom_killer() {
+        tracing::info!("cannot lower vsup's OOM score: {error}");
+    }
 
     let shared = Rc::new(Shared {
         inputs: sender,
@@ -49,6 +52,7 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         warnings: Default::default(),
         dirs: dirs.clone(),
     });
+    shared.reserve_room();
     let (state_store, restored) = StateStore::open(&dirs, shared.writer.clone())?;
     shared.warn("state", restored.problem);
     shared.warn("state_dir", fallback);

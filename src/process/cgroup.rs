@@ -7,11 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::reserve;
 use crate::config::limits::{Amount, TreeLimit};
 use crate::model::text::fingerprint;
 
 /// Where vsup moves itself to enable controllers: a cgroup with them on may hold no process.
 const OWN_LEAF: &str = "vsup-supervisor";
+/// The unit's `ExecStopPost`.
+const RELEASE_SCRIPT: &str = "/usr/lib/vsup/release-cgroup";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LIMITS: [(TreeLimit, &str, &str); 3] = [
     (TreeLimit::MemoryBytes, "memory", "memory.max"),
@@ -64,8 +67,7 @@ impl Cgroups {
                 None => continue,
             };
             if !file.exists() {
-                self.enable(controller)
-                    .with_context(|| format!("cannot enable the {controller} controller"))?;
+                self.enable(controller, &[&self.own, &self.services])?;
             }
             let value = match (kind, amount) {
                 (_, Amount::Unlimited) => "max".to_owned(),
@@ -81,6 +83,29 @@ impl Cgroups {
         Ok(())
     }
 
+    /// Limits the services together. Their own cgroups get no controller, so a start costs no more.
+    /// Sets what it can, and returns the first failure.
+    pub fn reserve_room(&self) -> Result<()> {
+        // systemd cannot start the next vsup in a cgroup whose controllers were left on.
+        let in_unit = self.own.extension().is_some_and(|kind| kind == "service");
+        let released = self.own.ends_with("vsup.service") && Path::new(RELEASE_SCRIPT).exists();
+        anyhow::ensure!(!in_unit || released, "vsup does not run in its package's unit");
+        let mut outcome = Ok(());
+        for (controller, file, value) in reserve::services_limits(&self.own) {
+            let file = self.services.join(file);
+            let set = || {
+                let value = value.with_context(|| format!("the box's {controller} is unknown"))?;
+                if !file.exists() {
+                    self.enable(controller, &[&self.own])?;
+                }
+                fs::write(&file, value.to_string())
+                    .with_context(|| format!("cannot write {}", file.display()))
+            };
+            outcome = outcome.and(set());
+        }
+        outcome
+    }
+
     /// Removes the cgroups that are empty.
     pub fn remove(&self) {
         for entry in fs::read_dir(&self.services).into_iter().flatten().flatten() {
@@ -89,10 +114,22 @@ impl Cgroups {
         let _ = fs::remove_dir(&self.services);
     }
 
-    fn enable(&self, controller: &str) -> Result<()> {
-        let offered = fs::read_to_string(self.own.join("cgroup.controllers"))?;
-        let offered = offered.split_whitespace().any(|name| name == controller);
-        anyhow::ensure!(offered, "vsup's own cgroup does not offer it");
+    /// Gives the children of each of `parents` the controller's files.
+    fn enable(&self, controller: &str, parents: &[&Path]) -> Result<()> {
+        let enable = || {
+            let offered = fs::read_to_string(self.own.join("cgroup.controllers"))?;
+            let offered = offered.split_whitespace().any(|name| name == controller);
+            anyhow::ensure!(offered, "vsup's own cgroup does not offer it");
+            self.move_to_leaf()?;
+            for cgroup in parents {
+                fs::write(cgroup.join("cgroup.subtree_control"), format!("+{controller}"))?;
+            }
+            Ok(())
+        };
+        enable().with_context(|| format!("cannot enable the {controller} controller"))
+    }
+
+    fn move_to_leaf(&self) -> std::io::Result<()> {
         let leaf = self.own.join(OWN_LEAF);
         fs::create_dir_all(&leaf)?;
         for pid in members(&self.own, 0) {
@@ -100,9 +137,6 @@ impl Cgroups {
             if [Some(pid as u32), child].contains(&Some(std::process::id())) {
                 let _ = fs::write(leaf.join("cgroup.procs"), pid.to_string());
             }
-        }
-        for cgroup in [&self.own, &self.services] {
-            fs::write(cgroup.join("cgroup.subtree_control"), format!("+{controller}"))?;
         }
         Ok(())
     }

@@ -47,6 +47,7 @@ pub struct Launch {
     directory: PathBuf,
     account: Option<Account>,
     limits: Vec<(Resource, Amount)>,
+    keeps_oom_score: bool,
     pub tree: Option<Tree>,
     /// With none, output is discarded.
     pub output: Option<Arc<File>>,
@@ -59,6 +60,7 @@ impl Default for Launch {
             directory: "/".into(),
             account: None,
             limits: Vec::new(),
+            keeps_oom_score: false,
             tree: None,
             output: None,
         }
@@ -66,6 +68,11 @@ impl Default for Launch {
 }
 
 impl Launch {
+    /// For a program that the rescue depends on. It shares vsup's protection from the OOM killer.
+    pub fn helper() -> Self {
+        Self { keeps_oom_score: true, ..Self::default() }
+    }
+
     /// Whether [`Launch::prepare`] would touch the disk.
     pub fn reads_files(context: &ExecContext) -> bool {
         let ExecContext { user, group, env_files, runtime_dir, .. } = context;
@@ -150,7 +157,7 @@ impl Launch {
             input: reaper.null().as_fd(),
             output: self.output.as_deref().unwrap_or(reaper.null()).as_fd(),
             cgroup: cgroup.as_ref().map(AsFd::as_fd),
-            reset_oom_score: reaper.oom_score_adjusted(),
+            reset_oom_score: reaper.oom_score_adjusted() && !self.keeps_oom_score,
         };
         let forked = fork::fork(&plan).with_context(context)?;
         let executed = executed(forked.report, command.program.clone(), self.directory.clone());

@@ -8,11 +8,12 @@ mod launch;
 pub mod notify;
 mod own;
 mod reaper;
+mod reserve;
 mod tree;
 
 pub use cgroup::Cgroups;
 pub use child::{Child, Identity};
 pub use launch::{Launch, find_program};
-pub use own::{SignalRequest, Signals, installed_path, re_execute};
+pub use own::{SignalRequest, Signals, installed_path, protect_from_oom_killer, re_execute};
 pub use reaper::Reaper;
 pub use tree::Tree;

@@ -1,4 +1,4 @@
-//! vsup's own process: its signals, and its binary.
+//! vsup's own process: its signals, its OOM score and its binary.
 
 use std::cell::Cell;
 use std::os::unix::process::CommandExt;
@@ -56,6 +56,18 @@ impl Signals {
     pub async fn next(&mut self) -> SignalRequest {
         self.0.recv().await.unwrap_or(SignalRequest::Stop)
     }
+}
+
+/// Makes this process and its helpers the last that the OOM killer takes. It comes before
+/// [`super::Reaper::start`], which notes that other children must have the score reset.
+pub fn protect_from_oom_killer() -> std::io::Result<()> {
+    const FILE: &str = "/proc/self/oom_score_adj";
+    // With -1000, a leak in a helper would leave the kernel nothing to kill.
+    const LAST: i32 = -999;
+    if std::fs::read_to_string(FILE)?.trim().parse().is_ok_and(|score: i32| score <= LAST) {
+        return Ok(());
+    }
+    std::fs::write(FILE, LAST.to_string())
 }
 
 /// The path that vsup was started by, so that a symlink that has moved is followed anew.

@@ -53,7 +53,7 @@ impl Reaper {
         &self.0.null
     }
 
-    /// vsup's protection from the OOM killer is not for its children.
+    /// vsup's protection from the OOM killer is only for its helpers.
     pub(super) fn oom_score_adjusted(&self) -> bool {
         self.0.oom_score_adjusted
     }

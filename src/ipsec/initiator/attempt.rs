@@ -118,7 +118,7 @@ impl Context {
             extra: Default::default(),
         };
         let dir = ConfigDir::prepare(&self.program.dirs.run, &profile, esp)?;
-        let mut launch = Launch::default();
+        let mut launch = Launch::helper();
         launch.output = self.program.output.for_helper(role.log);
         self.wans.claim_tables();
         Charon::spawn(&self.program.reaper, launch, &program, &dir)
