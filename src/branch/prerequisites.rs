@@ -1,7 +1,6 @@
 //! Checks that what a rescue needs is there: snapshots and a charon.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,8 +31,8 @@ pub struct Found {
 }
 
 impl Found {
-    pub fn look(state_dir: &Path, tunnel: &Tunnel) -> Self {
-        Self { stored: Store::new(state_dir).load(), charon: charon::find(tunnel).map(drop) }
+    pub fn look(store: &Store, tunnel: &Tunnel) -> Self {
+        Self { stored: store.load(), charon: charon::find(tunnel).map(drop) }
     }
 }
 
@@ -49,11 +48,15 @@ pub struct Checked {
 }
 
 impl Daemon {
+    pub(super) fn snapshot_store(&self) -> Store {
+        Store::new(&self.shared.dirs.state, &self.configs.path)
+    }
+
     pub(super) fn check_prerequisites(&self, reply: Option<Reply>) {
         let (shared, began) = (self.shared.clone(), Instant::now());
-        let (state_dir, tunnel) = (shared.dirs.state.clone(), self.config.tunnel.clone());
+        let (store, tunnel) = (self.snapshot_store(), self.config.tunnel.clone());
         tokio::task::spawn_local(async move {
-            match off_loop(move || Ok(Found::look(&state_dir, &tunnel))).await {
+            match off_loop(move || Ok(Found::look(&store, &tunnel))).await {
                 Ok(found) => shared.send(Input::Found(began, Box::new(found), reply)).await,
                 Err(error) => tracing::warn!("cannot read the snapshots: {error:#}"),
             }
@@ -77,7 +80,9 @@ impl Daemon {
         let known = std::mem::take(&mut self.checked.snapshots);
         let (snapshots, problems) = match found.stored {
             Err(error) => (known, vec![format!("{error:#}")]),
-            Ok(Snapshots { mut usable, damaged }) => {
+            Ok(Snapshots { mut usable, damaged, warnings }) => {
+                let warnings = Some(warnings.join("; ")).filter(|text| !text.is_empty());
+                self.shared.warn("snapshot copies", warnings);
                 usable.extend(
                     known.into_iter().filter(|(name, _)| damaged.iter().any(|it| it.0 == *name)),
                 );

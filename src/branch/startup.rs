@@ -105,7 +105,8 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;
     })?;
-    let prerequisites = daemon.apply_prerequisites(Found::look(&dirs.state, &daemon.config.tunnel));
+    let found = Found::look(&daemon.snapshot_store(), &daemon.config.tunnel);
+    let prerequisites = daemon.apply_prerequisites(found);
     daemon.handle(vec![configured, prerequisites]);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))
@@ -139,8 +140,7 @@ fn start_initiator(
 /// warning.
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config)?.state;
-    let has_snapshot =
-        |state: &Path| Store::new(state).load().is_ok_and(|stored| !stored.usable.is_empty());
+    let has_snapshot = |state: &Path| Store::new(state, config).has_main_copy();
     if last == dirs.state || has_snapshot(&dirs.state) || !has_snapshot(&last) {
         return None;
     }

@@ -64,7 +64,7 @@ fn examine(session: &Session) -> Result<Report> {
         });
     }
     let config = Config::load(&session.config)?;
-    let stored = Store::new(&config.dirs.state).load()?;
+    let stored = Store::new(&config.dirs.state, &session.config).load()?;
     if let Some((name, why)) = stored.damaged.first() {
         let problem = format!("snapshot {name} is damaged; import it again: {why}");
         return Err(InvalidFile::new(&config.dirs.state, None, problem).into());
@@ -74,6 +74,7 @@ fn examine(session: &Session) -> Result<Report> {
     if stored.usable.is_empty() {
         warnings.push("no snapshot, so no rescue; run `vsup snapshot import FILE`".into());
     }
+    warnings.extend(stored.warnings);
     for (name, snapshot) in &stored.usable {
         let found = snapshot::warnings(snapshot).into_iter().chain(unusable_here(snapshot));
         warnings.extend(found.map(|warning| format!("snapshot {name}: {warning}")));

@@ -20,7 +20,7 @@ use crate::model::text::printable;
 use crate::snapshot::{Snapshots, Source, Store, Supplied, View};
 
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
-    let store = Store::new(&dirs(session)?.state);
+    let store = Store::new(&dirs(session)?.state, &session.config);
     match command {
         SnapshotCommand::Import(import) => self::import(session, &store, import),
         SnapshotCommand::List => list(session, &store.load()?),
@@ -40,7 +40,7 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
         }
         SnapshotCommand::Remove(which) => {
             let name = to_remove(&store.load()?, which)?;
-            store.remove(&name)?;
+            out::warnings(&store.remove(&name)?);
             tell_supervisor(session);
             session.report(&serde_json::json!({ "removed": name }), |_| format!("Removed {name}"))
         }
@@ -72,7 +72,7 @@ fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
             imported
         }
     };
-    store.save(&import.name, &imported.snapshot)?;
+    out::warnings(&store.save(&import.name, &imported.snapshot)?);
     tell_supervisor(session);
     out::warnings(&imported.warnings);
     session.report(&Listed::usable(&import.name, &imported.snapshot), |listed| {

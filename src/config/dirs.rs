@@ -58,8 +58,13 @@ impl Dirs {
     /// An emptied config no longer says where the snapshots and the last good config are. So a note
     /// beside it names the directories last used.
     pub fn note_path(config: &Path) -> PathBuf {
+        Self::beside(config, "dirs")
+    }
+
+    /// The path of something that vsup must find even when its directories are gone.
+    pub fn beside(config: &Path, kind: &str) -> PathBuf {
         let name = config.file_name().unwrap_or_default().to_string_lossy();
-        config.with_file_name(format!(".{name}.dirs"))
+        config.with_file_name(format!(".{name}.{kind}"))
     }
 
     pub fn last_used(config: &Path) -> Option<Self> {

@@ -68,6 +68,11 @@ impl Sealed {
         Self { format, copies, durability: Durability::PowerCut }
     }
 
+    /// For a further copy of something that is kept twice elsewhere.
+    pub fn single(format: Format, path: &Path) -> Self {
+        Self { format, copies: vec![path.to_owned()], durability: Durability::PowerCut }
+    }
+
     /// Also kept twice: with a lost record, its process would run on beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = [path.to_owned(), atomic::with_suffix(path, ".b")];

@@ -55,6 +55,7 @@ fn either_copy_of_a_snapshot_heals_the_other() {
         for suffix in ["a", "b"] {
             write(&copy(suffix), &good[..200]);
         }
+        write("branch/.vsup.yaml.snapshots/BRANCH-POSTSTAGING.c", &good[..200]);
         branch.vsup("check").refused(78, "snapshot BRANCH-POSTSTAGING is damaged");
     });
 }

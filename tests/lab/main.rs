@@ -31,6 +31,7 @@ mod process_limits;
 mod services;
 mod several_controllers;
 mod shared_connection;
+mod snapshot_copies;
 mod stopping;
 mod stored_files;
 mod swanctl_file;

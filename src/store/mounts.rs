@@ -1,0 +1,55 @@
+//! Finds a directory whose file system is not mounted yet. What is written there goes to the file
+//! system beneath, and is hidden by the mount.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+const MOUNTED: &str = "/proc/self/mounts";
+
+/// A mount point at or above `dir` that /etc/fstab lists, and on which nothing is mounted.
+pub fn missing_for(dir: &Path) -> Option<PathBuf> {
+    let read = |file| fs::read(file).ok().map(|it| String::from_utf8_lossy(&it).into_owned());
+    let listed = read("/etc/fstab")?;
+    let dir = resolved(dir);
+    let mut needed: Vec<_> = mount_points(&listed).map(|point| resolved(&point)).collect();
+    needed.retain(|point| dir.starts_with(point) && point.parent().is_some());
+    needed.first()?;
+    let mounted: Vec<_> = mount_points(&read(MOUNTED)?).collect();
+    needed.into_iter().find(|point| !mounted.contains(point))
+}
+
+/// Wakes only when the table of mounts changes.
+pub async fn mounted(dir: &Path) -> io::Result<()> {
+    let table = AsyncFd::with_interest(File::open(MOUNTED)?, Interest::PRIORITY)?;
+    while missing_for(dir).is_some() {
+        table.ready(Interest::PRIORITY).await?.clear_ready();
+    }
+    Ok(())
+}
+
+/// Follows links in as much of the path as exists.
+fn resolved(path: &Path) -> PathBuf {
+    let within = |base: &Path| Some(base.canonicalize().ok()?.join(path.strip_prefix(base).ok()?));
+    path.ancestors().find_map(within).unwrap_or_else(|| path.to_owned())
+}
+
+/// Both tables have the format of fstab(5).
+fn mount_points(table: &str) -> impl Iterator<Item = PathBuf> {
+    table.lines().filter(|line| !line.trim_start().starts_with('#')).filter_map(|line| {
+        let mut fields = line.split_whitespace();
+        let point = fields.nth(1).filter(|point| point.starts_with('/'))?;
+        let by_hand = fields.nth(1).is_some_and(|it| it.split(',').any(|it| it == "noauto"));
+        (!by_hand).then(|| point.replace("\\040", " ").into())
+    })
+}
+
+#[test]
+fn only_what_the_boot_mounts_is_waited_for() {
+    let table = "# /dev/a /old ext4 defaults\n\n/dev/b none swap sw\n/dev/c /usb vfat ro,noauto\n\
+                 LABEL=var\t/var  ext4 nofail 0 2\n/dev/d /my\\040data\n";
+    assert_eq!(mount_points(table).collect::<Vec<_>>(), ["/var", "/my data"].map(PathBuf::from));
+}
