@@ -49,7 +49,7 @@ wans: [{interface: eth1, vlan: 111, address: 198.51.100.7/24, gateway: 198.51.10
 proposals: {ike: [aes256-sha256-ecp256], esp: [aes128gcm16]}
 ";
     let expected = crate::snapshot::yaml_form::parse(Path::new("s"), yaml).unwrap();
-    assert!(!recognises(&yaml));
+    assert!(!recognises(yaml));
     for sample in [SET, BRACES] {
         assert!(recognises(sample));
         assert_eq!(snapshot(sample).unwrap(), expected);
