@@ -1,6 +1,7 @@
 //! `vsup run`: the event loop that feeds the policy and carries out its actions.
 
 mod actions;
+mod boot;
 mod clock;
 mod configs;
 pub mod policy;
@@ -45,9 +46,10 @@ use state_store::StateStore;
 const QUEUED_INPUTS: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub fn run(config_path: &Path) -> Result<()> {
+/// With a `boot_limit`, vsup has started early in the boot, and holds its services back.
+pub fn run(config_path: &Path, boot_limit: Option<Duration>) -> Result<()> {
     sys::run_daemon(async {
-        let (daemon, inputs, _listening) = startup::start(config_path)?;
+        let (daemon, inputs, _listening) = startup::start(config_path, boot_limit)?;
         daemon.serve(inputs).await
     })
 }
@@ -60,6 +62,7 @@ enum Input {
     Loaded(Instant, Result<Box<Loaded>, String>, Option<Reply>),
     Found(Instant, Box<Found>, Option<Reply>),
     UpgradeChecked(Result<()>, Reply),
+    StateDirMounted,
 }
 
 /// What the loop's tasks share.
@@ -169,6 +172,7 @@ impl Daemon {
                     reply.into_iter().for_each(|reply| reply.send(Ok(())));
                 }
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
+                Input::StateDirMounted => self.use_mounted_state_dir().await,
             }
         }
         self.handle(events);

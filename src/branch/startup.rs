@@ -11,8 +11,8 @@ use tokio::sync::mpsc;
 use super::configs::{Configs, Loaded};
 use super::prerequisites::Found;
 use super::state_store::StateStore;
-use super::{Daemon, Input, QUEUED_INPUTS, Shared, runner};
-use crate::branch::policy::{Access, AttemptId, Event, Supervisor};
+use super::{Daemon, Input, QUEUED_INPUTS, Shared, boot, runner};
+use crate::branch::policy::{Access, AttemptId, Boot, Event, Supervisor};
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::ipc::server::{self, Listening};
@@ -24,11 +24,14 @@ use crate::model::route::Route;
 use crate::process::notify::Init;
 use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
 use crate::snapshot::Store;
-use crate::store::lock;
 use crate::store::writer::Writer;
+use crate::store::{lock, mounts};
 
 /// Never yields: children are adopted before the reaper first runs.
-pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (Listening, File))> {
+pub fn start(
+    config_path: &Path,
+    boot_limit: Option<Duration>,
+) -> Result<(Daemon, mpsc::Receiver<Input>, (Listening, File))> {
     let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
     forward_signals(sender.clone())?;
     let config_path = std::path::absolute(config_path)?;
@@ -53,7 +56,14 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         dirs: dirs.clone(),
     });
     shared.reserve_room();
-    let (state_store, restored) = StateStore::open(&dirs, shared.writer.clone())?;
+    let unmounted = boot_limit.and_then(|_| mounts::missing_for(&dirs.state));
+    if let Some(point) = &unmounted {
+        let warning = format!("{} is not mounted, so vsup runs without state_dir", point.display());
+        shared.warn("mount", Some(warning));
+        tokio::task::spawn_local(boot::await_state_dir(shared.clone()));
+    }
+    let (state_store, restored) =
+        StateStore::open(&dirs, &config_path, unmounted.is_none(), shared.writer.clone())?;
     shared.warn("state", restored.problem);
     shared.warn("state_dir", fallback);
 
@@ -101,13 +111,17 @@ pub fn start(config_path: &Path) -> Result<(Daemon, mpsc::Receiver<Input>, (List
         }
         Err(error) => Event::Unconfigured(error.to_string()),
     };
+    let booting = boot_limit.map(|limit| {
+        tokio::task::spawn_local(boot::watch(shared.clone(), limit));
+        Event::Boot(Boot::Waiting)
+    });
     // Listen before reading the snapshots, so that an import in between is not missed.
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;
     })?;
     let found = Found::look(&daemon.snapshot_store(), &daemon.config.tunnel);
     let prerequisites = daemon.apply_prerequisites(found);
-    daemon.handle(vec![configured, prerequisites]);
+    daemon.handle(booting.into_iter().chain([configured, prerequisites]).collect());
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))
 }

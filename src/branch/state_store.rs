@@ -1,6 +1,12 @@
 //! Stores the policy's state: in `RUN_DIR` for the next vsup, in `STATE_DIR` for the next boot.
+//!
+//! While `STATE_DIR` is not mounted, vsup cannot know the last boot's state, and runs on a
+//! provisional one that the stored state later replaces. Once the branch enters maintenance, it has
+//! an alarm to clear. From then on the new state is the one that counts, and it is kept beside the
+//! config until `STATE_DIR` has taken it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,6 +16,7 @@ use super::clock::{Clock, Reading};
 use crate::branch::policy::{History, State, Supervisor};
 use crate::config::dirs::Dirs;
 use crate::model::name::ServiceName;
+use crate::model::status::Mode;
 use crate::model::time::Moment;
 use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
@@ -28,6 +35,9 @@ struct Stored {
     /// Only in `RUN_DIR`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     services: Histories,
+    /// Only in `RUN_DIR`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    provisional: bool,
 }
 
 pub struct Restored {
@@ -42,6 +52,9 @@ pub struct StateStore {
     durable: (Sealed, Writer),
     /// With a thread of its own, so that it stays current however slow the disk is.
     volatile: (Sealed, Writer),
+    /// The copy beside the config, to be deleted once `durable` is written.
+    superseded: Option<Sealed>,
+    provisional: bool,
     on_disk: State,
     in_run_dir: (State, Histories),
     checkpoint_at: Option<Moment>,
@@ -49,21 +62,33 @@ pub struct StateStore {
 }
 
 impl StateStore {
-    pub fn open(dirs: &Dirs, writer: Writer) -> Result<(Self, Restored)> {
-        let durable = Sealed::durable(FORMAT, &dirs.state.join("state"));
+    pub fn open(
+        dirs: &Dirs,
+        config: &Path,
+        mounted: bool,
+        writer: Writer,
+    ) -> Result<(Self, Restored)> {
+        let beside_config = Sealed::durable(FORMAT, &Dirs::beside(config, "state"));
+        let (durable, superseded) = match mounted {
+            true => (Sealed::durable(FORMAT, &dirs.state.join("state")), Some(beside_config)),
+            false => (beside_config, None),
+        };
         let volatile = Sealed::for_this_boot(FORMAT, &dirs.run.join("state"));
         let (on_disk, problem) = match durable.read::<Stored>() {
             Ok(stored) => (stored, None),
             Err(error) => (None, Some(format!("the stored state is lost: {error:#}"))),
         };
+        let newer = superseded.as_ref().and_then(|file| file.read::<Stored>().ok().flatten());
         let in_run_dir = volatile.read::<Stored>().ok().flatten();
         let in_run_dir = in_run_dir.filter(|stored| stored.clock.is_of_this_boot());
         // A read-only `RUN_DIR` may hold a stale copy, so take the later of the two.
-        let latest = match (&in_run_dir, &on_disk) {
-            (Some(run), Some(disk)) if !disk.clock.is_later_in_the_same_boot(&run.clock) => {
+        let latest = match (in_run_dir.as_ref(), newer.as_ref().or(on_disk.as_ref())) {
+            (Some(run), Some(disk))
+                if !run.provisional && !disk.clock.is_later_in_the_same_boot(&run.clock) =>
+            {
                 Some(run)
             }
-            (run, disk) => disk.as_ref().or(run.as_ref()),
+            (run, disk) => disk.or(run),
         };
         let restored = Restored {
             clock: Clock::resume(latest.map(|stored| &stored.clock)),
@@ -74,6 +99,8 @@ impl StateStore {
         let state_store = Self {
             durable: (durable, writer),
             volatile: (volatile, Writer::start("run-writer")?),
+            superseded: superseded.filter(|_| newer.is_some()),
+            provisional: !mounted && latest.is_none_or(|stored| stored.provisional),
             on_disk: on_disk.map(|stored| stored.state).unwrap_or_default(),
             in_run_dir: (restored.state.clone(), restored.services.clone()),
             checkpoint_at: None,
@@ -85,6 +112,7 @@ impl StateStore {
     /// Writes whatever has changed, in the background.
     pub fn keep(&mut self, supervisor: &Supervisor, clock: &Clock) {
         let (state, services, now) = (supervisor.state(), supervisor.histories(), clock.now().at);
+        self.provisional &= supervisor.mode() == Mode::Normal;
         let (kept, kept_services) = &self.in_run_dir;
         if !state.is_stored_as(kept) || !state.has_same_window(kept) || services != *kept_services {
             self.write_volatile(state, services, clock);
@@ -106,6 +134,7 @@ impl StateStore {
     }
 
     pub async fn flush(&mut self, supervisor: &Supervisor, clock: &Clock, limit: Duration) {
+        self.provisional &= supervisor.mode() == Mode::Normal;
         let (state, mut services) = (supervisor.state(), supervisor.histories());
         if self.shut_down {
             services
@@ -124,7 +153,12 @@ impl StateStore {
 
     fn write_volatile(&mut self, state: &State, services: Histories, clock: &Clock) {
         self.in_run_dir = (state.clone(), services.clone());
-        let stored = Stored { clock: clock.reading(), state: state.clone(), services };
+        let stored = Stored {
+            clock: clock.reading(),
+            state: state.clone(),
+            services,
+            provisional: self.provisional,
+        };
         let file = self.volatile.0.clone();
         // This copy is read first, so a stale one is worse than none.
         self.volatile
@@ -134,10 +168,20 @@ impl StateStore {
 
     fn write_durable(&mut self, state: &State, clock: &Clock) {
         (self.on_disk, self.checkpoint_at) = (state.clone(), None);
-        let stored =
-            Stored { clock: clock.reading(), state: state.clone(), services: Histories::new() };
-        let file = self.durable.0.clone();
-        self.durable.1.submit("state", move || file.write(&stored));
+        if self.provisional {
+            return;
+        }
+        let stored = Stored {
+            clock: clock.reading(),
+            state: state.clone(),
+            services: Histories::new(),
+            provisional: false,
+        };
+        let (file, superseded) = (self.durable.0.clone(), self.superseded.clone());
+        self.durable.1.submit("state", move || {
+            file.write(&stored)?;
+            superseded.iter().try_for_each(Sealed::remove)
+        });
     }
 }
 

@@ -31,26 +31,32 @@ impl Daemon {
     /// Returns only on failure. On success, the caller sees its connection close.
     pub(super) async fn upgrade(&mut self, checked: Result<()>, reply: Reply) {
         let error = match checked {
-            Ok(()) if self.supervisor.is_shutting_down() => anyhow!("vsup is shutting down"),
-            Ok(()) => {
-                tracing::info!("re-executing {}", self.executable.display());
-                self.flush().await;
-                let error = process::re_execute(&self.executable).await;
-                self.shared.output.resume();
-                error
-            }
+            Ok(()) => self.re_execute().await,
             Err(error) => error,
         };
         tracing::warn!("not upgraded: {error:#}");
         reply.send(Err::<(), _>(Refusal::Failed(format!("not upgraded: {error:#}"))));
     }
+
+    /// Returns only on failure.
+    pub(super) async fn re_execute(&mut self) -> anyhow::Error {
+        if self.supervisor.is_shutting_down() {
+            return anyhow!("vsup is shutting down");
+        }
+        // The new vsup would find no record, and start the process a second time.
+        if let Some(problem) = self.shared.warnings.first_on(|topic| topic.starts_with("record ")) {
+            return anyhow!("{problem}");
+        }
+        tracing::info!("re-executing {}", self.executable.display());
+        self.flush().await;
+        let error = process::re_execute(&self.executable).await;
+        self.shared.output.resume();
+        error
+    }
 }
 
 async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
-    // In either case the new vsup would find no records, and start everything a second time.
-    if let Some(problem) = shared.warnings.first_on(|topic| topic.starts_with("record ")) {
-        bail!("{problem}");
-    }
+    // The new vsup would find no records there, and start everything a second time.
     let path = config.to_owned();
     if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {
         bail!("state_dir, run_dir and log_dir change only when vsup is restarted");

@@ -30,7 +30,11 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the supervisor in the foreground; SIGTERM stops it, SIGHUP reloads
-    Run,
+    Run {
+        /// Start services once systemd reaches basic.target; call home if that takes this long
+        #[arg(long, value_name = "DURATION")]
+        wait_for_boot: Option<Period>,
+    },
     /// Show the branch on one screen; exits 0 healthy, 1 degraded, 2 maintenance, 3 not running
     Status {
         /// Wait this long for the branch to be healthy

@@ -67,7 +67,9 @@ pub fn main() -> Exit {
 
 fn run(command: Command, session: &Session) -> Result<Exit> {
     match command {
-        Command::Run => crate::branch::run(&session.config)?,
+        Command::Run { wait_for_boot } => {
+            crate::branch::run(&session.config, wait_for_boot.map(|limit| limit.0))?
+        }
         Command::Status { wait } => return status::show(session, wait.map(|span| span.0)),
         Command::Check => check::run(session)?,
         Command::Snapshot(command) => snapshot::run(session, command)?,

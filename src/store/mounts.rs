@@ -6,7 +6,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 const MOUNTED: &str = "/proc/self/mounts";
 
@@ -17,14 +16,13 @@ pub fn missing_for(dir: &Path) -> Option<PathBuf> {
     let dir = resolved(dir);
     let mut needed: Vec<_> = mount_points(&listed).map(|point| resolved(&point)).collect();
     needed.retain(|point| dir.starts_with(point) && point.parent().is_some());
-    needed.first()?;
     let mounted: Vec<_> = mount_points(&read(MOUNTED)?).collect();
     needed.into_iter().find(|point| !mounted.contains(point))
 }
 
 /// Wakes only when the table of mounts changes.
 pub async fn mounted(dir: &Path) -> io::Result<()> {
-    let table = AsyncFd::with_interest(File::open(MOUNTED)?, Interest::PRIORITY)?;
+    let table = crate::sys::fd::watch_changes(File::open(MOUNTED)?.into())?;
     while missing_for(dir).is_some() {
         table.ready(Interest::PRIORITY).await?.clear_ready();
     }
@@ -33,7 +31,11 @@ pub async fn mounted(dir: &Path) -> io::Result<()> {
 
 /// Follows links in as much of the path as exists.
 fn resolved(path: &Path) -> PathBuf {
-    let within = |base: &Path| Some(base.canonicalize().ok()?.join(path.strip_prefix(base).ok()?));
+    let within = |base: &Path| {
+        let mut real = base.canonicalize().ok()?;
+        real.extend(path.strip_prefix(base).ok()?);
+        Some(real)
+    };
     path.ancestors().find_map(within).unwrap_or_else(|| path.to_owned())
 }
 

@@ -11,6 +11,12 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
+/// For files in /proc that report a change as a priority event.
+pub fn watch_changes(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: as in `watch_readable`.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::PRIORITY) }?)
+}
+
 /// Grows this process's table of descriptors, which never shrinks.
 pub fn make_room(count: i32) {
     // SAFETY: the call takes no pointers, and returns a new descriptor.

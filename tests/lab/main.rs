@@ -5,6 +5,7 @@
 mod rig;
 
 mod bad_disks;
+mod boot;
 mod clock_steps;
 mod commands;
 mod consumers;

@@ -26,6 +26,7 @@ pub enum Event {
     Configured(Box<Config>),
     /// There is no valid config, and none that worked before.
     Unconfigured(String),
+    Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
     /// This and the next three are the initiator's [`Report`].
@@ -42,6 +43,15 @@ pub enum Event {
     /// The answer to [`Action::CountConnections`].
     Connections(usize),
     Shutdown,
+}
+
+/// How far the system has booted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Boot {
+    Waiting,
+    /// Why it is not expected to finish.
+    Stalled(String),
+    Finished,
 }
 
 /// What a rescue needs: snapshots, a charon and the alarm consumers.

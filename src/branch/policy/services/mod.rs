@@ -22,6 +22,7 @@ pub struct Services {
     /// Each after what it needs; removed ones last.
     all: Vec<Supervised>,
     index: HashMap<ServiceName, usize>,
+    booting: bool,
 }
 
 /// A failure that goes into the window.
@@ -77,6 +78,10 @@ impl Services {
         self.link();
     }
 
+    pub fn wait_for_boot(&mut self, booting: bool) {
+        self.booting = booting;
+    }
+
     pub fn restore(&mut self, name: &ServiceName, history: History) {
         if let Some(service) = self.named(name) {
             service.history = history;
@@ -91,7 +96,7 @@ impl Services {
         pid: Option<i32>,
     ) {
         if let Some(service) = self.named(name) {
-            service.pid = pid;
+            (service.pid, service.has_run) = (pid, true);
             service.unheard = ready_since.is_none() && service.spec.run.notifies();
             // A run that failed and was being cleaned up is not ready, and keeps its backoff.
             service.history.retry_at.take_if(|_| ready_since.is_some());
@@ -270,7 +275,7 @@ impl Services {
     pub fn status(&self, now: Moment, gates: Gates) -> Vec<ServiceStatus> {
         let status = |service: &Supervised| {
             let lacking = self.lacking(service).map(|need| &*need.spec.name);
-            service.status(now, lacking, Self::paused(service, gates))
+            service.status(now, lacking, Self::paused(service, gates), self.awaits_boot(service))
         };
         self.all.iter().map(status).collect()
     }
@@ -316,8 +321,14 @@ impl Services {
     fn is_due(&self, cx: &mut Context, service: &Supervised) -> bool {
         service.is_down()
             && !service.history.stopped_by_operator
+            && !self.awaits_boot(service)
             && self.lacking(service).is_none()
             && (service.urgent || service.history.retry_at.is_none_or(|at| cx.reached(at)))
+    }
+
+    /// An operator's start does not wait, and nor does the restart of what has already run.
+    fn awaits_boot(&self, service: &Supervised) -> bool {
+        self.booting && !service.has_run && !service.urgent
     }
 
     fn paused(service: &Supervised, gates: Gates) -> Option<&'static str> {

@@ -56,6 +56,8 @@ pub struct Supervised {
     pub network_grew: bool,
     /// It was starting while vsup was down, so its ready message may be lost.
     pub unheard: bool,
+    /// This vsup has started or adopted it.
+    pub has_run: bool,
     pub pid: Option<i32>,
     misses: u32,
     health_note: Option<String>,
@@ -74,6 +76,7 @@ impl Supervised {
             urgent: false,
             network_grew: false,
             unheard: false,
+            has_run: false,
             pid: None,
             misses: 0,
             health_note: None,
@@ -96,7 +99,7 @@ impl Supervised {
     pub fn start(&mut self, cx: &mut Context) {
         self.phase = Phase::Starting { since: cx.now };
         self.history.retry_at = None;
-        (self.urgent, self.network_grew) = (false, false);
+        (self.urgent, self.network_grew, self.has_run) = (false, false, true);
         cx.act(Action::Start(self.spec.clone()));
     }
 
@@ -190,6 +193,7 @@ impl Supervised {
         now: Moment,
         lacking: Option<&str>,
         paused: Option<&str>,
+        awaits_boot: bool,
     ) -> ServiceStatus {
         let mut note = self.health_note.clone();
         let (mut ready_seconds, mut retry_in_seconds) = (None, None);
@@ -204,6 +208,10 @@ impl Supervised {
                 }
             }
             (Phase::Down, _) if self.history.stopped_by_operator => ServiceState::Stopped,
+            (Phase::Down, _) if awaits_boot => {
+                note = Some("waits for the boot".into());
+                ServiceState::Waiting
+            }
             (Phase::Down, Some(need)) => {
                 note = Some(format!("needs {need}"));
                 ServiceState::Waiting

@@ -17,7 +17,7 @@ use super::drill::Drills;
 use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
-use super::{Access, Action, AttemptId, Event, Order, Prerequisites, TunnelEvent};
+use super::{Access, Action, AttemptId, Boot, Event, Order, Prerequisites, TunnelEvent};
 use crate::config::{Config, Maintenance as Settings};
 use crate::ipsec::rounds::{Rounds, Tunnel};
 use crate::model::alarm::Cause;
@@ -61,6 +61,7 @@ pub struct Supervisor {
     settings: Settings,
     /// Why there is no config, while there is none.
     unconfigured: Option<String>,
+    boot: Boot,
     prerequisites: Prerequisites,
     services: Services,
     rounds: Rounds,
@@ -99,6 +100,7 @@ impl Supervisor {
             state,
             settings: config.maintenance.clone(),
             unconfigured: None,
+            boot: Boot::Finished,
             prerequisites: Prerequisites::default(),
             services,
             rounds: Rounds::default(),
@@ -204,6 +206,13 @@ impl Supervisor {
                 let reason = format!("the config is invalid: {why}");
                 self.state.maintenance.enter(cx, Cause::because(&reason));
                 self.unconfigured = Some(reason);
+            }
+            Event::Boot(boot) => {
+                if let Boot::Stalled(reason) = &boot {
+                    self.state.maintenance.enter(cx, Cause::because(reason));
+                }
+                self.services.wait_for_boot(boot != Boot::Finished);
+                self.boot = boot;
             }
             Event::Prerequisites(mut prerequisites) => {
                 prerequisites.snapshots.sort_by_key(|(name, _)| name.rank());

@@ -1,6 +1,7 @@
 //! The state machine's view of itself, for `vsup status`.
 
 use super::{Reachability, Supervisor};
+use crate::branch::policy::Boot;
 use crate::model::status::{Countdowns, Status, TunnelState, WindowStatus};
 use crate::model::time::{Moment, Now};
 
@@ -23,6 +24,9 @@ impl Supervisor {
 
         let mut warnings: Vec<String> = self.not_ready(now.wall).into_iter().collect();
         warnings.extend(self.unconfigured.clone());
+        if let Boot::Stalled(reason) = &self.boot {
+            warnings.push(reason.clone());
+        }
         if let (Some(_), Reachability::Failing { cause }) =
             (&self.settings.reachable, &self.reachability)
         {

@@ -4,7 +4,7 @@ use super::{Lifecycle, Reachability, Supervisor};
 use crate::branch::policy::Context;
 use crate::branch::policy::services::{Gates, Owners};
 use crate::branch::policy::turns::Turn;
-use crate::branch::policy::{Access, Action};
+use crate::branch::policy::{Access, Action, Boot};
 use crate::model::alarm::Cause;
 use crate::model::route::Step;
 
@@ -31,6 +31,9 @@ impl Supervisor {
     /// What keeps the branch from being healthy, if anything does.
     pub(super) fn unready(&self) -> Option<Cause> {
         if let Some(reason) = &self.unconfigured {
+            return Some(Cause::because(reason));
+        }
+        if let Boot::Stalled(reason) = &self.boot {
             return Some(Cause::because(reason));
         }
         if let Some(service) = self.services.first_unready_critical() {
@@ -68,8 +71,11 @@ impl Supervisor {
             self.state.maintenance.count(cx, &self.settings, counted);
         }
         self.services.stop_pending(cx);
-        let unready = self.unready();
-        self.state.maintenance.settle(cx, &self.settings, unready);
+        // The boot has a time limit of its own, and does not count against `unready_for`.
+        if self.boot != Boot::Waiting {
+            let unready = self.unready();
+            self.state.maintenance.settle(cx, &self.settings, unready);
+        }
 
         self.update_alarms(cx);
         self.drill(cx);

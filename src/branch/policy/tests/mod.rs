@@ -1,6 +1,7 @@
 //! The policy on a fake clock.
 
 mod alarms;
+mod boot;
 mod retries;
 mod simulation;
 mod turns;

@@ -1,0 +1,84 @@
+//! For a vsup that starts early in the boot: watches for the system to be ready for services, and
+//! for a `STATE_DIR` that is mounted late.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::{Daemon, Input, Shared};
+use crate::branch::policy::{Boot, Event};
+use crate::config::command::Command;
+use crate::model::failure::Exit;
+use crate::model::time::brief;
+use crate::process::Launch;
+use crate::store::mounts;
+
+/// What a unit with default dependencies waits for.
+const READY_TARGET: &str = "basic.target";
+/// In these, the boot waits for someone at the console.
+const CONSOLE_TARGETS: [&str; 2] = ["emergency.target", "rescue.target"];
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Asks systemd until the boot has finished, and never after that.
+pub async fn watch(shared: Rc<Shared>, limit: Duration) {
+    let (began, mut reported) = (Instant::now(), Boot::Waiting);
+    while reported != Boot::Finished {
+        let late =
+            |why| Boot::Stalled(format!("the boot did not finish in {}: {why}", brief(limit)));
+        let boot = match ask(&shared).await {
+            Ok(Boot::Waiting) | Err(_) if began.elapsed() < limit => reported.clone(),
+            Ok(Boot::Waiting) => late(format!("{READY_TARGET} is not reached")),
+            Err(error) => late(format!("cannot ask systemd: {error:#}")),
+            Ok(boot @ (Boot::Stalled(_) | Boot::Finished)) => boot,
+        };
+        if boot == reported {
+            tokio::time::sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+            continue;
+        }
+        if boot == Boot::Finished {
+            // The boot may have changed the kernel's limits, or set huge pages aside.
+            shared.reserve_room();
+        }
+        reported = boot.clone();
+        shared.tell(Event::Boot(boot)).await;
+    }
+}
+
+async fn ask(shared: &Shared) -> Result<Boot> {
+    if any_is_active(shared, &[READY_TARGET]).await? {
+        return Ok(Boot::Finished);
+    }
+    Ok(match any_is_active(shared, &CONSOLE_TARGETS).await? {
+        true => Boot::Stalled("the boot stopped in emergency or rescue mode".into()),
+        false => Boot::Waiting,
+    })
+}
+
+async fn any_is_active(shared: &Shared, units: &[&str]) -> Result<bool> {
+    let command = Command::new("systemctl", &[&["is-active", "--quiet"], units].concat());
+    match Launch::helper().run(&shared.reaper, &command, REPLY_TIMEOUT).await? {
+        Exit::Code(0) => Ok(true),
+        // The LSB codes for "not running" and "no such unit".
+        Exit::Code(3 | 4) => Ok(false),
+        exit => bail!("systemctl failed: {exit}"),
+    }
+}
+
+pub async fn await_state_dir(shared: Rc<Shared>) {
+    match mounts::mounted(&shared.dirs.state).await {
+        Ok(()) => shared.send(Input::StateDirMounted).await,
+        Err(error) => tracing::warn!("cannot watch for mounts: {error}"),
+    }
+}
+
+impl Daemon {
+    /// A new start reads all that is stored there, and adopts what runs.
+    pub(super) async fn use_mounted_state_dir(&mut self) {
+        let error = self.re_execute().await;
+        let warning = format!("restart vsup to use state_dir, which is now mounted: {error:#}");
+        self.shared.warn("mount", Some(warning));
+    }
+}
