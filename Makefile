@@ -3,7 +3,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
 
-.PHONY: build deb demo test test-vm bench lint
+.PHONY: build deb demo test test-long test-vm bench lint
 
 build:
 	cargo build --release --locked
@@ -25,6 +25,9 @@ demo:
 test:
 	@packaging/install-tools test
 	cargo test --locked --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
+
+test-long:
+	$(MAKE) test ONLY=--ignored
 
 test-vm: deb
 	@packaging/install-tools vm

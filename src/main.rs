@@ -11,6 +11,7 @@ mod controller;
 mod alarm;
 mod ipc;
 mod ipsec;
+mod login;
 mod probe;
 mod snapshot;
 mod wan;

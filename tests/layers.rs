@@ -8,7 +8,7 @@ use std::path::Path;
 const LAYERS: [&[&str]; 5] = [
     &["main", "cli"],
     &["branch", "controller"],
-    &["ipsec", "wan", "alarm", "snapshot", "probe", "ipc"],
+    &["ipsec", "wan", "login", "alarm", "snapshot", "probe", "ipc"],
     &["process", "store", "logging", "net"],
     &["config", "model", "sys"],
 ];

@@ -17,33 +17,53 @@ use crate::config::consumers::{Consumer, Http, Target};
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::endpoint::HttpUrl;
 use crate::net::http;
+use crate::net::namespace::Namespace;
 
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn to_controller(intake: &(HttpUrl, IpAddr), event: &AlarmEvent) -> Delivery {
-    in_time(async { Ok(judged(controllers_answer(intake, event).await?)) }).await
+/// A controller's `alarm_url`, and the tunnel's end to post from.
+pub struct Intake<'a> {
+    pub url: &'a HttpUrl,
+    pub source: IpAddr,
+    pub namespace: Option<&'a Namespace>,
 }
 
-/// Sends a hub's event upstream. A branch whose name is taken there must not block the others.
-pub async fn relay(intake: &(HttpUrl, IpAddr), event: &AlarmEvent) -> Delivery {
-    in_time(async {
-        Ok(match controllers_answer(intake, event).await? {
-            status @ StatusCode::FORBIDDEN => {
-                Delivery::Refused(format!("{}: answered {status}", event.branch))
-            }
-            status => judged(status),
+impl Intake<'_> {
+    /// Also says whether anything answered, which shows that the tunnel carries both ways.
+    pub async fn send(&self, event: &AlarmEvent) -> (Delivery, bool) {
+        let mut is_answered = false;
+        let outcome = in_time(async {
+            let answer = self.post(event).await;
+            is_answered =
+                answer.as_ref().map_or_else(|error| error.is::<http::Refused>(), |_| true);
+            answer.map(judged)
+        });
+        (outcome.await, is_answered)
+    }
+
+    /// Sends a hub's event upstream. A branch whose name is taken there must not block the others.
+    pub async fn relay(&self, event: &AlarmEvent) -> Delivery {
+        in_time(async {
+            Ok(match self.post(event).await? {
+                status @ StatusCode::FORBIDDEN => {
+                    Delivery::Refused(format!("{}: answered {status}", event.branch))
+                }
+                status => judged(status),
+            })
         })
-    })
-    .await
-}
+        .await
+    }
 
-/// Bound to the management IP, from which routes lead only into the tunnel.
-async fn controllers_answer(
-    (url, source): &(HttpUrl, IpAddr),
-    event: &AlarmEvent,
-) -> Result<StatusCode> {
-    let client = http::client(url, http::Options { source: Some(*source), ca: None }).await?;
-    post(client.post(url.reveal().clone()), serde_json::to_vec(event)?).await
+    /// Bound to the management IP, from which routes lead only into the tunnel.
+    async fn post(&self, event: &AlarmEvent) -> Result<StatusCode> {
+        let client =
+            http::client(self.url, http::Options { source: Some(self.source), ca: None }).await?;
+        let answer = post(client.post(self.url.reveal().clone()), serde_json::to_vec(event)?);
+        match self.namespace {
+            Some(namespace) => namespace.run(answer).await,
+            None => answer.await,
+        }
+    }
 }
 
 /// One entry under `alarms`.

@@ -30,7 +30,7 @@ pub async fn send(
         }
         Syslog::Udp(server) => {
             let address = net::addresses(server).await?.into_iter().next().context("no address")?;
-            let socket = net::udp_to(address, None).await?;
+            let socket = net::udp_to(address).await?;
             socket.send(message.as_bytes()).await?;
             // Nothing acknowledges it, but a nearby host says so if nothing listens.
             let _ =

@@ -6,13 +6,12 @@ use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
 use super::{Daemon, runner};
-use crate::alarm;
+use crate::alarm::Intake;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Action, Event, ServiceEvent};
-use crate::ipsec::rounds::Tunnel;
-use crate::ipsec::sockets;
+use crate::ipsec::rounds::{AttemptId, Tunnel, TunnelEvent};
+use crate::login::Offer;
 use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::store::off_loop;
 use crate::sys::proc;
 
 /// How long an alarm waits for the disk. A failed write does not hold it up at all.
@@ -31,12 +30,13 @@ impl Daemon {
             }
             Action::Tunnel(command) => self.initiator.command(command),
             Action::Send { to, event } => self.send(to, *event),
-            Action::CountConnections(address) => {
-                spawn_local(async move {
-                    let open = off_loop(move || Ok(sockets::inbound_to(address))).await;
-                    shared.tell(Event::Connections(open.unwrap_or_default())).await;
-                });
+            Action::ListConnections(address) => {
+                let sockets = self.initiator.sockets(address);
+                spawn_local(
+                    async move { shared.tell(Event::Connections(sockets.await.inbound)).await },
+                );
             }
+            Action::TryLogin(id) => self.try_login(id),
             Action::Record(entry) => shared.output.record(entry),
             Action::DrillEnded(report) => {
                 self.awaiting_drill.drain(..).for_each(|reply| reply.send(Ok(&report)));
@@ -54,18 +54,62 @@ impl Daemon {
         event
     }
 
-    fn send(&self, to: Destination, event: AlarmEvent) {
+    /// Between two attempts the login stays as it is, so that it outlasts a lost tunnel.
+    pub(super) fn update_login(&self) {
+        let rescue = self.initiator.namespace();
+        let Some(tunnel) = self.supervisor.tunnel() else {
+            if rescue.is_none() {
+                self.login.close();
+            }
+            return;
+        };
+        // A snapshot that was imported since decides, so that a key can be withdrawn at once.
+        let current = self.checked.snapshots.iter().find(|(name, _)| *name == tunnel.route.name);
+        let login = self.config.login.of(current.map_or(&tunnel.route.snapshot, |(_, it)| it));
+        self.login.offer(login.map(|it| Offer {
+            login: it.clone(),
+            address: tunnel.address,
+            rescue,
+        }));
+    }
+
+    fn try_login(&self, id: AttemptId) {
+        let Some(Tunnel { route, address, .. }) = self.supervisor.tunnel() else { return };
+        let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
+        let caller = intake.or_else(|| route.controller.subnets.first()?.0.hosts().next());
+        let trial =
+            self.login.drill(self.initiator.namespace(), *address, caller.unwrap_or(*address));
+        let (shared, trial) = (self.shared.clone(), self.initiator.through_tunnel(trial));
+        spawn_local(async move {
+            if let Some(trial) = trial.await {
+                shared.tell(Event::LoginTried(id, trial)).await;
+            }
+        });
+    }
+
+    fn send(&self, to: Destination, mut event: AlarmEvent) {
         let (shared, id) = (self.shared.clone(), event.id.clone());
         let stored = self.shared.writer.clone();
         let stored = async move { stored.settled(STORE_TIMEOUT).await };
+        event.login = event.management_ip.and_then(|_| self.login.server());
         let sending = match &to {
             Destination::Consumer(key) => {
                 let notifier = self.checked.notifiers.get(key).cloned();
                 stored.then(async move |()| Some(notifier?.deliver(&event).await)).boxed_local()
             }
             Destination::Controller(_) => {
-                let intake = self.supervisor.tunnel().and_then(Tunnel::intake);
-                let sending = async move { Some(alarm::to_controller(&intake?, &event).await) };
+                let tunnel = self.supervisor.tunnel().and_then(|it| Some((it.id, it.intake()?)));
+                let (shared, rescue) = (shared.clone(), self.initiator.namespace());
+                let sending = async move {
+                    let (tunnel, (url, source)) = tunnel?;
+                    let namespace = rescue.as_ref().map(|it| &it.namespace);
+                    let (outcome, is_answered) =
+                        Intake { url: &url, source, namespace }.send(&event).await;
+                    if is_answered {
+                        shared.tell(Event::Tunnel(tunnel, TunnelEvent::Heard)).await;
+                    }
+                    Some(outcome)
+                };
                 self.initiator
                     .through_tunnel(stored.then(|()| sending))
                     .map(Option::flatten)

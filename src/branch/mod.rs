@@ -32,6 +32,7 @@ use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::Logs;
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
+use crate::login::RescueLogin;
 use crate::model::name::ServiceName;
 use crate::model::status::Mode;
 use crate::process::notify::Init;
@@ -109,6 +110,7 @@ struct Daemon {
     clock: Clock,
     state_store: StateStore,
     initiator: Initiator,
+    login: RescueLogin,
     checked: prerequisites::Checked,
     logs: Logs,
     diagnostics: Diagnostics,
@@ -193,6 +195,7 @@ impl Daemon {
     }
 
     fn perform_all(&mut self, actions: Vec<Action>) {
+        self.update_login();
         // A raise is stored before it is sent. Otherwise a power cut could leave it never cleared.
         if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
             self.state_store.keep(&self.supervisor, &self.clock);
@@ -221,6 +224,7 @@ impl Daemon {
 
     async fn finish(&mut self) {
         tracing::info!("all is stopped; exiting");
+        self.login.finish().await;
         self.state_store.forget_backoff();
         self.flush().await;
         if let Some(cgroups) = &self.shared.cgroups {

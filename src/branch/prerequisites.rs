@@ -38,7 +38,7 @@ impl Found {
 
 #[derive(Default)]
 pub struct Checked {
-    snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub notifiers: BTreeMap<ConsumerKey, Rc<Notifier>>,
     /// When the check whose result is in use began.
     pub began: Option<Instant>,

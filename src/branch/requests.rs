@@ -22,10 +22,10 @@ impl Daemon {
                 tracing::info!("uid {} (pid {}) ran: tunnel", caller.uid, caller.pid);
                 let (status, charon) = (self.status().tunnel, self.initiator.charon());
                 let (esp, charon_pid) = charon.map(|it| (it.esp, it.process.pid)).unzip();
-                let sa = self.initiator.sa();
+                let (sa, carrier) = (self.initiator.sa(), self.initiator.way());
                 tokio::task::spawn_local(async move {
                     let sa = if status.management_ip.is_some() { sa.await } else { None };
-                    reply.send(Ok(TunnelReport { status, esp, charon_pid, sa }));
+                    reply.send(Ok(TunnelReport { status, esp, charon_pid, sa, carrier }));
                 });
             }
             Request::Reload => self.reload(Some(reply)),

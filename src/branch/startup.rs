@@ -20,6 +20,7 @@ use crate::ipsec::initiator::{self, Initiator, Program};
 use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
+use crate::login::{self, RescueLogin};
 use crate::model::route::Route;
 use crate::process::notify::Init;
 use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
@@ -83,6 +84,14 @@ pub fn start(
         initiator: start_initiator(&shared, &config, |route, access| {
             supervisor.adopt_tunnel(now, route, access)
         })?,
+        login: RescueLogin::start(login::Program {
+            config: config_path.clone(),
+            dirs: dirs.clone(),
+            reaper: shared.reaper.clone(),
+            output: shared.output.clone(),
+            warnings: shared.warnings.clone(),
+            writer: shared.writer.clone(),
+        }),
         shared: shared.clone(),
         supervisor,
         config,

@@ -175,6 +175,14 @@ pub enum ControllerCommand {
     },
     /// List the branches, those in maintenance first
     Branches,
+    /// Log in to a branch through its tunnel, and check its host key
+    Ssh {
+        /// The branch
+        branch: String,
+        /// For ssh: options, and then a command
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<std::ffi::OsString>,
+    },
     /// Clear the alarms of a branch that will not clear them itself
     Clear {
         /// The branch

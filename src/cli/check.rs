@@ -9,8 +9,10 @@ use crate::config::Config;
 use crate::config::controller::ControllerConfig;
 use crate::config::input::InvalidFile;
 use crate::config::service::Service;
-use crate::ipsec::charon;
+use crate::ipsec::{charon, initiator};
+use crate::login;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
+use crate::net::namespace::Namespace;
 use crate::process::Launch;
 use crate::snapshot::{self, Store};
 use crate::sys::{clock, proc};
@@ -81,7 +83,15 @@ fn examine(session: &Session) -> Result<Report> {
     }
     warnings.extend(charon::find(&config.tunnel).err().map(|error| format!("{error:#}")));
     warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
-    warnings.extend(no_ssh(&config));
+    let no_namespace = Namespace::create().err();
+    warnings.extend(no_namespace.as_ref().map(initiator::without_namespace));
+    let has_login = stored.usable.iter().any(|(_, it)| config.login.of(it).is_some());
+    if has_login {
+        login::find_sshd().map_err(|error| InvalidFile::new(&session.config, None, error))?;
+    }
+    if !has_login || no_namespace.is_some() {
+        warnings.extend(no_ssh(&config));
+    }
     warnings.extend(clock::warning());
     let snapshots = stored.usable.iter().map(|(name, _)| name.to_string()).collect();
     Ok(Report {

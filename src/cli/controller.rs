@@ -50,6 +50,11 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
             })
         }
         ControllerCommand::Branches => branches(session, config),
+        ControllerCommand::Ssh { branch, arguments } => {
+            let branches: Vec<BranchReport> =
+                client::ask(&config.dirs.run, &Request::Branches, REPLY_TIMEOUT)?;
+            super::ssh::log_in(&branches, &branch, &arguments)
+        }
         ControllerCommand::Clear { branch, alarm } => {
             let cleared: Vec<Alarm> =
                 client::ask(&config.dirs.run, &Request::Clear { branch, alarm }, REPLY_TIMEOUT)?;

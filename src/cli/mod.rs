@@ -9,6 +9,7 @@ mod manual;
 mod orders;
 mod out;
 mod snapshot;
+mod ssh;
 mod status;
 mod tail;
 
@@ -26,7 +27,10 @@ use crate::config::dirs::Dirs;
 use crate::config::input::InvalidFile;
 use crate::ipc::Refusal;
 use crate::ipc::client::{self, Unanswered};
+use crate::ipsec::relay::Relay;
+use crate::login::{Acceptor, jump, shell};
 use crate::model::text::printable;
+use crate::process::helper::Job;
 use args::{Cli, Command};
 
 /// The exit codes. Those from 64 up are from `sysexits.h`.
@@ -48,21 +52,35 @@ pub enum Exit {
 struct Misuse(String);
 
 pub fn main() -> Exit {
-    if let Some(lease) = crate::wan::dhcp::hook_output() {
-        out::raw(&lease);
-        return Exit::Success;
+    let failed = |error: anyhow::Error| {
+        out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
+        exit_for(&error)
+    };
+    if let Some(outcome) = run_as_helper() {
+        return outcome.unwrap_or_else(failed);
     }
     match Cli::try_parse() {
-        Ok(Cli { config, json, command }) => run(command, &Session { config, json })
-            .unwrap_or_else(|error| {
-                out::problem(&format!("vsup: {}", printable(&format!("{error:#}"))));
-                exit_for(&error)
-            }),
+        Ok(Cli { config, json, command }) => {
+            run(command, &Session { config, json }).unwrap_or_else(failed)
+        }
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { Exit::Usage } else { Exit::Success }
         }
     }
+}
+
+/// vsup, udhcpc, sshd and ssh each run this binary for a job that a variable names.
+fn run_as_helper() -> Option<Result<Exit>> {
+    if let Some(lease) = crate::wan::dhcp::hook_output() {
+        out::raw(&lease);
+        return Some(Ok(Exit::Success));
+    }
+    if let Some(went_well) = Relay::run_if_asked().or_else(Acceptor::run_if_asked) {
+        return Some(Ok(if went_well { Exit::Success } else { Exit::Failure }));
+    }
+    let outcome = shell::become_if_asked().err().map(Err).or_else(jump::connect_if_asked)?;
+    Some(outcome.map(|()| Exit::Success))
 }
 
 fn run(command: Command, session: &Session) -> Result<Exit> {

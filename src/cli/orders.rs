@@ -12,7 +12,8 @@ use crate::branch::policy::Order;
 use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 use crate::ipc::client::Unanswered;
 use crate::ipsec::charon::EspIn;
-use crate::model::route::Step;
+use crate::model::login::LoginState;
+use crate::model::route::{Step, Way};
 use crate::model::status::{DrillReport, ServiceStatus, Status};
 use crate::model::text::printable;
 
@@ -64,6 +65,16 @@ pub fn tunnel(session: &Session) -> Result<()> {
         let mut lines = status::tunnel_lines(&report.status);
         lines.extend(report.status.snapshot.iter().map(|name| ("Snapshot", cell(name))));
         lines.extend(report.charon_pid.map(|pid| ("Charon", cell(format!("pid {pid}")))));
+        lines.extend(report.carrier.map(|way| {
+            (
+                "Carrier",
+                cell(if way == Way::Box {
+                    "UDP, through the box's stack"
+                } else {
+                    "UDP, from beside the box"
+                }),
+            )
+        }));
         if let Some(sa) = &report.sa {
             let place = if report.esp == Some(EspIn::Kernel) { "the kernel" } else { "userspace" };
             lines.extend([
@@ -83,6 +94,7 @@ pub fn drill(session: &Session) -> Result<Exit> {
     // A drill is to prove what is on the disk, not what the supervisor remembers.
     session.ask::<()>(Request::ReadSnapshots, LONG_TIMEOUT)?;
     let report: DrillReport = session.ask(Request::Order(Order::Drill), LONG_TIMEOUT)?;
+    out::warnings(report.warning.as_slice());
     session.report(&report, drill_steps)?;
     Ok(if report.failure.is_some() { Exit::Failure } else { Exit::Success })
 }
@@ -99,6 +111,17 @@ fn drill_steps(report: &DrillReport) -> String {
             (_, Step::Alarm) if !report.alarm_tested => {
                 (Cell::toned("not tried", Tone::Wary), cell("the controller has no alarm_url"))
             }
+            (_, Step::Login) => match report.login {
+                Some(LoginState::Proven) => {
+                    (Cell::toned("ok", Tone::Good), cell("a root shell answered"))
+                }
+                Some(LoginState::Unproven) => {
+                    (Cell::toned("unproven", Tone::Wary), cell("the box's own SSH server answers"))
+                }
+                Some(LoginState::Blocked) | None => {
+                    (Cell::toned("blocked", Tone::Wary), cell("nobody could log in"))
+                }
+            },
             _ => {
                 let up = report
                     .route

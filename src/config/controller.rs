@@ -13,6 +13,7 @@ use super::input::{self, InvalidFile};
 use super::yaml::{self, Mistake, OneOrMore};
 use super::{MAX_BYTES, Tunnel};
 use crate::model::endpoint::{Host, Subnet};
+use crate::model::login::Login;
 use crate::model::name::Label;
 use crate::model::snapshot::{Controller, Identity};
 use crate::model::text::deserialize_from_text;
@@ -36,6 +37,8 @@ pub struct ControllerConfig {
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
     pub tenant: String,
+    /// Copied into each snapshot.
+    pub login: Option<Login>,
 }
 
 impl ControllerConfig {
@@ -69,6 +72,7 @@ struct File {
     upstream: Option<AbsolutePath>,
     web: Option<Web>,
     tenant: Option<Label>,
+    login: Option<Login>,
 }
 
 #[derive(Deserialize)]
@@ -160,6 +164,7 @@ impl File {
             management_address: address,
             pool,
             upstream: self.upstream,
+            login: self.login,
             web: self.web.map_or(Some(WEB), |web| web.0),
             tenant: self.tenant.map_or("default".into(), |tenant| tenant.to_string()),
         })

@@ -18,7 +18,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::model::login::Login;
 use crate::model::name::ServiceName;
+use crate::model::snapshot::Snapshot;
 use crate::model::time::{Period, Span};
 use consumers::{Consumer, ConsumerFile};
 use dirs::{AbsolutePath, Dirs};
@@ -36,6 +38,7 @@ pub struct Config {
     pub dirs: Dirs,
     pub maintenance: Maintenance,
     pub tunnel: Tunnel,
+    pub login: LoginKeys,
     pub alarms: Vec<Consumer>,
     /// Each after the services that it needs.
     pub services: Vec<Arc<Service>>,
@@ -83,6 +86,23 @@ pub enum Esp {
     Userspace,
 }
 
+/// Where the keys of the rescue login may come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LoginKeys {
+    #[default]
+    Snapshot,
+    /// A controller sends no snapshot updates, so the imported keys are all that there is.
+    Controller,
+    Off,
+}
+
+impl LoginKeys {
+    pub fn of(self, snapshot: &Snapshot) -> Option<&Login> {
+        snapshot.login.as_ref().filter(|_| self != Self::Off)
+    }
+}
+
 impl Config {
     pub fn load(path: &Path) -> Result<Self, InvalidFile> {
         Self::parse(path, &input::read_text(path, MAX_BYTES)?)
@@ -98,6 +118,7 @@ impl Config {
             dirs,
             maintenance: Maintenance::default(),
             tunnel: Tunnel::default(),
+            login: LoginKeys::default(),
             alarms: Vec::new(),
             services: Vec::new(),
         }
@@ -116,6 +137,8 @@ struct ConfigFile {
     restart: RestartFile,
     #[serde(default)]
     tunnel: Tunnel,
+    #[serde(default)]
+    login: LoginKeys,
     #[serde(default)]
     alarms: Vec<ConsumerFile>,
     services: Option<Entries<ServiceName, ServiceFile>>,
@@ -167,6 +190,7 @@ impl ConfigFile {
             dirs,
             maintenance: self.maintenance.validate().map_err(|it| it.at("maintenance"))?,
             tunnel: self.tunnel,
+            login: self.login,
             alarms: consumers::validate(self.alarms)?,
             services,
         })

@@ -67,7 +67,7 @@ impl AlarmIntake {
         let file = AlarmFile::of(&config.dirs);
         // Branches re-send their active alarms, so an empty table is better than no controller.
         let stored =
-            file.read().inspect_err(|error| tracing::warn!("the alarm board is lost: {error:#}"));
+            file.read().inspect_err(|error| tracing::warn!("the alarm table is lost: {error:#}"));
         let stored = stored.ok().flatten();
         // Rewriting the whole file repairs a damaged change log, and logs any unlogged lines.
         let (to_write, mut state) = (stored.is_some(), stored.unwrap_or_default());
@@ -98,7 +98,7 @@ impl AlarmIntake {
         let (update, ..) = decide(|cx| self.state.borrow_mut().table.take(cx, event));
         match update {
             Update::None => {}
-            Update::Drill => self.note(&[]),
+            Update::Record => self.note(&[]),
             Update::Alarm(event) => self.note(&[*event]),
         }
         self.on_disk(COMMIT_TIMEOUT).await

@@ -239,7 +239,7 @@ impl Shared {
 
     fn report(&self) -> Vec<report::BranchReport> {
         let branches = self.branches.borrow();
-        report::of(branches.enrolment(), &self.alarms.table(), |branch| {
+        report::of(&self.config, branches.enrolment(), &self.alarms.table(), |branch| {
             branches.is_connected(branch)
         })
     }

@@ -10,6 +10,7 @@ use super::store::enrolment::Store;
 use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::{AlarmTable, Record};
 use crate::model::alarm::{Alarm, Via, ssh_command};
+use crate::model::login::Server;
 use crate::model::time::WallTime;
 use crate::sys::clock;
 
@@ -29,11 +30,14 @@ pub struct BranchReport {
     pub since_seconds: Option<u64>,
     pub via: Option<Via>,
     pub ssh: Option<String>,
+    /// The rescue login, once the branch has reported it.
+    pub login: Option<Server>,
 }
 
 /// As it was when the controller last ran.
 pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
     Ok(of(
+        config,
         &Store::read(config)?.enrolment,
         &super::alarm_intake::stored_table(&config.dirs)?,
         |_| false,
@@ -42,6 +46,7 @@ pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
 
 /// Those in maintenance first, then those with other alarms; among them, the longest first.
 pub(super) fn of(
+    config: &ControllerConfig,
     enrolment: &Enrolment,
     table: &AlarmTable,
     connected: impl Fn(&Branch) -> bool,
@@ -53,6 +58,9 @@ pub(super) fn of(
                   via: Option<&Via>,
                   connected| {
         let record = table.branches().get(name).unwrap_or(&quiet);
+        // Until a branch has called, it is taken to have the snapshot that `enroll` prints.
+        let expected = config.login.as_ref().filter(|_| !table.branches().contains_key(name));
+        let port = record.login.as_ref().map(|it| it.port).or(expected.map(|it| it.port));
         let gravest = record.active().next();
         BranchReport {
             branch: name.to_owned(),
@@ -65,7 +73,8 @@ pub(super) fn of(
             since: gravest.map(|latest| latest.since),
             since_seconds: gravest.map(|latest| now.seconds_since(latest.since)),
             via: via.cloned(),
-            ssh: management_ip.map(|address| ssh_command(address, via)),
+            ssh: management_ip.map(|address| ssh_command(address, via, port)),
+            login: record.login.clone(),
         }
     };
     let own = enrolment

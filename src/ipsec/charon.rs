@@ -15,6 +15,7 @@ use super::xfrm;
 use crate::config::command::Command;
 use crate::config::{Esp, Tunnel};
 use crate::model::text::fingerprint;
+use crate::net::namespace::Namespace;
 use crate::process::{Child, Identity, Launch, Reaper, find_program};
 use crate::store::atomic::{self, Durability, PRIVATE};
 use crate::wan::netlink::Table;
@@ -35,11 +36,11 @@ pub enum EspIn {
 }
 
 impl EspIn {
-    pub async fn choose(esp: Esp) -> Self {
+    pub async fn choose(esp: Esp, namespace: Option<&Namespace>) -> Self {
         match esp {
             Esp::Kernel => Self::Kernel,
             Esp::Userspace => Self::Userspace,
-            Esp::Auto => xfrm::try_esp().await.map_or(Self::Userspace, |()| Self::Kernel),
+            Esp::Auto => xfrm::try_esp(namespace).await.map_or(Self::Userspace, |()| Self::Kernel),
         }
     }
 }

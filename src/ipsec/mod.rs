@@ -4,6 +4,7 @@ pub mod charon;
 pub mod connection;
 mod diagnosis;
 pub mod initiator;
+pub mod relay;
 pub mod rounds;
 pub mod sa;
 pub mod settings;

@@ -34,7 +34,7 @@ pub enum TunnelEvent {
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
     Down(StepError),
-    /// The tunnel has brought packets in since the last such report.
+    /// Something shows that the tunnel carries packets both ways.
     Heard,
 }
 

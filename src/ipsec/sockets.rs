@@ -1,34 +1,77 @@
-//! Finds TCP connections that someone has opened to the management IP.
+//! The TCP sockets at the management IP, in the box's namespace and in the rescue namespace.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-const ESTABLISHED: &str = "01";
-const LISTEN: &str = "0A";
+use crate::wan::rescue_namespace::OWN_PORTS;
+
+const ESTABLISHED: u8 = 0x01;
+const SYN_RECEIVED: u8 = 0x03;
+const LISTEN: u8 = 0x0a;
+
+struct Socket {
+    address: IpAddr,
+    port: u16,
+    state: u8,
+    retransmits: u32,
+    /// Unique while it is open.
+    inode: u64,
+}
+
+#[derive(Default)]
+pub struct Sockets {
+    all: Vec<Socket>,
+    /// The connections that someone has opened to the management IP.
+    pub inbound: Vec<u64>,
+}
 
 /// On any address but a loopback one.
 pub fn listens_on(port: u16) -> bool {
-    let tables = tables();
-    let mut sockets = tables.lines().filter_map(parse);
-    sockets.any(|(local, own, state)| state == LISTEN && own == port && !local.is_loopback())
+    of_process("thread-self")
+        .iter()
+        .any(|it| it.state == LISTEN && it.port == port && !it.address.is_loopback())
 }
 
-pub fn inbound_to(address: IpAddr) -> usize {
-    let range = read("/proc/sys/net/ipv4/ip_local_port_range");
-    let mut bounds = range.split_whitespace().flat_map(str::parse);
-    let ephemeral = bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999);
-    let tables = tables();
-    let sockets: Vec<_> = tables.lines().filter_map(parse).collect();
-    let listening: HashSet<u16> =
-        sockets.iter().filter(|(.., state)| *state == LISTEN).map(|(_, port, _)| *port).collect();
-    // A login outlives its listener while sshd restarts, so the port's range counts too.
-    let inbound = |port: &u16| listening.contains(port) || !ephemeral.contains(port);
-    let open = sockets.iter().filter(|(.., state)| *state == ESTABLISHED);
-    open.filter(|(local, port, _)| *local == address && inbound(port)).count()
+impl Sockets {
+    /// `in_namespace` is a process in the rescue namespace.
+    pub fn at(address: IpAddr, in_namespace: Option<i32>) -> Self {
+        let range = read("/proc/sys/net/ipv4/ip_local_port_range");
+        let mut bounds = range.split_whitespace().flat_map(str::parse);
+        let in_box = (
+            "thread-self".to_owned(),
+            bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999),
+        );
+        let mut found = Self::default();
+        for (process, ephemeral) in
+            in_namespace.map(|pid| (pid.to_string(), OWN_PORTS)).into_iter().chain([in_box])
+        {
+            let sockets = of_process(&process);
+            let listening: HashSet<_> =
+                sockets.iter().filter(|it| it.state == LISTEN).map(|it| it.port).collect();
+            for socket in sockets.into_iter().filter(|it| it.address == address) {
+                // A login outlives its listener while sshd restarts, so the port's range counts too.
+                let is_inbound =
+                    listening.contains(&socket.port) || !ephemeral.contains(&socket.port);
+                found
+                    .inbound
+                    .extend((is_inbound && socket.state == ESTABLISHED).then_some(socket.inode));
+                found.all.push(socket);
+            }
+        }
+        found
+    }
+
+    /// Whether what is sent into the tunnel is seen to arrive. Packets that only come in, such as
+    /// attempts to connect, do not show that.
+    pub fn are_acknowledged(&self) -> bool {
+        self.all.iter().any(|it| it.state == ESTABLISHED && it.retransmits == 0)
+            && !self.all.iter().any(|it| it.state == SYN_RECEIVED)
+    }
 }
 
-fn tables() -> String {
-    read("/proc/net/tcp") + &read("/proc/net/tcp6")
+fn of_process(process: &str) -> Vec<Socket> {
+    let tables = ["tcp", "tcp6"].map(|table| read(&format!("/proc/{process}/net/{table}")));
+    tables.concat().lines().filter_map(parse).collect()
 }
 
 fn read(path: &str) -> String {
@@ -36,15 +79,24 @@ fn read(path: &str) -> String {
 }
 
 /// The kernel prints an address as 32-bit words in the machine's byte order.
-fn parse(line: &str) -> Option<(IpAddr, u16, &str)> {
-    let mut fields = line.split_whitespace();
-    let (address, port) = fields.nth(1)?.split_once(':')?;
+fn parse(line: &str) -> Option<Socket> {
+    let [_, local, _, state, _, _, retransmits, _, _, inode, ..] =
+        line.split_whitespace().collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    let (address, port) = local.split_once(':')?;
     let printed = hex::decode(address).ok()?;
     let words = printed.as_chunks().0.iter().map(|word| u32::from_be_bytes(*word));
     let bytes: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
-    let address = match <[u8; 4]>::try_from(bytes.as_slice()) {
-        Ok(ipv4) => IpAddr::from(ipv4),
-        Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
-    };
-    Some((address, u16::from_str_radix(port, 16).ok()?, fields.nth(1)?))
+    Some(Socket {
+        address: match <[u8; 4]>::try_from(bytes.as_slice()) {
+            Ok(ipv4) => IpAddr::from(ipv4),
+            Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
+        },
+        port: u16::from_str_radix(port, 16).ok()?,
+        state: u8::from_str_radix(state, 16).ok()?,
+        retransmits: u32::from_str_radix(retransmits, 16).ok()?,
+        inode: inode.parse().ok()?,
+    })
 }

@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::socket::{self, MsgFlags, sockopt};
 
+use crate::net::namespace::{self, Namespace};
+
 const NEW_SA: u16 = 0x10;
 const DELETE_SA: u16 = 0x11;
 const GET_SA: u16 = 0x12;
@@ -42,7 +44,7 @@ const TEMPLATE_SOURCE: usize = 28;
 const TEMPLATE_REQID: usize = 44;
 
 /// Adds an SA that matches no traffic, and removes it. Only that shows whether ESP is there.
-pub async fn try_esp() -> Result<()> {
+pub async fn try_esp(namespace: Option<&Namespace>) -> Result<()> {
     let mut sa = vec![0; SA_BYTES];
     let destination_and_spi =
         [[192, 0, 2, 0], [0; 4], [0; 4], [0; 4], fastrand::u32(256..).to_be_bytes()];
@@ -58,21 +60,26 @@ pub async fn try_esp() -> Result<()> {
     let attribute = [(4 + cipher.len() as u16).to_ne_bytes(), AEAD_ATTRIBUTE.to_ne_bytes()];
 
     let request = [&sa, attribute.as_flattened(), &cipher].concat();
-    Xfrm::with(move |xfrm| xfrm.ask(NEW_SA, libc::NLM_F_ACK, &request).and(xfrm.delete_sa(&sa)))
-        .await
+    Xfrm::with(namespace, move |xfrm| {
+        xfrm.ask(NEW_SA, libc::NLM_F_ACK, &request).and(xfrm.delete_sa(&sa))
+    })
+    .await
 }
 
 /// Whether someone has taken this reqid's SAs or policies away, which charon does not notice.
-pub async fn is_flushed(reqid: u32) -> bool {
+pub async fn is_flushed(namespace: Option<&Namespace>, reqid: u32) -> bool {
     let reqids = reqid..=reqid;
     let flushed =
         move |xfrm: &Xfrm| Ok(xfrm.sas(&reqids)?.is_empty() || xfrm.policies(&reqids)?.is_empty());
-    Xfrm::with(flushed).await.unwrap_or(false)
+    Xfrm::with(namespace, flushed).await.unwrap_or(false)
 }
 
 /// Removes the SAs and policies with these reqids. Returns the virtual IPs that they were for.
-pub async fn remove(reqids: RangeInclusive<u32>) -> Result<Vec<IpAddr>> {
-    Xfrm::with(move |xfrm| {
+pub async fn remove(
+    namespace: Option<&Namespace>,
+    reqids: RangeInclusive<u32>,
+) -> Result<Vec<IpAddr>> {
+    Xfrm::with(namespace, move |xfrm| {
         for sa in xfrm.sas(&reqids)? {
             xfrm.delete_sa(&sa)?;
         }
@@ -90,7 +97,7 @@ pub async fn remove(reqids: RangeInclusive<u32>) -> Result<Vec<IpAddr>> {
 
 /// Removes the policies with this priority, and the SAs that they lead to.
 pub async fn remove_by_priority(priority: u32) -> Result<()> {
-    Xfrm::with(move |xfrm| remove_with_priority(xfrm, priority)).await
+    Xfrm::with(None, move |xfrm| remove_with_priority(xfrm, priority)).await
 }
 
 fn remove_with_priority(xfrm: &Xfrm, priority: u32) -> Result<()> {
@@ -152,9 +159,10 @@ struct Xfrm(OwnedFd);
 impl Xfrm {
     /// Runs `work` off the event loop: a dump can be long, and the probe may load kernel modules.
     async fn with<T: Send + 'static>(
+        namespace: Option<&Namespace>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let fd = crate::sys::fd::xfrm_socket()?;
+        let fd = namespace::within(namespace, crate::sys::fd::xfrm_socket)?;
         socket::setsockopt(&fd, sockopt::ReceiveTimeout, &nix::sys::time::TimeVal::new(5, 0))?;
         crate::store::off_loop(move || work(&Self(fd))).await
     }
@@ -229,7 +237,7 @@ fn no_request_is_made_on_the_event_loop() {
         // While the only other thread is busy, an answer could come from this one alone.
         let (release, held) = std::sync::mpsc::channel::<()>();
         tokio::task::spawn_blocking(move || held.recv());
-        let mut asked = std::pin::pin!(is_flushed(1));
+        let mut asked = std::pin::pin!(is_flushed(None, 1));
         assert_eq!(futures_util::FutureExt::now_or_never(&mut asked), None);
         drop(release);
         asked.await;

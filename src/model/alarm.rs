@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::login::{Port, Server};
 use super::time::WallTime;
 
 const MAX_TEXT_BYTES: usize = 1024;
@@ -85,6 +86,9 @@ pub struct AlarmEvent {
     /// Set by a main controller on what a hub relays.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub via: Option<Via>,
+    /// The rescue login at the management IP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<Server>,
 }
 
 /// The hub through which a branch is reached.
@@ -94,11 +98,14 @@ pub struct Via {
     pub address: IpAddr,
 }
 
-pub fn ssh_command(address: IpAddr, via: Option<&Via>) -> String {
+/// With no `login`, it leads to the box's own SSH server.
+pub fn ssh_command(address: IpAddr, via: Option<&Via>, login: Option<Port>) -> String {
+    let target =
+        login.map_or(address.to_string(), |port| format!("-p {} root@{address}", port.get()));
     match via.map(|via| via.address) {
-        None => format!("ssh {address}"),
-        Some(IpAddr::V4(hub)) => format!("ssh -J {hub} {address}"),
-        Some(IpAddr::V6(hub)) => format!("ssh -J '[{hub}]' {address}"),
+        None => format!("ssh {target}"),
+        Some(IpAddr::V4(hub)) => format!("ssh -J {hub} {target}"),
+        Some(IpAddr::V6(hub)) => format!("ssh -J '[{hub}]' {target}"),
     }
 }
 
@@ -132,7 +139,11 @@ impl AlarmEvent {
     }
 
     pub fn ssh(&self) -> Option<String> {
-        Some(ssh_command(self.management_ip?, self.via.as_ref()))
+        Some(ssh_command(
+            self.management_ip?,
+            self.via.as_ref(),
+            self.login.as_ref().map(|it| it.port),
+        ))
     }
 
     pub fn is_about_same_alarm(&self, other: &Self) -> bool {

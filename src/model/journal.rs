@@ -35,6 +35,7 @@ pub enum Kind {
     Drill,
     Guard,
     Operator,
+    Login,
 }
 
 impl Entry {

@@ -8,6 +8,7 @@ pub mod backoff;
 pub mod endpoint;
 pub mod failure;
 pub mod journal;
+pub mod login;
 pub mod name;
 pub mod policy;
 pub mod retry_limiter;

@@ -30,6 +30,16 @@ impl fmt::Display for Route {
     }
 }
 
+/// How the tunnel's packets leave the box.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Way {
+    /// Through its routes and its firewall.
+    #[serde(rename = "udp")]
+    Box,
+    #[serde(rename = "udp-beside")]
+    Beside,
+}
+
 /// The steps of the rescue path, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,10 +52,11 @@ pub enum Step {
     Authentication,
     Tunnel,
     Alarm,
+    Login,
 }
 
 impl Step {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Snapshot,
         Self::Wan,
         Self::Dns,
@@ -54,6 +65,7 @@ impl Step {
         Self::Authentication,
         Self::Tunnel,
         Self::Alarm,
+        Self::Login,
     ];
 
     pub fn failed(self, cause: impl fmt::Display) -> StepError {
@@ -72,6 +84,7 @@ impl fmt::Display for Step {
             Self::Authentication => "authentication",
             Self::Tunnel => "tunnel",
             Self::Alarm => "alarm",
+            Self::Login => "login",
         })
     }
 }

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::{Host, HttpUrl, Subnet};
+use super::login::Login;
 use super::name::{InterfaceName, Label};
 use super::text::{Secret, checked_text, serde_as_text};
 use super::time::WallTime;
@@ -23,6 +24,8 @@ pub struct Snapshot {
     pub controllers: Vec<Controller>,
     pub wans: Vec<Wan>,
     pub proposals: Proposals,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<Login>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
+use super::login::LoginState;
 use super::name::ServiceName;
 use super::route::StepError;
 use super::time::WallTime;
@@ -123,6 +124,10 @@ pub struct DrillReport {
     pub management_ip: Option<IpAddr>,
     /// False where the controller has no `alarm_url`.
     pub alarm_tested: bool,
+    /// Null for a drill by a release that did not try it.
+    pub login: Option<LoginState>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
 }
 
 macro_rules! display_as_serialized {

@@ -1,5 +1,6 @@
 //! HTTP clients that go where they are told: no proxy, no redirect.
 
+use std::io;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -8,6 +9,11 @@ use reqwest::{Certificate, Client};
 
 use crate::config::{MAX_BYTES, input};
 use crate::model::endpoint::HttpUrl;
+
+/// The host answered that nothing listens there.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(String);
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -48,5 +54,10 @@ pub fn authorities(path: &std::path::Path) -> Result<Vec<Certificate>> {
 
 /// The innermost cause, without the URL, which may be a secret.
 pub fn cause(error: reqwest::Error) -> anyhow::Error {
-    anyhow!("{}", anyhow!(error.without_url()).root_cause())
+    let error = anyhow!(error.without_url());
+    let (root, text) = (error.root_cause(), error.root_cause().to_string());
+    match root.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::ConnectionRefused) => Refused(text).into(),
+        _ => anyhow!(text),
+    }
 }

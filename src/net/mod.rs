@@ -1,6 +1,7 @@
 //! Outgoing connections, as probes and alarms both need them.
 
 pub mod http;
+pub mod namespace;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -28,10 +29,10 @@ pub async fn connect(target: &HostPort) -> Result<TcpStream> {
     stream.with_context(|| format!("cannot connect to {target}"))
 }
 
-pub async fn udp_to(peer: SocketAddr, source: Option<IpAddr>) -> io::Result<UdpSocket> {
-    let any =
+pub async fn udp_to(peer: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr =
         if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((source.unwrap_or(any), 0)).await?;
+    let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(peer).await?;
     Ok(socket)
 }

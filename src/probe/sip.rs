@@ -35,7 +35,7 @@ async fn over_udp(target: &SipTarget) -> Result<u16> {
 
 /// The socket is new and connected, so whatever response arrives is the server's, to this request.
 async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
-    let socket = net::udp_to(server, None).await?;
+    let socket = net::udp_to(server).await?;
     let request = request(target, "UDP", socket.local_addr()?);
     let (mut wait, mut response) = (FIRST_RESEND, [0; 512]);
     loop {

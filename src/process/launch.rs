@@ -23,7 +23,7 @@ use crate::model::time::brief;
 use crate::store::atomic::{self, Durability};
 use crate::sys::fork::{self, Account, Plan, Stage};
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// vsup raises its own limit, but `select` breaks on higher descriptors.
 const USUAL_OPEN_FILES: u64 = 1024;
 
@@ -49,8 +49,11 @@ pub struct Launch {
     limits: Vec<(Resource, Amount)>,
     keeps_oom_score: bool,
     pub tree: Option<Tree>,
+    pub input: Option<Arc<File>>,
     /// With none, output is discarded.
     pub output: Option<Arc<File>>,
+    /// With none, errors go where the output goes.
+    pub errors: Option<Arc<File>>,
 }
 
 impl Default for Launch {
@@ -62,7 +65,9 @@ impl Default for Launch {
             limits: Vec::new(),
             keeps_oom_score: false,
             tree: None,
+            input: None,
             output: None,
+            errors: None,
         }
     }
 }
@@ -154,8 +159,14 @@ impl Launch {
             directory: CString::new(self.directory.as_os_str().as_encoded_bytes())?,
             account: self.account.as_ref(),
             limits: self.resource_limits()?,
-            input: reaper.null().as_fd(),
+            input: self.input.as_deref().unwrap_or(reaper.null()).as_fd(),
             output: self.output.as_deref().unwrap_or(reaper.null()).as_fd(),
+            errors: self
+                .errors
+                .as_deref()
+                .or(self.output.as_deref())
+                .unwrap_or(reaper.null())
+                .as_fd(),
             cgroup: cgroup.as_ref().map(AsFd::as_fd),
             reset_oom_score: reaper.oom_score_adjusted() && !self.keeps_oom_score,
         };

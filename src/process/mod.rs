@@ -4,6 +4,7 @@ mod accounts;
 mod cgroup;
 mod child;
 mod env_file;
+pub mod helper;
 mod launch;
 pub mod notify;
 mod own;
@@ -13,7 +14,7 @@ mod tree;
 
 pub use cgroup::Cgroups;
 pub use child::{Child, Identity};
-pub use launch::{Launch, find_program};
+pub use launch::{Launch, PATH, find_program};
 pub use own::{SignalRequest, Signals, installed_path, protect_from_oom_killer, re_execute};
 pub use reaper::Reaper;
 pub use tree::Tree;

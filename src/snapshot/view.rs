@@ -5,6 +5,7 @@ use std::num::NonZeroU16;
 use serde::Serialize;
 
 use crate::model::endpoint::{Host, Subnet};
+use crate::model::login::Login;
 use crate::model::name::Label;
 use crate::model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot, Wan};
 use crate::model::text::MASK;
@@ -20,6 +21,8 @@ pub struct View {
     wans: Vec<Wan>,
     #[serde(skip_serializing_if = "Option::is_none")]
     proposals: Option<Proposals>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    login: Option<Login>,
 }
 
 #[derive(Serialize)]
@@ -85,6 +88,7 @@ impl View {
             },
             controllers: controllers.collect(),
             wans: snapshot.wans.clone(),
+            login: snapshot.login.clone(),
             proposals: Some(snapshot.proposals.clone()).filter(|it| *it != Proposals::default()),
         }
     }

@@ -9,6 +9,7 @@ use super::certificates;
 use crate::config::input::{self, InvalidFile};
 use crate::config::yaml::{self, Mistake, OneOrMore};
 use crate::model::endpoint::{Host, HttpUrl, Subnet};
+use crate::model::login::Login;
 use crate::model::name::Label;
 use crate::model::snapshot::{
     Controller, Credential, Identity, Proposals, Psk, Snapshot, Wan, WanAddress,
@@ -36,6 +37,7 @@ struct SnapshotFile {
     wans: Vec<Wan>,
     #[serde(default)]
     proposals: Proposals,
+    login: Option<Login>,
 }
 
 #[derive(Deserialize)]
@@ -76,6 +78,7 @@ impl SnapshotFile {
             wans: each(self.wans, |wan| check_wan(&wan).map(|()| wan))
                 .map_err(|it| it.at("wans"))?,
             proposals: self.proposals,
+            login: self.login,
         })
     }
 }

@@ -28,7 +28,7 @@ pub struct Format {
 pub struct Sealed {
     format: Format,
     /// In the order of writing, so the first sound copy is the newest.
-    copies: [PathBuf; 2],
+    copies: Vec<PathBuf>,
     durability: Durability,
 }
 
@@ -64,7 +64,7 @@ fn checksum(label: &str, json: &str) -> String {
 
 impl Sealed {
     pub fn durable(format: Format, path: &Path) -> Self {
-        let copies = COPY_SUFFIXES.map(|suffix| atomic::with_suffix(path, suffix));
+        let copies = COPY_SUFFIXES.map(|suffix| atomic::with_suffix(path, suffix)).into();
         Self { format, copies, durability: Durability::PowerCut }
     }
 
@@ -75,7 +75,7 @@ impl Sealed {
 
     /// Also kept twice: with a lost record, its process would run on beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
-        let copies = [path.to_owned(), atomic::with_suffix(path, ".b")];
+        let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
         Self { format, copies, durability: Durability::ThisBoot }
     }
 
@@ -86,13 +86,13 @@ impl Sealed {
     /// Returns the size of each copy.
     pub fn write_counting(&self, value: &impl Serialize) -> Result<usize> {
         let bytes = self.format.seal(value)?;
-        let [first, second] = self.copies.each_ref().map(|copy| self.write_copy(copy, &bytes));
-        first.and(second).map(|()| bytes.len())
+        let outcomes = self.copies.iter().map(|copy| self.write_copy(copy, &bytes));
+        outcomes.fold(Ok(bytes.len()), |first, next| first.and_then(|size| next.map(|()| size)))
     }
 
     /// `None` if it was never written. Repairs a copy that differs, where the disk allows.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        let contents = self.copies.each_ref().map(std::fs::read);
+        let contents: Vec<_> = self.copies.iter().map(std::fs::read).collect();
         let sound = contents.iter().flatten().find(|bytes| verified(bytes).is_some());
         let Some(sound) = sound else {
             for (copy, content) in self.copies.iter().zip(contents) {
@@ -102,12 +102,12 @@ impl Sealed {
             }
             return Ok(None);
         };
-        let [first, _] = &self.copies;
+        let first = &self.copies[0];
         let value = self.format.open(sound).context(format!("cannot read {}", first.display()))?;
         for (copy, content) in self.copies.iter().zip(&contents) {
             if content.as_ref().ok() != Some(sound) {
                 match self.write_copy(copy, sound) {
-                    Ok(()) => tracing::warn!("healed {} from its twin", copy.display()),
+                    Ok(()) => tracing::warn!("healed {} from its other copy", copy.display()),
                     Err(error) => tracing::warn!("cannot heal a damaged copy: {error:#}"),
                 }
             }

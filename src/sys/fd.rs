@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 
+use nix::sys::socket::{LinkAddr, SockaddrLike};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -27,6 +28,24 @@ pub fn xfrm_socket() -> io::Result<OwnedFd> {
     let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
     // SAFETY: the call takes no pointers, and returns a new descriptor.
     unsafe { owned(libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_XFRM)) }
+}
+
+/// The address of a packet socket: a link, an EtherType, and for sending, a neighbour's MAC.
+pub fn link_address(link: u32, protocol: u16, mac: [u8; 6]) -> io::Result<LinkAddr> {
+    let mut sll_addr = [0; 8];
+    sll_addr[..6].copy_from_slice(&mac);
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: protocol.to_be(),
+        sll_ifindex: link as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 6,
+        sll_addr,
+    };
+    // SAFETY: the pointer is to a whole `sockaddr_ll`, which is copied.
+    let address = unsafe { LinkAddr::from_raw((&raw const address).cast(), None) };
+    address.ok_or(io::ErrorKind::InvalidInput.into())
 }
 
 /// `result` must come from a system call that opens a descriptor.

@@ -25,6 +25,7 @@ pub struct Plan<'a> {
     pub limits: Vec<(Resource, u64, u64)>,
     pub input: BorrowedFd<'a>,
     pub output: BorrowedFd<'a>,
+    pub errors: BorrowedFd<'a>,
     /// A cgroup's directory.
     pub cgroup: Option<BorrowedFd<'a>>,
     pub reset_oom_score: bool,
@@ -138,7 +139,7 @@ unsafe fn become_program(
         if plan.reset_oom_score {
             write_zero(libc::AT_FDCWD, c"/proc/self/oom_score_adj".as_ptr());
         }
-        for (from, to) in [(plan.input, 0), (plan.output, 1), (plan.output, 2)] {
+        for (from, to) in [(plan.input, 0), (plan.output, 1), (plan.errors, 2)] {
             check(libc::dup2(from.as_raw_fd(), to) < 0, Stage::Setup)?;
         }
         // vsup's own descriptors close at exec anyway; this is for those that it inherited.

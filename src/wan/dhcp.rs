@@ -51,7 +51,7 @@ impl Client {
         command.arguments.extend(wish.into_iter().flat_map(|it| ["-r".into(), it.to_string()]));
 
         let (reading, writing) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
-        let mut launch = Launch::default();
+        let mut launch = Launch::helper();
         launch.set(HOOK_VARIABLE, "1").output = Some(Arc::new(File::from(writing)));
         let lines = BufReader::new(pipe::Receiver::from_owned_fd(reading)?).split(b'\n');
         let (child, _) = launch.spawn(reaper, &command)?;

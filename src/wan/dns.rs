@@ -14,6 +14,7 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
 use tokio::time::timeout;
 
+use super::carrier::{self, Carrier};
 use crate::model::endpoint::{Host, HostPort};
 use crate::net;
 use crate::store::sealed::{Format, Sealed};
@@ -23,13 +24,6 @@ const FORMAT: Format = Format { kind: "names", version: 1 };
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const RESEND_AFTER: Duration = Duration::from_millis(700);
 const MAX_ADDRESSES: usize = 8;
-
-/// A DNS server, and the address to ask it from.
-#[derive(Clone, Copy)]
-pub struct Server {
-    pub address: IpAddr,
-    pub source: IpAddr,
-}
 
 pub struct Resolver {
     file: Sealed,
@@ -45,7 +39,7 @@ impl Resolver {
     }
 
     /// Asks `servers` and the host's resolver at once. If none answers, the last answer stands.
-    pub async fn resolve(&self, name: &str, servers: &[Server]) -> Result<Vec<IpAddr>> {
+    pub async fn resolve(&self, name: &str, servers: &[carrier::Path]) -> Result<Vec<IpAddr>> {
         let target = HostPort { host: Host::Name(name.to_owned()), port: 0 };
         let by_host = async {
             // A broken local resolver may answer at once, and wrongly.
@@ -77,9 +71,8 @@ impl Resolver {
 }
 
 /// Asks for addresses of the family in which the server is reached.
-async fn ask(server: Server, name: &str) -> Result<Vec<IpAddr>> {
-    let (id, kind) =
-        (fastrand::u16(..), if server.source.is_ipv4() { TYPE::A } else { TYPE::AAAA });
+async fn ask(server: carrier::Path, name: &str) -> Result<Vec<IpAddr>> {
+    let (id, kind) = (fastrand::u16(..), if server.local.is_ipv4() { TYPE::A } else { TYPE::AAAA });
     let mut query = Packet::new_query(id);
     query.set_flags(PacketFlag::RECURSION_DESIRED);
     query.questions.push(Question::new(
@@ -90,12 +83,14 @@ async fn ask(server: Server, name: &str) -> Result<Vec<IpAddr>> {
     ));
     let query = query.build_bytes_vec()?;
 
-    let socket = net::udp_to((server.address, 53).into(), Some(server.source)).await?;
-    let mut buffer = [0; 1500];
+    let mut carrier = Carrier::open(server)?;
     loop {
-        socket.send(&query).await?;
-        let Ok(length) = timeout(RESEND_AFTER, socket.recv(&mut buffer)).await else { continue };
-        let reply = Packet::parse(&buffer[..length?])?;
+        carrier.send(53, &query);
+        let Ok((_, reply)) = timeout(RESEND_AFTER, carrier.receive()).await else {
+            carrier.went_unanswered();
+            continue;
+        };
+        let reply = Packet::parse(&reply)?;
         ensure!(reply.id() == id, "the reply is to another query");
         let addresses = reply.answers.iter().filter_map(|answer| match &answer.rdata {
             RData::A(record) => Some(IpAddr::from(Ipv4Addr::from(record.address))),

@@ -13,9 +13,12 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Network;
+use super::beside::NextHop;
+use super::carrier::Path;
 use super::dhcp::{Client, Lease};
 use super::netlink::{Address, Link};
 use super::undo_log::Change;
+use crate::model::route::Way;
 use crate::model::snapshot::{Wan, WanAddress};
 
 /// How long a new WAN is waited for before a round moves on. It reports back when it is ready.
@@ -37,6 +40,12 @@ pub struct Uplink {
 impl Uplink {
     pub fn source(&self) -> IpAddr {
         self.network.addr()
+    }
+
+    pub fn path_to(&self, remote: IpAddr) -> Path {
+        let gateway = self.gateway.filter(|_| !self.network.contains(&remote));
+        let next_hop = NextHop { link: self.link, address: gateway.unwrap_or(remote) };
+        Path { local: self.source(), remote, next_hop: Some(next_hop), first: Way::Box }
     }
 
     pub fn reaches(&self, target: IpAddr) -> bool {

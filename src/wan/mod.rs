@@ -1,14 +1,19 @@
 //! The network under the tunnel: links, addresses, rescue routes and names.
 
+pub mod beside;
+pub mod carrier;
 pub mod dhcp;
 pub mod dns;
+mod frames;
+mod host_routes;
 mod link_setup;
 pub mod monitor;
 pub mod netlink;
+pub mod rescue_namespace;
 mod undo_log;
 
 use std::cell::RefCell;
-use std::net::{IpAddr, UdpSocket};
+use std::net::IpAddr;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -18,7 +23,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::model::snapshot::Wan;
-use crate::process::Reaper;
+use crate::process::{Identity, Reaper};
 use link_setup::LinkSetup;
 pub use link_setup::Uplink;
 use netlink::{Netlink, Table};
@@ -32,14 +37,17 @@ pub struct Tables {
     pub charon: Table,
     /// Refuses whatever the management IP would otherwise send outside the tunnel.
     reject: Table,
+    /// The box's end of the veth to the rescue namespace.
+    veth: &'static str,
 }
 
 impl Tables {
-    pub const BRANCH: Self = Self::of([(8470, 208), (8471, 209), (8472, 210)]);
-    pub const HUB: Self = Self::of([(8475, 207), (8474, 212), (8476, 213)]);
+    pub const BRANCH: Self = Self::of([(8470, 208), (8471, 209), (8472, 210)], "vsup-rescue");
+    pub const HUB: Self = Self::of([(8475, 207), (8474, 212), (8476, 213)], "vsup-upstream");
 
-    const fn of([wan, charon, reject]: [(u32, u32); 3]) -> Self {
+    const fn of([wan, charon, reject]: [(u32, u32); 3], veth: &'static str) -> Self {
         Self {
+            veth,
             wan: Table { id: wan.0, priority: wan.1 },
             charon: Table { id: charon.0, priority: charon.1 },
             reject: Table { id: reject.0, priority: reject.1 },
@@ -133,15 +141,25 @@ impl Wans {
         management_ip: IpAddr,
     ) -> Result<()> {
         let Network { netlink, tables, .. } = &*self.network;
-        for network in networks.iter().filter(|it| it.addr().is_ipv4() == management_ip.is_ipv4()) {
-            netlink.add_tunnel_route(tables.charon, *network, uplink.link, management_ip).await?;
-        }
-        Ok(())
+        netlink.add_tunnel_routes(tables.charon, networks, uplink.link, management_ip).await
+    }
+
+    pub async fn restore_charons_rule(&self, like: IpAddr) -> Result<()> {
+        self.network.netlink.add_rule_for(self.network.tables.charon, like, Vec::new()).await
+    }
+
+    pub async fn lacks_charons_routes(&self) -> bool {
+        self.network.netlink.is_empty(self.network.tables.charon).await.unwrap_or(false)
     }
 
     /// Notes that vsup's and charon's tables are about to be used.
     pub fn claim_tables(&self) {
         self.network.undo_log.record(Change::Tables);
+    }
+
+    /// Has this process killed when the attempt is undone, even by a later vsup.
+    pub fn claim_process(&self, process: Identity) {
+        self.network.undo_log.record(Change::Process(process));
     }
 
     /// Takes charge of the address that charon installed, and confines it to the tunnel.
@@ -155,7 +173,9 @@ impl Wans {
     /// Removes what one attempt added. `stale` are management IPs that its charon left behind.
     pub async fn unpin(&self, stale: Vec<IpAddr>) {
         stale.into_iter().for_each(|ip| self.network.undo_log.record(Change::ManagementIp(ip)));
-        self.network.undo(|change| matches!(change, Change::ManagementIp(_))).await;
+        self.network
+            .undo(|change| matches!(change, Change::ManagementIp(_) | Change::Process(_)))
+            .await;
         self.network.undo(|change| *change == Change::Tables).await;
     }
 
@@ -174,14 +194,4 @@ impl Wans {
     fn setup(&self, wan: &Wan) -> Option<Rc<LinkSetup>> {
         self.setups.borrow().iter().find(|setup| setup.wan == *wan).cloned()
     }
-}
-
-/// The address from which the host's own routes reach `target`. Nothing is sent.
-pub fn source_for(target: IpAddr) -> Result<IpAddr> {
-    let ask = || {
-        let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-        socket.connect((target, 500))?;
-        socket.local_addr()
-    };
-    Ok(ask().with_context(|| format!("no route to {target}"))?.ip())
 }

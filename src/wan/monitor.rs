@@ -71,7 +71,9 @@ impl Known {
         let NetlinkPayload::InnerMessage(change) = message.payload else { return None };
         let for_tunnel = |link: &Link| {
             let charons = link.kind == Some(InfoKind::Tun) && link.name.starts_with("ipsec");
-            charons || network.undo_log.has_just_raised(&link.name)
+            charons
+                || link.name == network.tables.veth
+                || network.undo_log.has_just_raised(&link.name)
         };
         Some(match change {
             Message::NewLink(message)
@@ -98,8 +100,9 @@ impl Known {
                 let host = address.network.prefix_len() == address.network.max_prefix_len();
                 let added =
                     Change::Address { link: link.name.clone(), address: address.network.addr() };
-                // With kernel ESP, charon puts the management IP on the loopback interface.
-                let management_ip = link.name == "lo" && network.undo_log.holds(&Change::Tables);
+                // With no namespace, charon puts the management IP on the loopback interface.
+                let management_ip = ["lo", network.tables.veth].contains(&&*link.name)
+                    && network.undo_log.holds(&Change::Tables);
                 let automatic =
                     address.network.addr().is_ipv6() || link.kind == Some(InfoKind::Tun);
                 !(host && (management_ip || network.undo_log.holds(&added))

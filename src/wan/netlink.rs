@@ -1,8 +1,10 @@
 //! The few routing requests that vsup makes of the kernel.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,15 +15,17 @@ use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressScope,
 };
 use rtnetlink::packet_route::link::{
-    InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
+    InfoData, InfoKind, InfoVeth, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
 };
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType,
 };
-use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute};
-use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVlan, RouteMessageBuilder};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVeth, LinkVlan, RouteMessageBuilder};
 use tokio::sync::Mutex;
 
+/// The same in every namespace.
+pub const LOOPBACK: u32 = 1;
 const OWN_TABLES: std::ops::Range<u32> = 8470..8480;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const BUSY_RETRIES: usize = 500;
@@ -58,7 +62,7 @@ pub struct Address {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct DefaultRoute {
+pub struct Hop {
     pub link: u32,
     pub ipv4: bool,
     pub gateway: Option<IpAddr>,
@@ -83,7 +87,11 @@ impl Netlink {
     }
 
     pub async fn loopback(&self) -> Result<Link> {
-        self.links().await?.into_iter().find(|link| link.name == "lo").context("there is no lo")
+        self.link_named("lo").await?.context("there is no lo")
+    }
+
+    pub async fn link_named(&self, name: &str) -> Result<Option<Link>> {
+        Ok(self.links().await?.into_iter().find(|link| link.name == name))
     }
 
     pub async fn addresses(&self) -> Result<Vec<Address>> {
@@ -91,8 +99,34 @@ impl Netlink {
         Ok(messages.iter().filter_map(Address::from_message).collect())
     }
 
-    pub async fn default_routes(&self) -> Result<Vec<DefaultRoute>> {
+    pub async fn default_routes(&self) -> Result<Vec<Hop>> {
         let routes = self.routes(is_default).await?;
+        Ok(routes.iter().flat_map(next_hops).collect())
+    }
+
+    /// The route that the box's rules choose for `target`.
+    pub async fn chosen_route(&self, target: IpAddr) -> Option<Hop> {
+        let route = RouteMessageBuilder::<IpAddr>::new()
+            .destination_prefix(target, IpNet::from(target).prefix_len());
+        let chosen =
+            self.handle.route().get(route.ok()?.build()).execute().try_next().await.ok()??;
+        next_hops(&chosen).pop()
+    }
+
+    /// The routes to `target` in every table, whatever the rules say, the most specific first.
+    pub async fn routes_to(&self, target: IpAddr) -> Result<Vec<Hop>> {
+        let covers = |route: &RouteMessage| {
+            let network = route.attributes.iter().find_map(|attribute| match attribute {
+                RouteAttribute::Destination(network) => ip_of(network),
+                _ => None,
+            });
+            let network =
+                IpNet::new(network.unwrap_or(target), route.header.destination_prefix_length);
+            route.header.address_family == family_of(target)
+                && network.is_ok_and(|it| it.contains(&target))
+        };
+        let mut routes = self.routes(|route| is_foreign(route) && covers(route)).await?;
+        routes.sort_by_key(|route| std::cmp::Reverse(route.header.destination_prefix_length));
         Ok(routes.iter().flat_map(next_hops).collect())
     }
 
@@ -113,6 +147,15 @@ impl Netlink {
             format!("add VLAN {vlan} to {}", parent.name),
         )
         .await
+    }
+
+    /// Both ends have one MAC and no ARP, so each sends to the other with nothing to look up.
+    pub async fn add_veth(&self, name: &str, peer: &str, peer_namespace: &File) -> Result<()> {
+        let mac = vec![0x02, 0x76, 0x73, 0x75, 0x70, 0x00];
+        let peer = LinkUnspec::new_with_name(peer).setns_by_fd(peer_namespace.as_raw_fd());
+        let peer = InfoData::Veth(InfoVeth::Peer(peer.address(mac.clone()).arp(false).build()));
+        let veth = LinkVeth::new(name, "").address(mac).arp(false).set_info_data(peer);
+        done(self.handle.link().add(veth.build()).execute(), format!("add the veth {name}")).await
     }
 
     pub async fn delete_link(&self, link: &Link) -> Result<()> {
@@ -160,75 +203,115 @@ impl Netlink {
             Some(gateway) => route.gateway(gateway)?.onlink(),
             None => route.scope(RouteScope::Link),
         };
-        done(
-            self.handle.route().add(route.build()).replace().execute(),
-            format!("add a route to {target}"),
-        )
-        .await
+        self.add_route(route.build(), format!("add a route to {target}")).await
     }
 
-    /// A route with no gateway, for packets that an IPsec policy takes over before they leave.
-    pub async fn add_tunnel_route(
+    /// Routes with no gateway, for packets that enter the tunnel at `link`.
+    pub async fn add_tunnel_routes(
         &self,
         table: Table,
-        network: IpNet,
+        networks: &[IpNet],
         link: u32,
         source: IpAddr,
     ) -> Result<()> {
-        let route = RouteMessageBuilder::<IpAddr>::new()
-            .destination_prefix(network.network(), network.prefix_len())?
-            .pref_source(source)?;
-        let mut route = route.table_id(table.id).output_interface(link).build();
-        let sizes = vec![RouteMetric::Mtu(TUNNEL_MTU), RouteMetric::Advmss(TUNNEL_MSS)];
-        route.attributes.push(RouteAttribute::Metrics(sizes));
-        done(
-            self.handle.route().add(route).replace().execute(),
-            format!("route {network} into the tunnel"),
-        )
-        .await
+        for network in networks.iter().filter(|it| it.addr().is_ipv4() == source.is_ipv4()) {
+            let route = RouteMessageBuilder::<IpAddr>::new()
+                .destination_prefix(network.network(), network.prefix_len())?
+                .pref_source(source)?;
+            let mut route = route.table_id(table.id).output_interface(link).build();
+            let sizes = vec![RouteMetric::Mtu(TUNNEL_MTU), RouteMetric::Advmss(TUNNEL_MSS)];
+            route.attributes.push(RouteAttribute::Metrics(sizes));
+            self.add_route(route, format!("route {network} into the tunnel")).await?;
+        }
+        Ok(())
     }
 
     /// Makes the table refuse everything of this address's family.
     pub async fn add_unreachable(&self, table: Table, like: IpAddr) -> Result<()> {
-        let route = RouteMessageBuilder::<IpAddr>::new().table_id(table.id);
-        let mut route = route.kind(RouteType::Unreachable).build();
-        route.header.address_family = family_of(like);
-        done(self.handle.route().add(route).replace().execute(), "add a route").await
+        let route = RouteMessageBuilder::<IpAddr>::new().kind(RouteType::Unreachable);
+        self.add_default_route(route.table_id(table.id).build(), like).await
+    }
+
+    /// Makes the table deliver everything of this address's family to local sockets.
+    pub async fn add_catch_all(&self, table: Table, like: IpAddr) -> Result<()> {
+        let route =
+            RouteMessageBuilder::<IpAddr>::new().kind(RouteType::Local).scope(RouteScope::Host);
+        self.add_default_route(route.output_interface(LOOPBACK).table_id(table.id).build(), like)
+            .await
     }
 
     pub async fn add_rule(&self, table: Table, source: IpAddr) -> Result<()> {
+        self.add_rule_for(table, source, vec![RuleAttribute::Source(source)]).await
+    }
+
+    /// For the family of `like`.
+    pub async fn add_rule_for(
+        &self,
+        table: Table,
+        like: IpAddr,
+        selectors: Vec<RuleAttribute>,
+    ) -> Result<()> {
         let rule = self.handle.rule().add().table_id(table.id).priority(table.priority);
         let mut rule = rule.action(RuleAction::ToTable);
         let message = rule.message_mut();
-        message.header.family = family_of(source);
-        message.header.src_len = IpNet::from(source).prefix_len();
-        message.attributes.push(RuleAttribute::Source(source));
+        message.header.family = family_of(like);
+        if selectors.iter().any(|it| matches!(it, RuleAttribute::Source(_))) {
+            message.header.src_len = IpNet::from(like).prefix_len();
+        }
+        message.attributes.extend(selectors);
         match rule.execute().await.map_err(cause) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             added => added.context("cannot add a routing rule"),
         }
     }
 
+    /// Removes the kernel's own rule at priority 0, which no other can precede.
+    pub async fn delete_first_rule(&self, like: IpAddr) -> Result<()> {
+        let mut rule = RuleMessage::default();
+        (rule.header.family, rule.attributes) = (family_of(like), vec![RuleAttribute::Priority(0)]);
+        match self.handle.rule().del(rule).execute().await.map_err(cause) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            deleted => deleted.context("cannot remove a routing rule"),
+        }
+    }
+
     /// Removes the tables' routes, and the rules that lead to them.
     pub async fn flush(&self, tables: &[Table]) -> Result<()> {
-        let ours = |id: u32| tables.iter().any(|table| table.id == id);
+        let leads_there = |it: &_| tables.iter().any(|table| *it == RuleAttribute::Table(table.id));
         for version in [IpVersion::V4, IpVersion::V6] {
             // A kernel without IPv6 refuses to list its rules.
-            let rules: Vec<_> = self
-                .list(|| self.handle.rule().get(version.clone()).execute())
-                .await
-                .unwrap_or_default();
-            let leads_there = |it: &_| matches!(it, RuleAttribute::Table(id) if ours(*id));
-            for rule in rules.into_iter().filter(|rule| rule.attributes.iter().any(leads_there)) {
+            let rules = self.list(|| self.handle.rule().get(version.clone()).execute()).await;
+            for rule in
+                rules.into_iter().flatten().filter(|rule| rule.attributes.iter().any(leads_there))
+            {
                 done(self.handle.rule().del(rule).execute(), "remove a rule").await?;
             }
         }
-        for mut route in self.routes(|route| ours(table_of(route))).await? {
+        self.flush_routes(tables).await
+    }
+
+    pub async fn is_empty(&self, table: Table) -> Result<bool> {
+        Ok(self.routes(|route| table_of(route) == table.id).await?.is_empty())
+    }
+
+    pub async fn flush_routes(&self, tables: &[Table]) -> Result<()> {
+        for mut route in
+            self.routes(|route| tables.iter().any(|it| it.id == table_of(route))).await?
+        {
             // The kernel reports state in these flags, and refuses it in a request.
             route.header.flags = Default::default();
             done(self.handle.route().del(route).execute(), "remove a route").await?;
         }
         Ok(())
+    }
+
+    async fn add_default_route(&self, mut route: RouteMessage, like: IpAddr) -> Result<()> {
+        route.header.address_family = family_of(like);
+        self.add_route(route, "add a route").await
+    }
+
+    async fn add_route(&self, route: RouteMessage, what: impl Display) -> Result<()> {
+        done(self.handle.route().add(route).replace().execute(), what).await
     }
 
     async fn address_messages(&self) -> Result<Vec<AddressMessage>> {
@@ -288,20 +371,29 @@ fn table_of(route: &RouteMessage) -> u32 {
 
 /// A default route that is not the tunnel's own.
 pub fn is_default(route: &RouteMessage) -> bool {
-    route.header.destination_prefix_length == 0
-        && route.header.kind == RouteType::Unicast
-        && !OWN_TABLES.contains(&table_of(route))
+    route.header.destination_prefix_length == 0 && is_foreign(route)
 }
 
-fn next_hops(route: &RouteMessage) -> Vec<DefaultRoute> {
+fn is_foreign(route: &RouteMessage) -> bool {
+    route.header.kind == RouteType::Unicast && !OWN_TABLES.contains(&table_of(route))
+}
+
+fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some((*address).into()),
+        RouteAddress::Inet6(address) => Some((*address).into()),
+        _ => None,
+    }
+}
+
+fn next_hops(route: &RouteMessage) -> Vec<Hop> {
     let ipv4 = route.header.address_family == AddressFamily::Inet;
     let hop = |link: u32, attributes: &[RouteAttribute]| {
         let gateway = attributes.iter().find_map(|attribute| match attribute {
-            RouteAttribute::Gateway(RouteAddress::Inet(address)) => Some(IpAddr::V4(*address)),
-            RouteAttribute::Gateway(RouteAddress::Inet6(address)) => Some(IpAddr::V6(*address)),
+            RouteAttribute::Gateway(address) => ip_of(address),
             _ => None,
         });
-        DefaultRoute { link, ipv4, gateway }
+        Hop { link, ipv4, gateway }
     };
     let hops = route.attributes.iter().flat_map(|attribute| match attribute {
         RouteAttribute::Oif(link) => vec![hop(*link, &route.attributes)],

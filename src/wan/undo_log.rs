@@ -28,6 +28,8 @@ pub enum Change {
     Vlan { link: String },
     Address { link: String, address: IpAddr },
     DhcpClient { link: String, process: Identity },
+    Veth { link: String },
+    Process(Identity),
     Tables,
     ManagementIp(IpAddr),
 }
@@ -107,18 +109,23 @@ impl Network {
 
     async fn revert(&self, change: &Change) -> Result<()> {
         let (netlink, links) = (&self.netlink, self.netlink.links().await?);
-        let Tables { wan, charon, reject } = self.tables;
+        let Tables { wan, charon, reject, veth } = self.tables;
         let named = |name: &str| links.iter().find(|link| link.name == name);
         match change {
             Change::Tables => netlink.flush(&[wan, charon, reject]).await?,
-            Change::DhcpClient { process, .. } => {
+            Change::DhcpClient { process, .. } | Change::Process(process) => {
                 if let Some(mut client) = Child::adopt(&self.reaper, process) {
                     client.end(Signal::SIGKILL, Duration::from_secs(1)).await;
                 }
             }
             Change::ManagementIp(address) => {
-                if let Some(loopback) = named("lo") {
-                    netlink.delete_host_address(loopback, *address).await?;
+                for link in ["lo", veth].into_iter().filter_map(named) {
+                    netlink.delete_host_address(link, *address).await?;
+                }
+            }
+            Change::Veth { link } => {
+                if let Some(link) = named(link) {
+                    netlink.delete_link(link).await?;
                 }
             }
             Change::Address { link, address } => {

@@ -6,6 +6,7 @@ mod rig;
 
 mod bad_disks;
 mod boot;
+mod broken_box;
 mod clock_steps;
 mod commands;
 mod consumers;
@@ -29,6 +30,8 @@ mod own_failures;
 mod paths;
 mod power_cuts;
 mod process_limits;
+mod rescue_login;
+mod rescue_namespace;
 mod services;
 mod several_controllers;
 mod shared_connection;

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::intake::{event, post};
 use crate::rig::*;
 
-const HUB: &str = "id: hub@example.net\naddress: 192.0.2.3\n\
+pub const HUB: &str = "id: hub@example.net\naddress: 192.0.2.3\n\
                    management: {address: 10.254.0.1, pool: 10.254.64.0/24}\nupstream: /run/lab/hub.yaml\n";
 
 #[test]

@@ -302,6 +302,7 @@ impl Alarms {
             cause,
             drill: false,
             via: None,
+            login: None,
         }
     }
 }

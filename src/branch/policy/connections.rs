@@ -1,48 +1,45 @@
 //! Protects an operator who is logged in over the tunnel.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::Action;
-use super::Context;
+use super::{Action, Context};
 use crate::model::time::Moment;
 
+/// For each connection.
 const LONGEST: Duration = Duration::from_secs(12 * 3600);
-/// How long a count may be relied on.
+/// How long a list may be relied on.
 const FRESH: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Connections {
     asked: bool,
-    counted: Option<(Moment, usize)>,
-    protected_since: Option<Moment>,
+    listed_at: Option<Moment>,
+    /// Each, with the time that it was first seen.
+    open: BTreeMap<u64, Moment>,
 }
 
 impl Connections {
-    pub fn counted(&mut self, now: Moment, open: usize) {
+    pub fn listed(&mut self, now: Moment, open: Vec<u64>) {
         if std::mem::take(&mut self.asked) {
-            self.counted = Some((now, open));
-            self.protected_since = (open > 0).then(|| self.protected_since.unwrap_or(now));
+            let since = |id| (id, self.open.get(&id).copied().unwrap_or(now));
+            (self.open, self.listed_at) = (open.into_iter().map(since).collect(), Some(now));
         }
     }
 
-    /// Whether the tunnel at `address` must stay. It does until a fresh count says otherwise.
+    /// Whether the tunnel at `address` must stay. It does until a fresh list says otherwise.
     pub fn protect(&mut self, cx: &mut Context, address: IpAddr) -> bool {
-        if self.until().is_some_and(|end| cx.reached(end)) {
-            return false;
-        }
-        if let Some((at, open)) = self.counted
-            && !cx.reached(at + FRESH)
-        {
-            return open > 0;
+        if self.listed_at.is_some_and(|at| !cx.reached(at + FRESH)) {
+            return self.until().is_some_and(|end| !cx.reached(end));
         }
         if !std::mem::replace(&mut self.asked, true) {
-            cx.act(Action::CountConnections(address));
+            cx.act(Action::ListConnections(address));
         }
         true
     }
 
     pub fn until(&self) -> Option<Moment> {
-        self.protected_since.map(|since| since + LONGEST)
+        self.open.values().max().map(|since| *since + LONGEST)
     }
 }

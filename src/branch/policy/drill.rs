@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::Action;
 use super::Context;
 use super::alarms::{Alarms, Destination};
-use crate::ipsec::rounds::Rounds;
+use crate::ipsec::rounds::{AttemptId, Rounds};
 use crate::model::alarm::Delivery;
 use crate::model::journal::Kind;
+use crate::model::login::{LoginState, Trial};
 use crate::model::route::{Step, StepError};
 use crate::model::status::DrillReport;
 use crate::model::time::Moment;
@@ -29,9 +30,17 @@ pub struct Drills {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Running {
-    Connecting { since: Moment },
-    Sending { id: String },
-    Answered(Option<StepError>),
+    Connecting {
+        since: Moment,
+    },
+    Sending {
+        id: String,
+    },
+    /// The alarm has got through, or there is no `alarm_url`.
+    Alarmed,
+    LoggingIn(AttemptId),
+    LoginTried(Trial),
+    Failed(StepError),
 }
 
 impl Drills {
@@ -56,6 +65,8 @@ impl Drills {
                 route: None,
                 management_ip: None,
                 alarm_tested: false,
+                login: Some(LoginState::Blocked),
+                warning: None,
             }));
         }
     }
@@ -73,10 +84,18 @@ impl Drills {
 
     pub fn delivered(&mut self, delivered_id: &str, outcome: &Delivery) {
         if matches!(&self.running, Some(Running::Sending { id }) if id == delivered_id) {
-            self.running = Some(Running::Answered(match outcome {
-                Delivery::Accepted => None,
-                Delivery::Refused(why) | Delivery::Failed(why) => Some(Step::Alarm.failed(why)),
-            }));
+            self.running = Some(match outcome {
+                Delivery::Accepted => Running::Alarmed,
+                Delivery::Refused(why) | Delivery::Failed(why) => {
+                    Running::Failed(Step::Alarm.failed(why))
+                }
+            });
+        }
+    }
+
+    pub fn login_tried(&mut self, tunnel: AttemptId, trial: Trial) {
+        if self.running == Some(Running::LoggingIn(tunnel)) {
+            self.running = Some(Running::LoginTried(trial));
         }
     }
 
@@ -91,7 +110,8 @@ impl Drills {
         let tunnel = rounds.up();
         let alarm_tested = tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some());
         let failure = match (running, tunnel) {
-            (Running::Answered(failure), _) => failure.clone(),
+            (Running::Failed(failure), _) => Some(failure.clone()),
+            (Running::LoginTried(trial), _) => trial.failure(),
             (Running::Connecting { since }, None) => {
                 match missing.cloned().or(rounds.round_failure()) {
                     Some(error) if error.step == Step::Wan && !cx.reached(*since + WAN_TIMEOUT) => {
@@ -101,8 +121,7 @@ impl Drills {
                     None => return,
                 }
             }
-            (Running::Connecting { .. }, Some(_)) if !alarm_tested => None,
-            (Running::Connecting { .. }, Some(tunnel)) => {
+            (Running::Connecting { .. }, Some(tunnel)) if alarm_tested => {
                 let to = Destination::Controller(tunnel.route.controller.key());
                 // The controller gets events in order, so the undelivered ones go first.
                 match alarms.backlog(&to) {
@@ -115,9 +134,18 @@ impl Drills {
                     }
                 }
             }
+            (Running::Connecting { .. } | Running::Alarmed, Some(tunnel)) => {
+                cx.act(Action::TryLogin(tunnel.id));
+                self.running = Some(Running::LoggingIn(tunnel.id));
+                return;
+            }
             (Running::Sending { .. }, Some(_)) => return,
-            (Running::Sending { .. }, None) => Some(Step::Tunnel.failed("the tunnel was lost")),
+            (Running::LoggingIn(id), Some(tunnel)) if *id == tunnel.id => return,
+            (Running::Sending { .. } | Running::Alarmed | Running::LoggingIn(_), _) => {
+                Some(Step::Tunnel.failed("the tunnel was lost"))
+            }
         };
+        let trial = if let Running::LoginTried(trial) = running { Some(trial) } else { None };
         let text = match &failure {
             Some(StepError { step, cause, .. }) => format!("drill failed at step {step}: {cause}"),
             None => "drill passed".to_owned(),
@@ -129,6 +157,8 @@ impl Drills {
             route: tunnel.map(|it| it.route.to_string()),
             management_ip: tunnel.map(|it| it.address),
             alarm_tested,
+            login: Some(trial.map_or(LoginState::Blocked, Trial::state)),
+            warning: trial.and_then(Trial::warning),
         };
         cx.act(Action::DrillEnded(report.clone()));
         *self = Self { last: Some(report), counted_from: Some(cx.now), running: None };

@@ -14,6 +14,7 @@ use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
+use crate::model::login::Trial;
 use crate::model::name::{ServiceName, SnapshotName};
 use crate::model::route::StepError;
 use crate::model::snapshot::{Snapshot, Wan};
@@ -40,8 +41,10 @@ pub enum Event {
         outcome: Delivery,
     },
     Reachable(Health),
-    /// The answer to [`Action::CountConnections`].
-    Connections(usize),
+    /// The answer to [`Action::ListConnections`]: a number for each that is open.
+    Connections(Vec<u64>),
+    /// The answer to [`Action::TryLogin`].
+    LoginTried(AttemptId, Trial),
     Shutdown,
 }
 
@@ -99,7 +102,9 @@ pub enum Action {
         to: Destination,
         event: Box<AlarmEvent>,
     },
-    CountConnections(IpAddr),
+    ListConnections(IpAddr),
+    /// Through this tunnel, for a drill.
+    TryLogin(AttemptId),
     Record(Entry),
     DrillEnded(DrillReport),
     /// Shutdown is complete.

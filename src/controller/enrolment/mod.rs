@@ -57,6 +57,7 @@ impl Branch {
             controllers: std::iter::once(&config.own).chain(&config.peers).cloned().collect(),
             wans: self.wans.clone(),
             proposals: Default::default(),
+            login: config.login.clone(),
         }
     }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
+use crate::model::login::Server;
 use crate::model::policy::Context;
 use crate::model::time::{Moment, WallTime};
 
@@ -45,6 +46,9 @@ pub struct Record {
     alarms: BTreeMap<Alarm, Latest>,
     seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
+    /// As last reported. A re-sent event may bring a new host key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub login: Option<Server>,
     /// For each cleared alarm, since when the branch has been re-sending its old raise.
     #[serde(skip)]
     repeated_since: BTreeMap<Alarm, Moment>,
@@ -61,7 +65,8 @@ pub struct Latest {
 #[derive(Debug)]
 pub enum Update {
     None,
-    Drill,
+    /// To be stored, but no news for consumers.
+    Record,
     Alarm(Box<AlarmEvent>),
 }
 
@@ -94,6 +99,12 @@ impl AlarmTable {
 
     pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent) -> Update {
         let record = self.branches.entry(event.branch.clone()).or_default();
+        let has_new_login = record.login != event.login;
+        if has_new_login {
+            record.login.clone_from(&event.login);
+            record.alarms.values_mut().for_each(|it| it.event.login.clone_from(&event.login));
+            self.changed.insert(event.branch.clone());
+        }
         let latest = record.alarms.get(&event.alarm);
         // A branch whose disk failed may count from a lower number again, but at a later time.
         let overtaken = latest.is_some_and(|Latest { event: later, .. }| {
@@ -112,7 +123,7 @@ impl AlarmTable {
             record.seen.clear();
         } else if stale {
             record.repeated_since.extend(contradicts.then_some((event.alarm, first)));
-            return Update::None;
+            return if has_new_login { Update::Record } else { Update::None };
         }
         // An operator's clear carries the number of the raise that it overrules.
         let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
@@ -127,7 +138,7 @@ impl AlarmTable {
         if event.drill {
             record.last_drill = Some(cx.wall);
             if event.state == state {
-                return Update::Drill;
+                return Update::Record;
             }
         }
         // Consumers have seen this id and would ignore the event, so it gets a new one.

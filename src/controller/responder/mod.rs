@@ -133,7 +133,7 @@ impl Responder {
             let dir = ConfigDir::prepare(
                 &config.dirs.run,
                 &profile(),
-                EspIn::choose(config.tunnel.esp).await,
+                EspIn::choose(config.tunnel.esp, None).await,
             )?;
             let charon =
                 Charon::spawn(&self.shared.reaper, launch, &charon::find(&config.tunnel)?, &dir)?;
@@ -145,7 +145,7 @@ impl Responder {
 
     async fn clean_kernel(&self) -> Result<()> {
         // A kernel with no IPsec tables refuses, and then holds nothing either.
-        let _ = xfrm::remove(REQIDS).await;
+        let _ = xfrm::remove(None, REQIDS).await;
         let _ = xfrm::remove_by_priority(SHARED_PRIORITY).await;
         self.shared.netlink.flush(&[TABLE]).await
     }

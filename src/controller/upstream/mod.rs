@@ -1,9 +1,11 @@
 //! A hub's own tunnel to a main controller. It relays alarms, and lets an engineer jump through.
 
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::SIGTERM;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -11,19 +13,21 @@ use tokio::time::timeout;
 use super::alarm_intake::UPSTREAM;
 use super::policy::upstream::{Action, Event, Upstream};
 use super::{Shared, decide};
+use crate::alarm::Intake;
 use crate::config::controller::ControllerConfig;
 use crate::config::dirs::Dirs;
 use crate::config::input::InvalidFile;
 use crate::ipsec::charon;
 use crate::ipsec::initiator::{self, Initiator, Program};
 use crate::ipsec::rounds::{Command, Report, Tunnel};
+use crate::login::{self, jump};
 use crate::model::alarm::AlarmEvent;
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::process::Child;
+use crate::snapshot;
 use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
-use crate::{alarm, snapshot};
 
 /// In the first release, a hub's record of its charon.
 const UPLINK: Format = Format { kind: "uplink", version: 1 };
@@ -95,18 +99,24 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
 }
 
 async fn serve(
-    shared: &Shared,
+    shared: &Rc<Shared>,
     initiator: &Initiator,
     mut policy: Upstream,
     reports: &mut mpsc::UnboundedReceiver<Report>,
 ) {
     let (intake, (relayed, mut outcomes)) = (watch::Sender::new(None), mpsc::unbounded_channel());
+    let needs_jump = watch::Sender::new(None);
     // An event whose tunnel is lost goes through the next one, with no backoff between.
     let relay = async |event: &AlarmEvent| loop {
         let current = intake.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
-        if let Ok(Some(current)) = current
-            && let Some(outcome) = initiator.through_tunnel(alarm::relay(&current, event)).await
-        {
+        let Ok(Some((url, source))) = current else { continue };
+        let rescue = initiator.namespace();
+        if event.login.is_some() {
+            needs_jump.send_if_modified(|at| at.replace(source) != Some(source));
+        }
+        let intake =
+            Intake { url: &url, source, namespace: rescue.as_ref().map(|it| &it.namespace) };
+        if let Some(outcome) = initiator.through_tunnel(intake.relay(event)).await {
             let _ = relayed.send(Event::Relayed(Box::new(event.clone()), outcome.clone()));
             return outcome;
         }
@@ -132,7 +142,40 @@ async fn serve(
             };
         }
     };
-    tokio::join!(deciding, shared.alarms.forward(UPSTREAM, "the main controller", true, relay));
+    let forwarding = shared.alarms.forward(UPSTREAM, "the main controller", true, relay);
+    tokio::join!(deciding, forwarding, offer_jump(shared, initiator, needs_jump.subscribe()));
+}
+
+/// Listens at the hub's own management IP, once a branch has reported a rescue login.
+async fn offer_jump(
+    shared: &Rc<Shared>,
+    initiator: &Initiator,
+    mut address: watch::Receiver<Option<IpAddr>>,
+) {
+    let known = shared.clone();
+    let login_at = move |address| {
+        let branches = known.branches.borrow();
+        let branch = branches.with_address(address).filter(|it| branches.is_connected(it))?;
+        let port = known.alarms.table().branches().get(&*branch.name)?.login.as_ref()?.port;
+        Some(SocketAddr::new(address, port.get()))
+    };
+    loop {
+        let own = address.borrow_and_update().map(|it| SocketAddr::new(it, jump::PORT));
+        let serving = async {
+            let Some(own) = own else { return std::future::pending().await };
+            let rescue = initiator.namespace().context("there is no rescue namespace")?;
+            let listener = login::listen(&rescue, own).await?;
+            shared.warnings.set("jump", None);
+            jump::serve(listener, login_at.clone()).await
+        };
+        tokio::select! {
+        _ = address.changed() => {}
+        Err(error) = serving => {
+        shared.warnings.set("jump", Some(format!("no login through this hub: {error:#}")));
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        }
+    }
 }
 
 #[test]

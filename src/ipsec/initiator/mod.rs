@@ -2,22 +2,27 @@
 //! and a new command ends the one before.
 
 mod attempt;
+mod hold;
 mod path;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::signal::SIGTERM;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
 use super::charon::{self, Charon};
 use super::connection::Watch;
+use super::relay::Relay;
 use super::rounds::{Access, AttemptId, Command, Report, TunnelEvent};
 use super::sa::Sa;
+use super::sockets::Sockets;
 use super::swanctl::{Ends, REQID};
 use super::xfrm;
 use crate::config::Tunnel;
@@ -25,12 +30,16 @@ use crate::config::dirs::Dirs;
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
 use crate::model::endpoint::Host;
-use crate::model::route::Route;
+use crate::model::route::{Route, Way};
 use crate::model::snapshot::Controller;
-use crate::process::Reaper;
+use crate::net::namespace::Namespace;
+use crate::process::helper::Helper;
+use crate::process::{Identity, Reaper};
+use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
 use crate::wan::dns::Resolver;
+use crate::wan::rescue_namespace::RescueNamespace;
 use crate::wan::{Network, Tables, Wans, monitor};
 
 const FORMAT: Format = Format { kind: "tunnel", version: 1 };
@@ -67,6 +76,23 @@ struct Record {
     route: Route,
     access: Access,
     ends: Ends,
+    /// With none, charon is in the box's namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    relay: Option<RelayRecord>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct RelayRecord {
+    process: Identity,
+    way: Way,
+}
+
+/// What a rescue lacks where no namespace can be made.
+pub fn without_namespace(error: &anyhow::Error) -> String {
+    format!(
+        "{error:#}, so there is no rescue login, and the box's own routes and firewall can \
+ block the tunnel; give vsup CAP_SYS_ADMIN"
+    )
 }
 
 pub struct Initiator {
@@ -80,6 +106,8 @@ struct Context {
     wans: Wans,
     resolver: Resolver,
     record_file: Sealed,
+    /// From the first attempt until [`Command::Disconnect`].
+    namespace: RefCell<Option<Rc<RescueNamespace>>>,
     /// Of the present attempt or tunnel.
     record: RefCell<Option<Record>>,
     names_learnt: RefCell<Vec<String>>,
@@ -99,7 +127,17 @@ impl Initiator {
             record.as_ref().and_then(|it| Charon::adopt(&program.reaper, it.charon.clone()));
         let record = record.filter(|_| charon.is_some());
         let adopted = record.clone().map(|it| (adopt(it.route.clone(), it.access), it));
+        let namespace = charon
+            .as_ref()
+            .and_then(|it| Namespace::open(format!("/proc/{}/ns/net", it.child.pid())));
+        let namespace = namespace
+            .map(|it| RescueNamespace::adopt(network.clone(), it).map(Rc::new))
+            .transpose()?;
+        let relay = record
+            .as_ref()
+            .and_then(|it| Helper::adopt(&program.reaper, &it.relay.as_ref()?.process));
         let context = Rc::new(Context {
+            namespace: namespace.into(),
             resolver: Resolver::open(&program.dirs.state, program.writer.clone()),
             wans: Wans::new(network.clone(), move |it| {
                 _ = for_wans.send(Report::WanReady(it.clone()))
@@ -114,6 +152,7 @@ impl Initiator {
         let driver = Driver {
             context: context.clone(),
             charon,
+            relay,
             tries: HashMap::new(),
             kernel_refused: false,
         };
@@ -162,13 +201,55 @@ impl Initiator {
         Some(self.context.record.borrow().as_ref()?.charon.clone())
     }
 
+    pub fn namespace(&self) -> Option<Rc<RescueNamespace>> {
+        self.context.namespace()
+    }
+
+    pub fn way(&self) -> Option<Way> {
+        Some(self.context.record.borrow().as_ref()?.relay.as_ref().map_or(Way::Box, |it| it.way))
+    }
+
+    pub fn sockets(&self, address: IpAddr) -> impl Future<Output = Sockets> + use<> {
+        let context = self.context.clone();
+        async move { context.sockets(address).await }
+    }
+
     pub fn sa(&self) -> impl Future<Output = Option<Sa>> + use<> {
-        let charon = self.charon();
-        async move { Watch::open(&charon?.socket).await.ok()?.tunnel().await.ok()? }
+        let record = self.context.record.borrow().clone();
+        async move {
+            let Record { charon, ends, .. } = record?;
+            let mut sa = Watch::open(&charon.socket).await.ok()?.tunnel().await.ok()??;
+            // charon knows only the relay's address.
+            for (shown, address) in [(&mut sa.local, ends.local), (&mut sa.remote, ends.remote)] {
+                *shown = shown.replace(&super::relay::ADDRESS.to_string(), &address.to_string());
+            }
+            Some(sa)
+        }
     }
 }
 
 impl Context {
+    fn namespace(&self) -> Option<Rc<RescueNamespace>> {
+        self.namespace.borrow().clone()
+    }
+
+    fn store(&self, record: Record) {
+        if let Err(error) = self.record_file.write(&record) {
+            tracing::warn!("this tunnel cannot be adopted: {error:#}");
+        }
+        self.record.replace(Some(record));
+    }
+
+    async fn sockets(&self, address: IpAddr) -> Sockets {
+        let charon = self
+            .record
+            .borrow()
+            .as_ref()
+            .filter(|it| it.relay.is_some())
+            .map(|it| it.charon.process.pid);
+        off_loop(move || Ok(Sockets::at(address, charon))).await.unwrap_or_default()
+    }
+
     fn report(&self, report: Report) {
         // Fails only once the program's loop has ended.
         let _ = self.program.reports.send(report);
@@ -179,6 +260,7 @@ struct Driver {
     context: Rc<Context>,
     /// Each attempt gets a new one, so none inherits a fault, a key or a NAT mapping.
     charon: Option<Charon>,
+    relay: Option<Helper<Relay>>,
     /// Failures in a row on each route, which picks among a name's addresses.
     tries: HashMap<String, usize>,
     /// The kernel passed the probe for ESP, but refused the keys that were then negotiated.
@@ -228,15 +310,28 @@ impl Driver {
         if let Some(mut charon) = self.charon.take() {
             charon.stop().await;
         }
+        if let Some(mut relay) = self.relay.take() {
+            relay.end(SIGTERM).await;
+        }
         context.record.take();
         let _ = context.record_file.remove();
         self.kernel_refused &= !wans;
         let undoing = async {
-            if context.wans.has_claimed_tables() {
-                // A kernel with no IPsec tables refuses, and then holds nothing either.
-                let reqid = context.program.role.reqid;
-                context.wans.unpin(xfrm::remove(reqid..=reqid).await.unwrap_or_default()).await;
+            // A kernel with no IPsec tables refuses, and then holds nothing either.
+            let (reqid, mut stale) = (context.program.role.reqid, Vec::new());
+            match context.namespace() {
+                // Its end takes all that is in it.
+                Some(_) if wans => drop(context.namespace.take()),
+                Some(rescue) => drop((
+                    xfrm::remove(Some(&rescue.namespace), reqid..=reqid).await,
+                    rescue.clear().await,
+                )),
+                None if context.wans.has_claimed_tables() => {
+                    stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default())
+                }
+                None => {}
             }
+            context.wans.unpin(stale).await;
             if wans {
                 context.wans.release().await;
             }

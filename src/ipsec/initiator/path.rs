@@ -5,20 +5,11 @@ use std::net::IpAddr;
 use tokio::time::Instant;
 
 use super::Context;
-use crate::ipsec::charon::EspIn;
-use crate::ipsec::connection;
-use crate::ipsec::sa::Sa;
 use crate::ipsec::swanctl::Ends;
 use crate::model::endpoint::Host;
 use crate::model::route::{Route, Step, StepError};
-use crate::wan::dns::Server;
-use crate::wan::{self, Uplink};
-
-/// With kernel ESP, charon routes the tunnel's subnets by the WAN's gateway. The kernel refuses that
-/// unless the main table leads to the gateway, which it does not on a WAN that vsup has set up.
-pub(super) fn vsup_routes_subnets(route: &Route, esp: EspIn) -> bool {
-    esp == EspIn::Kernel && route.wan.is_some()
-}
+use crate::wan::Uplink;
+use crate::wan::carrier::Path;
 
 impl Context {
     /// `tries` moves through a name's addresses, so that a dead one is not the only one tried.
@@ -27,7 +18,7 @@ impl Context {
         route: &Route,
         tries: usize,
         deadline: Instant,
-    ) -> Result<Ends, StepError> {
+    ) -> Result<Path, StepError> {
         let no_way = |error| Step::Wan.failed(error);
         let uplinks = match &route.wan {
             Some(wan) => self.wans.uplinks(wan, deadline).await.map_err(no_way)?,
@@ -40,20 +31,21 @@ impl Context {
                 self.resolver.resolve(name, &servers).await.map_err(|it| Step::Dns.failed(it))?
             }
         };
-        let turn = tries % targets.len().max(1);
-        targets.rotate_left(turn);
+        let count = targets.len().max(1);
+        targets.rotate_left(tries % count);
 
         let mut problem = anyhow::anyhow!("the controller has no address");
         for remote in targets {
-            let local = match (&route.wan, uplinks.iter().find(|uplink| uplink.reaches(remote))) {
-                (None, _) => wan::source_for(remote),
-                (Some(_), Some(uplink)) => {
-                    self.wans.pin(uplink, remote).await.map(|()| uplink.source())
+            let path = match (&route.wan, uplinks.iter().find(|uplink| uplink.reaches(remote))) {
+                (None, _) if self.namespace().is_some() => {
+                    self.network.any_path(remote, tries / count).await
                 }
+                (None, _) => self.network.chosen_path(remote).await,
+                (Some(_), Some(uplink)) => self.pin(uplink, remote).await,
                 (Some(wan), None) => Err(anyhow::anyhow!("{wan} has no gateway towards {remote}")),
             };
-            match local {
-                Ok(local) => return Ok(Ends { local, remote }),
+            match path {
+                Ok(path) => return Ok(path),
                 Err(error) => problem = error,
             }
         }
@@ -66,7 +58,6 @@ impl Context {
         &self,
         route: &Route,
         ends: Ends,
-        (esp, sa): (EspIn, &Sa),
         uplink: &mut Option<Uplink>,
     ) -> anyhow::Result<()> {
         let Some(wan) = &route.wan else { return Ok(()) };
@@ -74,25 +65,26 @@ impl Context {
         let carries = |it: &Uplink| it.source() == ends.local && it.reaches(ends.remote);
         *uplink = present.into_iter().find(carries).or(uplink.take());
         let Some(uplink) = uplink else { return Ok(()) };
-        self.wans.pin(uplink, ends.remote).await?;
-        if vsup_routes_subnets(route, esp) {
-            self.wans.lead_into_tunnel(uplink, &connection::networks(sa), sa.virtual_ip).await?;
+        self.pin(uplink, ends.remote).await.map(drop)
+    }
+
+    /// A relay needs no route, since it can send from beside the box.
+    async fn pin(&self, uplink: &Uplink, target: IpAddr) -> anyhow::Result<Path> {
+        match self.wans.pin(uplink, target).await {
+            Err(error) if self.namespace().is_none() => Err(error),
+            Ok(()) | Err(_) => Ok(uplink.path_to(target)),
         }
-        Ok(())
     }
 
     /// With no DNS server known, the gateway is the best guess.
-    async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Server> {
-        let mut servers: Vec<Server> = Vec::new();
+    async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Path> {
+        let mut servers: Vec<Path> = Vec::new();
         for uplink in uplinks {
             let guess = uplink.gateway.filter(|_| uplink.dns.is_empty());
             for address in uplink.dns.iter().copied().chain(guess) {
-                let known = |server: &Server| server.address == address;
-                let usable = uplink.reaches(address)
-                    && !is_link_local(address)
-                    && !servers.iter().any(known);
-                if usable && self.wans.pin(uplink, address).await.is_ok() {
-                    servers.push(Server { address, source: uplink.source() });
+                let is_known = servers.iter().any(|server| server.remote == address);
+                if uplink.reaches(address) && !is_link_local(address) && !is_known {
+                    servers.extend(self.pin(uplink, address).await);
                 }
             }
         }

@@ -70,6 +70,7 @@ pub fn snapshot(
         remote_psk: (peer_key != key).then(|| peer_key.clone()),
     });
     Some(Snapshot {
+        login: None,
         branch: branch?,
         chassis_id: chassis_id?,
         id: id?,

@@ -142,6 +142,13 @@ impl Controller {
         })
     }
 
+    /// `vsup controller ssh` with the operator's key. `command` is one argument.
+    pub fn ssh(&self, name: &str, command: &str) -> Command {
+        let mut ssh = self.command(&format!("ssh {name} {}", super::OPERATOR));
+        ssh.arg(command);
+        ssh
+    }
+
     pub fn alarm_log(&self) -> Vec<String> {
         read(&format!("{}/log/alarms", self.host.name)).lines().map(String::from).collect()
     }

@@ -2,10 +2,24 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::IpAddr;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
-use super::{Host, TIMEOUT, sh};
+use super::{Host, TIMEOUT, read, sh};
+
+/// The arguments with which ssh uses the key of [`operator_login`].
+pub const OPERATOR: &str = "-F none -i /run/lab/operator -o BatchMode=yes";
+
+/// Makes the operator's key, and returns the line that lets it in.
+pub fn operator_login() -> String {
+    sh("ssh-keygen -q -t ed25519 -N '' -C noc -f /run/lab/operator");
+    format!("login: {{keys: ['{}']}}\n", read("operator.pub").trim())
+}
+
+/// Gives the lab a copy of `/etc` that a test may damage.
+pub fn own_etc() {
+    sh("cp -a /etc /run/lab/etc; mount --bind /run/lab/etc /etc");
+}
 
 pub struct Login {
     ssh: Child,
@@ -30,6 +44,12 @@ impl Login {
                        -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
         let mut ssh = from.command("ssh");
         ssh.args(options.split(' ')).arg(format!("root@{address}"));
+        Self::of(&mut ssh)
+    }
+
+    /// `ssh` must run `cat`.
+    #[track_caller]
+    pub fn of(ssh: &mut Command) -> Self {
         let mut ssh = ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (lines, (sender, echoes)) =
             (BufReader::new(ssh.stdout.take().unwrap()).lines(), mpsc::channel());

@@ -12,6 +12,7 @@ mod responder;
 mod sink;
 
 use std::fmt::Debug;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ pub use disk::{Disk, new_boot_id};
 pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::lab;
-pub use login::Login;
+pub use login::{Login, OPERATOR, operator_login, own_etc};
 pub use responder::{KEY, Responder, SNAPSHOT};
 pub use sink::Sink;
 
@@ -89,17 +90,31 @@ pub fn is_alive(pid: i32) -> bool {
     stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
 }
 
-/// The live processes of this name on the branch.
+/// The live processes of this name on the branch, or in its rescue namespace.
 pub fn pids_of(name: &str) -> Vec<i32> {
-    let own_network = std::fs::read_link("/proc/self/ns/net").unwrap();
+    let hosts: Vec<_> = std::fs::read_dir("/run/netns").into_iter().flatten().flatten().collect();
+    let network = |path: &Path| path.metadata().map(|it| it.ino()).ok();
+    let is_on_another_host = |pid: i32| {
+        let (own, variables) =
+            (network(format!("/proc/{pid}/ns/net").as_ref()), environment_of(pid));
+        // Another host's charon is in that host's rescue namespace, but has its files there.
+        hosts.iter().any(|host| {
+            network(&host.path()) == own
+                || variables.contains(&format!("{DIR}/{}/", host.file_name().display()))
+        })
+    };
     let pids = std::fs::read_dir("/proc").unwrap().flatten();
     let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter(|pid| {
         std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|comm| comm.trim() == name)
-            && std::fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|it| it == own_network)
+            && !is_on_another_host(*pid)
             && is_alive(*pid)
     })
     .collect()
+}
+
+fn environment_of(pid: i32) -> String {
+    std::fs::read_to_string(format!("/proc/{pid}/environ")).unwrap_or_default()
 }
 
 /// All of the branch's network that vsup could change, less what the kernel adds by itself.

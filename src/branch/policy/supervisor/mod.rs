@@ -239,7 +239,8 @@ impl Supervisor {
             Event::NetworkGrew => self.retry_limiter.ask(),
             Event::WanReady(wan) => self.rounds.wan_ready(cx.now, wan),
             Event::Reachable(health) => self.probed(health),
-            Event::Connections(open) => self.connections.counted(cx.now, open),
+            Event::Connections(open) => self.connections.listed(cx.now, open),
+            Event::LoginTried(id, trial) => self.state.drills.login_tried(id, trial),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {
                 self.lifecycle = Lifecycle::ShuttingDown
             }

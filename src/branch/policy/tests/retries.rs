@@ -132,11 +132,24 @@ fn a_failing_reachable_probe_enters_and_blocks_leaving() {
 #[test]
 fn an_open_connection_keeps_the_tunnel_after_recovery_for_twelve_hours_at_most() {
     let mut world = World::new(&FRAIL.replace("30d", "1m"));
-    world.connections = 1;
+    world.connections = vec![1];
     world.crash("app");
     world.wait(span("13h"));
     assert_eq!(
         (world.in_maintenance(), world.times("disconnect")),
         (false, vec![60. + 12. * 3600.])
     );
+}
+
+#[test]
+fn the_next_connection_has_twelve_hours_of_its_own() {
+    let mut world = World::new(&FRAIL.replace("30d", "1m"));
+    world.connections = vec![1];
+    world.crash("app");
+    world.wait(span("11h"));
+    world.connections = vec![2];
+    world.wait(span("11h"));
+    assert_eq!(world.times("disconnect"), [0.; 0]);
+    world.wait(span("2h"));
+    assert_eq!(world.times("disconnect").len(), 1);
 }

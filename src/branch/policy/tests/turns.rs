@@ -48,7 +48,7 @@ fn with_no_snapshot_the_owner_is_retried_without_turns() {
 
 #[test]
 fn an_open_connection_holds_the_owner_back_but_an_explicit_start_does_not_wait() {
-    let mut world = crashed(OWNER, |world| world.connections = 1);
+    let mut world = crashed(OWNER, |world| world.connections = vec![1]);
     world.wait(span("1h"));
     assert_eq!(world.times("start"), [0.; 0]);
     world.order(Order::Start("dataplane".parse().unwrap()));

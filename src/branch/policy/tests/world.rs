@@ -12,6 +12,7 @@ use crate::config::Config;
 use crate::ipsec::rounds::Command;
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Exit, Failure};
+use crate::model::login::Trial;
 use crate::model::route::{Route, Step};
 use crate::model::snapshot::Snapshot;
 use crate::model::status::{Mode, Status};
@@ -34,7 +35,7 @@ pub struct World {
     pub delivery: Delivery,
     /// Events get no answer.
     pub delivery_hangs: bool,
-    pub connections: usize,
+    pub connections: Vec<u64>,
     /// `start NAME`, `stop NAME`, `connect ROUTE` and `disconnect`, each with its time.
     pub log: Vec<(Moment, String)>,
     pub sent: Vec<(Destination, AlarmEvent)>,
@@ -86,7 +87,7 @@ impl World {
             close_hangs: false,
             delivery: Delivery::Accepted,
             delivery_hangs: false,
-            connections: 0,
+            connections: Vec::new(),
             log: Vec::new(),
             sent: Vec::new(),
             attempt: AttemptId::default(),
@@ -185,7 +186,8 @@ impl World {
                 let outcome = self.delivery.clone();
                 (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
-            Action::CountConnections(_) => Some(Event::Connections(self.connections)),
+            Action::ListConnections(_) => Some(Event::Connections(self.connections.clone())),
+            Action::TryLogin(id) => Some(Event::LoginTried(id, Trial::Shell)),
             Action::Tunnel(Command::Backoff)
             | Action::KeepGuarded(_)
             | Action::Record(_)

@@ -11,6 +11,7 @@ use crate::branch::policy::{Action, Event, Order, Prerequisites, State, Supervis
 use crate::config::Config;
 use crate::ipsec::rounds::Command;
 use crate::model::failure::Health;
+use crate::model::login::Trial;
 use crate::model::status::Status;
 use crate::model::time::{Moment, Now, WallTime};
 
@@ -280,9 +281,12 @@ impl Simulation {
                     self.rules.alarms.received(&to, &event);
                 }
             }
-            Action::CountConnections(_) => {
-                let open = usize::from(schedule.is_out(Part::Login));
+            Action::ListConnections(_) => {
+                let open = Vec::from_iter(schedule.is_out(Part::Login).then_some(1));
                 schedule.after(2, Due::Plain(Event::Connections(open)));
+            }
+            Action::TryLogin(id) => {
+                schedule.after(40, Due::Plain(Event::LoginTried(id, Trial::Shell)))
             }
             Action::Exit => self.exited = true,
             Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}

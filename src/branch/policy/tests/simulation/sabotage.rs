@@ -83,7 +83,7 @@ pub fn event(sabotage: Option<Sabotage>, event: &mut Event) {
                 }
             }
         }
-        (IgnoresLogins, Event::Connections(open)) => *open = 0,
+        (IgnoresLogins, Event::Connections(open)) => open.clear(),
         (InventsTraffic, Event::Tick) => {
             *event = Event::Tunnel(Default::default(), TunnelEvent::Heard);
         }

@@ -94,7 +94,7 @@ impl Tunnel {
                 },
                 Some(it),
             ) => (it.heard_at, it.unanswered_since) = (now, None),
-            (Event::Connections(open), Some(it)) => it.logged_in = *open > 0,
+            (Event::Connections(open), Some(it)) => it.logged_in = !open.is_empty(),
             (Event::Disconnected, _) => (self.holds, self.closing) = (None, false),
             (Event::WanReady(_), _) => self.wan_became_ready = true,
             _ => {}

@@ -1,0 +1,158 @@
+//! The life of a tunnel that is up.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+
+use super::{Context, Driver};
+use crate::ipsec::charon::EspIn;
+use crate::ipsec::connection::{self, Watch};
+use crate::ipsec::rounds::{AttemptId, Report, TunnelEvent};
+use crate::ipsec::sa::Sa;
+use crate::ipsec::swanctl::Ends;
+use crate::ipsec::xfrm;
+use crate::model::route::{Route, Step, StepError, Way};
+use crate::wan::Uplink;
+
+/// A hung charon reports nothing, and neither does a rule that is deleted.
+const CHECK_EVERY: Duration = Duration::from_secs(3);
+/// Something else may be undoing vsup's changes as fast as they come.
+const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
+
+impl Driver {
+    /// Reports the tunnel as up, and watches it until it is not.
+    pub(super) async fn hold(
+        &mut self,
+        id: AttemptId,
+        route: &Route,
+        ends: Ends,
+    ) -> Result<Infallible, StepError> {
+        let (context, of_charon) = (&self.context, |error| Step::Charon.failed(error));
+        let charon = self.charon.as_mut().context("charon is gone").map_err(of_charon)?;
+        if context.namespace().is_some() && self.relay.is_none() {
+            return Err(Step::Charon.failed("the relay is gone"));
+        }
+        let mut changes = context.network.changes();
+        let mut watch = Watch::open(&charon.record.socket).await.map_err(of_charon)?;
+        let incomplete =
+            || Step::Tunnel.failed("the controller gave no management IP or no child SA");
+        let first = watch.tunnel().await.map_err(of_charon)?.ok_or_else(incomplete)?;
+        let (address, mut bytes_in) = (first.virtual_ip, first.bytes_in);
+        let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
+        let narrowed = intake.filter(|intake| !connection::carries(&first, *intake));
+        let narrowed = narrowed
+            .map(|it| format!("the controller's tunnel does not lead to {it}, the alarm_url"));
+        context.program.warnings.set("narrowed", narrowed);
+        context.require_addresses(address, ends).await?;
+        let (esp, mut uplink) = (charon.record.esp, None);
+        let routed = context.restore_routes(route, ends, (esp, &first), &mut uplink).await;
+        routed.map_err(|error| Step::Wan.failed(error))?;
+        context.report(Report::Tunnel(id, TunnelEvent::Up(address)));
+
+        loop {
+            tokio::select! {
+                biased;
+                exit = charon.child.wait() => return Err(of_charon(anyhow!("charon ended: {exit}"))),
+                Some(way) = async { Some(self.relay.as_mut()?.next_report().await) } => {
+                    context.note_way(way.map_err(of_charon)?);
+                    continue;
+                }
+                changed = watch.changed() => changed.map_err(of_charon)?,
+                _ = changes.changed() => tokio::time::sleep(BETWEEN_REPAIRS).await,
+                () = tokio::time::sleep(CHECK_EVERY) => {}
+            }
+            let sa = watch.tunnel().await.map_err(of_charon)?.filter(|sa| sa.virtual_ip == address);
+            let sa = sa.ok_or_else(|| {
+                Step::Tunnel.failed("the controller closed the tunnel, or fell silent")
+            })?;
+            // Second, since charon removes the management IP with a tunnel that it has lost.
+            context.require_addresses(address, ends).await?;
+            context.require_kernel_state(route, esp).await?;
+            // This fails while the link is down, whose return is another change.
+            let _ = context.restore_routes(route, ends, (esp, &sa), &mut uplink).await;
+            if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in
+                && context.sockets(address).await.are_acknowledged()
+            {
+                context.report(Report::Tunnel(id, TunnelEvent::Heard));
+            }
+        }
+    }
+}
+
+impl Context {
+    fn note_way(&self, way: Way) {
+        let Some(mut record) = self.record.take() else { return };
+        if let Some(relay) = &mut record.relay {
+            relay.way = way;
+        }
+        self.store(record);
+    }
+
+    /// Puts back whatever a link that went down, or a network manager, has taken away.
+    async fn restore_routes(
+        &self,
+        route: &Route,
+        ends: Ends,
+        (esp, sa): (EspIn, &Sa),
+        uplink: &mut Option<Uplink>,
+    ) -> Result<()> {
+        let (address, subnets) = (sa.virtual_ip, connection::networks(sa));
+        let pinned = self.restore_path(route, ends, uplink).await;
+        let Some(rescue) = self.namespace() else {
+            self.wans.confine(address).await?;
+            if let Some(uplink) = uplink.as_ref().filter(|_| self.routes_subnets(route, esp)) {
+                self.wans.lead_into_tunnel(uplink, &subnets, address).await?;
+            }
+            return pinned.and(self.wans.restore_charons_rule(address).await);
+        };
+        if self.routes_subnets(route, esp) {
+            rescue.route_into_kernel_esp(address, &subnets).await?;
+        }
+        // Whatever the box refuses, alarms and the rescue login still work.
+        let connected = async {
+            if let Some(port) = route
+                .controller
+                .alarm_url
+                .as_ref()
+                .and_then(|it| it.reveal().port_or_known_default())
+            {
+                rescue.keep_answers_from(address, port).await?;
+            }
+            rescue.connect_box(address, &subnets).await?;
+            self.wans.confine(address).await
+        };
+        let warning = |error| format!("the box's own ports do not answer on {address}: {error:#}");
+        self.program.warnings.set("veth", connected.await.err().map(warning));
+        pinned
+    }
+
+    async fn require_addresses(&self, management_ip: IpAddr, ends: Ends) -> Result<(), StepError> {
+        // If the kernel cannot be asked, the tunnel gets the benefit of the doubt.
+        let Ok(present) = self.network.addresses().await else { return Ok(()) };
+        if !present.contains(&ends.local) {
+            return Err(Step::Wan.failed(format!("the address {} is gone", ends.local)));
+        }
+        if self.namespace().is_none() && !present.contains(&management_ip) {
+            return Err(Step::Tunnel.failed(format!("the management IP {management_ip} is gone")));
+        }
+        Ok(())
+    }
+
+    /// charon does not notice when what it installed is taken away.
+    async fn require_kernel_state(&self, route: &Route, esp: EspIn) -> Result<(), StepError> {
+        let rescue = self.namespace();
+        let namespace = rescue.as_ref().map(|it| &it.namespace);
+        if esp == EspIn::Kernel && xfrm::is_flushed(namespace, self.program.role.reqid).await {
+            return Err(Step::Tunnel.failed("the tunnel's keys were removed from the kernel"));
+        }
+        if rescue.is_none()
+            && !self.routes_subnets(route, esp)
+            && self.wans.lacks_charons_routes().await
+        {
+            return Err(Step::Tunnel.failed("the tunnel's routes were removed"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! The relay: stands for the controller on the rescue namespace's loopback, and hands charon's
+//! packets to the carrier.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use futures_util::future::select_all;
+use serde::{Deserialize, Serialize};
+use tokio::net::UdpSocket;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::model::route::Way;
+use crate::net::namespace::Namespace;
+use crate::process::helper::Job;
+use crate::wan::carrier::{self, Carrier, Path};
+
+pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+const IKE_PORT: u16 = 500;
+const NAT_T_PORT: u16 = 4500;
+/// More than the fragments of one IKE message.
+const REMEMBERED: usize = 32;
+
+/// Its standard input is the rescue namespace.
+#[derive(Serialize, Deserialize)]
+pub struct Relay {
+    pub path: Path,
+    /// The controller's, if not the usual two.
+    pub port: Option<u16>,
+}
+
+/// One port of the controller, as charon sees it.
+struct Port {
+    number: u16,
+    socket: UdpSocket,
+    charon: Option<SocketAddr>,
+}
+
+impl Job for Relay {
+    const NAME: &str = "vsup-relay";
+    const VARIABLE: &str = "VSUP_RELAY";
+    /// Once it is ready, and at each change.
+    type Report = Way;
+
+    async fn run(self) -> Result<()> {
+        let namespace = Namespace::open("/proc/self/fd/0").context("there is no namespace")?;
+        let mut ports = Vec::new();
+        for number in
+            self.port.filter(|it| *it != IKE_PORT).map_or(vec![IKE_PORT, NAT_T_PORT], |it| vec![it])
+        {
+            let socket = namespace.run(UdpSocket::bind((ADDRESS, number))).await?;
+            ports.push(Port { number, socket, charon: None });
+        }
+        let mut carrier = Carrier::open(self.path).context("cannot open a socket")?;
+        let (mut terminate, mut reported) = (signal(SignalKind::terminate())?, None);
+        let (mut sent, mut buffer) = (VecDeque::new(), vec![0; 1 << 16]);
+        loop {
+            if reported.replace(carrier.way()) != reported {
+                Self::report(carrier.way());
+            }
+            let readable = select_all(ports.iter().map(|port| Box::pin(port.socket.readable())));
+            let is_last_turn = tokio::select! {
+                _ = readable => false,
+                (number, payload) = carrier.receive() => {
+                    if let Some(Port { socket, charon: Some(charon), .. }) = ports.iter().find(|it| it.number == number) {
+                        let _ = socket.send_to(&payload, *charon).await;
+                    }
+                    continue;
+                }
+                // charon's last words tell the controller to free the address.
+                _ = terminate.recv() => true,
+            };
+            for port in &mut ports {
+                while let Ok((length, charon)) = port.socket.try_recv_from(&mut buffer) {
+                    let payload = &buffer[..length];
+                    if is_ike(port.number, payload) && is_repeated(&mut sent, payload) {
+                        carrier.went_unanswered();
+                    }
+                    port.charon = Some(charon);
+                    carrier.send(port.number, payload);
+                }
+            }
+            if is_last_turn {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Away from port 500, four zero bytes tell IKE from ESP (RFC 3948).
+fn is_ike(port: u16, payload: &[u8]) -> bool {
+    port == IKE_PORT || payload.starts_with(&[0; 4])
+}
+
+/// IKE retransmits the very same bytes.
+fn is_repeated(sent: &mut VecDeque<u64>, payload: &[u8]) -> bool {
+    let digest = carrier::digest(payload);
+    let is_repeated = sent.contains(&digest);
+    sent.truncate(REMEMBERED - 1);
+    sent.push_front(digest);
+    is_repeated
+}

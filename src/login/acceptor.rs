@@ -1,0 +1,219 @@
+//! The helper that hands each connection to `sshd -i`.
+//!
+//! It runs in a mount namespace of its own, where `/etc`, `/run` and `/var` are in memory and hold
+//! only what sshd needs. So sshd sees none of the box's accounts, PAM or SSH files, and none of its
+//! disks.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::fcntl::OFlag;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::{TcpListener, TcpStream, unix::pipe};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use super::key_pair::KeyPair;
+use super::shell;
+use crate::config::command::Command;
+use crate::model::login::Keys;
+use crate::process::helper::Job;
+use crate::process::{Launch, Reaper};
+
+/// Exists only in the helper's mount namespace.
+pub const DIRECTORY: &str = "/etc/vsup-login";
+pub const DRILL_KEYS: &str = "drill_keys";
+pub const CONFIG: &str = "sshd_config";
+/// Connections that have not authenticated yet. Others wait in the kernel's queue.
+const MAX_STARTUPS: usize = 16;
+const SETTINGS: &str = include_str!("sshd_config");
+
+/// Its standard input is the listening socket.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Acceptor {
+    pub sshd: PathBuf,
+    pub keys: Keys,
+    pub host_key: KeyPair,
+    /// For `vsup` commands in the shell.
+    pub config: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Report {
+    LoggedIn {
+        from: SocketAddr,
+        fingerprint: String,
+    },
+    /// With the last thing that sshd said.
+    NoLogin {
+        from: SocketAddr,
+        reason: String,
+    },
+}
+
+impl Job for Acceptor {
+    const NAME: &str = "vsup-login";
+    const VARIABLE: &str = "VSUP_LOGIN";
+    type Report = Report;
+
+    async fn run(self) -> Result<()> {
+        let listener =
+            TcpListener::from_std(std::io::stdin().as_fd().try_clone_to_owned()?.into())?;
+        let (reaper, mut terminate) = (Reaper::start()?, signal(SignalKind::terminate())?);
+        let (box_mounts, box_root) = (File::open("/proc/self/ns/mnt")?, File::open("/")?);
+        let through_proc =
+            |file: &File| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+        self.make_files().context("cannot make its own files")?;
+        let mut options = vec![format!(
+            "-oSetEnv={}",
+            shell::variables(&through_proc(&box_mounts), &self.config)
+        )];
+        // sshd's built-in SFTP needs no account or program of the box's, only its root. sshd
+        // refuses a root that others may write to, and the shell must work even then.
+        if box_root.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o022 == 0) {
+            options.push(format!("-oChrootDirectory={}", through_proc(&box_root)));
+            options.push("-oSubsystem=sftp internal-sftp".into());
+        }
+        let mut sshd = Command::new(
+            self.sshd.to_string_lossy(),
+            &["-i", "-e", "-f", &format!("{DIRECTORY}/{CONFIG}")],
+        );
+        sshd.arguments.extend(options);
+
+        let (startups, mut sessions) = (Arc::new(Semaphore::new(MAX_STARTUPS)), JoinSet::new());
+        loop {
+            let accepted =
+                async { (startups.clone().acquire_owned().await, listener.accept().await) };
+            match tokio::select! {
+                accepted = accepted => accepted,
+                Some(()) = async { sessions.join_next().await.map(drop) } => continue,
+                _ = terminate.recv() => break,
+            } {
+                (startup, Ok((stream, from))) => {
+                    let (reaper, sshd) = (reaper.clone(), sshd.clone());
+                    sessions.spawn_local(async move {
+                        if let Err(error) = session(&reaper, &sshd, (stream, from), startup).await {
+                            Self::report(Report::NoLogin { from, reason: format!("{error:#}") });
+                        }
+                    });
+                }
+                (_, Err(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+        sessions.shutdown().await;
+        Ok(())
+    }
+}
+
+impl Acceptor {
+    fn make_files(&self) -> Result<()> {
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        // Nothing that is mounted here reaches the box, and what the box unmounts is let go.
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
+        for directory in
+            ["/etc", "/run", "/var"].into_iter().filter(|it| fs::exists(it).unwrap_or(false))
+        {
+            mount(
+                Some("vsup-login"),
+                directory,
+                Some("tmpfs"),
+                MsFlags::empty(),
+                Some("mode=755,size=4m"),
+            )?;
+        }
+        // Each distribution's sshd wants one of these to be there, and empty.
+        for directory in ["/run/sshd", "/var/run/sshd", "/var/empty/sshd", "/var/log"] {
+            let _ = fs::create_dir_all(directory);
+        }
+        fs::create_dir(DIRECTORY)?;
+        let shell = format!("/proc/{}/exe", std::process::id());
+        let keys: String = self.keys.iter().map(|key| key.without_comment() + "\n").collect();
+        for (path, text) in [
+            (
+                "/etc/passwd".into(),
+                &*format!("root:*:0:0::/root:{shell}\nsshd:*:65534:65534::/:/\n"),
+            ),
+            // Or sshd complains on the user's terminal.
+            ("/var/log/lastlog".into(), ""),
+            ("/etc/group".into(), "root:*:0:\ntty:*:5:\n"),
+            (format!("{DIRECTORY}/host_key"), self.host_key.private.reveal()),
+            (format!("{DIRECTORY}/keys"), &keys),
+            // Last, since a drill waits for it.
+            (format!("{DIRECTORY}/{CONFIG}"), SETTINGS),
+        ] {
+            write_private(path, text)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn write_private(path: impl Into<PathBuf>, text: &str) -> std::io::Result<()> {
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(path.into())?
+        .write_all(text.as_bytes())
+}
+
+/// Ends the connection, for sshd too, when the helper is told to stop.
+struct Connection(std::net::TcpStream);
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+/// `startup` is dropped once the caller has authenticated.
+async fn session(
+    reaper: &Reaper,
+    sshd: &Command,
+    (stream, from): (TcpStream, SocketAddr),
+    startup: impl Sized,
+) -> Result<()> {
+    let connection = Connection(stream.into_std()?);
+    connection.0.set_nonblocking(false)?;
+    let (log, log_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+    let mut launch = Launch::helper();
+    launch.input = Some(Arc::new(std::os::fd::OwnedFd::from(connection.0.try_clone()?).into()));
+    launch.output = launch.input.clone();
+    launch.errors = Some(Arc::new(log_end.into()));
+    let (mut child, executed) = launch.spawn(reaper, sshd)?;
+    drop(launch);
+    executed.await?;
+
+    let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(log)?).split(b'\n');
+    let (mut startup, mut last_words) = (Some(startup), String::new());
+    loop {
+        let line = tokio::select! {
+            biased;
+            Ok(Some(line)) = lines.next_segment() => String::from_utf8_lossy(&line).into_owned(),
+            _ = child.wait() => break,
+        };
+        if let Some(fingerprint) = accepted_key(&line).filter(|_| startup.take().is_some()) {
+            Acceptor::report(Report::LoggedIn { from, fingerprint: fingerprint.into() });
+        }
+        last_words = line.trim().chars().take(200).collect();
+    }
+    anyhow::ensure!(startup.is_none(), last_words);
+    Ok(())
+}
+
+/// sshd tells of a login only in its log, in a line that has been the same since OpenSSH 6.3.
+fn accepted_key(line: &str) -> Option<&str> {
+    line.strip_prefix("Accepted publickey for root from ")?.split_whitespace().next_back()
+}

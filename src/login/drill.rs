@@ -1,0 +1,152 @@
+//! A drill's last step: a shell through the rescue login, or else a look at the box's own SSH port.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use nix::fcntl::OFlag;
+use socket2::{Domain, Socket, Type};
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpSocket, unix::pipe};
+use tokio::time::{sleep, timeout};
+
+use super::acceptor::{CONFIG, DIRECTORY, DRILL_KEYS, write_private};
+use super::key_pair::KeyPair;
+use super::{Context, Offer, RescueLogin, Wanted, ssh_options};
+use crate::config::command::Command;
+use crate::model::failure::Exit;
+use crate::model::login::Trial;
+use crate::net::namespace;
+use crate::process::Launch;
+use crate::wan::rescue_namespace::{PROBE_PORTS, RescueNamespace};
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
+const BANNER_TIMEOUT: Duration = Duration::from_secs(3);
+/// Only a shell ends with this status.
+const PROOF: i32 = 42;
+
+impl RescueLogin {
+    /// `caller` is an address on the tunnel's far side.
+    pub fn drill(
+        &self,
+        rescue: Option<Rc<RescueNamespace>>,
+        address: IpAddr,
+        caller: IpAddr,
+    ) -> impl Future<Output = Trial> + use<> {
+        let (wanted, context) = (self.wanted.borrow().clone(), self.context.clone());
+        async move {
+            let describe = |error| format!("{error:#}");
+            if let Wanted::Serving(offer) = wanted {
+                let tried = timeout(LOGIN_TIMEOUT, context.log_in(&offer)).await;
+                let tried = tried.unwrap_or_else(|_| {
+                    Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs()))
+                });
+                return tried.map_err(describe).map_or_else(Trial::Failed, |()| Trial::Shell);
+            }
+            let tried =
+                timeout(BANNER_TIMEOUT, read_banner(rescue.as_deref(), address, caller)).await;
+            let tried = tried.unwrap_or_else(|_| Err(anyhow!("no answer; is it filtered?")));
+            tried.map_err(describe).map_or_else(Trial::BoxBlocked, |()| Trial::BoxAnswers)
+        }
+    }
+}
+
+/// A file in the acceptor's memory, which is gone with the drill.
+struct Temporary(PathBuf);
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+impl Context {
+    async fn log_in(&self, offer: &Offer) -> Result<()> {
+        let (rescue, acceptor) = self.settings(offer)?;
+        let directory = self.await_acceptor().await?;
+        rescue.keep_answers_from(offer.address, offer.login.port.get()).await?;
+        let (key, address) = (KeyPair::generate()?, offer.address);
+        let [private, authorized] =
+            ["drill", DRILL_KEYS].map(|name| Temporary(directory.join(name)));
+        write_private(&private.0, key.private.reveal())?;
+        write_private(
+            &authorized.0,
+            &format!("restrict,pty,from=\"{address}\",command=\"exit {PROOF}\" {}\n", key.public),
+        )?;
+
+        // ssh needs an account too, and the box's may be broken. So it runs in the acceptor's root.
+        let root = directory.ancestors().nth(2).context("no root")?.to_string_lossy();
+        let mut ssh = Command::new(
+            "chroot",
+            &[
+                &root,
+                "ssh",
+                "-F",
+                "none",
+                "-tt",
+                "-oBatchMode=yes",
+                "-oIdentitiesOnly=yes",
+                "-oLogLevel=error",
+            ],
+        );
+        ssh.arguments.push(format!("-i{DIRECTORY}/drill"));
+        ssh.arguments.extend(ssh_options(address, offer.login.port, &acceptor.host_key.public));
+        let (said, said_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        let mut launch = Launch::helper();
+        launch.output = Some(Arc::new(said_end.into()));
+        let exit =
+            rescue.namespace.run(launch.run(&self.program.reaper, &ssh, LOGIN_TIMEOUT)).await?;
+        drop(launch);
+        let mut words = Vec::new();
+        pipe::Receiver::from_owned_fd(said)?.take(1024).read_to_end(&mut words).await?;
+        let words =
+            String::from_utf8_lossy(&words).split_whitespace().collect::<Vec<_>>().join(" ");
+        ensure!(exit == Exit::Code(PROOF), "ssh got no shell ({exit}): {words}");
+        Ok(())
+    }
+
+    /// Returns its directory, as seen from here.
+    async fn await_acceptor(&self) -> Result<PathBuf> {
+        loop {
+            match &*self.record.borrow() {
+                Err(why) if !why.is_empty() => bail!("{why}"),
+                Err(_) => {}
+                Ok(record) => {
+                    let directory =
+                        PathBuf::from(format!("/proc/{}/root{DIRECTORY}", record.process.pid));
+                    if directory.join(CONFIG).exists() {
+                        return Ok(directory);
+                    }
+                }
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+}
+
+/// From the rescue namespace and in the caller's name, so that the box's firewall and routes
+/// treat it as they would an engineer.
+async fn read_banner(
+    rescue: Option<&RescueNamespace>,
+    address: IpAddr,
+    caller: IpAddr,
+) -> Result<()> {
+    let (target, source) =
+        (SocketAddr::new(address, PROBE_PORTS.0), SocketAddr::new(caller, PROBE_PORTS.1));
+    let open = || Socket::new(Domain::for_address(target), Type::STREAM.nonblocking(), None);
+    let socket = namespace::within(rescue.map(|it| &it.namespace), open)?;
+    if rescue.is_some() {
+        socket.set_ip_transparent_v4(true)?;
+        // The next drill uses the same ports.
+        socket.set_linger(Some(Duration::ZERO))?;
+        socket.bind(&source.into())?;
+    }
+    let mut stream = TcpSocket::from_std_stream(socket.into()).connect(target).await?;
+    let mut banner = [0; 4];
+    stream.read_exact(&mut banner).await.context("it hangs up")?;
+    ensure!(&banner == b"SSH-", "what answers is no SSH server");
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! The way through a hub to the rescue login of one of its branches.
+//!
+//! The caller sends a management IP and a newline, and the hub then passes bytes both ways. So an
+//! engineer needs no account on the hub, and the hub sees nothing of the login.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+pub const PORT: u16 = 8423;
+/// The hub's address and the branch's, with a space between them.
+const VARIABLE: &str = "VSUP_JUMP";
+const MAX_CONNECTIONS: usize = 256;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// On the hub. `login_at` says where a branch's login is, if it has one.
+pub async fn serve(
+    listener: TcpListener,
+    login_at: impl Fn(IpAddr) -> Option<SocketAddr> + Clone + 'static,
+) -> Result<()> {
+    let (listener, mut connections) =
+        (tokio::net::TcpListener::from_std(listener)?, JoinSet::new());
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
+                connections.spawn_local(pass_on(accepted?.0, login_at.clone()));
+            }
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}
+
+async fn pass_on(caller: TcpStream, login_at: impl Fn(IpAddr) -> Option<SocketAddr>) -> Result<()> {
+    SockRef::from(&caller)
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    caller.set_nodelay(true)?;
+    let (mut caller, mut line) = (BufReader::new(caller), String::new());
+    timeout(CONNECT_TIMEOUT, (&mut caller).take(64).read_line(&mut line)).await??;
+    let login = login_at(line.trim().parse()?).context("no such login")?;
+    let mut branch = timeout(CONNECT_TIMEOUT, TcpStream::connect(login)).await??;
+    branch.set_nodelay(true)?;
+    tokio::io::copy_bidirectional(&mut caller, &mut branch).await?;
+    Ok(())
+}
+
+/// Has ssh run this program as its way to `branch`.
+pub fn add_to(ssh: &mut std::process::Command, hub: IpAddr, branch: IpAddr) -> Result<()> {
+    // In a variable, the path needs no quoting for ssh or for its shell.
+    ssh.env("VSUP_PROGRAM", std::env::current_exe()?);
+    ssh.arg(format!("-oProxyCommand=env '{VARIABLE}={hub} {branch}' \"$VSUP_PROGRAM\""));
+    Ok(())
+}
+
+/// If ssh has run this process as its proxy: connects its standard input and output.
+pub fn connect_if_asked() -> Option<Result<()>> {
+    let addresses = std::env::var(VARIABLE).ok()?;
+    let (hub, branch) = addresses.split_once(' ')?;
+    let connect = || -> Result<()> {
+        let mut stream = std::net::TcpStream::connect_timeout(
+            &(hub.parse::<IpAddr>()?, PORT).into(),
+            CONNECT_TIMEOUT,
+        )?;
+        stream.set_nodelay(true)?;
+        stream.write_all(format!("{branch}\n").as_bytes())?;
+        let sending = stream.try_clone()?;
+        crate::sys::spawn_thread("jump", move || {
+            let _ = pass(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
+        })?;
+        Ok(pass(stream, io::stdout())?)
+    };
+    Some(connect().with_context(|| format!("cannot reach {branch} through the hub at {hub}")))
+}
+
+/// Unlike `io::copy`, it holds nothing back in a buffer.
+fn pass(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+    let mut buffer = [0; 16 << 10];
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok(()),
+            count => to.write_all(&buffer[..count]).and_then(|()| to.flush())?,
+        }
+    }
+}

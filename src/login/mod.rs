@@ -1,0 +1,317 @@
+//! The rescue login: OpenSSH's sshd with its own config, host key and accounts, which listens in
+//! the rescue namespace alone.
+
+mod acceptor;
+pub mod drill;
+pub mod jump;
+mod key_pair;
+pub mod shell;
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use nix::sys::signal::{SIGKILL, SIGTERM};
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, spawn_local};
+
+use crate::config::dirs::Dirs;
+use crate::logging::output::Output;
+use crate::logging::warnings::Warnings;
+use crate::model::journal::{Entry, Kind};
+use crate::model::login::{Key, Login, Port, Server};
+use crate::process::helper::Helper;
+use crate::process::{Identity, Reaper, find_program};
+use crate::store::sealed::{Format, Sealed};
+use crate::store::writer::Writer;
+use crate::sys::clock;
+use crate::wan::rescue_namespace::RescueNamespace;
+pub use acceptor::Acceptor;
+use acceptor::Report;
+use key_pair::KeyPair;
+
+const RECORD: Format = Format { kind: "login", version: 1 };
+const HOST_KEY: Format = Format { kind: "host-key", version: 1 };
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const WARNING: &str = "login";
+
+/// What the login uses of the supervisor.
+pub struct Program {
+    pub config: PathBuf,
+    pub dirs: Dirs,
+    pub reaper: Reaper,
+    pub output: Rc<Output>,
+    pub warnings: Rc<Warnings>,
+    pub writer: Writer,
+}
+
+/// A login, at the management IP of a tunnel.
+#[derive(Clone)]
+pub struct Offer {
+    pub login: Login,
+    pub address: IpAddr,
+    pub rescue: Option<Rc<RescueNamespace>>,
+}
+
+#[derive(Clone)]
+enum Wanted {
+    /// What an earlier vsup left, until its tunnel is adopted.
+    AsFound,
+    Serving(Offer),
+    /// No new logins. Those that are open go on.
+    Withdrawn,
+    /// The tunnel is closed for good.
+    Closed,
+}
+
+/// What the next vsup adopts the acceptor from.
+#[derive(Clone, Serialize, Deserialize)]
+struct Record {
+    process: Identity,
+    address: SocketAddr,
+    acceptor: Acceptor,
+}
+
+pub struct RescueLogin {
+    wanted: watch::Sender<Wanted>,
+    context: Rc<Context>,
+    task: Option<JoinHandle<()>>,
+}
+
+struct Context {
+    program: Program,
+    record_file: Sealed,
+    /// Of the acceptor that runs, or why none does.
+    record: watch::Sender<Result<Record, String>>,
+    host_key: RefCell<Option<KeyPair>>,
+}
+
+pub fn find_sshd() -> Result<PathBuf> {
+    find_program("sshd").context("the rescue login needs sshd; install openssh-server")
+}
+
+impl RescueLogin {
+    /// Must come before the first yield, which lets the reaper run.
+    pub fn start(program: Program) -> Self {
+        let record_file = Sealed::for_this_boot(RECORD, &program.dirs.run.join("login"));
+        let record = record_file.read::<Record>().ok().flatten();
+        let helper = record.as_ref().and_then(|it| Helper::adopt(&program.reaper, &it.process));
+        let host_key = record.as_ref().map(|it| it.acceptor.host_key.clone()).into();
+        let record =
+            watch::Sender::new(record.filter(|_| helper.is_some()).ok_or_else(String::new));
+        let context = Rc::new(Context { program, record_file, record, host_key });
+        let (wanted, received) = watch::channel(Wanted::AsFound);
+        Self { wanted, task: Some(spawn_local(context.clone().serve(helper, received))), context }
+    }
+
+    pub fn offer(&self, offer: Option<Offer>) {
+        self.want(offer.map_or(Wanted::Withdrawn, Wanted::Serving));
+    }
+
+    /// Ends the open logins too.
+    pub fn close(&self) {
+        self.want(Wanted::Closed);
+    }
+
+    pub async fn finish(&mut self) {
+        // The task closes the login when its sender is gone.
+        self.wanted = watch::Sender::new(Wanted::Closed);
+        if let Some(task) = self.task.take() {
+            let _ = task.await;
+        }
+    }
+
+    /// What to tell the controller. It is known before the acceptor runs, so no alarm waits for it.
+    pub fn server(&self) -> Option<Server> {
+        let Wanted::Serving(offer) = &*self.wanted.borrow() else { return None };
+        let (_, acceptor) = self.context.settings(offer).ok()?;
+        Some(Server { port: offer.login.port, host_key: acceptor.host_key.public })
+    }
+
+    fn want(&self, new: Wanted) {
+        self.wanted.send_if_modified(|old| {
+            let is_same = match (&*old, &new) {
+                (Wanted::Serving(old), Wanted::Serving(new)) => {
+                    let namespace = |it: &Offer| it.rescue.as_ref().map(Rc::as_ptr);
+                    (&old.login, old.address, namespace(old))
+                        == (&new.login, new.address, namespace(new))
+                }
+                (Wanted::Withdrawn, Wanted::Withdrawn) | (Wanted::Closed, Wanted::Closed) => true,
+                _ => false,
+            };
+            *old = new;
+            !is_same
+        });
+    }
+}
+
+impl Context {
+    async fn serve(
+        self: Rc<Self>,
+        mut helper: Option<Helper<Acceptor>>,
+        mut wanted: watch::Receiver<Wanted>,
+    ) {
+        // Only an adopted acceptor can listen in the right namespace already.
+        let mut is_adopted = true;
+        loop {
+            let now = wanted.borrow_and_update().clone();
+            let keeping = async {
+                loop {
+                    let Err(error) = self.keep(&mut helper, &now, is_adopted).await;
+                    self.stop(&mut helper, SIGKILL).await;
+                    self.record.send_modify(|it| *it = Err(format!("{error:#}")));
+                    self.program.warnings.set(WARNING, Some(format!("no rescue login: {error:#}")));
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+            };
+            let changed = tokio::select! {
+                biased;
+                changed = wanted.changed() => changed,
+                () = keeping => Ok(()),
+            };
+            is_adopted &= matches!(now, Wanted::AsFound);
+            if changed.is_err() {
+                return self.stop(&mut helper, SIGTERM).await;
+            }
+        }
+    }
+
+    /// Brings about what is wanted, and then follows the acceptor until it fails.
+    async fn keep(
+        &self,
+        helper: &mut Option<Helper<Acceptor>>,
+        wanted: &Wanted,
+        is_adopted: bool,
+    ) -> Result<Infallible> {
+        match wanted {
+            Wanted::AsFound => {}
+            Wanted::Withdrawn => self.stop(helper, SIGKILL).await,
+            Wanted::Closed => self.stop(helper, SIGTERM).await,
+            Wanted::Serving(offer) => {
+                let address = SocketAddr::new(offer.address, offer.login.port.get());
+                let (rescue, acceptor) = self.settings(offer)?;
+                let is_same = |it: &Record| it.address == address && it.acceptor == acceptor;
+                if !(is_adopted && self.record.borrow().as_ref().is_ok_and(is_same)) {
+                    self.stop(helper, SIGKILL).await;
+                    let listener = listen(rescue, address).await?;
+                    let started = Helper::spawn(
+                        &self.program.reaper,
+                        &acceptor,
+                        OwnedFd::from(listener).into(),
+                    )?;
+                    let record = Record {
+                        process: helper.insert(started).process.clone(),
+                        address,
+                        acceptor,
+                    };
+                    if let Err(error) = self.record_file.write(&record) {
+                        tracing::warn!("this login cannot be adopted: {error:#}");
+                    }
+                    self.record.send_modify(|it| *it = Ok(record));
+                }
+            }
+        }
+        self.program.warnings.set(WARNING, None);
+        let Some(helper) = helper else { return std::future::pending().await };
+        loop {
+            self.log(helper.next_report().await?);
+        }
+    }
+
+    /// SIGKILL leaves the open logins running, and SIGTERM ends them.
+    async fn stop(&self, helper: &mut Option<Helper<Acceptor>>, signal: nix::sys::signal::Signal) {
+        if let Some(running) = helper {
+            running.end(signal).await;
+            while let Ok(report) = running.next_report().await {
+                self.log(report);
+            }
+            let _ = self.record_file.remove();
+        }
+        *helper = None;
+        self.record.send_modify(|it| *it = Err(String::new()));
+    }
+
+    fn settings<'a>(&self, offer: &'a Offer) -> Result<(&'a RescueNamespace, Acceptor)> {
+        let rescue = offer.rescue.as_deref().context("there is no rescue namespace")?;
+        let (keys, config) = (offer.login.keys.clone(), self.program.config.clone());
+        Ok((rescue, Acceptor { sshd: find_sshd()?, keys, host_key: self.host_key()?, config }))
+    }
+
+    /// With a disk that fails, there is a new one at each boot. The controller is told either way.
+    fn host_key(&self) -> Result<KeyPair> {
+        let mut known = self.host_key.borrow_mut();
+        let file = Sealed::durable(HOST_KEY, &self.program.dirs.state.join("host-key"));
+        if let Some(key) = known.take().or_else(|| file.read().ok()?) {
+            return Ok(known.insert(key).clone());
+        }
+        let key = known.insert(KeyPair::generate()?).clone();
+        let stored = key.clone();
+        self.program.writer.submit("host-key", move || file.write(&stored));
+        Ok(key)
+    }
+
+    fn log(&self, report: Report) {
+        let (from, fingerprint) = match report {
+            Report::LoggedIn { from, fingerprint } => (from.ip(), fingerprint),
+            Report::NoLogin { from, reason } => {
+                return tracing::info!("no rescue login from {}: {reason}", from.ip());
+            }
+        };
+        let record = self.record.borrow();
+        let owner = record
+            .iter()
+            .flat_map(|it| it.acceptor.keys.iter())
+            .find(|key| key.fingerprint() == fingerprint);
+        let owner = match owner {
+            Some(key) => key.comment(),
+            None if record.as_ref().is_ok_and(|it| it.address.ip() == from) => "a drill's",
+            None => "",
+        };
+        let text = format!("rescue login from {from} with key {fingerprint} {owner}");
+        self.program.output.record(Entry::new(clock::wall(), Kind::Login, text.trim_end()));
+    }
+}
+
+/// The arguments with which ssh logs in, and trusts this host key alone.
+pub fn ssh_options(address: IpAddr, port: Port, host_key: &Key) -> Vec<String> {
+    let trust = [
+        "HostKeyAlias=vsup-rescue".to_owned(),
+        format!("KnownHostsCommand=/bin/echo vsup-rescue {}", host_key.without_comment()),
+        "StrictHostKeyChecking=yes".into(),
+        "UserKnownHostsFile=/dev/null".into(),
+        "GlobalKnownHostsFile=/dev/null".into(),
+    ];
+    let target = [format!("-p{}", port.get()), format!("root@{address}")];
+    trust.iter().map(|option| format!("-o{option}")).chain(target).collect()
+}
+
+/// Listens at the management IP, where only the tunnel leads.
+pub async fn listen(
+    rescue: &RescueNamespace,
+    address: SocketAddr,
+) -> Result<std::net::TcpListener> {
+    let bind = || -> std::io::Result<_> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_reuse_address(true)?;
+        // The address is away between two tunnels.
+        socket.set_freebind_v4(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(128).map(|()| socket.into())
+    };
+    let listener =
+        rescue.namespace.within(bind).with_context(|| format!("cannot listen on {address}"))?;
+    rescue.keep_port(address.ip(), address.port()).await.map(|()| listener)
+}
+
+#[test]
+fn samples_open_whole() {
+    RECORD.assert_samples_open_whole::<Record>();
+    HOST_KEY.assert_samples_open_whole::<KeyPair>();
+}

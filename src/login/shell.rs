@@ -1,0 +1,44 @@
+//! root's shell, as the login's sshd sees it: enters the box's mount namespace, and becomes one of
+//! the box's shells.
+
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use nix::sched::{CloneFlags, setns};
+
+use crate::process::{PATH, find_program};
+
+/// Names the box's mount namespace.
+const VARIABLE: &str = "VSUP_LOGIN_MOUNTS";
+const CONFIG_VARIABLE: &str = "VSUP_LOGIN_CONFIG";
+/// No start-up file is read, since one may be what is broken.
+const SHELLS: [(&str, &[&str]); 4] =
+    [("bash", &["--noprofile", "--norc"]), ("sh", &[]), ("dash", &[]), ("busybox", &["sh"])];
+
+/// For sshd's `SetEnv`. The path is in hex, so that nothing in it needs quoting.
+pub fn variables(mounts: &str, config: &Path) -> String {
+    format!(
+        "{VARIABLE}={mounts} {CONFIG_VARIABLE}={}",
+        hex::encode(config.to_string_lossy().as_bytes())
+    )
+}
+
+/// Returns only if sshd has not started this process, or on failure.
+pub fn become_if_asked() -> Result<()> {
+    let Some(mounts) = std::env::var_os(VARIABLE) else { return Ok(()) };
+    setns(File::open(mounts)?, CloneFlags::CLONE_NEWNS).context("cannot enter the box's mounts")?;
+    let _ = std::env::set_current_dir("/root");
+    let config = String::from_utf8(hex::decode(std::env::var(CONFIG_VARIABLE)?)?)?;
+    for (name, options) in SHELLS {
+        let Some(program) = find_program(name) else { continue };
+        let mut shell = Command::new(&program);
+        shell.args(options).args(std::env::args_os().skip(1));
+        shell.env_remove(VARIABLE).env_remove(CONFIG_VARIABLE).env("VSUP_CONFIG", &config);
+        // If this one cannot be run, the next is tried.
+        let _ = shell.env("SHELL", program).env("PATH", PATH).env("PS1", "rescue:$PWD# ").exec();
+    }
+    bail!("the box has no bash, sh, dash or busybox that runs; copy one in with scp")
+}

@@ -1,0 +1,161 @@
+//! The rescue login: who may use it, where it answers, and what a drill found.
+
+use serde::{Deserialize, Serialize};
+use ssh_key::public::KeyData;
+use ssh_key::{Algorithm, HashAlg, PublicKey};
+
+use super::route::{Step, StepError};
+use super::text::checked_text;
+
+const MAX_KEYS: usize = 32;
+const MAX_KEY_BYTES: usize = 3072;
+/// What sshd demands.
+const MIN_RSA_BYTES: usize = 1024 / 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Login {
+    pub keys: Keys,
+    #[serde(default)]
+    pub port: Port,
+}
+
+/// At least one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Key>")]
+pub struct Keys(Vec<Key>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u64")]
+pub struct Port(u16);
+
+/// What a branch reports of its login.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub port: Port,
+    pub host_key: Key,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LoginState {
+    Proven,
+    /// An SSH server answers, but vsup has no way to log in.
+    Unproven,
+    Blocked,
+}
+
+/// How far a drill got towards a shell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trial {
+    Shell,
+    Failed(String),
+    /// With no rescue login, the box's own SSH port is tried.
+    BoxAnswers,
+    BoxBlocked(String),
+}
+
+checked_text!(
+    /// One line of a `.pub` file.
+    Key,
+    |text| {
+        // No message quotes the text, which may be a private key.
+        let key = match PublicKey::from_openssh(text.trim()) {
+            _ if text.len() > MAX_KEY_BYTES => Err("is longer than 3072 bytes"),
+            _ if text.contains("PRIVATE KEY") => Err("is a private key"),
+            _ if text.trim().contains(['\n', '\r']) => Err("has more than one line"),
+            Ok(key) => Ok(key),
+            Err(_) => Err("is cut short, altered or preceded by options"),
+        };
+        let key = key.map_err(|problem| format!("this login key {problem}; give the one line of a .pub file, such as `ssh-ed25519 AAAA... noc`"))?;
+        let is_weak = |rsa: &KeyData| rsa.rsa().is_some_and(|it| it.n().as_bytes().len() < MIN_RSA_BYTES);
+        if matches!(key.algorithm(), Algorithm::Dsa | Algorithm::Other(_)) || is_weak(key.key_data()) {
+            return Err("sshd would not accept this login key; make one with `ssh-keygen -t ed25519`".into());
+        }
+        Ok(())
+    }
+);
+
+impl Key {
+    /// Its type and its base64, which are safe in any file or command.
+    pub fn without_comment(&self) -> String {
+        self.parsed()
+            .and_then(|it| PublicKey::from(it.key_data().clone()).to_openssh().ok())
+            .unwrap_or_default()
+    }
+
+    /// As `ssh-keygen -l` prints it.
+    pub fn fingerprint(&self) -> String {
+        self.parsed().map(|key| key.fingerprint(HashAlg::Sha256).to_string()).unwrap_or_default()
+    }
+
+    pub fn comment(&self) -> &str {
+        self.trim().splitn(3, ' ').nth(2).unwrap_or_default()
+    }
+
+    fn parsed(&self) -> Option<PublicKey> {
+        PublicKey::from_openssh(self.trim()).ok()
+    }
+}
+
+impl TryFrom<Vec<Key>> for Keys {
+    type Error = String;
+    fn try_from(keys: Vec<Key>) -> Result<Self, String> {
+        let fits = (1..=MAX_KEYS).contains(&keys.len());
+        fits.then_some(Self(keys))
+            .ok_or(format!("list 1 to {MAX_KEYS} login keys, or remove `login`"))
+    }
+}
+
+impl Keys {
+    pub fn iter(&self) -> impl Iterator<Item = &Key> {
+        self.0.iter()
+    }
+}
+
+impl Port {
+    /// Those above are for vsup's own connections.
+    pub const MAX: u16 = 60999;
+
+    pub fn get(self) -> u16 {
+        self.0
+    }
+}
+
+impl Default for Port {
+    fn default() -> Self {
+        Self(8422)
+    }
+}
+
+impl TryFrom<u64> for Port {
+    type Error = String;
+    fn try_from(number: u64) -> Result<Self, String> {
+        let port = u16::try_from(number).ok().filter(|it| (1..=Self::MAX).contains(it));
+        port.map(Self).ok_or(format!("write a login port from 1 to {}", Self::MAX))
+    }
+}
+
+impl Trial {
+    pub fn state(&self) -> LoginState {
+        match self {
+            Self::Shell => LoginState::Proven,
+            Self::BoxAnswers => LoginState::Unproven,
+            Self::Failed(_) | Self::BoxBlocked(_) => LoginState::Blocked,
+        }
+    }
+
+    pub fn failure(&self) -> Option<StepError> {
+        let Self::Failed(cause) = self else { return None };
+        Some(Step::Login.failed(cause))
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        let found = match self {
+            Self::Shell | Self::Failed(_) => return None,
+            Self::BoxAnswers => "answers, but vsup cannot log in to it".into(),
+            Self::BoxBlocked(why) => format!("is out of reach through the tunnel: {why}"),
+        };
+        Some(format!("there is no rescue login, and the box's own SSH port {found}"))
+    }
+}

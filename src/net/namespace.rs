@@ -1,0 +1,73 @@
+//! A network namespace that the event loop's thread enters for an instant. Sockets and processes
+//! that are made meanwhile stay in it.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::pin::pin;
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+
+const NET: CloneFlags = CloneFlags::CLONE_NEWNET;
+const CURRENT: &str = "/proc/thread-self/ns/net";
+
+pub struct Namespace {
+    inside: File,
+    outside: File,
+}
+
+impl Namespace {
+    pub fn create() -> Result<Self> {
+        let create = || -> Result<_> {
+            let outside = File::open(CURRENT)?;
+            // The right to leave is not always the right to come back.
+            setns(&outside, NET)?;
+            unshare(NET)?;
+            let inside = File::open(CURRENT);
+            enter(&outside);
+            Ok(Self { inside: inside?, outside })
+        };
+        create().context("cannot make a network namespace")
+    }
+
+    /// By a link in `/proc`. `None` if that is the caller's own.
+    pub fn open(path: impl AsRef<Path>) -> Option<Self> {
+        let (inside, outside) = (File::open(path).ok()?, File::open(CURRENT).ok()?);
+        let is_other = inside.metadata().ok()?.ino() != outside.metadata().ok()?.ino();
+        (is_other && setns(&outside, NET).is_ok()).then_some(Self { inside, outside })
+    }
+
+    /// `work` must start no thread, which would stay inside.
+    pub fn within<T>(&self, work: impl FnOnce() -> T) -> T {
+        enter(&self.inside);
+        let outcome = work();
+        enter(&self.outside);
+        outcome
+    }
+
+    pub async fn run<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        std::future::poll_fn(|cx| self.within(|| work.as_mut().poll(cx))).await
+    }
+
+    pub fn file(&self) -> &File {
+        &self.inside
+    }
+}
+
+/// Only a kernel that is out of memory refuses now. Going on would start services in the wrong
+/// namespace, while the next vsup adopts everything.
+fn enter(namespace: &File) {
+    if setns(namespace, NET).is_err() {
+        std::process::abort();
+    }
+}
+
+/// Runs `work` in `namespace`, or with none in vsup's own.
+pub fn within<T>(namespace: Option<&Namespace>, work: impl FnOnce() -> T) -> T {
+    match namespace {
+        Some(namespace) => namespace.within(work),
+        None => work(),
+    }
+}

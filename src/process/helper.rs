@@ -1,0 +1,104 @@
+//! A helper: vsup's own binary, run for one job that must outlive the supervisor.
+//!
+//! It gets its settings as JSON in a variable, and reports in lines of JSON through a pipe that it
+//! holds open for reading too. So its reports wait there for the next vsup.
+
+use std::fs::File;
+use std::io::Write;
+use std::marker::PhantomData;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::fcntl::OFlag;
+use nix::sys::signal::Signal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, BufReader, Split};
+use tokio::net::unix::pipe;
+
+use super::{Child, Identity, Launch, Reaper};
+use crate::config::command::Command;
+
+const STOP_GRACE: Duration = Duration::from_secs(1);
+
+pub trait Job: Serialize + DeserializeOwned {
+    /// Of the process, as `ps` shows it.
+    const NAME: &str;
+    const VARIABLE: &str;
+    /// A later vsup must be able to read these.
+    type Report: Serialize + DeserializeOwned;
+
+    fn run(self) -> impl Future<Output = Result<()>>;
+
+    /// In the helper. Nothing waits for a supervisor that has stopped reading.
+    fn report(report: Self::Report) {
+        send(&Ok::<_, String>(report));
+    }
+
+    /// Does the job if this process was started for it, and says whether that went well.
+    fn run_if_asked() -> Option<bool> {
+        let settings = std::env::var(Self::VARIABLE).ok()?;
+        let _ = std::fs::write("/proc/self/comm", Self::NAME);
+        let outcome =
+            crate::sys::run_daemon(async { serde_json::from_str::<Self>(&settings)?.run().await });
+        Some(outcome.inspect_err(|error| send(&Err::<(), _>(format!("{error:#}")))).is_ok())
+    }
+}
+
+fn send(report: &impl Serialize) {
+    if let Ok(json) = serde_json::to_string(report) {
+        let _ = std::io::stderr().write_all(format!("{json}\n").as_bytes());
+    }
+}
+
+pub struct Helper<J> {
+    child: Child,
+    pub process: Identity,
+    lines: Split<BufReader<pipe::Receiver>>,
+    job: PhantomData<J>,
+}
+
+impl<J: Job> Helper<J> {
+    pub fn spawn(reaper: &Reaper, job: &J, input: File) -> Result<Self> {
+        let (reading, _writing) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        let mut both_ends = File::options();
+        both_ends.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+        let mut launch = Launch::helper();
+        launch.output =
+            Some(Arc::new(both_ends.open(format!("/proc/self/fd/{}", reading.as_raw_fd()))?));
+        launch.set(J::VARIABLE, &serde_json::to_string(job)?).input = Some(Arc::new(input));
+        // This path holds even after the binary has been replaced.
+        let (child, _) = launch.spawn(reaper, &Command::new("/proc/self/exe", &[J::NAME]))?;
+        let process = child.identity().context("cannot read /proc")?;
+        Ok(Self::new(child, process, pipe::Receiver::from_owned_fd(reading)?))
+    }
+
+    pub fn adopt(reaper: &Reaper, process: &Identity) -> Option<Self> {
+        let child = Child::adopt(reaper, process)?;
+        let reports = pipe::OpenOptions::new().open_receiver(format!("/proc/{}/fd/2", process.pid));
+        Some(Self::new(child, process.clone(), reports.ok()?))
+    }
+
+    fn new(child: Child, process: Identity, reports: pipe::Receiver) -> Self {
+        Self { child, process, lines: BufReader::new(reports).split(b'\n'), job: PhantomData }
+    }
+
+    /// Fails when the helper has ended. Safe to cancel.
+    pub async fn next_report(&mut self) -> Result<J::Report> {
+        while let Some(line) = self.lines.next_segment().await? {
+            match serde_json::from_slice::<Result<_, String>>(&line) {
+                Ok(Ok(report)) => return Ok(report),
+                Ok(Err(why)) => bail!("{} failed: {why}", J::NAME),
+                Err(_) => tracing::warn!("{}: {}", J::NAME, String::from_utf8_lossy(&line)),
+            }
+        }
+        bail!("{} ended: {}", J::NAME, self.child.wait().await)
+    }
+
+    pub async fn end(&mut self, signal: Signal) {
+        self.child.end(signal, STOP_GRACE).await;
+    }
+}

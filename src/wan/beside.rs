@@ -1,0 +1,163 @@
+//! UDP from beside the box: a packet socket on the WAN's link, below its routes and its firewall.
+//!
+//! It borrows the link's MAC and address, takes only copies of what arrives, and changes nothing
+//! in the kernel. So there is nothing to undo.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use etherparse::EtherType;
+use nix::sys::socket::{self, LinkAddr, MsgFlags};
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockFilter, Socket, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::frames::{self, Frame, Mac, Received};
+use crate::sys::fd;
+
+/// Enough for the fragments of one IKE message.
+const MAX_WAITING: usize = 16;
+
+/// Where packets for one destination leave the box.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NextHop {
+    pub link: u32,
+    /// The gateway, or the destination itself.
+    pub address: IpAddr,
+}
+
+pub struct Beside {
+    socket: AsyncFd<OwnedFd>,
+    local: SocketAddr,
+    next_hop: NextHop,
+    next_hop_mac: Option<Mac>,
+    /// Until the next hop has answered.
+    waiting: Vec<(SocketAddr, Vec<u8>)>,
+}
+
+impl Beside {
+    pub fn open(local: SocketAddr, next_hop: NextHop) -> io::Result<Self> {
+        let socket = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
+        socket.attach_filter(&filter(local.port()))?;
+        // A socket for every protocol gets frames before a VRF or an ingress filter does.
+        socket::bind(
+            socket.as_raw_fd(),
+            &fd::link_address(next_hop.link, libc::ETH_P_ALL as u16, [0; 6])?,
+        )?;
+        let socket = fd::watch_readable(socket.into())?;
+        Ok(Self { socket, local, next_hop, next_hop_mac: None, waiting: Vec::new() })
+    }
+
+    pub fn send(&mut self, to: SocketAddr, payload: &[u8]) {
+        // A link with no MAC, such as PPP, has no neighbours to find.
+        match self.next_hop_mac.or(self.own().is_none().then_some([0; 6])) {
+            Some(mac) => self.write(frames::udp(self.local, to, mac, payload)),
+            None => {
+                self.waiting.truncate(MAX_WAITING - 1);
+                self.waiting.insert(0, (to, payload.to_vec()));
+                self.ask_for_next_hop();
+            }
+        }
+    }
+
+    pub fn ask_for_next_hop(&self) {
+        self.write(self.own().and_then(|own| frames::question(own, self.next_hop.address)));
+    }
+
+    /// Also answers the next hop's ARP and neighbour discovery, which the box may drop. Safe to
+    /// cancel.
+    pub async fn receive(&mut self) -> (SocketAddr, Vec<u8>) {
+        let mut buffer = [0; 2048];
+        loop {
+            let read = |socket: &OwnedFd| {
+                Ok(socket::recvfrom::<LinkAddr>(socket.as_raw_fd(), &mut buffer)?)
+            };
+            // The only error is that the link has gone down, and it is told once.
+            let Ok((length, Some(link))) = self.socket.async_io(Interest::READABLE, read).await
+            else {
+                continue;
+            };
+            let (protocol, sender) =
+                (EtherType(u16::from_be(link.protocol())), link.addr().unwrap_or_default());
+            match frames::read(protocol, sender, &buffer[..length]) {
+                Some(Received::Udp { from, to, payload }) if to == self.local => {
+                    return (from, payload.to_vec());
+                }
+                Some(Received::Question { from, wanted, mac }) => {
+                    // A router may ask from any of its addresses.
+                    if wanted == self.local.ip() && from != wanted && !from.is_unspecified() {
+                        self.write(self.own().and_then(|own| frames::answer(own, (from, mac))));
+                    }
+                    self.learn(from, mac);
+                }
+                Some(Received::Answer { address, mac }) => self.learn(address, mac),
+                Some(Received::Udp { .. }) | None => {}
+            }
+        }
+    }
+
+    fn learn(&mut self, address: IpAddr, mac: Mac) {
+        if address == self.next_hop.address {
+            self.next_hop_mac = Some(mac);
+            while let Some((to, payload)) = self.waiting.pop() {
+                self.send(to, &payload);
+            }
+        }
+    }
+
+    /// Read anew each time, since a bridge or a bond changes its MAC with its ports.
+    fn own(&self) -> Option<(IpAddr, Mac)> {
+        let link = socket::getsockname::<LinkAddr>(self.socket.as_raw_fd()).ok()?;
+        Some((self.local.ip(), link.addr().filter(|_| link.hatype() == libc::ARPHRD_ETHER)?))
+    }
+
+    /// What cannot be sent is lost, as on any link.
+    fn write(&self, frame: Option<Frame>) {
+        if let Some(Frame { protocol, to, bytes }) = frame
+            && let Ok(to) = fd::link_address(self.next_hop.link, protocol.0, to)
+        {
+            let _ = socket::sendto(self.socket.as_raw_fd(), &bytes, &to, MsgFlags::empty());
+        }
+    }
+}
+
+/// Keeps the box's other traffic in the kernel. It passes ARP, neighbour discovery, and packets to
+/// `port`, if they are addressed to this host.
+fn filter(port: u16) -> [SockFilter; 19] {
+    use libc::{
+        BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH,
+        BPF_RET, BPF_W,
+    };
+    const ACCEPT: u8 = 17;
+    const DROP: u8 = 18;
+    let op = |code: u32, value: u32| SockFilter::new(code as u16, 0, 0, value);
+    let ancillary = |field: i32| op(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + field) as u32);
+    let jump = |at: u8, test: u32, value: i32, yes: u8, no: u8| {
+        SockFilter::new((BPF_JMP | test) as u16, yes - at - 1, no - at - 1, value as u32)
+    };
+    [
+        ancillary(libc::SKF_AD_PKTTYPE),
+        jump(1, BPF_JGT, libc::PACKET_MULTICAST.into(), DROP, 2),
+        ancillary(libc::SKF_AD_PROTOCOL),
+        jump(3, BPF_JEQ, libc::ETH_P_ARP, ACCEPT, 4),
+        jump(4, BPF_JEQ, libc::ETH_P_IP, 5, 8),
+        // IPv4: the length of the header, and the port behind it.
+        op(BPF_LDX | BPF_B | BPF_MSH, 0),
+        op(BPF_LD | BPF_H | BPF_IND, 2),
+        jump(7, BPF_JEQ, port.into(), ACCEPT, DROP),
+        jump(8, BPF_JEQ, libc::ETH_P_IPV6, 9, DROP),
+        // IPv6: the next header, and then the port or the type of ICMP.
+        op(BPF_LD | BPF_B | BPF_ABS, 6),
+        jump(10, BPF_JEQ, libc::IPPROTO_UDP, 11, 13),
+        op(BPF_LD | BPF_H | BPF_ABS, 42),
+        jump(12, BPF_JEQ, port.into(), ACCEPT, DROP),
+        jump(13, BPF_JEQ, libc::IPPROTO_ICMPV6, 14, DROP),
+        op(BPF_LD | BPF_B | BPF_ABS, 40),
+        jump(15, BPF_JEQ, 135, ACCEPT, 16),
+        jump(16, BPF_JEQ, 136, ACCEPT, DROP),
+        op(BPF_RET, u32::MAX),
+        op(BPF_RET, 0),
+    ]
+}

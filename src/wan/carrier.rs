@@ -1,0 +1,127 @@
+//! UDP to one host, through the box's stack or beside it.
+//!
+//! It receives both ways at all times. It sends through the box until that is refused or goes
+//! unanswered, and then tries the other way.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::net::UdpSocket;
+
+use super::beside::{Beside, NextHop};
+use crate::model::route::Way;
+
+/// The fragments of one retransmission count once.
+const MIN_TURN: Duration = Duration::from_millis(300);
+/// More than either socket holds.
+const REMEMBERED: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Path {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+    pub next_hop: Option<NextHop>,
+    pub first: Way,
+}
+
+pub struct Carrier {
+    remote: IpAddr,
+    socket: UdpSocket,
+    beside: Option<Beside>,
+    way: Way,
+    last_turn: Option<Instant>,
+    /// The digests of packets that have so far come only one way.
+    unmatched: VecDeque<(Way, u64)>,
+    buffer: Vec<u8>,
+}
+
+impl Carrier {
+    pub fn open(path: Path) -> io::Result<Self> {
+        let local = SocketAddr::new(path.local, 0);
+        let socket = Socket::new(Domain::for_address(local), Type::DGRAM.nonblocking(), None)?;
+        // An address in a VRF is not local. The socket still reserves the port for both ways.
+        socket.set_freebind_v4(true)?;
+        socket.bind(&local.into())?;
+        let socket = UdpSocket::from_std(socket.into())?;
+        let local = socket.local_addr()?;
+        let beside = path.next_hop.and_then(|next_hop| Beside::open(local, next_hop).ok());
+        let way = if beside.is_some() { path.first } else { Way::Box };
+        Ok(Self {
+            remote: path.remote,
+            socket,
+            beside,
+            way,
+            last_turn: None,
+            unmatched: VecDeque::new(),
+            buffer: vec![0; 1 << 16],
+        })
+    }
+
+    pub fn way(&self) -> Way {
+        self.way
+    }
+
+    pub fn send(&mut self, port: u16, payload: &[u8]) {
+        let to = SocketAddr::new(self.remote, port);
+        if self.way == Way::Box {
+            let sent = SockRef::from(&self.socket).send_to(payload, &to.into());
+            if self.beside.is_some()
+                && sent.is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock)
+            {
+                self.way = Way::Beside;
+            }
+        }
+        if let (Way::Beside, Some(beside)) = (self.way, &mut self.beside) {
+            beside.send(to, payload);
+        }
+    }
+
+    /// To be called before a request is sent again.
+    pub fn went_unanswered(&mut self) {
+        let is_due = self.last_turn.is_none_or(|at| at.elapsed() >= MIN_TURN);
+        if let Some(beside) = self.beside.as_ref().filter(|_| is_due) {
+            self.way = if self.way == Way::Box { Way::Beside } else { Way::Box };
+            self.last_turn = Some(Instant::now());
+            // The gateway may have been replaced.
+            beside.ask_for_next_hop();
+        }
+    }
+
+    /// The next datagram, with the port that it came from. Safe to cancel.
+    pub async fn receive(&mut self) -> (u16, Vec<u8>) {
+        loop {
+            let (way, from, payload) = tokio::select! {
+                received = self.socket.recv_from(&mut self.buffer) => match received {
+                    Ok((length, from)) => (Way::Box, from, self.buffer[..length].to_vec()),
+                    Err(_) => continue,
+                },
+                Some((from, payload)) = async { Some(self.beside.as_mut()?.receive().await) } => (Way::Beside, from, payload),
+            };
+            if from.ip() == self.remote && !self.came_the_other_way(way, &payload) {
+                return (from.port(), payload);
+            }
+        }
+    }
+
+    fn came_the_other_way(&mut self, way: Way, payload: &[u8]) -> bool {
+        let digest = digest(payload);
+        let twin = self.unmatched.iter().position(|it| it.0 != way && it.1 == digest);
+        if twin.and_then(|at| self.unmatched.remove(at)).is_some() {
+            return true;
+        }
+        self.unmatched.truncate(REMEMBERED - 1);
+        self.unmatched.push_front((way, digest));
+        false
+    }
+}
+
+pub fn digest(payload: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    payload.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,204 @@
+//! The packets that vsup builds and reads when it sends beside the box's stack: UDP, ARP and
+//! neighbour discovery.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use etherparse::icmpv6::NeighborAdvertisementHeader;
+use etherparse::{
+    ArpEthIpv4Packet, ArpOperation, EtherType, Icmpv6Type, NetSlice, PacketBuilder, SlicedPacket,
+    TransportSlice,
+};
+
+pub type Mac = [u8; 6];
+
+const HOP_LIMIT: u8 = 64;
+// RFC 4861
+const DISCOVERY_HOP_LIMIT: u8 = 255;
+const SOURCE_MAC_OPTION: u8 = 1;
+const TARGET_MAC_OPTION: u8 = 2;
+
+/// A packet, without the header of its link.
+pub struct Frame {
+    pub protocol: EtherType,
+    pub to: Mac,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Received<'a> {
+    Udp {
+        from: SocketAddr,
+        to: SocketAddr,
+        payload: &'a [u8],
+    },
+    /// The neighbour `from` asks who has `wanted`.
+    Question {
+        from: IpAddr,
+        wanted: IpAddr,
+        mac: Mac,
+    },
+    Answer {
+        address: IpAddr,
+        mac: Mac,
+    },
+}
+
+/// Checksums are not checked: a card may have left them to be filled in, and IPsec has its own.
+pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received<'_>> {
+    let packet = SlicedPacket::from_ether_type(protocol, bytes).ok()?;
+    let (from, to): (IpAddr, IpAddr) = match packet.net? {
+        NetSlice::Ipv4(ip) => {
+            (ip.header().source_addr().into(), ip.header().destination_addr().into())
+        }
+        NetSlice::Ipv6(ip) => {
+            (ip.header().source_addr().into(), ip.header().destination_addr().into())
+        }
+        NetSlice::Arp(arp) => {
+            let arp = ArpEthIpv4Packet::try_from(arp.to_packet()).ok()?;
+            let (from, mac) = (arp.sender_ipv4.into(), arp.sender_mac);
+            return Some(match arp.operation {
+                ArpOperation::REQUEST => {
+                    Received::Question { from, wanted: arp.target_ipv4.into(), mac }
+                }
+                _ => Received::Answer { address: from, mac },
+            });
+        }
+    };
+    match packet.transport? {
+        TransportSlice::Udp(udp) => Some(Received::Udp {
+            from: (from, udp.source_port()).into(),
+            to: (to, udp.destination_port()).into(),
+            payload: udp.payload(),
+        }),
+        TransportSlice::Icmpv6(icmp) => {
+            let (target, options) = icmp.payload().split_first_chunk::<16>()?;
+            let (target, mac) = (
+                IpAddr::from(*target),
+                match *options {
+                    [SOURCE_MAC_OPTION | TARGET_MAC_OPTION, 1, a, b, c, d, e, f, ..] => {
+                        [a, b, c, d, e, f]
+                    }
+                    _ => sender,
+                },
+            );
+            match icmp.icmp_type() {
+                Icmpv6Type::NeighborSolicitation => {
+                    Some(Received::Question { from, wanted: target, mac })
+                }
+                Icmpv6Type::NeighborAdvertisement(_) => {
+                    Some(Received::Answer { address: target, mac })
+                }
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}
+
+/// Each of these is `None` for addresses of two families.
+pub fn udp(from: SocketAddr, to: SocketAddr, next_hop: Mac, payload: &[u8]) -> Option<Frame> {
+    let (protocol, ip) = match (from.ip(), to.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            (EtherType::IPV4, PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT))
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            (EtherType::IPV6, PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT))
+        }
+        _ => return None,
+    };
+    let mut bytes = Vec::new();
+    ip.udp(from.port(), to.port()).write(&mut bytes, payload).ok()?;
+    Some(Frame { protocol, to: next_hop, bytes })
+}
+
+pub fn question((own, own_mac): (IpAddr, Mac), wanted: IpAddr) -> Option<Frame> {
+    match (own, wanted) {
+        (IpAddr::V6(own), IpAddr::V6(wanted)) => {
+            let [.., a, b, c] = wanted.octets();
+            let group = Ipv6Addr::new(
+                0xff02,
+                0,
+                0,
+                0,
+                0,
+                1,
+                u16::from_be_bytes([0xff, a]),
+                u16::from_be_bytes([b, c]),
+            );
+            let body = [&wanted.octets()[..], &[SOURCE_MAC_OPTION, 1], &own_mac].concat();
+            discovery(
+                own,
+                (group, [0x33, 0x33, 0xff, a, b, c]),
+                Icmpv6Type::NeighborSolicitation,
+                &body,
+            )
+        }
+        _ => Some(Frame {
+            to: [0xff; 6],
+            ..arp(ArpOperation::REQUEST, (own, own_mac), (wanted, [0; 6]))?
+        }),
+    }
+}
+
+pub fn answer((own, own_mac): (IpAddr, Mac), (asker, mac): (IpAddr, Mac)) -> Option<Frame> {
+    match (own, asker) {
+        (IpAddr::V6(own), IpAddr::V6(asker)) => {
+            let flags =
+                NeighborAdvertisementHeader { router: false, solicited: true, r#override: true };
+            let body = [&own.octets()[..], &[TARGET_MAC_OPTION, 1], &own_mac].concat();
+            discovery(own, (asker, mac), Icmpv6Type::NeighborAdvertisement(flags), &body)
+        }
+        _ => arp(ArpOperation::REPLY, (own, own_mac), (asker, mac)),
+    }
+}
+
+fn arp(operation: ArpOperation, sender: (IpAddr, Mac), target: (IpAddr, Mac)) -> Option<Frame> {
+    let ((IpAddr::V4(from), sender_mac), (IpAddr::V4(to), target_mac)) = (sender, target) else {
+        return None;
+    };
+    let packet = ArpEthIpv4Packet {
+        operation,
+        sender_mac,
+        sender_ipv4: from.octets(),
+        target_mac,
+        target_ipv4: to.octets(),
+    };
+    Some(Frame { protocol: EtherType::ARP, to: target_mac, bytes: packet.to_bytes().into() })
+}
+
+fn discovery(
+    from: Ipv6Addr,
+    (to, mac): (Ipv6Addr, Mac),
+    kind: Icmpv6Type,
+    body: &[u8],
+) -> Option<Frame> {
+    let (ip, mut bytes) =
+        (PacketBuilder::ipv6(from.octets(), to.octets(), DISCOVERY_HOP_LIMIT), Vec::new());
+    ip.icmpv6(kind).write(&mut bytes, body).ok()?;
+    Some(Frame { protocol: EtherType::IPV6, to: mac, bytes })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_built_reads_back_and_no_part_of_it_does() {
+        for ends in [["192.0.2.7", "192.0.2.1"], ["2001:db8::7", "fe80::1"]] {
+            let ([own, other], mac) =
+                (ends.map(|it| it.parse::<IpAddr>().unwrap()), [2, 0, 0, 0, 0, 7]);
+            let (from, to) = ((own, 40_000).into(), (other, 4500).into());
+            for (frame, expected) in [
+                (udp(from, to, mac, b"esp"), Received::Udp { from, to, payload: b"esp" }),
+                (question((own, mac), other), Received::Question { from: own, wanted: other, mac }),
+                (answer((own, mac), (other, [4; 6])), Received::Answer { address: own, mac }),
+            ] {
+                let Frame { protocol, bytes, .. } = frame.unwrap();
+                assert_eq!(read(protocol, [0; 6], &bytes), Some(expected));
+                assert!(
+                    (0..bytes.len()).all(|cut| read(protocol, [0; 6], &bytes[..cut]).is_none())
+                );
+            }
+        }
+    }
+}

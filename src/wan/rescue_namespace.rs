@@ -1,0 +1,174 @@
+//! The rescue namespace, which holds charon and the management IP, and its veth to the box.
+//!
+//! What arrives for the management IP goes down the veth to the box's own ports, unless a rule
+//! keeps it here. The box has the same address on its end, and a rule that leads back.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use rtnetlink::packet_route::IpProtocol;
+use rtnetlink::packet_route::rule::RuleAttribute::{
+    self, DestinationPortRange, Iifname, SourcePortRange,
+};
+use rtnetlink::packet_route::rule::RulePortRange;
+
+use super::Network;
+use super::netlink::{LOOPBACK, Link, Netlink, Table};
+use super::undo_log::Change;
+use crate::model::login::Port;
+use crate::net::namespace::Namespace;
+
+/// The namespace's end of the veth.
+const TO_BOX: &str = "box";
+/// Above the ports that the box picks for its own connections from the same address.
+pub const OWN_PORTS: RangeInclusive<u16> = Port::MAX + 1..=65534;
+/// What the box sends from the first port to the second answers a drill, and stays here.
+pub const PROBE_PORTS: (u16, u16) = (22, 847);
+
+// In the order of their rules.
+const PROBE: Table = Table { id: 8477, priority: 10 };
+const FROM_BOX: Table = Table { priority: 20, ..BOX };
+const KEPT: Table = Table { priority: 30, ..LOCAL };
+const BOX: Table = Table { id: 8478, priority: 40 };
+const LOCAL: Table = Table { id: 255, priority: 100 };
+
+const SETTINGS: [(&str, &str); 12] = [
+    ("ipv4/ip_forward", "1"),
+    ("ipv6/conf/all/forwarding", "1"),
+    // The box sends from an address that is local here too.
+    ("ipv4/conf/all/accept_local", "1"),
+    // A new namespace inherits these from the box.
+    ("ipv4/conf/all/rp_filter", "0"),
+    ("ipv4/conf/default/rp_filter", "0"),
+    ("ipv4/conf/lo/rp_filter", "0"),
+    ("ipv4/conf/all/disable_xfrm", "0"),
+    // With kernel ESP, the tunnel runs over loopback, which is usually exempt from IPsec.
+    ("ipv4/conf/lo/disable_xfrm", "0"),
+    ("ipv4/conf/lo/disable_policy", "0"),
+    ("ipv4/conf/all/route_localnet", "1"),
+    ("ipv6/conf/all/disable_ipv6", "0"),
+    ("ipv4/ip_local_port_range", "61000 65534"),
+];
+
+pub struct RescueNamespace {
+    pub namespace: Namespace,
+    pub netlink: Netlink,
+    network: Rc<Network>,
+}
+
+impl RescueNamespace {
+    pub async fn create(network: Rc<Network>) -> Result<Self> {
+        let rescue = Self::adopt(network, Namespace::create()?)?;
+        // A kernel without IPv6 lacks some, and a read-only /proc/sys costs only the box's ports.
+        rescue.namespace.within(|| {
+            SETTINGS
+                .map(|(name, value)| std::fs::write(format!("/proc/sys/net/{name}"), value).is_ok())
+        });
+        rescue.netlink.set_up(&rescue.netlink.loopback().await?, true).await?;
+        Ok(rescue)
+    }
+
+    pub fn adopt(network: Rc<Network>, namespace: Namespace) -> Result<Self> {
+        Ok(Self { netlink: namespace.within(Netlink::open)?, namespace, network })
+    }
+
+    /// Leads the tunnel's subnets to the kernel's IPsec policies.
+    pub async fn route_into_kernel_esp(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
+        self.netlink.add_tunnel_routes(self.network.tables.charon, subnets, LOOPBACK, address).await
+    }
+
+    /// Keeps connections to this port, which the box then never sees.
+    pub async fn keep_port(&self, address: IpAddr, port: u16) -> Result<()> {
+        self.netlink.add_rule_for(KEPT, address, tcp(None, port..=port)).await
+    }
+
+    /// Keeps the answers to vsup's own connections to this port.
+    pub async fn keep_answers_from(&self, address: IpAddr, port: u16) -> Result<()> {
+        self.netlink.add_rule_for(KEPT, address, tcp(Some(port), OWN_PORTS)).await
+    }
+
+    /// Makes the box's own ports answer on `address`. Safe to repeat, and mends what is missing.
+    pub async fn connect_box(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
+        let Network { netlink, undo_log, tables, .. } = &*self.network;
+        let (box_end, own_end) = self.veth().await?;
+        undo_log.record(Change::ManagementIp(address));
+        if !self
+            .network
+            .netlink
+            .addresses()
+            .await?
+            .iter()
+            .any(|it| it.link == box_end.index && it.network.addr() == address)
+        {
+            netlink.add_host_address(&box_end, address).await?;
+        }
+        // Only what the box itself sends from that address goes into the tunnel.
+        netlink.add_tunnel_routes(tables.charon, subnets, box_end.index, address).await?;
+        let from_box = vec![Iifname("lo".into()), RuleAttribute::Source(address)];
+        netlink.add_rule_for(tables.charon, address, from_box).await?;
+
+        self.netlink.add_host_route(BOX, address, own_end.index, None).await?;
+        self.netlink.add_catch_all(PROBE, address).await?;
+        let (from, to) = PROBE_PORTS;
+        for (table, selectors) in [
+            (PROBE, [tcp(Some(from), to..=to), vec![Iifname(TO_BOX.into())]].concat()),
+            // The box must not reach a port that is kept.
+            (FROM_BOX, vec![Iifname(TO_BOX.into())]),
+            (BOX, Vec::new()),
+            (LOCAL, Vec::new()),
+        ] {
+            self.netlink.add_rule_for(table, address, selectors).await?;
+        }
+        self.netlink.delete_first_rule(address).await
+    }
+
+    /// Returns its two ends, the box's first. Makes it if it is not there.
+    pub async fn veth(&self) -> Result<(Link, Link)> {
+        let Network { netlink, undo_log, tables, .. } = &*self.network;
+        if self.netlink.link_named(TO_BOX).await?.is_none() {
+            let veth = Change::Veth { link: tables.veth.into() };
+            self.network.undo(|change| *change == veth).await;
+            undo_log.record(veth);
+            netlink.add_veth(tables.veth, TO_BOX, self.namespace.file()).await?;
+            // The box's own setting may be strict, or may turn IPv6 off.
+            for (family, name, value) in [("ipv4", "rp_filter", "2"), ("ipv6", "disable_ipv6", "0")]
+            {
+                let _ = std::fs::write(
+                    format!("/proc/sys/net/{family}/conf/{}/{name}", tables.veth),
+                    value,
+                );
+            }
+        }
+        let raised = async |netlink: &Netlink, name| -> Result<_> {
+            let link = netlink.link_named(name).await?.context("the veth is gone")?;
+            if !link.up {
+                netlink.set_up(&link, true).await?;
+            }
+            Ok(link)
+        };
+        Ok((raised(netlink, tables.veth).await?, raised(&self.netlink, TO_BOX).await?))
+    }
+
+    /// Removes the addresses and routes of a tunnel that has ended. Open logins wait for the next.
+    pub async fn clear(&self) -> Result<()> {
+        let loopback = self.netlink.loopback().await?;
+        for address in
+            self.netlink.addresses().await?.iter().filter(|it| !it.network.addr().is_loopback())
+        {
+            self.netlink.delete_host_address(&loopback, address.network.addr()).await?;
+        }
+        self.netlink.flush_routes(&[self.network.tables.charon, BOX]).await
+    }
+}
+
+fn tcp(from: Option<u16>, to: RangeInclusive<u16>) -> Vec<RuleAttribute> {
+    let to = RulePortRange { start: *to.start(), end: *to.end() };
+    let from = from.map(|port| SourcePortRange(RulePortRange { start: port, end: port }));
+    [RuleAttribute::IpProtocol(IpProtocol::Tcp), DestinationPortRange(to)]
+        .into_iter()
+        .chain(from)
+        .collect()
+}
