@@ -38,12 +38,8 @@ pub async fn watch(shared: Rc<Shared>, limit: Duration) {
             tokio::time::sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
             continue;
         }
-        if boot == Boot::Finished {
-            // The boot may have changed the kernel's limits, or set huge pages aside.
-            shared.reserve_room();
-        }
         reported = boot.clone();
-        shared.tell(Event::Boot(boot)).await;
+        shared.send(Input::Boot(boot)).await;
     }
 }
 
@@ -75,6 +71,14 @@ pub async fn await_state_dir(shared: Rc<Shared>) {
 }
 
 impl Daemon {
+    pub(super) fn boot_changed(&mut self, boot: Boot) {
+        if boot == Boot::Finished {
+            // The boot may have changed the kernel's limits, or set huge pages aside.
+            self.reserve_room();
+        }
+        self.handle(vec![Event::Boot(boot)]);
+    }
+
     /// A new start reads all that is stored there, and adopts what runs.
     pub(super) async fn use_mounted_state_dir(&mut self) {
         let error = self.re_execute().await;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
 
+use anyhow::Context;
 use tokio::task::spawn_local;
 
 use super::{Daemon, Input, Shared};
@@ -142,9 +143,21 @@ impl Daemon {
         if old.maintenance.reachable != self.config.maintenance.reachable {
             self.watch_reachable();
         }
+        if old.reserved_memory != self.config.reserved_memory {
+            self.reserve_room();
+        }
         self.initiator.configure(self.config.tunnel.clone());
         self.configs.keep(&self.shared, loaded.text);
         (Event::Configured(Box::new(self.config.clone())), changes)
+    }
+
+    /// Only logs a failure: many containers have no controllers, and these limits are a default.
+    pub(super) fn reserve_room(&self) {
+        let cgroups =
+            self.shared.cgroups.as_ref().context("there is no writable cgroup2 hierarchy");
+        if let Err(error) = cgroups.and_then(|it| it.reserve_room(self.config.reserved_memory)) {
+            tracing::info!("cannot reserve room for a rescue: {error:#}");
+        }
     }
 
     pub(super) fn watch_reachable(&mut self) {

@@ -18,11 +18,11 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use crate::branch::policy::{Action, Event, Supervisor};
+use crate::branch::policy::{Action, Boot, Event, Supervisor};
 use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
@@ -63,6 +63,7 @@ enum Input {
     Loaded(Instant, Result<Box<Loaded>, String>, Option<Reply>),
     Found(Instant, Box<Found>, Option<Reply>),
     UpgradeChecked(Result<()>, Reply),
+    Boot(Boot),
     StateDirMounted,
 }
 
@@ -90,14 +91,6 @@ impl Shared {
 
     fn warn(&self, topic: &str, warning: Option<String>) {
         self.warnings.set(topic, warning);
-    }
-
-    /// Only logs a failure: many containers have no controllers, and nobody asked for these limits.
-    fn reserve_room(&self) {
-        let cgroups = self.cgroups.as_ref().context("there is no writable cgroup2 hierarchy");
-        if let Err(error) = cgroups.and_then(Cgroups::reserve_room) {
-            tracing::info!("cannot reserve room for a rescue: {error:#}");
-        }
     }
 }
 
@@ -174,6 +167,7 @@ impl Daemon {
                     reply.into_iter().for_each(|reply| reply.send(Ok(())));
                 }
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
+                Input::Boot(boot) => self.boot_changed(boot),
                 Input::StateDirMounted => self.use_mounted_state_dir().await,
             }
         }

@@ -56,7 +56,6 @@ pub fn start(
         warnings: Default::default(),
         dirs: dirs.clone(),
     });
-    shared.reserve_room();
     let unmounted = boot_limit.and_then(|_| mounts::missing_for(&dirs.state));
     if let Some(point) = &unmounted {
         let warning = format!("{} is not mounted, so vsup runs without state_dir", point.display());
@@ -110,6 +109,7 @@ pub fn start(
         over: false,
     };
     daemon.watch_reachable();
+    daemon.reserve_room();
     let configured = match loaded {
         Ok(loaded) => daemon.apply(loaded).0,
         Err(error) if has_earlier => {

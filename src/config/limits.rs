@@ -88,6 +88,13 @@ impl Limits {
     }
 }
 
+pub fn bytes(text: &str) -> Result<u64, Mistake> {
+    match text.parse() {
+        Ok(Amount::Of(bytes)) => Ok(bytes),
+        Ok(Amount::Unlimited) | Err(_) => Err(Mistake::new("write a size, such as 256M")),
+    }
+}
+
 fn percentage(text: &str) -> Result<Amount, Mistake> {
     match text.strip_suffix('%').and_then(|digits| digits.parse().ok()) {
         Some(percent @ 1..=1_000_000) => Ok(Amount::Of(percent)),

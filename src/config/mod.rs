@@ -40,6 +40,8 @@ pub struct Config {
     pub tunnel: Tunnel,
     pub login: LoginKeys,
     pub alarms: Vec<Consumer>,
+    /// In bytes. With none, it depends on the size of the box.
+    pub reserved_memory: Option<u64>,
     /// Each after the services that it needs.
     pub services: Vec<Arc<Service>>,
 }
@@ -120,6 +122,7 @@ impl Config {
             tunnel: Tunnel::default(),
             login: LoginKeys::default(),
             alarms: Vec::new(),
+            reserved_memory: None,
             services: Vec::new(),
         }
     }
@@ -141,6 +144,7 @@ struct ConfigFile {
     login: LoginKeys,
     #[serde(default)]
     alarms: Vec<ConsumerFile>,
+    reserved_memory: Option<String>,
     services: Option<Entries<ServiceName, ServiceFile>>,
 }
 
@@ -186,12 +190,14 @@ impl ConfigFile {
                 return Err(Mistake::new(fix).at("runtime_dir").at(&service.name).at("services"));
             }
         }
+        let reserved_memory = self.reserved_memory.as_deref().map(limits::bytes).transpose();
         Ok(Config {
             dirs,
             maintenance: self.maintenance.validate().map_err(|it| it.at("maintenance"))?,
             tunnel: self.tunnel,
             login: self.login,
             alarms: consumers::validate(self.alarms)?,
+            reserved_memory: reserved_memory.map_err(|it| it.at("reserved_memory"))?,
             services,
         })
     }

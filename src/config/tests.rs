@@ -39,6 +39,7 @@ fn each_mistake_gets_its_line_and_a_fix() {
         ("  ../x:\n    command: a\n", "vsup.yaml:4:", "not a valid name"),
         ("\tuser: x\n", "vsup.yaml:4:", "indent with spaces"),
         ("maintenance:\n  restarts: 0\n", "vsup.yaml:5:", "from 1 up"),
+        ("reserved_memory: max\n", "vsup.yaml:4:", "write a size"),
         ("run_dir: run\n", "vsup.yaml:4:", "start it with /"),
         ("    runtime_dir: vsup\n", "vsup.yaml:4:", "vsup's own /run/vsup"),
         ("    runtime_dir: /tmp\n", "vsup.yaml:4:", "directory of its own"),

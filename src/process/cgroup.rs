@@ -85,13 +85,13 @@ impl Cgroups {
 
     /// Limits the services together. Their own cgroups get no controller, so a start costs no more.
     /// Sets what it can, and returns the first failure.
-    pub fn reserve_room(&self) -> Result<()> {
+    pub fn reserve_room(&self, reserved_bytes: Option<u64>) -> Result<()> {
         // systemd cannot start the next vsup in a cgroup whose controllers were left on.
         let in_unit = self.own.extension().is_some_and(|kind| kind == "service");
         let released = self.own.ends_with("vsup.service") && Path::new(RELEASE_SCRIPT).exists();
         anyhow::ensure!(!in_unit || released, "vsup does not run in its package's unit");
         let mut outcome = Ok(());
-        for (controller, file, value) in reserve::services_limits(&self.own) {
+        for (controller, file, value) in reserve::services_limits(&self.own, reserved_bytes) {
             let file = self.services.join(file);
             let set = || {
                 let value = value.with_context(|| format!("the box's {controller} is unknown"))?;
