@@ -109,7 +109,9 @@ impl Beside {
 
     /// Read anew each time, since a bridge or a bond changes its MAC with its ports.
     fn own(&self) -> Option<(IpAddr, Mac)> {
-        let link = socket::getsockname::<LinkAddr>(self.socket.as_raw_fd()).ok()?;
+        // The kernel leaves out the unused end of the address, which `LinkAddr` alone refuses.
+        let name = socket::getsockname::<socket::SockaddrStorage>(self.socket.as_raw_fd()).ok()?;
+        let link = name.as_link_addr()?;
         Some((self.local.ip(), link.addr().filter(|_| link.hatype() == libc::ARPHRD_ETHER)?))
     }
 
