@@ -6,6 +6,12 @@ management:
   address: 10.255.0.1       # alarms arrive here, on port 8470
   pool: 10.255.64.0/18      # each branch gets a fixed address from this
 
+# Who may get a root shell on a branch, through its tunnel. Copied into each snapshot.
+# login:
+#   keys:
+#     - ssh-ed25519 AAAA... noc    # the one line of a .pub file
+#   port: 8422
+
 # alarms:
 #   - alertmanager: [http://am1.example.net:9093, http://am2.example.net:9093]
 #   - syslog: tcp://logs.example.net:601

@@ -9,3 +9,8 @@ controllers:
     id: staging@example.net
     subnets: [10.255.0.0/24]
     alarm_url: http://10.255.0.1:8470/v1/alarms
+
+# Who may get a root shell through the tunnel; see docs/login.md.
+# login:
+#   keys:
+#     - ssh-ed25519 AAAA... noc    # the one line of a .pub file

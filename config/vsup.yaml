@@ -5,6 +5,8 @@ maintenance:
   window: 15m          # within this time open the tunnel
   recover_after: 5m    # this long with all critical services ready closes it
 
+# login: off           # no rescue login, even if the snapshot lists keys
+
 services:
   app:
     command: [sleep, infinity]    # replace this with your own daemon, run in the foreground
