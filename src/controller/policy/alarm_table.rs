@@ -99,12 +99,6 @@ impl AlarmTable {
 
     pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent) -> Update {
         let record = self.branches.entry(event.branch.clone()).or_default();
-        let has_new_login = record.login != event.login;
-        if has_new_login {
-            record.login.clone_from(&event.login);
-            record.alarms.values_mut().for_each(|it| it.event.login.clone_from(&event.login));
-            self.changed.insert(event.branch.clone());
-        }
         let latest = record.alarms.get(&event.alarm);
         // A branch whose disk failed may count from a lower number again, but at a later time.
         let overtaken = latest.is_some_and(|Latest { event: later, .. }| {
@@ -113,6 +107,19 @@ impl AlarmTable {
         let is_latest = latest.is_some_and(|latest| latest.event.id == event.id);
         let stale = overtaken || is_latest || record.seen.contains(&event.id);
         let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
+        // An operator's clear carries the number of the raise that it overrules.
+        let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
+            clear.state == AlarmState::Cleared
+                && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
+        });
+        // Of old events, only the re-sent raise of an active alarm tells of the present login.
+        let is_current = !stale || (!overtaken && event.state == AlarmState::Raised);
+        let has_new_login = is_current && record.login != event.login;
+        if has_new_login {
+            record.login.clone_from(&event.login);
+            record.alarms.values_mut().for_each(|it| it.event.login.clone_from(&event.login));
+            self.changed.insert(event.branch.clone());
+        }
         // A branch that could not store its clear boots with the alarm raised again. A mere replay
         // would bring the clear too, so a raise that keeps coming alone is accepted.
         let first = record.repeated_since.remove(&event.alarm).unwrap_or(cx.now);
@@ -125,11 +132,6 @@ impl AlarmTable {
             record.repeated_since.extend(contradicts.then_some((event.alarm, first)));
             return if has_new_login { Update::Record } else { Update::None };
         }
-        // An operator's clear carries the number of the raise that it overrules.
-        let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
-            clear.state == AlarmState::Cleared
-                && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
-        });
         if record.seen.len() == REMEMBERED_IDS {
             record.seen.pop_front();
         }
