@@ -106,13 +106,16 @@ async fn serve(
 ) {
     let (intake, (relayed, mut outcomes)) = (watch::Sender::new(None), mpsc::unbounded_channel());
     let needs_jump = watch::Sender::new(None);
+    let open_jump = |own| needs_jump.send_if_modified(|at| at.replace(own) != Some(own));
+    // After a restart, there may be no event to relay.
+    let has_logins = shared.alarms.table().branches().values().any(|it| it.login.is_some());
     // An event whose tunnel is lost goes through the next one, with no backoff between.
     let relay = async |event: &AlarmEvent| loop {
         let current = intake.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
         let Ok(Some((url, source))) = current else { continue };
         let rescue = initiator.namespace();
         if event.login.is_some() {
-            needs_jump.send_if_modified(|at| at.replace(source) != Some(source));
+            open_jump(source);
         }
         let intake =
             Intake { url: &url, source, namespace: rescue.as_ref().map(|it| &it.namespace) };
@@ -133,6 +136,9 @@ async fn serve(
                 }
             }
             intake.send_replace(policy.rounds.up().and_then(Tunnel::intake));
+            if let Some(tunnel) = policy.rounds.up().filter(|_| has_logins) {
+                open_jump(tunnel.address);
+            }
             let warning = |error| format!("no tunnel to the main controller: {error}");
             shared.warnings.set(UPSTREAM, policy.rounds.error().map(warning));
             event = tokio::select! {
@@ -169,11 +175,11 @@ async fn offer_jump(
             jump::serve(listener, login_at.clone()).await
         };
         tokio::select! {
-        _ = address.changed() => {}
-        Err(error) = serving => {
-        shared.warnings.set("jump", Some(format!("no login through this hub: {error:#}")));
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        }
+            _ = address.changed() => {}
+            Err(error) = serving => {
+                shared.warnings.set("jump", Some(format!("no login through this hub: {error:#}")));
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
         }
     }
 }
