@@ -5,12 +5,13 @@ use std::path::Path;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use serde::{Deserialize, de};
+use serde::Deserialize;
+use serde::de::{self, IgnoredAny};
 
 use super::consumers::{self, Consumer, ConsumerFile};
 use super::dirs::{AbsolutePath, Dirs};
 use super::input::{self, InvalidFile};
-use super::yaml::{self, Mistake, OneOrMore};
+use super::yaml::{self, Entries, Mistake, OneOrMore};
 use super::{MAX_BYTES, Tunnel};
 use crate::model::endpoint::{Host, Subnet};
 use crate::model::login::Login;
@@ -49,8 +50,9 @@ impl ControllerConfig {
     /// Whether a file, valid or not, is meant for a controller.
     pub fn is_meant(path: &Path) -> bool {
         let text = input::read_text(path, MAX_BYTES).unwrap_or_default();
-        let has = |key: &str| text.lines().any(|line| line.starts_with(key));
-        has("management:") && !has("services:")
+        let keys = yaml::parse(path, &text, |file: Entries<String, IgnoredAny>| Ok(file.0));
+        let has = |wanted| keys.iter().flatten().any(|(key, _)| key == wanted);
+        has("management") && !has("services")
     }
 }
 

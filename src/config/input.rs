@@ -8,6 +8,8 @@ use std::path::Path;
 
 use crate::model::text::printable;
 
+pub const MARKDOWN_FENCE: &str = "this is a Markdown fence; remove it, and the one that closes it";
+
 /// A file that its author has to fix. Commands exit 78 on it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", printable(.0))]

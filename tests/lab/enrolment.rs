@@ -32,6 +32,11 @@ fn enrolling_again_prints_the_same_snapshot() {
             sh("vsup check --config /run/lab/branch/controller.yaml")
                 .contains("valid, for a controller")
         );
+        let as_json: serde_json::Value = serde_yaml::from_str(Controller::MAIN).unwrap();
+        for text in [format!("{as_json:#}"), Controller::MAIN.replace('\n', "\r")] {
+            let checked = sh(&format!("vsup check --config {}", write("saved", text).display()));
+            assert!(checked.contains("valid, for a controller"), "{checked}");
+        }
     });
 }
 
@@ -83,6 +88,8 @@ fn a_spreadsheet_enrols_the_same_however_it_was_saved() {
             assert!(controller.vsup(ENROL_ALL).succeeded().contains("0 new, and 3 again"));
             assert_eq!(sh("cd /run/lab/out; stat -c '%a %n' *; cat *"), snapshots);
         }
+        write("all.csv", format!("```csv\n{plain}```\n"));
+        controller.vsup(ENROL_ALL).refused(78, "row 1: this is a Markdown fence");
     });
 }
 

@@ -6,7 +6,7 @@ pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {
         let indent = &line[..line.len() - line.trim_start().len()];
         let key_end = line.split_once(':').filter(|(key, _)| !key.contains('#'));
         if line.starts_with("```") {
-            Some("this is a Markdown fence; remove it, and the one that closes it")
+            Some(crate::config::input::MARKDOWN_FENCE)
         } else if indent.contains('\t') && number == failed_at {
             // Elsewhere a tab may be part of a script.
             Some("the line is indented with a tab; indent with spaces")

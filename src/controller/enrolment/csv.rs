@@ -49,6 +49,9 @@ pub fn enrol_all(
         InvalidFile::new(path, None, format!("row {row}: {problem:#}"))
     };
     let rows = rows(&text);
+    if let Some((number, _)) = rows.iter().find(|(_, cells)| cells[0].starts_with("```")) {
+        return Err(vec![at_row(*number, &input::MARKDOWN_FENCE)]);
+    }
     // A title or some notes may stand above the table.
     let mut rows =
         rows.iter().skip(rows.iter().position(|(_, cells)| is_heading(cells)).unwrap_or(0));
