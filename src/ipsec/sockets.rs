@@ -100,3 +100,20 @@ fn parse(line: &str) -> Option<Socket> {
         inode: inode.parse().ok()?,
     })
 }
+
+#[test]
+fn attempts_to_connect_and_retransmissions_are_no_sign_of_life() {
+    let acknowledged = |sockets: &[(u8, u32)]| {
+        let socket = |(state, retransmits): &(u8, u32)| {
+            let line =
+                format!("0: 0100007F:0016 0100007F:9C40 {state:02X} 0:0 0:0 {retransmits:X} 0 0 7");
+            parse(&line).unwrap()
+        };
+        Sockets { all: sockets.iter().map(socket).collect(), inbound: Vec::new() }
+            .are_acknowledged()
+    };
+    assert!(acknowledged(&[(LISTEN, 0), (ESTABLISHED, 0), (ESTABLISHED, 3)]));
+    assert!(!acknowledged(&[(LISTEN, 0), (SYN_RECEIVED, 0)]));
+    assert!(!acknowledged(&[(ESTABLISHED, 10)]));
+    assert!(!acknowledged(&[(ESTABLISHED, 0), (SYN_RECEIVED, 2)]));
+}

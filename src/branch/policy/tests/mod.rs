@@ -2,6 +2,7 @@
 
 mod alarms;
 mod boot;
+mod drills;
 mod retries;
 mod simulation;
 mod turns;

@@ -36,6 +36,8 @@ pub struct World {
     /// Events get no answer.
     pub delivery_hangs: bool,
     pub connections: Vec<u64>,
+    /// What a drill finds when it logs in. With `None`, it gets no answer.
+    pub login: Option<Trial>,
     /// `start NAME`, `stop NAME`, `connect ROUTE` and `disconnect`, each with its time.
     pub log: Vec<(Moment, String)>,
     pub sent: Vec<(Destination, AlarmEvent)>,
@@ -88,6 +90,7 @@ impl World {
             delivery: Delivery::Accepted,
             delivery_hangs: false,
             connections: Vec::new(),
+            login: Some(Trial::Shell),
             log: Vec::new(),
             sent: Vec::new(),
             attempt: AttemptId::default(),
@@ -187,7 +190,7 @@ impl World {
                 (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
             Action::ListConnections(_) => Some(Event::Connections(self.connections.clone())),
-            Action::TryLogin(id) => Some(Event::LoginTried(id, Trial::Shell)),
+            Action::TryLogin(id) => self.login.clone().map(|trial| Event::LoginTried(id, trial)),
             Action::Tunnel(Command::Backoff)
             | Action::KeepGuarded(_)
             | Action::Record(_)

@@ -1,0 +1,37 @@
+use super::world::*;
+use crate::branch::policy::Order;
+use crate::model::login::{LoginState, Trial};
+use crate::model::route::Step;
+
+fn drilled(login: Option<Trial>) -> World {
+    let mut world = World::new(APP);
+    world.login = login;
+    world.order(Order::Drill);
+    world
+}
+
+/// The step that failed, the state of the login, and whether there is a warning.
+fn verdict(world: &World) -> (Option<Step>, LoginState, bool) {
+    let report = world.status().last_drill.unwrap();
+    (report.failure.map(|it| it.step), report.login.unwrap(), report.warning.is_some())
+}
+
+#[test]
+fn only_a_rescue_login_that_fails_fails_the_drill() {
+    for (trial, expected) in [
+        (Trial::Shell, (None, LoginState::Proven, false)),
+        (Trial::Failed("no shell".into()), (Some(Step::Login), LoginState::Blocked, false)),
+        (Trial::BoxAnswers, (None, LoginState::Unproven, true)),
+        (Trial::BoxBlocked("refused".into()), (None, LoginState::Blocked, true)),
+    ] {
+        assert_eq!(verdict(&drilled(Some(trial))), expected);
+    }
+}
+
+#[test]
+fn a_tunnel_that_is_lost_during_the_login_fails_the_drill() {
+    let mut world = drilled(None);
+    assert_eq!(world.status().last_drill, None);
+    world.lose_tunnel();
+    assert_eq!(verdict(&world), (Some(Step::Tunnel), LoginState::Blocked, false));
+}
