@@ -121,7 +121,7 @@ fn unusable_here(snapshot: &Snapshot) -> Vec<String> {
         snapshot.wans.iter().filter(|wan| nix::net::if_::if_nametoindex(&*wan.interface).is_err());
     problems.extend(absent.map(|wan| format!("there is no interface {} now", wan.interface)));
     if let Credential::Certificate(certificate) = &snapshot.credential {
-        problems.extend(certificate.trouble(clock::wall()));
+        problems.extend(certificate.validity_warning(clock::wall()));
     }
     problems
 }

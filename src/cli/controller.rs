@@ -113,10 +113,10 @@ fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> 
         }
         let branch =
             enrolment.enrol(config, &mut enrolment.free_addresses(config), applicant)?.clone();
-        let twin = |other: &&Branch| {
+        let duplicate = |other: &&Branch| {
             other.name != name && other.chassis_id.eq_ignore_ascii_case(&branch.chassis_id)
         };
-        if let Some(other) = enrolment.branches().find(twin) {
+        if let Some(other) = enrolment.branches().find(duplicate) {
             bail!("duplicate chassis id {}, which {} has", branch.chassis_id, other.name);
         }
         Ok(branch)

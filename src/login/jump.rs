@@ -71,15 +71,15 @@ pub fn connect_if_asked() -> Option<Result<()>> {
         stream.write_all(format!("{branch}\n").as_bytes())?;
         let sending = stream.try_clone()?;
         crate::sys::spawn_thread("jump", move || {
-            let _ = pass(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
+            let _ = copy(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
         })?;
-        Ok(pass(stream, io::stdout())?)
+        Ok(copy(stream, io::stdout())?)
     };
     Some(connect().with_context(|| format!("cannot reach {branch} through the hub at {hub}")))
 }
 
 /// Unlike `io::copy`, it holds nothing back in a buffer.
-fn pass(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = [0; 16 << 10];
     loop {
         match from.read(&mut buffer)? {

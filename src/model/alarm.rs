@@ -63,7 +63,7 @@ pub enum Severity {
     Warning,
 }
 
-display_as_serialized!(Alarm, AlarmState, Severity);
+super::text::display_as_serialized!(Alarm, AlarmState, Severity);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AlarmEvent {

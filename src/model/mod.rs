@@ -1,8 +1,5 @@
 //! Validated types that every layer shares.
 
-#[macro_use]
-pub mod status;
-
 pub mod alarm;
 pub mod backoff;
 pub mod endpoint;
@@ -14,6 +11,7 @@ pub mod policy;
 pub mod retry_limiter;
 pub mod route;
 pub mod snapshot;
+pub mod status;
 pub mod text;
 pub mod time;
 

@@ -72,7 +72,7 @@ pub struct Certificate {
 
 impl Certificate {
     /// Why a peer would refuse it, now or within a month.
-    pub fn trouble(&self, now: WallTime) -> Option<String> {
+    pub fn validity_warning(&self, now: WallTime) -> Option<String> {
         const NOTICE: Duration = Duration::from_secs(30 * 24 * 3600);
         if now + NOTICE >= self.not_after {
             return Some(format!("the certificate is valid only until {}", self.not_after.plain()));

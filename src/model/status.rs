@@ -130,14 +130,4 @@ pub struct DrillReport {
     pub warning: Option<String>,
 }
 
-macro_rules! display_as_serialized {
-    ($($type:ty),*) => {$(
-        impl std::fmt::Display for $type {
-            fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-                self.serialize(out)
-            }
-        }
-    )*};
-}
-
-display_as_serialized!(ServiceState, TunnelState, super::journal::Kind);
+super::text::display_as_serialized!(ServiceState, TunnelState, super::journal::Kind);

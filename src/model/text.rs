@@ -145,3 +145,14 @@ mod tests {
         assert_eq!(printable("Zürich \"1\""), "Zürich \"1\"");
     }
 }
+
+macro_rules! display_as_serialized {
+    ($($type:ty),*) => {$(
+        impl std::fmt::Display for $type {
+            fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+                self.serialize(out)
+            }
+        }
+    )*};
+}
+pub(crate) use display_as_serialized;

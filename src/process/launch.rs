@@ -1,4 +1,4 @@
-//! Turns a command and its surroundings into a running process.
+//! Turns a command and its user, environment and limits into a running process.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;

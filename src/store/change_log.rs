@@ -49,7 +49,7 @@ impl ChangeLog {
         let changes: Vec<_> = (0..).map_while(|number| found.remove(&number)).collect();
         if !found.is_empty() {
             let [first, _] = &self.copies;
-            tracing::warn!("{} and its twin are damaged; recent changes are lost", first.display());
+            tracing::warn!("{} and its copy are damaged; recent changes are lost", first.display());
         }
         changes
     }

@@ -110,8 +110,8 @@ impl Carrier {
 
     fn came_the_other_way(&mut self, way: Way, payload: &[u8]) -> bool {
         let digest = digest(payload);
-        let twin = self.unmatched.iter().position(|it| it.0 != way && it.1 == digest);
-        if twin.and_then(|at| self.unmatched.remove(at)).is_some() {
+        let duplicate = self.unmatched.iter().position(|it| it.0 != way && it.1 == digest);
+        if duplicate.and_then(|at| self.unmatched.remove(at)).is_some() {
             return true;
         }
         self.unmatched.truncate(REMEMBERED - 1);

@@ -190,7 +190,7 @@ impl Worker {
     async fn raise(&self) -> Result<Link> {
         let Network { netlink, undo_log, .. } = &*self.network;
         let wan = &self.setup.wan;
-        // Each pass changes one thing: the port, its bridge, or its VLAN.
+        // Each iteration changes one thing: the port, its bridge, or its VLAN.
         for _ in 0..6 {
             let links = netlink.links().await?;
             let port = links.iter().find(|link| link.name == *wan.interface);

@@ -56,7 +56,7 @@ pub fn render(shared: &Shared) -> String {
             shared.alarms.table().undelivered(&ConsumerKey(key)) as i64,
         )
     });
-    gauge("undelivered_events", "Events that a consumer is owed.", undelivered.collect());
+    gauge("undelivered_events", "Events that a consumer has yet to accept.", undelivered.collect());
     text
 }
 

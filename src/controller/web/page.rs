@@ -14,7 +14,7 @@ const MAX_QUIET_ROWS: usize = 1000;
 
 pub fn render(controller: &str, branches: &[BranchReport], warnings: &[String]) -> String {
     let warnings: String =
-        warnings.iter().map(|it| format!("<p class=trouble>Warning: {}</p>", html(it))).collect();
+        warnings.iter().map(|it| format!("<p class=warning>Warning: {}</p>", html(it))).collect();
     let count = |wanted: fn(&BranchReport) -> bool| branches.iter().filter(|it| wanted(it)).count();
     let headline = match count(|it| it.alarms.contains(&Alarm::Maintenance)) {
         0 => "No branch is in maintenance".to_owned(),

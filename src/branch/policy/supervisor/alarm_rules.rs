@@ -20,8 +20,8 @@ impl Supervisor {
         }
         for (name, snapshot) in &self.prerequisites.snapshots {
             let Credential::Certificate(certificate) = &snapshot.credential else { continue };
-            if let Some(trouble) = certificate.trouble(wall) {
-                return Some(format!("snapshot {name}: {trouble}"));
+            if let Some(warning) = certificate.validity_warning(wall) {
+                return Some(format!("snapshot {name}: {warning}"));
             }
         }
         let failure = self.state.drills.last.as_ref()?.failure.as_ref()?;

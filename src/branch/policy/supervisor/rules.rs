@@ -9,11 +9,11 @@ use crate::model::alarm::Cause;
 use crate::model::route::Step;
 
 /// One rule's action may enable an earlier rule. No chain of them is near this long.
-const MAX_PASSES: usize = 8;
+const MAX_ITERATIONS: usize = 8;
 
 impl Supervisor {
     pub(super) fn settle(&mut self, cx: &mut Context) {
-        for _ in 0..MAX_PASSES {
+        for _ in 0..MAX_ITERATIONS {
             let before = cx.actions.len();
             cx.deadline = None;
             match self.lifecycle {
@@ -87,7 +87,7 @@ impl Supervisor {
         self.state.alarms.follow(self.rounds.up());
         self.state.alarms.drop_unlisted_controllers(cx);
         self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
-        // Checked last: the re-send that reveals it may cause no action, and so no further pass.
+        // Checked last: the re-send that reveals it may cause no action, and so no further iteration.
         if self.state.alarms.tunnel_is_one_way() {
             let cause = "the tunnel brought nothing in over three alarm re-sends";
             self.rounds.give_up(cx, Step::Alarm.failed(cause));
