@@ -48,7 +48,7 @@ impl Scene {
         main.enroll("DIRECT");
         main.enroll("GONE");
         main.vsup("revoke GONE").succeeded();
-        let hub = Controller::started(switch.host("hub", 3), HUB);
+        let hub = Controller::started(switch.host("hub", 3), &(operator_login() + HUB));
 
         let host = switch.host("spoke", 101);
         let app = Branch::APP.replace("restart: {", "restart: {reset_after: 200ms, ");
@@ -215,7 +215,7 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
             let remark = match file.as_str() {
                 "spoke/run/state" => ".run",
                 "spoke/state/snapshots/spare.a" => ".certificate",
-                twin if twin.ends_with(".b") => continue,
+                copy if copy.ends_with(".b") => continue,
                 _ => "",
             };
             match text.split(' ').collect::<Vec<_>>()[..] {
@@ -237,7 +237,7 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
             assert!(sample(name).exists(), "run this with VSUP_ADD_SAMPLES=1 to add {name}");
         }
         let names: BTreeSet<_> = stored.iter().map(|(name, _)| name).collect();
-        assert!(names.len() >= 17, "only {names:?}");
+        assert!(names.len() >= 19, "only {names:?}");
     });
 }
 
