@@ -2,6 +2,9 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
+# The last release, which the long tests upgrade from.
+RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
+RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
 .PHONY: build deb demo test test-long test-vm bench lint
 
@@ -27,6 +30,10 @@ test:
 	cargo test --locked --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
 
 test-long:
+	@packaging/install-tools test
+	rm -rf $(RELEASED_DIR)/src && mkdir -p $(RELEASED_DIR)
+	git archive $(RELEASED) | tar -x -C $(RELEASED_DIR)
+	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
 	$(MAKE) test ONLY=--ignored
 
 test-vm: deb

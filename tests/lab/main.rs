@@ -30,6 +30,7 @@ mod own_failures;
 mod paths;
 mod power_cuts;
 mod process_limits;
+mod releases;
 mod rescue_login;
 mod rescue_namespace;
 mod services;

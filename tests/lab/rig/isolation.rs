@@ -32,7 +32,7 @@ fn isolate() {
     let output = Command::new("sh")
         .args(["-c", script, "lab"])
         .arg(std::env::current_exe().unwrap())
-        .args(["--exact", &name, "--nocapture"])
+        .args(["--exact", &name, "--include-ignored", "--nocapture"])
         .env(INSIDE, "1")
         .env("CGROUP", cgroup.clone().unwrap_or_default())
         .env("PATH", format!("{DIR}/bin:/usr/sbin:/usr/bin:/sbin:/bin"))
