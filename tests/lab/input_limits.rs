@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use crate::intake::{event, post};
+use crate::intake::{connect_to_intake, event, post};
 use crate::rig::*;
 
 #[test]
@@ -61,7 +61,7 @@ fn slow_clients_of_the_intake_keep_nobody_out_and_are_dropped() {
         let beginnings =
             [format!("{start}slow: "), format!("{start}content-length: 60000\r\n\r\n")];
         let begin = |beginning: &String| {
-            let mut client = TcpStream::connect("10.255.0.1:8470").unwrap();
+            let mut client = connect_to_intake();
             client.write_all(beginning.as_bytes()).unwrap();
             client.set_nonblocking(true).unwrap();
             client

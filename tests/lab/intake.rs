@@ -1,7 +1,10 @@
 //! Who may post which alarms to the controller, and what it does with them.
 
+use std::net::{IpAddr, SocketAddr, TcpStream};
+
 use nix::sys::signal::SIGKILL;
 use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
 
 use crate::rig::*;
 
@@ -12,14 +15,32 @@ pub fn event(branch: &str, address: &str, seq: u64, state: &str) -> Value {
         "cause": {"service": "app", "exit": "signal 9", "restarts": 4}})
 }
 
+/// A box sends into its tunnel only from its management IP.
+fn management_ip(host: &Host) -> Option<IpAddr> {
+    let listed = host.sh("ip -brief address show to 10.255.64.0/18");
+    let line = listed.lines().find(|line| line.starts_with("vsup"))?;
+    line.split_whitespace().nth(2)?.split_once('/')?.0.parse().ok()
+}
+
+pub fn connect_to_intake() -> TcpStream {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::new(management_ip(&Host::BRANCH).unwrap(), 0).into()).unwrap();
+    socket.connect(&SocketAddr::from(([10, 255, 0, 1], 8470)).into()).unwrap();
+    socket.into()
+}
+
 /// The HTTP status, or 0 with no answer.
 pub fn post(from: &Host, options: &str, body: impl ToString) -> u16 {
+    let source = management_ip(from).map(|it| format!("--interface {it}")).unwrap_or_default();
     let file = write(&format!("bodies/{}", fastrand::u64(..)), body.to_string());
     let curl = "curl -s --noproxy '*' -m 30 -o /dev/null -w '%{http_code}'";
     let target = "http://10.255.0.1:8470/v1/alarms";
-    from.sh(&format!("{curl} {options} --data-binary @{} {target} || true", file.display()))
-        .parse()
-        .unwrap()
+    from.sh(&format!(
+        "{curl} {source} {options} --data-binary @{} {target} || true",
+        file.display()
+    ))
+    .parse()
+    .unwrap()
 }
 
 #[test]
@@ -53,7 +74,10 @@ fn a_branch_cannot_speak_for_another_or_reach_it() {
         });
         assert_eq!(a.json("tunnel")["sa"]["subnets"], json!(["10.255.0.1/32"]));
         sh(&format!(
-            "ip route add {b_ip} dev $(ip -o link | grep -o 'ipsec[0-9]*' || echo wan0) table 8471"
+            "ip route add {b_ip} dev $(ip -o link | grep -o 'vsup[a-z0-9-]*' | head -n 1) src {a_ip}
+             nsenter --net --target {} sh -ec 'ip route add {b_ip} table 8471 dev \
+                 $(ip -o link | grep -o \"ipsec[0-9]*\" || echo lo)'",
+            a.charon_pid()
         ));
         let listener = b_host.within(|| std::net::TcpListener::bind("0.0.0.0:2222")).unwrap();
         let reach = |from: &Host| {
@@ -167,8 +191,7 @@ fn a_branchs_text_stays_text_and_oversized_or_idle_requests_get_nowhere() {
         let (controller, _switch) =
             Controller::main("alarms: [{syslog: 'unix:///run/lab/syslog'}]\n");
         let _branch = controller.called_by("A", Host::BRANCH);
-        let _idle: Vec<_> =
-            (0..40).map(|_| std::net::TcpStream::connect("10.255.0.1:8470").unwrap()).collect();
+        let _idle: Vec<_> = (0..40).map(|_| connect_to_intake()).collect();
         let words = "x\", alarmSeverity=cleared\n\u{1b}[2J<script>]\\";
         let mut hostile = event("A", "10.255.64.1", 2, "raised");
         (hostile["text"], hostile["chassis_id"], hostile["alarm"]) =

@@ -84,7 +84,7 @@ impl Site {
             let state = if alarms.is_multiple_of(2) { "raised" } else { "cleared" };
             let body = event("A", ADDRESS, *alarms + 1, state).to_string();
             let mut curl = host.command("curl");
-            curl.args(["-sf", "--noproxy", "*", "-m", "0.5", "-d", &body]);
+            curl.args(["-sf", "--noproxy", "*", "--interface", ADDRESS, "-m", "0.5", "-d", &body]);
             *alarms += u64::from(finish(curl.arg("http://10.255.0.1:8470/v1/alarms")).code == 0);
         };
         let mut order = || {

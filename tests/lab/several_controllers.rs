@@ -126,7 +126,7 @@ fn a_hub_with_a_new_address_relays_within_seconds() {
             call_from(31);
             host.sh("ip addr del 192.0.2.30/32 dev wan0");
         });
-        assert!(main.swanctl("--list-sas").contains("192.0.2.31"));
+        until("a tunnel from there", || main.swanctl("--list-sas").contains("192.0.2.31"));
     });
 }
 

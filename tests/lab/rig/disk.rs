@@ -75,8 +75,10 @@ pub fn new_boot_id() {
 
 /// For hosts with a namespace of their own.
 impl Host {
+    /// charon, and at moments vsup, is in a rescue namespace. Each is told by its config's path.
     pub fn pids(&self) -> Vec<i32> {
-        sh(&format!("ip netns pids {}", self.name))
+        let configured = "grep -lszE ^[A-Z]+_CONF[IG]*=$dir/ /proc/[0-9]*/environ | cut -d/ -f3";
+        sh(&format!("dir={DIR}/{0}; (ip netns pids {0}; {configured}) | sort -nu", self.name))
             .lines()
             .map(|pid| pid.parse().unwrap())
             .collect()
@@ -97,6 +99,7 @@ impl Host {
         });
         let mut flush = self.command("sh");
         flush.arg("-ec").arg("ip xfrm state flush || true; ip xfrm policy flush || true
+            ip -o link | grep -o ' vsup[a-z0-9-]*@' | tr -d @ | xargs -rn1 ip link delete
             ip addr flush to 10.0.0.0/8
             ip rule | while IFS=: read -r priority rule; do
                 case $priority in 2??) ip rule del priority $priority; ip route flush table ${rule##* } || true;; esac
