@@ -21,13 +21,14 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 14] = [
+const PARTS: [Part; 15] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
     ("status", supervising::status),
     ("logs", supervising::logs),
     ("alarm", rescue::fourth_kill_to_alarm),
+    ("shell", rescue::fourth_kill_to_shell),
     ("handshake", crowd::handshake),
     ("crowd", crowd::all_at_once),
     ("services", growth::services),
