@@ -271,7 +271,7 @@ impl Context {
             .find(|key| key.fingerprint() == fingerprint);
         let owner = match owner {
             Some(key) => key.comment(),
-            None if record.as_ref().is_ok_and(|it| it.address.ip() == from) => "a drill's",
+            None if record.as_ref().is_ok_and(|it| it.address.ip() == from) => "(a drill)",
             None => "",
         };
         let text = format!("rescue login from {from} with key {fingerprint} {owner}");

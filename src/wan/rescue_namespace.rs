@@ -50,7 +50,8 @@ const SETTINGS: [(&str, &str); 12] = [
     ("ipv4/conf/lo/disable_policy", "0"),
     ("ipv4/conf/all/route_localnet", "1"),
     ("ipv6/conf/all/disable_ipv6", "0"),
-    ("ipv4/ip_local_port_range", "61000 65534"),
+    // Within OWN_PORTS. The kernel logs a complaint if both ends are even.
+    ("ipv4/ip_local_port_range", "61001 65534"),
 ];
 
 pub struct RescueNamespace {
@@ -77,7 +78,10 @@ impl RescueNamespace {
 
     /// Leads the tunnel's subnets to the kernel's IPsec policies.
     pub async fn route_into_kernel_esp(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
-        self.netlink.add_tunnel_routes(self.network.tables.charon, subnets, LOOPBACK, address).await
+        // IPv6 forwards nothing by a route over loopback, which would cost the box's own ports.
+        let veth = if address.is_ipv6() { self.veth().await.ok() } else { None };
+        let link = veth.map_or(LOOPBACK, |(_, own_end)| own_end.index);
+        self.netlink.add_tunnel_routes(self.network.tables.charon, subnets, link, address).await
     }
 
     /// Keeps connections to this port, which the box then never sees.
