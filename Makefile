@@ -6,7 +6,7 @@ SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests confi
 RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
-.PHONY: build deb demo test test-long test-vm bench lint
+.PHONY: build deb demo test test-long test-vm test-vm-long bench lint
 
 build:
 	cargo build --release --locked
@@ -39,7 +39,10 @@ test-long:
 test-vm: deb
 	@packaging/install-tools vm
 	$(SUDO) tests/vm/build-image target/vm/image
-	tests/vm/run target/deb/vsup_*.deb target/vm/image
+	tests/vm/run target/deb/vsup_*.deb target/vm/image $(STORIES)
+
+test-vm-long:
+	$(MAKE) test-vm STORIES=long
 
 # The benchmark only waits and reads clocks, so it needs no optimised build of its own.
 bench:
