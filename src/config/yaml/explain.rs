@@ -102,6 +102,7 @@ fn wrong_type(message: &str) -> Option<String> {
     let expected = match expected {
         "a sequence" => "a list such as [one, two]",
         "a boolean" => "true or false",
+        "u32" | "u64" => "a whole number",
         "u16" => "a whole number up to 65535",
         "a nonzero u16" => "a whole number from 1 to 65535",
         _ if expected.starts_with("a nonzero") => "a whole number from 1 up",
