@@ -135,17 +135,6 @@ impl fmt::Debug for Secret {
 
 deserialize_from_text!(Secret);
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn control_characters_are_shown_as_escapes_and_other_text_is_kept() {
-        assert_eq!(printable("a\x1b[2J\nb\u{202e}"), "a\\u{1b}[2J\\nb\\u{202e}");
-        assert_eq!(printable("Zürich \"1\""), "Zürich \"1\"");
-    }
-}
-
 macro_rules! display_as_serialized {
     ($($type:ty),*) => {$(
         impl std::fmt::Display for $type {
@@ -156,3 +145,14 @@ macro_rules! display_as_serialized {
     )*};
 }
 pub(crate) use display_as_serialized;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_as_escapes_and_other_text_is_kept() {
+        assert_eq!(printable("a\x1b[2J\nb\u{202e}"), "a\\u{1b}[2J\\nb\\u{202e}");
+        assert_eq!(printable("Zürich \"1\""), "Zürich \"1\"");
+    }
+}

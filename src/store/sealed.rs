@@ -87,7 +87,7 @@ impl Sealed {
     pub fn write_counting(&self, value: &impl Serialize) -> Result<usize> {
         let bytes = self.format.seal(value)?;
         let outcomes = self.copies.iter().map(|copy| self.write_copy(copy, &bytes));
-        outcomes.fold(Ok(bytes.len()), |first, next| first.and_then(|size| next.map(|()| size)))
+        outcomes.reduce(Result::and).unwrap_or(Ok(())).map(|()| bytes.len())
     }
 
     /// `None` if it was never written. Repairs a copy that differs, where the disk allows.
