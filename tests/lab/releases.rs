@@ -57,10 +57,11 @@ fn a_branch_that_is_upgraded_in_maintenance_keeps_its_service_and_its_login() {
         kill(before.1);
         until("the rescue login", || pids_of("vsup-login").len() == 1);
         Login::open(&controller.host, branch.tunnel_up());
-        until("a drill to a shell", || branch.vsup("drill --json").out.contains("\"proven\""));
         drop(login);
         branch.vsup("maintenance leave --force").succeeded();
         controller.until_listed("B1", |it| it["alarms"] == json!([]));
+        branch.recovered();
+        assert_eq!(branch.json("drill")["login"], "proven");
         branch.recovered();
         let network = sh("ip addr; ip rule");
         assert!(!network.contains("10.255.") && !network.contains("lookup 847"), "{network}");
@@ -89,6 +90,7 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
         branch.recovered();
         branch.crash("app", 4);
         main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
-        assert_eq!(pids_of("charon-systemd").len(), 4);
+        // The spoke's, the main controller's and the hub's two.
+        assert_eq!(sh("pgrep -c charon-systemd"), "4\n");
     });
 }
