@@ -7,7 +7,7 @@ services:
   dataplane:
     command: [sleep, infinity]
   login:
-    command: [socat, 'TCP6-LISTEN:22,ipv6only=0,fork,reuseaddr', 'SYSTEM:echo BRANCH1; exec cat']
+    command: [socat, -t60, 'TCP6-LISTEN:22,ipv6only=0,fork,reuseaddr', 'SYSTEM:echo BRANCH1; exec cat']
     critical: false
   glutton:
     command:
