@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::acceptor::{CONFIG, DIRECTORY, DRILL_KEYS, write_private};
 use super::key_pair::KeyPair;
-use super::{Context, Offer, RescueLogin, Wanted, ssh_options};
+use super::{AcceptorState, Context, Offer, RescueLogin, Wanted, ssh_options};
 use crate::config::command::Command;
 use crate::model::failure::Exit;
 use crate::model::login::Trial;
@@ -111,10 +111,10 @@ impl Context {
     /// Returns its directory, as seen from here.
     async fn await_acceptor(&self) -> Result<PathBuf> {
         loop {
-            match &*self.record.borrow() {
-                Err(why) if !why.is_empty() => bail!("{why}"),
-                Err(_) => {}
-                Ok(record) => {
+            match &*self.state.borrow() {
+                AcceptorState::Failed(why) => bail!("{why}"),
+                AcceptorState::Stopped => {}
+                AcceptorState::Running(record) => {
                     let directory =
                         PathBuf::from(format!("/proc/{}/root{DIRECTORY}", record.process.pid));
                     if directory.join(CONFIG).exists() {

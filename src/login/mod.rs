@@ -79,6 +79,19 @@ struct Record {
     acceptor: Acceptor,
 }
 
+enum AcceptorState {
+    Stopped,
+    Running(Record),
+    Failed(String),
+}
+
+impl AcceptorState {
+    fn record(&self) -> Option<&Record> {
+        let Self::Running(record) = self else { return None };
+        Some(record)
+    }
+}
+
 pub struct RescueLogin {
     wanted: watch::Sender<Wanted>,
     context: Rc<Context>,
@@ -88,8 +101,7 @@ pub struct RescueLogin {
 struct Context {
     program: Program,
     record_file: Sealed,
-    /// Of the acceptor that runs, or why none does.
-    record: watch::Sender<Result<Record, String>>,
+    state: RefCell<AcceptorState>,
     host_key: RefCell<Option<KeyPair>>,
 }
 
@@ -104,9 +116,9 @@ impl RescueLogin {
         let record = record_file.read::<Record>().ok().flatten();
         let helper = record.as_ref().and_then(|it| Helper::adopt(&program.reaper, &it.process));
         let host_key = record.as_ref().map(|it| it.acceptor.host_key.clone()).into();
-        let record =
-            watch::Sender::new(record.filter(|_| helper.is_some()).ok_or_else(String::new));
-        let context = Rc::new(Context { program, record_file, record, host_key });
+        let adopted = record.filter(|_| helper.is_some());
+        let state = adopted.map_or(AcceptorState::Stopped, AcceptorState::Running).into();
+        let context = Rc::new(Context { program, record_file, state, host_key });
         let (wanted, received) = watch::channel(Wanted::AsFound);
         Self { wanted, task: Some(spawn_local(context.clone().serve(helper, received))), context }
     }
@@ -166,7 +178,7 @@ impl Context {
                 loop {
                     let Err(error) = self.keep(&mut helper, &now, is_adopted).await;
                     self.stop(&mut helper, SIGKILL).await;
-                    self.record.send_modify(|it| *it = Err(format!("{error:#}")));
+                    self.state.replace(AcceptorState::Failed(format!("{error:#}")));
                     self.program.warnings.set(WARNING, Some(format!("no rescue login: {error:#}")));
                     tokio::time::sleep(RETRY_AFTER).await;
                 }
@@ -198,7 +210,7 @@ impl Context {
                 let address = SocketAddr::new(offer.address, offer.login.port.get());
                 let (rescue, acceptor) = self.settings(offer)?;
                 let is_same = |it: &Record| it.address == address && it.acceptor == acceptor;
-                if !(is_adopted && self.record.borrow().as_ref().is_ok_and(is_same)) {
+                if !(is_adopted && self.state.borrow().record().is_some_and(is_same)) {
                     self.stop(helper, SIGKILL).await;
                     let listener = listen(rescue, address).await?;
                     let started = Helper::spawn(
@@ -214,7 +226,7 @@ impl Context {
                     if let Err(error) = self.record_file.write(&record) {
                         tracing::warn!("this login cannot be adopted: {error:#}");
                     }
-                    self.record.send_modify(|it| *it = Ok(record));
+                    self.state.replace(AcceptorState::Running(record));
                 }
             }
         }
@@ -235,7 +247,7 @@ impl Context {
             let _ = self.record_file.remove();
         }
         *helper = None;
-        self.record.send_modify(|it| *it = Err(String::new()));
+        self.state.replace(AcceptorState::Stopped);
     }
 
     fn settings<'a>(&self, offer: &'a Offer) -> Result<(&'a RescueNamespace, Acceptor)> {
@@ -264,14 +276,15 @@ impl Context {
                 return tracing::info!("no rescue login from {}: {reason}", from.ip());
             }
         };
-        let record = self.record.borrow();
+        let state = self.state.borrow();
+        let record = state.record();
         let owner = record
             .iter()
             .flat_map(|it| it.acceptor.keys.iter())
             .find(|key| key.fingerprint() == fingerprint);
         let owner = match owner {
             Some(key) => key.comment(),
-            None if record.as_ref().is_ok_and(|it| it.address.ip() == from) => "(a drill)",
+            None if record.is_some_and(|it| it.address.ip() == from) => "(a drill)",
             None => "",
         };
         let text = format!("rescue login from {from} with key {fingerprint} {owner}");
