@@ -6,7 +6,7 @@ SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests confi
 RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
-.PHONY: build deb demo test test-long test-vm test-vm-long bench lint
+.PHONY: build deb demo test test-long test-vm test-vm-long test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -38,11 +38,15 @@ test-long:
 
 test-vm: deb
 	@packaging/install-tools vm
-	$(SUDO) tests/vm/build-image target/vm/image
-	tests/vm/run target/deb/vsup_*.deb target/vm/image $(STORIES)
+	$(SUDO) tests/vm/build-image target/vm/image$(SUITE:%=-%) $(SUITE)
+	tests/vm/run target/deb/vsup_*.deb target/vm/image$(SUITE:%=-%) $(STORIES)
 
 test-vm-long:
 	$(MAKE) test-vm STORIES=long
+
+# Debian 13, which has strongSwan 6.
+test-vm-trixie:
+	$(MAKE) test-vm STORIES=long SUITE=trixie
 
 # The benchmark only waits and reads clocks, so it needs no optimised build of its own.
 bench:
