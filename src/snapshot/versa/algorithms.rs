@@ -4,17 +4,21 @@ use super::facts::{Profile, Values};
 use super::findings::{Findings, Setting};
 use crate::model::snapshot::Proposal;
 
+/// The vendor's published default comes first. The others are for releases that differ.
+const USUAL_TRANSFORMS: [&str; 3] = ["aes256-sha256", "aes128-sha256", "aes128-sha1"];
+const USUAL_GROUPS: [&str; 2] = ["ecp256", "modp2048"];
+
 pub fn ike(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
     let transform = Setting("ike transform", "--ike-proposal");
     let group = Setting("ike group", "--ike-proposal");
-    match (profile.ike_transform.0.is_empty(), profile.ike_group.0.is_empty()) {
-        (true, true) => findings.warn("the profile names no IKE algorithms; the defaults apply"),
-        (true, false) => _ = findings.missing::<()>(transform),
-        (false, true) => _ = findings.missing::<()>(group),
-        (false, false) => {}
-    }
     let transforms = translate(&profile.ike_transform, transform, ike_transform, findings);
-    combine(&transforms, &translate(&profile.ike_group, group, key_exchange, findings))
+    let groups = translate(&profile.ike_group, group, key_exchange, findings);
+    if transforms.is_empty() && groups.is_empty() {
+        findings.warn("the profile names no IKE algorithms; the defaults apply");
+        return Vec::new();
+    }
+    let transforms = or_usual(transforms, transform, &USUAL_TRANSFORMS, findings);
+    combine(&transforms, &or_usual(groups, group, &USUAL_GROUPS, findings))
 }
 
 pub fn esp(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
@@ -23,13 +27,28 @@ pub fn esp(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
     let pfs =
         |name: &str| if name == "mod-none" { Some(String::new()) } else { key_exchange(name) };
     let mut groups = translate(&profile.esp_group, group, pfs, findings);
-    if profile.esp_transform.0.is_empty() && groups.iter().any(|group| !group.is_empty()) {
-        findings.missing::<()>(transform);
+    let transforms = translate(&profile.esp_transform, transform, esp_transform, findings);
+    if transforms.is_empty() && groups.iter().all(String::is_empty) {
+        return Vec::new();
     }
     if groups.is_empty() {
         groups.push(String::new());
     }
-    combine(&translate(&profile.esp_transform, transform, esp_transform, findings), &groups)
+    combine(&or_usual(transforms, transform, &USUAL_TRANSFORMS, findings), &groups)
+}
+
+/// A listing leaves out a value that is at its default.
+fn or_usual(
+    named: Vec<String>,
+    Setting(path, _): Setting,
+    usual: &[&str],
+    findings: &mut Findings,
+) -> Vec<String> {
+    if !named.is_empty() {
+        return named;
+    }
+    findings.warn(format!("the profile names no `{path}`; offering {}", usual.join(", ")));
+    usual.iter().copied().map(String::from).collect()
 }
 
 fn translate(
@@ -85,11 +104,14 @@ fn ike_transform(name: &str) -> Option<String> {
 
 fn esp_transform(name: &str) -> Option<String> {
     let name = name.strip_prefix("esp-")?;
-    let (cipher, hash) = name.split_once('-')?;
+    let (cipher, hash) = name.rsplit_once('-')?;
     if hash == "gcm" && AES.contains(&cipher) {
         return Some(format!("{cipher}gcm16"));
     }
+    let cipher = cipher.replace("-ctr", "ctr");
     let is_cipher =
-        AES.contains(&cipher.trim_end_matches("ctr")) || matches!(cipher, "3des" | "null");
-    (is_cipher && HASHES.contains(&hash)).then(|| name.into())
+        AES.contains(&cipher.trim_end_matches("ctr")) || matches!(&*cipher, "3des" | "null");
+    let hash =
+        if hash == "xcbc" { "aesxcbc" } else { HASHES.into_iter().find(|it| *it == hash)? };
+    is_cipher.then(|| format!("{cipher}-{hash}"))
 }

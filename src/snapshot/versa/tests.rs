@@ -1,10 +1,12 @@
 use super::*;
-use crate::model::snapshot::{Credential, Psk, Snapshot};
+use crate::model::snapshot::{Credential, Proposals, Psk, Snapshot};
 
 pub const SET: &str = include_str!("../../../config/versa.set");
 pub const BRACES: &str = include_str!("../../../config/versa.conf");
 pub const KEY: &str = "\"replace this example key\"";
 const FLAGS: &str = "--subnet 10.255.0.0/24 --interface vni-0/0=eth1";
+const NO_TRANSFORM: &str = include_str!("no-transform.set");
+const OVER_HOST_ROUTES: &str = "--subnet 10.255.0.0/24 --host-routes";
 const PROFILE: &str = "set orgs org-services Example ipsec vpn-profile Staging";
 
 #[derive(clap::Parser)]
@@ -184,4 +186,44 @@ fn wans_follow_the_flags() {
     let unrouted = SET.replace("0.0.0.0/0", "203.0.113.0/24");
     assert!(snapshot(unrouted.clone()).unwrap_err().contains("give --gateway"));
     assert_eq!(Ok(with(&unrouted, "--gateway 198.51.100.1").snapshot), snapshot(SET));
+}
+
+#[test]
+fn groups_without_transforms_get_the_usual_ones() {
+    let imported = import(NO_TRANSFORM, OVER_HOST_ROUTES).unwrap();
+    let Proposals { ike, esp } = imported.snapshot.proposals;
+    assert_eq!([&*ike[0], &*esp[0]], ["aes256-sha256-ecp384"; 2]);
+    assert!(imported.warnings.iter().any(|it| it.contains("names no `ike transform`")));
+}
+
+#[test]
+fn every_transform_of_the_vendors_has_a_proposal() {
+    let listing = |line: String| {
+        import(format!("{NO_TRANSFORM}{PROFILE} {line}\n"), OVER_HOST_ROUTES)
+            .unwrap()
+            .snapshot
+            .proposals
+    };
+    let ciphers_and_hashes = ["aes128", "aes256"].into_iter().flat_map(|cipher| {
+        ["md5", "sha1", "sha256", "sha384", "sha512"].map(|hash| format!("{cipher}-{hash}"))
+    });
+    for name in ciphers_and_hashes.chain(["3des-md5".into(), "3des-sha1".into()]) {
+        assert_eq!(*listing(format!("ike transform {name}")).ike[0], format!("{name}-ecp384"));
+        assert_eq!(
+            *listing(format!("ipsec transform esp-{name}")).esp[0],
+            format!("{name}-ecp384")
+        );
+    }
+    for (name, proposal) in [
+        ("aes128-ctr-sha1", "aes128ctr-sha1"),
+        ("aes128-ctr-xcbc", "aes128ctr-aesxcbc"),
+        ("aes128-gcm", "aes128gcm16"),
+        ("aes256-gcm", "aes256gcm16"),
+        ("null-md5", "null-md5"),
+    ] {
+        assert_eq!(
+            *listing(format!("ipsec transform esp-{name}")).esp[0],
+            format!("{proposal}-ecp384")
+        );
+    }
 }
