@@ -14,8 +14,9 @@ const LAYERS: [&[&str]; 5] = [
 ];
 
 /// What the policies of both programs use.
-const SHARED_RULES: [&str; 5] = [
+const SHARED_RULES: [&str; 6] = [
     "ipsec/rounds.rs",
+    "ipsec/route_list.rs",
     "alarm/queue.rs",
     "model/backoff.rs",
     "model/policy.rs",

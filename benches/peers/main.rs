@@ -21,7 +21,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 15] = [
+const PARTS: [Part; 16] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -29,6 +29,7 @@ const PARTS: [Part; 15] = [
     ("logs", supervising::logs),
     ("alarm", rescue::fourth_kill_to_alarm),
     ("shell", rescue::fourth_kill_to_shell),
+    ("carriers", rescue::each_carrier),
     ("handshake", crowd::handshake),
     ("crowd", crowd::all_at_once),
     ("services", growth::services),

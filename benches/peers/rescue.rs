@@ -37,23 +37,61 @@ pub fn fourth_kill_to_alarm(rig: &Rig, table: &mut Table) {
     table.beside(measure, median_ms(own), stock, Target::AtMost(1.));
 }
 
-pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
+const DROP_ALL: &str = "nft add table inet box; for hook in input output; do
+    nft \"add chain inet box $hook { type filter hook $hook priority 0; policy drop; }\"; done";
+
+/// Returns the start of its command line. The snapshot is `snapshot.yaml`.
+fn start_controller(rig: &Rig, more: &str) -> String {
     wire();
     sh(&format!(
-        "ip -n far addr flush to 10.255.0.1; ssh-keygen -q -t ed25519 -N '' -f {WORK}/noc"
+        "ip -n far addr flush to 10.255.0.1; rm -f {WORK}/noc; ssh-keygen -q -t ed25519 -N '' -f {WORK}/noc"
     ));
     let read = |path: String| fs::read_to_string(path).unwrap();
     let (example, key) =
         (read(format!("{PROJECT}/config/controller.yaml")), read(format!("{WORK}/noc.pub")));
-    let config = rig.write("controller.yaml", format!("{example}login:\n  keys:\n  - {key}"));
+    let config = rig.write("controller.yaml", format!("{example}{more}login:\n  keys:\n  - {key}"));
     let controller = format!("{FAR} {VSUP} controller --config {config}");
     start(&mut command(&format!("{controller} run")));
     sh(&format!("{controller} enroll BRANCH1 --chassis-id SN-0042 >{WORK}/snapshot.yaml"));
-    let drop_all = "nft add table inet box; for hook in input output; do
-        nft \"add chain inet box $hook { type filter hook $hook priority 0; policy drop; }\"; done";
-    for (state, damage, most) in [("a sound box", "", 1000.), ("all dropped", drop_all, 5000.)] {
+    controller
+}
+
+pub fn each_carrier(rig: &Rig, table: &mut Table) {
+    start_controller(rig, "tls_port: 443\n");
+    let proxy = rig.write("tinyproxy.conf", "Port 3128\n");
+    start(&mut command(&format!("{FAR} tinyproxy -d -c {proxy}")));
+    let plain = fs::read_to_string(format!("{WORK}/snapshot.yaml")).unwrap();
+    let dead = "controllers:\n- {address: 192.0.2.9, id: dead@example.net, subnets: 10.254.0.1}\n";
+    let proxied = format!("{plain}wans: [{{interface: wan0, proxy: '192.0.2.1:3128'}}]\n");
+    let (no_udp, only_proxy) = ("meta l4proto udp", "meta l4proto {tcp, udp} th dport != 3128");
+    for (name, snapshot, dropped, damage) in [
+        ("udp", &plain, None, ""),
+        ("udp-beside", &plain, None, DROP_ALL),
+        ("tls", &plain, Some(no_udp), ""),
+        ("tls-beside", &plain, Some(no_udp), DROP_ALL),
+        ("tls through a proxy", &proxied, Some(only_proxy), ""),
+        ("behind a dead first controller", &plain.replace("controllers:\n", dead), None, ""),
+    ] {
+        let rule =
+            dropped.map_or(String::new(), |it| format!("add rule inet site in iif eth0 {it} drop"));
+        let chain =
+            "add table inet site; add chain inet site in { type filter hook input priority 0; }";
+        sh(&format!("{FAR} nft '{chain}; {rule}'\n{damage}"));
+        let snapshot = rig.write("variant.yaml", snapshot);
+        let time = median_ms((0..SAMPLES).map(|_| to_alarm_and(rig, &snapshot, || {})));
+        let measure = format!("Fourth kill to alarm logged, {name}, median ms");
+        table.row([&measure, &figure(time), "", "", &verdict("under 2000", time < 2000.)]);
+        sh(&format!("nft flush ruleset; {FAR} nft flush ruleset"));
+    }
+}
+
+pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
+    let (controller, snapshot) = (start_controller(rig, ""), format!("{WORK}/snapshot.yaml"));
+    let log_in =
+        || assert_eq!(sh(&format!("{controller} ssh BRANCH1 -F none -i {WORK}/noc id -u")), "0\n");
+    for (state, damage, most) in [("a sound box", "", 1000.), ("all dropped", DROP_ALL, 5000.)] {
         sh(damage);
-        let time = median_ms((0..SAMPLES).map(|_| to_shell(rig, &controller)));
+        let time = median_ms((0..SAMPLES).map(|_| to_alarm_and(rig, &snapshot, log_in)));
         let verdict = verdict(&format!("under {most}"), time < most);
         let measure = format!("Fourth kill to shell, {state}, median ms");
         table.row([&measure, &figure(time), "", "", &verdict]);
@@ -61,15 +99,15 @@ pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
     sh("nft flush ruleset");
 }
 
-/// The operator logs in as soon as the alarm is in the log.
-fn to_shell(rig: &Rig, controller: &str) -> Duration {
+/// `next` follows as soon as the alarm is in the controller's log.
+fn to_alarm_and(rig: &Rig, snapshot: &str, next: impl Fn()) -> Duration {
     let alarms = || fs::read("/var/log/vsup-controller/alarms").unwrap_or_default().len();
-    let (vsup, mut service) = after_three_kills(rig, &format!("{WORK}/snapshot.yaml"));
+    let (vsup, mut service) = after_three_kills(rig, snapshot);
     let before = alarms();
     let time = timed(|| {
         rig.replace(&mut service);
         until("the alarm", || alarms() > before);
-        assert_eq!(sh(&format!("{controller} ssh BRANCH1 -F none -i {WORK}/noc id -u")), "0\n");
+        next();
     });
     end(vsup);
     time

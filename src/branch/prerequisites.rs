@@ -105,7 +105,7 @@ impl Daemon {
         let warnings: Vec<_> =
             problems.filter(|_| !snapshots.is_empty()).into_iter().chain(warnings).collect();
         self.shared.warn("snapshots", Some(warnings.join("; ")).filter(|text| !text.is_empty()));
-        self.initiator.learn_names(snapshots.iter().flat_map(|(_, it)| &it.controllers));
+        self.initiator.learn(snapshots.iter().map(|(_, it)| &**it));
         (self.checked.snapshots, self.checked.lacking) = (snapshots.clone(), missing.is_some());
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();

@@ -6,7 +6,6 @@ use crate::branch::policy::Order;
 use crate::ipc::Privileged;
 use crate::ipsec::charon::EspIn;
 use crate::ipsec::sa::Sa;
-use crate::model::route::Way;
 use crate::model::status::TunnelStatus;
 
 /// What a branch's supervisor answers.
@@ -44,5 +43,4 @@ pub struct TunnelReport {
     pub esp: Option<EspIn>,
     pub charon_pid: Option<i32>,
     pub sa: Option<Sa>,
-    pub carrier: Option<Way>,
 }

@@ -22,10 +22,10 @@ impl Daemon {
                 tracing::info!("uid {} (pid {}) ran: tunnel", caller.uid, caller.pid);
                 let (status, charon) = (self.status().tunnel, self.initiator.charon());
                 let (esp, charon_pid) = charon.map(|it| (it.esp, it.process.pid)).unzip();
-                let (sa, carrier) = (self.initiator.sa(), self.initiator.way());
+                let sa = self.initiator.sa();
                 tokio::task::spawn_local(async move {
                     let sa = if status.management_ip.is_some() { sa.await } else { None };
-                    reply.send(Ok(TunnelReport { status, esp, charon_pid, sa, carrier }));
+                    reply.send(Ok(TunnelReport { status, esp, charon_pid, sa }));
                 });
             }
             Request::Reload => self.reload(Some(reply)),
@@ -72,6 +72,7 @@ impl Daemon {
 
     fn status(&self) -> Status {
         let mut status = self.supervisor.status(self.clock.now());
+        self.initiator.describe(&mut status.tunnel);
         if self.logs.has_dropped_lines() {
             for service in &mut status.services {
                 let log = logs::service_log(&self.shared.dirs.log, &service.name);

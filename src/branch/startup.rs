@@ -27,6 +27,7 @@ use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
 use crate::snapshot::Store;
 use crate::store::writer::Writer;
 use crate::store::{lock, mounts};
+use crate::wan::memory::MemoryFile;
 
 /// Never yields: children are adopted before the reaper first runs.
 pub fn start(
@@ -80,7 +81,7 @@ pub fn start(
     let now = restored.clock.now().at;
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
-        initiator: start_initiator(&shared, &config, |route, access| {
+        initiator: start_initiator(&shared, &config, &config_path, |route, access| {
             supervisor.adopt_tunnel(now, route, access)
         })?,
         login: RescueLogin::start(login::Program {
@@ -130,7 +131,8 @@ pub fn start(
     })?;
     let found = Found::look(&daemon.snapshot_store(), &daemon.config.tunnel);
     let prerequisites = daemon.apply_prerequisites(found);
-    daemon.handle(booting.into_iter().chain([configured, prerequisites]).collect());
+    let ports = Event::Ports(daemon.initiator.ports().into());
+    daemon.handle(booting.into_iter().chain([configured, ports, prerequisites]).collect());
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, (listening, lock)))
 }
@@ -138,6 +140,7 @@ pub fn start(
 fn start_initiator(
     shared: &Rc<Shared>,
     config: &Config,
+    config_path: &Path,
     adopt: impl FnOnce(Route, Access) -> AttemptId,
 ) -> Result<Initiator> {
     let ((reports, mut received), forwarder) = (mpsc::unbounded_channel(), shared.clone());
@@ -149,6 +152,7 @@ fn start_initiator(
     let program = Program {
         role: initiator::BRANCH,
         dirs: shared.dirs.clone(),
+        memory_file: MemoryFile::new(&shared.dirs.state, Some(config_path)),
         settings: config.tunnel.clone().into(),
         reaper: shared.reaper.clone(),
         output: shared.output.clone(),

@@ -5,18 +5,20 @@ use serde::Serialize;
 
 use super::{Session, out};
 use crate::alarm;
-use crate::config::Config;
 use crate::config::controller::ControllerConfig;
 use crate::config::input::InvalidFile;
 use crate::config::service::Service;
-use crate::ipsec::{charon, initiator};
+use crate::config::{Config, Tunnel};
+use crate::ipsec::{initiator, usability};
 use crate::login;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
 use crate::net::namespace::Namespace;
 use crate::process::Launch;
 use crate::snapshot::{self, Store};
-use crate::sys::{clock, proc};
+use crate::sys::{self, clock, proc};
 use crate::wan::dhcp;
+use crate::wan::memory::{MemoryFile, Survey};
+use crate::wan::netlink::Netlink;
 
 const SSH_SERVERS: [&str; 3] = ["sshd", "dropbear", "tinysshd"];
 
@@ -55,8 +57,10 @@ fn examine(session: &Session) -> Result<Report> {
     if ControllerConfig::is_meant(&session.config) {
         let config = ControllerConfig::load(&session.config)?;
         let mut warnings: Vec<_> = config.alarms.iter().filter_map(alarm::unusable).collect();
-        warnings.extend(charon::find(&config.tunnel).err().map(|error| format!("{error:#}")));
         warnings.extend(crate::controller::check(&config)?);
+        let upstream = crate::controller::upstream_snapshot(&config)?;
+        let snapshots: Vec<_> = upstream.iter().map(|it| ("upstream".to_owned(), it)).collect();
+        warnings.extend(ask_strongswan(session, &config.tunnel, &snapshots)?);
         return Ok(Report {
             valid: true,
             error: None,
@@ -77,11 +81,16 @@ fn examine(session: &Session) -> Result<Report> {
         warnings.push("no snapshot, so no rescue; run `vsup snapshot import FILE`".into());
     }
     warnings.extend(stored.warnings);
+    let memory = MemoryFile::new(&config.dirs.state, Some(&session.config)).read();
+    let survey = sys::run_daemon(async { Survey::take(&Netlink::open()?).await });
     for (name, snapshot) in &stored.usable {
-        let found = snapshot::warnings(snapshot).into_iter().chain(unusable_here(snapshot));
-        warnings.extend(found.map(|warning| format!("snapshot {name}: {warning}")));
+        let misfits = survey.iter().flat_map(|now| memory.misfits(snapshot, now));
+        let found =
+            snapshot::warnings(snapshot).into_iter().chain(unusable_here(snapshot, &config));
+        warnings.extend(found.chain(misfits).map(|warning| format!("snapshot {name}: {warning}")));
     }
-    warnings.extend(charon::find(&config.tunnel).err().map(|error| format!("{error:#}")));
+    let named = stored.usable.iter().map(|(name, it)| (format!("snapshot {name}"), &**it));
+    warnings.extend(ask_strongswan(session, &config.tunnel, &named.collect::<Vec<_>>())?);
     warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
     let no_namespace = Namespace::create().err();
     warnings.extend(no_namespace.as_ref().map(initiator::without_namespace));
@@ -103,6 +112,29 @@ fn examine(session: &Session) -> Result<Report> {
     })
 }
 
+/// Fails if no tunnel can come up with one of them, or with any. Returns warnings.
+fn ask_strongswan(
+    session: &Session,
+    settings: &Tunnel,
+    snapshots: &[(String, &Snapshot)],
+) -> Result<Vec<String>, InvalidFile> {
+    let unnamed: Vec<_> = snapshots.iter().map(|(_, snapshot)| *snapshot).collect();
+    let findings = match sys::run_daemon(usability::examine(settings, &unnamed)) {
+        Ok(findings) => findings,
+        Err(error) => return Ok(vec![format!("{error:#}")]),
+    };
+    let (invalid, mut warnings) = (|why| InvalidFile::new(&session.config, None, why), Vec::new());
+    for ((name, _), verdict) in snapshots.iter().zip(findings.snapshots) {
+        if let Some(why) = verdict.unusable {
+            return Err(invalid(format!("{name} can never connect: {why}")));
+        }
+        warnings.extend(verdict.warnings.iter().map(|warning| format!("{name}: {warning}")));
+    }
+    findings
+        .no_esp
+        .map_or(Ok(warnings), |why| Err(invalid(format!("no tunnel can come up: {why}"))))
+}
+
 fn unstartable(service: &Service) -> Option<String> {
     let problem = match Launch::resolve(&service.run.context) {
         Ok(launch) if launch.can_find(&service.run.command) => return None,
@@ -112,14 +144,11 @@ fn unstartable(service: &Service) -> Option<String> {
     Some(format!("{} would not start: {problem}", service.name))
 }
 
-fn unusable_here(snapshot: &Snapshot) -> Vec<String> {
+fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
     let mut problems = Vec::new();
-    if snapshot.wans.iter().any(|wan| wan.address == WanAddress::Dhcp) {
+    if config.tunnel.any_port || snapshot.wans.iter().any(|wan| wan.address == WanAddress::Dhcp) {
         problems.extend(dhcp::find_client().err().map(|error| format!("{error:#}")));
     }
-    let absent =
-        snapshot.wans.iter().filter(|wan| nix::net::if_::if_nametoindex(&*wan.interface).is_err());
-    problems.extend(absent.map(|wan| format!("there is no interface {} now", wan.interface)));
     if let Credential::Certificate(certificate) = &snapshot.credential {
         problems.extend(certificate.validity_warning(clock::wall()));
     }

@@ -255,7 +255,10 @@ fn branches(session: &Session, config: &ControllerConfig) -> Result<()> {
                 cell(&it.branch),
                 cell(&it.chassis_id),
                 or_dash(it.ssh.as_ref()),
-                cell(if it.connected { "yes" } else { "no" }),
+                cell(match it.carrier.zip(it.address) {
+                    Some((carrier, address)) => format!("yes, {carrier} from {address}"),
+                    None => if it.connected { "yes" } else { "no" }.into(),
+                }),
                 or_dash(it.last_drill.map(|time| time.plain())),
                 if alarms.is_empty() { cell("-") } else { Cell::toned(alarms, Tone::Bad) },
                 or_dash(it.since_seconds.map(seconds)),

@@ -13,7 +13,7 @@ use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 use crate::ipc::client::Unanswered;
 use crate::ipsec::charon::EspIn;
 use crate::model::login::LoginState;
-use crate::model::route::{Step, Way};
+use crate::model::route::Step;
 use crate::model::status::{DrillReport, ServiceStatus, Status};
 use crate::model::text::printable;
 
@@ -65,16 +65,6 @@ pub fn tunnel(session: &Session) -> Result<()> {
         let mut lines = status::tunnel_lines(&report.status);
         lines.extend(report.status.snapshot.iter().map(|name| ("Snapshot", cell(name))));
         lines.extend(report.charon_pid.map(|pid| ("Charon", cell(format!("pid {pid}")))));
-        lines.extend(report.carrier.map(|way| {
-            (
-                "Carrier",
-                cell(if way == Way::Box {
-                    "UDP, through the box's stack"
-                } else {
-                    "UDP, from beside the box"
-                }),
-            )
-        }));
         if let Some(sa) = &report.sa {
             let place = if report.esp == Some(EspIn::Kernel) { "the kernel" } else { "userspace" };
             lines.extend([

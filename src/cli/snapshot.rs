@@ -12,12 +12,15 @@ use super::{Misuse, Session};
 use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
+use crate::config::input::InvalidFile;
 use crate::ipc::client::{self, Unanswered};
 use crate::ipsec::swanctl::{REQID, Secrets, Swanctl};
+use crate::ipsec::usability::{self, Findings, Verdict};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
 use crate::snapshot::{Snapshots, Source, Store, Supplied, View};
+use crate::sys;
 
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
     let store = Store::new(&dirs(session)?.state, &session.config);
@@ -60,7 +63,7 @@ fn dirs(session: &Session) -> Result<Dirs> {
 }
 
 fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
-    let imported = match Source::open(&import.file)? {
+    let mut imported = match Source::open(&import.file)? {
         Source::Versa(file) => file.import(&import.name, &import.supplied)?,
         Source::Yaml(file) => {
             // Parsed first: a file in neither form is invalid, whatever the flags.
@@ -72,6 +75,23 @@ fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
             imported
         }
     };
+    let settings = Config::load(&session.config).map(|config| config.tunnel).unwrap_or_default();
+    match sys::run_daemon(usability::examine(&settings, &[&imported.snapshot])) {
+        Ok(Findings { no_esp, snapshots }) => {
+            for Verdict { unusable, warnings } in snapshots {
+                if let Some(why) = unusable {
+                    bail!(InvalidFile::new(
+                        &import.file,
+                        None,
+                        format!("it can never connect: {why}")
+                    ));
+                }
+                imported.warnings.extend(warnings);
+            }
+            imported.warnings.extend(no_esp);
+        }
+        Err(error) => imported.warnings.push(format!("{error:#}")),
+    }
     out::warnings(&store.save(&import.name, &imported.snapshot)?);
     tell_supervisor(session);
     out::warnings(&imported.warnings);

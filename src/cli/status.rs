@@ -115,6 +115,13 @@ pub fn tunnel_lines(tunnel: &TunnelStatus) -> Vec<(&'static str, Cell)> {
     state.extend(tunnel.wan.iter().map(|wan| format!(" over {wan}")));
     state.extend(tunnel.retry_in_seconds.map(|wait| format!("; next round in {}", seconds(wait))));
     let mut lines = vec![("Tunnel", cell(state))];
+    if let Some((carrier, address)) = tunnel.carrier.zip(tunnel.address) {
+        let proxy = tunnel.proxy.as_ref().map(|proxy| format!(", through the proxy {proxy}"));
+        lines.push((
+            "Carrier",
+            cell(format!("{carrier}, from {address}{}", proxy.unwrap_or_default())),
+        ));
+    }
     lines.extend(tunnel.management_ip.map(|ip| ("Management IP", Cell::toned(ip, Tone::Good))));
     lines.extend(tunnel.error.iter().map(|error| ("Blocked by", Cell::toned(error, Tone::Bad))));
     lines

@@ -1,6 +1,7 @@
 //! The staging controller's config.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -68,6 +69,7 @@ struct File {
     alarms: Vec<ConsumerFile>,
     id: Identity,
     address: Host,
+    tls_port: Option<NonZeroU16>,
     management: Management,
     #[serde(default)]
     peers: Vec<PeerEntry>,
@@ -91,6 +93,7 @@ struct Management {
 #[serde(deny_unknown_fields)]
 struct Peer {
     address: Host,
+    tls_port: Option<NonZeroU16>,
     id: Option<Identity>,
     management_address: Option<IpAddr>,
     subnets: Option<OneOrMore<Subnet>>,
@@ -109,7 +112,13 @@ impl<'de> Deserialize<'de> for PeerEntry {
             }
             fn visit_str<E: de::Error>(self, address: &str) -> Result<Peer, E> {
                 let address = address.parse().map_err(E::custom)?;
-                Ok(Peer { address, id: None, management_address: None, subnets: None })
+                Ok(Peer {
+                    address,
+                    tls_port: None,
+                    id: None,
+                    management_address: None,
+                    subnets: None,
+                })
             }
             fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<Peer, M::Error> {
                 Peer::deserialize(de::value::MapAccessDeserializer::new(map))
@@ -139,7 +148,11 @@ deserialize_from_text!(Web);
 impl File {
     fn validate(self) -> Result<ControllerConfig, Mistake> {
         let Management { address, pool: Subnet(pool), subnets } = self.management;
-        let own = listed(self.address, self.id, address, &subnets.0, pool)
+        if self.tunnel.any_port {
+            let fix = "this is for a branch's config; remove it";
+            return Err(Mistake::new(fix).at("any_port").at("tunnel"));
+        }
+        let own = listed((self.address, self.tls_port), self.id, address, &subnets.0, pool)
             .map_err(|it| it.at("management"))?;
         if self.peers.len() > MAX_PEERS {
             return Err(Mistake::new(format!("list at most {MAX_PEERS}")).at("peers"));
@@ -155,7 +168,16 @@ impl File {
             let id = peer.id.unwrap_or_else(|| own.id.clone());
             let subnets = peer.subnets.as_ref().unwrap_or(&subnets);
             let intake = peer.management_address.unwrap_or(address);
-            peers.push(listed(peer.address, id, intake, &subnets.0, pool).map_err(here)?);
+            peers.push(
+                listed(
+                    (peer.address, peer.tls_port.or(own.tls_port)),
+                    id,
+                    intake,
+                    &subnets.0,
+                    pool,
+                )
+                .map_err(here)?,
+            );
         }
         Ok(ControllerConfig {
             dirs: Dirs::controller().with(self.state_dir, self.run_dir, self.log_dir),
@@ -174,7 +196,7 @@ impl File {
 }
 
 fn listed(
-    address: Host,
+    (address, tls_port): (Host, Option<NonZeroU16>),
     id: Identity,
     intake: IpAddr,
     more: &[Subnet],
@@ -199,5 +221,5 @@ fn listed(
     }
     let url = format!("http://{}{INTAKE_PATH}", SocketAddr::new(intake, INTAKE_PORT));
     let alarm_url = Some(url.parse().map_err(Mistake::new)?);
-    Ok(Controller { address, port: None, id, subnets, alarm_url, remote_psk: None })
+    Ok(Controller { address, port: None, tls_port, id, subnets, alarm_url, remote_psk: None })
 }

@@ -77,6 +77,8 @@ pub struct Tunnel {
     pub esp: Esp,
     /// Where `charon-systemd` is, if not in a usual place.
     pub charon: Option<AbsolutePath>,
+    /// The last resort: DHCP on every Ethernet port.
+    pub any_port: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -32,6 +32,7 @@ use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
 use crate::model::alarm::Alarm;
 use crate::model::policy::Context;
+use crate::model::route::Carrier;
 use crate::model::time::{Moment, Now};
 use crate::process::notify::Init;
 use crate::process::{self, Reaper, SignalRequest, Signals};
@@ -41,8 +42,9 @@ use crate::wan::netlink::Netlink;
 use alarm_intake::AlarmIntake;
 use enrolment::Enrolment;
 use policy::branch_table::BranchTable;
-use responder::Responder;
+use responder::{Responder, tls};
 use store::enrolment::Store;
+pub use upstream::read_snapshot as upstream_snapshot;
 
 const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
@@ -85,6 +87,7 @@ struct Shared {
     /// What keeps the controller from its work now, by topic.
     warnings: Rc<Warnings>,
     alarms: AlarmIntake,
+    tls_callers: tls::Callers,
 }
 
 pub fn run(config_path: &Path) -> Result<()> {
@@ -116,6 +119,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         stopping: watch::channel(false).0,
         warnings: Rc::default(),
         alarms: AlarmIntake::open(&config)?,
+        tls_callers: Default::default(),
         config,
     });
     // Listening comes first: an `enroll` that finds nobody to tell has then stored its change.
@@ -129,6 +133,9 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     responder::claim_address(&shared).await?;
     alarm_endpoint::start(&shared).await?;
     web::start(&shared).await;
+    if let Some(port) = shared.config.own.tls_port {
+        spawn_local(tls::serve(shared.clone(), port.get()));
+    }
     alarm_intake::start(&shared);
     let responder = spawn_local(responder.serve());
     tracing::info!("vsup {} is controller {}", env!("CARGO_PKG_VERSION"), shared.config.own.id);
@@ -239,8 +246,21 @@ impl Shared {
 
     fn report(&self) -> Vec<report::BranchReport> {
         let branches = self.branches.borrow();
-        report::of(&self.config, branches.enrolment(), &self.alarms.table(), |branch| {
-            branches.is_connected(branch)
-        })
+        let mut reports =
+            report::of(&self.config, branches.enrolment(), &self.alarms.table(), |branch| {
+                branches.is_connected(branch)
+            });
+        for report in reports.iter_mut().filter(|it| it.connected) {
+            let origin =
+                branches.enrolment().get(&report.branch).and_then(|it| branches.origin(it));
+            (report.carrier, report.address) = match origin {
+                Some(origin) if tls::is_stand_in(origin.ip()) => {
+                    (Some(Carrier::Tls), self.tls_callers.real_address(origin))
+                }
+                Some(origin) => (Some(Carrier::Udp), Some(origin.ip())),
+                None => (None, None),
+            };
+        }
+        reports
     }
 }

@@ -11,6 +11,7 @@ use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::{AlarmTable, Record};
 use crate::model::alarm::{Alarm, Via, ssh_command};
 use crate::model::login::Server;
+use crate::model::route::Carrier;
 use crate::model::time::WallTime;
 use crate::sys::clock;
 
@@ -22,6 +23,10 @@ pub struct BranchReport {
     pub management_ip: Option<IpAddr>,
     /// For a hub's branch, whether the hub is.
     pub connected: bool,
+    /// `udp` or `tls`, while it is connected to this controller.
+    pub carrier: Option<Carrier>,
+    /// Where that tunnel comes from: the branch's own address, or that of its NAT or proxy.
+    pub address: Option<IpAddr>,
     pub last_drill: Option<WallTime>,
     /// The gravest first. The next three fields are about that one.
     pub alarms: Vec<Alarm>,
@@ -67,6 +72,8 @@ pub(super) fn of(
             chassis_id: chassis_id.to_owned(),
             management_ip,
             connected,
+            carrier: None,
+            address: None,
             last_drill: record.last_drill,
             alarms: record.active().map(|latest| latest.event.alarm).collect(),
             cause: gravest.map(|latest| latest.event.cause.summary()),

@@ -22,7 +22,9 @@ use crate::wan::netlink::Table;
 
 const TEMPLATE: &str = include_str!("../../swanctl/strongswan.conf.in");
 /// charon passes over those that its build lacks, unless marked with `!`.
-const PLUGINS: &str = "random nonce openssl aes sha1 sha2 hmac kdf gcm pem pkcs1 pkcs8 x509 pubkey";
+/// x509 goes before openssl, whose parser leaves out a certificate's constraints.
+const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm pem pkcs1 pkcs8 \
+                       pubkey revocation constraints";
 const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
 /// Time to tell the peer, which then frees the address at once.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
@@ -91,11 +93,15 @@ impl ConfigDir {
         let first = Self { directory: run_dir.join("charon"), esp };
         let Err(error) = first.write(profile) else { return Ok(first) };
         let name = format!("vsup-{:016x}", fingerprint(run_dir.as_os_str().as_encoded_bytes()));
+        Self::scratch(&name, profile, esp).map_err(|_| error)
+    }
+
+    pub fn scratch(name: &str, profile: &Profile, esp: EspIn) -> Result<Self> {
         ["/run", "/dev/shm", "/tmp"]
             .into_iter()
-            .map(|scratch| Self { directory: Path::new(scratch).join(&name), esp })
+            .map(|scratch| Self { directory: Path::new(scratch).join(name), esp })
             .find(|dir| dir.write(profile).is_ok())
-            .ok_or(error)
+            .context("no scratch directory takes a file")
     }
 
     fn write(&self, profile: &Profile) -> Result<()> {
@@ -128,6 +134,10 @@ impl ConfigDir {
             PRIVATE,
             Durability::ThisBoot,
         )
+    }
+
+    pub fn remove(self) {
+        let _ = std::fs::remove_dir_all(self.directory);
     }
 
     fn socket(&self) -> PathBuf {

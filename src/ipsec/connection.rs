@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use super::charon::Charon;
@@ -20,6 +21,14 @@ use crate::sys::clock;
 
 const MAX_LOG_LINES: usize = 256;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Progress {
+    #[default]
+    Starting,
+    Sent,
+    Answered,
+}
+
 /// Nothing here ends the attempt: before 5.9.11, terminating one can deadlock charon. The caller
 /// ends the charon instead.
 pub async fn initiate(
@@ -27,6 +36,7 @@ pub async fn initiate(
     swanctl: &Swanctl,
     credential: &Credential,
     deadline: Instant,
+    progress: &watch::Sender<Progress>,
 ) -> Result<(), StepError> {
     let loaded = async {
         let mut vici = charon.connect().await?;
@@ -37,8 +47,14 @@ pub async fn initiate(
 
     let mut log = Vec::new();
     let note = |event: Section| {
+        let line = event.text("msg").unwrap_or_default();
+        if line.starts_with(diagnosis::RECEIVED) {
+            progress.send_replace(Progress::Answered);
+        } else if line.starts_with("sending packet") && *progress.borrow() == Progress::Starting {
+            progress.send_replace(Progress::Sent);
+        }
         if log.len() < MAX_LOG_LINES {
-            log.extend(event.text("msg").map(String::from));
+            log.push(line.to_owned());
         }
     };
     let request = Section::default().with("ike", CONNECTION).with("child", CHILD);

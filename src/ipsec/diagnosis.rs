@@ -4,6 +4,12 @@ use crate::model::route::{Refusal, Step, StepError};
 use crate::model::snapshot::Credential;
 use crate::model::time::WallTime;
 
+pub const RECEIVED: &str = "received packet";
+pub const NO_ANSWER: &str = "no answer from the controller";
+
+const BEYOND_CONSTRAINTS: &str =
+    "authentication failed: the controller's certificate breaks its authority's constraints";
+
 /// These decide before any of `CAUSES`.
 const REFUSALS: [(&str, Refusal, &str); 2] = [
     (
@@ -15,7 +21,7 @@ const REFUSALS: [(&str, Refusal, &str); 2] = [
 ];
 
 /// The first entry that any line matches decides.
-const CAUSES: [(&str, Step, &str); 10] = [
+const CAUSES: [(&str, Step, &str); 13] = [
     ("FAILED_CP_REQUIRED", Step::Tunnel, "the controller has no management IP of this family"),
     ("TS_UNACCEPT", Step::Tunnel, "the controller refused the snapshot's subnets"),
     ("no acceptable traffic selectors", Step::Tunnel, "the controller gave no management IP"),
@@ -40,6 +46,13 @@ const CAUSES: [(&str, Step, &str); 10] = [
         Step::Authentication,
         "authentication failed: the controller's id is not the snapshot's",
     ),
+    (
+        "certificate was revoked",
+        Step::Authentication,
+        "authentication failed: the controller's certificate has been revoked",
+    ),
+    ("name constraint", Step::Authentication, BEYOND_CONSTRAINTS),
+    ("violates constraint", Step::Authentication, BEYOND_CONSTRAINTS),
     (
         "no trusted",
         Step::Authentication,
@@ -77,9 +90,12 @@ pub fn of(log: &[String], credential: &Credential, now: WallTime) -> StepError {
     if let Some(line) = find("error writing to socket") {
         return Step::Wan.failed(line);
     }
-    match (find("received packet"), find("retransmit"), log.last()) {
-        (None, ..) | (.., None) => Step::Ike.failed("no answer from the controller"),
-        (Some(_), Some(_), _) => Step::Ike.failed("no answer after the controller's first reply"),
+    match (find(RECEIVED), find("retransmit"), log.last()) {
+        (None, ..) | (.., None) => Step::Ike.failed(NO_ANSWER),
+        (Some(_), Some(_), _) => StepError {
+            refusal: Some(Refusal::Stalled),
+            ..Step::Ike.failed("no answer after the controller's first reply")
+        },
         (Some(_), None, Some(last)) => Step::Ike.failed(last),
     }
 }

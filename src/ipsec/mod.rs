@@ -1,14 +1,19 @@
 //! strongSwan: its settings, a private charon, and the outgoing tunnel of a branch or a hub.
 
+pub mod carrier;
 pub mod charon;
 pub mod connection;
 mod diagnosis;
 pub mod initiator;
 pub mod relay;
+mod revocation;
 pub mod rounds;
+pub mod route_list;
 pub mod sa;
 pub mod settings;
 pub mod sockets;
+pub mod stream;
 pub mod swanctl;
+pub mod usability;
 pub mod vici;
 pub mod xfrm;

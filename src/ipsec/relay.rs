@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::future::select_all;
@@ -10,24 +11,21 @@ use serde::{Deserialize, Serialize};
 use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::carrier::{Candidate, Carrier, IKE_PORT, NAT_T_PORT, NON_ESP_MARKER};
 use crate::model::route::Way;
 use crate::net::namespace::Namespace;
 use crate::process::helper::Job;
-use crate::wan::carrier::{self, Carrier, Path};
+use crate::wan::udp;
 
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-const IKE_PORT: u16 = 500;
-const NAT_T_PORT: u16 = 4500;
 /// More than the fragments of one IKE message.
 const REMEMBERED: usize = 32;
+/// A stream sends only while it is being read.
+const FLUSH_TIME: Duration = Duration::from_millis(50);
 
 /// Its standard input is the rescue namespace.
 #[derive(Serialize, Deserialize)]
-pub struct Relay {
-    pub path: Path,
-    /// The controller's, if not the usual two.
-    pub port: Option<u16>,
-}
+pub struct Relay(pub Candidate);
 
 /// One port of the controller, as charon sees it.
 struct Port {
@@ -45,13 +43,12 @@ impl Job for Relay {
     async fn run(self) -> Result<()> {
         let namespace = Namespace::open("/proc/self/fd/0").context("there is no namespace")?;
         let mut ports = Vec::new();
-        for number in
-            self.port.filter(|it| *it != IKE_PORT).map_or(vec![IKE_PORT, NAT_T_PORT], |it| vec![it])
-        {
+        let first = self.0.transport.port();
+        for number in std::iter::once(first).chain((first == IKE_PORT).then_some(NAT_T_PORT)) {
             let socket = namespace.run(UdpSocket::bind((ADDRESS, number))).await?;
             ports.push(Port { number, socket, charon: None });
         }
-        let mut carrier = Carrier::open(self.path).context("cannot open a socket")?;
+        let mut carrier = Carrier::open(&self.0).await?;
         let (mut terminate, mut reported) = (signal(SignalKind::terminate())?, None);
         let (mut sent, mut buffer) = (VecDeque::new(), vec![0; 1 << 16]);
         loop {
@@ -61,7 +58,8 @@ impl Job for Relay {
             let readable = select_all(ports.iter().map(|port| Box::pin(port.socket.readable())));
             let is_last_turn = tokio::select! {
                 _ = readable => false,
-                (number, payload) = carrier.receive() => {
+                received = carrier.receive() => {
+                    let (number, payload) = received?;
                     if let Some(Port { socket, charon: Some(charon), .. }) = ports.iter().find(|it| it.number == number) {
                         let _ = socket.send_to(&payload, *charon).await;
                     }
@@ -73,28 +71,33 @@ impl Job for Relay {
             for port in &mut ports {
                 while let Ok((length, charon)) = port.socket.try_recv_from(&mut buffer) {
                     let payload = &buffer[..length];
-                    if is_ike(port.number, payload) && is_repeated(&mut sent, payload) {
-                        carrier.went_unanswered();
+                    if let Carrier::Udp(udp) = &mut carrier
+                        && is_ike(port.number, payload)
+                        && is_repeated(&mut sent, payload)
+                    {
+                        udp.went_unanswered();
                     }
                     port.charon = Some(charon);
                     carrier.send(port.number, payload);
                 }
             }
             if is_last_turn {
+                if matches!(carrier, Carrier::Tls(..)) {
+                    let _ = tokio::time::timeout(FLUSH_TIME, carrier.receive()).await;
+                }
                 return Ok(());
             }
         }
     }
 }
 
-/// Away from port 500, four zero bytes tell IKE from ESP (RFC 3948).
 fn is_ike(port: u16, payload: &[u8]) -> bool {
-    port == IKE_PORT || payload.starts_with(&[0; 4])
+    port == IKE_PORT || payload.starts_with(&NON_ESP_MARKER)
 }
 
 /// IKE retransmits the very same bytes.
 fn is_repeated(sent: &mut VecDeque<u64>, payload: &[u8]) -> bool {
-    let digest = carrier::digest(payload);
+    let digest = udp::digest(payload);
     let is_repeated = sent.contains(&digest);
     sent.truncate(REMEMBERED - 1);
     sent.push_front(digest);

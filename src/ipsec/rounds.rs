@@ -1,4 +1,5 @@
-//! Rounds of tunnel attempts: one at a time, over every snapshot, controller and WAN, for ever.
+//! Rounds of tunnel attempts, for ever. Each route leads one attempt of a round. While it gets no
+//! answer, the others race it.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -7,20 +8,19 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::route_list::{Origin, RouteList, Snapshots};
 use crate::model::backoff;
 use crate::model::endpoint::HttpUrl;
 use crate::model::journal::{Entry, Kind};
 use crate::model::name::SnapshotName;
 use crate::model::policy::Context;
-use crate::model::route::{Route, Step, StepError};
-use crate::model::snapshot::{ControllerKey, Snapshot, Wan};
+use crate::model::route::{Ports, Route, Step, StepError};
+use crate::model::snapshot::{ControllerKey, Snapshot};
 use crate::model::status::{TunnelState, TunnelStatus};
 use crate::model::time::Moment;
 
 /// The initiator ends an attempt, or a close, sooner than this by itself, unless it hangs.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
-/// A working path needs less, so an attempt this old may yield to a better hope.
-const MIN_ATTEMPT: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A tunnel that dies younger than this counts as a failed attempt, and so backs off.
@@ -31,6 +31,9 @@ pub struct AttemptId(pub u64);
 
 #[derive(Clone, Debug)]
 pub enum TunnelEvent {
+    /// Another path has answered first, and the attempt goes on there. It may be one of the same
+    /// route. The error is that of the one that led.
+    Overtaken(Box<Route>, StepError),
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
     Down(StepError),
@@ -56,18 +59,30 @@ pub enum Report {
     /// Something other than vsup added a link, an address or a default route.
     NetworkGrew,
     /// A WAN that vsup is bringing up has become usable.
-    WanReady(Wan),
+    WanReady,
+    Ports(Box<Ports>),
 }
 
 /// What the initiator is to do next.
 #[derive(Clone, Debug)]
 pub enum Command {
     /// Ends the attempt or tunnel before it, and tries this route.
-    Connect { id: AttemptId, route: Box<Route>, access: Access },
+    Connect(Box<Attempt>),
     /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
     Backoff,
     /// Ends the attempt or tunnel, and undoes every change to the network.
     Disconnect,
+}
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub id: AttemptId,
+    pub access: Access,
+    pub route: Route,
+    /// Each with the time after which it joins the race.
+    pub rivals: Vec<(Duration, Route)>,
+    /// The tunnel before it came up, but carried nothing.
+    pub follows_one_way: bool,
 }
 
 /// The actions of a policy that keeps a tunnel.
@@ -79,32 +94,44 @@ pub struct Want {
     pub access: Access,
     /// With none, any controller will do.
     pub only: Option<Vec<ControllerKey>>,
+    pub any_port: bool,
 }
 
 impl Want {
     pub fn any(access: Access) -> Self {
-        Self { access, only: None }
+        Self { access, only: None, any_port: false }
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Rounds {
-    routes: Vec<Route>,
-    /// The same without WANs.
-    host_routes: Vec<Route>,
+    snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    ports: Ports,
+    routes: RouteList,
     state: State,
     last_id: AttemptId,
-    /// Where the round goes on.
-    next: usize,
-    /// Where a round that had to give way goes on, since it may be longer than any one turn.
-    interrupted: BTreeMap<Access, usize>,
+    round: Round,
+    /// A round that had to give way goes on, since it may be longer than any one turn.
+    interrupted: BTreeMap<Access, Round>,
+    /// Since when a tunnel has been wanted, and none up.
+    searching_since: Moment,
     failed_rounds: u32,
     /// The network changed during this round, so its early failures may no longer hold.
     skip_backoff: bool,
-    fresh_wan: Option<Wan>,
+    /// Ports that no snapshot names may have been set up, since the last close.
+    asked_any_port: bool,
+    was_one_way: bool,
     /// The attempt that stands for a tunnel being taken over.
     adoption: Option<AttemptId>,
-    failures: Vec<(String, StepError)>,
+    failures: Vec<(Route, StepError)>,
+}
+
+#[derive(Debug, Default)]
+struct Round {
+    /// These lead no further attempt.
+    tried: Vec<Route>,
+    /// These race no more either. A quick route that fails would always beat a slow one that works.
+    answered: Vec<Route>,
 }
 
 #[derive(Debug, Default)]
@@ -151,25 +178,23 @@ impl Tunnel {
 
 impl Rounds {
     /// A live tunnel stays even if its snapshot went: someone may be logged in through it.
-    pub fn set_snapshots(&mut self, now: Moment, snapshots: &[(SnapshotName, Arc<Snapshot>)]) {
-        let (mut routes, mut host_routes) = (Vec::new(), Vec::new());
-        for (name, snapshot) in snapshots {
-            for controller in &snapshot.controllers {
-                let route = |wan: Option<&Wan>| Route {
-                    name: name.clone(),
-                    snapshot: snapshot.clone(),
-                    controller: controller.clone(),
-                    wan: wan.cloned(),
-                };
-                routes.extend(snapshot.wans.iter().map(Some).map(route));
-                routes.extend(snapshot.wans.is_empty().then(|| route(None)));
-                host_routes.push(route(None));
-            }
-        }
-        if routes != self.routes {
-            (self.routes, self.host_routes) = (routes, host_routes);
-            (self.next, self.failed_rounds) = (0, 0);
+    pub fn set_snapshots(&mut self, now: Moment, snapshots: &Snapshots) {
+        if self.snapshots != snapshots {
+            self.snapshots = snapshots.to_vec();
+            self.routes = RouteList::new(snapshots, &self.ports);
             self.forget_failures();
+            self.restart_round(now);
+        }
+    }
+
+    pub fn set_ports(&mut self, now: Moment, ports: Ports) {
+        let before = std::mem::replace(&mut self.routes, RouteList::new(&self.snapshots, &ports));
+        self.ports = ports;
+        self.failures.retain(|(route, _)| self.routes.origin(route).is_some());
+        let is_new = |(origin, route): &(Origin, Route)| {
+            (*origin != Origin::AnyPort || self.asked_any_port) && before.origin(route).is_none()
+        };
+        if self.routes.over_wans.iter().any(is_new) {
             self.end_backoff(now);
         }
     }
@@ -191,55 +216,82 @@ impl Rounds {
     pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
         if let State::Up { access, .. } = self.state {
             cx.record(Kind::Tunnel, "tunnel closed, to reach another controller");
-            self.state = State::Due { access };
+            (self.state, self.searching_since) = (State::Due { access }, cx.now);
         }
     }
 
     pub fn handle(&mut self, cx: &mut Context<impl Action>, id: AttemptId, event: TunnelEvent) {
-        match (event, &self.state) {
+        match (event, &mut self.state) {
             _ if id != self.last_id => {}
+            (TunnelEvent::Overtaken(winner, error), State::Trying { route, since, .. }) => {
+                let led = std::mem::replace(route, (*winner).clone());
+                *since = cx.now;
+                if led != *winner {
+                    // It gets its whole time if the winner fails.
+                    self.round.tried.retain(|route| *route != led);
+                    self.round.tried.push((*winner).clone());
+                    self.round.answered.push(*winner);
+                    self.note_failure(cx, led, error);
+                }
+            }
             (TunnelEvent::Up(address), State::Trying { access, route, .. }) => {
                 cx.record(Kind::Tunnel, format!("tunnel up to {route}, as {address}"));
+                self.round.answered.push(route.clone());
                 let tunnel = Tunnel { route: route.clone(), address, since: cx.now, id };
                 self.state = State::Up { access: *access, tunnel };
                 self.forget_failures();
-                self.fresh_wan = None;
             }
             (TunnelEvent::Down(error), _) => self.give_up(cx, error),
-            (TunnelEvent::Up(_) | TunnelEvent::Heard, _) => {}
+            (TunnelEvent::Overtaken(..) | TunnelEvent::Up(_) | TunnelEvent::Heard, _) => {}
         }
     }
 
     /// Ends the attempt or the tunnel as failed, and moves on.
     pub fn give_up(&mut self, cx: &mut Context<impl Action>, error: StepError) {
         let (access, route) = match &self.state {
-            State::Trying { access, route, .. } => (*access, route.to_string()),
+            State::Trying { access, route, .. } => {
+                self.round.answered.extend((error.step > Step::Ike).then(|| route.clone()));
+                (*access, route.clone())
+            }
             State::Up { access, tunnel } => {
                 cx.record(Kind::Tunnel, format!("tunnel lost: {}", error.cause));
+                (self.searching_since, self.was_one_way) = (cx.now, error.step == Step::Alarm);
+                if !self.was_one_way {
+                    // The path has worked, so the rest of this round needs no guesses.
+                    let guesses =
+                        self.routes.over_wans.iter().filter(|it| it.0 != Origin::Snapshot);
+                    self.round.tried.extend(guesses.map(|(_, route)| route.clone()));
+                }
                 if cx.now.since(tunnel.since) >= STABLE {
                     (self.failed_rounds, self.skip_backoff) = (0, true);
                     // One that carries nothing would come up again, so the others go first.
-                    if error.step != Step::Alarm {
-                        self.next = 0;
+                    if !self.was_one_way {
+                        self.round = Round::default();
                     }
                 }
-                (*access, tunnel.route.to_string())
+                (*access, tunnel.route.clone())
             }
             State::Off | State::Due { .. } | State::Backoff { .. } | State::Closing { .. } => {
                 return;
             }
         };
-        match self.failures.iter_mut().find(|(other, _)| *other == route) {
-            Some((_, known)) if *known == error => {}
-            Some((_, known)) => *known = error,
-            None => {
-                if matches!(self.state, State::Trying { .. }) {
-                    cx.record(Kind::Tunnel, format!("cannot reach {route}: {}", error.cause));
-                }
-                self.failures.push((route, error));
-            }
-        }
+        self.note_failure(cx, route, error);
         self.state = State::Due { access };
+    }
+
+    fn note_failure(&mut self, cx: &mut Context<impl Action>, route: Route, error: StepError) {
+        if let Some((_, known)) = self.failures.iter_mut().find(|(other, _)| *other == route) {
+            return *known = error;
+        }
+        if matches!(self.state, State::Trying { .. }) && self.is_worth_telling(&route, &error) {
+            cx.record(Kind::Tunnel, format!("cannot reach {route}: {}", error.cause));
+        }
+        self.failures.push((route, error));
+    }
+
+    /// Most ports of a box have no cable, or no DHCP server.
+    fn is_worth_telling(&self, route: &Route, error: &StepError) -> bool {
+        error.step != Step::Wan || self.routes.origin(route) != Some(Origin::AnyPort)
     }
 
     pub fn disconnected(&mut self) {
@@ -256,12 +308,9 @@ impl Rounds {
         }
     }
 
-    pub fn wan_ready(&mut self, now: Moment, wan: Wan) {
-        let waited_for = matches!(&self.state, State::Trying { route, .. }
-            if route.wan.as_ref() == Some(&wan));
-        let failed_for_it = self.failures.iter().any(|(_, error)| error.step == Step::Wan);
-        if !waited_for && failed_for_it {
-            self.fresh_wan = Some(wan);
+    /// An attempt that is under way has the WAN in its race already.
+    pub fn wan_ready(&mut self, now: Moment) {
+        if self.failures.iter().any(|(_, error)| error.step == Step::Wan) {
             self.end_backoff(now);
         }
     }
@@ -269,21 +318,21 @@ impl Rounds {
     /// Forgets the failures so far, so that a drill sees a whole round of its own.
     pub fn restart_round(&mut self, now: Moment) {
         self.interrupted.clear();
-        (self.next, self.failed_rounds) = (0, 0);
+        (self.round, self.failed_rounds) = (Round::default(), 0);
         self.end_backoff(now);
     }
 
     pub fn settle(&mut self, cx: &mut Context<impl Action>, want: Option<&Want>) {
         let live = self.is_up() || self.is_adopting().is_some();
-        let Some(want) = want.filter(|want| live || self.pick(want, 0).is_some()) else {
+        let Some(want) = want.filter(|want| live || self.wanted(want).next().is_some()) else {
             return self.close(cx);
         };
         match &self.state {
             State::Closing { .. } => return self.close(cx),
             State::Off => {
-                let next = self.interrupted.remove(&want.access);
-                self.next = next.filter(|at| self.pick(want, *at).is_some()).unwrap_or_default();
-                self.state = State::Due { access: want.access };
+                let round = self.interrupted.remove(&want.access);
+                self.round = round.filter(|it| self.leader(want, it).is_some()).unwrap_or_default();
+                (self.state, self.searching_since) = (State::Due { access: want.access }, cx.now);
             }
             // A tunnel that works is not given up for the right to set up WANs.
             State::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
@@ -293,18 +342,12 @@ impl Rounds {
             | State::Trying { access, .. }
             | State::Backoff { access, .. }
             | State::Up { access, .. }
-                if *access != want.access =>
+                if *access != want.access || (self.asked_any_port && !want.any_port) =>
             {
                 return self.close(cx);
             }
-            State::Trying { since, .. } => {
-                let since = *since;
-                if cx.reached(since + HUNG_AFTER) {
-                    self.give_up(cx, Step::Charon.failed("the attempt hung"));
-                } else if !(self.fresh_wan.is_some() && cx.reached(since + MIN_ATTEMPT)) {
-                    return;
-                }
-            }
+            State::Trying { since, .. } if !cx.reached(*since + HUNG_AFTER) => return,
+            State::Trying { .. } => self.give_up(cx, Step::Charon.failed("the attempt hung")),
             State::Backoff { until, .. } if !cx.reached(*until) => return,
             State::Due { .. } | State::Backoff { .. } | State::Up { .. } => {}
         }
@@ -339,8 +382,8 @@ impl Rounds {
     }
 
     pub fn controllers(&self) -> Vec<ControllerKey> {
-        let with_intake = self.host_routes.iter().filter(|it| it.controller.alarm_url.is_some());
-        with_intake.map(|route| route.controller.key()).collect()
+        let controllers = self.snapshots.iter().flat_map(|(_, it)| &it.controllers);
+        controllers.filter(|it| it.alarm_url.is_some()).map(|it| it.key()).collect()
     }
 
     /// After a failed round: the failure that got furthest.
@@ -350,8 +393,10 @@ impl Rounds {
     }
 
     pub fn error(&self) -> Option<String> {
-        let each = self.failures.iter().map(|(route, it)| format!("{route}: {}", it.cause));
-        (!self.failures.is_empty()).then(|| each.collect::<Vec<_>>().join("; "))
+        let told =
+            self.failures.iter().filter(|(route, error)| self.is_worth_telling(route, error));
+        let each: Vec<_> = told.map(|(route, it)| format!("{route}: {}", it.cause)).collect();
+        (!each.is_empty()).then(|| each.join("; "))
     }
 
     pub fn status(&self, now: Moment) -> TunnelStatus {
@@ -369,7 +414,10 @@ impl Rounds {
             controller: route.map(|route| route.controller.address.to_string()),
             error: self.error(),
             snapshot: route.map(|route| route.name.to_string()),
-            wan: route.and_then(|route| route.wan.as_ref()).map(Wan::to_string),
+            wan: route.and_then(|route| route.wan.as_ref()).map(ToString::to_string),
+            carrier: None,
+            address: None,
+            proxy: None,
             retry_in_seconds: retry_at.map(|at| now.seconds_until(at)),
         }
     }
@@ -382,16 +430,16 @@ impl Rounds {
         if let Some(access) = self.access()
             && !matches!(self.state, State::Closing { .. })
         {
+            let round = std::mem::take(&mut self.round);
             if self.is_up() {
                 cx.record(Kind::Tunnel, "tunnel closed");
             } else {
-                self.interrupted.insert(access, self.next);
+                self.interrupted.insert(access, round);
             }
             cx.act(Command::Disconnect);
             self.state = State::Closing { access, since: cx.now };
             cx.wake_at(cx.now + HUNG_AFTER);
-            (self.next, self.failed_rounds, self.skip_backoff) = (0, 0, false);
-            self.fresh_wan = None;
+            (self.failed_rounds, self.skip_backoff, self.asked_any_port) = (0, false, false);
         }
     }
 
@@ -403,38 +451,50 @@ impl Rounds {
 
     fn try_next(&mut self, cx: &mut Context<impl Action>, want: &Want) {
         let access = want.access;
-        if let Some(wan) = self.fresh_wan.take() {
-            let first = self.routes.iter().position(|route| route.wan.as_ref() == Some(&wan));
-            self.next = first.filter(|_| access == Access::Wans).unwrap_or(self.next);
+        if self.leader(want, &self.round).is_none() && std::mem::take(&mut self.skip_backoff) {
+            self.round = Round::default();
         }
-        let mut picked = self.pick(want, self.next);
-        if picked.is_none() && std::mem::take(&mut self.skip_backoff) {
-            picked = self.pick(want, 0);
-        }
-        if let Some((at, route)) = picked {
-            self.next = at + 1;
-            self.last_id.0 += 1;
-            cx.act(Command::Connect { id: self.last_id, route: Box::new(route.clone()), access });
-            self.state = State::Trying { access, route, since: cx.now };
-        } else {
+        let Some((origin, route)) = self.leader(want, &self.round).cloned() else {
             let wait = backoff::wait(FIRST_BACKOFF, self.failed_rounds, MAX_BACKOFF, cx.rng);
-            (self.next, self.failed_rounds) = (0, self.failed_rounds.saturating_add(1));
+            (self.round, self.failed_rounds) =
+                (Round::default(), self.failed_rounds.saturating_add(1));
             cx.act(Command::Backoff);
-            self.state = State::Backoff { access, until: cx.now + wait };
-        }
+            return self.state = State::Backoff { access, until: cx.now + wait };
+        };
+        let searched = cx.now.since(self.searching_since).max(origin.delay());
+        let rivals =
+            self.wanted(want).filter(|(_, it)| *it != route && !self.round.answered.contains(it));
+        let rivals = rivals
+            .map(|(origin, it)| (origin.delay().saturating_sub(searched), it.clone()))
+            .collect();
+        self.last_id.0 += 1;
+        self.round.tried.push(route.clone());
+        self.asked_any_port |= want.any_port;
+        let (id, follows_one_way) = (self.last_id, std::mem::take(&mut self.was_one_way));
+        cx.act(Command::Connect(Box::new(Attempt {
+            id,
+            access,
+            route: route.clone(),
+            rivals,
+            follows_one_way,
+        })));
+        self.state = State::Trying { access, route, since: cx.now };
     }
 
-    fn pick(&self, want: &Want, from: usize) -> Option<(usize, Route)> {
+    fn leader(&self, want: &Want, round: &Round) -> Option<&(Origin, Route)> {
+        self.wanted(want).find(|(_, route)| !round.tried.contains(route))
+    }
+
+    fn wanted(&self, want: &Want) -> impl Iterator<Item = &(Origin, Route)> {
         let routes = match want.access {
-            Access::Wans => &self.routes,
-            Access::HostRoutes => &self.host_routes,
+            Access::Wans => &self.routes.over_wans,
+            Access::HostRoutes => &self.routes.over_host_routes,
         };
-        let wanted = |route: &Route| {
-            want.only.as_ref().is_none_or(|only| {
-                route.controller.alarm_url.is_some() && only.contains(&route.controller.key())
-            })
-        };
-        let found = routes.iter().enumerate().skip(from).find(|(_, route)| wanted(route));
-        found.map(|(at, route)| (at, route.clone()))
+        routes.iter().filter(|(origin, Route { controller, .. })| {
+            let is_asked_for =
+                |only: &Vec<_>| controller.alarm_url.is_some() && only.contains(&controller.key());
+            (want.any_port || *origin != Origin::AnyPort)
+                && want.only.as_ref().is_none_or(is_asked_for)
+        })
     }
 }

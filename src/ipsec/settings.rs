@@ -55,8 +55,12 @@ impl Section {
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {
+        std::str::from_utf8(self.bytes(key)?).ok()
+    }
+
+    pub fn bytes(&self, key: &str) -> Option<&[u8]> {
         match self.get(key)? {
-            Value::Text(text) => std::str::from_utf8(text).ok(),
+            Value::Text(text) => Some(text),
             Value::List(_) | Value::Section(_) => None,
         }
     }

@@ -46,6 +46,8 @@ pub struct Ends {
 pub struct Swanctl {
     pub settings: Section,
     certificate: Option<Certificate>,
+    /// In DER.
+    pub revocation_lists: Vec<Vec<u8>>,
 }
 
 impl Swanctl {
@@ -88,7 +90,11 @@ impl Swanctl {
             ("remote_key", remote_key.map(written)),
             ("remote_key_owner", remote_key.map(|_| controller.id.to_string())),
         ];
-        Ok(Self { settings: Section::from_template(TEMPLATE, &values)?, certificate })
+        Ok(Self {
+            settings: Section::from_template(TEMPLATE, &values)?,
+            certificate,
+            revocation_lists: Vec::new(),
+        })
     }
 
     /// Writes `swanctl.conf`, and the directories that stock swanctl expects beside it.
@@ -120,6 +126,11 @@ impl Swanctl {
             for authority in &certificate.authorities {
                 let message = Section::default().with("type", "x509").with("flag", "ca");
                 vici.request("load-cert", &message.with("data", authority.as_str())).await?;
+            }
+            for list in &self.revocation_lists {
+                let message = Section::default().with("type", "x509crl").with("data", &list[..]);
+                // One that charon cannot read must not stop the rescue.
+                let _ = vici.request("load-cert", &message).await;
             }
         }
         let own_certificate = self.certificate.as_ref().map_or("", |it| it.cert.as_str());

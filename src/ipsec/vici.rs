@@ -59,6 +59,19 @@ impl Vici {
         within(self.limit, self.streamed(command, message, drop)).await
     }
 
+    /// The events of this kind that answer a command such as `list-certs`.
+    pub async fn list(
+        &mut self,
+        command: &str,
+        event: &str,
+        filter: &Section,
+    ) -> Result<Vec<Section>> {
+        self.subscribe(event).await?;
+        let mut listed = Vec::new();
+        within(self.limit, self.streamed(command, filter, |it| listed.push(it))).await?;
+        Ok(listed)
+    }
+
     /// Sends them all before it reads an answer. charon carries them out in order.
     pub async fn request_all(
         &mut self,

@@ -1,12 +1,13 @@
 //! One route to a controller, and the steps at which it can fail.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::name::SnapshotName;
-use super::snapshot::{Controller, Snapshot, Wan};
+use super::name::{InterfaceName, SnapshotName};
+use super::snapshot::{Controller, ControllerKey, Snapshot, Wan};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
@@ -38,6 +39,39 @@ pub enum Way {
     Box,
     #[serde(rename = "udp-beside")]
     Beside,
+}
+
+/// What the tunnel's packets travel in, and which way they leave the box.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Carrier {
+    Udp,
+    UdpBeside,
+    Tls,
+    TlsBeside,
+}
+
+super::text::display_as_serialized!(Carrier);
+
+/// What the box knows of its ports, beyond the snapshots. Each has the name that it has now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ports {
+    /// By the name that a snapshot gives.
+    pub renamed: BTreeMap<InterfaceName, InterfaceName>,
+    /// WANs that have carried a tunnel.
+    pub remembered: Vec<Wan>,
+    /// Their last leases, as static WANs. The address may since have gone to another host.
+    pub old_leases: Vec<Wan>,
+    /// Where `any_port` may ask for a lease.
+    pub ethernet: Vec<InterfaceName>,
+    pub winner: Option<Winner>,
+}
+
+/// The route of the last tunnel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Winner {
+    pub controller: ControllerKey,
+    pub wan: Option<Wan>,
 }
 
 /// The steps of the rescue path, in order.
@@ -102,4 +136,6 @@ pub struct StepError {
 pub enum Refusal {
     NoAddress,
     KernelEsp,
+    /// The handshake stopped halfway, with no word from the controller.
+    Stalled,
 }

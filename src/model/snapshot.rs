@@ -9,7 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::{Host, HttpUrl, Subnet};
+use super::endpoint::{Host, HostPort, HttpUrl, Subnet};
 use super::login::Login;
 use super::name::{InterfaceName, Label};
 use super::text::{Secret, checked_text, serde_as_text};
@@ -87,6 +87,8 @@ impl Certificate {
 pub struct Controller {
     pub address: Host,
     pub port: Option<NonZeroU16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls_port: Option<NonZeroU16>,
     pub id: Identity,
     pub subnets: Vec<Subnet>,
     pub alarm_url: Option<HttpUrl>,
@@ -119,6 +121,22 @@ pub struct Wan {
     pub gateway: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dns: Vec<IpAddr>,
+    /// An HTTP proxy for the TLS carrier.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<HostPort>,
+}
+
+impl Wan {
+    pub fn dhcp_on(interface: InterfaceName) -> Self {
+        let (address, dns) = (WanAddress::Dhcp, Vec::new());
+        Self { interface, vlan: None, address, gateway: None, dns, proxy: None }
+    }
+
+    /// Whether setting up one of them sets up the other.
+    pub fn is_set_up_like(&self, other: &Self) -> bool {
+        (&self.interface, self.vlan, self.address) == (&other.interface, other.vlan, other.address)
+            && (self.address == WanAddress::Dhcp || self.gateway == other.gateway)
+    }
 }
 
 impl fmt::Display for Wan {

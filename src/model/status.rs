@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
+use super::endpoint::HostPort;
 use super::login::LoginState;
 use super::name::ServiceName;
-use super::route::StepError;
+use super::route::{Carrier, StepError};
 use super::time::WallTime;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,6 +77,10 @@ pub struct TunnelStatus {
     pub error: Option<String>,
     pub snapshot: Option<String>,
     pub wan: Option<String>,
+    pub carrier: Option<Carrier>,
+    /// The branch's own address on the WAN.
+    pub address: Option<IpAddr>,
+    pub proxy: Option<HostPort>,
     pub retry_in_seconds: Option<u64>,
 }
 

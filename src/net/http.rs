@@ -1,4 +1,4 @@
-//! HTTP clients that go where they are told: no proxy, no redirect.
+//! HTTP clients that go where they are told: no proxy from the environment, no redirect.
 
 use std::io;
 use std::net::IpAddr;
@@ -6,9 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::{Certificate, Client};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::Stream;
 use crate::config::{MAX_BYTES, input};
-use crate::model::endpoint::HttpUrl;
+use crate::model::endpoint::{HostPort, HttpUrl};
 
 /// The host answered that nothing listens there.
 #[derive(Debug, thiserror::Error)]
@@ -24,11 +26,7 @@ pub struct Options {
 
 pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
     // Fails only if it was done before.
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but keeps the binary small"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = super::tls::provider().install_default();
     let builder = Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
@@ -43,6 +41,26 @@ pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
         None => builder.build().map_err(cause).context("cannot load the system's authorities"),
     })
     .await
+}
+
+/// Has the HTTP proxy at the other end of `stream` connect it to `target`.
+pub async fn connect_through(stream: &mut impl Stream, target: &HostPort) -> Result<()> {
+    const MAX_HEAD_BYTES: usize = 8 << 10;
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
+    stream.write_all(request.as_bytes()).await?;
+    // A TLS server says nothing until it is spoken to, so all that comes is the proxy's.
+    let mut head = Vec::new();
+    loop {
+        ensure!(stream.read_buf(&mut head).await? > 0, "it closed the connection");
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut response = httparse::Response::new(&mut headers);
+        if response.parse(&head).context("it does not speak HTTP")?.is_complete() {
+            let code = response.code.unwrap_or_default();
+            ensure!(code / 100 == 2, "it answered {}", reqwest::StatusCode::from_u16(code)?);
+            return Ok(());
+        }
+        ensure!(head.len() <= MAX_HEAD_BYTES, "its answer is too long");
+    }
 }
 
 pub fn authorities(path: &std::path::Path) -> Result<Vec<Certificate>> {

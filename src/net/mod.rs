@@ -2,14 +2,19 @@
 
 pub mod http;
 pub mod namespace;
+pub mod tls;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UdpSocket};
 
 use crate::model::endpoint::{Host, HostPort};
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
 /// At least one, by the host's own resolver.
 pub async fn addresses(target: &HostPort) -> Result<Vec<SocketAddr>> {

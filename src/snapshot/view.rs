@@ -46,6 +46,8 @@ struct Controller {
     address: Host,
     #[serde(skip_serializing_if = "Option::is_none")]
     port: Option<NonZeroU16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tls_port: Option<NonZeroU16>,
     id: Identity,
     subnets: Vec<Subnet>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -65,6 +67,7 @@ impl View {
         let controllers = snapshot.controllers.iter().map(|controller| Controller {
             address: controller.address.clone(),
             port: controller.port,
+            tls_port: controller.tls_port,
             id: controller.id.clone(),
             subnets: controller.subnets.clone(),
             alarm_url: controller.alarm_url.as_ref().map(|url| match show_secrets {

@@ -56,6 +56,7 @@ struct AuthFile {
 struct ControllerFile {
     address: Host,
     port: Option<NonZeroU16>,
+    tls_port: Option<NonZeroU16>,
     id: Identity,
     subnets: OneOrMore<Subnet>,
     alarm_url: Option<HttpUrl>,
@@ -69,10 +70,16 @@ impl SnapshotFile {
             return Err(Mistake::new("list at least one").at("controllers"));
         }
         let controllers = each(self.controllers, |file| file.validate(&self.auth.id, &credential));
+        let controllers = controllers.map_err(|it| it.at("controllers"))?;
+        let has_tls = controllers.iter().any(|it| it.tls_port.is_some());
+        if let Some(index) = self.wans.iter().position(|wan| wan.proxy.is_some() && !has_tls) {
+            let fix = "only TLS can pass a proxy; give a controller its tls_port";
+            return Err(Mistake::new(fix).at("proxy").at(index).at("wans"));
+        }
         Ok(Snapshot {
             branch: self.branch,
             chassis_id: self.chassis_id,
-            controllers: controllers.map_err(|it| it.at("controllers"))?,
+            controllers,
             id: self.auth.id,
             credential,
             wans: each(self.wans, |wan| check_wan(&wan).map(|()| wan))
@@ -143,6 +150,7 @@ impl ControllerFile {
         let controller = Controller {
             address: self.address,
             port: self.port,
+            tls_port: self.tls_port,
             id: self.id,
             subnets: self.subnets.0,
             alarm_url: self.alarm_url,

@@ -1,7 +1,8 @@
 //! Descriptors that no safe wrapper provides.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
 
 use nix::sys::socket::{LinkAddr, SockaddrLike};
 use tokio::io::Interest;
@@ -28,6 +29,24 @@ pub fn xfrm_socket() -> io::Result<OwnedFd> {
     let kind = libc::SOCK_RAW | libc::SOCK_CLOEXEC;
     // SAFETY: the call takes no pointers, and returns a new descriptor.
     unsafe { owned(libc::socket(libc::AF_NETLINK, kind, libc::NETLINK_XFRM)) }
+}
+
+/// A new TUN device, which lasts as long as its descriptor. It reads and writes bare IP packets.
+pub fn tun(name: &str) -> io::Result<OwnedFd> {
+    let mut options = std::fs::File::options();
+    let file =
+        options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
+    // SAFETY: all zeros is a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *place = byte as _;
+    }
+    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as _;
+    // SAFETY: the call reads and writes only the `ifreq` that it is given.
+    nix::errno::Errno::result(unsafe {
+        libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request)
+    })?;
+    Ok(file.into())
 }
 
 /// The address of a packet socket: a link, an EtherType, and for sending, a neighbour's MAC.

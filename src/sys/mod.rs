@@ -13,7 +13,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
 
 /// Runs a daemon's main future, and its tasks, on this one thread.
-pub fn run_daemon(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+pub fn run_daemon<T>(main: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     prepare_daemon();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -1,40 +1,37 @@
-//! UDP from beside the box: a packet socket on the WAN's link, below its routes and its firewall.
+//! One UDP or TCP port beside the box: a packet socket on the WAN's link, below its routes and its
+//! firewall.
 //!
 //! It borrows the link's MAC and address, takes only copies of what arrives, and changes nothing
 //! in the kernel. So there is nothing to undo.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use etherparse::EtherType;
 use nix::sys::socket::{self, LinkAddr, MsgFlags};
-use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::frames::{self, Frame, Mac, Received};
+use super::path::NextHop;
 use crate::sys::fd;
 
 /// Enough for the fragments of one IKE message.
 const MAX_WAITING: usize = 16;
-
-/// Where packets for one destination leave the box.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NextHop {
-    pub link: u32,
-    /// The gateway, or the destination itself.
-    pub address: IpAddr,
-}
+const PROBE_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Beside {
     socket: AsyncFd<OwnedFd>,
-    local: SocketAddr,
+    pub local: SocketAddr,
     next_hop: NextHop,
     next_hop_mac: Option<Mac>,
     /// Until the next hop has answered.
-    waiting: Vec<(SocketAddr, Vec<u8>)>,
+    waiting: Vec<Vec<u8>>,
+    /// A card may join TCP segments into one large packet.
+    buffer: Vec<u8>,
 }
 
 impl Beside {
@@ -47,16 +44,25 @@ impl Beside {
             &fd::link_address(next_hop.link, libc::ETH_P_ALL as u16, [0; 6])?,
         )?;
         let socket = fd::watch_readable(socket.into())?;
-        Ok(Self { socket, local, next_hop, next_hop_mac: None, waiting: Vec::new() })
+        Ok(Self {
+            socket,
+            local,
+            next_hop,
+            next_hop_mac: None,
+            waiting: Vec::new(),
+            buffer: vec![0; 1 << 16],
+        })
     }
 
-    pub fn send(&mut self, to: SocketAddr, payload: &[u8]) {
+    /// Takes an IP packet.
+    pub fn send(&mut self, bytes: Vec<u8>) {
+        let protocol = if self.local.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
         // A link with no MAC, such as PPP, has no neighbours to find.
-        match self.next_hop_mac.or(self.own().is_none().then_some([0; 6])) {
-            Some(mac) => self.write(frames::udp(self.local, to, mac, payload)),
+        match self.next_hop_mac.or_else(|| self.own().is_none().then_some([0; 6])) {
+            Some(to) => self.write(Some(Frame { protocol, to, bytes })),
             None => {
                 self.waiting.truncate(MAX_WAITING - 1);
-                self.waiting.insert(0, (to, payload.to_vec()));
+                self.waiting.insert(0, bytes);
                 self.ask_for_next_hop();
             }
         }
@@ -66,13 +72,12 @@ impl Beside {
         self.write(self.own().and_then(|own| frames::question(own, self.next_hop.address)));
     }
 
-    /// Also answers the next hop's ARP and neighbour discovery, which the box may drop. Safe to
-    /// cancel.
-    pub async fn receive(&mut self) -> (SocketAddr, Vec<u8>) {
-        let mut buffer = [0; 2048];
+    /// The next IP packet for the port. Also answers the next hop's ARP and neighbour discovery,
+    /// which the box may drop. Safe to cancel.
+    pub async fn receive(&mut self) -> Vec<u8> {
         loop {
             let read = |socket: &OwnedFd| {
-                Ok(socket::recvfrom::<LinkAddr>(socket.as_raw_fd(), &mut buffer)?)
+                Ok(socket::recvfrom::<LinkAddr>(socket.as_raw_fd(), &mut self.buffer)?)
             };
             // The only error is that the link has gone down, and it is told once.
             let Ok((length, Some(link))) = self.socket.async_io(Interest::READABLE, read).await
@@ -81,9 +86,9 @@ impl Beside {
             };
             let (protocol, sender) =
                 (EtherType(u16::from_be(link.protocol())), link.addr().unwrap_or_default());
-            match frames::read(protocol, sender, &buffer[..length]) {
-                Some(Received::Udp { from, to, payload }) if to == self.local => {
-                    return (from, payload.to_vec());
+            match frames::read(protocol, sender, &self.buffer[..length]) {
+                Some(Received::ForPort(to)) if to == self.local => {
+                    return self.buffer[..length].to_vec();
                 }
                 Some(Received::Question { from, wanted, mac }) => {
                     // A router may ask from any of its addresses.
@@ -93,7 +98,7 @@ impl Beside {
                     self.learn(from, mac);
                 }
                 Some(Received::Answer { address, mac }) => self.learn(address, mac),
-                Some(Received::Udp { .. }) | None => {}
+                Some(Received::ForPort(_)) | None => {}
             }
         }
     }
@@ -101,8 +106,8 @@ impl Beside {
     fn learn(&mut self, address: IpAddr, mac: Mac) {
         if address == self.next_hop.address {
             self.next_hop_mac = Some(mac);
-            while let Some((to, payload)) = self.waiting.pop() {
-                self.send(to, &payload);
+            while let Some(packet) = self.waiting.pop() {
+                self.send(packet);
             }
         }
     }
@@ -125,15 +130,28 @@ impl Beside {
     }
 }
 
+/// Whether a neighbour answers an ARP probe for the address (RFC 5227). IPv6 addresses are not
+/// handed from host to host.
+pub async fn is_taken(link: u32, address: IpAddr) -> bool {
+    let nobody = (Ipv4Addr::UNSPECIFIED, 0).into();
+    let opened = address.is_ipv4().then(|| Beside::open(nobody, NextHop { link, address }));
+    let Some(Ok(mut beside)) = opened else { return false };
+    for _ in 0..2 {
+        beside.ask_for_next_hop();
+        let _ = tokio::time::timeout(PROBE_WAIT, beside.receive()).await;
+    }
+    beside.next_hop_mac.is_some()
+}
+
 /// Keeps the box's other traffic in the kernel. It passes ARP, neighbour discovery, and packets to
 /// `port`, if they are addressed to this host.
-fn filter(port: u16) -> [SockFilter; 19] {
+fn filter(port: u16) -> [SockFilter; 20] {
     use libc::{
         BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH,
         BPF_RET, BPF_W,
     };
-    const ACCEPT: u8 = 17;
-    const DROP: u8 = 18;
+    const ACCEPT: u8 = 18;
+    const DROP: u8 = 19;
     let op = |code: u32, value: u32| SockFilter::new(code as u16, 0, 0, value);
     let ancillary = |field: i32| op(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + field) as u32);
     let jump = |at: u8, test: u32, value: i32, yes: u8, no: u8| {
@@ -152,13 +170,14 @@ fn filter(port: u16) -> [SockFilter; 19] {
         jump(8, BPF_JEQ, libc::ETH_P_IPV6, 9, DROP),
         // IPv6: the next header, and then the port or the type of ICMP.
         op(BPF_LD | BPF_B | BPF_ABS, 6),
-        jump(10, BPF_JEQ, libc::IPPROTO_UDP, 11, 13),
+        jump(10, BPF_JEQ, libc::IPPROTO_UDP, 12, 11),
+        jump(11, BPF_JEQ, libc::IPPROTO_TCP, 12, 14),
         op(BPF_LD | BPF_H | BPF_ABS, 42),
-        jump(12, BPF_JEQ, port.into(), ACCEPT, DROP),
-        jump(13, BPF_JEQ, libc::IPPROTO_ICMPV6, 14, DROP),
+        jump(13, BPF_JEQ, port.into(), ACCEPT, DROP),
+        jump(14, BPF_JEQ, libc::IPPROTO_ICMPV6, 15, DROP),
         op(BPF_LD | BPF_B | BPF_ABS, 40),
-        jump(15, BPF_JEQ, 135, ACCEPT, 16),
-        jump(16, BPF_JEQ, 136, ACCEPT, DROP),
+        jump(16, BPF_JEQ, 135, ACCEPT, 17),
+        jump(17, BPF_JEQ, 136, ACCEPT, DROP),
         op(BPF_RET, u32::MAX),
         op(BPF_RET, 0),
     ]

@@ -18,12 +18,41 @@ use crate::process::{Identity, Launch, Reaper, find_program};
 
 const HOOK_VARIABLE: &str = "VSUP_DHCP_HOOK";
 const LEASE_PREFIX: &str = "vsup-lease ";
+/// udhcpc's names for options 249 and 121 (RFC 3442).
+const CLASSLESS_ROUTES: [&str; 2] = ["msstaticroutes", "staticroutes"];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     pub network: IpNet,
-    pub gateway: Option<IpAddr>,
+    /// Each with its gateway, if it has one. Of two for one network, the later holds.
+    pub routes: Vec<(IpNet, Option<IpAddr>)>,
     pub dns: Vec<IpAddr>,
+    pub server: Option<IpAddr>,
+}
+
+impl Lease {
+    /// From the variables that udhcpc gives its script.
+    fn read(variable: impl Fn(&str) -> String) -> Option<Self> {
+        let addresses =
+            |name| -> Vec<Ipv4Addr> { variable(name).split(' ').flat_map(str::parse).collect() };
+        let first = |name| addresses(name).first().copied();
+        let mut routes = Vec::new();
+        routes.extend(first("router").map(|it| (Ipv4Net::default().into(), Some(it.into()))));
+        for option in CLASSLESS_ROUTES.map(&variable) {
+            let words: Vec<_> = option.split_whitespace().collect();
+            routes.extend(words.as_chunks().0.iter().filter_map(|[network, gateway]| {
+                let gateway: IpAddr = gateway.parse().ok()?;
+                Some((network.parse().ok()?, Some(gateway).filter(|it| !it.is_unspecified())))
+            }));
+        }
+        let mask = first("subnet").unwrap_or(Ipv4Addr::BROADCAST);
+        Some(Self {
+            network: Ipv4Net::with_netmask(first("ip")?, mask).ok()?.into(),
+            routes,
+            dns: addresses("dns").into_iter().map(IpAddr::from).collect(),
+            server: first("serverid").map(IpAddr::from),
+        })
+    }
 }
 
 pub fn find_client() -> Result<Command> {
@@ -48,6 +77,9 @@ impl Client {
         // In the foreground, asking every two seconds for ever.
         let arguments = ["-f", "-t", "0", "-T", "2", "-A", "2", "-i", &link.name, "-s", &script];
         command.arguments.extend(arguments.map(String::from));
+        command
+            .arguments
+            .extend(CLASSLESS_ROUTES.iter().flat_map(|it| ["-O", it]).map(String::from));
         command.arguments.extend(wish.into_iter().flat_map(|it| ["-r".into(), it.to_string()]));
 
         let (reading, writing) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
@@ -81,19 +113,8 @@ impl Client {
 /// If udhcpc has run this process as its script: what to print for the supervisor.
 pub fn hook_output() -> Option<String> {
     std::env::var_os(HOOK_VARIABLE)?;
-    let addresses = |name| -> Vec<Ipv4Addr> {
-        std::env::var(name).unwrap_or_default().split(' ').flat_map(str::parse).collect()
-    };
-    let offered = || {
-        let mask = addresses("subnet").first().copied().unwrap_or(Ipv4Addr::BROADCAST);
-        Some(Lease {
-            network: Ipv4Net::with_netmask(*addresses("ip").first()?, mask).ok()?.into(),
-            gateway: addresses("router").first().copied().map(IpAddr::from),
-            dns: addresses("dns").into_iter().map(IpAddr::from).collect(),
-        })
-    };
     let lease = match std::env::args().nth(1).as_deref() {
-        Some("bound" | "renew") => offered(),
+        Some("bound" | "renew") => Lease::read(|name| std::env::var(name).unwrap_or_default()),
         Some("deconfig") => None,
         _ => return Some(String::new()),
     };

@@ -2,44 +2,58 @@
 //! of the broken services.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, select_ok};
+use anyhow::{Result, ensure};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::carrier::{self, Carrier};
+use super::path;
+use super::udp::Udp;
 use crate::model::endpoint::{Host, HostPort};
 use crate::net;
 use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
 
 const FORMAT: Format = Format { kind: "names", version: 1 };
-const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the first answer waits for that of the other family (RFC 8305, section 3).
+const RESOLUTION_DELAY: Duration = Duration::from_millis(50);
 const RESEND_AFTER: Duration = Duration::from_millis(700);
 const MAX_ADDRESSES: usize = 8;
 
 pub struct Resolver {
     file: Sealed,
     writer: Writer,
-    last_answers: RefCell<BTreeMap<String, Vec<IpAddr>>>,
+    answers: RefCell<BTreeMap<String, Vec<IpAddr>>>,
 }
 
 impl Resolver {
     pub fn open(state_dir: &Path, writer: Writer) -> Self {
         let file = Sealed::durable(FORMAT, &state_dir.join("names"));
         let stored = file.read().inspect_err(|error| tracing::warn!("{error:#}"));
-        Self { file, writer, last_answers: RefCell::new(stored.ok().flatten().unwrap_or_default()) }
+        Self { file, writer, answers: RefCell::new(stored.ok().flatten().unwrap_or_default()) }
     }
 
-    /// Asks `servers` and the host's resolver at once. If none answers, the last answer stands.
-    pub async fn resolve(&self, name: &str, servers: &[carrier::Path]) -> Result<Vec<IpAddr>> {
+    /// Earlier answers, the latest first. One of them may be a captive portal's.
+    pub fn known(&self, name: &str) -> Vec<IpAddr> {
+        self.answers.borrow().get(name).cloned().unwrap_or_default()
+    }
+
+    /// Asks `servers` and the host's resolver at once, for both families. Empty if none has an
+    /// address within `limit`.
+    pub async fn resolve(
+        &self,
+        name: &str,
+        servers: &[path::Path],
+        limit: Duration,
+    ) -> Vec<IpAddr> {
         let target = HostPort { host: Host::Name(name.to_owned()), port: 0 };
         let by_host = async {
             // A broken local resolver may answer at once, and wrongly.
@@ -48,31 +62,49 @@ impl Resolver {
             }
             Ok(net::addresses(&target).await?.iter().map(|found| found.ip()).collect())
         };
-        let mut asks: Vec<LocalBoxFuture<Result<Vec<IpAddr>>>> = vec![by_host.boxed_local()];
-        asks.extend(servers.iter().map(|server| ask(*server, name).boxed_local()));
-        if let Ok(Ok((addresses, _))) = timeout(REPLY_TIMEOUT, select_ok(asks)).await {
-            return Ok(self.keep(name, addresses));
+        let mut asks: FuturesUnordered<_> = [by_host.boxed_local()].into_iter().collect();
+        for kind in [TYPE::A, TYPE::AAAA] {
+            asks.extend(servers.iter().map(|server| ask(*server, name, kind).boxed_local()));
         }
-        let last = self.last_answers.borrow().get(name).cloned();
-        last.with_context(|| format!("cannot resolve {name}: no DNS server gave an address"))
+        let (mut found, mut deadline) = (Vec::<IpAddr>::new(), Instant::now() + limit);
+        while let Ok(Some(answer)) = timeout_at(deadline, asks.next()).await {
+            found.extend(answer.unwrap_or_default());
+            if !found.is_empty() {
+                deadline = deadline.min(Instant::now() + RESOLUTION_DELAY);
+            }
+        }
+        let found = in_alternate_families(found);
+        self.keep(name, &found);
+        found
     }
 
-    fn keep(&self, name: &str, mut addresses: Vec<IpAddr>) -> Vec<IpAddr> {
-        addresses.sort();
-        addresses.dedup();
-        addresses.truncate(MAX_ADDRESSES);
-        let mut answers = self.last_answers.borrow_mut();
-        if answers.insert(name.to_owned(), addresses.clone()).as_ref() != Some(&addresses) {
-            let (file, answers) = (self.file.clone(), answers.clone());
-            self.writer.submit("names", move || file.write(&answers));
+    fn keep(&self, name: &str, found: &[IpAddr]) {
+        let mut known = self.known(name);
+        if found.iter().all(|address| known.contains(address)) {
+            return;
         }
-        addresses
+        known.retain(|address| !found.contains(address));
+        known.splice(..0, found.iter().copied());
+        known.truncate(2 * MAX_ADDRESSES);
+        self.answers.borrow_mut().insert(name.to_owned(), known);
+        let (file, answers) = (self.file.clone(), self.answers.borrow().clone());
+        self.writer.submit("names", move || file.write(&answers));
     }
 }
 
-/// Asks for addresses of the family in which the server is reached.
-async fn ask(server: carrier::Path, name: &str) -> Result<Vec<IpAddr>> {
-    let (id, kind) = (fastrand::u16(..), if server.local.is_ipv4() { TYPE::A } else { TYPE::AAAA });
+/// So that a broken family delays the other only a little (RFC 8305, section 4).
+fn in_alternate_families(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
+    let sorted = BTreeSet::from_iter(addresses);
+    let place =
+        |it: &IpAddr| sorted.range(..it).filter(|other| other.is_ipv4() == it.is_ipv4()).count();
+    let mut addresses = Vec::from_iter(sorted.iter().copied());
+    addresses.sort_by_cached_key(place);
+    addresses.truncate(MAX_ADDRESSES);
+    addresses
+}
+
+async fn ask(server: path::Path, name: &str, kind: TYPE) -> Result<Vec<IpAddr>> {
+    let id = fastrand::u16(..);
     let mut query = Packet::new_query(id);
     query.set_flags(PacketFlag::RECURSION_DESIRED);
     query.questions.push(Question::new(
@@ -83,11 +115,11 @@ async fn ask(server: carrier::Path, name: &str) -> Result<Vec<IpAddr>> {
     ));
     let query = query.build_bytes_vec()?;
 
-    let mut carrier = Carrier::open(server)?;
+    let mut udp = Udp::open(server)?;
     loop {
-        carrier.send(53, &query);
-        let Ok((_, reply)) = timeout(RESEND_AFTER, carrier.receive()).await else {
-            carrier.went_unanswered();
+        udp.send(53, &query);
+        let Ok((_, reply)) = timeout(RESEND_AFTER, udp.receive()).await else {
+            udp.went_unanswered();
             continue;
         };
         let reply = Packet::parse(&reply)?;
@@ -97,9 +129,7 @@ async fn ask(server: carrier::Path, name: &str) -> Result<Vec<IpAddr>> {
             RData::AAAA(record) => Some(IpAddr::from(Ipv6Addr::from(record.address))),
             _ => None,
         });
-        let addresses: Vec<_> = addresses.collect();
-        ensure!(!addresses.is_empty(), "{name} has no address");
-        return Ok(addresses);
+        return Ok(addresses.collect());
     }
 }
 

@@ -1,5 +1,4 @@
-//! The packets that vsup builds and reads when it sends beside the box's stack: UDP, ARP and
-//! neighbour discovery.
+//! The packets that vsup builds and reads itself: UDP, ARP and neighbour discovery.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -25,12 +24,9 @@ pub struct Frame {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Received<'a> {
-    Udp {
-        from: SocketAddr,
-        to: SocketAddr,
-        payload: &'a [u8],
-    },
+pub enum Received {
+    /// UDP or TCP.
+    ForPort(SocketAddr),
     /// The neighbour `from` asks who has `wanted`.
     Question {
         from: IpAddr,
@@ -44,15 +40,9 @@ pub enum Received<'a> {
 }
 
 /// Checksums are not checked: a card may have left them to be filled in, and IPsec has its own.
-pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received<'_>> {
+pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received> {
     let packet = SlicedPacket::from_ether_type(protocol, bytes).ok()?;
-    let (from, to): (IpAddr, IpAddr) = match packet.net? {
-        NetSlice::Ipv4(ip) => {
-            (ip.header().source_addr().into(), ip.header().destination_addr().into())
-        }
-        NetSlice::Ipv6(ip) => {
-            (ip.header().source_addr().into(), ip.header().destination_addr().into())
-        }
+    let (from, to) = match packet.net? {
         NetSlice::Arp(arp) => {
             let arp = ArpEthIpv4Packet::try_from(arp.to_packet()).ok()?;
             let (from, mac) = (arp.sender_ipv4.into(), arp.sender_mac);
@@ -63,13 +53,11 @@ pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received<'
                 _ => Received::Answer { address: from, mac },
             });
         }
+        ip => addresses(&ip)?,
     };
     match packet.transport? {
-        TransportSlice::Udp(udp) => Some(Received::Udp {
-            from: (from, udp.source_port()).into(),
-            to: (to, udp.destination_port()).into(),
-            payload: udp.payload(),
-        }),
+        TransportSlice::Udp(udp) => Some(Received::ForPort((to, udp.destination_port()).into())),
+        TransportSlice::Tcp(tcp) => Some(Received::ForPort((to, tcp.destination_port()).into())),
         TransportSlice::Icmpv6(icmp) => {
             let (target, options) = icmp.payload().split_first_chunk::<16>()?;
             let (target, mac) = (
@@ -95,20 +83,40 @@ pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received<'
     }
 }
 
-/// Each of these is `None` for addresses of two families.
-pub fn udp(from: SocketAddr, to: SocketAddr, next_hop: Mac, payload: &[u8]) -> Option<Frame> {
-    let (protocol, ip) = match (from.ip(), to.ip()) {
+/// The source, the destination and the payload of an IP packet that holds UDP.
+pub fn datagram(packet: &[u8]) -> Option<(SocketAddr, SocketAddr, &[u8])> {
+    let packet = SlicedPacket::from_ip(packet).ok()?;
+    let TransportSlice::Udp(udp) = packet.transport? else { return None };
+    let (from, to) = addresses(&packet.net?)?;
+    Some(((from, udp.source_port()).into(), (to, udp.destination_port()).into(), udp.payload()))
+}
+
+fn addresses(net: &NetSlice) -> Option<(IpAddr, IpAddr)> {
+    match net {
+        NetSlice::Ipv4(ip) => {
+            Some((ip.header().source_addr().into(), ip.header().destination_addr().into()))
+        }
+        NetSlice::Ipv6(ip) => {
+            Some((ip.header().source_addr().into(), ip.header().destination_addr().into()))
+        }
+        NetSlice::Arp(_) => None,
+    }
+}
+
+/// This and the next two are `None` for addresses of two families.
+pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Option<Vec<u8>> {
+    let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
-            (EtherType::IPV4, PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT))
+            PacketBuilder::ipv4(from.octets(), to.octets(), HOP_LIMIT)
         }
         (IpAddr::V6(from), IpAddr::V6(to)) => {
-            (EtherType::IPV6, PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT))
+            PacketBuilder::ipv6(from.octets(), to.octets(), HOP_LIMIT)
         }
         _ => return None,
     };
     let mut bytes = Vec::new();
     ip.udp(from.port(), to.port()).write(&mut bytes, payload).ok()?;
-    Some(Frame { protocol, to: next_hop, bytes })
+    Some(bytes)
 }
 
 pub fn question((own, own_mac): (IpAddr, Mac), wanted: IpAddr) -> Option<Frame> {
@@ -188,8 +196,11 @@ mod tests {
             let ([own, other], mac) =
                 (ends.map(|it| it.parse::<IpAddr>().unwrap()), [2, 0, 0, 0, 0, 7]);
             let (from, to) = ((own, 40_000).into(), (other, 4500).into());
+            let bytes = udp(from, to, b"esp").unwrap();
+            assert_eq!(datagram(&bytes), Some((from, to, &b"esp"[..])));
+            let protocol = if own.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
             for (frame, expected) in [
-                (udp(from, to, mac, b"esp"), Received::Udp { from, to, payload: b"esp" }),
+                (Some(Frame { protocol, to: mac, bytes }), Received::ForPort(to)),
                 (question((own, mac), other), Received::Question { from: own, wanted: other, mac }),
                 (answer((own, mac), (other, [4; 6])), Received::Answer { address: own, mac }),
             ] {

@@ -1,13 +1,15 @@
 //! The ways to a host that the box's own routing tables know.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, UdpSocket};
 
 use anyhow::{Context, Result};
 
 use super::Network;
-use super::beside::NextHop;
-use super::carrier::Path;
+use super::memory::Survey;
 use super::netlink::Hop;
+use super::path::{NextHop, Path};
+use super::uplink::{Uplink, everywhere};
 use crate::model::route::Way;
 
 impl Network {
@@ -23,13 +25,10 @@ impl Network {
         Ok(Path { local, remote, next_hop, first: Way::Box })
     }
 
-    /// The rules may lead nowhere, or the wrong way. So after that path, `turn` goes through the
-    /// routes of every table, which can be used from beside the box.
-    pub async fn any_path(&self, remote: IpAddr, turn: usize) -> Result<Path> {
+    /// The rules may lead nowhere, or the wrong way. So after that path come the routes of every
+    /// table, which can be used from beside the box.
+    pub async fn all_paths(&self, remote: IpAddr) -> Result<Vec<Path>> {
         let chosen = self.chosen_path(remote).await;
-        if turn == 0 && chosen.is_ok() {
-            return chosen;
-        }
         let mut paths: Vec<Path> = chosen.iter().copied().collect();
         let addresses = self.netlink.addresses().await?;
         for hop in self.netlink.routes_to(remote).await? {
@@ -48,8 +47,28 @@ impl Network {
                 });
             }
         }
-        paths.get(turn % paths.len().max(1)).copied().map_or(chosen, Ok)
+        if paths.is_empty() { chosen.map(|it| vec![it]) } else { Ok(paths) }
     }
+}
+
+/// The uplink that a path over the host's routes stands on.
+pub fn uplink_under(path: &Path, now: &Survey) -> Option<Uplink> {
+    let NextHop { link, address } = path.next_hop?;
+    let own = now.addresses.iter().find(|it| (it.link, it.network.addr()) == (link, path.local))?;
+    let routes = (address != path.remote).then(|| (everywhere(address), Some(address)));
+    let (routes, dns) = (routes.into_iter().collect(), Vec::new());
+    Some(Uplink { link, network: own.network, routes, dns, dhcp_server: None, way: Way::Box })
+}
+
+/// The host's DNS servers, less those on the box itself. Reads files.
+pub fn name_servers() -> Vec<IpAddr> {
+    // Behind its stub, systemd-resolved lists the real ones.
+    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
+    let text = files.map(|file| std::fs::read_to_string(file).unwrap_or_default()).join("\n");
+    let servers =
+        text.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
+    let servers: BTreeSet<IpAddr> = servers.filter(|it: &IpAddr| !it.is_loopback()).collect();
+    servers.into_iter().take(3).collect()
 }
 
 fn next_hop(hop: Hop, remote: IpAddr) -> NextHop {

@@ -12,12 +12,11 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Network;
-use super::beside::NextHop;
-use super::carrier::Path;
 use super::dhcp::{Client, Lease};
 use super::netlink::{Address, Link};
 use super::undo_log::Change;
+use super::uplink::{Uplink, everywhere};
+use super::{Network, beside};
 use crate::model::route::Way;
 use crate::model::snapshot::{Wan, WanAddress};
 
@@ -25,33 +24,15 @@ use crate::model::snapshot::{Wan, WanAddress};
 const FIRST_WAIT: Duration = Duration::from_secs(3);
 /// Something else may be undoing vsup's changes as fast as they come.
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
+const RETRY_EVERY: Duration = Duration::from_secs(10);
 
-/// An address on a link, and the way out from there.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Uplink {
-    pub link: u32,
-    pub network: IpNet,
-    pub gateway: Option<IpAddr>,
-    /// With no gateway, whether the link still leads everywhere, as a PPP link does.
-    pub default: bool,
-    pub dns: Vec<IpAddr>,
-}
-
-impl Uplink {
-    pub fn source(&self) -> IpAddr {
-        self.network.addr()
-    }
-
-    pub fn path_to(&self, remote: IpAddr) -> Path {
-        let gateway = self.gateway.filter(|_| !self.network.contains(&remote));
-        let next_hop = NextHop { link: self.link, address: gateway.unwrap_or(remote) };
-        Path { local: self.source(), remote, next_hop: Some(next_hop), first: Way::Box }
-    }
-
-    pub fn reaches(&self, target: IpAddr) -> bool {
-        self.network.contains(&target)
-            || (self.default && self.source().is_ipv4() == target.is_ipv4())
-    }
+/// Why a WAN is set up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    /// A snapshot names it.
+    Named,
+    /// It may lead anywhere, so it gets no benefit of the doubt.
+    Guessed,
 }
 
 /// The uplinks so far, and what keeps the WAN from being as the snapshot describes it.
@@ -65,23 +46,33 @@ pub struct LinkSetup {
     pub wan: Wan,
     started: Instant,
     state: watch::Sender<State>,
-    timeouts: Cell<usize>,
+    claim: Claim,
+    /// Nothing has answered through what others have set up.
+    is_doubted: Cell<bool>,
     wake: Notify,
     task: Cell<Option<JoinHandle<()>>>,
 }
 
 impl LinkSetup {
-    pub fn start(network: Rc<Network>, wan: Wan, on_ready: Rc<dyn Fn(&Wan)>) -> Rc<Self> {
+    pub fn start(network: Rc<Network>, wan: Wan, claim: Claim, on_ready: Rc<dyn Fn()>) -> Rc<Self> {
         let pending = State { uplinks: Vec::new(), problem: Some(format!("{wan} is coming up")) };
         let setup = Rc::new(Self {
             wan,
             started: Instant::now(),
             state: watch::channel(pending).0,
-            timeouts: Cell::new(0),
+            claim,
+            is_doubted: Cell::new(false),
             wake: Notify::new(),
             task: Cell::new(None),
         });
-        let work = Worker { network, setup: setup.clone(), client: None, lease: None, held: None };
+        let work = Worker {
+            network,
+            setup: setup.clone(),
+            client: None,
+            last_client: None,
+            lease: None,
+            held: None,
+        };
         setup.task.set(Some(tokio::task::spawn_local(work.run(on_ready))));
         setup
     }
@@ -90,15 +81,27 @@ impl LinkSetup {
         let mut states = self.state.subscribe();
         let complete = states.wait_for(|state| state.problem.is_none());
         let _ = timeout_at(deadline.min(self.started + FIRST_WAIT), complete).await;
-        let State { mut uplinks, problem } = self.state.borrow().clone();
+        let State { uplinks, problem } = self.state.borrow().clone();
         ensure!(!uplinks.is_empty(), "{}", problem.unwrap_or_default());
-        let turn = self.timeouts.get() % uplinks.len();
-        uplinks.rotate_left(turn);
         Ok(uplinks)
     }
 
+    pub fn problem(&self) -> Option<String> {
+        self.state.borrow().problem.clone()
+    }
+
+    pub fn borrows(&self, address: IpAddr) -> bool {
+        self.state.borrow().uplinks.iter().any(|it| it.source() == address && it.way == Way::Beside)
+    }
+
+    /// Returns at the first change after this call.
+    pub fn changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut states = self.state.subscribe();
+        async move { _ = states.changed().await }
+    }
+
     pub fn report_timeout(&self) {
-        self.timeouts.set(self.timeouts.get().wrapping_add(1));
+        self.is_doubted.set(true);
         self.wake.notify_one();
     }
 
@@ -114,21 +117,27 @@ struct Worker {
     network: Rc<Network>,
     setup: Rc<LinkSetup>,
     client: Option<Client>,
+    /// What the undo log has of it.
+    last_client: Option<Change>,
     lease: Option<Lease>,
     /// The address of the last lease, which an earlier vsup may have taken.
     held: Option<IpAddr>,
 }
 
 impl Worker {
-    async fn run(mut self, on_ready: Rc<dyn Fn(&Wan)>) {
+    async fn run(mut self, on_ready: Rc<dyn Fn()>) {
         let mut changes = self.network.changes();
         loop {
             changes.mark_unchanged();
             let mut uplinks = Vec::new();
             let problem = self.repair(&mut uplinks).await.err().map(|error| format!("{error:#}"));
-            let before = self.setup.state.send_replace(State { uplinks: uplinks.clone(), problem });
-            if uplinks.iter().any(|uplink| !before.uplinks.contains(uplink)) {
-                on_ready(&self.setup.wan);
+            let (before, state) = (self.setup.state.borrow().clone(), State { uplinks, problem });
+            if state.uplinks.iter().any(|uplink| !before.uplinks.contains(uplink)) {
+                on_ready();
+            }
+            let has_problem = state.problem.is_some();
+            if state != before {
+                self.setup.state.send_replace(state);
             }
             let leased = async {
                 match &mut self.client {
@@ -139,7 +148,11 @@ impl Worker {
             tokio::select! {
                 _ = changes.changed() => sleep(BETWEEN_REPAIRS).await,
                 () = self.setup.wake.notified() => {}
+                // What a neighbour does causes no event here.
+                () = sleep(RETRY_EVERY), if has_problem => {}
                 leased = leased => match leased {
+                    // Every client starts by reporting no lease. A tunnel may be running on the old one.
+                    Ok(None) if !self.client.as_ref().is_some_and(|it| it.has_been_bound) => {}
                     Ok(lease) => self.take_lease(lease).await,
                     Err(error) => {
                         tracing::warn!("{}: {error:#}", self.setup.wan);
@@ -155,33 +168,45 @@ impl Worker {
     async fn repair(&mut self, uplinks: &mut Vec<Uplink>) -> Result<()> {
         let link = self.raise().await?;
         ensure!(link.carrier, "{} has no carrier", link.name);
-        let mut addresses = self.network.netlink.addresses().await?;
-        addresses.retain(|address| address.link == link.index);
+        let addresses = self.network.netlink.addresses().await?.into_iter();
+        let (addresses, elsewhere): (Vec<_>, Vec<_>) =
+            addresses.partition(|it| it.link == link.index);
         *uplinks = self.found_on(&link, &addresses).await?;
 
         let wan = self.setup.wan.clone();
         let ipv4 = !matches!(wan.address, WanAddress::Static(IpNet::V6(_)));
-        let works = uplinks.iter().any(|it| it.default && it.source().is_ipv4() == ipv4);
+        let works =
+            uplinks.iter().any(|it| it.has_default_route() && it.source().is_ipv4() == ipv4);
         let adopted = !self.own_addresses(&link).is_empty();
-        if works && !adopted && self.client.is_none() && self.setup.timeouts.get() == 0 {
+        if works && !adopted && self.client.is_none() && !self.setup.is_doubted.get() {
             return Ok(());
         }
-        let (network, gateway, dns) = match (wan.address, &self.lease) {
-            (WanAddress::Static(network), _) => (network, wan.gateway, wan.dns),
-            (WanAddress::Dhcp, lease) => {
-                let lease = lease.clone();
+        let Lease { network, mut routes, dns, server } = match wan.address {
+            WanAddress::Static(network) => Lease { network, ..Lease::default() },
+            WanAddress::Dhcp => {
                 self.run_client(&link).await?;
-                let lease = lease.with_context(|| format!("{} has no DHCP lease", link.name))?;
-                (lease.network, wan.gateway.or(lease.gateway), [wan.dns, lease.dns].concat())
+                self.lease.clone().with_context(|| format!("{} has no DHCP lease", link.name))?
             }
         };
         let address = network.addr();
-        if !addresses.iter().any(|present| present.network.addr() == address) {
+        routes.extend(wan.gateway.map(|gateway| (everywhere(address), Some(gateway))));
+        // The address may be that of a host on the LAN, which the box would then no longer reach.
+        let overlaps = elsewhere.iter().any(|other| other.network.contains(&address));
+        let way =
+            if overlaps && self.setup.claim == Claim::Guessed { Way::Beside } else { Way::Box };
+        if way == Way::Box && !addresses.iter().any(|present| present.network.addr() == address) {
+            let is_old = self.setup.claim == Claim::Guessed && wan.address != WanAddress::Dhcp;
+            ensure!(
+                !(is_old && beside::is_taken(link.index, address).await),
+                "another host on {} has {address}",
+                link.name
+            );
             self.network.undo_log.record(Change::Address { link: link.name.clone(), address });
             self.network.netlink.add_host_address(&link, address).await?;
         }
-        let own = Uplink { link: link.index, network, gateway, default: gateway.is_some(), dns };
-        uplinks.retain(|found| *found != own && (found.default || found.source() != address));
+        let dns = [wan.dns, dns].concat();
+        let own = Uplink { link: link.index, network, routes, dns, dhcp_server: server, way };
+        uplinks.retain(|it| *it != own && (it.has_default_route() || it.source() != address));
         uplinks.push(own);
         Ok(())
     }
@@ -212,7 +237,11 @@ impl Worker {
             match (stack.iter().find(|link| !link.up), wan.vlan.filter(|_| vlan_on(base).is_none()))
             {
                 (Some(down), _) => {
-                    undo_log.record(Change::Raised { link: down.name.clone() });
+                    let link = down.name.clone();
+                    undo_log.record(match self.setup.claim {
+                        Claim::Named => Change::Raised { link },
+                        Claim::Guessed => Change::RaisedOnAGuess { link },
+                    });
                     netlink.set_up(down, true).await?;
                 }
                 (None, Some(vlan)) => {
@@ -236,12 +265,14 @@ impl Worker {
         let uplink = |address: &Address| {
             let ipv4 = address.network.addr().is_ipv4();
             let route = routes.iter().find(|route| route.link == link.index && route.ipv4 == ipv4);
+            let route = route.map(|it| (everywhere(address.network.addr()), it.gateway));
             Uplink {
                 link: link.index,
                 network: address.network,
-                gateway: route.and_then(|route| route.gateway),
-                default: route.is_some(),
+                routes: route.into_iter().collect(),
                 dns: self.setup.wan.dns.clone(),
+                dhcp_server: None,
+                way: Way::Box,
             }
         };
         Ok(others.map(uplink).collect())
@@ -261,29 +292,32 @@ impl Worker {
         if self.client.as_ref().is_some_and(|client| client.link.index == link.index) {
             return Ok(());
         }
-        let on_link =
-            |it: &Change| matches!(it, Change::DhcpClient { link: name, .. } if *name == link.name);
         self.client = None;
-        if self.network.undo_log.changes().iter().any(on_link) {
+        // Another WAN of this vsup may have a client on the same link.
+        let inherited = self.network.undo_log.inherited().into_iter();
+        let mut stale: Vec<_> = inherited
+            .filter(|it| matches!(it, Change::DhcpClient { link: name, .. } if *name == link.name))
+            .collect();
+        if !stale.is_empty() {
             self.held = self.held.or(self.own_addresses(link).into_iter().rfind(IpAddr::is_ipv4));
         }
-        self.network.undo(on_link).await;
+        stale.extend(self.last_client.take());
+        self.network.undo(|change| stale.contains(change)).await;
         let (client, process) = Client::spawn(&self.network.reaper, link, self.held)?;
-        self.network.undo_log.record(Change::DhcpClient { link: link.name.clone(), process });
-        self.client = Some(client);
+        let started = Change::DhcpClient { link: link.name.clone(), process };
+        self.network.undo_log.record(started.clone());
+        (self.client, self.last_client) = (Some(client), Some(started));
         Ok(())
     }
 
     async fn take_lease(&mut self, lease: Option<Lease>) {
-        // Every client starts by reporting no lease. A tunnel may be running on the old one.
-        if lease.is_none() && !self.client.as_ref().is_some_and(|client| client.has_been_bound) {
-            return;
-        }
         let kept = lease.as_ref().map(|lease| lease.network.addr());
         let before = std::mem::replace(&mut self.held, kept);
         self.lease = lease;
-        if let (Some(client), Some(old)) = (&self.client, before.filter(|old| Some(*old) != kept)) {
-            let lapsed = Change::Address { link: client.link.name.clone(), address: old };
+        if let (Some(Change::DhcpClient { link, .. }), Some(old)) =
+            (&self.last_client, before.filter(|old| Some(*old) != kept))
+        {
+            let lapsed = Change::Address { link: link.clone(), address: old };
             self.network.undo(|change| *change == lapsed).await;
         }
     }

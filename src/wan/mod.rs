@@ -1,16 +1,21 @@
 //! The network under the tunnel: links, addresses, rescue routes and names.
 
-pub mod beside;
-pub mod carrier;
+mod beside;
 pub mod dhcp;
 pub mod dns;
-mod frames;
-mod host_routes;
+pub mod frames;
+pub mod host_routes;
 mod link_setup;
+pub mod memory;
 pub mod monitor;
 pub mod netlink;
+pub mod path;
+pub mod ports;
 pub mod rescue_namespace;
+pub mod tcp;
+pub mod udp;
 mod undo_log;
+mod uplink;
 
 use std::cell::RefCell;
 use std::net::IpAddr;
@@ -22,17 +27,20 @@ use ipnet::IpNet;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use crate::model::route::Way;
 use crate::model::snapshot::Wan;
 use crate::process::{Identity, Reaper};
+pub use link_setup::Claim;
 use link_setup::LinkSetup;
-pub use link_setup::Uplink;
+use memory::Survey;
 use netlink::{Netlink, Table};
 use undo_log::{Change, UndoLog};
+pub use uplink::Uplink;
 
 /// The routing tables of one tunnel. They are looked up in this order, before a system charon's.
 #[derive(Clone, Copy)]
 pub struct Tables {
-    /// Leads from a WAN's address to the controller.
+    /// Leads from a WAN's address to the controller. Each further address has a copy.
     wan: Table,
     pub charon: Table,
     /// Refuses whatever the management IP would otherwise send outside the tunnel.
@@ -75,6 +83,10 @@ impl Network {
         Ok(self.netlink.addresses().await?.iter().map(|it| it.network.addr()).collect())
     }
 
+    pub async fn survey(&self) -> Result<Survey> {
+        Survey::take(&self.netlink).await
+    }
+
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
@@ -84,22 +96,30 @@ impl Network {
 pub struct Wans {
     network: Rc<Network>,
     setups: RefCell<Vec<Rc<LinkSetup>>>,
-    on_ready: Rc<dyn Fn(&Wan)>,
+    /// The addresses that have routes, in the order of their tables.
+    sources: RefCell<Vec<IpAddr>>,
+    on_ready: Rc<dyn Fn()>,
 }
 
 impl Wans {
-    pub fn new(network: Rc<Network>, on_ready: impl Fn(&Wan) + 'static) -> Self {
-        Self { network, setups: RefCell::default(), on_ready: Rc::new(on_ready) }
+    pub fn new(network: Rc<Network>, on_ready: impl Fn() + 'static) -> Self {
+        Self {
+            network,
+            setups: RefCell::default(),
+            sources: RefCell::default(),
+            on_ready: Rc::new(on_ready),
+        }
     }
 
     /// Starts bringing these up, and keeps them up until [`Wans::release`].
-    pub fn keep(&self, wans: &[Wan]) {
+    pub fn keep(&self, wans: &[Wan], claim: Claim) {
         let mut setups = self.setups.borrow_mut();
         for wan in wans {
             if !setups.iter().any(|setup| setup.wan == *wan) {
                 setups.push(LinkSetup::start(
                     self.network.clone(),
                     wan.clone(),
+                    claim,
                     self.on_ready.clone(),
                 ));
             }
@@ -111,25 +131,55 @@ impl Wans {
         self.setup(wan).context("the WAN is not being brought up")?.uplinks(deadline).await
     }
 
-    /// Nothing answered through this WAN, so what was found on it may be stale.
-    pub fn report_timeout(&self, wan: &Wan) {
-        if let Some(setup) = self.setup(wan) {
-            setup.report_timeout();
-        }
+    /// What keeps a kept WAN from being as it is described.
+    pub fn problem(&self, wan: &Wan) -> Option<String> {
+        self.setup(wan)?.problem()
+    }
+
+    /// Returns at the first change of a kept WAN after this call.
+    pub fn changed(&self, wan: &Wan) -> Option<impl Future<Output = ()> + use<>> {
+        Some(self.setup(wan)?.changed())
+    }
+
+    /// Whether a WAN has this address, but only beside the box.
+    pub fn borrows(&self, address: IpAddr) -> bool {
+        self.setups.borrow().iter().any(|setup| setup.borrows(address))
+    }
+
+    /// Nothing has answered, so what was found on the WANs may be stale.
+    pub fn report_timeout(&self) {
+        self.setups.borrow().iter().for_each(|setup| setup.report_timeout());
     }
 
     /// Sends what the uplink's address sends to `target` through that uplink, whatever the main
     /// table says.
     pub async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<()> {
-        self.claim_tables();
-        let Network { netlink, tables, .. } = &*self.network;
-        let gateway = uplink.gateway.filter(|_| !uplink.network.contains(&target));
-        // Reverse path filtering of the gateway's ARP requests needs a route to it.
-        if let Some(gateway) = gateway.filter(IpAddr::is_ipv4) {
-            netlink.add_host_route(tables.wan, gateway, uplink.link, None).await?;
+        if uplink.way == Way::Beside {
+            return Ok(());
         }
-        netlink.add_host_route(tables.wan, target, uplink.link, gateway).await?;
-        netlink.add_rule(tables.wan, uplink.source()).await
+        self.claim_tables();
+        let (netlink, table) = (&self.network.netlink, self.table_of(uplink.source()));
+        // Reverse path filtering also needs a route back to whoever renews the lease.
+        for path in uplink.dhcp_server.into_iter().chain([target]).flat_map(|it| uplink.path_to(it))
+        {
+            let gateway = path.next_hop.map(|it| it.address).filter(|it| *it != path.remote);
+            // The same holds for the gateway's ARP requests.
+            if let Some(gateway) = gateway.filter(IpAddr::is_ipv4) {
+                netlink.add_host_route(table, gateway, uplink.link, None).await?;
+            }
+            netlink.add_host_route(table, path.remote, uplink.link, gateway).await?;
+        }
+        netlink.add_rule(table, uplink.source()).await
+    }
+
+    /// WANs that race each need their own route to the one controller.
+    fn table_of(&self, source: IpAddr) -> Table {
+        let mut sources = self.sources.borrow_mut();
+        let number = sources.iter().position(|it| *it == source).unwrap_or_else(|| {
+            sources.push(source);
+            sources.len() - 1
+        });
+        self.network.tables.wan.copy(number)
     }
 
     /// Lets the kernel's IPsec policies see what is sent to `networks`. Any route would do, except
@@ -172,6 +222,7 @@ impl Wans {
 
     /// Removes what one attempt added. `stale` are management IPs that its charon left behind.
     pub async fn unpin(&self, stale: Vec<IpAddr>) {
+        self.sources.take();
         stale.into_iter().for_each(|ip| self.network.undo_log.record(Change::ManagementIp(ip)));
         self.network
             .undo(|change| matches!(change, Change::ManagementIp(_) | Change::Process(_)))

@@ -92,7 +92,11 @@ impl Known {
             }
             Message::NewAddress(message) => {
                 let address = Address::from_message(&message)?;
-                if !address.usable || self.addresses.contains(&address) {
+                if !address.usable
+                    || self.addresses.iter().any(|it| {
+                        it.usable && (it.link, it.network) == (address.link, address.network)
+                    })
+                {
                     return None;
                 }
                 self.addresses.push(address);

@@ -15,7 +15,8 @@ use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressScope,
 };
 use rtnetlink::packet_route::link::{
-    InfoData, InfoKind, InfoVeth, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkMessage,
+    InfoData, InfoKind, InfoVeth, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
+    LinkMessage,
 };
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType,
@@ -27,6 +28,8 @@ use tokio::sync::Mutex;
 /// The same in every namespace.
 pub const LOOPBACK: u32 = 1;
 const OWN_TABLES: std::ops::Range<u32> = 8470..8480;
+const COPY_STEP: u32 = 10_000;
+const COPIES: u32 = 64;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const BUSY_RETRIES: usize = 500;
 /// As on charon's own routes; see `swanctl/strongswan.conf.in`.
@@ -40,6 +43,17 @@ pub struct Table {
     pub priority: u32,
 }
 
+impl Table {
+    /// Further tables that count as this one. The first is the table itself.
+    pub fn copy(self, number: usize) -> Self {
+        Self { id: self.id + COPY_STEP * (number as u32 % COPIES), ..self }
+    }
+}
+
+fn original_of(table: u32) -> u32 {
+    if table < COPY_STEP * COPIES { table % COPY_STEP } else { table }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Link {
     pub index: u32,
@@ -51,6 +65,11 @@ pub struct Link {
     pub master: Option<u32>,
     pub parent: Option<u32>,
     pub vlan: Option<u16>,
+    pub is_ethernet: bool,
+    /// The one that the card came with, where the kernel knows it.
+    pub mac: Option<Vec<u8>>,
+    /// Such as `0000:01:00.0`.
+    pub bus_address: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +78,8 @@ pub struct Address {
     pub network: IpNet,
     /// Global, and past duplicate address detection.
     pub usable: bool,
+    /// It has no lifetime, unlike one from DHCP or SLAAC.
+    pub permanent: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -174,6 +195,11 @@ impl Netlink {
         done(request.execute(), format!("add {address} to {}", link.name)).await
     }
 
+    pub async fn add_network(&self, link: &Link, own: IpNet) -> Result<()> {
+        let request = self.handle.address().add(link.index, own.addr(), own.prefix_len());
+        done(request.execute(), format!("add {own} to {}", link.name)).await
+    }
+
     pub async fn delete_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         for message in self.address_messages().await? {
             let found = Address::from_message(&message);
@@ -277,7 +303,7 @@ impl Netlink {
 
     /// Removes the tables' routes, and the rules that lead to them.
     pub async fn flush(&self, tables: &[Table]) -> Result<()> {
-        let leads_there = |it: &_| tables.iter().any(|table| *it == RuleAttribute::Table(table.id));
+        let leads_there = |it: &_| matches!(it, RuleAttribute::Table(id) if tables.iter().any(|it| it.id == original_of(*id)));
         for version in [IpVersion::V4, IpVersion::V6] {
             // A kernel without IPv6 refuses to list its rules.
             let rules = self.list(|| self.handle.rule().get(version.clone()).execute()).await;
@@ -366,7 +392,7 @@ fn table_of(route: &RouteMessage) -> u32 {
         RouteAttribute::Table(id) => Some(*id),
         _ => None,
     });
-    table.unwrap_or(route.header.table.into())
+    original_of(table.unwrap_or(route.header.table.into()))
 }
 
 /// A default route that is not the tunnel's own.
@@ -411,16 +437,25 @@ impl From<&LinkMessage> for Link {
             index: message.header.index,
             up: message.header.flags.contains(LinkFlags::Up),
             carrier: message.header.flags.contains(LinkFlags::LowerUp),
+            is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
             ..Self::default()
         };
         for attribute in &message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name.clone_from(name),
+                LinkAttribute::Address(mac) => _ = link.mac.get_or_insert_with(|| mac.clone()),
+                LinkAttribute::PermAddress(mac) => link.mac = Some(mac.clone()),
+                LinkAttribute::ParentDevName(name) => link.bus_address = Some(name.clone()),
                 LinkAttribute::Controller(master) => link.master = Some(*master),
                 LinkAttribute::Link(parent) => link.parent = Some(*parent),
                 LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|info| link.take_in(info)),
                 _ => {}
             }
+        }
+        // A veth names its peer here, and any link may name one of another namespace.
+        let is_elsewhere = |it: &_| matches!(it, LinkAttribute::LinkNetNsId(_));
+        if link.kind == Some(InfoKind::Veth) || message.attributes.iter().any(is_elsewhere) {
+            link.parent = None;
         }
         link
     }
@@ -453,6 +488,7 @@ impl Address {
         Some(Self {
             link: header.index,
             network: IpNet::new(own.min()?.1, header.prefix_len).ok()?,
+            permanent: header.flags.contains(AddressHeaderFlags::Permanent),
             usable: header.scope == AddressScope::Universe
                 && !header
                     .flags

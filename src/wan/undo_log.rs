@@ -25,6 +25,7 @@ const SETTLING: Duration = Duration::from_secs(5);
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Raised { link: String },
+    RaisedOnAGuess { link: String },
     Vlan { link: String },
     Address { link: String, address: IpAddr },
     DhcpClient { link: String, process: Identity },
@@ -43,6 +44,8 @@ struct Stored {
 pub struct UndoLog {
     file: Sealed,
     stored: RefCell<Stored>,
+    /// What an earlier vsup left.
+    inherited: Vec<Change>,
     raised_at: RefCell<Vec<(String, Instant)>>,
 }
 
@@ -53,11 +56,18 @@ impl UndoLog {
         let stored = file.read::<Stored>().inspect_err(|error| tracing::warn!("{error:#}"));
         let stored = stored.ok().flatten().filter(|stored| stored.boot_id == boot_id);
         let stored = stored.unwrap_or(Stored { boot_id, changes: Vec::new() });
-        Self { file, stored: stored.into(), raised_at: RefCell::default() }
+        Self {
+            file,
+            inherited: stored.changes.clone(),
+            stored: stored.into(),
+            raised_at: RefCell::default(),
+        }
     }
 
     pub fn record(&self, change: Change) {
-        if let Change::Raised { link } | Change::Vlan { link } = &change {
+        if let Change::Raised { link } | Change::RaisedOnAGuess { link } | Change::Vlan { link } =
+            &change
+        {
             let mut raised = self.raised_at.borrow_mut();
             raised.retain(|(other, _)| other != link);
             raised.push((link.clone(), Instant::now()));
@@ -74,6 +84,10 @@ impl UndoLog {
 
     pub fn changes(&self) -> Vec<Change> {
         self.stored.borrow().changes.clone()
+    }
+
+    pub fn inherited(&self) -> Vec<Change> {
+        self.inherited.iter().filter(|change| self.holds(change)).cloned().collect()
     }
 
     pub fn has_just_raised(&self, link: &str) -> bool {
@@ -133,22 +147,28 @@ impl Network {
                     netlink.delete_host_address(link, *address).await?;
                 }
             }
-            Change::Raised { link } | Change::Vlan { link } => match named(link) {
-                Some(link) if self.is_in_use(link, &links).await? => {}
-                Some(link) if matches!(change, Change::Vlan { .. }) => {
-                    netlink.delete_link(link).await?
+            Change::Raised { link } | Change::RaisedOnAGuess { link } | Change::Vlan { link } => {
+                match named(link) {
+                    Some(link) if self.is_in_use(link, &links, change).await? => {}
+                    Some(link) if matches!(change, Change::Vlan { .. }) => {
+                        netlink.delete_link(link).await?
+                    }
+                    Some(link) => netlink.set_up(link, false).await?,
+                    None => {}
                 }
-                Some(link) => netlink.set_up(link, false).await?,
-                None => {}
-            },
+            }
         }
         Ok(())
     }
 
     /// A service that recovered may have built on a link that vsup raised. Taking that down would
     /// cut the branch off.
-    async fn is_in_use(&self, link: &Link, links: &[Link]) -> Result<bool> {
-        let addresses = self.netlink.addresses().await?;
+    async fn is_in_use(&self, link: &Link, links: &[Link], change: &Change) -> Result<bool> {
+        let mut addresses = self.netlink.addresses().await?;
+        if matches!(change, Change::RaisedOnAGuess { .. }) {
+            // The kernel takes these from any router, with nobody asking.
+            addresses.retain(|address| address.permanent || address.network.addr().is_ipv4());
+        }
         let carries_others = links
             .iter()
             .any(|other| other.up && other.parent == Some(link.index) && other.index != link.index);

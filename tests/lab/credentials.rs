@@ -8,6 +8,16 @@ const EXPIRED: &str = "--dateform %F --not-before 2020-01-01 --not-after 2021-01
 
 /// Returns the far side, and the branch's snapshot. The validities are options for `pki --issue`.
 fn certified(kind: &str, branch: &str, controller: &str) -> (Responder, Sink, String) {
+    certified_by("", kind, branch, controller)
+}
+
+/// `authority` are options for `pki --self`.
+fn certified_by(
+    authority: &str,
+    kind: &str,
+    branch: &str,
+    controller: &str,
+) -> (Responder, Sink, String) {
     sh(&format!(
         "mkdir -p {DIR}/controller-charon; cd {DIR}/controller-charon; mkdir x509 x509ca private
          key() {{ pki --gen --type {kind} --outform pem; }}
@@ -16,7 +26,7 @@ fn certified(kind: &str, branch: &str, controller: &str) -> (Responder, Sink, St
              pki --issue --cacert x509ca/ca.pem --cakey ../ca.key --type priv --in $file \
                  --dn CN=$name --san $name@example.net --outform pem \"$@\"
          }}
-         key >../ca.key; pki --self --ca --in ../ca.key --dn CN=Lab --outform pem >x509ca/ca.pem
+         key >../ca.key; pki --self --ca --in ../ca.key --dn CN=Lab {authority} --outform pem >x509ca/ca.pem
          issue staging private/staging.pem {controller} >x509/staging.pem
          issue branch1 ../branch.key {branch} >../branch.pem"
     ));
@@ -98,5 +108,59 @@ fn each_direction_may_have_its_own_key() {
 
         branch.import(&format!("{SNAPSHOT}    remote_psk: the key of the controller\n"));
         sink.got(MAINTENANCE, "raised");
+    });
+}
+
+const WITH_A_LIST: &str = "--lifetime 365 --crl http://192.0.2.1:8080/lab.crl";
+
+#[test]
+fn a_revoked_controller_is_refused_even_once_its_list_is_out_of_reach() {
+    lab(|| {
+        let (responder, _sink, snapshot) = certified("ecdsa", CURRENT, WITH_A_LIST);
+        let publish = |revoked: &str| {
+            sh(&format!(
+                "cd {DIR}/controller-charon; mkdir -p ../www
+                pki --signcrl --cacert x509ca/ca.pem --cakey ../ca.key {revoked} >../www/lab.crl"
+            ))
+        };
+        publish("");
+        let mut httpd = responder.host.command("busybox");
+        let server =
+            Process::start("httpd", httpd.args("httpd -f -p 8080 -h /run/lab/www".split(' ')));
+        until("the server", || responder.host.sh("ss -Hltn").contains(":8080 "));
+        let mut branch = Branch::with_snapshot(Branch::APP, &snapshot);
+        branch.drill();
+
+        publish("--cert x509/staging.pem");
+        branch.vsup("maintenance enter").succeeded();
+        branch.blocked_by("the controller's certificate has been revoked");
+        drop(server);
+        branch.end(nix::sys::signal::SIGTERM);
+        branch.start();
+        branch.blocked_by("the controller's certificate has been revoked");
+        assert_has_sample("crls.1", &read("branch/state/crls.a"));
+    });
+}
+
+#[test]
+fn a_list_that_cannot_be_fetched_does_not_block_the_rescue() {
+    lab(|| {
+        let (responder, sink, snapshot) = certified("ecdsa", CURRENT, WITH_A_LIST);
+        let _never_answers =
+            responder.host.within(|| std::net::TcpListener::bind("192.0.2.1:8080")).unwrap();
+        let branch = Branch::in_maintenance(&snapshot);
+        let asked = std::time::Instant::now();
+        assert_within(5., asked, sink.got(MAINTENANCE, "raised").at);
+        branch.until("a warning", |status| status.warns("cannot fetch the revocation list"));
+        responder.host.connect_to_branch(branch.tunnel_up());
+    });
+}
+
+#[test]
+fn a_controller_beyond_its_authoritys_name_constraints_is_refused() {
+    lab(|| {
+        let excluded = "--nc-excluded staging@example.net";
+        let (_responder, _sink, snapshot) = certified_by(excluded, "ecdsa", CURRENT, CURRENT);
+        Branch::in_maintenance(&snapshot).blocked_by("breaks its authority's constraints");
     });
 }

@@ -10,45 +10,6 @@ use crate::rig::*;
 const RESCUE_FAILED: &str = "branch-rescue-failed";
 
 #[test]
-fn a_dead_first_controller_fails_over() {
-    lab(|| {
-        let internet = Internet::new();
-        let (_responder, sink) = internet.staging();
-        let dead = "  - {address: 192.0.2.9, id: dead@example.net, subnets: [10.254.0.0/24]}\n";
-        let snapshot = snapshot_over(&[STATIC_WAN]);
-        let branch = Branch::in_maintenance(&snapshot.replace("rs:\n", &format!("rs:\n{dead}")));
-        sink.got(MAINTENANCE, "raised");
-        assert_eq!(branch.status().tunnel("controller"), "192.0.2.1");
-        let events = branch.vsup("events").succeeded();
-        assert!(events.contains("cannot reach 192.0.2.9"), "{events}");
-    });
-}
-
-#[test]
-fn a_missing_an_unplugged_and_a_silent_wan_each_fail_over() {
-    lab(|| {
-        let internet = Internet::new();
-        let (responder, sink) = internet.staging();
-        internet.filter("iifname port0 drop");
-        sh("ip link add unplugged type veth peer loose");
-        let before = network_state();
-        let branch = Branch::in_maintenance(&snapshot_over(&[
-            "{interface: missing, address: dhcp}",
-            "{interface: unplugged, address: dhcp}",
-            STATIC_WAN,
-            "{interface: wan1, address: 203.0.113.7/24, gateway: 203.0.113.1}",
-        ]));
-        sink.got(MAINTENANCE, "raised");
-        responder.host.connect_to_branch(branch.tunnel_up());
-        assert_eq!(branch.status().tunnel("wan"), "wan1");
-        let events = branch.vsup("events").succeeded();
-        assert!(events.contains("no carrier") && events.contains("no answer"), "{events}");
-        branch.leave_maintenance();
-        assert_eq!(network_state(), before);
-    });
-}
-
-#[test]
 fn a_rotated_key_in_the_first_snapshot_fails_over() {
     lab(|| {
         let (_responder, sink) = staging();

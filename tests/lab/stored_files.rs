@@ -1,7 +1,6 @@
 //! Every stored file survives damage, and those of earlier releases still open.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use serde_json::{Value, json};
@@ -199,10 +198,6 @@ fn a_controller_loses_nothing_to_a_damaged_file() {
     });
 }
 
-fn sample(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(name)
-}
-
 /// With `VSUP_ADD_SAMPLES` set, it adds those that are missing.
 #[test]
 fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
@@ -231,13 +226,10 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
             stored.push((format!("{kind}.{}", first["version"].as_u64().unwrap()), text));
         }
         for (name, text) in &stored {
-            if std::env::var_os("VSUP_ADD_SAMPLES").is_some() && !sample(name).exists() {
-                std::fs::write(sample(name), text).unwrap();
-            }
-            assert!(sample(name).exists(), "run this with VSUP_ADD_SAMPLES=1 to add {name}");
+            assert_has_sample(name, text);
         }
         let names: BTreeSet<_> = stored.iter().map(|(name, _)| name).collect();
-        assert!(names.len() >= 19, "only {names:?}");
+        assert!(names.len() >= 20, "only {names:?}");
     });
 }
 

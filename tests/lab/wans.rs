@@ -228,3 +228,65 @@ fn what_the_tunnel_adds_to_the_network_does_not_end_a_services_backoff() {
         branch.until("someone else's address to count", |status| status.restarts("app") == 3);
     });
 }
+
+#[test]
+fn a_lease_may_give_its_routes_only_in_option_121() {
+    lab(|| {
+        let internet = Internet::new();
+        let _staging = internet.staging();
+        for options in [
+            "--dhcp-option=3 --dhcp-option=121,0.0.0.0/0,198.51.100.1",
+            "--dhcp-option=3 --dhcp-option=249,0.0.0.0/0,198.51.100.1",
+            "--dhcp-option=3,198.51.100.9 --dhcp-option=121,192.0.2.0/24,198.51.100.1",
+        ] {
+            let _dhcp =
+                internet.dnsmasq(&format!("--dhcp-range=198.51.100.50,198.51.100.50 {options}"));
+            let mut branch = Branch::with_snapshot(Branch::APP, &snapshot_over(&[DHCP_WAN]));
+            branch.drill();
+            branch.end(SIGTERM);
+            sh("rm -r /run/lab/branch");
+        }
+    });
+}
+
+/// With a lease of two minutes, the least that dnsmasq gives, from a server that is not the gateway.
+fn leased_under_strict_rp_filter(internet: &Internet) -> (Process, Branch) {
+    internet.router.sh("ip addr add 198.51.100.2/24 dev port0");
+    let dhcp = internet
+        .dnsmasq("--dhcp-range=198.51.100.50,198.51.100.50,2m --dhcp-option=3,198.51.100.2");
+    sh("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter; nft add table inet box");
+    let branch = Branch::in_maintenance(&snapshot_over(&[DHCP_WAN]));
+    branch.tunnel_up();
+    (dhcp, branch)
+}
+
+#[test]
+fn a_lease_is_renewed_under_strict_rp_filter() {
+    lab(|| {
+        let internet = Internet::new();
+        let (_staging, _leased) = (internet.staging(), leased_under_strict_rp_filter(&internet));
+        sh("nft 'add chain inet box in { type filter hook input priority 0; }
+                 add rule inet box in ip daddr 198.51.100.50 udp dport 68 counter'");
+        signal(pids_of("udhcpc")[0], nix::sys::signal::SIGUSR1);
+        until("the answer to arrive", || !sh("nft list ruleset").contains("packets 0 "));
+    });
+}
+
+#[test]
+#[ignore = "outwaits a lease; `make test-long` runs it"]
+fn a_lease_is_kept_behind_a_closed_firewall() {
+    lab(|| {
+        let internet = Internet::new();
+        let ((responder, _sink), (_dhcp, branch)) =
+            (internet.staging(), leased_under_strict_rp_filter(&internet));
+        let charon = branch.charon_pid();
+        sh("nft 'add chain inet box out { type filter hook output priority 0; }
+                 add rule inet box out oifname wan0 drop'");
+        branch.until_within(TIMEOUT * 4, "the first lease to be over", |status| {
+            status.0["since_seconds"].as_u64() > Some(135)
+        });
+        responder.host.connect_to_branch(branch.tunnel_up());
+        assert_eq!(branch.charon_pid(), charon);
+        assert_eq!(read("dnsmasq.out").matches("DHCPOFFER").count(), 1);
+    });
+}

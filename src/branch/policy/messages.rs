@@ -16,8 +16,8 @@ use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
 use crate::model::login::Trial;
 use crate::model::name::{ServiceName, SnapshotName};
-use crate::model::route::StepError;
-use crate::model::snapshot::{Snapshot, Wan};
+use crate::model::route::{Ports, StepError};
+use crate::model::snapshot::Snapshot;
 use crate::model::status::DrillReport;
 
 #[derive(Debug)]
@@ -30,11 +30,12 @@ pub enum Event {
     Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
-    /// This and the next three are the initiator's [`Report`].
+    /// This and the next four are the initiator's [`Report`].
     Tunnel(AttemptId, TunnelEvent),
     Disconnected,
     NetworkGrew,
-    WanReady(Wan),
+    WanReady,
+    Ports(Box<Ports>),
     Delivered {
         to: Destination,
         id: String,
@@ -117,7 +118,8 @@ impl From<Report> for Event {
             Report::Tunnel(id, event) => Self::Tunnel(id, event),
             Report::Disconnected => Self::Disconnected,
             Report::NetworkGrew => Self::NetworkGrew,
-            Report::WanReady(wan) => Self::WanReady(wan),
+            Report::WanReady => Self::WanReady,
+            Report::Ports(ports) => Self::Ports(ports),
         }
     }
 }

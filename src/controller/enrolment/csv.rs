@@ -29,6 +29,7 @@ enum WanField {
     Vlan,
     Gateway,
     Dns,
+    Proxy,
 }
 
 pub struct Enrolled {
@@ -177,6 +178,7 @@ fn column(title: &str) -> Option<Column> {
         "vlan" | "vlanid" => WanField::Vlan,
         "gateway" => WanField::Gateway,
         "dns" => WanField::Dns,
+        "proxy" => WanField::Proxy,
         _ => return None,
     };
     Some(Column::Wan(number, field))
@@ -231,10 +233,10 @@ fn applicant(
 }
 
 fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
-    use WanField::{Address, Dns, Gateway, Interface, Vlan};
+    use WanField::{Address, Dns, Gateway, Interface, Proxy, Vlan};
     let given = |field| Some(cell(field)).filter(|text| !text.is_empty());
     let Some(interface) = given(Interface) else {
-        let stray = [Address, Vlan, Gateway, Dns].into_iter().find_map(given);
+        let stray = [Address, Vlan, Gateway, Dns, Proxy].into_iter().find_map(given);
         return stray.map_or(Ok(None), |value| {
             Err(format!("`{value}` is for a WAN that has no interface"))
         });
@@ -252,6 +254,7 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
             .unwrap_or_default(),
         gateway: given(Gateway).map(|text| parsed("gateway", text)).transpose()?,
         dns: servers.map(|server| parsed("dns", server)).collect::<Result<_, _>>()?,
+        proxy: given(Proxy).map(|text| parsed("proxy", text)).transpose()?,
     };
     check_wan(&wan).map(|()| Some(wan)).map_err(|mistake| mistake.to_string())
 }

@@ -1,7 +1,7 @@
 //! Who is enrolled, and who has a tunnel now.
 
-use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
 
 use crate::controller::enrolment::{Branch, Enrolment};
 use crate::model::name::Label;
@@ -11,8 +11,11 @@ pub struct BranchTable {
     enrolment: Enrolment,
     by_id: HashMap<String, Label>,
     by_address: HashMap<IpAddr, Label>,
-    /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel.
-    tunnels: HashMap<String, BTreeSet<u32>>,
+    /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel, each with
+    /// where it comes from.
+    tunnels: HashMap<String, BTreeMap<u32, Option<SocketAddr>>>,
+    /// The number of tunnels from each.
+    origins: HashMap<SocketAddr, usize>,
 }
 
 impl BranchTable {
@@ -40,16 +43,34 @@ impl BranchTable {
         self.tunnels.get(&branch.id.to_lowercase()).is_some_and(|open| !open.is_empty())
     }
 
-    pub fn opened(&mut self, id: &str, sa: u32) {
-        self.tunnels.entry(id.to_lowercase()).or_default().insert(sa);
+    /// Where its newest tunnel comes from.
+    pub fn origin(&self, branch: &Branch) -> Option<SocketAddr> {
+        *self.tunnels.get(&branch.id.to_lowercase())?.last_key_value()?.1
+    }
+
+    pub fn has_tunnel_from(&self, origin: SocketAddr) -> bool {
+        self.origins.contains_key(&origin)
+    }
+
+    pub fn opened(&mut self, id: &str, sa: u32, origin: Option<SocketAddr>) {
+        self.closed(id, sa);
+        self.tunnels.entry(id.to_lowercase()).or_default().insert(sa, origin);
+        origin.into_iter().for_each(|origin| *self.origins.entry(origin).or_default() += 1);
     }
 
     /// Says whether it was open.
     pub fn closed(&mut self, id: &str, sa: u32) -> bool {
-        self.tunnels.get_mut(&id.to_lowercase()).is_some_and(|open| open.remove(&sa))
+        let closed = self.tunnels.get_mut(&id.to_lowercase()).and_then(|open| open.remove(&sa));
+        if let Some(origin) = closed.flatten()
+            && let Some(count @ 2..) = self.origins.remove(&origin)
+        {
+            self.origins.insert(origin, count - 1);
+        }
+        closed.is_some()
     }
 
     pub fn forget_tunnels(&mut self) {
         self.tunnels.clear();
+        self.origins.clear();
     }
 }

@@ -43,7 +43,8 @@ pub struct Upstream {
 impl Upstream {
     pub fn handle(&mut self, cx: &mut Context<Action>, event: Event) {
         match event {
-            Event::Tick | Event::Initiator(Report::WanReady(_)) => {}
+            Event::Tick | Event::Initiator(Report::WanReady) => {}
+            Event::Initiator(Report::Ports(ports)) => self.rounds.set_ports(cx.now, *ports),
             Event::Initiator(Report::NetworkGrew) => self.retry_limiter.ask(),
             Event::Initiator(Report::Disconnected) => self.rounds.disconnected(),
             Event::Initiator(Report::Tunnel(id, event)) => {

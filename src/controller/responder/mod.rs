@@ -3,6 +3,7 @@
 mod dhcp;
 mod requests;
 mod session;
+pub mod tls;
 
 use std::ops::RangeInclusive;
 use std::rc::Rc;

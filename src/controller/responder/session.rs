@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
@@ -169,11 +170,13 @@ fn sa_events(event: &Section) -> impl Iterator<Item = Event> {
 }
 
 fn ike_sa(connection: &str, sa: &Section) -> IkeSa {
+    let host: Option<IpAddr> = sa.text("remote-host").and_then(|it| it.parse().ok());
+    let port: Option<u16> = sa.text("remote-port").and_then(|it| it.parse().ok());
     IkeSa {
         connection: connection.to_owned(),
         number: sa.text("uniqueid").and_then(|it| it.parse().ok()).unwrap_or_default(),
         remote_id: sa.text("remote-id").unwrap_or_default().to_owned(),
-        remote_host: sa.text("remote-host").and_then(|it| it.parse().ok()),
+        remote: host.zip(port).map(SocketAddr::from),
         addresses: sa.list("remote-vips").filter_map(|it| it.parse().ok()).collect(),
         has_child: sa.sections_of("child-sas").next().is_some(),
     }

@@ -28,6 +28,7 @@ use crate::process::Child;
 use crate::snapshot;
 use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
+use crate::wan::memory::MemoryFile;
 
 /// In the first release, a hub's record of its charon.
 const UPLINK: Format = Format { kind: "uplink", version: 1 };
@@ -68,6 +69,7 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
     let program = Program {
         role: initiator::HUB,
         dirs: Dirs { run: dirs.run.join("upstream"), ..dirs.clone() },
+        memory_file: MemoryFile::new(&dirs.state, None),
         settings: shared.config.tunnel.clone().into(),
         reaper: shared.reaper.clone(),
         output: shared.output.clone(),
@@ -86,7 +88,8 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
         }
         let _ = uplink.remove();
         if let Some(snapshot) = snapshot {
-            initiator.learn_names(snapshot.controllers.iter());
+            initiator.learn([&snapshot].into_iter());
+            policy.rounds.set_ports(Default::default(), initiator.ports());
             policy.rounds.set_snapshots(Default::default(), &[(name, Arc::new(snapshot))]);
             tokio::select! {
                 () = shared.stopped() => {}

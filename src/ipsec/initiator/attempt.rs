@@ -1,23 +1,32 @@
 //! One attempt to bring a tunnel up.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use futures_util::FutureExt;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
+use super::path::Search;
+use super::race::Race;
+use super::setbacks::Setback;
 use super::{Context, Driver, Record, RelayRecord};
 use crate::config::Esp;
+use crate::ipsec::carrier::Candidate;
 use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
+use crate::ipsec::connection::{self, Progress};
+use crate::ipsec::diagnosis::NO_ANSWER;
 use crate::ipsec::relay::{self, Relay};
-use crate::ipsec::rounds::{Access, AttemptId};
+use crate::ipsec::rounds::{Access, Attempt, AttemptId, Report, TunnelEvent};
 use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
-use crate::ipsec::{connection, vici};
 use crate::model::route::{Refusal, Route, Step, StepError};
+use crate::model::snapshot::Controller;
 use crate::net::namespace;
 use crate::process::Launch;
 use crate::process::helper::Helper;
-use crate::wan::carrier::Path;
+use crate::wan::Claim;
 use crate::wan::rescue_namespace::RescueNamespace;
 
 const ATTEMPT: Duration = Duration::from_secs(10);
@@ -26,108 +35,219 @@ const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(4);
 const PAUSES_FOR_AN_ADDRESS: [Duration; 3] =
     [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(2)];
 
+/// What charon is to dial.
+struct Call {
+    route: Route,
+    candidate: Candidate,
+    deadline: Instant,
+    progress: watch::Sender<Progress>,
+}
+
+enum Lead {
+    /// With no call, charon had nothing to dial.
+    Failed(Option<Call>, StepError),
+    Overtaken(Route, Candidate),
+}
+
 impl Driver {
     /// Returns when the attempt has failed, or its tunnel is lost.
-    pub(super) async fn attempt(
-        &mut self,
-        id: AttemptId,
-        route: &Route,
-        access: Access,
-    ) -> StepError {
-        let Err(mut error) = self.bring_up(id, route, access).await;
+    pub(super) async fn attempt(&mut self, attempt: &Attempt) -> StepError {
+        let (context, deadline) = (self.context.clone(), Instant::now() + ATTEMPT);
+        if let Some((route, candidate)) = self.last_up.take().filter(|_| attempt.follows_one_way) {
+            context.setbacks.borrow_mut().note(&route, Some(&candidate), Setback::Loss);
+        }
+        context.keep_wans(&attempt.route, attempt.access);
+        context.make_namespace().await;
+        let race = Race::new(&context, attempt, deadline);
+        let (mut call, mut error) = match self.lead(attempt, &race, deadline).await {
+            Lead::Failed(call, mut error) => {
+                error
+                    .cause
+                    .extend(race.tls_problem.take().map(|problem| format!(", and {problem}")));
+                let Some(call) = call else {
+                    context.setbacks.borrow_mut().note(&attempt.route, None, Setback::Silence);
+                    return error;
+                };
+                (call, error)
+            }
+            Lead::Overtaken(route, candidate) => {
+                let problem = attempt.route.wan.as_ref().and_then(|wan| context.wans.problem(wan));
+                let silence = || Step::Ike.failed("no answer before another path had one");
+                let error = problem.map_or_else(silence, |problem| Step::Wan.failed(problem));
+                let event = TunnelEvent::Overtaken(route.clone().into(), error);
+                context.report(Report::Tunnel(attempt.id, event));
+                let mut call = Call { route, candidate, deadline, progress: Default::default() };
+                let error = self.call_anew(attempt, &mut call, Duration::ZERO).await;
+                (call, error)
+            }
+        };
         // A large controller may ready a branch's address only once the branch has called.
         for pause in PAUSES_FOR_AN_ADDRESS {
-            if error.refusal != Some(Refusal::NoAddress) {
-                break;
+            if error.refusal == Some(Refusal::NoAddress) {
+                error = self.call_anew(attempt, &mut call, pause).await;
             }
-            self.tear_down(false).await;
-            tokio::time::sleep(pause).await;
-            let Err(again) = self.bring_up(id, route, access).await;
-            error = again;
         }
-        let context = &self.context;
-        if let (Step::Ike | Step::Dns | Step::Wan, Some(wan)) = (error.step, &route.wan) {
-            context.wans.report_timeout(wan);
+        if error.step == Step::Authentication {
+            let context = context.clone();
+            tokio::task::spawn_local(async move { context.revocation_lists.fetch_again().await });
         }
         // If charon cannot run with userspace ESP either, the kernel gets another try.
         self.kernel_refused &= error.step != Step::Charon;
         self.kernel_refused |= error.refusal == Some(Refusal::KernelEsp);
-        *self.tries.entry(route.to_string()).or_default() += 1;
+        if self.last_up.is_none() && error.step != Step::Charon {
+            let setback = match *call.progress.borrow() {
+                Progress::Starting | Progress::Sent => Setback::Silence,
+                Progress::Answered if error.refusal == Some(Refusal::Stalled) => Setback::Loss,
+                Progress::Answered => Setback::Refusal,
+            };
+            context.setbacks.borrow_mut().note(&call.route, Some(&call.candidate), setback);
+        }
         error
     }
 
     pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> StepError {
         let context = self.context.clone();
         drop(context.program.output.for_helper(context.program.role.log));
-        if record.access == Access::Wans {
-            context.wans.keep(&record.route.snapshot.wans);
-        }
+        context.keep_wans(&record.route, record.access);
         tracing::info!("adopted charon, pid {}", record.charon.process.pid);
-        let Err(error) = self.hold(id, &record.route, record.ends).await;
+        let Err(error) = self.hold(id, record).await;
         error
     }
 
-    async fn bring_up(
-        &mut self,
-        id: AttemptId,
-        route: &Route,
-        access: Access,
-    ) -> Result<Infallible, StepError> {
-        let (context, deadline) = (self.context.clone(), Instant::now() + ATTEMPT);
-        if access == Access::Wans {
-            context.wans.keep(&route.snapshot.wans);
-        }
-        context.make_namespace().await;
-        let tries = self.tries.get(&route.to_string()).copied().unwrap_or_default();
-        let path = context.find_path(route, tries, deadline).await;
-        let ends_of = |path: &Path| Ends { local: path.local, remote: path.remote };
-        let swanctl = |ends| {
-            let reqid = context.program.role.reqid;
-            let swanctl =
-                Swanctl::new(&route.snapshot, &route.controller, ends, Secrets::Shown, reqid);
-            swanctl.map_err(|error| Step::Snapshot.failed(error))
+    /// charon dials the best candidate at once, so a sound path costs no probe.
+    async fn lead(&mut self, attempt: &Attempt, race: &Race<'_>, deadline: Instant) -> Lead {
+        let (context, route) = (self.context.clone(), &attempt.route);
+        let search =
+            if context.setbacks.borrow().is_empty() { Search::Quick } else { Search::Thorough };
+        let found = tokio::select! {
+            biased;
+            found = context.direct_candidates(route, search, deadline) => found,
+            (route, candidate) = race.run(None) => return Lead::Overtaken(route, candidate),
         };
-        // Written even with no path, for an operator to look at.
-        let written = swanctl(path.as_ref().ok().map(ends_of))?
-            .write(&context.program.dirs.run.join("swanctl"));
-        context.program.warnings.set("swanctl", written.err().map(|error| format!("{error:#}")));
-        let (path, of_charon) = (path?, |error| Step::Charon.failed(error));
+        let error = match found.map(|found| context.setbacks.borrow().leader(route, found)) {
+            Ok(Some(candidate)) => {
+                let call = Call {
+                    route: route.clone(),
+                    candidate,
+                    deadline,
+                    progress: Default::default(),
+                };
+                let mut progress = call.progress.subscribe();
+                let unanswered = async {
+                    let _ = progress.wait_for(|it| *it >= Progress::Sent).await;
+                    tokio::select! {
+                        biased;
+                        _ = progress.wait_for(|it| *it == Progress::Answered).map(drop) => {}
+                        winner = race.run(Some(&call.candidate)) => return winner,
+                    }
+                    race.tls_problem.take();
+                    pending().await
+                };
+                let error = tokio::select! {
+                    biased;
+                    Err(error) = self.bring_up(attempt, &call) => error,
+                    (route, candidate) = unanswered => return Lead::Overtaken(route, candidate),
+                };
+                return Lead::Failed(Some(call), error);
+            }
+            Ok(None) => Step::Ike.failed(NO_ANSWER),
+            Err(error) => {
+                // Written even with no path, for an operator to look at.
+                context.write_swanctl(route, None);
+                if context.proxies(route).is_empty()
+                    || route.wan.as_ref().is_some_and(|wan| context.wans.problem(wan).is_some())
+                {
+                    return Lead::Failed(None, error);
+                }
+                error
+            }
+        };
+        match timeout_at(deadline, race.run(None)).await {
+            Ok((route, candidate)) => Lead::Overtaken(route, candidate),
+            Err(_) => Lead::Failed(None, error),
+        }
+    }
+
+    async fn call_anew(
+        &mut self,
+        attempt: &Attempt,
+        call: &mut Call,
+        pause: Duration,
+    ) -> StepError {
+        self.tear_down(false).await;
+        tokio::time::sleep(pause).await;
+        let _ = self.context.restore_path(&call.route, call.candidate.ends(), &mut None).await;
+        (call.deadline, call.progress) = (Instant::now() + ATTEMPT, Default::default());
+        let Err(error) = self.bring_up(attempt, call).await;
+        error
+    }
+
+    async fn bring_up(&mut self, attempt: &Attempt, call: &Call) -> Result<Infallible, StepError> {
+        let (context, of_charon) = (self.context.clone(), |error| Step::Charon.failed(error));
+        let (Call { route, candidate, .. }, ends) = (call, call.candidate.ends());
+        context.write_swanctl(route, Some(ends).filter(|_| candidate.transport.proxy().is_none()));
+        let deadline = call.deadline.max(Instant::now() + SHORTEST_HANDSHAKE);
 
         let charon = context.start_charon(route, self.kernel_refused).await.map_err(of_charon)?;
-        let (charon, ends) = (self.charon.insert(charon), ends_of(&path));
+        let charon = self.charon.insert(charon);
         let mut record = Record {
             charon: charon.record.clone(),
             route: route.clone(),
-            access,
+            access: attempt.access,
             ends,
             relay: None,
+            candidate: Some(candidate.clone()),
         };
         context.store(record.clone());
         let mut dialled = ends;
         if let Some(rescue) = context.namespace() {
             let relay =
-                self.relay.insert(context.start_relay(&rescue, route, path).map_err(of_charon)?);
+                self.relay.insert(context.start_relay(&rescue, candidate).map_err(of_charon)?);
             // Made while charon starts. A failure comes again, and is told, once the tunnel is up.
             let _ = rescue.veth().await;
+            let way = timeout_at(deadline, relay.next_report()).await;
             let way =
-                vici::within(vici::REPLY_TIMEOUT, relay.next_report()).await.map_err(of_charon)?;
+                way.map_err(|_| Step::Ike.failed(NO_ANSWER))?.map_err(|it| Step::Ike.failed(it))?;
             record.relay = Some(RelayRecord { process: relay.process.clone(), way });
-            context.store(record);
+            context.store(record.clone());
             dialled = Ends { local: relay::ADDRESS, remote: relay::ADDRESS };
         }
-        let deadline = deadline.max(Instant::now() + SHORTEST_HANDSHAKE);
-        connection::initiate(
-            charon,
-            &swanctl(Some(dialled))?,
-            &route.snapshot.credential,
-            deadline,
-        )
-        .await?;
-        self.hold(id, route, ends).await
+        let controller =
+            Controller { port: candidate.transport.remote_port(), ..route.controller.clone() };
+        let swanctl = context.swanctl(route, &controller, Some(dialled));
+        let mut swanctl = swanctl.map_err(|error| Step::Snapshot.failed(error))?;
+        swanctl.revocation_lists = context.revocation_lists.all();
+        let credential = &route.snapshot.credential;
+        connection::initiate(charon, &swanctl, credential, deadline, &call.progress).await?;
+        self.hold(attempt.id, &record).await
     }
 }
 
 impl Context {
+    /// The snapshot's WANs all come up at once, since each may take seconds.
+    pub(super) fn keep_wans(&self, route: &Route, access: Access) {
+        if access == Access::Wans {
+            self.wans.keep(&route.snapshot.wans, Claim::Named);
+            self.wans.keep(route.wan.as_slice(), Claim::Guessed);
+        }
+    }
+
+    fn swanctl(
+        &self,
+        route: &Route,
+        to: &Controller,
+        ends: Option<Ends>,
+    ) -> anyhow::Result<Swanctl> {
+        Swanctl::new(&route.snapshot, to, ends, Secrets::Shown, self.program.role.reqid)
+    }
+
+    fn write_swanctl(&self, route: &Route, ends: Option<Ends>) {
+        let directory = self.program.dirs.run.join("swanctl");
+        let written =
+            self.swanctl(route, &route.controller, ends).and_then(|it| it.write(&directory));
+        self.program.warnings.set("swanctl", written.err().map(|error| format!("{error:#}")));
+    }
+
     /// One serves all attempts, so that a login outlasts a lost tunnel.
     async fn make_namespace(&self) {
         if self.namespace().is_none() {
@@ -141,10 +261,9 @@ impl Context {
     fn start_relay(
         &self,
         rescue: &RescueNamespace,
-        route: &Route,
-        path: Path,
+        candidate: &Candidate,
     ) -> anyhow::Result<Helper<Relay>> {
-        let job = Relay { path, port: route.controller.port.map(u16::from) };
+        let job = Relay(candidate.clone());
         let relay =
             Helper::spawn(&self.program.reaper, &job, rescue.namespace.file().try_clone()?)?;
         self.wans.claim_process(relay.process.clone());

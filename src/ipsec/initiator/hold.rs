@@ -2,11 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
+use futures_util::FutureExt;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 
-use super::{Context, Driver};
+use super::{Context, Driver, Record};
 use crate::ipsec::charon::EspIn;
 use crate::ipsec::connection::{self, Watch};
 use crate::ipsec::rounds::{AttemptId, Report, TunnelEvent};
@@ -14,21 +18,24 @@ use crate::ipsec::sa::Sa;
 use crate::ipsec::swanctl::Ends;
 use crate::ipsec::xfrm;
 use crate::model::route::{Route, Step, StepError, Way};
+use crate::model::snapshot::Credential;
 use crate::wan::Uplink;
 
 /// A hung charon reports nothing, and neither does a rule that is deleted.
 const CHECK_EVERY: Duration = Duration::from_secs(3);
 /// Something else may be undoing vsup's changes as fast as they come.
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
+/// A slower revocation list is applied once the tunnel is in use.
+const REVOCATION_WAIT: Duration = Duration::from_millis(500);
 
 impl Driver {
     /// Reports the tunnel as up, and watches it until it is not.
     pub(super) async fn hold(
         &mut self,
         id: AttemptId,
-        route: &Route,
-        ends: Ends,
+        record: &Record,
     ) -> Result<Infallible, StepError> {
+        let (route, ends) = (&record.route, record.ends);
         let (context, of_charon) = (&self.context, |error| Step::Charon.failed(error));
         let charon = self.charon.as_mut().context("charon is gone").map_err(of_charon)?;
         if context.namespace().is_some() && self.relay.is_none() {
@@ -49,16 +56,25 @@ impl Driver {
         let (esp, mut uplink) = (charon.record.esp, None);
         let routed = context.restore_routes(route, ends, (esp, &first), &mut uplink).await;
         routed.map_err(|error| Step::Wan.failed(error))?;
+        let mut revocation = pin!(context.check_revocation(record).fuse());
+        if let Ok(checked) = timeout(REVOCATION_WAIT, &mut revocation).await {
+            checked?;
+        }
         context.report(Report::Tunnel(id, TunnelEvent::Up(address)));
+        if let Some(candidate) = &record.candidate {
+            self.last_up = Some((route.clone(), candidate.clone()));
+            spawn_local(context.clone().remember(route.clone(), candidate.clone(), uplink.clone()));
+        }
 
         loop {
             tokio::select! {
                 biased;
                 exit = charon.child.wait() => return Err(of_charon(anyhow!("charon ended: {exit}"))),
                 Some(way) = async { Some(self.relay.as_mut()?.next_report().await) } => {
-                    context.note_way(way.map_err(of_charon)?);
+                    context.note_way(way.map_err(|error| Step::Tunnel.failed(error))?);
                     continue;
                 }
+                checked = &mut revocation => checked?,
                 changed = watch.changed() => changed.map_err(of_charon)?,
                 _ = changes.changed() => tokio::time::sleep(BETWEEN_REPAIRS).await,
                 () = tokio::time::sleep(CHECK_EVERY) => {}
@@ -82,6 +98,23 @@ impl Driver {
 }
 
 impl Context {
+    /// A list that cannot be fetched is only a warning. With a new one that names the controller,
+    /// the next attempt lets charon decide.
+    async fn check_revocation(&self, record: &Record) -> Result<(), StepError> {
+        if matches!(record.route.snapshot.credential, Credential::Psk(_)) {
+            return Ok(());
+        }
+        let fetched =
+            self.revocation_lists.fetch_for(&record.charon.socket).await.unwrap_or_default();
+        self.program.warnings.set("revocation", fetched.problem);
+        if fetched.may_revoke {
+            return Err(
+                Step::Authentication.failed("a list has revoked the controller's certificate")
+            );
+        }
+        Ok(())
+    }
+
     fn note_way(&self, way: Way) {
         let Some(mut record) = self.record.take() else { return };
         if let Some(relay) = &mut record.relay {
@@ -131,7 +164,7 @@ impl Context {
     async fn require_addresses(&self, management_ip: IpAddr, ends: Ends) -> Result<(), StepError> {
         // If the kernel cannot be asked, the tunnel gets the benefit of the doubt.
         let Ok(present) = self.network.addresses().await else { return Ok(()) };
-        if !present.contains(&ends.local) {
+        if !present.contains(&ends.local) && !self.wans.borrows(ends.local) {
             return Err(Step::Wan.failed(format!("the address {} is gone", ends.local)));
         }
         if self.namespace().is_none() && !present.contains(&management_ip) {

@@ -2,36 +2,37 @@
 //! and a new command ends the one before.
 
 mod attempt;
+mod driver;
 mod hold;
+mod learning;
 mod path;
+mod race;
+mod setbacks;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::rc::Rc;
-use std::time::Duration;
 
 use anyhow::Result;
-use nix::sys::signal::SIGTERM;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
 
+use super::carrier::{Candidate, IKE_PORT, Transport};
 use super::charon::{self, Charon};
 use super::connection::Watch;
-use super::relay::Relay;
-use super::rounds::{Access, AttemptId, Command, Report, TunnelEvent};
+use super::revocation;
+use super::rounds::{Access, AttemptId, Command, Report};
 use super::sa::Sa;
 use super::sockets::Sockets;
 use super::swanctl::{Ends, REQID};
-use super::xfrm;
 use crate::config::Tunnel;
 use crate::config::dirs::Dirs;
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
-use crate::model::endpoint::Host;
+use crate::model::name::InterfaceName;
 use crate::model::route::{Route, Way};
-use crate::model::snapshot::Controller;
+use crate::model::status::TunnelStatus;
 use crate::net::namespace::Namespace;
 use crate::process::helper::Helper;
 use crate::process::{Identity, Reaper};
@@ -39,12 +40,13 @@ use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
 use crate::store::writer::Writer;
 use crate::wan::dns::Resolver;
+use crate::wan::memory::{Memory, MemoryFile};
 use crate::wan::rescue_namespace::RescueNamespace;
 use crate::wan::{Network, Tables, Wans, monitor};
+use driver::Driver;
+use setbacks::Setbacks;
 
 const FORMAT: Format = Format { kind: "tunnel", version: 1 };
-/// What is not undone by then stays in the undo log, for the next command.
-const TEAR_DOWN_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Keeps two initiators apart, since a hub may run the supervisor too.
 pub struct Role {
@@ -61,6 +63,7 @@ pub const HUB: Role = Role { log: "upstream", reqid: REQID + 1, tables: Tables::
 pub struct Program {
     pub role: Role,
     pub dirs: Dirs,
+    pub memory_file: MemoryFile,
     pub settings: RefCell<Tunnel>,
     pub reaper: Reaper,
     pub output: Rc<Output>,
@@ -79,6 +82,15 @@ struct Record {
     /// With none, charon is in the box's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     relay: Option<RelayRecord>,
+    /// The first release has none, and used UDP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    candidate: Option<Candidate>,
+}
+
+impl Record {
+    fn transport(&self) -> &Transport {
+        self.candidate.as_ref().map_or(&Transport::Udp(IKE_PORT), |it| &it.transport)
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -91,7 +103,7 @@ struct RelayRecord {
 pub fn without_namespace(error: &anyhow::Error) -> String {
     format!(
         "{error:#}, so there is no rescue login, and the box's own routes and firewall can \
- block the tunnel; give vsup CAP_SYS_ADMIN"
+         block the tunnel, which cannot use TLS; give vsup CAP_SYS_ADMIN"
     )
 }
 
@@ -105,12 +117,17 @@ struct Context {
     network: Rc<Network>,
     wans: Wans,
     resolver: Resolver,
+    revocation_lists: revocation::Lists,
     record_file: Sealed,
     /// From the first attempt until [`Command::Disconnect`].
     namespace: RefCell<Option<Rc<RescueNamespace>>>,
     /// Of the present attempt or tunnel.
     record: RefCell<Option<Record>>,
     names_learnt: RefCell<Vec<String>>,
+    /// Those of the snapshots. It also ticks when `memory` has changed.
+    named_ports: watch::Sender<Vec<InterfaceName>>,
+    memory: RefCell<Memory>,
+    setbacks: RefCell<Setbacks>,
 }
 
 impl Initiator {
@@ -139,21 +156,24 @@ impl Initiator {
         let context = Rc::new(Context {
             namespace: namespace.into(),
             resolver: Resolver::open(&program.dirs.state, program.writer.clone()),
-            wans: Wans::new(network.clone(), move |it| {
-                _ = for_wans.send(Report::WanReady(it.clone()))
-            }),
+            revocation_lists: revocation::Lists::open(&program.dirs.state, program.writer.clone()),
+            wans: Wans::new(network.clone(), move || _ = for_wans.send(Report::WanReady)),
+            memory: program.memory_file.read().into(),
             program,
             network,
             record_file,
             record: record.into(),
             names_learnt: RefCell::default(),
+            named_ports: Default::default(),
+            setbacks: RefCell::default(),
         });
+        spawn_local(context.clone().follow_ports());
         let (commands, received) = watch::channel(Command::Disconnect);
         let driver = Driver {
             context: context.clone(),
             charon,
             relay,
-            tries: HashMap::new(),
+            last_up: None,
             kernel_refused: false,
         };
         spawn_local(driver.serve(adopted, received));
@@ -183,20 +203,6 @@ impl Initiator {
         }
     }
 
-    /// Looks up each controller's name once, while there may still be a resolver to ask.
-    pub fn learn_names<'a>(&self, controllers: impl Iterator<Item = &'a Controller>) {
-        let mut learnt = self.context.names_learnt.borrow_mut();
-        for controller in controllers {
-            if let Host::Name(name) = &controller.address
-                && !learnt.contains(name)
-            {
-                learnt.push(name.clone());
-                let (context, name) = (self.context.clone(), name.clone());
-                spawn_local(async move { context.resolver.resolve(&name, &[]).await });
-            }
-        }
-    }
-
     pub fn charon(&self) -> Option<charon::Record> {
         Some(self.context.record.borrow().as_ref()?.charon.clone())
     }
@@ -205,8 +211,16 @@ impl Initiator {
         self.context.namespace()
     }
 
-    pub fn way(&self) -> Option<Way> {
-        Some(self.context.record.borrow().as_ref()?.relay.as_ref().map_or(Way::Box, |it| it.way))
+    /// Adds what only the initiator knows of a tunnel that is up.
+    pub fn describe(&self, status: &mut TunnelStatus) {
+        let record = self.context.record.borrow();
+        let Some(record) = record.as_ref().filter(|_| status.management_ip.is_some()) else {
+            return;
+        };
+        let (transport, way) =
+            (record.transport(), record.relay.as_ref().map_or(Way::Box, |it| it.way));
+        (status.carrier, status.address) = (Some(transport.shown(way)), Some(record.ends.local));
+        status.proxy = transport.proxy().cloned();
     }
 
     pub fn sockets(&self, address: IpAddr) -> impl Future<Output = Sockets> + use<> {
@@ -217,11 +231,15 @@ impl Initiator {
     pub fn sa(&self) -> impl Future<Output = Option<Sa>> + use<> {
         let record = self.context.record.borrow().clone();
         async move {
-            let Record { charon, ends, .. } = record?;
+            let record = record?;
+            let Record { charon, ends, .. } = &record;
             let mut sa = Watch::open(&charon.socket).await.ok()?.tunnel().await.ok()??;
             // charon knows only the relay's address.
             for (shown, address) in [(&mut sa.local, ends.local), (&mut sa.remote, ends.remote)] {
                 *shown = shown.replace(&super::relay::ADDRESS.to_string(), &address.to_string());
+            }
+            if let Transport::Tls { controller, .. } = record.transport() {
+                sa.remote = format!("{} port {}", controller.host, controller.port);
             }
             Some(sa)
         }
@@ -253,92 +271,6 @@ impl Context {
     fn report(&self, report: Report) {
         // Fails only once the program's loop has ended.
         let _ = self.program.reports.send(report);
-    }
-}
-
-struct Driver {
-    context: Rc<Context>,
-    /// Each attempt gets a new one, so none inherits a fault, a key or a NAT mapping.
-    charon: Option<Charon>,
-    relay: Option<Helper<Relay>>,
-    /// Failures in a row on each route, which picks among a name's addresses.
-    tries: HashMap<String, usize>,
-    /// The kernel passed the probe for ESP, but refused the keys that were then negotiated.
-    kernel_refused: bool,
-}
-
-impl Driver {
-    async fn serve(
-        mut self,
-        adopted: Option<(AttemptId, Record)>,
-        mut commands: watch::Receiver<Command>,
-    ) {
-        let context = self.context.clone();
-        let mut next = commands.clone();
-        match adopted {
-            Some((id, record)) => tokio::select! {
-                biased;
-                _ = next.changed() => {}
-                error = Box::pin(self.adopt(id, &record)) => {
-                    context.report(Report::Tunnel(id, TunnelEvent::Down(error)));
-                }
-            },
-            None => self.tear_down(true).await,
-        }
-        while commands.changed().await.is_ok() {
-            let command = commands.borrow_and_update().clone();
-            next = commands.clone();
-            self.tear_down(matches!(command, Command::Disconnect)).await;
-            match command {
-                Command::Connect { id, route, access } => tokio::select! {
-                    biased;
-                    _ = next.changed() => {}
-                    error = Box::pin(self.attempt(id, &route, access)) => {
-                        context.report(Report::Tunnel(id, TunnelEvent::Down(error)));
-                    }
-                },
-                Command::Disconnect => context.report(Report::Disconnected),
-                Command::Backoff => {}
-            }
-        }
-    }
-
-    /// Ends the charon, and removes what it or the attempt left in the kernel. With `wans`, it
-    /// also undoes what was set up to serve all attempts.
-    async fn tear_down(&mut self, wans: bool) {
-        let context = &self.context;
-        if let Some(mut charon) = self.charon.take() {
-            charon.stop().await;
-        }
-        if let Some(mut relay) = self.relay.take() {
-            relay.end(SIGTERM).await;
-        }
-        context.record.take();
-        let _ = context.record_file.remove();
-        self.kernel_refused &= !wans;
-        let undoing = async {
-            // A kernel with no IPsec tables refuses, and then holds nothing either.
-            let (reqid, mut stale) = (context.program.role.reqid, Vec::new());
-            match context.namespace() {
-                // Its end takes all that is in it.
-                Some(_) if wans => drop(context.namespace.take()),
-                Some(rescue) => drop((
-                    xfrm::remove(Some(&rescue.namespace), reqid..=reqid).await,
-                    rescue.clear().await,
-                )),
-                None if context.wans.has_claimed_tables() => {
-                    stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default())
-                }
-                None => {}
-            }
-            context.wans.unpin(stale).await;
-            if wans {
-                context.wans.release().await;
-            }
-        };
-        if tokio::time::timeout(TEAR_DOWN_TIMEOUT, undoing).await.is_err() {
-            tracing::warn!("cannot undo the changes to the network: the kernel does not answer");
-        }
     }
 }
 

@@ -1,55 +1,143 @@
-//! Finds the two addresses of an attempt, and routes between them.
+//! Finds the candidates of a route, and keeps the routes under the one in use.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
+use anyhow::{Context as _, Result, anyhow};
 use tokio::time::Instant;
 
 use super::Context;
+use crate::ipsec::carrier::{Candidate, IKE_PORT, NAT_T_PORT, Transport};
 use crate::ipsec::swanctl::Ends;
-use crate::model::endpoint::Host;
-use crate::model::route::{Route, Step, StepError};
-use crate::wan::Uplink;
-use crate::wan::carrier::Path;
+use crate::model::endpoint::{Host, HostPort};
+use crate::model::route::{Route, Step, StepError, Way};
+use crate::wan::path::Path;
+use crate::wan::{Uplink, dns};
+
+/// How long DNS is waited for at first, when there is an earlier answer to fall back on.
+const SHORT_LOOKUP: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Search {
+    /// Reading every routing table takes seconds on a large router.
+    Quick,
+    Thorough,
+}
 
 impl Context {
-    /// `tries` moves through a name's addresses, so that a dead one is not the only one tried.
-    pub(super) async fn find_path(
+    /// Those without a proxy, the most promising first.
+    pub(super) async fn direct_candidates(
         &self,
         route: &Route,
-        tries: usize,
+        search: Search,
         deadline: Instant,
-    ) -> Result<Path, StepError> {
+    ) -> Result<Vec<Candidate>, StepError> {
+        let controller = &route.controller;
+        let reached = self.memory.borrow().controllers.get(&controller.key()).copied();
+        let known = reached.map(|it| it.address);
+        let paths = self.paths(route, &controller.address, known, search, deadline).await?;
+
+        // A tunnel needs port 4500 anyway, so an answer from there says more than one from 500.
+        let mut transports = vec![Transport::Udp(controller.port.map_or(NAT_T_PORT, u16::from))];
+        transports.extend(self.tls_to(route, None));
+        if controller.port.is_none() {
+            let won = reached.is_some_and(|it| it.port == Some(IKE_PORT));
+            transports.insert(if won { 0 } else { transports.len() }, Transport::Udp(IKE_PORT));
+        }
+        Ok(candidates(&paths, &transports))
+    }
+
+    pub(super) async fn proxied_candidates(
+        &self,
+        route: &Route,
+        proxy: &HostPort,
+        deadline: Instant,
+    ) -> Result<Vec<Candidate>, StepError> {
+        let paths = self.paths(route, &proxy.host, None, Search::Thorough, deadline).await?;
+        Ok(candidates(&paths, self.tls_to(route, Some(proxy)).as_slice()))
+    }
+
+    /// The host's routes may lead over any of the snapshot's WANs.
+    pub(super) fn proxies<'a>(&self, route: &'a Route) -> Vec<&'a HostPort> {
+        let wans = route.wan.as_ref().map_or(&route.snapshot.wans[..], std::slice::from_ref);
+        let proxies = wans.iter().filter_map(|wan| wan.proxy.as_ref());
+        proxies.filter(|_| self.tls_to(route, None).is_some()).collect()
+    }
+
+    /// Only a relay can speak it.
+    fn tls_to(&self, route: &Route, proxy: Option<&HostPort>) -> Option<Transport> {
+        let port = route.controller.tls_port.filter(|_| self.namespace().is_some())?.get();
+        let controller = HostPort { host: route.controller.address.clone(), port };
+        Some(Transport::Tls { controller, proxy: proxy.cloned() })
+    }
+
+    async fn paths(
+        &self,
+        route: &Route,
+        host: &Host,
+        reached: Option<IpAddr>,
+        search: Search,
+        deadline: Instant,
+    ) -> Result<Vec<Path>, StepError> {
         let no_way = |error| Step::Wan.failed(error);
         let uplinks = match &route.wan {
             Some(wan) => self.wans.uplinks(wan, deadline).await.map_err(no_way)?,
             None => Vec::new(),
         };
-        let mut targets = match &route.controller.address {
+        let targets = match host {
             Host::Address(address) => vec![*address],
-            Host::Name(name) => {
-                let servers = self.pin_servers(&uplinks).await;
-                self.resolver.resolve(name, &servers).await.map_err(|it| Step::Dns.failed(it))?
-            }
+            Host::Name(name) => self.addresses_of(name, reached, &uplinks).await?,
         };
-        let count = targets.len().max(1);
-        targets.rotate_left(tries % count);
-
-        let mut problem = anyhow::anyhow!("the controller has no address");
+        let (mut paths, mut problem) = (Vec::new(), anyhow!("{host} has no address"));
         for remote in targets {
-            let path = match (&route.wan, uplinks.iter().find(|uplink| uplink.reaches(remote))) {
-                (None, _) if self.namespace().is_some() => {
-                    self.network.any_path(remote, tries / count).await
+            let found = match &route.wan {
+                Some(wan) => {
+                    let mut found = Vec::new();
+                    for uplink in uplinks.iter().filter(|it| it.path_to(remote).is_some()) {
+                        found.push(self.pin(uplink, remote).await);
+                    }
+                    let none = || Err(anyhow!("{wan} has no gateway towards {remote}"));
+                    if found.is_empty() { none() } else { found.into_iter().collect() }
                 }
-                (None, _) => self.network.chosen_path(remote).await,
-                (Some(_), Some(uplink)) => self.pin(uplink, remote).await,
-                (Some(wan), None) => Err(anyhow::anyhow!("{wan} has no gateway towards {remote}")),
+                None => match self.network.chosen_path(remote).await {
+                    Ok(path) if search == Search::Quick => Ok(vec![path]),
+                    chosen if self.namespace().is_none() => chosen.map(|path| vec![path]),
+                    Ok(_) | Err(_) => self.network.all_paths(remote).await,
+                },
             };
-            match path {
-                Ok(path) => return Ok(path),
-                Err(error) => problem = error,
-            }
+            found.map_or_else(|error| problem = error, |found| paths.extend(found));
         }
-        Err(no_way(problem))
+        if self.namespace().is_none() {
+            paths.retain(|path| path.first == Way::Box);
+            paths.iter_mut().for_each(|path| path.next_hop = None);
+        }
+        if paths.is_empty() { Err(no_way(problem)) } else { Ok(paths) }
+    }
+
+    /// `reached` last gave a tunnel. It is always among them, since an answer may be a captive
+    /// portal's. It leads unless DNS says that the controller has moved.
+    async fn addresses_of(
+        &self,
+        name: &str,
+        reached: Option<IpAddr>,
+        uplinks: &[Uplink],
+    ) -> Result<Vec<IpAddr>, StepError> {
+        let (servers, known) = (self.pin_servers(uplinks).await, self.resolver.known(name));
+        let can_do_without = !known.is_empty() && self.setbacks.borrow().is_empty();
+        let limit = if can_do_without { SHORT_LOOKUP } else { dns::REPLY_TIMEOUT };
+        let mut found = self.resolver.resolve(name, &servers, limit).await;
+        if found.is_empty() {
+            found = known;
+            found.extend(reached.filter(|it| !found.contains(it)));
+        }
+        found.sort_by_key(|address| Some(*address) != reached);
+        found.extend(reached.filter(|it| !found.contains(it)));
+        if found.is_empty() {
+            return Err(
+                Step::Dns.failed(format!("cannot resolve {name}: no DNS server gave an address"))
+            );
+        }
+        Ok(found)
     }
 
     /// The kernel drops a link's routes when the link goes down, however briefly. `uplink` is the
@@ -59,20 +147,21 @@ impl Context {
         route: &Route,
         ends: Ends,
         uplink: &mut Option<Uplink>,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         let Some(wan) = &route.wan else { return Ok(()) };
         let present = self.wans.uplinks(wan, Instant::now()).await.unwrap_or_default();
-        let carries = |it: &Uplink| it.source() == ends.local && it.reaches(ends.remote);
+        let carries = |it: &Uplink| it.source() == ends.local && it.path_to(ends.remote).is_some();
         *uplink = present.into_iter().find(carries).or(uplink.take());
         let Some(uplink) = uplink else { return Ok(()) };
         self.pin(uplink, ends.remote).await.map(drop)
     }
 
     /// A relay needs no route, since it can send from beside the box.
-    async fn pin(&self, uplink: &Uplink, target: IpAddr) -> anyhow::Result<Path> {
+    async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<Path> {
+        let path = uplink.path_to(target).context("there is no gateway")?;
         match self.wans.pin(uplink, target).await {
             Err(error) if self.namespace().is_none() => Err(error),
-            Ok(()) | Err(_) => Ok(uplink.path_to(target)),
+            Ok(()) | Err(_) => Ok(path),
         }
     }
 
@@ -80,16 +169,34 @@ impl Context {
     async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Path> {
         let mut servers: Vec<Path> = Vec::new();
         for uplink in uplinks {
-            let guess = uplink.gateway.filter(|_| uplink.dns.is_empty());
+            let guess = uplink.gateway().filter(|_| uplink.dns.is_empty());
             for address in uplink.dns.iter().copied().chain(guess) {
-                let is_known = servers.iter().any(|server| server.remote == address);
-                if uplink.reaches(address) && !is_link_local(address) && !is_known {
+                let is_known = |it: &Path| (it.local, it.remote) == (uplink.source(), address);
+                if !is_link_local(address) && !servers.iter().any(is_known) {
                     servers.extend(self.pin(uplink, address).await);
                 }
             }
         }
         servers
     }
+}
+
+/// Each transport on each path, through the box and beside it. The order takes the two lists in
+/// turn, so that a long one does not hold back the other.
+fn candidates(paths: &[Path], transports: &[Transport]) -> Vec<Candidate> {
+    let mut ranked = Vec::new();
+    for (path, path_rank) in paths.iter().zip(0..) {
+        let has_two_ways = path.first == Way::Box && path.next_hop.is_some();
+        let ways = [path.first].into_iter().chain(has_two_ways.then_some(Way::Beside));
+        let variants = transports.iter().flat_map(|it| ways.clone().map(move |way| (it, way)));
+        ranked.extend(variants.zip(0..).map(|((transport, first), rank)| {
+            let candidate =
+                Candidate { path: Path { first, ..*path }, transport: transport.clone() };
+            ((path_rank + rank, rank), candidate)
+        }));
+    }
+    ranked.sort_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, candidate)| candidate).collect()
 }
 
 fn is_link_local(address: IpAddr) -> bool {

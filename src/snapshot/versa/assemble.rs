@@ -62,6 +62,7 @@ pub fn snapshot(
 
     let (key, peer_id, peer_key) = (key?, peer_id?, peer_key?);
     let controllers = hosts.into_iter().map(|address| Controller {
+        tls_port: None,
         address,
         port: None,
         id: peer_id.clone(),

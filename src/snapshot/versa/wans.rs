@@ -111,7 +111,14 @@ impl<'a> Wans<'a> {
             WanAddress::Static(network) => self.gateway(name, network, is_own, findings),
         };
         let vlan = vlan.filter(|vlan| *vlan != 0);
-        let wan = Wan { interface: flag.linux.clone(), vlan, address, gateway, dns: Vec::new() };
+        let wan = Wan {
+            interface: flag.linux.clone(),
+            vlan,
+            address,
+            gateway,
+            dns: Vec::new(),
+            proxy: None,
+        };
         match check_wan(&wan) {
             Ok(()) => Some(wan),
             Err(mistake) => findings.refuse(format!("{name}: {mistake}")),

@@ -54,10 +54,16 @@ impl Internet {
 
     /// DNS, and DHCP on `wan0`'s cable with one address to give. Leases go to `leases`.
     pub fn serve(&self, lease: &str) -> Process {
+        self.dnsmasq(&format!(
+            "--dhcp-range={lease},{lease},1h --host-record={CONTROLLER_NAME},192.0.2.1"
+        ))
+    }
+
+    /// `options` are split at spaces.
+    pub fn dnsmasq(&self, options: &str) -> Process {
         let options = format!(
             "--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --no-ping \
-             --dhcp-authoritative --dhcp-range={lease},{lease},1h --dhcp-leasefile={DIR}/leases \
-             --host-record={CONTROLLER_NAME},192.0.2.1"
+             --dhcp-authoritative --dhcp-leasefile={DIR}/leases {options}"
         );
         sh(&format!("rm -f {DIR}/leases"));
         let dnsmasq =

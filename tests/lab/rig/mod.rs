@@ -52,6 +52,25 @@ pub fn shipped(name: &str) -> String {
     std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name)).unwrap()
 }
 
+pub fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(name)
+}
+
+/// With `VSUP_ADD_SAMPLES` set, `text` becomes the sample if there is none.
+#[track_caller]
+pub fn assert_has_sample(name: &str, text: &str) {
+    if std::env::var_os("VSUP_ADD_SAMPLES").is_some() && !sample(name).exists() {
+        std::fs::write(sample(name), text).unwrap();
+    }
+    assert!(sample(name).exists(), "run this with VSUP_ADD_SAMPLES=1 to add {name}");
+}
+
+#[track_caller]
+pub fn assert_within(seconds: f64, since: Instant, until: Instant) {
+    let took = until - since;
+    assert!(took.as_secs_f64() < seconds, "it took {took:?}");
+}
+
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     until_ok(what, TIMEOUT, || if holds() { Ok(()) } else { Err("not so") });

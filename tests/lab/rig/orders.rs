@@ -17,6 +17,14 @@ impl Branch {
         self.recovered();
     }
 
+    /// Returns once its tunnel is closed.
+    #[track_caller]
+    pub fn drill(&self) -> serde_json::Value {
+        let report = self.json("drill");
+        self.recovered();
+        report
+    }
+
     #[track_caller]
     pub fn charon_pid(&self) -> i32 {
         self.json("tunnel")["charon_pid"].as_i64().unwrap() as i32

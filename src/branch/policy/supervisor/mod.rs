@@ -59,6 +59,7 @@ impl State {
 pub struct Supervisor {
     state: State,
     settings: Settings,
+    any_port: bool,
     /// Why there is no config, while there is none.
     unconfigured: Option<String>,
     boot: Boot,
@@ -99,6 +100,7 @@ impl Supervisor {
         Self {
             state,
             settings: config.maintenance.clone(),
+            any_port: config.tunnel.any_port,
             unconfigured: None,
             boot: Boot::Finished,
             prerequisites: Prerequisites::default(),
@@ -200,6 +202,7 @@ impl Supervisor {
                     self.reachability = Reachability::Unknown { misses: 0 };
                 }
                 self.services.configure(&config.services);
+                self.any_port = config.tunnel.any_port;
                 (self.settings, self.unconfigured) = (config.maintenance, None);
             }
             Event::Unconfigured(why) => {
@@ -237,7 +240,8 @@ impl Supervisor {
                 self.state.alarms.delivered(cx, &to, &id, outcome);
             }
             Event::NetworkGrew => self.retry_limiter.ask(),
-            Event::WanReady(wan) => self.rounds.wan_ready(cx.now, wan),
+            Event::WanReady => self.rounds.wan_ready(cx.now),
+            Event::Ports(ports) => self.rounds.set_ports(cx.now, *ports),
             Event::Reachable(health) => self.probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),
             Event::LoginTried(id, trial) => self.state.drills.login_tried(id, trial),

@@ -64,7 +64,10 @@ impl Supervisor {
         let in_maintenance = self.state.maintenance.is_on();
         let want = match self.rounds.is_adopting() {
             Some(access) => Some(Want::any(access)),
-            None if in_maintenance => self.access_for_rescue(cx, owners).map(Want::any),
+            None if in_maintenance => {
+                let want = |access| Want { any_port: self.any_port, ..Want::any(access) };
+                self.access_for_rescue(cx, owners).map(want)
+            }
             None => self.want_outside_maintenance(cx, owners),
         };
         self.rounds.settle(cx, want.as_ref());
@@ -99,7 +102,8 @@ impl Supervisor {
         let backlogged = self.state.alarms.controllers_with_backlog();
         let Some((tunnel, live_access)) = self.rounds.up().zip(self.rounds.access()) else {
             let wanted = self.can_connect() && (drilling || !backlogged.is_empty());
-            return wanted.then(|| Want { access, only: (!drilling).then_some(backlogged) });
+            return wanted
+                .then(|| Want { only: (!drilling).then_some(backlogged), ..Want::any(access) });
         };
 
         let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
@@ -120,7 +124,7 @@ impl Supervisor {
             return None;
         }
         self.rounds.move_on(cx);
-        Some(Want { access, only: Some(backlogged) })
+        Some(Want { only: Some(backlogged), ..Want::any(access) })
     }
 
     /// Whether there is a hold, or someone may be logged in at the management IP.

@@ -4,6 +4,7 @@ mod alarms;
 mod boot;
 mod drills;
 mod retries;
+mod routes;
 mod simulation;
 mod turns;
 mod window;

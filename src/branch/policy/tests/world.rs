@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::*;
 use crate::config::Config;
-use crate::ipsec::rounds::Command;
+use crate::ipsec::rounds::{Attempt, Command};
 use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::failure::{Exit, Failure};
 use crate::model::login::Trial;
@@ -172,7 +172,8 @@ impl World {
                 log(format!("stop {name}"));
                 Some(Event::Service(name, ServiceEvent::Gone))
             }
-            Action::Tunnel(Command::Connect { id, route, .. }) => {
+            Action::Tunnel(Command::Connect(attempt)) => {
+                let Attempt { id, route, .. } = *attempt;
                 log(format!("connect {route}"));
                 self.attempt = id;
                 let silence = TunnelEvent::Down(Step::Ike.failed("no answer"));

@@ -7,7 +7,7 @@ mod leases;
 pub mod loaded_connections;
 pub mod shared_connection;
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use super::branch_table::BranchTable;
 use crate::controller::enrolment::Branch;
@@ -23,7 +23,7 @@ pub struct IkeSa {
     pub connection: String,
     pub number: u32,
     pub remote_id: String,
-    pub remote_host: Option<IpAddr>,
+    pub remote: Option<SocketAddr>,
     pub addresses: Vec<IpAddr>,
     pub has_child: bool,
 }
@@ -200,14 +200,15 @@ impl Admission {
 
     /// The branch has proved who it is but got no address, and will now try again.
     fn admit(&mut self, cx: &mut Context, table: &BranchTable, sa: &IkeSa) {
-        let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote_host) else { return };
+        let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote) else { return };
         let name = handle(branch);
         // What is loaded outside the keys' own account would outlast a revocation.
         if !self.keys.covers(&name) {
             return;
         }
         self.leases.saw_none_given(cx);
-        if let Some(Grant { origin, displaced }) = self.connections.grant(&name, from, cx.now) {
+        if let Some(Grant { origin, displaced }) = self.connections.grant(&name, from.ip(), cx.now)
+        {
             displaced.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
             cx.act(Request::LoadConnection(branch.clone(), origin));
             // charon searches its keys from the one last loaded.
@@ -220,7 +221,7 @@ impl Admission {
         if !table.with_id(&sa.remote_id).is_some_and(|branch| self.proves(sa, branch)) {
             cx.act(Request::Terminate(sa.number));
         } else if sa.has_child {
-            table.opened(&sa.remote_id, sa.number);
+            table.opened(&sa.remote_id, sa.number, sa.remote);
             cx.act(Action::Connected);
             self.connections.taken(&sa.connection);
         }

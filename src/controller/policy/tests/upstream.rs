@@ -37,7 +37,8 @@ impl Hub {
         let mut cx = Context::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
         self.policy.handle(&mut cx, event);
         let told = cx.actions.into_iter().filter_map(|action| match action {
-            Action::Tunnel(Command::Connect { id, route, .. }) => {
+            Action::Tunnel(Command::Connect(attempt)) => {
+                let crate::ipsec::rounds::Attempt { id, route, .. } = *attempt;
                 self.attempt = id;
                 Some(format!("connect {}", route.controller.address))
             }

@@ -271,9 +271,7 @@ impl Simulation {
         match action {
             Action::Start(service) => self.runs.start(schedule, &service.name),
             Action::Stop(name) => self.runs.stop(schedule, &name),
-            Action::Tunnel(Command::Connect { id, route, access }) => {
-                self.network.connect(schedule, id, *route, access);
-            }
+            Action::Tunnel(Command::Connect(attempt)) => self.network.connect(schedule, *attempt),
             Action::Tunnel(Command::Backoff) => self.network.end_attempt(schedule),
             Action::Tunnel(Command::Disconnect) => self.network.disconnect(schedule),
             Action::Send { to, event } => {
@@ -310,7 +308,7 @@ fn describe_event(event: &Event) -> String {
             let consumers: Vec<_> = consumers.iter().map(|it| &it.label).collect();
             format!("Prerequisites {:?} {consumers:?} {missing:?}", snapshots.collect::<Vec<_>>())
         }
-        Event::WanReady(wan) => format!("WanReady {wan}"),
+        Event::Tunnel(id, TunnelEvent::Overtaken(route, _)) => format!("{id:?} moves to {route}"),
         other => format!("{other:?}"),
     }
 }
@@ -318,8 +316,8 @@ fn describe_event(event: &Event) -> String {
 fn describe_action(action: &Action) -> String {
     match action {
         Action::Start(service) => format!("Start {}", service.name),
-        Action::Tunnel(Command::Connect { id, route, access }) => {
-            format!("Connect {} {route}, {access:?}", id.0)
+        Action::Tunnel(Command::Connect(it)) => {
+            format!("Connect {} {}, {:?}, {} rivals", it.id.0, it.route, it.access, it.rivals.len())
         }
         Action::Send { to, event } => {
             format!("Send {to:?} {} {} {} {}", event.seq, event.branch, event.alarm, event.state)

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::schedule::{Due, Part, SECOND, Schedule};
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Access, AttemptId, Event, TunnelEvent};
+use crate::ipsec::rounds;
 use crate::model::alarm::Delivery;
 use crate::model::route::{Route, Step};
 
@@ -25,22 +26,33 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn connect(
-        &mut self,
-        schedule: &mut Schedule,
-        id: AttemptId,
-        route: Route,
-        access: Access,
-    ) {
+    pub fn connect(&mut self, schedule: &mut Schedule, attempt: rounds::Attempt) {
+        let rounds::Attempt { id, route, access, rivals, .. } = attempt;
         self.end_attempt(schedule);
         let wan_outage = route.wan.as_ref().map(|wan| Part::Wan(wan.to_string()));
         let wan_outage = wan_outage.and_then(|part| schedule.outage(&part));
+        let rival = rivals.into_iter().find(|(_, rival)| self.answers(schedule, rival));
+        if let Some(left) = wan_outage {
+            schedule.after(left, Due::Plain(Event::WanReady));
+        }
+        // Even a route that works may be slower than a rival. A rival may also ignore probes.
+        let is_silent = !self.answers(schedule, &route);
+        let is_overtaken = if is_silent { !schedule.one_in(5) } else { schedule.one_in(10) };
+        if let Some((after, rival)) = rival.filter(|_| is_overtaken) {
+            let event = TunnelEvent::Overtaken(rival.into(), Step::Ike.failed("no answer"));
+            let takes = after.as_millis() as u64 + 250 + schedule.delay(3 * SECOND);
+            schedule.after(takes, Due::Tunnel(event));
+        } else {
+            self.dial(schedule, &route);
+        }
+        self.attempt = Some(Attempt { id, route, access, address: None });
+    }
+
+    fn dial(&self, schedule: &mut Schedule, route: &Route) {
         let down = |step: Step| Due::Tunnel(TunnelEvent::Down(step.failed("no answer")));
-        if let (Some(left), Some(wan)) = (wan_outage, &route.wan) {
+        if route.wan.as_ref().is_some_and(|wan| schedule.is_out(Part::Wan(wan.to_string()))) {
             schedule.after(10 * SECOND, down(Step::Wan));
-            schedule.cancel(|due| matches!(due, Due::Plain(Event::WanReady(it)) if it == wan));
-            schedule.after(left, Due::Plain(Event::WanReady(wan.clone())));
-        } else if !self.answers(schedule, &route) {
+        } else if !self.answers(schedule, route) {
             let takes = if self.calm || !schedule.one_in(4) { 10 * SECOND } else { SECOND };
             schedule.after(takes, down(Step::Ike));
         } else if self.calm || !schedule.one_in(20) {
@@ -48,7 +60,6 @@ impl Network {
             let takes = 20 + schedule.delay(3 * SECOND);
             schedule.after(takes, Due::Tunnel(TunnelEvent::Up(address)));
         }
-        self.attempt = Some(Attempt { id, route, access, address: None });
     }
 
     /// A delivery through the tunnel ends with it, and so does an unfinished `Disconnect`.
@@ -92,8 +103,12 @@ impl Network {
     pub fn happen(&mut self, schedule: &mut Schedule, event: TunnelEvent) -> Option<Event> {
         let attempt = self.attempt.as_mut()?;
         let id = attempt.id;
-        match event {
-            TunnelEvent::Up(address) => attempt.address = Some(address),
+        match &event {
+            TunnelEvent::Overtaken(winner, _) => {
+                attempt.route = (**winner).clone();
+                self.dial(schedule, winner);
+            }
+            TunnelEvent::Up(address) => attempt.address = Some(*address),
             TunnelEvent::Down(_) => self.end_attempt(schedule),
             TunnelEvent::Heard => {}
         }

@@ -103,15 +103,11 @@ pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, schedule: 
     for mut action in std::mem::take(actions) {
         match (sabotage, &mut action) {
             (StartsTwice, Action::Start(service)) => actions.push(Action::Start(service.clone())),
-            (ConnectsTwice, Action::Tunnel(Command::Connect { id, route, access })) => {
-                actions.push(Action::Tunnel(Command::Connect {
-                    id: *id,
-                    route: route.clone(),
-                    access: *access,
-                }));
+            (ConnectsTwice, Action::Tunnel(Command::Connect(attempt))) => {
+                actions.push(Action::Tunnel(Command::Connect(attempt.clone())));
             }
-            (AlwaysSetsUpWans, Action::Tunnel(Command::Connect { access, .. })) => {
-                *access = Access::Wans
+            (AlwaysSetsUpWans, Action::Tunnel(Command::Connect(attempt))) => {
+                attempt.access = Access::Wans
             }
             (NewIdOnEachSend, Action::Send { event, .. }) => event.id += &schedule.now.to_string(),
             (CountsDown, Action::Send { event, .. }) => event.seq = 1_000_000 - event.seq,

@@ -76,7 +76,7 @@ impl Charon {
             connection: connection.clone(),
             number: self.last_number,
             remote_id: caller.id.to_string(),
-            remote_host: Some(from),
+            remote: Some((from, 4500).into()),
             addresses,
             has_child: false,
         };

@@ -7,7 +7,7 @@ use super::services::{Owners, Services};
 use super::{Facts, MINUTE, Rule, Verdict, require};
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Access, Action, AttemptId, Event, TunnelEvent};
-use crate::ipsec::rounds::Command;
+use crate::ipsec::rounds::{self, Command};
 use crate::model::alarm::Delivery;
 use crate::model::route::Route;
 use crate::model::snapshot::ControllerKey;
@@ -26,7 +26,6 @@ pub struct Tunnel {
     /// From a `Connect` until `Disconnected`.
     holds: Option<Access>,
     closing: bool,
-    wan_became_ready: bool,
     /// Since when a tunnel has been called for, and none tried.
     idle_since: Option<Moment>,
     turn: Option<Turn>,
@@ -82,6 +81,9 @@ impl Tunnel {
             (Event::Tunnel(id, TunnelEvent::Up(address)), Some(it)) if it.id == *id => {
                 (it.address, it.heard_at) = (Some(*address), now);
             }
+            (Event::Tunnel(id, TunnelEvent::Overtaken(route, _)), Some(it)) if it.id == *id => {
+                (it.controller, it.began) = (route.controller.key(), now);
+            }
             (Event::Tunnel(id, TunnelEvent::Down(_)), Some(it)) if it.id == *id => {
                 self.attempt = None;
             }
@@ -96,7 +98,6 @@ impl Tunnel {
             ) => (it.heard_at, it.unanswered_since) = (now, None),
             (Event::Connections(open), Some(it)) => it.logged_in = !open.is_empty(),
             (Event::Disconnected, _) => (self.holds, self.closing) = (None, false),
-            (Event::WanReady(_), _) => self.wan_became_ready = true,
             _ => {}
         }
     }
@@ -117,14 +118,21 @@ impl Tunnel {
 
     pub fn see(&mut self, facts: Facts, services: &Services, action: &Action) -> Verdict {
         match action {
-            Action::Tunnel(Command::Connect { id, route, access }) => {
+            Action::Tunnel(Command::Connect(attempt)) => {
+                let rounds::Attempt { id, route, access, rivals, .. } = &**attempt;
+                let over_wans = rivals.iter().any(|(_, rival)| rival.wan.is_some());
+                require!(
+                    !over_wans || *access == Access::Wans,
+                    Rule::NoWanBesideOwner,
+                    "a rival has a WAN"
+                );
                 require!(!self.closing, Rule::OneAttempt, "the last one is still closing");
                 require!(id.0 > self.last_id, Rule::OneAttempt, "{id:?} is used again");
                 let beside_owner = *access == Access::Wans && services.owners().running;
                 require!(!beside_owner, Rule::NoWanBesideOwner, "{route} sets up its WAN");
                 self.supersede(facts, services.owners())?;
                 self.adopted(facts.now, *id, route, *access);
-                (self.wan_became_ready, self.idle_since) = (false, None);
+                self.idle_since = None;
             }
             Action::Tunnel(Command::Backoff) => self.supersede(facts, services.owners())?,
             Action::Tunnel(Command::Disconnect) => {
@@ -186,9 +194,8 @@ impl Tunnel {
     /// The round moves on to the next route. During an attempt, that needs a reason.
     fn supersede(&mut self, facts: Facts, owners: Owners) -> Verdict {
         if let Some(attempt) = self.attempt.as_ref().filter(|it| it.address.is_none()) {
-            let limit = if self.wan_became_ready { Duration::from_secs(1) } else { HUNG_AFTER };
             let age = facts.now.since(attempt.began);
-            require!(age >= limit, Rule::OneAttempt, "{:?} is only {age:?} old", attempt.id);
+            require!(age >= HUNG_AFTER, Rule::OneAttempt, "{:?} is only {age:?} old", attempt.id);
         }
         self.end(facts, owners)
     }

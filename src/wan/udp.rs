@@ -9,11 +9,12 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
 
-use super::beside::{Beside, NextHop};
+use super::beside::Beside;
+use super::frames;
+use super::path::Path;
 use crate::model::route::Way;
 
 /// The fragments of one retransmission count once.
@@ -21,15 +22,7 @@ const MIN_TURN: Duration = Duration::from_millis(300);
 /// More than either socket holds.
 const REMEMBERED: usize = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Path {
-    pub local: IpAddr,
-    pub remote: IpAddr,
-    pub next_hop: Option<NextHop>,
-    pub first: Way,
-}
-
-pub struct Carrier {
+pub struct Udp {
     remote: IpAddr,
     socket: UdpSocket,
     beside: Option<Beside>,
@@ -40,7 +33,7 @@ pub struct Carrier {
     buffer: Vec<u8>,
 }
 
-impl Carrier {
+impl Udp {
     pub fn open(path: Path) -> io::Result<Self> {
         let local = SocketAddr::new(path.local, 0);
         let socket = Socket::new(Domain::for_address(local), Type::DGRAM.nonblocking(), None)?;
@@ -77,7 +70,7 @@ impl Carrier {
             }
         }
         if let (Way::Beside, Some(beside)) = (self.way, &mut self.beside) {
-            beside.send(to, payload);
+            frames::udp(beside.local, to, payload).into_iter().for_each(|it| beside.send(it));
         }
     }
 
@@ -100,7 +93,10 @@ impl Carrier {
                     Ok((length, from)) => (Way::Box, from, self.buffer[..length].to_vec()),
                     Err(_) => continue,
                 },
-                Some((from, payload)) = async { Some(self.beside.as_mut()?.receive().await) } => (Way::Beside, from, payload),
+                Some(packet) = async { Some(self.beside.as_mut()?.receive().await) } => {
+                    let Some((from, _, payload)) = frames::datagram(&packet) else { continue };
+                    (Way::Beside, from, payload.to_vec())
+                }
             };
             if from.ip() == self.remote && !self.came_the_other_way(way, &payload) {
                 return (from.port(), payload);

@@ -1,0 +1,224 @@
+//! The TLS carrier's end: takes IKE and ESP in streams, and hands them to charon as UDP.
+//!
+//! Each caller appears as a host behind a TUN device. Loopback would not do: the kernel exempts it
+//! from IPsec policies, so one branch could send as another.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ipnet::{IpNet, Ipv4Net};
+use socket2::{Domain, Socket, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, spawn_local};
+use tokio::time::{Instant, sleep};
+use tokio_rustls::TlsAcceptor;
+
+use crate::controller::Shared;
+use crate::ipsec::carrier::NAT_T_PORT;
+use crate::ipsec::stream::Framed;
+use crate::model::text::fingerprint;
+use crate::net::tls;
+use crate::sys::fd;
+use crate::wan::frames;
+
+const DEVICE: &str = "vsup-tls";
+/// From the reserved range, so that it is no real host's. The first address is charon's.
+const NETWORK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 84, 0, 1), 16);
+const CHARON: SocketAddr = SocketAddr::new(IpAddr::V4(NETWORK.addr()), NAT_T_PORT);
+
+// The limits for callers that have no tunnel.
+const MAX_STRANGERS: usize = 512;
+/// By then a branch has begun to speak IKE, even over a satellite.
+const GREETING_TIME: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIME: Duration = Duration::from_secs(15);
+const HANDSHAKE_PACKETS: usize = 64;
+
+const QUEUED_PACKETS: usize = 256;
+
+/// By the address and port that charon sees.
+#[derive(Default)]
+pub struct Callers(RefCell<HashMap<SocketAddr, Caller>>);
+
+struct Caller {
+    address: IpAddr,
+    since: Instant,
+    /// Once it has finished TLS, and begun to speak IKE.
+    packets: Option<mpsc::Sender<Vec<u8>>>,
+    task: AbortHandle,
+}
+
+struct Server {
+    shared: Rc<Shared>,
+    device: AsyncFd<OwnedFd>,
+    acceptor: TlsAcceptor,
+}
+
+pub fn is_stand_in(address: IpAddr) -> bool {
+    IpNet::from(NETWORK).contains(&address)
+}
+
+impl Callers {
+    pub fn real_address(&self, stand_in: SocketAddr) -> Option<IpAddr> {
+        Some(self.0.borrow().get(&stand_in)?.address)
+    }
+}
+
+/// Branches on UDP matter too, so a port that is taken is only a warning.
+pub async fn serve(shared: Rc<Shared>, port: u16) {
+    loop {
+        let Err(error) = run(&shared, port).await;
+        shared.warnings.set("tls", Some(format!("no branch can connect by TLS: {error:#}")));
+        shared.tls_callers.0.take().values().for_each(|caller| caller.task.abort());
+        sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn run(shared: &Rc<Shared>, port: u16) -> Result<Infallible> {
+    let listener = listen(Ipv6Addr::UNSPECIFIED.into(), port)
+        .or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into(), port));
+    let listener = listener.with_context(|| format!("cannot listen on TCP port {port}"))?;
+    let device = fd::tun(DEVICE).and_then(fd::watch_readable).context("cannot use /dev/net/tun")?;
+    let link = shared.netlink.link_named(DEVICE).await?.context("the TUN device is gone")?;
+    shared.netlink.add_network(&link, NETWORK.into()).await?;
+    shared.netlink.set_up(&link, true).await?;
+    let acceptor = tls::acceptor(&shared.config.own.address)?;
+    let server = Rc::new(Server { shared: shared.clone(), device, acceptor });
+    shared.warnings.set("tls", None);
+    tokio::select! {
+        failed = server.hand_out_replies() => failed,
+        never = server.accept(listener) => match never {},
+    }
+}
+
+fn listen(address: IpAddr, port: u16) -> std::io::Result<TcpListener> {
+    let address = SocketAddr::new(address, port);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+impl Server {
+    async fn hand_out_replies(&self) -> Result<Infallible> {
+        let mut buffer = vec![0; 1 << 16];
+        loop {
+            let read = |device: &OwnedFd| Ok(nix::unistd::read(device, &mut buffer)?);
+            let length = self
+                .device
+                .async_io(Interest::READABLE, read)
+                .await
+                .context("the TUN device is gone")?;
+            if let Some((CHARON, to, packet)) = frames::datagram(&buffer[..length])
+                && let Some(Caller { packets: Some(packets), .. }) =
+                    self.callers().borrow().get(&to)
+            {
+                let _ = packets.try_send(packet.to_vec());
+            }
+        }
+    }
+
+    async fn accept(self: &Rc<Self>, listener: TcpListener) -> Infallible {
+        let mut strangers = Vec::new();
+        loop {
+            let Ok((stream, from)) = listener.accept().await else {
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            strangers
+                .retain(|it| self.callers().borrow().contains_key(it) && !self.has_tunnel(*it));
+            if strangers.len() >= MAX_STRANGERS {
+                self.close_one_of(&strangers);
+            }
+            let (address, server) = (from.ip().to_canonical(), self.clone());
+            let Some(stand_in) = self.stand_in_for(address) else { continue };
+            let task = spawn_local(async move {
+                tokio::select! {
+                    _ = server.carry(stream, stand_in) => {}
+                    () = server.lacks_tunnel(stand_in) => {}
+                }
+                server.callers().borrow_mut().remove(&stand_in);
+            });
+            let caller =
+                Caller { address, since: Instant::now(), packets: None, task: task.abort_handle() };
+            self.callers().borrow_mut().insert(stand_in, caller);
+            strangers.push(stand_in);
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// An idle one goes first, and then one of the host with the most callers.
+    fn close_one_of(&self, strangers: &[SocketAddr]) {
+        let (mut callers, mut counts) = (self.callers().borrow_mut(), HashMap::new());
+        strangers.iter().for_each(|it| *counts.entry(it.ip()).or_insert(0) += 1);
+        let worst = strangers.iter().max_by_key(|it| {
+            let caller = callers.get(it)?;
+            let (is_mute, age) = (caller.packets.is_none(), caller.since.elapsed());
+            Some((is_mute && age > GREETING_TIME, counts.get(&it.ip()), is_mute, age))
+        });
+        if let Some(caller) = worst.and_then(|it| callers.remove(it)) {
+            caller.task.abort();
+        }
+    }
+
+    /// The same address for each call from one host or /64, so that charon's limits for each
+    /// address hold, and a branch's second try finds the connection that its first has earned.
+    fn stand_in_for(&self, address: IpAddr) -> Option<SocketAddr> {
+        let hash = match address {
+            IpAddr::V4(address) => fingerprint(address.octets()),
+            IpAddr::V6(address) => fingerprint(&address.octets()[..8]),
+        };
+        let host = Ipv4Addr::from_bits(NETWORK.addr().to_bits() + 1 + (hash % 65_000) as u32);
+        let mut choices = (0..100).map(|_| SocketAddr::from((host, fastrand::u16(1024..))));
+        choices.find(|it| !self.callers().borrow().contains_key(it) && !self.has_tunnel(*it))
+    }
+
+    async fn carry(&self, stream: TcpStream, stand_in: SocketAddr) -> std::io::Result<()> {
+        let mut stream = Framed::accept(self.acceptor.accept(stream).await?).await?;
+        let ((packets, mut replies), mut count) = (mpsc::channel(QUEUED_PACKETS), 0_usize);
+        self.callers().borrow_mut().entry(stand_in).and_modify(|it| it.packets = Some(packets));
+        loop {
+            tokio::select! {
+                packet = stream.receive() => {
+                    let packet = frames::udp(stand_in, CHARON, &packet?);
+                    count = count.saturating_add(1);
+                    if let Some(packet) = packet.filter(|_| count <= HANDSHAKE_PACKETS || self.has_tunnel(stand_in)) {
+                        let _ = nix::unistd::write(self.device.get_ref(), &packet);
+                    }
+                    // Frames that are already decrypted would let one caller keep the thread.
+                    tokio::task::consume_budget().await;
+                }
+                Some(reply) = replies.recv() => stream.send(&reply),
+            }
+        }
+    }
+
+    /// Also ends the stream of a branch that has been revoked, or has fallen silent.
+    async fn lacks_tunnel(&self, stand_in: SocketAddr) {
+        sleep(HANDSHAKE_TIME).await;
+        while self.has_tunnel(stand_in) {
+            sleep(HANDSHAKE_TIME).await;
+        }
+    }
+
+    fn has_tunnel(&self, stand_in: SocketAddr) -> bool {
+        self.shared.branches.borrow().has_tunnel_from(stand_in)
+    }
+
+    fn callers(&self) -> &RefCell<HashMap<SocketAddr, Caller>> {
+        &self.shared.tls_callers.0
+    }
+}

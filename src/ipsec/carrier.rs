@@ -1,0 +1,182 @@
+//! Takes IKE and ESP to a controller, in UDP or in TLS.
+
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep_until};
+
+use super::stream::Framed;
+use super::swanctl::Ends;
+use crate::model::endpoint::HostPort;
+use crate::model::route::{self, Way};
+use crate::net::{Stream, http, tls};
+use crate::wan::path::Path;
+use crate::wan::tcp;
+use crate::wan::udp::Udp;
+
+pub const IKE_PORT: u16 = 500;
+pub const NAT_T_PORT: u16 = 4500;
+/// Away from port 500, this tells IKE from ESP (RFC 3948).
+pub const NON_ESP_MARKER: [u8; 4] = [0; 4];
+const RESEND_PROBE_AFTER: Duration = Duration::from_secs(1);
+
+/// One of the ways to one controller.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Candidate {
+    /// With a proxy, it leads to that.
+    pub path: Path,
+    pub transport: Transport,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transport {
+    /// IKE begins at this port.
+    Udp(u16),
+    Tls {
+        controller: HostPort,
+        proxy: Option<HostPort>,
+    },
+}
+
+impl Transport {
+    /// The port at which charon is to begin.
+    pub fn port(&self) -> u16 {
+        match self {
+            Self::Udp(port) => *port,
+            Self::Tls { .. } => NAT_T_PORT,
+        }
+    }
+
+    /// The same, as swanctl.conf has it.
+    pub fn remote_port(&self) -> Option<NonZeroU16> {
+        NonZeroU16::new(self.port()).filter(|port| port.get() != IKE_PORT)
+    }
+
+    pub fn proxy(&self) -> Option<&HostPort> {
+        match self {
+            Self::Udp(_) => None,
+            Self::Tls { proxy, .. } => proxy.as_ref(),
+        }
+    }
+
+    pub fn shown(&self, way: Way) -> route::Carrier {
+        match (self, way) {
+            (Self::Udp(_), Way::Box) => route::Carrier::Udp,
+            (Self::Udp(_), Way::Beside) => route::Carrier::UdpBeside,
+            (Self::Tls { .. }, Way::Box) => route::Carrier::Tls,
+            (Self::Tls { .. }, Way::Beside) => route::Carrier::TlsBeside,
+        }
+    }
+}
+
+pub enum Carrier {
+    Udp(Box<Udp>),
+    Tls(Framed<Box<dyn Stream>>, Way),
+}
+
+impl Carrier {
+    pub async fn open(Candidate { path, transport }: &Candidate) -> Result<Self> {
+        let Transport::Tls { controller, proxy } = transport else {
+            return Ok(Self::Udp(Udp::open(*path).context("cannot open a socket")?.into()));
+        };
+        let first_hop = || match proxy {
+            Some(proxy) => format!("the proxy {proxy}"),
+            None => format!("TLS port {}", controller.port),
+        };
+        let port = proxy.as_ref().unwrap_or(controller).port;
+        let mut stream = tcp::connect(*path, port).await.with_context(first_hop)?;
+        if proxy.is_some() {
+            http::connect_through(&mut stream, controller).await.with_context(first_hop)?;
+        }
+        let stream = tls::connect(stream, &controller.host).await.context("TLS failed")?;
+        Ok(Self::Tls(Framed::originate(Box::new(stream)), path.first))
+    }
+
+    pub fn way(&self) -> Way {
+        match self {
+            Self::Udp(udp) => udp.way(),
+            Self::Tls(_, way) => *way,
+        }
+    }
+
+    pub fn send(&mut self, port: u16, packet: &[u8]) {
+        match self {
+            Self::Udp(udp) => udp.send(port, packet),
+            Self::Tls(stream, _) => stream.send(packet),
+        }
+    }
+
+    /// The next packet, with the controller's port. Safe to cancel.
+    pub async fn receive(&mut self) -> Result<(u16, Vec<u8>)> {
+        match self {
+            Self::Udp(udp) => Ok(udp.receive().await),
+            Self::Tls(stream, _) => {
+                let packet = stream.receive().await.ok().context("the TLS stream was closed")?;
+                Ok((NAT_T_PORT, packet))
+            }
+        }
+    }
+}
+
+impl Candidate {
+    pub fn ends(&self) -> Ends {
+        Ends { local: self.path.local, remote: self.path.remote }
+    }
+
+    /// Returns once an IKE responder has answered, with the way that reached it.
+    pub async fn probe(&self) -> Result<Way> {
+        let (mut carrier, port) = (Carrier::open(self).await?, self.transport.port());
+        let marker = if port == IKE_PORT { &[][..] } else { &NON_ESP_MARKER };
+        let start = [marker, &fastrand::u64(1..).to_be_bytes()].concat();
+        let request = [&start[..], &probe_after_spi()].concat();
+        // Ever more rarely, since the silence may be that of a controller with a crowd to serve.
+        let (mut due, mut wait) = (Instant::now(), RESEND_PROBE_AFTER);
+        loop {
+            tokio::select! {
+                () = sleep_until(due) => {
+                    carrier.send(port, &request);
+                    (due, wait) = (due + wait, wait * 2);
+                }
+                received = carrier.receive() => {
+                    let (_, reply) = received?;
+                    if reply.starts_with(&start) && reply != request {
+                        return Ok(carrier.way());
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// An IKE_SA_INIT request whose key is in a private group. A responder must refuse it, with
+/// INVALID_KE_PAYLOAD or NO_PROPOSAL_CHOSEN, and keeps nothing of it (RFC 7296, 1.2 and 2.7).
+fn probe_after_spi() -> Vec<u8> {
+    const PRIVATE_GROUP: [u8; 2] = [0xff, 0xff];
+    // Proposals and transforms start as payloads do: with what comes next, and their length.
+    let payload = |next: u8, body: &[&[u8]]| {
+        let body = body.concat();
+        [&[next, 0, 0, 4 + body.len() as u8], &body[..]].concat()
+    };
+    // AES-256-CBC, SHA-256 as the PRF and for integrity, and group 19 or the private one.
+    let transforms = [
+        payload(3, &[&[1, 0, 0, 12, 0x80, 14, 1, 0]]),
+        payload(3, &[&[2, 0, 0, 5]]),
+        payload(3, &[&[3, 0, 0, 12]]),
+        payload(3, &[&[4, 0, 0, 19]]),
+        payload(0, &[&[4, 0], &PRIVATE_GROUP]),
+    ];
+    let proposal = payload(0, &[&[1, 1, 0, transforms.len() as u8], &transforms.concat()]);
+    let (sa, key, nonce) = (33, 34, 40);
+    let payloads = [
+        payload(key, &[&proposal]),
+        payload(nonce, &[&PRIVATE_GROUP, &[0; 2], &[1; 32]]),
+        payload(0, &[&[1; 32]]),
+    ]
+    .concat();
+    let (version, exchange, from_initiator, length) = (0x20, 34, 0x08, 28 + payloads.len() as u32);
+    let header = [&[0; 8][..], &[sa, version, exchange, from_initiator], &[0; 4]].concat();
+    [&header[..], &length.to_be_bytes(), &payloads].concat()
+}

@@ -1,0 +1,107 @@
+//! Learns while things work what a rescue may need when they do not.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+
+use super::{Context, Initiator};
+use crate::ipsec::carrier::{Candidate, Transport};
+use crate::ipsec::rounds::Report;
+use crate::model::endpoint::Host;
+use crate::model::route::{Ports, Route, Winner};
+use crate::model::snapshot::Snapshot;
+use crate::store::off_loop;
+use crate::wan::memory::{Memory, Reached, Survey};
+use crate::wan::{Uplink, dns, host_routes};
+
+/// Changes of the network come in bursts.
+const GATHER: Duration = Duration::from_millis(100);
+
+impl Initiator {
+    /// Looks up each name once, while there may still be a resolver to ask, and notes which ports
+    /// the snapshots mean.
+    pub fn learn<'a>(&self, snapshots: impl Iterator<Item = &'a Snapshot>) {
+        let (mut learnt, mut ports) = (self.context.names_learnt.borrow_mut(), Vec::new());
+        for Snapshot { controllers, wans, .. } in snapshots {
+            ports.extend(wans.iter().map(|wan| wan.interface.clone()));
+            let proxies = wans.iter().filter_map(|wan| Some(&wan.proxy.as_ref()?.host));
+            for host in controllers.iter().map(|it| &it.address).chain(proxies) {
+                if let Host::Name(name) = host
+                    && !learnt.contains(name)
+                {
+                    learnt.push(name.clone());
+                    let (context, name) = (self.context.clone(), name.clone());
+                    spawn_local(async move {
+                        context.resolver.resolve(&name, &[], dns::REPLY_TIMEOUT).await
+                    });
+                }
+            }
+        }
+        self.context.named_ports.send_replace(ports);
+    }
+
+    /// As far as they are known without asking the kernel. A [`Report::Ports`] follows.
+    pub fn ports(&self) -> Ports {
+        self.context.memory.borrow().ports(&Survey::default())
+    }
+}
+
+impl Context {
+    /// Reports the ports whenever they change.
+    pub(super) async fn follow_ports(self: Rc<Self>) {
+        let (mut changes, mut named) = (self.network.changes(), self.named_ports.subscribe());
+        let mut reported = None;
+        loop {
+            if let Ok(now) = self.network.survey().await {
+                self.update_memory(|memory| memory.learn_ports(&named.borrow(), &now));
+                let ports = self.memory.borrow().ports(&now);
+                if reported.replace(ports.clone()).as_ref() != Some(&ports) {
+                    self.report(Report::Ports(ports.into()));
+                }
+            }
+            tokio::select! {
+                _ = changes.changed() => tokio::time::sleep(GATHER).await,
+                _ = named.changed() => {}
+            }
+        }
+    }
+
+    /// For a tunnel that has come up. It has an `uplink` unless it is on the host's routes.
+    pub(super) async fn remember(
+        self: Rc<Self>,
+        route: Route,
+        used: Candidate,
+        uplink: Option<Uplink>,
+    ) {
+        let now = self.network.survey().await.unwrap_or_default();
+        let mut uplink = uplink.or_else(|| host_routes::uplink_under(&used.path, &now));
+        if let Some(uplink) = uplink.as_mut().filter(|it| it.dns.is_empty()) {
+            uplink.dns = off_loop(|| Ok(host_routes::name_servers())).await.unwrap_or_default();
+        }
+        let (controller, address) = (route.controller.key(), used.path.remote);
+        self.update_memory(|memory| {
+            let port = match used.transport {
+                Transport::Udp(port) => Some(port),
+                Transport::Tls { .. } => None,
+            };
+            if used.transport.proxy().is_none() {
+                memory.controllers.insert(controller.clone(), Reached { address, port });
+            }
+            if let Some(uplink) = &uplink {
+                memory.learn_wan(uplink, used.transport.proxy(), &now);
+            }
+            memory.winner = Some(Winner { controller, wan: route.wan });
+        });
+        self.named_ports.send_modify(|_| {});
+    }
+
+    fn update_memory(&self, change: impl FnOnce(&mut Memory)) {
+        let mut memory = self.memory.borrow().clone();
+        change(&mut memory);
+        if memory != self.memory.replace(memory.clone()) {
+            let file = self.program.memory_file.clone();
+            self.program.writer.submit("paths", move || file.write(&memory));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! While the leading path gets no answer, probes the others, a moment apart (RFC 8305).
+
+use std::cell::RefCell;
+use std::future::pending;
+use std::time::Duration;
+
+use futures_util::stream::{self, FuturesUnordered};
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Context;
+use super::path::Search;
+use crate::ipsec::carrier::Candidate;
+use crate::ipsec::rounds::Attempt;
+use crate::model::endpoint::HostPort;
+use crate::model::route::{Route, Step};
+
+/// RFC 8305's Connection Attempt Delay.
+const STAGGER: Duration = Duration::from_millis(250);
+/// A path that has answered and then failed leaves the others this long.
+const HANDICAP: Duration = Duration::from_secs(3);
+/// After this much silence, the snapshot's settings are tried on WANs that others have set up.
+const DOUBT_AFTER: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const PROBES_PER_ROUTE: usize = 64;
+
+pub struct Race<'a> {
+    context: &'a Context,
+    attempt: &'a Attempt,
+    began: Instant,
+    deadline: Instant,
+    /// Why the leading route's first TLS candidate failed, which charon's log cannot tell.
+    pub tls_problem: RefCell<Option<String>>,
+}
+
+/// What the routes share in one run.
+struct Schedule {
+    /// When the next probe may start. Routes get the lock in turn.
+    next_start: Mutex<Instant>,
+    /// Two routes may have the same path to the same controller.
+    probed: RefCell<Vec<Candidate>>,
+    leaders_failures: usize,
+}
+
+impl<'a> Race<'a> {
+    pub fn new(context: &'a Context, attempt: &'a Attempt, deadline: Instant) -> Self {
+        Self { context, attempt, began: Instant::now(), deadline, tls_problem: RefCell::default() }
+    }
+
+    /// Returns the first to answer. `dialled` is the candidate that charon is trying.
+    pub async fn run(&self, dialled: Option<&Candidate>) -> (Route, Candidate) {
+        let Attempt { route, rivals, .. } = self.attempt;
+        let schedule = Schedule {
+            next_start: Instant::now().into(),
+            probed: Vec::from_iter(dialled.cloned()).into(),
+            leaders_failures: dialled
+                .map_or(0, |it| self.context.setbacks.borrow().failures(route, it)),
+        };
+        // Most attempts have their answer by then, and need nothing more.
+        sleep(STAGGER).await;
+        let rivals = rivals.iter().map(|(after, route)| (*after, route));
+        let mut entries = FuturesUnordered::new();
+        for (after, route) in [(Duration::ZERO, route)].into_iter().chain(rivals) {
+            for proxy in self.context.proxies(route).into_iter().map(Some).chain([None]) {
+                entries.push(self.enter(&schedule, self.began + after, route, proxy));
+            }
+        }
+        let doubting = async {
+            sleep_until(self.began + DOUBT_AFTER).await;
+            self.context.wans.report_timeout();
+            pending().await
+        };
+        tokio::select! {
+            Some(winner) = entries.next() => winner,
+            never = doubting => never,
+        }
+    }
+
+    async fn enter(
+        &self,
+        schedule: &Schedule,
+        at: Instant,
+        route: &Route,
+        proxy: Option<&HostPort>,
+    ) -> (Route, Candidate) {
+        sleep_until(at).await;
+        self.context.keep_wans(route, self.attempt.access);
+        // The candidates are found anew at each change of the WAN.
+        let found = stream::unfold(async {}.boxed_local(), async |due| {
+            due.await;
+            let changed = route.wan.as_ref().and_then(|wan| self.context.wans.changed(wan));
+            let found = match proxy {
+                Some(proxy) => self.context.proxied_candidates(route, proxy, self.deadline).await,
+                None => {
+                    self.context.direct_candidates(route, Search::Thorough, self.deadline).await
+                }
+            };
+            if let (Err(error), Some(proxy)) = (&found, proxy)
+                && error.step == Step::Dns
+            {
+                self.note(route, format!("the proxy {proxy}: {}", error.cause));
+            }
+            let due = changed.map_or(pending().boxed_local(), FutureExt::boxed_local);
+            Some((stream::iter(found.unwrap_or_default()), due))
+        });
+        let is_new = |candidate: &Candidate| {
+            let is_new = !schedule.probed.borrow().contains(candidate);
+            schedule.probed.borrow_mut().extend(is_new.then(|| candidate.clone()));
+            std::future::ready(is_new)
+        };
+        let started = found.flatten().filter(is_new).then(async |candidate| {
+            let mut next_start = schedule.next_start.lock().await;
+            sleep_until(*next_start).await;
+            *next_start = Instant::now() + STAGGER;
+            candidate
+        });
+        let probes = started.map(|candidate| self.probe(schedule, route, candidate));
+        match std::pin::pin!(probes.buffer_unordered(PROBES_PER_ROUTE)).next().await {
+            Some(winner) => (route.clone(), winner),
+            None => pending().await,
+        }
+    }
+
+    async fn probe(
+        &self,
+        schedule: &Schedule,
+        route: &Route,
+        mut candidate: Candidate,
+    ) -> Candidate {
+        if self.context.setbacks.borrow().failures(route, &candidate) > schedule.leaders_failures {
+            sleep(HANDICAP).await;
+        }
+        loop {
+            match candidate.probe().await {
+                Ok(way) => {
+                    candidate.path.first = way;
+                    return candidate;
+                }
+                Err(error) => self.note(route, format!("{error:#}")),
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    fn note(&self, route: &Route, problem: String) {
+        if *route == self.attempt.route {
+            self.tls_problem.borrow_mut().get_or_insert(problem);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Certificate revocation lists. charon checks them, but has no network to fetch them over.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use x509_cert::Certificate;
+use x509_cert::crl::CertificateList;
+use x509_cert::der::{Decode, pem};
+use x509_cert::ext::pkix::CrlDistributionPoints;
+use x509_cert::ext::pkix::name::{DistributionPointName, GeneralName};
+
+use super::settings::Section;
+use super::vici::Vici;
+use crate::model::endpoint::HttpUrl;
+use crate::net::http;
+use crate::store::sealed::{Format, Sealed};
+use crate::store::writer::Writer;
+
+const FORMAT: Format = Format { kind: "crls", version: 1 };
+const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most that a VICI message can hold of one value.
+const MAX_BYTES: usize = u16::MAX as usize;
+const MAX_LISTS: usize = 8;
+
+/// In DER.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct List(#[serde(with = "hex")] Vec<u8>);
+
+/// The last list from each URL.
+pub struct Lists {
+    file: Sealed,
+    writer: Writer,
+    lists: RefCell<BTreeMap<String, List>>,
+}
+
+/// What a fetch has found.
+#[derive(Default)]
+pub struct Fetched {
+    /// A new list names one of the certificates. Only charon can tell whether that list is genuine.
+    pub may_revoke: bool,
+    pub problem: Option<String>,
+}
+
+impl Lists {
+    pub fn open(state_dir: &Path, writer: Writer) -> Self {
+        let file = Sealed::durable(FORMAT, &state_dir.join("crls"));
+        let stored = file.read().inspect_err(|error| tracing::warn!("{error:#}"));
+        Self { file, writer, lists: RefCell::new(stored.ok().flatten().unwrap_or_default()) }
+    }
+
+    pub fn all(&self) -> Vec<Vec<u8>> {
+        self.lists.borrow().values().map(|list| list.0.clone()).collect()
+    }
+
+    /// Fetches the lists for the controller's certificates, once this charon has accepted them.
+    pub async fn fetch_for(&self, socket: &Path) -> Result<Fetched> {
+        let (mut vici, filter) =
+            (Vici::connect(socket).await?, Section::default().with("type", "X509"));
+        let listed = vici.list("list-certs", "list-cert", &filter).await?;
+        let others = listed.iter().filter(|it| it.text("has_privkey") != Some("yes"));
+        let others = others.filter_map(|it| Certificate::from_der(it.bytes("data")?).ok());
+        let certificates: Vec<_> = others.collect();
+        Ok(self.fetch(certificates.iter().flat_map(urls_in).collect(), &certificates).await)
+    }
+
+    /// A certificate that was only on hold may be good again.
+    pub async fn fetch_again(&self) {
+        let urls = self.lists.borrow().keys().cloned().collect();
+        self.fetch(urls, &[]).await;
+    }
+
+    async fn fetch(&self, urls: BTreeSet<String>, certificates: &[Certificate]) -> Fetched {
+        let fetches = urls.iter().take(MAX_LISTS).map(async |url| {
+            let fetched = tokio::time::timeout(FETCH_TIMEOUT, download(url)).await;
+            let (list, parsed) = fetched
+                .unwrap_or_else(|late| Err(late.into()))
+                .with_context(|| format!("cannot fetch the revocation list {url}"))?;
+            let mut lists = self.lists.borrow_mut();
+            if lists.insert(url.clone(), list.clone()) == Some(list) {
+                return Ok(false);
+            }
+            if lists.len() > MAX_LISTS {
+                lists.retain(|url, _| urls.contains(url));
+            }
+            let (file, lists) = (self.file.clone(), lists.clone());
+            self.writer.submit("crls", move || file.write(&lists));
+            anyhow::Ok(certificates.iter().any(|it| revokes(&parsed, it)))
+        });
+        let mut fetched = Fetched::default();
+        for outcome in join_all(fetches).await {
+            match outcome {
+                Ok(may_revoke) => fetched.may_revoke |= may_revoke,
+                Err(error) => fetched.problem = Some(format!("{error:#}")),
+            }
+        }
+        fetched
+    }
+}
+
+async fn download(url: &str) -> Result<(List, CertificateList)> {
+    let url: HttpUrl = url.parse().map_err(anyhow::Error::msg)?;
+    let request = http::client(&url, Default::default()).await?.get(url.reveal().clone());
+    let response = request.send().await.and_then(|it| it.error_for_status());
+    let (mut response, mut body) = (response.map_err(http::cause)?, Vec::new());
+    while let Some(chunk) = response.chunk().await.map_err(http::cause)? {
+        body.extend(chunk);
+        ensure!(body.len() <= MAX_BYTES, "it exceeds the limit of 64 KiB");
+    }
+    let der = pem::decode_vec(&body).map_or(body.clone(), |(_, der)| der);
+    let parsed = CertificateList::from_der(&der).ok().context("the answer is not a CRL")?;
+    Ok((List(der), parsed))
+}
+
+fn urls_in(certificate: &Certificate) -> Vec<String> {
+    let points = certificate.tbs_certificate().get_extension::<CrlDistributionPoints>();
+    let points = points.ok().flatten().into_iter().flat_map(|(_, points)| points.0);
+    let names = points.flat_map(|point| match point.distribution_point {
+        Some(DistributionPointName::FullName(names)) => names,
+        _ => Vec::new(),
+    });
+    let urls = names.filter_map(|name| match name {
+        GeneralName::UniformResourceIdentifier(url) => Some(url.to_string()),
+        _ => None,
+    });
+    urls.filter(|url| url.starts_with("http")).collect()
+}
+
+fn revokes(list: &CertificateList, certificate: &Certificate) -> bool {
+    let (list, certificate) = (&list.tbs_cert_list, certificate.tbs_certificate());
+    let mut entries = list.revoked_certificates.iter().flatten();
+    list.issuer == *certificate.issuer()
+        && entries.any(|it| it.serial_number == *certificate.serial_number())
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<BTreeMap<String, List>>();
+}

@@ -1,0 +1,95 @@
+//! Every route that a round may try, in order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::model::name::SnapshotName;
+use crate::model::route::{Ports, Route};
+use crate::model::snapshot::{Controller, Snapshot, Wan};
+
+pub type Snapshots = [(SnapshotName, Arc<Snapshot>)];
+
+/// Where a route's WAN comes from. Each is more of a guess than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    Snapshot,
+    Remembered,
+    OldLease,
+    AnyPort,
+}
+
+impl Origin {
+    /// For how long the better routes must have brought no tunnel, before these are set up.
+    pub fn delay(self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Snapshot => 0,
+            Self::Remembered => 2,
+            Self::OldLease | Self::AnyPort => 6,
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct RouteList {
+    pub over_wans: Vec<(Origin, Route)>,
+    pub over_host_routes: Vec<(Origin, Route)>,
+}
+
+impl RouteList {
+    pub fn new(snapshots: &Snapshots, ports: &Ports) -> Self {
+        let mut list = Self::default();
+        for (name, snapshot) in snapshots {
+            let wans = wans_of(snapshot, ports);
+            for controller in &snapshot.controllers {
+                let route = |wan: &Option<Wan>| Route {
+                    name: name.clone(),
+                    snapshot: snapshot.clone(),
+                    controller: controller.clone(),
+                    wan: wan.clone(),
+                };
+                list.over_wans.extend(wans.iter().map(|(origin, wan)| (*origin, route(wan))));
+                list.over_host_routes.push((Origin::Snapshot, route(&None)));
+            }
+        }
+        // The winner goes first among its equals. No guess goes ahead of a snapshot's WAN, and no
+        // key ahead of an earlier snapshot's.
+        let winner = ports.winner.as_ref();
+        let is_won = |it: &Controller| winner.is_some_and(|winner| winner.controller == it.key());
+        let first = snapshots.iter().find(|(_, snapshot)| snapshot.controllers.iter().any(is_won));
+        let won = |route: &Route| {
+            is_won(&route.controller) && first.is_some_and(|(name, _)| *name == route.name)
+        };
+        list.over_wans.sort_by_key(|(origin, route)| {
+            (*origin, !won(route), !(won(route) && winner.is_some_and(|it| it.wan == route.wan)))
+        });
+        list.over_host_routes.sort_by_key(|(_, route)| !won(route));
+        list
+    }
+
+    pub fn origin(&self, route: &Route) -> Option<Origin> {
+        let mut all = self.over_wans.iter().chain(&self.over_host_routes);
+        all.find(|(_, listed)| listed == route).map(|(origin, _)| *origin)
+    }
+}
+
+fn wans_of(snapshot: &Snapshot, ports: &Ports) -> Vec<(Origin, Option<Wan>)> {
+    let renamed = snapshot.wans.iter().filter_map(|wan| {
+        Some(Wan { interface: ports.renamed.get(&wan.interface)?.clone(), ..wan.clone() })
+    });
+    let mut wans: Vec<_> =
+        snapshot.wans.iter().map(|it| (Origin::Snapshot, Some(it.clone()))).collect();
+    wans.extend(snapshot.wans.is_empty().then_some((Origin::Snapshot, None)));
+    for (origin, more) in [
+        (Origin::Snapshot, renamed.collect()),
+        (Origin::Remembered, ports.remembered.clone()),
+        (Origin::OldLease, ports.old_leases.clone()),
+        (Origin::AnyPort, ports.ethernet.iter().cloned().map(Wan::dhcp_on).collect()),
+    ] {
+        for wan in more {
+            if !wans.iter().flat_map(|(_, it)| it).any(|listed| listed.is_set_up_like(&wan)) {
+                wans.push((origin, Some(wan)));
+            }
+        }
+    }
+    wans
+}

@@ -1,0 +1,99 @@
+//! The box's Ethernet ports, known by more than their names.
+
+use rtnetlink::packet_route::link::InfoKind;
+use serde::{Deserialize, Serialize};
+
+use super::netlink::{Address, Link};
+use crate::model::name::InterfaceName;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: InterfaceName,
+    mac: Option<String>,
+    bus_address: Option<String>,
+}
+
+impl Port {
+    /// `None` for a link that stands on others, or is not Ethernet.
+    pub fn of(link: &Link) -> Option<Self> {
+        let is_port = match &link.kind {
+            // A container's ports are veths. Those of a rescue namespace lead nowhere.
+            Some(InfoKind::Veth) => !link.name.starts_with("vsup"),
+            Some(InfoKind::Dsa) | None => true,
+            Some(_) => false,
+        };
+        (is_port && link.is_ethernet).then_some(Self {
+            name: link.name.parse().ok()?,
+            mac: link.mac.as_ref().map(hex::encode),
+            bus_address: link.bus_address.clone(),
+        })
+    }
+
+    /// What it is called now. Several ports may share a MAC or a bus address, and a replaced card
+    /// keeps only the latter.
+    pub fn name_among(&self, links: &[Link]) -> InterfaceName {
+        let ports: Vec<Self> = links.iter().filter_map(Self::of).collect();
+        let has_mac = |port: &Self| self.mac.is_some() && port.mac == self.mac;
+        let has_bus =
+            |port: &Self| self.bus_address.is_some() && port.bus_address == self.bus_address;
+        let only = |fits: &dyn Fn(&Self) -> bool| {
+            let mut found = ports.iter().filter(|port| fits(port));
+            found.next().filter(|_| found.next().is_none())
+        };
+        let found =
+            only(&|port| has_mac(port) && has_bus(port)).or(only(&has_mac)).or(only(&has_bus));
+        found.unwrap_or(self).name.clone()
+    }
+}
+
+/// The ports that `link` sends through, and its VLAN.
+pub fn beneath(link: &Link, links: &[Link]) -> Vec<(Port, Option<u16>)> {
+    if let Some(port) = Port::of(link) {
+        return vec![(port, None)];
+    }
+    let is_below = |other: &&Link| match link.vlan {
+        Some(_) => Some(other.index) == link.parent && other.index != link.index,
+        None => other.master == Some(link.index) && other.carrier,
+    };
+    let ports = links.iter().filter(is_below).flat_map(|below| beneath(below, links));
+    ports.map(|(port, vlan)| (port, link.vlan.or(vlan))).collect()
+}
+
+/// The ports on which asking for a lease changes nothing for the LAN. So none is raised that would
+/// join a bridge, or bring an address of the box back to life.
+pub fn free_to_ask(links: &[Link], addresses: &[Address]) -> Vec<InterfaceName> {
+    let is_free = |link: &&Link| match links.iter().find(|it| Some(it.index) == link.master) {
+        // One port stands for all of a bridge or bond.
+        Some(master) if matches!(master.kind, Some(InfoKind::Bridge | InfoKind::Bond)) => {
+            let mut members = links.iter().filter(|it| it.master == link.master && it.up);
+            master.up
+                && members
+                    .find(|it| Port::of(it).is_some())
+                    .is_some_and(|it| it.index == link.index)
+        }
+        Some(_) => link.up,
+        None => link.up || !addresses.iter().any(|it| it.link == link.index && it.usable),
+    };
+    links.iter().filter(is_free).filter_map(Port::of).map(|port| port.name).collect()
+}
+
+#[test]
+fn a_port_is_found_by_what_only_it_has() {
+    let link = |(name, mac, bus): (&str, u8, &str)| Link {
+        name: name.into(),
+        is_ethernet: true,
+        mac: Some(vec![mac]),
+        bus_address: Some(bus.into()),
+        ..Link::default()
+    };
+    let port = Port::of(&link(("eth0", 1, "a"))).unwrap();
+    for (links, expected) in [
+        ([("eth0", 2, "b"), ("swapped", 1, "a")], "swapped"),
+        ([("in-its-slot", 2, "a"), ("moved", 1, "b")], "moved"),
+        ([("eth1", 2, "b"), ("new-card", 3, "a")], "new-card"),
+        ([("same-mac", 1, "b"), ("both", 1, "a")], "both"),
+        ([("twin0", 2, "a"), ("twin1", 3, "a")], "eth0"),
+    ] {
+        assert_eq!(&*port.name_among(&links.map(link)), expected);
+    }
+}

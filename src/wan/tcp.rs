@@ -1,0 +1,173 @@
+//! TCP to one host, through the box's stack or beside it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
+use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
+use smoltcp::socket::tcp::{self, SocketBuffer};
+use smoltcp::wire::{HardwareAddress, IpCidr};
+use socket2::{Domain, SockFilter, Socket, Type};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::net::TcpSocket;
+use tokio::time::Instant;
+
+use super::beside::Beside;
+use super::path::{NextHop, Path};
+use crate::model::route::Way;
+use crate::net::Stream;
+
+/// Segments fit any path, even one that drops ICMP.
+const MTU: usize = 1280;
+const MSS: u32 = 1220;
+/// A larger one would let a burst overflow the packet socket.
+const WINDOW_BYTES: usize = 64 << 10;
+const CHUNK_BYTES: usize = 16 << 10;
+
+pub async fn connect(path: Path, port: u16) -> io::Result<Box<dyn Stream>> {
+    let (local, remote) = (SocketAddr::new(path.local, 0), SocketAddr::new(path.remote, port));
+    let socket = Socket::new(Domain::for_address(local), Type::STREAM.nonblocking(), None)?;
+    // An address in a VRF is not local.
+    socket.set_freebind_v4(true)?;
+    socket.bind(&local.into())?;
+    if let (Way::Beside, Some(next_hop)) = (path.first, path.next_hop) {
+        return Ok(Box::new(Stack::open(socket, next_hop, remote)?.connect().await?));
+    }
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_mss(MSS)?;
+    Ok(Box::new(TcpSocket::from_std_stream(socket.into()).connect(remote).await?))
+}
+
+/// A TCP stack of vsup's own, for one connection beside the box.
+struct Stack {
+    link: Link,
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    connection: SocketHandle,
+    began: Instant,
+    _reserved_port: Socket,
+}
+
+impl Stack {
+    fn open(port: Socket, next_hop: NextHop, remote: SocketAddr) -> io::Result<Self> {
+        // The box sees the same segments, and would reset a connection that it does not know.
+        // A listener that discards them keeps it quiet.
+        port.attach_filter(&[SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)])?;
+        port.listen(1)?;
+        let local = port.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut link = Link { beside: Beside::open(local, next_hop)?, received: None };
+
+        let mut config = Config::new(HardwareAddress::Ip);
+        config.random_seed = fastrand::u64(..);
+        let mut interface = Interface::new(config, &mut link, smoltcp::time::Instant::ZERO);
+        // With a prefix of 0, every host is on the link.
+        interface.update_ip_addrs(|own| own.extend([IpCidr::new(local.ip().into(), 0)]));
+        let buffer = || SocketBuffer::new(vec![0; WINDOW_BYTES]);
+        let mut socket = tcp::Socket::new(buffer(), buffer());
+        socket.set_nagle_enabled(false);
+        socket.set_congestion_control(tcp::CongestionControl::Reno);
+        socket.connect(interface.context(), remote, local).map_err(io::Error::other)?;
+        let mut sockets = SocketSet::new(Vec::new());
+        let (connection, began) = (sockets.add(socket), Instant::now());
+        Ok(Self { link, interface, sockets, connection, began, _reserved_port: port })
+    }
+
+    async fn connect(mut self) -> io::Result<DuplexStream> {
+        while !self.socket().may_send() {
+            if !self.socket().is_open() {
+                return Err(io::ErrorKind::ConnectionRefused.into());
+            }
+            self.turn().await;
+        }
+        let (near, far) = tokio::io::duplex(CHUNK_BYTES);
+        tokio::task::spawn_local(async move {
+            let _ = self.copy(far).await;
+            self.socket().abort();
+            self.poll();
+        });
+        Ok(near)
+    }
+
+    /// Ends when either side does.
+    async fn copy(&mut self, stream: DuplexStream) -> io::Result<()> {
+        let (mut reader, mut writer) = tokio::io::split(stream);
+        let (mut outgoing, mut incoming) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
+        while self.socket().may_recv() {
+            let room = (WINDOW_BYTES - self.socket().send_queue()).min(CHUNK_BYTES);
+            let waiting = self.socket().peek_slice(&mut incoming).map_err(io::Error::other)?;
+            tokio::select! {
+                () = self.turn() => {}
+                count = reader.read(&mut outgoing[..room]), if room > 0 => match count? {
+                    0 => break,
+                    count => _ = self.socket().send_slice(&outgoing[..count]),
+                },
+                count = writer.write(&incoming[..waiting]), if waiting > 0 => {
+                    _ = self.socket().recv_slice(&mut incoming[..count?]);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends what is due, and takes in the next packet or timer. Safe to cancel.
+    async fn turn(&mut self) {
+        let wait = self.poll();
+        self.link.received = tokio::time::timeout(wait, self.link.beside.receive()).await.ok();
+        self.poll();
+    }
+
+    /// Returns the time until the next timer.
+    fn poll(&mut self) -> Duration {
+        let now = smoltcp::time::Instant::ZERO + self.began.elapsed().into();
+        self.interface.poll(now, &mut self.link, &mut self.sockets);
+        self.interface.poll_delay(now, &self.sockets).map_or(Duration::MAX, Duration::from)
+    }
+
+    fn socket(&mut self) -> &mut tcp::Socket<'static> {
+        self.sockets.get_mut(self.connection)
+    }
+}
+
+struct Link {
+    beside: Beside,
+    received: Option<Vec<u8>>,
+}
+
+struct Received(Vec<u8>);
+
+impl phy::Device for Link {
+    type RxToken<'a> = Received;
+    type TxToken<'a> = &'a mut Beside;
+
+    fn receive(&mut self, _: smoltcp::time::Instant) -> Option<(Received, &mut Beside)> {
+        Some((Received(self.received.take()?), &mut self.beside))
+    }
+
+    fn transmit(&mut self, _: smoltcp::time::Instant) -> Option<&mut Beside> {
+        Some(&mut self.beside)
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU);
+        // A card may leave a checksum to be filled in, and TLS has its own.
+        capabilities.checksum.tcp = Checksum::Tx;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Received {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(&self.0)
+    }
+}
+
+impl phy::TxToken for &mut Beside {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
+        let mut packet = vec![0; length];
+        let outcome = fill(&mut packet);
+        self.send(packet);
+        outcome
+    }
+}
