@@ -2,6 +2,7 @@
 
 id: staging@example.net
 address: 192.0.2.1          # what branches dial, on UDP ports 500 and 4500
+# tls_port: 443             # for sites that block UDP; see docs/paths.md
 management:
   address: 10.255.0.1       # alarms arrive here, on port 8470
   pool: 10.255.64.0/18      # each branch gets a fixed address from this
