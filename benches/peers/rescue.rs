@@ -62,7 +62,9 @@ pub fn each_carrier(rig: &Rig, table: &mut Table) {
     start(&mut command(&format!("{FAR} tinyproxy -d -c {proxy}")));
     let plain = fs::read_to_string(format!("{WORK}/snapshot.yaml")).unwrap();
     let dead = "controllers:\n- {address: 192.0.2.9, id: dead@example.net, subnets: 10.254.0.1}\n";
-    let proxied = format!("{plain}wans: [{{interface: wan0, proxy: '192.0.2.1:3128'}}]\n");
+    let proxied = format!(
+        "{plain}wans: [{{interface: wan0, address: 192.0.2.2/24, proxy: '192.0.2.1:3128'}}]\n"
+    );
     let (no_udp, only_proxy) = ("meta l4proto udp", "meta l4proto {tcp, udp} th dport != 3128");
     for (name, snapshot, dropped, damage) in [
         ("udp", &plain, None, ""),
