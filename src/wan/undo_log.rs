@@ -114,7 +114,12 @@ impl Network {
     /// Undoes the chosen changes, the latest first. One that fails stays recorded.
     pub(super) async fn undo(&self, chosen: impl Fn(&Change) -> bool) {
         for change in self.undo_log.changes().into_iter().rev().filter(chosen) {
-            match self.revert(&change).await {
+            // A veth may vanish halfway, with its namespace. A second look no longer finds it.
+            let reverted = match self.revert(&change).await {
+                Err(_) => self.revert(&change).await,
+                done => done,
+            };
+            match reverted {
                 Ok(()) => self.undo_log.forget(&change),
                 Err(error) => tracing::warn!("cannot undo a change to the network: {error:#}"),
             }
