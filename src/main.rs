@@ -4,6 +4,8 @@
 
 // entry
 mod cli;
+#[cfg(test)]
+mod rotation_tests;
 // programs
 mod branch;
 mod controller;

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::with_headers;
 use crate::config::consumers::{Http, LabelName};
-use crate::model::alarm::{AlarmEvent, AlarmState};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
 use crate::model::time::WallTime;
 use crate::net::http;
 use crate::sys::clock;
@@ -40,10 +40,12 @@ pub async fn send(
     let credible = event.time <= now && event.time + LONGEST_CREDIBLE > now;
 
     // Labels are an alert's identity, so all that may change is an annotation.
+    let is_unknown = matches!(event.alarm, Alarm::Unknown(_));
+    let severity = if is_unknown { event.severity } else { event.alarm.severity() };
     let mut identity = BTreeMap::from([
         ("alertname", event.alarm.to_string()),
         ("branch", event.branch.clone()),
-        ("severity", event.alarm.severity().to_string()),
+        ("severity", severity.to_string()),
     ]);
     identity.extend(labels.iter().map(|(name, value)| (&**name, value.clone())));
     let annotations = [

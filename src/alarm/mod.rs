@@ -7,18 +7,26 @@ mod syslog;
 mod webhook;
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::Result;
-use reqwest::{Client, RequestBuilder, StatusCode};
+use anyhow::{Context, Result, bail};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use serde::Serialize;
 use tokio::sync::OnceCell;
 
 use crate::config::consumers::{Consumer, Http, Target};
 use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::check_in::{self, Answer, CheckIn};
 use crate::model::endpoint::HttpUrl;
 use crate::net::http;
 use crate::net::namespace::Namespace;
 
+/// Random for each run of vsup, so that a controller can tell two boxes apart.
+pub const INSTANCE_HEADER: &str = "vsup-instance";
+const JSON: &str = "application/json";
+const MAX_ANSWER_BYTES: usize = 256 << 10;
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A controller's `alarm_url`, and the tunnel's end to post from.
@@ -45,7 +53,7 @@ impl Intake<'_> {
     pub async fn relay(&self, event: &AlarmEvent) -> Delivery {
         in_time(async {
             Ok(match self.post(event).await? {
-                status @ StatusCode::FORBIDDEN => {
+                status @ (StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS) => {
                     Delivery::Refused(format!("{}: answered {status}", event.branch))
                 }
                 status => judged(status),
@@ -54,11 +62,39 @@ impl Intake<'_> {
         .await
     }
 
-    /// Bound to the management IP, from which routes lead only into the tunnel.
+    /// A controller that knows no check-ins has no answer.
+    pub async fn check_in(&self, check_in: &CheckIn) -> Result<Answer> {
+        let asking = async {
+            let response = self.request(self.url.reveal().join(check_in::PATH)?, check_in).await?;
+            match response.status() {
+                StatusCode::OK => {}
+                status if status.is_success() || status == StatusCode::NOT_FOUND => {
+                    return Ok(Answer::default());
+                }
+                status => bail!("answered {status}"),
+            }
+            Ok(serde_json::from_slice(&http::body(response, MAX_ANSWER_BYTES).await?)
+                .unwrap_or_default())
+        };
+        tokio::time::timeout(DELIVERY_TIMEOUT, Box::pin(asking))
+            .await
+            .ok()
+            .context("no answer in time")?
+    }
+
     async fn post(&self, event: &AlarmEvent) -> Result<StatusCode> {
+        Ok(self.request(self.url.reveal().clone(), event).await?.status())
+    }
+
+    /// Bound to the management IP, from which routes lead only into the tunnel.
+    async fn request(&self, url: url::Url, body: &impl Serialize) -> Result<Response> {
+        static INSTANCE: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
         let client =
             http::client(self.url, http::Options { source: Some(self.source), ca: None }).await?;
-        let answer = post(client.post(self.url.reveal().clone()), serde_json::to_vec(event)?);
+        let request =
+            client.post(url).header(INSTANCE_HEADER, *INSTANCE).header(CONTENT_TYPE, JSON);
+        let request = request.body(serde_json::to_vec(body)?);
+        let answer = async { request.send().await.map_err(http::cause) };
         match self.namespace {
             Some(namespace) => namespace.run(answer).await,
             None => answer.await,
@@ -130,7 +166,7 @@ fn with_headers(request: RequestBuilder, target: &Http) -> RequestBuilder {
 }
 
 async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<StatusCode> {
-    let request = request.header(reqwest::header::CONTENT_TYPE, "application/json").body(json);
+    let request = request.header(CONTENT_TYPE, JSON).body(json);
     Ok(request.send().await.map_err(http::cause)?.status())
 }
 

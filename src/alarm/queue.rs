@@ -1,6 +1,9 @@
-//! One consumer's undelivered events. They go out in order, at least once, one at a time.
+//! One consumer's undelivered events. They go out at least once, one at a time.
+//!
+//! Each branch's go in order, and in a controller's queues the branches take turns. An event that is refused waits by
+//! itself, until a later one about its alarm replaces it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -19,18 +22,26 @@ const REPEAT_EVERY: Duration = Duration::from_secs(60);
 pub struct ConsumerKey(pub String);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "Listed", into = "Listed")]
 pub struct Queue {
-    #[serde(rename = "owed")]
-    undelivered: VecDeque<AlarmEvent>,
+    /// By their place in the order.
+    undelivered: BTreeMap<u64, AlarmEvent>,
     /// Re-sends of active alarms. They are not stored, since the next ones come in a minute.
-    #[serde(skip)]
     repeats: VecDeque<AlarmEvent>,
-    #[serde(skip)]
     repeat_at: Moment,
-    #[serde(skip)]
-    in_flight: Option<String>,
-    #[serde(skip)]
+    /// Its id, and its place unless it is a re-send.
+    in_flight: Option<(String, Option<u64>)>,
     backoff: Option<Backoff>,
+    refused: BTreeMap<u64, Backoff>,
+    /// The senders that have had their turn, and the place up to which all have.
+    turn: (HashSet<String>, u64),
+    /// The places that have changed, once someone has asked for them.
+    changed: Option<BTreeSet<u64>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Listed {
+    owed: Vec<AlarmEvent>,
 }
 
 #[derive(Clone, Debug)]
@@ -41,16 +52,44 @@ struct Backoff {
 }
 
 impl Queue {
+    /// For a queue that is stored event by event, from [`Queue::take_changes`].
+    pub fn tracked(undelivered: BTreeMap<u64, AlarmEvent>) -> Self {
+        Self { undelivered, changed: Some(BTreeSet::new()), ..Self::default() }
+    }
+
+    /// Each place that has changed, with what it holds now.
+    pub fn take_changes(&mut self) -> Vec<(u64, Option<AlarmEvent>)> {
+        let changed = self.changed.as_mut().map(std::mem::take).unwrap_or_default();
+        changed.into_iter().map(|place| (place, self.undelivered.get(&place).cloned())).collect()
+    }
+
     /// Past `capacity`, only each alarm's latest state is kept.
     pub fn push(&mut self, event: AlarmEvent, capacity: usize) {
         self.repeats.retain(|repeat| !repeat.is_about_same_alarm(&event));
-        self.undelivered.push_back(event);
+        let is_replaced = |place: &u64| {
+            self.undelivered.get(place).is_some_and(|it| it.is_about_same_alarm(&event))
+        };
+        let replaced = self.refused.keys().copied().find(is_replaced);
+        let place =
+            self.undelivered.last_key_value().map_or(0, |(last, _)| last + 1).max(self.turn.1);
+        self.undelivered.insert(place, event);
+        self.changed.iter_mut().for_each(|changed| _ = changed.insert(place));
+        replaced.into_iter().for_each(|place| self.remove(place));
         if self.undelivered.len() > capacity {
-            self.collapse();
+            self.collapse(|_| true);
         }
     }
 
-    pub fn undelivered(&self) -> &VecDeque<AlarmEvent> {
+    /// Of the chosen events, keeps only each alarm's latest.
+    pub fn collapse(&mut self, is_chosen: impl Fn(&AlarmEvent) -> bool) {
+        let mut seen = HashSet::new();
+        let chosen = self.undelivered.iter().rev().filter(|(_, event)| is_chosen(event));
+        let outdated = chosen.filter(|(_, event)| !seen.insert((&event.branch, event.alarm)));
+        let outdated: Vec<u64> = outdated.map(|(place, _)| *place).collect();
+        outdated.into_iter().for_each(|place| self.remove(place));
+    }
+
+    pub fn undelivered(&self) -> &BTreeMap<u64, AlarmEvent> {
         &self.undelivered
     }
 
@@ -63,16 +102,17 @@ impl Queue {
     }
 
     pub fn error(&self) -> Option<&str> {
-        self.backoff.as_ref().map(|backoff| backoff.error.as_str())
+        self.backoff.iter().chain(self.refused.values()).next().map(|it| it.error.as_str())
     }
 
     /// A new connection: whatever failed may work now, and active alarms are re-sent.
     pub fn reconnect(&mut self) {
-        (self.backoff, self.repeat_at) = (None, Moment::default());
+        self.reset_backoff();
+        self.repeat_at = Moment::default();
     }
 
     pub fn reset_backoff(&mut self) {
-        self.backoff = None;
+        (self.backoff, self.refused) = Default::default();
     }
 
     /// Queues `active` again about once a minute, and says when it did.
@@ -85,8 +125,8 @@ impl Queue {
         if active.peek().is_none() || !cx.reached(self.repeat_at) {
             return false;
         }
-        let undelivered: std::collections::HashSet<_> =
-            self.undelivered.iter().map(|event| (&event.branch, event.alarm)).collect();
+        let undelivered: HashSet<_> =
+            self.undelivered.values().map(|event| (&event.branch, event.alarm)).collect();
         let settled = active.filter(|event| !undelivered.contains(&(&event.branch, event.alarm)));
         self.repeats = settled.cloned().collect();
         self.repeat_at = cx.now + backoff::wait(REPEAT_EVERY, 0, REPEAT_EVERY, cx.rng);
@@ -96,59 +136,64 @@ impl Queue {
 
     /// The event to send now, if one is due.
     pub fn next<A>(&mut self, cx: &mut Context<A>) -> Option<AlarmEvent> {
-        let event =
-            self.undelivered.front().or(self.repeats.front()).filter(|_| !self.is_sending())?;
-        if self.backoff.as_ref().is_some_and(|backoff| !cx.reached(backoff.retry_at)) {
+        let is_empty = self.undelivered.is_empty() && self.repeats.is_empty();
+        if is_empty
+            || self.is_sending()
+            || self.backoff.as_ref().is_some_and(|it| !cx.reached(it.retry_at))
+        {
             return None;
         }
-        self.in_flight = Some(event.id.clone());
+        let place = self.next_in_turn(cx).or_else(|| {
+            self.turn = Default::default();
+            self.next_in_turn(cx)
+        });
+        let event =
+            place.and_then(|place| self.undelivered.get(&place)).or(self.repeats.front())?;
+        self.in_flight = Some((event.id.clone(), place));
         Some(event.clone())
     }
 
     /// Holds the queue back until an event that was sent outside it is answered.
     pub fn await_answer(&mut self, id: &str) {
-        self.in_flight = Some(id.to_owned());
+        self.in_flight = Some((id.to_owned(), None));
     }
 
     pub fn delivered<A>(&mut self, cx: &mut Context<A>, id: &str, outcome: Delivery) {
-        if self.in_flight.take_if(|sent| sent == id).is_none() {
-            return;
-        }
-        let error = match outcome {
-            Delivery::Accepted => {
-                self.undelivered.pop_front_if(|event| event.id == id);
-                self.repeats.pop_front_if(|event| event.id == id);
-                self.backoff = None;
-                return;
-            }
-            Delivery::Refused(error) => {
-                self.collapse();
-                // It is still the latest state, so keep it, but behind the other alarms.
-                if let Some(refused) = self.undelivered.pop_front_if(|event| event.id == id) {
-                    self.undelivered.push_back(refused);
-                }
-                self.repeats.pop_front_if(|event| event.id == id);
-                error
-            }
-            Delivery::Failed(error) => error,
+        let Some((_, place)) = self.in_flight.take_if(|(sent, _)| sent == id) else { return };
+        let mut back_off = |before: Option<Backoff>, error| {
+            let failures = before.map_or(0, |backoff| backoff.failures);
+            let retry_at = cx.now + backoff::wait(FIRST_RETRY, failures, LONGEST_RETRY, cx.rng);
+            Backoff { failures: failures.saturating_add(1), retry_at, error }
         };
-        let failures = self.backoff.as_ref().map_or(0, |backoff| backoff.failures);
-        let retry_at = cx.now + backoff::wait(FIRST_RETRY, failures, LONGEST_RETRY, cx.rng);
-        self.backoff = Some(Backoff { failures: failures.saturating_add(1), retry_at, error });
-    }
-
-    /// Replays a stored delivery. The alarm's earlier events go too, or they would follow it.
-    pub fn remove_delivered(&mut self, id: &str) {
-        let Some(at) = self.undelivered.iter().position(|event| event.id == id) else { return };
-        let mut earlier: Vec<_> = self.undelivered.drain(..=at).collect();
-        let Some(delivered) = earlier.pop() else { return };
-        earlier.retain(|event| !event.is_about_same_alarm(&delivered));
-        earlier.into_iter().rev().for_each(|event| self.undelivered.push_front(event));
+        let refusal = match outcome {
+            Delivery::Failed(error) => {
+                return self.backoff = Some(back_off(self.backoff.take(), error));
+            }
+            Delivery::Refused(error) => Some(error),
+            Delivery::Accepted => None,
+        };
+        self.backoff = None;
+        self.repeats.pop_front_if(|event| event.id == id);
+        let sent = place.and_then(|place| self.undelivered.get_key_value(&place));
+        let Some((&place, event)) = sent.filter(|(_, event)| event.id == id) else { return };
+        // A branch's own queue is not tracked. It keeps its order even if the branch's name changes.
+        if self.changed.is_some() {
+            self.turn.0.insert(event.sender().to_owned());
+            self.turn.1 = place;
+        }
+        let mut later = self.undelivered.range(place + 1..);
+        match refusal.filter(|_| !later.any(|(_, it)| it.is_about_same_alarm(event))) {
+            Some(error) => {
+                let backoff = back_off(self.refused.remove(&place), error);
+                self.refused.insert(place, backoff);
+            }
+            None => self.remove(place),
+        }
     }
 
     pub fn status(&self, now: Moment, consumer: String) -> Option<QueueStatus> {
         let pending = !self.undelivered.is_empty() || !self.repeats.is_empty();
-        let backoff = self.backoff.as_ref().filter(|_| pending);
+        let backoff = self.backoff.iter().chain(self.refused.values()).next().filter(|_| pending);
         (!self.undelivered.is_empty() || backoff.is_some()).then(|| QueueStatus {
             consumer,
             undelivered: self.undelivered.len(),
@@ -157,11 +202,29 @@ impl Queue {
         })
     }
 
-    fn collapse(&mut self) {
-        let mut seen = std::collections::HashSet::new();
-        let newest_first = std::mem::take(&mut self.undelivered).into_iter().rev();
-        for event in newest_first.filter(|event| seen.insert((event.branch.clone(), event.alarm))) {
-            self.undelivered.push_front(event);
-        }
+    fn next_in_turn<A>(&self, cx: &mut Context<A>) -> Option<u64> {
+        let (served, from) = &self.turn;
+        let waiting =
+            self.undelivered.range(from..).filter(|(_, it)| !served.contains(it.sender()));
+        let is_due = |place: &u64| self.refused.get(place).is_none_or(|it| cx.reached(it.retry_at));
+        waiting.map(|(place, _)| *place).find(is_due)
+    }
+
+    fn remove(&mut self, place: u64) {
+        self.undelivered.remove(&place);
+        self.refused.remove(&place);
+        self.changed.iter_mut().for_each(|changed| _ = changed.insert(place));
+    }
+}
+
+impl From<Listed> for Queue {
+    fn from(listed: Listed) -> Self {
+        Self { undelivered: (0..).zip(listed.owed).collect(), ..Self::default() }
+    }
+}
+
+impl From<Queue> for Listed {
+    fn from(queue: Queue) -> Self {
+        Self { owed: queue.undelivered.into_values().collect() }
     }
 }

@@ -62,8 +62,12 @@ fn message(event: &AlarmEvent, labels: &[(LabelName, String)], hostname: &str) -
     };
     let probable_cause = match event.alarm {
         Alarm::Maintenance => "softwareError",
-        Alarm::RescueFailed => "connectionEstablishmentError",
+        Alarm::RescueFailed | Alarm::CutOff => "connectionEstablishmentError",
         Alarm::RescueNotReady => "lossOfRedundancy",
+        Alarm::Silent => "lossOfSignal",
+        Alarm::Duplicate => "duplicateInformation",
+        Alarm::AuthFailed => "authenticationFailure",
+        Alarm::Unknown(_) => "other",
     };
     let alarm = [
         ("resource", event.branch.clone()),

@@ -12,6 +12,7 @@ use crate::branch::policy::{Action, Event, ServiceEvent};
 use crate::ipsec::rounds::{AttemptId, Tunnel, TunnelEvent};
 use crate::login::Offer;
 use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::check_in::CheckIn;
 use crate::sys::proc;
 
 /// How long an alarm waits for the disk. A failed write does not hold it up at all.
@@ -37,6 +38,8 @@ impl Daemon {
                 );
             }
             Action::TryLogin(id) => self.try_login(id),
+            Action::CheckIn(id, check_in) => self.check_in(id, *check_in),
+            Action::StoreSnapshot(update) => self.store_snapshot(update),
             Action::Record(entry) => shared.output.record(entry),
             Action::DrillEnded(report) => {
                 self.awaiting_drill.drain(..).for_each(|reply| reply.send(Ok(&report)));
@@ -77,12 +80,33 @@ impl Daemon {
         let Some(Tunnel { route, address, .. }) = self.supervisor.tunnel() else { return };
         let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
         let caller = intake.or_else(|| route.controller.subnets.first()?.0.hosts().next());
-        let trial =
-            self.login.drill(self.initiator.namespace(), *address, caller.unwrap_or(*address));
+        let trial = self.login.drill(
+            self.initiator.namespace(),
+            *address,
+            caller.unwrap_or(*address),
+            self.supervisor.is_quiet(),
+        );
         let (shared, trial) = (self.shared.clone(), self.initiator.through_tunnel(trial));
         spawn_local(async move {
             if let Some(trial) = trial.await {
                 shared.tell(Event::LoginTried(id, trial)).await;
+            }
+        });
+    }
+
+    fn check_in(&self, id: AttemptId, mut check_in: CheckIn) {
+        let Some((url, source)) = self.supervisor.tunnel().and_then(Tunnel::intake) else { return };
+        let (shared, rescue) = (self.shared.clone(), self.initiator.namespace());
+        check_in.login = self.login.server();
+        let asking = self.initiator.through_tunnel(async move {
+            let namespace = rescue.as_ref().map(|it| &it.namespace);
+            Intake { url: &url, source, namespace }.check_in(&check_in).await
+        });
+        spawn_local(async move {
+            if let Some(answer) = asking.await {
+                shared
+                    .tell(Event::CheckedIn(id, answer.map_err(|error| format!("{error:#}"))))
+                    .await;
             }
         });
     }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{Daemon, Input};
 use crate::alarm::Notifier;
 use crate::alarm::queue::ConsumerKey;
-use crate::branch::policy::{Consumer, Event, Prerequisites};
+use crate::branch::policy::{Consumer, Event, Prerequisites, Update};
 use crate::config::Tunnel;
 use crate::ipc::server::Reply;
 use crate::ipsec::charon;
@@ -60,6 +60,25 @@ impl Daemon {
                 Ok(found) => shared.send(Input::Found(began, Box::new(found), reply)).await,
                 Err(error) => tracing::warn!("cannot read the snapshots: {error:#}"),
             }
+        });
+    }
+
+    pub(super) fn store_snapshot(&self, Update { name, base, snapshot }: Update) {
+        let (shared, store, tunnel) =
+            (self.shared.clone(), self.snapshot_store(), self.config.tunnel.clone());
+        tokio::task::spawn_local(async move {
+            let stored = off_loop(move || {
+                store.update(&name, &base, &snapshot)?;
+                Ok((Instant::now(), Found::look(&store, &tunnel)))
+            });
+            let outcome = match stored.await {
+                Ok((began, found)) => {
+                    shared.send(Input::Found(began, Box::new(found), None)).await;
+                    Ok(())
+                }
+                Err(error) => Err(format!("{error:#}")),
+            };
+            shared.tell(Event::SnapshotStored(outcome)).await;
         });
     }
 

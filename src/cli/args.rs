@@ -190,6 +190,33 @@ pub enum ControllerCommand {
         /// One alarm; all by default
         alarm: Option<Alarm>,
     },
+    /// Have a branch open its tunnel at its next check-in, and keep it; it stops no service
+    Summon {
+        /// The branch
+        branch: String,
+        /// For how long; 0s ends a summons
+        #[arg(long = "for", value_name = "DURATION", default_value = "1h")]
+        length: Span,
+    },
+    /// Give a branch a new key at its next check-in; the old one works until the new is proven
+    Rotate {
+        /// The branch
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        branch: Option<String>,
+        /// Every branch
+        #[arg(long)]
+        all: bool,
+    },
+    /// Show what a branch has reported, the oldest first
+    History {
+        /// The branch
+        branch: String,
+    },
+    /// Write a consistent copy of the store, keys included
+    Backup {
+        /// Where to
+        file: PathBuf,
+    },
     /// Write out the enrolment, keys included, for a peer to import
     Export {
         /// Where to; standard output by default

@@ -13,14 +13,15 @@ use super::status::seconds;
 use super::{Misuse, Session};
 use crate::config::controller::ControllerConfig;
 use crate::config::input::{self, InvalidFile};
-use crate::controller::enrolment::{Applicant, Branch, Enrolment, csv};
+use crate::controller::enrolment::{self, Applicant, Branch, Enrolment, csv};
 use crate::controller::report::{self, BranchReport};
-use crate::controller::store::enrolment::{self, Store};
+use crate::controller::store::{self, Scope};
 use crate::controller::{self, Request};
 use crate::ipc::client::{self, Unanswered};
 use crate::model::alarm::Alarm;
 use crate::model::name::Label;
 use crate::model::text::printable;
+use crate::model::time::brief;
 use crate::snapshot::View;
 use crate::store::atomic::{self, Durability, PRIVATE};
 
@@ -44,7 +45,10 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
             enrol(session, config, Applicant { name, chassis_id, wans: None, hub })
         }
         ControllerCommand::Revoke { branch } => {
-            let revoked = change(config, |enrolment| enrolment.revoke(&branch))?.name;
+            let revoked = change(config, Scope::Only(&[&branch], None), |enrolment| {
+                enrolment.revoke(&branch)
+            })?
+            .name;
             session.report(&json!({ "revoked": revoked }), |_| {
                 format!("Revoked {}", printable(&revoked))
             })
@@ -62,7 +66,7 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
             session.report(&json!({ "cleared": cleared }), |_| lines)
         }
         ControllerCommand::Export { file } => {
-            let sealed = enrolment::FORMAT.seal(&Store::read(config)?.enrolment)?;
+            let sealed = enrolment::FORMAT.seal(&store::open(config).enrolment(config)?.0)?;
             match file {
                 Some(file) => atomic::replace(&file, &sealed, PRIVATE, Durability::PowerCut),
                 None if out::raw(&String::from_utf8_lossy(&sealed)) => Ok(()),
@@ -70,26 +74,50 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
             }
         }
         ControllerCommand::Import { file } => import(session, config, &file),
+        ControllerCommand::Summon { branch, length } => {
+            let request = Request::Summon { branch, length: length.0 };
+            let name: Label = client::ask(&config.dirs.run, &request, REPLY_TIMEOUT)?;
+            session.report(&json!({ "summoned": name }), |_| {
+                format!(
+                    "At its next check-in, {} keeps its tunnel open for {}",
+                    printable(&name),
+                    brief(length.0)
+                )
+            })
+        }
+        ControllerCommand::Rotate { branch, .. } => rotate(session, config, branch.as_deref()),
+        ControllerCommand::History { branch } => history(session, config, &branch),
+        ControllerCommand::Backup { file } => {
+            store::open(config).backup(&file)?;
+            session.report(&json!({ "backup": file }), |_| {
+                format!("Wrote {}; it holds every key", file.display())
+            })
+        }
     }
 }
 
 /// Stores a change, and has a running controller apply it.
 fn change<T>(
     config: &ControllerConfig,
+    scope: Scope,
     change: impl FnOnce(&mut Enrolment) -> Result<T>,
 ) -> Result<T> {
-    let mut store = Store::open(config)?;
-    let outcome = change(&mut store.enrolment)?;
-    store.save()?;
-    out::warnings(&store.warnings);
-    drop(store);
+    let store = store::open(config);
+    if store.needs_migration() && client::connect(&config.dirs.run).is_ok() {
+        bail!("the running controller has the store in an earlier format; reload it first");
+    }
+    let (mut change, mut outcome) = (Some(change), None);
+    out::warnings(&store.change(scope, &mut |enrolment| {
+        outcome = change.take().map(|change| change(enrolment)).transpose()?;
+        Ok(())
+    })?);
     match client::ask::<()>(&config.dirs.run, &Request::ReadEnrolment, REPLY_TIMEOUT) {
         Err(error) if !error.is::<Unanswered>() => {
             out::warnings(&[format!("stored, but the controller has not taken it on: {error:#}")]);
         }
         Ok(()) | Err(_) => {}
     }
-    Ok(outcome)
+    outcome.context("the store made no change")
 }
 
 fn snapshot_of(branch: &Branch, config: &ControllerConfig) -> Result<(View, String)> {
@@ -101,8 +129,9 @@ fn snapshot_of(branch: &Branch, config: &ControllerConfig) -> Result<(View, Stri
 }
 
 fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> Result<()> {
-    let branch = change(config, |enrolment| {
-        let (name, before) = (applicant.name.clone(), enrolment.get(&applicant.name).cloned());
+    let (name, chassis_id) = (applicant.name.clone(), applicant.chassis_id.clone());
+    let branch = change(config, Scope::Only(&[&name], chassis_id.as_deref()), |enrolment| {
+        let before = enrolment.get(&name).cloned();
         match (&before, &applicant.chassis_id) {
             (None, None) => bail!(Misuse(format!("{name} is new, so it needs --chassis-id"))),
             (Some(before), Some(new)) if before.chassis_id != *new => out::warnings(&[format!(
@@ -160,8 +189,8 @@ fn enrol_all(
         Ok(branches.map(|branch| (before.get(&branch.name).is_none(), branch)).collect::<Vec<_>>())
     };
     let enrolled = match &directory {
-        Some(_) => change(config, apply)?,
-        None => apply(&mut Store::read(config)?.enrolment)?,
+        Some(_) => change(config, Scope::All, apply)?,
+        None => apply(&mut store::open(config).enrolment(config)?.0)?,
     };
     let mut rows = Vec::new();
     for (new, branch) in enrolled {
@@ -214,14 +243,9 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
     let theirs = enrolment::FORMAT.open(format!("{}\n", text.trim()).as_bytes());
     let theirs = theirs
         .map_err(|why| InvalidFile::new(file, None, format!("this is no whole export: {why:#}")))?;
-    let (changed, revoked, enrolled) = change(config, |enrolment| {
+    let (changed, revoked, enrolled) = change(config, Scope::All, |enrolment| {
         let before = enrolment.clone();
-        let own: Vec<_> = enrolment
-            .merge(theirs)
-            .iter()
-            .map(|it| format!("{it} is enrolled only here"))
-            .collect();
-        out::warnings(&[own, enrolment.fit_pool(config)?].concat());
+        out::warnings(&[enrolment.merge(theirs), enrolment.fit_pool(config)?].concat());
         let changed = enrolment.branches().filter(|it| before.get(&it.name) != Some(it)).count();
         let revoked = before.branches().filter(|it| enrolment.get(&it.name).is_none()).count();
         Ok((changed, revoked, enrolment.branches().len()))
@@ -247,8 +271,19 @@ fn branches(session: &Session, config: &ControllerConfig) -> Result<()> {
         }
     };
     session.report(&branches, |branches: &Vec<BranchReport>| {
-        let heading =
-            ["BRANCH", "CHASSIS", "LOG IN", "CONNECTED", "LAST DRILL", "ALARMS", "FOR", "CAUSE"];
+        let heading = [
+            "BRANCH",
+            "CHASSIS",
+            "LOG IN",
+            "CONNECTED",
+            "LAST SEEN",
+            "VERSION",
+            "RESCUABLE",
+            "LAST DRILL",
+            "ALARMS",
+            "FOR",
+            "CAUSE",
+        ];
         let rows = branches.iter().map(|it| {
             let alarms = it.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
             [
@@ -259,12 +294,61 @@ fn branches(session: &Session, config: &ControllerConfig) -> Result<()> {
                     Some((carrier, address)) => format!("yes, {carrier} from {address}"),
                     None => if it.connected { "yes" } else { "no" }.into(),
                 }),
+                or_dash(it.last_seen.map(|time| time.plain())),
+                or_dash(it.version.as_ref()),
+                match it.rescuable {
+                    Some(true) => Cell::toned("yes", Tone::Good),
+                    Some(false) => Cell::toned("no", Tone::Bad),
+                    None => cell("unknown"),
+                },
                 or_dash(it.last_drill.map(|time| time.plain())),
                 if alarms.is_empty() { cell("-") } else { Cell::toned(alarms, Tone::Bad) },
                 or_dash(it.since_seconds.map(seconds)),
-                or_dash(it.cause.as_ref()),
+                or_dash(
+                    it.cause
+                        .as_ref()
+                        .or(it.rescuable_reason.as_ref())
+                        .or(it.update_problem.as_ref()),
+                ),
             ]
         });
         table(std::iter::once(heading.map(cell)).chain(rows))
+    })
+}
+
+fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<()> {
+    let listed = report::offline(config)?.into_iter().map(|it| it.branch);
+    let mut listed = listed.filter(|listed| listed.to_lowercase() == name.to_lowercase());
+    let name = listed.next().with_context(|| format!("{} is not enrolled", printable(name)))?;
+    session.report(&store::open(config).history(&name)?, |history| {
+        if history.is_empty() {
+            return format!("{} has not called yet", printable(&name));
+        }
+        table(history.iter().map(|past| [cell(past.time.plain()), cell(&past.text)]))
+    })
+}
+
+/// With no name, every branch.
+fn rotate(session: &Session, config: &ControllerConfig, name: Option<&str>) -> Result<()> {
+    if config.check_in.is_none() {
+        bail!("a new key reaches its branch with a check-in; set `check_in` first");
+    }
+    let scope = if name.is_some() { Scope::Only(name.as_slice(), None) } else { Scope::All };
+    let rotating = change(config, scope, |enrolment| {
+        let all = || enrolment.branches().map(|it| it.name.to_string()).collect();
+        let names: Vec<String> = name.map_or_else(all, |name| vec![name.into()]);
+        names
+            .iter()
+            .map(|it| Ok(enrolment.rotate(config, it)?.name.clone()))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    if !config.peers.is_empty() {
+        out::warnings(&[
+            "a branch keeps its new key only once every peer takes it; export to them".into(),
+        ]);
+    }
+    session.report(&json!({ "rotating": rotating }), |_| match &rotating[..] {
+        [name] => format!("{} gets a new key at its next check-in", printable(name)),
+        all => format!("{} branches get a new key at their next check-in", all.len()),
     })
 }

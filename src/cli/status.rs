@@ -103,6 +103,8 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         ("WAN turn", countdowns.wan_turn, "the tunnel has ", " more"),
         ("Logged in", countdowns.connection, "an open connection keeps the tunnel, for up to ", ""),
         ("Next drill", countdowns.drill, "in ", ""),
+        ("Next check-in", countdowns.check_in, "in ", ""),
+        ("Summoned", countdowns.summons, "the tunnel stays open for ", " more"),
     ] {
         lines.extend(left.map(|left| (label, cell(format!("{before}{}{after}", seconds(left))))));
     }

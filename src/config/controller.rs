@@ -14,6 +14,7 @@ use super::dirs::{AbsolutePath, Dirs};
 use super::input::{self, InvalidFile};
 use super::yaml::{self, Entries, Mistake, OneOrMore};
 use super::{MAX_BYTES, Tunnel};
+use crate::model::check_in::Interval;
 use crate::model::endpoint::{Host, Subnet};
 use crate::model::login::Login;
 use crate::model::name::Label;
@@ -39,8 +40,9 @@ pub struct ControllerConfig {
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
     pub tenant: String,
-    /// Copied into each snapshot.
+    /// These two are copied into each snapshot.
     pub login: Option<Login>,
+    pub check_in: Option<Interval>,
 }
 
 impl ControllerConfig {
@@ -77,6 +79,7 @@ struct File {
     web: Option<Web>,
     tenant: Option<Label>,
     login: Option<Login>,
+    check_in: Option<Interval>,
 }
 
 #[derive(Deserialize)]
@@ -189,6 +192,7 @@ impl File {
             pool,
             upstream: self.upstream,
             login: self.login,
+            check_in: self.check_in,
             web: self.web.map_or(Some(WEB), |web| web.0),
             tenant: self.tenant.map_or("default".into(), |tenant| tenant.to_string()),
         })

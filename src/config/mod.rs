@@ -96,7 +96,7 @@ pub enum Esp {
 pub enum LoginKeys {
     #[default]
     Snapshot,
-    /// A controller sends no snapshot updates, so the imported keys are all that there is.
+    /// A snapshot update may add keys too.
     Controller,
     Off,
 }

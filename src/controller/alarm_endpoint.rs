@@ -1,4 +1,4 @@
-//! The HTTP endpoint for alarms. The sender is identified by its tunnel, never by the body.
+//! The HTTP endpoint for alarms and check-ins. The sender is identified by its tunnel, never by the body.
 
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -9,11 +9,15 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::{Method, Request, StatusCode};
 
-use super::Shared;
 use super::enrolment::Branch;
-use super::http::{self, Response, refuse};
+use super::http::{self, Response, refuse, respond};
+use super::policy::rate_limit::Sent;
+use super::policy::record::MAX_UNKNOWN_ALARMS;
+use super::{Shared, now, policy};
+use crate::alarm::INSTANCE_HEADER;
 use crate::config::controller::{INTAKE_PATH, INTAKE_PORT};
 use crate::model::alarm::{AlarmEvent, Via};
+use crate::model::check_in::{self, CheckIn};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// A branch's first packet may overtake charon's report of its tunnel.
@@ -41,20 +45,22 @@ pub async fn start(shared: &Rc<Shared>) -> Result<()> {
         listener,
         is_known,
         async move |peer, request| -> Response {
-            match take(&shared, peer, request).await {
-                Ok(()) => refuse(StatusCode::OK, "stored"),
-                Err((status, why)) => refuse(status, why),
-            }
+            answer(&shared, peer, request).await.unwrap_or_else(|(status, why)| refuse(status, why))
         },
     ));
     Ok(())
 }
 
-async fn take(shared: &Shared, peer: IpAddr, request: Request<Incoming>) -> Result<(), Refused> {
+async fn answer(
+    shared: &Shared,
+    peer: IpAddr,
+    request: Request<Incoming>,
+) -> Result<Response, Refused> {
     let outside =
         || (StatusCode::FORBIDDEN, "alarms are taken only through a branch's tunnel".into());
     sender(shared, peer).await.ok_or_else(outside)?;
-    if request.uri().path() != INTAKE_PATH {
+    let is_check_in = request.uri().path() == check_in::PATH;
+    if request.uri().path() != INTAKE_PATH && !is_check_in {
         return Err((StatusCode::NOT_FOUND, format!("post to {INTAKE_PATH}")));
     }
     if request.method() != Method::POST {
@@ -65,21 +71,67 @@ async fn take(shared: &Shared, peer: IpAddr, request: Request<Incoming>) -> Resu
     if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let invalid = |problem: String| (StatusCode::BAD_REQUEST, problem);
+    let instance = request.headers().get(INSTANCE_HEADER).and_then(|it| it.to_str().ok());
+    let instance = instance.filter(|it| it.len() <= 128).map(String::from);
     let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await;
     let body = body.map_err(|it| {
         if it.is::<LengthLimitError>() { too_large() } else { invalid(it.to_string()) }
     })?;
-    let event: AlarmEvent =
-        serde_json::from_slice(&body.to_bytes()).map_err(|it| invalid(it.to_string()))?;
     // Check again: the branch may have been revoked while it was sending the body.
-    let sender = sender(shared, peer).await.ok_or_else(outside)?;
-    let event = attributed(shared, &sender, event.bounded().map_err(|it| invalid(it.into()))?)?;
-    shared
-        .alarms
-        .take(event)
-        .await
-        .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))
+    let (sender, body) = (sender(shared, peer).await.ok_or_else(outside)?, body.to_bytes());
+    if !shared.rate_limit.borrow().allows(now().at, &sender) {
+        return Err((StatusCode::TOO_MANY_REQUESTS, "this branch sends too much".into()));
+    }
+    let response = if is_check_in {
+        let check_in: CheckIn = serde_json::from_slice(&body).map_err(invalid)?;
+        shared.saw_request(&sender, instance.as_deref());
+        let answer = shared.take_check_in(&sender, check_in.bounded());
+        respond(
+            StatusCode::OK,
+            "application/json",
+            serde_json::to_string(&answer).unwrap_or_default(),
+        )
+    } else {
+        let event: AlarmEvent = serde_json::from_slice(&body).map_err(invalid)?;
+        take_event(shared, &sender, event.bounded().map_err(invalid)?, instance)?;
+        refuse(StatusCode::OK, "stored")
+    };
+    shared.alarms.stored().await.map(|()| response).map_err(unavailable)
+}
+
+fn take_event(
+    shared: &Shared,
+    sender: &Branch,
+    event: AlarmEvent,
+    instance: Option<String>,
+) -> Result<(), Refused> {
+    let (event, alarms) = (attributed(shared, sender, event)?, &shared.alarms);
+    if !alarms.table().branches().get(&event.branch).is_none_or(|it| it.has_room_for(event.alarm)) {
+        return Err(invalid(format!(
+            "a branch may have {MAX_UNKNOWN_ALARMS} alarms of unknown names"
+        )));
+    }
+    let is_own = event.via.is_none();
+    // The first release names no instance, but its epoch differs from box to box.
+    let instance = instance.or_else(|| is_own.then(|| event.epoch.clone()));
+    if is_own && event.drill {
+        alarms.change(|cx, table| {
+            policy::check_in::after_drill(cx, table, sender, &event, &alarms.alertmanagers)
+        });
+    }
+    if alarms.take(event).map_err(unavailable)? {
+        shared.rate_limit.borrow_mut().charge(now().at, sender, Sent::Event);
+    }
+    shared.saw_request(sender, instance.as_deref());
+    Ok(())
+}
+
+fn invalid(problem: impl ToString) -> Refused {
+    (StatusCode::BAD_REQUEST, problem.to_string())
+}
+
+fn unavailable(error: anyhow::Error) -> Refused {
+    (StatusCode::SERVICE_UNAVAILABLE, error.to_string())
 }
 
 /// The branch that owns this address, if it has a tunnel now. Replies to that address then go into
@@ -101,6 +153,9 @@ async fn sender(shared: &Shared, peer: IpAddr) -> Option<Branch> {
 fn attributed(shared: &Shared, sender: &Branch, event: AlarmEvent) -> Result<AlarmEvent, Refused> {
     let forbidden = |why: String| Err((StatusCode::FORBIDDEN, why));
     if event.branch == *sender.name {
+        if event.alarm.is_raised_by_controller() {
+            return forbidden(format!("only a controller raises and clears {}", event.alarm));
+        }
         if event.management_ip.is_some_and(|named| named != sender.management_ip) {
             return forbidden(format!("this tunnel's address is {}", sender.management_ip));
         }

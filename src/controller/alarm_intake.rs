@@ -3,22 +3,25 @@
 use std::cell::{Ref, RefCell};
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::enrolment::Enrolment;
-use super::store::alarm_file::{AlarmFile, Stored};
+use super::store::{Alarms, Commit, Store};
 use super::{Shared, decide};
 use crate::alarm::queue::ConsumerKey;
 use crate::alarm::{Notifier, log_line};
 use crate::config::controller::ControllerConfig;
-use crate::config::dirs::Dirs;
-use crate::controller::policy::alarm_table::{AlarmTable, Record, Update};
+use crate::controller::policy::alarm_table::{AlarmTable, Update};
+use crate::controller::policy::presence;
+use crate::controller::policy::record::Record;
 use crate::model::alarm::{Alarm, AlarmEvent, Delivery};
+use crate::model::policy::Context;
 use crate::store::append;
 use crate::sys::clock;
 
@@ -32,18 +35,18 @@ const LAZY_DELAY: Duration = Duration::from_secs(1);
 const COMMIT_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct AlarmIntake {
-    state: RefCell<Stored>,
-    file: AlarmFile,
+    state: RefCell<Alarms>,
+    store: Arc<dyn Store>,
     log: PathBuf,
     tenant: String,
+    /// The record that is about many branches at once.
+    many: String,
+    /// The consumers that keep an alert until its clear comes.
+    pub alertmanagers: Vec<ConsumerKey>,
     /// How many changes must be on disk before an answer. `committed` counts those that are.
     changed: watch::Sender<u64>,
     committed: watch::Sender<u64>,
     lazily_changed: Notify,
-}
-
-pub fn stored_table(dirs: &Dirs) -> Result<AlarmTable> {
-    Ok(AlarmFile::of(dirs).read()?.unwrap_or_default().table)
 }
 
 pub fn start(shared: &Rc<Shared>) {
@@ -63,23 +66,28 @@ pub fn start(shared: &Rc<Shared>) {
 }
 
 impl AlarmIntake {
-    pub fn open(config: &ControllerConfig) -> Result<Self> {
-        let file = AlarmFile::of(&config.dirs);
-        // Branches re-send their active alarms, so an empty table is better than no controller.
-        let stored =
-            file.read().inspect_err(|error| tracing::warn!("the alarm table is lost: {error:#}"));
-        let stored = stored.ok().flatten();
-        // Rewriting the whole file repairs a damaged change log, and logs any unlogged lines.
-        let (to_write, mut state) = (stored.is_some(), stored.unwrap_or_default());
+    pub fn open(config: &ControllerConfig, store: Arc<dyn Store>) -> Result<Self> {
+        let mut state = store.alarms()?;
+        if state.is_restored {
+            state.table.mark_restored();
+        }
         let keys = config.alarms.iter().map(|consumer| consumer.key());
         let keys = keys.chain(config.upstream.as_ref().map(|_| UPSTREAM.to_owned()));
         state.table.set_consumers(&keys.map(ConsumerKey).collect::<Vec<_>>());
         Ok(Self {
-            changed: watch::channel(u64::from(to_write)).0,
+            // The first commit stores the consumers, and logs any unlogged lines.
+            changed: watch::channel(1).0,
             committed: watch::channel(0).0,
             state: state.into(),
-            file,
+            store,
             log: config.dirs.log.join("alarms"),
+            many: presence::name_of_many(&config.own.id),
+            alertmanagers: config
+                .alarms
+                .iter()
+                .filter(|it| it.needs_resends())
+                .map(|it| ConsumerKey(it.key()))
+                .collect(),
             tenant: config.tenant.clone(),
             lazily_changed: Notify::new(),
         })
@@ -89,52 +97,63 @@ impl AlarmIntake {
         Ref::map(self.state.borrow(), |state| &state.table)
     }
 
-    /// Returns once the event is on disk, be it from this sending or an earlier one.
-    pub async fn take(&self, event: AlarmEvent) -> Result<()> {
+    /// Says whether the event was new.
+    pub fn take(&self, event: AlarmEvent) -> Result<bool> {
         ensure!(
             self.state.borrow().unlogged.len() < MAX_UNLOGGED,
             "the disk has long been failing"
         );
-        let (update, ..) = decide(|cx| self.state.borrow_mut().table.take(cx, event));
-        match update {
-            Update::None => {}
-            Update::Record => self.note(&[]),
-            Update::Alarm(event) => self.note(&[*event]),
-        }
+        Ok(!matches!(self.change(|cx, table| table.take(cx, event)), Update::None))
+    }
+
+    /// What it publishes is then stored, logged and forwarded.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Context, &mut AlarmTable) -> T) -> T {
+        let Alarms { table, unlogged, .. } = &mut *self.state.borrow_mut();
+        let (outcome, ..) = decide(|cx| change(cx, table));
+        let (published, has_changed) = table.take_published();
+        unlogged
+            .extend(published.iter().map(|event| log_line::of(event, &self.tenant, clock::wall())));
+        self.changed.send_if_modified(|count| {
+            *count += u64::from(has_changed);
+            has_changed
+        });
+        outcome
+    }
+
+    /// Returns once all that was taken is on disk.
+    pub async fn stored(&self) -> Result<()> {
         self.on_disk(COMMIT_TIMEOUT).await
     }
 
     pub async fn clear(&self, branch: &str, alarm: Option<Alarm>) -> Result<Vec<Alarm>> {
-        let (clears, ..) = decide(|cx| {
-            self.state.borrow_mut().table.clear(cx, branch, alarm, "an operator cleared it")
-        });
+        let is_chosen = |raise: &AlarmEvent| alarm.is_none_or(|it| it == raise.alarm);
+        let clears =
+            self.change(|cx, table| table.clear(cx, branch, is_chosen, "an operator cleared it"));
         ensure!(
             !clears.is_empty(),
             "{branch} has no such active alarm; `vsup controller branches` lists them"
         );
-        self.note(&clears);
-        self.on_disk(COMMIT_TIMEOUT).await?;
-        Ok(clears.iter().map(|event| event.alarm).collect())
+        self.stored().await.map(|()| clears)
     }
 
     /// Clears and drops the branches that were revoked, or whose hub was.
     pub fn forget_all_but(&self, enrolment: &Enrolment) {
         let gone = |(name, record): &(&String, &Record)| {
             let hub = record.newest().and_then(|event| event.via.as_ref());
-            enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
+            enrolment.get(hub.map_or(name, |via| &via.hub)).is_none() && **name != self.many
         };
         let gone: Vec<String> =
             self.table().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
         for name in gone {
-            let (clears, ..) =
-                decide(|cx| self.state.borrow_mut().table.clear(cx, &name, None, "it was revoked"));
-            self.state.borrow_mut().table.forget(&name);
-            self.note(&clears);
+            self.change(|cx, table| {
+                table.clear(cx, &name, |_| true, "it was revoked");
+                table.forget(&name);
+            });
         }
     }
 
     pub async fn flush(&self, limit: Duration) {
-        self.note(&[]);
+        self.changed.send_modify(|count| *count += 1);
         let _ = self.on_disk(limit).await;
     }
 
@@ -177,12 +196,6 @@ impl AlarmIntake {
         }
     }
 
-    fn note(&self, events: &[AlarmEvent]) {
-        let lines = events.iter().map(|event| log_line::of(event, &self.tenant, clock::wall()));
-        self.state.borrow_mut().unlogged.extend(lines);
-        self.changed.send_modify(|count| *count += 1);
-    }
-
     async fn on_disk(&self, limit: Duration) -> Result<()> {
         let (wanted, mut committed) = (*self.changed.borrow(), self.committed.subscribe());
         let waited = timeout(limit, committed.wait_for(|count| *count >= wanted)).await;
@@ -192,7 +205,8 @@ impl AlarmIntake {
 
     /// One write serves all the alarms that came during the one before.
     async fn commit_for_ever(&self) {
-        let (mut changes, mut position) = (self.changed.subscribe(), None);
+        // After a start or a failure, some of the lines may be in the log already.
+        let (mut changes, mut is_unsure) = (self.changed.subscribe(), true);
         loop {
             let committed = *self.committed.borrow();
             let lazily = async {
@@ -203,28 +217,18 @@ impl AlarmIntake {
                 _ = changes.wait_for(|count| *count > committed) => {}
                 () = lazily => {}
             }
-            let (count, unsure) = (*self.changed.borrow(), position.is_none());
-            let (commit, unlogged) = {
-                let mut state = self.state.borrow_mut();
-                (state.commit(position.take()), state.unlogged.clone())
-            };
-            let (file, log, lines) = (self.file.clone(), self.log.clone(), unlogged.len());
-            let written = tokio::task::spawn_blocking(move || {
-                let next = file.write(&commit)?;
-                match unsure {
-                    true => append::durably_again(&log, unlogged),
-                    false => append::durably(&log, &unlogged),
-                }
-                .map(|()| next)
+            let (count, commit) = (*self.changed.borrow(), {
+                let state = &mut *self.state.borrow_mut();
+                let (changes, unlogged) = (state.table.take_changes(), state.unlogged.clone());
+                Arc::new(Commit { id: fastrand::u64(2..), changes, unlogged })
             });
-            match written.await.map_err(anyhow::Error::from).flatten() {
-                Ok(next) => position = Some(next),
-                Err(error) => {
-                    tracing::warn!("alarms are not being acknowledged: {error:#}");
-                    sleep(Duration::from_secs(2)).await;
-                    continue;
-                }
+            while let Err(error) = self.write(commit.clone(), is_unsure).await {
+                tracing::warn!("alarms are not being acknowledged: {error:#}");
+                is_unsure = true;
+                sleep(Duration::from_secs(2)).await;
             }
+            let lines = commit.unlogged.len();
+            is_unsure = false;
             self.state.borrow_mut().unlogged.drain(..lines);
             self.committed.send_replace(count);
             if lines > 0 {
@@ -232,5 +236,17 @@ impl AlarmIntake {
             }
             sleep(COMMIT_INTERVAL).await;
         }
+    }
+
+    async fn write(&self, commit: Arc<Commit>, is_unsure: bool) -> Result<()> {
+        let (store, log) = (self.store.clone(), self.log.clone());
+        let written = tokio::task::spawn_blocking(move || {
+            store.commit(&commit)?;
+            match is_unsure {
+                true => append::durably_again(&log, commit.unlogged.clone()),
+                false => append::durably(&log, &commit.unlogged),
+            }
+        });
+        written.await?
     }
 }

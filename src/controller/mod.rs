@@ -2,24 +2,28 @@
 
 mod alarm_endpoint;
 mod alarm_intake;
+mod check_ins;
 pub mod enrolment;
 mod http;
-mod policy;
+mod peers;
+pub mod policy;
 pub mod report;
 mod responder;
 pub mod store;
 mod upstream;
 mod web;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 
 use crate::config::controller::ControllerConfig;
@@ -31,8 +35,10 @@ use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
 use crate::model::alarm::Alarm;
+use crate::model::name::Label;
 use crate::model::policy::Context;
 use crate::model::route::Carrier;
+use crate::model::snapshot::Identity;
 use crate::model::time::{Moment, Now};
 use crate::process::notify::Init;
 use crate::process::{self, Reaper, SignalRequest, Signals};
@@ -40,10 +46,11 @@ use crate::store::{lock, off_loop};
 use crate::sys;
 use crate::wan::netlink::Netlink;
 use alarm_intake::AlarmIntake;
-use enrolment::Enrolment;
 use policy::branch_table::BranchTable;
+use policy::presence::Presence;
+use policy::rate_limit::RateLimit;
 use responder::{Responder, tls};
-use store::enrolment::Store;
+use store::{Cursor, Delta, Scope, Store};
 pub use upstream::read_snapshot as upstream_snapshot;
 
 const RESPONDER: &str = "responder";
@@ -62,6 +69,10 @@ pub enum Request {
     Clear {
         branch: String,
         alarm: Option<Alarm>,
+    },
+    Summon {
+        branch: String,
+        length: Duration,
     },
 }
 
@@ -87,6 +98,14 @@ struct Shared {
     /// What keeps the controller from its work now, by topic.
     warnings: Rc<Warnings>,
     alarms: AlarmIntake,
+    rate_limit: RefCell<RateLimit>,
+    presence: RefCell<Presence>,
+    /// Branches whose old key is to end, each with its new identity.
+    rotated: RefCell<BTreeMap<Label, Identity>>,
+    has_rotated: Notify,
+    store: Arc<dyn Store>,
+    /// How much of the stored enrolment is in `branches`.
+    cursor: tokio::sync::Mutex<Option<Cursor>>,
     tls_callers: tls::Callers,
 }
 
@@ -99,7 +118,7 @@ pub fn run(config_path: &Path) -> Result<()> {
 /// Validates what the config refers to, and returns warnings.
 pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
     upstream::read_snapshot(config)?;
-    Ok(Store::read(config)?.warnings)
+    Ok(store::open(config).enrolment(config)?.1)
 }
 
 async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
@@ -108,6 +127,16 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let _lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
+    // Before the store is read, or an `enroll` in between would find nobody to tell. Requests are
+    // answered from the first `await` on.
+    let asked = Rc::new(OnceCell::<Rc<Shared>>::new());
+    let answering = asked.clone();
+    let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
+        if let Some(shared) = answering.get() {
+            shared.answer(request, caller, reply).await;
+        }
+    })?;
+    let (store, delta, cursor) = open_store(&config)?;
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
         output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_INTERVAL)?.into(),
@@ -118,25 +147,28 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         connects: watch::channel(()).0,
         stopping: watch::channel(false).0,
         warnings: Rc::default(),
-        alarms: AlarmIntake::open(&config)?,
+        alarms: AlarmIntake::open(&config, store.clone())?,
+        rate_limit: RefCell::default(),
+        presence: Presence::new(now().at, config.check_in, &config.own.id).into(),
+        rotated: RefCell::default(),
+        has_rotated: Notify::new(),
+        store,
+        cursor: cursor.into(),
         tls_callers: Default::default(),
         config,
     });
-    // Listening comes first: an `enroll` that finds nobody to tell has then stored its change.
-    let asked = shared.clone();
-    let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
-        asked.answer(request, caller, reply).await
-    })?;
-    shared.apply(read_enrolment(&shared.config)?);
+    shared.apply(delta);
+    asked.get_or_init(|| shared.clone());
     let responder = Responder::adopt(&shared);
     let upstream = spawn_local(upstream::start(shared.clone())?);
-    responder::claim_address(&shared).await?;
+    responder::addresses::claim_management_address(&shared).await?;
     alarm_endpoint::start(&shared).await?;
     web::start(&shared).await;
     if let Some(port) = shared.config.own.tls_port {
         spawn_local(tls::serve(shared.clone(), port.get()));
     }
     alarm_intake::start(&shared);
+    check_ins::start(&shared);
     let responder = spawn_local(responder.serve());
     tracing::info!("vsup {} is controller {}", env!("CARGO_PKG_VERSION"), shared.config.own.id);
     init.tell("READY=1");
@@ -180,10 +212,13 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     Ok(())
 }
 
+fn now() -> Now {
+    Now { at: Moment(0) + sys::clock::since_boot(), wall: sys::clock::wall() }
+}
+
 /// Runs a policy at the present time. Also returns its actions, and how long it may sleep.
 fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<Action>, Duration) {
-    let now = Now { at: Moment(0) + sys::clock::since_boot(), wall: sys::clock::wall() };
-    let mut rng = fastrand::Rng::new();
+    let (now, mut rng) = (now(), fastrand::Rng::new());
     let mut cx = Context::new(now, &mut rng);
     (rules(&mut cx), cx.actions, cx.deadline.map_or(Duration::MAX, |at| at.since(now.at)))
 }
@@ -193,19 +228,36 @@ fn reloaded(path: &Path) -> Result<ControllerConfig> {
     check(&config).map(|_| config)
 }
 
-fn read_enrolment(config: &ControllerConfig) -> Result<Enrolment> {
-    let store = Store::read(config)?;
-    store.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    if let Err(error) = store.save() {
-        tracing::warn!("{error:#}");
-    }
-    Ok(store.enrolment)
+/// A disk that takes no writes must not keep the controller from starting.
+fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {
+    let store = store::open(config);
+    let (warnings, delta, cursor) = match store.change(Scope::Only(&[], None), &mut |_| Ok(())) {
+        Ok(warnings) => {
+            let (delta, cursor) = store.enrolment_since(None)?;
+            (warnings, delta, Some(cursor))
+        }
+        Err(error) => {
+            tracing::warn!("{error:#}");
+            let (enrolment, warnings) = store.enrolment(config)?;
+            (warnings, Delta::Whole(enrolment), None)
+        }
+    };
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok((store, delta, cursor))
 }
 
 impl Shared {
-    fn apply(&self, enrolment: Enrolment) {
-        self.alarms.forget_all_but(&enrolment);
-        self.branches.borrow_mut().apply(enrolment);
+    fn apply(&self, delta: Delta) {
+        let mut branches = self.branches.borrow_mut();
+        let may_lack_some =
+            !matches!(&delta, Delta::Branches(it) if it.iter().all(|it| it.1.is_some()));
+        match delta {
+            Delta::Whole(enrolment) => branches.replace(enrolment),
+            Delta::Branches(changes) => branches.update(changes),
+        }
+        if may_lack_some {
+            self.alarms.forget_all_but(branches.enrolment());
+        }
         self.enrolled.send_modify(|count| *count += 1);
     }
 
@@ -222,6 +274,9 @@ impl Shared {
             Request::Branches => reply.send(Ok(self.report())),
             Request::Warnings => reply.send(Ok(self.warnings.all())),
             Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
+            Request::Summon { branch, length } => {
+                reply.send(self.summon(&branch, length).await.map_err(failed))
+            }
             Request::Clear { branch, alarm } => {
                 reply.send(self.alarms.clear(&branch, alarm).await.map_err(failed))
             }
@@ -230,10 +285,12 @@ impl Shared {
 
     /// Returns once charon has the new keys, and a revoked branch's tunnel is gone.
     async fn reread(&self) -> Result<()> {
-        // One at a time, so that an older reading never replaces a newer one.
-        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-        let (_turn, config) = (TURN.lock().await, self.config.clone());
-        self.apply(off_loop(move || Ok(Store::read(&config)?.into_stored())).await?);
+        // Held throughout, so that an older reading never replaces a newer one.
+        let mut cursor = self.cursor.lock().await;
+        let (store, seen) = (self.store.clone(), *cursor);
+        let (delta, next) = off_loop(move || store.enrolment_since(seen)).await?;
+        *cursor = Some(next);
+        self.apply(delta);
         if let Some(warning) = self.warnings.first_on(|topic| topic == RESPONDER) {
             anyhow::bail!("{warning}");
         }
@@ -251,8 +308,10 @@ impl Shared {
                 branches.is_connected(branch)
             });
         for report in reports.iter_mut().filter(|it| it.connected) {
-            let origin =
-                branches.enrolment().get(&report.branch).and_then(|it| branches.origin(it));
+            let origin = branches
+                .enrolment()
+                .get(&report.branch)
+                .and_then(|it| branches.newest_tunnel(it)?.1);
             (report.carrier, report.address) = match origin {
                 Some(origin) if tls::is_stand_in(origin.ip()) => {
                     (Some(Carrier::Tls), self.tls_callers.real_address(origin))

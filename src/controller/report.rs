@@ -1,14 +1,15 @@
 //! The list of branches, for the command, the page and the metrics.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::enrolment::{Branch, Enrolment};
-use super::store::enrolment::Store;
 use crate::config::controller::ControllerConfig;
-use crate::controller::policy::alarm_table::{AlarmTable, Record};
+use crate::controller::policy::alarm_table::AlarmTable;
+use crate::controller::policy::record::Record;
 use crate::model::alarm::{Alarm, Via, ssh_command};
 use crate::model::login::Server;
 use crate::model::route::Carrier;
@@ -28,6 +29,22 @@ pub struct BranchReport {
     /// Where that tunnel comes from: the branch's own address, or that of its NAT or proxy.
     pub address: Option<IpAddr>,
     pub last_drill: Option<WallTime>,
+    /// Of its last check-in or new event.
+    pub last_seen: Option<WallTime>,
+    /// Null where that cannot be known.
+    pub rescuable: Option<bool>,
+    /// Unless it is rescuable.
+    pub rescuable_reason: Option<String>,
+    /// These three are as of its last check-in.
+    pub version: Option<String>,
+    pub services: Option<BTreeMap<String, String>>,
+    pub update_problem: Option<String>,
+    /// It has a new key, and the old one has not ended yet.
+    #[serde(default)]
+    pub rotating: bool,
+    /// It has yet to take a summons.
+    #[serde(default)]
+    pub summoned: bool,
     /// The gravest first. The next three fields are about that one.
     pub alarms: Vec<Alarm>,
     pub cause: Option<String>,
@@ -41,12 +58,8 @@ pub struct BranchReport {
 
 /// As it was when the controller last ran.
 pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
-    Ok(of(
-        config,
-        &Store::read(config)?.enrolment,
-        &super::alarm_intake::stored_table(&config.dirs)?,
-        |_| false,
-    ))
+    let store = super::store::open(config);
+    Ok(of(config, &store.enrolment(config)?.0, &store.alarms()?.table, |_| false))
 }
 
 /// Those in maintenance first, then those with other alarms; among them, the longest first.
@@ -64,10 +77,26 @@ pub(super) fn of(
                   connected| {
         let record = table.branches().get(name).unwrap_or(&quiet);
         // Until a branch has called, it is taken to have the snapshot that `enroll` prints.
-        let expected = config.login.as_ref().filter(|_| !table.branches().contains_key(name));
+        let expected = config.login.as_ref().filter(|_| {
+            record.last_seen.is_none()
+                && record.newest().is_none_or(|it| it.alarm.is_raised_by_controller())
+        });
         let port = record.login.as_ref().map(|it| it.port).or(expected.map(|it| it.port));
         let gravest = record.active().next();
+        let (rescuable, rescuable_reason) = match via {
+            Some(via) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
+            None => record.rescuable(now),
+        };
+        let check_in = record.check_in.as_ref().map(|(_, report)| report);
         BranchReport {
+            last_seen: record.last_seen,
+            rescuable,
+            rescuable_reason,
+            version: check_in.map(|it| it.version.clone()),
+            services: check_in.map(|it| it.services.clone()),
+            update_problem: check_in.and_then(|it| it.update_problem.clone()),
+            rotating: enrolment.get(name).is_some_and(|it| it.next.is_some()),
+            summoned: record.summons.is_some(),
             branch: name.to_owned(),
             chassis_id: chassis_id.to_owned(),
             management_ip,

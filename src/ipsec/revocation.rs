@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use x509_cert::Certificate;
@@ -106,11 +106,7 @@ async fn download(url: &str) -> Result<(List, CertificateList)> {
     let url: HttpUrl = url.parse().map_err(anyhow::Error::msg)?;
     let request = http::client(&url, Default::default()).await?.get(url.reveal().clone());
     let response = request.send().await.and_then(|it| it.error_for_status());
-    let (mut response, mut body) = (response.map_err(http::cause)?, Vec::new());
-    while let Some(chunk) = response.chunk().await.map_err(http::cause)? {
-        body.extend(chunk);
-        ensure!(body.len() <= MAX_BYTES, "it exceeds the limit of 64 KiB");
-    }
+    let body = http::body(response.map_err(http::cause)?, MAX_BYTES).await?;
     let der = pem::decode_vec(&body).map_or(body.clone(), |(_, der)| der);
     let parsed = CertificateList::from_der(&der).ok().context("the answer is not a CRL")?;
     Ok((List(der), parsed))

@@ -83,6 +83,7 @@ pub struct Attempt {
     pub rivals: Vec<(Duration, Route)>,
     /// The tunnel before it came up, but carried nothing.
     pub follows_one_way: bool,
+    pub is_quiet: bool,
 }
 
 /// The actions of a policy that keeps a tunnel.
@@ -95,11 +96,13 @@ pub struct Want {
     /// With none, any controller will do.
     pub only: Option<Vec<ControllerKey>>,
     pub any_port: bool,
+    /// A routine tunnel, which must write nothing to flash.
+    pub is_quiet: bool,
 }
 
 impl Want {
     pub fn any(access: Access) -> Self {
-        Self { access, only: None, any_port: false }
+        Self { access, only: None, any_port: false, is_quiet: false }
     }
 }
 
@@ -121,6 +124,9 @@ pub struct Rounds {
     /// Ports that no snapshot names may have been set up, since the last close.
     asked_any_port: bool,
     was_one_way: bool,
+    /// These two are as the last attempt was wanted.
+    is_quiet: bool,
+    called: Option<Vec<ControllerKey>>,
     /// The attempt that stands for a tunnel being taken over.
     adoption: Option<AttemptId>,
     failures: Vec<(Route, StepError)>,
@@ -215,7 +221,7 @@ impl Rounds {
     /// Leaves a working tunnel for the next route. The round goes on, and so backs off.
     pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
         if let State::Up { access, .. } = self.state {
-            cx.record(Kind::Tunnel, "tunnel closed, to reach another controller");
+            record(cx, self.is_quiet, "tunnel closed, to reach another controller");
             (self.state, self.searching_since) = (State::Due { access }, cx.now);
         }
     }
@@ -235,7 +241,7 @@ impl Rounds {
                 }
             }
             (TunnelEvent::Up(address), State::Trying { access, route, .. }) => {
-                cx.record(Kind::Tunnel, format!("tunnel up to {route}, as {address}"));
+                record(cx, self.is_quiet, format!("tunnel up to {route}, as {address}"));
                 self.round.answered.push(route.clone());
                 let tunnel = Tunnel { route: route.clone(), address, since: cx.now, id };
                 self.state = State::Up { access: *access, tunnel };
@@ -254,7 +260,7 @@ impl Rounds {
                 (*access, route.clone())
             }
             State::Up { access, tunnel } => {
-                cx.record(Kind::Tunnel, format!("tunnel lost: {}", error.cause));
+                record(cx, self.is_quiet, format!("tunnel lost: {}", error.cause));
                 (self.searching_since, self.was_one_way) = (cx.now, error.step == Step::Alarm);
                 if !self.was_one_way {
                     // The path has worked, so the rest of this round needs no guesses.
@@ -284,7 +290,7 @@ impl Rounds {
             return *known = error;
         }
         if matches!(self.state, State::Trying { .. }) && self.is_worth_telling(&route, &error) {
-            cx.record(Kind::Tunnel, format!("cannot reach {route}: {}", error.cause));
+            record(cx, self.is_quiet, format!("cannot reach {route}: {}", error.cause));
         }
         self.failures.push((route, error));
     }
@@ -346,6 +352,13 @@ impl Rounds {
             {
                 return self.close(cx);
             }
+            // A check-in's call to a dead controller holds up neither a rescue nor the next call.
+            State::Trying { .. } | State::Backoff { .. }
+                if !live && self.is_quiet && (!want.is_quiet || want.only != self.called) =>
+            {
+                self.round = Round::default();
+                return self.close(cx);
+            }
             State::Trying { since, .. } if !cx.reached(*since + HUNG_AFTER) => return,
             State::Trying { .. } => self.give_up(cx, Step::Charon.failed("the attempt hung")),
             State::Backoff { until, .. } if !cx.reached(*until) => return,
@@ -363,6 +376,19 @@ impl Rounds {
             | State::Backoff { .. }
             | State::Closing { .. } => None,
         }
+    }
+
+    pub fn is_closing(&self) -> bool {
+        matches!(self.state, State::Closing { .. })
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        self.is_quiet
+    }
+
+    /// For a routine tunnel that something else has come to need.
+    pub fn end_quiet(&mut self) {
+        self.is_quiet &= !self.is_up();
     }
 
     pub fn is_up(&self) -> bool {
@@ -424,7 +450,7 @@ impl Rounds {
 
     pub fn close(&mut self, cx: &mut Context<impl Action>) {
         if matches!(self.state, State::Closing { since, .. } if cx.reached(since + HUNG_AFTER)) {
-            cx.record(Kind::Tunnel, "closing the tunnel hung; going on");
+            record(cx, self.is_quiet, "closing the tunnel hung; going on");
             self.state = State::Off;
         }
         if let Some(access) = self.access()
@@ -432,7 +458,7 @@ impl Rounds {
         {
             let round = std::mem::take(&mut self.round);
             if self.is_up() {
-                cx.record(Kind::Tunnel, "tunnel closed");
+                record(cx, self.is_quiet, "tunnel closed");
             } else {
                 self.interrupted.insert(access, round);
             }
@@ -470,6 +496,7 @@ impl Rounds {
         self.last_id.0 += 1;
         self.round.tried.push(route.clone());
         self.asked_any_port |= want.any_port;
+        (self.is_quiet, self.called) = (want.is_quiet, want.only.clone());
         let (id, follows_one_way) = (self.last_id, std::mem::take(&mut self.was_one_way));
         cx.act(Command::Connect(Box::new(Attempt {
             id,
@@ -477,6 +504,7 @@ impl Rounds {
             route: route.clone(),
             rivals,
             follows_one_way,
+            is_quiet: want.is_quiet,
         })));
         self.state = State::Trying { access, route, since: cx.now };
     }
@@ -496,5 +524,11 @@ impl Rounds {
             (want.any_port || *origin != Origin::AnyPort)
                 && want.only.as_ref().is_none_or(is_asked_for)
         })
+    }
+}
+
+fn record(cx: &mut Context<impl Action>, is_quiet: bool, text: impl Into<String>) {
+    if !is_quiet {
+        cx.record(Kind::Tunnel, text);
     }
 }

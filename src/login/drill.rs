@@ -35,7 +35,9 @@ impl RescueLogin {
         rescue: Option<Rc<RescueNamespace>>,
         address: IpAddr,
         caller: IpAddr,
+        is_quiet: bool,
     ) -> impl Future<Output = Trial> + use<> {
+        self.context.last_drill.set(Some((address, is_quiet)));
         let (wanted, context) = (self.wanted.borrow().clone(), self.context.clone());
         async move {
             let describe = |error| format!("{error:#}");

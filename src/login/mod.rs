@@ -7,7 +7,7 @@ pub mod jump;
 mod key_pair;
 pub mod shell;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -103,6 +103,8 @@ struct Context {
     record_file: Sealed,
     state: RefCell<AcceptorState>,
     host_key: RefCell<Option<KeyPair>>,
+    /// Where the last drill came from, and whether its login stays out of the journal.
+    last_drill: Cell<Option<(IpAddr, bool)>>,
 }
 
 pub fn find_sshd() -> Result<PathBuf> {
@@ -118,7 +120,8 @@ impl RescueLogin {
         let host_key = record.as_ref().map(|it| it.acceptor.host_key.clone()).into();
         let adopted = record.filter(|_| helper.is_some());
         let state = adopted.map_or(AcceptorState::Stopped, AcceptorState::Running).into();
-        let context = Rc::new(Context { program, record_file, state, host_key });
+        let context =
+            Rc::new(Context { program, record_file, state, host_key, last_drill: Cell::new(None) });
         let (wanted, received) = watch::channel(Wanted::AsFound);
         Self { wanted, task: Some(spawn_local(context.clone().serve(helper, received))), context }
     }
@@ -284,7 +287,8 @@ impl Context {
             .find(|key| key.fingerprint() == fingerprint);
         let owner = match owner {
             Some(key) => key.comment(),
-            None if record.is_some_and(|it| it.address.ip() == from) => "(a drill)",
+            None if self.last_drill.get() == Some((from, true)) => return,
+            None if self.last_drill.get() == Some((from, false)) => "(a drill)",
             None => "",
         };
         let text = format!("rescue login from {from} with key {fingerprint} {owner}");

@@ -8,44 +8,99 @@ use super::login::{Port, Server};
 use super::time::WallTime;
 
 const MAX_TEXT_BYTES: usize = 1024;
+const MAX_NAME_BYTES: usize = 63;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// The gravest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Alarm {
-    #[serde(rename = "branch-in-maintenance-mode")]
     Maintenance,
-    #[serde(rename = "branch-rescue-failed")]
     RescueFailed,
-    #[serde(rename = "branch-rescue-not-ready")]
+    CutOff,
+    Silent,
+    Duplicate,
+    AuthFailed,
     RescueNotReady,
+    /// From a later release. The name is padded with zeros.
+    Unknown([u8; MAX_NAME_BYTES]),
 }
 
 impl Alarm {
+    pub const KNOWN: [Self; 7] = [
+        Self::Maintenance,
+        Self::RescueFailed,
+        Self::CutOff,
+        Self::Silent,
+        Self::Duplicate,
+        Self::AuthFailed,
+        Self::RescueNotReady,
+    ];
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Maintenance => "branch-in-maintenance-mode",
+            Self::RescueFailed => "branch-rescue-failed",
+            Self::CutOff => "branch-cut-off",
+            Self::Silent => "branch-silent",
+            Self::Duplicate => "branch-duplicate",
+            Self::AuthFailed => "branch-auth-failed",
+            Self::RescueNotReady => "branch-rescue-not-ready",
+            Self::Unknown(name) => str::from_utf8(name).unwrap_or_default().trim_end_matches('\0'),
+        }
+    }
+
+    pub fn is_raised_by_controller(self) -> bool {
+        matches!(self, Self::CutOff | Self::Silent | Self::Duplicate | Self::AuthFailed)
+    }
+
+    /// It never changes, since a consumer may take it as part of the alarm's identity.
     pub fn severity(self) -> Severity {
         match self {
-            Self::Maintenance | Self::RescueFailed => Severity::Critical,
-            Self::RescueNotReady => Severity::Major,
+            Self::Maintenance | Self::RescueFailed | Self::CutOff => Severity::Critical,
+            Self::Silent
+            | Self::Duplicate
+            | Self::AuthFailed
+            | Self::RescueNotReady
+            | Self::Unknown(_) => Severity::Major,
         }
     }
 
     pub fn text(self, state: AlarmState, branch: &str) -> String {
-        let predicate = match (self, state) {
-            (Self::Maintenance, AlarmState::Raised) => "is connected in maintenance mode",
-            (Self::Maintenance, AlarmState::Cleared) => "has left maintenance mode",
-            (Self::RescueFailed, AlarmState::Raised) => "is in maintenance mode with no tunnel",
-            (Self::RescueFailed, AlarmState::Cleared) => "no longer lacks a rescue tunnel",
-            (Self::RescueNotReady, AlarmState::Raised) => "could not be rescued if it failed",
-            (Self::RescueNotReady, AlarmState::Cleared) => "is ready for a rescue",
+        let (raised, cleared) = match self {
+            Self::Maintenance => ("is connected in maintenance mode", "has left maintenance mode"),
+            Self::RescueFailed => {
+                ("is in maintenance mode with no tunnel", "no longer lacks a rescue tunnel")
+            }
+            Self::CutOff => ("is in maintenance mode, and cut off", "is no longer cut off"),
+            Self::Silent => ("has stopped checking in", "is no longer silent"),
+            Self::Duplicate => ("is run by two boxes", "is no longer run by two boxes"),
+            Self::AuthFailed => ("calls with a wrong key", "has got in"),
+            Self::RescueNotReady => ("could not be rescued if it failed", "is ready for a rescue"),
+            Self::Unknown(_) => ("has raised an alarm", "has cleared an alarm"),
         };
-        format!("Branch {branch} {predicate}")
+        format!("Branch {branch} {}", if state == AlarmState::Raised { raised } else { cleared })
     }
 }
 
 impl std::str::FromStr for Alarm {
-    type Err = serde::de::value::Error;
+    type Err = &'static str;
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(serde::de::value::StrDeserializer::new(name))
+        let is_plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.bytes().all(is_plain) {
+            return Err("an alarm's name is 1 to 63 small letters, digits and dashes");
+        }
+        let mut padded = [0; MAX_NAME_BYTES];
+        padded[..name.len()].copy_from_slice(name.as_bytes());
+        Ok(Self::KNOWN.into_iter().find(|it| it.name() == name).unwrap_or(Self::Unknown(padded)))
     }
 }
+
+impl std::fmt::Display for Alarm {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.pad(self.name())
+    }
+}
+
+super::text::serde_as_text!(Alarm);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,7 +118,7 @@ pub enum Severity {
     Warning,
 }
 
-super::text::display_as_serialized!(Alarm, AlarmState, Severity);
+super::text::display_as_serialized!(AlarmState, Severity);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AlarmEvent {
@@ -146,6 +201,11 @@ impl AlarmEvent {
         ))
     }
 
+    /// The enrolled branch that sent it.
+    pub fn sender(&self) -> &str {
+        self.via.as_ref().map_or(&self.branch, |via| &via.hub)
+    }
+
     pub fn is_about_same_alarm(&self, other: &Self) -> bool {
         self.alarm == other.alarm && self.branch == other.branch
     }
@@ -178,7 +238,7 @@ impl Cause {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Delivery {
     Accepted,
-    /// The consumer will never take this event: 400 or 413.
+    /// The consumer will never take this event: 400 or 413. Others need not wait for it.
     Refused(String),
     Failed(String),
 }

@@ -2,6 +2,7 @@
 
 pub mod alarm;
 pub mod backoff;
+pub mod check_in;
 pub mod endpoint;
 pub mod failure;
 pub mod journal;
@@ -14,6 +15,8 @@ pub mod snapshot;
 pub mod status;
 pub mod text;
 pub mod time;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[cfg(test)]
 pub mod tests;

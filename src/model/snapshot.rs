@@ -9,6 +9,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::check_in::Interval;
 use super::endpoint::{Host, HostPort, HttpUrl, Subnet};
 use super::login::Login;
 use super::name::{InterfaceName, Label};
@@ -26,6 +27,8 @@ pub struct Snapshot {
     pub proposals: Proposals,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<Login>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check_in: Option<Interval>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -118,6 +118,8 @@ pub struct Countdowns {
     pub wan_turn: Option<u64>,
     pub connection: Option<u64>,
     pub drill: Option<u64>,
+    pub check_in: Option<u64>,
+    pub summons: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,10 +5,13 @@ use std::ops::Add;
 use std::str::FromStr;
 use std::time::Duration;
 
-use chrono::{DateTime, SecondsFormat};
+use chrono::{DateTime, FixedOffset, SecondsFormat, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::text::{deserialize_from_text, serde_as_text};
+
+const YEAR_1: i64 = -62_135_596_800_000;
+const END_OF_9999: i64 = 253_402_300_799_999;
 
 /// Milliseconds of powered-on time. It never goes back, not even over a reboot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,8 +51,12 @@ impl WallTime {
 
     /// To the second, for a screen.
     pub fn plain(self) -> String {
-        let time = DateTime::from_timestamp_millis(self.0).unwrap_or_default();
-        time.to_rfc3339_opts(SecondsFormat::Secs, true)
+        self.in_four_digit_years().to_rfc3339_opts(SecondsFormat::Secs, true)
+    }
+
+    /// RFC 3339 has no others, so nobody could read them back.
+    fn in_four_digit_years(self) -> DateTime<Utc> {
+        DateTime::from_timestamp_millis(self.0.clamp(YEAR_1, END_OF_9999)).unwrap_or_default()
     }
 }
 
@@ -63,15 +70,16 @@ impl Add<Duration> for WallTime {
 
 impl fmt::Display for WallTime {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let time = DateTime::from_timestamp_millis(self.0).unwrap_or_default();
-        out.pad(&time.to_rfc3339_opts(SecondsFormat::Millis, true))
+        out.pad(&self.in_four_digit_years().to_rfc3339_opts(SecondsFormat::Millis, true))
     }
 }
 
 impl FromStr for WallTime {
     type Err = chrono::ParseError;
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        DateTime::parse_from_rfc3339(text).map(|time| Self(time.timestamp_millis()))
+        // Wider than RFC 3339, since the first release could store a year of five digits.
+        let time: DateTime<FixedOffset> = text.parse()?;
+        Ok(Self(time.timestamp_millis().clamp(YEAR_1, END_OF_9999)))
     }
 }
 
@@ -141,6 +149,19 @@ pub fn brief(duration: Duration) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_time_that_is_read_can_be_written_and_read_again() {
+        for (text, written) in [
+            ("9999-12-31T23:59:59-12:00", "9999-12-31T23:59:59.999Z"),
+            ("+10000-01-01T11:59:59.000Z", "9999-12-31T23:59:59.999Z"),
+            ("0000-01-01T00:00:00+14:00", "0001-01-01T00:00:00.000Z"),
+            ("-0001-12-31T10:00:00.000Z", "0001-01-01T00:00:00.000Z"),
+        ] {
+            let time: WallTime = text.parse().unwrap();
+            assert_eq!((&*time.to_string(), written.parse()), (written, Ok(time)));
+        }
+    }
 
     #[test]
     fn durations_need_a_unit_and_print_briefly() {

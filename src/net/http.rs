@@ -63,6 +63,19 @@ pub async fn connect_through(stream: &mut impl Stream, target: &HostPort) -> Res
     }
 }
 
+pub async fn body(mut response: reqwest::Response, max_bytes: usize) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(cause)? {
+        body.extend(chunk);
+        ensure!(
+            body.len() <= max_bytes,
+            "it exceeds the limit of {} KiB",
+            max_bytes.div_ceil(1024)
+        );
+    }
+    Ok(body)
+}
+
 pub fn authorities(path: &std::path::Path) -> Result<Vec<Certificate>> {
     let pem = input::read_text(path, MAX_BYTES)?;
     let found = Certificate::from_pem_bundle(pem.as_bytes()).unwrap_or_default();

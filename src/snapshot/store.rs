@@ -51,6 +51,15 @@ impl Store {
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())
     }
 
+    /// Replaces `base`, unless an operator has done so meanwhile. The next reading mends the spare.
+    pub fn update(&self, name: &SnapshotName, base: &Snapshot, new: &Snapshot) -> Result<()> {
+        // The old snapshot would be back with the mount, after its key has ended.
+        ensure!(mounts::missing_for(&self.dir).is_none(), "state_dir is not mounted");
+        let _lock = lock::directory(&self.dir)?;
+        ensure!(self.main(name).read()?.as_ref() == Some(base), "it was replaced meanwhile");
+        self.main(name).write(new)
+    }
+
     /// Returns warnings.
     pub fn remove(&self, name: &SnapshotName) -> Result<Vec<String>> {
         let has_spare = self.spare_names().contains(name);

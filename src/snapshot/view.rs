@@ -4,6 +4,7 @@ use std::num::NonZeroU16;
 
 use serde::Serialize;
 
+use crate::model::check_in::Interval;
 use crate::model::endpoint::{Host, Subnet};
 use crate::model::login::Login;
 use crate::model::name::Label;
@@ -23,6 +24,8 @@ pub struct View {
     proposals: Option<Proposals>,
     #[serde(skip_serializing_if = "Option::is_none")]
     login: Option<Login>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    check_in: Option<Interval>,
 }
 
 #[derive(Serialize)]
@@ -92,6 +95,7 @@ impl View {
             controllers: controllers.collect(),
             wans: snapshot.wans.clone(),
             login: snapshot.login.clone(),
+            check_in: snapshot.check_in,
             proposals: Some(snapshot.proposals.clone()).filter(|it| *it != Proposals::default()),
         }
     }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::certificates;
 use crate::config::input::{self, InvalidFile};
 use crate::config::yaml::{self, Mistake, OneOrMore};
+use crate::model::check_in::Interval;
 use crate::model::endpoint::{Host, HttpUrl, Subnet};
 use crate::model::login::Login;
 use crate::model::name::Label;
@@ -38,6 +39,7 @@ struct SnapshotFile {
     #[serde(default)]
     proposals: Proposals,
     login: Option<Login>,
+    check_in: Option<Interval>,
 }
 
 #[derive(Deserialize)]
@@ -71,6 +73,9 @@ impl SnapshotFile {
         }
         let controllers = each(self.controllers, |file| file.validate(&self.auth.id, &credential));
         let controllers = controllers.map_err(|it| it.at("controllers"))?;
+        if self.check_in.is_some() && controllers.iter().all(|it| it.alarm_url.is_none()) {
+            return Err(Mistake::new("it needs a controller with an alarm_url").at("check_in"));
+        }
         let has_tls = controllers.iter().any(|it| it.tls_port.is_some());
         if let Some(index) = self.wans.iter().position(|wan| wan.proxy.is_some() && !has_tls) {
             let fix = "only TLS can pass a proxy; give a controller its tls_port";
@@ -86,6 +91,7 @@ impl SnapshotFile {
                 .map_err(|it| it.at("wans"))?,
             proposals: self.proposals,
             login: self.login,
+            check_in: self.check_in,
         })
     }
 }

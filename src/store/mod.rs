@@ -2,11 +2,10 @@
 
 pub mod append;
 pub mod atomic;
-pub mod change_log;
 pub mod lock;
 pub mod mounts;
 #[cfg(test)]
-mod samples;
+pub mod samples;
 pub mod sealed;
 pub mod writer;
 

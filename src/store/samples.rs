@@ -11,7 +11,7 @@ use crate::config::dirs::Dirs;
 use crate::model::journal::{Entry, Kind};
 use crate::model::time::WallTime;
 
-fn in_project(path: &str) -> PathBuf {
+pub fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
@@ -35,7 +35,7 @@ fn samples(kind: &str, current: u64) -> Vec<String> {
 }
 
 /// A later release may add fields, but may drop or change none.
-fn assert_kept(stored: &Value, opened: &Value, place: &str) {
+pub fn assert_kept(stored: &Value, opened: &Value, place: &str) {
     match (stored, opened) {
         (Value::Object(fields), Value::Object(_)) => {
             for (name, field) in fields {

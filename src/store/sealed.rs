@@ -80,14 +80,9 @@ impl Sealed {
     }
 
     pub fn write(&self, value: &impl Serialize) -> Result<()> {
-        self.write_counting(value).map(drop)
-    }
-
-    /// Returns the size of each copy.
-    pub fn write_counting(&self, value: &impl Serialize) -> Result<usize> {
         let bytes = self.format.seal(value)?;
         let outcomes = self.copies.iter().map(|copy| self.write_copy(copy, &bytes));
-        outcomes.reduce(Result::and).unwrap_or(Ok(())).map(|()| bytes.len())
+        outcomes.reduce(Result::and).unwrap_or(Ok(()))
     }
 
     /// `None` if it was never written. Repairs a copy that differs, where the disk allows.

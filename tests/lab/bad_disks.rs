@@ -90,7 +90,7 @@ fn a_controller_with_a_full_disk_takes_the_tunnel_and_logs_the_alarm_once_there_
         let branch = Branch::with_snapshot(Branch::APP, &controller.enroll("A"));
         branch.vsup("drill").succeeded();
         disk.fill();
-        controller.vsup("enroll B --chassis-id SN-B").refused(1, FULL);
+        controller.vsup("enroll B --chassis-id SN-B").refused(1, "disk is full");
         branch.crash("app", 4);
         controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
         controller.host.connect_to_branch(branch.tunnel_up());
@@ -139,11 +139,12 @@ fn a_line_that_a_killed_controller_never_synced_is_synced_by_the_next() {
         disk.turn_writable();
 
         // As if it had been killed between its write and its sync.
-        // Until a rewrite, the line is in the last change.
-        let stored = read("main/state/board.a") + &read("main/state/board-changes.a");
-        let last: serde_json::Value = stored.lines().last().unwrap().parse().unwrap();
-        let unlogged = &last.get("change").unwrap_or(&last)["unlogged"];
-        let line = write("line", format!("{}\n", unlogged[0].as_str().unwrap()));
+        let store = rusqlite::Connection::open(path("main/state/store.a.sqlite")).unwrap();
+        let unlogged = "SELECT body ->> '$.unlogged[0]' FROM meta WHERE name = 'commit'";
+        let line = write(
+            "line",
+            store.query_row(unlogged, [], |row| row.get::<_, String>(0)).unwrap() + "\n",
+        );
         sh(&format!("cat {} >>{DIR}/main/log/alarms", line.display()));
         controller.start();
         until("an acknowledgement", || post(&Host::BRANCH, "", &raise) == 200);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::rig::*;
 
 /// Its notifications go to `pager`. It forgets an alert with no end of its own after a second.
-fn alertmanager(host: &Host, port: u16, cluster: &str) -> Process {
+pub fn alertmanager(host: &Host, port: u16, cluster: &str) -> Process {
     let config = "global: {resolve_timeout: 1s}
 route: {receiver: pager, group_by: ['...'], group_wait: 0s, group_interval: 1s}
 receivers: [{name: pager, webhook_configs: [{url: 'http://127.0.0.1:9000/', send_resolved: true}]}]";

@@ -138,7 +138,7 @@ fn a_revoked_controller_is_refused_even_once_its_list_is_out_of_reach() {
         branch.end(nix::sys::signal::SIGTERM);
         branch.start();
         branch.blocked_by("the controller's certificate has been revoked");
-        assert_has_sample("crls.1", &read("branch/state/crls.a"));
+        assert_has_sample("crls.1", read("branch/state/crls.a"));
     });
 }
 

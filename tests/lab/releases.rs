@@ -94,3 +94,39 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
         assert_eq!(sh("pgrep -c charon-systemd"), "4\n");
     });
 }
+
+#[test]
+#[ignore = "needs the released binary; `make test-long` builds it"]
+fn a_released_branch_is_not_known_to_be_rescuable_and_never_silent() {
+    lab(|| {
+        install_released();
+        let (controller, _switch) = Controller::main("");
+        let branch = controller.called_by("B1", Host::BRANCH);
+        branch.vsup("maintenance leave --force").succeeded();
+        branch.recovered();
+        install_built();
+        controller.configure(&[Controller::MAIN, "check_in: 1s"].concat());
+        upgrade(&controller);
+        branch.vsup("drill").succeeded();
+        std::thread::sleep(std::time::Duration::from_secs(8));
+        let listed = &controller.branches()[0];
+        assert_eq!([&listed["rescuable"], &listed["alarms"]], [&json!(null), &json!([])]);
+    });
+}
+
+#[test]
+#[ignore = "needs the released binary; `make test-long` builds it"]
+fn check_ins_that_a_released_controller_refuses_delay_no_alarm() {
+    lab(|| {
+        install_released();
+        let (controller, _switch) = Controller::main("");
+        let snapshot = controller.enroll("B1") + Controller::CHECK_IN;
+        install_built();
+        let branch = Branch::with_snapshot(Branch::APP, &snapshot);
+        branch.until("a check-in", |status| status.0["last_drill"].is_object());
+        let entered = std::time::Instant::now();
+        branch.vsup("maintenance enter").succeeded();
+        until("the alarm", || controller.alarm_log().concat().contains(MAINTENANCE));
+        assert_within(3., entered, std::time::Instant::now());
+    });
+}

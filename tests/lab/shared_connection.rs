@@ -67,14 +67,14 @@ fn a_key_that_was_replaced_loses_its_tunnel_whether_or_not_a_controller_ran() {
         let (mut controller, switch) = large_controller(Controller::MAIN, |_| ());
         let branch = controller.called_by("B1", Host::BRANCH);
         let _bystander = controller.called_by("B2", switch.host("other", 101));
-        let (address, before) = (branch.tunnel_up(), ike_sa(&controller, "B2"));
+        let before = ike_sa(&controller, "B2");
         controller.end(SIGKILL);
         controller.vsup("revoke B1").succeeded();
         let snapshot = controller.enroll("B1");
         controller.start();
         branch.blocked_by(REFUSED);
         branch.import(&snapshot);
-        assert_eq!(branch.tunnel_up(), address);
+        controller.host.connect_to_branch(branch.tunnel_up());
 
         // An import replaces a key in one step.
         let peer = Controller::new(switch.host("peer", 2), Controller::MAIN);
@@ -83,8 +83,7 @@ fn a_key_that_was_replaced_loses_its_tunnel_whether_or_not_a_controller_ran() {
         controller.vsup("import /run/lab/export").succeeded();
         branch.blocked_by(REFUSED);
         branch.import(&snapshot);
-        assert_eq!(branch.tunnel_up(), address);
-        controller.host.connect_to_branch(address);
+        controller.host.connect_to_branch(branch.tunnel_up());
         assert_eq!(ike_sa(&controller, "B2"), before);
     });
 }

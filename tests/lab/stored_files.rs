@@ -202,8 +202,7 @@ fn a_controller_loses_nothing_to_a_damaged_file() {
 #[test]
 fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
     lab(|| {
-        let _scene = Scene::new();
-        until("the alarm table", || !read("main/state/board-changes.b").is_empty());
+        let scene = Scene::new();
         let mut stored = Vec::new();
         for file in files("main/state spoke/state spoke/run hub/run") {
             let text = read(&file);
@@ -211,6 +210,7 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
                 "spoke/run/state" => ".run",
                 "spoke/state/snapshots/spare.a" => ".certificate",
                 copy if copy.ends_with(".b") => continue,
+                store if store.contains(".sqlite") => continue,
                 _ => "",
             };
             match text.split(' ').collect::<Vec<_>>()[..] {
@@ -229,7 +229,7 @@ fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
             assert_has_sample(name, text);
         }
         let names: BTreeSet<_> = stored.iter().map(|(name, _)| name).collect();
-        assert!(names.len() >= 20, "only {names:?}");
+        assert!(names.len() >= 17, "only {names:?}");
     });
 }
 
@@ -269,5 +269,23 @@ fn both_daemons_start_from_the_first_releases_files() {
         assert_eq!(lasting_state(&branch)[3]["alarm_tested"], true);
         assert!(branch.vsup("snapshot show spare").succeeded().contains("staging.example.net"));
         assert!(branch.vsup("events").succeeded().contains("drill passed"));
+    });
+}
+
+#[test]
+fn the_controllers_store_has_a_version_and_a_sample() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(&[CONSUMER, Controller::CHECK_IN].concat());
+        let mut branch = controller.checked_in_by("A", Host::BRANCH);
+        branch.crash("app", 4);
+        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        branch.end(SIGTERM);
+        controller.enroll("GONE");
+        for command in ["revoke GONE", "summon A", "rotate A", "backup /run/lab/backup"] {
+            controller.vsup(command).succeeded();
+        }
+        let backup = std::fs::read(path("backup")).unwrap();
+        // SQLite's header has the low byte of `user_version` there.
+        assert_has_sample(&format!("store.{}", backup[63]), backup);
     });
 }

@@ -139,6 +139,11 @@ impl Alarms {
         self.active.get(&alarm)
     }
 
+    /// The active alarms, with the epoch and the number of the last event.
+    pub fn standing(&self) -> (Vec<Alarm>, String, u64) {
+        (self.active.keys().copied().collect(), self.epoch.clone(), self.seq)
+    }
+
     /// Notes which controller is connected, and queues the active alarms that it lacks.
     pub fn follow(&mut self, tunnel: Option<&Tunnel>) {
         let tunnel = tunnel.filter(|tunnel| tunnel.route.controller.alarm_url.is_some());
@@ -185,7 +190,8 @@ impl Alarms {
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
         let queue = &mut self.controllers.entry(connection.controller.clone()).or_default().queue;
         // With no active alarm, re-send the undelivered clear, so that a one-way tunnel is noticed.
-        let watched = queue.undelivered().front().filter(|_| self.active.is_empty()).cloned();
+        let watched =
+            queue.undelivered().values().next().filter(|_| self.active.is_empty()).cloned();
         if queue.repeat(cx, self.active.values().chain(&watched)) {
             connection.unanswered_rounds += 1;
         }

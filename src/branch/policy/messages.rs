@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Update;
 use super::alarms::Destination;
 use crate::alarm::queue::ConsumerKey;
 use crate::config::Config;
 use crate::config::service::Service;
 use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
 use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::check_in::{Answer, CheckIn};
 use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
 use crate::model::login::Trial;
@@ -46,6 +48,10 @@ pub enum Event {
     Connections(Vec<u64>),
     /// The answer to [`Action::TryLogin`].
     LoginTried(AttemptId, Trial),
+    /// The answer to [`Action::CheckIn`].
+    CheckedIn(AttemptId, Result<Answer, String>),
+    /// The answer to [`Action::StoreSnapshot`]. It follows the new prerequisites.
+    SnapshotStored(Result<(), String>),
     Shutdown,
 }
 
@@ -106,6 +112,8 @@ pub enum Action {
     ListConnections(IpAddr),
     /// Through this tunnel, for a drill.
     TryLogin(AttemptId),
+    CheckIn(AttemptId, Box<CheckIn>),
+    StoreSnapshot(Update),
     Record(Entry),
     DrillEnded(DrillReport),
     /// Shutdown is complete.

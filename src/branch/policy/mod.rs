@@ -2,6 +2,7 @@
 //! deadline come out. No I/O, no clock, no tokio.
 
 pub mod alarms;
+mod check_in;
 mod connections;
 mod drill;
 mod maintenance;
@@ -12,6 +13,7 @@ mod turns;
 mod window;
 
 pub use crate::ipsec::rounds::{Access, AttemptId, TunnelEvent};
+pub use check_in::Update;
 pub use messages::*;
 pub use services::History;
 pub use supervisor::{State, Supervisor};

@@ -4,22 +4,33 @@ pub mod csv;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ring::rand::SecureRandom;
 use serde::{Deserialize, Serialize};
 
 use crate::config::controller::ControllerConfig;
+use crate::model::check_in::CheckIn;
 use crate::model::name::Label;
 use crate::model::snapshot::{Credential, Identity, Psk, Snapshot, Wan};
 use crate::model::text::fingerprint;
+use crate::model::time::WallTime;
+use crate::store::sealed::Format;
+use crate::sys::clock;
+
+/// That of an export.
+pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
     /// By name in lower case, since charon compares identities without regard to case.
-    branches: BTreeMap<String, Branch>,
+    pub branches: BTreeMap<String, Branch>,
     /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation.
-    revoked: BTreeSet<u64>,
+    pub revoked: BTreeSet<u64>,
+    /// The highest address that was ever given out. Those above it lead to no old ticket's box.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub highest: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +45,19 @@ pub struct Branch {
     /// It may relay the alarms of branches that are not enrolled here.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hub: bool,
+    /// When it was last changed, if ever. Of two copies, an import keeps the later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed: Option<WallTime>,
+    /// It works beside the present key, until the branch has stored it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<NextKey>,
+}
+
+/// It has an identity of its own. charon would otherwise not know which key to answer with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NextKey {
+    pub id: Identity,
+    key: Psk,
 }
 
 /// A request to enrol. What it leaves out stays as it was.
@@ -58,7 +82,40 @@ impl Branch {
             wans: self.wans.clone(),
             proposals: Default::default(),
             login: config.login.clone(),
+            check_in: config.check_in,
         }
+    }
+
+    /// The branch as it may call: with its present key, and with its next.
+    pub fn callers(&self) -> impl Iterator<Item = Self> + use<> {
+        let present = Self { next: None, ..self.clone() };
+        let next = self.next.clone().map(|NextKey { id, key }| Self { id, key, ..present.clone() });
+        std::iter::once(present).chain(next)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = &Identity> {
+        std::iter::once(&self.id).chain(self.next.as_ref().map(|next| &next.id))
+    }
+
+    /// What a check-in fetches.
+    pub fn offer(&self, config: &ControllerConfig) -> Option<Snapshot> {
+        config.check_in.and(self.callers().last()).map(|it| it.snapshot(config))
+    }
+
+    /// The next identity, if this check-in shows that the branch has no more need of the present.
+    pub fn moved_to(
+        &self,
+        check_in: &CheckIn,
+        has_tunnel: impl Fn(&str) -> bool,
+    ) -> Option<&Identity> {
+        let next = self.next.as_ref().map(|next| &next.id);
+        next.filter(|id| check_in.stored_id.as_ref() == Some(id) && has_tunnel(id))
+    }
+
+    /// Later than the last change, even if the clock has gone back.
+    fn touch(&mut self) {
+        let after_the_last = self.changed.map(|time| time + Duration::from_millis(1));
+        self.changed = after_the_last.max(Some(clock::wall()));
     }
 
     /// Unique, and safe in a file name or an identity.
@@ -83,8 +140,20 @@ impl Enrolment {
 
     pub fn free_addresses(&self, config: &ControllerConfig) -> FreeAddresses {
         let taken = self.branches().map(|branch| branch.management_ip);
-        let taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
-        FreeAddresses(Box::new(config.pool.hosts().filter(move |address| !taken.contains(address))))
+        let mut taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
+        let all = self.unused_addresses(config).chain(config.pool.hosts());
+        FreeAddresses(Box::new(all.filter(move |address| taken.insert(*address))))
+    }
+
+    /// Those that no branch has ever had. Finding them takes no list of the branches.
+    pub fn unused_addresses(
+        &self,
+        config: &ControllerConfig,
+    ) -> impl Iterator<Item = IpAddr> + use<> {
+        let (highest, reserved) =
+            (self.highest.filter(|it| config.pool.contains(it)), reserved(config));
+        let above = config.pool.hosts().skip_while(move |address| Some(*address) <= highest);
+        above.filter(move |address| !reserved.contains(address))
     }
 
     /// Safe to repeat: a branch keeps its key and its address.
@@ -99,6 +168,7 @@ impl Enrolment {
             name.trim() == &*name && !name.contains(char::is_control),
             "the name has a control character, or a space at its end"
         );
+        let is_new = self.get(&name).is_none();
         let branch = match self.branches.entry(name.to_lowercase()) {
             std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
             std::collections::btree_map::Entry::Vacant(place) => place.insert(Branch {
@@ -108,6 +178,8 @@ impl Enrolment {
                 management_ip: free.take(config)?,
                 wans: Vec::new(),
                 hub,
+                changed: None,
+                next: None,
                 name: name.clone(),
             }),
         };
@@ -116,21 +188,52 @@ impl Enrolment {
             "{} is enrolled, which differs from {name} only in case",
             branch.name
         );
+        let before = branch.clone();
         branch.chassis_id = chassis_id.unwrap_or_else(|| branch.chassis_id.clone());
         branch.wans = wans.unwrap_or_else(|| branch.wans.clone());
         branch.hub |= hub;
+        if !is_new && *branch != before {
+            branch.touch();
+        }
+        self.highest = self.highest.max(Some(branch.management_ip).filter(|_| is_new));
         Ok(branch)
     }
 
     pub fn revoke(&mut self, name: &str) -> Result<Branch> {
         let branch = self.branches.remove(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
-        self.revoked.insert(fingerprint(branch.key.reveal()));
+        self.revoked.extend(branch.callers().map(|it| fingerprint(it.key.reveal())));
         Ok(branch)
     }
 
-    /// Takes over a peer's branches and revocations. Returns the names that only this one has.
-    pub fn merge(&mut self, mut theirs: Self) -> Vec<Label> {
+    /// A rotation that is under way goes on, since the branch may have stored its key already.
+    pub fn rotate(&mut self, config: &ControllerConfig, name: &str) -> Result<&Branch> {
+        let branch = self.branches.get_mut(&name.to_lowercase());
+        let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
+        if branch.next.is_none() {
+            let tag = format!("+{:08x}@", fastrand::u32(..));
+            let id = identity(config, &branch.name)?.replacen('@', &tag, 1);
+            branch.next =
+                Some(NextKey { id: id.parse().map_err(anyhow::Error::msg)?, key: new_key()? });
+            branch.touch();
+        }
+        Ok(branch)
+    }
+
+    /// Ends the old key, if `id` is still the branch's next.
+    pub fn finish_rotation(&mut self, name: &str, id: &Identity) {
+        if let Some(branch) = self.branches.get_mut(&name.to_lowercase())
+            && let Some(next) = branch.next.take_if(|next| next.id == *id)
+        {
+            self.revoked.insert(fingerprint(branch.key.reveal()));
+            (branch.id, branch.key) = (next.id, next.key);
+            branch.touch();
+        }
+    }
+
+    /// Takes over a peer's branches and revocations. Returns a warning for each that it leaves alone.
+    pub fn merge(&mut self, mut theirs: Self) -> Vec<String> {
+        self.highest = self.highest.max(theirs.highest);
         self.revoked.append(&mut theirs.revoked);
         let valid = |_: &String, branch: &mut Branch| {
             !self.revoked.contains(&fingerprint(branch.key.reveal()))
@@ -138,7 +241,15 @@ impl Enrolment {
         theirs.branches.retain(valid);
         self.branches.retain(valid);
         let own = self.branches.iter().filter(|(key, _)| !theirs.branches.contains_key(*key));
-        let own: Vec<Label> = own.map(|(_, branch)| branch.name.clone()).collect();
+        let mut own: Vec<_> =
+            own.map(|(_, it)| format!("{} is enrolled only here", it.name)).collect();
+        let is_older = |key: &String, branch: &mut Branch| {
+            self.branches.get(key).is_some_and(|own| own.changed > branch.changed)
+        };
+        let older = theirs.branches.extract_if(.., is_older);
+        own.extend(
+            older.map(|(_, it)| format!("{} was changed here since; that is kept", it.name)),
+        );
         // Where two claim one address, the peer's keeps it, and `fit_pool` moves the other.
         let taken: HashSet<_> = theirs.branches().map(|branch| branch.management_ip).collect();
         for branch in self.branches.values_mut().filter(|it| taken.contains(&it.management_ip)) {
@@ -150,6 +261,7 @@ impl Enrolment {
 
     /// Replaces each address that the pool no longer offers, and returns a warning for each.
     pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
+        self.note_highest(config);
         let (mut free, reserved, mut warnings) =
             (self.free_addresses(config), reserved(config), Vec::new());
         for branch in self.branches.values_mut() {
@@ -171,7 +283,13 @@ impl Enrolment {
                 warnings.push(format!("{} now has {}: {why}", branch.name, branch.management_ip));
             }
         }
+        self.note_highest(config);
         Ok(warnings)
+    }
+
+    fn note_highest(&mut self, config: &ControllerConfig) {
+        let given = self.branches().map(|branch| branch.management_ip).chain(self.highest);
+        self.highest = given.filter(|address| config.pool.contains(address)).max();
     }
 }
 
@@ -183,7 +301,7 @@ impl FreeAddresses {
     }
 }
 
-fn reserved(config: &ControllerConfig) -> Vec<IpAddr> {
+pub fn reserved(config: &ControllerConfig) -> Vec<IpAddr> {
     let controllers = std::iter::once(&config.own).chain(&config.peers);
     let intakes = controllers.filter_map(|controller| controller.alarm_url.as_ref()?.address());
     // IPv6 has no broadcast address, but the first of a network is its routers' anycast address.
@@ -210,4 +328,9 @@ fn new_key() -> Result<Psk> {
     let mut random = [0; 32];
     ring::rand::SystemRandom::new().fill(&mut random).ok().context("cannot get random bytes")?;
     Psk::new(hex::encode(random).into_bytes()).map_err(anyhow::Error::msg)
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Enrolment>();
 }

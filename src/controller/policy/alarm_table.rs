@@ -1,15 +1,17 @@
 //! The latest state of each branch's alarms, and which consumers have yet to receive it.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::record::{Latest, Record};
 use crate::alarm::queue::{ConsumerKey, Queue};
+use crate::controller::enrolment::Branch;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
-use crate::model::login::Server;
 use crate::model::policy::Context;
-use crate::model::time::{Moment, WallTime};
+use crate::model::time::WallTime;
 
 /// A branch sends in order, so a re-send is never further behind than this.
 const REMEMBERED_IDS: usize = 8;
@@ -17,48 +19,53 @@ const REMEMBERED_IDS: usize = 8;
 const RERAISE_AFTER: Duration = Duration::from_secs(45);
 const SPARE_CAPACITY: usize = 1000;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Debug, Default)]
 pub struct AlarmTable {
     branches: BTreeMap<String, Record>,
     queues: BTreeMap<ConsumerKey, Queue>,
-    /// The branches whose records belong in `changes`.
-    #[serde(skip)]
+    /// The branches whose records belong in the next [`Changes`].
     changed: BTreeSet<String>,
-    #[serde(skip)]
-    changes: Changes,
+    history: Vec<(String, Past)>,
+    published: Vec<AlarmEvent>,
 }
 
-/// What brings an earlier state of the table up to date.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// Whom one of the controller's own alarms is about.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub name: &'a str,
+    pub chassis_id: &'a str,
+    /// `None` if it is about many branches.
+    pub management_ip: Option<IpAddr>,
+}
+
+impl<'a> From<&'a Branch> for Subject<'a> {
+    fn from(branch: &'a Branch) -> Self {
+        Self {
+            name: &branch.name,
+            chassis_id: &branch.chassis_id,
+            management_ip: Some(branch.management_ip),
+        }
+    }
+}
+
+/// What brings the stored table up to date.
+#[derive(Debug, Default)]
 pub struct Changes {
     /// `None` for a branch that is forgotten.
-    records: BTreeMap<String, Option<Record>>,
-    /// The events that were queued for every consumer.
-    published: Vec<AlarmEvent>,
-    /// The ids that each consumer has accepted.
-    delivered: Vec<(ConsumerKey, String)>,
+    pub records: BTreeMap<String, Option<Record>>,
+    /// Every consumer, with the places in its queue that have changed.
+    pub queues: BTreeMap<ConsumerKey, Vec<(u64, Option<AlarmEvent>)>>,
+    pub history: Vec<(String, Past)>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Record {
-    alarms: BTreeMap<Alarm, Latest>,
-    seen: VecDeque<String>,
-    pub last_drill: Option<WallTime>,
-    /// As last reported. A re-sent event may bring a new host key.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub login: Option<Server>,
-    /// For each cleared alarm, since when the branch has been re-sending its old raise.
-    #[serde(skip)]
-    repeated_since: BTreeMap<Alarm, Moment>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Latest {
-    pub event: AlarmEvent,
-    /// When the alarm took this state, by the controller's clock.
-    pub since: WallTime,
+/// One line of a branch's history. Field names are a contract: add, never rename.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Past {
+    /// By the controller's clock.
+    pub time: WallTime,
+    pub text: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub event: Option<AlarmEvent>,
 }
 
 /// What an incoming event changes.
@@ -67,26 +74,20 @@ pub enum Update {
     None,
     /// To be stored, but no news for consumers.
     Record,
-    Alarm(Box<AlarmEvent>),
-}
-
-impl Record {
-    pub fn active(&self) -> impl Iterator<Item = &Latest> {
-        self.alarms.values().filter(|latest| latest.event.state == AlarmState::Raised)
-    }
-
-    pub fn newest(&self) -> Option<&AlarmEvent> {
-        self.alarms.values().max_by_key(|latest| latest.since).map(|latest| &latest.event)
-    }
+    Alarm,
 }
 
 impl AlarmTable {
+    pub fn new(branches: BTreeMap<String, Record>, queues: BTreeMap<ConsumerKey, Queue>) -> Self {
+        Self { branches, queues, ..Self::default() }
+    }
+
     /// A new consumer gets the active alarms. A removed one loses its queue.
     pub fn set_consumers(&mut self, keys: &[ConsumerKey]) {
         self.queues.retain(|key, _| keys.contains(key));
         for key in keys {
             self.queues.entry(key.clone()).or_insert_with(|| {
-                let mut queue = Queue::default();
+                let mut queue = Queue::tracked(BTreeMap::new());
                 active(&self.branches).for_each(|event| queue.push(event.clone(), usize::MAX));
                 queue
             });
@@ -95,6 +96,11 @@ impl AlarmTable {
 
     pub fn branches(&self) -> &BTreeMap<String, Record> {
         &self.branches
+    }
+
+    #[cfg(test)]
+    pub fn queues(&self) -> &BTreeMap<ConsumerKey, Queue> {
+        &self.queues
     }
 
     pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent) -> Update {
@@ -136,9 +142,12 @@ impl AlarmTable {
             record.seen.pop_front();
         }
         record.seen.push_back(event.id.clone());
+        record.last_seen = Some(cx.wall);
         self.changed.insert(event.branch.clone());
         if event.drill {
             record.last_drill = Some(cx.wall);
+            let text = "a drill got through".into();
+            self.history.push((event.branch.clone(), Past { time: cx.wall, text, event: None }));
             if event.state == state {
                 return Update::Record;
             }
@@ -147,37 +156,92 @@ impl AlarmTable {
         if overruled || still_raised {
             event.id = cx.new_event_id();
         }
-        self.publish(event.clone(), cx.wall);
-        Update::Alarm(Box::new(event))
+        self.publish(event, cx.wall, false);
+        Update::Alarm
     }
 
-    /// Clears alarms at an operator's order. One that the branch still sends comes back.
+    /// Clears the chosen alarms, and says which. One that the branch still sends comes back.
     pub fn clear(
         &mut self,
         cx: &mut Context,
         branch: &str,
-        only: Option<Alarm>,
+        is_chosen: impl Fn(&AlarmEvent) -> bool,
         why: &str,
-    ) -> Vec<AlarmEvent> {
+    ) -> Vec<Alarm> {
         let Some(record) = self.branches.get_mut(branch) else { return Vec::new() };
-        let raised = record.active().map(|latest| latest.event.clone());
-        let raised: Vec<_> =
-            raised.filter(|event| only.is_none_or(|it| it == event.alarm)).collect();
-        record.seen.retain(|_| raised.is_empty());
-        let clear = |raise: AlarmEvent| AlarmEvent {
-            id: cx.new_event_id(),
-            state: AlarmState::Cleared,
-            time: cx.wall,
-            text: format!("The alarm of branch {branch} was cleared: {why}"),
-            cause: Cause::because(why),
-            ..raise
-        };
-        let clears: Vec<_> = raised.into_iter().map(clear).collect();
-        clears.iter().for_each(|event| self.publish(event.clone(), cx.wall));
-        clears
+        let raised: Vec<_> = record.active().filter(|it| is_chosen(&it.event)).cloned().collect();
+        record.seen.retain(|_| raised.iter().all(|it| it.event.alarm.is_raised_by_controller()));
+        for Latest { event, is_withheld, .. } in &raised {
+            let clear = AlarmEvent {
+                id: cx.new_event_id(),
+                state: AlarmState::Cleared,
+                time: cx.wall,
+                text: format!("The alarm of branch {branch} was cleared: {why}"),
+                cause: Cause::because(why),
+                ..event.clone()
+            };
+            self.publish(clear, cx.wall, *is_withheld);
+        }
+        raised.iter().map(|it| it.event.alarm).collect()
     }
 
+    /// Raises one of the controller's own alarms.
+    pub fn raise(
+        &mut self,
+        cx: &mut Context,
+        about: Subject,
+        alarm: Alarm,
+        reason: String,
+        is_withheld: bool,
+    ) {
+        let event = self.own_event(cx, about, alarm, AlarmState::Raised, reason);
+        self.publish(event, cx.wall, is_withheld);
+    }
+
+    /// Lets the consumers have a raise that was withheld.
+    pub fn release(&mut self, branch: &str, alarm: Alarm) {
+        let latest = self.branches.get_mut(branch).and_then(|it| it.alarms.get_mut(&alarm));
+        if let Some(latest) = latest.filter(|it| it.is_withheld) {
+            latest.is_withheld = false;
+            let event = latest.event.clone();
+            self.enqueue(&event);
+            self.changed.insert(branch.to_owned());
+        }
+    }
+
+    /// For a change that is no alarm.
+    pub fn record_mut(&mut self, branch: &str) -> &mut Record {
+        self.changed.insert(branch.to_owned());
+        self.branches.entry(branch.to_owned()).or_default()
+    }
+
+    pub fn mark_restored(&mut self) {
+        self.branches.values_mut().for_each(|record| record.is_restored = true);
+        self.changed.extend(self.branches.keys().cloned());
+    }
+
+    /// These consumers keep an alert until its clear comes, even one that this table never knew.
+    pub fn resend_clears(&mut self, cx: &mut Context, branch: &Branch, to: &[ConsumerKey]) {
+        let record = self.record_mut(&branch.name);
+        record.is_restored = false;
+        let inactive: Vec<_> =
+            Alarm::KNOWN.into_iter().filter(|it| record.raised(*it).is_none()).collect();
+        for alarm in inactive {
+            let clear =
+                self.own_event(cx, branch.into(), alarm, AlarmState::Cleared, String::new());
+            let queues = self.queues.iter_mut().filter(|(key, _)| to.contains(key));
+            queues.for_each(|(_, queue)| queue.push(clear.clone(), usize::MAX));
+        }
+    }
+
+    /// The events for the alarm log, and whether anything is to be stored.
+    pub fn take_published(&mut self) -> (Vec<AlarmEvent>, bool) {
+        (std::mem::take(&mut self.published), !self.changed.is_empty() || !self.history.is_empty())
+    }
+
+    /// Its consumers get only the last state of each of its alarms.
     pub fn forget(&mut self, branch: &str) {
+        self.queues.values_mut().for_each(|queue| queue.collapse(|event| event.branch == branch));
         self.branches.remove(branch);
         self.changed.insert(branch.to_owned());
     }
@@ -191,31 +255,27 @@ impl AlarmTable {
         outcome: Delivery,
     ) -> bool {
         let Some(queue) = self.queues.get_mut(key) else { return false };
-        let (before, accepted) = (queue.undelivered().len(), outcome == Delivery::Accepted);
+        let before = queue.undelivered().len();
         queue.delivered(cx, id, outcome);
-        let settled = accepted && queue.undelivered().len() < before;
-        self.changes.delivered.extend(settled.then(|| (key.clone(), id.to_owned())));
-        settled
+        queue.undelivered().len() < before
     }
 
     /// All since this was last called.
     pub fn take_changes(&mut self) -> Changes {
         let with_record = |name: String| (name.clone(), self.branches.get(&name).cloned());
-        let records = std::mem::take(&mut self.changed).into_iter().map(with_record).collect();
-        Changes { records, ..std::mem::take(&mut self.changes) }
+        Changes {
+            records: std::mem::take(&mut self.changed).into_iter().map(with_record).collect(),
+            queues: self
+                .queues
+                .iter_mut()
+                .map(|(key, it)| (key.clone(), it.take_changes()))
+                .collect(),
+            history: std::mem::take(&mut self.history),
+        }
     }
 
-    pub fn apply(&mut self, changes: Changes) {
-        for (name, record) in changes.records {
-            match record {
-                Some(record) => self.branches.insert(name, record),
-                None => self.branches.remove(&name),
-            };
-        }
-        changes.published.iter().for_each(|event| self.enqueue(event));
-        for (key, id) in changes.delivered {
-            self.queues.entry(key).and_modify(|queue| queue.remove_delivered(&id));
-        }
+    pub fn note(&mut self, now: WallTime, branch: &str, text: impl Into<String>) {
+        self.history.push((branch.to_owned(), Past { time: now, text: text.into(), event: None }));
     }
 
     pub fn resend(&mut self, key: &ConsumerKey, missed: Vec<AlarmEvent>) {
@@ -249,18 +309,60 @@ impl AlarmTable {
         self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
     }
 
-    fn publish(&mut self, event: AlarmEvent, now: WallTime) {
-        self.enqueue(&event);
-        self.changes.published.push(event.clone());
+    fn own_event(
+        &self,
+        cx: &mut Context,
+        about: Subject,
+        alarm: Alarm,
+        state: AlarmState,
+        reason: String,
+    ) -> AlarmEvent {
+        AlarmEvent {
+            id: cx.new_event_id(),
+            epoch: "controller".into(),
+            seq: cx.wall.0.unsigned_abs(),
+            alarm,
+            state,
+            severity: alarm.severity(),
+            branch: about.name.to_owned(),
+            chassis_id: about.chassis_id.to_owned(),
+            management_ip: about.management_ip,
+            time: cx.wall,
+            text: if about.management_ip.is_some() {
+                alarm.text(state, about.name)
+            } else {
+                reason.clone()
+            },
+            cause: Cause::because(reason),
+            drill: false,
+            via: None,
+            login: self.branches.get(about.name).and_then(|record| record.login.clone()),
+        }
+    }
+
+    fn publish(&mut self, event: AlarmEvent, now: WallTime, is_withheld: bool) {
+        if !is_withheld {
+            self.enqueue(&event);
+        }
+        self.published.push(event.clone());
+        let cause = Some(event.cause.summary()).filter(|_| event.state == AlarmState::Raised);
+        let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+        let text = format!("{} {}{cause}", event.state, event.alarm);
+        self.history
+            .push((event.branch.clone(), Past { time: now, text, event: Some(event.clone()) }));
         self.changed.insert(event.branch.clone());
 
         let alarms = &mut self.branches.entry(event.branch.clone()).or_default().alarms;
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
         let since = unchanged.map_or(now, |latest| latest.since);
-        alarms.insert(event.alarm, Latest { event, since });
+        alarms.insert(event.alarm, Latest { event, since, is_withheld });
     }
 }
 
 fn active(branches: &BTreeMap<String, Record>) -> impl Iterator<Item = &AlarmEvent> {
-    branches.values().flat_map(Record::active).map(|latest| &latest.event)
+    branches
+        .values()
+        .flat_map(Record::active)
+        .filter(|it| !it.is_withheld)
+        .map(|latest| &latest.event)
 }

@@ -8,7 +8,9 @@ use crate::model::name::Label;
 
 #[derive(Default)]
 pub struct BranchTable {
+    /// Its branches only.
     enrolment: Enrolment,
+    changed: Vec<(String, Option<Branch>)>,
     by_id: HashMap<String, Label>,
     by_address: HashMap<IpAddr, Label>,
     /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel, each with
@@ -19,20 +21,46 @@ pub struct BranchTable {
 }
 
 impl BranchTable {
-    pub fn apply(&mut self, enrolment: Enrolment) {
-        self.by_id =
-            enrolment.branches().map(|it| (it.id.to_lowercase(), it.name.clone())).collect();
-        self.by_address =
-            enrolment.branches().map(|it| (it.management_ip, it.name.clone())).collect();
-        self.enrolment = enrolment;
+    pub fn replace(&mut self, enrolment: Enrolment) {
+        let gone =
+            self.enrolment.branches.keys().filter(|it| !enrolment.branches.contains_key(*it));
+        let mut changes: Vec<_> = gone.map(|name| (name.clone(), None)).collect();
+        changes.extend(enrolment.branches.into_iter().map(|(name, it)| (name, Some(it))));
+        self.update(changes);
+    }
+
+    /// Each by its name in lower case.
+    pub fn update(&mut self, mut changes: Vec<(String, Option<Branch>)>) {
+        changes.retain(|(name, branch)| self.enrolment.branches.get(name) != branch.as_ref());
+        // First, since one branch may have taken over another's address.
+        for (name, _) in &changes {
+            let before = self.enrolment.branches.remove(name);
+            if let Some(branch) = &before {
+                branch.ids().for_each(|id| _ = self.by_id.remove(&id.to_lowercase()));
+                self.by_address.remove(&branch.management_ip);
+            }
+            self.changed.push((name.clone(), before));
+        }
+        for (name, branch) in changes.into_iter().filter_map(|(name, it)| Some((name, it?))) {
+            self.by_id.extend(branch.ids().map(|id| (id.to_lowercase(), branch.name.clone())));
+            self.by_address.insert(branch.management_ip, branch.name.clone());
+            self.enrolment.branches.insert(name, branch);
+        }
+    }
+
+    /// The branches that have changed since this was last called, each as it was before.
+    pub fn take_changes(&mut self) -> Vec<(String, Option<Branch>)> {
+        std::mem::take(&mut self.changed)
     }
 
     pub fn enrolment(&self) -> &Enrolment {
         &self.enrolment
     }
 
-    pub fn with_id(&self, id: &str) -> Option<&Branch> {
-        self.enrolment.get(self.by_id.get(&id.to_lowercase())?)
+    /// With the key of that identity.
+    pub fn with_id(&self, id: &str) -> Option<Branch> {
+        let branch = self.enrolment.get(self.by_id.get(&id.to_lowercase())?)?;
+        branch.callers().find(|caller| caller.id.eq_ignore_ascii_case(id))
     }
 
     pub fn with_address(&self, address: IpAddr) -> Option<&Branch> {
@@ -40,12 +68,16 @@ impl BranchTable {
     }
 
     pub fn is_connected(&self, branch: &Branch) -> bool {
-        self.tunnels.get(&branch.id.to_lowercase()).is_some_and(|open| !open.is_empty())
+        self.newest_tunnel(branch).is_some()
     }
 
-    /// Where its newest tunnel comes from.
-    pub fn origin(&self, branch: &Branch) -> Option<SocketAddr> {
-        *self.tunnels.get(&branch.id.to_lowercase())?.last_key_value()?.1
+    pub fn tunnels_of(&self, id: &str) -> impl Iterator<Item = (u32, Option<SocketAddr>)> {
+        self.tunnels.get(&id.to_lowercase()).into_iter().flatten().map(|(sa, from)| (*sa, *from))
+    }
+
+    /// Its number, and where it comes from.
+    pub fn newest_tunnel(&self, branch: &Branch) -> Option<(u32, Option<SocketAddr>)> {
+        branch.ids().flat_map(|id| self.tunnels_of(id)).max()
     }
 
     pub fn has_tunnel_from(&self, origin: SocketAddr) -> bool {

@@ -3,6 +3,10 @@
 pub mod admission;
 pub mod alarm_table;
 pub mod branch_table;
+pub mod check_in;
+pub mod presence;
+pub mod rate_limit;
+pub mod record;
 pub mod upstream;
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
+pub mod addresses;
 mod dhcp;
 mod requests;
 mod session;
 pub mod tls;
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::Duration;
@@ -34,7 +36,10 @@ const SHARED_PRIORITY: u32 = 368_473;
 struct Record {
     charon: Option<charon::Record>,
     /// The management address, if vsup added it.
-    added_address: Option<std::net::IpAddr>,
+    added_address: Option<IpAddr>,
+    /// Those that vsup added for the management subnets.
+    #[serde(default)]
+    subnet_addresses: Vec<IpAddr>,
 }
 
 pub struct Responder {
@@ -48,28 +53,6 @@ fn update_record(shared: &Shared, change: impl FnOnce(&mut Record)) {
     change(&mut record);
     if let Err(error) = file.write(&record) {
         tracing::warn!("{error:#}");
-    }
-}
-
-/// Puts the management address on the loopback interface, unless the host has it.
-pub async fn claim_address(shared: &Shared) -> Result<()> {
-    let address = shared.config.management_address;
-    release_address(shared, Some(address)).await?;
-    if !shared.netlink.addresses().await?.iter().any(|present| present.network.addr() == address) {
-        update_record(shared, |record| record.added_address = Some(address));
-        shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
-    }
-    Ok(())
-}
-
-async fn release_address(shared: &Shared, kept: Option<std::net::IpAddr>) -> Result<()> {
-    let mut added = None;
-    update_record(shared, |record| added = record.added_address.take_if(|it| Some(*it) != kept));
-    match added {
-        Some(address) => {
-            shared.netlink.delete_host_address(&shared.netlink.loopback().await?, address).await
-        }
-        None => Ok(()),
     }
 }
 
@@ -114,7 +97,7 @@ impl Responder {
         if let Some(mut charon) = self.charon.take() {
             charon.stop().await;
         }
-        let released = self.clean_kernel().await.and(release_address(&shared, None).await);
+        let released = self.clean_kernel().await.and(addresses::release(&shared).await);
         released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 

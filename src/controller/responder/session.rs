@@ -3,21 +3,21 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
 
-use super::dhcp;
 use super::requests::{self, CHECKSUM_POOL, Message};
+use super::{addresses, dhcp};
 use crate::controller::policy::admission::{self, Action, Admission, Event, IkeSa, Inventory};
 use crate::controller::{RESPONDER, Shared, decide};
 use crate::ipsec::charon::Charon;
 use crate::ipsec::sa;
 use crate::ipsec::settings::Section;
 use crate::ipsec::vici::Vici;
+use crate::model::snapshot::Controller;
 use crate::store::sealed::{Format, Sealed};
 
 const FORMAT: Format = Format { kind: "lobby", version: 1 };
@@ -28,9 +28,9 @@ const EVENTS_AT_ONCE: usize = 4096;
 
 struct Session {
     shared: Rc<Shared>,
-    socket: PathBuf,
+    /// With the subnets that this charon can serve.
+    own: Controller,
     vici: Vici,
-    log: Option<Vici>,
     dhcp: Option<dhcp::Server>,
     file: Sealed,
     /// Under load each round trip waits behind every handshake, so requests go in batches.
@@ -45,11 +45,12 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
     }
+    let mut log = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
+    log.subscribe("log").await?;
     let mut session = Session {
         shared: shared.clone(),
-        socket: charon.record.socket.clone(),
+        own: addresses::serve_subnets(shared, charon.record.esp).await?,
         vici: charon.connect().await?.with_timeout(REPLY_TIMEOUT),
-        log: None,
         dhcp,
         file: Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("lobby")),
         batch: Vec::new(),
@@ -57,7 +58,7 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
     let found = session.inventory().await?;
     let (mut enrolled, pool) = (shared.enrolled.subscribe(), shared.config.pool.addr());
     let (mut policy, mut actions, mut wait) = decide(|cx| {
-        Admission::attach(cx, &shared.branches.borrow(), *enrolled.borrow(), pool, found)
+        Admission::attach(cx, &mut shared.branches.borrow_mut(), *enrolled.borrow(), pool, found)
     });
     let mut inbox = VecDeque::new();
     loop {
@@ -76,8 +77,11 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
                         inbox.extend(sa_events(&event?));
                     }
                 }
-                Some(line) = async { Some(session.log.as_mut()?.event().await) } => {
-                    inbox.extend(line?.text("msg").and_then(key_missing));
+                line = log.event() => {
+                    let line = line?;
+                    let line = line.text("msg").unwrap_or_default();
+                    inbox.extend(key_missing(line));
+                    wrong_key(line).into_iter().for_each(|id| shared.saw_wrong_key(id));
                 }
                 () = std::future::ready(()), if wait.is_zero() => inbox.push_back(Event::Tick),
                 () = tokio::time::sleep(wait.min(CHECK_EVERY)) => {
@@ -111,12 +115,12 @@ impl Session {
     async fn carry_out(&mut self, actions: Vec<Action>) -> Result<Vec<Event>> {
         let mut answers = Vec::new();
         for action in actions {
-            if !matches!(action, Action::Charon(_) | Action::Connected | Action::Info(_)) {
+            if !matches!(action, Action::Charon(_) | Action::Connected(_) | Action::Info(_)) {
                 self.send().await?;
             }
             match action {
                 Action::Charon(request) => {
-                    self.batch.extend(requests::messages(&self.shared.config.own, request)?)
+                    self.batch.extend(requests::messages(&self.own, request)?)
                 }
                 Action::ListSas => {
                     let listed = sa::list(&mut self.vici).await?;
@@ -133,16 +137,14 @@ impl Session {
                     Err(error) => answers.push(Event::DhcpFailed(format!("{error:#}"))),
                 },
                 Action::ServeDhcp(false) => self.dhcp = None,
-                Action::FollowLog(true) => {
-                    let log = Vici::connect(&self.socket).await?.with_timeout(REPLY_TIMEOUT);
-                    self.log.insert(log).subscribe("log").await?;
-                }
-                Action::FollowLog(false) => self.log = None,
                 Action::Confirm(serial) => {
                     self.shared.loaded.send_replace(serial);
                     self.shared.warnings.set(RESPONDER, None);
                 }
-                Action::Connected => self.shared.connects.send_replace(()),
+                Action::Connected(name) => {
+                    self.shared.connects.send_replace(());
+                    self.shared.saw_tunnel(&name);
+                }
                 Action::Info(text) => tracing::info!("{text}"),
                 Action::Warn(text) => tracing::warn!("{text}"),
             }
@@ -182,7 +184,11 @@ fn ike_sa(connection: &str, sa: &Section) -> IkeSa {
     }
 }
 
-/// charon has no event for this, only a line in its log.
+/// charon has no event for these two, only a line in its log.
+fn wrong_key(line: &str) -> Option<&str> {
+    line.strip_prefix("tried ")?.strip_suffix("', but MAC mismatched")?.rsplit("' - '").next()
+}
+
 fn key_missing(line: &str) -> Option<Event> {
     let ids = line.strip_prefix("no shared key found for '")?.strip_suffix('\'')?;
     Some(Event::KeyMissing(ids.rsplit("' - '").next()?.to_owned()))

@@ -1,4 +1,93 @@
-//! What a controller keeps on disk.
+//! What a controller keeps on disk. Commands use it with or without a running controller.
 
-pub mod alarm_file;
-pub mod enrolment;
+mod first_release;
+mod sqlite;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::enrolment::{Branch, Enrolment};
+use super::policy::alarm_table::{AlarmTable, Changes, Past};
+use crate::config::controller::ControllerConfig;
+
+/// Of each branch. The oldest makes room.
+pub const HISTORY_LENGTH: u64 = 200;
+
+/// Each call blocks, and is atomic. What it has written is on disk when it returns.
+pub trait Store: Send + Sync {
+    /// Whether the next write takes it to a format that a running earlier release cannot read.
+    fn needs_migration(&self) -> bool;
+    /// The branches in `scope` go through `change`. Returns warnings about replaced addresses.
+    fn change(
+        &self,
+        scope: Scope,
+        change: &mut dyn FnMut(&mut Enrolment) -> Result<()>,
+    ) -> Result<Vec<String>>;
+    /// As stored, with addresses that may be outside the config's pool.
+    fn enrolment_since(&self, cursor: Option<Cursor>) -> Result<(Delta, Cursor)>;
+    /// It also verifies the whole store, and mends what it can.
+    fn alarms(&self) -> Result<Alarms>;
+    /// Safe to repeat.
+    fn commit(&self, commit: &Commit) -> Result<()>;
+    /// The oldest first.
+    fn history(&self, branch: &str) -> Result<Vec<Past>>;
+    fn backup(&self, to: &Path) -> Result<()>;
+}
+
+pub fn open(config: &ControllerConfig) -> Arc<dyn Store> {
+    Arc::new(sqlite::Sqlite::new(config))
+}
+
+/// The branches that a change must see.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    All,
+    /// Those with one of these names, or with this chassis id.
+    Only(&'a [&'a str], Option<&'a str>),
+}
+
+/// How much of the enrolment's changes a reader has seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// It changes when a reader must start over.
+    generation: u64,
+    changes: usize,
+}
+
+#[derive(PartialEq)]
+pub enum Delta {
+    Whole(Enrolment),
+    /// By name in lower case. `None` for one that is revoked.
+    Branches(Vec<(String, Option<Branch>)>),
+}
+
+#[derive(Default)]
+pub struct Alarms {
+    pub table: AlarmTable,
+    /// Lines that may not be in the alarm log yet. Stored first, so that a crash between the two
+    /// writes neither loses nor repeats one.
+    pub unlogged: Vec<String>,
+    /// It is a backup, put back since the last commit.
+    pub is_restored: bool,
+}
+
+pub struct Commit {
+    /// Random.
+    pub id: u64,
+    pub changes: Changes,
+    pub unlogged: Vec<String>,
+}
+
+impl dyn Store {
+    /// With its addresses as a change would leave them, and the warnings about those.
+    pub fn enrolment(&self, config: &ControllerConfig) -> Result<(Enrolment, Vec<String>)> {
+        let (Delta::Whole(mut enrolment), _) = self.enrolment_since(None)? else {
+            anyhow::bail!("the store gave only a part of the enrolment");
+        };
+        let warnings = enrolment.fit_pool(config)?;
+        Ok((enrolment, warnings))
+    }
+}

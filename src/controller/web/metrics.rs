@@ -5,6 +5,7 @@ use std::fmt::Write;
 use crate::alarm::queue::ConsumerKey;
 use crate::controller::Shared;
 use crate::controller::alarm_intake::UPSTREAM;
+use crate::controller::report::BranchReport;
 use crate::model::alarm::Alarm;
 
 pub fn render(shared: &Shared) -> String {
@@ -45,6 +46,30 @@ pub fn render(shared: &Shared) -> String {
         "When a branch's last drill got through.",
         drills.collect(),
     );
+
+    let each = |value: fn(&BranchReport) -> Option<i64>| {
+        branches
+            .iter()
+            .filter_map(|it| Some((format!("{{branch={}}}", quoted(&it.branch)), value(it)?)))
+            .collect()
+    };
+    gauge(
+        "last_seen_timestamp_seconds",
+        "When a branch last checked in or sent a new event.",
+        each(|it| Some(it.last_seen?.unix_seconds())),
+    );
+    gauge(
+        "rescuable",
+        "1 if a rescue is proven, 0 if it would fail; absent if unknown.",
+        each(|it| it.rescuable.map(i64::from)),
+    );
+    let versions = branches.iter().filter_map(|it| {
+        Some((
+            format!("{{branch={},version={}}}", quoted(&it.branch), quoted(it.version.as_ref()?)),
+            1,
+        ))
+    });
+    gauge("branch_info", "The version that a branch last reported.", versions.collect());
 
     let consumers =
         shared.config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));

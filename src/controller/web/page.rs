@@ -53,6 +53,11 @@ fn row(branch: &BranchReport) -> String {
     let (class, state) = match branch.alarms.first() {
         Some(Alarm::Maintenance) => ("bad", "maintenance"),
         Some(Alarm::RescueFailed) => ("bad", "rescue failed"),
+        Some(Alarm::CutOff) => ("bad", "cut off"),
+        Some(Alarm::Silent) => ("bad", "silent"),
+        Some(Alarm::Duplicate) => ("wary", "duplicate"),
+        Some(Alarm::AuthFailed) => ("wary", "wrong key"),
+        Some(Alarm::Unknown(_)) => ("wary", "alarm"),
         Some(Alarm::RescueNotReady) => ("wary", "rescue not ready"),
         None => ("quiet", "no alarm"),
     };

@@ -110,7 +110,7 @@ impl Driver {
         drop(context.program.output.for_helper(context.program.role.log));
         context.keep_wans(&record.route, record.access);
         tracing::info!("adopted charon, pid {}", record.charon.process.pid);
-        let Err(error) = self.hold(id, record).await;
+        let Err(error) = self.hold(id, record, false).await;
         error
     }
 
@@ -188,7 +188,10 @@ impl Driver {
         context.write_swanctl(route, Some(ends).filter(|_| candidate.transport.proxy().is_none()));
         let deadline = call.deadline.max(Instant::now() + SHORTEST_HANDSHAKE);
 
-        let charon = context.start_charon(route, self.kernel_refused).await.map_err(of_charon)?;
+        let charon = context
+            .start_charon(route, self.kernel_refused, attempt.is_quiet)
+            .await
+            .map_err(of_charon)?;
         let charon = self.charon.insert(charon);
         let mut record = Record {
             charon: charon.record.clone(),
@@ -219,7 +222,7 @@ impl Driver {
         swanctl.revocation_lists = context.revocation_lists.all();
         let credential = &route.snapshot.credential;
         connection::initiate(charon, &swanctl, credential, deadline, &call.progress).await?;
-        self.hold(attempt.id, &record).await
+        self.hold(attempt.id, &record, attempt.is_quiet).await
     }
 }
 
@@ -270,7 +273,12 @@ impl Context {
         Ok(relay)
     }
 
-    async fn start_charon(&self, route: &Route, kernel_refused: bool) -> anyhow::Result<Charon> {
+    async fn start_charon(
+        &self,
+        route: &Route,
+        kernel_refused: bool,
+        is_quiet: bool,
+    ) -> anyhow::Result<Charon> {
         let (settings, role) = (self.program.settings.borrow().clone(), &self.program.role);
         let rescue = self.namespace();
         let namespace = rescue.as_ref().map(|it| &it.namespace);
@@ -289,7 +297,7 @@ impl Context {
         };
         let dir = ConfigDir::prepare(&self.program.dirs.run, &profile, esp)?;
         let mut launch = Launch::helper();
-        launch.output = self.program.output.for_helper(role.log);
+        launch.output = (!is_quiet).then(|| self.program.output.for_helper(role.log)).flatten();
         self.wans.claim_tables();
         namespace::within(namespace, || Charon::spawn(&self.program.reaper, launch, &program, &dir))
     }

@@ -34,6 +34,7 @@ impl Driver {
         &mut self,
         id: AttemptId,
         record: &Record,
+        is_quiet: bool,
     ) -> Result<Infallible, StepError> {
         let (route, ends) = (&record.route, record.ends);
         let (context, of_charon) = (&self.context, |error| Step::Charon.failed(error));
@@ -63,7 +64,12 @@ impl Driver {
         context.report(Report::Tunnel(id, TunnelEvent::Up(address)));
         if let Some(candidate) = &record.candidate {
             self.last_up = Some((route.clone(), candidate.clone()));
-            spawn_local(context.clone().remember(route.clone(), candidate.clone(), uplink.clone()));
+            spawn_local(context.clone().remember(
+                route.clone(),
+                candidate.clone(),
+                uplink.clone(),
+                is_quiet,
+            ));
         }
 
         loop {

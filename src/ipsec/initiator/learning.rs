@@ -73,6 +73,7 @@ impl Context {
         route: Route,
         used: Candidate,
         uplink: Option<Uplink>,
+        is_quiet: bool,
     ) {
         let now = self.network.survey().await.unwrap_or_default();
         let mut uplink = uplink.or_else(|| host_routes::uplink_under(&used.path, &now));
@@ -91,7 +92,10 @@ impl Context {
             if let Some(uplink) = &uplink {
                 memory.learn_wan(uplink, used.transport.proxy(), &now);
             }
-            memory.winner = Some(Winner { controller, wan: route.wan });
+            // A check-in calls each controller in turn, so none of them has won.
+            if !is_quiet || memory.winner.as_ref().is_none_or(|it| it.controller == controller) {
+                memory.winner = Some(Winner { controller, wan: route.wan });
+            }
         });
         self.named_ports.send_modify(|_| {});
     }

@@ -71,6 +71,7 @@ pub fn snapshot(
         remote_psk: (peer_key != key).then(|| peer_key.clone()),
     });
     Some(Snapshot {
+        check_in: None,
         login: None,
         branch: branch?,
         chassis_id: chassis_id?,

@@ -45,6 +45,15 @@ impl Controller {
     pub const MAIN: &str = "id: staging@example.net\naddress: 192.0.2.1\n\
                             management: {address: 10.255.0.1, pool: 10.255.64.0/18}\n";
 
+    pub const CHECK_IN: &str = "check_in: 2s\n";
+
+    /// Two that list each other, with `more` in both configs.
+    pub fn pair(more: &str) -> (Self, Self, Switch) {
+        let (main, switch) = Self::main(&format!("peers: [192.0.2.2]\n{more}"));
+        let config = Self::MAIN.replace("192.0.2.1", "192.0.2.2") + "peers: [192.0.2.1]\n" + more;
+        (main, Self::started(switch.host("peer", 2), &config), switch)
+    }
+
     /// Its files are under the host's name.
     pub fn new(host: Host, config: &str) -> Self {
         let controller = Self { host, process: None };
@@ -127,6 +136,29 @@ impl Controller {
         branch.crash("app", 4);
         self.until_listed(name, |it| it["alarms"] == json!([super::MAINTENANCE]));
         branch
+    }
+
+    /// Enrols a healthy branch on `host`, and waits for its first check-in.
+    #[track_caller]
+    pub fn checked_in_by(&self, name: &str, host: Host) -> Branch {
+        let mut branch = Branch::on(host, Branch::APP);
+        branch.import(&self.enroll(name));
+        branch.start();
+        self.until_listed(name, |it| it["version"].is_string());
+        branch
+    }
+
+    /// Waits for so many more check-ins.
+    #[track_caller]
+    pub fn hear(&self, name: &str, count: usize) {
+        (0..count).fold(self.until_listed(name, |_| true), |before, _| {
+            self.until_listed(name, |it| it["last_seen"] != before["last_seen"])
+        });
+    }
+
+    pub fn export_to(&self, peer: &Self) {
+        self.vsup("export /run/lab/export").succeeded();
+        peer.vsup("import /run/lab/export").succeeded();
     }
 
     #[track_caller]

@@ -58,7 +58,7 @@ pub fn sample(name: &str) -> PathBuf {
 
 /// With `VSUP_ADD_SAMPLES` set, `text` becomes the sample if there is none.
 #[track_caller]
-pub fn assert_has_sample(name: &str, text: &str) {
+pub fn assert_has_sample(name: &str, text: impl AsRef<[u8]>) {
     if std::env::var_os("VSUP_ADD_SAMPLES").is_some() && !sample(name).exists() {
         std::fs::write(sample(name), text).unwrap();
     }

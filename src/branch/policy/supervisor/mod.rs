@@ -1,6 +1,7 @@
 //! The whole state machine. Events update the state, and `rules` then decides what to do.
 
 mod alarm_rules;
+mod check_in_rules;
 mod orders;
 mod report;
 mod rules;
@@ -12,13 +13,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Context;
 use super::alarms::Alarms;
+use super::check_in::CheckIns;
 use super::connections::Connections;
 use super::drill::Drills;
 use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
 use super::{Access, Action, AttemptId, Boot, Event, Order, Prerequisites, TunnelEvent};
-use crate::config::{Config, Maintenance as Settings};
+use crate::config::{Config, LoginKeys, Maintenance as Settings};
 use crate::ipsec::rounds::{Rounds, Tunnel};
 use crate::model::alarm::Cause;
 use crate::model::failure::Health;
@@ -35,6 +37,7 @@ pub struct State {
     maintenance: Maintenance,
     alarms: Alarms,
     drills: Drills,
+    check_ins: CheckIns,
 }
 
 impl State {
@@ -43,6 +46,7 @@ impl State {
         self.maintenance.is_stored_as(&stored.maintenance)
             && self.alarms.is_stored_as(&stored.alarms)
             && self.drills.is_stored_as(&stored.drills)
+            && self.check_ins.summons == stored.check_ins.summons
     }
 
     pub fn has_same_window(&self, other: &Self) -> bool {
@@ -51,7 +55,7 @@ impl State {
 
     /// Whether the clock should be stored now and then, so that a power cut loses little of it.
     pub fn is_timing(&self) -> bool {
-        self.maintenance.is_timing()
+        self.maintenance.is_timing() || self.check_ins.summoner().is_some()
     }
 }
 
@@ -60,6 +64,7 @@ pub struct Supervisor {
     state: State,
     settings: Settings,
     any_port: bool,
+    login_keys: LoginKeys,
     /// Why there is no config, while there is none.
     unconfigured: Option<String>,
     boot: Boot,
@@ -67,8 +72,8 @@ pub struct Supervisor {
     services: Services,
     rounds: Rounds,
     turn: Turn,
-    connections: Connections,
     retry_limiter: RetryLimiter,
+    connections: Connections,
     reachability: Reachability,
     /// Since when the branch has been in maintenance without a tunnel.
     cut_off_since: Option<Moment>,
@@ -101,6 +106,7 @@ impl Supervisor {
             state,
             settings: config.maintenance.clone(),
             any_port: config.tunnel.any_port,
+            login_keys: config.login,
             unconfigured: None,
             boot: Boot::Finished,
             prerequisites: Prerequisites::default(),
@@ -108,9 +114,9 @@ impl Supervisor {
             rounds: Rounds::default(),
             turn: Turn::default(),
             connections: Connections::default(),
-            retry_limiter: RetryLimiter::default(),
             reachability: Reachability::Unknown { misses: 0 },
             cut_off_since: None,
+            retry_limiter: RetryLimiter::default(),
             lifecycle: Lifecycle::Running,
             rng: fastrand::Rng::with_seed(seed),
             deadline: None,
@@ -181,6 +187,11 @@ impl Supervisor {
         self.rounds.up()
     }
 
+    /// Whether the tunnel is a check-in's, which writes nothing to flash.
+    pub fn is_quiet(&self) -> bool {
+        self.rounds.is_quiet()
+    }
+
     fn with_context<T>(
         &mut self,
         now: Now,
@@ -202,7 +213,7 @@ impl Supervisor {
                     self.reachability = Reachability::Unknown { misses: 0 };
                 }
                 self.services.configure(&config.services);
-                self.any_port = config.tunnel.any_port;
+                (self.any_port, self.login_keys) = (config.tunnel.any_port, config.login);
                 (self.settings, self.unconfigured) = (config.maintenance, None);
             }
             Event::Unconfigured(why) => {
@@ -244,7 +255,12 @@ impl Supervisor {
             Event::Ports(ports) => self.rounds.set_ports(cx.now, *ports),
             Event::Reachable(health) => self.probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),
-            Event::LoginTried(id, trial) => self.state.drills.login_tried(id, trial),
+            Event::LoginTried(id, trial) => {
+                self.state.check_ins.login_tried(id, &trial);
+                self.state.drills.login_tried(id, trial);
+            }
+            Event::CheckedIn(id, answer) => self.state.check_ins.answered(id, answer),
+            Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {
                 self.lifecycle = Lifecycle::ShuttingDown
             }

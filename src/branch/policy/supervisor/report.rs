@@ -33,6 +33,9 @@ impl Supervisor {
             warnings.push(format!("`reachable` is failing: {cause}"));
         }
 
+        let problem = self.state.check_ins.update_problem.as_ref();
+        warnings.extend(problem.map(|why| format!("the offered snapshot was not kept: {why}")));
+
         let services = self.services.status(now.at, self.gates(false));
         Status {
             mode: self.mode(),
@@ -55,6 +58,8 @@ impl Supervisor {
                 wan_turn: seconds(self.turn.ends_at(self.settings.wan_turn)),
                 connection: seconds(self.connections.until()),
                 drill: seconds(self.state.drills.due_at(self.settings.drill_every)),
+                check_in: seconds(self.interval().and(self.state.check_ins.due)),
+                summons: seconds(self.state.check_ins.summons.as_ref().and_then(|it| it.until)),
             },
             last_drill: self.state.drills.last.clone(),
             warnings,

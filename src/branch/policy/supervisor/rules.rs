@@ -78,6 +78,7 @@ impl Supervisor {
         }
 
         self.update_alarms(cx);
+        self.check_in(cx);
         self.drill(cx);
         let owners = self.share_wan(cx);
         self.drive_tunnel(cx, owners);

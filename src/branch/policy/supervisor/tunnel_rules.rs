@@ -70,6 +70,12 @@ impl Supervisor {
             }
             None => self.want_outside_maintenance(cx, owners),
         };
+        if in_maintenance
+            || self.state.drills.is_running()
+            || self.state.check_ins.summoner().is_some()
+        {
+            self.rounds.end_quiet();
+        }
         self.rounds.settle(cx, want.as_ref());
         if self.rounds.access().is_none() {
             self.connections = Connections::default();
@@ -95,22 +101,31 @@ impl Supervisor {
         }
     }
 
-    /// Outside maintenance, a tunnel is opened only for a drill or for undelivered events.
+    /// Outside maintenance, a tunnel is opened only for a drill, a check-in, a summons or
+    /// undelivered events.
     fn want_outside_maintenance(&mut self, cx: &mut Context, owners: Owners) -> Option<Want> {
         let access = if owners == Owners::None { Access::Wans } else { Access::HostRoutes };
         let drilling = self.state.drills.is_running();
         let backlogged = self.state.alarms.controllers_with_backlog();
+        let called = self.state.check_ins.wanted().cloned();
         let Some((tunnel, live_access)) = self.rounds.up().zip(self.rounds.access()) else {
-            let wanted = self.can_connect() && (drilling || !backlogged.is_empty());
-            return wanted
-                .then(|| Want { only: (!drilling).then_some(backlogged), ..Want::any(access) });
+            let is_quiet =
+                !drilling && called.is_some() && self.state.check_ins.summoner().is_none();
+            let only = called.map_or(backlogged, |controller| vec![controller]);
+            let wanted = self.can_connect() && (drilling || !only.is_empty());
+            return wanted.then(|| Want {
+                only: (!drilling).then_some(only),
+                is_quiet,
+                ..Want::any(access)
+            });
         };
 
         let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
-        let has_work = drilling || backlogged.contains(&controller);
+        let (has_work, is_called) =
+            (drilling || backlogged.contains(&controller), called.as_ref() == Some(&controller));
         // One dead intake must not keep the other controllers waiting.
         let failing = self.state.alarms.backlog(&Destination::Controller(controller)).is_err();
-        let useful = has_work && !(failing && backlogged.len() > 1);
+        let useful = is_called || (has_work && !(failing && backlogged.len() > 1));
         let demand = OwnerDemand::of(owners, live_access);
         let stays = match demand {
             OwnerDemand::None => useful || self.is_protected(cx, Some(address)),

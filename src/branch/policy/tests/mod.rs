@@ -2,6 +2,7 @@
 
 mod alarms;
 mod boot;
+mod check_ins;
 mod drills;
 mod retries;
 mod routes;

@@ -193,6 +193,8 @@ impl World {
             Action::ListConnections(_) => Some(Event::Connections(self.connections.clone())),
             Action::TryLogin(id) => self.login.clone().map(|trial| Event::LoginTried(id, trial)),
             Action::Tunnel(Command::Backoff)
+            | Action::CheckIn(..)
+            | Action::StoreSnapshot(_)
             | Action::KeepGuarded(_)
             | Action::Record(_)
             | Action::DrillEnded(_)

@@ -6,11 +6,12 @@
 //! It also cannot list more than 26,000. So while it has exactly the right keys, it is given their
 //! checksum to keep.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::Ipv6Addr;
 
 use super::{Action, Context, Request};
 use crate::controller::enrolment::{Branch, Enrolment};
+use crate::controller::policy::branch_table::BranchTable;
 use crate::model::text::fingerprint;
 
 /// These are in place before `enroll` returns.
@@ -22,8 +23,10 @@ pub struct Keys {
     handles: HashSet<String>,
     /// By identity, in lower case.
     backlog: BTreeMap<String, Branch>,
+    /// Of all handles.
+    sum: u64,
     has_checksum: bool,
-    follows_log: bool,
+    is_loading: bool,
 }
 
 /// It changes when a branch's key, identity or address does, so what charon has under another name
@@ -37,14 +40,15 @@ pub fn handle(branch: &Branch) -> String {
 impl Keys {
     /// Keeps an adopted charon's keys if they are the enrolled ones. Tunnels need none of them.
     pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
+        let callers = || enrolment.branches().flat_map(Branch::callers);
         let mut keys =
-            Self { handles: enrolment.branches().map(handle).collect(), ..Self::default() };
+            Self { handles: callers().map(|it| handle(&it)).collect(), ..Self::default() };
+        keys.sum = keys.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
         keys.has_checksum = checksum == Some(keys.checksum());
         if !keys.has_checksum {
             cx.act(Request::SetKeyChecksum(None));
             cx.act(Request::ClearKeys);
-            keys.backlog =
-                enrolment.branches().map(|it| (it.id.to_lowercase(), it.clone())).collect();
+            keys.backlog = callers().map(|it| (it.id.to_lowercase(), it)).collect();
         }
         keys
     }
@@ -65,18 +69,38 @@ impl Keys {
         !self.backlog.is_empty()
     }
 
-    /// Queues the new keys, unloads those that are no longer enrolled, and returns their handles.
-    pub fn apply(&mut self, cx: &mut Context, enrolment: &Enrolment) -> Vec<String> {
-        let wanted: HashMap<_, _> = enrolment.branches().map(|it| (handle(it), it)).collect();
+    /// Unloads the keys that are no longer enrolled, and queues the new ones. Returns the handles
+    /// of both.
+    pub fn apply(
+        &mut self,
+        cx: &mut Context,
+        table: &mut BranchTable,
+    ) -> (Vec<String>, Vec<String>) {
+        let changes = table.take_changes();
+        let present = changes.iter().filter_map(|(name, _)| table.enrolment().get(name));
+        let wanted: BTreeMap<_, _> =
+            present.flat_map(Branch::callers).map(|it| (handle(&it), it)).collect();
         self.has_checksum = false;
         cx.act(Request::SetKeyChecksum(None));
-        let mut outdated: Vec<_> = self.handles.extract_if(|it| !wanted.contains_key(it)).collect();
-        outdated.sort();
-        outdated.iter().for_each(|name| cx.act(Request::UnloadKey(name.clone())));
-        self.backlog.retain(|_, branch| wanted.contains_key(&handle(branch)));
-        let new = wanted.into_iter().filter(|(name, _)| self.handles.insert(name.clone()));
-        self.backlog.extend(new.map(|(_, branch)| (branch.id.to_lowercase(), branch.clone())));
-        outdated
+        let (mut outdated, mut new) = (Vec::new(), Vec::new());
+        for branch in
+            changes.iter().filter_map(|(_, before)| before.as_ref()).flat_map(Branch::callers)
+        {
+            let name = handle(&branch);
+            if !wanted.contains_key(&name) && self.handles.remove(&name) {
+                self.backlog.remove(&branch.id.to_lowercase());
+                cx.act(Request::UnloadKey(name.clone()));
+                outdated.push(name);
+            }
+        }
+        for (name, branch) in
+            wanted.into_iter().filter(|(name, _)| self.handles.insert(name.clone()))
+        {
+            self.backlog.insert(branch.id.to_lowercase(), branch);
+            new.push(name);
+        }
+        self.sum = outdated.iter().chain(&new).fold(self.sum, |sum, name| sum ^ fingerprint(name));
+        (outdated, new)
     }
 
     /// Anyone can claim an identity, but gains no more than the order in which keys are loaded.
@@ -95,8 +119,7 @@ impl Keys {
         if left == 0 && !std::mem::replace(&mut self.has_checksum, true) {
             cx.act(Request::SetKeyChecksum(Some(self.checksum())));
         }
-        if std::mem::replace(&mut self.follows_log, left > 0) != self.follows_log {
-            cx.act(Action::FollowLog(self.follows_log));
+        if std::mem::replace(&mut self.is_loading, left > 0) != self.is_loading {
             cx.act(Action::Info(match left {
                 0 => format!("charon has all {} keys", self.count()),
                 _ => format!("loading {left} more keys into charon"),
@@ -106,7 +129,6 @@ impl Keys {
 
     /// An address within the prefix that is set aside for discarding.
     fn checksum(&self) -> Ipv6Addr {
-        let sum = self.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
-        Ipv6Addr::from_bits(0x100 << 112 | u128::from(sum))
+        Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.sum))
     }
 }

@@ -11,6 +11,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use super::branch_table::BranchTable;
 use crate::controller::enrolment::Branch;
+use crate::model::name::Label;
 use keys::{Keys, handle};
 use leases::Leases;
 use loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
@@ -61,11 +62,9 @@ pub enum Action {
     ListSas,
     Store(Record),
     ServeDhcp(bool),
-    /// Whether to read charon's log, which alone tells whose key it lacked.
-    FollowLog(bool),
     /// The enrolment with this serial number is in force.
     Confirm(u64),
-    Connected,
+    Connected(Label),
     Info(String),
     Warn(String),
 }
@@ -103,11 +102,12 @@ impl Admission {
     /// `serial` is that of the enrolment in `table`, and `pool` an address of the pool.
     pub fn attach(
         cx: &mut Context,
-        table: &BranchTable,
+        table: &mut BranchTable,
         serial: u64,
         pool: IpAddr,
         found: Inventory,
     ) -> Self {
+        table.take_changes();
         let keys = Keys::attach(cx, table.enrolment(), found.key_checksum);
         let mut admission = Self {
             leases: Leases::new(pool, &found.version, found.has_dhcp_plugin),
@@ -152,9 +152,9 @@ impl Admission {
     }
 
     /// Withdraws first, since a revoked branch's address may have gone to a new one.
-    fn enrolled(&mut self, cx: &mut Context, table: &BranchTable, serial: u64) {
-        let withdrawn = self.keys.apply(cx, table.enrolment());
-        self.shared.follow(cx, &self.keys, !withdrawn.is_empty());
+    fn enrolled(&mut self, cx: &mut Context, table: &mut BranchTable, serial: u64) {
+        let (withdrawn, new) = self.keys.apply(cx, table);
+        self.shared.follow(cx, &withdrawn, new.iter().map(String::as_str));
         self.unconfirmed = Some(serial);
         if withdrawn.is_empty() {
             return self.load_enrolment(cx, table);
@@ -171,10 +171,13 @@ impl Admission {
 
     fn load_enrolment(&mut self, cx: &mut Context, table: &BranchTable) {
         self.keys.load(cx, keys::LOADED_AT_ONCE);
-        for branch in
-            table.enrolment().branches().take_while(|_| self.keys.count() <= FOR_ONE_ORIGIN)
+        for branch in table
+            .enrolment()
+            .branches()
+            .flat_map(Branch::callers)
+            .take_while(|_| self.keys.count() <= FOR_ONE_ORIGIN)
         {
-            let name = handle(branch);
+            let name = handle(&branch);
             if self.keys.covers(&name) && self.connections.grant_for_good(&name) {
                 cx.act(Request::LoadConnection(branch.clone(), Origin::Anywhere));
             }
@@ -201,7 +204,7 @@ impl Admission {
     /// The branch has proved who it is but got no address, and will now try again.
     fn admit(&mut self, cx: &mut Context, table: &BranchTable, sa: &IkeSa) {
         let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote) else { return };
-        let name = handle(branch);
+        let name = handle(&branch);
         // What is loaded outside the keys' own account would outlast a revocation.
         if !self.keys.covers(&name) {
             return;
@@ -218,11 +221,16 @@ impl Admission {
 
     /// Its key may have been withdrawn, even in the middle of its handshake.
     fn opened(&mut self, cx: &mut Context, table: &mut BranchTable, sa: &IkeSa) {
-        if !table.with_id(&sa.remote_id).is_some_and(|branch| self.proves(sa, branch)) {
-            cx.act(Request::Terminate(sa.number));
-        } else if sa.has_child {
+        let Some(caller) = table.with_id(&sa.remote_id).filter(|it| self.proves(sa, it)) else {
+            return cx.act(Request::Terminate(sa.number));
+        };
+        if sa.has_child {
+            // During a rotation, a tunnel with the other key holds the same address.
+            let others = table.enrolment().get(&caller.name).into_iter().flat_map(Branch::ids);
+            let stale = others.filter(|id| **id != caller.id).flat_map(|id| table.tunnels_of(id));
+            stale.for_each(|(other, _)| cx.act(Request::Terminate(other.min(sa.number))));
             table.opened(&sa.remote_id, sa.number, sa.remote);
-            cx.act(Action::Connected);
+            cx.act(Action::Connected(caller.name));
             self.connections.taken(&sa.connection);
         }
     }

@@ -7,6 +7,7 @@
 //! no other key could prove its branch.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +26,7 @@ pub struct SharedConnection {
 pub struct Record {
     number: u64,
     /// By the key's handle.
-    valid_from: BTreeMap<String, u64>,
+    valid_from: BTreeMap<Arc<str>, u64>,
 }
 
 /// `None` for a branch's own connection.
@@ -37,20 +38,25 @@ impl SharedConnection {
     /// With the record lost, every tunnel that began here has to be opened anew.
     pub fn attach(cx: &mut Context, keys: &Keys, mut record: Record, loaded: &[String]) -> Self {
         record.number = loaded.iter().filter_map(|it| number_of(it)).fold(record.number, u64::max);
-        let mut shared = Self { record, loaded: None };
+        record.valid_from.retain(|handle, _| keys.covers(handle));
         // A record that could not be written does not tell of every withdrawal.
-        shared.follow(cx, keys, true);
+        record.number += 1;
+        let mut shared = Self { record, loaded: None };
+        shared.follow(cx, &[], keys.handles());
         shared
     }
 
-    /// charon must have lost all other keys by now.
-    pub fn follow(&mut self, cx: &mut Context, keys: &Keys, any_withdrawn: bool) {
+    /// charon must have lost the withdrawn keys by now.
+    pub fn follow<'a>(
+        &mut self,
+        cx: &mut Context,
+        withdrawn: &[String],
+        new: impl Iterator<Item = &'a str>,
+    ) {
         let Record { number, valid_from } = &mut self.record;
-        *number += u64::from(any_withdrawn);
-        valid_from.retain(|handle, _| keys.covers(handle));
-        for handle in keys.handles() {
-            valid_from.entry(handle.to_owned()).or_insert(*number);
-        }
+        *number += u64::from(!withdrawn.is_empty());
+        withdrawn.iter().for_each(|handle| _ = valid_from.remove(handle.as_str()));
+        new.for_each(|handle| _ = valid_from.entry(handle.into()).or_insert(*number));
         cx.act(Action::Store(self.record.clone()));
     }
 

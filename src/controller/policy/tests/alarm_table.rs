@@ -9,7 +9,7 @@ fn changes(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
     let (mut table, mut rng) = (AlarmTable::default(), fastrand::Rng::with_seed(1));
     let take = |&(event, second): &(&AlarmEvent, u64)| {
         let mut cx = Context::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
-        matches!(table.take(&mut cx, event.clone()), Update::Alarm(_))
+        matches!(table.take(&mut cx, event.clone()), Update::Alarm)
     };
     arrivals.iter().map(take).collect()
 }

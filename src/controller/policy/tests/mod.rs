@@ -2,4 +2,5 @@
 
 mod admission;
 mod alarm_table;
+mod presence;
 mod upstream;

@@ -286,6 +286,7 @@ impl Simulation {
             Action::TryLogin(id) => {
                 schedule.after(40, Due::Plain(Event::LoginTried(id, Trial::Shell)))
             }
+            Action::CheckIn(..) | Action::StoreSnapshot(_) => panic!("no snapshot has check_in"),
             Action::Exit => self.exited = true,
             Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}
         }

@@ -21,7 +21,6 @@ pub struct Charon {
     /// With the enrolment that each caller's key came from.
     pub tunnels: Vec<(Branch, IkeSa)>,
     pub events: VecDeque<Event>,
-    pub is_log_followed: bool,
     last_number: u32,
 }
 
@@ -61,7 +60,7 @@ impl Charon {
     pub fn authenticate(&mut self, caller: &Branch, from: IpAddr, rng: &mut fastrand::Rng) {
         if !self.keys.contains_key(&handle(caller)) {
             let line = Event::KeyMissing(caller.id.to_string());
-            return self.events.extend(self.is_log_followed.then_some(line));
+            return self.events.push_back(line);
         }
         let matches = |origin| [Origin::Anywhere, Origin::Only(from)].contains(origin);
         let own = self.own.iter().find(|(_, (it, origin))| it.id == caller.id && matches(origin));

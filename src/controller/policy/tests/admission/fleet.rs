@@ -109,8 +109,11 @@ impl Fleet {
     }
 
     pub fn no_revoked_key_holds_a_tunnel(&self) -> Result<(), String> {
-        let revoked =
-            self.charon.tunnels.iter().find(|(it, _)| self.table.with_id(&it.id) != Some(it));
+        let revoked = self
+            .charon
+            .tunnels
+            .iter()
+            .find(|(it, _)| self.table.with_id(&it.id).as_ref() != Some(it));
         revoked.map_or(Ok(()), |(_, sa)| Err(format!("a revoked key holds {sa:?}")))
     }
 
@@ -122,7 +125,7 @@ impl Fleet {
             let has_its_address = |(it, sa): &(Branch, IkeSa)| {
                 it.id == branch.id && sa.addresses == [branch.management_ip]
             };
-            fleet.table.with_id(&branch.id) == Some(branch)
+            fleet.table.with_id(&branch.id).as_ref() == Some(branch)
                 && !(fleet.table.is_connected(branch)
                     && fleet.charon.tunnels.iter().any(has_its_address))
         };
@@ -148,7 +151,7 @@ impl Fleet {
             let applicant = Applicant { name, chassis_id, wans: None, hub: false };
             self.callers.push(enrolment.enrol(&self.config, &mut free, applicant).unwrap().clone());
         }
-        self.table.apply(enrolment);
+        self.table.replace(enrolment);
         self.serials[0] += 1;
     }
 
@@ -167,7 +170,7 @@ impl Fleet {
 
     /// The controller has crashed, or has lost its connection to charon.
     fn detach(&mut self) {
-        (self.policy, self.serves_dhcp, self.charon.is_log_followed) = (None, false, false);
+        (self.policy, self.serves_dhcp) = (None, false);
         (self.actions, self.answers) = Default::default();
         self.table.forget_tunnels();
     }
@@ -202,7 +205,7 @@ impl Fleet {
             };
             *told = *serial;
             let pool: IpAddr = self.config.pool.addr();
-            self.policy = Some(Admission::attach(&mut cx, &self.table, *serial, pool, found));
+            self.policy = Some(Admission::attach(&mut cx, &mut self.table, *serial, pool, found));
         }
         (self.actions, self.is_due) = (cx.actions.into(), cx.deadline == Some(self.now));
         true
@@ -221,9 +224,8 @@ impl Fleet {
                 self.answers.push_back(Event::DhcpFailed("taken".into()));
             }
             Action::ServeDhcp(serves) => self.serves_dhcp = serves,
-            Action::FollowLog(follows) => self.charon.is_log_followed = follows,
             Action::Confirm(serial) => self.serials[2] = serial,
-            Action::Connected | Action::Info(_) | Action::Warn(_) => {}
+            Action::Connected(_) | Action::Info(_) | Action::Warn(_) => {}
         }
     }
 }

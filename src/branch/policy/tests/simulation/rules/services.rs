@@ -47,6 +47,8 @@ enum Fate {
 struct Retry {
     earliest: Moment,
     latest: Moment,
+    /// A new vsup knows nothing of a change in the network that the limit had put off.
+    latest_after_restart: Moment,
 }
 
 /// The services with `owns_wan`.
@@ -82,6 +84,7 @@ impl Services {
         self.network_events.clear();
         for service in self.all.values_mut() {
             (service.run, service.ordered) = (None, false);
+            service.retry.iter_mut().for_each(|retry| retry.latest = retry.latest_after_restart);
             if after_shutdown {
                 service.forget_backoff();
             }
@@ -150,6 +153,9 @@ impl Services {
         for retry in self.all.values_mut().filter_map(|service| service.retry.as_mut()) {
             retry.earliest = retry.earliest.min(now);
             retry.latest = retry.latest.min(if within_limit { now } else { now + MINUTE });
+            if within_limit {
+                retry.latest_after_restart = retry.latest;
+            }
         }
     }
 
@@ -286,9 +292,11 @@ impl Services {
             streak => (restart.delay * 2_u32.pow((streak - 1).min(16))).min(restart.max_delay),
         };
         let shortest = (nominal * 4 / 5).saturating_sub(Duration::from_millis(1));
+        let latest = now + (nominal * 6 / 5).min(restart.max_delay);
         service.retry = Some(Retry {
             earliest: if spared { now } else { now + shortest },
-            latest: now + (nominal * 6 / 5).min(restart.max_delay),
+            latest,
+            latest_after_restart: latest,
         });
         service.streak += 1;
         self.spread();

@@ -1,0 +1,150 @@
+//! Check-ins: a quiet drill to each controller in turn, which reports, and may bring back a summons
+//! or a new snapshot. That is kept only once it has opened a tunnel.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ipsec::rounds::{AttemptId, Tunnel};
+use crate::model::check_in::Answer;
+use crate::model::login::Trial;
+use crate::model::name::SnapshotName;
+use crate::model::route::StepError;
+use crate::model::snapshot::{ControllerKey, Snapshot};
+use crate::model::time::Moment;
+
+/// After a start. A region whose power returns does not call all at once.
+const FIRST_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckIns {
+    pub summons: Option<Summoned>,
+    #[serde(skip)]
+    pub due: Option<Moment>,
+    #[serde(skip)]
+    pub cycle: Option<Cycle>,
+    /// No controller answered the last cycle.
+    #[serde(skip)]
+    pub has_missed: bool,
+    #[serde(skip)]
+    pub update_problem: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summoned {
+    pub id: u64,
+    pub controller: ControllerKey,
+    /// `None` once it is over.
+    pub until: Option<Moment>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cycle {
+    pub purpose: Purpose,
+    /// The present one first.
+    pub calls: VecDeque<ControllerKey>,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Debug)]
+pub enum Purpose {
+    Report {
+        /// How the first call that got through went.
+        reached: Option<Reached>,
+        failure: Option<StepError>,
+        update: Option<Update>,
+    },
+    Trial(Update),
+}
+
+#[derive(Clone, Debug)]
+pub struct Reached {
+    pub route: String,
+    pub address: std::net::IpAddr,
+    pub login: Trial,
+}
+
+#[derive(Clone, Debug)]
+pub struct Update {
+    pub name: SnapshotName,
+    pub base: Arc<Snapshot>,
+    pub snapshot: Arc<Snapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Stage {
+    /// For a tunnel that leads elsewhere to close.
+    Waiting(Moment),
+    Connecting(Moment),
+    LoggingIn(AttemptId),
+    LoginTried(AttemptId, Trial),
+    Reporting(AttemptId, Trial),
+    Answered(Trial, Result<Answer, String>),
+    Storing,
+}
+
+impl CheckIns {
+    /// The controller that a tunnel is wanted to.
+    pub fn wanted(&self) -> Option<&ControllerKey> {
+        let calling = self
+            .cycle
+            .as_ref()
+            .filter(|it| !matches!(it.stage, Stage::Waiting(_) | Stage::Storing));
+        calling.and_then(|cycle| cycle.calls.front()).or(self.summoner())
+    }
+
+    pub fn summoner(&self) -> Option<&ControllerKey> {
+        self.summons.as_ref().filter(|it| it.until.is_some()).map(|it| &it.controller)
+    }
+
+    pub fn trial(&self) -> Option<&Update> {
+        match &self.cycle.as_ref()?.purpose {
+            Purpose::Trial(update) => Some(update),
+            Purpose::Report { .. } => None,
+        }
+    }
+
+    /// Also brings it forward, if the interval has become shorter.
+    pub fn due_at(&mut self, now: Moment, interval: Duration, rng: &mut fastrand::Rng) -> Moment {
+        let due = self.due.filter(|due| *due <= now + interval);
+        *self.due.insert(due.unwrap_or_else(|| now + interval.min(FIRST_WITHIN).mul_f64(rng.f64())))
+    }
+
+    pub fn login_tried(&mut self, tunnel: AttemptId, trial: &Trial) {
+        if let Some(Cycle { stage, .. }) = &mut self.cycle
+            && matches!(stage, Stage::LoggingIn(id) if *id == tunnel)
+        {
+            *stage = Stage::LoginTried(tunnel, trial.clone());
+        }
+    }
+
+    pub fn answered(&mut self, tunnel: AttemptId, answer: Result<Answer, String>) {
+        if let Some(Cycle { stage, .. }) = &mut self.cycle
+            && let Stage::Reporting(id, trial) = stage
+            && *id == tunnel
+        {
+            *stage = Stage::Answered(trial.clone(), answer);
+        }
+    }
+}
+
+impl Cycle {
+    /// Whether the present call can use this tunnel.
+    pub fn fits(&self, tunnel: &Tunnel) -> bool {
+        let has_keys = match &self.purpose {
+            Purpose::Trial(update) => update.snapshot == tunnel.route.snapshot,
+            Purpose::Report { .. } => true,
+        };
+        has_keys && self.calls.front() == Some(&tunnel.route.controller.key())
+    }
+}
+
+impl Update {
+    /// The old key will end, so every controller must have taken the new one.
+    pub fn has_new_key(&self) -> bool {
+        (&self.base.id, &self.base.credential) != (&self.snapshot.id, &self.snapshot.credential)
+    }
+}

@@ -1,0 +1,361 @@
+//! The steps of a check-in.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Supervisor;
+use crate::branch::policy::alarms::Destination;
+use crate::branch::policy::check_in::{Cycle, Purpose, Reached, Stage, Summoned, Update};
+use crate::branch::policy::{Action, Boot, Context};
+use crate::config::LoginKeys;
+use crate::ipsec::rounds::Tunnel;
+use crate::model::check_in::{self, Answer, CheckIn, Interval, Report};
+use crate::model::journal::Kind;
+use crate::model::login::{LoginState, Trial};
+use crate::model::route::{Step, StepError};
+use crate::model::snapshot::{ControllerKey, Snapshot};
+use crate::model::status::{DrillReport, ServiceState};
+use crate::model::time::brief;
+
+/// A tunnel that stays open for longer is in use, and the call is left out.
+const CLOSE_WAIT: Duration = Duration::from_secs(5);
+/// A sound link can take longer than one round to negotiate and get its lease.
+const WAN_TIMEOUT: Duration = Duration::from_secs(15);
+const SHORTEST_CALL: Duration = Duration::from_secs(2);
+
+enum Outcome {
+    LeftOut,
+    Failed(StepError),
+    Answered(Trial, Answer),
+}
+
+impl Supervisor {
+    pub(super) fn check_in(&mut self, cx: &mut Context) {
+        let check_ins = &mut self.state.check_ins;
+        if check_ins
+            .summons
+            .as_mut()
+            .and_then(|it| it.until.take_if(|end| cx.reached(*end)))
+            .is_some()
+        {
+            cx.record(Kind::Mode, "the summons is over");
+        }
+        let is_stored =
+            |update: &Update| self.prerequisites.snapshots.iter().any(|it| it.1 == update.base);
+        let is_storing =
+            check_ins.cycle.as_ref().is_some_and(|it| matches!(it.stage, Stage::Storing));
+        // A rescue uses no snapshot that is still on trial.
+        let ends_trial = check_ins
+            .trial()
+            .is_some_and(|it| !is_storing && (self.state.maintenance.is_on() || !is_stored(it)));
+        let can_run = self.boot == Boot::Finished && self.prerequisites.missing.is_none();
+        match self.interval().filter(|_| can_run && !ends_trial && !self.state.drills.is_running())
+        {
+            None => self.state.check_ins.cycle = None,
+            Some(interval) => while self.step_check_in(cx, interval) {},
+        }
+        let trial = self.state.check_ins.trial().map(|it| [(it.name.clone(), it.snapshot.clone())]);
+        self.rounds
+            .set_snapshots(cx.now, trial.as_ref().map_or(&self.prerequisites.snapshots, |it| it));
+    }
+
+    pub(super) fn snapshot_stored(&mut self, cx: &mut Context, outcome: Result<(), String>) {
+        self.state.check_ins.cycle.take_if(|cycle| matches!(cycle.stage, Stage::Storing));
+        if outcome.is_ok() {
+            cx.record(Kind::Drill, "kept the snapshot that the controller offered");
+            // The controllers end the old key once they hear of this.
+            self.state.check_ins.due = Some(cx.now);
+        }
+        self.note_update(cx, outcome.err());
+    }
+
+    pub(super) fn interval(&self) -> Option<Interval> {
+        self.prerequisites.snapshots.iter().find_map(|(_, snapshot)| snapshot.check_in)
+    }
+
+    /// Says whether a call has ended, or a cycle begun.
+    fn step_check_in(&mut self, cx: &mut Context, interval: Interval) -> bool {
+        let Some(mut cycle) = self.state.check_ins.cycle.take() else {
+            let due = self.state.check_ins.due_at(cx.now, interval.0, cx.rng);
+            if !cx.reached(due) {
+                return false;
+            }
+            self.state.check_ins.due = Some(cx.now + interval.0.mul_f64(0.8 + 0.2 * cx.rng.f64()));
+            let listed =
+                self.prerequisites.snapshots.iter().filter(|(_, it)| it.check_in.is_some());
+            let purpose = Purpose::Report { reached: None, failure: None, update: None };
+            self.state.check_ins.cycle = Some(self.cycle(cx, purpose, listed.map(|(_, it)| &**it)));
+            return true;
+        };
+        let outcome = self.call(cx, &mut cycle, interval);
+        let has_ended = outcome.is_some();
+        self.state.check_ins.cycle = match outcome {
+            Some(outcome) => self.after_call(cx, cycle, outcome),
+            None => Some(cycle),
+        };
+        has_ended
+    }
+
+    fn cycle<'a>(
+        &self,
+        cx: &Context,
+        purpose: Purpose,
+        snapshots: impl Iterator<Item = &'a Snapshot>,
+    ) -> Cycle {
+        let mut calls = Vec::new();
+        for controller in
+            snapshots.flat_map(|it| &it.controllers).filter(|it| it.alarm_url.is_some())
+        {
+            calls.extend(Some(controller.key()).filter(|key| !calls.contains(key)));
+        }
+        Cycle { purpose, calls: calls.into(), stage: Stage::Waiting(cx.now) }
+    }
+
+    /// Takes the present call as far as it can go now.
+    fn call(&mut self, cx: &mut Context, cycle: &mut Cycle, interval: Interval) -> Option<Outcome> {
+        if let Stage::Waiting(since) = cycle.stage {
+            match self.rounds.up() {
+                Some(tunnel) if cycle.fits(tunnel) => {}
+                _ if self.state.maintenance.is_on() || cycle.calls.is_empty() => {
+                    return Some(Outcome::LeftOut);
+                }
+                Some(_) => return cx.reached(since + CLOSE_WAIT).then_some(Outcome::LeftOut),
+                None if self.rounds.is_closing() => return None,
+                None => {
+                    self.rounds.forget_failures();
+                    self.rounds.restart_round(cx.now);
+                }
+            }
+            cycle.stage = Stage::Connecting(cx.now);
+        }
+        let tunnel = self.rounds.up().filter(|tunnel| cycle.fits(tunnel));
+        let login = match (&cycle.stage, tunnel) {
+            (Stage::Waiting(_) | Stage::Storing, _) => return None,
+            (Stage::Answered(_, Err(why)), _) => {
+                return Some(Outcome::Failed(Step::Alarm.failed(why)));
+            }
+            (Stage::Answered(login, Ok(answer)), _) => {
+                return Some(Outcome::Answered(login.clone(), answer.clone()));
+            }
+            (Stage::Connecting(_), None)
+                if self.rounds.is_up() || self.state.maintenance.is_on() =>
+            {
+                return Some(Outcome::LeftOut);
+            }
+            (Stage::Connecting(since), None) => {
+                // With a short interval, a dead peer would make the branch silent at the others.
+                let may_hurry = self.rounds.controllers().len() > 1
+                    && !self.state.check_ins.has_missed
+                    && matches!(cycle.purpose, Purpose::Report { .. });
+                if may_hurry && cx.reached(*since + (interval.0 / 2).max(SHORTEST_CALL)) {
+                    return Some(Outcome::LeftOut);
+                }
+                let failure = self.rounds.round_failure();
+                return failure
+                    .filter(|it| it.step != Step::Wan || cx.reached(*since + WAN_TIMEOUT))
+                    .map(Outcome::Failed);
+            }
+            // The controller is to have the undelivered events first.
+            (Stage::Connecting(_), Some(tunnel)) if self.backlog(tunnel) == Ok(true) => {
+                return None;
+            }
+            (Stage::Connecting(_), Some(_)) if matches!(cycle.purpose, Purpose::Trial(_)) => {
+                Trial::BoxAnswers
+            }
+            (Stage::Connecting(_), Some(tunnel)) => {
+                cx.act(Action::TryLogin(tunnel.id));
+                cycle.stage = Stage::LoggingIn(tunnel.id);
+                return None;
+            }
+            (Stage::LoginTried(id, login), Some(tunnel)) if *id == tunnel.id => login.clone(),
+            (Stage::LoggingIn(id) | Stage::Reporting(id, _), Some(tunnel)) if *id == tunnel.id => {
+                return None;
+            }
+            (Stage::LoggingIn(_) | Stage::LoginTried(..) | Stage::Reporting(..), _) => {
+                return Some(Outcome::Failed(Step::Tunnel.failed("the tunnel was lost")));
+            }
+        };
+        let (tunnel, is_trial) = (tunnel?, matches!(cycle.purpose, Purpose::Trial(_)));
+        cx.act(Action::CheckIn(
+            tunnel.id,
+            self.report(cx, tunnel, &login, interval, is_trial).into(),
+        ));
+        cycle.stage = Stage::Reporting(tunnel.id, login);
+        None
+    }
+
+    fn after_call(
+        &mut self,
+        cx: &mut Context,
+        mut cycle: Cycle,
+        outcome: Outcome,
+    ) -> Option<Cycle> {
+        let called = cycle.calls.pop_front();
+        cycle.stage = Stage::Waiting(cx.now);
+        match (&mut cycle.purpose, outcome) {
+            (Purpose::Trial(_), Outcome::LeftOut) => return None,
+            (Purpose::Trial(update), Outcome::Failed(error)) => {
+                if update.has_new_key() || cycle.calls.is_empty() {
+                    self.note_update(cx, Some(error.cause));
+                    return None;
+                }
+            }
+            (Purpose::Trial(update), Outcome::Answered(..)) => {
+                if !update.has_new_key() || cycle.calls.is_empty() {
+                    cx.act(Action::StoreSnapshot(update.clone()));
+                    cycle.stage = Stage::Storing;
+                }
+            }
+            (Purpose::Report { .. }, Outcome::LeftOut) => {}
+            (Purpose::Report { failure, .. }, Outcome::Failed(error)) => {
+                _ = failure.get_or_insert(error)
+            }
+            (Purpose::Report { reached, update, .. }, Outcome::Answered(login, answer)) => {
+                self.take_summons(cx, called, &answer);
+                // Peers may disagree for a while, so the first that answers decides.
+                if let Some(tunnel) = self.rounds.up().filter(|_| reached.is_none()) {
+                    *reached = Some(Reached {
+                        route: tunnel.route.to_string(),
+                        address: tunnel.address,
+                        login,
+                    });
+                    match self.offered(tunnel, answer) {
+                        Ok(None) => self.note_update(cx, None),
+                        Ok(offered) => *update = offered,
+                        Err(why) => self.note_update(cx, Some(why)),
+                    }
+                }
+            }
+        }
+        let (Purpose::Report { reached, failure, update }, true) =
+            (&mut cycle.purpose, cycle.calls.is_empty())
+        else {
+            return Some(cycle);
+        };
+        self.note_drill(cx, reached.take(), failure.take());
+        let update = update.take().filter(|_| !self.state.maintenance.is_on())?;
+        Some(self.cycle(cx, Purpose::Trial(update.clone()), [&*update.snapshot].into_iter()))
+    }
+
+    fn report(
+        &self,
+        cx: &Context,
+        tunnel: &Tunnel,
+        login: &Trial,
+        interval: Interval,
+        is_trial: bool,
+    ) -> CheckIn {
+        let mut services = self.services.status(cx.now, self.gates(false));
+        services.sort_by_key(|it| matches!(it.state, ServiceState::Running | ServiceState::Done));
+        let services = services.iter().take(check_in::MAX_SERVICES);
+        let refused =
+            self.backlog(tunnel).err().map(|why| format!("its alarms are not taken: {why}"));
+        let failed_login =
+            login.failure().map(|it| format!("the rescue login fails: {}", it.cause));
+        let last = self.state.drills.last.as_ref();
+        let failed_drill = last.and_then(|it| Some((it.time.plain(), it.failure.as_ref()?)));
+        // A login that still fails is the present problem, and no past one.
+        let failed_drill =
+            failed_drill.filter(|(_, it)| login.failure().is_none_or(|now| now.step != it.step));
+        let (alarms, epoch, seq) = self.state.alarms.standing();
+        CheckIn {
+            report: Report {
+                version: crate::model::VERSION.into(),
+                interval,
+                services: services.map(|it| (it.name.to_string(), it.state.to_string())).collect(),
+                login: if refused.is_some() { LoginState::Blocked } else { login.state() },
+                problem: refused.or(failed_login).or(login.warning()),
+                update_problem: self.state.check_ins.update_problem.clone(),
+            },
+            login: None,
+            failed_drill: failed_drill
+                .map(|(time, it)| format!("at {time}, in step {}: {}", it.step, it.cause)),
+            alarms,
+            epoch,
+            seq,
+            summons: self.state.check_ins.summons.as_ref().map(|it| it.id),
+            stored_id: self.stored(tunnel).map(|it| it.id.clone()),
+            is_trial,
+        }
+    }
+
+    fn offered(&self, tunnel: &Tunnel, answer: Answer) -> Result<Option<Update>, String> {
+        let Some((offer, base)) = answer.snapshot.zip(self.stored(tunnel)) else { return Ok(None) };
+        // The parser's own message may quote a key.
+        let offer = serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
+        let snapshot = base.updated(offer, self.login_keys == LoginKeys::Controller);
+        if snapshot.controllers.is_empty()
+            || snapshot.controllers.iter().any(|it| it.alarm_url.is_none())
+        {
+            return Err("each of its controllers needs an alarm_url".into());
+        }
+        let update =
+            |snapshot| Update { name: tunnel.route.name.clone(), base: base.clone(), snapshot };
+        Ok((snapshot != **base).then(|| update(Arc::new(snapshot))))
+    }
+
+    fn take_summons(&mut self, cx: &mut Context, from: Option<ControllerKey>, answer: &Answer) {
+        let taken = &mut self.state.check_ins.summons;
+        let new = answer.summons.filter(|it| taken.as_ref().is_none_or(|taken| taken.id != it.id));
+        if let Some((summons, controller)) = new.zip(from) {
+            let length = Duration::from_secs(summons.seconds);
+            cx.record(Kind::Mode, format!("summoned by {} for {}", controller.0, brief(length)));
+            *taken = Some(Summoned { id: summons.id, controller, until: Some(cx.now + length) });
+            // So that the controller hears that it was taken.
+            self.state.check_ins.due = Some(cx.now + SHORTEST_CALL);
+        }
+    }
+
+    /// Stored only when a drill goes another way than the last.
+    fn note_drill(
+        &mut self,
+        cx: &mut Context,
+        reached: Option<Reached>,
+        failure: Option<StepError>,
+    ) {
+        self.state.check_ins.has_missed = reached.is_none();
+        let failure = match &reached {
+            Some(reached) => reached.login.failure(),
+            None if failure.is_none() => return,
+            None => failure,
+        };
+        let report = DrillReport {
+            time: cx.wall,
+            failure,
+            route: reached.as_ref().map(|it| it.route.clone()),
+            management_ip: reached.as_ref().map(|it| it.address),
+            alarm_tested: true,
+            login: Some(reached.as_ref().map_or(LoginState::Blocked, |it| it.login.state())),
+            warning: reached.and_then(|it| it.login.warning()),
+        };
+        let gist = |it: &DrillReport| (it.failure.as_ref().map(|it| it.step), it.login);
+        if self.state.drills.last.as_ref().map(gist) != Some(gist(&report)) {
+            cx.record(
+                Kind::Drill,
+                match &report.failure {
+                    Some(StepError { step, cause, .. }) => {
+                        format!("check-in failed at step {step}: {cause}")
+                    }
+                    None => "check-in passed".into(),
+                },
+            );
+            self.state.drills.last = Some(report);
+        }
+    }
+
+    fn note_update(&mut self, cx: &mut Context, problem: Option<String>) {
+        let known = &mut self.state.check_ins.update_problem;
+        if let Some(problem) = problem.as_ref().filter(|_| known.is_none()) {
+            cx.record(Kind::Drill, format!("the offered snapshot was not kept: {problem}"));
+        }
+        *known = problem;
+    }
+
+    fn stored(&self, tunnel: &Tunnel) -> Option<&Arc<Snapshot>> {
+        self.prerequisites.snapshots.iter().find(|it| it.0 == tunnel.route.name).map(|it| &it.1)
+    }
+
+    fn backlog(&self, tunnel: &Tunnel) -> Result<bool, String> {
+        self.state.alarms.backlog(&Destination::Controller(tunnel.route.controller.key()))
+    }
+}

@@ -1,0 +1,22 @@
+use std::sync::Arc;
+
+use super::world::*;
+use crate::branch::policy::{Event, Order};
+
+#[test]
+fn a_check_in_that_waits_for_a_dead_controller_delays_no_rescue() {
+    let (mut world, mut stored) =
+        (World::unstarted(APP), prerequisites(&["192.0.2.1", "192.0.2.2"], &[]));
+    Arc::make_mut(&mut stored.snapshots[0].1).check_in = "15m".parse().ok();
+    world.charon_hangs = true;
+    world.tell(Event::Prerequisites(stored));
+    (0..60).for_each(|_| {
+        if world.times("connect").is_empty() {
+            world.wait(span("1s"))
+        }
+    });
+    assert_eq!(world.times("connect").len(), 1);
+    world.charon_hangs = false;
+    world.order(Order::Enter);
+    assert_eq!(world.sent.len(), 1);
+}

@@ -1,0 +1,133 @@
+//! Feeds check-ins and other signs of life to the policy, and carries out what follows from them.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::time::sleep;
+
+use super::enrolment::Branch;
+use super::peers::Peers;
+use super::policy::presence::Presence;
+use super::policy::rate_limit::Sent;
+use super::store::Scope;
+use super::{RESPONDER, Shared, now, policy};
+use crate::model::check_in::{Answer, CheckIn, Summons};
+use crate::model::name::Label;
+use crate::model::time::{Moment, brief};
+use crate::store::off_loop;
+
+pub fn start(shared: &Rc<Shared>) {
+    let (reviewer, rotator) = (shared.clone(), shared.clone());
+    tokio::task::spawn_local(async move {
+        let peers = Peers::start(&reviewer);
+        loop {
+            let period = reviewer.presence.borrow().period();
+            sleep(period).await;
+            let missed = reviewer.review_all();
+            peers.iter().for_each(|peers| peers.ask(missed.clone()));
+        }
+    });
+    tokio::task::spawn_local(async move {
+        loop {
+            rotator.has_rotated.notified().await;
+            // The branch's next check-in brings another try.
+            let finished = rotator.finish_rotations().await;
+            finished.unwrap_or_else(|error| tracing::warn!("cannot end an old key: {error:#}"));
+            // Each withdrawal has charon list its tunnels, so they are gathered.
+            sleep(Duration::from_secs(1)).await;
+        }
+    });
+}
+
+impl Shared {
+    pub(super) fn take_check_in(&self, branch: &Branch, check_in: CheckIn) -> Answer {
+        self.rate_limit.borrow_mut().charge(now().at, branch, Sent::CheckIn);
+        if check_in.is_trial {
+            return Answer::default();
+        }
+        let has_tunnel = |id: &str| self.branches.borrow().tunnels_of(id).next().is_some();
+        if let Some(id) = branch.moved_to(&check_in, has_tunnel) {
+            self.rotated.borrow_mut().insert(branch.name.clone(), id.clone());
+            self.has_rotated.notify_one();
+        }
+        let alertmanagers = &self.alarms.alertmanagers;
+        let summons = self
+            .alarms
+            .change(|cx, table| policy::check_in::take(cx, table, branch, check_in, alertmanagers));
+        Answer {
+            summons,
+            snapshot: branch.offer(&self.config).and_then(|it| serde_json::to_value(it).ok()),
+        }
+    }
+
+    pub(super) async fn summon(&self, name: &str, length: Duration) -> Result<Label> {
+        let branch = self.branches.borrow().enrolment().get(name).map(|it| it.name.clone());
+        let name = branch.with_context(|| format!("{name} is not enrolled"))?;
+        let checks_in =
+            self.alarms.table().branches().get(&*name).is_some_and(|it| it.check_in.is_some());
+        ensure!(
+            checks_in,
+            "{name} has never checked in, so it would not hear the summons; see `check_in`"
+        );
+        self.alarms.change(|cx, table| {
+            table.record_mut(&name).summons =
+                Some(Summons { id: cx.rng.u32(..).into(), seconds: length.as_secs() });
+            table.note(cx.wall, &name, format!("summoned for {}", brief(length)));
+        });
+        self.alarms.stored().await.map(|()| name)
+    }
+
+    pub(super) fn saw_tunnel(&self, name: &Label) {
+        self.tell_presence(name, |presence, now| presence.saw_tunnel(now, name));
+    }
+
+    pub(super) fn saw_wrong_key(&self, id: &str) {
+        let Some(Branch { name, .. }) = self.branches.borrow().with_id(id) else { return };
+        self.tell_presence(&name, |presence, now| presence.saw_wrong_key(now, &name));
+    }
+
+    pub(super) fn saw_request(&self, branch: &Branch, instance: Option<&str>) {
+        let tunnel = self.branches.borrow().newest_tunnel(branch).map(|(number, _)| number);
+        self.tell_presence(&branch.name, |it, now| {
+            it.saw_request(now, &branch.name, tunnel, instance)
+        });
+    }
+
+    fn tell_presence(&self, name: &str, tell: impl FnOnce(&mut Presence, Moment)) {
+        let (mut presence, branches) = (self.presence.borrow_mut(), self.branches.borrow());
+        let Some(branch) = branches.enrolment().get(name) else { return };
+        self.alarms.change(|cx, table| {
+            tell(&mut presence, cx.now);
+            presence.review(cx, table, &branches, branch);
+        });
+    }
+
+    fn review_all(&self) -> Vec<Label> {
+        let mut presence = self.presence.borrow_mut();
+        if self.warnings.first_on(|topic| topic == RESPONDER).is_some() {
+            presence.was_deaf(now().at);
+        }
+        self.alarms.change(|cx, table| presence.review_all(cx, table, &self.branches.borrow()))
+    }
+
+    async fn finish_rotations(&self) -> Result<()> {
+        let (store, rotated): (_, BTreeMap<_, _>) = (self.store.clone(), self.rotated.take());
+        let rotated = off_loop(move || {
+            let names: Vec<&str> = rotated.keys().map(|name| &**name).collect();
+            store.change(Scope::Only(&names, None), &mut |enrolment| {
+                rotated.iter().for_each(|(name, id)| enrolment.finish_rotation(name, id));
+                Ok(())
+            })?;
+            Ok(rotated)
+        });
+        let rotated = rotated.await?;
+        self.alarms.change(|cx, table| {
+            rotated
+                .keys()
+                .for_each(|it| table.note(cx.wall, it, "has its new key; the old one has ended"))
+        });
+        self.reread().await
+    }
+}

@@ -1,0 +1,138 @@
+//! Asks the peers when they last heard a branch, before it counts as lost.
+//!
+//! Peers share no secret but the branches' keys, so each datagram is signed with the key of the
+//! branch that it is about.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use ring::hmac;
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+use tokio::net::UdpSocket;
+use tokio::sync::watch;
+
+use super::enrolment::Branch;
+use super::{Shared, now};
+use crate::config::controller::INTAKE_PORT;
+use crate::model::endpoint::HostPort;
+use crate::model::name::Label;
+use crate::model::time::Moment;
+use crate::net;
+
+const TAG_BYTES: usize = 32;
+/// Keeps these signatures apart from anything that IKE makes of the same key.
+const PURPOSE: &[u8] = b"vsup peers 1";
+
+#[derive(Serialize, Deserialize)]
+struct Message {
+    branch: Label,
+    /// The asker's run and clock, so that a replayed answer vouches for no later time.
+    asked: (u64, Moment),
+    /// Only in an answer.
+    heard_ms_ago: Option<u64>,
+}
+
+pub struct Peers(watch::Sender<Vec<Label>>);
+
+impl Peers {
+    /// `None` where there are no peers, or no check-ins.
+    pub fn start(shared: &Rc<Shared>) -> Option<Self> {
+        shared.config.check_in.filter(|_| !shared.config.peers.is_empty())?;
+        let socket =
+            bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()));
+        let warning = |error| {
+            format!("peers cannot vouch for a branch: cannot use UDP port {INTAKE_PORT}: {error}")
+        };
+        shared.warnings.set("peers", socket.as_ref().err().map(warning));
+        let (socket, shared, run) = (socket.ok()?, shared.clone(), fastrand::u64(..));
+        let (missed, questions) = watch::channel(Vec::new());
+        tokio::task::spawn_local(async move {
+            tokio::join!(ask(&shared, &socket, run, questions), listen(&shared, &socket, run))
+        });
+        Some(Self(missed))
+    }
+
+    pub fn ask(&self, branches: Vec<Label>) {
+        if !branches.is_empty() {
+            self.0.send_replace(branches);
+        }
+    }
+}
+
+fn bind(address: IpAddr) -> std::io::Result<UdpSocket> {
+    let address = SocketAddr::new(address, INTAKE_PORT);
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    UdpSocket::from_std(socket.into())
+}
+
+async fn ask(
+    shared: &Shared,
+    socket: &UdpSocket,
+    run: u64,
+    mut questions: watch::Receiver<Vec<Label>>,
+) {
+    while questions.changed().await.is_ok() {
+        let (mut names, mut peers) = (questions.borrow_and_update().clone(), Vec::new());
+        for peer in &shared.config.peers {
+            let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
+            peers.extend(net::addresses(&target).await.unwrap_or_default());
+        }
+        // In bursts that a socket can hold. What is lost anyway is asked again at the next review.
+        fastrand::shuffle(&mut names);
+        for burst in names.chunks(32) {
+            for name in burst {
+                let message =
+                    Message { branch: name.clone(), asked: (run, now().at), heard_ms_ago: None };
+                let callers = shared.branches.borrow().enrolment().get(name).map(Branch::callers);
+                for datagram in callers.into_iter().flatten().map(|it| signed(&message, &it)) {
+                    for peer in &peers {
+                        let _ = socket.send_to(&datagram, peer).await;
+                    }
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+}
+
+async fn listen(shared: &Shared, socket: &UdpSocket, run: u64) {
+    let mut buffer = [0; 2048];
+    loop {
+        let Ok((length, from)) = socket.recv_from(&mut buffer).await else { continue };
+        if let Some(answer) = take(shared, &buffer[..length], run) {
+            let _ = socket.send_to(&answer, from).await;
+        }
+    }
+}
+
+/// Returns the answer to a question, if the branch has been heard here.
+fn take(shared: &Shared, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
+    let (tag, body) = datagram.split_at_checked(TAG_BYTES)?;
+    let message: Message = serde_json::from_slice(body).ok()?;
+    let mut callers = shared.branches.borrow().enrolment().get(&message.branch)?.callers();
+    let branch = callers.find(|it| hmac::verify(&key_of(it), body, tag).is_ok())?;
+    let (asker, asked_at) = message.asked;
+    if let Some(age) = message.heard_ms_ago {
+        let at =
+            Moment(asked_at.0.checked_sub(age).filter(|_| asker == run && asked_at <= now().at)?);
+        shared.presence.borrow_mut().seen_by_peer(at, &branch.name);
+        return None;
+    }
+    let age = now().at.since(shared.presence.borrow().last_request(&branch.name)?);
+    Some(signed(&Message { heard_ms_ago: u64::try_from(age.as_millis()).ok(), ..message }, &branch))
+}
+
+fn signed(message: &Message, branch: &Branch) -> Vec<u8> {
+    let body = serde_json::to_vec(message).unwrap_or_default();
+    [hmac::sign(&key_of(branch), &body).as_ref(), &body].concat()
+}
+
+fn key_of(branch: &Branch) -> hmac::Key {
+    hmac::Key::new(hmac::HMAC_SHA256, &[PURPOSE, branch.key.reveal()].concat())
+}

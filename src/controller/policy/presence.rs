@@ -1,0 +1,298 @@
+//! The controller's own alarms: who is silent, cut off, locked out, or there twice.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use super::alarm_table::{AlarmTable, Subject};
+use super::branch_table::BranchTable;
+use super::record::INTERVALS;
+use crate::controller::enrolment::Branch;
+use crate::model::alarm::Alarm;
+use crate::model::check_in::Interval;
+use crate::model::name::Label;
+use crate::model::policy::Context;
+use crate::model::time::{Moment, brief};
+
+/// For the check-in itself, which matters with a short interval.
+const GRACE: Duration = Duration::from_secs(3);
+const CUT_OFF_AFTER: Duration = Duration::from_secs(300);
+const DUPLICATE_FOR: Duration = Duration::from_secs(600);
+const REMEMBERED_BOXES: usize = 8;
+/// So many, or a hundredth of those that check in, have a common cause.
+const MANY: usize = 5;
+
+pub struct Presence {
+    /// The config's. With none, no branch is silent.
+    interval: Option<Duration>,
+    /// The name under which many branches are silent.
+    many: String,
+    /// The controller's own downtime counts against no branch.
+    listening_since: Moment,
+    last_review: Moment,
+    /// Since when too few are silent for one alarm.
+    few_since: Option<Moment>,
+    branches: HashMap<Label, Seen>,
+}
+
+#[derive(Default)]
+struct Seen {
+    /// Its last request that came through its tunnel.
+    request: Option<Moment>,
+    tunnel: Option<Moment>,
+    at_peer: Option<Moment>,
+    wrong_key: Option<Moment>,
+    /// Who has used the identity, the latest first, and the tunnel of the latest.
+    boxes: (VecDeque<String>, Option<u32>),
+    box_returned: Option<Moment>,
+}
+
+/// What a review of one branch leaves to the review of all.
+#[derive(Default)]
+struct Finding {
+    is_late: bool,
+    /// Why it is silent, if that is new.
+    silence: Option<String>,
+    is_missed: bool,
+}
+
+pub fn name_of_many(controller: &str) -> String {
+    format!("many branches of {controller}")
+}
+
+impl Presence {
+    pub fn new(now: Moment, interval: Option<Interval>, controller: &str) -> Self {
+        let (interval, many) = (interval.map(|it| it.0), name_of_many(controller));
+        Self {
+            interval,
+            many,
+            listening_since: now,
+            last_review: now,
+            few_since: None,
+            branches: HashMap::new(),
+        }
+    }
+
+    /// Between two calls of [`Presence::review_all`].
+    pub fn period(&self) -> Duration {
+        self.interval.map_or(Duration::MAX, |it| it / 4).min(Duration::from_secs(10))
+    }
+
+    /// No branch could have called until now.
+    pub fn was_deaf(&mut self, now: Moment) {
+        self.listening_since = now;
+    }
+
+    pub fn saw_tunnel(&mut self, now: Moment, branch: &Label) {
+        let seen = self.branches.entry(branch.clone()).or_default();
+        (seen.tunnel, seen.wrong_key) = (Some(now), None);
+    }
+
+    pub fn saw_wrong_key(&mut self, now: Moment, branch: &Label) {
+        self.branches.entry(branch.clone()).or_default().wrong_key = Some(now);
+    }
+
+    /// `sender` is new after each reboot, so only one that comes back shows a second box.
+    pub fn saw_request(
+        &mut self,
+        now: Moment,
+        branch: &Label,
+        tunnel: Option<u32>,
+        sender: Option<&str>,
+    ) {
+        let seen = self.branches.entry(branch.clone()).or_default();
+        let (boxes, last_tunnel) = &mut seen.boxes;
+        seen.request = Some(now);
+        if let Some(sender) = sender
+            && std::mem::replace(last_tunnel, tunnel) != tunnel
+            && boxes.front().is_none_or(|latest| latest != sender)
+        {
+            seen.box_returned =
+                boxes.iter().any(|it| it == sender).then_some(now).or(seen.box_returned);
+            boxes.truncate(REMEMBERED_BOXES - 1);
+            boxes.push_front(sender.to_owned());
+        }
+    }
+
+    pub fn seen_by_peer(&mut self, at: Moment, branch: &Label) {
+        let seen = self.branches.entry(branch.clone()).or_default();
+        seen.at_peer = seen.at_peer.max(Some(at));
+    }
+
+    /// For a peer that asks.
+    pub fn last_request(&self, branch: &Label) -> Option<Moment> {
+        self.branches.get(branch)?.request
+    }
+
+    /// After news of one branch.
+    pub fn review(
+        &mut self,
+        cx: &mut Context,
+        table: &mut AlarmTable,
+        branches: &BranchTable,
+        branch: &Branch,
+    ) {
+        self.examine(cx, table, branch, branches.is_connected(branch));
+    }
+
+    /// Returns the branches that the peers should be asked about.
+    pub fn review_all(
+        &mut self,
+        cx: &mut Context,
+        table: &mut AlarmTable,
+        branches: &BranchTable,
+    ) -> Vec<Label> {
+        // The process or its machine has been stopped meanwhile.
+        if cx.now.since(std::mem::replace(&mut self.last_review, cx.now))
+            > 2 * self.period() + GRACE
+        {
+            self.was_deaf(cx.now);
+        }
+        self.branches.retain(|name, _| branches.enrolment().get(name).is_some());
+        let (mut missed, mut silent, mut late) = (Vec::new(), Vec::new(), 0);
+        for branch in branches.enrolment().branches() {
+            if table.branches().contains_key(&*branch.name)
+                || self.branches.contains_key(&branch.name)
+            {
+                let finding = self.examine(cx, table, branch, branches.is_connected(branch));
+                missed.extend(finding.is_missed.then(|| branch.name.clone()));
+                silent.extend(finding.silence.map(|why| (branch, why)));
+                late += usize::from(finding.is_late);
+            }
+        }
+        self.raise_silence(cx, table, silent, late);
+        missed
+    }
+
+    /// Check-ins are spread over an interval, so `late` also counts those that have missed two.
+    fn raise_silence(
+        &mut self,
+        cx: &mut Context,
+        table: &mut AlarmTable,
+        silent: Vec<(&Branch, String)>,
+        late: usize,
+    ) {
+        let checking_in = table.branches().values().filter(|it| it.check_in.is_some()).count();
+        let are_many = late >= MANY.max(checking_in / 100);
+        let was_raised =
+            table.branches().get(&self.many).is_some_and(|it| it.raised(Alarm::Silent).is_some());
+        let is_raised = was_raised || (are_many && !silent.is_empty());
+        if is_raised && !was_raised {
+            let reason = format!(
+                "{late} of {checking_in} branches have stopped checking in at about the same time"
+            );
+            let about = Subject { name: &self.many, chassis_id: "", management_ip: None };
+            table.raise(cx, about, Alarm::Silent, reason, false);
+        }
+        for (branch, why) in silent {
+            table.raise(cx, branch.into(), Alarm::Silent, why, is_raised);
+        }
+        // After an outage, the last of them need an interval to come back.
+        self.few_since = (!are_many).then(|| self.few_since.unwrap_or(cx.now));
+        let waited = self
+            .few_since
+            .is_some_and(|at| cx.now.since(at) > self.interval.unwrap_or_default() + GRACE);
+        if !is_raised || late == 0 || waited {
+            table.clear(cx, &self.many, |_| true, "few or none are still silent");
+            let withheld = table
+                .branches()
+                .iter()
+                .filter(|(_, it)| it.raised(Alarm::Silent).is_some_and(|it| it.is_withheld));
+            let withheld: Vec<_> = withheld.map(|(name, _)| name.clone()).collect();
+            withheld.iter().for_each(|name| table.release(name, Alarm::Silent));
+        }
+    }
+
+    fn examine(
+        &mut self,
+        cx: &mut Context,
+        table: &mut AlarmTable,
+        branch: &Branch,
+        is_connected: bool,
+    ) -> Finding {
+        let (now, seen) = (cx.now, self.branches.entry(branch.name.clone()).or_default());
+        seen.tunnel = is_connected.then_some(now).or(seen.tunnel);
+        let (heard, got_in) = (seen.request.max(seen.at_peer), seen.tunnel.max(seen.at_peer));
+        seen.wrong_key.take_if(|at| got_in >= Some(*at));
+        let since =
+            |last: Option<Moment>| now.since(last.unwrap_or_default().max(self.listening_since));
+
+        let record = table.branches().get(&*branch.name);
+        let raised = |alarm| record.and_then(|it| it.raised(alarm));
+        let reported =
+            record.and_then(|it| it.check_in.as_ref()).map(|(_, report)| report.interval.0);
+        let interval = reported.zip(self.interval).map(|(reported, own)| reported.max(own));
+        let has_missed = |count: u32| interval.is_some_and(|it| since(heard) > it * count + GRACE);
+        // After a restart, an alarm stands until the branch has been heard.
+        let is_back = |last: Option<Moment>, limit| last.is_some_and(|at| now.since(at) <= limit);
+        let in_maintenance = raised(Alarm::Maintenance).is_some();
+        let silence = raised(Alarm::Silent).map(|it| it.is_withheld);
+        let lasting = DUPLICATE_FOR.max(interval.unwrap_or_default() * INTERVALS);
+
+        let is_watched = interval.is_some() && !in_maintenance;
+        let is_silent = is_watched
+            && match silence {
+                Some(_) => !is_back(heard, interval.unwrap_or_default() * INTERVALS),
+                None => has_missed(INTERVALS),
+            };
+        let is_cut_off = in_maintenance
+            && match raised(Alarm::CutOff) {
+                Some(_) => !is_back(got_in, CUT_OFF_AFTER / 2),
+                None => since(got_in) >= CUT_OFF_AFTER,
+            };
+        // Anyone can claim an identity, so one that checks in must also be late.
+        let is_locked_out = match raised(Alarm::AuthFailed) {
+            Some(_) => seen.wrong_key.is_some() || got_in.is_none(),
+            None => seen.wrong_key.is_some() && (interval.is_none() || has_missed(1)),
+        };
+        let is_duplicate = match raised(Alarm::Duplicate) {
+            Some(_) => since(seen.box_returned) <= lasting,
+            None => is_back(seen.box_returned, 2 * GRACE),
+        };
+        let finding = Finding {
+            is_late: is_watched
+                && silence.map_or(has_missed(INTERVALS - 1), |withheld| withheld && is_silent),
+            silence: (is_silent && silence.is_none()).then(|| {
+                format!(
+                    "it has missed {INTERVALS} check-ins, due every {}",
+                    brief(interval.unwrap_or_default())
+                )
+            }),
+            is_missed: has_missed(1)
+                || silence.is_some()
+                || (in_maintenance && !is_connected)
+                || seen.wrong_key.is_some(),
+        };
+        let changes = [
+            (Alarm::Silent, is_silent && silence.is_some(), "", "it has been heard from"),
+            (
+                Alarm::CutOff,
+                is_cut_off,
+                "it is in maintenance, and has had no tunnel for 5m",
+                "it is no longer cut off",
+            ),
+            (
+                Alarm::AuthFailed,
+                is_locked_out,
+                "its identity has called with a wrong key",
+                "it has got in",
+            ),
+            (
+                Alarm::Duplicate,
+                is_duplicate,
+                "two boxes take turns at its identity",
+                "only one box has called",
+            ),
+        ];
+        let changes: Vec<_> = changes
+            .into_iter()
+            .filter(|(alarm, holds, ..)| *holds != raised(*alarm).is_some())
+            .collect();
+        for (alarm, holds, cause, end) in changes {
+            match holds {
+                true => table.raise(cx, branch.into(), alarm, cause.into(), false),
+                false => drop(table.clear(cx, &branch.name, |raise| raise.alarm == alarm, end)),
+            }
+        }
+        finding
+    }
+}

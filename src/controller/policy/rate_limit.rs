@@ -1,0 +1,39 @@
+//! How many new events and check-ins each branch may send.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use crate::controller::enrolment::Branch;
+use crate::model::name::Label;
+use crate::model::time::Moment;
+
+const BURST: Duration = Duration::from_secs(120);
+const COST: Duration = Duration::from_secs(1);
+/// A hub speaks for many, and limits each of them itself.
+const COST_TO_A_HUB: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Copy)]
+pub enum Sent {
+    Event,
+    CheckIn,
+}
+
+/// When each branch will have paid for what it has sent.
+#[derive(Default)]
+pub struct RateLimit(HashMap<Label, Moment>);
+
+impl RateLimit {
+    pub fn allows(&self, now: Moment, sender: &Branch) -> bool {
+        self.0.get(&sender.name).is_none_or(|paid| paid.since(now) < BURST)
+    }
+
+    pub fn charge(&mut self, now: Moment, sender: &Branch, sent: Sent) {
+        let paid = self.0.entry(sender.name.clone()).or_default();
+        *paid = now.max(*paid)
+            + match sent {
+                Sent::Event if sender.hub => COST_TO_A_HUB,
+                Sent::Event => COST,
+                Sent::CheckIn => COST / 4,
+            };
+    }
+}

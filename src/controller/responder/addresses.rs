@@ -1,0 +1,67 @@
+//! The addresses that the responder needs its host to have.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+
+use super::update_record;
+use crate::controller::Shared;
+use crate::ipsec::charon::EspIn;
+use crate::model::snapshot::Controller;
+
+/// Puts the management address on the loopback interface, unless the host has it.
+pub async fn claim_management_address(shared: &Shared) -> Result<()> {
+    let (address, mut outdated) = (shared.config.management_address, None);
+    update_record(shared, |record| outdated = record.added_address.take_if(|it| *it != address));
+    remove(shared, outdated).await?;
+    if !shared.netlink.addresses().await?.iter().any(|present| present.network.addr() == address) {
+        update_record(shared, |record| record.added_address = Some(address));
+        shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
+    }
+    Ok(())
+}
+
+/// With userspace ESP, charon refuses the whole tunnel unless its host has an address in each
+/// subnet. So for one behind a router, the host takes the network's own address, which is no host's.
+/// Returns the controller with the subnets that it can serve.
+pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
+    let (mut own, mut added) = (shared.config.own.clone(), Vec::new());
+    update_record(shared, |record| added.clone_from(&record.subnet_addresses));
+    let present: Vec<_> =
+        shared.netlink.addresses().await?.iter().map(|it| it.network.addr()).collect();
+    let mut remote: Vec<_> =
+        own.subnets.iter().map(|it| it.0).filter(|_| esp == EspIn::Userspace).collect();
+    remote.retain(|it| {
+        it.prefix_len() > 0 && !present.iter().any(|own| it.contains(own) && !added.contains(own))
+    });
+    let (small, large): (Vec<_>, Vec<_>) =
+        remote.into_iter().partition(|it| it.prefix_len() + 2 > it.max_prefix_len());
+
+    let wanted: Vec<_> = large.iter().map(|subnet| subnet.network()).collect();
+    remove(shared, added.into_iter().filter(|address| !wanted.contains(address))).await?;
+    update_record(shared, |record| record.subnet_addresses.clone_from(&wanted));
+    for address in wanted.into_iter().filter(|address| !present.contains(address)) {
+        shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
+    }
+    own.subnets.retain(|subnet| !small.contains(&subnet.0));
+    let warning = |it| {
+        format!("with userspace ESP no tunnel leads to {it}; list a network of 4 addresses or more")
+    };
+    shared.warnings.set("subnets", small.first().map(warning));
+    Ok(own)
+}
+
+pub async fn release(shared: &Shared) -> Result<()> {
+    let mut added = Vec::new();
+    update_record(shared, |record| {
+        added.extend(record.subnet_addresses.drain(..).chain(record.added_address.take()))
+    });
+    remove(shared, added).await
+}
+
+async fn remove(shared: &Shared, addresses: impl IntoIterator<Item = IpAddr>) -> Result<()> {
+    for address in addresses {
+        shared.netlink.delete_host_address(&shared.netlink.loopback().await?, address).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! Reads the sealed files in which the first release kept the enrolment and the alarm table.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::Commit;
+use crate::alarm::queue::ConsumerKey;
+use crate::controller::enrolment::{self, Enrolment};
+use crate::controller::policy::alarm_table::Changes;
+use crate::controller::policy::record::Record;
+use crate::model::alarm::AlarmEvent;
+use crate::store::sealed::{COPY_SUFFIXES, Format, Sealed};
+
+pub const WHOLE: Format = Format { kind: "board", version: 2 };
+pub const CHANGES: Format = Format { kind: "board-changes", version: 1 };
+
+#[derive(Default, Serialize, Deserialize)]
+struct Whole {
+    board: Board,
+    unlogged: Vec<String>,
+    #[serde(default)]
+    generation: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Board {
+    branches: BTreeMap<String, Record>,
+    queues: BTreeMap<ConsumerKey, Owed>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Owed {
+    owed: Vec<AlarmEvent>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Numbered {
+    /// That of the board that it applies to. A power cut may have left an older board's changes.
+    generation: u64,
+    number: u64,
+    change: Change,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Change {
+    board: BoardChange,
+    unlogged: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct BoardChange {
+    records: BTreeMap<String, Option<Record>>,
+    /// For every consumer.
+    published: Vec<AlarmEvent>,
+    delivered: Vec<(ConsumerKey, String)>,
+}
+
+/// Those that are there.
+pub fn files(state_dir: &Path) -> Vec<PathBuf> {
+    let copies = |name| COPY_SUFFIXES.map(|suffix| state_dir.join(format!("{name}{suffix}")));
+    let all = ["enrolment", "board", "board-changes"].into_iter().flat_map(copies);
+    all.filter(|path| path.exists()).collect()
+}
+
+pub fn enrolment(state_dir: &Path) -> Result<Enrolment> {
+    Ok(Sealed::durable(enrolment::FORMAT, &state_dir.join("enrolment")).read()?.unwrap_or_default())
+}
+
+/// Branches re-send their active alarms, so an empty table is better than no controller.
+pub fn alarms(state_dir: &Path) -> Commit {
+    let whole = Sealed::durable(WHOLE, &state_dir.join("board")).read::<Whole>();
+    let whole = whole.inspect_err(|error| tracing::warn!("the alarm table is lost: {error:#}"));
+    let Whole { board, mut unlogged, generation } = whole.ok().flatten().unwrap_or_default();
+    let mut records: BTreeMap<_, _> =
+        board.branches.into_iter().map(|(name, it)| (name, Some(it))).collect();
+    let mut queues = board.queues;
+    for change in changes(state_dir, generation) {
+        unlogged = change.unlogged;
+        records.extend(change.board.records);
+        queues.values_mut().for_each(|it| it.owed.extend(change.board.published.iter().cloned()));
+        for (key, id) in change.board.delivered {
+            queues.entry(key).and_modify(|it| remove_delivered(&mut it.owed, &id));
+        }
+    }
+    let places = |queue: Owed| (0..).zip(queue.owed.into_iter().map(Some)).collect();
+    let queues = queues.into_iter().map(|(key, queue)| (key, places(queue))).collect();
+    Commit { id: 1, changes: Changes { records, queues, history: Vec::new() }, unlogged }
+}
+
+/// In order, up to the first that both copies have lost.
+fn changes(state_dir: &Path, generation: u64) -> Vec<Change> {
+    let mut found = BTreeMap::new();
+    for suffix in COPY_SUFFIXES {
+        let bytes =
+            std::fs::read(state_dir.join(format!("board-changes{suffix}"))).unwrap_or_default();
+        let lines: Vec<_> = bytes.split_inclusive(|byte| *byte == b'\n').collect();
+        let sound = lines.windows(2).flat_map(|pair| CHANGES.open::<Numbered>(&pair.concat()));
+        found.extend(
+            sound.filter(|it| it.generation == generation).map(|it| (it.number, it.change)),
+        );
+    }
+    (0..).map_while(|number| found.remove(&number)).collect()
+}
+
+/// The alarm's earlier events go too, or they would follow it.
+fn remove_delivered(owed: &mut Vec<AlarmEvent>, id: &str) {
+    let Some(at) = owed.iter().position(|event| event.id == id) else { return };
+    let delivered = owed[at].clone();
+    owed.extract_if(..=at, |event| event.is_about_same_alarm(&delivered)).for_each(drop);
+}
+
+#[test]
+fn samples_open_whole() {
+    WHOLE.assert_samples_open_whole::<Whole>();
+    CHANGES.assert_samples_open_whole::<Numbered>();
+}

@@ -1,0 +1,164 @@
+//! Two databases with the same contents, so that either can mend the other.
+//!
+//! Each write goes to both, in turn, and counts up their revision. They are opened anew under a lock
+//! for each use, so any process may replace a damaged one.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rusqlite::{Connection, OpenFlags};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+use super::rows::{META, TABLES, VERSION};
+use crate::store::atomic;
+
+const STAMP: &str = "stamp";
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Stamp {
+    /// One that was put in place of a copy wins over the other.
+    is_backup: bool,
+    revision: u64,
+    /// Random. Two stores may well have the same revision.
+    last_write: u64,
+}
+
+pub struct Copies([PathBuf; 2]);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a later vsup wrote it, in format {0}")]
+struct LaterFormat(u32);
+
+impl Copies {
+    pub fn new(state_dir: &Path) -> Self {
+        Self(["store.a.sqlite", "store.b.sqlite"].map(|name| state_dir.join(name)))
+    }
+
+    pub fn exist(&self) -> bool {
+        self.0.iter().any(|path| path.exists())
+    }
+
+    /// Makes both from `source`.
+    pub fn create(&self, source: &Connection) -> Result<()> {
+        META.put(source, STAMP, 0, &Stamp::default())?;
+        self.0.iter().try_for_each(|path| copy(source, path, false))
+    }
+
+    /// From both, since a damaged page can hide a row without any error.
+    pub fn read<T: PartialEq>(&self, work: impl Fn(&Connection) -> Result<T>) -> Result<T> {
+        match self.in_step().map(|both| both.map(|db| work(&db))) {
+            Ok([Ok(first), Ok(second)]) if first == second => Ok(first),
+            _ => work(&self.mend()?),
+        }
+    }
+
+    pub fn write(&self, work: impl Fn(&Connection) -> Result<()>) -> Result<()> {
+        let both = self.in_step().or_else(|_| self.mend().and_then(|_| self.in_step()))?;
+        let before = stamp(&both[0])?;
+        let stamp = Stamp {
+            is_backup: false,
+            revision: before.revision + 1,
+            last_write: fastrand::u64(..),
+        };
+        for (mut db, path) in both.into_iter().zip(&self.0) {
+            let mut write = || -> Result<()> {
+                let transaction = db.transaction()?;
+                work(&transaction)?;
+                META.put(&transaction, STAMP, 0, &stamp)?;
+                Ok(transaction.commit()?)
+            };
+            if let Err(error) = write() {
+                // If damage was the cause, the next try succeeds.
+                drop(db);
+                let _ = self.mend();
+                bail!("cannot write {}: {error}", path.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads all of both, and returns the newer sound one. That replaces the other, if they differ
+    /// and the disk allows.
+    pub fn mend(&self) -> Result<Connection> {
+        let [first, second] = self.0.each_ref().map(|path| {
+            let verified = open(path).and_then(|db| Ok((verify(&db)?, db)));
+            verified.with_context(|| format!("cannot read {}", path.display()))
+        });
+        let stamps = [&first, &second].map(|it| it.as_ref().ok().map(|(stamp, _)| *stamp));
+        let (best, other, path) = match stamps[0] >= stamps[1] {
+            true => (first, second, &self.0[1]),
+            false => (second, first, &self.0[0]),
+        };
+        let (_, best) = best?;
+        match other {
+            Err(error) if error.is::<LaterFormat>() => return Err(error),
+            _ if stamps[0] == stamps[1] => {}
+            other => match (drop(other), copy(&best, path, false)).1 {
+                Ok(()) => tracing::warn!("healed {} from its other copy", path.display()),
+                Err(error) => tracing::warn!("cannot heal a damaged copy: {error:#}"),
+            },
+        }
+        Ok(best)
+    }
+
+    fn in_step(&self) -> Result<[Connection; 2]> {
+        let both = [open(&self.0[0])?, open(&self.0[1])?];
+        ensure!(
+            stamp(&both[0])? == stamp(&both[1])?,
+            "the store's copies differ, and the disk takes no repair"
+        );
+        Ok(both)
+    }
+}
+
+/// Replaces `to` atomically.
+pub fn copy(source: &Connection, to: &Path, as_backup: bool) -> Result<()> {
+    let new = atomic::with_suffix(to, ".new");
+    let write = || -> Result<()> {
+        atomic::remove_if_present(&new)?;
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&new)?;
+        source.execute("VACUUM INTO ?", [new.to_str().context("the path is not UTF-8")?])?;
+        if as_backup {
+            let db = open(&new)?;
+            db.pragma_update(None, "journal_mode", "OFF")?;
+            META.put(&db, STAMP, 0, &Stamp { is_backup: true, ..stamp(&db)? })?;
+            META.put(&db, super::RESTORED, 0, &true)?;
+        }
+        file.sync_all()?;
+        // SQLite would apply the old file's journal to the new one.
+        atomic::remove_if_present(&atomic::with_suffix(to, "-journal"))?;
+        std::fs::rename(&new, to)?;
+        Ok(atomic::sync_parent(to)?)
+    };
+    let written = write().inspect_err(|_| drop(std::fs::remove_file(&new)));
+    written.with_context(|| format!("cannot write {}", to.display()))
+}
+
+fn open(path: &Path) -> Result<Connection> {
+    let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    db.execute_batch(
+        "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY",
+    )?;
+    let version: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    // A damaged header may show any version, so the rows decide.
+    if version > VERSION && META.get::<u32>(&db, super::FORMAT).is_ok_and(|it| it == Some(version))
+    {
+        return Err(LaterFormat(version).into());
+    }
+    ensure!(version == VERSION, "it is cut short or altered");
+    Ok(db)
+}
+
+fn stamp(db: &Connection) -> Result<Stamp> {
+    META.get(db, STAMP)?.ok_or_else(|| anyhow!("it is cut short or altered"))
+}
+
+fn verify(db: &Connection) -> Result<Stamp> {
+    let verdict: String = db.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+    ensure!(verdict == "ok", "it is cut short or altered");
+    TABLES.iter().try_for_each(|table| table.all::<IgnoredAny>(db).map(drop))?;
+    stamp(db)
+}

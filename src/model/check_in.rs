@@ -1,0 +1,127 @@
+//! Check-ins, as they go over the wire. Later releases add fields, and rename none.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::alarm::Alarm;
+use super::login::{Login, LoginState, Server};
+use super::snapshot::{Identity, Snapshot};
+use super::text::serde_as_text;
+use super::time::Span;
+
+pub const PATH: &str = "/v1/check-ins";
+pub const MAX_SERVICES: usize = 64;
+const MAX_TEXT_BYTES: usize = 1024;
+const MAX_WORD_BYTES: usize = 64;
+
+/// From one check-in to the next, at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Interval(pub Duration);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CheckIn {
+    pub report: Report,
+    pub login: Option<Server>,
+    /// The drill before this one, if it failed.
+    pub failed_drill: Option<String>,
+    /// The alarms that were active as of the event with this epoch and number.
+    pub alarms: Vec<Alarm>,
+    pub epoch: String,
+    pub seq: u64,
+    /// The last summons that the branch has taken.
+    pub summons: Option<u64>,
+    /// That of the snapshot on the branch's disk.
+    pub stored_id: Option<Identity>,
+    /// The tunnel only tries out an offered snapshot.
+    pub is_trial: bool,
+}
+
+/// What a controller keeps of the last check-in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub version: String,
+    pub interval: Interval,
+    /// The state of each. If there are too many, those that run are left out.
+    pub services: BTreeMap<String, String>,
+    pub login: LoginState,
+    /// Why the drill did not end in a shell, or its alarm was not taken.
+    pub problem: Option<String>,
+    /// Why the last offered snapshot was not kept.
+    pub update_problem: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Answer {
+    pub summons: Option<Summons>,
+    /// Read apart, so that a snapshot which this release cannot read costs no summons.
+    pub snapshot: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summons {
+    pub id: u64,
+    pub seconds: u64,
+}
+
+impl CheckIn {
+    /// Shortens what comes from outside.
+    pub fn bounded(mut self) -> Self {
+        let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
+        let Report { version, services, problem, update_problem, .. } = &mut self.report;
+        let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
+        texts.for_each(|text| cut(text, MAX_TEXT_BYTES));
+        cut(version, MAX_WORD_BYTES);
+        services.retain(|name, state| name.len().max(state.len()) <= MAX_WORD_BYTES);
+        *services = std::mem::take(services).into_iter().take(MAX_SERVICES).collect();
+        self
+    }
+}
+
+impl Snapshot {
+    /// With what a controller offers. What the offer does not speak of stays.
+    pub fn updated(&self, offer: Self, may_add_login_keys: bool) -> Self {
+        let login = match offer.login {
+            None => self.login.clone(),
+            Some(offered) if may_add_login_keys => Some(offered),
+            Some(offered) => self.login.as_ref().and_then(|own| {
+                let is_offered =
+                    |key: &String| offered.keys.iter().any(|it| it.without_comment() == *key);
+                let kept = own.keys.iter().filter(|key| is_offered(&key.without_comment()));
+                Some(Login {
+                    keys: kept.cloned().collect::<Vec<_>>().try_into().ok()?,
+                    port: own.port,
+                })
+            }),
+        };
+        // Each controller lists itself first, which is no change.
+        let mut controllers = offer.controllers;
+        controllers.sort_by_key(|it| {
+            self.controllers.iter().position(|own| own.key() == it.key()).unwrap_or(usize::MAX)
+        });
+        let wans = if offer.wans.is_empty() { self.wans.clone() } else { offer.wans };
+        Self { login, controllers, wans, proposals: self.proposals.clone(), ..offer }
+    }
+}
+
+impl FromStr for Interval {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Span(duration) if duration.as_secs() > 0 => Ok(Self(duration)),
+            Span(_) => Err("check-ins are at least 1s apart".into()),
+        }
+    }
+}
+
+impl fmt::Display for Interval {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(out)
+    }
+}
+
+serde_as_text!(Interval);

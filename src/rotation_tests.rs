@@ -1,0 +1,239 @@
+//! A branch's policy and two controllers' enrolments rotate a key, with power cuts at every step.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::branch::policy::{Action, Event, Prerequisites, State, Supervisor, TunnelEvent};
+use crate::config::Config;
+use crate::config::controller::ControllerConfig;
+use crate::controller::enrolment::{Applicant, Branch, Enrolment};
+use crate::ipsec::rounds::{Attempt, Command};
+use crate::model::alarm::Delivery;
+use crate::model::check_in::{Answer, CheckIn};
+use crate::model::login::Trial;
+use crate::model::route::Step;
+use crate::model::snapshot::Snapshot;
+use crate::model::time::{Moment, Now, WallTime};
+
+const NAME: &str = "B1";
+
+struct Controller {
+    config: ControllerConfig,
+    /// On its disk.
+    enrolment: Enrolment,
+    is_up: bool,
+}
+
+struct World {
+    controllers: [Controller; 2],
+    supervisor: Supervisor,
+    /// On the branch's disk.
+    snapshot: Arc<Snapshot>,
+    /// The controller of the open tunnel, and what opened it.
+    tunnel: Option<(usize, Box<Attempt>)>,
+    now: Moment,
+    rng: fastrand::Rng,
+    /// In a hundred steps.
+    cuts: u8,
+    /// A wrong rule, to show that the simulation finds a lost key.
+    ends_key_on_trial: bool,
+}
+
+impl Controller {
+    fn new(own: u8, peer: u8) -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = format!(
+            "id: staging@example.net\naddress: 192.0.2.{own}\npeers: [192.0.2.{peer}]\ncheck_in: 1m\n\
+             management: {{address: 10.255.0.1, pool: 10.255.64.0/24}}"
+        );
+        std::fs::write(&file, text).unwrap();
+        Self {
+            config: ControllerConfig::load(file.path()).unwrap(),
+            enrolment: Enrolment::default(),
+            is_up: true,
+        }
+    }
+
+    fn branch(&self) -> &Branch {
+        self.enrolment.get(NAME).unwrap()
+    }
+
+    fn accepts(&self, snapshot: &Snapshot) -> bool {
+        let mut keys = self.branch().callers().map(|it| it.snapshot(&self.config));
+        keys.any(|it| (&it.id, &it.credential) == (&snapshot.id, &snapshot.credential))
+    }
+}
+
+impl World {
+    fn new(seed: u64, ends_key_on_trial: bool) -> Self {
+        let [mut main, mut peer] = [Controller::new(1, 2), Controller::new(2, 1)];
+        let label = || NAME.parse().unwrap();
+        let applicant =
+            Applicant { name: label(), chassis_id: Some(label()), wans: None, hub: false };
+        let free = &mut main.enrolment.free_addresses(&main.config);
+        let snapshot = main
+            .enrolment
+            .enrol(&main.config, free, applicant)
+            .unwrap()
+            .snapshot(&main.config)
+            .into();
+        peer.enrolment.merge(main.enrolment.clone());
+        let (rng, supervisor) = (fastrand::Rng::with_seed(seed), supervisor(seed));
+        let mut world = Self {
+            controllers: [main, peer],
+            supervisor,
+            snapshot,
+            tunnel: None,
+            now: Moment(0),
+            rng,
+            cuts: 0,
+            ends_key_on_trial,
+        };
+        world.tell(world.stored());
+        world
+    }
+
+    fn stored(&self) -> Event {
+        let snapshots = vec![("BRANCH-POSTSTAGING".parse().unwrap(), self.snapshot.clone())];
+        Event::Prerequisites(Prerequisites { snapshots, ..Prerequisites::default() })
+    }
+
+    fn loses_power(&mut self) -> bool {
+        self.rng.u8(..100) < self.cuts
+    }
+
+    fn has_working_key(&self) -> bool {
+        self.controllers.iter().all(|it| it.accepts(&self.snapshot))
+    }
+
+    fn wait(&mut self, duration: Duration) {
+        let end = self.now + duration;
+        while let Some(deadline) = self.supervisor.deadline().filter(|at| *at <= end) {
+            assert!(deadline > self.now, "the supervisor spins at {deadline:?}");
+            self.now = deadline;
+            self.tell(Event::Tick);
+        }
+        self.now = end;
+    }
+
+    /// The branch's power may fail before each action, and before it hears how each went.
+    fn tell(&mut self, event: Event) {
+        let mut events = VecDeque::from([event]);
+        for _ in 0..10_000 {
+            let Some(event) = events.pop_front() else { return };
+            let now = Now { at: self.now, wall: WallTime(0) };
+            for action in self.supervisor.handle(now, [event]) {
+                if self.loses_power() || (events.extend(self.outcome(action)), self.loses_power()).1
+                {
+                    (self.supervisor, self.tunnel) = (supervisor(self.rng.u64(..)), None);
+                    events = [self.stored()].into();
+                    break;
+                }
+            }
+        }
+        panic!("the supervisor never comes to rest");
+    }
+
+    fn outcome(&mut self, action: Action) -> Vec<Event> {
+        match action {
+            Action::Tunnel(Command::Connect(attempt)) => {
+                let at = usize::from(attempt.route.controller.key().0.contains("192.0.2.2"));
+                let (controller, id) = (&self.controllers[at], attempt.id);
+                if !controller.is_up || !controller.accepts(&attempt.route.snapshot) {
+                    return vec![Event::Tunnel(id, TunnelEvent::Down(Step::Ike.failed("no")))];
+                }
+                self.tunnel = Some((at, attempt));
+                vec![Event::Tunnel(id, TunnelEvent::Up(controller.branch().management_ip))]
+            }
+            Action::Tunnel(Command::Disconnect) => {
+                self.tunnel = None;
+                vec![Event::Disconnected]
+            }
+            Action::TryLogin(id) => vec![Event::LoginTried(id, Trial::Shell)],
+            Action::CheckIn(id, check_in) => {
+                vec![Event::CheckedIn(id, self.answer(&check_in).ok_or("no answer".into()))]
+            }
+            Action::StoreSnapshot(update) => {
+                self.snapshot = update.snapshot;
+                vec![self.stored(), Event::SnapshotStored(Ok(()))]
+            }
+            Action::Send { to, event } => {
+                vec![Event::Delivered { to, id: event.id, outcome: Delivery::Accepted }]
+            }
+            Action::ListConnections(_) => vec![Event::Connections(Vec::new())],
+            _ => Vec::new(),
+        }
+    }
+
+    /// The controller's power may fail before it has stored anything, or before it answers.
+    fn answer(&mut self, check_in: &CheckIn) -> Option<Answer> {
+        let cuts = [self.loses_power(), self.loses_power()];
+        let (at, attempt) = self.tunnel.as_ref()?;
+        let (controller, id) = (&mut self.controllers[*at], &attempt.route.snapshot.id);
+        controller.is_up &= !cuts[0];
+        let branch = controller.is_up.then(|| controller.branch().clone())?;
+        let moved_to = branch.moved_to(check_in, |it| *it == **id);
+        if let Some(id) = moved_to.or(self.ends_key_on_trial.then_some(id)) {
+            controller.enrolment.finish_rotation(NAME, id);
+        }
+        controller.is_up &= !cuts[1];
+        let snapshot = branch.offer(&controller.config).map(|it| serde_json::to_value(it).unwrap());
+        controller.is_up.then_some(Answer { summons: None, snapshot })
+    }
+
+    fn export(&mut self, from: usize) {
+        let export = self.controllers[from].enrolment.clone();
+        self.controllers[1 - from].enrolment.merge(export);
+    }
+
+    /// Says whether the stored key worked throughout.
+    fn rotate(&mut self) -> bool {
+        let (old, Controller { config, enrolment, .. }) =
+            (self.snapshot.clone(), &mut self.controllers[0]);
+        // Which of two changes is newer goes by the millisecond.
+        std::thread::sleep(Duration::from_millis(2));
+        enrolment.rotate(config, NAME).unwrap();
+        self.cuts = self.rng.u8(1..15);
+        for _ in 0..40 {
+            let (choice, at) = (self.rng.u8(..8), self.rng.usize(..2));
+            match choice {
+                0 => self.export(at),
+                1 => self.controllers[at].is_up = false,
+                _ => self.controllers[at].is_up = true,
+            }
+            self.wait(Duration::from_secs(20));
+            if !self.has_working_key() {
+                return false;
+            }
+        }
+        self.cuts = 0;
+        self.controllers.iter_mut().for_each(|it| it.is_up = true);
+        self.export(0);
+        self.wait(Duration::from_secs(300));
+        assert!(self.controllers.iter().all(|it| !it.accepts(&old)), "the old key has not ended");
+        self.has_working_key()
+    }
+}
+
+fn supervisor(seed: u64) -> Supervisor {
+    Supervisor::new(
+        &Config::parse(Path::new("test.yaml"), "services: {}").unwrap(),
+        State::default(),
+        seed,
+    )
+}
+
+#[test]
+fn a_power_cut_on_either_side_at_any_step_leaves_a_key_that_every_controller_takes() {
+    for seed in 0..300 {
+        let mut world = World::new(seed, false);
+        assert!(world.rotate() && world.rotate(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_key_that_ends_before_the_new_one_is_stored_is_caught() {
+    assert!((0..300).any(|seed| !World::new(seed, true).rotate()));
+}
