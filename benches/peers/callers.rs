@@ -104,20 +104,38 @@ fn initiate(vici: &mut Vici, branch: usize, timeout: &str) -> bool {
     )
 }
 
-/// Posts the branch's alarm through its tunnel, until it is acknowledged.
+pub fn hang_up(vici: &mut Vici, branch: usize) {
+    assert!(vici.ask("terminate", &[("ike", &format!("c{branch}")), ("timeout", "-1")]));
+}
+
+fn address_of(branch: usize) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 254, 0, 0).to_bits() + branch as u32)
+}
+
+pub fn check_in(branch: usize) {
+    let services: HashMap<_, _> = (0..20).map(|n| (format!("service{n}"), "running")).collect();
+    let report = serde_json::json!({"version": "1", "interval": "15m", "services": services, "login": "proven"});
+    let body = serde_json::json!({"report": report, "alarms": [], "epoch": "bench", "seq": 0, "is_trial": false});
+    deliver(branch, "check-ins", &body);
+}
+
 pub fn raise(branch: usize) {
-    let source = Ipv4Addr::from_bits(Ipv4Addr::new(10, 254, 0, 0).to_bits() + branch as u32);
     let body = serde_json::json!({
         "id": format!("event-{branch}"), "epoch": "bench", "seq": 1,
         "alarm": "branch-in-maintenance-mode", "state": "raised", "severity": "critical",
         "branch": format!("B{branch}"), "chassis_id": format!("SN-{branch}"),
-        "management_ip": source, "time": "2026-01-05T03:12:44.120Z",
+        "management_ip": address_of(branch), "time": "2026-01-05T03:12:44.120Z",
         "text": format!("Branch B{branch} is connected in maintenance mode"),
         "cause": {"service": "dataplane", "exit": "signal 9", "restarts": 4},
     });
+    deliver(branch, "alarms", &body);
+}
+
+/// Posts through the branch's tunnel, until it is acknowledged.
+fn deliver(branch: usize, path: &str, body: &serde_json::Value) {
     let acknowledged = |pause_ms| {
         sleep(Duration::from_millis(pause_ms));
-        post(source, &body.to_string()).unwrap_or(false)
+        post(address_of(branch), path, &body.to_string()).unwrap_or(false)
     };
     assert!(
         [0, 500, 1000, 2000, 4000, 8000].into_iter().any(acknowledged),
@@ -125,13 +143,13 @@ pub fn raise(branch: usize) {
     );
 }
 
-fn post(source: Ipv4Addr, body: &str) -> io::Result<bool> {
+fn post(source: Ipv4Addr, path: &str, body: &str) -> io::Result<bool> {
     let fd = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     socket::bind(fd.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(source, 0)))?;
     socket::connect(fd.as_raw_fd(), &SockaddrIn::new(10, 255, 0, 1, 8470))?;
     let (mut stream, mut status) = (TcpStream::from(fd), [0; 12]);
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let head = format!("POST /v1/alarms HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
+    let head = format!("POST /v1/{path} HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;
     stream.read_exact(&mut status).map(|()| status.ends_with(b"200"))
 }

@@ -79,6 +79,25 @@ pub fn enrolled(rig: &Rig, table: &mut Table) {
     });
 }
 
+pub fn one_more(rig: &Rig, table: &mut Table) {
+    let mut measure = |circumstance: &str, prefix: &str| {
+        let enrol = |n| {
+            format!(
+                "{VSUP} controller enroll {prefix}{n} --chassis-id {prefix}{n} --config {CONFIG} 2>&1 >/dev/null"
+            )
+        };
+        let time = median_ms((0..21).map(|n| timed(|| assert_eq!(sh(&enrol(n)), ""))));
+        let measure = format!("One `enroll` among 50,000, {circumstance}, median ms");
+        table.row([&measure, &figure(time), "", "", &verdict("under 100", time < 100.)]);
+    };
+    crowd::enrol(rig, 50_000);
+    measure("with no controller running", "COLD");
+    strongswan::wire();
+    crowd::start_controller();
+    crowd::await_every_key();
+    measure("until a running controller's charon has the key", "LIVE");
+}
+
 fn assert_reload_keeps_charon(controller: Pid) {
     let processes = supervisor_processes();
     kill(controller, SIGHUP).unwrap();

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
 mod callers;
+mod check_ins;
 mod crowd;
 mod endurance;
 mod growth;
@@ -21,7 +22,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 18] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -32,6 +33,8 @@ const PARTS: [Part; 16] = [
     ("carriers", rescue::each_carrier),
     ("handshake", crowd::handshake),
     ("crowd", crowd::all_at_once),
+    ("check-ins", check_ins::at_their_rate),
+    ("enroll", growth::one_more),
     ("services", growth::services),
     ("enrolled", growth::enrolled),
     ("vendor", growth::vendor_configuration),

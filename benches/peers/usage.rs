@@ -35,6 +35,15 @@ fn summed_mib(pids: &[Pid], key: &str) -> f64 {
     pids.iter().map(kib).sum::<u64>() as f64 / 1024.
 }
 
+pub fn cpu_seconds(pids: &[Pid]) -> f64 {
+    let ticks = |pid: &Pid| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        let after_name = stat.rsplit(") ").next().unwrap().split(' ');
+        after_name.skip(11).take(2).map(|it| it.parse::<f64>().unwrap()).sum::<f64>()
+    };
+    pids.iter().map(ticks).sum::<f64>() / 100.
+}
+
 pub fn descriptors(pid: Pid) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
