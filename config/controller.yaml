@@ -7,6 +7,9 @@ management:
   address: 10.255.0.1       # alarms arrive here, on port 8470
   pool: 10.255.64.0/18      # each branch gets a fixed address from this
 
+# Healthy branches prove at this interval that they could be rescued; see docs/check-ins.md.
+# check_in: 15m
+
 # Who may get a root shell on a branch, through its tunnel. Copied into each snapshot.
 # login:
 #   keys:
