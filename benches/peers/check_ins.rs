@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::rig::{CONFIG, Rig};
 use crate::shell::{sh, timed};
+use crate::strongswan::Charon;
 use crate::table::{Table, Target, figure, median_ms, verdict};
 use crate::usage::{cpu_seconds, supervisor_processes};
 use crate::vici::Vici;
@@ -27,10 +28,12 @@ pub fn at_their_rate(rig: &Rig, table: &mut Table) {
     let charon = callers::start(rig, &fleet);
     let mut vici = Vici::to(&charon);
     // So that the controller has a record of each to watch.
-    for some in fleet.chunks(100) {
-        callers::call_all(&charon, some, callers::check_in);
-        some.iter().for_each(|branch| callers::hang_up(&mut vici, *branch));
-    }
+    std::thread::scope(|threads| {
+        // More calls that are waited for would take all of the stock charon's threads.
+        for some in fleet.chunks(FLEET / 2) {
+            threads.spawn(|| some.iter().for_each(|branch| check_in(&charon, *branch)));
+        }
+    });
 
     let (mut checking_in, mut breaking) =
         (fleet.iter().step_by(2), fleet.iter().skip(1).step_by(40));
@@ -50,10 +53,7 @@ pub fn at_their_rate(rig: &Rig, table: &mut Table) {
                 let charon = &charon;
                 threads.spawn(move || {
                     sleep(GAP * at);
-                    let mut vici = Vici::to(charon);
-                    callers::call(&mut vici, *branch);
-                    callers::check_in(*branch);
-                    callers::hang_up(&mut vici, *branch);
+                    check_in(charon, *branch);
                 });
             }
             busy.extend(alarms(GAP * 5));
@@ -71,4 +71,11 @@ pub fn at_their_rate(rig: &Rig, table: &mut Table) {
         idle,
         Target::AtMost(2.),
     );
+}
+
+fn check_in(charon: &Charon, branch: usize) {
+    let mut vici = Vici::to(charon);
+    callers::call(&mut vici, branch);
+    callers::check_in(branch);
+    callers::hang_up(&mut vici, branch);
 }
