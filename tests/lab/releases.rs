@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nix::sys::signal::SIGHUP;
+use nix::sys::signal::{SIGHUP, SIGTERM};
 use serde_json::json;
 
 use crate::rig::*;
@@ -44,6 +44,7 @@ fn a_branch_that_is_upgraded_in_maintenance_keeps_its_service_and_its_login() {
         until("sshd", || sh("ss -ltn").contains(":22 "));
         let mut login = Login::open(&controller.host, branch.tunnel_up());
         let before = (branch.running("app"), branch.charon_pid());
+        let snapshot = controller.enroll("B1");
 
         install_built();
         branch.vsup("upgrade").succeeded();
@@ -53,7 +54,7 @@ fn a_branch_that_is_upgraded_in_maintenance_keeps_its_service_and_its_login() {
         login.assert_alive();
 
         // The released controller takes events that name a rescue login.
-        branch.import(&(controller.enroll("B1") + &operator_login()));
+        branch.import(&(snapshot + &operator_login()));
         kill(before.1);
         until("the rescue login", || pids_of("vsup-login").len() == 1);
         Login::open(&controller.host, branch.tunnel_up());
@@ -100,14 +101,15 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
 fn a_released_branch_is_not_known_to_be_rescuable_and_never_silent() {
     lab(|| {
         install_released();
-        let (controller, _switch) = Controller::main("");
+        let (mut controller, _switch) = Controller::main("");
         let branch = controller.called_by("B1", Host::BRANCH);
         branch.vsup("maintenance leave --force").succeeded();
         branch.recovered();
         install_built();
+        controller.end(SIGTERM);
         controller.configure(&[Controller::MAIN, "check_in: 1s"].concat());
-        upgrade(&controller);
-        branch.vsup("drill").succeeded();
+        controller.start();
+        until("a drill to pass", || branch.vsup("drill").code == 0);
         std::thread::sleep(std::time::Duration::from_secs(8));
         let listed = &controller.branches()[0];
         assert_eq!([&listed["rescuable"], &listed["alarms"]], [&json!(null), &json!([])]);
