@@ -202,7 +202,7 @@ fn a_controller_loses_nothing_to_a_damaged_file() {
 #[test]
 fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
     lab(|| {
-        let scene = Scene::new();
+        let _scene = Scene::new();
         let mut stored = Vec::new();
         for file in files("main/state spoke/state spoke/run hub/run") {
             let text = read(&file);
