@@ -104,6 +104,13 @@ impl Responder {
     async fn run(&mut self) -> Result<std::convert::Infallible> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("charon");
+        // When its log subscriber dies, charon may log that thousands of times. A full pipe would
+        // stop it until the next controller reads it.
+        if let Some(pipe) = &launch.output
+            && let Err(error) = nix::fcntl::fcntl(&**pipe, nix::fcntl::F_SETPIPE_SZ(1 << 20))
+        {
+            tracing::debug!("charon's log pipe keeps its size: {error}");
+        }
         if self.charon.is_none() {
             self.clean_kernel().await?;
             // charon only logs it if its ports are taken, and then hears nobody.
