@@ -43,7 +43,7 @@ pub fn start(
     let lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
-    tracing::info!("vsup {} is starting", env!("CARGO_PKG_VERSION"));
+    tracing::info!("vsup {} is starting", crate::model::VERSION);
     if let Err(error) = process::protect_from_oom_killer() {
         tracing::info!("cannot lower vsup's OOM score: {error}");
     }

@@ -170,7 +170,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     alarm_intake::start(&shared);
     check_ins::start(&shared);
     let responder = spawn_local(responder.serve());
-    tracing::info!("vsup {} is controller {}", env!("CARGO_PKG_VERSION"), shared.config.own.id);
+    tracing::info!("vsup {} is controller {}", crate::model::VERSION, shared.config.own.id);
     init.tell("READY=1");
 
     let flush = async || {
@@ -303,23 +303,19 @@ impl Shared {
 
     fn report(&self) -> Vec<report::BranchReport> {
         let branches = self.branches.borrow();
-        let mut reports =
-            report::of(&self.config, branches.enrolment(), &self.alarms.table(), |branch| {
-                branches.is_connected(branch)
-            });
-        for report in reports.iter_mut().filter(|it| it.connected) {
-            let origin = branches
-                .enrolment()
-                .get(&report.branch)
-                .and_then(|it| branches.newest_tunnel(it)?.1);
-            (report.carrier, report.address) = match origin {
-                Some(origin) if tls::is_stand_in(origin.ip()) => {
-                    (Some(Carrier::Tls), self.tls_callers.real_address(origin))
+        report::of(&self.config, branches.enrolment(), &self.alarms.table(), |branch| {
+            branches.is_connected(branch).then(|| {
+                match branches.newest_tunnel(branch).and_then(|(_, origin)| origin) {
+                    Some(origin) if tls::is_stand_in(origin.ip()) => report::Origin {
+                        carrier: Some(Carrier::Tls),
+                        address: self.tls_callers.real_address(origin),
+                    },
+                    origin => report::Origin {
+                        carrier: origin.map(|_| Carrier::Udp),
+                        address: origin.map(|it| it.ip()),
+                    },
                 }
-                Some(origin) => (Some(Carrier::Udp), Some(origin.ip())),
-                None => (None, None),
-            };
-        }
-        reports
+            })
+        })
     }
 }

@@ -56,10 +56,17 @@ pub struct BranchReport {
     pub login: Option<Server>,
 }
 
+/// Where a tunnel comes from, as far as that is known.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Origin {
+    pub carrier: Option<Carrier>,
+    pub address: Option<IpAddr>,
+}
+
 /// As it was when the controller last ran.
 pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
     let store = super::store::open(config);
-    Ok(of(config, &store.enrolment(config)?.0, &store.alarms()?.table, |_| false))
+    Ok(of(config, &store.enrolment(config)?.0, &store.alarms()?.table, |_| None))
 }
 
 /// Those in maintenance first, then those with other alarms; among them, the longest first.
@@ -67,14 +74,14 @@ pub(super) fn of(
     config: &ControllerConfig,
     enrolment: &Enrolment,
     table: &AlarmTable,
-    connected: impl Fn(&Branch) -> bool,
+    tunnel: impl Fn(&Branch) -> Option<Origin>,
 ) -> Vec<BranchReport> {
     let (now, quiet) = (clock::wall(), Record::default());
     let report = |name: &str,
                   chassis_id: &str,
                   management_ip: Option<IpAddr>,
                   via: Option<&Via>,
-                  connected| {
+                  tunnel: Option<Origin>| {
         let record = table.branches().get(name).unwrap_or(&quiet);
         // Until a branch has called, it is taken to have the snapshot that `enroll` prints.
         let expected = config.login.as_ref().filter(|_| {
@@ -100,9 +107,9 @@ pub(super) fn of(
             branch: name.to_owned(),
             chassis_id: chassis_id.to_owned(),
             management_ip,
-            connected,
-            carrier: None,
-            address: None,
+            connected: tunnel.is_some(),
+            carrier: tunnel.and_then(|it| it.carrier),
+            address: tunnel.and_then(|it| it.address),
             last_drill: record.last_drill,
             alarms: record.active().map(|latest| latest.event.alarm).collect(),
             cause: gravest.map(|latest| latest.event.cause.summary()),
@@ -115,7 +122,7 @@ pub(super) fn of(
     };
     let own = enrolment
         .branches()
-        .map(|it| report(&it.name, &it.chassis_id, Some(it.management_ip), None, connected(it)));
+        .map(|it| report(&it.name, &it.chassis_id, Some(it.management_ip), None, tunnel(it)));
     let relayed = table.branches().values().filter_map(Record::newest).filter_map(|event| {
         let hub = enrolment
             .get(&event.via.as_ref()?.hub)
@@ -126,7 +133,7 @@ pub(super) fn of(
             &event.chassis_id,
             event.management_ip,
             Some(&via),
-            connected(hub),
+            tunnel(hub).map(|_| Origin::default()),
         ))
     });
     let mut reports: Vec<_> = own.chain(relayed).collect();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::SIGTERM;
+use nix::sys::signal::{SIGKILL, SIGTERM};
 use serde_json::json;
 
 use crate::rig::*;
@@ -75,6 +75,22 @@ fn a_wrong_key_pages_only_while_the_branch_itself_does_not_get_in() {
         sink.got("branch-auth-failed", "raised");
         branch.import(&controller.enroll("A"));
         sink.got("branch-auth-failed", "cleared");
+    });
+}
+
+#[test]
+fn a_wrong_key_that_was_tried_while_no_controller_ran_is_seen() {
+    lab(|| {
+        let (mut controller, _switch) = Controller::main("");
+        let mut branch = controller.called_by("A", Host::BRANCH);
+        branch.end(SIGTERM);
+        branch.import(&with_wrong_key(&controller.enroll("A")));
+        controller.end(SIGKILL);
+        branch.start();
+        branch.blocked_by("refused this branch's key");
+        branch.end(SIGTERM);
+        controller.start();
+        until("the alarm", || controller.alarm_log().concat().contains("branch-auth-failed"));
     });
 }
 

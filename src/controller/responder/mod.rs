@@ -2,6 +2,7 @@
 
 pub mod addresses;
 mod dhcp;
+mod refusals;
 mod requests;
 mod session;
 pub mod tls;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::Receiver;
 
 use super::{RESPONDER, Shared};
 use crate::config::Esp;
@@ -45,6 +47,7 @@ struct Record {
 pub struct Responder {
     shared: Rc<Shared>,
     charon: Option<Charon>,
+    refusals: Receiver<String>,
 }
 
 fn update_record(shared: &Shared, change: impl FnOnce(&mut Record)) {
@@ -71,7 +74,8 @@ impl Responder {
         if let Some(charon) = charon.as_mut().filter(|it| Some(it.record.esp) == unwanted) {
             charon.child.signal(nix::sys::signal::SIGTERM);
         }
-        Self { shared: shared.clone(), charon }
+        let refusals = shared.output.subscribe("charon", |line| refusals::parse(line).is_some());
+        Self { shared: shared.clone(), charon, refusals }
     }
 
     pub async fn serve(mut self) {
@@ -104,8 +108,7 @@ impl Responder {
     async fn run(&mut self) -> Result<std::convert::Infallible> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("charon");
-        // When its log subscriber dies, charon may log that thousands of times. A full pipe would
-        // stop it until the next controller reads it.
+        // While no controller reads it, a full pipe stops charon. This is some 500 handshakes.
         if let Some(pipe) = &launch.output
             && let Err(error) = nix::fcntl::fcntl(&**pipe, nix::fcntl::F_SETPIPE_SZ(1 << 20))
         {
@@ -131,7 +134,8 @@ impl Responder {
             update_record(&self.shared, |record| record.charon = Some(charon.record.clone()));
             self.charon = Some(charon);
         }
-        session::serve(&self.shared, self.charon.as_mut().context("no charon")?).await
+        let charon = self.charon.as_mut().context("no charon")?;
+        session::serve(&self.shared, charon, &mut self.refusals).await
     }
 
     async fn clean_kernel(&self) -> Result<()> {

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
+use tokio::sync::mpsc::Receiver;
 
+use super::refusals::{self, Refusal};
 use super::requests::{self, CHECKSUM_POOL, Message};
 use super::{addresses, dhcp};
 use crate::controller::policy::admission::{self, Action, Admission, Event, IkeSa, Inventory};
@@ -37,7 +39,11 @@ struct Session {
     batch: Vec<Message>,
 }
 
-pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallible> {
+pub async fn serve(
+    shared: &Rc<Shared>,
+    charon: &mut Charon,
+    log: &mut Receiver<String>,
+) -> Result<Infallible> {
     // An adopted charon may be busy with handshakes that wait for their leases.
     let early = admission::needs_leases(&shared.branches.borrow());
     let dhcp = early.then(|| dhcp::Server::start(shared.clone()).ok()).flatten();
@@ -45,8 +51,6 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
     }
-    let mut log = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
-    log.subscribe("log").await?;
     let mut session = Session {
         shared: shared.clone(),
         own: addresses::serve_subnets(shared, charon.record.esp).await?,
@@ -77,12 +81,11 @@ pub async fn serve(shared: &Rc<Shared>, charon: &mut Charon) -> Result<Infallibl
                         inbox.extend(sa_events(&event?));
                     }
                 }
-                line = log.event() => {
-                    let line = line?;
-                    let line = line.text("msg").unwrap_or_default();
-                    inbox.extend(key_missing(line));
-                    wrong_key(line).into_iter().for_each(|id| shared.saw_wrong_key(id));
-                }
+                Some(line) = log.recv() => match refusals::parse(&line) {
+                    Some(Refusal::WrongKey(id)) => shared.saw_wrong_key(id),
+                    Some(Refusal::KeyMissing(id)) => inbox.push_back(Event::KeyMissing(id.into())),
+                    None => {}
+                },
                 () = std::future::ready(()), if wait.is_zero() => inbox.push_back(Event::Tick),
                 () = tokio::time::sleep(wait.min(CHECK_EVERY)) => {
                     session.batch.push(("version", Section::default()));
@@ -182,16 +185,6 @@ fn ike_sa(connection: &str, sa: &Section) -> IkeSa {
         addresses: sa.list("remote-vips").filter_map(|it| it.parse().ok()).collect(),
         has_child: sa.sections_of("child-sas").next().is_some(),
     }
-}
-
-/// charon has no event for these two, only a line in its log.
-fn wrong_key(line: &str) -> Option<&str> {
-    line.strip_prefix("tried ")?.strip_suffix("', but MAC mismatched")?.rsplit("' - '").next()
-}
-
-fn key_missing(line: &str) -> Option<Event> {
-    let ids = line.strip_prefix("no shared key found for '")?.strip_suffix('\'')?;
-    Some(Event::KeyMissing(ids.rsplit("' - '").next()?.to_owned()))
 }
 
 #[test]

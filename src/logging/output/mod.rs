@@ -18,11 +18,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use tokio::sync::mpsc::Receiver;
 
 use crate::logging::logs::{self, LogFile, Logs};
 use crate::model::journal::{Entry, Kind};
 use crate::store::atomic::{self, Durability};
-use reader::{Reader, Request};
+use reader::{Reader, Request, Subscription};
 
 /// Enough for every service to start and fail at once.
 const QUEUED_REQUESTS: usize = 4096;
@@ -68,6 +69,14 @@ impl Output {
     /// The same for one of vsup's own helpers.
     pub fn for_helper(&self, name: &str) -> Option<Arc<File>> {
         self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
+    }
+
+    /// The wanted lines of one helper, from now on. Those that find the queue full are dropped.
+    pub fn subscribe(&self, helper: &str, is_wanted: fn(&str) -> bool) -> Receiver<String> {
+        let (lines, received) = tokio::sync::mpsc::channel(QUEUED_REQUESTS);
+        let log = logs::own_log(&self.log_dir, helper);
+        self.ask(Request::Subscribe(Subscription { log, is_wanted, lines }));
+        received
     }
 
     /// Logs an entry and adds it to the journal. A failure gets its service's last lines.

@@ -23,8 +23,15 @@ const READ_BYTES: usize = 64 << 10;
 pub enum Request {
     Capture(File, LogFile),
     Record(Entry, Option<LogFile>),
+    Subscribe(Subscription),
     Pause(SyncSender<()>),
     Resume,
+}
+
+pub struct Subscription {
+    pub log: LogFile,
+    pub is_wanted: fn(&str) -> bool,
+    pub lines: tokio::sync::mpsc::Sender<String>,
 }
 
 pub struct Inbox {
@@ -38,6 +45,7 @@ pub struct Reader {
     logs: Logs,
     journal: LogFile,
     sources: Vec<Source>,
+    subscription: Option<Subscription>,
     paused: bool,
     read: Vec<u8>,
     stamped: Vec<u8>,
@@ -61,8 +69,18 @@ impl Reader {
     pub fn new(inbox: Arc<Inbox>, logs: Logs, journal: LogFile) -> nix::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&inbox.wake, EpollEvent::new(EpollFlags::EPOLLIN, INBOX))?;
-        let (sources, read, stamped) = Default::default();
-        Ok(Self { inbox, epoll, logs, journal, sources, paused: false, read, stamped })
+        let (sources, subscription, read, stamped) = Default::default();
+        Ok(Self {
+            inbox,
+            epoll,
+            logs,
+            journal,
+            sources,
+            subscription,
+            paused: false,
+            read,
+            stamped,
+        })
     }
 
     pub fn serve(mut self, interval: Duration) {
@@ -105,6 +123,7 @@ impl Reader {
                     self.sources.push(Source { fifo, log, lines: Lines::default() });
                 }
                 Request::Record(entry, log) => self.record(entry, log),
+                Request::Subscribe(subscription) => self.subscription = Some(subscription),
                 Request::Pause(done) => {
                     (0..self.sources.len()).for_each(|source| self.forward(source, Take::All));
                     self.paused = true;
@@ -140,6 +159,13 @@ impl Reader {
         source.lines.feed(&self.read[..count], stamp.as_bytes(), &mut self.stamped);
         if take != Take::NewOutput {
             source.lines.finish(stamp.as_bytes(), &mut self.stamped);
+        }
+        if let Some(subscription) = self.subscription.as_ref().filter(|it| it.log == source.log) {
+            let text = String::from_utf8_lossy(&self.stamped);
+            let lines = text.lines().filter_map(|line| line.strip_prefix(&stamp));
+            for line in lines.filter(|line| (subscription.is_wanted)(line)) {
+                let _ = subscription.lines.try_send(line.to_owned());
+            }
         }
         if !self.stamped.is_empty() {
             self.logs.wait_for_room(&source.log);

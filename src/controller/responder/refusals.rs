@@ -1,0 +1,33 @@
+//! Why charon refused a caller. It has no event for that, only a line in its log.
+//!
+//! The lines come from its log pipe. Were they taken over VICI, a controller that died would leave
+//! charon logging, for each line that it cannot deliver, another that it cannot deliver.
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Refusal<'a> {
+    WrongKey(&'a str),
+    KeyMissing(&'a str),
+}
+
+/// A line starts with a thread and a subsystem, as in `07[IKE] `.
+pub fn parse(line: &str) -> Option<Refusal<'_>> {
+    let message = line.split_once("] ")?.1;
+    let remote_id = |start, end| {
+        let ids: &str = message.strip_prefix(start)?.strip_suffix(end)?;
+        Some(ids.split_once("' - '")?.1)
+    };
+    let wrong_key = remote_id("tried ", "', but MAC mismatched").map(Refusal::WrongKey);
+    wrong_key.or_else(|| remote_id("no shared key found for '", "'").map(Refusal::KeyMissing))
+}
+
+#[test]
+fn a_caller_cannot_name_another_branch_in_its_own_identity() {
+    let line = |id| format!("07[IKE] tried 1 shared key for 'main' - '{id}', but MAC mismatched");
+    assert_eq!(parse(&line("a@example.net")), Some(Refusal::WrongKey("a@example.net")));
+    assert_eq!(parse(&line("x' - 'a")), Some(Refusal::WrongKey("x' - 'a")));
+    assert_eq!(parse(&format!("07[CFG] looking for peer configs matching x[{}]", line("a"))), None);
+    assert_eq!(
+        parse("11[IKE] no shared key found for 'main' - 'a'"),
+        Some(Refusal::KeyMissing("a"))
+    );
+}
