@@ -1,7 +1,7 @@
 //! One consumer's undelivered events. They go out at least once, one at a time.
 //!
-//! Each branch's go in order, and in a controller's queues the branches take turns. An event that is refused waits by
-//! itself, until a later one about its alarm replaces it.
+//! Each branch's go in order, and in a controller's queues the branches take turns. An event that is
+//! refused waits by itself, until a later one about its alarm replaces it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub struct Queue {
     in_flight: Option<(String, Option<u64>)>,
     backoff: Option<Backoff>,
     refused: BTreeMap<u64, Backoff>,
-    /// The senders that have had their turn, and the place up to which all have.
+    /// The branches that have had their turn, and the place up to which all have.
     turn: (HashSet<String>, u64),
     /// The places that have changed, once someone has asked for them.
     changed: Option<BTreeSet<u64>>,
@@ -178,7 +178,7 @@ impl Queue {
         let Some((&place, event)) = sent.filter(|(_, event)| event.id == id) else { return };
         // A branch's own queue is not tracked. It keeps its order even if the branch's name changes.
         if self.changed.is_some() {
-            self.turn.0.insert(event.sender().to_owned());
+            self.turn.0.insert(event.branch.clone());
             self.turn.1 = place;
         }
         let mut later = self.undelivered.range(place + 1..);
@@ -204,8 +204,7 @@ impl Queue {
 
     fn next_in_turn<A>(&self, cx: &mut Context<A>) -> Option<u64> {
         let (served, from) = &self.turn;
-        let waiting =
-            self.undelivered.range(from..).filter(|(_, it)| !served.contains(it.sender()));
+        let waiting = self.undelivered.range(from..).filter(|(_, it)| !served.contains(&it.branch));
         let is_due = |place: &u64| self.refused.get(place).is_none_or(|it| cx.reached(it.retry_at));
         waiting.map(|(place, _)| *place).find(is_due)
     }

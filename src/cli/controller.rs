@@ -317,12 +317,17 @@ fn branches(session: &Session, config: &ControllerConfig) -> Result<()> {
 }
 
 fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<()> {
-    let listed = report::offline(config)?.into_iter().map(|it| it.branch);
-    let mut listed = listed.filter(|listed| listed.to_lowercase() == name.to_lowercase());
-    let name = listed.next().with_context(|| format!("{} is not enrolled", printable(name)))?;
-    session.report(&store::open(config).history(&name)?, |history| {
+    let store = store::open(config);
+    let enrolled = store.enrolment(config)?.0.get(name).map(|it| it.name.to_string());
+    // A hub's branch has a history too.
+    let name = enrolled.as_deref().unwrap_or(name);
+    let history = store.history(name)?;
+    if enrolled.is_none() && history.is_empty() {
+        bail!("{} is not enrolled", printable(name));
+    }
+    session.report(&history, |history| {
         if history.is_empty() {
-            return format!("{} has not called yet", printable(&name));
+            return format!("{} has not called yet", printable(name));
         }
         table(history.iter().map(|past| [cell(past.time.plain()), cell(&past.text)]))
     })

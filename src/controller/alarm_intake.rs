@@ -126,9 +126,7 @@ impl AlarmIntake {
     }
 
     pub async fn clear(&self, branch: &str, alarm: Option<Alarm>) -> Result<Vec<Alarm>> {
-        let is_chosen = |raise: &AlarmEvent| alarm.is_none_or(|it| it == raise.alarm);
-        let clears =
-            self.change(|cx, table| table.clear(cx, branch, is_chosen, "an operator cleared it"));
+        let clears = self.change(|cx, table| table.dismiss(cx, branch, alarm));
         ensure!(
             !clears.is_empty(),
             "{branch} has no such active alarm; `vsup controller branches` lists them"

@@ -13,10 +13,35 @@ use super::policy::presence::Presence;
 use super::policy::rate_limit::Sent;
 use super::store::Scope;
 use super::{RESPONDER, Shared, now, policy};
+use crate::config::controller::ControllerConfig;
 use crate::model::check_in::{Answer, CheckIn, Summons};
 use crate::model::name::Label;
 use crate::model::time::{Moment, brief};
 use crate::store::off_loop;
+
+const HANDED_OVER: &str = "presence";
+
+/// Or reloads, if they came often enough, would keep a silent branch from being noticed.
+pub fn hand_over(shared: &Shared) {
+    let write = || -> Result<()> {
+        let json = serde_json::to_vec(&*shared.presence.borrow())?;
+        Ok(std::fs::write(shared.config.dirs.run.join(HANDED_OVER), json)?)
+    };
+    write().unwrap_or_else(|error| tracing::warn!("silence will be timed anew: {error:#}"));
+}
+
+/// What cannot be taken over counts as after a restart.
+pub fn presence(config: &ControllerConfig) -> Presence {
+    let (new, path) = (
+        Presence::new(now().at, config.check_in, &config.own.id),
+        config.dirs.run.join(HANDED_OVER),
+    );
+    let json = std::fs::read(&path).and_then(|json| std::fs::remove_file(&path).map(|()| json));
+    match json.ok().and_then(|json| serde_json::from_slice(&json).ok()) {
+        Some(earlier) => new.after(earlier),
+        None => new,
+    }
+}
 
 pub fn start(shared: &Rc<Shared>) {
     let (reviewer, rotator) = (shared.clone(), shared.clone());

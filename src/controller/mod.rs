@@ -149,7 +149,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         warnings: Rc::default(),
         alarms: AlarmIntake::open(&config, store.clone())?,
         rate_limit: RefCell::default(),
-        presence: Presence::new(now().at, config.check_in, &config.own.id).into(),
+        presence: check_ins::presence(&config).into(),
         rotated: RefCell::default(),
         has_rotated: Notify::new(),
         store,
@@ -196,6 +196,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
                 }
                 Ok(_) => {
                     flush().await;
+                    check_ins::hand_over(&shared);
                     let error = process::re_execute(&executable).await;
                     shared.output.resume();
                     error

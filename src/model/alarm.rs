@@ -201,11 +201,6 @@ impl AlarmEvent {
         ))
     }
 
-    /// The enrolled branch that sent it.
-    pub fn sender(&self) -> &str {
-        self.via.as_ref().map_or(&self.branch, |via| &via.hub)
-    }
-
     pub fn is_about_same_alarm(&self, other: &Self) -> bool {
         self.alarm == other.alarm && self.branch == other.branch
     }

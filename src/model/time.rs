@@ -101,10 +101,18 @@ impl FromStr for Span {
         const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
         // humantime reads a capital M as months; whoever writes 15M means minutes.
         let months = text.split(char::is_whitespace).any(|word| word.ends_with('M'));
+        let too_long = || Err(format!("`{text}` is longer than a year; shorten it"));
+        // humantime panics on some sums that overflow, so each term is looked at first.
+        let mut terms =
+            text.as_bytes().chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
+        let length = |term| humantime::parse_duration(str::from_utf8(term).ok()?).ok();
+        if terms.any(|term| length(term) > Some(YEAR)) {
+            return too_long();
+        }
         match humantime::parse_duration(text) {
             Ok(_) if months => Err(format!("`{text}` is ambiguous; write minutes with a small m")),
             Ok(duration) if duration <= YEAR => Ok(Self(duration)),
-            Ok(_) => Err(format!("`{text}` is longer than a year; shorten it")),
+            Ok(_) => too_long(),
             Err(_) => Err(format!(
                 "`{text}` is not a duration; write a number and a unit, such as 500ms, 30s or 15m"
             )),
@@ -167,6 +175,7 @@ mod tests {
     fn durations_need_a_unit_and_print_briefly() {
         assert!("15".parse::<Span>().is_err());
         assert!("5M".parse::<Span>().is_err());
+        assert!("18446744073709551615s 1000ms".parse::<Span>().unwrap_err().contains("a year"));
         assert!("0s".parse::<Period>().is_err());
         for text in ["15m", "1h 5m", "250ms", "0s", "2d 3h"] {
             assert_eq!(brief(text.parse::<Span>().unwrap().0), text);

@@ -57,6 +57,10 @@ impl Store {
         ensure!(mounts::missing_for(&self.dir).is_none(), "state_dir is not mounted");
         let _lock = lock::directory(&self.dir)?;
         ensure!(self.main(name).read()?.as_ref() == Some(base), "it was replaced meanwhile");
+        // A spare that cannot be replaced would be left with a key that has ended.
+        if new.credential != base.credential && self.spare_names().contains(name) {
+            self.write_spare(name, base).map_err(anyhow::Error::msg)?;
+        }
         self.main(name).write(new)
     }
 

@@ -37,20 +37,30 @@ fn a_check_in_proves_the_rescue_and_touches_no_service_and_no_flash() {
 }
 
 #[test]
-fn a_drill_that_failed_is_reported_with_the_next_tunnel() {
+fn a_branch_with_no_login_is_not_listed_as_rescuable() {
     lab(|| {
         let (controller, _switch) = Controller::main(Controller::CHECK_IN);
-        let branch = controller.checked_in_by("A", Host::BRANCH);
-        // No login is configured, and nothing listens on the box's own port.
+        let _branch = controller.checked_in_by("A", Host::BRANCH);
         let listed = &controller.branches()[0];
         assert!(listed["rescuable"] != true && listed["rescuable_reason"].is_string(), "{listed}");
+    });
+}
 
+#[test]
+fn a_drill_that_failed_is_reported_with_the_next_tunnel() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(&(operator_login() + Controller::CHECK_IN));
+        let branch = controller.checked_in_by("A", Host::BRANCH);
         controller.host.sh("ip addr del 192.0.2.1/24 dev wan0");
         branch.until("a failed drill", |status| status.0["last_drill"]["failure"].is_object());
         controller.host.sh("ip addr add 192.0.2.1/24 dev wan0");
         until("the report", || {
             controller.vsup("history A").succeeded().contains("a drill had failed")
         });
+        // The failure was over by the time it could be told, so only the silence was an alarm.
+        controller.hear("A", 2);
+        let log = controller.alarm_log();
+        assert!(log.iter().all(|line| line.contains("alarmType=branch-silent")), "{log:?}");
     });
 }
 

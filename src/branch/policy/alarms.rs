@@ -144,25 +144,26 @@ impl Alarms {
         (self.active.keys().copied().collect(), self.epoch.clone(), self.seq)
     }
 
-    /// Notes which controller is connected, and queues the active alarms that it lacks.
-    pub fn follow(&mut self, tunnel: Option<&Tunnel>) {
+    /// Notes which controller is connected, and queues the active alarms that it lacks, but for
+    /// one that this very tunnel shows to be `outdated`.
+    pub fn follow(&mut self, tunnel: Option<&Tunnel>, outdated: Option<Alarm>) {
         let tunnel = tunnel.filter(|tunnel| tunnel.route.controller.alarm_url.is_some());
         let Some(tunnel) = tunnel else {
             self.connection = None;
             return;
         };
-        if self.connection.as_ref().is_some_and(|connection| connection.id == tunnel.id) {
-            return;
-        }
         let key = tunnel.route.controller.key();
         let controller = self.controllers.entry(key.clone()).or_default();
-        controller.queue.reconnect();
+        if self.connection.as_ref().is_none_or(|connection| connection.id != tunnel.id) {
+            controller.queue.reconnect();
+            self.connection =
+                Some(Connection { id: tunnel.id, controller: key, unanswered_rounds: 0 });
+        }
         for (alarm, event) in &self.active {
-            if controller.told.insert(*alarm) {
+            if Some(*alarm) != outdated && controller.told.insert(*alarm) {
                 controller.queue.push(event.clone(), CAPACITY);
             }
         }
-        self.connection = Some(Connection { id: tunnel.id, controller: key, unanswered_rounds: 0 });
     }
 
     pub fn heard(&mut self) {
@@ -188,11 +189,12 @@ impl Alarms {
             }
         }
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
-        let queue = &mut self.controllers.entry(connection.controller.clone()).or_default().queue;
+        let ControllerQueue { queue, told } =
+            self.controllers.entry(connection.controller.clone()).or_default();
         // With no active alarm, re-send the undelivered clear, so that a one-way tunnel is noticed.
-        let watched =
-            queue.undelivered().values().next().filter(|_| self.active.is_empty()).cloned();
-        if queue.repeat(cx, self.active.values().chain(&watched)) {
+        let watched = queue.undelivered().values().next().filter(|_| told.is_empty()).cloned();
+        let active = self.active.values().filter(|it| told.contains(&it.alarm));
+        if queue.repeat(cx, active.chain(&watched)) {
             connection.unanswered_rounds += 1;
         }
         if let Some(event) = queue.next(cx) {

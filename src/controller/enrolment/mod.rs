@@ -220,14 +220,14 @@ impl Enrolment {
         Ok(branch)
     }
 
-    /// Ends the old key, if `id` is still the branch's next.
+    /// Ends the old key, if `id` is still the branch's next. Each peer does so by itself, which
+    /// makes no copy newer than another.
     pub fn finish_rotation(&mut self, name: &str, id: &Identity) {
         if let Some(branch) = self.branches.get_mut(&name.to_lowercase())
             && let Some(next) = branch.next.take_if(|next| next.id == *id)
         {
             self.revoked.insert(fingerprint(branch.key.reveal()));
             (branch.id, branch.key) = (next.id, next.key);
-            branch.touch();
         }
     }
 

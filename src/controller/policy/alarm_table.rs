@@ -185,6 +185,16 @@ impl AlarmTable {
         raised.iter().map(|it| it.event.alarm).collect()
     }
 
+    /// An operator's clear, of one alarm or of all.
+    pub fn dismiss(&mut self, cx: &mut Context, branch: &str, alarm: Option<Alarm>) -> Vec<Alarm> {
+        let is_chosen = |raise: &AlarmEvent| alarm.is_none_or(|it| it == raise.alarm);
+        let cleared = self.clear(cx, branch, is_chosen, "an operator cleared it");
+        for alarm in cleared.iter().filter(|it| it.is_raised_by_controller()) {
+            self.record_mut(branch).dismissed.insert(*alarm);
+        }
+        cleared
+    }
+
     /// Raises one of the controller's own alarms.
     pub fn raise(
         &mut self,

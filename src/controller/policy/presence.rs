@@ -3,6 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::alarm_table::{AlarmTable, Subject};
 use super::branch_table::BranchTable;
 use super::record::INTERVALS;
@@ -21,10 +23,14 @@ const REMEMBERED_BOXES: usize = 8;
 /// So many, or a hundredth of those that check in, have a common cause.
 const MANY: usize = 5;
 
+/// A reload hands it over to the new process.
+#[derive(Serialize, Deserialize)]
 pub struct Presence {
     /// The config's. With none, no branch is silent.
+    #[serde(skip)]
     interval: Option<Duration>,
     /// The name under which many branches are silent.
+    #[serde(skip)]
     many: String,
     /// The controller's own downtime counts against no branch.
     listening_since: Moment,
@@ -34,7 +40,7 @@ pub struct Presence {
     branches: HashMap<Label, Seen>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Seen {
     /// Its last request that came through its tunnel.
     request: Option<Moment>,
@@ -49,10 +55,21 @@ struct Seen {
 /// What a review of one branch leaves to the review of all.
 #[derive(Default)]
 struct Finding {
-    is_late: bool,
+    lateness: Lateness,
     /// Why it is silent, if that is new.
     silence: Option<String>,
     is_missed: bool,
+}
+
+/// Check-ins are spread over an interval, so one cause makes branches silent one after another.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Lateness {
+    /// Or it has an alarm of its own.
+    #[default]
+    None,
+    MissedTwo,
+    JustSilentWithMany,
+    LongSilentWithMany,
 }
 
 pub fn name_of_many(controller: &str) -> String {
@@ -70,6 +87,11 @@ impl Presence {
             few_since: None,
             branches: HashMap::new(),
         }
+    }
+
+    /// Goes on from what an earlier process had seen.
+    pub fn after(self, earlier: Self) -> Self {
+        Self { interval: self.interval, many: self.many, ..earlier }
     }
 
     /// Between two calls of [`Presence::review_all`].
@@ -148,7 +170,7 @@ impl Presence {
             self.was_deaf(cx.now);
         }
         self.branches.retain(|name, _| branches.enrolment().get(name).is_some());
-        let (mut missed, mut silent, mut late) = (Vec::new(), Vec::new(), 0);
+        let (mut missed, mut silent, mut late) = (Vec::new(), Vec::new(), Vec::new());
         for branch in branches.enrolment().branches() {
             if table.branches().contains_key(&*branch.name)
                 || self.branches.contains_key(&branch.name)
@@ -156,42 +178,43 @@ impl Presence {
                 let finding = self.examine(cx, table, branch, branches.is_connected(branch));
                 missed.extend(finding.is_missed.then(|| branch.name.clone()));
                 silent.extend(finding.silence.map(|why| (branch, why)));
-                late += usize::from(finding.is_late);
+                late.extend(Some(finding.lateness).filter(|it| *it != Lateness::None));
             }
         }
-        self.raise_silence(cx, table, silent, late);
+        self.raise_silence(cx, table, silent, &late);
         missed
     }
 
-    /// Check-ins are spread over an interval, so `late` also counts those that have missed two.
     fn raise_silence(
         &mut self,
         cx: &mut Context,
         table: &mut AlarmTable,
         silent: Vec<(&Branch, String)>,
-        late: usize,
+        late: &[Lateness],
     ) {
         let checking_in = table.branches().values().filter(|it| it.check_in.is_some()).count();
-        let are_many = late >= MANY.max(checking_in / 100);
+        let many = MANY.max(checking_in / 100);
+        let recent = late.iter().filter(|it| **it != Lateness::LongSilentWithMany).count();
+        let (are_many, are_together) = (late.len() >= many, recent >= many && !silent.is_empty());
         let was_raised =
             table.branches().get(&self.many).is_some_and(|it| it.raised(Alarm::Silent).is_some());
-        let is_raised = was_raised || (are_many && !silent.is_empty());
-        if is_raised && !was_raised {
+        let is_raised = was_raised || are_together;
+        if are_together && !(was_raised && late.contains(&Lateness::JustSilentWithMany)) {
             let reason = format!(
-                "{late} of {checking_in} branches have stopped checking in at about the same time"
+                "{recent} of {checking_in} branches have stopped checking in at about the same time"
             );
             let about = Subject { name: &self.many, chassis_id: "", management_ip: None };
             table.raise(cx, about, Alarm::Silent, reason, false);
         }
         for (branch, why) in silent {
-            table.raise(cx, branch.into(), Alarm::Silent, why, is_raised);
+            table.raise(cx, branch.into(), Alarm::Silent, why, are_together);
         }
         // After an outage, the last of them need an interval to come back.
         self.few_since = (!are_many).then(|| self.few_since.unwrap_or(cx.now));
         let waited = self
             .few_since
             .is_some_and(|at| cx.now.since(at) > self.interval.unwrap_or_default() + GRACE);
-        if !is_raised || late == 0 || waited {
+        if !is_raised || late.is_empty() || waited {
             table.clear(cx, &self.many, |_| true, "few or none are still silent");
             let withheld = table
                 .branches()
@@ -216,7 +239,13 @@ impl Presence {
         let since =
             |last: Option<Moment>| now.since(last.unwrap_or_default().max(self.listening_since));
 
+        let has_dismissed =
+            table.branches().get(&*branch.name).is_some_and(|it| !it.dismissed.is_empty());
+        if has_dismissed && got_in.is_some_and(|at| now.since(at) <= GRACE) {
+            table.record_mut(&branch.name).dismissed.clear();
+        }
         let record = table.branches().get(&*branch.name);
+        let is_dismissed = |alarm| record.is_some_and(|it| it.dismissed.contains(&alarm));
         let raised = |alarm| record.and_then(|it| it.raised(alarm));
         let reported =
             record.and_then(|it| it.check_in.as_ref()).map(|(_, report)| report.interval.0);
@@ -232,7 +261,7 @@ impl Presence {
         let is_silent = is_watched
             && match silence {
                 Some(_) => !is_back(heard, interval.unwrap_or_default() * INTERVALS),
-                None => has_missed(INTERVALS),
+                None => has_missed(INTERVALS) && !is_dismissed(Alarm::Silent),
             };
         let is_cut_off = in_maintenance
             && match raised(Alarm::CutOff) {
@@ -249,8 +278,18 @@ impl Presence {
             None => is_back(seen.box_returned, 2 * GRACE),
         };
         let finding = Finding {
-            is_late: is_watched
-                && silence.map_or(has_missed(INTERVALS - 1), |withheld| withheld && is_silent),
+            lateness: match raised(Alarm::Silent) {
+                None if is_watched && !is_dismissed(Alarm::Silent) && has_missed(INTERVALS - 1) => {
+                    Lateness::MissedTwo
+                }
+                Some(it) if it.is_withheld && is_silent => {
+                    match it.since + interval.unwrap_or_default() * 2 >= cx.wall {
+                        true => Lateness::JustSilentWithMany,
+                        false => Lateness::LongSilentWithMany,
+                    }
+                }
+                _ => Lateness::None,
+            },
             silence: (is_silent && silence.is_none()).then(|| {
                 format!(
                     "it has missed {INTERVALS} check-ins, due every {}",
@@ -285,7 +324,9 @@ impl Presence {
         ];
         let changes: Vec<_> = changes
             .into_iter()
-            .filter(|(alarm, holds, ..)| *holds != raised(*alarm).is_some())
+            .filter(|(alarm, holds, ..)| {
+                *holds != raised(*alarm).is_some() && !(*holds && is_dismissed(*alarm))
+            })
             .collect();
         for (alarm, holds, cause, end) in changes {
             match holds {

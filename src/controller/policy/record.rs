@@ -1,6 +1,6 @@
 //! What a controller knows of one branch.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,9 @@ pub struct Record {
     pub check_in: Option<(WallTime, Report)>,
     /// Until the branch says that it has taken it.
     pub summons: Option<Summons>,
+    /// The controller's own alarms that an operator has cleared, until the branch gets in.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) dismissed: BTreeSet<Alarm>,
     /// It comes from a backup, and the branch has not drilled since.
     pub(super) is_restored: bool,
     /// For each cleared alarm, since when the branch has been re-sending its old raise.

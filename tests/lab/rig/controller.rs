@@ -134,6 +134,7 @@ impl Controller {
         branch.import(&self.enroll(name));
         branch.start();
         branch.crash("app", 4);
+        branch.running("app");
         self.until_listed(name, |it| it["alarms"] == json!([super::MAINTENANCE]));
         branch
     }

@@ -15,6 +15,13 @@ const EXPIRY_CHECK: Duration = Duration::from_secs(3600);
 impl Supervisor {
     /// Why a rescue would fail, or soon will.
     pub(super) fn not_ready(&self, wall: WallTime) -> Option<String> {
+        self.unmet_prerequisite(wall).or_else(|| {
+            let failure = self.state.drills.last.as_ref()?.failure.as_ref()?;
+            Some(format!("the last drill failed at step {}: {}", failure.step, failure.cause))
+        })
+    }
+
+    fn unmet_prerequisite(&self, wall: WallTime) -> Option<String> {
         if let Some(missing) = &self.prerequisites.missing {
             return Some(missing.cause.clone());
         }
@@ -24,11 +31,21 @@ impl Supervisor {
                 return Some(format!("snapshot {name}: {warning}"));
             }
         }
-        let failure = self.state.drills.last.as_ref()?.failure.as_ref()?;
-        Some(format!("the last drill failed at step {}: {}", failure.step, failure.cause))
+        None
+    }
+
+    /// A check-in that gets through reports the failure of the last one itself. With the alarm as
+    /// well, a controller's outage would end in a page from every branch.
+    pub(super) fn outdated_alarm(&self, wall: WallTime) -> Option<Alarm> {
+        let check_ins = &self.state.check_ins;
+        (check_ins.has_missed
+            && check_ins.cycle.is_some()
+            && self.unmet_prerequisite(wall).is_none())
+        .then_some(Alarm::RescueNotReady)
     }
 
     pub(super) fn update_alarms(&mut self, cx: &mut Context) {
+        let outdated = self.outdated_alarm(cx.wall);
         let not_ready = self.not_ready(cx.wall);
         let (alarms, tunnel) = (&mut self.state.alarms, self.rounds.up());
         let snapshots = &self.prerequisites.snapshots;
@@ -82,7 +99,7 @@ impl Supervisor {
                 }
             }
         }
-        alarms.follow(tunnel);
+        alarms.follow(tunnel, outdated);
         // Certificates expire by the wall clock, and timers cannot use that. So check at intervals.
         if snapshots.iter().any(|(_, it)| matches!(it.credential, Credential::Certificate(_))) {
             cx.reached(cx.now + EXPIRY_CHECK);

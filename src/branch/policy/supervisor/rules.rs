@@ -85,7 +85,8 @@ impl Supervisor {
 
         let any_owner_runs = matches!(owners, Owners::Busy | Owners::Ready { .. });
         self.services.start_due(cx, self.gates(any_owner_runs));
-        self.state.alarms.follow(self.rounds.up());
+        let outdated = self.outdated_alarm(cx.wall);
+        self.state.alarms.follow(self.rounds.up(), outdated);
         self.state.alarms.drop_unlisted_controllers(cx);
         self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
         // Checked last: the re-send that reveals it may cause no action, and so no further iteration.

@@ -143,6 +143,45 @@ fn many_that_fall_silent_at_once_are_one_alarm_and_one_that_stays_away_gets_its_
 }
 
 #[test]
+fn many_that_stay_away_hide_neither_a_later_branch_nor_a_later_outage() {
+    let mut fleet = Fleet::of(60);
+    fleet.pass(15, 0..60);
+    fleet.pass(180, 10..60);
+    assert_eq!(fleet.pages(), ["+branch-silent many branches of main"]);
+    fleet.pass(90, 11..60);
+    assert_eq!(fleet.pages(), ["+branch-silent B10"]);
+    fleet.pass(90, 30..60);
+    assert_eq!(fleet.pages(), ["+branch-silent many branches of main"]);
+}
+
+#[test]
+fn reloads_do_not_put_a_silence_off() {
+    let mut fleet = Fleet::of(2);
+    fleet.pass(15, 0..2);
+    for _ in 0..4 {
+        fleet.pass(10, 1..2);
+        let earlier = serde_json::to_string(&fleet.presence).unwrap();
+        let new = Presence::new(fleet.now, "15m".parse().ok(), "main");
+        fleet.presence = new.after(serde_json::from_str(&earlier).unwrap());
+    }
+    assert_eq!(fleet.pages(), ["+branch-silent B0"]);
+}
+
+#[test]
+fn a_silence_that_an_operator_has_cleared_returns_only_after_the_branch_has() {
+    let mut fleet = Fleet::of(1);
+    fleet.pass(15, 0..1);
+    fleet.pass(60, 0..0);
+    fleet.act(|cx, _, table, _| drop(table.dismiss(cx, "B0", None)));
+    fleet.restart();
+    fleet.pass(90, 0..0);
+    assert_eq!(fleet.pages(), ["+branch-silent B0", "-branch-silent B0"]);
+    fleet.pass(15, 0..1);
+    fleet.pass(60, 0..0);
+    assert_eq!(fleet.pages(), ["+branch-silent B0"]);
+}
+
+#[test]
 fn a_branch_in_maintenance_with_no_tunnel_for_five_minutes_is_cut_off() {
     let mut fleet = Fleet::of(1);
     let raise = json!({"id": "1", "epoch": "e", "seq": 1, "branch": "B0", "chassis_id": "SN", "text": "",
