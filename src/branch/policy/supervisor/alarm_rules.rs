@@ -38,10 +38,10 @@ impl Supervisor {
     /// well, a controller's outage would end in a page from every branch.
     pub(super) fn outdated_alarm(&self, wall: WallTime) -> Option<Alarm> {
         let check_ins = &self.state.check_ins;
-        (check_ins.has_missed
-            && check_ins.cycle.is_some()
-            && self.unmet_prerequisite(wall).is_none())
-        .then_some(Alarm::RescueNotReady)
+        let is_retrying = check_ins.has_missed && check_ins.cycle.is_some();
+        let is_over = self.not_ready(wall).is_none();
+        (is_over || (is_retrying && self.unmet_prerequisite(wall).is_none()))
+            .then_some(Alarm::RescueNotReady)
     }
 
     pub(super) fn update_alarms(&mut self, cx: &mut Context) {
