@@ -26,6 +26,7 @@ mod store;
 mod config;
 mod model;
 mod sys;
+mod systemd;
 
 fn main() -> std::process::ExitCode {
     (cli::main() as u8).into()

@@ -8,7 +8,7 @@ use std::path::Path;
 const LAYERS: [&[&str]; 5] = [
     &["main", "cli", "rotation_tests"],
     &["branch", "controller"],
-    &["ipsec", "wan", "login", "alarm", "snapshot", "probe", "ipc"],
+    &["ipsec", "wan", "login", "alarm", "snapshot", "probe", "ipc", "systemd"],
     &["process", "store", "logging", "net"],
     &["config", "model", "sys"],
 ];

@@ -22,13 +22,14 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 18] = [
+const PARTS: [Part; 19] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
     ("status", supervising::status),
     ("logs", supervising::logs),
     ("alarm", rescue::fourth_kill_to_alarm),
+    ("units", rescue::fourth_kill_of_a_unit),
     ("shell", rescue::fourth_kill_to_shell),
     ("carriers", rescue::each_carrier),
     ("handshake", crowd::handshake),

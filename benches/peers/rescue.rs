@@ -13,15 +13,17 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{SIGTERM, kill};
 use nix::unistd::Pid;
 
-use crate::rig::{CONFIG, PROJECT, Report, Rig, VSUP, WORK};
+use crate::rig::{CONFIG, PROJECT, Report, Rig, TINY, VSUP, WORK};
 use crate::shell::{command, sh, start, timed, until};
 use crate::strongswan::{Charon, FAR, wire};
 use crate::table::{Table, Target, figure, median_ms, verdict};
 
+const OWN: &str = "  s0: {command: [TINY]}\n";
 const SAMPLES: usize = 21;
 const PAUSE: Duration = Duration::from_millis(100);
 
-pub fn fourth_kill_to_alarm(rig: &Rig, table: &mut Table) {
+/// A stock responder, and what listens for alarms behind it.
+fn stock_controller(rig: &Rig) -> TcpListener {
     wire();
     let responder = Charon::start(rig, FAR, "responder", "");
     responder.swanctl(&format!("--load-all --file {PROJECT}/swanctl/responder.conf"));
@@ -29,12 +31,51 @@ pub fn fourth_kill_to_alarm(rig: &Rig, table: &mut Table) {
         setns(File::open("/run/netns/far").unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
         TcpListener::bind("10.255.0.1:8470").unwrap()
     };
-    let intake = std::thread::spawn(listen).join().unwrap();
+    std::thread::spawn(listen).join().unwrap()
+}
+
+pub fn fourth_kill_to_alarm(rig: &Rig, table: &mut Table) {
+    let intake = stock_controller(rig);
     let (own, stock): (Vec<_>, Vec<_>) =
-        (0..SAMPLES).map(|_| (by_vsup(rig, &intake), by_swanctl(rig))).unzip();
+        (0..SAMPLES).map(|_| (by_vsup(rig, &intake, OWN), by_swanctl(rig))).unzip();
     let stock = ("the tunnel alone with swanctl", median_ms(stock));
     let measure = "Fourth kill to alarm received, median ms";
     table.beside(measure, median_ms(own), stock, Target::AtMost(1.));
+}
+
+/// A user manager leaves the kernel's settings alone, and here has its socket where PID 1 would.
+const START_SYSTEMD: &str = "env XDG_RUNTIME_DIR=/run HOME=/run SYSTEMD_UNIT_PATH=/run/units \
+    SYSTEMD_GENERATOR_PATH=/run/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/none \
+    /lib/systemd/systemd --user";
+
+pub fn fourth_kill_of_a_unit(rig: &Rig, table: &mut Table) {
+    let intake = stock_controller(rig);
+    sh(&format!(
+        "mkdir -p /run/systemd/system /run/units; cd /run/units
+        for target in default basic shutdown; do echo '[Unit]' >$target.target; done
+        printf '[Service]\\nExecStart={TINY}\\n' >tiny.service
+        printf '[Service]\\nExecStart=/bin/sleep infinity\\n' >idle@.service"
+    ));
+    start(&mut command(START_SYSTEMD));
+    until("systemd", || fs::exists("/run/systemd/private").unwrap());
+    let idle: String = (1..30).map(|n| format!("  s{n}: {{unit: idle@{n}}}\n")).collect();
+    let by_unit = || {
+        let time = by_vsup(rig, &intake, &format!("  s0: {{unit: tiny}}\n{idle}"));
+        sh("systemctl stop tiny");
+        time
+    };
+    let (unit, own): (Vec<_>, Vec<_>) =
+        (0..SAMPLES).map(|_| (by_unit(), by_vsup(rig, &intake, OWN))).unzip();
+    let (unit, own) = (median_ms(unit), median_ms(own));
+    let measure = "Fourth kill of one of 30 units to alarm received, median ms";
+    let beside = format!("a service of vsup's own {}", figure(own));
+    table.row([
+        measure,
+        &figure(unit),
+        &beside,
+        "",
+        &verdict("at most 100 more", unit <= own + 100.),
+    ]);
 }
 
 const DROP_ALL: &str = "nft add table inet box; for hook in input output; do
@@ -104,7 +145,7 @@ pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
 /// `next` follows as soon as the alarm is in the controller's log.
 fn to_alarm_and(rig: &Rig, snapshot: &str, next: impl Fn()) -> Duration {
     let alarms = || fs::read("/var/log/vsup-controller/alarms").unwrap_or_default().len();
-    let (vsup, mut service) = after_three_kills(rig, snapshot);
+    let (vsup, mut service) = after_three_kills(rig, snapshot, OWN);
     let before = alarms();
     let time = timed(|| {
         rig.replace(&mut service);
@@ -116,9 +157,10 @@ fn to_alarm_and(rig: &Rig, snapshot: &str, next: impl Fn()) -> Duration {
 }
 
 /// A branch that has never called before.
-fn after_three_kills(rig: &Rig, snapshot: &str) -> (Pid, Report) {
+fn after_three_kills(rig: &Rig, snapshot: &str, services: &str) -> (Pid, Report) {
     sh(&format!("rm -rf /run/vsup /run/bench/disk/lib/vsup {WORK}/.vsup.yaml.*"));
-    rig.configure_vsup("restart: {reset_after: 1ms}\ntunnel: {esp: userspace}", 1);
+    let settings = "restart: {reset_after: 1ms}\ntunnel: {esp: userspace}";
+    rig.write("vsup.yaml", format!("{settings}\nservices:\n{}", services.replace("TINY", TINY)));
     sh(&format!("{VSUP} snapshot import {snapshot} --config {CONFIG}"));
     let (vsup, mut service) = (rig.start_vsup(), rig.report());
     for _ in 0..3 {
@@ -129,8 +171,9 @@ fn after_three_kills(rig: &Rig, snapshot: &str) -> (Pid, Report) {
     (vsup, service)
 }
 
-fn by_vsup(rig: &Rig, intake: &TcpListener) -> Duration {
-    let (vsup, mut service) = after_three_kills(rig, &format!("{PROJECT}/config/snapshot.yaml"));
+fn by_vsup(rig: &Rig, intake: &TcpListener, services: &str) -> Duration {
+    let (vsup, mut service) =
+        after_three_kills(rig, &format!("{PROJECT}/config/snapshot.yaml"), services);
     let time = timed(|| {
         rig.replace(&mut service);
         take_alarm(intake);

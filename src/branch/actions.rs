@@ -22,10 +22,19 @@ impl Daemon {
     pub(super) fn perform(&mut self, action: Action) {
         let shared = self.shared.clone();
         match action {
-            Action::Start(service) => {
-                self.runners.insert(service.name.clone(), runner::start(shared, service, None));
+            Action::Start(service) => match service.run().cloned() {
+                Some(run) => {
+                    shared.output.begin_run(&service.name);
+                    let name = service.name.clone();
+                    self.runners.insert(name, runner::start(shared, service, run, None));
+                }
+                None => self.units.start(service),
+            },
+            Action::Stop(name) => {
+                if self.runners.remove(&name).is_none() {
+                    self.units.stop(name);
+                }
             }
-            Action::Stop(name) => drop(self.runners.remove(&name)),
             Action::KeepGuarded(service) => {
                 drop(spawn_local(runner::keep_guarded(shared, service)))
             }
@@ -40,7 +49,7 @@ impl Daemon {
             Action::TryLogin(id) => self.try_login(id),
             Action::CheckIn(id, check_in) => self.check_in(id, *check_in),
             Action::StoreSnapshot(update) => self.store_snapshot(update),
-            Action::Record(entry) => shared.output.record(entry),
+            Action::Record(entry) => self.recorder.record(entry),
             Action::DrillEnded(report) => {
                 self.awaiting_drill.drain(..).for_each(|reply| reply.send(Ok(&report)));
             }

@@ -5,14 +5,16 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::Context;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
 
 use super::{Daemon, Input, Shared};
 use crate::branch::policy::Event;
 use crate::branch::protocol::Reloaded;
+use crate::config::Config;
 use crate::config::dirs::Dirs;
-use crate::config::input::{self, InvalidFile};
-use crate::config::{Config, MAX_BYTES};
+use crate::config::input::InvalidFile;
+use crate::config::texts::Texts;
 use crate::ipc::Refusal;
 use crate::ipc::server::Reply;
 use crate::probe::Prober;
@@ -21,17 +23,32 @@ use crate::store::atomic::{self, Durability, PUBLIC};
 use crate::store::off_loop;
 use crate::store::sealed::{Format, Sealed};
 
-const FORMAT: Format = Format { kind: "config", version: 1 };
+const FORMAT: Format = Format { kind: "config", version: 2 };
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    /// Version 1 had no `services.d`.
+    Main(String),
+    All(Texts),
+}
+
+fn read_stored(file: &Sealed) -> Option<Texts> {
+    Some(match file.read().ok()?? {
+        Stored::Main(text) => text.into(),
+        Stored::All(texts) => texts,
+    })
+}
 
 pub struct Loaded {
     pub config: Config,
-    pub text: String,
+    pub texts: Texts,
 }
 
 impl Loaded {
     pub fn read(path: &Path) -> Result<Self, InvalidFile> {
-        let text = input::read_text(path, MAX_BYTES)?;
-        Ok(Self { config: Config::parse(path, &text)?, text })
+        let texts = Texts::read(path)?;
+        Ok(Self { config: Config::from_texts(path, &texts)?, texts })
     }
 }
 
@@ -54,25 +71,24 @@ impl Configs {
         }
     }
 
-    /// The config last in use, unless its text is `known`.
-    pub fn last_other_than(&self, known: Option<&str>) -> Option<Config> {
-        let read = |file: &Sealed| file.read::<String>().ok().flatten();
-        let text = read(&self.in_use).or_else(|| read(&self.last_good))?;
-        (Some(text.as_str()) != known).then(|| Config::parse(&self.path, &text).ok())?
+    /// The config last in use, unless its files are `known`.
+    pub fn last_other_than(&self, known: Option<&Texts>) -> Option<Config> {
+        let texts = read_stored(&self.in_use).or_else(|| read_stored(&self.last_good))?;
+        (Some(&texts) != known).then(|| Config::from_texts(&self.path, &texts).ok())?
     }
 
-    pub fn keep(&self, shared: &Shared, text: String) {
-        if self.in_use.write(&text).is_err() {
+    pub fn keep(&self, shared: &Shared, texts: Texts) {
+        if self.in_use.write(&texts).is_err() {
             let _ = self.in_use.remove();
         }
         let (file, path, dirs) = (self.last_good.clone(), self.path.clone(), shared.dirs.clone());
         shared.writer.submit("config", move || {
             note_dirs(&path, &dirs);
-            if file.read::<String>().ok().flatten().as_ref() == Some(&text) {
+            if read_stored(&file).as_ref() == Some(&texts) {
                 return Ok(());
             }
             atomic::make_dir(&dirs.state, 0o700, Durability::PowerCut)?;
-            file.write(&text)
+            file.write(&texts)
         });
     }
 }
@@ -147,7 +163,8 @@ impl Daemon {
             self.reserve_room();
         }
         self.initiator.configure(self.config.tunnel.clone());
-        self.configs.keep(&self.shared, loaded.text);
+        self.watch_units();
+        self.configs.keep(&self.shared, loaded.texts);
         (Event::Configured(Box::new(self.config.clone())), changes)
     }
 
@@ -179,7 +196,7 @@ fn changes(old: &Config, new: &Config) -> Reloaded {
     for service in &new.services {
         match old.services.iter().find(|before| before.name == service.name) {
             None => changes.added.push(service.name.to_string()),
-            Some(before) if before.run != service.run => {
+            Some(before) if before.run().is_some() && before.run() != service.run() => {
                 changes.restarted.push(service.name.to_string())
             }
             Some(_) => {}
@@ -197,5 +214,5 @@ fn changes(old: &Config, new: &Config) -> Reloaded {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<String>();
+    FORMAT.assert_samples_open_whole::<Stored>();
 }

@@ -7,10 +7,12 @@ mod configs;
 pub mod policy;
 mod prerequisites;
 pub mod protocol;
+mod recorder;
 mod requests;
 mod runner;
 mod startup;
 mod state_store;
+mod units;
 mod upgrade;
 
 use std::collections::HashMap;
@@ -111,6 +113,8 @@ struct Daemon {
     /// The last STATUS sent to the init.
     headline: String,
     runners: HashMap<ServiceName, oneshot::Sender<()>>,
+    units: units::Units,
+    recorder: recorder::Recorder,
     reachable: Option<JoinHandle<()>>,
     awaiting_service: Vec<(ServiceName, Reply)>,
     awaiting_drill: Vec<Reply>,
@@ -218,6 +222,7 @@ impl Daemon {
 
     async fn finish(&mut self) {
         tracing::info!("all is stopped; exiting");
+        self.release_units(FLUSH_TIMEOUT).await;
         self.login.finish().await;
         self.state_store.forget_backoff();
         self.flush().await;
@@ -229,6 +234,7 @@ impl Daemon {
     /// Writes out all buffered state and output, before an exit or an exec.
     async fn flush(&mut self) {
         self.state_store.flush(&self.supervisor, &self.clock, FLUSH_TIMEOUT).await;
+        self.recorder.flush().await;
         self.shared.output.pause(FLUSH_TIMEOUT);
         self.diagnostics.flush(FLUSH_TIMEOUT);
     }

@@ -6,6 +6,7 @@ use crate::branch::policy::Order;
 use crate::ipc::Privileged;
 use crate::ipsec::charon::EspIn;
 use crate::ipsec::sa::Sa;
+use crate::model::name::ServiceName;
 use crate::model::status::TunnelStatus;
 
 /// What a branch's supervisor answers.
@@ -15,6 +16,7 @@ pub enum Request {
     Status,
     Tunnel,
     Reload,
+    ReloadService(ServiceName),
     Upgrade,
     ReadSnapshots,
     Order(Order),

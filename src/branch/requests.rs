@@ -1,12 +1,13 @@
 //! Answers the control socket.
 
-use super::Daemon;
+use super::{Daemon, runner};
 use crate::branch::policy::{Action, Order};
 use crate::branch::protocol::{Request, TunnelReport};
 use crate::ipc::Refusal;
 use crate::ipc::server::{Caller, Reply};
 use crate::logging::logs;
 use crate::model::journal::{Entry, Kind};
+use crate::model::name::ServiceName;
 use crate::model::status::Status;
 use crate::model::time::brief;
 
@@ -29,6 +30,7 @@ impl Daemon {
                 });
             }
             Request::Reload => self.reload(Some(reply)),
+            Request::ReloadService(name) => self.reload_service(&name, reply),
             Request::Upgrade => self.check_upgrade(reply),
             Request::ReadSnapshots => self.check_prerequisites(Some(reply)),
             Request::Order(order) => self.order(order, reply),
@@ -44,6 +46,17 @@ impl Daemon {
         for (name, reply) in settled {
             reply.send(Ok(self.status().services.into_iter().find(|it| it.name == name)));
         }
+    }
+
+    fn reload_service(&self, name: &ServiceName, reply: Reply) {
+        let (shared, running) = (self.shared.clone(), self.supervisor.running(name));
+        tokio::task::spawn_local(async move {
+            let reloaded = async {
+                let (service, main) = running?;
+                runner::reload(&shared, &service, main).await.map_err(|error| format!("{error:#}"))
+            };
+            reply.send(reloaded.await.map_err(Refusal::Failed));
+        });
     }
 
     fn order(&mut self, order: Order, reply: Reply) {
@@ -92,6 +105,7 @@ fn as_typed(request: &Request) -> Option<String> {
     Some(match request {
         Request::Status | Request::Tunnel => return None,
         Request::Reload => "reload".into(),
+        Request::ReloadService(name) => format!("reload {name}"),
         Request::Upgrade => "upgrade".into(),
         Request::ReadSnapshots => "a fresh read of the snapshots".into(),
         Request::Order(Order::Start(name)) => format!("start {name}"),

@@ -10,7 +10,9 @@ use tokio::sync::mpsc;
 
 use super::configs::{Configs, Loaded};
 use super::prerequisites::Found;
+use super::recorder::Recorder;
 use super::state_store::StateStore;
+use super::units::Units;
 use super::{Daemon, Input, QUEUED_INPUTS, Shared, boot, runner};
 use crate::branch::policy::{Access, AttemptId, Boot, Event, Supervisor};
 use crate::config::Config;
@@ -70,7 +72,7 @@ pub fn start(
 
     // Running processes belong to the config that started them. The new one arrives as a reload.
     let configs = Configs::new(&config_path, &dirs);
-    let earlier = configs.last_other_than(loaded.as_ref().ok().map(|it| it.text.as_str()));
+    let earlier = configs.last_other_than(loaded.as_ref().ok().map(|it| &it.texts));
     let has_earlier = earlier.is_some();
     let config = earlier.or_else(|| loaded.as_ref().ok().map(|it| it.config.clone()));
     let config = config.unwrap_or_else(|| Config::without_services(dirs.clone()));
@@ -92,6 +94,8 @@ pub fn start(
             warnings: shared.warnings.clone(),
             writer: shared.writer.clone(),
         }),
+        units: Units::new(shared.clone()),
+        recorder: Recorder::new(shared.clone()),
         shared: shared.clone(),
         supervisor,
         config,
@@ -109,6 +113,7 @@ pub fn start(
         awaiting_drill: Vec::new(),
         over: false,
     };
+    daemon.watch_units();
     daemon.watch_reachable();
     daemon.reserve_room();
     let configured = match loaded {

@@ -1,18 +1,16 @@
 //! `vsup upgrade`: re-executes into the installed binary, which adopts all that runs.
 
-use std::io::{Read, Seek};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::{Daemon, Input, Shared};
 use crate::config::Config;
 use crate::config::command::Command;
 use crate::ipc::Refusal;
 use crate::ipc::server::Reply;
+use crate::model::failure::Exit;
 use crate::process::{self, Launch};
 use crate::store::off_loop;
 
@@ -61,14 +59,12 @@ async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
     if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {
         bail!("state_dir, run_dir and log_dir change only when vsup is restarted");
     }
-    let output = Arc::new(std::fs::File::from(memfd_create("check", MFdFlags::MFD_CLOEXEC)?));
-    let mut launch = Launch::default();
-    launch.output = Some(output.clone());
     let config = config.to_string_lossy();
     let command = Command::new(program.to_string_lossy(), &["check", "--config", &config]);
-    launch.succeed(&shared.reaper, &command, CHECK_TIMEOUT).await.map_err(|error| {
-        let mut said = String::new();
-        let _ = (&*output).rewind().and_then(|()| (&*output).take(4096).read_to_string(&mut said));
-        anyhow!("`{} check` failed ({error:#}): {}", program.display(), said.trim())
-    })
+    let failed = format!("`{} check` failed", program.display());
+    let ran = Launch::default().output_of(&shared.reaper, &command, CHECK_TIMEOUT, 4096).await;
+    match ran.context(failed.clone())? {
+        (Exit::Code(0), _) => Ok(()),
+        (exit, said) => bail!("{failed} ({exit}): {}", said.trim()),
+    }
 }

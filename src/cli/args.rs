@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::model::alarm::Alarm;
 use crate::model::name::{Label, ServiceName, SnapshotName};
-use crate::model::time::{Period, Span};
+use crate::model::time::{Period, Span, WallTime};
 
 pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
 
@@ -37,7 +37,9 @@ pub enum Command {
     },
     /// Show the branch on one screen; exits 0 healthy, 1 degraded, 2 maintenance, 3 not running
     Status {
-        /// Wait this long for the branch to be healthy
+        /// Show this service in full; exits 0 if it is ready, and 1 if not
+        name: Option<ServiceName>,
+        /// Wait this long for the branch to be healthy, or the service ready
         #[arg(long, value_name = "DURATION")]
         wait: Option<Span>,
     },
@@ -52,8 +54,11 @@ pub enum Command {
     Stop(Named),
     /// Restart a service at once, with the services that need it
     Restart(Named),
-    /// Read the config again, and restart only what changed
-    Reload,
+    /// Read the config again, and restart only what changed; or have one service reload
+    Reload {
+        /// A service with `reload`, or a unit
+        name: Option<ServiceName>,
+    },
     /// Re-execute into the installed binary; services and the tunnel run on
     Upgrade,
     /// Show what services printed
@@ -64,7 +69,16 @@ pub enum Command {
         tail: Tail,
     },
     /// Show failures with their last lines, mode changes, and what operators did
-    Events(Tail),
+    Events {
+        /// Only those since a time, or in the last so long, such as 2026-01-05T03:00:00Z or 2h
+        #[arg(long, value_name = "WHEN", value_parser = since)]
+        since: Option<WallTime>,
+        /// Only those about this service
+        #[arg(long, value_name = "NAME")]
+        service: Option<ServiceName>,
+        #[command(flatten)]
+        tail: Tail,
+    },
     /// Show the tunnel's security associations
     Tunnel,
     /// Enter, leave or hold maintenance mode
@@ -75,6 +89,18 @@ pub enum Command {
     /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
     #[command(subcommand)]
     Controller(ControllerCommand),
+}
+
+/// A date alone is its start in UTC, as events are shown.
+fn since(text: &str) -> Result<WallTime, String> {
+    let ago =
+        |Span(span)| WallTime(crate::sys::clock::wall().0.saturating_sub(span.as_millis() as i64));
+    (text.parse().map(ago).ok())
+        .or_else(|| text.parse().ok())
+        .or_else(|| format!("{text}T00:00:00Z").parse().ok())
+        .ok_or_else(|| {
+            "write a duration such as 2h, a date, or a time such as 2026-01-05T03:00:00Z".into()
+        })
 }
 
 #[derive(Args)]

@@ -13,9 +13,10 @@ use crate::ipsec::{initiator, usability};
 use crate::login;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
 use crate::net::namespace::Namespace;
-use crate::process::Launch;
+use crate::process::{Launch, env_file};
 use crate::snapshot::{self, Store};
 use crate::sys::{self, clock, proc};
+use crate::systemd::bus::Bus;
 use crate::wan::dhcp;
 use crate::wan::memory::{MemoryFile, Survey};
 use crate::wan::netlink::Netlink;
@@ -77,6 +78,8 @@ fn examine(session: &Session) -> Result<Report> {
     }
     let mut warnings: Vec<String> =
         config.services.iter().filter_map(|it| unstartable(it)).collect();
+    warnings.extend(config.services.iter().flat_map(|it| skipped_lines(it)));
+    warnings.extend(unstartable_units(&config));
     if stored.usable.is_empty() {
         warnings.push("no snapshot, so no rescue; run `vsup snapshot import FILE`".into());
     }
@@ -136,12 +139,43 @@ fn ask_strongswan(
 }
 
 fn unstartable(service: &Service) -> Option<String> {
-    let problem = match Launch::resolve(&service.run.context) {
-        Ok(launch) if launch.can_find(&service.run.command) => return None,
-        Ok(_) => format!("{} is not an executable file", service.run.command.program),
+    let run = service.run()?;
+    let problem = match Launch::resolve(&run.context) {
+        Ok(launch) if launch.can_find(&run.command) => return None,
+        Ok(_) => format!("{} is not an executable file", run.command.program),
         Err(error) => format!("{error:#}"),
     };
     Some(format!("{} would not start: {problem}", service.name))
+}
+
+fn skipped_lines(service: &Service) -> impl Iterator<Item = String> {
+    service.run().into_iter().flat_map(|run| &run.context.env_files).filter_map(|file| {
+        let line = env_file::read(file).ok()?.skipped?;
+        Some(format!("{}:{line}: this is not NAME=value, and is skipped", file.path.display()))
+    })
+}
+
+fn unstartable_units(config: &Config) -> Vec<String> {
+    let units: Vec<_> =
+        config.services.iter().filter_map(|it| Some((&it.name, it.unit()?))).collect();
+    if units.is_empty() {
+        return Vec::new();
+    }
+    let asked = sys::run_daemon(async {
+        let (mut bus, mut warnings) = (Bus::connect().await?, Vec::new());
+        for (name, unit) in units {
+            let path = bus.load(unit).await?;
+            let problem = match bus.properties(&path).await?.load_state.as_deref() {
+                Some("loaded") => continue,
+                Some("not-found") => "does not exist",
+                Some("masked") => "is masked",
+                _ => "does not load; see `systemctl status`",
+            };
+            warnings.push(format!("{name} would not start: {unit} {problem}"));
+        }
+        Ok(warnings)
+    });
+    asked.unwrap_or_else(|error| vec![format!("cannot ask systemd about the units: {error:#}")])
 }
 
 fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
@@ -159,8 +193,8 @@ fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
 fn no_ssh(config: &Config) -> Option<String> {
     let is_server = |word: &str| SSH_SERVERS.contains(&word.rsplit('/').next().unwrap_or(word));
     let serves = |service: &Service| {
-        let words =
-            std::iter::once(&service.run.command.program).chain(&service.run.command.arguments);
+        let commands = service.run().map(|run| &run.command).into_iter();
+        let words = commands.flat_map(|it| std::iter::once(&it.program).chain(&it.arguments));
         words.flat_map(|word| word.split_whitespace()).any(is_server)
     };
     let supervised: Vec<_> = config.services.iter().filter(|service| serves(service)).collect();

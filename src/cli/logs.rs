@@ -1,99 +1,178 @@
 //! `vsup logs` and `vsup events`. They read the files, so they work with no supervisor running.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use super::tail::Tail;
-use super::{Session, args, out};
+use super::{Session, args, out, status};
+use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::logging::logs;
 use crate::model::journal::Entry;
 use crate::model::name::ServiceName;
+use crate::model::status::Status;
 use crate::model::text::printable;
+use crate::model::time::WallTime;
+use crate::model::unit::UnitName;
 use crate::store::if_present;
+use crate::systemd::journal::Journal;
 
 const OWN_LOGS: [&str; 2] = ["vsup", "charon"];
 
 #[derive(Serialize)]
-struct Line {
+pub struct Line {
     time: String,
     service: String,
     line: String,
 }
 
+impl Line {
+    pub fn plain(&self) -> String {
+        format!("{} {}\n", self.time, with_tabs(&self.line))
+    }
+}
+
+/// Where a service's output is.
+pub struct Source {
+    name: ServiceName,
+    place: Place,
+}
+
+enum Place {
+    File(Tail),
+    Journal(Journal),
+}
+
+impl Source {
+    pub fn of_service(
+        log_dir: &Path,
+        name: &ServiceName,
+        unit: Option<&UnitName>,
+        first_lines: Option<usize>,
+    ) -> Self {
+        let place = match unit {
+            Some(unit) => Place::Journal(Journal::new(unit.clone(), first_lines)),
+            None => Place::File(Tail::new(logs::service_log(log_dir, name))),
+        };
+        Self { name: name.clone(), place }
+    }
+
+    pub fn new_lines(&mut self) -> Result<Vec<Line>> {
+        let line = |time: &str, line: &str| Line {
+            time: time.into(),
+            service: self.name.to_string(),
+            line: line.into(),
+        };
+        Ok(match &mut self.place {
+            Place::File(tail) => {
+                let stamped = tail.new_lines()?;
+                let parts = stamped.iter().map(|it| it.split_once(' ').unwrap_or(("", it)));
+                parts.map(|(time, text)| line(time, text)).collect()
+            }
+            Place::Journal(journal) => {
+                journal.new_lines()?.iter().map(|(time, it)| line(&time.to_string(), it)).collect()
+            }
+        })
+    }
+}
+
+pub fn no_service(name: &ServiceName) -> String {
+    format!("there is no service `{name}`; `vsup status` lists them")
+}
+
 pub fn output(session: &Session, name: Option<ServiceName>, options: &args::Tail) -> Result<()> {
     let log_dir = session.dirs().log;
     let known = services(session, &log_dir)?;
-    let of_service =
-        |name: &ServiceName| (name.clone(), Tail::new(logs::service_log(&log_dir, name)));
-    let mut tails: Vec<_> = match &name {
-        None => known.iter().map(of_service).collect(),
-        Some(name) if known.contains(name) => vec![of_service(name)],
+    let of_service = |name: &ServiceName| {
+        Source::of_service(&log_dir, name, known.get(name).and_then(Option::as_ref), options.lines)
+    };
+    let mut sources: Vec<_> = match &name {
+        None => known.keys().map(of_service).collect(),
+        Some(name) if known.contains_key(name) => vec![of_service(name)],
         Some(name) if OWN_LOGS.contains(&&**name) => {
-            vec![(name.clone(), Tail::new(logs::own_log(&log_dir, name)))]
+            let place = Place::File(Tail::new(logs::own_log(&log_dir, name)));
+            vec![Source { name: name.clone(), place }]
         }
-        Some(name) => bail!("there is no service `{name}`; `vsup status` lists them"),
+        Some(name) => bail!(no_service(name)),
     };
     let read = || {
         let mut lines = Vec::new();
-        for (service, tail) in &mut tails {
-            for stamped in tail.new_lines()? {
-                let (time, line) = stamped.split_once(' ').unwrap_or(("", &stamped));
-                lines.push(Line {
-                    time: time.into(),
-                    service: service.to_string(),
-                    line: line.into(),
-                });
-            }
+        for source in &mut sources {
+            lines.extend(source.new_lines()?);
         }
-        if tails.len() > 1 {
+        if sources.len() > 1 {
             lines.sort_by(|one, other| one.time.cmp(&other.time));
         }
         Ok(lines)
     };
-    show(session, options, read, |Line { time, service, line }| match name {
-        Some(_) => format!("{time} {}\n", with_tabs(line)),
-        None => format!("{time} {service}: {}\n", with_tabs(line)),
+    show(session, options, read, |it| match name {
+        Some(_) => it.plain(),
+        None => format!("{} {}: {}\n", it.time, it.service, with_tabs(&it.line)),
     })
 }
 
-pub fn events(session: &Session, options: &args::Tail) -> Result<()> {
-    let mut tail = Tail::new(logs::journal(&session.dirs().log));
-    // A power cut may have left half a line.
-    let read =
-        || Ok(tail.new_lines()?.iter().flat_map(|line| serde_json::from_str(line)).collect());
-    show(session, options, read, |entry: &Entry| {
-        let mut text = format!(
-            "{} {:<8} {}\n",
-            entry.time.plain(),
-            entry.kind.to_string(),
-            printable(&entry.text)
-        );
-        text.extend(entry.last_lines.iter().map(|line| format!("    | {}\n", with_tabs(line))));
-        text
-    })
+pub fn events(
+    session: &Session,
+    since: Option<WallTime>,
+    service: Option<ServiceName>,
+    options: &args::Tail,
+) -> Result<()> {
+    let log_dir = session.dirs().log;
+    let mut tail = journal(&log_dir);
+    if let Some(name) = &service {
+        let is_known = services(session, &log_dir)?.contains_key(name)
+            || new_entries(&mut journal(&log_dir))?.iter().any(|it| it.service == service);
+        ensure!(is_known, no_service(name));
+    }
+    let is_wanted =
+        |it: &Entry| Some(it.time) >= since && (service.is_none() || it.service == service);
+    let read = || Ok(new_entries(&mut tail)?.into_iter().filter(is_wanted).collect());
+    show(session, options, read, entry_text)
+}
+
+pub fn journal(log_dir: &Path) -> Tail {
+    Tail::new(logs::journal(log_dir))
+}
+
+/// A power cut may have left half a line.
+pub fn new_entries(journal: &mut Tail) -> Result<Vec<Entry>> {
+    Ok(journal.new_lines()?.iter().flat_map(|line| serde_json::from_str(line)).collect())
+}
+
+pub fn entry_text(entry: &Entry) -> String {
+    let (time, kind) = (entry.time.plain(), entry.kind.to_string());
+    let mut text = format!("{time} {kind:<8} {}\n", printable(&entry.text));
+    text.extend(entry.last_lines.iter().map(|line| format!("    | {}\n", with_tabs(line))));
+    text
 }
 
 fn with_tabs(line: &str) -> String {
     line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
 }
 
-/// Those in the config, and those that have left a log.
-fn services(session: &Session, log_dir: &Path) -> Result<BTreeSet<ServiceName>> {
-    let configured =
-        Config::load(&session.config).map(|config| config.services).unwrap_or_default();
-    let mut names: BTreeSet<_> = configured.iter().map(|service| service.name.clone()).collect();
+/// Those in the config, each with its unit, and those that have left a log.
+fn services(session: &Session, log_dir: &Path) -> Result<BTreeMap<ServiceName, Option<UnitName>>> {
     let entries = if_present(std::fs::read_dir(log_dir.join("services")));
     let entries = entries.with_context(|| format!("cannot read {}", log_dir.display()))?;
-    for entry in entries.into_iter().flatten().flatten() {
-        let file = entry.file_name();
-        names.extend(
-            file.to_str().and_then(|it| it.strip_suffix(".log")?.parse::<ServiceName>().ok()),
-        );
+    let logged = entries.into_iter().flatten().flatten().filter_map(|entry| {
+        Some((entry.file_name().to_str()?.strip_suffix(".log")?.parse().ok()?, None))
+    });
+    let mut names: BTreeMap<_, _> = logged.collect();
+    match Config::load(&session.config) {
+        Ok(config) => {
+            names.extend(config.services.iter().map(|it| (it.name.clone(), it.unit().cloned())))
+        }
+        // The supervisor runs on the last good config.
+        Err(_) => {
+            let running = session.ask::<Status>(Request::Status, status::REPLY_TIMEOUT);
+            names.extend(
+                running.into_iter().flat_map(|it| it.services).map(|it| (it.name, it.unit)),
+            );
+        }
     }
     Ok(names)
 }

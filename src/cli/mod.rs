@@ -8,6 +8,7 @@ mod logs;
 mod manual;
 mod orders;
 mod out;
+mod service;
 mod snapshot;
 mod ssh;
 mod status;
@@ -88,16 +89,23 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         Command::Run { wait_for_boot } => {
             crate::branch::run(&session.config, wait_for_boot.map(|limit| limit.0))?
         }
-        Command::Status { wait } => return status::show(session, wait.map(|span| span.0)),
+        Command::Status { name, wait } => {
+            let wait = wait.map(|span| span.0).unwrap_or_default();
+            return match name {
+                Some(name) => service::show(session, &name, wait),
+                None => status::show(session, wait),
+            };
+        }
         Command::Check => check::run(session)?,
         Command::Snapshot(command) => snapshot::run(session, command)?,
         Command::Start(it) => orders::service(session, Order::Start(it.name))?,
         Command::Stop(it) => orders::service(session, Order::Stop(it.name))?,
         Command::Restart(it) => orders::service(session, Order::Restart(it.name))?,
-        Command::Reload => orders::reload(session)?,
+        Command::Reload { name: None } => orders::reload(session)?,
+        Command::Reload { name: Some(name) } => orders::reload_service(session, name)?,
         Command::Upgrade => orders::upgrade(session)?,
         Command::Logs { name, tail } => logs::output(session, name, &tail)?,
-        Command::Events(tail) => logs::events(session, &tail)?,
+        Command::Events { since, service, tail } => logs::events(session, since, service, &tail)?,
         Command::Tunnel => orders::tunnel(session)?,
         Command::Maintenance(command) => orders::maintenance(session, command)?,
         Command::Controller(command) => controller::run(session, command)?,

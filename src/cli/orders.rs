@@ -13,6 +13,7 @@ use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 use crate::ipc::client::Unanswered;
 use crate::ipsec::charon::EspIn;
 use crate::model::login::LoginState;
+use crate::model::name::ServiceName;
 use crate::model::route::Step;
 use crate::model::status::{DrillReport, ServiceStatus, Status};
 use crate::model::text::printable;
@@ -48,6 +49,11 @@ pub fn reload(session: &Session) -> Result<()> {
             changes.map(|(verb, names)| format!("; {verb} {}", names.join(", "))).collect();
         format!("Reloaded{}", if changes.is_empty() { "; no service changed" } else { &changes })
     })
+}
+
+pub fn reload_service(session: &Session, name: ServiceName) -> Result<()> {
+    session.ask::<()>(Request::ReloadService(name.clone()), LONG_TIMEOUT)?;
+    session.report(&serde_json::json!({"reloaded": name}), |_| format!("{name}: told to reload"))
 }
 
 pub fn upgrade(session: &Session) -> Result<()> {

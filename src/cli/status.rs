@@ -13,9 +13,8 @@ use crate::model::time::brief;
 
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn show(session: &Session, wait: Option<Duration>) -> Result<Exit> {
-    let status =
-        await_status(session, wait.unwrap_or_default(), |it| exit_for(it) == Exit::Success)?;
+pub fn show(session: &Session, wait: Duration) -> Result<Exit> {
+    let status = await_status(session, wait, |it| exit_for(it) == Exit::Success)?;
     session.report(&status, screen)?;
     Ok(exit_for(&status))
 }
@@ -76,8 +75,11 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
     };
     let mut lines = vec![("Mode", mode)];
     lines.extend(status.reason.as_ref().map(|reason| ("Why", cell(reason))));
-    let failures =
-        format!("{} of {} in {}", window.restarts, window.limit, seconds(window.seconds));
+    let (count, limit, span) = (window.restarts, window.limit, seconds(window.seconds));
+    let failures = match count > limit {
+        true => format!("{count} in {span}, past the limit of {limit}"),
+        false => format!("{count} of {limit} in {span}"),
+    };
     lines.push(("Failures", cell(failures)));
     lines.extend(tunnel_lines(&status.tunnel));
 
@@ -129,15 +131,18 @@ pub fn tunnel_lines(tunnel: &TunnelStatus) -> Vec<(&'static str, Cell)> {
     lines
 }
 
-fn service_row(service: &ServiceStatus) -> [Cell; 6] {
-    let tone = match service.state {
+pub fn tone(state: ServiceState) -> Tone {
+    match state {
         ServiceState::Running | ServiceState::Done => Tone::Good,
         ServiceState::Waiting | ServiceState::Starting | ServiceState::Stopping => Tone::Wary,
         ServiceState::Backoff | ServiceState::Stopped => Tone::Bad,
-    };
+    }
+}
+
+fn service_row(service: &ServiceStatus) -> [Cell; 6] {
     [
         cell(&service.name),
-        Cell::toned(service.state, tone),
+        Cell::toned(service.state, tone(service.state)),
         or_dash(service.pid),
         cell(service.restarts),
         or_dash(service.last_exit.as_ref()),
@@ -145,11 +150,12 @@ fn service_row(service: &ServiceStatus) -> [Cell; 6] {
     ]
 }
 
-fn remarks(service: &ServiceStatus) -> String {
+pub fn remarks(service: &ServiceStatus) -> String {
     let remarks = [
         service.ready_seconds.map(|age| format!("ready for {}", seconds(age))),
         service.retry_in_seconds.map(|wait| format!("retry in {}", seconds(wait))),
         service.note.clone(),
+        service.status_text.as_ref().map(|text| format!("says \"{text}\"")),
         (!service.critical).then(|| "not critical".into()),
         (service.dropped_lines > 0).then(|| format!("{} log lines dropped", service.dropped_lines)),
     ];

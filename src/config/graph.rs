@@ -1,4 +1,4 @@
-//! Orders services by what they need.
+//! Orders services by what they need, and what they come after.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::service::Service;
 use super::yaml::Mistake;
 
-/// Keeps the order of the file wherever `needs` allows it.
+/// Keeps the order of the file wherever `needs` and `after` allow it.
 pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mistake> {
     let services: Vec<Arc<Service>> = services.into_iter().map(Arc::new).collect();
     let mut sorter = Sorter {
@@ -24,7 +24,7 @@ pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mista
 struct Sorter<'a> {
     by_name: HashMap<&'a str, &'a Arc<Service>>,
     seen: HashSet<&'a str>,
-    /// The services whose needs are still being placed.
+    /// The services that wait for others to be placed.
     trail: Vec<&'a str>,
     order: Vec<Arc<Service>>,
 }
@@ -32,18 +32,21 @@ struct Sorter<'a> {
 impl<'a> Sorter<'a> {
     fn place(&mut self, service: &'a Arc<Service>) -> Result<(), Mistake> {
         let name = &*service.name;
-        let mistake = |problem: String| Mistake::new(problem).at("needs").at(name);
-        if let Some(start) = self.trail.iter().position(|other| *other == name) {
-            let cycle = self.trail[start..].join(" -> ");
-            return Err(mistake(format!("{cycle} -> {name} is a cycle; remove one need")));
-        }
         if !self.seen.insert(name) {
             return Ok(());
         }
         self.trail.push(name);
-        for need in &service.needs {
-            let unknown = || mistake(format!("there is no service `{need}`; add it or drop it"));
-            self.place(self.by_name.get(&**need).copied().ok_or_else(unknown)?)?;
+        for (key, earlier) in [("needs", &service.needs), ("after", &service.after)] {
+            let mistake = |problem: String| Mistake::new(problem).at(key).at(name);
+            for other in earlier {
+                if let Some(start) = self.trail.iter().position(|it| *it == &**other) {
+                    let cycle = self.trail[start..].join(" -> ");
+                    return Err(mistake(format!("{cycle} -> {other} is a cycle; remove one link")));
+                }
+                let unknown =
+                    || mistake(format!("there is no service `{other}`; add it or drop it"));
+                self.place(self.by_name.get(&**other).copied().ok_or_else(unknown)?)?;
+            }
         }
         self.trail.pop();
         self.order.push(service.clone());

@@ -9,8 +9,11 @@ pub mod input;
 pub mod limits;
 pub mod probe;
 pub mod service;
+mod service_file;
+pub mod texts;
 pub mod yaml;
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
@@ -26,7 +29,9 @@ use consumers::{Consumer, ConsumerFile};
 use dirs::{AbsolutePath, Dirs};
 use input::InvalidFile;
 use probe::{Check, ProbeFile};
-use service::{RestartFile, Service, ServiceFile};
+use service::Service;
+use service_file::{RestartFile, ServiceFile};
+use texts::Texts;
 use yaml::{Entries, Mistake};
 
 pub const MAX_BYTES: u64 = 1 << 20;
@@ -109,11 +114,38 @@ impl LoginKeys {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self, InvalidFile> {
-        Self::parse(path, &input::read_text(path, MAX_BYTES)?)
+        Self::from_texts(path, &Texts::read(path)?)
     }
 
+    #[cfg(test)]
     pub fn parse(path: &Path, text: &str) -> Result<Self, InvalidFile> {
-        yaml::parse(path, text, ConfigFile::validate)
+        Self::from_texts(path, &text.to_owned().into())
+    }
+
+    pub fn from_texts(path: &Path, texts: &Texts) -> Result<Self, InvalidFile> {
+        let mut file: ConfigFile = yaml::parse(path, &texts.main, Ok)?;
+        let main = (path.to_owned(), &texts.main);
+        let names = file.services.iter().flat_map(|it| &it.0).map(|(name, _)| name.to_string());
+        let mut origins: HashMap<_, _> = names.map(|name| (name, main.clone())).collect();
+        for (name, text) in &texts.services_d {
+            let path = texts::services_d(path).join(name);
+            let ServicesFile { services } = yaml::parse(&path, text, Ok)?;
+            for (name, _) in &services.0 {
+                if let Some((other, _)) = origins.insert(name.to_string(), (path.clone(), text)) {
+                    let fix = format!("{} has this name too; rename one", other.display());
+                    return Err(Mistake::new(fix).at(name).at("services").in_file(&path, text));
+                }
+            }
+            file.services.get_or_insert_default().0.extend(services.0);
+        }
+        file.validate().map_err(|mistake| {
+            let origin = match mistake.keys() {
+                [key, service, ..] if key == "services" => origins.get(service),
+                _ => None,
+            };
+            let (path, text) = origin.unwrap_or(&main);
+            mistake.in_file(path, text)
+        })
     }
 
     /// What a supervisor runs on when it has never seen a valid config.
@@ -150,6 +182,13 @@ struct ConfigFile {
     services: Option<Entries<ServiceName, ServiceFile>>,
 }
 
+/// A file in `services.d`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ServicesFile {
+    services: Entries<ServiceName, ServiceFile>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct MaintenanceFile {
@@ -182,10 +221,16 @@ impl ConfigFile {
             .and_then(graph::in_start_order)
             .map_err(|it| it.at("services"))?;
         let dirs = Dirs::branch().with(self.state_dir, self.run_dir, self.log_dir);
+        let mut units = HashMap::new();
         for service in &services {
+            if let Some(other) = service.unit().and_then(|it| units.insert(it.as_str(), service)) {
+                let fix = format!("{} watches this unit too; remove one", other.name);
+                return Err(Mistake::new(fix).at("unit").at(&service.name).at("services"));
+            }
+            let Some(run) = service.run() else { continue };
             // It is handed to the service's user, who could then replace vsup's files.
             let holds = |own: &&std::path::PathBuf| {
-                service.run.context.runtime_dir.as_ref().is_some_and(|it| own.starts_with(&it.0))
+                run.context.runtime_dir.as_ref().is_some_and(|it| own.starts_with(&it.0))
             };
             if let Some(own) = [&dirs.state, &dirs.run, &dirs.log].iter().copied().find(holds) {
                 let fix = format!("this holds vsup's own {}; choose another", own.display());

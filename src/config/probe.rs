@@ -24,6 +24,18 @@ pub enum Probe {
     Sip(SipTarget),
 }
 
+/// Anyone may read this, so it leaves out arguments and a URL's secrets.
+impl fmt::Display for Probe {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Tcp(target) => write!(out, "tcp {target}"),
+            Self::Http(url) => write!(out, "http {}", url.public_part()),
+            Self::Exec(command) => write!(out, "exec {}", command.program),
+            Self::Sip(target) => write!(out, "sip {}", target.server),
+        }
+    }
+}
+
 /// A probe that repeats, and fails after `failures` misses in a row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Check {

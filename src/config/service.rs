@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -9,12 +10,12 @@ use serde::Deserialize;
 
 use super::command::Command;
 use super::dirs::AbsolutePath;
-use super::limits::{LimitKey, Limits};
-use super::probe::{Check, ProbeFile, Ready, ReadyFile};
-use super::yaml::{Entries, Mistake, OneOrMore};
+use super::limits::Limits;
+use super::probe::{Check, Ready};
 use crate::model::name::{Label, ServiceName};
 use crate::model::text::{Secret, checked_text, deserialize_from_text};
-use crate::model::time::{Period, Span};
+use crate::model::time::Span;
+use crate::model::unit::UnitName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {
@@ -22,12 +23,62 @@ pub struct Service {
     pub critical: bool,
     pub owns_wan: bool,
     pub needs: Vec<ServiceName>,
+    pub after: Vec<ServiceName>,
     pub restart: Restart,
     pub start_timeout: Duration,
-    /// A reload restarts the service only if this part changes.
-    pub run: Run,
+    pub reload: Option<Reload>,
+    pub manager: Manager,
 }
 
+/// Who runs the service's processes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Manager {
+    Vsup(Arc<Run>),
+    Systemd(Arc<Unit>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unit {
+    pub name: UnitName,
+    pub health: Option<Box<Check>>,
+    pub guards: Vec<Guard>,
+}
+
+impl Service {
+    pub fn run(&self) -> Option<&Arc<Run>> {
+        match &self.manager {
+            Manager::Vsup(run) => Some(run),
+            Manager::Systemd(_) => None,
+        }
+    }
+
+    pub fn unit(&self) -> Option<&UnitName> {
+        match &self.manager {
+            Manager::Vsup(_) => None,
+            Manager::Systemd(unit) => Some(&unit.name),
+        }
+    }
+
+    pub fn health(&self) -> Option<&Check> {
+        match &self.manager {
+            Manager::Vsup(run) => run.health(),
+            Manager::Systemd(unit) => unit.health.as_deref(),
+        }
+    }
+
+    pub fn guards(&self) -> &[Guard] {
+        match &self.manager {
+            Manager::Vsup(run) => &run.guards,
+            Manager::Systemd(unit) => &unit.guards,
+        }
+    }
+
+    pub fn is_oneshot(&self) -> bool {
+        self.run().is_some_and(|run| run.kind == Kind::Oneshot)
+    }
+}
+
+/// A reload of the config restarts a service only if this part changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
     pub command: Command,
@@ -42,13 +93,20 @@ pub struct Run {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Daemon { ready: Option<Ready>, health: Option<Box<Check>> },
+    Daemon { ready: Option<Ready>, health: Option<Box<Check>>, watchdog: Option<Duration> },
     Oneshot,
 }
 
 impl Run {
     pub fn notifies(&self) -> bool {
         matches!(self.kind, Kind::Daemon { ready: Some(Ready::Notify), .. })
+    }
+
+    pub fn watchdog(&self) -> Option<Duration> {
+        match self.kind {
+            Kind::Daemon { watchdog, .. } => watchdog,
+            Kind::Oneshot => None,
+        }
     }
 
     pub fn health(&self) -> Option<&Check> {
@@ -88,7 +146,7 @@ impl Default for Restart {
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stop {
-    pub signal: StopSignal,
+    pub signal: NamedSignal,
     pub timeout: Span,
     pub kill: Kill,
     pub command: Option<Command>,
@@ -97,7 +155,7 @@ pub struct Stop {
 impl Default for Stop {
     fn default() -> Self {
         Self {
-            signal: StopSignal(Signal::SIGTERM),
+            signal: NamedSignal(Signal::SIGTERM),
             timeout: Span(Duration::from_secs(10)),
             kill: Kill::All,
             command: None,
@@ -113,9 +171,9 @@ pub enum Kill {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StopSignal(pub Signal);
+pub struct NamedSignal(pub Signal);
 
-impl FromStr for StopSignal {
+impl FromStr for NamedSignal {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.to_ascii_uppercase();
@@ -127,7 +185,13 @@ impl FromStr for StopSignal {
     }
 }
 
-deserialize_from_text!(StopSignal);
+deserialize_from_text!(NamedSignal);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reload {
+    Signal(Signal),
+    Command(Command),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -189,114 +253,3 @@ impl FromStr for RuntimeDir {
 }
 
 deserialize_from_text!(RuntimeDir);
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RestartFile {
-    delay: Option<Span>,
-    max_delay: Option<Period>,
-    reset_after: Option<Period>,
-}
-
-impl RestartFile {
-    pub fn over(self, base: Restart) -> Result<Restart, Mistake> {
-        // An inherited value gives way to one that is written here.
-        let delay = self.delay.map(|it| it.0);
-        let inherited_max = base.max_delay.max(delay.unwrap_or_default());
-        let max_delay = self.max_delay.map_or(inherited_max, |it| it.0);
-        let delay = delay.unwrap_or(base.delay.min(max_delay));
-        if delay > max_delay {
-            let fix = "this is shorter than delay; raise it, or lower delay";
-            return Err(Mistake::new(fix).at("max_delay"));
-        }
-        let reset_after = self.reset_after.map_or(base.reset_after, |it| it.0);
-        Ok(Restart { delay, max_delay, reset_after })
-    }
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Type {
-    #[default]
-    Daemon,
-    Oneshot,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ServiceFile {
-    command: Command,
-    #[serde(default)]
-    r#type: Type,
-    critical: Option<bool>,
-    #[serde(default)]
-    owns_wan: bool,
-    start_timeout: Option<Period>,
-    #[serde(default)]
-    stop: Stop,
-    #[serde(default)]
-    restart: RestartFile,
-    #[serde(default)]
-    needs: OneOrMore<ServiceName>,
-    ready: Option<ReadyFile>,
-    health: Option<Box<ProbeFile>>,
-    #[serde(default)]
-    guard: Vec<Guard>,
-    user: Option<Label>,
-    group: Option<Label>,
-    #[serde(default)]
-    env: Entries<VariableName, Secret>,
-    #[serde(default)]
-    env_file: OneOrMore<EnvFile>,
-    directory: Option<AbsolutePath>,
-    runtime_dir: Option<RuntimeDir>,
-    #[serde(default)]
-    limits: Entries<LimitKey, String>,
-    pre_start: Option<Command>,
-    post_start: Option<Command>,
-    post_stop: Option<Command>,
-}
-
-impl ServiceFile {
-    pub fn validate(self, name: &ServiceName, restart: Restart) -> Result<Service, Mistake> {
-        let for_daemons = || Mistake::new("a oneshot is done when it exits 0; remove this key");
-        let kind = match (self.r#type, self.ready, self.health) {
-            (Type::Oneshot, None, None) => Kind::Oneshot,
-            (Type::Oneshot, Some(_), _) => return Err(for_daemons().at("ready")),
-            (Type::Oneshot, None, Some(_)) => return Err(for_daemons().at("health")),
-            (Type::Daemon, ready, health) => Kind::Daemon {
-                ready: ready.map(ReadyFile::validate).transpose().map_err(|it| it.at("ready"))?,
-                health: health
-                    .map(|file| file.into_check().map(Box::new))
-                    .transpose()
-                    .map_err(|it| it.at("health"))?,
-            },
-        };
-        Ok(Service {
-            name: name.clone(),
-            critical: self.critical.unwrap_or(true),
-            owns_wan: self.owns_wan,
-            needs: self.needs.0,
-            restart: self.restart.over(restart).map_err(|it| it.at("restart"))?,
-            start_timeout: self.start_timeout.map_or(Duration::from_secs(90), |it| it.0),
-            run: Run {
-                command: self.command,
-                kind,
-                stop: self.stop,
-                guards: self.guard,
-                pre_start: self.pre_start,
-                post_start: self.post_start,
-                post_stop: self.post_stop,
-                context: ExecContext {
-                    user: self.user,
-                    group: self.group,
-                    env: self.env.0,
-                    env_files: self.env_file.0,
-                    directory: self.directory,
-                    runtime_dir: self.runtime_dir,
-                    limits: Limits::validate(self.limits).map_err(|it| it.at("limits"))?,
-                },
-            },
-        })
-    }
-}

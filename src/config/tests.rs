@@ -35,7 +35,15 @@ fn each_mistake_gets_its_line_and_a_fix() {
         ("    stop:\n      kill: every\n", "vsup.yaml:5:", "use one of all, main"),
         ("    health: {every: 1s}\n", "vsup.yaml:4:", "exactly one of"),
         ("    type: oneshot\n    ready: notify\n", "vsup.yaml:5:", "remove this key"),
-        ("  db:\n    critical: true\n", "vsup.yaml:5:", "`command` is missing"),
+        ("  db:\n    critical: true\n", "vsup.yaml:4:", "`command` is missing"),
+        ("    after: app\n", "vsup.yaml:4:", "app -> app is a cycle"),
+        ("    reload: HOP\n", "vsup.yaml:4:", "not a signal"),
+        ("    unit: app\n", "vsup.yaml:3:", "set ExecStart= there"),
+        ("  db:\n    unit: db\n    user: x\n", "vsup.yaml:6:", "remove this key, and set User="),
+        ("  db:\n    unit: db.socket\n", "vsup.yaml:5:", "name a .service"),
+        ("  db:\n    unit: db@.service\n", "vsup.yaml:5:", "name an instance"),
+        ("  db:\n    unit: --all\n", "vsup.yaml:5:", "not the name of a unit"),
+        ("  a: {unit: db}\n  b: {unit: db.service}\n", "vsup.yaml:5:", "a watches this unit too"),
         ("  ../x:\n    command: a\n", "vsup.yaml:4:", "not a valid name"),
         ("\tuser: x\n", "vsup.yaml:4:", "indent with spaces"),
         ("maintenance:\n  restarts: 0\n", "vsup.yaml:5:", "from 1 up"),
@@ -91,8 +99,8 @@ fn values_that_look_like_numbers_keep_their_spelling() {
     let config = parse(text).unwrap();
     let service = &config.services[0];
     assert_eq!(&*service.name, "007");
-    assert_eq!(service.run.command.arguments, ["0x10", "1.50", "no"]);
-    assert_eq!(service.run.context.env[0].1.reveal(), "0042");
+    assert_eq!(service.run().unwrap().command.arguments, ["0x10", "1.50", "no"]);
+    assert_eq!(service.run().unwrap().context.env[0].1.reveal(), "0042");
 }
 
 #[test]
@@ -148,7 +156,7 @@ fn files_read_the_same_however_they_were_saved() {
     ];
     for bytes in saved {
         let text = input::text_of(Path::new("f"), &bytes).unwrap();
-        assert_eq!(parse(&text).unwrap().services[0].run.command.program, "/bin/é");
+        assert_eq!(parse(&text).unwrap().services[0].run().unwrap().command.program, "/bin/é");
     }
     let latin1 = input::text_of(Path::new("f"), b"a: b\nc: \xe9\n").unwrap_err();
     assert_eq!(latin1.to_string(), "f:2: the text is not UTF-8; save the file as UTF-8");

@@ -33,6 +33,25 @@ pub enum Failure {
     StartTimeout,
     #[error("health check failed: {0}")]
     Unhealthy(String),
+    #[error("killed by the OOM killer")]
+    OutOfMemory,
+    /// A shell's status for a child that was killed.
+    #[error("exit 137, after the OOM killer took {0}")]
+    ChildOutOfMemory(String),
+    #[error("its watchdog ran out")]
+    Watchdog,
+    #[error("said STOPPING=1, and did not exit")]
+    StuckStopping,
+    /// In systemd's words, where no exit status tells it.
+    #[error("{0}")]
+    Unit(String),
+}
+
+impl Failure {
+    /// Whether vsup has judged so by itself, about something that still runs.
+    pub fn is_verdict(&self) -> bool {
+        matches!(self, Self::StartTimeout | Self::Unhealthy(_))
+    }
 }
 
 /// What one probe found.

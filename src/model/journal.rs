@@ -23,6 +23,9 @@ pub struct Entry {
     /// What a failed service wrote last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub last_lines: Vec<String>,
+    /// systemd's id of a unit's failed run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub invocation: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +50,7 @@ impl Entry {
             text: text.into(),
             service: None,
             last_lines: Vec::new(),
+            invocation: None,
         }
     }
 

@@ -8,6 +8,7 @@ pub mod failure;
 pub mod journal;
 pub mod login;
 pub mod name;
+pub mod notice;
 pub mod policy;
 pub mod retry_limiter;
 pub mod route;
@@ -15,6 +16,7 @@ pub mod snapshot;
 pub mod status;
 pub mod text;
 pub mod time;
+pub mod unit;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -10,11 +10,12 @@ use super::login::LoginState;
 use super::name::ServiceName;
 use super::route::{Carrier, StepError};
 use super::time::WallTime;
+use super::unit::UnitName;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub mode: Mode,
-    /// A service is unready, or there is no usable snapshot or charon.
+    /// A service is unready, `reachable` does not pass, or there is no usable snapshot or charon.
     pub degraded: bool,
     pub reason: Option<String>,
     pub since: Option<WallTime>,
@@ -55,6 +56,20 @@ pub struct ServiceStatus {
     /// What it waits for, or what its health check says.
     pub note: Option<String>,
     pub dropped_lines: u64,
+    pub unit: Option<UnitName>,
+    /// Its last `STATUS=`.
+    pub status_text: Option<String>,
+    #[serde(default)]
+    pub probes: Vec<ProbeStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProbeStatus {
+    /// `ready`, `health` or `watchdog`.
+    pub key: String,
+    pub probe: String,
+    /// Null until it has been tried in this run.
+    pub result: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -42,7 +42,12 @@ pub struct Child {
 
 enum Watch {
     Own(oneshot::Receiver<Exit>),
-    Adopted { identity: Identity, pidfd: Option<AsyncFd<OwnedFd>> },
+    /// vsup reaps it after all if its parent is a service that exits first.
+    Adopted {
+        identity: Identity,
+        pidfd: Option<AsyncFd<OwnedFd>>,
+        reaped: oneshot::Receiver<Exit>,
+    },
     Ended(Exit),
 }
 
@@ -64,7 +69,8 @@ impl Child {
             return None;
         }
         let pidfd = pidfd.and_then(|fd| fd::watch_readable(fd).ok());
-        Some(Self { pid, watch: Watch::Adopted { identity: identity.clone(), pidfd } })
+        let (identity, reaped) = (identity.clone(), reaper.watch(pid));
+        Some(Self { pid, watch: Watch::Adopted { identity, pidfd, reaped } })
     }
 
     pub fn pid(&self) -> i32 {
@@ -80,7 +86,7 @@ impl Child {
         let exit = match &mut self.watch {
             Watch::Ended(exit) => *exit,
             Watch::Own(exit) => exit.await.unwrap_or(Exit::Unknown),
-            Watch::Adopted { identity, pidfd } => {
+            Watch::Adopted { identity, pidfd, reaped } => {
                 match pidfd {
                     Some(pidfd) => drop(pidfd.readable().await),
                     None => {
@@ -90,8 +96,12 @@ impl Child {
                     }
                 }
                 let unreaped = identity.stat().map(|stat| stat.wait_status);
-                let reaped = || proc::pidfd_wait_status(pidfd.as_ref()?.as_fd());
-                unreaped.or_else(reaped).map_or(Exit::Unknown, Exit::from_wait_status)
+                let status = unreaped.or_else(|| proc::pidfd_wait_status(pidfd.as_ref()?.as_fd()));
+                reaped
+                    .try_recv()
+                    .ok()
+                    .or(status.map(Exit::from_wait_status))
+                    .unwrap_or(Exit::Unknown)
             }
         };
         self.watch = Watch::Ended(exit);
@@ -119,11 +129,15 @@ impl Child {
         if timeout(grace, self.wait()).await.is_ok() {
             return true;
         }
+        self.kill().await;
+        false
+    }
+
+    pub async fn kill(&mut self) {
         self.signal(Signal::SIGKILL);
         if timeout(AFTER_SIGKILL, self.wait()).await.is_err() {
             tracing::warn!("process {} outlives SIGKILL; going on without it", self.pid);
         }
-        false
     }
 
     /// While this holds, its pid cannot be another process's.

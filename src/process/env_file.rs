@@ -1,60 +1,110 @@
-//! Files of `NAME=value` lines, as in `/etc/default`. Nothing in them is expanded or run.
+//! Files of `NAME=value` lines, read as systemd reads an `EnvironmentFile=`. Nothing in them is
+//! expanded or run.
+//!
+//! Where systemd would misread what a shell reads well, the shell's reading holds: `export NAME=`
+//! sets the variable, and a comment may follow a quoted value.
+
+use std::str::Chars;
 
 use crate::config::input::{self, InvalidFile};
 use crate::config::service::{EnvFile, VariableName};
 
-pub fn read(file: &EnvFile) -> Result<Vec<(String, String)>, InvalidFile> {
+const BLANKS: [char; 2] = [' ', '\t'];
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Contents {
+    pub variables: Vec<(String, String)>,
+    /// The first line that is no assignment. Such lines are skipped.
+    pub skipped: Option<usize>,
+}
+
+pub fn read(file: &EnvFile) -> Result<Contents, InvalidFile> {
     if file.optional && !file.path.exists() {
-        return Ok(Vec::new());
+        return Ok(Contents::default());
     }
     let text = input::read_text(&file.path, crate::config::MAX_BYTES)?;
-    let lines = text.lines().map(str::trim).zip(1..);
-    lines
-        .filter(|(line, _)| !line.is_empty() && !line.starts_with(['#', ';']))
-        .map(|(line, number)| {
-            let fix = "write NAME=value, and close each quote on its line";
-            assignment(line).ok_or_else(|| InvalidFile::new(&file.path, Some(number), fix))
-        })
-        .collect()
+    parse(&text)
+        .map_err(|line| InvalidFile::new(&file.path, Some(line), "this quote is not closed"))
 }
 
-fn assignment(line: &str) -> Option<(String, String)> {
-    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
-    let name: VariableName = name.trim().parse().ok()?;
-    let mut chars = value.trim_start().chars();
-    let Some(quote @ ('"' | '\'')) = chars.next() else {
-        return Some((name.to_string(), value.trim_start().to_owned()));
-    };
-    let mut unquoted = String::new();
+/// Fails with the line of an open quote, which would swallow the rest of the file.
+fn parse(text: &str) -> Result<Contents, usize> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let line_at = |rest: &str| text[..text.len() - rest.len()].matches('\n').count() + 1;
+    let (mut rest, mut contents) = (text.as_str(), Contents::default());
+    while !rest.is_empty() {
+        let start = rest.trim_start_matches(BLANKS);
+        let (line, next) = start.split_once('\n').unwrap_or((start, ""));
+        rest = next;
+        if line.is_empty() || line.starts_with(['#', ';']) {
+            continue;
+        }
+        let mut variable = None;
+        if let Some((name, _)) = line.split_once('=') {
+            let mut chars = start[name.len() + 1..].chars();
+            let value = value(&mut chars).ok_or_else(|| line_at(start))?;
+            let name = name.strip_prefix("export ").unwrap_or(name).trim().parse::<VariableName>();
+            (rest, variable) = (chars.as_str(), name.ok().map(|name| (name.to_string(), value)));
+        }
+        match variable {
+            Some(variable) => contents.variables.push(variable),
+            None => drop(contents.skipped.get_or_insert_with(|| line_at(start))),
+        }
+    }
+    Ok(contents)
+}
+
+/// Any quoted parts, and then plain text to the end of the line.
+fn value(chars: &mut Chars) -> Option<String> {
+    let (mut value, mut is_quoted) = (String::new(), false);
+    loop {
+        let rest = chars.as_str().trim_start_matches(BLANKS);
+        *chars = rest.chars();
+        match rest.chars().next() {
+            Some(quote @ ('"' | '\'')) => {
+                chars.next();
+                quoted(chars, quote, &mut value)?;
+                is_quoted = true;
+            }
+            Some('#') if is_quoted => {
+                chars.find(|it| *it == '\n');
+                return Some(value);
+            }
+            _ => break,
+        }
+    }
+    // Blanks at the end are dropped, unless a backslash follows or escapes them.
+    let mut kept = value.len();
+    while let Some(next) = chars.next().filter(|it| *it != '\n') {
+        value.extend(if next == '\\' { chars.next().filter(|it| *it != '\n') } else { Some(next) });
+        if !BLANKS.contains(&next) {
+            kept = value.len();
+        }
+    }
+    value.truncate(kept);
+    Some(value)
+}
+
+fn quoted(chars: &mut Chars, quote: char, value: &mut String) -> Option<()> {
     loop {
         match chars.next()? {
-            '\\' if quote == '"' && chars.as_str().starts_with(['"', '\\', '$', '`']) => {
-                unquoted.extend(chars.next());
-            }
-            end if end == quote => break,
-            other => unquoted.push(other),
+            '\\' if quote == '"' => match chars.next()? {
+                '\n' => {}
+                escaped @ ('"' | '\\' | '$' | '`') => value.push(escaped),
+                other => value.extend(['\\', other]),
+            },
+            end if end == quote => return Some(()),
+            other => value.push(other),
         }
     }
-    let rest = chars.as_str().trim_start();
-    (rest.is_empty() || rest.starts_with('#')).then(|| (name.to_string(), unquoted))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn quotes_come_off_and_nothing_is_expanded() {
-        for (line, value) in [
-            ("A=b c#d", "b c#d"),
-            ("export A='$HOME \\'", "$HOME \\"),
-            (r#"A = "x \"y\" \n" # note"#, r#"x "y" \n"#),
-            ("A=", ""),
-        ] {
-            assert_eq!(assignment(line), Some(("A".into(), value.into())));
-        }
-        for line in ["A", "A=\"open", "a b=c", "A='x' y"] {
-            assert_eq!(assignment(line), None);
-        }
+/// The lab compares all else with systemd itself.
+#[test]
+fn what_systemd_would_misread_is_read_as_a_shell_does_or_refused() {
+    for (text, value) in [("export A='b'", "b"), ("A=\"b\" # c", "b"), ("A=b\\\r\nc\r\n", "bc")] {
+        assert_eq!(parse(text).unwrap().variables, [("A".into(), value.into())]);
     }
+    assert_eq!(parse("A=b\nB=\"open\nC=d\n"), Err(2));
+    assert_eq!(parse("\n# a\nif true; then\nfi").unwrap().skipped, Some(3));
 }

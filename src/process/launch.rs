@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -103,7 +104,7 @@ impl Launch {
             launch.set(name, value.reveal());
         }
         for file in &context.env_files {
-            launch.environment.extend(env_file::read(file)?);
+            launch.environment.extend(env_file::read(file)?.variables);
         }
         if let Some(directory) = &context.directory {
             launch.directory = directory.to_path_buf();
@@ -199,6 +200,23 @@ impl Launch {
             Exit::Code(0) => Ok(()),
             exit => bail!("{exit}"),
         }
+    }
+
+    /// Like [`Launch::run`], and returns the last `max_bytes` that it printed.
+    pub async fn output_of(
+        mut self,
+        reaper: &Reaper,
+        command: &Command,
+        limit: Duration,
+        max_bytes: u64,
+    ) -> Result<(Exit, String)> {
+        let output = Arc::new(File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?));
+        self.output = Some(output.clone());
+        let exit = self.run(reaper, command, limit).await?;
+        let length = output.metadata()?.len();
+        let mut bytes = vec![0; length.min(max_bytes) as usize];
+        output.read_exact_at(&mut bytes, length.saturating_sub(max_bytes))?;
+        Ok((exit, String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     fn candidates(&self, command: &Command) -> Vec<PathBuf> {

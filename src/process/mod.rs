@@ -3,7 +3,7 @@
 mod accounts;
 mod cgroup;
 mod child;
-mod env_file;
+pub mod env_file;
 pub mod helper;
 mod launch;
 pub mod notify;

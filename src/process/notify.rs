@@ -13,9 +13,10 @@ use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, UnixCredentials, soc
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
+use crate::model::notice::Notice;
 use crate::store::atomic::{self, Durability};
 
-/// Where one service says that it is ready.
+/// Where one service says how it is.
 pub struct Listener(UnixDatagram);
 
 impl Listener {
@@ -34,23 +35,21 @@ impl Listener {
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
 
-    pub async fn ready(&self, trusted: impl Fn(UnixCredentials) -> bool) {
+    /// The next message from a trusted sender. Safe to cancel.
+    pub async fn next(&self, trusted: impl Fn(UnixCredentials) -> bool) -> Vec<Notice> {
         loop {
-            match self.0.async_io(Interest::READABLE, || self.receive()).await {
-                Ok(Some(sender)) if trusted(sender) => return,
-                Ok(_) => tokio::task::yield_now().await,
+            // A flood of messages must leave the other tasks their turn.
+            tokio::task::yield_now().await;
+            match self.0.async_io(Interest::READABLE, || self.receive(&trusted)).await {
+                Ok(notices) if notices.is_empty() => {}
+                Ok(notices) => return notices,
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
     }
 
-    /// A daemon blocks on a full socket, so its later messages must be read too.
-    pub async fn drain(&self) {
-        self.ready(|_| false).await;
-    }
-
-    /// The sender, if the message says READY=1. With no room for them, descriptors are closed.
-    fn receive(&self) -> io::Result<Option<UnixCredentials>> {
+    /// Fails if no message waits. With no room for them, descriptors are closed.
+    pub fn receive(&self, trusted: impl Fn(UnixCredentials) -> bool) -> io::Result<Vec<Notice>> {
         let (mut text, mut control) = ([0; 4096], nix::cmsg_space!(UnixCredentials));
         let mut parts = [IoSliceMut::new(&mut text)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
@@ -60,8 +59,8 @@ impl Listener {
             ControlMessageOwned::ScmCredentials(sender) => Some(sender),
             _ => None,
         });
-        let mut lines = text.split(|byte| matches!(byte, b'\n' | 0));
-        Ok(sender.filter(|_| lines.any(|line| line == b"READY=1")))
+        let length = message.bytes;
+        Ok(if sender.is_some_and(trusted) { Notice::all_in(&text[..length]) } else { Vec::new() })
     }
 }
 

@@ -14,6 +14,13 @@ pub fn since_boot() -> Duration {
     nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).map(Into::into).unwrap_or_default()
 }
 
+/// The clock of systemd's timestamps, which stands still during a suspend.
+pub fn monotonic() -> Duration {
+    nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC)
+        .map(Duration::from)
+        .unwrap_or_default()
+}
+
 pub fn wall() -> WallTime {
     WallTime(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

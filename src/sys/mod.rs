@@ -4,6 +4,7 @@
 pub mod clock;
 pub mod fd;
 pub mod fork;
+pub mod oom;
 pub mod proc;
 
 use std::time::Duration;

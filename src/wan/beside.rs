@@ -133,14 +133,18 @@ impl Beside {
 /// Whether a neighbour answers an ARP probe for the address (RFC 5227). IPv6 addresses are not
 /// handed from host to host.
 pub async fn is_taken(link: u32, address: IpAddr) -> bool {
-    let nobody = (Ipv4Addr::UNSPECIFIED, 0).into();
-    let opened = address.is_ipv4().then(|| Beside::open(nobody, NextHop { link, address }));
-    let Some(Ok(mut beside)) = opened else { return false };
+    let nobody = Ipv4Addr::UNSPECIFIED.into();
+    address.is_ipv4() && answers(nobody, NextHop { link, address }).await == Some(true)
+}
+
+/// Whether a neighbour answers ARP or neighbour discovery. `None` if it cannot be asked.
+pub async fn answers(local: IpAddr, neighbour: NextHop) -> Option<bool> {
+    let mut beside = Beside::open((local, 0).into(), neighbour).ok()?;
     for _ in 0..2 {
         beside.ask_for_next_hop();
         let _ = tokio::time::timeout(PROBE_WAIT, beside.receive()).await;
     }
-    beside.next_hop_mac.is_some()
+    Some(beside.next_hop_mac.is_some())
 }
 
 /// Keeps the box's other traffic in the kernel. It passes ARP, neighbour discovery, and packets to

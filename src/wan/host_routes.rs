@@ -5,11 +5,11 @@ use std::net::{IpAddr, UdpSocket};
 
 use anyhow::{Context, Result};
 
-use super::Network;
 use super::memory::Survey;
-use super::netlink::Hop;
+use super::netlink::{Address, Hop, LOOPBACK, Link};
 use super::path::{NextHop, Path};
 use super::uplink::{Uplink, everywhere};
+use super::{Network, beside};
 use crate::model::route::Way;
 
 impl Network {
@@ -20,9 +20,47 @@ impl Network {
             socket.connect((remote, 500))?;
             socket.local_addr()
         };
-        let local = source().with_context(|| format!("no route to {remote}"))?.ip();
+        let local = match source() {
+            Ok(local) => local.ip(),
+            Err(error) => {
+                let lack = self.lack(Some(remote)).await.unwrap_or("no gateway");
+                return Err(error).context(format!("{lack}, so there is no route to {remote}"));
+            }
+        };
         let next_hop = self.netlink.chosen_route(remote).await.map(|hop| next_hop(hop, remote));
         Ok(Path { local, remote, next_hop, first: Way::Box })
+    }
+
+    /// What the box lacks to reach any host of that family, short of a gateway.
+    pub async fn lack(&self, like: Option<IpAddr>) -> Option<&'static str> {
+        let (links, addresses) =
+            (self.netlink.links().await.ok()?, self.netlink.addresses().await.ok()?);
+        let is_live =
+            |it: &&Link| it.carrier && it.index != LOOPBACK && !it.name.starts_with("vsup");
+        let live: Vec<u32> = links.iter().filter(is_live).map(|link| link.index).collect();
+        let fits = |it: &Address| {
+            it.usable
+                && live.contains(&it.link)
+                && like.is_none_or(|like| like.is_ipv4() == it.network.addr().is_ipv4())
+        };
+        match (live.is_empty(), addresses.iter().any(fits)) {
+            (true, _) => Some("no link"),
+            (false, false) => Some("no address"),
+            (false, true) => None,
+        }
+    }
+
+    /// What is broken on the box's own end of a path that has brought no answer.
+    pub async fn fault_on(&self, path: &Path) -> Option<String> {
+        let next_hop = path.next_hop?;
+        let link =
+            self.netlink.links().await.ok()?.into_iter().find(|it| it.index == next_hop.link)?;
+        if !link.carrier {
+            return Some(format!("no link: {} has no carrier", link.name));
+        }
+        let has_gateway = link.is_ethernet && next_hop.address != path.remote;
+        (has_gateway && beside::answers(path.local, next_hop).await == Some(false))
+            .then(|| format!("no gateway: {} is silent on {}", next_hop.address, link.name))
     }
 
     /// The rules may lead nowhere, or the wrong way. So after that path come the routes of every

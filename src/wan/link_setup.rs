@@ -167,7 +167,7 @@ impl Worker {
     /// Adds to `uplinks` as it goes, since what is found may work although the rest fails.
     async fn repair(&mut self, uplinks: &mut Vec<Uplink>) -> Result<()> {
         let link = self.raise().await?;
-        ensure!(link.carrier, "{} has no carrier", link.name);
+        ensure!(link.carrier, "no link: {} has no carrier", link.name);
         let addresses = self.network.netlink.addresses().await?.into_iter();
         let (addresses, elsewhere): (Vec<_>, Vec<_>) =
             addresses.partition(|it| it.link == link.index);
@@ -185,7 +185,9 @@ impl Worker {
             WanAddress::Static(network) => Lease { network, ..Lease::default() },
             WanAddress::Dhcp => {
                 self.run_client(&link).await?;
-                self.lease.clone().with_context(|| format!("{} has no DHCP lease", link.name))?
+                self.lease
+                    .clone()
+                    .with_context(|| format!("no address: {} has no DHCP lease", link.name))?
             }
         };
         let address = network.addr();
@@ -198,7 +200,7 @@ impl Worker {
             let is_old = self.setup.claim == Claim::Guessed && wan.address != WanAddress::Dhcp;
             ensure!(
                 !(is_old && beside::is_taken(link.index, address).await),
-                "another host on {} has {address}",
+                "no address: another host on {} has {address}",
                 link.name
             );
             self.network.undo_log.record(Change::Address { link: link.name.clone(), address });
@@ -219,7 +221,8 @@ impl Worker {
         for _ in 0..6 {
             let links = netlink.links().await?;
             let port = links.iter().find(|link| link.name == *wan.interface);
-            let port = port.with_context(|| format!("there is no interface {}", wan.interface))?;
+            let port =
+                port.with_context(|| format!("no link: there is no interface {}", wan.interface))?;
             let mut stack = vec![port];
             let above = |link: &Link| {
                 let master = links.iter().find(|other| Some(other.index) == link.master);
@@ -253,7 +256,7 @@ impl Worker {
                 (None, None) => return stack.pop().cloned().ok_or_else(|| anyhow!("no link")),
             }
         }
-        bail!("{wan} does not stay up")
+        bail!("no link: {wan} does not stay up")
     }
 
     /// The uplinks that others have set up.

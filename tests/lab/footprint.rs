@@ -13,15 +13,8 @@ fn an_idle_supervisor_never_wakes() {
     lab(|| {
         let branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
         branch.running("app");
-        let sleeps = || sh(&format!("grep ^voluntary /proc/{}/task/*/status", branch.pid()));
         // Longer than any period at which it might look at something.
-        until("eleven quiet seconds", || {
-            let before = sleeps();
-            (0..11).all(|_| {
-                std::thread::sleep(Duration::from_secs(1));
-                sleeps() == before
-            })
-        });
+        branch.until_asleep_for(Duration::from_secs(11));
     });
 }
 

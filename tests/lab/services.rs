@@ -160,11 +160,11 @@ fn a_service_starts_as_configured_and_inherits_nothing() {
 #[test]
 fn whatever_keeps_a_service_from_starting_is_named() {
     lab(|| {
-        write("bad.env", "A=1\nsecret words\n");
+        write("bad.env", "A=b\nC=\"open\n");
         let cases = [
             ("user: nosuch", "no user `nosuch`"),
             ("directory: /no/dir", "cannot enter /no/dir: No such"),
-            ("env_file: /run/lab/bad.env", "/run/lab/bad.env:2: write NAME=value"),
+            ("env_file: /run/lab/bad.env", "/run/lab/bad.env:2: this quote is not closed"),
             ("pre_start: exit 4", "pre_start failed: exit 4"),
             ("post_start: [/no/hook]", "post_start failed: cannot run /no/hook"),
             ("pre_start: [sleep, '600'], start_timeout: 100ms", "not ready within start_timeout"),
@@ -230,5 +230,50 @@ fn fifty_services_that_crash_together_spread_their_later_retries() {
             waits.len() >= 15 && waits.iter().all(|wait| (60..=120).contains(wait)),
             "{waits:?}"
         );
+    });
+}
+
+#[test]
+fn after_orders_the_start_and_the_stop_and_ties_nothing_else() {
+    lab(|| {
+        let web = noting("web", "").replace("needs: []", "after: [db, broken, blocked]");
+        let mut branch = Branch::started(&format!(
+            "services:\n{web}{}  broken: {{command: exit 1, type: oneshot}}
+  blocked: {{command: [sleep, '600'], needs: broken}}\n",
+            noting("db", "")
+        ));
+        write("web.go", "");
+        branch.until("web to wait", |it| it.service("web")["note"] == "starts after db");
+        write("db.go", "");
+        let pid = branch.running("web");
+        assert_eq!(order(), "+db +web ");
+        branch.crash("db", 1);
+        branch.running("db");
+        assert_eq!(branch.running("web"), pid);
+
+        until("db's trap", || order().matches("+db").count() == 2);
+        write("order", "");
+        assert!(branch.end(SIGTERM).success());
+        assert_eq!(order(), "-web -db ");
+    });
+}
+
+#[test]
+fn a_reload_runs_the_services_command_and_tells_how_it_went() {
+    lab(|| {
+        let reload = "{command: 'echo $MAINPID; test -e /run/lab/valid'}";
+        let branch = Branch::started(&format!(
+            "{}  web: {{command: [sleep, '600'], reload: {reload}}}\n",
+            Branch::APP
+        ));
+        let pid = branch.running("web");
+        branch.vsup("reload web").refused(1, &format!("failed (exit 1): {pid}"));
+        write("valid", "");
+        branch.vsup("reload web").succeeded();
+        branch.running("app");
+        branch.vsup("reload app").refused(1, "app has no `reload`");
+        assert_eq!((branch.running("web"), branch.status().failures()), (pid, 0));
+        branch.vsup("stop web").succeeded();
+        branch.vsup("reload web").refused(1, "web is not running");
     });
 }

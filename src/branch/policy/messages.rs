@@ -18,9 +18,11 @@ use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
 use crate::model::login::Trial;
 use crate::model::name::{ServiceName, SnapshotName};
+use crate::model::notice::Notice;
 use crate::model::route::{Ports, StepError};
 use crate::model::snapshot::Snapshot;
 use crate::model::status::DrillReport;
+use crate::model::unit::UnitReport;
 
 #[derive(Debug)]
 pub enum Event {
@@ -94,6 +96,9 @@ pub enum ServiceEvent {
         need_was_down: bool,
     },
     Probed(Health),
+    Notified(Notice),
+    /// This stands for `Spawned`, `Ready` and `Gone` of a service that systemd runs.
+    Unit(UnitReport),
     /// Nothing of this run is left.
     Gone,
 }

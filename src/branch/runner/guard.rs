@@ -40,8 +40,8 @@ enum Verdict {
 }
 
 /// If a guard itself fails, the service starts anyway.
-pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
-    for guard in &service.run.guards {
+pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch) {
+    for guard in service.guards() {
         let repaired = async {
             let fault = match judge(shared, service, launch, guard).await? {
                 Verdict::Good => return Ok(None),
@@ -63,9 +63,9 @@ pub async fn repair(shared: &Shared, service: &Service, launch: &Launch) {
 
 /// Checks each file again first: it may have gone bad since the service read it.
 pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
-    for guard in service.run.guards.iter().filter(|guard| guard.on_bad == OnBad::Restore) {
+    for guard in service.guards().iter().filter(|guard| guard.on_bad == OnBad::Restore) {
         let kept = async {
-            let context = service.run.context.clone();
+            let context = service.run().map(|run| run.context.clone()).unwrap_or_default();
             let launch = off_loop(move || Launch::resolve(&context)).await?;
             let (file, stored) = (guard.file.to_path_buf(), copy_of(&shared, &service, guard));
             let before = off_loop({

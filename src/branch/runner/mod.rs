@@ -2,10 +2,13 @@
 //! starts and stops; this reports what happens in between.
 
 mod guard;
+mod notices;
 mod record;
+mod reload;
 mod stop;
 mod watcher;
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,22 +17,24 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use crate::branch::policy::{Event, ServiceEvent};
-use crate::config::service::{Kind, Service};
+use crate::config::service::{self, Kind, Service};
 use crate::logging::output;
 use crate::model::failure::{Exit, Failure};
 use crate::process::notify::Listener;
 use crate::process::{Child, Launch, Tree};
 use crate::store::off_loop;
-use crate::sys::clock;
-pub use guard::keep_guarded;
+use crate::sys::{clock, oom};
+pub use guard::{keep_guarded, repair_guarded};
 pub use record::adopt_all;
 use record::{Adopted, Stage};
+pub use reload::reload;
 use watcher::Watcher;
 
 /// Dropping the sender stops the run.
 pub fn start(
     shared: Rc<Shared>,
     service: Arc<Service>,
+    spec: Arc<service::Run>,
     adopted: Option<Adopted>,
 ) -> oneshot::Sender<()> {
     let (stop, stopped) = oneshot::channel();
@@ -37,7 +42,7 @@ pub fn start(
         Some(Adopted { tree, main, stage }) => (tree, main, Some(stage)),
         None => (Tree::new(shared.cgroups.as_ref(), &shared.dirs.run, &service.name), None, None),
     };
-    let mut run = Run { shared, service, tree, main, stage, launch: None };
+    let mut run = Run { shared, service, spec, tree, main, stage, launch: None, notify: None };
     tokio::task::spawn_local(async move {
         let ending = tokio::select! {
             biased;
@@ -45,13 +50,12 @@ pub fn start(
             Err(ending) = run.live() => ending,
         };
         if let Ending::Failed(failure) = &ending {
-            if let Some(fifo) = run.launch.as_ref().and_then(|launch| launch.output.as_ref()) {
-                output::await_read(fifo).await;
-            }
+            run.await_output().await;
             run.report(ServiceEvent::Failed { failure: failure.clone(), need_was_down: false })
                 .await;
         }
         Box::pin(run.shut_down(&ending)).await;
+        run.await_output().await;
         run.report(ServiceEvent::Gone).await;
     });
     stop
@@ -60,11 +64,13 @@ pub fn start(
 struct Run {
     shared: Rc<Shared>,
     service: Arc<Service>,
+    spec: Arc<service::Run>,
     tree: Tree,
     main: Option<Child>,
     /// How far the run has got, as last recorded.
     stage: Option<Stage>,
     launch: Option<Launch>,
+    notify: Option<Listener>,
 }
 
 enum Ending {
@@ -76,46 +82,52 @@ enum Ending {
 
 impl Run {
     async fn live(&mut self) -> Result<Infallible, Ending> {
-        let service = self.service.clone();
+        let (service, spec) = (self.service.clone(), self.spec.clone());
         let adopted = self.stage.is_some();
         match self.prepare().await {
             // A file may have gone since the start. That is no reason to kill an adopted service.
             Err(error) if adopted => tracing::warn!("{}: {error:#}", service.name),
             prepared => prepared.map_err(spawn_failed)?,
         }
-        let notify = service.run.notifies().then(|| self.listen()).transpose()?;
+        if spec.notifies() || spec.watchdog().is_some() {
+            self.listen()?;
+        }
         match (self.stage, &self.main) {
             (None, _) => self.begin().await?,
             (Some(Stage::Stopping), _) => return Err(Ending::Stopped),
-            (Some(Stage::Ready { .. } | Stage::Answered), None)
-                if service.run.kind == Kind::Oneshot => {}
+            (Some(Stage::Ready { .. } | Stage::Answered), None) if spec.kind == Kind::Oneshot => {}
             (Some(_), None) => return Err(Ending::Unseen),
             (Some(_), Some(main)) => self.report(ServiceEvent::Spawned(main.pid())).await,
         }
-        if let (Kind::Oneshot, Some(main)) = (&service.run.kind, &mut self.main) {
+        let oom_kills = oom::kills();
+        if let (Kind::Oneshot, Some(main)) = (&spec.kind, &mut self.main) {
             match main.wait().await {
                 Exit::Code(0) => self.main = None,
                 Exit::Unknown => return Err(Ending::Unseen),
-                exit => return Err(Ending::Failed(Failure::Exited(exit))),
+                exit => return Err(exited(main.pid(), exit, oom_kills)),
             }
         }
-        let ended = async |main: &mut Option<Child>| match main {
-            Some(main) => main.wait().await,
-            None => std::future::pending().await,
+        let (watcher, stage) = (Watcher::new(self), Cell::from_mut(&mut self.stage));
+        let ended = async {
+            let Some(main) = &mut self.main else { return std::future::pending().await };
+            let exit = match &self.notify {
+                Some(listener) => Box::pin(watcher.follow_notices(listener, main, stage)).await?,
+                None => main.wait().await,
+            };
+            Err(exited(main.pid(), exit, oom_kills))
         };
-        let watcher = Watcher::new(self);
-        let (main, stage) = (&mut self.main, &mut self.stage);
         tokio::select! {
             biased;
-            exit = ended(main) => Err(Ending::Failed(Failure::Exited(exit))),
-            failed = watcher.watch(stage, notify) => failed,
+            ended = ended => ended,
+            failed = watcher.watch(stage) => failed,
         }
     }
 
     async fn prepare(&mut self) -> anyhow::Result<()> {
-        let (shared, service) = (self.shared.clone(), self.service.clone());
+        let (shared, service, spec) =
+            (self.shared.clone(), self.service.clone(), self.spec.clone());
         let output = shared.output.for_service(&service.name);
-        let limits = &service.run.context.limits.per_tree;
+        let limits = &spec.context.limits.per_tree;
         let limited = match (&shared.cgroups, &self.tree) {
             (Some(cgroups), Tree::Cgroup(_)) => cgroups.limit(&service.name, limits),
             _ if limits.is_empty() => Ok(()),
@@ -125,40 +137,45 @@ impl Run {
             |error| format!("{} runs without its cgroup limits: {error:#}", service.name);
         shared.warn(&format!("limits {}", service.name), limited.err().map(unlimited));
 
-        let mut launch = if Launch::reads_files(&service.run.context) {
-            off_loop(move || Launch::prepare(&service.run.context)).await?
+        let mut launch = if Launch::reads_files(&spec.context) {
+            off_loop(move || Launch::prepare(&spec.context)).await?
         } else {
-            Launch::prepare(&service.run.context)?
+            Launch::prepare(&spec.context)?
         };
         (launch.tree, launch.output) = (Some(self.tree.clone()), output);
         self.launch = Some(launch);
         Ok(())
     }
 
-    fn listen(&mut self) -> Result<Listener, Ending> {
+    fn listen(&mut self) -> Result<(), Ending> {
         let path = self.shared.dirs.run.join("notify").join(&*self.service.name);
         if let Some(launch) = &mut self.launch {
             launch.set("NOTIFY_SOCKET", &path.to_string_lossy());
+            if let Some(period) = self.spec.watchdog() {
+                launch.set("WATCHDOG_USEC", &period.as_micros().to_string());
+            }
         }
-        Listener::bind(&path).map_err(spawn_failed)
+        self.notify = Some(Listener::bind(&path).map_err(spawn_failed)?);
+        Ok(())
     }
 
     async fn begin(&mut self) -> Result<(), Ending> {
-        let (shared, service) = (self.shared.clone(), self.service.clone());
-        if !service.run.guards.is_empty() || service.run.pre_start.is_some() {
+        let (shared, service, spec) =
+            (self.shared.clone(), self.service.clone(), self.spec.clone());
+        if !spec.guards.is_empty() || spec.pre_start.is_some() {
             self.record(Stage::Preparing);
             let watcher = Watcher::new(self);
-            if let Some(launch) = &watcher.launch {
-                Box::pin(guard::repair(&shared, &service, launch)).await;
+            if let Some(launch) = &watcher.launch() {
+                Box::pin(repair_guarded(&shared, &service, launch)).await;
             }
-            Box::pin(watcher.hook("pre_start", &service.run.pre_start)).await?;
+            Box::pin(watcher.hook("pre_start", &spec.pre_start)).await?;
         }
         let launch = self.launch.as_ref().ok_or(Ending::Unseen)?;
-        let spawned = launch.spawn(&shared.reaper, &service.run.command);
+        let spawned = launch.spawn(&shared.reaper, &spec.command);
         let (main, executed) = spawned.map_err(spawn_failed)?;
         let pid = self.main.insert(main).pid();
-        let plain = matches!(service.run.kind, Kind::Daemon { ready: None, .. });
-        self.record(match plain && service.run.post_start.is_none() {
+        let plain = matches!(spec.kind, Kind::Daemon { ready: None, .. });
+        self.record(match plain && spec.post_start.is_none() {
             true => Stage::Ready { since_boot: clock::since_boot() },
             false => Stage::Starting,
         });
@@ -173,9 +190,27 @@ impl Run {
         record::write(&self.shared, &self.service.name, &self.tree, main, stage);
     }
 
+    async fn await_output(&self) {
+        if let Some(fifo) = self.launch.as_ref().and_then(|launch| launch.output.as_ref()) {
+            output::await_read(fifo).await;
+        }
+    }
+
     async fn report(&self, event: ServiceEvent) {
         self.shared.tell(Event::Service(self.service.name.clone(), event)).await;
     }
+}
+
+/// `oom_kills` is the system's count from when the run began.
+fn exited(pid: i32, exit: Exit, oom_kills: u64) -> Ending {
+    let is_kill = matches!(exit, Exit::Signal(libc::SIGKILL) | Exit::Code(137));
+    let count = if is_kill { oom::kills().saturating_sub(oom_kills) } else { 0 };
+    let mut victims = oom::last_victims(count);
+    Ending::Failed(match (victims.iter().any(|it| it.pid == pid), victims.pop(), exit) {
+        (true, ..) => Failure::OutOfMemory,
+        (false, Some(victim), Exit::Code(_)) => Failure::ChildOutOfMemory(victim.name),
+        _ => Failure::Exited(exit),
+    })
 }
 
 fn spawn_failed(error: anyhow::Error) -> Ending {

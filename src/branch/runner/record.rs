@@ -96,13 +96,14 @@ pub fn adopt_all(
             continue;
         };
         let main = main.and_then(|identity| Child::adopt(&shared.reaper, &identity));
-        let Some(service) = config.services.iter().find(|service| service.name == name) else {
+        let service = config.services.iter().find(|service| service.name == name);
+        let Some((service, run)) = service.and_then(|it| Some((it, it.run()?.clone()))) else {
             remove(shared, &name);
             main.into_iter().for_each(|main| stop_unknown(&name, main));
             continue;
         };
         let ready_since = match stage {
-            Stage::Ready { since_boot } if main.is_some() || service.run.kind == Kind::Oneshot => {
+            Stage::Ready { since_boot } if main.is_some() || run.kind == Kind::Oneshot => {
                 Some(clock.moment(since_boot))
             }
             Stage::Preparing
@@ -116,20 +117,22 @@ pub fn adopt_all(
         }
         supervisor.adopt_service(clock.now().at, &name, ready_since, main.as_ref().map(Child::pid));
         let adopted = Adopted { tree, main, stage };
-        runners.insert(name, super::start(shared.clone(), service.clone(), Some(adopted)));
+        runners.insert(name, super::start(shared.clone(), service.clone(), run, Some(adopted)));
     }
     // vsup may have been killed between a fork and its record. Such a run starts over, uncounted.
     let unrecorded = config
         .services
         .iter()
-        .filter(|it| it.run.stop.kill == Kill::All && !runners.contains_key(&it.name));
+        .filter(|it| !runners.contains_key(&it.name))
+        .filter(|it| it.run().is_some_and(|run| run.stop.kill == Kill::All));
     for (service, tree) in Tree::left_over(shared.cgroups.as_ref(), &shared.dirs.run, unrecorded) {
+        let Some(run) = service.run().cloned() else { continue };
         tracing::warn!("{} runs with no record, so it is restarted", service.name);
         supervisor.adopt_service(clock.now().at, &service.name, None, None);
         let adopted = Adopted { tree, main: None, stage: Stage::Stopping };
         runners.insert(
             service.name.clone(),
-            super::start(shared.clone(), service.clone(), Some(adopted)),
+            super::start(shared.clone(), service.clone(), run, Some(adopted)),
         );
     }
     runners

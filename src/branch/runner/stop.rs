@@ -2,21 +2,23 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use nix::sys::signal::Signal;
+use tokio::time::{Instant, sleep_until};
 
 use super::record::{self, Stage};
 use super::watcher::Watcher;
 use super::{Ending, Run};
 use crate::config::command::Command;
 use crate::config::service::Kill;
+use crate::model::notice::{MAX_EXTENSION, Notice};
 
 /// A `stop.timeout` of zero means SIGKILL at once, not that `post_stop` has no time.
 const SHORTEST_HOOK: Duration = Duration::from_secs(1);
 
 impl Run {
     pub(super) async fn shut_down(&mut self, ending: &Ending) {
-        let service = self.service.clone();
-        let (stop, whole_tree) = (&service.run.stop, service.run.stop.kill == Kill::All);
+        let (service, spec) = (self.service.clone(), self.spec.clone());
+        let (stop, whole_tree) = (&spec.stop, spec.stop.kill == Kill::All);
         // An adopted run may be stopped before it got this far.
         if self.stage.is_some() && self.launch.is_none() {
             let _ = self.prepare().await;
@@ -40,18 +42,15 @@ impl Run {
                 killer.signal_all_but(self.main.as_ref().map(|main| main.pid()), stop.signal.0);
             }
         }
-        if let Some(main) = self.main.as_mut().filter(|_| alive)
-            && !main.end(stop.signal.0, left(deadline)).await
-        {
+        if alive && !self.end_main(&mut deadline).await {
             tracing::warn!("{} did not stop within its timeout, and was killed", service.name);
         }
         self.main = None;
         if whole_tree {
             killer.empty_by(deadline).await;
         }
-        if service.run.post_stop.is_some() {
-            self.run_hook("post_stop", &service.run.post_stop, stop.timeout.0.max(SHORTEST_HOOK))
-                .await;
+        if spec.post_stop.is_some() {
+            self.run_hook("post_stop", &spec.post_stop, stop.timeout.0.max(SHORTEST_HOOK)).await;
             if whole_tree {
                 killer.empty_by(Instant::now()).await;
             }
@@ -59,9 +58,36 @@ impl Run {
         record::remove(&self.shared, &service.name);
     }
 
+    /// Says whether the stop signal was enough. A daemon may ask for a later `deadline`.
+    async fn end_main(&mut self, deadline: &mut Instant) -> bool {
+        let (watcher, latest) = (Watcher::new(self), *deadline + MAX_EXTENSION);
+        let Some(main) = &mut self.main else { return true };
+        main.signal(self.spec.stop.signal.0);
+        main.signal(Signal::SIGCONT);
+        loop {
+            let said = async {
+                let Some(listener) = &self.notify else { return std::future::pending().await };
+                listener.next(|sender| watcher.trusts(sender)).await
+            };
+            let notices = tokio::select! {
+                biased;
+                _ = main.wait() => return true,
+                () = sleep_until(*deadline) => break,
+                notices = said => notices,
+            };
+            for notice in notices {
+                if let Notice::Extend(by) = notice {
+                    *deadline = (Instant::now() + by).clamp(*deadline, latest);
+                }
+            }
+        }
+        main.kill().await;
+        false
+    }
+
     async fn run_hook(&self, hook: &str, command: &Option<Command>, limit: Duration) {
         let Some(command) = command else { return };
-        let Some(launch) = Watcher::new(self).launch else { return };
+        let Some(launch) = Watcher::new(self).launch() else { return };
         if let Err(error) = launch.succeed(&self.shared.reaper, command, limit).await {
             tracing::warn!("{hook} of {} failed: {error:#}", self.service.name);
         }

@@ -36,9 +36,7 @@ pub fn parse<Raw: DeserializeOwned, Valid>(
         false => invalid(stopped.error, explain::syntax),
     })?;
     let raw = serde_yaml::from_str(text).map_err(|error| invalid(error, explain::field))?;
-    validate(raw).map_err(|mistake| {
-        InvalidFile::new(path, Some(walk::line_of(text, &mistake.keys)), mistake)
-    })
+    validate(raw).map_err(|mistake| mistake.in_file(path, text))
 }
 
 /// A problem, and the keys that lead to it.
@@ -51,6 +49,14 @@ pub struct Mistake {
 impl Mistake {
     pub fn new(problem: impl fmt::Display) -> Self {
         Self { keys: Vec::new(), problem: format!("{problem:#}") }
+    }
+
+    pub fn keys(&self) -> &[String] {
+        &self.keys
+    }
+
+    pub fn in_file(self, path: &Path, text: &str) -> InvalidFile {
+        InvalidFile::new(path, Some(walk::line_of(text, &self.keys)), self)
     }
 
     /// Places the mistake beneath a key or a list index.

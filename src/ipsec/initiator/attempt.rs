@@ -61,6 +61,11 @@ impl Driver {
         let race = Race::new(&context, attempt, deadline);
         let (mut call, mut error) = match self.lead(attempt, &race, deadline).await {
             Lead::Failed(call, mut error) => {
+                if let Some(call) = call.as_ref().filter(|_| error.cause == NO_ANSWER)
+                    && let Some(fault) = context.network.fault_on(&call.candidate.path).await
+                {
+                    error = Step::Wan.failed(fault);
+                }
                 error
                     .cause
                     .extend(race.tls_problem.take().map(|problem| format!(", and {problem}")));

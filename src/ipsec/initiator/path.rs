@@ -96,7 +96,7 @@ impl Context {
                     for uplink in uplinks.iter().filter(|it| it.path_to(remote).is_some()) {
                         found.push(self.pin(uplink, remote).await);
                     }
-                    let none = || Err(anyhow!("{wan} has no gateway towards {remote}"));
+                    let none = || Err(anyhow!("no gateway: {wan} has none towards {remote}"));
                     if found.is_empty() { none() } else { found.into_iter().collect() }
                 }
                 None => match self.network.chosen_path(remote).await {
@@ -133,9 +133,11 @@ impl Context {
         found.sort_by_key(|address| Some(*address) != reached);
         found.extend(reached.filter(|it| !found.contains(it)));
         if found.is_empty() {
-            return Err(
-                Step::Dns.failed(format!("cannot resolve {name}: no DNS server gave an address"))
-            );
+            // With no link or no address, DNS is not what is broken.
+            if let Some(lack) = self.network.lack(None).await.filter(|_| uplinks.is_empty()) {
+                return Err(Step::Wan.failed(format!("{lack}, so vsup cannot resolve {name}")));
+            }
+            return Err(Step::Dns.failed(format!("no DNS: cannot resolve {name}")));
         }
         Ok(found)
     }

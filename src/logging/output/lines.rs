@@ -26,6 +26,10 @@ impl Lines {
         }
     }
 
+    pub fn has_open_line(&self) -> bool {
+        !self.unfinished.is_empty()
+    }
+
     /// Ends a line that its writer left open.
     pub fn finish(&mut self, stamp: &[u8], out: &mut Vec<u8>) {
         if !self.unfinished.is_empty() {

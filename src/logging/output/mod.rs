@@ -79,6 +79,14 @@ impl Output {
         received
     }
 
+    /// Keeps what the service has printed so far out of its next failure's last lines.
+    pub fn begin_run(&self, service: &str) {
+        let log = logs::service_log(&self.log_dir, service);
+        if self.captured.borrow().contains(&log) {
+            self.ask(Request::BeginRun(log));
+        }
+    }
+
     /// Logs an entry and adds it to the journal. A failure gets its service's last lines.
     pub fn record(&self, entry: Entry) {
         match entry.kind {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
@@ -20,8 +20,12 @@ const INBOX: u64 = u64::MAX;
 /// As much as a FIFO holds, so that one read empties it.
 const READ_BYTES: usize = 64 << 10;
 
+/// A line with no end is logged after this much silence. It may say why the service hangs.
+const OPEN_LINE_MILLIS: u16 = 1000;
+
 pub enum Request {
     Capture(File, LogFile),
+    BeginRun(LogFile),
     Record(Entry, Option<LogFile>),
     Subscribe(Subscription),
     Pause(SyncSender<()>),
@@ -63,6 +67,8 @@ struct Source {
     fifo: File,
     log: LogFile,
     lines: Lines,
+    /// When it last gave output.
+    read_at: Instant,
 }
 
 impl Reader {
@@ -95,7 +101,8 @@ impl Reader {
                 self.answer();
                 continue;
             }
-            let count = self.epoll.wait(&mut events, PollTimeout::NONE).unwrap_or_default();
+            let timeout = self.end_open_lines();
+            let count = self.epoll.wait(&mut events, timeout).unwrap_or_default();
             for event in events.iter().take(count) {
                 // Requests go first, so that a failure's last lines are not the next run's first.
                 if event.data() == INBOX || !locked(&self.inbox.queue).is_empty() {
@@ -109,6 +116,21 @@ impl Reader {
         }
     }
 
+    /// Logs the open lines that have waited long enough, and says when to look again.
+    fn end_open_lines(&mut self) -> PollTimeout {
+        let mut timeout = PollTimeout::NONE;
+        for at in 0..self.sources.len() {
+            match self.sources.get(at).filter(|it| it.lines.has_open_line()).map(|it| it.read_at) {
+                Some(since) if since.elapsed().as_millis() >= OPEN_LINE_MILLIS.into() => {
+                    self.forward(at, Take::OpenLine);
+                }
+                Some(_) => timeout = OPEN_LINE_MILLIS.into(),
+                None => {}
+            }
+        }
+        timeout
+    }
+
     fn answer(&mut self) {
         let _ = self.inbox.wake.read();
         let requests = std::mem::take(&mut *locked(&self.inbox.queue));
@@ -120,8 +142,14 @@ impl Reader {
                     if let Err(error) = self.epoll.add(&fifo, event) {
                         tracing::warn!("cannot capture {}: {error}", log.display());
                     }
-                    self.sources.push(Source { fifo, log, lines: Lines::default() });
+                    self.sources.push(Source {
+                        fifo,
+                        log,
+                        lines: Lines::default(),
+                        read_at: Instant::now(),
+                    });
                 }
+                Request::BeginRun(log) => drop(self.take_tail(&log)),
                 Request::Record(entry, log) => self.record(entry, log),
                 Request::Subscribe(subscription) => self.subscription = Some(subscription),
                 Request::Pause(done) => {
@@ -134,12 +162,18 @@ impl Reader {
         }
     }
 
+    fn take_tail(&mut self, log: &LogFile) -> Vec<String> {
+        let Some(at) = self.sources.iter().rposition(|it| it.log == *log) else {
+            return Vec::new();
+        };
+        self.forward(at, Take::OpenLine);
+        self.sources.get_mut(at).map(|source| source.lines.take_tail()).unwrap_or_default()
+    }
+
     fn record(&mut self, mut entry: Entry, log: Option<LogFile>) {
-        let log = log.filter(|_| entry.kind == Kind::Failure);
-        if let Some(at) = log.and_then(|log| self.sources.iter().rposition(|it| it.log == log)) {
-            self.forward(at, Take::OpenLine);
-            let source = self.sources.get_mut(at);
-            entry.last_lines = source.map(|source| source.lines.take_tail()).unwrap_or_default();
+        if let Some(log) = log.filter(|_| entry.kind == Kind::Failure && entry.invocation.is_none())
+        {
+            entry.last_lines = self.take_tail(&log);
         }
         if let Ok(mut line) = serde_json::to_vec(&entry) {
             line.push(b'\n');
@@ -154,6 +188,7 @@ impl Reader {
             Take::NewOutput | Take::All => source.fifo.read(&mut self.read).unwrap_or_default(),
             Take::OpenLine => 0,
         };
+        source.read_at = Instant::now();
         let stamp = format!("{} ", clock::wall());
         self.stamped.clear();
         source.lines.feed(&self.read[..count], stamp.as_bytes(), &mut self.stamped);

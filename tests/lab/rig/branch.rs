@@ -158,6 +158,19 @@ impl Branch {
         })
     }
 
+    /// Waits until none of its threads has woken for that long.
+    #[track_caller]
+    pub fn until_asleep_for(&self, span: Duration) {
+        let sleeps = || super::sh(&format!("grep ^voluntary /proc/{}/task/*/status", self.pid()));
+        super::until("vsup to stay asleep", || {
+            let before = sleeps();
+            (0..span.as_secs()).all(|_| {
+                std::thread::sleep(Duration::from_secs(1));
+                sleeps() == before
+            })
+        });
+    }
+
     fn try_status(&self) -> Result<Status, Ran> {
         let ran = self.vsup("status --json");
         serde_json::from_str(&ran.out).map(Status).map_err(|_| ran)

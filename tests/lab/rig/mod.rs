@@ -10,6 +10,7 @@ mod login;
 mod orders;
 mod responder;
 mod sink;
+mod systemd;
 
 use std::fmt::Debug;
 use std::os::unix::fs::MetadataExt;
@@ -25,6 +26,7 @@ pub use isolation::lab;
 pub use login::{Login, OPERATOR, operator_login, own_etc};
 pub use responder::{KEY, Responder, SNAPSHOT};
 pub use sink::Sink;
+pub use systemd::Systemd;
 
 /// A tmpfs that only this test sees.
 pub const DIR: &str = "/run/lab";

@@ -1,10 +1,13 @@
 //! All services together: who starts, who stops, and which failures count.
 
+mod report;
 mod service;
+mod unit;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use report::Obstacle;
 pub use service::History;
 use service::{Phase, Supervised};
 
@@ -60,17 +63,24 @@ impl Services {
         let mut old: Vec<_> = std::mem::take(&mut self.all).into_iter().map(Some).collect();
         for spec in specs {
             let known = self.index.get(&spec.name).and_then(|at| old.get_mut(*at)?.take());
+            // A unit that is no longer named is left to systemd as it is.
+            let known = known.filter(|it| it.unit.is_none() || it.spec.unit() == spec.unit());
             let mut service =
                 known.unwrap_or_else(|| Supervised::new(spec.clone(), History::default()));
-            if service.spec.run != spec.run {
+            let has_changed = service.spec.run() != spec.run();
+            (service.spec, service.removed) = (spec.clone(), false);
+            if has_changed {
                 service.request_stop();
                 // The change may be the fix, so it is tried at once.
                 (service.history.retry_at, service.history.streak) = (None, 0);
+                if service.is_down() {
+                    service.gone();
+                }
             }
-            (service.spec, service.removed) = (spec.clone(), false);
             self.all.push(service);
         }
-        for mut service in old.into_iter().flatten().filter(|service| !service.is_down()) {
+        for mut service in old.into_iter().flatten().filter(|it| !it.is_down() && it.unit.is_none())
+        {
             service.removed = true;
             service.request_stop();
             self.all.push(service);
@@ -97,7 +107,8 @@ impl Services {
     ) {
         if let Some(service) = self.named(name) {
             (service.pid, service.has_run) = (pid, true);
-            service.unheard = ready_since.is_none() && service.spec.run.notifies();
+            service.unheard =
+                ready_since.is_none() && service.spec.run().is_some_and(|it| it.notifies());
             // A run that failed and was being cleaned up is not ready, and keeps its backoff.
             service.history.retry_at.take_if(|_| ready_since.is_some());
             service.phase = match ready_since {
@@ -128,6 +139,11 @@ impl Services {
                 let failure = service.probed(health)?;
                 return self.fail(cx, at, failure, false);
             }
+            ServiceEvent::Notified(notice) => service.notified(cx.now, notice),
+            ServiceEvent::Unit(report) => {
+                service.follow_unit(cx.now, report);
+                self.stop_dependents();
+            }
             ServiceEvent::Gone if service.removed => {
                 self.all.remove(at);
                 self.link();
@@ -149,13 +165,14 @@ impl Services {
             .collect()
     }
 
-    /// Stops each service that is waiting to stop, once its dependents are down.
+    /// Stops each service that is waiting to stop, once those that come after it are down.
     pub fn stop_pending(&mut self, cx: &mut Context) {
         self.stop_dependents();
         for at in 0..self.all.len() {
             let free = self.all.get(at).is_some_and(|service| {
                 service.phase == Phase::StopPending
-                    && self.among(&service.dependents).all(Supervised::is_down)
+                    && self.among(&service.dependents).all(Supervised::is_at_rest)
+                    && !self.among(&service.followers).any(Supervised::is_stopping)
             });
             if let Some(service) = self.all.get_mut(at).filter(|_| free) {
                 service.stop(cx);
@@ -164,12 +181,21 @@ impl Services {
     }
 
     pub fn start_due(&mut self, cx: &mut Context, gates: Gates) {
+        let awaited = self.awaited(gates);
         for at in 0..self.all.len() {
-            let due = self.all.get(at).is_some_and(|service| {
-                self.is_due(cx, service) && Self::paused(service, gates).is_none()
-            });
-            if let Some(service) = self.all.get_mut(at).filter(|_| due) {
-                service.start(cx);
+            let Some(service) = self.all.get(at) else { continue };
+            let is_free = self.obstacle(service, gates, &awaited).is_none();
+            // systemd knows nothing of holds, turns, needs and guards, so vsup takes such a retry over.
+            let takes_over = service.restarts_itself()
+                && (!is_free
+                    || service.urgent
+                    || service.history.stopped_by_operator
+                    || !service.spec.guards().is_empty());
+            let is_due = self.is_due(cx, service) && is_free;
+            match self.all.get_mut(at) {
+                Some(service) if takes_over => service.stop(cx),
+                Some(service) if is_due => service.start(cx),
+                Some(_) | None => {}
             }
         }
     }
@@ -193,15 +219,32 @@ impl Services {
     pub fn order_stop(&mut self, name: &ServiceName) -> Result<(), String> {
         self.position(name)?;
         if let Some(service) = self.named(name) {
-            (service.history.stopped_by_operator, service.urgent) = (true, false);
-            (service.history.retry_at, service.history.streak) = (None, 0);
+            service.stay_stopped();
             service.request_stop();
         }
         Ok(())
     }
 
+    /// Stops vsup's own services, and leaves the units to systemd.
     pub fn stop_all(&mut self) {
-        self.all.iter_mut().for_each(Supervised::request_stop);
+        for service in &mut self.all {
+            if service.unit.take().is_some() {
+                service.phase = Phase::Unknown;
+            }
+            service.request_stop();
+        }
+    }
+
+    /// The service and its main process, if it is ready.
+    pub fn running(&self, name: &ServiceName) -> Result<(Arc<Service>, Option<i32>), String> {
+        let service = self.all.get(self.position(name)?).filter(|service| service.is_ready());
+        let service = service.ok_or_else(|| format!("{name} is not running"))?;
+        Ok((service.spec.clone(), service.pid))
+    }
+
+    /// Whether systemd has yet to say if one of the WAN's owners runs.
+    pub fn awaits_owner_report(&self) -> bool {
+        self.all.iter().any(|service| service.spec.owns_wan && service.awaits_report())
     }
 
     pub fn stop_owners(&mut self) {
@@ -227,15 +270,12 @@ impl Services {
     }
 
     pub fn all_down(&self) -> bool {
-        self.all.iter().all(Supervised::is_down)
+        self.all.iter().all(Supervised::is_at_rest)
     }
 
     /// Whether an order for this service is still being carried out.
     pub fn is_changing(&self, name: &ServiceName) -> bool {
-        self.index
-            .get(name)
-            .and_then(|at| self.all.get(*at))
-            .is_some_and(|service| matches!(service.phase, Phase::StopPending | Phase::Stopping))
+        self.index.get(name).and_then(|at| self.all.get(*at)).is_some_and(Supervised::is_stopping)
     }
 
     /// The main processes of what `name` needs.
@@ -252,16 +292,20 @@ impl Services {
             let urgent = due && owner.urgent;
             owners = match (owners, owner.phase) {
                 (Owners::Busy, _) => Owners::Busy,
+                _ if owner.awaits_report() => Owners::Busy,
                 (_, Phase::Starting { .. } | Phase::StopPending | Phase::Stopping) => Owners::Busy,
                 (Owners::Ready { since: other }, Phase::Ready { since, .. }) => {
                     Owners::Ready { since: since.max(other) }
                 }
                 (Owners::None | Owners::Down { .. }, Phase::Ready { since, .. })
-                | (Owners::Ready { since }, Phase::Down) => Owners::Ready { since },
-                (Owners::None, Phase::Down) => Owners::Down { due, urgent },
-                (Owners::Down { due: any_due, urgent: any_urgent }, Phase::Down) => {
-                    Owners::Down { due: due || any_due, urgent: urgent || any_urgent }
+                | (Owners::Ready { since }, Phase::Down | Phase::Unknown) => {
+                    Owners::Ready { since }
                 }
+                (Owners::None, Phase::Down | Phase::Unknown) => Owners::Down { due, urgent },
+                (
+                    Owners::Down { due: any_due, urgent: any_urgent },
+                    Phase::Down | Phase::Unknown,
+                ) => Owners::Down { due: due || any_due, urgent: urgent || any_urgent },
             };
         }
         owners
@@ -273,11 +317,8 @@ impl Services {
     }
 
     pub fn status(&self, now: Moment, gates: Gates) -> Vec<ServiceStatus> {
-        let status = |service: &Supervised| {
-            let lacking = self.lacking(service).map(|need| &*need.spec.name);
-            service.status(now, lacking, Self::paused(service, gates), self.awaits_boot(service))
-        };
-        self.all.iter().map(status).collect()
+        let awaited = self.awaited(gates);
+        self.all.iter().map(|it| it.status(now, self.obstacle(it, gates, &awaited))).collect()
     }
 
     fn fail(
@@ -303,7 +344,9 @@ impl Services {
             None => format!("{name} failed: {failure}"),
             Some((_, exemption)) => format!("{name} failed: {failure} (not counted: {exemption})"),
         };
-        cx.act(Action::Record(Entry::new(cx.wall, Kind::Failure, text).about(&name)));
+        let invocation = service.unit.as_ref().and_then(|unit| unit.invocation.clone());
+        let entry = Entry::new(cx.wall, Kind::Failure, text).about(&name);
+        cx.act(Action::Record(Entry { invocation, ..entry }));
         // Once they are asked to stop, their own failures no longer count.
         self.stop_dependents();
         exemption.is_none().then_some(Counted { service: name, failure })
@@ -311,7 +354,10 @@ impl Services {
 
     fn stop_dependents(&mut self) {
         for at in 0..self.all.len() {
-            let lacking = self.all.get(at).is_some_and(|service| self.lacking(service).is_some());
+            // A unit is not taken for down before systemd has said so.
+            let lacking = self.all.get(at).is_some_and(|service| {
+                self.among(&service.needs).any(|it| !it.is_ready() && it.phase != Phase::Unknown)
+            });
             if let Some(service) = self.all.get_mut(at).filter(|_| lacking) {
                 service.request_stop();
             }
@@ -320,15 +366,53 @@ impl Services {
 
     fn is_due(&self, cx: &mut Context, service: &Supervised) -> bool {
         service.is_down()
+            && !service.restarts_itself()
             && !service.history.stopped_by_operator
             && !self.awaits_boot(service)
             && self.lacking(service).is_none()
             && (service.urgent || service.history.retry_at.is_none_or(|at| cx.reached(at)))
     }
 
+    fn obstacle<'a>(
+        &'a self,
+        service: &'a Supervised,
+        gates: Gates,
+        awaited: &[bool],
+    ) -> Option<Obstacle<'a>> {
+        let earlier = service.after.iter().find(|at| awaited.get(**at) == Some(&true));
+        let earlier = earlier.and_then(|at| self.all.get(*at)).filter(|_| !service.urgent);
+        (self.awaits_boot(service).then_some(Obstacle::Boot))
+            .or_else(|| self.lacking(service).map(|need| Obstacle::Need(&need.spec.name)))
+            .or_else(|| Self::paused(service, gates).map(Obstacle::Pause))
+            .or_else(|| earlier.map(|it| Obstacle::After(&it.spec.name)))
+    }
+
+    /// For each service, whether it is on its way up with no failure behind it.
+    fn awaited(&self, gates: Gates) -> Vec<bool> {
+        let mut awaited = Vec::with_capacity(self.all.len());
+        for service in &self.all {
+            let is_coming = |at: &usize| {
+                awaited.get(*at) == Some(&true) || self.all.get(*at).is_some_and(|it| it.is_ready())
+            };
+            let is_awaited = match service.phase {
+                Phase::Ready { .. } => false,
+                Phase::Unknown => service.awaits_report(),
+                Phase::Down if Self::paused(service, gates).is_some() => false,
+                Phase::Down | Phase::Starting { .. } | Phase::StopPending | Phase::Stopping => {
+                    service.history.streak == 0
+                        && !service.history.stopped_by_operator
+                        && !service.restarts_itself()
+                        && service.needs.iter().all(is_coming)
+                }
+            };
+            awaited.push(is_awaited);
+        }
+        awaited
+    }
+
     /// An operator's start does not wait, and nor does the restart of what has already run.
     fn awaits_boot(&self, service: &Supervised) -> bool {
-        self.booting && !service.has_run && !service.urgent
+        self.booting && !service.has_run && !service.urgent && !service.restarts_itself()
     }
 
     fn paused(service: &Supervised, gates: Gates) -> Option<&'static str> {
@@ -364,14 +448,21 @@ impl Services {
         let names = self.all.iter().map(|service| service.spec.name.clone());
         self.index = names.zip(0..).collect();
         for service in &mut self.all {
-            let needs = service.spec.needs.iter();
-            service.needs = needs.filter_map(|need| self.index.get(need).copied()).collect();
+            let find = |names: &[ServiceName]| {
+                names.iter().filter_map(|name| self.index.get(name).copied()).collect()
+            };
+            (service.needs, service.after) = (find(&service.spec.needs), find(&service.spec.after));
             service.dependents.clear();
+            service.followers.clear();
             service.counted = service.spec.critical && !service.removed;
         }
         for at in (0..self.all.len()).rev() {
             let Some(service) = self.all.get(at) else { continue };
             let (needs, counted) = (service.needs.clone(), service.counted);
+            // One that is gone from the config keeps no order, which could now run in a circle.
+            for earlier in if service.removed { Vec::new() } else { service.after.clone() } {
+                self.all.get_mut(earlier).into_iter().for_each(|it| it.followers.push(at));
+            }
             for need in needs {
                 if let Some(need) = self.all.get_mut(need) {
                     need.dependents.push(at);

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::unit::UnitView;
 use crate::branch::policy::Action;
 use crate::branch::policy::Context;
-use crate::config::service::{Kind, Service};
+use crate::config::service::Service;
 use crate::model::backoff;
 use crate::model::failure::{Failure, Health};
-use crate::model::status::{ServiceState, ServiceStatus};
+use crate::model::notice::{MAX_EXTENSION, Notice};
 use crate::model::time::Moment;
 
 /// What outlasts a restart of vsup, but not a reboot.
@@ -26,6 +27,8 @@ pub struct History {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
+    /// A unit that systemd has not reported on, or that vsup has left to systemd.
+    Unknown,
     Down,
     Starting {
         since: Moment,
@@ -48,6 +51,11 @@ pub struct Supervised {
     pub counted: bool,
     pub needs: Vec<usize>,
     pub dependents: Vec<usize>,
+    pub after: Vec<usize>,
+    /// Those that name it under `after`.
+    pub followers: Vec<usize>,
+    /// While systemd runs it.
+    pub unit: Option<UnitView>,
     /// Gone from the config, and dropped once it is down.
     pub removed: bool,
     /// An operator asked for it, so neither backoff nor a hold delays it.
@@ -59,15 +67,30 @@ pub struct Supervised {
     /// This vsup has started or adopted it.
     pub has_run: bool,
     pub pid: Option<i32>,
-    misses: u32,
-    health_note: Option<String>,
+    pub run: RunState,
+}
+
+/// What a run's probes have found, and what it has said of itself.
+#[derive(Debug, Default)]
+pub struct RunState {
+    /// The last result of the `ready` probe while it starts, and of `health` after that.
+    pub probed: Option<Health>,
+    pub misses: u32,
+    pub status_text: Option<String>,
+    /// It has asked to have until then for its start.
+    extended_to: Option<Moment>,
+    pub reloading_since: Option<Moment>,
+    pub is_stopping: bool,
 }
 
 impl Supervised {
     pub fn new(spec: Arc<Service>, history: History) -> Self {
         Self {
+            phase: if spec.unit().is_some() { Phase::Unknown } else { Phase::Down },
+            unit: spec.unit().map(|_| UnitView::default()),
             spec,
-            phase: Phase::Down,
+            after: Vec::new(),
+            followers: Vec::new(),
             history,
             counted: false,
             needs: Vec::new(),
@@ -78,8 +101,7 @@ impl Supervised {
             unheard: false,
             has_run: false,
             pid: None,
-            misses: 0,
-            health_note: None,
+            run: RunState::default(),
         }
     }
 
@@ -91,23 +113,39 @@ impl Supervised {
         self.phase == Phase::Down
     }
 
+    /// Whether nothing has to wait for it to stop.
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self.phase, Phase::Down | Phase::Unknown)
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.phase, Phase::StopPending | Phase::Stopping)
+    }
+
     /// Whether an exit now would be a failure, since vsup has not asked for one.
     pub fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Starting { .. } | Phase::Ready { .. })
     }
 
     pub fn start(&mut self, cx: &mut Context) {
-        self.phase = Phase::Starting { since: cx.now };
+        self.begin_run(cx.now);
+        if let Some(unit) = &mut self.unit {
+            unit.invocation = None;
+        }
+        cx.act(Action::Start(self.spec.clone()));
+    }
+
+    pub fn begin_run(&mut self, now: Moment) {
+        (self.phase, self.run) = (Phase::Starting { since: now }, RunState::default());
         self.history.retry_at = None;
         (self.urgent, self.network_grew, self.has_run) = (false, false, true);
-        cx.act(Action::Start(self.spec.clone()));
     }
 
     pub fn became_ready(&mut self, now: Moment) {
         if matches!(self.phase, Phase::Starting { .. }) {
             self.phase = Phase::Ready { since: now, proven: false };
-            self.network_grew = false;
-            if self.spec.run.kind == Kind::Oneshot {
+            (self.network_grew, self.run.probed) = (false, None);
+            if self.spec.is_oneshot() {
                 self.pid = None;
             }
         }
@@ -121,12 +159,40 @@ impl Supervised {
 
     pub fn stop(&mut self, cx: &mut Context) {
         self.phase = Phase::Stopping;
+        if let Some(unit) = &mut self.unit {
+            (unit.is_told_to_stop, unit.restarts_itself) = (true, false);
+        }
         cx.act(Action::Stop(self.spec.name.clone()));
     }
 
     pub fn gone(&mut self) {
         (self.phase, self.unheard) = (Phase::Down, false);
-        (self.pid, self.misses, self.health_note) = (None, 0, None);
+        (self.pid, self.run) = (None, RunState::default());
+        // A reload may have handed the service to systemd while its own process was stopping.
+        if self.spec.unit().is_some() {
+            self.unit.get_or_insert_default();
+        }
+    }
+
+    pub fn stay_stopped(&mut self) {
+        (self.history.stopped_by_operator, self.urgent) = (true, false);
+        (self.history.retry_at, self.history.streak) = (None, 0);
+    }
+
+    pub fn notified(&mut self, now: Moment, notice: Notice) {
+        let run = &mut self.run;
+        match (notice, self.phase) {
+            (Notice::Status(text), _) => run.status_text = Some(text).filter(|it| !it.is_empty()),
+            (Notice::Extend(by), Phase::Starting { since }) => {
+                run.extended_to = run.extended_to.max(Some((now + by).min(since + MAX_EXTENSION)));
+            }
+            (Notice::Reloading, Phase::Ready { .. }) => {
+                run.reloading_since = run.reloading_since.or(Some(now));
+            }
+            (Notice::Ready, _) => run.reloading_since = None,
+            (Notice::Stopping, _) => run.is_stopping = true,
+            _ => {}
+        }
     }
 
     pub fn fail(&mut self, cx: &mut Context, failure: &Failure) {
@@ -141,32 +207,41 @@ impl Supervised {
         self.history.streak = self.history.streak.saturating_add(1);
         self.history.restarts += 1;
         self.history.last_exit = Some(failure.to_string());
-        self.stop(cx);
+        if self.unit.is_some() && !failure.is_verdict() {
+            // systemd cleans up, and may restart it.
+            self.phase = Phase::Stopping;
+        } else {
+            self.stop(cx);
+        }
     }
 
     pub fn probed(&mut self, health: Health) -> Option<Failure> {
-        let limit = self.spec.run.health().filter(|_| self.is_ready())?.failures;
-        (self.misses, self.health_note) = match health {
-            Health::Good => (0, None),
-            Health::Degraded(note) => (0, Some(format!("degraded: {note}"))),
-            Health::Miss(cause) if self.misses + 1 >= limit => {
-                return Some(Failure::Unhealthy(cause));
-            }
-            Health::Miss(cause) => {
-                let misses = self.misses + 1;
-                (misses, Some(format!("missed {misses} of {limit} health checks: {cause}")))
-            }
+        let run = &mut self.run;
+        if run.reloading_since.is_some() || run.is_stopping {
+            return None;
+        }
+        run.probed = Some(health.clone());
+        let is_ready = matches!(self.phase, Phase::Ready { .. });
+        let limit = self.spec.health().filter(|_| is_ready)?.failures;
+        let Health::Miss(cause) = health else {
+            run.misses = 0;
+            return None;
         };
-        None
+        run.misses += 1;
+        (run.misses >= limit).then_some(Failure::Unhealthy(cause))
     }
 
     pub fn expire(&mut self, cx: &mut Context) -> Option<Failure> {
+        self.expire_unit(cx);
+        self.run.reloading_since.take_if(|since| cx.reached(*since + self.spec.start_timeout));
         match self.phase {
-            Phase::Starting { since } if cx.reached(since + self.spec.start_timeout) => {
-                return Some(Failure::StartTimeout);
+            Phase::Starting { since } => {
+                let usual = since + self.spec.start_timeout;
+                let limit = self.run.extended_to.map_or(usual, |asked| asked.max(usual));
+                return cx.reached(limit).then_some(Failure::StartTimeout);
             }
             Phase::Ready { since, proven: false } => {
-                let guarded = !self.spec.run.guards.is_empty();
+                let guarded = !self.spec.guards().is_empty();
                 // With nothing to reset or to keep, an idle supervisor need not wake for this.
                 if (guarded || self.history.streak > 0)
                     && cx.reached(since + self.spec.restart.reset_after)
@@ -178,62 +253,12 @@ impl Supervised {
                     }
                 }
             }
-            Phase::Starting { .. }
+            Phase::Unknown
             | Phase::Ready { .. }
             | Phase::Down
             | Phase::StopPending
             | Phase::Stopping => {}
         }
         None
-    }
-
-    /// `lacking` is a service that it needs and that is not ready.
-    pub fn status(
-        &self,
-        now: Moment,
-        lacking: Option<&str>,
-        paused: Option<&str>,
-        awaits_boot: bool,
-    ) -> ServiceStatus {
-        let mut note = self.health_note.clone();
-        let (mut ready_seconds, mut retry_in_seconds) = (None, None);
-        let state = match (self.phase, lacking) {
-            (Phase::Starting { .. }, _) => ServiceState::Starting,
-            (Phase::StopPending | Phase::Stopping, _) => ServiceState::Stopping,
-            (Phase::Ready { since, .. }, _) => {
-                ready_seconds = Some(now.since(since).as_secs());
-                match self.spec.run.kind {
-                    Kind::Daemon { .. } => ServiceState::Running,
-                    Kind::Oneshot => ServiceState::Done,
-                }
-            }
-            (Phase::Down, _) if self.history.stopped_by_operator => ServiceState::Stopped,
-            (Phase::Down, _) if awaits_boot => {
-                note = Some("waits for the boot".into());
-                ServiceState::Waiting
-            }
-            (Phase::Down, Some(need)) => {
-                note = Some(format!("needs {need}"));
-                ServiceState::Waiting
-            }
-            (Phase::Down, None) => {
-                note = paused.map(String::from);
-                let retry_at = self.history.retry_at.filter(|_| paused.is_none());
-                retry_in_seconds = retry_at.map(|at| now.seconds_until(at));
-                ServiceState::Backoff
-            }
-        };
-        ServiceStatus {
-            name: self.spec.name.clone(),
-            state,
-            pid: self.pid,
-            restarts: self.history.restarts,
-            last_exit: self.history.last_exit.clone(),
-            critical: self.spec.critical,
-            ready_seconds,
-            retry_in_seconds,
-            note,
-            dropped_lines: 0,
-        }
     }
 }

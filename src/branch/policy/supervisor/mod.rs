@@ -8,6 +8,7 @@ mod rules;
 mod tunnel_rules;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,7 @@ use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
 use super::{Access, Action, AttemptId, Boot, Event, Order, Prerequisites, TunnelEvent};
+use crate::config::service::Service;
 use crate::config::{Config, LoginKeys, Maintenance as Settings};
 use crate::ipsec::rounds::{Rounds, Tunnel};
 use crate::model::alarm::Cause;
@@ -177,6 +179,10 @@ impl Supervisor {
 
     pub fn is_changing(&self, name: &ServiceName) -> bool {
         self.services.is_changing(name)
+    }
+
+    pub fn running(&self, name: &ServiceName) -> Result<(Arc<Service>, Option<i32>), String> {
+        self.services.running(name)
     }
 
     pub fn needed_pids(&self, name: &ServiceName) -> Vec<i32> {

@@ -39,7 +39,9 @@ impl Supervisor {
         let services = self.services.status(now.at, self.gates(false));
         Status {
             mode: self.mode(),
-            degraded: !self.services.all_ready() || self.prerequisites.missing.is_some(),
+            degraded: !self.services.all_ready()
+                || self.unready().is_some()
+                || self.prerequisites.missing.is_some(),
             reason: entered.map(|entered| entered.cause.reason.clone()),
             since: entered.map(|entered| entered.time),
             since_seconds: entered.map(|entered| now.at.since(entered.at).as_secs()),

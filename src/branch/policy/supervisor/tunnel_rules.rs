@@ -87,6 +87,9 @@ impl Supervisor {
 
     /// In maintenance, the tunnel is wanted whenever the WAN's owners allow it.
     fn access_for_rescue(&self, cx: &mut Context, owners: Owners) -> Option<Access> {
+        if self.services.awaits_owner_report() {
+            return self.rounds.access();
+        }
         let room = self.turn.access(cx, owners);
         let live = self.rounds.access().filter(|_| self.rounds.is_up());
         let beside_owner = live == Some(Access::HostRoutes);

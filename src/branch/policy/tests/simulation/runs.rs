@@ -78,7 +78,7 @@ impl Runs {
                 self.end(schedule, name, takes);
             }
             ServiceEvent::Gone => drop(self.0.remove(name)),
-            ServiceEvent::Spawned(_) | ServiceEvent::Probed(_) => {}
+            _ => {}
         }
     }
 

@@ -96,7 +96,9 @@ fn draw_service(rng: &mut Rng, name: ServiceName, earlier: &[Arc<Service>]) -> S
             reset_after: seconds(rng, &[10, 60]),
         },
         start_timeout: seconds(rng, &[20, 90]),
-        run: pick(rng, &SAMPLE.services).run.clone(),
+        after: Vec::new(),
+        reload: None,
+        manager: pick(rng, &SAMPLE.services).manager.clone(),
     }
 }
 

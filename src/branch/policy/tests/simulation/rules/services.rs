@@ -112,7 +112,7 @@ impl Services {
                 streak: 0,
                 retry: None,
             });
-            if service.spec.run != spec.run {
+            if service.spec.manager != spec.manager {
                 service.give_up();
                 service.forget_backoff();
             }
@@ -126,7 +126,7 @@ impl Services {
     /// Says whether the event is a failure that counts.
     pub fn hear(&mut self, now: Moment, name: &ServiceName, event: &ServiceEvent) -> bool {
         let Some(service) = self.all.get_mut(name) else { return false };
-        let limit = service.spec.run.health().map(|check| check.failures);
+        let limit = service.spec.health().map(|check| check.failures);
         match (event, service.wanted_run()) {
             (ServiceEvent::Gone, _) => {
                 service.run = None;

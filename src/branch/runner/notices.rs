@@ -1,0 +1,117 @@
+//! Acts on what a daemon says through sd_notify.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::Ending;
+use super::record::Stage;
+use super::watcher::Watcher;
+use crate::branch::policy::ServiceEvent;
+use crate::model::failure::{Exit, Failure};
+use crate::model::notice::{MAX_EXTENSION, Notice};
+use crate::process::notify::Listener;
+use crate::process::{Child, Identity};
+
+/// More than a socket holds.
+const MAX_WAITING: usize = 1024;
+
+/// What the daemon has to do next, and by when.
+struct Deadlines {
+    period: Option<Duration>,
+    watchdog: Option<Instant>,
+    /// After `STOPPING=1`: when it said so, and when it must have exited.
+    exit: Option<(Instant, Instant)>,
+}
+
+impl Watcher {
+    /// Returns when the main process has ended. `main` changes when the daemon names another.
+    pub(super) async fn follow_notices(
+        &self,
+        listener: &Listener,
+        main: &mut Child,
+        stage: &Cell<Option<Stage>>,
+    ) -> Result<Exit, Ending> {
+        let mut due = Deadlines { period: self.spec.watchdog(), watchdog: None, exit: None };
+        // Until it is ready, start_timeout watches over it.
+        let is_starting = || self.spec.notifies() && stage.get() == Some(Stage::Starting);
+        if !is_starting() {
+            due.feed_watchdog();
+        }
+        loop {
+            let deadline = due.exit.map(|(_, at)| at).or(due.watchdog);
+            let (exit, notices) = tokio::select! {
+                biased;
+                // A parent names its child just before it exits.
+                exit = main.wait() => (Some(exit), self.waiting(listener)),
+                notices = listener.next(|sender| self.trusts(sender)) => (None, notices),
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
+                    let failure = due.exit.map_or(Failure::Watchdog, |_| Failure::StuckStopping);
+                    return Err(Ending::Failed(failure));
+                }
+            };
+            let before = main.pid();
+            for notice in notices {
+                match &notice {
+                    Notice::MainPid(pid) if *pid != main.pid() => {
+                        self.follow(*pid, main, stage).await
+                    }
+                    Notice::Ready => {
+                        self.answered.notify_one();
+                        due.feed_watchdog();
+                    }
+                    Notice::Alive if due.watchdog.is_some() => due.feed_watchdog(),
+                    Notice::WatchdogPeriod(period) => {
+                        due.period = Some(*period).filter(|it| !it.is_zero());
+                        if !is_starting() || due.watchdog.is_some() {
+                            due.feed_watchdog();
+                        }
+                    }
+                    Notice::WatchdogTrigger => return Err(Ending::Failed(Failure::Watchdog)),
+                    Notice::Stopping => {
+                        let now = Instant::now();
+                        due.exit.get_or_insert((now, now + self.spec.stop.timeout.0));
+                    }
+                    Notice::Extend(by) => due.extend(*by),
+                    Notice::MainPid(_) | Notice::Alive | Notice::Status(_) | Notice::Reloading => {}
+                }
+                if notice != Notice::Alive {
+                    self.report(ServiceEvent::Notified(notice)).await;
+                }
+            }
+            if let Some(exit) = exit.filter(|_| main.pid() == before) {
+                return Ok(exit);
+            }
+        }
+    }
+
+    fn waiting(&self, listener: &Listener) -> Vec<Notice> {
+        let messages = std::iter::from_fn(|| listener.receive(|it| self.trusts(it)).ok());
+        messages.take(MAX_WAITING).flatten().collect()
+    }
+
+    /// vsup signals the main process, so only one of the service's own will do.
+    async fn follow(&self, pid: i32, main: &mut Child, stage: &Cell<Option<Stage>>) {
+        let identity = Identity::of(pid).filter(|_| self.tree.members().contains(&pid));
+        let Some(named) = identity.and_then(|it| Child::adopt(&self.shared.reaper, &it)) else {
+            return;
+        };
+        *main = named;
+        self.main.set(Some(pid));
+        stage.get().into_iter().for_each(|stage| self.record(stage));
+        self.report(ServiceEvent::Spawned(pid)).await;
+    }
+}
+
+impl Deadlines {
+    fn feed_watchdog(&mut self) {
+        self.watchdog = self.period.and_then(|period| Instant::now().checked_add(period));
+    }
+
+    fn extend(&mut self, by: Duration) {
+        let asked = Instant::now() + by;
+        self.watchdog = self.watchdog.map(|at| at.max(asked));
+        self.exit = self.exit.map(|(since, at)| (since, at.max(asked.min(since + MAX_EXTENSION))));
+    }
+}

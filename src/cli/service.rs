@@ -1,0 +1,81 @@
+//! `vsup status NAME`: one service in full.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::logs::{self, Line, Source};
+use super::out::{self, Cell, cell, table};
+use super::{Exit, Session, status};
+use crate::model::journal::{Entry, Kind};
+use crate::model::name::ServiceName;
+use crate::model::status::{ServiceState, ServiceStatus, Status};
+
+const FAILURES: usize = 5;
+const LINES: usize = 10;
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    service: ServiceStatus,
+    last_failures: Vec<Entry>,
+    last_lines: Vec<Line>,
+}
+
+pub fn show(session: &Session, name: &ServiceName, wait: Duration) -> Result<Exit> {
+    let find = |status: &Status| status.services.iter().find(|it| it.name == *name).cloned();
+    let status = status::await_status(session, wait, |it| find(it).is_none_or(|it| is_ready(&it)))?;
+    let service = find(&status).with_context(|| logs::no_service(name))?;
+
+    let log_dir = session.dirs().log;
+    let is_failure = |it: &Entry| it.kind == Kind::Failure && it.service.as_ref() == Some(name);
+    let failures = logs::new_entries(&mut logs::journal(&log_dir));
+    let failures = failures.map(|all| all.into_iter().filter(is_failure).collect());
+    let lines = Source::of_service(&log_dir, name, service.unit.as_ref(), Some(LINES)).new_lines();
+    let report =
+        Report { service, last_failures: last(FAILURES, failures), last_lines: last(LINES, lines) };
+    session.report(&report, screen)?;
+    Ok(if is_ready(&report.service) { Exit::Success } else { Exit::Failure })
+}
+
+fn is_ready(service: &ServiceStatus) -> bool {
+    matches!(service.state, ServiceState::Running | ServiceState::Done)
+}
+
+/// Anyone may see a service's state, though not its logs.
+fn last<T>(count: usize, read: Result<Vec<T>>) -> Vec<T> {
+    let mut items = read.inspect_err(|it| out::warnings(&[format!("{it:#}")])).unwrap_or_default();
+    items.split_off(items.len().saturating_sub(count))
+}
+
+fn screen(Report { service, last_failures, last_lines }: &Report) -> String {
+    let why = match status::remarks(service) {
+        _ if service.state == ServiceState::Stopped => {
+            format!(", on request; `vsup start {}` starts it", service.name)
+        }
+        remarks if remarks.is_empty() => remarks,
+        remarks => format!(", {remarks}"),
+    };
+    let state = Cell::toned(format!("{}{why}", service.state), status::tone(service.state));
+    let mut rows = vec![[cell("Service"), cell(&service.name)], [cell("State"), state]];
+    rows.extend(service.unit.iter().map(|unit| [cell("Unit"), cell(unit)]));
+    rows.extend(service.pid.map(|pid| [cell("PID"), cell(pid)]));
+    let last_exit = service.last_exit.as_ref().map(|exit| format!("; the last: {exit}"));
+    let restarts = format!("{}{}", service.restarts, last_exit.unwrap_or_default());
+    rows.push([cell("Restarts"), cell(restarts)]);
+    rows.extend(service.probes.iter().map(|it| {
+        let result = it.result.as_deref().unwrap_or("no result yet");
+        [cell("Probe"), cell(format!("{}, {}: {result}", it.key, it.probe))]
+    }));
+    let mut text = table(rows);
+    if !last_failures.is_empty() {
+        text += "\nLast failures\n";
+        text.extend(last_failures.iter().map(logs::entry_text));
+    }
+    if !last_lines.is_empty() {
+        text += "\nLast lines\n";
+        text.extend(last_lines.iter().map(Line::plain));
+    }
+    text
+}

@@ -1,0 +1,61 @@
+//! The files of a branch's config: the main one, and those in `services.d` beside it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::MAX_BYTES;
+use super::input::{self, InvalidFile};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Texts {
+    pub main: String,
+    /// By file name.
+    pub services_d: BTreeMap<String, String>,
+}
+
+pub fn services_d(config: &Path) -> PathBuf {
+    config.with_file_name("services.d")
+}
+
+impl From<String> for Texts {
+    fn from(main: String) -> Self {
+        Self { main, services_d: BTreeMap::new() }
+    }
+}
+
+impl Texts {
+    pub fn read(config: &Path) -> Result<Self, InvalidFile> {
+        let mut texts = Self::from(input::read_text(config, MAX_BYTES)?);
+        let directory = services_d(config);
+        let unreadable =
+            |error| InvalidFile::new(&directory, None, format!("cannot list it: {error}"));
+        let entries = match directory.read_dir() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(texts),
+            entries => entries.map_err(unreadable)?,
+        };
+        let mut size = texts.main.len();
+        for entry in entries {
+            let entry = entry.map_err(unreadable)?;
+            let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+            match path.extension().and_then(|it| it.to_str()) {
+                // Editors and package managers leave hidden files, and copies with other endings.
+                _ if name.starts_with('.') => continue,
+                Some("yaml") => {}
+                Some("yml" | "YAML" | "YML") => {
+                    return Err(InvalidFile::new(&path, None, "rename it to end in .yaml"));
+                }
+                _ => continue,
+            }
+            let text = input::read_text(&path, MAX_BYTES)?;
+            size += text.len();
+            if size as u64 > MAX_BYTES {
+                let limit = format!("the config's files together exceed {} MiB", MAX_BYTES >> 20);
+                return Err(InvalidFile::new(&path, None, limit));
+            }
+            texts.services_d.insert(name, text);
+        }
+        Ok(texts)
+    }
+}

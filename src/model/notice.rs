@@ -1,0 +1,54 @@
+//! What a daemon can say through sd_notify.
+
+use std::time::Duration;
+
+/// A daemon that asks for more time without end must not hold up a rescue for ever.
+pub const MAX_EXTENSION: Duration = Duration::from_secs(3600);
+const MAX_STATUS_CHARS: usize = 200;
+
+/// In the order in which those of one message take effect.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notice {
+    MainPid(i32),
+    Status(String),
+    WatchdogPeriod(Duration),
+    Reloading,
+    Ready,
+    Stopping,
+    Alive,
+    WatchdogTrigger,
+    Extend(Duration),
+}
+
+impl Notice {
+    /// Lines that are unknown or malformed are left out, as the protocol asks.
+    pub fn all_in(message: &[u8]) -> Vec<Self> {
+        let text = String::from_utf8_lossy(message);
+        let mut notices: Vec<Self> = text.split(['\n', '\0']).filter_map(Self::of).collect();
+        notices.sort();
+        notices
+    }
+
+    fn of(line: &str) -> Option<Self> {
+        let micros = |text: &str| text.parse().ok().map(Duration::from_micros);
+        Some(match line.split_once('=')? {
+            ("MAINPID", pid) => Self::MainPid(pid.parse().ok()?),
+            ("STATUS", text) => Self::Status(text.chars().take(MAX_STATUS_CHARS).collect()),
+            ("WATCHDOG_USEC", period) => Self::WatchdogPeriod(micros(period)?),
+            ("RELOADING", "1") => Self::Reloading,
+            ("READY", "1") => Self::Ready,
+            ("STOPPING", "1") => Self::Stopping,
+            ("WATCHDOG", "1") => Self::Alive,
+            ("WATCHDOG", "trigger") => Self::WatchdogTrigger,
+            ("EXTEND_TIMEOUT_USEC", time) => Self::Extend(micros(time)?.min(MAX_EXTENSION)),
+            _ => return None,
+        })
+    }
+}
+
+#[test]
+fn a_new_main_process_takes_effect_before_readiness_and_junk_is_left_out() {
+    let message = b"READY=1\nREADY=0\nMAINPID=x\nFDSTORE=1\n\xff\nSTATUS=a=b\nMAINPID=7";
+    let expected = [Notice::MainPid(7), Notice::Status("a=b".into()), Notice::Ready];
+    assert_eq!(Notice::all_in(message), expected);
+}

@@ -1,0 +1,77 @@
+//! A systemd unit, as far as vsup follows it.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::text::serde_as_text;
+
+const SUFFIX: &str = ".service";
+const OTHER_TYPES: [&str; 10] =
+    ["socket", "target", "device", "mount", "automount", "swap", "timer", "path", "slice", "scope"];
+
+/// The name of a service unit. As with systemctl, the suffix may be left out.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnitName(String);
+
+impl UnitName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for UnitName {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let stem = text.strip_suffix(SUFFIX).unwrap_or(text);
+        let allowed = |c: char| c.is_ascii_alphanumeric() || ":-_.@\\".contains(c);
+        let fits = (1..=255 - SUFFIX.len()).contains(&stem.len());
+        if !fits || !stem.chars().all(allowed) || stem.starts_with(['-', '@']) {
+            return Err("this is not the name of a unit; write one such as frr.service".into());
+        }
+        if text.rsplit_once('.').is_some_and(|(_, kind)| OTHER_TYPES.contains(&kind)) {
+            return Err(format!("`{text}` has no process to watch; name a .service unit"));
+        }
+        if stem.ends_with('@') {
+            return Err(format!("`{text}` is a template; name an instance, as in {stem}one"));
+        }
+        if stem == "vsup" {
+            return Err("vsup cannot watch its own unit; remove this service".into());
+        }
+        Ok(Self(format!("{stem}{SUFFIX}")))
+    }
+}
+
+impl fmt::Display for UnitName {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+serde_as_text!(UnitName);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UnitReport {
+    pub state: UnitState,
+    pub pid: Option<i32>,
+    /// systemd's id of the run, by which the journal finds its output.
+    pub invocation: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UnitState {
+    Activating,
+    /// `age` is zero if vsup saw it become so.
+    Active {
+        age: Duration,
+    },
+    /// A oneshot has succeeded.
+    Done,
+    Deactivating,
+    /// systemd will start it again by itself.
+    AutoRestart,
+    /// It is down, and systemd has no plans for it.
+    Inactive,
+    /// Someone other than vsup has had systemd stop it.
+    Stopped,
+}

@@ -1,0 +1,48 @@
+//! Whom the OOM killer has taken. An exit status does not tell its SIGKILL from any other.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
+
+/// More records than the largest kernel log holds, in case it grows while it is read.
+const MAX_RECORDS: usize = 1 << 20;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Victim {
+    pub pid: i32,
+    pub name: String,
+}
+
+/// Since the boot.
+pub fn kills() -> u64 {
+    let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
+/// From the kernel's log, oldest first. None where that cannot be read, as in a container.
+pub fn last_victims(count: u64) -> Vec<Victim> {
+    let open = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok();
+    let Some(mut log) = (count > 0).then(open).flatten() else { return Vec::new() };
+    let (mut record, mut victims) = ([0; 8192], Vec::new());
+    for _ in 0..MAX_RECORDS {
+        match log.read(&mut record) {
+            Ok(length @ 1..) => victims.extend(victim(&String::from_utf8_lossy(&record[..length]))),
+            // The next record has been overwritten.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+            Ok(0) | Err(_) => break,
+        }
+    }
+    victims.split_off(victims.len().saturating_sub(count as usize))
+}
+
+fn victim(record: &str) -> Option<Victim> {
+    let (pid, rest) = record.split_once(": Killed process ")?.1.split_once(" (")?;
+    Some(Victim { pid: pid.parse().ok()?, name: rest.split_once(") total-vm")?.0.into() })
+}
+
+#[test]
+fn a_victim_is_read_from_its_record() {
+    let record = "3,801,9,-;Memory cgroup out of memory: Killed process 412 (a (b)) total-vm:7kB";
+    assert_eq!(victim(record), Some(Victim { pid: 412, name: "a (b)".into() }));
+    assert_eq!(victim("6,802,9,-;oom_reaper: reaped process 412 (a), now anon-rss:0kB"), None);
+}

@@ -1,0 +1,168 @@
+//! D-Bus to systemd, over the socket that `systemctl` uses. No bus daemon stands between, so this
+//! works early in the boot, and when that daemon is broken.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+use zbus::{DeserializeDict, OwnedObjectPath, Type};
+
+use super::message::{self, Message};
+use crate::model::unit::UnitName;
+
+const SOCKET: &str = "/run/systemd/private";
+const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
+const PROPERTIES: &str = "org.freedesktop.DBus.Properties";
+/// systemd tells of a change under `Service` first, and under this interface last.
+const UNIT: &str = "org.freedesktop.systemd1.Unit";
+/// As long as `systemctl` waits.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// Those of a unit's properties that a message has.
+#[derive(Debug, DeserializeDict, Type)]
+#[zbus(signature = "a{sv}", rename_all = "PascalCase")]
+pub struct Update {
+    pub load_state: Option<String>,
+    pub active_state: Option<String>,
+    pub sub_state: Option<String>,
+    pub active_enter_timestamp_monotonic: Option<u64>,
+    #[zbus(rename = "InvocationID")]
+    pub invocation_id: Option<Vec<u8>>,
+    pub job: Option<(u32, OwnedObjectPath)>,
+    #[zbus(rename = "Type")]
+    pub service_type: Option<String>,
+    pub result: Option<String>,
+    #[zbus(rename = "MainPID")]
+    pub main_pid: Option<u32>,
+    pub exec_main_code: Option<i32>,
+    pub exec_main_status: Option<i32>,
+    #[zbus(rename = "NRestarts")]
+    pub restarts: Option<u32>,
+}
+
+/// That a unit's properties have changed.
+pub struct Signal(Message);
+
+impl Signal {
+    fn of(message: Message) -> Option<Self> {
+        (message.member == "PropertiesChanged").then_some(Self(message))
+    }
+
+    pub fn path(&self) -> &str {
+        &self.0.path
+    }
+
+    /// The flag says that the change is now told in full.
+    pub fn update(&self) -> Result<(Update, bool)> {
+        let (interface, update, _): (String, Update, Vec<String>) = self.0.body()?;
+        Ok((update, interface == UNIT))
+    }
+}
+
+/// An answer of systemd's that says no. Every other error means that the connection is lost.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub String);
+
+pub struct Bus {
+    socket: UnixStream,
+    received: Vec<u8>,
+    serial: u32,
+    /// Those that came ahead of a reply. They are older than what it says.
+    pub earlier: VecDeque<Signal>,
+}
+
+impl Bus {
+    pub async fn connect() -> Result<Self> {
+        let socket = UnixStream::connect(SOCKET).await;
+        let socket = socket.with_context(|| format!("cannot connect to {SOCKET}"))?;
+        let mut bus = Self { socket, received: Vec::new(), serial: 0, earlier: VecDeque::new() };
+        timeout(REPLY_TIMEOUT, bus.authenticate()).await.context("no answer")??;
+        bus.call(MANAGER, "Subscribe", &[]).await?;
+        Ok(bus)
+    }
+
+    /// Waits for the answer, since systemd overlooks a call that arrives together with `BEGIN`.
+    async fn authenticate(&mut self) -> Result<()> {
+        let uid = hex::encode(nix::unistd::geteuid().to_string());
+        self.socket.write_all(format!("\0AUTH EXTERNAL {uid}\r\nBEGIN\r\n").as_bytes()).await?;
+        loop {
+            if let Some(end) = memchr::memchr(b'\n', &self.received) {
+                ensure!(self.received.starts_with(b"OK "), "it does not let this user in");
+                self.received.drain(..=end);
+                return Ok(());
+            }
+            self.receive().await?;
+        }
+    }
+
+    /// Safe to cancel.
+    pub async fn next_signal(&mut self) -> Result<Signal> {
+        loop {
+            if let Some(signal) = self.earlier.pop_front() {
+                return Ok(signal);
+            }
+            let message = self.next_message().await?;
+            self.earlier.extend(Signal::of(message));
+        }
+    }
+
+    /// The unit's object path. One that does not exist has a path too.
+    pub async fn load(&mut self, unit: &UnitName) -> Result<String> {
+        let reply = self.call(MANAGER, "LoadUnit", &[unit.as_str()]).await?;
+        Ok(reply.body::<OwnedObjectPath>()?.to_string())
+    }
+
+    pub async fn properties(&mut self, path: &str) -> Result<Update> {
+        self.call((path, PROPERTIES), "GetAll", &[""]).await?.body()
+    }
+
+    /// Returns once the job is queued. A unit past its start limit starts only after a reset.
+    pub async fn start(&mut self, unit: &UnitName) -> Result<()> {
+        match self.call(MANAGER, "ResetFailedUnit", &[unit.as_str()]).await {
+            // One that is not loaded has nothing to reset.
+            Err(error) if !error.is::<Refused>() => return Err(error),
+            Ok(_) | Err(_) => {}
+        }
+        self.call(MANAGER, "StartUnit", &[unit.as_str(), "replace"]).await.map(drop)
+    }
+
+    pub async fn stop(&mut self, unit: &UnitName) -> Result<()> {
+        self.call(MANAGER, "StopUnit", &[unit.as_str(), "replace"]).await.map(drop)
+    }
+
+    async fn call(&mut self, object: (&str, &str), method: &str, with: &[&str]) -> Result<Message> {
+        self.serial = self.serial.checked_add(1).unwrap_or(1);
+        let call = message::call(self.serial, object, method, with)?;
+        let asking = async {
+            self.socket.write_all(&call).await?;
+            loop {
+                let message = self.next_message().await?;
+                if message.reply_serial == Some(self.serial) {
+                    return anyhow::Ok(message);
+                }
+                self.earlier.extend(Signal::of(message));
+            }
+        };
+        let reply = timeout(REPLY_TIMEOUT, asking).await.context("no answer")??;
+        if reply.is_error { Err(Refused(reply.body()?).into()) } else { Ok(reply) }
+    }
+
+    async fn next_message(&mut self) -> Result<Message> {
+        loop {
+            if let Some(message) = Message::take_from(&mut self.received)? {
+                return Ok(message);
+            }
+            self.receive().await?;
+        }
+    }
+
+    async fn receive(&mut self) -> Result<()> {
+        self.received.reserve(8192);
+        ensure!(self.socket.read_buf(&mut self.received).await? > 0, "it closed the connection");
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! A unit's output, through `journalctl`.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::config::command::Command;
+use crate::model::failure::Exit;
+use crate::model::time::WallTime;
+use crate::model::unit::UnitName;
+use crate::process::{self, Launch, Reaper};
+
+/// As much as is kept of a service's own output.
+const LAST_LINES: &str = "--lines=10";
+const LAST_BYTES: u64 = 2048;
+/// The journal may reach back for years.
+const MAX_LINES: usize = 10_000;
+
+/// What one run printed last. Nothing, if the journal does not say within `limit`.
+pub async fn last_lines(reaper: &Reaper, invocation: &str, limit: Duration) -> Vec<String> {
+    let run = format!("_SYSTEMD_INVOCATION_ID={invocation}");
+    let command = Command::new("journalctl", &["--quiet", "--output=cat", LAST_LINES, &run]);
+    match Launch::default().output_of(reaper, &command, limit, LAST_BYTES).await {
+        Ok((Exit::Code(0), text)) => text.lines().map(String::from).collect(),
+        Ok(_) | Err(_) => Vec::new(),
+    }
+}
+
+#[derive(Deserialize)]
+struct Record {
+    #[serde(rename = "__CURSOR")]
+    cursor: String,
+    #[serde(rename = "__REALTIME_TIMESTAMP")]
+    micros: String,
+    #[serde(rename = "MESSAGE")]
+    message: Option<Text>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Text {
+    Plain(String),
+    /// What is not printable UTF-8.
+    Bytes(Vec<u8>),
+}
+
+/// Reads a unit's last lines, and then whatever is added.
+pub struct Journal {
+    unit: UnitName,
+    first_lines: usize,
+    cursor: Option<String>,
+}
+
+impl Journal {
+    pub fn new(unit: UnitName, first_lines: Option<usize>) -> Self {
+        Self { unit, first_lines: first_lines.unwrap_or(MAX_LINES), cursor: None }
+    }
+
+    pub fn new_lines(&mut self) -> Result<Vec<(WallTime, String)>> {
+        let start = match &self.cursor {
+            Some(cursor) => format!("--after-cursor={cursor}"),
+            None => format!("--lines={}", self.first_lines.max(1)),
+        };
+        let mut child = std::process::Command::new("journalctl")
+            .args(["--quiet", "--all", "--output=json", "--output-fields=MESSAGE", &start])
+            .arg(format!("--unit={}", self.unit))
+            .env("PATH", process::PATH)
+            .stdout(Stdio::piped())
+            .spawn()
+            .context("cannot run journalctl")?;
+        let mut lines = Vec::new();
+        for json in child.stdout.take().into_iter().flat_map(|it| BufReader::new(it).lines()) {
+            let Ok(record) = serde_json::from_str::<Record>(&json?) else { continue };
+            let text = match record.message {
+                Some(Text::Plain(text)) => text,
+                Some(Text::Bytes(bytes)) => String::from_utf8_lossy(&bytes).into_owned(),
+                None => String::new(),
+            };
+            let time = WallTime(record.micros.parse::<i64>().unwrap_or_default() / 1000);
+            lines.extend(text.lines().map(|line| (time, line.to_owned())));
+            self.cursor = Some(record.cursor);
+        }
+        ensure!(child.wait()?.success(), "cannot read the journal of {}", self.unit);
+        Ok(lines)
+    }
+}

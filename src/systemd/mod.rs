@@ -1,0 +1,6 @@
+//! Follows systemd's units, and reads their output from its journal.
+
+pub mod bus;
+pub mod journal;
+mod message;
+pub mod tracker;
