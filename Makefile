@@ -6,7 +6,7 @@ SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests confi
 RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
-.PHONY: build deb demo test test-long test-vm test-vm-long test-vm-trixie bench lint
+.PHONY: build deb demo test test-long test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -43,6 +43,9 @@ test-vm: deb
 
 test-vm-long:
 	$(MAKE) test-vm STORIES=long
+
+test-vm-changes:
+	$(MAKE) test-vm STORIES=changes
 
 # Debian 13, which has strongSwan 6.
 test-vm-trixie:

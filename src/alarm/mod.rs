@@ -17,7 +17,7 @@ use serde::Serialize;
 use tokio::sync::OnceCell;
 
 use crate::config::consumers::{Consumer, Http, Target};
-use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::alarm::{AlarmEvent, Delivery, Posted};
 use crate::model::check_in::{self, Answer, CheckIn};
 use crate::model::endpoint::HttpUrl;
 use crate::net::http;
@@ -38,10 +38,15 @@ pub struct Intake<'a> {
 
 impl Intake<'_> {
     /// Also says whether anything answered, which shows that the tunnel carries both ways.
-    pub async fn send(&self, event: &AlarmEvent) -> (Delivery, bool) {
+    pub async fn send(&self, posted: &Posted) -> (Delivery, bool) {
         let mut is_answered = false;
         let outcome = in_time(async {
-            let answer = self.post(event).await;
+            let mut answer = self.post(posted).await;
+            // Whatever else reads the alarms there, the output must not keep this one out.
+            let is_refused = |it: &StatusCode| matches!(judged(*it), Delivery::Refused(_));
+            if !posted.output.is_empty() && answer.as_ref().is_ok_and(is_refused) {
+                answer = self.post(&posted.event).await;
+            }
             is_answered =
                 answer.as_ref().map_or_else(|error| error.is::<http::Refused>(), |_| true);
             answer.map(judged)
@@ -82,7 +87,7 @@ impl Intake<'_> {
             .context("no answer in time")?
     }
 
-    async fn post(&self, event: &AlarmEvent) -> Result<StatusCode> {
+    async fn post(&self, event: &impl Serialize) -> Result<StatusCode> {
         Ok(self.request(self.url.reveal().clone(), event).await?.status())
     }
 

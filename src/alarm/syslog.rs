@@ -67,6 +67,7 @@ fn message(event: &AlarmEvent, labels: &[(LabelName, String)], hostname: &str) -
         Alarm::Silent => "lossOfSignal",
         Alarm::Duplicate => "duplicateInformation",
         Alarm::AuthFailed => "authenticationFailure",
+        Alarm::RolledBack => "configurationOrCustomizationError",
         Alarm::Unknown(_) => "other",
     };
     let alarm = [

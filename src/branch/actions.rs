@@ -1,22 +1,17 @@
 //! Carries out the policy's actions. Each returns at once, and reports back as an event.
 
-use std::time::Duration;
-
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
-use super::{Daemon, runner};
+use super::{Daemon, STORE_TIMEOUT, runner};
 use crate::alarm::Intake;
 use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::{Action, Event, ServiceEvent};
 use crate::ipsec::rounds::{AttemptId, Tunnel, TunnelEvent};
 use crate::login::Offer;
-use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery, Posted};
 use crate::model::check_in::CheckIn;
 use crate::sys::proc;
-
-/// How long an alarm waits for the disk. A failed write does not hold it up at all.
-const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Daemon {
     pub(super) fn perform(&mut self, action: Action) {
@@ -49,7 +44,8 @@ impl Daemon {
             Action::TryLogin(id) => self.try_login(id),
             Action::CheckIn(id, check_in) => self.check_in(id, *check_in),
             Action::StoreSnapshot(update) => self.store_snapshot(update),
-            Action::Record(entry) => self.recorder.record(entry),
+            Action::Change(job) => self.changes.clone().start(job),
+            Action::Record(entry) => self.recorder.record(entry, &self.config),
             Action::DrillEnded(report) => {
                 self.awaiting_drill.drain(..).for_each(|reply| reply.send(Ok(&report)));
             }
@@ -133,11 +129,17 @@ impl Daemon {
             Destination::Controller(_) => {
                 let tunnel = self.supervisor.tunnel().and_then(|it| Some((it.id, it.intake()?)));
                 let (shared, rescue) = (shared.clone(), self.initiator.namespace());
+                let has_output = self.config.maintenance.send_output
+                    && (event.alarm, event.state) == (Alarm::Maintenance, AlarmState::Raised);
+                let output = self
+                    .recorder
+                    .masked_lines(event.cause.service.as_deref().filter(|_| has_output));
                 let sending = async move {
                     let (tunnel, (url, source)) = tunnel?;
+                    let posted = Posted { event, output: output.await }.bounded().ok()?;
                     let namespace = rescue.as_ref().map(|it| &it.namespace);
                     let (outcome, is_answered) =
-                        Intake { url: &url, source, namespace }.send(&event).await;
+                        Intake { url: &url, source, namespace }.send(&posted).await;
                     if is_answered {
                         shared.tell(Event::Tunnel(tunnel, TunnelEvent::Heard)).await;
                     }

@@ -40,6 +40,11 @@ fn read_stored(file: &Sealed) -> Option<Texts> {
     })
 }
 
+/// The files that the running processes came from, or else the last that were valid.
+pub fn last_used_texts(dirs: &Dirs) -> Option<Texts> {
+    Configs::new(Path::new(""), dirs).last_texts()
+}
+
 pub struct Loaded {
     pub config: Config,
     pub texts: Texts,
@@ -73,8 +78,12 @@ impl Configs {
 
     /// The config last in use, unless its files are `known`.
     pub fn last_other_than(&self, known: Option<&Texts>) -> Option<Config> {
-        let texts = read_stored(&self.in_use).or_else(|| read_stored(&self.last_good))?;
+        let texts = self.last_texts()?;
         (Some(&texts) != known).then(|| Config::from_texts(&self.path, &texts).ok())?
+    }
+
+    fn last_texts(&self) -> Option<Texts> {
+        read_stored(&self.in_use).or_else(|| read_stored(&self.last_good))
     }
 
     pub fn keep(&self, shared: &Shared, texts: Texts) {

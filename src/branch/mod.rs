@@ -2,6 +2,8 @@
 
 mod actions;
 mod boot;
+mod change_store;
+mod changes;
 mod clock;
 mod configs;
 pub mod policy;
@@ -15,6 +17,7 @@ mod state_store;
 mod units;
 mod upgrade;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -24,7 +27,7 @@ use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use crate::branch::policy::{Action, Boot, Event, Supervisor};
+use crate::branch::policy::{Action, Boot, Event, Supervisor, TunnelEvent};
 use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
@@ -42,11 +45,14 @@ use crate::process::{Cgroups, Reaper};
 use crate::store::writer::Writer;
 use crate::sys;
 use clock::Clock;
+pub use configs::last_used_texts;
 use configs::{Configs, Loaded};
 use prerequisites::Found;
 use state_store::StateStore;
 
 const QUEUED_INPUTS: usize = 1024;
+/// How long an alarm waits for the disk. A failed write does not hold it up at all.
+const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// With a `boot_limit`, vsup has started early in the boot, and holds its services back.
@@ -79,6 +85,8 @@ struct Shared {
     /// For `STATE_DIR`.
     writer: Writer,
     warnings: Rc<Warnings>,
+    /// The `env` values with which each service was last started.
+    env_values: RefCell<HashMap<ServiceName, Vec<String>>>,
 }
 
 impl Shared {
@@ -118,6 +126,8 @@ struct Daemon {
     reachable: Option<JoinHandle<()>>,
     awaiting_service: Vec<(ServiceName, Reply)>,
     awaiting_drill: Vec<Reply>,
+    changes: Rc<changes::Changes>,
+    awaiting_change: Vec<Reply>,
     over: bool,
 }
 
@@ -156,9 +166,15 @@ impl Daemon {
         for input in batch.drain(..) {
             if !matches!(input, Input::Policy(_)) {
                 self.handle(std::mem::take(&mut events));
+                self.answer_change_orders();
             }
             match input {
-                Input::Policy(event) => events.push(self.with_need_state(event)),
+                Input::Policy(event) => {
+                    if matches!(event, Event::Tunnel(_, TunnelEvent::Up(_))) {
+                        events.extend(self.initiator.carrier().map(Event::Carrier));
+                    }
+                    events.push(self.with_need_state(event));
+                }
                 Input::Request(request, caller, reply) => self.answer(request, caller, reply),
                 Input::HangUp => self.reload(None),
                 Input::Loaded(began, loaded, reply) => self.reloaded(began, loaded, reply),
@@ -195,7 +211,7 @@ impl Daemon {
     fn perform_all(&mut self, actions: Vec<Action>) {
         self.update_login();
         // A raise is stored before it is sent. Otherwise a power cut could leave it never cleared.
-        if actions.iter().any(|action| matches!(action, Action::Send { .. })) {
+        if actions.iter().any(|action| matches!(action, Action::Send { .. } | Action::Change(_))) {
             self.state_store.keep(&self.supervisor, &self.clock);
         }
         actions.into_iter().for_each(|action| self.perform(action));
@@ -204,6 +220,7 @@ impl Daemon {
     fn after_batch(&mut self) {
         self.state_store.keep(&self.supervisor, &self.clock);
         self.answer_settled();
+        self.answer_change_orders();
         self.recheck_prerequisites();
         if self.init.listens() {
             let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {

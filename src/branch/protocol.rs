@@ -6,6 +6,7 @@ use crate::branch::policy::Order;
 use crate::ipc::Privileged;
 use crate::ipsec::charon::EspIn;
 use crate::ipsec::sa::Sa;
+use crate::model::change::ChangeStatus;
 use crate::model::name::ServiceName;
 use crate::model::status::TunnelStatus;
 
@@ -34,6 +35,13 @@ pub struct Reloaded {
     pub added: Vec<String>,
     pub restarted: Vec<String>,
     pub removed: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// The answer to an [`Order::Change`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Changed {
+    pub change: Option<ChangeStatus>,
     pub warnings: Vec<String>,
 }
 

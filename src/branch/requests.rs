@@ -1,7 +1,7 @@
 //! Answers the control socket.
 
 use super::{Daemon, runner};
-use crate::branch::policy::{Action, Order};
+use crate::branch::policy::{Action, ChangeOrder, Order};
 use crate::branch::protocol::{Request, TunnelReport};
 use crate::ipc::Refusal;
 use crate::ipc::server::{Caller, Reply};
@@ -66,6 +66,10 @@ impl Daemon {
             (Ok(()), Order::Start(name) | Order::Stop(name) | Order::Restart(name)) => {
                 self.awaiting_service.push((name, reply));
             }
+            (Ok(()), Order::Change(_)) => {
+                self.awaiting_change.retain(|reply| !reply.is_abandoned());
+                self.awaiting_change.push(reply);
+            }
             (Ok(()), Order::Drill) => {
                 self.awaiting_drill.retain(|reply| !reply.is_abandoned());
                 self.awaiting_drill.push(reply);
@@ -117,5 +121,8 @@ fn as_typed(request: &Request) -> Option<String> {
         Request::Order(Order::Hold(duration)) => format!("maintenance hold {}", brief(*duration)),
         Request::Order(Order::Release) => "maintenance release".into(),
         Request::Order(Order::Drill) => "drill".into(),
+        Request::Order(Order::Change(ChangeOrder::Begin(_))) => "change begin".into(),
+        Request::Order(Order::Change(ChangeOrder::Confirm)) => "change confirm".into(),
+        Request::Order(Order::Change(ChangeOrder::Undo)) => "change undo".into(),
     })
 }

@@ -8,6 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::mpsc;
 
+use super::change_store::ChangeStore;
+use super::changes::{self, Changes};
 use super::configs::{Configs, Loaded};
 use super::prerequisites::Found;
 use super::recorder::Recorder;
@@ -39,13 +41,16 @@ pub fn start(
     let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
     forward_signals(sender.clone())?;
     let config_path = std::path::absolute(config_path)?;
-    let loaded = Loaded::read(&config_path);
+    let mut loaded = Loaded::read(&config_path);
     let mut dirs = Dirs::find(&config_path, loaded.as_ref().ok().map(|it| &it.config));
     let fallback = stay_with_snapshots(&config_path, &mut dirs);
     let lock = lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start()?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     tracing::info!("vsup {} is starting", crate::model::VERSION);
+    if changes::finish_restore(&ChangeStore::new(&dirs, &config_path)) {
+        loaded = Loaded::read(&config_path);
+    }
     if let Err(error) = process::protect_from_oom_killer() {
         tracing::info!("cannot lower vsup's OOM score: {error}");
     }
@@ -57,6 +62,7 @@ pub fn start(
         cgroups: Cgroups::find(&dirs.run),
         writer: Writer::start("state-writer")?,
         warnings: Default::default(),
+        env_values: Default::default(),
         dirs: dirs.clone(),
     });
     let unmounted = boot_limit.and_then(|_| mounts::missing_for(&dirs.state));
@@ -81,6 +87,10 @@ pub fn start(
         supervisor.restore_history(&name, history);
     }
     let now = restored.clock.now().at;
+    let (changes, found) = Changes::open(shared.clone(), &config_path);
+    if let Some((change, is_undoing)) = found {
+        supervisor.adopt_change(now, change, is_undoing);
+    }
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
         initiator: start_initiator(&shared, &config, &config_path, |route, access| {
@@ -111,6 +121,8 @@ pub fn start(
         reachable: None,
         awaiting_service: Vec::new(),
         awaiting_drill: Vec::new(),
+        changes,
+        awaiting_change: Vec::new(),
         over: false,
     };
     daemon.watch_units();

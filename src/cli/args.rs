@@ -63,7 +63,7 @@ pub enum Command {
     Upgrade,
     /// Show what services printed
     Logs {
-        /// A service, or `vsup` or `charon`; all services by default
+        /// A service, or `vsup`, `charon` or `undo`; all services by default
         name: Option<ServiceName>,
         #[command(flatten)]
         tail: Tail,
@@ -86,6 +86,14 @@ pub enum Command {
     Maintenance(MaintenanceCommand),
     /// Prove the rescue path, without touching any service
     Drill,
+    /// Make a change that undoes itself, unless it is confirmed in time
+    #[command(subcommand)]
+    Change(ChangeCommand),
+    /// Write a support bundle as tar.gz, with secrets masked; needs no running supervisor
+    Bundle {
+        /// Where to, or - for standard output
+        file: PathBuf,
+    },
     /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
     #[command(subcommand)]
     Controller(ControllerCommand),
@@ -186,6 +194,35 @@ pub enum MaintenanceCommand {
     },
     /// End the hold
     Release,
+}
+
+#[derive(Subcommand)]
+pub enum ChangeCommand {
+    /// Save files and directories, before you change them
+    Begin {
+        /// Put them back after this long
+        #[arg(long, value_name = "DURATION", default_value = "10m")]
+        within: Period,
+        /// A line for /bin/sh, to run once they are back, such as "netplan apply"
+        #[arg(long, value_name = "COMMAND")]
+        undo: Option<String>,
+        /// Confirm once the critical services, `reachable` and a drill work as they did before
+        #[arg(long)]
+        auto: bool,
+        /// They need not exist yet
+        #[arg(value_name = "PATH", required_unless_present = "undo")]
+        paths: Vec<PathBuf>,
+    },
+    /// Keep the change; fails if it has been undone
+    Confirm,
+    /// Undo it now
+    Undo,
+    /// Show the open change, or how the last one ended
+    Status {
+        /// Wait this long for it to end; exits 0 only if it was confirmed
+        #[arg(long, value_name = "DURATION")]
+        wait: Option<Span>,
+    },
 }
 
 #[derive(Subcommand)]

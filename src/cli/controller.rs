@@ -329,7 +329,10 @@ fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<(
         if history.is_empty() {
             return format!("{} has not called yet", printable(name));
         }
-        table(history.iter().map(|past| [cell(past.time.plain()), cell(&past.text)]))
+        table(history.iter().flat_map(|past| {
+            let output = past.output.iter().map(|line| [cell(""), cell(format!("| {line}"))]);
+            [[cell(past.time.plain()), cell(&past.text)]].into_iter().chain(output)
+        }))
     })
 }
 

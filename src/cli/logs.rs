@@ -21,7 +21,7 @@ use crate::model::unit::UnitName;
 use crate::store::if_present;
 use crate::systemd::journal::Journal;
 
-const OWN_LOGS: [&str; 2] = ["vsup", "charon"];
+pub const OWN_LOGS: [&str; 3] = ["vsup", "charon", "undo"];
 
 #[derive(Serialize)]
 pub struct Line {

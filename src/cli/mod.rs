@@ -1,6 +1,8 @@
 //! Arguments in, text or JSON out.
 
 mod args;
+mod bundle;
+mod change;
 mod check;
 mod controller;
 mod logs;
@@ -109,6 +111,8 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         Command::Tunnel => orders::tunnel(session)?,
         Command::Maintenance(command) => orders::maintenance(session, command)?,
         Command::Controller(command) => controller::run(session, command)?,
+        Command::Bundle { file } => bundle::write(session, &file)?,
+        Command::Change(command) => return change::run(session, command),
         Command::Drill => return orders::drill(session),
     }
     Ok(Exit::Success)

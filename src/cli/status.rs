@@ -8,6 +8,7 @@ use super::out::{Cell, Tone, cell, or_dash, table};
 use super::{Exit, Session};
 use crate::branch::protocol::Request;
 use crate::ipc::client::Unanswered;
+use crate::model::change::ChangeState;
 use crate::model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
 use crate::model::time::brief;
 
@@ -98,6 +99,11 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         let outcome = if drill.failure.is_some() { "failed" } else { "passed" };
         lines.push(("Last drill", cell(format!("{outcome}, {}", drill.time.plain()))));
     }
+    let change = status
+        .change
+        .iter()
+        .filter(|it| matches!(it.state, ChangeState::Open | ChangeState::Undoing));
+    lines.extend(change.map(|it| ("Change", super::change::headline(it))));
     for (label, left, before, after) in [
         ("Unready", countdowns.enter, "maintenance in ", ", unless the branch gets healthy"),
         ("Recovery", countdowns.leave, "leaving in ", ", if all stays ready"),

@@ -8,6 +8,7 @@ mod graph;
 pub mod input;
 pub mod limits;
 pub mod probe;
+pub mod secrets;
 pub mod service;
 mod service_file;
 pub mod texts;
@@ -60,6 +61,7 @@ pub struct Maintenance {
     pub wan_turn: Duration,
     pub reachable: Option<Check>,
     pub drill_every: Option<Duration>,
+    pub send_output: bool,
 }
 
 impl Default for Maintenance {
@@ -72,6 +74,7 @@ impl Default for Maintenance {
             wan_turn: Duration::from_secs(10 * 60),
             reachable: None,
             drill_every: None,
+            send_output: false,
         }
     }
 }
@@ -199,6 +202,8 @@ struct MaintenanceFile {
     wan_turn: Option<Period>,
     reachable: Option<ProbeFile>,
     drill_every: Option<Period>,
+    #[serde(default)]
+    send_output: bool,
 }
 
 impl ConfigFile {
@@ -267,6 +272,7 @@ impl MaintenanceFile {
             wan_turn: self.wan_turn.map_or(default.wan_turn, |it| it.0),
             reachable: reachable.map_err(|it| it.at("reachable"))?,
             drill_every: self.drill_every.map(|it| it.0),
+            send_output: self.send_output,
         })
     }
 }

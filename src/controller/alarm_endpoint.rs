@@ -16,7 +16,7 @@ use super::policy::record::MAX_UNKNOWN_ALARMS;
 use super::{Shared, now, policy};
 use crate::alarm::INSTANCE_HEADER;
 use crate::config::controller::{INTAKE_PATH, INTAKE_PORT};
-use crate::model::alarm::{AlarmEvent, Via};
+use crate::model::alarm::{AlarmEvent, Posted, Via};
 use crate::model::check_in::{self, CheckIn};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -92,8 +92,8 @@ async fn answer(
             serde_json::to_string(&answer).unwrap_or_default(),
         )
     } else {
-        let event: AlarmEvent = serde_json::from_slice(&body).map_err(invalid)?;
-        take_event(shared, &sender, event.bounded().map_err(invalid)?, instance)?;
+        let posted: Posted = serde_json::from_slice(&body).map_err(invalid)?;
+        take_event(shared, &sender, posted.bounded().map_err(invalid)?, instance)?;
         refuse(StatusCode::OK, "stored")
     };
     shared.alarms.stored().await.map(|()| response).map_err(unavailable)
@@ -102,7 +102,7 @@ async fn answer(
 fn take_event(
     shared: &Shared,
     sender: &Branch,
-    event: AlarmEvent,
+    Posted { event, output }: Posted,
     instance: Option<String>,
 ) -> Result<(), Refused> {
     let (event, alarms) = (attributed(shared, sender, event)?, &shared.alarms);
@@ -119,7 +119,7 @@ fn take_event(
             policy::check_in::after_drill(cx, table, sender, &event, &alarms.alertmanagers)
         });
     }
-    if alarms.take(event).map_err(unavailable)? {
+    if alarms.take(Posted { event, output }).map_err(unavailable)? {
         shared.rate_limit.borrow_mut().charge(now().at, sender, Sent::Event);
     }
     shared.saw_request(sender, instance.as_deref());

@@ -20,7 +20,7 @@ use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::{AlarmTable, Update};
 use crate::controller::policy::presence;
 use crate::controller::policy::record::Record;
-use crate::model::alarm::{Alarm, AlarmEvent, Delivery};
+use crate::model::alarm::{Alarm, AlarmEvent, Delivery, Posted};
 use crate::model::policy::Context;
 use crate::store::append;
 use crate::sys::clock;
@@ -98,12 +98,12 @@ impl AlarmIntake {
     }
 
     /// Says whether the event was new.
-    pub fn take(&self, event: AlarmEvent) -> Result<bool> {
+    pub fn take(&self, posted: Posted) -> Result<bool> {
         ensure!(
             self.state.borrow().unlogged.len() < MAX_UNLOGGED,
             "the disk has long been failing"
         );
-        Ok(!matches!(self.change(|cx, table| table.take(cx, event)), Update::None))
+        Ok(!matches!(self.change(|cx, table| table.take_posted(cx, posted)), Update::None))
     }
 
     /// What it publishes is then stored, logged and forwarded.

@@ -20,12 +20,13 @@ pub enum Alarm {
     Duplicate,
     AuthFailed,
     RescueNotReady,
+    RolledBack,
     /// From a later release. The name is padded with zeros.
     Unknown([u8; MAX_NAME_BYTES]),
 }
 
 impl Alarm {
-    pub const KNOWN: [Self; 7] = [
+    pub const KNOWN: [Self; 8] = [
         Self::Maintenance,
         Self::RescueFailed,
         Self::CutOff,
@@ -33,6 +34,7 @@ impl Alarm {
         Self::Duplicate,
         Self::AuthFailed,
         Self::RescueNotReady,
+        Self::RolledBack,
     ];
 
     pub fn name(&self) -> &str {
@@ -44,6 +46,7 @@ impl Alarm {
             Self::Duplicate => "branch-duplicate",
             Self::AuthFailed => "branch-auth-failed",
             Self::RescueNotReady => "branch-rescue-not-ready",
+            Self::RolledBack => "branch-rolled-back",
             Self::Unknown(name) => str::from_utf8(name).unwrap_or_default().trim_end_matches('\0'),
         }
     }
@@ -60,6 +63,7 @@ impl Alarm {
             | Self::Duplicate
             | Self::AuthFailed
             | Self::RescueNotReady
+            | Self::RolledBack
             | Self::Unknown(_) => Severity::Major,
         }
     }
@@ -75,6 +79,7 @@ impl Alarm {
             Self::Duplicate => ("is run by two boxes", "is no longer run by two boxes"),
             Self::AuthFailed => ("calls with a wrong key", "has got in"),
             Self::RescueNotReady => ("could not be rescued if it failed", "is ready for a rescue"),
+            Self::RolledBack => ("has put earlier files back", "has no recent rollback"),
             Self::Unknown(_) => ("has raised an alarm", "has cleared an alarm"),
         };
         format!("Branch {branch} {}", if state == AlarmState::Raised { raised } else { cleared })
@@ -144,6 +149,35 @@ pub struct AlarmEvent {
     /// The rescue login at the management IP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
+}
+
+/// What a controller's intake gets. Only the event goes on to other consumers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Posted {
+    #[serde(flatten)]
+    pub event: AlarmEvent,
+    /// The failing service's last lines.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output: Vec<String>,
+}
+
+impl Posted {
+    const MAX_LINES: usize = 10;
+    const MAX_OUTPUT_BYTES: usize = 4096;
+
+    /// The same for the output, whose end is kept.
+    pub fn bounded(self) -> Result<Self, &'static str> {
+        let mut room = Self::MAX_OUTPUT_BYTES;
+        let lines = self.output.into_iter().rev().take(Self::MAX_LINES).map_while(|mut line| {
+            let has_room = room > 0;
+            let kept = line.split_off(line.ceil_char_boundary(line.len().saturating_sub(room)));
+            room -= kept.len();
+            has_room.then_some(kept)
+        });
+        let mut output: Vec<_> = lines.collect();
+        output.reverse();
+        Ok(Self { event: self.event.bounded()?, output })
+    }
 }
 
 /// The hub through which a branch is reached.

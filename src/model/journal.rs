@@ -6,6 +6,8 @@ use super::name::ServiceName;
 use super::time::WallTime;
 
 const VERSION: u32 = 1;
+/// The most of a run's output that its failure keeps.
+pub const LAST_BYTES: usize = 2048;
 
 fn first_version() -> u32 {
     1
@@ -39,6 +41,7 @@ pub enum Kind {
     Guard,
     Operator,
     Login,
+    Change,
 }
 
 impl Entry {

@@ -2,11 +2,13 @@
 
 pub mod alarm;
 pub mod backoff;
+pub mod change;
 pub mod check_in;
 pub mod endpoint;
 pub mod failure;
 pub mod journal;
 pub mod login;
+pub mod mask;
 pub mod name;
 pub mod notice;
 pub mod policy;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
+use super::change::ChangeStatus;
 use super::endpoint::HostPort;
 use super::login::LoginState;
 use super::name::ServiceName;
@@ -26,6 +27,8 @@ pub struct Status {
     pub alarms: AlarmsStatus,
     pub countdowns: Countdowns,
     pub last_drill: Option<DrillReport>,
+    /// The open change, or else the last one.
+    pub change: Option<ChangeStatus>,
     pub warnings: Vec<String>,
 }
 
@@ -135,6 +138,7 @@ pub struct Countdowns {
     pub drill: Option<u64>,
     pub check_in: Option<u64>,
     pub summons: Option<u64>,
+    pub change: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -18,6 +18,11 @@ pub struct Contents {
     pub skipped: Option<usize>,
 }
 
+pub fn values(files: &[EnvFile]) -> Result<Vec<String>, InvalidFile> {
+    let contents = files.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    Ok(contents.into_iter().flat_map(|it| it.variables).map(|(_, value)| value).collect())
+}
+
 pub fn read(file: &EnvFile) -> Result<Contents, InvalidFile> {
     if file.optional && !file.path.exists() {
         return Ok(Contents::default());

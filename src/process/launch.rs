@@ -1,5 +1,6 @@
 //! Turns a command and its user, environment and limits into a running process.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -45,6 +46,8 @@ fn candidates(program: &str, search: &str) -> Vec<PathBuf> {
 #[derive(Clone)]
 pub struct Launch {
     environment: BTreeMap<String, String>,
+    /// Those of `env` and the env files, which may be secrets.
+    pub env_values: Vec<String>,
     directory: PathBuf,
     account: Option<Account>,
     limits: Vec<(Resource, Amount)>,
@@ -61,6 +64,7 @@ impl Default for Launch {
     fn default() -> Self {
         Self {
             environment: BTreeMap::from([("PATH".into(), PATH.into())]),
+            env_values: Vec::new(),
             directory: "/".into(),
             account: None,
             limits: Vec::new(),
@@ -100,12 +104,14 @@ impl Launch {
         if let Some(runtime_dir) = &context.runtime_dir {
             launch.set("RUNTIME_DIRECTORY", &runtime_dir.0.to_string_lossy());
         }
-        for (name, value) in &context.env {
-            launch.set(name, value.reveal());
-        }
+        let given =
+            context.env.iter().map(|(name, value)| (name.to_string(), value.reveal().into()));
+        let mut given: Vec<(String, String)> = given.collect();
         for file in &context.env_files {
-            launch.environment.extend(env_file::read(file)?.variables);
+            given.extend(env_file::read(file)?.variables);
         }
+        launch.env_values = given.iter().map(|(_, value)| value.clone()).collect();
+        launch.environment.extend(given);
         if let Some(directory) = &context.directory {
             launch.directory = directory.to_path_buf();
         }
@@ -178,14 +184,28 @@ impl Launch {
 
     /// Runs a command to its end. If time runs out or the future is dropped, its group is killed.
     pub async fn run(&self, reaper: &Reaper, command: &Command, limit: Duration) -> Result<Exit> {
-        struct KillOnDrop(Child);
-        impl Drop for KillOnDrop {
+        self.run_holding(reaper, command, limit, Box::new(())).await
+    }
+
+    /// Keeps `held` until a killed group is gone. A process that waits for a dead disk outlasts SIGKILL.
+    pub async fn run_holding(
+        &self,
+        reaper: &Reaper,
+        command: &Command,
+        limit: Duration,
+        held: Box<dyn Any>,
+    ) -> Result<Exit> {
+        struct KillOnDrop<'a>(Child, &'a Reaper, Option<Box<dyn Any>>);
+        impl Drop for KillOnDrop<'_> {
             fn drop(&mut self) {
-                self.0.kill_group();
+                if let Some(held) = self.2.take().filter(|_| self.0.is_running()) {
+                    self.0.kill_group();
+                    self.1.hold_for_group(self.0.pid(), held);
+                }
             }
         }
         let (child, executed) = self.spawn(reaper, command)?;
-        let mut child = KillOnDrop(child);
+        let mut child = KillOnDrop(child, reaper, Some(held));
         let finished = async {
             executed.await?;
             Ok(child.0.wait().await)

@@ -1,11 +1,14 @@
 //! Reaps every child, orphans included. `waitpid(-1)` takes all statuses, so there is only one.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use nix::sys::signal::killpg;
+use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
@@ -17,6 +20,8 @@ pub struct Reaper(Rc<Shared>);
 
 struct Shared {
     watched: RefCell<HashMap<i32, oneshot::Sender<Exit>>>,
+    /// By process group.
+    held: RefCell<HashMap<i32, Box<dyn Any>>>,
     null: File,
     oom_score_adjusted: bool,
 }
@@ -30,6 +35,7 @@ impl Reaper {
         let oom_score = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
         let reaper = Self(Rc::new(Shared {
             watched: RefCell::default(),
+            held: RefCell::default(),
             null: null.context("cannot open /dev/null")?,
             oom_score_adjusted: oom_score.starts_with('-'),
         }));
@@ -49,6 +55,10 @@ impl Reaper {
         exit
     }
 
+    pub(super) fn hold_for_group(&self, group: i32, held: Box<dyn Any>) {
+        self.0.held.borrow_mut().insert(group, held);
+    }
+
     pub(super) fn null(&self) -> &File {
         &self.0.null
     }
@@ -64,5 +74,6 @@ impl Reaper {
                 let _ = watcher.send(Exit::from_wait_status(status));
             }
         }
+        self.0.held.borrow_mut().retain(|group, _| killpg(Pid::from_raw(*group), None).is_ok());
     }
 }

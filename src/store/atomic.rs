@@ -31,27 +31,54 @@ pub fn replace(
     ownership: Ownership,
     durability: Durability,
 ) -> Result<()> {
-    let draft = with_suffix(path, ".new");
-    let write = || -> io::Result<()> {
-        remove_if_present(&draft)?;
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-        file.write_all(bytes)?;
-        if let Some((uid, gid)) = ownership.owner {
-            std::os::unix::fs::fchown(&file, Some(uid), Some(gid))?;
-        }
-        file.set_permissions(Permissions::from_mode(ownership.mode))?;
-        if durability == Durability::PowerCut {
-            file.sync_all()?;
-        }
-        fs::rename(&draft, path)?;
-        if durability == Durability::PowerCut {
-            sync_parent(path)?;
-        }
-        Ok(())
-    };
-    write()
-        .inspect_err(|_| _ = fs::remove_file(&draft))
+    Draft::write(with_suffix(path, ".new"), bytes, ownership, durability)
+        .and_then(|draft| draft.commit(path, durability))
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A file that is to take another's place. It is removed if it does not.
+pub struct Draft(Option<PathBuf>);
+
+impl Draft {
+    pub fn write(
+        path: PathBuf,
+        bytes: &[u8],
+        ownership: Ownership,
+        durability: Durability,
+    ) -> io::Result<Self> {
+        Self::make(path, |path| {
+            let mut file = create(path)?;
+            file.write_all(bytes)?;
+            if let Some((uid, gid)) = ownership.owner {
+                std::os::unix::fs::fchown(&file, Some(uid), Some(gid))?;
+            }
+            file.set_permissions(Permissions::from_mode(ownership.mode))?;
+            if durability == Durability::PowerCut { file.sync_all() } else { Ok(()) }
+        })
+    }
+
+    pub fn make(path: PathBuf, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Self> {
+        remove_if_present(&path)?;
+        let draft = Self(Some(path.clone()));
+        make(&path).map(|()| draft)
+    }
+
+    pub fn commit(mut self, path: &Path, durability: Durability) -> io::Result<()> {
+        self.0.iter().try_for_each(|draft| fs::rename(draft, path))?;
+        self.0 = None;
+        if durability == Durability::PowerCut { sync_parent(path) } else { Ok(()) }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|draft| _ = fs::remove_file(draft));
+    }
+}
+
+/// A new file, for its owner alone.
+pub fn create(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
 }
 
 /// Missing parents get mode 0755.

@@ -30,7 +30,7 @@ pub async fn mounted(dir: &Path) -> io::Result<()> {
 }
 
 /// Follows links in as much of the path as exists.
-fn resolved(path: &Path) -> PathBuf {
+pub fn resolved(path: &Path) -> PathBuf {
     let within = |base: &Path| {
         let mut real = base.canonicalize().ok()?;
         real.extend(path.strip_prefix(base).ok()?);

@@ -43,6 +43,14 @@ pub struct Update {
     pub restarts: Option<u32>,
 }
 
+#[derive(DeserializeDict, Type)]
+#[zbus(signature = "a{sv}", rename_all = "PascalCase")]
+pub struct Environment {
+    pub environment: Option<Vec<String>>,
+    /// Each with whether it may be missing.
+    pub environment_files: Option<Vec<(String, bool)>>,
+}
+
 /// That a unit's properties have changed.
 pub struct Signal(Message);
 
@@ -117,6 +125,10 @@ impl Bus {
     }
 
     pub async fn properties(&mut self, path: &str) -> Result<Update> {
+        self.call((path, PROPERTIES), "GetAll", &[""]).await?.body()
+    }
+
+    pub async fn environment(&mut self, path: &str) -> Result<Environment> {
         self.call((path, PROPERTIES), "GetAll", &[""]).await?.body()
     }
 

@@ -9,13 +9,13 @@ use serde::Deserialize;
 
 use crate::config::command::Command;
 use crate::model::failure::Exit;
+use crate::model::journal::LAST_BYTES;
 use crate::model::time::WallTime;
 use crate::model::unit::UnitName;
 use crate::process::{self, Launch, Reaper};
 
 /// As much as is kept of a service's own output.
 const LAST_LINES: &str = "--lines=10";
-const LAST_BYTES: u64 = 2048;
 /// The journal may reach back for years.
 const MAX_LINES: usize = 10_000;
 
@@ -23,7 +23,7 @@ const MAX_LINES: usize = 10_000;
 pub async fn last_lines(reaper: &Reaper, invocation: &str, limit: Duration) -> Vec<String> {
     let run = format!("_SYSTEMD_INVOCATION_ID={invocation}");
     let command = Command::new("journalctl", &["--quiet", "--output=cat", LAST_LINES, &run]);
-    match Launch::default().output_of(reaper, &command, limit, LAST_BYTES).await {
+    match Launch::default().output_of(reaper, &command, limit, LAST_BYTES as u64).await {
         Ok((Exit::Code(0), text)) => text.lines().map(String::from).collect(),
         Ok(_) | Err(_) => Vec::new(),
     }

@@ -1,6 +1,7 @@
 //! Follows systemd's units, and reads their output from its journal.
 
 pub mod bus;
+pub mod environment;
 pub mod journal;
 mod message;
 pub mod tracker;

@@ -50,6 +50,8 @@ pub struct Alarms {
     active: BTreeMap<Alarm, AlarmEvent>,
     controllers: BTreeMap<ControllerKey, ControllerQueue>,
     consumers: BTreeMap<ConsumerKey, Queue>,
+    /// No controller has answered the last raise of `branch-rolled-back`.
+    is_rollback_untold: bool,
     #[serde(skip)]
     connection: Option<Connection>,
     /// The controllers that the snapshots name.
@@ -110,8 +112,12 @@ impl Alarms {
             self.clear(cx, alarm);
         }
         let event = self.event(cx, alarm, AlarmState::Raised, sender, cause);
-        let detail = event.management_ip.map_or(event.cause.reason.clone(), |ip| ip.to_string());
+        let address = event.management_ip.filter(|_| alarm != Alarm::RolledBack);
+        let detail = address.map_or(event.cause.reason.clone(), |ip| ip.to_string());
         cx.record(Kind::Alarm, format!("raised {alarm}: {detail}"));
+        if alarm == Alarm::RolledBack {
+            self.is_rollback_untold = true;
+        }
         if let Some(connection) = &self.connection {
             let controller = self.controllers.entry(connection.controller.clone()).or_default();
             controller.told.insert(alarm);
@@ -127,6 +133,7 @@ impl Alarms {
         let sender = Sender { branch: &branch, chassis_id: &chassis_id, management_ip };
         let event = self.event(cx, alarm, AlarmState::Cleared, sender, cause);
         cx.record(Kind::Alarm, format!("cleared {alarm}"));
+        self.is_rollback_untold &= alarm != Alarm::RolledBack;
         for controller in self.controllers.values_mut() {
             if controller.told.remove(&alarm) {
                 controller.queue.push(event.clone(), CAPACITY);
@@ -160,7 +167,10 @@ impl Alarms {
                 Some(Connection { id: tunnel.id, controller: key, unanswered_rounds: 0 });
         }
         for (alarm, event) in &self.active {
-            if Some(*alarm) != outdated && controller.told.insert(*alarm) {
+            let is_queued = || controller.queue.undelivered().values().any(|it| it.id == event.id);
+            // The controller may know of an earlier rollback.
+            let is_news = self.is_rollback_untold && *alarm == Alarm::RolledBack && !is_queued();
+            if Some(*alarm) != outdated && (controller.told.insert(*alarm) || is_news) {
                 controller.queue.push(event.clone(), CAPACITY);
             }
         }
@@ -206,13 +216,28 @@ impl Alarms {
     pub fn delivered(&mut self, cx: &mut Context, to: &Destination, id: &str, outcome: Delivery) {
         if matches!(to, Destination::Controller(_)) && !matches!(outcome, Delivery::Failed(_)) {
             self.heard();
+            self.is_rollback_untold &= self.active(Alarm::RolledBack).is_some_and(|it| it.id != id);
         }
-        let queue = match to {
-            Destination::Controller(key) => self.controllers.get_mut(key).map(|it| &mut it.queue),
-            Destination::Consumer(key) => self.consumers.get_mut(key),
+        let (queue, is_controller) = match to {
+            Destination::Controller(key) => {
+                (self.controllers.get_mut(key).map(|it| &mut it.queue), true)
+            }
+            Destination::Consumer(key) => (self.consumers.get_mut(key), false),
         };
-        if let Some(queue) = queue {
-            queue.delivered(cx, id, outcome);
+        let Some(queue) = queue else { return };
+        // The first release's controller never takes this alarm, and retries would keep a tunnel open.
+        let is_rollback = |it: &AlarmEvent| it.id == id && it.alarm == Alarm::RolledBack;
+        match outcome {
+            Delivery::Refused(why)
+                if is_controller && queue.undelivered().values().any(is_rollback) =>
+            {
+                cx.record(
+                    Kind::Alarm,
+                    format!("the controller refuses {}: {why}", Alarm::RolledBack),
+                );
+                queue.delivered(cx, id, Delivery::Accepted);
+            }
+            outcome => queue.delivered(cx, id, outcome),
         }
     }
 
@@ -251,7 +276,11 @@ impl Alarms {
         id
     }
 
+    /// A rollback that none has heard of is waiting for any of them.
     pub fn controllers_with_backlog(&self) -> Vec<ControllerKey> {
+        if self.is_rollback_untold {
+            return self.listed.clone();
+        }
         let waiting = self.controllers.iter().filter(|(_, it)| !it.queue.undelivered().is_empty());
         waiting.map(|(key, _)| key.clone()).collect()
     }
@@ -278,7 +307,7 @@ impl Alarms {
         fn consumers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
             alarms.consumers.iter().map(|(key, queue)| (key, queue.undelivered()))
         }
-        self.seq == stored.seq
+        (self.seq, self.is_rollback_untold) == (stored.seq, stored.is_rollback_untold)
             && controllers(self).eq(controllers(stored))
             && consumers(self).eq(consumers(stored))
     }

@@ -56,9 +56,10 @@ impl Drills {
         }
     }
 
-    /// A drill that says nothing about the rescue path, and so is not remembered.
-    pub fn abandon(&mut self, cx: &mut Context, why: &str) {
-        if self.running.take().is_some() {
+    /// A drill that says nothing about the rescue path, and so is not remembered. Says if one ran.
+    pub fn abandon(&mut self, cx: &mut Context, why: &str) -> bool {
+        let was_running = self.running.take().is_some();
+        if was_running {
             cx.act(Action::DrillEnded(DrillReport {
                 time: cx.wall,
                 failure: Some(Step::Snapshot.failed(why)),
@@ -69,6 +70,7 @@ impl Drills {
                 warning: None,
             }));
         }
+        was_running
     }
 
     pub fn is_due(&mut self, cx: &mut Context, every: Option<Duration>) -> bool {

@@ -8,18 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::Update;
 use super::alarms::Destination;
+use super::change::{Done, Job};
 use crate::alarm::queue::ConsumerKey;
 use crate::config::Config;
 use crate::config::service::Service;
 use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
-use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::alarm::{AlarmEvent, Cause, Delivery};
+use crate::model::change::Plan;
 use crate::model::check_in::{Answer, CheckIn};
 use crate::model::failure::{Failure, Health};
 use crate::model::journal::Entry;
 use crate::model::login::Trial;
 use crate::model::name::{ServiceName, SnapshotName};
 use crate::model::notice::Notice;
-use crate::model::route::{Ports, StepError};
+use crate::model::route::{Carrier, Ports, StepError};
 use crate::model::snapshot::Snapshot;
 use crate::model::status::DrillReport;
 use crate::model::unit::UnitReport;
@@ -54,6 +56,11 @@ pub enum Event {
     CheckedIn(AttemptId, Result<Answer, String>),
     /// The answer to [`Action::StoreSnapshot`]. It follows the new prerequisites.
     SnapshotStored(Result<(), String>),
+    /// Of the tunnel that is up.
+    Carrier(Carrier),
+    Change(Done),
+    /// A guard has put its copy in a file's place.
+    GuardRestored(Cause),
     Shutdown,
 }
 
@@ -119,6 +126,7 @@ pub enum Action {
     TryLogin(AttemptId),
     CheckIn(AttemptId, Box<CheckIn>),
     StoreSnapshot(Update),
+    Change(Job),
     Record(Entry),
     DrillEnded(DrillReport),
     /// Shutdown is complete.
@@ -161,4 +169,13 @@ pub enum Order {
     Hold(Duration),
     Release,
     Drill,
+    Change(ChangeOrder),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeOrder {
+    Begin(Plan),
+    Confirm,
+    Undo,
 }

@@ -2,6 +2,7 @@
 //! deadline come out. No I/O, no clock, no tokio.
 
 pub mod alarms;
+pub mod change;
 mod check_in;
 mod connections;
 mod drill;

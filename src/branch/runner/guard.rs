@@ -13,13 +13,15 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
 use crate::branch::Shared;
+use crate::branch::policy::Event;
 use crate::config::service::{Guard, OnBad, Service};
+use crate::model::alarm::Cause;
 use crate::model::failure::Exit;
 use crate::model::journal::{Entry, Kind};
 use crate::model::text::fingerprint;
 use crate::process::Launch;
-use crate::store::atomic::{self, Durability, Ownership};
-use crate::store::off_loop;
+use crate::store::atomic::{self, Draft, Durability, Ownership};
+use crate::store::blocking::{Claim, one_at_a_time};
 use crate::store::sealed::{Format, Sealed};
 use crate::sys::clock;
 
@@ -39,6 +41,12 @@ enum Verdict {
     Bad(String),
 }
 
+/// What a guard has done about a file.
+struct Repair {
+    text: String,
+    is_restored: bool,
+}
+
 /// If a guard itself fails, the service starts anyway.
 pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch) {
     for guard in service.guards() {
@@ -50,13 +58,18 @@ pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch)
             };
             let (file, on_bad, copy) =
                 (guard.file.to_path_buf(), guard.on_bad, copy_of(shared, service, guard));
-            off_loop(move || restore(&file, fault, on_bad, &copy)).await
+            one_at_a_time(claim(service, guard), move || restore(&file, fault, on_bad, &copy)).await
         };
-        let outcome =
-            repaired.await.unwrap_or_else(|error| Some(format!("is unguarded: {error:#}")));
-        if let Some(outcome) = outcome {
-            let text = format!("{} {outcome}", guard.file.display());
-            shared.output.record(Entry::new(clock::wall(), Kind::Guard, text).about(&service.name));
+        let unguarded =
+            |error| Repair { text: format!("is unguarded: {error:#}"), is_restored: false };
+        let Some(repair) = repaired.await.unwrap_or_else(|error| Some(unguarded(error))) else {
+            continue;
+        };
+        let text = format!("{} {}", guard.file.display(), repair.text);
+        shared.output.record(Entry::new(clock::wall(), Kind::Guard, &text).about(&service.name));
+        if repair.is_restored {
+            let cause = Cause { service: Some(service.name.to_string()), ..Cause::because(text) };
+            shared.tell(Event::GuardRestored(cause)).await;
         }
     }
 }
@@ -66,17 +79,16 @@ pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     for guard in service.guards().iter().filter(|guard| guard.on_bad == OnBad::Restore) {
         let kept = async {
             let context = service.run().map(|run| run.context.clone()).unwrap_or_default();
-            let launch = off_loop(move || Launch::resolve(&context)).await?;
             let (file, stored) = (guard.file.to_path_buf(), copy_of(&shared, &service, guard));
-            let before = off_loop({
+            let (launch, before) = one_at_a_time(claim(&service, guard), {
                 let file = file.clone();
-                move || Ok(read(&file))
-            });
-            let before = before.await?;
+                move || Ok((Launch::resolve(&context)?, read(&file)))
+            })
+            .await?;
             if !matches!(judge(&shared, &service, &launch, guard).await?, Verdict::Good) {
                 return Ok(());
             }
-            off_loop(move || {
+            one_at_a_time(claim(&service, guard), move || {
                 let copy = before?;
                 ensure!(read(&file)? == copy, "it changed during its check");
                 if stored.read().ok().flatten().as_ref() == Some(&copy) {
@@ -92,6 +104,11 @@ pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     }
 }
 
+/// All of a guard's work shares it, so a disk that hangs keeps one thread or one check.
+fn claim(service: &Service, guard: &Guard) -> String {
+    format!("guard {} {}", service.name, guard.file.display())
+}
+
 fn copy_of(shared: &Shared, service: &Service, guard: &Guard) -> Sealed {
     let name =
         format!("{}-{:016x}", service.name, fingerprint(guard.file.as_os_str().as_encoded_bytes()));
@@ -105,7 +122,7 @@ async fn judge(
     guard: &Guard,
 ) -> Result<Verdict> {
     let file = guard.file.to_path_buf();
-    match off_loop(move || Ok(file.metadata())).await? {
+    match one_at_a_time(claim(service, guard), move || Ok(file.metadata())).await? {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Verdict::Missing),
         Err(error) => return Err(error.into()),
         Ok(metadata) if !metadata.is_file() => anyhow::bail!("it is not a plain file"),
@@ -115,7 +132,9 @@ async fn judge(
     let Some(check) = &guard.check else { return Ok(Verdict::Good) };
     let limit = CHECK_TIMEOUT.min(service.start_timeout / 2);
     // A checker that is missing or hangs says nothing about the file.
-    match launch.run(&shared.reaper, check, limit).await.context("its check did not run")? {
+    let claim = Claim::take(claim(service, guard)).await?;
+    let ran = launch.run_holding(&shared.reaper, check, limit, Box::new(claim)).await;
+    match ran.context("its check did not run")? {
         Exit::Code(0) => Ok(Verdict::Good),
         // What a shell or `env` says when it cannot run a program.
         Exit::Code(code @ (126 | 127)) => anyhow::bail!("its check did not run: exit {code}"),
@@ -123,13 +142,13 @@ async fn judge(
     }
 }
 
-/// Says what it did. With no `fault`, the file is missing.
+/// With no `fault`, the file is missing.
 fn restore(
     file: &Path,
     fault: Option<String>,
     on_bad: OnBad,
     copy: &Sealed,
-) -> Result<Option<String>> {
+) -> Result<Option<Repair>> {
     // Through a symlink, it is the target that is bad.
     let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
@@ -137,23 +156,28 @@ fn restore(
     if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
         ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
     }
+    // The copy is written first, so that on a full disk the path keeps what it has.
+    let draft = copy?.map(|copy| {
+        let (draft, bytes) =
+            (atomic::with_suffix(&file, ".vsup-draft"), BASE64_STANDARD.decode(copy.base64)?);
+        Draft::write(draft, &bytes, copy.ownership, Durability::PowerCut)
+            .context("cannot write the last good copy")
+    });
+    let draft = draft.transpose()?;
     if fault.is_some() {
         std::fs::rename(&file, atomic::with_suffix(&file, ".rejected"))
             .context("cannot move it")?;
-        atomic::sync_parent(&file)?;
     }
     let fault = fault.map(|fault| format!("{fault}; kept it as .rejected"));
-    let Some(copy) = copy? else {
-        return Ok(fault.map(|fault| format!("{fault} and removed it")));
+    let Some(draft) = draft else {
+        let Some(fault) = fault else { return Ok(None) };
+        atomic::sync_parent(&file)?;
+        return Ok(Some(Repair { text: format!("{fault} and removed it"), is_restored: false }));
     };
-    atomic::replace(
-        &file,
-        &BASE64_STANDARD.decode(copy.base64)?,
-        copy.ownership,
-        Durability::PowerCut,
-    )?;
-    let fault = fault.unwrap_or_else(|| "was missing".into());
-    Ok(Some(format!("{fault}; restored the last good copy")))
+    draft.commit(&file, Durability::PowerCut)?;
+    let text =
+        format!("{}; restored the last good copy", fault.as_deref().unwrap_or("was missing"));
+    Ok(Some(Repair { text, is_restored: true }))
 }
 
 fn read(file: &Path) -> Result<GoodCopy> {

@@ -22,7 +22,7 @@ use crate::logging::output;
 use crate::model::failure::{Exit, Failure};
 use crate::process::notify::Listener;
 use crate::process::{Child, Launch, Tree};
-use crate::store::off_loop;
+use crate::store::blocking::one_at_a_time;
 use crate::sys::{clock, oom};
 pub use guard::{keep_guarded, repair_guarded};
 pub use record::adopt_all;
@@ -138,10 +138,13 @@ impl Run {
         shared.warn(&format!("limits {}", service.name), limited.err().map(unlimited));
 
         let mut launch = if Launch::reads_files(&spec.context) {
-            off_loop(move || Launch::prepare(&spec.context)).await?
+            let name = format!("prepare {}", service.name);
+            one_at_a_time(name, move || Launch::prepare(&spec.context)).await?
         } else {
             Launch::prepare(&spec.context)?
         };
+        let values = std::mem::take(&mut launch.env_values);
+        shared.env_values.borrow_mut().insert(service.name.clone(), values);
         (launch.tree, launch.output) = (Some(self.tree.clone()), output);
         self.launch = Some(launch);
         Ok(())

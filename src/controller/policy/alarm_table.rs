@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::record::{Latest, Record};
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::controller::enrolment::Branch;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery, Posted};
 use crate::model::policy::Context;
 use crate::model::time::WallTime;
 
@@ -66,6 +66,9 @@ pub struct Past {
     pub text: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub event: Option<AlarmEvent>,
+    /// The failing service's last lines.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output: Vec<String>,
 }
 
 /// What an incoming event changes.
@@ -118,6 +121,10 @@ impl AlarmTable {
             clear.state == AlarmState::Cleared
                 && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
         });
+        // It tells of something past, so the clear stands though the branch sends it for a day.
+        if overruled && event.alarm == Alarm::RolledBack {
+            return Update::None;
+        }
         // Of old events, only the re-sent raise of an active alarm tells of the present login.
         let is_current = !stale || (!overtaken && event.state == AlarmState::Raised);
         let has_new_login = is_current && record.login != event.login;
@@ -146,8 +153,8 @@ impl AlarmTable {
         self.changed.insert(event.branch.clone());
         if event.drill {
             record.last_drill = Some(cx.wall);
-            let text = "a drill got through".into();
-            self.history.push((event.branch.clone(), Past { time: cx.wall, text, event: None }));
+            let text = "a drill got through";
+            self.note(cx.wall, &event.branch, text);
             if event.state == state {
                 return Update::Record;
             }
@@ -158,6 +165,15 @@ impl AlarmTable {
         }
         self.publish(event, cx.wall, false);
         Update::Alarm
+    }
+
+    /// Only the history gets the output.
+    pub fn take_posted(&mut self, cx: &mut Context, posted: Posted) -> Update {
+        let update = self.take(cx, posted.event);
+        if let (Update::Alarm, Some((_, past))) = (&update, self.history.last_mut()) {
+            past.output = posted.output;
+        }
+        update
     }
 
     /// Clears the chosen alarms, and says which. One that the branch still sends comes back.
@@ -285,7 +301,10 @@ impl AlarmTable {
     }
 
     pub fn note(&mut self, now: WallTime, branch: &str, text: impl Into<String>) {
-        self.history.push((branch.to_owned(), Past { time: now, text: text.into(), event: None }));
+        self.history.push((
+            branch.to_owned(),
+            Past { time: now, text: text.into(), event: None, output: Vec::new() },
+        ));
     }
 
     pub fn resend(&mut self, key: &ConsumerKey, missed: Vec<AlarmEvent>) {
@@ -358,8 +377,10 @@ impl AlarmTable {
         let cause = Some(event.cause.summary()).filter(|_| event.state == AlarmState::Raised);
         let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
         let text = format!("{} {}{cause}", event.state, event.alarm);
-        self.history
-            .push((event.branch.clone(), Past { time: now, text, event: Some(event.clone()) }));
+        self.history.push((
+            event.branch.clone(),
+            Past { time: now, text, event: Some(event.clone()), output: Vec::new() },
+        ));
         self.changed.insert(event.branch.clone());
 
         let alarms = &mut self.branches.entry(event.branch.clone()).or_default().alarms;

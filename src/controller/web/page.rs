@@ -59,6 +59,7 @@ fn row(branch: &BranchReport) -> String {
         Some(Alarm::AuthFailed) => ("wary", "wrong key"),
         Some(Alarm::Unknown(_)) => ("wary", "alarm"),
         Some(Alarm::RescueNotReady) => ("wary", "rescue not ready"),
+        Some(Alarm::RolledBack) => ("wary", "rolled back"),
         None => ("quiet", "no alarm"),
     };
     let tunnel = match (&branch.via, branch.connected) {

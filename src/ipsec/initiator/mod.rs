@@ -31,7 +31,7 @@ use crate::config::dirs::Dirs;
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
 use crate::model::name::InterfaceName;
-use crate::model::route::{Route, Way};
+use crate::model::route::{Carrier, Route, Way};
 use crate::model::status::TunnelStatus;
 use crate::net::namespace::Namespace;
 use crate::process::helper::Helper;
@@ -217,10 +217,14 @@ impl Initiator {
         let Some(record) = record.as_ref().filter(|_| status.management_ip.is_some()) else {
             return;
         };
-        let (transport, way) =
-            (record.transport(), record.relay.as_ref().map_or(Way::Box, |it| it.way));
-        (status.carrier, status.address) = (Some(transport.shown(way)), Some(record.ends.local));
-        status.proxy = transport.proxy().cloned();
+        (status.carrier, status.address) = (self.carrier(), Some(record.ends.local));
+        status.proxy = record.transport().proxy().cloned();
+    }
+
+    pub fn carrier(&self) -> Option<Carrier> {
+        let record = self.context.record.borrow();
+        let record = record.as_ref()?;
+        Some(record.transport().shown(record.relay.as_ref().map_or(Way::Box, |it| it.way)))
     }
 
     pub fn sockets(&self, address: IpAddr) -> impl Future<Output = Sockets> + use<> {

@@ -1,7 +1,8 @@
 //! Cuts a stream into stamped lines, and remembers the last few.
 
+use crate::model::journal::LAST_BYTES;
+
 const LONGEST_LINE: usize = 64 << 10;
-const TAIL_BYTES: usize = 2048;
 const TAIL_LINES: usize = 10;
 
 #[derive(Default)]
@@ -56,8 +57,8 @@ impl Lines {
     }
 
     fn remember(&mut self, bytes: &[u8]) {
-        let recent = &bytes[bytes.len().saturating_sub(TAIL_BYTES)..];
-        self.tail.drain(..(self.tail.len() + recent.len()).saturating_sub(TAIL_BYTES));
+        let recent = &bytes[bytes.len().saturating_sub(LAST_BYTES)..];
+        self.tail.drain(..(self.tail.len() + recent.len()).saturating_sub(LAST_BYTES));
         self.tail.extend_from_slice(recent);
     }
 }

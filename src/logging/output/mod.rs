@@ -89,14 +89,21 @@ impl Output {
 
     /// Logs an entry and adds it to the journal. A failure gets its service's last lines.
     pub fn record(&self, entry: Entry) {
+        drop(self.record_for_lines(entry));
+    }
+
+    /// The same at once, and the future gives those lines.
+    pub fn record_for_lines(&self, entry: Entry) -> impl Future<Output = Vec<String>> + use<> {
+        let (lines, received) = tokio::sync::oneshot::channel();
         match entry.kind {
             Kind::Failure | Kind::Guard => tracing::warn!("{}", entry.text),
             _ => tracing::info!("{}", entry.text),
         }
         let log = entry.service.as_ref().map(|name| logs::service_log(&self.log_dir, name));
         if crate::store::locked(&self.requests.queue).len() < QUEUED_REQUESTS {
-            self.ask(Request::Record(entry, log));
+            self.ask(Request::Record(entry, log, lines));
         }
+        async { received.await.unwrap_or_default() }
     }
 
     /// Stops reading, and forwards what has been read. The rest waits in the FIFOs.

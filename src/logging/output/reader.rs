@@ -26,7 +26,7 @@ const OPEN_LINE_MILLIS: u16 = 1000;
 pub enum Request {
     Capture(File, LogFile),
     BeginRun(LogFile),
-    Record(Entry, Option<LogFile>),
+    Record(Entry, Option<LogFile>, tokio::sync::oneshot::Sender<Vec<String>>),
     Subscribe(Subscription),
     Pause(SyncSender<()>),
     Resume,
@@ -150,7 +150,7 @@ impl Reader {
                     });
                 }
                 Request::BeginRun(log) => drop(self.take_tail(&log)),
-                Request::Record(entry, log) => self.record(entry, log),
+                Request::Record(entry, log, lines) => _ = lines.send(self.record(entry, log)),
                 Request::Subscribe(subscription) => self.subscription = Some(subscription),
                 Request::Pause(done) => {
                     (0..self.sources.len()).for_each(|source| self.forward(source, Take::All));
@@ -170,7 +170,7 @@ impl Reader {
         self.sources.get_mut(at).map(|source| source.lines.take_tail()).unwrap_or_default()
     }
 
-    fn record(&mut self, mut entry: Entry, log: Option<LogFile>) {
+    fn record(&mut self, mut entry: Entry, log: Option<LogFile>) -> Vec<String> {
         if let Some(log) = log.filter(|_| entry.kind == Kind::Failure && entry.invocation.is_none())
         {
             entry.last_lines = self.take_tail(&log);
@@ -179,6 +179,7 @@ impl Reader {
             line.push(b'\n');
             self.logs.append(&self.journal, &line);
         }
+        entry.last_lines
     }
 
     fn forward(&mut self, source: usize, take: Take) {

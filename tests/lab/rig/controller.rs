@@ -136,6 +136,8 @@ impl Controller {
         branch.crash("app", 4);
         branch.running("app");
         self.until_listed(name, |it| it["alarms"] == json!([super::MAINTENANCE]));
+        // An alarm is listed before it is on the disk, and acknowledged after.
+        branch.until("the acknowledgement", |it| it.undelivered() == 0);
         branch
     }
 

@@ -225,6 +225,11 @@ impl Services {
         Ok(())
     }
 
+    pub fn order_restart(&mut self, name: &ServiceName) -> Result<(), String> {
+        self.order_stop(name)?;
+        self.order_start(name)
+    }
+
     /// Stops vsup's own services, and leaves the units to systemd.
     pub fn stop_all(&mut self) {
         for service in &mut self.all {
@@ -261,8 +266,24 @@ impl Services {
         }
     }
 
-    pub fn first_unready_critical(&self) -> Option<&Supervised> {
-        self.all.iter().find(|service| service.counted && !service.is_ready())
+    pub fn unready_critical(&self) -> impl Iterator<Item = &Supervised> {
+        self.all.iter().filter(|service| service.counted && !service.is_ready())
+    }
+
+    /// Those that hang in their start, wait for a retry, miss health checks, or have just failed.
+    pub fn failing(&self) -> Vec<ServiceName> {
+        let is_failing = |it: &&Supervised| {
+            let is_troubled = matches!(it.phase, Phase::Starting { .. })
+                || it.run.misses > 0
+                || it.history.streak > 0;
+            is_troubled && !it.removed && !self.is_held_back_by_operator(it)
+        };
+        self.all.iter().filter(is_failing).map(|it| it.spec.name.clone()).collect()
+    }
+
+    fn is_held_back_by_operator(&self, service: &Supervised) -> bool {
+        service.history.stopped_by_operator
+            || self.among(&service.needs).any(|need| need.history.stopped_by_operator)
     }
 
     pub fn all_ready(&self) -> bool {

@@ -99,6 +99,14 @@ impl Supervisor {
                 }
             }
         }
+        for cause in self.state.changes.take_unraised() {
+            alarms.raise(cx, Alarm::RolledBack, sender, cause);
+        }
+        if alarms.active(Alarm::RolledBack).is_some()
+            && self.state.changes.alarm_ends_at().is_none_or(|end| cx.reached(end))
+        {
+            alarms.clear(cx, Alarm::RolledBack);
+        }
         alarms.follow(tunnel, outdated);
         // Certificates expire by the wall clock, and timers cannot use that. So check at intervals.
         if snapshots.iter().any(|(_, it)| matches!(it.credential, Credential::Certificate(_))) {

@@ -1,6 +1,8 @@
 //! The whole state machine. Events update the state, and `rules` then decides what to do.
 
 mod alarm_rules;
+mod auto_confirm;
+mod change_rules;
 mod check_in_rules;
 mod orders;
 mod report;
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Context;
 use super::alarms::Alarms;
+use super::change::Changes;
 use super::check_in::CheckIns;
 use super::connections::Connections;
 use super::drill::Drills;
@@ -28,7 +31,7 @@ use crate::model::alarm::Cause;
 use crate::model::failure::Health;
 use crate::model::name::ServiceName;
 use crate::model::retry_limiter::RetryLimiter;
-use crate::model::route::Route;
+use crate::model::route::{Carrier, Route};
 use crate::model::status::Mode;
 use crate::model::time::{Moment, Now};
 
@@ -40,6 +43,7 @@ pub struct State {
     alarms: Alarms,
     drills: Drills,
     check_ins: CheckIns,
+    changes: Changes,
 }
 
 impl State {
@@ -49,6 +53,7 @@ impl State {
             && self.alarms.is_stored_as(&stored.alarms)
             && self.drills.is_stored_as(&stored.drills)
             && self.check_ins.summons == stored.check_ins.summons
+            && self.changes.is_stored_as(&stored.changes)
     }
 
     pub fn has_same_window(&self, other: &Self) -> bool {
@@ -57,7 +62,9 @@ impl State {
 
     /// Whether the clock should be stored now and then, so that a power cut loses little of it.
     pub fn is_timing(&self) -> bool {
-        self.maintenance.is_timing() || self.check_ins.summoner().is_some()
+        self.maintenance.is_timing()
+            || self.check_ins.summoner().is_some()
+            || self.changes.deadline().is_some()
     }
 }
 
@@ -73,6 +80,7 @@ pub struct Supervisor {
     prerequisites: Prerequisites,
     services: Services,
     rounds: Rounds,
+    carrier: Option<Carrier>,
     turn: Turn,
     retry_limiter: RetryLimiter,
     connections: Connections,
@@ -114,6 +122,7 @@ impl Supervisor {
             prerequisites: Prerequisites::default(),
             services,
             rounds: Rounds::default(),
+            carrier: None,
             turn: Turn::default(),
             connections: Connections::default(),
             reachability: Reachability::Unknown { misses: 0 },
@@ -267,6 +276,9 @@ impl Supervisor {
             }
             Event::CheckedIn(id, answer) => self.state.check_ins.answered(id, answer),
             Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
+            Event::Carrier(carrier) => self.carrier = Some(carrier),
+            Event::Change(done) => self.change_job_done(cx, done),
+            Event::GuardRestored(cause) => self.state.changes.rolled_back(cx.now, cause),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {
                 self.lifecycle = Lifecycle::ShuttingDown
             }

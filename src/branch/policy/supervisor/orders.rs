@@ -19,10 +19,8 @@ impl Supervisor {
         match order {
             Order::Start(name) => self.services.order_start(&name)?,
             Order::Stop(name) => self.services.order_stop(&name)?,
-            Order::Restart(name) => {
-                self.services.order_stop(&name)?;
-                self.services.order_start(&name)?;
-            }
+            Order::Restart(name) => self.services.order_restart(&name)?,
+            Order::Change(order) => self.order_change(cx, order)?,
             Order::Enter => {
                 maintenance.enter(cx, Cause::because("an operator asked for it"));
                 maintenance.hold_until = maintenance.hold_until.max(Some(cx.now + HOLD_ON_ENTER));

@@ -36,7 +36,7 @@ impl Supervisor {
         if let Boot::Stalled(reason) = &self.boot {
             return Some(Cause::because(reason));
         }
-        if let Some(service) = self.services.first_unready_critical() {
+        if let Some(service) = self.services.unready_critical().next() {
             return Some(Cause {
                 service: Some(service.spec.name.to_string()),
                 exit: service.history.last_exit.clone(),
@@ -77,6 +77,7 @@ impl Supervisor {
             self.state.maintenance.settle(cx, &self.settings, unready);
         }
 
+        self.follow_change(cx);
         self.update_alarms(cx);
         self.check_in(cx);
         self.drill(cx);
@@ -114,12 +115,21 @@ impl Supervisor {
     fn drill(&mut self, cx: &mut Context) {
         let drills = &mut self.state.drills;
         if self.state.maintenance.is_on() {
-            return drills.abandon(cx, "the branch entered maintenance");
+            let why = "the branch entered maintenance";
+            if drills.abandon(cx, why) {
+                self.change_drill_ended(cx, Some(Step::Snapshot.failed(why)));
+            }
+            return;
         }
         if drills.is_due(cx, self.settings.drill_every) {
             drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
         }
         let missing = self.prerequisites.missing.as_ref();
+        let was_running = drills.is_running();
         drills.settle(cx, &self.rounds, &mut self.state.alarms, missing);
+        if was_running && !drills.is_running() {
+            let failure = drills.last.as_ref().and_then(|it| it.failure.clone());
+            self.change_drill_ended(cx, failure);
+        }
     }
 }

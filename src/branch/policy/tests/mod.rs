@@ -2,6 +2,7 @@
 
 mod alarms;
 mod boot;
+mod changes;
 mod check_ins;
 mod drills;
 mod retries;

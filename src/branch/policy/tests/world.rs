@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::branch::policy::alarms::Destination;
+use crate::branch::policy::change::{Done, Job};
 use crate::branch::policy::*;
 use crate::config::Config;
 use crate::ipsec::rounds::{Attempt, Command};
@@ -36,9 +37,11 @@ pub struct World {
     /// Events get no answer.
     pub delivery_hangs: bool,
     pub connections: Vec<u64>,
+    /// What a look at a change's files finds.
+    pub files: Option<u64>,
     /// What a drill finds when it logs in. With `None`, it gets no answer.
     pub login: Option<Trial>,
-    /// `start NAME`, `stop NAME`, `connect ROUTE` and `disconnect`, each with its time.
+    /// `start NAME`, `stop NAME`, `connect ROUTE`, `disconnect`, `confirm` and `undo`, each with its time.
     pub log: Vec<(Moment, String)>,
     pub sent: Vec<(Destination, AlarmEvent)>,
     attempt: AttemptId,
@@ -90,6 +93,7 @@ impl World {
             delivery: Delivery::Accepted,
             delivery_hangs: false,
             connections: Vec::new(),
+            files: None,
             login: Some(Trial::Shell),
             log: Vec::new(),
             sent: Vec::new(),
@@ -192,6 +196,20 @@ impl World {
             }
             Action::ListConnections(_) => Some(Event::Connections(self.connections.clone())),
             Action::TryLogin(id) => self.login.clone().map(|trial| Event::LoginTried(id, trial)),
+            Action::Change(job) => Some(Event::Change(match job {
+                Job::Save(_) => Done::Save(Ok(())),
+                Job::Look => Done::Look(self.files),
+                Job::Confirm => {
+                    log("confirm".into());
+                    Done::Confirm(Ok(()))
+                }
+                Job::Restore => {
+                    log("undo".into());
+                    Done::Restore(None)
+                }
+                Job::RunUndo => Done::RunUndo(None),
+                Job::Close => Done::Close,
+            })),
             Action::Tunnel(Command::Backoff)
             | Action::CheckIn(..)
             | Action::StoreSnapshot(_)

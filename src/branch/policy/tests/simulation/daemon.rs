@@ -1,5 +1,6 @@
 //! Stands in for the daemon: feeds the supervisor and carries out its actions, as the rules watch.
 
+use super::change::ChangeDisk;
 use super::network::Network;
 use super::rules::{Rule, Rules, Verdict, require};
 use super::runs::Runs;
@@ -23,6 +24,7 @@ pub struct Simulation {
     pub runs: Runs,
     pub network: Network,
     pub state_store: StateStore,
+    pub change: ChangeDisk,
     pub rules: Rules,
     pub config: Config,
     /// Whether vsup could read `config`, or an earlier one.
@@ -52,6 +54,7 @@ impl Simulation {
             runs: Runs::default(),
             network: Network::default(),
             state_store: StateStore::default(),
+            change: ChangeDisk::default(),
             rules: Rules::default(),
             config,
             configured: true,
@@ -98,6 +101,12 @@ impl Simulation {
         }
         let now = self.now();
         self.rules.vsup_started(now, &config);
+        self.rules.changes.vsup_started(now, self.change.record.clone());
+        if let Some((change, is_undoing)) =
+            sabotage::change(self.sabotage, self.change.record.clone())
+        {
+            self.supervisor.adopt_change(now, change, is_undoing);
+        }
         for (name, ready_since) in self.runs.adopt(&mut self.schedule) {
             // The daemon itself ends a process that no config knows.
             if config.services.iter().any(|service| service.name == name) {
@@ -262,6 +271,7 @@ impl Simulation {
                 self.schedule.after(10 * SECOND + skipped, Due::ProbeReachable);
                 Some(Event::Reachable(Health::Miss("refused".into())))
             }
+            Due::Change(job) => Some(self.change.finish(&mut self.schedule, job)),
             Due::Plain(event) => Some(event),
         }
     }
@@ -287,6 +297,7 @@ impl Simulation {
                 schedule.after(40, Due::Plain(Event::LoginTried(id, Trial::Shell)))
             }
             Action::CheckIn(..) | Action::StoreSnapshot(_) => panic!("no snapshot has check_in"),
+            Action::Change(job) => self.change.start(schedule, job),
             Action::Exit => self.exited = true,
             Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}
         }

@@ -6,7 +6,8 @@ use super::daemon::Simulation;
 use super::rules::{Rule, Verdict, require};
 use super::scenario::{self, CONSUMERS, CONTROLLERS, WANS, pick};
 use super::schedule::{Due, MINUTE, Part, SECOND};
-use crate::branch::policy::{Event, Order};
+use crate::branch::policy::{ChangeOrder, Event, Order};
+use crate::model::change::Plan;
 use crate::model::name::ServiceName;
 
 impl Simulation {
@@ -17,7 +18,7 @@ impl Simulation {
         let in_use = self.network.attempt.as_ref().map(|it| it.route.controller.key().0);
         let controller = in_use.unwrap_or_else(|| pick(rng, &CONTROLLERS).into());
         let (wan, consumer) = (pick(rng, &WANS).into(), pick(rng, &CONSUMERS).into());
-        match rng.u8(..100) {
+        match rng.u8(..106) {
             0..8 => {
                 let need_was_down = self.schedule.one_in(8);
                 self.runs.crash(&mut self.schedule, &service, 0, need_was_down);
@@ -53,7 +54,12 @@ impl Simulation {
             }
             65..70 => return self.change_prerequisites(),
             70..90 => return self.give_order(),
-            90.. => return self.restart_vsup(),
+            90..100 => return self.restart_vsup(),
+            100.. => {
+                let part =
+                    pick(rng, &[Part::Program(service.clone()), Part::Wan(wan), Part::Reachable]);
+                return self.make_change(part, &service);
+            }
         }
         Ok(())
     }
@@ -63,6 +69,21 @@ impl Simulation {
         self.schedule.after(10, Due::ProbeReachable);
         self.tell(vec![Event::Configured(Box::new(self.config.clone()))])?;
         self.tell(vec![self.prerequisites()])
+    }
+
+    /// Most changes break something, until they are undone.
+    fn make_change(&mut self, part: Part, service: &ServiceName) -> Verdict {
+        let within = Duration::from_millis(10 * SECOND + self.schedule.rng.u64(..15 * MINUTE));
+        let (auto, is_bad) = (self.schedule.one_in(2), !self.schedule.one_in(3));
+        let plan = Plan { paths: Vec::new(), within, undo: None, auto };
+        self.order(Order::Change(ChangeOrder::Begin(plan)))?;
+        self.change.is_touched = self.run_until(MINUTE, |it| it.rules.changes.is_open())?;
+        if self.change.is_touched && is_bad {
+            self.change.broken = Some(part.clone());
+            self.break_service(part, service);
+            self.schedule.after(0, Due::ProbeReachable);
+        }
+        Ok(())
     }
 
     fn put_out(&mut self, part: Part, longest: u64) {
@@ -101,6 +122,7 @@ impl Simulation {
             Order::Hold(hold),
             Order::Release,
             Order::Drill,
+            Order::Change(if force { ChangeOrder::Confirm } else { ChangeOrder::Undo }),
         ];
         let order = pick(rng, &orders);
         self.order(order)

@@ -2,6 +2,7 @@
 //!
 //! `VSUP_SEEDS=17` replays one seed and prints every step. `VSUP_SEEDS=0..100000` runs a range.
 
+mod change;
 mod daemon;
 mod faults;
 mod network;

@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::rules::Rule;
 use super::schedule::{Due, Schedule};
 use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Access, Action, Event, Order, ServiceEvent, TunnelEvent};
+use crate::branch::policy::{Access, Action, ChangeOrder, Event, Order, ServiceEvent, TunnelEvent};
 use crate::ipsec::rounds::Command;
 use crate::model::alarm::{AlarmState, Delivery};
+use crate::model::change::Change;
 use crate::model::status::{Status, TunnelState};
 use crate::model::time::Moment;
 
@@ -34,12 +35,15 @@ pub enum Sabotage {
     Oversleeps,
     ForgetsMode,
     ForgetsWhoWasTold,
+    ForgetsChange,
+    UndoesEarly,
+    ConfirmsUnasked,
 }
 
 use Sabotage::*;
 
 impl Sabotage {
-    pub const CAUGHT_BY: [(Self, Rule); 22] = [
+    pub const CAUGHT_BY: [(Self, Rule); 25] = [
         (CountsNoCrash, Rule::Window),
         (EntersLate, Rule::Entering),
         (LeavesEarly, Rule::Leaving),
@@ -62,6 +66,9 @@ impl Sabotage {
         (Oversleeps, Rule::NoMissedDeadline),
         (ForgetsMode, Rule::Leaving),
         (ForgetsWhoWasTold, Rule::AllCleared),
+        (ForgetsChange, Rule::UndoneInTime),
+        (UndoesEarly, Rule::UndoneForAReason),
+        (ConfirmsUnasked, Rule::ConfirmedForAReason),
     ];
 }
 
@@ -94,6 +101,9 @@ pub fn event(sabotage: Option<Sabotage>, event: &mut Event) {
 pub fn order(sabotage: Option<Sabotage>, order: Order) -> Order {
     match (sabotage, order) {
         (Some(IgnoresHolds), Order::Hold(_)) => Order::Release,
+        (Some(ConfirmsUnasked), Order::Change(ChangeOrder::Undo)) => {
+            Order::Change(ChangeOrder::Confirm)
+        }
         (_, order) => order,
     }
 }
@@ -135,6 +145,17 @@ pub fn status(sabotage: Option<Sabotage>, status: &mut Status) {
 pub fn deadline(sabotage: Option<Sabotage>, deadline: Option<Moment>) -> Option<Moment> {
     let late = Duration::from_secs(u64::from(sabotage == Some(Oversleeps)));
     deadline.map(|at| at + late)
+}
+
+pub fn change(
+    sabotage: Option<Sabotage>,
+    record: Option<(Change, bool)>,
+) -> Option<(Change, bool)> {
+    match (sabotage, record?) {
+        (Some(ForgetsChange), _) => None,
+        (Some(UndoesEarly), (change, _)) => Some((change, true)),
+        (_, record) => Some(record),
+    }
 }
 
 pub fn stored(sabotage: Option<Sabotage>, json: String) -> String {

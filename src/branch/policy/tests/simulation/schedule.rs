@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::branch::policy::change::Job;
 use crate::branch::policy::{Event, ServiceEvent, TunnelEvent};
 use crate::model::name::ServiceName;
 
@@ -15,6 +16,7 @@ pub enum Due {
     Service(ServiceName, ServiceEvent),
     Tunnel(TunnelEvent),
     ProbeReachable,
+    Change(Job),
     Plain(Event),
 }
 

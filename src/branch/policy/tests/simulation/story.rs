@@ -5,6 +5,7 @@ use super::rules::{Rule, Verdict, require};
 use super::scenario::pick;
 use super::schedule::{Due, HOUR, MINUTE, Part};
 use crate::branch::policy::Order;
+use crate::model::alarm::Alarm;
 use crate::model::route::Route;
 use crate::model::status::{Mode, ServiceState, TunnelState};
 
@@ -70,6 +71,7 @@ impl Simulation {
         let settled = |it: &Self| {
             let status = &it.status;
             (status.mode, status.tunnel.state) == (Mode::Normal, TunnelState::Off)
+                && it.rules.changes.is_over()
                 && status.alarms.undelivered == 0
                 && status.services.iter().all(|service| {
                     matches!(service.state, ServiceState::Running | ServiceState::Done)
@@ -78,13 +80,24 @@ impl Simulation {
         // Long enough for what was already on its way to happen.
         self.run_until(MINUTE, |_| false)?;
         self.run_until(3 * HOUR, settled)?;
-        if settled(self) && !self.status.alarms.active.is_empty() {
+        if settled(self) && self.status.alarms.active.contains(&Alarm::RescueNotReady) {
             // Only a drill that passes clears the alarm of one that failed.
             self.order(Order::Drill)?;
             self.run_until(3 * HOUR, settled)?;
         }
+        let mut lasting = Vec::new();
+        if self.status.alarms.active.contains(&Alarm::RolledBack) {
+            require!(self.rules.alarms.rollback_is_told, Rule::RollbackTold, "no controller knows");
+            // A day of re-sends takes long to play.
+            if self.schedule.one_in(30) {
+                self.run_until(24 * HOUR, |it| it.status.alarms.active.is_empty())?;
+                self.run_until(HOUR, settled)?;
+            } else {
+                lasting.push(Alarm::RolledBack);
+            }
+        }
         let status = &self.status;
-        require!(settled(self) && status.alarms.active.is_empty(), Rule::Recovery, "{status:?}");
-        self.rules.alarms.require_all_cleared()
+        require!(settled(self) && status.alarms.active == lasting, Rule::Recovery, "{status:?}");
+        self.rules.alarms.require_all_cleared(&lasting)
     }
 }

@@ -24,6 +24,8 @@ pub struct Alarms {
     events: BTreeMap<u64, (String, Alarm, AlarmState)>,
     drill_seqs: BTreeSet<u64>,
     disk_fails: bool,
+    /// A controller has answered an event about a rollback.
+    pub rollback_is_told: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +33,7 @@ pub struct Conditions {
     announced: bool,
     rescue_failed: bool,
     drill_failed: bool,
+    rolled_back_at: Option<Moment>,
 }
 
 #[derive(Default)]
@@ -63,6 +66,10 @@ impl Alarms {
 
     pub fn disk_failed(&mut self) {
         self.disk_fails = true;
+    }
+
+    pub fn rolled_back(&mut self, now: Moment) {
+        self.conditions.rolled_back_at = Some(now);
     }
 
     pub fn all_is_stored(&mut self) {
@@ -100,8 +107,18 @@ impl Alarms {
     }
 
     pub fn answered(&mut self, to: &Destination, id: &str, outcome: &Delivery) {
+        let is_rollback = matches!(to, Destination::Controller(_))
+            && self.events.values().any(|it| it.0 == id && it.1 == Alarm::RolledBack);
+        self.rollback_is_told |= is_rollback && !matches!(outcome, Delivery::Failed(_));
         if let Some(receiver) = self.receivers.get_mut(name(to)) {
             receiver.in_flight.take_if(|sent| sent == id);
+            if is_rollback {
+                // A controller that refuses this alarm is taken not to know it.
+                let raised = receiver.raised.keys().filter(|it| it.1 == Alarm::RolledBack);
+                receiver
+                    .orphaned
+                    .extend(raised.filter(|_| matches!(outcome, Delivery::Refused(_))).cloned());
+            }
             // The queue collapses.
             receiver.expects.take_if(|_| matches!(outcome, Delivery::Refused(_)));
         }
@@ -158,7 +175,10 @@ impl Alarms {
             return Ok(());
         }
         self.advance(facts, tunnel_is_up);
-        let Conditions { announced, rescue_failed, drill_failed } = self.conditions;
+        let Conditions { announced, rescue_failed, drill_failed, rolled_back_at } = self.conditions;
+        let is_recent = rolled_back_at.is_some_and(|at| facts.now.since(at) < 23 * 60 * MINUTE);
+        let is_raised = status.alarms.active.contains(&Alarm::RolledBack);
+        require!(is_raised || !is_recent, Rule::RollbackTold, "the alarm is not active");
         for (alarm, expected) in [
             (Alarm::Maintenance, announced),
             (Alarm::RescueFailed, rescue_failed),
@@ -175,9 +195,12 @@ impl Alarms {
         *raised.find(|((_, alarm), _)| *alarm == Alarm::Maintenance)?.1
     }
 
-    pub fn require_all_cleared(&self) -> Verdict {
+    pub fn require_all_cleared(&self, but: &[Alarm]) -> Verdict {
         for (name, receiver) in &self.receivers {
-            let left = receiver.raised.keys().find(|it| !receiver.orphaned.contains(it));
+            let left = receiver
+                .raised
+                .keys()
+                .find(|it| !receiver.orphaned.contains(it) && !but.contains(&it.1));
             require!(left.is_none(), Rule::AllCleared, "{name} still has {left:?}");
         }
         Ok(())

@@ -4,12 +4,14 @@
 //! then reviews the status. It shares no logic with the policy.
 
 mod alarms;
+mod change;
 mod mode;
 mod services;
 mod tunnel;
 
 use std::time::Duration;
 
+use crate::branch::policy::change::Done;
 use crate::branch::policy::{Action, Event, Order};
 use crate::config::{Config, Maintenance as Settings};
 use crate::model::failure::Health;
@@ -41,6 +43,10 @@ pub enum Rule {
     ActiveAlarms,
     StableIds,
     EventOrder,
+    UndoneInTime,
+    UndoneForAReason,
+    ConfirmedForAReason,
+    RollbackTold,
     NoMissedDeadline,
     NoSpinning,
     NoPanic,
@@ -75,6 +81,7 @@ pub const MINUTE: Duration = Duration::from_secs(60);
 pub struct Facts {
     pub now: Moment,
     pub in_maintenance: bool,
+    pub entered_at: Option<Moment>,
     pub held: bool,
     pub shutting_down: bool,
     /// There is a snapshot and a charon.
@@ -88,6 +95,7 @@ pub struct Rules {
     pub services: services::Services,
     pub tunnel: tunnel::Tunnel,
     pub alarms: alarms::Alarms,
+    pub changes: change::Changes,
     mode: mode::Mode,
     /// What a boot would find, while writes fail.
     before_disk_failed: Option<(mode::Mode, alarms::Conditions)>,
@@ -133,7 +141,7 @@ impl Rules {
             None => {
                 let lost = cut_at.since(stored_clock.max(self.started_at));
                 require!(
-                    lost <= MINUTE || !self.mode.is_timing(),
+                    lost <= MINUTE || !(self.mode.is_timing() || self.changes.is_open()),
                     Rule::ClockKept,
                     "lost {lost:?}"
                 );
@@ -169,6 +177,14 @@ impl Rules {
             Event::Reachable(Health::Miss(_)) => self.reachable_misses += 1,
             Event::Reachable(_) => (self.reachable_passed, self.reachable_misses) = (true, 0),
             Event::Delivered { to, id, outcome } => self.alarms.answered(to, id, outcome),
+            Event::Change(done) => {
+                self.changes.hear(done);
+                match done {
+                    Done::Restore(_) => self.alarms.rolled_back(now),
+                    Done::RunUndo(_) if !self.shutting_down => self.services.restart_failing(),
+                    _ => {}
+                }
+            }
             Event::Shutdown => {
                 self.shutting_down = true;
                 self.services.shut_down();
@@ -195,6 +211,7 @@ impl Rules {
             Order::Leave { .. } => self.mode.leave(now),
             Order::Hold(duration) => self.mode.hold_until = Some(now + *duration),
             Order::Release => self.mode.hold_until = None,
+            Order::Change(order) => return self.changes.order(order),
             Order::Drill => return !self.mode.is_on(),
         }
         true
@@ -217,12 +234,16 @@ impl Rules {
         let facts = self.facts(now);
         self.tunnel.see(facts, &self.services, action)?;
         self.services.see(facts, action)?;
+        if let Action::Change(job) = action {
+            self.changes.see(facts, self.services.unready_critical(), job)?;
+        }
         self.alarms.see(facts, self.tunnel.up(), action)
     }
 
     pub fn review(&mut self, now: Moment, status: &Status) -> Verdict {
         let facts = self.facts(now);
         self.mode.review(status)?;
+        self.changes.review(facts)?;
         self.services.review(facts, self.tunnel.is_off())?;
         self.tunnel.review(facts, self.services.owners(), status)?;
         self.alarms.review(facts, self.tunnel.up().is_some(), status)
@@ -232,6 +253,7 @@ impl Rules {
         Facts {
             now,
             in_maintenance: self.mode.is_on(),
+            entered_at: self.mode.entered_at,
             held: self.mode.hold_until.is_some(),
             shutting_down: self.shutting_down,
             can_connect: self.can_connect,
@@ -247,7 +269,7 @@ impl Rules {
     fn is_healthy(&self) -> bool {
         let reachable = self.reachable_passed && !self.reachable_fails();
         self.configured
-            && self.services.critical_are_ready()
+            && self.services.unready_critical().is_empty()
             && (reachable || self.settings.reachable.is_none())
     }
 }

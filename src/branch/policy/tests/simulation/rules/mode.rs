@@ -13,7 +13,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub struct Mode {
     pub hold_until: Option<Moment>,
     failures: Vec<Moment>,
-    entered_at: Option<Moment>,
+    pub entered_at: Option<Moment>,
     left_at: Option<Moment>,
     relapses: u32,
     healthy_since: Option<Moment>,

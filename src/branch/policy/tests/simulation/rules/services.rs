@@ -231,8 +231,27 @@ impl Services {
         Ok(())
     }
 
-    pub fn critical_are_ready(&self) -> bool {
-        self.all.values().all(|service| service.is_ready() || !self.counts(service))
+    pub fn unready_critical(&self) -> Vec<ServiceName> {
+        let unready = self.all.iter().filter(|(_, it)| !it.is_ready() && self.counts(it));
+        unready.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn restart_failing(&mut self) {
+        let is_stopped = |name| self.all.get(name).is_some_and(|it| it.stopped_by_operator);
+        let failing = self.all.iter().filter(|(name, it)| {
+            let is_troubled = it.run.as_ref().is_some_and(|run| {
+                (run.misses > 0 && it.spec.health().is_some())
+                    || (run.fate == Fate::Wanted && run.ready_at.is_none())
+            });
+            it.listed
+                && (is_troubled || it.streak > 0)
+                && !is_stopped(*name)
+                && !it.spec.needs.iter().any(is_stopped)
+        });
+        for name in failing.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.order_stop(&name);
+            self.order_start(&name);
+        }
     }
 
     pub fn stopped_by_operator(&self) -> Vec<ServiceName> {

@@ -1,0 +1,206 @@
+//! A change on the disk. The name of its directory says how far it has got, since a rename is atomic
+//! and needs no room.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::config::dirs::Dirs;
+use crate::model::change::Change;
+use crate::store::atomic::{self, Durability};
+use crate::store::saved::{Exempt, Saved};
+use crate::store::sealed::{Format, Sealed};
+use crate::store::{if_present, mounts};
+
+const FORMAT: Format = Format { kind: "change", version: 1 };
+const KEPT_UNDOS: usize = 3;
+const FAILURES_TOLD: usize = 3;
+/// Nothing reads a directory of this name.
+const SCRAP: &str = "scrap";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Open,
+    Undoing,
+    /// The files are back, and the undo command has been started.
+    Restored,
+    /// It has been started a second time.
+    Retried,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub change: Change,
+    pub saved: Saved,
+    /// Counts up, and names the directory of its rejected files.
+    number: u64,
+}
+
+#[derive(Clone)]
+pub struct ChangeStore {
+    dir: PathBuf,
+    rejected: PathBuf,
+    dirs: Dirs,
+    config: PathBuf,
+}
+
+impl Stage {
+    const ALL: [Self; 4] = [Self::Open, Self::Undoing, Self::Restored, Self::Retried];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Open => "open",
+            Self::Undoing => "undoing",
+            Self::Restored => "restored",
+            Self::Retried => "retried",
+        }
+    }
+}
+
+impl ChangeStore {
+    pub fn new(dirs: &Dirs, config: &Path) -> Self {
+        let (dir, rejected) = (dirs.state.join("change"), dirs.state.join("rejected"));
+        Self { dir, rejected, dirs: dirs.clone(), config: config.to_owned() }
+    }
+
+    pub fn exempt(&self) -> Exempt {
+        Exempt::new(&self.dirs, &self.config)
+    }
+
+    pub fn stage(&self) -> Option<Stage> {
+        Stage::ALL.into_iter().find(|stage| self.at(*stage).is_dir())
+    }
+
+    pub fn read(&self) -> Result<Option<Record>> {
+        let Some(dir) = self.stage().map(|stage| self.at(stage)) else { return Ok(None) };
+        let lost = || format!("the change in {} is lost; remove that directory", dir.display());
+        record_in(&dir).read().with_context(lost)?.with_context(lost).map(Some)
+    }
+
+    /// The texts are warnings.
+    pub fn save(&self, change: Change) -> Result<(Record, Vec<String>)> {
+        if let Some(point) = mounts::missing_for(&self.dir) {
+            bail!("{} is not mounted, so nothing can be saved", point.display());
+        }
+        ensure!(self.read()?.is_none(), "an earlier change is still stored; restart vsup");
+        let scrap = self.emptied_scrap()?;
+        atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
+        let number = self.undos().last().map_or(1, |last| last + 1);
+        let write = || {
+            let (saved, warnings) =
+                Saved::take(&change.plan.paths, &self.exempt(), &scrap.join("files"))?;
+            let record = Record { change, saved, number };
+            record_in(&scrap).write(&record)?;
+            rename(&scrap, &self.at(Stage::Open))?;
+            Ok((record, warnings))
+        };
+        write().inspect_err(|_| {
+            let _ = self.drop_record();
+            let _ = self.emptied_scrap();
+        })
+    }
+
+    /// The new files reach the disk before the old ones are let go.
+    pub fn confirm(&self, record: &Record) -> Result<()> {
+        record.saved.sync()?;
+        self.drop_record()
+    }
+
+    /// Says what is not put back, and what is not kept. It goes on even if `STATE_DIR` takes no
+    /// writes.
+    pub fn restore(&self, record: &Record) -> (Option<String>, Option<String>) {
+        if self.stage() == Some(Stage::Open) {
+            let _ = self.move_to(Stage::Undoing);
+        }
+        let Some(stage @ (Stage::Open | Stage::Undoing)) = self.stage() else {
+            return (self.stage().is_none().then(|| "the saved files are gone".into()), None);
+        };
+        for old in self.undos().iter().filter(|it| **it != record.number).rev().skip(KEPT_UNDOS - 1)
+        {
+            let _ = fs::remove_dir_all(self.rejected.join(old.to_string()));
+        }
+        let (copies, rejected) = (self.at(stage).join("files"), self.rejected_by(record));
+        let outcome = record.saved.restore(&self.exempt(), &copies, &rejected.join("new"));
+        let count = outcome.failures.len();
+        let told = outcome.failures[..count.min(FAILURES_TOLD)].join("; ");
+        let unkept = outcome.unkept;
+        (
+            (count > 0).then(|| format!("{count} could not be put back: {told}")),
+            (unkept > 0).then(|| format!("{unkept} of the rejected files could not be kept")),
+        )
+    }
+
+    pub fn rejected_by(&self, record: &Record) -> PathBuf {
+        self.rejected.join(record.number.to_string())
+    }
+
+    /// For an operator to put back by hand.
+    pub fn keep_copies(&self, record: &Record) -> Result<PathBuf> {
+        let (stage, kept) = (self.stage().context("they are gone")?, self.rejected_by(record));
+        atomic::make_dir(&kept, 0o700, Durability::PowerCut)?;
+        // Otherwise the next start would look for them.
+        self.move_to(Stage::Restored)?;
+        let from = self.at(if stage == Stage::Retried { stage } else { Stage::Restored });
+        rename(&from.join("files"), &kept.join("old")).map(|()| kept.join("old"))
+    }
+
+    /// Says whether to run the undo command. One that a reboot cuts off, as `reboot` itself is, runs
+    /// only once more.
+    pub fn begin_command(&self, is_first: bool) -> bool {
+        let next = match self.stage() {
+            Some(Stage::Retried) => return false,
+            Some(Stage::Restored) if !is_first => Stage::Retried,
+            Some(Stage::Open | Stage::Undoing | Stage::Restored) | None => Stage::Restored,
+        };
+        let _ = self.move_to(next);
+        true
+    }
+
+    pub fn drop_record(&self) -> Result<()> {
+        if let Some(stage) = self.stage() {
+            rename(&self.at(stage), &self.emptied_scrap()?)?;
+            let _ = self.emptied_scrap();
+        }
+        Ok(())
+    }
+
+    fn move_to(&self, next: Stage) -> Result<()> {
+        self.stage().map_or(Ok(()), |stage| rename(&self.at(stage), &self.at(next)))
+    }
+
+    fn emptied_scrap(&self) -> Result<PathBuf> {
+        let scrap = self.dir.join(SCRAP);
+        if_present(fs::remove_dir_all(&scrap))
+            .with_context(|| format!("cannot remove {}", scrap.display()))?;
+        Ok(scrap)
+    }
+
+    /// The numbers under `rejected`, in order.
+    fn undos(&self) -> Vec<u64> {
+        let entries = self.rejected.read_dir().into_iter().flatten().flatten();
+        let mut numbers: Vec<_> =
+            entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+        numbers.sort_unstable();
+        numbers
+    }
+
+    fn at(&self, stage: Stage) -> PathBuf {
+        self.dir.join(stage.name())
+    }
+}
+
+fn record_in(dir: &Path) -> Sealed {
+    Sealed::durable(FORMAT, &dir.join("record"))
+}
+
+fn rename(from: &Path, to: &Path) -> Result<()> {
+    let renamed = fs::rename(from, to).and_then(|()| atomic::sync_parent(to));
+    renamed.with_context(|| format!("cannot write {}", to.display()))
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Record>();
+}

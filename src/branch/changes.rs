@@ -1,0 +1,215 @@
+//! Carries out the jobs of a change, and answers `vsup change`.
+
+use std::cell::{Cell, RefCell};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use tokio::task::{spawn_blocking, spawn_local};
+use tokio::time::{sleep, timeout};
+
+use super::change_store::{ChangeStore, Record, Stage};
+use super::protocol::Changed;
+use super::{Daemon, Input, STORE_TIMEOUT, Shared};
+use crate::branch::policy::Event;
+use crate::branch::policy::change::{Done, Job};
+use crate::config::command::Command;
+use crate::config::texts;
+use crate::ipc::Refusal;
+use crate::model::change::Change;
+use crate::model::failure::Exit;
+use crate::model::time::brief;
+use crate::process::Launch;
+
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const RESTORE_TRIES: u32 = 3;
+const RESTORE_PAUSE: Duration = Duration::from_secs(2);
+const CLOSE_PAUSE: Duration = Duration::from_secs(30);
+
+pub struct Changes {
+    shared: Rc<Shared>,
+    store: ChangeStore,
+    config: PathBuf,
+    record: RefCell<Option<Arc<Record>>>,
+    /// An earlier vsup has started the undo command.
+    was_cut_off: Cell<bool>,
+    /// The warnings of the last job, or why it failed.
+    outcome: RefCell<Result<Vec<String>, String>>,
+}
+
+/// Before the config is read and any service starts, since they would meet a mix of old and new files.
+pub fn finish_restore(store: &ChangeStore) -> bool {
+    let record = store.read().ok().flatten().filter(|_| store.stage() == Some(Stage::Undoing));
+    record.map(|record| store.restore(&record)).is_some()
+}
+
+impl Changes {
+    /// Also returns what an earlier vsup has left, and whether its undo has begun.
+    pub fn open(shared: Rc<Shared>, config: &Path) -> (Rc<Self>, Option<(Change, bool)>) {
+        let store = ChangeStore::new(&shared.dirs, config);
+        let (stage, record) = (store.stage(), store.read());
+        shared.warn("change", record.as_ref().err().map(|error| format!("{error:#}")));
+        let record = record.ok().flatten().map(Arc::new);
+        let found = record.as_ref().map(|it| (it.change.clone(), stage != Some(Stage::Open)));
+        let changes = Self {
+            shared,
+            store,
+            config: config.to_owned(),
+            record: record.into(),
+            was_cut_off: (stage == Some(Stage::Restored)).into(),
+            outcome: Ok(Vec::new()).into(),
+        };
+        (changes.into(), found)
+    }
+
+    pub fn start(self: Rc<Self>, job: Job) {
+        spawn_local(async move {
+            if job != Job::Look {
+                // The clock and the alarm are to outlast a reboot that this job leads to.
+                self.shared.writer.settled(STORE_TIMEOUT).await;
+            }
+            let record = self.record.borrow().clone();
+            let done = match (job, record) {
+                (Job::Save(change), _) => Done::Save(self.save(*change).await),
+                (Job::Look, Some(record)) => Done::Look(self.look(record).await),
+                (Job::Confirm, Some(record)) => Done::Confirm(self.confirm(record).await),
+                (Job::Restore, Some(record)) => Done::Restore(self.restore(record).await),
+                (Job::RunUndo, Some(record)) => Done::RunUndo(self.run_undo(&record).await),
+                (Job::Close, _) => self.close().await,
+                (_, None) => return,
+            };
+            self.shared.tell(Event::Change(done)).await;
+        });
+    }
+
+    /// With no time limit: the next job must not start while this one may still write.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&ChangeStore) -> Result<T> + Send + 'static,
+    ) -> Result<T, String> {
+        let store = self.store.clone();
+        let done = spawn_blocking(move || work(&store)).await.map_err(|error| error.to_string())?;
+        done.map_err(|error| format!("{error:#}"))
+    }
+
+    async fn save(&self, change: Change) -> Result<(), String> {
+        let lacks_drill = change.plan.auto && change.baseline.tunnel.is_none();
+        let saved = self.on_disk(|store| store.save(change)).await;
+        self.note(saved.map(|(record, mut warnings)| {
+            self.record.replace(Some(record.into()));
+            self.was_cut_off.set(false);
+            self.shared.warn("change", None);
+            let warning = "a drill does not pass now, so --auto goes by the rest";
+            warnings.extend(lacks_drill.then(|| warning.into()));
+            warnings
+        }))
+    }
+
+    async fn look(&self, record: Arc<Record>) -> Option<u64> {
+        let before = record.saved.stamp;
+        let stamp = self.on_disk(move |store| record.saved.stamp(&store.exempt())).await;
+        stamp.ok().filter(|stamp| *stamp != before)
+    }
+
+    async fn confirm(&self, record: Arc<Record>) -> Result<(), String> {
+        let confirmed = self.on_disk(move |store| store.confirm(&record)).await;
+        self.note(confirmed.map(|()| _ = self.record.take()).map(|()| Vec::new()))
+    }
+
+    async fn restore(&self, record: Arc<Record>) -> Option<String> {
+        let mut problems = (None, None);
+        for tried in 0..RESTORE_TRIES {
+            sleep(RESTORE_PAUSE * tried).await;
+            let record = record.clone();
+            let restored = self.on_disk(move |store| Ok(store.restore(&record))).await;
+            let (failed, unkept) = restored.unwrap_or_else(|error| (Some(error), None));
+            problems = (failed, unkept.or(problems.1));
+            if problems.0.is_none() {
+                break;
+            }
+        }
+        let (failed, unkept) = problems;
+        let rejected = self.store.rejected_by(&record).join("new");
+        tracing::info!("any rejected files are in {}", rejected.display());
+        let (config, has_failed) = (self.config.clone(), failed.is_some());
+        let last_steps = self.on_disk(move |store| {
+            let has_config =
+                [texts::services_d(&config), config].iter().any(|it| record.saved.covers(it));
+            Ok((has_config, has_failed.then(|| store.keep_copies(&record).ok()).flatten()))
+        });
+        let (has_config, copies) = last_steps.await.unwrap_or_default();
+        if has_config {
+            self.shared.send(Input::HangUp).await;
+        }
+        let copies = copies.map(|dir| format!("the old files are in {}", dir.display()));
+        let _ = self.note(Ok(Vec::new()));
+        [failed, copies, unkept].into_iter().flatten().reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    async fn run_undo(&self, record: &Record) -> Option<String> {
+        let is_first = !self.was_cut_off.get();
+        let runs = self.on_disk(move |store| Ok(store.begin_command(is_first))).await;
+        let line = record.change.plan.undo.as_ref()?;
+        if runs == Ok(false) {
+            return Some("the undo command was cut off twice, and is not run again".into());
+        }
+        self.run(line).await.err().map(|error| format!("the undo command failed: {error:#}"))
+    }
+
+    /// What it leaves running, such as a DHCP client, runs on.
+    async fn run(&self, line: &str) -> Result<()> {
+        let mut launch = Launch::default();
+        launch.output = self.shared.output.for_helper("undo");
+        let command = Command::new("/bin/sh", &["-c", line]);
+        let (mut child, executed) = launch.spawn(&self.shared.reaper, &command)?;
+        let ended = timeout(COMMAND_TIMEOUT, async {
+            executed.await?;
+            anyhow::Ok(child.wait().await)
+        });
+        match ended.await {
+            Ok(Ok(Exit::Code(0))) => Ok(()),
+            Ok(exit) => bail!("{}; see `vsup logs undo`", exit?),
+            Err(_) => {
+                child.kill_group();
+                Err(anyhow!("killed after {}", brief(COMMAND_TIMEOUT)))
+            }
+        }
+    }
+
+    /// A record that stayed would undo the files again at the next start.
+    async fn close(&self) -> Done {
+        while let Err(error) = self.on_disk(ChangeStore::drop_record).await {
+            self.shared.warn("change", Some(format!("the undo cannot be ended: {error}")));
+            sleep(CLOSE_PAUSE).await;
+        }
+        self.shared.warn("change", None);
+        self.record.take();
+        Done::Close
+    }
+
+    fn note(&self, outcome: Result<Vec<String>, String>) -> Result<(), String> {
+        self.outcome.borrow_mut().clone_from(&outcome);
+        outcome.map(drop)
+    }
+}
+
+impl Daemon {
+    pub(super) fn answer_change_orders(&mut self) {
+        if self.awaiting_change.is_empty() || self.supervisor.is_busy_with_change() {
+            return;
+        }
+        let change = self.supervisor.status(self.clock.now()).change;
+        let answer = self.changes.outcome.borrow().clone().map_err(Refusal::Failed);
+        let answer = answer.map(|mut warnings| {
+            let is_blind = change.as_ref().is_some_and(|it| it.auto && it.seconds_left.is_some())
+                && self.config.maintenance.reachable.is_none();
+            let warning = "with no `reachable` probe, --auto takes a network that silently drops \
+                           the tunnel for a controller that is down";
+            warnings.extend(is_blind.then(|| warning.into()));
+            Changed { change, warnings }
+        });
+        self.awaiting_change.drain(..).for_each(|reply| reply.send(answer.clone()));
+    }
+}

@@ -1,0 +1,141 @@
+//! `--auto`: whether what worked before a change works again.
+
+use std::time::Duration;
+
+use super::{Reachability, Supervisor};
+use crate::branch::policy::change::{Job, Stage, Watch};
+use crate::branch::policy::{Action, Context};
+use crate::model::change::{Baseline, Change, Detours};
+use crate::model::route::{Carrier, Step, StepError};
+use crate::model::time::{Moment, brief};
+
+/// For a drill that is running at the deadline.
+const GRACE: Duration = Duration::from_secs(120);
+const SHORTEST_STEADY: Duration = Duration::from_secs(1);
+const LOOKS_PER_STEADY: u32 = 8;
+
+const ALL_WORKS: &str = "what worked before works again";
+const CONTROLLER_IS_DOWN: &str =
+    "the controller is down or does not answer; all else that worked before works again";
+const NO_DRILL_BEFORE: &str =
+    "what worked before works again; a drill failed before the change too";
+
+impl Watch {
+    pub fn looked(&mut self, now: Moment, stamp: Option<u64>) {
+        let since = |stamp| self.touched.filter(|(last, _)| *last == stamp).unwrap_or((stamp, now));
+        (self.touched, self.looked_at, self.is_looking) = (stamp.map(since), Some(now), false);
+    }
+
+    pub fn fail(&mut self, now: Moment, why: String) {
+        (self.awaited, self.last_failure) = (Some(why.clone()), Some((now, why)));
+    }
+
+    pub fn last_moment(&self, deadline: Moment) -> Moment {
+        if self.is_drilling && self.healthy_since.is_some() { deadline + GRACE } else { deadline }
+    }
+}
+
+impl Supervisor {
+    /// Why the change is to be confirmed now, if it is.
+    pub(super) fn judge(
+        &mut self,
+        cx: &mut Context,
+        change: &Change,
+        watch: &mut Watch,
+    ) -> Option<&'static str> {
+        let steady = self.settings.recover_after.min(change.plan.within / 4).max(SHORTEST_STEADY);
+        let next_look = watch.looked_at.map(|at| at + steady / LOOKS_PER_STEADY);
+        if !watch.is_looking && next_look.is_none_or(|at| cx.reached(at)) {
+            watch.is_looking = true;
+            cx.act(Action::Change(Job::Look));
+        }
+        if let Some(regression) = self.regression(&change.baseline) {
+            (watch.healthy_since, watch.is_drilling) = (None, false);
+            watch.awaited = Some(regression);
+            return None;
+        }
+        let steady_at = *watch.healthy_since.get_or_insert(cx.now) + steady;
+        if watch.is_drilling {
+            return None;
+        }
+        // Until the files change, the change may not have been made yet.
+        let quiet_at =
+            watch.touched.map_or(change.deadline, |(_, at)| change.deadline.min(at + steady));
+        let retry = watch.last_failure.as_ref().filter(|(at, _)| !cx.reached(*at + steady));
+        watch.awaited = if let Some((_, failure)) = retry {
+            Some(failure.clone())
+        } else if !cx.reached(steady_at.max(quiet_at)) {
+            Some(match watch.touched.is_none() && cx.now < change.deadline {
+                true => "the files have not changed yet".into(),
+                false => format!("all has to work for {}", brief(steady)),
+            })
+        } else {
+            None
+        };
+        if watch.awaited.is_some() {
+            return None;
+        }
+        let Some(before) = change.baseline.tunnel else { return Some(NO_DRILL_BEFORE) };
+        if !self.state.maintenance.is_on() {
+            self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+            (watch.is_drilling, watch.awaited) = (true, Some("a drill is running".into()));
+            return None;
+        }
+        // The rescue's own tunnel stands for the drill.
+        let lacking = || self.rounds.round_failure().unwrap_or(Step::Tunnel.failed("it is not up"));
+        let failure = self.rounds.up().is_none().then(lacking);
+        cx.wake_at(cx.now + steady);
+        self.verdict(before, failure).map_err(|why| watch.fail(cx.now, why)).ok()
+    }
+
+    /// It is called while the drill's tunnel is still up.
+    pub(super) fn change_drill_ended(&mut self, cx: &mut Context, failure: Option<StepError>) {
+        match std::mem::take(&mut self.state.changes.stage) {
+            Stage::Drilling(plan) => {
+                self.save(cx, plan, self.detours().filter(|_| failure.is_none()))
+            }
+            Stage::Open(change, mut watch) => {
+                let before =
+                    change.baseline.tunnel.filter(|_| std::mem::take(&mut watch.is_drilling));
+                match before.map(|before| self.verdict(before, failure)) {
+                    Some(Ok(why)) => return self.confirm(cx, change, why),
+                    Some(Err(why)) => watch.fail(cx.now, why),
+                    None => {}
+                }
+                self.state.changes.stage = Stage::Open(change, watch);
+            }
+            stage => self.state.changes.stage = stage,
+        }
+    }
+
+    pub(super) fn detours(&self) -> Option<Detours> {
+        let beside = matches!(self.carrier, Some(Carrier::UdpBeside | Carrier::TlsBeside));
+        self.rounds.up().map(|tunnel| Detours { own_wan: tunnel.route.wan.is_some(), beside })
+    }
+
+    fn regression(&self, before: &Baseline) -> Option<String> {
+        let mut unready = self.services.unready_critical().map(|it| &it.spec.name);
+        if let Some(name) = unready.find(|name| !before.unready.contains(name)) {
+            return Some(format!("{name} is not ready"));
+        }
+        let passes = self.reachability == Reachability::Passing { misses: 0 };
+        let is_needed = before.reachable && self.settings.reachable.is_some();
+        (is_needed && !passes).then(|| "`reachable` does not pass".into())
+    }
+
+    fn verdict(&self, before: Detours, failure: Option<StepError>) -> Result<&'static str, String> {
+        match (self.detours(), failure) {
+            (Some(now), _) if now.beside && !before.beside => {
+                Err("the tunnel now has to go around the box's routes and firewall".into())
+            }
+            (Some(now), _) if now.own_wan && !before.own_wan => {
+                Err("the box's own routes no longer lead to the controller".into())
+            }
+            (_, None) => Ok(ALL_WORKS),
+            (_, Some(StepError { step: Step::Ike | Step::Alarm, .. })) => Ok(CONTROLLER_IS_DOWN),
+            (_, Some(StepError { step, cause, .. })) => {
+                Err(format!("the drill fails at step {step}: {cause}"))
+            }
+        }
+    }
+}

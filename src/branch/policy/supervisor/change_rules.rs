@@ -1,0 +1,204 @@
+//! When a change is saved, confirmed and undone.
+
+use super::{Reachability, Supervisor};
+use crate::branch::policy::change::{Done, Job, Stage, Undo, Watch};
+use crate::branch::policy::{Action, Boot, ChangeOrder, Context};
+use crate::model::alarm::Cause;
+use crate::model::change::{Baseline, Change, ChangeState, Detours, Plan, listed};
+use crate::model::journal::Kind;
+use crate::model::time::{Moment, brief};
+
+const BY_OPERATOR: &str = "an operator asked for it";
+
+impl Supervisor {
+    /// Takes up what an earlier vsup left on the disk.
+    pub fn adopt_change(&mut self, now: Moment, mut change: Change, is_undoing: bool) {
+        let changes = &mut self.state.changes;
+        // The clock starts over if the state is lost.
+        change.deadline = change.deadline.min(now + change.plan.within);
+        let is_known = changes
+            .last
+            .as_ref()
+            .is_some_and(|it| it.began == change.began && it.state == ChangeState::Undone);
+        match (is_known, is_undoing) {
+            (true, _) => {}
+            (false, true) => changes.end(&change, ChangeState::Undone, "its undo had begun".into()),
+            (false, false) => return changes.stage = Stage::Open(change, Watch::default()),
+        }
+        changes.stage = Stage::Undoing(change, Undo::RestoreIsDue);
+    }
+
+    /// Whether an order for a change is still being carried out.
+    pub fn is_busy_with_change(&self) -> bool {
+        !matches!(self.state.changes.stage, Stage::None | Stage::Open(..))
+    }
+
+    pub(super) fn order_change(
+        &mut self,
+        cx: &mut Context,
+        order: ChangeOrder,
+    ) -> Result<(), String> {
+        let changes = &mut self.state.changes;
+        match (order, changes.stage.clone()) {
+            (ChangeOrder::Begin(plan), Stage::None) => {
+                if plan.auto && !self.state.maintenance.is_on() {
+                    changes.stage = Stage::Drilling(plan);
+                    self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+                } else {
+                    self.save(cx, plan, self.detours());
+                }
+            }
+            (ChangeOrder::Confirm, Stage::Open(change, _)) => self.confirm(cx, change, BY_OPERATOR),
+            (ChangeOrder::Undo, Stage::Open(change, _)) => {
+                self.undo(cx, change, BY_OPERATOR.into())
+            }
+            (ChangeOrder::Confirm, Stage::Confirming(..))
+            | (ChangeOrder::Undo, Stage::Undoing(..)) => {}
+            (_, Stage::Undoing(..)) => return Err("the change is being undone".into()),
+            (ChangeOrder::Begin(_), Stage::Open(..)) => {
+                return Err("a change is open; confirm or undo it first".into());
+            }
+            (_, Stage::Drilling(_) | Stage::Saving(_) | Stage::Confirming(..)) => {
+                return Err("another `vsup change` is at work".into());
+            }
+            (ChangeOrder::Confirm | ChangeOrder::Undo, Stage::None) => {
+                let last = changes.last.as_ref().map(|last| {
+                    let why = last.reason.as_deref().unwrap_or_default();
+                    format!("; the last one was {}: {why}", last.state)
+                });
+                return Err(format!("no change is open{}", last.unwrap_or_default()));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn follow_change(&mut self, cx: &mut Context) {
+        match &mut self.state.changes.stage {
+            Stage::Undoing(_, step @ Undo::RestoreIsDue) => {
+                *step = Undo::Restoring;
+                cx.act(Action::Change(Job::Restore));
+            }
+            Stage::Undoing(_, step @ Undo::AwaitingBoot) if self.boot != Boot::Waiting => {
+                *step = Undo::Running;
+                cx.act(Action::Change(Job::RunUndo));
+            }
+            Stage::Open(change, watch) => {
+                let (change, mut watch) = (change.clone(), std::mem::take(watch));
+                let entered = self.state.maintenance.entered.as_ref();
+                if let Some(entered) = entered.filter(|it| Some(it.at) != change.maintenance) {
+                    let why = format!("the branch entered maintenance: {}", entered.cause.reason);
+                    return self.undo(cx, change, why);
+                }
+                if let Some(why) =
+                    change.plan.auto.then(|| self.judge(cx, &change, &mut watch)).flatten()
+                {
+                    return self.confirm(cx, change, why);
+                }
+                if cx.reached(watch.last_moment(change.deadline)) {
+                    let mut why =
+                        format!("it was not confirmed within {}", brief(change.plan.within));
+                    why.extend(watch.awaited.map(|awaited| format!("; {awaited}")));
+                    return self.undo(cx, change, why);
+                }
+                self.state.changes.stage = Stage::Open(change, watch);
+            }
+            Stage::None | Stage::Drilling(_) | Stage::Saving(_) | Stage::Confirming(..) => {}
+            Stage::Undoing(..) => {}
+        }
+    }
+
+    pub(super) fn change_job_done(&mut self, cx: &mut Context, done: Done) {
+        let changes = &mut self.state.changes;
+        changes.stage = match (std::mem::take(&mut changes.stage), done) {
+            (Stage::Saving(_), Done::Save(Err(_))) => Stage::None,
+            (Stage::Saving(change), Done::Save(Ok(()))) => {
+                let (paths, within) = (listed(&change.plan.paths), brief(change.plan.within));
+                cx.record(Kind::Change, format!("saved {paths}, for an undo in {within}"));
+                Stage::Open(change, Watch::default())
+            }
+            (Stage::Open(change, mut watch), Done::Look(stamp)) => {
+                watch.looked(cx.now, stamp);
+                Stage::Open(change, watch)
+            }
+            (Stage::Confirming(change, _), Done::Confirm(Err(error))) => {
+                let mut watch = Watch::default();
+                watch.fail(cx.now, error);
+                Stage::Open(change, watch)
+            }
+            (Stage::Confirming(change, why), Done::Confirm(Ok(()))) => {
+                cx.record(Kind::Change, format!("confirmed the change: {why}"));
+                changes.end(&change, ChangeState::Confirmed, why.into());
+                Stage::None
+            }
+            (Stage::Undoing(change, Undo::Restoring), Done::Restore(problem)) => {
+                return self.tell_of_undo(cx, Stage::Undoing(change, Undo::AwaitingBoot), problem);
+            }
+            (Stage::Undoing(change, Undo::Running), Done::RunUndo(problem)) => {
+                self.tell_of_undo(cx, Stage::Undoing(change, Undo::Closing), problem);
+                if !self.is_shutting_down() {
+                    self.after_undo(cx);
+                }
+                return cx.act(Action::Change(Job::Close));
+            }
+            (Stage::Undoing(_, Undo::Closing), Done::Close) => Stage::None,
+            (stage, _) => stage,
+        };
+    }
+
+    pub(super) fn save(&mut self, cx: &mut Context, plan: Plan, tunnel: Option<Detours>) {
+        let change = Change {
+            deadline: cx.now + plan.within,
+            plan,
+            began: cx.wall,
+            maintenance: self.state.maintenance.entered.as_ref().map(|entered| entered.at),
+            baseline: Baseline {
+                unready: self.services.unready_critical().map(|it| it.spec.name.clone()).collect(),
+                reachable: !matches!(self.reachability, Reachability::Failing { .. }),
+                tunnel,
+            },
+        };
+        cx.act(Action::Change(Job::Save(change.clone().into())));
+        self.state.changes.stage = Stage::Saving(change);
+    }
+
+    pub(super) fn confirm(&mut self, cx: &mut Context, change: Change, why: &'static str) {
+        cx.act(Action::Change(Job::Confirm));
+        self.state.changes.stage = Stage::Confirming(change, why);
+    }
+
+    fn undo(&mut self, cx: &mut Context, change: Change, why: String) {
+        cx.record(Kind::Change, format!("undoing the change: {why}"));
+        self.state.changes.end(&change, ChangeState::Undone, why);
+        cx.act(Action::Change(Job::Restore));
+        self.state.changes.stage = Stage::Undoing(change, Undo::Restoring);
+    }
+
+    /// The alarm is raised before the undo command, which may reboot, and again if that fails.
+    fn tell_of_undo(&mut self, cx: &mut Context, next: Stage, problem: Option<String>) {
+        let changes = &mut self.state.changes;
+        changes.stage = next;
+        let Some(last) = &mut changes.last else { return };
+        if let Some(problem) = problem {
+            cx.record(Kind::Change, &problem);
+            let earlier = last.problem.take().filter(|it| !problem.contains(it));
+            last.problem = Some(earlier.map_or(problem.clone(), |it| format!("{it}; {problem}")));
+        }
+        let mut reason =
+            format!("undid the change of {} to {}", last.began.plain(), listed(&last.paths));
+        reason.extend(last.reason.iter().map(|why| format!(": {why}")));
+        reason.extend(last.problem.iter().map(|problem| format!("; but {problem}")));
+        changes.rolled_back(cx.now, Cause::because(reason));
+    }
+
+    fn after_undo(&mut self, cx: &mut Context) {
+        for name in self.services.failing() {
+            let _ = self.services.order_restart(&name);
+        }
+        self.rounds.end_backoff(cx.now);
+        // Only a drill that passes clears the alarm of one that the change made fail.
+        let has_failed = self.state.drills.last.as_ref().is_some_and(|it| it.failure.is_some());
+        if has_failed && !self.state.maintenance.is_on() {
+            self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+use super::world::*;
+use crate::branch::policy::{ChangeOrder, Event, Order};
+use crate::model::alarm::{Alarm, AlarmState, Cause, Delivery};
+use crate::model::change::Plan;
+use crate::model::failure::Health;
+use crate::model::route::Carrier;
+use crate::model::status::TunnelState;
+
+const PROBED: &str =
+    "maintenance: {reachable: {tcp: '192.0.2.9:53'}}\nservices:\n  app: {command: x}\n";
+
+fn begin(world: &mut World, auto: bool) {
+    let plan = Plan { paths: vec!["/etc/app".into()], within: span("10m"), undo: None, auto };
+    world.order(Order::Change(ChangeOrder::Begin(plan)));
+}
+
+/// Makes the change, and says when it was confirmed and undone, and why.
+fn outcome(mut world: World, make: impl FnOnce(&mut World)) -> (Vec<f64>, Vec<f64>, String) {
+    begin(&mut world, true);
+    world.files = Some(1);
+    make(&mut world);
+    world.wait(span("1h"));
+    (world.times("confirm"), world.times("undo"), world.status().change.unwrap().reason.unwrap())
+}
+
+#[test]
+fn a_good_change_is_confirmed_once_its_files_are_quiet_and_all_has_stayed_well() {
+    let (confirmed, ..) = outcome(World::new(APP), |_| {});
+    assert_eq!(confirmed, [168.75]);
+    let (confirmed, ..) = outcome(World::new(APP), |world| {
+        world.wait(span("100s"));
+        world.crash("app");
+    });
+    assert_eq!(confirmed, [250.]);
+}
+
+#[test]
+fn a_change_that_touches_no_saved_file_is_judged_at_its_deadline() {
+    assert_eq!(outcome(World::new(APP), |world| world.files = None).0, [600.]);
+}
+
+#[test]
+fn a_controller_that_is_down_undoes_nothing() {
+    let (confirmed, undone, why) = outcome(World::new(APP), |world| world.answers = |_| false);
+    assert_eq!((confirmed.len(), undone.len()), (1, 0));
+    assert!(why.starts_with("the controller is down"), "{why}");
+}
+
+#[test]
+fn what_worked_before_must_work_again() {
+    let miss = |world: &mut World| world.tell(Event::Reachable(Health::Miss("refused".into())));
+    let cases: [(&str, &dyn Fn(&mut World)); 3] = [
+        ("`reachable` does not pass", &miss),
+        ("routes and firewall", &|world| world.tell(Event::Carrier(Carrier::UdpBeside))),
+        ("app is not ready", &|world| world.order(Order::Stop("app".parse().unwrap()))),
+    ];
+    for (cause, make) in cases {
+        let mut world = World::new(PROBED);
+        world.tell(Event::Reachable(Health::Good));
+        let (confirmed, undone, why) = outcome(world, make);
+        assert_eq!((confirmed, undone), (vec![], vec![600.]), "{cause}");
+        assert!(why.ends_with(cause), "{why}");
+    }
+}
+
+#[test]
+fn what_was_broken_before_is_excused() {
+    let mut world = World::new(PROBED);
+    (0..3).for_each(|_| world.tell(Event::Reachable(Health::Miss("refused".into()))));
+    world.order(Order::Stop("app".parse().unwrap()));
+    assert_eq!(outcome(world, |_| {}).0.len(), 1);
+}
+
+#[test]
+fn only_a_maintenance_that_begins_after_the_change_undoes_it() {
+    let mut world = World::new(APP);
+    begin(&mut world, false);
+    world.order(Order::Enter);
+    assert_eq!((world.times("undo"), world.times("connect")), (vec![0.], vec![0.]));
+    begin(&mut world, false);
+    world.wait(span("11m"));
+    assert_eq!(world.times("undo"), [0., 600.]);
+}
+
+fn guard_restores(world: &mut World) {
+    world.tell(Event::GuardRestored(Cause::because("/etc/app was empty")));
+}
+
+#[test]
+fn a_rollback_is_told_once_and_cleared_after_a_day() {
+    let mut world = World::new(APP);
+    (0..3).for_each(|_| guard_restores(&mut world));
+    world.wait(span("25h"));
+    let sent: Vec<_> = world.sent.iter().map(|(_, it)| (it.alarm, it.state, it.time.0)).collect();
+    let day = 24 * 3_600_000;
+    assert_eq!(
+        sent,
+        [(Alarm::RolledBack, AlarmState::Raised, 0), (Alarm::RolledBack, AlarmState::Cleared, day)]
+    );
+}
+
+#[test]
+fn a_controller_that_does_not_know_the_alarm_keeps_no_tunnel_open() {
+    let mut world = World::new(APP);
+    world.delivery = Delivery::Refused("answered 400".into());
+    guard_restores(&mut world);
+    world.wait(span("1m"));
+    assert_eq!((world.sent.len(), world.status().tunnel.state), (1, TunnelState::Off));
+}

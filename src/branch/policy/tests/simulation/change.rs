@@ -1,0 +1,50 @@
+//! A change's record on the disk, and what the change has broken.
+
+use super::schedule::{Due, Part, SECOND, Schedule};
+use crate::branch::policy::Event;
+use crate::branch::policy::change::{Done, Job};
+use crate::model::change::Change;
+
+#[derive(Default)]
+pub struct ChangeDisk {
+    /// With whether its undo has begun.
+    pub record: Option<(Change, bool)>,
+    /// It works again once the files are back.
+    pub broken: Option<Part>,
+    pub is_touched: bool,
+}
+
+impl ChangeDisk {
+    pub fn start(&mut self, schedule: &mut Schedule, job: Job) {
+        if let (Job::Restore, Some((_, is_undoing))) = (&job, &mut self.record) {
+            *is_undoing = true;
+        }
+        let takes = 1 + schedule.delay(if job == Job::RunUndo { 60 * SECOND } else { SECOND });
+        schedule.after(takes, Due::Change(job));
+    }
+
+    pub fn finish(&mut self, schedule: &mut Schedule, job: Job) -> Event {
+        let written = if schedule.is_out(Part::Disk) { Err("no room".into()) } else { Ok(()) };
+        Event::Change(match job {
+            Job::Save(change) => {
+                self.record = written.is_ok().then_some((*change, false));
+                Done::Save(written)
+            }
+            Job::Look => Done::Look(self.is_touched.then_some(1)),
+            Job::Confirm => {
+                self.record.take_if(|_| written.is_ok());
+                Done::Confirm(written)
+            }
+            Job::Restore => {
+                self.is_touched = false;
+                self.broken.take().and_then(|part| schedule.outages.remove(&part));
+                Done::Restore(None)
+            }
+            Job::RunUndo => Done::RunUndo(schedule.one_in(8).then(|| "it failed".into())),
+            Job::Close => {
+                self.record = None;
+                Done::Close
+            }
+        })
+    }
+}

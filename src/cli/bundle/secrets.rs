@@ -1,0 +1,143 @@
+//! Finds the box's config and snapshots, and every secret that they lead to.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use super::archive::{PART_TIMEOUT, off_thread};
+use crate::config::Config;
+use crate::config::dirs::Dirs;
+use crate::config::service::Service;
+use crate::config::texts::Texts;
+use crate::model::mask::Mask;
+use crate::model::name::SnapshotName;
+use crate::model::snapshot::{Credential, Snapshot};
+use crate::process::env_file;
+use crate::snapshot::Store;
+use crate::systemd::environment;
+
+pub struct Known {
+    pub dirs: Dirs,
+    pub mask: Mask,
+    /// The files of a valid config, by name. An invalid one could hold a secret anywhere.
+    pub texts: Vec<(String, String)>,
+    pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    /// Those whose `env` values are all known, and whose output can therefore be masked.
+    pub services: Vec<Arc<Service>>,
+    pub problems: Vec<String>,
+}
+
+type Valid = (Config, Texts);
+
+impl Known {
+    pub async fn find(path: PathBuf) -> Result<Self> {
+        let config = path.clone();
+        let (dirs, present) = off_thread(move || {
+            let present = Texts::read(&config).and_then(|texts| valid(&config, texts));
+            Ok((Dirs::find(&config, present.as_ref().ok().map(|it| &it.0)), present))
+        })
+        .await
+        .with_context(|| format!("cannot read {}", path.display()))?;
+        let mut problems = Vec::from_iter(
+            present
+                .as_ref()
+                .err()
+                .map(|error| format!("config: this is the last valid one, since {error}")),
+        );
+        let (config, within) = (path.clone(), dirs.clone());
+        let stored = off_thread(move || {
+            match within.state.read_dir() {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(Err(error)),
+                Ok(_) | Err(_) => {}
+            }
+            let last =
+                crate::branch::last_used_texts(&within).and_then(|it| valid(&config, it).ok());
+            Ok(Ok((last, Store::new(&within.state, &config).load())))
+        });
+        let (last, snapshots) = match stored.await {
+            Ok(stored) => {
+                stored.with_context(|| format!("cannot read {}", dirs.state.display()))?
+            }
+            Err(error) => (None, Err(error)),
+        };
+        let snapshots = snapshots.unwrap_or_else(|error| {
+            problems.push(format!("snapshots: {error:#}"));
+            Default::default()
+        });
+        problems
+            .extend(snapshots.damaged.iter().map(|(name, why)| format!("snapshots/{name}: {why}")));
+
+        let (mask, texts, services) = Default::default();
+        let mut known = Self { dirs, mask, texts, snapshots: snapshots.usable, services, problems };
+        known.snapshots.iter().for_each(|(_, snapshot)| add_keys(&mut known.mask, snapshot));
+        known.take_configs(&path, present.ok().into_iter().chain(last).collect()).await;
+        Ok(known)
+    }
+
+    /// The first is shown. Processes may still run on the other.
+    async fn take_configs(&mut self, path: &Path, mut configs: Vec<Valid>) {
+        configs.dedup_by(|one, other| one.1 == other.1);
+        if let Some((_, texts)) = configs.first() {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            let others = texts
+                .services_d
+                .iter()
+                .map(|(name, it)| (format!("services.d/{name}"), it.clone()));
+            self.texts = [(name, texts.main.clone())].into_iter().chain(others).collect();
+        }
+        configs.iter().for_each(|(config, _)| self.mask.merge(config.secrets()));
+        let services: Vec<_> =
+            configs.into_iter().flat_map(|(config, _)| config.services).collect();
+        let values = join_all(services.iter().map(|service| values_of(service))).await;
+        let mut unknown = Vec::new();
+        for (service, values) in services.iter().zip(values) {
+            match values {
+                Ok(values) => values.iter().for_each(|value| self.mask.add(value)),
+                Err(error) if !unknown.contains(&&service.name) => {
+                    let name = &service.name;
+                    self.problems
+                        .push(format!("logs/services/{name}: it cannot be masked: {error:#}"));
+                    unknown.push(name);
+                }
+                Err(_) => {}
+            }
+        }
+        for service in services.iter().filter(|it| !unknown.contains(&&it.name)) {
+            if self.services.iter().all(|other| other.name != service.name) {
+                self.services.push(service.clone());
+            }
+        }
+    }
+}
+
+fn valid(path: &Path, texts: Texts) -> Result<Valid, crate::config::input::InvalidFile> {
+    Ok((Config::from_texts(path, &texts)?, texts))
+}
+
+async fn values_of(service: &Service) -> Result<Vec<String>> {
+    if let Some(unit) = service.unit() {
+        return timeout(PART_TIMEOUT, environment::values(unit))
+            .await
+            .context("systemd does not answer")?;
+    }
+    let files = service.run().map(|run| run.context.env_files.clone()).unwrap_or_default();
+    if files.is_empty() {
+        return Ok(Vec::new());
+    }
+    off_thread(move || Ok(env_file::values(&files)?)).await
+}
+
+fn add_keys(mask: &mut Mask, snapshot: &Snapshot) {
+    match &snapshot.credential {
+        Credential::Psk(key) => mask.add(key.reveal()),
+        Credential::Certificate(certificate) => mask.add(certificate.key.reveal()),
+    }
+    for controller in &snapshot.controllers {
+        controller.remote_psk.iter().for_each(|key| mask.add(key.reveal()));
+        controller.alarm_url.iter().for_each(|url| mask.add_url(url));
+    }
+}

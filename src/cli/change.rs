@@ -1,0 +1,66 @@
+//! `vsup change`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::args::ChangeCommand;
+use super::out::{self, Cell, Tone, cell, table};
+use super::status::{await_status, seconds};
+use super::{Exit, Session};
+use crate::branch::policy::{ChangeOrder, Order};
+use crate::branch::protocol::{Changed, Request};
+use crate::model::change::{ChangeState, ChangeStatus, Plan};
+use crate::model::status::Status;
+
+/// Longer than a drill, or an undo command, may take.
+const TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+pub fn run(session: &Session, command: ChangeCommand) -> Result<Exit> {
+    let order = match command {
+        ChangeCommand::Begin { within, undo, auto, paths } => {
+            let paths = paths.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+            ChangeOrder::Begin(Plan { paths, within: within.0, undo, auto })
+        }
+        ChangeCommand::Confirm => ChangeOrder::Confirm,
+        ChangeCommand::Undo => ChangeOrder::Undo,
+        ChangeCommand::Status { wait } => return status(session, wait.map(|span| span.0)),
+    };
+    let Changed { change, warnings } =
+        session.ask(Request::Order(Order::Change(order)), TIMEOUT)?;
+    out::warnings(&warnings);
+    session.report(&change, screen)?;
+    Ok(if change.is_some_and(|it| it.problem.is_some()) { Exit::Failure } else { Exit::Success })
+}
+
+fn status(session: &Session, wait: Option<Duration>) -> Result<Exit> {
+    let state = |status: &Status| status.change.as_ref().map(|change| change.state);
+    let has_ended =
+        |it: &Status| !matches!(state(it), Some(ChangeState::Open | ChangeState::Undoing));
+    let status = await_status(session, wait.unwrap_or_default(), has_ended)?;
+    session.report(&status.change, screen)?;
+    let is_met = wait.is_none() || state(&status) == Some(ChangeState::Confirmed);
+    Ok(if is_met { Exit::Success } else { Exit::Failure })
+}
+
+pub fn headline(change: &ChangeStatus) -> Cell {
+    let by = if change.auto { "it proves good" } else { "`vsup change confirm` comes" };
+    match (change.state, change.seconds_left) {
+        (ChangeState::Open, left) => {
+            let left = seconds(left.unwrap_or_default());
+            Cell::toned(format!("open; undone in {left}, unless {by}"), Tone::Wary)
+        }
+        (ChangeState::Confirmed, _) => Cell::toned(change.state, Tone::Good),
+        (ChangeState::Undoing | ChangeState::Undone, _) => Cell::toned(change.state, Tone::Bad),
+    }
+}
+
+fn screen(change: &Option<ChangeStatus>) -> String {
+    let Some(change) = change else { return "No change is open".into() };
+    let mut lines = vec![("Change", headline(change)), ("Began", cell(change.began.plain()))];
+    lines.extend(change.paths.iter().map(|path| ("Path", cell(path.display()))));
+    let label = if change.state == ChangeState::Open { "Not yet" } else { "Why" };
+    lines.extend(change.reason.iter().map(|reason| (label, cell(reason))));
+    lines.extend(change.problem.iter().map(|problem| ("Problem", Cell::toned(problem, Tone::Bad))));
+    table(lines.into_iter().map(|(label, value)| [cell(label), value]))
+}

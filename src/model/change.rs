@@ -1,0 +1,80 @@
+//! A change that undoes itself. Field names are a contract: add, never rename.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::name::ServiceName;
+use super::time::{Moment, WallTime};
+
+/// What `vsup change begin` asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub paths: Vec<PathBuf>,
+    pub within: Duration,
+    /// A line for `/bin/sh`.
+    pub undo: Option<String>,
+    pub auto: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub plan: Plan,
+    pub began: WallTime,
+    pub deadline: Moment,
+    /// When the maintenance began in which the change did. That one does not undo it.
+    pub maintenance: Option<Moment>,
+    pub baseline: Baseline,
+}
+
+/// What worked before a change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Baseline {
+    pub unready: Vec<ServiceName>,
+    pub reachable: bool,
+    pub tunnel: Option<Detours>,
+}
+
+/// What a tunnel needed beyond the box's own network. A new need shows that the network is broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Detours {
+    pub own_wan: bool,
+    pub beside: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChangeStatus {
+    pub state: ChangeState,
+    pub paths: Vec<PathBuf>,
+    pub began: WallTime,
+    pub auto: bool,
+    /// Until it is undone, while it is open.
+    pub seconds_left: Option<u64>,
+    /// What `--auto` waits for, or why the change has ended.
+    pub reason: Option<String>,
+    /// What went wrong in its undo.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeState {
+    Open,
+    Confirmed,
+    Undoing,
+    Undone,
+}
+
+super::text::display_as_serialized!(ChangeState);
+
+/// The first few, and how many more there are.
+pub fn listed(paths: &[PathBuf]) -> String {
+    const SHOWN: usize = 4;
+    let shown: Vec<_> = paths.iter().take(SHOWN).map(|it| it.to_string_lossy()).collect();
+    match paths.len().saturating_sub(SHOWN) {
+        0 if shown.is_empty() => "no file".into(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,68 @@
+//! File work that must not hold up the event loop.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::locked;
+
+const LIMIT: Duration = Duration::from_secs(20);
+
+/// Since when each claim has been held, and a channel that closes when it ends.
+static CLAIMS: Mutex<BTreeMap<String, (Instant, watch::Receiver<()>)>> =
+    Mutex::new(BTreeMap::new());
+
+/// A stuck disk keeps the thread, but not the caller.
+pub async fn off_loop<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    timeout(LIMIT, tokio::task::spawn_blocking(work)).await.map_err(|_| no_answer())??
+}
+
+/// For work that is retried without end. However long it is stuck, it keeps only one thread.
+pub async fn one_at_a_time<T: Send + 'static>(
+    name: String,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let claim = Claim::take(name).await?;
+    off_loop(move || {
+        let _claim = claim;
+        work()
+    })
+    .await
+}
+
+/// Held for as long as a thread or a process is at some piece of work.
+pub struct Claim {
+    name: String,
+    _held: watch::Sender<()>,
+}
+
+impl Claim {
+    /// Fails at once if the last holder is already overdue.
+    pub async fn take(name: String) -> Result<Self> {
+        let (held, ended) = watch::channel(());
+        loop {
+            let own = (Instant::now(), ended.clone());
+            let (since, mut holder) = locked(&CLAIMS).entry(name.clone()).or_insert(own).clone();
+            if holder.same_channel(&ended) {
+                return Ok(Self { name, _held: held });
+            }
+            let _ = timeout_at(since + LIMIT, holder.changed()).await.map_err(|_| no_answer())?;
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        locked(&CLAIMS).remove(&self.name);
+    }
+}
+
+fn no_answer() -> anyhow::Error {
+    anyhow!("the disk did not answer within {} s", LIMIT.as_secs())
+}

@@ -1,0 +1,101 @@
+//! A name in a directory. Its directory is held open, so that a user who swaps that for a link
+//! cannot send root elsewhere.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use xattr::FileExt;
+
+use super::{Attributes, MAX_BYTES};
+use crate::store::if_present;
+
+pub struct Entry {
+    directory: File,
+    /// Leads through `directory`.
+    pub path: PathBuf,
+}
+
+impl Entry {
+    pub fn at(path: &Path) -> io::Result<Self> {
+        let (parent, name) =
+            path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let directory = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(parent)?;
+        if fs::read_link(through(&directory))? != parent {
+            return Err(io::Error::other(format!("{} is now a link", parent.display())));
+        }
+        Ok(Self { path: through(&directory).join(name), directory })
+    }
+
+    pub fn metadata(&self) -> io::Result<Option<Metadata>> {
+        if_present(self.path.symlink_metadata())
+    }
+
+    pub fn is_mount(&self, metadata: &Metadata) -> io::Result<bool> {
+        Ok(self.directory.metadata()?.dev() != metadata.dev())
+    }
+
+    pub fn open(&self, writes: bool) -> io::Result<File> {
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        File::options().read(true).write(writes).custom_flags(flags).open(&self.path)
+    }
+
+    /// One byte more than the limit, if the file is larger.
+    pub fn content(&self) -> io::Result<Vec<u8>> {
+        let mut content = Vec::new();
+        self.open(false)?.take(MAX_BYTES + 1).read_to_end(&mut content)?;
+        Ok(content)
+    }
+
+    /// The paths in this directory, which is at `path`.
+    pub fn children(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
+        let directory = self.open(false)?;
+        let names = fs::read_dir(through(&directory))?.map(|it| Ok(path.join(it?.file_name())));
+        let mut children = names.collect::<io::Result<Vec<_>>>()?;
+        children.sort();
+        Ok(children)
+    }
+}
+
+fn through(directory: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", directory.as_raw_fd()).into()
+}
+
+pub fn sha256(content: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, content))
+}
+
+impl Attributes {
+    pub fn of(file: &File) -> io::Result<Self> {
+        let mut extended = Vec::new();
+        // Some file systems have none.
+        for name in file.list_xattr().into_iter().flatten() {
+            extended.extend(file.get_xattr(&name)?.map(|value| (name, value)));
+        }
+        extended.sort();
+        let metadata = file.metadata()?;
+        Ok(Self {
+            owner: (metadata.uid(), metadata.gid()),
+            mode: metadata.mode() & 0o7777,
+            extended,
+        })
+    }
+
+    /// The owner goes first, since a new one clears the setuid bit and the capabilities.
+    pub fn apply(&self, file: &File) -> io::Result<()> {
+        let present = Self::of(file)?;
+        if present == *self {
+            return Ok(());
+        }
+        std::os::unix::fs::fchown(file, Some(self.owner.0), Some(self.owner.1))?;
+        for (name, _) in Self::of(file)?.extended {
+            if !self.extended.iter().any(|(saved, _)| *saved == name) {
+                file.remove_xattr(name)?;
+            }
+        }
+        self.extended.iter().try_for_each(|(name, value)| file.set_xattr(name, value))?;
+        file.set_permissions(Permissions::from_mode(self.mode))
+    }
+}

@@ -1,0 +1,122 @@
+//! Saves files and directories as they are, and puts them back.
+
+mod entry;
+mod restore;
+mod save;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::mounts::resolved;
+use crate::config::dirs::Dirs;
+
+pub const MAX_BYTES: u64 = 64 << 20;
+pub const MAX_ITEMS: usize = 10_000;
+
+/// All but the files' content, which lies in a directory of copies under the same paths.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Saved {
+    /// None has a link among its parents, or lies within another.
+    roots: Vec<OsString>,
+    /// Each after its directory.
+    items: Vec<Item>,
+    /// Of [`Saved::stamp`], at the time.
+    pub stamp: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Item {
+    path: OsString,
+    kind: Kind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Absent,
+    File {
+        attributes: Attributes,
+        sha256: String,
+        inode: u64,
+    },
+    /// A further name of an earlier item.
+    HardLink(OsString),
+    Symlink {
+        target: OsString,
+        owner: (u32, u32),
+    },
+    Directory {
+        attributes: Attributes,
+        is_mount: bool,
+    },
+    /// A socket, a pipe or a device, which is left as it is.
+    Special,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Attributes {
+    owner: (u32, u32),
+    mode: u32,
+    /// These hold ACLs, capabilities and security labels.
+    extended: Vec<(OsString, Vec<u8>)>,
+}
+
+/// vsup's own files. To put those back would bring back old keys and old state.
+#[derive(Clone)]
+pub struct Exempt {
+    dirs: [PathBuf; 3],
+    beside_config: PathBuf,
+}
+
+impl Exempt {
+    pub fn new(dirs: &Dirs, config: &Path) -> Self {
+        Self {
+            dirs: [&dirs.state, &dirs.run, &dirs.log].map(|dir| resolved(dir)),
+            beside_config: resolved(&Dirs::beside(config, "")),
+        }
+    }
+
+    fn has(&self, path: &Path) -> bool {
+        let start = self.beside_config.as_os_str().as_encoded_bytes();
+        self.dirs.iter().any(|dir| path.starts_with(dir))
+            || path.as_os_str().as_encoded_bytes().starts_with(start)
+    }
+}
+
+impl Saved {
+    pub fn covers(&self, path: &Path) -> bool {
+        let path = resolved(path);
+        self.roots().any(|root| path.starts_with(root) || root.starts_with(&path))
+    }
+
+    /// Makes what is at the paths now outlast a power cut.
+    pub fn sync(&self) -> Result<()> {
+        let is_mount = |item: &&Item| matches!(item.kind, Kind::Directory { is_mount: true, .. });
+        let mounts = self.items.iter().filter(is_mount).map(|item| Path::new(&item.path));
+        for path in self.roots().chain(mounts) {
+            let is_there = |it: &&Path| it.is_dir() || it.is_file();
+            path.ancestors().find(is_there).map_or(Ok(()), sync_file_system)?;
+        }
+        Ok(())
+    }
+
+    fn roots(&self) -> impl Iterator<Item = &Path> {
+        self.roots.iter().map(Path::new)
+    }
+}
+
+fn sync_file_system(path: &Path) -> Result<()> {
+    let synced = File::open(path).and_then(|file| Ok(nix::unistd::syncfs(file)?));
+    synced.with_context(|| format!("cannot write {} to the disk", path.display()))
+}
+
+/// Where a directory of copies has `path`.
+fn within(copies: &Path, path: &Path) -> PathBuf {
+    copies.join(path.strip_prefix("/").unwrap_or(path))
+}

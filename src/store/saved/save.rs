@@ -1,0 +1,173 @@
+//! Takes the copies, or refuses before it writes any.
+
+use std::collections::HashMap;
+use std::fs::{self, Metadata};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::statvfs::statvfs;
+
+use super::entry::{Entry, sha256};
+use super::{
+    Attributes, Exempt, Item, Kind, MAX_BYTES, MAX_ITEMS, Saved, sync_file_system, within,
+};
+use crate::model::text::fingerprint;
+use crate::store::atomic::{self, Durability};
+use crate::store::if_present;
+use crate::store::mounts::resolved;
+
+const BLOCK: u64 = 4096;
+/// For the record, and for the state that is written meanwhile.
+const SPARE_BYTES: u64 = 1 << 20;
+const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
+
+type Listing = Vec<(PathBuf, Option<Metadata>)>;
+
+impl Saved {
+    /// The copies are on disk when it returns. The texts are warnings.
+    pub fn take(named: &[PathBuf], exempt: &Exempt, copies: &Path) -> Result<(Self, Vec<String>)> {
+        let (mut roots, mut warnings) = (Vec::new(), Vec::new());
+        for path in named {
+            let added = add_roots(path, exempt, &mut roots, &mut warnings);
+            added.with_context(|| format!("cannot save {}", path.display()))?;
+        }
+        roots.sort();
+        roots.dedup_by(|later, earlier| later.starts_with(earlier));
+        let mut saved =
+            Self { roots: roots.into_iter().map(Into::into).collect(), ..Self::default() };
+        let listing = saved.list(exempt)?;
+        ensure!(
+            listing.len() <= MAX_ITEMS,
+            "the paths hold more than {MAX_ITEMS} files; name fewer"
+        );
+        require_room(&listing, copies)?;
+        saved.stamp = stamp(&listing);
+        let mut names = HashMap::new();
+        for (path, metadata) in listing {
+            let kind = match metadata {
+                None => Ok(Kind::Absent),
+                Some(it) => match names.entry((it.dev(), it.ino())).or_insert(path.clone()) {
+                    first if it.is_file() && *first != path => {
+                        Ok(Kind::HardLink(first.clone().into()))
+                    }
+                    _ => copy(&path, &it, copies),
+                },
+            };
+            let kind = kind.with_context(|| format!("cannot save {}", path.display()))?;
+            saved.items.push(Item { path: path.into(), kind });
+        }
+        sync_file_system(copies)?;
+        Ok((saved, warnings))
+    }
+
+    /// A number that changes whenever something at the paths does.
+    pub fn stamp(&self, exempt: &Exempt) -> Result<u64> {
+        Ok(stamp(&self.list(exempt)?))
+    }
+
+    /// Each after its directory. It ends soon after the limit.
+    fn list(&self, exempt: &Exempt) -> Result<Listing> {
+        let mut pending: Vec<_> = self.roots.iter().rev().map(PathBuf::from).collect();
+        let mut listing = Listing::new();
+        while let Some(path) = pending.pop().filter(|_| listing.len() <= MAX_ITEMS) {
+            let context = || format!("cannot read {}", path.display());
+            let metadata = if_present(path.symlink_metadata()).with_context(context)?;
+            if metadata.as_ref().is_some_and(Metadata::is_dir) {
+                let children = Entry::at(&path).and_then(|entry| entry.children(&path));
+                let children = children.with_context(context)?.into_iter().rev();
+                pending.extend(children.filter(|child| !exempt.has(child)));
+            }
+            listing.push((path, metadata));
+        }
+        Ok(listing)
+    }
+}
+
+/// An editor follows a link to a file, so the file is saved too.
+fn add_roots(
+    named: &Path,
+    exempt: &Exempt,
+    roots: &mut Vec<PathBuf>,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    ensure!(named.is_absolute(), "the path is not absolute");
+    let enters = named.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let root = match named.parent().zip(named.file_name()) {
+        Some((parent, name)) if !enters => resolved(parent).join(name),
+        Some(_) | None => resolved(named),
+    };
+    let is_kernels = |path: &Path| {
+        KERNEL_DIRS.iter().any(|dir| path.starts_with(dir)) && !path.starts_with("/dev/shm")
+    };
+    ensure!(root.parent().is_some(), "name the files that the change touches");
+    ensure!(!is_kernels(&root), "it is the kernel's; put it back with --undo");
+    ensure!(!exempt.has(&root), "it is vsup's own");
+    match if_present(root.symlink_metadata())?.map(|it| it.file_type()) {
+        None => warnings.push(format!("{} does not exist, so an undo removes it", named.display())),
+        Some(kind) if kind.is_symlink() && root.is_dir() => warnings.push(format!(
+            "{0} is a link to a directory, and only the link is saved; name {0}/ for what it holds",
+            named.display()
+        )),
+        Some(kind) if kind.is_symlink() => {
+            let target = root.canonicalize().ok();
+            roots.extend(target.filter(|it| it.is_file() && !is_kernels(it) && !exempt.has(it)));
+        }
+        Some(kind) if kind.is_file() || kind.is_dir() => {}
+        Some(_) => bail!("it is no file, directory or link"),
+    }
+    roots.push(root);
+    Ok(())
+}
+
+/// The rejected files may need as much again.
+fn require_room(listing: &Listing, copies: &Path) -> Result<()> {
+    let present = || listing.iter().flat_map(|(_, metadata)| metadata);
+    let bytes = present().filter(|it| it.is_file()).map(Metadata::len).fold(0, u64::saturating_add);
+    ensure!(bytes <= MAX_BYTES, "the paths hold more than {} MiB; name fewer", MAX_BYTES >> 20);
+    let needed = 2 * (bytes + BLOCK * present().count() as u64) + SPARE_BYTES;
+    let place = copies.ancestors().find(|it| it.exists()).unwrap_or(copies);
+    let disk = statvfs(place)?;
+    let free = disk.blocks_available() as u64 * disk.fragment_size() as u64;
+    ensure!(
+        free >= needed,
+        "there is too little room in {}: {} KiB are free, and {} are needed",
+        place.display(),
+        free >> 10,
+        needed >> 10
+    );
+    atomic::make_dir(copies, 0o700, Durability::ThisBoot)
+}
+
+fn copy(path: &Path, metadata: &Metadata, copies: &Path) -> Result<Kind> {
+    let entry = Entry::at(path)?;
+    if metadata.is_symlink() {
+        let target = fs::read_link(&entry.path)?.into();
+        return Ok(Kind::Symlink { target, owner: (metadata.uid(), metadata.gid()) });
+    }
+    if !metadata.is_file() && !metadata.is_dir() {
+        return Ok(Kind::Special);
+    }
+    let attributes = Attributes::of(&entry.open(false)?)?;
+    if metadata.is_dir() {
+        return Ok(Kind::Directory { attributes, is_mount: entry.is_mount(metadata)? });
+    }
+    let (content, copy) = (entry.content()?, within(copies, path));
+    ensure!(content.len() as u64 == metadata.len(), "it is being written to");
+    copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+    atomic::create(&copy)?.write_all(&content)?;
+    Ok(Kind::File { attributes, sha256: sha256(&content), inode: metadata.ino() })
+}
+
+/// A directory's own times are left out: they change with vsup's files in it, too.
+fn stamp(listing: &Listing) -> u64 {
+    let each = listing.iter().map(|(path, metadata)| {
+        let facts = metadata.as_ref().map(|it| {
+            let written = (!it.is_dir()).then(|| (it.len(), it.ctime(), it.ctime_nsec()));
+            (it.mode(), it.uid(), it.gid(), written)
+        });
+        fingerprint(format!("{path:?} {facts:?}"))
+    });
+    each.fold(0, u64::wrapping_add)
+}

@@ -1,0 +1,26 @@
+//! The values that a unit gives its processes, which may be secrets.
+
+use anyhow::Result;
+
+use super::bus::Bus;
+use crate::config::service::EnvFile;
+use crate::model::unit::UnitName;
+use crate::process::env_file;
+use crate::store::blocking::one_at_a_time;
+
+pub async fn values(unit: &UnitName) -> Result<Vec<String>> {
+    let mut bus = Bus::connect().await?;
+    let path = bus.load(unit).await?;
+    let environment = bus.environment(&path).await?;
+    let assigned = environment.environment.into_iter().flatten();
+    let mut values: Vec<_> = assigned.filter_map(|it| Some(it.split_once('=')?.1.into())).collect();
+    let mut files = Vec::new();
+    for (path, optional) in environment.environment_files.into_iter().flatten() {
+        // systemd expands a pattern, whose files would be passed over here.
+        anyhow::ensure!(!path.contains(['*', '?', '[']), "{path} is a pattern");
+        files.push(EnvFile { path: path.parse().map_err(anyhow::Error::msg)?, optional });
+    }
+    let name = format!("environment {unit}");
+    values.extend(one_at_a_time(name, move || Ok(env_file::values(&files)?)).await?);
+    Ok(values)
+}
