@@ -6,7 +6,7 @@ SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests confi
 RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
-.PHONY: build deb demo test test-long test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
+.PHONY: build deb demo demo-console test test-long test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -23,6 +23,11 @@ demo:
 	@packaging/install-tools demo
 	cargo build --locked
 	@$(SUDO) tests/demo/run "$${CARGO_TARGET_DIR:-target}/debug/vsup"
+
+demo-console:
+	@packaging/install-tools demo
+	cargo build --locked
+	@$(SUDO) tests/demo/console "$${CARGO_TARGET_DIR:-target}/debug/vsup" $(PORT)
 
 # Most tests wait for timers or for the network, so more of them run at once than there are cores.
 test:

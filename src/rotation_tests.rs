@@ -70,9 +70,8 @@ impl World {
     fn new(seed: u64, ends_key_on_trial: bool) -> Self {
         let [mut main, mut peer] = [Controller::new(1, 2), Controller::new(2, 1)];
         let label = || NAME.parse().unwrap();
-        let applicant =
-            Applicant { name: label(), chassis_id: Some(label()), wans: None, hub: false };
-        let free = &mut main.enrolment.free_addresses(&main.config);
+        let applicant = Applicant::new(label(), Some(label()));
+        let free = &mut main.enrolment.free(&main.config);
         let snapshot = main
             .enrolment
             .enrol(&main.config, free, applicant)

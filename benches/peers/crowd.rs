@@ -14,7 +14,7 @@ use crate::table::{Table, Target, median_ms};
 use crate::vici::Vici;
 
 const CROWD: usize = 2000;
-const SETTINGS: &str = "id: staging@example.net\naddress: 192.0.2.1\ntunnel: {esp: userspace}
+pub const SETTINGS: &str = "id: staging@example.net\naddress: 192.0.2.1\ntunnel: {esp: userspace}
 management: {address: 10.255.0.1, pool: 10.254.0.0/16}\n";
 /// The settings that vsup gives its own responder.
 const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16

@@ -4,6 +4,7 @@
 
 mod callers;
 mod check_ins;
+mod console;
 mod crowd;
 mod endurance;
 mod growth;
@@ -22,7 +23,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 19] = [
+const PARTS: [Part; 20] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -36,6 +37,7 @@ const PARTS: [Part; 19] = [
     ("crowd", crowd::all_at_once),
     ("check-ins", check_ins::at_their_rate),
     ("enroll", growth::one_more),
+    ("console", console::each_page),
     ("services", growth::services),
     ("enrolled", growth::enrolled),
     ("vendor", growth::vendor_configuration),

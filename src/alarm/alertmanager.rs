@@ -8,7 +8,7 @@ use reqwest::{Client, StatusCode};
 use serde_json::json;
 
 use super::with_headers;
-use crate::config::consumers::{Http, LabelName};
+use crate::config::consumers::Http;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
 use crate::model::time::WallTime;
 use crate::net::http;
@@ -19,12 +19,7 @@ const ALERTS: &str = "/api/v2/alerts";
 const NEVER: &str = "2200-01-01T00:00:00Z";
 const LONGEST_CREDIBLE: Duration = Duration::from_secs(300 * 24 * 3600);
 
-pub async fn send(
-    client: &Client,
-    target: &Http,
-    labels: &[(LabelName, String)],
-    event: &AlarmEvent,
-) -> Result<StatusCode> {
+pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<StatusCode> {
     let url_of = |path: &str| {
         let mut url = target.url.reveal().clone();
         let prefix = url.path().trim_end_matches('/').trim_end_matches(ALERTS).to_owned();
@@ -47,7 +42,7 @@ pub async fn send(
         ("branch", event.branch.clone()),
         ("severity", severity.to_string()),
     ]);
-    identity.extend(labels.iter().map(|(name, value)| (&**name, value.clone())));
+    identity.extend(event.labels.iter().map(|(name, value)| (&**name, value.clone())));
     let annotations = [
         ("summary", Some(event.text.clone())),
         ("description", Some(event.cause.summary())),

@@ -25,6 +25,9 @@ pub fn of(event: &AlarmEvent, tenant: &str, received: WallTime) -> String {
     for (key, value) in fields {
         let _ = write!(line, ", {key}={}", escaped(&value));
     }
+    for (name, value) in &event.labels {
+        let _ = write!(line, ", label_{name}={}", escaped(value));
+    }
     for (key, value) in [("alarmCause", &event.cause.summary()), ("alarmText", &event.text)] {
         let _ = write!(line, ", {key}=\"{}\"", escaped(value));
     }

@@ -120,19 +120,21 @@ impl Notifier {
     }
 
     pub async fn deliver(&self, event: &AlarmEvent) -> Delivery {
-        let labels = &self.consumer.labels;
+        let mut event = event.clone();
+        event.labels.extend(self.consumer.labels.iter().cloned());
+        let event = &event;
         in_time(async {
             Ok(judged(match &self.consumer.target {
                 Target::Webhook { http, signing_key } => {
                     let request = self.client(http).await?.post(http.url.reveal().clone());
                     let request = with_headers(request, http);
-                    webhook::send(request, signing_key.as_ref(), labels, event).await?
+                    webhook::send(request, signing_key.as_ref(), event).await?
                 }
                 Target::Alertmanager(http) => {
-                    alertmanager::send(self.client(http).await?, http, labels, event).await?
+                    alertmanager::send(self.client(http).await?, http, event).await?
                 }
                 Target::Syslog(server) => {
-                    return syslog::send(server, labels, event).await.map(|()| Delivery::Accepted);
+                    return syslog::send(server, event).await.map(|()| Delivery::Accepted);
                 }
             }))
         })

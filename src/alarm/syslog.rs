@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixDatagram;
 use tokio::time::timeout;
 
-use crate::config::consumers::{LabelName, Syslog};
+use crate::config::consumers::Syslog;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Severity};
 use crate::model::text::printable;
 use crate::net;
@@ -16,13 +16,8 @@ const DAEMON_FACILITY: u8 = 3;
 /// Under the enterprise number that RFC 5612 sets aside for examples.
 const OWN_ELEMENT: &str = "vsup@32473";
 
-pub async fn send(
-    server: &Syslog,
-    labels: &[(LabelName, String)],
-    event: &AlarmEvent,
-) -> Result<()> {
-    let message =
-        message(event, labels, &nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
+pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
+    let message = message(event, &nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
     match server {
         Syslog::Local(path) => {
             let sent = UnixDatagram::unbound()?.send_to(message.as_bytes(), &**path).await;
@@ -52,7 +47,7 @@ pub async fn send(
     Ok(())
 }
 
-fn message(event: &AlarmEvent, labels: &[(LabelName, String)], hostname: &str) -> String {
+fn message(event: &AlarmEvent, hostname: &str) -> String {
     let level = match (event.state, event.severity) {
         (AlarmState::Cleared, _) => 5,
         (AlarmState::Raised, Severity::Critical) => 1,
@@ -82,7 +77,7 @@ fn message(event: &AlarmEvent, labels: &[(LabelName, String)], hostname: &str) -
     ];
     own.extend(event.management_ip.map(|address| ("management_ip", address.to_string())));
     own.extend(event.via.as_ref().map(|via| ("hub", via.hub.clone())));
-    own.extend(labels.iter().map(|(name, value)| (&**name, value.clone())));
+    own.extend(event.labels.iter().map(|(name, value)| (&**name, value.clone())));
 
     let valid_host = !hostname.is_empty() && hostname.chars().all(|c| c.is_ascii_graphic());
     let detail = match (event.state, event.ssh()) {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::model::alarm::Alarm;
-use crate::model::name::{Label, ServiceName, SnapshotName};
+use super::controller::args::ControllerCommand;
+use crate::model::name::{ServiceName, SnapshotName};
 use crate::model::time::{Period, Span, WallTime};
 
 pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
@@ -223,93 +223,4 @@ pub enum ChangeCommand {
         #[arg(long, value_name = "DURATION")]
         wait: Option<Span>,
     },
-}
-
-#[derive(Subcommand)]
-pub enum ControllerCommand {
-    /// Run the controller in the foreground; SIGHUP reloads, and keeps the tunnels
-    Run,
-    /// Give a branch its key and management IP, and print its snapshot; safe to repeat
-    Enroll(Enroll),
-    /// Withdraw a branch's key, and end its tunnel
-    Revoke {
-        /// The branch
-        branch: String,
-    },
-    /// List the branches, those in maintenance first
-    Branches,
-    /// Log in to a branch through its tunnel, and check its host key
-    Ssh {
-        /// The branch
-        branch: String,
-        /// For ssh: options, and then a command
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<std::ffi::OsString>,
-    },
-    /// Clear the alarms of a branch that will not clear them itself
-    Clear {
-        /// The branch
-        branch: String,
-        /// One alarm; all by default
-        alarm: Option<Alarm>,
-    },
-    /// Have a branch open its tunnel at its next check-in, and keep it; it stops no service
-    Summon {
-        /// The branch
-        branch: String,
-        /// For how long; 0s ends a summons
-        #[arg(long = "for", value_name = "DURATION", default_value = "1h")]
-        length: Span,
-    },
-    /// Give a branch a new key at its next check-in; the old one works until the new is proven
-    Rotate {
-        /// The branch
-        #[arg(required_unless_present = "all", conflicts_with = "all")]
-        branch: Option<String>,
-        /// Every branch
-        #[arg(long)]
-        all: bool,
-    },
-    /// Show what a branch has reported, the oldest first
-    History {
-        /// The branch
-        branch: String,
-    },
-    /// Write a consistent copy of the store, keys included
-    Backup {
-        /// Where to
-        file: PathBuf,
-    },
-    /// Write out the enrolment, keys included, for a peer to import
-    Export {
-        /// Where to; standard output by default
-        file: Option<PathBuf>,
-    },
-    /// Take on a peer's branches and revocations
-    Import {
-        /// An export, or - for standard input
-        file: PathBuf,
-    },
-}
-
-#[derive(Args)]
-pub struct Enroll {
-    /// The branch's name
-    #[arg(required_unless_present = "csv", conflicts_with_all = ["csv", "out", "dry_run"])]
-    pub branch: Option<Label>,
-    /// The appliance's serial number; needed the first time
-    #[arg(long, value_name = "ID", conflicts_with = "csv")]
-    pub chassis_id: Option<Label>,
-    /// Let it relay the alarms of its own branches
-    #[arg(long, conflicts_with = "csv")]
-    pub hub: bool,
-    /// Enrol every row of a spreadsheet with the columns branch and chassis_id
-    #[arg(long, value_name = "FILE")]
-    pub csv: Option<PathBuf>,
-    /// Where to write each row's snapshot
-    #[arg(long, value_name = "DIR", required_unless_present_any = ["branch", "dry_run"])]
-    pub out: Option<PathBuf>,
-    /// Check the spreadsheet, and write nothing
-    #[arg(long)]
-    pub dry_run: bool,
 }

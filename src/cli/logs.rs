@@ -192,7 +192,7 @@ fn show<T: Serialize>(
     loop {
         for item in &items {
             let shown = if session.json { serde_json::to_string(item)? + "\n" } else { text(item) };
-            if !out::raw(&shown) {
+            if !out::raw(&shown)? {
                 return Ok(());
             }
         }

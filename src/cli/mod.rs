@@ -12,7 +12,6 @@ mod orders;
 mod out;
 mod service;
 mod snapshot;
-mod ssh;
 mod status;
 mod tail;
 
@@ -66,18 +65,25 @@ pub fn main() -> Exit {
         Ok(Cli { config, json, command }) => {
             run(command, &Session { config, json }).unwrap_or_else(failed)
         }
-        Err(error) => {
+        // With no command, the message is the whole help.
+        Err(error)
+            if error.kind() == clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
             let _ = error.print();
-            if error.use_stderr() { Exit::Usage } else { Exit::Success }
+            Exit::Usage
         }
+        Err(error) if error.use_stderr() => {
+            out::problem(error.to_string().trim_end());
+            Exit::Usage
+        }
+        Err(help) => out::raw(&help.to_string()).map_or_else(failed, |_| Exit::Success),
     }
 }
 
 /// vsup, udhcpc, sshd and ssh each run this binary for a job that a variable names.
 fn run_as_helper() -> Option<Result<Exit>> {
     if let Some(lease) = crate::wan::dhcp::hook_output() {
-        out::raw(&lease);
-        return Some(Ok(Exit::Success));
+        return Some(out::raw(&lease).map(|_| Exit::Success));
     }
     if let Some(went_well) = Relay::run_if_asked().or_else(Acceptor::run_if_asked) {
         return Some(Ok(if went_well { Exit::Success } else { Exit::Failure }));
@@ -158,7 +164,7 @@ impl Session {
     ) -> Result<()> {
         let text = if self.json { serde_json::to_string_pretty(report)? } else { text(report) };
         if !text.is_empty() {
-            out::raw(&format!("{}\n", text.trim_end()));
+            out::raw(&format!("{}\n", text.trim_end()))?;
         }
         Ok(())
     }

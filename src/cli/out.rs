@@ -1,18 +1,57 @@
 //! The terminal: colour, columns, and a reader that may go away.
 
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write, stderr};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
 
 use crate::model::text::printable;
 
+/// Of a message, at each of its ends. What is between them is some huge input.
+const SHOWN_BYTES: usize = 1000;
+
 /// False once nobody reads any more, as after `| head`.
-pub fn raw(text: &str) -> bool {
+pub fn raw(text: &str) -> Result<bool> {
     let mut stdout = std::io::stdout().lock();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).is_ok()
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write to standard output"),
+    }
 }
 
-pub fn problem(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+pub fn problem(text: &str) {
+    let (start, end) = (
+        text.floor_char_boundary(SHOWN_BYTES),
+        text.ceil_char_boundary(text.len().saturating_sub(SHOWN_BYTES)),
+    );
+    let _ = match start < end {
+        true => writeln!(stderr(), "{} [...] {}", &text[..start], &text[end..]),
+        false => writeln!(stderr(), "{text}"),
+    };
+}
+
+/// Counts the items on a terminal, once they have taken a while.
+pub fn with_progress<T>(
+    doing: &str,
+    items: impl ExactSizeIterator<Item = T>,
+) -> impl Iterator<Item = T> {
+    struct Shown(Instant, bool);
+    impl Drop for Shown {
+        fn drop(&mut self) {
+            let _ = stderr().write_all(if self.1 { b"\r\x1b[K" } else { b"" });
+        }
+    }
+    let (total, is_watched, mut shown) =
+        (items.len(), stderr().is_terminal(), Shown(Instant::now(), false));
+    items.enumerate().map(move |(done, item)| {
+        let shown = &mut shown;
+        if is_watched && shown.0.elapsed() > Duration::from_millis(100) {
+            let _ = write!(stderr(), "\r{doing}: {done} of {total}");
+            (shown.0, shown.1) = (Instant::now(), true);
+        }
+        item
+    })
 }
 
 pub fn warnings(warnings: &[String]) {

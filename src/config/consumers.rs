@@ -9,12 +9,11 @@ use serde::Deserialize;
 use super::dirs::AbsolutePath;
 use super::yaml::{Entries, Mistake, OneOrMore};
 use crate::model::endpoint::{HostPort, HttpUrl};
+use crate::model::label::LabelName;
 use crate::model::snapshot::Psk;
 use crate::model::text::{Secret, checked_text, deserialize_from_text, fingerprint};
 
 const MAX_CONSUMERS: usize = 16;
-/// vsup sets these itself, and they are an alert's identity.
-const OWN_LABELS: [&str; 2] = ["alertname", "branch"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Consumer {
@@ -83,18 +82,6 @@ impl FromStr for Syslog {
 }
 
 deserialize_from_text!(Syslog);
-
-checked_text!(LabelName, |text| {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    let starts_well = text.starts_with(|c: char| c.is_ascii_alphabetic());
-    if OWN_LABELS.contains(&text) {
-        Err(format!("vsup sets the label `{text}` itself; remove it"))
-    } else if starts_well && text.len() <= 32 && text.chars().all(allowed) {
-        Ok(())
-    } else {
-        Err(format!("`{text}` is not a label name; use up to 32 letters, digits and _"))
-    }
-});
 
 checked_text!(HeaderName, |text| {
     if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::{self, IgnoredAny};
 
-use super::consumers::{self, Consumer, ConsumerFile};
+use super::consumers::{self, Consumer, ConsumerFile, HeaderName};
 use super::dirs::{AbsolutePath, Dirs};
 use super::input::{self, InvalidFile};
 use super::yaml::{self, Entries, Mistake, OneOrMore};
@@ -39,10 +39,25 @@ pub struct ControllerConfig {
     /// The snapshot with which a hub calls the main controller.
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
+    pub web_proxy: Option<WebProxy>,
     pub tenant: String,
     /// These two are copied into each snapshot.
     pub login: Option<Login>,
     pub check_in: Option<Interval>,
+}
+
+/// The proxy in front of the console.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WebProxy {
+    /// In which it names the user whom it has let in. With none, the console is read-only.
+    pub user_header: Option<HeaderName>,
+    /// Where it connects from; this machine, with none.
+    #[serde(default)]
+    pub from: OneOrMore<Subnet>,
+    /// The names under which it is opened.
+    #[serde(default)]
+    pub hosts: OneOrMore<Host>,
 }
 
 impl ControllerConfig {
@@ -71,12 +86,14 @@ struct File {
     alarms: Vec<ConsumerFile>,
     id: Identity,
     address: Host,
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     tls_port: Option<NonZeroU16>,
     management: Management,
     #[serde(default)]
     peers: Vec<PeerEntry>,
     upstream: Option<AbsolutePath>,
     web: Option<Web>,
+    web_proxy: Option<WebProxy>,
     tenant: Option<Label>,
     login: Option<Login>,
     check_in: Option<Interval>,
@@ -96,6 +113,7 @@ struct Management {
 #[serde(deny_unknown_fields)]
 struct Peer {
     address: Host,
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     tls_port: Option<NonZeroU16>,
     id: Option<Identity>,
     management_address: Option<IpAddr>,
@@ -155,6 +173,9 @@ impl File {
             let fix = "this is for a branch's config; remove it";
             return Err(Mistake::new(fix).at("any_port").at("tunnel"));
         }
+        if self.web_proxy.is_some() && matches!(self.web, Some(Web(None))) {
+            return Err(Mistake::new("`web` is off, so this has no use; remove it").at("web_proxy"));
+        }
         let own = listed((self.address, self.tls_port), self.id, address, &subnets.0, pool)
             .map_err(|it| it.at("management"))?;
         if self.peers.len() > MAX_PEERS {
@@ -194,6 +215,7 @@ impl File {
             login: self.login,
             check_in: self.check_in,
             web: self.web.map_or(Some(WEB), |web| web.0),
+            web_proxy: self.web_proxy,
             tenant: self.tenant.map_or("default".into(), |tenant| tenant.to_string()),
         })
     }

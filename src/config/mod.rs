@@ -86,6 +86,7 @@ pub struct Tunnel {
     /// Where `charon-systemd` is, if not in a usual place.
     pub charon: Option<AbsolutePath>,
     /// The last resort: DHCP on every Ethernet port.
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     pub any_port: bool,
 }
 
@@ -195,6 +196,7 @@ struct ServicesFile {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct MaintenanceFile {
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     restarts: Option<NonZeroUsize>,
     window: Option<Period>,
     unready_for: Option<Period>,
@@ -202,7 +204,7 @@ struct MaintenanceFile {
     wan_turn: Option<Period>,
     reachable: Option<ProbeFile>,
     drill_every: Option<Period>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     send_output: bool,
 }
 

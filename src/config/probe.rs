@@ -97,6 +97,7 @@ pub struct ProbeFile {
     sip: Option<SipTarget>,
     every: Option<Period>,
     timeout: Option<Period>,
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     failures: Option<NonZeroU32>,
 }
 

@@ -63,8 +63,9 @@ pub struct ServiceFile {
     command: Option<Command>,
     unit: Option<UnitName>,
     r#type: Option<Type>,
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     critical: Option<bool>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     owns_wan: bool,
     start_timeout: Option<Period>,
     stop: Option<Stop>,

@@ -163,3 +163,15 @@ fn files_read_the_same_however_they_were_saved() {
     let unmarked = input::text_of(Path::new("f"), &utf16("", u16::to_le_bytes)).unwrap_err();
     assert!(unmarked.to_string().ends_with(" as UTF-8"), "{unmarked}");
 }
+
+#[test]
+fn numbers_and_booleans_may_be_quoted_as_templates_write_them() {
+    let text = "maintenance: {restarts: \"4\", send_output: 'True'}
+tunnel: {any_port: 'true'}
+services:
+  app: {command: x, critical: 'false', owns_wan: 'true', health: {exec: x, failures: '2'}}";
+    let read = |text: &str| format!("{:?}", Config::parse("vsup.yaml".as_ref(), text).unwrap());
+    assert_eq!(read(text), read(&text.replace(['"', '\''], "")));
+    let error = Config::parse("vsup.yaml".as_ref(), &text.replace("'2'", "'0'")).unwrap_err();
+    assert!(error.to_string().starts_with("vsup.yaml:4:"), "{error}");
+}

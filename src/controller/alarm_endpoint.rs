@@ -18,6 +18,7 @@ use crate::alarm::INSTANCE_HEADER;
 use crate::config::controller::{INTAKE_PATH, INTAKE_PORT};
 use crate::model::alarm::{AlarmEvent, Posted, Via};
 use crate::model::check_in::{self, CheckIn};
+use crate::model::name::Label;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// A branch's first packet may overtake charon's report of its tunnel.
@@ -152,14 +153,24 @@ async fn sender(shared: &Shared, peer: IpAddr) -> Option<Branch> {
 
 fn attributed(shared: &Shared, sender: &Branch, event: AlarmEvent) -> Result<AlarmEvent, Refused> {
     let forbidden = |why: String| Err((StatusCode::FORBIDDEN, why));
-    if event.branch == *sender.name {
+    let is_former =
+        |name: &Label| **name == event.branch && event.management_ip == Some(sender.management_ip);
+    if event.branch == *sender.name || sender.former_names.iter().any(is_former) {
         if event.alarm.is_raised_by_controller() {
             return forbidden(format!("only a controller raises and clears {}", event.alarm));
         }
         if event.management_ip.is_some_and(|named| named != sender.management_ip) {
             return forbidden(format!("this tunnel's address is {}", sender.management_ip));
         }
-        return Ok(AlarmEvent { management_ip: Some(sender.management_ip), via: None, ..event });
+        let is_renamed = event.branch != *sender.name;
+        return Ok(AlarmEvent {
+            text: if is_renamed { event.alarm.text(event.state, &sender.name) } else { event.text },
+            branch: sender.name.to_string(),
+            management_ip: Some(sender.management_ip),
+            via: None,
+            labels: sender.labels.clone(),
+            ..event
+        });
     }
     if !sender.hub {
         return forbidden(format!("this tunnel is {}'s", sender.name));

@@ -20,7 +20,7 @@ use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::{AlarmTable, Update};
 use crate::controller::policy::presence;
 use crate::controller::policy::record::Record;
-use crate::model::alarm::{Alarm, AlarmEvent, Delivery, Posted};
+use crate::model::alarm::{AlarmEvent, Delivery, Posted};
 use crate::model::policy::Context;
 use crate::store::append;
 use crate::sys::clock;
@@ -123,15 +123,6 @@ impl AlarmIntake {
     /// Returns once all that was taken is on disk.
     pub async fn stored(&self) -> Result<()> {
         self.on_disk(COMMIT_TIMEOUT).await
-    }
-
-    pub async fn clear(&self, branch: &str, alarm: Option<Alarm>) -> Result<Vec<Alarm>> {
-        let clears = self.change(|cx, table| table.dismiss(cx, branch, alarm));
-        ensure!(
-            !clears.is_empty(),
-            "{branch} has no such active alarm; `vsup controller branches` lists them"
-        );
-        self.stored().await.map(|()| clears)
     }
 
     /// Clears and drops the branches that were revoked, or whose hub was.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use tokio::time::sleep;
 
 use super::enrolment::Branch;
@@ -14,9 +14,9 @@ use super::policy::rate_limit::Sent;
 use super::store::Scope;
 use super::{RESPONDER, Shared, now, policy};
 use crate::config::controller::ControllerConfig;
-use crate::model::check_in::{Answer, CheckIn, Summons};
+use crate::model::check_in::{Answer, CheckIn};
 use crate::model::name::Label;
-use crate::model::time::{Moment, brief};
+use crate::model::time::Moment;
 use crate::store::off_loop;
 
 const HANDED_OVER: &str = "presence";
@@ -87,23 +87,6 @@ impl Shared {
         }
     }
 
-    pub(super) async fn summon(&self, name: &str, length: Duration) -> Result<Label> {
-        let branch = self.branches.borrow().enrolment().get(name).map(|it| it.name.clone());
-        let name = branch.with_context(|| format!("{name} is not enrolled"))?;
-        let checks_in =
-            self.alarms.table().branches().get(&*name).is_some_and(|it| it.check_in.is_some());
-        ensure!(
-            checks_in,
-            "{name} has never checked in, so it would not hear the summons; see `check_in`"
-        );
-        self.alarms.change(|cx, table| {
-            table.record_mut(&name).summons =
-                Some(Summons { id: cx.rng.u32(..).into(), seconds: length.as_secs() });
-            table.note(cx.wall, &name, format!("summoned for {}", brief(length)));
-        });
-        self.alarms.stored().await.map(|()| name)
-    }
-
     pub(super) fn saw_tunnel(&self, name: &Label) {
         self.tell_presence(name, |presence, now| presence.saw_tunnel(now, name));
     }
@@ -141,7 +124,7 @@ impl Shared {
         let (store, rotated): (_, BTreeMap<_, _>) = (self.store.clone(), self.rotated.take());
         let rotated = off_loop(move || {
             let names: Vec<&str> = rotated.keys().map(|name| &**name).collect();
-            store.change(Scope::Only(&names, None), &mut |enrolment| {
+            store.change(super::ITSELF, Scope::Only(&names, None), &mut |enrolment| {
                 rotated.iter().for_each(|(name, id)| enrolment.finish_rotation(name, id));
                 Ok(())
             })?;

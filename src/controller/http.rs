@@ -24,8 +24,8 @@ const CONNECTIONS_OF_OTHERS: usize = 128;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
-pub fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response {
-    let mut response = Response::new(body.into());
+pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response

@@ -5,13 +5,14 @@ mod alarm_intake;
 mod check_ins;
 pub mod enrolment;
 mod http;
+mod orders;
 mod peers;
 pub mod policy;
 pub mod report;
 mod responder;
 pub mod store;
 mod upstream;
-mod web;
+pub mod web;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -53,6 +54,8 @@ use responder::{Responder, tls};
 use store::{Cursor, Delta, Scope, Store};
 pub use upstream::read_snapshot as upstream_snapshot;
 
+/// In the audit log.
+const ITSELF: &str = "the controller";
 const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(10);
@@ -69,10 +72,20 @@ pub enum Request {
     Clear {
         branch: String,
         alarm: Option<Alarm>,
+        #[serde(default)]
+        who: String,
     },
+    Acknowledge {
+        branch: String,
+        note: String,
+        who: String,
+    },
+    ForgetBox(String),
     Summon {
         branch: String,
         length: Duration,
+        #[serde(default)]
+        who: String,
     },
 }
 
@@ -232,17 +245,18 @@ fn reloaded(path: &Path) -> Result<ControllerConfig> {
 /// A disk that takes no writes must not keep the controller from starting.
 fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {
     let store = store::open(config);
-    let (warnings, delta, cursor) = match store.change(Scope::Only(&[], None), &mut |_| Ok(())) {
-        Ok(warnings) => {
-            let (delta, cursor) = store.enrolment_since(None)?;
-            (warnings, delta, Some(cursor))
-        }
-        Err(error) => {
-            tracing::warn!("{error:#}");
-            let (enrolment, warnings) = store.enrolment(config)?;
-            (warnings, Delta::Whole(enrolment), None)
-        }
-    };
+    let (warnings, delta, cursor) =
+        match store.change(ITSELF, Scope::Only(&[], None), &mut |_| Ok(())) {
+            Ok(warnings) => {
+                let (delta, cursor) = store.enrolment_since(None)?;
+                (warnings, delta, Some(cursor))
+            }
+            Err(error) => {
+                tracing::warn!("{error:#}");
+                let (enrolment, warnings) = store.enrolment(config)?;
+                (warnings, Delta::Whole(enrolment), None)
+            }
+        };
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok((store, delta, cursor))
 }
@@ -252,6 +266,23 @@ impl Shared {
         let mut branches = self.branches.borrow_mut();
         let may_lack_some =
             !matches!(&delta, Delta::Branches(it) if it.iter().all(|it| it.1.is_some()));
+        let changed = match &delta {
+            Delta::Whole(enrolment) => enrolment.branches().collect(),
+            Delta::Branches(changes) => changes.iter().flat_map(|(_, it)| it).collect::<Vec<_>>(),
+        };
+        self.alarms.change(|cx, table| {
+            for branch in changed.into_iter().filter(|it| !it.former_names.is_empty()) {
+                if let Some(old) =
+                    branches.with_address(branch.management_ip).filter(|it| branch.was(it))
+                {
+                    table.rename(&old.name, &branch.name);
+                }
+                table.follow_name(cx, &branch.name);
+                if branch.hub {
+                    table.follow_hub(branch);
+                }
+            }
+        });
         match delta {
             Delta::Whole(enrolment) => branches.replace(enrolment),
             Delta::Branches(changes) => branches.update(changes),
@@ -275,11 +306,17 @@ impl Shared {
             Request::Branches => reply.send(Ok(self.report())),
             Request::Warnings => reply.send(Ok(self.warnings.all())),
             Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
-            Request::Summon { branch, length } => {
-                reply.send(self.summon(&branch, length).await.map_err(failed))
+            Request::Summon { branch, length, who } => {
+                reply.send(self.summon(&who, &branch, length).await.map_err(failed))
             }
-            Request::Clear { branch, alarm } => {
-                reply.send(self.alarms.clear(&branch, alarm).await.map_err(failed))
+            Request::Clear { branch, alarm, who } => {
+                reply.send(self.clear(&who, &branch, alarm).await.map_err(failed))
+            }
+            Request::Acknowledge { branch, note, who } => {
+                reply.send(self.acknowledge(&who, &branch, &note).await.map_err(failed))
+            }
+            Request::ForgetBox(branch) => {
+                reply.send(self.forget_box(&branch).await.map_err(failed))
             }
         }
     }
@@ -303,20 +340,24 @@ impl Shared {
     }
 
     fn report(&self) -> Vec<report::BranchReport> {
+        self.with_fleet(|fleet| fleet.reports())
+    }
+
+    fn with_fleet<T>(&self, read: impl FnOnce(&report::Fleet) -> T) -> T {
         let branches = self.branches.borrow();
-        report::of(&self.config, branches.enrolment(), &self.alarms.table(), |branch| {
-            branches.is_connected(branch).then(|| {
-                match branches.newest_tunnel(branch).and_then(|(_, origin)| origin) {
-                    Some(origin) if tls::is_stand_in(origin.ip()) => report::Origin {
-                        carrier: Some(Carrier::Tls),
-                        address: self.tls_callers.real_address(origin),
-                    },
-                    origin => report::Origin {
-                        carrier: origin.map(|_| Carrier::Udp),
-                        address: origin.map(|it| it.ip()),
-                    },
-                }
+        let tunnel = |branch: &enrolment::Branch| {
+            Some(match branches.newest_tunnel(branch)?.1 {
+                Some(origin) if tls::is_stand_in(origin.ip()) => report::Origin {
+                    carrier: Some(Carrier::Tls),
+                    address: self.tls_callers.real_address(origin),
+                },
+                origin => report::Origin {
+                    carrier: origin.map(|_| Carrier::Udp),
+                    address: origin.map(|it| it.ip()),
+                },
             })
-        })
+        };
+        let (config, enrolment, table) = (&self.config, branches.enrolment(), &self.alarms.table());
+        read(&report::Fleet { config, enrolment, table, tunnel: &tunnel, now: sys::clock::wall() })
     }
 }

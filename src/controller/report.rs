@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -9,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::enrolment::{Branch, Enrolment};
 use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::record::Record;
+use crate::controller::policy::record::{Ack, Latest, Record};
 use crate::model::alarm::{Alarm, Via, ssh_command};
+use crate::model::label::Labels;
 use crate::model::login::Server;
 use crate::model::route::Carrier;
 use crate::model::time::WallTime;
@@ -21,6 +23,8 @@ use crate::sys::clock;
 pub struct BranchReport {
     pub branch: String,
     pub chassis_id: String,
+    #[serde(default)]
+    pub labels: Labels,
     pub management_ip: Option<IpAddr>,
     /// For a hub's branch, whether the hub is.
     pub connected: bool,
@@ -45,8 +49,9 @@ pub struct BranchReport {
     /// It has yet to take a summons.
     #[serde(default)]
     pub summoned: bool,
-    /// The gravest first. The next three fields are about that one.
+    /// The gravest first. The next four fields are about that one.
     pub alarms: Vec<Alarm>,
+    pub ack: Option<Ack>,
     pub cause: Option<String>,
     pub since: Option<WallTime>,
     pub since_seconds: Option<u64>,
@@ -63,82 +68,143 @@ pub(super) struct Origin {
     pub address: Option<IpAddr>,
 }
 
+/// All that the list is made from.
+pub(super) struct Fleet<'a> {
+    pub config: &'a ControllerConfig,
+    pub enrolment: &'a Enrolment,
+    pub table: &'a AlarmTable,
+    pub tunnel: &'a dyn Fn(&Branch) -> Option<Origin>,
+    pub now: WallTime,
+}
+
+/// One branch, with nothing copied. A page looks at all of them, and shows a few.
+#[derive(Clone, Copy)]
+pub(super) struct Listed<'a> {
+    pub name: &'a str,
+    pub chassis_id: &'a str,
+    pub labels: &'a Labels,
+    pub management_ip: Option<IpAddr>,
+    pub record: &'a Record,
+    /// Whose tunnel leads to it: its own, or its hub's.
+    caller: &'a Branch,
+    is_relayed: bool,
+}
+
 /// As it was when the controller last ran.
 pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
     let store = super::store::open(config);
-    Ok(of(config, &store.enrolment(config)?.0, &store.alarms()?.table, |_| None))
+    let (enrolment, table) = (&store.enrolment(config)?.0, &store.alarms()?.table);
+    Ok(Fleet { config, enrolment, table, tunnel: &|_| None, now: clock::wall() }.reports())
 }
 
-/// Those in maintenance first, then those with other alarms; among them, the longest first.
-pub(super) fn of(
-    config: &ControllerConfig,
-    enrolment: &Enrolment,
-    table: &AlarmTable,
-    tunnel: impl Fn(&Branch) -> Option<Origin>,
-) -> Vec<BranchReport> {
-    let (now, quiet) = (clock::wall(), Record::default());
-    let report = |name: &str,
-                  chassis_id: &str,
-                  management_ip: Option<IpAddr>,
-                  via: Option<&Via>,
-                  tunnel: Option<Origin>| {
-        let record = table.branches().get(name).unwrap_or(&quiet);
+impl<'a> Listed<'a> {
+    pub fn gravest(&self) -> Option<&'a Latest> {
+        self.record.active().next()
+    }
+
+    pub fn version(&self) -> Option<&'a str> {
+        self.record.check_in.as_ref().map(|(_, report)| &*report.version)
+    }
+
+    /// Those in maintenance first, then those with other alarms; among them, the longest first.
+    pub fn urgency(&self) -> impl Ord + use<> {
+        let gravest = self.gravest().map(|it| (it.event.alarm, it.since));
+        (gravest.is_none(), gravest)
+    }
+}
+
+impl<'a> Fleet<'a> {
+    /// The enrolled ones by name, and then those of hubs.
+    pub fn listed(&self) -> impl Iterator<Item = Listed<'a>> {
+        let relayed = self.table.branches().values().filter_map(|record| self.relayed(record));
+        self.enrolment.branches().map(|branch| self.enrolled(branch)).chain(relayed)
+    }
+
+    pub fn find(&self, name: &str) -> Option<Listed<'a>> {
+        let enrolled = self.enrolment.get(name).map(|branch| self.enrolled(branch));
+        enrolled.or_else(|| self.relayed(self.table.branches().get(name)?))
+    }
+
+    pub fn is_connected(&self, branch: &Listed) -> bool {
+        (self.tunnel)(branch.caller).is_some()
+    }
+
+    pub fn reports(&self) -> Vec<BranchReport> {
+        let mut listed: Vec<_> = self.listed().collect();
+        listed.sort_by_cached_key(Listed::urgency);
+        listed.iter().map(|branch| self.report(branch)).collect()
+    }
+
+    pub fn report(&self, branch: &Listed) -> BranchReport {
+        let Listed { name, chassis_id, labels, management_ip, record, caller, is_relayed } =
+            *branch;
+        let via =
+            is_relayed.then(|| Via { hub: caller.name.to_string(), address: caller.management_ip });
         // Until a branch has called, it is taken to have the snapshot that `enroll` prints.
-        let expected = config.login.as_ref().filter(|_| {
+        let expected = self.config.login.as_ref().filter(|_| {
             record.last_seen.is_none()
                 && record.newest().is_none_or(|it| it.alarm.is_raised_by_controller())
         });
         let port = record.login.as_ref().map(|it| it.port).or(expected.map(|it| it.port));
-        let gravest = record.active().next();
-        let (rescuable, rescuable_reason) = match via {
+        let (gravest, tunnel) = (branch.gravest(), (self.tunnel)(caller));
+        let origin = tunnel.filter(|_| !is_relayed).unwrap_or_default();
+        let (rescuable, rescuable_reason) = match &via {
             Some(via) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
-            None => record.rescuable(now),
+            None => record.rescuable(self.now),
         };
         let check_in = record.check_in.as_ref().map(|(_, report)| report);
         BranchReport {
             last_seen: record.last_seen,
             rescuable,
             rescuable_reason,
-            version: check_in.map(|it| it.version.clone()),
+            version: branch.version().map(String::from),
             services: check_in.map(|it| it.services.clone()),
             update_problem: check_in.and_then(|it| it.update_problem.clone()),
-            rotating: enrolment.get(name).is_some_and(|it| it.next.is_some()),
+            rotating: !is_relayed && caller.next.is_some(),
             summoned: record.summons.is_some(),
             branch: name.to_owned(),
             chassis_id: chassis_id.to_owned(),
+            labels: labels.clone(),
             management_ip,
             connected: tunnel.is_some(),
-            carrier: tunnel.and_then(|it| it.carrier),
-            address: tunnel.and_then(|it| it.address),
+            carrier: origin.carrier,
+            address: origin.address,
             last_drill: record.last_drill,
             alarms: record.active().map(|latest| latest.event.alarm).collect(),
+            ack: gravest.and_then(|latest| latest.ack.clone()),
             cause: gravest.map(|latest| latest.event.cause.summary()),
             since: gravest.map(|latest| latest.since),
-            since_seconds: gravest.map(|latest| now.seconds_since(latest.since)),
-            via: via.cloned(),
-            ssh: management_ip.map(|address| ssh_command(address, via, port)),
+            since_seconds: gravest.map(|latest| self.now.seconds_since(latest.since)),
+            ssh: management_ip.map(|address| ssh_command(address, via.as_ref(), port)),
+            via,
             login: record.login.clone(),
         }
-    };
-    let own = enrolment
-        .branches()
-        .map(|it| report(&it.name, &it.chassis_id, Some(it.management_ip), None, tunnel(it)));
-    let relayed = table.branches().values().filter_map(Record::newest).filter_map(|event| {
-        let hub = enrolment
-            .get(&event.via.as_ref()?.hub)
-            .filter(|_| enrolment.get(&event.branch).is_none())?;
-        let via = Via { hub: hub.name.to_string(), address: hub.management_ip };
-        Some(report(
-            &event.branch,
-            &event.chassis_id,
-            event.management_ip,
-            Some(&via),
-            tunnel(hub).map(|_| Origin::default()),
-        ))
-    });
-    let mut reports: Vec<_> = own.chain(relayed).collect();
-    reports.sort_by_key(|report| {
-        (report.alarms.is_empty(), report.alarms.first().copied(), report.since)
-    });
-    reports
+    }
+
+    fn enrolled(&self, branch: &'a Branch) -> Listed<'a> {
+        static QUIET: LazyLock<Record> = LazyLock::new(Record::default);
+        Listed {
+            name: &branch.name,
+            chassis_id: &branch.chassis_id,
+            labels: &branch.labels,
+            management_ip: Some(branch.management_ip),
+            record: self.table.branches().get(&*branch.name).unwrap_or(&QUIET),
+            caller: branch,
+            is_relayed: false,
+        }
+    }
+
+    fn relayed(&self, record: &'a Record) -> Option<Listed<'a>> {
+        let event = record.newest()?;
+        let hub = self.enrolment.get(&event.via.as_ref()?.hub);
+        Some(Listed {
+            name: &event.branch,
+            chassis_id: &event.chassis_id,
+            labels: &event.labels,
+            management_ip: event.management_ip,
+            record,
+            caller: hub.filter(|_| self.enrolment.get(&event.branch).is_none())?,
+            is_relayed: true,
+        })
+    }
 }

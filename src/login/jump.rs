@@ -50,12 +50,12 @@ async fn pass_on(caller: TcpStream, login_at: impl Fn(IpAddr) -> Option<SocketAd
     Ok(())
 }
 
-/// Has ssh run this program as its way to `branch`.
-pub fn add_to(ssh: &mut std::process::Command, hub: IpAddr, branch: IpAddr) -> Result<()> {
-    // In a variable, the path needs no quoting for ssh or for its shell.
-    ssh.env("VSUP_PROGRAM", std::env::current_exe()?);
-    ssh.arg(format!("-oProxyCommand=env '{VARIABLE}={hub} {branch}' \"$VSUP_PROGRAM\""));
-    Ok(())
+/// The option that has ssh run this program as its way to `branch`.
+pub fn option(hub: IpAddr, branch: IpAddr) -> Result<String> {
+    let program = std::env::current_exe()?;
+    // ssh expands `%` before its shell reads the line.
+    let program = crate::model::text::shell_word(&program.to_string_lossy()).replace('%', "%%");
+    Ok(format!("-oProxyCommand=env '{VARIABLE}={hub} {branch}' {program}"))
 }
 
 /// If ssh has run this process as its proxy: connects its standard input and output.

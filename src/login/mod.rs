@@ -298,6 +298,11 @@ impl Context {
 
 /// The arguments with which ssh logs in, and trusts this host key alone.
 pub fn ssh_options(address: IpAddr, port: Port, host_key: &Key) -> Vec<String> {
+    let target = [format!("-p{}", port.get()), format!("root@{address}")];
+    trust_options(host_key).into_iter().chain(target).collect()
+}
+
+pub fn trust_options(host_key: &Key) -> [String; 5] {
     let trust = [
         "HostKeyAlias=vsup-rescue".to_owned(),
         format!("KnownHostsCommand=/bin/echo vsup-rescue {}", host_key.without_comment()),
@@ -305,8 +310,7 @@ pub fn ssh_options(address: IpAddr, port: Port, host_key: &Key) -> Vec<String> {
         "UserKnownHostsFile=/dev/null".into(),
         "GlobalKnownHostsFile=/dev/null".into(),
     ];
-    let target = [format!("-p{}", port.get()), format!("root@{address}")];
-    trust.iter().map(|option| format!("-o{option}")).chain(target).collect()
+    trust.map(|option| format!("-o{option}"))
 }
 
 /// Listens at the management IP, where only the tunnel leads.

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::label::{Labels, MAX_LABELS, MAX_VALUE_BYTES};
 use super::login::{Port, Server};
 use super::time::WallTime;
 
@@ -149,6 +150,9 @@ pub struct AlarmEvent {
     /// The rescue login at the management IP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
+    /// Set by the controller with which the branch is enrolled.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 /// What a controller's intake gets. Only the event goes on to other consumers.
@@ -209,6 +213,11 @@ impl AlarmEvent {
         }
         if self.epoch.len() > 128 || !(1..=255).contains(&self.branch.len()) {
             return Err("epoch may have 128 bytes, and branch 1 to 255");
+        }
+        if self.labels.len() > MAX_LABELS
+            || self.labels.values().any(|it| it.len() > MAX_VALUE_BYTES)
+        {
+            return Err("there may be 16 labels, of 255 bytes each");
         }
         let Cause { service, exit, reason, .. } = &mut self.cause;
         for text in

@@ -7,6 +7,7 @@ pub mod check_in;
 pub mod endpoint;
 pub mod failure;
 pub mod journal;
+pub mod label;
 pub mod login;
 pub mod mask;
 pub mod name;

@@ -5,7 +5,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use serde::de::{self, Deserializer};
+use serde::de::{self, DeserializeOwned, Deserializer};
+use serde_yaml::Value;
 
 /// Gives a type with `FromStr` and `Display` the same form in every file.
 macro_rules! serde_as_text {
@@ -78,6 +79,57 @@ where
         }
     }
     input.deserialize_str(Parse(PhantomData))
+}
+
+/// A number or a boolean, which a template may have put in quotes.
+pub fn unquoted<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<T, D::Error> {
+    struct Read<T>(PhantomData<T>);
+    impl<T: DeserializeOwned> Read<T> {
+        fn of<E: de::Error>(value: impl Into<Value>) -> Result<T, E> {
+            T::deserialize(value.into()).map_err(E::custom)
+        }
+    }
+    impl<T: DeserializeOwned> de::Visitor<'_> for Read<T> {
+        type Value = T;
+        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+            out.write_str("a single value")
+        }
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            let number = text.parse::<u64>().ok().map(Value::from);
+            let boolean = text.to_ascii_lowercase().parse::<bool>().ok().map(Value::from);
+            Self::of(number.or(boolean).unwrap_or_else(|| text.into()))
+        }
+        fn visit_bool<E: de::Error>(self, value: bool) -> Result<T, E> {
+            Self::of(value)
+        }
+        fn visit_u64<E: de::Error>(self, value: u64) -> Result<T, E> {
+            Self::of(value)
+        }
+        fn visit_i64<E: de::Error>(self, value: i64) -> Result<T, E> {
+            Self::of(value)
+        }
+        fn visit_f64<E: de::Error>(self, value: f64) -> Result<T, E> {
+            Self::of(value)
+        }
+        fn visit_unit<E: de::Error>(self) -> Result<T, E> {
+            Self::of(Value::Null)
+        }
+    }
+    input.deserialize_any(Read(PhantomData))
+}
+
+/// One word for a POSIX shell.
+pub fn shell_word(text: &str) -> Cow<'_, str> {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@+".contains(c);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.into(),
+        // So that it can be shown as it is, and copied.
+        false if printable(text) != text => {
+            let octal: String = text.bytes().map(|byte| format!("\\{byte:03o}")).collect();
+            format!("\"$(printf '{octal}')\"").into()
+        }
+        false => format!("'{}'", text.replace('\'', r"'\''")).into(),
+    }
 }
 
 /// Escapes whatever could move a terminal's cursor, start a line or reorder the text around it.

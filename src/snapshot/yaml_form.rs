@@ -57,7 +57,9 @@ struct AuthFile {
 #[serde(deny_unknown_fields)]
 struct ControllerFile {
     address: Host,
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     port: Option<NonZeroU16>,
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     tls_port: Option<NonZeroU16>,
     id: Identity,
     subnets: OneOrMore<Subnet>,

@@ -100,17 +100,17 @@ fn every_bad_row_is_reported_before_anything_is_written() {
         controller.enroll("OLD");
         write(
             "all.csv",
-            "branch,chassis_id,vlan\nA,sn-old\n\na,2\nB,SN-OLD\nC,1.23457E+11\nD,\nE,5,7\nF,6\nG,7,,x\n",
+            "branch,chassis_id,vlan\nA,sn-old\n\na,2\nB,SN-OLD\nC,1.23457E+11\nD,\nE,5,7\nF,6\nG,7,,x\nH,8\n",
         );
         let ran = controller.vsup(ENROL_ALL);
         for problem in [
-            "row 2: duplicate chassis id SN-OLD, which OLD has",
+            "row 2: duplicate chassis id sn-old, which OLD has",
             "row 4: duplicate branch a, first in row 2",
             "row 5: duplicate chassis id SN-OLD, first in row 2",
-            "row 6: the spreadsheet has rounded chassis_id",
+            "row 6: chassis_id: the spreadsheet has rounded it",
             "row 7: chassis_id: the value is empty",
             "row 8: `7` is for a WAN that has no interface",
-            "row 9: the pool 10.255.64.0/30 is full",
+            "row 11: the pool 10.255.64.0/30 is full",
             "row 10: it has more cells",
         ] {
             assert!(ran.err.contains(problem), "{problem}: {ran:#?}");

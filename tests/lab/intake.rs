@@ -205,7 +205,7 @@ fn a_branchs_text_stays_text_and_oversized_or_idle_requests_get_nowhere() {
         };
         assert_eq!((log.len(), keys(&log[1]), log[1].matches('"').count()), (2, keys(&log[0]), 4));
         let (page, terminal) = (controller.web("/"), controller.vsup("branches").succeeded());
-        assert!(page.contains("&lt;script&gt;") && !page.contains("<script"));
+        assert!(page.contains("&#60;script&#62;") && !page.contains("<script>"));
         assert!(terminal.lines().count() == 2 && terminal.contains("\\n\\u{1b}[2J"), "{terminal}");
         syslog.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut message = [0; 4096];

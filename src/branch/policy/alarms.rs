@@ -340,6 +340,7 @@ impl Alarms {
             drill: false,
             via: None,
             login: None,
+            labels: Default::default(),
         }
     }
 }

@@ -90,9 +90,7 @@ fn wrong_type(message: &str) -> Option<String> {
     let (place, rest) =
         message.split_once("invalid type: ").or_else(|| message.split_once("invalid value: "))?;
     let (found, expected) = rest.rsplit_once(", expected ")?;
-    let quoted = found.strip_prefix("string ").map(|text| text.trim_matches('"'));
     let found = match found.split(' ').next() {
-        _ if quoted.is_some_and(|text| text.parse::<u64>().is_ok()) => "a number as quoted text",
         Some("sequence") => "a list",
         Some("map") => "keys and values",
         Some("integer" | "floating") => "an unfit number",

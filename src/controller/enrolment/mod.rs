@@ -1,6 +1,8 @@
 //! The enrolled branches: each with its own identity, key and management IP.
 
+pub mod audit;
 pub mod csv;
+mod merge;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -9,9 +11,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use ring::rand::SecureRandom;
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::config::controller::ControllerConfig;
 use crate::model::check_in::CheckIn;
+use crate::model::label::{Assignment, Labels, MAX_LABELS};
 use crate::model::name::Label;
 use crate::model::snapshot::{Credential, Identity, Psk, Snapshot, Wan};
 use crate::model::text::fingerprint;
@@ -26,7 +30,8 @@ pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
 pub struct Enrolment {
     /// By name in lower case, since charon compares identities without regard to case.
     pub branches: BTreeMap<String, Branch>,
-    /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation.
+    /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation. And of
+    /// their boxes, so that a spreadsheet does not.
     pub revoked: BTreeSet<u64>,
     /// The highest address that was ever given out. Those above it lead to no old ticket's box.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -51,6 +56,11 @@ pub struct Branch {
     /// It works beside the present key, until the branch has stored it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<NextKey>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Its box may still call itself by one of these.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub former_names: BTreeSet<Label>,
 }
 
 /// It has an identity of its own. charon would otherwise not know which key to answer with.
@@ -66,10 +76,21 @@ pub struct Applicant {
     pub chassis_id: Option<Label>,
     pub wans: Option<Vec<Wan>>,
     pub hub: bool,
+    pub labels: Vec<Assignment>,
 }
 
-/// The addresses of the pool that nobody has.
-pub struct FreeAddresses(Box<dyn Iterator<Item = IpAddr>>);
+impl Applicant {
+    pub fn new(name: Label, chassis_id: Option<Label>) -> Self {
+        Self { name, chassis_id, wans: None, hub: false, labels: Vec::new() }
+    }
+}
+
+/// What a new branch can be given.
+pub struct Free {
+    addresses: Box<dyn Iterator<Item = IpAddr>>,
+    /// A renamed branch keeps the identity of its old name.
+    kept_ids: HashSet<String>,
+}
 
 impl Branch {
     pub fn snapshot(&self, config: &ControllerConfig) -> Snapshot {
@@ -112,6 +133,19 @@ impl Branch {
         next.filter(|id| check_in.stored_id.as_ref() == Some(id) && has_tunnel(id))
     }
 
+    /// Whether this is `earlier`, under a new name.
+    pub fn was(&self, earlier: &Self) -> bool {
+        self.name != earlier.name
+            && self.management_ip == earlier.management_ip
+            && self.former_names.contains(&earlier.name)
+    }
+
+    fn fingerprints(&self) -> impl Iterator<Item = u64> {
+        let names = self.former_names.iter().chain([&self.name]);
+        let keys = self.callers().map(|it| fingerprint(it.key.reveal()));
+        keys.chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
+    }
+
     /// Later than the last change, even if the clock has gone back.
     fn touch(&mut self) {
         let after_the_last = self.changed.map(|time| time + Duration::from_millis(1));
@@ -138,11 +172,38 @@ impl Enrolment {
         self.branches.get(&name.to_lowercase())
     }
 
-    pub fn free_addresses(&self, config: &ControllerConfig) -> FreeAddresses {
+    pub fn free(&self, config: &ControllerConfig) -> Free {
         let taken = self.branches().map(|branch| branch.management_ip);
         let mut taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
         let all = self.unused_addresses(config).chain(config.pool.hosts());
-        FreeAddresses(Box::new(all.filter(move |address| taken.insert(*address))))
+        let renamed = self.branches().filter(|it| !it.former_names.is_empty());
+        Free {
+            addresses: Box::new(all.filter(move |address| taken.insert(*address))),
+            kept_ids: renamed.map(|it| it.id.to_lowercase()).collect(),
+        }
+    }
+
+    /// Of a snapshot that `enroll` wrote. Its labels, and whether it is a hub, are not in there.
+    pub fn recover(&mut self, snapshot: Snapshot, management_ip: IpAddr) -> Result<()> {
+        let Snapshot { branch: name, chassis_id, id, credential, wans, .. } = snapshot;
+        let Credential::Psk(key) = credential else { bail!("it has no pre-shared key") };
+        let (labels, former_names) = Default::default();
+        let (hub, changed, next) = (false, None, None);
+        let branch = Branch {
+            name,
+            chassis_id,
+            id,
+            key,
+            management_ip,
+            wans,
+            hub,
+            changed,
+            next,
+            labels,
+            former_names,
+        };
+        self.branches.insert(branch.name.to_lowercase(), branch);
+        Ok(())
     }
 
     /// Those that no branch has ever had. Finding them takes no list of the branches.
@@ -160,26 +221,30 @@ impl Enrolment {
     pub fn enrol(
         &mut self,
         config: &ControllerConfig,
-        free: &mut FreeAddresses,
+        free: &mut Free,
         applicant: Applicant,
     ) -> Result<&Branch> {
-        let Applicant { name, chassis_id, wans, hub } = applicant;
-        ensure!(
-            name.trim() == &*name && !name.contains(char::is_control),
-            "the name has a control character, or a space at its end"
-        );
+        let Applicant { name, chassis_id, wans, hub, labels } = applicant;
+        let name = self.as_enrolled(&name)?;
         let is_new = self.get(&name).is_none();
         let branch = match self.branches.entry(name.to_lowercase()) {
             std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
             std::collections::btree_map::Entry::Vacant(place) => place.insert(Branch {
                 chassis_id: chassis_id.clone().context("a new branch needs --chassis-id")?,
-                id: identity(config, &name)?,
+                id: match identity(config, &name)? {
+                    id if free.kept_ids.contains(&id.to_lowercase()) => {
+                        new_identity(config, &name)?
+                    }
+                    id => id,
+                },
                 key: new_key()?,
                 management_ip: free.take(config)?,
                 wans: Vec::new(),
                 hub,
                 changed: None,
                 next: None,
+                labels: Labels::new(),
+                former_names: BTreeSet::new(),
                 name: name.clone(),
             }),
         };
@@ -192,6 +257,9 @@ impl Enrolment {
         branch.chassis_id = chassis_id.unwrap_or_else(|| branch.chassis_id.clone());
         branch.wans = wans.unwrap_or_else(|| branch.wans.clone());
         branch.hub |= hub;
+        branch.labels.extend(labels.into_iter().map(|Assignment(name, value)| (name, value)));
+        branch.labels.retain(|_, value| !value.is_empty());
+        ensure!(branch.labels.len() <= MAX_LABELS, "a branch may have {MAX_LABELS} labels");
         if !is_new && *branch != before {
             branch.touch();
         }
@@ -202,8 +270,55 @@ impl Enrolment {
     pub fn revoke(&mut self, name: &str) -> Result<Branch> {
         let branch = self.branches.remove(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
-        self.revoked.extend(branch.callers().map(|it| fingerprint(it.key.reveal())));
+        self.revoked.extend(branch.fingerprints());
         Ok(branch)
+    }
+
+    /// Whether the box with this chassis id was revoked, or replaced, under this name.
+    pub fn has_revoked(&self, name: &str, chassis_id: &str) -> bool {
+        self.revoked.contains(&box_fingerprint(name, chassis_id))
+    }
+
+    /// Its key and identity stay, so its box needs no new snapshot.
+    pub fn rename(&mut self, old: &str, new: &Label) -> Result<&Branch> {
+        let branch = self.branches.remove(&old.to_lowercase());
+        let mut branch = branch.with_context(|| format!("{old} is not enrolled"))?;
+        let new = self.as_enrolled(new)?;
+        ensure!(self.get(&new).is_none(), "{new} is enrolled already");
+        if branch.name != new {
+            branch.former_names.insert(std::mem::replace(&mut branch.name, new.clone()));
+            branch.touch();
+        }
+        Ok(self.branches.entry(new.to_lowercase()).or_insert(branch))
+    }
+
+    /// Safe to repeat. The identity is new too, so that the old box raises no alarm by calling.
+    pub fn replace(
+        &mut self,
+        config: &ControllerConfig,
+        name: &str,
+        chassis_id: &Label,
+    ) -> Result<&Branch> {
+        let branch = self.branches.get_mut(&name.to_lowercase());
+        let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
+        if branch.chassis_id != *chassis_id {
+            self.revoked.extend(branch.fingerprints());
+            (branch.id, branch.key) = (new_identity(config, &branch.name)?, new_key()?);
+            (branch.chassis_id, branch.next) = (chassis_id.clone(), None);
+            branch.touch();
+        }
+        Ok(branch)
+    }
+
+    /// The spelling under which it is enrolled, or is to be.
+    fn as_enrolled(&self, name: &Label) -> Result<Label> {
+        ensure!(
+            name.trim() == &**name && !name.contains(char::is_control),
+            "the name has a control character, or a space at its end"
+        );
+        let [as_given, composed, decomposed] = spellings(name);
+        let enrolled = [as_given, decomposed].into_iter().find(|it| self.get(it).is_some());
+        enrolled.unwrap_or(composed).parse().map_err(anyhow::Error::msg)
     }
 
     /// A rotation that is under way goes on, since the branch may have stored its key already.
@@ -211,10 +326,8 @@ impl Enrolment {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         if branch.next.is_none() {
-            let tag = format!("+{:08x}@", fastrand::u32(..));
-            let id = identity(config, &branch.name)?.replacen('@', &tag, 1);
             branch.next =
-                Some(NextKey { id: id.parse().map_err(anyhow::Error::msg)?, key: new_key()? });
+                Some(NextKey { id: new_identity(config, &branch.name)?, key: new_key()? });
             branch.touch();
         }
         Ok(branch)
@@ -231,39 +344,10 @@ impl Enrolment {
         }
     }
 
-    /// Takes over a peer's branches and revocations. Returns a warning for each that it leaves alone.
-    pub fn merge(&mut self, mut theirs: Self) -> Vec<String> {
-        self.highest = self.highest.max(theirs.highest);
-        self.revoked.append(&mut theirs.revoked);
-        let valid = |_: &String, branch: &mut Branch| {
-            !self.revoked.contains(&fingerprint(branch.key.reveal()))
-        };
-        theirs.branches.retain(valid);
-        self.branches.retain(valid);
-        let own = self.branches.iter().filter(|(key, _)| !theirs.branches.contains_key(*key));
-        let mut own: Vec<_> =
-            own.map(|(_, it)| format!("{} is enrolled only here", it.name)).collect();
-        let is_older = |key: &String, branch: &mut Branch| {
-            self.branches.get(key).is_some_and(|own| own.changed > branch.changed)
-        };
-        let older = theirs.branches.extract_if(.., is_older);
-        own.extend(
-            older.map(|(_, it)| format!("{} was changed here since; that is kept", it.name)),
-        );
-        // Where two claim one address, the peer's keeps it, and `fit_pool` moves the other.
-        let taken: HashSet<_> = theirs.branches().map(|branch| branch.management_ip).collect();
-        for branch in self.branches.values_mut().filter(|it| taken.contains(&it.management_ip)) {
-            branch.management_ip = std::net::Ipv4Addr::UNSPECIFIED.into();
-        }
-        self.branches.append(&mut theirs.branches);
-        own
-    }
-
     /// Replaces each address that the pool no longer offers, and returns a warning for each.
     pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
         self.note_highest(config);
-        let (mut free, reserved, mut warnings) =
-            (self.free_addresses(config), reserved(config), Vec::new());
+        let (mut free, reserved, mut warnings) = (self.free(config), reserved(config), Vec::new());
         for branch in self.branches.values_mut() {
             let old = branch.management_ip;
             if !config.pool.contains(&old) || reserved.contains(&old) {
@@ -293,9 +377,9 @@ impl Enrolment {
     }
 }
 
-impl FreeAddresses {
+impl Free {
     fn take(&mut self, config: &ControllerConfig) -> Result<IpAddr> {
-        self.0
+        self.addresses
             .next()
             .with_context(|| format!("the pool {} is full; widen management.pool", config.pool))
     }
@@ -322,6 +406,20 @@ fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
         bail!("{name} would get the controller's own id; choose another name");
     }
     id.parse().map_err(anyhow::Error::msg)
+}
+
+fn new_identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
+    let tag = format!("+{:08x}@", fastrand::u32(..));
+    identity(config, name)?.replacen('@', &tag, 1).parse().map_err(anyhow::Error::msg)
+}
+
+/// As given, and with accents as one character and as two. All three look the same.
+pub fn spellings(name: &str) -> [String; 3] {
+    [name.to_owned(), name.nfc().collect(), name.nfd().collect()]
+}
+
+fn box_fingerprint(name: &str, chassis_id: &str) -> u64 {
+    fingerprint(format!("{name}\0{chassis_id}").to_lowercase().nfc().collect::<String>())
 }
 
 fn new_key() -> Result<Psk> {

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::record::{Latest, Record};
+use super::record::{Ack, Latest, Record};
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::controller::enrolment::Branch;
+use crate::controller::enrolment::audit::Audit;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery, Posted};
+use crate::model::label::Labels;
 use crate::model::policy::Context;
 use crate::model::time::WallTime;
 
@@ -26,6 +28,7 @@ pub struct AlarmTable {
     /// The branches whose records belong in the next [`Changes`].
     changed: BTreeSet<String>,
     history: Vec<(String, Past)>,
+    audit: Vec<Audit>,
     published: Vec<AlarmEvent>,
 }
 
@@ -36,6 +39,7 @@ pub struct Subject<'a> {
     pub chassis_id: &'a str,
     /// `None` if it is about many branches.
     pub management_ip: Option<IpAddr>,
+    pub labels: &'a Labels,
 }
 
 impl<'a> From<&'a Branch> for Subject<'a> {
@@ -44,6 +48,7 @@ impl<'a> From<&'a Branch> for Subject<'a> {
             name: &branch.name,
             chassis_id: &branch.chassis_id,
             management_ip: Some(branch.management_ip),
+            labels: &branch.labels,
         }
     }
 }
@@ -56,6 +61,7 @@ pub struct Changes {
     /// Every consumer, with the places in its queue that have changed.
     pub queues: BTreeMap<ConsumerKey, Vec<(u64, Option<AlarmEvent>)>>,
     pub history: Vec<(String, Past)>,
+    pub audit: Vec<Audit>,
 }
 
 /// One line of a branch's history. Field names are a contract: add, never rename.
@@ -211,6 +217,73 @@ impl AlarmTable {
         cleared
     }
 
+    /// Says which alarms it is about. A rollback needs nothing more, so that one ends.
+    pub fn acknowledge(&mut self, cx: &mut Context, branch: &str, ack: &Ack) -> Vec<Alarm> {
+        let active: Vec<_> = self
+            .branches
+            .get(branch)
+            .iter()
+            .flat_map(|it| it.active())
+            .map(|it| it.event.alarm)
+            .collect();
+        for alarm in &active {
+            self.record_mut(branch)
+                .alarms
+                .entry(*alarm)
+                .and_modify(|it| it.ack = Some(ack.clone()));
+        }
+        self.clear(cx, branch, |it| it.alarm == Alarm::RolledBack, "it was acknowledged");
+        active
+    }
+
+    /// It goes in the branch's history too.
+    pub fn audit(&mut self, time: WallTime, who: &str, branch: &str, what: String) {
+        self.note(time, branch, format!("{what} (by {who})"));
+        self.audit.push(Audit { time, who: who.into(), branch: branch.into(), what });
+    }
+
+    pub fn rename(&mut self, old: &str, new: &str) {
+        if let Some(record) = self.branches.remove(old) {
+            *self.record_mut(new) = record;
+            self.changed.insert(old.to_owned());
+        }
+    }
+
+    /// For the branches that a hub relays, which is known by its address.
+    pub fn follow_hub(&mut self, hub: &Branch) {
+        for (name, record) in &mut self.branches {
+            let vias = record.alarms.values_mut().filter_map(|it| it.event.via.as_mut());
+            for via in vias.filter(|it| it.address == hub.management_ip && it.hub != *hub.name) {
+                via.hub = hub.name.to_string();
+                self.changed.insert(name.clone());
+            }
+        }
+    }
+
+    /// Consumers know an alarm by its branch's name. So one that was raised under a former name is
+    /// cleared under that, and raised under this.
+    pub fn follow_name(&mut self, cx: &mut Context, branch: &str) {
+        let alarms = self.branches.get(branch).into_iter().flat_map(Record::active);
+        for old in alarms.filter(|it| it.event.branch != branch).cloned().collect::<Vec<_>>() {
+            let text = format!("Branch {} is now called {branch}", old.event.branch);
+            let clear = AlarmEvent {
+                id: cx.new_event_id(),
+                state: AlarmState::Cleared,
+                time: cx.wall,
+                text,
+                ..old.event.clone()
+            };
+            let text = old.event.alarm.text(AlarmState::Raised, branch);
+            let raise =
+                AlarmEvent { id: cx.new_event_id(), branch: branch.into(), text, ..old.event };
+            if !old.is_withheld {
+                self.enqueue(&clear);
+            }
+            self.published.push(clear);
+            self.publish(raise, cx.wall, old.is_withheld);
+        }
+    }
+
     /// Raises one of the controller's own alarms.
     pub fn raise(
         &mut self,
@@ -297,6 +370,7 @@ impl AlarmTable {
                 .map(|(key, it)| (key.clone(), it.take_changes()))
                 .collect(),
             history: std::mem::take(&mut self.history),
+            audit: std::mem::take(&mut self.audit),
         }
     }
 
@@ -366,10 +440,16 @@ impl AlarmTable {
             drill: false,
             via: None,
             login: self.branches.get(about.name).and_then(|record| record.login.clone()),
+            labels: about.labels.clone(),
         }
     }
 
-    fn publish(&mut self, event: AlarmEvent, now: WallTime, is_withheld: bool) {
+    fn publish(&mut self, mut event: AlarmEvent, now: WallTime, is_withheld: bool) {
+        // Labels are part of an alert's identity, so a clear must have those of its raise.
+        if let Some(raise) = self.branches.get(&event.branch).and_then(|it| it.raised(event.alarm))
+        {
+            event.labels.clone_from(&raise.event.labels);
+        }
         if !is_withheld {
             self.enqueue(&event);
         }
@@ -386,7 +466,8 @@ impl AlarmTable {
         let alarms = &mut self.branches.entry(event.branch.clone()).or_default().alarms;
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
         let since = unchanged.map_or(now, |latest| latest.since);
-        alarms.insert(event.alarm, Latest { event, since, is_withheld });
+        let ack = unchanged.and_then(|latest| latest.ack.clone());
+        alarms.insert(event.alarm, Latest { event, since, is_withheld, ack });
     }
 }
 

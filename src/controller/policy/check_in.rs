@@ -28,7 +28,7 @@ pub fn take(
     let record = table.record_mut(&branch.name);
     (record.last_seen, record.login) = (Some(cx.wall), login);
     record.last_drill = Some(cx.wall);
-    let before = record.check_in.replace((cx.wall, report.clone())).map(|(_, before)| before);
+    let before = record.note_check_in(cx.wall, report.clone());
     let is_taken = record.summons.take_if(|it| Some(it.id) == summons).is_some();
     let (summons, is_unsure) = (record.summons, record.is_restored || before.is_none());
     if is_unsure {

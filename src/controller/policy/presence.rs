@@ -203,7 +203,12 @@ impl Presence {
             let reason = format!(
                 "{recent} of {checking_in} branches have stopped checking in at about the same time"
             );
-            let about = Subject { name: &self.many, chassis_id: "", management_ip: None };
+            let about = Subject {
+                name: &self.many,
+                chassis_id: "",
+                management_ip: None,
+                labels: &Default::default(),
+            };
             table.raise(cx, about, Alarm::Silent, reason, false);
         }
         for (branch, why) in silent {

@@ -10,6 +10,7 @@ use crate::model::login::{LoginState, Server};
 use crate::model::time::{Moment, WallTime};
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
+const MAX_SERIES: usize = 32;
 /// A check-in proves a branch for this many intervals, and a branch that misses as many is silent.
 pub const INTERVALS: u32 = 3;
 
@@ -25,6 +26,9 @@ pub struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
     pub check_in: Option<(WallTime, Report)>,
+    /// Its latest check-ins, the oldest first.
+    #[serde(skip_serializing_if = "VecDeque::is_empty")]
+    pub series: VecDeque<Series>,
     /// Until the branch says that it has taken it.
     pub summons: Option<Summons>,
     /// The controller's own alarms that an operator has cleared, until the branch gets in.
@@ -45,6 +49,24 @@ pub struct Latest {
     /// The consumers have one alarm for many branches in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ack: Option<Ack>,
+}
+
+/// That someone is on an alarm. Field names are a contract.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ack {
+    pub who: String,
+    pub time: WallTime,
+    pub note: String,
+}
+
+/// Check-ins with none missed between them, which all got as far.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Series {
+    pub first: WallTime,
+    pub last: WallTime,
+    pub login: LoginState,
 }
 
 impl Record {
@@ -64,24 +86,52 @@ impl Record {
             || unknown.count() < MAX_UNKNOWN_ALARMS
     }
 
+    /// Returns the report before it.
+    pub fn note_check_in(&mut self, now: WallTime, report: Report) -> Option<Report> {
+        let goes_on = |it: &&mut Series| {
+            it.login == report.login && now <= it.last + report.interval.0.mul_f64(1.5)
+        };
+        match self.series.back_mut().filter(goes_on) {
+            Some(series) => series.last = now,
+            None => self.series.push_back(Series { first: now, last: now, login: report.login }),
+        }
+        self.series.drain(..self.series.len().saturating_sub(MAX_SERIES));
+        self.check_in.replace((now, report)).map(|(_, before)| before)
+    }
+
     pub fn newest(&self) -> Option<&AlarmEvent> {
         self.alarms.values().max_by_key(|latest| latest.since).map(|latest| &latest.event)
     }
 
-    /// Whether a rescue would end in a shell, if that is known, and unless it would, why.
-    pub fn rescuable(&self, now: WallTime) -> (Option<bool>, Option<String>) {
-        let lost = [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm));
-        match (lost, &self.check_in) {
-            (Some(lost), _) => (Some(false), Some(lost.event.cause.summary())),
-            (None, None) => (None, Some("it has never checked in".into())),
-            (None, Some((time, report))) if *time + report.interval.0 * INTERVALS < now => {
-                (None, Some(format!("it has not checked in here since {}", time.plain())))
-            }
-            (None, Some((_, report))) => match report.login {
-                LoginState::Proven => (Some(true), None),
-                LoginState::Unproven => (None, report.problem.clone()),
-                LoginState::Blocked => (Some(false), report.problem.clone()),
-            },
+    /// Whether a rescue would end in a shell, if that is known.
+    pub fn is_rescuable(&self, now: WallTime) -> Option<bool> {
+        match (self.lost(), self.recent_check_in(now).map(|report| report.login)) {
+            (Some(_), _) | (None, Some(LoginState::Blocked)) => Some(false),
+            (None, Some(LoginState::Proven)) => Some(true),
+            (None, Some(LoginState::Unproven) | None) => None,
         }
+    }
+
+    /// The same, and unless it would, why.
+    pub fn rescuable(&self, now: WallTime) -> (Option<bool>, Option<String>) {
+        let why = match (self.lost(), self.recent_check_in(now), &self.check_in) {
+            (Some(lost), ..) => Some(lost.event.cause.summary()),
+            (None, Some(report), _) => report.problem.clone(),
+            (None, None, Some((time, _))) => {
+                Some(format!("it has not checked in here since {}", time.plain()))
+            }
+            (None, None, None) => Some("it has never checked in".into()),
+        };
+        let is_rescuable = self.is_rescuable(now);
+        (is_rescuable, why.filter(|_| is_rescuable != Some(true)))
+    }
+
+    fn lost(&self) -> Option<&Latest> {
+        [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm))
+    }
+
+    fn recent_check_in(&self, now: WallTime) -> Option<&Report> {
+        let (time, report) = self.check_in.as_ref()?;
+        (now <= *time + report.interval.0 * INTERVALS).then_some(report)
     }
 }

@@ -88,7 +88,7 @@ pub fn alarms(state_dir: &Path) -> Commit {
     }
     let places = |queue: Owed| (0..).zip(queue.owed.into_iter().map(Some)).collect();
     let queues = queues.into_iter().map(|(key, queue)| (key, places(queue))).collect();
-    Commit { id: 1, changes: Changes { records, queues, history: Vec::new() }, unlogged }
+    Commit { id: 1, changes: Changes { records, queues, ..Changes::default() }, unlogged }
 }
 
 /// In order, up to the first that both copies have lost.

@@ -9,20 +9,25 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::enrolment::audit::Audit;
 use super::enrolment::{Branch, Enrolment};
 use super::policy::alarm_table::{AlarmTable, Changes, Past};
 use crate::config::controller::ControllerConfig;
 
 /// Of each branch. The oldest makes room.
 pub const HISTORY_LENGTH: u64 = 200;
+/// Of the whole fleet.
+pub const AUDIT_LENGTH: u64 = 200_000;
 
 /// Each call blocks, and is atomic. What it has written is on disk when it returns.
 pub trait Store: Send + Sync {
     /// Whether the next write takes it to a format that a running earlier release cannot read.
     fn needs_migration(&self) -> bool;
-    /// The branches in `scope` go through `change`. Returns warnings about replaced addresses.
+    /// The branches in `scope` go through `change`, and the audit log gets what `who` has done to them.
+    /// Returns warnings about replaced addresses.
     fn change(
         &self,
+        who: &str,
         scope: Scope,
         change: &mut dyn FnMut(&mut Enrolment) -> Result<()>,
     ) -> Result<Vec<String>>;
@@ -34,6 +39,8 @@ pub trait Store: Send + Sync {
     fn commit(&self, commit: &Commit) -> Result<()>;
     /// The oldest first.
     fn history(&self, branch: &str) -> Result<Vec<Past>>;
+    /// The latest `count`, the oldest first.
+    fn audit(&self, branch: Option<&str>, count: u64) -> Result<Vec<Audit>>;
     fn backup(&self, to: &Path) -> Result<()>;
 }
 
@@ -45,7 +52,7 @@ pub fn open(config: &ControllerConfig) -> Arc<dyn Store> {
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     All,
-    /// Those with one of these names, or with this chassis id.
+    /// Those with one of these names, or with this chassis id, and all that were renamed.
     Only(&'a [&'a str], Option<&'a str>),
 }
 

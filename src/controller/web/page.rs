@@ -1,92 +1,118 @@
-//! The page. It has no script and no outside asset, and refreshes itself.
+//! What all pages share, and the two that need little else.
 
+use std::fmt;
 use std::time::Duration;
 
-use crate::controller::report::BranchReport;
-use crate::model::alarm::Alarm;
+use askama::Template;
+use askama::filters::{Escaper, Html};
+use hyper::StatusCode;
+
+use super::branch_link;
+use crate::controller::Shared;
+use crate::controller::enrolment::audit::Audit;
+use crate::controller::http::{Response, refuse, respond};
 use crate::model::text::printable;
-use crate::model::time::brief;
+use crate::model::time::{WallTime, brief};
+use crate::store::off_loop;
 use crate::sys::clock;
 
-const STYLE: &str = include_str!("page.css");
-/// Branches with an alarm are always shown.
-const MAX_QUIET_ROWS: usize = 1000;
+const AUDIT_ROWS: u64 = 200;
 
-pub fn render(controller: &str, branches: &[BranchReport], warnings: &[String]) -> String {
-    let warnings: String =
-        warnings.iter().map(|it| format!("<p class=warning>Warning: {}</p>", html(it))).collect();
-    let count = |wanted: fn(&BranchReport) -> bool| branches.iter().filter(|it| wanted(it)).count();
-    let headline = match count(|it| it.alarms.contains(&Alarm::Maintenance)) {
-        0 => "No branch is in maintenance".to_owned(),
-        1 => "1 branch is in maintenance".to_owned(),
-        several => format!("{several} branches are in maintenance"),
-    };
-    let shown = count(|it| !it.alarms.is_empty()) + MAX_QUIET_ROWS;
-    let rows: String = branches.iter().take(shown).map(row).collect();
-    let remark = match branches.len() {
-        0 => "<p>No branch is enrolled. Run <code>vsup controller enroll</code>.</p>".to_owned(),
-        all if all > shown => format!("<p>{} more with no alarm are in the JSON.</p>", all - shown),
-        _ => String::new(),
-    };
-    format!(
-        "<!doctype html>
-<html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>
-<meta http-equiv=refresh content=15>
-<title>{headline} - vsup</title><style>{STYLE}</style>
-<h1>{headline}</h1>
-<p>{controller} &middot; {all} known, {connected} connected &middot; as of {now} &middot;
-<a href=branches.json>JSON</a> &middot; <a href=metrics>metrics</a></p>
-{warnings}<main><table>
-<thead><tr><th>Branch<th>State<th>For<th>Cause<th>Tunnel<th>Log in<th>Last drill</thead>
-<tbody>
-{rows}</tbody></table></main>
-{remark}</html>
-",
-        controller = html(controller),
-        all = branches.len(),
-        connected = count(|it| it.connected),
-        now = clock::wall().plain(),
-    )
+/// Escapes HTML, and what could reorder the text around it.
+#[derive(Clone, Copy, Default)]
+pub struct Printable;
+
+impl Escaper for Printable {
+    fn write_escaped_str<W: fmt::Write>(&self, out: W, text: &str) -> fmt::Result {
+        Html.write_escaped_str(out, &printable(text))
+    }
 }
 
-fn row(branch: &BranchReport) -> String {
-    let (class, state) = match branch.alarms.first() {
-        Some(Alarm::Maintenance) => ("bad", "maintenance"),
-        Some(Alarm::RescueFailed) => ("bad", "rescue failed"),
-        Some(Alarm::CutOff) => ("bad", "cut off"),
-        Some(Alarm::Silent) => ("bad", "silent"),
-        Some(Alarm::Duplicate) => ("wary", "duplicate"),
-        Some(Alarm::AuthFailed) => ("wary", "wrong key"),
-        Some(Alarm::Unknown(_)) => ("wary", "alarm"),
-        Some(Alarm::RescueNotReady) => ("wary", "rescue not ready"),
-        Some(Alarm::RolledBack) => ("wary", "rolled back"),
-        None => ("quiet", "no alarm"),
-    };
-    let tunnel = match (&branch.via, branch.connected) {
-        (Some(via), true) => format!("through {}", html(&via.hub)),
-        (Some(via), false) => format!("{} is not connected", html(&via.hub)),
-        (None, true) => "connected".to_owned(),
-        (None, false) if class == "bad" => "<span class=state>not connected</span>".to_owned(),
-        (None, false) => "not connected".to_owned(),
-    };
-    let age = |seconds| brief(Duration::from_secs(seconds));
-    format!(
-        "<tr class={class}><th scope=row>{}<small>{}</small><td class=state>{state}<td>{}\
-         <td class=cause>{}<td>{tunnel}<td><code>{}</code><td>{}\n",
-        html(&branch.branch),
-        html(&branch.chassis_id),
-        branch.since_seconds.map(age).unwrap_or_default(),
-        html(branch.cause.as_deref().unwrap_or_default()),
-        html(branch.ssh.as_deref().unwrap_or_default()),
-        branch
-            .last_drill
-            .map_or("never".into(), |time| age(clock::wall().seconds_since(time)) + " ago"),
-    )
+pub struct Frame {
+    pub controller: String,
+    pub tenant: Option<String>,
+    pub user: Option<String>,
+    pub warnings: Vec<String>,
+    pub now: WallTime,
 }
 
-fn html(text: &str) -> String {
-    let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&quot;"), ("'", "&#39;")];
-    entities
-        .iter()
-        .fold(printable(text).into_owned(), |text, (plain, entity)| text.replace(plain, entity))
+pub struct Problem {
+    status: StatusCode,
+    /// What went wrong, and what to do.
+    text: String,
+}
+
+#[derive(Template)]
+#[template(path = "problem.html")]
+struct ProblemPage<'a> {
+    frame: &'a Frame,
+    problem: &'a Problem,
+}
+
+#[derive(Template)]
+#[template(path = "audit.html")]
+struct AuditPage<'a> {
+    frame: &'a Frame,
+    entries: Vec<Audit>,
+}
+
+impl Frame {
+    pub fn new(shared: &Shared, user: Option<String>) -> Self {
+        Self {
+            controller: shared.config.own.id.to_string(),
+            tenant: Some(shared.config.tenant.clone()).filter(|it| it != "default"),
+            user,
+            warnings: shared.warnings.all(),
+            now: clock::wall(),
+        }
+    }
+
+    /// In its largest unit, so that it changes seldom.
+    pub fn age(&self, time: &WallTime) -> String {
+        let age = brief(Duration::from_secs(self.now.seconds_since(*time)));
+        age.split(' ').next().unwrap_or_default().to_owned()
+    }
+
+    pub fn link(&self, branch: &str) -> String {
+        branch_link(branch)
+    }
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, text: impl Into<String>) -> Self {
+        Self { status, text: text.into() }
+    }
+
+    pub fn of_store(error: anyhow::Error) -> Self {
+        let text = format!(
+            "The store cannot be read: {error:#}. Look at the controller's disk, and try again."
+        );
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, text)
+    }
+
+    pub fn page(&self, frame: &Frame) -> Response {
+        render(self.status, &ProblemPage { frame, problem: self })
+    }
+}
+
+pub async fn audit(shared: &Shared, frame: &Frame) -> Result<Response, Problem> {
+    let store = shared.store.clone();
+    let entries =
+        off_loop(move || store.audit(None, AUDIT_ROWS)).await.map_err(Problem::of_store)?;
+    Ok(render(StatusCode::OK, &AuditPage { frame, entries }))
+}
+
+pub fn render(status: StatusCode, page: &impl Template) -> Response {
+    match page.render() {
+        Ok(html) => respond(status, "text/html; charset=utf-8", html),
+        Err(error) => refuse(StatusCode::INTERNAL_SERVER_ERROR, error),
+    }
+}
+
+/// With thousands set apart.
+pub fn number(count: &usize) -> String {
+    match count / 1000 {
+        0 => count.to_string(),
+        thousands => format!("{},{:03}", number(&thousands), count % 1000),
+    }
 }

@@ -1,6 +1,7 @@
 //! The lab. A test's own network namespace is the branch; other hosts get named namespaces.
 
 mod branch;
+mod browser;
 mod controller;
 mod disk;
 mod host;
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use branch::{Branch, Status};
+pub use browser::Browser;
 pub use controller::{Controller, Switch};
 pub use disk::{Disk, new_boot_id};
 pub use host::{Host, Process, Ran, finish, sh};

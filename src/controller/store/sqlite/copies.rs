@@ -12,7 +12,7 @@ use rusqlite::{Connection, OpenFlags};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::rows::{META, TABLES, VERSION};
+use super::rows::{FORMAT, META, TABLES, VERSION};
 use crate::store::atomic;
 
 const STAMP: &str = "stamp";
@@ -138,17 +138,20 @@ pub fn copy(source: &Connection, to: &Path, as_backup: bool) -> Result<()> {
 }
 
 fn open(path: &Path) -> Result<Connection> {
-    let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    let mut db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     db.execute_batch(
         "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY",
     )?;
     let version: u32 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
     // A damaged header may show any version, so the rows decide.
-    if version > VERSION && META.get::<u32>(&db, super::FORMAT).is_ok_and(|it| it == Some(version))
-    {
-        return Err(LaterFormat(version).into());
+    let is_true = version == VERSION || META.get(&db, FORMAT).is_ok_and(|it| it == Some(version));
+    ensure!(is_true, "it is cut short or altered");
+    ensure!(version <= VERSION, LaterFormat(version));
+    if version < VERSION {
+        let transaction = db.transaction()?;
+        super::rows::create(&transaction)?;
+        transaction.commit()?;
     }
-    ensure!(version == VERSION, "it is cut short or altered");
     Ok(db)
 }
 

@@ -3,7 +3,7 @@
 mod copies;
 mod rows;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::net::IpAddr;
 use std::path::Path;
@@ -12,18 +12,21 @@ use anyhow::Result;
 use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 
-use super::{Alarms, Commit, Cursor, Delta, HISTORY_LENGTH, Scope, Store, first_release};
+use super::{
+    AUDIT_LENGTH, Alarms, Commit, Cursor, Delta, HISTORY_LENGTH, Scope, Store, first_release,
+};
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::config::controller::ControllerConfig;
+use crate::controller::enrolment::audit::{self, Audit};
 use crate::controller::enrolment::{self, Branch, Enrolment};
 use crate::controller::policy::alarm_table::{AlarmTable, Past};
 use crate::store::atomic::{self, Durability};
 use crate::store::lock;
+use crate::sys::clock;
 use copies::Copies;
-use rows::{ALARMS, BRANCHES, CHASSIS, HISTORY, META, QUEUES, REVOKED};
+use rows::{ALARMS, AUDIT, BRANCHES, CHASSIS, HISTORY, META, QUEUES, REVOKED};
 
 // The rows of `meta`.
-const FORMAT: &str = "format";
 const ENROLMENT: &str = "enrolment";
 const COMMIT: &str = "commit";
 const RESTORED: &str = "restored";
@@ -44,6 +47,9 @@ struct Summary {
     generation: u64,
     /// The branches that have changed in this generation, in order.
     changed: Vec<String>,
+    /// Those that keep the identity of a former name.
+    #[serde(default)]
+    renamed: BTreeSet<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -92,7 +98,6 @@ impl Sqlite {
         let (mut db, directory) = (Connection::open_in_memory()?, &self.config.dirs.state);
         let transaction = db.transaction()?;
         rows::create(&transaction)?;
-        META.put(&transaction, FORMAT, 0, &rows::VERSION)?;
         let enrolment = first_release::enrolment(directory)?;
         put_enrolment(&transaction, &Enrolment::default(), &enrolment)?;
         META.put(
@@ -114,6 +119,7 @@ impl Store for Sqlite {
 
     fn change(
         &self,
+        who: &str,
         scope: Scope,
         change: &mut dyn FnMut(&mut Enrolment) -> Result<()>,
     ) -> Result<Vec<String>> {
@@ -127,7 +133,7 @@ impl Store for Sqlite {
                 return Ok((summary, whole_enrolment(db)?, true));
             };
             let mut rows = BRANCHES.select(db, &format!("{CHASSIS} = lower(?)"), [chassis_id])?;
-            for name in names {
+            for name in names.iter().copied().chain(summary.renamed.iter().map(String::as_str)) {
                 rows.extend(BRANCHES.select(db, "name = ?", [name.to_lowercase()])?);
             }
             part.branches = rows.into_iter().map(|row| (row.name, row.value)).collect();
@@ -144,8 +150,13 @@ impl Store for Sqlite {
             (summary.generation, summary.changed) = (fastrand::u64(..), Vec::new());
         }
         (summary.highest, summary.fitted_to) = (after.highest, pool);
+        let renamed = after.branches.iter().filter(|(_, it)| !it.former_names.is_empty());
+        summary.renamed = renamed.map(|(name, _)| name.clone()).collect();
+        let entries = audit::between(&before, &after, who, clock::wall());
         self.copies.write(|db| {
-            put_enrolment(db, &before, &after).and(META.put(db, ENROLMENT, 0, &summary))
+            put_enrolment(db, &before, &after)?;
+            put_audit(db, &entries)?;
+            META.put(db, ENROLMENT, 0, &summary)
         })?;
         Ok(warnings)
     }
@@ -191,6 +202,17 @@ impl Store for Sqlite {
         })
     }
 
+    fn audit(&self, branch: Option<&str>, count: u64) -> Result<Vec<Audit>> {
+        let order = format!("ORDER BY number DESC LIMIT {}", count.min(AUDIT_LENGTH));
+        self.read(|db| {
+            let rows = match branch {
+                Some(name) => AUDIT.select(db, &format!("name = ? {order}"), [name.to_lowercase()]),
+                None => AUDIT.select(db, &format!("true {order}"), []),
+            };
+            Ok(rows?.into_iter().rev().map(|row| row.value).collect())
+        })
+    }
+
     fn backup(&self, to: &Path) -> Result<()> {
         let _lock = self.lock()?;
         copies::copy(&self.verified()?, to, true)
@@ -216,14 +238,32 @@ fn differences<'a>(
 
 fn put_enrolment(db: &Connection, before: &Enrolment, after: &Enrolment) -> Result<()> {
     differences(before, after).try_for_each(|(name, branch)| BRANCHES.set(db, name, 0, branch))?;
+    for (old, new) in after.renamed_since(before) {
+        HISTORY.remove(db, "name = ?", [&*new.name])?;
+        [ALARMS, HISTORY].iter().try_for_each(|table| table.rename(db, &old.name, &new.name))?;
+        AUDIT.rename(db, &old.name.to_lowercase(), &new.name.to_lowercase())?;
+    }
     let mut revoked = after.revoked.difference(&before.revoked);
     revoked.try_for_each(|key| REVOKED.put(db, &format!("{key:016x}"), 0, key))
+}
+
+fn put_audit(db: &Connection, entries: &[Audit]) -> Result<()> {
+    let last = AUDIT.select::<Audit>(db, "true ORDER BY number DESC LIMIT 1", [])?.pop();
+    let first = last.map_or(0, |row| row.number + 1);
+    for (entry, number) in entries.iter().zip(first..) {
+        AUDIT.put(db, &entry.branch.to_lowercase(), number, entry)?;
+    }
+    let oldest = (first + entries.len() as u64).saturating_sub(AUDIT_LENGTH);
+    AUDIT.remove(db, "number < ?", [oldest.cast_signed()])
 }
 
 fn put_commit(db: &Connection, Commit { id, changes, unlogged }: &Commit) -> Result<()> {
     let last: LastCommit = META.get(db, COMMIT)?.unwrap_or_default();
     if last.id == *id {
         return Ok(());
+    }
+    if !changes.audit.is_empty() {
+        put_audit(db, &changes.audit)?;
     }
     for (branch, past) in &changes.history {
         let number = HISTORY.next_number(db, branch)?;

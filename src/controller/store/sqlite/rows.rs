@@ -7,7 +7,9 @@ use serde::de::DeserializeOwned;
 
 use crate::model::text::fingerprint;
 
-pub const VERSION: u32 = 1;
+/// The row of `meta` that has the version too.
+pub const FORMAT: &str = "format";
+pub const VERSION: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub struct Table(&'static str);
@@ -24,7 +26,9 @@ pub const ALARMS: Table = Table("alarms");
 pub const QUEUES: Table = Table("queues");
 /// By branch, and numbered in order.
 pub const HISTORY: Table = Table("history");
-pub const TABLES: [Table; 6] = [META, BRANCHES, REVOKED, ALARMS, QUEUES, HISTORY];
+/// By branch in lower case, and numbered in the order of the whole fleet.
+pub const AUDIT: Table = Table("audit");
+pub const TABLES: [Table; 7] = [META, BRANCHES, REVOKED, ALARMS, QUEUES, HISTORY, AUDIT];
 pub const CHASSIS: &str = "lower(body ->> 'chassis_id')";
 
 #[derive(PartialEq)]
@@ -34,14 +38,19 @@ pub struct Row<T> {
     pub value: T,
 }
 
+/// Adds what the version before lacks, too.
 pub fn create(db: &Connection) -> Result<()> {
     for Table(table) in TABLES {
         db.execute_batch(&format!(
-            "CREATE TABLE {table} (name TEXT NOT NULL, number INTEGER NOT NULL, body TEXT NOT NULL,
-                                   checksum INTEGER NOT NULL, PRIMARY KEY (name, number))"
+            "CREATE TABLE IF NOT EXISTS {table} (name TEXT NOT NULL, number INTEGER NOT NULL,
+                body TEXT NOT NULL, checksum INTEGER NOT NULL, PRIMARY KEY (name, number))"
         ))?;
     }
-    db.execute_batch(&format!("CREATE INDEX chassis ON branches ({CHASSIS})"))?;
+    db.execute_batch(&format!(
+        "CREATE INDEX IF NOT EXISTS chassis ON branches ({CHASSIS});
+         CREATE INDEX IF NOT EXISTS audit_order ON audit (number)"
+    ))?;
+    META.put(db, FORMAT, 0, &VERSION)?;
     Ok(db.pragma_update(None, "user_version", VERSION)?)
 }
 
@@ -84,6 +93,14 @@ impl Table {
 
     pub fn all<T: DeserializeOwned>(self, db: &Connection) -> Result<Vec<Row<T>>> {
         self.select(db, "true", [])
+    }
+
+    /// Gives all rows of one name to another, which has none.
+    pub fn rename(self, db: &Connection, old: &str, new: &str) -> Result<()> {
+        for row in self.select::<serde_json::Value>(db, "name = ?", [old])? {
+            self.put(db, new, row.number, &row.value)?;
+        }
+        self.remove(db, "name = ? AND name != ?", [old, new])
     }
 
     pub fn next_number(self, db: &Connection, name: &str) -> Result<u64> {

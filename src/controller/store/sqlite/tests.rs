@@ -36,15 +36,12 @@ impl Fixture {
         let (config, mut address) = (&self.store.config, String::new());
         let mut enrol = |all: &mut Enrolment| {
             let label = || name.parse().unwrap();
-            let applicant =
-                Applicant { name: label(), chassis_id: Some(label()), wans: None, hub: false };
-            address = all
-                .enrol(config, &mut all.free_addresses(config), applicant)?
-                .management_ip
-                .to_string();
+            let applicant = Applicant::new(label(), Some(label()));
+            address =
+                all.enrol(config, &mut all.free(config), applicant)?.management_ip.to_string();
             Ok(())
         };
-        self.store.change(Scope::Only(&[name], Some(name)), &mut enrol).unwrap();
+        self.store.change("a test", Scope::Only(&[name], Some(name)), &mut enrol).unwrap();
         address.replace("10.255.64.", "")
     }
 
@@ -157,7 +154,7 @@ fn an_address_is_used_again_only_when_no_other_is_left() {
     for name in ["A", "C"] {
         fixture
             .store
-            .change(Scope::Only(&[name], None), &mut |all| all.revoke(name).map(drop))
+            .change("a test", Scope::Only(&[name], None), &mut |all| all.revoke(name).map(drop))
             .unwrap();
     }
     assert_eq!(
@@ -213,8 +210,16 @@ fn the_first_releases_changes_are_applied_to_their_board() {
 
 #[test]
 fn samples_open_whole() {
+    (1..=rows::VERSION).for_each(assert_sample_opens_whole);
+}
+
+fn assert_sample_opens_whole(version: u32) {
     let fixture = Fixture::new();
-    std::fs::copy(in_project("tests/formats/store.1"), fixture.path("store.a.sqlite")).unwrap();
+    std::fs::copy(
+        in_project(&format!("tests/formats/store.{version}")),
+        fixture.path("store.a.sqlite"),
+    )
+    .unwrap();
     let raw = |table: rows::Table| fixture.store.read(|db| table.all::<Value>(db)).unwrap();
     let (enrolment, alarms) =
         (json!(fixture.enrolment()), contents(&fixture.store.alarms().unwrap().table));
@@ -228,5 +233,13 @@ fn samples_open_whole() {
     assert_kept(&queued[0].value, &alarms["queues"][&queued[0].name]["owed"][0], "queue");
     let past = &raw(HISTORY)[0];
     assert_kept(&past.value, &json!(fixture.store.history(&past.name).unwrap()[0]), "history");
+    let mut audit = raw(AUDIT);
+    audit.sort_by_key(|row| row.number);
+    assert_eq!(audit.is_empty(), version == 1);
+    assert_kept(
+        &audit.into_iter().map(|row| row.value).collect(),
+        &json!(fixture.store.audit(None, 100).unwrap()),
+        "audit",
+    );
     assert_eq!(raw(REVOKED).len(), enrolment["revoked"].as_array().unwrap().len());
 }

@@ -144,11 +144,11 @@ impl Fleet {
     fn change(&mut self, revoked: Option<usize>, enrolled: std::ops::Range<usize>) {
         let mut enrolment: Enrolment = self.table.enrolment().clone();
         revoked.into_iter().for_each(|number| _ = enrolment.revoke(&format!("B{number}")));
-        let mut free = enrolment.free_addresses(&self.config);
+        let mut free = enrolment.free(&self.config);
         for number in enrolled {
             let name = format!("B{number}").parse().unwrap();
             let chassis_id = Some("SN".parse().unwrap());
-            let applicant = Applicant { name, chassis_id, wans: None, hub: false };
+            let applicant = Applicant::new(name, chassis_id);
             self.callers.push(enrolment.enrol(&self.config, &mut free, applicant).unwrap().clone());
         }
         self.table.replace(enrolment);

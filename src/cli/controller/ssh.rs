@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::out;
+use crate::cli::out;
 use crate::controller::report::BranchReport;
 use crate::login::{self, jump};
 
@@ -22,7 +22,7 @@ pub fn log_in(branches: &[BranchReport], name: &str, arguments: &[OsString]) -> 
         .with_context(|| format!("{name} has no tunnel now; it opens one in maintenance mode"))?;
     let (mut ssh, hub) = (Command::new("ssh"), branch.via.as_ref().map(|via| via.address));
     if let Some(server) = &branch.login {
-        hub.map_or(Ok(()), |hub| jump::add_to(&mut ssh, hub, address))?;
+        ssh.args(hub.map(|hub| jump::option(hub, address)).transpose()?);
         ssh.args(login::ssh_options(address, server.port, &server.host_key));
     } else {
         out::warnings(&[format!(

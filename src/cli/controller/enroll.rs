@@ -1,0 +1,203 @@
+//! `vsup controller enroll` and `replace`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+
+use super::args::{Enroll, WanFlags};
+use super::{ask, change, snapshot_files};
+use crate::cli::out::{self, cell, or_dash, table};
+use crate::cli::{Misuse, Session};
+use crate::config::controller::ControllerConfig;
+use crate::config::input::InvalidFile;
+use crate::controller::Request;
+use crate::controller::enrolment::csv::{self, Sheet};
+use crate::controller::enrolment::{Applicant, Branch, Enrolment, audit, spellings};
+use crate::controller::store::{self, Scope};
+use crate::model::name::Label;
+use crate::model::snapshot::Wan;
+use crate::snapshot::check_wan;
+use crate::store::atomic::{self, Durability, PRIVATE};
+
+#[derive(Serialize)]
+struct Row {
+    branch: Label,
+    chassis_id: Label,
+    management_ip: std::net::IpAddr,
+    new: bool,
+    /// Of a branch that was enrolled already.
+    changes: Vec<String>,
+    /// Null in a dry run.
+    file: Option<PathBuf>,
+}
+
+pub fn run(session: &Session, config: &ControllerConfig, arguments: Enroll) -> Result<()> {
+    let Enroll { branch, chassis_id, hub, labels, wan, csv, encoding, out, dry_run } = arguments;
+    if let Some(file) = csv {
+        return enrol_all(
+            session,
+            config,
+            &file,
+            Sheet::read(&file, encoding)?,
+            out.filter(|_| !dry_run),
+        );
+    }
+    let named = Applicant::new(branch.context("name a branch")?, chassis_id);
+    enrol(session, config, Applicant { hub, labels, wans: wans(wan)?, ..named })
+}
+
+fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
+    let WanFlags { interface: Some(interface), address, vlan, gateway, dns, proxy } = flags else {
+        return Ok(None);
+    };
+    let wan = Wan { interface, vlan, address: address.unwrap_or_default(), gateway, dns, proxy };
+    check_wan(&wan).map_err(|mistake| Misuse(format!("--{mistake}")))?;
+    Ok(Some(vec![wan]))
+}
+
+fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> Result<()> {
+    let (names, chassis_id) = (spellings(&applicant.name), applicant.chassis_id.clone());
+    let names = names.each_ref().map(String::as_str);
+    let branch = change(config, Scope::Only(&names, chassis_id.as_deref()), |enrolment| {
+        match (names.iter().find_map(|name| enrolment.get(name)), &applicant.chassis_id) {
+            (None, None) => bail!(Misuse(format!("{} is new, so it needs --chassis-id", names[0]))),
+            (Some(before), Some(new)) if before.chassis_id != *new => {
+                out::warnings(&[csv::keeps_its_key(&before.name, &before.chassis_id)]);
+            }
+            _ => {}
+        }
+        let branch = enrolment.enrol(config, &mut enrolment.free(config), applicant)?.clone();
+        require_own_chassis(enrolment, branch)
+    })?;
+    print_snapshot(session, config, &branch)
+}
+
+pub fn replace(
+    session: &Session,
+    config: &ControllerConfig,
+    name: &str,
+    chassis_id: &Label,
+) -> Result<()> {
+    let (is_new, branch) = change(config, Scope::Only(&[name], Some(chassis_id)), |enrolment| {
+        let is_new = enrolment.get(name).is_some_and(|it| it.chassis_id != *chassis_id);
+        let branch = enrolment.replace(config, name, chassis_id)?.clone();
+        Ok((is_new, require_own_chassis(enrolment, branch)?))
+    })?;
+    let warning = match is_new.then(|| ask::<()>(config, Request::ForgetBox(name.into()))) {
+        Some(Ok(())) => None,
+        Some(Err(error)) => {
+            Some(format!("any alarms of the old box stand until `clear`, since {error:#}"))
+        }
+        None => Some(format!(
+            "{name} is that box already, and keeps its key; `rotate` gives it a new one"
+        )),
+    };
+    out::warnings(warning.as_slice());
+    print_snapshot(session, config, &branch)
+}
+
+fn require_own_chassis(enrolment: &Enrolment, branch: Branch) -> Result<Branch> {
+    let has_it = |other: &&Branch| {
+        other.name != branch.name && other.chassis_id.eq_ignore_ascii_case(&branch.chassis_id)
+    };
+    match enrolment.branches().find(has_it) {
+        Some(other) => {
+            bail!("duplicate chassis id {}, which {} has", branch.chassis_id, other.name)
+        }
+        None => Ok(branch),
+    }
+}
+
+fn print_snapshot(session: &Session, config: &ControllerConfig, branch: &Branch) -> Result<()> {
+    let (view, yaml) = snapshot_files::of(branch, config)?;
+    let again = || format!("{} is enrolled; repeat the command for its snapshot", branch.name);
+    session.report(&view, |_| yaml).with_context(again)
+}
+
+/// With no `directory`, it is a dry run.
+fn enrol_all(
+    session: &Session,
+    config: &ControllerConfig,
+    file: &Path,
+    sheet: Sheet,
+    directory: Option<PathBuf>,
+) -> Result<()> {
+    let apply = |enrolment: &mut Enrolment| {
+        let before = enrolment.clone();
+        let enrolled = sheet.enrol(config, enrolment).map_err(|errors| {
+            errors.iter().for_each(|error| out::problem(&error.to_string()));
+            InvalidFile::new(
+                file,
+                None,
+                format!("nothing was enrolled; problems shown: {}", errors.len()),
+            )
+        })?;
+        out::warnings(&enrolled.warnings);
+        let branches: Vec<_> =
+            enrolled.names.iter().filter_map(|name| enrolment.get(name)).collect();
+        if let Some(directory) = &directory {
+            snapshot_files::require_known_keys(directory, &branches, &before)?;
+            atomic::make_dir(directory, 0o700, Durability::PowerCut)?;
+        }
+        let unlisted = enrolment.branches().len() - branches.len();
+        let changes =
+            |branch: &Branch| before.get(&branch.name).map(|old| audit::differences(old, branch));
+        let branches: Vec<_> = branches.into_iter().map(|it| (changes(it), it.clone())).collect();
+        Ok((branches, enrolled.revoked, unlisted))
+    };
+    let (branches, revoked, unlisted) = match &directory {
+        Some(_) => change(config, Scope::All, apply)?,
+        None => apply(&mut store::open(config).enrolment(config)?.0)?,
+    };
+    let mut rows = Vec::new();
+    for (changes, branch) in out::with_progress("Writing snapshots", branches.into_iter()) {
+        let file = directory.as_ref().map(|it| snapshot_files::path(it, &branch.name));
+        if let Some(file) = &file {
+            // Not synced one by one: the same command writes them again.
+            let yaml = snapshot_files::of(&branch, config)?.1;
+            atomic::replace(file, yaml.as_bytes(), PRIVATE, Durability::ThisBoot)?;
+        }
+        let Branch { name: branch, chassis_id, management_ip, .. } = branch;
+        rows.push(Row {
+            branch,
+            chassis_id,
+            management_ip,
+            new: changes.is_none(),
+            changes: changes.unwrap_or_default(),
+            file,
+        });
+    }
+    let verb = if directory.is_some() {
+        "Enrolled"
+    } else {
+        "A dry run: nothing was written. Would enrol"
+    };
+    session.report(&rows, |rows| {
+        let (new, changed) = (rows.iter().filter(|it| it.new).count(), rows.iter().filter(|it| !it.changes.is_empty()).count());
+        let again = rows.len() - new;
+        format!(
+            "{}{verb} {new} new, and {again} again: {changed} changed, {} unchanged\n\
+             Left alone: {unlisted} enrolled that the file does not list, and {revoked} revoked that it does",
+            listing(rows),
+            again - changed
+        )
+    })
+}
+
+fn listing(rows: &[Row]) -> String {
+    let lines = rows.iter().map(|it| {
+        let result = match &it.changes[..] {
+            [] if it.new => "new".into(),
+            [] => "unchanged".into(),
+            changes => changes.join("; "),
+        };
+        let file = or_dash(it.file.as_ref().map(|it| it.display()));
+        [cell(&it.branch), cell(&it.chassis_id), cell(it.management_ip), file, cell(result)]
+    });
+    table(
+        [["BRANCH", "CHASSIS", "MANAGEMENT IP", "SNAPSHOT", "RESULT"].map(cell)]
+            .into_iter()
+            .chain(lines),
+    )
+}

@@ -1,0 +1,66 @@
+//! `vsup controller inventory`. Ansible runs templates in what it is given, so none of a user's text
+//! goes in as it is.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::lists::all_branches;
+use crate::cli::out;
+use crate::config::controller::ControllerConfig;
+use crate::controller::enrolment::Branch;
+use crate::controller::report::BranchReport;
+use crate::login::{self, jump};
+use crate::model::text::shell_word;
+
+pub fn print(config: &ControllerConfig, only: Option<&str>) -> Result<()> {
+    let (mut groups, mut hosts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    for branch in all_branches(config)?.iter().filter(|it| it.management_ip.is_some()) {
+        let host = host_name(&branch.branch);
+        let labels = branch.labels.iter().map(|(name, value)| {
+            format!("{name}_{}", value.replace(|c: char| !c.is_alphanumeric(), "_"))
+        });
+        for group in
+            labels.chain(["branches".into()]).chain(branch.connected.then(|| "connected".into()))
+        {
+            groups.entry(group).or_default().push(host.clone());
+        }
+        hosts.insert(host, variables(config, branch)?);
+    }
+    let mut inventory: Value =
+        groups.into_iter().map(|(name, hosts)| (name, json!({ "hosts": hosts }))).collect();
+    match only {
+        Some(host) => inventory = hosts.remove(host).unwrap_or(json!({})),
+        None => inventory["_meta"] = json!({ "hostvars": hosts }),
+    }
+    out::raw(&format!("{inventory:#}\n")).map(drop)
+}
+
+fn host_name(name: &str) -> String {
+    let is_plain = name.starts_with(char::is_alphanumeric)
+        && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    if is_plain { name.into() } else { Branch::slug(name) }
+}
+
+fn variables(config: &ControllerConfig, branch: &BranchReport) -> Result<Value> {
+    let expected = config.login.as_ref().filter(|_| branch.last_seen.is_none()).map(|it| it.port);
+    let port = branch.login.as_ref().map(|it| it.port).or(expected);
+    let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(22, |it| it.get()) });
+    if port.is_some() {
+        variables["ansible_user"] = "root".into();
+    }
+    let mut options: Vec<_> =
+        branch.login.iter().flat_map(|it| login::trust_options(&it.host_key)).collect();
+    if let Some((via, address)) = branch.via.as_ref().zip(branch.management_ip) {
+        options.push(match branch.login {
+            Some(_) => jump::option(via.address, address)?,
+            None => format!("-oProxyJump={}", std::net::SocketAddr::new(via.address, 22)),
+        });
+    }
+    if !options.is_empty() {
+        let words: Vec<_> = options.iter().map(|option| shell_word(option)).collect();
+        variables["ansible_ssh_common_args"] = words.join(" ").into();
+    }
+    Ok(variables)
+}

@@ -1,0 +1,116 @@
+//! The commands that only read: `branches`, `history` and `audit`.
+
+use anyhow::{Result, bail};
+
+use super::ask;
+use crate::cli::Session;
+use crate::cli::out::{self, Cell, Tone, cell, or_dash, table};
+use crate::cli::status::seconds;
+use crate::config::controller::ControllerConfig;
+use crate::controller::Request;
+use crate::controller::report::{self, BranchReport};
+use crate::controller::store;
+use crate::ipc::client::Unanswered;
+use crate::model::label::Assignment;
+use crate::model::text::printable;
+
+pub fn all_branches(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
+    match ask(config, Request::Branches) {
+        Err(error) if error.is::<Unanswered>() => {
+            out::warnings(&["the controller is not running".into()]);
+            report::offline(config)
+        }
+        answered => {
+            out::warnings(&ask::<Vec<String>>(config, Request::Warnings).unwrap_or_default());
+            answered
+        }
+    }
+}
+
+pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignment]) -> Result<()> {
+    let mut branches = all_branches(config)?;
+    branches.retain(|branch| labels.iter().all(|label| label.holds_for(&branch.labels)));
+    session.report(&branches, |branches: &Vec<BranchReport>| {
+        let heading = [
+            "BRANCH",
+            "CHASSIS",
+            "LOG IN",
+            "CONNECTED",
+            "LAST SEEN",
+            "VERSION",
+            "RESCUABLE",
+            "LAST DRILL",
+            "ALARMS",
+            "FOR",
+            "ACK",
+            "CAUSE",
+        ];
+        let rows = branches.iter().map(|it| {
+            let alarms = it.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            [
+                cell(&it.branch),
+                cell(&it.chassis_id),
+                or_dash(it.ssh.as_ref()),
+                cell(match it.carrier.zip(it.address) {
+                    Some((carrier, address)) => format!("yes, {carrier} from {address}"),
+                    None => if it.connected { "yes" } else { "no" }.into(),
+                }),
+                or_dash(it.last_seen.map(|time| time.plain())),
+                or_dash(it.version.as_ref()),
+                match it.rescuable {
+                    Some(true) => Cell::toned("yes", Tone::Good),
+                    Some(false) => Cell::toned("no", Tone::Bad),
+                    None => cell("unknown"),
+                },
+                or_dash(it.last_drill.map(|time| time.plain())),
+                if alarms.is_empty() { cell("-") } else { Cell::toned(alarms, Tone::Bad) },
+                or_dash(it.since_seconds.map(seconds)),
+                or_dash(it.ack.as_ref().map(|ack| {
+                    format!("{}: {}", ack.who, ack.note).trim_end_matches(": ").to_owned()
+                })),
+                or_dash(
+                    it.cause
+                        .as_ref()
+                        .or(it.rescuable_reason.as_ref())
+                        .or(it.update_problem.as_ref()),
+                ),
+            ]
+        });
+        table(std::iter::once(heading.map(cell)).chain(rows))
+    })
+}
+
+pub fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<()> {
+    let store = store::open(config);
+    let enrolled = store.enrolment(config)?.0.get(name).map(|it| it.name.to_string());
+    // A hub's branch has a history too.
+    let name = enrolled.as_deref().unwrap_or(name);
+    let history = store.history(name)?;
+    if enrolled.is_none() && history.is_empty() {
+        bail!("{} is not enrolled", printable(name));
+    }
+    session.report(&history, |history| {
+        if history.is_empty() {
+            return format!("{} has not called yet", printable(name));
+        }
+        table(history.iter().flat_map(|past| {
+            let output = past.output.iter().map(|line| [cell(""), cell(format!("| {line}"))]);
+            [[cell(past.time.plain()), cell(&past.text)]].into_iter().chain(output)
+        }))
+    })
+}
+
+pub fn audit(
+    session: &Session,
+    config: &ControllerConfig,
+    branch: Option<&str>,
+    count: Option<u64>,
+) -> Result<()> {
+    let entries = store::open(config).audit(branch, count.unwrap_or(u64::MAX))?;
+    session.report(&entries, |entries| {
+        let rows = entries
+            .iter()
+            .map(|it| [cell(it.time.plain()), cell(&it.who), cell(&it.branch), cell(&it.what)]);
+        table([["TIME", "WHO", "BRANCH", "WHAT"].map(cell)].into_iter().chain(rows))
+    })
+}

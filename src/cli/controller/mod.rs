@@ -1,0 +1,207 @@
+//! `vsup controller`.
+
+pub mod args;
+mod enroll;
+mod inventory;
+mod lists;
+mod snapshot_files;
+mod ssh;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::args::DEFAULT_CONFIG;
+use super::{Session, out};
+use crate::config::controller::ControllerConfig;
+use crate::config::input::{self, InvalidFile};
+use crate::controller::enrolment::{self, Enrolment, spellings};
+use crate::controller::store::{self, Scope};
+use crate::controller::{self, Request};
+use crate::ipc::client::{self, Unanswered};
+use crate::model::alarm::Alarm;
+use crate::model::name::Label;
+use crate::model::text::printable;
+use crate::model::time::brief;
+use crate::store::atomic::{self, Durability, PRIVATE};
+use args::ControllerCommand;
+
+/// Used in place of the default config, so that one host can be a branch and a hub.
+const OWN_CONFIG: &str = "/etc/vsup/controller.yaml";
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_EXPORT_BYTES: u64 = 256 << 20;
+
+pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
+    let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(OWN_CONFIG).exists();
+    let path = if own { Path::new(OWN_CONFIG) } else { &session.config };
+    let config = &ControllerConfig::load(path)?;
+    match command {
+        ControllerCommand::Run => controller::run(path),
+        ControllerCommand::Enroll(arguments) => enroll::run(session, config, *arguments),
+        ControllerCommand::Replace { branch, chassis_id } => {
+            enroll::replace(session, config, &branch, &chassis_id)
+        }
+        ControllerCommand::Revoke { branch } => {
+            let revoked =
+                change(config, Scope::Only(&[&branch], None), |all| all.revoke(&branch))?.name;
+            session.report(&json!({ "revoked": revoked }), |_| {
+                format!("Revoked {}", printable(&revoked))
+            })
+        }
+        ControllerCommand::Rename { old, new } => rename(session, config, &old, &new),
+        ControllerCommand::Branches { labels } => lists::branches(session, config, &labels),
+        ControllerCommand::History { branch } => lists::history(session, config, &branch),
+        ControllerCommand::Audit { branch, lines } => {
+            lists::audit(session, config, branch.as_deref(), lines)
+        }
+        ControllerCommand::Inventory { host, list: _ } => inventory::print(config, host.as_deref()),
+        ControllerCommand::Ssh { branch, arguments } => {
+            ssh::log_in(&ask::<Vec<_>>(config, Request::Branches)?, &branch, &arguments)
+        }
+        ControllerCommand::Clear { branch, alarm } => {
+            let cleared: Vec<Alarm> = ask(config, Request::Clear { branch, alarm, who: who() })?;
+            let lines = cleared.iter().map(|alarm| format!("Cleared {alarm}\n")).collect();
+            session.report(&json!({ "cleared": cleared }), |_| lines)
+        }
+        ControllerCommand::Ack { branch, note } => {
+            let alarms: Vec<Alarm> =
+                ask(config, Request::Acknowledge { branch, note: note.join(" "), who: who() })?;
+            let lines = alarms.iter().map(|alarm| format!("Acknowledged {alarm}\n")).collect();
+            session.report(&json!({ "acknowledged": alarms }), |_| lines)
+        }
+        ControllerCommand::Export { file } => {
+            let sealed = enrolment::FORMAT.seal(&store::open(config).enrolment(config)?.0)?;
+            match file {
+                Some(file) => atomic::replace(&file, &sealed, PRIVATE, Durability::PowerCut),
+                None if out::raw(&String::from_utf8_lossy(&sealed))? => Ok(()),
+                None => bail!("cannot write the export"),
+            }
+        }
+        ControllerCommand::Import { file } => import(session, config, &file),
+        ControllerCommand::Summon { branch, length } => {
+            let name: Label =
+                ask(config, Request::Summon { branch, length: length.0, who: who() })?;
+            session.report(&json!({ "summoned": name }), |_| {
+                format!(
+                    "At its next check-in, {} keeps its tunnel open for {}",
+                    printable(&name),
+                    brief(length.0)
+                )
+            })
+        }
+        ControllerCommand::Rotate { branch, .. } => rotate(session, config, branch.as_deref()),
+        ControllerCommand::Backup { file } => {
+            store::open(config).backup(&file)?;
+            session.report(&json!({ "backup": file }), |_| {
+                format!("Wrote {}; it holds every key", file.display())
+            })
+        }
+    }
+}
+
+fn ask<Answer: DeserializeOwned>(config: &ControllerConfig, request: Request) -> Result<Answer> {
+    client::ask(&config.dirs.run, &request, REPLY_TIMEOUT)
+}
+
+/// For the audit log. Behind sudo, it is the person who counts.
+fn who() -> String {
+    let name = ["SUDO_USER", "LOGNAME", "USER"].iter().find_map(|it| std::env::var(it).ok());
+    let uid = nix::unistd::getuid();
+    name.map_or(format!("uid {uid}"), |name| format!("{name:.64}, as uid {uid}"))
+}
+
+/// Stores a change, and has a running controller apply it.
+fn change<T>(
+    config: &ControllerConfig,
+    scope: Scope,
+    change: impl FnOnce(&mut Enrolment) -> Result<T>,
+) -> Result<T> {
+    let store = store::open(config);
+    if store.needs_migration() && client::connect(&config.dirs.run).is_ok() {
+        bail!("the running controller has the store in an earlier format; reload it first");
+    }
+    let (mut change, mut outcome) = (Some(change), None);
+    out::warnings(&store.change(&who(), scope, &mut |enrolment| {
+        outcome = change.take().map(|change| change(enrolment)).transpose()?;
+        Ok(())
+    })?);
+    match ask::<()>(config, Request::ReadEnrolment) {
+        Err(error) if !error.is::<Unanswered>() => {
+            out::warnings(&[format!("stored, but the controller has not taken it on: {error:#}")]);
+        }
+        Ok(()) | Err(_) => {}
+    }
+    outcome.context("the store made no change")
+}
+
+fn rename(session: &Session, config: &ControllerConfig, old: &str, new: &Label) -> Result<()> {
+    let [one, two, three] = spellings(new);
+    let new = change(config, Scope::Only(&[old, &one, &two, &three], None), |enrolment| {
+        Ok(enrolment.rename(old, new)?.name.clone())
+    })?;
+    session.report(&json!({ "renamed": old, "branch": new }), |_| {
+        format!("{} is now {}", printable(old), printable(&new))
+    })
+}
+
+fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<()> {
+    let file = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
+    let mut theirs =
+        if file.is_dir() { snapshot_files::recover(file)? } else { read_export(file)? };
+    let (changed, revoked, enrolled) = change(config, Scope::All, |enrolment| {
+        let before = enrolment.clone();
+        if file.is_dir() {
+            // The store knows more of a branch than its snapshot does, whatever that is called.
+            let keys: std::collections::HashSet<_> =
+                before.branches().map(|it| it.key.reveal()).collect();
+            theirs.branches.retain(|_, it| !keys.contains(it.key.reveal()));
+        }
+        let left_alone = enrolment.merge(theirs).into_iter().filter(|_| !file.is_dir());
+        out::warnings(&left_alone.chain(enrolment.fit_pool(config)?).collect::<Vec<_>>());
+        let changed = enrolment.branches().filter(|it| before.get(&it.name) != Some(it)).count();
+        let gone = before.branches().filter(|it| enrolment.get(&it.name).is_none()).count();
+        Ok((
+            changed,
+            gone.saturating_sub(enrolment.renamed_since(&before).count()),
+            enrolment.branches().len(),
+        ))
+    })?;
+    let summary = json!({ "changed": changed, "revoked": revoked, "enrolled": enrolled });
+    session.report(&summary, |_| {
+        format!("Imported: {changed} new or changed, {revoked} revoked, {enrolled} in all")
+    })
+}
+
+fn read_export(file: &Path) -> Result<Enrolment, InvalidFile> {
+    let text = input::read_text(file, MAX_EXPORT_BYTES)?.replace("\r\n", "\n");
+    let export = enrolment::FORMAT.open(format!("{}\n", text.trim()).as_bytes());
+    export.map_err(|why| InvalidFile::new(file, None, format!("this is no whole export: {why:#}")))
+}
+
+/// With no name, every branch.
+fn rotate(session: &Session, config: &ControllerConfig, name: Option<&str>) -> Result<()> {
+    if config.check_in.is_none() {
+        bail!("a new key reaches its branch with a check-in; set `check_in` first");
+    }
+    let scope = if name.is_some() { Scope::Only(name.as_slice(), None) } else { Scope::All };
+    let rotating = change(config, scope, |enrolment| {
+        let all = || enrolment.branches().map(|it| it.name.to_string()).collect();
+        let names: Vec<String> = name.map_or_else(all, |name| vec![name.into()]);
+        names
+            .iter()
+            .map(|it| Ok(enrolment.rotate(config, it)?.name.clone()))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    if !config.peers.is_empty() {
+        out::warnings(&[
+            "a branch keeps its new key only once every peer takes it; export to them".into(),
+        ]);
+    }
+    session.report(&json!({ "rotating": rotating }), |_| match &rotating[..] {
+        [name] => format!("{} gets a new key at its next check-in", printable(name)),
+        all => format!("{} branches get a new key at their next check-in", all.len()),
+    })
+}

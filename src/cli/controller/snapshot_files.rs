@@ -1,0 +1,96 @@
+//! The snapshots that `enroll` writes. If the store is lost, they are the last copies of the keys.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::cli::out;
+use crate::config::MAX_BYTES;
+use crate::config::controller::ControllerConfig;
+use crate::config::input::{self, InvalidFile};
+use crate::controller::enrolment::{Branch, Enrolment};
+use crate::model::text::{fingerprint, shell_word};
+use crate::snapshot::{self, View};
+use crate::store::if_present;
+
+const ADDRESS_NOTE: &str = "# Management IP: ";
+
+pub fn of(branch: &Branch, config: &ControllerConfig) -> Result<(View, String)> {
+    let view = View::new(&branch.snapshot(config), true);
+    let note =
+        format!("{ADDRESS_NOTE}{}. This file holds the branch's key.\n", branch.management_ip);
+    let yaml = note + &serde_yaml::to_string(&view)?;
+    Ok((view, yaml))
+}
+
+pub fn path(directory: &Path, name: &str) -> PathBuf {
+    directory.join(format!("{}.yaml", Branch::slug(name)))
+}
+
+/// Fails if writing these branches' files would destroy a key that the store has never had.
+pub fn require_known_keys(
+    directory: &Path,
+    branches: &[&Branch],
+    before: &Enrolment,
+) -> Result<()> {
+    let callers = before.branches().flat_map(Branch::callers);
+    let known: std::collections::HashSet<_> =
+        callers.map(|it| fingerprint(it.key.reveal())).collect();
+    let mut strange = Vec::new();
+    for branch in out::with_progress("Checking the snapshots that are there", branches.iter()) {
+        let file = path(directory, &branch.name);
+        let bytes = if_present(std::fs::read(&file))
+            .with_context(|| format!("cannot read {}", file.display()))?;
+        // By the line, so that a damaged file is spared too.
+        let text = input::decode(bytes.as_deref().unwrap_or_default()).0;
+        let keys = text.lines().filter_map(|line| line.trim().strip_prefix("psk:"));
+        let mut keys = keys.map(|key| fingerprint(key.trim().trim_matches(['\'', '"'])));
+        if keys.any(|key| !known.contains(&key) && !before.revoked.contains(&key)) {
+            strange.push(file);
+        }
+    }
+    if let Some(first) = strange.first() {
+        bail!(
+            "nothing was enrolled: {} of the snapshots that are there, such as {}, hold keys that this \
+             controller does not know. If its state was lost, restore the keys with `vsup controller \
+             import {}`, and enrol again; otherwise, choose another --out",
+            strange.len(),
+            first.display(),
+            shell_word(&directory.to_string_lossy())
+        );
+    }
+    Ok(())
+}
+
+pub fn recover(directory: &Path) -> Result<Enrolment> {
+    let entries =
+        directory.read_dir().with_context(|| format!("cannot read {}", directory.display()))?;
+    let mut files: Vec<_> = entries.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
+    files.retain(|file| file.extension().is_some_and(|it| it == "yaml"));
+    ensure!(!files.is_empty(), "{} holds no snapshot", directory.display());
+    // A renamed branch has left a file under its old name too.
+    files.sort_by_cached_key(|file| file.metadata().and_then(|it| it.modified()).ok());
+    let (mut enrolment, mut holders) = (Enrolment::default(), std::collections::HashMap::new());
+    for file in out::with_progress("Reading snapshots", files.iter()) {
+        let text = input::read_text(file, MAX_BYTES)?;
+        let note = text.lines().find_map(|line| line.strip_prefix(ADDRESS_NOTE)?.split_once(". "));
+        let address = note.and_then(|(address, _)| address.parse().ok());
+        let address = address.ok_or_else(|| {
+            InvalidFile::new(file, None, "it names no management IP, so `enroll` did not write it")
+        })?;
+        let snapshot = snapshot::read_yaml(file)?;
+        if let Some(earlier) = holders.insert(address, snapshot.branch.clone()) {
+            out::warnings(&[format!(
+                "{earlier} is left out, since the later {} has its address",
+                snapshot.branch
+            )]);
+            enrolment.branches.remove(&earlier.to_lowercase());
+        }
+        enrolment.recover(snapshot, address).map_err(|why| InvalidFile::new(file, None, why))?;
+    }
+    out::warnings(&[
+        "snapshots hold no labels, no --hub and no revocations; enrol and revoke again for those"
+            .into(),
+    ]);
+    Ok(enrolment)
+}

@@ -1,0 +1,227 @@
+//! One row's cells, as staff fill them in.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use super::columns::{Column, Columns, WanField};
+use crate::controller::enrolment::Applicant;
+use crate::model::label::Assignment;
+use crate::model::snapshot::{Wan, WanAddress};
+use crate::snapshot::check_wan;
+
+const MAX_CELL_BYTES: usize = 255;
+/// These two lists are compared in lower case, and by letters and digits alone.
+const NONE: [&str; 9] = ["", "na", "no", "none", "nil", "null", "nan", "notapplicable", "notused"];
+const PLACEHOLDERS: [&str; 18] = [
+    "tbd",
+    "tba",
+    "tbc",
+    "todo",
+    "unknown",
+    "pending",
+    "missing",
+    "ordered",
+    "onorder",
+    "tobedetermined",
+    "tobeconfirmed",
+    "notavailable",
+    "notspecified",
+    "tobefilledbyoem",
+    "defaultstring",
+    "ditto",
+    "same",
+    "sameasabove",
+];
+
+pub fn applicant(
+    columns: &Columns,
+    delimiter: char,
+    cells: &[String],
+) -> Result<Applicant, String> {
+    if has_swallowed_a_row(columns, delimiter, cells) {
+        return Err(
+            "a quote that opens here has swallowed the next row; remove it, or close it".into()
+        );
+    }
+    if cells.iter().skip(columns.heading.len()).any(|cell| !cell.is_empty()) {
+        return Err(
+            "it has more cells than the heading; quote a value that holds the separator".into()
+        );
+    }
+    let cell = |column: &Column| columns.cell(cells, column);
+    let address = Column::Wan(1, WanField::Address);
+    let is_street = columns.may_be_street && !is_address(cell(&address));
+    let cell = |column: &Column| if is_street && *column == address { "" } else { cell(column) };
+    let (name, chassis_id) = (cell(&Column::Branch), cell(&Column::ChassisId));
+    if ["total", "totals", "sum", "grandtotal", "subtotal"].contains(&&*letters(name)) {
+        return Err("this looks like a total, not a branch; remove the row".into());
+    }
+    let (mut numbers, mut labels) = (BTreeSet::new(), Vec::new());
+    for (column, at) in &columns.places {
+        let value = cell(column);
+        check(column, value).map_err(|problem| format!("{}: {problem}", columns.heading[*at]))?;
+        match column {
+            Column::Wan(number, _) => _ = numbers.insert(*number),
+            // NA and NO are regions too.
+            Column::Label(name)
+                if letters(value).is_empty() || value.eq_ignore_ascii_case("n/a") =>
+            {
+                labels.push(Assignment::new(name, "")?);
+            }
+            Column::Label(name) => labels.push(Assignment::new(name, value)?),
+            Column::Branch | Column::ChassisId => {}
+        }
+    }
+    let wans = numbers
+        .iter()
+        .filter_map(|number| wan(|field| cell(&Column::Wan(*number, field))).transpose());
+    let wans = wans.collect::<Result<_, _>>()?;
+    // A sheet that says nothing of interfaces takes no WAN away.
+    let has_wans =
+        columns.places.keys().any(|it| matches!(it, Column::Wan(_, WanField::Interface)));
+    let named = Applicant::new(parsed("branch", name)?, Some(parsed("chassis_id", chassis_id)?));
+    Ok(Applicant { wans: has_wans.then_some(wans), labels, ..named })
+}
+
+/// A note may well run over several lines, but none of those reads as a branch with its serial.
+fn has_swallowed_a_row(columns: &Columns, delimiter: char, cells: &[String]) -> bool {
+    let is_row = |parts: &[&str]| {
+        let (name, serial) =
+            (columns.cell(parts, &Column::Branch), columns.cell(parts, &Column::ChassisId));
+        let is_whole = parts.len() >= columns.heading.len() || serial.contains(char::is_numeric);
+        !name.is_empty() && !serial.is_empty() && !serial.contains(' ') && is_whole
+    };
+    let last_used =
+        [Column::Branch, Column::ChassisId].iter().filter_map(|it| columns.places.get(it)).max();
+    cells.iter().enumerate().filter(|(_, cell)| cell.contains('\n')).any(|(at, cell)| {
+        let mut lines = cell.lines().map(|line| line.split(delimiter));
+        let own: Vec<_> = cells[..at]
+            .iter()
+            .map(String::as_str)
+            .chain(lines.next().into_iter().flatten())
+            .collect();
+        (Some(&at) <= last_used && is_row(&own))
+            || lines.any(|line| is_row(&line.collect::<Vec<_>>()))
+    })
+}
+
+fn check(column: &Column, value: &str) -> Result<(), String> {
+    let (letters, names_a_box) =
+        (letters(value), matches!(column, Column::Branch | Column::ChassisId));
+    let is_error = (value.starts_with('#')
+        && (!value.contains(char::is_numeric) || value.ends_with('!')))
+        || value.starts_with("Err:")
+        || (value.starts_with('=') && value.contains('('));
+    let is_filler = letters.chars().all(|c| c == 'x' || c == '0') || NONE.contains(&&*letters);
+    let is_placeholder = match column {
+        _ if value.is_empty() => false,
+        _ if ["\"", "''", "\u{3003}", "\u{201d}", "\u{201c}"].contains(&value) => true,
+        Column::ChassisId => {
+            is_filler || PLACEHOLDERS.contains(&letters.trim_end_matches(char::is_numeric))
+        }
+        Column::Branch => {
+            letters.is_empty()
+                || value.eq_ignore_ascii_case("n/a")
+                || PLACEHOLDERS.contains(&&*letters)
+        }
+        Column::Wan(..) => value.contains('?') || PLACEHOLDERS.contains(&&*letters),
+        Column::Label(_) => false,
+    };
+    Err(if value.len() > MAX_CELL_BYTES {
+        format!("the value is longer than {MAX_CELL_BYTES} bytes; shorten it")
+    } else if names_a_box && value.contains(char::is_control) {
+        "it holds a line break or a control character; is a quote not closed?".into()
+    } else if is_error {
+        format!("`{value}` is a formula, or its error; fill in the value")
+    } else if is_placeholder {
+        format!("`{value}` is a placeholder; fill in the value, or remove the row")
+    } else if names_a_box && value.contains("E+") && value.replace(',', ".").parse::<f64>().is_ok()
+    {
+        format!("the spreadsheet has rounded it to {value}; format the column as text")
+    } else {
+        return Ok(());
+    })
+}
+
+fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
+    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, Vlan};
+    let given = |field| {
+        let others: &[&str] = match field {
+            Vlan => &["0", "untagged", "native"],
+            Netmask | Gateway | Dns => &["dhcp", "auto", "automatic"],
+            Interface | Address | Proxy => &[],
+        };
+        let letters = letters(cell(field));
+        Some(cell(field)).filter(|_| !NONE.contains(&&*letters) && !others.contains(&&*letters))
+    };
+    let Some(interface) = given(Interface) else {
+        let stray = [Address, Netmask, Vlan, Gateway, Dns, Proxy].into_iter().find_map(given);
+        return stray.map_or(Ok(None), |value| {
+            Err(format!("`{value}` is for a WAN that has no interface"))
+        });
+    };
+    if given(Gateway).or(given(Netmask)).is_some() && given(Address).is_none() {
+        return Err(format!(
+            "{interface} has a gateway or a netmask, but no address; write one, or dhcp"
+        ));
+    }
+    let servers =
+        given(Dns).unwrap_or_default().split([' ', ',', ';', '\n']).filter(|it| !it.is_empty());
+    let wan = Wan {
+        interface: parsed("interface", interface)?,
+        vlan: given(Vlan).map(vlan).transpose()?,
+        address: given(Address)
+            .map(|it| address(it, given(Netmask)))
+            .transpose()?
+            .unwrap_or_default(),
+        gateway: given(Gateway).map(|text| parsed("gateway", text)).transpose()?,
+        dns: servers.map(|server| parsed("dns", server)).collect::<Result<_, _>>()?,
+        proxy: given(Proxy).map(|text| parsed("proxy", text)).transpose()?,
+    };
+    check_wan(&wan).map(|()| Some(wan)).map_err(|mistake| mistake.to_string())
+}
+
+/// The netmask may be in the same cell or in its own, and be a length or dotted.
+fn address(text: &str, netmask: Option<&str>) -> Result<WanAddress, String> {
+    let length = |mask: &str| {
+        let dotted = mask.parse().ok().and_then(|it| ipnet::ip_mask_to_prefix(it).ok());
+        let length = dotted.or_else(|| mask.trim_start_matches('/').parse().ok());
+        length.ok_or_else(|| {
+            format!("netmask: `{mask}` is none; write one like 255.255.255.0, or 24")
+        })
+    };
+    let (host, own) =
+        text.split_once('/').map_or((text, None), |(host, mask)| (host.trim(), Some(mask.trim())));
+    match (host.parse::<IpAddr>(), own.map(length).transpose()?, netmask.map(length).transpose()?) {
+        (Ok(_), Some(own), Some(other)) if own != other => {
+            Err(format!("{text} does not fit the netmask"))
+        }
+        (Ok(host), Some(length), _) | (Ok(host), _, Some(length)) => {
+            parsed("address", &format!("{host}/{length}"))
+        }
+        _ => parsed("address", text),
+    }
+}
+
+fn is_address(text: &str) -> bool {
+    text.parse::<WanAddress>().is_ok() || text.parse::<IpAddr>().is_ok()
+}
+
+/// A spreadsheet may write a whole number as `111.0`, or as `111,00`.
+fn vlan(text: &str) -> Result<u16, String> {
+    let whole = text.split_once(['.', ',']).filter(|(_, rest)| matches!(*rest, "0" | "00"));
+    let number = whole.map_or(text, |(whole, _)| whole).parse().ok();
+    number
+        .filter(|it| (1..=4094).contains(it))
+        .ok_or_else(|| format!("vlan: `{text}` is no number from 1 to 4094"))
+}
+
+fn letters(text: &str) -> String {
+    text.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect()
+}
+
+fn parsed<T: FromStr<Err: Display>>(column: &str, text: &str) -> Result<T, String> {
+    text.parse().map_err(|problem| format!("{column}: {problem}"))
+}

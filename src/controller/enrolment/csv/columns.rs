@@ -1,0 +1,130 @@
+//! What each column of a spreadsheet is, by its heading.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::label::Assignment;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Column {
+    Branch,
+    ChassisId,
+    /// Of the WAN with this number.
+    Wan(u8, WanField),
+    Label(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WanField {
+    Interface,
+    Address,
+    Netmask,
+    Vlan,
+    Gateway,
+    Dns,
+    Proxy,
+}
+
+/// Of two headings for one column, the surer is used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    Exact,
+    Usual,
+    Possible,
+}
+
+pub struct Columns {
+    pub places: BTreeMap<Column, usize>,
+    pub heading: Vec<String>,
+    /// The only address has the bare heading `address`, and no interface. It may be a street's.
+    pub may_be_street: bool,
+}
+
+impl Columns {
+    /// Also returns a warning for each column that is not used.
+    pub fn of(heading: Vec<String>) -> Result<(Self, Vec<String>), String> {
+        let titles = || heading.iter().zip(0..).filter(|(title, _)| !title.is_empty());
+        let mut known: Vec<_> =
+            titles().filter_map(|(title, at)| Some((column(title)?, at))).collect();
+        known.sort();
+        let mut best: BTreeMap<Column, (Fit, usize)> = BTreeMap::new();
+        for ((column, fit), at) in known {
+            if let Column::Label(name) = &column {
+                Assignment::new(name, "")?;
+            }
+            let (best_fit, first) = *best.entry(column).or_insert((fit, at));
+            if best_fit == fit && first != at {
+                let (first, second) = (&heading[first], &heading[at]);
+                return Err(format!(
+                    "there are two columns for one thing, `{first}` and `{second}`; keep one"
+                ));
+            }
+        }
+        let used: BTreeSet<_> = best.values().map(|(_, at)| *at).collect();
+        let unused = titles().filter(|(_, at)| !used.contains(at));
+        let warnings =
+            unused.map(|(title, _)| format!("the column `{title}` is not used")).collect();
+        let may_be_street = !best.contains_key(&Column::Wan(1, WanField::Interface))
+            && best.get(&Column::Wan(1, WanField::Address)).is_some_and(|it| it.0 == Fit::Possible);
+        let places = best.into_iter().map(|(column, (_, at))| (column, at)).collect();
+        Ok((Self { places, heading, may_be_street }, warnings))
+    }
+
+    pub fn cell<'a>(&self, cells: &'a [impl AsRef<str>], column: &Column) -> &'a str {
+        self.places.get(column).and_then(|at| cells.get(*at)).map_or("", |it| it.as_ref().trim())
+    }
+
+    /// Whether this heading puts each column in the same place.
+    pub fn are_those_of(&self, heading: Vec<String>) -> bool {
+        Self::of(heading).is_ok_and(|(other, _)| other.places == self.places)
+    }
+}
+
+pub fn is_heading(cells: &[String]) -> bool {
+    let has = |wanted| cells.iter().filter_map(|title| column(title)).any(|(it, _)| it == wanted);
+    has(Column::Branch) && has(Column::ChassisId)
+}
+
+fn column(title: &str) -> Option<(Column, Fit)> {
+    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, Vlan};
+    let title = title.to_lowercase();
+    let words: Vec<_> =
+        title.split(|c: char| !c.is_alphanumeric()).filter(|it| !it.is_empty()).collect();
+    if let ["label", name @ ..] = &words[..] {
+        return (!name.is_empty()).then(|| (Column::Label(name.join("_")), Fit::Exact));
+    }
+    let title = words.concat();
+    let (is_wan, field) = title.strip_prefix("wan").map_or((false, &*title), |rest| (true, rest));
+    let (number, field) = match field.as_bytes() {
+        [digit @ b'0'..=b'9', ..] if is_wan => (digit - b'0', &field[1..]),
+        _ => (1, field),
+    };
+    let wan = |field| Some((Column::Wan(number, field), Fit::Exact));
+    match (is_wan, field) {
+        (false, "branch" | "branchname") => Some((Column::Branch, Fit::Exact)),
+        (false, "name" | "site" | "sitename") => Some((Column::Branch, Fit::Usual)),
+        (false, "store" | "storename" | "office" | "officename" | "location" | "locationname")
+        | (false, "hostname" | "devicename" | "appliancename") => {
+            Some((Column::Branch, Fit::Possible))
+        }
+        (false, "chassisid" | "chassis") => Some((Column::ChassisId, Fit::Exact)),
+        (false, _) if is_serial(field) => Some((Column::ChassisId, Fit::Usual)),
+        (_, "interface" | "interfacename") | (true, "" | "port") => wan(Interface),
+        (false, "address") => Some((Column::Wan(1, Address), Fit::Possible)),
+        (_, "address" | "ip" | "ipaddress") => wan(Address),
+        (_, "netmask" | "mask" | "subnetmask" | "prefixlength") | (true, "prefix") => wan(Netmask),
+        (_, "vlan" | "vlanid" | "vlantag") => wan(Vlan),
+        (_, "gateway" | "defaultgateway" | "gatewayip" | "gw") => wan(Gateway),
+        (_, "dns" | "dnsserver" | "dnsservers") => wan(Dns),
+        (_, "proxy") => wan(Proxy),
+        _ => None,
+    }
+}
+
+fn is_serial(title: &str) -> bool {
+    let prefixes = ["chassis", "device", "appliance"];
+    let rest = prefixes.iter().find_map(|it| title.strip_prefix(it)).unwrap_or(title);
+    matches!(
+        rest,
+        "serial" | "serialnumber" | "serialno" | "serialnum" | "serialnr" | "sn" | "servicetag"
+    )
+}

@@ -1,0 +1,221 @@
+//! A list of branches, as a spreadsheet saves it.
+
+mod cells;
+mod columns;
+mod rows;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use encoding_rs::Encoding;
+use unicode_normalization::UnicodeNormalization;
+
+use super::{Applicant, Enrolment};
+use crate::config::controller::ControllerConfig;
+use crate::config::input::{self, InvalidFile};
+use crate::model::name::Label;
+use columns::{Columns, is_heading};
+use rows::{Row, Rows};
+
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_ROWS: usize = 200_000;
+const MAX_ERRORS: usize = 100;
+const MAX_WARNINGS: usize = 100;
+
+/// The rows that could be read, and what is wrong with the others.
+pub struct Sheet<'a> {
+    path: &'a Path,
+    applicants: Vec<(usize, Applicant)>,
+    errors: Vec<(usize, String)>,
+    warnings: Vec<String>,
+}
+
+pub struct Enrolled {
+    /// In the order of the file.
+    pub names: Vec<Label>,
+    /// How many rows are of boxes that stay revoked.
+    pub revoked: usize,
+    pub warnings: Vec<String>,
+}
+
+impl<'a> Sheet<'a> {
+    pub fn read(path: &'a Path, encoding: Option<&'static Encoding>) -> Result<Self, InvalidFile> {
+        let text = text_of(path, encoding)?.replace("\r\n", "\n").replace('\r', "\n");
+        let mut rows = Rows::new(&text);
+        let (delimiter, fenced) = (rows.delimiter, |row: &Row| row.cells[0].starts_with("```"));
+        // A title or some notes may stand above the table.
+        let heading = match rows
+            .find(|row| row.as_ref().map_or(true, |it| fenced(it) || is_heading(&it.cells)))
+        {
+            None if text.trim().is_empty() => {
+                return Err(InvalidFile::new(path, None, "the file is empty"));
+            }
+            None => {
+                return Err(at_row(
+                    path,
+                    1,
+                    "no row names the columns; branch and chassis_id are needed",
+                ));
+            }
+            Some(Err((number, problem))) => return Err(at_row(path, number, problem)),
+            Some(Ok(row)) if fenced(&row) => {
+                return Err(at_row(path, row.number, input::MARKDOWN_FENCE));
+            }
+            Some(Ok(row)) => row,
+        };
+        let (columns, warnings) =
+            Columns::of(heading.cells).map_err(|it| at_row(path, heading.number, it))?;
+        let mut sheet = Self { path, applicants: Vec::new(), errors: Vec::new(), warnings };
+        for row in rows {
+            let (number, applicant) = match row {
+                Err((number, problem)) => (number, Err(problem.into())),
+                // As where two lists were pasted together.
+                Ok(Row { number, cells }) if is_heading(&cells) => {
+                    match columns.are_those_of(cells) {
+                        true => continue,
+                        false => (
+                            number,
+                            Err("this heading differs from the first; enrol each list by itself"
+                                .into()),
+                        ),
+                    }
+                }
+                Ok(Row { number, cells }) => {
+                    (number, cells::applicant(&columns, delimiter, &cells))
+                }
+            };
+            match applicant {
+                Ok(_) if sheet.applicants.len() == MAX_ROWS => {
+                    return Err(at_row(
+                        path,
+                        number,
+                        format!("the limit is {MAX_ROWS} branches; split the file"),
+                    ));
+                }
+                Ok(applicant) => sheet.applicants.push((number, applicant)),
+                Err(_) if sheet.errors.len() == MAX_ERRORS => break,
+                Err(problem) => sheet.errors.push((number, problem)),
+            }
+        }
+        Ok(sheet)
+    }
+
+    /// Enrols every row, or reports the first rows that cannot be. After an error, `enrolment` must
+    /// be thrown away.
+    pub fn enrol(
+        self,
+        config: &ControllerConfig,
+        enrolment: &mut Enrolment,
+    ) -> Result<Enrolled, Vec<InvalidFile>> {
+        let Self { path, applicants, mut errors, mut warnings } = self;
+        let known = |it: &super::Branch| (it.name.clone(), it.chassis_id.clone());
+        let by_name: HashMap<_, _> =
+            enrolment.branches().map(|it| (folded(&it.name), known(it))).collect();
+        let by_chassis: HashMap<_, _> =
+            enrolment.branches().map(|it| (folded(&it.chassis_id), it.name.clone())).collect();
+        let (mut free, mut names, mut revoked) = (enrolment.free(config), Vec::new(), 0);
+        let (mut rows_by_name, mut rows_by_chassis) = (HashMap::new(), HashMap::new());
+        for (number, applicant) in applicants {
+            let (name, chassis_id) = (
+                applicant.name.clone(),
+                applicant.chassis_id.as_deref().unwrap_or_default().to_owned(),
+            );
+            let before = by_name.get(&folded(&name));
+            let is_revoked = enrolment.has_revoked(&name, &chassis_id);
+            if is_revoked && before.is_none() {
+                warnings.push(format!(
+                    "row {number}: {name} stays revoked; `enroll` it by name to take it back"
+                ));
+                revoked += 1;
+                continue;
+            }
+            let first = [
+                (&mut rows_by_name, "branch", &*name),
+                (&mut rows_by_chassis, "chassis id", &chassis_id),
+            ]
+            .map(|(rows, what, value)| (what, value, *rows.entry(folded(value)).or_insert(number)));
+            let holder =
+                by_chassis.get(&folded(&chassis_id)).filter(|it| folded(it) != folded(&name));
+            let problem = match (first.iter().find(|it| it.2 != number), before, holder) {
+                (Some((what, value, first)), ..) => {
+                    Some(format!("duplicate {what} {value}, first in row {first}"))
+                }
+                (_, Some(_), Some(holder)) => Some(format!(
+                    "chassis id {chassis_id} has moved from {holder} to {name}; is the column shifted? For a swapped box, use `replace`"
+                )),
+                (_, None, Some(holder)) => {
+                    Some(format!("duplicate chassis id {chassis_id}, which {holder} has"))
+                }
+                (_, Some((known, _)), _)
+                    if known.to_lowercase().nfc().ne(name.to_lowercase().nfc()) =>
+                {
+                    Some(format!("{name} differs from the enrolled {known} only in its spaces"))
+                }
+                (_, Some((_, present)), _) if **present != chassis_id && is_revoked => {
+                    Some(format!("the box {chassis_id} was replaced by {present}; update the row"))
+                }
+                (_, Some((_, present)), _) if **present != chassis_id => {
+                    warnings.push(format!("row {number}: {}", keeps_its_key(&name, present)));
+                    None
+                }
+                _ => None,
+            };
+            let enrol = || {
+                enrolment.enrol(config, &mut free, applicant).map_err(|error| format!("{error:#}"))
+            };
+            match problem.map_or_else(enrol, Err) {
+                Ok(branch) => names.push(branch.name.clone()),
+                Err(problem) => errors.push((number, problem)),
+            }
+        }
+        errors.sort();
+        if names.is_empty() && errors.is_empty() && revoked == 0 {
+            return Err(vec![InvalidFile::new(path, None, "the file lists no branch")]);
+        }
+        if !errors.is_empty() {
+            return Err(errors
+                .into_iter()
+                .take(MAX_ERRORS)
+                .map(|(row, it)| at_row(path, row, it))
+                .collect());
+        }
+        let more = warnings.split_off(warnings.len().min(MAX_WARNINGS)).len();
+        warnings.extend((more > 0).then(|| format!("{more} more warnings are left out")));
+        Ok(Enrolled { names, revoked, warnings })
+    }
+}
+
+pub fn keeps_its_key(name: &str, old_chassis_id: &str) -> String {
+    format!(
+        "{name} was chassis {old_chassis_id}, which still has its key; for a swapped box, use `replace`"
+    )
+}
+
+/// Code pages cannot be told apart, so none is guessed.
+fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<String, InvalidFile> {
+    let bytes = input::read_bytes(path, MAX_BYTES)?;
+    let (text, _, is_malformed) = encoding.unwrap_or(encoding_rs::UTF_8).decode(&bytes);
+    if !is_malformed {
+        return input::text_of(path, text.as_bytes());
+    }
+    let line =
+        text.split(char::REPLACEMENT_CHARACTER).next().map(|before| before.split('\n').count());
+    let problem = format!(
+        "the text is not {}; save it as \"CSV UTF-8\", or name its encoding, as in --encoding windows-1252",
+        encoding.map_or("UTF-8", Encoding::name)
+    );
+    Err(InvalidFile::new(path, line, problem))
+}
+
+/// The same for two values that look the same, or differ only in case.
+fn folded(value: &str) -> String {
+    let is_invisible =
+        |c: &char| matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
+    let visible: String = value.to_lowercase().nfc().filter(|c| !is_invisible(c)).collect();
+    visible.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn at_row(path: &Path, row: usize, problem: impl Display) -> InvalidFile {
+    InvalidFile::new(path, None, format!("row {row}: {problem:#}"))
+}

@@ -1,0 +1,108 @@
+//! Cuts a spreadsheet's text into rows, one at a time, so that memory stays near the file's size.
+
+use std::io::{self, Read};
+
+use csv::StringRecord;
+
+use super::columns::is_heading;
+
+const MAX_ROW_BYTES: usize = 64 << 10;
+/// As far as a title and notes above the table may reach.
+const LINES_BEFORE_HEADING: usize = 200;
+
+pub struct Row {
+    /// As the spreadsheet numbers it.
+    pub number: usize,
+    pub cells: Vec<String>,
+}
+
+/// Those that are not blank. It ends with an error, if there is one.
+pub struct Rows<'a> {
+    pub delimiter: char,
+    body: &'a str,
+    reader: Option<csv::Reader<Limited<'a>>>,
+    number: usize,
+}
+
+/// Fails once a row has taken too much.
+struct Limited<'a> {
+    rest: &'a [u8],
+    row_bytes: usize,
+}
+
+impl Read for Limited<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.row_bytes > MAX_ROW_BYTES {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let count = self.rest.read(buffer)?;
+        self.row_bytes += buffer[..count].iter().filter(|byte| **byte != b'\n').count();
+        Ok(count)
+    }
+}
+
+impl<'a> Rows<'a> {
+    /// Each line of `text` ends in `\n` alone.
+    pub fn new(text: &'a str) -> Self {
+        let (delimiter, body) = match text.trim_start_matches('"').as_bytes() {
+            [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', delimiter, ..] => {
+                (*delimiter, text.split_once('\n').map_or("", |(_, rest)| rest))
+            }
+            _ => {
+                let has_heading = |delimiter: &u8| {
+                    let rows = Self::split(text, *delimiter).take(LINES_BEFORE_HEADING);
+                    rows.flatten().any(|row| is_heading(&row.cells))
+                };
+                (b",;\t|".iter().copied().find(has_heading).unwrap_or(b','), text)
+            }
+        };
+        Self::split(body, delimiter)
+    }
+
+    fn split(body: &'a str, delimiter: u8) -> Self {
+        let mut builder = csv::ReaderBuilder::new();
+        builder.has_headers(false).flexible(true).delimiter(delimiter);
+        let reader = builder.from_reader(Limited { rest: body.as_bytes(), row_bytes: 0 });
+        Self { delimiter: delimiter.into(), body, reader: Some(reader), number: 0 }
+    }
+}
+
+impl Iterator for Rows<'_> {
+    type Item = Result<Row, (usize, &'static str)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut record = StringRecord::new();
+        loop {
+            let reader = self.reader.as_mut()?;
+            // The reader passes over empty lines, which a spreadsheet counts as rows.
+            let rest = self.body.as_bytes().get(reader.position().byte() as usize..)?;
+            self.number += 1 + rest.iter().take_while(|byte| **byte == b'\n').count();
+            reader.get_mut().row_bytes = 0;
+            match reader.read_record(&mut record) {
+                Ok(false) => return None,
+                Ok(true) if record.iter().all(|cell| plain(cell).is_empty()) => {}
+                Ok(true) => {
+                    let cells = record.iter().map(|cell| plain(cell).to_owned()).collect();
+                    return Some(Ok(Row { number: self.number, cells }));
+                }
+                Err(_) => {
+                    self.reader = None;
+                    let problem = "it is longer than the limit of 64 KiB; is a quote not closed?";
+                    return Some(Err((self.number, problem)));
+                }
+            }
+        }
+    }
+}
+
+/// `="0042"` is how a spreadsheet is made to keep leading zeros. A line break stays, since it may
+/// show a stray quote.
+fn plain(cell: &str) -> &str {
+    let is_blank = |c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}');
+    let trimmed = cell.trim_matches(is_blank);
+    if trimmed.contains([',', ';', '\t', '|']) && cell.contains('\n') {
+        return cell;
+    }
+    let inner = |opening| trimmed.strip_prefix(opening)?.strip_suffix('"');
+    inner("=\"").or_else(|| inner("\"")).unwrap_or(trimmed)
+}

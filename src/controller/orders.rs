@@ -1,0 +1,97 @@
+//! What an operator does about a branch, from a command or from the page. Each is on disk, and in
+//! the audit log, before it is answered.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Shared;
+use super::policy::record::Ack;
+use crate::model::alarm::Alarm;
+use crate::model::check_in::Summons;
+use crate::model::name::Label;
+use crate::model::time::brief;
+
+pub const MAX_NOTE_CHARS: usize = 500;
+
+impl Shared {
+    pub(super) async fn summon(&self, who: &str, name: &str, length: Duration) -> Result<Label> {
+        let branch = self.branches.borrow().enrolment().get(name).map(|it| it.name.clone());
+        let name = branch.with_context(|| format!("{name} is not enrolled"))?;
+        let checks_in =
+            self.alarms.table().branches().get(&*name).is_some_and(|it| it.check_in.is_some());
+        ensure!(
+            checks_in,
+            "{name} has never checked in, so it would not hear the summons; see `check_in`"
+        );
+        self.alarms.change(|cx, table| {
+            table.record_mut(&name).summons =
+                Some(Summons { id: cx.rng.u32(..).into(), seconds: length.as_secs() });
+            table.audit(cx.wall, who, &name, format!("summoned for {}", brief(length)));
+        });
+        self.alarms.stored().await.map(|()| name)
+    }
+
+    pub(super) async fn clear(
+        &self,
+        who: &str,
+        name: &str,
+        alarm: Option<Alarm>,
+    ) -> Result<Vec<Alarm>> {
+        let name = self.as_listed(name);
+        let cleared = self.alarms.change(|cx, table| table.dismiss(cx, &name, alarm));
+        self.audit_alarms(who, &name, cleared, |alarms| format!("cleared {alarms}")).await
+    }
+
+    pub(super) async fn acknowledge(
+        &self,
+        who: &str,
+        name: &str,
+        note: &str,
+    ) -> Result<Vec<Alarm>> {
+        ensure!(
+            note.chars().count() <= MAX_NOTE_CHARS,
+            "a note may have {MAX_NOTE_CHARS} characters"
+        );
+        let (name, note) = (self.as_listed(name), note.trim());
+        let alarms = self.alarms.change(|cx, table| {
+            table.acknowledge(cx, &name, &Ack { who: who.into(), time: cx.wall, note: note.into() })
+        });
+        let colon = if note.is_empty() { "" } else { ": " };
+        self.audit_alarms(who, &name, alarms, |it| format!("acknowledged {it}{colon}{note}")).await
+    }
+
+    /// What the old box has reported says nothing of the new one.
+    pub(super) async fn forget_box(&self, name: &str) -> Result<()> {
+        let name = self.as_listed(name);
+        self.alarms.change(|cx, table| {
+            table.clear(cx, &name, |_| true, "its box was replaced");
+            let record = table.record_mut(&name);
+            (record.check_in, record.login, record.summons) = (None, None, None);
+            (record.last_seen, record.last_drill) = (None, None);
+            table.note(cx.wall, &name, "its box was replaced");
+        });
+        self.alarms.stored().await
+    }
+
+    async fn audit_alarms(
+        &self,
+        who: &str,
+        name: &str,
+        alarms: Vec<Alarm>,
+        what: impl FnOnce(String) -> String,
+    ) -> Result<Vec<Alarm>> {
+        ensure!(
+            !alarms.is_empty(),
+            "{name} has no such active alarm; `vsup controller branches` lists them"
+        );
+        let what = what(alarms.iter().map(Alarm::name).collect::<Vec<_>>().join(", "));
+        self.alarms.change(|cx, table| table.audit(cx.wall, who, name, what));
+        self.alarms.stored().await.map(|()| alarms)
+    }
+
+    /// A hub's branch is not enrolled here.
+    fn as_listed(&self, name: &str) -> String {
+        self.branches.borrow().enrolment().get(name).map_or(name, |it| &it.name).to_owned()
+    }
+}

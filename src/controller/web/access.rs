@@ -1,0 +1,59 @@
+//! Who may read the console, and who may act through it.
+
+use std::net::IpAddr;
+
+use hyper::header::{HOST, HeaderMap, ORIGIN};
+use hyper::http::uri::Authority;
+
+use crate::config::controller::ControllerConfig;
+use crate::model::endpoint::Host;
+
+const MAX_USER_BYTES: usize = 255;
+
+pub fn refusal(
+    config: &ControllerConfig,
+    peer: IpAddr,
+    headers: &HeaderMap,
+) -> Option<&'static str> {
+    if config.pool.contains(&peer) && peer != config.management_address {
+        return Some("this page is not for branches");
+    }
+    let is_private = config.web.is_some_and(|address| address.ip().is_loopback());
+    (is_private && !has_known_host(config, headers)).then_some(
+        "open this page as localhost or by its address, or list the proxy's name for it under `web_proxy.hosts`",
+    )
+}
+
+/// The one whom a trusted proxy names. Two names mean that it has passed a visitor's own header on.
+pub fn user(config: &ControllerConfig, peer: IpAddr, headers: &HeaderMap) -> Option<String> {
+    let proxy = config.web_proxy.as_ref()?;
+    let is_proxy = match &proxy.from.0[..] {
+        [] => peer.is_loopback(),
+        listed => listed.iter().any(|subnet| subnet.0.contains(&peer)),
+    };
+    let values: Vec<_> = headers.get_all(&**proxy.user_header.as_ref()?).iter().collect();
+    let [name] = values[..] else { return None };
+    let name = str::from_utf8(name.as_bytes()).ok()?.trim();
+    let is_named = (1..=MAX_USER_BYTES).contains(&name.len());
+    (is_proxy && is_named && has_known_host(config, headers)).then(|| name.to_owned())
+}
+
+/// A browser sends the proxy's cookie with another site's form too, but says where that came from.
+pub fn is_same_origin(headers: &HeaderMap) -> bool {
+    let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    match (text("sec-fetch-site"), text(ORIGIN.as_str()).and_then(|it| it.split_once("://"))) {
+        (Some(site), _) => site == "same-origin",
+        (None, Some((_, authority))) => Some(authority) == text(HOST.as_str()),
+        (None, None) => false,
+    }
+}
+
+/// Guards against DNS rebinding, by which a site could use the page through a visitor's browser.
+fn has_known_host(config: &ControllerConfig, headers: &HeaderMap) -> bool {
+    let Some(host) = headers.get(HOST) else { return true };
+    let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };
+    let is_listed = |host: Host| config.web_proxy.iter().any(|proxy| proxy.hosts.0.contains(&host));
+    authority.host() == "localhost"
+        || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        || authority.host().parse().is_ok_and(is_listed)
+}

@@ -1,0 +1,99 @@
+//! One branch: why it is in trouble, how to get in, and its past.
+
+use askama::Template;
+use hyper::StatusCode;
+
+use super::page::{Frame, Problem, render};
+use super::state::State;
+use super::strip::{Mark, Strip};
+use crate::controller::Shared;
+use crate::controller::enrolment::audit::Audit;
+use crate::controller::http::Response;
+use crate::controller::orders::MAX_NOTE_CHARS;
+use crate::controller::policy::alarm_table::Past;
+use crate::controller::policy::record::Latest;
+use crate::controller::report::BranchReport;
+use crate::model::label::Assignment;
+use crate::model::text::shell_word;
+use crate::store::off_loop;
+
+const HISTORY_ROWS: usize = 50;
+const AUDIT_ROWS: u64 = 20;
+/// Of the history's rows, so many show their output.
+const OUTPUTS_SHOWN: usize = 5;
+
+#[derive(Template)]
+#[template(path = "branch.html")]
+struct BranchPage<'a> {
+    frame: &'a Frame,
+    report: BranchReport,
+    state: State,
+    /// Each with the output that came with it.
+    alarms: Vec<(&'a Latest, Vec<String>)>,
+    /// The query that names this branch.
+    query: String,
+    /// The name as a shell and `vsup controller` take it.
+    argument: String,
+    labels: Vec<(String, String)>,
+    strip: Option<Strip>,
+    history: Vec<Past>,
+    audit: Vec<Audit>,
+}
+
+pub async fn page(shared: &Shared, frame: &Frame, name: &str) -> Result<Response, Problem> {
+    let unknown = || {
+        let text = format!(
+            "There is no branch “{name:.255}”. It may have been renamed or revoked; search for its chassis id, or see the audit log."
+        );
+        Problem::new(StatusCode::NOT_FOUND, text)
+    };
+    let name =
+        shared.with_fleet(|fleet| Some(fleet.find(name)?.name.to_owned())).ok_or_else(unknown)?;
+    let (store, listed) = (shared.store.clone(), name.clone());
+    let past =
+        off_loop(move || Ok((store.history(&listed)?, store.audit(Some(&listed), AUDIT_ROWS)?)))
+            .await;
+    let (mut history, audit) = past.map_err(Problem::of_store)?;
+    history.reverse();
+    shared.with_fleet(|fleet| {
+        let branch = fleet.find(&name).ok_or_else(unknown)?;
+        // By its number, which a rename leaves as it is.
+        let output = |latest: &Latest| {
+            let is_raise = |past: &&Past| {
+                past.event.as_ref().is_some_and(|it| {
+                    (&it.epoch, it.seq) == (&latest.event.epoch, latest.event.seq)
+                })
+            };
+            history.iter().filter(is_raise).flat_map(|past| past.output.clone()).collect()
+        };
+        let alarms = branch.record.active().map(|latest| (latest, output(latest))).collect();
+        history.truncate(HISTORY_ROWS);
+        history
+            .iter_mut()
+            .filter(|it| !it.output.is_empty())
+            .skip(OUTPUTS_SHOWN)
+            .for_each(|it| it.output.clear());
+        let label = |(name, value): (&crate::model::label::LabelName, &String)| {
+            let query =
+                super::view::View::default().with_label(Assignment(name.clone(), value.clone()));
+            (format!("{name}: {value}"), query)
+        };
+        let page = BranchPage {
+            frame,
+            report: fleet.report(&branch),
+            state: State::of(fleet, &branch),
+            alarms,
+            query: frame.link(&name).replacen("branch", "", 1),
+            argument: format!(
+                "{}{}",
+                if name.starts_with('-') { "-- " } else { "" },
+                shell_word(&name)
+            ),
+            labels: branch.labels.iter().map(label).collect(),
+            strip: Strip::of(branch.record, fleet.now),
+            history,
+            audit,
+        };
+        Ok(render(StatusCode::OK, &page))
+    })
+}

@@ -1,0 +1,88 @@
+//! A branch's check-ins over time, with one mark for each interval.
+
+use crate::controller::policy::record::Record;
+use crate::model::login::LoginState;
+use crate::model::time::WallTime;
+
+const MARKS: i64 = 96;
+
+pub struct Strip {
+    pub start: WallTime,
+    /// The oldest first.
+    pub marks: Vec<(WallTime, Mark)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mark {
+    /// Before the first that is remembered.
+    Unknown,
+    Missed,
+    Proven,
+    Unproven,
+    Blocked,
+}
+
+impl Mark {
+    pub const EXPLAINED: [Self; 4] = [Self::Proven, Self::Unproven, Self::Blocked, Self::Missed];
+
+    pub fn class(&self) -> &'static str {
+        self.names().0
+    }
+
+    pub fn meaning(&self) -> &'static str {
+        self.names().1
+    }
+
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Unknown => ("unknown", "not recorded"),
+            Self::Missed => ("missed", "missed"),
+            Self::Proven => ("proven", "reached a shell"),
+            Self::Unproven => ("unproven", "login unproven"),
+            Self::Blocked => ("blocked", "login failed"),
+        }
+    }
+}
+
+impl Strip {
+    pub fn of(record: &Record, now: WallTime) -> Option<Self> {
+        let (interval, first) =
+            (record.check_in.as_ref()?.1.interval.0, record.series.front()?.first);
+        let width = i64::try_from(interval.as_millis()).ok()?;
+        let mark = |back: i64| {
+            let (from, to) = (WallTime(now.0 - back * width), WallTime(now.0 - (back - 1) * width));
+            let within = record.series.iter().filter(|it| it.first <= to && it.last >= from);
+            let marks = within.map(|series| match series.login {
+                LoginState::Proven => Mark::Proven,
+                LoginState::Unproven => Mark::Unproven,
+                LoginState::Blocked => Mark::Blocked,
+            });
+            (from, marks.max().unwrap_or(if to < first { Mark::Unknown } else { Mark::Missed }))
+        };
+        Some(Self {
+            start: WallTime(now.0 - MARKS * width),
+            marks: (1..=MARKS).rev().map(mark).collect(),
+        })
+    }
+
+    pub fn count(&self, wanted: &Mark) -> usize {
+        self.marks.iter().filter(|(_, mark)| mark == wanted).count()
+    }
+}
+
+#[test]
+fn a_gap_and_a_failed_login_each_show_in_their_interval() {
+    let report = |login| {
+        let report =
+            serde_json::json!({"version": "1", "interval": "10s", "services": {}, "login": login});
+        serde_json::from_value(report).unwrap()
+    };
+    let mut record = Record::default();
+    for (second, login) in [(1001, "proven"), (1011, "proven"), (1041, "blocked"), (1051, "proven")]
+    {
+        record.note_check_in(WallTime(second * 1000), report(login));
+    }
+    let strip = Strip::of(&record, WallTime(1_060_000)).unwrap();
+    let marks: Vec<_> = strip.marks[89..].iter().map(|(_, mark)| mark.class()).collect();
+    assert_eq!(marks, ["unknown", "proven", "proven", "missed", "missed", "blocked", "proven"]);
+}
