@@ -69,3 +69,4 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo check --locked
 	shellcheck $(SCRIPTS)
+	NODE_PATH=/usr/share/nodejs eslint src/controller/web/assets
