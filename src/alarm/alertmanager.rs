@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use reqwest::{Client, StatusCode};
+use reqwest::Client;
 use serde_json::json;
 
 use super::with_headers;
 use crate::config::consumers::Http;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
-use crate::model::time::WallTime;
+use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
 use crate::net::http;
 use crate::sys::clock;
 
@@ -19,7 +18,7 @@ const ALERTS: &str = "/api/v2/alerts";
 const NEVER: &str = "2200-01-01T00:00:00Z";
 const LONGEST_CREDIBLE: Duration = Duration::from_secs(300 * 24 * 3600);
 
-pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<StatusCode> {
+pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<Delivery> {
     let url_of = |path: &str| {
         let mut url = target.url.reveal().clone();
         let prefix = url.path().trim_end_matches('/').trim_end_matches(ALERTS).to_owned();
@@ -29,10 +28,11 @@ pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<
     // Alertmanager judges start and end by its clock, and ours may be wrong. So ask for its time.
     let response =
         with_headers(client.get(url_of("/-/healthy")), target).send().await.map_err(http::cause)?;
-    let date = response.headers().get(reqwest::header::DATE).and_then(|date| date.to_str().ok());
-    let date = date.and_then(|date| chrono::DateTime::parse_from_rfc2822(date).ok());
-    let now = date.map_or_else(clock::wall, |date| WallTime(date.timestamp_millis()));
+    let now = super::time_in(&response, reqwest::header::DATE).unwrap_or_else(clock::wall);
     let credible = event.time <= now && event.time + LONGEST_CREDIBLE > now;
+    let start = if credible { event.time } else { now };
+    // A proxy may give its own time. An end that is too early still ends the alert.
+    let end = (event.state == AlarmState::Cleared).then(|| now.min(clock::wall()));
 
     // Labels are an alert's identity, so all that may change is an annotation.
     let is_unknown = matches!(event.alarm, Alarm::Unknown(_));
@@ -56,11 +56,8 @@ pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<
     let alert = json!({
         "labels": identity,
         "annotations": annotations,
-        "startsAt": if credible { event.time } else { now },
-        "endsAt": match event.state {
-            AlarmState::Raised => NEVER.to_owned(),
-            AlarmState::Cleared => now.to_string(),
-        },
+        "startsAt": end.map_or(start, |end| start.min(end)),
+        "endsAt": end.map_or(NEVER.to_owned(), |end| end.to_string()),
     });
     super::post(with_headers(client.post(url_of(ALERTS)), target), serde_json::to_vec(&[alert])?)
         .await

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use reqwest::header::CONTENT_TYPE;
+use reqwest::header::{CONTENT_TYPE, DATE, HeaderName, RETRY_AFTER};
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use tokio::sync::OnceCell;
@@ -20,8 +20,10 @@ use crate::config::consumers::{Consumer, Http, Target};
 use crate::model::alarm::{AlarmEvent, Delivery, Posted};
 use crate::model::check_in::{self, Answer, CheckIn};
 use crate::model::endpoint::HttpUrl;
+use crate::model::time::WallTime;
 use crate::net::http;
 use crate::net::namespace::Namespace;
+use crate::sys::clock;
 
 /// Random for each run of vsup, so that a controller can tell two boxes apart.
 pub const INSTANCE_HEADER: &str = "vsup-instance";
@@ -124,7 +126,7 @@ impl Notifier {
         event.labels.extend(self.consumer.labels.iter().cloned());
         let event = &event;
         in_time(async {
-            Ok(judged(match &self.consumer.target {
+            Ok(match &self.consumer.target {
                 Target::Webhook { http, signing_key } => {
                     let request = self.client(http).await?.post(http.url.reveal().clone());
                     let request = with_headers(request, http);
@@ -134,9 +136,9 @@ impl Notifier {
                     alertmanager::send(self.client(http).await?, http, event).await?
                 }
                 Target::Syslog(server) => {
-                    return syslog::send(server, event).await.map(|()| Delivery::Accepted);
+                    syslog::send(server, event).await.map(|()| Delivery::Accepted)?
                 }
-            }))
+            })
         })
         .await
     }
@@ -172,9 +174,27 @@ fn with_headers(request: RequestBuilder, target: &Http) -> RequestBuilder {
         .fold(request, |request, (name, value)| request.header(&**name, value.reveal()))
 }
 
-async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<StatusCode> {
+async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<Delivery> {
     let request = request.header(CONTENT_TYPE, JSON).body(json);
-    Ok(request.send().await.map_err(http::cause)?.status())
+    let response = request.send().await.map_err(http::cause)?;
+    Ok(match (judged(response.status()), retry_after(&response)) {
+        (Delivery::Failed(why), Some(pause)) => Delivery::Deferred(why, pause),
+        (delivery, _) => delivery,
+    })
+}
+
+/// In seconds, or as a time by the server's own clock.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok();
+    seconds.map(Duration::from_secs).or_else(|| {
+        let now = time_in(response, DATE).unwrap_or_else(clock::wall);
+        u64::try_from(time_in(response, RETRY_AFTER)?.0 - now.0).ok().map(Duration::from_millis)
+    })
+}
+
+fn time_in(response: &Response, header: HeaderName) -> Option<WallTime> {
+    let time = chrono::DateTime::parse_from_rfc2822(response.headers().get(header)?.to_str().ok()?);
+    Some(WallTime(time.ok()?.timestamp_millis()))
 }
 
 fn judged(status: StatusCode) -> Delivery {

@@ -16,6 +16,8 @@ use crate::model::time::Moment;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// One wrong header must not hold an alarm back for a day.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 const REPEAT_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -168,6 +170,11 @@ impl Queue {
         let refusal = match outcome {
             Delivery::Failed(error) => {
                 return self.backoff = Some(back_off(self.backoff.take(), error));
+            }
+            Delivery::Deferred(error, pause) => {
+                let backoff = back_off(self.backoff.take(), error);
+                let retry_at = backoff.retry_at.max(cx.now + pause.min(LONGEST_PAUSE));
+                return self.backoff = Some(Backoff { retry_at, ..backoff });
             }
             Delivery::Refused(error) => Some(error),
             Delivery::Accepted => None,

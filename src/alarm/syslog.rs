@@ -1,5 +1,7 @@
 //! Syslog as in RFC 5424, with the alarm element of RFC 5674.
 
+use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,28 +14,30 @@ use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Severity};
 use crate::model::text::printable;
 use crate::net;
 
+/// Its socket takes only the traditional format, and `/dev/log` is a link to it.
+const JOURNALD: &str = "/run/systemd/journal";
 const DAEMON_FACILITY: u8 = 3;
 /// Under the enterprise number that RFC 5612 sets aside for examples.
 const OWN_ELEMENT: &str = "vsup@32473";
 
 pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
-    let message = message(event, &nix::unistd::gethostname().unwrap_or_default().to_string_lossy());
+    let hostname = nix::unistd::gethostname().unwrap_or_default();
+    let is_journald = matches!(server, Syslog::Local(path) if path.canonicalize().is_ok_and(|it| it.starts_with(JOURNALD)));
+    let message = message(event, &hostname.to_string_lossy(), is_journald);
     match server {
         Syslog::Local(path) => {
             let sent = UnixDatagram::unbound()?.send_to(message.as_bytes(), &**path).await;
             sent.with_context(|| format!("cannot send to {}", path.display()))?;
         }
         Syslog::Udp(server) => {
-            let address = net::addresses(server).await?.into_iter().next().context("no address")?;
-            let socket = net::udp_to(address).await?;
-            socket.send(message.as_bytes()).await?;
-            // Nothing acknowledges it, but a nearby host says so if nothing listens.
-            let _ =
-                timeout(Duration::from_millis(20), socket.ready(tokio::io::Interest::ERROR)).await;
-            socket
-                .take_error()?
-                .map_or(Ok(()), Err)
-                .with_context(|| format!("cannot send to {server}"))?;
+            let mut sent = Ok(());
+            for address in net::addresses(server).await? {
+                sent = send_datagram(address, &message).await;
+                if sent.is_ok() {
+                    break;
+                }
+            }
+            sent.with_context(|| format!("cannot send to {server}"))?;
         }
         Syslog::Tcp(server) => {
             let mut stream = net::connect(server).await?;
@@ -47,7 +51,15 @@ pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
     Ok(())
 }
 
-fn message(event: &AlarmEvent, hostname: &str) -> String {
+/// Nothing acknowledges it, but a host says so if nothing listens.
+async fn send_datagram(address: SocketAddr, message: &str) -> io::Result<()> {
+    let socket = net::udp_to(address).await?;
+    socket.send(message.as_bytes()).await?;
+    let _ = timeout(Duration::from_millis(20), socket.ready(tokio::io::Interest::ERROR)).await;
+    socket.take_error()?.map_or(Ok(()), Err)
+}
+
+fn message(event: &AlarmEvent, hostname: &str, is_journald: bool) -> String {
     let level = match (event.state, event.severity) {
         (AlarmState::Cleared, _) => 5,
         (AlarmState::Raised, Severity::Critical) => 1,
@@ -85,16 +97,14 @@ fn message(event: &AlarmEvent, hostname: &str) -> String {
         (AlarmState::Raised, None) => format!(": {}", event.cause.summary()),
         (AlarmState::Raised, Some(ssh)) => format!(": {}; {ssh}", event.cause.summary()),
     };
-    format!(
-        "<{}>1 {} {} vsup - {} {}{} {}",
-        DAEMON_FACILITY * 8 + level,
-        event.time,
-        if valid_host { hostname } else { "-" },
-        event.alarm,
-        element("alarm", &alarm),
-        element(OWN_ELEMENT, &own),
-        printable(&format!("{}{detail}", event.text)),
-    )
+    let (priority, text) = (DAEMON_FACILITY * 8 + level, format!("{}{detail}", event.text));
+    let text = printable(&text);
+    let elements = element("alarm", &alarm) + &element(OWN_ELEMENT, &own);
+    if is_journald {
+        return format!("<{priority}>vsup: {text} {elements}");
+    }
+    let hostname = if valid_host { hostname } else { "-" };
+    format!("<{priority}>1 {} {hostname} vsup - {} {elements} {text}", event.time, event.alarm)
 }
 
 fn element(id: &str, parameters: &[(&str, String)]) -> String {

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use reqwest::{RequestBuilder, StatusCode};
+use reqwest::RequestBuilder;
 use ring::hmac;
 
-use crate::model::alarm::AlarmEvent;
+use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::snapshot::Psk;
 use crate::sys::clock;
 
@@ -15,7 +15,7 @@ pub async fn send(
     request: RequestBuilder,
     key: Option<&Psk>,
     event: &AlarmEvent,
-) -> Result<StatusCode> {
+) -> Result<Delivery> {
     let (body, timestamp) = (serde_json::to_vec(event)?, clock::wall().unix_seconds());
     let mut request =
         request.header("webhook-id", &event.id).header("webhook-timestamp", timestamp);

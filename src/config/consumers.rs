@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
 use serde::Deserialize;
 
 use super::dirs::AbsolutePath;
@@ -107,9 +107,13 @@ pub struct ConsumerFile {
 pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
     let mut consumers: Vec<Consumer> = Vec::new();
     for (file, index) in files.into_iter().zip(0..) {
-        for consumer in file.validate(index + 1).map_err(|it| it.at(index).at("alarms"))? {
+        for mut consumer in file.validate(index + 1).map_err(|it| it.at(index).at("alarms"))? {
             if consumers.iter().any(|other| other.key() == consumer.key()) {
                 return Err(Mistake::new("this is listed twice; keep one").at(index).at("alarms"));
+            }
+            // Two Alertmanagers may differ only in their paths, and each label names a metric's series.
+            if consumers.iter().any(|other| other.label == consumer.label) {
+                consumer.label += &format!(" (consumer {})", consumers.len() + 1);
             }
             consumers.push(consumer);
         }
@@ -166,9 +170,9 @@ impl ConsumerFile {
 /// Standard Webhooks writes a key as `whsec_` and Base64. Any other text is the key itself.
 fn signing_key(secret: &Secret) -> Result<Psk, &'static str> {
     Psk::new(match secret.reveal().strip_prefix("whsec_") {
-        Some(encoded) => {
-            BASE64_STANDARD.decode(encoded).map_err(|_| "write Base64 after whsec_")?
-        }
+        Some(encoded) => BASE64_STANDARD_NO_PAD
+            .decode(encoded.trim_end_matches('='))
+            .map_err(|_| "write Base64 after whsec_")?,
         None => secret.reveal().into(),
     })
 }

@@ -173,7 +173,10 @@ impl AlarmIntake {
             let outcome = deliver(&event).await;
             match (&outcome, std::mem::replace(&mut failing, outcome != Delivery::Accepted)) {
                 (Delivery::Accepted, true) => tracing::info!("{label} takes alarms again"),
-                (Delivery::Refused(why) | Delivery::Failed(why), false) => {
+                (
+                    Delivery::Refused(why) | Delivery::Failed(why) | Delivery::Deferred(why, _),
+                    false,
+                ) => {
                     tracing::warn!("cannot deliver to {label}: {why}")
                 }
                 _ => {}

@@ -279,4 +279,6 @@ pub enum Delivery {
     /// The consumer will never take this event: 400 or 413. Others need not wait for it.
     Refused(String),
     Failed(String),
+    /// It has failed, and the consumer has asked for this long a pause.
+    Deferred(String, std::time::Duration),
 }

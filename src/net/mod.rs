@@ -13,6 +13,9 @@ use tokio::net::{TcpStream, UdpSocket};
 
 use crate::model::endpoint::{Host, HostPort};
 
+/// As RFC 8305 recommends.
+const STAGGER: std::time::Duration = std::time::Duration::from_millis(250);
+
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
@@ -29,8 +32,17 @@ pub async fn addresses(target: &HostPort) -> Result<Vec<SocketAddr>> {
     }
 }
 
+/// An address that never answers holds up the next only for a moment.
 pub async fn connect(target: &HostPort) -> Result<TcpStream> {
-    let stream = TcpStream::connect(addresses(target).await?.as_slice()).await;
+    let tries = addresses(target).await?.into_iter().zip(0..).map(|(address, turn)| {
+        Box::pin(async move {
+            if turn > 0 {
+                tokio::time::sleep(STAGGER * turn).await;
+            }
+            TcpStream::connect(address).await
+        })
+    });
+    let stream = futures_util::future::select_ok(tries).await.map(|(stream, _)| stream);
     stream.with_context(|| format!("cannot connect to {target}"))
 }
 

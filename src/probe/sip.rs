@@ -1,11 +1,13 @@
-//! SIP OPTIONS, over UDP or TCP. Any response shows life.
+//! SIP OPTIONS, over UDP or TCP. Any final response shows life.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::socket::{setsockopt, sockopt};
 use rsip::headers::{self, UntypedHeader};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UdpSocket;
 
 use crate::config::probe::{SipTarget, SipTransport};
 use crate::model::failure::Health;
@@ -33,17 +35,26 @@ async fn over_udp(target: &SipTarget) -> Result<u16> {
     Ok(futures_util::future::select_ok(asks).await?.0)
 }
 
-/// The socket is new and connected, so whatever response arrives is the server's, to this request.
+/// A server may answer from another port or address, so the socket is not connected.
 async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
-    let socket = net::udp_to(server).await?;
-    let request = request(target, "UDP", socket.local_addr()?);
-    let (mut wait, mut response) = (FIRST_RESEND, [0; 512]);
+    let socket = UdpSocket::bind((net::udp_to(server).await?.local_addr()?.ip(), 0)).await?;
+    // Otherwise only a connected socket learns that nothing listens.
+    match server {
+        SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
+        SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
+    }
+    let call_id = token();
+    let request = request(target, "UDP", socket.local_addr()?, &call_id);
+    let (mut wait, mut response) = (FIRST_RESEND, vec![0; 8 << 10]);
     loop {
-        socket.send(request.as_bytes()).await?;
+        socket.send_to(request.as_bytes(), server).await?;
         let answered = async {
             loop {
-                let length = socket.recv(&mut response).await?;
-                if let Some(status) = status_of(response.get(..length).unwrap_or_default()) {
+                let (length, from) = socket.recv_from(&mut response).await?;
+                let response = response.get(..length).unwrap_or_default();
+                let is_ours =
+                    from == server || memchr::memmem::find(response, call_id.as_bytes()).is_some();
+                if let Some(status) = status_of(response).filter(|_| is_ours) {
                     return Ok(status);
                 }
             }
@@ -57,7 +68,7 @@ async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
 
 async fn over_tcp(target: &SipTarget) -> Result<u16> {
     let mut stream = net::connect(&target.server).await?;
-    let request = request(target, "TCP", stream.local_addr()?);
+    let request = request(target, "TCP", stream.local_addr()?, &token());
     stream.write_all(request.as_bytes()).await?;
     let mut lines = BufReader::new(stream.take(64 << 10)).split(b'\n');
     while let Some(line) = lines.next_segment().await? {
@@ -68,8 +79,11 @@ async fn over_tcp(target: &SipTarget) -> Result<u16> {
     bail!("the connection closed with no SIP response")
 }
 
-fn request(target: &SipTarget, transport: &str, local: SocketAddr) -> String {
-    let token = || format!("{:016x}", fastrand::u64(..));
+fn token() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
+
+fn request(target: &SipTarget, transport: &str, local: SocketAddr, call_id: &str) -> String {
     // Untyped, because rsip's typed forms cannot hold an IPv6 address.
     let headers: Vec<rsip::Header> = vec![
         headers::Via::new(format!("SIP/2.0/{transport} {local};branch=z9hG4bK{};rport", token()))
@@ -77,7 +91,7 @@ fn request(target: &SipTarget, transport: &str, local: SocketAddr) -> String {
         headers::MaxForwards::new("70").into(),
         headers::From::new(format!("<sip:vsup@{local}>;tag={}", token())).into(),
         headers::To::new(format!("<{}>", target.uri)).into(),
-        headers::CallId::new(token()).into(),
+        headers::CallId::new(call_id).into(),
         headers::CSeq::new("1 OPTIONS").into(),
         headers::ContentLength::new("0").into(),
     ];
@@ -85,13 +99,13 @@ fn request(target: &SipTarget, transport: &str, local: SocketAddr) -> String {
     format!("{} {} {}\r\n{headers}\r\n", rsip::Method::Options, target.uri, rsip::Version::V2)
 }
 
-/// Reads the status line only. rsip refuses folded headers, and a healthy server must never be
+/// Of a final response, from its status line only. rsip refuses folded headers, and a healthy server must never be
 /// restarted for its spelling.
 fn status_of(response: &[u8]) -> Option<u16> {
     let mut words = response.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     words.next().filter(|version| version.eq_ignore_ascii_case(b"SIP/2.0"))?;
     let status = std::str::from_utf8(words.next()?).ok()?.parse().ok()?;
-    (100..700).contains(&status).then_some(status)
+    (200..700).contains(&status).then_some(status)
 }
 
 #[cfg(test)]
@@ -110,7 +124,7 @@ mod tests {
     #[test]
     fn the_request_is_one_that_a_sip_parser_accepts() {
         let target = "sip:192.0.2.1:5060".parse().unwrap();
-        let text = request(&target, "UDP", "192.0.2.2:4000".parse().unwrap());
+        let text = request(&target, "UDP", "192.0.2.2:4000".parse().unwrap(), "1");
         let parsed = rsip::Request::try_from(text.as_str()).unwrap();
         assert_eq!((parsed.method, parsed.headers.iter().count()), (rsip::Method::Options, 7));
     }

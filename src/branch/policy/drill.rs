@@ -88,7 +88,7 @@ impl Drills {
         if matches!(&self.running, Some(Running::Sending { id }) if id == delivered_id) {
             self.running = Some(match outcome {
                 Delivery::Accepted => Running::Alarmed,
-                Delivery::Refused(why) | Delivery::Failed(why) => {
+                Delivery::Refused(why) | Delivery::Failed(why) | Delivery::Deferred(why, _) => {
                     Running::Failed(Step::Alarm.failed(why))
                 }
             });

@@ -56,7 +56,7 @@ impl Upstream {
                     cx.act(Action::Resend(own.filter_map(|(_, clear)| clear.clone()).collect()));
                 }
             }
-            Event::Relayed(_, Delivery::Failed(_)) => {
+            Event::Relayed(_, Delivery::Failed(_) | Delivery::Deferred(..)) => {
                 _ = self.unanswered_since.get_or_insert(cx.now)
             }
             Event::Relayed(_, Delivery::Refused(_)) => self.unanswered_since = None,
