@@ -2,8 +2,12 @@
 //!
 //! Imports point one way, down these layers; `tests/layers.rs` holds them to it.
 
+#![cfg_attr(feature = "fuzz", no_main, allow(dead_code))]
+
 // entry
 mod cli;
+#[cfg(any(test, feature = "fuzz"))]
+mod fuzz;
 #[cfg(test)]
 mod rotation_tests;
 // programs

@@ -78,7 +78,7 @@ impl World {
             .unwrap()
             .snapshot(&main.config)
             .into();
-        peer.enrolment.merge(main.enrolment.clone());
+        peer.enrolment.merge(main.enrolment.clone()).unwrap();
         let (rng, supervisor) = (fastrand::Rng::with_seed(seed), supervisor(seed));
         let mut world = Self {
             controllers: [main, peer],
@@ -184,7 +184,7 @@ impl World {
 
     fn export(&mut self, from: usize) {
         let export = self.controllers[from].enrolment.clone();
-        self.controllers[1 - from].enrolment.merge(export);
+        self.controllers[1 - from].enrolment.merge(export).unwrap();
     }
 
     /// Says whether the stored key worked throughout.
@@ -226,7 +226,7 @@ fn supervisor(seed: u64) -> Supervisor {
 
 #[test]
 fn a_power_cut_on_either_side_at_any_step_leaves_a_key_that_every_controller_takes() {
-    for seed in 0..300 {
+    for seed in crate::model::tests::seeds(0..300) {
         let mut world = World::new(seed, false);
         assert!(world.rotate() && world.rotate(), "seed {seed}");
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// From the top down. A module may import those of its own layer and below, but never in a circle.
 const LAYERS: [&[&str]; 5] = [
-    &["main", "cli", "rotation_tests"],
+    &["main", "cli", "fuzz", "rotation_tests"],
     &["branch", "controller"],
     &["ipsec", "wan", "login", "alarm", "snapshot", "probe", "ipc", "systemd"],
     &["process", "store", "logging", "net"],

@@ -12,7 +12,7 @@ use crate::model::change::Change;
 use crate::store::atomic::{self, Durability};
 use crate::store::saved::{Exempt, Saved};
 use crate::store::sealed::{Format, Sealed};
-use crate::store::{if_present, mounts};
+use crate::store::{freeze, if_present, mounts};
 
 const FORMAT: Format = Format { kind: "change", version: 1 };
 const KEPT_UNDOS: usize = 3;
@@ -67,6 +67,17 @@ impl ChangeStore {
 
     pub fn exempt(&self) -> Exempt {
         Exempt::new(&self.dirs, &self.config)
+    }
+
+    pub fn ensure_thawed(&self) -> Result<()> {
+        freeze::ensure_thawed(&self.dir)
+    }
+
+    /// Those that hold files of a change, each under its whole path.
+    pub fn copy_dirs(&self) -> Vec<PathBuf> {
+        let undos = self.undos().into_iter().map(|number| self.rejected.join(number.to_string()));
+        let undos = undos.flat_map(|dir| ["new", "old"].map(|name| dir.join(name)));
+        undos.chain(self.stage().map(|stage| self.at(stage).join("files"))).collect()
     }
 
     pub fn stage(&self) -> Option<Stage> {
@@ -125,7 +136,7 @@ impl ChangeStore {
         let outcome = record.saved.restore(&self.exempt(), &copies, &rejected.join("new"));
         let count = outcome.failures.len();
         let told = outcome.failures[..count.min(FAILURES_TOLD)].join("; ");
-        let unkept = outcome.unkept;
+        let unkept = outcome.unkept.len();
         (
             (count > 0).then(|| format!("{count} could not be put back: {told}")),
             (unkept > 0).then(|| format!("{unkept} of the rejected files could not be kept")),
@@ -192,7 +203,7 @@ impl ChangeStore {
 }
 
 fn record_in(dir: &Path) -> Sealed {
-    Sealed::durable(FORMAT, &dir.join("record"))
+    Sealed::durable(FORMAT, &dir.join("record")).not_held()
 }
 
 fn rename(from: &Path, to: &Path) -> Result<()> {

@@ -21,8 +21,10 @@ use crate::ipc::Refusal;
 use crate::model::change::Change;
 use crate::model::failure::Exit;
 use crate::model::time::brief;
-use crate::process::Launch;
+use crate::process::{Child, Launch};
+use crate::store::sealed::{Format, Sealed};
 
+const COMMAND: Format = Format { kind: "undo", version: 1 };
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const RESTORE_TRIES: u32 = 3;
 const RESTORE_PAUSE: Duration = Duration::from_secs(2);
@@ -35,13 +37,16 @@ pub struct Changes {
     record: RefCell<Option<Arc<Record>>>,
     /// An earlier vsup has started the undo command.
     was_cut_off: Cell<bool>,
+    /// That command, if it still runs.
+    adopted: RefCell<Option<Child>>,
     /// The warnings of the last job, or why it failed.
     outcome: RefCell<Result<Vec<String>, String>>,
 }
 
 /// Before the config is read and any service starts, since they would meet a mix of old and new files.
 pub fn finish_restore(store: &ChangeStore) -> bool {
-    let record = store.read().ok().flatten().filter(|_| store.stage() == Some(Stage::Undoing));
+    let is_due = store.stage() == Some(Stage::Undoing) && store.ensure_thawed().is_ok();
+    let record = store.read().ok().flatten().filter(|_| is_due);
     record.map(|record| store.restore(&record)).is_some()
 }
 
@@ -53,7 +58,9 @@ impl Changes {
         shared.warn("change", record.as_ref().err().map(|error| format!("{error:#}")));
         let record = record.ok().flatten().map(Arc::new);
         let found = record.as_ref().map(|it| (it.change.clone(), stage != Some(Stage::Open)));
+        let command = command_file(&shared).read().ok().flatten().filter(|_| record.is_some());
         let changes = Self {
+            adopted: command.and_then(|it| Child::adopt(&shared.reaper, &it)).into(),
             shared,
             store,
             config: config.to_owned(),
@@ -149,13 +156,16 @@ impl Changes {
     }
 
     async fn run_undo(&self, record: &Record) -> Option<String> {
+        if let Some(child) = self.adopted.take() {
+            return self.await_command(child).await.err().map(command_failed);
+        }
         let is_first = !self.was_cut_off.get();
         let runs = self.on_disk(move |store| Ok(store.begin_command(is_first))).await;
         let line = record.change.plan.undo.as_ref()?;
         if runs == Ok(false) {
             return Some("the undo command was cut off twice, and is not run again".into());
         }
-        self.run(line).await.err().map(|error| format!("the undo command failed: {error:#}"))
+        self.run(line).await.err().map(command_failed)
     }
 
     /// What it leaves running, such as a DHCP client, runs on.
@@ -163,14 +173,21 @@ impl Changes {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("undo");
         let command = Command::new("/bin/sh", &["-c", line]);
-        let (mut child, executed) = launch.spawn(&self.shared.reaper, &command)?;
-        let ended = timeout(COMMAND_TIMEOUT, async {
-            executed.await?;
-            anyhow::Ok(child.wait().await)
-        });
-        match ended.await {
-            Ok(Ok(Exit::Code(0))) => Ok(()),
-            Ok(exit) => bail!("{}; see `vsup logs undo`", exit?),
+        let (child, executed) = launch.spawn(&self.shared.reaper, &command)?;
+        if let Some(Err(error)) = child.identity().map(|it| command_file(&self.shared).write(&it)) {
+            tracing::warn!("{error:#}");
+        }
+        timeout(COMMAND_TIMEOUT, executed).await.unwrap_or(Ok(()))?;
+        self.await_command(child).await
+    }
+
+    async fn await_command(&self, mut child: Child) -> Result<()> {
+        let _output = self.shared.output.for_helper("undo");
+        let ended = timeout(COMMAND_TIMEOUT, child.wait()).await;
+        let _ = command_file(&self.shared).remove();
+        match ended {
+            Ok(Exit::Code(0) | Exit::Unknown) => Ok(()),
+            Ok(exit) => bail!("{exit}; see `vsup logs undo`"),
             Err(_) => {
                 child.kill_group();
                 Err(anyhow!("killed after {}", brief(COMMAND_TIMEOUT)))
@@ -195,6 +212,14 @@ impl Changes {
     }
 }
 
+fn command_file(shared: &Shared) -> Sealed {
+    Sealed::for_this_boot(COMMAND, &shared.dirs.run.join("undo"))
+}
+
+fn command_failed(error: anyhow::Error) -> String {
+    format!("the undo command failed: {error:#}")
+}
+
 impl Daemon {
     pub(super) fn answer_change_orders(&mut self) {
         if self.awaiting_change.is_empty() || self.supervisor.is_busy_with_change() {
@@ -212,4 +237,9 @@ impl Daemon {
         });
         self.awaiting_change.drain(..).for_each(|reply| reply.send(answer.clone()));
     }
+}
+
+#[test]
+fn samples_open_whole() {
+    COMMAND.assert_samples_open_whole::<crate::process::Identity>();
 }

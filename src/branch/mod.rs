@@ -44,6 +44,7 @@ use crate::process::notify::Init;
 use crate::process::{Cgroups, Reaper};
 use crate::store::writer::Writer;
 use crate::sys;
+pub use change_store::ChangeStore;
 use clock::Clock;
 pub use configs::last_used_texts;
 use configs::{Configs, Loaded};
@@ -73,6 +74,7 @@ enum Input {
     UpgradeChecked(Result<()>, Reply),
     Boot(Boot),
     StateDirMounted,
+    StateDirDeleted,
 }
 
 /// What the loop's tasks share.
@@ -189,6 +191,7 @@ impl Daemon {
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
                 Input::Boot(boot) => self.boot_changed(boot),
                 Input::StateDirMounted => self.use_mounted_state_dir().await,
+                Input::StateDirDeleted => self.check_prerequisites(None),
             }
         }
         self.handle(events);

@@ -55,8 +55,14 @@ impl Daemon {
     pub(super) fn check_prerequisites(&self, reply: Option<Reply>) {
         let (shared, began) = (self.shared.clone(), Instant::now());
         let (store, tunnel) = (self.snapshot_store(), self.config.tunnel.clone());
+        let known = self.checked.snapshots.clone();
+        let look = move || {
+            let written = store.write_back(&known);
+            let found = Found::look(&store, &tunnel);
+            Ok(Found { stored: written.and(found.stored), ..found })
+        };
         tokio::task::spawn_local(async move {
-            match off_loop(move || Ok(Found::look(&store, &tunnel))).await {
+            match off_loop(look).await {
                 Ok(found) => shared.send(Input::Found(began, Box::new(found), reply)).await,
                 Err(error) => tracing::warn!("cannot read the snapshots: {error:#}"),
             }

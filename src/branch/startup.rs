@@ -1,6 +1,5 @@
 //! Gets from a command line to a running loop, adopting what an earlier vsup left running.
 
-use std::fs::File;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -30,22 +29,23 @@ use crate::process::notify::Init;
 use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
 use crate::snapshot::Store;
 use crate::store::writer::Writer;
-use crate::store::{lock, mounts};
+use crate::store::{held, lock, mounts};
 use crate::wan::memory::MemoryFile;
 
 /// Never yields: children are adopted before the reaper first runs.
 pub fn start(
     config_path: &Path,
     boot_limit: Option<Duration>,
-) -> Result<(Daemon, mpsc::Receiver<Input>, (Listening, File))> {
+) -> Result<(Daemon, mpsc::Receiver<Input>, Listening)> {
     let (sender, inputs) = mpsc::channel(QUEUED_INPUTS);
     forward_signals(sender.clone())?;
     let config_path = std::path::absolute(config_path)?;
     let mut loaded = Loaded::read(&config_path);
     let mut dirs = Dirs::find(&config_path, loaded.as_ref().ok().map(|it| &it.config));
-    let fallback = stay_with_snapshots(&config_path, &mut dirs);
-    let lock = lock::sole_daemon(&dirs.run)?;
-    let logs = Logs::start()?;
+    let fallback = stay_with_change(&config_path, &mut dirs)
+        .or_else(|| stay_with_snapshots(&config_path, &mut dirs));
+    lock::sole_daemon(&dirs.run)?;
+    let logs = Logs::start(&dirs)?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     tracing::info!("vsup {} is starting", crate::model::VERSION);
     if changes::finish_restore(&ChangeStore::new(&dirs, &config_path)) {
@@ -142,6 +142,8 @@ pub fn start(
         tokio::task::spawn_local(boot::watch(shared.clone(), limit));
         Event::Boot(Boot::Waiting)
     });
+    let watching = shared.clone();
+    held::watch(&dirs, async move || watching.send(Input::StateDirDeleted).await);
     // Listen before reading the snapshots, so that an import in between is not missed.
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;
@@ -151,7 +153,7 @@ pub fn start(
     let ports = Event::Ports(daemon.initiator.ports().into());
     daemon.handle(booting.into_iter().chain([configured, ports, prerequisites]).collect());
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
-    Ok((daemon, inputs, (listening, lock)))
+    Ok((daemon, inputs, listening))
 }
 
 fn start_initiator(
@@ -178,6 +180,22 @@ fn start_initiator(
         reports,
     };
     Initiator::start(program, adopt)
+}
+
+/// A change that moves `state_dir` must not hide its own record. Keeps the old one, and returns a
+/// warning.
+fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
+    let last = Dirs::last_used(config).unwrap_or_else(Dirs::branch);
+    if last.state == dirs.state
+        || !ChangeStore::new(&last, config).read().ok()??.saved.covers(config)
+    {
+        return None;
+    }
+    dirs.state = last.state;
+    Some(format!(
+        "{} stays in use as state_dir, since a change was open; restart vsup once it is confirmed",
+        dirs.state.display()
+    ))
 }
 
 /// A cut-off config can be valid but name the wrong `state_dir`. Keeps the old one, and returns a

@@ -11,6 +11,7 @@ use super::tail::Tail;
 use super::{Session, args, out, status};
 use crate::branch::protocol::Request;
 use crate::config::Config;
+use crate::config::dirs::Dirs;
 use crate::logging::logs;
 use crate::model::journal::Entry;
 use crate::model::name::ServiceName;
@@ -49,14 +50,14 @@ enum Place {
 
 impl Source {
     pub fn of_service(
-        log_dir: &Path,
+        dirs: &Dirs,
         name: &ServiceName,
         unit: Option<&UnitName>,
         first_lines: Option<usize>,
     ) -> Self {
         let place = match unit {
             Some(unit) => Place::Journal(Journal::new(unit.clone(), first_lines)),
-            None => Place::File(Tail::new(logs::service_log(log_dir, name))),
+            None => Place::File(Tail::new(dirs, logs::service_log(&dirs.log, name))),
         };
         Self { name: name.clone(), place }
     }
@@ -85,16 +86,16 @@ pub fn no_service(name: &ServiceName) -> String {
 }
 
 pub fn output(session: &Session, name: Option<ServiceName>, options: &args::Tail) -> Result<()> {
-    let log_dir = session.dirs().log;
-    let known = services(session, &log_dir)?;
+    let dirs = session.dirs();
+    let known = services(session, &dirs.log)?;
     let of_service = |name: &ServiceName| {
-        Source::of_service(&log_dir, name, known.get(name).and_then(Option::as_ref), options.lines)
+        Source::of_service(&dirs, name, known.get(name).and_then(Option::as_ref), options.lines)
     };
     let mut sources: Vec<_> = match &name {
         None => known.keys().map(of_service).collect(),
         Some(name) if known.contains_key(name) => vec![of_service(name)],
         Some(name) if OWN_LOGS.contains(&&**name) => {
-            let place = Place::File(Tail::new(logs::own_log(&log_dir, name)));
+            let place = Place::File(Tail::new(&dirs, logs::own_log(&dirs.log, name)));
             vec![Source { name: name.clone(), place }]
         }
         Some(name) => bail!(no_service(name)),
@@ -121,11 +122,11 @@ pub fn events(
     service: Option<ServiceName>,
     options: &args::Tail,
 ) -> Result<()> {
-    let log_dir = session.dirs().log;
-    let mut tail = journal(&log_dir);
+    let dirs = session.dirs();
+    let mut tail = journal(&dirs);
     if let Some(name) = &service {
-        let is_known = services(session, &log_dir)?.contains_key(name)
-            || new_entries(&mut journal(&log_dir))?.iter().any(|it| it.service == service);
+        let is_known = services(session, &dirs.log)?.contains_key(name)
+            || new_entries(&mut journal(&dirs))?.iter().any(|it| it.service == service);
         ensure!(is_known, no_service(name));
     }
     let is_wanted =
@@ -134,8 +135,8 @@ pub fn events(
     show(session, options, read, entry_text)
 }
 
-pub fn journal(log_dir: &Path) -> Tail {
-    Tail::new(logs::journal(log_dir))
+pub fn journal(dirs: &Dirs) -> Tail {
+    Tail::new(dirs, logs::journal(&dirs.log))
 }
 
 /// A power cut may have left half a line.

@@ -28,11 +28,11 @@ pub fn show(session: &Session, name: &ServiceName, wait: Duration) -> Result<Exi
     let status = status::await_status(session, wait, |it| find(it).is_none_or(|it| is_ready(&it)))?;
     let service = find(&status).with_context(|| logs::no_service(name))?;
 
-    let log_dir = session.dirs().log;
+    let dirs = session.dirs();
     let is_failure = |it: &Entry| it.kind == Kind::Failure && it.service.as_ref() == Some(name);
-    let failures = logs::new_entries(&mut logs::journal(&log_dir));
+    let failures = logs::new_entries(&mut logs::journal(&dirs));
     let failures = failures.map(|all| all.into_iter().filter(is_failure).collect());
-    let lines = Source::of_service(&log_dir, name, service.unit.as_ref(), Some(LINES)).new_lines();
+    let lines = Source::of_service(&dirs, name, service.unit.as_ref(), Some(LINES)).new_lines();
     let report =
         Report { service, last_failures: last(FAILURES, failures), last_lines: last(LINES, lines) };
     session.report(&report, screen)?;

@@ -1,27 +1,61 @@
-//! Reads a rotated log from its oldest file on, and then whatever is added.
+//! Reads a log from its oldest line on, and then whatever is added.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::logging::logs::{self, LogFile};
+use crate::config::dirs::Dirs;
+use crate::logging::logs::LogFile;
+use crate::logging::{rotation, staging};
+use crate::model::text::fingerprint;
 use crate::store::if_present;
 
+const REMEMBERED_LINES: usize = 200_000;
+
 pub struct Tail {
-    log: LogFile,
+    on_disk: Files,
+    staged: [Files; 2],
+    /// For each line, how much more often it was read from the disk than from where it was staged.
+    balance: HashMap<u64, i64>,
+}
+
+struct Files {
+    log: PathBuf,
     current: Option<File>,
     unfinished: Vec<u8>,
 }
 
 impl Tail {
-    pub fn new(log: LogFile) -> Self {
-        Self { log, current: None, unfinished: Vec::new() }
+    pub fn new(dirs: &Dirs, log: LogFile) -> Self {
+        let files = |log| Files { log, current: None, unfinished: Vec::new() };
+        let staged = staging::places(dirs, &log).map(files);
+        Self { on_disk: files(log.to_path_buf()), staged, balance: HashMap::new() }
     }
 
-    /// The whole lines that have come since the last call.
+    /// The whole lines that have come since the last call. One that moves to the disk comes once.
     pub fn new_lines(&mut self) -> Result<Vec<String>> {
+        if self.balance.len() > REMEMBERED_LINES {
+            self.balance.clear();
+        }
+        // First, so that no line moves to the disk unseen in between.
+        let staged: Vec<_> = self.staged.iter_mut().flat_map(Files::new_lines).flatten().collect();
+        let on_disk = self.on_disk.new_lines()?.into_iter().map(|line| (line, 1));
+        let mut is_new = |(line, side): &(String, i64)| {
+            let balance = self.balance.entry(fingerprint(line)).or_default();
+            *balance += side;
+            balance.signum() == *side
+        };
+        let all = on_disk.chain(staged.into_iter().map(|line| (line, -1)));
+        Ok(all.filter(&mut is_new).map(|(line, _)| line).collect())
+    }
+}
+
+impl Files {
+    fn new_lines(&mut self) -> Result<Vec<String>> {
         self.catch_up().with_context(|| format!("cannot read {}", self.log.display()))?;
         let end = memchr::memrchr(b'\n', &self.unfinished).map_or(0, |newline| newline + 1);
         let whole: Vec<u8> = self.unfinished.drain(..end).collect();
@@ -32,7 +66,7 @@ impl Tail {
         let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
         // Open the newest first. A rotation meanwhile can then repeat a file, but not skip one.
         let mut newer: Vec<File> = Vec::new();
-        for path in logs::generations(&self.log).rev() {
+        for path in rotation::generations(&self.log).rev() {
             let Some(file) = if_present(File::open(path))? else { continue };
             if self.current.as_ref().is_some_and(|it| inode(it) == inode(&file)) {
                 break;

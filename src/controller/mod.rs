@@ -43,13 +43,15 @@ use crate::model::snapshot::Identity;
 use crate::model::time::{Moment, Now};
 use crate::process::notify::Init;
 use crate::process::{self, Reaper, SignalRequest, Signals};
-use crate::store::{lock, off_loop};
+use crate::store::{held, lock, off_loop};
 use crate::sys;
 use crate::wan::netlink::Netlink;
 use alarm_intake::AlarmIntake;
 use policy::branch_table::BranchTable;
 use policy::presence::Presence;
 use policy::rate_limit::RateLimit;
+#[cfg(any(test, feature = "fuzz"))]
+pub use responder::dhcp::fuzz as fuzz_dhcp;
 use responder::{Responder, tls};
 use store::{Cursor, Delta, Scope, Store};
 pub use upstream::read_snapshot as upstream_snapshot;
@@ -137,8 +139,8 @@ pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
 async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let (mut signals, executable) = (Signals::install()?, process::installed_path()?);
     let (dirs, init) = (config.dirs.clone(), Init::from_environment());
-    let _lock = lock::sole_daemon(&dirs.run)?;
-    let logs = Logs::start()?;
+    lock::sole_daemon(&dirs.run)?;
+    let logs = Logs::start(&dirs)?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
     // Before the store is read, or an `enroll` in between would find nobody to tell. Requests are
     // answered from the first `await` on.
@@ -172,6 +174,11 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     });
     shared.apply(delta);
     asked.get_or_init(|| shared.clone());
+    let watching = shared.clone();
+    held::watch(&dirs, async move || {
+        // Any use of the store writes it back.
+        watching.reread().await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+    });
     let responder = Responder::adopt(&shared);
     let upstream = spawn_local(upstream::start(shared.clone())?);
     responder::addresses::claim_management_address(&shared).await?;

@@ -1,6 +1,6 @@
 //! The daemon's end of the control socket.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Debug;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 
 use super::{Privileged, Refusal, socket_path};
-use crate::store::{atomic, lock};
+use crate::store::{atomic, held, lock};
 
 const UNKNOWN: &str = "this daemon does not know the command: a controller takes only `vsup controller` \
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
@@ -45,12 +45,12 @@ pub struct Caller {
     pub pid: i32,
 }
 
-/// Removes the socket when dropped.
+/// Removes the sockets when dropped.
 pub struct Listening(PathBuf);
 
 impl Drop for Listening {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
+        lock::with_spare(&self.0).iter().for_each(|dir| _ = std::fs::remove_file(socket_path(dir)));
     }
 }
 
@@ -59,38 +59,56 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
     run_dir: &Path,
     forward: impl AsyncFn(Request, Caller, Reply) + 'static,
 ) -> Result<Listening> {
-    let bind = |path: &Path| {
-        atomic::remove_if_present(path)?;
-        let listener = UnixListener::bind(path)?;
-        std::fs::set_permissions(path, PermissionsExt::from_mode(0o666)).map(|()| listener)
-    };
-    let (listener, path) = lock::in_run_dir(run_dir, |dir| {
+    let (forward, mut acceptors) = (Rc::new(forward), HashMap::<PathBuf, AbortHandle>::new());
+    let mut bind_missing = move |dir: &Path| {
         let path = socket_path(dir);
-        Ok((bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?, path))
-    })?;
-    let forward = Rc::new(forward);
+        if acceptors.contains_key(&path) && path.exists() {
+            return Ok(());
+        }
+        let bind = || {
+            atomic::remove_if_present(&path)?;
+            let listener = UnixListener::bind(&path)?;
+            std::fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).map(|()| listener)
+        };
+        let listener = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
+        let acceptor = spawn_local(accept(listener, forward.clone())).abort_handle();
+        acceptors.insert(path, acceptor).inspect(AbortHandle::abort);
+        Ok(())
+    };
+    lock::in_run_dirs(run_dir, &mut bind_missing)?;
+    let (dir, mut losses) = (run_dir.to_owned(), held::run_dir_losses());
     spawn_local(async move {
-        let mut clients: [VecDeque<AbortHandle>; 2] = Default::default();
-        loop {
-            let accepted = listener.accept().await.and_then(|(it, _)| Ok((it.peer_cred()?, it)));
-            let Ok((peer, stream)) = accepted else {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            let caller = Caller { uid: peer.uid(), pid: peer.pid().unwrap_or_default() };
-            let trusted = [0, nix::unistd::geteuid().as_raw()].contains(&caller.uid);
-            let clients = &mut clients[usize::from(trusted)];
-            clients.retain(|client| !client.is_finished());
-            if clients.len() == MAX_CLIENTS {
-                clients.pop_front().inspect(AbortHandle::abort);
-            }
-            let forward = forward.clone();
-            let serving = async move { serve(stream, caller, trusted, &*forward).await };
-            clients.push_back(spawn_local(serving).abort_handle());
-            tokio::task::yield_now().await;
+        while losses.changed().await.is_ok() {
+            lock::in_run_dirs(&dir, &mut bind_missing)
+                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
     });
-    Ok(Listening(path))
+    Ok(Listening(run_dir.to_owned()))
+}
+
+async fn accept<Request: DeserializeOwned + Privileged + Debug + 'static>(
+    listener: UnixListener,
+    forward: Rc<impl AsyncFn(Request, Caller, Reply) + 'static>,
+) {
+    let mut clients: [VecDeque<AbortHandle>; 2] = Default::default();
+    loop {
+        let accepted = listener.accept().await.and_then(|(it, _)| Ok((it.peer_cred()?, it)));
+        let Ok((peer, stream)) = accepted else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let caller = Caller { uid: peer.uid(), pid: peer.pid().unwrap_or_default() };
+        let trusted = [0, nix::unistd::geteuid().as_raw()].contains(&caller.uid);
+        let clients = &mut clients[usize::from(trusted)];
+        clients.retain(|client| !client.is_finished());
+        if clients.len() == MAX_CLIENTS {
+            clients.pop_front().inspect(AbortHandle::abort);
+        }
+        let forward = forward.clone();
+        let serving = async move { serve(stream, caller, trusted, &*forward).await };
+        clients.push_back(spawn_local(serving).abort_handle());
+        tokio::task::yield_now().await;
+    }
 }
 
 async fn serve<Request: DeserializeOwned + Privileged + Debug>(

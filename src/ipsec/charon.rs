@@ -28,6 +28,7 @@ const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm
 const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
 /// Time to tell the peer, which then frees the address at once.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
+const CONFIG: &str = "strongswan.conf";
 const MAX_SOCKET_PATH: usize = 107;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,7 +146,7 @@ impl ConfigDir {
     }
 
     fn config(&self) -> PathBuf {
-        self.directory.join("strongswan.conf")
+        self.directory.join(CONFIG)
     }
 }
 
@@ -163,7 +164,12 @@ impl Charon {
     }
 
     pub fn adopt(reaper: &Reaper, record: Record) -> Option<Self> {
-        Some(Self { child: Child::adopt(reaper, &record.process)?, record })
+        let mut child = Child::adopt(reaper, &record.process)?;
+        // With its config it has lost its socket, and nothing can talk to it again.
+        if !record.socket.with_file_name(CONFIG).exists() {
+            child.signal(Signal::SIGTERM);
+        }
+        Some(Self { child, record })
     }
 
     /// Waits for a charon that is still starting.

@@ -3,7 +3,7 @@
 pub mod carrier;
 pub mod charon;
 pub mod connection;
-mod diagnosis;
+pub mod diagnosis;
 pub mod initiator;
 pub mod relay;
 mod revocation;

@@ -95,6 +95,23 @@ fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the stream does not carry IKE")
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    let packets = |piece: usize| {
+        let (mut received, mut packets) = (Vec::new(), Vec::new());
+        for bytes in input.chunks(piece) {
+            received.extend(bytes);
+            while let Some(packet) = take_packet(&mut received).transpose() {
+                let Ok(packet) = packet else { return (packets, false) };
+                packets.push(packet);
+            }
+            assert!(received.len() < MAX_FRAME_BYTES);
+        }
+        (packets, true)
+    };
+    assert_eq!(packets(1), packets(usize::MAX));
+}
+
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;

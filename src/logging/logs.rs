@@ -1,19 +1,16 @@
-//! Rotated log files, written on a thread of their own. What the disk cannot take is dropped and
-//! counted.
+//! Logs, written on a thread of their own. What cannot be kept is dropped and counted.
 
-use std::collections::HashMap;
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::mem::take;
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::store::atomic::{self, Durability};
+use super::staging::{Staging, Written};
+use crate::config::dirs::Dirs;
 use crate::store::locked;
 
-const FILE_BYTES: usize = 1 << 20;
-const OLDER_FILES: usize = 3;
 const BUFFER_BYTES_EACH: usize = 1 << 20;
 const BUFFER_BYTES_IN_ALL: usize = 8 << 20;
 /// A healthy disk catches up within this, and then a burst loses nothing.
@@ -33,12 +30,6 @@ pub fn journal(log_dir: &Path) -> LogFile {
     log_dir.join("events.jsonl").into()
 }
 
-/// A log's files, the oldest first.
-pub fn generations(file: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
-    let older = (1..=OLDER_FILES).rev().map(|age| atomic::with_suffix(file, &format!(".{age}")));
-    older.chain([file.to_owned()])
-}
-
 #[derive(Clone)]
 pub struct Logs(Arc<Shared>);
 
@@ -53,6 +44,10 @@ struct Shared {
 struct State {
     waiting: HashMap<LogFile, Vec<u8>>,
     waiting_bytes: usize,
+    /// The logs of services that have just failed.
+    failed: HashSet<LogFile>,
+    urgent: HashSet<LogFile>,
+    is_flushing: bool,
     writing: bool,
     /// A wait for the disk has timed out. Nobody waits again until a write finishes.
     stalled: bool,
@@ -61,6 +56,10 @@ struct State {
 }
 
 impl State {
+    fn has_work(&self) -> bool {
+        !self.waiting.is_empty() || !self.urgent.is_empty() || self.is_flushing
+    }
+
     fn is_full(&self, file: &LogFile) -> bool {
         let own = self.waiting.get(file).map_or(0, Vec::len);
         // A quiet log keeps a little room, however many others flood.
@@ -74,10 +73,12 @@ impl State {
 }
 
 impl Logs {
-    pub fn start() -> io::Result<Self> {
+    pub fn start(dirs: &Dirs) -> io::Result<Self> {
         let logs = Self(Arc::default());
-        let shared = logs.0.clone();
-        crate::sys::spawn_thread("log-writer", move || shared.serve())?;
+        let (shared, dirs) = (logs.0.clone(), dirs.clone());
+        crate::sys::spawn_thread("log-writer", move || {
+            shared.serve(Staging::open(dirs, Instant::now()))
+        })?;
         Ok(logs)
     }
 
@@ -94,6 +95,17 @@ impl Logs {
         }
     }
 
+    /// Tells a crash loop by its failures. The entry in the journal that follows wakes the writer.
+    pub fn note_failure(&self, service_log: LogFile) {
+        locked(&self.0.state).failed.insert(service_log);
+    }
+
+    /// Has what was appended so far go to the disk, even in a crash loop.
+    pub fn write_through(&self, file: &LogFile) {
+        locked(&self.0.state).urgent.insert(file.clone());
+        self.0.work.notify_one();
+    }
+
     /// Gives the disk a moment to make room. Not for the event loop.
     pub fn wait_for_room(&self, file: &LogFile) {
         let full = |state: &mut State| state.is_full(file) && !state.stalled;
@@ -104,7 +116,9 @@ impl Logs {
 
     /// Blocks until all is written, or `limit` has passed.
     pub fn flush(&self, limit: Duration) {
-        let busy = |state: &mut State| state.writing || !state.waiting.is_empty();
+        locked(&self.0.state).is_flushing = true;
+        self.0.work.notify_one();
+        let busy = |state: &mut State| state.writing || state.has_work();
         drop(self.0.progress.wait_timeout_while(locked(&self.0.state), limit, busy));
     }
 
@@ -122,67 +136,42 @@ impl Logs {
 }
 
 impl Shared {
-    fn serve(&self) {
+    fn serve(&self, mut staging: Staging) {
         loop {
-            let idle = |state: &mut State| state.waiting.is_empty();
-            let waited = self.work.wait_while(locked(&self.state), idle);
-            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
-            let batch = std::mem::take(&mut state.waiting);
+            let limit = staging
+                .deadline()
+                .map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+            let waited =
+                self.work.wait_timeout_while(locked(&self.state), limit, |it| !it.has_work());
+            let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            let (batch, failed) = (take(&mut state.waiting), take(&mut state.failed));
+            let (urgent, is_flushing) = (take(&mut state.urgent), take(&mut state.is_flushing));
             (state.waiting_bytes, state.writing) = (0, true);
             drop(state);
             self.progress.notify_all();
+            let now = Instant::now();
             for (file, lines) in batch {
-                let mut rest = lines.as_slice();
-                let outcome = write_rotating(&file, &mut rest);
-                let mut state = locked(&self.state);
-                state.problem.take_if(|(failed, _)| *failed == file);
-                if let Err(error) = outcome {
-                    state.drop_lines(&file, rest);
-                    let problem = format!("cannot write {}: {error:#}", file.display());
-                    state.problem = Some((file, problem));
-                }
+                self.note(staging.write(&file, &lines, now), file);
+            }
+            failed.into_iter().for_each(|log| staging.note_failure(log, now));
+            for file in staging.due(now, |file| is_flushing || urgent.contains(file)) {
+                self.note(staging.move_to_disk(&file, now), file);
             }
             let mut state = locked(&self.state);
             (state.writing, state.stalled) = (false, false);
             self.progress.notify_all();
         }
     }
-}
 
-/// Leaves in `lines` what it could not write. Opens the file anew, so others may move it.
-fn write_rotating(path: &Path, lines: &mut &[u8]) -> anyhow::Result<()> {
-    while !lines.is_empty() {
-        let open = || OpenOptions::new().append(true).create(true).mode(0o600).open(path);
-        let mut file = match (open(), path.parent()) {
-            (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
-                atomic::make_dir(parent, 0o750, Durability::ThisBoot)?;
-                open()?
-            }
-            (opened, _) => opened?,
-        };
-        let size = file.metadata()?.len();
-        let room = FILE_BYTES.saturating_sub(size as usize).min(lines.len());
-        let end = lines.get(..room).and_then(|fitting| memchr::memrchr(b'\n', fitting));
-        let end = end.map_or(if size == 0 { lines.len() } else { 0 }, |newline| newline + 1);
-        let (now, later) = lines.split_at(end);
-        // Half a line would run into the next one.
-        file.write_all(now).inspect_err(|_| _ = file.set_len(size))?;
-        *lines = later;
-        if !later.is_empty() {
-            rotate(path)?;
+    fn note(&self, written: Written, file: LogFile) {
+        let mut state = locked(&self.state);
+        state.problem.take_if(|(failed, _)| *failed == file);
+        if written.dropped_lines > 0 {
+            *state.dropped.entry(file.clone()).or_default() += written.dropped_lines;
+        }
+        if let Some(error) = written.error {
+            let problem = format!("cannot write {}: {error:#}", file.display());
+            state.problem = Some((file, problem));
         }
     }
-    Ok(())
-}
-
-fn rotate(path: &Path) -> io::Result<()> {
-    let files: Vec<PathBuf> = generations(path).collect();
-    for (older, newer) in files.iter().zip(files.iter().skip(1)) {
-        // On ext4, renaming over a file forces the data out; removing it first does not.
-        atomic::remove_if_present(older)?;
-        if newer.exists() {
-            fs::rename(newer, older)?;
-        }
-    }
-    Ok(())
 }

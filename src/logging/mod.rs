@@ -3,4 +3,6 @@
 pub mod diagnostics;
 pub mod logs;
 pub mod output;
+pub mod rotation;
+pub mod staging;
 pub mod warnings;

@@ -46,6 +46,23 @@ impl Notice {
     }
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    for notice in Notice::all_in(input) {
+        match notice {
+            Notice::Status(text) => {
+                assert!(text.chars().count() <= MAX_STATUS_CHARS && !text.contains('\n'))
+            }
+            Notice::Extend(time) => assert!(time <= MAX_EXTENSION),
+            // It is added to the clock.
+            Notice::WatchdogPeriod(time) => {
+                assert!(std::time::Instant::now().checked_add(time).is_some())
+            }
+            _ => {}
+        }
+    }
+}
+
 #[test]
 fn a_new_main_process_takes_effect_before_readiness_and_junk_is_left_out() {
     let message = b"READY=1\nREADY=0\nMAINPID=x\nFDSTORE=1\n\xff\nSTATUS=a=b\nMAINPID=7";

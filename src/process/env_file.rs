@@ -104,6 +104,14 @@ fn quoted(chars: &mut Chars, quote: char, value: &mut String) -> Option<()> {
     }
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    let Ok(contents) = parse(&String::from_utf8_lossy(input)) else { return };
+    let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"");
+    let lines = contents.variables.iter().map(|(name, it)| format!("{name}=\"{}\"\n", quoted(it)));
+    assert_eq!(parse(&lines.collect::<String>()).map(|it| it.variables), Ok(contents.variables));
+}
+
 /// The lab compares all else with systemd itself.
 #[test]
 fn what_systemd_would_misread_is_read_as_a_shell_does_or_refused() {

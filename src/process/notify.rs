@@ -1,11 +1,13 @@
 //! Both ends of the sd_notify protocol.
 
+use std::cell::RefCell;
 use std::io::{self, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,32 +17,51 @@ use tokio::net::UnixDatagram;
 
 use crate::model::notice::Notice;
 use crate::store::atomic::{self, Durability};
+use crate::store::held;
 
 /// Where one service says how it is.
-pub struct Listener(UnixDatagram);
+pub struct Listener {
+    path: PathBuf,
+    socket: RefCell<Rc<UnixDatagram>>,
+}
 
 impl Listener {
-    /// Open to all, since a daemon may drop its privileges first. Senders are checked instead.
     pub fn bind(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.to_owned(), socket: Rc::new(Self::socket_at(path)?).into() })
+    }
+
+    /// Open to all, since a daemon may drop its privileges first. Senders are checked instead.
+    fn socket_at(path: &Path) -> Result<UnixDatagram> {
         if let Some(parent) = path.parent() {
             atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
         }
-        let bind = || -> io::Result<Self> {
+        let bind = || -> io::Result<UnixDatagram> {
             atomic::remove_if_present(path)?;
             let listener = UnixDatagram::bind(path)?;
             socket::setsockopt(&listener, sockopt::PassCred, &true)?;
             std::fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
-            Ok(Self(listener))
+            Ok(listener)
         };
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
 
     /// The next message from a trusted sender. Safe to cancel.
     pub async fn next(&self, trusted: impl Fn(UnixCredentials) -> bool) -> Vec<Notice> {
+        let mut losses = held::run_dir_losses();
         loop {
             // A flood of messages must leave the other tasks their turn.
             tokio::task::yield_now().await;
-            match self.0.async_io(Interest::READABLE, || self.receive(&trusted)).await {
+            let socket = self.socket.borrow().clone();
+            let received = tokio::select! {
+                received = socket.async_io(Interest::READABLE, || self.receive(&trusted)) => received,
+                _ = losses.changed() => {
+                    if let Some(Ok(new)) = (!self.path.exists()).then(|| Self::socket_at(&self.path)) {
+                        self.socket.replace(new.into());
+                    }
+                    continue;
+                }
+            };
+            match received {
                 Ok(notices) if notices.is_empty() => {}
                 Ok(notices) => return notices,
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
@@ -53,8 +74,12 @@ impl Listener {
         let (mut text, mut control) = ([0; 4096], nix::cmsg_space!(UnixCredentials));
         let mut parts = [IoSliceMut::new(&mut text)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-        let message =
-            socket::recvmsg::<()>(self.0.as_raw_fd(), &mut parts, Some(&mut control), flags)?;
+        let message = socket::recvmsg::<()>(
+            self.socket.borrow().as_raw_fd(),
+            &mut parts,
+            Some(&mut control),
+            flags,
+        )?;
         let sender = message.cmsgs().into_iter().flatten().find_map(|control| match control {
             ControlMessageOwned::ScmCredentials(sender) => Some(sender),
             _ => None,

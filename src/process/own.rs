@@ -82,6 +82,9 @@ pub fn installed_path() -> Result<PathBuf> {
 
 /// Replaces this process, keeping its arguments. Returns only on failure.
 pub async fn re_execute(program: &Path) -> anyhow::Error {
+    if !threads_are_awake().await {
+        return anyhow!("a disk does not answer; try again once it does");
+    }
     // A signal that comes from here on waits until the new program has its handlers.
     let held = crate::sys::init_signals();
     let _ = held.thread_block();
@@ -97,4 +100,15 @@ pub async fn re_execute(program: &Path) -> anyhow::Error {
     };
     let _ = held.thread_unblock();
     error
+}
+
+/// An exec waits for every other thread to end, and one that waits for a frozen disk does not.
+async fn threads_are_awake() -> bool {
+    for _ in 0..300 {
+        if !crate::sys::proc::has_uninterruptible_thread() {
+            return true;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+    }
+    false
 }

@@ -2,7 +2,7 @@
 
 mod certificates;
 mod store;
-mod versa;
+pub mod versa;
 mod view;
 mod yaml_form;
 

@@ -79,6 +79,18 @@ impl Store {
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())
     }
 
+    /// `vsup snapshot remove` leaves the directory, so without that they were deleted by accident.
+    pub fn write_back(&self, known: &[(SnapshotName, Arc<Snapshot>)]) -> Result<()> {
+        if self.dir.exists() || mounts::missing_for(&self.dir).is_some() {
+            return Ok(());
+        }
+        self.dir
+            .parent()
+            .filter(|_| !known.is_empty())
+            .map_or(Ok(()), |state| atomic::make_dir(state, 0o700, Durability::PowerCut))?;
+        known.iter().try_for_each(|(name, snapshot)| self.main(name).write(snapshot))
+    }
+
     /// Heals a damaged or missing copy on the way.
     pub fn load(&self) -> Result<Snapshots> {
         let mut names = self.spare_names();
@@ -188,7 +200,7 @@ impl Store {
     }
 
     fn main(&self, name: &SnapshotName) -> Sealed {
-        Sealed::durable(FORMAT, &self.dir.join(&**name))
+        Sealed::durable(FORMAT, &self.dir.join(&**name)).not_held()
     }
 
     fn spare(&self, name: &SnapshotName) -> Sealed {

@@ -68,6 +68,16 @@ impl Draft {
         self.0 = None;
         if durability == Durability::PowerCut { sync_parent(path) } else { Ok(()) }
     }
+
+    /// A file that another thread has written meanwhile is newer, and stays.
+    pub fn commit_if_absent(self, path: &Path, durability: Durability) -> io::Result<()> {
+        match self.0.iter().try_for_each(|draft| fs::hard_link(draft, path)) {
+            Err(_) if path.exists() => Ok(()),
+            Ok(()) if durability == Durability::PowerCut => sync_parent(path),
+            Ok(()) => Ok(()),
+            Err(_) => self.commit(path, durability),
+        }
+    }
 }
 
 impl Drop for Draft {

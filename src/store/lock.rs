@@ -1,8 +1,10 @@
 //! Locks that end with the process that holds them.
 
-use std::fs::{File, OpenOptions};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -10,7 +12,9 @@ use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
 
 use super::atomic::{self, Durability};
+use super::held;
 use crate::model::text::fingerprint;
+use crate::sys::proc;
 
 const WHOLE_FILE: libc::flock = libc::flock {
     l_type: libc::F_WRLCK as _,
@@ -20,42 +24,87 @@ const WHOLE_FILE: libc::flock = libc::flock {
     l_pid: 0,
 };
 
-/// Where the lock and the control socket go when `run_dir` is full or read-only. Only root can
-/// create anything in `/run`, so a client may trust what it finds there.
+/// A second place for the lock and the control socket, since `run_dir` may be full, read-only or
+/// deleted. Only root can create anything in `/run`, so a client may trust what it finds there.
 pub fn spare_dir(run_dir: &Path) -> PathBuf {
     format!("/run/vsup-spare-{:016x}", fingerprint(run_dir.as_os_str().as_encoded_bytes())).into()
 }
 
-/// Does `work` in `run_dir`, or in its spare if the disk has no room or takes no writes.
-pub fn in_run_dir<T>(run_dir: &Path, work: impl Fn(&Path) -> Result<T>) -> Result<T> {
-    let within =
-        |dir: &Path| atomic::make_dir(dir, 0o755, Durability::ThisBoot).and_then(|()| work(dir));
-    within(run_dir).or_else(|error| {
-        match error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) {
-            Some(libc::ENOSPC | libc::EDQUOT | libc::EROFS | libc::EIO) => {
-                within(&spare_dir(run_dir)).map_err(|_| error)
-            }
-            _ => Err(error),
-        }
-    })
+pub fn with_spare(run_dir: &Path) -> [PathBuf; 2] {
+    [run_dir.to_owned(), spare_dir(run_dir)]
 }
 
-/// Keeps a second daemon out of `run_dir`. Unlike `flock`, a child does not inherit this lock.
-pub fn sole_daemon(run_dir: &Path) -> Result<File> {
-    let (taken, path) = in_run_dir(run_dir, |dir| {
-        let (path, mut options) = (dir.join("lock"), OpenOptions::new());
-        let file = options.write(true).create(true).mode(0o600).open(&path);
-        let file = file.with_context(|| format!("cannot lock {}", path.display()))?;
-        Ok((fcntl(&file, FcntlArg::F_SETLK(&WHOLE_FILE)).map(|_| file), path))
-    })?;
-    // The disk may have been in another state when the first daemon started.
-    let others = [run_dir.to_owned(), spare_dir(run_dir)].map(|dir| dir.join("lock"));
-    // Closing any descriptor of a file would release the lock just taken on it.
-    let mut others = others.iter().filter(|other| taken.is_err() || **other != path);
-    if let Some(pid) = others.find_map(|other| holder(other)) {
-        bail!("vsup is already running in {}, as pid {pid}", run_dir.display());
+/// Does `work` in `run_dir` and in its spare. The spare alone will do if the disk has no room or takes
+/// no writes.
+pub fn in_run_dirs(run_dir: &Path, mut work: impl FnMut(&Path) -> Result<()>) -> Result<()> {
+    let mut within =
+        |dir: &Path| atomic::make_dir(dir, 0o755, Durability::ThisBoot).and_then(|()| work(dir));
+    let Err(error) = within(run_dir) else {
+        let _ = within(&spare_dir(run_dir));
+        return Ok(());
+    };
+    match error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error) {
+        Some(libc::ENOSPC | libc::EDQUOT | libc::EROFS | libc::EIO) => {
+            within(&spare_dir(run_dir)).map_err(|_| error)
+        }
+        _ => Err(error),
     }
-    taken.with_context(|| format!("cannot lock {}", path.display()))
+}
+
+/// Keeps a second daemon out of `run_dir` for as long as this one runs. Unlike `flock`, a child does
+/// not inherit this lock.
+pub fn sole_daemon(run_dir: &Path) -> Result<()> {
+    let (run_dir, mut locks) = (run_dir.to_owned(), BTreeMap::new());
+    take_missing(&run_dir, &mut locks)?;
+    let mut losses = held::run_dir_losses();
+    tokio::task::spawn_local(async move {
+        while losses.changed().await.is_ok() {
+            take_missing(&run_dir, &mut locks).unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
+    });
+    Ok(())
+}
+
+fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<()> {
+    let inode = |metadata: io::Result<Metadata>| metadata.ok().map(|it| (it.dev(), it.ino()));
+    locks.retain(|path, file| inode(path.metadata()) == inode(file.metadata()));
+    let paths = with_spare(run_dir).map(|dir| dir.join("lock"));
+    let ensure_free = |locks: &BTreeMap<PathBuf, File>| {
+        // Closing any descriptor of a file would release this process's lock on it.
+        for path in paths.iter().filter(|path| !locks.contains_key(*path)) {
+            match holder(path) {
+                // A killed daemon keeps its files while a frozen disk holds one of its threads.
+                Some(pid) if proc::stat(pid).is_some_and(|it| it.exiting) => {
+                    _ = fs::remove_file(path)
+                }
+                Some(pid) => {
+                    bail!("vsup is already running in {}, as pid {pid}", run_dir.display())
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    };
+    ensure_free(locks)?;
+    let taken = in_run_dirs(run_dir, |dir| {
+        if let Entry::Vacant(place) = locks.entry(dir.join("lock")) {
+            let lock = || -> io::Result<File> {
+                let file = File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .mode(0o600)
+                    .open(place.key())?;
+                fcntl(&file, FcntlArg::F_SETLK(&WHOLE_FILE))?;
+                Ok(file)
+            };
+            let file = lock().with_context(|| format!("cannot lock {}", place.key().display()))?;
+            place.insert(file);
+        }
+        Ok(())
+    });
+    // Another may have started at the same moment.
+    ensure_free(locks).and(taken)
 }
 
 fn holder(path: &Path) -> Option<libc::pid_t> {

@@ -3,6 +3,8 @@
 pub mod append;
 pub mod atomic;
 pub mod blocking;
+pub mod freeze;
+pub mod held;
 pub mod lock;
 pub mod mounts;
 #[cfg(test)]

@@ -15,6 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::atomic::{self, Durability, PRIVATE};
+use super::{freeze, held};
 
 pub const COPY_SUFFIXES: [&str; 2] = [".a", ".b"];
 
@@ -30,6 +31,7 @@ pub struct Sealed {
     /// In the order of writing, so the first sound copy is the newest.
     copies: Vec<PathBuf>,
     durability: Durability,
+    is_held: bool,
 }
 
 impl Format {
@@ -65,22 +67,33 @@ fn checksum(label: &str, json: &str) -> String {
 impl Sealed {
     pub fn durable(format: Format, path: &Path) -> Self {
         let copies = COPY_SUFFIXES.map(|suffix| atomic::with_suffix(path, suffix)).into();
-        Self { format, copies, durability: Durability::PowerCut }
+        Self { format, copies, durability: Durability::PowerCut, is_held: true }
     }
 
     /// For a further copy of something that is kept twice elsewhere.
     pub fn single(format: Format, path: &Path) -> Self {
-        Self { format, copies: vec![path.to_owned()], durability: Durability::PowerCut }
+        Self {
+            format,
+            copies: vec![path.to_owned()],
+            durability: Durability::PowerCut,
+            is_held: false,
+        }
     }
 
     /// Also kept twice: with a lost record, its process would run on beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
-        Self { format, copies, durability: Durability::ThisBoot }
+        Self { format, copies, durability: Durability::ThisBoot, is_held: true }
+    }
+
+    /// It is not written back if it is deleted: it is large, or others may remove or move it.
+    pub fn not_held(self) -> Self {
+        Self { is_held: false, ..self }
     }
 
     pub fn write(&self, value: &impl Serialize) -> Result<()> {
         let bytes = self.format.seal(value)?;
+        self.hold(&bytes);
         let outcomes = self.copies.iter().map(|copy| self.write_copy(copy, &bytes));
         outcomes.reduce(Result::and).unwrap_or(Ok(()))
     }
@@ -99,6 +112,7 @@ impl Sealed {
         };
         let first = &self.copies[0];
         let value = self.format.open(sound).context(format!("cannot read {}", first.display()))?;
+        self.hold(sound);
         for (copy, content) in self.copies.iter().zip(&contents) {
             if content.as_ref().ok() != Some(sound) {
                 match self.write_copy(copy, sound) {
@@ -111,7 +125,9 @@ impl Sealed {
     }
 
     pub fn remove(&self) -> Result<()> {
+        self.copies.iter().for_each(|copy| held::release(copy));
         for copy in self.copies.iter().rev() {
+            self.ensure_thawed(copy)?;
             let context = || format!("cannot remove {}", copy.display());
             atomic::remove_if_present(copy).with_context(context)?;
             if self.durability == Durability::PowerCut {
@@ -121,12 +137,38 @@ impl Sealed {
         Ok(())
     }
 
+    fn hold(&self, bytes: &[u8]) {
+        if self.is_held {
+            held::hold(&self.copies, bytes);
+        }
+    }
+
+    fn ensure_thawed(&self, copy: &Path) -> Result<()> {
+        if self.durability == Durability::PowerCut { freeze::ensure_thawed(copy) } else { Ok(()) }
+    }
+
     fn write_copy(&self, copy: &Path, bytes: &[u8]) -> Result<()> {
+        self.ensure_thawed(copy)?;
         if let Some(parent) = copy.parent() {
             atomic::make_dir(parent, 0o700, self.durability)?;
         }
         atomic::replace(copy, bytes, PRIVATE, self.durability)
     }
+}
+
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    let format = Format { kind: "test", version: 1 };
+    let _ = format.open::<serde_json::Value>(input);
+    // No fuzzer finds a checksum, so the input also gets the right one.
+    let text = String::from_utf8_lossy(input);
+    let (label, json) = text.split_once('\n').unwrap_or_default();
+    let mut sealed = format!("{label} {}\n{json}\n", checksum(label, json)).into_bytes();
+    assert_eq!(verified(&sealed), Some((label, json)));
+    let _ = format.open::<serde_json::Value>(&sealed);
+    let at = crate::model::text::fingerprint(input) as usize % sealed.len();
+    sealed[at] ^= 1;
+    assert!(verified(&sealed).is_none());
 }
 
 #[cfg(test)]

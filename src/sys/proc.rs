@@ -33,6 +33,13 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
+/// Of this process.
+pub fn has_uninterruptible_thread() -> bool {
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let mut states = threads.flat_map(|it| std::fs::read_to_string(it.path().join("status")));
+    states.any(|status| status.contains("\nState:\tD"))
+}
+
 /// This process's, with signal 1 as the lowest bit.
 pub fn ignored_signals() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;

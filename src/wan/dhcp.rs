@@ -120,3 +120,14 @@ pub fn hook_output() -> Option<String> {
     };
     Some(format!("\n{LEASE_PREFIX}{}\n", serde_json::to_string(&lease).ok()?))
 }
+
+/// The input is the variables, one on each line.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let value =
+        |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+    let lease = Lease::read(|name| value(name).unwrap_or_default().to_owned());
+    let line = serde_json::to_string(&lease).unwrap_or_default();
+    assert!(!line.contains('\n') && serde_json::from_str(&line).ok() == Some(lease));
+}

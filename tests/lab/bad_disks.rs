@@ -154,3 +154,69 @@ fn a_line_that_a_killed_controller_never_synced_is_synced_by_the_next() {
         assert_eq!(controller.alarm_log().concat().matches("eventId=event-1,").count(), 1);
     });
 }
+
+#[test]
+fn a_frozen_disk_refuses_an_upgrade_and_holds_up_no_restart() {
+    lab(|| {
+        let (responder, sink) = staging();
+        let disk = Disk::at("branch/state");
+        let mut branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
+        branch.crash("app", 1);
+        until("the state", || path("branch/state/state.b").exists());
+        write("branch/state/state.b", "a copy that the next start would heal");
+        let _frozen = disk.freeze();
+        branch.vsup("upgrade").refused(1, "a disk does not answer");
+        branch.crash("app", 1);
+        let pid = branch.running("app");
+        branch.kill_and_start();
+        assert_eq!(branch.running("app"), pid);
+        branch.crash("app", 4);
+        sink.got(MAINTENANCE, "raised");
+        responder.host.connect_to_branch(branch.tunnel_up());
+    });
+}
+
+#[test]
+fn events_and_output_are_shown_on_a_full_disk_and_reach_it_once_there_is_room() {
+    lab(|| {
+        let disk = Disk::at("branch");
+        let mut branch = Branch::new("services: {app: {command: echo words; exec sleep 600}}");
+        disk.fill();
+        branch.start();
+        let count = |command: &str, text: &str| branch.vsup(command).out.matches(text).count();
+        let _follower = Process::start("follower", &mut branch.command("events -f"));
+        for failures in 1..=2 {
+            branch.crash("app", 1);
+            until("the failure", || count("events", "signal 9") == failures);
+            until("the follower", || read("follower.out").matches("signal 9").count() == failures);
+            if failures == 1 {
+                assert_eq!(read("branch/log/events.jsonl"), "");
+                disk.make_room();
+            }
+        }
+        assert_eq!(read("branch/log/events.jsonl").matches("\"failure\"").count(), 2);
+    });
+}
+
+#[test]
+fn a_crash_loop_is_kept_off_the_disk_and_still_shown() {
+    lab(|| {
+        let config = "restart: {delay: 2s, max_delay: 2s}\nservices: {app: {command: echo run $$; exit 1, critical: false}}";
+        let mut branch = Branch::started(config);
+        let staged = || read("branch/run/logs/services/app.log").lines().count();
+        until_ok("the loop", TIMEOUT * 3, || (staged() > 0).then_some(()).ok_or("none staged"));
+        let on_disk = || {
+            ["services/app.log", "events.jsonl", "vsup.log"]
+                .map(|it| read(&format!("branch/log/{it}")))
+        };
+        let before = on_disk();
+        until("more of it", || staged() > 2);
+        assert_eq!(on_disk(), before);
+        let shown = branch.vsup("logs app").succeeded();
+        assert!(
+            shown.starts_with(&before[0]) && shown.lines().count() > before[0].lines().count() + 2
+        );
+        branch.end(SIGTERM);
+        assert!(on_disk()[0].starts_with(&shown) && staged() == 0);
+    });
+}

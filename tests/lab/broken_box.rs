@@ -7,18 +7,19 @@ use serde_json::json;
 
 use crate::rig::*;
 
-const DROP_INPUT: &str =
+pub const DROP_INPUT: &str =
     "nft 'add chain inet box input { type filter hook input priority 0; policy drop; }'";
-const DROP_OUTPUT: &str =
+pub const DROP_OUTPUT: &str =
     "nft 'add chain inet box output { type filter hook output priority 0; policy drop; }'";
-const BLACKHOLE_RULE: &str =
+pub const BLACKHOLE_RULE: &str =
     "ip rule add priority 1 iif lo blackhole; ip -6 rule add priority 1 iif lo blackhole";
 /// Nothing reports an error: the packets just go the wrong way.
-const MISLEADING_RULE: &str =
+pub const MISLEADING_RULE: &str =
     "ip route add default via 203.0.113.130 table 7; ip rule add priority 2 iif lo lookup 7";
-const DAMAGED_SSHD: &str = "echo 'Nonsense yes' >/etc/ssh/sshd_config; rm -f /etc/ssh/ssh_host_*";
-const DAMAGED_PAM: &str = "rm /etc/pam.d/*; echo 'auth required pam_deny.so' >/etc/pam.d/other; echo closed >/etc/nologin";
-const BROKEN_ACCOUNTS: &str =
+pub const DAMAGED_SSHD: &str =
+    "echo 'Nonsense yes' >/etc/ssh/sshd_config; rm -f /etc/ssh/ssh_host_*";
+pub const DAMAGED_PAM: &str = "rm /etc/pam.d/*; echo 'auth required pam_deny.so' >/etc/pam.d/other; echo closed >/etc/nologin";
+pub const BROKEN_ACCOUNTS: &str =
     "echo 'root:!:0:0::/nowhere:/no/shell' >/etc/passwd; : >/etc/group; : >/etc/shadow
                                echo 'exit 1' | tee /etc/profile >/etc/bash.bashrc";
 
@@ -59,14 +60,8 @@ impl Site {
         self.controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
     }
 
-    /// The operator's own files are sound.
     fn ssh(&self, command: &str) -> Command {
-        let ssh = self.controller.ssh("B1", command);
-        let mut apart = Command::new("unshare");
-        apart.args(["--mount", "sh", "-c", "umount -l /etc; exec \"$@\"", "sh"]);
-        apart.arg(ssh.get_program()).args(ssh.get_args());
-        apart.envs(ssh.get_envs().map(|(name, value)| (name, value.unwrap())));
-        apart
+        with_sound_etc(self.controller.ssh("B1", command))
     }
 
     fn assert_no_ping_was_lost(mut self) {
@@ -85,6 +80,15 @@ impl Site {
             .unwrap();
         assert!(sent <= numbers.len() + 1, "{answers}");
     }
+}
+
+/// The operator's own files are sound.
+pub fn with_sound_etc(ssh: Command) -> Command {
+    let mut apart = Command::new("unshare");
+    apart.args(["--mount", "sh", "-c", "umount -l /etc; exec \"$@\"", "sh"]);
+    apart.arg(ssh.get_program()).args(ssh.get_args());
+    apart.envs(ssh.get_envs().map(|(name, value)| (name, value.unwrap())));
+    apart
 }
 
 fn ends_in_a_shell(site: Site, breaks: &[&str], carrier: &str) {

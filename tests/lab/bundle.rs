@@ -178,3 +178,24 @@ fn a_bundle_is_bounded_though_a_log_is_huge_and_another_never_answers() {
         assert!(full.code == 1 && full.err.contains("No space left"), "{full:?}");
     });
 }
+
+#[test]
+fn the_secrets_of_a_change_that_was_undone_are_masked_too() {
+    lab(|| {
+        let config = |token: &str| {
+            let app = "command: echo has $A $B; exec sleep 600, env_file: /run/lab/app.env";
+            format!("services: {{app: {{{app}, env: {{A: {token}}}}}}}")
+        };
+        write("app.env", "B=old-value\n");
+        let branch = Branch::started(&config("old-token"));
+        branch.vsup("change begin /run/lab/branch/vsup.yaml /run/lab/app.env").succeeded();
+        write("app.env", "B=planted-in-a-file\n");
+        branch.configure(&config("planted-bearer"));
+        branch.vsup("reload").succeeded();
+        until("the output", || branch.vsup("logs app").out.contains("planted-in-a-file"));
+        branch.vsup("change undo").succeeded();
+        branch.vsup("bundle /run/lab/bundle.tgz").succeeded();
+        let text = unpacked();
+        assert!(text.contains("has ******** ********") && !text.contains("planted"), "{text}");
+    });
+}

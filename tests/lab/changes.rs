@@ -148,18 +148,75 @@ fn the_deadline_outlives_vsup_and_an_undo_command_that_ends_it_runs_only_twice()
     lab(|| {
         write("etc/app", "good");
         let mut branch = Branch::started(NEEDS_GOOD);
-        begin(&branch, "--within 2s /run/lab/etc", "echo ran >>/run/lab/runs; sleep 600")
-            .succeeded();
+        begin(
+            &branch,
+            "--within 2s /run/lab/etc",
+            "cd /run/lab; echo $$ >pid; echo ran >>runs; exec sleep 600",
+        )
+        .succeeded();
         write("etc/app", "good, and new");
+        branch.end(SIGKILL);
         for runs in 1..=2 {
-            branch.end(SIGKILL);
             branch.start();
             until("the command", || read("runs").lines().count() == runs);
+            branch.end(SIGKILL);
+            let command = read("pid").trim().parse().unwrap();
+            kill(command);
+            until("its end", || !is_alive(command));
         }
-        branch.end(SIGKILL);
         branch.start();
         assert!(until_change(&branch, "undone")["problem"].to_string().contains("cut off twice"));
         assert_eq!([read("etc/app"), read("runs")], ["good", "ran\nran\n"]);
+    });
+}
+
+#[test]
+fn an_undo_command_that_outlives_vsup_is_awaited_and_not_repeated() {
+    lab(|| {
+        let mut branch = Branch::started(Branch::APP);
+        let undo = "cd /run/lab; echo ran >>runs; until test -e go; do sleep 0.1; done";
+        begin(&branch, "--within 1s", undo).succeeded();
+        until("its record", || path("branch/run/undo.b").exists());
+        assert_has_sample("undo.1", read("branch/run/undo"));
+        branch.end(SIGKILL);
+        branch.start();
+        branch.vsup("upgrade").succeeded();
+        assert_eq!(branch.status().0["change"]["state"], "undoing");
+        write("go", "");
+        assert_eq!(
+            (&until_change(&branch, "undone")["problem"], &*read("runs")),
+            (&Value::Null, "ran\n")
+        );
+    });
+}
+
+#[test]
+fn a_change_that_moves_state_dir_is_still_undone_after_a_restart() {
+    lab(|| {
+        let mut branch = Branch::started(Branch::APP);
+        let config = read("branch/vsup.yaml");
+        branch.vsup("change begin /run/lab/branch/vsup.yaml").succeeded();
+        write("branch/vsup.yaml", config.replace("/state", "/elsewhere"));
+        branch.end(SIGKILL);
+        branch.start();
+        branch.vsup("change undo").succeeded();
+        assert_eq!(read("branch/vsup.yaml"), config);
+    });
+}
+
+#[test]
+fn rejected_files_give_way_where_the_old_ones_need_the_room() {
+    lab(|| {
+        sh("mkdir -p /run/lab/branch/run; cd /run/lab/branch; mkdir etc state disk
+            mount -t tmpfs -o size=8m none disk; mkdir disk/etc disk/state
+            mount --bind disk/etc etc; mount --bind disk/state state; head -c 800K /dev/zero >etc/a");
+        let branch = Branch::started(Branch::APP);
+        branch.vsup("change begin /run/lab/branch/etc/a").succeeded();
+        sh("cd /run/lab/branch; head -c 500K /dev/zero >etc/a
+            ! cat /dev/zero >disk/filler; truncate -s -1000K disk/filler");
+        let said = branch.vsup("change undo").out;
+        assert!(said.contains("1 of the rejected files could not be kept"), "{said}");
+        assert_eq!(read("branch/etc/a").len(), 800 << 10);
     });
 }
 

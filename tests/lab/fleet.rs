@@ -152,3 +152,41 @@ fn ansible_reaches_a_branch_through_the_inventory_and_runs_no_template_in_it() {
         assert!(said.contains("A | SUCCESS") && said.contains("pong"), "{said}");
     });
 }
+
+#[test]
+fn an_import_follows_a_rename_and_loses_no_key_to_one() {
+    lab(|| {
+        let [one, other] =
+            ["one", "other"].map(|name| Controller::new(Host::new(name), Controller::MAIN));
+        let fleet = |it: &Controller| {
+            json!(
+                it.branches()
+                    .iter()
+                    .map(|it| json!([it["branch"], it["chassis_id"], it["labels"]]))
+                    .collect::<Vec<_>>()
+            )
+        };
+        one.enroll("A");
+        one.export_to(&other);
+        one.vsup("rename A B").succeeded();
+        one.vsup("enroll A --chassis-id 2").succeeded();
+        other.vsup("enroll A --label region=north").succeeded();
+        other.export_to(&one);
+        one.export_to(&other);
+        let both = json!([["A", "2", {}], ["B", "SN-A", {"region": "north"}]]);
+        assert_eq!([fleet(&one), fleet(&other)], [both.clone(), both]);
+        assert!(!audit(&one, "--json").concat().contains("revoked"));
+
+        one.vsup("rename B C").succeeded();
+        other.vsup("rename B D").succeeded();
+        other.export_to(&one);
+        assert_eq!((&fleet(&one)[1][0], one.branches().len()), (&json!("D"), 2));
+
+        one.vsup("rename D E").succeeded();
+        other.enroll("E");
+        one.vsup("export /run/lab/export").succeeded();
+        other
+            .vsup("import /run/lab/export")
+            .refused(1, "renamed D to E, which on the other is chassis SN-E");
+    });
+}

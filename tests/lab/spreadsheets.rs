@@ -52,6 +52,13 @@ fn each_way_of_writing_a_sheet_reads_as_the_clean_one() {
         for saved in files.map(text).into_iter().chain(others) {
             assert_eq!(enrolled_from(&saved, ""), clean, "{saved}");
         }
+        let one = enrolled_from(
+            "branch,chassis_id,interface,address,vlan,gateway,dns\nA,SN1,wan0,198.51.100.7/24,7,198.51.100.1,192.0.2.1 192.0.2.2",
+            "",
+        );
+        let everyday = "Branch #,Name,Chassis,Serial #,Interface,Static IP,Subnet,VLAN No,Next hop,DNS1,DNS2\n\
+                        101,A,M750,SN1,wan0,198.51.100.7,255.255.255.0,7,198.51.100.1,192.0.2.1,192.0.2.2";
+        assert_eq!(enrolled_from(everyday, ""), one);
         assert_eq!(enrolled_from(sheet("windows-1252"), "--encoding windows-1252"), clean);
         let others = [
             text("vlan-na").replace("N/A", "untagged").replace("dhcp,", "DHCP,none"),
@@ -98,6 +105,28 @@ fn a_sheet_that_could_be_misread_is_refused_at_its_row() {
                 text("netmask-column").replace(".7,", ".7/25,").into(),
                 "row 2: 198.51.100.7/25 does not fit".into(),
             ),
+            (
+                b"Site,Serial,Notes\nA,FOC 112,\"\nC,FOC 113,\"\nD,FOC 114,y\n".into(),
+                "row 2: a quote".into(),
+            ),
+            (b"Site,Serial,Notes\nA,SN1,\"big\nB\nC\n".into(), "row 2: a quote".into()),
+            (
+                b"Site,Serial,Notes\nSpringfield, IL,SN1,\n".into(),
+                "row 2: it has more cells".into(),
+            ),
+            (
+                b"Site,Serial\nA,SN1\nTotal branches:,1\n".into(),
+                "row 3: this looks like a total".into(),
+            ),
+            (b"Store,Name,Serial\nA,Contact,SN1\n".into(), "two columns for one thing".into()),
+            (
+                b"Site,Serial\nA,1.23e+11\n".into(),
+                "row 2: Serial: the spreadsheet has rounded".into(),
+            ),
+            (
+                b"Site,Serial,Interface,Fixed\nA,SN1,wan0,198.51.100.7\n".into(),
+                "row 2: Fixed: is 198.51.100.7 the WAN's".into(),
+            ),
             (sheet("serial-lookup-failed"), "row 4: chassis_id: `#N/A`".into()),
         ];
         for placeholder in [
@@ -112,6 +141,11 @@ fn a_sheet_that_could_be_misread_is_refused_at_its_row() {
             "Pending",
             "same as above",
             "TBD2",
+            "TBD - ask 4711",
+            "Not yet assigned",
+            "SN-????",
+            "SN-XXXX",
+            "Serial",
         ] {
             cases.push((
                 text("serial-tbd").replace("TBD", placeholder).into(),
@@ -154,6 +188,10 @@ fn a_later_run_moves_no_serial_revives_no_branch_and_says_what_it_does() {
         }
         assert!(!controller.branches().iter().any(|it| it["branch"] == "Riverside"));
 
+        let edited = controller.vsup("enroll Oldtown").succeeded();
+        assert_ne!(controller.vsup("replace Oldtown --chassis-id SN-0099").succeeded(), edited);
+        controller.vsup("replace Oldtown --chassis-id TBD").refused(64, "is a placeholder");
+
         controller.vsup("enroll Riverside --chassis-id SN-0044").succeeded();
         controller.vsup("replace Northgate --chassis-id SN-0100").succeeded();
         enrol(&controller, sheet("clean"), "")
@@ -178,6 +216,21 @@ fn the_last_copies_of_the_keys_survive_a_lost_store_and_restore_it() {
                 .contains("0 changed, 3 unchanged")
         );
         assert_eq!(sh("cat /run/lab/out/*"), snapshots);
+    });
+}
+
+#[test]
+fn a_renamed_branch_keeps_its_snapshot_and_its_identity_through_a_lost_store() {
+    lab(|| {
+        let controller = empty_controller();
+        enrol(&controller, "branch,chassis_id\nOld,1", "").succeeded();
+        controller.vsup("rename Old New").succeeded();
+        enrol(&controller, "branch,chassis_id\nOld,2", "").refused(1, "the branch that is now New");
+        enrol(&controller, "branch,chassis_id\nNew,1", "").succeeded();
+        sh("rm -r /run/lab/branch/state /run/lab/out/Old.yaml");
+        controller.enroll("New");
+        assert!(controller.vsup("import /run/lab/out").err.contains("New had another key here"));
+        assert!(!controller.enroll("Old").contains("id: old@"));
     });
 }
 

@@ -85,6 +85,7 @@ pub struct Watch {
     /// Of a drill, or of the confirmation itself.
     pub last_failure: Option<(Moment, String)>,
     pub awaited: Option<String>,
+    pub guard_repair: Option<String>,
 }
 
 impl Changes {

@@ -112,7 +112,7 @@ fn claim(service: &Service, guard: &Guard) -> String {
 fn copy_of(shared: &Shared, service: &Service, guard: &Guard) -> Sealed {
     let name =
         format!("{}-{:016x}", service.name, fingerprint(guard.file.as_os_str().as_encoded_bytes()));
-    Sealed::durable(FORMAT, &shared.dirs.state.join("guarded").join(name))
+    Sealed::durable(FORMAT, &shared.dirs.state.join("guarded").join(name)).not_held()
 }
 
 async fn judge(

@@ -114,6 +114,7 @@ pub fn adopt_all(
         };
         if let Some(main) = &main {
             tracing::info!("adopted {name}, pid {}", main.pid());
+            shared.output.adopt(&name, main.pid());
         }
         supervisor.adopt_service(clock.now().at, &name, ready_since, main.as_ref().map(Child::pid));
         let adopted = Adopted { tree, main, stage };

@@ -14,8 +14,10 @@ use super::logs::{OWN_LOGS, entry_text};
 use super::{Misuse, Session, out, status};
 use crate::branch::protocol::Request;
 use crate::config::command::Command;
+use crate::config::dirs::Dirs;
 use crate::config::secrets::without_secrets;
 use crate::logging::logs::{self, LogFile};
+use crate::logging::{rotation, staging};
 use crate::model::failure::Exit;
 use crate::model::journal::Entry;
 use crate::model::status::Status;
@@ -103,7 +105,8 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
         archive.add(&format!("snapshots/{name}.yaml"), async { Ok(mask.text(&yaml)) }).await;
     }
     for name in OWN_LOGS {
-        let log = async { Ok(mask.text(&tail(logs::own_log(&dirs.log, name), PART_BYTES).await?)) };
+        let log =
+            async { Ok(mask.text(&tail(dirs, logs::own_log(&dirs.log, name), PART_BYTES).await?)) };
         archive.add(&format!("logs/{name}"), log).await;
     }
     for (name, line) in COMMANDS {
@@ -114,7 +117,9 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
     for service in &known.services {
         let output = async {
             let text = match service.unit() {
-                None => tail(logs::service_log(&dirs.log, &service.name), SERVICE_BYTES).await?,
+                None => {
+                    tail(dirs, logs::service_log(&dirs.log, &service.name), SERVICE_BYTES).await?
+                }
                 Some(unit) => {
                     let words = ["journalctl", "--quiet", "--lines=2000", "--unit", unit.as_str()];
                     output_of(&reaper, &words, SERVICE_BYTES).await?
@@ -129,7 +134,7 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
 }
 
 async fn events(known: &Known) -> Result<String> {
-    let journal = tail(logs::journal(&known.dirs.log), PART_BYTES).await?;
+    let journal = tail(&known.dirs, logs::journal(&known.dirs.log), PART_BYTES).await?;
     let entries = journal.lines().flat_map(serde_json::from_str::<Entry>).map(|mut entry| {
         let can_mask = known.services.iter().any(|it| entry.service.as_ref() == Some(&it.name));
         entry.last_lines.retain(|_| can_mask);
@@ -145,10 +150,11 @@ async fn output_of(reaper: &Reaper, words: &[&str], limit: u64) -> Result<String
     Ok(if exit == Exit::Code(0) { text } else { format!("{text}\n{}: {exit}\n", words[0]) })
 }
 
-async fn tail(log: LogFile, limit: u64) -> Result<String> {
+async fn tail(dirs: &Dirs, log: LogFile, limit: u64) -> Result<String> {
+    let [first, second] = staging::places(dirs, &log);
     off_thread(move || {
         let mut bytes = Vec::new();
-        for path in logs::generations(&log).rev() {
+        for path in [&*log, &first, &second].into_iter().flat_map(rotation::generations).rev() {
             let Some(mut file) = if_present(File::open(path))? else { continue };
             let (room, mut older) = (limit - bytes.len() as u64, Vec::new());
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(room)))?;

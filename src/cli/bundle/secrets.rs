@@ -9,15 +9,17 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::archive::{PART_TIMEOUT, off_thread};
-use crate::config::Config;
+use crate::branch::ChangeStore;
 use crate::config::dirs::Dirs;
-use crate::config::service::Service;
-use crate::config::texts::Texts;
+use crate::config::service::{EnvFile, Service};
+use crate::config::texts::{self, Texts};
+use crate::config::{Config, MAX_BYTES, input};
 use crate::model::mask::Mask;
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::{Credential, Snapshot};
 use crate::process::env_file;
 use crate::snapshot::Store;
+use crate::store::mounts::resolved;
 use crate::systemd::environment;
 
 pub struct Known {
@@ -74,7 +76,18 @@ impl Known {
         let (mask, texts, services) = Default::default();
         let mut known = Self { dirs, mask, texts, snapshots: snapshots.usable, services, problems };
         known.snapshots.iter().for_each(|(_, snapshot)| add_keys(&mut known.mask, snapshot));
-        known.take_configs(&path, present.ok().into_iter().chain(last).collect()).await;
+        let configs: Vec<_> = present.ok().into_iter().chain(last).collect();
+        let (store, config, base) =
+            (ChangeStore::new(&known.dirs, &path), path.clone(), configs.first().cloned());
+        let of_changes = off_thread(move || {
+            Ok(store
+                .copy_dirs()
+                .iter()
+                .flat_map(|dir| Some(secrets_under(dir, &config, base.as_ref()?)))
+                .collect::<Vec<_>>())
+        });
+        of_changes.await.into_iter().flatten().for_each(|mask| known.mask.merge(mask));
+        known.take_configs(&path, configs).await;
         Ok(known)
     }
 
@@ -116,6 +129,29 @@ impl Known {
 
 fn valid(path: &Path, texts: Texts) -> Result<Valid, crate::config::input::InvalidFile> {
     Ok((Config::from_texts(path, &texts)?, texts))
+}
+
+/// Those of the files that a change has saved or rejected, which the logs may still hold.
+fn secrets_under(copies: &Path, path: &Path, (present, texts): &Valid) -> Mask {
+    let copy_of =
+        |path: &Path| copies.join(resolved(path).components().skip(1).collect::<PathBuf>());
+    let read = |file: &Path| input::read_text(file, MAX_BYTES).ok();
+    let mut texts = texts.clone();
+    texts.main = read(&copy_of(path)).unwrap_or(texts.main);
+    let others = copy_of(&texts::services_d(path)).read_dir().into_iter().flatten().flatten();
+    texts.services_d.extend(
+        others.filter_map(|it| Some((it.file_name().into_string().ok()?, read(&it.path())?))),
+    );
+    let config = Config::from_texts(path, &texts).unwrap_or_else(|_| present.clone());
+    let mut mask = config.secrets();
+    for file in
+        config.services.iter().filter_map(|it| it.run()).flat_map(|it| &it.context.env_files)
+    {
+        let Ok(path) = copy_of(&file.path).to_string_lossy().parse() else { continue };
+        let values = env_file::values(&[EnvFile { path, optional: true }]);
+        values.iter().flatten().for_each(|value| mask.add(value));
+    }
+    mask
 }
 
 async fn values_of(service: &Service) -> Result<Vec<String>> {

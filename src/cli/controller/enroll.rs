@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
 use super::args::{Enroll, WanFlags};
-use super::{ask, change, snapshot_files};
+use super::{ask, change, snapshot_files, store_change, tell_controller};
 use crate::cli::out::{self, cell, or_dash, table};
 use crate::cli::{Misuse, Session};
 use crate::config::controller::ControllerConfig;
@@ -59,6 +59,7 @@ fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
 fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> Result<()> {
     let (names, chassis_id) = (spellings(&applicant.name), applicant.chassis_id.clone());
     let names = names.each_ref().map(String::as_str);
+    out::warnings(chassis_id.as_ref().and_then(|it| csv::check_chassis_id(it).err()).as_slice());
     let branch = change(config, Scope::Only(&names, chassis_id.as_deref()), |enrolment| {
         match (names.iter().find_map(|name| enrolment.get(name)), &applicant.chassis_id) {
             (None, None) => bail!(Misuse(format!("{} is new, so it needs --chassis-id", names[0]))),
@@ -79,11 +80,15 @@ pub fn replace(
     name: &str,
     chassis_id: &Label,
 ) -> Result<()> {
-    let (is_new, branch) = change(config, Scope::Only(&[name], Some(chassis_id)), |enrolment| {
-        let is_new = enrolment.get(name).is_some_and(|it| it.chassis_id != *chassis_id);
-        let branch = enrolment.replace(config, name, chassis_id)?.clone();
-        Ok((is_new, require_own_chassis(enrolment, branch)?))
-    })?;
+    csv::check_chassis_id(chassis_id)
+        .map_err(|problem| Misuse(format!("--chassis-id: {problem}")))?;
+    let (is_new, branch) =
+        store_change(config, Scope::Only(&[name], Some(chassis_id)), |enrolment| {
+            let is_new = enrolment.get(name).is_some_and(|it| it.is_replaced_by(chassis_id));
+            let branch = enrolment.replace(config, name, chassis_id)?.clone();
+            Ok((is_new, require_own_chassis(enrolment, branch)?))
+        })?;
+    tell_controller(config).context("the old box may still have its tunnel; repeat the command")?;
     let warning = match is_new.then(|| ask::<()>(config, Request::ForgetBox(name.into()))) {
         Some(Ok(())) => None,
         Some(Err(error)) => {

@@ -38,6 +38,10 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
     let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(OWN_CONFIG).exists();
     let path = if own { Path::new(OWN_CONFIG) } else { &session.config };
     let config = &ControllerConfig::load(path)?;
+    if !matches!(command, ControllerCommand::Run) && store::open(config).is_absent() {
+        // If it was deleted under a running controller, that writes it back.
+        let _ = ask::<()>(config, Request::ReadEnrolment);
+    }
     match command {
         ControllerCommand::Run => controller::run(path),
         ControllerCommand::Enroll(arguments) => enroll::run(session, config, *arguments),
@@ -46,7 +50,9 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
         }
         ControllerCommand::Revoke { branch } => {
             let revoked =
-                change(config, Scope::Only(&[&branch], None), |all| all.revoke(&branch))?.name;
+                store_change(config, Scope::Only(&[&branch], None), |all| all.revoke(&branch))?
+                    .name;
+            tell_controller(config)?;
             session.report(&json!({ "revoked": revoked }), |_| {
                 format!("Revoked {}", printable(&revoked))
             })
@@ -113,8 +119,26 @@ fn who() -> String {
     name.map_or(format!("uid {uid}"), |name| format!("{name:.64}, as uid {uid}"))
 }
 
-/// Stores a change, and has a running controller apply it.
+/// Stores a change, and has a running controller apply it. A change that ends a key must fail if
+/// that does not, and so takes the two steps itself.
 fn change<T>(
+    config: &ControllerConfig,
+    scope: Scope,
+    change: impl FnOnce(&mut Enrolment) -> Result<T>,
+) -> Result<T> {
+    let outcome = store_change(config, scope, change)?;
+    out::warnings(tell_controller(config).err().map(|error| format!("{error:#}")).as_slice());
+    Ok(outcome)
+}
+
+fn tell_controller(config: &ControllerConfig) -> Result<()> {
+    match ask::<()>(config, Request::ReadEnrolment) {
+        Err(error) if error.is::<Unanswered>() => Ok(()),
+        told => told.context("stored, but the controller has not taken it on"),
+    }
+}
+
+fn store_change<T>(
     config: &ControllerConfig,
     scope: Scope,
     change: impl FnOnce(&mut Enrolment) -> Result<T>,
@@ -128,12 +152,6 @@ fn change<T>(
         outcome = change.take().map(|change| change(enrolment)).transpose()?;
         Ok(())
     })?);
-    match ask::<()>(config, Request::ReadEnrolment) {
-        Err(error) if !error.is::<Unanswered>() => {
-            out::warnings(&[format!("stored, but the controller has not taken it on: {error:#}")]);
-        }
-        Ok(()) | Err(_) => {}
-    }
     outcome.context("the store made no change")
 }
 
@@ -151,7 +169,7 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
     let file = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
     let mut theirs =
         if file.is_dir() { snapshot_files::recover(file)? } else { read_export(file)? };
-    let (changed, revoked, enrolled) = change(config, Scope::All, |enrolment| {
+    let (changed, revoked, enrolled) = store_change(config, Scope::All, |enrolment| {
         let before = enrolment.clone();
         if file.is_dir() {
             // The store knows more of a branch than its snapshot does, whatever that is called.
@@ -159,8 +177,18 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
                 before.branches().map(|it| it.key.reveal()).collect();
             theirs.branches.retain(|_, it| !keys.contains(it.key.reveal()));
         }
-        let left_alone = enrolment.merge(theirs).into_iter().filter(|_| !file.is_dir());
-        out::warnings(&left_alone.chain(enrolment.fit_pool(config)?).collect::<Vec<_>>());
+        let merged = enrolment.merge(theirs)?;
+        let only_here = merged
+            .only_here
+            .iter()
+            .filter(|_| !file.is_dir())
+            .map(|name| format!("{name} is enrolled only here"));
+        out::warnings(
+            &only_here
+                .chain(merged.warnings)
+                .chain(enrolment.fit_pool(config)?)
+                .collect::<Vec<_>>(),
+        );
         let changed = enrolment.branches().filter(|it| before.get(&it.name) != Some(it)).count();
         let gone = before.branches().filter(|it| enrolment.get(&it.name).is_none()).count();
         Ok((
@@ -169,6 +197,7 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
             enrolment.branches().len(),
         ))
     })?;
+    tell_controller(config)?;
     let summary = json!({ "changed": changed, "revoked": revoked, "enrolled": enrolled });
     session.report(&summary, |_| {
         format!("Imported: {changed} new or changed, {revoked} revoked, {enrolled} in all")

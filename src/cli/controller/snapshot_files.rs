@@ -1,5 +1,6 @@
 //! The snapshots that `enroll` writes. If the store is lost, they are the last copies of the keys.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -27,15 +28,15 @@ pub fn path(directory: &Path, name: &str) -> PathBuf {
     directory.join(format!("{}.yaml", Branch::slug(name)))
 }
 
-/// Fails if writing these branches' files would destroy a key that the store has never had.
+/// Fails if writing these branches' files would destroy a key that the store has never had, or the last copy of one.
 pub fn require_known_keys(
     directory: &Path,
     branches: &[&Branch],
     before: &Enrolment,
 ) -> Result<()> {
     let callers = before.branches().flat_map(Branch::callers);
-    let known: std::collections::HashSet<_> =
-        callers.map(|it| fingerprint(it.key.reveal())).collect();
+    let known: HashMap<_, _> = callers.map(|it| (fingerprint(it.key.reveal()), it.name)).collect();
+    let written: HashSet<_> = branches.iter().map(|it| &it.name).collect();
     let mut strange = Vec::new();
     for branch in out::with_progress("Checking the snapshots that are there", branches.iter()) {
         let file = path(directory, &branch.name);
@@ -44,9 +45,15 @@ pub fn require_known_keys(
         // By the line, so that a damaged file is spared too.
         let text = input::decode(bytes.as_deref().unwrap_or_default()).0;
         let keys = text.lines().filter_map(|line| line.trim().strip_prefix("psk:"));
-        let mut keys = keys.map(|key| fingerprint(key.trim().trim_matches(['\'', '"'])));
-        if keys.any(|key| !known.contains(&key) && !before.revoked.contains(&key)) {
-            strange.push(file);
+        for key in keys.map(|key| fingerprint(key.trim().trim_matches(['\'', '"']))) {
+            match known.get(&key) {
+                Some(holder) if !written.contains(holder) => bail!(
+                    "nothing was enrolled: {} holds the key of the branch that is now {holder}; list that branch too, or move the file",
+                    file.display()
+                ),
+                None if !before.revoked.contains(&key) => strange.push(file.clone()),
+                Some(_) | None => {}
+            }
         }
     }
     if let Some(first) = strange.first() {
@@ -70,7 +77,7 @@ pub fn recover(directory: &Path) -> Result<Enrolment> {
     ensure!(!files.is_empty(), "{} holds no snapshot", directory.display());
     // A renamed branch has left a file under its old name too.
     files.sort_by_cached_key(|file| file.metadata().and_then(|it| it.modified()).ok());
-    let (mut enrolment, mut holders) = (Enrolment::default(), std::collections::HashMap::new());
+    let (mut enrolment, mut holders) = (Enrolment::default(), HashMap::new());
     for file in out::with_progress("Reading snapshots", files.iter()) {
         let text = input::read_text(file, MAX_BYTES)?;
         let note = text.lines().find_map(|line| line.strip_prefix(ADDRESS_NOTE)?.split_once(". "));
@@ -79,14 +86,17 @@ pub fn recover(directory: &Path) -> Result<Enrolment> {
             InvalidFile::new(file, None, "it names no management IP, so `enroll` did not write it")
         })?;
         let snapshot = snapshot::read_yaml(file)?;
-        if let Some(earlier) = holders.insert(address, snapshot.branch.clone()) {
+        let earlier = holders.insert(address, snapshot.branch.clone());
+        if let Some(earlier) = &earlier {
             out::warnings(&[format!(
                 "{earlier} is left out, since the later {} has its address",
                 snapshot.branch
             )]);
             enrolment.branches.remove(&earlier.to_lowercase());
         }
-        enrolment.recover(snapshot, address).map_err(|why| InvalidFile::new(file, None, why))?;
+        enrolment
+            .recover(snapshot, address, earlier)
+            .map_err(|why| InvalidFile::new(file, None, why))?;
     }
     out::warnings(&[
         "snapshots hold no labels, no --hub and no revocations; enrol and revoke again for those"

@@ -1,13 +1,22 @@
 //! An import: which of two enrolments is right about each branch.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Result, bail};
 
 use super::{Branch, Enrolment};
+use crate::model::name::Label;
 use crate::model::text::fingerprint;
 
+pub struct Merged {
+    pub only_here: Vec<Label>,
+    /// About branches on which the two differed.
+    pub warnings: Vec<String>,
+}
+
 impl Enrolment {
-    /// Takes over a peer's branches and revocations. Returns a warning for each that it leaves alone.
-    pub fn merge(&mut self, mut theirs: Self) -> Vec<String> {
+    /// Takes over a peer's branches and revocations.
+    pub fn merge(&mut self, mut theirs: Self) -> Result<Merged> {
         self.highest = self.highest.max(theirs.highest);
         self.revoked.append(&mut theirs.revoked);
         let valid = |_: &String, branch: &mut Branch| {
@@ -15,37 +24,76 @@ impl Enrolment {
         };
         theirs.branches.retain(valid);
         self.branches.retain(valid);
-        let both = self.renamed_since(&theirs).map(|(theirs, own)| (own, theirs));
-        let both = both.chain(theirs.renamed_since(self));
-        let both = both.map(|(own, theirs)| {
-            (own.changed > theirs.changed, [own, theirs].map(|it| it.name.to_lowercase()))
-        });
-        for (is_own_later, [own, other]) in
-            both.filter(|(_, [own, other])| own != other).collect::<Vec<_>>()
-        {
-            if is_own_later {
-                theirs.branches.remove(&other)
-            } else {
-                self.branches.remove(&own)
-            };
-        }
+        self.agree_on_names(&mut theirs)?;
         let own = self.branches.iter().filter(|(key, _)| !theirs.branches.contains_key(*key));
-        let mut own: Vec<_> =
-            own.map(|(_, it)| format!("{} is enrolled only here", it.name)).collect();
-        let is_older = |key: &String, branch: &mut Branch| {
-            self.branches.get(key).is_some_and(|own| own.changed > branch.changed)
-        };
-        let older = theirs.branches.extract_if(.., is_older);
-        own.extend(
-            older.map(|(_, it)| format!("{} was changed here since; that is kept", it.name)),
-        );
+        let (only_here, mut warnings) = (own.map(|(_, it)| it.name.clone()).collect(), Vec::new());
+        theirs.branches.retain(|key, other| {
+            let Some(own) = self.branches.get(key) else { return true };
+            let (name, is_later) = (&own.name, own.changed > other.changed);
+            let shares_a_key = own.callers().any(|it| other.callers().any(|one| one.key == it.key));
+            warnings.extend(match (is_later, shares_a_key) {
+                (true, true) => Some(format!("{name} was changed here since; that is kept")),
+                (true, false) => Some(format!(
+                    "{name} was changed here since; that is kept, and the imported key is not taken"
+                )),
+                (false, true) => None,
+                (false, false) => {
+                    Some(format!("{name} had another key here, which the imported one replaces"))
+                }
+            });
+            !is_later
+        });
         // Where two claim one address, the peer's keeps it, and `fit_pool` moves the other.
         let taken: HashSet<_> = theirs.branches().map(|branch| branch.management_ip).collect();
         for branch in self.branches.values_mut().filter(|it| taken.contains(&it.management_ip)) {
             branch.management_ip = std::net::Ipv4Addr::UNSPECIFIED.into();
         }
         self.branches.append(&mut theirs.branches);
-        own
+        Ok(Merged { only_here, warnings })
+    }
+
+    /// Gives a box that the two know by different names the same name in both.
+    fn agree_on_names(&mut self, theirs: &mut Self) -> Result<()> {
+        let keys = |it: &Branch| it.callers().map(|it| fingerprint(it.key.reveal()));
+        let by_key: HashMap<_, _> =
+            self.branches().flat_map(|it| keys(it).map(move |key| (key, it))).collect();
+        let same_key = theirs
+            .branches()
+            .filter_map(|it| Some((*keys(it).find_map(|key| by_key.get(&key))?, it)));
+        let renamed_here = self.renamed_since(theirs).map(|(other, own)| (own, other));
+        let pairs = renamed_here.chain(theirs.renamed_since(self)).chain(same_key);
+        let (mut own_renames, mut their_renames) = (HashMap::new(), HashMap::new());
+        for (own, other) in pairs.filter(|(own, other)| own.name != other.name) {
+            let is_own_name_later = match (
+                own.former_names.contains(&other.name),
+                other.former_names.contains(&own.name),
+            ) {
+                (here, there) if here != there => here,
+                _ => own.changed > other.changed,
+            };
+            let mut former_names = &own.former_names | &other.former_names;
+            let (name, lost) =
+                if is_own_name_later { (&own.name, &other.name) } else { (&other.name, &own.name) };
+            former_names.insert(lost.clone());
+            for (renames, it) in [(&mut own_renames, own), (&mut their_renames, other)] {
+                let renamed =
+                    Branch { name: name.clone(), former_names: former_names.clone(), ..it.clone() };
+                renames.insert(it.name.clone(), renamed);
+            }
+        }
+        for (enrolment, renames) in [(self, own_renames), (theirs, their_renames)] {
+            renames.keys().for_each(|old| _ = enrolment.branches.remove(&old.to_lowercase()));
+            for (old, branch) in renames {
+                if let Some(other) = enrolment.branches.insert(branch.name.to_lowercase(), branch) {
+                    bail!(
+                        "nothing was imported: one controller has renamed {old} to {}, which on the other is chassis {}; rename one of them",
+                        other.name,
+                        other.chassis_id
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Each of these branches that `earlier` has under another name, after that earlier self.

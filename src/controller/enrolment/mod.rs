@@ -61,6 +61,9 @@ pub struct Branch {
     /// Its box may still call itself by one of these.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<Label>,
+    /// The chassis that its key was made for, if the chassis id has been edited since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_made_for: Option<Label>,
 }
 
 /// It has an identity of its own. charon would otherwise not know which key to answer with.
@@ -140,10 +143,21 @@ impl Branch {
             && self.former_names.contains(&earlier.name)
     }
 
+    pub fn is_replaced_by(&self, chassis_id: &Label) -> bool {
+        self.chassis_id != *chassis_id || self.key_made_for.is_some()
+    }
+
+    fn key_holder(&self) -> &Label {
+        self.key_made_for.as_ref().unwrap_or(&self.chassis_id)
+    }
+
     fn fingerprints(&self) -> impl Iterator<Item = u64> {
         let names = self.former_names.iter().chain([&self.name]);
         let keys = self.callers().map(|it| fingerprint(it.key.reveal()));
-        keys.chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
+        let boxes = names.flat_map(|name| {
+            [&self.chassis_id, self.key_holder()].map(|it| box_fingerprint(name, it))
+        });
+        keys.chain(boxes)
     }
 
     /// Later than the last change, even if the clock has gone back.
@@ -184,10 +198,21 @@ impl Enrolment {
     }
 
     /// Of a snapshot that `enroll` wrote. Its labels, and whether it is a hub, are not in there.
-    pub fn recover(&mut self, snapshot: Snapshot, management_ip: IpAddr) -> Result<()> {
+    pub fn recover(
+        &mut self,
+        snapshot: Snapshot,
+        management_ip: IpAddr,
+        former_name: Option<Label>,
+    ) -> Result<()> {
         let Snapshot { branch: name, chassis_id, id, credential, wans, .. } = snapshot;
         let Credential::Psk(key) = credential else { bail!("it has no pre-shared key") };
-        let (labels, former_names) = Default::default();
+        let (labels, mut former_names): (_, BTreeSet<Label>) = Default::default();
+        // A renamed branch keeps its identity, which its old name must not get again.
+        let id_name = id.split(['@', '+']).next().unwrap_or_default();
+        if !Branch::slug(&name).split('+').next().is_some_and(|it| it.eq_ignore_ascii_case(id_name))
+        {
+            former_names.extend(former_name.or(id_name.parse().ok()));
+        }
         let (hub, changed, next) = (false, None, None);
         let branch = Branch {
             name,
@@ -201,6 +226,7 @@ impl Enrolment {
             next,
             labels,
             former_names,
+            key_made_for: None,
         };
         self.branches.insert(branch.name.to_lowercase(), branch);
         Ok(())
@@ -245,6 +271,7 @@ impl Enrolment {
                 next: None,
                 labels: Labels::new(),
                 former_names: BTreeSet::new(),
+                key_made_for: None,
                 name: name.clone(),
             }),
         };
@@ -255,6 +282,8 @@ impl Enrolment {
         );
         let before = branch.clone();
         branch.chassis_id = chassis_id.unwrap_or_else(|| branch.chassis_id.clone());
+        branch.key_made_for =
+            Some(before.key_holder().clone()).filter(|it| *it != branch.chassis_id);
         branch.wans = wans.unwrap_or_else(|| branch.wans.clone());
         branch.hub |= hub;
         branch.labels.extend(labels.into_iter().map(|Assignment(name, value)| (name, value)));
@@ -301,8 +330,9 @@ impl Enrolment {
     ) -> Result<&Branch> {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
-        if branch.chassis_id != *chassis_id {
+        if branch.is_replaced_by(chassis_id) {
             self.revoked.extend(branch.fingerprints());
+            branch.key_made_for = None;
             (branch.id, branch.key) = (new_identity(config, &branch.name)?, new_key()?);
             (branch.chassis_id, branch.next) = (chassis_id.clone(), None);
             branch.touch();

@@ -110,6 +110,17 @@ fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
     }
 }
 
+/// The input is the options.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    for request in [input, &[&[1; HEADER_BYTES], input].concat()] {
+        if let Some(reply) = reply_to(request, |_| Some(SERVER)) {
+            assert!(reply.len() == LEAST_BYTES && reply[YOUR_ADDRESS] == SERVER.octets());
+            assert!(matches!(option(&reply[HEADER_BYTES..], MESSAGE_TYPE), Some([OFFER | ACK])));
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,7 @@
 //! Keeps the controller's charon running, and adopts it after a crash of the controller.
 
 pub mod addresses;
-mod dhcp;
+pub mod dhcp;
 mod refusals;
 mod requests;
 mod session;

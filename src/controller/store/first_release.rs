@@ -67,12 +67,15 @@ pub fn files(state_dir: &Path) -> Vec<PathBuf> {
 }
 
 pub fn enrolment(state_dir: &Path) -> Result<Enrolment> {
-    Ok(Sealed::durable(enrolment::FORMAT, &state_dir.join("enrolment")).read()?.unwrap_or_default())
+    Ok(Sealed::durable(enrolment::FORMAT, &state_dir.join("enrolment"))
+        .not_held()
+        .read()?
+        .unwrap_or_default())
 }
 
 /// Branches re-send their active alarms, so an empty table is better than no controller.
 pub fn alarms(state_dir: &Path) -> Commit {
-    let whole = Sealed::durable(WHOLE, &state_dir.join("board")).read::<Whole>();
+    let whole = Sealed::durable(WHOLE, &state_dir.join("board")).not_held().read::<Whole>();
     let whole = whole.inspect_err(|error| tracing::warn!("the alarm table is lost: {error:#}"));
     let Whole { board, mut unlogged, generation } = whole.ok().flatten().unwrap_or_default();
     let mut records: BTreeMap<_, _> =

@@ -21,6 +21,7 @@ pub const AUDIT_LENGTH: u64 = 200_000;
 
 /// Each call blocks, and is atomic. What it has written is on disk when it returns.
 pub trait Store: Send + Sync {
+    fn is_absent(&self) -> bool;
     /// Whether the next write takes it to a format that a running earlier release cannot read.
     fn needs_migration(&self) -> bool;
     /// The branches in `scope` go through `change`, and the audit log gets what `who` has done to them.

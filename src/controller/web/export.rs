@@ -80,7 +80,7 @@ fn as_text(cell: &str) -> String {
     match cell.chars().count() {
         _ if is_word => cell.into_owned(),
         0 => String::new(),
-        ..=LONGEST_LITERAL => format!("=\"{}\"", cell.replace('"', "\"\"")),
+        1..=LONGEST_LITERAL => format!("=\"{}\"", cell.replace('"', "\"\"")),
         _ => format!("'{cell}"),
     }
 }

@@ -46,6 +46,10 @@ pub async fn await_read(fifo: &File) {
     }
 }
 
+fn open_to_capture(fifo: &Path) -> std::io::Result<File> {
+    File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(fifo)
+}
+
 impl Output {
     /// An `interval` between reads makes single lines cheaper to capture, but slows a flood.
     pub fn start(run_dir: &Path, log_dir: &Path, logs: Logs, interval: Duration) -> Result<Self> {
@@ -66,7 +70,19 @@ impl Output {
         self.open(name, logs::service_log(&self.log_dir, name))
     }
 
-    /// The same for one of vsup's own helpers.
+    /// Reads on from an adopted process whose FIFO has been deleted. It would block otherwise.
+    pub fn adopt(&self, name: &str, pid: i32) {
+        let deleted = format!("/output/{name} (deleted)");
+        let mut own = (1..=2).map(|number| format!("/proc/{pid}/fd/{number}"));
+        let found = own.find(|it| {
+            std::fs::read_link(it).is_ok_and(|to| to.to_string_lossy().ends_with(&deleted))
+        });
+        if let Some(Ok(source)) = found.map(|it| open_to_capture(it.as_ref())) {
+            self.ask(Request::Capture(source, logs::service_log(&self.log_dir, name)));
+        }
+    }
+
+    /// The descriptor for one of vsup's own helpers.
     pub fn for_helper(&self, name: &str) -> Option<Arc<File>> {
         self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
     }
@@ -140,9 +156,7 @@ impl Output {
             let anyone = std::os::unix::fs::PermissionsExt::from_mode(0o666);
             std::fs::set_permissions(&fifo, anyone).with_context(context)?;
         }
-        let mut options = File::options();
-        let source = options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&fifo);
-        self.ask(Request::Capture(source.with_context(context)?, log.clone()));
+        self.ask(Request::Capture(open_to_capture(&fifo).with_context(context)?, log.clone()));
         self.captured.borrow_mut().insert(log);
         Ok(fifo)
     }

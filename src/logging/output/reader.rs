@@ -171,13 +171,19 @@ impl Reader {
     }
 
     fn record(&mut self, mut entry: Entry, log: Option<LogFile>) -> Vec<String> {
-        if let Some(log) = log.filter(|_| entry.kind == Kind::Failure && entry.invocation.is_none())
-        {
-            entry.last_lines = self.take_tail(&log);
+        if let Some(log) = log.filter(|_| entry.kind == Kind::Failure) {
+            if entry.invocation.is_none() {
+                entry.last_lines = self.take_tail(&log);
+            }
+            self.logs.note_failure(log);
         }
         if let Ok(mut line) = serde_json::to_vec(&entry) {
             line.push(b'\n');
             self.logs.append(&self.journal, &line);
+            // The others come with each turn of a crash loop.
+            if !matches!(entry.kind, Kind::Failure | Kind::Guard | Kind::Tunnel) {
+                self.logs.write_through(&self.journal);
+            }
         }
         entry.last_lines
     }

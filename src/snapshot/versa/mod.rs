@@ -43,7 +43,24 @@ pub fn parse(
     }
 }
 
+#[cfg(any(test, feature = "fuzz"))]
+pub fn fuzz(input: &[u8]) {
+    let text = crate::config::input::decode(input).0;
+    recognises(&text);
+    let subnets = "10.255.0.0/24".parse().into_iter().collect();
+    let interfaces = "vni-0/0=eth1".parse().into_iter().collect();
+    let supplied = Supplied { subnets, interfaces, ..Supplied::default() };
+    let name = SnapshotName::POSTSTAGING.parse().into_iter().next();
+    // What is imported must open again once it is stored.
+    if let Some(Ok(Imported { snapshot, .. })) =
+        name.map(|it| parse(Path::new("c"), &text, &it, &supplied))
+    {
+        let stored = serde_json::to_vec(&snapshot).unwrap_or_default();
+        assert!(serde_json::from_slice(&stored).ok() == Some(snapshot));
+    }
+}
+
 #[cfg(test)]
-mod fuzz;
+mod properties;
 #[cfg(test)]
 mod tests;

@@ -26,6 +26,9 @@ pub struct Saved {
     roots: Vec<OsString>,
     /// Each after its directory.
     items: Vec<Item>,
+    /// The directories above the roots, in case the change removes one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    parents: Vec<(OsString, Attributes)>,
     /// Of [`Saved::stamp`], at the time.
     pub stamp: u64,
 }

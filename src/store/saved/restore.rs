@@ -1,6 +1,7 @@
 //! Puts saved files back. It can be cut off at any point, and run again.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
@@ -19,8 +20,8 @@ const DRAFT: &str = ".vsup-draft";
 pub struct Restored {
     /// What is not as it was saved, and why.
     pub failures: Vec<String>,
-    /// How many rejected files there was no room for.
-    pub unkept: usize,
+    /// The rejected files that there was no room for.
+    pub unkept: HashSet<PathBuf>,
 }
 
 struct Restorer<'a> {
@@ -28,8 +29,10 @@ struct Restorer<'a> {
     copies: &'a Path,
     rejected: &'a Path,
     known: HashSet<&'a Path>,
+    parents: &'a [(OsString, Attributes)],
     /// What `rejected` may still take, in bytes and in files.
     room: (u64, usize),
+    kept: Vec<PathBuf>,
     outcome: Restored,
 }
 
@@ -38,14 +41,21 @@ impl Saved {
     pub fn restore(&self, exempt: &Exempt, copies: &Path, rejected: &Path) -> Restored {
         let known = self.items.iter().map(|item| Path::new(&item.path)).collect();
         let (room, outcome) = ((MAX_BYTES, MAX_ITEMS), Restored::default());
-        let mut restorer = Restorer { exempt, copies, rejected, known, room, outcome };
+        let parents = &self.parents;
+        let mut restorer =
+            Restorer { exempt, copies, rejected, known, parents, room, kept: Vec::new(), outcome };
         let mut failed: Option<&Path> = None;
         for Item { path, kind } in &self.items {
             let path = Path::new(path);
             if failed.is_some_and(|directory| path.starts_with(directory)) {
                 continue;
             }
-            if let Err(error) = restorer.restore(path, kind) {
+            let mut restored = restorer.restore(path, kind);
+            if restored.as_ref().is_err_and(is_for_lack_of_room) {
+                restorer.drop_rejected();
+                restored = restorer.restore(path, kind);
+            }
+            if let Err(error) = restored {
                 restorer.fail(path, &error);
                 failed = Some(path);
             }
@@ -58,7 +68,7 @@ impl Saved {
 impl Restorer<'_> {
     fn restore(&mut self, path: &Path, kind: &Kind) -> Result<()> {
         if !matches!(kind, Kind::Absent | Kind::Special) {
-            path.parent().map_or(Ok(()), |it| atomic::make_dir(it, 0o755, Durability::ThisBoot))?;
+            self.make_parents(path)?;
         }
         let Some(entry) = if_present(Entry::at(path))? else { return Ok(()) };
         let present = entry.metadata()?;
@@ -75,7 +85,7 @@ impl Restorer<'_> {
                 let is_same = entry.is_mount(&directory.metadata()?)? == *is_mount;
                 ensure!(is_same, "a file system was mounted or unmounted there");
                 for added in entry.children(path)? {
-                    if !self.known.contains(&*added) {
+                    if !self.known.contains(&*added) && !is_special(&added) {
                         self.remove(&added).unwrap_or_else(|error| self.fail(&added, &error));
                     }
                 }
@@ -113,6 +123,24 @@ impl Restorer<'_> {
                 Ok(write(&entry, present.as_ref(), &content, attributes)?)
             }
         }
+    }
+
+    fn make_parents(&self, path: &Path) -> Result<()> {
+        let missing: Vec<_> = path.ancestors().skip(1).take_while(|it| !it.is_dir()).collect();
+        for parent in missing.into_iter().rev() {
+            atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
+            if let Some((_, attributes)) = self.parents.iter().find(|it| it.0 == parent) {
+                attributes.apply(&Entry::at(parent)?.open(false)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The old files matter more than the rejected ones.
+    fn drop_rejected(&mut self) {
+        let _ = fs::remove_dir_all(self.rejected);
+        self.outcome.unkept.extend(self.kept.drain(..));
+        self.room = (0, 0);
     }
 
     /// A rename replaces anything but a directory.
@@ -173,14 +201,26 @@ impl Restorer<'_> {
             Ok(draft?.commit(&copy, Durability::PowerCut)?)
         };
         match left.filter(|_| write().is_ok()) {
-            Some(left) => self.room = left,
-            None => self.outcome.unkept += 1,
+            Some(left) => {
+                self.room = left;
+                self.kept.push(path.to_owned());
+            }
+            None => _ = self.outcome.unkept.insert(path.to_owned()),
         }
     }
 
     fn fail(&mut self, path: &Path, error: &anyhow::Error) {
         self.outcome.failures.push(format!("{}: {error:#}", path.display()));
     }
+}
+
+fn is_for_lack_of_room(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
+}
+
+fn is_special(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|it| !it.is_file() && !it.is_dir() && !it.is_symlink())
 }
 
 /// It writes in place where the file has other names, or cannot be replaced: on a full disk, or at

@@ -1,7 +1,7 @@
 //! Takes the copies, or refuses before it writes any.
 
-use std::collections::HashMap;
-use std::fs::{self, Metadata};
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File, Metadata};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -21,6 +21,8 @@ use crate::store::mounts::resolved;
 const BLOCK: u64 = 4096;
 /// For the record, and for the state that is written meanwhile.
 const SPARE_BYTES: u64 = 1 << 20;
+/// As many as the kernel follows.
+const MAX_LINKS: usize = 40;
 const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 type Listing = Vec<(PathBuf, Option<Metadata>)>;
@@ -35,8 +37,15 @@ impl Saved {
         }
         roots.sort();
         roots.dedup_by(|later, earlier| later.starts_with(earlier));
-        let mut saved =
-            Self { roots: roots.into_iter().map(Into::into).collect(), ..Self::default() };
+        let parents: BTreeSet<_> = roots.iter().flat_map(|root| root.ancestors().skip(1)).collect();
+        let parents = parents.into_iter().filter(|it| it.is_dir()).filter_map(|parent| {
+            Some((parent.into(), Attributes::of(&File::open(parent).ok()?).ok()?))
+        });
+        let mut saved = Self {
+            parents: parents.collect(),
+            roots: roots.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        };
         let listing = saved.list(exempt)?;
         ensure!(
             listing.len() <= MAX_ITEMS,
@@ -111,14 +120,20 @@ fn add_roots(
             named.display()
         )),
         Some(kind) if kind.is_symlink() => {
-            let target = root.canonicalize().ok();
-            roots.extend(target.filter(|it| it.is_file() && !is_kernels(it) && !exempt.has(it)));
+            let targets = std::iter::successors(target_of(&root), |link| target_of(link));
+            roots.extend(targets.take(MAX_LINKS).filter(|it| !is_kernels(it) && !exempt.has(it)));
         }
         Some(kind) if kind.is_file() || kind.is_dir() => {}
         Some(_) => bail!("it is no file, directory or link"),
     }
     roots.push(root);
     Ok(())
+}
+
+/// One step along a link, whether or not anything is there.
+fn target_of(link: &Path) -> Option<PathBuf> {
+    let target = link.parent()?.join(fs::read_link(link).ok()?);
+    Some(resolved(target.parent()?).join(target.file_name()?))
 }
 
 /// The rejected files may need as much again.

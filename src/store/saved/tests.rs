@@ -140,3 +140,22 @@ fn what_cannot_be_saved_is_refused_with_nothing_written() {
         assert!(!Path::exists(&scene.home.join("copies")));
     }
 }
+
+#[test]
+fn each_link_of_a_chain_comes_back_and_so_does_the_absence_of_its_target() {
+    let scene = Scene::new("ln -s middle etc/link; ln -s ../etc/absent etc/middle");
+    let (listing, (saved, _)) = (scene.listing(), scene.save(&["etc/link"]).unwrap());
+    scene.sh("echo new >etc/link; ln -sf elsewhere etc/middle");
+    assert_eq!((scene.restore(&saved), scene.listing()), (vec![], listing));
+}
+
+#[test]
+fn a_removed_parent_comes_back_as_it_was_and_a_new_pipe_stays() {
+    let scene =
+        Scene::new("mkdir -m 700 etc/private etc/d; chown 7:8 etc/private; : >etc/private/k");
+    let (saved, _) = scene.save(&["etc/private/k", "etc/d"]).unwrap();
+    scene.sh("mkfifo etc/d/pipe");
+    let listing = scene.listing();
+    scene.sh("rm -r etc/private");
+    assert_eq!((scene.restore(&saved), scene.listing()), (vec![], listing));
+}

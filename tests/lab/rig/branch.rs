@@ -97,6 +97,16 @@ impl Branch {
         self.supervisor.take().unwrap().end(signal)
     }
 
+    /// It does not wait for the old one, which a frozen disk may hold.
+    #[track_caller]
+    pub fn kill_and_start(&mut self) {
+        let pid = self.pid();
+        kill(pid);
+        std::mem::forget(self.supervisor.take());
+        super::until("its main thread to end", || !super::is_alive(pid));
+        self.start();
+    }
+
     #[track_caller]
     pub fn status(&self) -> Status {
         self.try_status().unwrap()

@@ -1,5 +1,8 @@
 //! Real ext4 disks that fill up, turn read-only and lose power, and hosts that lose power.
 
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
 use nix::sys::signal::SIGKILL;
 use nix::unistd::Pid;
 
@@ -8,6 +11,15 @@ use super::{DIR, Host, finish, sh, until, write};
 /// Its loop device is freed when it is unmounted, at the latest with the lab's namespaces.
 pub struct Disk {
     mount: String,
+}
+
+pub struct Frozen(std::sync::mpsc::Sender<()>, Option<std::thread::JoinHandle<()>>);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let _ = self.0.send(());
+        let _ = self.1.take().map(std::thread::JoinHandle::join);
+    }
 }
 
 impl Disk {
@@ -50,6 +62,23 @@ impl Disk {
             ));
             free.trim() == "0"
         });
+    }
+
+    /// Writers wait until the result is dropped. Nothing could end the lab otherwise, so a timer
+    /// thaws it too.
+    pub fn freeze(&self) -> Frozen {
+        let disk = std::fs::File::open(&self.mount).unwrap();
+        let mut thaw = Host::BRANCH.command("fsfreeze");
+        thaw.arg("--unfreeze");
+        thaw.arg(format!("/proc/{}/fd/{}", std::process::id(), disk.as_raw_fd()));
+        sh(&format!("fsfreeze --freeze {}", self.mount));
+        let (frozen, dropped) = std::sync::mpsc::channel::<()>();
+        let thawing = std::thread::spawn(move || {
+            let _ = dropped.recv_timeout(Duration::from_secs(300));
+            finish(&mut thaw).succeeded();
+            drop(disk);
+        });
+        Frozen(frozen, Some(thawing))
     }
 
     pub fn make_room(&self) {

@@ -4,6 +4,9 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use super::{DIR, sh};
 
 const INSIDE: &str = "VSUP_LAB";
@@ -11,7 +14,7 @@ const FINISHED: &str = "the story ran to its end";
 
 pub fn lab(story: impl FnOnce()) {
     if std::env::var_os(INSIDE).is_none() {
-        return isolate();
+        return isolate(std::thread::current().name().unwrap(), "");
     }
     set_up_mounts();
     let _logs = ShowLogsOnFailure;
@@ -19,9 +22,35 @@ pub fn lab(story: impl FnOnce()) {
     println!("{FINISHED}");
 }
 
-fn isolate() {
+/// Each case has a lab of its own. All are run, whichever fail.
+pub fn labs(cases: impl FnOnce() -> Vec<String>, story: impl FnOnce(&str)) {
+    if let Ok(case) = std::env::var(INSIDE) {
+        return lab(|| story(&case));
+    }
+    let (name, cases) = (std::thread::current().name().unwrap().to_owned(), cases());
+    let (next, failed) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    std::thread::scope(|scope| {
+        for _ in 0..2 * std::thread::available_parallelism().unwrap().get() + 2 {
+            scope.spawn(|| {
+                while let Some(case) = cases.get(next.fetch_add(1, Ordering::SeqCst)) {
+                    if std::panic::catch_unwind(|| isolate(&name, case)).is_err() {
+                        failed.lock().unwrap().push(case);
+                    }
+                }
+            });
+        }
+    });
+    let failed = failed.into_inner().unwrap();
+    assert!(
+        failed.is_empty() && !cases.is_empty(),
+        "of {} cases, these failed: {failed:?}",
+        cases.len()
+    );
+    println!("all {} cases passed", cases.len());
+}
+
+fn isolate(name: &str, case: &str) {
     assert!(nix::unistd::geteuid().is_root(), "the lab needs root; `make test` uses sudo");
-    let name = std::thread::current().name().unwrap().to_owned();
     let cgroup = own_cgroup().map(|own| own.join(format!("vsup-lab-{:x}", fastrand::u64(..))));
     let cgroup = cgroup.filter(|cgroup| std::fs::create_dir(cgroup).is_ok());
     // The inner shell stays as pid 1, to reap orphans.
@@ -32,8 +61,8 @@ fn isolate() {
     let output = Command::new("sh")
         .args(["-c", script, "lab"])
         .arg(std::env::current_exe().unwrap())
-        .args(["--exact", &name, "--include-ignored", "--nocapture"])
-        .env(INSIDE, "1")
+        .args(["--exact", name, "--include-ignored", "--nocapture"])
+        .env(INSIDE, case)
         .env("CGROUP", cgroup.clone().unwrap_or_default())
         .env("PATH", format!("{DIR}/bin:/usr/sbin:/usr/bin:/sbin:/bin"))
         .env("RUST_BACKTRACE", "0")

@@ -266,8 +266,12 @@ impl Services {
         }
     }
 
+    pub fn critical(&self) -> impl Iterator<Item = &Supervised> {
+        self.all.iter().filter(|service| service.counted)
+    }
+
     pub fn unready_critical(&self) -> impl Iterator<Item = &Supervised> {
-        self.all.iter().filter(|service| service.counted && !service.is_ready())
+        self.critical().filter(|service| !service.is_ready())
     }
 
     /// Those that hang in their start, wait for a retry, miss health checks, or have just failed.

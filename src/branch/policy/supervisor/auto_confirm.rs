@@ -5,6 +5,8 @@ use std::time::Duration;
 use super::{Reachability, Supervisor};
 use crate::branch::policy::change::{Job, Stage, Watch};
 use crate::branch::policy::{Action, Context};
+use crate::ipsec::diagnosis::NO_ANSWER;
+use crate::model::alarm::Cause;
 use crate::model::change::{Baseline, Change, Detours};
 use crate::model::route::{Carrier, Step, StepError};
 use crate::model::time::{Moment, brief};
@@ -43,13 +45,15 @@ impl Supervisor {
         change: &Change,
         watch: &mut Watch,
     ) -> Option<&'static str> {
-        let steady = self.settings.recover_after.min(change.plan.within / 4).max(SHORTEST_STEADY);
+        let steady = self.steady_time(change.plan.within);
         let next_look = watch.looked_at.map(|at| at + steady / LOOKS_PER_STEADY);
         if !watch.is_looking && next_look.is_none_or(|at| cx.reached(at)) {
             watch.is_looking = true;
             cx.act(Action::Change(Job::Look));
         }
-        if let Some(regression) = self.regression(&change.baseline) {
+        if let Some(regression) =
+            watch.guard_repair.clone().or_else(|| self.regression(&change.baseline))
+        {
             (watch.healthy_since, watch.is_drilling) = (None, false);
             watch.awaited = Some(regression);
             return None;
@@ -113,10 +117,32 @@ impl Supervisor {
         self.rounds.up().map(|tunnel| Detours { own_wan: tunnel.route.wan.is_some(), beside })
     }
 
+    /// Long enough for each probe to have had its say, where the deadline allows.
+    fn steady_time(&self, within: Duration) -> Duration {
+        let health = self.services.critical().filter_map(|it| it.spec.health());
+        let probes = health.chain(self.settings.reachable.as_ref());
+        let slowest = probes.map(|it| it.every + it.timeout).max().unwrap_or_default();
+        let usual = self.settings.recover_after.min(within / 4);
+        usual.max(slowest.min(within / 2)).max(SHORTEST_STEADY)
+    }
+
+    /// The services then work because a part of the change is gone.
+    pub(super) fn guard_restored(&mut self, now: Moment, cause: Cause) {
+        if let Stage::Open(_, watch) = &mut self.state.changes.stage {
+            watch.guard_repair = Some(format!("a guard had to step in: {}", cause.reason));
+        }
+        self.state.changes.rolled_back(now, cause);
+    }
+
     fn regression(&self, before: &Baseline) -> Option<String> {
-        let mut unready = self.services.unready_critical().map(|it| &it.spec.name);
-        if let Some(name) = unready.find(|name| !before.unready.contains(name)) {
-            return Some(format!("{name} is not ready"));
+        for service in self.services.critical().filter(|it| !before.unready.contains(&it.spec.name))
+        {
+            if !service.is_ready() {
+                return Some(format!("{} is not ready", service.spec.name));
+            }
+            if service.spec.health().is_some() && service.run.misses > 0 {
+                return Some(format!("{} misses health checks", service.spec.name));
+            }
         }
         let passes = self.reachability == Reachability::Passing { misses: 0 };
         let is_needed = before.reachable && self.settings.reachable.is_some();
@@ -132,10 +158,20 @@ impl Supervisor {
                 Err("the box's own routes no longer lead to the controller".into())
             }
             (_, None) => Ok(ALL_WORKS),
-            (_, Some(StepError { step: Step::Ike | Step::Alarm, .. })) => Ok(CONTROLLER_IS_DOWN),
+            (_, Some(error)) if shows_controller_down(&error) => Ok(CONTROLLER_IS_DOWN),
             (_, Some(StepError { step, cause, .. })) => {
                 Err(format!("the drill fails at step {step}: {cause}"))
             }
         }
+    }
+}
+
+/// Plain silence, or an intake that says no. A handshake that stops halfway, or a tunnel that carries
+/// nothing, may well be the change's doing.
+fn shows_controller_down(StepError { step, cause, .. }: &StepError) -> bool {
+    match step {
+        Step::Ike => cause.contains(NO_ANSWER),
+        Step::Alarm => cause.starts_with("answered ") || cause.contains("Connection refused"),
+        _ => false,
     }
 }

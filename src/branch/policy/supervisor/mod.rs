@@ -278,7 +278,7 @@ impl Supervisor {
             Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
             Event::Carrier(carrier) => self.carrier = Some(carrier),
             Event::Change(done) => self.change_job_done(cx, done),
-            Event::GuardRestored(cause) => self.state.changes.rolled_back(cx.now, cause),
+            Event::GuardRestored(cause) => self.guard_restored(cx.now, cause),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {
                 self.lifecycle = Lifecycle::ShuttingDown
             }

@@ -1,13 +1,12 @@
 use super::world::*;
-use crate::branch::policy::{ChangeOrder, Event, Order};
+use crate::branch::policy::{ChangeOrder, Event, Order, ServiceEvent};
 use crate::model::alarm::{Alarm, AlarmState, Cause, Delivery};
 use crate::model::change::Plan;
 use crate::model::failure::Health;
 use crate::model::route::Carrier;
 use crate::model::status::TunnelState;
 
-const PROBED: &str =
-    "maintenance: {reachable: {tcp: '192.0.2.9:53'}}\nservices:\n  app: {command: x}\n";
+const PROBED: &str = "maintenance: {reachable: {tcp: '192.0.2.9:53'}}\nservices:\n  app: {command: x, health: {exec: x}}\n";
 
 fn begin(world: &mut World, auto: bool) {
     let plan = Plan { paths: vec!["/etc/app".into()], within: span("10m"), undo: None, auto };
@@ -49,7 +48,16 @@ fn a_controller_that_is_down_undoes_nothing() {
 #[test]
 fn what_worked_before_must_work_again() {
     let miss = |world: &mut World| world.tell(Event::Reachable(Health::Miss("refused".into())));
-    let cases: [(&str, &dyn Fn(&mut World)); 3] = [
+    type Make<'a> = &'a dyn Fn(&mut World);
+    let cases: [(&str, Make); 6] = [
+        ("/etc/app was empty", &guard_restores),
+        ("no answer in 10 s", &|world| {
+            world.delivery = Delivery::Failed("no answer in 10 s".into())
+        }),
+        ("app misses health checks", &|world| {
+            let miss = ServiceEvent::Probed(Health::Miss("refused".into()));
+            world.tell(Event::Service("app".parse().unwrap(), miss));
+        }),
         ("`reachable` does not pass", &miss),
         ("routes and firewall", &|world| world.tell(Event::Carrier(Carrier::UdpBeside))),
         ("app is not ready", &|world| world.order(Order::Stop("app".parse().unwrap()))),

@@ -180,7 +180,8 @@ impl World {
                 let Attempt { id, route, .. } = *attempt;
                 log(format!("connect {route}"));
                 self.attempt = id;
-                let silence = TunnelEvent::Down(Step::Ike.failed("no answer"));
+                let silence =
+                    TunnelEvent::Down(Step::Ike.failed(crate::ipsec::diagnosis::NO_ANSWER));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
                 (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
             }

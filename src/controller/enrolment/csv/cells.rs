@@ -5,13 +5,14 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use super::columns::{Column, Columns, WanField};
+use super::columns::{Column, Columns, WanField, is_serial};
 use crate::controller::enrolment::Applicant;
 use crate::model::label::Assignment;
 use crate::model::snapshot::{Wan, WanAddress};
 use crate::snapshot::check_wan;
 
 const MAX_CELL_BYTES: usize = 255;
+const TOTALS: [&str; 6] = ["total", "totals", "sum", "count", "grandtotal", "subtotal"];
 /// These two lists are compared in lower case, and by letters and digits alone.
 const NONE: [&str; 9] = ["", "na", "no", "none", "nil", "null", "nan", "notapplicable", "notused"];
 const PLACEHOLDERS: [&str; 18] = [
@@ -45,7 +46,9 @@ pub fn applicant(
             "a quote that opens here has swallowed the next row; remove it, or close it".into()
         );
     }
-    if cells.iter().skip(columns.heading.len()).any(|cell| !cell.is_empty()) {
+    let extra = cells.get(columns.heading.len()..).unwrap_or_default();
+    let has_odd_serial = !columns.cell(cells, &Column::ChassisId).contains(char::is_numeric);
+    if extra.iter().any(|cell| !cell.is_empty() || has_odd_serial) {
         return Err(
             "it has more cells than the heading; quote a value that holds the separator".into()
         );
@@ -55,7 +58,8 @@ pub fn applicant(
     let is_street = columns.may_be_street && !is_address(cell(&address));
     let cell = |column: &Column| if is_street && *column == address { "" } else { cell(column) };
     let (name, chassis_id) = (cell(&Column::Branch), cell(&Column::ChassisId));
-    if ["total", "totals", "sum", "grandtotal", "subtotal"].contains(&&*letters(name)) {
+    let is_count = chassis_id.parse::<u16>().is_ok();
+    if TOTALS.contains(&&*letters(name)) || (is_count && TOTALS.contains(&&*first_word(name))) {
         return Err("this looks like a total, not a branch; remove the row".into());
     }
     let (mut numbers, mut labels) = (BTreeSet::new(), Vec::new());
@@ -77,7 +81,14 @@ pub fn applicant(
     let wans = numbers
         .iter()
         .filter_map(|number| wan(|field| cell(&Column::Wan(*number, field))).transpose());
-    let wans = wans.collect::<Result<_, _>>()?;
+    let wans: Vec<_> = wans.collect::<Result<_, _>>()?;
+    let mut unread = columns.may_hold_address.iter().filter_map(|at| Some((at, cells.get(*at)?)));
+    if let Some((at, value)) = unread.find(|(_, it)| !wans.is_empty() && has_ip(it)) {
+        let title = &columns.heading[*at];
+        return Err(format!(
+            "{title}: is {value} the WAN's? Add a column `address`, with that or `dhcp`"
+        ));
+    }
     // A sheet that says nothing of interfaces takes no WAN away.
     let has_wans =
         columns.places.keys().any(|it| matches!(it, Column::Wan(_, WanField::Interface)));
@@ -90,8 +101,12 @@ fn has_swallowed_a_row(columns: &Columns, delimiter: char, cells: &[String]) -> 
     let is_row = |parts: &[&str]| {
         let (name, serial) =
             (columns.cell(parts, &Column::Branch), columns.cell(parts, &Column::ChassisId));
-        let is_whole = parts.len() >= columns.heading.len() || serial.contains(char::is_numeric);
-        !name.is_empty() && !serial.is_empty() && !serial.contains(' ') && is_whole
+        let signs = [
+            parts.len() >= columns.heading.len(),
+            serial.contains(char::is_numeric),
+            !serial.contains(' '),
+        ];
+        !name.is_empty() && signs.into_iter().filter(|it| *it).count() >= 2
     };
     let last_used =
         [Column::Branch, Column::ChassisId].iter().filter_map(|it| columns.places.get(it)).max();
@@ -107,6 +122,27 @@ fn has_swallowed_a_row(columns: &Columns, delimiter: char, cells: &[String]) -> 
     })
 }
 
+pub fn check_chassis_id(value: &str) -> Result<(), String> {
+    check(&Column::ChassisId, value)
+}
+
+fn is_no_serial(value: &str) -> bool {
+    let (letters, has_digit) = (letters(value), value.contains(char::is_numeric));
+    letters.chars().all(|c| c == 'x' || c == '0')
+        || NONE.contains(&&*letters)
+        || [letters.trim_end_matches(char::is_numeric), &first_word(value)]
+            .iter()
+            .any(|it| PLACEHOLDERS.contains(it))
+        || value.contains('?')
+        || (!has_digit && (value.contains(' ') || letters.contains("xxx") || is_serial(&letters)))
+}
+
+fn is_mangled_number(value: &str) -> bool {
+    let value = value.to_lowercase().replace(',', ".");
+    value.parse::<f64>().is_ok()
+        && (value.contains("e+") || (value.ends_with(".0") && value.len() > 8))
+}
+
 fn check(column: &Column, value: &str) -> Result<(), String> {
     let (letters, names_a_box) =
         (letters(value), matches!(column, Column::Branch | Column::ChassisId));
@@ -114,13 +150,11 @@ fn check(column: &Column, value: &str) -> Result<(), String> {
         && (!value.contains(char::is_numeric) || value.ends_with('!')))
         || value.starts_with("Err:")
         || (value.starts_with('=') && value.contains('('));
-    let is_filler = letters.chars().all(|c| c == 'x' || c == '0') || NONE.contains(&&*letters);
+
     let is_placeholder = match column {
         _ if value.is_empty() => false,
         _ if ["\"", "''", "\u{3003}", "\u{201d}", "\u{201c}"].contains(&value) => true,
-        Column::ChassisId => {
-            is_filler || PLACEHOLDERS.contains(&letters.trim_end_matches(char::is_numeric))
-        }
+        Column::ChassisId => is_no_serial(value),
         Column::Branch => {
             letters.is_empty()
                 || value.eq_ignore_ascii_case("n/a")
@@ -137,8 +171,7 @@ fn check(column: &Column, value: &str) -> Result<(), String> {
         format!("`{value}` is a formula, or its error; fill in the value")
     } else if is_placeholder {
         format!("`{value}` is a placeholder; fill in the value, or remove the row")
-    } else if names_a_box && value.contains("E+") && value.replace(',', ".").parse::<f64>().is_ok()
-    {
+    } else if names_a_box && is_mangled_number(value) {
         format!("the spreadsheet has rounded it to {value}; format the column as text")
     } else {
         return Ok(());
@@ -146,11 +179,11 @@ fn check(column: &Column, value: &str) -> Result<(), String> {
 }
 
 fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
-    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, Vlan};
+    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, SecondDns, Vlan};
     let given = |field| {
         let others: &[&str] = match field {
-            Vlan => &["0", "untagged", "native"],
-            Netmask | Gateway | Dns => &["dhcp", "auto", "automatic"],
+            Vlan => &["0", "untagged", "nottagged", "novlan", "native"],
+            Netmask | Gateway | Dns | SecondDns => &["dhcp", "auto", "automatic"],
             Interface | Address | Proxy => &[],
         };
         let letters = letters(cell(field));
@@ -167,8 +200,11 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
             "{interface} has a gateway or a netmask, but no address; write one, or dhcp"
         ));
     }
-    let servers =
-        given(Dns).unwrap_or_default().split([' ', ',', ';', '\n']).filter(|it| !it.is_empty());
+    let servers = [Dns, SecondDns]
+        .into_iter()
+        .filter_map(given)
+        .flat_map(|it| it.split([' ', ',', ';', '\n']))
+        .filter(|it| !it.is_empty());
     let wan = Wan {
         interface: parsed("interface", interface)?,
         vlan: given(Vlan).map(vlan).transpose()?,
@@ -205,6 +241,10 @@ fn address(text: &str, netmask: Option<&str>) -> Result<WanAddress, String> {
     }
 }
 
+fn has_ip(text: &str) -> bool {
+    text.split('/').next().is_some_and(|host| host.parse::<IpAddr>().is_ok())
+}
+
 fn is_address(text: &str) -> bool {
     text.parse::<WanAddress>().is_ok() || text.parse::<IpAddr>().is_ok()
 }
@@ -216,6 +256,10 @@ fn vlan(text: &str) -> Result<u16, String> {
     number
         .filter(|it| (1..=4094).contains(it))
         .ok_or_else(|| format!("vlan: `{text}` is no number from 1 to 4094"))
+}
+
+fn first_word(text: &str) -> String {
+    letters(text.split_whitespace().next().unwrap_or_default())
 }
 
 fn letters(text: &str) -> String {

@@ -21,6 +21,7 @@ pub enum WanField {
     Vlan,
     Gateway,
     Dns,
+    SecondDns,
     Proxy,
 }
 
@@ -30,6 +31,8 @@ enum Fit {
     Exact,
     Usual,
     Possible,
+    /// For want of any other.
+    Remote,
 }
 
 pub struct Columns {
@@ -37,6 +40,8 @@ pub struct Columns {
     pub heading: Vec<String>,
     /// The only address has the bare heading `address`, and no interface. It may be a street's.
     pub may_be_street: bool,
+    /// With no column for a WAN's address: those that are not used, and not plainly the LAN's.
+    pub may_hold_address: Vec<usize>,
 }
 
 impl Columns {
@@ -61,12 +66,22 @@ impl Columns {
         }
         let used: BTreeSet<_> = best.values().map(|(_, at)| *at).collect();
         let unused = titles().filter(|(_, at)| !used.contains(at));
+        let has_address = best.keys().any(|it| matches!(it, Column::Wan(_, WanField::Address)));
+        let is_inner = |title: &str| {
+            let title = title.to_lowercase().replace("vlan", "");
+            ["lan", "loopback", "management", "mgmt"].iter().any(|it| title.contains(it))
+        };
+        let may_hold_address = unused
+            .clone()
+            .filter(|(title, _)| !has_address && !is_inner(title))
+            .map(|it| it.1)
+            .collect();
         let warnings =
             unused.map(|(title, _)| format!("the column `{title}` is not used")).collect();
         let may_be_street = !best.contains_key(&Column::Wan(1, WanField::Interface))
             && best.get(&Column::Wan(1, WanField::Address)).is_some_and(|it| it.0 == Fit::Possible);
         let places = best.into_iter().map(|(column, (_, at))| (column, at)).collect();
-        Ok((Self { places, heading, may_be_street }, warnings))
+        Ok((Self { places, heading, may_be_street, may_hold_address }, warnings))
     }
 
     pub fn cell<'a>(&self, cells: &'a [impl AsRef<str>], column: &Column) -> &'a str {
@@ -85,14 +100,14 @@ pub fn is_heading(cells: &[String]) -> bool {
 }
 
 fn column(title: &str) -> Option<(Column, Fit)> {
-    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, Vlan};
+    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, SecondDns, Vlan};
     let title = title.to_lowercase();
     let words: Vec<_> =
         title.split(|c: char| !c.is_alphanumeric()).filter(|it| !it.is_empty()).collect();
     if let ["label", name @ ..] = &words[..] {
         return (!name.is_empty()).then(|| (Column::Label(name.join("_")), Fit::Exact));
     }
-    let title = words.concat();
+    let (is_number, title) = (title.contains('#'), words.concat());
     let (is_wan, field) = title.strip_prefix("wan").map_or((false, &*title), |rest| (true, rest));
     let (number, field) = match field.as_bytes() {
         [digit @ b'0'..=b'9', ..] if is_wan => (digit - b'0', &field[1..]),
@@ -100,27 +115,35 @@ fn column(title: &str) -> Option<(Column, Fit)> {
     };
     let wan = |field| Some((Column::Wan(number, field), Fit::Exact));
     match (is_wan, field) {
+        (false, "branch" | "site" | "store" | "office") if is_number => {
+            Some((Column::Branch, Fit::Remote))
+        }
+        (false, "branchid" | "siteid" | "storeid") => Some((Column::Branch, Fit::Remote)),
         (false, "branch" | "branchname") => Some((Column::Branch, Fit::Exact)),
-        (false, "name" | "site" | "sitename") => Some((Column::Branch, Fit::Usual)),
+        (false, "site" | "sitename") => Some((Column::Branch, Fit::Usual)),
         (false, "store" | "storename" | "office" | "officename" | "location" | "locationname")
-        | (false, "hostname" | "devicename" | "appliancename") => {
+        | (false, "name" | "hostname" | "devicename" | "appliancename") => {
             Some((Column::Branch, Fit::Possible))
         }
-        (false, "chassisid" | "chassis") => Some((Column::ChassisId, Fit::Exact)),
+        (false, "chassisid") => Some((Column::ChassisId, Fit::Exact)),
+        (false, "chassis") => Some((Column::ChassisId, Fit::Possible)),
         (false, _) if is_serial(field) => Some((Column::ChassisId, Fit::Usual)),
-        (_, "interface" | "interfacename") | (true, "" | "port") => wan(Interface),
+        (_, "interface" | "interfacename") | (true, "port") => wan(Interface),
         (false, "address") => Some((Column::Wan(1, Address), Fit::Possible)),
-        (_, "address" | "ip" | "ipaddress") => wan(Address),
-        (_, "netmask" | "mask" | "subnetmask" | "prefixlength") | (true, "prefix") => wan(Netmask),
-        (_, "vlan" | "vlanid" | "vlantag") => wan(Vlan),
-        (_, "gateway" | "defaultgateway" | "gatewayip" | "gw") => wan(Gateway),
-        (_, "dns" | "dnsserver" | "dnsservers") => wan(Dns),
+        (_, "address" | "ip" | "ipaddress" | "staticip") => wan(Address),
+        (_, "netmask" | "mask" | "subnet" | "subnetmask" | "prefixlength") | (true, "prefix") => {
+            wan(Netmask)
+        }
+        (_, "vlan" | "vlanid" | "vlantag" | "vlanno" | "vlannumber") => wan(Vlan),
+        (_, "gateway" | "defaultgateway" | "gatewayip" | "gw" | "nexthop") => wan(Gateway),
+        (_, "dns" | "dnsserver" | "dnsservers" | "dns1" | "primarydns") => wan(Dns),
+        (_, "dns2" | "secondarydns") => wan(SecondDns),
         (_, "proxy") => wan(Proxy),
         _ => None,
     }
 }
 
-fn is_serial(title: &str) -> bool {
+pub fn is_serial(title: &str) -> bool {
     let prefixes = ["chassis", "device", "appliance"];
     let rest = prefixes.iter().find_map(|it| title.strip_prefix(it)).unwrap_or(title);
     matches!(

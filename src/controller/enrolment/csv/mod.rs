@@ -15,6 +15,7 @@ use super::{Applicant, Enrolment};
 use crate::config::controller::ControllerConfig;
 use crate::config::input::{self, InvalidFile};
 use crate::model::name::Label;
+pub use cells::check_chassis_id;
 use columns::{Columns, is_heading};
 use rows::{Row, Rows};
 

@@ -80,6 +80,13 @@ impl Iterator for Rows<'_> {
             reader.get_mut().row_bytes = 0;
             match reader.read_record(&mut record) {
                 Ok(false) => return None,
+                Ok(true) if ends_in_open_quote(self.body, reader.position().byte(), &record) => {
+                    self.reader = None;
+                    return Some(Err((
+                        self.number,
+                        "a quote that opens here is never closed; remove it, or close it",
+                    )));
+                }
                 Ok(true) if record.iter().all(|cell| plain(cell).is_empty()) => {}
                 Ok(true) => {
                     let cells = record.iter().map(|cell| plain(cell).to_owned()).collect();
@@ -93,6 +100,13 @@ impl Iterator for Rows<'_> {
             }
         }
     }
+}
+
+/// The reader takes the end of the file for a closing quote.
+fn ends_in_open_quote(body: &str, read: u64, record: &StringRecord) -> bool {
+    read == body.len() as u64
+        && record.iter().next_back().is_some_and(|cell| cell.trim_end().contains('\n'))
+        && !body.trim_end().ends_with('"')
 }
 
 /// `="0042"` is how a spreadsheet is made to keep leading zeros. A line break stays, since it may

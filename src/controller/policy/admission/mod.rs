@@ -57,6 +57,7 @@ pub enum Event {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every action is a request")]
 pub enum Action {
     Charon(Request),
     ListSas,

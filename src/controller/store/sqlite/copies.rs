@@ -4,8 +4,10 @@
 //! for each use, so any process may replace a damaged one.
 
 use std::fs::File;
+use std::io::Seek;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rusqlite::{Connection, OpenFlags};
@@ -13,7 +15,8 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::rows::{FORMAT, META, TABLES, VERSION};
-use crate::store::atomic;
+use crate::store::atomic::{self, Draft, Durability};
+use crate::store::locked;
 
 const STAMP: &str = "stamp";
 
@@ -26,7 +29,8 @@ struct Stamp {
     last_write: u64,
 }
 
-pub struct Copies([PathBuf; 2]);
+/// The paths, and the files as they were last seen there.
+pub struct Copies([PathBuf; 2], Mutex<[Option<File>; 2]>);
 
 #[derive(Debug, thiserror::Error)]
 #[error("a later vsup wrote it, in format {0}")]
@@ -34,11 +38,41 @@ struct LaterFormat(u32);
 
 impl Copies {
     pub fn new(state_dir: &Path) -> Self {
-        Self(["store.a.sqlite", "store.b.sqlite"].map(|name| state_dir.join(name)))
+        Self(
+            ["store.a.sqlite", "store.b.sqlite"].map(|name| state_dir.join(name)),
+            Mutex::default(),
+        )
     }
 
     pub fn exist(&self) -> bool {
         self.0.iter().any(|path| path.exists())
+    }
+
+    /// An open file outlasts its deletion.
+    pub fn hold(&self) {
+        for (held, path) in locked(&self.1).iter_mut().zip(&self.0) {
+            *held = File::open(path).ok().or(held.take());
+        }
+    }
+
+    pub fn are_deleted(&self) -> bool {
+        !self.exist() && locked(&self.1).iter().any(Option::is_some)
+    }
+
+    pub fn write_back(&self) -> Result<()> {
+        for (held, path) in locked(&self.1).iter().zip(&self.0) {
+            let Some(mut held) = held.as_ref() else { continue };
+            let draft = Draft::make(atomic::with_suffix(path, ".new"), |draft| {
+                let mut file = atomic::create(draft)?;
+                held.rewind()?;
+                std::io::copy(&mut held, &mut file)?;
+                file.sync_all()
+            });
+            let written = draft.and_then(|draft| draft.commit(path, Durability::PowerCut));
+            written.with_context(|| format!("cannot write back {}", path.display()))?;
+            tracing::warn!("{} was deleted, and is written back", path.display());
+        }
+        Ok(())
     }
 
     /// Makes both from `source`.

@@ -38,6 +38,18 @@ pub struct Sqlite {
     copies: Copies,
 }
 
+/// When it ends, the store holds the files that the work under it has left.
+struct Locked<'a> {
+    copies: &'a Copies,
+    _lock: Option<File>,
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.copies.hold();
+    }
+}
+
 /// What the enrolment has beside its branches and revocations.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Summary {
@@ -64,9 +76,16 @@ impl Sqlite {
         Self { copies: Copies::new(&config.dirs.state), config: config.clone() }
     }
 
-    fn lock(&self) -> Result<Option<File>> {
+    fn lock(&self) -> Result<Locked<'_>> {
         let directory = &self.config.dirs.state;
-        directory.exists().then(|| lock::directory(directory)).transpose()
+        if self.copies.are_deleted() {
+            atomic::make_dir(directory, 0o700, Durability::PowerCut)?;
+        }
+        let lock = directory.exists().then(|| lock::directory(directory)).transpose()?;
+        if self.copies.are_deleted() {
+            self.copies.write_back()?;
+        }
+        Ok(Locked { copies: &self.copies, _lock: lock })
     }
 
     /// Creates nothing.
@@ -80,7 +99,7 @@ impl Sqlite {
         if self.copies.exist() { self.copies.mend() } else { self.migrated() }
     }
 
-    fn lock_to_write(&self) -> Result<Option<File>> {
+    fn lock_to_write(&self) -> Result<Locked<'_>> {
         let directory = &self.config.dirs.state;
         atomic::make_dir(directory, 0o700, Durability::PowerCut)?;
         let lock = self.lock()?;
@@ -113,6 +132,10 @@ impl Sqlite {
 }
 
 impl Store for Sqlite {
+    fn is_absent(&self) -> bool {
+        !self.copies.exist() && !self.needs_migration()
+    }
+
     fn needs_migration(&self) -> bool {
         !self.copies.exist() && !first_release::files(&self.config.dirs.state).is_empty()
     }

@@ -1,0 +1,60 @@
+//! A log's files: the current one, and the older ones with their numbers.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::store::atomic::{self, Durability};
+
+pub const OLDER_FILES: usize = 3;
+
+/// A log's files, the oldest first.
+pub fn generations(file: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
+    let older = (1..=OLDER_FILES).rev().map(|age| atomic::with_suffix(file, &format!(".{age}")));
+    older.chain([file.to_owned()])
+}
+
+/// Leaves in `lines` what it could not write. Opens the file anew, so others may move it.
+pub fn append(
+    path: &Path,
+    lines: &mut &[u8],
+    file_bytes: usize,
+    mut rotate: impl FnMut() -> io::Result<()>,
+) -> anyhow::Result<()> {
+    while !lines.is_empty() {
+        let open = || OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+        let mut file = match (open(), path.parent()) {
+            (Err(error), Some(parent)) if error.kind() == io::ErrorKind::NotFound => {
+                atomic::make_dir(parent, 0o750, Durability::ThisBoot)?;
+                open()?
+            }
+            (opened, _) => opened?,
+        };
+        let size = file.metadata()?.len();
+        let room = file_bytes.saturating_sub(size as usize).min(lines.len());
+        let end = lines.get(..room).and_then(|fitting| memchr::memrchr(b'\n', fitting));
+        let end = end.map_or(if size == 0 { lines.len() } else { 0 }, |newline| newline + 1);
+        let (now, later) = lines.split_at(end);
+        // Half a line would run into the next one.
+        file.write_all(now).inspect_err(|_| _ = file.set_len(size))?;
+        *lines = later;
+        if !later.is_empty() {
+            rotate()?;
+        }
+    }
+    Ok(())
+}
+
+/// Drops the file with the number `depth`, and leaves older ones alone.
+pub fn rotate(path: &Path, depth: usize) -> io::Result<()> {
+    let files: Vec<PathBuf> = generations(path).skip(OLDER_FILES - depth).collect();
+    for (older, newer) in files.iter().zip(files.iter().skip(1)) {
+        // On ext4, renaming over a file forces the data out; removing it first does not.
+        atomic::remove_if_present(older)?;
+        if newer.exists() {
+            fs::rename(newer, older)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! Decides where a log's lines go. They wait in `RUN_DIR` while the disk takes no writes, and while a
+//! crash loop would wear it out.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::logs::LogFile;
+use super::rotation::{self, OLDER_FILES, generations};
+use crate::config::dirs::Dirs;
+use crate::store::lock;
+
+const FILE_BYTES: usize = 1 << 20;
+const STAGED_FILE_BYTES: usize = 64 << 10;
+/// So many failures over at least that long are a loop, until none comes for a while.
+const LOOP_FAILURES: u32 = 3;
+const LOOP_AFTER: Duration = Duration::from_secs(45);
+const LOOP_ENDS_AFTER: Duration = Duration::from_secs(5 * 60);
+/// A loop writes at most this much to each log, this often.
+const MOVED_BYTES: usize = 32 << 10;
+const MOVE_EVERY: Duration = Duration::from_secs(30 * 60);
+
+pub struct Staging {
+    dirs: Dirs,
+    /// By the service's log.
+    failures: HashMap<LogFile, Failures>,
+    staged: HashMap<LogFile, Staged>,
+    /// How often each log was rotated during the present loop.
+    rotations: HashMap<LogFile, usize>,
+}
+
+struct Failures {
+    first: Instant,
+    last: Instant,
+    count: u32,
+}
+
+struct Staged {
+    since: Instant,
+    is_of_a_loop: bool,
+}
+
+#[derive(Default)]
+pub struct Written {
+    pub dropped_lines: u64,
+    pub error: Option<anyhow::Error>,
+}
+
+/// Where a log's latest lines may be, in the order of their age.
+pub fn places(dirs: &Dirs, log: &Path) -> [PathBuf; 2] {
+    let name = log.strip_prefix(&dirs.log).unwrap_or(Path::new("other.log"));
+    lock::with_spare(&dirs.run).map(|dir| dir.join("logs").join(name))
+}
+
+impl Staging {
+    /// Takes over what an earlier vsup has left.
+    pub fn open(dirs: Dirs, now: Instant) -> Self {
+        let mut staged = HashMap::new();
+        for dir in [dirs.log.clone(), dirs.log.join("services")] {
+            let entries =
+                places(&dirs, &dir).into_iter().flat_map(fs::read_dir).flatten().flatten();
+            let logs = entries.map(|entry| dir.join(entry.file_name()));
+            let logs =
+                logs.filter(|it| it.extension().is_some_and(|it| it == "log" || it == "jsonl"));
+            staged.extend(logs.map(|log| (log.into(), Staged { since: now, is_of_a_loop: true })));
+        }
+        Self { dirs, failures: HashMap::new(), staged, rotations: HashMap::new() }
+    }
+
+    pub fn note_failure(&mut self, service_log: LogFile, now: Instant) {
+        self.failures.retain(|_, it| now < it.last + LOOP_ENDS_AFTER);
+        let new = Failures { first: now, last: now, count: 0 };
+        let failures = self.failures.entry(service_log).or_insert(new);
+        (failures.last, failures.count) = (now, failures.count.saturating_add(1));
+    }
+
+    pub fn write(&mut self, log: &LogFile, mut lines: &[u8], now: Instant) -> Written {
+        let (mut written, is_of_a_loop) = (Written::default(), self.is_in_a_loop(log, now));
+        if is_of_a_loop {
+            written.dropped_lines +=
+                self.stage(log, &mut lines, Staged { since: now, is_of_a_loop });
+        } else {
+            self.rotations.remove(log);
+        }
+        if !lines.is_empty() {
+            let moved = self.move_to_disk(log, now);
+            written.dropped_lines += moved.dropped_lines;
+            written.error = moved.error.or_else(|| self.append(log, &mut lines, now).err());
+            written.dropped_lines +=
+                self.stage(log, &mut lines, Staged { since: now, is_of_a_loop });
+        }
+        written.dropped_lines += count_lines(lines);
+        written
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.staged.iter().map(|(log, staged)| self.due_at(log, staged)).min()
+    }
+
+    pub fn due(&self, now: Instant, is_urgent: impl Fn(&LogFile) -> bool) -> Vec<LogFile> {
+        let due =
+            self.staged.iter().filter(|(log, it)| is_urgent(log) || self.due_at(log, it) <= now);
+        due.map(|(log, _)| log.clone()).collect()
+    }
+
+    pub fn move_to_disk(&mut self, log: &LogFile, now: Instant) -> Written {
+        let Some(staged) = self.staged.remove(log) else { return Written::default() };
+        let places = places(&self.dirs, log);
+        let files: Vec<_> = places.iter().flat_map(|place| generations(place)).collect();
+        let all: Vec<u8> = files.iter().flat_map(fs::read).flatten().collect();
+        let excess =
+            all.len().saturating_sub(if staged.is_of_a_loop { MOVED_BYTES } else { usize::MAX });
+        let start = all[..excess].iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+        let (left_out, kept) = all.split_at(start);
+        let lines = [&gap_note(log, left_out)[..], kept].concat();
+        let mut rest = &lines[..];
+        let error = self.append(log, &mut rest, now).err();
+        let retry = Staged { since: now, is_of_a_loop: false };
+        if rest.len() == lines.len() && error.is_some() {
+            self.staged.insert(log.clone(), retry);
+            return Written { dropped_lines: 0, error };
+        }
+        files.iter().for_each(|file| _ = fs::remove_file(file));
+        let dropped_lines = count_lines(left_out) + self.stage(log, &mut rest, retry);
+        Written { dropped_lines: dropped_lines + count_lines(rest), error }
+    }
+
+    /// The file with a loop's first output stays, however long the loop goes on.
+    fn append(&mut self, log: &LogFile, lines: &mut &[u8], now: Instant) -> Result<()> {
+        let is_in_a_loop = self.is_in_a_loop(log, now);
+        rotation::append(log, lines, FILE_BYTES, || {
+            let count = self.rotations.entry(log.clone()).or_default();
+            *count += usize::from(is_in_a_loop);
+            rotation::rotate(log, if *count > 2 { 1 } else { OLDER_FILES })
+        })
+    }
+
+    /// Leaves in `lines` what it could not write. Returns how many older lines have made room.
+    fn stage(&mut self, log: &LogFile, lines: &mut &[u8], staged: Staged) -> u64 {
+        let (before, mut dropped) = (lines.len(), 0);
+        for place in places(&self.dirs, log) {
+            let _ = rotation::append(&place, lines, STAGED_FILE_BYTES, || {
+                dropped += generations(&place)
+                    .take(1)
+                    .flat_map(fs::read)
+                    .map(|it| count_lines(&it))
+                    .sum::<u64>();
+                rotation::rotate(&place, OLDER_FILES)
+            });
+        }
+        if lines.len() < before {
+            self.staged.entry(log.clone()).or_insert(staged);
+        }
+        dropped
+    }
+
+    fn due_at(&self, log: &LogFile, staged: &Staged) -> Instant {
+        let latest = staged.since + MOVE_EVERY;
+        match staged.is_of_a_loop {
+            true => self.loop_ends(log).unwrap_or(staged.since).min(latest),
+            false => latest,
+        }
+    }
+
+    fn is_in_a_loop(&self, log: &LogFile, now: Instant) -> bool {
+        self.loop_ends(log).is_some_and(|end| now < end)
+    }
+
+    /// A service's log has its own loop, and vsup's logs have each service's.
+    fn loop_ends(&self, log: &LogFile) -> Option<Instant> {
+        let is_shared = log.parent() == Some(&self.dirs.log);
+        let loops = self.failures.iter().filter(|(own, it)| {
+            (is_shared || *own == log)
+                && it.count >= LOOP_FAILURES
+                && it.last >= it.first + LOOP_AFTER
+        });
+        loops.map(|(_, it)| it.last + LOOP_ENDS_AFTER).max()
+    }
+}
+
+/// It has the time of the first line that is left out. The journal takes only entries.
+fn gap_note(log: &Path, left_out: &[u8]) -> Vec<u8> {
+    if left_out.is_empty() || log.extension().is_none_or(|it| it != "log") {
+        return Vec::new();
+    }
+    let time = left_out.split(|byte| *byte == b' ').next().unwrap_or_default();
+    [time, b" vsup: lines of a crash loop are left out here, to spare the disk\n"].concat()
+}
+
+fn count_lines(bytes: &[u8]) -> u64 {
+    memchr::memchr_iter(b'\n', bytes).count() as u64
+}
+
+#[test]
+fn days_of_a_talkative_crash_loop_write_little_and_keep_the_first_and_the_latest_output() {
+    let home = tempfile::tempdir().unwrap();
+    let [state, run, log] = ["state", "run", "log"].map(|name| home.path().join(name));
+    fs::create_dir(&run).unwrap();
+    let (app, began) = (super::logs::service_log(&log, "app"), Instant::now());
+    let mut staging = Staging::open(Dirs { state, run, log }, began);
+    let (turns, mut writes, mut dropped) = (4 * 24 * 60, 0, 0);
+    for turn in 0..turns + 10 {
+        let now = began + Duration::from_secs(60 * turn);
+        if turn < turns {
+            let output = format!("time run {turn} {}\n", "-".repeat(1000)).repeat(4);
+            dropped += staging.write(&app, output.as_bytes(), now).dropped_lines;
+            staging.note_failure(app.clone(), now);
+        }
+        for log in staging.due(now, |_| false) {
+            (writes, dropped) =
+                (writes + 1, dropped + staging.move_to_disk(&log, now).dropped_lines);
+        }
+    }
+    let kept: String = generations(&app).flat_map(fs::read_to_string).collect();
+    assert!(kept.starts_with("time run 0 ") && kept.contains(&format!("run {} ", turns - 1)));
+    assert!(kept.contains("left out here") && staging.deadline().is_none());
+    assert!((180..=192).contains(&writes), "{writes}");
+    assert!((4 * turns - dropped) * 1015 < writes * 34_000, "{dropped}");
+}

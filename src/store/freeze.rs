@@ -1,0 +1,40 @@
+//! A frozen file system holds every thread that writes to it, and not even SIGKILL ends that.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::locked;
+
+const LIMIT: Duration = Duration::from_secs(3);
+
+/// The devices on which a thread is waiting.
+static ASKED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+/// Keeps a daemon's loop from a write at `path` that would hold it. Other threads may wait.
+pub fn ensure_thawed(path: &Path) -> Result<()> {
+    let is_main = nix::unistd::gettid() == nix::unistd::getpid();
+    if !is_main || tokio::runtime::Handle::try_current().is_err() {
+        return Ok(());
+    }
+    let Some(dir) = path.ancestors().find(|it| it.is_dir()) else { return Ok(()) };
+    let (device, absent) = (dir.metadata()?.dev(), dir.join(".vsup-absent"));
+    let is_first = locked(&ASKED).insert(device);
+    let answers = || {
+        let (done, answered) = mpsc::channel::<()>();
+        let asking = crate::sys::spawn_thread("freeze-check", move || {
+            // The kernel waits for the thaw before it looks for the name.
+            let _ = std::fs::remove_file(absent);
+            locked(&ASKED).remove(&device);
+            drop(done);
+        });
+        asking.unwrap_or_else(|_| _ = locked(&ASKED).remove(&device));
+        answered.recv_timeout(LIMIT) != Err(mpsc::RecvTimeoutError::Timeout)
+    };
+    ensure!(is_first && answers(), "the disk of {} does not answer", dir.display());
+    Ok(())
+}

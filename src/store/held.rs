@@ -1,0 +1,123 @@
+//! Writes a daemon's sealed files back when they are deleted under it.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+
+use super::atomic::{self, Draft, Durability, PRIVATE};
+use super::blocking::one_at_a_time;
+use super::{locked, mounts};
+use crate::config::dirs::Dirs;
+
+/// An `rm -r` would fail on a file that came back while it ran.
+const QUIET: Duration = Duration::from_millis(200);
+const MAX_WAITS: usize = 25;
+
+/// What each file should hold. An open descriptor would do too, but would keep its disk mounted.
+static HELD: Mutex<BTreeMap<PathBuf, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
+static RUN_DIR: LazyLock<watch::Sender<()>> = LazyLock::new(Default::default);
+
+pub(super) fn hold(copies: &[PathBuf], bytes: &[u8]) {
+    let bytes: Arc<[u8]> = bytes.into();
+    locked(&HELD).extend(copies.iter().map(|copy| (copy.clone(), bytes.clone())));
+}
+
+pub(super) fn release(copy: &Path) {
+    locked(&HELD).remove(copy);
+}
+
+/// Ticks after something in `RUN_DIR` was deleted, for the owners of locks and sockets to look.
+pub fn run_dir_losses() -> watch::Receiver<()> {
+    RUN_DIR.subscribe()
+}
+
+/// `after_state_loss` writes back what is not in sealed files.
+pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() + 'static) {
+    let (run, state) = (dirs.run.clone(), dirs.state.clone());
+    on_deletions(run.clone(), async move || {
+        let made = atomic::make_dir(&run, 0o755, Durability::ThisBoot);
+        let written = made.and_then(|()| write_back(&run, Durability::ThisBoot));
+        RUN_DIR.send_replace(());
+        written
+    });
+    on_deletions(state.clone(), async move || {
+        if mounts::missing_for(&state).is_some() {
+            return Ok(());
+        }
+        let state = state.clone();
+        let work = move || write_back(&state, Durability::PowerCut);
+        let written = one_at_a_time("write back".into(), work).await;
+        after_state_loss().await;
+        written
+    });
+}
+
+fn on_deletions(dir: PathBuf, mend: impl AsyncFn() -> Result<()> + 'static) {
+    spawn_local(async move {
+        let mut is_due = false;
+        loop {
+            let watched = async {
+                // Armed first, so that a deletion during the mending is not missed.
+                let inotify = arm(&dir)?;
+                if is_due {
+                    mend().await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                }
+                deletion(&inotify).await
+            };
+            match watched.await {
+                Ok(is_deleted) => is_due = is_deleted,
+                Err(error) => return tracing::warn!("cannot watch {}: {error:#}", dir.display()),
+            }
+        }
+    });
+}
+
+/// While `dir` is missing, it watches for that to appear.
+fn arm(dir: &Path) -> Result<Inotify> {
+    let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
+    let gone = AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
+    let mut places = dir.ancestors().map(|place| {
+        let own = if place == dir { AddWatchFlags::IN_DELETE } else { AddWatchFlags::IN_CREATE };
+        inotify.add_watch(place, own | gone)
+    });
+    places.find(|added| *added != Err(nix::errno::Errno::ENOENT)).context("no directory")??;
+    Ok(inotify)
+}
+
+/// Returns once the events have ceased, and says whether one was a deletion.
+async fn deletion(inotify: &Inotify) -> Result<bool> {
+    let readable = crate::sys::fd::watch_readable(inotify.as_fd().try_clone_to_owned()?)?;
+    drop(readable.readable().await?);
+    let gone =
+        AddWatchFlags::IN_DELETE | AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
+    let mut is_deleted = false;
+    for _ in 0..MAX_WAITS {
+        let events: Vec<_> = std::iter::from_fn(|| inotify.read_events().ok()).flatten().collect();
+        if !events.iter().any(|event| event.mask.intersects(gone)) {
+            break;
+        }
+        is_deleted = true;
+        tokio::time::sleep(QUIET).await;
+    }
+    Ok(is_deleted)
+}
+
+fn write_back(dir: &Path, durability: Durability) -> Result<()> {
+    let held = locked(&HELD).clone();
+    let lost = held.iter().filter(|(path, _)| path.starts_with(dir) && !path.exists());
+    for (path, bytes) in lost {
+        path.parent().map_or(Ok(()), |parent| atomic::make_dir(parent, 0o700, durability))?;
+        Draft::write(atomic::with_suffix(path, ".back"), bytes, PRIVATE, durability)
+            .and_then(|draft| draft.commit_if_absent(path, durability))
+            .with_context(|| format!("cannot write back {}", path.display()))?;
+        tracing::warn!("{} was deleted, and is written back", path.display());
+    }
+    Ok(())
+}
