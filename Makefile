@@ -1,12 +1,12 @@
 # The lab makes namespaces, which takes root. Only the built programs get it, never cargo.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo"')
+RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo --preserve-env=VSUP_FAULTS"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
 # The last release, which the long tests upgrade from.
 RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
-.PHONY: build deb demo demo-console test test-long test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
+.PHONY: build deb demo demo-console test test-long test-faults test-seeds fuzz test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -41,6 +41,18 @@ test-long:
 	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
 	$(MAKE) test ONLY=--ignored
 
+# Each fault alone, and each pair. FAULTS=a,b runs one case.
+test-faults:
+	VSUP_FAULTS=$(or $(FAULTS),all) $(MAKE) test ONLY='faults::a_shell --nocapture'
+
+test-seeds:
+	VSUP_SEEDS=$(or $(SEEDS),0..1000000) cargo test --locked --profile search --bin vsup -- \
+		every_seed_keeps under_seeded_faults a_power_cut_on_either_side
+
+fuzz:
+	@packaging/install-tools lint
+	tests/fuzz $(or $(SECONDS),600) $(ONLY)
+
 test-vm: deb
 	@packaging/install-tools vm
 	$(SUDO) tests/vm/build-image target/vm/image$(SUITE:%=-%) $(SUITE)
@@ -69,4 +81,4 @@ lint:
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo check --locked
 	shellcheck $(SCRIPTS)
-	NODE_PATH=/usr/share/nodejs eslint src/controller/web/assets
+	NODE_PATH=/usr/share/nodejs eslint --format unix src/controller/web/assets

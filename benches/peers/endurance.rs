@@ -8,7 +8,7 @@ use crate::rig::{Report, Rig, VSUP, WORK};
 use crate::shell::{command, sh, start};
 use crate::strongswan::wire;
 use crate::supervising::SETTLE;
-use crate::table::{Table, Target, figure};
+use crate::table::{Table, Target, figure, verdict};
 use crate::usage::{descriptors, pss_mib};
 
 const NO_BACKOFF: &str = "restart: {max_delay: 1ms}";
@@ -38,10 +38,10 @@ pub fn many_restarts(rig: &Rig, table: &mut Table) {
 /// At its real pace, since the kernel's write-back merges what comes close together. Two branches
 /// run side by side, each on a disk of its own whose every written sector is counted.
 pub fn flash_wear(rig: &Rig, table: &mut Table) {
-    /// Long enough for the tunnel's retries to reach their longest backoff.
-    const WARM_UP: Duration = Duration::from_secs(90);
-    /// Five failures, on average.
-    const MEASURED: Duration = Duration::from_secs(270);
+    /// Long enough for the loop to be known as one, and for its first writes to have reached the disk.
+    const WARM_UP: Duration = Duration::from_secs(300);
+    /// One whole period of the logs' writes.
+    const MEASURED: Duration = Duration::from_secs(30 * 60);
     wire();
     crowd::enrol(rig, 2);
     crowd::start_controller();
@@ -63,7 +63,13 @@ pub fn flash_wear(rig: &Rig, table: &mut Table) {
             "{status}"
         );
         let measure = format!("A crash loop's writes to flash, {how}, MB a day");
-        table.row([&measure, &figure(each_day / 1e6), "", "", ""]);
+        table.row([
+            &measure,
+            &figure(each_day / 1e6),
+            "",
+            "",
+            &verdict("under 10", each_day < 10e6),
+        ]);
         sh(&format!("umount --lazy {WORK}/{}", branch.name));
     }
 }

@@ -1,0 +1,200 @@
+//! The faults of docs/faults.md, alone and in pairs. Each case ends in a shell.
+//!
+//! `VSUP_FAULTS` is `all`, `singles`, or one case as `a,b`. Without it, `VSUP_SEED` draws a few pairs.
+
+use std::time::Duration;
+
+use nix::sys::signal::{SIGHUP, SIGKILL};
+use serde_json::json;
+
+use crate::broken_box::*;
+use crate::rig::*;
+
+const DRAWN_PAIRS: usize = 4;
+/// A branch finds a controller's charon dead only by its liveness checks.
+const RESCUE_WITHIN: Duration = Duration::from_secs(150);
+
+enum Strike {
+    Script(&'static str),
+    Act(fn(&mut Site)),
+    /// Nothing breaks: the faults after this one strike a rescue that is under way.
+    Rescue,
+}
+use Strike::{Act, Rescue, Script};
+
+/// In the order in which two of them strike.
+const FAULTS: [(&str, Strike); 33] = [
+    ("input-dropped", Script(DROP_INPUT)),
+    ("output-dropped", Script(DROP_OUTPUT)),
+    ("blackhole-rule", Script(BLACKHOLE_RULE)),
+    ("default-route-lost", Script("ip route delete default")),
+    ("address-lost", Script("ip addr flush dev wan0")),
+    ("link-down", Script("ip link set wan0 down")),
+    ("udp-blocked", Act(|it| it.internet.filter("meta l4proto udp drop"))),
+    ("sshd-damaged", Script(DAMAGED_SSHD)),
+    ("pam-damaged", Script(DAMAGED_PAM)),
+    ("accounts-broken", Script(BROKEN_ACCOUNTS)),
+    ("config-emptied", Script(": >/run/lab/branch/vsup.yaml")),
+    ("state-damaged", Script("find /run/lab/branch/state -name '*.a' -exec truncate -s 9 {} +")),
+    ("state-deleted", Script("rm -r /run/lab/branch/state/*")),
+    ("run-dir-deleted", Act(|_| delete("branch/run", "processes/app.run"))),
+    ("disk-full", Act(|it| it.disk.fill())),
+    ("disk-frozen", Act(|it| it.frozen = Some(it.disk.freeze()))),
+    ("disk-read-only", Act(|it| it.disk.turn_read_only())),
+    ("vsup-killed", Act(|it| it.branch.kill_and_start())),
+    (
+        "controller-store-damaged",
+        Script("truncate -s 5000 /run/lab/controller/state/store.a.sqlite"),
+    ),
+    ("controller-state-deleted", Act(|_| delete("controller/state/*", "store.b.sqlite"))),
+    ("controller-run-dir-deleted", Act(|_| delete("controller/run", "responder"))),
+    ("controller-disk-full", Act(|it| it.controller_disk.fill())),
+    ("", Rescue),
+    ("vsup-killed-in-rescue", Act(|it| it.branch.kill_and_start())),
+    ("vsup-upgraded", Act(Site::upgrade)),
+    ("charon-killed", Act(|it| kill(it.branch.charon_pid()))),
+    ("relay-killed", Act(|_| kill_named("vsup-relay"))),
+    ("acceptor-killed", Act(|_| kill_named("vsup-login"))),
+    ("link-flapped", Script("ip link set wan0 down; ip link set wan0 up")),
+    ("controller-killed", Act(Site::restart_controller)),
+    ("controller-reloaded", Act(|it| signal(it.controller.pid(), SIGHUP))),
+    ("controller-charon-killed", Act(Site::kill_controllers_charon)),
+    ("controller-rebooted", Act(Site::reboot_controller)),
+];
+
+struct Site {
+    /// First, so that it thaws before any process is waited for.
+    frozen: Option<Frozen>,
+    branch: Branch,
+    controller: Controller,
+    internet: Internet,
+    disk: Disk,
+    controller_disk: Disk,
+}
+
+impl Site {
+    fn new() -> Self {
+        let internet = Internet::new();
+        internet.configure_wan0("198.51.100.7");
+        let (disk, controller_disk) = (Disk::at("branch/state"), Disk::at("controller/state"));
+        let config = format!("{}{}tls_port: 443\n", Controller::MAIN, operator_login());
+        let controller = Controller::started(internet.controller, &config);
+        let snapshot = controller.enroll("B1") + &format!("wans: [{STATIC_WAN}]");
+        let branch = Branch::with_snapshot(Branch::APP, &snapshot);
+        branch.running("app");
+        until("the stored config", || path("branch/state/config.b").exists());
+        own_etc();
+        sh("nft add table inet box");
+        Self { frozen: None, branch, controller, internet, disk, controller_disk }
+    }
+
+    fn upgrade(&mut self) {
+        let ran = self.branch.vsup("upgrade");
+        let is_refused = self.frozen.is_some() || read("branch/vsup.yaml").is_empty();
+        assert_eq!(ran.code != 0, is_refused, "{ran:?}");
+    }
+
+    fn restart_controller(&mut self) {
+        self.controller.end(SIGKILL);
+        self.controller.start();
+    }
+
+    fn kill_controllers_charon(&mut self) {
+        let is_charon = |pid: &i32| {
+            std::fs::read_to_string(format!("/proc/{pid}/comm"))
+                .is_ok_and(|it| it.starts_with("charon"))
+        };
+        kill(until_ok("its charon", TIMEOUT, || {
+            self.controller.host.pids().into_iter().find(is_charon).ok_or("none")
+        }));
+    }
+
+    fn reboot_controller(&mut self) {
+        self.controller.end(SIGKILL);
+        self.controller.host.power_off();
+        sh("rm -r /run/lab/controller/run");
+        self.controller.start();
+    }
+
+    fn until_shell(&self) {
+        until_ok("a shell", RESCUE_WITHIN, || {
+            let mut ssh =
+                self.controller.command(&format!("ssh B1 {OPERATOR} -o ConnectTimeout=5"));
+            ssh.arg("echo $EUID");
+            let ran = finish(&mut with_sound_etc(ssh));
+            if ran.out == "0\n" { Ok(()) } else { Err((ran, self.branch.vsup("status").out)) }
+        });
+    }
+}
+
+/// Waits until `witness`, a file within, is back.
+fn delete(dir: &str, witness: &str) {
+    sh(&format!("rm -r {DIR}/{dir}"));
+    let witness = path(dir.trim_end_matches("/*")).join(witness);
+    until("the files to be written back", || witness.exists());
+}
+
+fn kill_named(name: &str) {
+    // It may end by itself, after another fault.
+    let pid = until_ok(name, TIMEOUT, || pids_of(name).pop().ok_or("none"));
+    let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), SIGKILL);
+}
+
+fn names() -> Vec<&'static str> {
+    FAULTS.iter().map(|(name, _)| *name).filter(|name| !name.is_empty()).collect()
+}
+
+fn cases() -> Vec<String> {
+    let names = names();
+    let singles = names.iter().map(|name| name.to_string());
+    let later = |at: usize| names[at + 1..].iter().map(move |second| (at, second));
+    let pairs =
+        (0..names.len()).flat_map(later).map(|(at, second)| format!("{},{second}", names[at]));
+    match std::env::var("VSUP_FAULTS").as_deref() {
+        Ok("all") => singles.chain(pairs).collect(),
+        Ok("singles") => singles.collect(),
+        Ok(cases) => cases.split(' ').map(String::from).collect(),
+        Err(_) => {
+            let seed = std::env::var("VSUP_SEED").map_or(1, |it| it.parse().unwrap());
+            fastrand::Rng::with_seed(seed).choose_multiple(pairs, DRAWN_PAIRS)
+        }
+    }
+}
+
+#[test]
+fn a_shell_follows_each_case() {
+    labs(cases, |case| {
+        println!("faults: {case}");
+        let chosen: Vec<_> = case.split(',').collect();
+        assert!(chosen.iter().all(|it| names().contains(it)), "the faults are {:?}", names());
+        let mut site = Site::new();
+        for (_, strike) in
+            FAULTS.iter().filter(|(name, _)| name.is_empty() || chosen.contains(name))
+        {
+            match strike {
+                Script(script) => _ = sh(script),
+                Act(act) => act(&mut site),
+                Rescue => {
+                    site.branch.crash("app", 4);
+                    site.controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+                    site.until_shell();
+                }
+            }
+        }
+        site.until_shell();
+        site.branch.crash("app", 1);
+        site.branch.running("app");
+        assert_eq!(pids_of("sleep").len(), 1);
+    });
+}
+
+#[test]
+fn the_manual_lists_these_faults() {
+    let manual = shipped("docs/faults.md");
+    let listed = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    assert_eq!(listed.collect::<Vec<_>>(), names());
+    let sources = sh(&format!("cat {}/tests/lab/*.rs", env!("CARGO_MANIFEST_DIR")));
+    for test in manual.split('`').filter_map(|it| it.strip_prefix("ONLY=")) {
+        assert!(sources.contains(&format!("fn {test}")), "there is no test {test}");
+    }
+}
