@@ -1,4 +1,4 @@
-# /etc/vsup/vsup.yaml. Only a command is required; docs/configuration.md lists every key.
+# /etc/vsup/vsup.yaml. Only a command or a unit is required; docs/configuration.md lists every key.
 
 maintenance:
   restarts: 4          # this many failures

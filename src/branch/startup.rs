@@ -143,7 +143,10 @@ pub fn start(
         Event::Boot(Boot::Waiting)
     });
     let watching = shared.clone();
-    held::watch(&dirs, async move || watching.send(Input::StateDirDeleted).await);
+    held::watch(&dirs, async move || {
+        watching.send(Input::StateDirDeleted).await;
+        Ok(())
+    });
     // Listen before reading the snapshots, so that an import in between is not missed.
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         shared.send(Input::Request(request, caller, reply)).await;

@@ -177,7 +177,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let watching = shared.clone();
     held::watch(&dirs, async move || {
         // Any use of the store writes it back.
-        watching.reread().await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        let store = watching.store.clone();
+        off_loop(move || store.audit(None, 0).map(drop)).await
     });
     let responder = Responder::adopt(&shared);
     let upstream = spawn_local(upstream::start(shared.clone())?);

@@ -75,6 +75,8 @@ impl State {
 impl Logs {
     pub fn start(dirs: &Dirs) -> io::Result<Self> {
         let logs = Self(Arc::default());
+        // What an earlier vsup has left waiting goes to the disk at once.
+        locked(&logs.0.state).is_flushing = true;
         let (shared, dirs) = (logs.0.clone(), dirs.clone());
         crate::sys::spawn_thread("log-writer", move || {
             shared.serve(Staging::open(dirs, Instant::now()))

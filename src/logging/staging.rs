@@ -65,7 +65,7 @@ impl Staging {
             let logs = entries.map(|entry| dir.join(entry.file_name()));
             let logs =
                 logs.filter(|it| it.extension().is_some_and(|it| it == "log" || it == "jsonl"));
-            staged.extend(logs.map(|log| (log.into(), Staged { since: now, is_of_a_loop: true })));
+            staged.extend(logs.map(|log| (log.into(), Staged { since: now, is_of_a_loop: false })));
         }
         Self { dirs, failures: HashMap::new(), staged, rotations: HashMap::new() }
     }

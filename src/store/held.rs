@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 
@@ -19,6 +19,7 @@ use crate::config::dirs::Dirs;
 /// An `rm -r` would fail on a file that came back while it ran.
 const QUIET: Duration = Duration::from_millis(200);
 const MAX_WAITS: usize = 25;
+const RETRY_EVERY: Duration = Duration::from_secs(30);
 
 /// What each file should hold. An open descriptor would do too, but would keep its disk mounted.
 static HELD: Mutex<BTreeMap<PathBuf, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
@@ -39,10 +40,13 @@ pub fn run_dir_losses() -> watch::Receiver<()> {
 }
 
 /// `after_state_loss` writes back what is not in sealed files.
-pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() + 'static) {
+pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() -> Result<()> + 'static) {
     let (run, state) = (dirs.run.clone(), dirs.state.clone());
+    let mode = run.metadata().map(|it| it.permissions());
     on_deletions(run.clone(), async move || {
         let made = atomic::make_dir(&run, 0o755, Durability::ThisBoot);
+        // A write in between may have made it private, which shuts services out of their sockets.
+        mode.iter().for_each(|mode| _ = std::fs::set_permissions(&run, mode.clone()));
         let written = made.and_then(|()| write_back(&run, Durability::ThisBoot));
         RUN_DIR.send_replace(());
         written
@@ -54,8 +58,7 @@ pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() + 'static) {
         let state = state.clone();
         let work = move || write_back(&state, Durability::PowerCut);
         let written = one_at_a_time("write back".into(), work).await;
-        after_state_loss().await;
-        written
+        after_state_loss().await.and(written)
     });
 }
 
@@ -66,8 +69,9 @@ fn on_deletions(dir: PathBuf, mend: impl AsyncFn() -> Result<()> + 'static) {
             let watched = async {
                 // Armed first, so that a deletion during the mending is not missed.
                 let inotify = arm(&dir)?;
-                if is_due {
-                    mend().await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+                while is_due && let Err(error) = mend().await {
+                    tracing::warn!("{error:#}");
+                    let _ = tokio::time::timeout(RETRY_EVERY, deletion(&inotify)).await;
                 }
                 deletion(&inotify).await
             };
@@ -94,19 +98,29 @@ fn arm(dir: &Path) -> Result<Inotify> {
 /// Returns once the events have ceased, and says whether one was a deletion.
 async fn deletion(inotify: &Inotify) -> Result<bool> {
     let readable = crate::sys::fd::watch_readable(inotify.as_fd().try_clone_to_owned()?)?;
-    drop(readable.readable().await?);
-    let gone =
-        AddWatchFlags::IN_DELETE | AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
-    let mut is_deleted = false;
-    for _ in 0..MAX_WAITS {
-        let events: Vec<_> = std::iter::from_fn(|| inotify.read_events().ok()).flatten().collect();
-        if !events.iter().any(|event| event.mask.intersects(gone)) {
-            break;
+    let is_loss = |event: &InotifyEvent| {
+        let gone =
+            AddWatchFlags::IN_DELETE | AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
+        event.mask.intersects(gone)
+    };
+    let (mut is_deleted, mut waits) = (false, 0);
+    loop {
+        let mut events: Vec<_> =
+            std::iter::from_fn(|| inotify.read_events().ok()).flatten().collect();
+        // A write that fails removes its draft.
+        events.retain(|event| {
+            let name = event.name.as_deref().unwrap_or_default().to_string_lossy();
+            ![".new", ".back", "-journal"].iter().any(|ending| name.ends_with(ending))
+        });
+        if events.iter().any(is_loss) && waits < MAX_WAITS {
+            (is_deleted, waits) = (true, waits + 1);
+            tokio::time::sleep(QUIET).await;
+        } else if is_deleted || !events.is_empty() {
+            return Ok(is_deleted);
+        } else {
+            readable.readable().await?.clear_ready();
         }
-        is_deleted = true;
-        tokio::time::sleep(QUIET).await;
     }
-    Ok(is_deleted)
 }
 
 fn write_back(dir: &Path, durability: Durability) -> Result<()> {

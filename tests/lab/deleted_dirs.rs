@@ -38,13 +38,14 @@ fn a_deleted_run_dir_starts_no_second_copy_and_loses_no_output_and_no_notice() {
         let pid = branch.running("app");
         sh("rm -r /run/lab/branch/run");
         branch.vsup("run").refused(1, "already running");
-        assert_eq!(branch.status().pid("app"), Some(pid));
+        branch.vsup("reload").succeeded();
         until("its files", || {
             ["control", "lock", "notify/app", "processes/app.run"]
                 .iter()
                 .all(|it| path("branch/run").join(it).exists())
         });
 
+        assert_eq!(sh("stat -c %a /run/lab/branch/run"), "755\n");
         branch.end(SIGKILL);
         branch.start();
         write("go", "");
@@ -84,5 +85,21 @@ fn a_revocation_that_the_controller_cannot_carry_out_fails() {
         until("its warning", || read("main.out").contains("no branch can connect"));
         controller.enroll("A");
         controller.vsup("revoke A").refused(1, "stored, but the controller has not taken it on");
+    });
+}
+
+#[test]
+fn a_store_that_there_is_no_room_to_write_back_is_not_replaced_by_an_empty_one() {
+    lab(|| {
+        let disk = Disk::at("main/state");
+        let (controller, _switch) = Controller::main("");
+        controller.enroll_many(2000);
+        disk.fill();
+        sh("rm /run/lab/main/state/store.*");
+        controller.vsup("enroll NEW --chassis-id 1").refused(1, "has not written it back");
+        controller.vsup("export").refused(1, "has not written it back");
+        disk.make_room();
+        controller.enroll("NEW");
+        assert_eq!(controller.branches().len(), 2001);
     });
 }

@@ -79,6 +79,7 @@ fn syslog_goes_on_to_a_names_second_address() {
 fn a_webhook_is_left_alone_for_as_long_as_it_asks_and_its_secret_needs_no_padding() {
     lab(|| {
         let listener = TcpListener::bind("127.0.0.1:8000").unwrap();
+        listener.set_nonblocking(true).unwrap();
         let _branch = Branch::started(&format!(
             "alarms: [{{webhook: 'http://127.0.0.1:8000/', secret: whsec_a2V5IQ}}]\n{}",
             Branch::APP
@@ -86,7 +87,7 @@ fn a_webhook_is_left_alone_for_as_long_as_it_asks_and_its_secret_needs_no_paddin
         let dated =
             "Date: Mon, 05 Jan 2026 03:00:00 GMT\r\nRetry-After: Mon, 05 Jan 2026 03:00:03 GMT";
         let tries = ["Retry-After: 3", dated, "Retry-After: 3"].map(|headers| {
-            let (mut stream, _) = listener.accept().unwrap();
+            let (mut stream, _) = until_ok("a try", TIMEOUT, || listener.accept());
             assert!(stream.read(&mut [0; 4096]).unwrap() > 0);
             let at = Instant::now();
             write!(

@@ -21,6 +21,7 @@ use crate::config::input::{self, InvalidFile};
 use crate::controller::enrolment::{self, Enrolment, spellings};
 use crate::controller::store::{self, Scope};
 use crate::controller::{self, Request};
+use crate::ipc::Refusal;
 use crate::ipc::client::{self, Unanswered};
 use crate::model::alarm::Alarm;
 use crate::model::name::Label;
@@ -38,9 +39,8 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
     let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(OWN_CONFIG).exists();
     let path = if own { Path::new(OWN_CONFIG) } else { &session.config };
     let config = &ControllerConfig::load(path)?;
-    if !matches!(command, ControllerCommand::Run) && store::open(config).is_absent() {
-        // If it was deleted under a running controller, that writes it back.
-        let _ = ask::<()>(config, Request::ReadEnrolment);
+    if !matches!(command, ControllerCommand::Run) {
+        await_store(config)?;
     }
     match command {
         ControllerCommand::Run => controller::run(path),
@@ -110,6 +110,23 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
 
 fn ask<Answer: DeserializeOwned>(config: &ControllerConfig, request: Request) -> Result<Answer> {
     client::ask(&config.dirs.run, &request, REPLY_TIMEOUT)
+}
+
+/// A running controller writes a deleted store back. A new, empty one would take its place.
+fn await_store(config: &ControllerConfig) -> Result<()> {
+    let store = store::open(config);
+    match store.is_absent().then(|| ask::<()>(config, Request::ReadEnrolment)) {
+        Some(Err(error))
+            if store.is_absent()
+                && !error.is::<Unanswered>()
+                && !error.is::<std::io::Error>()
+                && error.downcast_ref() != Some(&Refusal::Denied) =>
+        {
+            Err(error
+                .context("the store is gone, and the running controller has not written it back"))
+        }
+        Some(_) | None => Ok(()),
+    }
 }
 
 /// For the audit log. Behind sudo, it is the person who counts.
@@ -217,7 +234,8 @@ fn rotate(session: &Session, config: &ControllerConfig, name: Option<&str>) -> R
     }
     let scope = if name.is_some() { Scope::Only(name.as_slice(), None) } else { Scope::All };
     let rotating = change(config, scope, |enrolment| {
-        let all = || enrolment.branches().map(|it| it.name.to_string()).collect();
+        let all =
+            || enrolment.branches().filter(|it| !it.hub).map(|it| it.name.to_string()).collect();
         let names: Vec<String> = name.map_or_else(all, |name| vec![name.into()]);
         names
             .iter()

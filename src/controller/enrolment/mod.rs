@@ -154,10 +154,7 @@ impl Branch {
     fn fingerprints(&self) -> impl Iterator<Item = u64> {
         let names = self.former_names.iter().chain([&self.name]);
         let keys = self.callers().map(|it| fingerprint(it.key.reveal()));
-        let boxes = names.flat_map(|name| {
-            [&self.chassis_id, self.key_holder()].map(|it| box_fingerprint(name, it))
-        });
-        keys.chain(boxes)
+        keys.chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
     }
 
     /// Later than the last change, even if the clock has gone back.
@@ -331,8 +328,12 @@ impl Enrolment {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         if branch.is_replaced_by(chassis_id) {
+            branch.chassis_id = branch
+                .key_made_for
+                .take()
+                .filter(|_| branch.chassis_id == *chassis_id)
+                .unwrap_or(branch.chassis_id.clone());
             self.revoked.extend(branch.fingerprints());
-            branch.key_made_for = None;
             (branch.id, branch.key) = (new_identity(config, &branch.name)?, new_key()?);
             (branch.chassis_id, branch.next) = (chassis_id.clone(), None);
             branch.touch();
@@ -355,6 +356,10 @@ impl Enrolment {
     pub fn rotate(&mut self, config: &ControllerConfig, name: &str) -> Result<&Branch> {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
+        ensure!(
+            !branch.hub,
+            "{name} is a hub, which does not check in; revoke it, and enrol it anew"
+        );
         if branch.next.is_none() {
             branch.next =
                 Some(NextKey { id: new_identity(config, &branch.name)?, key: new_key()? });
