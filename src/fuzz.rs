@@ -76,7 +76,7 @@ static CHOSEN: std::sync::LazyLock<&Target> = std::sync::LazyLock::new(|| {
 });
 
 #[cfg(feature = "fuzz")]
-libfuzzer_sys::fuzz_target!(init: _ = *CHOSEN, |input: &[u8]| (CHOSEN.run)(input));
+libfuzzer_sys::fuzz_target!(init: std::sync::LazyLock::force(&CHOSEN), |input: &[u8]| (CHOSEN.run)(input));
 
 #[test]
 fn every_parser_keeps_its_rules_under_seeded_mutations() {
