@@ -1,6 +1,7 @@
 # The lab makes namespaces, which takes root. Only the built programs get it, never cargo.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo --preserve-env=VSUP_FAULTS,VSUP_SEED,VSUP_SEEDS"')
+TEST_VARIABLES := VSUP_FAULTS,VSUP_SEED,VSUP_SEEDS
+RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo --preserve-env=$(TEST_VARIABLES)"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
 # The last release, which the long tests upgrade from.
 RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee

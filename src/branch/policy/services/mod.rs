@@ -257,6 +257,8 @@ impl Services {
             .iter_mut()
             .filter(|service| service.spec.owns_wan)
             .for_each(Supervised::request_stop);
+        // Otherwise a service could start now on a need that is about to stop.
+        self.stop_dependents();
     }
 
     pub fn end_backoff(&mut self, now: Moment) {

@@ -62,6 +62,17 @@ fn every_seed_keeps_the_rules_and_recovers() {
 }
 
 #[test]
+fn nothing_starts_on_a_need_that_stops_with_the_wans_owner() {
+    for seed in [103_199, 394_733] {
+        assert!(
+            play(&mut Simulation::new(seed, None)).is_ok(),
+            "{}",
+            last_lines(seed, LINES_SHOWN)
+        );
+    }
+}
+
+#[test]
 fn a_seed_replays_step_for_step() {
     assert_eq!(last_lines(1, usize::MAX), last_lines(1, usize::MAX));
     assert_ne!(last_lines(1, usize::MAX), last_lines(2, usize::MAX));
