@@ -191,7 +191,8 @@ fn a_shell_follows_each_case() {
 #[test]
 fn the_manual_lists_these_faults() {
     let manual = shipped("docs/faults.md");
-    let listed = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
+    let table = manual.lines().take_while(|line| !line.starts_with("## "));
+    let listed = table.filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     assert_eq!(listed.collect::<Vec<_>>(), names());
     let sources = sh(&format!("cat {}/tests/lab/*.rs", env!("CARGO_MANIFEST_DIR")));
     for test in manual.split('`').filter_map(|it| it.strip_prefix("ONLY=")) {
