@@ -75,14 +75,8 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
         acceptors.insert(path, acceptor).inspect(AbortHandle::abort);
         Ok(())
     };
-    lock::in_run_dirs(run_dir, &mut bind_missing)?;
-    let (dir, mut losses) = (run_dir.to_owned(), held::run_dir_losses());
-    spawn_local(async move {
-        while losses.changed().await.is_ok() {
-            lock::in_run_dirs(&dir, &mut bind_missing)
-                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
-        }
-    });
+    let dir = run_dir.to_owned();
+    held::keep_in_run_dir(move || lock::in_run_dirs(&dir, &mut bind_missing))?;
     Ok(Listening(run_dir.to_owned()))
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::staging::{Staging, Written};
+use super::staging::{Staging, Written, count_lines};
 use crate::config::dirs::Dirs;
 use crate::store::locked;
 
@@ -67,8 +67,7 @@ impl State {
     }
 
     fn drop_lines(&mut self, file: &LogFile, lines: &[u8]) {
-        let count = memchr::memchr_iter(b'\n', lines).count();
-        *self.dropped.entry(file.clone()).or_default() += count as u64;
+        *self.dropped.entry(file.clone()).or_default() += count_lines(lines);
     }
 }
 

@@ -140,6 +140,9 @@ impl Staging {
 
     /// Leaves in `lines` what it could not write. Returns how many older lines have made room.
     fn stage(&mut self, log: &LogFile, lines: &mut &[u8], staged: Staged) -> u64 {
+        if lines.is_empty() {
+            return 0;
+        }
         let (before, mut dropped) = (lines.len(), 0);
         for place in places(&self.dirs, log) {
             let _ = rotation::append(&place, lines, STAGED_FILE_BYTES, || {
@@ -190,7 +193,7 @@ fn gap_note(log: &Path, left_out: &[u8]) -> Vec<u8> {
     [time, b" vsup: lines of a crash loop are left out here, to spare the disk\n"].concat()
 }
 
-fn count_lines(bytes: &[u8]) -> u64 {
+pub(super) fn count_lines(bytes: &[u8]) -> u64 {
     memchr::memchr_iter(b'\n', bytes).count() as u64
 }
 

@@ -81,13 +81,12 @@ impl Store {
 
     /// `vsup snapshot remove` leaves the directory, so without that they were deleted by accident.
     pub fn write_back(&self, known: &[(SnapshotName, Arc<Snapshot>)]) -> Result<()> {
-        if self.dir.exists() || mounts::missing_for(&self.dir).is_some() {
+        if known.is_empty() || self.dir.exists() || mounts::missing_for(&self.dir).is_some() {
             return Ok(());
         }
-        self.dir
-            .parent()
-            .filter(|_| !known.is_empty())
-            .map_or(Ok(()), |state| atomic::make_dir(state, 0o700, Durability::PowerCut))?;
+        if let Some(state) = self.dir.parent() {
+            atomic::make_dir(state, 0o700, Durability::PowerCut)?;
+        }
         known.iter().try_for_each(|(name, snapshot)| self.main(name).write(snapshot))
     }
 

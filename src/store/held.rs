@@ -39,6 +39,18 @@ pub fn run_dir_losses() -> watch::Receiver<()> {
     RUN_DIR.subscribe()
 }
 
+/// Runs `make_missing` now, and again after each of those losses. Only a first failure is returned.
+pub fn keep_in_run_dir(mut make_missing: impl FnMut() -> Result<()> + 'static) -> Result<()> {
+    make_missing()?;
+    let mut losses = run_dir_losses();
+    spawn_local(async move {
+        while losses.changed().await.is_ok() {
+            make_missing().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
+    });
+    Ok(())
+}
+
 /// `after_state_loss` writes back what is not in sealed files.
 pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() -> Result<()> + 'static) {
     let (run, state) = (dirs.run.clone(), dirs.state.clone());

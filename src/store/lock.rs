@@ -55,14 +55,7 @@ pub fn in_run_dirs(run_dir: &Path, mut work: impl FnMut(&Path) -> Result<()>) ->
 /// not inherit this lock.
 pub fn sole_daemon(run_dir: &Path) -> Result<()> {
     let (run_dir, mut locks) = (run_dir.to_owned(), BTreeMap::new());
-    take_missing(&run_dir, &mut locks)?;
-    let mut losses = held::run_dir_losses();
-    tokio::task::spawn_local(async move {
-        while losses.changed().await.is_ok() {
-            take_missing(&run_dir, &mut locks).unwrap_or_else(|error| tracing::warn!("{error:#}"));
-        }
-    });
-    Ok(())
+    held::keep_in_run_dir(move || take_missing(&run_dir, &mut locks))
 }
 
 fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<()> {

@@ -260,7 +260,6 @@ fn an_undo_removes_nothing_from_a_disk_that_was_mounted_since() {
 #[test]
 fn power_cuts_leave_all_old_files_or_all_new() {
     lab(|| {
-        let setting = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
         let seed = setting("VSUP_SEED").unwrap_or_else(|| fastrand::u64(..));
         let mut rng = fastrand::Rng::with_seed(seed);
         println!("VSUP_SEED={seed}");

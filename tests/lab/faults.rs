@@ -155,7 +155,7 @@ fn cases() -> Vec<String> {
         Ok("singles") => singles.collect(),
         Ok(cases) => cases.split(' ').map(String::from).collect(),
         Err(_) => {
-            let seed = std::env::var("VSUP_SEED").map_or(1, |it| it.parse().unwrap());
+            let seed = setting("VSUP_SEED").unwrap_or(1);
             fastrand::Rng::with_seed(seed).choose_multiple(pairs, DRAWN_PAIRS)
         }
     }

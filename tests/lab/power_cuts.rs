@@ -16,10 +16,6 @@ use crate::rig::*;
 
 const ADDRESS: &str = "10.255.64.1";
 
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|number| number.parse().unwrap())
-}
-
 #[test]
 fn the_rig_loses_what_was_not_synced() {
     lab(|| {

@@ -20,6 +20,7 @@ use crate::model::snapshot::{Credential, Snapshot};
 use crate::process::env_file;
 use crate::snapshot::Store;
 use crate::store::mounts::resolved;
+use crate::store::saved;
 use crate::systemd::environment;
 
 pub struct Known {
@@ -133,8 +134,7 @@ fn valid(path: &Path, texts: Texts) -> Result<Valid, crate::config::input::Inval
 
 /// Those of the files that a change has saved or rejected, which the logs may still hold.
 fn secrets_under(copies: &Path, path: &Path, (present, texts): &Valid) -> Mask {
-    let copy_of =
-        |path: &Path| copies.join(resolved(path).components().skip(1).collect::<PathBuf>());
+    let copy_of = |path: &Path| saved::within(copies, &resolved(path));
     let read = |file: &Path| input::read_text(file, MAX_BYTES).ok();
     let mut texts = texts.clone();
     texts.main = read(&copy_of(path)).unwrap_or(texts.main);

@@ -120,6 +120,6 @@ fn sync_file_system(path: &Path) -> Result<()> {
 }
 
 /// Where a directory of copies has `path`.
-fn within(copies: &Path, path: &Path) -> PathBuf {
+pub fn within(copies: &Path, path: &Path) -> PathBuf {
     copies.join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -52,6 +52,11 @@ pub fn read(name: &str) -> String {
     String::from_utf8_lossy(&std::fs::read(path(name)).unwrap_or_default()).into_owned()
 }
 
+/// A number from the environment, with which a run is repeated or made longer.
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|number| number.parse().unwrap())
+}
+
 pub fn shipped(name: &str) -> String {
     std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name)).unwrap()
 }
