@@ -191,8 +191,6 @@ impl World {
     fn rotate(&mut self) -> bool {
         let (old, Controller { config, enrolment, .. }) =
             (self.snapshot.clone(), &mut self.controllers[0]);
-        // Which of two changes is newer goes by the millisecond.
-        std::thread::sleep(Duration::from_millis(2));
         enrolment.rotate(config, NAME).unwrap();
         self.cuts = self.rng.u8(1..15);
         for _ in 0..40 {

@@ -86,6 +86,8 @@ impl Services {
             self.all.push(service);
         }
         self.link();
+        // Before any timer runs out for one that now lacks a need.
+        self.stop_dependents();
     }
 
     pub fn wait_for_boot(&mut self, booting: bool) {
@@ -277,19 +279,21 @@ impl Services {
     }
 
     /// Those that hang in their start, wait for a retry, miss health checks, or have just failed.
+    /// One that needs what an operator has stopped, however indirectly, is left out.
     pub fn failing(&self) -> Vec<ServiceName> {
-        let is_failing = |it: &&Supervised| {
-            let is_troubled = matches!(it.phase, Phase::Starting { .. })
-                || it.run.misses > 0
-                || it.history.streak > 0;
-            is_troubled && !it.removed && !self.is_held_back_by_operator(it)
-        };
-        self.all.iter().filter(is_failing).map(|it| it.spec.name.clone()).collect()
-    }
-
-    fn is_held_back_by_operator(&self, service: &Supervised) -> bool {
-        service.history.stopped_by_operator
-            || self.among(&service.needs).any(|need| need.history.stopped_by_operator)
+        let (mut is_held_back, mut failing) = (Vec::new(), Vec::new());
+        for service in &self.all {
+            let is_held = service.history.stopped_by_operator
+                || service.needs.iter().any(|at| is_held_back.get(*at) == Some(&true));
+            let is_troubled = matches!(service.phase, Phase::Starting { .. })
+                || service.run.misses > 0
+                || service.history.streak > 0;
+            if is_troubled && !service.removed && !is_held {
+                failing.push(service.spec.name.clone());
+            }
+            is_held_back.push(is_held);
+        }
+        failing
     }
 
     pub fn all_ready(&self) -> bool {

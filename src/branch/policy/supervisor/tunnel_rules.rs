@@ -62,7 +62,10 @@ impl Supervisor {
 
     pub(super) fn drive_tunnel(&mut self, cx: &mut Context, owners: Owners) {
         let in_maintenance = self.state.maintenance.is_on();
+        let owner_runs = matches!(owners, Owners::Busy | Owners::Ready { .. })
+            && !self.services.awaits_owner_report();
         let want = match self.rounds.is_adopting() {
+            Some(Access::Wans) if owner_runs => None,
             Some(access) => Some(Want::any(access)),
             None if in_maintenance => {
                 let want = |access| Want { any_port: self.any_port, ..Want::any(access) };

@@ -61,15 +61,27 @@ fn every_seed_keeps_the_rules_and_recovers() {
     assert!(broken.is_empty(), "seeds {seeds:?} break {:?}", broken.keys());
 }
 
+#[track_caller]
+fn assert_keep_the_rules(seeds: &[u64]) {
+    for &seed in seeds {
+        let verdict = play(&mut Simulation::new(seed, None));
+        assert!(verdict.is_ok(), "{}", last_lines(seed, LINES_SHOWN));
+    }
+}
+
 #[test]
 fn nothing_starts_on_a_need_that_stops_with_the_wans_owner() {
-    for seed in [103_199, 394_733] {
-        assert!(
-            play(&mut Simulation::new(seed, None)).is_ok(),
-            "{}",
-            last_lines(seed, LINES_SHOWN)
-        );
-    }
+    assert_keep_the_rules(&[103_199, 394_733]);
+}
+
+#[test]
+fn a_tunnel_that_is_being_adopted_leaves_the_wan_to_a_new_owner() {
+    assert_keep_the_rules(&[33_568, 280_456, 301_170, 429_804]);
+}
+
+#[test]
+fn a_service_that_a_reload_leaves_without_a_need_stops_first() {
+    assert_keep_the_rules(&[37_693, 279_322]);
 }
 
 #[test]

@@ -237,16 +237,12 @@ impl Services {
     }
 
     pub fn restart_failing(&mut self) {
-        let is_stopped = |name| self.all.get(name).is_some_and(|it| it.stopped_by_operator);
-        let failing = self.all.iter().filter(|(name, it)| {
+        let failing = self.all.iter().filter(|(_, it)| {
             let is_troubled = it.run.as_ref().is_some_and(|run| {
                 (run.misses > 0 && it.spec.health().is_some())
                     || (run.fate == Fate::Wanted && run.ready_at.is_none())
             });
-            it.listed
-                && (is_troubled || it.streak > 0)
-                && !is_stopped(*name)
-                && !it.spec.needs.iter().any(is_stopped)
+            it.listed && (is_troubled || it.streak > 0) && !self.is_held_back(it)
         });
         for name in failing.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.order_stop(&name);
@@ -329,6 +325,11 @@ impl Services {
                 self.all.get_mut(&name).unwrap().give_up();
             }
         }
+    }
+
+    fn is_held_back(&self, service: &Watched) -> bool {
+        let mut needs = service.spec.needs.iter().filter_map(|need| self.all.get(need));
+        service.stopped_by_operator || needs.any(|need| self.is_held_back(need))
     }
 
     fn has_needs(&self, service: &Watched) -> bool {
