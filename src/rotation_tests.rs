@@ -14,7 +14,7 @@ use crate::model::alarm::Delivery;
 use crate::model::check_in::{Answer, CheckIn};
 use crate::model::login::Trial;
 use crate::model::route::Step;
-use crate::model::snapshot::Snapshot;
+use crate::model::snapshot::{Credential, Snapshot};
 use crate::model::time::{Moment, Now, WallTime};
 
 const NAME: &str = "B1";
@@ -43,14 +43,12 @@ struct World {
 
 impl Controller {
     fn new(own: u8, peer: u8) -> Self {
-        let file = tempfile::NamedTempFile::new().unwrap();
         let text = format!(
             "id: staging@example.net\naddress: 192.0.2.{own}\npeers: [192.0.2.{peer}]\ncheck_in: 1m\n\
              management: {{address: 10.255.0.1, pool: 10.255.64.0/24}}"
         );
-        std::fs::write(&file, text).unwrap();
         Self {
-            config: ControllerConfig::load(file.path()).unwrap(),
+            config: ControllerConfig::parse(Path::new("test.yaml"), &text).unwrap(),
             enrolment: Enrolment::default(),
             is_up: true,
         }
@@ -61,8 +59,8 @@ impl Controller {
     }
 
     fn accepts(&self, snapshot: &Snapshot) -> bool {
-        let mut keys = self.branch().callers().map(|it| it.snapshot(&self.config));
-        keys.any(|it| (&it.id, &it.credential) == (&snapshot.id, &snapshot.credential))
+        let is_its_key = |it: &Branch| snapshot.credential == Credential::Psk(it.key.clone());
+        self.branch().callers().any(|it| it.id == snapshot.id && is_its_key(&it))
     }
 }
 
@@ -76,7 +74,8 @@ impl World {
             .enrolment
             .enrol(&main.config, free, applicant)
             .unwrap()
-            .snapshot(&main.config)
+            .snapshot(&main.config, &Default::default())
+            .unwrap()
             .into();
         peer.enrolment.merge(main.enrolment.clone()).unwrap();
         let (rng, supervisor) = (fastrand::Rng::with_seed(seed), supervisor(seed));
@@ -178,7 +177,8 @@ impl World {
             controller.enrolment.finish_rotation(NAME, id);
         }
         controller.is_up &= !cuts[1];
-        let snapshot = branch.offer(&controller.config).map(|it| serde_json::to_value(it).unwrap());
+        let offer = branch.offer(&controller.config, &controller.enrolment.common);
+        let snapshot = offer.map(|it| serde_json::to_value(it).unwrap());
         controller.is_up.then_some(Answer { summons: None, snapshot })
     }
 

@@ -59,6 +59,10 @@ impl Queue {
         Self { undelivered, changed: Some(BTreeSet::new()), ..Self::default() }
     }
 
+    pub fn has_changes(&self) -> bool {
+        self.changed.as_ref().is_some_and(|it| !it.is_empty())
+    }
+
     /// Each place that has changed, with what it holds now.
     pub fn take_changes(&mut self) -> Vec<(u64, Option<AlarmEvent>)> {
         let changed = self.changed.as_mut().map(std::mem::take).unwrap_or_default();
@@ -67,7 +71,7 @@ impl Queue {
 
     /// Past `capacity`, only each alarm's latest state is kept.
     pub fn push(&mut self, event: AlarmEvent, capacity: usize) {
-        self.repeats.retain(|repeat| !repeat.is_about_same_alarm(&event));
+        self.cancel_repeat(&event);
         let is_replaced = |place: &u64| {
             self.undelivered.get(place).is_some_and(|it| it.is_about_same_alarm(&event))
         };
@@ -80,6 +84,11 @@ impl Queue {
         if self.undelivered.len() > capacity {
             self.collapse(|_| true);
         }
+    }
+
+    /// `event` is the later news of that alarm.
+    pub fn cancel_repeat(&mut self, event: &AlarmEvent) {
+        self.repeats.retain(|repeat| !repeat.is_about_same_alarm(event));
     }
 
     /// Of the chosen events, keeps only each alarm's latest.
@@ -97,6 +106,11 @@ impl Queue {
 
     pub fn is_sending(&self) -> bool {
         self.in_flight.is_some()
+    }
+
+    /// Unlike a refusal of one event, this may lie with the way to the consumer.
+    pub fn is_failing(&self) -> bool {
+        self.backoff.is_some()
     }
 
     pub fn is_repeating(&self) -> bool {
@@ -216,7 +230,7 @@ impl Queue {
         waiting.map(|(place, _)| *place).find(is_due)
     }
 
-    fn remove(&mut self, place: u64) {
+    pub fn remove(&mut self, place: u64) {
         self.undelivered.remove(&place);
         self.refused.remove(&place);
         self.changed.iter_mut().for_each(|changed| _ = changed.insert(place));

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::{self, IgnoredAny};
 
 use super::consumers::{self, Consumer, ConsumerFile, HeaderName};
+use super::database::Database;
 use super::dirs::{AbsolutePath, Dirs};
 use super::input::{self, InvalidFile};
 use super::yaml::{self, Entries, Mistake, OneOrMore};
@@ -44,6 +45,17 @@ pub struct ControllerConfig {
     /// These two are copied into each snapshot.
     pub login: Option<Login>,
     pub check_in: Option<Interval>,
+    /// What new keys are made for. Those of the other kind go on working.
+    pub auth: Auth,
+    pub database: Option<Database>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Auth {
+    #[default]
+    Psk,
+    Certificate,
 }
 
 /// The proxy in front of the console.
@@ -62,7 +74,11 @@ pub struct WebProxy {
 
 impl ControllerConfig {
     pub fn load(path: &Path) -> Result<Self, InvalidFile> {
-        yaml::parse(path, &input::read_text(path, MAX_BYTES)?, File::validate)
+        Self::parse(path, &input::read_text(path, MAX_BYTES)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self, InvalidFile> {
+        yaml::parse(path, text, File::validate)
     }
 
     /// Whether a file, valid or not, is meant for a controller.
@@ -97,6 +113,9 @@ struct File {
     tenant: Option<Label>,
     login: Option<Login>,
     check_in: Option<Interval>,
+    #[serde(default)]
+    auth: Auth,
+    database: Option<Database>,
 }
 
 #[derive(Deserialize)]
@@ -176,6 +195,20 @@ impl File {
         if self.web_proxy.is_some() && matches!(self.web, Some(Web(None))) {
             return Err(Mistake::new("`web` is off, so this has no use; remove it").at("web_proxy"));
         }
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "@.-_+".contains(c);
+        let fits_a_certificate = self.id.chars().all(is_plain) || self.id.parse::<IpAddr>().is_ok();
+        if self.auth == Auth::Certificate && !fits_a_certificate {
+            let fix =
+                "a certificate cannot bear it; use an e-mail address, a DNS name or an IP address";
+            return Err(Mistake::new(fix).at("id"));
+        }
+        if self.database.is_some() && self.upstream.is_some() {
+            return Err(Mistake::new("a hub keeps a store of its own; remove it").at("database"));
+        }
+        if self.database.is_some() && pool.contains(&address) {
+            let fix = "another controller could give it to a branch; use one outside the pool";
+            return Err(Mistake::new(fix).at("address").at("management"));
+        }
         let own = listed((self.address, self.tls_port), self.id, address, &subnets.0, pool)
             .map_err(|it| it.at("management"))?;
         if self.peers.len() > MAX_PEERS {
@@ -214,6 +247,8 @@ impl File {
             upstream: self.upstream,
             login: self.login,
             check_in: self.check_in,
+            auth: self.auth,
+            database: self.database,
             web: self.web.map_or(Some(WEB), |web| web.0),
             web_proxy: self.web_proxy,
             tenant: self.tenant.map_or("default".into(), |tenant| tenant.to_string()),

@@ -3,6 +3,7 @@
 pub mod command;
 pub mod consumers;
 pub mod controller;
+pub mod database;
 pub mod dirs;
 mod graph;
 pub mod input;

@@ -11,14 +11,15 @@ use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::enrolment::Enrolment;
+use super::enrolment::{Common, Enrolment};
+use super::fleet::{Membership, Role};
 use super::store::{Alarms, Commit, Store};
 use super::{Shared, decide};
 use crate::alarm::queue::ConsumerKey;
 use crate::alarm::{Notifier, log_line};
 use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::{AlarmTable, Update};
-use crate::controller::policy::presence;
+use crate::controller::policy::presence::MANY_BRANCHES;
 use crate::controller::policy::record::Record;
 use crate::model::alarm::{AlarmEvent, Delivery, Posted};
 use crate::model::policy::Context;
@@ -29,6 +30,8 @@ pub const UPSTREAM: &str = "upstream";
 const MAX_UNLOGGED: usize = 20_000;
 /// Shorter than a branch's own timeout, so that the branch gets the reason.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
+/// For the database, so that an alarm outlasts the controller that has acknowledged it.
+const SHARING_TIMEOUT: Duration = Duration::from_secs(1);
 /// A change that nobody waits for is written after this delay, together with any others.
 const LAZY_DELAY: Duration = Duration::from_secs(1);
 /// The pause between writes, so that many alarms share one sync even on a fast disk.
@@ -39,8 +42,9 @@ pub struct AlarmIntake {
     store: Arc<dyn Store>,
     log: PathBuf,
     tenant: String,
-    /// The record that is about many branches at once.
-    many: String,
+    membership: Rc<Membership>,
+    /// This controller's own.
+    pub consumers: Vec<ConsumerKey>,
     /// The consumers that keep an alert until its clear comes.
     pub alertmanagers: Vec<ConsumerKey>,
     /// How many changes must be on disk before an answer. `committed` counts those that are.
@@ -57,23 +61,31 @@ pub fn start(shared: &Rc<Shared>) {
         spawn_local(async move {
             let consumer = &notifier.consumer;
             let deliver = async |event: &AlarmEvent| notifier.deliver(event).await;
-            shared
-                .alarms
-                .forward(&consumer.key(), &consumer.label, consumer.needs_resends(), deliver)
-                .await;
+            // With no database, another controller may have had the clear of any other branch.
+            let is_known_active = |event: &AlarmEvent| {
+                let (branches, via) = (shared.branches.borrow(), event.via.as_ref());
+                let caller = || branches.enrolment().get(via.map_or(&event.branch, |it| &it.hub));
+                *shared.membership.role.borrow() != Role::Offline
+                    || caller().is_some_and(|it| branches.is_connected(it))
+            };
+            let repeats = consumer.needs_resends().then_some(&is_known_active as _);
+            shared.alarms.forward(&consumer.key(), &consumer.label, repeats, deliver).await;
         });
     }
 }
 
 impl AlarmIntake {
-    pub fn open(config: &ControllerConfig, store: Arc<dyn Store>) -> Result<Self> {
+    pub fn open(
+        config: &ControllerConfig,
+        store: Arc<dyn Store>,
+        membership: Rc<Membership>,
+    ) -> Result<Self> {
         let mut state = store.alarms()?;
         if state.is_restored {
             state.table.mark_restored();
         }
         let keys = config.alarms.iter().map(|consumer| consumer.key());
         let keys = keys.chain(config.upstream.as_ref().map(|_| UPSTREAM.to_owned()));
-        state.table.set_consumers(&keys.map(ConsumerKey).collect::<Vec<_>>());
         Ok(Self {
             // The first commit stores the consumers, and logs any unlogged lines.
             changed: watch::channel(1).0,
@@ -81,7 +93,8 @@ impl AlarmIntake {
             state: state.into(),
             store,
             log: config.dirs.log.join("alarms"),
-            many: presence::name_of_many(&config.own.id),
+            membership,
+            consumers: keys.map(ConsumerKey).collect(),
             alertmanagers: config
                 .alarms
                 .iter()
@@ -91,6 +104,26 @@ impl AlarmIntake {
             tenant: config.tenant.clone(),
             lazily_changed: Notify::new(),
         })
+    }
+
+    pub fn follow_members(&self, config: &ControllerConfig, common: &Common) {
+        let others: Vec<_> = common.others(config).flat_map(|it| it.consumers.clone()).collect();
+        self.state.borrow_mut().table.set_consumers(&self.consumers, &others);
+    }
+
+    /// For what comes from the database. It is stored here too, but nobody waits for that.
+    pub fn merge<T>(&self, merge: impl FnOnce(&mut AlarmTable) -> T) -> T {
+        let table = &mut self.state.borrow_mut().table;
+        let outcome = merge(table);
+        if table.has_merged() {
+            self.lazily_changed.notify_one();
+            self.changed.send_modify(|_| ());
+        }
+        outcome
+    }
+
+    pub fn commits(&self) -> u64 {
+        *self.committed.borrow()
     }
 
     pub fn table(&self) -> Ref<'_, AlarmTable> {
@@ -120,16 +153,29 @@ impl AlarmIntake {
         outcome
     }
 
-    /// Returns once all that was taken is on disk.
+    /// Returns once all that was taken is on disk, and in the database if that is quick.
     pub async fn stored(&self) -> Result<()> {
-        self.on_disk(COMMIT_TIMEOUT).await
+        self.on_disk(COMMIT_TIMEOUT).await?;
+        self.membership.exchange(SHARING_TIMEOUT).await;
+        Ok(())
+    }
+
+    /// Tells the consumers of every rename and revocation that they have not heard of.
+    pub fn follow_enrolment(&self, enrolment: &Enrolment) {
+        self.change(|cx, table| {
+            for branch in enrolment.branches().filter(|it| !it.former_names.is_empty()) {
+                table.follow_name(cx, &branch.name);
+            }
+        });
+        self.forget_all_but(enrolment);
     }
 
     /// Clears and drops the branches that were revoked, or whose hub was.
     pub fn forget_all_but(&self, enrolment: &Enrolment) {
         let gone = |(name, record): &(&String, &Record)| {
             let hub = record.newest().and_then(|event| event.via.as_ref());
-            enrolment.get(hub.map_or(name, |via| &via.hub)).is_none() && **name != self.many
+            enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
+                && !name.starts_with(MANY_BRANCHES)
         };
         let gone: Vec<String> =
             self.table().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
@@ -152,22 +198,30 @@ impl AlarmIntake {
         self.changed.send_modify(|_| ());
     }
 
-    /// Delivers one consumer's queue, for ever.
+    /// Delivers one consumer's queue, for ever. `repeats` chooses the active alarms to send again.
     pub async fn forward(
         &self,
         key: &str,
         label: &str,
-        needs_resends: bool,
+        repeats: Option<&dyn Fn(&AlarmEvent) -> bool>,
         deliver: impl AsyncFn(&AlarmEvent) -> Delivery,
     ) {
         let (key, mut changes, mut failing) =
             (ConsumerKey(key.to_owned()), self.changed.subscribe(), false);
+        let mut role = self.membership.role.subscribe();
         loop {
+            let _ = role.wait_for(|role| role.delivers_to(&key)).await;
             changes.mark_unchanged();
-            let (event, _, wait) =
-                decide(|cx| self.state.borrow_mut().table.next_for(cx, &key, needs_resends));
+            let (event, _, wait) = decide(|cx| {
+                let table = &mut self.state.borrow_mut().table;
+                repeats.iter().for_each(|is_chosen| table.repeat_for(cx, &key, |it| is_chosen(it)));
+                table.next_for(cx, &key)
+            });
             let Some(event) = event else {
-                let _ = timeout(wait, changes.changed()).await;
+                tokio::select! {
+                    _ = timeout(wait, changes.changed()) => {}
+                    _ = role.changed() => {}
+                }
                 continue;
             };
             let outcome = deliver(&event).await;
@@ -184,6 +238,7 @@ impl AlarmIntake {
             let table = &mut self.state.borrow_mut().table;
             if decide(|cx| table.delivered(cx, &key, &event.id, outcome)).0 {
                 self.lazily_changed.notify_one();
+                self.membership.wake();
             }
         }
     }
@@ -223,6 +278,7 @@ impl AlarmIntake {
             is_unsure = false;
             self.state.borrow_mut().unlogged.drain(..lines);
             self.committed.send_replace(count);
+            self.membership.wake();
             if lines > 0 {
                 self.lazily_changed.notify_one();
             }

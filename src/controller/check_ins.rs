@@ -81,10 +81,8 @@ impl Shared {
         let summons = self
             .alarms
             .change(|cx, table| policy::check_in::take(cx, table, branch, check_in, alertmanagers));
-        Answer {
-            summons,
-            snapshot: branch.offer(&self.config).and_then(|it| serde_json::to_value(it).ok()),
-        }
+        let offer = branch.offer(&self.config, &self.branches.borrow().enrolment().common);
+        Answer { summons, snapshot: offer.and_then(|it| serde_json::to_value(it).ok()) }
     }
 
     pub(super) fn saw_tunnel(&self, name: &Label) {
@@ -117,7 +115,16 @@ impl Shared {
         if self.warnings.first_on(|topic| topic == RESPONDER).is_some() {
             presence.was_deaf(now().at);
         }
-        self.alarms.change(|cx, table| presence.review_all(cx, table, &self.branches.borrow()))
+        // Only one controller judges silence, and only while it knows what the others hear.
+        if !self.membership.role.borrow().leads() {
+            presence.was_deaf(now().at);
+            return Vec::new();
+        }
+        let (branches, elsewhere) = (self.branches.borrow(), self.membership.connected_elsewhere());
+        for branch in elsewhere.into_iter().filter_map(|it| branches.with_address(it)) {
+            presence.saw_tunnel(now().at, &branch.name);
+        }
+        self.alarms.change(|cx, table| presence.review_all(cx, table, &branches))
     }
 
     async fn finish_rotations(&self) -> Result<()> {

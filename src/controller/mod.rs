@@ -4,6 +4,7 @@ mod alarm_endpoint;
 mod alarm_intake;
 mod check_ins;
 pub mod enrolment;
+pub mod fleet;
 mod http;
 mod orders;
 mod peers;
@@ -16,6 +17,7 @@ pub mod web;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -47,6 +49,7 @@ use crate::store::{held, lock, off_loop};
 use crate::sys;
 use crate::wan::netlink::Netlink;
 use alarm_intake::AlarmIntake;
+use fleet::{Membership, Role};
 use policy::branch_table::BranchTable;
 use policy::presence::Presence;
 use policy::rate_limit::RateLimit;
@@ -83,6 +86,10 @@ pub enum Request {
         who: String,
     },
     ForgetBox(String),
+    SignJump {
+        challenge: String,
+        target: SocketAddr,
+    },
     Summon {
         branch: String,
         length: Duration,
@@ -122,6 +129,7 @@ struct Shared {
     /// How much of the stored enrolment is in `branches`.
     cursor: tokio::sync::Mutex<Option<Cursor>>,
     tls_callers: tls::Callers,
+    membership: Rc<Membership>,
 }
 
 pub fn run(config_path: &Path) -> Result<()> {
@@ -133,6 +141,9 @@ pub fn run(config_path: &Path) -> Result<()> {
 /// Validates what the config refers to, and returns warnings.
 pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
     upstream::read_snapshot(config)?;
+    if let Some(database) = &config.database {
+        crate::net::tls::client(database.root_certificates.as_deref())?;
+    }
     Ok(store::open(config).enrolment(config)?.1)
 }
 
@@ -152,6 +163,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         }
     })?;
     let (store, delta, cursor) = open_store(&config)?;
+    let membership = Rc::new(Membership::new(&config));
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
         output: Output::start(&dirs.run, &dirs.log, logs, OUTPUT_INTERVAL)?.into(),
@@ -162,7 +174,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         connects: watch::channel(()).0,
         stopping: watch::channel(false).0,
         warnings: Rc::default(),
-        alarms: AlarmIntake::open(&config, store.clone())?,
+        alarms: AlarmIntake::open(&config, store.clone(), membership.clone())?,
+        membership,
         rate_limit: RefCell::default(),
         presence: check_ins::presence(&config).into(),
         rotated: RefCell::default(),
@@ -177,8 +190,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let watching = shared.clone();
     held::watch(&dirs, async move || {
         // Any use of the store writes it back.
-        let store = watching.store.clone();
-        off_loop(move || store.audit(None, 0).map(drop)).await
+        let (store, seen) = (watching.store.clone(), *watching.cursor.lock().await);
+        off_loop(move || store.enrolment_since(seen).map(drop)).await
     });
     let responder = Responder::adopt(&shared);
     let upstream = spawn_local(upstream::start(shared.clone())?);
@@ -190,6 +203,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     }
     alarm_intake::start(&shared);
     check_ins::start(&shared);
+    fleet::start(&shared);
     let responder = spawn_local(responder.serve());
     tracing::info!("vsup {} is controller {}", crate::model::VERSION, shared.config.own.id);
     init.tell("READY=1");
@@ -253,18 +267,22 @@ fn reloaded(path: &Path) -> Result<ControllerConfig> {
 /// A disk that takes no writes must not keep the controller from starting.
 fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {
     let store = store::open(config);
-    let (warnings, delta, cursor) =
-        match store.change(ITSELF, Scope::Only(&[], None), &mut |_| Ok(())) {
-            Ok(warnings) => {
-                let (delta, cursor) = store.enrolment_since(None)?;
-                (warnings, delta, Some(cursor))
-            }
-            Err(error) => {
-                tracing::warn!("{error:#}");
-                let (enrolment, warnings) = store.enrolment(config)?;
-                (warnings, Delta::Whole(enrolment), None)
-            }
-        };
+    // Nor must a database that is down.
+    let fitted = match config.database {
+        Some(_) => Ok(Vec::new()),
+        None => store.change(ITSELF, Scope::Only(&[], None), &mut |_| Ok(())),
+    };
+    let (warnings, delta, cursor) = match fitted {
+        Ok(warnings) => {
+            let (delta, cursor) = store.enrolment_since(None)?;
+            (warnings, delta, Some(cursor))
+        }
+        Err(error) => {
+            tracing::warn!("{error:#}");
+            let (enrolment, warnings) = store.enrolment(config)?;
+            (warnings, Delta::Whole(enrolment), None)
+        }
+    };
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok((store, delta, cursor))
 }
@@ -272,12 +290,17 @@ fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Optio
 impl Shared {
     fn apply(&self, delta: Delta) {
         let mut branches = self.branches.borrow_mut();
+        // In a fleet, the leader alone tells the consumers, in its own time.
+        let is_alone = self.config.database.is_none();
         let may_lack_some =
-            !matches!(&delta, Delta::Branches(it) if it.iter().all(|it| it.1.is_some()));
-        let changed = match &delta {
-            Delta::Whole(enrolment) => enrolment.branches().collect(),
-            Delta::Branches(changes) => changes.iter().flat_map(|(_, it)| it).collect::<Vec<_>>(),
+            !matches!(&delta, Delta::Branches(it, _) if it.iter().all(|it| it.1.is_some()));
+        let (changed, common) = match &delta {
+            Delta::Whole(enrolment) => (enrolment.branches().collect(), &enrolment.common),
+            Delta::Branches(changes, common) => {
+                (changes.iter().flat_map(|(_, it)| it).collect::<Vec<_>>(), common)
+            }
         };
+        self.alarms.follow_members(&self.config, common);
         self.alarms.change(|cx, table| {
             for branch in changed.into_iter().filter(|it| !it.former_names.is_empty()) {
                 if let Some(old) =
@@ -285,7 +308,9 @@ impl Shared {
                 {
                     table.rename(&old.name, &branch.name);
                 }
-                table.follow_name(cx, &branch.name);
+                if is_alone {
+                    table.follow_name(cx, &branch.name);
+                }
                 if branch.hub {
                     table.follow_hub(branch);
                 }
@@ -293,9 +318,9 @@ impl Shared {
         });
         match delta {
             Delta::Whole(enrolment) => branches.replace(enrolment),
-            Delta::Branches(changes) => branches.update(changes),
+            Delta::Branches(changes, common) => branches.update(changes, common),
         }
-        if may_lack_some {
+        if may_lack_some && is_alone {
             self.alarms.forget_all_but(branches.enrolment());
         }
         self.enrolled.send_modify(|count| *count += 1);
@@ -323,20 +348,37 @@ impl Shared {
             Request::Acknowledge { branch, note, who } => {
                 reply.send(self.acknowledge(&who, &branch, &note).await.map_err(failed))
             }
+            Request::SignJump { challenge, target } => {
+                reply.send(self.sign_jump(&challenge, target).map_err(failed))
+            }
             Request::ForgetBox(branch) => {
                 reply.send(self.forget_box(&branch).await.map_err(failed))
             }
         }
     }
 
-    /// Returns once charon has the new keys, and a revoked branch's tunnel is gone.
-    async fn reread(&self) -> Result<()> {
+    /// A page must not wait for a database that is down.
+    fn readable_store(&self) -> Arc<dyn Store> {
+        match *self.membership.role.borrow() {
+            Role::Offline => store::open_local(&self.config),
+            Role::Alone | Role::Joining | Role::Member { .. } => self.store.clone(),
+        }
+    }
+
+    async fn load_enrolment(&self) -> Result<()> {
         // Held throughout, so that an older reading never replaces a newer one.
         let mut cursor = self.cursor.lock().await;
         let (store, seen) = (self.store.clone(), *cursor);
         let (delta, next) = off_loop(move || store.enrolment_since(seen)).await?;
-        *cursor = Some(next);
-        self.apply(delta);
+        if cursor.replace(next) != Some(next) {
+            self.apply(delta);
+        }
+        Ok(())
+    }
+
+    /// Returns once charon has the new keys, and a revoked branch's tunnel is gone.
+    async fn reread(&self) -> Result<()> {
+        self.load_enrolment().await?;
         if let Some(warning) = self.warnings.first_on(|topic| topic == RESPONDER) {
             anyhow::bail!("{warning}");
         }
@@ -351,19 +393,29 @@ impl Shared {
         self.with_fleet(|fleet| fleet.reports())
     }
 
+    fn origin_here(
+        &self,
+        branches: &BranchTable,
+        branch: &enrolment::Branch,
+    ) -> Option<report::Origin> {
+        Some(match branches.newest_tunnel(branch)?.1 {
+            Some(origin) if tls::is_stand_in(origin.ip()) => report::Origin {
+                carrier: Some(Carrier::Tls),
+                address: self.tls_callers.real_address(origin),
+            },
+            origin => report::Origin {
+                carrier: origin.map(|_| Carrier::Udp),
+                address: origin.map(|it| it.ip()),
+            },
+        })
+    }
+
     fn with_fleet<T>(&self, read: impl FnOnce(&report::Fleet) -> T) -> T {
         let branches = self.branches.borrow();
         let tunnel = |branch: &enrolment::Branch| {
-            Some(match branches.newest_tunnel(branch)?.1 {
-                Some(origin) if tls::is_stand_in(origin.ip()) => report::Origin {
-                    carrier: Some(Carrier::Tls),
-                    address: self.tls_callers.real_address(origin),
-                },
-                origin => report::Origin {
-                    carrier: origin.map(|_| Carrier::Udp),
-                    address: origin.map(|it| it.ip()),
-                },
-            })
+            let here = self.origin_here(&branches, branch);
+            let elsewhere = self.membership.tunnel_elsewhere(branch.management_ip, here.is_some());
+            elsewhere.or_else(|| here.map(|origin| (self.config.own.address.to_string(), origin)))
         };
         let (config, enrolment, table) = (&self.config, branches.enrolment(), &self.alarms.table());
         read(&report::Fleet { config, enrolment, table, tunnel: &tunnel, now: sys::clock::wall() })

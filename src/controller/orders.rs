@@ -16,6 +16,7 @@ pub const MAX_NOTE_CHARS: usize = 500;
 
 impl Shared {
     pub(super) async fn summon(&self, who: &str, name: &str, length: Duration) -> Result<Label> {
+        self.in_step().await?;
         let branch = self.branches.borrow().enrolment().get(name).map(|it| it.name.clone());
         let name = branch.with_context(|| format!("{name} is not enrolled"))?;
         let checks_in =
@@ -25,11 +26,11 @@ impl Shared {
             "{name} has never checked in, so it would not hear the summons; see `check_in`"
         );
         self.alarms.change(|cx, table| {
-            table.record_mut(&name).summons =
+            table.record_mut(&name).order(cx.wall).summons =
                 Some(Summons { id: cx.rng.u32(..).into(), seconds: length.as_secs() });
             table.audit(cx.wall, who, &name, format!("summoned for {}", brief(length)));
         });
-        self.alarms.stored().await.map(|()| name)
+        self.in_force().await.map(|()| name)
     }
 
     pub(super) async fn clear(
@@ -38,6 +39,7 @@ impl Shared {
         name: &str,
         alarm: Option<Alarm>,
     ) -> Result<Vec<Alarm>> {
+        self.in_step().await?;
         let name = self.as_listed(name);
         let cleared = self.alarms.change(|cx, table| table.dismiss(cx, &name, alarm));
         self.audit_alarms(who, &name, cleared, |alarms| format!("cleared {alarms}")).await
@@ -53,6 +55,7 @@ impl Shared {
             note.chars().count() <= MAX_NOTE_CHARS,
             "a note may have {MAX_NOTE_CHARS} characters"
         );
+        self.in_step().await?;
         let (name, note) = (self.as_listed(name), note.trim());
         let alarms = self.alarms.change(|cx, table| {
             table.acknowledge(cx, &name, &Ack { who: who.into(), time: cx.wall, note: note.into() })
@@ -66,12 +69,13 @@ impl Shared {
         let name = self.as_listed(name);
         self.alarms.change(|cx, table| {
             table.clear(cx, &name, |_| true, "its box was replaced");
-            let record = table.record_mut(&name);
+            let record = table.record_mut(&name).order(cx.wall);
+            record.replaced = Some(cx.wall);
             (record.check_in, record.login, record.summons) = (None, None, None);
             (record.last_seen, record.last_drill) = (None, None);
             table.note(cx.wall, &name, "its box was replaced");
         });
-        self.alarms.stored().await
+        self.in_force().await
     }
 
     async fn audit_alarms(
@@ -87,7 +91,14 @@ impl Shared {
         );
         let what = what(alarms.iter().map(Alarm::name).collect::<Vec<_>>().join(", "));
         self.alarms.change(|cx, table| table.audit(cx.wall, who, name, what));
-        self.alarms.stored().await.map(|()| alarms)
+        self.in_force().await.map(|()| alarms)
+    }
+
+    async fn in_force(&self) -> Result<()> {
+        self.alarms.stored().await?;
+        self.in_step()
+            .await
+            .context("it holds here, and on the other controllers once they hear of it")
     }
 
     /// A hub's branch is not enrolled here.

@@ -41,7 +41,7 @@ impl Peers {
     pub fn start(shared: &Rc<Shared>) -> Option<Self> {
         shared.config.check_in.filter(|_| !shared.config.peers.is_empty())?;
         let socket =
-            bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()));
+            bind_any(Type::DGRAM, INTAKE_PORT).and_then(|it| UdpSocket::from_std(it.into()));
         let warning = |error| {
             format!("peers cannot vouch for a branch: cannot use UDP port {INTAKE_PORT}: {error}")
         };
@@ -61,14 +61,18 @@ impl Peers {
     }
 }
 
-fn bind(address: IpAddr) -> std::io::Result<UdpSocket> {
-    let address = SocketAddr::new(address, INTAKE_PORT);
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    UdpSocket::from_std(socket.into())
+/// On all addresses, of both families where the host has IPv6.
+pub fn bind_any(kind: Type, port: u16) -> std::io::Result<Socket> {
+    let bind = |address: IpAddr| {
+        let address = SocketAddr::new(address, port);
+        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(kind == Type::STREAM)?;
+        socket.bind(&address.into()).map(|()| socket)
+    };
+    bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
 }
 
 async fn ask(

@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::enrolment::{Branch, Enrolment};
+use super::store::Store;
 use crate::config::controller::ControllerConfig;
 use crate::controller::policy::alarm_table::AlarmTable;
 use crate::controller::policy::record::{Ack, Latest, Record};
@@ -28,7 +29,9 @@ pub struct BranchReport {
     pub management_ip: Option<IpAddr>,
     /// For a hub's branch, whether the hub is.
     pub connected: bool,
-    /// `udp` or `tls`, while it is connected to this controller.
+    /// The `address` of the controller that has that tunnel.
+    pub controller: Option<String>,
+    /// `udp` or `tls`, while it is connected.
     pub carrier: Option<Carrier>,
     /// Where that tunnel comes from: the branch's own address, or that of its NAT or proxy.
     pub address: Option<IpAddr>,
@@ -62,7 +65,7 @@ pub struct BranchReport {
 }
 
 /// Where a tunnel comes from, as far as that is known.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Origin {
     pub carrier: Option<Carrier>,
     pub address: Option<IpAddr>,
@@ -73,7 +76,8 @@ pub(super) struct Fleet<'a> {
     pub config: &'a ControllerConfig,
     pub enrolment: &'a Enrolment,
     pub table: &'a AlarmTable,
-    pub tunnel: &'a dyn Fn(&Branch) -> Option<Origin>,
+    /// With the controller that has it.
+    pub tunnel: &'a dyn Fn(&Branch) -> Option<(String, Origin)>,
     pub now: WallTime,
 }
 
@@ -91,8 +95,10 @@ pub(super) struct Listed<'a> {
 }
 
 /// As it was when the controller last ran.
-pub fn offline(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
-    let store = super::store::open(config);
+pub fn offline(
+    config: &ControllerConfig,
+    store: &(dyn Store + 'static),
+) -> Result<Vec<BranchReport>> {
     let (enrolment, table) = (&store.enrolment(config)?.0, &store.alarms()?.table);
     Ok(Fleet { config, enrolment, table, tunnel: &|_| None, now: clock::wall() }.reports())
 }
@@ -146,7 +152,7 @@ impl<'a> Fleet<'a> {
                 && record.newest().is_none_or(|it| it.alarm.is_raised_by_controller())
         });
         let port = record.login.as_ref().map(|it| it.port).or(expected.map(|it| it.port));
-        let (gravest, tunnel) = (branch.gravest(), (self.tunnel)(caller));
+        let (gravest, (controller, tunnel)) = (branch.gravest(), (self.tunnel)(caller).unzip());
         let origin = tunnel.filter(|_| !is_relayed).unwrap_or_default();
         let (rescuable, rescuable_reason) = match &via {
             Some(via) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
@@ -167,6 +173,7 @@ impl<'a> Fleet<'a> {
             labels: labels.clone(),
             management_ip,
             connected: tunnel.is_some(),
+            controller,
             carrier: origin.carrier,
             address: origin.address,
             last_drill: record.last_drill,

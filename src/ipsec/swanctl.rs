@@ -18,7 +18,8 @@ pub const CHILD: &str = "management";
 pub const REQID: u32 = 0x7673_7570;
 const CERTIFICATE_FILE: &str = "branch.pem";
 /// The keys that swanctl splits at commas.
-const LISTS: [&str; 8] = [
+const LISTS: [&str; 9] = [
+    "cacerts",
     "local_addrs",
     "remote_addrs",
     "proposals",
@@ -121,11 +122,8 @@ impl Swanctl {
     /// Does what `swanctl --load-all` would, which AppArmor keeps away from a private socket.
     pub async fn load(&self, vici: &mut Vici) -> Result<()> {
         if let Some(certificate) = &self.certificate {
-            let key = Section::default().with("type", "any").with("data", certificate.key.reveal());
-            vici.request("load-key", &key).await?;
-            for authority in &certificate.authorities {
-                let message = Section::default().with("type", "x509").with("flag", "ca");
-                vici.request("load-cert", &message.with("data", authority.as_str())).await?;
+            for (command, message) in credential_messages(certificate) {
+                vici.request(command, &message).await?;
             }
             for list in &self.revocation_lists {
                 let message = Section::default().with("type", "x509crl").with("data", &list[..]);
@@ -133,7 +131,7 @@ impl Swanctl {
                 let _ = vici.request("load-cert", &message).await;
             }
         }
-        let own_certificate = self.certificate.as_ref().map_or("", |it| it.cert.as_str());
+        let own_certificate = self.certificate.as_ref().map(|it| it.cert.as_str());
         for (name, secret) in self.settings.sections_of("secrets") {
             let key =
                 hex::decode(secret.text("secret").unwrap_or_default().trim_start_matches("0x"))?;
@@ -150,18 +148,30 @@ impl Swanctl {
     }
 }
 
-/// The message for `load-conn`.
-pub fn connection_message(name: &str, connection: &Section, certificate: &str) -> Section {
+/// What loads a certificate's key and its authorities.
+pub fn credential_messages(certificate: &Certificate) -> Vec<(&'static str, Section)> {
+    let key = Section::default().with("type", "any").with("data", certificate.key.reveal());
+    let authorities = certificate.authorities.iter().map(|it| {
+        let message = Section::default().with("type", "x509").with("flag", "ca");
+        ("load-cert", message.with("data", it.as_str()))
+    });
+    [("load-key", key)].into_iter().chain(authorities).collect()
+}
+
+/// The message for `load-conn`. `certificate` takes the place of a file that `certs` names.
+pub fn connection_message(name: &str, connection: &Section, certificate: Option<&str>) -> Section {
     Section::default().with_section(name, as_message(connection, certificate))
 }
 
-fn as_message(section: &Section, certificate: &str) -> Section {
+fn as_message(section: &Section, certificate: Option<&str>) -> Section {
     // vsup initiates by request instead, since only that reports why an attempt failed.
     let kept = section.0.iter().filter(|(key, _)| key != "start_action");
     let converted = kept.map(|(key, value)| {
         let value = match value {
             Value::Section(inner) => Value::Section(as_message(inner, certificate)),
-            Value::Text(_) if key == "certs" => Value::List(vec![certificate.into()]),
+            Value::Text(text) if key == "certs" => {
+                Value::List(vec![certificate.map_or_else(|| text.clone(), Into::into)])
+            }
             Value::Text(text) if LISTS.contains(&key.as_str()) => {
                 Value::List(text.split(|b| *b == b',').map(|it| it.trim_ascii().into()).collect())
             }

@@ -18,32 +18,43 @@ pub const PORT: u16 = 8423;
 /// The hub's address and the branch's, with a space between them.
 const VARIABLE: &str = "VSUP_JUMP";
 const MAX_CONNECTIONS: usize = 256;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_LINE_BYTES: u64 = 160;
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// On the hub. `login_at` says where a branch's login is, if it has one.
+pub type Caller = BufReader<TcpStream>;
+
+/// `target_of` hears a caller, and says where it may go.
 pub async fn serve(
     listener: TcpListener,
-    login_at: impl Fn(IpAddr) -> Option<SocketAddr> + Clone + 'static,
+    target_of: impl AsyncFn(&mut Caller) -> Result<SocketAddr> + Clone + 'static,
 ) -> Result<()> {
     let (listener, mut connections) =
         (tokio::net::TcpListener::from_std(listener)?, JoinSet::new());
     loop {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn_local(pass_on(accepted?.0, login_at.clone()));
+                connections.spawn_local(pass_on(accepted?.0, target_of.clone()));
             }
             Some(_) = connections.join_next() => {}
         }
     }
 }
 
-async fn pass_on(caller: TcpStream, login_at: impl Fn(IpAddr) -> Option<SocketAddr>) -> Result<()> {
+pub async fn read_line(caller: &mut Caller) -> Result<String> {
+    let mut line = String::new();
+    caller.take(MAX_LINE_BYTES).read_line(&mut line).await?;
+    Ok(line.trim().to_owned())
+}
+
+async fn pass_on(
+    caller: TcpStream,
+    target_of: impl AsyncFn(&mut Caller) -> Result<SocketAddr>,
+) -> Result<()> {
     SockRef::from(&caller)
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
     caller.set_nodelay(true)?;
-    let (mut caller, mut line) = (BufReader::new(caller), String::new());
-    timeout(CONNECT_TIMEOUT, (&mut caller).take(64).read_line(&mut line)).await??;
-    let login = login_at(line.trim().parse()?).context("no such login")?;
+    let mut caller = BufReader::new(caller);
+    let login = timeout(CONNECT_TIMEOUT, target_of(&mut caller)).await??;
     let mut branch = timeout(CONNECT_TIMEOUT, TcpStream::connect(login)).await??;
     branch.set_nodelay(true)?;
     tokio::io::copy_bidirectional(&mut caller, &mut branch).await?;
@@ -53,9 +64,13 @@ async fn pass_on(caller: TcpStream, login_at: impl Fn(IpAddr) -> Option<SocketAd
 /// The option that has ssh run this program as its way to `branch`.
 pub fn option(hub: IpAddr, branch: IpAddr) -> Result<String> {
     let program = std::env::current_exe()?;
+    Ok(proxy_option(&["env", &format!("{VARIABLE}={hub} {branch}"), &program.to_string_lossy()]))
+}
+
+pub fn proxy_option(command: &[&str]) -> String {
+    let words: Vec<_> = command.iter().map(|word| crate::model::text::shell_word(word)).collect();
     // ssh expands `%` before its shell reads the line.
-    let program = crate::model::text::shell_word(&program.to_string_lossy()).replace('%', "%%");
-    Ok(format!("-oProxyCommand=env '{VARIABLE}={hub} {branch}' {program}"))
+    format!("-oProxyCommand={}", words.join(" ").replace('%', "%%"))
 }
 
 /// If ssh has run this process as its proxy: connects its standard input and output.
@@ -63,19 +78,27 @@ pub fn connect_if_asked() -> Option<Result<()>> {
     let addresses = std::env::var(VARIABLE).ok()?;
     let (hub, branch) = addresses.split_once(' ')?;
     let connect = || -> Result<()> {
-        let mut stream = std::net::TcpStream::connect_timeout(
-            &(hub.parse::<IpAddr>()?, PORT).into(),
-            CONNECT_TIMEOUT,
-        )?;
-        stream.set_nodelay(true)?;
-        stream.write_all(format!("{branch}\n").as_bytes())?;
-        let sending = stream.try_clone()?;
-        crate::sys::spawn_thread("jump", move || {
-            let _ = copy(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
-        })?;
-        Ok(copy(stream, io::stdout())?)
+        let hub = (hub.parse::<IpAddr>()?, PORT).into();
+        pass_standard_streams(
+            std::net::TcpStream::connect_timeout(&hub, CONNECT_TIMEOUT)?,
+            Some(branch.parse()?),
+        )
     };
     Some(connect().with_context(|| format!("cannot reach {branch} through the hub at {hub}")))
+}
+
+/// `beyond` is the branch, if `stream` leads to its hub.
+pub fn pass_standard_streams(
+    mut stream: std::net::TcpStream,
+    beyond: Option<IpAddr>,
+) -> Result<()> {
+    stream.set_nodelay(true)?;
+    beyond.iter().try_for_each(|branch| stream.write_all(format!("{branch}\n").as_bytes()))?;
+    let sending = stream.try_clone()?;
+    crate::sys::spawn_thread("jump", move || {
+        let _ = copy(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
+    })?;
+    Ok(copy(stream, io::stdout())?)
 }
 
 /// Unlike `io::copy`, it holds nothing back in a buffer.

@@ -244,6 +244,11 @@ impl AlarmEvent {
         ))
     }
 
+    /// A branch whose disk failed may count from a lower number again, but at a later time.
+    pub fn overtakes(&self, other: &Self) -> bool {
+        self.epoch == other.epoch && self.seq > other.seq && self.time >= other.time
+    }
+
     pub fn is_about_same_alarm(&self, other: &Self) -> bool {
         self.alarm == other.alarm && self.branch == other.branch
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
 use super::login::{Login, LoginState, Server};
-use super::snapshot::{Identity, Snapshot};
+use super::snapshot::{Credential, Identity, Snapshot};
 use super::text::serde_as_text;
 use super::time::Span;
 
@@ -104,7 +104,16 @@ impl Snapshot {
             self.controllers.iter().position(|own| own.key() == it.key()).unwrap_or(usize::MAX)
         });
         let wans = if offer.wans.is_empty() { self.wans.clone() } else { offer.wans };
-        Self { login, controllers, wans, proposals: self.proposals.clone(), ..offer }
+        // Controllers whose clocks differ must not undo each other's renewal.
+        let credential = match (&self.credential, &offer.credential) {
+            (Credential::Certificate(own), Credential::Certificate(offered))
+                if own.key == offered.key && own.not_after > offered.not_after =>
+            {
+                self.credential.clone()
+            }
+            _ => offer.credential,
+        };
+        Self { login, controllers, wans, credential, proposals: self.proposals.clone(), ..offer }
     }
 }
 

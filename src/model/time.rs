@@ -45,6 +45,11 @@ impl WallTime {
         self.0.div_euclid(1000)
     }
 
+    /// This time, or just after `earlier` if the clock has gone back.
+    pub fn after(self, earlier: Self) -> Self {
+        self.max(earlier + Duration::from_millis(1))
+    }
+
     pub fn seconds_since(self, earlier: Self) -> u64 {
         u64::try_from(self.0.saturating_sub(earlier.0) / 1000).unwrap_or_default()
     }

@@ -15,7 +15,7 @@ use crate::model::snapshot::{Credential, Snapshot};
 pub use store::{Snapshots, Store};
 pub use versa::Supplied;
 pub use view::View;
-pub use yaml_form::check_wan;
+pub use yaml_form::{MAX_ENTRIES, check_wan};
 
 pub struct Imported {
     pub snapshot: Snapshot,

@@ -37,10 +37,13 @@ enum Auth {
     },
     Certificate {
         id: Identity,
-        valid_from: WallTime,
-        valid_until: WallTime,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        valid_from: Option<WallTime>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        valid_until: Option<WallTime>,
         cert: String,
         key: String,
+        ca: String,
     },
 }
 
@@ -60,6 +63,15 @@ struct Controller {
 }
 
 impl View {
+    /// With its secrets, and nothing that an import would refuse.
+    pub fn for_import(snapshot: &Snapshot) -> Self {
+        let mut view = Self::new(snapshot, true);
+        if let Auth::Certificate { valid_from, valid_until, .. } = &mut view.auth {
+            (*valid_from, *valid_until) = (None, None);
+        }
+        view
+    }
+
     pub fn new(snapshot: &Snapshot, show_secrets: bool) -> Self {
         let masked = |secret: String| if show_secrets { secret } else { MASK.to_owned() };
         let key = |key: &Psk| {
@@ -86,8 +98,9 @@ impl View {
                 Credential::Psk(psk) => Auth::Psk { id, psk: key(psk) },
                 Credential::Certificate(certificate) => Auth::Certificate {
                     id,
-                    valid_from: certificate.not_before,
-                    valid_until: certificate.not_after,
+                    valid_from: Some(certificate.not_before),
+                    valid_until: Some(certificate.not_after),
+                    ca: certificate.authorities.concat(),
                     cert: certificate.cert.clone(),
                     key: masked(certificate.key.reveal().into()),
                 },

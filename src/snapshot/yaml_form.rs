@@ -17,6 +17,7 @@ use crate::model::snapshot::{
 };
 use crate::model::text::{MASK, Secret};
 
+const MASKED: &str = "this is a masked key; fill in the real one";
 const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
 /// More would make a round longer than anyone waits.
 pub const MAX_ENTRIES: usize = 16;
@@ -48,6 +49,7 @@ struct AuthFile {
     id: Identity,
     psk: Option<Secret>,
     psk_file: Option<PathBuf>,
+    /// Each of these three is a file, or else PEM text.
     cert: Option<PathBuf>,
     key: Option<PathBuf>,
     ca: Option<PathBuf>,
@@ -108,7 +110,11 @@ fn each<T, U>(items: Vec<T>, check: impl Fn(T) -> Result<U, Mistake>) -> Result<
 impl AuthFile {
     fn credential(&self, base: &Path) -> Result<Credential, Mistake> {
         let read = |key: &str, path: &Path| {
-            let bytes = input::read_bytes(&base.join(path), MAX_KEY_FILE_BYTES);
+            let bytes = match path.to_str().filter(|it| it.contains("-----BEGIN")) {
+                Some(pem) => Ok(pem.into()),
+                None if path == Path::new(MASK) => return Err(Mistake::new(MASKED).at(key)),
+                None => input::read_bytes(&base.join(path), MAX_KEY_FILE_BYTES),
+            };
             bytes.map_err(|error| Mistake::new(error).at(key))
         };
         match self {
@@ -135,7 +141,7 @@ impl AuthFile {
 
 fn text_key(key: &Secret) -> Result<Psk, Mistake> {
     if key.reveal() == MASK {
-        return Err(Mistake::new("this is a masked key; fill in the real one"));
+        return Err(Mistake::new(MASKED));
     }
     Psk::new(key.reveal().into()).map_err(Mistake::new)
 }

@@ -215,3 +215,32 @@ fn a_request_that_charon_refuses_costs_no_tunnel() {
         controller.host.connect_to_branch(branch.tunnel_up());
     });
 }
+
+#[test]
+fn a_caller_that_asks_for_no_address_leaves_the_others_their_one_handshake() {
+    lab(|| {
+        let (controller, switch) = large_controller(Controller::MAIN, |_| ());
+        let snapshot: serde_json::Value = serde_yaml::from_str(&read("out/B9.yaml")).unwrap();
+        let config = format!(
+            "connections {{\n c {{\n remote_addrs = 192.0.2.1\n local {{\n auth = psk\n id = b9@example.net\n }}
+                 remote {{\n auth = psk\n }}\n children {{\n c {{\n }}\n }}\n }}\n }}
+             secrets {{\n ike {{\n secret = {}\n }}\n }}",
+            snapshot["auth"]["psk"]
+        );
+        let caller = Responder::with(&switch.host("stock", 101), &config);
+        // Nothing counts against leases in their first 15 s.
+        let began = std::time::Instant::now();
+        until("a call after that", || {
+            let is_late = began.elapsed().as_secs() > 15;
+            assert!(
+                caller.swanctl(&["--initiate", "--child", "c"]).out.contains("FAILED_CP_REQUIRED")
+            );
+            caller.swanctl(&["--terminate", "--ike", "c"]);
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            is_late
+        });
+        controller.called_by("B1", Host::BRANCH);
+        until("its lease", || read("main/log/charon.log").contains("DHCP ACK for 10.255.64.1"));
+        assert!(!read("main.out").contains("two handshakes"));
+    });
+}

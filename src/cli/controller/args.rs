@@ -1,13 +1,13 @@
 //! The arguments of `vsup controller`. Their doc comments are the help text and the man pages.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use encoding_rs::Encoding;
 
 use crate::model::alarm::Alarm;
-use crate::model::endpoint::HostPort;
+use crate::model::endpoint::{Host, HostPort};
 use crate::model::label::Assignment;
 use crate::model::name::{InterfaceName, Label};
 use crate::model::snapshot::WanAddress;
@@ -106,6 +106,18 @@ pub enum ControllerCommand {
         /// The branch
         branch: String,
     },
+    /// List the controllers that share the database
+    Members,
+    /// Take a controller that is gone for good out of the fleet, and so out of the snapshots
+    Retire {
+        /// Its `address`
+        address: Host,
+    },
+    /// Move this controller's SQLite store into the database that its config names
+    Migrate,
+    /// For `ssh`: connects standard input and output through another controller
+    #[command(hide = true)]
+    Jump { controller: Host, target: SocketAddr, beyond: Option<IpAddr> },
     /// Write a consistent copy of the store, keys included
     Backup {
         /// Where to

@@ -13,8 +13,8 @@ use crate::config::controller::ControllerConfig;
 use crate::config::input::InvalidFile;
 use crate::controller::Request;
 use crate::controller::enrolment::csv::{self, Sheet};
-use crate::controller::enrolment::{Applicant, Branch, Enrolment, audit, spellings};
-use crate::controller::store::{self, Scope};
+use crate::controller::enrolment::{Applicant, Branch, Common, Enrolment, audit, spellings};
+use crate::controller::store::Scope;
 use crate::model::name::Label;
 use crate::model::snapshot::Wan;
 use crate::snapshot::check_wan;
@@ -60,18 +60,21 @@ fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> 
     let (names, chassis_id) = (spellings(&applicant.name), applicant.chassis_id.clone());
     let names = names.each_ref().map(String::as_str);
     out::warnings(chassis_id.as_ref().and_then(|it| csv::check_chassis_id(it).err()).as_slice());
-    let branch = change(config, Scope::Only(&names, chassis_id.as_deref()), |enrolment| {
-        match (names.iter().find_map(|name| enrolment.get(name)), &applicant.chassis_id) {
-            (None, None) => bail!(Misuse(format!("{} is new, so it needs --chassis-id", names[0]))),
-            (Some(before), Some(new)) if before.chassis_id != *new => {
-                out::warnings(&[csv::keeps_its_key(&before.name, &before.chassis_id)]);
+    let (branch, common) =
+        change(config, Scope::Only(&names, chassis_id.as_deref()), |enrolment| {
+            match (names.iter().find_map(|name| enrolment.get(name)), &applicant.chassis_id) {
+                (None, None) => {
+                    bail!(Misuse(format!("{} is new, so it needs --chassis-id", names[0])))
+                }
+                (Some(before), Some(new)) if before.chassis_id != *new => {
+                    out::warnings(&[csv::keeps_its_key(&before.name, &before.chassis_id)]);
+                }
+                _ => {}
             }
-            _ => {}
-        }
-        let branch = enrolment.enrol(config, &mut enrolment.free(config), applicant)?.clone();
-        require_own_chassis(enrolment, branch)
-    })?;
-    print_snapshot(session, config, &branch)
+            let branch = enrolment.enrol(config, &mut enrolment.free(config), applicant)?.clone();
+            Ok((require_own_chassis(enrolment, branch)?, enrolment.common.clone()))
+        })?;
+    print_snapshot(session, config, &branch, &common)
 }
 
 pub fn replace(
@@ -82,11 +85,11 @@ pub fn replace(
 ) -> Result<()> {
     csv::check_chassis_id(chassis_id)
         .map_err(|problem| Misuse(format!("--chassis-id: {problem}")))?;
-    let (is_new, branch) =
+    let (is_new, branch, common) =
         store_change(config, Scope::Only(&[name], Some(chassis_id)), |enrolment| {
             let is_new = enrolment.get(name).is_some_and(|it| it.is_replaced_by(chassis_id));
             let branch = enrolment.replace(config, name, chassis_id)?.clone();
-            Ok((is_new, require_own_chassis(enrolment, branch)?))
+            Ok((is_new, require_own_chassis(enrolment, branch)?, enrolment.common.clone()))
         })?;
     tell_controller(config).context("the old box may still have its tunnel; repeat the command")?;
     let warning = match is_new.then(|| ask::<()>(config, Request::ForgetBox(name.into()))) {
@@ -99,7 +102,7 @@ pub fn replace(
         )),
     };
     out::warnings(warning.as_slice());
-    print_snapshot(session, config, &branch)
+    print_snapshot(session, config, &branch, &common)
 }
 
 fn require_own_chassis(enrolment: &Enrolment, branch: Branch) -> Result<Branch> {
@@ -114,8 +117,13 @@ fn require_own_chassis(enrolment: &Enrolment, branch: Branch) -> Result<Branch> 
     }
 }
 
-fn print_snapshot(session: &Session, config: &ControllerConfig, branch: &Branch) -> Result<()> {
-    let (view, yaml) = snapshot_files::of(branch, config)?;
+fn print_snapshot(
+    session: &Session,
+    config: &ControllerConfig,
+    branch: &Branch,
+    common: &Common,
+) -> Result<()> {
+    let (view, yaml) = snapshot_files::of(branch, config, common)?;
     let again = || format!("{} is enrolled; repeat the command for its snapshot", branch.name);
     session.report(&view, |_| yaml).with_context(again)
 }
@@ -149,18 +157,18 @@ fn enrol_all(
         let changes =
             |branch: &Branch| before.get(&branch.name).map(|old| audit::differences(old, branch));
         let branches: Vec<_> = branches.into_iter().map(|it| (changes(it), it.clone())).collect();
-        Ok((branches, enrolled.revoked, unlisted))
+        Ok((branches, enrolled.revoked, unlisted, enrolment.common.clone()))
     };
-    let (branches, revoked, unlisted) = match &directory {
+    let (branches, revoked, unlisted, common) = match &directory {
         Some(_) => change(config, Scope::All, apply)?,
-        None => apply(&mut store::open(config).enrolment(config)?.0)?,
+        None => apply(&mut super::refreshed(config).enrolment(config)?.0)?,
     };
     let mut rows = Vec::new();
     for (changes, branch) in out::with_progress("Writing snapshots", branches.into_iter()) {
         let file = directory.as_ref().map(|it| snapshot_files::path(it, &branch.name));
         if let Some(file) = &file {
             // Not synced one by one: the same command writes them again.
-            let yaml = snapshot_files::of(&branch, config)?.1;
+            let yaml = snapshot_files::of(&branch, config, &common)?.1;
             atomic::replace(file, yaml.as_bytes(), PRIVATE, Durability::ThisBoot)?;
         }
         let Branch { name: branch, chassis_id, management_ip, .. } = branch;

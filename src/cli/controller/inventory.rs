@@ -2,6 +2,7 @@
 //! goes in as it is.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -11,10 +12,10 @@ use crate::cli::out;
 use crate::config::controller::ControllerConfig;
 use crate::controller::enrolment::Branch;
 use crate::controller::report::BranchReport;
-use crate::login::{self, jump};
+use crate::login;
 use crate::model::text::shell_word;
 
-pub fn print(config: &ControllerConfig, only: Option<&str>) -> Result<()> {
+pub fn print(config: &ControllerConfig, config_path: &Path, only: Option<&str>) -> Result<()> {
     let (mut groups, mut hosts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
     for branch in all_branches(config)?.iter().filter(|it| it.management_ip.is_some()) {
         let host = host_name(&branch.branch);
@@ -26,7 +27,7 @@ pub fn print(config: &ControllerConfig, only: Option<&str>) -> Result<()> {
         {
             groups.entry(group).or_default().push(host.clone());
         }
-        hosts.insert(host, variables(config, branch)?);
+        hosts.insert(host, variables(config, config_path, branch)?);
     }
     let mut inventory: Value =
         groups.into_iter().map(|(name, hosts)| (name, json!({ "hosts": hosts }))).collect();
@@ -43,7 +44,11 @@ fn host_name(name: &str) -> String {
     if is_plain { name.into() } else { Branch::slug(name) }
 }
 
-fn variables(config: &ControllerConfig, branch: &BranchReport) -> Result<Value> {
+fn variables(
+    config: &ControllerConfig,
+    config_path: &Path,
+    branch: &BranchReport,
+) -> Result<Value> {
     let expected = config.login.as_ref().filter(|_| branch.last_seen.is_none()).map(|it| it.port);
     let port = branch.login.as_ref().map(|it| it.port).or(expected);
     let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(22, |it| it.get()) });
@@ -52,12 +57,7 @@ fn variables(config: &ControllerConfig, branch: &BranchReport) -> Result<Value> 
     }
     let mut options: Vec<_> =
         branch.login.iter().flat_map(|it| login::trust_options(&it.host_key)).collect();
-    if let Some((via, address)) = branch.via.as_ref().zip(branch.management_ip) {
-        options.push(match branch.login {
-            Some(_) => jump::option(via.address, address)?,
-            None => format!("-oProxyJump={}", std::net::SocketAddr::new(via.address, 22)),
-        });
-    }
+    options.extend(super::ssh::way_to(config, config_path, branch)?);
     if !options.is_empty() {
         let words: Vec<_> = options.iter().map(|option| shell_word(option)).collect();
         variables["ansible_ssh_common_args"] = words.join(" ").into();

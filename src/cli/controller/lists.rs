@@ -18,7 +18,7 @@ pub fn all_branches(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
     match ask(config, Request::Branches) {
         Err(error) if error.is::<Unanswered>() => {
             out::warnings(&["the controller is not running".into()]);
-            report::offline(config)
+            report::offline(config, &*super::refreshed(config))
         }
         answered => {
             out::warnings(&ask::<Vec<String>>(config, Request::Warnings).unwrap_or_default());
@@ -47,13 +47,16 @@ pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignme
         ];
         let rows = branches.iter().map(|it| {
             let alarms = it.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let controller = it.controller.as_ref().filter(|_| config.database.is_some());
+            let at = controller.map(|address| format!(" to {address}")).unwrap_or_default();
             [
                 cell(&it.branch),
                 cell(&it.chassis_id),
                 or_dash(it.ssh.as_ref()),
                 cell(match it.carrier.zip(it.address) {
-                    Some((carrier, address)) => format!("yes, {carrier} from {address}"),
-                    None => if it.connected { "yes" } else { "no" }.into(),
+                    Some((carrier, address)) => format!("yes{at}, {carrier} from {address}"),
+                    None if it.connected => format!("yes{at}"),
+                    None => "no".into(),
                 }),
                 or_dash(it.last_seen.map(|time| time.plain())),
                 or_dash(it.version.as_ref()),
@@ -82,6 +85,7 @@ pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignme
 
 pub fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<()> {
     let store = store::open(config);
+    store.refresh()?;
     let enrolled = store.enrolment(config)?.0.get(name).map(|it| it.name.to_string());
     // A hub's branch has a history too.
     let name = enrolled.as_deref().unwrap_or(name);

@@ -2,12 +2,14 @@
 
 pub mod args;
 mod enroll;
+mod fleet;
 mod inventory;
 mod lists;
 mod snapshot_files;
 mod ssh;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -19,7 +21,7 @@ use super::{Session, out};
 use crate::config::controller::ControllerConfig;
 use crate::config::input::{self, InvalidFile};
 use crate::controller::enrolment::{self, Enrolment, spellings};
-use crate::controller::store::{self, Scope};
+use crate::controller::store::{self, Scope, Store};
 use crate::controller::{self, Request};
 use crate::ipc::Refusal;
 use crate::ipc::client::{self, Unanswered};
@@ -63,10 +65,18 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
         ControllerCommand::Audit { branch, lines } => {
             lists::audit(session, config, branch.as_deref(), lines)
         }
-        ControllerCommand::Inventory { host, list: _ } => inventory::print(config, host.as_deref()),
-        ControllerCommand::Ssh { branch, arguments } => {
-            ssh::log_in(&ask::<Vec<_>>(config, Request::Branches)?, &branch, &arguments)
+        ControllerCommand::Inventory { host, list: _ } => {
+            inventory::print(config, path, host.as_deref())
         }
+        ControllerCommand::Ssh { branch, arguments } => {
+            ssh::log_in(config, path, &branch, &arguments)
+        }
+        ControllerCommand::Jump { controller, target, beyond } => {
+            ssh::pass_through(config, &controller, target, beyond)
+        }
+        ControllerCommand::Members => fleet::members(session, config),
+        ControllerCommand::Retire { address } => fleet::retire(session, config, &address),
+        ControllerCommand::Migrate => fleet::migrate(session, config),
         ControllerCommand::Clear { branch, alarm } => {
             let cleared: Vec<Alarm> = ask(config, Request::Clear { branch, alarm, who: who() })?;
             let lines = cleared.iter().map(|alarm| format!("Cleared {alarm}\n")).collect();
@@ -79,7 +89,7 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
             session.report(&json!({ "acknowledged": alarms }), |_| lines)
         }
         ControllerCommand::Export { file } => {
-            let sealed = enrolment::FORMAT.seal(&store::open(config).enrolment(config)?.0)?;
+            let sealed = enrolment::FORMAT.seal(&refreshed(config).enrolment(config)?.0)?;
             match file {
                 Some(file) => atomic::replace(&file, &sealed, PRIVATE, Durability::PowerCut),
                 None if out::raw(&String::from_utf8_lossy(&sealed))? => Ok(()),
@@ -100,7 +110,7 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
         }
         ControllerCommand::Rotate { branch, .. } => rotate(session, config, branch.as_deref()),
         ControllerCommand::Backup { file } => {
-            store::open(config).backup(&file)?;
+            refreshed(config).backup(&file)?;
             session.report(&json!({ "backup": file }), |_| {
                 format!("Wrote {}; it holds every key", file.display())
             })
@@ -112,12 +122,29 @@ fn ask<Answer: DeserializeOwned>(config: &ControllerConfig, request: Request) ->
     client::ask(&config.dirs.run, &request, REPLY_TIMEOUT)
 }
 
+/// The store, with what other controllers have enrolled if the database can say.
+fn refreshed(config: &ControllerConfig) -> Arc<dyn Store> {
+    let store = store::open(config);
+    let warning =
+        |error| format!("this is the enrolment as this controller last had it: {error:#}");
+    out::warnings(store.refresh().err().map(warning).as_slice());
+    store
+}
+
+fn require_current_format(config: &ControllerConfig, store: &dyn Store) -> Result<()> {
+    if store.needs_migration() && client::connect(&config.dirs.run).is_ok() {
+        bail!("the running controller has the store in an earlier format; reload it first");
+    }
+    Ok(())
+}
+
 /// A running controller writes a deleted store back. A new, empty one would take its place.
 fn await_store(config: &ControllerConfig) -> Result<()> {
     let store = store::open(config);
     match store.is_absent().then(|| ask::<()>(config, Request::ReadEnrolment)) {
         Some(Err(error))
             if store.is_absent()
+                && config.database.is_none()
                 && !error.is::<Unanswered>()
                 && !error.is::<std::io::Error>()
                 && error.downcast_ref() != Some(&Refusal::Denied) =>
@@ -161,9 +188,7 @@ fn store_change<T>(
     change: impl FnOnce(&mut Enrolment) -> Result<T>,
 ) -> Result<T> {
     let store = store::open(config);
-    if store.needs_migration() && client::connect(&config.dirs.run).is_ok() {
-        bail!("the running controller has the store in an earlier format; reload it first");
-    }
+    require_current_format(config, &*store)?;
     let (mut change, mut outcome) = (Some(change), None);
     out::warnings(&store.change(&who(), scope, &mut |enrolment| {
         outcome = change.take().map(|change| change(enrolment)).transpose()?;
@@ -242,7 +267,7 @@ fn rotate(session: &Session, config: &ControllerConfig, name: Option<&str>) -> R
             .map(|it| Ok(enrolment.rotate(config, it)?.name.clone()))
             .collect::<Result<Vec<_>>>()
     })?;
-    if !config.peers.is_empty() {
+    if !config.peers.is_empty() && config.database.is_none() {
         out::warnings(&[
             "a branch keeps its new key only once every peer takes it; export to them".into(),
         ]);

@@ -9,15 +9,15 @@ use crate::cli::out;
 use crate::config::MAX_BYTES;
 use crate::config::controller::ControllerConfig;
 use crate::config::input::{self, InvalidFile};
-use crate::controller::enrolment::{Branch, Enrolment};
+use crate::controller::enrolment::{Branch, Common, Enrolment};
 use crate::model::text::{fingerprint, shell_word};
 use crate::snapshot::{self, View};
 use crate::store::if_present;
 
 const ADDRESS_NOTE: &str = "# Management IP: ";
 
-pub fn of(branch: &Branch, config: &ControllerConfig) -> Result<(View, String)> {
-    let view = View::new(&branch.snapshot(config), true);
+pub fn of(branch: &Branch, config: &ControllerConfig, common: &Common) -> Result<(View, String)> {
+    let view = View::for_import(&branch.snapshot(config, common)?);
     let note =
         format!("{ADDRESS_NOTE}{}. This file holds the branch's key.\n", branch.management_ip);
     let yaml = note + &serde_yaml::to_string(&view)?;
@@ -44,6 +44,14 @@ pub fn require_known_keys(
             .with_context(|| format!("cannot read {}", file.display()))?;
         // By the line, so that a damaged file is spared too.
         let text = input::decode(bytes.as_deref().unwrap_or_default()).0;
+        // A certificate is made anew from the store, unless that has lost its authority.
+        if before.common.authority.is_none() && text.contains("BEGIN CERTIFICATE") {
+            bail!(
+                "nothing was enrolled: {} holds a certificate, and this controller has no authority. If its \
+                 state was lost, restore a backup or import an export; otherwise, choose another --out",
+                file.display()
+            );
+        }
         let keys = text.lines().filter_map(|line| line.trim().strip_prefix("psk:"));
         for key in keys.map(|key| fingerprint(key.trim().trim_matches(['\'', '"']))) {
             match known.get(&key) {

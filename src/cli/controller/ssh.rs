@@ -1,18 +1,29 @@
 //! `vsup controller ssh`.
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
 
+use super::ask;
 use crate::cli::out;
+use crate::config::controller::ControllerConfig;
 use crate::controller::report::BranchReport;
+use crate::controller::{Request, fleet};
 use crate::login::{self, jump};
+use crate::model::endpoint::Host;
 
 /// Becomes ssh, so it returns only on failure.
-pub fn log_in(branches: &[BranchReport], name: &str, arguments: &[OsString]) -> Result<()> {
+pub fn log_in(
+    config: &ControllerConfig,
+    config_path: &Path,
+    name: &str,
+    arguments: &[OsString],
+) -> Result<()> {
+    let branches: Vec<BranchReport> = ask(config, Request::Branches)?;
     let branch = branches.iter().find(|it| it.branch.to_lowercase() == name.to_lowercase());
     let branch = branch.with_context(|| {
         format!("there is no branch {name}; `vsup controller branches` lists them")
@@ -20,15 +31,59 @@ pub fn log_in(branches: &[BranchReport], name: &str, arguments: &[OsString]) -> 
     let address = branch.management_ip.filter(|_| branch.connected);
     let address = address
         .with_context(|| format!("{name} has no tunnel now; it opens one in maintenance mode"))?;
-    let (mut ssh, hub) = (Command::new("ssh"), branch.via.as_ref().map(|via| via.address));
+    let mut ssh = Command::new("ssh");
+    ssh.args(way_to(config, config_path, branch)?);
     if let Some(server) = &branch.login {
-        ssh.args(hub.map(|hub| jump::option(hub, address)).transpose()?);
         ssh.args(login::ssh_options(address, server.port, &server.host_key));
     } else {
         out::warnings(&[format!(
             "{name} has reported no rescue login; trying the box's own SSH server"
         )]);
-        ssh.args(hub.map(|hub| format!("-J{}", SocketAddr::new(hub, 22)))).arg(address.to_string());
+        ssh.arg(address.to_string());
     }
     Err(anyhow!(ssh.args(arguments).exec()).context("cannot run ssh; install openssh-client"))
+}
+
+/// The option that leads ssh through a hub, or through the controller that has the tunnel.
+pub fn way_to(
+    config: &ControllerConfig,
+    config_path: &Path,
+    branch: &BranchReport,
+) -> Result<Option<String>> {
+    let Some(address) = branch.management_ip else { return Ok(None) };
+    let other = branch.controller.as_ref().filter(|it| **it != config.own.address.to_string());
+    let (controller, target, beyond) =
+        match (other, branch.via.as_ref().map(|it| it.address), &branch.login) {
+            (None, None, _) => return Ok(None),
+            (_, Some(hub), None) => {
+                return Ok(Some(format!("-oProxyJump={}", SocketAddr::new(hub, 22))));
+            }
+            (None, Some(hub), Some(_)) => return jump::option(hub, address).map(Some),
+            (Some(other), Some(hub), Some(_)) => {
+                (other, SocketAddr::new(hub, jump::PORT), Some(address.to_string()))
+            }
+            (Some(other), None, login) => (
+                other,
+                SocketAddr::new(address, login.as_ref().map_or(22, |it| it.port.get())),
+                None,
+            ),
+        };
+    let [program, path] = [std::env::current_exe()?, std::path::absolute(config_path)?]
+        .map(|it| it.display().to_string());
+    let command =
+        [&*program, "--config", &path, "controller", "jump", controller, &target.to_string()];
+    Ok(Some(jump::proxy_option(&[&command[..], beyond.as_deref().as_slice()].concat())))
+}
+
+pub fn pass_through(
+    config: &ControllerConfig,
+    controller: &Host,
+    target: SocketAddr,
+    beyond: Option<IpAddr>,
+) -> Result<()> {
+    let sign = |challenge| ask(config, Request::SignJump { challenge, target });
+    let stream = fleet::jump::connect(&controller.to_string(), target, sign);
+    let context =
+        || format!("cannot reach TCP port {} of {controller}, which has the tunnel", jump::PORT);
+    jump::pass_standard_streams(stream.with_context(context)?, beyond)
 }

@@ -1,7 +1,7 @@
 //! Rewords the parser's errors: adds a fix, and leaves out text that may be a secret.
 
 /// Sections where a stray comma or a missing space turns part of a secret into a key.
-const SECRET_SECTIONS: [&str; 5] = ["auth", "controllers", "env", "alarms", "headers"];
+const SECRET_SECTIONS: [&str; 6] = ["auth", "controllers", "database", "env", "alarms", "headers"];
 
 /// For a key or a value that does not fit its place.
 pub fn field(message: &str) -> String {

@@ -17,6 +17,12 @@ pub struct Merged {
 impl Enrolment {
     /// Takes over a peer's branches and revocations.
     pub fn merge(&mut self, mut theirs: Self) -> Result<Merged> {
+        match (&self.common.authority, theirs.common.authority.take()) {
+            (Some(own), Some(other)) if *own != other => bail!(
+                "nothing was imported: the two have each made a certificate authority; enrol on one, and import at the others"
+            ),
+            (_, other) => self.common.authority = other.or(self.common.authority.take()),
+        }
         self.highest = self.highest.max(theirs.highest);
         self.revoked.append(&mut theirs.revoked);
         let valid = |_: &String, branch: &mut Branch| {

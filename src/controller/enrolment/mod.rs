@@ -1,30 +1,38 @@
 //! The enrolled branches: each with its own identity, key and management IP.
 
 pub mod audit;
+pub mod authority;
 pub mod csv;
 mod merge;
+mod pool;
+mod snapshots;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ring::rand::SecureRandom;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
-use crate::config::controller::ControllerConfig;
+use crate::alarm::queue::ConsumerKey;
+use crate::config::controller::{Auth, ControllerConfig};
 use crate::model::check_in::CheckIn;
 use crate::model::label::{Assignment, Labels, MAX_LABELS};
 use crate::model::name::Label;
-use crate::model::snapshot::{Credential, Identity, Psk, Snapshot, Wan};
+use crate::model::snapshot::{Controller, Credential, Identity, Psk, Snapshot, Wan};
 use crate::model::text::fingerprint;
 use crate::model::time::WallTime;
 use crate::store::sealed::Format;
 use crate::sys::clock;
+use authority::Authority;
+pub use pool::{Free, reserved};
 
 /// That of an export.
 pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
+/// Marks a key from which a certificate's is derived. The mark is in the key itself, so it survives
+/// an export through a controller that knows no certificates.
+const CERTIFIED: &str = "ed25519:";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
@@ -36,6 +44,24 @@ pub struct Enrolment {
     /// The highest address that was ever given out. Those above it lead to no old ticket's box.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub highest: Option<IpAddr>,
+    #[serde(default, skip_serializing_if = "Common::is_empty")]
+    pub common: Common,
+}
+
+/// What all branches have in common.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Common {
+    /// Made for the first certificate.
+    pub authority: Option<Authority>,
+    /// The controllers that share the database, by address.
+    pub members: BTreeMap<String, Member>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub controller: Controller,
+    pub consumers: Vec<ConsumerKey>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,25 +114,37 @@ impl Applicant {
     }
 }
 
-/// What a new branch can be given.
-pub struct Free {
-    addresses: Box<dyn Iterator<Item = IpAddr>>,
-    /// A renamed branch keeps the identity of its old name.
-    kept_ids: HashSet<String>,
+impl Common {
+    /// The members beside this controller. One that has left the database has none.
+    pub fn others(&self, config: &ControllerConfig) -> impl Iterator<Item = &Member> {
+        let members = self.members.values().filter(|_| config.database.is_some());
+        members.filter(|it| it.controller.address != config.own.address)
+    }
+
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// A certificate gets an identity that was never used, since it is revoked by that alone.
+    fn new_credential(
+        &mut self,
+        config: &ControllerConfig,
+        name: &str,
+        unused: Option<Identity>,
+    ) -> Result<(Identity, Psk)> {
+        if config.auth == Auth::Certificate && self.authority.is_none() {
+            self.authority = Some(Authority::new()?);
+        }
+        let id = unused.filter(|_| config.auth == Auth::Psk);
+        Ok((id.map_or_else(|| new_identity(config, name), Ok)?, new_key(config.auth)?))
+    }
 }
 
 impl Branch {
-    pub fn snapshot(&self, config: &ControllerConfig) -> Snapshot {
-        Snapshot {
-            branch: self.name.clone(),
-            chassis_id: self.chassis_id.clone(),
-            id: self.id.clone(),
-            credential: Credential::Psk(self.key.clone()),
-            controllers: std::iter::once(&config.own).chain(&config.peers).cloned().collect(),
-            wans: self.wans.clone(),
-            proposals: Default::default(),
-            login: config.login.clone(),
-            check_in: config.check_in,
+    pub fn auth(&self) -> Auth {
+        match self.key.reveal().starts_with(CERTIFIED.as_bytes()) {
+            true => Auth::Certificate,
+            false => Auth::Psk,
         }
     }
 
@@ -119,11 +157,6 @@ impl Branch {
 
     pub fn ids(&self) -> impl Iterator<Item = &Identity> {
         std::iter::once(&self.id).chain(self.next.as_ref().map(|next| &next.id))
-    }
-
-    /// What a check-in fetches.
-    pub fn offer(&self, config: &ControllerConfig) -> Option<Snapshot> {
-        config.check_in.and(self.callers().last()).map(|it| it.snapshot(config))
     }
 
     /// The next identity, if this check-in shows that the branch has no more need of the present.
@@ -159,8 +192,7 @@ impl Branch {
 
     /// Later than the last change, even if the clock has gone back.
     fn touch(&mut self) {
-        let after_the_last = self.changed.map(|time| time + Duration::from_millis(1));
-        self.changed = after_the_last.max(Some(clock::wall()));
+        self.changed = Some(clock::wall().after(self.changed.unwrap_or_default()));
     }
 
     /// Unique, and safe in a file name or an identity.
@@ -183,17 +215,6 @@ impl Enrolment {
         self.branches.get(&name.to_lowercase())
     }
 
-    pub fn free(&self, config: &ControllerConfig) -> Free {
-        let taken = self.branches().map(|branch| branch.management_ip);
-        let mut taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
-        let all = self.unused_addresses(config).chain(config.pool.hosts());
-        let renamed = self.branches().filter(|it| !it.former_names.is_empty());
-        Free {
-            addresses: Box::new(all.filter(move |address| taken.insert(*address))),
-            kept_ids: renamed.map(|it| it.id.to_lowercase()).collect(),
-        }
-    }
-
     /// Of a snapshot that `enroll` wrote. Its labels, and whether it is a hub, are not in there.
     pub fn recover(
         &mut self,
@@ -202,7 +223,9 @@ impl Enrolment {
         former_name: Option<Label>,
     ) -> Result<()> {
         let Snapshot { branch: name, chassis_id, id, credential, wans, .. } = snapshot;
-        let Credential::Psk(key) = credential else { bail!("it has no pre-shared key") };
+        let Credential::Psk(key) = credential else {
+            bail!("it has a certificate, whose authority only a backup or an export restores");
+        };
         let (labels, mut former_names): (_, BTreeSet<Label>) = Default::default();
         // A renamed branch keeps its identity, which its old name must not get again.
         let id_name = id.split(['@', '+']).next().unwrap_or_default();
@@ -229,17 +252,6 @@ impl Enrolment {
         Ok(())
     }
 
-    /// Those that no branch has ever had. Finding them takes no list of the branches.
-    pub fn unused_addresses(
-        &self,
-        config: &ControllerConfig,
-    ) -> impl Iterator<Item = IpAddr> + use<> {
-        let (highest, reserved) =
-            (self.highest.filter(|it| config.pool.contains(it)), reserved(config));
-        let above = config.pool.hosts().skip_while(move |address| Some(*address) <= highest);
-        above.filter(move |address| !reserved.contains(address))
-    }
-
     /// Safe to repeat: a branch keeps its key and its address.
     pub fn enrol(
         &mut self,
@@ -252,25 +264,26 @@ impl Enrolment {
         let is_new = self.get(&name).is_none();
         let branch = match self.branches.entry(name.to_lowercase()) {
             std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::btree_map::Entry::Vacant(place) => place.insert(Branch {
-                chassis_id: chassis_id.clone().context("a new branch needs --chassis-id")?,
-                id: match identity(config, &name)? {
-                    id if free.kept_ids.contains(&id.to_lowercase()) => {
-                        new_identity(config, &name)?
-                    }
-                    id => id,
-                },
-                key: new_key()?,
-                management_ip: free.take(config)?,
-                wans: Vec::new(),
-                hub,
-                changed: None,
-                next: None,
-                labels: Labels::new(),
-                former_names: BTreeSet::new(),
-                key_made_for: None,
-                name: name.clone(),
-            }),
+            std::collections::btree_map::Entry::Vacant(place) => {
+                let chassis_id = chassis_id.clone().context("a new branch needs --chassis-id")?;
+                let unused = Some(identity(config, &name)?);
+                let unused = unused.filter(|id| !free.kept_ids.contains(&id.to_lowercase()));
+                let (id, key) = self.common.new_credential(config, &name, unused)?;
+                place.insert(Branch {
+                    chassis_id,
+                    id,
+                    key,
+                    management_ip: free.take(config)?,
+                    wans: Vec::new(),
+                    hub,
+                    changed: None,
+                    next: None,
+                    labels: Labels::new(),
+                    former_names: BTreeSet::new(),
+                    key_made_for: None,
+                    name: name.clone(),
+                })
+            }
         };
         ensure!(
             branch.name == name,
@@ -334,7 +347,7 @@ impl Enrolment {
                 .filter(|_| branch.chassis_id == *chassis_id)
                 .unwrap_or(branch.chassis_id.clone());
             self.revoked.extend(branch.fingerprints());
-            (branch.id, branch.key) = (new_identity(config, &branch.name)?, new_key()?);
+            (branch.id, branch.key) = self.common.new_credential(config, &branch.name, None)?;
             (branch.chassis_id, branch.next) = (chassis_id.clone(), None);
             branch.touch();
         }
@@ -361,8 +374,8 @@ impl Enrolment {
             "{name} is a hub, which does not check in; revoke it, and enrol it anew"
         );
         if branch.next.is_none() {
-            branch.next =
-                Some(NextKey { id: new_identity(config, &branch.name)?, key: new_key()? });
+            let (id, key) = self.common.new_credential(config, &branch.name, None)?;
+            branch.next = Some(NextKey { id, key });
             branch.touch();
         }
         Ok(branch)
@@ -378,53 +391,6 @@ impl Enrolment {
             (branch.id, branch.key) = (next.id, next.key);
         }
     }
-
-    /// Replaces each address that the pool no longer offers, and returns a warning for each.
-    pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
-        self.note_highest(config);
-        let (mut free, reserved, mut warnings) = (self.free(config), reserved(config), Vec::new());
-        for branch in self.branches.values_mut() {
-            let old = branch.management_ip;
-            if !config.pool.contains(&old) || reserved.contains(&old) {
-                match free.take(config) {
-                    Ok(address) => branch.management_ip = address,
-                    Err(full) if old.is_unspecified() => return Err(full),
-                    Err(full) => {
-                        warnings
-                            .push(format!("{} keeps {old}, outside the pool: {full}", branch.name));
-                        continue;
-                    }
-                }
-                let why = match old.is_unspecified() {
-                    true => "an imported branch has its address".to_owned(),
-                    false => format!("{old} is outside the pool {}", config.pool),
-                };
-                warnings.push(format!("{} now has {}: {why}", branch.name, branch.management_ip));
-            }
-        }
-        self.note_highest(config);
-        Ok(warnings)
-    }
-
-    fn note_highest(&mut self, config: &ControllerConfig) {
-        let given = self.branches().map(|branch| branch.management_ip).chain(self.highest);
-        self.highest = given.filter(|address| config.pool.contains(address)).max();
-    }
-}
-
-impl Free {
-    fn take(&mut self, config: &ControllerConfig) -> Result<IpAddr> {
-        self.addresses
-            .next()
-            .with_context(|| format!("the pool {} is full; widen management.pool", config.pool))
-    }
-}
-
-pub fn reserved(config: &ControllerConfig) -> Vec<IpAddr> {
-    let controllers = std::iter::once(&config.own).chain(&config.peers);
-    let intakes = controllers.filter_map(|controller| controller.alarm_url.as_ref()?.address());
-    // IPv6 has no broadcast address, but the first of a network is its routers' anycast address.
-    intakes.chain(Some(config.pool.network()).filter(IpAddr::is_ipv6)).collect()
 }
 
 fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
@@ -457,10 +423,11 @@ fn box_fingerprint(name: &str, chassis_id: &str) -> u64 {
     fingerprint(format!("{name}\0{chassis_id}").to_lowercase().nfc().collect::<String>())
 }
 
-fn new_key() -> Result<Psk> {
+fn new_key(auth: Auth) -> Result<Psk> {
     let mut random = [0; 32];
     ring::rand::SystemRandom::new().fill(&mut random).ok().context("cannot get random bytes")?;
-    Psk::new(hex::encode(random).into_bytes()).map_err(anyhow::Error::msg)
+    let mark = if auth == Auth::Certificate { CERTIFIED } else { "" };
+    Psk::new(format!("{mark}{}", hex::encode(random)).into_bytes()).map_err(anyhow::Error::msg)
 }
 
 #[test]

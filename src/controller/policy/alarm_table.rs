@@ -23,10 +23,14 @@ const SPARE_CAPACITY: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct AlarmTable {
-    branches: BTreeMap<String, Record>,
-    queues: BTreeMap<ConsumerKey, Queue>,
-    /// The branches whose records belong in the next [`Changes`].
-    changed: BTreeSet<String>,
+    pub(super) branches: BTreeMap<String, Record>,
+    pub(super) queues: BTreeMap<ConsumerKey, Queue>,
+    /// The branches whose records belong in the next [`Changes`]: changed here, and changed by
+    /// another controller.
+    pub(super) changed: BTreeSet<String>,
+    pub(super) merged: BTreeSet<String>,
+    /// Those that were changed here, and that the other controllers have yet to get.
+    pub(super) unshared: BTreeSet<String>,
     history: Vec<(String, Past)>,
     audit: Vec<Audit>,
     published: Vec<AlarmEvent>,
@@ -91,13 +95,15 @@ impl AlarmTable {
         Self { branches, queues, ..Self::default() }
     }
 
-    /// A new consumer gets the active alarms. A removed one loses its queue.
-    pub fn set_consumers(&mut self, keys: &[ConsumerKey]) {
-        self.queues.retain(|key, _| keys.contains(key));
-        for key in keys {
+    /// A new one of the `own` gets the active alarms. A removed one loses its queue. `others` are
+    /// those of the controllers that share the database.
+    pub fn set_consumers(&mut self, own: &[ConsumerKey], others: &[ConsumerKey]) {
+        self.queues.retain(|key, _| own.contains(key) || others.contains(key));
+        for key in own.iter().chain(others) {
             self.queues.entry(key.clone()).or_insert_with(|| {
                 let mut queue = Queue::tracked(BTreeMap::new());
-                active(&self.branches).for_each(|event| queue.push(event.clone(), usize::MAX));
+                let owed = active(&self.branches).filter(|_| own.contains(key));
+                owed.for_each(|event| queue.push(event.clone(), usize::MAX));
                 queue
             });
         }
@@ -107,7 +113,6 @@ impl AlarmTable {
         &self.branches
     }
 
-    #[cfg(test)]
     pub fn queues(&self) -> &BTreeMap<ConsumerKey, Queue> {
         &self.queues
     }
@@ -115,10 +120,7 @@ impl AlarmTable {
     pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent) -> Update {
         let record = self.branches.entry(event.branch.clone()).or_default();
         let latest = record.alarms.get(&event.alarm);
-        // A branch whose disk failed may count from a lower number again, but at a later time.
-        let overtaken = latest.is_some_and(|Latest { event: later, .. }| {
-            later.epoch == event.epoch && later.seq > event.seq && later.time >= event.time
-        });
+        let overtaken = latest.is_some_and(|latest| latest.event.overtakes(&event));
         let is_latest = latest.is_some_and(|latest| latest.event.id == event.id);
         let stale = overtaken || is_latest || record.seen.contains(&event.id);
         let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
@@ -212,7 +214,7 @@ impl AlarmTable {
         let is_chosen = |raise: &AlarmEvent| alarm.is_none_or(|it| it == raise.alarm);
         let cleared = self.clear(cx, branch, is_chosen, "an operator cleared it");
         for alarm in cleared.iter().filter(|it| it.is_raised_by_controller()) {
-            self.record_mut(branch).dismissed.insert(*alarm);
+            self.record_mut(branch).order(cx.wall).dismissed.insert(*alarm);
         }
         cleared
     }
@@ -362,8 +364,10 @@ impl AlarmTable {
     /// All since this was last called.
     pub fn take_changes(&mut self) -> Changes {
         let with_record = |name: String| (name.clone(), self.branches.get(&name).cloned());
+        self.unshared.extend(self.changed.iter().cloned());
+        let names = [&mut self.changed, &mut self.merged].into_iter().flat_map(std::mem::take);
         Changes {
-            records: std::mem::take(&mut self.changed).into_iter().map(with_record).collect(),
+            records: names.map(with_record).collect(),
             queues: self
                 .queues
                 .iter_mut()
@@ -392,24 +396,31 @@ impl AlarmTable {
         self.queues.get(key).map_or(0, |queue| queue.undelivered().len())
     }
 
-    /// The event that is due for this consumer. With `needs_resends`, active alarms repeat.
-    pub fn next_for(
+    /// Has the chosen active alarms sent again, about once a minute.
+    pub fn repeat_for(
         &mut self,
         cx: &mut Context,
         key: &ConsumerKey,
-        needs_resends: bool,
-    ) -> Option<AlarmEvent> {
-        let queue = self.queues.get_mut(key)?;
-        if needs_resends && !queue.is_repeating() {
-            queue.repeat(cx, active(&self.branches));
+        is_chosen: impl Fn(&&AlarmEvent) -> bool,
+    ) {
+        if let Some(queue) = self.queues.get_mut(key).filter(|it| !it.is_repeating()) {
+            queue.repeat(cx, active(&self.branches).filter(is_chosen));
         }
-        queue.next(cx)
     }
 
-    fn enqueue(&mut self, event: &AlarmEvent) {
-        // Well above the size of a collapsed queue, so that collapses are rare.
-        let capacity = 4 * self.branches.len() + SPARE_CAPACITY;
+    /// The event that is due for this consumer.
+    pub fn next_for(&mut self, cx: &mut Context, key: &ConsumerKey) -> Option<AlarmEvent> {
+        self.queues.get_mut(key)?.next(cx)
+    }
+
+    pub(super) fn enqueue(&mut self, event: &AlarmEvent) {
+        let capacity = self.queue_capacity();
         self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
+    }
+
+    /// Well above the size of a collapsed queue, so that collapses are rare.
+    pub(super) fn queue_capacity(&self) -> usize {
+        4 * self.branches.len() + SPARE_CAPACITY
     }
 
     fn own_event(
@@ -467,7 +478,8 @@ impl AlarmTable {
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
         let since = unchanged.map_or(now, |latest| latest.since);
         let ack = unchanged.and_then(|latest| latest.ack.clone());
-        alarms.insert(event.alarm, Latest { event, since, is_withheld, ack });
+        let taken = alarms.get(&event.alarm).map_or(now, |latest| now.after(latest.taken));
+        alarms.insert(event.alarm, Latest { event, since, taken, is_withheld, ack });
     }
 }
 

@@ -1,14 +1,15 @@
 //! Who is enrolled, and who has a tunnel now.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::controller::enrolment::{Branch, Enrolment};
+use crate::controller::enrolment::{Branch, Common, Enrolment};
 use crate::model::name::Label;
 
 #[derive(Default)]
 pub struct BranchTable {
-    /// Its branches only.
+    /// Without its revocations.
     enrolment: Enrolment,
     changed: Vec<(String, Option<Branch>)>,
     by_id: HashMap<String, Label>,
@@ -26,11 +27,12 @@ impl BranchTable {
             self.enrolment.branches.keys().filter(|it| !enrolment.branches.contains_key(*it));
         let mut changes: Vec<_> = gone.map(|name| (name.clone(), None)).collect();
         changes.extend(enrolment.branches.into_iter().map(|(name, it)| (name, Some(it))));
-        self.update(changes);
+        self.update(changes, enrolment.common);
     }
 
     /// Each by its name in lower case.
-    pub fn update(&mut self, mut changes: Vec<(String, Option<Branch>)>) {
+    pub fn update(&mut self, mut changes: Vec<(String, Option<Branch>)>, common: Common) {
+        self.enrolment.common = common;
         changes.retain(|(name, branch)| self.enrolment.branches.get(name) != branch.as_ref());
         // First, since one branch may have taken over another's address.
         for (name, _) in &changes {
@@ -80,6 +82,10 @@ impl BranchTable {
         branch.ids().flat_map(|id| self.tunnels_of(id)).max()
     }
 
+    pub fn connected(&self) -> impl Iterator<Item = &Branch> {
+        self.tunnels.keys().filter_map(|id| self.enrolment.get(self.by_id.get(id)?))
+    }
+
     pub fn has_tunnel_from(&self, origin: SocketAddr) -> bool {
         self.origins.contains_key(&origin)
     }
@@ -92,7 +98,11 @@ impl BranchTable {
 
     /// Says whether it was open.
     pub fn closed(&mut self, id: &str, sa: u32) -> bool {
-        let closed = self.tunnels.get_mut(&id.to_lowercase()).and_then(|open| open.remove(&sa));
+        let Entry::Occupied(mut open) = self.tunnels.entry(id.to_lowercase()) else { return false };
+        let closed = open.get_mut().remove(&sa);
+        if open.get().is_empty() {
+            open.remove();
+        }
         if let Some(origin) = closed.flatten()
             && let Some(count @ 2..) = self.origins.remove(&origin)
         {

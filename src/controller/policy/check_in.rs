@@ -30,6 +30,9 @@ pub fn take(
     record.last_drill = Some(cx.wall);
     let before = record.note_check_in(cx.wall, report.clone());
     let is_taken = record.summons.take_if(|it| Some(it.id) == summons).is_some();
+    if is_taken {
+        record.order(cx.wall);
+    }
     let (summons, is_unsure) = (record.summons, record.is_restored || before.is_none());
     if is_unsure {
         table.resend_clears(cx, branch, alertmanagers);

@@ -7,6 +7,7 @@ pub mod check_in;
 pub mod presence;
 pub mod rate_limit;
 pub mod record;
+pub mod sharing;
 pub mod upstream;
 
 #[cfg(test)]

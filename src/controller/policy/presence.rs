@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::alarm_table::{AlarmTable, Subject};
 use super::branch_table::BranchTable;
-use super::record::INTERVALS;
+use super::record::{INTERVALS, Record};
 use crate::controller::enrolment::Branch;
 use crate::model::alarm::Alarm;
 use crate::model::check_in::Interval;
 use crate::model::name::Label;
 use crate::model::policy::Context;
-use crate::model::time::{Moment, brief};
+use crate::model::time::{Moment, Now, brief};
 
 /// For the check-in itself, which matters with a short interval.
 const GRACE: Duration = Duration::from_secs(3);
@@ -72,13 +72,12 @@ enum Lateness {
     LongSilentWithMany,
 }
 
-pub fn name_of_many(controller: &str) -> String {
-    format!("many branches of {controller}")
-}
+/// With a controller's id after it, the name of the record that is about many branches at once.
+pub const MANY_BRANCHES: &str = "many branches of ";
 
 impl Presence {
     pub fn new(now: Moment, interval: Option<Interval>, controller: &str) -> Self {
-        let (interval, many) = (interval.map(|it| it.0), name_of_many(controller));
+        let (interval, many) = (interval.map(|it| it.0), format!("{MANY_BRANCHES}{controller}"));
         Self {
             interval,
             many,
@@ -138,6 +137,32 @@ impl Presence {
     pub fn seen_by_peer(&mut self, at: Moment, branch: &Label) {
         let seen = self.branches.entry(branch.clone()).or_default();
         seen.at_peer = seen.at_peer.max(Some(at));
+    }
+
+    /// Takes on what another controller has seen, or its alarms would be cleared here for lack of
+    /// a cause.
+    pub fn follow(&mut self, now: Now, branch: &Label, before: Option<&Record>, after: &Record) {
+        if let Some(time) =
+            after.last_seen.filter(|it| before.is_none_or(|before| before.last_seen < Some(*it)))
+        {
+            let age = u64::try_from(now.wall.0 - time.0).unwrap_or_default();
+            now.at
+                .0
+                .checked_sub(age)
+                .into_iter()
+                .for_each(|at| self.seen_by_peer(Moment(at), branch));
+        }
+        let turned = |alarm| {
+            let is_raised = after.raised(alarm).is_some();
+            (is_raised != before.is_some_and(|it| it.raised(alarm).is_some()))
+                .then_some(is_raised.then_some(now.at))
+        };
+        if let Some(at) = turned(Alarm::AuthFailed) {
+            self.branches.entry(branch.clone()).or_default().wrong_key = at;
+        }
+        if let Some(at) = turned(Alarm::Duplicate) {
+            self.branches.entry(branch.clone()).or_default().box_returned = at;
+        }
     }
 
     /// For a peer that asks.
@@ -247,7 +272,7 @@ impl Presence {
         let has_dismissed =
             table.branches().get(&*branch.name).is_some_and(|it| !it.dismissed.is_empty());
         if has_dismissed && got_in.is_some_and(|at| now.since(at) <= GRACE) {
-            table.record_mut(&branch.name).dismissed.clear();
+            table.record_mut(&branch.name).order(cx.wall).dismissed.clear();
         }
         let record = table.branches().get(&*branch.name);
         let is_dismissed = |alarm| record.is_some_and(|it| it.dismissed.contains(&alarm));

@@ -14,7 +14,7 @@ const MAX_SERIES: usize = 32;
 /// A check-in proves a branch for this many intervals, and a branch that misses as many is silent.
 pub const INTERVALS: u32 = 3;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
     pub(super) alarms: BTreeMap<Alarm, Latest>,
@@ -34,6 +34,12 @@ pub struct Record {
     /// The controller's own alarms that an operator has cleared, until the branch gets in.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub(super) dismissed: BTreeSet<Alarm>,
+    /// When `summons` or `dismissed` last changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ordered: Option<WallTime>,
+    /// When its box was last swapped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaced: Option<WallTime>,
     /// It comes from a backup, and the branch has not drilled since.
     pub(super) is_restored: bool,
     /// For each cleared alarm, since when the branch has been re-sending its old raise.
@@ -41,11 +47,14 @@ pub struct Record {
     pub(super) repeated_since: BTreeMap<Alarm, Moment>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Latest {
     pub event: AlarmEvent,
     /// When the alarm took this state, by the controller's clock.
     pub since: WallTime,
+    /// When the event was taken: later than the one that it replaced, whatever the clock said.
+    #[serde(default)]
+    pub(super) taken: WallTime,
     /// The consumers have one alarm for many branches in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
@@ -62,7 +71,7 @@ pub struct Ack {
 }
 
 /// Check-ins with none missed between them, which all got as far.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Series {
     pub first: WallTime,
     pub last: WallTime,
@@ -70,6 +79,12 @@ pub struct Series {
 }
 
 impl Record {
+    /// For a change to `summons` or `dismissed`.
+    pub fn order(&mut self, now: WallTime) -> &mut Self {
+        self.ordered = Some(self.ordered.map_or(now, |last| now.after(last)));
+        self
+    }
+
     pub fn active(&self) -> impl Iterator<Item = &Latest> {
         self.alarms.values().filter(|latest| latest.event.state == AlarmState::Raised)
     }

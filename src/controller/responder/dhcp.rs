@@ -11,6 +11,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sockopt};
 use tokio::net::UdpSocket;
+use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
 
 use crate::controller::Shared;
@@ -49,11 +50,16 @@ pub fn plugin_settings() -> Section {
 }
 
 impl Server {
-    pub fn start(shared: Rc<Shared>) -> Result<Self> {
+    /// `ignored` gets each identity that has no address.
+    pub fn start(shared: Rc<Shared>, ignored: Sender<String>) -> Result<Self> {
         let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
-        let address_of = move |id: &str| match shared.branches.borrow().with_id(id)?.management_ip {
-            IpAddr::V4(address) => Some(address),
-            IpAddr::V6(_) => None,
+        let address_of = move |id: &str| {
+            match shared.branches.borrow().with_id(id).map(|it| it.management_ip) {
+                Some(IpAddr::V4(address)) => return Some(address),
+                Some(IpAddr::V6(_)) => {}
+                None => drop(ignored.try_send(id.to_owned())),
+            }
+            None
         };
         let mut task = JoinSet::new();
         task.spawn_local(async move {
@@ -61,8 +67,9 @@ impl Server {
             loop {
                 let Ok((length, from)) = socket.recv_from(&mut request).await else { continue };
                 // Only root can send from that port.
-                let reply = reply_to(&request[..length], &address_of);
-                if let Some(reply) = reply.filter(|_| from.port() == CLIENT_PORT) {
+                if from.port() == CLIENT_PORT
+                    && let Some(reply) = reply_to(&request[..length], &address_of)
+                {
                     let _ = socket.send_to(&reply, from).await;
                 }
             }

@@ -7,11 +7,18 @@
 pub enum Refusal<'a> {
     WrongKey(&'a str),
     KeyMissing(&'a str),
+    NoLease,
 }
 
 /// A line starts with a thread and a subsystem, as in `07[IKE] `.
 pub fn parse(line: &str) -> Option<Refusal<'_>> {
     let message = line.split_once("] ")?.1;
+    if matches!(message, "DHCP DISCOVER timed out" | "DHCP REQUEST timed out") {
+        return Some(Refusal::NoLease);
+    }
+    if let Some(rest) = message.strip_prefix("no trusted ") {
+        return Some(Refusal::WrongKey(rest.split_once(" key found for '")?.1.strip_suffix('\'')?));
+    }
     let remote_id = |start, end| {
         let ids: &str = message.strip_prefix(start)?.strip_suffix(end)?;
         Some(ids.split_once("' - '")?.1)

@@ -6,12 +6,14 @@ use anyhow::{Context, Result};
 use ipnet::IpNet;
 
 use super::{REQIDS, SHARED_PRIORITY, dhcp};
+use crate::config::controller::Auth;
+use crate::controller::enrolment::authority::Authority;
 use crate::controller::policy::admission::Request;
 use crate::controller::policy::admission::keys::handle;
 use crate::controller::policy::admission::loaded_connections::Origin;
 use crate::ipsec::settings::Section;
 use crate::ipsec::swanctl;
-use crate::model::snapshot::Controller;
+use crate::model::snapshot::{Certificate, Controller};
 
 /// A pool that no connection uses. Its one address is the checksum of the keys.
 pub const CHECKSUM_POOL: &str = "keys";
@@ -22,12 +24,20 @@ const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, defa
 
 pub type Message = (&'static str, Section);
 
+/// The controller's end of each connection.
+pub struct Own {
+    /// With the subnets that this charon can serve.
+    pub controller: Controller,
+    /// Once the authority is loaded.
+    pub certified: Option<(Authority, Certificate)>,
+}
+
 /// charon refuses these when what they name is gone, which is all that they ask for.
 pub fn may_be_refused(command: &str) -> bool {
     matches!(command, "terminate" | "unload-pool" | "unload-conn")
 }
 
-pub fn messages(own: &Controller, request: Request) -> Result<Vec<Message>> {
+pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
     let with = |key, value: &str| Section::default().with(key, value);
     let pool = |name, address: IpAddr| {
         let addresses = with("addrs", &IpNet::from(address).to_string());
@@ -44,10 +54,23 @@ pub fn messages(own: &Controller, request: Request) -> Result<Vec<Message>> {
         Request::ClearKeys => ("clear-creds", Section::default()),
         Request::SetKeyChecksum(Some(checksum)) => pool(CHECKSUM_POOL, checksum.into()),
         Request::SetKeyChecksum(None) => ("unload-pool", with("name", CHECKSUM_POOL)),
-        Request::LoadShared { name, leases: false } => connection(own, &name, &[])?,
-        Request::LoadShared { name, leases: true } => {
+        Request::LoadAuthority(authority) => {
+            let certificate = authority.for_controller(&own.controller.id)?;
+            let messages = swanctl::credential_messages(&certificate);
+            own.certified = Some((authority, certificate));
+            return Ok(messages);
+        }
+        Request::LoadRevocations { ids, number } => {
+            let (authority, _) = own.certified.as_ref().context("there is no authority")?;
+            let list =
+                with("type", "x509crl").with("data", authority.revocation_list(&ids, number)?);
+            // An earlier list in charon's cache would still count.
+            return Ok(vec![("load-cert", list), ("flush-certs", Section::default())]);
+        }
+        Request::LoadShared { name, auth, leases: false } => connection(own, &name, auth, &[])?,
+        Request::LoadShared { name, auth, leases: true } => {
             let priority = [("priority", SHARED_PRIORITY.to_string())];
-            connection(own, &name, &[&tunnel(own, dhcp::POOL)[..], &priority].concat())?
+            connection(own, &name, auth, &[&tunnel(own, dhcp::POOL)[..], &priority].concat())?
         }
         Request::LoadConnection(branch, origin) => {
             let name = handle(&branch);
@@ -58,7 +81,8 @@ pub fn messages(own: &Controller, request: Request) -> Result<Vec<Message>> {
                 // charon parses a subnet once, but an address at every handshake.
                 values.push(("remote_addrs", IpNet::from(address).to_string()));
             }
-            return Ok(vec![pool(&name, branch.management_ip), connection(own, &name, &values)?]);
+            let connection = connection(own, &name, branch.auth(), &values)?;
+            return Ok(vec![pool(&name, branch.management_ip), connection]);
         }
         Request::UnloadConnection(name) => ("unload-conn", with("name", &name)),
         Request::UnloadPool(name) => ("unload-pool", with("name", &name)),
@@ -69,17 +93,24 @@ pub fn messages(own: &Controller, request: Request) -> Result<Vec<Message>> {
     }])
 }
 
-fn connection(own: &Controller, name: &str, given: &[(&str, String)]) -> Result<Message> {
+fn connection(own: &Own, name: &str, auth: Auth, given: &[(&str, String)]) -> Result<Message> {
     let value_of = |key| given.iter().find(|(name, _)| *name == key).map(|it| it.1.clone());
     let mut values = OPTIONAL.map(|key| (key, value_of(key))).to_vec();
-    values.push(("local_id", Some(own.id.to_string())));
+    let certificate =
+        own.certified.as_ref().map(|(_, it)| it).filter(|_| auth == Auth::Certificate);
+    values.extend([
+        ("local_id", Some(own.controller.id.to_string())),
+        ("auth", Some(if auth == Auth::Psk { "psk" } else { "pubkey" }.into())),
+        ("certificate", certificate.map(|it| it.cert.clone())),
+        ("authority", certificate.map(|it| it.authorities.concat())),
+    ]);
     let filled = Section::from_template(TEMPLATE, &values)?;
     let (_, connection) = filled.sections_of("connections").next().context("bad template")?;
-    Ok(("load-conn", swanctl::connection_message(name, connection, "")))
+    Ok(("load-conn", swanctl::connection_message(name, connection, None)))
 }
 
-fn tunnel(own: &Controller, pool: &str) -> [(&'static str, String); 3] {
-    let subnets: Vec<_> = own.subnets.iter().map(ToString::to_string).collect();
+fn tunnel(own: &Own, pool: &str) -> [(&'static str, String); 3] {
+    let subnets: Vec<_> = own.controller.subnets.iter().map(ToString::to_string).collect();
     [("pool", pool.to_owned()), ("subnets", subnets.join(",")), ("esp", ESP.to_owned())]
 }
 

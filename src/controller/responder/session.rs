@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
-use tokio::sync::mpsc::Receiver;
+use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use super::refusals::{self, Refusal};
-use super::requests::{self, CHECKSUM_POOL, Message};
+use super::requests::{self, CHECKSUM_POOL, Message, Own};
 use super::{addresses, dhcp};
 use crate::controller::policy::admission::{self, Action, Admission, Event, IkeSa, Inventory};
 use crate::controller::{RESPONDER, Shared, decide};
@@ -19,7 +19,6 @@ use crate::ipsec::charon::Charon;
 use crate::ipsec::sa;
 use crate::ipsec::settings::Section;
 use crate::ipsec::vici::Vici;
-use crate::model::snapshot::Controller;
 use crate::store::sealed::{Format, Sealed};
 
 const FORMAT: Format = Format { kind: "lobby", version: 1 };
@@ -30,10 +29,10 @@ const EVENTS_AT_ONCE: usize = 4096;
 
 struct Session {
     shared: Rc<Shared>,
-    /// With the subnets that this charon can serve.
-    own: Controller,
+    own: Own,
     vici: Vici,
     dhcp: Option<dhcp::Server>,
+    dhcp_ignored: Sender<String>,
     file: Sealed,
     /// Under load each round trip waits behind every handshake, so requests go in batches.
     batch: Vec<Message>,
@@ -46,16 +45,22 @@ pub async fn serve(
 ) -> Result<Infallible> {
     // An adopted charon may be busy with handshakes that wait for their leases.
     let early = admission::needs_leases(&shared.branches.borrow());
-    let dhcp = early.then(|| dhcp::Server::start(shared.clone()).ok()).flatten();
+    let (dhcp_ignored, mut ignored) = mpsc::channel(EVENTS_AT_ONCE);
+    let dhcp =
+        early.then(|| dhcp::Server::start(shared.clone(), dhcp_ignored.clone()).ok()).flatten();
     let mut events = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
     }
     let mut session = Session {
         shared: shared.clone(),
-        own: addresses::serve_subnets(shared, charon.record.esp).await?,
+        own: Own {
+            controller: addresses::serve_subnets(shared, charon.record.esp).await?,
+            certified: None,
+        },
         vici: charon.connect().await?.with_timeout(REPLY_TIMEOUT),
         dhcp,
+        dhcp_ignored,
         file: Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("lobby")),
         batch: Vec::new(),
     };
@@ -81,9 +86,11 @@ pub async fn serve(
                         inbox.extend(sa_events(&event?));
                     }
                 }
+                Some(id) = ignored.recv() => inbox.push_back(Event::DhcpIgnored(id)),
                 Some(line) = log.recv() => match refusals::parse(&line) {
                     Some(Refusal::WrongKey(id)) => shared.saw_wrong_key(id),
                     Some(Refusal::KeyMissing(id)) => inbox.push_back(Event::KeyMissing(id.into())),
+                    Some(Refusal::NoLease) => inbox.push_back(Event::DhcpTimedOut),
                     None => {}
                 },
                 () = std::future::ready(()), if wait.is_zero() => inbox.push_back(Event::Tick),
@@ -123,7 +130,7 @@ impl Session {
             }
             match action {
                 Action::Charon(request) => {
-                    self.batch.extend(requests::messages(&self.own, request)?)
+                    self.batch.extend(requests::messages(&mut self.own, request)?)
                 }
                 Action::ListSas => {
                     let listed = sa::list(&mut self.vici).await?;
@@ -135,10 +142,12 @@ impl Session {
                     self.file.write(&record).unwrap_or_else(|error| tracing::warn!("{error:#}"))
                 }
                 Action::ServeDhcp(true) if self.dhcp.is_some() => {}
-                Action::ServeDhcp(true) => match dhcp::Server::start(self.shared.clone()) {
-                    Ok(server) => self.dhcp = Some(server),
-                    Err(error) => answers.push(Event::DhcpFailed(format!("{error:#}"))),
-                },
+                Action::ServeDhcp(true) => {
+                    match dhcp::Server::start(self.shared.clone(), self.dhcp_ignored.clone()) {
+                        Ok(server) => self.dhcp = Some(server),
+                        Err(error) => answers.push(Event::DhcpFailed(format!("{error:#}"))),
+                    }
+                }
                 Action::ServeDhcp(false) => self.dhcp = None,
                 Action::Confirm(serial) => {
                     self.shared.loaded.send_replace(serial);

@@ -1,7 +1,10 @@
 //! What a controller keeps on disk. Commands use it with or without a running controller.
 
 mod first_release;
+pub mod postgres;
 mod sqlite;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,10 +12,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::enrolment::audit::Audit;
-use super::enrolment::{Branch, Enrolment};
+use super::enrolment::audit::{self, Audit};
+use super::enrolment::{Branch, Common, Enrolment};
 use super::policy::alarm_table::{AlarmTable, Changes, Past};
 use crate::config::controller::ControllerConfig;
+use crate::sys::clock;
 
 /// Of each branch. The oldest makes room.
 pub const HISTORY_LENGTH: u64 = 200;
@@ -32,6 +36,8 @@ pub trait Store: Send + Sync {
         scope: Scope,
         change: &mut dyn FnMut(&mut Enrolment) -> Result<()>,
     ) -> Result<Vec<String>>;
+    /// Fetches what other controllers have enrolled. No other reading of the enrolment does.
+    fn refresh(&self) -> Result<()>;
     /// As stored, with addresses that may be outside the config's pool.
     fn enrolment_since(&self, cursor: Option<Cursor>) -> Result<(Delta, Cursor)>;
     /// It also verifies the whole store, and mends what it can.
@@ -46,6 +52,14 @@ pub trait Store: Send + Sync {
 }
 
 pub fn open(config: &ControllerConfig) -> Arc<dyn Store> {
+    match postgres::Postgres::new(config) {
+        Some(store) => Arc::new(store),
+        None => open_local(config),
+    }
+}
+
+/// With a database, this has only the history and the audit log of this controller.
+pub fn open_local(config: &ControllerConfig) -> Arc<dyn Store> {
     Arc::new(sqlite::Sqlite::new(config))
 }
 
@@ -69,7 +83,7 @@ pub struct Cursor {
 pub enum Delta {
     Whole(Enrolment),
     /// By name in lower case. `None` for one that is revoked.
-    Branches(Vec<(String, Option<Branch>)>),
+    Branches(Vec<(String, Option<Branch>)>, Common),
 }
 
 #[derive(Default)]
@@ -87,6 +101,36 @@ pub struct Commit {
     pub id: u64,
     pub changes: Changes,
     pub unlogged: Vec<String>,
+}
+
+/// Lines of the history and of the audit log.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct Lines {
+    history: Vec<(String, Past)>,
+    audit: Vec<Audit>,
+}
+
+/// An enrolment, or a part of it, before and after a change.
+struct Edit {
+    before: Enrolment,
+    after: Enrolment,
+}
+
+impl Edit {
+    fn branches(&self) -> impl Iterator<Item = (&String, Option<&Branch>)> {
+        let (before, after) = (&self.before.branches, &self.after.branches);
+        let gone = before.keys().filter(|name| !after.contains_key(*name));
+        let changed = after.iter().filter(|(name, it)| before.get(*name) != Some(it));
+        gone.map(|name| (name, None)).chain(changed.map(|(name, branch)| (name, Some(branch))))
+    }
+
+    fn revoked(&self) -> impl Iterator<Item = &u64> {
+        self.after.revoked.difference(&self.before.revoked)
+    }
+
+    fn audit(&self, who: &str) -> Vec<Audit> {
+        audit::between(&self.before, &self.after, who, clock::wall())
+    }
 }
 
 impl dyn Store {

@@ -151,7 +151,7 @@ async fn serve(
             };
         }
     };
-    let forwarding = shared.alarms.forward(UPSTREAM, "the main controller", true, relay);
+    let forwarding = shared.alarms.forward(UPSTREAM, "the main controller", Some(&|_| true), relay);
     tokio::join!(deciding, forwarding, offer_jump(shared, initiator, needs_jump.subscribe()));
 }
 
@@ -175,7 +175,11 @@ async fn offer_jump(
             let rescue = initiator.namespace().context("there is no rescue namespace")?;
             let listener = login::listen(&rescue, own).await?;
             shared.warnings.set("jump", None);
-            jump::serve(listener, login_at.clone()).await
+            let login_at = login_at.clone();
+            jump::serve(listener, async move |caller: &mut jump::Caller| {
+                login_at(jump::read_line(caller).await?.parse()?).context("no such login")
+            })
+            .await
         };
         tokio::select! {
             _ = address.changed() => {}

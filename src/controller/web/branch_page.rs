@@ -49,7 +49,7 @@ pub async fn page(shared: &Shared, frame: &Frame, name: &str) -> Result<Response
     };
     let name =
         shared.with_fleet(|fleet| Some(fleet.find(name)?.name.to_owned())).ok_or_else(unknown)?;
-    let (store, listed) = (shared.store.clone(), name.clone());
+    let (store, listed) = (shared.readable_store(), name.clone());
     let past =
         off_loop(move || Ok((store.history(&listed)?, store.audit(Some(&listed), AUDIT_ROWS)?)))
             .await;

@@ -22,12 +22,13 @@ pub fn render(shared: &Shared) -> String {
         "Faults of the controller itself.",
         total(shared.warnings.all().len()),
     );
+    let here = Some(shared.config.own.address.to_string());
     let own = || branches.iter().filter(|branch| branch.via.is_none());
     gauge("enrolled_branches", "Branches enrolled here.", total(own().count()));
     gauge(
         "connected_branches",
         "Branches with a tunnel to here.",
-        total(own().filter(|it| it.connected).count()),
+        total(own().filter(|it| it.controller == here).count()),
     );
     let in_maintenance = branches.iter().filter(|it| it.alarms.contains(&Alarm::Maintenance));
     gauge("maintenance_branches", "Branches in maintenance mode.", total(in_maintenance.count()));

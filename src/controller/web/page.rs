@@ -96,7 +96,7 @@ impl Problem {
 }
 
 pub async fn audit(shared: &Shared, frame: &Frame) -> Result<Response, Problem> {
-    let store = shared.store.clone();
+    let store = shared.readable_store();
     let entries =
         off_loop(move || store.audit(None, AUDIT_ROWS)).await.map_err(Problem::of_store)?;
     Ok(render(StatusCode::OK, &AuditPage { frame, entries }))

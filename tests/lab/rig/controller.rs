@@ -93,7 +93,12 @@ impl Controller {
 
     #[track_caller]
     pub fn start(&mut self) {
-        self.process = Some(Process::start(self.host.name, &mut self.command("run")));
+        self.start_as(&mut self.command("run"));
+    }
+
+    #[track_caller]
+    pub fn start_as(&mut self, command: &mut Command) {
+        self.process = Some(Process::start(self.host.name, command));
         until("the controller", || !self.vsup("branches").err.contains("not running"));
     }
 

@@ -4,11 +4,14 @@ mod branch;
 mod browser;
 mod controller;
 mod disk;
+mod fleet;
 mod host;
 mod internet;
 mod isolation;
 mod login;
 mod orders;
+#[path = "../../support/postgres.rs"]
+mod postgres;
 mod responder;
 mod sink;
 mod systemd;
@@ -22,12 +25,14 @@ pub use branch::{Branch, Status};
 pub use browser::Browser;
 pub use controller::{Controller, Switch};
 pub use disk::{Disk, Frozen, new_boot_id};
+pub use fleet::Fleet;
 pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::{lab, labs};
 pub use login::{Login, OPERATOR, operator_login, own_etc};
+pub use postgres::{Cluster, PASSWORD};
 pub use responder::{KEY, Responder, SNAPSHOT};
-pub use sink::Sink;
+pub use sink::{Post, Sink};
 pub use systemd::Systemd;
 
 /// A tmpfs that only this test sees.

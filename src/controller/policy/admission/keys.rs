@@ -1,4 +1,4 @@
-//! Which keys charon has.
+//! Which pre-shared keys charon has.
 //!
 //! charon compares each new key with all that it has, so tens of thousands take it minutes. They
 //! are loaded between other work, and a branch that calls meanwhile has its key loaded next.
@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::Ipv6Addr;
 
 use super::{Action, Context, Request};
+use crate::config::controller::Auth;
 use crate::controller::enrolment::{Branch, Enrolment};
-use crate::controller::policy::branch_table::BranchTable;
 use crate::model::text::fingerprint;
 
 /// These are in place before `enroll` returns.
@@ -37,10 +37,15 @@ pub fn handle(branch: &Branch) -> String {
     format!("b{:016x}", fingerprint(all))
 }
 
+/// The branch as it may call with a pre-shared key.
+pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
+    branch.callers().filter(|it| it.auth() == Auth::Psk)
+}
+
 impl Keys {
     /// Keeps an adopted charon's keys if they are the enrolled ones. Tunnels need none of them.
     pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
-        let callers = || enrolment.branches().flat_map(Branch::callers);
+        let callers = || enrolment.branches().flat_map(callers);
         let mut keys =
             Self { handles: callers().map(|it| handle(&it)).collect(), ..Self::default() };
         keys.sum = keys.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
@@ -74,18 +79,16 @@ impl Keys {
     pub fn apply(
         &mut self,
         cx: &mut Context,
-        table: &mut BranchTable,
+        enrolment: &Enrolment,
+        changes: &[(String, Option<Branch>)],
     ) -> (Vec<String>, Vec<String>) {
-        let changes = table.take_changes();
-        let present = changes.iter().filter_map(|(name, _)| table.enrolment().get(name));
+        let present = changes.iter().filter_map(|(name, _)| enrolment.get(name));
         let wanted: BTreeMap<_, _> =
-            present.flat_map(Branch::callers).map(|it| (handle(&it), it)).collect();
+            present.flat_map(callers).map(|it| (handle(&it), it)).collect();
         self.has_checksum = false;
         cx.act(Request::SetKeyChecksum(None));
         let (mut outdated, mut new) = (Vec::new(), Vec::new());
-        for branch in
-            changes.iter().filter_map(|(_, before)| before.as_ref()).flat_map(Branch::callers)
-        {
+        for branch in changes.iter().filter_map(|(_, before)| before.as_ref()).flat_map(callers) {
             let name = handle(&branch);
             if !wanted.contains_key(&name) && self.handles.remove(&name) {
                 self.backlog.remove(&branch.id.to_lowercase());

@@ -19,6 +19,8 @@ pub struct Leases {
     serving_since: Option<Moment>,
     obstacle: Option<Obstacle>,
     failures: u32,
+    /// When charon last asked about an identity that is not enrolled, and so got no answer.
+    ignored_at: Option<Moment>,
 }
 
 enum Obstacle {
@@ -37,7 +39,8 @@ impl Leases {
             (!has_plugin)
                 .then(|| "charon has no dhcp plugin; it is in libcharon-extra-plugins".into())
         };
-        Self { serving_since: None, obstacle: why.map(Some).map(Obstacle::Permanent), failures: 0 }
+        let obstacle = why.map(Some).map(Obstacle::Permanent);
+        Self { serving_since: None, obstacle, failures: 0, ignored_at: None }
     }
 
     /// Says whether charon is to rely on the server.
@@ -73,10 +76,15 @@ impl Leases {
         self.failures = 0;
     }
 
-    /// A handshake that began before the server did says nothing against it.
-    pub fn saw_none_given(&mut self, cx: &mut Context) {
+    pub fn ignored_a_request(&mut self, now: Moment) {
+        self.ignored_at = Some(now);
+    }
+
+    /// A request that began before the server did, or that it ignored, says nothing against it.
+    pub fn timed_out(&mut self, cx: &mut Context) {
+        let is_past = |at: Moment| cx.now.since(at) >= CHARON_DHCP_TIMEOUT;
         let was_asked =
-            self.serving_since.is_some_and(|it| cx.now.since(it) >= CHARON_DHCP_TIMEOUT);
+            self.serving_since.is_some_and(is_past) && self.ignored_at.is_none_or(is_past);
         if self.obstacle.is_none() && was_asked {
             self.pause(cx, "charon got no lease; is UDP on lo filtered?");
         }

@@ -2,6 +2,7 @@
 //!
 //! Actions must be carried out in order, and all of them before the next event.
 
+mod certificates;
 pub mod keys;
 mod leases;
 pub mod loaded_connections;
@@ -10,12 +11,15 @@ pub mod shared_connection;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use super::branch_table::BranchTable;
+use crate::config::controller::Auth;
 use crate::controller::enrolment::Branch;
+use crate::controller::enrolment::authority::Authority;
 use crate::model::name::Label;
+use certificates::Certificates;
 use keys::{Keys, handle};
 use leases::Leases;
 use loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
-use shared_connection::{Record, SharedConnection};
+use shared_connection::{FOR_CERTIFICATES, Record, SharedConnection};
 
 type Context<'a> = crate::model::policy::Context<'a, Action>;
 
@@ -54,6 +58,10 @@ pub enum Event {
     /// A caller claimed this identity, and charon had no key for it.
     KeyMissing(String),
     DhcpFailed(String),
+    /// charon has asked for the address of this identity, which is not enrolled.
+    DhcpIgnored(String),
+    /// charon has given up asking for an address.
+    DhcpTimedOut,
 }
 
 #[derive(Debug)]
@@ -77,7 +85,9 @@ pub enum Request {
     UnloadKey(String),
     ClearKeys,
     SetKeyChecksum(Option<Ipv6Addr>),
-    LoadShared { name: String, leases: bool },
+    LoadAuthority(Authority),
+    LoadRevocations { ids: Vec<String>, number: u64 },
+    LoadShared { name: String, auth: Auth, leases: bool },
     LoadConnection(Branch, Origin),
     UnloadConnection(String),
     UnloadPool(String),
@@ -87,6 +97,7 @@ pub enum Request {
 /// For one connection to one charon.
 pub struct Admission {
     keys: Keys,
+    certificates: Certificates,
     shared: SharedConnection,
     leases: Leases,
     connections: LoadedConnections,
@@ -96,7 +107,8 @@ pub struct Admission {
 
 /// Whether charon is to get addresses by DHCP, if it can.
 pub fn needs_leases(table: &BranchTable) -> bool {
-    table.enrolment().branches().len() > FOR_ONE_ORIGIN
+    let enrolment = table.enrolment();
+    enrolment.branches().len() > FOR_ONE_ORIGIN || enrolment.common.authority.is_some()
 }
 
 impl Admission {
@@ -112,14 +124,18 @@ impl Admission {
         let keys = Keys::attach(cx, table.enrolment(), found.key_checksum);
         let mut admission = Self {
             leases: Leases::new(pool, &found.version, found.has_dhcp_plugin),
-            shared: SharedConnection::attach(cx, &keys, found.record, &found.connections),
+            certificates: Certificates::new(found.record.refused.clone()),
+            shared: SharedConnection::attach(&keys, found.record, &found.connections),
             keys,
             connections: LoadedConnections::default(),
             unconfirmed: Some(serial),
         };
+        admission.certificates.follow(cx, table, Vec::new());
+        admission.store(cx);
         admission.settle(cx);
         // Their subnets or the controller's id may have changed. Tunnels do not notice.
-        found.connections.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
+        let earlier = found.connections.into_iter().filter(|it| !admission.shared.has_loaded(it));
+        earlier.for_each(|name| cx.act(Request::UnloadConnection(name)));
         cx.act(Action::ListSas);
         admission
     }
@@ -129,7 +145,7 @@ impl Admission {
             Event::Tick => self.keys.load(cx, 1),
             Event::Enrolled(serial) => self.enrolled(cx, table, serial),
             Event::Up(sa) if sa.has_child => self.opened(cx, table, &sa),
-            Event::Up(sa) if shared_connection::number_of(&sa.connection).is_none() => {}
+            Event::Up(sa) if !shared_connection::is_shared(&sa.connection) => {}
             Event::Up(sa) if sa.addresses.is_empty() => self.admit(cx, table, &sa),
             Event::Up(_) => self.leases.saw_one_given(),
             Event::Down(sa) if table.closed(&sa.remote_id, sa.number) => {
@@ -148,14 +164,28 @@ impl Admission {
             }
             Event::KeyMissing(id) => self.keys.load_first(cx, &id),
             Event::DhcpFailed(why) => self.leases.server_failed(cx, &why),
+            Event::DhcpIgnored(id) => {
+                self.leases.ignored_a_request(cx.now);
+                self.refuse(cx, table, &id);
+            }
+            Event::DhcpTimedOut => self.leases.timed_out(cx),
         }
         self.settle(cx);
     }
 
     /// Withdraws first, since a revoked branch's address may have gone to a new one.
     fn enrolled(&mut self, cx: &mut Context, table: &mut BranchTable, serial: u64) {
-        let (withdrawn, new) = self.keys.apply(cx, table);
-        self.shared.follow(cx, &withdrawn, new.iter().map(String::as_str));
+        let changes = table.take_changes();
+        let (mut withdrawn, new) = self.keys.apply(cx, table.enrolment(), &changes);
+        self.shared.follow(&withdrawn, new.iter().map(String::as_str));
+        let earlier = changes.iter().flat_map(|(_, it)| it).flat_map(Branch::callers);
+        let is_outdated =
+            |it: &Branch| table.with_id(&it.id).is_none_or(|now| handle(&now) != handle(it));
+        let ended: Vec<_> =
+            earlier.filter(|it| it.auth() == Auth::Certificate && is_outdated(it)).collect();
+        withdrawn.extend(ended.iter().map(handle));
+        self.certificates.follow(cx, table, ended.iter().map(|it| it.id.to_lowercase()).collect());
+        self.store(cx);
         self.unconfirmed = Some(serial);
         if withdrawn.is_empty() {
             return self.load_enrolment(cx, table);
@@ -172,12 +202,8 @@ impl Admission {
 
     fn load_enrolment(&mut self, cx: &mut Context, table: &BranchTable) {
         self.keys.load(cx, keys::LOADED_AT_ONCE);
-        for branch in table
-            .enrolment()
-            .branches()
-            .flat_map(Branch::callers)
-            .take_while(|_| self.keys.count() <= FOR_ONE_ORIGIN)
-        {
+        let all = table.enrolment().branches().take(if self.is_large() { 0 } else { usize::MAX });
+        for branch in all.flat_map(keys::callers) {
             let name = handle(&branch);
             if self.keys.covers(&name) && self.connections.grant_for_good(&name) {
                 cx.act(Request::LoadConnection(branch.clone(), Origin::Anywhere));
@@ -187,10 +213,30 @@ impl Admission {
         cx.actions.extend(self.unconfirmed.take().map(Action::Confirm));
     }
 
+    /// Whether branches use the shared connections, in place of their own.
+    fn is_large(&self) -> bool {
+        self.keys.count() > FOR_ONE_ORIGIN || self.certificates.are_in_use()
+    }
+
+    fn store(&self, cx: &mut Context) {
+        cx.act(Action::Store(self.shared.record(self.certificates.refused())));
+    }
+
+    fn refuse(&mut self, cx: &mut Context, table: &BranchTable, id: &str) {
+        if self.certificates.follow(cx, table, vec![id.to_lowercase()]) {
+            self.store(cx);
+        }
+    }
+
     fn settle(&mut self, cx: &mut Context) {
-        let is_large = self.keys.count() > FOR_ONE_ORIGIN;
+        let (is_large, has_certificates) = (self.is_large(), self.certificates.are_in_use());
         let leases = is_large && self.leases.offer(cx);
-        self.shared.load(cx, leases);
+        let keys = (self.keys.count() > 0 || !has_certificates).then_some(Auth::Psk);
+        self.shared.load(
+            cx,
+            keys.into_iter().chain(has_certificates.then_some(Auth::Certificate)),
+            leases,
+        );
         if is_large {
             let spare = self.connections.remove_spare(cx.now);
             spare.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
@@ -204,19 +250,21 @@ impl Admission {
 
     /// The branch has proved who it is but got no address, and will now try again.
     fn admit(&mut self, cx: &mut Context, table: &BranchTable, sa: &IkeSa) {
-        let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote) else { return };
-        let name = handle(&branch);
+        let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote) else {
+            self.refuse(cx, table, &sa.remote_id);
+            return cx.act(Request::Terminate(sa.number));
+        };
+        let (name, has_key) = (handle(&branch), branch.auth() == Auth::Psk);
         // What is loaded outside the keys' own account would outlast a revocation.
-        if !self.keys.covers(&name) {
+        if has_key && !self.keys.covers(&name) {
             return;
         }
-        self.leases.saw_none_given(cx);
         if let Some(Grant { origin, displaced }) = self.connections.grant(&name, from.ip(), cx.now)
         {
             displaced.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
             cx.act(Request::LoadConnection(branch.clone(), origin));
             // charon searches its keys from the one last loaded.
-            cx.act(Request::LoadKey(branch.clone()));
+            cx.actions.extend(has_key.then(|| Request::LoadKey(branch).into()));
         }
     }
 
@@ -237,11 +285,13 @@ impl Admission {
     }
 
     fn proves(&self, sa: &IkeSa, branch: &Branch) -> bool {
-        let Some(number) = shared_connection::number_of(&sa.connection) else {
-            return sa.connection == handle(branch);
+        let is_its_key = match shared_connection::number_of(&sa.connection) {
+            Some(number) => self.shared.vouches_for(number, &handle(branch)),
+            None if sa.connection == FOR_CERTIFICATES => branch.auth() == Auth::Certificate,
+            None => return sa.connection == handle(branch),
         };
         // While no controller runs, a DHCP server of the host's may hear charon.
-        sa.addresses == [branch.management_ip] && self.shared.vouches_for(number, &handle(branch))
+        is_its_key && sa.addresses == [branch.management_ip]
     }
 }
 

@@ -41,7 +41,7 @@ impl Fleet {
         let (mut branches, mut table) = (BranchTable::default(), AlarmTable::default());
         let all = (0..count).map(|number| (format!("b{number}"), branch(number))).collect();
         branches.replace(Enrolment { branches: all, ..Enrolment::default() });
-        table.set_consumers(&[ConsumerKey("noc".into())]);
+        table.set_consumers(&[ConsumerKey("noc".into())], &[]);
         let presence = Presence::new(Moment(0), "15m".parse().ok(), "main");
         Self { presence, table, branches, now: Moment(0), rng: fastrand::Rng::with_seed(1) }
     }

@@ -1,6 +1,7 @@
 //! The store in `STATE_DIR`, in SQLite.
 
 mod copies;
+pub mod replica;
 mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,21 +14,21 @@ use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AUDIT_LENGTH, Alarms, Commit, Cursor, Delta, HISTORY_LENGTH, Scope, Store, first_release,
+    AUDIT_LENGTH, Alarms, Commit, Cursor, Delta, Edit, HISTORY_LENGTH, Scope, Store, first_release,
 };
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::config::controller::ControllerConfig;
-use crate::controller::enrolment::audit::{self, Audit};
-use crate::controller::enrolment::{self, Branch, Enrolment};
+use crate::controller::enrolment::audit::Audit;
+use crate::controller::enrolment::{self, Enrolment};
 use crate::controller::policy::alarm_table::{AlarmTable, Past};
 use crate::store::atomic::{self, Durability};
 use crate::store::lock;
-use crate::sys::clock;
 use copies::Copies;
 use rows::{ALARMS, AUDIT, BRANCHES, CHASSIS, HISTORY, META, QUEUES, REVOKED};
 
 // The rows of `meta`.
 const ENROLMENT: &str = "enrolment";
+const COMMON: &str = "common";
 const COMMIT: &str = "commit";
 const RESTORED: &str = "restored";
 /// After more changes, a running controller reads the whole enrolment anew.
@@ -62,6 +63,13 @@ struct Summary {
     /// Those that keep the identity of a former name.
     #[serde(default)]
     renamed: BTreeSet<String>,
+}
+
+#[derive(PartialEq)]
+struct Part {
+    summary: Summary,
+    enrolment: Enrolment,
+    is_whole: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -118,7 +126,7 @@ impl Sqlite {
         let transaction = db.transaction()?;
         rows::create(&transaction)?;
         let enrolment = first_release::enrolment(directory)?;
-        put_enrolment(&transaction, &Enrolment::default(), &enrolment)?;
+        put_enrolment(&transaction, &Edit { before: Enrolment::default(), after: enrolment })?;
         META.put(
             &transaction,
             ENROLMENT,
@@ -128,6 +136,45 @@ impl Sqlite {
         put_commit(&transaction, &first_release::alarms(directory))?;
         transaction.commit()?;
         Ok(db)
+    }
+
+    /// All of it, where `scope` would not do.
+    fn part(&self, db: &Connection, scope: Scope) -> Result<Part> {
+        let summary: Summary = META.get(db, ENROLMENT)?.unwrap_or_default();
+        let common = META.get(db, COMMON)?.unwrap_or_default();
+        let mut enrolment = Enrolment { highest: summary.highest, common, ..Enrolment::default() };
+        let fits = summary.fitted_to == pool_of(&self.config)
+            && enrolment.unused_addresses(&self.config).next().is_some();
+        let (Scope::Only(names, chassis_id), true) = (scope, fits) else {
+            return Ok(Part { summary, enrolment: whole_enrolment(db)?, is_whole: true });
+        };
+        let mut rows = BRANCHES.select(db, &format!("{CHASSIS} = lower(?)"), [chassis_id])?;
+        for name in names.iter().copied().chain(summary.renamed.iter().map(String::as_str)) {
+            rows.extend(BRANCHES.select(db, "name = ?", [name.to_lowercase()])?);
+        }
+        enrolment.branches = rows.into_iter().map(|row| (row.name, row.value)).collect();
+        Ok(Part { summary, enrolment, is_whole: false })
+    }
+}
+
+impl Part {
+    /// With the warnings about addresses that had to be replaced.
+    fn fitted(self, config: &ControllerConfig) -> Result<(Summary, Edit, Vec<String>)> {
+        let mut after = self.enrolment.clone();
+        let warnings = if self.is_whole { after.fit_pool(config)? } else { Vec::new() };
+        Ok((self.summary, Edit { before: self.enrolment, after }, warnings))
+    }
+}
+
+impl Summary {
+    fn note(&mut self, edit: &Edit, fitted_to: String) {
+        self.changed.extend(edit.branches().map(|(name, _)| name.clone()));
+        if self.changed.len() > MAX_LISTED_CHANGES {
+            (self.generation, self.changed) = (fastrand::u64(..), Vec::new());
+        }
+        (self.highest, self.fitted_to) = (edit.after.highest, fitted_to);
+        let renamed = edit.after.branches.iter().filter(|(_, it)| !it.former_names.is_empty());
+        self.renamed = renamed.map(|(name, _)| name.clone()).collect();
     }
 }
 
@@ -146,42 +193,27 @@ impl Store for Sqlite {
         scope: Scope,
         change: &mut dyn FnMut(&mut Enrolment) -> Result<()>,
     ) -> Result<Vec<String>> {
-        let (_lock, config) = (self.lock_to_write()?, &self.config);
-        let pool = format!("{} {:?}", config.pool, enrolment::reserved(config));
-        let (mut summary, before, is_whole) = self.copies.read(|db| {
-            let summary: Summary = META.get(db, ENROLMENT)?.unwrap_or_default();
-            let mut part = Enrolment { highest: summary.highest, ..Enrolment::default() };
-            let fits = summary.fitted_to == pool && part.unused_addresses(config).next().is_some();
-            let (Scope::Only(names, chassis_id), true) = (scope, fits) else {
-                return Ok((summary, whole_enrolment(db)?, true));
-            };
-            let mut rows = BRANCHES.select(db, &format!("{CHASSIS} = lower(?)"), [chassis_id])?;
-            for name in names.iter().copied().chain(summary.renamed.iter().map(String::as_str)) {
-                rows.extend(BRANCHES.select(db, "name = ?", [name.to_lowercase()])?);
-            }
-            part.branches = rows.into_iter().map(|row| (row.name, row.value)).collect();
-            Ok((summary, part, false))
-        })?;
-        let mut after = before.clone();
-        let warnings = if is_whole { after.fit_pool(config)? } else { Vec::new() };
-        change(&mut after)?;
-        if after == before && summary.fitted_to == pool {
+        let _lock = self.lock_to_write()?;
+        let (mut summary, mut edit, warnings) =
+            self.copies.read(|db| self.part(db, scope))?.fitted(&self.config)?;
+        change(&mut edit.after)?;
+        if edit.after == edit.before && summary.fitted_to == pool_of(&self.config) {
             return Ok(warnings);
         }
-        summary.changed.extend(differences(&before, &after).map(|(name, _)| name.clone()));
-        if summary.changed.len() > MAX_LISTED_CHANGES {
-            (summary.generation, summary.changed) = (fastrand::u64(..), Vec::new());
-        }
-        (summary.highest, summary.fitted_to) = (after.highest, pool);
-        let renamed = after.branches.iter().filter(|(_, it)| !it.former_names.is_empty());
-        summary.renamed = renamed.map(|(name, _)| name.clone()).collect();
-        let entries = audit::between(&before, &after, who, clock::wall());
+        summary.note(&edit, pool_of(&self.config));
+        let entries = edit.audit(who);
         self.copies.write(|db| {
-            put_enrolment(db, &before, &after)?;
+            put_enrolment(db, &edit)?;
             put_audit(db, &entries)?;
+            // It is now no copy of a database.
+            META.remove(db, "name = ?", [replica::POSITION])?;
             META.put(db, ENROLMENT, 0, &summary)
         })?;
         Ok(warnings)
+    }
+
+    fn refresh(&self) -> Result<()> {
+        Ok(())
     }
 
     fn enrolment_since(&self, cursor: Option<Cursor>) -> Result<(Delta, Cursor)> {
@@ -192,7 +224,10 @@ impl Store for Sqlite {
                 .and_then(|it| changed.get(it.changes..));
             let branch = |name: &String| Ok((name.clone(), BRANCHES.get(db, name)?));
             let delta = match unseen {
-                Some(names) => Delta::Branches(names.iter().map(branch).collect::<Result<_>>()?),
+                Some(names) => Delta::Branches(
+                    names.iter().map(branch).collect::<Result<_>>()?,
+                    META.get(db, COMMON)?.unwrap_or_default(),
+                ),
                 None => Delta::Whole(whole_enrolment(db)?),
             };
             Ok((delta, Cursor { generation, changes: changed.len() }))
@@ -215,7 +250,12 @@ impl Store for Sqlite {
 
     fn commit(&self, commit: &Commit) -> Result<()> {
         let _lock = self.lock_to_write()?;
-        self.copies.write(|db| put_commit(db, commit))
+        self.copies.write(|db| {
+            if self.config.database.is_some() {
+                replica::put_outbox(db, commit)?;
+            }
+            put_commit(db, commit)
+        })
     }
 
     fn history(&self, branch: &str) -> Result<Vec<Past>> {
@@ -247,27 +287,25 @@ fn whole_enrolment(db: &Connection) -> Result<Enrolment> {
         branches: BRANCHES.all(db)?.into_iter().map(|row| (row.name, row.value)).collect(),
         revoked: REVOKED.all(db)?.into_iter().map(|row| row.value).collect(),
         highest: META.get::<Summary>(db, ENROLMENT)?.and_then(|it| it.highest),
+        common: META.get(db, COMMON)?.unwrap_or_default(),
     })
 }
 
-fn differences<'a>(
-    before: &'a Enrolment,
-    after: &'a Enrolment,
-) -> impl Iterator<Item = (&'a String, Option<&'a Branch>)> {
-    let gone = before.branches.keys().filter(|name| !after.branches.contains_key(*name));
-    let changed = after.branches.iter().filter(|(name, it)| before.branches.get(*name) != Some(it));
-    gone.map(|name| (name, None)).chain(changed.map(|(name, branch)| (name, Some(branch))))
+fn pool_of(config: &ControllerConfig) -> String {
+    format!("{} {:?}", config.pool, enrolment::reserved(config))
 }
 
-fn put_enrolment(db: &Connection, before: &Enrolment, after: &Enrolment) -> Result<()> {
-    differences(before, after).try_for_each(|(name, branch)| BRANCHES.set(db, name, 0, branch))?;
-    for (old, new) in after.renamed_since(before) {
+fn put_enrolment(db: &Connection, edit: &Edit) -> Result<()> {
+    edit.branches().try_for_each(|(name, branch)| BRANCHES.set(db, name, 0, branch))?;
+    if edit.before.common != edit.after.common {
+        META.put(db, COMMON, 0, &edit.after.common)?;
+    }
+    for (old, new) in edit.after.renamed_since(&edit.before) {
         HISTORY.remove(db, "name = ?", [&*new.name])?;
         [ALARMS, HISTORY].iter().try_for_each(|table| table.rename(db, &old.name, &new.name))?;
         AUDIT.rename(db, &old.name.to_lowercase(), &new.name.to_lowercase())?;
     }
-    let mut revoked = after.revoked.difference(&before.revoked);
-    revoked.try_for_each(|key| REVOKED.put(db, &format!("{key:016x}"), 0, key))
+    edit.revoked().try_for_each(|key| REVOKED.put(db, &format!("{key:016x}"), 0, key))
 }
 
 fn put_audit(db: &Connection, entries: &[Audit]) -> Result<()> {

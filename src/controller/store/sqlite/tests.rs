@@ -3,10 +3,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::controller::enrolment::Applicant;
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
+use crate::controller::store::tests::{config_in, contents, enrol, event};
 use crate::store::samples::{assert_kept, in_project};
 
 struct Fixture {
@@ -17,110 +14,23 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
-        let config = directory.path().join("config");
-        let text = format!(
-            "state_dir: {}\nid: staging@example.net\naddress: 192.0.2.1\n\
-             management: {{address: 10.255.0.1, pool: 10.255.64.0/29}}",
-            directory.path().display()
-        );
-        std::fs::write(&config, text).unwrap();
-        Self { store: Sqlite::new(&ControllerConfig::load(&config).unwrap()), directory }
+        Self { store: Sqlite::new(&config_in(directory.path(), "")), directory }
     }
 
     fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
 
-    /// Returns the last byte of its address.
-    fn enrol(&self, name: &str) -> String {
-        let (config, mut address) = (&self.store.config, String::new());
-        let mut enrol = |all: &mut Enrolment| {
-            let label = || name.parse().unwrap();
-            let applicant = Applicant::new(label(), Some(label()));
-            address =
-                all.enrol(config, &mut all.free(config), applicant)?.management_ip.to_string();
-            Ok(())
-        };
-        self.store.change("a test", Scope::Only(&[name], Some(name)), &mut enrol).unwrap();
-        address.replace("10.255.64.", "")
-    }
-
     fn enrolment(&self) -> Enrolment {
-        self.store.read(whole_enrolment).unwrap()
+        self.store.whole().unwrap()
     }
-
-    fn commit(&self, table: &mut AlarmTable) {
-        let commit =
-            Commit { id: fastrand::u64(2..), changes: table.take_changes(), unlogged: Vec::new() };
-        (0..2).for_each(|_| self.store.commit(&commit).unwrap());
-    }
-}
-
-fn event(branch: &str, seq: u64, is_raised: bool) -> AlarmEvent {
-    serde_json::from_value(json!({
-        "id": format!("event-{seq}"), "epoch": "e", "seq": seq, "branch": branch, "chassis_id": "SN",
-        "alarm": "branch-in-maintenance-mode", "severity": "critical", "text": "",
-        "state": if is_raised { "raised" } else { "cleared" }, "time": "2026-01-05T03:12:44.120Z",
-    }))
-    .unwrap()
-}
-
-fn contents(table: &AlarmTable) -> Value {
-    let queues: BTreeMap<_, _> = table.queues().iter().map(|(key, it)| (&key.0, it)).collect();
-    json!({"branches": table.branches(), "queues": queues})
-}
-
-#[test]
-fn what_is_read_back_is_the_table() {
-    for seed in 0..10 {
-        let (fixture, mut rng) = (Fixture::new(), fastrand::Rng::with_seed(seed));
-        let (mut table, noc) = (AlarmTable::default(), ConsumerKey("noc".into()));
-        for seq in 0..60 {
-            let (branch, choice) = (format!("B{}", rng.u8(..4)), rng.u8(..12));
-            let cx =
-                &mut Context::new(Now { at: Moment(seq * 60_000), wall: WallTime(0) }, &mut rng);
-            table.set_consumers(if choice == 0 { &[] } else { std::slice::from_ref(&noc) });
-            match choice {
-                1 => drop(table.clear(cx, &branch, |_| true, "test")),
-                2 => table.forget(&branch),
-                3..=5 => {
-                    let outcome = if choice == 3 {
-                        Delivery::Refused("400".into())
-                    } else {
-                        Delivery::Accepted
-                    };
-                    table
-                        .next_for(cx, &noc, false)
-                        .map(|it| table.delivered(cx, &noc, &it.id, outcome));
-                }
-                _ => drop(table.take(cx, event(&branch, seq, seq % 3 > 0))),
-            }
-            fixture.commit(&mut table);
-            assert_eq!(
-                contents(&fixture.store.alarms().unwrap().table),
-                contents(&table),
-                "seed {seed}"
-            );
-        }
-    }
-}
-
-#[test]
-fn history_keeps_each_branchs_latest() {
-    let (fixture, mut table) = (Fixture::new(), AlarmTable::default());
-    table.note(WallTime(0), "quiet", "once");
-    (0..HISTORY_LENGTH + 5).for_each(|number| table.note(WallTime(0), "busy", number.to_string()));
-    fixture.commit(&mut table);
-    let busy = fixture.store.history("busy").unwrap();
-    assert_eq!((busy.len() as u64, &*busy[0].text), (HISTORY_LENGTH, "5"));
-    assert_eq!(fixture.store.history("quiet").unwrap().len(), 1);
 }
 
 #[test]
 fn damage_anywhere_in_one_copy_loses_no_key() {
     let fixture = Fixture::new();
     for name in ["A", "B", "C"] {
-        fixture.enrol(name);
+        enrol(&fixture.store, &fixture.store.config, name);
     }
     let (whole, mut rng) = (fixture.enrolment(), fastrand::Rng::with_seed(1));
     for name in ["store.a.sqlite", "store.b.sqlite"] {
@@ -145,22 +55,6 @@ fn damage_anywhere_in_one_copy_loses_no_key() {
         std::fs::write(fixture.path(name), "").unwrap();
     }
     assert!(fixture.store.enrolment_since(None).is_err());
-}
-
-#[test]
-fn an_address_is_used_again_only_when_no_other_is_left() {
-    let fixture = Fixture::new();
-    assert_eq!(["A", "B", "C"].map(|name| fixture.enrol(name)), ["1", "2", "3"]);
-    for name in ["A", "C"] {
-        fixture
-            .store
-            .change("a test", Scope::Only(&[name], None), &mut |all| all.revoke(name).map(drop))
-            .unwrap();
-    }
-    assert_eq!(
-        ["D", "E", "F", "G", "H"].map(|name| fixture.enrol(name)),
-        ["4", "5", "6", "1", "3"]
-    );
 }
 
 #[test]

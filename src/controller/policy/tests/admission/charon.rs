@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv6Addr};
 
+use crate::config::controller::Auth;
 use crate::controller::enrolment::Branch;
 use crate::controller::policy::admission::keys::handle;
 use crate::controller::policy::admission::loaded_connections::Origin;
@@ -15,7 +16,10 @@ pub struct Charon {
     pub key_checksum: Option<Ipv6Addr>,
     own: BTreeMap<String, (Branch, Origin)>,
     /// Each shared connection, and whether it has leases.
-    shared: Vec<(String, bool)>,
+    shared: Vec<(String, Auth, bool)>,
+    has_authority: bool,
+    /// Its revocation list, with that list's number.
+    revoked: (u64, Vec<String>),
     /// Authenticated, but not yet established.
     pub handshakes: Vec<(Branch, IkeSa, Lease)>,
     /// With the enrolment that each caller's key came from.
@@ -31,25 +35,32 @@ pub enum Lease {
 
 impl Charon {
     pub fn connections(&self) -> Vec<String> {
-        self.own.keys().chain(self.shared.iter().map(|(name, _)| name)).cloned().collect()
+        self.own.keys().chain(self.shared.iter().map(|(name, ..)| name)).cloned().collect()
     }
 
     pub fn request(&mut self, request: Request) {
         match request {
             Request::LoadKey(branch) => _ = self.keys.insert(handle(&branch), branch),
             Request::UnloadKey(name) => _ = self.keys.remove(&name),
-            Request::ClearKeys => self.keys.clear(),
+            Request::ClearKeys => {
+                (self.keys, self.has_authority, self.revoked) = Default::default()
+            }
+            Request::LoadAuthority(_) => self.has_authority = true,
+            Request::LoadRevocations { ids, number } if number > self.revoked.0 => {
+                self.revoked = (number, ids)
+            }
+            Request::LoadRevocations { .. } => {}
             Request::SetKeyChecksum(checksum) => self.key_checksum = checksum,
-            Request::LoadShared { name, leases } => {
-                self.shared.retain(|(other, _)| *other != name);
-                self.shared.push((name, leases));
+            Request::LoadShared { name, auth, leases } => {
+                self.shared.retain(|(other, ..)| *other != name);
+                self.shared.push((name, auth, leases));
             }
             Request::LoadConnection(branch, origin) => {
                 _ = self.own.insert(handle(&branch), (branch, origin))
             }
             Request::UnloadConnection(name) => {
                 self.own.remove(&name);
-                self.shared.retain(|(other, _)| *other != name);
+                self.shared.retain(|(other, ..)| *other != name);
             }
             Request::UnloadPool(_) => {}
             Request::Terminate(number) => self.end(|_, sa| sa.number == number),
@@ -58,16 +69,21 @@ impl Charon {
 
     /// Picks a connection by the caller's identity, and takes any key that this identity owns.
     pub fn authenticate(&mut self, caller: &Branch, from: IpAddr, rng: &mut fastrand::Rng) {
-        if !self.keys.contains_key(&handle(caller)) {
+        if caller.auth() == Auth::Certificate {
+            if !self.has_authority || self.revoked.1.contains(&caller.id.to_lowercase()) {
+                return;
+            }
+        } else if !self.keys.contains_key(&handle(caller)) {
             let line = Event::KeyMissing(caller.id.to_string());
             return self.events.push_back(line);
         }
         let matches = |origin| [Origin::Anywhere, Origin::Only(from)].contains(origin);
         let own = self.own.iter().find(|(_, (it, origin))| it.id == caller.id && matches(origin));
-        let (connection, addresses, lease) = match (own, rng.choice(&self.shared)) {
+        let shared: Vec<_> = self.shared.iter().filter(|it| it.1 == caller.auth()).collect();
+        let (connection, addresses, lease) = match (own, rng.choice(shared)) {
             (Some((name, (branch, _))), _) => (name, vec![branch.management_ip], Lease::NotWanted),
-            (None, Some((name, true))) => (name, Vec::new(), Lease::Wanted),
-            (None, Some((name, false))) => (name, Vec::new(), Lease::NotWanted),
+            (None, Some((name, _, true))) => (name, Vec::new(), Lease::Wanted),
+            (None, Some((name, _, false))) => (name, Vec::new(), Lease::NotWanted),
             (None, None) => return,
         };
         self.last_number += 1;
@@ -87,6 +103,7 @@ impl Charon {
         let (caller, mut sa, lease) = self.handshakes.swap_remove(which);
         if let Lease::Wanted = lease {
             sa.addresses.extend(dhcp(&sa.remote_id));
+            self.events.extend(sa.addresses.is_empty().then_some(Event::DhcpTimedOut));
         }
         self.events.push_back(Event::Up(sa.clone()));
         if sa.addresses.is_empty() {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use super::charon::Charon;
-use crate::config::controller::ControllerConfig;
+use crate::config::controller::{Auth, ControllerConfig};
 use crate::controller::enrolment::{Applicant, Branch, Enrolment};
 use crate::controller::policy::admission::shared_connection::Record;
 use crate::controller::policy::admission::{Action, Admission, Event, IkeSa, Inventory, Request};
@@ -34,6 +34,8 @@ pub struct Fleet {
     /// The serial numbers of the enrolment: in the table, told to the policy, and confirmed.
     serials: [u64; 3],
     record: Record,
+    /// Of four changes, so many enrol with certificates.
+    certificates: u8,
     serves_dhcp: bool,
     has_dhcp_plugin: bool,
     is_dhcp_port_taken: bool,
@@ -43,15 +45,14 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(seed: u64, is_lost: fn(&Request) -> bool) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, CONFIG).unwrap();
         let size = *rng.choice(&[BUSY, BUSY, 127, 140, 300]).unwrap();
         let mut fleet = Self {
+            certificates: *rng.choice(&[0, 0, 1, 4]).unwrap(),
             has_dhcp_plugin: rng.u8(..4) > 0,
             is_dhcp_port_taken: rng.u8(..5) == 0,
             rng,
             now: Moment(0),
-            config: ControllerConfig::load(file.path()).unwrap(),
+            config: ControllerConfig::parse("test.yaml".as_ref(), CONFIG).unwrap(),
             table: BranchTable::default(),
             callers: Vec::new(),
             charon: Charon::default(),
@@ -144,12 +145,19 @@ impl Fleet {
     fn change(&mut self, revoked: Option<usize>, enrolled: std::ops::Range<usize>) {
         let mut enrolment: Enrolment = self.table.enrolment().clone();
         revoked.into_iter().for_each(|number| _ = enrolment.revoke(&format!("B{number}")));
+        self.config.auth =
+            if self.rng.u8(..4) < self.certificates { Auth::Certificate } else { Auth::Psk };
         let mut free = enrolment.free(&self.config);
         for number in enrolled {
             let name = format!("B{number}").parse().unwrap();
             let chassis_id = Some("SN".parse().unwrap());
             let applicant = Applicant::new(name, chassis_id);
             self.callers.push(enrolment.enrol(&self.config, &mut free, applicant).unwrap().clone());
+        }
+        // It was enrolled on another controller, and calls before this one has heard.
+        if self.rng.u8(..4) == 0 {
+            self.call(self.callers.len() - 1);
+            (0..20).for_each(|_| _ = self.finish_a_handshake() | self.step());
         }
         self.table.replace(enrolment);
         self.serials[0] += 1;
@@ -173,6 +181,7 @@ impl Fleet {
         (self.policy, self.serves_dhcp) = (None, false);
         (self.actions, self.answers) = Default::default();
         self.table.forget_tunnels();
+        self.now = self.now + Duration::from_secs(1);
     }
 
     /// One action, or else one event. Says whether there was any.

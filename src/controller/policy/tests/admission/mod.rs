@@ -36,4 +36,9 @@ fn each_rule_notices_when_requests_to_charon_are_lost() {
     breaks("revoked key", |it| matches!(it, Request::UnloadKey(_)));
     breaks("revoked key", |it| matches!(it, Request::ClearKeys));
     breaks("does not get in", |it| matches!(it, Request::LoadConnection(..)));
+    breaks("does not get in", |it| matches!(it, Request::LoadAuthority(_)));
+    breaks(
+        "does not get in",
+        |it| matches!(it, Request::LoadRevocations { ids, .. } if ids.is_empty()),
+    );
 }

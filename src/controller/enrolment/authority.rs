@@ -1,0 +1,145 @@
+//! The fleet's certificate authority.
+//!
+//! Ed25519 signatures hold nothing random, and each private key is derived from a stored one. So
+//! every controller makes the same certificate for a branch, and none is stored.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use chrono::{DateTime, Datelike};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, DistinguishedName,
+    DnType, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, RevokedCertParams, SanType,
+    SerialNumber, date_time_ymd,
+};
+use ring::digest::{SHA256, digest};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use serde::{Deserialize, Serialize};
+use x509_cert::der::pem;
+
+use super::{Branch, new_key};
+use crate::config::controller::Auth;
+use crate::model::snapshot::{Certificate, Identity, Psk};
+use crate::model::text::fingerprint;
+use crate::model::time::WallTime;
+
+const DAY_SECONDS: i64 = 24 * 3600;
+const RENEWED_AFTER_DAYS: i64 = 90;
+/// A spare box may lie on a shelf for years, and must still be rescued.
+const LIFETIME_DAYS: i64 = 3653;
+/// 9999-12-31. A branch judges the controller's certificate by its own clock, which may say anything.
+const LAST_DAY: i64 = 2_932_896;
+/// 2026-01-01. A controller whose clock is behind must not issue a certificate that has ended.
+const EARLIEST_DAY: i64 = 20_454;
+/// What comes before the key in PKCS #8 (RFC 8410).
+const PKCS8_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Authority {
+    key: Psk,
+    /// In PEM.
+    certificate: String,
+}
+
+impl Authority {
+    pub fn new() -> Result<Self> {
+        let mut authority = Self { key: new_key(Auth::Certificate)?, certificate: String::new() };
+        let own = authority.params()?.self_signed(&key_pair(authority.key.reveal())?)?;
+        authority.certificate = as_pem("CERTIFICATE", own.der())?;
+        Ok(authority)
+    }
+
+    /// With no time, it never ends. That is for a branch which no check-in would renew.
+    pub fn for_branch(&self, branch: &Branch, now: Option<WallTime>) -> Result<Certificate> {
+        let last_day = now.map_or(LAST_DAY, |now| {
+            let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
+            // Each branch has its own day, so that a fleet is not renewed all at once.
+            let own_day = i64::from(fingerprint(&*branch.id) as u16);
+            today - (today + own_day) % RENEWED_AFTER_DAYS + LIFETIME_DAYS
+        });
+        self.issue(&branch.id, branch.key.reveal(), last_day.min(LAST_DAY))
+    }
+
+    pub fn for_controller(&self, id: &Identity) -> Result<Certificate> {
+        self.issue(id, &[self.key.reveal(), id.as_bytes()].concat(), LAST_DAY)
+    }
+
+    /// In DER. charon keeps the list with the highest `number`.
+    pub fn revocation_list(&self, ids: &[String], number: u64) -> Result<Vec<u8>> {
+        let (start, end) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
+        let entry = |id: &String| RevokedCertParams {
+            serial_number: serial(id),
+            revocation_time: start,
+            reason_code: None,
+            invalidity_date: None,
+        };
+        let list = CertificateRevocationListParams {
+            this_update: start,
+            next_update: end,
+            crl_number: number.into(),
+            issuing_distribution_point: None,
+            revoked_certs: ids.iter().map(entry).collect(),
+            key_identifier_method: KeyIdMethod::Sha256,
+        };
+        Ok(list.signed_by(&self.issuer()?)?.der().to_vec())
+    }
+
+    fn issue(&self, id: &str, secret: &[u8], last_day: i64) -> Result<Certificate> {
+        let mut params = params(&format!("{:016x}", fingerprint(id)), last_day)?;
+        params.serial_number = Some(serial(id));
+        params.use_authority_key_identifier_extension = true;
+        params.subject_alt_names = vec![match (id.parse(), id.strip_prefix('@')) {
+            (Ok(address), _) => SanType::IpAddress(address),
+            (_, None) if id.contains('@') => SanType::Rfc822Name(id.try_into()?),
+            (_, name) => SanType::DnsName(name.unwrap_or(id).try_into()?),
+        }];
+        let certificate = params.signed_by(&key_pair(secret)?, &self.issuer()?)?;
+        Ok(Certificate {
+            cert: as_pem("CERTIFICATE", certificate.der())?,
+            key: as_pem("PRIVATE KEY", &pkcs8(secret))?.parse().map_err(anyhow::Error::msg)?,
+            authorities: vec![self.certificate.clone()],
+            not_before: WallTime(0),
+            not_after: WallTime(0) + Duration::from_secs((last_day * DAY_SECONDS).try_into()?),
+        })
+    }
+
+    fn issuer(&self) -> Result<Issuer<'static, KeyPair>> {
+        Ok(Issuer::new(self.params()?, key_pair(self.key.reveal())?))
+    }
+
+    fn params(&self) -> Result<CertificateParams> {
+        let name = fingerprint([b"name", self.key.reveal()].concat());
+        let mut params = params(&format!("vsup fleet {name:016x}"), LAST_DAY)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        Ok(params)
+    }
+}
+
+fn params(name: &str, last_day: i64) -> Result<CertificateParams> {
+    let end = DateTime::from_timestamp(last_day * DAY_SECONDS, 0).context("no such day")?;
+    let mut params = CertificateParams::default();
+    params.not_before = date_time_ymd(1970, 1, 1);
+    params.not_after = date_time_ymd(end.year(), end.month().try_into()?, end.day().try_into()?);
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    Ok(params)
+}
+
+/// A renewal keeps it, so that one entry in a list revokes every certificate of an identity.
+fn serial(id: &str) -> SerialNumber {
+    fingerprint(id.to_lowercase()).into()
+}
+
+fn pkcs8(secret: &[u8]) -> Vec<u8> {
+    [PKCS8_HEADER, digest(&SHA256, secret).as_ref()].concat()
+}
+
+fn key_pair(secret: &[u8]) -> Result<KeyPair> {
+    let der = PrivatePkcs8KeyDer::from(pkcs8(secret));
+    Ok(KeyPair::from_pkcs8_der_and_sign_algo(&der, &rcgen::PKCS_ED25519)?)
+}
+
+fn as_pem(label: &str, der: &[u8]) -> Result<String> {
+    pem::encode_string(label, pem::LineEnding::LF, der).map_err(anyhow::Error::msg)
+}

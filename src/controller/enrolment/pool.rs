@@ -1,0 +1,87 @@
+//! Which management addresses are free.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+
+use super::Enrolment;
+use crate::config::controller::ControllerConfig;
+
+/// What a new branch can be given.
+pub struct Free {
+    addresses: Box<dyn Iterator<Item = IpAddr>>,
+    /// A renamed branch keeps the identity of its old name.
+    pub(super) kept_ids: HashSet<String>,
+}
+
+impl Enrolment {
+    pub fn free(&self, config: &ControllerConfig) -> Free {
+        let taken = self.branches().map(|branch| branch.management_ip);
+        let mut taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
+        let all = self.unused_addresses(config).chain(config.pool.hosts());
+        let renamed = self.branches().filter(|it| !it.former_names.is_empty());
+        Free {
+            addresses: Box::new(all.filter(move |address| taken.insert(*address))),
+            kept_ids: renamed.map(|it| it.id.to_lowercase()).collect(),
+        }
+    }
+
+    /// Those that no branch has ever had. Finding them takes no list of the branches.
+    pub fn unused_addresses(
+        &self,
+        config: &ControllerConfig,
+    ) -> impl Iterator<Item = IpAddr> + use<> {
+        let (highest, reserved) =
+            (self.highest.filter(|it| config.pool.contains(it)), reserved(config));
+        let above = config.pool.hosts().skip_while(move |address| Some(*address) <= highest);
+        above.filter(move |address| !reserved.contains(address))
+    }
+
+    /// Replaces each address that the pool no longer offers, and returns a warning for each.
+    pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
+        self.note_highest(config);
+        let (mut free, reserved, mut warnings) = (self.free(config), reserved(config), Vec::new());
+        for branch in self.branches.values_mut() {
+            let old = branch.management_ip;
+            if !config.pool.contains(&old) || reserved.contains(&old) {
+                match free.take(config) {
+                    Ok(address) => branch.management_ip = address,
+                    Err(full) if old.is_unspecified() => return Err(full),
+                    Err(full) => {
+                        warnings
+                            .push(format!("{} keeps {old}, outside the pool: {full}", branch.name));
+                        continue;
+                    }
+                }
+                let why = match old.is_unspecified() {
+                    true => "an imported branch has its address".to_owned(),
+                    false => format!("{old} is outside the pool {}", config.pool),
+                };
+                warnings.push(format!("{} now has {}: {why}", branch.name, branch.management_ip));
+            }
+        }
+        self.note_highest(config);
+        Ok(warnings)
+    }
+
+    fn note_highest(&mut self, config: &ControllerConfig) {
+        let given = self.branches().map(|branch| branch.management_ip).chain(self.highest);
+        self.highest = given.filter(|address| config.pool.contains(address)).max();
+    }
+}
+
+impl Free {
+    pub(super) fn take(&mut self, config: &ControllerConfig) -> Result<IpAddr> {
+        self.addresses
+            .next()
+            .with_context(|| format!("the pool {} is full; widen management.pool", config.pool))
+    }
+}
+
+pub fn reserved(config: &ControllerConfig) -> Vec<IpAddr> {
+    let controllers = std::iter::once(&config.own).chain(&config.peers);
+    let intakes = controllers.filter_map(|controller| controller.alarm_url.as_ref()?.address());
+    // IPv6 has no broadcast address, but the first of a network is its routers' anycast address.
+    intakes.chain(Some(config.pool.network()).filter(IpAddr::is_ipv6)).collect()
+}

@@ -1,0 +1,56 @@
+//! The snapshot that a branch is given.
+
+use anyhow::{Context, Result};
+
+use super::{Branch, Common};
+use crate::config::controller::{Auth, ControllerConfig};
+use crate::model::snapshot::{Controller, Credential, Snapshot};
+use crate::model::text::fingerprint;
+use crate::snapshot::MAX_ENTRIES;
+use crate::sys::clock;
+
+impl Branch {
+    pub fn snapshot(&self, config: &ControllerConfig, common: &Common) -> Result<Snapshot> {
+        let credential = match self.auth() {
+            Auth::Psk => Credential::Psk(self.key.clone()),
+            Auth::Certificate => {
+                let authority = common.authority.as_ref().with_context(|| {
+                    format!("the authority of {} is not here; import a peer's export", self.name)
+                })?;
+                let is_renewed = config.check_in.is_some() && !self.hub;
+                Credential::Certificate(authority.for_branch(self, is_renewed.then(clock::wall))?)
+            }
+        };
+        Ok(Snapshot {
+            branch: self.name.clone(),
+            chassis_id: self.chassis_id.clone(),
+            id: self.id.clone(),
+            credential,
+            controllers: self.controllers(config, common),
+            wans: self.wans.clone(),
+            proposals: Default::default(),
+            login: config.login.clone(),
+            check_in: config.check_in,
+        })
+    }
+
+    /// What a check-in fetches.
+    pub fn offer(&self, config: &ControllerConfig, common: &Common) -> Option<Snapshot> {
+        config.check_in.and(self.callers().last())?.snapshot(config, common).ok()
+    }
+
+    /// Those that share a database come in an order of the branch's own, whichever of them is
+    /// asked. So each is first for an even share, and a dead one's share is spread too.
+    fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
+        let others = common.others(config).map(|member| member.controller.clone());
+        let mut all: Vec<_> = others.chain([config.own.clone()]).collect();
+        all.sort_by_cached_key(|it| fingerprint(format!("{} {}", it.address, self.management_ip)));
+        for peer in &config.peers {
+            if all.iter().all(|it| it.address != peer.address) {
+                all.push(peer.clone());
+            }
+        }
+        all.truncate(MAX_ENTRIES);
+        all
+    }
+}

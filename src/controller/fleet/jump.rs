@@ -1,0 +1,98 @@
+//! The way to a branch through the controller that has its tunnel.
+//!
+//! That controller sends a challenge. The caller answers with a management IP, a port, and a signature
+//! of all three with the branch's key, which only controllers and that branch can make.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ring::hmac;
+use ring::rand::{SystemRandom, generate};
+use socket2::Type;
+use tokio::io::AsyncWriteExt;
+
+use crate::controller::Shared;
+use crate::controller::peers::bind_any;
+use crate::login::jump::{self, CONNECT_TIMEOUT, Caller, PORT};
+
+/// Keeps these signatures apart from any other that is made with the same key.
+const PURPOSE: &[u8] = b"vsup jump 1";
+
+pub(super) async fn serve(shared: Rc<Shared>) {
+    loop {
+        let serving = async {
+            let socket = bind_any(Type::STREAM, PORT)?;
+            socket.listen(128)?;
+            shared.warnings.set("jump", None);
+            let shared = shared.clone();
+            jump::serve(socket.into(), async move |caller: &mut Caller| {
+                admit(&shared, caller).await
+            })
+            .await
+        };
+        let warning = |error| {
+            format!("no login by way of this controller: cannot use TCP port {PORT}: {error:#}")
+        };
+        shared.warnings.set("jump", serving.await.err().map(warning));
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn admit(shared: &Shared, caller: &mut Caller) -> Result<SocketAddr> {
+    let random: [u8; 16] = generate(&SystemRandom::new()).ok().context("no random bytes")?.expose();
+    let challenge = hex::encode(random);
+    caller.write_all(format!("{challenge}\n").as_bytes()).await?;
+    let line = jump::read_line(caller).await?;
+    let (target, signature) = line.split_once(' ').context("no signature")?;
+    let target: SocketAddr = target.parse()?;
+    let signed = format!("{challenge} {target}");
+    hmac::verify(&shared.jump_key(target.ip())?, signed.as_bytes(), &hex::decode(signature)?)
+        .ok()
+        .context("a wrong signature")?;
+    let branches = shared.branches.borrow();
+    ensure!(
+        branches.with_address(target.ip()).is_some_and(|it| branches.is_connected(it)),
+        "no tunnel"
+    );
+    Ok(target)
+}
+
+impl Shared {
+    pub(in crate::controller) fn sign_jump(
+        &self,
+        challenge: &str,
+        target: SocketAddr,
+    ) -> Result<String> {
+        let signed = format!("{challenge} {target}");
+        Ok(hex::encode(hmac::sign(&self.jump_key(target.ip())?, signed.as_bytes())))
+    }
+
+    fn jump_key(&self, address: IpAddr) -> Result<hmac::Key> {
+        let branches = self.branches.borrow();
+        let branch = branches.with_address(address).context("no branch has that address")?;
+        Ok(hmac::Key::new(hmac::HMAC_SHA256, &[PURPOSE, branch.key.reveal()].concat()))
+    }
+}
+
+/// For ssh's proxy. `sign` has the running controller answer a challenge.
+pub fn connect(
+    controller: &str,
+    target: SocketAddr,
+    sign: impl FnOnce(String) -> Result<String>,
+) -> Result<TcpStream> {
+    let mut connected = Err(anyhow!("it has no address"));
+    for address in (controller, PORT).to_socket_addrs()? {
+        connected =
+            connected.or_else(|_| Ok(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?));
+    }
+    let (mut stream, mut challenge) = (connected?, String::new());
+    stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
+    // Nothing follows it until it is answered, so the buffer swallows nothing.
+    BufReader::new(&stream).take(64).read_line(&mut challenge)?;
+    stream.write_all(format!("{target} {}\n", sign(challenge.trim().to_owned())?).as_bytes())?;
+    stream.set_read_timeout(None)?;
+    Ok(stream)
+}

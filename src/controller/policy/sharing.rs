@@ -1,0 +1,218 @@
+//! How controllers that share a database come to one alarm table.
+//!
+//! Each changes its own table, with or without the database, and merges in the others' records. An
+//! event stays in the queue of the controller that took it until some controller has delivered it.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::alarm_table::AlarmTable;
+use super::record::{Latest, Record};
+use crate::alarm::queue::ConsumerKey;
+use crate::model::alarm::AlarmEvent;
+use crate::model::text::fingerprint;
+use crate::model::time::WallTime;
+
+/// What the database holds for a branch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SharedRecord {
+    Kept(Box<Record>),
+    Forgotten(WallTime),
+}
+
+/// The events of one consumer's queue that are known to be in the database, each by its [`key`].
+#[derive(Default)]
+pub struct Mirror(HashSet<u64>);
+
+/// What brings a consumer's queue in the database up to date.
+#[derive(Debug, Default)]
+pub struct QueueChanges {
+    pub added: Vec<AlarmEvent>,
+    pub removed: Vec<u64>,
+}
+
+/// A branch chooses its ids, so they tell only its own events apart.
+pub fn key(event: &AlarmEvent) -> u64 {
+    fingerprint([&event.id, "\0", &event.branch].concat())
+}
+
+impl Mirror {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has(&self, key: u64) -> bool {
+        self.0.contains(&key)
+    }
+
+    pub fn stored(&mut self, changes: &QueueChanges) {
+        self.0.extend(changes.added.iter().map(key));
+        changes.removed.iter().for_each(|key| _ = self.0.remove(key));
+    }
+}
+
+impl Latest {
+    fn merged(&self, theirs: &Self, keeps_ties: bool) -> Self {
+        let order = |it: &Self| (it.taken, it.event.id.clone());
+        let is_own_later =
+            match (self.event.overtakes(&theirs.event), theirs.event.overtakes(&self.event)) {
+                (false, false) => (order(self), keeps_ties) > (order(theirs), false),
+                (overtakes, _) => overtakes,
+            };
+        let (mut later, other) =
+            if is_own_later { (self.clone(), theirs) } else { (theirs.clone(), self) };
+        if later.event.id == other.event.id {
+            later.since = later.since.min(other.since);
+            later.is_withheld &= other.is_withheld;
+        }
+        let fits = other.event.id == later.event.id || other.since == later.since;
+        let acks = later.ack.take().into_iter().chain(other.ack.clone().filter(|_| fits));
+        Self { ack: acks.max_by_key(|it| (it.time, it.who.clone(), it.note.clone())), ..later }
+    }
+}
+
+impl Record {
+    /// What the branch said, what operators ordered and each alarm are merged apart, since they
+    /// may change on different controllers at once.
+    fn merged(&self, theirs: &Self, keeps_ties: bool) -> Self {
+        let later = |time: fn(&Self) -> Option<WallTime>| {
+            if (time(self), keeps_ties) > (time(theirs), false) { self } else { theirs }
+        };
+        let (heard, orders) = (later(|it| it.last_seen.max(it.replaced)), later(|it| it.ordered));
+        let mut alarms = theirs.alarms.clone();
+        for (alarm, own) in &self.alarms {
+            let merged =
+                alarms.get(alarm).map_or_else(|| own.clone(), |it| own.merged(it, keeps_ties));
+            alarms.insert(*alarm, merged);
+        }
+        Self {
+            alarms,
+            summons: orders.summons,
+            dismissed: orders.dismissed.clone(),
+            ordered: orders.ordered,
+            repeated_since: theirs.repeated_since.clone(),
+            ..heard.clone()
+        }
+    }
+}
+
+impl AlarmTable {
+    pub fn merge(&mut self, name: &str, theirs: SharedRecord, is_enrolled: bool) {
+        let is_unshared = self.changed.contains(name) || self.unshared.contains(name);
+        let own = self.branches.get(name);
+        let theirs = match theirs {
+            SharedRecord::Kept(record) => *record,
+            // It has been enrolled anew, and has called here since.
+            SharedRecord::Forgotten(time)
+                if is_enrolled && own.is_some_and(|it| it.last_seen > Some(time)) =>
+            {
+                return self.share(name);
+            }
+            SharedRecord::Forgotten(_) => {
+                self.merged.extend(self.branches.remove(name).map(|_| name.to_owned()));
+                self.unshared.remove(name);
+                return;
+            }
+        };
+        // It was renamed or revoked here, which the others have yet to hear.
+        if own.is_none() && is_unshared {
+            return;
+        }
+        let mut merged = own.map_or_else(|| theirs.clone(), |own| own.merged(&theirs, is_unshared));
+        if merged != theirs {
+            self.unshared.insert(name.to_owned());
+        }
+        merged.repeated_since = own.map(|it| it.repeated_since.clone()).unwrap_or_default();
+        if own == Some(&merged) {
+            return;
+        }
+        let has_turned = |it: &&Latest| {
+            let before = own.and_then(|own| own.alarms.get(&it.event.alarm));
+            before.is_some_and(|before| before.event.state != it.event.state)
+        };
+        for latest in merged.alarms.values().filter(has_turned).collect::<Vec<_>>() {
+            self.queues.values_mut().for_each(|queue| queue.cancel_repeat(&latest.event));
+            // While this controller was cut off, it may have sent the earlier state after the later.
+            if is_unshared && !latest.is_withheld {
+                self.enqueue(&latest.event);
+            }
+        }
+        self.branches.insert(name.to_owned(), merged);
+        self.merged.insert(name.to_owned());
+    }
+
+    pub fn share(&mut self, name: &str) {
+        self.unshared.insert(name.to_owned());
+    }
+
+    /// Whether the next [`Changes`](super::alarm_table::Changes) have any of the database's.
+    pub fn has_merged(&self) -> bool {
+        !self.merged.is_empty() || self.queues.values().any(|queue| queue.has_changes())
+    }
+
+    pub fn has_unshared(&self) -> bool {
+        !self.unshared.is_empty() || !self.changed.is_empty()
+    }
+
+    /// If they are not stored after all, each must be given to [`AlarmTable::share`] again.
+    pub fn take_unshared(&mut self, now: WallTime) -> Vec<(String, SharedRecord)> {
+        let mut names = std::mem::take(&mut self.unshared);
+        names.extend(self.changed.iter().cloned());
+        let shared = |name: &String| match self.branches.get(name) {
+            Some(record) => SharedRecord::Kept(record.clone().into()),
+            None => SharedRecord::Forgotten(now),
+        };
+        names.iter().map(|name| (name.clone(), shared(name))).collect()
+    }
+
+    /// Drops what has left the database's queue, and adds what was `fetched` from it.
+    pub fn follow_queue(
+        &mut self,
+        consumer: &ConsumerKey,
+        mirror: &mut Mirror,
+        listed: &HashSet<u64>,
+        fetched: Vec<AlarmEvent>,
+    ) {
+        let capacity = self.queue_capacity();
+        let Some(queue) = self.queues.get_mut(consumer) else { return };
+        let places: Vec<_> =
+            queue.undelivered().iter().map(|(place, it)| (key(it), *place)).collect();
+        let delivered = places.iter().filter(|(key, _)| mirror.has(*key) && !listed.contains(key));
+        delivered.for_each(|(_, place)| queue.remove(*place));
+        mirror.0.retain(|key| listed.contains(key));
+        let queued: HashSet<_> = places.into_iter().map(|(key, _)| key).collect();
+        for event in fetched {
+            mirror.0.insert(key(&event));
+            if !queued.contains(&key(&event)) {
+                queue.push(event, capacity);
+            }
+        }
+        // Events from several controllers come in any order, but the latest state must go out last.
+        let last: HashMap<_, _> =
+            queue.undelivered().values().map(|it| ((&it.branch, it.alarm), it.state)).collect();
+        let outdated = last.into_iter().filter_map(|((branch, alarm), state)| {
+            let latest = self.branches.get(branch)?.alarms.get(&alarm)?;
+            (latest.event.state != state && !latest.is_withheld).then(|| latest.event.clone())
+        });
+        outdated.collect::<Vec<_>>().into_iter().for_each(|event| queue.push(event, capacity));
+    }
+
+    pub fn queue_changes(&self, consumer: &ConsumerKey, mirror: &Mirror) -> QueueChanges {
+        let events = self.queues.get(consumer).into_iter().flat_map(|it| it.undelivered().values());
+        let (mut queued, mut added) = (HashSet::new(), Vec::new());
+        for (key, event) in events.map(|it| (key(it), it)) {
+            if queued.insert(key) && !mirror.has(key) {
+                added.push(event.clone());
+            }
+        }
+        QueueChanges { added, removed: mirror.0.difference(&queued).copied().collect() }
+    }
+
+    /// For a new connection. A standby that has taken over may lack events, which are not delivered
+    /// for that.
+    pub fn doubt(&self, consumer: &ConsumerKey, mirror: &mut Mirror) {
+        mirror.0 = self.queue_changes(consumer, mirror).removed.into_iter().collect();
+    }
+}

@@ -1,0 +1,211 @@
+//! Controllers that share a database, while all is well.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use nix::sys::signal::{SIGHUP, SIGTERM};
+use serde_json::{Value, json};
+
+use crate::rig::*;
+
+fn controllers_in(snapshot: &str) -> Vec<String> {
+    let snapshot: Value = serde_yaml::from_str(snapshot).unwrap();
+    snapshot["controllers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["address"].as_str().unwrap().into())
+        .collect()
+}
+
+#[test]
+fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
+    lab(|| {
+        let fleet = Fleet::start(3, &operator_login());
+        let branch = fleet.branch("B1", Host::BRANCH);
+        branch.crash("app", 4);
+        let holder = fleet.holder_of("B1");
+        let (other, third) =
+            (&fleet.controllers[(holder + 1) % 3], &fleet.controllers[(holder + 2) % 3]);
+        let address = format!("192.0.2.{}", holder + 1);
+        fleet.until_all_list("B1", |it| {
+            it["alarms"] == json!([MAINTENANCE]) && it["controller"] == *address
+        });
+        assert!(
+            other.vsup("branches").out.contains(&format!("yes to {address}, udp from 192.0.2.100"))
+        );
+        assert_eq!(finish(&mut other.ssh("B1", "id -u")).succeeded(), "0\n");
+        let unsigned = format!("printf '10.255.64.1:8422 00\\n' | socat -t 5 - TCP:{address}:8423");
+        assert_eq!(other.host.sh(&unsigned).lines().count(), 1, "only the challenge may come");
+
+        other.vsup("ack B1 ticket 7").succeeded();
+        fleet.until_all_list("B1", |it| it["ack"]["note"] == "ticket 7");
+        third.vsup("rename B1 SHOP").succeeded();
+        fleet.until_all_list("SHOP", |it| it["alarms"] == json!([MAINTENANCE]));
+        until("the rename's events", || fleet.events().len() == 3);
+        assert!(other.vsup("history SHOP").succeeded().contains("ticket 7"));
+        assert!(third.web("/branches/SHOP").contains("ticket 7"));
+
+        other.vsup("revoke SHOP").succeeded();
+        branch.blocked_by("refused this branch's key");
+        until("the revocation's clear", || fleet.events().len() >= 4);
+        fleet.controllers.iter().for_each(Controller::until_in_step);
+        let events: Vec<_> =
+            fleet.events().iter().map(|it| json!([it["branch"], it["state"]])).collect();
+        assert_eq!(
+            json!(events),
+            json!([["B1", "raised"], ["B1", "cleared"], ["SHOP", "raised"], ["SHOP", "cleared"]])
+        );
+        let audit = fleet.controllers[holder].vsup("audit SHOP").succeeded();
+        assert!(
+            ["enrolled", "acknowledged", "B1 to SHOP", "revoked"]
+                .iter()
+                .all(|it| audit.contains(it)),
+            "{audit}"
+        );
+    });
+}
+
+#[test]
+fn a_summons_and_a_rotation_hold_on_all_and_only_one_says_that_a_branch_is_silent() {
+    lab(|| {
+        let fleet = Fleet::start(3, "check_in: 3s\n");
+        let mut branch = fleet.branch("B1", Host::BRANCH);
+        fleet.until_all_list("B1", |it| it["version"].is_string());
+        fleet.controllers[1].vsup("rotate B1").succeeded();
+        until("the new identity", || branch.vsup("snapshot show").out.contains("b1+"));
+        fleet.until_all_list("B1", |it| it["rotating"] == false);
+        fleet.controllers[2].vsup("summon B1").succeeded();
+        until("the summons", || branch.vsup("events").out.contains("summoned by"));
+        fleet.until_all_list("B1", |it| it["summoned"] == false && it["connected"] == true);
+
+        fleet.controllers[0].vsup("summon B1 --for 0s").succeeded();
+        until("its end", || branch.vsup("events").out.contains("the summons is over"));
+        let before = fleet.events().len();
+        branch.end(SIGTERM);
+        fleet.until_all_list("B1", |it| it["alarms"] == json!(["branch-silent"]));
+        branch.start();
+        fleet.until_all_list("B1", |it| it["alarms"] == json!([]));
+        until("the clear", || fleet.events().last().is_some_and(|it| it["state"] == "cleared"));
+        let states: Vec<_> =
+            fleet.events()[before..].iter().map(|it| it["state"].clone()).collect();
+        assert_eq!(states, ["raised", "cleared"]);
+    });
+}
+
+#[test]
+fn snapshots_spread_the_branches_over_the_members() {
+    lab(|| {
+        let mut fleet = Fleet::start(3, "");
+        fleet.controllers[0].enroll_many(90);
+        let lists: Vec<_> =
+            (1..=90).map(|n| controllers_in(&read(&format!("out/B{n}.yaml")))).collect();
+        assert!(lists.iter().all(|list| BTreeSet::from_iter(list).len() == 3));
+        for address in ["192.0.2.1", "192.0.2.2", "192.0.2.3"] {
+            assert!(
+                (20..=40).contains(&lists.iter().filter(|list| list[0] == address).count()),
+                "{address}"
+            );
+        }
+        assert_eq!(fleet.controllers[2].enroll("B7"), read("out/B7.yaml"));
+
+        fleet.controllers[0].vsup("retire 192.0.2.3").refused(1, "is running");
+        fleet.controllers[2].end(SIGTERM);
+        let first = &fleet.controllers[0];
+        until("it to be gone", || first.vsup("members --json").out.contains("false"));
+        first.vsup("retire 192.0.2.3").succeeded();
+        let left: Vec<_> = lists[6].iter().filter(|it| *it != "192.0.2.3").cloned().collect();
+        assert_eq!(controllers_in(&first.enroll("B7")), left);
+    });
+}
+
+#[test]
+fn one_command_moves_a_store_with_its_alarms_and_its_history() {
+    lab(|| {
+        let fleet = Fleet::start(0, "auth: certificate\n");
+        let first = Controller::started(
+            fleet.switch.host("one", 1),
+            &format!("{}auth: certificate\n", Controller::MAIN),
+        );
+        let branch = first.called_by("B1", Host::BRANCH);
+        first.enroll("GONE");
+        first.vsup("revoke GONE").succeeded();
+        let [history, audit] = ["history B1", "audit"].map(|it| first.vsup(it).succeeded());
+
+        first.configure(&Fleet::config(1, ""));
+        signal(first.pid(), SIGHUP);
+        until("the refusal", || {
+            first.vsup("branches").err.contains("run `vsup controller migrate`")
+        });
+        first.vsup("enroll B2 --chassis-id 2").refused(1, "migrate");
+        for _ in 0..2 {
+            assert!(first.vsup("migrate").succeeded().contains("1 branches"));
+        }
+        let second = Controller::started(fleet.switch.host("two", 2), &Fleet::config(2, ""));
+        second.until_listed("B1", |it| {
+            it["alarms"] == json!([MAINTENANCE]) && it["controller"] == "192.0.2.1"
+        });
+        assert_eq!(["history B1", "audit"].map(|it| second.vsup(it).succeeded()), [history, audit]);
+        first.host.connect_to_branch(branch.tunnel_up());
+        assert!(second.enroll("B2").contains("Management IP: 10.255.64.3."));
+    });
+}
+
+#[test]
+fn the_servers_certificate_is_checked_and_no_password_shows() {
+    lab(|| {
+        let mut fleet = Fleet::start(0, "");
+        sh("cd /run/lab/database; for name in ca other; do
+                openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=$name -keyout $name.key -out $name.pem
+            done
+            openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=db -CA ca.pem -CAkey ca.key \
+                -addext subjectAltName=IP:192.0.2.50 -addext basicConstraints=CA:FALSE -keyout data/server.key -out data/server.crt
+            chown 65534 data/server.*");
+        fleet.database.stop();
+        fleet.database.start("--ssl=on");
+        let controller = Controller::new(fleet.switch.host("one", 1), "");
+        let with_url = |url: String| {
+            controller.configure(&format!("{}database: {url}\n", Controller::MAIN));
+            let ran = controller.vsup("enroll B1 --chassis-id 1");
+            assert!(!format!("{ran:?}").contains("hunter2"), "{ran:?}");
+            ran
+        };
+        let url = format!("postgres://vsup:{PASSWORD}@192.0.2.50/vsup");
+        let verified =
+            |ca| format!("{url}?sslmode=verify-full&sslrootcert=/run/lab/database/{ca}.pem");
+        with_url(verified("ca")).succeeded();
+        with_url(format!("{url}?sslmode=require&channel_binding=require")).succeeded();
+        with_url(verified("other")).refused(1, "certificate");
+        with_url(url.replace("lab@", "other@")).refused(1, "password authentication failed");
+        with_url(url.replace("lab@", "l@b@")).refused(78, "%40");
+        for mistyped in [
+            url.replace('@', "/"),
+            url.replace("postgres", "mysql"),
+            format!("[{url}]"),
+            format!("{{{url}}}"),
+            url.replace("vsup:", "vsup: "),
+            format!("{url}?{PASSWORD}=1"),
+        ] {
+            with_url(mistyped).refused(78, "controller.yaml:");
+        }
+    });
+}
+
+#[test]
+#[ignore = "its limit needs a machine that is otherwise quiet"]
+fn an_enrolment_and_a_revocation_hold_on_all_within_a_second() {
+    lab(|| {
+        let fleet = Fleet::start(3, "");
+        for (command, keys) in [("enroll B1 --chassis-id 1", 1), ("revoke B1", 0)].repeat(10) {
+            let began = Instant::now();
+            fleet.controllers[0].vsup(command).succeeded();
+            for controller in &fleet.controllers {
+                until("its charon", || {
+                    controller.swanctl("--list-conns --raw").matches("b1@").count() == keys
+                });
+            }
+            assert_within(1., began, Instant::now());
+            println!("{command}: {:?}", began.elapsed());
+        }
+    });
+}

@@ -1,0 +1,269 @@
+//! Controllers that share a database, while it or one of them fails.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::sys::signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use serde_json::json;
+
+use crate::intake::{event, post};
+use crate::rig::*;
+
+const HOSTS: [&str; 6] = ["h1", "h2", "h3", "h4", "h5", "h6"];
+
+/// Sets its flag when it is dropped, so that a failed check does not leave the crowd running.
+struct EndOfCrowd<'a>(&'a AtomicBool);
+
+impl Drop for EndOfCrowd<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+}
+
+/// Raises and clears in turn, each until it is acknowledged.
+fn keep_raising(
+    name: &str,
+    address: &str,
+    acknowledged: &Mutex<Vec<(String, u64)>>,
+    is_over: &AtomicBool,
+) {
+    let host = Host { name: HOSTS.iter().find(|it| **it == name).unwrap() };
+    let mut seq = 1;
+    while !is_over.load(Ordering::SeqCst) && seq < 1000 {
+        let mut event = event(name, address, seq, if seq % 2 == 1 { "raised" } else { "cleared" });
+        event["alarm"] = json!("lab-crowd");
+        if post(&host, "-m 3", event) == 200 {
+            acknowledged.lock().unwrap().push((name.into(), seq));
+            seq += 1;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(300));
+    }
+}
+
+#[test]
+fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut() {
+    lab(|| {
+        let mut fleet = Fleet::start(3, "auth: certificate\n");
+        let in_trouble = |(name, number)| {
+            let branch = fleet.branch(name, fleet.switch.host(name, number));
+            branch.crash("app", 4);
+            branch.vsup("maintenance hold 1h").succeeded();
+            branch
+        };
+        let branches: Vec<_> = HOSTS.into_iter().zip(101..).map(in_trouble).collect();
+        let doomed = fleet.branch("DOOMED", Host::BRANCH);
+        doomed.crash("app", 4);
+        let (cut, addresses) = (
+            fleet.holder_of("DOOMED"),
+            branches.iter().map(|it| it.tunnel_up().to_string()).collect::<Vec<_>>(),
+        );
+        let (killed, spared) = ((cut + 1) % 3, (cut + 2) % 3);
+        let (acknowledged, is_over, enrolled) =
+            (Mutex::default(), AtomicBool::new(false), Mutex::new(Vec::new()));
+        let enrol = ["one", "two", "three"].map(|name| format!("nsenter --net=/run/netns/{name} vsup --config /run/lab/{name}/controller.yaml controller enroll"));
+        std::thread::scope(|threads| {
+            let _end = EndOfCrowd(&is_over);
+            let (acknowledged, is_over, enrolled) = (&acknowledged, &is_over, &enrolled);
+            for (name, address) in HOSTS.iter().zip(&addresses) {
+                threads.spawn(move || keep_raising(name, address, acknowledged, is_over));
+            }
+            for (enrol, at) in enrol.iter().zip(0..) {
+                threads.spawn(move || {
+                    for name in (0..300)
+                        .take_while(|_| !is_over.load(Ordering::SeqCst))
+                        .map(|n| format!("N{at}-{n}"))
+                    {
+                        let snapshot =
+                            sh(&format!("sleep 1; {enrol} {name} --chassis-id {name} || true"));
+                        enrolled.lock().unwrap().extend(
+                            snapshot
+                                .split(' ')
+                                .nth(3)
+                                .map(|it| (name, it.trim_end_matches('.').to_owned())),
+                        );
+                    }
+                });
+            }
+            let all_get_through = |fleet: &Fleet, what: &str| {
+                let before = acknowledged.lock().unwrap().len();
+                until(what, || {
+                    let (events, later) =
+                        (fleet.events(), acknowledged.lock().unwrap()[before..].to_vec());
+                    let arrived = later.iter().filter(|(name, seq)| {
+                        events.iter().any(|it| it["branch"] == **name && it["seq"] == *seq)
+                    });
+                    arrived.map(|(name, _)| name).collect::<BTreeSet<_>>().len() == HOSTS.len()
+                });
+            };
+            all_get_through(&fleet, "alarms of a sound fleet");
+            fleet.controllers[killed].end(SIGKILL);
+            let before = acknowledged.lock().unwrap().clone();
+            until("all that was acknowledged", || {
+                let events = fleet.events();
+                before.iter().all(|(name, seq)| {
+                    events.iter().any(|it| it["branch"] == **name && it["seq"] == *seq)
+                })
+            });
+
+            fleet.database.stop();
+            fleet.controllers[killed].start();
+            all_get_through(&fleet, "alarms with no database");
+            fleet.controllers[spared].vsup("revoke DOOMED").refused(1, "cannot use the database");
+            fleet.controllers[spared].vsup("ack DOOMED").refused(1, "cannot use the database");
+            fleet.database.start("");
+            fleet.controllers.iter().for_each(Controller::until_in_step);
+
+            fleet.cut_off(cut, true);
+            fleet.controllers[cut].until_alone();
+            until("the revocation", || fleet.controllers[spared].vsup("revoke DOOMED").code == 0);
+            all_get_through(&fleet, "alarms with one controller cut off");
+            fleet.controllers[cut].host.connect_to_branch(doomed.tunnel_up());
+            fleet.cut_off(cut, false);
+            doomed.blocked_by("refused this branch's key");
+            all_get_through(&fleet, "alarms of a mended fleet");
+        });
+
+        let (acknowledged, enrolled) =
+            (acknowledged.into_inner().unwrap(), enrolled.into_inner().unwrap());
+        let log: Vec<_> = fleet.controllers.iter().flat_map(Controller::alarm_log).collect();
+        for (name, seq) in &acknowledged {
+            let is_logged = |line: &String| {
+                line.contains(&format!("applianceName={name},"))
+                    && line.contains(&format!("eventId=event-{seq},"))
+            };
+            assert!(log.iter().any(is_logged), "{name} {seq} is in no log");
+            fleet.sink.got_one("each event", |it| {
+                it["branch"] == **name && it["seq"] == *seq && it["alarm"] == "lab-crowd"
+            });
+        }
+        until("empty queues", || fleet.database.sql("SELECT count(*) FROM vsup.queues") == "0");
+        for name in HOSTS {
+            until("the consumer and all three to agree", || {
+                let last = fleet
+                    .events()
+                    .into_iter()
+                    .rfind(|it| it["branch"] == name && it["alarm"] == "lab-crowd")
+                    .unwrap();
+                let lists = |it: &Controller| {
+                    it.until_listed(name, |_| true)["alarms"].to_string().contains("lab-crowd")
+                };
+                fleet.controllers.iter().all(|it| lists(it) == (last["state"] == "raised"))
+            });
+        }
+        for controller in &fleet.controllers {
+            controller.until_in_step();
+            let listed = controller.branches();
+            let addresses: BTreeMap<_, _> = listed
+                .iter()
+                .map(|it| (it["management_ip"].as_str().unwrap(), &it["branch"]))
+                .collect();
+            assert_eq!(addresses.len(), listed.len());
+            assert!(
+                enrolled.len() > 3
+                    && enrolled.iter().all(|(name, address)| addresses[&**address] == name)
+            );
+            assert!(
+                !json!(listed).to_string().contains("DOOMED")
+                    && !controller.swanctl("--list-sas").contains("doomed")
+            );
+        }
+        assert_eq!(
+            sh(&format!(
+                "grep -rl {PASSWORD} /run/lab/*.out /run/lab/*/log /run/lab/*/state || true"
+            )),
+            ""
+        );
+        println!(
+            "{} acknowledged, {} sent, {} enrolled",
+            acknowledged.len(),
+            fleet.events().iter().filter(|it| it["alarm"] == "lab-crowd").count(),
+            enrolled.len()
+        );
+    });
+}
+
+#[test]
+fn a_controller_that_starts_beside_a_frozen_database_rescues_and_catches_up() {
+    lab(|| {
+        let mut fleet = Fleet::start(2, &operator_login());
+        let branch = fleet.branch("B1", Host::BRANCH);
+        fleet.controllers.iter_mut().for_each(|it| it.end(SIGTERM));
+        let freeze =
+            |how| {
+                fleet.server.pids().into_iter().for_each(|pid| {
+                    _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), how)
+                })
+            };
+        freeze(SIGSTOP);
+        fleet.controllers[1].start();
+        branch.crash("app", 4);
+        fleet.sink.got(MAINTENANCE, "raised");
+        let second = &fleet.controllers[1];
+        assert_eq!(finish(&mut second.ssh("B1", "id -u")).succeeded(), "0\n");
+        assert!(second.web("/branches/B1").contains(MAINTENANCE) && second.alarm_log().len() == 1);
+        second.vsup("enroll B2 --chassis-id 2").refused(1, "cannot use the database: no answer");
+
+        freeze(SIGCONT);
+        fleet.controllers[0].start();
+        fleet.until_all_list("B1", |it| {
+            it["alarms"] == json!([MAINTENANCE]) && it["controller"] == "192.0.2.2"
+        });
+        assert!(fleet.controllers[0].vsup("history B1").succeeded().contains("raised"));
+    });
+}
+
+#[test]
+fn another_controller_sends_what_one_that_has_died_or_cannot_reach_the_consumer_has_not() {
+    lab(|| {
+        let mut fleet = Fleet::start(3, "");
+        let branch = fleet.branch("B1", Host::BRANCH);
+        fleet.sink.answer(503);
+        branch.crash("app", 4);
+        branch
+            .until("the acknowledgement", |it| it.is_raised(MAINTENANCE) && it.undelivered() == 0);
+        until("a try", || !fleet.sink.posts().is_empty());
+        let sender = |post: &Post| usize::from(post.from.to_string().as_bytes()[8] - b'1');
+        let first = sender(fleet.sink.posts().last().unwrap());
+        fleet.controllers[first].end(SIGKILL);
+        until("another's try", || sender(fleet.sink.posts().last().unwrap()) != first);
+        let second = sender(fleet.sink.posts().last().unwrap());
+        fleet.controllers[second].host.sh(
+            "nft 'add table ip cut; add chain ip cut out { type filter hook output priority 0; }
+                                                add rule ip cut out tcp dport 8080 reject'",
+        );
+        fleet.sink.answer(204);
+        assert_eq!(sender(&fleet.sink.got(MAINTENANCE, "raised")), 3 - first - second);
+    });
+}
+
+#[test]
+fn a_standby_that_takes_over_gets_back_what_it_lacks() {
+    lab(|| {
+        let mut fleet = Fleet::start(0, "");
+        let config =
+            |number| Fleet::config(number, "").replace("@192.0.2.50", "@192.0.2.50,192.0.2.51");
+        let controllers = [("one", 1), ("two", 2)]
+            .map(|(name, n)| Controller::started(fleet.switch.host(name, n), &config(n)));
+        controllers.iter().for_each(Controller::until_in_step);
+        fleet.controllers.extend(controllers);
+        fleet.controllers[0].enroll("OLD");
+        fleet.switch.host("standby", 51);
+        let standby =
+            fleet.database.standby(&path("standby"), &["nsenter", "--net=/run/netns/standby"]);
+        let branch = fleet.branch("B1", Host::BRANCH);
+        fleet.controllers[1].vsup("revoke OLD").succeeded();
+        branch.crash("app", 4);
+        fleet.until_all_list("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+
+        fleet.database.stop();
+        fleet.controllers.iter().for_each(Controller::until_alone);
+        assert_eq!(standby.sql("SELECT pg_promote()"), "t");
+        let third = Controller::started(fleet.switch.host("three", 3), &config(3));
+        third.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        fleet.controllers.push(third);
+        fleet.controllers.iter().for_each(Controller::until_in_step);
+        assert!(fleet.controllers.iter().all(|it| it.branches().len() == 1));
+        assert!(fleet.controllers[2].enroll("NEW").contains("Management IP: 10.255.64.3."));
+    });
+}
