@@ -10,6 +10,12 @@ management:
 # Healthy branches prove at this interval that they could be rescued; see docs/check-ins.md.
 # check_in: 15m
 
+# Certificates keep a large fleet as quick as a small one; see docs/certificates.md.
+# auth: certificate
+
+# Controllers that name one database are one fleet; see docs/fleet.md.
+# database: postgres://vsup:PASSWORD@db.example.net/vsup
+
 # Who may get a root shell on a branch, through its tunnel. Copied into each snapshot.
 # login:
 #   keys:

@@ -25,26 +25,45 @@ const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16
     close_ike_on_child_failure = yes\n reuse_ikesa = no
     retransmit_timeout = 1\n retransmit_base = 1.4\n retransmit_tries = 7";
 
-/// The `secrets` section for these branches, from their snapshots.
-pub fn secrets(branches: &[usize]) -> String {
-    let secret = |n: &usize| {
-        let snapshot = std::fs::read_to_string(format!("{WORK}/snapshots/B{n}.yaml")).unwrap();
-        let snapshot: serde_yaml::Value = serde_yaml::from_str(&snapshot).unwrap();
-        let key = hex::encode(snapshot["auth"]["psk"].as_str().unwrap());
-        format!("ike-{n} {{\n id = b{n}@example.net\n secret = 0x{key}\n }}\n")
-    };
-    format!("secrets {{\n{}}}\n", branches.iter().map(secret).collect::<String>())
+fn auth_of(branch: usize) -> serde_yaml::Value {
+    let snapshot = std::fs::read_to_string(format!("{WORK}/snapshots/B{branch}.yaml")).unwrap();
+    serde_yaml::from_str::<serde_yaml::Value>(&snapshot).unwrap()["auth"].clone()
 }
 
-/// Starts a charon that can call as each of `branches`.
+/// Writes `dir/swanctl.conf` with the credentials in these branches' snapshots, and returns its path.
+pub fn swanctl_dir(rig: &Rig, dir: &str, connections: &str, branches: &[usize]) -> String {
+    let mut secrets = String::new();
+    for n in branches {
+        let auth = auth_of(*n);
+        if let Some(key) = auth["psk"].as_str().map(hex::encode) {
+            secrets += &format!("ike-{n} {{\n id = b{n}@example.net\n secret = 0x{key}\n }}\n");
+            continue;
+        }
+        for (file, field) in [
+            (format!("x509/{n}"), "cert"),
+            (format!("private/{n}"), "key"),
+            ("x509ca/ca".into(), "ca"),
+        ] {
+            rig.write(&format!("{dir}/{file}.pem"), auth[field].as_str().unwrap());
+        }
+    }
+    rig.write(&format!("{dir}/swanctl.conf"), format!("{connections}secrets {{\n{secrets}}}\n"))
+}
+
+/// Starts a charon that can call the controller as each of `branches`.
 pub fn start(rig: &Rig, branches: &[usize]) -> Charon {
+    start_for(rig, branches, "staging@example.net")
+}
+
+pub fn start_for(rig: &Rig, branches: &[usize], responder: &str) -> Charon {
+    let auth = if auth_of(branches[0])["psk"].is_string() { "psk" } else { "pubkey" };
     let connection = |n| {
         format!(
             "c{n} {{
                 local_addrs = 192.0.2.{}\n remote_addrs = 192.0.2.1\n vips = 0.0.0.0\n mobike = no\n keyingtries = 0
                 proposals = aes256gcm16-prfsha256-ecp256
-                local {{\n auth = psk\n id = b{n}@example.net\n }}
-                remote {{\n auth = psk\n id = staging@example.net\n }}
+                local {{\n auth = {auth}\n id = b{n}@example.net\n }}
+                remote {{\n auth = {auth}\n id = {responder}\n }}
                 children {{\n c{n} {{\n remote_ts = 10.255.0.1/32\n }}\n }}
             }}\n",
             100 + n % ADDRESSES
@@ -52,9 +71,9 @@ pub fn start(rig: &Rig, branches: &[usize]) -> Charon {
     };
     sh(&format!("seq -f 'addr add 192.0.2.%g/24 dev wan0' 100 {} | ip -b -", 99 + ADDRESSES));
     let connections: String = branches.iter().map(connection).collect();
-    let file = format!("connections {{\n{connections}}}\n{}", secrets(branches));
+    let file = swanctl_dir(rig, "callers", &format!("connections {{\n{connections}}}\n"), branches);
     let charon = Charon::start(rig, "", "callers", TUNING);
-    charon.swanctl(&format!("--load-all --file {}", rig.write("callers.swanctl", file)));
+    charon.swanctl(&format!("--load-all --file {file}"));
     charon
 }
 

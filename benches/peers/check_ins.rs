@@ -3,8 +3,8 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::rig::{CONFIG, Rig};
-use crate::shell::{sh, timed};
+use crate::rig::Rig;
+use crate::shell::timed;
 use crate::strongswan::Charon;
 use crate::table::{Table, Target, figure, median_ms, verdict};
 use crate::usage::{cpu_seconds, supervisor_processes};
@@ -20,8 +20,7 @@ const ALARMS_A_TURN: usize = 20;
 
 pub fn at_their_rate(rig: &Rig, table: &mut Table) {
     strongswan::wire();
-    crowd::enrol(rig, FLEET);
-    sh(&format!("echo 'check_in: 15m' >> {CONFIG}"));
+    crowd::enrol(rig, FLEET, "check_in: 15m\n");
     crowd::start_controller();
     crowd::await_every_key();
     let (controller, fleet) = (supervisor_processes(), (1..=FLEET).collect::<Vec<_>>());
@@ -73,7 +72,7 @@ pub fn at_their_rate(rig: &Rig, table: &mut Table) {
     );
 }
 
-fn check_in(charon: &Charon, branch: usize) {
+pub fn check_in(charon: &Charon, branch: usize) {
     let mut vici = Vici::to(charon);
     callers::call(&mut vici, branch);
     callers::check_in(branch);

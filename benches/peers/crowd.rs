@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use nix::unistd::Pid;
 
@@ -20,9 +19,11 @@ management: {address: 10.255.0.1, pool: 10.254.0.0/16}\n";
 const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16
     block_threshold = 500\n cookie_threshold = 500\n cookie_threshold_ip = 100";
 
-/// Enrols B1 and so on.
-pub fn enrol(rig: &Rig, count: usize) {
-    rig.write("vsup.yaml", SETTINGS);
+pub const CERTIFICATES: &str = "auth: certificate\n";
+
+/// Enrols B1 and so on, with `more` in the config.
+pub fn enrol(rig: &Rig, count: usize, more: &str) {
+    rig.write("vsup.yaml", format!("{SETTINGS}{more}"));
     let rows: String = (1..=count).map(|n| format!("B{n},SN-{n}\n")).collect();
     let csv = rig.write("all.csv", format!("branch,chassis_id\n{rows}"));
     sh(&format!("{VSUP} controller enroll --csv {csv} --out {WORK}/snapshots --config {CONFIG}"));
@@ -46,7 +47,7 @@ pub fn handshake(rig: &Rig, table: &mut Table) {
     let median = |count: usize| {
         rig.reset();
         wire();
-        enrol(rig, count);
+        enrol(rig, count, "");
         start_controller();
         await_every_key();
         let sample: Vec<_> = (1..=100).map(|step| step * count / 100).collect();
@@ -62,35 +63,73 @@ pub fn handshake(rig: &Rig, table: &mut Table) {
     table.beside(measure, many, ("at 500 enrolled", few), Target::AtMost(1.5));
 }
 
-pub fn all_at_once(rig: &Rig, table: &mut Table) {
+pub fn with_keys(rig: &Rig, table: &mut Table) {
+    let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
+    let shared =
+        sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
+    let stock = |branches: &[usize]| {
+        (callers::swanctl_dir(rig, "responder", &shared, branches), "staging".into())
+    };
+    all_at_once((rig, table), "", stock, Target::AtMost(1.5));
+}
+
+/// The stock responder proves itself with the certificate of a branch that does not call.
+pub fn with_certificates(rig: &Rig, table: &mut Table) {
+    let (sample, spare) =
+        (fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap(), CROWD + 1);
+    let shared =
+        sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
+    let shared = shared.replace("= psk", "= pubkey").replace("staging@", &format!("b{spare}@"));
+    let stock = |_: &[usize]| {
+        (callers::swanctl_dir(rig, "responder", &shared, &[spare]), format!("b{spare}"))
+    };
+    all_at_once((rig, table), CERTIFICATES, stock, Target::AtMost(1.3));
+}
+
+/// `stock` gives the stock responder's file, and its name.
+fn all_at_once(
+    (rig, table): (&Rig, &mut Table),
+    settings: &str,
+    stock: impl Fn(&[usize]) -> (String, String),
+    target: Target,
+) {
     let branches: Vec<_> = (1..=CROWD).collect();
     let prepare = || {
         rig.reset();
         wire();
-        enrol(rig, CROWD);
+        enrol(rig, CROWD + 1, settings);
+    };
+    let time_to_call = |name: &str, then: fn(usize)| {
+        let charon = callers::start_for(rig, &branches, &format!("{name}@example.net"));
+        timed(|| eprintln!("{} calls", callers::call_all(&charon, &branches, then)))
     };
     let stock = || {
         prepare();
-        let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
-        let shared =
-            sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
-        let file = rig.write("responder.swanctl", shared + &callers::secrets(&branches));
+        let (file, name) = stock(&branches);
         Charon::start(rig, FAR, "responder", TUNING).swanctl(&format!("--load-all --file {file}"));
-        time_to_call(rig, &branches, drop)
+        time_to_call(&name, drop)
     };
     let own = || {
         prepare();
         start_controller();
-        await_every_key();
-        let time = time_to_call(rig, &branches, callers::raise);
+        if settings.is_empty() {
+            await_every_key();
+        }
+        let time = time_to_call("staging", callers::raise);
         assert!(logged_branches() == branches, "alarms were lost or repeated");
         time
     };
     let (stock, own): (Vec<_>, Vec<_>) = (0..5).map(|_| (stock(), own())).unzip();
+    eprintln!("alone {stock:.1?}, vsup {own:.1?}");
     let [stock, own] = [stock, own].map(|times| median_ms(times) / 1000.);
     let stock = ("the tunnels alone, on one shared connection", stock);
-    let measure = "2,000 branches connect and raise, none lost, median s";
-    table.beside(measure, own, stock, Target::AtMost(1.5));
+    let with = if settings.is_empty() { "keys" } else { "certificates" };
+    table.beside(
+        &format!("2,000 branches with {with} connect and raise, none lost, median s"),
+        own,
+        stock,
+        target,
+    );
 }
 
 fn logged_branches() -> Vec<usize> {
@@ -99,9 +138,4 @@ fn logged_branches() -> Vec<usize> {
     let mut logged: Vec<usize> = named.map(|number| number.parse().unwrap()).collect();
     logged.sort();
     logged
-}
-
-fn time_to_call(rig: &Rig, branches: &[usize], then: fn(usize)) -> Duration {
-    let charon = callers::start(rig, branches);
-    timed(|| eprintln!("{} calls", callers::call_all(&charon, branches, then)))
 }

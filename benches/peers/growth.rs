@@ -55,7 +55,7 @@ pub fn enrolled(rig: &Rig, table: &mut Table) {
     tenfold((rig, table), 5000, measures, |count| {
         let enrol_anew = |_| {
             rig.reset();
-            timed(|| crowd::enrol(rig, count))
+            timed(|| crowd::enrol(rig, count, ""))
         };
         let enrolling = (0..3).map(enrol_anew).min().unwrap();
         strongswan::wire();
@@ -90,7 +90,7 @@ pub fn one_more(rig: &Rig, table: &mut Table) {
         let measure = format!("One `enroll` among 50,000, {circumstance}, median ms");
         table.row([&measure, &figure(time), "", "", &verdict("under 100", time < 100.)]);
     };
-    crowd::enrol(rig, 50_000);
+    crowd::enrol(rig, 50_000, "");
     measure("with no controller running", "COLD");
     strongswan::wire();
     crowd::start_controller();

@@ -3,11 +3,15 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
 mod callers;
+mod certificates;
 mod check_ins;
 mod console;
 mod crowd;
+mod database;
 mod endurance;
 mod growth;
+#[path = "../../tests/support/postgres.rs"]
+mod postgres;
 mod rescue;
 mod rig;
 mod shell;
@@ -23,7 +27,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 20] = [
+const PARTS: [Part; 23] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -34,7 +38,10 @@ const PARTS: [Part; 20] = [
     ("shell", rescue::fourth_kill_to_shell),
     ("carriers", rescue::each_carrier),
     ("handshake", crowd::handshake),
-    ("crowd", crowd::all_at_once),
+    ("crowd", crowd::with_keys),
+    ("certificates", certificates::few_and_many),
+    ("certified-crowd", crowd::with_certificates),
+    ("database", database::shared_fleet),
     ("check-ins", check_ins::at_their_rate),
     ("enroll", growth::one_more),
     ("console", console::each_page),

@@ -236,6 +236,9 @@ impl AlarmIntake {
                 _ => {}
             }
             let table = &mut self.state.borrow_mut().table;
+            if *role.borrow() == Role::Offline {
+                table.sent_alone(&event);
+            }
             if decide(|cx| table.delivered(cx, &key, &event.id, outcome)).0 {
                 self.lazily_changed.notify_one();
                 self.membership.wake();

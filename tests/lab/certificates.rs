@@ -25,13 +25,18 @@ fn charon_holds_one_authority_and_one_connection_and_a_revoked_box_stays_out() {
         let (mut controller, switch) = Controller::main(CERTIFICATES);
         controller.enroll_many(200);
         assert_eq!(controller.enroll("B7"), read("out/B7.yaml"));
-        let (branch, kept) = (
+        let (branch, _kept) = (
             controller.called_by("B7", Host::BRANCH),
             controller.called_by("B8", switch.host("other", 101)),
         );
         assert_eq!(branch.tunnel_up().to_string(), "10.255.64.7");
         assert_eq!(count(&controller, "--list-conns --raw", "list-conn event"), 1);
-        assert_eq!(count(&controller, "--list-certs --flag ca", "subject:"), 1);
+        assert_eq!(
+            count(&controller, "--list-certs --type x509 --flag ca", "subject:"),
+            1,
+            "{}",
+            controller.swanctl("--list-certs")
+        );
 
         controller.vsup("revoke B7").succeeded();
         branch.blocked_by(REFUSED);
@@ -44,7 +49,7 @@ fn charon_holds_one_authority_and_one_connection_and_a_revoked_box_stays_out() {
         until("another refusal", || refusals() > before);
         branch.import(&snapshot);
         controller.host.connect_to_branch(branch.tunnel_up());
-        controller.host.connect_to_branch(kept.tunnel_up());
+        controller.until_listed("B8", |it| it["connected"] == true);
         assert!(
             !read("main/log/charon.log").contains("timed out")
                 && !read("main.out").contains("two handshakes")
@@ -88,23 +93,20 @@ fn a_certificate_is_refused_until_its_branch_is_imported_and_slows_nobody() {
 #[test]
 fn a_rotation_moves_a_branch_to_a_certificate_and_a_check_in_renews_that() {
     lab(|| {
-        let (mut controller, switch) = Controller::main(Controller::CHECK_IN);
-        let (moved, kept) = (
+        let config = operator_login() + Controller::CHECK_IN;
+        let (mut controller, switch) = Controller::main(&config);
+        let (moved, _kept) = (
             controller.checked_in_by("B1", Host::BRANCH),
             controller.called_by("B2", switch.host("other", 101)),
         );
-        controller.configure(&format!(
-            "{}{}{CERTIFICATES}",
-            Controller::MAIN,
-            Controller::CHECK_IN
-        ));
+        controller.configure(&format!("{}{config}{CERTIFICATES}", Controller::MAIN));
         signal(controller.pid(), SIGHUP);
         controller.vsup("rotate B1").succeeded();
         let valid_until =
             || moved.json("snapshot show")["auth"]["valid_until"].as_str().map(String::from);
         until("its certificate", || valid_until().is_some());
         controller.until_listed("B1", |it| it["rotating"] == false);
-        controller.host.connect_to_branch(kept.tunnel_up());
+        assert_eq!(finish(&mut controller.ssh("B2", "id -u")).succeeded(), "0\n");
 
         let first = valid_until();
         controller.end(SIGTERM);

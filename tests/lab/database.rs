@@ -44,14 +44,16 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
         fleet.until_all_list("SHOP", |it| it["alarms"] == json!([MAINTENANCE]));
         until("the rename's events", || fleet.events().len() == 3);
         assert!(other.vsup("history SHOP").succeeded().contains("ticket 7"));
-        assert!(third.web("/branches/SHOP").contains("ticket 7"));
+        assert!(third.web("/branch?name=SHOP").contains("ticket 7"));
 
         other.vsup("revoke SHOP").succeeded();
         branch.blocked_by("refused this branch's key");
         until("the revocation's clear", || fleet.events().len() >= 4);
         fleet.controllers.iter().for_each(Controller::until_in_step);
-        let events: Vec<_> =
+        let mut events: Vec<_> =
             fleet.events().iter().map(|it| json!([it["branch"], it["state"]])).collect();
+        // Branches take turns.
+        events.sort_by_key(|it| it[0].to_string());
         assert_eq!(
             json!(events),
             json!([["B1", "raised"], ["B1", "cleared"], ["SHOP", "raised"], ["SHOP", "cleared"]])
@@ -207,5 +209,38 @@ fn an_enrolment_and_a_revocation_hold_on_all_within_a_second() {
             assert_within(1., began, Instant::now());
             println!("{command}: {:?}", began.elapsed());
         }
+    });
+}
+
+#[test]
+fn the_database_has_a_version_and_a_sample() {
+    lab(|| {
+        let fleet = Fleet::start(1, "auth: certificate\ncheck_in: 1s\n");
+        fleet.sink.answer(503);
+        let (branch, controller) = (fleet.branch("A", Host::BRANCH), &fleet.controllers[0]);
+        fleet.until_all_list("A", |it| it["version"].is_string());
+        branch.crash("app", 4);
+        fleet.until_all_list("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.enroll("GONE");
+        for command in ["revoke GONE", "rotate A", "ack A ticket 7"] {
+            controller.vsup(command).succeeded();
+        }
+        let version = fleet.database.sql("SELECT version FROM vsup.format");
+        assert_has_sample(&format!("database.{version}"), fleet.database.dump());
+    });
+}
+
+#[test]
+fn a_controller_starts_from_the_sample_of_the_first_schema() {
+    lab(|| {
+        let fleet = Fleet::start(0, "");
+        fleet.database.sql(&std::fs::read_to_string(sample("database.1")).unwrap());
+        let controller = Controller::started(fleet.switch.host("one", 1), &Fleet::config(1, ""));
+        controller
+            .until_listed("A", |it| it["ack"]["note"] == "ticket 7" && it["rotating"] == true);
+        fleet.sink.got(MAINTENANCE, "raised");
+        assert!(controller.enroll("A").contains("BEGIN CERTIFICATE"));
+        assert!(controller.vsup("history A").succeeded().contains("raised"));
+        assert!(controller.vsup("audit GONE").succeeded().contains("revoked"));
     });
 }

@@ -201,7 +201,9 @@ fn a_controller_that_starts_beside_a_frozen_database_rescues_and_catches_up() {
         fleet.sink.got(MAINTENANCE, "raised");
         let second = &fleet.controllers[1];
         assert_eq!(finish(&mut second.ssh("B1", "id -u")).succeeded(), "0\n");
-        assert!(second.web("/branches/B1").contains(MAINTENANCE) && second.alarm_log().len() == 1);
+        assert!(
+            second.web("/branch?name=B1").contains(MAINTENANCE) && second.alarm_log().len() == 1
+        );
         second.vsup("enroll B2 --chassis-id 2").refused(1, "cannot use the database: no answer");
 
         freeze(SIGCONT);

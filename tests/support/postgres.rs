@@ -1,5 +1,5 @@
-//! Debian's PostgreSQL, started by a test. The store's tests and the lab share it.
-#![allow(dead_code, reason = "each of the two uses a part")]
+//! Debian's PostgreSQL, started by a test. The store's tests, the lab and the benchmark share it.
+#![allow(dead_code, reason = "each uses a part")]
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -74,6 +74,14 @@ impl Cluster {
     #[track_caller]
     pub fn sql(&self, statement: &str) -> String {
         self.sql_in("vsup", statement)
+    }
+
+    /// As plain statements, which [`Cluster::sql`] takes.
+    pub fn dump(&self) -> String {
+        let line = format!("pg_dump --inserts -U postgres -h {} vsup", self.directory.display());
+        let dump = succeed(&mut self.command(&line));
+        let is_statement = |line: &&str| !line.is_empty() && !line.starts_with(['\\', '-']);
+        dump.lines().filter(is_statement).map(|line| format!("{line}\n")).collect()
     }
 
     #[track_caller]

@@ -16,8 +16,10 @@ pub fn field(message: &str) -> String {
 /// Leaves out the key, if it may be part of a secret.
 pub fn empty_value(message: &str) -> String {
     let place = message.rsplit_once(": ").map_or("", |(place, _)| place);
-    match place.rsplit_once('.') {
-        Some((section, _)) if is_secret(section) && !place.ends_with("psk") => {
+    // The key may hold dots of its own.
+    let mut sections = place.rmatch_indices('.').map(|(at, _)| &place[..at]);
+    match sections.find(|it| it.rsplit('.').next().is_some_and(is_secret)) {
+        Some(section) if !place.ends_with("psk") => {
             format!("{section}: a value is empty; {}", super::walk::FILL_IT_IN)
         }
         _ => message.into(),

@@ -147,6 +147,11 @@ impl AlarmTable {
         self.unshared.insert(name.to_owned());
     }
 
+    /// Another controller may have sent a later state first. [`AlarmTable::merge`] repeats that.
+    pub fn sent_alone(&mut self, event: &AlarmEvent) {
+        self.unshared.extend(self.branches.get(&event.branch).map(|_| event.branch.clone()));
+    }
+
     /// Whether the next [`Changes`](super::alarm_table::Changes) have any of the database's.
     pub fn has_merged(&self) -> bool {
         !self.merged.is_empty() || self.queues.values().any(|queue| queue.has_changes())

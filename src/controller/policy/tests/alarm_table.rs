@@ -14,7 +14,7 @@ fn changes(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
     arrivals.iter().map(take).collect()
 }
 
-fn event(seq: u64, state: &str) -> AlarmEvent {
+pub fn event(seq: u64, state: &str) -> AlarmEvent {
     let event = serde_json::json!({"id": seq.to_string(), "epoch": "e", "seq": seq,
         "alarm": "branch-in-maintenance-mode", "state": state, "severity": "critical",
         "branch": "BRANCH1", "chassis_id": "SN-0042", "time": WallTime(0), "text": ""});

@@ -3,4 +3,5 @@
 mod admission;
 mod alarm_table;
 mod presence;
+mod sharing;
 mod upstream;
