@@ -51,6 +51,7 @@ struct Backoff {
     failures: u32,
     retry_at: Moment,
     error: String,
+    was_asked_for: bool,
 }
 
 impl Queue {
@@ -108,9 +109,9 @@ impl Queue {
         self.in_flight.is_some()
     }
 
-    /// Unlike a refusal of one event, this may lie with the way to the consumer.
+    /// Unlike a refusal of one event or a request to wait, this may lie with the way to the consumer.
     pub fn is_failing(&self) -> bool {
-        self.backoff.is_some()
+        self.backoff.as_ref().is_some_and(|it| !it.was_asked_for)
     }
 
     pub fn is_repeating(&self) -> bool {
@@ -179,7 +180,7 @@ impl Queue {
         let mut back_off = |before: Option<Backoff>, error| {
             let failures = before.map_or(0, |backoff| backoff.failures);
             let retry_at = cx.now + backoff::wait(FIRST_RETRY, failures, LONGEST_RETRY, cx.rng);
-            Backoff { failures: failures.saturating_add(1), retry_at, error }
+            Backoff { failures: failures.saturating_add(1), retry_at, error, was_asked_for: false }
         };
         let refusal = match outcome {
             Delivery::Failed(error) => {
@@ -188,7 +189,7 @@ impl Queue {
             Delivery::Deferred(error, pause) => {
                 let backoff = back_off(self.backoff.take(), error);
                 let retry_at = backoff.retry_at.max(cx.now + pause.min(LONGEST_PAUSE));
-                return self.backoff = Some(Backoff { retry_at, ..backoff });
+                return self.backoff = Some(Backoff { retry_at, was_asked_for: true, ..backoff });
             }
             Delivery::Refused(error) => Some(error),
             Delivery::Accepted => None,

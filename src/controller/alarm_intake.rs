@@ -172,11 +172,7 @@ impl AlarmIntake {
 
     /// Clears and drops the branches that were revoked, or whose hub was.
     pub fn forget_all_but(&self, enrolment: &Enrolment) {
-        let gone = |(name, record): &(&String, &Record)| {
-            let hub = record.newest().and_then(|event| event.via.as_ref());
-            enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
-                && !name.starts_with(MANY_BRANCHES)
-        };
+        let gone = |(name, record): &(&String, &Record)| is_orphan(enrolment, name, record);
         let gone: Vec<String> =
             self.table().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
         for name in gone {
@@ -236,8 +232,8 @@ impl AlarmIntake {
                 _ => {}
             }
             let table = &mut self.state.borrow_mut().table;
-            if *role.borrow() == Role::Offline {
-                table.sent_alone(&event);
+            if *role.borrow() != Role::Alone && outcome == Delivery::Accepted {
+                table.note_sent(clock::wall(), &event);
             }
             if decide(|cx| table.delivered(cx, &key, &event.id, outcome)).0 {
                 self.lazily_changed.notify_one();
@@ -300,4 +296,10 @@ impl AlarmIntake {
         });
         written.await?
     }
+}
+
+/// Whether the record's branch, or the hub that relayed it, is no longer enrolled.
+pub fn is_orphan(enrolment: &Enrolment, name: &str, record: &Record) -> bool {
+    let hub = record.newest().and_then(|event| event.via.as_ref());
+    enrolment.get(hub.map_or(name, |via| &via.hub)).is_none() && !name.starts_with(MANY_BRANCHES)
 }

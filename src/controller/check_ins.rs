@@ -32,10 +32,10 @@ pub fn hand_over(shared: &Shared) {
 
 /// What cannot be taken over counts as after a restart.
 pub fn presence(config: &ControllerConfig) -> Presence {
-    let (new, path) = (
-        Presence::new(now().at, config.check_in, &config.own.id),
-        config.dirs.run.join(HANDED_OVER),
-    );
+    // Any member may have to clear what another has raised.
+    let own_name = if config.database.is_some() { "the fleet" } else { &*config.own.id };
+    let (new, path) =
+        (Presence::new(now().at, config.check_in, own_name), config.dirs.run.join(HANDED_OVER));
     let json = std::fs::read(&path).and_then(|json| std::fs::remove_file(&path).map(|()| json));
     match json.ok().and_then(|json| serde_json::from_slice(&json).ok()) {
         Some(earlier) => new.after(earlier),

@@ -37,9 +37,12 @@ struct Message {
 pub struct Peers(watch::Sender<Vec<Label>>);
 
 impl Peers {
-    /// `None` where there are no peers, or no check-ins.
+    /// `None` where there are no other controllers, or no check-ins.
     pub fn start(shared: &Rc<Shared>) -> Option<Self> {
-        shared.config.check_in.filter(|_| !shared.config.peers.is_empty())?;
+        shared
+            .config
+            .check_in
+            .filter(|_| !shared.config.peers.is_empty() || shared.config.database.is_some())?;
         let socket =
             bind_any(Type::DGRAM, INTAKE_PORT).and_then(|it| UdpSocket::from_std(it.into()));
         let warning = |error| {
@@ -83,7 +86,16 @@ async fn ask(
 ) {
     while questions.changed().await.is_ok() {
         let (mut names, mut peers) = (questions.borrow_and_update().clone(), Vec::new());
-        for peer in &shared.config.peers {
+        // A member may be cut off from the database, and still hear its branches.
+        let members: Vec<_> = shared
+            .branches
+            .borrow()
+            .enrolment()
+            .common
+            .others(&shared.config)
+            .map(|it| it.controller.clone())
+            .collect();
+        for peer in shared.config.peers.iter().chain(&members) {
             let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
             peers.extend(net::addresses(&target).await.unwrap_or_default());
         }

@@ -269,3 +269,29 @@ fn a_standby_that_takes_over_gets_back_what_it_lacks() {
         assert!(fleet.controllers[2].enroll("NEW").contains("Management IP: 10.255.64.3."));
     });
 }
+
+#[test]
+fn a_branch_that_only_a_cut_off_controller_hears_is_not_silent() {
+    lab(|| {
+        let mut fleet = Fleet::start(1, Controller::CHECK_IN);
+        let second = Controller::started(
+            fleet.switch.host("two", 2),
+            &Fleet::config(2, Controller::CHECK_IN),
+        );
+        second.until_in_step();
+        fleet.controllers.push(second);
+        let mut branch = fleet.branch("B1", Host::BRANCH);
+        fleet.until_all_list("B1", |it| it["version"].is_string());
+        fleet.cut_off(1, true);
+        fleet.controllers[1].until_alone();
+        // The first leads, and now hears only the other.
+        fleet.controllers[0].host.sh(
+            "nft 'add table ip deaf; add chain ip deaf in { type filter hook input priority 0; }
+                                      add rule ip deaf in ip saddr 192.0.2.100 reject'",
+        );
+        fleet.controllers[1].hear("B1", 6);
+        assert!(!fleet.controllers[0].alarm_log().concat().contains("branch-silent"));
+        branch.end(SIGTERM);
+        fleet.sink.got("branch-silent", "raised");
+    });
+}

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::ask;
 use crate::cli::out;
@@ -29,8 +29,18 @@ pub fn log_in(
         format!("there is no branch {name}; `vsup controller branches` lists them")
     })?;
     let address = branch.management_ip.filter(|_| branch.connected);
-    let address = address
-        .with_context(|| format!("{name} has no tunnel now; it opens one in maintenance mode"))?;
+    let Some(address) = address else {
+        out::warnings(&ask::<Vec<String>>(config, Request::Warnings).unwrap_or_default());
+        let hint = if config.database.is_some() {
+            ". A controller that works alone sees no other's tunnels"
+        } else {
+            ""
+        };
+        bail!("{name} has no tunnel now; it opens one in maintenance mode{hint}");
+    };
+    if let (Some(other), Some(_), None) = (elsewhere(config, branch), &branch.via, &branch.login) {
+        bail!("{name} has no rescue login, so log in on {other}, which has its hub's tunnel");
+    }
     let mut ssh = Command::new("ssh");
     ssh.args(way_to(config, config_path, branch)?);
     if let Some(server) = &branch.login {
@@ -44,6 +54,10 @@ pub fn log_in(
     Err(anyhow!(ssh.args(arguments).exec()).context("cannot run ssh; install openssh-client"))
 }
 
+fn elsewhere<'a>(config: &ControllerConfig, branch: &'a BranchReport) -> Option<&'a String> {
+    branch.controller.as_ref().filter(|it| **it != config.own.address.to_string())
+}
+
 /// The option that leads ssh through a hub, or through the controller that has the tunnel.
 pub fn way_to(
     config: &ControllerConfig,
@@ -51,7 +65,7 @@ pub fn way_to(
     branch: &BranchReport,
 ) -> Result<Option<String>> {
     let Some(address) = branch.management_ip else { return Ok(None) };
-    let other = branch.controller.as_ref().filter(|it| **it != config.own.address.to_string());
+    let other = elsewhere(config, branch);
     let (controller, target, beyond) =
         match (other, branch.via.as_ref().map(|it| it.address), &branch.login) {
             (None, None, _) => return Ok(None),

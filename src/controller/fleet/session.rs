@@ -1,6 +1,6 @@
 //! One connection to the database: takes in the other controllers' changes, and sends this one's.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::pin::pin;
 use std::rc::Rc;
@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{DATABASE, Role, Tunnel, Tunnels};
 use crate::alarm::queue::ConsumerKey;
+use crate::controller::alarm_intake::is_orphan;
 use crate::controller::enrolment::Member;
 use crate::controller::policy::sharing::{Mirror, SharedRecord};
 use crate::controller::store::postgres::{BATCH, Connection, Position, Postgres};
@@ -168,17 +169,22 @@ impl Session<'_> {
     }
 
     async fn take_duties(&mut self) -> Result<()> {
-        let (now, mut gives_up) = (Instant::now(), false);
+        let (shared, now, mut failing) = (self.shared, Instant::now(), Vec::new());
+        let has_others = !shared.membership.other_tunnels.borrow().is_empty();
         for (key, since) in &mut self.consumers {
-            let table = self.shared.alarms.table();
-            match table.queues().get(key).filter(|queue| queue.is_failing()) {
-                Some(queue) => gives_up |= now > *since + FAILING_LIMIT && !queue.is_sending(),
+            match shared.alarms.table().queues().get(key).filter(|queue| queue.is_failing()) {
+                Some(queue) if now <= *since + FAILING_LIMIT || queue.is_sending() => {}
+                Some(_) => failing.extend(has_others.then(|| key.clone())),
                 None => *since = now,
             }
         }
-        if gives_up && !self.shared.membership.other_tunnels.borrow().is_empty() {
-            set_role(self.shared, Role::Member { leads: self.leads, consumers: BTreeSet::new() });
-            self.resign().await?;
+        for key in failing {
+            self.consumers.remove(&key);
+            if *shared.membership.role.borrow() != Role::Offline {
+                set_role(shared, self.role());
+            }
+            shared.alarms.merge(|table| table.reset_backoff(&key));
+            self.db.unlock(&key.0).await?;
             self.abstains_until = now + 3 * HEARTBEAT;
         }
         self.leads = self.leads || self.db.try_lock(LEADER).await?;
@@ -274,8 +280,11 @@ impl Session<'_> {
                     self.unseen.remove(&name);
                     let branch = branches.enrolment().get(&name).filter(|it| *it.name == name);
                     // It may have been renamed or revoked while its controller was cut off.
-                    self.settled
-                        .take_if(|_| branch.is_none() && matches!(record, SharedRecord::Kept(_)));
+                    if let SharedRecord::Kept(record) = &record
+                        && is_orphan(branches.enrolment(), &name, record)
+                    {
+                        self.settled = None;
+                    }
                     let before = table.branches().get(&name).cloned();
                     table.merge(&name, record, branch.is_some());
                     if let Some((branch, after)) = branch.zip(table.branches().get(&name)) {

@@ -42,6 +42,9 @@ pub struct Record {
     pub replaced: Option<WallTime>,
     /// It comes from a backup, and the branch has not drilled since.
     pub(super) is_restored: bool,
+    /// In a fleet, when this controller last sent each alarm to a consumer. It is not shared.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) sent: BTreeMap<Alarm, WallTime>,
     /// For each cleared alarm, since when the branch has been re-sending its old raise.
     #[serde(skip)]
     pub(super) repeated_since: BTreeMap<Alarm, Moment>,

@@ -3,7 +3,7 @@
 //! Each changes its own table, with or without the database, and merges in the others' records. An
 //! event stays in the queue of the controller that took it until some controller has delivered it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,11 @@ pub fn key(event: &AlarmEvent) -> u64 {
     fingerprint([&event.id, "\0", &event.branch].concat())
 }
 
+/// The latest state again. It needs an id of its own, or a consumer that has had it would drop it.
+fn correction(latest: &AlarmEvent, occasion: u64) -> AlarmEvent {
+    AlarmEvent { id: format!("{:016x}{occasion:016x}", key(latest)), ..latest.clone() }
+}
+
 impl Mirror {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -55,7 +60,7 @@ impl Mirror {
 
 impl Latest {
     fn merged(&self, theirs: &Self, keeps_ties: bool) -> Self {
-        let order = |it: &Self| (it.taken, it.event.id.clone());
+        let order = |it: &Self| (it.taken.max(it.since), it.event.id.clone());
         let is_own_later =
             match (self.event.overtakes(&theirs.event), theirs.event.overtakes(&self.event)) {
                 (false, false) => (order(self), keeps_ties) > (order(theirs), false),
@@ -92,6 +97,7 @@ impl Record {
             summons: orders.summons,
             dismissed: orders.dismissed.clone(),
             ordered: orders.ordered,
+            sent: theirs.sent.clone(),
             repeated_since: theirs.repeated_since.clone(),
             ..heard.clone()
         }
@@ -117,14 +123,15 @@ impl AlarmTable {
             }
         };
         // It was renamed or revoked here, which the others have yet to hear.
-        if own.is_none() && is_unshared {
+        if own.is_none() && is_unshared && !is_enrolled {
             return;
         }
         let mut merged = own.map_or_else(|| theirs.clone(), |own| own.merged(&theirs, is_unshared));
         if merged != theirs {
             self.unshared.insert(name.to_owned());
         }
-        merged.repeated_since = own.map(|it| it.repeated_since.clone()).unwrap_or_default();
+        (merged.sent, merged.repeated_since) =
+            own.map(|it| (it.sent.clone(), it.repeated_since.clone())).unwrap_or_default();
         if own == Some(&merged) {
             return;
         }
@@ -134,9 +141,10 @@ impl AlarmTable {
         };
         for latest in merged.alarms.values().filter(has_turned).collect::<Vec<_>>() {
             self.queues.values_mut().for_each(|queue| queue.cancel_repeat(&latest.event));
-            // While this controller was cut off, it may have sent the earlier state after the later.
-            if is_unshared && !latest.is_withheld {
-                self.enqueue(&latest.event);
+            // Before it heard of this state, it may have sent the earlier one after it.
+            let sent = merged.sent.get(&latest.event.alarm);
+            if let Some(sent) = sent.filter(|it| **it >= latest.taken && !latest.is_withheld) {
+                self.enqueue(&correction(&latest.event, sent.0.cast_unsigned()));
             }
         }
         self.branches.insert(name.to_owned(), merged);
@@ -147,9 +155,11 @@ impl AlarmTable {
         self.unshared.insert(name.to_owned());
     }
 
-    /// Another controller may have sent a later state first. [`AlarmTable::merge`] repeats that.
-    pub fn sent_alone(&mut self, event: &AlarmEvent) {
-        self.unshared.extend(self.branches.get(&event.branch).map(|_| event.branch.clone()));
+    pub fn note_sent(&mut self, now: WallTime, event: &AlarmEvent) {
+        if let Some(record) = self.branches.get_mut(&event.branch) {
+            record.sent.insert(event.alarm, now);
+            self.merged.insert(event.branch.clone());
+        }
     }
 
     /// Whether the next [`Changes`](super::alarm_table::Changes) have any of the database's.
@@ -166,7 +176,9 @@ impl AlarmTable {
         let mut names = std::mem::take(&mut self.unshared);
         names.extend(self.changed.iter().cloned());
         let shared = |name: &String| match self.branches.get(name) {
-            Some(record) => SharedRecord::Kept(record.clone().into()),
+            Some(record) => {
+                SharedRecord::Kept(Record { sent: BTreeMap::new(), ..record.clone() }.into())
+            }
             None => SharedRecord::Forgotten(now),
         };
         names.iter().map(|name| (name.clone(), shared(name))).collect()
@@ -196,12 +208,30 @@ impl AlarmTable {
         }
         // Events from several controllers come in any order, but the latest state must go out last.
         let last: HashMap<_, _> =
-            queue.undelivered().values().map(|it| ((&it.branch, it.alarm), it.state)).collect();
-        let outdated = last.into_iter().filter_map(|((branch, alarm), state)| {
-            let latest = self.branches.get(branch)?.alarms.get(&alarm)?;
-            (latest.event.state != state && !latest.is_withheld).then(|| latest.event.clone())
+            queue.undelivered().values().map(|it| ((&it.branch, it.alarm), it)).collect();
+        let outdated = last.into_values().filter_map(|last| {
+            let latest = self.branches.get(&last.branch)?.alarms.get(&last.alarm)?;
+            (latest.event.state != last.state && !latest.is_withheld)
+                .then(|| (&latest.event, key(last)))
         });
-        outdated.collect::<Vec<_>>().into_iter().for_each(|event| queue.push(event, capacity));
+        for (latest, last) in outdated.collect::<Vec<_>>() {
+            let place = queue
+                .undelivered()
+                .iter()
+                .find(|(_, it)| it.id == latest.id && it.branch == latest.branch)
+                .map(|it| *it.0);
+            let is_undelivered =
+                place.is_some() || (listed.contains(&key(latest)) && !mirror.has(key(latest)));
+            queue.push(
+                if is_undelivered { latest.clone() } else { correction(latest, last) },
+                capacity,
+            );
+            place.into_iter().for_each(|place| queue.remove(place));
+        }
+    }
+
+    pub fn reset_backoff(&mut self, consumer: &ConsumerKey) {
+        self.queues.get_mut(consumer).into_iter().for_each(|it| it.reset_backoff());
     }
 
     pub fn queue_changes(&self, consumer: &ConsumerKey, mirror: &Mirror) -> QueueChanges {

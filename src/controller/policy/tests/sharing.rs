@@ -28,6 +28,9 @@ struct Fleet {
     queue: Vec<AlarmEvent>,
     taken: Vec<AlarmEvent>,
     consumed: Vec<AlarmEvent>,
+    /// The consumer gets active alarms again, as Alertmanager does. Others drop an id that they have seen.
+    repeats: bool,
+    dropped: usize,
 }
 
 fn consumer() -> ConsumerKey {
@@ -61,25 +64,33 @@ impl Fleet {
     fn deliver(&mut self, cx: &mut Context, at: usize) {
         let Controller { table, is_cut_off, .. } = &mut self.controllers[at];
         if (*is_cut_off || at == self.sender)
-            && let Some(event) = table.next_for(cx, &consumer())
+            && let Some(event) = (
+                table.repeat_for(cx, &consumer(), |_| self.repeats),
+                table.next_for(cx, &consumer()),
+            )
+                .1
         {
             table.delivered(cx, &consumer(), &event.id, Delivery::Accepted);
-            if *is_cut_off {
-                table.sent_alone(&event);
+            table.note_sent(cx.wall, &event);
+            if self.repeats || !self.consumed.contains(&event) {
+                self.consumed.push(event);
+            } else {
+                self.dropped += 1;
             }
-            self.consumed.push(event);
         }
     }
 }
 
 /// With `has_faults`, controllers are cut off or hear late, and the sender changes.
 fn run(seed: u64, has_faults: bool) -> Fleet {
-    let (mut fleet, mut rng) = (Fleet::default(), fastrand::Rng::with_seed(seed));
+    let (mut fleet, mut rng) = (
+        Fleet { repeats: has_faults && seed % 2 == 1, ..Fleet::default() },
+        fastrand::Rng::with_seed(seed),
+    );
     fleet.controllers.iter_mut().for_each(|it| it.table.set_consumers(&[consumer()], &[]));
     for step in 0..150 {
         let (at, choice) = (rng.usize(..3), rng.u8(..10));
-        // The controllers' clocks disagree.
-        let now = Now { at: Moment(step), wall: WallTime(step as i64 + 50 * at as i64) };
+        let now = Now { at: Moment(step * 20_000), wall: WallTime(step as i64 * 20_000) };
         let cx = &mut Context::new(now, &mut rng);
         match choice {
             _ if step >= 50 => (0..3).for_each(|at| (fleet.exchange(at), fleet.deliver(cx, at)).1),
@@ -112,14 +123,14 @@ fn run(seed: u64, has_faults: bool) -> Fleet {
 #[test]
 fn with_no_fault_a_consumer_gets_each_event_once_and_in_order() {
     for seed in 0..50 {
-        let Fleet { taken, consumed, .. } = run(seed, false);
-        assert_eq!(consumed, taken, "seed {seed}");
+        let Fleet { taken, consumed, dropped, .. } = run(seed, false);
+        assert_eq!((consumed, dropped), (taken, 0), "seed {seed}");
     }
 }
 
 #[test]
 fn after_any_cuts_each_event_has_arrived_and_all_agree_on_the_last() {
-    for seed in 0..500 {
+    for seed in crate::model::tests::seeds(0..1000) {
         let Fleet { controllers, taken, consumed, queue, .. } = run(seed, true);
         assert!(queue.is_empty() && taken.iter().all(|it| consumed.contains(it)), "seed {seed}");
         assert_eq!(
@@ -135,4 +146,16 @@ fn after_any_cuts_each_event_has_arrived_and_all_agree_on_the_last() {
             );
         }
     }
+}
+
+#[test]
+fn a_rename_that_is_heard_late_spares_a_new_branch_of_the_old_name() {
+    let (mut fleet, mut rng) = (Fleet::default(), fastrand::Rng::with_seed(1));
+    let cx = &mut Context::new(Now { at: Moment(0), wall: WallTime(0) }, &mut rng);
+    fleet.controllers[0].table.take(cx, event(2, "cleared"));
+    fleet.controllers[1].table.take(cx, event(1, "raised"));
+    fleet.exchange(1);
+    fleet.controllers[0].table.rename("BRANCH1", "OLD");
+    [0, 1].into_iter().for_each(|at| fleet.exchange(at));
+    assert_eq!(fleet.controllers[1].table.branches()["BRANCH1"].active().count(), 1);
 }

@@ -119,6 +119,12 @@ impl Postgres {
         db.begin_change().await?;
         let before = db.update_since(None).await?.applied_to(Enrolment::default());
         let mut edit = Edit { after: before.clone(), before };
+        // A new database has yet to hear of the other members, and so of their consumers.
+        if from.map(|it| it.fleet) != Some(db.head().await?.fleet) {
+            for (address, member) in &own.common.members {
+                edit.after.common.members.entry(address.clone()).or_insert_with(|| member.clone());
+            }
+        }
         let warnings =
             [edit.after.merge(own)?.warnings, edit.after.fit_pool(&self.config)?].concat();
         db.put_enrolment(&edit).await?;

@@ -40,9 +40,13 @@ impl Connection {
             .map(drop)
     }
 
-    /// It is held until the connection ends, or gives all up.
+    /// It is held until the connection ends, or gives it up.
     pub async fn try_lock(&self, duty: &str) -> Result<bool> {
         Ok(self.one("SELECT pg_try_advisory_lock($1)", &[&lock_key(duty)]).await?.try_get(0)?)
+    }
+
+    pub async fn unlock(&self, duty: &str) -> Result<()> {
+        self.query("SELECT pg_advisory_unlock($1)", &[&lock_key(duty)]).await.map(drop)
     }
 
     pub async fn unlock_all(&self) -> Result<()> {
