@@ -43,7 +43,7 @@ pub fn flash_wear(rig: &Rig, table: &mut Table) {
     /// One whole period of the logs' writes.
     const MEASURED: Duration = Duration::from_secs(30 * 60);
     wire();
-    crowd::enrol(rig, 2);
+    crowd::enrol(rig, 2, "");
     crowd::start_controller();
     sh("ip netns add lost; ip -n lost link add wan0 up type veth peer void
         ip -n lost link set void up; ip -n lost link set lo up

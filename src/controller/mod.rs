@@ -3,7 +3,9 @@
 mod alarm_endpoint;
 mod alarm_intake;
 mod check_ins;
+mod control;
 pub mod enrolment;
+mod enrolment_reader;
 pub mod fleet;
 mod http;
 mod orders;
@@ -17,27 +19,22 @@ pub mod web;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
-use serde::{Deserialize, Serialize};
-
+use anyhow::Result;
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 
 use crate::config::controller::ControllerConfig;
-use crate::ipc::server::{self, Caller, Reply};
-use crate::ipc::{Privileged, Refusal};
+use crate::ipc::server;
 use crate::ipsec::charon;
 use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
 use crate::logging::warnings::Warnings;
-use crate::model::alarm::Alarm;
 use crate::model::name::Label;
 use crate::model::policy::Context;
 use crate::model::route::Carrier;
@@ -49,6 +46,7 @@ use crate::store::{held, lock, off_loop};
 use crate::sys;
 use crate::wan::netlink::Netlink;
 use alarm_intake::AlarmIntake;
+pub use control::Request;
 use fleet::{Membership, Role};
 use policy::branch_table::BranchTable;
 use policy::presence::Presence;
@@ -56,7 +54,7 @@ use policy::rate_limit::RateLimit;
 #[cfg(any(test, feature = "fuzz"))]
 pub use responder::dhcp::fuzz as fuzz_dhcp;
 use responder::{Responder, tls};
-use store::{Cursor, Delta, Scope, Store};
+use store::{Cursor, Store};
 pub use upstream::read_snapshot as upstream_snapshot;
 
 /// In the audit log.
@@ -65,44 +63,6 @@ const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// What a controller answers on its control socket.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Request {
-    ReadEnrolment,
-    Branches,
-    #[serde(rename = "troubles")]
-    Warnings,
-    Clear {
-        branch: String,
-        alarm: Option<Alarm>,
-        #[serde(default)]
-        who: String,
-    },
-    Acknowledge {
-        branch: String,
-        note: String,
-        who: String,
-    },
-    ForgetBox(String),
-    SignJump {
-        challenge: String,
-        target: SocketAddr,
-    },
-    Summon {
-        branch: String,
-        length: Duration,
-        #[serde(default)]
-        who: String,
-    },
-}
-
-impl Privileged for Request {
-    fn is_public(&self) -> bool {
-        false
-    }
-}
 
 /// What the controller's tasks share.
 struct Shared {
@@ -162,7 +122,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
             shared.answer(request, caller, reply).await;
         }
     })?;
-    let (store, delta, cursor) = open_store(&config)?;
+    let (store, delta, cursor) = enrolment_reader::open_store(&config)?;
     let membership = Rc::new(Membership::new(&config));
     let shared = Rc::new(Shared {
         reaper: Reaper::start()?,
@@ -264,97 +224,9 @@ fn reloaded(path: &Path) -> Result<ControllerConfig> {
     check(&config).map(|_| config)
 }
 
-/// A disk that takes no writes must not keep the controller from starting.
-fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {
-    let store = store::open(config);
-    // Nor must a database that is down.
-    let fitted = match config.database {
-        Some(_) => Ok(Vec::new()),
-        None => store.change(ITSELF, Scope::Only(&[], None), &mut |_| Ok(())),
-    };
-    let (warnings, delta, cursor) = match fitted {
-        Ok(warnings) => {
-            let (delta, cursor) = store.enrolment_since(None)?;
-            (warnings, delta, Some(cursor))
-        }
-        Err(error) => {
-            tracing::warn!("{error:#}");
-            let (enrolment, warnings) = store.enrolment(config)?;
-            (warnings, Delta::Whole(enrolment), None)
-        }
-    };
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    Ok((store, delta, cursor))
-}
-
 impl Shared {
-    fn apply(&self, delta: Delta) {
-        let mut branches = self.branches.borrow_mut();
-        // In a fleet, the leader alone tells the consumers, in its own time.
-        let is_alone = self.config.database.is_none();
-        let may_lack_some =
-            !matches!(&delta, Delta::Branches(it, _) if it.iter().all(|it| it.1.is_some()));
-        let (changed, common) = match &delta {
-            Delta::Whole(enrolment) => (enrolment.branches().collect(), &enrolment.common),
-            Delta::Branches(changes, common) => {
-                (changes.iter().flat_map(|(_, it)| it).collect::<Vec<_>>(), common)
-            }
-        };
-        self.alarms.follow_members(&self.config, common);
-        self.alarms.change(|cx, table| {
-            for branch in changed.into_iter().filter(|it| !it.former_names.is_empty()) {
-                if let Some(old) =
-                    branches.with_address(branch.management_ip).filter(|it| branch.was(it))
-                {
-                    table.rename(&old.name, &branch.name);
-                }
-                if is_alone {
-                    table.follow_name(cx, &branch.name);
-                }
-                if branch.hub {
-                    table.follow_hub(branch);
-                }
-            }
-        });
-        match delta {
-            Delta::Whole(enrolment) => branches.replace(enrolment),
-            Delta::Branches(changes, common) => branches.update(changes, common),
-        }
-        if may_lack_some && is_alone {
-            self.alarms.forget_all_but(branches.enrolment());
-        }
-        self.enrolled.send_modify(|count| *count += 1);
-    }
-
     async fn stopped(&self) {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
-    }
-
-    async fn answer(&self, request: Request, caller: Caller, reply: Reply) {
-        let failed = |error: anyhow::Error| Refusal::Failed(format!("{error:#}"));
-        if !matches!(request, Request::Branches | Request::Warnings) {
-            tracing::info!("uid {} (pid {}) asked for {request:?}", caller.uid, caller.pid);
-        }
-        match request {
-            Request::Branches => reply.send(Ok(self.report())),
-            Request::Warnings => reply.send(Ok(self.warnings.all())),
-            Request::ReadEnrolment => reply.send(self.reread().await.map_err(failed)),
-            Request::Summon { branch, length, who } => {
-                reply.send(self.summon(&who, &branch, length).await.map_err(failed))
-            }
-            Request::Clear { branch, alarm, who } => {
-                reply.send(self.clear(&who, &branch, alarm).await.map_err(failed))
-            }
-            Request::Acknowledge { branch, note, who } => {
-                reply.send(self.acknowledge(&who, &branch, &note).await.map_err(failed))
-            }
-            Request::SignJump { challenge, target } => {
-                reply.send(self.sign_jump(&challenge, target).map_err(failed))
-            }
-            Request::ForgetBox(branch) => {
-                reply.send(self.forget_box(&branch).await.map_err(failed))
-            }
-        }
     }
 
     /// A page must not wait for a database that is down.
@@ -363,30 +235,6 @@ impl Shared {
             Role::Offline => store::open_local(&self.config),
             Role::Alone | Role::Joining | Role::Member { .. } => self.store.clone(),
         }
-    }
-
-    async fn load_enrolment(&self) -> Result<()> {
-        // Held throughout, so that an older reading never replaces a newer one.
-        let mut cursor = self.cursor.lock().await;
-        let (store, seen) = (self.store.clone(), *cursor);
-        let (delta, next) = off_loop(move || store.enrolment_since(seen)).await?;
-        if cursor.replace(next) != Some(next) {
-            self.apply(delta);
-        }
-        Ok(())
-    }
-
-    /// Returns once charon has the new keys, and a revoked branch's tunnel is gone.
-    async fn reread(&self) -> Result<()> {
-        self.load_enrolment().await?;
-        if let Some(warning) = self.warnings.first_on(|topic| topic == RESPONDER) {
-            anyhow::bail!("{warning}");
-        }
-        let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());
-        let caught_up =
-            tokio::time::timeout(Duration::from_secs(60), loaded.wait_for(|it| *it >= wanted));
-        caught_up.await.ok().context("charon is not running; see charon.log")??;
-        Ok(())
     }
 
     fn report(&self) -> Vec<report::BranchReport> {

@@ -100,7 +100,8 @@ impl Postgres {
                 tracing::warn!("the database lacks changes that it once had; they are put back");
                 let warnings =
                     self.put_back(db, "a controller, after the database lost it").await?;
-                return Ok(warnings.iter().for_each(|it| tracing::warn!("{it}")));
+                warnings.iter().for_each(|it| tracing::warn!("{it}"));
+                return Ok(());
             }
             _ if is_empty => None,
             _ => bail!(

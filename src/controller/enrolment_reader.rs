@@ -1,0 +1,98 @@
+//! Keeps the running controller's enrolment as it is stored.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::store::{self, Cursor, Delta, Scope, Store};
+use super::{ITSELF, RESPONDER, Shared};
+use crate::config::controller::ControllerConfig;
+use crate::store::off_loop;
+
+/// A disk that takes no writes must not keep the controller from starting.
+pub fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {
+    let store = store::open(config);
+    // Nor must a database that is down.
+    let fitted = match config.database {
+        Some(_) => Ok(Vec::new()),
+        None => store.change(ITSELF, Scope::Only(&[], None), &mut |_| Ok(())),
+    };
+    let (warnings, delta, cursor) = match fitted {
+        Ok(warnings) => {
+            let (delta, cursor) = store.enrolment_since(None)?;
+            (warnings, delta, Some(cursor))
+        }
+        Err(error) => {
+            tracing::warn!("{error:#}");
+            let (enrolment, warnings) = store.enrolment(config)?;
+            (warnings, Delta::Whole(enrolment), None)
+        }
+    };
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok((store, delta, cursor))
+}
+
+impl Shared {
+    pub(super) fn apply(&self, delta: Delta) {
+        let mut branches = self.branches.borrow_mut();
+        // In a fleet, the leader alone tells the consumers, in its own time.
+        let is_alone = self.config.database.is_none();
+        let may_lack_some =
+            !matches!(&delta, Delta::Branches(it, _) if it.iter().all(|it| it.1.is_some()));
+        let (changed, common) = match &delta {
+            Delta::Whole(enrolment) => (enrolment.branches().collect(), &enrolment.common),
+            Delta::Branches(changes, common) => {
+                (changes.iter().flat_map(|(_, it)| it).collect::<Vec<_>>(), common)
+            }
+        };
+        self.alarms.follow_members(&self.config, common);
+        self.alarms.change(|cx, table| {
+            for branch in changed.into_iter().filter(|it| !it.former_names.is_empty()) {
+                if let Some(old) =
+                    branches.with_address(branch.management_ip).filter(|it| branch.was(it))
+                {
+                    table.rename(&old.name, &branch.name);
+                }
+                if is_alone {
+                    table.follow_name(cx, &branch.name);
+                }
+                if branch.hub {
+                    table.follow_hub(branch);
+                }
+            }
+        });
+        match delta {
+            Delta::Whole(enrolment) => branches.replace(enrolment),
+            Delta::Branches(changes, common) => branches.update(changes, common),
+        }
+        if may_lack_some && is_alone {
+            self.alarms.forget_all_but(branches.enrolment());
+        }
+        self.enrolled.send_modify(|count| *count += 1);
+    }
+
+    pub(super) async fn load_enrolment(&self) -> Result<()> {
+        // Held throughout, so that an older reading never replaces a newer one.
+        let mut cursor = self.cursor.lock().await;
+        let (store, seen) = (self.store.clone(), *cursor);
+        let (delta, next) = off_loop(move || store.enrolment_since(seen)).await?;
+        if cursor.replace(next) != Some(next) {
+            self.apply(delta);
+        }
+        Ok(())
+    }
+
+    /// Returns once charon has the new keys, and a revoked branch's tunnel is gone.
+    pub(super) async fn reread(&self) -> Result<()> {
+        self.load_enrolment().await?;
+        if let Some(warning) = self.warnings.first_on(|topic| topic == RESPONDER) {
+            anyhow::bail!("{warning}");
+        }
+        let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());
+        let caught_up =
+            tokio::time::timeout(Duration::from_secs(60), loaded.wait_for(|it| *it >= wanted));
+        caught_up.await.ok().context("charon is not running; see charon.log")??;
+        Ok(())
+    }
+}
