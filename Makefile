@@ -48,7 +48,7 @@ test-faults:
 
 test-seeds:
 	VSUP_SEEDS=$(or $(SEEDS),0..1000000) cargo test --locked --profile search --bin vsup -- \
-		every_seed_keeps under_seeded_faults a_power_cut_on_either_side
+		every_seed_keeps under_seeded_faults a_power_cut_on_either_side after_any_cuts
 
 fuzz:
 	@packaging/install-tools lint

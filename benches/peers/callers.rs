@@ -30,6 +30,10 @@ fn auth_of(branch: usize) -> serde_yaml::Value {
     serde_yaml::from_str::<serde_yaml::Value>(&snapshot).unwrap()["auth"].clone()
 }
 
+pub fn id_of(branch: usize) -> String {
+    auth_of(branch)["id"].as_str().unwrap().into()
+}
+
 /// Writes `dir/swanctl.conf` with the credentials in these branches' snapshots, and returns its path.
 pub fn swanctl_dir(rig: &Rig, dir: &str, connections: &str, branches: &[usize]) -> String {
     let mut secrets = String::new();
@@ -52,17 +56,18 @@ pub fn swanctl_dir(rig: &Rig, dir: &str, connections: &str, branches: &[usize]) 
 
 /// Starts a charon that can call the controller as each of `branches`.
 pub fn start(rig: &Rig, branches: &[usize]) -> Charon {
-    start_for(rig, branches, "staging@example.net")
+    start_for(rig, branches, crate::crowd::ID)
 }
 
 pub fn start_for(rig: &Rig, branches: &[usize], responder: &str) -> Charon {
     let auth = if auth_of(branches[0])["psk"].is_string() { "psk" } else { "pubkey" };
-    let connection = |n| {
+    let connection = |n: &usize| {
+        let id = id_of(*n);
         format!(
             "c{n} {{
                 local_addrs = 192.0.2.{}\n remote_addrs = 192.0.2.1\n vips = 0.0.0.0\n mobike = no\n keyingtries = 0
                 proposals = aes256gcm16-prfsha256-ecp256
-                local {{\n auth = {auth}\n id = b{n}@example.net\n }}
+                local {{\n auth = {auth}\n id = {id}\n }}
                 remote {{\n auth = {auth}\n id = {responder}\n }}
                 children {{\n c{n} {{\n remote_ts = 10.255.0.1/32\n }}\n }}
             }}\n",

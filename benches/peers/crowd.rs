@@ -13,6 +13,7 @@ use crate::table::{Table, Target, median_ms};
 use crate::vici::Vici;
 
 const CROWD: usize = 2000;
+pub const ID: &str = "staging@example.net";
 pub const SETTINGS: &str = "id: staging@example.net\naddress: 192.0.2.1\ntunnel: {esp: userspace}
 management: {address: 10.255.0.1, pool: 10.254.0.0/16}\n";
 /// The settings that vsup gives its own responder.
@@ -67,9 +68,8 @@ pub fn with_keys(rig: &Rig, table: &mut Table) {
     let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
     let shared =
         sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
-    let stock = |branches: &[usize]| {
-        (callers::swanctl_dir(rig, "responder", &shared, branches), "staging".into())
-    };
+    let stock =
+        |branches: &[usize]| (callers::swanctl_dir(rig, "responder", &shared, branches), ID.into());
     all_at_once((rig, table), "", stock, Target::AtMost(1.5));
 }
 
@@ -79,14 +79,15 @@ pub fn with_certificates(rig: &Rig, table: &mut Table) {
         (fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap(), CROWD + 1);
     let shared =
         sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
-    let shared = shared.replace("= psk", "= pubkey").replace("staging@", &format!("b{spare}@"));
     let stock = |_: &[usize]| {
-        (callers::swanctl_dir(rig, "responder", &shared, &[spare]), format!("b{spare}"))
+        let id = callers::id_of(spare);
+        let shared = shared.replace("= psk", "= pubkey").replace("staging@example.net", &id);
+        (callers::swanctl_dir(rig, "responder", &shared, &[spare]), id)
     };
     all_at_once((rig, table), CERTIFICATES, stock, Target::AtMost(1.3));
 }
 
-/// `stock` gives the stock responder's file, and its name.
+/// `stock` gives the stock responder's file, and its identity.
 fn all_at_once(
     (rig, table): (&Rig, &mut Table),
     settings: &str,
@@ -99,15 +100,15 @@ fn all_at_once(
         wire();
         enrol(rig, CROWD + 1, settings);
     };
-    let time_to_call = |name: &str, then: fn(usize)| {
-        let charon = callers::start_for(rig, &branches, &format!("{name}@example.net"));
+    let time_to_call = |id: &str, then: fn(usize)| {
+        let charon = callers::start_for(rig, &branches, id);
         timed(|| eprintln!("{} calls", callers::call_all(&charon, &branches, then)))
     };
     let stock = || {
         prepare();
-        let (file, name) = stock(&branches);
+        let (file, id) = stock(&branches);
         Charon::start(rig, FAR, "responder", TUNING).swanctl(&format!("--load-all --file {file}"));
-        time_to_call(&name, drop)
+        time_to_call(&id, drop)
     };
     let own = || {
         prepare();
@@ -115,7 +116,7 @@ fn all_at_once(
         if settings.is_empty() {
             await_every_key();
         }
-        let time = time_to_call("staging", callers::raise);
+        let time = time_to_call(ID, callers::raise);
         assert!(logged_branches() == branches, "alarms were lost or repeated");
         time
     };

@@ -45,7 +45,8 @@ pub struct Fleet {
 impl Fleet {
     pub fn new(seed: u64, is_lost: fn(&Request) -> bool) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let size = *rng.choice(&[BUSY, BUSY, 127, 140, 300]).unwrap();
+        // A large fleet takes fifty times as long.
+        let size = if rng.u8(..20) == 0 { *rng.choice(&[127, 140, 300]).unwrap() } else { BUSY };
         let mut fleet = Self {
             certificates: *rng.choice(&[0, 0, 1, 4]).unwrap(),
             has_dhcp_plugin: rng.u8(..4) > 0,

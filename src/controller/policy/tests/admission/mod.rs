@@ -21,7 +21,7 @@ fn run(seed: u64, is_lost: fn(&Request) -> bool) -> Result<(), String> {
 
 #[test]
 fn the_rules_of_admission_hold_under_seeded_faults() {
-    for seed in crate::model::tests::seeds(0..120) {
+    for seed in crate::model::tests::seeds(0..1500) {
         assert_eq!(run(seed, |_| false), Ok(()), "seed {seed}");
     }
 }
@@ -29,7 +29,7 @@ fn the_rules_of_admission_hold_under_seeded_faults() {
 #[test]
 fn each_rule_notices_when_requests_to_charon_are_lost() {
     let breaks = |rule: &str, is_lost| {
-        let broken = (0..200).any(|seed| run(seed, is_lost).is_err_and(|it| it.contains(rule)));
+        let broken = (0..2000).any(|seed| run(seed, is_lost).is_err_and(|it| it.contains(rule)));
         assert!(broken, "no run says {rule:?}");
     };
     breaks("held twice", |it| matches!(it, Request::Terminate(_)));
