@@ -254,7 +254,8 @@ impl Session<'_> {
             };
             let new: Vec<_> =
                 listed.iter().copied().filter(|it| delivers && !mirror.has(*it)).collect();
-            queues.push((self.db.events(&key, &new).await?, HashSet::from_iter(listed), key));
+            let fetched = delivers.then_some(self.db.events(&key, &new).await?);
+            queues.push((fetched, HashSet::from_iter(listed), key));
         }
         self.merge_records().await?;
         self.shared.alarms.merge(|table| {

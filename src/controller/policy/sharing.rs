@@ -184,23 +184,25 @@ impl AlarmTable {
         names.iter().map(|name| (name.clone(), shared(name))).collect()
     }
 
-    /// Drops what has left the database's queue, and adds what was `fetched` from it.
+    /// The controller that delivers adds what it has `fetched` from the database's queue. Any other
+    /// drops what has left that.
     pub fn follow_queue(
         &mut self,
         consumer: &ConsumerKey,
         mirror: &mut Mirror,
         listed: &HashSet<u64>,
-        fetched: Vec<AlarmEvent>,
+        fetched: Option<Vec<AlarmEvent>>,
     ) {
         let capacity = self.queue_capacity();
         let Some(queue) = self.queues.get_mut(consumer) else { return };
         let places: Vec<_> =
             queue.undelivered().iter().map(|(place, it)| (key(it), *place)).collect();
         let delivered = places.iter().filter(|(key, _)| mirror.has(*key) && !listed.contains(key));
-        delivered.for_each(|(_, place)| queue.remove(*place));
+        // An earlier sender may report late, when this one has begun to repeat its events.
+        delivered.filter(|_| fetched.is_none()).for_each(|(_, place)| queue.remove(*place));
         mirror.0.retain(|key| listed.contains(key));
         let queued: HashSet<_> = places.into_iter().map(|(key, _)| key).collect();
-        for event in fetched {
+        for event in fetched.into_iter().flatten() {
             mirror.0.insert(key(&event));
             if !queued.contains(&key(&event)) {
                 queue.push(event, capacity);
