@@ -231,11 +231,14 @@ impl AlarmIntake {
                 }
                 _ => {}
             }
-            let table = &mut self.state.borrow_mut().table;
-            if *role.borrow() != Role::Alone && outcome == Delivery::Accepted {
-                table.note_sent(clock::wall(), &event);
+            let is_accepted = outcome == Delivery::Accepted;
+            let (was_dequeued, ..) =
+                decide(|cx| self.state.borrow_mut().table.delivered(cx, &key, &event.id, outcome));
+            if is_accepted && *role.borrow() != Role::Alone {
+                let is_contested = was_dequeued && !role.borrow().has_lock_of(&key);
+                self.merge(|table| table.note_accepted(clock::wall(), &key, &event, is_contested));
             }
-            if decide(|cx| table.delivered(cx, &key, &event.id, outcome)).0 {
+            if was_dequeued {
                 self.lazily_changed.notify_one();
                 self.membership.wake();
             }

@@ -295,3 +295,58 @@ fn a_branch_that_only_a_cut_off_controller_hears_is_not_silent() {
         fleet.sink.got("branch-silent", "raised");
     });
 }
+
+#[test]
+fn a_raise_that_a_cut_off_controller_sends_late_is_followed_by_the_clear() {
+    lab(|| {
+        let mut fleet = Fleet::start(2, "");
+        let mut branch = fleet.branch("B1", Host::BRANCH);
+        fleet.controllers[1].end(SIGTERM);
+        fleet.sink.answer(503);
+        branch.crash("app", 4);
+        fleet.controllers[0].until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        branch.until("the acknowledgement", |it| it.undelivered() == 0);
+        fleet.controllers[0].end(SIGTERM);
+        fleet.sink.answer(204);
+        fleet.controllers[1].start();
+        fleet.controllers[1].until_listed("B1", |it| it["connected"] == true);
+        branch.vsup("maintenance leave").succeeded();
+        let clear = fleet.sink.got(MAINTENANCE, "cleared").json();
+        branch.end(SIGTERM);
+
+        let last = || fleet.sink.posts().last().unwrap().json();
+        fleet.cut_off(0, true);
+        fleet.controllers[0].start();
+        until("the late raise", || last()["state"] == "raised");
+        fleet.controllers[0].vsup("ssh B1").refused(1, "works alone sees no other's tunnels");
+        fleet.cut_off(0, false);
+        until("the correction", || last()["state"] == "cleared");
+        assert_ne!(last()["id"], clear["id"]);
+        assert_eq!(last()["seq"], clear["seq"]);
+    });
+}
+
+#[test]
+fn a_new_leader_clears_the_alarm_about_many_branches() {
+    lab(|| {
+        let mut fleet = Fleet::start(1, "check_in: 2s\n");
+        let started = |(name, number)| fleet.branch(name, fleet.switch.host(name, number));
+        let second =
+            Controller::started(fleet.switch.host("two", 2), &Fleet::config(2, "check_in: 2s\n"));
+        second.until_in_step();
+        let mut branches: Vec<_> = HOSTS.into_iter().zip(101..106).map(started).collect();
+        HOSTS[..5]
+            .iter()
+            .for_each(|name| fleet.until_all_list(name, |it| it["version"].is_string()));
+        branches.iter().for_each(|it| signal(it.pid(), SIGSTOP));
+        assert_eq!(
+            fleet.sink.got("branch-silent", "raised").json()["branch"],
+            "many branches of the fleet"
+        );
+        fleet.controllers[0].end(SIGKILL);
+        branches.iter_mut().for_each(|it| signal(it.pid(), SIGCONT));
+        fleet.sink.got_one("its clear", |it| {
+            it["branch"] == "many branches of the fleet" && it["state"] == "cleared"
+        });
+    });
+}

@@ -72,11 +72,11 @@ impl Role {
     }
 
     pub fn delivers_to(&self, consumer: &ConsumerKey) -> bool {
-        match self {
-            Self::Alone | Self::Offline => true,
-            Self::Joining => false,
-            Self::Member { consumers, .. } => consumers.contains(consumer),
-        }
+        matches!(self, Self::Alone | Self::Offline) || self.has_lock_of(consumer)
+    }
+
+    pub fn has_lock_of(&self, consumer: &ConsumerKey) -> bool {
+        matches!(self, Self::Member { consumers, .. } if consumers.contains(consumer))
     }
 }
 

@@ -50,7 +50,8 @@ struct Session<'a> {
     leads: bool,
     /// Each with when it last had no failing delivery.
     consumers: BTreeMap<ConsumerKey, Instant>,
-    abstains_until: Instant,
+    /// Those that it has failed to reach, each with until when it leaves the lock to the others.
+    abstains_until: BTreeMap<ConsumerKey, Instant>,
     /// The enrolment's serial number when the leader last cleared up after it.
     settled: Option<u64>,
 }
@@ -103,7 +104,7 @@ async fn run(shared: &Shared, store: &Arc<Postgres>, mirrors: &mut Mirrors) -> R
         sent_lines: Vec::new(),
         leads: false,
         consumers: BTreeMap::new(),
-        abstains_until: Instant::now(),
+        abstains_until: BTreeMap::new(),
         settled: None,
     };
     let mut wanted = membership.wanted.subscribe();
@@ -161,6 +162,9 @@ impl Session<'_> {
     }
 
     async fn exchange(&mut self) -> Result<()> {
+        if !matches!(*self.shared.membership.role.borrow(), Role::Member { .. }) {
+            self.shared.alarms.merge(|table| table.contest_unsettled(self.mirrors.values()));
+        }
         self.take_duties().await?;
         self.follow_enrolment().await?;
         self.follow_tunnels().await?;
@@ -185,10 +189,12 @@ impl Session<'_> {
             }
             shared.alarms.merge(|table| table.reset_backoff(&key));
             self.db.unlock(&key.0).await?;
-            self.abstains_until = now + 3 * HEARTBEAT;
+            self.abstains_until.insert(key, now + 3 * HEARTBEAT);
         }
         self.leads = self.leads || self.db.try_lock(LEADER).await?;
-        for key in self.shared.alarms.consumers.iter().filter(|_| now >= self.abstains_until) {
+        self.abstains_until.retain(|_, until| now < *until);
+        for key in shared.alarms.consumers.iter().filter(|it| !self.abstains_until.contains_key(it))
+        {
             if !self.consumers.contains_key(key) && self.db.try_lock(&key.0).await? {
                 self.consumers.insert(key.clone(), now);
             }
@@ -254,7 +260,7 @@ impl Session<'_> {
             };
             let new: Vec<_> =
                 listed.iter().copied().filter(|it| delivers && !mirror.has(*it)).collect();
-            let fetched = delivers.then_some(self.db.events(&key, &new).await?);
+            let fetched = self.db.events(&key, &new).await?;
             queues.push((fetched, HashSet::from_iter(listed), key));
         }
         self.merge_records().await?;
@@ -268,6 +274,7 @@ impl Session<'_> {
                     fetched,
                 );
             }
+            table.correct_merged();
         });
         Ok(())
     }
@@ -317,15 +324,10 @@ impl Session<'_> {
         let changes = |(key, mirror): (&ConsumerKey, &Mirror)| {
             (key.clone(), shared.alarms.table().queue_changes(key, mirror))
         };
-        let has_events = self
-            .mirrors
-            .iter()
-            .map(changes)
-            .any(|(_, it)| !it.added.is_empty() || !it.removed.is_empty());
         if lines.is_none()
             && tunnels.is_none()
-            && !has_events
             && !shared.alarms.table().has_unshared()
+            && self.mirrors.iter().map(changes).all(|(_, it)| it.is_empty())
         {
             return Ok(());
         }
@@ -335,7 +337,7 @@ impl Session<'_> {
             self.db.put_lines(&lines).await?;
             self.sent_lines = numbers;
         }
-        // Before the records are taken, so that each event goes with its record.
+        // With no wait before the records are taken, so that each event goes with its record.
         let queues: Vec<_> = self.mirrors.iter().map(changes).collect();
         let records = shared.alarms.merge(|table| table.take_unshared(now().wall));
         let sending = async {

@@ -31,6 +31,8 @@ pub struct AlarmTable {
     pub(super) merged: BTreeSet<String>,
     /// Those that were changed here, and that the other controllers have yet to get.
     pub(super) unshared: BTreeSet<String>,
+    /// The alarms that a merge has changed, which may need a correction.
+    pub(super) unchecked: Vec<(String, Alarm)>,
     history: Vec<(String, Past)>,
     audit: Vec<Audit>,
     published: Vec<AlarmEvent>,
@@ -413,7 +415,7 @@ impl AlarmTable {
         self.queues.get_mut(key)?.next(cx)
     }
 
-    pub(super) fn enqueue(&mut self, event: &AlarmEvent) {
+    fn enqueue(&mut self, event: &AlarmEvent) {
         let capacity = self.queue_capacity();
         self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
     }
@@ -479,7 +481,10 @@ impl AlarmTable {
         let since = unchanged.map_or(now, |latest| latest.since);
         let ack = unchanged.and_then(|latest| latest.ack.clone());
         let taken = alarms.get(&event.alarm).map_or(now, |latest| now.after(latest.taken));
-        alarms.insert(event.alarm, Latest { event, since, taken, is_withheld, ack });
+        alarms.insert(
+            event.alarm,
+            Latest { event, since, taken, is_withheld, is_contested: false, ack },
+        );
     }
 }
 

@@ -4,6 +4,7 @@ pub mod admission;
 pub mod alarm_table;
 pub mod branch_table;
 pub mod check_in;
+pub mod correction;
 pub mod presence;
 pub mod rate_limit;
 pub mod record;

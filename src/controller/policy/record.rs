@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+use super::correction::Accepted;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
 use crate::model::check_in::{Report, Summons};
 use crate::model::login::{LoginState, Server};
@@ -42,9 +43,9 @@ pub struct Record {
     pub replaced: Option<WallTime>,
     /// It comes from a backup, and the branch has not drilled since.
     pub(super) is_restored: bool,
-    /// In a fleet, when this controller last sent each alarm to a consumer. It is not shared.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(super) sent: BTreeMap<Alarm, WallTime>,
+    /// In a fleet, what consumers have had from this controller. It is not shared.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) accepted: Vec<Accepted>,
     /// For each cleared alarm, since when the branch has been re-sending its old raise.
     #[serde(skip)]
     pub(super) repeated_since: BTreeMap<Alarm, Moment>,
@@ -61,6 +62,9 @@ pub struct Latest {
     /// The consumers have one alarm for many branches in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
+    /// In a fleet, the event may be sent twice, and consumers drop the second.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_contested: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ack: Option<Ack>,
 }

@@ -3,7 +3,7 @@
 //! Each changes its own table, with or without the database, and merges in the others' records. An
 //! event stays in the queue of the controller that took it until some controller has delivered it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -38,9 +38,10 @@ pub fn key(event: &AlarmEvent) -> u64 {
     fingerprint([&event.id, "\0", &event.branch].concat())
 }
 
-/// The latest state again. It needs an id of its own, or a consumer that has had it would drop it.
-fn correction(latest: &AlarmEvent, occasion: u64) -> AlarmEvent {
-    AlarmEvent { id: format!("{:016x}{occasion:016x}", key(latest)), ..latest.clone() }
+impl QueueChanges {
+    pub fn is_empty(&self) -> bool {
+        self.added.is_empty() && self.removed.is_empty()
+    }
 }
 
 impl Mirror {
@@ -50,6 +51,10 @@ impl Mirror {
 
     pub fn has(&self, key: u64) -> bool {
         self.0.contains(&key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().copied()
     }
 
     pub fn stored(&mut self, changes: &QueueChanges) {
@@ -71,6 +76,8 @@ impl Latest {
         if later.event.id == other.event.id {
             later.since = later.since.min(other.since);
             later.is_withheld &= other.is_withheld;
+            // If the times differ, two controllers took it, and each has queued it.
+            later.is_contested |= other.is_contested || later.taken != other.taken;
         }
         let fits = other.event.id == later.event.id || other.since == later.since;
         let acks = later.ack.take().into_iter().chain(other.ack.clone().filter(|_| fits));
@@ -97,7 +104,7 @@ impl Record {
             summons: orders.summons,
             dismissed: orders.dismissed.clone(),
             ordered: orders.ordered,
-            sent: theirs.sent.clone(),
+            accepted: theirs.accepted.clone(),
             repeated_since: theirs.repeated_since.clone(),
             ..heard.clone()
         }
@@ -130,21 +137,20 @@ impl AlarmTable {
         if merged != theirs {
             self.unshared.insert(name.to_owned());
         }
-        (merged.sent, merged.repeated_since) =
-            own.map(|it| (it.sent.clone(), it.repeated_since.clone())).unwrap_or_default();
+        (merged.accepted, merged.repeated_since) =
+            own.map(|it| (it.accepted.clone(), it.repeated_since.clone())).unwrap_or_default();
         if own == Some(&merged) {
             return;
         }
-        let has_turned = |it: &&Latest| {
-            let before = own.and_then(|own| own.alarms.get(&it.event.alarm));
-            before.is_some_and(|before| before.event.state != it.event.state)
-        };
-        for latest in merged.alarms.values().filter(has_turned).collect::<Vec<_>>() {
-            self.queues.values_mut().for_each(|queue| queue.cancel_repeat(&latest.event));
-            // Before it heard of this state, it may have sent the earlier one after it.
-            let sent = merged.sent.get(&latest.event.alarm);
-            if let Some(sent) = sent.filter(|it| **it >= latest.taken && !latest.is_withheld) {
-                self.enqueue(&correction(&latest.event, sent.0.cast_unsigned()));
+        for (alarm, latest) in &merged.alarms {
+            let Some(before) = own.and_then(|own| own.alarms.get(alarm)) else { continue };
+            if before.event.state != latest.event.state {
+                self.queues.values_mut().for_each(|queue| queue.cancel_repeat(&latest.event));
+            }
+            if (&before.event.id, before.since, before.is_contested)
+                != (&latest.event.id, latest.since, latest.is_contested)
+            {
+                self.unchecked.push((name.to_owned(), *alarm));
             }
         }
         self.branches.insert(name.to_owned(), merged);
@@ -153,13 +159,6 @@ impl AlarmTable {
 
     pub fn share(&mut self, name: &str) {
         self.unshared.insert(name.to_owned());
-    }
-
-    pub fn note_sent(&mut self, now: WallTime, event: &AlarmEvent) {
-        if let Some(record) = self.branches.get_mut(&event.branch) {
-            record.sent.insert(event.alarm, now);
-            self.merged.insert(event.branch.clone());
-        }
     }
 
     /// Whether the next [`Changes`](super::alarm_table::Changes) have any of the database's.
@@ -177,58 +176,34 @@ impl AlarmTable {
         names.extend(self.changed.iter().cloned());
         let shared = |name: &String| match self.branches.get(name) {
             Some(record) => {
-                SharedRecord::Kept(Record { sent: BTreeMap::new(), ..record.clone() }.into())
+                SharedRecord::Kept(Record { accepted: Vec::new(), ..record.clone() }.into())
             }
             None => SharedRecord::Forgotten(now),
         };
         names.iter().map(|name| (name.clone(), shared(name))).collect()
     }
 
-    /// The controller that delivers adds what it has `fetched` from the database's queue. Any other
-    /// drops what has left that.
+    /// Drops what has left the database's queue, and adds what was `fetched` from it.
     pub fn follow_queue(
         &mut self,
         consumer: &ConsumerKey,
         mirror: &mut Mirror,
         listed: &HashSet<u64>,
-        fetched: Option<Vec<AlarmEvent>>,
+        fetched: Vec<AlarmEvent>,
     ) {
         let capacity = self.queue_capacity();
         let Some(queue) = self.queues.get_mut(consumer) else { return };
         let places: Vec<_> =
             queue.undelivered().iter().map(|(place, it)| (key(it), *place)).collect();
         let delivered = places.iter().filter(|(key, _)| mirror.has(*key) && !listed.contains(key));
-        // An earlier sender may report late, when this one has begun to repeat its events.
-        delivered.filter(|_| fetched.is_none()).for_each(|(_, place)| queue.remove(*place));
+        delivered.for_each(|(_, place)| queue.remove(*place));
         mirror.0.retain(|key| listed.contains(key));
         let queued: HashSet<_> = places.into_iter().map(|(key, _)| key).collect();
-        for event in fetched.into_iter().flatten() {
+        for event in fetched {
             mirror.0.insert(key(&event));
             if !queued.contains(&key(&event)) {
                 queue.push(event, capacity);
             }
-        }
-        // Events from several controllers come in any order, but the latest state must go out last.
-        let last: HashMap<_, _> =
-            queue.undelivered().values().map(|it| ((&it.branch, it.alarm), it)).collect();
-        let outdated = last.into_values().filter_map(|last| {
-            let latest = self.branches.get(&last.branch)?.alarms.get(&last.alarm)?;
-            (latest.event.state != last.state && !latest.is_withheld)
-                .then(|| (&latest.event, key(last)))
-        });
-        for (latest, last) in outdated.collect::<Vec<_>>() {
-            let place = queue
-                .undelivered()
-                .iter()
-                .find(|(_, it)| it.id == latest.id && it.branch == latest.branch)
-                .map(|it| *it.0);
-            let is_undelivered =
-                place.is_some() || (listed.contains(&key(latest)) && !mirror.has(key(latest)));
-            queue.push(
-                if is_undelivered { latest.clone() } else { correction(latest, last) },
-                capacity,
-            );
-            place.into_iter().for_each(|place| queue.remove(place));
         }
     }
 

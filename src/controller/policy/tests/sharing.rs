@@ -5,51 +5,85 @@ use std::collections::{BTreeMap, HashSet};
 use super::alarm_table::event;
 use crate::alarm::queue::ConsumerKey;
 use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::sharing::{Mirror, SharedRecord, key};
-use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::controller::policy::sharing::{Mirror, QueueChanges, SharedRecord, key};
+use crate::model::alarm::{AlarmEvent, AlarmState, Delivery};
 use crate::model::policy::Context;
 use crate::model::time::{Moment, Now, WallTime};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Link {
+    #[default]
+    Up,
+    /// The database has ended the connection, and the controller has yet to notice.
+    Lost,
+    Down,
+}
 
 #[derive(Default)]
 struct Controller {
     table: AlarmTable,
     mirror: Mirror,
     revision: usize,
-    is_cut_off: bool,
+    link: Link,
+    /// As it believes.
+    has_lock: bool,
+    in_flight: Option<AlarmEvent>,
 }
 
 #[derive(Default)]
 struct Fleet {
     controllers: [Controller; 3],
-    /// The one that has the consumer's lock.
-    sender: usize,
     records: BTreeMap<String, (usize, SharedRecord)>,
     revision: usize,
     queue: Vec<AlarmEvent>,
     taken: Vec<AlarmEvent>,
     consumed: Vec<AlarmEvent>,
-    /// The consumer gets active alarms again, as Alertmanager does. Others drop an id that they have seen.
+    /// The consumer gets active alarms again, as Alertmanager does.
     repeats: bool,
-    dropped: usize,
+    /// It drops an id that it has seen.
+    drops: bool,
 }
 
 fn consumer() -> ConsumerKey {
     ConsumerKey("webhook".into())
 }
 
+impl Controller {
+    fn go_offline(&mut self) {
+        (self.link, self.has_lock) = (Link::Down, false);
+    }
+}
+
 impl Fleet {
+    fn new() -> Self {
+        let mut fleet = Self::default();
+        fleet.controllers.iter_mut().for_each(|it| it.table.set_consumers(&[consumer()], &[]));
+        fleet
+    }
+
     fn exchange(&mut self, at: usize) {
-        let Controller { table, mirror, revision, is_cut_off } = &mut self.controllers[at];
-        if std::mem::take(is_cut_off) {
+        let changes = self.exchange_unanswered(at);
+        self.controllers[at].mirror.stored(&changes);
+    }
+
+    /// The steps of `fleet::session`, in its order, up to the commit.
+    fn exchange_unanswered(&mut self, at: usize) -> QueueChanges {
+        let is_free = !self.controllers.iter().any(|it| it.has_lock && it.link == Link::Up);
+        let Controller { table, mirror, revision, link, has_lock, .. } = &mut self.controllers[at];
+        if std::mem::take(link) != Link::Up {
+            *has_lock = false;
             table.doubt(&consumer(), mirror);
+            table.contest_unsettled([&*mirror].into_iter());
         }
+        *has_lock |= is_free;
         let listed: HashSet<_> = self.queue.iter().map(key).collect();
-        let new = self.queue.iter().filter(|it| !mirror.has(key(it)));
-        let fetched = (at == self.sender).then(|| new.cloned().collect());
+        let fetched =
+            self.queue.iter().filter(|it| *has_lock && !mirror.has(key(it))).cloned().collect();
         for (name, (_, record)) in self.records.iter().filter(|(_, (it, _))| it > revision) {
             table.merge(name, record.clone(), true);
         }
         table.follow_queue(&consumer(), mirror, &listed, fetched);
+        table.correct_merged();
         let changes = table.queue_changes(&consumer(), mirror);
         self.revision += 1;
         *revision = self.revision;
@@ -57,93 +91,133 @@ impl Fleet {
         self.records.extend(records.map(|(name, it)| (name, (self.revision, it))));
         self.queue.retain(|it| !changes.removed.contains(&key(it)));
         self.queue.extend(changes.added.iter().filter(|it| !listed.contains(&key(it))).cloned());
-        mirror.stored(&changes);
         table.take_changes();
+        changes
+    }
+
+    fn take(&mut self, cx: &mut Context, at: usize, event: AlarmEvent) {
+        self.controllers[at].table.take(cx, event);
+        self.controllers[at].table.take_changes();
+    }
+
+    fn take_next(&mut self, cx: &mut Context, at: usize) {
+        let seq = self.taken.len() as u64 + 1;
+        let event = event(seq, if seq % 2 == 1 { "raised" } else { "cleared" });
+        self.taken.push(event.clone());
+        self.take(cx, at, event);
+    }
+
+    fn begin_delivery(&mut self, cx: &mut Context, at: usize) {
+        let Controller { table, link, has_lock, in_flight, .. } = &mut self.controllers[at];
+        if in_flight.is_none() && (*has_lock || *link == Link::Down) {
+            table.repeat_for(cx, &consumer(), |_| self.repeats);
+            *in_flight = table.next_for(cx, &consumer());
+        }
+    }
+
+    fn end_delivery(&mut self, cx: &mut Context, at: usize) {
+        let Controller { table, has_lock, in_flight, .. } = &mut self.controllers[at];
+        let Some(event) = in_flight.take() else { return };
+        let was_dequeued = table.delivered(cx, &consumer(), &event.id, Delivery::Accepted);
+        table.note_accepted(cx.wall, &consumer(), &event, was_dequeued && !*has_lock);
+        if !self.drops || self.consumed.iter().all(|it| it.id != event.id) {
+            self.consumed.push(event);
+        }
     }
 
     fn deliver(&mut self, cx: &mut Context, at: usize) {
-        let Controller { table, is_cut_off, .. } = &mut self.controllers[at];
-        if (*is_cut_off || at == self.sender)
-            && let Some(event) = (
-                table.repeat_for(cx, &consumer(), |_| self.repeats),
-                table.next_for(cx, &consumer()),
-            )
-                .1
-        {
-            table.delivered(cx, &consumer(), &event.id, Delivery::Accepted);
-            table.note_sent(cx.wall, &event);
-            if self.repeats || !self.consumed.contains(&event) {
-                self.consumed.push(event);
-            } else {
-                self.dropped += 1;
+        self.begin_delivery(cx, at);
+        self.end_delivery(cx, at);
+    }
+
+    fn fault(&mut self, cx: &mut Context, at: usize) {
+        let controller = &mut self.controllers[at];
+        match cx.rng.u8(..7) {
+            0 | 1 => controller.go_offline(),
+            2 if controller.link == Link::Up => controller.link = Link::Lost,
+            // It cannot reach the consumer, and leaves the lock to another.
+            3 if controller.link == Link::Up && controller.in_flight.is_none() => {
+                self.exchange(at);
+                self.controllers[at].has_lock = false;
             }
+            // An acknowledgement was lost, so the branch sends its event to another.
+            4 => self.taken.last().cloned().into_iter().for_each(|event| self.take(cx, at, event)),
+            // The database is slow, so an event is acknowledged before it is shared.
+            5 => self.take_next(cx, at),
+            6 => {
+                self.exchange_unanswered(at);
+                self.controllers[at].go_offline();
+            }
+            _ => {}
         }
     }
 }
 
-/// With `has_faults`, controllers are cut off or hear late, and the sender changes.
 fn run(seed: u64, has_faults: bool) -> Fleet {
-    let (mut fleet, mut rng) = (
-        Fleet { repeats: has_faults && seed % 2 == 1, ..Fleet::default() },
-        fastrand::Rng::with_seed(seed),
-    );
-    fleet.controllers.iter_mut().for_each(|it| it.table.set_consumers(&[consumer()], &[]));
-    for step in 0..150 {
-        let (at, choice) = (rng.usize(..3), rng.u8(..10));
+    let (repeats, drops) = (has_faults && seed % 3 == 0, has_faults && seed % 3 == 1);
+    let (mut fleet, mut rng) =
+        (Fleet { repeats, drops, ..Fleet::new() }, fastrand::Rng::with_seed(seed));
+    // A fault near the end is the likeliest to leave the consumer wrong.
+    let busy = rng.u64(10..60);
+    let mut calm = 0;
+    for step in 0..1000 {
+        let (at, choice) = (rng.usize(..3), rng.u8(..12));
         let now = Now { at: Moment(step * 20_000), wall: WallTime(step as i64 * 20_000) };
         let cx = &mut Context::new(now, &mut rng);
+        let is_up = fleet.controllers[at].link == Link::Up;
         match choice {
-            _ if step >= 50 => (0..3).for_each(|at| (fleet.exchange(at), fleet.deliver(cx, at)).1),
+            _ if step >= busy => {
+                let at = step as usize % 3;
+                fleet.exchange(at);
+                fleet.deliver(cx, at);
+                let is_idle = |it: &Controller| it.table.undelivered(&consumer()) == 0;
+                let is_calm = fleet.queue.is_empty() && fleet.controllers.iter().all(is_idle);
+                calm = if is_calm { calm + 1 } else { 0 };
+            }
             0 | 1 => {
-                let seq = fleet.taken.len() as u64 + 1;
-                fleet.taken.push(event(seq, if seq % 2 == 1 { "raised" } else { "cleared" }));
-                fleet.controllers[at].table.take(cx, fleet.taken[seq as usize - 1].clone());
-                fleet.controllers[at].table.take_changes();
+                fleet.take_next(cx, at);
                 // It is acknowledged only after that, and the branch sends no other until then.
-                if !fleet.controllers[at].is_cut_off {
+                if is_up {
                     fleet.exchange(at);
                 }
                 if !has_faults {
                     (0..3).for_each(|at| fleet.exchange(at));
                 }
             }
-            2 if has_faults => fleet.controllers[at].is_cut_off = true,
-            3 if has_faults => {
-                fleet.sender = at;
-                fleet.exchange(at);
-            }
-            4..7 => fleet.deliver(cx, at),
-            7 | 8 if fleet.controllers[at].is_cut_off => {}
+            2..5 if has_faults => fleet.fault(cx, at),
+            5 => fleet.begin_delivery(cx, at),
+            6..9 => fleet.deliver(cx, at),
+            9 | 10 if !is_up => {}
             _ => fleet.exchange(at),
         }
+        if calm == 9 {
+            return fleet;
+        }
     }
-    fleet
+    panic!("seed {seed}: the queues never drain");
 }
 
 #[test]
 fn with_no_fault_a_consumer_gets_each_event_once_and_in_order() {
-    for seed in 0..50 {
-        let Fleet { taken, consumed, dropped, .. } = run(seed, false);
-        assert_eq!((consumed, dropped), (taken, 0), "seed {seed}");
+    for seed in 0..200 {
+        let Fleet { taken, consumed, .. } = run(seed, false);
+        assert_eq!(consumed, taken, "seed {seed}");
     }
 }
 
 #[test]
 fn after_any_cuts_each_event_has_arrived_and_all_agree_on_the_last() {
-    for seed in crate::model::tests::seeds(3000..4000) {
-        let Fleet { controllers, taken, consumed, queue, .. } = run(seed, true);
-        assert!(queue.is_empty() && taken.iter().all(|it| consumed.contains(it)), "seed {seed}");
+    for seed in crate::model::tests::seeds(0..3000) {
+        let Fleet { controllers, taken, consumed, .. } = run(seed, true);
+        assert!(taken.iter().all(|it| consumed.contains(it)), "seed {seed}");
         assert_eq!(
             consumed.last().map(|it| it.state),
             taken.last().map(|it| it.state),
             "seed {seed}"
         );
         for controller in controllers {
-            assert_eq!(
-                controller.table.branches()["BRANCH1"].newest(),
-                taken.last(),
-                "seed {seed}"
-            );
+            let newest = controller.table.branches().get("BRANCH1").and_then(|it| it.newest());
+            assert_eq!(newest, taken.last(), "seed {seed}");
         }
     }
 }
@@ -158,4 +232,81 @@ fn a_rename_that_is_heard_late_spares_a_new_branch_of_the_old_name() {
     fleet.controllers[0].table.rename("BRANCH1", "OLD");
     [0, 1].into_iter().for_each(|at| fleet.exchange(at));
     assert_eq!(fleet.controllers[1].table.branches()["BRANCH1"].active().count(), 1);
+}
+
+#[test]
+fn a_consumer_that_asks_for_a_pause_is_not_handed_to_another_controller() {
+    let (mut fleet, mut rng) = (Fleet::new(), fastrand::Rng::with_seed(1));
+    let cx = &mut Context::new(Now { at: Moment(0), wall: WallTime(0) }, &mut rng);
+    fleet.take_next(cx, 0);
+    let table = &mut fleet.controllers[0].table;
+    let pause = Delivery::Deferred("429".into(), std::time::Duration::from_secs(60));
+    let is_failing = [pause, Delivery::Failed("refused".into())].map(|outcome| {
+        table.reset_backoff(&consumer());
+        let event = table.next_for(cx, &consumer()).unwrap();
+        table.delivered(cx, &consumer(), &event.id, outcome);
+        table.queues()[&consumer()].is_failing()
+    });
+    assert_eq!(is_failing, [false, true]);
+}
+
+#[test]
+fn of_two_migrated_states_the_later_stands_whatever_their_ids() {
+    // A store that was never shared has no `taken`, and a reboot starts a new epoch.
+    let record = |seq, state, since| {
+        let event = AlarmEvent { epoch: format!("boot {seq}"), ..event(seq, state) };
+        let latest = serde_json::json!({"event": event, "since": WallTime(since)});
+        let record =
+            serde_json::json!({"kept": {"alarms": {"branch-in-maintenance-mode": latest}}});
+        serde_json::from_value::<SharedRecord>(record).unwrap()
+    };
+    for (early, late) in [(1, 2), (2, 1)] {
+        let mut table = AlarmTable::default();
+        table.merge("BRANCH1", record(late, "cleared", 2000), true);
+        table.merge("BRANCH1", record(early, "raised", 1000), true);
+        assert_eq!(table.branches()["BRANCH1"].active().count(), 0);
+    }
+}
+
+#[test]
+fn only_the_consumer_that_had_an_outdated_event_gets_a_correction() {
+    let (mut fleet, mut rng) = (Fleet::new(), fastrand::Rng::with_seed(1));
+    let cx = &mut Context::new(Now { at: Moment(0), wall: WallTime(0) }, &mut rng);
+    let other = ConsumerKey("syslog".into());
+    fleet.controllers[0].table.set_consumers(&[consumer(), other.clone()], &[]);
+    fleet.controllers[0].go_offline();
+    (0..2).for_each(|_| fleet.take_next(cx, 0));
+    (0..4).for_each(|_| fleet.deliver(cx, 0));
+    let states: Vec<_> = fleet.consumed.iter().map(|it| it.state.to_string()).collect();
+    assert_eq!(states, ["raised", "cleared", "cleared"]);
+    assert_eq!(fleet.controllers[0].table.undelivered(&other), 2);
+}
+
+/// The consumer drops known ids. Controller 0 has the lock, and has yet to send the raise.
+fn last_state_after(steps: &[fn(&mut Fleet, &mut Context)]) -> AlarmState {
+    let (mut fleet, mut rng) = (Fleet { drops: true, ..Fleet::new() }, fastrand::Rng::with_seed(1));
+    let begin: fn(&mut Fleet, &mut Context) =
+        |fleet, cx| (fleet.take_next(cx, 0), fleet.exchange(0)).0;
+    let settle: fn(&mut Fleet, &mut Context) =
+        |fleet, cx| (0..3).for_each(|at| (fleet.exchange(at), fleet.deliver(cx, at)).0);
+    for (step, time) in [&[begin], steps, &[settle; 5]].concat().into_iter().zip(0..) {
+        step(&mut fleet, &mut Context::new(Now { at: Moment(0), wall: WallTime(time) }, &mut rng));
+    }
+    fleet.consumed.last().unwrap().state
+}
+
+#[test]
+fn a_clear_that_went_out_ahead_of_its_raise_is_sent_again() {
+    let was_shared_unknowingly = last_state_after(&[
+        |fleet, cx| fleet.take_next(cx, 1),
+        |fleet, _| (fleet.exchange_unanswered(1), fleet.controllers[1].go_offline()).1,
+        |fleet, cx| fleet.deliver(cx, 1),
+    ]);
+    let was_taken_twice = last_state_after(&[
+        |fleet, _| fleet.controllers.iter_mut().for_each(Controller::go_offline),
+        |fleet, cx| (fleet.take_next(cx, 1), fleet.deliver(cx, 1)).0,
+        |fleet, cx| fleet.deliver(cx, 0),
+        |fleet, cx| (fleet.take(cx, 0, event(2, "cleared")), fleet.deliver(cx, 0)).0,
+    ]);
+    assert_eq!([was_shared_unknowingly, was_taken_twice], [AlarmState::Cleared; 2]);
 }
