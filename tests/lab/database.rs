@@ -69,6 +69,37 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
 }
 
 #[test]
+fn a_hubs_branch_is_reached_from_any_controller_with_a_rescue_login_or_without() {
+    lab(|| {
+        Login::prepare_server();
+        sh("printf '%s\\n' 'IdentityFile /etc/ssh/operator' 'StrictHostKeyChecking no' \\
+                'UserKnownHostsFile /dev/null' >/etc/ssh/ssh_config");
+        let fleet = Fleet::start(2, "");
+        write(
+            "hub.yaml",
+            fleet.controllers[0].vsup("enroll HUB1 --chassis-id H --hub").succeeded(),
+        );
+        let config = crate::several_controllers::HUB.to_owned() + &operator_login();
+        let hub = Controller::started(fleet.switch.host("hub", 3), &config);
+        let _new = hub.called_by("NEW", fleet.switch.host("new", 101));
+        let mut snapshot: serde_yaml::Mapping = serde_yaml::from_str(&hub.enroll("OLD")).unwrap();
+        snapshot.remove("login").unwrap();
+        let old = Branch::with_snapshot(Branch::APP, &serde_yaml::to_string(&snapshot).unwrap());
+        old.crash("app", 4);
+        for host in [&hub.host, &Host::BRANCH] {
+            host.sh("/usr/sbin/sshd -o PidFile=none");
+        }
+        for controller in &fleet.controllers {
+            for name in ["NEW", "OLD"] {
+                controller.until_listed(name, |it| it["connected"] == true);
+            }
+            assert_eq!(finish(&mut controller.ssh("NEW", "id -u")).succeeded(), "0\n");
+            Login::of(&mut controller.command("ssh OLD -T"));
+        }
+    });
+}
+
+#[test]
 fn a_summons_and_a_rotation_hold_on_all_and_only_one_says_that_a_branch_is_silent() {
     lab(|| {
         let fleet = Fleet::start(3, "check_in: 3s\n");
@@ -154,6 +185,24 @@ fn one_command_moves_a_store_with_its_alarms_and_its_history() {
 }
 
 #[test]
+fn a_lost_database_is_filled_again_from_one_controller_with_its_members() {
+    lab(|| {
+        let mut fleet = Fleet::start(2, "");
+        let branch = fleet.branch("B1", Host::BRANCH);
+        branch.crash("app", 4);
+        fleet.until_all_list("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        fleet.controllers.iter_mut().for_each(|it| it.end(SIGTERM));
+        fleet.database.sql("DROP SCHEMA vsup CASCADE");
+
+        fleet.controllers[0].vsup("enroll B2 --chassis-id 2").refused(1, "migrate");
+        fleet.controllers[0].vsup("migrate").succeeded();
+        assert_eq!(controllers_in(&fleet.controllers[0].enroll("B2")).len(), 2);
+        let third = Controller::started(fleet.switch.host("three", 3), &Fleet::config(3, ""));
+        third.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+    });
+}
+
+#[test]
 fn the_servers_certificate_is_checked_and_no_password_shows() {
     lab(|| {
         let mut fleet = Fleet::start(0, "");
@@ -206,6 +255,31 @@ fn an_enrolment_and_a_revocation_hold_on_all_within_a_second() {
                     controller.swanctl("--list-conns --raw").matches("b1@").count() == keys
                 });
             }
+            assert_within(1., began, Instant::now());
+            println!("{command}: {:?}", began.elapsed());
+        }
+    });
+}
+
+#[test]
+#[ignore = "its limit needs a machine that is otherwise quiet"]
+fn an_acknowledgement_a_summons_and_a_rotation_hold_on_all_within_a_second() {
+    lab(|| {
+        let fleet = Fleet::start(3, "check_in: 5s\n");
+        let mut branch = fleet.branch("B1", Host::BRANCH);
+        fleet.until_all_list("B1", |it| it["version"].is_string());
+        branch.crash("app", 4);
+        fleet.until_all_list("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        // It would carry the orders out before they were seen.
+        branch.end(SIGTERM);
+        for (command, field, value) in [
+            ("ack B1 mine", "/ack/note", json!("mine")),
+            ("summon B1", "/summoned", json!(true)),
+            ("rotate B1", "/rotating", json!(true)),
+        ] {
+            let began = Instant::now();
+            fleet.controllers[0].vsup(command).succeeded();
+            fleet.until_all_list("B1", |it| it.pointer(field) == Some(&value));
             assert_within(1., began, Instant::now());
             println!("{command}: {:?}", began.elapsed());
         }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::lists::all_branches;
+use super::ssh::{SSH_PORT, way_to};
 use crate::cli::out;
 use crate::config::controller::ControllerConfig;
 use crate::controller::enrolment::Branch;
@@ -51,13 +52,13 @@ fn variables(
 ) -> Result<Value> {
     let expected = config.login.as_ref().filter(|_| branch.last_seen.is_none()).map(|it| it.port);
     let port = branch.login.as_ref().map(|it| it.port).or(expected);
-    let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(22, |it| it.get()) });
+    let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(SSH_PORT, |it| it.get()) });
     if port.is_some() {
         variables["ansible_user"] = "root".into();
     }
     let mut options: Vec<_> =
         branch.login.iter().flat_map(|it| login::trust_options(&it.host_key)).collect();
-    options.extend(super::ssh::way_to(config, config_path, branch)?);
+    options.extend(way_to(config, config_path, branch)?);
     if !options.is_empty() {
         let words: Vec<_> = options.iter().map(|option| shell_word(option)).collect();
         variables["ansible_ssh_common_args"] = words.join(" ").into();

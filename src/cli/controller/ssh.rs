@@ -16,6 +16,8 @@ use crate::controller::{Request, fleet};
 use crate::login::{self, jump};
 use crate::model::endpoint::Host;
 
+pub const SSH_PORT: u16 = 22;
+
 /// Becomes ssh, so it returns only on failure.
 pub fn log_in(
     config: &ControllerConfig,
@@ -38,9 +40,6 @@ pub fn log_in(
         };
         bail!("{name} has no tunnel now; it opens one in maintenance mode{hint}");
     };
-    if let (Some(other), Some(_), None) = (elsewhere(config, branch), &branch.via, &branch.login) {
-        bail!("{name} has no rescue login, so log in on {other}, which has its hub's tunnel");
-    }
     let mut ssh = Command::new("ssh");
     ssh.args(way_to(config, config_path, branch)?);
     if let Some(server) = &branch.login {
@@ -54,10 +53,6 @@ pub fn log_in(
     Err(anyhow!(ssh.args(arguments).exec()).context("cannot run ssh; install openssh-client"))
 }
 
-fn elsewhere<'a>(config: &ControllerConfig, branch: &'a BranchReport) -> Option<&'a String> {
-    branch.controller.as_ref().filter(|it| **it != config.own.address.to_string())
-}
-
 /// The option that leads ssh through a hub, or through the controller that has the tunnel.
 pub fn way_to(
     config: &ControllerConfig,
@@ -65,28 +60,32 @@ pub fn way_to(
     branch: &BranchReport,
 ) -> Result<Option<String>> {
     let Some(address) = branch.management_ip else { return Ok(None) };
-    let other = elsewhere(config, branch);
-    let (controller, target, beyond) =
-        match (other, branch.via.as_ref().map(|it| it.address), &branch.login) {
-            (None, None, _) => return Ok(None),
-            (_, Some(hub), None) => {
-                return Ok(Some(format!("-oProxyJump={}", SocketAddr::new(hub, 22))));
-            }
-            (None, Some(hub), Some(_)) => return jump::option(hub, address).map(Some),
-            (Some(other), Some(hub), Some(_)) => {
-                (other, SocketAddr::new(hub, jump::PORT), Some(address.to_string()))
-            }
-            (Some(other), None, login) => (
-                other,
-                SocketAddr::new(address, login.as_ref().map_or(22, |it| it.port.get())),
-                None,
-            ),
-        };
-    let [program, path] = [std::env::current_exe()?, std::path::absolute(config_path)?]
-        .map(|it| it.display().to_string());
-    let command =
-        [&*program, "--config", &path, "controller", "jump", controller, &target.to_string()];
-    Ok(Some(jump::proxy_option(&[&command[..], beyond.as_deref().as_slice()].concat())))
+    let other = branch.controller.as_ref().filter(|it| **it != config.own.address.to_string());
+    let through = |controller: &str, target: SocketAddr, beyond: Option<&str>| -> Result<String> {
+        let [program, path] = [std::env::current_exe()?, std::path::absolute(config_path)?]
+            .map(|it| it.display().to_string());
+        let command =
+            [&*program, "--config", &path, "controller", "jump", controller, &target.to_string()];
+        Ok(jump::proxy_option(&[&command[..], beyond.as_slice()].concat()))
+    };
+    Ok(Some(match (other, branch.via.as_ref().map(|it| it.address), &branch.login) {
+        (None, None, _) => return Ok(None),
+        (None, Some(hub), None) => format!("-oProxyJump={}", SocketAddr::new(hub, SSH_PORT)),
+        (None, Some(hub), Some(_)) => jump::option(hub, address)?,
+        (Some(other), None, login) => {
+            let port = login.as_ref().map_or(SSH_PORT, |it| it.port.get());
+            through(other, SocketAddr::new(address, port), None)?
+        }
+        // What ProxyJump would run, with a way to the hub.
+        (Some(other), Some(hub), None) => {
+            let to_hub = through(other, SocketAddr::new(hub, SSH_PORT), None)?;
+            let target = SocketAddr::new(address, SSH_PORT).to_string();
+            jump::proxy_option(&["ssh", &to_hub, "-W", &target, &hub.to_string()])
+        }
+        (Some(other), Some(hub), Some(_)) => {
+            through(other, SocketAddr::new(hub, jump::PORT), Some(&address.to_string()))?
+        }
+    }))
 }
 
 pub fn pass_through(
