@@ -157,7 +157,9 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let upstream = spawn_local(upstream::start(shared.clone())?);
     responder::addresses::claim_management_address(&shared).await?;
     alarm_endpoint::start(&shared).await?;
-    web::start(&shared).await;
+    if let Some(address) = shared.config.web {
+        spawn_local(web::serve(shared.clone(), address));
+    }
     if let Some(port) = shared.config.own.tls_port {
         spawn_local(tls::serve(shared.clone(), port.get()));
     }

@@ -43,15 +43,19 @@ impl Peers {
             .config
             .check_in
             .filter(|_| !shared.config.peers.is_empty() || shared.config.database.is_some())?;
-        let socket =
-            bind_any(Type::DGRAM, INTAKE_PORT).and_then(|it| UdpSocket::from_std(it.into()));
-        let warning = |error| {
-            format!("peers cannot vouch for a branch: cannot use UDP port {INTAKE_PORT}: {error}")
-        };
-        shared.warnings.set("peers", socket.as_ref().err().map(warning));
-        let (socket, shared, run) = (socket.ok()?, shared.clone(), fastrand::u64(..));
+        let (shared, run) = (shared.clone(), fastrand::u64(..));
         let (missed, questions) = watch::channel(Vec::new());
+        let bind = async || {
+            let socket =
+                bind_any(Type::DGRAM, INTAKE_PORT).and_then(|it| UdpSocket::from_std(it.into()));
+            socket.map_err(|error| {
+                format!(
+                    "peers cannot vouch for a branch: cannot use UDP port {INTAKE_PORT}: {error}"
+                )
+            })
+        };
         tokio::task::spawn_local(async move {
+            let socket = shared.warnings.retry("peers", bind).await;
             tokio::join!(ask(&shared, &socket, run, questions), listen(&shared, &socket, run))
         });
         Some(Self(missed))

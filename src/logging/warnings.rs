@@ -2,6 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::time::Duration;
+
+const RETRY_EVERY: Duration = Duration::from_secs(2);
 
 /// By topic.
 #[derive(Default)]
@@ -18,6 +21,20 @@ impl Warnings {
             }
             Some(_) => {}
             None => drop(warnings.remove(topic)),
+        }
+    }
+
+    /// For something that may be taken for now, such as a port. The warning stands until it succeeds.
+    pub async fn retry<T>(&self, topic: &str, attempt: impl AsyncFn() -> Result<T, String>) -> T {
+        loop {
+            match attempt().await {
+                Ok(it) => {
+                    self.set(topic, None);
+                    return it;
+                }
+                Err(warning) => self.set(topic, Some(warning)),
+            }
+            tokio::time::sleep(RETRY_EVERY).await;
         }
     }
 

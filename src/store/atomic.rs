@@ -57,7 +57,10 @@ impl Draft {
         })
     }
 
-    pub fn make(path: PathBuf, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Self> {
+    pub fn make<E: From<io::Error>>(
+        path: PathBuf,
+        make: impl FnOnce(&Path) -> Result<(), E>,
+    ) -> Result<Self, E> {
         remove_if_present(&path)?;
         let draft = Self(Some(path.clone()));
         make(&path).map(|()| draft)

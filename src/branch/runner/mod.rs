@@ -69,7 +69,7 @@ struct Run {
     main: Option<Child>,
     /// How far the run has got, as last recorded.
     stage: Option<Stage>,
-    launch: Option<Launch>,
+    launch: Option<Rc<Launch>>,
     notify: Option<Listener>,
 }
 
@@ -146,13 +146,13 @@ impl Run {
         let values = std::mem::take(&mut launch.env_values);
         shared.env_values.borrow_mut().insert(service.name.clone(), values);
         (launch.tree, launch.output) = (Some(self.tree.clone()), output);
-        self.launch = Some(launch);
+        self.launch = Some(launch.into());
         Ok(())
     }
 
     fn listen(&mut self) -> Result<(), Ending> {
         let path = self.shared.dirs.run.join("notify").join(&*self.service.name);
-        if let Some(launch) = &mut self.launch {
+        if let Some(launch) = self.launch.as_mut().map(Rc::make_mut) {
             launch.set("NOTIFY_SOCKET", &path.to_string_lossy());
             if let Some(period) = self.spec.watchdog() {
                 launch.set("WATCHDOG_USEC", &period.as_micros().to_string());

@@ -30,7 +30,7 @@ pub struct Watcher {
     pub main: Cell<Option<i32>>,
     /// Signalled by `READY=1`.
     pub answered: Notify,
-    launch: Option<Launch>,
+    launch: Option<Rc<Launch>>,
 }
 
 impl Watcher {
@@ -48,7 +48,7 @@ impl Watcher {
 
     /// `None` if it could not be resolved. Hooks and exec probes then cannot run.
     pub fn launch(&self) -> Option<Launch> {
-        let mut launch = self.launch.clone()?;
+        let mut launch = self.launch.as_deref()?.clone();
         if let Some(main) = self.main.get() {
             launch.set("MAINPID", &main.to_string());
         }
@@ -59,7 +59,7 @@ impl Watcher {
         let own = [
             Some(0),
             Some(nix::unistd::geteuid().as_raw()),
-            self.launch.as_ref().and_then(Launch::uid),
+            self.launch.as_deref().and_then(Launch::uid),
         ];
         own.contains(&Some(sender.uid())) || self.tree.members().contains(&sender.pid())
     }

@@ -11,7 +11,7 @@ mod state;
 mod strip;
 mod view;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use hyper::body::Incoming;
@@ -43,26 +43,20 @@ const ASSETS: [(&str, &str, &str); 3] = [
 ];
 
 /// Branches matter more than the page, so a port that is taken is only a warning.
-pub(super) async fn start(shared: &Rc<Shared>) {
-    let Some(address) = shared.config.web else { return };
-    let listener = match tokio::net::TcpListener::bind(address).await {
-        Ok(listener) => listener,
-        Err(error) => {
-            return tracing::warn!("there is no web page: cannot listen on {address}: {error}");
-        }
+pub(super) async fn serve(shared: Rc<Shared>, address: SocketAddr) {
+    let bind = async || {
+        let bound = tokio::net::TcpListener::bind(address).await;
+        bound.map_err(|error| format!("there is no web page: cannot listen on {address}: {error}"))
     };
-    let shared = shared.clone();
-    tokio::task::spawn_local(http::serve(
-        listener,
-        |_| false,
-        async move |peer, request| {
-            let mut response = answer(&shared, peer, request).await;
-            response
-                .headers_mut()
-                .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
-            response
-        },
-    ));
+    let listener = shared.warnings.retry("web", bind).await;
+    let with_headers = async move |peer, request| {
+        let mut response = answer(&shared, peer, request).await;
+        response
+            .headers_mut()
+            .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    };
+    http::serve(listener, |_| false, with_headers).await;
 }
 
 async fn answer(shared: &Shared, peer: IpAddr, request: Request<Incoming>) -> Response {

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io::Seek;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -150,24 +149,22 @@ impl Copies {
 
 /// Replaces `to` atomically.
 pub fn copy(source: &Connection, to: &Path, as_backup: bool) -> Result<()> {
-    let new = atomic::with_suffix(to, ".new");
-    let write = || -> Result<()> {
-        atomic::remove_if_present(&new)?;
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&new)?;
+    let fill = |new: &Path| -> Result<()> {
+        let file = atomic::create(new)?;
         source.execute("VACUUM INTO ?", [new.to_str().context("the path is not UTF-8")?])?;
         if as_backup {
-            let db = open(&new)?;
+            let db = open(new)?;
             db.pragma_update(None, "journal_mode", "OFF")?;
             META.put(&db, STAMP, 0, &Stamp { is_backup: true, ..stamp(&db)? })?;
             META.put(&db, super::RESTORED, 0, &true)?;
         }
-        file.sync_all()?;
+        Ok(file.sync_all()?)
+    };
+    let written = Draft::make(atomic::with_suffix(to, ".new"), fill).and_then(|draft| {
         // SQLite would apply the old file's journal to the new one.
         atomic::remove_if_present(&atomic::with_suffix(to, "-journal"))?;
-        std::fs::rename(&new, to)?;
-        Ok(atomic::sync_parent(to)?)
-    };
-    let written = write().inspect_err(|_| drop(std::fs::remove_file(&new)));
+        Ok(draft.commit(to, Durability::PowerCut)?)
+    });
     written.with_context(|| format!("cannot write {}", to.display()))
 }
 
