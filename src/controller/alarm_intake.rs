@@ -231,13 +231,14 @@ impl AlarmIntake {
                 }
                 _ => {}
             }
-            let is_accepted = outcome == Delivery::Accepted;
-            let (was_dequeued, ..) =
-                decide(|cx| self.state.borrow_mut().table.delivered(cx, &key, &event.id, outcome));
-            if is_accepted && *role.borrow() != Role::Alone {
-                let is_contested = was_dequeued && !role.borrow().has_lock_of(&key);
-                self.merge(|table| table.note_accepted(clock::wall(), &key, &event, is_contested));
-            }
+            let (was_dequeued, ..) = decide(|cx| match (&*role.borrow(), outcome) {
+                (role, Delivery::Accepted) if *role != Role::Alone => {
+                    self.merge(|table| table.accepted(cx, &key, &event, role.has_lock_of(&key)))
+                }
+                (_, outcome) => {
+                    self.state.borrow_mut().table.delivered(cx, &key, &event.id, outcome)
+                }
+            });
             if was_dequeued {
                 self.lazily_changed.notify_one();
                 self.membership.wake();

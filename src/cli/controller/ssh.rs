@@ -79,8 +79,7 @@ pub fn way_to(
         // What ProxyJump would run, with a way to the hub.
         (Some(other), Some(hub), None) => {
             let to_hub = through(other, SocketAddr::new(hub, SSH_PORT), None)?;
-            let target = SocketAddr::new(address, SSH_PORT).to_string();
-            jump::proxy_option(&["ssh", &to_hub, "-W", &target, &hub.to_string()])
+            jump::proxy_option(&["ssh", &to_hub, &hub.to_string()]) + " -W '[%h]:%p'"
         }
         (Some(other), Some(hub), Some(_)) => {
             through(other, SocketAddr::new(hub, jump::PORT), Some(&address.to_string()))?

@@ -14,6 +14,7 @@ use super::{DATABASE, Role, Tunnel, Tunnels};
 use crate::alarm::queue::ConsumerKey;
 use crate::controller::alarm_intake::is_orphan;
 use crate::controller::enrolment::Member;
+use crate::controller::policy::alarm_table::AlarmTable;
 use crate::controller::policy::sharing::{Mirror, SharedRecord};
 use crate::controller::store::postgres::{BATCH, Connection, Position, Postgres};
 use crate::controller::store::{Scope, Store};
@@ -68,6 +69,7 @@ pub async fn serve(shared: Rc<Shared>, store: Arc<Postgres>) {
 
 fn go_offline(shared: &Shared, why: String) {
     shared.warnings.set(DATABASE, Some(format!("this controller works alone: {why}")));
+    shared.alarms.merge(AlarmTable::correct_merged);
     set_role(shared, Role::Offline);
 }
 
@@ -241,7 +243,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Queues are read before records, so that no event is later than its record.
+    /// Queues and records are read as of one moment, so that each event comes with its record.
     async fn follow_alarms(&mut self) -> Result<()> {
         let keys: Vec<_> = self.shared.alarms.table().queues().keys().cloned().collect();
         for (gone, _) in
@@ -249,6 +251,7 @@ impl Session<'_> {
         {
             self.db.drop_queue(&gone).await?;
         }
+        self.db.begin_reading().await?;
         let mut queues = Vec::new();
         for key in keys {
             let (mirror, delivers) =
@@ -261,7 +264,7 @@ impl Session<'_> {
             let new: Vec<_> =
                 listed.iter().copied().filter(|it| delivers && !mirror.has(*it)).collect();
             let fetched = self.db.events(&key, &new).await?;
-            queues.push((fetched, HashSet::from_iter(listed), key));
+            queues.push((fetched, listed, key));
         }
         self.merge_records().await?;
         self.shared.alarms.merge(|table| {
@@ -276,7 +279,7 @@ impl Session<'_> {
             }
             table.correct_merged();
         });
-        Ok(())
+        self.db.end_reading().await
     }
 
     async fn merge_records(&mut self) -> Result<()> {

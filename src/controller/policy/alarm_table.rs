@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::correction::BranchAlarms;
 use super::record::{Ack, Latest, Record};
 use crate::alarm::queue::{ConsumerKey, Queue};
 use crate::controller::enrolment::Branch;
@@ -32,7 +33,7 @@ pub struct AlarmTable {
     /// Those that were changed here, and that the other controllers have yet to get.
     pub(super) unshared: BTreeSet<String>,
     /// The alarms that a merge has changed, which may need a correction.
-    pub(super) unchecked: Vec<(String, Alarm)>,
+    pub(super) unchecked: BranchAlarms,
     history: Vec<(String, Past)>,
     audit: Vec<Audit>,
     published: Vec<AlarmEvent>,
@@ -247,7 +248,8 @@ impl AlarmTable {
     }
 
     pub fn rename(&mut self, old: &str, new: &str) {
-        if let Some(record) = self.branches.remove(old) {
+        if let Some(mut record) = self.branches.remove(old) {
+            self.clear_raised_alone(old, &mut record);
             *self.record_mut(new) = record;
             self.changed.insert(old.to_owned());
         }

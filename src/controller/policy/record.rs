@@ -62,7 +62,7 @@ pub struct Latest {
     /// The consumers have one alarm for many branches in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
-    /// In a fleet, the event may be sent twice, and consumers drop the second.
+    /// In a fleet, more than one controller may send this alarm, so a queue's order proves nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_contested: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]

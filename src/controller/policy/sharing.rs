@@ -3,7 +3,7 @@
 //! Each changes its own table, with or without the database, and merges in the others' records. An
 //! event stays in the queue of the controller that took it until some controller has delivered it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -124,7 +124,10 @@ impl AlarmTable {
                 return self.share(name);
             }
             SharedRecord::Forgotten(_) => {
-                self.merged.extend(self.branches.remove(name).map(|_| name.to_owned()));
+                if let Some(mut record) = self.branches.remove(name) {
+                    self.clear_raised_alone(name, &mut record);
+                    self.merged.insert(name.to_owned());
+                }
                 self.unshared.remove(name);
                 return;
             }
@@ -150,7 +153,7 @@ impl AlarmTable {
             if (&before.event.id, before.since, before.is_contested)
                 != (&latest.event.id, latest.since, latest.is_contested)
             {
-                self.unchecked.push((name.to_owned(), *alarm));
+                self.unchecked.insert((name.to_owned(), *alarm));
             }
         }
         self.branches.insert(name.to_owned(), merged);
@@ -183,26 +186,49 @@ impl AlarmTable {
         names.iter().map(|name| (name.clone(), shared(name))).collect()
     }
 
-    /// Drops what has left the database's queue, and adds what was `fetched` from it.
+    /// Drops what has left the database's queue, which `listed` has in order, and adds what was
+    /// `fetched` from it.
     pub fn follow_queue(
         &mut self,
         consumer: &ConsumerKey,
         mirror: &mut Mirror,
-        listed: &HashSet<u64>,
+        listed: &[u64],
         fetched: Vec<AlarmEvent>,
     ) {
         let capacity = self.queue_capacity();
         let Some(queue) = self.queues.get_mut(consumer) else { return };
-        let places: Vec<_> =
-            queue.undelivered().iter().map(|(place, it)| (key(it), *place)).collect();
-        let delivered = places.iter().filter(|(key, _)| mirror.has(*key) && !listed.contains(key));
-        delivered.for_each(|(_, place)| queue.remove(*place));
-        mirror.0.retain(|key| listed.contains(key));
-        let queued: HashSet<_> = places.into_iter().map(|(key, _)| key).collect();
-        for event in fetched {
-            mirror.0.insert(key(&event));
-            if !queued.contains(&key(&event)) {
-                queue.push(event, capacity);
+        let (is_listed, mut places): (HashSet<_>, _) = (listed.iter().collect(), HashMap::new());
+        for (key, place) in
+            queue.undelivered().iter().map(|(place, it)| (key(it), *place)).collect::<Vec<_>>()
+        {
+            if mirror.has(key) && !is_listed.contains(&key) {
+                queue.remove(place);
+            } else {
+                places.insert(key, place);
+            }
+        }
+        mirror.0.retain(|key| is_listed.contains(key));
+        let mut fetched: HashMap<_, _> = fetched.into_iter().map(|it| (key(&it), it)).collect();
+        mirror.0.extend(fetched.keys());
+        let mut added = HashSet::new();
+        for key in listed {
+            match places.get(key).and_then(|place| Some((*place, queue.undelivered().get(place)?)))
+            {
+                // Its own events go behind the earlier ones about their alarm.
+                Some((place, own))
+                    if !added.is_empty() && added.contains(&(own.branch.clone(), own.alarm)) =>
+                {
+                    let own = own.clone();
+                    queue.remove(place);
+                    queue.push(own, capacity);
+                }
+                Some(_) => {}
+                None => {
+                    if let Some(event) = fetched.remove(key) {
+                        added.insert((event.branch.clone(), event.alarm));
+                        queue.push(event, capacity);
+                    }
+                }
             }
         }
     }

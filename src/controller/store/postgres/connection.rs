@@ -106,6 +106,15 @@ impl Connection {
         self.run(&format!("BEGIN; SELECT pg_advisory_xact_lock({})", lock_key(name))).await
     }
 
+    /// Until it ends, all is read as of one moment.
+    pub async fn begin_reading(&self) -> Result<()> {
+        self.run("BEGIN ISOLATION LEVEL REPEATABLE READ").await
+    }
+
+    pub async fn end_reading(&self) -> Result<()> {
+        self.run("COMMIT").await
+    }
+
     /// And wakes the controllers.
     pub async fn commit(&self) -> Result<()> {
         self.run(&format!("NOTIFY vsup, '{}'; COMMIT", self.name)).await

@@ -108,9 +108,9 @@ impl Postgres {
                 "the branches in state_dir are not in this database; run `vsup controller migrate`"
             ),
         };
-        db.run("BEGIN ISOLATION LEVEL REPEATABLE READ").await?;
+        db.begin_reading().await?;
         let update = db.update_since(known).await?;
-        db.run("COMMIT").await?;
+        db.end_reading().await?;
         self.replica.follow(from, update)
     }
 

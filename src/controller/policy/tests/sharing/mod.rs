@@ -1,12 +1,14 @@
 //! Three alarm tables share a model of the database, and are cut off from it at random.
 
-use std::collections::{BTreeMap, HashSet};
+mod corrections;
+
+use std::collections::BTreeMap;
 
 use super::alarm_table::event;
 use crate::alarm::queue::ConsumerKey;
 use crate::controller::policy::alarm_table::AlarmTable;
 use crate::controller::policy::sharing::{Mirror, QueueChanges, SharedRecord, key};
-use crate::model::alarm::{AlarmEvent, AlarmState, Delivery};
+use crate::model::alarm::{AlarmEvent, Delivery};
 use crate::model::policy::Context;
 use crate::model::time::{Moment, Now, WallTime};
 
@@ -42,6 +44,7 @@ struct Fleet {
     repeats: bool,
     /// It drops an id that it has seen.
     drops: bool,
+    is_revoked: bool,
 }
 
 fn consumer() -> ConsumerKey {
@@ -51,6 +54,7 @@ fn consumer() -> ConsumerKey {
 impl Controller {
     fn go_offline(&mut self) {
         (self.link, self.has_lock) = (Link::Down, false);
+        self.table.correct_merged();
     }
 }
 
@@ -76,11 +80,11 @@ impl Fleet {
             table.contest_unsettled([&*mirror].into_iter());
         }
         *has_lock |= is_free;
-        let listed: HashSet<_> = self.queue.iter().map(key).collect();
+        let listed: Vec<_> = self.queue.iter().map(key).collect();
         let fetched =
             self.queue.iter().filter(|it| *has_lock && !mirror.has(key(it))).cloned().collect();
         for (name, (_, record)) in self.records.iter().filter(|(_, (it, _))| it > revision) {
-            table.merge(name, record.clone(), true);
+            table.merge(name, record.clone(), !self.is_revoked);
         }
         table.follow_queue(&consumer(), mirror, &listed, fetched);
         table.correct_merged();
@@ -118,8 +122,7 @@ impl Fleet {
     fn end_delivery(&mut self, cx: &mut Context, at: usize) {
         let Controller { table, has_lock, in_flight, .. } = &mut self.controllers[at];
         let Some(event) = in_flight.take() else { return };
-        let was_dequeued = table.delivered(cx, &consumer(), &event.id, Delivery::Accepted);
-        table.note_accepted(cx.wall, &consumer(), &event, was_dequeued && !*has_lock);
+        table.accepted(cx, &consumer(), &event, *has_lock);
         if !self.drops || self.consumed.iter().all(|it| it.id != event.id) {
             self.consumed.push(event);
         }
@@ -154,7 +157,7 @@ impl Fleet {
 }
 
 fn run(seed: u64, has_faults: bool) -> Fleet {
-    let (repeats, drops) = (has_faults && seed % 3 == 0, has_faults && seed % 3 == 1);
+    let (repeats, drops) = (has_faults && seed % 3 == 2, has_faults && seed % 3 == 1);
     let (mut fleet, mut rng) =
         (Fleet { repeats, drops, ..Fleet::new() }, fastrand::Rng::with_seed(seed));
     // A fault near the end is the likeliest to leave the consumer wrong.
@@ -266,47 +269,4 @@ fn of_two_migrated_states_the_later_stands_whatever_their_ids() {
         table.merge("BRANCH1", record(early, "raised", 1000), true);
         assert_eq!(table.branches()["BRANCH1"].active().count(), 0);
     }
-}
-
-#[test]
-fn only_the_consumer_that_had_an_outdated_event_gets_a_correction() {
-    let (mut fleet, mut rng) = (Fleet::new(), fastrand::Rng::with_seed(1));
-    let cx = &mut Context::new(Now { at: Moment(0), wall: WallTime(0) }, &mut rng);
-    let other = ConsumerKey("syslog".into());
-    fleet.controllers[0].table.set_consumers(&[consumer(), other.clone()], &[]);
-    fleet.controllers[0].go_offline();
-    (0..2).for_each(|_| fleet.take_next(cx, 0));
-    (0..4).for_each(|_| fleet.deliver(cx, 0));
-    let states: Vec<_> = fleet.consumed.iter().map(|it| it.state.to_string()).collect();
-    assert_eq!(states, ["raised", "cleared", "cleared"]);
-    assert_eq!(fleet.controllers[0].table.undelivered(&other), 2);
-}
-
-/// The consumer drops known ids. Controller 0 has the lock, and has yet to send the raise.
-fn last_state_after(steps: &[fn(&mut Fleet, &mut Context)]) -> AlarmState {
-    let (mut fleet, mut rng) = (Fleet { drops: true, ..Fleet::new() }, fastrand::Rng::with_seed(1));
-    let begin: fn(&mut Fleet, &mut Context) =
-        |fleet, cx| (fleet.take_next(cx, 0), fleet.exchange(0)).0;
-    let settle: fn(&mut Fleet, &mut Context) =
-        |fleet, cx| (0..3).for_each(|at| (fleet.exchange(at), fleet.deliver(cx, at)).0);
-    for (step, time) in [&[begin], steps, &[settle; 5]].concat().into_iter().zip(0..) {
-        step(&mut fleet, &mut Context::new(Now { at: Moment(0), wall: WallTime(time) }, &mut rng));
-    }
-    fleet.consumed.last().unwrap().state
-}
-
-#[test]
-fn a_clear_that_went_out_ahead_of_its_raise_is_sent_again() {
-    let was_shared_unknowingly = last_state_after(&[
-        |fleet, cx| fleet.take_next(cx, 1),
-        |fleet, _| (fleet.exchange_unanswered(1), fleet.controllers[1].go_offline()).1,
-        |fleet, cx| fleet.deliver(cx, 1),
-    ]);
-    let was_taken_twice = last_state_after(&[
-        |fleet, _| fleet.controllers.iter_mut().for_each(Controller::go_offline),
-        |fleet, cx| (fleet.take_next(cx, 1), fleet.deliver(cx, 1)).0,
-        |fleet, cx| fleet.deliver(cx, 0),
-        |fleet, cx| (fleet.take(cx, 0, event(2, "cleared")), fleet.deliver(cx, 0)).0,
-    ]);
-    assert_eq!([was_shared_unknowingly, was_taken_twice], [AlarmState::Cleared; 2]);
 }
