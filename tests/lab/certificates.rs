@@ -125,10 +125,13 @@ fn a_rotation_moves_a_branch_to_a_certificate_and_a_check_in_renews_that() {
 
 #[test]
 fn a_branch_whose_clock_says_1970_or_2100_is_rescued() {
-    let years = || vec!["1970".into(), "2100".into()];
-    labs(years, |year| {
+    let cases = || {
+        ["1970 certificate", "2100 certificate", "1970 psk", "2100 psk"].map(String::from).into()
+    };
+    labs(cases, |case| {
+        let (year, auth) = case.split_once(' ').unwrap();
         let (controller, _switch) =
-            Controller::main(&format!("{CERTIFICATES}check_in: 1h\n{}", operator_login()));
+            Controller::main(&format!("auth: {auth}\ncheck_in: 1h\n{}", operator_login()));
         let time = format!("@{year}-01-01 00:00:01");
         let settings = clock_at(&time).map(|(name, value)| format!("{name}='{value}'")).join(" ");
         let charon = write(

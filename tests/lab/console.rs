@@ -229,3 +229,25 @@ fn the_url_filters_sorts_and_pages_and_the_csv_follows_it() {
         }
     });
 }
+
+#[test]
+fn ports_that_are_taken_at_the_start_are_used_once_they_are_free() {
+    lab(|| {
+        let host = Switch::new().host("main", 1);
+        let taken = host.within(|| {
+            (
+                std::net::TcpListener::bind("127.0.0.1:8471").unwrap(),
+                std::net::UdpSocket::bind("[::]:8470").unwrap(),
+            )
+        });
+        let config = format!("{}check_in: 1h\npeers: [192.0.2.2]\n", Controller::MAIN);
+        let controller = Controller::started(host, &config);
+        let warnings = || controller.vsup("branches").err;
+        until("both warnings", || {
+            ["no web page", "UDP port 8470"].iter().all(|it| warnings().contains(it))
+        });
+        drop(taken);
+        until("no warning", || warnings().is_empty());
+        assert_eq!(controller.web("/branches.json"), "[]");
+    });
+}

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::{SIGHUP, SIGKILL};
+use nix::sys::signal::{SIGHUP, SIGKILL, SIGSTOP};
 use serde_json::json;
 
 use crate::broken_box::*;
@@ -23,7 +23,16 @@ enum Strike {
 use Strike::{Act, Rescue, Script};
 
 /// In the order in which two of them strike.
-const FAULTS: [(&str, Strike); 33] = [
+const FAULTS: [(&str, Strike); 38] = [
+    ("dns-dead", Act(Site::lose_dns)),
+    ("first-controller-dead", Act(Site::list_a_dead_controller_first)),
+    ("cable-moved", Act(Site::move_cable)),
+    (
+        "misleading-rule",
+        Script(
+            "ip route add default via 198.51.100.9 table 7; ip rule add priority 2 iif lo lookup 7",
+        ),
+    ),
     ("input-dropped", Script(DROP_INPUT)),
     ("output-dropped", Script(DROP_OUTPUT)),
     ("blackhole-rule", Script(BLACKHOLE_RULE)),
@@ -53,6 +62,7 @@ const FAULTS: [(&str, Strike); 33] = [
     ("vsup-killed-in-rescue", Act(|it| it.branch.kill_and_start())),
     ("vsup-upgraded", Act(Site::upgrade)),
     ("charon-killed", Act(|it| kill(it.branch.charon_pid()))),
+    ("charon-hung", Act(Site::stop_charon)),
     ("relay-killed", Act(|_| kill_named("vsup-relay"))),
     ("acceptor-killed", Act(|_| kill_named("vsup-login"))),
     ("link-flapped", Script("ip link set wan0 down; ip link set wan0 up")),
@@ -67,7 +77,9 @@ struct Site {
     frozen: Option<Frozen>,
     branch: Branch,
     controller: Controller,
+    snapshot: String,
     internet: Internet,
+    dhcp_server: Option<Process>,
     disk: Disk,
     controller_disk: Disk,
 }
@@ -85,7 +97,50 @@ impl Site {
         until("the stored config", || path("branch/state/config.b").exists());
         own_etc();
         sh("nft add table inet box");
-        Self { frozen: None, branch, controller, internet, disk, controller_disk }
+        Self {
+            frozen: None,
+            branch,
+            controller,
+            snapshot,
+            internet,
+            dhcp_server: None,
+            disk,
+            controller_disk,
+        }
+    }
+
+    fn edit_snapshot(&mut self, from: &str, to: &str) {
+        assert!(self.snapshot.contains(from), "{}", self.snapshot);
+        self.snapshot = self.snapshot.replace(from, to);
+        self.branch.import(&self.snapshot);
+    }
+
+    fn lose_dns(&mut self) {
+        self.edit_snapshot("address: 192.0.2.1", &format!("address: {CONTROLLER_NAME}"));
+        let _dns = self.internet.serve("198.51.100.50");
+        self.branch.vsup("drill").succeeded();
+        self.branch.recovered();
+        self.internet.add_rule("filter hook input priority filter", "own", "udp dport 53 drop");
+    }
+
+    fn list_a_dead_controller_first(&mut self) {
+        let dead = "- {address: 192.0.2.9, id: dead@example.net, subnets: [10.254.0.0/24]}";
+        self.edit_snapshot("controllers:", &format!("controllers:\n{dead}"));
+        self.internet.filter("ip daddr 192.0.2.9 drop");
+    }
+
+    fn move_cable(&mut self) {
+        self.branch.configure(&format!("tunnel: {{any_port: true}}\n{}", Branch::APP));
+        self.branch.vsup("reload").succeeded();
+        until("the stored config", || read("branch/state/config.b").contains("any_port"));
+        self.dhcp_server = Some(self.internet.serve("203.0.113.50"));
+        self.internet.filter("iifname port0 drop");
+    }
+
+    fn stop_charon(&mut self) {
+        // Another fault may have just ended one.
+        self.until_shell();
+        signal(self.branch.charon_pid(), SIGSTOP);
     }
 
     fn upgrade(&mut self) {
