@@ -226,6 +226,15 @@ impl Rounds {
         }
     }
 
+    /// The same, but every route to another controller comes before this one's.
+    pub fn pass_over_controller(&mut self, cx: &mut Context<impl Action>) {
+        let Some(left) = self.up().map(|it| it.route.controller.key()) else { return };
+        let all = self.routes.over_wans.iter().chain(&self.routes.over_host_routes).map(|it| &it.1);
+        let own: Vec<_> = all.filter(|it| it.controller.key() == left).cloned().collect();
+        (self.round, self.failed_rounds) = (Round { tried: own.clone(), answered: own }, 0);
+        self.move_on(cx);
+    }
+
     pub fn handle(&mut self, cx: &mut Context<impl Action>, id: AttemptId, event: TunnelEvent) {
         match (event, &mut self.state) {
             _ if id != self.last_id => {}

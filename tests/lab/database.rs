@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-fn controllers_in(snapshot: &str) -> Vec<String> {
+pub fn controllers_in(snapshot: &str) -> Vec<String> {
     let snapshot: Value = serde_yaml::from_str(snapshot).unwrap();
     snapshot["controllers"]
         .as_array()

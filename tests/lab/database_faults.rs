@@ -343,10 +343,33 @@ fn a_new_leader_clears_the_alarm_about_many_branches() {
             fleet.sink.got("branch-silent", "raised").json()["branch"],
             "many branches of the fleet"
         );
+        until("it to be shared", || {
+            fleet
+                .database
+                .sql("SELECT count(*) FROM vsup.records WHERE body LIKE '%many branches%'")
+                == "1"
+        });
         fleet.controllers[0].end(SIGKILL);
         branches.iter_mut().for_each(|it| signal(it.pid(), SIGCONT));
         fleet.sink.got_one("its clear", |it| {
             it["branch"] == "many branches of the fleet" && it["state"] == "cleared"
         });
+    });
+}
+
+#[test]
+fn a_branch_leaves_a_dead_controller_whose_charon_lives_on() {
+    lab(|| {
+        let mut fleet = Fleet::start(2, &operator_login());
+        let branch = fleet.branch("B1", Host::BRANCH);
+        let first =
+            usize::from(crate::database::controllers_in(&read("snapshot.yaml"))[0] == "192.0.2.2");
+        fleet.controllers[first].end(SIGKILL);
+        branch.crash("app", 4);
+        branch.tunnel_up();
+        assert_eq!(branch.status().tunnel("controller"), format!("192.0.2.{}", first + 1));
+        until_ok("the alarm", 2 * TIMEOUT, || fleet.events().pop().ok_or(()));
+        let other = &fleet.controllers[1 - first];
+        assert_eq!(finish(&mut other.ssh("B1", "id -u")).succeeded(), "0\n");
     });
 }

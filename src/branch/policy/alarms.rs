@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,9 @@ use crate::model::time::Moment;
 
 const CAPACITY: usize = 64;
 const SILENT_RESENDS: u32 = 3;
+/// Longer than a controller takes to restart.
+const FAILING_LIMIT: Duration = Duration::from_secs(30);
+const MAX_DOUBLINGS: u32 = 5;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Destination {
@@ -54,6 +58,9 @@ pub struct Alarms {
     is_rollback_untold: bool,
     #[serde(skip)]
     connection: Option<Connection>,
+    /// How many controllers in a row were left because their intake failed.
+    #[serde(skip)]
+    intakes_left: u32,
     /// The controllers that the snapshots name.
     #[serde(skip)]
     listed: Vec<ControllerKey>,
@@ -72,6 +79,10 @@ struct Connection {
     controller: ControllerKey,
     /// Rounds of re-sends begun since anything came in through the tunnel.
     unanswered_rounds: u32,
+    /// Something has come in since the last delivery ended.
+    was_heard: bool,
+    /// Since when its intake has taken nothing, although the tunnel works.
+    failing_since: Option<Moment>,
 }
 
 impl Alarms {
@@ -163,8 +174,13 @@ impl Alarms {
         let controller = self.controllers.entry(key.clone()).or_default();
         if self.connection.as_ref().is_none_or(|connection| connection.id != tunnel.id) {
             controller.queue.reconnect();
-            self.connection =
-                Some(Connection { id: tunnel.id, controller: key, unanswered_rounds: 0 });
+            self.connection = Some(Connection {
+                id: tunnel.id,
+                controller: key,
+                unanswered_rounds: 0,
+                was_heard: false,
+                failing_since: None,
+            });
         }
         for (alarm, event) in &self.active {
             let is_queued = || controller.queue.undelivered().values().any(|it| it.id == event.id);
@@ -178,13 +194,24 @@ impl Alarms {
 
     pub fn heard(&mut self) {
         if let Some(connection) = &mut self.connection {
-            connection.unanswered_rounds = 0;
+            (connection.unanswered_rounds, connection.was_heard) = (0, true);
         }
     }
 
     /// Dead peer detection checks only IKE. Unanswered re-sends show that ESP is being dropped.
     pub fn tunnel_is_one_way(&self) -> bool {
         self.connection.as_ref().is_some_and(|it| it.unanswered_rounds > SILENT_RESENDS)
+    }
+
+    /// When the connected controller has failed for long enough to try another. The time doubles with
+    /// each that is left, since all may be failing.
+    pub fn intake_deadline(&self) -> Option<Moment> {
+        let since = self.connection.as_ref()?.failing_since?;
+        Some(since + FAILING_LIMIT * (1 << self.intakes_left.min(MAX_DOUBLINGS)))
+    }
+
+    pub fn leave_intake(&mut self) {
+        (self.connection, self.intakes_left) = (None, self.intakes_left.saturating_add(1));
     }
 
     pub fn send_due(&mut self, cx: &mut Context, tunnel: Option<&Tunnel>, consumers: &[Consumer]) {
@@ -217,6 +244,16 @@ impl Alarms {
         if matches!(to, Destination::Controller(_)) && !matches!(outcome, Delivery::Failed(_)) {
             self.heard();
             self.is_rollback_untold &= self.active(Alarm::RolledBack).is_some_and(|it| it.id != id);
+        }
+        if let (Destination::Controller(key), Some(connection)) = (to, &mut self.connection)
+            && *key == connection.controller
+        {
+            let was_heard = std::mem::take(&mut connection.was_heard);
+            if !matches!(outcome, Delivery::Failed(_)) {
+                (connection.failing_since, self.intakes_left) = (None, 0);
+            } else if was_heard {
+                connection.failing_since.get_or_insert(cx.now);
+            }
         }
         let (queue, is_controller) = match to {
             Destination::Controller(key) => {

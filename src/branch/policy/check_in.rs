@@ -96,6 +96,11 @@ impl CheckIns {
         calling.and_then(|cycle| cycle.calls.front()).or(self.summoner())
     }
 
+    /// The controller whose call waits for another tunnel to close.
+    pub fn next_call(&self) -> Option<&ControllerKey> {
+        self.cycle.as_ref().filter(|it| matches!(it.stage, Stage::Waiting(_)))?.calls.front()
+    }
+
     pub fn summoner(&self) -> Option<&ControllerKey> {
         self.summons.as_ref().filter(|it| it.until.is_some()).map(|it| &it.controller)
     }

@@ -79,12 +79,32 @@ impl Supervisor {
         {
             self.rounds.end_quiet();
         }
+        if in_maintenance && want.is_some() {
+            self.leave_failing_intake(cx);
+        }
         self.rounds.settle(cx, want.as_ref());
         if self.rounds.access().is_none() {
             self.connections = Connections::default();
         }
         if want.is_none() && !in_maintenance {
             self.rounds.forget_failures();
+        }
+    }
+
+    /// A controller's charon outlives it. That tunnel works, but nobody hears of the branch.
+    fn leave_failing_intake(&mut self, cx: &mut Context) {
+        let Some((tunnel, deadline)) = self.rounds.up().zip(self.state.alarms.intake_deadline())
+        else {
+            return;
+        };
+        let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
+        if self.can_connect()
+            && self.rounds.controllers().iter().any(|it| *it != controller)
+            && cx.reached(deadline)
+            && !self.is_protected(cx, Some(address))
+        {
+            self.state.alarms.leave_intake();
+            self.rounds.pass_over_controller(cx);
         }
     }
 
@@ -129,9 +149,11 @@ impl Supervisor {
         let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
         let (has_work, is_called) =
             (drilling || backlogged.contains(&controller), called.as_ref() == Some(&controller));
+        let delays_check_in = self.state.check_ins.next_call().is_some_and(|it| *it != controller);
         // One dead intake must not keep the other controllers waiting.
         let failing = self.state.alarms.backlog(&Destination::Controller(controller)).is_err();
-        let useful = is_called || (has_work && !(failing && backlogged.len() > 1));
+        let useful =
+            is_called || (has_work && !(failing && (backlogged.len() > 1 || delays_check_in)));
         let demand = OwnerDemand::of(owners, live_access);
         let stays = match demand {
             OwnerDemand::None => useful || self.is_protected(cx, Some(address)),
@@ -141,7 +163,11 @@ impl Supervisor {
         if stays {
             return Some(Want::any(live_access));
         }
-        if demand != OwnerDemand::None || backlogged.is_empty() || !self.can_connect() {
+        if demand != OwnerDemand::None
+            || backlogged.is_empty()
+            || (failing && delays_check_in)
+            || !self.can_connect()
+        {
             return None;
         }
         self.rounds.move_on(cx);

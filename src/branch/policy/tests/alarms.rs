@@ -200,3 +200,40 @@ fn a_branch_that_learns_its_name_skips_no_seq() {
     let sent: Vec<_> = world.sent.iter().map(|(_, event)| (event.seq, event.state)).collect();
     assert_eq!(sent, [(1, Raised), (2, Cleared), (3, Raised)]);
 }
+
+fn crashed_beside_dead_intakes(controllers: &[&str], dead: &[&'static str]) -> World {
+    let mut world = World::unstarted(APP);
+    world.tell(Event::Prerequisites(prerequisites(controllers, &["wan0", "wan1"])));
+    world.dead_intakes = dead.into();
+    while !world.in_maintenance() {
+        world.wait(span("1m"));
+        world.crash("app");
+    }
+    world.slow.push("app");
+    world.crash("app");
+    world
+}
+
+#[test]
+fn a_tunnel_whose_intake_is_down_gives_way_to_another_controller_unless_someone_is_logged_in() {
+    let mut world = crashed_beside_dead_intakes(&["192.0.2.1", "192.0.2.2"], &["192.0.2.1"]);
+    world.connections = vec![1];
+    world.wait(span("10m"));
+    assert_eq!(world.times("connect").len(), 1);
+    world.connections.clear();
+    world.wait(span("2s"));
+    assert_eq!(sent_to(&world, "192.0.2.2"), [(Alarm::Maintenance, Raised)]);
+    assert_eq!(world.times("connect").len(), 2);
+}
+
+#[test]
+fn with_every_intake_down_the_tunnel_moves_ever_less_often_and_with_one_controller_never() {
+    let both = ["192.0.2.1", "192.0.2.2"];
+    let stays = [&both[..], &both[..1]].map(|controllers| {
+        let mut world = crashed_beside_dead_intakes(controllers, &both);
+        world.wait(span("50m"));
+        let times = world.times("connect");
+        times.windows(2).map(|it| (it[1] - it[0]).round() as u32).collect::<Vec<_>>()
+    });
+    assert_eq!(stays, [vec![30, 60, 120, 240, 480, 960, 960], vec![]]);
+}

@@ -34,6 +34,8 @@ pub struct World {
     /// A close is never answered.
     pub close_hangs: bool,
     pub delivery: Delivery,
+    /// Controllers whose charon runs without them.
+    pub dead_intakes: Vec<&'static str>,
     /// Events get no answer.
     pub delivery_hangs: bool,
     pub connections: Vec<u64>,
@@ -41,7 +43,7 @@ pub struct World {
     pub files: Option<u64>,
     /// What a drill finds when it logs in. With `None`, it gets no answer.
     pub login: Option<Trial>,
-    /// `start NAME`, `stop NAME`, `connect ROUTE`, `disconnect`, `confirm` and `undo`, each with its time.
+    /// `start NAME`, `stop NAME`, `connect ROUTE`, `disconnect`, `check in at ADDRESS`, `confirm` and `undo`, each with its time.
     pub log: Vec<(Moment, String)>,
     pub sent: Vec<(Destination, AlarmEvent)>,
     attempt: AttemptId,
@@ -91,6 +93,7 @@ impl World {
             charon_hangs: false,
             close_hangs: false,
             delivery: Delivery::Accepted,
+            dead_intakes: Vec::new(),
             delivery_hangs: false,
             connections: Vec::new(),
             files: None,
@@ -192,7 +195,12 @@ impl World {
             Action::Send { to, event } => {
                 let id = event.id.clone();
                 self.sent.push((to.clone(), *event));
-                let outcome = self.delivery.clone();
+                let mut outcome = self.delivery.clone();
+                if matches!(&to, Destination::Controller(it) if self.dead_intakes.contains(&&*it.0))
+                {
+                    self.tell(Event::Tunnel(self.attempt, TunnelEvent::Heard));
+                    outcome = Delivery::Failed("refused".into());
+                }
                 (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
             Action::ListConnections(_) => Some(Event::Connections(self.connections.clone())),
@@ -211,8 +219,13 @@ impl World {
                 Job::RunUndo => Done::RunUndo(None),
                 Job::Close => Done::Close,
             })),
+            Action::CheckIn(id, _) => {
+                let controller = self.supervisor.tunnel()?.route.controller.key().0;
+                log(format!("check in at {controller}"));
+                let is_alive = !self.dead_intakes.contains(&&*controller);
+                Some(Event::CheckedIn(id, is_alive.then(Default::default).ok_or("refused".into())))
+            }
             Action::Tunnel(Command::Backoff)
-            | Action::CheckIn(..)
             | Action::StoreSnapshot(_)
             | Action::KeepGuarded(_)
             | Action::Record(_)

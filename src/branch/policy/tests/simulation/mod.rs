@@ -93,7 +93,7 @@ fn a_seed_replays_step_for_step() {
 #[test]
 fn each_planted_fault_is_caught_by_its_rule() {
     let caught = |(sabotage, rule): &(Sabotage, Rule)| {
-        SEEDS.take(500).any(|seed| {
+        SEEDS.into_iter().any(|seed| {
             play(&mut Simulation::new(seed, Some(*sabotage))).is_err_and(|it| it.rule == *rule)
                 && play(&mut Simulation::new(seed, None)).is_ok()
         })

@@ -15,6 +15,7 @@ use crate::model::status::{Status, TunnelState};
 use crate::model::time::Moment;
 
 const HUNG_AFTER: Duration = Duration::from_secs(20);
+const INTAKE_LIMIT: Duration = Duration::from_secs(30);
 /// Three re-sends, with the least jitter.
 const ONE_WAY_AT_THE_EARLIEST: Duration = Duration::from_secs(3 * 48);
 const ONE_WAY_AT_THE_LATEST: Duration = Duration::from_secs(4 * 60);
@@ -40,6 +41,8 @@ struct Attempt {
     address: Option<IpAddr>,
     heard_at: Moment,
     unanswered_since: Option<Moment>,
+    /// Since when no delivery has had an answer of the intake's own.
+    failing_since: Option<Moment>,
     logged_in: bool,
 }
 
@@ -70,6 +73,7 @@ impl Tunnel {
             address: None,
             heard_at: now,
             unanswered_since: None,
+            failing_since: None,
             logged_in: false,
         });
         self.last_id = id.0;
@@ -77,6 +81,12 @@ impl Tunnel {
     }
 
     pub fn hear(&mut self, now: Moment, event: &Event) {
+        if let (Event::Delivered { to: Destination::Controller(_), outcome, .. }, Some(it)) =
+            (event, &mut self.attempt)
+        {
+            it.failing_since =
+                matches!(outcome, Delivery::Failed(_)).then(|| it.failing_since.unwrap_or(now));
+        }
         match (event, &mut self.attempt) {
             (Event::Tunnel(id, TunnelEvent::Up(address)), Some(it)) if it.id == *id => {
                 (it.address, it.heard_at) = (Some(*address), now);
@@ -211,7 +221,12 @@ impl Tunnel {
         }
         require!(!tunnel.logged_in, Rule::TunnelKept, "someone is logged in");
         require!(!facts.held, Rule::TunnelKept, "there is a hold");
-        require!(!facts.in_maintenance || owners.exist, Rule::TunnelKept, "it is in maintenance");
+        let is_unheard = tunnel.failing_since.is_some_and(|at| facts.now.since(at) >= INTAKE_LIMIT);
+        require!(
+            !facts.in_maintenance || owners.exist || is_unheard,
+            Rule::TunnelKept,
+            "it is in maintenance"
+        );
         Ok(())
     }
 }
