@@ -1,7 +1,7 @@
 //! Rounds of tunnel attempts, for ever. Each route leads one attempt of a round. While it gets no
 //! answer, the others race it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -226,13 +226,23 @@ impl Rounds {
         }
     }
 
-    /// The same, but every route to another controller comes before this one's.
-    pub fn pass_over_controller(&mut self, cx: &mut Context<impl Action>) {
-        let Some(left) = self.up().map(|it| it.route.controller.key()) else { return };
+    /// The same, but the new round is only of the other controllers that take alarms.
+    pub fn pass_over(&mut self, cx: &mut Context<impl Action>, left: &BTreeSet<ControllerKey>) {
         let all = self.routes.over_wans.iter().chain(&self.routes.over_host_routes).map(|it| &it.1);
-        let own: Vec<_> = all.filter(|it| it.controller.key() == left).cloned().collect();
-        (self.round, self.failed_rounds) = (Round { tried: own.clone(), answered: own }, 0);
+        let is_passed =
+            |it: &&Route| it.controller.alarm_url.is_none() || left.contains(&it.controller.key());
+        let passed: Vec<_> = all.filter(is_passed).cloned().collect();
+        (self.round, self.failed_rounds) = (Round { tried: passed.clone(), answered: passed }, 0);
         self.move_on(cx);
+    }
+
+    /// Whether the snapshots would let it open this tunnel again.
+    pub fn has_route_of(&self, tunnel: &Tunnel) -> bool {
+        self.routes
+            .over_wans
+            .iter()
+            .chain(&self.routes.over_host_routes)
+            .any(|it| it.1 == tunnel.route)
     }
 
     pub fn handle(&mut self, cx: &mut Context<impl Action>, id: AttemptId, event: TunnelEvent) {

@@ -58,9 +58,8 @@ pub struct Alarms {
     is_rollback_untold: bool,
     #[serde(skip)]
     connection: Option<Connection>,
-    /// How many controllers in a row were left because their intake failed.
     #[serde(skip)]
-    intakes_left: u32,
+    left: LeftIntakes,
     /// The controllers that the snapshots name.
     #[serde(skip)]
     listed: Vec<ControllerKey>,
@@ -71,6 +70,14 @@ struct ControllerQueue {
     queue: Queue,
     /// Alarms that it may have seen raised. It must get their clears.
     told: BTreeSet<Alarm>,
+}
+
+/// The controllers that were left in a row because their intake failed.
+#[derive(Clone, Debug, Default)]
+struct LeftIntakes {
+    times: u32,
+    /// Since all were last tried.
+    controllers: BTreeSet<ControllerKey>,
 }
 
 #[derive(Clone, Debug)]
@@ -207,11 +214,24 @@ impl Alarms {
     /// each that is left, since all may be failing.
     pub fn intake_deadline(&self) -> Option<Moment> {
         let since = self.connection.as_ref()?.failing_since?;
-        Some(since + FAILING_LIMIT * (1 << self.intakes_left.min(MAX_DOUBLINGS)))
+        Some(since + FAILING_LIMIT * (1 << self.left.times.min(MAX_DOUBLINGS)))
     }
 
-    pub fn leave_intake(&mut self) {
-        (self.connection, self.intakes_left) = (None, self.intakes_left.saturating_add(1));
+    /// Returns the controllers to pass over.
+    pub fn leave_intake(&mut self, controller: ControllerKey) -> &BTreeSet<ControllerKey> {
+        let LeftIntakes { times, controllers } = &mut self.left;
+        (self.connection, *times) = (None, times.saturating_add(1));
+        // If it was left before, the rest are out of reach.
+        if !controllers.insert(controller.clone())
+            || self.listed.iter().all(|it| controllers.contains(it))
+        {
+            *controllers = [controller].into();
+        }
+        controllers
+    }
+
+    pub fn forget_left_intakes(&mut self) {
+        self.left = LeftIntakes::default();
     }
 
     pub fn send_due(&mut self, cx: &mut Context, tunnel: Option<&Tunnel>, consumers: &[Consumer]) {
@@ -250,7 +270,7 @@ impl Alarms {
         {
             let was_heard = std::mem::take(&mut connection.was_heard);
             if !matches!(outcome, Delivery::Failed(_)) {
-                (connection.failing_since, self.intakes_left) = (None, 0);
+                (connection.failing_since, self.left) = Default::default();
             } else if was_heard {
                 connection.failing_since.get_or_insert(cx.now);
             }

@@ -85,6 +85,7 @@ impl Supervisor {
         self.rounds.settle(cx, want.as_ref());
         if self.rounds.access().is_none() {
             self.connections = Connections::default();
+            self.state.alarms.forget_left_intakes();
         }
         if want.is_none() && !in_maintenance {
             self.rounds.forget_failures();
@@ -99,12 +100,12 @@ impl Supervisor {
         };
         let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
         if self.can_connect()
+            && self.rounds.has_route_of(tunnel)
             && self.rounds.controllers().iter().any(|it| *it != controller)
             && cx.reached(deadline)
             && !self.is_protected(cx, Some(address))
         {
-            self.state.alarms.leave_intake();
-            self.rounds.pass_over_controller(cx);
+            self.rounds.pass_over(cx, self.state.alarms.leave_intake(controller));
         }
     }
 
@@ -165,7 +166,7 @@ impl Supervisor {
         }
         if demand != OwnerDemand::None
             || backlogged.is_empty()
-            || (failing && delays_check_in)
+            || delays_check_in
             || !self.can_connect()
         {
             return None;

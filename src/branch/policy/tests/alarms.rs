@@ -201,9 +201,14 @@ fn a_branch_that_learns_its_name_skips_no_seq() {
     assert_eq!(sent, [(1, Raised), (2, Cleared), (3, Raised)]);
 }
 
+/// 192.0.2.9 takes no alarms.
 fn crashed_beside_dead_intakes(controllers: &[&str], dead: &[&'static str]) -> World {
-    let mut world = World::unstarted(APP);
-    world.tell(Event::Prerequisites(prerequisites(controllers, &["wan0", "wan1"])));
+    let (mut world, mut stored) =
+        (World::unstarted(APP), prerequisites(controllers, &["wan0", "wan1"]));
+    for controller in &mut std::sync::Arc::make_mut(&mut stored.snapshots[0].1).controllers {
+        controller.alarm_url.take_if(|_| controller.address.to_string() == "192.0.2.9");
+    }
+    world.tell(Event::Prerequisites(stored));
     world.dead_intakes = dead.into();
     while !world.in_maintenance() {
         world.wait(span("1m"));
@@ -236,4 +241,21 @@ fn with_every_intake_down_the_tunnel_moves_ever_less_often_and_with_one_controll
         times.windows(2).map(|it| (it[1] - it[0]).round() as u32).collect::<Vec<_>>()
     });
     assert_eq!(stays, [vec![30, 60, 120, 240, 480, 960, 960], vec![]]);
+}
+
+#[test]
+fn the_last_sound_intake_is_found_past_dead_ones_and_a_controller_that_has_none() {
+    let all = ["192.0.2.1", "192.0.2.9", "192.0.2.2", "192.0.2.3"];
+    let mut world = crashed_beside_dead_intakes(&all, &["192.0.2.1", "192.0.2.2"]);
+    world.wait(span("91s"));
+    assert_eq!(sent_to(&world, "192.0.2.3"), [(Alarm::Maintenance, Raised)]);
+    assert_eq!(world.times("connect").len(), 3);
+}
+
+#[test]
+fn a_tunnel_that_no_snapshot_has_any_more_stays_with_its_dead_intake() {
+    let mut world = crashed_beside_dead_intakes(&["192.0.2.1"], &["192.0.2.1"]);
+    world.tell(Event::Prerequisites(prerequisites(&["192.0.2.2", "192.0.2.3"], &[])));
+    world.wait(span("10m"));
+    assert_eq!(world.times("connect").len(), 1);
 }

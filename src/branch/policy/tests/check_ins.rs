@@ -24,7 +24,7 @@ fn a_check_in_that_waits_for_a_dead_controller_delays_no_rescue() {
 #[test]
 fn an_event_that_waits_at_a_dead_intake_keeps_no_check_in_from_the_others() {
     let (mut world, mut stored) =
-        (World::unstarted(APP), prerequisites(&["192.0.2.1", "192.0.2.2"], &[]));
+        (World::unstarted(APP), prerequisites(&["192.0.2.1", "192.0.2.2", "192.0.2.3"], &[]));
     Arc::make_mut(&mut stored.snapshots[0].1).check_in = "15m".parse().ok();
     world.tell(Event::Prerequisites(stored));
     world.order(Order::Enter);
@@ -32,5 +32,7 @@ fn an_event_that_waits_at_a_dead_intake_keeps_no_check_in_from_the_others() {
     world.order(Order::Leave { force: false });
     world.wait(span("1h"));
     assert_eq!(world.status().alarms.undelivered, 1);
-    assert!(world.times("check in at 192.0.2.2").len() >= 4, "{:?}", world.log);
+    for sound in ["check in at 192.0.2.2", "check in at 192.0.2.3"] {
+        assert!(world.times(sound).len() >= 4, "{:?}", world.log);
+    }
 }
