@@ -228,7 +228,7 @@ impl Rounds {
 
     /// The same, but the new round is only of the other controllers that take alarms.
     pub fn pass_over(&mut self, cx: &mut Context<impl Action>, left: &BTreeSet<ControllerKey>) {
-        let all = self.routes.over_wans.iter().chain(&self.routes.over_host_routes).map(|it| &it.1);
+        let all = self.routes.all().map(|it| &it.1);
         let is_passed =
             |it: &&Route| it.controller.alarm_url.is_none() || left.contains(&it.controller.key());
         let passed: Vec<_> = all.filter(is_passed).cloned().collect();
@@ -238,11 +238,7 @@ impl Rounds {
 
     /// Whether the snapshots would let it open this tunnel again.
     pub fn has_route_of(&self, tunnel: &Tunnel) -> bool {
-        self.routes
-            .over_wans
-            .iter()
-            .chain(&self.routes.over_host_routes)
-            .any(|it| it.1 == tunnel.route)
+        self.routes.origin(&tunnel.route).is_some()
     }
 
     pub fn handle(&mut self, cx: &mut Context<impl Action>, id: AttemptId, event: TunnelEvent) {

@@ -67,8 +67,11 @@ impl RouteList {
     }
 
     pub fn origin(&self, route: &Route) -> Option<Origin> {
-        let mut all = self.over_wans.iter().chain(&self.over_host_routes);
-        all.find(|(_, listed)| listed == route).map(|(origin, _)| *origin)
+        self.all().find(|(_, listed)| listed == route).map(|(origin, _)| *origin)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &(Origin, Route)> {
+        self.over_wans.iter().chain(&self.over_host_routes)
     }
 }
 
