@@ -1,0 +1,1 @@
+//! How the connection to the database is protected.

@@ -1,0 +1,1 @@
+//! What a branch can open through its tunnel.

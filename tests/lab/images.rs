@@ -1,0 +1,1 @@
+//! Boxes that are copied from one image.

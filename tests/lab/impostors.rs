@@ -1,0 +1,1 @@
+//! Only vsup speaks as the branch.

@@ -1,0 +1,1 @@
+//! Keys and secrets stay out of places that others read.

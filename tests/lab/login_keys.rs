@@ -1,0 +1,1 @@
+//! Login keys that a controller withdraws and gives back.

@@ -1,0 +1,1 @@
+//! Branches follow the fleet's controllers as they come and go.

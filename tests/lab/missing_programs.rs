@@ -1,0 +1,1 @@
+//! A box whose charon is missing or cannot start.

@@ -1,0 +1,1 @@
+//! What an offer carries, and when a branch takes it.

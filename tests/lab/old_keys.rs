@@ -1,0 +1,1 @@
+//! Keys that have ended, and still call.

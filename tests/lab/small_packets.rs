@@ -1,0 +1,1 @@
+//! Paths that carry small packets and drop large ones.

@@ -1,0 +1,1 @@
+//! Changes to a controller's config that would cut branches off.
