@@ -177,7 +177,7 @@ impl World {
             controller.enrolment.finish_rotation(NAME, id);
         }
         controller.is_up &= !cuts[1];
-        let offer = branch.offer(&controller.config, &controller.enrolment.common);
+        let offer = branch.offer(&controller.config, &controller.enrolment.common, check_in, id);
         let snapshot = offer.map(|it| serde_json::to_value(it).unwrap());
         controller.is_up.then_some(Answer { summons: None, snapshot })
     }

@@ -44,6 +44,7 @@ impl Daemon {
             Action::TryLogin(id) => self.try_login(id),
             Action::CheckIn(id, check_in) => self.check_in(id, *check_in),
             Action::StoreSnapshot(update) => self.store_snapshot(update),
+            Action::EndLoginsExcept(allowed) => self.login.end_logins_except(&allowed),
             Action::Change(job) => self.changes.clone().start(job),
             Action::Record(entry) => self.recorder.record(entry, &self.config),
             Action::DrillEnded(report) => {
@@ -71,14 +72,8 @@ impl Daemon {
             }
             return;
         };
-        // A snapshot that was imported since decides, so that a key can be withdrawn at once.
-        let current = self.checked.snapshots.iter().find(|(name, _)| *name == tunnel.route.name);
-        let login = self.config.login.of(current.map_or(&tunnel.route.snapshot, |(_, it)| it));
-        self.login.offer(login.map(|it| Offer {
-            login: it.clone(),
-            address: tunnel.address,
-            rescue,
-        }));
+        let login = self.supervisor.login().cloned();
+        self.login.offer(login.map(|login| Offer { login, address: tunnel.address, rescue }));
     }
 
     fn try_login(&self, id: AttemptId) {

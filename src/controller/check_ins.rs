@@ -16,6 +16,7 @@ use super::{RESPONDER, Shared, now, policy};
 use crate::config::controller::ControllerConfig;
 use crate::model::check_in::{Answer, CheckIn};
 use crate::model::name::Label;
+use crate::model::offer::Offer;
 use crate::model::time::Moment;
 use crate::store::off_loop;
 
@@ -77,12 +78,18 @@ impl Shared {
             self.rotated.borrow_mut().insert(branch.name.clone(), id.clone());
             self.has_rotated.notify_one();
         }
+        let offer = self.offer(branch, &check_in);
         let alertmanagers = &self.alarms.alertmanagers;
         let summons = self
             .alarms
             .change(|cx, table| policy::check_in::take(cx, table, branch, check_in, alertmanagers));
-        let offer = branch.offer(&self.config, &self.branches.borrow().enrolment().common);
-        Answer { summons, snapshot: offer.and_then(|it| serde_json::to_value(it).ok()) }
+        Answer { summons, snapshot: offer.and_then(|offer| serde_json::to_value(offer).ok()) }
+    }
+
+    fn offer(&self, branch: &Branch, check_in: &CheckIn) -> Option<Offer> {
+        let branches = self.branches.borrow();
+        let tunnel_id = branch.ids().max_by_key(|id| branches.tunnels_of(id).max())?;
+        branch.offer(&self.config, &branches.enrolment().common, check_in, tunnel_id)
     }
 
     pub(super) fn saw_tunnel(&self, name: &Label) {

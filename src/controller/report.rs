@@ -1,6 +1,6 @@
 //! The list of branches, for the command, the page and the metrics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
@@ -15,6 +15,7 @@ use crate::controller::policy::record::{Ack, Latest, Record};
 use crate::model::alarm::{Alarm, Via, ssh_command};
 use crate::model::label::Labels;
 use crate::model::login::Server;
+use crate::model::offer::{self, HeldSnapshot};
 use crate::model::route::Carrier;
 use crate::model::time::WallTime;
 use crate::sys::clock;
@@ -46,6 +47,11 @@ pub struct BranchReport {
     pub version: Option<String>,
     pub services: Option<BTreeMap<String, String>>,
     pub update_problem: Option<String>,
+    /// Whether it has taken all that it may of what this controller offers now. Null if it has not
+    /// said what it holds.
+    pub snapshot_current: Option<bool>,
+    /// The fingerprints of the keys that its rescue login accepts, as of its last check-in.
+    pub login_keys: Option<BTreeSet<String>>,
     /// It has a new key, and the old one has not ended yet.
     #[serde(default)]
     pub rotating: bool,
@@ -94,6 +100,22 @@ pub(super) struct Listed<'a> {
     is_relayed: bool,
 }
 
+/// The part of an offer that is the same for every branch, worked out once for a list.
+struct CommonOffer {
+    controllers: u64,
+    login_keys: Option<BTreeSet<String>>,
+}
+
+impl CommonOffer {
+    fn is_held(&self, held: &HeldSnapshot, branch: &Branch) -> bool {
+        let id = branch.ids().last().unwrap_or(&branch.id);
+        held.identity == offer::identity_digest(&branch.name, &branch.chassis_id, id)
+            && held.controllers == self.controllers
+            && (branch.wans.is_empty() || held.wans == offer::wans_digest(&branch.wans))
+            && self.login_keys.as_ref().is_none_or(|offered| held.has_taken_keys(offered))
+    }
+}
+
 /// As it was when the controller last ran.
 pub fn offline(
     config: &ControllerConfig,
@@ -135,13 +157,32 @@ impl<'a> Fleet<'a> {
         (self.tunnel)(branch.caller).is_some()
     }
 
+    pub fn is_rescuable(&self, branch: &Listed) -> Option<bool> {
+        branch.record.is_rescuable(self.now, self.config.check_in)
+    }
+
     pub fn reports(&self) -> Vec<BranchReport> {
         let mut listed: Vec<_> = self.listed().collect();
         listed.sort_by_cached_key(Listed::urgency);
-        listed.iter().map(|branch| self.report(branch)).collect()
+        let Some(first) = listed.first() else { return Vec::new() };
+        let offer = self.common_offer(first.caller);
+        listed.iter().map(|branch| self.report_against(&offer, branch)).collect()
     }
 
     pub fn report(&self, branch: &Listed) -> BranchReport {
+        self.report_against(&self.common_offer(branch.caller), branch)
+    }
+
+    /// Branches differ only in the order of their controllers, so any one will do.
+    fn common_offer(&self, branch: &Branch) -> CommonOffer {
+        let controllers = branch.controllers(self.config, &self.enrolment.common);
+        CommonOffer {
+            controllers: offer::controllers_digest(&controllers, self.config.check_in),
+            login_keys: self.config.login.as_ref().map(|login| login.keys.fingerprints()),
+        }
+    }
+
+    fn report_against(&self, offer: &CommonOffer, branch: &Listed) -> BranchReport {
         let Listed { name, chassis_id, labels, management_ip, record, caller, is_relayed } =
             *branch;
         let via =
@@ -156,10 +197,13 @@ impl<'a> Fleet<'a> {
         let origin = tunnel.filter(|_| !is_relayed).unwrap_or_default();
         let (rescuable, rescuable_reason) = match &via {
             Some(via) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
-            None => record.rescuable(self.now),
+            None => record.rescuable(self.now, self.config.check_in),
         };
         let check_in = record.check_in.as_ref().map(|(_, report)| report);
+        let held = check_in.and_then(|report| report.snapshot.as_ref()).filter(|_| !is_relayed);
         BranchReport {
+            snapshot_current: held.map(|held| offer.is_held(held, caller)),
+            login_keys: held.map(|held| held.login_keys.clone()),
             last_seen: record.last_seen,
             rescuable,
             rescuable_reason,

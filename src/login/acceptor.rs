@@ -29,7 +29,7 @@ use super::shell;
 use crate::config::command::Command;
 use crate::model::login::Keys;
 use crate::process::helper::Job;
-use crate::process::{Launch, Reaper};
+use crate::process::{Identity, Launch, Reaper};
 
 /// Exists only in the helper's mount namespace.
 pub const DIRECTORY: &str = "/etc/vsup-login";
@@ -55,12 +55,12 @@ pub enum Report {
     LoggedIn {
         from: SocketAddr,
         fingerprint: String,
+        /// It leads the process group of the login.
+        #[serde(default)]
+        sshd: Option<Identity>,
     },
     /// With the last thing that sshd said.
-    NoLogin {
-        from: SocketAddr,
-        reason: String,
-    },
+    NoLogin { from: SocketAddr, reason: String },
 }
 
 impl Job for Acceptor {
@@ -205,7 +205,8 @@ async fn session(
             _ = child.wait() => break,
         };
         if let Some(fingerprint) = accepted_key(&line).filter(|_| startup.take().is_some()) {
-            Acceptor::report(Report::LoggedIn { from, fingerprint: fingerprint.into() });
+            let sshd = child.identity();
+            Acceptor::report(Report::LoggedIn { from, fingerprint: fingerprint.into(), sshd });
         }
         last_words = line.trim().chars().take(200).collect();
     }

@@ -42,6 +42,7 @@ impl RescueLogin {
         async move {
             let describe = |error| format!("{error:#}");
             if let Wanted::Serving(offer) = wanted {
+                let _turn = context.drill_turn.lock().await;
                 let tried = timeout(LOGIN_TIMEOUT, context.log_in(&offer)).await;
                 let tried = tried.unwrap_or_else(|_| {
                     Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs()))

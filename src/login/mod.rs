@@ -5,9 +5,11 @@ mod acceptor;
 pub mod drill;
 pub mod jump;
 mod key_pair;
+mod open_logins;
 pub mod shell;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -36,6 +38,7 @@ use crate::wan::rescue_namespace::RescueNamespace;
 pub use acceptor::Acceptor;
 use acceptor::Report;
 use key_pair::KeyPair;
+use open_logins::{OpenLogin, OpenLogins};
 
 const RECORD: Format = Format { kind: "login", version: 1 };
 const HOST_KEY: Format = Format { kind: "host-key", version: 1 };
@@ -105,6 +108,10 @@ struct Context {
     host_key: RefCell<Option<KeyPair>>,
     /// Where the last drill came from, and whether its login stays out of the journal.
     last_drill: Cell<Option<(IpAddr, bool)>>,
+    /// Held by a drill's login. Each writes its key to the same files, and an abandoned one may
+    /// still be running.
+    drill_turn: tokio::sync::Mutex<()>,
+    open_logins: RefCell<OpenLogins>,
 }
 
 pub fn find_sshd() -> Result<PathBuf> {
@@ -120,14 +127,29 @@ impl RescueLogin {
         let host_key = record.as_ref().map(|it| it.acceptor.host_key.clone()).into();
         let adopted = record.filter(|_| helper.is_some());
         let state = adopted.map_or(AcceptorState::Stopped, AcceptorState::Running).into();
-        let context =
-            Rc::new(Context { program, record_file, state, host_key, last_drill: Cell::new(None) });
+        let context = Rc::new(Context {
+            open_logins: OpenLogins::read(&program.dirs.run).into(),
+            program,
+            record_file,
+            state,
+            host_key,
+            last_drill: Cell::new(None),
+            drill_turn: Default::default(),
+        });
         let (wanted, received) = watch::channel(Wanted::AsFound);
         Self { wanted, task: Some(spawn_local(context.clone().serve(helper, received))), context }
     }
 
     pub fn offer(&self, offer: Option<Offer>) {
         self.want(offer.map_or(Wanted::Withdrawn, Wanted::Serving));
+    }
+
+    /// Ends each open login whose key has none of the `allowed` fingerprints.
+    pub fn end_logins_except(&self, allowed: &BTreeSet<String>) {
+        for fingerprint in self.context.open_logins.borrow_mut().end_except(allowed) {
+            let text = format!("ended a rescue login with the withdrawn key {fingerprint}");
+            self.context.program.output.record(Entry::new(clock::wall(), Kind::Login, text));
+        }
     }
 
     /// Ends the open logins too.
@@ -242,7 +264,16 @@ impl Context {
 
     /// SIGKILL leaves the open logins running, and SIGTERM ends them.
     async fn stop(&self, helper: &mut Option<Helper<Acceptor>>, signal: nix::sys::signal::Signal) {
+        if signal == SIGTERM {
+            self.open_logins.borrow_mut().end_except(&BTreeSet::new());
+        }
         if let Some(running) = helper {
+            // A caller who has yet to log in would be judged by this acceptor's keys, and unseen.
+            for sshd in running.freeze() {
+                if !self.open_logins.borrow().contains(&sshd) {
+                    sshd.kill_group();
+                }
+            }
             running.end(signal).await;
             while let Ok(report) = running.next_report().await {
                 self.log(report);
@@ -273,8 +304,8 @@ impl Context {
     }
 
     fn log(&self, report: Report) {
-        let (from, fingerprint) = match report {
-            Report::LoggedIn { from, fingerprint } => (from.ip(), fingerprint),
+        let (from, fingerprint, sshd) = match report {
+            Report::LoggedIn { from, fingerprint, sshd } => (from.ip(), fingerprint, sshd),
             Report::NoLogin { from, reason } => {
                 return tracing::info!("no rescue login from {}: {reason}", from.ip());
             }
@@ -285,12 +316,16 @@ impl Context {
             .iter()
             .flat_map(|it| it.acceptor.keys.iter())
             .find(|key| key.fingerprint() == fingerprint);
+        let is_drill = owner.is_none() && self.last_drill.get() == Some((from, false));
         let owner = match owner {
             Some(key) => key.comment(),
             None if self.last_drill.get() == Some((from, true)) => return,
-            None if self.last_drill.get() == Some((from, false)) => "(a drill)",
+            None if is_drill => "(a drill)",
             None => "",
         };
+        if let Some(sshd) = sshd.filter(|_| !is_drill) {
+            self.open_logins.borrow_mut().add(OpenLogin { sshd, fingerprint: fingerprint.clone() });
+        }
         let text = format!("rescue login from {from} with key {fingerprint} {owner}");
         self.program.output.record(Entry::new(clock::wall(), Kind::Login, text.trim_end()));
     }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
-use super::login::{Login, LoginState, Server};
-use super::snapshot::{Credential, Identity, Snapshot};
+use super::login::{LoginState, MAX_KEYS, Server};
+use super::offer::HeldSnapshot;
+use super::snapshot::Identity;
 use super::text::serde_as_text;
 use super::time::Span;
 
@@ -44,6 +45,7 @@ pub struct CheckIn {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub version: String,
+    /// The next check-in comes within this time.
     pub interval: Interval,
     /// The state of each. If there are too many, those that run are left out.
     pub services: BTreeMap<String, String>,
@@ -52,13 +54,15 @@ pub struct Report {
     pub problem: Option<String>,
     /// Why the last offered snapshot was not kept.
     pub update_problem: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<HeldSnapshot>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Answer {
     pub summons: Option<Summons>,
-    /// Read apart, so that a snapshot which this release cannot read costs no summons.
+    /// An `Offer`. It is read apart, so that one which this release cannot read costs no summons.
     pub snapshot: Option<serde_json::Value>,
 }
 
@@ -72,48 +76,18 @@ impl CheckIn {
     /// Shortens what comes from outside.
     pub fn bounded(mut self) -> Self {
         let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
-        let Report { version, services, problem, update_problem, .. } = &mut self.report;
+        let Report { version, services, problem, update_problem, snapshot, .. } = &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
         texts.for_each(|text| cut(text, MAX_TEXT_BYTES));
         cut(version, MAX_WORD_BYTES);
         services.retain(|name, state| name.len().max(state.len()) <= MAX_WORD_BYTES);
         *services = std::mem::take(services).into_iter().take(MAX_SERVICES).collect();
-        self
-    }
-}
-
-impl Snapshot {
-    /// With what a controller offers. What the offer does not speak of stays.
-    pub fn updated(&self, offer: Self, may_add_login_keys: bool) -> Self {
-        let login = match offer.login {
-            None => self.login.clone(),
-            Some(offered) if may_add_login_keys => Some(offered),
-            Some(offered) => self.login.as_ref().and_then(|own| {
-                let is_offered =
-                    |key: &String| offered.keys.iter().any(|it| it.without_comment() == *key);
-                let kept = own.keys.iter().filter(|key| is_offered(&key.without_comment()));
-                Some(Login {
-                    keys: kept.cloned().collect::<Vec<_>>().try_into().ok()?,
-                    port: own.port,
-                })
-            }),
-        };
-        // Each controller lists itself first, which is no change.
-        let mut controllers = offer.controllers;
-        controllers.sort_by_key(|it| {
-            self.controllers.iter().position(|own| own.key() == it.key()).unwrap_or(usize::MAX)
+        snapshot.take_if(|held| {
+            let keys = held.login_keys.iter().chain(held.addable_keys.iter().flatten());
+            keys.clone().count() > 2 * MAX_KEYS
+                || keys.clone().any(|key| key.len() > MAX_WORD_BYTES)
         });
-        let wans = if offer.wans.is_empty() { self.wans.clone() } else { offer.wans };
-        // Controllers whose clocks differ must not undo each other's renewal.
-        let credential = match (&self.credential, &offer.credential) {
-            (Credential::Certificate(own), Credential::Certificate(offered))
-                if own.key == offered.key && own.not_after > offered.not_after =>
-            {
-                self.credential.clone()
-            }
-            _ => offer.credential,
-        };
-        Self { login, controllers, wans, credential, proposals: self.proposals.clone(), ..offer }
+        self
     }
 }
 

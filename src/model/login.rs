@@ -1,5 +1,7 @@
 //! The rescue login: who may use it, where it answers, and what a drill found.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use ssh_key::public::KeyData;
 use ssh_key::{Algorithm, HashAlg, PublicKey};
@@ -7,7 +9,7 @@ use ssh_key::{Algorithm, HashAlg, PublicKey};
 use super::route::{Step, StepError};
 use super::text::checked_text;
 
-const MAX_KEYS: usize = 32;
+pub const MAX_KEYS: usize = 32;
 const MAX_KEY_BYTES: usize = 3072;
 /// What sshd demands.
 const MIN_RSA_BYTES: usize = 1024 / 8;
@@ -76,6 +78,14 @@ checked_text!(
     }
 );
 
+impl Login {
+    /// With the keys that `is_kept`, if there are any.
+    pub fn only(&self, is_kept: impl Fn(&Key) -> bool) -> Option<Self> {
+        let kept: Vec<_> = self.keys.iter().filter(|key| is_kept(key)).cloned().collect();
+        Some(Self { keys: kept.try_into().ok()?, port: self.port })
+    }
+}
+
 impl Key {
     /// Its type and its base64, which are safe in any file or command.
     pub fn without_comment(&self) -> String {
@@ -110,6 +120,10 @@ impl TryFrom<Vec<Key>> for Keys {
 impl Keys {
     pub fn iter(&self) -> impl Iterator<Item = &Key> {
         self.0.iter()
+    }
+
+    pub fn fingerprints(&self) -> BTreeSet<String> {
+        self.iter().map(Key::fingerprint).collect()
     }
 }
 

@@ -12,6 +12,7 @@ pub mod login;
 pub mod mask;
 pub mod name;
 pub mod notice;
+pub mod offer;
 pub mod policy;
 pub mod retry_limiter;
 pub mod route;

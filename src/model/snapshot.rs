@@ -29,6 +29,30 @@ pub struct Snapshot {
     pub login: Option<Login>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub check_in: Option<Interval>,
+    /// Set while a controller's offers have made `login` differ from the imported one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported: Option<Imported>,
+}
+
+/// What an operator imported on the box, which limits what an offer may do.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Imported {
+    pub login: Option<Login>,
+}
+
+impl Snapshot {
+    pub fn imported_login(&self) -> Option<&Login> {
+        self.imported.as_ref().map_or(&self.login, |imported| &imported.login).as_ref()
+    }
+
+    /// Whether both prove the same identity with the same key. A renewal keeps the key.
+    pub fn has_key_of(&self, other: &Self) -> bool {
+        let is_same_key = match (&self.credential, &other.credential) {
+            (Credential::Certificate(own), Credential::Certificate(other)) => own.key == other.key,
+            (own, other) => own == other,
+        };
+        is_same_key && self.id == other.id
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

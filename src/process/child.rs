@@ -30,6 +30,15 @@ impl Identity {
         Some(Self { boot_id: clock::boot_id(), pid, start_ticks: proc::stat(pid)?.start_ticks })
     }
 
+    pub fn is_alive(&self) -> bool {
+        self.boot_id == clock::boot_id() && self.stat().is_some_and(|stat| !stat.zombie)
+    }
+
+    /// Kills the process group that it leads, and says whether it was still there.
+    pub fn kill_group(&self) -> bool {
+        self.is_alive() && killpg(Pid::from_raw(self.pid), Signal::SIGKILL).is_ok()
+    }
+
     fn stat(&self) -> Option<proc::Stat> {
         proc::stat(self.pid).filter(|stat| stat.start_ticks == self.start_ticks)
     }

@@ -21,6 +21,7 @@ use tokio::net::unix::pipe;
 
 use super::{Child, Identity, Launch, Reaper};
 use crate::config::command::Command;
+use crate::sys::proc;
 
 const STOP_GRACE: Duration = Duration::from_secs(1);
 
@@ -96,6 +97,15 @@ impl<J: Job> Helper<J> {
             }
         }
         bail!("{} ended: {}", J::NAME, self.child.wait().await)
+    }
+
+    /// Stops the helper, so that it starts no more children, and lists those that it has.
+    pub fn freeze(&mut self) -> Vec<Identity> {
+        if !self.child.is_running() {
+            return Vec::new();
+        }
+        self.child.signal(Signal::SIGSTOP);
+        proc::children(self.process.pid).into_iter().filter_map(Identity::of).collect()
     }
 
     pub async fn end(&mut self, signal: Signal) {

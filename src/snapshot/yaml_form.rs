@@ -96,6 +96,7 @@ impl SnapshotFile {
             proposals: self.proposals,
             login: self.login,
             check_in: self.check_in,
+            imported: None,
         })
     }
 }

@@ -90,3 +90,35 @@ fn drill_every_finds_a_rotated_key_and_its_repair() {
         branch.until("the alarm to clear", |status| !status.is_raised(NOT_READY));
     });
 }
+
+#[test]
+fn drills_among_check_ins_and_reloads_of_the_controller_all_pass_and_page_nobody() {
+    lab(|| {
+        let config = format!("{}{}check_in: 1s\n", Controller::MAIN, operator_login());
+        let switch = Switch::new();
+        let controller = Controller::started(switch.host("main", 1), &config);
+        let branch = controller.checked_in_by("A", Host::BRANCH);
+        for round in 0..12 {
+            let mut drill = Process::start("drill", &mut branch.command("drill"));
+            if round % 3 == 0 {
+                controller.reload_with(&config);
+            }
+            assert!(drill.wait(TIMEOUT).success(), "{}", read("drill.out"));
+        }
+        assert!(!branch.vsup("events").succeeded().contains("raised"));
+    });
+}
+
+#[test]
+fn a_drill_tries_again_when_the_intake_fails_for_a_moment() {
+    lab(|| {
+        let (_responder, sink) = staging();
+        let branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
+        sink.answer(503);
+        let mut drill = Process::start("drill", &mut branch.command("drill"));
+        until("the first try", || sink.posts().iter().any(|post| post.body.contains(NOT_READY)));
+        sink.answer(204);
+        assert!(drill.wait(TIMEOUT).success(), "{}", read("drill.out"));
+        assert!(!branch.vsup("events").succeeded().contains("raised"));
+    });
+}

@@ -36,7 +36,7 @@ fn a_branch_is_silent_by_its_own_absence_and_not_by_the_controllers() {
         assert_eq!(controller.branches()[0]["rescuable"], false);
         branch.start();
         sink.got("branch-silent", "cleared");
-        assert_eq!(controller.alarm_log().len(), 2);
+        controller.alarm_lines(2);
     });
 }
 

@@ -60,6 +60,8 @@ impl Scene {
         branch.running("app");
         branch.vsup("maintenance hold 2h").succeeded();
         main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        finish(&mut hub.ssh("SPOKE", "true")).succeeded();
+        until("the list of logins", || path("spoke/run/logins.b").exists());
         write("certified.yaml", CERTIFIED);
         branch.vsup("snapshot import /run/lab/certified.yaml --name spare").succeeded();
         until("the name", || path("spoke/state/names.b").exists());

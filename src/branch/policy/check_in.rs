@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::patience::Patience;
 use crate::ipsec::rounds::{AttemptId, Tunnel};
-use crate::model::check_in::Answer;
-use crate::model::login::Trial;
+use crate::model::check_in::{Answer, Interval};
+use crate::model::login::{Login, Trial};
 use crate::model::name::SnapshotName;
 use crate::model::route::StepError;
 use crate::model::snapshot::{ControllerKey, Snapshot};
@@ -17,11 +18,23 @@ use crate::model::time::Moment;
 
 /// After a start. A region whose power returns does not call all at once.
 const FIRST_WITHIN: Duration = Duration::from_secs(60);
+/// The longest interval that a new box starts with.
+const FIRST_PACE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CheckIns {
     pub summons: Option<Summoned>,
+    /// The interval in use, which may still be growing towards the snapshot's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pace: Option<Interval>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unstored_login: Option<UnstoredLogin>,
+    /// What is being written to the disk.
+    #[serde(skip)]
+    pub storing: Option<Update>,
+    #[serde(skip)]
+    pub patience: Patience,
     #[serde(skip)]
     pub due: Option<Moment>,
     #[serde(skip)]
@@ -41,6 +54,13 @@ pub struct Summoned {
     pub until: Option<Moment>,
 }
 
+/// The login that an offer has left a snapshot with. It is in force even if the disk never takes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnstoredLogin {
+    pub snapshot: SnapshotName,
+    pub login: Option<Login>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Cycle {
     pub purpose: Purpose,
@@ -55,6 +75,8 @@ pub enum Purpose {
         /// How the first call that got through went.
         reached: Option<Reached>,
         failure: Option<StepError>,
+        /// Of any call.
+        failed_login: Option<StepError>,
         update: Option<Update>,
     },
     Trial(Update),
@@ -83,16 +105,12 @@ pub enum Stage {
     LoginTried(AttemptId, Trial),
     Reporting(AttemptId, Trial),
     Answered(Trial, Result<Answer, String>),
-    Storing,
 }
 
 impl CheckIns {
     /// The controller that a tunnel is wanted to.
     pub fn wanted(&self) -> Option<&ControllerKey> {
-        let calling = self
-            .cycle
-            .as_ref()
-            .filter(|it| !matches!(it.stage, Stage::Waiting(_) | Stage::Storing));
+        let calling = self.cycle.as_ref().filter(|cycle| !matches!(cycle.stage, Stage::Waiting(_)));
         calling.and_then(|cycle| cycle.calls.front()).or(self.summoner())
     }
 
@@ -116,6 +134,30 @@ impl CheckIns {
     pub fn due_at(&mut self, now: Moment, interval: Duration, rng: &mut fastrand::Rng) -> Moment {
         let due = self.due.filter(|due| *due <= now + interval);
         *self.due.insert(due.unwrap_or_else(|| now + interval.min(FIRST_WITHIN).mul_f64(rng.f64())))
+    }
+
+    /// Sets the time of the next cycle. The interval at most doubles with each, so a `check_in`
+    /// that is far too long is mended about as soon as it had been in force.
+    pub fn schedule_next(&mut self, now: Moment, interval: Interval, rng: &mut fastrand::Rng) {
+        let longest = match self.pace {
+            None => FIRST_PACE,
+            Some(Interval(pace)) if self.has_missed => pace,
+            Some(Interval(pace)) => pace * 2,
+        };
+        let pace = interval.0.min(longest);
+        self.pace = Some(Interval(pace));
+        self.due = Some(now + pace.mul_f64(0.8 + 0.2 * rng.f64()));
+    }
+
+    /// The time within which the next cycle begins, given the snapshot's `interval`.
+    pub fn pace(&self, interval: Interval) -> Interval {
+        self.pace.map_or(interval, |pace| pace.min(interval))
+    }
+
+    pub fn is_stored_as(&self, stored: &Self) -> bool {
+        self.summons == stored.summons
+            && self.pace == stored.pace
+            && self.unstored_login == stored.unstored_login
     }
 
     pub fn login_tried(&mut self, tunnel: AttemptId, trial: &Trial) {
@@ -151,5 +193,21 @@ impl Update {
     /// The old key will end, so every controller must have taken the new one.
     pub fn has_new_key(&self) -> bool {
         (&self.base.id, &self.base.credential) != (&self.snapshot.id, &self.snapshot.credential)
+    }
+
+    /// The parts that differ, in words.
+    pub fn changes(&self) -> Vec<&'static str> {
+        let old = &self.base;
+        let new = &self.snapshot;
+        let parts = [
+            ("name", old.branch != new.branch),
+            ("chassis id", old.chassis_id != new.chassis_id),
+            ("credential", self.has_new_key()),
+            ("controllers", old.controllers != new.controllers),
+            ("WANs", old.wans != new.wans),
+            ("login keys", old.login != new.login),
+            ("check_in", old.check_in != new.check_in),
+        ];
+        parts.into_iter().filter_map(|(part, differs)| differs.then_some(part)).collect()
     }
 }

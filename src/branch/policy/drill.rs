@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Action;
 use super::Context;
 use super::alarms::{Alarms, Destination};
+use super::patience::Patience;
 use crate::ipsec::rounds::{AttemptId, Rounds};
 use crate::model::alarm::Delivery;
 use crate::model::journal::Kind;
@@ -26,10 +27,16 @@ pub struct Drills {
     counted_from: Option<Moment>,
     #[serde(skip)]
     running: Option<Running>,
+    #[serde(skip)]
+    patience: Patience,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Running {
+    /// For a check-in to end, or for the pause after a failed try.
+    Waiting {
+        until: Moment,
+    },
     Connecting {
         since: Moment,
     },
@@ -48,10 +55,22 @@ impl Drills {
         self.running.is_some()
     }
 
-    pub fn start(&mut self, now: Moment, rounds: &mut Rounds, alarms: &mut Alarms) {
+    pub fn wants_tunnel(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| !matches!(running, Running::Waiting { .. }))
+    }
+
+    pub fn start(&mut self, now: Moment) {
         if !self.is_running() {
-            self.running = Some(Running::Connecting { since: now });
-            rounds.restart_round(now);
+            self.running = Some(Running::Waiting { until: now });
+            self.patience = Patience::default();
+        }
+    }
+
+    /// Lets a waiting drill begin its try. No check-in may be under way.
+    pub fn take_turn(&mut self, cx: &mut Context, rounds: &mut Rounds, alarms: &mut Alarms) {
+        if matches!(self.running, Some(Running::Waiting { until }) if cx.reached(until)) {
+            self.running = Some(Running::Connecting { since: cx.now });
+            rounds.restart_round(cx.now);
             alarms.retry_now();
         }
     }
@@ -112,6 +131,7 @@ impl Drills {
         let tunnel = rounds.up();
         let alarm_tested = tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some());
         let failure = match (running, tunnel) {
+            (Running::Waiting { .. }, _) => return,
             (Running::Failed(failure), _) => Some(failure.clone()),
             (Running::LoginTried(trial), _) => trial.failure(),
             (Running::Connecting { since }, None) => {
@@ -147,6 +167,12 @@ impl Drills {
                 Some(Step::Tunnel.failed("the tunnel was lost"))
             }
         };
+        if let Some(failure) = &failure
+            && let Some(until) = self.patience.retry_at(cx.now, failure)
+        {
+            self.running = Some(Running::Waiting { until });
+            return cx.wake_at(until);
+        }
         let trial = if let Running::LoginTried(trial) = running { Some(trial) } else { None };
         let text = match &failure {
             Some(StepError { step, cause, .. }) => format!("drill failed at step {step}: {cause}"),
@@ -163,7 +189,7 @@ impl Drills {
             warning: trial.and_then(Trial::warning),
         };
         cx.act(Action::DrillEnded(report.clone()));
-        *self = Self { last: Some(report), counted_from: Some(cx.now), running: None };
+        *self = Self { last: Some(report), counted_from: Some(cx.now), ..Self::default() };
     }
 
     pub fn is_stored_as(&self, stored: &Self) -> bool {

@@ -1,5 +1,6 @@
 //! What the supervisor is told, and what it asks for.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -126,6 +127,8 @@ pub enum Action {
     TryLogin(AttemptId),
     CheckIn(AttemptId, Box<CheckIn>),
     StoreSnapshot(Update),
+    /// Ends each open login whose key has none of these fingerprints.
+    EndLoginsExcept(BTreeSet<String>),
     Change(Job),
     Record(Entry),
     DrillEnded(DrillReport),

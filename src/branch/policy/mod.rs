@@ -8,6 +8,7 @@ mod connections;
 mod drill;
 mod maintenance;
 mod messages;
+mod patience;
 mod services;
 mod supervisor;
 mod turns;

@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 
 use super::{Branch, Common};
 use crate::config::controller::{Auth, ControllerConfig};
+use crate::model::check_in::CheckIn;
+use crate::model::offer::Offer;
 use crate::model::snapshot::{Controller, Credential, Snapshot};
 use crate::model::text::fingerprint;
 use crate::snapshot::MAX_ENTRIES;
@@ -31,17 +33,29 @@ impl Branch {
             proposals: Default::default(),
             login: config.login.clone(),
             check_in: config.check_in,
+            imported: None,
         })
     }
 
-    /// What a check-in fetches.
-    pub fn offer(&self, config: &ControllerConfig, common: &Common) -> Option<Snapshot> {
-        config.check_in.and(self.callers().last())?.snapshot(config, common).ok()
+    /// What a check-in fetches. It carries a key only during a rotation, until the branch has it.
+    /// `tunnel_id` is the identity that the tunnel was opened with.
+    pub fn offer(
+        &self,
+        config: &ControllerConfig,
+        common: &Common,
+        check_in: &CheckIn,
+        tunnel_id: &str,
+    ) -> Option<Offer> {
+        let snapshot = config.check_in.and(self.callers().last())?.snapshot(config, common).ok()?;
+        let has_key = self.next.is_none()
+            || *snapshot.id == *tunnel_id
+            || check_in.stored_id.as_ref() == Some(&snapshot.id);
+        Some(if has_key { Offer::without_key(snapshot) } else { Offer::with_key(snapshot) })
     }
 
     /// Those that share a database come in an order of the branch's own, whichever of them is
     /// asked. So each is first for an even share, and a dead one's share is spread too.
-    fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
+    pub fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
         let others = common.others(config).map(|member| member.controller.clone());
         let mut all: Vec<_> = others.chain([config.own.clone()]).collect();
         all.sort_by_cached_key(|it| fingerprint(format!("{} {}", it.address, self.management_ip)));

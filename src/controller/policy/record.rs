@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::correction::Accepted;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
-use crate::model::check_in::{Report, Summons};
+use crate::model::check_in::{Interval, Report, Summons};
 use crate::model::login::{LoginState, Server};
 use crate::model::time::{Moment, WallTime};
 
@@ -125,9 +125,9 @@ impl Record {
         self.alarms.values().max_by_key(|latest| latest.since).map(|latest| &latest.event)
     }
 
-    /// Whether a rescue would end in a shell, if that is known.
-    pub fn is_rescuable(&self, now: WallTime) -> Option<bool> {
-        match (self.lost(), self.recent_check_in(now).map(|report| report.login)) {
+    /// Whether a rescue would end in a shell, if that is known. `interval` is the config's.
+    pub fn is_rescuable(&self, now: WallTime, interval: Option<Interval>) -> Option<bool> {
+        match (self.lost(), self.recent_check_in(now, interval).map(|report| report.login)) {
             (Some(_), _) | (None, Some(LoginState::Blocked)) => Some(false),
             (None, Some(LoginState::Proven)) => Some(true),
             (None, Some(LoginState::Unproven) | None) => None,
@@ -135,8 +135,12 @@ impl Record {
     }
 
     /// The same, and unless it would, why.
-    pub fn rescuable(&self, now: WallTime) -> (Option<bool>, Option<String>) {
-        let why = match (self.lost(), self.recent_check_in(now), &self.check_in) {
+    pub fn rescuable(
+        &self,
+        now: WallTime,
+        interval: Option<Interval>,
+    ) -> (Option<bool>, Option<String>) {
+        let why = match (self.lost(), self.recent_check_in(now, interval), &self.check_in) {
             (Some(lost), ..) => Some(lost.event.cause.summary()),
             (None, Some(report), _) => report.problem.clone(),
             (None, None, Some((time, _))) => {
@@ -144,7 +148,7 @@ impl Record {
             }
             (None, None, None) => Some("it has never checked in".into()),
         };
-        let is_rescuable = self.is_rescuable(now);
+        let is_rescuable = self.is_rescuable(now, interval);
         (is_rescuable, why.filter(|_| is_rescuable != Some(true)))
     }
 
@@ -152,8 +156,10 @@ impl Record {
         [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm))
     }
 
-    fn recent_check_in(&self, now: WallTime) -> Option<&Report> {
+    /// A branch that still has a longer interval than the config's stays proven for no longer.
+    fn recent_check_in(&self, now: WallTime, interval: Option<Interval>) -> Option<&Report> {
         let (time, report) = self.check_in.as_ref()?;
-        (now <= *time + report.interval.0 * INTERVALS).then_some(report)
+        let interval = interval.map_or(report.interval, |own| own.min(report.interval));
+        (now <= *time + interval.0 * INTERVALS).then_some(report)
     }
 }

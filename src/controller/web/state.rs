@@ -22,16 +22,12 @@ pub const ATTENTION: Filter =
 pub const NOT_RESCUABLE: Filter = Filter {
     key: "not-rescuable",
     title: "Could not be rescued",
-    holds: |fleet, it| {
-        it.record.is_rescuable(fleet.now) == Some(false) || has(it, Alarm::RescueNotReady)
-    },
+    holds: |fleet, it| fleet.is_rescuable(it) == Some(false) || has(it, Alarm::RescueNotReady),
 };
 pub const UNPROVEN: Filter = Filter {
     key: "unproven",
     title: "Rescue unproven",
-    holds: |fleet, it| {
-        it.record.is_rescuable(fleet.now).is_none() && !has(it, Alarm::RescueNotReady)
-    },
+    holds: |fleet, it| fleet.is_rescuable(it).is_none() && !has(it, Alarm::RescueNotReady),
 };
 pub const MAINTENANCE: Filter = Filter {
     key: "maintenance",
@@ -54,14 +50,14 @@ pub const FILTERS: &[Filter] = &[
     Filter {
         key: "rescuable",
         title: "Rescuable",
-        holds: |fleet, it| it.record.is_rescuable(fleet.now) == Some(true),
+        holds: |fleet, it| fleet.is_rescuable(it) == Some(true),
     },
     Filter { key: "connected", title: "With a tunnel", holds: |fleet, it| fleet.is_connected(it) },
 ];
 
 impl State {
     pub fn of(fleet: &Fleet, branch: &Listed) -> Self {
-        let (word, tone) = match (branch.gravest(), branch.record.is_rescuable(fleet.now)) {
+        let (word, tone) = match (branch.gravest(), fleet.is_rescuable(branch)) {
             (Some(latest), _) => return Self::of_alarm(&latest.event.alarm),
             (None, Some(true)) => ("Rescuable", "good"),
             (None, Some(false)) => ("Not rescuable", "wary"),

@@ -97,9 +97,8 @@ impl View {
         });
         // Each is stable, so equals stay in the order of their names.
         match self.sort {
-            Sort::State => branches.sort_by_cached_key(|it| {
-                (it.urgency(), it.record.is_rescuable(fleet.now) != Some(false))
-            }),
+            Sort::State => branches
+                .sort_by_cached_key(|it| (it.urgency(), fleet.is_rescuable(it) != Some(false))),
             Sort::Name => branches.sort_by_cached_key(|it| it.name.to_lowercase()),
             Sort::Address => branches.sort_by_cached_key(|it| it.management_ip),
             Sort::Version => branches.sort_by_cached_key(|it| it.version().map(version_order)),

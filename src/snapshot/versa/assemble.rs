@@ -73,6 +73,7 @@ pub fn snapshot(
     Some(Snapshot {
         check_in: None,
         login: None,
+        imported: None,
         branch: branch?,
         chassis_id: chassis_id?,
         id: id?,

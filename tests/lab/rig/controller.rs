@@ -79,6 +79,16 @@ impl Controller {
         write(&format!("{}/controller.yaml", self.host.name), dirs + config);
     }
 
+    /// Returns once the running controller has this config.
+    #[track_caller]
+    pub fn reload_with(&self, config: &str) {
+        let starts = || read(&format!("{}.out", self.host.name)).matches(" is controller ").count();
+        let before = starts();
+        self.configure(config);
+        super::signal(self.pid(), Signal::SIGHUP);
+        until("the reload", || starts() > before);
+    }
+
     /// `arguments` follow `vsup controller`, and are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = self.host.command(path("bin/vsup"));
@@ -187,6 +197,15 @@ impl Controller {
         let mut ssh = self.command(&format!("ssh {name} {}", super::OPERATOR));
         ssh.arg(command);
         ssh
+    }
+
+    /// Waits for so many lines. An event is listed and forwarded before its line is written.
+    #[track_caller]
+    pub fn alarm_lines(&self, count: usize) -> Vec<String> {
+        until_ok(&format!("{count} lines in the alarm log"), TIMEOUT, || {
+            let lines = self.alarm_log();
+            if lines.len() == count { Ok(lines) } else { Err(lines) }
+        })
     }
 
     pub fn alarm_log(&self) -> Vec<String> {

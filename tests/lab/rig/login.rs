@@ -62,6 +62,11 @@ impl Login {
     }
 
     #[track_caller]
+    pub fn until_ended(&mut self) {
+        super::until("the login to end", || self.ssh.try_wait().unwrap().is_some());
+    }
+
+    #[track_caller]
     pub fn assert_alive(&mut self) {
         let word = fastrand::u64(..).to_string();
         writeln!(self.ssh.stdin.as_ref().unwrap(), "{word}").unwrap();

@@ -31,7 +31,7 @@ impl Supervisor {
                 return Some(format!("snapshot {name}: {warning}"));
             }
         }
-        None
+        self.lack_of_login_keys()
     }
 
     /// A check-in that gets through reports the failure of the last one itself. With the alarm as

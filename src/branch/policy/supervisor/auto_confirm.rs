@@ -81,7 +81,7 @@ impl Supervisor {
         }
         let Some(before) = change.baseline.tunnel else { return Some(NO_DRILL_BEFORE) };
         if !self.state.maintenance.is_on() {
-            self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+            self.state.drills.start(cx.now);
             (watch.is_drilling, watch.awaited) = (true, Some("a drill is running".into()));
             return None;
         }

@@ -43,7 +43,7 @@ impl Supervisor {
             (ChangeOrder::Begin(plan), Stage::None) => {
                 if plan.auto && !self.state.maintenance.is_on() {
                     changes.stage = Stage::Drilling(plan);
-                    self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+                    self.state.drills.start(cx.now);
                 } else {
                     self.save(cx, plan, self.detours());
                 }
@@ -198,7 +198,7 @@ impl Supervisor {
         // Only a drill that passes clears the alarm of one that the change made fail.
         let has_failed = self.state.drills.last.as_ref().is_some_and(|it| it.failure.is_some());
         if has_failed && !self.state.maintenance.is_on() {
-            self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+            self.state.drills.start(cx.now);
         }
     }
 }

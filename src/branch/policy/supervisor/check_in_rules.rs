@@ -1,13 +1,12 @@
 //! The steps of a check-in.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::Supervisor;
 use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::check_in::{Cycle, Purpose, Reached, Stage, Summoned, Update};
+use crate::branch::policy::check_in::{Cycle, Purpose, Reached, Stage, Summoned};
+use crate::branch::policy::patience::Patience;
 use crate::branch::policy::{Action, Boot, Context};
-use crate::config::LoginKeys;
 use crate::ipsec::rounds::Tunnel;
 use crate::model::check_in::{self, Answer, CheckIn, Interval, Report};
 use crate::model::journal::Kind;
@@ -40,33 +39,16 @@ impl Supervisor {
         {
             cx.record(Kind::Mode, "the summons is over");
         }
-        let is_stored =
-            |update: &Update| self.prerequisites.snapshots.iter().any(|it| it.1 == update.base);
-        let is_storing =
-            check_ins.cycle.as_ref().is_some_and(|it| matches!(it.stage, Stage::Storing));
         // A rescue uses no snapshot that is still on trial.
-        let ends_trial = check_ins
-            .trial()
-            .is_some_and(|it| !is_storing && (self.state.maintenance.is_on() || !is_stored(it)));
+        let ends_trial = check_ins.trial().is_some() && self.state.maintenance.is_on();
         let can_run = self.boot == Boot::Finished && self.prerequisites.missing.is_none();
-        match self.interval().filter(|_| can_run && !ends_trial && !self.state.drills.is_running())
-        {
+        match self.interval().filter(|_| can_run && !ends_trial) {
             None => self.state.check_ins.cycle = None,
             Some(interval) => while self.step_check_in(cx, interval) {},
         }
         let trial = self.state.check_ins.trial().map(|it| [(it.name.clone(), it.snapshot.clone())]);
         self.rounds
             .set_snapshots(cx.now, trial.as_ref().map_or(&self.prerequisites.snapshots, |it| it));
-    }
-
-    pub(super) fn snapshot_stored(&mut self, cx: &mut Context, outcome: Result<(), String>) {
-        self.state.check_ins.cycle.take_if(|cycle| matches!(cycle.stage, Stage::Storing));
-        if outcome.is_ok() {
-            cx.record(Kind::Drill, "kept the snapshot that the controller offered");
-            // The controllers end the old key once they hear of this.
-            self.state.check_ins.due = Some(cx.now);
-        }
-        self.note_update(cx, outcome.err());
     }
 
     pub(super) fn interval(&self) -> Option<Interval> {
@@ -77,17 +59,19 @@ impl Supervisor {
     fn step_check_in(&mut self, cx: &mut Context, interval: Interval) -> bool {
         let Some(mut cycle) = self.state.check_ins.cycle.take() else {
             let due = self.state.check_ins.due_at(cx.now, interval.0, cx.rng);
-            if !cx.reached(due) {
+            // A drill and a check-in run one at a time, since both log in.
+            if !cx.reached(due) || self.state.drills.is_running() {
                 return false;
             }
-            self.state.check_ins.due = Some(cx.now + interval.0.mul_f64(0.8 + 0.2 * cx.rng.f64()));
+            self.state.check_ins.schedule_next(cx.now, interval, cx.rng);
             let listed =
                 self.prerequisites.snapshots.iter().filter(|(_, it)| it.check_in.is_some());
-            let purpose = Purpose::Report { reached: None, failure: None, update: None };
+            let purpose =
+                Purpose::Report { reached: None, failure: None, failed_login: None, update: None };
             self.state.check_ins.cycle = Some(self.cycle(cx, purpose, listed.map(|(_, it)| &**it)));
             return true;
         };
-        let outcome = self.call(cx, &mut cycle, interval);
+        let outcome = self.call(cx, &mut cycle, self.state.check_ins.pace(interval));
         let has_ended = outcome.is_some();
         self.state.check_ins.cycle = match outcome {
             Some(outcome) => self.after_call(cx, cycle, outcome),
@@ -130,7 +114,7 @@ impl Supervisor {
         }
         let tunnel = self.rounds.up().filter(|tunnel| cycle.fits(tunnel));
         let login = match (&cycle.stage, tunnel) {
-            (Stage::Waiting(_) | Stage::Storing, _) => return None,
+            (Stage::Waiting(_), _) => return None,
             (Stage::Answered(_, Err(why)), _) => {
                 return Some(Outcome::Failed(Step::Alarm.failed(why)));
             }
@@ -202,16 +186,20 @@ impl Supervisor {
             }
             (Purpose::Trial(update), Outcome::Answered(..)) => {
                 if !update.has_new_key() || cycle.calls.is_empty() {
-                    cx.act(Action::StoreSnapshot(update.clone()));
-                    cycle.stage = Stage::Storing;
+                    self.store(cx, update.clone());
+                    return None;
                 }
             }
             (Purpose::Report { .. }, Outcome::LeftOut) => {}
             (Purpose::Report { failure, .. }, Outcome::Failed(error)) => {
                 _ = failure.get_or_insert(error)
             }
-            (Purpose::Report { reached, update, .. }, Outcome::Answered(login, answer)) => {
+            (
+                Purpose::Report { reached, failed_login, update, .. },
+                Outcome::Answered(login, answer),
+            ) => {
                 self.take_summons(cx, called, &answer);
+                *failed_login = failed_login.take().or(login.failure());
                 // Peers may disagree for a while, so the first that answers decides.
                 if let Some(tunnel) = self.rounds.up().filter(|_| reached.is_none()) {
                     *reached = Some(Reached {
@@ -219,22 +207,38 @@ impl Supervisor {
                         address: tunnel.address,
                         login,
                     });
-                    match self.offered(tunnel, answer) {
-                        Ok(None) => self.note_update(cx, None),
-                        Ok(offered) => *update = offered,
-                        Err(why) => self.note_update(cx, Some(why)),
-                    }
+                    *update = self.take_offer(cx, answer.snapshot);
                 }
             }
         }
-        let (Purpose::Report { reached, failure, update }, true) =
+        let (Purpose::Report { reached, failure, failed_login, update }, true) =
             (&mut cycle.purpose, cycle.calls.is_empty())
         else {
             return Some(cycle);
         };
-        self.note_drill(cx, reached.take(), failure.take());
+        self.state.check_ins.has_missed = reached.is_none();
+        let setback = if reached.is_some() { failed_login.as_ref() } else { failure.as_ref() };
+        if !self.retries_cycle(cx, setback) {
+            self.note_drill(cx, reached.take(), failure.take());
+        }
         let update = update.take().filter(|_| !self.state.maintenance.is_on())?;
         Some(self.cycle(cx, Purpose::Trial(update.clone()), [&*update.snapshot].into_iter()))
+    }
+
+    /// Brings the next cycle forward if this one has newly failed, and says whether it did.
+    fn retries_cycle(&mut self, cx: &Context, failure: Option<&StepError>) -> bool {
+        let was_failing =
+            self.state.drills.last.as_ref().is_some_and(|last| last.failure.is_some());
+        let check_ins = &mut self.state.check_ins;
+        let new_failure = failure.filter(|_| !was_failing);
+        let Some(retry_at) =
+            new_failure.and_then(|error| check_ins.patience.retry_at(cx.now, error))
+        else {
+            check_ins.patience = Patience::default();
+            return false;
+        };
+        check_ins.due = check_ins.due.map(|due| due.min(retry_at));
+        true
     }
 
     fn report(
@@ -257,6 +261,7 @@ impl Supervisor {
         // A login that still fails is the present problem, and no past one.
         let failed_drill =
             failed_drill.filter(|(_, it)| login.failure().is_none_or(|now| now.step != it.step));
+        let lacks_keys = self.lack_of_login_keys().filter(|_| self.login().is_none());
         let (alarms, epoch, seq) = self.state.alarms.standing();
         CheckIn {
             report: Report {
@@ -264,8 +269,9 @@ impl Supervisor {
                 interval,
                 services: services.map(|it| (it.name.to_string(), it.state.to_string())).collect(),
                 login: if refused.is_some() { LoginState::Blocked } else { login.state() },
-                problem: refused.or(failed_login).or(login.warning()),
+                problem: refused.or(failed_login).or(lacks_keys).or(login.warning()),
                 update_problem: self.state.check_ins.update_problem.clone(),
+                snapshot: self.held(tunnel),
             },
             login: None,
             failed_drill: failed_drill
@@ -277,21 +283,6 @@ impl Supervisor {
             stored_id: self.stored(tunnel).map(|it| it.id.clone()),
             is_trial,
         }
-    }
-
-    fn offered(&self, tunnel: &Tunnel, answer: Answer) -> Result<Option<Update>, String> {
-        let Some((offer, base)) = answer.snapshot.zip(self.stored(tunnel)) else { return Ok(None) };
-        // The parser's own message may quote a key.
-        let offer = serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
-        let snapshot = base.updated(offer, self.login_keys == LoginKeys::Controller);
-        if snapshot.controllers.is_empty()
-            || snapshot.controllers.iter().any(|it| it.alarm_url.is_none())
-        {
-            return Err("each of its controllers needs an alarm_url".into());
-        }
-        let update =
-            |snapshot| Update { name: tunnel.route.name.clone(), base: base.clone(), snapshot };
-        Ok((snapshot != **base).then(|| update(Arc::new(snapshot))))
     }
 
     fn take_summons(&mut self, cx: &mut Context, from: Option<ControllerKey>, answer: &Answer) {
@@ -313,7 +304,6 @@ impl Supervisor {
         reached: Option<Reached>,
         failure: Option<StepError>,
     ) {
-        self.state.check_ins.has_missed = reached.is_none();
         let failure = match &reached {
             Some(reached) => reached.login.failure(),
             None if failure.is_none() => return,
@@ -341,18 +331,6 @@ impl Supervisor {
             );
             self.state.drills.last = Some(report);
         }
-    }
-
-    fn note_update(&mut self, cx: &mut Context, problem: Option<String>) {
-        let known = &mut self.state.check_ins.update_problem;
-        if let Some(problem) = problem.as_ref().filter(|_| known.is_none()) {
-            cx.record(Kind::Drill, format!("the offered snapshot was not kept: {problem}"));
-        }
-        *known = problem;
-    }
-
-    fn stored(&self, tunnel: &Tunnel) -> Option<&Arc<Snapshot>> {
-        self.prerequisites.snapshots.iter().find(|it| it.0 == tunnel.route.name).map(|it| &it.1)
     }
 
     fn backlog(&self, tunnel: &Tunnel) -> Result<bool, String> {

@@ -4,6 +4,7 @@ mod alarm_rules;
 mod auto_confirm;
 mod change_rules;
 mod check_in_rules;
+mod offer_rules;
 mod orders;
 mod report;
 mod rules;
@@ -52,7 +53,7 @@ impl State {
         self.maintenance.is_stored_as(&stored.maintenance)
             && self.alarms.is_stored_as(&stored.alarms)
             && self.drills.is_stored_as(&stored.drills)
-            && self.check_ins.summons == stored.check_ins.summons
+            && self.check_ins.is_stored_as(&stored.check_ins)
             && self.changes.is_stored_as(&stored.changes)
     }
 
@@ -245,6 +246,7 @@ impl Supervisor {
             }
             Event::Prerequisites(mut prerequisites) => {
                 prerequisites.snapshots.sort_by_key(|(name, _)| name.rank());
+                self.snapshots_read(&prerequisites.snapshots);
                 self.rounds.set_snapshots(cx.now, &prerequisites.snapshots);
                 self.state.alarms.list_controllers(self.rounds.controllers());
                 // With no config, consumers are unknown rather than removed.

@@ -37,9 +37,7 @@ impl Supervisor {
             Order::Drill if maintenance.is_on() => {
                 return Err("the branch is in maintenance; `vsup status` shows the tunnel".into());
             }
-            Order::Drill => {
-                self.state.drills.start(cx.now, &mut self.rounds, &mut self.state.alarms)
-            }
+            Order::Drill => self.state.drills.start(cx.now),
         }
         Ok(())
     }

@@ -122,7 +122,10 @@ impl Supervisor {
             return;
         }
         if drills.is_due(cx, self.settings.drill_every) {
-            drills.start(cx.now, &mut self.rounds, &mut self.state.alarms);
+            drills.start(cx.now);
+        }
+        if self.state.check_ins.cycle.is_none() {
+            drills.take_turn(cx, &mut self.rounds, &mut self.state.alarms);
         }
         let missing = self.prerequisites.missing.as_ref();
         let was_running = drills.is_running();

@@ -74,7 +74,7 @@ impl Supervisor {
             None => self.want_outside_maintenance(cx, owners),
         };
         if in_maintenance
-            || self.state.drills.is_running()
+            || self.state.drills.wants_tunnel()
             || self.state.check_ins.summoner().is_some()
         {
             self.rounds.end_quiet();
@@ -100,7 +100,7 @@ impl Supervisor {
         };
         let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
         if self.can_connect()
-            && self.rounds.has_route_of(tunnel)
+            && self.could_reopen(tunnel)
             && self.rounds.controllers().iter().any(|it| *it != controller)
             && cx.reached(deadline)
             && !self.is_protected(cx, Some(address))
@@ -132,7 +132,7 @@ impl Supervisor {
     /// undelivered events.
     fn want_outside_maintenance(&mut self, cx: &mut Context, owners: Owners) -> Option<Want> {
         let access = if owners == Owners::None { Access::Wans } else { Access::HostRoutes };
-        let drilling = self.state.drills.is_running();
+        let drilling = self.state.drills.wants_tunnel();
         let backlogged = self.state.alarms.controllers_with_backlog();
         let called = self.state.check_ins.wanted().cloned();
         let Some((tunnel, live_access)) = self.rounds.up().zip(self.rounds.access()) else {

@@ -1,5 +1,6 @@
 use super::world::*;
 use crate::branch::policy::Order;
+use crate::model::alarm::AlarmState;
 use crate::model::login::{LoginState, Trial};
 use crate::model::route::Step;
 
@@ -7,6 +8,7 @@ fn drilled(login: Option<Trial>) -> World {
     let mut world = World::new(APP);
     world.login = login;
     world.order(Order::Drill);
+    world.wait(span("10s"));
     world
 }
 
@@ -29,9 +31,21 @@ fn only_a_rescue_login_that_fails_fails_the_drill() {
 }
 
 #[test]
-fn a_tunnel_that_is_lost_during_the_login_fails_the_drill() {
+fn a_tunnel_that_is_lost_during_each_login_fails_the_drill() {
     let mut world = drilled(None);
+    world.lose_tunnel();
+    world.wait(span("10s"));
     assert_eq!(world.status().last_drill, None);
     world.lose_tunnel();
     assert_eq!(verdict(&world), (Some(Step::Tunnel), LoginState::Blocked, false));
+}
+
+#[test]
+fn one_slow_login_fails_no_drill() {
+    let mut world = drilled(None);
+    world.login = Some(Trial::Shell);
+    world.end_login(Trial::Failed("no shell within 20 s".into()));
+    world.wait(span("10s"));
+    assert_eq!(verdict(&world), (None, LoginState::Proven, false));
+    assert!(world.sent.iter().all(|(_, event)| event.state == AlarmState::Cleared));
 }

@@ -12,8 +12,10 @@ use crate::branch::policy::*;
 use crate::config::Config;
 use crate::ipsec::rounds::{Attempt, Command};
 use crate::model::alarm::{AlarmEvent, Delivery};
+use crate::model::check_in::Answer;
 use crate::model::failure::{Exit, Failure};
 use crate::model::login::Trial;
+use crate::model::offer::Offer;
 use crate::model::route::{Route, Step};
 use crate::model::snapshot::Snapshot;
 use crate::model::status::{Mode, Status};
@@ -43,8 +45,10 @@ pub struct World {
     pub files: Option<u64>,
     /// What a drill finds when it logs in. With `None`, it gets no answer.
     pub login: Option<Trial>,
-    /// `start NAME`, `stop NAME`, `connect ROUTE`, `disconnect`, `check in at ADDRESS`, `confirm` and `undo`, each with its time.
+    /// `start NAME`, `stop NAME`, `connect ROUTE`, `disconnect`, `log in`, `check in at ADDRESS`, `confirm` and `undo`, each with its time.
     pub log: Vec<(Moment, String)>,
+    /// What a check-in is answered with.
+    pub offer: Option<Offer>,
     pub sent: Vec<(Destination, AlarmEvent)>,
     attempt: AttemptId,
 }
@@ -99,6 +103,7 @@ impl World {
             files: None,
             login: Some(Trial::Shell),
             log: Vec::new(),
+            offer: None,
             sent: Vec::new(),
             attempt: AttemptId::default(),
         }
@@ -137,6 +142,11 @@ impl World {
     pub fn lose_tunnel(&mut self) {
         let lost = TunnelEvent::Down(Step::Tunnel.failed("lost"));
         self.tell(Event::Tunnel(self.attempt, lost));
+    }
+
+    /// Ends the login that got no answer.
+    pub fn end_login(&mut self, trial: Trial) {
+        self.tell(Event::LoginTried(self.attempt, trial));
     }
 
     pub fn crash(&mut self, service: &str) {
@@ -204,7 +214,10 @@ impl World {
                 (!self.delivery_hangs).then_some(Event::Delivered { to, id, outcome })
             }
             Action::ListConnections(_) => Some(Event::Connections(self.connections.clone())),
-            Action::TryLogin(id) => self.login.clone().map(|trial| Event::LoginTried(id, trial)),
+            Action::TryLogin(id) => {
+                log("log in".into());
+                self.login.clone().map(|trial| Event::LoginTried(id, trial))
+            }
             Action::Change(job) => Some(Event::Change(match job {
                 Job::Save(_) => Done::Save(Ok(())),
                 Job::Look => Done::Look(self.files),
@@ -223,10 +236,17 @@ impl World {
                 let controller = self.supervisor.tunnel()?.route.controller.key().0;
                 log(format!("check in at {controller}"));
                 let is_alive = !self.dead_intakes.contains(&&*controller);
-                Some(Event::CheckedIn(id, is_alive.then(Default::default).ok_or("refused".into())))
+                let snapshot = self.offer.as_ref().map(|offer| serde_json::json!(offer));
+                let answer = is_alive.then_some(Answer { summons: None, snapshot });
+                Some(Event::CheckedIn(id, answer.ok_or("refused".into())))
+            }
+            Action::StoreSnapshot(Update { name, snapshot, .. }) => {
+                let snapshots = vec![(name, snapshot)];
+                self.tell(Event::Prerequisites(Prerequisites { snapshots, ..Default::default() }));
+                Some(Event::SnapshotStored(Ok(())))
             }
             Action::Tunnel(Command::Backoff)
-            | Action::StoreSnapshot(_)
+            | Action::EndLoginsExcept(_)
             | Action::KeepGuarded(_)
             | Action::Record(_)
             | Action::DrillEnded(_)

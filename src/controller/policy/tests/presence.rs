@@ -137,7 +137,7 @@ fn many_that_fall_silent_at_once_are_one_alarm_and_one_that_stays_away_gets_its_
     fleet.pass(15, 0..60);
     fleet.pass(90, 30..60);
     assert_eq!(fleet.pages(), ["+branch-silent many branches of main"]);
-    assert_eq!(fleet.table.branches()["B7"].rescuable(WallTime(0)).0, Some(false));
+    assert_eq!(fleet.table.branches()["B7"].rescuable(WallTime(0), None).0, Some(false));
     fleet.pass(45, 1..60);
     assert_eq!(fleet.pages(), ["-branch-silent many branches of main", "+branch-silent B0"]);
 }

@@ -296,7 +296,9 @@ impl Simulation {
             Action::TryLogin(id) => {
                 schedule.after(40, Due::Plain(Event::LoginTried(id, Trial::Shell)))
             }
-            Action::CheckIn(..) | Action::StoreSnapshot(_) => panic!("no snapshot has check_in"),
+            Action::CheckIn(..) | Action::StoreSnapshot(_) | Action::EndLoginsExcept(_) => {
+                panic!("no snapshot has check_in")
+            }
             Action::Change(job) => self.change.start(schedule, job),
             Action::Exit => self.exited = true,
             Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}

@@ -1,0 +1,199 @@
+//! What a branch takes of the snapshot that a controller offers. Login keys apply at once, in any
+//! mode. The rest is kept only after it has opened a tunnel.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Supervisor;
+use crate::branch::policy::check_in::{UnstoredLogin, Update};
+use crate::branch::policy::{Action, Context};
+use crate::config::LoginKeys;
+use crate::ipsec::rounds::Tunnel;
+use crate::ipsec::route_list::Snapshots;
+use crate::model::journal::Kind;
+use crate::model::login::Login;
+use crate::model::name::SnapshotName;
+use crate::model::offer::{self, HeldSnapshot, Offer};
+use crate::model::route::Route;
+use crate::model::snapshot::Snapshot;
+
+impl Supervisor {
+    /// The rescue login of the tunnel that is up. A snapshot that was stored since decides.
+    pub fn login(&self) -> Option<&Login> {
+        let tunnel = self.rounds.up()?;
+        self.login_of(&tunnel.route.name, self.stored(tunnel).unwrap_or(&tunnel.route.snapshot))
+    }
+
+    /// Why nobody could log in, if a controller has withdrawn every key of a snapshot.
+    pub(super) fn lack_of_login_keys(&self) -> Option<String> {
+        if self.login_keys == LoginKeys::Off {
+            return None;
+        }
+        let (name, _) = self.prerequisites.snapshots.iter().find(|(name, snapshot)| {
+            snapshot.imported_login().is_some() && self.login_of(name, snapshot).is_none()
+        })?;
+        Some(format!(
+            "the controller has withdrawn every login key of snapshot {name}; list one of them \
+             in its `login.keys` again, or import a new snapshot"
+        ))
+    }
+
+    /// Returns what has to open a tunnel before it is kept.
+    pub(super) fn take_offer(
+        &mut self,
+        cx: &mut Context,
+        offer: Option<serde_json::Value>,
+    ) -> Option<Update> {
+        let (name, base) = self.snapshot_of_tunnel()?;
+        let offered = match offer {
+            Some(offer) => self.apply_offer(cx, name, base, offer),
+            None => Ok(None),
+        };
+        match offered {
+            Ok(Some(update)) => return Some(update),
+            Ok(None) if self.state.check_ins.storing.is_some() => {}
+            Ok(None) => self.note_update(cx, None),
+            Err(why) => self.note_update(cx, Some(why.into())),
+        }
+        None
+    }
+
+    pub(super) fn store(&mut self, cx: &mut Context, update: Update) {
+        if self.state.check_ins.storing.is_none() {
+            cx.act(Action::StoreSnapshot(update.clone()));
+            self.state.check_ins.storing = Some(update);
+        }
+    }
+
+    pub(super) fn snapshot_stored(&mut self, cx: &mut Context, outcome: Result<(), String>) {
+        let Some(update) = self.state.check_ins.storing.take() else { return };
+        if outcome.is_ok() {
+            let changes = update.changes().join(", ");
+            let text = format!("kept the snapshot that the controller offered, with new {changes}");
+            cx.record(Kind::Drill, text);
+            // The controllers end the old key, and list the change, once they hear of this.
+            self.state.check_ins.due = Some(cx.now);
+        }
+        self.note_update(cx, outcome.err());
+    }
+
+    /// An operator's import or removal stands. A check-in that began before it goes no further.
+    pub(super) fn snapshots_read(&mut self, snapshots: &Snapshots) {
+        let known = &self.prerequisites.snapshots;
+        let check_ins = &mut self.state.check_ins;
+        let is_own_update = check_ins.storing.as_ref().is_some_and(|update| {
+            snapshots.iter().any(|(_, snapshot)| *snapshot == update.snapshot)
+        });
+        let is_replaced = !known.is_empty() && known != snapshots && !is_own_update;
+        if is_replaced {
+            check_ins.cycle = None;
+            check_ins.update_problem = None;
+        }
+        // With no check-ins, no offer would ever replace that login.
+        let has_no_check_ins = snapshots.iter().all(|(_, snapshot)| snapshot.check_in.is_none());
+        if is_replaced || (has_no_check_ins && !snapshots.is_empty()) {
+            check_ins.unstored_login = None;
+        }
+    }
+
+    /// What the tunnel's snapshot holds now.
+    pub(super) fn held(&self, tunnel: &Tunnel) -> Option<HeldSnapshot> {
+        let snapshot = self.stored(tunnel)?;
+        let login_keys = fingerprints(self.login_of(&tunnel.route.name, snapshot));
+        let addable_keys = match self.login_keys {
+            LoginKeys::Controller => None,
+            LoginKeys::Snapshot => Some(&fingerprints(snapshot.imported_login()) - &login_keys),
+            LoginKeys::Off => Some(BTreeSet::new()),
+        };
+        Some(HeldSnapshot {
+            identity: offer::identity_digest(&snapshot.branch, &snapshot.chassis_id, &snapshot.id),
+            controllers: offer::controllers_digest(&snapshot.controllers, snapshot.check_in),
+            wans: offer::wans_digest(&snapshot.wans),
+            login_keys,
+            addable_keys,
+        })
+    }
+
+    pub(super) fn note_update(&mut self, cx: &mut Context, problem: Option<String>) {
+        let known = &mut self.state.check_ins.update_problem;
+        if let Some(problem) = problem.as_ref().filter(|_| known.is_none()) {
+            cx.record(Kind::Drill, format!("the offered snapshot was not kept: {problem}"));
+        }
+        *known = problem;
+    }
+
+    /// The snapshot on the disk that has the name of the tunnel's.
+    pub(super) fn stored(&self, tunnel: &Tunnel) -> Option<&Arc<Snapshot>> {
+        let mut snapshots = self.prerequisites.snapshots.iter();
+        snapshots.find(|(name, _)| *name == tunnel.route.name).map(|(_, snapshot)| snapshot)
+    }
+
+    /// Whether the stored snapshots would open this tunnel again. New login keys change no route.
+    pub(super) fn could_reopen(&self, tunnel: &Tunnel) -> bool {
+        let Some(stored) = self.stored(tunnel) else { return false };
+        let with_stored_login = Snapshot {
+            login: stored.login.clone(),
+            imported: stored.imported.clone(),
+            ..Snapshot::clone(&tunnel.route.snapshot)
+        };
+        let route = Route { snapshot: with_stored_login.into(), ..tunnel.route.clone() };
+        self.rounds.has_route_of(&Tunnel { route, ..*tunnel })
+    }
+
+    /// A tunnel outlasts an import. What comes through it is then meant for the old snapshot.
+    fn snapshot_of_tunnel(&self) -> Option<(SnapshotName, Arc<Snapshot>)> {
+        let tunnel = self.rounds.up()?;
+        let stored = self.stored(tunnel)?;
+        let opened_with = &tunnel.route.snapshot;
+        let is_same_controller = stored.controllers.iter().any(|controller| {
+            controller.key() == tunnel.route.controller.key()
+                && controller.id == tunnel.route.controller.id
+        });
+        (is_same_controller && stored.has_key_of(opened_with))
+            .then(|| (tunnel.route.name.clone(), stored.clone()))
+    }
+
+    fn apply_offer(
+        &mut self,
+        cx: &mut Context,
+        name: SnapshotName,
+        base: Arc<Snapshot>,
+        offer: serde_json::Value,
+    ) -> Result<Option<Update>, &'static str> {
+        // The parser's own message may quote a key.
+        let offer: Offer =
+            serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
+        let update = |snapshot| Update {
+            name: name.clone(),
+            base: base.clone(),
+            snapshot: Arc::new(snapshot),
+        };
+        if let Some(login) = &offer.login {
+            let snapshot = base.with_offered_login(login, self.login_keys == LoginKeys::Controller);
+            let unstored = UnstoredLogin { snapshot: name.clone(), login: snapshot.login.clone() };
+            self.state.check_ins.unstored_login =
+                (snapshot.login != base.login).then_some(unstored);
+            cx.act(Action::EndLoginsExcept(login.keys.fingerprints()));
+            if snapshot != *base {
+                // The check-in that follows the write takes the rest of the offer.
+                self.store(cx, update(snapshot));
+                return Ok(None);
+            }
+        }
+        let snapshot = base.with_offered_tunnel(offer)?;
+        Ok((snapshot != *base).then(|| update(snapshot)))
+    }
+
+    fn login_of<'a>(&'a self, name: &SnapshotName, snapshot: &'a Snapshot) -> Option<&'a Login> {
+        match &self.state.check_ins.unstored_login {
+            Some(unstored) if unstored.snapshot == *name && self.login_keys != LoginKeys::Off => {
+                unstored.login.as_ref()
+            }
+            Some(_) | None => self.login_keys.of(snapshot),
+        }
+    }
+}
+
+fn fingerprints(login: Option<&Login>) -> BTreeSet<String> {
+    login.map(|login| login.keys.fingerprints()).unwrap_or_default()
+}

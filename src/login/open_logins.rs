@@ -1,0 +1,74 @@
+//! The logins that are open, so that those of a withdrawn key can be ended. A login outlives both
+//! its acceptor and vsup, so the list is kept in `RUN_DIR`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::process::Identity;
+use crate::store::sealed::{Format, Sealed};
+
+const FORMAT: Format = Format { kind: "logins", version: 1 };
+
+pub struct OpenLogins {
+    file: Sealed,
+    logins: Vec<OpenLogin>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct OpenLogin {
+    pub sshd: Identity,
+    pub fingerprint: String,
+}
+
+impl OpenLogins {
+    pub fn read(run_dir: &Path) -> Self {
+        let file = Sealed::for_this_boot(FORMAT, &run_dir.join("logins"));
+        let logins = file.read().ok().flatten().unwrap_or_default();
+        Self { file, logins }
+    }
+
+    /// Also forgets those that have ended.
+    pub fn add(&mut self, login: OpenLogin) {
+        self.logins.retain(|open| open.sshd.is_alive());
+        self.logins.push(login);
+        self.save();
+    }
+
+    pub fn contains(&self, sshd: &Identity) -> bool {
+        self.logins.iter().any(|open| open.sshd == *sshd)
+    }
+
+    /// Returns the fingerprint of each login that it has ended.
+    pub fn end_except(&mut self, allowed: &BTreeSet<String>) -> Vec<String> {
+        let is_withdrawn = |open: &mut OpenLogin| !allowed.contains(&open.fingerprint);
+        let withdrawn: Vec<_> = self.logins.extract_if(.., is_withdrawn).collect();
+        if withdrawn.is_empty() {
+            return Vec::new();
+        }
+        let mut ended = Vec::new();
+        for login in withdrawn {
+            if login.sshd.kill_group() {
+                ended.push(login.fingerprint);
+            }
+        }
+        self.save();
+        ended
+    }
+
+    fn save(&self) {
+        let saved = match self.logins.is_empty() {
+            true => self.file.remove(),
+            false => self.file.write(&self.logins),
+        };
+        if let Err(error) = saved {
+            tracing::warn!("the next vsup will not know of the open logins: {error:#}");
+        }
+    }
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Vec<OpenLogin>>();
+}

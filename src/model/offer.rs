@@ -1,0 +1,199 @@
+//! The snapshot that a controller offers at a check-in, and what a branch says that it holds.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::check_in::Interval;
+use super::login::{Key, Login};
+use super::name::Label;
+use super::snapshot::{
+    Certificate, Controller, Credential, Identity, Imported, Proposals, Psk, Snapshot, Wan,
+};
+use super::text::fingerprint;
+use super::time::WallTime;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    branch: Label,
+    chassis_id: Label,
+    id: Identity,
+    credential: OfferedCredential,
+    controllers: Vec<Controller>,
+    /// With none, the branch keeps its own.
+    wans: Vec<Wan>,
+    /// The branch always keeps its own.
+    proposals: Proposals,
+    /// With none, the branch keeps its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<Login>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    check_in: Option<Interval>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum OfferedCredential {
+    Psk(Psk),
+    Certificate(Certificate),
+    /// The branch has the pre-shared key already.
+    SamePsk,
+    /// The branch has the private key already. The certificate may have been renewed.
+    SameKey {
+        cert: String,
+        authorities: Vec<String>,
+        not_before: WallTime,
+        not_after: WallTime,
+    },
+}
+
+/// What a branch reports of its snapshot, so that the controller can tell whether it is current.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldSnapshot {
+    /// The digests of [`identity_digest`], [`controllers_digest`] and [`wans_digest`].
+    pub identity: u64,
+    pub controllers: u64,
+    pub wans: u64,
+    /// The fingerprints of the keys that the rescue login accepts.
+    pub login_keys: BTreeSet<String>,
+    /// The fingerprints of the keys that an offer could add to those. `None` stands for any key.
+    pub addable_keys: Option<BTreeSet<String>>,
+}
+
+impl Offer {
+    /// For a branch that has yet to get this snapshot's key.
+    pub fn with_key(snapshot: Snapshot) -> Self {
+        let credential = match snapshot.credential.clone() {
+            Credential::Psk(psk) => OfferedCredential::Psk(psk),
+            Credential::Certificate(certificate) => OfferedCredential::Certificate(certificate),
+        };
+        Self::of(snapshot, credential)
+    }
+
+    /// For a branch that has the key. An answer without it is of no use to an impostor on the box.
+    pub fn without_key(snapshot: Snapshot) -> Self {
+        let credential = match snapshot.credential.clone() {
+            Credential::Psk(_) => OfferedCredential::SamePsk,
+            Credential::Certificate(certificate) => {
+                let Certificate { cert, key: _, authorities, not_before, not_after } = certificate;
+                OfferedCredential::SameKey { cert, authorities, not_before, not_after }
+            }
+        };
+        Self::of(snapshot, credential)
+    }
+
+    fn of(snapshot: Snapshot, credential: OfferedCredential) -> Self {
+        Self {
+            branch: snapshot.branch,
+            chassis_id: snapshot.chassis_id,
+            id: snapshot.id,
+            credential,
+            controllers: snapshot.controllers,
+            wans: snapshot.wans,
+            proposals: snapshot.proposals,
+            login: snapshot.login,
+            check_in: snapshot.check_in,
+        }
+    }
+}
+
+impl Snapshot {
+    /// With the offered login. Unless the offer `may_add_keys`, the imported keys are the most
+    /// that it can allow, so a withdrawal can be taken back.
+    pub fn with_offered_login(&self, offered: &Login, may_add_keys: bool) -> Self {
+        let imported = self.imported_login().cloned();
+        let offered_keys = offered.keys.fingerprints();
+        let is_offered = |key: &Key| offered_keys.contains(&key.fingerprint());
+        let login = match may_add_keys {
+            true => Some(offered.clone()),
+            false => imported.as_ref().and_then(|imported| imported.only(is_offered)),
+        };
+        let imported = (login != imported).then_some(Imported { login: imported });
+        Self { login, imported, ..self.clone() }
+    }
+
+    /// With all of the offer but its login.
+    pub fn with_offered_tunnel(&self, offer: Offer) -> Result<Self, &'static str> {
+        if offer.controllers.is_empty()
+            || offer.controllers.iter().any(|controller| controller.alarm_url.is_none())
+        {
+            return Err("each of its controllers needs an alarm_url");
+        }
+        // Each controller lists itself first, which is no change.
+        let mut controllers = offer.controllers;
+        controllers.sort_by_key(|offered| {
+            let place = self.controllers.iter().position(|own| own.key() == offered.key());
+            place.unwrap_or(usize::MAX)
+        });
+        Ok(Self {
+            credential: self.offered_credential(&offer.id, offer.credential)?,
+            branch: offer.branch,
+            chassis_id: offer.chassis_id,
+            id: offer.id,
+            controllers,
+            wans: if offer.wans.is_empty() { self.wans.clone() } else { offer.wans },
+            check_in: offer.check_in,
+            ..self.clone()
+        })
+    }
+
+    fn offered_credential(
+        &self,
+        id: &Identity,
+        offered: OfferedCredential,
+    ) -> Result<Credential, &'static str> {
+        let own = Some(&self.credential).filter(|_| self.id.eq_ignore_ascii_case(id));
+        let certificate = match (offered, own) {
+            (OfferedCredential::Psk(psk), _) => return Ok(Credential::Psk(psk)),
+            (OfferedCredential::SamePsk, Some(psk @ Credential::Psk(_))) => return Ok(psk.clone()),
+            (OfferedCredential::Certificate(certificate), _) => certificate,
+            (
+                OfferedCredential::SameKey { cert, authorities, not_before, not_after },
+                Some(Credential::Certificate(own)),
+            ) => Certificate { cert, key: own.key.clone(), authorities, not_before, not_after },
+            (OfferedCredential::SamePsk | OfferedCredential::SameKey { .. }, _) => {
+                return Err("it is for a key that this branch does not have");
+            }
+        };
+        // Controllers whose clocks differ must not undo each other's renewal.
+        if let Some(Credential::Certificate(own)) = own
+            && own.key == certificate.key
+            && own.not_after > certificate.not_after
+        {
+            return Ok(self.credential.clone());
+        }
+        Ok(Credential::Certificate(certificate))
+    }
+}
+
+impl HeldSnapshot {
+    /// Whether an offer of these fingerprints would leave the branch's login keys as they are.
+    pub fn has_taken_keys(&self, offered: &BTreeSet<String>) -> bool {
+        let is_addable = |key| self.addable_keys.as_ref().is_none_or(|keys| keys.contains(key));
+        self.login_keys.is_subset(offered) && !offered.difference(&self.login_keys).any(is_addable)
+    }
+}
+
+pub fn identity_digest(branch: &Label, chassis_id: &Label, id: &Identity) -> u64 {
+    digest(&(branch, chassis_id, id))
+}
+
+/// The same for any order of the controllers.
+pub fn controllers_digest(controllers: &[Controller], check_in: Option<Interval>) -> u64 {
+    let mut each: Vec<_> = controllers.iter().map(public_part).collect();
+    each.sort();
+    digest(&(each, check_in))
+}
+
+pub fn wans_digest(wans: &[Wan]) -> u64 {
+    digest(&wans)
+}
+
+/// A digest of a controller's own key would let someone guess at that key.
+fn public_part(controller: &Controller) -> u64 {
+    digest(&Controller { remote_psk: None, ..controller.clone() })
+}
+
+fn digest(value: &impl Serialize) -> u64 {
+    fingerprint(serde_json::to_vec(value).unwrap_or_default())
+}
