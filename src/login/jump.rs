@@ -19,6 +19,7 @@ pub const PORT: u16 = 8423;
 const VARIABLE: &str = "VSUP_JUMP";
 const MAX_CONNECTIONS: usize = 256;
 const MAX_LINE_BYTES: u64 = 160;
+const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Caller = BufReader<TcpStream>;
@@ -28,15 +29,29 @@ pub async fn serve(
     listener: TcpListener,
     target_of: impl AsyncFn(&mut Caller) -> Result<SocketAddr> + Clone + 'static,
 ) -> Result<()> {
-    let (listener, mut connections) =
-        (tokio::net::TcpListener::from_std(listener)?, JoinSet::new());
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn_local(pass_on(accepted?.0, target_of.clone()));
+            caller = accept(&listener), if connections.len() < MAX_CONNECTIONS => {
+                connections.spawn_local(pass_on(caller, target_of.clone()));
             }
             Some(_) = connections.join_next() => {}
         }
+    }
+}
+
+/// An error, such as a lack of descriptors, must not end the logins that are open. So it is waited out.
+async fn accept(listener: &tokio::net::TcpListener) -> TcpStream {
+    let mut has_warned = false;
+    loop {
+        match listener.accept().await {
+            Ok((caller, _)) => return caller,
+            Err(_) if has_warned => {}
+            Err(error) => tracing::warn!("a login by the jump has to wait: {error}"),
+        }
+        has_warned = true;
+        tokio::time::sleep(ACCEPT_AGAIN_AFTER).await;
     }
 }
 
