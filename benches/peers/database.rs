@@ -31,7 +31,7 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     let database = Cluster::new(&Path::new(WORK).join("database"), &["env"]);
     let number = |select: &str| database.sql(select).parse::<f64>().unwrap();
     let settings = format!(
-        "{}check_in: 15m\ndatabase: postgres://vsup:{PASSWORD}@192.0.2.2/vsup\n",
+        "{}check_in: 15m\ndatabase: postgres://vsup:{PASSWORD}@192.0.2.2/vsup?sslmode=disable\n",
         crowd::CERTIFICATES
     );
     row("`enroll --csv`, s", timed(|| crowd::enrol(rig, FLEET, &settings)).as_secs_f64(), "");

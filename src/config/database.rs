@@ -1,59 +1,161 @@
 //! The URL of a PostgreSQL database. No error quotes any of it, since it may hold a password.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use tokio_postgres::Config;
+use tokio_postgres::config::{Host, SslMode};
+
 use crate::model::text::{MASK, deserialize_from_text};
+
+pub const TLS_CHOICES: &str = "add sslmode=verify-full&sslrootcert=FILE to the URL to check the \
+     server against your own authority, sslmode=require to encrypt for any server, or \
+     sslmode=disable to send every key in plain text";
+const INVALID: &str = "write a URL like postgres://vsup@db.example.net/vsup, with only \
+                       parameters that the manual lists";
+const DEFAULT_PORT: u16 = 5432;
 
 #[derive(Clone)]
 pub struct Database {
-    pub connection: tokio_postgres::Config,
-    /// The authorities that vouch for the server. With none, any server is believed.
-    pub root_certificates: Option<PathBuf>,
+    /// One for each host in the URL.
+    pub servers: Vec<Server>,
+}
+
+#[derive(Clone)]
+pub struct Server {
+    pub connection: Config,
+    /// With none, any certificate will do, if the server has its key.
+    pub verification: Option<Verification>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verification {
+    /// A file of the certificates that vouch for the server. With none, the system's do.
+    pub authorities: Option<PathBuf>,
+    pub checks_name: bool,
+}
+
+/// The URL's `sslmode` and `sslrootcert`. tokio-postgres leaves certificates to its caller.
+#[derive(Default)]
+struct TlsParameters {
+    mode: Option<String>,
+    root: Option<String>,
 }
 
 impl FromStr for Database {
     type Err = &'static str;
     fn from_str(url: &str) -> Result<Self, Self::Err> {
-        const INVALID: &str = "write a URL like postgres://vsup@db.example.net/vsup, with only \
-                               parameters that the manual lists";
-        if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
-            return Err(INVALID);
-        }
+        let after_scheme = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"));
+        let after_scheme = after_scheme.ok_or(INVALID)?;
         // The rest of the password would be taken for a host, and looked up.
         if url.matches('@').count() > 1 {
             return Err("the URL has more than one @; in a password or a name, write it as %40");
         }
-        let host_at = url.find('@').unwrap_or_default();
-        let query_at = url[host_at..].find('?').map_or(url.len(), |at| host_at + at);
-        let (base, query) = url.split_at(query_at);
-        // tokio-postgres leaves the server's certificate to its caller, and refuses these two.
-        let (mut kept, mut root_certificates, mut verifies) = (Vec::new(), None, false);
-        for parameter in query.trim_start_matches('?').split('&') {
-            match url::form_urlencoded::parse(parameter.as_bytes()).next() {
-                Some((key, path)) if key == "sslrootcert" => {
-                    root_certificates = Some(PathBuf::from(&*path))
-                }
-                _ if parameter == "sslmode=verify-full" => verifies = true,
-                _ => kept.push(parameter),
+        let hosts_start = after_scheme.find('@').map_or(0, |at| at + 1);
+        let (account, rest) = after_scheme.split_at(hosts_start);
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (hosts, name) = rest.split_once('/').unwrap_or((rest, ""));
+
+        let mut tls = TlsParameters::default();
+        let mut about_hosts = Vec::new();
+        let mut others = Vec::new();
+        for parameter in query.split('&') {
+            // To libpq, a plus is no space.
+            let escaped = parameter.replace('+', "%2B");
+            let Some((key, value)) = url::form_urlencoded::parse(escaped.as_bytes()).next() else {
+                continue;
+            };
+            match &*key {
+                "sslmode" => tls.mode = Some(value.into_owned()),
+                "sslrootcert" => tls.root = Some(value.into_owned()),
+                "host" | "hostaddr" | "port" => about_hosts.push(parameter),
+                _ => others.push(parameter),
             }
         }
-        if verifies != root_certificates.as_ref().is_some_and(|it| it.is_absolute())
-            || verifies != root_certificates.is_some()
-        {
-            return Err("give sslmode=verify-full together with sslrootcert, an absolute path");
-        }
-        kept.extend(verifies.then_some("sslmode=require"));
-        kept.retain(|parameter| !parameter.is_empty());
-        let connection: tokio_postgres::Config =
-            format!("{base}?{}", kept.join("&")).parse().map_err(|_| INVALID)?;
-        if connection.get_hosts().is_empty() || connection.get_user().is_none() {
+        let parse = |part: String| part.parse::<Config>().map_err(|_| INVALID);
+        let listed = parse(format!("postgres://{hosts}?{}", about_hosts.join("&")))?;
+        let common = parse(format!("postgres://{account}/{name}?{}", others.join("&")))?;
+        if listed.get_hosts().is_empty() || common.get_user().is_none() {
             return Err(
                 "the URL needs a user and a host, as in postgres://vsup@db.example.net/vsup",
             );
         }
-        Ok(Self { connection, root_certificates })
+        Ok(Self { servers: servers(&listed, &common, &tls)? })
+    }
+}
+
+/// Each host gets a config of its own, since what TLS it needs depends on where it is.
+fn servers(
+    listed: &Config,
+    common: &Config,
+    tls: &TlsParameters,
+) -> Result<Vec<Server>, &'static str> {
+    let hosts = listed.get_hosts();
+    let addresses = listed.get_hostaddrs();
+    let ports = listed.get_ports();
+    if !addresses.is_empty() && addresses.len() != hosts.len() {
+        return Err("give one hostaddr for each host, or none");
+    }
+    if ports.len() > 1 && ports.len() != hosts.len() {
+        return Err("give one port for each host, as in db1.example.net:5433,db2.example.net:5433");
+    }
+    let mut servers = Vec::new();
+    for (index, host) in hosts.iter().enumerate() {
+        let mut connection = common.clone();
+        connection.port(*ports.get(index).or(ports.first()).unwrap_or(&DEFAULT_PORT));
+        let (mode, verification) = match (host, addresses.get(index)) {
+            (Host::Tcp(name), Some(address)) => {
+                connection.host(name).hostaddr(*address);
+                tls.for_host(address.is_loopback())?
+            }
+            (Host::Tcp(name), None) => {
+                connection.host(name);
+                let is_loopback = name.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+                tls.for_host(is_loopback || name.eq_ignore_ascii_case("localhost"))?
+            }
+            (Host::Unix(_), Some(_)) => return Err("a Unix socket has no hostaddr; remove one"),
+            (Host::Unix(directory), None) => {
+                connection.host_path(directory);
+                // As in libpq, the parameters must be valid, but a socket has no TLS.
+                tls.for_host(true)?;
+                (SslMode::Disable, None)
+            }
+        };
+        connection.ssl_mode(mode);
+        servers.push(Server { connection, verification });
+    }
+    Ok(servers)
+}
+
+impl TlsParameters {
+    fn for_host(&self, is_local: bool) -> Result<(SslMode, Option<Verification>), &'static str> {
+        let file = self.root.as_deref().filter(|root| *root != "system").map(PathBuf::from);
+        if file.as_ref().is_some_and(|path| !path.is_absolute()) {
+            return Err("sslrootcert must be an absolute path, or `system`");
+        }
+        let has_root = self.root.is_some();
+        let checks_name = match self.mode.as_deref() {
+            None if is_local && !has_root => return Ok((SslMode::Prefer, None)),
+            Some("disable") if !has_root => return Ok((SslMode::Disable, None)),
+            Some("prefer") if !has_root => return Ok((SslMode::Prefer, None)),
+            Some("require") if !has_root => return Ok((SslMode::Require, None)),
+            None | Some("verify-full") => true,
+            Some("verify-ca" | "require") if file.is_some() => false,
+            Some("verify-ca" | "require") => {
+                return Err("anyone can get a certificate from the system's authorities; \
+                            use sslmode=verify-full, or name your own with sslrootcert=FILE");
+            }
+            Some("disable" | "prefer") => {
+                return Err("this sslmode checks no certificate; \
+                            use sslmode=verify-full, or remove sslrootcert");
+            }
+            Some(_) => {
+                return Err("sslmode must be verify-full, verify-ca, require, prefer or disable");
+            }
+        };
+        Ok((SslMode::Require, Some(Verification { authorities: file, checks_name })))
     }
 }
 
@@ -68,22 +170,54 @@ deserialize_from_text!(Database);
 #[test]
 fn a_url_is_read_as_libpq_reads_it_or_refused() {
     let url = "postgresql://vsup:a?b%40c@one.example.net,[2001:db8::2]:5433/fleet\
-               ?sslmode=verify-full&sslrootcert=/etc/db%20ca.pem&connect_timeout=3";
-    let Database { connection, root_certificates } = url.parse().unwrap();
-    assert_eq!(
-        (connection.get_password(), connection.get_ports()),
-        (Some(&b"a?b@c"[..]), &[5432, 5433][..])
-    );
-    assert_eq!(connection.get_ssl_mode(), tokio_postgres::config::SslMode::Require);
-    assert_eq!(root_certificates, Some("/etc/db ca.pem".into()));
+               ?sslmode=verify-full&sslrootcert=/etc/db%20c+a.pem&connect_timeout=3";
+    let Database { servers } = url.parse().unwrap();
+    let expected = [("one.example.net", 5432), ("2001:db8::2", 5433)];
+    assert_eq!(servers.len(), expected.len());
+    for (Server { connection, verification }, (host, port)) in servers.into_iter().zip(expected) {
+        assert_eq!(connection.get_hosts(), [Host::Tcp(host.into())]);
+        assert_eq!(connection.get_ports(), [port]);
+        assert_eq!(connection.get_password(), Some(&b"a?b@c"[..]));
+        assert_eq!(connection.get_dbname(), Some("fleet"));
+        assert_eq!(connection.get_connect_timeout().unwrap().as_secs(), 3);
+        assert_eq!(verification.unwrap().authorities, Some("/etc/db c+a.pem".into()));
+    }
     for (url, cause) in [
         ("host=db password=x", "write a URL"),
         ("postgres://vsup:p@ss@db/vsup", "%40"),
-        ("postgres://vsup@db/vsup?sslmode=verify-full", "together"),
-        ("postgres://vsup@db/vsup?sslrootcert=ca.pem", "together"),
-        ("postgres://vsup@db/vsup?sslmode=verify-ca", "write a URL"),
+        ("postgres://vsup@db/vsup?sslrootcert=ca.pem", "absolute"),
+        ("postgres://vsup@db/vsup?sslmode=verify-ca", "sslrootcert=FILE"),
+        ("postgres://vsup@db/vsup?sslmode=require&sslrootcert=system", "sslrootcert=FILE"),
+        ("postgres://vsup@db/vsup?sslmode=prefer&sslrootcert=/ca.pem", "checks no certificate"),
+        ("postgres://vsup@db/vsup?sslmode=allow", "must be verify-full"),
+        ("postgres://vsup@%2Frun/vsup?sslmode=", "must be verify-full"),
+        ("postgres://vsup@%2Frun/vsup?hostaddr=192.0.2.1", "no hostaddr"),
+        ("postgres://vsup@one,two/vsup?hostaddr=127.0.0.1", "one hostaddr for each"),
+        ("postgres://vsup@db/vsup?port=5433", "one port for each"),
         ("postgres://db/vsup", "a user"),
     ] {
         assert!(url.parse::<Database>().unwrap_err().contains(cause), "{url}");
+    }
+}
+
+#[test]
+fn with_no_sslmode_each_host_but_this_machine_is_verified() {
+    for (rest, expected) in [
+        ("db.example.net/vsup", &[true][..]),
+        ("localhost,127.0.0.2,[::1],%2Frun/vsup", &[false; 4]),
+        ("localhost,192.0.2.1,%2Frun,localhost.example.net/vsup", &[false, true, false, true]),
+        ("localhost/vsup?host=192.0.2.1", &[false, true]),
+        ("localhost,db.example.net/vsup?hostaddr=192.0.2.1,127.0.0.1", &[true, false]),
+        ("localhost/vsup?host%61ddr=192.0.2.1", &[true]),
+        ("localhost/vsup?sslrootcert=system", &[true]),
+        ("db.example.net/vsup?channel_binding=require", &[true]),
+    ] {
+        let Database { servers } = format!("postgres://vsup@{rest}").parse().unwrap();
+        let is_verified = |server: &Server| {
+            server.connection.get_ssl_mode() == SslMode::Require
+                && server.verification
+                    == Some(Verification { authorities: None, checks_name: true })
+        };
+        assert_eq!(servers.iter().map(is_verified).collect::<Vec<_>>(), expected, "{rest}");
     }
 }

@@ -1,19 +1,16 @@
 //! TLS. As the wrapper that firewalls and proxies let through, it authenticates nobody: what runs
 //! inside it must.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::Stream;
-use crate::config::{MAX_BYTES, input};
 use crate::model::endpoint::Host;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the binary small")]
@@ -21,23 +18,15 @@ pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// With no file of `authorities`, any server is believed.
-pub fn client(authorities: Option<&Path>) -> Result<ClientConfig> {
+pub fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<ClientConfig> {
     let config = ClientConfig::builder_with_provider(provider().into());
     let config = config.with_safe_default_protocol_versions()?;
-    let Some(path) = authorities else {
-        let config = config.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer));
-        return Ok(config.with_no_client_auth());
-    };
-    let (pem, mut roots) = (input::read_text(path, MAX_BYTES)?, RootCertStore::empty());
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
-    ensure!(!roots.is_empty(), "{} holds no PEM certificate", path.display());
-    Ok(config.with_root_certificates(roots).with_no_client_auth())
+    Ok(config.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
 }
 
 pub async fn connect<S: Stream>(stream: S, host: &Host) -> Result<impl Stream + use<S>> {
     let name = ServerName::try_from(host.to_string())?;
-    Ok(TlsConnector::from(Arc::new(client(None)?)).connect(name, stream).await?)
+    Ok(TlsConnector::from(Arc::new(client(Arc::new(AnyServer))?)).connect(name, stream).await?)
 }
 
 /// With a new self-signed certificate.
@@ -51,7 +40,7 @@ pub fn acceptor(host: &Host) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// A wrong clock, or the certificate of a middlebox, must not stop a rescue.
+/// Only for the carrier: a wrong clock, or the certificate of a middlebox, must not stop a rescue.
 #[derive(Debug)]
 struct AnyServer;
 

@@ -227,7 +227,8 @@ fn the_servers_certificate_is_checked_and_no_password_shows() {
         with_url(verified("ca")).succeeded();
         with_url(format!("{url}?sslmode=require&channel_binding=require")).succeeded();
         with_url(verified("other")).refused(1, "certificate");
-        with_url(url.replace("lab@", "other@")).refused(1, "password authentication failed");
+        with_url(verified("ca").replace("lab@", "other@"))
+            .refused(1, "password authentication failed");
         with_url(url.replace("lab@", "l@b@")).refused(78, "%40");
         for mistyped in [
             url.replace('@', "/"),

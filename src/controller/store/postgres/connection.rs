@@ -3,27 +3,30 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_postgres::config::{LoadBalanceHosts, TargetSessionAttrs};
+use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{AsyncMessage, Client, Row};
+use tokio_postgres::{AsyncMessage, Client, Row, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::schema;
-use crate::config::database::Database;
+use super::{schema, tls};
+use crate::config::database::{Database, Server, TLS_CHOICES};
 use crate::model::text::fingerprint;
-use crate::net::tls;
 
 /// For each host, unless the URL has `connect_timeout`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// So many rows go in one statement, which is well within its time.
 pub const BATCH: usize = 2000;
+const CANNOT_USE: &str = "cannot use the database";
 
+type Driver =
+    tokio_postgres::Connection<Socket, <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream>;
 pub type Values<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// Dropping it ends its transaction and frees its locks, so it is dropped after any error.
@@ -39,17 +42,8 @@ pub struct Connection {
 impl Connection {
     /// The server ends it, and frees its locks, once it has been idle for `idle_limit`.
     pub async fn open(database: &Database, idle_limit: Duration) -> Result<Self> {
-        let (mut config, name) =
-            (database.connection.clone(), format!("vsup {:016x}", fastrand::u64(..)));
-        let each_host = config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
-        config.application_name(&name).connect_timeout(each_host);
-        // In a random order, a host that accepts and then hangs does not block every try.
-        config
-            .target_session_attrs(TargetSessionAttrs::ReadWrite)
-            .load_balance_hosts(LoadBalanceHosts::Random);
-        let tls = MakeRustlsConnect::new(tls::client(database.root_certificates.as_deref())?);
-        let limit = each_host.saturating_mul(u32::try_from(config.get_hosts().len())? + 1);
-        let (client, mut driver) = answer(limit, config.connect(tls)).await?;
+        let name = format!("vsup {:016x}", fastrand::u64(..));
+        let (client, mut driver) = connect_to_any(database, &name).await.context(CANNOT_USE)?;
 
         let (notified, mut tasks) = (Arc::new(Notify::new()), JoinSet::new());
         let (notify, own_name) = (notified.clone(), name.clone());
@@ -72,15 +66,15 @@ impl Connection {
     }
 
     pub async fn run(&self, statements: &str) -> Result<()> {
-        answer(ANSWER_TIMEOUT, self.client.batch_execute(statements)).await
+        answer(self.client.batch_execute(statements)).await
     }
 
     pub async fn query(&self, statement: &str, values: Values<'_>) -> Result<Vec<Row>> {
-        answer(ANSWER_TIMEOUT, self.client.query(statement, values)).await
+        answer(self.client.query(statement, values)).await
     }
 
     pub async fn one(&self, statement: &str, values: Values<'_>) -> Result<Row> {
-        answer(ANSWER_TIMEOUT, self.client.query_one(statement, values)).await
+        answer(self.client.query_one(statement, values)).await
     }
 
     /// For any number of rows. It needs a transaction.
@@ -131,16 +125,62 @@ pub fn json<T: DeserializeOwned>(text: &str) -> Result<T> {
         .map_err(|_| anyhow!("the database has a row that this release cannot read"))
 }
 
-async fn answer<T>(
-    limit: Duration,
-    asking: impl Future<Output = Result<T, tokio_postgres::Error>>,
-) -> Result<T> {
-    let answer = match timeout(limit, asking).await {
-        Ok(answer) => answer.map_err(|error| match error.as_db_error() {
-            Some(refusal) => anyhow!("{}", refusal.message()),
-            None => error.into(),
-        }),
-        Err(_) => Err(anyhow!("no answer within {} s", limit.as_secs())),
+/// Connects to the first server that takes writes.
+async fn connect_to_any(database: &Database, name: &str) -> Result<(Client, Driver)> {
+    let mut servers: Vec<_> = database.servers.iter().collect();
+    // In a random order, a host that accepts and then hangs does not block every try.
+    fastrand::shuffle(&mut servers);
+    let each_host = servers.first().and_then(|server| server.connection.get_connect_timeout());
+    let each_host = each_host.copied().unwrap_or(CONNECT_TIMEOUT);
+    let limit = each_host.saturating_mul(u32::try_from(servers.len())? + 1);
+    let try_each = async {
+        let mut failures: Vec<String> = Vec::new();
+        for server in servers {
+            match connect(server, name, each_host).await {
+                Ok(connected) => return Ok(connected),
+                Err(error) => failures.push(format!("{error:#}")),
+            }
+        }
+        // The same faults must read the same in any order, or each try would log a new warning.
+        failures.sort();
+        failures.dedup();
+        bail!("{}", failures.join("; "))
     };
-    answer.context("cannot use the database")
+    timeout(limit, try_each).await.unwrap_or_else(|_| Err(no_answer(limit)))
+}
+
+async fn connect(server: &Server, name: &str, limit: Duration) -> Result<(Client, Driver)> {
+    let mut config = server.connection.clone();
+    config.application_name(name).connect_timeout(limit);
+    config.target_session_attrs(TargetSessionAttrs::ReadWrite);
+    // A name may have several addresses.
+    config.load_balance_hosts(LoadBalanceHosts::Random);
+    let error = match config.connect(tls::connector(server)?).await {
+        Ok(connected) => return Ok(connected),
+        Err(error) => error,
+    };
+    // tokio-postgres tells the kind of an error only in words.
+    if server.verification.is_some() && error.to_string().contains("TLS handshake") {
+        bail!("{:#}; {TLS_CHOICES}", described(error));
+    }
+    Err(described(error))
+}
+
+fn described(error: tokio_postgres::Error) -> anyhow::Error {
+    match error.as_db_error() {
+        Some(refusal) => anyhow!("{}", refusal.message()),
+        None => error.into(),
+    }
+}
+
+fn no_answer(limit: Duration) -> anyhow::Error {
+    anyhow!("no answer within {} s", limit.as_secs())
+}
+
+async fn answer<T>(asking: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
+    let answer = match timeout(ANSWER_TIMEOUT, asking).await {
+        Ok(answer) => answer.map_err(described),
+        Err(_) => Err(no_answer(ANSWER_TIMEOUT)),
+    };
+    answer.context(CANNOT_USE)
 }
