@@ -6,6 +6,8 @@ address: 192.0.2.1          # what branches dial, on UDP ports 500 and 4500
 management:
   address: 10.255.0.1       # alarms arrive here, on port 8470
   pool: 10.255.64.0/18      # each branch gets a fixed address from this
+  # subnets: [198.51.100.0/24]     # more networks that reach the branches, such as the NOC's
+  # allow: ["198.51.100.7:443"]    # what a branch may open there; by default nothing
 
 # Healthy branches prove at this interval that they could be rescued; see docs/check-ins.md.
 # check_in: 15m
@@ -14,7 +16,7 @@ management:
 # auth: certificate
 
 # Controllers that name one database are one fleet; see docs/fleet.md.
-# database: postgres://vsup:PASSWORD@db.example.net/vsup
+# database: postgres://vsup:PASSWORD@db.example.net/vsup?sslrootcert=/etc/vsup/db-ca.pem
 
 # Who may get a root shell on a branch, through its tunnel. Copied into each snapshot.
 # login:

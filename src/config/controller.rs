@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::{self, IgnoredAny};
 
+use super::allowed::Allowed;
 use super::consumers::{self, Consumer, ConsumerFile, HeaderName};
 use super::database::Database;
 use super::dirs::{AbsolutePath, Dirs};
@@ -37,6 +38,8 @@ pub struct ControllerConfig {
     pub peers: Vec<Controller>,
     pub management_address: IpAddr,
     pub pool: IpNet,
+    /// What a branch may open beside the intake.
+    pub allowed: Vec<Allowed>,
     /// The snapshot with which a hub calls the main controller.
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
@@ -125,6 +128,8 @@ struct Management {
     pool: Subnet,
     #[serde(default)]
     subnets: OneOrMore<Subnet>,
+    #[serde(default)]
+    allow: OneOrMore<Allowed>,
 }
 
 /// Another controller. Keys that are left out default to this one's.
@@ -187,7 +192,7 @@ deserialize_from_text!(Web);
 
 impl File {
     fn validate(self) -> Result<ControllerConfig, Mistake> {
-        let Management { address, pool: Subnet(pool), subnets } = self.management;
+        let Management { address, pool: Subnet(pool), subnets, allow } = self.management;
         if self.tunnel.any_port {
             let fix = "this is for a branch's config; remove it";
             return Err(Mistake::new(fix).at("any_port").at("tunnel"));
@@ -211,6 +216,14 @@ impl File {
         }
         let own = listed((self.address, self.tls_port), self.id, address, &subnets.0, pool)
             .map_err(|it| it.at("management"))?;
+        for (allowed, index) in allow.0.iter().zip(0..) {
+            let host = allowed.address.ip();
+            if !own.subnets.iter().any(|subnet| subnet.0.contains(&host)) {
+                let fix =
+                    format!("no tunnel leads to {host}; add its network to management.subnets");
+                return Err(Mistake::new(fix).at(index).at("allow").at("management"));
+            }
+        }
         if self.peers.len() > MAX_PEERS {
             return Err(Mistake::new(format!("list at most {MAX_PEERS}")).at("peers"));
         }
@@ -244,6 +257,7 @@ impl File {
             peers,
             management_address: address,
             pool,
+            allowed: allow.0,
             upstream: self.upstream,
             login: self.login,
             check_in: self.check_in,

@@ -1,0 +1,197 @@
+//! The fence: an nftables table that lets a branch answer, but open only the intake and what
+//! `management.allow` lists.
+//!
+//! The table belongs to the controller whose charon has the host's IKE ports. Like charon, the table
+//! outlives a crash or a reload of that controller.
+
+mod changes;
+mod rules;
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::Shared;
+use crate::config::command::Command;
+use crate::config::controller::ControllerConfig;
+use crate::model::failure::Exit;
+use crate::process::{Launch, Reaper, find_program};
+use crate::store::sealed::{Format, Sealed};
+use crate::sys;
+use changes::TableChanges;
+
+const FORMAT: Format = Format { kind: "fence", version: 1 };
+const TOPIC: &str = "fence";
+const NFT_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+
+pub(super) struct Fence {
+    shared: Rc<Shared>,
+    /// Holds the task that keeps the table loaded, while the fence is up.
+    keeper: JoinSet<()>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct FenceRecord {
+    /// Every address that a branch can have had since the fence went up. A tunnel outlives a reload,
+    /// so an earlier pool stays in here.
+    branches: Vec<IpNet>,
+}
+
+/// For `vsup check`: the warning that a controller with this config would give. Changes nothing.
+pub fn check(config: &ControllerConfig) -> Option<String> {
+    let tried = sys::run_daemon(async {
+        // The kernel tries rules out only for root.
+        if !nix::unistd::geteuid().is_root() {
+            return find_nft().map(drop);
+        }
+        nft(&Reaper::start()?, &["--check"], &rules::replace_table(config, &[config.pool])).await
+    });
+    tried.err().map(|error| warning(&error))
+}
+
+impl Fence {
+    pub fn new(shared: &Rc<Shared>) -> Self {
+        Self { shared: shared.clone(), keeper: JoinSet::new() }
+    }
+
+    /// Returns after the first try. If that fails, the fence warns and tries on, since a rescue
+    /// must not wait for it.
+    pub async fn raise(&mut self) {
+        if !self.keeper.is_empty() {
+            return;
+        }
+        let (tried, mut first_try) = watch::channel(());
+        self.keeper.spawn_local(keep(self.shared.clone(), tried));
+        let _ = first_try.changed().await;
+    }
+
+    /// Whether this controller has raised the fence, now or before a crash or a reload.
+    pub fn is_ours(&self) -> bool {
+        !self.keeper.is_empty()
+            || matches!(record_file(&self.shared).read::<FenceRecord>(), Ok(Some(_)))
+    }
+
+    /// Call this only when no tunnel is left.
+    pub async fn lower(&mut self) {
+        self.keeper.shutdown().await;
+        self.shared.warnings.set(TOPIC, None);
+        let removed = nft(&self.shared.reaper, &[], &rules::remove_table()).await;
+        if let Err(error) = removed.and(record_file(&self.shared).remove()) {
+            tracing::warn!("cannot remove the fence: {error:#}");
+        }
+    }
+}
+
+async fn keep(shared: Rc<Shared>, tried: watch::Sender<()>) {
+    let stored = record_file(&shared).read().ok().flatten();
+    let mut record = stored.unwrap_or_default();
+    loop {
+        let Err(error) = keep_loaded(&shared, &mut record, &tried).await;
+        shared.warnings.set(TOPIC, Some(warning(&error)));
+        tried.send_replace(());
+        tokio::time::sleep(RETRY_EVERY).await;
+    }
+}
+
+/// Loads the table, and again whenever someone else touches it or a branch gets an address outside it.
+async fn keep_loaded(
+    shared: &Shared,
+    record: &mut FenceRecord,
+    tried: &watch::Sender<()>,
+) -> Result<Infallible> {
+    let mut enrolled = shared.enrolled.subscribe();
+    record.add_new_addresses(shared);
+    let mut changes = TableChanges::subscribe().context("cannot watch nftables")?;
+    loop {
+        nft(&shared.reaper, &[], &rules::replace_table(&shared.config, &record.branches)).await?;
+        shared.warnings.set(TOPIC, None);
+        tried.send_replace(());
+        // The load is one change itself. Any other may have come after it.
+        if changes.take_count()? > 1 {
+            continue;
+        }
+        loop {
+            tokio::select! {
+                changed = changes.next() => {
+                    changed?;
+                    tracing::warn!("the table {} was changed or removed; loading it again", rules::TABLE);
+                    break;
+                }
+                _ = enrolled.changed() => if record.add_new_addresses(shared) {
+                    break;
+                },
+            }
+        }
+    }
+}
+
+impl FenceRecord {
+    /// Says whether there were any. A branch can be outside the pool: the pool may be full, or a
+    /// command may have read a newer config than the controller has.
+    fn add_new_addresses(&mut self, shared: &Shared) -> bool {
+        let pool = shared.config.pool;
+        let table = shared.branches.borrow();
+        let addresses = table.enrolment().branches().map(|branch| branch.management_ip);
+        let outside_pool = addresses.filter(|address| !pool.contains(address)).map(IpNet::from);
+        let all = self.branches.iter().copied().chain([pool]).chain(outside_pool).collect();
+        let merged = IpNet::aggregate(&all);
+        if merged == self.branches {
+            return false;
+        }
+        self.branches = merged;
+        if let Err(error) = record_file(shared).write(self) {
+            tracing::warn!("{error:#}");
+        }
+        true
+    }
+}
+
+fn record_file(shared: &Shared) -> Sealed {
+    Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("fence"))
+}
+
+fn warning(error: &anyhow::Error) -> String {
+    format!(
+        "management.allow is not enforced, so a branch may open any connection \
+         through its tunnel: {error:#}"
+    )
+}
+
+fn find_nft() -> Result<String> {
+    let program = find_program("nft").context("nft is not installed; install nftables")?;
+    Ok(program.to_string_lossy().into_owned())
+}
+
+/// The kernel takes all of `script` in one step, or none of it.
+async fn nft(reaper: &Reaper, options: &[&str], script: &str) -> Result<()> {
+    let command = Command::new(find_nft()?, &[options, &["--file", "-"]].concat());
+    let input = File::from(memfd_create("fence", MFdFlags::MFD_CLOEXEC)?);
+    input.write_all_at(script.as_bytes(), 0)?;
+    let mut launch = Launch::helper();
+    launch.input = Some(Arc::new(input));
+    let ran = launch.output_of(reaper, &command, NFT_TIMEOUT, 64 << 10).await;
+    let (exit, output) = ran.context("nft failed")?;
+    if exit == Exit::Code(0) {
+        return Ok(());
+    }
+    match output.lines().next() {
+        Some(first_error) => bail!("nft failed: {first_error}"),
+        None => bail!("nft failed: {exit}"),
+    }
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<FenceRecord>();
+}

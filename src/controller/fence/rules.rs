@@ -1,0 +1,38 @@
+//! The fence's table, as scripts for `nft`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use crate::config::allowed::{Allowed, Protocol};
+use crate::config::controller::{ControllerConfig, INTAKE_PORT};
+
+pub const TABLE: &str = "vsup-controller";
+const TEMPLATE: &str = include_str!("table.nft");
+
+pub fn remove_table() -> String {
+    // Deleting a table that is not there would be an error.
+    format!("add table inet {TABLE}\ndelete table inet {TABLE}\n")
+}
+
+/// The networks in `branches` must not overlap.
+pub fn replace_table(config: &ControllerConfig, branches: &[IpNet]) -> String {
+    let intake = Allowed {
+        protocol: Protocol::Tcp,
+        address: SocketAddr::new(config.management_address, INTAKE_PORT),
+    };
+    let mut script = remove_table() + &TEMPLATE.replace("$table", TABLE);
+    for network in branches {
+        let set = if network.addr().is_ipv4() { "branches4" } else { "branches6" };
+        script += &format!("add element inet {TABLE} {set} {{ {network} }}\n");
+    }
+    for Allowed { protocol, address } in config.allowed.iter().chain([&intake]) {
+        let set = match address.ip() {
+            IpAddr::V4(_) => "allowed4",
+            IpAddr::V6(_) => "allowed6",
+        };
+        let element = format!("{} . {protocol} . {}", address.ip(), address.port());
+        script += &format!("add element inet {TABLE} {set} {{ {element} }}\n");
+    }
+    script
+}
