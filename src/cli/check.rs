@@ -59,6 +59,7 @@ fn examine(session: &Session) -> Result<Report> {
         let config = ControllerConfig::load(&session.config)?;
         let mut warnings: Vec<_> = config.alarms.iter().filter_map(alarm::unusable).collect();
         warnings.extend(crate::controller::check(&config)?);
+        warnings.extend(crate::controller::fence::check(&config));
         let upstream = crate::controller::upstream_snapshot(&config)?;
         let snapshots: Vec<_> = upstream.iter().map(|it| ("upstream".to_owned(), it)).collect();
         warnings.extend(ask_strongswan(session, &config.tunnel, &snapshots)?);

@@ -1,5 +1,6 @@
 //! The files that people write, read into validated types.
 
+pub mod allowed;
 pub mod command;
 pub mod consumers;
 pub mod controller;

@@ -6,6 +6,7 @@ mod check_ins;
 mod control;
 pub mod enrolment;
 mod enrolment_reader;
+pub mod fence;
 pub mod fleet;
 mod http;
 mod orders;
@@ -101,8 +102,8 @@ pub fn run(config_path: &Path) -> Result<()> {
 /// Validates what the config refers to, and returns warnings.
 pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
     upstream::read_snapshot(config)?;
-    if let Some(database) = &config.database {
-        crate::net::tls::client(database.root_certificates.as_deref())?;
+    for server in config.database.iter().flat_map(|database| &database.servers) {
+        store::postgres::tls::connector(server)?;
     }
     Ok(store::open(config).enrolment(config)?.1)
 }

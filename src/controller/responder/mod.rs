@@ -17,6 +17,7 @@ use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::Receiver;
 
+use super::fence::Fence;
 use super::{RESPONDER, Shared};
 use crate::config::Esp;
 use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
@@ -48,6 +49,7 @@ pub struct Responder {
     shared: Rc<Shared>,
     charon: Option<Charon>,
     refusals: Receiver<String>,
+    fence: Fence,
 }
 
 fn update_record(shared: &Shared, change: impl FnOnce(&mut Record)) {
@@ -75,7 +77,7 @@ impl Responder {
             charon.child.signal(nix::sys::signal::SIGTERM);
         }
         let refusals = shared.output.subscribe("charon", |line| refusals::parse(line).is_some());
-        Self { shared: shared.clone(), charon, refusals }
+        Self { shared: shared.clone(), charon, refusals, fence: Fence::new(shared) }
     }
 
     pub async fn serve(mut self) {
@@ -98,10 +100,14 @@ impl Responder {
             () = shared.stopped() => {}
             () = serving => {}
         }
-        if let Some(mut charon) = self.charon.take() {
+        let mut cleaned = Ok(());
+        if let Some(charon) = &mut self.charon {
             charon.stop().await;
         }
-        let released = self.clean_kernel().await.and(addresses::release(&shared).await);
+        if self.charon.is_some() || self.fence.is_ours() {
+            cleaned = self.withdraw().await;
+        }
+        let released = cleaned.and(addresses::release(&shared).await);
         released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
@@ -115,14 +121,17 @@ impl Responder {
             tracing::debug!("charon's log pipe keeps its size: {error}");
         }
         if self.charon.is_none() {
-            self.clean_kernel().await?;
-            // charon only logs it if its ports are taken, and then hears nobody.
-            for port in [500, 4500] {
-                let bound = std::net::UdpSocket::bind(("0.0.0.0", port));
-                bound.with_context(|| {
-                    format!("cannot use UDP port {port}; is another IKE daemon running?")
-                })?;
+            if let Err(taken) = ensure_ports_are_free() {
+                // Another controller may have the ports, and with them the routes and the fence.
+                if self.fence.is_ours() {
+                    self.withdraw().await?;
+                }
+                return Err(taken);
             }
+            self.clean_kernel().await?;
+        }
+        self.fence.raise().await;
+        if self.charon.is_none() {
             let config = &self.shared.config;
             let dir = ConfigDir::prepare(
                 &config.dirs.run,
@@ -138,12 +147,29 @@ impl Responder {
         session::serve(&self.shared, charon, &mut self.refusals).await
     }
 
+    /// Removes what a charon that has ended left in the kernel, and only then the fence.
+    async fn withdraw(&mut self) -> Result<()> {
+        self.clean_kernel().await?;
+        self.fence.lower().await;
+        Ok(())
+    }
+
     async fn clean_kernel(&self) -> Result<()> {
         // A kernel with no IPsec tables refuses, and then holds nothing either.
         let _ = xfrm::remove(None, REQIDS).await;
         let _ = xfrm::remove_by_priority(SHARED_PRIORITY).await;
         self.shared.netlink.flush(&[TABLE]).await
     }
+}
+
+/// charon only logs it if its ports are taken, and then hears nobody.
+fn ensure_ports_are_free() -> Result<()> {
+    for port in [500, 4500] {
+        std::net::UdpSocket::bind(("0.0.0.0", port)).with_context(|| {
+            format!("cannot use UDP port {port}; is another IKE daemon running?")
+        })?;
+    }
+    Ok(())
 }
 
 fn profile() -> Profile {

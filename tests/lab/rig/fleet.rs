@@ -33,7 +33,7 @@ impl Fleet {
 
     pub fn config(number: u8, more: &str) -> String {
         Controller::MAIN.replace("192.0.2.1", &format!("192.0.2.{number}"))
-            + &format!("database: postgres://vsup:{PASSWORD}@192.0.2.50/vsup\n")
+            + &format!("database: postgres://vsup:{PASSWORD}@192.0.2.50/vsup?sslmode=disable\n")
             + "alarms: [{webhook: 'http://192.0.2.50:8080/'}]\n"
             + more
     }

@@ -9,6 +9,7 @@ mod enrolment;
 mod lines;
 mod schema;
 mod sessions;
+pub mod tls;
 
 use std::path::Path;
 use std::time::Duration;
