@@ -210,7 +210,7 @@ fn a_server_that_lacks_its_certificates_key_is_refused_in_every_mode() {
     lab(|| {
         make_certificates();
         for version in rustls::ALL_VERSIONS {
-            for (key, is_its_own) in [("issued.key", true), ("stranger.key", false)] {
+            for (key, is_its_own) in [("stranger.key", false), ("issued.key", true)] {
                 let (port, was_believed) = mock_server(key, version);
                 for mode in [
                     "channel_binding=require",
