@@ -58,7 +58,7 @@ fn examine(session: &Session) -> Result<Report> {
     if ControllerConfig::is_meant(&session.config) {
         let config = ControllerConfig::load(&session.config)?;
         let mut warnings: Vec<_> = config.alarms.iter().filter_map(alarm::unusable).collect();
-        warnings.extend(crate::controller::check(&config)?);
+        warnings.extend(crate::controller::check(&session.config, &config)?);
         warnings.extend(crate::controller::fence::check(&config));
         let upstream = crate::controller::upstream_snapshot(&config)?;
         let snapshots: Vec<_> = upstream.iter().map(|it| ("upstream".to_owned(), it)).collect();

@@ -305,5 +305,7 @@ impl AlarmIntake {
 /// Whether the record's branch, or the hub that relayed it, is no longer enrolled.
 pub fn is_orphan(enrolment: &Enrolment, name: &str, record: &Record) -> bool {
     let hub = record.newest().and_then(|event| event.via.as_ref());
-    enrolment.get(hub.map_or(name, |via| &via.hub)).is_none() && !name.starts_with(MANY_BRANCHES)
+    enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
+        && !name.starts_with(MANY_BRANCHES)
+        && (hub.is_some() || !record.old_key_calls.outlast_revocation(enrolment, name))
 }

@@ -89,7 +89,10 @@ impl Shared {
     fn offer(&self, branch: &Branch, check_in: &CheckIn) -> Option<Offer> {
         let branches = self.branches.borrow();
         let tunnel_id = branch.ids().max_by_key(|id| branches.tunnels_of(id).max())?;
-        branch.offer(&self.config, &branches.enrolment().common, check_in, tunnel_id)
+        let offer =
+            branch.offer(&self.config, &branches.enrolment().common, check_in, tunnel_id)?;
+        let is_up_to_date = self.membership.role.borrow().is_up_to_date();
+        Some(if is_up_to_date { offer } else { offer.without_controllers_and_wans() })
     }
 
     pub(super) fn saw_tunnel(&self, name: &Label) {

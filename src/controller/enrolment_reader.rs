@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::fleet::agreement;
+use super::policy::old_key_alarm;
 use super::store::{self, Cursor, Delta, Scope, Store};
 use super::{ITSELF, RESPONDER, Shared};
 use crate::config::controller::ControllerConfig;
@@ -40,18 +42,20 @@ impl Shared {
         let is_alone = self.config.database.is_none();
         let may_lack_some =
             !matches!(&delta, Delta::Branches(it, _) if it.iter().all(|it| it.1.is_some()));
-        let (changed, common) = match &delta {
-            Delta::Whole(enrolment) => (enrolment.branches().collect(), &enrolment.common),
-            Delta::Branches(changes, common) => {
-                (changes.iter().flat_map(|(_, it)| it).collect::<Vec<_>>(), common)
-            }
+        let common = delta.common();
+        let changed: Vec<_> = match &delta {
+            Delta::Whole(enrolment) => enrolment.branches().collect(),
+            Delta::Branches(changes, _) => changes.iter().flat_map(|(_, branch)| branch).collect(),
         };
         self.alarms.follow_members(&self.config, common);
+        let differences = agreement::warnings(&self.config, common);
+        self.warnings.set("members", (!differences.is_empty()).then(|| differences.join("; ")));
         self.alarms.change(|cx, table| {
             for branch in changed.into_iter().filter(|it| !it.former_names.is_empty()) {
                 if let Some(old) =
                     branches.with_address(branch.management_ip).filter(|it| branch.was(it))
                 {
+                    old_key_alarm::make_room(cx, table, &branch.name);
                     table.rename(&old.name, &branch.name);
                 }
                 if is_alone {
@@ -77,7 +81,9 @@ impl Shared {
         let mut cursor = self.cursor.lock().await;
         let (store, seen) = (self.store.clone(), *cursor);
         let (delta, next) = off_loop(move || store.enrolment_since(seen)).await?;
-        if cursor.replace(next) != Some(next) {
+        // The cursor counts only changes of branches. A member joins or leaves with none of those.
+        let has_new_common = *delta.common() != self.branches.borrow().enrolment().common;
+        if cursor.replace(next) != Some(next) || has_new_common {
             self.apply(delta);
         }
         Ok(())

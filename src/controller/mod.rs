@@ -9,12 +9,14 @@ mod enrolment_reader;
 pub mod fence;
 pub mod fleet;
 mod http;
+mod old_key_calls;
 mod orders;
 mod peers;
 pub mod policy;
 pub mod report;
 mod responder;
 pub mod store;
+pub mod terms;
 mod upstream;
 pub mod web;
 
@@ -25,11 +27,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 
 use crate::config::controller::ControllerConfig;
+use crate::config::input::InvalidFile;
 use crate::ipc::server;
 use crate::ipsec::charon;
 use crate::logging::diagnostics::Diagnostics;
@@ -55,7 +58,9 @@ use policy::rate_limit::RateLimit;
 #[cfg(any(test, feature = "fuzz"))]
 pub use responder::dhcp::fuzz as fuzz_dhcp;
 use responder::{Responder, tls};
+use store::postgres::Postgres;
 use store::{Cursor, Store};
+use terms::Verdict;
 pub use upstream::read_snapshot as upstream_snapshot;
 
 /// In the audit log.
@@ -99,13 +104,39 @@ pub fn run(config_path: &Path) -> Result<()> {
     sys::run_daemon(serve(config_path, config))
 }
 
-/// Validates what the config refers to, and returns warnings.
-pub fn check(config: &ControllerConfig) -> Result<Vec<String>> {
+/// What a reload would refuse is an error. Returns warnings.
+pub fn check(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
+    let mut warnings = validate(path, config)?;
+    let Some(database) = Postgres::new(config) else { return Ok(warnings) };
+    let local = database.replica.whole()?;
+    let shared = database.peek().unwrap_or_else(|error| {
+        warnings.push(format!("the members are compared as they last were: {error:#}"));
+        local.clone()
+    });
+    warnings.extend(fleet::agreement::warnings(config, &shared.common));
+    let unknown = terms::count_unknown(&local, &shared);
+    if unknown > 0 {
+        warnings.push(format!(
+            "the database lacks {} of `state_dir`, which no other member would admit; run `vsup controller migrate`",
+            policy::terms::counted(unknown)
+        ));
+    }
+    Ok(warnings)
+}
+
+/// Validates what the config refers to, and what it would do to the enrolled branches.
+fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
     upstream::read_snapshot(config)?;
     for server in config.database.iter().flat_map(|database| &database.servers) {
         store::postgres::tls::connector(server)?;
     }
-    Ok(store::open(config).enrolment(config)?.1)
+    let verdict = Verdict::on(path, config)?;
+    if let Some(refusal) = verdict.refusal() {
+        return Err(InvalidFile::new(path, None, refusal).into());
+    }
+    let accepted = verdict.cut_offs.iter().map(|change| format!("as accepted, changing {change}"));
+    let moved = store::open(config).enrolment(config)?.1;
+    Ok(accepted.chain(verdict.warnings).chain(moved).collect())
 }
 
 async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
@@ -123,6 +154,13 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
             shared.answer(request, caller, reply).await;
         }
     })?;
+    // On a thread, since asking a database takes a runtime of its own. Nothing may be awaited yet.
+    let verdict = std::thread::scope(|scope| {
+        scope.spawn(|| Verdict::if_readable(config_path, &config)).join()
+    });
+    let verdict = verdict.ok().context("cannot judge the config")?;
+    let config = verdict.in_force.clone();
+    let dirs = config.dirs.clone();
     let (store, delta, cursor) = enrolment_reader::open_store(&config)?;
     let membership = Rc::new(Membership::new(&config));
     let shared = Rc::new(Shared {
@@ -146,6 +184,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         tls_callers: Default::default(),
         config,
     });
+    shared.take_on(&verdict);
     shared.apply(delta);
     asked.get_or_init(|| shared.clone());
     let watching = shared.clone();
@@ -166,6 +205,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     }
     alarm_intake::start(&shared);
     check_ins::start(&shared);
+    old_key_calls::start(&shared);
     fleet::start(&shared);
     let responder = spawn_local(responder.serve());
     tracing::info!("vsup {} is controller {}", crate::model::VERSION, shared.config.own.id);
@@ -188,7 +228,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         // A new process takes on the new config or binary, and adopts charon with its tunnels.
         let refusal = match signal {
             SignalRequest::Stop => break,
-            SignalRequest::Reload => match reloaded(config_path) {
+            SignalRequest::Reload => match reloaded(config_path).await {
                 Ok(new) if new.dirs != dirs => {
                     anyhow::anyhow!("the directories change only at a restart")
                 }
@@ -222,12 +262,44 @@ fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<A
     (rules(&mut cx), cx.actions, cx.deadline.map_or(Duration::MAX, |at| at.since(now.at)))
 }
 
-fn reloaded(path: &Path) -> Result<ControllerConfig> {
-    let config = ControllerConfig::load(path)?;
-    check(&config).map(|_| config)
+async fn reloaded(path: &Path) -> Result<ControllerConfig> {
+    let path = path.to_owned();
+    let loading = tokio::task::spawn_blocking(move || {
+        let config = ControllerConfig::load(&path)?;
+        charon::find(&config.tunnel)?;
+        validate(&path, &config).map(|_| config)
+    });
+    loading.await?
 }
 
 impl Shared {
+    /// Says what has become of the config at this start, and records it.
+    fn take_on(&self, verdict: &Verdict) {
+        let refusal = verdict.refusal_as_warning();
+        for change in verdict.cut_offs.iter().filter(|_| refusal.is_none()) {
+            tracing::warn!("as accepted, changing {change}");
+        }
+        self.warnings.set("config", refusal);
+        for warning in &verdict.warnings {
+            tracing::warn!("{warning}");
+        }
+        if let Err(error) = verdict.remember_served() {
+            tracing::warn!("cannot record what the branches are given: {error:#}");
+        }
+    }
+
+    /// So that a change of `tls_port` can be judged while the branch has no tunnel.
+    fn note_carrier(&self, name: &str) {
+        let branches = self.branches.borrow();
+        let origin =
+            branches.enrolment().get(name).and_then(|branch| self.origin_here(&branches, branch));
+        let Some(carrier) = origin.and_then(|origin| origin.carrier) else { return };
+        let known = self.alarms.table().branches().get(name).and_then(|record| record.carrier);
+        if known != Some(carrier) {
+            self.alarms.change(|_, table| table.record_mut(name).carrier = Some(carrier));
+        }
+    }
+
     async fn stopped(&self) {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::Shared;
+use super::policy::old_key_alarm::is_about_old_key;
 use super::policy::record::Ack;
 use crate::model::alarm::Alarm;
 use crate::model::check_in::Summons;
@@ -42,6 +43,7 @@ impl Shared {
         self.in_step().await?;
         let name = self.as_listed(name);
         let cleared = self.alarms.change(|cx, table| table.dismiss(cx, &name, alarm));
+        self.show_revoked_callers();
         self.audit_alarms(who, &name, cleared, |alarms| format!("cleared {alarms}")).await
     }
 
@@ -68,7 +70,8 @@ impl Shared {
     pub(super) async fn forget_box(&self, name: &str) -> Result<()> {
         let name = self.as_listed(name);
         self.alarms.change(|cx, table| {
-            table.clear(cx, &name, |_| true, "its box was replaced");
+            // The old box may have called already since its key was withdrawn.
+            table.clear(cx, &name, |raise| !is_about_old_key(raise), "its box was replaced");
             let record = table.record_mut(&name).order(cx.wall);
             record.replaced = Some(cx.wall);
             (record.check_in, record.login, record.summons) = (None, None, None);

@@ -19,6 +19,7 @@ pub struct Offer {
     chassis_id: Label,
     id: Identity,
     credential: OfferedCredential,
+    /// With none, the branch keeps its own.
     controllers: Vec<Controller>,
     /// With none, the branch keeps its own.
     wans: Vec<Wan>,
@@ -82,6 +83,12 @@ impl Offer {
         Self::of(snapshot, credential)
     }
 
+    /// For a controller whose copy of the fleet may be out of date. Its list would take a new member
+    /// away from the branch, or bring a retired one back.
+    pub fn without_controllers_and_wans(self) -> Self {
+        Self { controllers: Vec::new(), wans: Vec::new(), ..self }
+    }
+
     fn of(snapshot: Snapshot, credential: OfferedCredential) -> Self {
         Self {
             branch: snapshot.branch,
@@ -114,9 +121,7 @@ impl Snapshot {
 
     /// With all of the offer but its login.
     pub fn with_offered_tunnel(&self, offer: Offer) -> Result<Self, &'static str> {
-        if offer.controllers.is_empty()
-            || offer.controllers.iter().any(|controller| controller.alarm_url.is_none())
-        {
+        if offer.controllers.iter().any(|controller| controller.alarm_url.is_none()) {
             return Err("each of its controllers needs an alarm_url");
         }
         // Each controller lists itself first, which is no change.
@@ -130,7 +135,11 @@ impl Snapshot {
             branch: offer.branch,
             chassis_id: offer.chassis_id,
             id: offer.id,
-            controllers,
+            controllers: if controllers.is_empty() {
+                self.controllers.clone()
+            } else {
+                controllers
+            },
             wans: if offer.wans.is_empty() { self.wans.clone() } else { offer.wans },
             check_in: offer.check_in,
             ..self.clone()

@@ -67,7 +67,7 @@ fn a_replaced_box_is_out_and_its_successor_has_the_name_and_the_address() {
         let snapshot = controller.vsup("replace A --chassis-id SN-NEW").succeeded();
         assert_eq!(controller.vsup("replace A --chassis-id SN-NEW").succeeded(), snapshot);
         branch.blocked_by("authentication failed");
-        assert_eq!(controller.branches()[0]["alarms"], json!([]));
+        controller.until_listed("A", |listed| listed["alarms"] == json!(["branch-auth-failed"]));
 
         branch.end(SIGTERM);
         sh("rm -r /run/lab/branch");

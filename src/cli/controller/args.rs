@@ -113,6 +113,8 @@ pub enum ControllerCommand {
         /// Its `address`
         address: Host,
     },
+    /// Let the next reload or start take the config, although it cuts branches off
+    AcceptConfig,
     /// Move this controller's SQLite store into the database that its config names
     Migrate,
     /// For `ssh`: connects standard input and output through another controller

@@ -6,11 +6,13 @@ use serde_json::json;
 
 use super::{ask, change, who};
 use crate::cli::Session;
-use crate::cli::out::{self, cell, table};
+use crate::cli::out::{self, cell, or_dash, table};
 use crate::config::controller::ControllerConfig;
 use crate::controller::Request;
+use crate::controller::fleet::agreement;
 use crate::controller::store::postgres::Postgres;
 use crate::controller::store::{Scope, Store};
+use crate::ipc::client;
 use crate::model::endpoint::Host;
 
 #[derive(Serialize)]
@@ -19,6 +21,8 @@ struct Member {
     id: String,
     /// To the database.
     connected: bool,
+    /// The keys of its config that must be as in this one, and are not.
+    differs_in: Vec<String>,
 }
 
 fn database(config: &ControllerConfig) -> Result<Postgres> {
@@ -29,20 +33,39 @@ pub fn members(session: &Session, config: &ControllerConfig) -> Result<()> {
     let store = database(config)?;
     store.refresh()?;
     let running = store.running_controllers()?;
-    let members = store.replica.whole()?.common.members.into_iter().map(|(address, it)| Member {
+    let common = store.replica.common()?;
+    out::warnings(&agreement::warnings(config, &common));
+    let members = common.members.into_iter().map(|(address, member)| Member {
         connected: running.contains(&address),
-        id: it.controller.id.to_string(),
+        id: member.controller.id.to_string(),
+        differs_in: agreement::differences(config, &member)
+            .into_iter()
+            .map(|(key, ..)| key)
+            .collect(),
         address,
     });
     session.report(&members.collect::<Vec<_>>(), |members| {
-        let rows = members.iter().map(|it| {
-            [cell(&it.address), cell(&it.id), cell(if it.connected { "yes" } else { "no" })]
+        let rows = members.iter().map(|member| {
+            let connected = if member.connected { "yes" } else { "no" };
+            let differences = Some(member.differs_in.join(", ")).filter(|keys| !keys.is_empty());
+            [cell(&member.address), cell(&member.id), cell(connected), or_dash(differences)]
         });
-        table([["ADDRESS", "ID", "CONNECTED"].map(cell)].into_iter().chain(rows))
+        table([["ADDRESS", "ID", "CONNECTED", "DIFFERS IN"].map(cell)].into_iter().chain(rows))
     })
 }
 
+/// A running controller has these among its own warnings.
+pub fn warn_of_differences_if_stopped(config: &ControllerConfig) -> Result<()> {
+    if let Some(store) = Postgres::new(config)
+        && client::connect(&config.dirs.run).is_err()
+    {
+        out::warnings(&agreement::warnings(config, &store.replica.common()?));
+    }
+    Ok(())
+}
+
 pub fn retire(session: &Session, config: &ControllerConfig, address: &Host) -> Result<()> {
+    let is_peer = config.peers.iter().any(|peer| peer.address == *address);
     let address = address.to_string();
     ensure!(
         !database(config)?.running_controllers()?.contains(&address),
@@ -54,6 +77,11 @@ pub fn retire(session: &Session, config: &ControllerConfig, address: &Host) -> R
             format!("{address} is no member; `vsup controller members` lists them")
         })
     })?;
+    if is_peer {
+        out::warnings(&[format!(
+            "{address} stays in the snapshots until it is out of `peers` too"
+        )]);
+    }
     session.report(&json!({ "retired": address }), |_| {
         format!("Retired {address}; each branch hears of it at its next check-in")
     })

@@ -22,6 +22,7 @@ use crate::config::controller::ControllerConfig;
 use crate::config::input::{self, InvalidFile};
 use crate::controller::enrolment::{self, Enrolment, spellings};
 use crate::controller::store::{self, Scope, Store};
+use crate::controller::terms::Verdict;
 use crate::controller::{self, Request};
 use crate::ipc::Refusal;
 use crate::ipc::client::{self, Unanswered};
@@ -40,12 +41,37 @@ const MAX_EXPORT_BYTES: u64 = 256 << 20;
 pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
     let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(OWN_CONFIG).exists();
     let path = if own { Path::new(OWN_CONFIG) } else { &session.config };
-    let config = &ControllerConfig::load(path)?;
-    if !matches!(command, ControllerCommand::Run) {
-        await_store(config)?;
+    if matches!(command, ControllerCommand::Run) {
+        return controller::run(path);
     }
+    let written = ControllerConfig::load(path)?;
+    await_store(&written)?;
+    let verdict = Verdict::if_readable(path, &written);
+    if !matches!(command, ControllerCommand::AcceptConfig) {
+        out::warnings(verdict.refusal_as_warning().as_slice());
+    }
+    let adds_branches = match &command {
+        ControllerCommand::Enroll(arguments) => !arguments.dry_run,
+        other => {
+            matches!(other, ControllerCommand::Replace { .. } | ControllerCommand::Import { .. })
+        }
+    };
+    carry_out(session, path, &verdict.in_force, command)?;
+    if adds_branches && let Err(error) = verdict.remember_given() {
+        out::warnings(&[format!("cannot record what the branches are given: {error:#}")]);
+    }
+    Ok(())
+}
+
+fn carry_out(
+    session: &Session,
+    path: &Path,
+    config: &ControllerConfig,
+    command: ControllerCommand,
+) -> Result<()> {
     match command {
         ControllerCommand::Run => controller::run(path),
+        ControllerCommand::AcceptConfig => accept_config(session, path),
         ControllerCommand::Enroll(arguments) => enroll::run(session, config, *arguments),
         ControllerCommand::Replace { branch, chassis_id } => {
             enroll::replace(session, config, &branch, &chassis_id)
@@ -60,7 +86,10 @@ pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
             })
         }
         ControllerCommand::Rename { old, new } => rename(session, config, &old, &new),
-        ControllerCommand::Branches { labels } => lists::branches(session, config, &labels),
+        ControllerCommand::Branches { labels } => {
+            lists::branches(session, config, &labels)?;
+            fleet::warn_of_differences_if_stopped(config)
+        }
         ControllerCommand::History { branch } => lists::history(session, config, &branch),
         ControllerCommand::Audit { branch, lines } => {
             lists::audit(session, config, branch.as_deref(), lines)
@@ -195,6 +224,21 @@ fn store_change<T>(
         Ok(())
     })?);
     outcome.context("the store made no change")
+}
+
+fn accept_config(session: &Session, path: &Path) -> Result<()> {
+    let verdict = Verdict::on(path, &ControllerConfig::load(path)?)?;
+    if verdict.refusal().is_some() {
+        require_current_format(&verdict.in_force, &*store::open(&verdict.in_force))?;
+        verdict.accept()?;
+    }
+    session.report(&json!({ "accepted": verdict.cut_offs }), |_| match &verdict.cut_offs[..] {
+        [] => "The config cuts no branch off, so there is nothing to accept".into(),
+        changes => format!(
+            "Accepted: changing {}\nIt takes effect at the next reload, or for `state_dir` the next start",
+            printable(&changes.join(", and changing "))
+        ),
+    })
 }
 
 fn rename(session: &Session, config: &ControllerConfig, old: &str, new: &Label) -> Result<()> {

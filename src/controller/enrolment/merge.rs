@@ -25,6 +25,7 @@ impl Enrolment {
         }
         self.highest = self.highest.max(theirs.highest);
         self.revoked.append(&mut theirs.revoked);
+        self.common.add_revoked(std::mem::take(&mut theirs.common.revoked_branches));
         let valid = |_: &String, branch: &mut Branch| {
             !self.revoked.contains(&fingerprint(branch.key.reveal()))
         };

@@ -4,6 +4,7 @@ pub mod audit;
 pub mod authority;
 pub mod csv;
 mod merge;
+pub mod old_keys;
 mod pool;
 mod snapshots;
 
@@ -26,6 +27,7 @@ use crate::model::time::WallTime;
 use crate::store::sealed::Format;
 use crate::sys::clock;
 use authority::Authority;
+use old_keys::{OldKey, RevokedBranch, Withdrawal};
 pub use pool::{Free, reserved};
 
 /// That of an export.
@@ -56,12 +58,18 @@ pub struct Common {
     pub authority: Option<Authority>,
     /// The controllers that share the database, by address.
     pub members: BTreeMap<String, Member>,
+    /// The latest revocations, the oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub revoked_branches: Vec<RevokedBranch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub controller: Controller,
     pub consumers: Vec<ConsumerKey>,
+    /// Those that all members must have alike, by their keys in the config.
+    #[serde(default)]
+    pub settings: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +98,9 @@ pub struct Branch {
     /// The chassis that its key was made for, if the chassis id has been edited since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_made_for: Option<Label>,
+    /// Its latest withdrawn keys, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub old_keys: Vec<OldKey>,
 }
 
 /// It has an identity of its own. charon would otherwise not know which key to answer with.
@@ -247,6 +258,7 @@ impl Enrolment {
             labels,
             former_names,
             key_made_for: None,
+            old_keys: Vec::new(),
         };
         self.branches.insert(branch.name.to_lowercase(), branch);
         Ok(())
@@ -281,6 +293,7 @@ impl Enrolment {
                     labels: Labels::new(),
                     former_names: BTreeSet::new(),
                     key_made_for: None,
+                    old_keys: Vec::new(),
                     name: name.clone(),
                 })
             }
@@ -310,6 +323,7 @@ impl Enrolment {
         let branch = self.branches.remove(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         self.revoked.extend(branch.fingerprints());
+        self.common.remember_revoked(branch.clone());
         Ok(branch)
     }
 
@@ -331,7 +345,7 @@ impl Enrolment {
         Ok(self.branches.entry(new.to_lowercase()).or_insert(branch))
     }
 
-    /// Safe to repeat. The identity is new too, so that the old box raises no alarm by calling.
+    /// Safe to repeat. The identity is new too, so that a call of the old box can be told apart.
     pub fn replace(
         &mut self,
         config: &ControllerConfig,
@@ -341,6 +355,7 @@ impl Enrolment {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         if branch.is_replaced_by(chassis_id) {
+            branch.remember_keys(Withdrawal::Replace);
             branch.chassis_id = branch
                 .key_made_for
                 .take()
@@ -388,20 +403,22 @@ impl Enrolment {
             && let Some(next) = branch.next.take_if(|next| next.id == *id)
         {
             self.revoked.insert(fingerprint(branch.key.reveal()));
+            branch.remember_keys(Withdrawal::Rotate);
             (branch.id, branch.key) = (next.id, next.key);
         }
     }
 }
 
-fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
-    let domain = config.own.id.rsplit('@').next().unwrap_or_default();
+/// The domain that a controller with this id gives its branches' identities.
+fn domain_of(id: &str) -> &str {
+    let domain = id.rsplit('@').next().unwrap_or_default();
     let plain =
         !domain.is_empty() && domain.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
-    let id = format!(
-        "{}@{}",
-        Branch::slug(name).to_lowercase(),
-        if plain { domain } else { "vsup.invalid" }
-    );
+    if plain { domain } else { "vsup.invalid" }
+}
+
+fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
+    let id = format!("{}@{}", Branch::slug(name).to_lowercase(), domain_of(&config.own.id));
     // charon accepts a key for either end's id, so this branch's key would work for every branch.
     if std::iter::once(&config.own).chain(&config.peers).any(|it| it.id.eq_ignore_ascii_case(&id)) {
         bail!("{name} would get the controller's own id; choose another name");

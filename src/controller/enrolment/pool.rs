@@ -11,7 +11,7 @@ use crate::config::controller::ControllerConfig;
 /// What a new branch can be given.
 pub struct Free {
     addresses: Box<dyn Iterator<Item = IpAddr>>,
-    /// A renamed branch keeps the identity of its old name.
+    /// A renamed branch keeps the identity of its old name, and a withdrawn key keeps its own.
     pub(super) kept_ids: HashSet<String>,
 }
 
@@ -20,10 +20,13 @@ impl Enrolment {
         let taken = self.branches().map(|branch| branch.management_ip);
         let mut taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
         let all = self.unused_addresses(config).chain(config.pool.hosts());
-        let renamed = self.branches().filter(|it| !it.former_names.is_empty());
+        let renamed = self.branches.values().filter(|branch| !branch.former_names.is_empty());
+        let revoked = self.common.revoked_branches.iter().flat_map(|revoked| &revoked.keys);
+        let old_keys = renamed.clone().flat_map(|branch| &branch.old_keys).chain(revoked);
+        let kept_ids = renamed.map(|branch| &branch.id).chain(old_keys.map(|key| &key.id));
         Free {
             addresses: Box::new(all.filter(move |address| taken.insert(*address))),
-            kept_ids: renamed.map(|it| it.id.to_lowercase()).collect(),
+            kept_ids: kept_ids.map(|id| id.to_lowercase()).collect(),
         }
     }
 

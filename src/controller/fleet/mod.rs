@@ -1,5 +1,6 @@
 //! A controller's part in a fleet: the controllers that share a database.
 
+pub mod agreement;
 pub mod jump;
 mod session;
 
@@ -69,6 +70,11 @@ pub(super) fn start(shared: &Rc<Shared>) {
 impl Role {
     pub fn leads(&self) -> bool {
         matches!(self, Self::Alone | Self::Member { leads: true, .. })
+    }
+
+    /// If not, its copy of the members and the branches may be out of date.
+    pub fn is_up_to_date(&self) -> bool {
+        matches!(self, Self::Alone | Self::Member { .. })
     }
 
     pub fn delivers_to(&self, consumer: &ConsumerKey) -> bool {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{DATABASE, Role, Tunnel, Tunnels};
+use super::{DATABASE, Role, Tunnel, Tunnels, agreement};
 use crate::alarm::queue::ConsumerKey;
 use crate::controller::alarm_intake::is_orphan;
 use crate::controller::enrolment::Member;
@@ -135,15 +135,26 @@ async fn run(shared: &Shared, store: &Arc<Postgres>, mirrors: &mut Mirrors) -> R
 }
 
 async fn join(shared: &Shared, store: &Arc<Postgres>) -> Result<Connection> {
-    let (config, joining) = (&shared.config, store.clone());
-    let member =
-        Member { controller: config.own.clone(), consumers: shared.alarms.consumers.clone() };
-    let (address, own) = (config.own.address.to_string(), config.own.address.to_string());
+    let entered = enter_as_member(shared, store).await;
+    // One that may not join still follows revocations.
+    let loaded = shared.load_enrolment().await;
+    entered.and(loaded)?;
+    let db = Connection::open(&store.database, IDLE_LIMIT).await?;
+    db.register(&shared.config.own.address.to_string()).await.map(|()| db)
+}
+
+async fn enter_as_member(shared: &Shared, store: &Arc<Postgres>) -> Result<()> {
+    let store = store.clone();
+    let member = Member {
+        controller: shared.config.own.clone(),
+        consumers: shared.alarms.consumers.clone(),
+        settings: agreement::settings(&shared.config),
+    };
     // With no limit of its own, since the first copy of a large fleet may take any time.
-    let joined = tokio::task::spawn_blocking(move || {
-        joining.change(ITSELF, Scope::Only(&[], None), &mut |enrolment| {
+    let entered = tokio::task::spawn_blocking(move || {
+        store.change(ITSELF, Scope::Only(&[], None), &mut |enrolment| {
             let members = &mut enrolment.common.members;
-            members.insert(own.clone(), member.clone());
+            members.insert(member.controller.address.to_string(), member.clone());
             ensure!(
                 members.len() <= MAX_ENTRIES,
                 "a fleet may have {MAX_ENTRIES} controllers; `retire` one"
@@ -151,11 +162,7 @@ async fn join(shared: &Shared, store: &Arc<Postgres>) -> Result<Connection> {
             Ok(())
         })
     });
-    // One that may not join still follows revocations.
-    let (joined, loaded) = (joined.await?, shared.load_enrolment().await);
-    joined.and(loaded)?;
-    let db = Connection::open(&store.database, IDLE_LIMIT).await?;
-    db.register(&address).await.map(|()| db)
+    entered.await?.map(drop)
 }
 
 impl Session<'_> {
@@ -220,6 +227,9 @@ impl Session<'_> {
             }
             shared.load_enrolment().await?;
             self.position = head;
+            if !self.is_entered() {
+                enter_as_member(shared, self.store).await?;
+            }
         }
         // Each record here was merged before that reading, so none is of a branch that it missed.
         let serial = Some(*shared.enrolled.borrow());
@@ -227,6 +237,15 @@ impl Session<'_> {
             shared.alarms.follow_enrolment(shared.branches.borrow().enrolment());
         }
         Ok(())
+    }
+
+    /// A `retire` may have crossed with this member's start. And a member of an earlier release drops
+    /// the settings of all when it changes the enrolment.
+    fn is_entered(&self) -> bool {
+        let branches = self.shared.branches.borrow();
+        let own =
+            branches.enrolment().common.members.get(&self.shared.config.own.address.to_string());
+        own.is_some_and(|member| !member.settings.is_empty())
     }
 
     async fn follow_tunnels(&mut self) -> Result<()> {

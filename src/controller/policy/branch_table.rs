@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
+use crate::controller::enrolment::old_keys::OldKey;
 use crate::controller::enrolment::{Branch, Common, Enrolment};
 use crate::model::name::Label;
 
@@ -13,6 +14,7 @@ pub struct BranchTable {
     enrolment: Enrolment,
     changed: Vec<(String, Option<Branch>)>,
     by_id: HashMap<String, Label>,
+    by_old_id: HashMap<String, Label>,
     by_address: HashMap<IpAddr, Label>,
     /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel, each with
     /// where it comes from.
@@ -39,12 +41,18 @@ impl BranchTable {
             let before = self.enrolment.branches.remove(name);
             if let Some(branch) = &before {
                 branch.ids().for_each(|id| _ = self.by_id.remove(&id.to_lowercase()));
+                for key in &branch.old_keys {
+                    self.by_old_id.remove(&key.id.to_lowercase());
+                }
                 self.by_address.remove(&branch.management_ip);
             }
             self.changed.push((name.clone(), before));
         }
         for (name, branch) in changes.into_iter().filter_map(|(name, it)| Some((name, it?))) {
             self.by_id.extend(branch.ids().map(|id| (id.to_lowercase(), branch.name.clone())));
+            for key in &branch.old_keys {
+                self.by_old_id.insert(key.id.to_lowercase(), branch.name.clone());
+            }
             self.by_address.insert(branch.management_ip, branch.name.clone());
             self.enrolment.branches.insert(name, branch);
         }
@@ -63,6 +71,21 @@ impl BranchTable {
     pub fn with_id(&self, id: &str) -> Option<Branch> {
         let branch = self.enrolment.get(self.by_id.get(&id.to_lowercase())?)?;
         branch.callers().find(|caller| caller.id.eq_ignore_ascii_case(id))
+    }
+
+    /// The withdrawn key that had this identity, after the name of its branch.
+    pub fn old_key(&self, id: &str) -> Option<(&Label, &OldKey)> {
+        let id = id.to_lowercase();
+        if self.by_id.contains_key(&id) {
+            return None;
+        }
+        let enrolled = self.by_old_id.get(&id).and_then(|name| self.enrolment.get(name));
+        let enrolled = enrolled.map(|branch| (&branch.name, &branch.old_keys));
+        let revoked = self.enrolment.common.revoked_branches.iter().rev();
+        let mut owners = enrolled.into_iter().chain(revoked.map(|gone| (&gone.name, &gone.keys)));
+        owners.find_map(|(name, keys)| {
+            Some((name, keys.iter().find(|key| key.id.eq_ignore_ascii_case(&id))?))
+        })
     }
 
     pub fn with_address(&self, address: IpAddr) -> Option<&Branch> {

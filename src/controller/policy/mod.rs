@@ -5,10 +5,12 @@ pub mod alarm_table;
 pub mod branch_table;
 pub mod check_in;
 pub mod correction;
+pub mod old_key_alarm;
 pub mod presence;
 pub mod rate_limit;
 pub mod record;
 pub mod sharing;
+pub mod terms;
 pub mod upstream;
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::alarm_table::{AlarmTable, Subject};
 use super::branch_table::BranchTable;
+use super::old_key_alarm;
 use super::record::{INTERVALS, Record};
 use crate::controller::enrolment::Branch;
 use crate::model::alarm::Alarm;
@@ -158,7 +159,8 @@ impl Presence {
                 .then_some(is_raised.then_some(now.at))
         };
         if let Some(at) = turned(Alarm::AuthFailed) {
-            self.branches.entry(branch.clone()).or_default().wrong_key = at;
+            self.branches.entry(branch.clone()).or_default().wrong_key =
+                at.filter(|_| old_key_alarm::raised_in(after).is_none());
         }
         if let Some(at) = turned(Alarm::Duplicate) {
             self.branches.entry(branch.clone()).or_default().box_returned = at;
@@ -300,6 +302,7 @@ impl Presence {
             };
         // Anyone can claim an identity, so one that checks in must also be late.
         let is_locked_out = match raised(Alarm::AuthFailed) {
+            Some(latest) if old_key_alarm::is_about_old_key(&latest.event) => true,
             Some(_) => seen.wrong_key.is_some() || got_in.is_none(),
             None => seen.wrong_key.is_some() && (interval.is_none() || has_missed(1)),
         };

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::correction::Accepted;
+use super::old_key_alarm::OldKeyCalls;
 use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
 use crate::model::check_in::{Interval, Report, Summons};
 use crate::model::login::{LoginState, Server};
+use crate::model::route::Carrier;
 use crate::model::time::{Moment, WallTime};
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
@@ -41,6 +43,11 @@ pub struct Record {
     /// When its box was last swapped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced: Option<WallTime>,
+    /// That of its last tunnel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carrier: Option<Carrier>,
+    #[serde(skip_serializing_if = "OldKeyCalls::is_unused")]
+    pub old_key_calls: OldKeyCalls,
     /// It comes from a backup, and the branch has not drilled since.
     pub(super) is_restored: bool,
     /// In a fleet, what consumers have had from this controller. It is not shared.

@@ -93,6 +93,7 @@ impl Record {
             if (time(self), keeps_ties) > (time(theirs), false) { self } else { theirs }
         };
         let (heard, orders) = (later(|it| it.last_seen.max(it.replaced)), later(|it| it.ordered));
+        let called = later(|record| Some(record.old_key_calls.changed));
         let mut alarms = theirs.alarms.clone();
         for (alarm, own) in &self.alarms {
             let merged =
@@ -104,6 +105,7 @@ impl Record {
             summons: orders.summons,
             dismissed: orders.dismissed.clone(),
             ordered: orders.ordered,
+            old_key_calls: called.old_key_calls.clone(),
             accepted: theirs.accepted.clone(),
             repeated_since: theirs.repeated_since.clone(),
             ..heard.clone()

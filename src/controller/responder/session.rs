@@ -86,10 +86,19 @@ pub async fn serve(
                         inbox.extend(sa_events(&event?));
                     }
                 }
-                Some(id) = ignored.recv() => inbox.push_back(Event::DhcpIgnored(id)),
+                Some(id) = ignored.recv() => {
+                    shared.saw_refused_identity(&id);
+                    inbox.push_back(Event::DhcpIgnored(id));
+                }
                 Some(line) = log.recv() => match refusals::parse(&line) {
-                    Some(Refusal::WrongKey(id)) => shared.saw_wrong_key(id),
-                    Some(Refusal::KeyMissing(id)) => inbox.push_back(Event::KeyMissing(id.into())),
+                    Some(Refusal::WrongKey(id)) => {
+                        shared.saw_wrong_key(id);
+                        shared.saw_refused_identity(id);
+                    }
+                    Some(Refusal::KeyMissing(id)) => {
+                        shared.saw_refused_identity(id);
+                        inbox.push_back(Event::KeyMissing(id.into()));
+                    }
                     Some(Refusal::NoLease) => inbox.push_back(Event::DhcpTimedOut),
                     None => {}
                 },
@@ -156,6 +165,7 @@ impl Session {
                 Action::Connected(name) => {
                     self.shared.connects.send_replace(());
                     self.shared.saw_tunnel(&name);
+                    self.shared.note_carrier(&name);
                 }
                 Action::Info(text) => tracing::info!("{text}"),
                 Action::Warn(text) => tracing::warn!("{text}"),

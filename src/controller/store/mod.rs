@@ -17,6 +17,7 @@ use super::enrolment::{Branch, Common, Enrolment};
 use super::policy::alarm_table::{AlarmTable, Changes, Past};
 use crate::config::controller::ControllerConfig;
 use crate::sys::clock;
+pub use sqlite::Sqlite;
 
 /// Of each branch. The oldest makes room.
 pub const HISTORY_LENGTH: u64 = 200;
@@ -60,7 +61,7 @@ pub fn open(config: &ControllerConfig) -> Arc<dyn Store> {
 
 /// With a database, this has only the history and the audit log of this controller.
 pub fn open_local(config: &ControllerConfig) -> Arc<dyn Store> {
-    Arc::new(sqlite::Sqlite::new(config))
+    Arc::new(Sqlite::new(config))
 }
 
 /// The branches that a change must see.
@@ -84,6 +85,15 @@ pub enum Delta {
     Whole(Enrolment),
     /// By name in lower case. `None` for one that is revoked.
     Branches(Vec<(String, Option<Branch>)>, Common),
+}
+
+impl Delta {
+    pub fn common(&self) -> &Common {
+        match self {
+            Self::Whole(enrolment) => &enrolment.common,
+            Self::Branches(_, common) => common,
+        }
+    }
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 mod admission;
 mod alarm_table;
+mod old_key_alarm;
 mod presence;
 mod sharing;
 mod upstream;

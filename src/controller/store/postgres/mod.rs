@@ -75,6 +75,14 @@ impl Postgres {
         })
     }
 
+    /// The database's enrolment. Unlike a refresh, this leaves the local copy as it is.
+    pub fn peek(&self) -> Result<Enrolment> {
+        self.connected(async |db| {
+            db.begin_reading().await?;
+            Ok(db.update_since(None).await?.applied_to(Enrolment::default()))
+        })
+    }
+
     /// The addresses of those that are connected to the database now.
     pub fn running_controllers(&self) -> Result<Vec<String>> {
         self.connected(async |db| Ok(db.controllers().await?.into_iter().map(|it| it.0).collect()))

@@ -3,6 +3,7 @@
 mod copies;
 pub mod replica;
 mod rows;
+mod terms;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
 use super::rows::{AUDIT, BRANCHES, HISTORY, META, REVOKED};
-use super::{ENROLMENT, Part, Sqlite, pool_of, put_enrolment, whole_enrolment};
+use super::{COMMON, ENROLMENT, Part, Sqlite, pool_of, put_enrolment, whole_enrolment};
 use crate::controller::enrolment::{Branch, Common, Enrolment};
 use crate::controller::store::{Commit, Edit, Lines, Scope};
 
@@ -104,6 +104,10 @@ impl Sqlite {
 
     pub fn whole(&self) -> Result<Enrolment> {
         self.read(whole_enrolment)
+    }
+
+    pub fn common(&self) -> Result<Common> {
+        Ok(self.read(|db| META.get(db, COMMON))?.unwrap_or_default())
     }
 
     pub fn all_lines(&self) -> Result<Lines> {

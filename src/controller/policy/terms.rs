@@ -1,0 +1,152 @@
+//! What the snapshots say of this controller, and which branches a change of that would cut off.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::alarm_table::AlarmTable;
+use super::record::Record;
+use crate::config::controller::ControllerConfig;
+use crate::controller::enrolment::{Branch, Enrolment};
+use crate::model::endpoint::Subnet;
+use crate::model::route::Carrier;
+use crate::model::snapshot::Controller;
+use crate::model::time::WallTime;
+
+/// The part of a config that branches rely on, with the keys whose values depend on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub own: Controller,
+    pub peers: Vec<Controller>,
+    pub management_address: IpAddr,
+    pub pool: Subnet,
+    /// This host has been seen to have `own.address`, so no NAT or DNS name stands for it.
+    pub is_address_local: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TermsRecord {
+    /// What the branches were given.
+    pub given: Terms,
+    /// A change that an operator has accepted, and that no controller has started with yet.
+    pub accepted: Option<Controller>,
+    /// What the last accepted change replaced, and when.
+    pub former: Option<(Controller, WallTime)>,
+}
+
+/// A config, beside what its branches were given.
+pub struct Change<'a> {
+    pub record: &'a TermsRecord,
+    pub config: &'a ControllerConfig,
+    /// Whether this host has the `address` that the branches were given.
+    pub has_given_address: bool,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    /// One for each key that cuts branches off.
+    pub cut_offs: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Terms {
+    pub fn set_own(&mut self, own: Controller) {
+        let intake = own.alarm_url.as_ref().and_then(|url| url.address());
+        self.management_address = intake.unwrap_or(self.management_address);
+        self.own = own;
+    }
+
+    /// `config`, with these terms in place of its own. Its `address` stays, since a controller answers
+    /// on all addresses of its host, and the former one may be gone or another member's.
+    pub fn imposed_on(&self, config: &ControllerConfig) -> ControllerConfig {
+        ControllerConfig {
+            own: Controller { address: config.own.address.clone(), ..self.own.clone() },
+            peers: self.peers.clone(),
+            management_address: self.management_address,
+            pool: self.pool.0,
+            ..config.clone()
+        }
+    }
+}
+
+impl Change<'_> {
+    /// Subnets and the pool are not judged. charon narrows a tunnel to the subnets that both ends
+    /// have, and a branch learns its address in each handshake.
+    pub fn findings(&self, enrolment: &Enrolment, table: &AlarmTable) -> Findings {
+        let given = &self.record.given;
+        let config = self.config;
+        let mut findings = Findings::default();
+        let mut judge = |key, old: String, new: String, whom: &str, is_cut_off: &Rule| {
+            if old == new {
+                return;
+            }
+            let count = self.count(enrolment, table, is_cut_off);
+            if count > 0 {
+                let branches = counted(count);
+                let text = format!("`{key}` from {old} to {new} cuts off {branches}{whom}");
+                findings.cut_offs.push(text);
+            }
+        };
+        judge("id", given.own.id.to_string(), config.own.id.to_string(), "", &|_, _| true);
+        let old_intake = given.management_address.to_string();
+        let new_intake = config.management_address.to_string();
+        judge("management.address", old_intake, new_intake, "", &|_, _| true);
+        if let Some(old_port) = given.own.tls_port {
+            let new_port = config.own.tls_port.map_or("none".into(), |port| port.to_string());
+            judge("tls_port", old_port.to_string(), new_port, " that may need TLS", &may_need_tls);
+        }
+
+        let old_address = &given.own.address;
+        let has_others = !config.peers.is_empty()
+            || enrolment
+                .common
+                .others(config)
+                .any(|other| other.controller.address != *old_address);
+        let is_reachable = !given.is_address_local || has_others;
+        let check_ins_tell = config.check_in.is_some() && is_reachable;
+        let still_answers = self.has_given_address;
+        judge(
+            "address",
+            old_address.to_string(),
+            config.own.address.to_string(),
+            " that no check-in can tell of it",
+            &move |branch, _| !still_answers && (branch.hub || !check_ins_tell),
+        );
+        let enrolled = enrolment.branches().len();
+        if *old_address != config.own.address && enrolled > 0 {
+            let retire = if config.database.is_some() { ", and `retire` it" } else { "" };
+            findings.warnings.push(format!(
+                "{old_address} is in the snapshots of {}; keep it working until each has a new one{retire}",
+                counted(enrolled)
+            ));
+        }
+        findings
+    }
+
+    fn count(&self, enrolment: &Enrolment, table: &AlarmTable, is_cut_off: &Rule) -> usize {
+        let former = self.record.former.as_ref();
+        let taken_back = former.filter(|(own, _)| *own == self.config.own);
+        let is_affected = |branch: &&Branch| {
+            let record = table.branches().get(&*branch.name);
+            let last_seen = record.and_then(|record| record.last_seen);
+            // A branch that has not been heard since a change still has what that change replaced.
+            let has_followed = taken_back.is_none_or(|(_, changed)| last_seen > Some(*changed));
+            has_followed && is_cut_off(branch, record)
+        };
+        enrolment.branches().filter(is_affected).count()
+    }
+}
+
+type Rule = dyn Fn(&Branch, Option<&Record>) -> bool;
+
+pub fn counted(branches: usize) -> String {
+    format!("{branches} branch{}", if branches == 1 { "" } else { "es" })
+}
+
+fn may_need_tls(branch: &Branch, record: Option<&Record>) -> bool {
+    if let Some(carrier) = record.and_then(|record| record.carrier) {
+        return carrier == Carrier::Tls;
+    }
+    let has_called = record.is_some_and(|record| record.last_seen.is_some());
+    has_called || branch.wans.iter().any(|wan| wan.proxy.is_some())
+}

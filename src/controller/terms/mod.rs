@@ -1,0 +1,224 @@
+//! Keeps a changed config from cutting enrolled branches off, unless an operator has accepted that.
+//!
+//! The store records what the branches were given, and a note beside the config says where that store
+//! is. Where a config is refused, a start and each command go on with those recorded values.
+
+use std::collections::HashSet;
+use std::net::UdpSocket;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::enrolment::{Branch, Enrolment};
+use super::policy::terms::{Change, Terms, TermsRecord, counted};
+use super::store::postgres::Postgres;
+use super::store::{Sqlite, Store};
+use crate::config::controller::ControllerConfig;
+use crate::config::dirs::Dirs;
+use crate::model::endpoint::{Host, Subnet};
+use crate::model::text::fingerprint;
+use crate::store::atomic::{self, Durability, PUBLIC};
+use crate::sys::clock;
+
+/// What becomes of a config.
+pub struct Verdict {
+    path: PathBuf,
+    written: ControllerConfig,
+    /// The config as it is written, but for the values that are refused.
+    pub in_force: ControllerConfig,
+    /// One for each key whose change cuts branches off.
+    pub cut_offs: Vec<String>,
+    pub warnings: Vec<String>,
+    /// That of the store in force. `None` if that could not be read.
+    record: Option<TermsRecord>,
+}
+
+impl Verdict {
+    /// It blocks.
+    pub fn on(path: &Path, config: &ControllerConfig) -> Result<Self> {
+        let mut verdict = Self::unjudged(path, config);
+        verdict.judge_state_dir()?;
+        verdict.judge_terms()?;
+        Ok(verdict)
+    }
+
+    /// If the store cannot be read, the config stands as written, with a warning.
+    pub fn if_readable(path: &Path, config: &ControllerConfig) -> Self {
+        Self::on(path, config).unwrap_or_else(|error| Self {
+            warnings: vec![format!("cannot tell whether the config cuts branches off: {error:#}")],
+            ..Self::unjudged(path, config)
+        })
+    }
+
+    fn unjudged(path: &Path, config: &ControllerConfig) -> Self {
+        Self {
+            path: path.to_owned(),
+            written: config.clone(),
+            in_force: config.clone(),
+            cut_offs: Vec::new(),
+            warnings: Vec::new(),
+            record: None,
+        }
+    }
+
+    pub fn refusal(&self) -> Option<String> {
+        if self.cut_offs.is_empty() || self.is_accepted() {
+            return None;
+        }
+        Some(format!(
+            "changing {}; put the old value back, or run `vsup controller accept-config` if that is meant",
+            self.cut_offs.join(", and changing ")
+        ))
+    }
+
+    /// For a start or a command, which go on all the same.
+    pub fn refusal_as_warning(&self) -> Option<String> {
+        Some(format!("a change of the config is refused: {}", self.refusal()?))
+    }
+
+    /// A command has given out snapshots. An accepted change waits for a controller to start with it.
+    pub fn remember_given(&self) -> Result<()> {
+        if self.cut_offs.is_empty() { self.remember_served() } else { Ok(()) }
+    }
+
+    /// A controller has started with the config in force.
+    pub fn remember_served(&self) -> Result<()> {
+        let record = self.record.as_ref().filter(|_| self.refusal().is_none());
+        let Some(TermsRecord { given, former, .. }) = record else { return Ok(()) };
+        let mut served = new_record(&self.in_force);
+        // At boot, the controller may start before its host has the address.
+        served.given.is_address_local |=
+            given.is_address_local && given.own.address == served.given.own.address;
+        served.former = match self.is_accepted() {
+            true => Some((given.own.clone(), clock::wall())),
+            false => former.clone().filter(|_| given.own == served.given.own),
+        };
+        Sqlite::new(&self.in_force).put_terms(&served)?;
+        // On a read-only /etc, the config cannot be changed either.
+        let _ = self.note_state_dir();
+        Ok(())
+    }
+
+    /// Lets the next reload or start take the config as it is written.
+    pub fn accept(&self) -> Result<()> {
+        if self.in_force.dirs != self.written.dirs {
+            self.note_state_dir().context("cannot note the new `state_dir` beside the config")?;
+        }
+        let Some(mut record) = Self::on(&self.path, &self.written)?.record else { return Ok(()) };
+        record.accepted = Some(self.written.own.clone());
+        Sqlite::new(&self.written).put_terms(&record)
+    }
+
+    fn is_accepted(&self) -> bool {
+        let accepted = self.record.as_ref().and_then(|record| record.accepted.as_ref());
+        accepted == Some(&self.written.own) && self.in_force.dirs == self.written.dirs
+    }
+
+    fn judge_state_dir(&mut self) -> Result<()> {
+        let new_dir = &self.written.dirs.state;
+        let noted = Dirs::last_used(&self.path).map(|dirs| dirs.state);
+        let Some(old_dir) = noted.filter(|old_dir| old_dir != new_dir) else { return Ok(()) };
+        let mut former = self.written.clone();
+        former.dirs.state = old_dir;
+        // A store that is damaged, or gone, serves no branch. Leaving it is the way out.
+        let Ok(old_enrolment) = Sqlite::new(&former).whole() else { return Ok(()) };
+        let count = count_unknown(&old_enrolment, &enrolment_at_start(&self.written)?);
+        if count > 0 {
+            self.cut_offs.push(format!(
+                "`state_dir` from {} to {} cuts off {}",
+                former.dirs.state.display(),
+                new_dir.display(),
+                counted(count)
+            ));
+            self.in_force = former;
+        }
+        Ok(())
+    }
+
+    fn judge_terms(&mut self) -> Result<()> {
+        let config = &self.in_force;
+        let store = Sqlite::new(config);
+        let mut record = match store.terms()? {
+            Some(record) => record,
+            None => first_record(config)?,
+        };
+        // The store is a backup of a peer's, and its branches know this controller as that peer did.
+        let as_peer = record.given.peers.iter().find(|peer| peer.address == config.own.address);
+        if let Some(own) = as_peer.cloned() {
+            record = new_record(config);
+            record.given.set_own(own);
+        }
+        if record.given.own != config.own {
+            let has_given_address = is_local(&record.given.own.address);
+            let change = Change { record: &record, config, has_given_address };
+            let findings = change.findings(&enrolment_at_start(config)?, &store.alarms()?.table);
+            self.cut_offs.extend(findings.cut_offs);
+            self.warnings.extend(findings.warnings);
+        }
+        let refused = record.given.imposed_on(config);
+        self.record = Some(record);
+        if self.refusal().is_some() {
+            self.in_force = refused;
+        }
+        Ok(())
+    }
+
+    fn note_state_dir(&self) -> Result<()> {
+        let dirs = &self.written.dirs;
+        let is_file = self.path.is_file() && !self.path.starts_with("/dev");
+        if !is_file || Dirs::last_used(&self.path).as_ref() == Some(dirs) {
+            return Ok(());
+        }
+        atomic::replace(
+            &Dirs::note_path(&self.path),
+            &dirs.as_note()?,
+            PUBLIC,
+            Durability::PowerCut,
+        )
+    }
+}
+
+/// How many branches of `known` are neither enrolled nor revoked in `other`.
+pub fn count_unknown(known: &Enrolment, other: &Enrolment) -> usize {
+    let key_of = |caller: Branch| fingerprint(caller.key.reveal());
+    let keys: HashSet<_> = other.branches().flat_map(Branch::callers).map(key_of).collect();
+    let is_unknown = |branch: &&Branch| {
+        branch
+            .callers()
+            .map(key_of)
+            .all(|key| !keys.contains(&key) && !other.revoked.contains(&key))
+    };
+    known.branches().filter(is_unknown).count()
+}
+
+/// The local store's. An empty one is filled from the database, if that answers.
+fn enrolment_at_start(config: &ControllerConfig) -> Result<Enrolment> {
+    let local = Sqlite::new(config).whole()?;
+    let database = Postgres::new(config).filter(|_| local == Enrolment::default());
+    Ok(database.and_then(|database| database.peek().ok()).unwrap_or(local))
+}
+
+/// For a store that has none. The database knows a member whose machine was replaced.
+fn first_record(config: &ControllerConfig) -> Result<TermsRecord> {
+    let mut record = new_record(config);
+    let members = enrolment_at_start(config)?.common.members;
+    if let Some(member) = members.get(&config.own.address.to_string()) {
+        record.given.set_own(member.controller.clone());
+    }
+    Ok(record)
+}
+
+fn new_record(config: &ControllerConfig) -> TermsRecord {
+    let given = Terms {
+        own: config.own.clone(),
+        peers: config.peers.clone(),
+        management_address: config.management_address,
+        pool: Subnet(config.pool),
+        is_address_local: is_local(&config.own.address),
+    };
+    TermsRecord { given, accepted: None, former: None }
+}
+
+fn is_local(host: &Host) -> bool {
+    matches!(host, Host::Address(address) if UdpSocket::bind((*address, 0)).is_ok())
+}
