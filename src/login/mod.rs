@@ -157,6 +157,13 @@ impl RescueLogin {
         self.want(Wanted::Closed);
     }
 
+    /// For a box that has become another. It ends the logins that the earlier one has left open.
+    pub fn forget_host_key(&self) {
+        self.context.host_key.take();
+        let _ = self.context.record_file.remove();
+        self.close();
+    }
+
     pub async fn finish(&mut self) {
         // The task closes the login when its sender is gone.
         self.wanted = watch::Sender::new(Wanted::Closed);
