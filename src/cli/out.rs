@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::sys::stat::{self, Mode};
 
 use crate::model::text::printable;
 
@@ -17,6 +18,20 @@ pub fn raw(text: &str) -> Result<bool> {
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true).context("cannot write to standard output"),
+    }
+}
+
+/// Call this before a key is printed. The shell makes the file of `> FILE` readable by anyone.
+pub fn make_private() {
+    let stdout = std::io::stdout();
+    let Ok(file) = stat::fstat(&stdout) else { return };
+    let is_plain_file = file.st_mode & libc::S_IFMT == libc::S_IFREG;
+    if !is_plain_file || file.st_mode & 0o077 == 0 {
+        return;
+    }
+    // Some file systems, such as a USB stick's, have no modes.
+    if let Err(error) = stat::fchmod(&stdout, Mode::from_bits_truncate(file.st_mode & 0o700)) {
+        warnings(&[format!("others can read the output, whose mode cannot be changed: {error}")]);
     }
 }
 

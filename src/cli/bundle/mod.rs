@@ -70,6 +70,7 @@ pub fn write(session: &Session, file: &Path) -> Result<()> {
 }
 
 fn stdout() -> io::Result<File> {
+    out::make_private();
     std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned().map(File::from)
 }
 

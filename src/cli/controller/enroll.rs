@@ -125,6 +125,7 @@ fn print_snapshot(
 ) -> Result<()> {
     let (view, yaml) = snapshot_files::of(branch, config, common)?;
     let again = || format!("{} is enrolled; repeat the command for its snapshot", branch.name);
+    out::make_private();
     session.report(&view, |_| yaml).with_context(again)
 }
 
