@@ -121,8 +121,11 @@ fn carry_out(
             let sealed = enrolment::FORMAT.seal(&refreshed(config).enrolment(config)?.0)?;
             match file {
                 Some(file) => atomic::replace(&file, &sealed, PRIVATE, Durability::PowerCut),
-                None if out::raw(&String::from_utf8_lossy(&sealed))? => Ok(()),
-                None => bail!("cannot write the export"),
+                None => {
+                    out::make_private();
+                    let is_read = out::raw(&String::from_utf8_lossy(&sealed))?;
+                    if is_read { Ok(()) } else { bail!("cannot write the export") }
+                }
             }
         }
         ControllerCommand::Import { file } => import(session, config, &file),
