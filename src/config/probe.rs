@@ -64,6 +64,13 @@ pub enum SipTransport {
     Tcp,
 }
 
+impl SipTarget {
+    pub fn password(&self) -> Option<&str> {
+        let (user, _) = self.uri.strip_prefix("sip:")?.rsplit_once('@')?;
+        Some(user.split_once(':')?.1)
+    }
+}
+
 impl FromStr for SipTarget {
     type Err = String;
     fn from_str(uri: &str) -> Result<Self, String> {

@@ -26,8 +26,10 @@ impl Config {
             }
         }
         for probe in probes {
-            if let Probe::Http(url) = probe {
-                mask.add_url(url);
+            match probe {
+                Probe::Http(url) => mask.add_url(url),
+                Probe::Sip(target) => target.password().into_iter().for_each(|text| mask.add(text)),
+                Probe::Tcp(_) | Probe::Exec(_) => {}
             }
         }
         for consumer in &self.alarms {

@@ -23,7 +23,8 @@ pub async fn options(target: &SipTarget) -> Result<Health> {
         SipTransport::Udp => over_udp(target).await,
         SipTransport::Tcp => over_tcp(target).await,
     };
-    Ok(match status.with_context(|| format!("cannot probe {}", target.uri))? {
+    // The URI may hold a password.
+    Ok(match status.with_context(|| format!("cannot probe sip:{}", target.server))? {
         503 => Health::Degraded("SIP 503".into()),
         _ => Health::Good,
     })
