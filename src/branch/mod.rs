@@ -6,12 +6,14 @@ mod change_store;
 mod changes;
 mod clock;
 mod configs;
+mod owner;
 pub mod policy;
 mod prerequisites;
 pub mod protocol;
 mod recorder;
 mod requests;
 mod runner;
+mod secrets;
 mod startup;
 mod state_store;
 mod units;
@@ -21,6 +23,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -42,12 +45,14 @@ use crate::model::name::ServiceName;
 use crate::model::status::Mode;
 use crate::process::notify::Init;
 use crate::process::{Cgroups, Reaper};
+use crate::snapshot::Store;
 use crate::store::writer::Writer;
 use crate::sys;
 pub use change_store::ChangeStore;
 use clock::Clock;
 pub use configs::last_used_texts;
 use configs::{Configs, Loaded};
+pub use owner::BoxFiles;
 use prerequisites::Found;
 use state_store::StateStore;
 
@@ -114,6 +119,9 @@ struct Daemon {
     executable: PathBuf,
     clock: Clock,
     state_store: StateStore,
+    snapshot_store: Arc<Store>,
+    /// False if this start could not forget another box's files. A further one would fail too.
+    can_start_afresh: bool,
     initiator: Initiator,
     login: RescueLogin,
     checked: prerequisites::Checked,
@@ -175,7 +183,7 @@ impl Daemon {
                     if matches!(event, Event::Tunnel(_, TunnelEvent::Up(_))) {
                         events.extend(self.initiator.carrier().map(Event::Carrier));
                     }
-                    events.push(self.with_need_state(event));
+                    events.push(self.without_secrets(self.with_need_state(event)));
                 }
                 Input::Request(request, caller, reply) => self.answer(request, caller, reply),
                 Input::HangUp => self.reload(None),
@@ -183,6 +191,9 @@ impl Daemon {
                 Input::Found(began, found, reply) => {
                     if self.checked.began <= Some(began) {
                         self.checked.began = Some(began);
+                        if found.is_another_box && self.can_start_afresh {
+                            self.start_afresh().await;
+                        }
                         let prerequisites = self.apply_prerequisites(*found);
                         self.handle(vec![prerequisites]);
                     }
@@ -225,6 +236,7 @@ impl Daemon {
         self.answer_settled();
         self.answer_change_orders();
         self.recheck_prerequisites();
+        self.keep_proven_snapshot();
         if self.init.listens() {
             let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {
                 (Mode::Normal, _) => "STATUS=normal".to_owned(),

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Daemon, Input};
+use super::{BoxFiles, Daemon, Input};
 use crate::alarm::Notifier;
 use crate::alarm::queue::ConsumerKey;
-use crate::branch::policy::{Consumer, Event, Prerequisites, Update};
+use crate::branch::policy::{AttemptId, Consumer, Event, Prerequisites, Update};
 use crate::config::Tunnel;
 use crate::ipc::server::Reply;
 use crate::ipsec::charon;
@@ -28,11 +28,14 @@ const RECHECK_EVERY: Duration = Duration::from_secs(2);
 pub struct Found {
     stored: Result<Snapshots>,
     charon: Result<()>,
+    /// The snapshots are another box's than the state is.
+    pub is_another_box: bool,
 }
 
 impl Found {
-    pub fn look(store: &Store, tunnel: &Tunnel) -> Self {
-        Self { stored: store.load(), charon: charon::find(tunnel).map(drop) }
+    pub fn new(stored: Result<Snapshots>, files: &BoxFiles, tunnel: &Tunnel) -> Self {
+        let is_another_box = stored.as_ref().is_ok_and(|stored| files.are_foreign(stored));
+        Self { stored, charon: charon::find(tunnel).map(drop), is_another_box }
     }
 }
 
@@ -42,25 +45,47 @@ pub struct Checked {
     pub notifiers: BTreeMap<ConsumerKey, Rc<Notifier>>,
     /// When the check whose result is in use began.
     pub began: Option<Instant>,
+    /// The snapshots whose two copies are both tried, until one of them opens a tunnel.
+    rivalries: Vec<SnapshotName>,
+    /// The last tunnel that was taken as that proof.
+    proof: Option<AttemptId>,
     lacking: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
 }
 
 impl Daemon {
-    pub(super) fn snapshot_store(&self) -> Store {
-        Store::new(&self.shared.dirs.state, &self.configs.path)
+    pub(super) fn box_files(&self) -> BoxFiles {
+        BoxFiles::new(&self.shared.dirs, &self.configs.path)
     }
 
     pub(super) fn check_prerequisites(&self, reply: Option<Reply>) {
-        let (shared, began) = (self.shared.clone(), Instant::now());
-        let (store, tunnel) = (self.snapshot_store(), self.config.tunnel.clone());
-        let known = self.checked.snapshots.clone();
-        let look = move || {
-            let written = store.write_back(&known);
-            let found = Found::look(&store, &tunnel);
-            Ok(Found { stored: written.and(found.stored), ..found })
-        };
+        self.check_prerequisites_after(Store::write_back, reply);
+    }
+
+    pub(super) fn keep_proven_snapshot(&mut self) {
+        let Some(tunnel) = self.supervisor.tunnel() else { return };
+        if !self.checked.rivalries.contains(&tunnel.route.name)
+            || self.checked.proof.replace(tunnel.id) == Some(tunnel.id)
+        {
+            return;
+        }
+        let route = tunnel.route.clone();
+        let keep = move |store: &Store| store.keep_proven(&route.name, &route.snapshot);
+        self.check_prerequisites_after(keep, None);
+    }
+
+    fn check_prerequisites_after(
+        &self,
+        write: impl FnOnce(&Store) -> Result<()> + Send + 'static,
+        reply: Option<Reply>,
+    ) {
+        let shared = self.shared.clone();
+        let began = Instant::now();
+        let store = self.snapshot_store.clone();
+        let files = self.box_files();
+        let tunnel = self.config.tunnel.clone();
+        let look = move || Ok(Found::new(write(&store).and(store.load()), &files, &tunnel));
         tokio::task::spawn_local(async move {
             match off_loop(look).await {
                 Ok(found) => shared.send(Input::Found(began, Box::new(found), reply)).await,
@@ -70,12 +95,20 @@ impl Daemon {
     }
 
     pub(super) fn store_snapshot(&self, Update { name, base, snapshot }: Update) {
-        let (shared, store, tunnel) =
-            (self.shared.clone(), self.snapshot_store(), self.config.tunnel.clone());
+        let shared = self.shared.clone();
+        let store = self.snapshot_store.clone();
+        let files = self.box_files();
+        let tunnel = self.config.tunnel.clone();
         tokio::task::spawn_local(async move {
             let stored = off_loop(move || {
+                files.note_update(&base, &snapshot)?;
                 store.update(&name, &base, &snapshot)?;
-                Ok((Instant::now(), Found::look(&store, &tunnel)))
+                let began = Instant::now();
+                let stored = store.load();
+                if let Ok(Err(error)) = stored.as_ref().map(|stored| files.note_owner(stored)) {
+                    tracing::warn!("{error:#}");
+                }
+                Ok((began, Found::new(stored, &files, &tunnel)))
             });
             let outcome = match stored.await {
                 Ok((began, found)) => {
@@ -105,12 +138,14 @@ impl Daemon {
         let known = std::mem::take(&mut self.checked.snapshots);
         let (snapshots, problems) = match found.stored {
             Err(error) => (known, vec![format!("{error:#}")]),
-            Ok(Snapshots { mut usable, damaged, warnings }) => {
+            Ok(Snapshots { mut usable, rivals, damaged, warnings }) => {
                 let warnings = Some(warnings.join("; ")).filter(|text| !text.is_empty());
                 self.shared.warn("snapshot copies", warnings);
                 usable.extend(
                     known.into_iter().filter(|(name, _)| damaged.iter().any(|it| it.0 == *name)),
                 );
+                self.checked.rivalries = rivals.iter().map(|(name, _)| name.clone()).collect();
+                usable.extend(rivals);
                 let describe = |(name, why)| format!("snapshot {name} is damaged: {why}");
                 (usable, damaged.into_iter().map(describe).collect())
             }

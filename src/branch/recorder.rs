@@ -86,8 +86,7 @@ impl Recorder {
         let is_wanted = config.maintenance.send_output && entry.kind == Kind::Failure;
         let name = entry.service.as_ref().filter(|_| is_wanted)?;
         let unit = config.services.iter().find(|it| it.name == *name)?.unit().cloned();
-        let mut mask = config.secrets();
-        self.shared.env_values.borrow().values().flatten().for_each(|value| mask.add(value));
+        let mask = self.shared.secrets(config);
         let (masked, receiver) = watch::channel(Vec::new());
         self.masked.insert(name.to_string(), receiver);
         Some(Masking { mask, unit, masked })

@@ -90,6 +90,7 @@ impl Daemon {
     fn status(&self) -> Status {
         let mut status = self.supervisor.status(self.clock.now());
         self.initiator.describe(&mut status.tunnel);
+        self.mask_status_texts(&mut status.services);
         if self.logs.has_dropped_lines() {
             for service in &mut status.services {
                 let log = logs::service_log(&self.shared.dirs.log, &service.name);

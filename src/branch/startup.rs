@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -14,22 +15,25 @@ use super::prerequisites::Found;
 use super::recorder::Recorder;
 use super::state_store::StateStore;
 use super::units::Units;
-use super::{Daemon, Input, QUEUED_INPUTS, Shared, boot, runner};
+use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, runner};
 use crate::branch::policy::{Access, AttemptId, Boot, Event, Supervisor};
 use crate::config::Config;
 use crate::config::dirs::Dirs;
 use crate::ipc::server::{self, Listening};
 use crate::ipsec::initiator::{self, Initiator, Program};
+use crate::ipsec::rounds::Command;
 use crate::logging::diagnostics::Diagnostics;
 use crate::logging::logs::{self, Logs};
 use crate::logging::output::Output;
 use crate::login::{self, RescueLogin};
+use crate::model::journal::{Entry, Kind};
 use crate::model::route::Route;
 use crate::process::notify::Init;
 use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
-use crate::snapshot::Store;
+use crate::snapshot::{Snapshots, Store};
 use crate::store::writer::Writer;
 use crate::store::{held, lock, mounts};
+use crate::sys::clock;
 use crate::wan::memory::MemoryFile;
 
 /// Never yields: children are adopted before the reaper first runs.
@@ -71,8 +75,25 @@ pub fn start(
         shared.warn("mount", Some(warning));
         tokio::task::spawn_local(boot::await_state_dir(shared.clone()));
     }
-    let (state_store, restored) =
-        StateStore::open(&dirs, &config_path, unmounted.is_none(), shared.writer.clone())?;
+    // Listen before reading the snapshots, so that an import in between is not missed.
+    let forwarder = shared.clone();
+    let listening = server::listen(&dirs.run, async move |request, caller, reply| {
+        forwarder.send(Input::Request(request, caller, reply)).await;
+    })?;
+    let snapshot_store = Arc::new(Store::new(&dirs.state, &config_path));
+    let stored = snapshot_store.load();
+    let files = BoxFiles::new(&dirs, &config_path);
+    let is_new_box = stored.as_ref().is_ok_and(|stored| take_over(&shared, &files, stored));
+    let is_own_beside_config =
+        stored.as_ref().ok().is_none_or(|stored| files.are_own_beside_config(stored));
+    let (state_store, restored) = StateStore::open(
+        &dirs,
+        &config_path,
+        unmounted.is_none(),
+        is_own_beside_config,
+        shared.writer.clone(),
+    )?;
+    let memory_file = MemoryFile::new(&dirs.state, is_own_beside_config.then_some(&config_path));
     shared.warn("state", restored.problem);
     shared.warn("state_dir", fallback);
 
@@ -93,8 +114,9 @@ pub fn start(
     }
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
-        initiator: start_initiator(&shared, &config, &config_path, |route, access| {
-            supervisor.adopt_tunnel(now, route, access)
+        initiator: start_initiator(&shared, &config, memory_file, |route, access| {
+            // The policy never hears of another box's tunnel, which is ended below.
+            if is_new_box { AttemptId(0) } else { supervisor.adopt_tunnel(now, route, access) }
         })?,
         login: RescueLogin::start(login::Program {
             config: config_path.clone(),
@@ -113,6 +135,8 @@ pub fn start(
         executable: process::installed_path()?,
         clock: restored.clock,
         state_store,
+        snapshot_store,
+        can_start_afresh: true,
         checked: Default::default(),
         logs,
         diagnostics,
@@ -125,6 +149,10 @@ pub fn start(
         awaiting_change: Vec::new(),
         over: false,
     };
+    if is_new_box {
+        daemon.login.forget_host_key();
+        daemon.initiator.command(Command::Disconnect);
+    }
     daemon.watch_units();
     daemon.watch_reachable();
     daemon.reserve_room();
@@ -142,16 +170,12 @@ pub fn start(
         tokio::task::spawn_local(boot::watch(shared.clone(), limit));
         Event::Boot(Boot::Waiting)
     });
-    let watching = shared.clone();
     held::watch(&dirs, async move || {
-        watching.send(Input::StateDirDeleted).await;
+        shared.send(Input::StateDirDeleted).await;
         Ok(())
     });
-    // Listen before reading the snapshots, so that an import in between is not missed.
-    let listening = server::listen(&dirs.run, async move |request, caller, reply| {
-        shared.send(Input::Request(request, caller, reply)).await;
-    })?;
-    let found = Found::look(&daemon.snapshot_store(), &daemon.config.tunnel);
+    let found = Found::new(stored, &files, &daemon.config.tunnel);
+    daemon.can_start_afresh = !found.is_another_box;
     let prerequisites = daemon.apply_prerequisites(found);
     let ports = Event::Ports(daemon.initiator.ports().into());
     daemon.handle(booting.into_iter().chain([configured, ports, prerequisites]).collect());
@@ -159,10 +183,27 @@ pub fn start(
     Ok((daemon, inputs, listening))
 }
 
+/// Says whether the stored files were another box's.
+fn take_over(shared: &Shared, files: &BoxFiles, stored: &Snapshots) -> bool {
+    let were_foreign = files.are_foreign(stored);
+    match files.take_over(stored) {
+        Ok(()) if were_foreign => {
+            let text = "the snapshot is another box's, so vsup starts afresh";
+            shared.output.record(Entry::new(clock::wall(), Kind::Mode, text));
+        }
+        Ok(()) => {}
+        Err(error) if were_foreign => {
+            shared.warn("owner", Some(format!("cannot forget another box's state: {error:#}")));
+        }
+        Err(error) => tracing::warn!("{error:#}"),
+    }
+    were_foreign
+}
+
 fn start_initiator(
     shared: &Rc<Shared>,
     config: &Config,
-    config_path: &Path,
+    memory_file: MemoryFile,
     adopt: impl FnOnce(Route, Access) -> AttemptId,
 ) -> Result<Initiator> {
     let ((reports, mut received), forwarder) = (mpsc::unbounded_channel(), shared.clone());
@@ -174,7 +215,7 @@ fn start_initiator(
     let program = Program {
         role: initiator::BRANCH,
         dirs: shared.dirs.clone(),
-        memory_file: MemoryFile::new(&shared.dirs.state, Some(config_path)),
+        memory_file,
         settings: config.tunnel.clone().into(),
         reaper: shared.reaper.clone(),
         output: shared.output.clone(),

@@ -66,16 +66,16 @@ impl StateStore {
         dirs: &Dirs,
         config: &Path,
         mounted: bool,
+        is_own_beside_config: bool,
         writer: Writer,
     ) -> Result<(Self, Restored)> {
-        let beside_config = Sealed::durable(FORMAT, &Dirs::beside(config, "state"));
         let (durable, superseded) = match mounted {
-            true => (Sealed::durable(FORMAT, &dirs.state.join("state")), Some(beside_config)),
-            false => (beside_config, None),
+            true => (in_state_dir(dirs), is_own_beside_config.then(|| beside(config))),
+            false => (beside(config), None),
         };
-        let volatile = Sealed::for_this_boot(FORMAT, &dirs.run.join("state"));
+        let volatile = in_run_dir(dirs);
         let (on_disk, problem) = match durable.read::<Stored>() {
-            Ok(stored) => (stored, None),
+            Ok(stored) => (stored.filter(|_| mounted || is_own_beside_config), None),
             Err(error) => (None, Some(format!("the stored state is lost: {error:#}"))),
         };
         let newer = superseded.as_ref().and_then(|file| file.read::<Stored>().ok().flatten());
@@ -183,6 +183,32 @@ impl StateStore {
             superseded.iter().try_for_each(Sealed::remove)
         });
     }
+}
+
+pub fn beside(config: &Path) -> Sealed {
+    Sealed::durable(FORMAT, &Dirs::beside(config, "state"))
+}
+
+pub fn forget_in_state_dir(dirs: &Dirs) -> Result<()> {
+    forget(&in_state_dir(dirs))
+}
+
+pub fn forget_in_run_dir(dirs: &Dirs) -> Result<()> {
+    forget(&in_run_dir(dirs))
+}
+
+/// The clock and the services' histories stay: an open change and the running services need them.
+fn forget(file: &Sealed) -> Result<()> {
+    let Ok(Some(stored)) = file.read::<Stored>() else { return Ok(()) };
+    file.write(&Stored { state: State::default(), ..stored }).or_else(|_| file.remove())
+}
+
+fn in_state_dir(dirs: &Dirs) -> Sealed {
+    Sealed::durable(FORMAT, &dirs.state.join("state"))
+}
+
+fn in_run_dir(dirs: &Dirs) -> Sealed {
+    Sealed::for_this_boot(FORMAT, &dirs.run.join("state"))
 }
 
 #[test]

@@ -36,6 +36,16 @@ impl Daemon {
         reply.send(Err::<(), _>(Refusal::Failed(format!("not upgraded: {error:#}"))));
     }
 
+    /// A new start forgets what was the other box's, and adopts what runs. Returns only on failure.
+    pub(super) async fn start_afresh(&mut self) {
+        let error = match ensure_same_dirs(&self.shared, &self.configs.path).await {
+            Ok(()) => self.re_execute().await,
+            Err(error) => error,
+        };
+        let warning = format!("restart vsup, which still has another box's state: {error:#}");
+        self.shared.warn("owner", Some(warning));
+    }
+
     /// Returns only on failure.
     pub(super) async fn re_execute(&mut self) -> anyhow::Error {
         if self.supervisor.is_shutting_down() {
@@ -53,12 +63,17 @@ impl Daemon {
     }
 }
 
-async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
-    // The new vsup would find no records there, and start everything a second time.
+/// In other directories, the new vsup would find no records, and start everything a second time.
+async fn ensure_same_dirs(shared: &Shared, config: &Path) -> Result<()> {
     let path = config.to_owned();
     if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {
         bail!("state_dir, run_dir and log_dir change only when vsup is restarted");
     }
+    Ok(())
+}
+
+async fn check(shared: &Shared, program: &Path, config: &Path) -> Result<()> {
+    ensure_same_dirs(shared, config).await?;
     let config = config.to_string_lossy();
     let command = Command::new(program.to_string_lossy(), &["check", "--config", &config]);
     let failed = format!("`{} check` failed", program.display());

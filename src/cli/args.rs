@@ -48,6 +48,8 @@ pub enum Command {
     /// Manage the snapshots that the tunnel is made from
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
+    /// Forget this box's snapshots, host key, alarms and WANs, before an image is taken
+    Reset,
     /// Start a service at once, with what it needs
     Start(Named),
     /// Stop a service, until `start` or a reboot

@@ -106,6 +106,7 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         }
         Command::Check => check::run(session)?,
         Command::Snapshot(command) => snapshot::run(session, command)?,
+        Command::Reset => snapshot::reset(session)?,
         Command::Start(it) => orders::service(session, Order::Start(it.name))?,
         Command::Stop(it) => orders::service(session, Order::Stop(it.name))?,
         Command::Restart(it) => orders::service(session, Order::Restart(it.name))?,

@@ -1,14 +1,16 @@
 //! `vsup snapshot`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use super::args::{Import, Shown, SnapshotCommand, Which};
 use super::out::{self, cell, table};
-use super::status::REPLY_TIMEOUT;
+use super::status::{self, REPLY_TIMEOUT};
 use super::{Misuse, Session};
+use crate::branch::BoxFiles;
 use crate::branch::protocol::Request;
 use crate::config::Config;
 use crate::config::dirs::Dirs;
@@ -20,20 +22,26 @@ use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
 use crate::snapshot::{Snapshots, Source, Store, Supplied, View};
+use crate::store::mounts;
 use crate::sys;
 
+/// A supervisor that starts afresh first writes out its state and its logs.
+const FRESH_START_TIMEOUT: Duration = Duration::from_secs(30);
+
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
-    let store = Store::new(&dirs(session)?.state, &session.config);
+    let dirs = dirs(session)?;
+    let store = Store::new(&dirs.state, &session.config);
+    let files = BoxFiles::new(&dirs, &session.config);
     match command {
-        SnapshotCommand::Import(import) => self::import(session, &store, import),
+        SnapshotCommand::Import(import) => self::import(session, &store, &files, import),
         SnapshotCommand::List => list(session, &store.load()?),
         SnapshotCommand::Show(shown) => {
-            let view = View::new(&*chosen(&store.load()?, &shown)?, shown.show_secrets);
+            let view = View::new(&*to_print(&store.load()?, &shown)?, shown.show_secrets);
             let yaml = serde_yaml::to_string(&view)?;
             session.report(&view, |_| yaml)
         }
         SnapshotCommand::Render { shown, controller } => {
-            let snapshot = chosen(&store.load()?, &shown)?;
+            let snapshot = to_print(&store.load()?, &shown)?;
             let missing = || Misuse(format!("the snapshot has no controller {controller}"));
             let controller = snapshot.controllers.get(controller.get() - 1).ok_or_else(missing)?;
             let secrets = if shown.show_secrets { Secrets::Shown } else { Secrets::Masked };
@@ -43,11 +51,30 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
         }
         SnapshotCommand::Remove(which) => {
             let name = to_remove(&store.load()?, which)?;
-            out::warnings(&store.remove(&name)?);
-            tell_supervisor(session);
+            change(session, &store, &files, || store.remove(&name))?;
             session.report(&serde_json::json!({ "removed": name }), |_| format!("Removed {name}"))
         }
     }
+}
+
+/// `vsup reset`.
+pub fn reset(session: &Session) -> Result<()> {
+    let dirs = dirs(session)?;
+    let is_running = client::connect(&dirs.run).is_ok();
+    ensure!(!is_running, "vsup is running, and would write its state back; stop it first");
+    if let Some(point) = mounts::missing_for(&dirs.state) {
+        bail!("{} is not mounted", point.display());
+    }
+    let store = Store::new(&dirs.state, &session.config);
+    let stored = store.load()?;
+    let names: Vec<_> = names(&stored).collect();
+    for name in &names {
+        out::warnings(&store.remove(name)?);
+    }
+    BoxFiles::new(&dirs, &session.config).reset()?;
+    session.report(&serde_json::json!({ "removed": names }), |_| {
+        "This box has forgotten its snapshots, host key, alarms and WANs".into()
+    })
 }
 
 /// With the wrong directories, no supervisor would find the snapshot. So the config must be valid,
@@ -62,7 +89,7 @@ fn dirs(session: &Session) -> Result<Dirs> {
     config.err().filter(|_| !known).map_or(Ok(dirs), |error| Err(error.into()))
 }
 
-fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
+fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) -> Result<()> {
     let mut imported = match Source::open(&import.file)? {
         Source::Versa(file) => file.import(&import.name, &import.supplied)?,
         Source::Yaml(file) => {
@@ -92,8 +119,7 @@ fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
         }
         Err(error) => imported.warnings.push(format!("{error:#}")),
     }
-    out::warnings(&store.save(&import.name, &imported.snapshot)?);
-    tell_supervisor(session);
+    change(session, store, files, || store.save(&import.name, &imported.snapshot))?;
     out::warnings(&imported.warnings);
     session.report(&Listed::usable(&import.name, &imported.snapshot), |listed| {
         let (branch, controllers) =
@@ -102,13 +128,42 @@ fn import(session: &Session, store: &Store, import: Import) -> Result<()> {
     })
 }
 
-fn tell_supervisor(session: &Session) {
-    match session.ask::<()>(Request::ReadSnapshots, REPLY_TIMEOUT) {
-        Err(error) if !error.is::<Unanswered>() => {
-            out::warnings(&[format!("the supervisor has not seen the change yet: {error:#}")]);
-        }
-        Ok(()) | Err(_) => {}
+/// Makes a change to the snapshots, which returns warnings, and has it take effect.
+fn change(
+    session: &Session,
+    store: &Store,
+    files: &BoxFiles,
+    write: impl FnOnce() -> Result<Vec<String>>,
+) -> Result<()> {
+    // The snapshot that goes may be all that says whose the files are.
+    if let Ok(before) = store.load() {
+        warn_of(files.note_owner(&before));
     }
+    out::warnings(&write()?);
+    let after = store.load()?;
+    warn_of(files.note_owner(&after));
+    let is_another_box = files.are_foreign(&after);
+    if is_another_box {
+        out::problem(
+            "The snapshot is another box's, so the host key, alarms and WANs start afresh",
+        );
+    }
+    let limit = if is_another_box { FRESH_START_TIMEOUT } else { REPLY_TIMEOUT };
+    let Err(error) = session.ask::<()>(Request::ReadSnapshots, limit) else { return Ok(()) };
+    warn_of(match error.downcast_ref() {
+        Some(Unanswered::NotRunning(_)) => files.forget_foreign(&after),
+        // The supervisor re-executes, which closes the connection.
+        Some(Unanswered::HungUp) if is_another_box => {
+            status::await_status(session, FRESH_START_TIMEOUT, |_| true).map(drop)
+        }
+        Some(Unanswered::HungUp) => Ok(()),
+        None => Err(error.context("the supervisor has not seen the change yet")),
+    });
+    Ok(())
+}
+
+fn warn_of(outcome: Result<()>) {
+    out::warnings(outcome.err().map(|error| format!("{error:#}")).as_slice());
 }
 
 #[derive(Default, Serialize)]
@@ -158,11 +213,14 @@ fn list(session: &Session, stored: &Snapshots) -> Result<()> {
 
 const NONE: &str = "there is no snapshot; run `vsup snapshot import FILE`";
 
-/// With no name, the one that is tried first.
-fn chosen(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
+/// The snapshot to print. With no name, the one that is tried first.
+fn to_print(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
     let name = shown.which.positional.as_ref().or(shown.which.name.as_ref());
     let wanted = |other: &SnapshotName| name.is_none_or(|name| name == other);
     if let Some((_, snapshot)) = stored.usable.iter().find(|(other, _)| wanted(other)) {
+        if shown.show_secrets {
+            out::make_private();
+        }
         return Ok(snapshot.clone());
     }
     if let Some((name, why)) = stored.damaged.iter().find(|(other, _)| wanted(other)) {
@@ -171,9 +229,13 @@ fn chosen(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
     bail!("there is no snapshot {}", name.context(NONE)?)
 }
 
+fn names(stored: &Snapshots) -> impl Iterator<Item = &SnapshotName> {
+    let damaged = stored.damaged.iter().map(|(name, _)| name);
+    stored.usable.iter().map(|(name, _)| name).chain(damaged)
+}
+
 fn to_remove(stored: &Snapshots, which: Which) -> Result<SnapshotName> {
-    let mut names =
-        stored.usable.iter().map(|it| &it.0).chain(stored.damaged.iter().map(|it| &it.0));
+    let mut names = names(stored);
     match (which.positional.or(which.name), names.next(), names.next()) {
         (Some(name), ..) => Ok(name),
         (None, Some(only), None) => Ok(only.clone()),

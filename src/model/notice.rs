@@ -4,7 +4,6 @@ use std::time::Duration;
 
 /// A daemon that asks for more time without end must not hold up a rescue for ever.
 pub const MAX_EXTENSION: Duration = Duration::from_secs(3600);
-const MAX_STATUS_CHARS: usize = 200;
 
 /// In the order in which those of one message take effect.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,7 +32,7 @@ impl Notice {
         let micros = |text: &str| text.parse().ok().map(Duration::from_micros);
         Some(match line.split_once('=')? {
             ("MAINPID", pid) => Self::MainPid(pid.parse().ok()?),
-            ("STATUS", text) => Self::Status(text.chars().take(MAX_STATUS_CHARS).collect()),
+            ("STATUS", text) => Self::Status(text.into()),
             ("WATCHDOG_USEC", period) => Self::WatchdogPeriod(micros(period)?),
             ("RELOADING", "1") => Self::Reloading,
             ("READY", "1") => Self::Ready,
@@ -51,7 +50,7 @@ pub fn fuzz(input: &[u8]) {
     for notice in Notice::all_in(input) {
         match notice {
             Notice::Status(text) => {
-                assert!(text.chars().count() <= MAX_STATUS_CHARS && !text.contains('\n'))
+                assert!(!text.contains('\n'))
             }
             Notice::Extend(time) => assert!(time <= MAX_EXTENSION),
             // It is added to the clock.

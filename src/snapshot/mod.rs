@@ -1,6 +1,8 @@
 //! Staging snapshots: read from what people write, and kept sealed.
 
 mod certificates;
+mod copy;
+mod spares;
 mod store;
 pub mod versa;
 mod view;
@@ -12,6 +14,7 @@ use crate::config::MAX_BYTES;
 use crate::config::input::{self, InvalidFile};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::{Credential, Snapshot};
+pub use copy::secret_key;
 pub use store::{Snapshots, Store};
 pub use versa::Supplied;
 pub use view::View;

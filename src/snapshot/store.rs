@@ -1,33 +1,38 @@
 //! The sealed snapshots: twice under `STATE_DIR/snapshots`, and once beside the config, so that a
-//! rescue needs only one of the two disks.
+//! rescue needs only one of the two disks. Either may go back in time, so the newer copy wins.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 
+use super::copy::StoredCopy;
+use super::spares::{self, Spares};
 use crate::config::dirs::Dirs;
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
-use crate::store::atomic::{self, Durability, PRIVATE};
+use crate::store::atomic::{self, Durability};
 use crate::store::sealed::{COPY_SUFFIXES, Format, Sealed};
-use crate::store::{lock, mounts};
+use crate::store::{lock, locked, mounts};
 
-const FORMAT: Format = Format { kind: "snapshot", version: 1 };
-const SPARE_SUFFIX: &str = ".c";
+pub(super) const FORMAT: Format = Format { kind: "snapshot", version: 1 };
 
 pub struct Store {
     config: PathBuf,
     dir: PathBuf,
-    spare_dir: PathBuf,
+    spares: Spares,
+    /// What the last loading found. A daemon may hold the only good copy that is left.
+    last_loaded: Mutex<BTreeMap<SnapshotName, StoredCopy>>,
 }
 
 /// All snapshots, in the order in which they are tried.
 #[derive(Default)]
 pub struct Snapshots {
     pub usable: Vec<(SnapshotName, Arc<Snapshot>)>,
+    /// Copies beside the config that may be newer than the usable ones. Only a tunnel can tell.
+    pub rivals: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub damaged: Vec<(SnapshotName, String)>,
     /// About copies that could not be brought in step.
     pub warnings: Vec<String>,
@@ -35,62 +40,64 @@ pub struct Snapshots {
 
 impl Store {
     pub fn new(state_dir: &Path, config: &Path) -> Self {
-        Self {
-            config: config.to_owned(),
-            dir: state_dir.join("snapshots"),
-            spare_dir: Dirs::beside(config, "snapshots"),
-        }
+        let dir = state_dir.join("snapshots");
+        let spares = Spares::new(config, &dir);
+        Self { config: config.to_owned(), dir, spares, last_loaded: Mutex::default() }
     }
 
     /// Returns warnings.
     pub fn save(&self, name: &SnapshotName, snapshot: &Snapshot) -> Result<Vec<String>> {
         atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
         let _lock = lock::directory(&self.dir)?;
-        self.main(name).write(snapshot)?;
-        let spare = self.write_spare(name, snapshot);
+        let copy = StoredCopy::after(&self.copies(name), snapshot);
+        self.main(name).write(&copy)?;
+        let spare = self.write_spare(name, &copy);
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())
     }
 
-    /// Replaces `base`, unless an operator has done so meanwhile. The next reading mends the spare.
+    /// Replaces `base`, unless an operator has done so meanwhile. The next loading mends the spare.
     pub fn update(&self, name: &SnapshotName, base: &Snapshot, new: &Snapshot) -> Result<()> {
         // The old snapshot would be back with the mount, after its key has ended.
-        ensure!(mounts::missing_for(&self.dir).is_none(), "state_dir is not mounted");
+        ensure!(self.is_mounted(), "state_dir is not mounted");
         let _lock = lock::directory(&self.dir)?;
-        ensure!(self.main(name).read()?.as_ref() == Some(base), "it was replaced meanwhile");
-        // A spare that cannot be replaced would be left with a key that has ended.
-        if new.credential != base.credential && self.spare_names().contains(name) {
-            self.write_spare(name, base).map_err(anyhow::Error::msg)?;
+        let present = self.read(name, &mut Snapshots::default())?;
+        let present = present.filter(|copy| *copy.snapshot == *base);
+        let present = present.context("it was replaced meanwhile")?;
+        let copy = StoredCopy::after(&self.copies(name), new);
+        // A full or failing disk can be mended, so a new key waits until the spare can take it.
+        let has_spare = self.spare_names().contains(name);
+        if !copy.has_same_key(&present) && has_spare && !self.spares.is_read_only() {
+            self.write_spare(name, &present).map_err(anyhow::Error::msg)?;
         }
-        self.main(name).write(new)
+        self.main(name).write(&copy)
+    }
+
+    /// Ends a rivalry in favour of the copy that has opened a tunnel.
+    pub fn keep_proven(&self, name: &SnapshotName, proven: &Snapshot) -> Result<()> {
+        let _lock = lock::directory(&self.dir)?;
+        let copies = self.copies(name);
+        let are_rivals = matches!(&copies[..], [spare, main] if spare.is_rival_of(main));
+        if !are_rivals || copies.iter().all(|copy| *copy.snapshot != *proven) {
+            return Ok(());
+        }
+        self.main(name).write(&StoredCopy::after(&copies, proven))
     }
 
     /// Returns warnings.
     pub fn remove(&self, name: &SnapshotName) -> Result<Vec<String>> {
-        let has_spare = self.spare_names().contains(name);
-        let listed = has_spare && !self.removal_mark(name).exists();
-        ensure!(listed || self.main_names()?.contains(name), "there is no snapshot {name}");
+        let has_spare = !matches!(self.spares.read(name), Ok(None));
+        ensure!(has_spare || self.main_names()?.contains(name), "there is no snapshot {name}");
         atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
         let _lock = lock::directory(&self.dir)?;
-        let spare = if has_spare { self.remove_spare(name) } else { Ok(()) };
+        let spare = self.remove_spare(name);
         if spare.is_err() {
-            atomic::replace(&self.removal_mark(name), b"", PRIVATE, Durability::PowerCut)?;
+            self.spares.make_void(name)?;
         }
         self.main(name).remove()?;
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())
     }
 
-    /// `vsup snapshot remove` leaves the directory, so without that they were deleted by accident.
-    pub fn write_back(&self, known: &[(SnapshotName, Arc<Snapshot>)]) -> Result<()> {
-        if known.is_empty() || self.dir.exists() || mounts::missing_for(&self.dir).is_some() {
-            return Ok(());
-        }
-        if let Some(state) = self.dir.parent() {
-            atomic::make_dir(state, 0o700, Durability::PowerCut)?;
-        }
-        known.iter().try_for_each(|(name, snapshot)| self.main(name).write(snapshot))
-    }
-
-    /// Heals a damaged or missing copy on the way.
+    /// Heals a damaged, missing or outdated copy on the way.
     pub fn load(&self) -> Result<Snapshots> {
         let mut names = self.spare_names();
         match self.main_names() {
@@ -100,89 +107,151 @@ impl Store {
         }
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_key(SnapshotName::rank);
-        let mut stored = Snapshots::default();
         // A stuck importer must not keep a rescue from its snapshots.
         let _lock = names.first().map(|_| lock::directory(&self.dir));
-        let mounted = mounts::missing_for(&self.dir).is_none();
+        let mut stored = Snapshots::default();
+        let mut loaded = BTreeMap::new();
         for name in names {
-            // Beneath a mount point there is at most what was imported during some earlier outage.
-            let spare = (!mounted).then(|| self.spare(&name).read().ok().flatten()).flatten();
-            match spare.map_or_else(|| self.read(&name, &mut stored.warnings), |it| Ok(Some(it))) {
-                Ok(Some(snapshot)) => stored.usable.push((name, Arc::new(snapshot))),
+            match self.read(&name, &mut stored) {
+                Ok(Some(copy)) => {
+                    stored.usable.push((name.clone(), copy.snapshot.clone()));
+                    loaded.insert(name, copy);
+                }
                 Ok(None) => {}
-                Err(error) => stored.damaged.push((name, format!("{error:#}"))),
+                Err(error) => {
+                    loaded.extend(self.last_loaded(&name).map(|copy| (name.clone(), copy)));
+                    stored.damaged.push((name, format!("{error:#}")));
+                }
             }
         }
+        *locked(&self.last_loaded) = loaded;
         Ok(stored)
     }
 
     /// Whether `STATE_DIR` itself has a usable snapshot.
     pub fn has_main_copy(&self) -> bool {
         let _lock = lock::directory(&self.dir);
-        let usable = |name| matches!(self.main(name).read::<Snapshot>(), Ok(Some(_)));
+        let usable = |name| matches!(self.main(name).read::<StoredCopy>(), Ok(Some(_)));
         self.main_names().unwrap_or_default().iter().any(usable)
     }
 
-    /// The main copies come first: the spare one is out of date if its directory is read-only.
-    fn read(&self, name: &SnapshotName, warnings: &mut Vec<String>) -> Result<Option<Snapshot>> {
-        let (main, spare) = (self.main(name).read(), self.spare(name).read::<Snapshot>());
-        let removed = self.removal_mark(name).exists();
-        match (main, spare) {
-            (Ok(Some(main)), spare) => {
-                if removed || spare.ok().flatten().as_ref() != Some(&main) {
-                    warnings.extend(self.write_spare(name, &main).err());
-                }
-                Ok(Some(main))
-            }
-            (main, _) if removed => {
-                warnings.extend(self.remove_spare(name).err());
-                main
-            }
-            (_, Ok(Some(spare))) => {
-                warnings.extend(self.restore_main(name, &spare).err().map(|error| {
-                    format!("snapshot {name} has only its copy beside the config: {error:#}")
-                }));
-                Ok(Some(spare))
-            }
-            (Ok(None), spare) => spare,
-            (Err(error), _) => Err(error),
+    /// Writes what was last loaded, if the directory is gone. `vsup snapshot remove` leaves that, so
+    /// it was deleted by accident.
+    pub fn write_back(&self) -> Result<()> {
+        let known = locked(&self.last_loaded).clone();
+        if known.is_empty() || self.dir.exists() || !self.is_mounted() {
+            return Ok(());
         }
+        if let Some(state) = self.dir.parent() {
+            atomic::make_dir(state, 0o700, Durability::PowerCut)?;
+        }
+        known.iter().try_for_each(|(name, copy)| self.main(name).write(copy))
     }
 
-    fn restore_main(&self, name: &SnapshotName, snapshot: &Snapshot) -> Result<()> {
+    /// Returns the newest copy, and brings the others in step. Rivals and warnings go to `found`.
+    fn read(&self, name: &SnapshotName, found: &mut Snapshots) -> Result<Option<StoredCopy>> {
+        let spare = self.spares.read(name);
+        let sound_spare = spare.as_ref().ok().and_then(Option::as_ref);
+        // Beneath a mount point there is at most what was imported during some earlier outage.
+        if let Some(spare) = sound_spare.filter(|_| !self.is_mounted()) {
+            return Ok(Some(self.instead_of_main(name, spare)));
+        }
+        let main = self.main(name).read::<StoredCopy>();
+        let sound_main = main.as_ref().ok().and_then(Option::as_ref);
+        let on_disk = match (sound_main, sound_spare) {
+            (Some(main), Some(spare)) if main.is_rival_of(spare) => {
+                found.rivals.push((name.clone(), spare.snapshot.clone()));
+                found.warnings.push(format!(
+                    "snapshot {name} differs from its copy beside the config, and either may be \
+                     newer; the first to open a tunnel is kept, as in `vsup drill`"
+                ));
+                return Ok(Some(main.clone()));
+            }
+            (Some(main), Some(spare)) if spare.is_newer_than(main) => spare.clone(),
+            (Some(main), _) => main.clone(),
+            (None, Some(spare)) => self.instead_of_main(name, spare),
+            (None, None) => {
+                if self.spares.is_marked(name) && !self.spares.is_read_only() {
+                    found.warnings.extend(self.remove_spare(name).err());
+                }
+                return main.and(spare);
+            }
+        };
+        let newer = self.last_loaded(name).filter(|known| known.is_newer_than(&on_disk));
+        let newest = newer.unwrap_or(on_disk);
+        if sound_main != Some(&newest)
+            && let Err(error) = self.restore_main(name, &newest)
+        {
+            let warning = format!("snapshot {name} has only its copy beside the config: {error:#}");
+            found.warnings.push(warning);
+        }
+        let mended = match sound_spare == Some(&newest) {
+            true => self.spares.hide_from_git().map_err(|error| format!("{error:#}")),
+            false => self.write_spare(name, &newest),
+        };
+        // Nobody can mend a directory that is meant to be read-only.
+        found.warnings.extend(mended.err().filter(|_| !self.spares.is_read_only()));
+        Ok(Some(newest))
+    }
+
+    /// A read-only spare has followed no update, so what was loaded before is better.
+    fn instead_of_main(&self, name: &SnapshotName, spare: &StoredCopy) -> StoredCopy {
+        let is_read_only = self.spares.is_read_only();
+        let is_better = |known: &StoredCopy| {
+            known.is_newer_than(spare) || (is_read_only && !spare.is_newer_than(known))
+        };
+        if let Some(known) = self.last_loaded(name).filter(is_better) {
+            return known;
+        }
+        if is_read_only {
+            tracing::warn!(
+                "snapshot {name} is the read-only copy beside the config; \
+                 if its key was rotated since, that key has ended"
+            );
+        }
+        spare.clone()
+    }
+
+    /// The spare is first: it may be impossible to replace, so a new copy continues its lineage.
+    fn copies(&self, name: &SnapshotName) -> Vec<StoredCopy> {
+        [self.spares.read(name), self.main(name).read()].into_iter().flatten().flatten().collect()
+    }
+
+    fn last_loaded(&self, name: &SnapshotName) -> Option<StoredCopy> {
+        locked(&self.last_loaded).get(name).cloned()
+    }
+
+    fn restore_main(&self, name: &SnapshotName, copy: &StoredCopy) -> Result<()> {
         // A cut-off config can name a wrong `state_dir`. With snapshots in it, vsup would move there.
         let last = Dirs::last_used(&self.config).unwrap_or_else(Dirs::branch).state;
         let in_use = self.dir.is_dir() || self.dir.parent() == Some(&last);
         ensure!(in_use, "{} does not exist", self.dir.display());
-        self.main(name).write(snapshot)?;
-        tracing::warn!("restored snapshot {name} from its copy beside the config");
+        self.main(name).write(copy)?;
+        tracing::warn!("snapshot {name} was missing or outdated in state_dir, and is restored");
         Ok(())
     }
 
-    fn write_spare(&self, name: &SnapshotName, snapshot: &Snapshot) -> Result<(), String> {
-        self.spare(name).write(snapshot).and_then(|()| self.unmark(name)).map_err(|error| {
-            format!("snapshot {name} has no current copy beside the config: {error:#}")
-        })
+    /// A spare that is left with another key is made void, so that nothing falls back to that key.
+    fn write_spare(&self, name: &SnapshotName, copy: &StoredCopy) -> Result<(), String> {
+        let Err(mut error) = self.spares.write(name, copy) else { return Ok(()) };
+        let left = self.spares.read(name).ok().flatten();
+        if left.is_some_and(|spare| !spare.has_same_key(copy)) {
+            error = self.spares.make_void(name).err().unwrap_or(error);
+        }
+        Err(format!("snapshot {name} has no current copy beside the config: {error:#}"))
     }
 
     fn remove_spare(&self, name: &SnapshotName) -> Result<(), String> {
-        self.spare(name).remove().and_then(|()| self.unmark(name)).map_err(|error| {
+        if !self.spare_names().contains(name) {
+            return Ok(());
+        }
+        self.spares.remove(name).map_err(|error| {
             format!("the removed snapshot {name} still has its copy beside the config: {error:#}")
         })
     }
 
-    /// Keeps a spare copy that could not be deleted from bringing a removed snapshot back.
-    fn removal_mark(&self, name: &SnapshotName) -> PathBuf {
-        self.dir.join(format!("{name}.removed"))
-    }
-
-    fn unmark(&self, name: &SnapshotName) -> Result<()> {
-        let mark = self.removal_mark(name);
-        if mark.exists() {
-            std::fs::remove_file(&mark)
-                .with_context(|| format!("cannot remove {}", mark.display()))?;
-        }
-        Ok(())
+    fn is_mounted(&self) -> bool {
+        mounts::missing_for(&self.dir).is_none()
     }
 
     fn unmounted_warning(&self) -> Option<String> {
@@ -195,15 +264,11 @@ impl Store {
     }
 
     fn spare_names(&self) -> BTreeSet<SnapshotName> {
-        names_in(&self.spare_dir, &[SPARE_SUFFIX]).unwrap_or_default()
+        names_in(&self.spares.dir, &[spares::SUFFIX]).unwrap_or_default()
     }
 
     fn main(&self, name: &SnapshotName) -> Sealed {
         Sealed::durable(FORMAT, &self.dir.join(&**name)).not_held()
-    }
-
-    fn spare(&self, name: &SnapshotName) -> Sealed {
-        Sealed::single(FORMAT, &self.spare_dir.join(format!("{name}{SPARE_SUFFIX}")))
     }
 }
 
@@ -219,5 +284,5 @@ fn names_in(dir: &Path, suffixes: &[&str]) -> Result<BTreeSet<SnapshotName>> {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Snapshot>();
+    FORMAT.assert_samples_open_whole::<StoredCopy>();
 }

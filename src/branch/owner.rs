@@ -1,0 +1,234 @@
+//! Which box the stored files belong to, so that a copy of an image does not live on as the box
+//! that the image was taken from.
+//!
+//! `STATE_DIR` and the config's directory each name their owner, since either may be copied, or go
+//! back in time, without the other. The files of a place are forgotten once the snapshot that is
+//! tried first is another box's. The new owner is written last, so a power cut only repeats that.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::state_store;
+use crate::config::dirs::Dirs;
+use crate::model::snapshot::Snapshot;
+use crate::model::text::fingerprint;
+use crate::snapshot::{Snapshots, secret_key};
+use crate::store::atomic::with_suffix;
+use crate::store::sealed::{Format, Sealed};
+use crate::store::{lock, mounts};
+
+const FORMAT: Format = Format { kind: "owner", version: 1 };
+/// What a tunnel leaves in `STATE_DIR`, beside the state: the login's host key, the remembered
+/// WANs and the DNS answers.
+const TUNNEL_FILES: [&str; 3] = ["host-key", "paths", "names"];
+
+/// The files that make a box itself.
+#[derive(Clone)]
+pub struct BoxFiles {
+    dirs: Dirs,
+    config: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    StateDir,
+    BesideConfig,
+}
+
+/// With no identity, the files belong to a box that is no longer known.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Owner {
+    identities: Vec<BoxIdentity>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct BoxIdentity {
+    chassis_id: String,
+    branch: String,
+    /// So few bits of the key's hash that they do not help to guess it.
+    key_check: u16,
+}
+
+impl BoxFiles {
+    pub fn new(dirs: &Dirs, config: &Path) -> Self {
+        Self { dirs: dirs.clone(), config: config.to_owned() }
+    }
+
+    /// Whether the state in use is another box's than these snapshots are.
+    pub fn are_foreign(&self, stored: &Snapshots) -> bool {
+        self.is_foreign(self.places()[0], stored)
+    }
+
+    /// Another box's files stay beside the config if that directory is read-only.
+    pub fn are_own_beside_config(&self, stored: &Snapshots) -> bool {
+        let Some(first) = first_of(stored) else { return true };
+        self.owner(Place::BesideConfig).is_some_and(|owner| owner.has(first))
+    }
+
+    /// Names the owner where none is named yet, and follows its renames and new keys.
+    pub fn note_owner(&self, stored: &Snapshots) -> Result<()> {
+        self.in_each_place(|place| {
+            let before = self.owner(place);
+            let owner = match (before.clone(), first_of(stored)) {
+                (Some(owner), Some(first)) if owner.has(first) => owner.following(stored),
+                (None, Some(_)) => Owner::of(stored),
+                (None, None) if stored.damaged.is_empty() && self.has_had_tunnel(place) => {
+                    Owner::default()
+                }
+                (Some(_), _) | (None, None) => return Ok(()),
+            };
+            if before.as_ref() == Some(&owner) { Ok(()) } else { self.record(place).write(&owner) }
+        })
+    }
+
+    /// What a controller offers is for the same box, even with a new chassis id and a new key.
+    pub fn note_update(&self, base: &Snapshot, new: &Snapshot) -> Result<()> {
+        self.in_each_place(|place| {
+            let owner = self.owner(place).filter(|owner| owner.has(base) && !owner.has(new));
+            let Some(mut owner) = owner else { return Ok(()) };
+            owner.identities.push(BoxIdentity::of(new));
+            self.record(place).write(&owner)
+        })
+    }
+
+    /// For when no vsup runs. The next one also has processes of the other box to end, so the
+    /// owner stays as it is.
+    pub fn forget_foreign(&self, stored: &Snapshots) -> Result<()> {
+        self.in_each_place(|place| match self.is_foreign(place, stored) {
+            true => self.forget(place),
+            false => Ok(()),
+        })
+    }
+
+    /// For a vsup that starts, and has read none of the files yet.
+    pub fn take_over(&self, stored: &Snapshots) -> Result<()> {
+        self.in_each_place(|place| {
+            if !self.is_foreign(place, stored) {
+                return Ok(());
+            }
+            self.forget(place)?;
+            self.record(place).write(&Owner::of(stored))
+        })?;
+        self.note_owner(stored)
+    }
+
+    /// Whichever snapshot is imported next starts afresh.
+    pub fn reset(&self) -> Result<()> {
+        self.in_each_place(|place| {
+            self.record(place).write(&Owner::default())?;
+            self.forget(place)
+        })
+    }
+
+    fn forget(&self, place: Place) -> Result<()> {
+        if place == self.places()[0] {
+            // A `RUN_DIR` that takes no writes must not keep the host key alive.
+            let _ = state_store::forget_in_run_dir(&self.dirs);
+            let _ = std::fs::remove_dir_all(self.dirs.run.join("swanctl"));
+        }
+        match place {
+            Place::StateDir => {
+                for name in TUNNEL_FILES {
+                    Sealed::durable(FORMAT, &self.dirs.state.join(name)).remove()?;
+                }
+                state_store::forget_in_state_dir(&self.dirs)
+            }
+            Place::BesideConfig => {
+                Sealed::single(FORMAT, &Dirs::beside(&self.config, "paths")).remove()?;
+                state_store::beside(&self.config).remove()
+            }
+        }
+    }
+
+    /// Only a failure in the place of the state counts, since the other may be read-only.
+    fn in_each_place(&self, work: impl Fn(Place) -> Result<()>) -> Result<()> {
+        let _lock = lock::directory(&self.dirs.state);
+        let outcomes: Vec<_> = self.places().iter().copied().map(work).collect();
+        outcomes.into_iter().next().unwrap_or(Ok(()))
+    }
+
+    /// The one that holds the state is first.
+    fn places(&self) -> &'static [Place] {
+        match mounts::missing_for(&self.dirs.state) {
+            None => &[Place::StateDir, Place::BesideConfig],
+            Some(_) => &[Place::BesideConfig],
+        }
+    }
+
+    fn is_foreign(&self, place: Place, stored: &Snapshots) -> bool {
+        self.owner(place).zip(first_of(stored)).is_some_and(|(owner, first)| !owner.has(first))
+    }
+
+    fn has_had_tunnel(&self, place: Place) -> bool {
+        match place {
+            Place::StateDir => {
+                let exists = |name| with_suffix(&self.dirs.state.join(name), ".a").exists();
+                TUNNEL_FILES.into_iter().any(exists)
+            }
+            Place::BesideConfig => Dirs::beside(&self.config, "paths").exists(),
+        }
+    }
+
+    fn owner(&self, place: Place) -> Option<Owner> {
+        self.record(place).read().ok().flatten()
+    }
+
+    fn record(&self, place: Place) -> Sealed {
+        match place {
+            Place::StateDir => Sealed::durable(FORMAT, &self.dirs.state.join("owner")),
+            Place::BesideConfig => Sealed::single(FORMAT, &Dirs::beside(&self.config, "owner")),
+        }
+    }
+}
+
+/// The snapshot that says which box this is. `None` while that one is damaged.
+fn first_of(stored: &Snapshots) -> Option<&Snapshot> {
+    let (name, snapshot) = stored.usable.first()?;
+    let is_outranked = stored.damaged.iter().any(|(damaged, _)| damaged.rank() < name.rank());
+    (!is_outranked).then_some(snapshot)
+}
+
+impl Owner {
+    fn of(stored: &Snapshots) -> Self {
+        let identities = stored.usable.iter().map(|(_, snapshot)| BoxIdentity::of(snapshot));
+        Self { identities: identities.collect() }
+    }
+
+    fn has(&self, snapshot: &Snapshot) -> bool {
+        let identity = BoxIdentity::of(snapshot);
+        self.identities.iter().any(|known| known.is_same_box(&identity))
+    }
+
+    fn following(mut self, stored: &Snapshots) -> Self {
+        let present = Self::of(stored).identities;
+        for known in &mut self.identities {
+            if let Some(later) = present.iter().find(|identity| identity.is_same_box(known)) {
+                known.clone_from(later);
+            }
+        }
+        self
+    }
+}
+
+impl BoxIdentity {
+    fn of(snapshot: &Snapshot) -> Self {
+        Self {
+            chassis_id: snapshot.chassis_id.to_lowercase(),
+            branch: snapshot.branch.to_lowercase(),
+            key_check: fingerprint(secret_key(snapshot)) as u16,
+        }
+    }
+
+    /// A rename and a rotation keep the chassis id. A corrected chassis id keeps name and key.
+    fn is_same_box(&self, other: &Self) -> bool {
+        self.chassis_id == other.chassis_id
+            || (self.branch == other.branch && self.key_check == other.key_check)
+    }
+}
+
+#[test]
+fn samples_open_whole() {
+    FORMAT.assert_samples_open_whole::<Owner>();
+}

@@ -1,0 +1,47 @@
+//! Keeps secrets out of the texts that a service chooses itself. Any local user can read those in
+//! the status, and a failure's text also goes into alarms.
+
+use super::{Daemon, Shared};
+use crate::branch::policy::{Event, ServiceEvent};
+use crate::config::Config;
+use crate::model::failure::Failure;
+use crate::model::mask::Mask;
+use crate::model::status::ServiceStatus;
+
+const MAX_STATUS_CHARS: usize = 200;
+
+impl Shared {
+    /// The config's secrets, and the values that the services got from their env files.
+    pub(super) fn secrets(&self, config: &Config) -> Mask {
+        let mut mask = config.secrets();
+        self.env_values.borrow().values().flatten().for_each(|value| mask.add(value));
+        mask
+    }
+}
+
+impl Daemon {
+    /// A text is cut only after the masking, since half a secret would not be found.
+    pub(super) fn mask_status_texts(&self, services: &mut [ServiceStatus]) {
+        if services.iter().all(|service| service.status_text.is_none()) {
+            return;
+        }
+        let mask = self.shared.secrets(&self.config);
+        for service in services {
+            // The env files of an adopted service may be gone, and its secrets unknown.
+            let are_secrets_known = self.shared.env_values.borrow().contains_key(&service.name);
+            let text = service.status_text.take().filter(|_| are_secrets_known);
+            service.status_text =
+                text.map(|text| mask.text(&text).chars().take(MAX_STATUS_CHARS).collect());
+        }
+    }
+
+    /// A process can give itself any name.
+    pub(super) fn without_secrets(&self, mut event: Event) -> Event {
+        if let Event::Service(_, ServiceEvent::Failed { failure, .. }) = &mut event
+            && let Failure::ChildOutOfMemory(name) = failure
+        {
+            *name = self.shared.secrets(&self.config).text(name);
+        }
+        event
+    }
+}

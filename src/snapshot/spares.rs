@@ -1,0 +1,102 @@
+//! The copies of the snapshots beside the config.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::unistd::AccessFlags;
+
+use super::copy::StoredCopy;
+use super::store::FORMAT;
+use crate::config::dirs::Dirs;
+use crate::model::name::SnapshotName;
+use crate::store::atomic::{self, Durability, PRIVATE};
+use crate::store::freeze;
+use crate::store::sealed::Sealed;
+
+pub const SUFFIX: &str = ".c";
+
+pub struct Spares {
+    pub dir: PathBuf,
+    /// The directory of the main copies. It takes the marks, since `dir` may be read-only.
+    marks_dir: PathBuf,
+}
+
+impl Spares {
+    pub fn new(config: &Path, marks_dir: &Path) -> Self {
+        Self { dir: Dirs::beside(config, "snapshots"), marks_dir: marks_dir.to_owned() }
+    }
+
+    /// `None` if there is no copy, or only one that is void.
+    pub fn read(&self, name: &SnapshotName) -> Result<Option<StoredCopy>> {
+        let spare = self.file(name).read::<StoredCopy>();
+        let Ok(mark) = std::fs::read_to_string(self.mark(name)) else { return spare };
+        // An empty mark stands for any copy. A mark that names another has come back with an old
+        // `state_dir`.
+        let is_void = |copy: &StoredCopy| mark.is_empty() || mark == copy.label();
+        Ok(spare.ok().flatten().filter(|copy| !is_void(copy)))
+    }
+
+    pub fn write(&self, name: &SnapshotName, copy: &StoredCopy) -> Result<()> {
+        self.hide_from_git()?;
+        self.file(name).write(copy)?;
+        self.unmark(name)
+    }
+
+    pub fn remove(&self, name: &SnapshotName) -> Result<()> {
+        self.file(name).remove()?;
+        if self.dir.read_dir().is_ok_and(|entries| entries.count() == 1) {
+            let _ = atomic::remove_if_present(&self.git_ignore());
+        }
+        self.unmark(name)
+    }
+
+    /// Keeps a copy that cannot be replaced or deleted from ever being used again.
+    pub fn make_void(&self, name: &SnapshotName) -> Result<()> {
+        let copy = self.file(name).read::<StoredCopy>().ok().flatten();
+        let label = copy.as_ref().map(StoredCopy::label).unwrap_or_default();
+        freeze::ensure_thawed(&self.marks_dir)?;
+        atomic::replace(&self.mark(name), label.as_bytes(), PRIVATE, Durability::PowerCut)
+    }
+
+    pub fn is_marked(&self, name: &SnapshotName) -> bool {
+        self.mark(name).exists()
+    }
+
+    /// etckeeper commits all of `/etc` that git does not ignore.
+    pub fn hide_from_git(&self) -> Result<()> {
+        if self.git_ignore().exists() {
+            return Ok(());
+        }
+        freeze::ensure_thawed(&self.dir)?;
+        atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
+        atomic::replace(&self.git_ignore(), b"*\n", PRIVATE, Durability::PowerCut)
+    }
+
+    /// Whether the directory is meant to take no writes, unlike one that is full or failing.
+    pub fn is_read_only(&self) -> bool {
+        let Some(dir) = self.dir.ancestors().find(|dir| dir.is_dir()) else { return false };
+        let access = nix::unistd::access(dir, AccessFlags::W_OK);
+        matches!(access, Err(Errno::EROFS | Errno::EPERM | Errno::EACCES))
+    }
+
+    fn unmark(&self, name: &SnapshotName) -> Result<()> {
+        let mark = self.mark(name);
+        if !mark.exists() {
+            return Ok(());
+        }
+        std::fs::remove_file(&mark).with_context(|| format!("cannot remove {}", mark.display()))
+    }
+
+    fn mark(&self, name: &SnapshotName) -> PathBuf {
+        self.marks_dir.join(format!("{name}.removed"))
+    }
+
+    fn git_ignore(&self) -> PathBuf {
+        self.dir.join(".gitignore")
+    }
+
+    fn file(&self, name: &SnapshotName) -> Sealed {
+        Sealed::single(FORMAT, &self.dir.join(format!("{name}{SUFFIX}")))
+    }
+}
