@@ -6,13 +6,14 @@ pub mod queue;
 mod syslog;
 mod webhook;
 
+use std::io;
 use std::net::IpAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use reqwest::header::{CONTENT_TYPE, DATE, HeaderName, RETRY_AFTER};
-use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use tokio::sync::OnceCell;
 
@@ -23,6 +24,7 @@ use crate::model::endpoint::HttpUrl;
 use crate::model::time::WallTime;
 use crate::net::http;
 use crate::net::namespace::Namespace;
+use crate::net::tunnel_end::TunnelEnd;
 use crate::sys::clock;
 
 /// Random for each run of vsup, so that a controller can tell two boxes apart.
@@ -49,8 +51,7 @@ impl Intake<'_> {
             if !posted.output.is_empty() && answer.as_ref().is_ok_and(is_refused) {
                 answer = self.post(&posted.event).await;
             }
-            is_answered =
-                answer.as_ref().map_or_else(|error| error.is::<http::Refused>(), |_| true);
+            is_answered = answer.as_ref().map_or_else(is_connection_refused, |_| true);
             answer.map(judged)
         });
         (outcome.await, is_answered)
@@ -93,20 +94,20 @@ impl Intake<'_> {
         Ok(self.request(self.url.reveal().clone(), event).await?.status())
     }
 
-    /// Bound to the management IP, from which routes lead only into the tunnel.
     async fn request(&self, url: url::Url, body: &impl Serialize) -> Result<Response> {
         static INSTANCE: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
-        let client =
-            http::client(self.url, http::Options { source: Some(self.source), ca: None }).await?;
-        let request =
-            client.post(url).header(INSTANCE_HEADER, *INSTANCE).header(CONTENT_TYPE, JSON);
-        let request = request.body(serde_json::to_vec(body)?);
-        let answer = async { request.send().await.map_err(http::cause) };
-        match self.namespace {
-            Some(namespace) => namespace.run(answer).await,
-            None => answer.await,
-        }
+        let body = serde_json::to_vec(body)?;
+        let fill = |request: RequestBuilder| {
+            request.header(INSTANCE_HEADER, *INSTANCE).header(CONTENT_TYPE, JSON).body(body.clone())
+        };
+        let end = TunnelEnd { address: self.source, namespace: self.namespace };
+        end.request(Method::POST, url, &fill).await
     }
+}
+
+/// The host has answered that nothing listens there.
+fn is_connection_refused(error: &anyhow::Error) -> bool {
+    error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ConnectionRefused)
 }
 
 /// One entry under `alarms`.
@@ -144,8 +145,7 @@ impl Notifier {
     }
 
     async fn client(&self, target: &Http) -> Result<&Client> {
-        let options =
-            http::Options { source: None, ca: target.ca.as_ref().map(|ca| ca.to_path_buf()) };
+        let options = http::Options { ca: target.ca.as_ref().map(|ca| ca.to_path_buf()) };
         self.client.get_or_try_init(|| http::client(&target.url, options)).await
     }
 }

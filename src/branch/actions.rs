@@ -86,6 +86,7 @@ impl Daemon {
             caller.unwrap_or(*address),
             self.supervisor.is_quiet(),
         );
+        let trial = self.initiator.unless_narrow(trial);
         let (shared, trial) = (self.shared.clone(), self.initiator.through_tunnel(trial));
         spawn_local(async move {
             if let Some(trial) = trial.await {

@@ -1,19 +1,21 @@
-//! `vsup check`: what is invalid is an error, and what would hinder a rescue is a warning.
+//! `vsup check`: what is invalid or rules a rescue out is an error, and what would hinder one is a
+//! warning.
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::{Session, out};
 use crate::alarm;
-use crate::config::controller::ControllerConfig;
+use crate::config::controller::{Auth, ControllerConfig};
 use crate::config::input::InvalidFile;
 use crate::config::service::Service;
 use crate::config::{Config, Tunnel};
-use crate::ipsec::{initiator, usability};
-use crate::login;
+use crate::ipsec::initiator;
+use crate::ipsec::usability::{self, NeedsRoot};
+use crate::login::programs;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
 use crate::net::namespace::Namespace;
-use crate::process::{Launch, env_file};
+use crate::process::{Launch, Reaper, env_file};
 use crate::snapshot::{self, Store};
 use crate::sys::{self, clock, proc};
 use crate::systemd::bus::Bus;
@@ -62,7 +64,13 @@ fn examine(session: &Session) -> Result<Report> {
         warnings.extend(crate::controller::fence::check(&config));
         let upstream = crate::controller::upstream_snapshot(&config)?;
         let snapshots: Vec<_> = upstream.iter().map(|it| ("upstream".to_owned(), it)).collect();
-        warnings.extend(ask_strongswan(session, &config.tunnel, &snapshots)?);
+        let uses_certificates = config.auth == Auth::Certificate;
+        warnings.extend(ask_strongswan(session, &config.tunnel, &snapshots, uses_certificates)?);
+        if config.login.is_some() {
+            // Operators may log in from other hosts, so the controller works without it.
+            let ssh = sys::run_daemon(async { programs::require_ssh(&Reaper::start()?).await });
+            warnings.extend(ssh.err().map(|error| format!("no `vsup controller ssh`: {error:#}")));
+        }
         return Ok(Report {
             valid: true,
             error: None,
@@ -94,13 +102,14 @@ fn examine(session: &Session) -> Result<Report> {
         warnings.extend(found.chain(misfits).map(|warning| format!("snapshot {name}: {warning}")));
     }
     let named = stored.usable.iter().map(|(name, it)| (format!("snapshot {name}"), &**it));
-    warnings.extend(ask_strongswan(session, &config.tunnel, &named.collect::<Vec<_>>())?);
+    warnings.extend(ask_strongswan(session, &config.tunnel, &named.collect::<Vec<_>>(), false)?);
     warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
     let no_namespace = Namespace::create().err();
     warnings.extend(no_namespace.as_ref().map(initiator::without_namespace));
     let has_login = stored.usable.iter().any(|(_, it)| config.login.of(it).is_some());
     if has_login {
-        login::find_sshd().map_err(|error| InvalidFile::new(&session.config, None, error))?;
+        sys::run_daemon(async { programs::require_both(&Reaper::start()?).await })
+            .map_err(|error| InvalidFile::new(&session.config, None, format!("{error:#}")))?;
     }
     if !has_login || no_namespace.is_some() {
         warnings.extend(no_ssh(&config));
@@ -121,13 +130,19 @@ fn ask_strongswan(
     session: &Session,
     settings: &Tunnel,
     snapshots: &[(String, &Snapshot)],
+    uses_certificates: bool,
 ) -> Result<Vec<String>, InvalidFile> {
+    let invalid = |why| InvalidFile::new(&session.config, None, why);
     let unnamed: Vec<_> = snapshots.iter().map(|(_, snapshot)| *snapshot).collect();
-    let findings = match sys::run_daemon(usability::examine(settings, &unnamed)) {
+    let examined = sys::run_daemon(async {
+        usability::examine_with(&Reaper::start()?, settings, &unnamed, uses_certificates).await
+    });
+    let findings = match examined {
         Ok(findings) => findings,
-        Err(error) => return Ok(vec![format!("{error:#}")]),
+        Err(error) if error.is::<NeedsRoot>() => return Ok(vec![error.to_string()]),
+        Err(error) => return Err(invalid(format!("no tunnel can come up: {error:#}"))),
     };
-    let (invalid, mut warnings) = (|why| InvalidFile::new(&session.config, None, why), Vec::new());
+    let mut warnings = Vec::new();
     for ((name, _), verdict) in snapshots.iter().zip(findings.snapshots) {
         if let Some(why) = verdict.unusable {
             return Err(invalid(format!("{name} can never connect: {why}")));

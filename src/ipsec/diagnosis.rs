@@ -10,6 +10,9 @@ pub const NO_ANSWER: &str = "no answer from the controller";
 const BEYOND_CONSTRAINTS: &str =
     "authentication failed: the controller's certificate breaks its authority's constraints";
 
+/// charon says so only when it comes to use the algorithm, which may be before it sends anything.
+const LACKS_ALGORITHM: [&str; 2] = ["not supported", "nonce generator"];
+
 /// These decide before any of `CAUSES`.
 const REFUSALS: [(&str, Refusal, &str); 2] = [
     (
@@ -86,6 +89,9 @@ pub fn of(log: &[String], credential: &Credential, now: WallTime) -> StepError {
     }
     if let Some((_, step, cause)) = known {
         return step.failed(cause);
+    }
+    if let Some(line) = LACKS_ALGORITHM.into_iter().find_map(find) {
+        return Step::Charon.failed(format!("the installed strongSwan lacks an algorithm: {line}"));
     }
     if let Some(line) = find("error writing to socket") {
         return Step::Wan.failed(line);

@@ -5,6 +5,7 @@ pub mod charon;
 pub mod connection;
 pub mod diagnosis;
 pub mod initiator;
+mod packet_probe;
 pub mod relay;
 mod revocation;
 pub mod rounds;

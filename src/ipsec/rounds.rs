@@ -32,7 +32,7 @@ pub struct AttemptId(pub u64);
 #[derive(Clone, Debug)]
 pub enum TunnelEvent {
     /// Another path has answered first, and the attempt goes on there. It may be one of the same
-    /// route. The error is that of the one that led.
+    /// route. The error is that of the one that led. A tunnel that is up is given up for it.
     Overtaken(Box<Route>, StepError),
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
@@ -84,6 +84,7 @@ pub struct Attempt {
     /// The tunnel before it came up, but carried nothing.
     pub follows_one_way: bool,
     pub is_quiet: bool,
+    pub proves_path_first: bool,
 }
 
 /// The actions of a policy that keeps a tunnel.
@@ -98,11 +99,14 @@ pub struct Want {
     pub any_port: bool,
     /// A routine tunnel, which must write nothing to flash.
     pub is_quiet: bool,
+    /// The tunnel is up only once its path has been tried with full-size packets. A drill then sees
+    /// no change of path, while a rescue cannot wait to send its alarm.
+    pub proves_path_first: bool,
 }
 
 impl Want {
     pub fn any(access: Access) -> Self {
-        Self { access, only: None, any_port: false, is_quiet: false }
+        Self { access, only: None, any_port: false, is_quiet: false, proves_path_first: false }
     }
 }
 
@@ -254,6 +258,17 @@ impl Rounds {
                     self.round.answered.push(*winner);
                     self.note_failure(cx, led, error);
                 }
+            }
+            (TunnelEvent::Overtaken(winner, error), State::Up { access, .. }) => {
+                record(
+                    cx,
+                    self.is_quiet,
+                    format!("tunnel closed, for another path: {}", error.cause),
+                );
+                self.round.tried.push((*winner).clone());
+                self.state = State::Trying { access: *access, route: *winner, since: cx.now };
+                self.searching_since = cx.now;
+                self.adoption = None;
             }
             (TunnelEvent::Up(address), State::Trying { access, route, .. }) => {
                 record(cx, self.is_quiet, format!("tunnel up to {route}, as {address}"));
@@ -520,6 +535,7 @@ impl Rounds {
             rivals,
             follows_one_way,
             is_quiet: want.is_quiet,
+            proves_path_first: want.proves_path_first,
         })));
         self.state = State::Trying { access, route, since: cx.now };
     }

@@ -98,6 +98,12 @@ impl Swanctl {
         })
     }
 
+    /// The IKE proposals of a snapshot that names none.
+    pub fn default_ike_proposals() -> impl Iterator<Item = &'static str> {
+        let listed = TEMPLATE.lines().find_map(|line| Some(line.split_once("$ike | ")?.1));
+        listed.unwrap_or_default().split(", ")
+    }
+
     /// Writes `swanctl.conf`, and the directories that stock swanctl expects beside it.
     pub fn write(&self, directory: &Path) -> Result<()> {
         let write = |name: &str, text: &str| {

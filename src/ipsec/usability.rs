@@ -1,12 +1,12 @@
-//! Asks the installed strongSwan whether it can use a snapshot, by loading it into a charon that
-//! calls nobody.
+//! Asks the installed strongSwan whether it works, and whether it can use a snapshot, in a charon
+//! that calls nobody.
 
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::charon::{self, Charon, ConfigDir, EspIn, Profile};
@@ -15,12 +15,19 @@ use super::swanctl::{REQID, Secrets, Swanctl};
 use super::vici::Vici;
 use super::xfrm;
 use crate::config::{Esp, Tunnel};
-use crate::model::snapshot::{Credential, Proposal, Snapshot};
+use crate::model::snapshot::{Credential, Snapshot};
 use crate::net::namespace::{self, Namespace};
 use crate::process::{Launch, Reaper};
 use crate::wan::netlink::Table;
 
 const TABLE: Table = Table { id: 8479, priority: 214 };
+/// Without these, charon reads no certificate, or believes one that it should not.
+const CERTIFICATE_PLUGINS: [&str; 4] = ["pem", "x509", "revocation", "constraints"];
+
+/// charon did not start, but that shows no fault of the box's.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot ask strongSwan what it can use: charon does not start; it needs root")]
+pub struct NeedsRoot;
 
 #[derive(Default)]
 pub struct Findings {
@@ -37,13 +44,35 @@ pub struct Verdict {
     pub warnings: Vec<String>,
 }
 
-/// Fails if charon cannot be asked, as without root.
+/// Fails if charon is missing, does not start or lacks what every tunnel needs, and with [`NeedsRoot`].
 pub async fn examine(settings: &Tunnel, snapshots: &[&Snapshot]) -> Result<Findings> {
-    let (program, reaper) = (charon::find(settings)?, Reaper::start()?);
+    examine_with(&Reaper::start()?, settings, snapshots, false).await
+}
+
+/// The same, in a process that has its reaper. A controller may use certificates with no snapshot.
+pub async fn examine_with(
+    reaper: &Reaper,
+    settings: &Tunnel,
+    snapshots: &[&Snapshot],
+    uses_certificates: bool,
+) -> Result<Findings> {
+    let has_certificate =
+        |snapshot: &&Snapshot| matches!(snapshot.credential, Credential::Certificate(_));
+    let uses_certificates = uses_certificates || snapshots.iter().any(has_certificate);
+    let (mut examiner, no_esp) = start_examiner(reaper, settings).await?;
+    let verdicts = examiner.verdicts(snapshots, uses_certificates).await;
+    examiner.charon.stop().await;
+    examiner.dir.remove();
+    Ok(Findings { no_esp, snapshots: verdicts? })
+}
+
+/// Also returns why there is no ESP, if there is none.
+async fn start_examiner(reaper: &Reaper, settings: &Tunnel) -> Result<(Examiner, Option<String>)> {
+    let program = charon::find(settings)?;
     let namespace = Namespace::create().ok();
     let kernel = xfrm::try_esp(namespace.as_ref()).await;
-    let start = async |esp| Examiner::start(&reaper, &program, namespace.as_ref(), esp).await;
-    let (mut examiner, no_esp) = match (settings.esp, kernel) {
+    let start = async |esp| Examiner::start(reaper, &program, namespace.as_ref(), esp).await;
+    let (examiner, no_esp) = match (settings.esp, kernel) {
         (Esp::Auto | Esp::Kernel, Ok(())) => (start(EspIn::Kernel).await?, None),
         (Esp::Kernel, Err(_)) => (
             start(EspIn::Kernel).await?,
@@ -64,16 +93,7 @@ pub async fn examine(settings: &Tunnel, snapshots: &[&Snapshot]) -> Result<Findi
             ),
         },
     };
-    let mut verdicts = Vec::new();
-    for snapshot in snapshots {
-        verdicts.push(examiner.verdict(snapshot).await);
-    }
-    examiner.charon.stop().await;
-    examiner.dir.remove();
-    Ok(Findings {
-        no_esp: no_esp.map(String::from),
-        snapshots: verdicts.into_iter().collect::<Result<_>>()?,
-    })
+    Ok((examiner, no_esp.map(String::from)))
 }
 
 struct Examiner {
@@ -111,16 +131,57 @@ impl Examiner {
         launch.output = Some(log.clone());
         let mut charon =
             namespace::within(namespace, || Charon::spawn(reaper, launch, program, &dir))?;
-        match charon.connect().await {
-            Ok(vici) => Ok(Self { charon, dir, vici, log }),
-            Err(_) => {
-                charon.stop().await;
-                dir.remove();
-                anyhow::bail!(
-                    "cannot ask strongSwan what it can use: charon does not start; it needs root"
-                )
-            }
+        // charon opens its socket before it finds out that it cannot run.
+        if let Ok(mut vici) = charon.connect().await
+            && vici.request("version", &Section::default()).await.is_ok()
+        {
+            return Ok(Self { charon, dir, vici, log });
         }
+        let exit = tokio::time::timeout(charon::STOP_GRACE, charon.child.wait()).await;
+        charon.stop().await;
+        dir.remove();
+        ensure!(nix::unistd::geteuid().is_root(), NeedsRoot);
+        let ending = exit.map_or("it does not answer".into(), |exit| exit.to_string());
+        let said = take_log(&log)?;
+        let last_line = said.lines().next_back().map(without_prefix);
+        let cause = load_failures(&said).or(last_line.map(String::from));
+        let cause = cause.unwrap_or_else(|| "it says nothing".into());
+        bail!("{} does not start on this box ({ending}): {cause}", program.display())
+    }
+
+    async fn verdicts(
+        &mut self,
+        snapshots: &[&Snapshot],
+        uses_certificates: bool,
+    ) -> Result<Vec<Verdict>> {
+        let not_loaded = load_failures(&take_log(&self.log)?);
+        if let Some(lack) = self.lack(uses_certificates).await? {
+            let cause = not_loaded.unwrap_or_else(|| "reinstall strongSwan's plugins".into());
+            bail!("strongSwan on this box {lack}: {cause}");
+        }
+        let mut verdicts = Vec::new();
+        for snapshot in snapshots {
+            verdicts.push(self.verdict(snapshot).await?);
+        }
+        Ok(verdicts)
+    }
+
+    /// charon starts without most of its plugins, and fails only once it comes to need them.
+    async fn lack(&mut self, uses_certificates: bool) -> Result<Option<String>> {
+        let stats = self.vici.request("stats", &Section::default()).await?;
+        let is_missing = |name: &&str| !stats.list("plugins").any(|loaded| loaded == *name);
+        if uses_certificates && let Some(name) = CERTIFICATE_PLUGINS.into_iter().find(is_missing) {
+            return Ok(Some(format!("lacks the plugin {name}, which certificates need")));
+        }
+        let mut lack = None;
+        for proposal in Swanctl::default_ike_proposals() {
+            let names =
+                self.load_proposal(Kind::Ike, proposal).await?.map_err(anyhow::Error::msg)?;
+            let Some(algorithms) = self.lacking(Kind::Ike, &names).await? else { return Ok(None) };
+            let first = algorithms.split(' ').next().unwrap_or_default();
+            lack = Some(format!("lacks {first} and all that could stand in for it"));
+        }
+        Ok(lack)
     }
 
     async fn verdict(&mut self, snapshot: &Snapshot) -> Result<Verdict> {
@@ -176,17 +237,17 @@ impl Examiner {
     async fn load_proposal(
         &mut self,
         kind: Kind,
-        proposal: &Proposal,
+        proposal: &str,
     ) -> Result<Result<String, String>> {
-        let listed = |key| Section::default().with_list(key, [&**proposal]);
+        let listed = |key| Section::default().with_list(key, [proposal]);
         let within = |name, inner| Section::default().with_section(name, inner);
         let connection = match kind {
             Kind::Ike => listed("proposals"),
             Kind::Esp => within("children", within("child", listed("esp_proposals"))),
         };
-        self.take_log()?;
+        take_log(&self.log)?;
         let loaded = self.vici.request("load-conn", &within("proposal", connection)).await;
-        let (log, label) = (self.take_log()?, format!("proposals = {}:", kind.name()));
+        let (log, label) = (take_log(&self.log)?, format!("proposals = {}:", kind.name()));
         let after = |label: &str| {
             Some(log.lines().find_map(|it| it.split_once(label))?.1.trim().to_owned())
         };
@@ -226,14 +287,28 @@ impl Examiner {
         let listed = vici.list("list-certs", "list-cert", &filter).await?;
         Ok(listed.iter().any(|it| it.text("has_privkey") == Some("yes")))
     }
+}
 
-    /// charon shares the file's offset, and writes only while it answers a request.
-    fn take_log(&self) -> Result<String> {
-        let (mut file, mut log) = (&*self.log, Vec::new());
-        file.rewind().and_then(|()| file.read_to_end(&mut log))?;
-        file.rewind().and_then(|()| file.set_len(0))?;
-        Ok(String::from_utf8_lossy(&log).into_owned())
-    }
+/// charon shares the file's offset, and writes only while it starts or answers a request.
+fn take_log(mut file: &File) -> Result<String> {
+    let mut log = Vec::new();
+    file.rewind().and_then(|()| file.read_to_end(&mut log))?;
+    file.rewind().and_then(|()| file.set_len(0))?;
+    Ok(String::from_utf8_lossy(&log).into_owned())
+}
+
+/// What charon says of plugins that are broken or that it cannot do without. A plugin whose file is
+/// not there is left out, since each build lacks some.
+fn load_failures(log: &str) -> Option<String> {
+    let phrases = ["failed to load: ", "critical plugin", "CAP_"];
+    let failures = log.lines().filter(|line| phrases.iter().any(|phrase| line.contains(phrase)));
+    let failures: Vec<_> = failures.map(without_prefix).take(3).collect();
+    (!failures.is_empty()).then(|| failures.join("; "))
+}
+
+/// A line of charon's log begins like `00[LIB1] `.
+fn without_prefix(line: &str) -> &str {
+    line.split_once("] ").map_or(line, |(_, text)| text)
 }
 
 #[derive(Clone, Copy)]

@@ -1,4 +1,5 @@
-//! The kernel's IPsec tables: whether they do ESP, and what a killed charon left in them.
+//! The kernel's IPsec tables: whether they do ESP, what a killed charon left in them, and the
+//! policies that block others than vsup.
 //!
 //! Offsets are those of the structs in `linux/xfrm.h`.
 
@@ -12,15 +13,21 @@ use nix::errno::Errno;
 use nix::sys::socket::{self, MsgFlags, sockopt};
 
 use crate::net::namespace::{self, Namespace};
+use crate::wan::netlink::TcpService;
 
 const NEW_SA: u16 = 0x10;
 const DELETE_SA: u16 = 0x11;
 const GET_SA: u16 = 0x12;
+const NEW_POLICY: u16 = 0x13;
 const DELETE_POLICY: u16 = 0x14;
 const GET_POLICY: u16 = 0x15;
 const TEMPLATE_ATTRIBUTE: u16 = 5;
 const AEAD_ATTRIBUTE: u16 = 18;
+const MARK_ATTRIBUTE: u16 = 21;
 const OUTBOUND: u8 = 1;
+const BLOCK: u8 = 1;
+/// The lowest number wins, and charon's are far higher.
+const BLOCK_PRIORITY: u32 = 1;
 const HEADER_BYTES: usize = 16;
 const ANY_REQID: RangeInclusive<u32> = 0..=u32::MAX;
 
@@ -35,9 +42,14 @@ const SA_FAMILY: usize = 212;
 const POLICY_BYTES: usize = 164_usize.next_multiple_of(align_of::<u64>());
 const SELECTOR_BYTES: usize = 56;
 const SELECTOR_SOURCE: usize = 16;
+const SELECTOR_PORT_AND_MASK: usize = 32;
 const SELECTOR_FAMILY: usize = 40;
+const SELECTOR_PREFIX: usize = 42;
+const SELECTOR_PROTOCOL: usize = 44;
 const POLICY_PRIORITY: usize = 152;
 const POLICY_INDEX_AND_DIRECTION: std::ops::Range<usize> = 156..161;
+const POLICY_DIRECTION: usize = 160;
+const POLICY_ACTION: usize = 161;
 // struct xfrm_user_tmpl
 const TEMPLATE_DESTINATION: usize = 0;
 const TEMPLATE_SOURCE: usize = 28;
@@ -93,6 +105,67 @@ pub async fn remove(
         Ok(addresses)
     })
     .await
+}
+
+/// Blocks what the box sends or forwards to these services, unless its mark has this bit. Marked
+/// packets go on to charon's policies or routes. Safe to repeat.
+pub async fn block_unmarked(services: Vec<TcpService>, bit: u32) -> Result<()> {
+    let block = move |xfrm: &Xfrm| {
+        for service in services {
+            let request = [blocking_policy(service), lacks_mark(bit)].concat();
+            match xfrm.ask(NEW_POLICY, libc::NLM_F_ACK, &request) {
+                Err(error) if error.downcast_ref() != Some(&Errno::EEXIST) => return Err(error),
+                Ok(_) | Err(_) => {}
+            }
+        }
+        Ok(())
+    };
+    Xfrm::with(None, block).await.context("cannot add an IPsec policy")
+}
+
+/// Removes what [`block_unmarked`] has added for this bit.
+pub async fn unblock(bit: u32) -> Result<()> {
+    Xfrm::with(None, move |xfrm| {
+        let mark = lacks_mark(bit);
+        for policy in xfrm.ask(GET_POLICY, libc::NLM_F_DUMP, &[])? {
+            let attributes = policy.get(POLICY_BYTES..).unwrap_or_default();
+            if attribute(attributes, MARK_ATTRIBUTE) == mark.get(4..)
+                && policy[POLICY_ACTION] == BLOCK
+            {
+                xfrm.delete(DELETE_POLICY, &[policy_id(&policy), mark.clone()].concat())?;
+            }
+        }
+        Ok(())
+    })
+    .await
+}
+
+fn blocking_policy(TcpService { network, port }: TcpService) -> Vec<u8> {
+    let (family, destination) = match network.addr() {
+        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
+        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
+    };
+    let mut policy = vec![0; POLICY_BYTES];
+    policy[..destination.len()].copy_from_slice(&destination);
+    let port_and_mask = [port.to_be_bytes(), [0xff; 2]];
+    policy[SELECTOR_PORT_AND_MASK..][..4].copy_from_slice(port_and_mask.as_flattened());
+    policy[SELECTOR_FAMILY..][..2].copy_from_slice(&(family as u16).to_ne_bytes());
+    policy[SELECTOR_PREFIX] = network.prefix_len();
+    policy[SELECTOR_PROTOCOL] = libc::IPPROTO_TCP as u8;
+    policy[POLICY_PRIORITY..][..4].copy_from_slice(&BLOCK_PRIORITY.to_ne_bytes());
+    policy[POLICY_DIRECTION] = OUTBOUND;
+    policy[POLICY_ACTION] = BLOCK;
+    policy
+}
+
+/// The attribute that limits a policy to packets whose mark lacks `bit`: a value of 0, and a mask.
+fn lacks_mark(bit: u32) -> Vec<u8> {
+    let header = [12_u16.to_ne_bytes(), MARK_ATTRIBUTE.to_ne_bytes()];
+    [header.as_flattened(), &[0; 4], &bit.to_ne_bytes()].concat()
+}
+
+fn policy_id(policy: &[u8]) -> Vec<u8> {
+    [&policy[..SELECTOR_BYTES], &policy[POLICY_INDEX_AND_DIRECTION], &[0; 3]].concat()
 }
 
 /// Removes the policies with this priority, and the SAs that they lead to.
@@ -186,8 +259,7 @@ impl Xfrm {
     }
 
     fn delete_policy(&self, policy: &[u8]) -> Result<()> {
-        let id = [&policy[..SELECTOR_BYTES], &policy[POLICY_INDEX_AND_DIRECTION], &[0; 3]];
-        self.delete(DELETE_POLICY, &id.concat())
+        self.delete(DELETE_POLICY, &policy_id(policy))
     }
 
     /// It may have expired since it was listed.

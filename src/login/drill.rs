@@ -47,7 +47,10 @@ impl RescueLogin {
                 let tried = tried.unwrap_or_else(|_| {
                     Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs()))
                 });
-                return tried.map_err(describe).map_or_else(Trial::Failed, |()| Trial::Shell);
+                let Err(error) = tried else { return Trial::Shell };
+                // Of an sshd that cannot run, ssh sees only that it hangs up.
+                let broken = super::programs::require_both(&context.program.reaper).await.err();
+                return Trial::Failed(describe(broken.unwrap_or(error)));
             }
             let tried =
                 timeout(BANNER_TIMEOUT, read_banner(rescue.as_deref(), address, caller)).await;

@@ -128,6 +128,11 @@ impl HttpUrl {
         }
     }
 
+    /// `None` if the host is a name.
+    pub fn socket(&self) -> Option<std::net::SocketAddr> {
+        Some((self.address()?, self.0.port_or_known_default()?).into())
+    }
+
     /// The URL without its credentials and query.
     pub fn public_part(&self) -> String {
         format!("{}{}", self.0.origin().ascii_serialization(), self.0.path())

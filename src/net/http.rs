@@ -1,37 +1,25 @@
 //! HTTP clients that go where they are told: no proxy from the environment, no redirect.
 
-use std::io;
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::{Certificate, Client};
+use reqwest::{Certificate, Client, ClientBuilder};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Stream;
 use crate::config::{MAX_BYTES, input};
 use crate::model::endpoint::{HostPort, HttpUrl};
 
-/// The host answered that nothing listens there.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Refused(String);
+pub const USER_AGENT: &str = concat!("vsup/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Default)]
 pub struct Options {
-    pub source: Option<IpAddr>,
     /// Trusted in place of the system's authorities.
     pub ca: Option<PathBuf>,
 }
 
 pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
-    // Fails only if it was done before.
-    let _ = super::tls::provider().install_default();
-    let builder = Client::builder()
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
-        .user_agent(concat!("vsup/", env!("CARGO_PKG_VERSION")))
-        .local_address(options.source);
+    let builder = builder();
     if url.reveal().scheme() == "http" {
         // Loading the system's authorities fails on an appliance that has none.
         return builder.tls_certs_only([]).build().map_err(cause);
@@ -41,6 +29,12 @@ pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
         None => builder.build().map_err(cause).context("cannot load the system's authorities"),
     })
     .await
+}
+
+pub(super) fn builder() -> ClientBuilder {
+    // Fails only if it was done before.
+    let _ = super::tls::provider().install_default();
+    Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).user_agent(USER_AGENT)
 }
 
 /// Has the HTTP proxy at the other end of `stream` connect it to `target`.
@@ -85,10 +79,5 @@ pub fn authorities(path: &std::path::Path) -> Result<Vec<Certificate>> {
 
 /// The innermost cause, without the URL, which may be a secret.
 pub fn cause(error: reqwest::Error) -> anyhow::Error {
-    let error = anyhow!(error.without_url());
-    let (root, text) = (error.root_cause(), error.root_cause().to_string());
-    match root.downcast_ref().map(io::Error::kind) {
-        Some(io::ErrorKind::ConnectionRefused) => Refused(text).into(),
-        _ => anyhow!(text),
-    }
+    anyhow!(anyhow!(error.without_url()).root_cause().to_string())
 }

@@ -3,6 +3,7 @@
 pub mod http;
 pub mod namespace;
 pub mod tls;
+pub mod tunnel_end;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -17,13 +17,14 @@ pub mod udp;
 mod undo_log;
 mod uplink;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use rtnetlink::packet_route::rule::{RuleAttribute, RuleUidRange};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -33,7 +34,7 @@ use crate::process::{Identity, Reaper};
 pub use link_setup::Claim;
 use link_setup::LinkSetup;
 use memory::Survey;
-use netlink::{Netlink, Table};
+use netlink::{Netlink, PacketSize, Table, TcpService};
 use undo_log::{Change, UndoLog};
 pub use uplink::Uplink;
 
@@ -71,12 +72,25 @@ pub struct Network {
     tables: Tables,
     /// Ticks at each change of a link, an address or a default route.
     changes: watch::Sender<()>,
+    /// Of the routes that vsup adds into the tunnel.
+    pub packet_size: Cell<PacketSize>,
 }
 
 impl Network {
     pub fn open(run_dir: &Path, reaper: Reaper, tables: Tables) -> Result<Rc<Self>> {
         let (netlink, undo_log) = (Netlink::open()?, UndoLog::open(run_dir));
-        Ok(Rc::new(Self { netlink, undo_log, reaper, tables, changes: watch::channel(()).0 }))
+        let changes = watch::channel(()).0;
+        let packet_size = Cell::default();
+        Ok(Rc::new(Self { netlink, undo_log, reaper, tables, changes, packet_size }))
+    }
+
+    /// Changes the routes into the tunnel, in the box and in the `rescue` namespace.
+    pub async fn resize_packets(&self, size: PacketSize, rescue: Option<&Netlink>) -> Result<()> {
+        self.packet_size.set(size);
+        for netlink in rescue.into_iter().chain([&self.netlink]) {
+            netlink.resize_tunnel_routes(self.tables.charon, size).await?;
+        }
+        Ok(())
     }
 
     pub async fn addresses(&self) -> Result<Vec<IpAddr>> {
@@ -190,8 +204,31 @@ impl Wans {
         networks: &[IpNet],
         management_ip: IpAddr,
     ) -> Result<()> {
+        let Network { netlink, tables, packet_size, .. } = &*self.network;
+        let size = packet_size.get();
+        netlink.add_tunnel_routes(tables.charon, networks, uplink.link, management_ip, size).await
+    }
+
+    /// Leaves the box's users, other than root, no route to these services.
+    pub async fn refuse_users(&self, services: &[TcpService]) -> Result<()> {
+        let users = RuleUidRange { start: 1, end: u32::MAX - 1 };
+        self.refuse(services, RuleAttribute::UidRange(users)).await
+    }
+
+    /// Makes a connection from the box's management IP to these services fail at once. The rescue
+    /// namespace would only drop its packets.
+    pub async fn refuse_from(&self, management_ip: IpAddr, services: &[TcpService]) -> Result<()> {
+        self.refuse(services, RuleAttribute::Source(management_ip)).await
+    }
+
+    async fn refuse(&self, services: &[TcpService], sender: RuleAttribute) -> Result<()> {
         let Network { netlink, tables, .. } = &*self.network;
-        netlink.add_tunnel_routes(tables.charon, networks, uplink.link, management_ip).await
+        let before_tunnel = Table { priority: tables.wan.priority, ..tables.reject };
+        for service in services {
+            netlink.add_unreachable(before_tunnel, service.network.addr()).await?;
+            netlink.add_rule_to(before_tunnel, *service, vec![sender.clone()]).await?;
+        }
+        Ok(())
     }
 
     pub async fn restore_charons_rule(&self, like: IpAddr) -> Result<()> {

@@ -3,14 +3,13 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::{TryStream, TryStreamExt};
 use ipnet::IpNet;
-use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressScope,
 };
@@ -21,7 +20,8 @@ use rtnetlink::packet_route::link::{
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType,
 };
-use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
+use rtnetlink::packet_route::{AddressFamily, IpProtocol};
 use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVeth, LinkVlan, RouteMessageBuilder};
 use tokio::sync::Mutex;
 
@@ -32,9 +32,43 @@ const COPY_STEP: u32 = 10_000;
 const COPIES: u32 = 64;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const BUSY_RETRIES: usize = 500;
-/// As on charon's own routes; see `swanctl/strongswan.conf.in`.
-const TUNNEL_MTU: u32 = 1150;
-const TUNNEL_MSS: u32 = 1090;
+
+/// How large the packets inside the tunnel get.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PacketSize {
+    /// As on charon's own routes; see `swanctl/strongswan.conf.in`.
+    #[default]
+    Full,
+    Small,
+}
+
+impl PacketSize {
+    pub const fn mtu(self) -> u32 {
+        match self {
+            Self::Full => 1150,
+            Self::Small => 576,
+        }
+    }
+
+    fn metrics(self) -> RouteAttribute {
+        const IPV6_AND_TCP_HEADERS: u32 = 60;
+        let mss = self.mtu() - IPV6_AND_TCP_HEADERS;
+        RouteAttribute::Metrics(vec![RouteMetric::Mtu(self.mtu()), RouteMetric::Advmss(mss)])
+    }
+}
+
+/// One TCP port, on each address of a network.
+#[derive(Clone, Copy, Debug)]
+pub struct TcpService {
+    pub network: IpNet,
+    pub port: u16,
+}
+
+impl From<SocketAddr> for TcpService {
+    fn from(address: SocketAddr) -> Self {
+        Self { network: address.ip().into(), port: address.port() }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
@@ -239,15 +273,31 @@ impl Netlink {
         networks: &[IpNet],
         link: u32,
         source: IpAddr,
+        size: PacketSize,
     ) -> Result<()> {
         for network in networks.iter().filter(|it| it.addr().is_ipv4() == source.is_ipv4()) {
             let route = RouteMessageBuilder::<IpAddr>::new()
                 .destination_prefix(network.network(), network.prefix_len())?
                 .pref_source(source)?;
             let mut route = route.table_id(table.id).output_interface(link).build();
-            let sizes = vec![RouteMetric::Mtu(TUNNEL_MTU), RouteMetric::Advmss(TUNNEL_MSS)];
-            route.attributes.push(RouteAttribute::Metrics(sizes));
+            route.attributes.push(size.metrics());
             self.add_route(route, format!("route {network} into the tunnel")).await?;
+        }
+        Ok(())
+    }
+
+    /// Changes the table's routes that have a size, whether vsup or charon has added them.
+    pub async fn resize_tunnel_routes(&self, table: Table, size: PacketSize) -> Result<()> {
+        let is_size = |attribute: &_| matches!(attribute, RouteAttribute::Metrics(_));
+        let is_sized = |route: &RouteMessage| {
+            table_of(route) == table.id && route.attributes.iter().any(is_size)
+        };
+        for mut route in self.routes(is_sized).await? {
+            // The kernel reports state in these flags, and refuses it in a request.
+            route.header.flags = Default::default();
+            route.attributes.retain(|attribute| !is_size(attribute));
+            route.attributes.push(size.metrics());
+            self.add_route(route, "change the size of the tunnel's packets").await?;
         }
         Ok(())
     }
@@ -270,6 +320,45 @@ impl Netlink {
         self.add_rule_for(table, source, vec![RuleAttribute::Source(source)]).await
     }
 
+    /// For what is sent to `service`, and fits the other selectors.
+    pub async fn add_rule_to(
+        &self,
+        table: Table,
+        service: TcpService,
+        mut selectors: Vec<RuleAttribute>,
+    ) -> Result<()> {
+        let TcpService { network, port } = service;
+        selectors.extend([
+            RuleAttribute::Destination(network.addr()),
+            RuleAttribute::IpProtocol(IpProtocol::Tcp),
+            RuleAttribute::DestinationPortRange(RulePortRange { start: port, end: port }),
+        ]);
+        self.add_rule_message(table, rule(network.addr().into(), network, selectors)).await
+    }
+
+    /// For what `service` answers.
+    pub async fn add_rule_from(&self, table: Table, service: TcpService) -> Result<()> {
+        let TcpService { network, port } = service;
+        let selectors = vec![
+            RuleAttribute::Source(network.addr()),
+            RuleAttribute::IpProtocol(IpProtocol::Tcp),
+            RuleAttribute::SourcePortRange(RulePortRange { start: port, end: port }),
+        ];
+        self.add_rule_message(table, rule(network, network, selectors)).await
+    }
+
+    /// For ICMP with this type of service, in the family of `like`.
+    pub async fn add_rule_for_icmp(&self, table: Table, like: IpAddr, tos: u8) -> Result<()> {
+        let protocol = if like.is_ipv4() {
+            IpProtocol::Icmp
+        } else {
+            IpProtocol::from(libc::IPPROTO_ICMPV6 as u8)
+        };
+        let mut rule = rule(like.into(), like.into(), vec![RuleAttribute::IpProtocol(protocol)]);
+        rule.header.tos = tos;
+        self.add_rule_message(table, rule).await
+    }
+
     /// For the family of `like`.
     pub async fn add_rule_for(
         &self,
@@ -277,15 +366,14 @@ impl Netlink {
         like: IpAddr,
         selectors: Vec<RuleAttribute>,
     ) -> Result<()> {
-        let rule = self.handle.rule().add().table_id(table.id).priority(table.priority);
-        let mut rule = rule.action(RuleAction::ToTable);
-        let message = rule.message_mut();
-        message.header.family = family_of(like);
-        if selectors.iter().any(|it| matches!(it, RuleAttribute::Source(_))) {
-            message.header.src_len = IpNet::from(like).prefix_len();
-        }
-        message.attributes.extend(selectors);
-        match rule.execute().await.map_err(cause) {
+        self.add_rule_message(table, rule(like.into(), like.into(), selectors)).await
+    }
+
+    async fn add_rule_message(&self, table: Table, rule: RuleMessage) -> Result<()> {
+        let mut request = self.handle.rule().add();
+        *request.message_mut() = rule;
+        let request = request.table_id(table.id).priority(table.priority);
+        match request.action(RuleAction::ToTable).execute().await.map_err(cause) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             added => added.context("cannot add a routing rule"),
         }
@@ -367,6 +455,21 @@ impl Netlink {
         }
         request().try_collect().await.map_err(cause)
     }
+}
+
+/// A source among the selectors gets the prefix of `from`, and a destination that of `to`.
+fn rule(from: IpNet, to: IpNet, selectors: Vec<RuleAttribute>) -> RuleMessage {
+    let mut rule = RuleMessage::default();
+    rule.header.family = family_of(from.addr());
+    for selector in &selectors {
+        match selector {
+            RuleAttribute::Source(_) => rule.header.src_len = from.prefix_len(),
+            RuleAttribute::Destination(_) => rule.header.dst_len = to.prefix_len(),
+            _ => {}
+        }
+    }
+    rule.attributes = selectors;
+    rule
 }
 
 async fn done(

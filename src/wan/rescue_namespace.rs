@@ -3,7 +3,7 @@
 //! What arrives for the management IP goes down the veth to the box's own ports, unless a rule
 //! keeps it here. The box has the same address on its end, and a rule that leads back.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
@@ -16,7 +16,7 @@ use rtnetlink::packet_route::rule::RuleAttribute::{
 use rtnetlink::packet_route::rule::RulePortRange;
 
 use super::Network;
-use super::netlink::{LOOPBACK, Link, Netlink, Table};
+use super::netlink::{LOOPBACK, Link, Netlink, Table, TcpService};
 use super::undo_log::Change;
 use crate::model::login::Port;
 use crate::net::namespace::Namespace;
@@ -27,9 +27,13 @@ const TO_BOX: &str = "box";
 pub const OWN_PORTS: RangeInclusive<u16> = Port::MAX + 1..=65534;
 /// What the box sends from the first port to the second answers a drill, and stays here.
 pub const PROBE_PORTS: (u16, u16) = (22, 847);
+/// Marks vsup's own pings, since an answer has the type of service of its request. The value is one
+/// for local use (RFC 2474).
+pub const OWN_PING_TOS: u8 = 0x0c;
 
 // In the order of their rules.
 const PROBE: Table = Table { id: 8477, priority: 10 };
+const REFUSED: Table = Table { id: 8479, priority: 15 };
 const FROM_BOX: Table = Table { priority: 20, ..BOX };
 const KEPT: Table = Table { priority: 30, ..LOCAL };
 const BOX: Table = Table { id: 8478, priority: 40 };
@@ -81,7 +85,26 @@ impl RescueNamespace {
         // IPv6 forwards nothing by a route over loopback, which would cost the box's own ports.
         let veth = if address.is_ipv6() { self.veth().await.ok() } else { None };
         let link = veth.map_or(LOOPBACK, |(_, own_end)| own_end.index);
-        self.netlink.add_tunnel_routes(self.network.tables.charon, subnets, link, address).await
+        let size = self.network.packet_size.get();
+        let table = self.network.tables.charon;
+        self.netlink.add_tunnel_routes(table, subnets, link, address, size).await
+    }
+
+    /// Lets nothing that comes from the box reach these services, or the relay's ports here.
+    pub async fn keep_box_from(&self, services: &[TcpService]) -> Result<()> {
+        let from_box = || Iifname(TO_BOX.into());
+        // A socket that is bound to the veth can send to this namespace's loopback.
+        let relay = IpAddr::from(Ipv4Addr::LOCALHOST);
+        let to_relay = vec![from_box(), RuleAttribute::Destination(relay)];
+        self.netlink.add_unreachable(REFUSED, relay).await?;
+        self.netlink.add_rule_for(REFUSED, relay, to_relay).await?;
+        for service in services {
+            self.netlink.add_unreachable(REFUSED, service.network.addr()).await?;
+            self.netlink.add_rule_to(REFUSED, *service, vec![from_box()]).await?;
+            // A rule sees no port in a fragment, so the box gets none of the answers either.
+            self.netlink.add_rule_from(KEPT, *service).await?;
+        }
+        Ok(())
     }
 
     /// Keeps connections to this port, which the box then never sees.
@@ -96,7 +119,7 @@ impl RescueNamespace {
 
     /// Makes the box's own ports answer on `address`. Safe to repeat, and mends what is missing.
     pub async fn connect_box(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
-        let Network { netlink, undo_log, tables, .. } = &*self.network;
+        let Network { netlink, undo_log, tables, packet_size, .. } = &*self.network;
         let (box_end, own_end) = self.veth().await?;
         undo_log.record(Change::ManagementIp(address));
         if !self
@@ -110,11 +133,13 @@ impl RescueNamespace {
             netlink.add_host_address(&box_end, address).await?;
         }
         // Only what the box itself sends from that address goes into the tunnel.
-        netlink.add_tunnel_routes(tables.charon, subnets, box_end.index, address).await?;
+        let size = packet_size.get();
+        netlink.add_tunnel_routes(tables.charon, subnets, box_end.index, address, size).await?;
         let from_box = vec![Iifname("lo".into()), RuleAttribute::Source(address)];
         netlink.add_rule_for(tables.charon, address, from_box).await?;
 
         self.netlink.add_host_route(BOX, address, own_end.index, None).await?;
+        self.netlink.add_rule_for_icmp(KEPT, address, OWN_PING_TOS).await?;
         self.netlink.add_catch_all(PROBE, address).await?;
         let (from, to) = PROBE_PORTS;
         for (table, selectors) in [

@@ -18,9 +18,10 @@ use super::path::{NextHop, Path};
 use crate::model::route::Way;
 use crate::net::Stream;
 
-/// Segments fit any path, even one that drops ICMP.
-const MTU: usize = 1280;
-const MSS: u32 = 1220;
+/// Segments fit any path, even one that drops large packets and sends no ICMP. A stream stalls for
+/// good at the first segment that does not.
+const MTU: usize = 640;
+const MSS: u32 = 580;
 /// A larger one would let a burst overflow the packet socket.
 const WINDOW_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 16 << 10;

@@ -1,10 +1,12 @@
 //! Who may post which alarms to the controller, and what it does with them.
 
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::fs::File;
+use std::net::TcpStream;
+use std::path::PathBuf;
 
+use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::SIGKILL;
 use serde_json::{Value, json};
-use socket2::{Domain, Socket, Type};
 
 use crate::rig::*;
 
@@ -15,32 +17,41 @@ pub fn event(branch: &str, address: &str, seq: u64, state: &str) -> Value {
         "cause": {"service": "app", "exit": "signal 9", "restarts": 4}})
 }
 
-/// A box sends into its tunnel only from its management IP.
-fn management_ip(host: &Host) -> Option<IpAddr> {
-    let listed = host.sh("ip -brief address show to 10.255.64.0/18");
-    let line = listed.lines().find(|line| line.starts_with("vsup"))?;
-    line.split_whitespace().nth(2)?.split_once('/')?.0.parse().ok()
+/// The namespace that vsup posts from on this host, if it has a tunnel there. Only root can enter it.
+fn rescue_namespace(host: &Host) -> Option<File> {
+    let is_its_charon = |process: &PathBuf, run: &str| {
+        let variables = std::fs::read(process.join("environ")).unwrap_or_default();
+        let config = format!("STRONGSWAN_CONF={DIR}/{}/{run}/charon/", host.name);
+        String::from_utf8_lossy(&variables).contains(&config)
+    };
+    // A hub's tunnel goes before the charon that answers its own branches.
+    ["run/upstream", "run"].into_iter().find_map(|run| {
+        let mut processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+        File::open(processes.find(|process| is_its_charon(process, run))?.join("ns/net")).ok()
+    })
+}
+
+/// Runs `work` where vsup speaks as the branch, or with no tunnel on the host itself.
+pub fn as_vsup<T: Send>(host: &Host, work: impl FnOnce() -> T + Send) -> T {
+    host.within(|| {
+        if let Some(namespace) = rescue_namespace(host) {
+            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+        }
+        work()
+    })
 }
 
 pub fn connect_to_intake() -> TcpStream {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    socket.bind(&SocketAddr::new(management_ip(&Host::BRANCH).unwrap(), 0).into()).unwrap();
-    socket.connect(&SocketAddr::from(([10, 255, 0, 1], 8470)).into()).unwrap();
-    socket.into()
+    as_vsup(&Host::BRANCH, || TcpStream::connect("10.255.0.1:8470")).unwrap()
 }
 
 /// The HTTP status, or 0 with no answer.
 pub fn post(from: &Host, options: &str, body: impl ToString) -> u16 {
-    let source = management_ip(from).map(|it| format!("--interface {it}")).unwrap_or_default();
     let file = write(&format!("bodies/{}", fastrand::u64(..)), body.to_string());
     let curl = "curl -s --noproxy '*' -m 30 -o /dev/null -w '%{http_code}'";
     let target = "http://10.255.0.1:8470/v1/alarms";
-    from.sh(&format!(
-        "{curl} {source} {options} --data-binary @{} {target} || true",
-        file.display()
-    ))
-    .parse()
-    .unwrap()
+    let script = format!("{curl} {options} --data-binary @{} {target} || true", file.display());
+    as_vsup(from, || sh(&script)).parse().unwrap()
 }
 
 #[test]

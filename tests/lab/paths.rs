@@ -57,6 +57,36 @@ fn a_controller_is_dialled_on_its_port() {
     });
 }
 
+#[test]
+fn an_alarm_url_with_https_and_a_password_is_verified_and_gets_the_alarm() {
+    lab(|| {
+        let (responder, sink) = staging();
+        sh("cd /run/lab; for name in ca other own; do pki --gen --type ecdsa --outform pem >$name.key; done
+            for name in ca other; do pki --self --ca --in $name.key --dn CN=$name --outform pem >$name.pem; done
+            pki --issue --cacert ca.pem --cakey ca.key --type priv --in own.key --dn CN=intake \
+                --san 10.255.0.1 --flag serverAuth --outform pem >own.pem; cp other.pem trusted.pem");
+        let listen = "OPENSSL-LISTEN:443,fork,verify=0,cert=/run/lab/own.pem,key=/run/lab/own.key";
+        let _front = Process::start(
+            "tls",
+            responder.host.command("socat").args([listen, "TCP:10.255.0.1:8470"]),
+        );
+        let mut branch = Branch::new(Branch::APP);
+        branch.import(&SNAPSHOT.replace("http://10.255.0.1:8470", "https://noc:p%40ss@10.255.0.1"));
+        branch.start_as(branch.command("run").env("SSL_CERT_FILE", path("trusted.pem")));
+        branch.vsup("maintenance enter").succeeded();
+        branch.until("the refusal", |status| {
+            status.0["alarms"].to_string().contains("UnknownIssuer")
+        });
+
+        sh("cp /run/lab/ca.pem /run/lab/trusted.pem");
+        let headers = sink.got(MAINTENANCE, "raised").headers;
+        assert_eq!(
+            [&headers["authorization"], &headers["host"]],
+            ["Basic bm9jOnBAc3M=", "10.255.0.1"]
+        );
+    });
+}
+
 fn call_home(outer_ipv6: bool, inner_ipv6: bool) {
     let internet = Internet::new();
     let (mut config, mut intake) = (Responder::sample(), "10.255.0.1:8470");

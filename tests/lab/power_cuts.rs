@@ -11,7 +11,7 @@ use fastrand::Rng;
 use nix::sys::signal::SIGKILL;
 use serde_json::json;
 
-use crate::intake::event;
+use crate::intake::{as_vsup, event};
 use crate::rig::*;
 
 const ADDRESS: &str = "10.255.64.1";
@@ -79,9 +79,10 @@ impl Site {
         let mut alarm = || {
             let state = if alarms.is_multiple_of(2) { "raised" } else { "cleared" };
             let body = event("A", ADDRESS, *alarms + 1, state).to_string();
-            let mut curl = host.command("curl");
+            let mut curl = std::process::Command::new("curl");
             curl.args(["-sf", "--noproxy", "*", "--interface", ADDRESS, "-m", "0.5", "-d", &body]);
-            *alarms += u64::from(finish(curl.arg("http://10.255.0.1:8470/v1/alarms")).code == 0);
+            curl.arg("http://10.255.0.1:8470/v1/alarms");
+            *alarms += u64::from(as_vsup(host, || finish(&mut curl)).code == 0);
         };
         let mut order = || {
             let enter = in_maintenance.take() != Some(true);

@@ -13,7 +13,7 @@ const DELETE_FOREIGN_RULES_AND_ROUTES: &str = "ip rule | while IFS=: read -r pri
 done";
 
 /// As in a container that has only the rights of a network administrator.
-fn without_namespaces(branch: &Branch, arguments: &str) -> Command {
+pub fn without_namespaces(branch: &Branch, arguments: &str) -> Command {
     let (vsup, mut command) = (branch.command(arguments), Command::new("setpriv"));
     command.arg("--bounding-set=-sys_admin").arg(vsup.get_program()).args(vsup.get_args());
     command.envs(vsup.get_envs().map(|(name, value)| (name, value.unwrap())));

@@ -1,6 +1,5 @@
 //! One attempt to bring a tunnel up.
 
-use std::convert::Infallible;
 use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
@@ -9,6 +8,7 @@ use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use super::narrow_path::{DROPS_FULL_SIZE, Detour};
 use super::path::Search;
 use super::race::Race;
 use super::setbacks::Setback;
@@ -21,12 +21,14 @@ use crate::ipsec::diagnosis::NO_ANSWER;
 use crate::ipsec::relay::{self, Relay};
 use crate::ipsec::rounds::{Access, Attempt, AttemptId, Report, TunnelEvent};
 use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
+use crate::ipsec::usability::{self, Findings};
 use crate::model::route::{Refusal, Route, Step, StepError};
-use crate::model::snapshot::Controller;
+use crate::model::snapshot::{Controller, Credential};
 use crate::net::namespace;
 use crate::process::Launch;
 use crate::process::helper::Helper;
 use crate::wan::Claim;
+use crate::wan::netlink::PacketSize;
 use crate::wan::rescue_namespace::RescueNamespace;
 
 const ATTEMPT: Duration = Duration::from_secs(10);
@@ -43,10 +45,20 @@ struct Call {
     progress: watch::Sender<Progress>,
 }
 
+impl Call {
+    fn new(route: Route, candidate: Candidate, deadline: Instant) -> Self {
+        Self { route, candidate, deadline, progress: Default::default() }
+    }
+}
+
+/// How a call ends: its tunnel gives way to another path, or it fails or is lost.
+type Outcome = Result<Detour, StepError>;
+
 enum Lead {
     /// With no call, charon had nothing to dial.
     Failed(Option<Call>, StepError),
     Overtaken(Route, Candidate),
+    GaveWay(Call, Box<Detour>),
 }
 
 impl Driver {
@@ -59,7 +71,7 @@ impl Driver {
         context.keep_wans(&attempt.route, attempt.access);
         context.make_namespace().await;
         let race = Race::new(&context, attempt, deadline);
-        let (mut call, mut error) = match self.lead(attempt, &race, deadline).await {
+        let (call, outcome) = match self.lead(attempt, &race, deadline).await {
             Lead::Failed(call, mut error) => {
                 if let Some(call) = call.as_ref().filter(|_| error.cause == NO_ANSWER)
                     && let Some(fault) = context.network.fault_on(&call.candidate.path).await
@@ -73,41 +85,17 @@ impl Driver {
                     context.setbacks.borrow_mut().note(&attempt.route, None, Setback::Silence);
                     return error;
                 };
-                (call, error)
+                (call, Err(error))
             }
+            Lead::GaveWay(call, detour) => (call, Ok(*detour)),
             Lead::Overtaken(route, candidate) => {
                 let problem = attempt.route.wan.as_ref().and_then(|wan| context.wans.problem(wan));
                 let silence = || Step::Ike.failed("no answer before another path had one");
                 let error = problem.map_or_else(silence, |problem| Step::Wan.failed(problem));
-                let event = TunnelEvent::Overtaken(route.clone().into(), error);
-                context.report(Report::Tunnel(attempt.id, event));
-                let mut call = Call { route, candidate, deadline, progress: Default::default() };
-                let error = self.call_anew(attempt, &mut call, Duration::ZERO).await;
-                (call, error)
+                self.move_to(attempt, Detour(route, candidate), error).await
             }
         };
-        // A large controller may ready a branch's address only once the branch has called.
-        for pause in PAUSES_FOR_AN_ADDRESS {
-            if error.refusal == Some(Refusal::NoAddress) {
-                error = self.call_anew(attempt, &mut call, pause).await;
-            }
-        }
-        if error.step == Step::Authentication {
-            let context = context.clone();
-            tokio::task::spawn_local(async move { context.revocation_lists.fetch_again().await });
-        }
-        // If charon cannot run with userspace ESP either, the kernel gets another try.
-        self.kernel_refused &= error.step != Step::Charon;
-        self.kernel_refused |= error.refusal == Some(Refusal::KernelEsp);
-        if self.last_up.is_none() && error.step != Step::Charon {
-            let setback = match *call.progress.borrow() {
-                Progress::Starting | Progress::Sent => Setback::Silence,
-                Progress::Answered if error.refusal == Some(Refusal::Stalled) => Setback::Loss,
-                Progress::Answered => Setback::Refusal,
-            };
-            context.setbacks.borrow_mut().note(&call.route, Some(&call.candidate), setback);
-        }
-        error
+        self.follow(attempt, call, outcome).await
     }
 
     pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> StepError {
@@ -115,8 +103,105 @@ impl Driver {
         drop(context.program.output.for_helper(context.program.role.log));
         context.keep_wans(&record.route, record.access);
         tracing::info!("adopted charon, pid {}", record.charon.process.pid);
-        let Err(error) = self.hold(id, record, false).await;
-        error
+        // The last vsup may have made the packets small, and the path is probed anew.
+        context.resize_packets(PacketSize::Full).await;
+        let attempt = Attempt {
+            id,
+            access: record.access,
+            route: record.route.clone(),
+            rivals: Vec::new(),
+            follows_one_way: false,
+            is_quiet: false,
+            proves_path_first: false,
+        };
+        let detour = match self.hold(&attempt, record).await {
+            Ok(detour) => detour,
+            Err(error) => return error,
+        };
+        let reason = Step::Tunnel.failed(DROPS_FULL_SIZE);
+        let (call, outcome) = self.move_to(&attempt, detour, reason).await;
+        self.follow(&attempt, call, outcome).await
+    }
+
+    /// Goes from call to call, for as long as one that has ended leaves another path to try.
+    async fn follow(
+        &mut self,
+        attempt: &Attempt,
+        mut call: Call,
+        mut outcome: Outcome,
+    ) -> StepError {
+        let context = self.context.clone();
+        // A narrow path still carries the alarm, so it is taken up again if its detour fails.
+        let mut narrow_path = None;
+        loop {
+            // A large controller may ready a branch's address only once the branch has called.
+            for pause in PAUSES_FOR_AN_ADDRESS {
+                if matches!(outcome, Err(StepError { refusal: Some(Refusal::NoAddress), .. })) {
+                    outcome = self.call_anew(attempt, &mut call, pause).await;
+                }
+            }
+            let (detour, reason) = match outcome {
+                Ok(detour) => {
+                    narrow_path = Some(Detour(call.route, call.candidate));
+                    (detour, Step::Tunnel.failed(DROPS_FULL_SIZE))
+                }
+                Err(error) => {
+                    self.note_failure(&call, &error, narrow_path.is_some());
+                    if self.last_up.is_some() {
+                        return error;
+                    }
+                    if error.step == Step::Charon {
+                        return context.explain_charon(&call.route, error).await;
+                    }
+                    // A handshake stalls where its large packets are dropped.
+                    let detour = match narrow_path.take() {
+                        None if error.refusal == Some(Refusal::Stalled) => {
+                            context.find_detour(attempt).await
+                        }
+                        way_back => way_back,
+                    };
+                    let Some(detour) = detour else { return error };
+                    (detour, error)
+                }
+            };
+            (call, outcome) = self.move_to(attempt, detour, reason).await;
+        }
+    }
+
+    async fn move_to(
+        &mut self,
+        attempt: &Attempt,
+        Detour(route, candidate): Detour,
+        reason: StepError,
+    ) -> (Call, Outcome) {
+        let event = TunnelEvent::Overtaken(route.clone().into(), reason);
+        self.context.report(Report::Tunnel(attempt.id, event));
+        self.context.detours.send_replace(());
+        self.last_up = None;
+        let mut call = Call::new(route, candidate, Instant::now());
+        let outcome = Box::pin(self.call_anew(attempt, &mut call, Duration::ZERO)).await;
+        (call, outcome)
+    }
+
+    fn note_failure(&mut self, call: &Call, error: &StepError, is_detour: bool) {
+        if error.step == Step::Authentication {
+            let context = self.context.clone();
+            tokio::task::spawn_local(async move { context.revocation_lists.fetch_again().await });
+        }
+        // If charon cannot run with userspace ESP either, the kernel gets another try.
+        self.kernel_refused &= error.step != Step::Charon;
+        self.kernel_refused |= error.refusal == Some(Refusal::KernelEsp);
+        if self.last_up.is_some() || error.step == Step::Charon {
+            return;
+        }
+        let setback = match *call.progress.borrow() {
+            // A detour has answered a probe. As mere silence, it would cost the tunnel again.
+            Progress::Starting | Progress::Sent if is_detour => Setback::Loss,
+            Progress::Starting | Progress::Sent => Setback::Silence,
+            Progress::Answered if error.refusal == Some(Refusal::Stalled) => Setback::Loss,
+            Progress::Answered => Setback::Refusal,
+        };
+        self.context.setbacks.borrow_mut().note(&call.route, Some(&call.candidate), setback);
     }
 
     /// charon dials the best candidate at once, so a sound path costs no probe.
@@ -131,12 +216,7 @@ impl Driver {
         };
         let error = match found.map(|found| context.setbacks.borrow().leader(route, found)) {
             Ok(Some(candidate)) => {
-                let call = Call {
-                    route: route.clone(),
-                    candidate,
-                    deadline,
-                    progress: Default::default(),
-                };
+                let call = Call::new(route.clone(), candidate, deadline);
                 let mut progress = call.progress.subscribe();
                 let unanswered = async {
                     let _ = progress.wait_for(|it| *it >= Progress::Sent).await;
@@ -148,12 +228,15 @@ impl Driver {
                     race.tls_problem.take();
                     pending().await
                 };
-                let error = tokio::select! {
+                let outcome = tokio::select! {
                     biased;
-                    Err(error) = self.bring_up(attempt, &call) => error,
+                    outcome = self.bring_up(attempt, &call) => outcome,
                     (route, candidate) = unanswered => return Lead::Overtaken(route, candidate),
                 };
-                return Lead::Failed(Some(call), error);
+                return match outcome {
+                    Ok(detour) => Lead::GaveWay(call, detour.into()),
+                    Err(error) => Lead::Failed(Some(call), error),
+                };
             }
             Ok(None) => Step::Ike.failed(NO_ANSWER),
             Err(error) => {
@@ -173,21 +256,15 @@ impl Driver {
         }
     }
 
-    async fn call_anew(
-        &mut self,
-        attempt: &Attempt,
-        call: &mut Call,
-        pause: Duration,
-    ) -> StepError {
+    async fn call_anew(&mut self, attempt: &Attempt, call: &mut Call, pause: Duration) -> Outcome {
         self.tear_down(false).await;
         tokio::time::sleep(pause).await;
         let _ = self.context.restore_path(&call.route, call.candidate.ends(), &mut None).await;
         (call.deadline, call.progress) = (Instant::now() + ATTEMPT, Default::default());
-        let Err(error) = self.bring_up(attempt, call).await;
-        error
+        self.bring_up(attempt, call).await
     }
 
-    async fn bring_up(&mut self, attempt: &Attempt, call: &Call) -> Result<Infallible, StepError> {
+    async fn bring_up(&mut self, attempt: &Attempt, call: &Call) -> Outcome {
         let (context, of_charon) = (self.context.clone(), |error| Step::Charon.failed(error));
         let (Call { route, candidate, .. }, ends) = (call, call.candidate.ends());
         context.write_swanctl(route, Some(ends).filter(|_| candidate.transport.proxy().is_none()));
@@ -207,6 +284,8 @@ impl Driver {
             candidate: Some(candidate.clone()),
         };
         context.store(record.clone());
+        // Done while charon starts. A failure must not stop a rescue, and `status` warns of it.
+        let _ = context.guard_intakes(route).await;
         let mut dialled = ends;
         if let Some(rescue) = context.namespace() {
             let relay =
@@ -227,7 +306,7 @@ impl Driver {
         swanctl.revocation_lists = context.revocation_lists.all();
         let credential = &route.snapshot.credential;
         connection::initiate(charon, &swanctl, credential, deadline, &call.progress).await?;
-        self.hold(attempt.id, &record, attempt.is_quiet).await
+        self.hold(attempt, &record).await
     }
 }
 
@@ -237,6 +316,22 @@ impl Context {
         if access == Access::Wans {
             self.wans.keep(&route.snapshot.wans, Claim::Named);
             self.wans.keep(route.wan.as_slice(), Claim::Guessed);
+        }
+    }
+
+    /// Only charon's own output tells which library or plugin it lacks, and a check-in keeps none.
+    /// So another charon is started, and asked.
+    async fn explain_charon(self: Rc<Self>, route: &Route, error: StepError) -> StepError {
+        let uses_certificates = matches!(route.snapshot.credential, Credential::Certificate(_));
+        // As a task, it stops its charon even if the attempt is ended meanwhile.
+        let examined = tokio::task::spawn_local(async move {
+            let settings = self.program.settings.borrow().clone();
+            usability::examine_with(&self.program.reaper, &settings, &[], uses_certificates).await
+        });
+        match examined.await {
+            Ok(Err(fault)) => Step::Charon.failed(fault),
+            Ok(Ok(Findings { no_esp: Some(fault), .. })) => Step::Charon.failed(fault),
+            Ok(Ok(_)) | Err(_) => error,
         }
     }
 

@@ -76,6 +76,7 @@ impl Driver {
             relay.end(SIGTERM).await;
         }
         context.record.take();
+        context.forget_path();
         let _ = context.record_file.remove();
         if wans {
             (self.kernel_refused, self.last_up) = (false, None);
@@ -92,7 +93,9 @@ impl Driver {
                     rescue.clear().await,
                 )),
                 None if context.wans.has_claimed_tables() => {
-                    stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default())
+                    stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default());
+                    // Last, since the keys of a charon that was killed have carried traffic so far.
+                    let _ = xfrm::unblock(context.program.role.mark).await;
                 }
                 None => {}
             }

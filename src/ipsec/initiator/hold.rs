@@ -1,19 +1,22 @@
 //! The life of a tunnel that is up.
 
 use std::convert::Infallible;
+use std::future::pending;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
 use futures_util::FutureExt;
+use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use super::narrow_path::Detour;
 use super::{Context, Driver, Record};
 use crate::ipsec::charon::EspIn;
 use crate::ipsec::connection::{self, Watch};
-use crate::ipsec::rounds::{AttemptId, Report, TunnelEvent};
+use crate::ipsec::rounds::{Attempt, Report, TunnelEvent};
 use crate::ipsec::sa::Sa;
 use crate::ipsec::swanctl::Ends;
 use crate::ipsec::xfrm;
@@ -27,15 +30,37 @@ const CHECK_EVERY: Duration = Duration::from_secs(3);
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
 /// A slower revocation list is applied once the tunnel is in use.
 const REVOCATION_WAIT: Duration = Duration::from_millis(500);
+/// A slow path can take longer to probe than the policy waits for a silent attempt.
+const STILL_PROBING_EVERY: Duration = Duration::from_secs(5);
 
 impl Driver {
-    /// Reports the tunnel as up, and watches it until it is not.
+    /// Reports the tunnel as up, and watches it until it is lost or should give way.
     pub(super) async fn hold(
         &mut self,
-        id: AttemptId,
+        attempt: &Attempt,
         record: &Record,
-        is_quiet: bool,
+    ) -> Result<Detour, StepError> {
+        let context = self.context.clone();
+        let (routed, management_ip) = oneshot::channel();
+        let watching_path = async {
+            let Ok(address) = management_ip.await else { return pending().await };
+            context.watch_path(attempt, record, address).await
+        };
+        tokio::select! {
+            biased;
+            Err(error) = self.keep(attempt, record, routed) => Err(error),
+            detour = Box::pin(watching_path) => Ok(detour),
+        }
+    }
+
+    /// `routed` gets the management IP once packets can be sent from it.
+    async fn keep(
+        &mut self,
+        attempt: &Attempt,
+        record: &Record,
+        routed: oneshot::Sender<IpAddr>,
     ) -> Result<Infallible, StepError> {
+        let Attempt { id, is_quiet, .. } = *attempt;
         let (route, ends) = (&record.route, record.ends);
         let (context, of_charon) = (&self.context, |error| Step::Charon.failed(error));
         let charon = self.charon.as_mut().context("charon is gone").map_err(of_charon)?;
@@ -55,11 +80,20 @@ impl Driver {
         context.program.warnings.set("narrowed", narrowed);
         context.require_addresses(address, ends).await?;
         let (esp, mut uplink) = (charon.record.esp, None);
-        let routed = context.restore_routes(route, ends, (esp, &first), &mut uplink).await;
-        routed.map_err(|error| Step::Wan.failed(error))?;
+        let restored = context.restore_routes(route, ends, (esp, &first), &mut uplink).await;
+        restored.map_err(|error| Step::Wan.failed(error))?;
         let mut revocation = pin!(context.check_revocation(record).fuse());
         if let Ok(checked) = timeout(REVOCATION_WAIT, &mut revocation).await {
             checked?;
+        }
+        let _ = routed.send(address);
+        if attempt.proves_path_first {
+            while timeout(STILL_PROBING_EVERY, context.path_verdict()).await.is_err() {
+                // A move to the same route only restarts the policy's timer.
+                let reason = Step::Tunnel.failed("its path is being probed");
+                let event = TunnelEvent::Overtaken(route.clone().into(), reason);
+                context.report(Report::Tunnel(id, event));
+            }
         }
         context.report(Report::Tunnel(id, TunnelEvent::Up(address)));
         if let Some(candidate) = &record.candidate {
@@ -138,6 +172,7 @@ impl Context {
         uplink: &mut Option<Uplink>,
     ) -> Result<()> {
         let (address, subnets) = (sa.virtual_ip, connection::networks(sa));
+        let guarded = self.guard_intakes(route).await;
         let pinned = self.restore_path(route, ends, uplink).await;
         let Some(rescue) = self.namespace() else {
             self.wans.confine(address).await?;
@@ -151,14 +186,8 @@ impl Context {
         }
         // Whatever the box refuses, alarms and the rescue login still work.
         let connected = async {
-            if let Some(port) = route
-                .controller
-                .alarm_url
-                .as_ref()
-                .and_then(|it| it.reveal().port_or_known_default())
-            {
-                rescue.keep_answers_from(address, port).await?;
-            }
+            guarded?;
+            self.wans.refuse_from(address, &self.intakes_behind(route)).await?;
             rescue.connect_box(address, &subnets).await?;
             self.wans.confine(address).await
         };

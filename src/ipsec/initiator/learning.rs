@@ -8,7 +8,7 @@ use tokio::task::spawn_local;
 use super::{Context, Initiator};
 use crate::ipsec::carrier::{Candidate, Transport};
 use crate::ipsec::rounds::Report;
-use crate::model::endpoint::Host;
+use crate::model::endpoint::{Host, HttpUrl};
 use crate::model::route::{Ports, Route, Winner};
 use crate::model::snapshot::Snapshot;
 use crate::store::off_loop;
@@ -20,10 +20,13 @@ const GATHER: Duration = Duration::from_millis(100);
 
 impl Initiator {
     /// Looks up each name once, while there may still be a resolver to ask, and notes which ports
-    /// the snapshots mean.
+    /// and intakes the snapshots mean.
     pub fn learn<'a>(&self, snapshots: impl Iterator<Item = &'a Snapshot>) {
         let (mut learnt, mut ports) = (self.context.names_learnt.borrow_mut(), Vec::new());
+        let mut intakes = Vec::new();
         for Snapshot { controllers, wans, .. } in snapshots {
+            let urls = controllers.iter().filter_map(|controller| controller.alarm_url.as_ref());
+            intakes.extend(urls.filter_map(HttpUrl::socket));
             ports.extend(wans.iter().map(|wan| wan.interface.clone()));
             let proxies = wans.iter().filter_map(|wan| Some(&wan.proxy.as_ref()?.host));
             for host in controllers.iter().map(|it| &it.address).chain(proxies) {
@@ -38,6 +41,7 @@ impl Initiator {
                 }
             }
         }
+        self.context.known_intakes.replace(intakes);
         self.context.named_ports.send_replace(ports);
     }
 

@@ -4,13 +4,15 @@
 mod attempt;
 mod driver;
 mod hold;
+mod intake_guard;
 mod learning;
+mod narrow_path;
 mod path;
 mod race;
 mod setbacks;
 
 use std::cell::RefCell;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -34,6 +36,7 @@ use crate::model::name::InterfaceName;
 use crate::model::route::{Carrier, Route, Way};
 use crate::model::status::TunnelStatus;
 use crate::net::namespace::Namespace;
+use crate::net::tunnel_end::{BRANCH_MARK, HUB_MARK};
 use crate::process::helper::Helper;
 use crate::process::{Identity, Reaper};
 use crate::store::off_loop;
@@ -44,6 +47,7 @@ use crate::wan::memory::{Memory, MemoryFile};
 use crate::wan::rescue_namespace::RescueNamespace;
 use crate::wan::{Network, Tables, Wans, monitor};
 use driver::Driver;
+use narrow_path::PathVerdict;
 use setbacks::Setbacks;
 
 const FORMAT: Format = Format { kind: "tunnel", version: 1 };
@@ -53,11 +57,15 @@ pub struct Role {
     /// The name of its charon's log.
     log: &'static str,
     reqid: u32,
+    /// The bit of a socket's mark that lets it reach the intake, where there is no namespace.
+    mark: u32,
     tables: Tables,
 }
 
-pub const BRANCH: Role = Role { log: "charon", reqid: REQID, tables: Tables::BRANCH };
-pub const HUB: Role = Role { log: "upstream", reqid: REQID + 1, tables: Tables::HUB };
+pub const BRANCH: Role =
+    Role { log: "charon", reqid: REQID, mark: BRANCH_MARK, tables: Tables::BRANCH };
+pub const HUB: Role =
+    Role { log: "upstream", reqid: REQID + 1, mark: HUB_MARK, tables: Tables::HUB };
 
 /// What an initiator uses of the program that runs it.
 pub struct Program {
@@ -128,6 +136,11 @@ struct Context {
     named_ports: watch::Sender<Vec<InterfaceName>>,
     memory: RefCell<Memory>,
     setbacks: RefCell<Setbacks>,
+    /// Those of all snapshots.
+    known_intakes: RefCell<Vec<SocketAddr>>,
+    verdict: watch::Sender<PathVerdict>,
+    /// Ticks when an attempt leaves its path for another.
+    detours: watch::Sender<()>,
 }
 
 impl Initiator {
@@ -166,6 +179,9 @@ impl Initiator {
             names_learnt: RefCell::default(),
             named_ports: Default::default(),
             setbacks: RefCell::default(),
+            known_intakes: RefCell::default(),
+            verdict: Default::default(),
+            detours: Default::default(),
         });
         spawn_local(context.clone().follow_ports());
         let (commands, received) = watch::channel(Command::Disconnect);
@@ -194,10 +210,12 @@ impl Initiator {
         work: W,
     ) -> impl Future<Output = Option<W::Output>> + use<W> {
         let mut commands = self.commands.subscribe();
+        let mut detours = self.context.detours.subscribe();
         async move {
             tokio::select! {
                 biased;
                 _ = commands.changed() => None,
+                _ = detours.changed() => None,
                 outcome = work => Some(outcome),
             }
         }

@@ -30,6 +30,8 @@ pub struct Race<'a> {
     attempt: &'a Attempt,
     began: Instant,
     deadline: Instant,
+    /// Only paths that have not failed take part, and the WANs under a tunnel are left as they are.
+    is_for_detour: bool,
     /// Why the leading route's first TLS candidate failed, which charon's log cannot tell.
     pub tls_problem: RefCell<Option<String>>,
 }
@@ -45,7 +47,13 @@ struct Schedule {
 
 impl<'a> Race<'a> {
     pub fn new(context: &'a Context, attempt: &'a Attempt, deadline: Instant) -> Self {
-        Self { context, attempt, began: Instant::now(), deadline, tls_problem: RefCell::default() }
+        let began = Instant::now();
+        let tls_problem = RefCell::default();
+        Self { context, attempt, began, deadline, is_for_detour: false, tls_problem }
+    }
+
+    pub fn for_detour(context: &'a Context, attempt: &'a Attempt, deadline: Instant) -> Self {
+        Self { is_for_detour: true, ..Self::new(context, attempt, deadline) }
     }
 
     /// Returns the first to answer. `dialled` is the candidate that charon is trying.
@@ -73,7 +81,7 @@ impl<'a> Race<'a> {
         };
         tokio::select! {
             Some(winner) = entries.next() => winner,
-            never = doubting => never,
+            never = doubting, if !self.is_for_detour => never,
         }
     }
 
@@ -105,7 +113,9 @@ impl<'a> Race<'a> {
             Some((stream::iter(found.unwrap_or_default()), due))
         });
         let is_new = |candidate: &Candidate| {
-            let is_new = !schedule.probed.borrow().contains(candidate);
+            let is_left_out =
+                self.is_for_detour && self.context.setbacks.borrow().failures(route, candidate) > 0;
+            let is_new = !is_left_out && !schedule.probed.borrow().contains(candidate);
             schedule.probed.borrow_mut().extend(is_new.then(|| candidate.clone()));
             std::future::ready(is_new)
         };

@@ -14,6 +14,8 @@ pub enum Setback {
     Silence,
     /// The path lost the rest of the handshake, or the tunnel's traffic.
     Loss,
+    /// The path dropped the tunnel's full-size packets.
+    Narrow,
     /// The controller at that address would not have the branch, whatever the carrier.
     Refusal,
 }
@@ -36,6 +38,7 @@ impl Setbacks {
         self.count(route, |failed, setback| match setback {
             Setback::Silence => false,
             Setback::Loss => is_alike(failed, candidate),
+            Setback::Narrow => carries_esp_alike(failed, candidate),
             Setback::Refusal => failed.path.remote == candidate.path.remote,
         })
     }
@@ -60,6 +63,16 @@ impl Setbacks {
             candidate.as_ref().is_some_and(|it| counts(it, *setback))
         })
         .count()
+    }
+}
+
+/// ESP goes to the same UDP port, wherever IKE has begun.
+fn carries_esp_alike(one: &Candidate, other: &Candidate) -> bool {
+    match (&one.transport, &other.transport) {
+        (Transport::Udp(_), Transport::Udp(_)) => {
+            is_alike(one, &Candidate { transport: one.transport.clone(), path: other.path })
+        }
+        (Transport::Udp(_) | Transport::Tls { .. }, _) => is_alike(one, other),
     }
 }
 

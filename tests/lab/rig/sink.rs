@@ -81,6 +81,8 @@ impl Sink {
 
     fn serve(&self, mut stream: TcpStream) -> Option<()> {
         let mut reader = BufReader::new(&stream);
+        // An OPTIONS request only probes the path, and is no post.
+        let is_probe = reader.fill_buf().ok()?.starts_with(b"OPTIONS ");
         let lines =
             reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let field = |line: String| {
@@ -98,7 +100,7 @@ impl Sink {
             body: String::from_utf8(body).ok()?,
             answered,
         };
-        self.posts.lock().unwrap().push(post);
+        self.posts.lock().unwrap().extend((!is_probe).then_some(post));
         let head = "content-length: 0\r\nconnection: close\r\nlocation: /elsewhere";
         write!(stream, "HTTP/1.1 {answered} Lab\r\n{head}\r\n\r\n").ok()
     }

@@ -143,6 +143,7 @@ impl Supervisor {
             return wanted.then(|| Want {
                 only: (!drilling).then_some(only),
                 is_quiet,
+                proves_path_first: true,
                 ..Want::any(access)
             });
         };

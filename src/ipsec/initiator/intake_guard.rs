@@ -1,0 +1,60 @@
+//! Keeps everyone but vsup from the controllers' intakes.
+//!
+//! A controller knows a branch by its tunnel alone. So whoever could connect to the intake from the
+//! management IP could clear the branch's alarms and be offered its snapshot. The guard is in the
+//! kernel before charon dials, and stays there until charon has ended, whether or not vsup lives.
+
+use anyhow::Result;
+use ipnet::IpNet;
+
+use super::Context;
+use crate::config::controller::INTAKE_PORT;
+use crate::ipsec::xfrm;
+use crate::model::route::Route;
+use crate::wan::netlink::TcpService;
+
+impl Context {
+    /// Safe to repeat, and mends what is missing. A failure is also a warning in `status`.
+    pub(super) async fn guard_intakes(&self, route: &Route) -> Result<()> {
+        let intakes = self.intakes_behind(route);
+        let guarded = match self.namespace() {
+            Some(rescue) => rescue.keep_box_from(&intakes).await,
+            None => self.guard_in_box(&intakes).await,
+        };
+        let warning = |error| format!("others on this box may post as the branch: {error:#}");
+        self.program.warnings.set("intake", guarded.as_ref().err().map(warning));
+        guarded
+    }
+
+    /// The intakes of all known controllers that this route's tunnel may lead to.
+    pub(super) fn intakes_behind(&self, route: &Route) -> Vec<TcpService> {
+        let subnets: Vec<IpNet> = route.controller.subnets.iter().map(|subnet| subnet.0).collect();
+        let own_snapshot = route.snapshot.controllers.iter();
+        let mut addresses: Vec<_> =
+            own_snapshot.filter_map(|listed| listed.alarm_url.as_ref()?.socket()).collect();
+        addresses.extend(self.known_intakes.borrow().iter());
+        addresses.retain(|intake| subnets.iter().any(|subnet| subnet.contains(&intake.ip())));
+        addresses.sort();
+        addresses.dedup();
+        let mut intakes: Vec<_> = addresses.into_iter().map(TcpService::from).collect();
+
+        // A vsup controller has an intake even if the snapshot does not say where.
+        let named = route.controller.alarm_url.as_ref().and_then(|url| url.socket());
+        if named.is_none_or(|intake| intake.port() != INTAKE_PORT) {
+            for network in subnets {
+                intakes.push(TcpService { network: network.trunc(), port: INTAKE_PORT });
+            }
+        }
+        intakes
+    }
+
+    /// The IPsec policies are the guard, since a socket that is bound to a device gets past any
+    /// routing rule. The rules stand in where the kernel has no such policies, or they are flushed.
+    async fn guard_in_box(&self, intakes: &[TcpService]) -> Result<()> {
+        self.wans.claim_tables();
+        let blocked = xfrm::block_unmarked(intakes.to_vec(), self.program.role.mark).await;
+        // Not every user namespace can name all users, and the policies do not need the rules.
+        let _ = self.wans.refuse_users(intakes).await;
+        blocked
+    }
+}

@@ -1,0 +1,140 @@
+//! What is done about a path that drops the tunnel's full-size packets: it gives way to another,
+//! and until there is one, the tunnel's packets are made small.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::race::Race;
+use super::setbacks::Setback;
+use super::{Context, Initiator, Record};
+use crate::ipsec::carrier::Candidate;
+use crate::ipsec::packet_probe::{self, Finding};
+use crate::ipsec::rounds::Attempt;
+use crate::model::login::Trial;
+use crate::model::route::Route;
+use crate::net::tunnel_end::TunnelEnd;
+use crate::wan::netlink::PacketSize;
+
+pub const DROPS_FULL_SIZE: &str = "the path drops full-size packets";
+const WARNING: &str = "narrow path";
+/// In a rescue, the alarm has the tunnel to itself for this long.
+const ALARMS_HEAD_START: Duration = Duration::from_millis(500);
+const PROBE_EVERY: Duration = Duration::from_secs(60);
+const RETRY_UNKNOWN_AFTER: Duration = Duration::from_secs(10);
+const DETOUR_SEARCH: Duration = Duration::from_secs(5);
+
+/// Another path that has answered, for the attempt to go on with.
+pub struct Detour(pub Route, pub Candidate);
+
+/// What is known of the present tunnel's path.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum PathVerdict {
+    #[default]
+    Pending,
+    NotNarrow,
+    /// No other path has answered either.
+    Narrow,
+}
+
+impl Initiator {
+    /// A login trial runs on the box itself. So it proves a shell only if the path can carry one.
+    pub fn unless_narrow<T: Future<Output = Trial>>(
+        &self,
+        trial: T,
+    ) -> impl Future<Output = Trial> + use<T> {
+        let context = self.context.clone();
+        async move {
+            match context.path_verdict().await {
+                PathVerdict::Narrow => Trial::Failed(no_better_path()),
+                PathVerdict::Pending | PathVerdict::NotNarrow => trial.await,
+            }
+        }
+    }
+}
+
+impl Context {
+    /// Waits for the first verdict on the present tunnel.
+    pub(super) async fn path_verdict(&self) -> PathVerdict {
+        let mut verdicts = self.verdict.subscribe();
+        let verdict = verdicts.wait_for(|verdict| *verdict != PathVerdict::Pending).await;
+        verdict.map_or(PathVerdict::Pending, |verdict| *verdict)
+    }
+
+    /// Runs beside a tunnel, and returns only if that should give way.
+    pub(super) async fn watch_path(
+        &self,
+        attempt: &Attempt,
+        record: &Record,
+        address: IpAddr,
+    ) -> Detour {
+        if !attempt.proves_path_first {
+            sleep(ALARMS_HEAD_START).await;
+        }
+        self.until_packets_are_dropped(&record.route, address).await;
+        self.setbacks.borrow_mut().note(&record.route, record.candidate.as_ref(), Setback::Narrow);
+        self.resize_packets(PacketSize::Small).await;
+        if let Some(detour) = self.find_detour(attempt).await {
+            return detour;
+        }
+        self.program.warnings.set(WARNING, Some(no_better_path()));
+        self.verdict.send_replace(PathVerdict::Narrow);
+        loop {
+            sleep(PROBE_EVERY).await;
+            // charon may have put its own routes back.
+            self.resize_packets(PacketSize::Small).await;
+            let is_in_use = async || !self.sockets(address).await.inbound.is_empty();
+            if !is_in_use().await
+                && let Some(detour) = self.find_detour(attempt).await
+                && !is_in_use().await
+            {
+                return detour;
+            }
+        }
+    }
+
+    /// Probes the paths that have not failed yet. A tunnel that is up is not disturbed.
+    pub(super) async fn find_detour(&self, attempt: &Attempt) -> Option<Detour> {
+        let deadline = Instant::now() + DETOUR_SEARCH;
+        let race = Race::for_detour(self, attempt, deadline);
+        let (route, candidate) = timeout_at(deadline, Box::pin(race.run(None))).await.ok()?;
+        Some(Detour(route, candidate))
+    }
+
+    pub(super) fn forget_path(&self) {
+        self.verdict.send_replace(PathVerdict::Pending);
+        self.network.packet_size.set(PacketSize::Full);
+        self.program.warnings.set(WARNING, None);
+    }
+
+    /// TCP at both ends follows the routes, since their MSS is announced to the other side.
+    pub(super) async fn resize_packets(&self, size: PacketSize) {
+        let rescue = self.namespace();
+        let netlink = rescue.as_ref().map(|rescue| &rescue.netlink);
+        if let Err(error) = self.network.resize_packets(size, netlink).await {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    async fn until_packets_are_dropped(&self, route: &Route, address: IpAddr) {
+        let rescue = self.namespace();
+        let end = TunnelEnd { address, namespace: rescue.as_ref().map(|rescue| &rescue.namespace) };
+        loop {
+            let pause = match Box::pin(packet_probe::probe(end, &route.controller)).await {
+                Finding::Dropped => return,
+                Finding::Carried => PROBE_EVERY,
+                Finding::Unknown => RETRY_UNKNOWN_AFTER,
+            };
+            self.verdict.send_replace(PathVerdict::NotNarrow);
+            sleep(pause).await;
+        }
+    }
+}
+
+fn no_better_path() -> String {
+    format!(
+        "{DROPS_FULL_SIZE}, and no other path answers; a rescue falls back on small packets. \
+         Let UDP of 1280 bytes through both ways, or open the controller's tls_port"
+    )
+}

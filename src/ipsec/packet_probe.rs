@@ -1,0 +1,228 @@
+//! Finds out whether a tunnel carries packets of full size, both ways.
+//!
+//! A handshake and a short alarm pass a path that drops large packets, but no shell does. The
+//! probe asks the far side for an echo: by ping if that is answered, and otherwise by HTTP.
+
+use std::cell::Cell;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::Result;
+use etherparse::{IcmpEchoHeader, Icmpv4Header, Icmpv4Type};
+use reqwest::{Method, StatusCode};
+use socket2::{Protocol, SockRef, Type};
+use tokio::net::UdpSocket;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::model::endpoint::HttpUrl;
+use crate::model::snapshot::Controller;
+use crate::net::http;
+use crate::net::tunnel_end::TunnelEnd;
+use crate::wan::netlink::PacketSize;
+use crate::wan::rescue_namespace::OWN_PING_TOS;
+
+const SMALL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A full-size exchange gets this long, and four times what the small one before it took.
+const FULL_TIMEOUT: Duration = Duration::from_secs(1);
+/// A path is narrow once so many full-size exchanges were lost, each before a small one that passed.
+const LOSSES: usize = 3;
+const MAX_TRIES: usize = 6;
+const PING_AGAIN_AFTER: Duration = Duration::from_millis(300);
+/// A ping that is answered within this spares the intake a connection.
+const PING_HEAD_START: Duration = Duration::from_millis(30);
+const FULL_BYTES: usize = PacketSize::Full.mtu() as usize;
+/// How every release of the controller refuses another method.
+const CONTROLLERS_REFUSAL: &[u8] = b"use POST\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finding {
+    Carried,
+    Dropped,
+    /// Small packets get no answer either, so nothing shows that size is the trouble.
+    Unknown,
+}
+
+pub async fn probe(end: TunnelEnd<'_>, controller: &Controller) -> Finding {
+    let url = controller.alarm_url.as_ref();
+    let intake = url.and_then(HttpUrl::socket);
+    let first_host = || controller.subnets.first()?.0.hosts().next();
+    let host = intake.map(|intake| intake.ip()).or_else(first_host);
+    if let Some(ping) = host.and_then(|host| Ping::open(end, host).ok())
+        && ping.is_answered(end, intake).await
+    {
+        return compare(&Echo::Ping(ping)).await;
+    }
+    match url {
+        Some(url) => compare(&Echo::Http(Http { end, url, is_controller: false.into() })).await,
+        None => Finding::Unknown,
+    }
+}
+
+async fn compare(echo: &Echo<'_>) -> Finding {
+    let time_small = async || {
+        let began = Instant::now();
+        timeout(SMALL_TIMEOUT, echo.exchange(PacketSize::Small)).await.ok()?.ok()?;
+        Some(began.elapsed())
+    };
+    let Some(mut small_took) = time_small().await else { return Finding::Unknown };
+    let mut losses = 0;
+    for _ in 0..MAX_TRIES {
+        match timeout(FULL_TIMEOUT + 4 * small_took, echo.exchange(PacketSize::Full)).await {
+            Ok(Ok(())) => return Finding::Carried,
+            // A refusal or a reset is no loss.
+            Ok(Err(_)) => continue,
+            Err(_) => {}
+        }
+        let Some(took) = time_small().await else { continue };
+        small_took = took;
+        losses += 1;
+        if losses == LOSSES {
+            return Finding::Dropped;
+        }
+    }
+    Finding::Unknown
+}
+
+enum Echo<'a> {
+    Ping(Ping),
+    Http(Http<'a>),
+}
+
+impl Echo<'_> {
+    async fn exchange(&self, size: PacketSize) -> Result<()> {
+        match self {
+            Self::Ping(ping) => ping.exchange(size).await,
+            Self::Http(http) => Box::pin(http.exchange(size)).await,
+        }
+    }
+}
+
+struct Ping {
+    /// A raw socket, which is used like one for UDP.
+    socket: UdpSocket,
+    is_ipv4: bool,
+    id: u16,
+    /// An answer that comes late still counts.
+    has_full_answer: Cell<bool>,
+}
+
+impl Ping {
+    const ICMPV6_REQUEST: u8 = 128;
+    const ICMPV6_REPLY: u8 = 129;
+    const ICMPV4_REPLY: u8 = 0;
+
+    fn open(end: TunnelEnd, host: IpAddr) -> Result<Self> {
+        let protocol = if host.is_ipv4() { Protocol::ICMPV4 } else { Protocol::ICMPV6 };
+        let socket = end.socket(Type::RAW, protocol)?;
+        match host {
+            IpAddr::V4(_) => socket.set_tos_v4(OWN_PING_TOS.into())?,
+            IpAddr::V6(_) => socket.set_tclass_v6(OWN_PING_TOS.into())?,
+        }
+        socket.connect(&SocketAddr::new(host, 0).into())?;
+        Ok(Self {
+            socket: UdpSocket::from_std(socket.into())?,
+            is_ipv4: host.is_ipv4(),
+            id: fastrand::u16(..),
+            has_full_answer: false.into(),
+        })
+    }
+
+    /// Once the intake has answered a connection that was opened after the ping, no answer to the
+    /// ping is to come. That is known sooner than by any timeout that would suit a slow path.
+    async fn is_answered(&self, end: TunnelEnd<'_>, intake: Option<SocketAddr>) -> bool {
+        let overtaken = async {
+            let Some(intake) = intake else { return std::future::pending().await };
+            sleep(PING_HEAD_START).await;
+            if let Ok(stream) = end.connect(intake).await {
+                // With a reset, the intake takes it for no request.
+                let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = self.exchange(PacketSize::Small) => answer.is_ok(),
+            _ = timeout(SMALL_TIMEOUT, overtaken) => false,
+        }
+    }
+
+    /// Pings until there is an answer.
+    async fn exchange(&self, size: PacketSize) -> Result<()> {
+        let request = self.request(size);
+        while !(size == PacketSize::Full && self.has_full_answer.get()) {
+            self.socket.send(&request).await?;
+            if let Ok(answer) = timeout(PING_AGAIN_AFTER, self.answer_of(request.len())).await {
+                return answer;
+            }
+        }
+        Ok(())
+    }
+
+    fn request(&self, size: PacketSize) -> Vec<u8> {
+        let headers = if self.is_ipv4 { 28 } else { 48 };
+        let payload = vec![0; if size == PacketSize::Full { FULL_BYTES - headers } else { 0 }];
+        let echo = Icmpv4Type::EchoRequest(IcmpEchoHeader { id: self.id, seq: 0 });
+        let mut request = Icmpv4Header::with_checksum(echo, &payload).to_bytes().to_vec();
+        if !self.is_ipv4 {
+            // The layout is the same, and the kernel fills in the checksum.
+            request[0] = Self::ICMPV6_REQUEST;
+        }
+        request.extend(payload);
+        request
+    }
+
+    async fn answer_of(&self, length: usize) -> Result<()> {
+        let mut buffer = vec![0; FULL_BYTES];
+        loop {
+            let received = self.socket.recv(&mut buffer).await?;
+            // Only an IPv4 socket hands over the IP header.
+            let header = if self.is_ipv4 { usize::from(buffer[0] & 0xf) * 4 } else { 0 };
+            let reply = if self.is_ipv4 { Self::ICMPV4_REPLY } else { Self::ICMPV6_REPLY };
+            let message = buffer.get(header..received).unwrap_or_default();
+            let [kind, _, _, _, high, low, _, _, payload @ ..] = message else { continue };
+            if *kind != reply || [*high, *low] != self.id.to_be_bytes() {
+                continue;
+            }
+            if !payload.is_empty() {
+                self.has_full_answer.set(true);
+            }
+            if message.len() == length {
+                return Ok(());
+            }
+        }
+    }
+}
+
+struct Http<'a> {
+    end: TunnelEnd<'a>,
+    url: &'a HttpUrl,
+    /// The intake is vsup's own, as its answer to a small exchange shows.
+    is_controller: Cell<bool>,
+}
+
+impl Http<'_> {
+    /// Any answer will do. Another program's intake is asked only for its OPTIONS, which change
+    /// nothing there but prove only the way out.
+    async fn exchange(&self, size: PacketSize) -> Result<()> {
+        let url = self.url.reveal().clone();
+        let padding = "x".repeat(FULL_BYTES);
+        let response = match size {
+            PacketSize::Small => self.end.request(Method::OPTIONS, url, &|bare| bare).await?,
+            // A controller refuses a JSON string, and quotes all of it in its refusal.
+            PacketSize::Full if self.is_controller.get() => {
+                let body = format!("\"{padding}\"");
+                self.end.request(Method::POST, url, &|bare| bare.body(body.clone())).await?
+            }
+            PacketSize::Full => {
+                let pad = |bare: reqwest::RequestBuilder| bare.header("vsup-padding", &padding);
+                self.end.request(Method::OPTIONS, url, &pad).await?
+            }
+        };
+        if response.status() == StatusCode::METHOD_NOT_ALLOWED {
+            let body = http::body(response, CONTROLLERS_REFUSAL.len()).await;
+            self.is_controller.set(body.is_ok_and(|body| body == CONTROLLERS_REFUSAL));
+        } else if self.is_controller.get() {
+            http::body(response, 2 * FULL_BYTES).await?;
+        }
+        Ok(())
+    }
+}

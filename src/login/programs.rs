@@ -1,0 +1,33 @@
+//! Whether OpenSSH's programs can run. One that is installed may still lack a library.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::command::Command;
+use crate::process::{Launch, Reaper, find_program};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_OUTPUT_BYTES: u64 = 4096;
+
+/// The rescue login needs sshd, and a drill needs ssh to prove it.
+pub async fn require_both(reaper: &Reaper) -> Result<()> {
+    require_version(reaper, &super::find_sshd()?).await.context("the rescue login needs sshd")?;
+    require_ssh(reaper).await.context("a drill of the rescue login needs ssh")
+}
+
+pub async fn require_ssh(reaper: &Reaper) -> Result<()> {
+    let ssh = find_program("ssh").context("ssh is not installed; install openssh-client")?;
+    require_version(reaper, &ssh).await
+}
+
+/// An sshd that is too old to know `-V` names its version in its complaint.
+async fn require_version(reaper: &Reaper, program: &Path) -> Result<()> {
+    let command = Command::new(program.to_string_lossy(), &["-V"]);
+    let (exit, said) =
+        Launch::helper().output_of(reaper, &command, TIMEOUT, MAX_OUTPUT_BYTES).await?;
+    let last_words = said.lines().next_back().unwrap_or("it says nothing");
+    ensure!(said.contains("OpenSSH_"), "{} cannot run ({exit}): {last_words}", program.display());
+    Ok(())
+}

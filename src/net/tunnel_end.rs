@@ -1,0 +1,95 @@
+//! vsup's own connections into its tunnel. Their sockets carry a mark, which takes privileges to
+//! set, so that the kernel can tell them from those of the box's users.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use hyper::header::{ACCEPT, HOST};
+use hyper_util::rt::TokioIo;
+use reqwest::{Client, Method, RequestBuilder, Response};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use rustls_platform_verifier::BuilderVerifierExt;
+use socket2::{Domain, Protocol, Socket, Type};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio_rustls::TlsConnector;
+use url::{Position, Url};
+
+use super::namespace::{self, Namespace};
+use super::{Stream, http, tls};
+use crate::store::off_loop;
+
+/// A hub may run the supervisor too, and the kernel tells their policies apart by these bits.
+/// Every socket has both.
+pub const BRANCH_MARK: u32 = 0x2000_0000;
+pub const HUB_MARK: u32 = 0x4000_0000;
+
+#[derive(Clone, Copy)]
+pub struct TunnelEnd<'a> {
+    /// The management IP, from which routes lead only into the tunnel.
+    pub address: IpAddr,
+    pub namespace: Option<&'a Namespace>,
+}
+
+impl TunnelEnd<'_> {
+    pub fn socket(&self, kind: Type, protocol: Protocol) -> io::Result<Socket> {
+        let own = SocketAddr::new(self.address, 0);
+        let open = || Socket::new(Domain::for_address(own), kind.nonblocking(), Some(protocol));
+        let socket = namespace::within(self.namespace, open)?;
+        socket.set_mark(BRANCH_MARK | HUB_MARK)?;
+        socket.bind(&own.into())?;
+        Ok(socket)
+    }
+
+    pub async fn connect(&self, target: SocketAddr) -> io::Result<TcpStream> {
+        let socket = self.socket(Type::STREAM, Protocol::TCP)?;
+        socket.set_tcp_nodelay(true)?;
+        TcpSocket::from_std_stream(socket.into()).connect(target).await
+    }
+
+    /// Sends one request to `url`, whose host is an address. `fill` adds its headers and its body.
+    /// reqwest cannot mark a socket, so it only builds the request.
+    pub async fn request(
+        &self,
+        method: Method,
+        url: Url,
+        fill: &dyn Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
+        let target = *url.socket_addrs(|| None)?.first().context("the URL has no address")?;
+        let is_secure = url.scheme() == "https";
+        let path = url[Position::BeforePath..Position::AfterQuery].parse()?;
+        let host = url[Position::BeforeHost..Position::AfterPort].to_owned();
+        let client = http::builder().tls_certs_only([]).build().map_err(http::cause)?;
+        let request = fill(with_usual_headers(&client, method, url).header(HOST, host));
+        let request = request.build().and_then(hyper::Request::try_from);
+        let mut request = request.map_err(http::cause)?;
+        *request.uri_mut() = path;
+
+        let mut stream: Box<dyn Stream> = Box::new(self.connect(target).await?);
+        if is_secure {
+            let name = ServerName::from(target.ip());
+            stream = Box::new(verifying_connector().await?.connect(name, stream).await?);
+        }
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        // The task ends with the answer, or when the request is given up.
+        tokio::task::spawn_local(connection);
+        Ok(sender.send_request(request).await?.map(reqwest::Body::wrap).into())
+    }
+}
+
+fn with_usual_headers(client: &Client, method: Method, url: Url) -> RequestBuilder {
+    let request = client.request(method, url).header(ACCEPT, "*/*");
+    request.header(hyper::header::USER_AGENT, http::USER_AGENT)
+}
+
+async fn verifying_connector() -> Result<TlsConnector> {
+    let config = off_loop(|| {
+        let builder = ClientConfig::builder_with_provider(tls::provider().into());
+        let builder = builder.with_safe_default_protocol_versions()?.with_platform_verifier();
+        Ok(builder.context("cannot load the system's authorities")?.with_no_client_auth())
+    });
+    Ok(Arc::new(config.await?).into())
+}
