@@ -4,7 +4,7 @@ TEST_VARIABLES := VSUP_FAULTS,VSUP_SEED,VSUP_SEEDS
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo --preserve-env=$(TEST_VARIABLES)"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
 # The last release, which the long tests upgrade from.
-RELEASED = bf0cddb4e6ee1618603e4d531c7edc6d35b5baee
+RELEASED = a30d62f60de6e7263dee4af93c308ecd1bfcf976
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
 
 .PHONY: build deb demo demo-console test test-long test-faults test-seeds fuzz test-vm test-vm-long test-vm-changes test-vm-trixie bench lint

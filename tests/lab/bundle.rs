@@ -92,7 +92,7 @@ fn no_planted_secret_is_in_a_bundle_or_an_alarm() {
             });
             branch.vsup("maintenance leave --force").succeeded();
         }
-        assert!(controller.vsup("history A").out.contains("| TOKEN=********"));
+        controller.history_with("A", "| TOKEN=********");
         assert_has_no_secret(&controller.vsup("history A --json").succeeded(), &key);
         for sink in &sinks {
             sink.got(MAINTENANCE, "cleared");

@@ -98,7 +98,7 @@ services:\n  app: {command: test -e /run/lab/mended && exec sleep 600; cat /run/
     browser.press(&format!("<b>{}{}", Browser::TAB, Browser::ENTER));
     browser.until_text(".ack", "Acknowledged by noc, in the console");
     browser.until_text(".ack", "on it <b>");
-    assert!(controller.vsup("audit -n 1").succeeded().contains("noc, in the console"));
+    until("the entry", || controller.vsup("audit -n 1").out.contains("noc, in the console"));
     browser.take_picture(&format!("branch-{width}"));
     assert_is_sound(&browser, width);
 

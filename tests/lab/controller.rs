@@ -29,8 +29,7 @@ fn an_enrolled_branch_calls_home_and_its_alarm_is_logged_listed_and_cleared() {
             ["BRANCH1", "SN-BRANCH1", "10.255.64.2"]
         );
         assert_eq!((&first["connected"], &first["last_drill"]), (&json!(true), &json!(null)));
-        until("the line", || controller.alarm_log().len() == 1);
-        let line = &controller.alarm_log()[0];
+        let line = &controller.alarm_lines(1)[0];
         for field in [
             "+0000 alarmLog, applianceName=BRANCH1, tenantName=Acme, alarmType=branch-in-maintenance-mode, alarmKey=",
             ", generateTime=1",
@@ -59,9 +58,7 @@ fn an_enrolled_branch_calls_home_and_its_alarm_is_logged_listed_and_cleared() {
             .until_listed("BRANCH1", |it| it["alarms"] == json!([]) && it["connected"] == false);
         branch.vsup("drill").succeeded();
         controller.until_listed("BRANCH1", |it| it["last_drill"].is_string());
-        assert!(
-            matches!(&controller.alarm_log()[..], [only] if only.contains("alarmSeverity=cleared"))
-        );
+        assert!(controller.alarm_lines(1)[0].contains("alarmSeverity=cleared"));
     });
 }
 

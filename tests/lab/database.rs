@@ -43,8 +43,8 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
         third.vsup("rename B1 SHOP").succeeded();
         fleet.until_all_list("SHOP", |it| it["alarms"] == json!([MAINTENANCE]));
         until("the rename's events", || fleet.events().len() == 3);
-        assert!(other.vsup("history SHOP").succeeded().contains("ticket 7"));
-        assert!(third.web("/branch?name=SHOP").contains("ticket 7"));
+        other.history_with("SHOP", "ticket 7");
+        until("the page", || third.web("/branch?name=SHOP").contains("ticket 7"));
 
         other.vsup("revoke SHOP").succeeded();
         branch.blocked_by("refused this branch's key");
@@ -315,7 +315,7 @@ fn a_controller_starts_from_the_sample_of_the_first_schema() {
             .until_listed("A", |it| it["ack"]["note"] == "ticket 7" && it["rotating"] == true);
         fleet.sink.got(MAINTENANCE, "raised");
         assert!(controller.enroll("A").contains("BEGIN CERTIFICATE"));
-        assert!(controller.vsup("history A").succeeded().contains("raised"));
+        controller.history_with("A", "raised");
         assert!(controller.vsup("audit GONE").succeeded().contains("revoked"));
     });
 }

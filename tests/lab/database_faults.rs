@@ -201,9 +201,8 @@ fn a_controller_that_starts_beside_a_frozen_database_rescues_and_catches_up() {
         fleet.sink.got(MAINTENANCE, "raised");
         let second = &fleet.controllers[1];
         assert_eq!(finish(&mut second.ssh("B1", "id -u")).succeeded(), "0\n");
-        assert!(
-            second.web("/branch?name=B1").contains(MAINTENANCE) && second.alarm_log().len() == 1
-        );
+        second.alarm_lines(1);
+        assert!(second.web("/branch?name=B1").contains(MAINTENANCE));
         second.vsup("enroll B2 --chassis-id 2").refused(1, "cannot use the database: no answer");
 
         freeze(SIGCONT);
@@ -211,7 +210,7 @@ fn a_controller_that_starts_beside_a_frozen_database_rescues_and_catches_up() {
         fleet.until_all_list("B1", |it| {
             it["alarms"] == json!([MAINTENANCE]) && it["controller"] == "192.0.2.2"
         });
-        assert!(fleet.controllers[0].vsup("history B1").succeeded().contains("raised"));
+        fleet.controllers[0].history_with("B1", "raised");
     });
 }
 

@@ -20,7 +20,7 @@ fn a_rotated_key_in_the_first_snapshot_fails_over() {
         branch.crash("app", 4);
         sink.got(MAINTENANCE, "raised");
         assert_eq!(branch.status().tunnel("snapshot"), "BRANCH-PRESTAGING");
-        assert!(branch.vsup("events").out.contains("authentication failed"));
+        branch.journal_with("authentication failed");
     });
 }
 
@@ -71,8 +71,7 @@ fn a_blackout_longer_than_every_timer_heals() {
         responder.host.connect_to_branch(branch.tunnel_up());
         until("the alarm to be sent again", || sink.posts().len() > 1);
         assert!(!branch.status().is_raised(RESCUE_FAILED));
-        let events = branch.vsup("events").succeeded();
-        assert!(events.contains("fell silent"), "{events}");
+        branch.journal_with("fell silent");
         assert_eq!((responder.leases().len(), addresses_in("10.255.").len()), (1, 1));
     });
 }

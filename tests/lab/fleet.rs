@@ -90,7 +90,7 @@ fn an_ack_lasts_as_long_as_its_alarm_and_a_clear_has_the_labels_of_its_raise() {
         let branch = controller.called_by("A", Host::BRANCH);
         let labels = json!({"region": "north", "team": "noc"});
         assert_eq!(sink.got(MAINTENANCE, "raised").json()["labels"], labels);
-        assert!(controller.alarm_log()[0].contains(", label_region=north, "));
+        assert!(controller.alarm_lines(1)[0].contains(", label_region=north, "));
 
         finish(controller.command("ack a ticket 42").env("SUDO_USER", "noc")).succeeded();
         controller.end(SIGKILL);

@@ -1,6 +1,6 @@
 //! Branches follow the fleet's controllers as they come and go.
 
-use nix::sys::signal::{SIGHUP, SIGTERM};
+use nix::sys::signal::SIGTERM;
 use serde_json::{Value, json};
 
 use crate::rig::*;
@@ -9,17 +9,6 @@ fn join(fleet: &Fleet, name: &'static str, number: u8, more: &str) -> Controller
     let member = Controller::started(fleet.switch.host(name, number), &Fleet::config(number, more));
     member.until_in_step();
     member
-}
-
-/// Returns once the controller has started anew with `config`.
-#[track_caller]
-pub fn reload(controller: &Controller, config: &str) {
-    let starts = || log_of(controller).matches(" is controller ").count();
-    until("the last start in the log", || starts() > 0);
-    let before = starts();
-    controller.configure(config);
-    signal(controller.pid(), SIGHUP);
-    until("the reload", || starts() > before);
 }
 
 pub fn log_of(controller: &Controller) -> String {
@@ -81,13 +70,13 @@ fn branches_follow_a_members_tls_port_its_new_address_and_its_retirement() {
         let other = &fleet.controllers[0];
         let kept = format!("192.0.2.{kept}");
 
-        reload(&member, &Fleet::config(changed, "check_in: 2s\ntls_port: 8443\n"));
+        member.reload_with(&Fleet::config(changed, "check_in: 2s\ntls_port: 8443\n"));
         until("the TLS port", || stored_controllers(&branch)[1]["tls_port"] == 8443);
 
         member.host.sh(&format!(
             "ip addr del 192.0.2.{changed}/24 dev wan0; ip addr add 192.0.2.9/24 dev wan0"
         ));
-        reload(&member, &Fleet::config(9, Controller::CHECK_IN));
+        member.reload_with(&Fleet::config(9, Controller::CHECK_IN));
         until_it_knows(&branch, &["192.0.2.1", "192.0.2.2", "192.0.2.9"]);
         other.vsup(&format!("retire 192.0.2.{changed}")).succeeded();
         until_it_knows(&branch, &[&kept, "192.0.2.9"]);
@@ -111,7 +100,7 @@ fn a_member_that_works_alone_takes_no_controller_from_a_snapshot() {
         branch.import(&snapshot);
 
         // The rest of an offer still arrives, which shows that one was taken.
-        reload(&fleet.controllers[0], &Fleet::config(1, "check_in: 3s\n"));
+        fleet.controllers[0].reload_with(&Fleet::config(1, "check_in: 3s\n"));
         until("the new interval", || branch.json("snapshot show")["check_in"] == "3s");
         assert_eq!(addresses_of(&branch), ["192.0.2.1", "192.0.2.2"]);
         fleet.controllers[0].end(SIGTERM);
@@ -141,9 +130,9 @@ fn branches_follow_a_peer_that_is_added_and_removed() {
         let alone = [Controller::MAIN, Controller::CHECK_IN].concat();
         let (main, _switch) = Controller::main(Controller::CHECK_IN);
         let branch = main.checked_in_by("B1", Host::BRANCH);
-        reload(&main, &format!("{alone}peers: [192.0.2.2]\n"));
+        main.reload_with(&format!("{alone}peers: [192.0.2.2]\n"));
         until_it_knows(&branch, &["192.0.2.1", "192.0.2.2"]);
-        reload(&main, &alone);
+        main.reload_with(&alone);
         until_it_knows(&branch, &["192.0.2.1"]);
     });
 }
@@ -163,7 +152,7 @@ fn members_that_differ_name_each_other_and_the_key_until_both_are_changed() {
         };
         assert!(!check(&fleet.controllers[0]).err.contains("differs"));
 
-        reload(&fleet.controllers[0], &Fleet::config(1, &changed(["operator.pub", "next.pub"])));
+        fleet.controllers[0].reload_with(&Fleet::config(1, &changed(["operator.pub", "next.pub"])));
         for (member, other) in fleet.controllers.iter().zip(["192.0.2.2", "192.0.2.1"]) {
             until("`branches` to say so", || names(&member.vsup("branches").err, other));
             until("the log to say so", || names(&log_of(member), other));

@@ -75,7 +75,7 @@ fn the_list_shows_a_change_until_it_has_landed() {
             branch.start();
             controller.until_listed("A", |listed| listed["snapshot_current"] == true);
         }
-        assert!(branch.vsup("events").succeeded().contains("offered, with new WANs"));
+        branch.journal_with("offered, with new WANs");
     });
 }
 

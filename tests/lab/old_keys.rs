@@ -3,7 +3,6 @@
 use nix::sys::signal::SIGTERM;
 use serde_json::{Value, json};
 
-use crate::members::reload;
 use crate::rig::*;
 
 const AUTH_FAILED: &str = "branch-auth-failed";
@@ -107,10 +106,8 @@ fn a_rotation_pages_nobody_but_a_box_that_goes_back_to_its_old_key_does_until_it
         let old = controller.enroll("A");
         let branch = controller.checked_in_by("A", Host::BRANCH);
         // So the fleet is left with no pre-shared key, and charon with no connection for one.
-        reload(
-            &controller,
-            &[Controller::MAIN, WEBHOOK, CERTIFICATES, Controller::CHECK_IN].concat(),
-        );
+        controller
+            .reload_with(&[Controller::MAIN, WEBHOOK, CERTIFICATES, Controller::CHECK_IN].concat());
         controller.vsup("rotate A").succeeded();
         controller.until_listed("A", |listed| listed["rotating"] == false);
         controller.hear("A", 2);
@@ -156,7 +153,7 @@ fn a_key_that_was_revoked_on_one_member_and_calls_another_is_shown_and_cleared_o
         fleet.sink.got(AUTH_FAILED, "cleared");
         until_refused(&second, 2);
         until("its end on the leader", || !leader.vsup("branches").err.contains(AUTH_FAILED));
-        assert_eq!(logged_events(leader) + logged_events(&second), 2);
+        until("the two lines", || logged_events(leader) + logged_events(&second) == 2);
     });
 }
 

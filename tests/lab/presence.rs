@@ -117,7 +117,7 @@ fn two_boxes_with_one_snapshot_are_a_duplicate_and_a_reboot_or_a_new_address_is_
         // The first would need half a minute to notice that its tunnel is gone.
         kill(first.charon_pid());
         controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE, "branch-duplicate"]));
-        assert_eq!(second.vsup("events").succeeded().matches("tunnel up to").count(), 1);
+        assert_eq!(second.journal_with("tunnel up to").matches("tunnel up to").count(), 1);
     });
 }
 

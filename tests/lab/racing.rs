@@ -34,7 +34,7 @@ fn a_dead_first_controller_is_overtaken_and_not_tried_first_again() {
         let snapshot = snapshot_over(&[STATIC_WAN]).replace("rs:\n", &format!("rs:\n{dead}"));
         let mut branch = calls_home_at_once(&snapshot, &sink);
         assert_eq!(branch.status().tunnel("controller"), "192.0.2.1");
-        assert!(branch.vsup("events").out.contains("cannot reach 192.0.2.9"));
+        branch.journal_with("cannot reach 192.0.2.9");
         assert_eq!((responder.leases().len(), pids_of("charon-systemd").len()), (1, 1));
         assert_ne!(packets_to(&internet, "dead"), "packets 0\n");
 
@@ -42,7 +42,7 @@ fn a_dead_first_controller_is_overtaken_and_not_tried_first_again() {
         branch.end(SIGTERM);
         branch.start();
         branch.drill();
-        assert_eq!(branch.vsup("events").out.matches("cannot reach").count(), 1);
+        assert_eq!(branch.journal_with("drill passed").matches("cannot reach").count(), 1);
     });
 }
 
@@ -60,7 +60,7 @@ fn a_missing_an_unplugged_and_a_silent_wan_are_all_overtaken() {
         let branch = calls_home_at_once(&snapshot_over(&wans), &sink);
         responder.host.connect_to_branch(branch.tunnel_up());
         assert_eq!(branch.status().tunnel("wan"), "wan1");
-        assert!(branch.vsup("events").out.contains("unplugged has no carrier"));
+        branch.journal_with("unplugged has no carrier");
         branch.leave_maintenance();
         assert_eq!(network_state(), before);
     });
@@ -128,7 +128,7 @@ fn a_quick_controller_that_refuses_does_not_shut_out_a_slow_one() {
             "  - {address: 198.51.100.1, id: staging@example.net, subnets: [10.255.0.0/24]}\n";
         let branch = Branch::in_maintenance(&format!("{SNAPSHOT}{quick}wans: [{STATIC_WAN}]"));
         sink.got(MAINTENANCE, "raised");
-        assert!(branch.vsup("events").out.contains("authentication failed"));
+        branch.journal_with("authentication failed");
     });
 }
 

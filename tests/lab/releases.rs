@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nix::sys::signal::{SIGHUP, SIGTERM};
+use nix::sys::signal::SIGHUP;
 use serde_json::json;
 
 use crate::rig::*;
@@ -37,27 +37,24 @@ fn upgrade(controller: &Controller) {
 fn a_branch_that_is_upgraded_in_maintenance_keeps_its_service_and_its_login() {
     lab(|| {
         install_released();
-        let (controller, _switch) = Controller::main("");
+        let (controller, _switch) = Controller::main(&operator_login());
         let branch = controller.called_by("B1", Host::BRANCH);
-        Login::prepare_server();
-        let _sshd = Process::start("sshd", Host::BRANCH.command("/usr/sbin/sshd").arg("-De"));
-        until("sshd", || sh("ss -ltn").contains(":22 "));
-        let mut login = Login::open(&controller.host, branch.tunnel_up());
+        let mut login = Login::of(&mut controller.ssh("B1", "cat"));
         let before = (branch.running("app"), branch.charon_pid());
-        let snapshot = controller.enroll("B1");
+        let host_key = controller.branches()[0]["login"]["host_key"].clone();
 
         install_built();
         branch.vsup("upgrade").succeeded();
         until_upgraded(branch.pid());
-        branch.tunnel_up();
+        let address = branch.tunnel_up();
         assert_eq!((branch.running("app"), branch.charon_pid()), before);
         login.assert_alive();
+        let post = format!("curl -s --noproxy '*' -m 2 --interface {address} 10.255.0.1:8470");
+        until("the intake to be closed", || sh(&format!("{post} || echo $?")) == "7\n");
 
-        // The released controller takes events that name a rescue login.
-        branch.import(&(snapshot + &operator_login()));
         kill(before.1);
-        until("the rescue login", || pids_of("vsup-login").len() == 1);
-        Login::open(&controller.host, branch.tunnel_up());
+        until("a login", || finish(&mut controller.ssh("B1", "true")).code == 0);
+        assert_eq!(controller.branches()[0]["login"]["host_key"], host_key);
         drop(login);
         branch.vsup("maintenance leave --force").succeeded();
         controller.until_listed("B1", |it| it["alarms"] == json!([]));
@@ -98,37 +95,45 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
 
 #[test]
 #[ignore = "needs the released binary; `make test-long` builds it"]
-fn a_released_branch_is_not_known_to_be_rescuable_and_never_silent() {
+fn a_released_branch_checks_in_rotates_and_is_rescued_at_a_new_controller() {
     lab(|| {
         install_released();
-        let (mut controller, _switch) = Controller::main("");
-        let branch = controller.called_by("B1", Host::BRANCH);
-        branch.vsup("maintenance leave --force").succeeded();
-        branch.recovered();
+        let login = operator_login();
+        let (controller, _switch) = Controller::main(&format!("{login}{}", Controller::CHECK_IN));
+        let branch = controller.checked_in_by("B1", Host::BRANCH);
         install_built();
-        controller.end(SIGTERM);
-        controller.configure(&[Controller::MAIN, "check_in: 1s"].concat());
-        controller.start();
-        until("a drill to pass", || branch.vsup("drill").code == 0);
-        std::thread::sleep(std::time::Duration::from_secs(8));
-        let listed = &controller.branches()[0];
-        assert_eq!([&listed["rescuable"], &listed["alarms"]], [&json!(null), &json!([])]);
+        upgrade(&controller);
+        controller.hear("B1", 2);
+        controller.until_listed("B1", |listed| listed["rescuable"] == true);
+
+        // It reads only an offer that has a key.
+        controller.reload_with(&format!("{}{login}check_in: 3s\n", Controller::MAIN));
+        controller.vsup("rotate B1").succeeded();
+        controller.until_listed("B1", |listed| listed["rotating"] == false);
+        assert_eq!(branch.json("snapshot show")["check_in"], "3s");
+        branch.crash("app", 4);
+        controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        assert_eq!(finish(&mut controller.ssh("B1", "id -u")).succeeded(), "0\n");
     });
 }
 
 #[test]
 #[ignore = "needs the released binary; `make test-long` builds it"]
-fn check_ins_that_a_released_controller_refuses_delay_no_alarm() {
+fn a_new_branch_takes_the_offers_of_a_released_controller() {
     lab(|| {
         install_released();
-        let (controller, _switch) = Controller::main("");
-        let snapshot = controller.enroll("B1") + Controller::CHECK_IN;
+        let login = operator_login();
+        let (controller, _switch) = Controller::main(&format!("{login}{}", Controller::CHECK_IN));
+        let branch = controller.checked_in_by("B1", Host::BRANCH);
         install_built();
-        let branch = Branch::with_snapshot(Branch::APP, &snapshot);
-        branch.until("a check-in", |status| status.0["last_drill"].is_object());
-        let entered = std::time::Instant::now();
-        branch.vsup("maintenance enter").succeeded();
-        until("the alarm", || controller.alarm_log().concat().contains(MAINTENANCE));
-        assert_within(3., entered, std::time::Instant::now());
+        branch.vsup("upgrade").succeeded();
+        until_upgraded(branch.pid());
+
+        install_released();
+        controller.reload_with(&format!("{}{login}check_in: 3s\n", Controller::MAIN));
+        until("the new interval", || branch.json("snapshot show")["check_in"] == "3s");
+        controller.vsup("rotate B1").succeeded();
+        controller.until_listed("B1", |listed| listed["rotating"] == false);
+        controller.until_listed("B1", |listed| listed["rescuable"] == true);
     });
 }

@@ -252,7 +252,7 @@ fn a_drill_goes_as_far_as_a_shell_and_fails_without_one() {
             (ran.code, report["login"].clone(), report["failure"]["step"].clone())
         };
         assert_eq!(drill(), (0, json!("proven"), json!(null)));
-        assert!(branch.vsup("events").succeeded().contains("(a drill)"));
+        branch.journal_with("(a drill)");
         branch.recovered();
         until("no helper", || HELPERS.iter().all(|name| pids_of(name).is_empty()));
 

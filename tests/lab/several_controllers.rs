@@ -35,7 +35,8 @@ fn a_raise_on_one_controller_is_cleared_there_although_the_branch_recovered_on_a
         a.start();
         a.until_listed("BRANCH1", |it| it["alarms"] == json!([]));
         branch.recovered();
-        assert_eq!([a.alarm_log().len(), b.alarm_log().len()], [2, 2]);
+        a.alarm_lines(2);
+        b.alarm_lines(2);
     });
 }
 
@@ -79,7 +80,7 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
         main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
         hub.end(SIGTERM);
         assert!(!hub.host.sh("ip addr; ip rule; ip route show table all").contains("10.25"));
-        assert_ne!(main.alarm_log().len(), 0);
+        until("the clear", || main.alarm_log().concat().contains("alarmSeverity=cleared"));
         assert!(
             main.alarm_log()
                 .iter()

@@ -86,13 +86,13 @@ fn a_drill_and_a_rescue_leave_a_narrow_path_for_tls() {
         let site = Site::new(TLS, rule);
         let before = network_state();
         assert_eq!(site.branch.drill()["login"], "proven");
-        assert_eq!(site.branch.vsup("events").out.matches("tunnel up").count(), 1);
+        assert_eq!(site.branch.journal_with("drill passed").matches("tunnel up").count(), 1);
 
         site.rescue();
         site.branch.until("TLS", |status| status.tunnel("carrier") == "tls");
         site.controller.until_listed("B1", |listed| listed["carrier"] == "tls");
         site.assert_shell_carries_bulk();
-        assert!(site.branch.vsup("events").out.contains(CAUSE));
+        site.branch.journal_with(CAUSE);
         site.branch.leave_maintenance();
         assert_eq!(network_state(), before);
     });
@@ -221,7 +221,7 @@ fn a_rescue_returns_to_its_narrow_path_when_the_other_refuses_it() {
         sink.got(MAINTENANCE, "raised");
         let status = until_packets_are_small(&branch);
         assert_eq!(status.tunnel("controller"), "192.0.2.1");
-        assert!(branch.vsup("events").out.contains("authentication failed"));
+        branch.journal_with("authentication failed");
         responder.host.connect_to_branch(branch.tunnel_up());
     });
 }

@@ -270,7 +270,7 @@ fn both_daemons_start_from_the_first_releases_files() {
         assert_eq!((status.failures(), status.undelivered()), (4, 1));
         assert_eq!(lasting_state(&branch)[3]["alarm_tested"], true);
         assert!(branch.vsup("snapshot show spare").succeeded().contains("staging.example.net"));
-        assert!(branch.vsup("events").succeeded().contains("drill passed"));
+        branch.journal_with("drill passed");
     });
 }
 

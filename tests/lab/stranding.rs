@@ -2,7 +2,7 @@
 
 use nix::sys::signal::{SIGHUP, SIGTERM};
 
-use crate::members::{check, log_of, reload};
+use crate::members::{check, log_of};
 use crate::rig::*;
 
 fn with_new_id() -> String {
@@ -68,7 +68,7 @@ fn a_new_id_or_management_address_is_refused_by_check_a_reload_and_a_restart() {
             assert_drill_passes(&branch);
             assert_eq!(controller.enroll("B1"), snapshot);
 
-            reload(&controller, Controller::MAIN);
+            controller.reload_with(Controller::MAIN);
             assert_eq!(controller.vsup("branches").err, "");
         }
     });
@@ -101,15 +101,15 @@ fn an_accepted_change_takes_effect_and_can_be_taken_back_until_a_branch_has_foll
         accept();
         let mistyped = Controller::MAIN.replace("staging@", "ohter@");
         assert_refused(&controller, &mistyped, "to ohter@example.net cuts off 1 branch");
-        reload(&controller, &with_new_id());
+        controller.reload_with(&with_new_id());
         assert_ne!(branch.vsup("drill").code, 0);
-        reload(&controller, Controller::MAIN);
+        controller.reload_with(Controller::MAIN);
         assert_drill_passes(&branch);
         assert_refused(&controller, &with_new_id(), "to other@example.net cuts off 1 branch");
 
         accept();
         let snapshot = controller.enroll("B1");
-        reload(&controller, &with_new_id());
+        controller.reload_with(&with_new_id());
         branch.import(&snapshot);
         assert_drill_passes(&branch);
         assert_refused(&controller, Controller::MAIN, "to staging@example.net cuts off 1 branch");
@@ -133,10 +133,10 @@ fn changes_that_leave_the_branches_their_tunnel_are_not_refused() {
         ] {
             controller.configure(&config);
             check(&controller).succeeded();
-            reload(&controller, &config);
+            controller.reload_with(&config);
             assert_drill_passes(&branch);
         }
-        assert!(log_of(&controller).contains("192.0.2.1 is in the snapshots of 1 branch"));
+        until("the warning", || log_of(&controller).contains("192.0.2.1 is in the snapshots of 1"));
     });
 }
 
@@ -149,7 +149,7 @@ fn a_new_address_is_refused_once_the_host_has_lost_the_old_one() {
         let config = Controller::MAIN.replace("192.0.2.1", "192.0.2.9") + Controller::CHECK_IN;
         assert_refused(&controller, &config, "to 192.0.2.9 cuts off 1 branch");
         controller.host.sh("ip addr add 192.0.2.1/24 dev wan0");
-        reload(&controller, &config);
+        controller.reload_with(&config);
     });
 }
 
@@ -218,7 +218,7 @@ fn a_member_may_lose_its_copy_but_not_its_id_and_an_empty_database_cuts_nobody_o
 
         fleet.database.sql("CREATE DATABASE empty OWNER vsup");
         let config = Fleet::config(1, "").replace("192.0.2.50/vsup", "192.0.2.50/empty");
-        reload(member, &config);
+        member.reload_with(&config);
         assert!(check(member).err.contains("the database lacks 1 branch"));
         member.until_alone();
         assert_drill_passes(&branch);

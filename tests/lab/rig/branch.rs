@@ -77,6 +77,15 @@ impl Branch {
         serde_json::from_str(&self.vsup(&format!("{arguments} --json")).succeeded()).unwrap()
     }
 
+    /// Returns the journal once it has `text`. A thread of its own writes it, after the event.
+    #[track_caller]
+    pub fn journal_with(&self, text: &str) -> String {
+        until_ok(&format!("{text:?} in the journal"), TIMEOUT, || {
+            let journal = self.vsup("events").succeeded();
+            if journal.contains(text) { Ok(journal) } else { Err(journal) }
+        })
+    }
+
     #[track_caller]
     pub fn start(&mut self) {
         self.start_as(&mut self.command("run"));

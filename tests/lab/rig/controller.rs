@@ -208,6 +208,15 @@ impl Controller {
         })
     }
 
+    /// Returns the branch's history once it has `text`. An event is listed before it is stored.
+    #[track_caller]
+    pub fn history_with(&self, name: &str, text: &str) -> String {
+        until_ok(&format!("{text:?} in the history of {name}"), TIMEOUT, || {
+            let history = self.vsup(&format!("history {name}"));
+            if history.out.contains(text) { Ok(history.out) } else { Err(history) }
+        })
+    }
+
     pub fn alarm_log(&self) -> Vec<String> {
         read(&format!("{}/log/alarms", self.host.name)).lines().map(String::from).collect()
     }
