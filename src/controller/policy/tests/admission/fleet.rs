@@ -146,6 +146,8 @@ impl Fleet {
     fn change(&mut self, revoked: Option<usize>, enrolled: std::ops::Range<usize>) {
         let mut enrolment: Enrolment = self.table.enrolment().clone();
         revoked.into_iter().for_each(|number| _ = enrolment.revoke(&format!("B{number}")));
+        // The harder case: the revocation is forgotten, so its identity is given out again.
+        enrolment.common.revoked_branches.clear();
         self.config.auth =
             if self.rng.u8(..4) < self.certificates { Auth::Certificate } else { Auth::Psk };
         let mut free = enrolment.free(&self.config);
