@@ -156,6 +156,9 @@ pub struct Import {
     /// The name to keep it under
     #[arg(long, default_value = SnapshotName::POSTSTAGING)]
     pub name: SnapshotName,
+    /// In a rescue login, take another box's snapshot although that ends the login
+    #[arg(long)]
+    pub force: bool,
     #[command(flatten)]
     pub supplied: Box<crate::snapshot::Supplied>,
 }

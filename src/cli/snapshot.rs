@@ -18,10 +18,11 @@ use crate::config::input::InvalidFile;
 use crate::ipc::client::{self, Unanswered};
 use crate::ipsec::swanctl::{REQID, Secrets, Swanctl};
 use crate::ipsec::usability::{self, Findings, Verdict};
+use crate::login::shell;
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::Snapshot;
 use crate::model::text::printable;
-use crate::snapshot::{Snapshots, Source, Store, Supplied, View};
+use crate::snapshot::{Snapshots, Source, Store, Supplied, View, is_same_box};
 use crate::store::mounts;
 use crate::sys;
 
@@ -119,6 +120,12 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
         }
         Err(error) => imported.warnings.push(format!("{error:#}")),
     }
+    if let Ok(stored) = store.load() {
+        imported.warnings.extend(consequences(&stored, &import.name, &imported.snapshot));
+        if shell::is_in_rescue_login() && !import.force {
+            refuse_other_box(stored, files, &import.name, &imported.snapshot)?;
+        }
+    }
     change(session, store, files, || store.save(&import.name, &imported.snapshot))?;
     out::warnings(&imported.warnings);
     session.report(&Listed::usable(&import.name, &imported.snapshot), |listed| {
@@ -126,6 +133,45 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
             (printable(&imported.snapshot.branch), listed.controllers.join(", "));
         format!("Sealed {} for {branch}; it calls {controllers}", listed.name)
     })
+}
+
+/// What an operator may not expect of replacing the snapshot `name` by `new`.
+fn consequences(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<String> {
+    let Some((_, old)) = stored.usable.iter().find(|(other, _)| other == name) else {
+        return Vec::new();
+    };
+    if is_same_box(old, new) {
+        let warning = "this replaces the box's key. A file from before a rotation has a key that has \
+                       ended, so run `vsup drill`";
+        return Vec::from_iter((!old.has_key_of(new)).then(|| warning.into()));
+    }
+    let left = stored.usable.iter().filter(|(other, it)| other != name && is_same_box(old, it));
+    left.map(|(other, snapshot)| {
+        let branch = &snapshot.branch;
+        format!(
+            "snapshot {other} still lets this box call as {branch}; `vsup snapshot remove {other}`"
+        )
+    })
+    .collect()
+}
+
+/// That would end the login, so a mistake could not be taken back.
+fn refuse_other_box(
+    mut stored: Snapshots,
+    files: &BoxFiles,
+    name: &SnapshotName,
+    new: &Snapshot,
+) -> Result<()> {
+    stored.usable.retain(|(other, _)| other != name);
+    stored.usable.push((name.clone(), Arc::new(new.clone())));
+    stored.usable.sort_by_key(|(name, _)| name.rank());
+    ensure!(
+        !files.are_foreign(&stored),
+        "the snapshot is for another box, {}. Importing it ends this login and this tunnel; \
+         add --force if that is meant",
+        new.branch
+    );
+    Ok(())
 }
 
 /// Makes a change to the snapshots, which returns warnings, and has it take effect.

@@ -18,7 +18,7 @@ use super::yaml::{self, Entries, Mistake, OneOrMore};
 use super::{MAX_BYTES, Tunnel};
 use crate::model::check_in::Interval;
 use crate::model::endpoint::{Host, Subnet};
-use crate::model::login::Login;
+use crate::model::login::{Key, Login, Port};
 use crate::model::name::Label;
 use crate::model::snapshot::{Controller, Identity};
 use crate::model::text::deserialize_from_text;
@@ -47,6 +47,8 @@ pub struct ControllerConfig {
     pub tenant: String,
     /// These two are copied into each snapshot.
     pub login: Option<Login>,
+    /// `login.keys` is an empty list. With no `login` at all, branches keep their keys.
+    pub withdraws_all_keys: bool,
     pub check_in: Option<Interval>,
     /// What new keys are made for. Those of the other kind go on working.
     pub auth: Auth,
@@ -95,6 +97,24 @@ impl ControllerConfig {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+struct LoginFile {
+    keys: Vec<Key>,
+    #[serde(default)]
+    port: Port,
+}
+
+impl LoginFile {
+    fn validate(self) -> Result<Option<Login>, Mistake> {
+        if self.keys.is_empty() {
+            return Ok(None);
+        }
+        let keys = self.keys.try_into().map_err(|why| Mistake::new(why).at("keys").at("login"))?;
+        Ok(Some(Login { keys, port: self.port }))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct File {
     state_dir: Option<AbsolutePath>,
     run_dir: Option<AbsolutePath>,
@@ -114,7 +134,7 @@ struct File {
     web: Option<Web>,
     web_proxy: Option<WebProxy>,
     tenant: Option<Label>,
-    login: Option<Login>,
+    login: Option<LoginFile>,
     check_in: Option<Interval>,
     #[serde(default)]
     auth: Auth,
@@ -259,7 +279,8 @@ impl File {
             pool,
             allowed: allow.0,
             upstream: self.upstream,
-            login: self.login,
+            withdraws_all_keys: self.login.as_ref().is_some_and(|login| login.keys.is_empty()),
+            login: self.login.map(LoginFile::validate).transpose()?.flatten(),
             check_in: self.check_in,
             auth: self.auth,
             database: self.database,

@@ -11,7 +11,8 @@ use tokio_postgres::config::{Host, SslMode};
 use crate::model::text::{MASK, deserialize_from_text};
 
 pub const TLS_CHOICES: &str = "add sslmode=verify-full&sslrootcert=FILE to the URL to check the \
-     server against your own authority, sslmode=require to encrypt for any server, or \
+     server against your own authority or its self-signed certificate, sslmode=verify-ca if the \
+     certificate has another name, sslmode=require to encrypt for any server, or \
      sslmode=disable to send every key in plain text";
 const INVALID: &str = "write a URL like postgres://vsup@db.example.net/vsup, with only \
                        parameters that the manual lists";

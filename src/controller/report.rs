@@ -178,7 +178,10 @@ impl<'a> Fleet<'a> {
         let controllers = branch.controllers(self.config, &self.enrolment.common);
         CommonOffer {
             controllers: offer::controllers_digest(&controllers, self.config.check_in),
-            login_keys: self.config.login.as_ref().map(|login| login.keys.fingerprints()),
+            login_keys: match &self.config.login {
+                Some(login) => Some(login.keys.fingerprints()),
+                None => self.config.withdraws_all_keys.then(BTreeSet::new),
+            },
         }
     }
 

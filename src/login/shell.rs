@@ -14,6 +14,7 @@ use crate::process::{PATH, find_program};
 /// Names the box's mount namespace.
 const VARIABLE: &str = "VSUP_LOGIN_MOUNTS";
 const CONFIG_VARIABLE: &str = "VSUP_LOGIN_CONFIG";
+const MARK_VARIABLE: &str = "VSUP_RESCUE_LOGIN";
 /// No start-up file is read, since one may be what is broken.
 const SHELLS: [(&str, &[&str]); 4] =
     [("bash", &["--noprofile", "--norc"]), ("sh", &[]), ("dash", &[]), ("busybox", &["sh"])];
@@ -24,6 +25,10 @@ pub fn variables(mounts: &str, config: &Path) -> String {
         "{VARIABLE}={mounts} {CONFIG_VARIABLE}={}",
         hex::encode(config.to_string_lossy().as_bytes())
     )
+}
+
+pub fn is_in_rescue_login() -> bool {
+    std::env::var_os(MARK_VARIABLE).is_some()
 }
 
 /// Returns only if sshd has not started this process, or on failure.
@@ -37,6 +42,7 @@ pub fn become_if_asked() -> Result<()> {
         let mut shell = Command::new(&program);
         shell.args(options).args(std::env::args_os().skip(1));
         shell.env_remove(VARIABLE).env_remove(CONFIG_VARIABLE).env("VSUP_CONFIG", &config);
+        shell.env(MARK_VARIABLE, "1");
         // If this one cannot be run, the next is tried.
         let _ = shell.env("SHELL", program).env("PATH", PATH).env("PS1", "rescue:$PWD# ").exec();
     }

@@ -112,8 +112,7 @@ impl TryFrom<Vec<Key>> for Keys {
     type Error = String;
     fn try_from(keys: Vec<Key>) -> Result<Self, String> {
         let fits = (1..=MAX_KEYS).contains(&keys.len());
-        fits.then_some(Self(keys))
-            .ok_or(format!("list 1 to {MAX_KEYS} login keys, or remove `login`"))
+        fits.then_some(Self(keys)).ok_or(format!("list 1 to {MAX_KEYS} login keys"))
     }
 }
 

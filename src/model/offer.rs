@@ -27,7 +27,9 @@ pub struct Offer {
     proposals: Proposals,
     /// With none, the branch keeps its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub login: Option<Login>,
+    login: Option<Login>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub withdraws_all_keys: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     check_in: Option<Interval>,
 }
@@ -89,6 +91,14 @@ impl Offer {
         Self { controllers: Vec::new(), wans: Vec::new(), ..self }
     }
 
+    /// The fingerprints of the keys that may log in. `None` if the offer leaves that to the branch.
+    pub fn login_keys(&self) -> Option<BTreeSet<String>> {
+        match &self.login {
+            Some(login) => Some(login.keys.fingerprints()),
+            None => self.withdraws_all_keys.then(BTreeSet::new),
+        }
+    }
+
     fn of(snapshot: Snapshot, credential: OfferedCredential) -> Self {
         Self {
             branch: snapshot.branch,
@@ -99,6 +109,7 @@ impl Offer {
             wans: snapshot.wans,
             proposals: snapshot.proposals,
             login: snapshot.login,
+            withdraws_all_keys: false,
             check_in: snapshot.check_in,
         }
     }
@@ -107,12 +118,12 @@ impl Offer {
 impl Snapshot {
     /// With the offered login. Unless the offer `may_add_keys`, the imported keys are the most
     /// that it can allow, so a withdrawal can be taken back.
-    pub fn with_offered_login(&self, offered: &Login, may_add_keys: bool) -> Self {
+    pub fn with_offered_login(&self, offer: &Offer, may_add_keys: bool) -> Self {
+        let Some(offered_keys) = offer.login_keys() else { return self.clone() };
         let imported = self.imported_login().cloned();
-        let offered_keys = offered.keys.fingerprints();
         let is_offered = |key: &Key| offered_keys.contains(&key.fingerprint());
         let login = match may_add_keys {
-            true => Some(offered.clone()),
+            true => offer.login.clone(),
             false => imported.as_ref().and_then(|imported| imported.only(is_offered)),
         };
         let imported = (login != imported).then_some(Imported { login: imported });

@@ -22,21 +22,38 @@ pub struct StoredCopy {
 struct Revision {
     lineage: u64,
     number: u64,
+    /// The lineage of the other box whose snapshot this one took the place of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaces: Option<u64>,
 }
 
 impl StoredCopy {
     /// The copy that replaces `earlier`. It continues the lineage of the first of them.
     pub fn after(earlier: &[Self], snapshot: &Snapshot) -> Self {
-        let lineage =
-            earlier.first().map_or_else(|| fastrand::u64(..), |copy| copy.revision.lineage);
         let highest = earlier.iter().map(|copy| copy.revision.number).max().unwrap_or(0);
-        let revision = Revision { lineage, number: highest.saturating_add(1) };
+        let revision = match earlier.first() {
+            Some(first) => Revision { number: highest.saturating_add(1), ..first.revision },
+            None => Revision { lineage: fastrand::u64(..), number: 1, replaces: None },
+        };
         Self { snapshot: Arc::new(snapshot.clone()), revision }
     }
 
+    /// The same for an import. Each copy of an image begins a lineage of its own, so that no later
+    /// revision of the image's snapshot, or of a sibling's, counts as newer.
+    pub fn imported_over(earlier: &[Self], snapshot: &Snapshot) -> Self {
+        let (own, foreign): (Vec<_>, Vec<_>) =
+            earlier.iter().cloned().partition(|copy| is_same_box(&copy.snapshot, snapshot));
+        let mut copy = Self::after(&own, snapshot);
+        if let Some(replaced) = foreign.last() {
+            copy.revision.replaces = Some(replaced.revision.lineage);
+        }
+        copy
+    }
+
     pub fn is_newer_than(&self, other: &Self) -> bool {
-        self.revision.lineage == other.revision.lineage
-            && self.revision.number > other.revision.number
+        let Revision { lineage, number, replaces } = self.revision;
+        (lineage == other.revision.lineage && number > other.revision.number)
+            || replaces == Some(other.revision.lineage)
     }
 
     /// Whether both are this box's, only one may still open a tunnel, and nothing says which.
@@ -44,9 +61,8 @@ impl StoredCopy {
         let own = &self.snapshot;
         let theirs = &other.snapshot;
         let is_ordered = self.is_newer_than(other) || other.is_newer_than(self);
-        let is_same_box = own.chassis_id == theirs.chassis_id || own.branch == theirs.branch;
         let calls_alike = self.has_same_key(other) && own.controllers == theirs.controllers;
-        !is_ordered && is_same_box && !calls_alike
+        !is_ordered && is_same_box(own, theirs) && !calls_alike
     }
 
     /// A renewed certificate has the same key as the one before.
@@ -59,6 +75,10 @@ impl StoredCopy {
     pub fn label(&self) -> String {
         format!("{:016x}-{}", self.revision.lineage, self.revision.number)
     }
+}
+
+pub fn is_same_box(one: &Snapshot, other: &Snapshot) -> bool {
+    one.chassis_id == other.chassis_id || one.branch == other.branch
 }
 
 pub fn secret_key(snapshot: &Snapshot) -> &[u8] {
@@ -82,7 +102,9 @@ impl<'de> Deserialize<'de> for StoredCopy {
         let revision = match fields.get(REVISION) {
             Some(revision) => Revision::deserialize(revision).map_err(de::Error::custom)?,
             // A release without revisions wrote it. Its content names the lineage that it begins.
-            None => Revision { lineage: fingerprint(fields.to_string()), number: 0 },
+            None => {
+                Revision { lineage: fingerprint(fields.to_string()), number: 0, replaces: None }
+            }
         };
         let snapshot = serde_json::from_value(fields).map_err(de::Error::custom)?;
         Ok(Self { snapshot: Arc::new(snapshot), revision })

@@ -14,7 +14,7 @@ use crate::config::MAX_BYTES;
 use crate::config::input::{self, InvalidFile};
 use crate::model::name::SnapshotName;
 use crate::model::snapshot::{Credential, Snapshot};
-pub use copy::secret_key;
+pub use copy::{is_same_box, secret_key};
 pub use store::{Snapshots, Store};
 pub use versa::Supplied;
 pub use view::View;

@@ -49,7 +49,7 @@ impl Store {
     pub fn save(&self, name: &SnapshotName, snapshot: &Snapshot) -> Result<Vec<String>> {
         atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
         let _lock = lock::directory(&self.dir)?;
-        let copy = StoredCopy::after(&self.copies(name), snapshot);
+        let copy = StoredCopy::imported_over(&self.copies(name), snapshot);
         self.main(name).write(&copy)?;
         let spare = self.write_spare(name, &copy);
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())

@@ -217,3 +217,17 @@ fn reset_leaves_no_key_and_no_trace_in_the_image() {
         image.assert_starts_afresh();
     });
 }
+
+#[test]
+fn a_rescue_login_imports_another_boxs_snapshot_only_by_force() {
+    lab(|| {
+        let same = Original::new("");
+        write("other.yaml", same.controller.enroll("B"));
+        let import = "/run/lab/bin/vsup snapshot import /run/lab/other.yaml";
+        finish(&mut same.controller.ssh("A", import)).refused(1, "add --force");
+        same.assert_is_unchanged("A");
+        let _login =
+            Process::start("ssh", &mut same.controller.ssh("A", &format!("{import} --force")));
+        until("the import", || same.branch.json("snapshot list")[0]["branch"] == "B");
+    });
+}

@@ -166,3 +166,51 @@ fn a_branch_with_no_key_left_pages_and_the_withdrawal_can_be_taken_back() {
         finish(&mut ssh_as(&controller, "bob", "true")).refused(255, "Permission denied");
     });
 }
+
+#[test]
+fn an_empty_list_withdraws_the_last_key() {
+    lab(|| {
+        let (controller, _switch) = controller_with(&["ann"]);
+        let _branch = controller.called_by("B1", Host::BRANCH);
+        let mut login = Login::of(&mut ssh_as(&controller, "ann", "cat"));
+        controller.reload_with(&config(&[]));
+        login.until_ended();
+        controller.until_listed("B1", |listed| listed["login_keys"] == json!([]));
+        assert_ne!(finish(&mut ssh_as(&controller, "ann", "true")).code, 0);
+
+        controller.reload_with(&config(&["ann"]));
+        until("a shell", || finish(&mut ssh_as(&controller, "ann", "true")).code == 0);
+    });
+}
+
+#[test]
+fn a_key_is_withdrawn_from_each_snapshot_that_names_the_controller() {
+    lab(|| {
+        let (controller, _switch) = controller_with(&["ann", "bob"]);
+        let branch = controller.checked_in_by("B1", Host::BRANCH);
+        write("spare.yaml", controller.enroll("B1"));
+        branch.vsup("snapshot import /run/lab/spare.yaml --name spare").succeeded();
+        controller.reload_with(&config(&["bob"]));
+        for name in ["BRANCH-POSTSTAGING", "spare"] {
+            let keys = || branch.json(&format!("snapshot show {name}"))["login"]["keys"].clone();
+            until("the withdrawal", || keys() == json!([read("bob.pub").trim()]));
+        }
+    });
+}
+
+#[test]
+fn an_import_of_a_file_from_before_a_rotation_warns_and_gives_no_key_back() {
+    lab(|| {
+        let (controller, _switch) = controller_with(&["ann", "bob"]);
+        write("first.yaml", controller.enroll("B1"));
+        let branch = controller.checked_in_by("B1", Host::BRANCH);
+        controller.reload_with(&config(&["bob"]));
+        controller.vsup("rotate B1").succeeded();
+        controller.until_listed("B1", |listed| listed["rotating"] == false);
+        branch.vsup("maintenance enter").succeeded();
+        branch.tunnel_up();
+        assert!(branch.vsup("snapshot import /run/lab/first.yaml").err.contains("has ended"));
+        controller.hear("B1", 2);
+        assert_ne!(finish(&mut ssh_as(&controller, "ann", "true")).code, 0);
+    });
+}

@@ -102,7 +102,8 @@ fn an_import_during_a_check_in_stands() {
 fn an_import_stands_while_a_summons_keeps_the_old_snapshots_tunnel() {
     lab(|| {
         let (controller, _switch) = Controller::main(Controller::CHECK_IN);
-        let other = controller.enroll("B");
+        // The same box, under another name and key.
+        let other = controller.enroll("B").replace("SN-B", "SN-A");
         let branch = controller.checked_in_by("A", Host::BRANCH);
         controller.vsup("summon A").succeeded();
         controller.until_listed("A", |listed| listed["summoned"] == false);

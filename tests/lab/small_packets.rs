@@ -154,6 +154,18 @@ fn with_no_better_path_no_shell_is_proven_and_a_rescue_gets_one_with_small_packe
 }
 
 #[test]
+fn a_path_that_is_mended_under_its_tunnel_gets_full_size_packets_again() {
+    lab(|| {
+        let site = Site::new("", LARGE_UDP);
+        site.rescue();
+        until_packets_are_small(&site.branch);
+        site.internet.heal();
+        site.branch.until_within(4 * TIMEOUT, "the next probe", |status| !status.warns(CAUSE));
+        assert!(!sh("ip route show table all").contains("576"));
+    });
+}
+
+#[test]
 fn a_check_in_over_a_narrow_path_says_that_the_branch_is_not_rescuable() {
     lab(|| {
         let site = Site::new("check_in: 20s\n", LARGE_UDP);

@@ -249,3 +249,21 @@ fn a_new_key_waits_while_the_disk_of_the_copy_is_full() {
         controller.until_listed("A", |listed| listed["rotating"] == false);
     });
 }
+
+#[test]
+fn no_revision_of_the_images_snapshot_takes_the_place_of_a_copys_own() {
+    labs(
+        || ["state", ".vsup.yaml.snapshots"].map(String::from).into(),
+        |directory| {
+            let branch = Branch::new(Branch::APP);
+            branch.import(SNAPSHOT);
+            sh("cd /run/lab; cp -a branch image");
+            (0..3).for_each(|_| branch.import(SNAPSHOT));
+            sh("cd /run/lab; mv branch later-image; cp -a image branch");
+            let own = SNAPSHOT.replace("BRANCH1", "SHOP").replace("SN-", "OWN-");
+            branch.import(&own);
+            sh(&format!("cd /run/lab; cp -a later-image/{directory} branch/"));
+            assert_eq!(branch.json("snapshot show")["branch"], "SHOP");
+        },
+    );
+}

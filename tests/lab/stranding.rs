@@ -117,6 +117,20 @@ fn an_accepted_change_takes_effect_and_can_be_taken_back_until_a_branch_has_foll
 }
 
 #[test]
+fn an_accepted_id_can_be_taken_back_although_a_branch_checks_in_over_its_old_tunnel() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(Controller::CHECK_IN);
+        let _branch = controller.called_by("B1", Host::BRANCH);
+        let changed = with_new_id() + Controller::CHECK_IN;
+        controller.configure(&changed);
+        controller.vsup("accept-config").succeeded();
+        controller.reload_with(&changed);
+        controller.hear("B1", 2);
+        controller.reload_with(&[Controller::MAIN, Controller::CHECK_IN].concat());
+    });
+}
+
+#[test]
 fn changes_that_leave_the_branches_their_tunnel_are_not_refused() {
     lab(|| {
         let with_subnets =
@@ -136,7 +150,9 @@ fn changes_that_leave_the_branches_their_tunnel_are_not_refused() {
             controller.reload_with(&config);
             assert_drill_passes(&branch);
         }
-        until("the warning", || log_of(&controller).contains("192.0.2.1 is in the snapshots of 1"));
+        until("the warning", || {
+            log_of(&controller).contains("192.0.2.1 may be in the snapshots of 1")
+        });
     });
 }
 
@@ -148,6 +164,8 @@ fn a_new_address_is_refused_once_the_host_has_lost_the_old_one() {
         controller.host.sh("ip addr del 192.0.2.1/24 dev wan0; ip addr add 192.0.2.9/24 dev wan0");
         let config = Controller::MAIN.replace("192.0.2.1", "192.0.2.9") + Controller::CHECK_IN;
         assert_refused(&controller, &config, "to 192.0.2.9 cuts off 1 branch");
+        // No branch knows this peer, so it is no way home.
+        assert_refused(&controller, &format!("{config}peers: [192.0.2.2]\n"), "cuts off 1 branch");
         controller.host.sh("ip addr add 192.0.2.1/24 dev wan0");
         controller.reload_with(&config);
     });

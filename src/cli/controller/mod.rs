@@ -133,6 +133,9 @@ fn carry_out(
             let name: Label =
                 ask(config, Request::Summon { branch, length: length.0, who: who() })?;
             session.report(&json!({ "summoned": name }), |_| {
+                if length.0.is_zero() {
+                    return format!("At its next check-in, {} closes its tunnel", printable(&name));
+                }
                 format!(
                     "At its next check-in, {} keeps its tunnel open for {}",
                     printable(&name),

@@ -50,7 +50,10 @@ impl Branch {
         let has_key = self.next.is_none()
             || *snapshot.id == *tunnel_id
             || check_in.stored_id.as_ref() == Some(&snapshot.id);
-        Some(if has_key { Offer::without_key(snapshot) } else { Offer::with_key(snapshot) })
+        let mut offer =
+            if has_key { Offer::without_key(snapshot) } else { Offer::with_key(snapshot) };
+        offer.withdraws_all_keys = config.withdraws_all_keys;
+        Some(offer)
     }
 
     /// Those that share a database come in an order of the branch's own, whichever of them is

@@ -25,7 +25,7 @@ pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     };
     add("auth", vec![auth.to_owned()]);
     add("check_in", config.check_in.iter().map(ToString::to_string).collect());
-    add("login.keys", keys.collect());
+    add("login.keys", keys.chain(config.withdraws_all_keys.then(|| "[]".into())).collect());
     add("management.pool", vec![config.pool.to_string()]);
     add("peers", config.peers.iter().map(describe).collect());
     if let Some(login) = login {

@@ -9,6 +9,7 @@ use super::record::Record;
 use crate::config::controller::ControllerConfig;
 use crate::controller::enrolment::{Branch, Enrolment};
 use crate::model::endpoint::Subnet;
+use crate::model::offer::controllers_digest;
 use crate::model::route::Carrier;
 use crate::model::snapshot::Controller;
 use crate::model::time::WallTime;
@@ -97,7 +98,7 @@ impl Change<'_> {
         }
 
         let old_address = &given.own.address;
-        let has_others = !config.peers.is_empty()
+        let has_others = config.peers.iter().any(|peer| given.peers.contains(peer))
             || enrolment
                 .common
                 .others(config)
@@ -116,7 +117,7 @@ impl Change<'_> {
         if *old_address != config.own.address && enrolled > 0 {
             let retire = if config.database.is_some() { ", and `retire` it" } else { "" };
             findings.warnings.push(format!(
-                "{old_address} is in the snapshots of {}; keep it working until each has a new one{retire}",
+                "{old_address} may be in the snapshots of {}; keep it working until none has it{retire}",
                 counted(enrolled)
             ));
         }
@@ -131,9 +132,20 @@ impl Change<'_> {
             let last_seen = record.and_then(|record| record.last_seen);
             // A branch that has not been heard since a change still has what that change replaced.
             let has_followed = taken_back.is_none_or(|(_, changed)| last_seen > Some(*changed));
-            has_followed && is_cut_off(branch, record)
+            has_followed
+                && !self.is_held_by(enrolment, branch, record)
+                && is_cut_off(branch, record)
         };
         enrolment.branches().filter(is_affected).count()
+    }
+
+    /// Whether the branch has reported that its snapshot is just what this config would give it.
+    fn is_held_by(&self, enrolment: &Enrolment, branch: &Branch, record: Option<&Record>) -> bool {
+        let held = record.and_then(|record| record.check_in.as_ref()?.1.snapshot.as_ref());
+        held.is_some_and(|held| {
+            let controllers = branch.controllers(self.config, &enrolment.common);
+            held.controllers == controllers_digest(&controllers, self.config.check_in)
+        })
     }
 }
 

@@ -72,24 +72,47 @@ impl Context {
         if !attempt.proves_path_first {
             sleep(ALARMS_HEAD_START).await;
         }
-        self.until_packets_are_dropped(&record.route, address).await;
-        self.setbacks.borrow_mut().note(&record.route, record.candidate.as_ref(), Setback::Narrow);
+        loop {
+            self.until_packets_are_dropped(&record.route, address).await;
+            let candidate = record.candidate.as_ref();
+            self.setbacks.borrow_mut().note(&record.route, candidate, Setback::Narrow);
+            if let Some(detour) = self.while_narrow(attempt, &record.route, address).await {
+                return detour;
+            }
+            self.program.warnings.set(WARNING, None);
+            self.verdict.send_replace(PathVerdict::NotNarrow);
+        }
+    }
+
+    /// Returns with another path, or with none once this one is mended.
+    async fn while_narrow(
+        &self,
+        attempt: &Attempt,
+        route: &Route,
+        address: IpAddr,
+    ) -> Option<Detour> {
         self.resize_packets(PacketSize::Small).await;
         if let Some(detour) = self.find_detour(attempt).await {
-            return detour;
+            return Some(detour);
         }
         self.program.warnings.set(WARNING, Some(no_better_path()));
         self.verdict.send_replace(PathVerdict::Narrow);
+        let is_in_use = async || !self.sockets(address).await.inbound.is_empty();
         loop {
             sleep(PROBE_EVERY).await;
-            // charon may have put its own routes back.
+            if !is_in_use().await {
+                self.resize_packets(PacketSize::Full).await;
+                if self.probe(route, address).await == Finding::Carried {
+                    return None;
+                }
+            }
+            // charon may have put its own routes back, too.
             self.resize_packets(PacketSize::Small).await;
-            let is_in_use = async || !self.sockets(address).await.inbound.is_empty();
             if !is_in_use().await
                 && let Some(detour) = self.find_detour(attempt).await
                 && !is_in_use().await
             {
-                return detour;
+                return Some(detour);
             }
         }
     }
@@ -117,11 +140,15 @@ impl Context {
         }
     }
 
-    async fn until_packets_are_dropped(&self, route: &Route, address: IpAddr) {
+    async fn probe(&self, route: &Route, address: IpAddr) -> Finding {
         let rescue = self.namespace();
         let end = TunnelEnd { address, namespace: rescue.as_ref().map(|rescue| &rescue.namespace) };
+        Box::pin(packet_probe::probe(end, &route.controller)).await
+    }
+
+    async fn until_packets_are_dropped(&self, route: &Route, address: IpAddr) {
         loop {
-            let pause = match Box::pin(packet_probe::probe(end, &route.controller)).await {
+            let pause = match self.probe(route, address).await {
                 Finding::Dropped => return,
                 Finding::Carried => PROBE_EVERY,
                 Finding::Unknown => RETRY_UNKNOWN_AFTER,

@@ -177,7 +177,13 @@ impl Supervisor {
         let called = cycle.calls.pop_front();
         cycle.stage = Stage::Waiting(cx.now);
         match (&mut cycle.purpose, outcome) {
-            (Purpose::Trial(_), Outcome::LeftOut) => return None,
+            (Purpose::Trial(_), Outcome::LeftOut) => {
+                self.note_update(
+                    cx,
+                    Some("it is tried once the tunnel is no longer in use".into()),
+                );
+                return None;
+            }
             (Purpose::Trial(update), Outcome::Failed(error)) => {
                 if update.has_new_key() || cycle.calls.is_empty() {
                     self.note_update(cx, Some(error.cause));

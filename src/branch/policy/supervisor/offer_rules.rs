@@ -44,9 +44,8 @@ impl Supervisor {
         cx: &mut Context,
         offer: Option<serde_json::Value>,
     ) -> Option<Update> {
-        let (name, base) = self.snapshot_of_tunnel()?;
         let offered = match offer {
-            Some(offer) => self.apply_offer(cx, name, base, offer),
+            Some(offer) => self.apply_offer(cx, offer),
             None => Ok(None),
         };
         match offered {
@@ -156,32 +155,44 @@ impl Supervisor {
     fn apply_offer(
         &mut self,
         cx: &mut Context,
-        name: SnapshotName,
-        base: Arc<Snapshot>,
         offer: serde_json::Value,
     ) -> Result<Option<Update>, &'static str> {
         // The parser's own message may quote a key.
         let offer: Offer =
             serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
-        let update = |snapshot| Update {
-            name: name.clone(),
-            base: base.clone(),
-            snapshot: Arc::new(snapshot),
-        };
-        if let Some(login) = &offer.login {
-            let snapshot = base.with_offered_login(login, self.login_keys == LoginKeys::Controller);
-            let unstored = UnstoredLogin { snapshot: name.clone(), login: snapshot.login.clone() };
-            self.state.check_ins.unstored_login =
-                (snapshot.login != base.login).then_some(unstored);
-            cx.act(Action::EndLoginsExcept(login.keys.fingerprints()));
-            if snapshot != *base {
-                // The check-in that follows the write takes the rest of the offer.
-                self.store(cx, update(snapshot));
-                return Ok(None);
+        if let Some(update) = self.apply_login(cx, &offer) {
+            // The check-in that follows the write takes the rest of the offer.
+            self.store(cx, update);
+            return Ok(None);
+        }
+        let Some((name, base)) = self.snapshot_of_tunnel() else { return Ok(None) };
+        let snapshot = Arc::new(base.with_offered_tunnel(offer)?);
+        Ok((snapshot != base).then_some(Update { name, base, snapshot }))
+    }
+
+    /// The offered keys hold for each snapshot that names this controller, or a rescue with another
+    /// one would let a withdrawn key in. Returns the next of them to be stored.
+    fn apply_login(&mut self, cx: &mut Context, offer: &Offer) -> Option<Update> {
+        let allowed = offer.login_keys()?;
+        let route = self.rounds.up()?.route.clone();
+        let may_add_keys = self.login_keys == LoginKeys::Controller;
+        let mut updates: Vec<Update> = Vec::new();
+        for (name, base) in &self.prerequisites.snapshots {
+            let names_it = base.controllers.iter().any(|listed| listed.id == route.controller.id);
+            // A second one of the same name is a rival copy, which cannot be updated.
+            if names_it && updates.iter().all(|update| update.name != *name) {
+                let snapshot = Arc::new(base.with_offered_login(offer, may_add_keys));
+                updates.push(Update { name: name.clone(), base: base.clone(), snapshot });
             }
         }
-        let snapshot = base.with_offered_tunnel(offer)?;
-        Ok((snapshot != *base).then(|| update(snapshot)))
+        if let Some(own) = updates.iter().find(|update| update.name == route.name) {
+            let unstored =
+                UnstoredLogin { snapshot: route.name, login: own.snapshot.login.clone() };
+            self.state.check_ins.unstored_login =
+                (own.snapshot.login != own.base.login).then_some(unstored);
+            cx.act(Action::EndLoginsExcept(allowed));
+        }
+        updates.into_iter().find(|update| update.snapshot != update.base)
     }
 
     fn login_of<'a>(&'a self, name: &SnapshotName, snapshot: &'a Snapshot) -> Option<&'a Login> {
