@@ -10,13 +10,12 @@ use serde::{Deserialize, Serialize};
 use crate::config::dirs::Dirs;
 use crate::model::change::Change;
 use crate::store::atomic::{self, Durability};
-use crate::store::saved::{Exempt, Saved};
+use crate::store::saved::{Exempt, Restored, Saved};
 use crate::store::sealed::{Format, Sealed};
-use crate::store::{freeze, if_present, mounts};
+use crate::store::{freeze, if_present, mounts, read_only};
 
 const FORMAT: Format = Format { kind: "change", version: 1 };
 const KEPT_UNDOS: usize = 3;
-const FAILURES_TOLD: usize = 3;
 /// Nothing reads a directory of this name.
 const SCRAP: &str = "scrap";
 
@@ -119,28 +118,26 @@ impl ChangeStore {
         self.drop_record()
     }
 
-    /// Says what is not put back, and what is not kept. It goes on even if `STATE_DIR` takes no
-    /// writes.
-    pub fn restore(&self, record: &Record) -> (Option<String>, Option<String>) {
+    /// Runs `work` although a change has left `STATE_DIR` mounted read-only.
+    pub fn writable<T: Send>(&self, work: impl FnOnce(&Self) -> Result<T> + Send) -> Result<T> {
+        read_only::lifted_for(std::slice::from_ref(&self.dir), || work(self))?
+    }
+
+    /// It goes on even if `STATE_DIR` takes no writes.
+    pub fn restore(&self, record: &Record) -> Result<Restored> {
         if self.stage() == Some(Stage::Open) {
             let _ = self.move_to(Stage::Undoing);
         }
         let Some(stage @ (Stage::Open | Stage::Undoing)) = self.stage() else {
-            return (self.stage().is_none().then(|| "the saved files are gone".into()), None);
+            ensure!(self.stage().is_some(), "the saved files are gone");
+            return Ok(Restored::default());
         };
         for old in self.undos().iter().filter(|it| **it != record.number).rev().skip(KEPT_UNDOS - 1)
         {
             let _ = fs::remove_dir_all(self.rejected.join(old.to_string()));
         }
         let (copies, rejected) = (self.at(stage).join("files"), self.rejected_by(record));
-        let outcome = record.saved.restore(&self.exempt(), &copies, &rejected.join("new"));
-        let count = outcome.failures.len();
-        let told = outcome.failures[..count.min(FAILURES_TOLD)].join("; ");
-        let unkept = outcome.unkept.len();
-        (
-            (count > 0).then(|| format!("{count} could not be put back: {told}")),
-            (unkept > 0).then(|| format!("{unkept} of the rejected files could not be kept")),
-        )
+        record.saved.restore(&self.exempt(), &copies, &rejected.join("new"))
     }
 
     pub fn rejected_by(&self, record: &Record) -> PathBuf {

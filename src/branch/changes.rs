@@ -14,20 +14,22 @@ use super::change_store::{ChangeStore, Record, Stage};
 use super::protocol::Changed;
 use super::{Daemon, Input, STORE_TIMEOUT, Shared};
 use crate::branch::policy::Event;
-use crate::branch::policy::change::{Done, Job};
+use crate::branch::policy::change::{Done, Job, Restoration};
 use crate::config::command::Command;
 use crate::config::texts;
 use crate::ipc::Refusal;
-use crate::model::change::Change;
+use crate::model::change::{Change, listed};
 use crate::model::failure::Exit;
 use crate::model::time::brief;
 use crate::process::{Child, Launch};
+use crate::store::saved::Restored;
 use crate::store::sealed::{Format, Sealed};
 
 const COMMAND: Format = Format { kind: "undo", version: 1 };
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const RESTORE_TRIES: u32 = 3;
 const RESTORE_PAUSE: Duration = Duration::from_secs(2);
+const FAILURES_TOLD: usize = 3;
 const CLOSE_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Changes {
@@ -47,7 +49,7 @@ pub struct Changes {
 pub fn finish_restore(store: &ChangeStore) -> bool {
     let is_due = store.stage() == Some(Stage::Undoing) && store.ensure_thawed().is_ok();
     let record = store.read().ok().flatten().filter(|_| is_due);
-    record.map(|record| store.restore(&record)).is_some()
+    record.map(|record| store.writable(|store| store.restore(&record))).is_some()
 }
 
 impl Changes {
@@ -101,6 +103,14 @@ impl Changes {
         done.map_err(|error| format!("{error:#}"))
     }
 
+    /// The same for a step that ends a change, which a read-only mount must not hold up.
+    async fn on_writable_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&ChangeStore) -> Result<T> + Send + 'static,
+    ) -> Result<T, String> {
+        self.on_disk(|store| store.writable(work)).await
+    }
+
     async fn save(&self, change: Change) -> Result<(), String> {
         let lacks_drill = change.plan.auto && change.baseline.tunnel.is_none();
         let saved = self.on_disk(|store| store.save(change)).await;
@@ -108,7 +118,8 @@ impl Changes {
             self.record.replace(Some(record.into()));
             self.was_cut_off.set(false);
             self.shared.warn("change", None);
-            let warning = "a drill does not pass now, so --auto goes by the rest";
+            let warning =
+                "a drill does not pass now, so --auto cannot compare the tunnel afterwards";
             warnings.extend(lacks_drill.then(|| warning.into()));
             warnings
         }))
@@ -121,27 +132,28 @@ impl Changes {
     }
 
     async fn confirm(&self, record: Arc<Record>) -> Result<(), String> {
-        let confirmed = self.on_disk(move |store| store.confirm(&record)).await;
+        let confirmed = self.on_writable_disk(move |store| store.confirm(&record)).await;
         self.note(confirmed.map(|()| _ = self.record.take()).map(|()| Vec::new()))
     }
 
-    async fn restore(&self, record: Arc<Record>) -> Option<String> {
-        let mut problems = (None, None);
+    async fn restore(&self, record: Arc<Record>) -> Restoration {
+        let mut restored = Restored::default();
         for tried in 0..RESTORE_TRIES {
             sleep(RESTORE_PAUSE * tried).await;
             let record = record.clone();
-            let restored = self.on_disk(move |store| Ok(store.restore(&record))).await;
-            let (failed, unkept) = restored.unwrap_or_else(|error| (Some(error), None));
-            problems = (failed, unkept.or(problems.1));
-            if problems.0.is_none() {
+            let unkept = std::mem::take(&mut restored.unkept);
+            let outcome = self.on_writable_disk(move |store| store.restore(&record)).await;
+            restored = outcome
+                .unwrap_or_else(|error| Restored { failures: vec![error], ..Restored::default() });
+            restored.unkept.extend(unkept);
+            if restored.failures.is_empty() {
                 break;
             }
         }
-        let (failed, unkept) = problems;
         let rejected = self.store.rejected_by(&record).join("new");
         tracing::info!("any rejected files are in {}", rejected.display());
-        let (config, has_failed) = (self.config.clone(), failed.is_some());
-        let last_steps = self.on_disk(move |store| {
+        let (config, has_failed) = (self.config.clone(), !restored.failures.is_empty());
+        let last_steps = self.on_writable_disk(move |store| {
             let has_config =
                 [texts::services_d(&config), config].iter().any(|it| record.saved.covers(it));
             Ok((has_config, has_failed.then(|| store.keep_copies(&record).ok()).flatten()))
@@ -150,9 +162,8 @@ impl Changes {
         if has_config {
             self.shared.send(Input::HangUp).await;
         }
-        let copies = copies.map(|dir| format!("the old files are in {}", dir.display()));
         let _ = self.note(Ok(Vec::new()));
-        [failed, copies, unkept].into_iter().flatten().reduce(|all, next| format!("{all}; {next}"))
+        Restoration { is_whole: !has_failed, problem: problem_of(&restored, copies) }
     }
 
     async fn run_undo(&self, record: &Record) -> Option<String> {
@@ -160,7 +171,7 @@ impl Changes {
             return self.await_command(child).await.err().map(command_failed);
         }
         let is_first = !self.was_cut_off.get();
-        let runs = self.on_disk(move |store| Ok(store.begin_command(is_first))).await;
+        let runs = self.on_writable_disk(move |store| Ok(store.begin_command(is_first))).await;
         let line = record.change.plan.undo.as_ref()?;
         if runs == Ok(false) {
             return Some("the undo command was cut off twice, and is not run again".into());
@@ -197,7 +208,7 @@ impl Changes {
 
     /// A record that stayed would undo the files again at the next start.
     async fn close(&self) -> Done {
-        while let Err(error) = self.on_disk(ChangeStore::drop_record).await {
+        while let Err(error) = self.on_writable_disk(ChangeStore::drop_record).await {
             self.shared.warn("change", Some(format!("the undo cannot be ended: {error}")));
             sleep(CLOSE_PAUSE).await;
         }
@@ -210,6 +221,24 @@ impl Changes {
         self.outcome.borrow_mut().clone_from(&outcome);
         outcome.map(drop)
     }
+}
+
+/// `copies` is where the old files have been moved, if some are not back.
+fn problem_of(restored: &Restored, copies: Option<PathBuf>) -> Option<String> {
+    let Restored { failures, new_mounts, unkept } = restored;
+    let mut problems = Vec::new();
+    if !failures.is_empty() {
+        let told = failures[..failures.len().min(FAILURES_TOLD)].join("; ");
+        problems.push(format!("{} could not be put back: {told}", failures.len()));
+    }
+    problems.extend(copies.map(|dir| format!("the old files are in {}", dir.display())));
+    if !new_mounts.is_empty() {
+        problems.push(format!("what was mounted at {} is left alone", listed(new_mounts)));
+    }
+    if !unkept.is_empty() {
+        problems.push(format!("{} of the rejected files could not be kept", unkept.len()));
+    }
+    (!problems.is_empty()).then(|| problems.join("; "))
 }
 
 fn command_file(shared: &Shared) -> Sealed {
@@ -230,8 +259,8 @@ impl Daemon {
         let answer = answer.map(|mut warnings| {
             let is_blind = change.as_ref().is_some_and(|it| it.auto && it.seconds_left.is_some())
                 && self.config.maintenance.reachable.is_none();
-            let warning = "with no `reachable` probe, --auto takes a network that silently drops \
-                           the tunnel for a controller that is down";
+            let warning =
+                "with no `reachable` probe, --auto undoes the change if no controller answers";
             warnings.extend(is_blind.then(|| warning.into()));
             Changed { change, warnings }
         });

@@ -51,7 +51,9 @@ pub fn headline(change: &ChangeStatus) -> Cell {
             Cell::toned(format!("open; undone in {left}, unless {by}"), Tone::Wary)
         }
         (ChangeState::Confirmed, _) => Cell::toned(change.state, Tone::Good),
-        (ChangeState::Undoing | ChangeState::Undone, _) => Cell::toned(change.state, Tone::Bad),
+        (ChangeState::Undoing | ChangeState::Undone | ChangeState::UndoFailed, _) => {
+            Cell::toned(change.state, Tone::Bad)
+        }
     }
 }
 

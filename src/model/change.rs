@@ -64,6 +64,8 @@ pub enum ChangeState {
     Confirmed,
     Undoing,
     Undone,
+    /// The undo has ended, but some file is not as it was saved.
+    UndoFailed,
 }
 
 super::text::display_as_serialized!(ChangeState);

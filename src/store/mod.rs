@@ -6,7 +6,9 @@ pub mod blocking;
 pub mod freeze;
 pub mod held;
 pub mod lock;
+mod mount_table;
 pub mod mounts;
+pub mod read_only;
 #[cfg(test)]
 pub mod samples;
 pub mod saved;

@@ -113,7 +113,7 @@ fn a_confirmed_change_stays_and_an_operator_can_undo_vsups_own_config() {
 }
 
 #[test]
-fn auto_undoes_a_broken_firewall_and_route_and_keeps_a_good_change_with_no_controller() {
+fn auto_undoes_a_broken_network_and_keeps_a_good_change_with_no_controller_if_reachable_passes() {
     lab(|| {
         let internet = Internet::new();
         internet.configure_wan0("198.51.100.7");
@@ -126,15 +126,20 @@ fn auto_undoes_a_broken_firewall_and_route_and_keeps_a_good_change_with_no_contr
         for (breaks, undo) in [
             (firewall, "nft flush ruleset"),
             ("ip route delete default", "ip route add default via 198.51.100.1"),
+            ("tc qdisc add dev wan0 root pfifo limit 0", "tc qdisc delete dev wan0 root"),
         ] {
             begin(&branch, "--auto --within 8s /run/lab/etc", undo).succeeded();
             branch.recovered();
             sh(&format!("echo changed >/run/lab/etc/network; {breaks}"));
+            branch.vsup("change status --wait 39s");
             let change = until_change(&branch, "undone");
             assert_eq!((&change["problem"], read("etc/network").as_str()), (&Value::Null, ""));
             sh("ping -c1 -W5 192.0.2.1");
             branch.recovered();
         }
+        let probe = "reachable: {exec: [ping, -c1, 198.51.100.1], every: 500ms, timeout: 2s}";
+        branch.configure(&NEEDS_GOOD.replace("1s}", &format!("1s, {probe}}}")));
+        branch.vsup("reload").succeeded();
         begin(&branch, "--auto /run/lab/etc", "false").succeeded();
         controller.end(nix::sys::signal::SIGTERM);
         write("etc/app", "good too");
@@ -247,7 +252,7 @@ fn an_undo_removes_nothing_from_a_disk_that_was_mounted_since() {
         sh("cd /run/lab/etc; mkdir added; echo new >z
             for it in old added; do mount -t tmpfs none $it; echo data >$it/data; done");
         let undone = branch.vsup("change undo");
-        assert!(undone.code == 1 && undone.out.contains("2 could not be put back"), "{undone:?}");
+        assert!(undone.code == 1 && undone.out.contains("1 could not be put back"), "{undone:?}");
         assert_eq!(
             [read("etc/old/data"), read("etc/added/data"), read("etc/z")],
             ["data\n", "data\n", "old\n"]

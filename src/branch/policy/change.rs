@@ -31,10 +31,17 @@ pub enum Done {
     /// A number that stands for the files' state, or `None` if they are as they were saved.
     Look(Option<u64>),
     Confirm(Result<(), String>),
-    /// This and the next carry what went wrong.
-    Restore(Option<String>),
+    Restore(Restoration),
+    /// With what went wrong.
     RunUndo(Option<String>),
     Close,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Restoration {
+    /// Each file is as it was saved.
+    pub is_whole: bool,
+    pub problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -81,11 +88,22 @@ pub struct Watch {
     pub touched: Option<(u64, Moment)>,
     pub looked_at: Option<Moment>,
     pub is_looking: bool,
-    pub is_drilling: bool,
+    pub proof: Proof,
     /// Of a drill, or of the confirmation itself.
     pub last_failure: Option<(Moment, String)>,
     pub awaited: Option<String>,
     pub guard_repair: Option<String>,
+}
+
+/// How far `--auto` has got in proving that the box's network works.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Proof {
+    #[default]
+    NotBegun,
+    Drilling,
+    /// No controller has answered. Only a pass of `reachable` from now on can excuse that.
+    AwaitingReachable,
+    Reached,
 }
 
 impl Changes {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use xattr::FileExt;
 
+use super::locks::{Locks, Unlocked};
 use super::{Attributes, MAX_BYTES};
 use crate::store::if_present;
 
@@ -40,6 +41,16 @@ impl Entry {
     pub fn open(&self, writes: bool) -> io::Result<File> {
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
         File::options().read(true).write(writes).custom_flags(flags).open(&self.path)
+    }
+
+    /// Lifts the locks of its directory, and its own.
+    pub fn unlock(&self) -> io::Result<Unlocked> {
+        let mut unlocked = Unlocked::default();
+        unlocked.add(self.directory.try_clone()?)?;
+        if self.metadata()?.is_some_and(|present| present.is_file() || present.is_dir()) {
+            unlocked.add(self.open(false)?)?;
+        }
+        Ok(unlocked)
     }
 
     /// One byte more than the limit, if the file is larger.
@@ -80,15 +91,22 @@ impl Attributes {
             owner: (metadata.uid(), metadata.gid()),
             mode: metadata.mode() & 0o7777,
             extended,
+            locks: Some(Locks::of(file)),
         })
+    }
+
+    /// For a file that is still to be renamed.
+    pub fn without_locks(&self) -> Self {
+        Self { locks: Some(Locks::default()), ..self.clone() }
     }
 
     /// The owner goes first, since a new one clears the setuid bit and the capabilities.
     pub fn apply(&self, file: &File) -> io::Result<()> {
-        let present = Self::of(file)?;
-        if present == *self {
-            return Ok(());
+        let locks = self.locks.unwrap_or_else(|| Locks::of(file));
+        if Self::of(file)?.without_locks() == self.without_locks() {
+            return locks.apply(file);
         }
+        Locks::default().apply(file)?;
         std::os::unix::fs::fchown(file, Some(self.owner.0), Some(self.owner.1))?;
         for (name, _) in Self::of(file)?.extended {
             if !self.extended.iter().any(|(saved, _)| *saved == name) {
@@ -96,6 +114,7 @@ impl Attributes {
             }
         }
         self.extended.iter().try_for_each(|(name, value)| file.set_xattr(name, value))?;
-        file.set_permissions(Permissions::from_mode(self.mode))
+        file.set_permissions(Permissions::from_mode(self.mode))?;
+        locks.apply(file)
     }
 }

@@ -1,6 +1,9 @@
 //! Saves files and directories as they are, and puts them back.
 
 mod entry;
+mod locks;
+mod places;
+mod rejected;
 mod restore;
 mod save;
 #[cfg(test)]
@@ -15,9 +18,14 @@ use serde::{Deserialize, Serialize};
 
 use super::mounts::resolved;
 use crate::config::dirs::Dirs;
+use locks::Locks;
+use places::Places;
+pub use restore::Restored;
 
 pub const MAX_BYTES: u64 = 64 << 20;
 pub const MAX_ITEMS: usize = 10_000;
+/// The name under which a file is written, before it takes its place.
+const DRAFT: &str = ".vsup-draft";
 
 /// All but the files' content, which lies in a directory of copies under the same paths.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +37,8 @@ pub struct Saved {
     /// The directories above the roots, in case the change removes one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     parents: Vec<(OsString, Attributes)>,
+    #[serde(default, skip_serializing_if = "Places::is_empty")]
+    places: Places,
     /// Of [`Saved::stamp`], at the time.
     pub stamp: u64,
 }
@@ -68,6 +78,9 @@ struct Attributes {
     mode: u32,
     /// These hold ACLs, capabilities and security labels.
     extended: Vec<(OsString, Vec<u8>)>,
+    /// With none, they stay as they are found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    locks: Option<Locks>,
 }
 
 /// vsup's own files. To put those back would bring back old keys and old state.

@@ -7,216 +7,241 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::entry::{Entry, sha256};
-use super::{Attributes, Exempt, Item, Kind, MAX_BYTES, MAX_ITEMS, Saved, within};
-use crate::store::atomic::{self, Draft, Durability, PRIVATE};
-use crate::store::if_present;
+use super::locks::Unlocked;
+use super::places::Places;
+use super::rejected::Rejected;
+use super::{Attributes, DRAFT, Exempt, Item, Kind, Saved, within};
+use crate::store::atomic::{self, Draft, Durability};
+use crate::store::{if_present, read_only};
 
-const DRAFT: &str = ".vsup-draft";
+const MOUNTED_SINCE: &str = "something was mounted or unmounted there, and is left alone";
 
 #[derive(Debug, Default)]
 pub struct Restored {
     /// What is not as it was saved, and why.
     pub failures: Vec<String>,
+    /// Added paths that stay, since something is mounted there.
+    pub new_mounts: Vec<PathBuf>,
     /// The rejected files that there was no room for.
     pub unkept: HashSet<PathBuf>,
 }
 
 struct Restorer<'a> {
+    saved: &'a Saved,
     exempt: &'a Exempt,
     copies: &'a Path,
-    rejected: &'a Path,
     known: HashSet<&'a Path>,
-    parents: &'a [(OsString, Attributes)],
-    /// What `rejected` may still take, in bytes and in files.
-    room: (u64, usize),
-    kept: Vec<PathBuf>,
-    outcome: Restored,
+    present_places: Places,
+    rejected: Rejected<'a>,
+    new_mounts: Vec<PathBuf>,
+    failures: Vec<(PathBuf, anyhow::Error)>,
 }
 
 impl Saved {
-    /// What it replaces or removes is first copied to `rejected`. One failure stops no other file.
-    pub fn restore(&self, exempt: &Exempt, copies: &Path, rejected: &Path) -> Restored {
-        let known = self.items.iter().map(|item| Path::new(&item.path)).collect();
-        let (room, outcome) = ((MAX_BYTES, MAX_ITEMS), Restored::default());
-        let parents = &self.parents;
-        let mut restorer =
-            Restorer { exempt, copies, rejected, known, parents, room, kept: Vec::new(), outcome };
-        let mut failed: Option<&Path> = None;
-        for Item { path, kind } in &self.items {
-            let path = Path::new(path);
-            if failed.is_some_and(|directory| path.starts_with(directory)) {
-                continue;
-            }
-            let mut restored = restorer.restore(path, kind);
-            if restored.as_ref().is_err_and(is_for_lack_of_room) {
-                restorer.drop_rejected();
-                restored = restorer.restore(path, kind);
-            }
-            if let Err(error) = restored {
-                restorer.fail(path, &error);
-                failed = Some(path);
-            }
+    /// What it replaces or removes is first kept in `rejected`. One failure stops no other file.
+    pub fn restore(&self, exempt: &Exempt, copies: &Path, rejected: &Path) -> Result<Restored> {
+        let mut restorer = Restorer {
+            saved: self,
+            exempt,
+            copies,
+            known: self.items.iter().map(|item| Path::new(&item.path)).collect(),
+            present_places: Places::around(&self.roots().collect::<Vec<_>>())?,
+            rejected: Rejected::new(rejected),
+            new_mounts: Vec::new(),
+            failures: Vec::new(),
+        };
+        restorer.restore_all();
+        let read_only_paths: Vec<_> = (restorer.failures.iter())
+            .filter(|(_, error)| kind_of(error) == Some(ErrorKind::ReadOnlyFilesystem))
+            .map(|(path, _)| path.clone())
+            .collect();
+        if !read_only_paths.is_empty() {
+            read_only::lifted_for(&read_only_paths, || restorer.restore_all())?;
         }
-        restorer.outcome.failures.extend(self.sync().err().map(|error| format!("{error:#}")));
-        restorer.outcome
+        let describe = |(path, error): &(PathBuf, _)| format!("{}: {error:#}", path.display());
+        let unsynced = self.sync().err().map(|error| format!("{error:#}"));
+        Ok(Restored {
+            failures: restorer.failures.iter().map(describe).chain(unsynced).collect(),
+            new_mounts: restorer.new_mounts,
+            unkept: restorer.rejected.unkept,
+        })
     }
 }
 
 impl Restorer<'_> {
-    fn restore(&mut self, path: &Path, kind: &Kind) -> Result<()> {
-        if !matches!(kind, Kind::Absent | Kind::Special) {
-            self.make_parents(path)?;
+    fn restore_all(&mut self) {
+        self.failures.clear();
+        self.new_mounts.clear();
+        let mut failed: Option<&Path> = None;
+        for Item { path, kind } in &self.saved.items {
+            let path = Path::new(path);
+            if failed.is_some_and(|directory| path.starts_with(directory)) {
+                continue;
+            }
+            let mut restored = self.restore(path, kind);
+            if restored.as_ref().is_err_and(is_for_lack_of_room) {
+                self.rejected.make_room();
+                restored = self.restore(path, kind);
+            }
+            if let Err(error) = restored {
+                self.failures.push((path.to_owned(), error));
+                failed = Some(path);
+            }
         }
-        let Some(entry) = if_present(Entry::at(path))? else { return Ok(()) };
-        let present = entry.metadata()?;
-        let is = |is_kind: fn(&Metadata) -> bool| present.as_ref().is_some_and(is_kind);
+    }
+
+    fn restore(&mut self, path: &Path, kind: &Kind) -> Result<()> {
         match kind {
             Kind::Special => Ok(()),
             Kind::Absent => self.remove(path),
-            Kind::Directory { attributes, is_mount } => {
-                if !is(Metadata::is_dir) {
-                    self.remove(path)?;
-                    fs::create_dir(&entry.path)?;
-                }
-                let directory = entry.open(false)?;
-                let is_same = entry.is_mount(&directory.metadata()?)? == *is_mount;
-                ensure!(is_same, "a file system was mounted or unmounted there");
-                for added in entry.children(path)? {
-                    if !self.known.contains(&*added) && !is_special(&added) {
-                        self.remove(&added).unwrap_or_else(|error| self.fail(&added, &error));
-                    }
-                }
-                Ok(attributes.apply(&directory)?)
-            }
-            Kind::Symlink { target, owner } => {
-                if !fs::read_link(&entry.path).is_ok_and(|it| it.as_os_str() == target) {
-                    self.make_way(path, &entry)?;
-                    replace(&entry, |draft| symlink(target, draft))?;
-                }
-                if entry.metadata()?.map(|it| (it.uid(), it.gid())) != Some(*owner) {
-                    lchown(&entry.path, Some(owner.0), Some(owner.1))?;
-                }
-                Ok(())
-            }
-            Kind::HardLink(first) => {
-                let first = Entry::at(Path::new(first))?;
-                let inode = |metadata: Option<Metadata>| metadata.map(|it| (it.dev(), it.ino()));
-                if inode(present) != inode(first.metadata()?) {
-                    self.make_way(path, &entry)?;
-                    replace(&entry, |draft| fs::hard_link(&first.path, draft))?;
-                }
-                Ok(())
-            }
-            Kind::File { attributes, sha256: sum, inode } => {
-                // What is done to another inode would reach all of its names.
-                let present =
-                    present.filter(|it| it.is_file() && (it.nlink() == 1 || it.ino() == *inode));
-                if present.is_some() && sha256(&entry.content()?) == *sum {
-                    return Ok(attributes.apply(&entry.open(false)?)?);
-                }
-                let content = fs::read(within(self.copies, path)).context("its copy is lost")?;
-                ensure!(sha256(&content) == *sum, "its copy is damaged");
-                self.make_way(path, &entry)?;
-                Ok(write(&entry, present.as_ref(), &content, attributes)?)
-            }
+            Kind::Directory { attributes, is_mount } => self.directory(path, attributes, *is_mount),
+            Kind::Symlink { target, owner } => self.symlink(path, target, *owner),
+            Kind::HardLink(first) => self.hard_link(path, Path::new(first)),
+            Kind::File { attributes, sha256, inode } => self.file(path, attributes, sha256, *inode),
         }
     }
 
-    fn make_parents(&self, path: &Path) -> Result<()> {
-        let missing: Vec<_> = path.ancestors().skip(1).take_while(|it| !it.is_dir()).collect();
+    fn directory(&mut self, path: &Path, attributes: &Attributes, is_mount: bool) -> Result<()> {
+        let entry = self.entry(path)?;
+        if !entry.metadata()?.is_some_and(|present| present.is_dir()) {
+            let _unlocked = self.make_way(path, &entry)?;
+            atomic::remove_if_present(&entry.path)?;
+            fs::create_dir(&entry.path)?;
+        }
+        let directory = entry.open(false)?;
+        // A btrfs subvolume is another device too, though it is in no table of mounts.
+        ensure!(entry.is_mount(&directory.metadata()?)? == is_mount, MOUNTED_SINCE);
+        for added in entry.children(path)? {
+            if !self.known.contains(&*added)
+                && !is_special(&added)
+                && let Err(error) = self.remove(&added)
+            {
+                self.failures.push((added, error));
+            }
+        }
+        Ok(attributes.apply(&directory)?)
+    }
+
+    fn symlink(&mut self, path: &Path, target: &OsString, owner: (u32, u32)) -> Result<()> {
+        let entry = self.entry(path)?;
+        if !fs::read_link(&entry.path).is_ok_and(|present| present.as_os_str() == target) {
+            let _unlocked = self.make_way(path, &entry)?;
+            replace(&entry, |draft| symlink(target, draft))?;
+        }
+        if entry.metadata()?.map(|link| (link.uid(), link.gid())) != Some(owner) {
+            lchown(&entry.path, Some(owner.0), Some(owner.1))?;
+        }
+        Ok(())
+    }
+
+    fn hard_link(&mut self, path: &Path, first_name: &Path) -> Result<()> {
+        let entry = self.entry(path)?;
+        let first = self.entry(first_name)?;
+        let inode = |metadata: Option<Metadata>| metadata.map(|file| (file.dev(), file.ino()));
+        if inode(entry.metadata()?) != inode(first.metadata()?) {
+            let mut unlocked = self.make_way(path, &entry)?;
+            unlocked.add(first.open(false)?)?;
+            replace(&entry, |draft| fs::hard_link(&first.path, draft))?;
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, path: &Path, attributes: &Attributes, sum: &str, inode: u64) -> Result<()> {
+        let entry = self.entry(path)?;
+        // What is done to another inode would reach all of its names.
+        let is_own = |file: &Metadata| file.is_file() && (file.nlink() == 1 || file.ino() == inode);
+        let present = entry.metadata()?.filter(is_own);
+        if present.is_none() || sha256(&entry.content()?) != sum {
+            let content = fs::read(within(self.copies, path)).context("its copy is lost")?;
+            ensure!(sha256(&content) == sum, "its copy is damaged");
+            let _unlocked = self.make_way(path, &entry)?;
+            write(&entry, present.as_ref(), &content, &attributes.without_locks())?;
+        }
+        Ok(attributes.apply(&entry.open(false)?)?)
+    }
+
+    /// The place of a saved item, whose directories are made if the change has removed them.
+    fn entry(&self, path: &Path) -> Result<Entry> {
+        ensure!(self.is_same_place(path), MOUNTED_SINCE);
+        let missing: Vec<_> = path.ancestors().skip(1).take_while(|dir| !dir.is_dir()).collect();
         for parent in missing.into_iter().rev() {
-            atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
-            if let Some((_, attributes)) = self.parents.iter().find(|it| it.0 == parent) {
-                attributes.apply(&Entry::at(parent)?.open(false)?)?;
+            let entry = Entry::at(parent)?;
+            let _unlocked = entry.unlock()?;
+            fs::create_dir(&entry.path)?;
+            if let Some((_, attributes)) = self.saved.parents.iter().find(|(dir, _)| dir == parent)
+            {
+                attributes.apply(&entry.open(false)?)?;
             }
         }
-        Ok(())
+        Ok(Entry::at(path)?)
     }
 
-    /// The old files matter more than the rejected ones.
-    fn drop_rejected(&mut self) {
-        let _ = fs::remove_dir_all(self.rejected);
-        self.outcome.unkept.extend(self.kept.drain(..));
-        self.room = (0, 0);
+    fn is_same_place(&self, path: &Path) -> bool {
+        self.saved.places.agree_on(&self.present_places, path)
     }
 
-    /// A rename replaces anything but a directory.
-    fn make_way(&mut self, path: &Path, entry: &Entry) -> Result<()> {
-        match entry.metadata()? {
-            Some(present) if present.is_dir() => return self.remove(path),
-            Some(present) => self.keep(path, entry, &present),
-            None => {}
+    /// Readies the entry for a rename, which replaces anything but a directory.
+    fn make_way(&mut self, path: &Path, entry: &Entry) -> Result<Unlocked> {
+        if entry.metadata()?.is_some_and(|present| present.is_dir()) {
+            self.remove(path)?;
         }
-        Ok(())
+        let unlocked = entry.unlock()?;
+        // The old file must come back, even if its successor cannot be kept.
+        if let Some(present) = entry.metadata()?
+            && self.rejected.keep(path, entry, &present).is_err()
+        {
+            self.rejected.unkept.insert(path.to_owned());
+        }
+        Ok(unlocked)
     }
 
+    /// What is mounted, exempt or too large to keep stays, and so do the directories above it.
     fn remove(&mut self, path: &Path) -> Result<()> {
+        let mut too_large = None;
         let mut pending = vec![(path.to_owned(), false)];
         while let Some((path, was_emptied)) = pending.pop() {
-            let entry = Entry::at(&path)?;
-            match entry.metadata()?.filter(|_| !self.exempt.has(&path)) {
-                None => {}
-                // This fails on a mount point, and so nothing on that file system is removed.
-                Some(present) if present.is_dir() => match fs::remove_dir(&entry.path) {
-                    Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty && !was_emptied => {
-                        let children = entry.children(&path)?;
-                        pending.push((path, true));
-                        pending.extend(children.into_iter().map(|child| (child, false)));
-                    }
-                    removed => removed?,
-                },
-                Some(present) => {
-                    self.keep(&path, &entry, &present);
-                    fs::remove_file(&entry.path)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// A copy from before a power cut stands, since the file may be half restored.
-    fn keep(&mut self, path: &Path, entry: &Entry, present: &Metadata) {
-        let copy = within(self.rejected, path);
-        let is_worth_keeping =
-            (present.is_file() || present.is_symlink()) && !path.ends_with(DRAFT);
-        if !is_worth_keeping || copy.symlink_metadata().is_ok() {
-            return;
-        }
-        let left = self.room.0.checked_sub(present.len()).zip(self.room.1.checked_sub(1));
-        let write = || -> Result<()> {
-            let parent = copy.parent().context("no directory")?;
-            // A link that was kept earlier must not lead a copy out of the directory.
-            ensure!(
-                !parent.ancestors().take_while(|it| *it != self.rejected).any(Path::is_symlink)
-            );
-            atomic::make_dir(parent, 0o700, Durability::PowerCut)?;
-            let draft = parent.join(DRAFT);
-            let draft = match present.is_symlink() {
-                true => Draft::make(draft, |it| symlink(fs::read_link(&entry.path)?, it)),
-                false => Draft::write(draft, &entry.content()?, PRIVATE, Durability::PowerCut),
+            let Some(entry) = if_present(Entry::at(&path))? else { continue };
+            let Some(present) = entry.metadata()?.filter(|_| !self.exempt.has(&path)) else {
+                continue;
             };
-            Ok(draft?.commit(&copy, Durability::PowerCut)?)
-        };
-        match left.filter(|_| write().is_ok()) {
-            Some(left) => {
-                self.room = left;
-                self.kept.push(path.to_owned());
+            if !self.is_same_place(&path) {
+                self.new_mounts.push(path);
+                continue;
             }
-            None => _ = self.outcome.unkept.insert(path.to_owned()),
+            let _unlocked = entry.unlock()?;
+            if !present.is_dir() {
+                match self.rejected.keep(&path, &entry, &present) {
+                    Ok(()) => fs::remove_file(&entry.path)?,
+                    Err(_) => too_large = Some(path),
+                }
+                continue;
+            }
+            match fs::remove_dir(&entry.path) {
+                Err(error) if error.kind() != ErrorKind::DirectoryNotEmpty => bail!(error),
+                Err(_) if !was_emptied => {
+                    let children = entry.children(&path)?;
+                    pending.push((path, true));
+                    pending.extend(children.into_iter().map(|child| (child, false)));
+                }
+                Ok(()) | Err(_) => {}
+            }
         }
-    }
-
-    fn fail(&mut self, path: &Path, error: &anyhow::Error) {
-        self.outcome.failures.push(format!("{}: {error:#}", path.display()));
+        match too_large {
+            Some(file) => bail!("{} is too large to keep a copy of, so it stays", file.display()),
+            None => Ok(()),
+        }
     }
 }
 
+fn kind_of(error: &anyhow::Error) -> Option<ErrorKind> {
+    error.downcast_ref().map(io::Error::kind)
+}
+
 fn is_for_lack_of_room(error: &anyhow::Error) -> bool {
-    let kind = error.downcast_ref().map(io::Error::kind);
-    matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
+    matches!(kind_of(error), Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }
 
 fn is_special(path: &Path) -> bool {
@@ -237,13 +262,16 @@ fn write(
         attributes.apply(&file)?;
         file.sync_all()
     };
-    if present.is_some_and(|it| it.nlink() > 1) {
-        return fill(entry.open(true)?);
+    // A program that runs cannot be opened for writing, so this name at least gets the old file.
+    if present.is_some_and(|file| file.nlink() > 1)
+        && let Ok(file) = entry.open(true)
+    {
+        return fill(file);
     }
     match (replace(entry, |draft| fill(atomic::create(draft)?)), present) {
         (Err(error), Some(present))
             if error.kind() == ErrorKind::ResourceBusy
-                || (error.kind() == ErrorKind::StorageFull
+                || (matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
                     && present.blocks() * 512 >= content.len() as u64) =>
         {
             fill(entry.open(true)?)

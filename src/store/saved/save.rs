@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statvfs::statvfs;
 
 use super::entry::{Entry, sha256};
+use super::places::Places;
 use super::{
     Attributes, Exempt, Item, Kind, MAX_BYTES, MAX_ITEMS, Saved, sync_file_system, within,
 };
@@ -43,6 +44,7 @@ impl Saved {
         });
         let mut saved = Self {
             parents: parents.collect(),
+            places: Places::around(&roots.iter().map(PathBuf::as_path).collect::<Vec<_>>())?,
             roots: roots.into_iter().map(Into::into).collect(),
             ..Self::default()
         };

@@ -37,7 +37,8 @@ impl Scene {
     }
 
     fn restore(&self, saved: &Saved) -> Vec<String> {
-        saved.restore(&self.exempt, &self.home.join("copies"), &self.home.join("rejected")).failures
+        let [copies, rejected] = ["copies", "rejected"].map(|name| self.home.join(name));
+        saved.restore(&self.exempt, &copies, &rejected).unwrap().failures
     }
 
     fn listing(&self) -> String {
@@ -158,4 +159,24 @@ fn a_removed_parent_comes_back_as_it_was_and_a_new_pipe_stays() {
     let listing = scene.listing();
     scene.sh("rm -r etc/private");
     assert_eq!((scene.restore(&saved), scene.listing()), (vec![], listing));
+}
+
+#[test]
+fn an_added_file_that_is_too_large_to_copy_is_kept_all_the_same() {
+    let scene = Scene::new(":");
+    let (saved, _) = scene.save(&["etc"]).unwrap();
+    scene.sh("echo data >etc/large; truncate -s 70M etc/large");
+    assert_eq!((scene.restore(&saved), scene.sh("ls etc")), (vec![], String::new()));
+    assert_eq!(scene.rejected("etc/large").len(), 70 << 20);
+}
+
+#[test]
+fn a_running_program_with_two_names_is_replaced() {
+    let scene = Scene::new("echo old >etc/app; ln etc/app other");
+    let (saved, _) = scene.save(&["etc"]).unwrap();
+    scene.sh("cat /bin/sleep >etc/app; chmod +x etc/app");
+    let mut program = Command::new(scene.home.join("etc/app")).arg("60").spawn().unwrap();
+    let failures = scene.restore(&saved);
+    program.kill().and_then(|()| program.wait()).unwrap();
+    assert_eq!((failures, scene.sh("cat etc/app")), (vec![], "old\n".into()));
 }

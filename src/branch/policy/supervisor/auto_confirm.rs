@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Reachability, Supervisor};
-use crate::branch::policy::change::{Job, Stage, Watch};
+use crate::branch::policy::change::{Job, Proof, Stage, Watch};
 use crate::branch::policy::{Action, Context};
 use crate::ipsec::diagnosis::NO_ANSWER;
 use crate::model::alarm::Cause;
@@ -18,12 +18,18 @@ const LOOKS_PER_STEADY: u32 = 8;
 
 const ALL_WORKS: &str = "what worked before works again";
 const CONTROLLER_IS_DOWN: &str =
-    "the controller is down or does not answer; all else that worked before works again";
+    "the controller is down, but `reachable` passes and all else that worked before works again";
+const INTAKE_IS_DOWN: &str =
+    "the controller's intake is down, but the tunnel and all else that worked before work again";
 const NO_DRILL_BEFORE: &str =
     "what worked before works again; a drill failed before the change too";
 
 impl Watch {
     pub fn looked(&mut self, now: Moment, stamp: Option<u64>) {
+        // A proof holds only for the files that it began with.
+        if stamp != self.touched.map(|(last, _)| last) {
+            self.proof = Proof::NotBegun;
+        }
         let since = |stamp| self.touched.filter(|(last, _)| *last == stamp).unwrap_or((stamp, now));
         (self.touched, self.looked_at, self.is_looking) = (stamp.map(since), Some(now), false);
     }
@@ -33,7 +39,7 @@ impl Watch {
     }
 
     pub fn last_moment(&self, deadline: Moment) -> Moment {
-        if self.is_drilling && self.healthy_since.is_some() { deadline + GRACE } else { deadline }
+        if self.proof == Proof::NotBegun { deadline } else { deadline + GRACE }
     }
 }
 
@@ -54,13 +60,16 @@ impl Supervisor {
         if let Some(regression) =
             watch.guard_repair.clone().or_else(|| self.regression(&change.baseline))
         {
-            (watch.healthy_since, watch.is_drilling) = (None, false);
+            watch.healthy_since = None;
+            watch.proof = Proof::NotBegun;
             watch.awaited = Some(regression);
             return None;
         }
         let steady_at = *watch.healthy_since.get_or_insert(cx.now) + steady;
-        if watch.is_drilling {
-            return None;
+        match watch.proof {
+            Proof::NotBegun => {}
+            Proof::Drilling | Proof::AwaitingReachable => return None,
+            Proof::Reached => return Some(CONTROLLER_IS_DOWN),
         }
         // Until the files change, the change may not have been made yet.
         let quiet_at =
@@ -79,17 +88,20 @@ impl Supervisor {
         if watch.awaited.is_some() {
             return None;
         }
-        let Some(before) = change.baseline.tunnel else { return Some(NO_DRILL_BEFORE) };
+        if change.baseline.tunnel.is_none() && self.prerequisites.missing.is_some() {
+            return Some(NO_DRILL_BEFORE);
+        }
         if !self.state.maintenance.is_on() {
             self.state.drills.start(cx.now);
-            (watch.is_drilling, watch.awaited) = (true, Some("a drill is running".into()));
+            watch.proof = Proof::Drilling;
+            watch.awaited = Some("a drill is running".into());
             return None;
         }
         // The rescue's own tunnel stands for the drill.
         let lacking = || self.rounds.round_failure().unwrap_or(Step::Tunnel.failed("it is not up"));
         let failure = self.rounds.up().is_none().then(lacking);
         cx.wake_at(cx.now + steady);
-        self.verdict(before, failure).map_err(|why| watch.fail(cx.now, why)).ok()
+        self.weigh_drill(cx.now, &change.baseline, watch, failure)
     }
 
     /// It is called while the drill's tunnel is still up.
@@ -99,16 +111,23 @@ impl Supervisor {
                 self.save(cx, plan, self.detours().filter(|_| failure.is_none()))
             }
             Stage::Open(change, mut watch) => {
-                let before =
-                    change.baseline.tunnel.filter(|_| std::mem::take(&mut watch.is_drilling));
-                match before.map(|before| self.verdict(before, failure)) {
-                    Some(Ok(why)) => return self.confirm(cx, change, why),
-                    Some(Err(why)) => watch.fail(cx.now, why),
-                    None => {}
+                if watch.proof == Proof::Drilling
+                    && let Some(why) =
+                        self.weigh_drill(cx.now, &change.baseline, &mut watch, failure)
+                {
+                    return self.confirm(cx, change, why);
                 }
                 self.state.changes.stage = Stage::Open(change, watch);
             }
             stage => self.state.changes.stage = stage,
+        }
+    }
+
+    pub(super) fn note_reachable_passed(&mut self) {
+        if let Stage::Open(_, watch) = &mut self.state.changes.stage
+            && watch.proof == Proof::AwaitingReachable
+        {
+            watch.proof = Proof::Reached;
         }
     }
 
@@ -149,29 +168,49 @@ impl Supervisor {
         (is_needed && !passes).then(|| "`reachable` does not pass".into())
     }
 
-    fn verdict(&self, before: Detours, failure: Option<StepError>) -> Result<&'static str, String> {
-        match (self.detours(), failure) {
-            (Some(now), _) if now.beside && !before.beside => {
-                Err("the tunnel now has to go around the box's routes and firewall".into())
-            }
-            (Some(now), _) if now.own_wan && !before.own_wan => {
-                Err("the box's own routes no longer lead to the controller".into())
-            }
-            (_, None) => Ok(ALL_WORKS),
-            (_, Some(error)) if shows_controller_down(&error) => Ok(CONTROLLER_IS_DOWN),
-            (_, Some(StepError { step, cause, .. })) => {
-                Err(format!("the drill fails at step {step}: {cause}"))
-            }
+    /// Why the change is to be confirmed, if the drill's outcome shows that it is.
+    fn weigh_drill(
+        &self,
+        now: Moment,
+        before: &Baseline,
+        watch: &mut Watch,
+        failure: Option<StepError>,
+    ) -> Option<&'static str> {
+        watch.proof = Proof::NotBegun;
+        if let Some(detour) = before.tunnel.and_then(|before| self.new_detour(before)) {
+            watch.fail(now, detour.into());
+            return None;
         }
+        let Some(StepError { step, cause, .. }) = failure else { return Some(ALL_WORKS) };
+        let is_silence = step == Step::Ike && cause.contains(NO_ANSWER);
+        let is_unheard = is_silence || matches!(step, Step::Wan | Step::Dns);
+        let is_intake_down = step == Step::Alarm
+            && (cause.starts_with("answered ") || cause.contains("Connection refused"));
+        let has_failed_before = before.tunnel.is_none();
+        if is_intake_down {
+            return Some(INTAKE_IS_DOWN);
+        }
+        if has_failed_before && !is_unheard {
+            return Some(NO_DRILL_BEFORE);
+        }
+        // A box that has cut itself off hears the same silence as one whose controller is down.
+        let may_be_controllers_fault = is_silence || has_failed_before;
+        let is_reachable = self.reachability == Reachability::Passing { misses: 0 };
+        if may_be_controllers_fault && self.settings.reachable.is_some() && is_reachable {
+            watch.proof = Proof::AwaitingReachable;
+            watch.awaited = Some("no controller answers, so `reachable` has to pass again".into());
+        } else {
+            watch.fail(now, format!("the drill fails at step {step}: {cause}"));
+        }
+        None
     }
-}
 
-/// Plain silence, or an intake that says no. A handshake that stops halfway, or a tunnel that carries
-/// nothing, may well be the change's doing.
-fn shows_controller_down(StepError { step, cause, .. }: &StepError) -> bool {
-    match step {
-        Step::Ike => cause.contains(NO_ANSWER),
-        Step::Alarm => cause.starts_with("answered ") || cause.contains("Connection refused"),
-        _ => false,
+    fn new_detour(&self, before: Detours) -> Option<&'static str> {
+        let now = self.detours()?;
+        if now.beside && !before.beside {
+            return Some("the tunnel now has to go around the box's routes and firewall");
+        }
+        (now.own_wan && !before.own_wan)
+            .then_some("the box's own routes no longer lead to the controller")
     }
 }

@@ -16,10 +16,10 @@ impl Supervisor {
         let changes = &mut self.state.changes;
         // The clock starts over if the state is lost.
         change.deadline = change.deadline.min(now + change.plan.within);
-        let is_known = changes
-            .last
-            .as_ref()
-            .is_some_and(|it| it.began == change.began && it.state == ChangeState::Undone);
+        let is_known = changes.last.as_ref().is_some_and(|last| {
+            last.began == change.began
+                && matches!(last.state, ChangeState::Undone | ChangeState::UndoFailed)
+        });
         match (is_known, is_undoing) {
             (true, _) => {}
             (false, true) => changes.end(&change, ChangeState::Undone, "its undo had begun".into()),
@@ -64,7 +64,10 @@ impl Supervisor {
             (ChangeOrder::Confirm | ChangeOrder::Undo, Stage::None) => {
                 let last = changes.last.as_ref().map(|last| {
                     let why = last.reason.as_deref().unwrap_or_default();
-                    format!("; the last one was {}: {why}", last.state)
+                    match last.state {
+                        ChangeState::UndoFailed => format!("; the last one's undo failed: {why}"),
+                        state => format!("; the last one was {state}: {why}"),
+                    }
                 });
                 return Err(format!("no change is open{}", last.unwrap_or_default()));
             }
@@ -130,8 +133,12 @@ impl Supervisor {
                 changes.end(&change, ChangeState::Confirmed, why.into());
                 Stage::None
             }
-            (Stage::Undoing(change, Undo::Restoring), Done::Restore(problem)) => {
-                return self.tell_of_undo(cx, Stage::Undoing(change, Undo::AwaitingBoot), problem);
+            (Stage::Undoing(change, Undo::Restoring), Done::Restore(restoration)) => {
+                if let Some(last) = changes.last.as_mut().filter(|_| !restoration.is_whole) {
+                    last.state = ChangeState::UndoFailed;
+                }
+                let next = Stage::Undoing(change, Undo::AwaitingBoot);
+                return self.tell_of_undo(cx, next, restoration.problem);
             }
             (Stage::Undoing(change, Undo::Running), Done::RunUndo(problem)) => {
                 self.tell_of_undo(cx, Stage::Undoing(change, Undo::Closing), problem);

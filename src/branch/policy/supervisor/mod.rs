@@ -289,6 +289,9 @@ impl Supervisor {
     }
 
     fn probed(&mut self, health: Health) {
+        if !matches!(health, Health::Miss(_)) {
+            self.note_reachable_passed();
+        }
         let Some(check) = &self.settings.reachable else { return };
         self.reachability = match (health, &self.reachability) {
             (Health::Good | Health::Degraded(_), _) => Reachability::Passing { misses: 0 },

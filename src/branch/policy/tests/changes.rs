@@ -39,10 +39,43 @@ fn a_change_that_touches_no_saved_file_is_judged_at_its_deadline() {
 }
 
 #[test]
-fn a_controller_that_is_down_undoes_nothing() {
-    let (confirmed, undone, why) = outcome(World::new(APP), |world| world.answers = |_| false);
-    assert_eq!((confirmed.len(), undone.len()), (1, 0));
-    assert!(why.starts_with("the controller is down"), "{why}");
+fn silence_undoes_a_change_whether_or_not_a_drill_passed_before() {
+    for passed_before in [true, false] {
+        let mut world = World::new(APP);
+        if !passed_before {
+            world.answers = |_| false;
+        }
+        let (confirmed, undone, why) = outcome(world, |world| world.answers = |_| false);
+        assert_eq!((confirmed.len(), undone.len()), (0, 1));
+        assert!(why.contains("no answer from the controller"), "{why}");
+    }
+}
+
+#[test]
+fn only_a_pass_of_reachable_after_the_silence_excuses_it() {
+    for passes_later in [true, false] {
+        let mut world = World::new(PROBED);
+        world.tell(Event::Reachable(Health::Good));
+        let (confirmed, undone, why) = outcome(world, |world| {
+            world.answers = |_| false;
+            world.tell(Event::Reachable(Health::Good));
+            world.wait(span("5m"));
+            if passes_later {
+                world.tell(Event::Reachable(Health::Good));
+            }
+        });
+        let expected = if passes_later { (vec![300.], vec![]) } else { (vec![], vec![720.]) };
+        assert_eq!((confirmed, undone), expected, "{why}");
+    }
+}
+
+#[test]
+fn leaving_in_normal_mode_ends_a_hold() {
+    let mut world = World::new(APP);
+    world.order(Order::Hold(span("2h")));
+    world.order(Order::Leave { force: false });
+    world.crash("app");
+    assert_eq!((world.status().countdowns.hold, world.times("start app").len()), (None, 2));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use super::schedule::{Due, Part, SECOND, Schedule};
 use crate::branch::policy::Event;
-use crate::branch::policy::change::{Done, Job};
+use crate::branch::policy::change::{Done, Job, Restoration};
 use crate::model::change::Change;
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl ChangeDisk {
             Job::Restore => {
                 self.is_touched = false;
                 self.broken.take().and_then(|part| schedule.outages.remove(&part));
-                Done::Restore(None)
+                Done::Restore(Restoration { is_whole: true, problem: None })
             }
             Job::RunUndo => Done::RunUndo(schedule.one_in(8).then(|| "it failed".into())),
             Job::Close => {

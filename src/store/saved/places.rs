@@ -1,0 +1,86 @@
+//! Where a path really leads: to which file system, and to which place in it.
+//!
+//! A mount that was made or removed since the files were saved makes their paths lead to other
+//! files. An undo must neither overwrite nor remove those.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statvfs::statvfs;
+use serde::{Deserialize, Serialize};
+
+use crate::store::mount_table;
+use crate::sys::clock;
+
+/// The visible mounts above and beneath some paths.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Places {
+    boot_id: String,
+    mounts: Vec<Place>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Place {
+    point: OsString,
+    /// The directory or file of the file system that is mounted. It is not `/` for a bind mount.
+    root: OsString,
+    kind: String,
+    /// The device's number, which holds for one boot.
+    device: String,
+    source: String,
+    /// Zero where the file system has none.
+    file_system_id: u64,
+}
+
+impl Places {
+    pub fn around(roots: &[&Path]) -> io::Result<Self> {
+        let mut mounts = Vec::new();
+        for mount in mount_table::read()? {
+            let point = &mount.point;
+            let is_near = |root: &&Path| root.starts_with(point) || point.starts_with(root);
+            if !roots.iter().any(is_near) || !mount.is_visible() {
+                continue;
+            }
+            mounts.push(Place {
+                file_system_id: statvfs(point).map_or(0, |disk| disk.filesystem_id() as _),
+                point: mount.point.into(),
+                root: mount.root.into(),
+                kind: mount.kind,
+                device: mount.device,
+                source: mount.source,
+            });
+        }
+        Ok(Self { boot_id: clock::boot_id(), mounts })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.mounts.is_empty()
+    }
+
+    /// Whether `path` leads to the same place in both.
+    pub fn agree_on(&self, later: &Self, path: &Path) -> bool {
+        let Some(((then, old_place), (now, new_place))) = self.find(path).zip(later.find(path))
+        else {
+            return true;
+        };
+        // The root is the box's own, even if it has booted from another slot.
+        if then.point == "/" && now.point == "/" {
+            return true;
+        }
+        let has_same_id = then.file_system_id != 0 && then.file_system_id == now.file_system_id;
+        let has_same_name = match self.boot_id == later.boot_id {
+            true => then.device == now.device,
+            false => then.source == now.source,
+        };
+        old_place == new_place && then.kind == now.kind && (has_same_id || has_same_name)
+    }
+
+    /// The mount that has `path`, and the path within its file system.
+    fn find(&self, path: &Path) -> Option<(&Place, PathBuf)> {
+        let above = self.mounts.iter().filter(|mount| path.starts_with(&mount.point));
+        let mount = above.max_by_key(|mount| mount.point.len())?;
+        let within = Path::new(&mount.root).join(path.strip_prefix(&mount.point).ok()?);
+        Some((mount, within))
+    }
+}

@@ -1,0 +1,89 @@
+//! Keeps what an undo replaces or removes.
+
+use std::collections::HashSet;
+use std::fs::{self, Metadata};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::entry::Entry;
+use super::{DRAFT, MAX_BYTES, MAX_ITEMS, within};
+use crate::store::atomic::{self, Draft, Durability, PRIVATE};
+
+pub struct Rejected<'a> {
+    dir: &'a Path,
+    /// What may still be copied.
+    bytes_left: u64,
+    files_left: usize,
+    /// The old files have needed the room.
+    is_dropped: bool,
+    kept: Vec<PathBuf>,
+    pub unkept: HashSet<PathBuf>,
+}
+
+/// The file is past the limits of a copy, and on another file system than the rejected files.
+pub struct TooLarge;
+
+impl<'a> Rejected<'a> {
+    pub fn new(dir: &'a Path) -> Self {
+        Self {
+            dir,
+            bytes_left: MAX_BYTES,
+            files_left: MAX_ITEMS,
+            is_dropped: false,
+            kept: Vec::new(),
+            unkept: HashSet::new(),
+        }
+    }
+
+    /// A disk that is full or failing must not stop an undo, so that only adds to `unkept`.
+    pub fn keep(&mut self, path: &Path, entry: &Entry, present: &Metadata) -> Result<(), TooLarge> {
+        let copy = within(self.dir, path);
+        let is_worth_keeping =
+            (present.is_file() || present.is_symlink()) && !path.ends_with(DRAFT);
+        // A copy from before a power cut stands, since the file may be half restored.
+        if !is_worth_keeping || copy.symlink_metadata().is_ok() {
+            return Ok(());
+        }
+        if present.len() > self.bytes_left || self.files_left == 0 {
+            // A further name takes no room.
+            let linked =
+                self.make_parent(&copy).and_then(|_| Ok(fs::hard_link(&entry.path, &copy)?));
+            linked.map_err(|_| TooLarge)?;
+        } else if !self.is_dropped && self.write_copy(&copy, entry, present).is_ok() {
+            self.bytes_left -= present.len();
+            self.files_left -= 1;
+            self.kept.push(path.to_owned());
+        } else {
+            self.unkept.insert(path.to_owned());
+        }
+        Ok(())
+    }
+
+    /// The old files matter more than the copies of the rejected ones.
+    pub fn make_room(&mut self) {
+        for path in self.kept.drain(..) {
+            let _ = fs::remove_file(within(self.dir, &path));
+            self.unkept.insert(path);
+        }
+        self.is_dropped = true;
+    }
+
+    fn write_copy(&self, copy: &Path, entry: &Entry, present: &Metadata) -> Result<()> {
+        let draft = self.make_parent(copy)?.join(DRAFT);
+        let draft = match present.is_symlink() {
+            true => Draft::make(draft, |link| symlink(fs::read_link(&entry.path)?, link)),
+            false => Draft::write(draft, &entry.content()?, PRIVATE, Durability::PowerCut),
+        };
+        Ok(draft?.commit(copy, Durability::PowerCut)?)
+    }
+
+    fn make_parent<'p>(&self, copy: &'p Path) -> Result<&'p Path> {
+        let parent = copy.parent().context("no directory")?;
+        // A link that was kept earlier must not lead a copy out of the directory.
+        ensure!(!parent.ancestors().take_while(|dir| *dir != self.dir).any(Path::is_symlink));
+        atomic::make_dir(parent, 0o700, Durability::PowerCut)?;
+        Ok(parent)
+    }
+}
