@@ -151,12 +151,8 @@ impl ConfigDir {
 }
 
 impl Charon {
-    pub fn spawn(
-        reaper: &Reaper,
-        mut launch: Launch,
-        program: &Path,
-        dir: &ConfigDir,
-    ) -> Result<Self> {
+    pub fn spawn(reaper: &Reaper, launch: Launch, program: &Path, dir: &ConfigDir) -> Result<Self> {
+        let mut launch = launch.with_sound_devices();
         launch.set("STRONGSWAN_CONF", &dir.config().to_string_lossy());
         let (child, _) = launch.spawn(reaper, &Command::new(program.to_string_lossy(), &[]))?;
         let process = child.identity().context("cannot read /proc")?;

@@ -1,8 +1,4 @@
-//! The helper that hands each connection to `sshd -i`.
-//!
-//! It runs in a mount namespace of its own, where `/etc`, `/run` and `/var` are in memory and hold
-//! only what sshd needs. So sshd sees none of the box's accounts, PAM or SSH files, and none of its
-//! disks.
+//! The helper that hands each connection to `sshd -i`, in [mounts of its own](super::private_root).
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -15,8 +11,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, unix::pipe};
@@ -25,7 +19,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use super::key_pair::KeyPair;
-use super::shell;
+use super::{private_root, shell};
 use crate::config::command::Command;
 use crate::model::login::Keys;
 use crate::process::helper::Job;
@@ -37,6 +31,8 @@ pub const DRILL_KEYS: &str = "drill_keys";
 pub const CONFIG: &str = "sshd_config";
 /// Connections that have not authenticated yet. Others wait in the kernel's queue.
 const MAX_STARTUPS: usize = 16;
+/// During a login, a forwarded connection finds a new directory under `/run` after this long.
+const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const SETTINGS: &str = include_str!("sshd_config");
 
 /// Its standard input is the listening socket.
@@ -119,24 +115,7 @@ impl Job for Acceptor {
 
 impl Acceptor {
     fn make_files(&self) -> Result<()> {
-        unshare(CloneFlags::CLONE_NEWNS)?;
-        // Nothing that is mounted here reaches the box, and what the box unmounts is let go.
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-        for directory in
-            ["/etc", "/run", "/var"].into_iter().filter(|it| fs::exists(it).unwrap_or(false))
-        {
-            mount(
-                Some("vsup-login"),
-                directory,
-                Some("tmpfs"),
-                MsFlags::empty(),
-                Some("mode=755,size=4m"),
-            )?;
-        }
-        // Each distribution's sshd wants one of these to be there, and empty.
-        for directory in ["/run/sshd", "/var/run/sshd", "/var/empty/sshd", "/var/log"] {
-            let _ = fs::create_dir_all(directory);
-        }
+        private_root::enter()?;
         fs::create_dir(DIRECTORY)?;
         let shell = format!("/proc/{}/exe", std::process::id());
         let keys: String = self.keys.iter().map(|key| key.without_comment() + "\n").collect();
@@ -185,6 +164,7 @@ async fn session(
     (stream, from): (TcpStream, SocketAddr),
     startup: impl Sized,
 ) -> Result<()> {
+    private_root::refresh().await;
     let connection = Connection(stream.into_std()?);
     connection.0.set_nonblocking(false)?;
     let (log, log_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
@@ -198,11 +178,16 @@ async fn session(
 
     let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(log)?).split(b'\n');
     let (mut startup, mut last_words) = (Some(startup), String::new());
+    let mut refreshes = tokio::time::interval(REFRESH_EVERY);
     loop {
         let line = tokio::select! {
             biased;
             Ok(Some(line)) = lines.next_segment() => String::from_utf8_lossy(&line).into_owned(),
             _ = child.wait() => break,
+            _ = refreshes.tick() => {
+                private_root::refresh().await;
+                continue;
+            }
         };
         if let Some(fingerprint) = accepted_key(&line).filter(|_| startup.take().is_some()) {
             let sshd = child.identity();

@@ -6,6 +6,7 @@ pub mod drill;
 pub mod jump;
 mod key_pair;
 mod open_logins;
+mod private_root;
 pub mod programs;
 pub mod shell;
 

@@ -25,8 +25,10 @@ pub async fn require_ssh(reaper: &Reaper) -> Result<()> {
 /// An sshd that is too old to know `-V` names its version in its complaint.
 async fn require_version(reaper: &Reaper, program: &Path) -> Result<()> {
     let command = Command::new(program.to_string_lossy(), &["-V"]);
-    let (exit, said) =
-        Launch::helper().output_of(reaper, &command, TIMEOUT, MAX_OUTPUT_BYTES).await?;
+    let (exit, said) = Launch::helper()
+        .with_sound_devices()
+        .output_of(reaper, &command, TIMEOUT, MAX_OUTPUT_BYTES)
+        .await?;
     let last_words = said.lines().next_back().unwrap_or("it says nothing");
     ensure!(said.contains("OpenSSH_"), "{} cannot run ({exit}): {last_words}", program.display());
     Ok(())

@@ -23,6 +23,7 @@ use crate::config::service::ExecContext;
 use crate::model::failure::Exit;
 use crate::model::time::brief;
 use crate::store::atomic::{self, Durability};
+use crate::sys::devices;
 use crate::sys::fork::{self, Account, Plan, Stage};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -52,6 +53,7 @@ pub struct Launch {
     account: Option<Account>,
     limits: Vec<(Resource, Amount)>,
     keeps_oom_score: bool,
+    needs_devices: bool,
     pub tree: Option<Tree>,
     pub input: Option<Arc<File>>,
     /// With none, output is discarded.
@@ -69,6 +71,7 @@ impl Default for Launch {
             account: None,
             limits: Vec::new(),
             keeps_oom_score: false,
+            needs_devices: false,
             tree: None,
             input: None,
             output: None,
@@ -81,6 +84,11 @@ impl Launch {
     /// For a program that the rescue depends on. It shares vsup's protection from the OOM killer.
     pub fn helper() -> Self {
         Self { keeps_oom_score: true, ..Self::default() }
+    }
+
+    /// For such a program that must run even if the box has lost `/dev/null` or the like.
+    pub fn with_sound_devices(self) -> Self {
+        Self { needs_devices: true, ..self }
     }
 
     /// Whether [`Launch::prepare`] would touch the disk.
@@ -176,6 +184,7 @@ impl Launch {
                 .as_fd(),
             cgroup: cgroup.as_ref().map(AsFd::as_fd),
             reset_oom_score: reaper.oom_score_adjusted() && !self.keeps_oom_score,
+            has_own_devices: self.needs_devices && !devices::are_sound(),
         };
         let forked = fork::fork(&plan).with_context(context)?;
         let executed = executed(forked.report, command.program.clone(), self.directory.clone());

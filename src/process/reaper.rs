@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use crate::model::failure::Exit;
-use crate::sys::proc;
+use crate::sys::{devices, proc};
 
 #[derive(Clone)]
 pub struct Reaper(Rc<Shared>);
@@ -31,12 +31,11 @@ impl Reaper {
     pub fn start() -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).context("cannot become a subreaper")?;
         let mut exits = signal(SignalKind::child()).context("cannot watch for SIGCHLD")?;
-        let null = File::options().read(true).write(true).open("/dev/null");
         let oom_score = std::fs::read_to_string("/proc/self/oom_score_adj").unwrap_or_default();
         let reaper = Self(Rc::new(Shared {
             watched: RefCell::default(),
             held: RefCell::default(),
-            null: null.context("cannot open /dev/null")?,
+            null: open_null().context("cannot open /dev/null")?,
             oom_score_adjusted: oom_score.starts_with('-'),
         }));
         let task = reaper.clone();
@@ -76,4 +75,17 @@ impl Reaper {
         }
         self.0.held.borrow_mut().retain(|group, _| killpg(Pid::from_raw(*group), None).is_ok());
     }
+}
+
+/// An updater may have deleted it, and the next `> /dev/null` then makes it a plain file.
+fn open_null() -> Result<File> {
+    let open = || Ok(File::options().read(true).write(true).open("/dev/null")?);
+    if devices::are_sound() {
+        return open();
+    }
+    let opening = std::thread::Builder::new().spawn(move || {
+        let _ = devices::mount_own();
+        open()
+    });
+    opening?.join().ok().context("a thread panicked")?
 }

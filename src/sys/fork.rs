@@ -29,6 +29,8 @@ pub struct Plan<'a> {
     /// A cgroup's directory.
     pub cgroup: Option<BorrowedFd<'a>>,
     pub reset_oom_score: bool,
+    /// It gets a `/dev` of its own, where it can.
+    pub has_own_devices: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -138,6 +140,9 @@ unsafe fn become_program(
         }
         if plan.reset_oom_score {
             write_zero(libc::AT_FDCWD, c"/proc/self/oom_score_adj".as_ptr());
+        }
+        if plan.has_own_devices {
+            let _ = super::devices::mount_own();
         }
         for (from, to) in [(plan.input, 0), (plan.output, 1), (plan.errors, 2)] {
             check(libc::dup2(from.as_raw_fd(), to) < 0, Stage::Setup)?;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod clock;
+pub mod devices;
 pub mod fd;
 pub mod fork;
 pub mod oom;

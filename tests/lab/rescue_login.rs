@@ -80,6 +80,73 @@ fn scp_and_sftp_copy_both_ways_even_with_no_account_and_no_shell() {
 }
 
 #[test]
+fn it_needs_nothing_of_the_boxs_dev() {
+    let cases = ["rm /dev/null", "rm /dev/null; echo junk >/dev/null", "mount -t tmpfs empty /dev"];
+    labs(
+        || cases.map(String::from).into(),
+        |harm| {
+            let (controller, _switch) = Controller::main(&operator_login());
+            let mut branch = Branch::new(Branch::APP);
+            branch.import(&controller.enroll("B1"));
+            // Only the box loses its nodes, in a copy of /dev.
+            let script = format!(
+                "mkdir /run/lab/dev; mount -t tmpfs none /run/lab/dev; cd /run/lab/dev; mkdir pts
+                 cp -a /dev/null /dev/random /dev/urandom /dev/ptmx /dev/net .
+                 mount --bind /dev/pts pts; cd /; mount --rbind /run/lab/dev /dev; {harm}
+                 vsup check && exec vsup run"
+            );
+            let mut run = std::process::Command::new("unshare");
+            run.args(["--mount", "sh", "-ec", &script])
+                .env("VSUP_CONFIG", path("branch/vsup.yaml"));
+            branch.start_as(&mut run);
+            assert_eq!(branch.drill()["login"], "proven");
+            branch.crash("app", 4);
+            controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+            let terminal = format!("ssh B1 {OPERATOR} -tt test -t 0 && test ! -c /dev/null");
+            controller.vsup(&terminal).succeeded();
+        },
+    );
+}
+
+#[test]
+fn a_forward_reaches_localhost_the_boxs_names_and_its_sockets() {
+    lab(|| {
+        own_etc();
+        write("etc/hosts", "127.0.0.1 app.example.net\n");
+        let (controller, _switch, _branch) = rescued();
+        let forwards = "-L /run/lab/a:localhost:80 -L /run/lab/b:app.example.net:80 \
+                        -L /run/lab/c:/run/late/app.sock -L /run/lab/d:/var/run/late/app.sock";
+        let mut login = controller.command(&format!("ssh B1 {OPERATOR} {forwards} cat"));
+        let _login = Login::of(&mut login);
+        sh("mkdir /run/late");
+        let _servers =
+            ["TCP-LISTEN:80,bind=127.0.0.1", "UNIX-LISTEN:/run/late/app.sock"].map(|at| {
+                let mut socat = std::process::Command::new("socat");
+                Process::start("server", socat.args([&format!("{at},fork"), "SYSTEM:echo hello"]))
+            });
+        for socket in ["a", "b", "c", "d"] {
+            until(socket, || {
+                sh(&format!("socat -u UNIX:/run/lab/{socket} - || true")) == "hello\n"
+            });
+        }
+    });
+}
+
+#[test]
+fn the_key_that_is_named_works_behind_many_others_in_the_agent() {
+    lab(|| {
+        let (controller, _switch, _branch) = rescued();
+        let mut agent = std::process::Command::new("ssh-agent");
+        let _agent = Process::start("agent", agent.args(["-D", "-a", "/run/lab/agent"]));
+        until("the agent", || path("agent").exists());
+        sh("cd /run/lab; for key in $(seq 12); do
+                ssh-keygen -qt ed25519 -N '' -f key$key; SSH_AUTH_SOCK=agent ssh-add -q key$key
+            done");
+        finish(controller.ssh("B1", "true").env("SSH_AUTH_SOCK", path("agent"))).succeeded();
+    });
+}
+
+#[test]
 fn a_stranger_gets_nothing_and_the_port_is_closed_outside_the_tunnel() {
     lab(|| {
         let (controller, switch, branch) = rescued();

@@ -1,0 +1,74 @@
+//! The mounts that the login's sshd sees.
+//!
+//! `/dev`, `/etc`, `/run` and `/var` are in memory, and hold what sshd needs. So it meets none of the
+//! box's accounts, PAM or SSH files, and writes to none of its disks. sshd also opens each forwarded
+//! connection, so links lead on to the box's sockets, and it knows the box's host names.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::mount::{MsFlags, mount};
+
+use crate::config::{MAX_BYTES, input};
+use crate::store::atomic::{self, Durability, PUBLIC};
+use crate::store::blocking::one_at_a_time;
+use crate::sys::devices;
+
+/// Where the box's own directories are still to be found.
+const BOX: &str = "/dev/.box";
+const LOCALHOST: &str = "127.0.0.1 localhost\n::1 localhost\n";
+/// Through these, sshd would come to use the box's accounts.
+const HIDDEN: [&str; 3] = ["nscd", "nologin", "utmp"];
+/// A disk that does not answer delays a login by this much.
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// No thread but the caller's enters it.
+pub fn enter() -> Result<()> {
+    devices::mount_own()?;
+    let none = None::<&str>;
+    let directories = || ["/etc", "/run", "/var"].into_iter().filter(|dir| Path::new(dir).is_dir());
+    for directory in directories() {
+        let kept = format!("{BOX}{directory}");
+        fs::create_dir_all(&kept)?;
+        mount(Some(directory), &*kept, none, MsFlags::MS_BIND | MsFlags::MS_REC, none)?;
+    }
+    for directory in directories() {
+        let options = Some("mode=755,size=4m");
+        mount(Some("vsup-login"), directory, Some("tmpfs"), MsFlags::empty(), options)?;
+    }
+    let _ = symlink("/run", "/var/run");
+    // Each distribution's sshd wants one of these to be there, and empty.
+    for directory in ["/run/sshd", "/var/run/sshd", "/var/empty/sshd", "/var/log"] {
+        let _ = fs::create_dir_all(directory);
+    }
+    fs::write("/etc/hosts", LOCALHOST)?;
+    fs::write("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n")?;
+    Ok(symlink(format!("{BOX}/etc/resolv.conf"), "/etc/resolv.conf")?)
+}
+
+/// Follows what the box has added to `/run` and `/var`, and its `/etc/hosts`.
+pub async fn refresh() {
+    let root = PathBuf::from(format!("/proc/{}/root", std::process::id()));
+    let refreshing = one_at_a_time("the box's names".into(), move || link_box(&root));
+    let _ = tokio::time::timeout(REFRESH_TIMEOUT, refreshing).await;
+}
+
+/// `root` leads here from a thread that is still in the box's mount namespace.
+fn link_box(root: &Path) -> Result<()> {
+    let kept = root.join(BOX.trim_start_matches('/'));
+    for directory in ["run", "var"] {
+        for entry in fs::read_dir(kept.join(directory)).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if !HIDDEN.iter().any(|hidden| name == *hidden) {
+                let target = Path::new(BOX).join(directory).join(&name);
+                let _ = symlink(target, root.join(directory).join(&name));
+            }
+        }
+    }
+    let names = input::read_text(&kept.join("etc/hosts"), MAX_BYTES)?;
+    let hosts = format!("{LOCALHOST}{names}");
+    atomic::replace(&root.join("etc/hosts"), hosts.as_bytes(), PUBLIC, Durability::ThisBoot)
+}
