@@ -17,13 +17,13 @@ impl Daemon {
     pub(super) fn perform(&mut self, action: Action) {
         let shared = self.shared.clone();
         match action {
-            Action::Start(service) => match service.run().cloned() {
+            Action::Start { service, is_ordered } => match service.run().cloned() {
                 Some(run) => {
                     shared.output.begin_run(&service.name);
                     let name = service.name.clone();
                     self.runners.insert(name, runner::start(shared, service, run, None));
                 }
-                None => self.units.start(service),
+                None => self.units.start(service, is_ordered),
             },
             Action::Stop(name) => {
                 if self.runners.remove(&name).is_none() {
@@ -58,7 +58,7 @@ impl Daemon {
     pub(super) fn with_need_state(&self, mut event: Event) -> Event {
         if let Event::Service(name, ServiceEvent::Failed { need_was_down, .. }) = &mut event {
             let dying = |pid| proc::stat(pid).is_none_or(|stat| stat.exiting);
-            *need_was_down = self.supervisor.needed_pids(name).into_iter().any(dying);
+            *need_was_down |= self.supervisor.needed_pids(name).into_iter().any(dying);
         }
         event
     }

@@ -14,11 +14,13 @@ use crate::ipsec::initiator;
 use crate::ipsec::usability::{self, NeedsRoot};
 use crate::login::programs;
 use crate::model::snapshot::{Credential, Snapshot, WanAddress};
+use crate::model::unit::UnitState;
 use crate::net::namespace::Namespace;
 use crate::process::{Launch, Reaper, env_file};
 use crate::snapshot::{self, Store};
 use crate::sys::{self, clock, proc};
-use crate::systemd::bus::Bus;
+use crate::systemd::bus::{Bus, Links};
+use crate::systemd::standing::Standing;
 use crate::wan::dhcp;
 use crate::wan::memory::{MemoryFile, Survey};
 use crate::wan::netlink::Netlink;
@@ -180,11 +182,15 @@ fn unstartable_units(config: &Config) -> Vec<String> {
     let asked = sys::run_daemon(async {
         let (mut bus, mut warnings) = (Bus::connect().await?, Vec::new());
         for (name, unit) in units {
-            let path = bus.load(unit).await?;
-            let problem = match bus.properties(&path).await?.load_state.as_deref() {
+            let standing = Standing::read(&mut bus, unit).await?;
+            if let UnitState::Off(why) = standing.interpret(UnitState::Inactive) {
+                warnings.push(format!("{name} would not start: {unit} is {why}"));
+                continue;
+            }
+            let links: Links = bus.properties(&standing.path).await?;
+            let problem = match links.load_state.as_deref() {
                 Some("loaded") => continue,
                 Some("not-found") => "does not exist",
-                Some("masked") => "is masked",
                 _ => "does not load; see `systemctl status`",
             };
             warnings.push(format!("{name} would not start: {unit} {problem}"));

@@ -11,8 +11,14 @@ use super::{Exit, Session, status};
 use crate::model::journal::{Entry, Kind};
 use crate::model::name::ServiceName;
 use crate::model::status::{ServiceState, ServiceStatus, Status};
+use crate::model::text::printable;
+use crate::process::Reaper;
+use crate::sys;
+use crate::systemd::core_dumps::{self, CoreDump};
+use crate::systemd::journal;
 
 const FAILURES: usize = 5;
+const CORE_DUMPS: usize = 3;
 const LINES: usize = 10;
 
 #[derive(Serialize)]
@@ -21,6 +27,7 @@ struct Report {
     service: ServiceStatus,
     last_failures: Vec<Entry>,
     last_lines: Vec<Line>,
+    core_dumps: Vec<CoreDump>,
 }
 
 pub fn show(session: &Session, name: &ServiceName, wait: Duration) -> Result<Exit> {
@@ -33,10 +40,33 @@ pub fn show(session: &Session, name: &ServiceName, wait: Duration) -> Result<Exi
     let failures = logs::new_entries(&mut logs::journal(&dirs));
     let failures = failures.map(|all| all.into_iter().filter(is_failure).collect());
     let lines = Source::of_service(&dirs, name, service.unit.as_ref(), Some(LINES)).new_lines();
-    let report =
-        Report { service, last_failures: last(FAILURES, failures), last_lines: last(LINES, lines) };
+    let report = Report {
+        last_failures: last(FAILURES, failures),
+        last_lines: last(LINES, lines),
+        core_dumps: last(CORE_DUMPS, sys::run_daemon(core_dumps_of(&service))),
+        service,
+    };
     session.report(&report, screen)?;
     Ok(if is_ready(&report.service) { Exit::Success } else { Exit::Failure })
+}
+
+pub fn core_dumps_text(dumps: &[CoreDump]) -> String {
+    let mut text = String::new();
+    for dump in dumps {
+        text += &format!("{}\n", printable(&dump.headline()));
+        text.extend(dump.backtrace.iter().map(|frame| format!("    {}\n", printable(frame))));
+    }
+    text
+}
+
+async fn core_dumps_of(service: &ServiceStatus) -> Result<Vec<CoreDump>> {
+    let mut dumps = core_dumps::latest(&Reaper::start()?).await;
+    let unit = match &service.unit {
+        Some(unit) if !dumps.is_empty() => Some(journal::real_name(unit).await),
+        Some(_) | None => None,
+    };
+    dumps.retain(|dump| dump.is_of(&service.name, unit.as_deref()));
+    Ok(dumps)
 }
 
 fn is_ready(service: &ServiceStatus) -> bool {
@@ -49,9 +79,9 @@ fn last<T>(count: usize, read: Result<Vec<T>>) -> Vec<T> {
     items.split_off(items.len().saturating_sub(count))
 }
 
-fn screen(Report { service, last_failures, last_lines }: &Report) -> String {
+fn screen(Report { service, last_failures, last_lines, core_dumps }: &Report) -> String {
     let why = match status::remarks(service) {
-        _ if service.state == ServiceState::Stopped => {
+        _ if service.state == ServiceState::Stopped && service.note.is_none() => {
             format!(", on request; `vsup start {}` starts it", service.name)
         }
         remarks if remarks.is_empty() => remarks,
@@ -72,6 +102,10 @@ fn screen(Report { service, last_failures, last_lines }: &Report) -> String {
     if !last_failures.is_empty() {
         text += "\nLast failures\n";
         text.extend(last_failures.iter().map(logs::entry_text));
+    }
+    if !core_dumps.is_empty() {
+        text += "\nCore dumps\n";
+        text += &core_dumps_text(core_dumps);
     }
     if !last_lines.is_empty() {
         text += "\nLast lines\n";

@@ -108,6 +108,9 @@ pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
     let mut consumers: Vec<Consumer> = Vec::new();
     for (file, index) in files.into_iter().zip(0..) {
         for mut consumer in file.validate(index + 1).map_err(|it| it.at(index).at("alarms"))? {
+            if consumers.len() == MAX_CONSUMERS {
+                return Err(Mistake::new(format!("list at most {MAX_CONSUMERS}")).at("alarms"));
+            }
             if consumers.iter().any(|other| other.key() == consumer.key()) {
                 return Err(Mistake::new("this is listed twice; keep one").at(index).at("alarms"));
             }
@@ -117,9 +120,6 @@ pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
             }
             consumers.push(consumer);
         }
-    }
-    if consumers.len() > MAX_CONSUMERS {
-        return Err(Mistake::new(format!("list at most {MAX_CONSUMERS}")).at("alarms"));
     }
     Ok(consumers)
 }

@@ -3,9 +3,10 @@
 use serde_yaml::Value;
 
 use super::Config;
+use super::command::Command;
 use super::consumers::Target;
 use super::probe::{Probe, Ready};
-use super::service::Kind;
+use super::service::{Kind, Reload, Service};
 use crate::model::mask::Mask;
 use crate::model::text::MASK;
 
@@ -19,6 +20,7 @@ impl Config {
         let mut probes: Vec<_> = self.maintenance.reachable.iter().map(|it| &it.probe).collect();
         for service in &self.services {
             probes.extend(service.health().map(|it| &it.probe));
+            commands_of(service).for_each(|command| add_urls_in(&mut mask, command));
             let Some(run) = service.run() else { continue };
             run.context.env.iter().for_each(|(_, value)| mask.add(value.reveal()));
             if let Kind::Daemon { ready: Some(Ready::Probe { probe, .. }), .. } = &run.kind {
@@ -29,7 +31,8 @@ impl Config {
             match probe {
                 Probe::Http(url) => mask.add_url(url),
                 Probe::Sip(target) => target.password().into_iter().for_each(|text| mask.add(text)),
-                Probe::Tcp(_) | Probe::Exec(_) => {}
+                Probe::Exec(command) => add_urls_in(&mut mask, command),
+                Probe::Tcp(_) => {}
             }
         }
         for consumer in &self.alarms {
@@ -49,6 +52,27 @@ impl Config {
             }
         }
         mask
+    }
+}
+
+fn commands_of(service: &Service) -> impl Iterator<Item = &Command> {
+    let mut commands: Vec<_> = service.guards().iter().map(|guard| guard.check.as_ref()).collect();
+    if let Some(Reload::Command(command)) = &service.reload {
+        commands.push(Some(command));
+    }
+    if let Some(run) = service.run() {
+        let hooks = [&run.pre_start, &run.post_start, &run.post_stop, &run.stop.command];
+        commands.push(Some(&run.command));
+        commands.extend(hooks.map(Option::as_ref));
+    }
+    commands.into_iter().flatten()
+}
+
+fn add_urls_in(mask: &mut Mask, command: &Command) {
+    for argument in &command.arguments {
+        mask.add_urls_in(argument);
+        // In a line for the shell, a URL may end at one of these.
+        argument.split(['\'', ';', ')']).for_each(|part| mask.add_urls_in(part));
     }
 }
 

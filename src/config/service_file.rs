@@ -22,8 +22,10 @@ use crate::model::time::{Period, Span};
 use crate::model::unit::UnitName;
 
 const START_TIMEOUT: Duration = Duration::from_secs(90);
-/// Longer than systemd's own limit, and the wait for the network before it.
-const UNIT_START_TIMEOUT: Duration = Duration::from_secs(300);
+/// A unit has a `TimeoutStartSec=` of its own, which vsup does not overrule.
+const UNIT_START_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
+/// The tunnel waits while a unit that owns the WAN starts. This is longer than systemd's usual limit.
+const WAN_OWNER_START_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -106,7 +108,9 @@ impl ServiceFile {
             }
             (Some(name), _) => {
                 let unit = Unit { name, health, guards: self.guard };
-                (Manager::Systemd(Arc::new(unit)), UNIT_START_TIMEOUT)
+                let limit =
+                    if self.owns_wan { WAN_OWNER_START_TIMEOUT } else { UNIT_START_TIMEOUT };
+                (Manager::Systemd(Arc::new(unit)), limit)
             }
             (None, Some(command)) => {
                 let for_daemons = [

@@ -175,3 +175,10 @@ services:
     let error = Config::parse("vsup.yaml".as_ref(), &text.replace("'2'", "'0'")).unwrap_err();
     assert!(error.to_string().starts_with("vsup.yaml:4:"), "{error}");
 }
+
+#[test]
+fn the_seventeenth_consumer_is_refused_before_any_later_one_is_looked_at() {
+    let hooks: String = (0..17).map(|n| format!("  - webhook: http://192.0.2.1/{n}\n")).collect();
+    let text = with_service(&format!("alarms:\n{hooks}  - webhook: http://192.0.2.1/0\n"));
+    assert!(parse(&text).unwrap_err().to_string().contains("list at most 16"));
+}

@@ -6,6 +6,8 @@ pub enum Exit {
     Code(i32),
     #[error("signal {0}")]
     Signal(i32),
+    #[error("signal {0}, core dumped")]
+    Dumped(i32),
     /// The kernel tells only a parent, and an adopted process has another one.
     #[error("exit status unknown")]
     Unknown,
@@ -13,7 +15,9 @@ pub enum Exit {
 
 impl Exit {
     pub fn from_wait_status(status: i32) -> Self {
-        if libc::WIFSIGNALED(status) {
+        if libc::WIFSIGNALED(status) && libc::WCOREDUMP(status) {
+            Self::Dumped(libc::WTERMSIG(status))
+        } else if libc::WIFSIGNALED(status) {
             Self::Signal(libc::WTERMSIG(status))
         } else {
             Self::Code(libc::WEXITSTATUS(status))
@@ -42,6 +46,9 @@ pub enum Failure {
     Watchdog,
     #[error("said STOPPING=1, and did not exit")]
     StuckStopping,
+    /// An init script's unit stays active when its daemon dies.
+    #[error("its last process has ended")]
+    NoProcessLeft,
     /// In systemd's words, where no exit status tells it.
     #[error("{0}")]
     Unit(String),
@@ -50,7 +57,7 @@ pub enum Failure {
 impl Failure {
     /// Whether vsup has judged so by itself, about something that still runs.
     pub fn is_verdict(&self) -> bool {
-        matches!(self, Self::StartTimeout | Self::Unhealthy(_))
+        matches!(self, Self::StartTimeout | Self::Unhealthy(_) | Self::NoProcessLeft)
     }
 }
 

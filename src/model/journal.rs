@@ -8,6 +8,7 @@ use super::time::WallTime;
 const VERSION: u32 = 1;
 /// The most of a run's output that its failure keeps.
 pub const LAST_BYTES: usize = 2048;
+pub const LAST_LINES: usize = 10;
 
 fn first_version() -> u32 {
     1

@@ -58,15 +58,23 @@ pub struct UnitReport {
     pub invocation: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum UnitState {
     Activating,
-    /// `age` is zero if vsup saw it become so.
     Active {
+        /// Zero if vsup saw it become so.
         age: Duration,
+        /// It has no process, and is active by `RemainAfterExit=`.
+        has_exited: bool,
     },
     /// A oneshot has succeeded.
     Done,
+    /// It is down until this socket, timer or the like starts it.
+    Idle {
+        trigger: String,
+    },
+    /// A condition of the unit's says that it is not for this box.
+    Skipped,
     Deactivating,
     /// systemd will start it again by itself.
     AutoRestart,
@@ -74,4 +82,25 @@ pub enum UnitState {
     Inactive,
     /// Someone other than vsup has had systemd stop it.
     Stopped,
+    Off(Off),
+}
+
+/// Why vsup does not start a unit that is down.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Off {
+    #[error("disabled in systemd")]
+    Disabled,
+    #[error("masked in systemd")]
+    Masked,
+    #[error("started by {0}, which is not active")]
+    TriggerInactive(String),
+    /// Another watched unit, which took this one down.
+    #[error("waiting for {0}")]
+    Awaits(String),
+}
+
+impl UnitState {
+    pub fn is_well(&self) -> bool {
+        matches!(self, Self::Active { .. } | Self::Done | Self::Idle { .. } | Self::Skipped)
+    }
 }

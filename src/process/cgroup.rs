@@ -47,9 +47,13 @@ impl Cgroups {
         Some(Self { own, services, has_controllers: Cell::new(!enabled.trim().is_empty()) })
     }
 
+    /// The suffix keeps a service named `cpu.max` off the kernel's files.
+    pub fn name_of(service: &str) -> String {
+        format!("{service}.tree")
+    }
+
     pub(super) fn path_of(&self, service: &str) -> PathBuf {
-        // The suffix keeps a service named `cpu.max` off the kernel's files.
-        self.services.join(format!("{service}.tree"))
+        self.services.join(Self::name_of(service))
     }
 
     /// Sets `limits` on a service's cgroup, and lifts any others.
@@ -83,7 +87,7 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Limits the services together. Their own cgroups get no controller, so a start costs no more.
+    /// Protects the rescue's memory, and limits the services together. Their own cgroups get no controller, so a start costs no more.
     /// Sets what it can, and returns the first failure.
     pub fn reserve_room(&self, reserved_bytes: Option<u64>) -> Result<()> {
         // systemd cannot start the next vsup in a cgroup whose controllers were left on.
@@ -98,12 +102,17 @@ impl Cgroups {
                 if !file.exists() {
                     self.enable(controller, &[&self.own])?;
                 }
-                fs::write(&file, value.to_string())
-                    .with_context(|| format!("cannot write {}", file.display()))
+                let value = match value {
+                    Amount::Unlimited => "max".to_owned(),
+                    Amount::Of(number) => number.to_string(),
+                };
+                fs::write(&file, value).with_context(|| format!("cannot write {}", file.display()))
             };
             outcome = outcome.and(set());
         }
-        outcome
+        let protection = self.own.join(OWN_LEAF).join("memory.min");
+        let protected = fs::write(&protection, reserve::PROTECTED_BYTES.to_string());
+        outcome.and(protected.with_context(|| format!("cannot write {}", protection.display())))
     }
 
     /// Removes the cgroups that are empty.

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, IoSliceMut};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::SocketAddr;
@@ -18,6 +18,9 @@ use tokio::net::UnixDatagram;
 use crate::model::notice::Notice;
 use crate::store::atomic::{self, Durability};
 use crate::store::held;
+
+/// The most that the kernel passes with one message.
+const MAX_DESCRIPTORS: usize = 253;
 
 /// Where one service says how it is.
 pub struct Listener {
@@ -69,9 +72,11 @@ impl Listener {
         }
     }
 
-    /// Fails if no message waits. With no room for them, descriptors are closed.
+    /// Fails if no message waits. vsup stores no descriptors, so it closes those that come along.
     pub fn receive(&self, trusted: impl Fn(UnixCredentials) -> bool) -> io::Result<Vec<Notice>> {
-        let (mut text, mut control) = ([0; 4096], nix::cmsg_space!(UnixCredentials));
+        let mut text = [0; 4096];
+        // If any descriptor did not fit, the sender could not be read either.
+        let mut control = nix::cmsg_space!(UnixCredentials, [RawFd; MAX_DESCRIPTORS]);
         let mut parts = [IoSliceMut::new(&mut text)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
         let message = socket::recvmsg::<()>(
@@ -80,10 +85,16 @@ impl Listener {
             Some(&mut control),
             flags,
         )?;
-        let sender = message.cmsgs().into_iter().flatten().find_map(|control| match control {
-            ControlMessageOwned::ScmCredentials(sender) => Some(sender),
-            _ => None,
-        });
+        let mut sender = None;
+        for control in message.cmsgs().into_iter().flatten() {
+            match control {
+                ControlMessageOwned::ScmCredentials(credentials) => sender = Some(credentials),
+                ControlMessageOwned::ScmRights(descriptors) => {
+                    descriptors.into_iter().for_each(|fd| _ = nix::unistd::close(fd));
+                }
+                _ => {}
+            }
+        }
         let length = message.bytes;
         Ok(if sender.is_some_and(trusted) { Notice::all_in(&text[..length]) } else { Vec::new() })
     }

@@ -3,28 +3,34 @@
 use std::fs;
 use std::path::Path;
 
-/// The reserve is a quarter of the box, within these bounds. The kernel and other daemons use it
-/// too: on a bare Debian with 1 GiB they take 130 MiB, and with no more than that charon cannot start.
+use crate::config::limits::Amount;
+
+/// A quarter of the box's processes, within these bounds, is reserved.
 const RESERVED_PIDS: (u64, u64) = (256, 4096);
-const RESERVED_BYTES: (u64, u64) = (128 << 20, 512 << 20);
+/// The kernel reclaims nothing from vsup, charon, the relay and the logins while they hold less than
+/// this. What they do not use stays free for the services. The package's units pass it down.
+pub const PROTECTED_BYTES: u64 = 64 << 20;
 /// Against the default of 100 for vsup's own cgroup. It matters only while a processor is full.
 const CPU_WEIGHT: u64 = 50;
 
 /// The controller, file and value of each limit, for services that run beneath the cgroup `own`.
+/// Their memory has no limit unless some is reserved.
 pub fn services_limits(
     own: &Path,
     reserved_bytes: Option<u64>,
-) -> [(&'static str, &'static str, Option<u64>); 3] {
+) -> [(&'static str, &'static str, Option<Amount>); 3] {
     let inherited = |file| own.ancestors().filter_map(move |cgroup| number_in(&cgroup.join(file)));
     let kernel = ["pid_max", "threads-max"].map(|name| Path::new("/proc/sys/kernel").join(name));
     let pids = kernel.iter().filter_map(|file| number_in(file)).chain(inherited("pids.max")).min();
-    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let bytes = ordinary_memory(&meminfo).into_iter().chain(inherited("memory.max")).min();
-    let reserved_bytes = reserved_bytes.map_or(RESERVED_BYTES, |bytes| (bytes, bytes));
+    let memory = reserved_bytes.map_or(Some(Amount::Unlimited), |reserved| {
+        let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
+        let all = ordinary_memory(&meminfo).into_iter().chain(inherited("memory.max")).min()?;
+        Some(Amount::Of(less_reserve(all, (reserved, reserved))))
+    });
     [
-        ("pids", "pids.max", pids.map(|all| less_reserve(all, RESERVED_PIDS))),
-        ("memory", "memory.max", bytes.map(|all| less_reserve(all, reserved_bytes))),
-        ("cpu", "cpu.weight", Some(CPU_WEIGHT)),
+        ("pids", "pids.max", pids.map(|all| Amount::Of(less_reserve(all, RESERVED_PIDS)))),
+        ("memory", "memory.max", memory),
+        ("cpu", "cpu.weight", Some(Amount::Of(CPU_WEIGHT))),
     ]
 }
 
@@ -52,8 +58,16 @@ mod tests {
 
     #[test]
     fn the_reserve_grows_with_the_box_within_its_bounds() {
-        let left = [128, 384, 1024, 65536].map(|all| less_reserve(all << 20, RESERVED_BYTES) >> 20);
-        assert_eq!(left, [64, 256, 768, 65024]);
+        let left = [400, 600, 4096, 65536].map(|all| less_reserve(all, RESERVED_PIDS));
+        assert_eq!(left, [200, 344, 3072, 61440]);
+    }
+
+    #[test]
+    fn memory_is_capped_only_on_request() {
+        let unit = tempfile::tempdir().unwrap();
+        fs::write(unit.path().join("memory.max"), "512000\n").unwrap();
+        let caps = [None, Some(12000)].map(|reserved| services_limits(unit.path(), reserved)[1].2);
+        assert_eq!(caps, [Some(Amount::Unlimited), Some(Amount::Of(500_000))]);
     }
 
     #[test]
@@ -69,6 +83,6 @@ mod tests {
         fs::create_dir(&unit).unwrap();
         fs::write(slice.path().join("pids.max"), "600\n").unwrap();
         fs::write(unit.join("pids.max"), "max\n").unwrap();
-        assert_eq!(services_limits(&unit, None)[0], ("pids", "pids.max", Some(344)));
+        assert_eq!(services_limits(&unit, None)[0], ("pids", "pids.max", Some(Amount::Of(344))));
     }
 }

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 use zbus::{DeserializeDict, OwnedObjectPath, Type};
 
 use super::message::{self, Message};
-use crate::model::unit::UnitName;
 
 const SOCKET: &str = "/run/systemd/private";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
@@ -25,7 +25,6 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(25);
 #[derive(Debug, DeserializeDict, Type)]
 #[zbus(signature = "a{sv}", rename_all = "PascalCase")]
 pub struct Update {
-    pub load_state: Option<String>,
     pub active_state: Option<String>,
     pub sub_state: Option<String>,
     pub active_enter_timestamp_monotonic: Option<u64>,
@@ -41,6 +40,40 @@ pub struct Update {
     pub exec_main_status: Option<i32>,
     #[zbus(rename = "NRestarts")]
     pub restarts: Option<u32>,
+    pub condition_result: Option<bool>,
+    pub condition_timestamp_monotonic: Option<u64>,
+}
+
+impl Update {
+    pub fn is_up(&self) -> bool {
+        let is_down = ["inactive", "failed", "deactivating"].map(Some);
+        let awaits_restart = self.sub_state.as_ref().is_some_and(|it| it.contains("auto-restart"));
+        !is_down.contains(&self.active_state.as_deref()) && !awaits_restart
+    }
+
+    pub fn has_job(&self) -> bool {
+        self.job.as_ref().is_some_and(|(id, _)| *id != 0)
+    }
+}
+
+/// How a unit is installed, and tied to others. No signal tells of a change in these.
+#[derive(DeserializeDict, Type)]
+#[zbus(signature = "a{sv}", rename_all = "PascalCase")]
+pub struct Links {
+    pub id: Option<String>,
+    pub load_state: Option<String>,
+    pub unit_file_state: Option<String>,
+    #[zbus(rename = "Type")]
+    pub service_type: Option<String>,
+    pub bus_name: Option<String>,
+    pub wanted_by: Option<Vec<String>>,
+    pub required_by: Option<Vec<String>>,
+    pub triggers: Option<Vec<String>>,
+    pub triggered_by: Option<Vec<String>>,
+    pub binds_to: Option<Vec<String>>,
+    pub requires: Option<Vec<String>>,
+    pub requisite: Option<Vec<String>>,
+    pub part_of: Option<Vec<String>>,
 }
 
 #[derive(DeserializeDict, Type)]
@@ -51,14 +84,49 @@ pub struct Environment {
     pub environment_files: Option<Vec<(String, bool)>>,
 }
 
-/// That a unit's properties have changed.
-pub struct Signal(Message);
+pub enum Signal {
+    Changed(Changed),
+    /// systemd drops a unit that is down and that no other names, and loads it anew on demand.
+    Loaded {
+        unit: String,
+    },
+    JobBegan {
+        job: u32,
+        unit: String,
+    },
+    JobEnded {
+        job: u32,
+        unit: String,
+        result: String,
+    },
+    /// Any unit's files may have changed.
+    Reloaded,
+}
 
 impl Signal {
     fn of(message: Message) -> Option<Self> {
-        (message.member == "PropertiesChanged").then_some(Self(message))
+        Some(match &*message.member {
+            "PropertiesChanged" => Self::Changed(Changed(message)),
+            "UnitNew" => Self::Loaded { unit: message.body::<(String, OwnedObjectPath)>().ok()?.0 },
+            "JobNew" => {
+                let (job, _, unit): (_, OwnedObjectPath, _) = message.body().ok()?;
+                Self::JobBegan { job, unit }
+            }
+            "JobRemoved" => {
+                let (job, _, unit, result): (_, OwnedObjectPath, _, _) = message.body().ok()?;
+                Self::JobEnded { job, unit, result }
+            }
+            // Its argument is true at the start of a reload.
+            "Reloading" if !message.body::<bool>().ok()? => Self::Reloaded,
+            _ => return None,
+        })
     }
+}
 
+/// That a unit's properties have changed.
+pub struct Changed(Message);
+
+impl Changed {
     pub fn path(&self) -> &str {
         &self.0.path
     }
@@ -119,31 +187,31 @@ impl Bus {
     }
 
     /// The unit's object path. One that does not exist has a path too.
-    pub async fn load(&mut self, unit: &UnitName) -> Result<String> {
-        let reply = self.call(MANAGER, "LoadUnit", &[unit.as_str()]).await?;
+    pub async fn load(&mut self, unit: &str) -> Result<String> {
+        let reply = self.call(MANAGER, "LoadUnit", &[unit]).await?;
         Ok(reply.body::<OwnedObjectPath>()?.to_string())
     }
 
-    pub async fn properties(&mut self, path: &str) -> Result<Update> {
-        self.call((path, PROPERTIES), "GetAll", &[""]).await?.body()
-    }
-
-    pub async fn environment(&mut self, path: &str) -> Result<Environment> {
+    pub async fn properties<T: DeserializeOwned + Type>(&mut self, path: &str) -> Result<T> {
         self.call((path, PROPERTIES), "GetAll", &[""]).await?.body()
     }
 
     /// Returns once the job is queued. A unit past its start limit starts only after a reset.
-    pub async fn start(&mut self, unit: &UnitName) -> Result<()> {
-        match self.call(MANAGER, "ResetFailedUnit", &[unit.as_str()]).await {
+    pub async fn start(&mut self, unit: &str) -> Result<()> {
+        match self.reset_failed(unit).await {
             // One that is not loaded has nothing to reset.
             Err(error) if !error.is::<Refused>() => return Err(error),
-            Ok(_) | Err(_) => {}
+            Ok(()) | Err(_) => {}
         }
-        self.call(MANAGER, "StartUnit", &[unit.as_str(), "replace"]).await.map(drop)
+        self.call(MANAGER, "StartUnit", &[unit, "replace"]).await.map(drop)
     }
 
-    pub async fn stop(&mut self, unit: &UnitName) -> Result<()> {
-        self.call(MANAGER, "StopUnit", &[unit.as_str(), "replace"]).await.map(drop)
+    pub async fn reset_failed(&mut self, unit: &str) -> Result<()> {
+        self.call(MANAGER, "ResetFailedUnit", &[unit]).await.map(drop)
+    }
+
+    pub async fn stop(&mut self, unit: &str) -> Result<()> {
+        self.call(MANAGER, "StopUnit", &[unit, "replace"]).await.map(drop)
     }
 
     async fn call(&mut self, object: (&str, &str), method: &str, with: &[&str]) -> Result<Message> {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::bus::Bus;
+use super::bus::{Bus, Environment};
 use crate::config::service::EnvFile;
 use crate::model::unit::UnitName;
 use crate::process::env_file;
@@ -10,8 +10,8 @@ use crate::store::blocking::one_at_a_time;
 
 pub async fn values(unit: &UnitName) -> Result<Vec<String>> {
     let mut bus = Bus::connect().await?;
-    let path = bus.load(unit).await?;
-    let environment = bus.environment(&path).await?;
+    let path = bus.load(unit.as_str()).await?;
+    let environment: Environment = bus.properties(&path).await?;
     let assigned = environment.environment.into_iter().flatten();
     let mut values: Vec<_> = assigned.filter_map(|it| Some(it.split_once('=')?.1.into())).collect();
     let mut files = Vec::new();

@@ -7,17 +7,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::bus::{Bus, Links};
 use crate::config::command::Command;
 use crate::model::failure::Exit;
 use crate::model::journal::LAST_BYTES;
 use crate::model::time::WallTime;
 use crate::model::unit::UnitName;
 use crate::process::{self, Launch, Reaper};
+use crate::sys;
 
 /// As much as is kept of a service's own output.
 const LAST_LINES: &str = "--lines=10";
 /// The journal may reach back for years.
 const MAX_LINES: usize = 10_000;
+const NAME_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What one run printed last. Nothing, if the journal does not say within `limit`.
 pub async fn last_lines(reaper: &Reaper, invocation: &str, limit: Duration) -> Vec<String> {
@@ -27,6 +30,22 @@ pub async fn last_lines(reaper: &Reaper, invocation: &str, limit: Duration) -> V
         Ok((Exit::Code(0), text)) => text.lines().map(String::from).collect(),
         Ok(_) | Err(_) => Vec::new(),
     }
+}
+
+/// The unit that `unit` is an alias of, or else `unit`. Only root can ask systemd for that.
+pub async fn real_name(unit: &UnitName) -> String {
+    let asking = async {
+        let mut bus = Bus::connect().await.ok()?;
+        let path = bus.load(unit.as_str()).await.ok()?;
+        bus.properties::<Links>(&path).await.ok()?.id
+    };
+    let answer = tokio::time::timeout(NAME_TIMEOUT, asking).await;
+    answer.ok().flatten().unwrap_or_else(|| unit.to_string())
+}
+
+/// The journal knows no aliases, and may have entries from before the name became one.
+pub async fn unit_filters(unit: &UnitName) -> [String; 2] {
+    [unit.to_string(), real_name(unit).await].map(|name| format!("--unit={name}"))
 }
 
 #[derive(Deserialize)]
@@ -50,13 +69,16 @@ enum Text {
 /// Reads a unit's last lines, and then whatever is added.
 pub struct Journal {
     unit: UnitName,
+    filters: Vec<String>,
     first_lines: usize,
     cursor: Option<String>,
 }
 
 impl Journal {
     pub fn new(unit: UnitName, first_lines: Option<usize>) -> Self {
-        Self { unit, first_lines: first_lines.unwrap_or(MAX_LINES), cursor: None }
+        let filters = sys::run_daemon(async { Ok(unit_filters(&unit).await.into()) });
+        let filters = filters.unwrap_or_else(|_| vec![format!("--unit={unit}")]);
+        Self { unit, filters, first_lines: first_lines.unwrap_or(MAX_LINES), cursor: None }
     }
 
     pub fn new_lines(&mut self) -> Result<Vec<(WallTime, String)>> {
@@ -66,7 +88,7 @@ impl Journal {
         };
         let mut child = std::process::Command::new("journalctl")
             .args(["--quiet", "--all", "--output=json", "--output-fields=MESSAGE", &start])
-            .arg(format!("--unit={}", self.unit))
+            .args(&self.filters)
             .env("PATH", process::PATH)
             .stdout(Stdio::piped())
             .spawn()

@@ -1,7 +1,8 @@
 //! Tells from a unit's properties what has happened to it: above all, a failure from a stop.
 //!
 //! systemd sends every state that a unit passes through. A stop or a restart that someone asked for
-//! shows as a new job, while the unit's result is still `success`.
+//! shows as a new job, while the unit's result is still `success`. A stop of a unit that is not up
+//! changes no state, and shows only as a job that succeeds without a run.
 
 use std::time::Duration;
 
@@ -16,6 +17,8 @@ const MAX_MISSED: u32 = 100;
 pub enum Change {
     State(UnitReport),
     Failed(Failure),
+    /// systemd is stopping it because this other unit has gone down.
+    FellWith(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,12 +34,13 @@ struct Properties {
     active_since: Duration,
     invocation: String,
     job: u32,
-    is_oneshot: bool,
+    service_type: String,
     result: String,
     main_pid: u32,
     exit_code: i32,
     exit_status: i32,
     restarts: u32,
+    has_false_condition: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +62,7 @@ enum Outcome {
     Undecided,
     Stopped,
     Done,
+    Skipped,
     Failed,
     /// By vsup, or in a way that was not seen.
     #[default]
@@ -78,6 +83,16 @@ pub struct Tracker {
     own_job: Option<Job>,
     /// Signals may have been lost since `before`.
     has_gap: bool,
+    /// A job that came while the unit was not up, and has not started it.
+    job_while_down: Option<u32>,
+    /// That job has succeeded, so it was a stop, or a start that a condition skipped.
+    has_ended_job: bool,
+    /// systemd has just loaded the unit, and then sends no properties with its first job.
+    is_just_loaded: bool,
+    /// The unit whose end brings about the next stop of this one.
+    partner: Option<String>,
+    /// This run has had processes that stayed.
+    has_run_daemon: bool,
     told: Option<UnitReport>,
 }
 
@@ -101,10 +116,19 @@ impl Properties {
         self.result == "success"
     }
 
+    fn is_oneshot(&self) -> bool {
+        self.service_type == "oneshot"
+    }
+
+    fn active(&self, age: Duration) -> UnitState {
+        UnitState::Active { age, has_exited: self.sub_state == "exited" }
+    }
+
     fn failure(&self) -> Failure {
         let exit = match self.exit_code {
             libc::CLD_EXITED => Some(Exit::Code(self.exit_status)),
-            libc::CLD_KILLED | libc::CLD_DUMPED => Some(Exit::Signal(self.exit_status)),
+            libc::CLD_KILLED => Some(Exit::Signal(self.exit_status)),
+            libc::CLD_DUMPED => Some(Exit::Dumped(self.exit_status)),
             _ => None,
         };
         match (&*self.result, exit) {
@@ -131,16 +155,65 @@ impl Tracker {
         set(&mut now.active_since, since);
         set(&mut now.invocation, update.invocation_id.map(hex::encode));
         set(&mut now.job, update.job.map(|(id, _)| id));
-        set(&mut now.is_oneshot, update.service_type.map(|kind| kind == "oneshot"));
+        set(&mut now.service_type, update.service_type);
         set(&mut now.result, update.result);
         set(&mut now.main_pid, update.main_pid);
         set(&mut now.exit_code, update.exec_main_code);
         set(&mut now.exit_status, update.exec_main_status);
         set(&mut now.restarts, update.restarts);
+        let condition = update.condition_result.zip(update.condition_timestamp_monotonic);
+        let is_false = condition.map(|(holds, checked_at)| !holds && checked_at != 0);
+        set(&mut now.has_false_condition, is_false);
+        self.is_just_loaded = false;
     }
 
     pub fn lose_signals(&mut self) {
         self.has_gap = true;
+        self.job_while_down = None;
+        self.partner = None;
+    }
+
+    /// Whether it has been judged once, so that signals tell what has changed since.
+    pub fn is_following(&self) -> bool {
+        self.before.is_some() && !self.has_gap
+    }
+
+    /// Whether its last report still stands. After a failure or a job of vsup's, another is to come.
+    pub fn is_settled(&self) -> bool {
+        self.told.is_some()
+    }
+
+    pub fn loaded(&mut self) {
+        self.is_just_loaded = true;
+    }
+
+    pub fn job_began(&mut self, job: u32) {
+        if self.is_just_loaded && !self.now.is_up() {
+            self.job_while_down = Some(job);
+        }
+    }
+
+    /// A `try-restart` that has nothing to do succeeds too, but is never among the unit's properties.
+    pub fn job_ended(&mut self, job: u32, result: &str) {
+        if self.job_while_down.take_if(|noted| *noted == job).is_none() {
+            return;
+        }
+        let came_with_partner = self.partner.take().is_some();
+        match result {
+            "done" => self.has_ended_job = !came_with_partner,
+            "canceled" => {}
+            // It was a restart, whose start has failed for a dependency or the start limit.
+            _ if self.outcome == Outcome::Stopped => {
+                self.outcome = Outcome::Ended;
+            }
+            _ => {}
+        }
+    }
+
+    pub fn partner_fell(&mut self, partner: String) {
+        if !self.is_down() {
+            self.partner = Some(partner);
+        }
     }
 
     /// Whether it is down, and systemd is not about to start it.
@@ -148,8 +221,8 @@ impl Tracker {
         !self.now.is_up() && self.now.phase() != Phase::AutoRestart
     }
 
-    /// The next judgement reports the state even if it is the same.
-    pub fn tell_again(&mut self) {
+    pub fn start_was_refused(&mut self) {
+        self.outcome = Outcome::Ended;
         self.told = None;
     }
 
@@ -161,8 +234,9 @@ impl Tracker {
         }
     }
 
-    /// `monotonic` is the time on systemd's clock.
-    pub fn judge(&mut self, monotonic: Duration) -> Vec<Change> {
+    /// `monotonic` is the time on systemd's clock. `may_exit` says that something starts the unit on
+    /// demand, so that a clean exit is no failure.
+    pub fn judge(&mut self, monotonic: Duration, may_exit: bool) -> Vec<Change> {
         let (now, mut changes) = (self.now.clone(), Vec::new());
         let has_gap = std::mem::take(&mut self.has_gap);
         let Some(before) = self.before.replace(now.clone()) else {
@@ -175,6 +249,8 @@ impl Tracker {
                 return changes;
             }
             self.own_job = None;
+            self.job_while_down = None;
+            self.has_ended_job = false;
             self.tell(UnitState::Inactive, &mut changes);
         }
         if has_gap {
@@ -187,7 +263,9 @@ impl Tracker {
         }
         // A start that fails before its first process is never seen as activating.
         let is_new = now.invocation != self.invocation && !now.invocation.is_empty();
-        if (now.is_up() && self.outcome != Outcome::Running)
+        let is_dead_daemon =
+            self.outcome == Outcome::Failed && now.sub_state == "exited" && !is_new;
+        if (now.is_up() && self.outcome != Outcome::Running && !is_dead_daemon)
             || (is_new && (now.is_up() || !now.is_clean()))
         {
             self.begin_run(&mut changes);
@@ -195,17 +273,20 @@ impl Tracker {
         if now.active_state == "reloading" {
             self.start_job = now.job;
         }
+        self.judge_daemon(&mut changes);
         self.judge_end(&before, has_gap, &mut changes);
+        self.judge_rest(may_exit, &mut changes);
         let state = match (now.phase(), self.outcome) {
             (Phase::Activating, _) => UnitState::Activating,
-            (Phase::Active, _) => UnitState::Active { age: Duration::ZERO },
+            // The policy has it stopped.
+            (Phase::Active, Outcome::Failed) => return changes,
+            (Phase::Active, _) => now.active(Duration::ZERO),
+            (Phase::AutoRestart | Phase::Down, Outcome::Done) => UnitState::Done,
             (Phase::AutoRestart, _) => UnitState::AutoRestart,
             (_, Outcome::Undecided) | (Phase::Queued, _) => return changes,
             (Phase::Deactivating, _) => UnitState::Deactivating,
-            (Phase::Down, Outcome::Done) => UnitState::Done,
-            (Phase::Down, Outcome::Stopped) if now.result != "start-limit-hit" => {
-                UnitState::Stopped
-            }
+            (Phase::Down, Outcome::Skipped) => UnitState::Skipped,
+            (Phase::Down, Outcome::Stopped) => UnitState::Stopped,
             (Phase::Down, _) => UnitState::Inactive,
         };
         self.tell(state, &mut changes);
@@ -216,17 +297,18 @@ impl Tracker {
     fn at_first_sight(&mut self, monotonic: Duration, changes: &mut Vec<Change>) {
         let now = &self.now;
         (self.invocation, self.start_job) = (now.invocation.clone(), now.job);
+        self.has_run_daemon = now.sub_state == "running";
         let state;
         (state, self.outcome) = match now.phase() {
             Phase::Activating => (UnitState::Activating, Outcome::Running),
             Phase::Active => {
                 let age = monotonic.saturating_sub(now.active_since);
-                (UnitState::Active { age }, Outcome::Running)
+                (now.active(age), Outcome::Running)
             }
             Phase::Deactivating => (UnitState::Deactivating, Outcome::Ended),
             Phase::AutoRestart => (UnitState::AutoRestart, Outcome::Failed),
             Phase::Queued => (UnitState::Activating, Outcome::Ended),
-            Phase::Down if now.is_oneshot && now.is_clean() && now.exit_code != 0 => {
+            Phase::Down if now.is_oneshot() && now.is_clean() && now.exit_code != 0 => {
                 (UnitState::Done, Outcome::Done)
             }
             Phase::Down => (UnitState::Inactive, Outcome::Ended),
@@ -234,37 +316,64 @@ impl Tracker {
         self.tell(state, changes);
     }
 
+    /// With no main process to watch, systemd notices only that a forking unit's cgroup is empty.
+    fn judge_daemon(&mut self, changes: &mut Vec<Change>) {
+        let now = &self.now;
+        self.has_run_daemon |= now.sub_state == "running";
+        let has_died = self.has_run_daemon && now.sub_state == "exited";
+        if has_died && now.service_type == "forking" && self.outcome == Outcome::Running {
+            self.fail(Failure::NoProcessLeft, changes);
+        }
+    }
+
+    /// The moment at which a run is no longer up.
     fn judge_end(&mut self, before: &Properties, has_gap: bool, changes: &mut Vec<Change>) {
         let now = self.now.clone();
-        if self.outcome == Outcome::Running && !now.is_up() {
-            let is_asked = [before.job, now.job].iter().any(|it| ![0, self.start_job].contains(it));
-            match (now.is_clean(), has_gap, is_asked) {
-                (false, ..) => self.fail(now.failure(), changes),
-                (true, true, _) => self.outcome = Outcome::Ended,
-                (true, false, true) => self.outcome = Outcome::Stopped,
-                (true, false, false) => self.outcome = Outcome::Undecided,
-            }
+        if self.outcome != Outcome::Running || now.is_up() {
+            return;
         }
-        match (now.phase(), self.outcome) {
-            (Phase::Down, Outcome::Undecided) if now.is_oneshot && now.is_clean() => {
-                self.outcome = Outcome::Done;
+        let is_asked = [before.job, now.job].iter().any(|job| ![0, self.start_job].contains(job));
+        if now.result == "exec-condition" {
+            self.outcome = Outcome::Skipped;
+        } else if !now.is_clean() {
+            self.fail(now.failure(), changes);
+        } else if has_gap {
+            self.outcome = Outcome::Ended;
+        } else if !is_asked {
+            self.outcome = Outcome::Undecided;
+        } else if let Some(partner) = self.partner.clone() {
+            self.outcome = Outcome::Failed;
+            self.told = None;
+            changes.push(Change::FellWith(partner));
+        } else {
+            self.outcome = Outcome::Stopped;
+        }
+    }
+
+    /// What becomes of a unit that is not up.
+    fn judge_rest(&mut self, may_exit: bool, changes: &mut Vec<Change>) {
+        let now = self.now.clone();
+        if !now.is_up() && ![0, self.start_job].contains(&now.job) {
+            self.job_while_down = Some(now.job);
+        }
+        let is_down = now.phase() == Phase::Down;
+        let has_ended_job = is_down && std::mem::take(&mut self.has_ended_job);
+        let was_to_start = is_down && self.own_job == Some(Job::Start);
+        let has_ended = is_down || now.phase() == Phase::AutoRestart;
+        if (has_ended_job || was_to_start) && now.has_false_condition {
+            self.outcome = Outcome::Skipped;
+            self.own_job = None;
+        } else if has_ended && self.outcome == Outcome::Undecided && !has_ended_job {
+            match now.is_clean() && (may_exit || (is_down && now.is_oneshot())) {
+                true => self.outcome = Outcome::Done,
+                false => self.fail(now.failure(), changes),
             }
-            (Phase::Down | Phase::AutoRestart, Outcome::Undecided) => {
-                self.fail(now.failure(), changes);
-            }
-            (Phase::Down, _) if self.own_job == Some(Job::Start) => {
-                let why = "systemd did not start it; a condition or a dependency has failed";
-                self.fail(Failure::Unit(why.into()), changes);
-            }
-            // A restart that systemd gives up on ends in `failed` instead.
-            (Phase::Down, _)
-                if before.phase() == Phase::AutoRestart
-                    && now.active_state == "inactive"
-                    && !has_gap =>
-            {
-                self.outcome = Outcome::Stopped;
-            }
-            _ => {}
+        } else if has_ended_job && self.outcome != Outcome::Skipped {
+            self.outcome = Outcome::Stopped;
+            self.own_job = None;
+        } else if was_to_start {
+            let why = "systemd did not start it; a dependency or an assertion has failed";
+            self.fail(Failure::Unit(why.into()), changes);
         }
     }
 
@@ -272,6 +381,10 @@ impl Tracker {
         self.invocation.clone_from(&self.now.invocation);
         (self.outcome, self.start_job) = (Outcome::Running, self.now.job);
         (self.own_job, self.told) = (None, None);
+        self.job_while_down = None;
+        self.has_ended_job = false;
+        self.has_run_daemon = false;
+        self.partner = None;
         self.tell(UnitState::Activating, changes);
     }
 

@@ -199,3 +199,51 @@ fn the_secrets_of_a_change_that_was_undone_are_masked_too() {
         assert!(text.contains("has ******** ********") && !text.contains("planted"), "{text}");
     });
 }
+
+#[test]
+fn a_urls_password_is_masked_wherever_it_stands_and_however_it_is_printed() {
+    lab(|| {
+        write(
+            "app.sh",
+            r#"echo "$@"; echo "${BROKER%/}"; echo "as planted-password"
+               for lead in '' a ab; do printf '%s%070d%s' "$lead" 0 "$TOKEN" | base64; done
+               head -c 65530 /dev/zero | tr '\0' x; echo "$TOKEN"; echo the last words; exec sleep 600"#,
+        );
+        let branch = Branch::started(
+            "services:\n  app:\n    command: [sh, /run/lab/app.sh, \
+             '--proxy=http://noc:planted-password@192.0.2.9:3128', 'mqtts://box:planted-bearer@h']\n    \
+             env: {BROKER: 'https://h/planted-hook-path/', TOKEN: planted-in-a-file}\n    \
+             health: {exec: 'true curl https://noc:planted-in-a-unit@h/?key=planted-query'}\n",
+        );
+        until("its output", || branch.vsup("logs app").out.contains("the last words"));
+        branch.vsup("bundle /run/lab/bundle.tgz").succeeded();
+        let text = unpacked();
+        assert_has_no_secret(&text, "planted");
+        assert!(text.contains("********@192.0.2.9:3128"), "{text}");
+        let log = read("vsup-bundle/logs/services/app");
+        assert!(!log.contains("xplant") && !log.contains("in-a-file"));
+        for lead in 0..3 {
+            let encoded = BASE64_STANDARD_NO_PAD.encode(&"planted-in-a-file"[lead..][..9]);
+            let joined: String = log.lines().filter_map(|line| line.split(' ').nth(1)).collect();
+            assert!(!joined.contains(&encoded), "{encoded}");
+        }
+    });
+}
+
+#[test]
+fn plain_settings_in_env_leave_the_bundle_readable() {
+    lab(|| {
+        let _switch = Switch::new();
+        let env = "{METRICS: 'true', WAN: wan0, LAN: 192.0.2.0/24, MODE: normal, LIMIT: restarts}";
+        let config = format!("services:\n  app: {{command: [sleep, '600'], env: {env}}}\n");
+        let branch = Branch::with_snapshot(&config, &snapshot_over(&["{interface: wan0}"]));
+        branch.running("app");
+        branch.vsup("bundle /run/lab/bundle.tgz").succeeded();
+        unpacked();
+        let status = Status(read("vsup-bundle/status.json").parse().unwrap());
+        assert!(status.0["mode"] == "normal" && status.service("app")["critical"] == true);
+        assert_eq!(status.restarts("app"), 0);
+        assert!(read("vsup-bundle/network/routes").contains("192.0.2.0/24 dev wan0"));
+        assert!(read("vsup-bundle/snapshots/BRANCH-POSTSTAGING.yaml").contains("interface: wan0"));
+    });
+}

@@ -77,6 +77,8 @@ mod stranding;
 mod swanctl_file;
 mod tls_carrier;
 mod tunnel_faults;
+mod undo_limits;
+mod unit_verdicts;
 mod units;
 mod unusable_snapshots;
 mod versa;

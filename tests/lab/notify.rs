@@ -104,3 +104,23 @@ fn health_is_not_judged_during_a_reload_and_a_stop_must_end() {
         );
     });
 }
+
+#[test]
+fn ready_counts_when_it_comes_with_descriptors() {
+    use std::os::fd::AsRawFd;
+
+    use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
+    lab(|| {
+        let branch = Branch::started("services: {app: {command: [sleep, '600'], ready: notify}}");
+        branch.until("its process", |status| status.pid("app").is_some());
+        let stored = std::fs::File::open(write("stored", "")).unwrap();
+        let socket = std::os::unix::net::UnixDatagram::unbound().unwrap();
+        let address = UnixAddr::new(&path("branch/run/notify/app")).unwrap();
+        let text = [std::io::IoSlice::new(b"READY=1\nFDSTORE=1")];
+        let descriptors = [stored.as_raw_fd(); 3];
+        let control = [ControlMessage::ScmRights(&descriptors)];
+        sendmsg(socket.as_raw_fd(), &text, &control, MsgFlags::empty(), Some(&address)).unwrap();
+        branch.running("app");
+        assert!(!sh(&format!("ls -l /proc/{}/fd", branch.pid())).contains("/run/lab/stored"));
+    });
+}

@@ -121,7 +121,7 @@ fn a_unit_that_cannot_start_is_named_and_retried() {
     lab(|| {
         let _systemd = Systemd::start(&[
             ("env", "ExecStart=/bin/sleep 600\nEnvironmentFile=/run/lab/later"),
-            ("if", "ExecStart=/bin/sleep 600\n[Unit]\nConditionPathExists=/run/lab/later"),
+            ("if", "ExecStart=/bin/sleep 600\n[Unit]\nAssertPathExists=/run/lab/later"),
             ("once", "Type=oneshot\nExecStart=/bin/sh -c 'echo >>/run/lab/once'"),
         ]);
         let branch = Branch::started(&format!(
@@ -130,7 +130,7 @@ fn a_unit_that_cannot_start_is_named_and_retried() {
         let warnings = branch.vsup("check").err;
         assert_eq!(warnings.matches("would not start").count(), 1);
         assert!(warnings.contains("app would not start: app.service does not exist"), "{warnings}");
-        for (name, cause) in [("app", "not found"), ("env", "resources"), ("if", "a condition")] {
+        for (name, cause) in [("app", "not found"), ("env", "resources"), ("if", "an assertion")] {
             branch.until(cause, |it| it.last_exit(name).contains(cause) && it.restarts(name) > 1);
         }
         write("later", "");

@@ -113,7 +113,11 @@ pub enum ServiceEvent {
 
 #[derive(Debug)]
 pub enum Action {
-    Start(Arc<Service>),
+    Start {
+        service: Arc<Service>,
+        /// An operator has asked for it.
+        is_ordered: bool,
+    },
     Stop(ServiceName),
     /// The service has stayed ready for `reset_after`, so its guarded files are good.
     KeepGuarded(Arc<Service>),

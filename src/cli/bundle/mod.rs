@@ -9,29 +9,34 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use serde_json::Value;
 
 use super::logs::{OWN_LOGS, entry_text};
+use super::service::core_dumps_text;
 use super::{Misuse, Session, out, status};
 use crate::branch::protocol::Request;
 use crate::config::command::Command;
 use crate::config::dirs::Dirs;
 use crate::config::secrets::without_secrets;
+use crate::config::service::Service;
 use crate::logging::logs::{self, LogFile};
 use crate::logging::{rotation, staging};
 use crate::model::failure::Exit;
 use crate::model::journal::Entry;
+use crate::model::mask::Mask;
 use crate::model::status::Status;
 use crate::process::{Launch, Reaper};
 use crate::snapshot::View;
 use crate::store::if_present;
+use crate::systemd::{core_dumps, journal};
 use archive::{Archive, PART_TIMEOUT, off_thread};
 use secrets::Known;
 
 const PART_BYTES: u64 = 1 << 20;
 const SERVICE_BYTES: u64 = 256 << 10;
 
-/// None of these prints a key, or a command line.
-const COMMANDS: [(&str, &str); 17] = [
+/// The kernel's tables. No service writes its secrets there, and a mask would hide their words.
+const TABLES: [(&str, &str); 11] = [
     ("network/addresses", "ip -details address"),
     ("network/links", "ip -statistics link"),
     ("network/neighbours", "ip neighbour"),
@@ -39,17 +44,22 @@ const COMMANDS: [(&str, &str); 17] = [
     ("network/routes6", "ip -6 route show table all"),
     ("network/rules", "ip -4 rule"),
     ("network/rules6", "ip -6 rule"),
-    ("network/nftables", "nft list ruleset"),
-    ("network/iptables", "iptables-save"),
-    ("network/ip6tables", "ip6tables-save"),
-    ("system/kernel-messages", "dmesg"),
     ("system/kernel", "uname -a"),
     ("system/memory", "cat /proc/meminfo"),
     ("system/disk", "df -k"),
     ("system/inodes", "df -i"),
+];
+/// These may hold a text of a service's. None prints a key, or a command line.
+const COMMANDS: [(&str, &str); 6] = [
+    ("network/nftables", "nft list ruleset"),
+    ("network/iptables", "iptables-save"),
+    ("network/ip6tables", "ip6tables-save"),
+    ("system/kernel-messages", "dmesg"),
     ("system/processes", "ps -eo pid,ppid,user,stat,rss,time,wchan,comm"),
     ("system/failed-units", "systemctl --failed --no-pager"),
 ];
+/// The fields of the status whose words are vsup's own, or names from the config.
+const PLAIN_FIELDS: [&str; 6] = ["mode", "state", "name", "unit", "key", "carrier"];
 
 pub fn write(session: &Session, file: &Path) -> Result<()> {
     let is_stdout = file == Path::new("-");
@@ -90,11 +100,12 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
     let Known { dirs, mask, .. } = &known;
     let asking = Session { config: session.config.clone(), json: false };
     let status = off_thread(move || asking.ask::<Status>(Request::Status, PART_TIMEOUT)).await;
-    let json = status.as_ref().ok().map(serde_json::to_string_pretty).transpose()?;
+    let json = status.as_ref().ok().map(serde_json::to_value).transpose()?;
     let screen = status.map_or_else(|error| format!("{error:#}\n"), |it| status::screen(&it));
     archive.add("status", async { Ok(mask.text(&screen)) }).await;
-    if let Some(json) = json {
-        archive.add("status.json", async { Ok(mask.text(&json)) }).await;
+    if let Some(mut json) = json {
+        mask_texts(&mut json, mask);
+        archive.add("status.json", async { Ok(format!("{json:#}\n")) }).await;
     }
     archive.add("events", events(&known)).await;
     for (name, text) in &known.texts {
@@ -103,40 +114,65 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
     }
     for (name, snapshot) in &known.snapshots {
         let yaml = serde_yaml::to_string(&View::new(snapshot, false))?;
-        archive.add(&format!("snapshots/{name}.yaml"), async { Ok(mask.text(&yaml)) }).await;
+        let masked = without_secrets(&yaml, mask).context("it cannot be masked");
+        archive.add(&format!("snapshots/{name}.yaml"), async { masked }).await;
     }
     for name in OWN_LOGS {
-        let log =
-            async { Ok(mask.text(&tail(dirs, logs::own_log(&dirs.log, name), PART_BYTES).await?)) };
-        archive.add(&format!("logs/{name}"), log).await;
+        let log = tail(dirs, logs::own_log(&dirs.log, name), PART_BYTES);
+        archive.add(&format!("logs/{name}"), async { Ok(mask.log(&log.await?, own_stamp)) }).await;
     }
-    for (name, line) in COMMANDS {
-        let words: Vec<_> = line.split(' ').collect();
-        let output = async { Ok(mask.text(&output_of(&reaper, &words, PART_BYTES).await?)) };
-        archive.add(name, output).await;
+    for (parts, mask) in [(&TABLES[..], &Mask::default()), (&COMMANDS[..], mask)] {
+        for (name, line) in parts {
+            let words: Vec<_> = line.split(' ').collect();
+            let output = async { Ok(mask.text(&output_of(&reaper, &words, PART_BYTES).await?)) };
+            archive.add(name, output).await;
+        }
     }
+    let dumps = async { Ok(mask.text(&core_dumps_text(&core_dumps::latest(&reaper).await))) };
+    archive.add("system/core-dumps", dumps).await;
     for service in &known.services {
-        let output = async {
-            let text = match service.unit() {
-                None => {
-                    tail(dirs, logs::service_log(&dirs.log, &service.name), SERVICE_BYTES).await?
-                }
-                Some(unit) => {
-                    let words = ["journalctl", "--quiet", "--lines=2000", "--unit", unit.as_str()];
-                    output_of(&reaper, &words, SERVICE_BYTES).await?
-                }
-            };
-            Ok(mask.text(&text))
-        };
-        archive.add(&format!("logs/services/{}", service.name), output).await;
+        let name = format!("logs/services/{}", service.name);
+        archive.add(&name, output_of_service(&reaper, &known, service)).await;
     }
     known.problems.iter().for_each(|problem| archive.note(mask.text(problem)));
     Ok(archive)
 }
 
+fn mask_texts(json: &mut Value, mask: &Mask) {
+    match json {
+        Value::String(text) => *text = mask.text(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| mask_texts(item, mask)),
+        Value::Object(fields) => {
+            let free = fields.iter_mut().filter(|(name, _)| !PLAIN_FIELDS.contains(&name.as_str()));
+            free.for_each(|(_, value)| mask_texts(value, mask));
+        }
+        Value::Null | Value::Bool(_) | Value::Number(_) => {}
+    }
+}
+
+async fn output_of_service(reaper: &Reaper, known: &Known, service: &Service) -> Result<String> {
+    let Known { dirs, mask, .. } = known;
+    let Some(unit) = service.unit() else {
+        let log = tail(dirs, logs::service_log(&dirs.log, &service.name), SERVICE_BYTES).await?;
+        return Ok(mask.log(&log, own_stamp));
+    };
+    let filters = journal::unit_filters(unit).await;
+    let words = ["journalctl", "--quiet", "--all", "--lines=2000", &filters[0], &filters[1]];
+    Ok(mask.log(&output_of(reaper, &words, SERVICE_BYTES).await?, journal_stamp))
+}
+
+fn own_stamp(line: &str) -> &str {
+    line.split_once(' ').map_or("", |(time, _)| time)
+}
+
+/// As in `Jan 05 03:12:44 box app[812]: text`. The further lines of an entry are only indented.
+fn journal_stamp(line: &str) -> &str {
+    line.find(": ").filter(|_| !line.starts_with(' ')).map_or("", |colon| &line[..=colon])
+}
+
 async fn events(known: &Known) -> Result<String> {
-    let journal = tail(&known.dirs, logs::journal(&known.dirs.log), PART_BYTES).await?;
-    let entries = journal.lines().flat_map(serde_json::from_str::<Entry>).map(|mut entry| {
+    let lines = tail(&known.dirs, logs::journal(&known.dirs.log), PART_BYTES).await?;
+    let entries = lines.lines().flat_map(serde_json::from_str::<Entry>).map(|mut entry| {
         let can_mask = known.services.iter().any(|it| entry.service.as_ref() == Some(&it.name));
         entry.last_lines.retain(|_| can_mask);
         entry_text(&Entry { last_lines: known.mask.last_lines(&entry.last_lines), ..entry })

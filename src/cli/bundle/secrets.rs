@@ -89,6 +89,9 @@ impl Known {
         });
         of_changes.await.into_iter().flatten().for_each(|mask| known.mask.merge(mask));
         known.take_configs(&path, configs).await;
+        for interface in nix::net::if_::if_nameindex().iter().flatten() {
+            known.mask.allow(&interface.name().to_string_lossy());
+        }
         Ok(known)
     }
 

@@ -1,9 +1,8 @@
 //! Cuts a stream into stamped lines, and remembers the last few.
 
-use crate::model::journal::LAST_BYTES;
+use crate::model::journal::{LAST_BYTES, LAST_LINES};
 
 const LONGEST_LINE: usize = 64 << 10;
-const TAIL_LINES: usize = 10;
 
 #[derive(Default)]
 pub struct Lines {
@@ -42,7 +41,7 @@ impl Lines {
     pub fn take_tail(&mut self) -> Vec<String> {
         let tail = std::mem::take(&mut self.tail);
         let text = String::from_utf8_lossy(&tail);
-        let mut lines: Vec<String> = text.lines().rev().take(TAIL_LINES).map(Into::into).collect();
+        let mut lines: Vec<String> = text.lines().rev().take(LAST_LINES).map(Into::into).collect();
         lines.reverse();
         lines
     }

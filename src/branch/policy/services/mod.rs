@@ -284,11 +284,12 @@ impl Services {
         let (mut is_held_back, mut failing) = (Vec::new(), Vec::new());
         for service in &self.all {
             let is_held = service.history.stopped_by_operator
+                || service.off().is_some()
                 || service.needs.iter().any(|at| is_held_back.get(*at) == Some(&true));
             let is_troubled = matches!(service.phase, Phase::Starting { .. })
                 || service.run.misses > 0
                 || service.history.streak > 0;
-            if is_troubled && !service.removed && !is_held {
+            if is_troubled && !service.removed && !is_held && !service.is_resting() {
                 failing.push(service.spec.name.clone());
             }
             is_held_back.push(is_held);
@@ -399,6 +400,7 @@ impl Services {
         service.is_down()
             && !service.restarts_itself()
             && !service.history.stopped_by_operator
+            && (service.urgent || service.off().is_none())
             && !self.awaits_boot(service)
             && self.lacking(service).is_none()
             && (service.urgent || service.history.retry_at.is_none_or(|at| cx.reached(at)))
@@ -433,6 +435,7 @@ impl Services {
                     service.history.streak == 0
                         && !service.history.stopped_by_operator
                         && !service.restarts_itself()
+                        && service.off().is_none()
                         && service.needs.iter().all(is_coming)
                 }
             };

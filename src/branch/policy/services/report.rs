@@ -6,6 +6,7 @@ use crate::config::service::Kind;
 use crate::model::failure::Health;
 use crate::model::status::{ProbeStatus, ServiceState, ServiceStatus};
 use crate::model::time::{Moment, brief};
+use crate::model::unit::Off;
 
 /// What keeps a service that is down from starting.
 pub enum Obstacle<'a> {
@@ -18,6 +19,7 @@ pub enum Obstacle<'a> {
 impl Supervised {
     pub fn status(&self, now: Moment, obstacle: Option<Obstacle>) -> ServiceStatus {
         let (mut ready_seconds, mut retry_in_seconds) = (None, None);
+        let off = self.off();
         let waiting = |note: String| (ServiceState::Waiting, Some(note));
         let (state, note) = match (self.phase, obstacle) {
             (Phase::Unknown, _) => waiting("systemd has not answered".into()),
@@ -31,6 +33,9 @@ impl Supervised {
                 let is_done =
                     self.spec.is_oneshot() || self.unit.as_ref().is_some_and(|it| it.is_done);
                 let note = match (self.run.reloading_since, &self.run.probed) {
+                    _ if self.is_resting() => {
+                        self.unit.as_ref().and_then(|it| it.rest_note.clone())
+                    }
                     (Some(_), _) => Some("reloading".into()),
                     (None, Some(Health::Good)) => None,
                     (None, _) => self.probe_result(),
@@ -38,6 +43,11 @@ impl Supervised {
                 (if is_done { ServiceState::Done } else { ServiceState::Running }, note)
             }
             (Phase::Down, _) if self.history.stopped_by_operator => (ServiceState::Stopped, None),
+            (Phase::Down, _) if off.is_some() => {
+                let is_waiting = matches!(off, Some(Off::Awaits(_)));
+                let state = if is_waiting { ServiceState::Waiting } else { ServiceState::Stopped };
+                (state, off.map(Off::to_string))
+            }
             (Phase::Down, _) if self.restarts_itself() => {
                 (ServiceState::Backoff, Some("systemd restarts it".into()))
             }
@@ -64,6 +74,16 @@ impl Supervised {
             unit: self.spec.unit().cloned(),
             status_text: self.run.status_text.clone(),
             probes: self.probes(),
+        }
+    }
+
+    /// Its name, and why nothing starts it if that is so.
+    pub fn name_with_reason(&self) -> String {
+        let name = &self.spec.name;
+        match self.off() {
+            Some(why) => format!("{name} ({why})"),
+            None if self.history.stopped_by_operator => format!("{name} (stopped by an operator)"),
+            None => name.to_string(),
         }
     }
 

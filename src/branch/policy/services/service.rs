@@ -23,6 +23,8 @@ pub struct History {
     pub streak: u32,
     pub retry_at: Option<Moment>,
     pub stopped_by_operator: bool,
+    /// A unit that has run is kept running, even if it is disabled for the next boot.
+    pub has_run_as_unit: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,11 +130,13 @@ impl Supervised {
     }
 
     pub fn start(&mut self, cx: &mut Context) {
+        let is_ordered = self.urgent;
         self.begin_run(cx.now);
         if let Some(unit) = &mut self.unit {
             unit.invocation = None;
+            unit.off = None;
         }
-        cx.act(Action::Start(self.spec.clone()));
+        cx.act(Action::Start { service: self.spec.clone(), is_ordered });
     }
 
     pub fn begin_run(&mut self, now: Moment) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::service::{Phase, Supervised};
 use crate::branch::policy::Context;
 use crate::model::time::Moment;
-use crate::model::unit::{UnitReport, UnitState};
+use crate::model::unit::{Off, UnitReport, UnitState};
 
 /// After this, nothing waits for systemd's first word on a unit.
 const FIRST_REPORT: Duration = Duration::from_secs(10);
@@ -20,7 +20,11 @@ pub struct UnitView {
     pub is_told_to_stop: bool,
     /// systemd has not said a word about it in time.
     pub is_overdue: bool,
+    /// It is well, and has no process.
     pub is_done: bool,
+    /// Why, unless it has simply run to its end.
+    pub rest_note: Option<String>,
+    pub off: Option<Off>,
     pub invocation: Option<String>,
     /// Since when it has been unknown, or stopping.
     waiting_since: Option<Moment>,
@@ -29,47 +33,70 @@ pub struct UnitView {
 impl Supervised {
     pub fn follow_unit(&mut self, now: Moment, UnitReport { state, pid, invocation }: UnitReport) {
         let Some(unit) = &mut self.unit else { return };
-        let is_down = matches!(state, UnitState::Inactive | UnitState::Stopped);
+        let rest_note = match &state {
+            UnitState::Idle { trigger } => Some(format!("idle until {trigger} starts it")),
+            UnitState::Skipped => Some("skipped, since a condition of the unit is false".into()),
+            _ => None,
+        };
+        let is_down = rest_note.is_some()
+            || matches!(state, UnitState::Inactive | UnitState::Stopped | UnitState::Off(_));
         if self.phase == Phase::StopPending || (unit.is_told_to_stop && !is_down) {
             return;
         }
+        let was_told_to_stop = unit.is_told_to_stop;
         let was_at_rest =
             self.phase == Phase::Unknown || (self.phase == Phase::Down && !unit.restarts_itself);
+        let is_running = matches!(state, UnitState::Activating | UnitState::Active { .. });
+        self.history.has_run_as_unit |= is_running || state == UnitState::AutoRestart;
+        let off = match &state {
+            UnitState::Off(Off::Disabled) if self.history.has_run_as_unit => None,
+            UnitState::Off(why) => Some(why.clone()),
+            _ => None,
+        };
         *unit = UnitView {
             restarts_itself: state == UnitState::AutoRestart,
-            is_done: state == UnitState::Done,
+            is_done: rest_note.is_some()
+                || matches!(state, UnitState::Done | UnitState::Active { has_exited: true, .. }),
+            rest_note,
+            off,
             invocation,
             ..UnitView::default()
         };
+        // Someone has started it with systemctl.
+        self.history.stopped_by_operator &= !(was_at_rest && is_running);
         match state {
-            UnitState::Activating | UnitState::Active { .. } | UnitState::Done => {
-                // Someone has started it with systemctl.
-                self.history.stopped_by_operator &= !was_at_rest || state == UnitState::Done;
-                if !self.is_live() || (self.is_ready() && state == UnitState::Activating) {
-                    self.begin_run(now);
-                }
-                match state {
-                    UnitState::Active { age } => {
-                        self.became_ready(Moment(now.0.saturating_sub(age.as_millis() as u64)));
-                    }
-                    UnitState::Done => self.became_ready(now),
-                    _ => {}
-                }
-                self.pid = pid;
-                if self.history.stopped_by_operator {
-                    self.request_stop();
-                }
+            UnitState::Idle { .. } | UnitState::Skipped if was_told_to_stop => self.gone(),
+            UnitState::Activating => self.follow_run(now, None, pid),
+            UnitState::Active { age, .. } => {
+                let since = Moment(now.0.saturating_sub(age.as_millis() as u64));
+                self.follow_run(now, Some(since), pid);
+            }
+            UnitState::Done | UnitState::Idle { .. } | UnitState::Skipped => {
+                self.follow_run(now, Some(now), pid);
             }
             UnitState::Deactivating => (self.phase, self.pid) = (Phase::Stopping, pid),
             UnitState::AutoRestart => {
                 self.gone();
                 self.history.retry_at.get_or_insert(now);
             }
-            UnitState::Inactive => self.gone(),
+            UnitState::Inactive | UnitState::Off(_) => self.gone(),
             UnitState::Stopped => {
                 self.gone();
                 self.stay_stopped();
             }
+        }
+    }
+
+    fn follow_run(&mut self, now: Moment, ready_since: Option<Moment>, pid: Option<i32>) {
+        if !self.is_live() || (self.is_ready() && ready_since.is_none()) {
+            self.begin_run(now);
+        }
+        if let Some(since) = ready_since {
+            self.became_ready(since);
+        }
+        self.pid = pid;
+        if self.history.stopped_by_operator {
+            self.request_stop();
         }
     }
 
@@ -94,6 +121,15 @@ impl Supervised {
 
     pub fn restarts_itself(&self) -> bool {
         self.is_down() && self.unit.as_ref().is_some_and(|unit| unit.restarts_itself)
+    }
+
+    /// Why vsup does not start it unless an operator asks.
+    pub fn off(&self) -> Option<&Off> {
+        self.unit.as_ref()?.off.as_ref().filter(|_| self.is_down())
+    }
+
+    pub fn is_resting(&self) -> bool {
+        self.unit.as_ref().is_some_and(|unit| unit.rest_note.is_some())
     }
 
     pub fn awaits_report(&self) -> bool {

@@ -25,7 +25,7 @@ impl Supervisor {
                 maintenance.enter(cx, Cause::because("an operator asked for it"));
                 maintenance.hold_until = maintenance.hold_until.max(Some(cx.now + HOLD_ON_ENTER));
             }
-            Order::Leave { .. } if !maintenance.is_on() => {}
+            Order::Leave { .. } if !maintenance.is_on() => maintenance.hold_until = None,
             Order::Leave { force } => match unready {
                 Some(cause) if !force => {
                     return Err(format!("{}; add --force to leave anyway", cause.reason));

@@ -40,7 +40,7 @@ impl Supervisor {
             return Some(Cause {
                 service: Some(service.spec.name.to_string()),
                 exit: service.history.last_exit.clone(),
-                ..Cause::because(format!("{} has not been ready", service.spec.name))
+                ..Cause::because(format!("{} has not been ready", service.name_with_reason()))
             });
         }
         match (&self.settings.reachable, &self.reachability) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::change::{Done, Job};
+use crate::branch::policy::change::{Done, Job, Restoration};
 use crate::branch::policy::*;
 use crate::config::Config;
 use crate::ipsec::rounds::{Attempt, Command};
@@ -180,7 +180,7 @@ impl World {
     fn outcome(&mut self, action: Action) -> Option<Event> {
         let mut log = |text| self.log.push((self.now, text));
         match action {
-            Action::Start(service) => {
+            Action::Start { service, .. } => {
                 log(format!("start {}", service.name));
                 let ready = Event::Service(service.name.clone(), ServiceEvent::Ready);
                 (!self.slow.contains(&&*service.name)).then_some(ready)
@@ -227,7 +227,7 @@ impl World {
                 }
                 Job::Restore => {
                     log("undo".into());
-                    Done::Restore(None)
+                    Done::Restore(Restoration { is_whole: true, problem: None })
                 }
                 Job::RunUndo => Done::RunUndo(None),
                 Job::Close => Done::Close,

@@ -279,7 +279,7 @@ impl Simulation {
     fn perform(&mut self, action: Action) {
         let schedule = &mut self.schedule;
         match action {
-            Action::Start(service) => self.runs.start(schedule, &service.name),
+            Action::Start { service, .. } => self.runs.start(schedule, &service.name),
             Action::Stop(name) => self.runs.stop(schedule, &name),
             Action::Tunnel(Command::Connect(attempt)) => self.network.connect(schedule, *attempt),
             Action::Tunnel(Command::Backoff) => self.network.end_attempt(schedule),
@@ -329,7 +329,7 @@ fn describe_event(event: &Event) -> String {
 
 fn describe_action(action: &Action) -> String {
     match action {
-        Action::Start(service) => format!("Start {}", service.name),
+        Action::Start { service, .. } => format!("Start {}", service.name),
         Action::Tunnel(Command::Connect(it)) => {
             format!("Connect {} {}, {:?}, {} rivals", it.id.0, it.route, it.access, it.rivals.len())
         }

@@ -112,7 +112,9 @@ pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, schedule: 
     let Some(sabotage) = sabotage else { return };
     for mut action in std::mem::take(actions) {
         match (sabotage, &mut action) {
-            (StartsTwice, Action::Start(service)) => actions.push(Action::Start(service.clone())),
+            (StartsTwice, Action::Start { service, .. }) => {
+                actions.push(Action::Start { service: service.clone(), is_ordered: false })
+            }
             (ConnectsTwice, Action::Tunnel(Command::Connect(attempt))) => {
                 actions.push(Action::Tunnel(Command::Connect(attempt.clone())));
             }

@@ -206,7 +206,7 @@ impl Rules {
                 self.mode.enter(now);
                 self.mode.hold_until = self.mode.hold_until.max(Some(now + 60 * MINUTE));
             }
-            Order::Leave { .. } if !self.mode.is_on() => {}
+            Order::Leave { .. } if !self.mode.is_on() => self.mode.hold_until = None,
             Order::Leave { force: false } if !self.is_healthy() => return false,
             Order::Leave { .. } => self.mode.leave(now),
             Order::Hold(duration) => self.mode.hold_until = Some(now + *duration),

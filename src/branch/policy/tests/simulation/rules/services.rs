@@ -194,7 +194,7 @@ impl Services {
 
     pub fn see(&mut self, facts: Facts, action: &Action) -> Verdict {
         match action {
-            Action::Start(spec) => return self.started(facts, &spec.name),
+            Action::Start { service: spec, .. } => return self.started(facts, &spec.name),
             Action::Stop(name) => return self.stopped(name),
             Action::Record(entry) if entry.text.starts_with("stopping the WAN's owner") => {
                 let allowed = facts.in_maintenance && facts.reachable_fails;

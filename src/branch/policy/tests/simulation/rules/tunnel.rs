@@ -149,7 +149,7 @@ impl Tunnel {
                 self.end(facts, services.owners())?;
                 self.closing = true;
             }
-            Action::Start(service) if service.owns_wan && !services.owners().running => {
+            Action::Start { service, .. } if service.owns_wan && !services.owners().running => {
                 let (name, turn) = (&service.name, self.turn.take());
                 require!(self.holds != Some(Access::Wans), Rule::NoWanBesideOwner, "{name} starts");
                 require!(turn.is_none_or(|it| it.may_end), Rule::WanTurn, "{name} cuts {turn:?}");

@@ -1,0 +1,187 @@
+//! One watched unit: turns what its tracker has seen into the policy's events.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+
+use super::{Order, Task};
+use crate::branch::Shared;
+use crate::branch::policy::{Event, ServiceEvent};
+use crate::config::service::Service;
+use crate::model::failure::Failure;
+use crate::model::unit::{Off, UnitName, UnitReport, UnitState};
+use crate::probe::Prober;
+use crate::process::Launch;
+use crate::sys::clock;
+use crate::systemd::standing::Standing;
+use crate::systemd::tracker::{Change, Tracker};
+
+pub struct Watched {
+    pub service: Arc<Service>,
+    pub unit: UnitName,
+    pub standing: Standing,
+    /// False until this connection has read `standing`, and again after systemd has reloaded.
+    pub is_read: bool,
+    pub tracker: Tracker,
+    /// Kept until systemd has answered.
+    pub wanted: Option<Order>,
+    pub stopped_by_vsup: bool,
+    /// The watched unit that took this one down. A start of this one would start that one too.
+    partner: Option<String>,
+    /// The tracker's last report, and what the policy was told of it.
+    seen: Option<UnitReport>,
+    told: Option<UnitReport>,
+    /// This run began while the unit was idle.
+    is_on_demand: bool,
+    probing: Option<Task>,
+}
+
+impl Watched {
+    pub fn new(service: Arc<Service>, unit: UnitName) -> Self {
+        Self {
+            service,
+            unit,
+            standing: Standing::default(),
+            is_read: false,
+            tracker: Tracker::default(),
+            wanted: None,
+            stopped_by_vsup: false,
+            partner: None,
+            seen: None,
+            told: None,
+            is_on_demand: false,
+            probing: None,
+        }
+    }
+
+    pub fn take_standing(&mut self, standing: Standing) {
+        // Its name has become an alias of another unit.
+        if standing.path != self.standing.path {
+            self.tracker = Tracker::default();
+        }
+        self.standing = standing;
+        self.is_read = true;
+    }
+
+    /// Whether a unit that depends on this one has to wait for it.
+    pub fn is_awaited(&self) -> bool {
+        let state = self.told.as_ref().map(|report| &report.state);
+        self.stopped_by_vsup || !state.is_some_and(UnitState::is_well)
+    }
+
+    /// A start that the policy has decided on may have crossed with news that forbids it.
+    pub fn may_start(&self, is_ordered: bool) -> bool {
+        match self.told.as_ref().map(|report| &report.state) {
+            _ if !self.tracker.is_down() => false,
+            Some(UnitState::Off(Off::Masked)) => false,
+            Some(UnitState::Off(Off::Disabled)) => true,
+            Some(UnitState::Off(_) | UnitState::Stopped | UnitState::Idle { .. }) => is_ordered,
+            Some(_) | None => true,
+        }
+    }
+
+    /// The next report is made even if it is the same.
+    pub fn tell_again(&mut self) {
+        self.told = None;
+    }
+
+    /// `watched` has the ids of all watched units.
+    pub async fn judge(&mut self, shared: &Rc<Shared>, watched: &HashSet<String>) {
+        let may_exit = self.standing.armed_trigger().is_some();
+        for change in self.tracker.judge(clock::monotonic(), may_exit) {
+            match change {
+                Change::State(report) => self.see(shared, report).await,
+                Change::Failed(failure) => self.fail(shared, failure, false).await,
+                Change::FellWith(partner) => {
+                    // A watched partner's own failure is the one that counts.
+                    let is_watched = watched.contains(&partner);
+                    let failure = Failure::Unit(format!("systemd stopped it with {partner}"));
+                    self.partner = is_watched.then_some(partner);
+                    self.fail(shared, failure, is_watched).await;
+                }
+            }
+        }
+    }
+
+    /// Tells the policy what has changed without a change of the unit itself. `awaited` has the ids of
+    /// the watched units that are down.
+    pub async fn review(&mut self, shared: &Shared, awaited: &HashSet<String>) {
+        self.partner.take_if(|partner| !awaited.contains(partner));
+        if self.tracker.is_settled() {
+            self.tell(shared).await;
+        }
+    }
+
+    pub async fn fail(&mut self, shared: &Shared, failure: Failure, need_was_down: bool) {
+        self.told = None;
+        self.is_on_demand = false;
+        self.send(shared, ServiceEvent::Failed { failure, need_was_down }).await;
+    }
+
+    /// Starts the health check over, if the unit is active.
+    pub fn probe(&mut self, shared: &Rc<Shared>) {
+        let shared = shared.clone();
+        let name = self.service.name.clone();
+        self.probing = self.service.health().filter(|_| self.is_active()).cloned().map(|check| {
+            Task(spawn_local(async move {
+                let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
+                let probed = |health| Event::Service(name.clone(), ServiceEvent::Probed(health));
+                // An active unit may not be listening yet.
+                tokio::time::sleep(check.every).await;
+                prober.repeat(&check, async |health| shared.tell(probed(health)).await).await;
+            }))
+        });
+    }
+
+    async fn see(&mut self, shared: &Rc<Shared>, report: UnitReport) {
+        if report.state == UnitState::Activating {
+            let was_idle =
+                self.told.as_ref().is_some_and(|told| matches!(told.state, UnitState::Idle { .. }));
+            let has_trigger = self.standing.armed_trigger().is_some();
+            self.is_on_demand |= was_idle || (has_trigger && !self.standing.is_resident());
+            self.stopped_by_vsup = false;
+        }
+        let was_active = self.is_active();
+        self.seen = Some(report);
+        if self.is_active() != was_active {
+            self.probe(shared);
+        }
+        self.told = None;
+        self.tell(shared).await;
+    }
+
+    async fn tell(&mut self, shared: &Shared) {
+        let Some(mut report) = self.seen.clone() else { return };
+        report.state = match (self.standing.interpret(report.state), &self.partner) {
+            // A job may take hours, and is as healthy meanwhile as it was while it waited.
+            (UnitState::Activating, _) if self.is_on_demand => {
+                UnitState::Active { age: Duration::ZERO, has_exited: false }
+            }
+            (UnitState::Inactive | UnitState::Off(Off::Disabled), Some(partner)) => {
+                UnitState::Off(Off::Awaits(partner.clone()))
+            }
+            (state, _) => state,
+        };
+        if self.told.as_ref() == Some(&report) {
+            return;
+        }
+        if let Some(trigger) = self.standing.failed_trigger()
+            && report.state == UnitState::Inactive
+        {
+            self.fail(shared, Failure::Unit(format!("{trigger} has failed")), false).await;
+        }
+        self.told = Some(report.clone());
+        self.send(shared, ServiceEvent::Unit(report)).await;
+    }
+
+    fn is_active(&self) -> bool {
+        self.seen.as_ref().is_some_and(|report| matches!(report.state, UnitState::Active { .. }))
+    }
+
+    async fn send(&self, shared: &Shared, event: ServiceEvent) {
+        shared.tell(Event::Service(self.service.name.clone(), event)).await;
+    }
+}

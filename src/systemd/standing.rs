@@ -1,0 +1,170 @@
+//! What systemd's configuration means for a unit that is down: whether it should run, and what starts it.
+
+use anyhow::Result;
+
+use super::bus::{Bus, Links, Update};
+use crate::model::unit::{Off, UnitName, UnitState};
+
+/// The kinds of unit that start a service of the same name on demand.
+const TRIGGER_SUFFIXES: [&str; 3] = [".socket", ".timer", ".path"];
+
+#[derive(Debug, Default)]
+pub struct Standing {
+    /// The unit's own name, which an alias leads to.
+    pub id: String,
+    pub path: String,
+    is_masked: bool,
+    is_disabled: bool,
+    /// The boot starts it.
+    is_wanted: bool,
+    is_oneshot: bool,
+    /// The name by which D-Bus starts it, if nothing else does.
+    bus_name: Option<String>,
+    triggers: Vec<Trigger>,
+    /// Its `BindsTo=`, each with its path.
+    bound_to: Vec<(String, String)>,
+    /// The units whose stop also stops this one.
+    pub stops_with: Vec<String>,
+}
+
+#[derive(Debug)]
+struct Trigger {
+    name: String,
+    path: String,
+    state: TriggerState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum TriggerState {
+    Armed,
+    Failed,
+    Inactive,
+}
+
+impl Standing {
+    pub async fn read(bus: &mut Bus, unit: &UnitName) -> Result<Self> {
+        let path = bus.load(unit.as_str()).await?;
+        let links: Links = bus.properties(&path).await?;
+        let id = links.id.unwrap_or_else(|| unit.to_string());
+        let file_state = links.unit_file_state.unwrap_or_default();
+        let is_wanted = file_state.starts_with("enabled") || has_any(&links.wanted_by);
+        // An init script has no [Install]. Its links in /etc/rc?.d make a target want it.
+        let is_unused_script =
+            file_state == "generated" && !is_wanted && !has_any(&links.required_by);
+        let mut bound_to = Vec::new();
+        for name in links.binds_to.iter().flatten() {
+            bound_to.push((name.clone(), bus.load(name).await?));
+        }
+        let stops_with = [links.binds_to, links.requires, links.requisite, links.part_of];
+        Ok(Self {
+            triggers: triggers_of(bus, &id, links.triggered_by.unwrap_or_default()).await?,
+            is_masked: links.load_state.as_deref() == Some("masked"),
+            is_disabled: file_state == "disabled" || is_unused_script,
+            is_oneshot: links.service_type.as_deref() == Some("oneshot"),
+            bus_name: links.bus_name.filter(|name| !name.is_empty() && file_state == "static"),
+            stops_with: stops_with.into_iter().flatten().flatten().collect(),
+            id,
+            path,
+            is_wanted,
+            bound_to,
+        })
+    }
+
+    /// Whether signals from `path` bear on this unit.
+    pub fn follows(&self, path: &str) -> bool {
+        self.triggers.iter().any(|trigger| trigger.path == path) || self.partner_at(path).is_some()
+    }
+
+    /// Takes a change of another unit. Returns its name if this one is bound to it, and it has gone
+    /// down with no job that asked for that.
+    pub fn hear(&mut self, path: &str, update: &Update) -> Option<String> {
+        for trigger in self.triggers.iter_mut().filter(|trigger| trigger.path == path) {
+            trigger.state = TriggerState::of(update);
+        }
+        let has_fallen = !update.is_up() && !update.has_job();
+        self.partner_at(path).filter(|_| has_fallen).cloned()
+    }
+
+    /// What starts the unit when it is needed, so that it may exit when it is not.
+    pub fn armed_trigger(&self) -> Option<String> {
+        let on_bus = self.bus_name.as_ref().filter(|_| !self.is_wanted);
+        let armed = self.trigger_in(TriggerState::Armed).cloned();
+        armed.or_else(|| on_bus.map(|name| format!("a call to {name}")))
+    }
+
+    /// A socket fails when its service reaches the start limit, and then starts nothing.
+    pub fn failed_trigger(&self) -> Option<&String> {
+        let is_needed = !self.is_resident() && self.armed_trigger().is_none();
+        self.trigger_in(TriggerState::Failed).filter(|_| is_needed)
+    }
+
+    /// A daemon that the boot starts is meant to run, though it may have a socket too.
+    pub fn is_resident(&self) -> bool {
+        self.is_wanted && !self.is_oneshot
+    }
+
+    /// What a state of the tracker's comes to.
+    pub fn interpret(&self, state: UnitState) -> UnitState {
+        let trigger = self.armed_trigger();
+        let inactive_trigger = self.trigger_in(TriggerState::Inactive).filter(|_| !self.is_wanted);
+        match (state, trigger) {
+            (UnitState::Inactive, _) if self.is_masked => UnitState::Off(Off::Masked),
+            (UnitState::Done, Some(trigger)) => UnitState::Idle { trigger },
+            (UnitState::Inactive | UnitState::Stopped, Some(trigger)) if !self.is_resident() => {
+                UnitState::Idle { trigger }
+            }
+            (UnitState::Inactive | UnitState::Done, _) if self.failed_trigger().is_some() => {
+                UnitState::Inactive
+            }
+            (state @ (UnitState::Inactive | UnitState::Done), _) => match inactive_trigger {
+                Some(trigger) => UnitState::Off(Off::TriggerInactive(trigger.clone())),
+                None if self.is_disabled && state == UnitState::Inactive => {
+                    UnitState::Off(Off::Disabled)
+                }
+                None => state,
+            },
+            (state, _) => state,
+        }
+    }
+
+    fn trigger_in(&self, state: TriggerState) -> Option<&String> {
+        self.triggers.iter().find(|trigger| trigger.state == state).map(|trigger| &trigger.name)
+    }
+
+    fn partner_at(&self, path: &str) -> Option<&String> {
+        self.bound_to.iter().find(|(_, other)| other == path).map(|(name, _)| name)
+    }
+}
+
+impl TriggerState {
+    fn of(update: &Update) -> Self {
+        match update.active_state.as_deref() {
+            // Early in the boot, it may still be waiting for its turn.
+            _ if update.is_up() || update.has_job() => Self::Armed,
+            Some("failed") => Self::Failed,
+            _ => Self::Inactive,
+        }
+    }
+}
+
+/// systemd lists only the triggers that it has loaded, and it does not load a disabled one.
+async fn triggers_of(bus: &mut Bus, id: &str, mut names: Vec<String>) -> Result<Vec<Trigger>> {
+    let stem = id.trim_end_matches(".service");
+    names.extend(TRIGGER_SUFFIXES.map(|suffix| format!("{stem}{suffix}")));
+    names.sort();
+    names.dedup();
+    let mut triggers = Vec::new();
+    for name in names {
+        let path = bus.load(&name).await?;
+        let links: Links = bus.properties(&path).await?;
+        if links.triggers.iter().flatten().any(|triggered| triggered == id) {
+            let state = TriggerState::of(&bus.properties(&path).await?);
+            triggers.push(Trigger { name, path, state });
+        }
+    }
+    Ok(triggers)
+}
+
+fn has_any(units: &Option<Vec<String>>) -> bool {
+    units.as_ref().is_some_and(|units| !units.is_empty())
+}
