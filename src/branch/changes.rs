@@ -141,11 +141,12 @@ impl Changes {
         for tried in 0..RESTORE_TRIES {
             sleep(RESTORE_PAUSE * tried).await;
             let record = record.clone();
-            let unkept = std::mem::take(&mut restored.unkept);
+            let earlier = std::mem::take(&mut restored);
             let outcome = self.on_writable_disk(move |store| store.restore(&record)).await;
             restored = outcome
                 .unwrap_or_else(|error| Restored { failures: vec![error], ..Restored::default() });
-            restored.unkept.extend(unkept);
+            restored.unkept.extend(earlier.unkept);
+            restored.set_aside.extend(earlier.set_aside);
             if restored.failures.is_empty() {
                 break;
             }
@@ -225,7 +226,7 @@ impl Changes {
 
 /// `copies` is where the old files have been moved, if some are not back.
 fn problem_of(restored: &Restored, copies: Option<PathBuf>) -> Option<String> {
-    let Restored { failures, new_mounts, unkept } = restored;
+    let Restored { failures, new_mounts, unkept, set_aside } = restored;
     let mut problems = Vec::new();
     if !failures.is_empty() {
         let told = failures[..failures.len().min(FAILURES_TOLD)].join("; ");
@@ -234,6 +235,9 @@ fn problem_of(restored: &Restored, copies: Option<PathBuf>) -> Option<String> {
     problems.extend(copies.map(|dir| format!("the old files are in {}", dir.display())));
     if !new_mounts.is_empty() {
         problems.push(format!("what was mounted at {} is left alone", listed(new_mounts)));
+    }
+    if !set_aside.is_empty() {
+        problems.push(format!("what was too large to copy is kept as {}", listed(set_aside)));
     }
     if !unkept.is_empty() {
         problems.push(format!("{} of the rejected files could not be kept", unkept.len()));

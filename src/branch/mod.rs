@@ -182,6 +182,7 @@ impl Daemon {
                 Input::Policy(event) => {
                     if matches!(event, Event::Tunnel(_, TunnelEvent::Up(_))) {
                         events.extend(self.initiator.carrier().map(Event::Carrier));
+                        events.push(Event::RaisedLinks(self.initiator.raised_links()));
                     }
                     events.push(self.without_secrets(self.with_need_state(event)));
                 }

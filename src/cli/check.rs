@@ -182,7 +182,7 @@ fn unstartable_units(config: &Config) -> Vec<String> {
     let asked = sys::run_daemon(async {
         let (mut bus, mut warnings) = (Bus::connect().await?, Vec::new());
         for (name, unit) in units {
-            let standing = Standing::read(&mut bus, unit).await?;
+            let standing = Standing::read(&mut bus, unit.as_str()).await?;
             if let UnitState::Off(why) = standing.interpret(UnitState::Inactive) {
                 warnings.push(format!("{name} would not start: {unit} is {why}"));
                 continue;

@@ -99,7 +99,7 @@ impl ControllerConfig {
 #[serde(deny_unknown_fields)]
 struct LoginFile {
     keys: Vec<Key>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
     port: Port,
 }
 

@@ -48,7 +48,7 @@ pub struct Config {
     pub tunnel: Tunnel,
     pub login: LoginKeys,
     pub alarms: Vec<Consumer>,
-    /// In bytes. With none, it depends on the size of the box.
+    /// In bytes. With none, the services have no cap, and the rescue's memory is only protected.
     pub reserved_memory: Option<u64>,
     /// Each after the services that it needs.
     pub services: Vec<Arc<Service>>,

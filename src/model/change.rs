@@ -32,15 +32,20 @@ pub struct Change {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Baseline {
     pub unready: Vec<ServiceName>,
+    /// The critical units whose condition was false.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<ServiceName>,
     pub reachable: bool,
     pub tunnel: Option<Detours>,
 }
 
 /// What a tunnel needed beyond the box's own network. A new need shows that the network is broken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Detours {
     pub own_wan: bool,
     pub beside: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub raised_links: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! Writes to a file system that someone has mounted read-only, and leaves it read-only.
 //!
-//! The work runs on a thread with a mount namespace of its own. The box's mounts keep their `ro`, so
-//! no other program can write meanwhile, and a crash of vsup leaves none of them writable.
+//! The work runs on a thread with a mount namespace of its own. Each of the box's mounts that says `ro`
+//! keeps it, even if vsup crashes. Another mount of the same disk that says `rw` can be written to
+//! meanwhile, and stays so if a file is then open for writing there.
 
 use std::path::{Path, PathBuf};
 

@@ -74,6 +74,23 @@ pub struct Links {
     pub requires: Option<Vec<String>>,
     pub requisite: Option<Vec<String>>,
     pub part_of: Option<Vec<String>>,
+    pub bound_by: Option<Vec<String>>,
+    pub requisite_of: Option<Vec<String>>,
+    pub consists_of: Option<Vec<String>>,
+}
+
+impl Links {
+    /// The units whose stop also stops this one.
+    pub fn stops_with(&self) -> Vec<String> {
+        let lists = [&self.binds_to, &self.requires, &self.requisite, &self.part_of];
+        lists.into_iter().flatten().flatten().cloned().collect()
+    }
+
+    /// The units that a stop of this one also stops.
+    pub fn takes_down(&self) -> Vec<String> {
+        let lists = [&self.bound_by, &self.required_by, &self.requisite_of, &self.consists_of];
+        lists.into_iter().flatten().flatten().cloned().collect()
+    }
 }
 
 #[derive(DeserializeDict, Type)]

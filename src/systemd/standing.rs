@@ -3,16 +3,19 @@
 use anyhow::Result;
 
 use super::bus::{Bus, Links, Update};
-use crate::model::unit::{Off, UnitName, UnitState};
+use crate::model::unit::{Off, UnitState};
 
 /// The kinds of unit that start a service of the same name on demand.
 const TRIGGER_SUFFIXES: [&str; 3] = [".socket", ".timer", ".path"];
+/// Bounds a walk along the dependencies of one unit.
+const MAX_LINKED: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Standing {
     /// The unit's own name, which an alias leads to.
     pub id: String,
     pub path: String,
+    pub is_missing: bool,
     is_masked: bool,
     is_disabled: bool,
     /// The boot starts it.
@@ -21,9 +24,9 @@ pub struct Standing {
     /// The name by which D-Bus starts it, if nothing else does.
     bus_name: Option<String>,
     triggers: Vec<Trigger>,
-    /// Its `BindsTo=`, each with its path.
+    /// Its `BindsTo=`, and those of the units in `stops_with`, each with its path.
     bound_to: Vec<(String, String)>,
-    /// The units whose stop also stops this one.
+    /// The units whose stop also stops this one, however indirectly.
     pub stops_with: Vec<String>,
 }
 
@@ -32,6 +35,7 @@ struct Trigger {
     name: String,
     path: String,
     state: TriggerState,
+    is_disabled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,9 +46,10 @@ enum TriggerState {
 }
 
 impl Standing {
-    pub async fn read(bus: &mut Bus, unit: &UnitName) -> Result<Self> {
-        let path = bus.load(unit.as_str()).await?;
+    pub async fn read(bus: &mut Bus, unit: &str) -> Result<Self> {
+        let path = bus.load(unit).await?;
         let links: Links = bus.properties(&path).await?;
+        let upstream = walk(bus, links.stops_with(), Links::stops_with).await?;
         let id = links.id.unwrap_or_else(|| unit.to_string());
         let file_state = links.unit_file_state.unwrap_or_default();
         let is_wanted = file_state.starts_with("enabled") || has_any(&links.wanted_by);
@@ -52,17 +57,18 @@ impl Standing {
         let is_unused_script =
             file_state == "generated" && !is_wanted && !has_any(&links.required_by);
         let mut bound_to = Vec::new();
-        for name in links.binds_to.iter().flatten() {
+        let bound_upstream = upstream.iter().flat_map(|other| &other.links.binds_to);
+        for name in links.binds_to.iter().chain(bound_upstream).flatten() {
             bound_to.push((name.clone(), bus.load(name).await?));
         }
-        let stops_with = [links.binds_to, links.requires, links.requisite, links.part_of];
         Ok(Self {
             triggers: triggers_of(bus, &id, links.triggered_by.unwrap_or_default()).await?,
             is_masked: links.load_state.as_deref() == Some("masked"),
-            is_disabled: file_state == "disabled" || is_unused_script,
+            is_disabled: (file_state == "disabled" && !is_wanted) || is_unused_script,
+            is_missing: links.load_state.as_deref() == Some("not-found"),
             is_oneshot: links.service_type.as_deref() == Some("oneshot"),
             bus_name: links.bus_name.filter(|name| !name.is_empty() && file_state == "static"),
-            stops_with: stops_with.into_iter().flatten().flatten().collect(),
+            stops_with: upstream.into_iter().map(|other| other.name).collect(),
             id,
             path,
             is_wanted,
@@ -106,7 +112,7 @@ impl Standing {
     /// What a state of the tracker's comes to.
     pub fn interpret(&self, state: UnitState) -> UnitState {
         let trigger = self.armed_trigger();
-        let inactive_trigger = self.trigger_in(TriggerState::Inactive).filter(|_| !self.is_wanted);
+        let inactive_trigger = self.inactive_trigger();
         match (state, trigger) {
             (UnitState::Inactive, _) if self.is_masked => UnitState::Off(Off::Masked),
             (UnitState::Done, Some(trigger)) => UnitState::Idle { trigger },
@@ -125,6 +131,15 @@ impl Standing {
             },
             (state, _) => state,
         }
+    }
+
+    /// A daemon's socket that is as disabled as the daemon is not how this box starts it.
+    fn inactive_trigger(&self) -> Option<&String> {
+        let is_disabled_daemon = self.is_disabled && !self.is_oneshot;
+        let inactive = self.triggers.iter().find(|trigger| {
+            trigger.state == TriggerState::Inactive && !(is_disabled_daemon && trigger.is_disabled)
+        });
+        inactive.filter(|_| !self.is_wanted).map(|trigger| &trigger.name)
     }
 
     fn trigger_in(&self, state: TriggerState) -> Option<&String> {
@@ -159,10 +174,49 @@ async fn triggers_of(bus: &mut Bus, id: &str, mut names: Vec<String>) -> Result<
         let links: Links = bus.properties(&path).await?;
         if links.triggers.iter().flatten().any(|triggered| triggered == id) {
             let state = TriggerState::of(&bus.properties(&path).await?);
-            triggers.push(Trigger { name, path, state });
+            let is_disabled = links.unit_file_state.as_deref() == Some("disabled");
+            triggers.push(Trigger { name, path, state, is_disabled });
         }
     }
     Ok(triggers)
+}
+
+/// The services that are up, and that systemd stops together with the unit at `path`.
+pub async fn running_dependents(bus: &mut Bus, path: &str) -> Result<Vec<String>> {
+    let links: Links = bus.properties(path).await?;
+    let mut running = Vec::new();
+    for unit in walk(bus, links.takes_down(), Links::takes_down).await? {
+        let update: Update = bus.properties(&unit.path).await?;
+        if unit.name.ends_with(".service") && update.is_up() {
+            running.push(unit.name);
+        }
+    }
+    Ok(running)
+}
+
+struct Linked {
+    name: String,
+    path: String,
+    links: Links,
+}
+
+/// The units of `pending`, and all that `next` leads to from them.
+async fn walk(
+    bus: &mut Bus,
+    mut pending: Vec<String>,
+    next: fn(&Links) -> Vec<String>,
+) -> Result<Vec<Linked>> {
+    let mut found: Vec<Linked> = Vec::new();
+    while let Some(name) = pending.pop().filter(|_| found.len() < MAX_LINKED) {
+        if found.iter().any(|unit| unit.name == name) {
+            continue;
+        }
+        let path = bus.load(&name).await?;
+        let links = bus.properties(&path).await?;
+        pending.extend(next(&links));
+        found.push(Linked { name, path, links });
+    }
+    Ok(found)
 }
 
 fn has_any(units: &Option<Vec<String>>) -> bool {

@@ -97,6 +97,15 @@ impl Network {
         Ok(self.netlink.addresses().await?.iter().map(|it| it.network.addr()).collect())
     }
 
+    /// The links that a snapshot names, and that were down until vsup brought them up.
+    pub fn raised_links(&self) -> Vec<String> {
+        let raised = self.undo_log.changes().into_iter().filter_map(|change| match change {
+            Change::Raised { link } => Some(link),
+            _ => None,
+        });
+        raised.collect()
+    }
+
     pub async fn survey(&self) -> Result<Survey> {
         Survey::take(&self.netlink).await
     }

@@ -61,6 +61,25 @@ fn a_file_that_is_too_large_to_keep_stays() {
 }
 
 #[test]
+fn a_replaced_file_that_is_too_large_to_copy_is_set_aside() {
+    lab(|| {
+        let (_branch, _disk, outcome) = undo_after(":", "truncate -s 70M app/file");
+        let left = sh("cd /run/lab/disk/app; cat file; stat -c %s .file.vsup-rejected");
+        assert_eq!(left, format!("old\n{}\n", 70 << 20));
+        assert!(outcome["problem"].to_string().contains("app/.file.vsup-rejected"), "{outcome}");
+    });
+}
+
+#[test]
+fn an_added_file_that_state_dir_has_no_room_for_stays() {
+    lab(|| {
+        sh("mkdir -p /run/lab/branch/state; mount -t tmpfs -o size=4M none /run/lab/branch/state");
+        let (_branch, _disk, outcome) = undo_after(":", "truncate -s 8M app/large");
+        assert_eq!(sh("ls /run/lab/disk/app"), "dir\nfile\nlarge\n", "{outcome}");
+    });
+}
+
+#[test]
 fn locked_files_come_back_with_the_locks_that_they_had() {
     let cases = [
         "chattr +i app/file | chattr -i app/file; echo bad >app/file; chattr +i app/file",

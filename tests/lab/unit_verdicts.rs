@@ -120,6 +120,70 @@ fn a_unit_comes_back_after_vsup_has_restarted_one_that_it_requires() {
 }
 
 #[test]
+fn a_unit_comes_back_after_a_crash_two_bindings_away() {
+    lab(|| {
+        let bound_to = |unit| format!("{SLEEPS}\n[Unit]\nBindsTo={unit}\nAfter={unit}");
+        let systemd = Systemd::start(&[
+            ("app", &bound_to("middle.service")),
+            ("middle", &bound_to("base.service")),
+            ("base", SLEEPS),
+        ]);
+        let branch = Branch::started(&config(QUICK));
+        let pid = branch.running("app");
+        kill(systemd.new_main("base", 0));
+        branch.until("a new run", |status| {
+            status.state("app") == "running" && status.pid("app") != Some(pid)
+        });
+    });
+}
+
+#[test]
+fn a_restart_by_vsup_brings_back_the_unwatched_units_that_it_took_down() {
+    lab(|| {
+        let tied = |tie| format!("{SLEEPS}\n[Unit]\n{tie}=app.service\nAfter=app.service");
+        let systemd = Systemd::start(&[
+            ("app", SLEEPS),
+            ("user", &tied("Requires")),
+            ("part", &tied("PartOf")),
+            ("unused", &tied("Requires")),
+        ]);
+        let branch = Branch::started(&config(QUICK));
+        branch.running("app");
+        sh("systemctl start user part");
+        let dependents = ["user", "part"].map(|unit| (unit, systemd.new_main(unit, 0)));
+        branch.vsup("restart app").succeeded();
+        for (unit, pid) in dependents {
+            systemd.new_main(unit, pid);
+        }
+        assert_eq!(systemd.show("unused", "MainPID"), "0");
+    });
+}
+
+#[test]
+fn a_running_unit_that_is_disabled_is_kept_running() {
+    labs(
+        || ["by its alias", "with an unused socket"].map(String::from).into(),
+        |case| {
+            let unit = format!("{SLEEPS}\n{INSTALL}\nAlias=alias.service");
+            let _systemd = Systemd::start(&[("real", &unit)]);
+            let socket = format!("[Socket]\nListenStream=/run/lab/real.sock\n{INSTALL}");
+            let name = if case == "by its alias" { "alias" } else { "real" };
+            if name == "real" {
+                write("units/real.socket", &socket);
+            }
+            sh("ln -s real.service /run/lab/units/alias.service; systemctl start real");
+            let branch = Branch::started(&format!("{QUICK}services: {{app: {{unit: {name}}}}}"));
+            branch.running("app");
+            // `systemctl disable` does this, but not in the lab's directory of units.
+            sh("rm /run/lab/units/alias.service; systemctl daemon-reload");
+            branch.crash("app", 1);
+            branch.running("app");
+            assert_eq!(branch.status().failures(), 1);
+        },
+    );
+}
+
+#[test]
 fn a_disabled_or_masked_unit_is_not_started_and_its_alarm_says_why() {
     labs(
         || ["disabled", "masked"].map(String::from).into(),

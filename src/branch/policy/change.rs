@@ -92,7 +92,8 @@ pub struct Watch {
     /// Of a drill, or of the confirmation itself.
     pub last_failure: Option<(Moment, String)>,
     pub awaited: Option<String>,
-    pub guard_repair: Option<String>,
+    /// vsup has mended a part of the change, so what works now proves nothing.
+    pub repair: Option<String>,
 }
 
 /// How far `--auto` has got in proving that the box's network works.
@@ -104,6 +105,9 @@ pub enum Proof {
     /// No controller has answered. Only a pass of `reachable` from now on can excuse that.
     AwaitingReachable,
     Reached,
+    /// The rescue's tunnel counts as up, which it also does for a while after the box is cut off.
+    AwaitingAnswer,
+    Answered,
 }
 
 impl Changes {

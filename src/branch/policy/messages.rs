@@ -59,6 +59,8 @@ pub enum Event {
     SnapshotStored(Result<(), String>),
     /// Of the tunnel that is up.
     Carrier(Carrier),
+    /// The WAN links that vsup has brought up for that tunnel.
+    RaisedLinks(Vec<String>),
     Change(Done),
     /// A guard has put its copy in a file's place.
     GuardRestored(Cause),

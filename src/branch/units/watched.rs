@@ -29,6 +29,8 @@ pub struct Watched {
     /// Kept until systemd has answered.
     pub wanted: Option<Order>,
     pub stopped_by_vsup: bool,
+    /// The unwatched services that vsup's stop has taken down too. They start once this one is back.
+    pub taken_down: Vec<String>,
     /// The watched unit that took this one down. A start of this one would start that one too.
     partner: Option<String>,
     /// The tracker's last report, and what the policy was told of it.
@@ -49,6 +51,7 @@ impl Watched {
             tracker: Tracker::default(),
             wanted: None,
             stopped_by_vsup: false,
+            taken_down: Vec::new(),
             partner: None,
             seen: None,
             told: None,

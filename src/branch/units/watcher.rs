@@ -12,9 +12,8 @@ use super::{Order, Request};
 use crate::branch::Shared;
 use crate::model::failure::Failure;
 use crate::model::name::ServiceName;
-use crate::model::unit::UnitName;
 use crate::systemd::bus::{Bus, Refused, Signal};
-use crate::systemd::standing::Standing;
+use crate::systemd::standing::{Standing, running_dependents};
 use crate::systemd::tracker::Job;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -26,8 +25,8 @@ pub struct Watcher {
     units: BTreeMap<ServiceName, Watched>,
     /// systemd's names of those units.
     ids: HashSet<String>,
-    /// No longer watched, and still to be started again.
-    released: Vec<UnitName>,
+    /// Units that vsup has stopped and does not watch, and is still to start again.
+    released: Vec<String>,
 }
 
 impl Watcher {
@@ -68,14 +67,11 @@ impl Watcher {
     /// Returns when there is nothing left to watch.
     async fn serve(&mut self, mut bus: Bus, pause: &mut Duration) -> Result<()> {
         loop {
-            while let Some(unit) = self.released.last() {
-                refusal(bus.start(unit.as_str()).await)?;
-                self.released.pop();
-            }
             while let Some(name) = self.next_due() {
                 self.attend(&mut bus, &name).await?;
             }
             self.review().await;
+            self.release(&mut bus).await?;
             *pause = SHORTEST_PAUSE;
             self.shared.warn("systemd", None);
             if self.is_idle() {
@@ -86,6 +82,17 @@ impl Watcher {
                 signal = bus.next_signal() => self.hear(&signal?).await?,
             }
         }
+    }
+
+    async fn release(&mut self, bus: &mut Bus) -> Result<()> {
+        for watched in self.units.values_mut().filter(|watched| !watched.is_awaited()) {
+            self.released.append(&mut watched.taken_down);
+        }
+        while let Some(unit) = self.released.last() {
+            refusal(bus.start(unit).await)?;
+            self.released.pop();
+        }
+        Ok(())
     }
 
     fn next_due(&self) -> Option<ServiceName> {
@@ -117,7 +124,10 @@ impl Watcher {
         }
         self.note_ids();
         old.retain(|name, watched| watched.stopped_by_vsup && !stopped.contains(name));
-        self.released.extend(old.into_values().map(|watched| watched.unit));
+        for watched in old.into_values() {
+            self.released.extend(watched.taken_down);
+            self.released.push(watched.standing.id);
+        }
     }
 
     /// Reads the unit afresh, and queues the job that is wanted for it.
@@ -137,11 +147,11 @@ impl Watcher {
         if !watched.may_start(is_ordered) {
             watched.tell_again();
         } else if let Some(trigger) = watched.standing.failed_trigger() {
-            refusal(bus.reset_failed(watched.unit.as_str()).await)?;
+            refusal(bus.reset_failed(&watched.standing.id).await)?;
             refusal(bus.start(trigger).await)?;
             watched.is_read = false;
             watched.tell_again();
-        } else if let Some(Refused(why)) = refusal(bus.start(watched.unit.as_str()).await)? {
+        } else if let Some(Refused(why)) = refusal(bus.start(&watched.standing.id).await)? {
             watched.fail(&self.shared, Failure::Spawn(why), false).await;
             watched.tracker.start_was_refused();
             // It may have become an alias, or been masked, with no reload of systemd.
@@ -156,7 +166,9 @@ impl Watcher {
     async fn stop(&mut self, bus: &mut Bus, name: &ServiceName) -> Result<()> {
         let Some(watched) = self.units.get_mut(name) else { return Ok(()) };
         watched.stopped_by_vsup = true;
-        let is_queued = refusal(bus.stop(watched.unit.as_str()).await)?.is_none();
+        let dependents = running_dependents(bus, &watched.standing.path).await?;
+        watched.taken_down.extend(dependents.into_iter().filter(|id| !self.ids.contains(id)));
+        let is_queued = refusal(bus.stop(&watched.standing.id).await)?.is_none();
         watched.wanted = None;
         let id = watched.standing.id.clone();
         for other in self.units.values_mut() {
@@ -175,10 +187,13 @@ impl Watcher {
                 watched.tracker.queued(job);
             }
         }
-        if let Some(unit) = self.units.get(name).filter(|it| !it.is_read).map(|it| it.unit.clone())
-        {
-            let standing = Standing::read(bus, &unit).await?;
-            self.units.entry(name.clone()).and_modify(|watched| watched.take_standing(standing));
+        if let Some(watched) = self.units.get_mut(name).filter(|watched| !watched.is_read) {
+            let mut standing = Standing::read(bus, watched.unit.as_str()).await?;
+            // `systemctl disable` removes a unit's aliases, and the unit runs on.
+            if standing.is_missing && !watched.standing.id.is_empty() {
+                standing = Standing::read(bus, &watched.standing.id).await?;
+            }
+            watched.take_standing(standing);
             self.note_ids();
         }
         let Some(watched) = self.units.get(name) else { return Ok(()) };

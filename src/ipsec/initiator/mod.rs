@@ -245,6 +245,10 @@ impl Initiator {
         Some(record.transport().shown(record.relay.as_ref().map_or(Way::Box, |it| it.way)))
     }
 
+    pub fn raised_links(&self) -> Vec<String> {
+        self.context.network.raised_links()
+    }
+
     pub fn sockets(&self, address: IpAddr) -> impl Future<Output = Sockets> + use<> {
         let context = self.context.clone();
         async move { context.sockets(address).await }

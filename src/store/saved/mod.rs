@@ -26,6 +26,8 @@ pub const MAX_BYTES: u64 = 64 << 20;
 pub const MAX_ITEMS: usize = 10_000;
 /// The name under which a file is written, before it takes its place.
 const DRAFT: &str = ".vsup-draft";
+/// Ends the name of a rejected file that had to stay in its own directory.
+const SET_ASIDE: &str = ".vsup-rejected";
 
 /// All but the files' content, which lies in a directory of copies under the same paths.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -102,6 +104,7 @@ impl Exempt {
         let start = self.beside_config.as_os_str().as_encoded_bytes();
         self.dirs.iter().any(|dir| path.starts_with(dir))
             || path.as_os_str().as_encoded_bytes().starts_with(start)
+            || path.as_os_str().as_encoded_bytes().ends_with(SET_ASIDE.as_bytes())
     }
 }
 

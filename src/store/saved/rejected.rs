@@ -1,6 +1,7 @@
 //! Keeps what an undo replaces or removes.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -8,8 +9,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::entry::Entry;
-use super::{DRAFT, MAX_BYTES, MAX_ITEMS, within};
+use super::{DRAFT, MAX_BYTES, MAX_ITEMS, SET_ASIDE, within};
 use crate::store::atomic::{self, Draft, Durability, PRIVATE};
+
+/// With no room for its copy, an added file of this size is removed all the same: it may be the
+/// config that has cut the box off. A larger one is taken for data.
+const LARGEST_DISPENSABLE: u64 = 1 << 20;
 
 pub struct Rejected<'a> {
     dir: &'a Path,
@@ -20,9 +25,10 @@ pub struct Rejected<'a> {
     is_dropped: bool,
     kept: Vec<PathBuf>,
     pub unkept: HashSet<PathBuf>,
+    pub set_aside: Vec<PathBuf>,
 }
 
-/// The file is past the limits of a copy, and on another file system than the rejected files.
+/// No copy of the file can be made, and it is on another file system than the rejected files.
 pub struct TooLarge;
 
 impl<'a> Rejected<'a> {
@@ -34,6 +40,7 @@ impl<'a> Rejected<'a> {
             is_dropped: false,
             kept: Vec::new(),
             unkept: HashSet::new(),
+            set_aside: Vec::new(),
         }
     }
 
@@ -46,19 +53,30 @@ impl<'a> Rejected<'a> {
         if !is_worth_keeping || copy.symlink_metadata().is_ok() {
             return Ok(());
         }
-        if present.len() > self.bytes_left || self.files_left == 0 {
-            // A further name takes no room.
-            let linked =
-                self.make_parent(&copy).and_then(|_| Ok(fs::hard_link(&entry.path, &copy)?));
-            linked.map_err(|_| TooLarge)?;
-        } else if !self.is_dropped && self.write_copy(&copy, entry, present).is_ok() {
+        let fits = present.len() <= self.bytes_left && self.files_left > 0;
+        if fits && !self.is_dropped && self.write_copy(&copy, entry, present).is_ok() {
             self.bytes_left -= present.len();
             self.files_left -= 1;
             self.kept.push(path.to_owned());
-        } else {
+        } else if fits && (self.is_dropped || present.len() <= LARGEST_DISPENSABLE) {
             self.unkept.insert(path.to_owned());
+        } else {
+            // A further name takes no room.
+            self.make_parent(&copy).map_err(|_| TooLarge)?;
+            fs::hard_link(&entry.path, &copy).map_err(|_| TooLarge)?;
         }
         Ok(())
+    }
+
+    /// Gives a file that is too large, and is about to be replaced, a hidden name in its directory.
+    pub fn set_aside(&mut self, path: &Path, entry: &Entry) {
+        let mut name = OsString::from(".");
+        name.push(path.file_name().unwrap_or_default());
+        name.push(SET_ASIDE);
+        match fs::hard_link(&entry.path, entry.path.with_file_name(&name)) {
+            Ok(()) => self.set_aside.push(path.with_file_name(name)),
+            Err(_) => _ = self.unkept.insert(path.to_owned()),
+        }
     }
 
     /// The old files matter more than the copies of the rejected ones.

@@ -27,6 +27,8 @@ pub struct Restored {
     pub new_mounts: Vec<PathBuf>,
     /// The rejected files that there was no room for.
     pub unkept: HashSet<PathBuf>,
+    /// The new names of rejected files that were too large to leave their directory.
+    pub set_aside: Vec<PathBuf>,
 }
 
 struct Restorer<'a> {
@@ -67,6 +69,7 @@ impl Saved {
             failures: restorer.failures.iter().map(describe).chain(unsynced).collect(),
             new_mounts: restorer.new_mounts,
             unkept: restorer.rejected.unkept,
+            set_aside: restorer.rejected.set_aside,
         })
     }
 }
@@ -193,7 +196,7 @@ impl Restorer<'_> {
         if let Some(present) = entry.metadata()?
             && self.rejected.keep(path, entry, &present).is_err()
         {
-            self.rejected.unkept.insert(path.to_owned());
+            self.rejected.set_aside(path, entry);
         }
         Ok(unlocked)
     }

@@ -128,6 +128,14 @@ fn add_roots(
         Some(kind) if kind.is_file() || kind.is_dir() => {}
         Some(_) => bail!("it is no file, directory or link"),
     }
+    // The named path leads to the saved file only as long as the links on its way stay.
+    for above in named.components().collect::<PathBuf>().ancestors().skip(usize::from(!enters)) {
+        let Some((parent, name)) = above.parent().zip(above.file_name()) else { continue };
+        let link = resolved(parent).join(name);
+        if link.is_symlink() && !is_kernels(&link) && !exempt.has(&link) {
+            roots.push(link);
+        }
+    }
     roots.push(root);
     Ok(())
 }

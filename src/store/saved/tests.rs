@@ -97,6 +97,18 @@ fn a_named_link_brings_its_file_and_other_names_of_a_file_see_the_old_content() 
 }
 
 #[test]
+fn a_link_on_the_way_to_a_named_path_comes_back() {
+    for named in ["current/file", "current/"] {
+        let scene =
+            Scene::new("mkdir v1 v2; echo old >v1/file; echo new >v2/file; ln -s v1 current");
+        let (saved, _) = scene.save(&[named]).unwrap();
+        scene.sh("ln -sfn v2 current");
+        assert_eq!(scene.restore(&saved), [""; 0]);
+        assert_eq!(scene.sh("cat current/file v2/file"), "old\nnew\n");
+    }
+}
+
+#[test]
 fn extended_attributes_come_back() {
     let scene = Scene::new("echo old >etc/a");
     let file = scene.home.join("etc/a");

@@ -24,6 +24,7 @@ pub struct UnitView {
     pub is_done: bool,
     /// Why, unless it has simply run to its end.
     pub rest_note: Option<String>,
+    pub is_skipped: bool,
     pub off: Option<Off>,
     pub invocation: Option<String>,
     /// Since when it has been unknown, or stopping.
@@ -58,6 +59,7 @@ impl Supervised {
             is_done: rest_note.is_some()
                 || matches!(state, UnitState::Done | UnitState::Active { has_exited: true, .. }),
             rest_note,
+            is_skipped: state == UnitState::Skipped,
             off,
             invocation,
             ..UnitView::default()
@@ -130,6 +132,10 @@ impl Supervised {
 
     pub fn is_resting(&self) -> bool {
         self.unit.as_ref().is_some_and(|unit| unit.rest_note.is_some())
+    }
+
+    pub fn is_skipped(&self) -> bool {
+        self.unit.as_ref().is_some_and(|unit| unit.is_skipped)
     }
 
     pub fn awaits_report(&self) -> bool {

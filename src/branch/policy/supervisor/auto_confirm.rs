@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Reachability, Supervisor};
+use crate::branch::policy::alarms::Destination;
 use crate::branch::policy::change::{Job, Proof, Stage, Watch};
 use crate::branch::policy::{Action, Context};
 use crate::ipsec::diagnosis::NO_ANSWER;
@@ -57,8 +58,7 @@ impl Supervisor {
             watch.is_looking = true;
             cx.act(Action::Change(Job::Look));
         }
-        if let Some(regression) =
-            watch.guard_repair.clone().or_else(|| self.regression(&change.baseline))
+        if let Some(regression) = watch.repair.clone().or_else(|| self.regression(&change.baseline))
         {
             watch.healthy_since = None;
             watch.proof = Proof::NotBegun;
@@ -68,7 +68,12 @@ impl Supervisor {
         let steady_at = *watch.healthy_since.get_or_insert(cx.now) + steady;
         match watch.proof {
             Proof::NotBegun => {}
-            Proof::Drilling | Proof::AwaitingReachable => return None,
+            Proof::AwaitingAnswer if !self.rounds.is_up() => watch.proof = Proof::NotBegun,
+            Proof::Drilling | Proof::AwaitingReachable | Proof::AwaitingAnswer => return None,
+            Proof::Answered => {
+                cx.wake_at(cx.now + steady);
+                return self.weigh_drill(cx.now, &change.baseline, watch, None);
+            }
             Proof::Reached => return Some(CONTROLLER_IS_DOWN),
         }
         // Until the files change, the change may not have been made yet.
@@ -97,11 +102,33 @@ impl Supervisor {
             watch.awaited = Some("a drill is running".into());
             return None;
         }
-        // The rescue's own tunnel stands for the drill.
-        let lacking = || self.rounds.round_failure().unwrap_or(Step::Tunnel.failed("it is not up"));
-        let failure = self.rounds.up().is_none().then(lacking);
+        self.prove_with_rescue(cx, &change.baseline, watch, steady)
+    }
+
+    /// In maintenance, the rescue's own tunnel stands for the drill.
+    fn prove_with_rescue(
+        &mut self,
+        cx: &mut Context,
+        before: &Baseline,
+        watch: &mut Watch,
+        steady: Duration,
+    ) -> Option<&'static str> {
+        if let Some(tunnel) = self.rounds.up() {
+            let controller = Destination::Controller(tunnel.route.controller.key());
+            // Undelivered events go first, and their answer serves as well.
+            if tunnel.intake().is_some() && self.state.alarms.backlog(&controller) == Ok(false) {
+                self.state.alarms.send_drill(cx, controller, tunnel);
+            }
+            watch.proof = Proof::AwaitingAnswer;
+            watch.awaited = Some("nothing has come through the tunnel".into());
+            return None;
+        }
+        let Some(failure) = self.rounds.round_failure() else {
+            watch.awaited = Some("the tunnel is not up".into());
+            return None;
+        };
         cx.wake_at(cx.now + steady);
-        self.weigh_drill(cx.now, &change.baseline, watch, failure)
+        self.weigh_drill(cx.now, before, watch, Some(failure))
     }
 
     /// It is called while the drill's tunnel is still up.
@@ -131,9 +158,29 @@ impl Supervisor {
         }
     }
 
+    pub(super) fn note_tunnel_heard(&mut self) {
+        if let Stage::Open(_, watch) = &mut self.state.changes.stage
+            && watch.proof == Proof::AwaitingAnswer
+        {
+            watch.proof = Proof::Answered;
+        }
+    }
+
+    /// A link that has an address stays up after the drill, so the next drill would show no detour.
+    pub(super) fn note_raised_links(&mut self, links: Vec<String>) {
+        if let Stage::Open(change, watch) = &mut self.state.changes.stage
+            && let Some(before) = &change.baseline.tunnel
+            && let Some(link) = links.iter().find(|link| !before.raised_links.contains(link))
+        {
+            watch.repair = Some(format!("vsup had to bring {link} up"));
+        }
+        self.raised_links = links;
+    }
+
     pub(super) fn detours(&self) -> Option<Detours> {
         let beside = matches!(self.carrier, Some(Carrier::UdpBeside | Carrier::TlsBeside));
-        self.rounds.up().map(|tunnel| Detours { own_wan: tunnel.route.wan.is_some(), beside })
+        let own_wan = self.rounds.up()?.route.wan.is_some();
+        Some(Detours { own_wan, beside, raised_links: self.raised_links.clone() })
     }
 
     /// Long enough for each probe to have had its say, where the deadline allows.
@@ -148,7 +195,7 @@ impl Supervisor {
     /// The services then work because a part of the change is gone.
     pub(super) fn guard_restored(&mut self, now: Moment, cause: Cause) {
         if let Stage::Open(_, watch) = &mut self.state.changes.stage {
-            watch.guard_repair = Some(format!("a guard had to step in: {}", cause.reason));
+            watch.repair = Some(format!("a guard had to step in: {}", cause.reason));
         }
         self.state.changes.rolled_back(now, cause);
     }
@@ -156,6 +203,9 @@ impl Supervisor {
     fn regression(&self, before: &Baseline) -> Option<String> {
         for service in self.services.critical().filter(|it| !before.unready.contains(&it.spec.name))
         {
+            if service.is_skipped() && !before.skipped.contains(&service.spec.name) {
+                return Some(format!("systemd now skips {}", service.spec.name));
+            }
             if !service.is_ready() {
                 return Some(format!("{} is not ready", service.spec.name));
             }
@@ -177,20 +227,23 @@ impl Supervisor {
         failure: Option<StepError>,
     ) -> Option<&'static str> {
         watch.proof = Proof::NotBegun;
-        if let Some(detour) = before.tunnel.and_then(|before| self.new_detour(before)) {
+        if watch.repair.is_some() {
+            return None;
+        }
+        if let Some(detour) = before.tunnel.as_ref().and_then(|before| self.new_detour(before)) {
             watch.fail(now, detour.into());
             return None;
         }
         let Some(StepError { step, cause, .. }) = failure else { return Some(ALL_WORKS) };
         let is_silence = step == Step::Ike && cause.contains(NO_ANSWER);
-        let is_unheard = is_silence || matches!(step, Step::Wan | Step::Dns);
+        let has_answered = matches!(step, Step::Authentication | Step::Alarm | Step::Login);
         let is_intake_down = step == Step::Alarm
             && (cause.starts_with("answered ") || cause.contains("Connection refused"));
         let has_failed_before = before.tunnel.is_none();
         if is_intake_down {
             return Some(INTAKE_IS_DOWN);
         }
-        if has_failed_before && !is_unheard {
+        if has_failed_before && has_answered {
             return Some(NO_DRILL_BEFORE);
         }
         // A box that has cut itself off hears the same silence as one whose controller is down.
@@ -205,7 +258,7 @@ impl Supervisor {
         None
     }
 
-    fn new_detour(&self, before: Detours) -> Option<&'static str> {
+    fn new_detour(&self, before: &Detours) -> Option<&'static str> {
         let now = self.detours()?;
         if now.beside && !before.beside {
             return Some("the tunnel now has to go around the box's routes and firewall");

@@ -153,6 +153,7 @@ impl Supervisor {
     }
 
     pub(super) fn save(&mut self, cx: &mut Context, plan: Plan, tunnel: Option<Detours>) {
+        let skipped = self.services.critical().filter(|service| service.is_skipped());
         let change = Change {
             deadline: cx.now + plan.within,
             plan,
@@ -160,6 +161,7 @@ impl Supervisor {
             maintenance: self.state.maintenance.entered.as_ref().map(|entered| entered.at),
             baseline: Baseline {
                 unready: self.services.unready_critical().map(|it| it.spec.name.clone()).collect(),
+                skipped: skipped.map(|service| service.spec.name.clone()).collect(),
                 reachable: !matches!(self.reachability, Reachability::Failing { .. }),
                 tunnel,
             },

@@ -82,6 +82,8 @@ pub struct Supervisor {
     services: Services,
     rounds: Rounds,
     carrier: Option<Carrier>,
+    /// The WAN links that were down until vsup brought them up for the last tunnel.
+    raised_links: Vec<String>,
     turn: Turn,
     retry_limiter: RetryLimiter,
     connections: Connections,
@@ -124,6 +126,7 @@ impl Supervisor {
             services,
             rounds: Rounds::default(),
             carrier: None,
+            raised_links: Vec::new(),
             turn: Turn::default(),
             connections: Connections::default(),
             reachability: Reachability::Unknown { misses: 0 },
@@ -260,7 +263,10 @@ impl Supervisor {
                     self.state.maintenance.count(cx, &self.settings, counted);
                 }
             }
-            Event::Tunnel(_, TunnelEvent::Heard) => self.state.alarms.heard(),
+            Event::Tunnel(_, TunnelEvent::Heard) => {
+                self.state.alarms.heard();
+                self.note_tunnel_heard();
+            }
             Event::Tunnel(id, event) => self.rounds.handle(cx, id, event),
             Event::Disconnected => self.rounds.disconnected(),
             Event::Delivered { to, id, outcome } => {
@@ -279,6 +285,7 @@ impl Supervisor {
             Event::CheckedIn(id, answer) => self.state.check_ins.answered(id, answer),
             Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
             Event::Carrier(carrier) => self.carrier = Some(carrier),
+            Event::RaisedLinks(links) => self.note_raised_links(links),
             Event::Change(done) => self.change_job_done(cx, done),
             Event::GuardRestored(cause) => self.guard_restored(cx.now, cause),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {

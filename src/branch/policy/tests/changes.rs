@@ -1,10 +1,11 @@
 use super::world::*;
-use crate::branch::policy::{ChangeOrder, Event, Order, ServiceEvent};
+use crate::branch::policy::{AttemptId, ChangeOrder, Event, Order, ServiceEvent, TunnelEvent};
 use crate::model::alarm::{Alarm, AlarmState, Cause, Delivery};
 use crate::model::change::Plan;
 use crate::model::failure::Health;
 use crate::model::route::Carrier;
 use crate::model::status::TunnelState;
+use crate::model::unit::{UnitReport, UnitState};
 
 const PROBED: &str = "maintenance: {reachable: {tcp: '192.0.2.9:53'}}\nservices:\n  app: {command: x, health: {exec: x}}\n";
 
@@ -70,6 +71,47 @@ fn only_a_pass_of_reachable_after_the_silence_excuses_it() {
 }
 
 #[test]
+fn in_maintenance_only_an_answer_through_the_tunnel_confirms() {
+    for answers in [true, false] {
+        let mut world = World::new(APP);
+        world.order(Order::Enter);
+        let (confirmed, undone, why) = outcome(world, |world| {
+            world.wait(span("5m"));
+            assert!(world.sent.iter().any(|(_, event)| event.drill));
+            if answers {
+                world.tell(Event::Tunnel(AttemptId::default(), TunnelEvent::Heard));
+            }
+        });
+        let expected = if answers { (vec![300.], vec![]) } else { (vec![], vec![720.]) };
+        assert_eq!((confirmed, undone), expected, "{why}");
+    }
+}
+
+#[test]
+fn a_tunnel_that_is_still_being_tried_confirms_nothing() {
+    let mut world = World::new(APP);
+    world.charon_hangs = true;
+    world.order(Order::Enter);
+    let (confirmed, undone, why) = outcome(world, |_| {});
+    assert_eq!((confirmed.len(), undone.len()), (0, 1), "{why}");
+}
+
+#[test]
+fn a_unit_that_is_skipped_only_after_the_change_undoes_it() {
+    let report = |state| {
+        let report = UnitReport { state, pid: None, invocation: None };
+        Event::Service("app".parse().unwrap(), ServiceEvent::Unit(report))
+    };
+    let active = UnitState::Active { age: span("1s"), has_exited: false };
+    for (before, confirmations) in [(UnitState::Skipped, 1), (active, 0)] {
+        let mut world = World::new("services: {app: {unit: app}}");
+        world.tell(report(before));
+        let (confirmed, _, why) = outcome(world, |world| world.tell(report(UnitState::Skipped)));
+        assert_eq!(confirmed.len(), confirmations, "{why}");
+    }
+}
+
+#[test]
 fn leaving_in_normal_mode_ends_a_hold() {
     let mut world = World::new(APP);
     world.order(Order::Hold(span("2h")));
@@ -82,7 +124,8 @@ fn leaving_in_normal_mode_ends_a_hold() {
 fn what_worked_before_must_work_again() {
     let miss = |world: &mut World| world.tell(Event::Reachable(Health::Miss("refused".into())));
     type Make<'a> = &'a dyn Fn(&mut World);
-    let cases: [(&str, Make); 6] = [
+    let cases: [(&str, Make); 7] = [
+        ("bring wan0 up", &|world| world.tell(Event::RaisedLinks(vec!["wan0".into()]))),
         ("/etc/app was empty", &guard_restores),
         ("no answer in 10 s", &|world| {
             world.delivery = Delivery::Failed("no answer in 10 s".into())

@@ -1,15 +1,20 @@
 //! Hides secrets in text that leaves the box: those that vsup knows, and the password of any URL.
 
+#[cfg(test)]
+mod tests;
+mod views;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use super::endpoint::HttpUrl;
 use super::journal::{LAST_BYTES, LAST_LINES};
 use super::text::{MASK, printable};
+use views::{Squeezed, Unescaped};
 
 /// Shorter values, such as `1` and `on`, would hide much and protect nothing.
 const SHORTEST: usize = 4;
@@ -36,8 +41,10 @@ const SETTINGS: [&str; 16] = [
 const SHORTEST_TOKEN: usize = 12;
 /// Bounds the work on a line that is one URL after another.
 const MAX_URL_BYTES: usize = 2048;
-const URL_ESCAPED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// A backslash may be an escape, and a plus may be a space, so a search overlooks both.
+const DROPPED: [char; 2] = ['\\', '+'];
+/// How a URL's query gives a password.
+const PASSWORD_KEY: &str = "password=";
 
 /// Each form of each secret, without its white space. So it is found however its lines are broken.
 #[derive(Clone, Default)]
@@ -77,6 +84,12 @@ impl Mask {
                 self.add_url_part(&url[credentials.clone()]);
                 // HTTP sends the user and the password together, in Base64.
                 self.add_url_part(&url[..credentials.end]);
+            }
+            // A password may hold a `/` or an `@`, or begin as a port does.
+            if let Some((_, password)) =
+                url.rsplit_once('@').and_then(|(user, _)| user.split_once(':'))
+            {
+                self.add_url_part(password);
             }
             let Some((_, query)) = url.split_once('?') else { continue };
             self.add_url_part(query);
@@ -135,12 +148,14 @@ impl Mask {
         }
         let json = serde_json::Value::from(&*text).to_string();
         let json = &json[1..json.len() - 1];
+        let hex_pairs: Vec<_> = secret.iter().map(|byte| format!("{byte:02x}")).collect();
         let spellings = [
             printable(&text).into(),
             json.to_owned(),
-            json.replace('/', "\\/"),
-            json.chars().map(as_ascii_json).collect(),
-            percent_encode(secret, URL_ESCAPED).to_string(),
+            text.replace(DROPPED, ""),
+            percent_encode(secret, NON_ALPHANUMERIC).to_string(),
+            hex_pairs.join(":"),
+            hex_pairs.join(":").to_uppercase(),
             hex::encode(secret),
             hex::encode_upper(secret),
             text.to_string(),
@@ -152,9 +167,13 @@ impl Mask {
     }
 
     fn find(&self, text: &Squeezed, is_secret: &mut [bool]) {
+        let unescaped = Unescaped::of(&text.bytes);
         for secret in &self.0 {
             for start in memchr::memmem::find_iter(&text.bytes, secret) {
                 text.mark(start..start + secret.len(), is_secret);
+            }
+            for start in memchr::memmem::find_iter(&unescaped.bytes, secret) {
+                text.mark(unescaped.source_of(start..start + secret.len()), is_secret);
             }
         }
     }
@@ -169,40 +188,16 @@ impl Mask {
     }
 }
 
-/// A text without its white space and its stamps.
-#[derive(Default)]
-struct Squeezed {
-    bytes: Vec<u8>,
-    /// Where the text has each of them.
-    places: Vec<usize>,
-}
-
-impl Squeezed {
-    fn of(text: &str, stamp: Stamp) -> Self {
-        let mut squeezed = Self::default();
-        let mut line_start = 0;
-        for line in text.split_inclusive('\n') {
-            for (column, byte) in line.bytes().enumerate().skip(stamp(line).len()) {
-                if !byte.is_ascii_whitespace() {
-                    squeezed.bytes.push(byte);
-                    squeezed.places.push(line_start + column);
-                }
-            }
-            line_start += line.len();
-        }
-        squeezed
-    }
-
-    fn mark(&self, found: Range<usize>, is_secret: &mut [bool]) {
-        self.places[found].iter().for_each(|place| is_secret[*place] = true);
-    }
-}
-
 /// All is found before any is hidden, since two secrets may overlap.
 fn hide(text: &str, mut is_secret: Vec<bool>) -> String {
     for url in urls_in(text) {
         if let Some(credentials) = credentials_of(&text[url.clone()]) {
-            is_secret[url][credentials].fill(true);
+            is_secret[url.clone()][credentials].fill(true);
+        }
+        for (place, key) in text[url.clone()].match_indices(PASSWORD_KEY) {
+            let start = url.start + place + key.len();
+            let length = text[start..url.end].find(['&', ';']).unwrap_or(url.end - start);
+            is_secret[start..start + length].fill(true);
         }
     }
     let mut shown = String::with_capacity(text.len());
@@ -219,11 +214,15 @@ fn hide(text: &str, mut is_secret: Vec<bool>) -> String {
     shown
 }
 
-/// What follows each `://`, up to white space or a double quote.
+/// What follows each `://`, which JSON may write as `:\/\/`, up to white space or a double quote.
 fn urls_in(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut last_end = 0;
-    text.match_indices("://").map(move |(place, separator)| {
-        let start = place + separator.len();
+    let starts = text.match_indices(':').filter_map(|(colon, _)| {
+        let separator =
+            ["://", ":\\/\\/"].into_iter().find(|form| text[colon..].starts_with(form))?;
+        Some(colon + separator.len())
+    });
+    starts.map(move |start| {
         if start > last_end {
             let length = text[start..].find(|c: char| c.is_whitespace() || c == '"');
             last_end = length.map_or(text.len(), |length| start + length);
@@ -238,7 +237,7 @@ fn credentials_of(url: &str) -> Option<Range<usize>> {
     let Some(end) = authority.rfind('@') else {
         // People leave a `/` in a password as it is. Digits after the colon are a port.
         let (user, after) = authority.split_once(':').filter(|_| !url.starts_with('['))?;
-        let is_port = after.bytes().all(|byte| byte.is_ascii_digit());
+        let is_port = after.trim_end_matches('\\').parse::<u16>().is_ok();
         return url.rfind('@').filter(|_| !is_port).map(|end| user.len() + 1..end);
     };
     match url[..end].find(':') {
@@ -259,94 +258,4 @@ fn base64_forms(secret: &[u8]) -> Vec<String> {
         }
     }
     forms
-}
-
-fn as_ascii_json(character: char) -> String {
-    if character.is_ascii() {
-        return character.into();
-    }
-    character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn of(secrets: &[&str]) -> Mask {
-        let mut mask = Mask::default();
-        secrets.iter().for_each(|secret| mask.add(secret));
-        mask
-    }
-
-    #[test]
-    fn each_form_of_a_secret_is_hidden() {
-        let mask = of(&["ab\"cd", "one line\nanother", "on", "true", "cdéf", "https://h/path/"]);
-        let forms = [
-            "ab\"cd",
-            "ab\\\"cd",
-            "ab%22cd",
-            "6162226364",
-            "YWIiY2Q",
-            "another",
-            "ab\"cdéf",
-            "cd\\u00e9f",
-            "https://h/path",
-            "https:\\/\\/h\\/path",
-        ];
-        for form in forms {
-            assert_eq!(mask.text(&format!("on <{form}> true")), "on <********> true");
-        }
-    }
-
-    #[test]
-    fn the_password_of_any_url_is_hidden_and_the_rest_stays() {
-        for (url, shown) in [
-            ("--proxy=http://noc:pw@192.0.2.1:3128", "--proxy=http://noc:********@192.0.2.1:3128"),
-            ("mqtts://box:p@ss@broker/x", "mqtts://box:********@broker/x"),
-            ("amqp://box:a/b#c@broker", "amqp://box:********@broker"),
-            ("redis://:pw@cache,redis://:pw2@other", "redis://:********@other"),
-            ("https://0123456789abcdef@git", "https://********@git"),
-            ("ssh://root@box http://box:80/a@b", "ssh://root@box http://box:80/a@b"),
-        ] {
-            let masked = Mask::default().text(url);
-            assert!(masked.ends_with(shown) && !masked.contains("pw"), "{masked}");
-        }
-    }
-
-    #[test]
-    fn a_urls_password_is_hidden_when_it_stands_alone() {
-        let mask = of(&["postgres://app:s3%2Fcret@db/"]);
-        assert_eq!(mask.text("as s3/cret or s3%2Fcret"), "as ******** or ********");
-    }
-
-    #[test]
-    fn so_is_the_rest_of_a_secret_that_was_cut() {
-        let mask = of(&["very-secret"]);
-        let filler = "x".repeat(LAST_BYTES);
-        let lines = ["\u{fffd}-secret and more", "secret", "very-", "secret", &filler];
-        let lines = lines.map(String::from);
-        let masked = ["******** and more", "secret", "********", "********"];
-        assert_eq!(mask.last_lines(&lines)[..4], masked);
-        assert_eq!(mask.last_lines(&lines[1..2]), ["secret"]);
-    }
-
-    proptest! {
-        #[test]
-        fn base64_is_found_wherever_it_starts_and_its_line_is_split(
-            before in "[a-z]{0,9}",
-            secret in "[A-Z]{12,30}",
-            split in 0..16_usize,
-        ) {
-            let mut encoded = BASE64_STANDARD_NO_PAD.encode(format!("{before}{secret}!"));
-            let whole = encoded.len();
-            encoded.insert_str(split, "\n12:00:01 ");
-            let stamp: Stamp = |line| line.split(' ').next().unwrap();
-            let masked = of(&[&secret]).log(&format!("12:00:00 {encoded}"), stamp);
-            let left = masked.chars().filter(|c| !"* \n".contains(*c)).count() - 16;
-            prop_assert!(masked.contains("\n12:00:01 "));
-            prop_assert!(whole - left >= secret.len() * 8 / 6 - 1, "{}", masked);
-        }
-    }
 }

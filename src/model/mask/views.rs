@@ -1,0 +1,79 @@
+//! The forms of a text that are searched for secrets. Each can say where its bytes came from.
+
+use std::ops::Range;
+
+use super::{DROPPED, Stamp};
+
+/// A text without its white space and its stamps.
+#[derive(Default)]
+pub struct Squeezed {
+    pub bytes: Vec<u8>,
+    /// Where the text has each of them.
+    places: Vec<usize>,
+}
+
+impl Squeezed {
+    pub fn of(text: &str, stamp: Stamp) -> Self {
+        let mut squeezed = Self::default();
+        let mut line_start = 0;
+        for line in text.split_inclusive('\n') {
+            for (column, byte) in line.bytes().enumerate().skip(stamp(line).len()) {
+                if !byte.is_ascii_whitespace() {
+                    squeezed.bytes.push(byte);
+                    squeezed.places.push(line_start + column);
+                }
+            }
+            line_start += line.len();
+        }
+        squeezed
+    }
+
+    pub fn mark(&self, found: Range<usize>, is_secret: &mut [bool]) {
+        self.places[found].iter().for_each(|place| is_secret[*place] = true);
+    }
+}
+
+/// A text with the escapes of URLs and of JSON resolved. Programs differ in which characters they escape.
+#[derive(Default)]
+pub struct Unescaped {
+    pub bytes: Vec<u8>,
+    /// What each byte was in the text.
+    sources: Vec<Range<usize>>,
+}
+
+impl Unescaped {
+    pub fn of(text: &[u8]) -> Self {
+        let mut unescaped = Self::default();
+        let mut source = 0..0;
+        while let Some(rest) = text.get(source.end..).filter(|rest| !rest.is_empty()) {
+            let (mut meant, length) = escape_at(rest).unwrap_or_else(|| (rest[..1].to_vec(), 1));
+            source.end += length;
+            meant.retain(|byte| {
+                !byte.is_ascii_whitespace() && !DROPPED.contains(&char::from(*byte))
+            });
+            unescaped.sources.extend(meant.iter().map(|_| source.clone()));
+            unescaped.bytes.extend(meant);
+            // A backslash belongs to the character that it escapes.
+            if length > 1 || rest[0] != b'\\' {
+                source.start = source.end;
+            }
+        }
+        unescaped
+    }
+
+    pub fn source_of(&self, found: Range<usize>) -> Range<usize> {
+        self.sources[found.start].start..self.sources[found.end - 1].end
+    }
+}
+
+/// The bytes that an escape at the start of `text` stands for, and its length.
+fn escape_at(text: &[u8]) -> Option<(Vec<u8>, usize)> {
+    if text.starts_with(b"%") {
+        return Some((hex::decode(text.get(1..3)?).ok()?, 3));
+    }
+    // One `\uXXXX`, or a pair of surrogates.
+    [6, 12].into_iter().filter(|_| text.starts_with(b"\\u")).find_map(|length| {
+        let quoted = [b"\"", text.get(..length)?, b"\""].concat();
+        Some((serde_json::from_slice::<String>(&quoted).ok()?.into_bytes(), length))
+    })
+}
