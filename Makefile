@@ -2,38 +2,47 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TEST_VARIABLES := VSUP_FAULTS,VSUP_SEED,VSUP_SEEDS
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo --preserve-env=$(TEST_VARIABLES)"')
-SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches packaging tests config)
+SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches fuzz packaging tests config)
 # The last release, which the long tests upgrade from.
 RELEASED = a30d62f60de6e7263dee4af93c308ecd1bfcf976
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
+DEBUG_DIR = $${CARGO_TARGET_DIR:-target}/debug
+# With the examples, the dependencies get the same features as in `make test`, and are not built twice.
+BUILD_ALL = cargo build --locked --workspace --bins --examples
+# Each commit draws its own pairs of faults, and a rerun of one commit draws the same.
+export VSUP_SEED ?= $(shell printf %d 0x$$(git rev-parse --short=12 HEAD 2>/dev/null || echo 1))
 
 .PHONY: build deb demo demo-console test test-long test-faults test-seeds fuzz test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
 
-# A test writes the manual, which keeps the generators out of the binary.
 deb:
 	@packaging/install-tools deb
-	rm -rf target/manual target/deb/vsup_*.deb
-	VSUP_MANUAL=target/manual cargo test --locked --bin vsup cli::manual
-	binary=$$(packaging/build-static) && packaging/build-deb "$$binary" target/deb
-	lintian --fail-on error target/deb/vsup_*.deb
+	rm -rf target/manual target/deb
+	$(BUILD_ALL)
+	$(DEBUG_DIR)/examples/manual target/manual
+	binary=$$(packaging/build-static) && packaging/build-deb "$$binary" target/deb && \
+		packaging/build-deb --branch "$$binary" target/deb
+	lintian --fail-on error target/deb/*.deb
+	dpkg-deb --extract target/deb/vsup_*.deb target/deb/unpacked
+	$(DEBUG_DIR)/examples/links target/deb/unpacked/usr/share/doc/vsup
 
 demo:
 	@packaging/install-tools demo
-	cargo build --locked
-	@$(SUDO) tests/demo/run "$${CARGO_TARGET_DIR:-target}/debug/vsup"
+	$(BUILD_ALL)
+	@$(SUDO) tests/demo/run "$(DEBUG_DIR)/vsup"
 
 demo-console:
 	@packaging/install-tools demo
-	cargo build --locked
-	@$(SUDO) tests/demo/console "$${CARGO_TARGET_DIR:-target}/debug/vsup" $(PORT)
+	$(BUILD_ALL)
+	@$(SUDO) tests/demo/console "$(DEBUG_DIR)/vsup" $(PORT)
 
 # Most tests wait for timers or for the network, so more of them run at once than there are cores.
 test:
 	@packaging/install-tools test
-	cargo test --locked --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
+	@echo VSUP_SEED=$(VSUP_SEED)
+	cargo test --locked --workspace --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
 
 test-long:
 	@packaging/install-tools test
@@ -47,12 +56,13 @@ test-faults:
 	VSUP_FAULTS=$(or $(FAULTS),all) $(MAKE) test ONLY='faults::a_shell --nocapture'
 
 test-seeds:
-	VSUP_SEEDS=$(or $(SEEDS),0..1000000) cargo test --locked --profile search --bin vsup -- \
+	VSUP_SEEDS=$(or $(SEEDS),0..1000000) cargo test --locked --profile search --package vsup-policy \
+		--package vsup-controller --package vsup-fuzz -- \
 		every_seed_keeps under_seeded_faults a_power_cut_on_either_side after_any_cuts
 
 fuzz:
 	@packaging/install-tools lint
-	tests/fuzz $(or $(SECONDS),600) $(ONLY)
+	fuzz/run $(or $(SECONDS),600) $(ONLY)
 
 test-vm: deb
 	@packaging/install-tools vm
@@ -78,8 +88,8 @@ bench:
 
 lint:
 	@packaging/install-tools lint
-	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
-	cargo check --locked
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	cargo check --locked --workspace --all-targets --all-features
 	shellcheck $(SCRIPTS)
-	NODE_PATH=/usr/share/nodejs eslint --format unix src/controller/web/assets
+	NODE_PATH=/usr/share/nodejs eslint --format unix crates/controller/src/web/assets

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::crowd;
-use crate::rig::{Report, Rig, VSUP, WORK};
+use crate::rig::{Measurements, Rig, VSUP, WORK};
 use crate::shell::{command, sh, start};
 use crate::strongswan::wire;
 use crate::supervising::SETTLE;
@@ -19,7 +19,7 @@ pub fn many_restarts(rig: &Rig, table: &mut Table) {
     let (vsup, mut running) = (rig.start_vsup(), rig.reports(SERVICES));
     let [early, late] = [10_000, 90_000].map(|restarts| {
         for _ in 0..restarts / SERVICES {
-            running.iter().for_each(Report::kill);
+            running.iter().for_each(Measurements::kill);
             running = rig.reports(SERVICES);
         }
         sleep(SETTLE);

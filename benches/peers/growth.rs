@@ -6,7 +6,6 @@ use nix::sys::signal::{SIGHUP, SIGKILL, kill};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use crate::callers;
 use crate::rig::{CONFIG, PROJECT, Rig, VSUP};
 use crate::shell::{now, sh, timed, until};
 use crate::supervising::SETTLE;
@@ -14,7 +13,7 @@ use crate::supervisors::Supervisor;
 use crate::table::{Table, Target, figure, median_ms, ms, verdict};
 use crate::usage::{pss_mib, supervisor_processes};
 use crate::vici::Vici;
-use crate::{crowd, strongswan};
+use crate::{callers, crowd, strongswan};
 
 /// Tenfold plus 10% for noise. Without that, linear growth would miss in every other run.
 const BOUND: f64 = 11.;

@@ -13,7 +13,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::{SIGTERM, kill};
 use nix::unistd::Pid;
 
-use crate::rig::{CONFIG, PROJECT, Report, Rig, TINY, VSUP, WORK};
+use crate::rig::{CONFIG, Measurements, PROJECT, Rig, TINY, VSUP, WORK};
 use crate::shell::{command, sh, start, timed, until};
 use crate::strongswan::{Charon, FAR, wire};
 use crate::table::{Table, Target, figure, median_ms, verdict};
@@ -157,7 +157,7 @@ fn to_alarm_and(rig: &Rig, snapshot: &str, next: impl Fn()) -> Duration {
 }
 
 /// A branch that has never called before.
-fn after_three_kills(rig: &Rig, snapshot: &str, services: &str) -> (Pid, Report) {
+fn after_three_kills(rig: &Rig, snapshot: &str, services: &str) -> (Pid, Measurements) {
     sh(&format!("rm -rf /run/vsup /run/bench/disk/lib/vsup {WORK}/.vsup.yaml.*"));
     let settings = "restart: {reset_after: 1ms}\ntunnel: {esp: userspace}";
     rig.write("vsup.yaml", format!("{settings}\nservices:\n{}", services.replace("TINY", TINY)));

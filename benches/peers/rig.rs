@@ -26,7 +26,7 @@ pub struct Rig {
 
 /// Says that a tiny program has entered `main`.
 #[derive(Clone, Copy)]
-pub struct Report {
+pub struct Measurements {
     pub pid: Pid,
     pub at: Duration,
 }
@@ -39,6 +39,7 @@ impl Rig {
         let script = format!(
             r#"mkdir -p /run/bench/disk {PROJECT}; mount --bind "$1" /run/bench/disk; mount --bind "$2" {PROJECT}
             case $(findmnt -no FSTYPE -T /run/bench/disk) in tmpfs | ramfs) echo "$1 is not on a disk" >&2; exit 1; esac
+            rm -f {VSUP}-controller; cp "$3-controller" {VSUP}-controller
             rm -f {VSUP}; cp "$3" {VSUP}; sync {VSUP}; dd if={VSUP} iflag=nocache count=0 status=none
             cc -O2 -Wall -Wextra -Werror -static -o {TINY} {PROJECT}/benches/peers/tiny.c
             for dir in lib log; do mkdir -p /run/bench/disk/$dir; mount --bind /run/bench/disk/$dir /var/$dir; done
@@ -90,19 +91,19 @@ impl Rig {
         start(&mut command(&format!("{VSUP} run --config {CONFIG}")))
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> Measurements {
         let mut message = [0; 16];
         self.reports.recv(&mut message).expect("no report from the tiny program");
         let [pid, nanos] = [0, 1].map(|at| u64::from_ne_bytes(message.as_chunks().0[at]));
-        Report { pid: Pid::from_raw(pid as i32), at: Duration::from_nanos(nanos) }
+        Measurements { pid: Pid::from_raw(pid as i32), at: Duration::from_nanos(nanos) }
     }
 
-    pub fn reports(&self, count: usize) -> Vec<Report> {
+    pub fn reports(&self, count: usize) -> Vec<Measurements> {
         (0..count).map(|_| self.report()).collect()
     }
 
     /// Kills a tiny program, and times its replacement.
-    pub fn replace(&self, program: &mut Report) -> Duration {
+    pub fn replace(&self, program: &mut Measurements) -> Duration {
         let killed = now();
         program.kill();
         *program = self.report();
@@ -110,7 +111,7 @@ impl Rig {
     }
 }
 
-impl Report {
+impl Measurements {
     pub fn kill(&self) {
         kill(self.pid, SIGKILL).unwrap();
     }

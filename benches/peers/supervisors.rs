@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rig::{CONFIG, Report, Rig, TINY, VSUP, WORK};
+use crate::rig::{CONFIG, Measurements, Rig, TINY, VSUP, WORK};
 use crate::shell::{command, now, sh, start};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub const PEERS: [Supervisor; 5] = [
 const VSUP_SETTINGS: &str = "maintenance: {restarts: 1000}\nrestart: {reset_after: 1s}";
 
 pub struct Running {
-    pub services: Vec<Report>,
+    pub services: Vec<Measurements>,
     /// Until the last service entered main.
     pub start_time: Duration,
 }

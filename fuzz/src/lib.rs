@@ -4,35 +4,33 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{branch, controller, ipsec, model, process, snapshot, store, wan};
-
-struct Target {
-    name: &'static str,
-    run: fn(&[u8]),
-    seeds: &'static [&'static [u8]],
+pub struct Target {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    pub seeds: &'static [&'static [u8]],
 }
 
-const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 7] = [
     Target {
         name: "vendor",
-        run: snapshot::versa::fuzz,
-        seeds: &[include_bytes!("../config/versa.set"), include_bytes!("../config/versa.conf")],
+        run: vsup_versa::fuzz,
+        seeds: &[include_bytes!("../../config/versa.set"), include_bytes!("../../config/versa.conf")],
     },
-    Target { name: "env", run: process::env_file::fuzz, seeds: &[include_bytes!("../tests/lab/data/app.env")] },
+    Target { name: "env", run: vsup_host::process::env_file::fuzz, seeds: &[include_bytes!("../../tests/lab/data/app.env")] },
     Target {
         name: "notify",
-        run: model::notice::fuzz,
+        run: vsup_model::notice::fuzz,
         seeds: &[b"MAINPID=7\nREADY=1\nSTATUS=up\nWATCHDOG_USEC=9000000\nEXTEND_TIMEOUT_USEC=3599999999"],
     },
     Target {
         name: "sealed",
-        run: store::sealed::fuzz,
-        seeds: &[b"vsup test 1\n{\"a\":[1]}", include_bytes!("../tests/formats/process.1")],
+        run: vsup_host::store::sealed::fuzz,
+        seeds: &[b"vsup test 1\n{\"a\":[1]}", include_bytes!("../../tests/formats/process.1")],
     },
-    Target { name: "stream", run: ipsec::stream::fuzz, seeds: &[b"\0\x02\0\x03\xff\0\x05esp\0\x09\0\0\0\0ike"] },
+    Target { name: "stream", run: vsup_rescue::ipsec::stream::fuzz, seeds: &[b"\0\x02\0\x03\xff\0\x05esp\0\x09\0\0\0\0ike"] },
     Target {
         name: "dhcp",
-        run: |input| [controller::fuzz_dhcp, wan::dhcp::fuzz].iter().for_each(|run| run(input)),
+        run: |input| [vsup_controller::fuzz_dhcp, vsup_rescue::wan::dhcp::fuzz].iter().for_each(|run| run(input)),
         seeds: &[
             b"\x35\x01\x01\x3d\x0da@example.net\xff",
             b"ip=192.0.2.7\nsubnet=255.255.255.0\nrouter=192.0.2.1\ndns=192.0.2.1 192.0.2.2\n\
@@ -41,14 +39,14 @@ const TARGETS: [Target; 7] = [
     },
     Target {
         name: "control",
-        run: |input| [request::<branch::protocol::Request>, request::<controller::Request>].iter().for_each(|run| run(input)),
+        run: |input| [request::<vsup_branch::branch::protocol::Request>, request::<vsup_controller::Request>].iter().for_each(|run| run(input)),
         seeds: &[
             br#""status""#,
             br#"{"reload_service":"app"}"#,
             br#"{"order":{"hold":{"secs":60,"nanos":0}}}"#,
             br#"{"order":{"change":{"begin":{"paths":["/etc/a"],"within":{"secs":600,"nanos":0},"undo":"true","auto":true}}}}"#,
             br#"{"clear":{"branch":"A","alarm":"branch-silent","who":"noc"}}"#,
-            br#"{"summon":{"branch":"A","length":{"secs":3600,"nanos":0}}}"#,
+            br#"{"summon":{"branch":"A","length":{"secs":3600,"nanos":0},"who":"noc"}}"#,
         ],
     },
 ];
@@ -62,26 +60,10 @@ fn request<Request: Serialize + DeserializeOwned>(input: &[u8]) {
     }
 }
 
-/// `VSUP_FUZZ` names the target. Its seeds go in the current directory, which is the corpus.
-#[cfg(feature = "fuzz")]
-static CHOSEN: std::sync::LazyLock<&Target> = std::sync::LazyLock::new(|| {
-    let name = std::env::var("VSUP_FUZZ").unwrap_or_default();
-    let Some(target) = TARGETS.iter().find(|it| it.name == name) else {
-        panic!("VSUP_FUZZ is none of {:?}", TARGETS.map(|it| it.name));
-    };
-    for (number, seed) in target.seeds.iter().enumerate() {
-        assert!(std::fs::write(format!("seed-{number}"), seed).is_ok());
-    }
-    target
-});
-
-#[cfg(feature = "fuzz")]
-libfuzzer_sys::fuzz_target!(init: std::sync::LazyLock::force(&CHOSEN), |input: &[u8]| (CHOSEN.run)(input));
-
 #[test]
 fn every_parser_keeps_its_rules_under_seeded_mutations() {
     for Target { name, run, seeds } in TARGETS {
-        for seed in model::tests::seeds(0..2000) {
+        for seed in vsup_testing::seeds(0..2000) {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut input = rng.choice(seeds).unwrap().to_vec();
             for _ in 0..rng.usize(..6) {

@@ -2,20 +2,21 @@
 
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
+use vsup_host::sys::proc;
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery, Posted};
+use vsup_model::check_in::CheckIn;
+use vsup_policy::branch::alarms::Destination;
+use vsup_policy::branch::{Action, Event, ServiceEvent};
+use vsup_policy::rounds::{AttemptId, Tunnel, TunnelEvent};
+use vsup_rescue::alarm::Intake;
+use vsup_rescue::login::Offer;
 
 use super::{Daemon, STORE_TIMEOUT, runner};
-use crate::alarm::Intake;
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Action, Event, ServiceEvent};
-use crate::ipsec::rounds::{AttemptId, Tunnel, TunnelEvent};
-use crate::login::Offer;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery, Posted};
-use crate::model::check_in::CheckIn;
-use crate::sys::proc;
 
 impl Daemon {
     pub(super) fn perform(&mut self, action: Action) {
         let shared = self.shared.clone();
+        log_action(&action);
         match action {
             Action::Start { service, is_ordered } => match service.run().cloned() {
                 Some(run) => {
@@ -151,5 +152,30 @@ impl Daemon {
             let outcome = sending.await.unwrap_or(Delivery::Failed("the tunnel was lost".into()));
             shared.tell(Event::Delivered { to, id, outcome }).await;
         });
+    }
+}
+
+/// Names each field that it shows, since an action may hold a key or a service's environment.
+fn log_action(action: &Action) {
+    use tracing::debug;
+    match action {
+        Action::Start { service, is_ordered } => {
+            debug!(service = %service.name, is_ordered, "starting")
+        }
+        Action::Stop(service) => debug!(%service, "stopping"),
+        Action::KeepGuarded(service) => debug!(service = %service.name, "copying guarded files"),
+        Action::Send { event, .. } => {
+            debug!(alarm = %event.alarm, state = %event.state, id = event.id, "sending")
+        }
+        Action::TryLogin(tunnel) => debug!(attempt = tunnel.0, "trying the login"),
+        Action::CheckIn(tunnel, _) => debug!(attempt = tunnel.0, "checking in"),
+        Action::StoreSnapshot(update) => debug!(snapshot = %update.name, "storing an update"),
+        Action::Tunnel(_)
+        | Action::ListConnections(_)
+        | Action::EndLoginsExcept(_)
+        | Action::Change(_)
+        | Action::Record(_)
+        | Action::DrillEnded(_)
+        | Action::Exit => {}
     }
 }

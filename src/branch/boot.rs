@@ -5,14 +5,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use vsup_host::process::Launch;
+use vsup_host::store::mounts;
+use vsup_model::config::command::Command;
+use vsup_model::failure::Exit;
+use vsup_model::time::brief;
+use vsup_policy::branch::{Boot, Event};
 
 use super::{Daemon, Input, Shared};
-use crate::branch::policy::{Boot, Event};
-use crate::config::command::Command;
-use crate::model::failure::Exit;
-use crate::model::time::brief;
-use crate::process::Launch;
-use crate::store::mounts;
 
 /// What a unit with default dependencies waits for.
 const READY_TARGET: &str = "basic.target";

@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-
-use crate::config::dirs::Dirs;
-use crate::model::change::Change;
-use crate::store::atomic::{self, Durability};
-use crate::store::saved::{Exempt, Restored, Saved};
-use crate::store::sealed::{Format, Sealed};
-use crate::store::{freeze, if_present, mounts, read_only};
+use vsup_host::store::atomic::Durability;
+use vsup_host::store::saved::{Exempt, Restored, Saved};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::{atomic, freeze, if_present, mounts, read_only};
+use vsup_model::change::Change;
+use vsup_model::config::dirs::Dirs;
 
 const FORMAT: Format = Format { kind: "change", version: 1 };
 const KEPT_UNDOS: usize = 3;
@@ -30,7 +29,7 @@ pub enum Stage {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct ChangeRecord {
     pub change: Change,
     pub saved: Saved,
     /// Counts up, and names the directory of its rejected files.
@@ -83,14 +82,14 @@ impl ChangeStore {
         Stage::ALL.into_iter().find(|stage| self.at(*stage).is_dir())
     }
 
-    pub fn read(&self) -> Result<Option<Record>> {
+    pub fn read(&self) -> Result<Option<ChangeRecord>> {
         let Some(dir) = self.stage().map(|stage| self.at(stage)) else { return Ok(None) };
         let lost = || format!("the change in {} is lost; remove that directory", dir.display());
         record_in(&dir).read().with_context(lost)?.with_context(lost).map(Some)
     }
 
     /// The texts are warnings.
-    pub fn save(&self, change: Change) -> Result<(Record, Vec<String>)> {
+    pub fn save(&self, change: Change) -> Result<(ChangeRecord, Vec<String>)> {
         if let Some(point) = mounts::missing_for(&self.dir) {
             bail!("{} is not mounted, so nothing can be saved", point.display());
         }
@@ -101,7 +100,7 @@ impl ChangeStore {
         let write = || {
             let (saved, warnings) =
                 Saved::take(&change.plan.paths, &self.exempt(), &scrap.join("files"))?;
-            let record = Record { change, saved, number };
+            let record = ChangeRecord { change, saved, number };
             record_in(&scrap).write(&record)?;
             rename(&scrap, &self.at(Stage::Open))?;
             Ok((record, warnings))
@@ -113,7 +112,7 @@ impl ChangeStore {
     }
 
     /// The new files reach the disk before the old ones are let go.
-    pub fn confirm(&self, record: &Record) -> Result<()> {
+    pub fn confirm(&self, record: &ChangeRecord) -> Result<()> {
         record.saved.sync()?;
         self.drop_record()
     }
@@ -124,7 +123,7 @@ impl ChangeStore {
     }
 
     /// It goes on even if `STATE_DIR` takes no writes.
-    pub fn restore(&self, record: &Record) -> Result<Restored> {
+    pub fn restore(&self, record: &ChangeRecord) -> Result<Restored> {
         if self.stage() == Some(Stage::Open) {
             let _ = self.move_to(Stage::Undoing);
         }
@@ -140,12 +139,12 @@ impl ChangeStore {
         record.saved.restore(&self.exempt(), &copies, &rejected.join("new"))
     }
 
-    pub fn rejected_by(&self, record: &Record) -> PathBuf {
+    pub fn rejected_by(&self, record: &ChangeRecord) -> PathBuf {
         self.rejected.join(record.number.to_string())
     }
 
     /// For an operator to put back by hand.
-    pub fn keep_copies(&self, record: &Record) -> Result<PathBuf> {
+    pub fn keep_copies(&self, record: &ChangeRecord) -> Result<PathBuf> {
         let (stage, kept) = (self.stage().context("they are gone")?, self.rejected_by(record));
         atomic::make_dir(&kept, 0o700, Durability::PowerCut)?;
         // Otherwise the next start would look for them.
@@ -210,5 +209,5 @@ fn rename(from: &Path, to: &Path) -> Result<()> {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Record>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, ChangeRecord);
 }

@@ -9,21 +9,21 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{sleep, timeout};
+use vsup_host::ipc::Refusal;
+use vsup_host::process::{Child, Launch};
+use vsup_host::store::saved::Restored;
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_model::change::{Change, listed};
+use vsup_model::config::command::Command;
+use vsup_model::config::texts;
+use vsup_model::failure::Exit;
+use vsup_model::time::brief;
+use vsup_policy::branch::Event;
+use vsup_policy::branch::change::{Done, Job, Restoration};
 
-use super::change_store::{ChangeStore, Record, Stage};
+use super::change_store::{ChangeRecord, ChangeStore, Stage};
 use super::protocol::Changed;
 use super::{Daemon, Input, STORE_TIMEOUT, Shared};
-use crate::branch::policy::Event;
-use crate::branch::policy::change::{Done, Job, Restoration};
-use crate::config::command::Command;
-use crate::config::texts;
-use crate::ipc::Refusal;
-use crate::model::change::{Change, listed};
-use crate::model::failure::Exit;
-use crate::model::time::brief;
-use crate::process::{Child, Launch};
-use crate::store::saved::Restored;
-use crate::store::sealed::{Format, Sealed};
 
 const COMMAND: Format = Format { kind: "undo", version: 1 };
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5 * 60);
@@ -36,7 +36,7 @@ pub struct Changes {
     shared: Rc<Shared>,
     store: ChangeStore,
     config: PathBuf,
-    record: RefCell<Option<Arc<Record>>>,
+    record: RefCell<Option<Arc<ChangeRecord>>>,
     /// An earlier vsup has started the undo command.
     was_cut_off: Cell<bool>,
     /// That command, if it still runs.
@@ -125,18 +125,18 @@ impl Changes {
         }))
     }
 
-    async fn look(&self, record: Arc<Record>) -> Option<u64> {
+    async fn look(&self, record: Arc<ChangeRecord>) -> Option<u64> {
         let before = record.saved.stamp;
         let stamp = self.on_disk(move |store| record.saved.stamp(&store.exempt())).await;
         stamp.ok().filter(|stamp| *stamp != before)
     }
 
-    async fn confirm(&self, record: Arc<Record>) -> Result<(), String> {
+    async fn confirm(&self, record: Arc<ChangeRecord>) -> Result<(), String> {
         let confirmed = self.on_writable_disk(move |store| store.confirm(&record)).await;
         self.note(confirmed.map(|()| _ = self.record.take()).map(|()| Vec::new()))
     }
 
-    async fn restore(&self, record: Arc<Record>) -> Restoration {
+    async fn restore(&self, record: Arc<ChangeRecord>) -> Restoration {
         let mut restored = Restored::default();
         for tried in 0..RESTORE_TRIES {
             sleep(RESTORE_PAUSE * tried).await;
@@ -167,7 +167,7 @@ impl Changes {
         Restoration { is_whole: !has_failed, problem: problem_of(&restored, copies) }
     }
 
-    async fn run_undo(&self, record: &Record) -> Option<String> {
+    async fn run_undo(&self, record: &ChangeRecord) -> Option<String> {
         if let Some(child) = self.adopted.take() {
             return self.await_command(child).await.err().map(command_failed);
         }
@@ -274,5 +274,5 @@ impl Daemon {
 
 #[test]
 fn samples_open_whole() {
-    COMMAND.assert_samples_open_whole::<crate::process::Identity>();
+    vsup_testing::assert_samples_open_whole!(COMMAND, vsup_host::process::Identity);
 }

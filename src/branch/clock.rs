@@ -4,9 +4,8 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::model::time::{Moment, Now, brief};
-use crate::sys::clock;
+use vsup_host::sys::clock;
+use vsup_model::time::{Moment, Now, brief};
 
 /// Well above what a clock drifts, or a time server corrects in passing.
 const SMALLEST_STEP: Duration = Duration::from_secs(600);
@@ -91,8 +90,9 @@ impl Clock {
 
 #[cfg(test)]
 mod tests {
+    use vsup_model::time::WallTime;
+
     use super::*;
-    use crate::model::time::WallTime;
 
     const IN_2027: WallTime = WallTime(1_800_000_000_000);
 

@@ -7,21 +7,21 @@ use std::time::Instant;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_local;
+use vsup_host::ipc::Refusal;
+use vsup_host::ipc::server::Reply;
+use vsup_host::process::Launch;
+use vsup_host::store::atomic::{Durability, PUBLIC};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::{atomic, off_loop};
+use vsup_model::config::Config;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::texts::Texts;
+use vsup_policy::branch::Event;
 
 use super::{Daemon, Input, Shared};
-use crate::branch::policy::Event;
 use crate::branch::protocol::Reloaded;
-use crate::config::Config;
-use crate::config::dirs::Dirs;
-use crate::config::input::InvalidFile;
-use crate::config::texts::Texts;
-use crate::ipc::Refusal;
-use crate::ipc::server::Reply;
 use crate::probe::Prober;
-use crate::process::Launch;
-use crate::store::atomic::{self, Durability, PUBLIC};
-use crate::store::off_loop;
-use crate::store::sealed::{Format, Sealed};
 
 const FORMAT: Format = Format { kind: "config", version: 2 };
 
@@ -223,5 +223,5 @@ fn changes(old: &Config, new: &Config) -> Reloaded {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Stored>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Stored);
 }

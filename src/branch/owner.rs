@@ -9,15 +9,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::atomic::with_suffix;
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::{lock, mounts};
+use vsup_model::config::dirs::Dirs;
+use vsup_model::snapshot::Snapshot;
+use vsup_model::text::fingerprint;
+use vsup_rescue::snapshot::{Snapshots, secret_key};
 
 use super::state_store;
-use crate::config::dirs::Dirs;
-use crate::model::snapshot::Snapshot;
-use crate::model::text::fingerprint;
-use crate::snapshot::{Snapshots, secret_key};
-use crate::store::atomic::with_suffix;
-use crate::store::sealed::{Format, Sealed};
-use crate::store::{lock, mounts};
 
 const FORMAT: Format = Format { kind: "owner", version: 1 };
 /// What a tunnel leaves in `STATE_DIR`, beside the state: the login's host key, the remembered
@@ -230,5 +230,5 @@ impl BoxIdentity {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Owner>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Owner);
 }

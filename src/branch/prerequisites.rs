@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use vsup_host::ipc::server::Reply;
+use vsup_host::store::off_loop;
+use vsup_model::config::Tunnel;
+use vsup_model::name::SnapshotName;
+use vsup_model::route::Step;
+use vsup_model::snapshot::Snapshot;
+use vsup_model::status::Mode;
+use vsup_model::time::Moment;
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::branch::{AttemptId, Consumer, Event, Prerequisites, Update};
+use vsup_rescue::alarm::Notifier;
+use vsup_rescue::ipsec::charon;
+use vsup_rescue::snapshot::{Snapshots, Store};
 
 use super::{BoxFiles, Daemon, Input};
-use crate::alarm::Notifier;
-use crate::alarm::queue::ConsumerKey;
-use crate::branch::policy::{AttemptId, Consumer, Event, Prerequisites, Update};
-use crate::config::Tunnel;
-use crate::ipc::server::Reply;
-use crate::ipsec::charon;
-use crate::model::name::SnapshotName;
-use crate::model::route::Step;
-use crate::model::snapshot::Snapshot;
-use crate::model::status::Mode;
-use crate::model::time::Moment;
-use crate::snapshot::{Snapshots, Store};
-use crate::store::off_loop;
 
 /// In maintenance, something that is missing may be installed at any time.
 const RECHECK_EVERY: Duration = Duration::from_secs(2);
@@ -160,8 +160,9 @@ impl Daemon {
             }
             (false, _, charon) => charon.err().map(|error| Step::Charon.failed(error)),
         };
-        let warnings =
-            snapshots.iter().flat_map(|(_, snapshot)| crate::snapshot::warnings(snapshot));
+        let warnings = snapshots
+            .iter()
+            .flat_map(|(_, snapshot)| vsup_model::config::snapshot_rules::warnings(snapshot));
         let warnings: Vec<_> =
             problems.filter(|_| !snapshots.is_empty()).into_iter().chain(warnings).collect();
         self.shared.warn("snapshots", Some(warnings.join("; ")).filter(|text| !text.is_empty()));

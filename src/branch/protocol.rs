@@ -1,14 +1,13 @@
 //! The requests on a branch's control socket, and their answers.
 
 use serde::{Deserialize, Serialize};
-
-use crate::branch::policy::Order;
-use crate::ipc::Privileged;
-use crate::ipsec::charon::EspIn;
-use crate::ipsec::sa::Sa;
-use crate::model::change::ChangeStatus;
-use crate::model::name::ServiceName;
-use crate::model::status::TunnelStatus;
+use vsup_host::ipc::Privileged;
+use vsup_model::change::ChangeStatus;
+use vsup_model::name::ServiceName;
+use vsup_model::status::TunnelStatus;
+use vsup_policy::branch::Order;
+use vsup_rescue::ipsec::charon::EspIn;
+use vsup_rescue::ipsec::sa::Sa;
 
 /// What a branch's supervisor answers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,12 +8,12 @@ use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep_until, timeout};
+use vsup_model::config::Config;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::mask::Mask;
+use vsup_model::unit::UnitName;
 
 use super::Shared;
-use crate::config::Config;
-use crate::model::journal::{Entry, Kind};
-use crate::model::mask::Mask;
-use crate::model::unit::UnitName;
 use crate::systemd::{environment, journal};
 
 /// journald reads a unit's last output meanwhile, and the rescue has the processor.

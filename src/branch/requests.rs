@@ -1,15 +1,16 @@
 //! Answers the control socket.
 
+use vsup_host::ipc::Refusal;
+use vsup_host::ipc::server::{Caller, Reply};
+use vsup_host::logging::logs;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::name::ServiceName;
+use vsup_model::status::Status;
+use vsup_model::time::brief;
+use vsup_policy::branch::{Action, ChangeOrder, Order};
+
 use super::{Daemon, runner};
-use crate::branch::policy::{Action, ChangeOrder, Order};
 use crate::branch::protocol::{Request, TunnelReport};
-use crate::ipc::Refusal;
-use crate::ipc::server::{Caller, Reply};
-use crate::logging::logs;
-use crate::model::journal::{Entry, Kind};
-use crate::model::name::ServiceName;
-use crate::model::status::Status;
-use crate::model::time::brief;
 
 impl Daemon {
     pub(super) fn answer(&mut self, request: Request, caller: Caller, reply: Reply) {

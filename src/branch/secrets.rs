@@ -1,12 +1,13 @@
 //! Keeps secrets out of the texts that a service chooses itself. Any local user can read those in
 //! the status, and a failure's text also goes into alarms.
 
+use vsup_model::config::Config;
+use vsup_model::failure::Failure;
+use vsup_model::mask::Mask;
+use vsup_model::status::ServiceStatus;
+use vsup_policy::branch::{Event, ServiceEvent};
+
 use super::{Daemon, Shared};
-use crate::branch::policy::{Event, ServiceEvent};
-use crate::config::Config;
-use crate::model::failure::Failure;
-use crate::model::mask::Mask;
-use crate::model::status::ServiceStatus;
 
 const MAX_STATUS_CHARS: usize = 200;
 

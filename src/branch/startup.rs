@@ -7,34 +7,39 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
+use vsup_host::ipc::server;
+use vsup_host::ipc::server::Listening;
+use vsup_host::logging::diagnostics::Diagnostics;
+use vsup_host::logging::logs;
+use vsup_host::logging::logs::Logs;
+use vsup_host::logging::output::Output;
+use vsup_host::process;
+use vsup_host::process::notify::Init;
+use vsup_host::process::{Cgroups, Reaper, SignalRequest, Signals};
+use vsup_host::store::writer::Writer;
+use vsup_host::store::{held, lock, mounts};
+use vsup_host::sys::clock;
+use vsup_model::config::Config;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::route::Route;
+use vsup_policy::branch::{Access, AttemptId, Boot, Event, Supervisor};
+use vsup_policy::rounds::Command;
+use vsup_rescue::ipsec::initiator;
+use vsup_rescue::ipsec::initiator::{Initiator, Program};
+use vsup_rescue::login;
+use vsup_rescue::login::RescueLogin;
+use vsup_rescue::snapshot::{Snapshots, Store};
+use vsup_rescue::wan::memory::MemoryFile;
 
 use super::change_store::ChangeStore;
-use super::changes::{self, Changes};
+use super::changes::Changes;
 use super::configs::{Configs, Loaded};
 use super::prerequisites::Found;
 use super::recorder::Recorder;
 use super::state_store::StateStore;
 use super::units::Units;
-use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, runner};
-use crate::branch::policy::{Access, AttemptId, Boot, Event, Supervisor};
-use crate::config::Config;
-use crate::config::dirs::Dirs;
-use crate::ipc::server::{self, Listening};
-use crate::ipsec::initiator::{self, Initiator, Program};
-use crate::ipsec::rounds::Command;
-use crate::logging::diagnostics::Diagnostics;
-use crate::logging::logs::{self, Logs};
-use crate::logging::output::Output;
-use crate::login::{self, RescueLogin};
-use crate::model::journal::{Entry, Kind};
-use crate::model::route::Route;
-use crate::process::notify::Init;
-use crate::process::{self, Cgroups, Reaper, SignalRequest, Signals};
-use crate::snapshot::{Snapshots, Store};
-use crate::store::writer::Writer;
-use crate::store::{held, lock, mounts};
-use crate::sys::clock;
-use crate::wan::memory::MemoryFile;
+use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, changes, runner};
 
 /// Never yields: children are adopted before the reaper first runs.
 pub fn start(
@@ -51,7 +56,7 @@ pub fn start(
     lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start(&dirs)?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
-    tracing::info!("vsup {} is starting", crate::model::VERSION);
+    tracing::info!("vsup {} is starting", vsup_model::VERSION);
     if changes::finish_restore(&ChangeStore::new(&dirs, &config_path)) {
         loaded = Loaded::read(&config_path);
     }

@@ -11,15 +11,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::writer::Writer;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::name::ServiceName;
+use vsup_model::status::Mode;
+use vsup_model::time::Moment;
+use vsup_policy::branch::{History, State, Supervisor};
 
 use super::clock::{Clock, Reading};
-use crate::branch::policy::{History, State, Supervisor};
-use crate::config::dirs::Dirs;
-use crate::model::name::ServiceName;
-use crate::model::status::Mode;
-use crate::model::time::Moment;
-use crate::store::sealed::{Format, Sealed};
-use crate::store::writer::Writer;
 
 const FORMAT: Format = Format { kind: "state", version: 1 };
 /// A power cut makes a stored failure or hold look younger, by at most this.
@@ -213,5 +213,5 @@ fn in_run_dir(dirs: &Dirs) -> Sealed {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Stored>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Stored);
 }

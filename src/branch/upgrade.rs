@@ -4,15 +4,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use vsup_host::ipc::Refusal;
+use vsup_host::ipc::server::Reply;
+use vsup_host::process;
+use vsup_host::process::Launch;
+use vsup_host::store::off_loop;
+use vsup_model::config::Config;
+use vsup_model::config::command::Command;
+use vsup_model::failure::Exit;
 
 use super::{Daemon, Input, Shared};
-use crate::config::Config;
-use crate::config::command::Command;
-use crate::ipc::Refusal;
-use crate::ipc::server::Reply;
-use crate::model::failure::Exit;
-use crate::process::{self, Launch};
-use crate::store::off_loop;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 

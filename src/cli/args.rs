@@ -3,25 +3,16 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-
-use super::controller::args::ControllerCommand;
-use crate::model::name::{ServiceName, SnapshotName};
-use crate::model::time::{Period, Span, WallTime};
-
-pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
+use vsup_host::cli::Session;
+use vsup_model::name::{ServiceName, SnapshotName};
+use vsup_model::time::{Period, Span, WallTime};
 
 /// Supervises a branch appliance's services, and calls home over IPsec when they keep crashing
 #[derive(Parser)]
 #[command(name = "vsup", version)]
 pub struct Cli {
-    /// The config file
-    #[arg(long, global = true, value_name = "FILE", env = "VSUP_CONFIG")]
-    #[arg(default_value = DEFAULT_CONFIG, display_order = 100)]
-    pub config: PathBuf,
-
-    /// Print JSON
-    #[arg(long, global = true, display_order = 100)]
-    pub json: bool,
+    #[command(flatten)]
+    pub session: Session,
 
     #[command(subcommand)]
     pub command: Command,
@@ -97,14 +88,14 @@ pub enum Command {
         file: PathBuf,
     },
     /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
-    #[command(subcommand)]
-    Controller(ControllerCommand),
+    Controller,
 }
 
 /// A date alone is its start in UTC, as events are shown.
 fn since(text: &str) -> Result<WallTime, String> {
-    let ago =
-        |Span(span)| WallTime(crate::sys::clock::wall().0.saturating_sub(span.as_millis() as i64));
+    let ago = |Span(span)| {
+        WallTime(vsup_host::sys::clock::wall().0.saturating_sub(span.as_millis() as i64))
+    };
     (text.parse().map(ago).ok())
         .or_else(|| text.parse().ok())
         .or_else(|| format!("{text}T00:00:00Z").parse().ok())
@@ -160,7 +151,7 @@ pub struct Import {
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]
-    pub supplied: Box<crate::snapshot::Supplied>,
+    pub supplied: Box<vsup_versa::Supplied>,
 }
 
 #[derive(Args)]

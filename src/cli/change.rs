@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use vsup_host::cli::out::{Cell, Tone, cell, table};
+use vsup_host::cli::{Exit, Session, out};
+use vsup_model::change::{ChangeState, ChangeStatus, Plan};
+use vsup_model::status::Status;
+use vsup_policy::branch::{ChangeOrder, Order};
 
 use super::args::ChangeCommand;
-use super::out::{self, Cell, Tone, cell, table};
-use super::status::{await_status, seconds};
-use super::{Exit, Session};
-use crate::branch::policy::{ChangeOrder, Order};
+use super::status::{await_status, change_headline};
 use crate::branch::protocol::{Changed, Request};
-use crate::model::change::{ChangeState, ChangeStatus, Plan};
-use crate::model::status::Status;
 
 /// Longer than a drill, or an undo command, may take.
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -43,23 +43,10 @@ fn status(session: &Session, wait: Option<Duration>) -> Result<Exit> {
     Ok(if is_met { Exit::Success } else { Exit::Failure })
 }
 
-pub fn headline(change: &ChangeStatus) -> Cell {
-    let by = if change.auto { "it proves good" } else { "`vsup change confirm` comes" };
-    match (change.state, change.seconds_left) {
-        (ChangeState::Open, left) => {
-            let left = seconds(left.unwrap_or_default());
-            Cell::toned(format!("open; undone in {left}, unless {by}"), Tone::Wary)
-        }
-        (ChangeState::Confirmed, _) => Cell::toned(change.state, Tone::Good),
-        (ChangeState::Undoing | ChangeState::Undone | ChangeState::UndoFailed, _) => {
-            Cell::toned(change.state, Tone::Bad)
-        }
-    }
-}
-
 fn screen(change: &Option<ChangeStatus>) -> String {
     let Some(change) = change else { return "No change is open".into() };
-    let mut lines = vec![("Change", headline(change)), ("Began", cell(change.began.plain()))];
+    let mut lines =
+        vec![("Change", change_headline(change)), ("Began", cell(change.began.plain()))];
     lines.extend(change.paths.iter().map(|path| ("Path", cell(path.display()))));
     let label = if change.state == ChangeState::Open { "Not yet" } else { "Why" };
     lines.extend(change.reason.iter().map(|reason| (label, cell(reason))));

@@ -2,85 +2,31 @@
 //! warning.
 
 use anyhow::Result;
-use serde::Serialize;
+use vsup_host::cli::Session;
+use vsup_host::cli::check_report::CheckReport;
+use vsup_host::process::{Launch, Reaper, env_file};
+use vsup_host::sys;
+use vsup_host::sys::{clock, proc};
+use vsup_model::config::Config;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::service::Service;
+use vsup_model::snapshot::{Credential, Snapshot, WanAddress};
+use vsup_model::unit::UnitState;
+use vsup_rescue::alarm;
+use vsup_rescue::ipsec::{initiator, usability};
+use vsup_rescue::login::programs;
+use vsup_rescue::net::namespace::Namespace;
+use vsup_rescue::snapshot::Store;
+use vsup_rescue::wan::dhcp;
+use vsup_rescue::wan::memory::{MemoryFile, Survey};
+use vsup_rescue::wan::netlink::Netlink;
 
-use super::{Session, out};
-use crate::alarm;
-use crate::config::controller::{Auth, ControllerConfig};
-use crate::config::input::InvalidFile;
-use crate::config::service::Service;
-use crate::config::{Config, Tunnel};
-use crate::ipsec::initiator;
-use crate::ipsec::usability::{self, NeedsRoot};
-use crate::login::programs;
-use crate::model::snapshot::{Credential, Snapshot, WanAddress};
-use crate::model::unit::UnitState;
-use crate::net::namespace::Namespace;
-use crate::process::{Launch, Reaper, env_file};
-use crate::snapshot::{self, Store};
-use crate::sys::{self, clock, proc};
 use crate::systemd::bus::{Bus, Links};
 use crate::systemd::standing::Standing;
-use crate::wan::dhcp;
-use crate::wan::memory::{MemoryFile, Survey};
-use crate::wan::netlink::Netlink;
 
 const SSH_SERVERS: [&str; 3] = ["sshd", "dropbear", "tinysshd"];
 
-#[derive(Serialize)]
-struct Report {
-    valid: bool,
-    error: Option<String>,
-    /// Null for a controller.
-    services: Option<usize>,
-    snapshots: Vec<String>,
-    warnings: Vec<String>,
-}
-
-pub fn run(session: &Session) -> Result<()> {
-    let report = examine(session).inspect_err(|error| {
-        let (error, none) = (Some(format!("{error:#}")), Vec::new);
-        let report =
-            Report { valid: false, error, services: None, snapshots: none(), warnings: none() };
-        let _ = session.report(&report, |_| String::new());
-    })?;
-    if !session.json {
-        out::warnings(&report.warnings);
-    }
-    session.report(&report, |report| {
-        let Some(services) = report.services else {
-            return format!("{} is valid, for a controller", session.config.display());
-        };
-        let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let (services, snapshots) =
-            (count(services, "service"), count(report.snapshots.len(), "snapshot"));
-        format!("{} is valid: {services}, {snapshots}", session.config.display())
-    })
-}
-
-fn examine(session: &Session) -> Result<Report> {
-    if ControllerConfig::is_meant(&session.config) {
-        let config = ControllerConfig::load(&session.config)?;
-        let mut warnings: Vec<_> = config.alarms.iter().filter_map(alarm::unusable).collect();
-        warnings.extend(crate::controller::check(&session.config, &config)?);
-        warnings.extend(crate::controller::fence::check(&config));
-        let upstream = crate::controller::upstream_snapshot(&config)?;
-        let snapshots: Vec<_> = upstream.iter().map(|it| ("upstream".to_owned(), it)).collect();
-        let uses_certificates = config.auth == Auth::Certificate;
-        warnings.extend(ask_strongswan(session, &config.tunnel, &snapshots, uses_certificates)?);
-        if config.login.is_some() {
-            // Operators may log in from other hosts, so the controller works without it.
-            let ssh = sys::run_daemon(async { programs::require_ssh(&Reaper::start()?).await });
-            warnings.extend(ssh.err().map(|error| format!("no `vsup controller ssh`: {error:#}")));
-        }
-        return Ok(Report {
-            valid: true,
-            error: None,
-            services: None,
-            snapshots: Vec::new(),
-            warnings,
-        });
-    }
+pub fn examine(session: &Session) -> Result<CheckReport> {
     let config = Config::load(&session.config)?;
     let stored = Store::new(&config.dirs.state, &session.config).load()?;
     if let Some((name, why)) = stored.damaged.first() {
@@ -99,12 +45,18 @@ fn examine(session: &Session) -> Result<Report> {
     let survey = sys::run_daemon(async { Survey::take(&Netlink::open()?).await });
     for (name, snapshot) in &stored.usable {
         let misfits = survey.iter().flat_map(|now| memory.misfits(snapshot, now));
-        let found =
-            snapshot::warnings(snapshot).into_iter().chain(unusable_here(snapshot, &config));
+        let found = vsup_model::config::snapshot_rules::warnings(snapshot)
+            .into_iter()
+            .chain(unusable_here(snapshot, &config));
         warnings.extend(found.chain(misfits).map(|warning| format!("snapshot {name}: {warning}")));
     }
     let named = stored.usable.iter().map(|(name, it)| (format!("snapshot {name}"), &**it));
-    warnings.extend(ask_strongswan(session, &config.tunnel, &named.collect::<Vec<_>>(), false)?);
+    warnings.extend(usability::require_usable(
+        &session.config,
+        &config.tunnel,
+        &named.collect::<Vec<_>>(),
+        false,
+    )?);
     warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
     let no_namespace = Namespace::create().err();
     warnings.extend(no_namespace.as_ref().map(initiator::without_namespace));
@@ -118,42 +70,7 @@ fn examine(session: &Session) -> Result<Report> {
     }
     warnings.extend(clock::warning());
     let snapshots = stored.usable.iter().map(|(name, _)| name.to_string()).collect();
-    Ok(Report {
-        valid: true,
-        error: None,
-        services: Some(config.services.len()),
-        snapshots,
-        warnings,
-    })
-}
-
-/// Fails if no tunnel can come up with one of them, or with any. Returns warnings.
-fn ask_strongswan(
-    session: &Session,
-    settings: &Tunnel,
-    snapshots: &[(String, &Snapshot)],
-    uses_certificates: bool,
-) -> Result<Vec<String>, InvalidFile> {
-    let invalid = |why| InvalidFile::new(&session.config, None, why);
-    let unnamed: Vec<_> = snapshots.iter().map(|(_, snapshot)| *snapshot).collect();
-    let examined = sys::run_daemon(async {
-        usability::examine_with(&Reaper::start()?, settings, &unnamed, uses_certificates).await
-    });
-    let findings = match examined {
-        Ok(findings) => findings,
-        Err(error) if error.is::<NeedsRoot>() => return Ok(vec![error.to_string()]),
-        Err(error) => return Err(invalid(format!("no tunnel can come up: {error:#}"))),
-    };
-    let mut warnings = Vec::new();
-    for ((name, _), verdict) in snapshots.iter().zip(findings.snapshots) {
-        if let Some(why) = verdict.unusable {
-            return Err(invalid(format!("{name} can never connect: {why}")));
-        }
-        warnings.extend(verdict.warnings.iter().map(|warning| format!("{name}: {warning}")));
-    }
-    findings
-        .no_esp
-        .map_or(Ok(warnings), |why| Err(invalid(format!("no tunnel can come up: {why}"))))
+    Ok(CheckReport { services: Some(config.services.len()), snapshots, warnings })
 }
 
 fn unstartable(service: &Service) -> Option<String> {
@@ -234,7 +151,7 @@ fn no_ssh(config: &Config) -> Option<String> {
     let named = |pid| {
         std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| is_server(it.trim()))
     };
-    let elsewhere = crate::ipsec::sockets::listens_on(22) || proc::all_pids().any(named);
+    let elsewhere = vsup_rescue::ipsec::sockets::listens_on(22) || proc::all_pids().any(named);
     (!elsewhere).then(|| {
         "no SSH server would answer in maintenance: none runs, and none is a service".into()
     })

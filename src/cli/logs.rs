@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
+use vsup_host::cli::{Session, out};
+use vsup_host::logging::logs;
+use vsup_host::store::if_present;
+use vsup_model::config::Config;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::journal::Entry;
+use vsup_model::name::ServiceName;
+use vsup_model::status::Status;
+use vsup_model::text::printable;
+use vsup_model::time::WallTime;
+use vsup_model::unit::UnitName;
 
 use super::tail::Tail;
-use super::{Session, args, out, status};
+use super::{args, status};
 use crate::branch::protocol::Request;
-use crate::config::Config;
-use crate::config::dirs::Dirs;
-use crate::logging::logs;
-use crate::model::journal::Entry;
-use crate::model::name::ServiceName;
-use crate::model::status::Status;
-use crate::model::text::printable;
-use crate::model::time::WallTime;
-use crate::model::unit::UnitName;
-use crate::store::if_present;
 use crate::systemd::journal::Journal;
 
 pub const OWN_LOGS: [&str; 3] = ["vsup", "charon", "undo"];

@@ -3,20 +3,21 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use vsup_host::cli::out::{Cell, Tone, cell, seconds, table};
+use vsup_host::cli::{Exit, Session, out};
+use vsup_host::ipc::client::Unanswered;
+use vsup_model::login::LoginState;
+use vsup_model::name::ServiceName;
+use vsup_model::route::Step;
+use vsup_model::status::{DrillReport, ServiceStatus, Status};
+use vsup_model::text::printable;
+use vsup_policy::branch::Order;
+use vsup_rescue::ipsec::charon::EspIn;
 
 use super::args::MaintenanceCommand;
-use super::out::{self, Cell, Tone, cell, table};
-use super::status::{self, REPLY_TIMEOUT, seconds};
-use super::{Exit, Session};
-use crate::branch::policy::Order;
+use super::status;
+use super::status::REPLY_TIMEOUT;
 use crate::branch::protocol::{Reloaded, Request, TunnelReport};
-use crate::ipc::client::Unanswered;
-use crate::ipsec::charon::EspIn;
-use crate::model::login::LoginState;
-use crate::model::name::ServiceName;
-use crate::model::route::Step;
-use crate::model::status::{DrillReport, ServiceStatus, Status};
-use crate::model::text::printable;
 
 /// The supervisor bounds each of these itself, by the timeouts in the config.
 const LONG_TIMEOUT: Duration = Duration::from_secs(3600);

@@ -4,25 +4,26 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use vsup_host::cli::out::{Cell, cell, table};
+use vsup_host::cli::{Exit, Session, out};
+use vsup_host::process::Reaper;
+use vsup_host::sys;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::name::ServiceName;
+use vsup_model::status::{ServiceState, ServiceStatus, Status};
+use vsup_model::text::printable;
 
-use super::logs::{self, Line, Source};
-use super::out::{self, Cell, cell, table};
-use super::{Exit, Session, status};
-use crate::model::journal::{Entry, Kind};
-use crate::model::name::ServiceName;
-use crate::model::status::{ServiceState, ServiceStatus, Status};
-use crate::model::text::printable;
-use crate::process::Reaper;
-use crate::sys;
-use crate::systemd::core_dumps::{self, CoreDump};
-use crate::systemd::journal;
+use super::logs::{Line, Source};
+use super::{logs, status};
+use crate::systemd::core_dumps::CoreDump;
+use crate::systemd::{core_dumps, journal};
 
 const FAILURES: usize = 5;
 const CORE_DUMPS: usize = 3;
 const LINES: usize = 10;
 
 #[derive(Serialize)]
-struct Report {
+struct ServiceReport {
     #[serde(flatten)]
     service: ServiceStatus,
     last_failures: Vec<Entry>,
@@ -40,7 +41,7 @@ pub fn show(session: &Session, name: &ServiceName, wait: Duration) -> Result<Exi
     let failures = logs::new_entries(&mut logs::journal(&dirs));
     let failures = failures.map(|all| all.into_iter().filter(is_failure).collect());
     let lines = Source::of_service(&dirs, name, service.unit.as_ref(), Some(LINES)).new_lines();
-    let report = Report {
+    let report = ServiceReport {
         last_failures: last(FAILURES, failures),
         last_lines: last(LINES, lines),
         core_dumps: last(CORE_DUMPS, sys::run_daemon(core_dumps_of(&service))),
@@ -79,7 +80,9 @@ fn last<T>(count: usize, read: Result<Vec<T>>) -> Vec<T> {
     items.split_off(items.len().saturating_sub(count))
 }
 
-fn screen(Report { service, last_failures, last_lines, core_dumps }: &Report) -> String {
+fn screen(
+    ServiceReport { service, last_failures, last_lines, core_dumps }: &ServiceReport,
+) -> String {
     let why = match status::remarks(service) {
         _ if service.state == ServiceState::Stopped && service.note.is_none() => {
             format!(", on request; `vsup start {}` starts it", service.name)

@@ -5,26 +5,31 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
+use vsup_host::cli::out::{cell, table};
+use vsup_host::cli::{Misuse, Session, out};
+use vsup_host::ipc::client;
+use vsup_host::ipc::client::Unanswered;
+use vsup_host::store::mounts;
+use vsup_host::sys;
+use vsup_model::config::Config;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::name::SnapshotName;
+use vsup_model::snapshot::Snapshot;
+use vsup_model::text::printable;
+use vsup_rescue::ipsec::swanctl::{REQID, Secrets, Swanctl};
+use vsup_rescue::ipsec::usability;
+use vsup_rescue::ipsec::usability::{Findings, Verdict};
+use vsup_rescue::login::shell;
+use vsup_rescue::snapshot::{Snapshots, Store, View, is_same_box};
+use vsup_versa::Supplied;
 
 use super::args::{Import, Shown, SnapshotCommand, Which};
-use super::out::{self, cell, table};
-use super::status::{self, REPLY_TIMEOUT};
-use super::{Misuse, Session};
+use super::snapshot_source::Source;
+use super::status;
+use super::status::REPLY_TIMEOUT;
 use crate::branch::BoxFiles;
 use crate::branch::protocol::Request;
-use crate::config::Config;
-use crate::config::dirs::Dirs;
-use crate::config::input::InvalidFile;
-use crate::ipc::client::{self, Unanswered};
-use crate::ipsec::swanctl::{REQID, Secrets, Swanctl};
-use crate::ipsec::usability::{self, Findings, Verdict};
-use crate::login::shell;
-use crate::model::name::SnapshotName;
-use crate::model::snapshot::Snapshot;
-use crate::model::text::printable;
-use crate::snapshot::{Snapshots, Source, Store, Supplied, View, is_same_box};
-use crate::store::mounts;
-use crate::sys;
 
 /// A supervisor that starts afresh first writes out its state and its logs.
 const FRESH_START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -85,7 +90,7 @@ fn dirs(session: &Session) -> Result<Dirs> {
     let dirs = Dirs::find(&session.config, config.as_ref().ok());
     let known = match session.config.exists() {
         true => config.is_ok() || client::connect(&dirs.run).is_ok(),
-        false => session.config.as_os_str() == super::args::DEFAULT_CONFIG,
+        false => session.config.as_os_str() == vsup_host::cli::DEFAULT_CONFIG,
     };
     config.err().filter(|_| !known).map_or(Ok(dirs), |error| Err(error.into()))
 }

@@ -3,14 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use vsup_host::cli::out::{Cell, Tone, cell, or_dash, seconds, table};
+use vsup_host::cli::{Exit, Session};
+use vsup_host::ipc::client::Unanswered;
+use vsup_model::change::{ChangeState, ChangeStatus};
+use vsup_model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
 
-use super::out::{Cell, Tone, cell, or_dash, table};
-use super::{Exit, Session};
 use crate::branch::protocol::Request;
-use crate::ipc::client::Unanswered;
-use crate::model::change::ChangeState;
-use crate::model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
-use crate::model::time::brief;
 
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -45,8 +44,18 @@ fn exit_for(status: &Status) -> Exit {
     }
 }
 
-pub fn seconds(count: u64) -> String {
-    brief(Duration::from_secs(count))
+pub fn change_headline(change: &ChangeStatus) -> Cell {
+    let by = if change.auto { "it proves good" } else { "`vsup change confirm` comes" };
+    match (change.state, change.seconds_left) {
+        (ChangeState::Open, left) => {
+            let left = seconds(left.unwrap_or_default());
+            Cell::toned(format!("open; undone in {left}, unless {by}"), Tone::Wary)
+        }
+        (ChangeState::Confirmed, _) => Cell::toned(change.state, Tone::Good),
+        (ChangeState::Undoing | ChangeState::Undone | ChangeState::UndoFailed, _) => {
+            Cell::toned(change.state, Tone::Bad)
+        }
+    }
 }
 
 pub fn screen(status: &Status) -> String {
@@ -103,7 +112,7 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         .change
         .iter()
         .filter(|it| matches!(it.state, ChangeState::Open | ChangeState::Undoing));
-    lines.extend(change.map(|it| ("Change", super::change::headline(it))));
+    lines.extend(change.map(|it| ("Change", change_headline(it))));
     for (label, left, before, after) in [
         ("Unready", countdowns.enter, "maintenance in ", ", unless the branch gets healthy"),
         ("Recovery", countdowns.leave, "leaving in ", ", if all stays ready"),

@@ -7,12 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-
-use crate::config::dirs::Dirs;
-use crate::logging::logs::LogFile;
-use crate::logging::{rotation, staging};
-use crate::model::text::fingerprint;
-use crate::store::if_present;
+use vsup_host::logging::logs::LogFile;
+use vsup_host::logging::{rotation, staging};
+use vsup_host::store::if_present;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::text::fingerprint;
 
 const REMEMBERED_LINES: usize = 200_000;
 

@@ -5,13 +5,13 @@ mod sip;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::config::probe::{Check, Probe};
-use crate::model::endpoint::HttpUrl;
-use crate::model::failure::Health;
-use crate::model::time::brief;
-use crate::net::{self, http};
-use crate::process::{Launch, Reaper};
+use vsup_host::process::{Launch, Reaper};
+use vsup_model::config::probe::{Check, Probe};
+use vsup_model::endpoint::HttpUrl;
+use vsup_model::failure::Health;
+use vsup_model::time::brief;
+use vsup_rescue::net;
+use vsup_rescue::net::http;
 
 /// Exec probes run in `launch`.
 #[derive(Clone, Copy)]

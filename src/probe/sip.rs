@@ -8,10 +8,9 @@ use nix::sys::socket::{setsockopt, sockopt};
 use rsip::headers::{self, UntypedHeader};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UdpSocket;
-
-use crate::config::probe::{SipTarget, SipTransport};
-use crate::model::failure::Health;
-use crate::net;
+use vsup_model::config::probe::{SipTarget, SipTransport};
+use vsup_model::failure::Health;
+use vsup_rescue::net;
 
 /// RFC 3261's T1 and T2.
 const FIRST_RESEND: Duration = Duration::from_millis(500);

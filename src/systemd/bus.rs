@@ -11,7 +11,8 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use zbus::{DeserializeDict, OwnedObjectPath, Type};
 
-use super::message::{self, Message};
+use super::message;
+use super::message::Message;
 
 const SOCKET: &str = "/run/systemd/private";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");

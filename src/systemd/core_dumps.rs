@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::config::command::Command;
-use crate::model::name::ServiceName;
-use crate::model::time::WallTime;
-use crate::process::{Cgroups, Launch, Reaper};
+use vsup_host::process::{Cgroups, Launch, Reaper};
+use vsup_model::config::command::Command;
+use vsup_model::name::ServiceName;
+use vsup_model::time::WallTime;
 
 const MESSAGE_ID: &str = "MESSAGE_ID=fc2e22bc6ee647b6b90729ab34a250b1";
 /// An entry also has the process's environment and command line, which may hold secrets.

@@ -1,12 +1,12 @@
 //! The values that a unit gives its processes, which may be secrets.
 
 use anyhow::Result;
+use vsup_host::process::env_file;
+use vsup_host::store::blocking::one_at_a_time;
+use vsup_model::config::service::EnvFile;
+use vsup_model::unit::UnitName;
 
 use super::bus::{Bus, Environment};
-use crate::config::service::EnvFile;
-use crate::model::unit::UnitName;
-use crate::process::env_file;
-use crate::store::blocking::one_at_a_time;
 
 pub async fn values(unit: &UnitName) -> Result<Vec<String>> {
     let mut bus = Bus::connect().await?;

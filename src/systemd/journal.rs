@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use vsup_host::process::{Launch, Reaper};
+use vsup_host::{process, sys};
+use vsup_model::config::command::Command;
+use vsup_model::failure::Exit;
+use vsup_model::journal::LAST_BYTES;
+use vsup_model::time::WallTime;
+use vsup_model::unit::UnitName;
 
 use super::bus::{Bus, Links};
-use crate::config::command::Command;
-use crate::model::failure::Exit;
-use crate::model::journal::LAST_BYTES;
-use crate::model::time::WallTime;
-use crate::model::unit::UnitName;
-use crate::process::{self, Launch, Reaper};
-use crate::sys;
 
 /// As much as is kept of a service's own output.
 const LAST_LINES: &str = "--lines=10";
@@ -49,7 +49,7 @@ pub async fn unit_filters(unit: &UnitName) -> [String; 2] {
 }
 
 #[derive(Deserialize)]
-struct Record {
+struct JournalRecord {
     #[serde(rename = "__CURSOR")]
     cursor: String,
     #[serde(rename = "__REALTIME_TIMESTAMP")]
@@ -95,7 +95,7 @@ impl Journal {
             .context("cannot run journalctl")?;
         let mut lines = Vec::new();
         for json in child.stdout.take().into_iter().flat_map(|it| BufReader::new(it).lines()) {
-            let Ok(record) = serde_json::from_str::<Record>(&json?) else { continue };
+            let Ok(record) = serde_json::from_str::<JournalRecord>(&json?) else { continue };
             let text = match record.message {
                 Some(Text::Plain(text)) => text,
                 Some(Text::Bytes(bytes)) => String::from_utf8_lossy(&bytes).into_owned(),

@@ -1,9 +1,9 @@
 //! What systemd's configuration means for a unit that is down: whether it should run, and what starts it.
 
 use anyhow::Result;
+use vsup_model::unit::{Off, UnitState};
 
 use super::bus::{Bus, Links, Update};
-use crate::model::unit::{Off, UnitState};
 
 /// The kinds of unit that start a service of the same name on demand.
 const TRIGGER_SUFFIXES: [&str; 3] = [".socket", ".timer", ".path"];

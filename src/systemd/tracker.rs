@@ -6,9 +6,10 @@
 
 use std::time::Duration;
 
+use vsup_model::failure::{Exit, Failure};
+use vsup_model::unit::{UnitReport, UnitState};
+
 use super::bus::Update;
-use crate::model::failure::{Exit, Failure};
-use crate::model::unit::{UnitReport, UnitState};
 
 /// More would change nothing but the length of the journal.
 const MAX_MISSED: u32 = 100;

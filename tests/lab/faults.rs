@@ -210,7 +210,8 @@ fn cases() -> Vec<String> {
         Ok("singles") => singles.collect(),
         Ok(cases) => cases.split(' ').map(String::from).collect(),
         Err(_) => {
-            let seed = setting("VSUP_SEED").unwrap_or(1);
+            let seed = setting("VSUP_SEED").unwrap_or_else(|| fastrand::u64(..));
+            println!("VSUP_SEED={seed}");
             fastrand::Rng::with_seed(seed).choose_multiple(pairs, DRAWN_PAIRS)
         }
     }

@@ -56,6 +56,7 @@ mod peer_manners;
 mod power_cuts;
 mod presence;
 mod process_limits;
+mod programs;
 mod racing;
 mod releases;
 mod rescue_login;

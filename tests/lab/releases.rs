@@ -23,7 +23,7 @@ fn install_built() {
 }
 
 fn until_upgraded(pid: i32) {
-    until("the new binary", || sh(&format!("readlink /proc/{pid}/exe")).contains("built-vsup"));
+    until("the new binary", || sh(&format!("readlink /proc/{pid}/exe")).starts_with(DIR));
 }
 
 fn upgrade(controller: &Controller) {

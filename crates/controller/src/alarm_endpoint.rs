@@ -8,17 +8,18 @@ use anyhow::{Context, Result};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use hyper::{Method, Request, StatusCode};
+use vsup_model::alarm::{AlarmEvent, INTAKE_PORT, Posted, Via};
+use vsup_model::check_in;
+use vsup_model::check_in::CheckIn;
+use vsup_model::name::Label;
+use vsup_rescue::alarm::INSTANCE_HEADER;
 
 use super::enrolment::Branch;
-use super::http::{self, Response, refuse, respond};
+use super::http::{Response, refuse, respond};
 use super::policy::rate_limit::Sent;
 use super::policy::record::MAX_UNKNOWN_ALARMS;
-use super::{Shared, now, policy};
-use crate::alarm::INSTANCE_HEADER;
-use crate::config::controller::{INTAKE_PATH, INTAKE_PORT};
-use crate::model::alarm::{AlarmEvent, Posted, Via};
-use crate::model::check_in::{self, CheckIn};
-use crate::model::name::Label;
+use super::{Shared, http, now, policy};
+use crate::config::INTAKE_PATH;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 /// A branch's first packet may overtake charon's report of its tunnel.
@@ -46,7 +47,10 @@ pub async fn start(shared: &Rc<Shared>) -> Result<()> {
         listener,
         is_known,
         async move |peer, request| -> Response {
-            answer(&shared, peer, request).await.unwrap_or_else(|(status, why)| refuse(status, why))
+            let answered = answer(&shared, peer, request).await;
+            let response = answered.unwrap_or_else(|(status, why)| refuse(status, why));
+            tracing::debug!(%peer, status = response.status().as_u16(), "answered at the intake");
+            response
         },
     ));
     Ok(())
@@ -113,8 +117,6 @@ fn take_event(
         )));
     }
     let is_own = event.via.is_none();
-    // The first release names no instance, but its epoch differs from box to box.
-    let instance = instance.or_else(|| is_own.then(|| event.epoch.clone()));
     if is_own && event.drill {
         alarms.change(|cx, table| {
             policy::check_in::after_drill(cx, table, sender, &event, &alarms.alertmanagers)

@@ -10,21 +10,21 @@ use anyhow::{Context as _, Result, ensure};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
+use vsup_host::store::append;
+use vsup_host::sys::clock;
+use vsup_model::alarm::{AlarmEvent, Delivery, Posted};
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
+use vsup_rescue::alarm::{Notifier, log_line};
 
 use super::enrolment::{Common, Enrolment};
 use super::fleet::{Membership, Role};
 use super::store::{Alarms, Commit, Store};
 use super::{Shared, decide};
-use crate::alarm::queue::ConsumerKey;
-use crate::alarm::{Notifier, log_line};
-use crate::config::controller::ControllerConfig;
-use crate::controller::policy::alarm_table::{AlarmTable, Update};
-use crate::controller::policy::presence::MANY_BRANCHES;
-use crate::controller::policy::record::Record;
-use crate::model::alarm::{AlarmEvent, Delivery, Posted};
-use crate::model::policy::Context;
-use crate::store::append;
-use crate::sys::clock;
+use crate::config::ControllerConfig;
+use crate::policy::alarm_table::{AlarmTable, Update};
+use crate::policy::presence::MANY_BRANCHES;
+use crate::policy::record::BranchRecord;
 
 pub const UPSTREAM: &str = "upstream";
 const MAX_UNLOGGED: usize = 20_000;
@@ -172,7 +172,7 @@ impl AlarmIntake {
 
     /// Clears and drops the branches that were revoked, or whose hub was.
     pub fn forget_all_but(&self, enrolment: &Enrolment) {
-        let gone = |(name, record): &(&String, &Record)| is_orphan(enrolment, name, record);
+        let gone = |(name, record): &(&String, &BranchRecord)| is_orphan(enrolment, name, record);
         let gone: Vec<String> =
             self.table().branches().iter().filter(gone).map(|(name, _)| name.clone()).collect();
         for name in gone {
@@ -303,7 +303,7 @@ impl AlarmIntake {
 }
 
 /// Whether the record's branch, or the hub that relayed it, is no longer enrolled.
-pub fn is_orphan(enrolment: &Enrolment, name: &str, record: &Record) -> bool {
+pub fn is_orphan(enrolment: &Enrolment, name: &str, record: &BranchRecord) -> bool {
     let hub = record.newest().and_then(|event| event.via.as_ref());
     enrolment.get(hub.map_or(name, |via| &via.hub)).is_none()
         && !name.starts_with(MANY_BRANCHES)

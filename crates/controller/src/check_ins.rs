@@ -6,6 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::sleep;
+use vsup_host::store::off_loop;
+use vsup_model::check_in::{Answer, CheckIn};
+use vsup_model::name::Label;
+use vsup_model::offer::Offer;
+use vsup_model::time::Moment;
 
 use super::enrolment::Branch;
 use super::peers::Peers;
@@ -13,12 +18,7 @@ use super::policy::presence::Presence;
 use super::policy::rate_limit::Sent;
 use super::store::Scope;
 use super::{RESPONDER, Shared, now, policy};
-use crate::config::controller::ControllerConfig;
-use crate::model::check_in::{Answer, CheckIn};
-use crate::model::name::Label;
-use crate::model::offer::Offer;
-use crate::model::time::Moment;
-use crate::store::off_loop;
+use crate::config::ControllerConfig;
 
 const HANDED_OVER: &str = "presence";
 
@@ -123,11 +123,11 @@ impl Shared {
     fn review_all(&self) -> Vec<Label> {
         let mut presence = self.presence.borrow_mut();
         if self.warnings.first_on(|topic| topic == RESPONDER).is_some() {
-            presence.was_deaf(now().at);
+            presence.restart_silence_timers(now().at);
         }
         // Only one controller judges silence, and only while it knows what the others hear.
         if !self.membership.role.borrow().leads() {
-            presence.was_deaf(now().at);
+            presence.restart_silence_timers(now().at);
             return Vec::new();
         }
         let (branches, elsewhere) = (self.branches.borrow(), self.membership.connected_elsewhere());

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_host::ipc::server::{Caller, Reply};
+use vsup_host::ipc::{Privileged, Refusal};
+use vsup_model::alarm::Alarm;
 
 use super::Shared;
-use crate::ipc::server::{Caller, Reply};
-use crate::ipc::{Privileged, Refusal};
-use crate::model::alarm::Alarm;
 
 /// What a controller answers on its control socket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,7 +21,6 @@ pub enum Request {
     Clear {
         branch: String,
         alarm: Option<Alarm>,
-        #[serde(default)]
         who: String,
     },
     Acknowledge {
@@ -37,7 +36,6 @@ pub enum Request {
     Summon {
         branch: String,
         length: Duration,
-        #[serde(default)]
         who: String,
     },
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use vsup_host::store::off_loop;
 
 use super::fleet::agreement;
 use super::policy::old_key_alarm;
-use super::store::{self, Cursor, Delta, Scope, Store};
-use super::{ITSELF, RESPONDER, Shared};
-use crate::config::controller::ControllerConfig;
-use crate::store::off_loop;
+use super::store::{Cursor, Delta, Scope, Store};
+use super::{ITSELF, RESPONDER, Shared, store};
+use crate::config::ControllerConfig;
 
 /// A disk that takes no writes must not keep the controller from starting.
 pub fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {

@@ -1,8 +1,11 @@
-//! `vsup controller run`: a strongSwan responder, the alarm intake, and their consumers.
+//! The staging controller: a strongSwan responder, the alarm intake, and their consumers.
+#![forbid(unsafe_code)]
 
 mod alarm_endpoint;
 mod alarm_intake;
 mod check_ins;
+pub mod cli;
+pub mod config;
 mod control;
 pub mod enrolment;
 mod enrolment_reader;
@@ -22,46 +25,45 @@ pub mod web;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
-use tokio::sync::{Notify, watch};
-use tokio::task::spawn_local;
-
-use crate::config::controller::ControllerConfig;
-use crate::config::input::InvalidFile;
-use crate::ipc::server;
-use crate::ipsec::charon;
-use crate::logging::diagnostics::Diagnostics;
-use crate::logging::logs::{self, Logs};
-use crate::logging::output::Output;
-use crate::logging::warnings::Warnings;
-use crate::model::name::Label;
-use crate::model::policy::Context;
-use crate::model::route::Carrier;
-use crate::model::snapshot::Identity;
-use crate::model::time::{Moment, Now};
-use crate::process::notify::Init;
-use crate::process::{self, Reaper, SignalRequest, Signals};
-use crate::store::{held, lock, off_loop};
-use crate::sys;
-use crate::wan::netlink::Netlink;
 use alarm_intake::AlarmIntake;
+use anyhow::{Context as _, Result};
 pub use control::Request;
 use fleet::{Membership, Role};
 use policy::branch_table::BranchTable;
 use policy::presence::Presence;
 use policy::rate_limit::RateLimit;
-#[cfg(any(test, feature = "fuzz"))]
 pub use responder::dhcp::fuzz as fuzz_dhcp;
 use responder::{Responder, tls};
 use store::postgres::Postgres;
 use store::{Cursor, Store};
 use terms::Verdict;
-pub use upstream::read_snapshot as upstream_snapshot;
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_local;
+use vsup_host::ipc::server;
+use vsup_host::logging::diagnostics::Diagnostics;
+use vsup_host::logging::logs;
+use vsup_host::logging::logs::Logs;
+use vsup_host::logging::output::Output;
+use vsup_host::logging::warnings::Warnings;
+use vsup_host::process::notify::Init;
+use vsup_host::process::{Reaper, SignalRequest, Signals};
+use vsup_host::store::{held, lock, off_loop};
+use vsup_host::{process, sys};
+use vsup_model::config::input::InvalidFile;
+use vsup_model::name::Label;
+use vsup_model::route::Carrier;
+use vsup_model::snapshot::Identity;
+use vsup_model::time::{Moment, Now};
+use vsup_policy::context::Context;
+use vsup_rescue::ipsec::charon;
+use vsup_rescue::wan::netlink::Netlink;
+
+use crate::config::ControllerConfig;
 
 /// In the audit log.
 const ITSELF: &str = "the controller";
@@ -140,7 +142,8 @@ fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
 }
 
 async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
-    let (mut signals, executable) = (Signals::install()?, process::installed_path()?);
+    let mut signals = Signals::install()?;
+    let executable = program_to_reload()?;
     let (dirs, init) = (config.dirs.clone(), Init::from_environment());
     lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start(&dirs)?;
@@ -208,7 +211,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     old_key_calls::start(&shared);
     fleet::start(&shared);
     let responder = spawn_local(responder.serve());
-    tracing::info!("vsup {} is controller {}", crate::model::VERSION, shared.config.own.id);
+    tracing::info!("vsup {} is controller {}", vsup_model::VERSION, shared.config.own.id);
     init.tell("READY=1");
 
     let flush = async || {
@@ -249,6 +252,14 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let _ = tokio::join!(responder, upstream);
     flush().await;
     Ok(())
+}
+
+/// `vsup` passes its own path as the first argument, and then finds the controller of its release.
+fn program_to_reload() -> Result<PathBuf> {
+    let started_as = std::env::args_os().next().map(PathBuf::from);
+    started_as
+        .filter(|path| path.is_absolute() && path.is_file())
+        .map_or_else(process::installed_path, Ok)
 }
 
 fn now() -> Now {
@@ -322,7 +333,7 @@ impl Shared {
         branch: &enrolment::Branch,
     ) -> Option<report::Origin> {
         Some(match branches.newest_tunnel(branch)?.1 {
-            Some(origin) if tls::is_stand_in(origin.ip()) => report::Origin {
+            Some(origin) if tls::is_synthetic_address(origin.ip()) => report::Origin {
                 carrier: Some(Carrier::Tls),
                 address: self.tls_callers.real_address(origin),
             },

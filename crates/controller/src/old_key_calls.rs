@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use vsup_model::text::shell_word;
+
 use super::fleet::Role;
 use super::policy::old_key_alarm;
 use super::policy::record::INTERVALS;
 use super::{RESPONDER, Shared, now};
-use crate::model::text::shell_word;
 
 const REVIEW_EVERY: Duration = Duration::from_secs(2);
 /// The alarm ends once the key has been quiet this long, or for three check-ins if that is longer.

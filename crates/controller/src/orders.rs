@@ -4,14 +4,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use vsup_model::alarm::Alarm;
+use vsup_model::check_in::Summons;
+use vsup_model::name::Label;
+use vsup_model::time::brief;
 
 use super::Shared;
 use super::policy::old_key_alarm::is_about_old_key;
 use super::policy::record::Ack;
-use crate::model::alarm::Alarm;
-use crate::model::check_in::Summons;
-use crate::model::name::Label;
-use crate::model::time::brief;
 
 pub const MAX_NOTE_CHARS: usize = 500;
 

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
 use tokio::sync::watch;
+use vsup_model::alarm::INTAKE_PORT;
+use vsup_model::endpoint::HostPort;
+use vsup_model::name::Label;
+use vsup_model::time::Moment;
+use vsup_rescue::net;
 
 use super::enrolment::Branch;
 use super::{Shared, now};
-use crate::config::controller::INTAKE_PORT;
-use crate::model::endpoint::HostPort;
-use crate::model::name::Label;
-use crate::model::time::Moment;
-use crate::net;
 
 const TAG_BYTES: usize = 32;
 /// Keeps these signatures apart from anything that IKE makes of the same key.
@@ -109,7 +109,12 @@ async fn ask(
             for name in burst {
                 let message =
                     Message { branch: name.clone(), asked: (run, now().at), heard_ms_ago: None };
-                let callers = shared.branches.borrow().enrolment().get(name).map(Branch::callers);
+                let callers = shared
+                    .branches
+                    .borrow()
+                    .enrolment()
+                    .get(name)
+                    .map(Branch::current_and_next_credentials);
                 for datagram in callers.into_iter().flatten().map(|it| signed(&message, &it)) {
                     for peer in &peers {
                         let _ = socket.send_to(&datagram, peer).await;
@@ -135,7 +140,8 @@ async fn listen(shared: &Shared, socket: &UdpSocket, run: u64) {
 fn take(shared: &Shared, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
     let (tag, body) = datagram.split_at_checked(TAG_BYTES)?;
     let message: Message = serde_json::from_slice(body).ok()?;
-    let mut callers = shared.branches.borrow().enrolment().get(&message.branch)?.callers();
+    let mut callers =
+        shared.branches.borrow().enrolment().get(&message.branch)?.current_and_next_credentials();
     let branch = callers.find(|it| hmac::verify(&key_of(it), body, tag).is_ok())?;
     let (asker, asked_at) = message.asked;
     if let Some(age) = message.heard_ms_ago {

@@ -6,26 +6,26 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use vsup_host::sys::clock;
+use vsup_model::alarm::{Alarm, Via, ssh_command};
+use vsup_model::label::Labels;
+use vsup_model::login::Server;
+use vsup_model::offer;
+use vsup_model::offer::HeldSnapshot;
+use vsup_model::route::Carrier;
+use vsup_model::time::WallTime;
 
 use super::enrolment::{Branch, Enrolment};
 use super::store::Store;
-use crate::config::controller::ControllerConfig;
-use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::record::{Ack, Latest, Record};
-use crate::model::alarm::{Alarm, Via, ssh_command};
-use crate::model::label::Labels;
-use crate::model::login::Server;
-use crate::model::offer::{self, HeldSnapshot};
-use crate::model::route::Carrier;
-use crate::model::time::WallTime;
-use crate::sys::clock;
+use crate::config::ControllerConfig;
+use crate::policy::alarm_table::AlarmTable;
+use crate::policy::record::{Ack, BranchRecord, Latest};
 
 /// Field names are a contract: add, never rename.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BranchReport {
     pub branch: String,
     pub chassis_id: String,
-    #[serde(default)]
     pub labels: Labels,
     pub management_ip: Option<IpAddr>,
     /// For a hub's branch, whether the hub is.
@@ -53,10 +53,8 @@ pub struct BranchReport {
     /// The fingerprints of the keys that its rescue login accepts, as of its last check-in.
     pub login_keys: Option<BTreeSet<String>>,
     /// It has a new key, and the old one has not ended yet.
-    #[serde(default)]
     pub rotating: bool,
     /// It has yet to take a summons.
-    #[serde(default)]
     pub summoned: bool,
     /// The gravest first. The next four fields are about that one.
     pub alarms: Vec<Alarm>,
@@ -94,7 +92,7 @@ pub(super) struct Listed<'a> {
     pub chassis_id: &'a str,
     pub labels: &'a Labels,
     pub management_ip: Option<IpAddr>,
-    pub record: &'a Record,
+    pub record: &'a BranchRecord,
     /// Whose tunnel leads to it: its own, or its hub's.
     caller: &'a Branch,
     is_relayed: bool,
@@ -236,7 +234,7 @@ impl<'a> Fleet<'a> {
     }
 
     fn enrolled(&self, branch: &'a Branch) -> Listed<'a> {
-        static QUIET: LazyLock<Record> = LazyLock::new(Record::default);
+        static QUIET: LazyLock<BranchRecord> = LazyLock::new(BranchRecord::default);
         Listed {
             name: &branch.name,
             chassis_id: &branch.chassis_id,
@@ -248,7 +246,7 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    fn relayed(&self, record: &'a Record) -> Option<Listed<'a>> {
+    fn relayed(&self, record: &'a BranchRecord) -> Option<Listed<'a>> {
         let event = record.newest()?;
         let hub = self.enrolment.get(&event.via.as_ref()?.hub);
         Some(Listed {

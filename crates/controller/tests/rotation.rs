@@ -1,21 +1,22 @@
 //! A branch's policy and two controllers' enrolments rotate a key, with power cuts at every step.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::branch::policy::{Action, Event, Prerequisites, State, Supervisor, TunnelEvent};
-use crate::config::Config;
-use crate::config::controller::ControllerConfig;
-use crate::controller::enrolment::{Applicant, Branch, Enrolment};
-use crate::ipsec::rounds::{Attempt, Command};
-use crate::model::alarm::Delivery;
-use crate::model::check_in::{Answer, CheckIn};
-use crate::model::login::Trial;
-use crate::model::route::Step;
-use crate::model::snapshot::{Credential, Snapshot};
-use crate::model::time::{Moment, Now, WallTime};
+use vsup_controller::config::ControllerConfig;
+use vsup_controller::enrolment::{Applicant, Branch, Enrolment};
+use vsup_model::alarm::Delivery;
+use vsup_model::check_in::{Answer, CheckIn};
+use vsup_model::config::Config;
+use vsup_model::login::Trial;
+use vsup_model::route::Step;
+use vsup_model::snapshot::{Credential, Snapshot};
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::branch::{Action, Event, Prerequisites, State, Supervisor, TunnelEvent};
+use vsup_policy::rounds::{Attempt, Command};
 
 const NAME: &str = "B1";
 
@@ -60,7 +61,9 @@ impl Controller {
 
     fn accepts(&self, snapshot: &Snapshot) -> bool {
         let is_its_key = |it: &Branch| snapshot.credential == Credential::Psk(it.key.clone());
-        self.branch().callers().any(|it| it.id == snapshot.id && is_its_key(&it))
+        self.branch()
+            .current_and_next_credentials()
+            .any(|it| it.id == snapshot.id && is_its_key(&it))
     }
 }
 
@@ -224,7 +227,7 @@ fn supervisor(seed: u64) -> Supervisor {
 
 #[test]
 fn a_power_cut_on_either_side_at_any_step_leaves_a_key_that_every_controller_takes() {
-    for seed in crate::model::tests::seeds(0..300) {
+    for seed in vsup_testing::seeds(0..300) {
         let mut world = World::new(seed, false);
         assert!(world.rotate() && world.rotate(), "seed {seed}");
     }

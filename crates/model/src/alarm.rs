@@ -8,6 +8,8 @@ use super::label::{Labels, MAX_LABELS, MAX_VALUE_BYTES};
 use super::login::{Port, Server};
 use super::time::WallTime;
 
+/// Where a controller takes alarms and check-ins, inside the tunnel.
+pub const INTAKE_PORT: u16 = 8470;
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 63;
 

@@ -25,7 +25,7 @@ pub struct Interval(pub Duration);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CheckIn {
-    pub report: Report,
+    pub report: HealthReport,
     pub login: Option<Server>,
     /// The drill before this one, if it failed.
     pub failed_drill: Option<String>,
@@ -43,7 +43,7 @@ pub struct CheckIn {
 
 /// What a controller keeps of the last check-in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
+pub struct HealthReport {
     pub version: String,
     /// The next check-in comes within this time.
     pub interval: Interval,
@@ -76,7 +76,8 @@ impl CheckIn {
     /// Shortens what comes from outside.
     pub fn bounded(mut self) -> Self {
         let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
-        let Report { version, services, problem, update_problem, snapshot, .. } = &mut self.report;
+        let HealthReport { version, services, problem, update_problem, snapshot, .. } =
+            &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
         texts.for_each(|text| cut(text, MAX_TEXT_BYTES));
         cut(version, MAX_WORD_BYTES);

@@ -1,9 +1,10 @@
-//! Validated types that every layer shares.
+//! Validated types: the files that people write, and all that goes on the wire or the disk.
+#![forbid(unsafe_code)]
 
 pub mod alarm;
-pub mod backoff;
 pub mod change;
 pub mod check_in;
+pub mod config;
 pub mod endpoint;
 pub mod failure;
 pub mod journal;
@@ -13,8 +14,6 @@ pub mod mask;
 pub mod name;
 pub mod notice;
 pub mod offer;
-pub mod policy;
-pub mod retry_limiter;
 pub mod route;
 pub mod snapshot;
 pub mod status;
@@ -23,6 +22,3 @@ pub mod time;
 pub mod unit;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-#[cfg(test)]
-pub mod tests;

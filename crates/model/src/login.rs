@@ -18,7 +18,7 @@ const MIN_RSA_BYTES: usize = 1024 / 8;
 #[serde(deny_unknown_fields)]
 pub struct Login {
     pub keys: Keys,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     pub port: Port,
 }
 

@@ -45,7 +45,7 @@ impl Notice {
     }
 }
 
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     for notice in Notice::all_in(input) {
         match notice {

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::name::{InterfaceName, SnapshotName};
 use super::snapshot::{Controller, ControllerKey, Snapshot, Wan};
 
+/// The cause of a failure at [`Step::Ike`] when nothing came back at all.
+pub const NO_ANSWER: &str = "no answer from the controller";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub name: SnapshotName,

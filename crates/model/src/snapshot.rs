@@ -141,7 +141,7 @@ impl Controller {
 pub struct Wan {
     pub interface: InterfaceName,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[serde(deserialize_with = "crate::model::text::unquoted")]
+    #[serde(deserialize_with = "crate::text::unquoted")]
     pub vlan: Option<u16>,
     #[serde(default)]
     pub address: WanAddress,

@@ -62,7 +62,6 @@ pub struct ServiceStatus {
     pub unit: Option<UnitName>,
     /// Its last `STATUS=`.
     pub status_text: Option<String>,
-    #[serde(default)]
     pub probes: Vec<ProbeStatus>,
 }
 

@@ -9,6 +9,7 @@ use serde::de::{self, DeserializeOwned, Deserializer};
 use serde_yaml::Value;
 
 /// Gives a type with `FromStr` and `Display` the same form in every file.
+#[macro_export]
 macro_rules! serde_as_text {
     ($type:ty) => {
         impl serde::Serialize for $type {
@@ -16,21 +17,23 @@ macro_rules! serde_as_text {
                 out.collect_str(self)
             }
         }
-        $crate::model::text::deserialize_from_text!($type);
+        $crate::text::deserialize_from_text!($type);
     };
 }
 
+#[macro_export]
 macro_rules! deserialize_from_text {
     ($type:ty) => {
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                $crate::model::text::from_text(input)
+                $crate::text::from_text(input)
             }
         }
     };
 }
 
 /// A string that passed `$check`, which says what is wrong with one that does not.
+#[macro_export]
 macro_rules! checked_text {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {
         $(#[$doc])*
@@ -55,11 +58,13 @@ macro_rules! checked_text {
                 out.pad(&self.0)
             }
         }
-        $crate::model::text::serde_as_text!($name);
+        $crate::text::serde_as_text!($name);
     };
 }
 
-pub(crate) use {checked_text, deserialize_from_text, serde_as_text};
+pub use checked_text;
+pub use deserialize_from_text;
+pub use serde_as_text;
 
 /// Parses inside the visitor, where YAML still knows the line and the exact spelling: `0042`
 /// stays four characters.
@@ -187,6 +192,7 @@ impl fmt::Debug for Secret {
 
 deserialize_from_text!(Secret);
 
+#[macro_export]
 macro_rules! display_as_serialized {
     ($($type:ty),*) => {$(
         impl std::fmt::Display for $type {
@@ -196,7 +202,7 @@ macro_rules! display_as_serialized {
         }
     )*};
 }
-pub(crate) use display_as_serialized;
+pub use display_as_serialized;
 
 #[cfg(test)]
 mod tests {

@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_model::status::QueueStatus;
+use vsup_model::time::Moment;
 
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::backoff;
-use crate::model::policy::Context;
-use crate::model::status::QueueStatus;
-use crate::model::time::Moment;
+use crate::backoff;
+use crate::context::Context;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);

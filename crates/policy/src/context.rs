@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 
-use crate::model::journal::{Entry, Kind};
-use crate::model::time::{Moment, Now, WallTime};
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::time::{Moment, Now, WallTime};
 
 pub struct Context<'a, Action = Infallible> {
     pub now: Moment,

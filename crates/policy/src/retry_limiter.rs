@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::model::policy::Context;
-use crate::model::time::Moment;
+use vsup_model::time::Moment;
+
+use crate::context::Context;
 
 const PER_MINUTE: usize = 5;
 

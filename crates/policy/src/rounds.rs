@@ -7,17 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::endpoint::HttpUrl;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::name::SnapshotName;
+use vsup_model::route::{Ports, Route, Step, StepError};
+use vsup_model::snapshot::{ControllerKey, Snapshot};
+use vsup_model::status::{TunnelState, TunnelStatus};
+use vsup_model::time::Moment;
 
 use super::route_list::{Origin, RouteList, Snapshots};
-use crate::model::backoff;
-use crate::model::endpoint::HttpUrl;
-use crate::model::journal::{Entry, Kind};
-use crate::model::name::SnapshotName;
-use crate::model::policy::Context;
-use crate::model::route::{Ports, Route, Step, StepError};
-use crate::model::snapshot::{ControllerKey, Snapshot};
-use crate::model::status::{TunnelState, TunnelStatus};
-use crate::model::time::Moment;
+use crate::backoff;
+use crate::context::Context;
 
 /// The initiator ends an attempt, or a close, sooner than this by itself, unless it hangs.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
@@ -52,7 +52,7 @@ pub enum Access {
 
 /// What the initiator has to tell.
 #[derive(Clone, Debug)]
-pub enum Report {
+pub enum InitiatorReport {
     Tunnel(AttemptId, TunnelEvent),
     /// The answer to [`Command::Disconnect`].
     Disconnected,

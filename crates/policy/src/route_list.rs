@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::name::SnapshotName;
-use crate::model::route::{Ports, Route};
-use crate::model::snapshot::{Controller, Snapshot, Wan};
+use vsup_model::name::SnapshotName;
+use vsup_model::route::{Ports, Route};
+use vsup_model::snapshot::{Controller, Snapshot, Wan};
 
 pub type Snapshots = [(SnapshotName, Arc<Snapshot>)];
 

@@ -1,8 +1,9 @@
 //! The vendor's algorithm names, in strongSwan's words.
 
+use vsup_model::snapshot::Proposal;
+
 use super::facts::{Profile, Values};
 use super::findings::{Findings, Setting};
-use crate::model::snapshot::Proposal;
 
 /// The vendor's published default comes first. The others are for releases that differ.
 const USUAL_TRANSFORMS: [&str; 3] = ["aes256-sha256", "aes128-sha256", "aes128-sha1"];

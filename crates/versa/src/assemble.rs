@@ -1,14 +1,15 @@
 //! Makes a snapshot from a configuration's facts and the flags. A flag always wins.
 
+use vsup_model::config::snapshot_rules::{MAX_ENTRIES, check_networks};
+use vsup_model::endpoint::Host;
+use vsup_model::name::{Label, SnapshotName};
+use vsup_model::snapshot::{Controller, Credential, Proposals, Snapshot};
+
 use super::facts::{Device, Devices, Profile};
 use super::findings::{Findings, Setting, some_of};
 use super::supplied::Supplied;
 use super::wans::Wans;
 use super::{algorithms, keys};
-use crate::model::endpoint::Host;
-use crate::model::name::{Label, SnapshotName};
-use crate::model::snapshot::{Controller, Credential, Proposals, Snapshot};
-use crate::snapshot::yaml_form::{MAX_ENTRIES, check_networks};
 
 const STAGING: &str = "branch-staging-sdwan";
 const PRESTAGING: &str = "branch-prestaging-sdwan";

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::snapshot::yaml_form::MAX_ENTRIES;
+use vsup_model::config::snapshot_rules::MAX_ENTRIES;
 
 /// One more than a snapshot may list, so that too many are noticed.
 const MAX_VALUES: usize = MAX_ENTRIES + 1;

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::path::Path;
 
+use vsup_model::config::snapshot_rules::key_file;
+use vsup_model::snapshot::{Identity, Psk};
+
 use super::facts::{Auth, Value};
 use super::findings::{Findings, Setting};
-use crate::model::snapshot::{Identity, Psk};
-use crate::snapshot::yaml_form::key_file;
 
 pub fn identity(auth: &Auth, setting: Setting, findings: &mut Findings) -> Option<Identity> {
     let value = findings.only(setting, &auth.id.0)?;

@@ -2,6 +2,7 @@
 //!
 //! `capture` cleans lines, `words` splits them, `statements` gives both forms one shape, `facts`
 //! keeps the few values that matter, and `assemble` makes a snapshot of those and the flags.
+#![forbid(unsafe_code)]
 
 mod algorithms;
 mod assemble;
@@ -16,12 +17,12 @@ mod words;
 
 use std::path::Path;
 
-use super::Imported;
-use crate::config::input::InvalidFile;
-use crate::model::name::SnapshotName;
 use findings::Findings;
 pub use statements::recognises;
 pub use supplied::Supplied;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::snapshot_rules::Imported;
+use vsup_model::name::SnapshotName;
 
 pub const MAX_BYTES: u64 = 64 << 20;
 
@@ -36,16 +37,16 @@ pub fn parse(
         .map_err(|flaw| InvalidFile::new(path, Some(flaw.line), flaw.problem))?;
     match assemble::snapshot(&devices, name, supplied, &mut findings) {
         Some(snapshot) if findings.problems.is_empty() => {
-            findings.warnings.extend(super::warnings(&snapshot));
+            findings.warnings.extend(vsup_model::config::snapshot_rules::warnings(&snapshot));
             Ok(Imported { snapshot, warnings: findings.warnings })
         }
         _ => Err(InvalidFile::new(path, None, findings.summary())),
     }
 }
 
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
-    let text = crate::config::input::decode(input).0;
+    let text = vsup_model::config::input::decode(input).0;
     recognises(&text);
     let subnets = "10.255.0.0/24".parse().into_iter().collect();
     let interfaces = "vni-0/0=eth1".parse().into_iter().collect();

@@ -1,9 +1,9 @@
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use vsup_model::snapshot::Credential;
 
 use super::recognises;
 use super::tests::{BRACES, KEY, SET, psk, snapshot};
-use crate::model::snapshot::Credential;
 
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
@@ -30,7 +30,7 @@ fn insert_before(sample: &str, marker: &str, place: Index, statement: &str) -> S
 proptest! {
     #[test]
     fn arbitrary_bytes_are_refused(bytes in prop::collection::vec(any::<u8>(), 0..400)) {
-        recognises(&crate::config::input::decode(&bytes).0);
+        recognises(&vsup_model::config::input::decode(&bytes).0);
         prop_assert!(snapshot(bytes).is_err());
     }
 
@@ -47,7 +47,7 @@ proptest! {
             let start = place.index(bytes.len() - length);
             bytes.splice(start..start + length, [byte]);
         }
-        recognises(&crate::config::input::decode(&bytes).0);
+        recognises(&vsup_model::config::input::decode(&bytes).0);
         let error = snapshot(bytes).err().unwrap_or_default();
         prop_assert!(!error.contains("QQQ"), "{error}");
     }

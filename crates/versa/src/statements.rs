@@ -1,7 +1,8 @@
 //! Gives both forms one shape: each statement as its words from the root. Only the path to the
 //! current statement is held, never the tree.
 
-use super::capture::{self, Line};
+use super::capture;
+use super::capture::Line;
 use super::facts::{Devices, Taken};
 use super::findings::Findings;
 use super::words::{Flaw, Form, Lexer, Token};

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::model::endpoint::{Host, HttpUrl, Subnet};
-use crate::model::name::{InterfaceName, Label};
-use crate::model::snapshot::{Identity, Proposal};
+use vsup_model::endpoint::{Host, HttpUrl, Subnet};
+use vsup_model::name::{InterfaceName, Label};
+use vsup_model::snapshot::{Identity, Proposal};
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "For a Versa-style configuration")]

@@ -1,5 +1,6 @@
+use vsup_model::snapshot::{Credential, Proposals, Psk, Snapshot};
+
 use super::*;
-use crate::model::snapshot::{Credential, Proposals, Psk, Snapshot};
 
 pub const SET: &str = include_str!("../../../config/versa.set");
 pub const BRACES: &str = include_str!("../../../config/versa.conf");
@@ -20,7 +21,7 @@ struct Flags {
 fn import(bytes: impl Into<Vec<u8>>, flags: &str) -> Result<Imported, String> {
     let flags: Flags =
         clap::Parser::parse_from(["vsup"].into_iter().chain(flags.split_whitespace()));
-    let text = crate::config::input::decode(&bytes.into()).0.into_owned();
+    let text = vsup_model::config::input::decode(&bytes.into()).0.into_owned();
     parse(Path::new("c"), &text, &flags.name, &flags.supplied).map_err(|error| error.to_string())
 }
 
@@ -50,7 +51,7 @@ controllers:
 wans: [{interface: eth1, vlan: 111, address: 198.51.100.7/24, gateway: 198.51.100.1}]
 proposals: {ike: [aes256-sha256-ecp256], esp: [aes128gcm16]}
 ";
-    let expected = crate::snapshot::yaml_form::parse(Path::new("s"), yaml).unwrap();
+    let expected = vsup_rescue::snapshot::yaml_form::parse(Path::new("s"), yaml).unwrap();
     assert!(!recognises(yaml));
     for sample in [SET, BRACES] {
         assert!(recognises(sample));

@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use vsup_model::config::snapshot_rules::check_wan;
+use vsup_model::endpoint::Host;
+use vsup_model::snapshot::{Wan, WanAddress};
 
 use super::facts::{Device, Profile, Unit};
 use super::findings::{Findings, Setting, some_of};
 use super::supplied::{PortName, Supplied};
-use crate::model::endpoint::Host;
-use crate::model::snapshot::{Wan, WanAddress};
-use crate::snapshot::yaml_form::check_wan;
 
 pub struct Wans<'a> {
     pub device: &'a Device,

@@ -11,19 +11,20 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
+use vsup_host::process::Launch;
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Draft, Durability, Ownership};
+use vsup_host::store::blocking::{Claim, one_at_a_time};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::sys::clock;
+use vsup_model::alarm::Cause;
+use vsup_model::config::service::{Guard, OnBad, Service};
+use vsup_model::failure::Exit;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::text::fingerprint;
+use vsup_policy::branch::Event;
 
 use crate::branch::Shared;
-use crate::branch::policy::Event;
-use crate::config::service::{Guard, OnBad, Service};
-use crate::model::alarm::Cause;
-use crate::model::failure::Exit;
-use crate::model::journal::{Entry, Kind};
-use crate::model::text::fingerprint;
-use crate::process::Launch;
-use crate::store::atomic::{self, Draft, Durability, Ownership};
-use crate::store::blocking::{Claim, one_at_a_time};
-use crate::store::sealed::{Format, Sealed};
-use crate::sys::clock;
 
 const FORMAT: Format = Format { kind: "guard", version: 1 };
 const MAX_BYTES: u64 = 16 << 20;
@@ -194,5 +195,5 @@ fn read(file: &Path) -> Result<GoodCopy> {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<GoodCopy>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, GoodCopy);
 }

@@ -13,22 +13,23 @@ use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
-
-use super::Shared;
-use crate::branch::policy::{Event, ServiceEvent};
-use crate::config::service::{self, Kind, Service};
-use crate::logging::output;
-use crate::model::failure::{Exit, Failure};
-use crate::process::notify::Listener;
-use crate::process::{Child, Launch, Tree};
-use crate::store::blocking::one_at_a_time;
-use crate::sys::{clock, oom};
 pub use guard::{keep_guarded, repair_guarded};
 pub use record::adopt_all;
 use record::{Adopted, Stage};
 pub use reload::reload;
+use tokio::sync::oneshot;
+use vsup_host::logging::output;
+use vsup_host::process::notify::Listener;
+use vsup_host::process::{Child, Launch, Tree};
+use vsup_host::store::blocking::one_at_a_time;
+use vsup_host::sys::{clock, oom};
+use vsup_model::config::service;
+use vsup_model::config::service::{Kind, Service};
+use vsup_model::failure::{Exit, Failure};
+use vsup_policy::branch::{Event, ServiceEvent};
 use watcher::Watcher;
+
+use super::Shared;
 
 /// Dropping the sender stops the run.
 pub fn start(

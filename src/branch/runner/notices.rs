@@ -4,15 +4,15 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
+use vsup_host::process::notify::Listener;
+use vsup_host::process::{Child, Identity};
+use vsup_model::failure::{Exit, Failure};
+use vsup_model::notice::{MAX_EXTENSION, Notice};
+use vsup_policy::branch::ServiceEvent;
 
 use super::Ending;
 use super::record::Stage;
 use super::watcher::Watcher;
-use crate::branch::policy::ServiceEvent;
-use crate::model::failure::{Exit, Failure};
-use crate::model::notice::{MAX_EXTENSION, Notice};
-use crate::process::notify::Listener;
-use crate::process::{Child, Identity};
 
 /// More than a socket holds.
 const MAX_WAITING: usize = 1024;

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
+use vsup_host::process::{Child, Identity, Tree};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::sys::clock;
+use vsup_model::config::Config;
+use vsup_model::config::service::{Kill, Kind, Stop};
+use vsup_model::name::ServiceName;
+use vsup_policy::branch::Supervisor;
 
 use crate::branch::Shared;
 use crate::branch::clock::Clock;
-use crate::branch::policy::Supervisor;
-use crate::config::Config;
-use crate::config::service::{Kill, Kind, Stop};
-use crate::model::name::ServiceName;
-use crate::process::{Child, Identity, Tree};
-use crate::store::sealed::{Format, Sealed};
-use crate::sys::clock;
 
 const FORMAT: Format = Format { kind: "process", version: 1 };
 const SUFFIX: &str = ".run";
@@ -36,7 +36,7 @@ pub enum Stage {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct ProcessRecord {
     boot_id: String,
     tree: Tree,
     main: Option<Identity>,
@@ -64,7 +64,7 @@ pub fn write(
     main: Option<Identity>,
     stage: Stage,
 ) {
-    let record = Record { boot_id: clock::boot_id(), tree: tree.clone(), main, stage };
+    let record = ProcessRecord { boot_id: clock::boot_id(), tree: tree.clone(), main, stage };
     let problem = file(shared, name).write(&record).err();
     shared.warn(
         &format!("record {name}"),
@@ -88,8 +88,8 @@ pub fn adopt_all(
         entries.filter_map(|it| it.file_name().to_str()?.strip_suffix(SUFFIX)?.parse().ok());
     let mut runners = HashMap::new();
     for name in names.collect::<Vec<ServiceName>>() {
-        let record = file(shared, &name).read::<Record>().ok().flatten();
-        let Some(Record { tree, main, stage, .. }) =
+        let record = file(shared, &name).read::<ProcessRecord>().ok().flatten();
+        let Some(ProcessRecord { tree, main, stage, .. }) =
             record.filter(|it| it.boot_id == clock::boot_id())
         else {
             remove(shared, &name);
@@ -148,5 +148,5 @@ fn stop_unknown(name: &ServiceName, mut main: Child) {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Record>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, ProcessRecord);
 }

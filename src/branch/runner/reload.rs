@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
+use vsup_host::process::{Launch, Tree};
+use vsup_host::store::off_loop;
+use vsup_model::config::command::Command;
+use vsup_model::config::service::{Manager, Reload, Service};
+use vsup_model::failure::Exit;
 
 use crate::branch::Shared;
-use crate::config::command::Command;
-use crate::config::service::{Manager, Reload, Service};
-use crate::model::failure::Exit;
-use crate::process::{Launch, Tree};
-use crate::store::off_loop;
 
 /// Returns once the signal is sent, or the command has ended.
 pub async fn reload(shared: &Shared, service: &Service, main: Option<i32>) -> Result<()> {

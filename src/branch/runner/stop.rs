@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tokio::time::{Instant, sleep_until};
+use vsup_model::config::command::Command;
+use vsup_model::config::service::Kill;
+use vsup_model::notice::{MAX_EXTENSION, Notice};
 
-use super::record::{self, Stage};
+use super::record::Stage;
 use super::watcher::Watcher;
-use super::{Ending, Run};
-use crate::config::command::Command;
-use crate::config::service::Kill;
-use crate::model::notice::{MAX_EXTENSION, Notice};
+use super::{Ending, Run, record};
 
 /// A `stop.timeout` of zero means SIGKILL at once, not that `post_stop` has no time.
 const SHORTEST_HOOK: Duration = Duration::from_secs(1);

@@ -8,18 +8,19 @@ use std::time::Duration;
 
 use nix::sys::socket::UnixCredentials;
 use tokio::sync::Notify;
+use vsup_host::process::{Child, Identity, Launch, Tree};
+use vsup_host::sys::clock;
+use vsup_model::config::command::Command;
+use vsup_model::config::probe::{Probe, Ready};
+use vsup_model::config::service;
+use vsup_model::config::service::{Kind, Service};
+use vsup_model::failure::{Failure, Health};
+use vsup_policy::branch::{Event, ServiceEvent};
 
-use super::record::{self, Stage};
-use super::{Ending, Run};
+use super::record::Stage;
+use super::{Ending, Run, record};
 use crate::branch::Shared;
-use crate::branch::policy::{Event, ServiceEvent};
-use crate::config::command::Command;
-use crate::config::probe::{Probe, Ready};
-use crate::config::service::{self, Kind, Service};
-use crate::model::failure::{Failure, Health};
 use crate::probe::Prober;
-use crate::process::{Child, Identity, Launch, Tree};
-use crate::sys::clock;
 
 pub struct Watcher {
     pub shared: Rc<Shared>,

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, spawn_local};
+use vsup_host::process::Launch;
+use vsup_model::config::service::Service;
+use vsup_model::name::ServiceName;
+use watcher::Watcher;
 
 use super::{Daemon, Shared, runner};
-use crate::config::service::Service;
-use crate::model::name::ServiceName;
-use crate::process::Launch;
-use watcher::Watcher;
 
 #[derive(Clone, Copy)]
 enum Order {

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::spawn_local;
+use vsup_host::process::Launch;
+use vsup_host::sys::clock;
+use vsup_model::config::service::Service;
+use vsup_model::failure::Failure;
+use vsup_model::unit::{Off, UnitName, UnitReport, UnitState};
+use vsup_policy::branch::{Event, ServiceEvent};
 
 use super::{Order, Task};
 use crate::branch::Shared;
-use crate::branch::policy::{Event, ServiceEvent};
-use crate::config::service::Service;
-use crate::model::failure::Failure;
-use crate::model::unit::{Off, UnitName, UnitReport, UnitState};
 use crate::probe::Prober;
-use crate::process::Launch;
-use crate::sys::clock;
 use crate::systemd::standing::Standing;
 use crate::systemd::tracker::{Change, Tracker};
 

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
+use vsup_model::failure::Failure;
+use vsup_model::name::ServiceName;
 
 use super::watched::Watched;
 use super::{Order, Request};
 use crate::branch::Shared;
-use crate::model::failure::Failure;
-use crate::model::name::ServiceName;
 use crate::systemd::bus::{Bus, Refused, Signal};
 use crate::systemd::standing::{Standing, running_dependents};
 use crate::systemd::tracker::Job;

@@ -8,8 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use tokio::time::{Instant, timeout};
-
-use crate::sys::clock;
+use vsup_host::sys::clock;
 
 pub const PART_TIMEOUT: Duration = Duration::from_secs(5);
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -56,7 +55,7 @@ impl Archive {
     /// Returns what is missing, and why.
     pub fn finish(mut self) -> io::Result<Vec<String>> {
         let notes: String = self.missing.iter().map(|note| format!("{note}\n")).collect();
-        let (version, time) = (crate::model::VERSION, clock::wall().plain());
+        let (version, time) = (vsup_model::VERSION, clock::wall().plain());
         self.append("about", &format!("vsup {version}, {time}\n{notes}"));
         let file = self.tar?.into_inner()?.finish()?;
         if file.metadata()?.is_file() {

@@ -9,28 +9,29 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use archive::{Archive, PART_TIMEOUT, off_thread};
+use secrets::Known;
 use serde_json::Value;
+use vsup_host::cli::{Misuse, Session, out};
+use vsup_host::logging::logs::LogFile;
+use vsup_host::logging::{logs, rotation, staging};
+use vsup_host::process::{Launch, Reaper};
+use vsup_host::store::if_present;
+use vsup_model::config::command::Command;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::config::secrets::without_secrets;
+use vsup_model::config::service::Service;
+use vsup_model::failure::Exit;
+use vsup_model::journal::Entry;
+use vsup_model::mask::Mask;
+use vsup_model::status::Status;
+use vsup_rescue::snapshot::View;
 
 use super::logs::{OWN_LOGS, entry_text};
 use super::service::core_dumps_text;
-use super::{Misuse, Session, out, status};
+use super::status;
 use crate::branch::protocol::Request;
-use crate::config::command::Command;
-use crate::config::dirs::Dirs;
-use crate::config::secrets::without_secrets;
-use crate::config::service::Service;
-use crate::logging::logs::{self, LogFile};
-use crate::logging::{rotation, staging};
-use crate::model::failure::Exit;
-use crate::model::journal::Entry;
-use crate::model::mask::Mask;
-use crate::model::status::Status;
-use crate::process::{Launch, Reaper};
-use crate::snapshot::View;
-use crate::store::if_present;
 use crate::systemd::{core_dumps, journal};
-use archive::{Archive, PART_TIMEOUT, off_thread};
-use secrets::Known;
 
 const PART_BYTES: u64 = 1 << 20;
 const SERVICE_BYTES: u64 = 256 << 10;
@@ -68,7 +69,7 @@ pub fn write(session: &Session, file: &Path) -> Result<()> {
     }
     let context = || format!("cannot write {}", file.display());
     let output = if is_stdout { stdout() } else { create(file) }.with_context(context)?;
-    let archive = crate::sys::run_daemon(collect(session, Archive::new(output)))?;
+    let archive = vsup_host::sys::run_daemon(collect(session, Archive::new(output)))?;
     let missing = archive.finish().with_context(context)?;
     if is_stdout {
         return Ok(());

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use tokio::time::timeout;
+use vsup_host::process::env_file;
+use vsup_host::store::mounts::resolved;
+use vsup_host::store::saved;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::config::service::{EnvFile, Service};
+use vsup_model::config::texts::Texts;
+use vsup_model::config::{Config, MAX_BYTES, input, texts};
+use vsup_model::mask::Mask;
+use vsup_model::name::SnapshotName;
+use vsup_model::snapshot::{Credential, Snapshot};
+use vsup_rescue::snapshot::Store;
 
 use super::archive::{PART_TIMEOUT, off_thread};
 use crate::branch::ChangeStore;
-use crate::config::dirs::Dirs;
-use crate::config::service::{EnvFile, Service};
-use crate::config::texts::{self, Texts};
-use crate::config::{Config, MAX_BYTES, input};
-use crate::model::mask::Mask;
-use crate::model::name::SnapshotName;
-use crate::model::snapshot::{Credential, Snapshot};
-use crate::process::env_file;
-use crate::snapshot::Store;
-use crate::store::mounts::resolved;
-use crate::store::saved;
 use crate::systemd::environment;
 
 pub struct Known {
@@ -131,7 +131,7 @@ impl Known {
     }
 }
 
-fn valid(path: &Path, texts: Texts) -> Result<Valid, crate::config::input::InvalidFile> {
+fn valid(path: &Path, texts: Texts) -> Result<Valid, vsup_model::config::input::InvalidFile> {
     Ok((Config::from_texts(path, &texts)?, texts))
 }
 

@@ -3,7 +3,6 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -92,16 +91,18 @@ fn remove_cgroup(cgroup: &Path) {
 fn set_up_mounts() {
     let has_cgroup = std::env::var_os("CGROUP").is_some_and(|path| !path.is_empty());
     let cgroups = if has_cgroup { "mount -t cgroup2 none /sys/fs/cgroup" } else { "" };
-    // The binary is bound into the lab so that every user can reach it, and linked to so that a
-    // test can replace it.
+    // The binaries are bound into the lab so that every user can reach them. `vsup` is linked to, so
+    // that a test can replace it.
     sh(&format!(
         "mount -t tmpfs -o mode=755 lab /run; mkdir -p {DIR}/bin; cd {DIR}
          touch built-vsup; mount --bind '{}' built-vsup; ln -s ../built-vsup bin/vsup
+         touch vsup-controller; mount --bind '{}' vsup-controller
          echo 'nameserver 127.0.0.1' >resolv.conf
          [ -L /etc/resolv.conf ] || mount --bind resolv.conf /etc/resolv.conf
          mount -t tmpfs none /sys/fs/cgroup; {cgroups}
          ip link set lo up",
         env!("CARGO_BIN_EXE_vsup"),
+        env!("CARGO_BIN_EXE_vsup-controller"),
     ));
 }
 

@@ -3,15 +3,35 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use encoding_rs::Encoding;
+use vsup_host::cli::Session;
+use vsup_model::alarm::Alarm;
+use vsup_model::endpoint::{Host, HostPort};
+use vsup_model::label::Assignment;
+use vsup_model::name::{InterfaceName, Label};
+use vsup_model::snapshot::WanAddress;
+use vsup_model::time::Span;
 
-use crate::model::alarm::Alarm;
-use crate::model::endpoint::{Host, HostPort};
-use crate::model::label::Assignment;
-use crate::model::name::{InterfaceName, Label};
-use crate::model::snapshot::WanAddress;
-use crate::model::time::Span;
+/// The commands of `vsup` that need the controller's program
+#[derive(Parser)]
+#[command(name = "vsup", bin_name = "vsup", version)]
+pub struct Cli {
+    #[command(flatten)]
+    pub session: Session,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Validate the config and the snapshots, offline
+    Check,
+    /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
+    #[command(subcommand)]
+    Controller(ControllerCommand),
+}
 
 #[derive(Subcommand)]
 pub enum ControllerCommand {

@@ -4,21 +4,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
+use vsup_host::cli::out::{cell, or_dash, table};
+use vsup_host::cli::{Misuse, Session, out};
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PRIVATE};
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::snapshot_rules::check_wan;
+use vsup_model::name::Label;
+use vsup_model::snapshot::Wan;
 
 use super::args::{Enroll, WanFlags};
 use super::{ask, change, snapshot_files, store_change, tell_controller};
-use crate::cli::out::{self, cell, or_dash, table};
-use crate::cli::{Misuse, Session};
-use crate::config::controller::ControllerConfig;
-use crate::config::input::InvalidFile;
-use crate::controller::Request;
-use crate::controller::enrolment::csv::{self, Sheet};
-use crate::controller::enrolment::{Applicant, Branch, Common, Enrolment, audit, spellings};
-use crate::controller::store::Scope;
-use crate::model::name::Label;
-use crate::model::snapshot::Wan;
-use crate::snapshot::check_wan;
-use crate::store::atomic::{self, Durability, PRIVATE};
+use crate::Request;
+use crate::config::ControllerConfig;
+use crate::enrolment::csv::Sheet;
+use crate::enrolment::{Applicant, Branch, Common, Enrolment, audit, csv, spellings};
+use crate::store::Scope;
 
 #[derive(Serialize)]
 struct Row {

@@ -3,17 +3,17 @@
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
+use vsup_host::cli::out::{cell, or_dash, table};
+use vsup_host::cli::{Session, out};
+use vsup_host::ipc::client;
+use vsup_model::endpoint::Host;
 
 use super::{ask, change, who};
-use crate::cli::Session;
-use crate::cli::out::{self, cell, or_dash, table};
-use crate::config::controller::ControllerConfig;
-use crate::controller::Request;
-use crate::controller::fleet::agreement;
-use crate::controller::store::postgres::Postgres;
-use crate::controller::store::{Scope, Store};
-use crate::ipc::client;
-use crate::model::endpoint::Host;
+use crate::Request;
+use crate::config::ControllerConfig;
+use crate::fleet::agreement;
+use crate::store::postgres::Postgres;
+use crate::store::{Scope, Store};
 
 #[derive(Serialize)]
 struct Member {
@@ -89,7 +89,6 @@ pub fn retire(session: &Session, config: &ControllerConfig, address: &Host) -> R
 
 pub fn migrate(session: &Session, config: &ControllerConfig) -> Result<()> {
     let store = database(config)?;
-    super::require_current_format(config, &store)?;
     out::warnings(&store.migrate(&who())?);
     let enrolled = store.replica.whole()?.branches().len();
     let is_running = ask::<Vec<String>>(config, Request::Warnings).is_ok();

@@ -6,15 +6,15 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use vsup_host::cli::out;
+use vsup_model::text::shell_word;
+use vsup_rescue::login;
 
 use super::lists::all_branches;
 use super::ssh::{SSH_PORT, way_to};
-use crate::cli::out;
-use crate::config::controller::ControllerConfig;
-use crate::controller::enrolment::Branch;
-use crate::controller::report::BranchReport;
-use crate::login;
-use crate::model::text::shell_word;
+use crate::config::ControllerConfig;
+use crate::enrolment::Branch;
+use crate::report::BranchReport;
 
 pub fn print(config: &ControllerConfig, config_path: &Path, only: Option<&str>) -> Result<()> {
     let (mut groups, mut hosts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());

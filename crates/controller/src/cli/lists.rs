@@ -1,18 +1,16 @@
 //! The commands that only read: `branches`, `history` and `audit`.
 
 use anyhow::{Result, bail};
+use vsup_host::cli::out::{Cell, Tone, cell, or_dash, seconds, table};
+use vsup_host::cli::{Session, out};
+use vsup_host::ipc::client::Unanswered;
+use vsup_model::label::Assignment;
+use vsup_model::text::printable;
 
 use super::ask;
-use crate::cli::Session;
-use crate::cli::out::{self, Cell, Tone, cell, or_dash, table};
-use crate::cli::status::seconds;
-use crate::config::controller::ControllerConfig;
-use crate::controller::Request;
-use crate::controller::report::{self, BranchReport};
-use crate::controller::store;
-use crate::ipc::client::Unanswered;
-use crate::model::label::Assignment;
-use crate::model::text::printable;
+use crate::config::ControllerConfig;
+use crate::report::BranchReport;
+use crate::{Request, report, store};
 
 pub fn all_branches(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
     match ask(config, Request::Branches) {

@@ -1,6 +1,7 @@
 //! `vsup controller`.
 
 pub mod args;
+mod check;
 mod enroll;
 mod fleet;
 mod inventory;
@@ -9,40 +10,66 @@ mod snapshot_files;
 mod ssh;
 
 use std::path::Path;
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use args::{Cli, Command, ControllerCommand};
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use vsup_host::cli::words::command_word;
+use vsup_host::cli::{DEFAULT_CONFIG, Exit, Session, check_report, finish, out, parse_and_run};
+use vsup_host::ipc::client::Unanswered;
+use vsup_host::ipc::{Refusal, client};
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PRIVATE};
+use vsup_model::alarm::Alarm;
+use vsup_model::config::input;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::name::Label;
+use vsup_model::text::printable;
+use vsup_model::time::brief;
+use vsup_rescue::helpers;
 
-use super::args::DEFAULT_CONFIG;
-use super::{Session, out};
-use crate::config::controller::ControllerConfig;
-use crate::config::input::{self, InvalidFile};
-use crate::controller::enrolment::{self, Enrolment, spellings};
-use crate::controller::store::{self, Scope, Store};
-use crate::controller::terms::Verdict;
-use crate::controller::{self, Request};
-use crate::ipc::Refusal;
-use crate::ipc::client::{self, Unanswered};
-use crate::model::alarm::Alarm;
-use crate::model::name::Label;
-use crate::model::text::printable;
-use crate::model::time::brief;
-use crate::store::atomic::{self, Durability, PRIVATE};
-use args::ControllerCommand;
+use crate::config::ControllerConfig;
+use crate::enrolment::{Enrolment, spellings};
+use crate::store::{Scope, Store};
+use crate::terms::Verdict;
+use crate::{Request, enrolment, store};
 
 /// Used in place of the default config, so that one host can be a branch and a hub.
 const OWN_CONFIG: &str = "/etc/vsup/controller.yaml";
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_EXPORT_BYTES: u64 = 256 << 20;
 
-pub fn run(session: &Session, command: ControllerCommand) -> Result<()> {
+pub fn main() -> ExitCode {
+    finish(helpers::run_if_asked().unwrap_or_else(run_command_line))
+}
+
+fn run_command_line() -> Result<Exit> {
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    // `vsup` passes its arguments on as they are. `vsup-controller run` means `vsup controller run`.
+    let is_whole = command_word(&arguments).is_some_and(|word| {
+        ["controller", "check", "--version", "-V"].iter().any(|whole| word == *whole)
+    });
+    if !is_whole {
+        arguments.insert(arguments.len().min(1), "controller".into());
+    }
+    parse_and_run(arguments, |Cli { session, command }| {
+        match command {
+            Command::Check => check_report::print(&session, check::examine(&session))?,
+            Command::Controller(command) => run(&session, command)?,
+        }
+        Ok(Exit::Success)
+    })
+}
+
+fn run(session: &Session, command: ControllerCommand) -> Result<()> {
     let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(OWN_CONFIG).exists();
     let path = if own { Path::new(OWN_CONFIG) } else { &session.config };
     if matches!(command, ControllerCommand::Run) {
-        return controller::run(path);
+        return crate::run(path);
     }
     let written = ControllerConfig::load(path)?;
     await_store(&written)?;
@@ -70,7 +97,7 @@ fn carry_out(
     command: ControllerCommand,
 ) -> Result<()> {
     match command {
-        ControllerCommand::Run => controller::run(path),
+        ControllerCommand::Run => crate::run(path),
         ControllerCommand::AcceptConfig => accept_config(session, path),
         ControllerCommand::Enroll(arguments) => enroll::run(session, config, *arguments),
         ControllerCommand::Replace { branch, chassis_id } => {
@@ -166,13 +193,6 @@ fn refreshed(config: &ControllerConfig) -> Arc<dyn Store> {
     store
 }
 
-fn require_current_format(config: &ControllerConfig, store: &dyn Store) -> Result<()> {
-    if store.needs_migration() && client::connect(&config.dirs.run).is_ok() {
-        bail!("the running controller has the store in an earlier format; reload it first");
-    }
-    Ok(())
-}
-
 /// A running controller writes a deleted store back. A new, empty one would take its place.
 fn await_store(config: &ControllerConfig) -> Result<()> {
     let store = store::open(config);
@@ -223,7 +243,6 @@ fn store_change<T>(
     change: impl FnOnce(&mut Enrolment) -> Result<T>,
 ) -> Result<T> {
     let store = store::open(config);
-    require_current_format(config, &*store)?;
     let (mut change, mut outcome) = (Some(change), None);
     out::warnings(&store.change(&who(), scope, &mut |enrolment| {
         outcome = change.take().map(|change| change(enrolment)).transpose()?;
@@ -235,7 +254,6 @@ fn store_change<T>(
 fn accept_config(session: &Session, path: &Path) -> Result<()> {
     let verdict = Verdict::on(path, &ControllerConfig::load(path)?)?;
     if verdict.refusal().is_some() {
-        require_current_format(&verdict.in_force, &*store::open(&verdict.in_force))?;
         verdict.accept()?;
     }
     session.report(&json!({ "accepted": verdict.cut_offs }), |_| match &verdict.cut_offs[..] {

@@ -4,15 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use vsup_host::cli::out;
+use vsup_host::store::if_present;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::{MAX_BYTES, input};
+use vsup_model::text::{fingerprint, shell_word};
+use vsup_rescue::snapshot;
+use vsup_rescue::snapshot::View;
 
-use crate::cli::out;
-use crate::config::MAX_BYTES;
-use crate::config::controller::ControllerConfig;
-use crate::config::input::{self, InvalidFile};
-use crate::controller::enrolment::{Branch, Common, Enrolment};
-use crate::model::text::{fingerprint, shell_word};
-use crate::snapshot::{self, View};
-use crate::store::if_present;
+use crate::config::ControllerConfig;
+use crate::enrolment::{Branch, Common, Enrolment};
 
 const ADDRESS_NOTE: &str = "# Management IP: ";
 
@@ -34,7 +35,7 @@ pub fn require_known_keys(
     branches: &[&Branch],
     before: &Enrolment,
 ) -> Result<()> {
-    let callers = before.branches().flat_map(Branch::callers);
+    let callers = before.branches().flat_map(Branch::current_and_next_credentials);
     let known: HashMap<_, _> = callers.map(|it| (fingerprint(it.key.reveal()), it.name)).collect();
     let written: HashSet<_> = branches.iter().map(|it| &it.name).collect();
     let mut strange = Vec::new();

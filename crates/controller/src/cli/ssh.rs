@@ -7,14 +7,15 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail};
+use vsup_host::cli::out;
+use vsup_model::endpoint::Host;
+use vsup_rescue::login;
+use vsup_rescue::login::jump;
 
 use super::ask;
-use crate::cli::out;
-use crate::config::controller::ControllerConfig;
-use crate::controller::report::BranchReport;
-use crate::controller::{Request, fleet};
-use crate::login::{self, jump};
-use crate::model::endpoint::Host;
+use crate::config::ControllerConfig;
+use crate::report::BranchReport;
+use crate::{Request, fleet};
 
 pub const SSH_PORT: u16 = 22;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
-use crate::model::text::deserialize_from_text;
+use vsup_model::text::deserialize_from_text;
 
 /// A port that branches may open through their tunnels.
 #[derive(Clone, Copy, Debug)]

@@ -7,8 +7,7 @@ use std::str::FromStr;
 
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode};
-
-use crate::model::text::{MASK, deserialize_from_text};
+use vsup_model::text::{MASK, deserialize_from_text};
 
 pub const TLS_CHOICES: &str = "add sslmode=verify-full&sslrootcert=FILE to the URL to check the \
      server against your own authority or its self-signed certificate, sslmode=verify-ca if the \

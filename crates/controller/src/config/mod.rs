@@ -1,29 +1,31 @@
 //! The staging controller's config.
 
+pub mod allowed;
+pub mod database;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::Path;
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use serde::Deserialize;
-use serde::de::{self, IgnoredAny};
+use serde::{Deserialize, de};
+use vsup_model::alarm::INTAKE_PORT;
+use vsup_model::check_in::Interval;
+use vsup_model::config::consumers::{Consumer, ConsumerFile, HeaderName};
+use vsup_model::config::dirs::{AbsolutePath, Dirs};
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::yaml::{Mistake, OneOrMore};
+use vsup_model::config::{MAX_BYTES, Tunnel, consumers, input, yaml};
+use vsup_model::endpoint::{Host, Subnet};
+use vsup_model::login::{Key, Login, Port};
+use vsup_model::name::Label;
+use vsup_model::snapshot::{Controller, Identity};
+use vsup_model::text::deserialize_from_text;
 
-use super::allowed::Allowed;
-use super::consumers::{self, Consumer, ConsumerFile, HeaderName};
-use super::database::Database;
-use super::dirs::{AbsolutePath, Dirs};
-use super::input::{self, InvalidFile};
-use super::yaml::{self, Entries, Mistake, OneOrMore};
-use super::{MAX_BYTES, Tunnel};
-use crate::model::check_in::Interval;
-use crate::model::endpoint::{Host, Subnet};
-use crate::model::login::{Key, Login, Port};
-use crate::model::name::Label;
-use crate::model::snapshot::{Controller, Identity};
-use crate::model::text::deserialize_from_text;
+use crate::config::allowed::Allowed;
+use crate::config::database::Database;
 
-pub const INTAKE_PORT: u16 = 8470;
 pub const INTAKE_PATH: &str = "/v1/alarms";
 const WEB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8471);
 const MAX_PEERS: usize = 15;
@@ -85,21 +87,13 @@ impl ControllerConfig {
     pub fn parse(path: &Path, text: &str) -> Result<Self, InvalidFile> {
         yaml::parse(path, text, File::validate)
     }
-
-    /// Whether a file, valid or not, is meant for a controller.
-    pub fn is_meant(path: &Path) -> bool {
-        let text = input::read_text(path, MAX_BYTES).unwrap_or_default();
-        let keys = yaml::parse(path, &text, |file: Entries<String, IgnoredAny>| Ok(file.0));
-        let has = |wanted| keys.iter().flatten().any(|(key, _)| key == wanted);
-        has("management") && !has("services")
-    }
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct LoginFile {
     keys: Vec<Key>,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     port: Port,
 }
 
@@ -125,7 +119,7 @@ struct File {
     alarms: Vec<ConsumerFile>,
     id: Identity,
     address: Host,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     tls_port: Option<NonZeroU16>,
     management: Management,
     #[serde(default)]
@@ -157,7 +151,7 @@ struct Management {
 #[serde(deny_unknown_fields)]
 struct Peer {
     address: Host,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     tls_port: Option<NonZeroU16>,
     id: Option<Identity>,
     management_address: Option<IpAddr>,

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
+use vsup_model::time::WallTime;
 
 use super::{Branch, Enrolment};
-use crate::model::time::WallTime;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Audit {

@@ -15,13 +15,13 @@ use rcgen::{
 use ring::digest::{SHA256, digest};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use serde::{Deserialize, Serialize};
+use vsup_model::snapshot::{Certificate, Identity, Psk};
+use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
 use x509_cert::der::pem;
 
 use super::{Branch, new_key};
-use crate::config::controller::Auth;
-use crate::model::snapshot::{Certificate, Identity, Psk};
-use crate::model::text::fingerprint;
-use crate::model::time::WallTime;
+use crate::config::Auth;
 
 const DAY_SECONDS: i64 = 24 * 3600;
 const RENEWED_AFTER_DAYS: i64 = 90;

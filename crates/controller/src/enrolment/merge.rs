@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
+use vsup_model::name::Label;
+use vsup_model::text::fingerprint;
 
 use super::{Branch, Enrolment};
-use crate::model::name::Label;
-use crate::model::text::fingerprint;
 
 pub struct Merged {
     pub only_here: Vec<Label>,
@@ -37,7 +37,9 @@ impl Enrolment {
         theirs.branches.retain(|key, other| {
             let Some(own) = self.branches.get(key) else { return true };
             let (name, is_later) = (&own.name, own.changed > other.changed);
-            let shares_a_key = own.callers().any(|it| other.callers().any(|one| one.key == it.key));
+            let shares_a_key = own
+                .current_and_next_credentials()
+                .any(|it| other.current_and_next_credentials().any(|one| one.key == it.key));
             warnings.extend(match (is_later, shares_a_key) {
                 (true, true) => Some(format!("{name} was changed here since; that is kept")),
                 (true, false) => Some(format!(
@@ -61,7 +63,8 @@ impl Enrolment {
 
     /// Gives a box that the two know by different names the same name in both.
     fn agree_on_names(&mut self, theirs: &mut Self) -> Result<()> {
-        let keys = |it: &Branch| it.callers().map(|it| fingerprint(it.key.reveal()));
+        let keys =
+            |it: &Branch| it.current_and_next_credentials().map(|it| fingerprint(it.key.reveal()));
         let by_key: HashMap<_, _> =
             self.branches().flat_map(|it| keys(it).map(move |key| (key, it))).collect();
         let same_key = theirs

@@ -12,23 +12,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
-use ring::rand::SecureRandom;
-use serde::{Deserialize, Serialize};
-use unicode_normalization::UnicodeNormalization;
-
-use crate::alarm::queue::ConsumerKey;
-use crate::config::controller::{Auth, ControllerConfig};
-use crate::model::check_in::CheckIn;
-use crate::model::label::{Assignment, Labels, MAX_LABELS};
-use crate::model::name::Label;
-use crate::model::snapshot::{Controller, Credential, Identity, Psk, Snapshot, Wan};
-use crate::model::text::fingerprint;
-use crate::model::time::WallTime;
-use crate::store::sealed::Format;
-use crate::sys::clock;
 use authority::Authority;
 use old_keys::{OldKey, RevokedBranch, Withdrawal};
 pub use pool::{Free, reserved};
+use ring::rand::SecureRandom;
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+use vsup_host::store::sealed::Format;
+use vsup_host::sys::clock;
+use vsup_model::check_in::CheckIn;
+use vsup_model::label::{Assignment, Labels, MAX_LABELS};
+use vsup_model::name::Label;
+use vsup_model::snapshot::{Controller, Credential, Identity, Psk, Snapshot, Wan};
+use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
+use vsup_policy::alarm_queue::ConsumerKey;
+
+use crate::config::{Auth, ControllerConfig};
 
 /// That of an export.
 pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
@@ -160,7 +160,7 @@ impl Branch {
     }
 
     /// The branch as it may call: with its present key, and with its next.
-    pub fn callers(&self) -> impl Iterator<Item = Self> + use<> {
+    pub fn current_and_next_credentials(&self) -> impl Iterator<Item = Self> + use<> {
         let present = Self { next: None, ..self.clone() };
         let next = self.next.clone().map(|NextKey { id, key }| Self { id, key, ..present.clone() });
         std::iter::once(present).chain(next)
@@ -197,7 +197,7 @@ impl Branch {
 
     fn fingerprints(&self) -> impl Iterator<Item = u64> {
         let names = self.former_names.iter().chain([&self.name]);
-        let keys = self.callers().map(|it| fingerprint(it.key.reveal()));
+        let keys = self.current_and_next_credentials().map(|it| fingerprint(it.key.reveal()));
         keys.chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
     }
 
@@ -449,5 +449,5 @@ fn new_key(auth: Auth) -> Result<Psk> {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Enrolment>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Enrolment);
 }

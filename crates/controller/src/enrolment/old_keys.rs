@@ -3,12 +3,12 @@
 //! Only a key's identity is kept. No identity is given out twice while it is remembered here.
 
 use serde::{Deserialize, Serialize};
+use vsup_host::sys::clock;
+use vsup_model::name::Label;
+use vsup_model::snapshot::Identity;
+use vsup_model::time::WallTime;
 
 use super::{Branch, Common};
-use crate::model::name::Label;
-use crate::model::snapshot::Identity;
-use crate::model::time::WallTime;
-use crate::sys::clock;
 
 const MAX_KEYS_OF_A_BRANCH: usize = 4;
 /// Every change of the enrolment reads and writes the whole list.

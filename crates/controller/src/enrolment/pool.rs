@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 
 use super::Enrolment;
-use crate::config::controller::ControllerConfig;
+use crate::config::ControllerConfig;
 
 /// What a new branch can be given.
 pub struct Free {

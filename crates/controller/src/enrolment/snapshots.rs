@@ -1,15 +1,15 @@
 //! The snapshot that a branch is given.
 
 use anyhow::{Context, Result};
+use vsup_host::sys::clock;
+use vsup_model::check_in::CheckIn;
+use vsup_model::config::snapshot_rules::MAX_ENTRIES;
+use vsup_model::offer::Offer;
+use vsup_model::snapshot::{Controller, Credential, Snapshot};
+use vsup_model::text::fingerprint;
 
 use super::{Branch, Common};
-use crate::config::controller::{Auth, ControllerConfig};
-use crate::model::check_in::CheckIn;
-use crate::model::offer::Offer;
-use crate::model::snapshot::{Controller, Credential, Snapshot};
-use crate::model::text::fingerprint;
-use crate::snapshot::MAX_ENTRIES;
-use crate::sys::clock;
+use crate::config::{Auth, ControllerConfig};
 
 impl Branch {
     pub fn snapshot(&self, config: &ControllerConfig, common: &Common) -> Result<Snapshot> {
@@ -46,7 +46,11 @@ impl Branch {
         check_in: &CheckIn,
         tunnel_id: &str,
     ) -> Option<Offer> {
-        let snapshot = config.check_in.and(self.callers().last())?.snapshot(config, common).ok()?;
+        let snapshot = config
+            .check_in
+            .and(self.current_and_next_credentials().last())?
+            .snapshot(config, common)
+            .ok()?;
         let has_key = self.next.is_none()
             || *snapshot.id == *tunnel_id
             || check_in.stored_id.as_ref() == Some(&snapshot.id);

@@ -9,9 +9,9 @@ use nix::sys::socket::{
 };
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use vsup_host::sys::fd;
 
 use super::rules::TABLE;
-use crate::sys::fd;
 
 const GROUPS: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
 /// The type of the message that ends each transaction, in a datagram of its own.

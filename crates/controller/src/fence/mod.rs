@@ -15,20 +15,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use changes::TableChanges;
 use ipnet::IpNet;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use vsup_host::process::{Launch, Reaper, find_program};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::sys;
+use vsup_model::config::command::Command;
+use vsup_model::failure::Exit;
 
 use super::Shared;
-use crate::config::command::Command;
-use crate::config::controller::ControllerConfig;
-use crate::model::failure::Exit;
-use crate::process::{Launch, Reaper, find_program};
-use crate::store::sealed::{Format, Sealed};
-use crate::sys;
-use changes::TableChanges;
+use crate::config::ControllerConfig;
 
 const FORMAT: Format = Format { kind: "fence", version: 1 };
 const TOPIC: &str = "fence";
@@ -193,5 +193,5 @@ async fn nft(reaper: &Reaper, options: &[&str], script: &str) -> Result<()> {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<FenceRecord>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, FenceRecord);
 }

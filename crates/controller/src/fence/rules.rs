@@ -3,9 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use vsup_model::alarm::INTAKE_PORT;
 
+use crate::config::ControllerConfig;
 use crate::config::allowed::{Allowed, Protocol};
-use crate::config::controller::{ControllerConfig, INTAKE_PORT};
 
 pub const TABLE: &str = "vsup-controller";
 const TEMPLATE: &str = include_str!("table.nft");

@@ -4,9 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::config::controller::{Auth, ControllerConfig};
-use crate::controller::enrolment::{Common, Member};
-use crate::model::snapshot::Controller;
+use vsup_model::snapshot::Controller;
+
+use crate::config::{Auth, ControllerConfig};
+use crate::enrolment::{Common, Member};
 
 /// By their keys in the config. Neither the order of a list nor a login key's comment counts.
 pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {

@@ -13,10 +13,11 @@ use ring::hmac;
 use ring::rand::{SystemRandom, generate};
 use socket2::Type;
 use tokio::io::AsyncWriteExt;
+use vsup_rescue::login::jump;
+use vsup_rescue::login::jump::{CONNECT_TIMEOUT, Caller, PORT};
 
-use crate::controller::Shared;
-use crate::controller::peers::bind_any;
-use crate::login::jump::{self, CONNECT_TIMEOUT, Caller, PORT};
+use crate::Shared;
+use crate::peers::bind_any;
 
 /// Keeps these signatures apart from any other that is made with the same key.
 const PURPOSE: &[u8] = b"vsup jump 1";
@@ -61,11 +62,7 @@ async fn admit(shared: &Shared, caller: &mut Caller) -> Result<SocketAddr> {
 }
 
 impl Shared {
-    pub(in crate::controller) fn sign_jump(
-        &self,
-        challenge: &str,
-        target: SocketAddr,
-    ) -> Result<String> {
+    pub(crate) fn sign_jump(&self, challenge: &str, target: SocketAddr) -> Result<String> {
         let signed = format!("{challenge} {target}");
         Ok(hex::encode(hmac::sign(&self.jump_key(target.ip())?, signed.as_bytes())))
     }

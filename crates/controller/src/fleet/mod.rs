@@ -14,13 +14,13 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
+use vsup_model::time::WallTime;
+use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::Shared;
 use super::report::Origin;
 use super::store::postgres::Postgres;
-use crate::alarm::queue::ConsumerKey;
-use crate::config::controller::ControllerConfig;
-use crate::model::time::WallTime;
+use crate::config::ControllerConfig;
 
 const DATABASE: &str = "database";
 const ORDER_TIMEOUT: Duration = Duration::from_secs(5);

@@ -9,18 +9,18 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokio::time::{Instant, sleep, timeout};
+use vsup_host::store::off_loop;
+use vsup_model::config::snapshot_rules::MAX_ENTRIES;
+use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::{DATABASE, Role, Tunnel, Tunnels, agreement};
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::alarm_intake::is_orphan;
-use crate::controller::enrolment::Member;
-use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::sharing::{Mirror, SharedRecord};
-use crate::controller::store::postgres::{BATCH, Connection, Position, Postgres};
-use crate::controller::store::{Scope, Store};
-use crate::controller::{ITSELF, Shared, now};
-use crate::snapshot::MAX_ENTRIES;
-use crate::store::off_loop;
+use crate::alarm_intake::is_orphan;
+use crate::enrolment::Member;
+use crate::policy::alarm_table::AlarmTable;
+use crate::policy::sharing::{Mirror, SharedRecord};
+use crate::store::postgres::{BATCH, Connection, Position, Postgres};
+use crate::store::{Scope, Store};
+use crate::{ITSELF, Shared, now};
 
 /// A controller that dies sends no notice, so the others look this often.
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -239,8 +239,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// A `retire` may have crossed with this member's start. And a member of an earlier release drops
-    /// the settings of all when it changes the enrolment.
+    /// A `retire` may have crossed with this member's start.
     fn is_entered(&self) -> bool {
         let branches = self.shared.branches.borrow();
         let own =
@@ -397,7 +396,7 @@ impl Session<'_> {
     fn own_tunnels(&self) -> Tunnels {
         let (branches, sent) =
             (self.shared.branches.borrow(), self.shared.membership.own_tunnels.borrow());
-        let tunnel = |branch: &crate::controller::enrolment::Branch| {
+        let tunnel = |branch: &crate::enrolment::Branch| {
             let origin = self.shared.origin_here(&branches, branch)?;
             let known = sent.get(&branch.management_ip).filter(|it| it.origin == origin).copied();
             Some((branch.management_ip, known.unwrap_or(Tunnel { origin, since: now().wall })))

@@ -5,16 +5,16 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery, Posted};
+use vsup_model::label::Labels;
+use vsup_model::time::WallTime;
+use vsup_policy::alarm_queue::{ConsumerKey, Queue};
+use vsup_policy::context::Context;
 
 use super::correction::BranchAlarms;
-use super::record::{Ack, Latest, Record};
-use crate::alarm::queue::{ConsumerKey, Queue};
-use crate::controller::enrolment::Branch;
-use crate::controller::enrolment::audit::Audit;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery, Posted};
-use crate::model::label::Labels;
-use crate::model::policy::Context;
-use crate::model::time::WallTime;
+use super::record::{Ack, BranchRecord, Latest};
+use crate::enrolment::Branch;
+use crate::enrolment::audit::Audit;
 
 /// A branch sends in order, so a re-send is never further behind than this.
 const REMEMBERED_IDS: usize = 8;
@@ -24,7 +24,7 @@ const SPARE_CAPACITY: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct AlarmTable {
-    pub(super) branches: BTreeMap<String, Record>,
+    pub(super) branches: BTreeMap<String, BranchRecord>,
     pub(super) queues: BTreeMap<ConsumerKey, Queue>,
     /// The branches whose records belong in the next [`Changes`]: changed here, and changed by
     /// another controller.
@@ -64,7 +64,7 @@ impl<'a> From<&'a Branch> for Subject<'a> {
 #[derive(Debug, Default)]
 pub struct Changes {
     /// `None` for a branch that is forgotten.
-    pub records: BTreeMap<String, Option<Record>>,
+    pub records: BTreeMap<String, Option<BranchRecord>>,
     /// Every consumer, with the places in its queue that have changed.
     pub queues: BTreeMap<ConsumerKey, Vec<(u64, Option<AlarmEvent>)>>,
     pub history: Vec<(String, Past)>,
@@ -94,7 +94,10 @@ pub enum Update {
 }
 
 impl AlarmTable {
-    pub fn new(branches: BTreeMap<String, Record>, queues: BTreeMap<ConsumerKey, Queue>) -> Self {
+    pub fn new(
+        branches: BTreeMap<String, BranchRecord>,
+        queues: BTreeMap<ConsumerKey, Queue>,
+    ) -> Self {
         Self { branches, queues, ..Self::default() }
     }
 
@@ -112,7 +115,7 @@ impl AlarmTable {
         }
     }
 
-    pub fn branches(&self) -> &BTreeMap<String, Record> {
+    pub fn branches(&self) -> &BTreeMap<String, BranchRecord> {
         &self.branches
     }
 
@@ -269,7 +272,7 @@ impl AlarmTable {
     /// Consumers know an alarm by its branch's name. So one that was raised under a former name is
     /// cleared under that, and raised under this.
     pub fn follow_name(&mut self, cx: &mut Context, branch: &str) {
-        let alarms = self.branches.get(branch).into_iter().flat_map(Record::active);
+        let alarms = self.branches.get(branch).into_iter().flat_map(BranchRecord::active);
         for old in alarms.filter(|it| it.event.branch != branch).cloned().collect::<Vec<_>>() {
             let text = format!("Branch {} is now called {branch}", old.event.branch);
             let clear = AlarmEvent {
@@ -315,7 +318,7 @@ impl AlarmTable {
     }
 
     /// For a change that is no alarm.
-    pub fn record_mut(&mut self, branch: &str) -> &mut Record {
+    pub fn record_mut(&mut self, branch: &str) -> &mut BranchRecord {
         self.changed.insert(branch.to_owned());
         self.branches.entry(branch.to_owned()).or_default()
     }
@@ -490,10 +493,10 @@ impl AlarmTable {
     }
 }
 
-fn active(branches: &BTreeMap<String, Record>) -> impl Iterator<Item = &AlarmEvent> {
+fn active(branches: &BTreeMap<String, BranchRecord>) -> impl Iterator<Item = &AlarmEvent> {
     branches
         .values()
-        .flat_map(Record::active)
+        .flat_map(BranchRecord::active)
         .filter(|it| !it.is_withheld)
         .map(|latest| &latest.event)
 }

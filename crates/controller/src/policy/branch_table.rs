@@ -4,9 +4,10 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::controller::enrolment::old_keys::OldKey;
-use crate::controller::enrolment::{Branch, Common, Enrolment};
-use crate::model::name::Label;
+use vsup_model::name::Label;
+
+use crate::enrolment::old_keys::OldKey;
+use crate::enrolment::{Branch, Common, Enrolment};
 
 #[derive(Default)]
 pub struct BranchTable {
@@ -70,7 +71,7 @@ impl BranchTable {
     /// With the key of that identity.
     pub fn with_id(&self, id: &str) -> Option<Branch> {
         let branch = self.enrolment.get(self.by_id.get(&id.to_lowercase())?)?;
-        branch.callers().find(|caller| caller.id.eq_ignore_ascii_case(id))
+        branch.current_and_next_credentials().find(|caller| caller.id.eq_ignore_ascii_case(id))
     }
 
     /// The withdrawn key that had this identity, after the name of its branch.

@@ -1,11 +1,12 @@
 //! What a check-in, or a drill, changes in the alarm table.
 
+use vsup_model::alarm::{Alarm, AlarmEvent};
+use vsup_model::check_in::{CheckIn, HealthReport, Summons};
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
+
 use super::alarm_table::AlarmTable;
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::enrolment::Branch;
-use crate::model::alarm::{Alarm, AlarmEvent};
-use crate::model::check_in::{CheckIn, Report, Summons};
-use crate::model::policy::Context;
+use crate::enrolment::Branch;
 
 const NOT_ACTIVE: &str = "the branch reports that it is not active";
 
@@ -65,7 +66,7 @@ pub fn after_drill(
     }
 }
 
-fn summary(report: &Report) -> String {
+fn summary(report: &HealthReport) -> String {
     let mut text = format!("checked in with vsup {}", report.version);
     let unready =
         report.services.iter().filter(|(_, state)| !matches!(state.as_str(), "running" | "done"));

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
+use vsup_model::time::WallTime;
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
 
 use super::alarm_table::AlarmTable;
-use super::record::{Latest, Record};
+use super::record::{BranchRecord, Latest};
 use super::sharing::{Mirror, key};
-use crate::alarm::queue::ConsumerKey;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
-use crate::model::policy::Context;
-use crate::model::time::WallTime;
 
 /// Each with its branch's name.
 pub type BranchAlarms = BTreeSet<(String, Alarm)>;
@@ -118,7 +118,7 @@ impl AlarmTable {
 
     /// For a record that is losing its name. Another controller has cleared its alarms under that
     /// name, perhaps before this one raised them alone.
-    pub(super) fn clear_raised_alone(&mut self, name: &str, record: &mut Record) {
+    pub(super) fn clear_raised_alone(&mut self, name: &str, record: &mut BranchRecord) {
         let mut seen = BTreeSet::new();
         for it in std::mem::take(&mut record.accepted).iter().rev() {
             if seen.insert((it.consumer.clone(), it.alarm))

@@ -11,7 +11,6 @@ pub mod rate_limit;
 pub mod record;
 pub mod sharing;
 pub mod terms;
-pub mod upstream;
 
 #[cfg(test)]
 mod tests;

@@ -6,16 +6,16 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent};
+use vsup_model::snapshot::Identity;
+use vsup_model::time::WallTime;
+use vsup_policy::context::Context;
 
 use super::alarm_table::{AlarmTable, Subject};
 use super::branch_table::BranchTable;
-use super::record::Record;
-use crate::controller::enrolment::Enrolment;
-use crate::controller::enrolment::old_keys::{OldKey, Withdrawal};
-use crate::model::alarm::{Alarm, AlarmEvent};
-use crate::model::policy::Context;
-use crate::model::snapshot::Identity;
-use crate::model::time::WallTime;
+use super::record::BranchRecord;
+use crate::enrolment::Enrolment;
+use crate::enrolment::old_keys::{OldKey, Withdrawal};
 
 /// Each cause starts so, which tells this alarm from the one about an enrolled identity's wrong key.
 const CAUSE: &str = "a withdrawn key has called";
@@ -191,7 +191,7 @@ pub fn make_room(cx: &mut Context, table: &mut AlarmTable, name: &str) {
     }
 }
 
-pub fn raised_in(record: &Record) -> Option<&AlarmEvent> {
+pub fn raised_in(record: &BranchRecord) -> Option<&AlarmEvent> {
     let raise = record.raised(Alarm::AuthFailed).map(|latest| &latest.event);
     raise.filter(|event| is_about_old_key(event))
 }

@@ -4,17 +4,17 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::Alarm;
+use vsup_model::check_in::Interval;
+use vsup_model::name::Label;
+use vsup_model::time::{Moment, Now, brief};
+use vsup_policy::context::Context;
 
 use super::alarm_table::{AlarmTable, Subject};
 use super::branch_table::BranchTable;
 use super::old_key_alarm;
-use super::record::{INTERVALS, Record};
-use crate::controller::enrolment::Branch;
-use crate::model::alarm::Alarm;
-use crate::model::check_in::Interval;
-use crate::model::name::Label;
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, brief};
+use super::record::{BranchRecord, INTERVALS};
+use crate::enrolment::Branch;
 
 /// For the check-in itself, which matters with a short interval.
 const GRACE: Duration = Duration::from_secs(3);
@@ -100,7 +100,7 @@ impl Presence {
     }
 
     /// No branch could have called until now.
-    pub fn was_deaf(&mut self, now: Moment) {
+    pub fn restart_silence_timers(&mut self, now: Moment) {
         self.listening_since = now;
     }
 
@@ -142,7 +142,13 @@ impl Presence {
 
     /// Takes on what another controller has seen, or its alarms would be cleared here for lack of
     /// a cause.
-    pub fn follow(&mut self, now: Now, branch: &Label, before: Option<&Record>, after: &Record) {
+    pub fn follow(
+        &mut self,
+        now: Now,
+        branch: &Label,
+        before: Option<&BranchRecord>,
+        after: &BranchRecord,
+    ) {
         if let Some(time) =
             after.last_seen.filter(|it| before.is_none_or(|before| before.last_seen < Some(*it)))
         {
@@ -194,7 +200,7 @@ impl Presence {
         if cx.now.since(std::mem::replace(&mut self.last_review, cx.now))
             > 2 * self.period() + GRACE
         {
-            self.was_deaf(cx.now);
+            self.restart_silence_timers(cx.now);
         }
         self.branches.retain(|name, _| branches.enrolment().get(name).is_some());
         let (mut missed, mut silent, mut late) = (Vec::new(), Vec::new(), Vec::new());

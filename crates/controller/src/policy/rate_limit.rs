@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::controller::enrolment::Branch;
-use crate::model::name::Label;
-use crate::model::time::Moment;
+use vsup_model::name::Label;
+use vsup_model::time::Moment;
+
+use crate::enrolment::Branch;
 
 const BURST: Duration = Duration::from_secs(120);
 const COST: Duration = Duration::from_secs(1);

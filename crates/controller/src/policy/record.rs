@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState};
+use vsup_model::check_in::{HealthReport, Interval, Summons};
+use vsup_model::login::{LoginState, Server};
+use vsup_model::route::Carrier;
+use vsup_model::time::{Moment, WallTime};
 
 use super::correction::Accepted;
 use super::old_key_alarm::OldKeyCalls;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState};
-use crate::model::check_in::{Interval, Report, Summons};
-use crate::model::login::{LoginState, Server};
-use crate::model::route::Carrier;
-use crate::model::time::{Moment, WallTime};
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
 const MAX_SERIES: usize = 32;
@@ -19,7 +19,7 @@ pub const INTERVALS: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct BranchRecord {
     pub(super) alarms: BTreeMap<Alarm, Latest>,
     pub(super) seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
@@ -28,7 +28,7 @@ pub struct Record {
     /// As last reported. A re-sent event may bring a new host key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
-    pub check_in: Option<(WallTime, Report)>,
+    pub check_in: Option<(WallTime, HealthReport)>,
     /// Its latest check-ins, the oldest first.
     #[serde(skip_serializing_if = "VecDeque::is_empty")]
     pub series: VecDeque<Series>,
@@ -92,7 +92,7 @@ pub struct Series {
     pub login: LoginState,
 }
 
-impl Record {
+impl BranchRecord {
     /// For a change to `summons` or `dismissed`.
     pub fn order(&mut self, now: WallTime) -> &mut Self {
         self.ordered = Some(self.ordered.map_or(now, |last| now.after(last)));
@@ -116,7 +116,7 @@ impl Record {
     }
 
     /// Returns the report before it.
-    pub fn note_check_in(&mut self, now: WallTime, report: Report) -> Option<Report> {
+    pub fn note_check_in(&mut self, now: WallTime, report: HealthReport) -> Option<HealthReport> {
         let goes_on = |it: &&mut Series| {
             it.login == report.login && now <= it.last + report.interval.0.mul_f64(1.5)
         };
@@ -164,7 +164,7 @@ impl Record {
     }
 
     /// A branch that still has a longer interval than the config's stays proven for no longer.
-    fn recent_check_in(&self, now: WallTime, interval: Option<Interval>) -> Option<&Report> {
+    fn recent_check_in(&self, now: WallTime, interval: Option<Interval>) -> Option<&HealthReport> {
         let (time, report) = self.check_in.as_ref()?;
         let interval = interval.map_or(report.interval, |own| own.min(report.interval));
         (now <= *time + interval.0 * INTERVALS).then_some(report)

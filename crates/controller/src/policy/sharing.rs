@@ -6,19 +6,19 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::AlarmEvent;
+use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
+use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::alarm_table::AlarmTable;
-use super::record::{Latest, Record};
-use crate::alarm::queue::ConsumerKey;
-use crate::model::alarm::AlarmEvent;
-use crate::model::text::fingerprint;
-use crate::model::time::WallTime;
+use super::record::{BranchRecord, Latest};
 
 /// What the database holds for a branch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SharedRecord {
-    Kept(Box<Record>),
+    Kept(Box<BranchRecord>),
     Forgotten(WallTime),
 }
 
@@ -85,7 +85,7 @@ impl Latest {
     }
 }
 
-impl Record {
+impl BranchRecord {
     /// What the branch said, what operators ordered and each alarm are merged apart, since they
     /// may change on different controllers at once.
     fn merged(&self, theirs: &Self, keeps_ties: bool) -> Self {
@@ -181,7 +181,7 @@ impl AlarmTable {
         names.extend(self.changed.iter().cloned());
         let shared = |name: &String| match self.branches.get(name) {
             Some(record) => {
-                SharedRecord::Kept(Record { accepted: Vec::new(), ..record.clone() }.into())
+                SharedRecord::Kept(BranchRecord { accepted: Vec::new(), ..record.clone() }.into())
             }
             None => SharedRecord::Forgotten(now),
         };

@@ -3,16 +3,16 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::endpoint::Subnet;
+use vsup_model::offer::controllers_digest;
+use vsup_model::route::Carrier;
+use vsup_model::snapshot::Controller;
+use vsup_model::time::WallTime;
 
 use super::alarm_table::AlarmTable;
-use super::record::Record;
-use crate::config::controller::ControllerConfig;
-use crate::controller::enrolment::{Branch, Enrolment};
-use crate::model::endpoint::Subnet;
-use crate::model::offer::controllers_digest;
-use crate::model::route::Carrier;
-use crate::model::snapshot::Controller;
-use crate::model::time::WallTime;
+use super::record::BranchRecord;
+use crate::config::ControllerConfig;
+use crate::enrolment::{Branch, Enrolment};
 
 /// The part of a config that branches rely on, with the keys whose values depend on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -140,7 +140,12 @@ impl Change<'_> {
     }
 
     /// Whether the branch has reported that its snapshot is just what this config would give it.
-    fn is_held_by(&self, enrolment: &Enrolment, branch: &Branch, record: Option<&Record>) -> bool {
+    fn is_held_by(
+        &self,
+        enrolment: &Enrolment,
+        branch: &Branch,
+        record: Option<&BranchRecord>,
+    ) -> bool {
         let held = record.and_then(|record| record.check_in.as_ref()?.1.snapshot.as_ref());
         held.is_some_and(|held| {
             let controllers = branch.controllers(self.config, &enrolment.common);
@@ -149,13 +154,13 @@ impl Change<'_> {
     }
 }
 
-type Rule = dyn Fn(&Branch, Option<&Record>) -> bool;
+type Rule = dyn Fn(&Branch, Option<&BranchRecord>) -> bool;
 
 pub fn counted(branches: usize) -> String {
     format!("{branches} branch{}", if branches == 1 { "" } else { "es" })
 }
 
-fn may_need_tls(branch: &Branch, record: Option<&Record>) -> bool {
+fn may_need_tls(branch: &Branch, record: Option<&BranchRecord>) -> bool {
     if let Some(carrier) = record.and_then(|record| record.carrier) {
         return carrier == Carrier::Tls;
     }

@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
+use vsup_model::snapshot::Controller;
+use vsup_rescue::ipsec::charon::EspIn;
 
 use super::update_record;
-use crate::controller::Shared;
-use crate::ipsec::charon::EspIn;
-use crate::model::snapshot::Controller;
+use crate::Shared;
 
 /// Puts the management address on the loopback interface, unless the host has it.
 pub async fn claim_management_address(shared: &Shared) -> Result<()> {

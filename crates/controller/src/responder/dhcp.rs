@@ -13,9 +13,9 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn, sock
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
+use vsup_rescue::ipsec::settings::Section;
 
-use crate::controller::Shared;
-use crate::ipsec::settings::Section;
+use crate::Shared;
 
 pub const PLUGIN: &str = "dhcp";
 /// What a connection calls the plugin's pool.
@@ -118,7 +118,7 @@ fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
 }
 
 /// The input is the options.
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     for request in [input, &[&[1; HEADER_BYTES], input].concat()] {
         if let Some(reply) = reply_to(request, |_| Some(SERVER)) {

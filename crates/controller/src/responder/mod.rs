@@ -16,17 +16,17 @@ use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::Receiver;
+use vsup_host::process::Launch;
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_model::config::Esp;
+use vsup_rescue::ipsec::charon::{Charon, ConfigDir, EspIn, Profile};
+use vsup_rescue::ipsec::settings::Section;
+use vsup_rescue::ipsec::vici::Hung;
+use vsup_rescue::ipsec::{charon, xfrm};
+use vsup_rescue::wan::netlink::Table;
 
 use super::fence::Fence;
 use super::{RESPONDER, Shared};
-use crate::config::Esp;
-use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
-use crate::ipsec::settings::Section;
-use crate::ipsec::vici::Hung;
-use crate::ipsec::xfrm;
-use crate::process::Launch;
-use crate::store::sealed::{Format, Sealed};
-use crate::wan::netlink::Table;
 
 const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
@@ -36,8 +36,8 @@ const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
 const SHARED_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Record {
-    charon: Option<charon::Record>,
+struct ResponderRecord {
+    charon: Option<charon::CharonRecord>,
     /// The management address, if vsup added it.
     added_address: Option<IpAddr>,
     /// Those that vsup added for the management subnets.
@@ -52,7 +52,7 @@ pub struct Responder {
     fence: Fence,
 }
 
-fn update_record(shared: &Shared, change: impl FnOnce(&mut Record)) {
+fn update_record(shared: &Shared, change: impl FnOnce(&mut ResponderRecord)) {
     let file = Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("responder"));
     let mut record = file.read().ok().flatten().unwrap_or_default();
     change(&mut record);
@@ -203,5 +203,5 @@ fn profile() -> Profile {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Record>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, ResponderRecord);
 }

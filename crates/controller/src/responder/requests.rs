@@ -4,20 +4,20 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use vsup_model::snapshot::{Certificate, Controller};
+use vsup_rescue::ipsec::settings::Section;
+use vsup_rescue::ipsec::swanctl;
 
 use super::{REQIDS, SHARED_PRIORITY, dhcp};
-use crate::config::controller::Auth;
-use crate::controller::enrolment::authority::Authority;
-use crate::controller::policy::admission::Request;
-use crate::controller::policy::admission::keys::handle;
-use crate::controller::policy::admission::loaded_connections::Origin;
-use crate::ipsec::settings::Section;
-use crate::ipsec::swanctl;
-use crate::model::snapshot::{Certificate, Controller};
+use crate::config::Auth;
+use crate::enrolment::authority::Authority;
+use crate::policy::admission::Request;
+use crate::policy::admission::keys::handle;
+use crate::policy::admission::loaded_connections::Origin;
 
 /// A pool that no connection uses. Its one address is the checksum of the keys.
 pub const CHECKSUM_POOL: &str = "keys";
-const TEMPLATE: &str = include_str!("../../../swanctl/controller.conf.in");
+const TEMPLATE: &str = include_str!("../../../../swanctl/controller.conf.in");
 const OPTIONAL: [&str; 7] =
     ["remote_id", "remote_addrs", "pool", "subnets", "esp", "reqid", "priority"];
 const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, default";

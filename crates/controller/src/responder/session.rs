@@ -9,17 +9,18 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
 use tokio::sync::mpsc::{self, Receiver, Sender};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_rescue::ipsec::charon::Charon;
+use vsup_rescue::ipsec::sa;
+use vsup_rescue::ipsec::settings::Section;
+use vsup_rescue::ipsec::vici::Vici;
 
-use super::refusals::{self, Refusal};
-use super::requests::{self, CHECKSUM_POOL, Message, Own};
-use super::{addresses, dhcp};
-use crate::controller::policy::admission::{self, Action, Admission, Event, IkeSa, Inventory};
-use crate::controller::{RESPONDER, Shared, decide};
-use crate::ipsec::charon::Charon;
-use crate::ipsec::sa;
-use crate::ipsec::settings::Section;
-use crate::ipsec::vici::Vici;
-use crate::store::sealed::{Format, Sealed};
+use super::refusals::Refusal;
+use super::requests::{CHECKSUM_POOL, Message, Own};
+use super::{addresses, dhcp, refusals, requests};
+use crate::policy::admission;
+use crate::policy::admission::{Action, Admission, Event, IkeSa, Inventory};
+use crate::{RESPONDER, Shared, decide};
 
 const FORMAT: Format = Format { kind: "lobby", version: 1 };
 const CHECK_EVERY: Duration = Duration::from_secs(10);
@@ -208,5 +209,8 @@ fn ike_sa(connection: &str, sa: &Section) -> IkeSa {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<admission::shared_connection::Record>();
+    vsup_testing::assert_samples_open_whole!(
+        FORMAT,
+        admission::shared_connection::SharedConnectionRecord
+    );
 }

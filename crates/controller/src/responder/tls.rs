@@ -21,14 +21,14 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsAcceptor;
+use vsup_host::sys::fd;
+use vsup_model::text::fingerprint;
+use vsup_rescue::ipsec::carrier::NAT_T_PORT;
+use vsup_rescue::ipsec::stream::Framed;
+use vsup_rescue::net::tls;
+use vsup_rescue::wan::frames;
 
-use crate::controller::Shared;
-use crate::ipsec::carrier::NAT_T_PORT;
-use crate::ipsec::stream::Framed;
-use crate::model::text::fingerprint;
-use crate::net::tls;
-use crate::sys::fd;
-use crate::wan::frames;
+use crate::Shared;
 
 const DEVICE: &str = "vsup-tls";
 /// From the reserved range, so that it is no real host's. The first address is charon's.
@@ -62,7 +62,7 @@ struct Server {
     acceptor: TlsAcceptor,
 }
 
-pub fn is_stand_in(address: IpAddr) -> bool {
+pub fn is_synthetic_address(address: IpAddr) -> bool {
     IpNet::from(NETWORK).contains(&address)
 }
 

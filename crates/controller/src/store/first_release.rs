@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::sealed::{COPY_SUFFIXES, Format, Sealed};
+use vsup_model::alarm::AlarmEvent;
+use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::Commit;
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::enrolment::{self, Enrolment};
-use crate::controller::policy::alarm_table::Changes;
-use crate::controller::policy::record::Record;
-use crate::model::alarm::AlarmEvent;
-use crate::store::sealed::{COPY_SUFFIXES, Format, Sealed};
+use crate::enrolment;
+use crate::enrolment::Enrolment;
+use crate::policy::alarm_table::Changes;
+use crate::policy::record::BranchRecord;
 
 pub const WHOLE: Format = Format { kind: "board", version: 2 };
 pub const CHANGES: Format = Format { kind: "board-changes", version: 1 };
@@ -28,7 +29,7 @@ struct Whole {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Board {
-    branches: BTreeMap<String, Record>,
+    branches: BTreeMap<String, BranchRecord>,
     queues: BTreeMap<ConsumerKey, Owed>,
 }
 
@@ -53,7 +54,7 @@ struct Change {
 
 #[derive(Serialize, Deserialize)]
 struct BoardChange {
-    records: BTreeMap<String, Option<Record>>,
+    records: BTreeMap<String, Option<BranchRecord>>,
     /// For every consumer.
     published: Vec<AlarmEvent>,
     delivered: Vec<(ConsumerKey, String)>,
@@ -118,6 +119,6 @@ fn remove_delivered(owed: &mut Vec<AlarmEvent>, id: &str) {
 
 #[test]
 fn samples_open_whole() {
-    WHOLE.assert_samples_open_whole::<Whole>();
-    CHANGES.assert_samples_open_whole::<Numbered>();
+    vsup_testing::assert_samples_open_whole!(WHOLE, Whole);
+    vsup_testing::assert_samples_open_whole!(CHANGES, Numbered);
 }

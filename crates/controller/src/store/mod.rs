@@ -11,13 +11,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-
-use super::enrolment::audit::{self, Audit};
-use super::enrolment::{Branch, Common, Enrolment};
-use super::policy::alarm_table::{AlarmTable, Changes, Past};
-use crate::config::controller::ControllerConfig;
-use crate::sys::clock;
 pub use sqlite::Sqlite;
+use vsup_host::sys::clock;
+
+use super::enrolment::audit::Audit;
+use super::enrolment::{Branch, Common, Enrolment, audit};
+use super::policy::alarm_table::{AlarmTable, Changes, Past};
+use crate::config::ControllerConfig;
 
 /// Of each branch. The oldest makes room.
 pub const HISTORY_LENGTH: u64 = 200;
@@ -27,8 +27,6 @@ pub const AUDIT_LENGTH: u64 = 200_000;
 /// Each call blocks, and is atomic. What it has written is on disk when it returns.
 pub trait Store: Send + Sync {
     fn is_absent(&self) -> bool;
-    /// Whether the next write takes it to a format that a running earlier release cannot read.
-    fn needs_migration(&self) -> bool;
     /// The branches in `scope` go through `change`, and the audit log gets what `who` has done to them.
     /// Returns warnings about replaced addresses.
     fn change(

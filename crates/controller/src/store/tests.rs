@@ -1,20 +1,20 @@
 //! What every store must do. Each test runs on SQLite and on PostgreSQL.
 
-#[path = "../../../tests/support/postgres.rs"]
+#[path = "../../../../tests/support/postgres.rs"]
 mod cluster;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
 
+use cluster::Cluster;
 use serde_json::{Value, json};
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
 
 use super::*;
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::enrolment::Applicant;
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
-use cluster::Cluster;
+use crate::enrolment::Applicant;
 
 struct Fixture {
     store: Arc<dyn Store>,

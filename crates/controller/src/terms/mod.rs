@@ -8,17 +8,18 @@ use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PUBLIC};
+use vsup_host::sys::clock;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::endpoint::{Host, Subnet};
+use vsup_model::text::fingerprint;
 
 use super::enrolment::{Branch, Enrolment};
 use super::policy::terms::{Change, Terms, TermsRecord, counted};
 use super::store::postgres::Postgres;
 use super::store::{Sqlite, Store};
-use crate::config::controller::ControllerConfig;
-use crate::config::dirs::Dirs;
-use crate::model::endpoint::{Host, Subnet};
-use crate::model::text::fingerprint;
-use crate::store::atomic::{self, Durability, PUBLIC};
-use crate::sys::clock;
+use crate::config::ControllerConfig;
 
 /// What becomes of a config.
 pub struct Verdict {
@@ -181,10 +182,11 @@ impl Verdict {
 /// How many branches of `known` are neither enrolled nor revoked in `other`.
 pub fn count_unknown(known: &Enrolment, other: &Enrolment) -> usize {
     let key_of = |caller: Branch| fingerprint(caller.key.reveal());
-    let keys: HashSet<_> = other.branches().flat_map(Branch::callers).map(key_of).collect();
+    let keys: HashSet<_> =
+        other.branches().flat_map(Branch::current_and_next_credentials).map(key_of).collect();
     let is_unknown = |branch: &&Branch| {
         branch
-            .callers()
+            .current_and_next_credentials()
             .map(key_of)
             .all(|key| !keys.contains(&key) && !other.revoked.contains(&key))
     };

@@ -6,32 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::signal::SIGTERM;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
+use vsup_host::store::writer::Writer;
+use vsup_model::alarm::AlarmEvent;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::name::SnapshotName;
+use vsup_model::snapshot::Snapshot;
+use vsup_policy::rounds::{Command, InitiatorReport, Tunnel};
+use vsup_policy::upstream::{Action, Event, Upstream};
+use vsup_rescue::alarm::Intake;
+use vsup_rescue::ipsec::initiator;
+use vsup_rescue::ipsec::initiator::{Initiator, Program};
+use vsup_rescue::login::jump;
+use vsup_rescue::wan::memory::MemoryFile;
+use vsup_rescue::{login, snapshot};
 
 use super::alarm_intake::UPSTREAM;
-use super::policy::upstream::{Action, Event, Upstream};
 use super::{Shared, decide};
-use crate::alarm::Intake;
-use crate::config::controller::ControllerConfig;
-use crate::config::dirs::Dirs;
-use crate::config::input::InvalidFile;
-use crate::ipsec::charon;
-use crate::ipsec::initiator::{self, Initiator, Program};
-use crate::ipsec::rounds::{Command, Report, Tunnel};
-use crate::login::{self, jump};
-use crate::model::alarm::AlarmEvent;
-use crate::model::name::SnapshotName;
-use crate::model::snapshot::Snapshot;
-use crate::process::Child;
-use crate::snapshot;
-use crate::store::sealed::{Format, Sealed};
-use crate::store::writer::Writer;
-use crate::wan::memory::MemoryFile;
-
-/// In the first release, a hub's record of its charon.
-const UPLINK: Format = Format { kind: "uplink", version: 1 };
+use crate::config::ControllerConfig;
 
 pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Snapshot>> {
     let Some(path) = &config.upstream else { return Ok(None) };
@@ -62,9 +56,6 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
         None
     });
     let dirs = &shared.config.dirs;
-    let uplink = Sealed::for_this_boot(UPLINK, &dirs.run.join("upstream.charon"));
-    let old_charon = uplink.read::<charon::Record>().ok().flatten();
-    let old_charon = old_charon.and_then(|it| Child::adopt(&shared.reaper, &it.process));
     let (mut policy, (reports, mut received)) = (Upstream::default(), mpsc::unbounded_channel());
     let program = Program {
         role: initiator::HUB,
@@ -82,11 +73,6 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
     })?;
     let name: SnapshotName = SnapshotName::POSTSTAGING.parse().map_err(anyhow::Error::msg)?;
     Ok(async move {
-        // That record lacks the route, so its tunnel is opened anew.
-        if let Some(mut charon) = old_charon {
-            charon.end(SIGTERM, charon::STOP_GRACE).await;
-        }
-        let _ = uplink.remove();
         if let Some(snapshot) = snapshot {
             initiator.learn([&snapshot].into_iter());
             policy.rounds.set_ports(Default::default(), initiator.ports());
@@ -97,7 +83,7 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
             }
         }
         initiator.command(Command::Disconnect);
-        while !matches!(received.recv().await, None | Some(Report::Disconnected)) {}
+        while !matches!(received.recv().await, None | Some(InitiatorReport::Disconnected)) {}
     })
 }
 
@@ -105,7 +91,7 @@ async fn serve(
     shared: &Rc<Shared>,
     initiator: &Initiator,
     mut policy: Upstream,
-    reports: &mut mpsc::UnboundedReceiver<Report>,
+    reports: &mut mpsc::UnboundedReceiver<InitiatorReport>,
 ) {
     let (intake, (relayed, mut outcomes)) = (watch::Sender::new(None), mpsc::unbounded_channel());
     let needs_jump = watch::Sender::new(None);
@@ -189,9 +175,4 @@ async fn offer_jump(
             }
         }
     }
-}
-
-#[test]
-fn samples_open_whole() {
-    UPLINK.assert_samples_open_whole::<charon::Record>();
 }

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use hyper::header::{HOST, HeaderMap, ORIGIN};
 use hyper::http::uri::Authority;
+use vsup_model::endpoint::Host;
 
-use crate::config::controller::ControllerConfig;
-use crate::model::endpoint::Host;
+use crate::config::ControllerConfig;
 
 const MAX_USER_BYTES: usize = 255;
 

@@ -4,12 +4,12 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::header::{HeaderValue, LOCATION};
 use hyper::{Request, StatusCode};
+use vsup_model::time::Span;
 
 use super::page::{Frame, Problem};
 use super::{access, branch_link, field};
-use crate::controller::Shared;
-use crate::controller::http::{Response, refuse};
-use crate::model::time::Span;
+use crate::Shared;
+use crate::http::{Response, refuse};
 
 const MAX_FORM_BYTES: usize = 8 << 10;
 

@@ -2,20 +2,20 @@
 
 use askama::Template;
 use hyper::StatusCode;
+use vsup_host::store::off_loop;
+use vsup_model::label::Assignment;
+use vsup_model::text::shell_word;
 
 use super::page::{Frame, Problem, render};
 use super::state::State;
 use super::strip::{Mark, Strip};
-use crate::controller::Shared;
-use crate::controller::enrolment::audit::Audit;
-use crate::controller::http::Response;
-use crate::controller::orders::MAX_NOTE_CHARS;
-use crate::controller::policy::alarm_table::Past;
-use crate::controller::policy::record::Latest;
-use crate::controller::report::BranchReport;
-use crate::model::label::Assignment;
-use crate::model::text::shell_word;
-use crate::store::off_loop;
+use crate::Shared;
+use crate::enrolment::audit::Audit;
+use crate::http::Response;
+use crate::orders::MAX_NOTE_CHARS;
+use crate::policy::alarm_table::Past;
+use crate::policy::record::Latest;
+use crate::report::BranchReport;
 
 const HISTORY_ROWS: usize = 50;
 const AUDIT_ROWS: u64 = 20;
@@ -73,7 +73,7 @@ pub async fn page(shared: &Shared, frame: &Frame, name: &str) -> Result<Response
             .filter(|it| !it.output.is_empty())
             .skip(OUTPUTS_SHOWN)
             .for_each(|it| it.output.clear());
-        let label = |(name, value): (&crate::model::label::LabelName, &String)| {
+        let label = |(name, value): (&vsup_model::label::LabelName, &String)| {
             let query =
                 super::view::View::default().with_label(Assignment(name.clone(), value.clone()));
             (format!("{name}: {value}"), query)

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_DISPOSITION, HeaderValue};
+use vsup_model::text::printable;
 
 use super::page::Problem;
 use super::state::State;
 use super::view::View;
-use crate::controller::http::{Response, respond};
-use crate::controller::report::Fleet;
-use crate::model::text::printable;
+use crate::http::{Response, respond};
+use crate::report::Fleet;
 
 const HEADING: [&str; 9] = [
     "branch",

@@ -2,11 +2,12 @@
 
 use std::fmt::Write;
 
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::Shared;
-use crate::controller::alarm_intake::UPSTREAM;
-use crate::controller::report::BranchReport;
-use crate::model::alarm::Alarm;
+use vsup_model::alarm::Alarm;
+use vsup_policy::alarm_queue::ConsumerKey;
+
+use crate::Shared;
+use crate::alarm_intake::UPSTREAM;
+use crate::report::BranchReport;
 
 pub fn render(shared: &Shared) -> String {
     let (branches, mut text) = (shared.report(), String::new());

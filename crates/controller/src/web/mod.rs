@@ -14,16 +14,16 @@ mod view;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
+use actions::Action;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
-
-use super::Shared;
-use super::http::{self, Response, refuse, respond};
-use actions::Action;
 pub use page::Printable;
 use page::{Frame, Problem};
 use view::View;
+
+use super::http::{Response, refuse, respond};
+use super::{Shared, http};
 
 const HEADERS: [(header::HeaderName, &str); 4] = [
     (

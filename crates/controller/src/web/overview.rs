@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use askama::Template;
 use hyper::StatusCode;
+use vsup_model::label::Assignment;
 
 use super::page::{Frame, Problem, number, render};
-use super::state::{self, FILTERS, Filter, State};
+use super::state;
+use super::state::{FILTERS, Filter, State};
 use super::view::{View, version_order};
-use crate::controller::http::Response;
-use crate::controller::report::{BranchReport, Fleet, Listed};
-use crate::model::label::Assignment;
+use crate::http::Response;
+use crate::report::{BranchReport, Fleet, Listed};
 
 const PAGE_ROWS: usize = 50;
 const SUMMARY_ROWS: usize = 4;

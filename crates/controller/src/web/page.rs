@@ -6,15 +6,15 @@ use std::time::Duration;
 use askama::Template;
 use askama::filters::{Escaper, Html};
 use hyper::StatusCode;
+use vsup_host::store::off_loop;
+use vsup_host::sys::clock;
+use vsup_model::text::printable;
+use vsup_model::time::{WallTime, brief};
 
 use super::branch_link;
-use crate::controller::Shared;
-use crate::controller::enrolment::audit::Audit;
-use crate::controller::http::{Response, refuse, respond};
-use crate::model::text::printable;
-use crate::model::time::{WallTime, brief};
-use crate::store::off_loop;
-use crate::sys::clock;
+use crate::Shared;
+use crate::enrolment::audit::Audit;
+use crate::http::{Response, refuse, respond};
 
 const AUDIT_ROWS: u64 = 200;
 

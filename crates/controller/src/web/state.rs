@@ -1,7 +1,8 @@
 //! A branch's state in a word, and the filters by state.
 
-use crate::controller::report::{Fleet, Listed};
-use crate::model::alarm::Alarm;
+use vsup_model::alarm::Alarm;
+
+use crate::report::{Fleet, Listed};
 
 #[derive(Clone, Copy)]
 pub struct State {

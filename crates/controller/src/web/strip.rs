@@ -1,8 +1,9 @@
 //! A branch's check-ins over time, with one mark for each interval.
 
-use crate::controller::policy::record::Record;
-use crate::model::login::LoginState;
-use crate::model::time::WallTime;
+use vsup_model::login::LoginState;
+use vsup_model::time::WallTime;
+
+use crate::policy::record::BranchRecord;
 
 const MARKS: i64 = 96;
 
@@ -45,7 +46,7 @@ impl Mark {
 }
 
 impl Strip {
-    pub fn of(record: &Record, now: WallTime) -> Option<Self> {
+    pub fn of(record: &BranchRecord, now: WallTime) -> Option<Self> {
         let (interval, first) =
             (record.check_in.as_ref()?.1.interval.0, record.series.front()?.first);
         let width = i64::try_from(interval.as_millis()).ok()?;
@@ -77,7 +78,7 @@ fn a_gap_and_a_failed_login_each_show_in_their_interval() {
             serde_json::json!({"version": "1", "interval": "10s", "services": {}, "login": login});
         serde_json::from_value(report).unwrap()
     };
-    let mut record = Record::default();
+    let mut record = BranchRecord::default();
     for (second, login) in [(1001, "proven"), (1011, "proven"), (1041, "blocked"), (1051, "proven")]
     {
         record.note_check_in(WallTime(second * 1000), report(login));

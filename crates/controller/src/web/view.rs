@@ -2,11 +2,11 @@
 
 use hyper::StatusCode;
 use url::form_urlencoded;
+use vsup_model::label::Assignment;
 
 use super::page::Problem;
 use super::state::{FILTERS, Filter};
-use crate::controller::report::{Fleet, Listed};
-use crate::model::label::Assignment;
+use crate::report::{Fleet, Listed};
 
 /// Each word of a search, and each label, is compared with every branch.
 const MAX_TERMS: usize = 8;

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::stat::{self, Mode};
-
-use crate::model::text::printable;
+use vsup_model::text::printable;
+use vsup_model::time::brief;
 
 /// Of a message, at each of its ends. What is between them is some huge input.
 const SHOWN_BYTES: usize = 1000;
@@ -103,6 +103,10 @@ pub fn cell(text: impl ToString) -> Cell {
 
 pub fn or_dash(value: Option<impl ToString>) -> Cell {
     value.map_or_else(|| cell("-"), cell)
+}
+
+pub fn seconds(count: u64) -> String {
+    brief(Duration::from_secs(count))
 }
 
 /// Lines up columns. Any text is safe in a cell.

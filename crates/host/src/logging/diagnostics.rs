@@ -1,20 +1,27 @@
 //! Where `tracing` goes: to standard error and a log file, without ever blocking on either.
 
-use std::fmt::{self, Write as _};
-use std::io::Write;
+use std::fmt;
+use std::io::{self, Write};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use tracing::{Event, Level, Metadata, Subscriber, field, span};
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, FormattedFields};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::registry::LookupSpan;
+use vsup_model::text::printable;
 
 use super::logs::{LogFile, Logs};
-use crate::model::text::printable;
 use crate::sys::clock;
 
 const QUEUED_LINES: usize = 256;
+const LEVEL_VARIABLE: &str = "VSUP_LOG";
 
 enum Message {
-    Line(String),
+    Line(Vec<u8>),
     Flush(SyncSender<()>),
 }
 
@@ -31,13 +38,27 @@ impl Diagnostics {
         crate::sys::spawn_thread("stderr", move || {
             for message in messages {
                 match message {
-                    Message::Line(line) => _ = std::io::stderr().write_all(line.as_bytes()),
+                    Message::Line(line) => _ = std::io::stderr().write_all(&line),
                     Message::Flush(done) => _ = done.send(()),
                 }
             }
         })?;
         let diagnostics = Self { stderr, logs, file };
-        tracing::subscriber::set_global_default(diagnostics.clone())?;
+        let level = wanted_level();
+        // Only vsup's own crates are heard, since libraries log URLs, which may hold secrets.
+        let own_crates = Targets::new().with_target("vsup", level.unwrap_or(LevelFilter::INFO));
+        let writer = diagnostics.clone();
+        let lines = tracing_subscriber::fmt::layer()
+            .event_format(OneLine)
+            .with_writer(move || writer.clone());
+        tracing::subscriber::set_global_default(
+            tracing_subscriber::registry().with(own_crates).with(lines),
+        )?;
+        if level.is_none() {
+            tracing::warn!(
+                "{LEVEL_VARIABLE} is none of error, warn, info and debug, so info is used"
+            );
+        }
         Ok(diagnostics)
     }
 
@@ -50,28 +71,47 @@ impl Diagnostics {
     }
 }
 
-impl Subscriber for Diagnostics {
-    /// Libraries log URLs, which may hold secrets.
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.is_event()
-            && *metadata.level() <= Level::INFO
-            && metadata.target().starts_with("vsup")
+fn wanted_level() -> Option<LevelFilter> {
+    match std::env::var(LEVEL_VARIABLE).unwrap_or_default().to_lowercase().as_str() {
+        "error" => Some(LevelFilter::ERROR),
+        "warn" => Some(LevelFilter::WARN),
+        "info" | "" => Some(LevelFilter::INFO),
+        "debug" => Some(LevelFilter::DEBUG),
+        _ => None,
+    }
+}
+
+/// The subscriber writes each line in one call.
+impl Write for Diagnostics {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.logs.append(&self.file, line);
+        let _ = self.stderr.try_send(Message::Line(line.to_vec()));
+        Ok(line.len())
     }
 
-    fn event(&self, event: &Event) {
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// `TIME LEVEL span{fields}: message fields`. No text of a user's can begin a line of its own.
+struct OneLine;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for OneLine {
+    fn format_event(
+        &self,
+        context: &FmtContext<S, DefaultFields>,
+        mut out: Writer,
+        event: &Event,
+    ) -> fmt::Result {
         let mut text = String::new();
-        event.record(&mut |_: &field::Field, value: &dyn fmt::Debug| _ = write!(text, "{value:?}"));
-        let level = event.metadata().level();
-        let line = format!("{} {level} {}\n", clock::wall(), printable(&text));
-        self.logs.append(&self.file, line.as_bytes());
-        let _ = self.stderr.try_send(Message::Line(line));
+        let mut writer = Writer::new(&mut text);
+        for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
+            if let Some(fields) = span.extensions().get::<FormattedFields<DefaultFields>>() {
+                write!(writer, "{}{{{fields}}}: ", span.name())?;
+            }
+        }
+        context.format_fields(writer, event)?;
+        writeln!(out, "{} {} {}", clock::wall(), event.metadata().level(), printable(&text))
     }
-
-    fn new_span(&self, _: &span::Attributes) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }

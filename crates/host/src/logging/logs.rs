@@ -7,8 +7,9 @@ use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use vsup_model::config::dirs::Dirs;
+
 use super::staging::{Staging, Written, count_lines};
-use crate::config::dirs::Dirs;
 use crate::store::locked;
 
 const BUFFER_BYTES_EACH: usize = 1 << 20;

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::store::atomic::{self, Durability};
+use crate::store::atomic;
+use crate::store::atomic::Durability;
 
 pub const OLDER_FILES: usize = 3;
 

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use vsup_model::config::dirs::Dirs;
 
 use super::logs::LogFile;
-use super::rotation::{self, OLDER_FILES, generations};
-use crate::config::dirs::Dirs;
+use super::rotation;
+use super::rotation::{OLDER_FILES, generations};
 use crate::store::lock;
 
 const FILE_BYTES: usize = 1 << 20;

@@ -6,10 +6,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use vsup_model::config::limits::{Amount, TreeLimit};
+use vsup_model::text::fingerprint;
 
 use super::reserve;
-use crate::config::limits::{Amount, TreeLimit};
-use crate::model::text::fingerprint;
 
 /// Where vsup moves itself to enable controllers: a cgroup with them on may hold no process.
 const OWN_LEAF: &str = "vsup-supervisor";

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
+use vsup_model::failure::Exit;
 
 use super::Reaper;
-use crate::model::failure::Exit;
 use crate::sys::{clock, fd, proc};
 
 /// A process in uninterruptible sleep outlives SIGKILL, and must not hold everything else up.

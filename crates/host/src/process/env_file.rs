@@ -6,8 +6,9 @@
 
 use std::str::Chars;
 
-use crate::config::input::{self, InvalidFile};
-use crate::config::service::{EnvFile, VariableName};
+use vsup_model::config::input;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::service::{EnvFile, VariableName};
 
 const BLANKS: [char; 2] = [' ', '\t'];
 
@@ -27,7 +28,7 @@ pub fn read(file: &EnvFile) -> Result<Contents, InvalidFile> {
     if file.optional && !file.path.exists() {
         return Ok(Contents::default());
     }
-    let text = input::read_text(&file.path, crate::config::MAX_BYTES)?;
+    let text = input::read_text(&file.path, vsup_model::config::MAX_BYTES)?;
     parse(&text)
         .map_err(|line| InvalidFile::new(&file.path, Some(line), "this quote is not closed"))
 }
@@ -104,7 +105,7 @@ fn quoted(chars: &mut Chars, quote: char, value: &mut String) -> Option<()> {
     }
 }
 
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     let Ok(contents) = parse(&String::from_utf8_lossy(input)) else { return };
     let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"");

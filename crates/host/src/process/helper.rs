@@ -18,9 +18,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, BufReader, Split};
 use tokio::net::unix::pipe;
+use vsup_model::config::command::Command;
 
 use super::{Child, Identity, Launch, Reaper};
-use crate::config::command::Command;
 use crate::sys::proc;
 
 const STOP_GRACE: Duration = Duration::from_secs(1);

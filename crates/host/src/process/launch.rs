@@ -15,16 +15,17 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
+use vsup_model::config::command::Command;
+use vsup_model::config::limits::Amount;
+use vsup_model::config::service::ExecContext;
+use vsup_model::failure::Exit;
+use vsup_model::time::brief;
 
 use super::{Child, Reaper, Tree, accounts, env_file};
-use crate::config::command::Command;
-use crate::config::limits::Amount;
-use crate::config::service::ExecContext;
-use crate::model::failure::Exit;
-use crate::model::time::brief;
-use crate::store::atomic::{self, Durability};
-use crate::sys::devices;
-use crate::sys::fork::{self, Account, Plan, Stage};
+use crate::store::atomic;
+use crate::store::atomic::Durability;
+use crate::sys::fork::{Account, Plan, Stage};
+use crate::sys::{devices, fork};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// vsup raises its own limit, but `select` breaks on higher descriptors.

@@ -14,10 +14,10 @@ use anyhow::{Context, Result};
 use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, UnixCredentials, sockopt};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
+use vsup_model::notice::Notice;
 
-use crate::model::notice::Notice;
-use crate::store::atomic::{self, Durability};
-use crate::store::held;
+use crate::store::atomic::Durability;
+use crate::store::{atomic, held};
 
 /// The most that the kernel passes with one message.
 const MAX_DESCRIPTORS: usize = 253;

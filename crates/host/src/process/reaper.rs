@@ -11,8 +11,8 @@ use nix::sys::signal::killpg;
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
+use vsup_model::failure::Exit;
 
-use crate::model::failure::Exit;
 use crate::sys::{devices, proc};
 
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::config::limits::Amount;
+use vsup_model::config::limits::Amount;
 
 /// A quarter of the box's processes, within these bounds, is reserved.
 const RESERVED_PIDS: (u64, u64) = (256, 4096);

@@ -9,11 +9,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getsid};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
+use vsup_model::config::service::Service;
+use vsup_model::text::fingerprint;
 
-use super::cgroup::{self, Cgroups};
+use super::cgroup;
+use super::cgroup::Cgroups;
 use super::child::AFTER_SIGKILL;
-use crate::config::service::Service;
-use crate::model::text::fingerprint;
 use crate::sys::proc;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::atomic::{self, Durability};
+use super::atomic;
+use super::atomic::Durability;
 
 /// Opens the file anew each time. `lines` come without their newlines.
 pub fn durably(path: &Path, lines: &[String]) -> Result<()> {

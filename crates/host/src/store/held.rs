@@ -10,11 +10,11 @@ use anyhow::{Context, Result};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
+use vsup_model::config::dirs::Dirs;
 
-use super::atomic::{self, Draft, Durability, PRIVATE};
+use super::atomic::{Draft, Durability, PRIVATE};
 use super::blocking::one_at_a_time;
-use super::{locked, mounts};
-use crate::config::dirs::Dirs;
+use super::{atomic, locked, mounts};
 
 /// An `rm -r` would fail on a file that came back while it ran.
 const QUIET: Duration = Duration::from_millis(200);

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, fcntl};
+use vsup_model::text::fingerprint;
 
-use super::atomic::{self, Durability};
-use super::held;
-use crate::model::text::fingerprint;
+use super::atomic::Durability;
+use super::{atomic, held};
 use crate::sys::proc;
 
 const WHOLE_FILE: libc::flock = libc::flock {

@@ -9,8 +9,6 @@ pub mod lock;
 mod mount_table;
 pub mod mounts;
 pub mod read_only;
-#[cfg(test)]
-pub mod samples;
 pub mod saved;
 pub mod sealed;
 pub mod writer;

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, anyhow};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
-use super::mount_table::{self, Mount};
+use super::mount_table;
+use super::mount_table::Mount;
 
 /// A remount drops each of these that it does not name.
 const KEPT_OPTIONS: [(&str, MsFlags); 5] = [

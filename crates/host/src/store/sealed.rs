@@ -14,8 +14,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::atomic::{self, Durability, PRIVATE};
-use super::{freeze, held};
+use super::atomic::{Durability, PRIVATE};
+use super::{atomic, freeze, held};
 
 pub const COPY_SUFFIXES: [&str; 2] = [".a", ".b"];
 
@@ -156,7 +156,7 @@ impl Sealed {
     }
 }
 
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     let format = Format { kind: "test", version: 1 };
     let _ = format.open::<serde_json::Value>(input);
@@ -166,7 +166,7 @@ pub fn fuzz(input: &[u8]) {
     let mut sealed = format!("{label} {}\n{json}\n", checksum(label, json)).into_bytes();
     assert_eq!(verified(&sealed), Some((label, json)));
     let _ = format.open::<serde_json::Value>(&sealed);
-    let at = crate::model::text::fingerprint(input) as usize % sealed.len();
+    let at = vsup_model::text::fingerprint(input) as usize % sealed.len();
     sealed[at] ^= 1;
     assert!(verified(&sealed).is_none());
 }

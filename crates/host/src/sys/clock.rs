@@ -7,8 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use tokio::io::unix::AsyncFd;
-
-use crate::model::time::WallTime;
+use vsup_model::time::WallTime;
 
 pub fn since_boot() -> Duration {
     nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).map(Into::into).unwrap_or_default()

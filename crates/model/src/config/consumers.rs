@@ -8,10 +8,10 @@ use serde::Deserialize;
 
 use super::dirs::AbsolutePath;
 use super::yaml::{Entries, Mistake, OneOrMore};
-use crate::model::endpoint::{HostPort, HttpUrl};
-use crate::model::label::LabelName;
-use crate::model::snapshot::Psk;
-use crate::model::text::{Secret, checked_text, deserialize_from_text, fingerprint};
+use crate::endpoint::{HostPort, HttpUrl};
+use crate::label::LabelName;
+use crate::snapshot::Psk;
+use crate::text::{Secret, checked_text, deserialize_from_text, fingerprint};
 
 const MAX_CONSUMERS: usize = 16;
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::{Config, MAX_BYTES, input, yaml};
-use crate::model::text::deserialize_from_text;
+use crate::text::deserialize_from_text;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dirs {

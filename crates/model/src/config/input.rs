@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::model::text::printable;
+use crate::text::printable;
 
 pub const MARKDOWN_FENCE: &str = "this is a Markdown fence; remove it, and the one that closes it";
 

@@ -1,10 +1,7 @@
 //! The files that people write, read into validated types.
 
-pub mod allowed;
 pub mod command;
 pub mod consumers;
-pub mod controller;
-pub mod database;
 pub mod dirs;
 mod graph;
 pub mod input;
@@ -13,6 +10,7 @@ pub mod probe;
 pub mod secrets;
 pub mod service;
 mod service_file;
+pub mod snapshot_rules;
 pub mod texts;
 pub mod yaml;
 
@@ -22,20 +20,21 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
-
-use crate::model::login::Login;
-use crate::model::name::ServiceName;
-use crate::model::snapshot::Snapshot;
-use crate::model::time::{Period, Span};
 use consumers::{Consumer, ConsumerFile};
 use dirs::{AbsolutePath, Dirs};
 use input::InvalidFile;
 use probe::{Check, ProbeFile};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use service::Service;
 use service_file::{RestartFile, ServiceFile};
 use texts::Texts;
 use yaml::{Entries, Mistake};
+
+use crate::login::Login;
+use crate::name::ServiceName;
+use crate::snapshot::Snapshot;
+use crate::time::{Period, Span};
 
 pub const MAX_BYTES: u64 = 1 << 20;
 const MAX_SERVICES: usize = 1000;
@@ -88,7 +87,7 @@ pub struct Tunnel {
     /// Where `charon-systemd` is, if not in a usual place.
     pub charon: Option<AbsolutePath>,
     /// The last resort: DHCP on every Ethernet port.
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     pub any_port: bool,
 }
 
@@ -123,7 +122,7 @@ impl Config {
         Self::from_texts(path, &Texts::read(path)?)
     }
 
-    #[cfg(test)]
+    /// A config that is one text, with no `services.d`.
     pub fn parse(path: &Path, text: &str) -> Result<Self, InvalidFile> {
         Self::from_texts(path, &text.to_owned().into())
     }
@@ -168,6 +167,14 @@ impl Config {
     }
 }
 
+/// Whether a file, valid or not, is meant for a controller.
+pub fn is_for_controller(path: &Path) -> bool {
+    let text = input::read_text(path, MAX_BYTES).unwrap_or_default();
+    let keys = yaml::parse(path, &text, |file: Entries<String, IgnoredAny>| Ok(file.0));
+    let has = |wanted| keys.iter().flatten().any(|(key, _)| key == wanted);
+    has("management") && !has("services")
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ConfigFile {
@@ -198,7 +205,7 @@ struct ServicesFile {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct MaintenanceFile {
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     restarts: Option<NonZeroUsize>,
     window: Option<Period>,
     unready_for: Option<Period>,
@@ -206,7 +213,7 @@ struct MaintenanceFile {
     wan_turn: Option<Period>,
     reachable: Option<ProbeFile>,
     drill_every: Option<Period>,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     send_output: bool,
 }
 

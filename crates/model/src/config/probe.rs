@@ -10,9 +10,9 @@ use serde::de::{self, Deserializer};
 
 use super::command::Command;
 use super::yaml::Mistake;
-use crate::model::endpoint::{HostPort, HttpUrl};
-use crate::model::text::deserialize_from_text;
-use crate::model::time::Period;
+use crate::endpoint::{HostPort, HttpUrl};
+use crate::text::deserialize_from_text;
+use crate::time::Period;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -104,7 +104,7 @@ pub struct ProbeFile {
     sip: Option<SipTarget>,
     every: Option<Period>,
     timeout: Option<Period>,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     failures: Option<NonZeroU32>,
 }
 

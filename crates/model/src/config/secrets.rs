@@ -7,8 +7,8 @@ use super::command::Command;
 use super::consumers::Target;
 use super::probe::{Probe, Ready};
 use super::service::{Kind, Reload, Service};
-use crate::model::mask::Mask;
-use crate::model::text::MASK;
+use crate::mask::Mask;
+use crate::text::MASK;
 
 /// Everything under these keys.
 const SECRET_KEYS: [&str; 4] = ["env", "secret", "headers", "webhook"];
@@ -96,7 +96,7 @@ fn hide(value: &mut Value, is_secret: bool, mask: &Mask) {
         Value::Tagged(tagged) => hide(&mut tagged.value, is_secret, mask),
         _ if is_secret => *value = MASK.into(),
         Value::String(text) => {
-            let url = text.parse::<crate::model::endpoint::HttpUrl>().ok();
+            let url = text.parse::<crate::endpoint::HttpUrl>().ok();
             *text = mask.text(&url.map_or(text.clone(), |url| url.public_part()));
         }
         Value::Number(number) if mask.text(&number.to_string()).contains(MASK) => {

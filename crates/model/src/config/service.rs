@@ -12,10 +12,10 @@ use super::command::Command;
 use super::dirs::AbsolutePath;
 use super::limits::Limits;
 use super::probe::{Check, Ready};
-use crate::model::name::{Label, ServiceName};
-use crate::model::text::{Secret, checked_text, deserialize_from_text};
-use crate::model::time::Span;
-use crate::model::unit::UnitName;
+use crate::name::{Label, ServiceName};
+use crate::text::{Secret, checked_text, deserialize_from_text};
+use crate::time::Span;
+use crate::unit::UnitName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Service {

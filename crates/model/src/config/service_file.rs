@@ -16,10 +16,10 @@ use super::service::{
     Service, Stop, Unit, VariableName,
 };
 use super::yaml::{Entries, Mistake, OneOrMore};
-use crate::model::name::{Label, ServiceName};
-use crate::model::text::Secret;
-use crate::model::time::{Period, Span};
-use crate::model::unit::UnitName;
+use crate::name::{Label, ServiceName};
+use crate::text::Secret;
+use crate::time::{Period, Span};
+use crate::unit::UnitName;
 
 const START_TIMEOUT: Duration = Duration::from_secs(90);
 /// A unit has a `TimeoutStartSec=` of its own, which vsup does not overrule.
@@ -65,9 +65,9 @@ pub struct ServiceFile {
     command: Option<Command>,
     unit: Option<UnitName>,
     r#type: Option<Type>,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     critical: Option<bool>,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
     owns_wan: bool,
     start_timeout: Option<Period>,
     stop: Option<Stop>,

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::MAX_BYTES;
-use super::input::{self, InvalidFile};
+use super::input::InvalidFile;
+use super::{MAX_BYTES, input};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Texts {

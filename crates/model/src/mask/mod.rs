@@ -10,11 +10,11 @@ use std::ops::Range;
 use base64::Engine;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use views::{Squeezed, Unescaped};
 
 use super::endpoint::HttpUrl;
 use super::journal::{LAST_BYTES, LAST_LINES};
 use super::text::{MASK, printable};
-use views::{Squeezed, Unescaped};
 
 /// Shorter values, such as `1` and `on`, would hide much and protect nothing.
 const SHORTEST: usize = 4;

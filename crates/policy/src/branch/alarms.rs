@@ -5,16 +5,15 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
+use vsup_model::journal::Kind;
+use vsup_model::snapshot::ControllerKey;
+use vsup_model::status::AlarmsStatus;
+use vsup_model::time::Moment;
 
-use super::Context;
-use super::{Action, AttemptId, Consumer};
-use crate::alarm::queue::{ConsumerKey, Queue};
-use crate::ipsec::rounds::Tunnel;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Delivery};
-use crate::model::journal::Kind;
-use crate::model::snapshot::ControllerKey;
-use crate::model::status::AlarmsStatus;
-use crate::model::time::Moment;
+use super::{Action, AttemptId, Consumer, Context};
+use crate::alarm_queue::{ConsumerKey, Queue};
+use crate::rounds::Tunnel;
 
 const CAPACITY: usize = 64;
 const SILENT_RESENDS: u32 = 3;
@@ -275,26 +274,12 @@ impl Alarms {
                 connection.failing_since.get_or_insert(cx.now);
             }
         }
-        let (queue, is_controller) = match to {
-            Destination::Controller(key) => {
-                (self.controllers.get_mut(key).map(|it| &mut it.queue), true)
-            }
-            Destination::Consumer(key) => (self.consumers.get_mut(key), false),
+        let queue = match to {
+            Destination::Controller(key) => self.controllers.get_mut(key).map(|it| &mut it.queue),
+            Destination::Consumer(key) => self.consumers.get_mut(key),
         };
-        let Some(queue) = queue else { return };
-        // The first release's controller never takes this alarm, and retries would keep a tunnel open.
-        let is_rollback = |it: &AlarmEvent| it.id == id && it.alarm == Alarm::RolledBack;
-        match outcome {
-            Delivery::Refused(why)
-                if is_controller && queue.undelivered().values().any(is_rollback) =>
-            {
-                cx.record(
-                    Kind::Alarm,
-                    format!("the controller refuses {}: {why}", Alarm::RolledBack),
-                );
-                queue.delivered(cx, id, Delivery::Accepted);
-            }
-            outcome => queue.delivered(cx, id, outcome),
+        if let Some(queue) = queue {
+            queue.delivered(cx, id, outcome);
         }
     }
 

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-
-use crate::model::alarm::Cause;
-use crate::model::change::{Change, ChangeState, ChangeStatus, Plan};
-use crate::model::time::Moment;
+use vsup_model::alarm::Cause;
+use vsup_model::change::{Change, ChangeState, ChangeStatus, Plan};
+use vsup_model::time::Moment;
 
 const ALARM_LASTS: Duration = Duration::from_secs(24 * 3600);
 /// A service may spoil its guarded file at every crash.

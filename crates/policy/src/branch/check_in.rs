@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::check_in::Interval;
+use vsup_model::login::{Login, Trial};
+use vsup_model::name::SnapshotName;
+use vsup_model::route::StepError;
+use vsup_model::snapshot::{ControllerKey, Snapshot};
+use vsup_model::time::Moment;
 
+use super::call::Call;
 use super::patience::Patience;
-use crate::ipsec::rounds::{AttemptId, Tunnel};
-use crate::model::check_in::{Answer, Interval};
-use crate::model::login::{Login, Trial};
-use crate::model::name::SnapshotName;
-use crate::model::route::StepError;
-use crate::model::snapshot::{ControllerKey, Snapshot};
-use crate::model::time::Moment;
+use crate::rounds::Tunnel;
 
 /// After a start. A region whose power returns does not call all at once.
 const FIRST_WITHIN: Duration = Duration::from_secs(60);
@@ -100,11 +101,7 @@ pub struct Update {
 pub enum Stage {
     /// For a tunnel that leads elsewhere to close.
     Waiting(Moment),
-    Connecting(Moment),
-    LoggingIn(AttemptId),
-    LoginTried(AttemptId, Trial),
-    Reporting(AttemptId, Trial),
-    Answered(Trial, Result<Answer, String>),
+    Calling(Call),
 }
 
 impl CheckIns {
@@ -160,20 +157,10 @@ impl CheckIns {
             && self.unstored_login == stored.unstored_login
     }
 
-    pub fn login_tried(&mut self, tunnel: AttemptId, trial: &Trial) {
-        if let Some(Cycle { stage, .. }) = &mut self.cycle
-            && matches!(stage, Stage::LoggingIn(id) if *id == tunnel)
-        {
-            *stage = Stage::LoginTried(tunnel, trial.clone());
-        }
-    }
-
-    pub fn answered(&mut self, tunnel: AttemptId, answer: Result<Answer, String>) {
-        if let Some(Cycle { stage, .. }) = &mut self.cycle
-            && let Stage::Reporting(id, trial) = stage
-            && *id == tunnel
-        {
-            *stage = Stage::Answered(trial.clone(), answer);
+    pub fn call(&mut self) -> Option<&mut Call> {
+        match &mut self.cycle.as_mut()?.stage {
+            Stage::Calling(call) => Some(call),
+            Stage::Waiting(_) => None,
         }
     }
 }

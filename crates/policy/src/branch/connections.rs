@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use vsup_model::time::Moment;
+
 use super::{Action, Context};
-use crate::model::time::Moment;
 
 /// For each connection.
 const LONGEST: Duration = Duration::from_secs(12 * 3600);

@@ -3,23 +3,19 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::journal::Kind;
+use vsup_model::login::{LoginState, Trial};
+use vsup_model::route::{Step, StepError};
+use vsup_model::status::DrillReport;
+use vsup_model::time::Moment;
 
-use super::Action;
-use super::Context;
-use super::alarms::{Alarms, Destination};
+use super::alarms::Alarms;
+use super::call::{Call, Progress};
 use super::patience::Patience;
-use crate::ipsec::rounds::{AttemptId, Rounds};
-use crate::model::alarm::Delivery;
-use crate::model::journal::Kind;
-use crate::model::login::{LoginState, Trial};
-use crate::model::route::{Step, StepError};
-use crate::model::status::DrillReport;
-use crate::model::time::Moment;
+use super::{Action, Context};
+use crate::rounds::Rounds;
 
-/// A sound link can take longer than one round to negotiate and get its lease.
-const WAN_TIMEOUT: Duration = Duration::from_secs(15);
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Drills {
     pub last: Option<DrillReport>,
@@ -31,23 +27,13 @@ pub struct Drills {
     patience: Patience,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 enum Running {
     /// For a check-in to end, or for the pause after a failed try.
     Waiting {
         until: Moment,
     },
-    Connecting {
-        since: Moment,
-    },
-    Sending {
-        id: String,
-    },
-    /// The alarm has got through, or there is no `alarm_url`.
-    Alarmed,
-    LoggingIn(AttemptId),
-    LoginTried(Trial),
-    Failed(StepError),
+    Calling(Call),
 }
 
 impl Drills {
@@ -56,7 +42,7 @@ impl Drills {
     }
 
     pub fn wants_tunnel(&self) -> bool {
-        self.running.as_ref().is_some_and(|running| !matches!(running, Running::Waiting { .. }))
+        matches!(self.running, Some(Running::Calling(_)))
     }
 
     pub fn start(&mut self, now: Moment) {
@@ -69,7 +55,7 @@ impl Drills {
     /// Lets a waiting drill begin its try. No check-in may be under way.
     pub fn take_turn(&mut self, cx: &mut Context, rounds: &mut Rounds, alarms: &mut Alarms) {
         if matches!(self.running, Some(Running::Waiting { until }) if cx.reached(until)) {
-            self.running = Some(Running::Connecting { since: cx.now });
+            self.running = Some(Running::Calling(Call::drill(cx.now)));
             rounds.restart_round(cx.now);
             alarms.retry_now();
         }
@@ -103,20 +89,10 @@ impl Drills {
         Some(self.counted_from? + every?)
     }
 
-    pub fn delivered(&mut self, delivered_id: &str, outcome: &Delivery) {
-        if matches!(&self.running, Some(Running::Sending { id }) if id == delivered_id) {
-            self.running = Some(match outcome {
-                Delivery::Accepted => Running::Alarmed,
-                Delivery::Refused(why) | Delivery::Failed(why) | Delivery::Deferred(why, _) => {
-                    Running::Failed(Step::Alarm.failed(why))
-                }
-            });
-        }
-    }
-
-    pub fn login_tried(&mut self, tunnel: AttemptId, trial: Trial) {
-        if self.running == Some(Running::LoggingIn(tunnel)) {
-            self.running = Some(Running::LoginTried(trial));
+    pub fn call(&mut self) -> Option<&mut Call> {
+        match &mut self.running {
+            Some(Running::Calling(call)) => Some(call),
+            Some(Running::Waiting { .. }) | None => None,
         }
     }
 
@@ -127,53 +103,21 @@ impl Drills {
         alarms: &mut Alarms,
         missing: Option<&StepError>,
     ) {
-        let Some(running) = &self.running else { return };
+        let Some(call) = self.call() else { return };
         let tunnel = rounds.up();
-        let alarm_tested = tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some());
-        let failure = match (running, tunnel) {
-            (Running::Waiting { .. }, _) => return,
-            (Running::Failed(failure), _) => Some(failure.clone()),
-            (Running::LoginTried(trial), _) => trial.failure(),
-            (Running::Connecting { since }, None) => {
-                match missing.cloned().or(rounds.round_failure()) {
-                    Some(error) if error.step == Step::Wan && !cx.reached(*since + WAN_TIMEOUT) => {
-                        return;
-                    }
-                    Some(error) => Some(error),
-                    None => return,
-                }
-            }
-            (Running::Connecting { .. }, Some(tunnel)) if alarm_tested => {
-                let to = Destination::Controller(tunnel.route.controller.key());
-                // The controller gets events in order, so the undelivered ones go first.
-                match alarms.backlog(&to) {
-                    Err(why) => Some(Step::Alarm.failed(why)),
-                    Ok(true) => return,
-                    Ok(false) => {
-                        let id = alarms.send_drill(cx, to, tunnel);
-                        self.running = Some(Running::Sending { id });
-                        return;
-                    }
-                }
-            }
-            (Running::Connecting { .. } | Running::Alarmed, Some(tunnel)) => {
-                cx.act(Action::TryLogin(tunnel.id));
-                self.running = Some(Running::LoggingIn(tunnel.id));
-                return;
-            }
-            (Running::Sending { .. }, Some(_)) => return,
-            (Running::LoggingIn(id), Some(tunnel)) if *id == tunnel.id => return,
-            (Running::Sending { .. } | Running::Alarmed | Running::LoggingIn(_), _) => {
-                Some(Step::Tunnel.failed("the tunnel was lost"))
-            }
+        let why_no_tunnel = missing.cloned().or(rounds.round_failure());
+        let failure = match call.advance(cx, tunnel, why_no_tunnel, alarms) {
+            Progress::Pending | Progress::CheckInIsDue => return,
+            Progress::Done => call.login.as_ref().and_then(Trial::failure),
+            Progress::Failed(failure) => Some(failure),
         };
+        let trial = call.login.take();
         if let Some(failure) = &failure
             && let Some(until) = self.patience.retry_at(cx.now, failure)
         {
             self.running = Some(Running::Waiting { until });
             return cx.wake_at(until);
         }
-        let trial = if let Running::LoginTried(trial) = running { Some(trial) } else { None };
         let text = match &failure {
             Some(StepError { step, cause, .. }) => format!("drill failed at step {step}: {cause}"),
             None => "drill passed".to_owned(),
@@ -184,9 +128,9 @@ impl Drills {
             failure,
             route: tunnel.map(|it| it.route.to_string()),
             management_ip: tunnel.map(|it| it.address),
-            alarm_tested,
-            login: Some(trial.map_or(LoginState::Blocked, Trial::state)),
-            warning: trial.and_then(Trial::warning),
+            alarm_tested: tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some()),
+            login: Some(trial.as_ref().map_or(LoginState::Blocked, Trial::state)),
+            warning: trial.as_ref().and_then(Trial::warning),
         };
         cx.act(Action::DrillEnded(report.clone()));
         *self = Self { last: Some(report), counted_from: Some(cx.now), ..Self::default() };

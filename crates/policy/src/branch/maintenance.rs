@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::Cause;
+use vsup_model::config::Maintenance as Settings;
+use vsup_model::journal::Kind;
+use vsup_model::time::{Moment, WallTime, brief};
 
 use super::Context;
 use super::services::Counted;
 use super::window::Window;
-use crate::config::Maintenance as Settings;
-use crate::model::alarm::Cause;
-use crate::model::journal::Kind;
-use crate::model::time::{Moment, WallTime, brief};
 
 const HOUR: Duration = Duration::from_secs(3600);
 

@@ -6,26 +6,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{AlarmEvent, Cause, Delivery};
+use vsup_model::change::Plan;
+use vsup_model::check_in::{Answer, CheckIn};
+use vsup_model::config::Config;
+use vsup_model::config::service::Service;
+use vsup_model::failure::{Failure, Health};
+use vsup_model::journal::Entry;
+use vsup_model::login::Trial;
+use vsup_model::name::{ServiceName, SnapshotName};
+use vsup_model::notice::Notice;
+use vsup_model::route::{Carrier, Ports, StepError};
+use vsup_model::snapshot::Snapshot;
+use vsup_model::status::DrillReport;
+use vsup_model::unit::UnitReport;
 
 use super::Update;
 use super::alarms::Destination;
 use super::change::{Done, Job};
-use crate::alarm::queue::ConsumerKey;
-use crate::config::Config;
-use crate::config::service::Service;
-use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
-use crate::model::alarm::{AlarmEvent, Cause, Delivery};
-use crate::model::change::Plan;
-use crate::model::check_in::{Answer, CheckIn};
-use crate::model::failure::{Failure, Health};
-use crate::model::journal::Entry;
-use crate::model::login::Trial;
-use crate::model::name::{ServiceName, SnapshotName};
-use crate::model::notice::Notice;
-use crate::model::route::{Carrier, Ports, StepError};
-use crate::model::snapshot::Snapshot;
-use crate::model::status::DrillReport;
-use crate::model::unit::UnitReport;
+use crate::alarm_queue::ConsumerKey;
+use crate::rounds::{AttemptId, Command, InitiatorReport, TunnelEvent};
 
 #[derive(Debug)]
 pub enum Event {
@@ -142,14 +142,14 @@ pub enum Action {
     Exit,
 }
 
-impl From<Report> for Event {
-    fn from(report: Report) -> Self {
+impl From<InitiatorReport> for Event {
+    fn from(report: InitiatorReport) -> Self {
         match report {
-            Report::Tunnel(id, event) => Self::Tunnel(id, event),
-            Report::Disconnected => Self::Disconnected,
-            Report::NetworkGrew => Self::NetworkGrew,
-            Report::WanReady => Self::WanReady,
-            Report::Ports(ports) => Self::Ports(ports),
+            InitiatorReport::Tunnel(id, event) => Self::Tunnel(id, event),
+            InitiatorReport::Disconnected => Self::Disconnected,
+            InitiatorReport::NetworkGrew => Self::NetworkGrew,
+            InitiatorReport::WanReady => Self::WanReady,
+            InitiatorReport::Ports(ports) => Self::Ports(ports),
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Every decision, as a pure state machine: an event and the time go in, actions and the next
-//! deadline come out. No I/O, no clock, no tokio.
+//! Every decision of a branch's supervisor. [`Supervisor`] is the way in.
 
 pub mod alarms;
+mod call;
 pub mod change;
 mod check_in;
 mod connections;
@@ -14,13 +14,14 @@ mod supervisor;
 mod turns;
 mod window;
 
-pub use crate::ipsec::rounds::{Access, AttemptId, TunnelEvent};
 pub use check_in::Update;
 pub use messages::*;
 pub use services::History;
 pub use supervisor::{State, Supervisor};
 
-type Context<'a> = crate::model::policy::Context<'a, Action>;
+pub use crate::rounds::{Access, AttemptId, TunnelEvent};
+
+type Context<'a> = crate::context::Context<'a, Action>;
 
 #[cfg(test)]
 mod tests;

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use crate::ipsec::diagnosis::NO_ANSWER;
-use crate::model::route::{Step, StepError};
-use crate::model::time::Moment;
+use vsup_model::route::{NO_ANSWER, Step, StepError};
+use vsup_model::time::Moment;
 
 const PAUSE: Duration = Duration::from_secs(2);
 /// From the first failure. It outlasts a controller's reload, and gives a slow failure one more try.

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::Access;
-use super::Context;
+use vsup_model::time::Moment;
+
 use super::services::Owners;
-use crate::model::time::Moment;
+use super::{Access, Context};
 
 const TO_COME_UP: Duration = Duration::from_secs(120);
 /// An owner that has been ready this long may well be routing for the host.

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::config::MAX_RESTARTS;
+use vsup_model::time::Moment;
 
 use super::Context;
-use crate::config::MAX_RESTARTS;
-use crate::model::time::Moment;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window(VecDeque<Moment>);

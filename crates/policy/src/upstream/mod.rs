@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::ipsec::rounds::{Access, Command, Report, Rounds, TunnelEvent, Want};
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
-use crate::model::journal::Entry;
-use crate::model::policy::Context;
-use crate::model::retry_limiter::RetryLimiter;
-use crate::model::route::Step;
-use crate::model::snapshot::ControllerKey;
-use crate::model::time::Moment;
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
+use vsup_model::journal::Entry;
+use vsup_model::route::Step;
+use vsup_model::snapshot::ControllerKey;
+use vsup_model::time::Moment;
+
+use crate::context::Context;
+use crate::retry_limiter::RetryLimiter;
+use crate::rounds::{Access, Command, InitiatorReport, Rounds, TunnelEvent, Want};
 
 /// A tunnel that brings nothing in for this long, while alarms wait, is rebuilt.
 const ONE_WAY_AFTER: Duration = Duration::from_secs(180);
@@ -19,7 +20,7 @@ const RETURN_AFTER: Duration = Duration::from_secs(300);
 
 pub enum Event {
     Tick,
-    Initiator(Report),
+    Initiator(InitiatorReport),
     Relayed(Box<AlarmEvent>, Delivery),
 }
 
@@ -43,11 +44,13 @@ pub struct Upstream {
 impl Upstream {
     pub fn handle(&mut self, cx: &mut Context<Action>, event: Event) {
         match event {
-            Event::Tick | Event::Initiator(Report::WanReady) => {}
-            Event::Initiator(Report::Ports(ports)) => self.rounds.set_ports(cx.now, *ports),
-            Event::Initiator(Report::NetworkGrew) => self.retry_limiter.ask(),
-            Event::Initiator(Report::Disconnected) => self.rounds.disconnected(),
-            Event::Initiator(Report::Tunnel(id, event)) => {
+            Event::Tick | Event::Initiator(InitiatorReport::WanReady) => {}
+            Event::Initiator(InitiatorReport::Ports(ports)) => {
+                self.rounds.set_ports(cx.now, *ports)
+            }
+            Event::Initiator(InitiatorReport::NetworkGrew) => self.retry_limiter.ask(),
+            Event::Initiator(InitiatorReport::Disconnected) => self.rounds.disconnected(),
+            Event::Initiator(InitiatorReport::Tunnel(id, event)) => {
                 let came_up = matches!(event, TunnelEvent::Up(_));
                 self.rounds.handle(cx, id, event);
                 self.unanswered_since = None;
@@ -108,3 +111,6 @@ impl From<Entry> for Action {
         Self::Record(entry)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
-use crate::controller::policy::upstream::{Action, Event, Upstream};
-use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::policy::Context;
-use crate::model::route::Step;
-use crate::model::time::{Moment, Now, WallTime};
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_model::route::Step;
+use vsup_model::time::{Moment, Now, WallTime};
+
+use crate::context::Context;
+use crate::rounds::{AttemptId, Command, InitiatorReport, TunnelEvent};
+use crate::upstream::{Action, Event, Upstream};
 
 /// A hub with two controllers, 192.0.2.1 and 192.0.2.2.
 struct Hub {
@@ -38,7 +39,7 @@ impl Hub {
         self.policy.handle(&mut cx, event);
         let told = cx.actions.into_iter().filter_map(|action| match action {
             Action::Tunnel(Command::Connect(attempt)) => {
-                let crate::ipsec::rounds::Attempt { id, route, .. } = *attempt;
+                let crate::rounds::Attempt { id, route, .. } = *attempt;
                 self.attempt = id;
                 Some(format!("connect {}", route.controller.address))
             }
@@ -50,7 +51,7 @@ impl Hub {
 
     fn up(&mut self, second: u64) -> Vec<String> {
         let up = TunnelEvent::Up([10, 255, 64, 1].into());
-        self.tell(second, Event::Initiator(Report::Tunnel(self.attempt, up)))
+        self.tell(second, Event::Initiator(InitiatorReport::Tunnel(self.attempt, up)))
     }
 
     fn relayed(&mut self, second: u64, state: &str, outcome: Delivery) -> Vec<String> {
@@ -74,7 +75,7 @@ fn a_hub_leaves_a_tunnel_that_carries_no_alarm_for_three_minutes() {
 fn a_hub_goes_back_to_a_controller_that_has_missed_a_clear() {
     let mut hub = Hub::connected();
     hub.relayed(1, "raised", Delivery::Accepted);
-    let lost = Report::Tunnel(hub.attempt, TunnelEvent::Down(Step::Tunnel.failed("lost")));
+    let lost = InitiatorReport::Tunnel(hub.attempt, TunnelEvent::Down(Step::Tunnel.failed("lost")));
     assert_eq!(hub.tell(2, Event::Initiator(lost)), ["connect 192.0.2.2"]);
     hub.up(2);
     hub.relayed(3, "raised", Delivery::Accepted);

@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 use reqwest::Client;
 use serde_json::json;
+use vsup_host::sys::clock;
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
+use vsup_model::config::consumers::Http;
 
 use super::with_headers;
-use crate::config::consumers::Http;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
 use crate::net::http;
-use crate::sys::clock;
 
 const ALERTS: &str = "/api/v2/alerts";
 /// An alert resolves at its end time. A silent branch has not recovered, so the end is far off.

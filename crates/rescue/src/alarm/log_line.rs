@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
-use crate::model::alarm::AlarmEvent;
-use crate::model::text::printable;
-use crate::model::time::WallTime;
+use vsup_model::alarm::AlarmEvent;
+use vsup_model::text::printable;
+use vsup_model::time::WallTime;
 
 /// Without its newline.
 pub fn of(event: &AlarmEvent, tenant: &str, received: WallTime) -> String {

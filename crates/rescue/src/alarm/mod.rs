@@ -2,7 +2,6 @@
 
 mod alertmanager;
 pub mod log_line;
-pub mod queue;
 mod syslog;
 mod webhook;
 
@@ -16,16 +15,17 @@ use reqwest::header::{CONTENT_TYPE, DATE, HeaderName, RETRY_AFTER};
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
 use serde::Serialize;
 use tokio::sync::OnceCell;
+use vsup_host::sys::clock;
+use vsup_model::alarm::{AlarmEvent, Delivery, Posted};
+use vsup_model::check_in;
+use vsup_model::check_in::{Answer, CheckIn};
+use vsup_model::config::consumers::{Consumer, Http, Target};
+use vsup_model::endpoint::HttpUrl;
+use vsup_model::time::WallTime;
 
-use crate::config::consumers::{Consumer, Http, Target};
-use crate::model::alarm::{AlarmEvent, Delivery, Posted};
-use crate::model::check_in::{self, Answer, CheckIn};
-use crate::model::endpoint::HttpUrl;
-use crate::model::time::WallTime;
 use crate::net::http;
 use crate::net::namespace::Namespace;
 use crate::net::tunnel_end::TunnelEnd;
-use crate::sys::clock;
 
 /// Random for each run of vsup, so that a controller can tell two boxes apart.
 pub const INSTANCE_HEADER: &str = "vsup-instance";

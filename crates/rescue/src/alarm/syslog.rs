@@ -8,10 +8,10 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixDatagram;
 use tokio::time::timeout;
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Severity};
+use vsup_model::config::consumers::Syslog;
+use vsup_model::text::printable;
 
-use crate::config::consumers::Syslog;
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Severity};
-use crate::model::text::printable;
 use crate::net;
 
 /// Its socket takes only the traditional format, and `/dev/log` is a link to it.

@@ -5,10 +5,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use reqwest::RequestBuilder;
 use ring::hmac;
-
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::snapshot::Psk;
-use crate::sys::clock;
+use vsup_host::sys::clock;
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_model::snapshot::Psk;
 
 /// Each try is signed anew, since receivers refuse an old timestamp.
 pub async fn send(

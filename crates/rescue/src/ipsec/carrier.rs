@@ -6,11 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
+use vsup_model::endpoint::HostPort;
+use vsup_model::route;
+use vsup_model::route::Way;
 
 use super::stream::Framed;
 use super::swanctl::Ends;
-use crate::model::endpoint::HostPort;
-use crate::model::route::{self, Way};
 use crate::net::{Stream, http, tls};
 use crate::wan::path::Path;
 use crate::wan::tcp;

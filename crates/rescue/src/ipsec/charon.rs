@@ -8,19 +8,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
+use vsup_host::process::{Child, Identity, Launch, Reaper, find_program};
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PRIVATE};
+use vsup_model::config::command::Command;
+use vsup_model::config::{Esp, Tunnel};
+use vsup_model::text::fingerprint;
 
 use super::settings::Section;
-use super::vici::{self, Vici};
-use super::xfrm;
-use crate::config::command::Command;
-use crate::config::{Esp, Tunnel};
-use crate::model::text::fingerprint;
+use super::vici::Vici;
+use super::{vici, xfrm};
 use crate::net::namespace::Namespace;
-use crate::process::{Child, Identity, Launch, Reaper, find_program};
-use crate::store::atomic::{self, Durability, PRIVATE};
 use crate::wan::netlink::Table;
 
-const TEMPLATE: &str = include_str!("../../swanctl/strongswan.conf.in");
+const TEMPLATE: &str = include_str!("../../../../swanctl/strongswan.conf.in");
 /// charon passes over those that its build lacks, unless marked with `!`.
 /// x509 goes before openssl, whose parser leaves out a certificate's constraints.
 const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm pem pkcs1 pkcs8 \
@@ -62,7 +63,7 @@ pub struct Profile {
 
 /// All that a later vsup needs to adopt a charon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct CharonRecord {
     pub process: Identity,
     pub socket: PathBuf,
     pub esp: EspIn,
@@ -70,7 +71,7 @@ pub struct Record {
 
 pub struct Charon {
     pub child: Child,
-    pub record: Record,
+    pub record: CharonRecord,
 }
 
 pub fn find(settings: &Tunnel) -> Result<PathBuf> {
@@ -156,10 +157,10 @@ impl Charon {
         launch.set("STRONGSWAN_CONF", &dir.config().to_string_lossy());
         let (child, _) = launch.spawn(reaper, &Command::new(program.to_string_lossy(), &[]))?;
         let process = child.identity().context("cannot read /proc")?;
-        Ok(Self { child, record: Record { process, socket: dir.socket(), esp: dir.esp } })
+        Ok(Self { child, record: CharonRecord { process, socket: dir.socket(), esp: dir.esp } })
     }
 
-    pub fn adopt(reaper: &Reaper, record: Record) -> Option<Self> {
+    pub fn adopt(reaper: &Reaper, record: CharonRecord) -> Option<Self> {
         let mut child = Child::adopt(reaper, &record.process)?;
         // With its config it has lost its socket, and nothing can talk to it again.
         if !record.socket.with_file_name(CONFIG).exists() {

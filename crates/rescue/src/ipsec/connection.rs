@@ -8,16 +8,16 @@ use anyhow::Result;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
+use vsup_host::sys::clock;
+use vsup_model::route::{Step, StepError};
+use vsup_model::snapshot::Credential;
 
 use super::charon::Charon;
-use super::diagnosis;
-use super::sa::{self, Sa};
+use super::sa::Sa;
 use super::settings::Section;
 use super::swanctl::{CHILD, CONNECTION, Swanctl};
 use super::vici::Vici;
-use crate::model::route::{Step, StepError};
-use crate::model::snapshot::Credential;
-use crate::sys::clock;
+use super::{diagnosis, sa};
 
 const MAX_LOG_LINES: usize = 256;
 

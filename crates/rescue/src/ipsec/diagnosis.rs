@@ -1,11 +1,10 @@
 //! Reads the cause of a failed attempt from charon's log, since its error is always the same.
 
-use crate::model::route::{Refusal, Step, StepError};
-use crate::model::snapshot::Credential;
-use crate::model::time::WallTime;
+use vsup_model::route::{NO_ANSWER, Refusal, Step, StepError};
+use vsup_model::snapshot::Credential;
+use vsup_model::time::WallTime;
 
 pub const RECEIVED: &str = "received packet";
-pub const NO_ANSWER: &str = "no answer from the controller";
 
 const BEYOND_CONSTRAINTS: &str =
     "authentication failed: the controller's certificate breaks its authority's constraints";

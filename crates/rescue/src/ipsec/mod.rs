@@ -8,8 +8,6 @@ pub mod initiator;
 mod packet_probe;
 pub mod relay;
 mod revocation;
-pub mod rounds;
-pub mod route_list;
 pub mod sa;
 pub mod settings;
 pub mod sockets;

@@ -13,9 +13,9 @@ use reqwest::{Method, StatusCode};
 use socket2::{Protocol, SockRef, Type};
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, sleep, timeout};
+use vsup_model::endpoint::HttpUrl;
+use vsup_model::snapshot::Controller;
 
-use crate::model::endpoint::HttpUrl;
-use crate::model::snapshot::Controller;
 use crate::net::http;
 use crate::net::tunnel_end::TunnelEnd;
 use crate::wan::netlink::PacketSize;

@@ -10,11 +10,11 @@ use futures_util::future::select_all;
 use serde::{Deserialize, Serialize};
 use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
+use vsup_host::process::helper::Job;
+use vsup_model::route::Way;
 
 use super::carrier::{Candidate, Carrier, IKE_PORT, NAT_T_PORT, NON_ESP_MARKER};
-use crate::model::route::Way;
 use crate::net::namespace::Namespace;
-use crate::process::helper::Job;
 use crate::wan::udp;
 
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);

@@ -8,6 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::writer::Writer;
+use vsup_model::endpoint::HttpUrl;
 use x509_cert::Certificate;
 use x509_cert::crl::CertificateList;
 use x509_cert::der::{Decode, pem};
@@ -16,10 +19,7 @@ use x509_cert::ext::pkix::name::{DistributionPointName, GeneralName};
 
 use super::settings::Section;
 use super::vici::Vici;
-use crate::model::endpoint::HttpUrl;
 use crate::net::http;
-use crate::store::sealed::{Format, Sealed};
-use crate::store::writer::Writer;
 
 const FORMAT: Format = Format { kind: "crls", version: 1 };
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -135,5 +135,5 @@ fn revokes(list: &CertificateList, certificate: &Certificate) -> bool {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<BTreeMap<String, List>>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, BTreeMap<String, List>);
 }

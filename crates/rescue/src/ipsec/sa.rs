@@ -6,7 +6,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Section;
-use super::vici::{self, Vici};
+use super::vici;
+use super::vici::Vici;
 
 /// An established IKE SA with an installed child and a virtual IP: a tunnel that is up.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -95,7 +95,7 @@ fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the stream does not carry IKE")
 }
 
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     let packets = |piece: usize| {
         let (mut received, mut packets) = (Vec::new(), Vec::new());

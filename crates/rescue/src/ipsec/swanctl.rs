@@ -4,14 +4,15 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PRIVATE};
+use vsup_model::snapshot::{Certificate, Controller, Credential, Psk, Snapshot};
+use vsup_model::text::MASK;
 
 use super::settings::{Section, Value};
 use super::vici::Vici;
-use crate::model::snapshot::{Certificate, Controller, Credential, Psk, Snapshot};
-use crate::model::text::MASK;
-use crate::store::atomic::{self, Durability, PRIVATE};
 
-const TEMPLATE: &str = include_str!("../../swanctl/branch.conf.in");
+const TEMPLATE: &str = include_str!("../../../../swanctl/branch.conf.in");
 pub const CONNECTION: &str = "vsup";
 pub const CHILD: &str = "management";
 /// Far above the numbers that a system charon hands out.

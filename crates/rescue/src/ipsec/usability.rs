@@ -8,16 +8,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use vsup_host::process::{Launch, Reaper};
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::{Esp, Tunnel};
+use vsup_model::snapshot::{Credential, Snapshot};
 
-use super::charon::{self, Charon, ConfigDir, EspIn, Profile};
+use super::charon::{Charon, ConfigDir, EspIn, Profile};
 use super::settings::Section;
 use super::swanctl::{REQID, Secrets, Swanctl};
 use super::vici::Vici;
-use super::xfrm;
-use crate::config::{Esp, Tunnel};
-use crate::model::snapshot::{Credential, Snapshot};
-use crate::net::namespace::{self, Namespace};
-use crate::process::{Launch, Reaper};
+use super::{charon, xfrm};
+use crate::net::namespace;
+use crate::net::namespace::Namespace;
 use crate::wan::netlink::Table;
 
 const TABLE: Table = Table { id: 8479, priority: 214 };
@@ -42,6 +44,36 @@ pub struct Verdict {
     /// Why it can never connect.
     pub unusable: Option<String>,
     pub warnings: Vec<String>,
+}
+
+/// For `vsup check`. Fails if no tunnel can come up with one of `snapshots`, or with any at all.
+/// Returns warnings.
+pub fn require_usable(
+    config: &Path,
+    settings: &Tunnel,
+    snapshots: &[(String, &Snapshot)],
+    uses_certificates: bool,
+) -> Result<Vec<String>, InvalidFile> {
+    let invalid = |why| InvalidFile::new(config, None, why);
+    let unnamed: Vec<_> = snapshots.iter().map(|(_, snapshot)| *snapshot).collect();
+    let examined = vsup_host::sys::run_daemon(async {
+        examine_with(&Reaper::start()?, settings, &unnamed, uses_certificates).await
+    });
+    let findings = match examined {
+        Ok(findings) => findings,
+        Err(error) if error.is::<NeedsRoot>() => return Ok(vec![error.to_string()]),
+        Err(error) => return Err(invalid(format!("no tunnel can come up: {error:#}"))),
+    };
+    let mut warnings = Vec::new();
+    for ((name, _), verdict) in snapshots.iter().zip(findings.snapshots) {
+        if let Some(why) = verdict.unusable {
+            return Err(invalid(format!("{name} can never connect: {why}")));
+        }
+        warnings.extend(verdict.warnings.iter().map(|warning| format!("{name}: {warning}")));
+    }
+    findings
+        .no_esp
+        .map_or(Ok(warnings), |why| Err(invalid(format!("no tunnel can come up: {why}"))))
 }
 
 /// Fails if charon is missing, does not start or lacks what every tunnel needs, and with [`NeedsRoot`].

@@ -125,6 +125,8 @@ impl Vici {
     }
 
     async fn send(&mut self, kind: u8, name: &str, message: &Section) -> Result<()> {
+        // Only the name, since the message may hold a key.
+        tracing::debug!(request = name, "asking charon");
         let mut packet = Vec::new();
         put_name(&mut packet, kind, name)?;
         encode(message, &mut packet)?;

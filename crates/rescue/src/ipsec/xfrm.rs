@@ -12,7 +12,8 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::sys::socket::{self, MsgFlags, sockopt};
 
-use crate::net::namespace::{self, Namespace};
+use crate::net::namespace;
+use crate::net::namespace::Namespace;
 use crate::wan::netlink::TcpService;
 
 const NEW_SA: u16 = 0x10;
@@ -235,9 +236,9 @@ impl Xfrm {
         namespace: Option<&Namespace>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let fd = namespace::within(namespace, crate::sys::fd::xfrm_socket)?;
+        let fd = namespace::within(namespace, vsup_host::sys::fd::xfrm_socket)?;
         socket::setsockopt(&fd, sockopt::ReceiveTimeout, &nix::sys::time::TimeVal::new(5, 0))?;
-        crate::store::off_loop(move || work(&Self(fd))).await
+        vsup_host::store::off_loop(move || work(&Self(fd))).await
     }
 
     fn sas(&self, reqids: &RangeInclusive<u32>) -> Result<Vec<Vec<u8>>> {

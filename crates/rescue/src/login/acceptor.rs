@@ -13,17 +13,18 @@ use anyhow::{Context, Result};
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::net::{TcpListener, TcpStream, unix::pipe};
+use tokio::net::unix::pipe;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+use vsup_host::process::helper::Job;
+use vsup_host::process::{Identity, Launch, Reaper};
+use vsup_model::config::command::Command;
+use vsup_model::login::Keys;
 
 use super::key_pair::KeyPair;
 use super::{private_root, shell};
-use crate::config::command::Command;
-use crate::model::login::Keys;
-use crate::process::helper::Job;
-use crate::process::{Identity, Launch, Reaper};
 
 /// Exists only in the helper's mount namespace.
 pub const DIRECTORY: &str = "/etc/vsup-login";
@@ -47,7 +48,7 @@ pub struct Acceptor {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Report {
+pub enum LoginReport {
     LoggedIn {
         from: SocketAddr,
         fingerprint: String,
@@ -62,7 +63,7 @@ pub enum Report {
 impl Job for Acceptor {
     const NAME: &str = "vsup-login";
     const VARIABLE: &str = "VSUP_LOGIN";
-    type Report = Report;
+    type Report = LoginReport;
 
     async fn run(self) -> Result<()> {
         let listener =
@@ -101,7 +102,10 @@ impl Job for Acceptor {
                     let (reaper, sshd) = (reaper.clone(), sshd.clone());
                     sessions.spawn_local(async move {
                         if let Err(error) = session(&reaper, &sshd, (stream, from), startup).await {
-                            Self::report(Report::NoLogin { from, reason: format!("{error:#}") });
+                            Self::report(LoginReport::NoLogin {
+                                from,
+                                reason: format!("{error:#}"),
+                            });
                         }
                     });
                 }
@@ -191,7 +195,7 @@ async fn session(
         };
         if let Some(fingerprint) = accepted_key(&line).filter(|_| startup.take().is_some()) {
             let sshd = child.identity();
-            Acceptor::report(Report::LoggedIn { from, fingerprint: fingerprint.into(), sshd });
+            Acceptor::report(LoginReport::LoggedIn { from, fingerprint: fingerprint.into(), sshd });
         }
         last_words = line.trim().chars().take(200).collect();
     }

@@ -10,17 +10,18 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use nix::fcntl::OFlag;
 use socket2::{Domain, Socket, Type};
 use tokio::io::AsyncReadExt;
-use tokio::net::{TcpSocket, unix::pipe};
+use tokio::net::TcpSocket;
+use tokio::net::unix::pipe;
 use tokio::time::{sleep, timeout};
+use vsup_host::process::Launch;
+use vsup_model::config::command::Command;
+use vsup_model::failure::Exit;
+use vsup_model::login::Trial;
 
 use super::acceptor::{CONFIG, DIRECTORY, DRILL_KEYS, write_private};
 use super::key_pair::KeyPair;
 use super::{AcceptorState, Context, Offer, RescueLogin, Wanted, ssh_options};
-use crate::config::command::Command;
-use crate::model::failure::Exit;
-use crate::model::login::Trial;
 use crate::net::namespace;
-use crate::process::Launch;
 use crate::wan::rescue_namespace::{PROBE_PORTS, RescueNamespace};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);

@@ -83,7 +83,7 @@ pub fn option(hub: IpAddr, branch: IpAddr) -> Result<String> {
 }
 
 pub fn proxy_option(command: &[&str]) -> String {
-    let words: Vec<_> = command.iter().map(|word| crate::model::text::shell_word(word)).collect();
+    let words: Vec<_> = command.iter().map(|word| vsup_model::text::shell_word(word)).collect();
     // ssh expands `%` before its shell reads the line.
     format!("-oProxyCommand={}", words.join(" ").replace('%', "%%"))
 }
@@ -110,7 +110,7 @@ pub fn pass_standard_streams(
     stream.set_nodelay(true)?;
     beyond.iter().try_for_each(|branch| stream.write_all(format!("{branch}\n").as_bytes()))?;
     let sending = stream.try_clone()?;
-    crate::sys::spawn_thread("jump", move || {
+    vsup_host::sys::spawn_thread("jump", move || {
         let _ = copy(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
     })?;
     Ok(copy(stream, io::stdout())?)

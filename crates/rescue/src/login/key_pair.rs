@@ -5,9 +5,8 @@ use ring::signature::{Ed25519KeyPair, KeyPair as _};
 use serde::{Deserialize, Serialize};
 use ssh_key::private::Ed25519Keypair;
 use ssh_key::{LineEnding, PrivateKey};
-
-use crate::model::login::Key;
-use crate::model::text::Secret;
+use vsup_model::login::Key;
+use vsup_model::text::Secret;
 
 /// Both halves, as OpenSSH writes them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

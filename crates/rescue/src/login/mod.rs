@@ -19,28 +19,28 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use acceptor::Acceptor;
+use acceptor::LoginReport;
 use anyhow::{Context as _, Result};
+use key_pair::KeyPair;
 use nix::sys::signal::{SIGKILL, SIGTERM};
+use open_logins::{OpenLogin, OpenLogins};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_local};
+use vsup_host::logging::output::Output;
+use vsup_host::logging::warnings::Warnings;
+use vsup_host::process::helper::Helper;
+use vsup_host::process::{Identity, Reaper, find_program};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::writer::Writer;
+use vsup_host::sys::clock;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::login::{Key, Login, Port, Server};
 
-use crate::config::dirs::Dirs;
-use crate::logging::output::Output;
-use crate::logging::warnings::Warnings;
-use crate::model::journal::{Entry, Kind};
-use crate::model::login::{Key, Login, Port, Server};
-use crate::process::helper::Helper;
-use crate::process::{Identity, Reaper, find_program};
-use crate::store::sealed::{Format, Sealed};
-use crate::store::writer::Writer;
-use crate::sys::clock;
 use crate::wan::rescue_namespace::RescueNamespace;
-pub use acceptor::Acceptor;
-use acceptor::Report;
-use key_pair::KeyPair;
-use open_logins::{OpenLogin, OpenLogins};
 
 const RECORD: Format = Format { kind: "login", version: 1 };
 const HOST_KEY: Format = Format { kind: "host-key", version: 1 };
@@ -78,7 +78,7 @@ enum Wanted {
 
 /// What the next vsup adopts the acceptor from.
 #[derive(Clone, Serialize, Deserialize)]
-struct Record {
+struct AcceptorRecord {
     process: Identity,
     address: SocketAddr,
     acceptor: Acceptor,
@@ -86,12 +86,12 @@ struct Record {
 
 enum AcceptorState {
     Stopped,
-    Running(Record),
+    Running(AcceptorRecord),
     Failed(String),
 }
 
 impl AcceptorState {
-    fn record(&self) -> Option<&Record> {
+    fn record(&self) -> Option<&AcceptorRecord> {
         let Self::Running(record) = self else { return None };
         Some(record)
     }
@@ -124,7 +124,7 @@ impl RescueLogin {
     /// Must come before the first yield, which lets the reaper run.
     pub fn start(program: Program) -> Self {
         let record_file = Sealed::for_this_boot(RECORD, &program.dirs.run.join("login"));
-        let record = record_file.read::<Record>().ok().flatten();
+        let record = record_file.read::<AcceptorRecord>().ok().flatten();
         let helper = record.as_ref().and_then(|it| Helper::adopt(&program.reaper, &it.process));
         let host_key = record.as_ref().map(|it| it.acceptor.host_key.clone()).into();
         let adopted = record.filter(|_| helper.is_some());
@@ -243,7 +243,8 @@ impl Context {
             Wanted::Serving(offer) => {
                 let address = SocketAddr::new(offer.address, offer.login.port.get());
                 let (rescue, acceptor) = self.settings(offer)?;
-                let is_same = |it: &Record| it.address == address && it.acceptor == acceptor;
+                let is_same =
+                    |it: &AcceptorRecord| it.address == address && it.acceptor == acceptor;
                 if !(is_adopted && self.state.borrow().record().is_some_and(is_same)) {
                     self.stop(helper, SIGKILL).await;
                     let listener = listen(rescue, address).await?;
@@ -252,7 +253,7 @@ impl Context {
                         &acceptor,
                         OwnedFd::from(listener).into(),
                     )?;
-                    let record = Record {
+                    let record = AcceptorRecord {
                         process: helper.insert(started).process.clone(),
                         address,
                         acceptor,
@@ -312,10 +313,10 @@ impl Context {
         Ok(key)
     }
 
-    fn log(&self, report: Report) {
+    fn log(&self, report: LoginReport) {
         let (from, fingerprint, sshd) = match report {
-            Report::LoggedIn { from, fingerprint, sshd } => (from.ip(), fingerprint, sshd),
-            Report::NoLogin { from, reason } => {
+            LoginReport::LoggedIn { from, fingerprint, sshd } => (from.ip(), fingerprint, sshd),
+            LoginReport::NoLogin { from, reason } => {
                 return tracing::info!("no rescue login from {}: {reason}", from.ip());
             }
         };
@@ -377,6 +378,6 @@ pub async fn listen(
 
 #[test]
 fn samples_open_whole() {
-    RECORD.assert_samples_open_whole::<Record>();
-    HOST_KEY.assert_samples_open_whole::<KeyPair>();
+    vsup_testing::assert_samples_open_whole!(RECORD, AcceptorRecord);
+    vsup_testing::assert_samples_open_whole!(HOST_KEY, KeyPair);
 }

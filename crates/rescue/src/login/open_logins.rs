@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-
-use crate::process::Identity;
-use crate::store::sealed::{Format, Sealed};
+use vsup_host::process::Identity;
+use vsup_host::store::sealed::{Format, Sealed};
 
 const FORMAT: Format = Format { kind: "logins", version: 1 };
 
@@ -70,5 +69,5 @@ impl OpenLogins {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Vec<OpenLogin>>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Vec<OpenLogin>);
 }

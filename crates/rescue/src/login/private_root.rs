@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::mount::{MsFlags, mount};
-
-use crate::config::{MAX_BYTES, input};
-use crate::store::atomic::{self, Durability, PUBLIC};
-use crate::store::blocking::one_at_a_time;
-use crate::sys::devices;
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PUBLIC};
+use vsup_host::store::blocking::one_at_a_time;
+use vsup_host::sys::devices;
+use vsup_model::config::{MAX_BYTES, input};
 
 /// Where the box's own directories are still to be found.
 const BOX: &str = "/dev/.box";

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::config::command::Command;
-use crate::process::{Launch, Reaper, find_program};
+use vsup_host::process::{Launch, Reaper, find_program};
+use vsup_model::config::command::Command;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_OUTPUT_BYTES: u64 = 4096;

@@ -8,8 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use nix::sched::{CloneFlags, setns};
-
-use crate::process::{PATH, find_program};
+use vsup_host::process::{PATH, find_program};
 
 /// Names the box's mount namespace.
 const VARIABLE: &str = "VSUP_LOGIN_MOUNTS";

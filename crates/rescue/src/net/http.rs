@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::{Certificate, Client, ClientBuilder};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use vsup_model::config::{MAX_BYTES, input};
+use vsup_model::endpoint::{HostPort, HttpUrl};
 
 use super::Stream;
-use crate::config::{MAX_BYTES, input};
-use crate::model::endpoint::{HostPort, HttpUrl};
 
 pub const USER_AGENT: &str = concat!("vsup/", env!("CARGO_PKG_VERSION"));
 
@@ -24,7 +24,7 @@ pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
         // Loading the system's authorities fails on an appliance that has none.
         return builder.tls_certs_only([]).build().map_err(cause);
     }
-    crate::store::off_loop(move || match options.ca {
+    vsup_host::store::off_loop(move || match options.ca {
         Some(path) => builder.tls_certs_only(authorities(&path)?).build().map_err(cause),
         None => builder.build().map_err(cause).context("cannot load the system's authorities"),
     })

@@ -11,8 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UdpSocket};
-
-use crate::model::endpoint::{Host, HostPort};
+use vsup_model::endpoint::{Host, HostPort};
 
 /// As RFC 8305 recommends.
 const STAGGER: std::time::Duration = std::time::Duration::from_millis(250);

@@ -9,9 +9,9 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
+use vsup_model::endpoint::Host;
 
 use super::Stream;
-use crate::model::endpoint::Host;
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but keeps the binary small")]
 pub fn provider() -> CryptoProvider {

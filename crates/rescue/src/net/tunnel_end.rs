@@ -16,10 +16,10 @@ use socket2::{Domain, Protocol, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use url::{Position, Url};
+use vsup_host::store::off_loop;
 
-use super::namespace::{self, Namespace};
-use super::{Stream, http, tls};
-use crate::store::off_loop;
+use super::namespace::Namespace;
+use super::{Stream, http, namespace, tls};
 
 /// A hub may run the supervisor too, and the kernel tells their policies apart by these bits.
 /// Every socket has both.

@@ -2,12 +2,11 @@
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use vsup_model::config::input;
+use vsup_model::config::yaml::Mistake;
+use vsup_model::snapshot::Certificate;
+use vsup_model::time::WallTime;
 use x509_cert::der::{Decode, pem};
-
-use crate::config::input;
-use crate::config::yaml::Mistake;
-use crate::model::snapshot::Certificate;
-use crate::model::time::WallTime;
 
 pub fn bundle(cert: Vec<u8>, key: Vec<u8>, ca: Vec<u8>) -> Result<Certificate, Mistake> {
     let own = chain(cert).map_err(|it| it.at("cert"))?;

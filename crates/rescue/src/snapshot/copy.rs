@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::Value;
-
-use crate::model::snapshot::{Credential, Snapshot};
-use crate::model::text::fingerprint;
+use vsup_model::snapshot::{Credential, Snapshot};
+use vsup_model::text::fingerprint;
 
 /// One more field beside the snapshot's own, which a release that does not know it passes over.
 const REVISION: &str = "revision";

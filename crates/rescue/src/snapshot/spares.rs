@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::unistd::AccessFlags;
+use vsup_host::store::atomic::{Durability, PRIVATE};
+use vsup_host::store::sealed::Sealed;
+use vsup_host::store::{atomic, freeze};
+use vsup_model::config::dirs::Dirs;
+use vsup_model::name::SnapshotName;
 
 use super::copy::StoredCopy;
 use super::store::FORMAT;
-use crate::config::dirs::Dirs;
-use crate::model::name::SnapshotName;
-use crate::store::atomic::{self, Durability, PRIVATE};
-use crate::store::freeze;
-use crate::store::sealed::Sealed;
 
 pub const SUFFIX: &str = ".c";
 

@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
+use vsup_host::store::atomic::Durability;
+use vsup_host::store::sealed::{COPY_SUFFIXES, Format, Sealed};
+use vsup_host::store::{atomic, lock, locked, mounts};
+use vsup_model::config::dirs::Dirs;
+use vsup_model::name::SnapshotName;
+use vsup_model::snapshot::Snapshot;
 
 use super::copy::StoredCopy;
-use super::spares::{self, Spares};
-use crate::config::dirs::Dirs;
-use crate::model::name::SnapshotName;
-use crate::model::snapshot::Snapshot;
-use crate::store::atomic::{self, Durability};
-use crate::store::sealed::{COPY_SUFFIXES, Format, Sealed};
-use crate::store::{lock, locked, mounts};
+use super::spares;
+use super::spares::Spares;
 
 pub(super) const FORMAT: Format = Format { kind: "snapshot", version: 1 };
 
@@ -284,5 +285,5 @@ fn names_in(dir: &Path, suffixes: &[&str]) -> Result<BTreeSet<SnapshotName>> {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<StoredCopy>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, StoredCopy);
 }

@@ -1,3 +1,6 @@
+use vsup_model::config::snapshot_rules::warnings;
+use vsup_model::snapshot::Credential;
+
 use super::*;
 
 const SNAPSHOT: &str = "\

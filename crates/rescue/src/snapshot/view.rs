@@ -3,14 +3,13 @@
 use std::num::NonZeroU16;
 
 use serde::Serialize;
-
-use crate::model::check_in::Interval;
-use crate::model::endpoint::{Host, Subnet};
-use crate::model::login::Login;
-use crate::model::name::Label;
-use crate::model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot, Wan};
-use crate::model::text::MASK;
-use crate::model::time::WallTime;
+use vsup_model::check_in::Interval;
+use vsup_model::endpoint::{Host, Subnet};
+use vsup_model::login::Login;
+use vsup_model::name::Label;
+use vsup_model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot, Wan};
+use vsup_model::text::MASK;
+use vsup_model::time::WallTime;
 
 #[derive(Serialize)]
 pub struct View {

@@ -4,23 +4,22 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use vsup_model::check_in::Interval;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::config::snapshot_rules::{
+    MAX_ENTRIES, MAX_KEY_FILE_BYTES, check_networks, check_wan, key_file,
+};
+use vsup_model::config::yaml::{Mistake, OneOrMore};
+use vsup_model::config::{input, yaml};
+use vsup_model::endpoint::{Host, HttpUrl, Subnet};
+use vsup_model::login::Login;
+use vsup_model::name::Label;
+use vsup_model::snapshot::{Controller, Credential, Identity, Proposals, Psk, Snapshot, Wan};
+use vsup_model::text::{MASK, Secret};
 
 use super::certificates;
-use crate::config::input::{self, InvalidFile};
-use crate::config::yaml::{self, Mistake, OneOrMore};
-use crate::model::check_in::Interval;
-use crate::model::endpoint::{Host, HttpUrl, Subnet};
-use crate::model::login::Login;
-use crate::model::name::Label;
-use crate::model::snapshot::{
-    Controller, Credential, Identity, Proposals, Psk, Snapshot, Wan, WanAddress,
-};
-use crate::model::text::{MASK, Secret};
 
 const MASKED: &str = "this is a masked key; fill in the real one";
-const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
-/// More would make a round longer than anyone waits.
-pub const MAX_ENTRIES: usize = 16;
 
 /// Key files are found relative to the snapshot.
 pub fn parse(path: &Path, text: &str) -> Result<Snapshot, InvalidFile> {
@@ -59,9 +58,9 @@ struct AuthFile {
 #[serde(deny_unknown_fields)]
 struct ControllerFile {
     address: Host,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     port: Option<NonZeroU16>,
-    #[serde(default, deserialize_with = "crate::model::text::unquoted")]
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     tls_port: Option<NonZeroU16>,
     id: Identity,
     subnets: OneOrMore<Subnet>,
@@ -147,18 +146,6 @@ fn text_key(key: &Secret) -> Result<Psk, Mistake> {
     Psk::new(key.reveal().into()).map_err(Mistake::new)
 }
 
-pub fn key_file(path: &Path) -> Result<Psk, InvalidFile> {
-    let key = as_typed(input::read_bytes(path, MAX_KEY_FILE_BYTES)?);
-    Psk::new(key).map_err(|problem| InvalidFile::new(path, None, problem))
-}
-
-/// A text key loses what the editor added. A binary one is taken whole.
-fn as_typed(bytes: Vec<u8>) -> Vec<u8> {
-    let (text, malformed) = input::decode(&bytes);
-    let binary = malformed || text.contains(|c: char| c.is_control() && !c.is_whitespace());
-    if binary { bytes } else { text.trim_end_matches(['\r', '\n']).into() }
-}
-
 impl ControllerFile {
     fn validate(self, own_id: &Identity, credential: &Credential) -> Result<Controller, Mistake> {
         let remote_psk = self.remote_psk.as_ref().map(text_key).transpose();
@@ -183,37 +170,4 @@ impl ControllerFile {
 
 pub fn check_controller(controller: &Controller) -> Result<(), Mistake> {
     check_networks(&controller.subnets, controller.alarm_url.as_ref())
-}
-
-pub fn check_networks(subnets: &[Subnet], alarm_url: Option<&HttpUrl>) -> Result<(), Mistake> {
-    let Some(first) = subnets.first() else {
-        return Err(Mistake::new("list at least one, such as 10.255.0.0/24").at("subnets"));
-    };
-    if subnets.iter().any(|it| it.0.addr().is_ipv4() != first.0.addr().is_ipv4()) {
-        let fix = "a branch has one management IP; list only IPv4 or only IPv6 networks";
-        return Err(Mistake::new(fix).at("subnets"));
-    }
-    let inside = |address| subnets.iter().any(|subnet| subnet.0.contains(&address));
-    if alarm_url.is_some_and(|url| !url.address().is_some_and(inside)) {
-        let fix = "alarms never leave the tunnel; use an IP address within subnets";
-        return Err(Mistake::new(fix).at("alarm_url"));
-    }
-    Ok(())
-}
-
-pub fn check_wan(wan: &Wan) -> Result<(), Mistake> {
-    if wan.vlan.is_some_and(|vlan| !(1..=4094).contains(&vlan)) {
-        return Err(Mistake::new("write a number from 1 to 4094").at("vlan"));
-    }
-    let fix = match (wan.address, wan.gateway) {
-        (WanAddress::Dhcp, Some(gateway)) if gateway.is_ipv6() => "DHCP is for IPv4; remove it",
-        (WanAddress::Static(own), Some(gateway)) if own.addr().is_ipv4() != gateway.is_ipv4() => {
-            "address and gateway must both be IPv4, or both IPv6"
-        }
-        (WanAddress::Static(own), Some(gateway)) if own.addr() == gateway => {
-            "this is the branch's own address; give the router's"
-        }
-        _ => return Ok(()),
-    };
-    Err(Mistake::new(fix).at("gateway"))
 }

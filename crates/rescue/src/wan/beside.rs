@@ -14,16 +14,17 @@ use nix::sys::socket::{self, LinkAddr, MsgFlags};
 use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use vsup_host::sys::fd;
 
-use super::frames::{self, Frame, Mac, Received};
+use super::frames;
+use super::frames::{Frame, Mac, Received};
 use super::path::NextHop;
-use crate::sys::fd;
 
 /// Enough for the fragments of one IKE message.
 const MAX_WAITING: usize = 16;
 const PROBE_WAIT: Duration = Duration::from_millis(100);
 
-pub struct Beside {
+pub struct BypassSocket {
     socket: AsyncFd<OwnedFd>,
     pub local: SocketAddr,
     next_hop: NextHop,
@@ -34,7 +35,7 @@ pub struct Beside {
     buffer: Vec<u8>,
 }
 
-impl Beside {
+impl BypassSocket {
     pub fn open(local: SocketAddr, next_hop: NextHop) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
         socket.attach_filter(&filter(local.port()))?;
@@ -139,7 +140,7 @@ pub async fn is_taken(link: u32, address: IpAddr) -> bool {
 
 /// Whether a neighbour answers ARP or neighbour discovery. `None` if it cannot be asked.
 pub async fn answers(local: IpAddr, neighbour: NextHop) -> Option<bool> {
-    let mut beside = Beside::open((local, 0).into(), neighbour).ok()?;
+    let mut beside = BypassSocket::open((local, 0).into(), neighbour).ok()?;
     for _ in 0..2 {
         beside.ask_for_next_hop();
         let _ = tokio::time::timeout(PROBE_WAIT, beside.receive()).await;

@@ -11,10 +11,10 @@ use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, Split};
 use tokio::net::unix::pipe;
+use vsup_host::process::{Identity, Launch, Reaper, find_program};
+use vsup_model::config::command::Command;
 
 use super::netlink::Link;
-use crate::config::command::Command;
-use crate::process::{Identity, Launch, Reaper, find_program};
 
 const HOOK_VARIABLE: &str = "VSUP_DHCP_HOOK";
 const LEASE_PREFIX: &str = "vsup-lease ";
@@ -122,7 +122,7 @@ pub fn hook_output() -> Option<String> {
 }
 
 /// The input is the variables, one on each line.
-#[cfg(any(test, feature = "fuzz"))]
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let value =

@@ -13,13 +13,13 @@ use futures_util::{FutureExt, StreamExt};
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
 use tokio::time::{Instant, timeout, timeout_at};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::writer::Writer;
+use vsup_model::endpoint::{Host, HostPort};
 
 use super::path;
 use super::udp::Udp;
-use crate::model::endpoint::{Host, HostPort};
 use crate::net;
-use crate::store::sealed::{Format, Sealed};
-use crate::store::writer::Writer;
 
 const FORMAT: Format = Format { kind: "names", version: 1 };
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -135,5 +135,5 @@ async fn ask(server: path::Path, name: &str, kind: TYPE) -> Result<Vec<IpAddr>> 
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<BTreeMap<String, Vec<IpAddr>>>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, BTreeMap<String, Vec<IpAddr>>);
 }

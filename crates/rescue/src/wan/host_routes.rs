@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, UdpSocket};
 
 use anyhow::{Context, Result};
+use vsup_model::route::Way;
 
 use super::memory::Survey;
 use super::netlink::{Address, Hop, LOOPBACK, Link};
 use super::path::{NextHop, Path};
 use super::uplink::{Uplink, everywhere};
 use super::{Network, beside};
-use crate::model::route::Way;
 
 impl Network {
     /// The path that the box's rules choose.

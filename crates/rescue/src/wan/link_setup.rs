@@ -11,14 +11,14 @@ use rtnetlink::packet_route::link::InfoKind;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout_at};
+use vsup_model::route::Way;
+use vsup_model::snapshot::{Wan, WanAddress};
 
 use super::dhcp::{Client, Lease};
 use super::netlink::{Address, Link};
 use super::undo_log::Change;
 use super::uplink::{Uplink, everywhere};
 use super::{Network, beside};
-use crate::model::route::Way;
-use crate::model::snapshot::{Wan, WanAddress};
 
 /// How long a new WAN is waited for before a round moves on. It reports back when it is ready.
 const FIRST_WAIT: Duration = Duration::from_secs(3);

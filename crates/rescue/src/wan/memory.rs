@@ -7,16 +7,17 @@ use std::path::Path;
 use anyhow::Result;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_model::config::dirs::Dirs;
+use vsup_model::endpoint::HostPort;
+use vsup_model::name::InterfaceName;
+use vsup_model::route::{Ports, Winner};
+use vsup_model::snapshot::{ControllerKey, Snapshot, Wan, WanAddress};
 
 use super::netlink::{Address, Link, Netlink};
-use super::ports::{self, Port};
+use super::ports;
+use super::ports::Port;
 use super::uplink::Uplink;
-use crate::config::dirs::Dirs;
-use crate::model::endpoint::HostPort;
-use crate::model::name::InterfaceName;
-use crate::model::route::{Ports, Winner};
-use crate::model::snapshot::{ControllerKey, Snapshot, Wan, WanAddress};
-use crate::store::sealed::{Format, Sealed};
 
 const FORMAT: Format = Format { kind: "paths", version: 1 };
 const MAX_WANS: usize = 4;
@@ -192,5 +193,5 @@ impl Used {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Memory>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Memory);
 }

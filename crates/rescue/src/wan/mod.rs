@@ -24,19 +24,18 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use rtnetlink::packet_route::rule::{RuleAttribute, RuleUidRange};
-use tokio::sync::watch;
-use tokio::time::Instant;
-
-use crate::model::route::Way;
-use crate::model::snapshot::Wan;
-use crate::process::{Identity, Reaper};
 pub use link_setup::Claim;
 use link_setup::LinkSetup;
 use memory::Survey;
 use netlink::{Netlink, PacketSize, Table, TcpService};
+use rtnetlink::packet_route::rule::{RuleAttribute, RuleUidRange};
+use tokio::sync::watch;
+use tokio::time::Instant;
 use undo_log::{Change, UndoLog};
 pub use uplink::Uplink;
+use vsup_host::process::{Identity, Reaper};
+use vsup_model::route::Way;
+use vsup_model::snapshot::Wan;
 
 /// The routing tables of one tunnel. They are looked up in this order, before a system charon's.
 #[derive(Clone, Copy)]

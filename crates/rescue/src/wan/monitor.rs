@@ -12,9 +12,9 @@ use rtnetlink::packet_route::link::InfoKind;
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use tokio::time::{Instant, sleep_until};
 
-use super::Network;
-use super::netlink::{self, Address, Link};
+use super::netlink::{Address, Link};
 use super::undo_log::Change;
+use super::{Network, netlink};
 
 /// A link, its address and its route come as one change. Each retry between them would fail.
 const GATHER: Duration = Duration::from_millis(200);

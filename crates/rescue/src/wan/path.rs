@@ -3,8 +3,7 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-
-use crate::model::route::Way;
+use vsup_model::route::Way;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {

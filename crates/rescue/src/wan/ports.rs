@@ -2,9 +2,9 @@
 
 use rtnetlink::packet_route::link::InfoKind;
 use serde::{Deserialize, Serialize};
+use vsup_model::name::InterfaceName;
 
 use super::netlink::{Address, Link};
-use crate::model::name::InterfaceName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {

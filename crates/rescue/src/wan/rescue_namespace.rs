@@ -14,11 +14,11 @@ use rtnetlink::packet_route::rule::RuleAttribute::{
     self, DestinationPortRange, Iifname, SourcePortRange,
 };
 use rtnetlink::packet_route::rule::RulePortRange;
+use vsup_model::login::Port;
 
 use super::Network;
 use super::netlink::{LOOPBACK, Link, Netlink, Table, TcpService};
 use super::undo_log::Change;
-use crate::model::login::Port;
 use crate::net::namespace::Namespace;
 
 /// The namespace's end of the veth.

@@ -12,10 +12,10 @@ use socket2::{Domain, SockFilter, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::TcpSocket;
 use tokio::time::Instant;
+use vsup_model::route::Way;
 
-use super::beside::Beside;
+use super::beside::BypassSocket;
 use super::path::{NextHop, Path};
-use crate::model::route::Way;
 use crate::net::Stream;
 
 /// Segments fit any path, even one that drops large packets and sends no ICMP. A stream stalls for
@@ -57,7 +57,7 @@ impl Stack {
         port.attach_filter(&[SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)])?;
         port.listen(1)?;
         let local = port.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let mut link = Link { beside: Beside::open(local, next_hop)?, received: None };
+        let mut link = Link { beside: BypassSocket::open(local, next_hop)?, received: None };
 
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = fastrand::u64(..);
@@ -131,7 +131,7 @@ impl Stack {
 }
 
 struct Link {
-    beside: Beside,
+    beside: BypassSocket,
     received: Option<Vec<u8>>,
 }
 
@@ -139,13 +139,13 @@ struct Received(Vec<u8>);
 
 impl phy::Device for Link {
     type RxToken<'a> = Received;
-    type TxToken<'a> = &'a mut Beside;
+    type TxToken<'a> = &'a mut BypassSocket;
 
-    fn receive(&mut self, _: smoltcp::time::Instant) -> Option<(Received, &mut Beside)> {
+    fn receive(&mut self, _: smoltcp::time::Instant) -> Option<(Received, &mut BypassSocket)> {
         Some((Received(self.received.take()?), &mut self.beside))
     }
 
-    fn transmit(&mut self, _: smoltcp::time::Instant) -> Option<&mut Beside> {
+    fn transmit(&mut self, _: smoltcp::time::Instant) -> Option<&mut BypassSocket> {
         Some(&mut self.beside)
     }
 
@@ -164,7 +164,7 @@ impl phy::RxToken for Received {
     }
 }
 
-impl phy::TxToken for &mut Beside {
+impl phy::TxToken for &mut BypassSocket {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
         let mut packet = vec![0; length];
         let outcome = fill(&mut packet);

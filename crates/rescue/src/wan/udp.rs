@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
+use vsup_model::route::Way;
 
-use super::beside::Beside;
+use super::beside::BypassSocket;
 use super::frames;
 use super::path::Path;
-use crate::model::route::Way;
 
 /// The fragments of one retransmission count once.
 const MIN_TURN: Duration = Duration::from_millis(300);
@@ -25,7 +25,7 @@ const REMEMBERED: usize = 512;
 pub struct Udp {
     remote: IpAddr,
     socket: UdpSocket,
-    beside: Option<Beside>,
+    beside: Option<BypassSocket>,
     way: Way,
     last_turn: Option<Instant>,
     /// The digests of packets that have so far come only one way.
@@ -42,7 +42,7 @@ impl Udp {
         socket.bind(&local.into())?;
         let socket = UdpSocket::from_std(socket.into())?;
         let local = socket.local_addr()?;
-        let beside = path.next_hop.and_then(|next_hop| Beside::open(local, next_hop).ok());
+        let beside = path.next_hop.and_then(|next_hop| BypassSocket::open(local, next_hop).ok());
         let way = if beside.is_some() { path.first } else { Way::Box };
         Ok(Self {
             remote: path.remote,

@@ -10,12 +10,12 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use vsup_host::process::{Child, Identity};
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::sys::clock;
 
 use super::netlink::Link;
 use super::{Network, Tables};
-use crate::process::{Child, Identity};
-use crate::store::sealed::{Format, Sealed};
-use crate::sys::clock;
 
 const FORMAT: Format = Format { kind: "network", version: 1 };
 /// A link that vsup has raised gets its carrier and its automatic addresses within this.
@@ -185,5 +185,5 @@ impl Network {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Stored>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, Stored);
 }

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use vsup_model::route::Way;
 
 use super::path::{NextHop, Path};
-use crate::model::route::Way;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Uplink {

@@ -5,11 +5,12 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use vsup_model::config::snapshot_rules::check_wan;
+use vsup_model::label::Assignment;
+use vsup_model::snapshot::{Wan, WanAddress};
+
 use super::columns::{Column, Columns, WanField, is_serial};
-use crate::controller::enrolment::Applicant;
-use crate::model::label::Assignment;
-use crate::model::snapshot::{Wan, WanAddress};
-use crate::snapshot::check_wan;
+use crate::enrolment::Applicant;
 
 const MAX_CELL_BYTES: usize = 255;
 const TOTALS: [&str; 6] = ["total", "totals", "sum", "count", "grandtotal", "subtotal"];

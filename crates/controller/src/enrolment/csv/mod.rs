@@ -8,16 +8,17 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
 
-use encoding_rs::Encoding;
-use unicode_normalization::UnicodeNormalization;
-
-use super::{Applicant, Enrolment};
-use crate::config::controller::ControllerConfig;
-use crate::config::input::{self, InvalidFile};
-use crate::model::name::Label;
 pub use cells::check_chassis_id;
 use columns::{Columns, is_heading};
+use encoding_rs::Encoding;
 use rows::{Row, Rows};
+use unicode_normalization::UnicodeNormalization;
+use vsup_model::config::input;
+use vsup_model::config::input::InvalidFile;
+use vsup_model::name::Label;
+
+use super::{Applicant, Enrolment};
+use crate::config::ControllerConfig;
 
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_ROWS: usize = 200_000;

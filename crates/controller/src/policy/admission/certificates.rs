@@ -5,8 +5,8 @@
 //! those that were last withdrawn, or last called.
 
 use super::{Context, Request};
-use crate::controller::enrolment::authority::Authority;
-use crate::controller::policy::branch_table::BranchTable;
+use crate::enrolment::authority::Authority;
+use crate::policy::branch_table::BranchTable;
 
 /// A VICI value holds 64 KiB, and an entry has up to 28 bytes.
 const MAX_REFUSED: usize = 2000;

@@ -9,10 +9,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::Ipv6Addr;
 
+use vsup_model::text::fingerprint;
+
 use super::{Action, Context, Request};
-use crate::config::controller::Auth;
-use crate::controller::enrolment::{Branch, Enrolment};
-use crate::model::text::fingerprint;
+use crate::config::Auth;
+use crate::enrolment::{Branch, Enrolment};
 
 /// These are in place before `enroll` returns.
 pub const LOADED_AT_ONCE: usize = 256;
@@ -39,7 +40,7 @@ pub fn handle(branch: &Branch) -> String {
 
 /// The branch as it may call with a pre-shared key.
 pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
-    branch.callers().filter(|it| it.auth() == Auth::Psk)
+    branch.current_and_next_credentials().filter(|it| it.auth() == Auth::Psk)
 }
 
 impl Keys {

@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use vsup_model::time::Moment;
+use vsup_policy::backoff;
+
 use super::{Action, Context};
-use crate::model::backoff;
-use crate::model::time::Moment;
 
 /// These ignore DHCP on loopback.
 const UNFIT_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::model::time::Moment;
+use vsup_model::time::Moment;
 
 /// This many that match a caller add about a millisecond to its handshake.
 pub const FOR_ONE_ORIGIN: usize = 128;

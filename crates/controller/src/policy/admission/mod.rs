@@ -10,18 +10,19 @@ pub mod shared_connection;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use super::branch_table::BranchTable;
-use crate::config::controller::Auth;
-use crate::controller::enrolment::Branch;
-use crate::controller::enrolment::authority::Authority;
-use crate::model::name::Label;
 use certificates::Certificates;
 use keys::{Keys, handle};
 use leases::Leases;
 use loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
-use shared_connection::{FOR_CERTIFICATES, Record, SharedConnection};
+use shared_connection::{FOR_CERTIFICATES, SharedConnection, SharedConnectionRecord};
+use vsup_model::name::Label;
 
-type Context<'a> = crate::model::policy::Context<'a, Action>;
+use super::branch_table::BranchTable;
+use crate::config::Auth;
+use crate::enrolment::Branch;
+use crate::enrolment::authority::Authority;
+
+type Context<'a> = vsup_policy::context::Context<'a, Action>;
 
 #[derive(Clone, Debug)]
 pub struct IkeSa {
@@ -39,7 +40,7 @@ pub struct Inventory {
     pub has_dhcp_plugin: bool,
     pub connections: Vec<String>,
     pub key_checksum: Option<Ipv6Addr>,
-    pub record: Record,
+    pub record: SharedConnectionRecord,
 }
 
 #[derive(Debug)]
@@ -69,7 +70,7 @@ pub enum Event {
 pub enum Action {
     Charon(Request),
     ListSas,
-    Store(Record),
+    Store(SharedConnectionRecord),
     ServeDhcp(bool),
     /// The enrolment with this serial number is in force.
     Confirm(u64),
@@ -178,7 +179,8 @@ impl Admission {
         let changes = table.take_changes();
         let (mut withdrawn, new) = self.keys.apply(cx, table.enrolment(), &changes);
         self.shared.follow(&withdrawn, new.iter().map(String::as_str));
-        let earlier = changes.iter().flat_map(|(_, it)| it).flat_map(Branch::callers);
+        let earlier =
+            changes.iter().flat_map(|(_, it)| it).flat_map(Branch::current_and_next_credentials);
         let is_outdated =
             |it: &Branch| table.with_id(&it.id).is_none_or(|now| handle(&now) != handle(it));
         let ended: Vec<_> =

@@ -15,19 +15,19 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::Keys;
 use super::{Context, Request};
-use crate::config::controller::Auth;
+use crate::config::Auth;
 
 const PREFIX: &str = "lobby-";
 pub const FOR_CERTIFICATES: &str = "certificates";
 
 pub struct SharedConnection {
-    record: Record,
+    record: SharedConnectionRecord,
     /// The connections that charon has, and whether with leases.
     loaded: Vec<(String, Auth, bool)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Record {
+pub struct SharedConnectionRecord {
     number: u64,
     /// By the key's handle.
     valid_from: BTreeMap<Arc<str>, u64>,
@@ -47,7 +47,7 @@ pub fn number_of(connection: &str) -> Option<u64> {
 
 impl SharedConnection {
     /// With the record lost, every tunnel that began here has to be opened anew.
-    pub fn attach(keys: &Keys, mut record: Record, loaded: &[String]) -> Self {
+    pub fn attach(keys: &Keys, mut record: SharedConnectionRecord, loaded: &[String]) -> Self {
         record.number = loaded.iter().filter_map(|it| number_of(it)).fold(record.number, u64::max);
         record.valid_from.retain(|handle, _| keys.covers(handle));
         // A record that could not be written does not tell of every withdrawal.
@@ -59,14 +59,14 @@ impl SharedConnection {
 
     /// charon must have lost the withdrawn keys by now.
     pub fn follow<'a>(&mut self, withdrawn: &[String], new: impl Iterator<Item = &'a str>) {
-        let Record { number, valid_from, .. } = &mut self.record;
+        let SharedConnectionRecord { number, valid_from, .. } = &mut self.record;
         *number += u64::from(!withdrawn.is_empty());
         withdrawn.iter().for_each(|handle| _ = valid_from.remove(handle.as_str()));
         new.for_each(|handle| _ = valid_from.entry(handle.into()).or_insert(*number));
     }
 
-    pub fn record(&self, refused: &[String]) -> Record {
-        Record { refused: refused.to_vec(), ..self.record.clone() }
+    pub fn record(&self, refused: &[String]) -> SharedConnectionRecord {
+        SharedConnectionRecord { refused: refused.to_vec(), ..self.record.clone() }
     }
 
     pub fn load(&mut self, cx: &mut Context, kinds: impl Iterator<Item = Auth>, leases: bool) {

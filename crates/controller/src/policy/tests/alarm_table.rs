@@ -1,8 +1,9 @@
-use crate::controller::policy::alarm_table::{AlarmTable, Update};
-use crate::model::alarm::AlarmEvent;
-use crate::model::login::{Key, Server};
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
+use vsup_model::alarm::AlarmEvent;
+use vsup_model::login::{Key, Server};
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::context::Context;
+
+use crate::policy::alarm_table::{AlarmTable, Update};
 
 /// For each event and its second of arrival, whether it changes the alarm table.
 fn changes(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {

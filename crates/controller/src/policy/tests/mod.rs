@@ -5,4 +5,3 @@ mod alarm_table;
 mod old_key_alarm;
 mod presence;
 mod sharing;
-mod upstream;

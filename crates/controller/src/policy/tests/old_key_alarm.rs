@@ -3,15 +3,17 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::config::controller::ControllerConfig;
-use crate::controller::enrolment::{Applicant, Enrolment};
-use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::branch_table::BranchTable;
-use crate::controller::policy::old_key_alarm;
-use crate::model::alarm::AlarmState::{self, Cleared, Raised};
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
-use crate::sys::clock;
+use vsup_host::sys::clock;
+use vsup_model::alarm::AlarmState;
+use vsup_model::alarm::AlarmState::{Cleared, Raised};
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::context::Context;
+
+use crate::config::ControllerConfig;
+use crate::enrolment::{Applicant, Enrolment};
+use crate::policy::alarm_table::AlarmTable;
+use crate::policy::branch_table::BranchTable;
+use crate::policy::old_key_alarm;
 
 const QUIET: Duration = Duration::from_secs(600);
 const FIRST_ID: &str = "a@example.net";

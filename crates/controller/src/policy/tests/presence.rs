@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use serde_json::json;
+use vsup_model::alarm::AlarmState;
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
 
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::enrolment::{Branch, Enrolment};
-use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::branch_table::BranchTable;
-use crate::controller::policy::check_in;
-use crate::controller::policy::presence::Presence;
-use crate::model::alarm::AlarmState;
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
+use crate::enrolment::{Branch, Enrolment};
+use crate::policy::alarm_table::AlarmTable;
+use crate::policy::branch_table::BranchTable;
+use crate::policy::check_in;
+use crate::policy::presence::Presence;
 
 const MINUTE: u64 = 60_000;
 const NONE: [&str; 0] = [];

@@ -2,12 +2,13 @@
 //! revisions are in the order of their commits.
 
 use anyhow::Result;
+use vsup_model::alarm::AlarmEvent;
+use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::connection::{BATCH, Connection, json};
 use super::schema;
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::policy::sharing::{self, QueueChanges, SharedRecord};
-use crate::model::alarm::AlarmEvent;
+use crate::policy::sharing;
+use crate::policy::sharing::{QueueChanges, SharedRecord};
 
 impl Connection {
     pub async fn begin_sharing(&self) -> Result<()> {

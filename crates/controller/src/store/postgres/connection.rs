@@ -13,10 +13,10 @@ use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{AsyncMessage, Client, Row, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use vsup_model::text::fingerprint;
 
 use super::{schema, tls};
 use crate::config::database::{Database, Server, TLS_CHOICES};
-use crate::model::text::fingerprint;
 
 /// For each host, unless the URL has `connect_timeout`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);

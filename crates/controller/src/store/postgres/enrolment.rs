@@ -5,8 +5,8 @@ use anyhow::Result;
 
 use super::connection::{BATCH, Connection, json};
 use super::schema;
-use crate::controller::store::Edit;
-use crate::controller::store::sqlite::replica::{Position, Update};
+use crate::store::Edit;
+use crate::store::sqlite::replica::{Position, Update};
 
 impl Connection {
     pub(super) async fn begin_change(&self) -> Result<()> {

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use serde::Serialize;
+use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
 
 use super::connection::{BATCH, Connection, json};
-use crate::controller::enrolment::audit::Audit;
-use crate::controller::policy::alarm_table::Past;
-use crate::controller::store::{AUDIT_LENGTH, HISTORY_LENGTH, Lines};
-use crate::model::text::fingerprint;
-use crate::model::time::WallTime;
+use crate::enrolment::audit::Audit;
+use crate::policy::alarm_table::Past;
+use crate::store::{AUDIT_LENGTH, HISTORY_LENGTH, Lines};
 
 impl Connection {
     /// Safe to repeat.

@@ -15,18 +15,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+pub use connection::{BATCH, Connection};
+use vsup_host::sys::clock;
 
 use super::sqlite::Sqlite;
 pub use super::sqlite::replica::Position;
 use super::{Alarms, Commit, Cursor, Delta, Edit, Lines, Scope, Store};
-use crate::config::controller::ControllerConfig;
+use crate::config::ControllerConfig;
 use crate::config::database::Database;
-use crate::controller::enrolment::Enrolment;
-use crate::controller::enrolment::audit::Audit;
-use crate::controller::policy::alarm_table::Past;
-use crate::controller::policy::sharing::Mirror;
-use crate::sys::clock;
-pub use connection::{BATCH, Connection};
+use crate::enrolment::Enrolment;
+use crate::enrolment::audit::Audit;
+use crate::policy::alarm_table::Past;
+use crate::policy::sharing::Mirror;
 
 /// A change may take this long between two statements, as a large spreadsheet does.
 const LONGEST_CHANGE: Duration = Duration::from_secs(120);
@@ -159,10 +159,6 @@ impl Postgres {
 impl Store for Postgres {
     fn is_absent(&self) -> bool {
         self.replica.is_absent()
-    }
-
-    fn needs_migration(&self) -> bool {
-        self.replica.needs_migration()
     }
 
     fn change(

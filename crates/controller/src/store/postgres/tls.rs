@@ -15,14 +15,14 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use vsup_model::config::{MAX_BYTES, input};
+use vsup_rescue::net::tls;
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::ext::pkix::SubjectAltName;
 
 use crate::config::database::{Server, TLS_CHOICES, Verification};
-use crate::config::{MAX_BYTES, input};
-use crate::net::tls;
 
 type Verdict<T> = Result<T, rustls::Error>;
 

@@ -12,10 +12,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rusqlite::{Connection, OpenFlags};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::atomic::{Draft, Durability};
+use vsup_host::store::{atomic, locked};
 
 use super::rows::{FORMAT, META, TABLES, VERSION};
-use crate::store::atomic::{self, Draft, Durability};
-use crate::store::locked;
 
 const STAMP: &str = "stamp";
 

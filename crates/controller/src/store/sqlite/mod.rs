@@ -11,21 +11,22 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::Result;
+use copies::Copies;
+use rows::{ALARMS, AUDIT, BRANCHES, CHASSIS, HISTORY, META, QUEUES, REVOKED};
 use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
+use vsup_host::store::atomic::Durability;
+use vsup_host::store::{atomic, lock};
+use vsup_policy::alarm_queue::{ConsumerKey, Queue};
 
 use super::{
     AUDIT_LENGTH, Alarms, Commit, Cursor, Delta, Edit, HISTORY_LENGTH, Scope, Store, first_release,
 };
-use crate::alarm::queue::{ConsumerKey, Queue};
-use crate::config::controller::ControllerConfig;
-use crate::controller::enrolment::audit::Audit;
-use crate::controller::enrolment::{self, Enrolment};
-use crate::controller::policy::alarm_table::{AlarmTable, Past};
-use crate::store::atomic::{self, Durability};
-use crate::store::lock;
-use copies::Copies;
-use rows::{ALARMS, AUDIT, BRANCHES, CHASSIS, HISTORY, META, QUEUES, REVOKED};
+use crate::config::ControllerConfig;
+use crate::enrolment;
+use crate::enrolment::Enrolment;
+use crate::enrolment::audit::Audit;
+use crate::policy::alarm_table::{AlarmTable, Past};
 
 // The rows of `meta`.
 const ENROLMENT: &str = "enrolment";
@@ -121,6 +122,10 @@ impl Sqlite {
         Ok(lock)
     }
 
+    fn needs_migration(&self) -> bool {
+        !self.copies.exist() && !first_release::files(&self.config.dirs.state).is_empty()
+    }
+
     /// A new store in memory, with whatever the first release has left.
     fn migrated(&self) -> Result<Connection> {
         let (mut db, directory) = (Connection::open_in_memory()?, &self.config.dirs.state);
@@ -182,10 +187,6 @@ impl Summary {
 impl Store for Sqlite {
     fn is_absent(&self) -> bool {
         !self.copies.exist() && !self.needs_migration()
-    }
-
-    fn needs_migration(&self) -> bool {
-        !self.copies.exist() && !first_release::files(&self.config.dirs.state).is_empty()
     }
 
     fn change(

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::rows::{AUDIT, BRANCHES, HISTORY, META, REVOKED};
 use super::{COMMON, ENROLMENT, Part, Sqlite, pool_of, put_enrolment, whole_enrolment};
-use crate::controller::enrolment::{Branch, Common, Enrolment};
-use crate::controller::store::{Commit, Edit, Lines, Scope};
+use crate::enrolment::{Branch, Common, Enrolment};
+use crate::store::{Commit, Edit, Lines, Scope};
 
 // The rows of `meta`.
 pub(super) const POSITION: &str = "position";
@@ -89,7 +89,7 @@ impl Sqlite {
     }
 
     /// The branches in `scope`, for a change that goes to the database.
-    pub(in crate::controller::store) fn edit(&self, scope: Scope) -> Result<Edit> {
+    pub(in crate::store) fn edit(&self, scope: Scope) -> Result<Edit> {
         let (_, edit, misfits) = self.read(|db| self.part(db, scope))?.fitted(&self.config)?;
         // Or two controllers would move the fleet's addresses back and forth.
         if !misfits.is_empty() {

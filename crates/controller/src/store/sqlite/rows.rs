@@ -4,8 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 use rusqlite::{Connection, Params, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::model::text::fingerprint;
+use vsup_model::text::fingerprint;
 
 /// The row of `meta` that has the version too.
 pub const FORMAT: &str = "format";

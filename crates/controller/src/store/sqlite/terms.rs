@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::Sqlite;
 use super::rows::META;
-use crate::controller::policy::terms::TermsRecord;
+use crate::policy::terms::TermsRecord;
 
 const TERMS: &str = "terms";
 

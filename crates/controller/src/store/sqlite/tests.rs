@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
+use vsup_testing::samples::{assert_kept, in_project};
 
 use super::*;
-use crate::controller::store::tests::{config_in, contents, enrol, event};
-use crate::store::samples::{assert_kept, in_project};
+use crate::store::tests::{config_in, contents, enrol, event};
 
 struct Fixture {
     store: Sqlite,

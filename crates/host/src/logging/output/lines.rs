@@ -1,6 +1,6 @@
 //! Cuts a stream into stamped lines, and remembers the last few.
 
-use crate::model::journal::{LAST_BYTES, LAST_LINES};
+use vsup_model::journal::{LAST_BYTES, LAST_LINES};
 
 const LONGEST_LINE: usize = 64 << 10;
 

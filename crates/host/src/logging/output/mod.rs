@@ -18,12 +18,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use tokio::sync::mpsc::Receiver;
-
-use crate::logging::logs::{self, LogFile, Logs};
-use crate::model::journal::{Entry, Kind};
-use crate::store::atomic::{self, Durability};
 use reader::{Reader, Request, Subscription};
+use tokio::sync::mpsc::Receiver;
+use vsup_model::journal::{Entry, Kind};
+
+use crate::logging::logs;
+use crate::logging::logs::{LogFile, Logs};
+use crate::store::atomic;
+use crate::store::atomic::Durability;
 
 /// Enough for every service to start and fail at once.
 const QUEUED_REQUESTS: usize = 4096;

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::EventFd;
+use vsup_model::journal::{Entry, Kind};
 
 use super::lines::Lines;
 use crate::logging::logs::{LogFile, Logs};
-use crate::model::journal::{Entry, Kind};
 use crate::store::locked;
 use crate::sys::clock;
 

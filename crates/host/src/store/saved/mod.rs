@@ -14,13 +14,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
-
-use super::mounts::resolved;
-use crate::config::dirs::Dirs;
 use locks::Locks;
 use places::Places;
 pub use restore::Restored;
+use serde::{Deserialize, Serialize};
+use vsup_model::config::dirs::Dirs;
+
+use super::mounts::resolved;
 
 pub const MAX_BYTES: u64 = 64 << 20;
 pub const MAX_ITEMS: usize = 10_000;

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::entry::Entry;
 use super::{DRAFT, MAX_BYTES, MAX_ITEMS, SET_ASIDE, within};
-use crate::store::atomic::{self, Draft, Durability, PRIVATE};
+use crate::store::atomic;
+use crate::store::atomic::{Draft, Durability, PRIVATE};
 
 /// With no room for its copy, an added file of this size is removed all the same: it may be the
 /// config that has cut the box off. A larger one is taken for data.

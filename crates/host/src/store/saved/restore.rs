@@ -14,8 +14,8 @@ use super::locks::Unlocked;
 use super::places::Places;
 use super::rejected::Rejected;
 use super::{Attributes, DRAFT, Exempt, Item, Kind, Saved, within};
-use crate::store::atomic::{self, Draft, Durability};
-use crate::store::{if_present, read_only};
+use crate::store::atomic::{Draft, Durability};
+use crate::store::{atomic, if_present, read_only};
 
 const MOUNTED_SINCE: &str = "something was mounted or unmounted there, and is left alone";
 

@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statvfs::statvfs;
+use vsup_model::text::fingerprint;
 
 use super::entry::{Entry, sha256};
 use super::places::Places;
 use super::{
     Attributes, Exempt, Item, Kind, MAX_BYTES, MAX_ITEMS, Saved, sync_file_system, within,
 };
-use crate::model::text::fingerprint;
-use crate::store::atomic::{self, Durability};
-use crate::store::if_present;
+use crate::store::atomic::Durability;
 use crate::store::mounts::resolved;
+use crate::store::{atomic, if_present};
 
 const BLOCK: u64 = 4096;
 /// For the record, and for the state that is written meanwhile.

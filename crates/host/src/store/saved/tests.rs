@@ -1,8 +1,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use vsup_model::config::dirs::Dirs;
+
 use super::{Exempt, Saved};
-use crate::config::dirs::Dirs;
 
 struct Scene {
     _directory: tempfile::TempDir,

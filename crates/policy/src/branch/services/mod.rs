@@ -10,15 +10,14 @@ use std::sync::Arc;
 use report::Obstacle;
 pub use service::History;
 use service::{Phase, Supervised};
+use vsup_model::config::service::Service;
+use vsup_model::failure::Failure;
+use vsup_model::journal::{Entry, Kind};
+use vsup_model::name::ServiceName;
+use vsup_model::status::ServiceStatus;
+use vsup_model::time::Moment;
 
-use super::Context;
-use super::{Action, ServiceEvent};
-use crate::config::service::Service;
-use crate::model::failure::Failure;
-use crate::model::journal::{Entry, Kind};
-use crate::model::name::ServiceName;
-use crate::model::status::ServiceStatus;
-use crate::model::time::Moment;
+use super::{Action, Context, ServiceEvent};
 
 #[derive(Debug, Default)]
 pub struct Services {

@@ -1,12 +1,13 @@
 //! One service's line in `vsup status`.
 
+use vsup_model::config::probe::Ready;
+use vsup_model::config::service::Kind;
+use vsup_model::failure::Health;
+use vsup_model::status::{ProbeStatus, ServiceState, ServiceStatus};
+use vsup_model::time::{Moment, brief};
+use vsup_model::unit::Off;
+
 use super::service::{Phase, Supervised};
-use crate::config::probe::Ready;
-use crate::config::service::Kind;
-use crate::model::failure::Health;
-use crate::model::status::{ProbeStatus, ServiceState, ServiceStatus};
-use crate::model::time::{Moment, brief};
-use crate::model::unit::Off;
 
 /// What keeps a service that is down from starting.
 pub enum Obstacle<'a> {

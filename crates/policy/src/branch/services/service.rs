@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::config::service::Service;
+use vsup_model::failure::{Failure, Health};
+use vsup_model::notice::{MAX_EXTENSION, Notice};
+use vsup_model::time::Moment;
 
 use super::unit::UnitView;
-use crate::branch::policy::Action;
-use crate::branch::policy::Context;
-use crate::config::service::Service;
-use crate::model::backoff;
-use crate::model::failure::{Failure, Health};
-use crate::model::notice::{MAX_EXTENSION, Notice};
-use crate::model::time::Moment;
+use crate::backoff;
+use crate::branch::{Action, Context};
 
 /// What outlasts a restart of vsup, but not a reboot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

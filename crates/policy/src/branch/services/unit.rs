@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use vsup_model::time::Moment;
+use vsup_model::unit::{Off, UnitReport, UnitState};
+
 use super::service::{Phase, Supervised};
-use crate::branch::policy::Context;
-use crate::model::time::Moment;
-use crate::model::unit::{Off, UnitReport, UnitState};
+use crate::branch::Context;
 
 /// After this, nothing waits for systemd's first word on a unit.
 const FIRST_REPORT: Duration = Duration::from_secs(10);

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use vsup_model::alarm::{Alarm, Cause};
+use vsup_model::snapshot::Credential;
+use vsup_model::time::WallTime;
+
 use super::Supervisor;
-use crate::branch::policy::Context;
-use crate::branch::policy::alarms::Sender;
-use crate::model::alarm::{Alarm, Cause};
-use crate::model::snapshot::Credential;
-use crate::model::time::WallTime;
+use crate::branch::Context;
+use crate::branch::alarms::Sender;
 
 const RESCUE_FAILED_AFTER: Duration = Duration::from_secs(60);
 const EXPIRY_CHECK: Duration = Duration::from_secs(3600);

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use vsup_model::alarm::Cause;
+use vsup_model::change::{Baseline, Change, Detours};
+use vsup_model::route::{Carrier, NO_ANSWER, Step, StepError};
+use vsup_model::time::{Moment, brief};
+
 use super::{Reachability, Supervisor};
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::change::{Job, Proof, Stage, Watch};
-use crate::branch::policy::{Action, Context};
-use crate::ipsec::diagnosis::NO_ANSWER;
-use crate::model::alarm::Cause;
-use crate::model::change::{Baseline, Change, Detours};
-use crate::model::route::{Carrier, Step, StepError};
-use crate::model::time::{Moment, brief};
+use crate::branch::alarms::Destination;
+use crate::branch::change::{Job, Proof, Stage, Watch};
+use crate::branch::{Action, Context};
 
 /// For a drill that is running at the deadline.
 const GRACE: Duration = Duration::from_secs(120);

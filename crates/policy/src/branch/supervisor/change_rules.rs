@@ -1,12 +1,13 @@
 //! When a change is saved, confirmed and undone.
 
+use vsup_model::alarm::Cause;
+use vsup_model::change::{Baseline, Change, ChangeState, Detours, Plan, listed};
+use vsup_model::journal::Kind;
+use vsup_model::time::{Moment, brief};
+
 use super::{Reachability, Supervisor};
-use crate::branch::policy::change::{Done, Job, Stage, Undo, Watch};
-use crate::branch::policy::{Action, Boot, ChangeOrder, Context};
-use crate::model::alarm::Cause;
-use crate::model::change::{Baseline, Change, ChangeState, Detours, Plan, listed};
-use crate::model::journal::Kind;
-use crate::model::time::{Moment, brief};
+use crate::branch::change::{Done, Job, Stage, Undo, Watch};
+use crate::branch::{Action, Boot, ChangeOrder, Context};
 
 const BY_OPERATOR: &str = "an operator asked for it";
 

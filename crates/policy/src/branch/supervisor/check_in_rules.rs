@@ -2,24 +2,25 @@
 
 use std::time::Duration;
 
+use vsup_model::check_in;
+use vsup_model::check_in::{Answer, CheckIn, HealthReport, Interval};
+use vsup_model::journal::Kind;
+use vsup_model::login::{LoginState, Trial};
+use vsup_model::route::StepError;
+use vsup_model::snapshot::{ControllerKey, Snapshot};
+use vsup_model::status::{DrillReport, ServiceState};
+use vsup_model::time::brief;
+
 use super::Supervisor;
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::check_in::{Cycle, Purpose, Reached, Stage, Summoned};
-use crate::branch::policy::patience::Patience;
-use crate::branch::policy::{Action, Boot, Context};
-use crate::ipsec::rounds::Tunnel;
-use crate::model::check_in::{self, Answer, CheckIn, Interval, Report};
-use crate::model::journal::Kind;
-use crate::model::login::{LoginState, Trial};
-use crate::model::route::{Step, StepError};
-use crate::model::snapshot::{ControllerKey, Snapshot};
-use crate::model::status::{DrillReport, ServiceState};
-use crate::model::time::brief;
+use crate::branch::alarms::Destination;
+use crate::branch::call::{Call, Progress};
+use crate::branch::check_in::{Cycle, Purpose, Reached, Stage, Summoned};
+use crate::branch::patience::Patience;
+use crate::branch::{Action, Boot, Context};
+use crate::rounds::Tunnel;
 
 /// A tunnel that stays open for longer is in use, and the call is left out.
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
-/// A sound link can take longer than one round to negotiate and get its lease.
-const WAN_TIMEOUT: Duration = Duration::from_secs(15);
 const SHORTEST_CALL: Duration = Duration::from_secs(2);
 
 enum Outcome {
@@ -110,62 +111,40 @@ impl Supervisor {
                     self.rounds.restart_round(cx.now);
                 }
             }
-            cycle.stage = Stage::Connecting(cx.now);
+            cycle.stage = Stage::Calling(match cycle.purpose {
+                Purpose::Report { .. } => Call::check_in(cx.now),
+                Purpose::Trial(_) => Call::snapshot_trial(cx.now),
+            });
         }
         let tunnel = self.rounds.up().filter(|tunnel| cycle.fits(tunnel));
-        let login = match (&cycle.stage, tunnel) {
-            (Stage::Waiting(_), _) => return None,
-            (Stage::Answered(_, Err(why)), _) => {
-                return Some(Outcome::Failed(Step::Alarm.failed(why)));
-            }
-            (Stage::Answered(login, Ok(answer)), _) => {
-                return Some(Outcome::Answered(login.clone(), answer.clone()));
-            }
-            (Stage::Connecting(_), None)
-                if self.rounds.is_up() || self.state.maintenance.is_on() =>
-            {
+        let is_trial = matches!(cycle.purpose, Purpose::Trial(_));
+        let Stage::Calling(call) = &mut cycle.stage else { return None };
+        if let Some(since) = call.connecting_since().filter(|_| tunnel.is_none()) {
+            let is_tunnel_taken = self.rounds.is_up() || self.state.maintenance.is_on();
+            // With a short interval, a dead peer would make the branch silent at the others.
+            let may_hurry = self.rounds.controllers().len() > 1
+                && !self.state.check_ins.has_missed
+                && !is_trial;
+            let hurry_at = since + (interval.0 / 2).max(SHORTEST_CALL);
+            if is_tunnel_taken || (may_hurry && cx.reached(hurry_at)) {
                 return Some(Outcome::LeftOut);
             }
-            (Stage::Connecting(since), None) => {
-                // With a short interval, a dead peer would make the branch silent at the others.
-                let may_hurry = self.rounds.controllers().len() > 1
-                    && !self.state.check_ins.has_missed
-                    && matches!(cycle.purpose, Purpose::Report { .. });
-                if may_hurry && cx.reached(*since + (interval.0 / 2).max(SHORTEST_CALL)) {
-                    return Some(Outcome::LeftOut);
-                }
-                let failure = self.rounds.round_failure();
-                return failure
-                    .filter(|it| it.step != Step::Wan || cx.reached(*since + WAN_TIMEOUT))
-                    .map(Outcome::Failed);
+        }
+        let progress =
+            call.advance(cx, tunnel, self.rounds.round_failure(), &mut self.state.alarms);
+        // The trial of a snapshot does not log in.
+        let login = call.login.clone().unwrap_or(Trial::BoxAnswers);
+        match progress {
+            Progress::Pending => None,
+            Progress::CheckInIsDue => {
+                let tunnel = tunnel?;
+                let report = self.report(cx, tunnel, &login, interval, is_trial);
+                cx.act(Action::CheckIn(tunnel.id, report.into()));
+                None
             }
-            // The controller is to have the undelivered events first.
-            (Stage::Connecting(_), Some(tunnel)) if self.backlog(tunnel) == Ok(true) => {
-                return None;
-            }
-            (Stage::Connecting(_), Some(_)) if matches!(cycle.purpose, Purpose::Trial(_)) => {
-                Trial::BoxAnswers
-            }
-            (Stage::Connecting(_), Some(tunnel)) => {
-                cx.act(Action::TryLogin(tunnel.id));
-                cycle.stage = Stage::LoggingIn(tunnel.id);
-                return None;
-            }
-            (Stage::LoginTried(id, login), Some(tunnel)) if *id == tunnel.id => login.clone(),
-            (Stage::LoggingIn(id) | Stage::Reporting(id, _), Some(tunnel)) if *id == tunnel.id => {
-                return None;
-            }
-            (Stage::LoggingIn(_) | Stage::LoginTried(..) | Stage::Reporting(..), _) => {
-                return Some(Outcome::Failed(Step::Tunnel.failed("the tunnel was lost")));
-            }
-        };
-        let (tunnel, is_trial) = (tunnel?, matches!(cycle.purpose, Purpose::Trial(_)));
-        cx.act(Action::CheckIn(
-            tunnel.id,
-            self.report(cx, tunnel, &login, interval, is_trial).into(),
-        ));
-        cycle.stage = Stage::Reporting(tunnel.id, login);
-        None
+            Progress::Done => Some(Outcome::Answered(login, call.answer.take()?)),
+            Progress::Failed(failure) => Some(Outcome::Failed(failure)),
+        }
     }
 
     fn after_call(
@@ -270,8 +249,8 @@ impl Supervisor {
         let lacks_keys = self.lack_of_login_keys().filter(|_| self.login().is_none());
         let (alarms, epoch, seq) = self.state.alarms.standing();
         CheckIn {
-            report: Report {
-                version: crate::model::VERSION.into(),
+            report: HealthReport {
+                version: vsup_model::VERSION.into(),
                 interval,
                 services: services.map(|it| (it.name.to_string(), it.state.to_string())).collect(),
                 login: if refused.is_some() { LoginState::Blocked } else { login.state() },

@@ -14,9 +14,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::alarm::Cause;
+use vsup_model::config::service::Service;
+use vsup_model::config::{Config, LoginKeys, Maintenance as Settings};
+use vsup_model::failure::Health;
+use vsup_model::name::ServiceName;
+use vsup_model::route::{Carrier, Route};
+use vsup_model::status::Mode;
+use vsup_model::time::{Moment, Now};
 
-use super::Context;
 use super::alarms::Alarms;
+use super::call::Call;
 use super::change::Changes;
 use super::check_in::CheckIns;
 use super::connections::Connections;
@@ -24,17 +32,9 @@ use super::drill::Drills;
 use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
-use super::{Access, Action, AttemptId, Boot, Event, Order, Prerequisites, TunnelEvent};
-use crate::config::service::Service;
-use crate::config::{Config, LoginKeys, Maintenance as Settings};
-use crate::ipsec::rounds::{Rounds, Tunnel};
-use crate::model::alarm::Cause;
-use crate::model::failure::Health;
-use crate::model::name::ServiceName;
-use crate::model::retry_limiter::RetryLimiter;
-use crate::model::route::{Carrier, Route};
-use crate::model::status::Mode;
-use crate::model::time::{Moment, Now};
+use super::{Access, Action, AttemptId, Boot, Context, Event, Order, Prerequisites, TunnelEvent};
+use crate::retry_limiter::RetryLimiter;
+use crate::rounds::{Rounds, Tunnel};
 
 /// What outlasts a reboot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -270,7 +270,9 @@ impl Supervisor {
             Event::Tunnel(id, event) => self.rounds.handle(cx, id, event),
             Event::Disconnected => self.rounds.disconnected(),
             Event::Delivered { to, id, outcome } => {
-                self.state.drills.delivered(&id, &outcome);
+                for call in self.calls() {
+                    call.delivered(&id, &outcome);
+                }
                 self.state.alarms.delivered(cx, &to, &id, outcome);
             }
             Event::NetworkGrew => self.retry_limiter.ask(),
@@ -279,10 +281,15 @@ impl Supervisor {
             Event::Reachable(health) => self.probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),
             Event::LoginTried(id, trial) => {
-                self.state.check_ins.login_tried(id, &trial);
-                self.state.drills.login_tried(id, trial);
+                for call in self.calls() {
+                    call.login_tried(id, &trial);
+                }
             }
-            Event::CheckedIn(id, answer) => self.state.check_ins.answered(id, answer),
+            Event::CheckedIn(id, answer) => {
+                if let Some(call) = self.state.check_ins.call() {
+                    call.answered(id, answer);
+                }
+            }
             Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
             Event::Carrier(carrier) => self.carrier = Some(carrier),
             Event::RaisedLinks(links) => self.note_raised_links(links),
@@ -293,6 +300,11 @@ impl Supervisor {
             }
             Event::Shutdown => {}
         }
+    }
+
+    /// The calls of the drill and of the check-in that are under way.
+    fn calls(&mut self) -> impl Iterator<Item = &mut Call> {
+        self.state.drills.call().into_iter().chain(self.state.check_ins.call())
     }
 
     fn probed(&mut self, health: Health) {

@@ -4,18 +4,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use vsup_model::config::LoginKeys;
+use vsup_model::journal::Kind;
+use vsup_model::login::Login;
+use vsup_model::name::SnapshotName;
+use vsup_model::offer;
+use vsup_model::offer::{HeldSnapshot, Offer};
+use vsup_model::route::Route;
+use vsup_model::snapshot::Snapshot;
+
 use super::Supervisor;
-use crate::branch::policy::check_in::{UnstoredLogin, Update};
-use crate::branch::policy::{Action, Context};
-use crate::config::LoginKeys;
-use crate::ipsec::rounds::Tunnel;
-use crate::ipsec::route_list::Snapshots;
-use crate::model::journal::Kind;
-use crate::model::login::Login;
-use crate::model::name::SnapshotName;
-use crate::model::offer::{self, HeldSnapshot, Offer};
-use crate::model::route::Route;
-use crate::model::snapshot::Snapshot;
+use crate::branch::check_in::{UnstoredLogin, Update};
+use crate::branch::{Action, Context};
+use crate::rounds::Tunnel;
+use crate::route_list::Snapshots;
 
 impl Supervisor {
     /// The rescue login of the tunnel that is up. A snapshot that was stored since decides.

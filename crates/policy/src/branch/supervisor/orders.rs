@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use vsup_model::alarm::Cause;
+
 use super::{Lifecycle, Supervisor};
-use crate::branch::policy::Context;
-use crate::branch::policy::Order;
-use crate::model::alarm::Cause;
+use crate::branch::{Context, Order};
 
 const HOLD_ON_ENTER: Duration = Duration::from_secs(3600);
 

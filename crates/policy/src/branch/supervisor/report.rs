@@ -1,9 +1,10 @@
 //! The state machine's view of itself, for `vsup status`.
 
+use vsup_model::status::{Countdowns, Status, TunnelState, WindowStatus};
+use vsup_model::time::{Moment, Now};
+
 use super::{Reachability, Supervisor};
-use crate::branch::policy::Boot;
-use crate::model::status::{Countdowns, Status, TunnelState, WindowStatus};
-use crate::model::time::{Moment, Now};
+use crate::branch::Boot;
 
 impl Supervisor {
     pub fn status(&self, now: Now) -> Status {

@@ -1,12 +1,12 @@
 //! The rules that tie services, the mode, the tunnel and the alarms together.
 
+use vsup_model::alarm::Cause;
+use vsup_model::route::Step;
+
 use super::{Lifecycle, Reachability, Supervisor};
-use crate::branch::policy::Context;
-use crate::branch::policy::services::{Gates, Owners};
-use crate::branch::policy::turns::Turn;
-use crate::branch::policy::{Access, Action, Boot};
-use crate::model::alarm::Cause;
-use crate::model::route::Step;
+use crate::branch::services::{Gates, Owners};
+use crate::branch::turns::Turn;
+use crate::branch::{Access, Action, Boot, Context};
 
 /// One rule's action may enable an earlier rule. No chain of them is near this long.
 const MAX_ITERATIONS: usize = 8;

@@ -2,15 +2,15 @@
 
 use std::net::IpAddr;
 
+use vsup_model::journal::Kind;
+
 use super::{Reachability, Supervisor};
-use crate::branch::policy::Access;
-use crate::branch::policy::Context;
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::connections::Connections;
-use crate::branch::policy::services::Owners;
-use crate::branch::policy::turns::Turn;
-use crate::ipsec::rounds::Want;
-use crate::model::journal::Kind;
+use crate::branch::alarms::Destination;
+use crate::branch::connections::Connections;
+use crate::branch::services::Owners;
+use crate::branch::turns::Turn;
+use crate::branch::{Access, Context};
+use crate::rounds::Want;
 
 /// How urgently the services that own the WAN need the tunnel to release it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,12 +1,13 @@
+use vsup_model::alarm::AlarmState::{Cleared, Raised};
+use vsup_model::alarm::{Alarm, AlarmState, Delivery};
+use vsup_model::route::Step;
+use vsup_model::snapshot::ControllerKey;
+use vsup_model::status::TunnelState;
+
 use super::world::{APP, World, config, prerequisites, span};
-use crate::alarm::queue::ConsumerKey;
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Consumer, Event, Order, Prerequisites};
-use crate::model::alarm::AlarmState::{Cleared, Raised};
-use crate::model::alarm::{Alarm, AlarmState, Delivery};
-use crate::model::route::Step;
-use crate::model::snapshot::ControllerKey;
-use crate::model::status::TunnelState;
+use crate::alarm_queue::ConsumerKey;
+use crate::branch::alarms::Destination;
+use crate::branch::{Consumer, Event, Order, Prerequisites};
 
 fn prerequisites_with_consumer(controllers: &[&str]) -> Prerequisites {
     let mut prerequisites = prerequisites(controllers, &[]);

@@ -1,5 +1,5 @@
 use super::world::{World, prerequisites, span};
-use crate::branch::policy::{Boot, Event, Order};
+use crate::branch::{Boot, Event, Order};
 
 const OWNER: &str = "maintenance: {unready_for: 10s}
 services:

@@ -1,11 +1,11 @@
+use vsup_model::alarm::{Alarm, AlarmState, Cause, Delivery};
+use vsup_model::change::Plan;
+use vsup_model::failure::Health;
+use vsup_model::route::Carrier;
+use vsup_model::unit::{UnitReport, UnitState};
+
 use super::world::*;
-use crate::branch::policy::{AttemptId, ChangeOrder, Event, Order, ServiceEvent, TunnelEvent};
-use crate::model::alarm::{Alarm, AlarmState, Cause, Delivery};
-use crate::model::change::Plan;
-use crate::model::failure::Health;
-use crate::model::route::Carrier;
-use crate::model::status::TunnelState;
-use crate::model::unit::{UnitReport, UnitState};
+use crate::branch::{AttemptId, ChangeOrder, Event, Order, ServiceEvent, TunnelEvent};
 
 const PROBED: &str = "maintenance: {reachable: {tcp: '192.0.2.9:53'}}\nservices:\n  app: {command: x, health: {exec: x}}\n";
 
@@ -181,13 +181,4 @@ fn a_rollback_is_told_once_and_cleared_after_a_day() {
         sent,
         [(Alarm::RolledBack, AlarmState::Raised, 0), (Alarm::RolledBack, AlarmState::Cleared, day)]
     );
-}
-
-#[test]
-fn a_controller_that_does_not_know_the_alarm_keeps_no_tunnel_open() {
-    let mut world = World::new(APP);
-    world.delivery = Delivery::Refused("answered 400".into());
-    guard_restores(&mut world);
-    world.wait(span("1m"));
-    assert_eq!((world.sent.len(), world.status().tunnel.state), (1, TunnelState::Off));
 }

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
+use vsup_model::alarm::Alarm;
+use vsup_model::login::Trial;
+use vsup_model::offer::Offer;
+use vsup_model::snapshot::Snapshot;
+
 use super::world::*;
-use crate::branch::policy::{Event, Order, Prerequisites};
-use crate::model::alarm::Alarm;
-use crate::model::login::Trial;
-use crate::model::offer::Offer;
-use crate::model::snapshot::Snapshot;
+use crate::branch::{Event, Order, Prerequisites};
 
 const KEY: &str =
     "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIC42UYhh+pxlQA1J+mMzZlRLYhfwqX7svhhKceXiiThM";

@@ -1,8 +1,9 @@
+use vsup_model::alarm::AlarmState;
+use vsup_model::login::{LoginState, Trial};
+use vsup_model::route::Step;
+
 use super::world::*;
-use crate::branch::policy::Order;
-use crate::model::alarm::AlarmState;
-use crate::model::login::{LoginState, Trial};
-use crate::model::route::Step;
+use crate::branch::Order;
 
 fn drilled(login: Option<Trial>) -> World {
     let mut world = World::new(APP);

@@ -1,7 +1,8 @@
+use vsup_model::failure::Health;
+use vsup_model::status::{ServiceState, TunnelState};
+
 use super::world::{APP, World, prerequisites, snapshot, span};
-use crate::branch::policy::{Event, Order};
-use crate::model::failure::Health;
-use crate::model::status::{ServiceState, TunnelState};
+use crate::branch::{Event, Order};
 
 const FRAIL: &str =
     "maintenance: {restarts: 1, recover_after: 30d}\nservices:\n  app: {command: x}\n";

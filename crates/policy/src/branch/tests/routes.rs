@@ -1,9 +1,10 @@
 //! Which routes a round tries, beyond those of the snapshots.
 
+use vsup_model::route::{Ports, Winner};
+use vsup_model::snapshot::{ControllerKey, Wan};
+
 use super::world::{APP, World, prerequisites, span};
-use crate::branch::policy::{Event, Order};
-use crate::model::route::{Ports, Winner};
-use crate::model::snapshot::{ControllerKey, Wan};
+use crate::branch::{Event, Order};
 
 const ANY_PORT: &str = "tunnel: {any_port: true}\n";
 

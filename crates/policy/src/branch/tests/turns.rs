@@ -1,7 +1,8 @@
+use vsup_model::failure::Health;
+use vsup_model::route::Step;
+
 use super::world::{APP, World, config, prerequisites, span};
-use crate::branch::policy::{Event, Order, Prerequisites};
-use crate::model::failure::Health;
-use crate::model::route::Step;
+use crate::branch::{Event, Order, Prerequisites};
 
 const OWNER: &str = "maintenance: {restarts: 1}
 services:

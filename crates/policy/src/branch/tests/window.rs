@@ -1,9 +1,9 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
+use vsup_model::alarm::AlarmState::{Cleared, Raised};
 
 use super::world::{APP, World, span};
-use crate::model::alarm::AlarmState::{Cleared, Raised};
 
 #[test]
 fn failures_at_minutes_0_13_14_16_and_17_enter_at_17() {

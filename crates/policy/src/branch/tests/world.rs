@@ -6,20 +6,21 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::change::{Done, Job, Restoration};
-use crate::branch::policy::*;
-use crate::config::Config;
-use crate::ipsec::rounds::{Attempt, Command};
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::check_in::Answer;
-use crate::model::failure::{Exit, Failure};
-use crate::model::login::Trial;
-use crate::model::offer::Offer;
-use crate::model::route::{Route, Step};
-use crate::model::snapshot::Snapshot;
-use crate::model::status::{Mode, Status};
-use crate::model::time::{Moment, Now, WallTime};
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_model::check_in::Answer;
+use vsup_model::config::Config;
+use vsup_model::failure::{Exit, Failure};
+use vsup_model::login::Trial;
+use vsup_model::offer::Offer;
+use vsup_model::route::{Route, Step};
+use vsup_model::snapshot::Snapshot;
+use vsup_model::status::{Mode, Status};
+use vsup_model::time::{Moment, Now, WallTime};
+
+use crate::branch::alarms::Destination;
+use crate::branch::change::{Done, Job, Restoration};
+use crate::branch::*;
+use crate::rounds::{Attempt, Command};
 
 pub const APP: &str = "services:\n  app: {command: x}\n";
 pub const MANAGEMENT_IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 255, 1, 1));
@@ -193,8 +194,7 @@ impl World {
                 let Attempt { id, route, .. } = *attempt;
                 log(format!("connect {route}"));
                 self.attempt = id;
-                let silence =
-                    TunnelEvent::Down(Step::Ike.failed(crate::ipsec::diagnosis::NO_ANSWER));
+                let silence = TunnelEvent::Down(Step::Ike.failed(vsup_model::route::NO_ANSWER));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
                 (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
             }

@@ -7,26 +7,26 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
+use vsup_host::process::Launch;
+use vsup_host::process::helper::Helper;
+use vsup_model::config::Esp;
+use vsup_model::route::{NO_ANSWER, Refusal, Route, Step, StepError};
+use vsup_model::snapshot::{Controller, Credential};
+use vsup_policy::rounds::{Access, Attempt, AttemptId, InitiatorReport, TunnelEvent};
 
 use super::narrow_path::{DROPS_FULL_SIZE, Detour};
 use super::path::Search;
 use super::race::Race;
 use super::setbacks::Setback;
-use super::{Context, Driver, Record, RelayRecord};
-use crate::config::Esp;
+use super::{Context, Driver, RelayRecord, TunnelRecord};
 use crate::ipsec::carrier::Candidate;
-use crate::ipsec::charon::{self, Charon, ConfigDir, EspIn, Profile};
-use crate::ipsec::connection::{self, Progress};
-use crate::ipsec::diagnosis::NO_ANSWER;
-use crate::ipsec::relay::{self, Relay};
-use crate::ipsec::rounds::{Access, Attempt, AttemptId, Report, TunnelEvent};
+use crate::ipsec::charon::{Charon, ConfigDir, EspIn, Profile};
+use crate::ipsec::connection::Progress;
+use crate::ipsec::relay::Relay;
 use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
-use crate::ipsec::usability::{self, Findings};
-use crate::model::route::{Refusal, Route, Step, StepError};
-use crate::model::snapshot::{Controller, Credential};
+use crate::ipsec::usability::Findings;
+use crate::ipsec::{charon, connection, relay, usability};
 use crate::net::namespace;
-use crate::process::Launch;
-use crate::process::helper::Helper;
 use crate::wan::Claim;
 use crate::wan::netlink::PacketSize;
 use crate::wan::rescue_namespace::RescueNamespace;
@@ -98,7 +98,7 @@ impl Driver {
         self.follow(attempt, call, outcome).await
     }
 
-    pub(super) async fn adopt(&mut self, id: AttemptId, record: &Record) -> StepError {
+    pub(super) async fn adopt(&mut self, id: AttemptId, record: &TunnelRecord) -> StepError {
         let context = self.context.clone();
         drop(context.program.output.for_helper(context.program.role.log));
         context.keep_wans(&record.route, record.access);
@@ -175,7 +175,7 @@ impl Driver {
         reason: StepError,
     ) -> (Call, Outcome) {
         let event = TunnelEvent::Overtaken(route.clone().into(), reason);
-        self.context.report(Report::Tunnel(attempt.id, event));
+        self.context.report(InitiatorReport::Tunnel(attempt.id, event));
         self.context.detours.send_replace(());
         self.last_up = None;
         let mut call = Call::new(route, candidate, Instant::now());
@@ -275,7 +275,7 @@ impl Driver {
             .await
             .map_err(of_charon)?;
         let charon = self.charon.insert(charon);
-        let mut record = Record {
+        let mut record = TunnelRecord {
             charon: charon.record.clone(),
             route: route.clone(),
             access: attempt.access,

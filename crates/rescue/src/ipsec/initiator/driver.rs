@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use nix::sys::signal::SIGTERM;
 use tokio::sync::watch;
+use tracing::{Instrument, Span};
+use vsup_host::process::helper::Helper;
+use vsup_model::route::Route;
+use vsup_policy::rounds::{Attempt, AttemptId, Command, InitiatorReport, TunnelEvent};
 
-use super::{Context, Record};
+use super::{Context, TunnelRecord};
 use crate::ipsec::carrier::Candidate;
 use crate::ipsec::charon::Charon;
 use crate::ipsec::relay::Relay;
-use crate::ipsec::rounds::{AttemptId, Command, Report, TunnelEvent};
 use crate::ipsec::xfrm;
-use crate::model::route::Route;
-use crate::process::helper::Helper;
 
 /// What is not undone by then stays in the undo log, for the next command.
 const TEAR_DOWN_TIMEOUT: Duration = Duration::from_secs(15);
@@ -29,10 +30,14 @@ pub(super) struct Driver {
     pub kernel_refused: bool,
 }
 
+fn span_of(attempt: &Attempt) -> Span {
+    tracing::debug_span!("attempt", id = attempt.id.0, route = %attempt.route)
+}
+
 impl Driver {
     pub async fn serve(
         mut self,
-        adopted: Option<(AttemptId, Record)>,
+        adopted: Option<(AttemptId, TunnelRecord)>,
         mut commands: watch::Receiver<Command>,
     ) {
         let context = self.context.clone();
@@ -42,7 +47,7 @@ impl Driver {
                 biased;
                 _ = next.changed() => {}
                 error = Box::pin(self.adopt(id, &record)) => {
-                    context.report(Report::Tunnel(id, TunnelEvent::Down(error)));
+                    context.report(InitiatorReport::Tunnel(id, TunnelEvent::Down(error)));
                 }
             },
             None => self.tear_down(true).await,
@@ -55,11 +60,11 @@ impl Driver {
                 Command::Connect(attempt) => tokio::select! {
                     biased;
                     _ = next.changed() => {}
-                    error = Box::pin(self.attempt(&attempt)) => {
-                        context.report(Report::Tunnel(attempt.id, TunnelEvent::Down(error)));
+                    error = Box::pin(self.attempt(&attempt).instrument(span_of(&attempt))) => {
+                        context.report(InitiatorReport::Tunnel(attempt.id, TunnelEvent::Down(error)));
                     }
                 },
-                Command::Disconnect => context.report(Report::Disconnected),
+                Command::Disconnect => context.report(InitiatorReport::Disconnected),
                 Command::Backoff => {}
             }
         }

@@ -11,17 +11,17 @@ use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
+use vsup_model::route::{Route, Step, StepError, Way};
+use vsup_model::snapshot::Credential;
+use vsup_policy::rounds::{Attempt, InitiatorReport, TunnelEvent};
 
 use super::narrow_path::Detour;
-use super::{Context, Driver, Record};
+use super::{Context, Driver, TunnelRecord};
 use crate::ipsec::charon::EspIn;
-use crate::ipsec::connection::{self, Watch};
-use crate::ipsec::rounds::{Attempt, Report, TunnelEvent};
+use crate::ipsec::connection::Watch;
 use crate::ipsec::sa::Sa;
 use crate::ipsec::swanctl::Ends;
-use crate::ipsec::xfrm;
-use crate::model::route::{Route, Step, StepError, Way};
-use crate::model::snapshot::Credential;
+use crate::ipsec::{connection, xfrm};
 use crate::wan::Uplink;
 
 /// A hung charon reports nothing, and neither does a rule that is deleted.
@@ -38,7 +38,7 @@ impl Driver {
     pub(super) async fn hold(
         &mut self,
         attempt: &Attempt,
-        record: &Record,
+        record: &TunnelRecord,
     ) -> Result<Detour, StepError> {
         let context = self.context.clone();
         let (routed, management_ip) = oneshot::channel();
@@ -57,7 +57,7 @@ impl Driver {
     async fn keep(
         &mut self,
         attempt: &Attempt,
-        record: &Record,
+        record: &TunnelRecord,
         routed: oneshot::Sender<IpAddr>,
     ) -> Result<Infallible, StepError> {
         let Attempt { id, is_quiet, .. } = *attempt;
@@ -92,10 +92,10 @@ impl Driver {
                 // A move to the same route only restarts the policy's timer.
                 let reason = Step::Tunnel.failed("its path is being probed");
                 let event = TunnelEvent::Overtaken(route.clone().into(), reason);
-                context.report(Report::Tunnel(id, event));
+                context.report(InitiatorReport::Tunnel(id, event));
             }
         }
-        context.report(Report::Tunnel(id, TunnelEvent::Up(address)));
+        context.report(InitiatorReport::Tunnel(id, TunnelEvent::Up(address)));
         if let Some(candidate) = &record.candidate {
             self.last_up = Some((route.clone(), candidate.clone()));
             spawn_local(context.clone().remember(
@@ -131,7 +131,7 @@ impl Driver {
             if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in
                 && context.sockets(address).await.are_acknowledged()
             {
-                context.report(Report::Tunnel(id, TunnelEvent::Heard));
+                context.report(InitiatorReport::Tunnel(id, TunnelEvent::Heard));
             }
         }
     }
@@ -140,7 +140,7 @@ impl Driver {
 impl Context {
     /// A list that cannot be fetched is only a warning. With a new one that names the controller,
     /// the next attempt lets charon decide.
-    async fn check_revocation(&self, record: &Record) -> Result<(), StepError> {
+    async fn check_revocation(&self, record: &TunnelRecord) -> Result<(), StepError> {
         if matches!(record.route.snapshot.credential, Credential::Psk(_)) {
             return Ok(());
         }

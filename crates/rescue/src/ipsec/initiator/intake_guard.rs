@@ -6,11 +6,11 @@
 
 use anyhow::Result;
 use ipnet::IpNet;
+use vsup_model::alarm::INTAKE_PORT;
+use vsup_model::route::Route;
 
 use super::Context;
-use crate::config::controller::INTAKE_PORT;
 use crate::ipsec::xfrm;
-use crate::model::route::Route;
 use crate::wan::netlink::TcpService;
 
 impl Context {

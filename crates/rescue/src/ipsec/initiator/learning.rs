@@ -4,14 +4,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::task::spawn_local;
+use vsup_host::store::off_loop;
+use vsup_model::endpoint::{Host, HttpUrl};
+use vsup_model::route::{Ports, Route, Winner};
+use vsup_model::snapshot::Snapshot;
+use vsup_policy::rounds::InitiatorReport;
 
 use super::{Context, Initiator};
 use crate::ipsec::carrier::{Candidate, Transport};
-use crate::ipsec::rounds::Report;
-use crate::model::endpoint::{Host, HttpUrl};
-use crate::model::route::{Ports, Route, Winner};
-use crate::model::snapshot::Snapshot;
-use crate::store::off_loop;
 use crate::wan::memory::{Memory, Reached, Survey};
 use crate::wan::{Uplink, dns, host_routes};
 
@@ -61,7 +61,7 @@ impl Context {
                 self.update_memory(|memory| memory.learn_ports(&named.borrow(), &now));
                 let ports = self.memory.borrow().ports(&now);
                 if reported.replace(ports.clone()).as_ref() != Some(&ports) {
-                    self.report(Report::Ports(ports.into()));
+                    self.report(InitiatorReport::Ports(ports.into()));
                 }
             }
             tokio::select! {

@@ -16,39 +16,39 @@ use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use anyhow::Result;
+use driver::Driver;
+use narrow_path::PathVerdict;
 use serde::{Deserialize, Serialize};
+use setbacks::Setbacks;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_local;
+use vsup_host::logging::output::Output;
+use vsup_host::logging::warnings::Warnings;
+use vsup_host::process::helper::Helper;
+use vsup_host::process::{Identity, Reaper};
+use vsup_host::store::off_loop;
+use vsup_host::store::sealed::{Format, Sealed};
+use vsup_host::store::writer::Writer;
+use vsup_model::config::Tunnel;
+use vsup_model::config::dirs::Dirs;
+use vsup_model::name::InterfaceName;
+use vsup_model::route::{Carrier, Route, Way};
+use vsup_model::status::TunnelStatus;
+use vsup_policy::rounds::{Access, AttemptId, Command, InitiatorReport};
 
 use super::carrier::{Candidate, IKE_PORT, Transport};
-use super::charon::{self, Charon};
+use super::charon::Charon;
 use super::connection::Watch;
-use super::revocation;
-use super::rounds::{Access, AttemptId, Command, Report};
 use super::sa::Sa;
 use super::sockets::Sockets;
 use super::swanctl::{Ends, REQID};
-use crate::config::Tunnel;
-use crate::config::dirs::Dirs;
-use crate::logging::output::Output;
-use crate::logging::warnings::Warnings;
-use crate::model::name::InterfaceName;
-use crate::model::route::{Carrier, Route, Way};
-use crate::model::status::TunnelStatus;
+use super::{charon, revocation};
 use crate::net::namespace::Namespace;
 use crate::net::tunnel_end::{BRANCH_MARK, HUB_MARK};
-use crate::process::helper::Helper;
-use crate::process::{Identity, Reaper};
-use crate::store::off_loop;
-use crate::store::sealed::{Format, Sealed};
-use crate::store::writer::Writer;
 use crate::wan::dns::Resolver;
 use crate::wan::memory::{Memory, MemoryFile};
 use crate::wan::rescue_namespace::RescueNamespace;
 use crate::wan::{Network, Tables, Wans, monitor};
-use driver::Driver;
-use narrow_path::PathVerdict;
-use setbacks::Setbacks;
 
 const FORMAT: Format = Format { kind: "tunnel", version: 1 };
 
@@ -77,25 +77,25 @@ pub struct Program {
     pub output: Rc<Output>,
     pub warnings: Rc<Warnings>,
     pub writer: Writer,
-    pub reports: mpsc::UnboundedSender<Report>,
+    pub reports: mpsc::UnboundedSender<InitiatorReport>,
 }
 
 /// What the next vsup adopts the tunnel from.
 #[derive(Clone, Serialize, Deserialize)]
-struct Record {
-    charon: charon::Record,
+struct TunnelRecord {
+    charon: charon::CharonRecord,
     route: Route,
     access: Access,
     ends: Ends,
     /// With none, charon is in the box's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     relay: Option<RelayRecord>,
-    /// The first release has none, and used UDP.
+    /// The stored format lets this be left out, which means UDP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     candidate: Option<Candidate>,
 }
 
-impl Record {
+impl TunnelRecord {
     fn transport(&self) -> &Transport {
         self.candidate.as_ref().map_or(&Transport::Udp(IKE_PORT), |it| &it.transport)
     }
@@ -130,7 +130,7 @@ struct Context {
     /// From the first attempt until [`Command::Disconnect`].
     namespace: RefCell<Option<Rc<RescueNamespace>>>,
     /// Of the present attempt or tunnel.
-    record: RefCell<Option<Record>>,
+    record: RefCell<Option<TunnelRecord>>,
     names_learnt: RefCell<Vec<String>>,
     /// Those of the snapshots. It also ticks when `memory` has changed.
     named_ports: watch::Sender<Vec<InterfaceName>>,
@@ -150,9 +150,11 @@ impl Initiator {
         let network =
             Network::open(&program.dirs.run, program.reaper.clone(), program.role.tables)?;
         let (for_monitor, for_wans) = (program.reports.clone(), program.reports.clone());
-        monitor::start(network.clone(), move || _ = for_monitor.send(Report::NetworkGrew))?;
+        monitor::start(network.clone(), move || {
+            _ = for_monitor.send(InitiatorReport::NetworkGrew)
+        })?;
         let record_file = Sealed::for_this_boot(FORMAT, &program.dirs.run.join("tunnel"));
-        let record = record_file.read::<Record>().ok().flatten();
+        let record = record_file.read::<TunnelRecord>().ok().flatten();
         let charon =
             record.as_ref().and_then(|it| Charon::adopt(&program.reaper, it.charon.clone()));
         let record = record.filter(|_| charon.is_some());
@@ -170,7 +172,7 @@ impl Initiator {
             namespace: namespace.into(),
             resolver: Resolver::open(&program.dirs.state, program.writer.clone()),
             revocation_lists: revocation::Lists::open(&program.dirs.state, program.writer.clone()),
-            wans: Wans::new(network.clone(), move || _ = for_wans.send(Report::WanReady)),
+            wans: Wans::new(network.clone(), move || _ = for_wans.send(InitiatorReport::WanReady)),
             memory: program.memory_file.read().into(),
             program,
             network,
@@ -221,7 +223,7 @@ impl Initiator {
         }
     }
 
-    pub fn charon(&self) -> Option<charon::Record> {
+    pub fn charon(&self) -> Option<charon::CharonRecord> {
         Some(self.context.record.borrow().as_ref()?.charon.clone())
     }
 
@@ -258,7 +260,7 @@ impl Initiator {
         let record = self.context.record.borrow().clone();
         async move {
             let record = record?;
-            let Record { charon, ends, .. } = &record;
+            let TunnelRecord { charon, ends, .. } = &record;
             let mut sa = Watch::open(&charon.socket).await.ok()?.tunnel().await.ok()??;
             // charon knows only the relay's address.
             for (shown, address) in [(&mut sa.local, ends.local), (&mut sa.remote, ends.remote)] {
@@ -277,7 +279,7 @@ impl Context {
         self.namespace.borrow().clone()
     }
 
-    fn store(&self, record: Record) {
+    fn store(&self, record: TunnelRecord) {
         if let Err(error) = self.record_file.write(&record) {
             tracing::warn!("this tunnel cannot be adopted: {error:#}");
         }
@@ -294,7 +296,7 @@ impl Context {
         off_loop(move || Ok(Sockets::at(address, charon))).await.unwrap_or_default()
     }
 
-    fn report(&self, report: Report) {
+    fn report(&self, report: InitiatorReport) {
         // Fails only once the program's loop has ended.
         let _ = self.program.reports.send(report);
     }
@@ -302,5 +304,5 @@ impl Context {
 
 #[test]
 fn samples_open_whole() {
-    FORMAT.assert_samples_open_whole::<Record>();
+    vsup_testing::assert_samples_open_whole!(FORMAT, TunnelRecord);
 }

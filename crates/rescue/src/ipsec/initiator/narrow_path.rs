@@ -5,15 +5,16 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
+use vsup_model::login::Trial;
+use vsup_model::route::Route;
+use vsup_policy::rounds::Attempt;
 
 use super::race::Race;
 use super::setbacks::Setback;
-use super::{Context, Initiator, Record};
+use super::{Context, Initiator, TunnelRecord};
 use crate::ipsec::carrier::Candidate;
-use crate::ipsec::packet_probe::{self, Finding};
-use crate::ipsec::rounds::Attempt;
-use crate::model::login::Trial;
-use crate::model::route::Route;
+use crate::ipsec::packet_probe;
+use crate::ipsec::packet_probe::Finding;
 use crate::net::tunnel_end::TunnelEnd;
 use crate::wan::netlink::PacketSize;
 
@@ -66,7 +67,7 @@ impl Context {
     pub(super) async fn watch_path(
         &self,
         attempt: &Attempt,
-        record: &Record,
+        record: &TunnelRecord,
         address: IpAddr,
     ) -> Detour {
         if !attempt.proves_path_first {

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
 use tokio::time::Instant;
+use vsup_model::endpoint::{Host, HostPort};
+use vsup_model::route::{Route, Step, StepError, Way};
 
 use super::Context;
 use crate::ipsec::carrier::{Candidate, IKE_PORT, NAT_T_PORT, Transport};
 use crate::ipsec::swanctl::Ends;
-use crate::model::endpoint::{Host, HostPort};
-use crate::model::route::{Route, Step, StepError, Way};
 use crate::wan::path::Path;
 use crate::wan::{Uplink, dns};
 

@@ -8,13 +8,13 @@ use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
+use vsup_model::endpoint::HostPort;
+use vsup_model::route::{Route, Step};
+use vsup_policy::rounds::Attempt;
 
 use super::Context;
 use super::path::Search;
 use crate::ipsec::carrier::Candidate;
-use crate::ipsec::rounds::Attempt;
-use crate::model::endpoint::HostPort;
-use crate::model::route::{Route, Step};
 
 /// RFC 8305's Connection Attempt Delay.
 const STAGGER: Duration = Duration::from_millis(250);

@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use vsup_model::route::Route;
+
 use crate::ipsec::carrier::{Candidate, Transport};
-use crate::model::route::Route;
 use crate::wan::path::Path;
 
 const REMEMBERED: usize = 256;

@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv6Addr};
 
-use crate::config::controller::Auth;
-use crate::controller::enrolment::Branch;
-use crate::controller::policy::admission::keys::handle;
-use crate::controller::policy::admission::loaded_connections::Origin;
-use crate::controller::policy::admission::{Event, IkeSa, Request};
+use crate::config::Auth;
+use crate::enrolment::Branch;
+use crate::policy::admission::keys::handle;
+use crate::policy::admission::loaded_connections::Origin;
+use crate::policy::admission::{Event, IkeSa, Request};
 
 #[derive(Default)]
 pub struct Charon {

@@ -4,14 +4,15 @@ use std::collections::{BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::context::Context;
+
 use super::charon::Charon;
-use crate::config::controller::{Auth, ControllerConfig};
-use crate::controller::enrolment::{Applicant, Branch, Enrolment};
-use crate::controller::policy::admission::shared_connection::Record;
-use crate::controller::policy::admission::{Action, Admission, Event, IkeSa, Inventory, Request};
-use crate::controller::policy::branch_table::BranchTable;
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
+use crate::config::{Auth, ControllerConfig};
+use crate::enrolment::{Applicant, Branch, Enrolment};
+use crate::policy::admission::shared_connection::SharedConnectionRecord;
+use crate::policy::admission::{Action, Admission, Event, IkeSa, Inventory, Request};
+use crate::policy::branch_table::BranchTable;
 
 const CONFIG: &str = "id: staging@example.net\naddress: 192.0.2.1\n\
                       management: {address: 10.255.0.1, pool: 10.255.64.0/18}\n";
@@ -33,7 +34,7 @@ pub struct Fleet {
     is_due: bool,
     /// The serial numbers of the enrolment: in the table, told to the policy, and confirmed.
     serials: [u64; 3],
-    record: Record,
+    record: SharedConnectionRecord,
     /// Of four changes, so many enrol with certificates.
     certificates: u8,
     serves_dhcp: bool,
@@ -62,7 +63,7 @@ impl Fleet {
             answers: VecDeque::new(),
             is_due: false,
             serials: [0; 3],
-            record: Record::default(),
+            record: SharedConnectionRecord::default(),
             serves_dhcp: false,
             is_lost,
         };
@@ -79,7 +80,7 @@ impl Fleet {
             }
             1 => self.detach(),
             2 => {
-                self.record = Record::default();
+                self.record = SharedConnectionRecord::default();
                 self.detach();
             }
             3 | 4 => self.change(Some(busy), 0..0),

@@ -3,8 +3,9 @@
 mod charon;
 mod fleet;
 
-use crate::controller::policy::admission::Request;
 use fleet::Fleet;
+
+use crate::policy::admission::Request;
 
 /// Runs random faults, and checks the rules each time that all has come to rest.
 fn run(seed: u64, is_lost: fn(&Request) -> bool) -> Result<(), String> {
@@ -21,7 +22,7 @@ fn run(seed: u64, is_lost: fn(&Request) -> bool) -> Result<(), String> {
 
 #[test]
 fn the_rules_of_admission_hold_under_seeded_faults() {
-    for seed in crate::model::tests::seeds(0..1500) {
+    for seed in vsup_testing::seeds(0..1500) {
         assert_eq!(run(seed, |_| false), Ok(()), "seed {seed}");
     }
 }

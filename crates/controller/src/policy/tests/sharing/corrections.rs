@@ -1,11 +1,12 @@
 //! Orders of events that the seeds draw too seldom, or cannot draw.
 
+use vsup_model::alarm::Alarm;
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
+
 use super::{Controller, Fleet, consumer, event};
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::policy::alarm_table::Subject;
-use crate::model::alarm::Alarm;
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
+use crate::policy::alarm_table::Subject;
 
 type Step = fn(&mut Fleet, &mut Context);
 

@@ -4,13 +4,14 @@ mod corrections;
 
 use std::collections::BTreeMap;
 
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::alarm_queue::ConsumerKey;
+use vsup_policy::context::Context;
+
 use super::alarm_table::event;
-use crate::alarm::queue::ConsumerKey;
-use crate::controller::policy::alarm_table::AlarmTable;
-use crate::controller::policy::sharing::{Mirror, QueueChanges, SharedRecord, key};
-use crate::model::alarm::{AlarmEvent, Delivery};
-use crate::model::policy::Context;
-use crate::model::time::{Moment, Now, WallTime};
+use crate::policy::alarm_table::AlarmTable;
+use crate::policy::sharing::{Mirror, QueueChanges, SharedRecord, key};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Link {
@@ -210,7 +211,7 @@ fn with_no_fault_a_consumer_gets_each_event_once_and_in_order() {
 
 #[test]
 fn after_any_cuts_each_event_has_arrived_and_all_agree_on_the_last() {
-    for seed in crate::model::tests::seeds(0..3000) {
+    for seed in vsup_testing::seeds(0..3000) {
         let Fleet { controllers, taken, consumed, .. } = run(seed, true);
         assert!(taken.iter().all(|it| consumed.contains(it)), "seed {seed}");
         assert_eq!(

@@ -1,9 +1,10 @@
 //! A change's record on the disk, and what the change has broken.
 
+use vsup_model::change::Change;
+
 use super::schedule::{Due, Part, SECOND, Schedule};
-use crate::branch::policy::Event;
-use crate::branch::policy::change::{Done, Job, Restoration};
-use crate::model::change::Change;
+use crate::branch::Event;
+use crate::branch::change::{Done, Job, Restoration};
 
 #[derive(Default)]
 pub struct ChangeDisk {

@@ -1,20 +1,21 @@
 //! Stands in for the daemon: feeds the supervisor and carries out its actions, as the rules watch.
 
+use vsup_model::config::Config;
+use vsup_model::failure::Health;
+use vsup_model::login::Trial;
+use vsup_model::status::Status;
+use vsup_model::time::{Moment, Now, WallTime};
+
 use super::change::ChangeDisk;
 use super::network::Network;
 use super::rules::{Rule, Rules, Verdict, require};
 use super::runs::Runs;
-use super::sabotage::{self, Sabotage};
-use super::scenario;
+use super::sabotage::Sabotage;
 use super::schedule::{Due, Part, SECOND, Schedule};
 use super::state_store::StateStore;
-use crate::branch::policy::{Action, Event, Order, Prerequisites, State, Supervisor, TunnelEvent};
-use crate::config::Config;
-use crate::ipsec::rounds::Command;
-use crate::model::failure::Health;
-use crate::model::login::Trial;
-use crate::model::status::Status;
-use crate::model::time::{Moment, Now, WallTime};
+use super::{sabotage, scenario};
+use crate::branch::{Action, Event, Order, Prerequisites, State, Supervisor, TunnelEvent};
+use crate::rounds::Command;
 
 /// Far more than any seed needs.
 const MOST_STEPS: u32 = 50_000;

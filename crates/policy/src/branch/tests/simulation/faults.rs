@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use vsup_model::change::Plan;
+use vsup_model::name::ServiceName;
+
 use super::daemon::Simulation;
 use super::rules::{Rule, Verdict, require};
-use super::scenario::{self, CONSUMERS, CONTROLLERS, WANS, pick};
+use super::scenario;
+use super::scenario::{CONSUMERS, CONTROLLERS, WANS, pick};
 use super::schedule::{Due, MINUTE, Part, SECOND};
-use crate::branch::policy::{ChangeOrder, Event, Order};
-use crate::model::change::Plan;
-use crate::model::name::ServiceName;
+use crate::branch::{ChangeOrder, Event, Order};
 
 impl Simulation {
     pub fn inject_fault(&mut self) -> Verdict {

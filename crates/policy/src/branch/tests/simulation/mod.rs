@@ -18,10 +18,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::model::tests::seeds;
 use daemon::Simulation;
 use rules::{Rule, Verdict, Violation};
 use sabotage::Sabotage;
+use vsup_testing::seeds;
 
 const SEEDS: Range<u64> = 0..2000;
 const LINES_SHOWN: usize = 40;

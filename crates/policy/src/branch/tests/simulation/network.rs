@@ -2,12 +2,13 @@
 
 use std::net::IpAddr;
 
+use vsup_model::alarm::Delivery;
+use vsup_model::route::{Route, Step};
+
 use super::schedule::{Due, Part, SECOND, Schedule};
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Access, AttemptId, Event, TunnelEvent};
-use crate::ipsec::rounds;
-use crate::model::alarm::Delivery;
-use crate::model::route::{Route, Step};
+use crate::branch::alarms::Destination;
+use crate::branch::{Access, AttemptId, Event, TunnelEvent};
+use crate::rounds;
 
 pub struct Attempt {
     pub id: AttemptId,

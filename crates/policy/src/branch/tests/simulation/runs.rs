@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use vsup_model::failure::{Exit, Failure, Health};
+use vsup_model::name::ServiceName;
+use vsup_model::time::Moment;
+
 use super::schedule::{Due, Part, SECOND, Schedule};
-use crate::branch::policy::ServiceEvent;
-use crate::model::failure::{Exit, Failure, Health};
-use crate::model::name::ServiceName;
-use crate::model::time::Moment;
+use crate::branch::ServiceEvent;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {

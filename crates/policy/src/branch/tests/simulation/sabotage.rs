@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use vsup_model::alarm::{AlarmState, Delivery};
+use vsup_model::change::Change;
+use vsup_model::status::{Status, TunnelState};
+use vsup_model::time::Moment;
+
 use super::rules::Rule;
 use super::schedule::{Due, Schedule};
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Access, Action, ChangeOrder, Event, Order, ServiceEvent, TunnelEvent};
-use crate::ipsec::rounds::Command;
-use crate::model::alarm::{AlarmState, Delivery};
-use crate::model::change::Change;
-use crate::model::status::{Status, TunnelState};
-use crate::model::time::Moment;
+use crate::branch::alarms::Destination;
+use crate::branch::{Access, Action, ChangeOrder, Event, Order, ServiceEvent, TunnelEvent};
+use crate::rounds::Command;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sabotage {

@@ -4,15 +4,15 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use fastrand::Rng;
+use vsup_model::config::Config;
+use vsup_model::config::service::{Restart, Service};
+use vsup_model::name::ServiceName;
+use vsup_model::route::Step;
+use vsup_model::snapshot::Snapshot;
 
 use super::super::world::{config, snapshot};
-use crate::alarm::queue::ConsumerKey;
-use crate::branch::policy::{Consumer, Prerequisites};
-use crate::config::Config;
-use crate::config::service::{Restart, Service};
-use crate::model::name::ServiceName;
-use crate::model::route::Step;
-use crate::model::snapshot::Snapshot;
+use crate::alarm_queue::ConsumerKey;
+use crate::branch::{Consumer, Prerequisites};
 
 pub const CONTROLLERS: [&str; 3] = ["192.0.2.1", "192.0.2.2", "192.0.2.3"];
 pub const WANS: [&str; 3] = ["wan0", "wan1", "wan2"];

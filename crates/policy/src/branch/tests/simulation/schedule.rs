@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::branch::policy::change::Job;
-use crate::branch::policy::{Event, ServiceEvent, TunnelEvent};
-use crate::model::name::ServiceName;
+use vsup_model::name::ServiceName;
+
+use crate::branch::change::Job;
+use crate::branch::{Event, ServiceEvent, TunnelEvent};
 
 /// True time is in milliseconds. Unlike the supervisor's clock, it runs on through a power cut.
 pub const SECOND: u64 = 1000;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::branch::policy::{History, State, Supervisor};
-use crate::model::name::ServiceName;
-use crate::model::time::Moment;
+use vsup_model::name::ServiceName;
+use vsup_model::time::Moment;
+
+use crate::branch::{History, State, Supervisor};
 
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 

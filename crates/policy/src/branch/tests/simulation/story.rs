@@ -1,13 +1,14 @@
 //! The course of one seed: faults, perhaps a rescue, and the recovery.
 
+use vsup_model::alarm::Alarm;
+use vsup_model::route::Route;
+use vsup_model::status::{Mode, ServiceState, TunnelState};
+
 use super::daemon::Simulation;
 use super::rules::{Rule, Verdict, require};
 use super::scenario::pick;
 use super::schedule::{Due, HOUR, MINUTE, Part};
-use crate::branch::policy::Order;
-use crate::model::alarm::Alarm;
-use crate::model::route::Route;
-use crate::model::status::{Mode, ServiceState, TunnelState};
+use crate::branch::Order;
 
 impl Simulation {
     pub fn play(&mut self) -> Verdict {

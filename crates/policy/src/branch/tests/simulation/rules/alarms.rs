@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
+use vsup_model::snapshot::ControllerKey;
+use vsup_model::status::Status;
+use vsup_model::time::Moment;
+
 use super::{Facts, MINUTE, Rule, Verdict, require};
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Action, Prerequisites};
-use crate::model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery};
-use crate::model::snapshot::ControllerKey;
-use crate::model::status::Status;
-use crate::model::time::Moment;
+use crate::branch::alarms::Destination;
+use crate::branch::{Action, Prerequisites};
 
 /// A branch and an alarm.
 type Identity = (String, Alarm);

@@ -1,11 +1,12 @@
 //! When a change must be undone, and when it may be undone or confirmed.
 
+use vsup_model::change::Change;
+use vsup_model::name::ServiceName;
+use vsup_model::time::Moment;
+
 use super::{Facts, MINUTE, Rule, Verdict, require};
-use crate::branch::policy::ChangeOrder;
-use crate::branch::policy::change::{Done, Job};
-use crate::model::change::Change;
-use crate::model::name::ServiceName;
-use crate::model::time::Moment;
+use crate::branch::ChangeOrder;
+use crate::branch::change::{Done, Job};
 
 #[derive(Default)]
 pub struct Changes {

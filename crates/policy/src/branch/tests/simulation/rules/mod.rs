@@ -11,12 +11,13 @@ mod tunnel;
 
 use std::time::Duration;
 
-use crate::branch::policy::change::Done;
-use crate::branch::policy::{Action, Event, Order};
-use crate::config::{Config, Maintenance as Settings};
-use crate::model::failure::Health;
-use crate::model::status::Status;
-use crate::model::time::Moment;
+use vsup_model::config::{Config, Maintenance as Settings};
+use vsup_model::failure::Health;
+use vsup_model::status::Status;
+use vsup_model::time::Moment;
+
+use crate::branch::change::Done;
+use crate::branch::{Action, Event, Order};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
@@ -68,7 +69,7 @@ macro_rules! require {
         let holds: bool = $holds;
         if !holds {
             let detail = format!($($detail)+);
-            return Err($crate::branch::policy::tests::simulation::rules::Violation { rule: $rule, detail });
+            return Err($crate::branch::tests::simulation::rules::Violation { rule: $rule, detail });
         }
     };
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use vsup_model::config::Maintenance as Settings;
+use vsup_model::status;
+use vsup_model::status::Status;
+use vsup_model::time::Moment;
+
 use super::{Rule, Verdict, require};
-use crate::config::Maintenance as Settings;
-use crate::model::status::{self, Status};
-use crate::model::time::Moment;
 
 const HOUR: Duration = Duration::from_secs(3600);
 

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use vsup_model::config::service::Service;
+use vsup_model::failure::Health;
+use vsup_model::name::ServiceName;
+use vsup_model::time::Moment;
+
 use super::{Facts, MINUTE, Rule, Verdict, require};
-use crate::branch::policy::{Action, ServiceEvent};
-use crate::config::service::Service;
-use crate::model::failure::Health;
-use crate::model::name::ServiceName;
-use crate::model::time::Moment;
+use crate::branch::{Action, ServiceEvent};
 
 #[derive(Default)]
 pub struct Services {

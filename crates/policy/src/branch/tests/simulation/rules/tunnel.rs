@@ -3,16 +3,18 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use vsup_model::alarm::Delivery;
+use vsup_model::route::Route;
+use vsup_model::snapshot::ControllerKey;
+use vsup_model::status::{Status, TunnelState};
+use vsup_model::time::Moment;
+
 use super::services::{Owners, Services};
 use super::{Facts, MINUTE, Rule, Verdict, require};
-use crate::branch::policy::alarms::Destination;
-use crate::branch::policy::{Access, Action, AttemptId, Event, TunnelEvent};
-use crate::ipsec::rounds::{self, Command};
-use crate::model::alarm::Delivery;
-use crate::model::route::Route;
-use crate::model::snapshot::ControllerKey;
-use crate::model::status::{Status, TunnelState};
-use crate::model::time::Moment;
+use crate::branch::alarms::Destination;
+use crate::branch::{Access, Action, AttemptId, Event, TunnelEvent};
+use crate::rounds;
+use crate::rounds::Command;
 
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 const INTAKE_LIMIT: Duration = Duration::from_secs(30);

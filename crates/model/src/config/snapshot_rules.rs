@@ -1,0 +1,89 @@
+//! What holds for a snapshot, whether it is read from YAML, from a vendor's config or from flags.
+
+use std::path::Path;
+
+use super::input::{self, InvalidFile};
+use super::yaml::Mistake;
+use crate::endpoint::{HttpUrl, Subnet};
+use crate::snapshot::{Credential, Psk, Snapshot, Wan, WanAddress};
+
+pub const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
+/// More would make a round longer than anyone waits.
+pub const MAX_ENTRIES: usize = 16;
+
+pub struct Imported {
+    pub snapshot: Snapshot,
+    pub warnings: Vec<String>,
+}
+
+pub fn check_networks(subnets: &[Subnet], alarm_url: Option<&HttpUrl>) -> Result<(), Mistake> {
+    let Some(first) = subnets.first() else {
+        return Err(Mistake::new("list at least one, such as 10.255.0.0/24").at("subnets"));
+    };
+    if subnets.iter().any(|it| it.0.addr().is_ipv4() != first.0.addr().is_ipv4()) {
+        let fix = "a branch has one management IP; list only IPv4 or only IPv6 networks";
+        return Err(Mistake::new(fix).at("subnets"));
+    }
+    let inside = |address| subnets.iter().any(|subnet| subnet.0.contains(&address));
+    if alarm_url.is_some_and(|url| !url.address().is_some_and(inside)) {
+        let fix = "alarms never leave the tunnel; use an IP address within subnets";
+        return Err(Mistake::new(fix).at("alarm_url"));
+    }
+    Ok(())
+}
+
+pub fn check_wan(wan: &Wan) -> Result<(), Mistake> {
+    if wan.vlan.is_some_and(|vlan| !(1..=4094).contains(&vlan)) {
+        return Err(Mistake::new("write a number from 1 to 4094").at("vlan"));
+    }
+    let fix = match (wan.address, wan.gateway) {
+        (WanAddress::Dhcp, Some(gateway)) if gateway.is_ipv6() => "DHCP is for IPv4; remove it",
+        (WanAddress::Static(own), Some(gateway)) if own.addr().is_ipv4() != gateway.is_ipv4() => {
+            "address and gateway must both be IPv4, or both IPv6"
+        }
+        (WanAddress::Static(own), Some(gateway)) if own.addr() == gateway => {
+            "this is the branch's own address; give the router's"
+        }
+        _ => return Ok(()),
+    };
+    Err(Mistake::new(fix).at("gateway"))
+}
+
+pub fn key_file(path: &Path) -> Result<Psk, InvalidFile> {
+    let key = as_typed(input::read_bytes(path, MAX_KEY_FILE_BYTES)?);
+    Psk::new(key).map_err(|problem| InvalidFile::new(path, None, problem))
+}
+
+/// A text key loses what the editor added. A binary one is taken whole.
+fn as_typed(bytes: Vec<u8>) -> Vec<u8> {
+    let (text, malformed) = input::decode(&bytes);
+    let binary = malformed || text.contains(|c: char| c.is_control() && !c.is_whitespace());
+    if binary { bytes } else { text.trim_end_matches(['\r', '\n']).into() }
+}
+
+/// What works, but is unlikely to be what was meant.
+pub fn warnings(snapshot: &Snapshot) -> Vec<String> {
+    const WEAK: [&str; 11] = [
+        "des", "3des", "null", "md5", "sha", "sha1", "modp768", "modp1024", "modp1536", "blowfish",
+        "ecp192",
+    ];
+    let silent = snapshot.controllers.iter().filter(|controller| controller.alarm_url.is_none());
+    let silent = silent.map(|controller| {
+        format!("controller {} has no alarm_url, so it gets no alarms", controller.address)
+    });
+    let proposals = snapshot.proposals.ike.iter().chain(&snapshot.proposals.esp);
+    let weak = proposals.filter_map(|proposal| {
+        let weak: Vec<_> = proposal.split('-').filter(|word| WEAK.contains(word)).collect();
+        (!weak.is_empty()).then(|| format!("proposal {proposal} is weak: {}", weak.join(", ")))
+    });
+    silent.chain(weak).chain(pasted_key(snapshot)).collect()
+}
+
+/// A key is taken as it is, but one copied from a web page may not be what it looks like.
+fn pasted_key(snapshot: &Snapshot) -> Option<String> {
+    let Credential::Psk(own) = &snapshot.credential else { return None };
+    let remote = snapshot.controllers.iter().filter_map(|it| it.remote_psk.as_ref());
+    let mut keys = remote.chain([own]).filter_map(|key| str::from_utf8(key.reveal()).ok());
+    let unseen = keys.any(|key| key.contains(['\u{a0}', '\u{200b}', '\u{202f}', '\u{feff}']));
+    unseen.then(|| "a key holds a no-break or zero-width space; retype it if it was pasted".into())
+}

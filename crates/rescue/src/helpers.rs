@@ -1,0 +1,21 @@
+//! vsup, udhcpc, sshd and ssh each run the program's own binary for a job that a variable names.
+
+use anyhow::Result;
+use vsup_host::cli::{Exit, out};
+use vsup_host::process::helper::Job;
+
+use crate::ipsec::relay::Relay;
+use crate::login::{Acceptor, jump, shell};
+use crate::wan::dhcp;
+
+/// Does the job that this process was started for. With `None`, it was started for a command.
+pub fn run_if_asked() -> Option<Result<Exit>> {
+    if let Some(lease) = dhcp::hook_output() {
+        return Some(out::raw(&lease).map(|_| Exit::Success));
+    }
+    if let Some(went_well) = Relay::run_if_asked().or_else(Acceptor::run_if_asked) {
+        return Some(Ok(if went_well { Exit::Success } else { Exit::Failure }));
+    }
+    let outcome = shell::become_if_asked().err().map(Err).or_else(jump::connect_if_asked)?;
+    Some(outcome.map(|()| Exit::Success))
+}
