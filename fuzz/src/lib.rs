@@ -30,7 +30,7 @@ pub const TARGETS: [Target; 7] = [
     Target { name: "stream", run: vsup_rescue::ipsec::stream::fuzz, seeds: &[b"\0\x02\0\x03\xff\0\x05esp\0\x09\0\0\0\0ike"] },
     Target {
         name: "dhcp",
-        run: |input| [vsup_controller::fuzz_dhcp, vsup_rescue::wan::dhcp::fuzz].iter().for_each(|run| run(input)),
+        run: dhcp,
         seeds: &[
             b"\x35\x01\x01\x3d\x0da@example.net\xff",
             b"ip=192.0.2.7\nsubnet=255.255.255.0\nrouter=192.0.2.1\ndns=192.0.2.1 192.0.2.2\n\
@@ -39,7 +39,7 @@ pub const TARGETS: [Target; 7] = [
     },
     Target {
         name: "control",
-        run: |input| [request::<vsup_branch::branch::protocol::Request>, request::<vsup_controller::Request>].iter().for_each(|run| run(input)),
+        run: control,
         seeds: &[
             br#""status""#,
             br#"{"reload_service":"app"}"#,
@@ -51,7 +51,17 @@ pub const TARGETS: [Target; 7] = [
     },
 ];
 
-/// What a daemon has understood, it would understand the same again.
+fn dhcp(input: &[u8]) {
+    vsup_controller::fuzz_dhcp(input);
+    vsup_rescue::wan::dhcp::fuzz(input);
+}
+
+fn control(input: &[u8]) {
+    request::<vsup_branch::branch::protocol::Request>(input);
+    request::<vsup_controller::Request>(input);
+}
+
+/// A request that a daemon has understood must mean the same once it is written and read again.
 fn request<Request: Serialize + DeserializeOwned>(input: &[u8]) {
     let again =
         |bytes: &[u8]| serde_json::to_vec(&serde_json::from_slice::<Request>(bytes).ok()?).ok();
@@ -67,11 +77,13 @@ fn every_parser_keeps_its_rules_under_seeded_mutations() {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut input = rng.choice(seeds).unwrap().to_vec();
             for _ in 0..rng.usize(..6) {
-                let (start, from) = (rng.usize(..=input.len()), rng.usize(..=input.len()));
+                let start = rng.usize(..=input.len());
+                let from = rng.usize(..=input.len());
                 let end = input.len().min(start + rng.usize(..4));
-                let piece = match rng.bool() {
-                    true => vec![rng.u8(..)],
-                    false => input[from..].iter().take(rng.usize(..20)).copied().collect(),
+                let piece = if rng.bool() {
+                    vec![rng.u8(..)]
+                } else {
+                    input[from..].iter().take(rng.usize(..20)).copied().collect()
                 };
                 input.splice(start..end, piece);
             }

@@ -24,7 +24,7 @@ pub enum Alarm {
     AuthFailed,
     RescueNotReady,
     RolledBack,
-    /// From a later release. The name is padded with zeros.
+    /// An alarm that only a later release knows. The name is padded with zeros.
     Unknown([u8; MAX_NAME_BYTES]),
 }
 
@@ -58,7 +58,8 @@ impl Alarm {
         matches!(self, Self::CutOff | Self::Silent | Self::Duplicate | Self::AuthFailed)
     }
 
-    /// It never changes, since a consumer may take it as part of the alarm's identity.
+    /// An alarm's severity never changes, since a consumer may take it as part of the alarm's
+    /// identity.
     pub fn severity(self) -> Severity {
         match self {
             Self::Maintenance | Self::RescueFailed | Self::CutOff => Severity::Critical,
@@ -98,7 +99,10 @@ impl std::str::FromStr for Alarm {
         }
         let mut padded = [0; MAX_NAME_BYTES];
         padded[..name.len()].copy_from_slice(name.as_bytes());
-        Ok(Self::KNOWN.into_iter().find(|it| it.name() == name).unwrap_or(Self::Unknown(padded)))
+        Ok(Self::KNOWN
+            .into_iter()
+            .find(|known| known.name() == name)
+            .unwrap_or(Self::Unknown(padded)))
     }
 }
 
@@ -171,16 +175,19 @@ impl Posted {
     const MAX_LINES: usize = 10;
     const MAX_OUTPUT_BYTES: usize = 4096;
 
-    /// The same for the output, whose end is kept.
+    /// Checks and shortens the event as [`AlarmEvent::bounded`] does, and keeps only the end of the
+    /// output.
     pub fn bounded(self) -> Result<Self, &'static str> {
         let mut room = Self::MAX_OUTPUT_BYTES;
-        let lines = self.output.into_iter().rev().take(Self::MAX_LINES).map_while(|mut line| {
-            let has_room = room > 0;
+        let mut output = Vec::new();
+        for mut line in self.output.into_iter().rev().take(Self::MAX_LINES) {
+            if room == 0 {
+                break;
+            }
             let kept = line.split_off(line.ceil_char_boundary(line.len().saturating_sub(room)));
             room -= kept.len();
-            has_room.then_some(kept)
-        });
-        let mut output: Vec<_> = lines.collect();
+            output.push(kept);
+        }
         output.reverse();
         Ok(Self { event: self.event.bounded()?, output })
     }
@@ -193,7 +200,8 @@ pub struct Via {
     pub address: IpAddr,
 }
 
-/// With no `login`, it leads to the box's own SSH server.
+/// The command that logs in to a branch. If `login` is `None`, it leads to the box's own SSH
+/// server.
 pub fn ssh_command(address: IpAddr, via: Option<&Via>, login: Option<Port>) -> String {
     let target =
         login.map_or(address.to_string(), |port| format!("-p {} root@{address}", port.get()));
@@ -217,7 +225,7 @@ impl AlarmEvent {
             return Err("epoch may have 128 bytes, and branch 1 to 255");
         }
         if self.labels.len() > MAX_LABELS
-            || self.labels.values().any(|it| it.len() > MAX_VALUE_BYTES)
+            || self.labels.values().any(|value| value.len() > MAX_VALUE_BYTES)
         {
             return Err("there may be 16 labels, of 255 bytes each");
         }
@@ -242,11 +250,12 @@ impl AlarmEvent {
         Some(ssh_command(
             self.management_ip?,
             self.via.as_ref(),
-            self.login.as_ref().map(|it| it.port),
+            self.login.as_ref().map(|login| login.port),
         ))
     }
 
-    /// A branch whose disk failed may count from a lower number again, but at a later time.
+    /// Whether this event is later than `other`. The time counts too, since a branch whose disk
+    /// failed may count from a lower number again, but at a later time.
     pub fn overtakes(&self, other: &Self) -> bool {
         self.epoch == other.epoch && self.seq > other.seq && self.time >= other.time
     }
@@ -283,9 +292,9 @@ impl Cause {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Delivery {
     Accepted,
-    /// The consumer will never take this event: 400 or 413. Others need not wait for it.
+    /// The consumer will never take this event: 400 or 413. Later events need not wait for it.
     Refused(String),
     Failed(String),
-    /// It has failed, and the consumer has asked for this long a pause.
+    /// The delivery has failed, and the consumer has asked for this long a pause.
     Deferred(String, std::time::Duration),
 }

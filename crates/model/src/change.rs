@@ -23,7 +23,8 @@ pub struct Change {
     pub plan: Plan,
     pub began: WallTime,
     pub deadline: Moment,
-    /// When the maintenance began in which the change did. That one does not undo it.
+    /// If the change began during a maintenance, when that maintenance began. That maintenance does
+    /// not undo the change.
     pub maintenance: Option<Moment>,
     pub baseline: Baseline,
 }
@@ -54,7 +55,7 @@ pub struct ChangeStatus {
     pub paths: Vec<PathBuf>,
     pub began: WallTime,
     pub auto: bool,
-    /// Until it is undone, while it is open.
+    /// The time until the change is undone, while it is open.
     pub seconds_left: Option<u64>,
     /// What `--auto` waits for, or why the change has ended.
     pub reason: Option<String>,
@@ -75,10 +76,10 @@ pub enum ChangeState {
 
 super::text::display_as_serialized!(ChangeState);
 
-/// The first few, and how many more there are.
+/// Names the first few paths, and says how many more there are.
 pub fn listed(paths: &[PathBuf]) -> String {
     const SHOWN: usize = 4;
-    let shown: Vec<_> = paths.iter().take(SHOWN).map(|it| it.to_string_lossy()).collect();
+    let shown: Vec<_> = paths.iter().take(SHOWN).map(|path| path.to_string_lossy()).collect();
     match paths.len().saturating_sub(SHOWN) {
         0 if shown.is_empty() => "no file".into(),
         0 => shown.join(", "),

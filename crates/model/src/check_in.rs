@@ -1,9 +1,6 @@
 //! Check-ins, as they go over the wire. Later releases add fields, and rename none.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::str::FromStr;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,17 +8,12 @@ use super::alarm::Alarm;
 use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::HeldSnapshot;
 use super::snapshot::Identity;
-use super::text::serde_as_text;
-use super::time::Span;
+pub use super::time::Interval;
 
 pub const PATH: &str = "/v1/check-ins";
 pub const MAX_SERVICES: usize = 64;
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_WORD_BYTES: usize = 64;
-
-/// From one check-in to the next, at most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Interval(pub Duration);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CheckIn {
@@ -35,7 +27,7 @@ pub struct CheckIn {
     pub seq: u64,
     /// The last summons that the branch has taken.
     pub summons: Option<u64>,
-    /// That of the snapshot on the branch's disk.
+    /// The id in the snapshot on the branch's disk.
     pub stored_id: Option<Identity>,
     /// The tunnel only tries out an offered snapshot.
     pub is_trial: bool,
@@ -47,7 +39,7 @@ pub struct HealthReport {
     pub version: String,
     /// The next check-in comes within this time.
     pub interval: Interval,
-    /// The state of each. If there are too many, those that run are left out.
+    /// The state of each service. If there are too many, the running ones are left out.
     pub services: BTreeMap<String, String>,
     pub login: LoginState,
     /// Why the drill did not end in a shell, or its alarm was not taken.
@@ -62,7 +54,8 @@ pub struct HealthReport {
 #[serde(default)]
 pub struct Answer {
     pub summons: Option<Summons>,
-    /// An `Offer`. It is read apart, so that one which this release cannot read costs no summons.
+    /// An `Offer`, left as JSON to be read apart. An offer that this release cannot read then does
+    /// not lose the summons.
     pub snapshot: Option<serde_json::Value>,
 }
 
@@ -79,7 +72,9 @@ impl CheckIn {
         let HealthReport { version, services, problem, update_problem, snapshot, .. } =
             &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
-        texts.for_each(|text| cut(text, MAX_TEXT_BYTES));
+        for text in texts {
+            cut(text, MAX_TEXT_BYTES);
+        }
         cut(version, MAX_WORD_BYTES);
         services.retain(|name, state| name.len().max(state.len()) <= MAX_WORD_BYTES);
         *services = std::mem::take(services).into_iter().take(MAX_SERVICES).collect();
@@ -91,21 +86,3 @@ impl CheckIn {
         self
     }
 }
-
-impl FromStr for Interval {
-    type Err = String;
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse()? {
-            Span(duration) if duration.as_secs() > 0 => Ok(Self(duration)),
-            Span(_) => Err("check-ins are at least 1s apart".into()),
-        }
-    }
-}
-
-impl fmt::Display for Interval {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        humantime::format_duration(self.0).fmt(out)
-    }
-}
-
-serde_as_text!(Interval);

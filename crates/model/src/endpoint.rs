@@ -111,7 +111,7 @@ impl fmt::Display for Subnet {
 
 serde_as_text!(Subnet);
 
-/// An HTTP URL. It may hold a token, so it has no `Display` and errors do not repeat it.
+/// An HTTP URL. A URL may hold a token, so this type has no `Display` and errors do not repeat it.
 #[derive(Clone, PartialEq, Eq)]
 pub struct HttpUrl(Url);
 

@@ -8,7 +8,7 @@ pub enum Exit {
     Signal(i32),
     #[error("signal {0}, core dumped")]
     Dumped(i32),
-    /// The kernel tells only a parent, and an adopted process has another one.
+    /// Only a parent learns the exit status, and vsup is not the parent of an adopted process.
     #[error("exit status unknown")]
     Unknown,
 }

@@ -7,7 +7,7 @@ use super::text::checked_text;
 
 pub const MAX_LABELS: usize = 16;
 pub const MAX_VALUE_BYTES: usize = 255;
-/// vsup sets these itself, and they are an alert's identity.
+/// vsup sets these labels itself, and they are an alert's identity.
 const OWN_LABELS: [&str; 2] = ["alertname", "branch"];
 
 pub type Labels = BTreeMap<LabelName, String>;
@@ -24,12 +24,12 @@ checked_text!(LabelName, |text| {
     }
 });
 
-/// One of a branch's, written `NAME=VALUE`. An empty value stands for no such label.
+/// One of a branch's labels, written `NAME=VALUE`. An empty value stands for no such label.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assignment(pub LabelName, pub String);
 
 impl Assignment {
-    /// The name is in lower case, since a spreadsheet's headings come in any.
+    /// Puts the name in lower case, since a spreadsheet's headings come in any case.
     pub fn new(name: &str, value: &str) -> Result<Self, String> {
         let name: LabelName = name.to_lowercase().parse()?;
         if &*name == "severity" {

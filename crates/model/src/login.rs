@@ -11,7 +11,7 @@ use super::text::checked_text;
 
 pub const MAX_KEYS: usize = 32;
 const MAX_KEY_BYTES: usize = 3072;
-/// What sshd demands.
+/// The shortest RSA key that sshd accepts.
 const MIN_RSA_BYTES: usize = 1024 / 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub struct Login {
     pub port: Port,
 }
 
-/// At least one.
+/// The login's keys, of which there is at least one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<Key>")]
 pub struct Keys(Vec<Key>);
@@ -52,7 +52,7 @@ pub enum LoginState {
 pub enum Trial {
     Shell,
     Failed(String),
-    /// With no rescue login, the box's own SSH port is tried.
+    /// The box's own SSH port answers. A drill tries that port where there is no rescue login.
     BoxAnswers,
     BoxBlocked(String),
 }
@@ -70,7 +70,7 @@ checked_text!(
             Err(_) => Err("is cut short, altered or preceded by options"),
         };
         let key = key.map_err(|problem| format!("this login key {problem}; give the one line of a .pub file, such as `ssh-ed25519 AAAA... noc`"))?;
-        let is_weak = |rsa: &KeyData| rsa.rsa().is_some_and(|it| it.n().as_bytes().len() < MIN_RSA_BYTES);
+        let is_weak = |data: &KeyData| data.rsa().is_some_and(|rsa| rsa.n().as_bytes().len() < MIN_RSA_BYTES);
         if matches!(key.algorithm(), Algorithm::Dsa | Algorithm::Other(_)) || is_weak(key.key_data()) {
             return Err("sshd would not accept this login key; make one with `ssh-keygen -t ed25519`".into());
         }
@@ -79,7 +79,7 @@ checked_text!(
 );
 
 impl Login {
-    /// With the keys that `is_kept`, if there are any.
+    /// This login with only the keys that `is_kept` accepts. `None` if no key is left.
     pub fn only(&self, is_kept: impl Fn(&Key) -> bool) -> Option<Self> {
         let kept: Vec<_> = self.keys.iter().filter(|key| is_kept(key)).cloned().collect();
         Some(Self { keys: kept.try_into().ok()?, port: self.port })
@@ -87,10 +87,10 @@ impl Login {
 }
 
 impl Key {
-    /// Its type and its base64, which are safe in any file or command.
+    /// The key's type and its base64, which are safe in any file or command.
     pub fn without_comment(&self) -> String {
         self.parsed()
-            .and_then(|it| PublicKey::from(it.key_data().clone()).to_openssh().ok())
+            .and_then(|key| PublicKey::from(key.key_data().clone()).to_openssh().ok())
             .unwrap_or_default()
     }
 
@@ -111,8 +111,10 @@ impl Key {
 impl TryFrom<Vec<Key>> for Keys {
     type Error = String;
     fn try_from(keys: Vec<Key>) -> Result<Self, String> {
-        let fits = (1..=MAX_KEYS).contains(&keys.len());
-        fits.then_some(Self(keys)).ok_or(format!("list 1 to {MAX_KEYS} login keys"))
+        if !(1..=MAX_KEYS).contains(&keys.len()) {
+            return Err(format!("list 1 to {MAX_KEYS} login keys"));
+        }
+        Ok(Self(keys))
     }
 }
 
@@ -127,7 +129,7 @@ impl Keys {
 }
 
 impl Port {
-    /// Those above are for vsup's own connections.
+    /// The ports above this are for vsup's own connections.
     pub const MAX: u16 = 60999;
 
     pub fn get(self) -> u16 {
@@ -144,7 +146,7 @@ impl Default for Port {
 impl TryFrom<u64> for Port {
     type Error = String;
     fn try_from(number: u64) -> Result<Self, String> {
-        let port = u16::try_from(number).ok().filter(|it| (1..=Self::MAX).contains(it));
+        let port = u16::try_from(number).ok().filter(|port| (1..=Self::MAX).contains(port));
         port.map(Self).ok_or(format!("write a login port from 1 to {}", Self::MAX))
     }
 }

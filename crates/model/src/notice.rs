@@ -5,7 +5,7 @@ use std::time::Duration;
 /// A daemon that asks for more time without end must not hold up a rescue for ever.
 pub const MAX_EXTENSION: Duration = Duration::from_secs(3600);
 
-/// In the order in which those of one message take effect.
+/// One line of a message. The notices of one message take effect in the order of these variants.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
     MainPid(i32),
@@ -53,7 +53,7 @@ pub fn fuzz(input: &[u8]) {
                 assert!(!text.contains('\n'))
             }
             Notice::Extend(time) => assert!(time <= MAX_EXTENSION),
-            // It is added to the clock.
+            // The period is added to the clock, which must not overflow.
             Notice::WatchdogPeriod(time) => {
                 assert!(std::time::Instant::now().checked_add(time).is_some())
             }

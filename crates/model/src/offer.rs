@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::check_in::Interval;
 use super::login::{Key, Login};
 use super::name::Label;
 use super::snapshot::{
     Certificate, Controller, Credential, Identity, Imported, Proposals, Psk, Snapshot, Wan,
 };
 use super::text::fingerprint;
-use super::time::WallTime;
+use super::time::{Interval, WallTime};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
@@ -19,13 +18,13 @@ pub struct Offer {
     chassis_id: Label,
     id: Identity,
     credential: OfferedCredential,
-    /// With none, the branch keeps its own.
+    /// If empty, the branch keeps its own controllers.
     controllers: Vec<Controller>,
-    /// With none, the branch keeps its own.
+    /// If empty, the branch keeps its own WANs.
     wans: Vec<Wan>,
-    /// The branch always keeps its own.
+    /// Ignored: the branch always keeps its own proposals.
     proposals: Proposals,
-    /// With none, the branch keeps its own.
+    /// If `None`, the branch keeps its own login, unless `withdraws_all_keys` is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     login: Option<Login>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -85,8 +84,8 @@ impl Offer {
         Self::of(snapshot, credential)
     }
 
-    /// For a controller whose copy of the fleet may be out of date. Its list would take a new member
-    /// away from the branch, or bring a retired one back.
+    /// For a controller whose copy of the fleet may be out of date. That controller's list would
+    /// take a new member away from the branch, or bring a retired one back.
     pub fn without_controllers_and_wans(self) -> Self {
         Self { controllers: Vec::new(), wans: Vec::new(), ..self }
     }
@@ -116,26 +115,29 @@ impl Offer {
 }
 
 impl Snapshot {
-    /// With the offered login. Unless the offer `may_add_keys`, the imported keys are the most
-    /// that it can allow, so a withdrawal can be taken back.
+    /// This snapshot with the offered login. Unless `may_add_keys`, an offer can allow only keys
+    /// that were imported on the box. The imported keys are remembered, so a withdrawal can be
+    /// taken back.
     pub fn with_offered_login(&self, offer: &Offer, may_add_keys: bool) -> Self {
         let Some(offered_keys) = offer.login_keys() else { return self.clone() };
         let imported = self.imported_login().cloned();
         let is_offered = |key: &Key| offered_keys.contains(&key.fingerprint());
-        let login = match may_add_keys {
-            true => offer.login.clone(),
-            false => imported.as_ref().and_then(|imported| imported.only(is_offered)),
+        let login = if may_add_keys {
+            offer.login.clone()
+        } else {
+            imported.as_ref().and_then(|imported| imported.only(is_offered))
         };
         let imported = (login != imported).then_some(Imported { login: imported });
         Self { login, imported, ..self.clone() }
     }
 
-    /// With all of the offer but its login.
+    /// This snapshot with all of the offer but its login and its proposals.
     pub fn with_offered_tunnel(&self, offer: Offer) -> Result<Self, &'static str> {
         if offer.controllers.iter().any(|controller| controller.alarm_url.is_none()) {
             return Err("each of its controllers needs an alarm_url");
         }
-        // Each controller lists itself first, which is no change.
+        // Each controller lists itself first. Keep the branch's own order, so that this is no
+        // change.
         let mut controllers = offer.controllers;
         controllers.sort_by_key(|offered| {
             let place = self.controllers.iter().position(|own| own.key() == offered.key());
@@ -162,7 +164,7 @@ impl Snapshot {
         id: &Identity,
         offered: OfferedCredential,
     ) -> Result<Credential, &'static str> {
-        let own = Some(&self.credential).filter(|_| self.id.eq_ignore_ascii_case(id));
+        let own = if self.id.eq_ignore_ascii_case(id) { Some(&self.credential) } else { None };
         let certificate = match (offered, own) {
             (OfferedCredential::Psk(psk), _) => return Ok(Credential::Psk(psk)),
             (OfferedCredential::SamePsk, Some(psk @ Credential::Psk(_))) => return Ok(psk.clone()),
@@ -198,7 +200,7 @@ pub fn identity_digest(branch: &Label, chassis_id: &Label, id: &Identity) -> u64
     digest(&(branch, chassis_id, id))
 }
 
-/// The same for any order of the controllers.
+/// The digest is the same for any order of the controllers.
 pub fn controllers_digest(controllers: &[Controller], check_in: Option<Interval>) -> u64 {
     let mut each: Vec<_> = controllers.iter().map(public_part).collect();
     each.sort();

@@ -17,7 +17,7 @@ pub struct Route {
     pub name: SnapshotName,
     pub snapshot: Arc<Snapshot>,
     pub controller: Controller,
-    /// With none, the host's routes are used as they are.
+    /// If `None`, the host's routes are used as they are.
     pub wan: Option<Wan>,
 }
 
@@ -37,7 +37,7 @@ impl fmt::Display for Route {
 /// How the tunnel's packets leave the box.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Way {
-    /// Through its routes and its firewall.
+    /// Through the box's own routes and firewall.
     #[serde(rename = "udp")]
     Box,
     #[serde(rename = "udp-beside")]
@@ -56,14 +56,15 @@ pub enum Carrier {
 
 super::text::display_as_serialized!(Carrier);
 
-/// What the box knows of its ports, beyond the snapshots. Each has the name that it has now.
+/// What the box knows of its ports, beyond the snapshots. Each port goes by its present name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ports {
-    /// By the name that a snapshot gives.
+    /// A renamed port's present name, by the name that a snapshot gives.
     pub renamed: BTreeMap<InterfaceName, InterfaceName>,
     /// WANs that have carried a tunnel.
     pub remembered: Vec<Wan>,
-    /// Their last leases, as static WANs. The address may since have gone to another host.
+    /// The last leases of the remembered WANs, as static WANs. The address may since have gone to
+    /// another host.
     pub old_leases: Vec<Wan>,
     /// Where `any_port` may ask for a lease.
     pub ethernet: Vec<InterfaceName>,

@@ -9,12 +9,11 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::check_in::Interval;
 use super::endpoint::{Host, HostPort, HttpUrl, Subnet};
 use super::login::Login;
 use super::name::{InterfaceName, Label};
 use super::text::{Secret, checked_text, serde_as_text};
-use super::time::WallTime;
+use super::time::{Interval, WallTime};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -156,8 +155,14 @@ pub struct Wan {
 
 impl Wan {
     pub fn dhcp_on(interface: InterfaceName) -> Self {
-        let (address, dns) = (WanAddress::Dhcp, Vec::new());
-        Self { interface, vlan: None, address, gateway: None, dns, proxy: None }
+        Self {
+            interface,
+            vlan: None,
+            address: WanAddress::Dhcp,
+            gateway: None,
+            dns: Vec::new(),
+            proxy: None,
+        }
     }
 
     /// Whether setting up one of them sets up the other.

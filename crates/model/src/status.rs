@@ -56,11 +56,11 @@ pub struct ServiceStatus {
     pub critical: bool,
     pub ready_seconds: Option<u64>,
     pub retry_in_seconds: Option<u64>,
-    /// What it waits for, or what its health check says.
+    /// What the service waits for, or what its health check says.
     pub note: Option<String>,
     pub dropped_lines: u64,
     pub unit: Option<UnitName>,
-    /// Its last `STATUS=`.
+    /// The service's last `STATUS=`.
     pub status_text: Option<String>,
     pub probes: Vec<ProbeStatus>,
 }
@@ -70,7 +70,7 @@ pub struct ProbeStatus {
     /// `ready`, `health` or `watchdog`.
     pub key: String,
     pub probe: String,
-    /// Null until it has been tried in this run.
+    /// Null until the probe has been tried in this run.
     pub result: Option<String>,
 }
 

@@ -126,15 +126,15 @@ pub fn unquoted<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Res
 /// One word for a POSIX shell.
 pub fn shell_word(text: &str) -> Cow<'_, str> {
     let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@+".contains(c);
-    match !text.is_empty() && text.chars().all(is_plain) {
-        true => text.into(),
-        // So that it can be shown as it is, and copied.
-        false if printable(text) != text => {
-            let octal: String = text.bytes().map(|byte| format!("\\{byte:03o}")).collect();
-            format!("\"$(printf '{octal}')\"").into()
-        }
-        false => format!("'{}'", text.replace('\'', r"'\''")).into(),
+    if !text.is_empty() && text.chars().all(is_plain) {
+        return text.into();
     }
+    // Spell control characters in octal, so that the word can be shown as it is, and copied.
+    if printable(text) != text {
+        let octal: String = text.bytes().map(|byte| format!("\\{byte:03o}")).collect();
+        return format!("\"$(printf '{octal}')\"").into();
+    }
+    format!("'{}'", text.replace('\'', r"'\''")).into()
 }
 
 /// Escapes whatever could move a terminal's cursor, start a line or reorder the text around it.

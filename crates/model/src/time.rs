@@ -13,7 +13,7 @@ use super::text::{deserialize_from_text, serde_as_text};
 const YEAR_1: i64 = -62_135_596_800_000;
 const END_OF_9999: i64 = 253_402_300_799_999;
 
-/// Milliseconds of powered-on time. It never goes back, not even over a reboot.
+/// Milliseconds of powered-on time. This clock never goes back, not even over a reboot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub u64);
 
@@ -36,7 +36,7 @@ impl Add<Duration> for Moment {
     }
 }
 
-/// Milliseconds since 1970, for people to read. It may jump, so no timer uses it.
+/// Milliseconds since 1970, for people to read. The wall clock may jump, so no timer uses it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WallTime(pub i64);
 
@@ -59,7 +59,8 @@ impl WallTime {
         self.in_four_digit_years().to_rfc3339_opts(SecondsFormat::Secs, true)
     }
 
-    /// RFC 3339 has no others, so nobody could read them back.
+    /// Clamps the time to years of four digits. RFC 3339 has no others, so nobody could read them
+    /// back.
     fn in_four_digit_years(self) -> DateTime<Utc> {
         DateTime::from_timestamp_millis(self.0.clamp(YEAR_1, END_OF_9999)).unwrap_or_default()
     }
@@ -142,6 +143,28 @@ impl FromStr for Period {
 }
 
 deserialize_from_text!(Period);
+
+/// The longest time from one check-in to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Interval(pub Duration);
+
+impl FromStr for Interval {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Span(duration) if duration.as_secs() > 0 => Ok(Self(duration)),
+            Span(_) => Err("check-ins are at least 1s apart".into()),
+        }
+    }
+}
+
+impl fmt::Display for Interval {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(out)
+    }
+}
+
+serde_as_text!(Interval);
 
 /// The two largest units: `15m`, `1h 5m`, `250ms`.
 pub fn brief(duration: Duration) -> String {

@@ -62,23 +62,23 @@ pub struct UnitReport {
 pub enum UnitState {
     Activating,
     Active {
-        /// Zero if vsup saw it become so.
+        /// How long the unit has been active. Zero if vsup saw it become so.
         age: Duration,
-        /// It has no process, and is active by `RemainAfterExit=`.
+        /// The unit has no process, and is active by `RemainAfterExit=`.
         has_exited: bool,
     },
     /// A oneshot has succeeded.
     Done,
-    /// It is down until this socket, timer or the like starts it.
+    /// The unit is down until `trigger`, a socket, timer or the like, starts it.
     Idle {
         trigger: String,
     },
     /// A condition of the unit's says that it is not for this box.
     Skipped,
     Deactivating,
-    /// systemd will start it again by itself.
+    /// systemd will start the unit again by itself.
     AutoRestart,
-    /// It is down, and systemd has no plans for it.
+    /// The unit is down, and systemd has no plans for it.
     Inactive,
     /// Someone other than vsup has had systemd stop it.
     Stopped,

@@ -22,8 +22,8 @@ fn samples_of_the_note_on_directories_open_whole() {
     let config = directory.path().join("vsup.yaml");
     for sample in samples("dirs", as_json(Dirs::branch())["version"].as_u64().unwrap()) {
         std::fs::write(Dirs::note_path(&config), &sample).unwrap();
-        let (stored, mut opened): (Value, _) =
-            (sample.parse().unwrap(), as_json(Dirs::last_used(&config).unwrap()));
+        let stored: Value = sample.parse().unwrap();
+        let mut opened = as_json(Dirs::last_used(&config).unwrap());
         opened["version"] = stored["version"].clone();
         assert_kept(&stored, &opened, "dirs");
     }

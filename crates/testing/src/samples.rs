@@ -36,7 +36,9 @@ pub fn assert_kept(stored: &Value, opened: &Value, place: &str) {
             }
         }
         (Value::Array(items), Value::Array(kept)) if items.len() == kept.len() => {
-            items.iter().zip(kept).for_each(|(item, kept)| assert_kept(item, kept, place));
+            for (item, kept) in items.iter().zip(kept) {
+                assert_kept(item, kept, place);
+            }
         }
         _ => assert_eq!(stored, opened, "{place} is lost"),
     }

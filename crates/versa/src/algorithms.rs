@@ -67,7 +67,9 @@ fn translate(
 }
 
 fn combine(transforms: &[String], groups: &[String]) -> Vec<Proposal> {
-    let joined = transforms.iter().flat_map(|it| groups.iter().map(move |g| format!("{it}-{g}")));
+    let joined = transforms
+        .iter()
+        .flat_map(|transform| groups.iter().map(move |group| format!("{transform}-{group}")));
     joined.filter_map(|text| text.trim_end_matches('-').parse().ok()).collect()
 }
 
@@ -113,6 +115,6 @@ fn esp_transform(name: &str) -> Option<String> {
     let is_cipher =
         AES.contains(&cipher.trim_end_matches("ctr")) || matches!(&*cipher, "3des" | "null");
     let hash =
-        if hash == "xcbc" { "aesxcbc" } else { HASHES.into_iter().find(|it| *it == hash)? };
+        if hash == "xcbc" { "aesxcbc" } else { HASHES.into_iter().find(|known| *known == hash)? };
     is_cipher.then(|| format!("{cipher}-{hash}"))
 }

@@ -36,7 +36,8 @@ pub fn snapshot(
         return None;
     };
 
-    let (local, peer) = (&profile.local_auth, &profile.peer_auth);
+    let local = &profile.local_auth;
+    let peer = &profile.peer_auth;
     let setting = Setting("local-auth-info id-string", "--id");
     let id = supplied.id.clone().or_else(|| keys::identity(local, setting, findings));
     let setting = Setting("local-auth-info key", "--psk-file");
@@ -61,7 +62,9 @@ pub fn snapshot(
         esp: given_or(&supplied.esp, || algorithms::esp(profile, findings)),
     };
 
-    let (key, peer_id, peer_key) = (key?, peer_id?, peer_key?);
+    let key = key?;
+    let peer_id = peer_id?;
+    let peer_key = peer_key?;
     let controllers = hosts.into_iter().map(|address| Controller {
         tls_port: None,
         address,
@@ -118,7 +121,7 @@ fn device<'a>(
     }
 }
 
-/// With its org.
+/// Chooses the vpn-profile to import, and returns it with its org.
 fn profile<'a>(
     device: &'a Device,
     name: &SnapshotName,
@@ -130,7 +133,8 @@ fn profile<'a>(
         _ => (STAGING, PRESTAGING),
     };
     let all = device.profiles.iter();
-    let of_type = |kind| all.clone().filter(|(_, it)| it.vpn_type.has(kind)).collect::<Vec<_>>();
+    let of_type =
+        |kind| all.clone().filter(|(_, profile)| profile.vpn_type.has(kind)).collect::<Vec<_>>();
     let full_name = |(org, name): &(String, String)| format!("{org}/{name}");
     let mut found = match &supplied.profile {
         Some(given) => {
@@ -158,10 +162,11 @@ fn profile<'a>(
     findings.refuse(format!("{problem}; give --profile with one of: {choices}"))
 }
 
-/// That of the profile's org, or else the one that all orgs agree on.
+/// The chassis id of the profile's org, or else the one that all orgs agree on.
 fn chassis_id(device: &Device, org: Option<&str>, findings: &mut Findings) -> Option<Label> {
     let setting = Setting("sd-wan site chassis-id", "--chassis-id");
-    if let Some(own) = org.and_then(|org| device.chassis_ids.get(org)).filter(|it| !it.0.is_empty())
+    if let Some(own) =
+        org.and_then(|org| device.chassis_ids.get(org)).filter(|ids| !ids.0.is_empty())
     {
         return findings.one(setting, own);
     }

@@ -7,7 +7,7 @@ pub struct Line<'a> {
     /// Bytes that are not text show as U+FFFD, which matters only in a value that is read.
     pub text: Cow<'a, str>,
     pub has_line_break: bool,
-    /// It holds nothing but a pager's question.
+    /// The line holds nothing but a pager's question.
     pub is_pager: bool,
 }
 

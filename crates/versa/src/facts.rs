@@ -217,7 +217,7 @@ impl Profile {
         while let Some(key) = cursor.word() {
             match (section, key) {
                 _ if Self::SECTIONS.contains(&key) => section = key,
-                // These lists hold addresses and keys of their own.
+                // Skip these lists, which hold addresses and keys of their own.
                 (_, "rule" | "remote-auth-client") => return,
                 (_, "vpn-type") => cursor.keep(&mut self.vpn_type),
                 (_, "routing-instance") => cursor.keep(&mut self.routing_instance),

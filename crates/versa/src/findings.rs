@@ -21,8 +21,11 @@ impl Findings {
         if let [only] = self.problems.as_slice() {
             return only.clone();
         }
-        let numbered =
-            self.problems.iter().zip(1..).map(|(it, number)| format!(" ({number}) {it}."));
+        let numbered = self
+            .problems
+            .iter()
+            .zip(1..)
+            .map(|(problem, number)| format!(" ({number}) {problem}."));
         format!("{} problems:{}", self.problems.len(), numbered.collect::<String>())
     }
 
@@ -44,7 +47,7 @@ impl Findings {
         self.refuse(format!("line {}: `{path}`: {why}; give {flag}", value.line))
     }
 
-    /// It names lines and never values, so it is safe for keys.
+    /// The setting's only value. A problem names lines and never values, so this is safe for keys.
     pub fn only<'v>(&mut self, setting: Setting, values: &'v [Value]) -> Option<&'v Value> {
         match values {
             [] => self.missing(setting),

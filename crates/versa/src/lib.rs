@@ -54,7 +54,7 @@ pub fn fuzz(input: &[u8]) {
     let name = SnapshotName::POSTSTAGING.parse().into_iter().next();
     // What is imported must open again once it is stored.
     if let Some(Ok(Imported { snapshot, .. })) =
-        name.map(|it| parse(Path::new("c"), &text, &it, &supplied))
+        name.map(|name| parse(Path::new("c"), &text, &name, &supplied))
     {
         let stored = serde_json::to_vec(&snapshot).unwrap_or_default();
         assert!(serde_json::from_slice(&stored).ok() == Some(snapshot));

@@ -63,7 +63,7 @@ proptest! {
 
     #[test]
     fn both_forms_agree_on_any_key(key in "k[ -~é\n]{0,30}") {
-        let [set, braces] = [SET, BRACES].map(|it| snapshot(it.replace(KEY, &quoted(&key))));
+        let [set, braces] = [SET, BRACES].map(|sample| snapshot(sample.replace(KEY, &quoted(&key))));
         prop_assert_eq!(&set, &braces);
         prop_assert_eq!(set.unwrap().credential, Credential::Psk(psk(&key)));
     }

@@ -44,11 +44,13 @@ fn opening(text: &str) -> Option<(Form, &str)> {
 
 pub fn read(text: &str, findings: &mut Findings) -> Result<Devices, Flaw> {
     let mut reader = Reader::default();
-    let (mut last_line, mut at_pager) = (1, false);
+    let mut last_line = 1;
+    let mut at_pager = false;
     for line in capture::lines(text) {
         let is_aborted = line.text.starts_with("Aborted: by user");
         if line.is_pager || !line.text.trim().is_empty() {
-            (last_line, at_pager) = (line.number, line.is_pager);
+            last_line = line.number;
+            at_pager = line.is_pager;
         }
         if is_aborted && matches!(reader.lexer, Lexer::Between) {
             let problem = "the capture is cut off: the listing was aborted; capture it again";
@@ -70,7 +72,7 @@ pub fn read(text: &str, findings: &mut Findings) -> Result<Devices, Flaw> {
 
 struct Block {
     line: usize,
-    /// The length of the path inside it.
+    /// The length of the path inside the block.
     words: usize,
 }
 
@@ -164,12 +166,12 @@ impl Reader {
     }
 
     fn finish(&mut self, line: usize) -> Taken {
-        let taken = match self.has_words {
-            true => self.devices.take(&self.path, line),
-            false => Taken::Nothing,
-        };
+        let taken =
+            if self.has_words { self.devices.take(&self.path, line) } else { Taken::Nothing };
         self.path.truncate(self.blocks.last().map_or(0, |block| block.words));
-        (self.unfinished, self.has_words, self.in_list) = (None, false, false);
+        self.unfinished = None;
+        self.has_words = false;
+        self.in_list = false;
         taken
     }
 }

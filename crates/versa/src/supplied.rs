@@ -1,4 +1,4 @@
-//! The flags that supply what a configuration lacks. Their doc comments are the help text.
+//! The flags that supply what a configuration lacks. The fields' doc comments are the help text.
 
 use std::net::IpAddr;
 use std::path::PathBuf;

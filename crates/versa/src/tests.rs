@@ -194,7 +194,7 @@ fn groups_without_transforms_get_the_usual_ones() {
     let imported = import(NO_TRANSFORM, OVER_HOST_ROUTES).unwrap();
     let Proposals { ike, esp } = imported.snapshot.proposals;
     assert_eq!([&*ike[0], &*esp[0]], ["aes256-sha256-ecp384"; 2]);
-    assert!(imported.warnings.iter().any(|it| it.contains("names no `ike transform`")));
+    assert!(imported.warnings.iter().any(|warning| warning.contains("names no `ike transform`")));
 }
 
 #[test]

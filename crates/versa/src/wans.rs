@@ -29,7 +29,7 @@ fn names(name: &str, unit: &str) -> bool {
 }
 
 impl<'a> Wans<'a> {
-    /// The profile's own come first.
+    /// Finds the WANs, the profile's own first.
     pub fn find(&self, findings: &mut Findings) -> Vec<Wan> {
         let flags = &self.supplied.interfaces;
         if self.supplied.host_routes {
@@ -58,19 +58,21 @@ impl<'a> Wans<'a> {
         addressed.map(|(name, unit)| (name.as_str(), unit))
     }
 
-    /// By the most direct clue that the profile gives.
+    /// The units that the profile uses, by the most direct clue that it gives.
     fn of_profile(&self) -> Vec<Named<'a>> {
         let profile = self.profile;
-        let by_name = |(name, _): &Named| profile.local_interface.texts().any(|it| names(it, name));
+        let by_name = |(name, _): &Named| {
+            profile.local_interface.texts().any(|interface| names(interface, name))
+        };
         let by_address = |(_, unit): &Named| {
-            let mut hosts = unit.addresses.texts().filter_map(|it| it.split('/').next());
+            let mut hosts = unit.addresses.texts().filter_map(|address| address.split('/').next());
             hosts.any(|host| profile.local_address.has(host))
         };
         let by_instance = |(name, _): &Named| {
             let instances = profile.routing_instance.texts();
             instances
-                .filter_map(|it| self.device.instances.get(it))
-                .any(|it| it.interfaces.has(name))
+                .filter_map(|instance_name| self.device.instances.get(instance_name))
+                .any(|instance| instance.interfaces.has(name))
         };
         let clues: [&dyn Fn(&Named) -> bool; 3] = [&by_name, &by_address, &by_instance];
         let mut found = clues.iter().map(|clue| self.units().filter(clue).collect::<Vec<_>>());
@@ -101,9 +103,10 @@ impl<'a> Wans<'a> {
                 ));
             }
         };
-        let vlan = match unit.vlan.0.is_empty() {
-            true => Some(0),
-            false => findings.one(Setting(&format!("{name} vlan-id"), "--host-routes"), &unit.vlan),
+        let vlan = if unit.vlan.0.is_empty() {
+            Some(0)
+        } else {
+            findings.one(Setting(&format!("{name} vlan-id"), "--host-routes"), &unit.vlan)
         };
         let address = self.address(name, unit, findings)?;
         let gateway = match address {
@@ -125,7 +128,8 @@ impl<'a> Wans<'a> {
         }
     }
 
-    /// Of several, the one that the profile names, or else one of the controller's family.
+    /// The unit's address. If it has several, prefers the one that the profile names, and then one
+    /// of the controller's family.
     fn address(&self, name: &str, unit: &Unit, findings: &mut Findings) -> Option<WanAddress> {
         let wants_ipv6 = matches!(self.controllers, [Host::Address(IpAddr::V6(_)), ..]);
         let best = unit.addresses.0.iter().min_by_key(|value| {
@@ -156,7 +160,7 @@ impl<'a> Wans<'a> {
         }
         let hops = instances.iter().flat_map(|instance| instance.gateways.texts());
         let mut gateways: Vec<IpAddr> =
-            hops.filter_map(|it| it.parse().ok()).filter(on_link).collect();
+            hops.filter_map(|hop| hop.parse().ok()).filter(on_link).collect();
         gateways.sort();
         gateways.dedup();
         let is_near = |host: &Host| matches!(host, Host::Address(address) if on_link(address));

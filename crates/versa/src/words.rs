@@ -54,15 +54,17 @@ impl Lexer {
                 }
                 Self::InComment(_) => {
                     let Some((_, after)) = rest.split_once("*/") else { return Ok(None) };
-                    (*rest, *self) = (after, Self::Between);
+                    *rest = after;
+                    *self = Self::Between;
                 }
                 Self::Between => {
                     *rest = rest.trim_start();
                     if let Some(after) = rest.strip_prefix('"') {
-                        (*rest, *self) = (after, Self::InString(line, String::new()));
-                    } else if let Some(after) = rest.strip_prefix("/*").filter(|_| starts_statement)
-                    {
-                        (*rest, *self) = (after, Self::InComment(line));
+                        *rest = after;
+                        *self = Self::InString(line, String::new());
+                    } else if starts_statement && let Some(after) = rest.strip_prefix("/*") {
+                        *rest = after;
+                        *self = Self::InComment(line);
                     } else {
                         return Ok(unquoted(rest, form, starts_statement));
                     }
@@ -89,9 +91,10 @@ fn unquoted(rest: &mut &str, form: Form, starts_statement: bool) -> Option<Token
         return punctuation;
     }
     let whole = rest.split(char::is_whitespace).next()?;
-    let is_comment = match starts_statement {
-        true => whole.starts_with(['#', '!']) || whole.starts_with("//"),
-        false => matches!(whole, "#" | "##"),
+    let is_comment = if starts_statement {
+        whole.starts_with(['#', '!']) || whole.starts_with("//")
+    } else {
+        matches!(whole, "#" | "##")
     };
     if is_comment {
         return None;
@@ -99,8 +102,8 @@ fn unquoted(rest: &mut &str, form: Form, starts_statement: bool) -> Option<Token
     let ends_line = || rest[whole.len()..].trim_start().is_empty();
     let word = match form {
         Form::Set => None,
-        Form::Braces => (whole.trim_end_matches('}').strip_suffix(';'))
-            .or_else(|| whole.strip_suffix('{').filter(|_| ends_line())),
+        Form::Braces if whole.ends_with('{') && ends_line() => whole.strip_suffix('{'),
+        Form::Braces => whole.trim_end_matches('}').strip_suffix(';'),
     };
     let word = word.filter(|word| !word.is_empty()).unwrap_or(whole);
     *rest = &rest[word.len()..];
@@ -127,7 +130,12 @@ fn read_string(
                 Some('r') => keep('\r'),
                 Some('t') => keep('\t'),
                 Some(c @ ('"' | '\\')) => keep(c),
-                other => std::iter::once('\\').chain(other).for_each(&mut keep),
+                other => {
+                    keep('\\');
+                    if let Some(c) = other {
+                        keep(c);
+                    }
+                }
             },
             ('"', _) if ends_word(chars.as_str()) => {
                 *rest = chars.as_str();

@@ -24,7 +24,7 @@ use crate::ipc::client::{self, Unanswered};
 
 pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
 
-/// The exit codes. Those from 64 up are from `sysexits.h`.
+/// The exit codes. The codes from 64 up come from `sysexits.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Success = 0,
@@ -56,7 +56,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// A branch's directories. They are found with a broken or unreadable config too, which is when
+    /// A branch's directories. Finds them even if the config is broken or unreadable, which is when
     /// an operator needs them most.
     pub fn dirs(&self) -> Dirs {
         Dirs::find(&self.config, Config::load(&self.config).ok().as_ref())
@@ -91,7 +91,7 @@ pub fn parse_and_run<Cli: Parser>(
 ) -> Result<Exit> {
     match Cli::try_parse_from(arguments) {
         Ok(cli) => run(cli),
-        // With no command, the message is the whole help.
+        // When no command is given, clap's message is the whole help.
         Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = error.print();
             Ok(Exit::Usage)

@@ -9,10 +9,10 @@ use nix::sys::stat::{self, Mode};
 use vsup_model::text::printable;
 use vsup_model::time::brief;
 
-/// Of a message, at each of its ends. What is between them is some huge input.
+/// How much of a long message is shown at each end. The middle, some huge input, is left out.
 const SHOWN_BYTES: usize = 1000;
 
-/// False once nobody reads any more, as after `| head`.
+/// Writes to standard output. Returns false once nobody reads any more, as after `| head`.
 pub fn raw(text: &str) -> Result<bool> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -36,14 +36,13 @@ pub fn make_private() {
 }
 
 pub fn problem(text: &str) {
-    let (start, end) = (
-        text.floor_char_boundary(SHOWN_BYTES),
-        text.ceil_char_boundary(text.len().saturating_sub(SHOWN_BYTES)),
-    );
-    let _ = match start < end {
-        true => writeln!(stderr(), "{} [...] {}", &text[..start], &text[end..]),
-        false => writeln!(stderr(), "{text}"),
-    };
+    let head_end = text.floor_char_boundary(SHOWN_BYTES);
+    let tail_start = text.ceil_char_boundary(text.len().saturating_sub(SHOWN_BYTES));
+    if head_end < tail_start {
+        let _ = writeln!(stderr(), "{} [...] {}", &text[..head_end], &text[tail_start..]);
+    } else {
+        let _ = writeln!(stderr(), "{text}");
+    }
 }
 
 /// Counts the items on a terminal, once they have taken a while.
@@ -51,26 +50,34 @@ pub fn with_progress<T>(
     doing: &str,
     items: impl ExactSizeIterator<Item = T>,
 ) -> impl Iterator<Item = T> {
-    struct Shown(Instant, bool);
-    impl Drop for Shown {
+    struct ProgressLine {
+        updated_at: Instant,
+        is_shown: bool,
+    }
+    impl Drop for ProgressLine {
         fn drop(&mut self) {
-            let _ = stderr().write_all(if self.1 { b"\r\x1b[K" } else { b"" });
+            let _ = stderr().write_all(if self.is_shown { b"\r\x1b[K" } else { b"" });
         }
     }
-    let (total, is_watched, mut shown) =
-        (items.len(), stderr().is_terminal(), Shown(Instant::now(), false));
+    let total = items.len();
+    let is_watched = stderr().is_terminal();
+    let mut line = ProgressLine { updated_at: Instant::now(), is_shown: false };
     items.enumerate().map(move |(done, item)| {
-        let shown = &mut shown;
-        if is_watched && shown.0.elapsed() > Duration::from_millis(100) {
+        // Capture the whole struct, so that the line is wiped only when the iterator is dropped.
+        let line = &mut line;
+        if is_watched && line.updated_at.elapsed() > Duration::from_millis(100) {
             let _ = write!(stderr(), "\r{doing}: {done} of {total}");
-            (shown.0, shown.1) = (Instant::now(), true);
+            line.updated_at = Instant::now();
+            line.is_shown = true;
         }
         item
     })
 }
 
 pub fn warnings(warnings: &[String]) {
-    warnings.iter().for_each(|warning| problem(&format!("warning: {}", printable(warning))));
+    for warning in warnings {
+        problem(&format!("warning: {}", printable(warning)));
+    }
 }
 
 static COLOURED: LazyLock<bool> = LazyLock::new(|| {
@@ -118,9 +125,9 @@ pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [Cell; COLUMNS
     for row in rows {
         for (Cell { text: content, tone }, width) in row.into_iter().zip(widths) {
             let padding = width + 2 - content.chars().count();
-            text += &match tone.filter(|_| *COLOURED) {
-                Some(tone) => format!("\x1b[1;{}m{content}\x1b[0m", tone as u8),
-                None => content,
+            text += &match tone {
+                Some(tone) if *COLOURED => format!("\x1b[1;{}m{content}\x1b[0m", tone as u8),
+                Some(_) | None => content,
             };
             text += &" ".repeat(padding);
         }

@@ -23,7 +23,8 @@ const UNKNOWN: &str = "this daemon does not know the command: a controller takes
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// One limit for root, one for all others. The oldest is closed, so idle clients block nobody.
+/// Root and vsup's own user share one such limit, and all other users another. At the limit the
+/// oldest client is closed, so idle clients block nobody.
 const MAX_CLIENTS: usize = 128;
 
 pub struct Reply(oneshot::Sender<Vec<u8>>);
@@ -50,7 +51,9 @@ pub struct Listening(PathBuf);
 
 impl Drop for Listening {
     fn drop(&mut self) {
-        lock::with_spare(&self.0).iter().for_each(|dir| _ = std::fs::remove_file(socket_path(dir)));
+        for dir in lock::with_spare(&self.0) {
+            let _ = std::fs::remove_file(socket_path(&dir));
+        }
     }
 }
 
@@ -59,7 +62,8 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
     run_dir: &Path,
     forward: impl AsyncFn(Request, Caller, Reply) + 'static,
 ) -> Result<Listening> {
-    let (forward, mut acceptors) = (Rc::new(forward), HashMap::<PathBuf, AbortHandle>::new());
+    let forward = Rc::new(forward);
+    let mut acceptors = HashMap::<PathBuf, AbortHandle>::new();
     let mut bind_missing = move |dir: &Path| {
         let path = socket_path(dir);
         if acceptors.contains_key(&path) && path.exists() {
@@ -72,7 +76,9 @@ pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
         };
         let listener = bind().with_context(|| format!("cannot listen on {}", path.display()))?;
         let acceptor = spawn_local(accept(listener, forward.clone())).abort_handle();
-        acceptors.insert(path, acceptor).inspect(AbortHandle::abort);
+        if let Some(replaced) = acceptors.insert(path, acceptor) {
+            replaced.abort();
+        }
         Ok(())
     };
     let dir = run_dir.to_owned();
@@ -86,7 +92,8 @@ async fn accept<Request: DeserializeOwned + Privileged + Debug + 'static>(
 ) {
     let mut clients: [VecDeque<AbortHandle>; 2] = Default::default();
     loop {
-        let accepted = listener.accept().await.and_then(|(it, _)| Ok((it.peer_cred()?, it)));
+        let accepted =
+            listener.accept().await.and_then(|(stream, _)| Ok((stream.peer_cred()?, stream)));
         let Ok((peer, stream)) = accepted else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
@@ -95,8 +102,10 @@ async fn accept<Request: DeserializeOwned + Privileged + Debug + 'static>(
         let trusted = [0, nix::unistd::geteuid().as_raw()].contains(&caller.uid);
         let clients = &mut clients[usize::from(trusted)];
         clients.retain(|client| !client.is_finished());
-        if clients.len() == MAX_CLIENTS {
-            clients.pop_front().inspect(AbortHandle::abort);
+        if clients.len() == MAX_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
         }
         let forward = forward.clone();
         let serving = async move { serve(stream, caller, trusted, &*forward).await };

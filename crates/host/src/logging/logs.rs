@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use vsup_model::config::dirs::Dirs;
 
+pub use super::LogFile;
 use super::staging::{Staging, Written, count_lines};
 use crate::store::locked;
 
 const BUFFER_BYTES_EACH: usize = 1 << 20;
 const BUFFER_BYTES_IN_ALL: usize = 8 << 20;
-/// A healthy disk catches up within this, and then a burst loses nothing.
+/// How long a full buffer waits for the disk. A healthy disk catches up in time, so a burst loses
+/// nothing.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(100);
-
-pub type LogFile = Arc<Path>;
 
 pub fn own_log(log_dir: &Path, name: &str) -> LogFile {
     log_dir.join(format!("{name}.log")).into()
@@ -77,7 +77,8 @@ impl Logs {
         let logs = Self(Arc::default());
         // What an earlier vsup has left waiting goes to the disk at once.
         locked(&logs.0.state).is_flushing = true;
-        let (shared, dirs) = (logs.0.clone(), dirs.clone());
+        let shared = logs.0.clone();
+        let dirs = dirs.clone();
         crate::sys::spawn_thread("log-writer", move || {
             shared.serve(Staging::open(dirs, Instant::now()))
         })?;
@@ -97,12 +98,13 @@ impl Logs {
         }
     }
 
-    /// Tells a crash loop by its failures. The entry in the journal that follows wakes the writer.
+    /// Notes a service's failure, so that a crash loop is recognised. Does not wake the writer: the
+    /// journal entry that follows does.
     pub fn note_failure(&self, service_log: LogFile) {
         locked(&self.0.state).failed.insert(service_log);
     }
 
-    /// Has what was appended so far go to the disk, even in a crash loop.
+    /// Sends what was appended so far to the disk, even in a crash loop.
     pub fn write_through(&self, file: &LogFile) {
         locked(&self.0.state).urgent.insert(file.clone());
         self.0.work.notify_one();
@@ -144,23 +146,29 @@ impl Shared {
                 .deadline()
                 .map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
             let waited =
-                self.work.wait_timeout_while(locked(&self.state), limit, |it| !it.has_work());
+                self.work.wait_timeout_while(locked(&self.state), limit, |state| !state.has_work());
             let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-            let (batch, failed) = (take(&mut state.waiting), take(&mut state.failed));
-            let (urgent, is_flushing) = (take(&mut state.urgent), take(&mut state.is_flushing));
-            (state.waiting_bytes, state.writing) = (0, true);
+            let batch = take(&mut state.waiting);
+            let failed = take(&mut state.failed);
+            let urgent = take(&mut state.urgent);
+            let is_flushing = take(&mut state.is_flushing);
+            state.waiting_bytes = 0;
+            state.writing = true;
             drop(state);
             self.progress.notify_all();
             let now = Instant::now();
             for (file, lines) in batch {
                 self.note(staging.write(&file, &lines, now), file);
             }
-            failed.into_iter().for_each(|log| staging.note_failure(log, now));
+            for log in failed {
+                staging.note_failure(log, now);
+            }
             for file in staging.due(now, |file| is_flushing || urgent.contains(file)) {
                 self.note(staging.move_to_disk(&file, now), file);
             }
             let mut state = locked(&self.state);
-            (state.writing, state.stalled) = (false, false);
+            state.writing = false;
+            state.stalled = false;
             self.progress.notify_all();
         }
     }

@@ -37,7 +37,7 @@ pub fn append(
         let end = lines.get(..room).and_then(|fitting| memchr::memrchr(b'\n', fitting));
         let end = end.map_or(if size == 0 { lines.len() } else { 0 }, |newline| newline + 1);
         let (now, later) = lines.split_at(end);
-        // Half a line would run into the next one.
+        // Half a line would run into the next one, so a failed write is cut off again.
         file.write_all(now).inspect_err(|_| _ = file.set_len(size))?;
         *lines = later;
         if !later.is_empty() {

@@ -1,5 +1,5 @@
-//! Decides where a log's lines go. They wait in `RUN_DIR` while the disk takes no writes, and while a
-//! crash loop would wear it out.
+//! Decides where a log's lines go. Lines wait in `RUN_DIR` while the disk takes no writes, and
+//! while a crash loop would wear the disk out.
 
 use std::collections::HashMap;
 use std::fs;
@@ -9,18 +9,19 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use vsup_model::config::dirs::Dirs;
 
-use super::logs::LogFile;
+use super::LogFile;
 use super::rotation;
 use super::rotation::{OLDER_FILES, generations};
 use crate::store::lock;
 
 const FILE_BYTES: usize = 1 << 20;
 const STAGED_FILE_BYTES: usize = 64 << 10;
-/// So many failures over at least that long are a loop, until none comes for a while.
+/// A crash loop is this many failures over at least `LOOP_AFTER`. The loop is over once there has
+/// been no failure for `LOOP_ENDS_AFTER`.
 const LOOP_FAILURES: u32 = 3;
 const LOOP_AFTER: Duration = Duration::from_secs(45);
 const LOOP_ENDS_AFTER: Duration = Duration::from_secs(5 * 60);
-/// A loop writes at most this much to each log, this often.
+/// A crash loop writes at most this much to each log on the disk, once in `MOVE_EVERY`.
 const MOVED_BYTES: usize = 32 << 10;
 const MOVE_EVERY: Duration = Duration::from_secs(30 * 60);
 
@@ -64,22 +65,25 @@ impl Staging {
             let entries =
                 places(&dirs, &dir).into_iter().flat_map(fs::read_dir).flatten().flatten();
             let logs = entries.map(|entry| dir.join(entry.file_name()));
-            let logs =
-                logs.filter(|it| it.extension().is_some_and(|it| it == "log" || it == "jsonl"));
+            let logs = logs.filter(|log| {
+                log.extension().is_some_and(|ending| ending == "log" || ending == "jsonl")
+            });
             staged.extend(logs.map(|log| (log.into(), Staged { since: now, is_of_a_loop: false })));
         }
         Self { dirs, failures: HashMap::new(), staged, rotations: HashMap::new() }
     }
 
     pub fn note_failure(&mut self, service_log: LogFile, now: Instant) {
-        self.failures.retain(|_, it| now < it.last + LOOP_ENDS_AFTER);
+        self.failures.retain(|_, failures| now < failures.last + LOOP_ENDS_AFTER);
         let new = Failures { first: now, last: now, count: 0 };
         let failures = self.failures.entry(service_log).or_insert(new);
-        (failures.last, failures.count) = (now, failures.count.saturating_add(1));
+        failures.last = now;
+        failures.count = failures.count.saturating_add(1);
     }
 
     pub fn write(&mut self, log: &LogFile, mut lines: &[u8], now: Instant) -> Written {
-        let (mut written, is_of_a_loop) = (Written::default(), self.is_in_a_loop(log, now));
+        let mut written = Written::default();
+        let is_of_a_loop = self.is_in_a_loop(log, now);
         if is_of_a_loop {
             written.dropped_lines +=
                 self.stage(log, &mut lines, Staged { since: now, is_of_a_loop });
@@ -102,8 +106,10 @@ impl Staging {
     }
 
     pub fn due(&self, now: Instant, is_urgent: impl Fn(&LogFile) -> bool) -> Vec<LogFile> {
-        let due =
-            self.staged.iter().filter(|(log, it)| is_urgent(log) || self.due_at(log, it) <= now);
+        let due = self
+            .staged
+            .iter()
+            .filter(|(log, staged)| is_urgent(log) || self.due_at(log, staged) <= now);
         due.map(|(log, _)| log.clone()).collect()
     }
 
@@ -124,12 +130,15 @@ impl Staging {
             self.staged.insert(log.clone(), retry);
             return Written { dropped_lines: 0, error };
         }
-        files.iter().for_each(|file| _ = fs::remove_file(file));
+        for file in &files {
+            let _ = fs::remove_file(file);
+        }
         let dropped_lines = count_lines(left_out) + self.stage(log, &mut rest, retry);
         Written { dropped_lines: dropped_lines + count_lines(rest), error }
     }
 
-    /// The file with a loop's first output stays, however long the loop goes on.
+    /// Limits rotation in a crash loop, so that the file with the loop's first output is never
+    /// dropped.
     fn append(&mut self, log: &LogFile, lines: &mut &[u8], now: Instant) -> Result<()> {
         let is_in_a_loop = self.is_in_a_loop(log, now);
         rotation::append(log, lines, FILE_BYTES, || {
@@ -139,18 +148,20 @@ impl Staging {
         })
     }
 
-    /// Leaves in `lines` what it could not write. Returns how many older lines have made room.
+    /// Leaves in `lines` what it could not write. Returns how many older lines were dropped for
+    /// room.
     fn stage(&mut self, log: &LogFile, lines: &mut &[u8], staged: Staged) -> u64 {
         if lines.is_empty() {
             return 0;
         }
-        let (before, mut dropped) = (lines.len(), 0);
+        let before = lines.len();
+        let mut dropped = 0;
         for place in places(&self.dirs, log) {
             let _ = rotation::append(&place, lines, STAGED_FILE_BYTES, || {
                 dropped += generations(&place)
                     .take(1)
                     .flat_map(fs::read)
-                    .map(|it| count_lines(&it))
+                    .map(|oldest| count_lines(&oldest))
                     .sum::<u64>();
                 rotation::rotate(&place, OLDER_FILES)
             });
@@ -163,31 +174,33 @@ impl Staging {
 
     fn due_at(&self, log: &LogFile, staged: &Staged) -> Instant {
         let latest = staged.since + MOVE_EVERY;
-        match staged.is_of_a_loop {
-            true => self.loop_ends(log).unwrap_or(staged.since).min(latest),
-            false => latest,
+        if !staged.is_of_a_loop {
+            return latest;
         }
+        self.loop_ends(log).unwrap_or(staged.since).min(latest)
     }
 
     fn is_in_a_loop(&self, log: &LogFile, now: Instant) -> bool {
         self.loop_ends(log).is_some_and(|end| now < end)
     }
 
-    /// A service's log has its own loop, and vsup's logs have each service's.
+    /// When the crash loop that affects `log` is over. A service's log is affected by that
+    /// service's loop only, and vsup's own logs by any service's.
     fn loop_ends(&self, log: &LogFile) -> Option<Instant> {
         let is_shared = log.parent() == Some(&self.dirs.log);
-        let loops = self.failures.iter().filter(|(own, it)| {
+        let loops = self.failures.iter().filter(|(own, failures)| {
             (is_shared || *own == log)
-                && it.count >= LOOP_FAILURES
-                && it.last >= it.first + LOOP_AFTER
+                && failures.count >= LOOP_FAILURES
+                && failures.last >= failures.first + LOOP_AFTER
         });
-        loops.map(|(_, it)| it.last + LOOP_ENDS_AFTER).max()
+        loops.map(|(_, failures)| failures.last + LOOP_ENDS_AFTER).max()
     }
 }
 
-/// It has the time of the first line that is left out. The journal takes only entries.
+/// The line that marks a gap in a log, stamped with the time of the first line left out. The
+/// journal takes only entries, so it gets no such line.
 fn gap_note(log: &Path, left_out: &[u8]) -> Vec<u8> {
-    if left_out.is_empty() || log.extension().is_none_or(|it| it != "log") {
+    if left_out.is_empty() || log.extension().is_none_or(|ending| ending != "log") {
         return Vec::new();
     }
     let time = left_out.split(|byte| *byte == b' ').next().unwrap_or_default();
@@ -203,9 +216,12 @@ fn days_of_a_talkative_crash_loop_write_little_and_keep_the_first_and_the_latest
     let home = tempfile::tempdir().unwrap();
     let [state, run, log] = ["state", "run", "log"].map(|name| home.path().join(name));
     fs::create_dir(&run).unwrap();
-    let (app, began) = (super::logs::service_log(&log, "app"), Instant::now());
+    let app = LogFile::from(log.join("services/app.log"));
+    let began = Instant::now();
     let mut staging = Staging::open(Dirs { state, run, log }, began);
-    let (turns, mut writes, mut dropped) = (4 * 24 * 60, 0, 0);
+    let turns = 4 * 24 * 60;
+    let mut writes = 0;
+    let mut dropped = 0;
     for turn in 0..turns + 10 {
         let now = began + Duration::from_secs(60 * turn);
         if turn < turns {
@@ -214,8 +230,8 @@ fn days_of_a_talkative_crash_loop_write_little_and_keep_the_first_and_the_latest
             staging.note_failure(app.clone(), now);
         }
         for log in staging.due(now, |_| false) {
-            (writes, dropped) =
-                (writes + 1, dropped + staging.move_to_disk(&log, now).dropped_lines);
+            writes += 1;
+            dropped += staging.move_to_disk(&log, now).dropped_lines;
         }
     }
     let kept: String = generations(&app).flat_map(fs::read_to_string).collect();

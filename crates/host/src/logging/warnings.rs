@@ -6,7 +6,7 @@ use std::time::Duration;
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 
-/// By topic.
+/// The standing warnings, by topic.
 #[derive(Default)]
 pub struct Warnings(RefCell<BTreeMap<String, String>>);
 
@@ -24,13 +24,14 @@ impl Warnings {
         }
     }
 
-    /// For something that may be taken for now, such as a port. The warning stands until it succeeds.
+    /// Retries until `attempt` succeeds, for something that may be in use for now, such as a port.
+    /// The warning stands meanwhile.
     pub async fn retry<T>(&self, topic: &str, attempt: impl AsyncFn() -> Result<T, String>) -> T {
         loop {
             match attempt().await {
-                Ok(it) => {
+                Ok(value) => {
                     self.set(topic, None);
-                    return it;
+                    return value;
                 }
                 Err(warning) => self.set(topic, Some(warning)),
             }

@@ -11,10 +11,11 @@ pub struct User {
     pub account: Account,
 }
 
-/// Either name may be a number. With no user, the current one is meant.
+/// Either name may be a number. If `user` is `None`, the current user is meant.
 pub fn look_up(user: Option<&str>, group: Option<&str>) -> Result<User> {
     let read = |path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    let (passwd, groups) = (read("/etc/passwd"), read("/etc/group"));
+    let passwd = read("/etc/passwd");
+    let groups = read("/etc/group");
     let own = nix::unistd::geteuid().to_string();
     find(&passwd.unwrap_or_default(), &groups.unwrap_or_default(), user.unwrap_or(&own), group)
 }

@@ -87,8 +87,9 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Protects the rescue's memory, and limits the services together. Their own cgroups get no controller, so a start costs no more.
-    /// Sets what it can, and returns the first failure.
+    /// Protects the rescue's memory, and limits the services together. The cgroups of single
+    /// services get no controller, so starting one costs no more. Sets what it can, and returns the
+    /// first failure.
     pub fn reserve_room(&self, reserved_bytes: Option<u64>) -> Result<()> {
         // systemd cannot start the next vsup in a cgroup whose controllers were left on.
         let in_unit = self.own.extension().is_some_and(|kind| kind == "service");
@@ -154,8 +155,8 @@ impl Cgroups {
 /// Quicker than looking for members at every level.
 pub fn is_empty(cgroup: &Path) -> bool {
     let mut start = [0; 11];
-    let read =
-        fs::File::open(cgroup.join("cgroup.events")).and_then(|mut it| it.read_exact(&mut start));
+    let read = fs::File::open(cgroup.join("cgroup.events"))
+        .and_then(|mut events| events.read_exact(&mut start));
     read.is_ok() && start == *b"populated 0"
 }
 

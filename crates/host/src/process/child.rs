@@ -34,7 +34,7 @@ impl Identity {
         self.boot_id == clock::boot_id() && self.stat().is_some_and(|stat| !stat.zombie)
     }
 
-    /// Kills the process group that it leads, and says whether it was still there.
+    /// Kills the process group that this process leads, and says whether it was still there.
     pub fn kill_group(&self) -> bool {
         self.is_alive() && killpg(Pid::from_raw(self.pid), Signal::SIGKILL).is_ok()
     }
@@ -51,7 +51,8 @@ pub struct Child {
 
 enum Watch {
     Own(oneshot::Receiver<Exit>),
-    /// vsup reaps it after all if its parent is a service that exits first.
+    /// Another process's child. vsup reaps it after all if its parent is a service that exits
+    /// first.
     Adopted {
         identity: Identity,
         pidfd: Option<AsyncFd<OwnedFd>>,
@@ -68,9 +69,12 @@ impl Child {
     /// `None` if that process is no more.
     pub fn adopt(reaper: &Reaper, identity: &Identity) -> Option<Self> {
         let pid = identity.pid;
-        // Opened first: once the identity is confirmed, it is known to be the right process's.
+        // Open the pidfd before the identity is checked, so that it cannot be for a reused pid.
         let pidfd = proc::pidfd_open(pid).ok();
-        let stat = identity.stat().filter(|_| identity.boot_id == clock::boot_id())?;
+        let stat = identity.stat()?;
+        if identity.boot_id != clock::boot_id() {
+            return None;
+        }
         if u32::try_from(stat.parent) == Ok(std::process::id()) {
             return Some(Self::own(reaper, pid));
         }
@@ -78,7 +82,8 @@ impl Child {
             return None;
         }
         let pidfd = pidfd.and_then(|fd| fd::watch_readable(fd).ok());
-        let (identity, reaped) = (identity.clone(), reaper.watch(pid));
+        let identity = identity.clone();
+        let reaped = reaper.watch(pid);
         Some(Self { pid, watch: Watch::Adopted { identity, pidfd, reaped } })
     }
 
@@ -149,7 +154,7 @@ impl Child {
         }
     }
 
-    /// While this holds, its pid cannot be another process's.
+    /// While this is true, the child's pid cannot be another process's.
     pub fn is_running(&mut self) -> bool {
         match &mut self.watch {
             Watch::Ended(_) => false,

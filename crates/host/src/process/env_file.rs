@@ -21,7 +21,7 @@ pub struct Contents {
 
 pub fn values(files: &[EnvFile]) -> Result<Vec<String>, InvalidFile> {
     let contents = files.iter().map(read).collect::<Result<Vec<_>, _>>()?;
-    Ok(contents.into_iter().flat_map(|it| it.variables).map(|(_, value)| value).collect())
+    Ok(contents.into_iter().flat_map(|file| file.variables).map(|(_, value)| value).collect())
 }
 
 pub fn read(file: &EnvFile) -> Result<Contents, InvalidFile> {
@@ -37,7 +37,8 @@ pub fn read(file: &EnvFile) -> Result<Contents, InvalidFile> {
 fn parse(text: &str) -> Result<Contents, usize> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let line_at = |rest: &str| text[..text.len() - rest.len()].matches('\n').count() + 1;
-    let (mut rest, mut contents) = (text.as_str(), Contents::default());
+    let mut rest = text.as_str();
+    let mut contents = Contents::default();
     while !rest.is_empty() {
         let start = rest.trim_start_matches(BLANKS);
         let (line, next) = start.split_once('\n').unwrap_or((start, ""));
@@ -50,11 +51,12 @@ fn parse(text: &str) -> Result<Contents, usize> {
             let mut chars = start[name.len() + 1..].chars();
             let value = value(&mut chars).ok_or_else(|| line_at(start))?;
             let name = name.strip_prefix("export ").unwrap_or(name).trim().parse::<VariableName>();
-            (rest, variable) = (chars.as_str(), name.ok().map(|name| (name.to_string(), value)));
+            rest = chars.as_str();
+            variable = name.ok().map(|name| (name.to_string(), value));
         }
         match variable {
             Some(variable) => contents.variables.push(variable),
-            None => drop(contents.skipped.get_or_insert_with(|| line_at(start))),
+            None => _ = contents.skipped.get_or_insert_with(|| line_at(start)),
         }
     }
     Ok(contents)
@@ -62,7 +64,8 @@ fn parse(text: &str) -> Result<Contents, usize> {
 
 /// Any quoted parts, and then plain text to the end of the line.
 fn value(chars: &mut Chars) -> Option<String> {
-    let (mut value, mut is_quoted) = (String::new(), false);
+    let mut value = String::new();
+    let mut is_quoted = false;
     loop {
         let rest = chars.as_str().trim_start_matches(BLANKS);
         *chars = rest.chars();
@@ -73,7 +76,7 @@ fn value(chars: &mut Chars) -> Option<String> {
                 is_quoted = true;
             }
             Some('#') if is_quoted => {
-                chars.find(|it| *it == '\n');
+                chars.find(|c| *c == '\n');
                 return Some(value);
             }
             _ => break,
@@ -81,8 +84,8 @@ fn value(chars: &mut Chars) -> Option<String> {
     }
     // Blanks at the end are dropped, unless a backslash follows or escapes them.
     let mut kept = value.len();
-    while let Some(next) = chars.next().filter(|it| *it != '\n') {
-        value.extend(if next == '\\' { chars.next().filter(|it| *it != '\n') } else { Some(next) });
+    while let Some(next) = chars.next().filter(|c| *c != '\n') {
+        value.extend(if next == '\\' { chars.next().filter(|c| *c != '\n') } else { Some(next) });
         if !BLANKS.contains(&next) {
             kept = value.len();
         }
@@ -109,11 +112,15 @@ fn quoted(chars: &mut Chars, quote: char, value: &mut String) -> Option<()> {
 pub fn fuzz(input: &[u8]) {
     let Ok(contents) = parse(&String::from_utf8_lossy(input)) else { return };
     let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"");
-    let lines = contents.variables.iter().map(|(name, it)| format!("{name}=\"{}\"\n", quoted(it)));
-    assert_eq!(parse(&lines.collect::<String>()).map(|it| it.variables), Ok(contents.variables));
+    let lines =
+        contents.variables.iter().map(|(name, value)| format!("{name}=\"{}\"\n", quoted(value)));
+    assert_eq!(
+        parse(&lines.collect::<String>()).map(|reread| reread.variables),
+        Ok(contents.variables)
+    );
 }
 
-/// The lab compares all else with systemd itself.
+/// Covers only where vsup differs from systemd. The lab compares the rest with systemd itself.
 #[test]
 fn what_systemd_would_misread_is_read_as_a_shell_does_or_refused() {
     for (text, value) in [("export A='b'", "b"), ("A=\"b\" # c", "b"), ("A=b\\\r\nc\r\n", "bc")] {

@@ -1,7 +1,7 @@
 //! A helper: vsup's own binary, run for one job that must outlive the supervisor.
 //!
-//! It gets its settings as JSON in a variable, and reports in lines of JSON through a pipe that it
-//! holds open for reading too. So its reports wait there for the next vsup.
+//! A helper gets its settings as JSON in a variable, and reports in lines of JSON through a pipe.
+//! The helper holds that pipe open for reading too, so its reports wait there for the next vsup.
 
 use std::fs::File;
 use std::io::Write;
@@ -26,15 +26,16 @@ use crate::sys::proc;
 const STOP_GRACE: Duration = Duration::from_secs(1);
 
 pub trait Job: Serialize + DeserializeOwned {
-    /// Of the process, as `ps` shows it.
+    /// The name of the helper's process, as `ps` shows it.
     const NAME: &str;
     const VARIABLE: &str;
-    /// A later vsup must be able to read these.
+    /// What the helper tells the supervisor. A later release of vsup must be able to read it.
     type Report: Serialize + DeserializeOwned;
 
     fn run(self) -> impl Future<Output = Result<()>>;
 
-    /// In the helper. Nothing waits for a supervisor that has stopped reading.
+    /// Sends a report from within the helper. Does not wait for a supervisor that has stopped
+    /// reading.
     fn report(report: Self::Report) {
         send(&Ok::<_, String>(report));
     }

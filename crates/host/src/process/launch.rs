@@ -48,7 +48,7 @@ fn candidates(program: &str, search: &str) -> Vec<PathBuf> {
 #[derive(Clone)]
 pub struct Launch {
     environment: BTreeMap<String, String>,
-    /// Those of `env` and the env files, which may be secrets.
+    /// The values from `env` and the env files, which may be secrets.
     pub env_values: Vec<String>,
     directory: PathBuf,
     account: Option<Account>,
@@ -57,9 +57,9 @@ pub struct Launch {
     needs_devices: bool,
     pub tree: Option<Tree>,
     pub input: Option<Arc<File>>,
-    /// With none, output is discarded.
+    /// If `None`, output is discarded.
     pub output: Option<Arc<File>>,
-    /// With none, errors go where the output goes.
+    /// If `None`, errors go where the output goes.
     pub errors: Option<Arc<File>>,
 }
 
@@ -82,12 +82,13 @@ impl Default for Launch {
 }
 
 impl Launch {
-    /// For a program that the rescue depends on. It shares vsup's protection from the OOM killer.
+    /// For a program that the rescue depends on, which shares vsup's protection from the OOM
+    /// killer.
     pub fn helper() -> Self {
         Self { keeps_oom_score: true, ..Self::default() }
     }
 
-    /// For such a program that must run even if the box has lost `/dev/null` or the like.
+    /// For a helper that must run even if the box has lost `/dev/null` or the like.
     pub fn with_sound_devices(self) -> Self {
         Self { needs_devices: true, ..self }
     }
@@ -106,7 +107,8 @@ impl Launch {
             launch.set("USER", &user.name).set("LOGNAME", &user.name);
             launch.set("HOME", &user.home).set("SHELL", &user.shell);
             let own = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-            // Without root, even naming oneself would be refused.
+            // Only root may set a process's account, even to its own, so an unchanged one is not
+            // set.
             let unchanged = own.0 != 0 && own == (user.account.uid, user.account.gid);
             launch.account = (!unchanged).then_some(user.account);
         }
@@ -197,7 +199,8 @@ impl Launch {
         self.run_holding(reaper, command, limit, Box::new(())).await
     }
 
-    /// Keeps `held` until a killed group is gone. A process that waits for a dead disk outlasts SIGKILL.
+    /// Like [`Launch::run`], but if the group is killed, `held` is kept until the group is gone. A
+    /// process that waits for a dead disk outlasts SIGKILL.
     pub async fn run_holding(
         &self,
         reaper: &Reaper,
@@ -205,20 +208,26 @@ impl Launch {
         limit: Duration,
         held: Box<dyn Any>,
     ) -> Result<Exit> {
-        struct KillOnDrop<'a>(Child, &'a Reaper, Option<Box<dyn Any>>);
+        struct KillOnDrop<'a> {
+            child: Child,
+            reaper: &'a Reaper,
+            held: Option<Box<dyn Any>>,
+        }
         impl Drop for KillOnDrop<'_> {
             fn drop(&mut self) {
-                if let Some(held) = self.2.take().filter(|_| self.0.is_running()) {
-                    self.0.kill_group();
-                    self.1.hold_for_group(self.0.pid(), held);
+                if let Some(held) = self.held.take()
+                    && self.child.is_running()
+                {
+                    self.child.kill_group();
+                    self.reaper.hold_for_group(self.child.pid(), held);
                 }
             }
         }
         let (child, executed) = self.spawn(reaper, command)?;
-        let mut child = KillOnDrop(child, reaper, Some(held));
+        let mut running = KillOnDrop { child, reaper, held: Some(held) };
         let finished = async {
             executed.await?;
-            Ok(child.0.wait().await)
+            Ok(running.child.wait().await)
         };
         let outcome = tokio::time::timeout(limit, finished).await;
         outcome.map_err(|_| anyhow!("killed after {}", brief(limit)))?

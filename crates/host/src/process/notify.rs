@@ -33,7 +33,8 @@ impl Listener {
         Ok(Self { path: path.to_owned(), socket: Rc::new(Self::socket_at(path)?).into() })
     }
 
-    /// Open to all, since a daemon may drop its privileges first. Senders are checked instead.
+    /// Anyone may write to the socket, since a daemon may drop its privileges first. Each message's
+    /// sender is checked instead.
     fn socket_at(path: &Path) -> Result<UnixDatagram> {
         if let Some(parent) = path.parent() {
             atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
@@ -58,7 +59,7 @@ impl Listener {
             let received = tokio::select! {
                 received = socket.async_io(Interest::READABLE, || self.receive(&trusted)) => received,
                 _ = losses.changed() => {
-                    if let Some(Ok(new)) = (!self.path.exists()).then(|| Self::socket_at(&self.path)) {
+                    if !self.path.exists() && let Ok(new) = Self::socket_at(&self.path) {
                         self.socket.replace(new.into());
                     }
                     continue;
@@ -90,7 +91,9 @@ impl Listener {
             match control {
                 ControlMessageOwned::ScmCredentials(credentials) => sender = Some(credentials),
                 ControlMessageOwned::ScmRights(descriptors) => {
-                    descriptors.into_iter().for_each(|fd| _ = nix::unistd::close(fd));
+                    for fd in descriptors {
+                        let _ = nix::unistd::close(fd);
+                    }
                 }
                 _ => {}
             }

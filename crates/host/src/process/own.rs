@@ -26,11 +26,12 @@ impl Signals {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut hang_up = signal(SignalKind::hangup())?;
-        // By default these would kill a daemon. Once handled, they do nothing.
+        // By default these signals would kill a daemon. With a handler, they do nothing.
         for stray in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ] {
             drop(signal(SignalKind::from_raw(stray))?);
         }
-        // Whoever started this process may have blocked them, as `re_execute` does.
+        // Unblock all signals: whoever started this process may have blocked some, as `re_execute`
+        // does.
         SigSet::empty().thread_set_mask()?;
         let (sender, receiver) = mpsc::channel(4);
         tokio::task::spawn_local(async move {
@@ -42,7 +43,7 @@ impl Signals {
                     _ = hang_up.recv() => SignalRequest::Reload,
                 };
                 STOP_ASKED.set(STOP_ASKED.get() || asked == SignalRequest::Stop);
-                // Reloads that find the queue full are covered by those in it.
+                // If the queue is full, a reload is dropped: the requests in the queue cover it.
                 if asked == SignalRequest::Reload {
                     let _ = sender.try_send(asked);
                 } else if sender.send(asked).await.is_err() {
@@ -58,11 +59,12 @@ impl Signals {
     }
 }
 
-/// Makes this process and its helpers the last that the OOM killer takes. It comes before
+/// Makes this process and its helpers the last that the OOM killer takes. Call this before
 /// [`super::Reaper::start`], which notes that other children must have the score reset.
 pub fn protect_from_oom_killer() -> std::io::Result<()> {
     const FILE: &str = "/proc/self/oom_score_adj";
-    // With -1000, a leak in a helper would leave the kernel nothing to kill.
+    // Not -1000, which exempts a process: a leak in a helper would leave the kernel nothing to
+    // kill.
     const LAST: i32 = -999;
     if std::fs::read_to_string(FILE)?.trim().parse().is_ok_and(|score: i32| score <= LAST) {
         return Ok(());
@@ -88,7 +90,7 @@ pub async fn re_execute(program: &Path) -> anyhow::Error {
     // A signal that comes from here on waits until the new program has its handlers.
     let held = crate::sys::init_signals();
     let _ = held.thread_block();
-    // One that came before needs a turn of the loop to be read, and another to be noted.
+    // A signal that came earlier needs one turn of the loop to be read, and another to be noted.
     for _ in 0..2 {
         tokio::time::sleep(std::time::Duration::from_millis(1)).await;
     }
@@ -102,7 +104,8 @@ pub async fn re_execute(program: &Path) -> anyhow::Error {
     error
 }
 
-/// An exec waits for every other thread to end, and one that waits for a frozen disk does not.
+/// An exec waits for every other thread to end, and a thread that waits for a frozen disk never
+/// does. So this waits a few seconds for no thread to be in such a wait.
 async fn threads_are_awake() -> bool {
     for _ in 0..300 {
         if !crate::sys::proc::has_uninterruptible_thread() {

@@ -20,7 +20,7 @@ pub struct Reaper(Rc<Shared>);
 
 struct Shared {
     watched: RefCell<HashMap<i32, oneshot::Sender<Exit>>>,
-    /// By process group.
+    /// What is kept until a killed process group is gone, by the group's id.
     held: RefCell<HashMap<i32, Box<dyn Any>>>,
     null: File,
     oom_score_adjusted: bool,
@@ -77,7 +77,8 @@ impl Reaper {
     }
 }
 
-/// An updater may have deleted it, and the next `> /dev/null` then makes it a plain file.
+/// An updater may have deleted `/dev/null`, and the next `> /dev/null` then makes it a plain file.
+/// In that case, a thread with a `/dev` of its own opens the device.
 fn open_null() -> Result<File> {
     let open = || Ok(File::options().read(true).write(true).open("/dev/null")?);
     if devices::are_sound() {

@@ -10,11 +10,12 @@ const RESERVED_PIDS: (u64, u64) = (256, 4096);
 /// The kernel reclaims nothing from vsup, charon, the relay and the logins while they hold less than
 /// this. What they do not use stays free for the services. The package's units pass it down.
 pub const PROTECTED_BYTES: u64 = 64 << 20;
-/// Against the default of 100 for vsup's own cgroup. It matters only while a processor is full.
+/// The services' CPU weight, against the default of 100 for vsup's own cgroup. The weight matters
+/// only while a processor is full.
 const CPU_WEIGHT: u64 = 50;
 
 /// The controller, file and value of each limit, for services that run beneath the cgroup `own`.
-/// Their memory has no limit unless some is reserved.
+/// The services' memory has no limit unless some is reserved.
 pub fn services_limits(
     own: &Path,
     reserved_bytes: Option<u64>,

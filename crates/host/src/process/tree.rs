@@ -48,7 +48,7 @@ impl Tree {
         };
         let likely = |service: &str| match cgroups {
             Some(cgroups) => {
-                Some(cgroups.path_of(service)).filter(|it| it.exists()).map(Self::Cgroup)
+                Some(cgroups.path_of(service)).filter(|path| path.exists()).map(Self::Cgroup)
             }
             None => marks.get(&mark_of(run_dir, service)).copied().map(Self::Marked),
         };
@@ -84,7 +84,8 @@ fn mark_of(run_dir: &Path, service: &str) -> u64 {
 /// Ends a tree.
 pub struct Killer {
     tree: Tree,
-    /// `su` and `runuser` wipe the mark. What they start is known by its session, or its parent's.
+    /// The tree's sessions. `su` and `runuser` wipe the mark, so a process that they start is
+    /// recognised by its session, or its parent's.
     sessions: HashSet<i32>,
 }
 
@@ -103,11 +104,12 @@ impl Killer {
                 members.extend(proc::children(pid));
             }
         }
-        // Only sessions that still have a member: the number of any other may be given out anew.
+        // Keep only the sessions that still have a member: any other's number may be given out
+        // anew.
         self.sessions = found
             .iter()
             .map(|pid| session(*pid))
-            .filter(|it| ![0, session(0)].contains(it))
+            .filter(|id| ![0, session(0)].contains(id))
             .collect();
         found.into_iter().filter(|pid| proc::stat(*pid).is_some_and(|stat| !stat.zombie)).collect()
     }
@@ -124,7 +126,8 @@ impl Killer {
         let give_up = deadline.max(Instant::now()) + AFTER_SIGKILL;
         let mut pause = Duration::from_millis(1);
         loop {
-            let (members, now) = (self.members(), Instant::now());
+            let members = self.members();
+            let now = Instant::now();
             if members.is_empty() {
                 return;
             }
@@ -132,7 +135,9 @@ impl Killer {
                 return tracing::warn!("processes {members:?} outlive SIGKILL; going on");
             }
             if now >= deadline {
-                members.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+                for pid in members {
+                    let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+                }
             }
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(32));

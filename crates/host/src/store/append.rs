@@ -22,7 +22,8 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
     let append = || -> io::Result<()> {
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).mode(0o640).open(path)?;
-        let (size, text) = (file.metadata()?.len(), lines.join("\n") + "\n");
+        let size = file.metadata()?.len();
+        let text = lines.join("\n") + "\n";
         let mut end = vec![0; size.min(text.len() as u64) as usize];
         let start = size - end.len() as u64;
         file.read_exact_at(&mut end, start)?;
@@ -57,7 +58,7 @@ fn with_rotated(path: &Path) -> [PathBuf; 2] {
     [path.to_owned(), atomic::with_suffix(path, ".1")]
 }
 
-/// Those of `lines` that are at the end of neither the log nor the one rotated before it.
+/// The `lines` that are at the end of neither the log nor the one rotated before it.
 fn missing_from(path: &Path, mut lines: Vec<String>) -> Vec<String> {
     let span = 2 * lines.iter().map(|line| line.len() as u64 + 1).sum::<u64>() + 4096;
     for path in with_rotated(path) {
@@ -80,7 +81,8 @@ mod tests {
     #[test]
     fn wherever_a_write_was_cut_short_each_line_ends_up_there_once() {
         let dir = tempfile::tempdir().unwrap();
-        let (log, whole) = (dir.path().join("log"), "old\nfirst\nsecond\n");
+        let log = dir.path().join("log");
+        let whole = "old\nfirst\nsecond\n";
         for length in "old".len()..=whole.len() {
             std::fs::write(&log, &whole[..length]).unwrap();
             durably_again(&log, vec!["first".into(), "second".into()]).unwrap();

@@ -18,7 +18,7 @@ pub enum Durability {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ownership {
     pub mode: u32,
-    /// User and group; the writer's own with none.
+    /// User and group. If `None`, the writer's own.
     pub owner: Option<(u32, u32)>,
 }
 
@@ -36,7 +36,7 @@ pub fn replace(
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A file that is to take another's place. It is removed if it does not.
+/// A file that is to take another's place. A draft that is dropped uncommitted is removed.
 pub struct Draft(Option<PathBuf>);
 
 impl Draft {
@@ -67,7 +67,9 @@ impl Draft {
     }
 
     pub fn commit(mut self, path: &Path, durability: Durability) -> io::Result<()> {
-        self.0.iter().try_for_each(|draft| fs::rename(draft, path))?;
+        if let Some(draft) = &self.0 {
+            fs::rename(draft, path)?;
+        }
         self.0 = None;
         if durability == Durability::PowerCut { sync_parent(path) } else { Ok(()) }
     }
@@ -85,7 +87,9 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        self.0.iter().for_each(|draft| _ = fs::remove_file(draft));
+        if let Some(draft) = &self.0 {
+            let _ = fs::remove_file(draft);
+        }
     }
 }
 

@@ -16,14 +16,16 @@ const LIMIT: Duration = Duration::from_secs(20);
 static CLAIMS: Mutex<BTreeMap<String, (Instant, watch::Receiver<()>)>> =
     Mutex::new(BTreeMap::new());
 
-/// A stuck disk keeps the thread, but not the caller.
+/// Runs `work` on another thread, with a time limit. A stuck disk holds that thread, but not the
+/// caller.
 pub async fn off_loop<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     timeout(LIMIT, tokio::task::spawn_blocking(work)).await.map_err(|_| no_answer())??
 }
 
-/// For work that is retried without end. However long it is stuck, it keeps only one thread.
+/// Like [`off_loop`], for work that is retried without end. However long the work is stuck, it
+/// holds only one thread for each `name`.
 pub async fn one_at_a_time<T: Send + 'static>(
     name: String,
     work: impl FnOnce() -> Result<T> + Send + 'static,

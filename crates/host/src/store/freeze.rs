@@ -15,14 +15,16 @@ const LIMIT: Duration = Duration::from_secs(3);
 /// The devices on which a thread is waiting.
 static ASKED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
-/// Keeps a daemon's loop from a write at `path` that would hold it. Other threads may wait.
+/// Fails if a write at `path` would hold up a daemon's event loop. On any other thread, which may
+/// wait, nothing is checked.
 pub fn ensure_thawed(path: &Path) -> Result<()> {
     let is_main = nix::unistd::gettid() == nix::unistd::getpid();
     if !is_main || tokio::runtime::Handle::try_current().is_err() {
         return Ok(());
     }
-    let Some(dir) = path.ancestors().find(|it| it.is_dir()) else { return Ok(()) };
-    let (device, absent) = (dir.metadata()?.dev(), dir.join(".vsup-absent"));
+    let Some(dir) = path.ancestors().find(|ancestor| ancestor.is_dir()) else { return Ok(()) };
+    let device = dir.metadata()?.dev();
+    let absent = dir.join(".vsup-absent");
     let is_first = locked(&ASKED).insert(device);
     let answers = || {
         let (done, answered) = mpsc::channel::<()>();
@@ -32,7 +34,9 @@ pub fn ensure_thawed(path: &Path) -> Result<()> {
             locked(&ASKED).remove(&device);
             drop(done);
         });
-        asking.unwrap_or_else(|_| _ = locked(&ASKED).remove(&device));
+        if asking.is_err() {
+            locked(&ASKED).remove(&device);
+        }
         answered.recv_timeout(LIMIT) != Err(mpsc::RecvTimeoutError::Timeout)
     };
     ensure!(is_first && answers(), "the disk of {} does not answer", dir.display());

@@ -16,7 +16,8 @@ use super::atomic::{Draft, Durability, PRIVATE};
 use super::blocking::one_at_a_time;
 use super::{atomic, locked, mounts};
 
-/// An `rm -r` would fail on a file that came back while it ran.
+/// How long deletions must pause before files are written back. An `rm -r` would fail on a file
+/// that came back while it ran.
 const QUIET: Duration = Duration::from_millis(200);
 const MAX_WAITS: usize = 25;
 const RETRY_EVERY: Duration = Duration::from_secs(30);
@@ -39,13 +40,16 @@ pub fn run_dir_losses() -> watch::Receiver<()> {
     RUN_DIR.subscribe()
 }
 
-/// Runs `make_missing` now, and again after each of those losses. Only a first failure is returned.
+/// Runs `make_missing` now, and again after each deletion in `RUN_DIR`. A failure of the first run
+/// is returned, and later ones are logged.
 pub fn keep_in_run_dir(mut make_missing: impl FnMut() -> Result<()> + 'static) -> Result<()> {
     make_missing()?;
     let mut losses = run_dir_losses();
     spawn_local(async move {
         while losses.changed().await.is_ok() {
-            make_missing().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            if let Err(error) = make_missing() {
+                tracing::warn!("{error:#}");
+            }
         }
     });
     Ok(())
@@ -53,12 +57,16 @@ pub fn keep_in_run_dir(mut make_missing: impl FnMut() -> Result<()> + 'static) -
 
 /// `after_state_loss` writes back what is not in sealed files.
 pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() -> Result<()> + 'static) {
-    let (run, state) = (dirs.run.clone(), dirs.state.clone());
-    let mode = run.metadata().map(|it| it.permissions());
+    let run = dirs.run.clone();
+    let state = dirs.state.clone();
+    let mode = run.metadata().map(|metadata| metadata.permissions());
     on_deletions(run.clone(), async move || {
         let made = atomic::make_dir(&run, 0o755, Durability::ThisBoot);
-        // A write in between may have made it private, which shuts services out of their sockets.
-        mode.iter().for_each(|mode| _ = std::fs::set_permissions(&run, mode.clone()));
+        // A write in between may have made the directory anew and private, which shuts services out
+        // of their sockets. So put its mode back.
+        if let Ok(mode) = &mode {
+            let _ = std::fs::set_permissions(&run, mode.clone());
+        }
         let written = made.and_then(|()| write_back(&run, Durability::ThisBoot));
         RUN_DIR.send_replace(());
         written
@@ -95,7 +103,8 @@ fn on_deletions(dir: PathBuf, mend: impl AsyncFn() -> Result<()> + 'static) {
     });
 }
 
-/// While `dir` is missing, it watches for that to appear.
+/// Watches `dir` for deletions. While `dir` is missing, watches its nearest ancestor for it to
+/// appear.
 fn arm(dir: &Path) -> Result<Inotify> {
     let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
     let gone = AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
@@ -115,17 +124,19 @@ async fn deletion(inotify: &Inotify) -> Result<bool> {
             AddWatchFlags::IN_DELETE | AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
         event.mask.intersects(gone)
     };
-    let (mut is_deleted, mut waits) = (false, 0);
+    let mut is_deleted = false;
+    let mut waits = 0;
     loop {
         let mut events: Vec<_> =
             std::iter::from_fn(|| inotify.read_events().ok()).flatten().collect();
-        // A write that fails removes its draft.
+        // A write that fails removes its draft. Such a deletion is no loss, so ignore it.
         events.retain(|event| {
             let name = event.name.as_deref().unwrap_or_default().to_string_lossy();
             ![".new", ".back", "-journal"].iter().any(|ending| name.ends_with(ending))
         });
         if events.iter().any(is_loss) && waits < MAX_WAITS {
-            (is_deleted, waits) = (true, waits + 1);
+            is_deleted = true;
+            waits += 1;
             tokio::time::sleep(QUIET).await;
         } else if is_deleted || !events.is_empty() {
             return Ok(is_deleted);
@@ -139,7 +150,9 @@ fn write_back(dir: &Path, durability: Durability) -> Result<()> {
     let held = locked(&HELD).clone();
     let lost = held.iter().filter(|(path, _)| path.starts_with(dir) && !path.exists());
     for (path, bytes) in lost {
-        path.parent().map_or(Ok(()), |parent| atomic::make_dir(parent, 0o700, durability))?;
+        if let Some(parent) = path.parent() {
+            atomic::make_dir(parent, 0o700, durability)?;
+        }
         Draft::write(atomic::with_suffix(path, ".back"), bytes, PRIVATE, durability)
             .and_then(|draft| draft.commit_if_absent(path, durability))
             .with_context(|| format!("cannot write back {}", path.display()))?;

@@ -54,12 +54,13 @@ pub fn in_run_dirs(run_dir: &Path, mut work: impl FnMut(&Path) -> Result<()>) ->
 /// Keeps a second daemon out of `run_dir` for as long as this one runs. Unlike `flock`, a child does
 /// not inherit this lock.
 pub fn sole_daemon(run_dir: &Path) -> Result<()> {
-    let (run_dir, mut locks) = (run_dir.to_owned(), BTreeMap::new());
+    let run_dir = run_dir.to_owned();
+    let mut locks = BTreeMap::new();
     held::keep_in_run_dir(move || take_missing(&run_dir, &mut locks))
 }
 
 fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<()> {
-    let inode = |metadata: io::Result<Metadata>| metadata.ok().map(|it| (it.dev(), it.ino()));
+    let inode = |metadata: io::Result<Metadata>| metadata.ok().map(|file| (file.dev(), file.ino()));
     locks.retain(|path, file| inode(path.metadata()) == inode(file.metadata()));
     let paths = with_spare(run_dir).map(|dir| dir.join("lock"));
     let ensure_free = |locks: &BTreeMap<PathBuf, File>| {
@@ -67,7 +68,7 @@ fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<(
         for path in paths.iter().filter(|path| !locks.contains_key(*path)) {
             match holder(path) {
                 // A killed daemon keeps its files while a frozen disk holds one of its threads.
-                Some(pid) if proc::stat(pid).is_some_and(|it| it.exiting) => {
+                Some(pid) if proc::stat(pid).is_some_and(|stat| stat.exiting) => {
                     _ = fs::remove_file(path)
                 }
                 Some(pid) => {
@@ -96,7 +97,7 @@ fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<(
         }
         Ok(())
     });
-    // Another may have started at the same moment.
+    // Check again, since another daemon may have started at the same moment.
     ensure_free(locks).and(taken)
 }
 

@@ -14,11 +14,11 @@ pub struct Mount {
     pub device: String,
     pub root: PathBuf,
     pub point: PathBuf,
-    /// Those of this mount alone, such as `ro` and `nosuid`.
+    /// The options of this mount alone, such as `ro` and `nosuid`.
     pub options: Vec<String>,
     pub kind: String,
     pub source: String,
-    /// Those that all mounts of the file system share.
+    /// The options that all mounts of the file system share.
     pub shared_options: Vec<String>,
 }
 

@@ -11,7 +11,7 @@ const MOUNTED: &str = "/proc/self/mounts";
 
 /// A mount point at or above `dir` that /etc/fstab lists, and on which nothing is mounted.
 pub fn missing_for(dir: &Path) -> Option<PathBuf> {
-    let read = |file| fs::read(file).ok().map(|it| String::from_utf8_lossy(&it).into_owned());
+    let read = |file| fs::read(file).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let listed = read("/etc/fstab")?;
     let dir = resolved(dir);
     let mut needed: Vec<_> = mount_points(&listed).map(|point| resolved(&point)).collect();
@@ -44,7 +44,9 @@ fn mount_points(table: &str) -> impl Iterator<Item = PathBuf> {
     table.lines().filter(|line| !line.trim_start().starts_with('#')).filter_map(|line| {
         let mut fields = line.split_whitespace();
         let point = fields.nth(1).filter(|point| point.starts_with('/'))?;
-        let by_hand = fields.nth(1).is_some_and(|it| it.split(',').any(|it| it == "noauto"));
+        let by_hand = fields
+            .nth(1)
+            .is_some_and(|options| options.split(',').any(|option| option == "noauto"));
         (!by_hand).then(|| point.replace("\\040", " ").into())
     })
 }

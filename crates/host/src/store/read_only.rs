@@ -34,7 +34,8 @@ pub fn lifted_for<T: Send>(paths: &[PathBuf], work: impl FnOnce() -> T + Send) -
         mounts.retain(|mount| remount(mount, MsFlags::empty()).is_ok());
         let outcome = work();
         for mount in &mounts {
-            // It is busy while a replaced file is still open. The box's mount is read-only even so.
+            // The remount fails as busy while a replaced file is still open. The box's own mount is
+            // read-only even so.
             if let Err(error) = remount(mount, MsFlags::MS_RDONLY) {
                 tracing::warn!("cannot make {} read-only again: {error}", mount.point.display());
             }
@@ -47,7 +48,8 @@ pub fn lifted_for<T: Send>(paths: &[PathBuf], work: impl FnOnce() -> T + Send) -
     })
 }
 
-/// One that the kernel has made read-only, for its errors, has no mount that says `ro`. It is left out.
+/// The mounts of `paths` that someone has made read-only. A file system that the kernel has made
+/// read-only for its errors has no mount that says `ro`, and is left out.
 fn read_only_mounts(paths: &[PathBuf]) -> Vec<Mount> {
     let table = mount_table::read().unwrap_or_default();
     let id_of = |path: &PathBuf| Path::ancestors(path).find_map(mount_table::id_at);

@@ -46,7 +46,7 @@ impl Format {
         let version = label.strip_prefix(&format!("vsup {} ", self.kind));
         let version: u32 = version.context("it holds something else")?.parse()?;
         ensure!(version <= self.version, "a later vsup wrote it, in format {version}");
-        // The parser's own message may quote a key.
+        // Give only the position, since the parser's own message may quote a key.
         serde_json::from_str(json).map_err(|error| anyhow!("it is invalid at {}", error.column()))
     }
 }
@@ -80,13 +80,15 @@ impl Sealed {
         }
     }
 
-    /// Also kept twice: with a lost record, its process would run on beside a new one.
+    /// For a record that need not survive a reboot. Keeps two copies too: if a process's record
+    /// were lost, that process would run on beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
         Self { format, copies, durability: Durability::ThisBoot, is_held: true }
     }
 
-    /// It is not written back if it is deleted: it is large, or others may remove or move it.
+    /// For a file that must not be written back when it is deleted, because it is large or others
+    /// may remove or move it.
     pub fn not_held(self) -> Self {
         Self { is_held: false, ..self }
     }
@@ -125,7 +127,9 @@ impl Sealed {
     }
 
     pub fn remove(&self) -> Result<()> {
-        self.copies.iter().for_each(|copy| held::release(copy));
+        for copy in &self.copies {
+            held::release(copy);
+        }
         for copy in self.copies.iter().rev() {
             self.ensure_thawed(copy)?;
             let context = || format!("cannot remove {}", copy.display());
@@ -201,7 +205,9 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let sealed = Sealed::durable(FORMAT, &dir.path().join("file"));
         assert_eq!(sealed.read::<String>().unwrap(), None);
-        sealed.copies.iter().for_each(|copy| std::fs::write(copy, "").unwrap());
+        for copy in &sealed.copies {
+            std::fs::write(copy, "").unwrap();
+        }
         assert!(sealed.read::<String>().is_err());
     }
 

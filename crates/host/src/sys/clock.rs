@@ -59,7 +59,7 @@ impl Timer {
     /// Sleeps until that long after boot, or for ever.
     pub async fn sleep_until(&self, after_boot: Option<Duration>) -> io::Result<()> {
         let timer = &self.timer;
-        // Relative, since libfaketime takes any absolute time to be on the wall clock.
+        // Set a relative time, since libfaketime takes any absolute time to be on the wall clock.
         match after_boot.map(|time| time.saturating_sub(since_boot())) {
             // Zero would disarm the timer.
             Some(wait) => timer.set(

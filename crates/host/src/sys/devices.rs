@@ -24,12 +24,13 @@ const NODES: [(&CStr, &CStr, u64, u64); 7] = [
 
 /// Whether the nodes are there that nearly every program opens.
 pub fn are_sound() -> bool {
-    let is_device = |path| std::fs::metadata(path).is_ok_and(|it| it.file_type().is_char_device());
+    let is_device =
+        |path| std::fs::metadata(path).is_ok_and(|node| node.file_type().is_char_device());
     ["/dev/null", "/dev/random", "/dev/urandom"].into_iter().all(is_device)
 }
 
 /// Gives the calling thread a mount namespace with a new `/dev`, and `/` as its directory. Nothing
-/// that is mounted there reaches the box. It does not allocate, so a forked child may call it.
+/// that is mounted there reaches the box. Does not allocate, so a forked child may call it.
 pub fn mount_own() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
@@ -51,7 +52,7 @@ pub fn mount_own() -> nix::Result<()> {
     }
     umask(earlier_mask);
     let _ = bind(c"shm", c"/dev/shm");
-    // With the box's terminals, a shell on the box finds the name of its own.
+    // Prefer the box's own terminals, so that a shell on the box finds its terminal's name.
     let _ = match statfs(c"pts") {
         Ok(pts) if pts.filesystem_type() == DEVPTS_SUPER_MAGIC => bind(c"pts", c"/dev/pts"),
         _ => mount(Some(c"devpts"), c"/dev/pts", Some(c"devpts"), MsFlags::empty(), NONE),

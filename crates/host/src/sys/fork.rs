@@ -29,7 +29,7 @@ pub struct Plan<'a> {
     /// A cgroup's directory.
     pub cgroup: Option<BorrowedFd<'a>>,
     pub reset_oom_score: bool,
-    /// It gets a `/dev` of its own, where it can.
+    /// Whether the child gets a `/dev` of its own, where that is possible.
     pub has_own_devices: bool,
 }
 
@@ -66,7 +66,8 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
     let pointers = |strings: &[CString]| -> Vec<*const c_char> {
         strings.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
     };
-    let (arguments, environment) = (pointers(&plan.arguments), pointers(&plan.environment));
+    let arguments = pointers(&plan.arguments);
+    let environment = pointers(&plan.environment);
     let (report, report_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
 
     let ignored = *IGNORED_SIGNALS;
@@ -95,11 +96,11 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
 /// What the child must still do itself, which depends on how it was forked.
 struct LeftToDo<'a> {
     cgroup: Option<BorrowedFd<'a>>,
-    /// Those to reset, with signal 1 as the lowest bit.
+    /// The signals to reset, with signal 1 as the lowest bit.
     signals: u64,
 }
 
-/// vsup ignores no further signal once it has started.
+/// Read only once, since vsup ignores no further signal after it has started.
 static IGNORED_SIGNALS: LazyLock<u64> =
     LazyLock::new(|| super::proc::ignored_signals().unwrap_or(u64::MAX));
 
@@ -108,7 +109,8 @@ static IGNORED_SIGNALS: LazyLock<u64> =
 unsafe fn clone_into(cgroup: BorrowedFd) -> libc::pid_t {
     const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    let (flags, exit_signal) = (CLONE_INTO_CGROUP | CLONE_CLEAR_SIGHAND, libc::SIGCHLD as u64);
+    let flags = CLONE_INTO_CGROUP | CLONE_CLEAR_SIGHAND;
+    let exit_signal = libc::SIGCHLD as u64;
     let clone_args: [u64; 11] =
         [flags, 0, 0, 0, exit_signal, 0, 0, 0, 0, 0, cgroup.as_raw_fd() as u64];
     // SAFETY: the array is laid out as struct clone_args, and no memory is shared with the child.
@@ -149,21 +151,26 @@ unsafe fn become_program(
         }
         // vsup's own descriptors close at exec anyway; this is for those that it inherited.
         if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) < 0 {
-            (3..256).for_each(|fd| _ = libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC));
+            for fd in 3..256 {
+                libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
         }
         for &(resource, rlim_cur, rlim_max) in &plan.limits {
             let limit = libc::rlimit64 { rlim_cur, rlim_max };
             check(libc::setrlimit64(resource as _, &limit) < 0, Stage::Limits)?;
         }
-        // The C library's wrappers would signal the parent's threads, which are not here.
+        // Use raw system calls: the C library's wrappers would signal the parent's threads, which
+        // the child does not have.
         if let Some(Account { uid, gid, groups }) = plan.account {
             check(libc::syscall(SYS_setgroups, groups.len(), groups.as_ptr()) < 0, Stage::Account)?;
             check(libc::syscall(SYS_setgid, *gid) < 0, Stage::Account)?;
             check(libc::syscall(SYS_setuid, *uid) < 0, Stage::Account)?;
         }
         check(libc::chdir(plan.directory.as_ptr()) < 0, Stage::Directory)?;
-        // All zeros is the default action. The C library would refuse its own two signals.
-        let (default, none) = ([0_u64; 4], std::ptr::null::<u64>());
+        // All zeros is the default action. Use the raw system call, since the C library would
+        // refuse its own two signals.
+        let default = [0_u64; 4];
+        let none = std::ptr::null::<u64>();
         for signal in (1..=64).filter(|signal| left.signals >> (signal - 1) & 1 == 1) {
             libc::syscall(libc::SYS_rt_sigaction, signal, &default, none, 8);
         }

@@ -30,10 +30,10 @@ pub fn run_daemon<T>(main: impl Future<Output = anyhow::Result<T>>) -> anyhow::R
 }
 
 /// When the kernel refuses a thread, tokio queues blocking work if its pool has a thread, and panics
-/// if it has none. So the pool gets one now, and its threads never expire. That covers the name
-/// lookups of tokio and reqwest too.
+/// if it has none. So the pool gets one now, and its threads never expire. The name lookups of
+/// tokio and reqwest use the same pool.
 fn start_blocking_pool(runtime: &tokio::runtime::Runtime) -> std::io::Result<()> {
-    // Unlike tokio's, this refusal is an error that can be reported.
+    // Try a plain thread first: if the kernel refuses it, that is an error to report, not a panic.
     let _ = std::thread::Builder::new().spawn(|| {})?.join();
     drop(runtime.spawn_blocking(|| {}));
     Ok(())
@@ -53,7 +53,8 @@ pub fn init_signals() -> SigSet {
     SigSet::from_iter([SIGHUP, SIGINT, SIGTERM])
 }
 
-/// An exec loses a caught signal. So only the main thread takes them, and it blocks them first.
+/// An exec loses a signal that was caught but not yet handled. So only the main thread takes the
+/// init's signals, and it blocks them before an exec.
 fn leave_signals_to_main() {
     let _ = init_signals().thread_block();
 }
@@ -79,7 +80,7 @@ fn prepare_daemon() {
 }
 
 /// A static glibc would load the modules that nsswitch.conf names, which are made for the host's
-/// own glibc and can crash another. These two are part of it.
+/// own glibc and can crash another. So use only `files` and `dns`, which are built in.
 #[cfg(target_env = "gnu")]
 fn use_built_in_resolvers() {
     use libc::{c_char, c_int};

@@ -13,17 +13,22 @@ pub struct Victim {
     pub name: String,
 }
 
-/// Since the boot.
+/// How many processes the OOM killer has taken since the boot.
 pub fn kills() -> u64 {
     let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
     counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
-/// From the kernel's log, oldest first. None where that cannot be read, as in a container.
+/// The last `count` victims in the kernel's log, oldest first. Empty where that log cannot be read,
+/// as in a container.
 pub fn last_victims(count: u64) -> Vec<Victim> {
-    let open = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok();
-    let Some(mut log) = (count > 0).then(open).flatten() else { return Vec::new() };
-    let (mut record, mut victims) = ([0; 8192], Vec::new());
+    if count == 0 {
+        return Vec::new();
+    }
+    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg");
+    let Ok(mut log) = opened else { return Vec::new() };
+    let mut record = [0; 8192];
+    let mut victims = Vec::new();
     for _ in 0..MAX_RECORDS {
         match log.read(&mut record) {
             Ok(length @ 1..) => victims.extend(victim(&String::from_utf8_lossy(&record[..length]))),

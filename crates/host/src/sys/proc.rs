@@ -33,14 +33,15 @@ pub fn stat(pid: i32) -> Option<Stat> {
     })
 }
 
-/// Of this process.
+/// Whether a thread of this process is in uninterruptible sleep.
 pub fn has_uninterruptible_thread() -> bool {
     let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-    let mut states = threads.flat_map(|it| std::fs::read_to_string(it.path().join("status")));
+    let mut states =
+        threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("status")));
     states.any(|status| status.contains("\nState:\tD"))
 }
 
-/// This process's, with signal 1 as the lowest bit.
+/// The signals that this process ignores, with signal 1 as the lowest bit.
 pub fn ignored_signals() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?;
@@ -111,7 +112,8 @@ pub fn executed_path() -> Option<std::path::PathBuf> {
 
 pub fn children(pid: i32) -> Vec<i32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let listed: String =
-        threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
+    let listed: String = threads
+        .flat_map(|thread| std::fs::read_to_string(thread.path().join("children")))
+        .collect();
     listed.split_whitespace().flat_map(str::parse).collect()
 }

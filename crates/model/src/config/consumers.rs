@@ -17,7 +17,7 @@ const MAX_CONSUMERS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Consumer {
-    /// How status and logs name it. Its URL may be a secret.
+    /// How status and logs name the consumer, since its URL may be a secret.
     pub label: String,
     pub target: Target,
     pub labels: Vec<(LabelName, String)>,
@@ -49,7 +49,7 @@ pub enum Syslog {
 }
 
 impl Consumer {
-    /// Names its stored queue. It does not depend on the order of the list.
+    /// Names the consumer's stored queue. The key does not depend on the order of the list.
     pub fn key(&self) -> String {
         let (kind, place) = match &self.target {
             Target::Webhook { http, .. } => ("webhook", http.url.reveal().to_string()),
@@ -107,7 +107,9 @@ pub struct ConsumerFile {
 pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
     let mut consumers: Vec<Consumer> = Vec::new();
     for (file, index) in files.into_iter().zip(0..) {
-        for mut consumer in file.validate(index + 1).map_err(|it| it.at(index).at("alarms"))? {
+        for mut consumer in
+            file.validate(index + 1).map_err(|mistake| mistake.at(index).at("alarms"))?
+        {
             if consumers.len() == MAX_CONSUMERS {
                 return Err(Mistake::new(format!("list at most {MAX_CONSUMERS}")).at("alarms"));
             }

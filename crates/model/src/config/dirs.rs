@@ -86,12 +86,16 @@ impl Dirs {
             run_dir: Option<AbsolutePath>,
             log_dir: Option<AbsolutePath>,
         }
-        valid.map(|it| it.dirs.clone()).or_else(|| Self::last_used(config)).unwrap_or_else(|| {
-            let keys = input::read_text(config, MAX_BYTES)
-                .and_then(|text| yaml::parse(config, &text, Ok::<Keys, _>))
-                .unwrap_or_default();
-            Self::branch().with(keys.state_dir, keys.run_dir, keys.log_dir)
-        })
+        if let Some(valid) = valid {
+            return valid.dirs.clone();
+        }
+        if let Some(last_used) = Self::last_used(config) {
+            return last_used;
+        }
+        let keys = input::read_text(config, MAX_BYTES)
+            .and_then(|text| yaml::parse(config, &text, Ok::<Keys, _>))
+            .unwrap_or_default();
+        Self::branch().with(keys.state_dir, keys.run_dir, keys.log_dir)
     }
 }
 

@@ -39,7 +39,7 @@ impl<'a> Sorter<'a> {
         for (key, earlier) in [("needs", &service.needs), ("after", &service.after)] {
             let mistake = |problem: String| Mistake::new(problem).at(key).at(name);
             for other in earlier {
-                if let Some(start) = self.trail.iter().position(|it| *it == &**other) {
+                if let Some(start) = self.trail.iter().position(|waiting| *waiting == &**other) {
                     let cycle = self.trail[start..].join(" -> ");
                     return Err(mistake(format!("{cycle} -> {other} is a cycle; remove one link")));
                 }

@@ -53,9 +53,10 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, InvalidFile> {
 
 pub fn text_of(path: &Path, bytes: &[u8]) -> Result<String, InvalidFile> {
     let (text, malformed) = decode(bytes);
-    let (flaw, problem) = match malformed {
-        true => (char::REPLACEMENT_CHARACTER, "the text is not UTF-8; save the file as UTF-8"),
-        false => ('\0', "the file holds NUL bytes; if it is text and whole, save it as UTF-8"),
+    let (flaw, problem) = if malformed {
+        (char::REPLACEMENT_CHARACTER, "the text is not UTF-8; save the file as UTF-8")
+    } else {
+        ('\0', "the file holds NUL bytes; if it is text and whole, save it as UTF-8")
     };
     match text.split_once(flaw) {
         Some((before, _)) => Err(InvalidFile::new(path, Some(before.split('\n').count()), problem)),

@@ -67,7 +67,8 @@ pub enum LimitKey {
 
 impl Limits {
     pub fn validate(file: Entries<LimitKey, String>) -> Result<Self, Mistake> {
-        let (mut per_process, mut per_tree) = (Vec::new(), Vec::new());
+        let mut per_process = Vec::new();
+        let mut per_tree = Vec::new();
         for (key, text) in file.0 {
             let amount = || text.parse::<Amount>().map_err(Mistake::new);
             match key {

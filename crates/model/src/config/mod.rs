@@ -47,9 +47,9 @@ pub struct Config {
     pub tunnel: Tunnel,
     pub login: LoginKeys,
     pub alarms: Vec<Consumer>,
-    /// In bytes. With none, the services have no cap, and the rescue's memory is only protected.
+    /// In bytes. If `None`, the services have no cap, and the rescue's memory is only protected.
     pub reserved_memory: Option<u64>,
-    /// Each after the services that it needs.
+    /// Each service comes after the services that it needs.
     pub services: Vec<Arc<Service>>,
 }
 
@@ -113,7 +113,7 @@ pub enum LoginKeys {
 
 impl LoginKeys {
     pub fn of(self, snapshot: &Snapshot) -> Option<&Login> {
-        snapshot.login.as_ref().filter(|_| self != Self::Off)
+        if self == Self::Off { None } else { snapshot.login.as_ref() }
     }
 }
 
@@ -130,7 +130,8 @@ impl Config {
     pub fn from_texts(path: &Path, texts: &Texts) -> Result<Self, InvalidFile> {
         let mut file: ConfigFile = yaml::parse(path, &texts.main, Ok)?;
         let main = (path.to_owned(), &texts.main);
-        let names = file.services.iter().flat_map(|it| &it.0).map(|(name, _)| name.to_string());
+        let names =
+            file.services.iter().flat_map(|entries| &entries.0).map(|(name, _)| name.to_string());
         let mut origins: HashMap<_, _> = names.map(|name| (name, main.clone())).collect();
         for (name, text) in &texts.services_d {
             let path = texts::services_d(path).join(name);
@@ -229,24 +230,28 @@ impl ConfigFile {
             let fix = format!("{count} services are listed; the limit is {MAX_SERVICES}");
             return Err(Mistake::new(fix).at("services"));
         }
-        let restart = self.restart.over(Default::default()).map_err(|it| it.at("restart"))?;
+        let restart =
+            self.restart.over(Default::default()).map_err(|mistake| mistake.at("restart"))?;
         let services: Vec<Arc<Service>> = files
             .into_iter()
-            .map(|(name, file)| file.validate(&name, restart).map_err(|it| it.at(name)))
+            .map(|(name, file)| file.validate(&name, restart).map_err(|mistake| mistake.at(name)))
             .collect::<Result<_, _>>()
             .and_then(graph::in_start_order)
-            .map_err(|it| it.at("services"))?;
+            .map_err(|mistake| mistake.at("services"))?;
         let dirs = Dirs::branch().with(self.state_dir, self.run_dir, self.log_dir);
         let mut units = HashMap::new();
         for service in &services {
-            if let Some(other) = service.unit().and_then(|it| units.insert(it.as_str(), service)) {
+            if let Some(other) =
+                service.unit().and_then(|unit| units.insert(unit.as_str(), service))
+            {
                 let fix = format!("{} watches this unit too; remove one", other.name);
                 return Err(Mistake::new(fix).at("unit").at(&service.name).at("services"));
             }
             let Some(run) = service.run() else { continue };
-            // It is handed to the service's user, who could then replace vsup's files.
+            // The runtime directory is handed to the service's user, who could then replace any of
+            // vsup's files within it.
             let holds = |own: &&std::path::PathBuf| {
-                run.context.runtime_dir.as_ref().is_some_and(|it| own.starts_with(&it.0))
+                run.context.runtime_dir.as_ref().is_some_and(|dir| own.starts_with(&dir.0))
             };
             if let Some(own) = [&dirs.state, &dirs.run, &dirs.log].iter().copied().find(holds) {
                 let fix = format!("this holds vsup's own {}; choose another", own.display());
@@ -256,11 +261,14 @@ impl ConfigFile {
         let reserved_memory = self.reserved_memory.as_deref().map(limits::bytes).transpose();
         Ok(Config {
             dirs,
-            maintenance: self.maintenance.validate().map_err(|it| it.at("maintenance"))?,
+            maintenance: self
+                .maintenance
+                .validate()
+                .map_err(|mistake| mistake.at("maintenance"))?,
             tunnel: self.tunnel,
             login: self.login,
             alarms: consumers::validate(self.alarms)?,
-            reserved_memory: reserved_memory.map_err(|it| it.at("reserved_memory"))?,
+            reserved_memory: reserved_memory.map_err(|mistake| mistake.at("reserved_memory"))?,
             services,
         })
     }
@@ -277,12 +285,12 @@ impl MaintenanceFile {
         let reachable = self.reachable.map(ProbeFile::into_check).transpose();
         Ok(Maintenance {
             restarts,
-            window: self.window.map_or(default.window, |it| it.0),
-            unready_for: self.unready_for.map_or(default.unready_for, |it| it.0),
-            recover_after: self.recover_after.map_or(default.recover_after, |it| it.0),
-            wan_turn: self.wan_turn.map_or(default.wan_turn, |it| it.0),
-            reachable: reachable.map_err(|it| it.at("reachable"))?,
-            drill_every: self.drill_every.map(|it| it.0),
+            window: self.window.map_or(default.window, |period| period.0),
+            unready_for: self.unready_for.map_or(default.unready_for, |period| period.0),
+            recover_after: self.recover_after.map_or(default.recover_after, |span| span.0),
+            wan_turn: self.wan_turn.map_or(default.wan_turn, |period| period.0),
+            reachable: reachable.map_err(|mistake| mistake.at("reachable"))?,
+            drill_every: self.drill_every.map(|period| period.0),
             send_output: self.send_output,
         })
     }

@@ -24,7 +24,7 @@ pub enum Probe {
     Sip(SipTarget),
 }
 
-/// Anyone may read this, so it leaves out arguments and a URL's secrets.
+/// Anyone may read a probe's description, so it leaves out arguments and a URL's secrets.
 impl fmt::Display for Probe {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -75,9 +75,14 @@ impl FromStr for SipTarget {
     type Err = String;
     fn from_str(uri: &str) -> Result<Self, String> {
         let plain = uri.chars().all(|c| c.is_ascii_graphic() && !matches!(c, '<' | '>' | '"'));
-        let rest = uri.strip_prefix("sip:").filter(|_| plain).ok_or_else(|| {
-            format!("`{uri}` is not a SIP URI; write it like sip:127.0.0.1:5060;transport=tcp")
-        })?;
+        let rest = match uri.strip_prefix("sip:") {
+            Some(rest) if plain => rest,
+            _ => {
+                return Err(format!(
+                    "`{uri}` is not a SIP URI; write it like sip:127.0.0.1:5060;transport=tcp"
+                ));
+            }
+        };
         let mut parts = rest.rsplit('@').next().unwrap_or(rest).split(';');
         let server = HostPort::parse_with_default(parts.next().unwrap_or_default(), 5060)?;
         let mut transport = SipTransport::Udp;
@@ -112,8 +117,8 @@ impl ProbeFile {
     pub fn into_check(mut self) -> Result<Check, Mistake> {
         Ok(Check {
             probe: self.take_probe()?,
-            every: self.every.map_or(Duration::from_secs(10), |it| it.0),
-            timeout: self.timeout.map_or(DEFAULT_TIMEOUT, |it| it.0),
+            every: self.every.map_or(Duration::from_secs(10), |period| period.0),
+            timeout: self.timeout.map_or(DEFAULT_TIMEOUT, |period| period.0),
             failures: self.failures.map_or(3, NonZeroU32::get),
         })
     }
@@ -149,8 +154,8 @@ impl ReadyFile {
         }
         Ok(Ready::Probe {
             probe: Box::new(file.take_probe()?),
-            every: file.every.map(|it| it.0),
-            timeout: file.timeout.map_or(DEFAULT_TIMEOUT, |it| it.0),
+            every: file.every.map(|period| period.0),
+            timeout: file.timeout.map_or(DEFAULT_TIMEOUT, |period| period.0),
         })
     }
 }

@@ -10,19 +10,24 @@ use super::service::{Kind, Reload, Service};
 use crate::mask::Mask;
 use crate::text::MASK;
 
-/// Everything under these keys.
+/// Everything under these keys is secret.
 const SECRET_KEYS: [&str; 4] = ["env", "secret", "headers", "webhook"];
 
 impl Config {
-    /// Without the values in env files.
+    /// The config's secrets, without the values in env files.
     pub fn secrets(&self) -> Mask {
         let mut mask = Mask::default();
-        let mut probes: Vec<_> = self.maintenance.reachable.iter().map(|it| &it.probe).collect();
+        let mut probes: Vec<_> =
+            self.maintenance.reachable.iter().map(|check| &check.probe).collect();
         for service in &self.services {
-            probes.extend(service.health().map(|it| &it.probe));
-            commands_of(service).for_each(|command| add_urls_in(&mut mask, command));
+            probes.extend(service.health().map(|check| &check.probe));
+            for command in commands_of(service) {
+                add_urls_in(&mut mask, command);
+            }
             let Some(run) = service.run() else { continue };
-            run.context.env.iter().for_each(|(_, value)| mask.add(value.reveal()));
+            for (_, value) in &run.context.env {
+                mask.add(value.reveal());
+            }
             if let Kind::Daemon { ready: Some(Ready::Probe { probe, .. }), .. } = &run.kind {
                 probes.push(probe);
             }
@@ -30,7 +35,11 @@ impl Config {
         for probe in probes {
             match probe {
                 Probe::Http(url) => mask.add_url(url),
-                Probe::Sip(target) => target.password().into_iter().for_each(|text| mask.add(text)),
+                Probe::Sip(target) => {
+                    if let Some(password) = target.password() {
+                        mask.add(password);
+                    }
+                }
                 Probe::Exec(command) => add_urls_in(&mut mask, command),
                 Probe::Tcp(_) => {}
             }
@@ -43,12 +52,16 @@ impl Config {
             mask.add_url(&http.url);
             for (_, value) in &http.headers {
                 mask.add(value.reveal());
-                // The token, without its scheme.
-                value.reveal().split(' ').skip(1).for_each(|word| mask.add(word));
+                // Also hide the token alone, without a scheme such as `Bearer`.
+                for word in value.reveal().split(' ').skip(1) {
+                    mask.add(word);
+                }
             }
             if let Target::Webhook { signing_key, .. } = &consumer.target {
                 mask.add(http.url.reveal().path().trim_start_matches('/'));
-                signing_key.iter().for_each(|key| mask.add(key.reveal()));
+                if let Some(key) = signing_key {
+                    mask.add(key.reveal());
+                }
             }
         }
         mask
@@ -72,7 +85,9 @@ fn add_urls_in(mask: &mut Mask, command: &Command) {
     for argument in &command.arguments {
         mask.add_urls_in(argument);
         // In a line for the shell, a URL may end at one of these.
-        argument.split(['\'', ';', ')']).for_each(|part| mask.add_urls_in(part));
+        for part in argument.split(['\'', ';', ')']) {
+            mask.add_urls_in(part);
+        }
     }
 }
 
@@ -85,14 +100,17 @@ pub fn without_secrets(text: &str, mask: &Mask) -> Option<String> {
 
 fn hide(value: &mut Value, is_secret: bool, mask: &Mask) {
     match value {
-        Value::Mapping(entries) => entries.iter_mut().for_each(|(key, value)| {
-            hide(
-                value,
-                is_secret || key.as_str().is_some_and(|it| SECRET_KEYS.contains(&it)),
-                mask,
-            );
-        }),
-        Value::Sequence(items) => items.iter_mut().for_each(|item| hide(item, is_secret, mask)),
+        Value::Mapping(entries) => {
+            for (key, value) in entries {
+                let has_secret_key = key.as_str().is_some_and(|name| SECRET_KEYS.contains(&name));
+                hide(value, is_secret || has_secret_key, mask);
+            }
+        }
+        Value::Sequence(items) => {
+            for item in items {
+                hide(item, is_secret, mask);
+            }
+        }
         Value::Tagged(tagged) => hide(&mut tagged.value, is_secret, mask),
         _ if is_secret => *value = MASK.into(),
         Value::String(text) => {

@@ -24,7 +24,8 @@ use crate::unit::UnitName;
 const START_TIMEOUT: Duration = Duration::from_secs(90);
 /// A unit has a `TimeoutStartSec=` of its own, which vsup does not overrule.
 const UNIT_START_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
-/// The tunnel waits while a unit that owns the WAN starts. This is longer than systemd's usual limit.
+/// The tunnel waits while a unit that owns the WAN starts, so that start has a limit. The limit is
+/// longer than systemd's usual one.
 const WAN_OWNER_START_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Default, Deserialize)]
@@ -38,15 +39,15 @@ pub struct RestartFile {
 impl RestartFile {
     pub fn over(self, base: Restart) -> Result<Restart, Mistake> {
         // An inherited value gives way to one that is written here.
-        let delay = self.delay.map(|it| it.0);
+        let delay = self.delay.map(|span| span.0);
         let inherited_max = base.max_delay.max(delay.unwrap_or_default());
-        let max_delay = self.max_delay.map_or(inherited_max, |it| it.0);
+        let max_delay = self.max_delay.map_or(inherited_max, |period| period.0);
         let delay = delay.unwrap_or(base.delay.min(max_delay));
         if delay > max_delay {
             let fix = "this is shorter than delay; raise it, or lower delay";
             return Err(Mistake::new(fix).at("max_delay"));
         }
-        let reset_after = self.reset_after.map_or(base.reset_after, |it| it.0);
+        let reset_after = self.reset_after.map_or(base.reset_after, |period| period.0);
         Ok(Restart { delay, max_delay, reset_after })
     }
 }
@@ -96,12 +97,14 @@ pub struct ServiceFile {
 
 impl ServiceFile {
     pub fn validate(self, name: &ServiceName, restart: Restart) -> Result<Service, Mistake> {
-        if let Some((key, setting)) = self.unit.as_ref().and_then(|_| self.key_of_systemd()) {
+        if self.unit.is_some()
+            && let Some((key, setting)) = self.key_of_systemd()
+        {
             let fix = format!("systemd runs this unit; remove this key, and set {setting} there");
             return Err(Mistake::new(fix).at(key));
         }
         let health = self.health.map(|file| file.into_check().map(Box::new));
-        let health = health.transpose().map_err(|it| it.at("health"))?;
+        let health = health.transpose().map_err(|mistake| mistake.at("health"))?;
         let (manager, start_timeout) = match (self.unit, self.command) {
             (None, None) => {
                 return Err(Mistake::new("`command` is missing; give one, or a systemd `unit`"));
@@ -119,19 +122,23 @@ impl ServiceFile {
                     ("watchdog", self.watchdog.is_some()),
                     ("reload", self.reload.is_some()),
                 ];
-                let kind =
-                    match (self.r#type.unwrap_or_default(), for_daemons.iter().find(|it| it.1)) {
-                        (Type::Oneshot, None) => Kind::Oneshot,
-                        (Type::Oneshot, Some((key, _))) => {
-                            let fix = "a oneshot is done when it exits 0; remove this key";
-                            return Err(Mistake::new(fix).at(key));
+                let daemon_key = for_daemons.iter().find(|(_, is_given)| *is_given);
+                let kind = match (self.r#type.unwrap_or_default(), daemon_key) {
+                    (Type::Oneshot, None) => Kind::Oneshot,
+                    (Type::Oneshot, Some((key, _))) => {
+                        let fix = "a oneshot is done when it exits 0; remove this key";
+                        return Err(Mistake::new(fix).at(key));
+                    }
+                    (Type::Daemon, _) => {
+                        let ready = self.ready.map(ReadyFile::validate).transpose();
+                        let ready = ready.map_err(|mistake| mistake.at("ready"))?;
+                        Kind::Daemon {
+                            ready,
+                            health,
+                            watchdog: self.watchdog.map(|period| period.0),
                         }
-                        (Type::Daemon, _) => {
-                            let ready = self.ready.map(ReadyFile::validate).transpose();
-                            let ready = ready.map_err(|it| it.at("ready"))?;
-                            Kind::Daemon { ready, health, watchdog: self.watchdog.map(|it| it.0) }
-                        }
-                    };
+                    }
+                };
                 let limits = Limits::validate(self.limits.unwrap_or_default());
                 let run = Run {
                     command,
@@ -148,7 +155,7 @@ impl ServiceFile {
                         env_files: self.env_file.unwrap_or_default().0,
                         directory: self.directory,
                         runtime_dir: self.runtime_dir,
-                        limits: limits.map_err(|it| it.at("limits"))?,
+                        limits: limits.map_err(|mistake| mistake.at("limits"))?,
                     },
                 };
                 (Manager::Vsup(Arc::new(run)), START_TIMEOUT)
@@ -160,8 +167,8 @@ impl ServiceFile {
             owns_wan: self.owns_wan,
             needs: self.needs.0,
             after: self.after.unwrap_or_default().0,
-            restart: self.restart.over(restart).map_err(|it| it.at("restart"))?,
-            start_timeout: self.start_timeout.map_or(start_timeout, |it| it.0),
+            restart: self.restart.over(restart).map_err(|mistake| mistake.at("restart"))?,
+            start_timeout: self.start_timeout.map_or(start_timeout, |period| period.0),
             reload: self.reload,
             manager,
         })
@@ -213,7 +220,7 @@ impl<'de> Deserialize<'de> for Reload {
             }
             fn visit_map<M: de::MapAccess<'de>>(self, map: M) -> Result<Reload, M::Error> {
                 let read = ByCommand::deserialize(de::value::MapAccessDeserializer::new(map));
-                read.map(|it| Reload::Command(it.command))
+                read.map(|by_command| Reload::Command(by_command.command))
             }
         }
         input.deserialize_any(Read)

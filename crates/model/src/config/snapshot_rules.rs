@@ -8,7 +8,7 @@ use crate::endpoint::{HttpUrl, Subnet};
 use crate::snapshot::{Credential, Psk, Snapshot, Wan, WanAddress};
 
 pub const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
-/// More would make a round longer than anyone waits.
+/// The most controllers, or WANs, in a snapshot. More would make a round longer than anyone waits.
 pub const MAX_ENTRIES: usize = 16;
 
 pub struct Imported {
@@ -20,7 +20,7 @@ pub fn check_networks(subnets: &[Subnet], alarm_url: Option<&HttpUrl>) -> Result
     let Some(first) = subnets.first() else {
         return Err(Mistake::new("list at least one, such as 10.255.0.0/24").at("subnets"));
     };
-    if subnets.iter().any(|it| it.0.addr().is_ipv4() != first.0.addr().is_ipv4()) {
+    if subnets.iter().any(|subnet| subnet.0.addr().is_ipv4() != first.0.addr().is_ipv4()) {
         let fix = "a branch has one management IP; list only IPv4 or only IPv6 networks";
         return Err(Mistake::new(fix).at("subnets"));
     }
@@ -82,7 +82,8 @@ pub fn warnings(snapshot: &Snapshot) -> Vec<String> {
 /// A key is taken as it is, but one copied from a web page may not be what it looks like.
 fn pasted_key(snapshot: &Snapshot) -> Option<String> {
     let Credential::Psk(own) = &snapshot.credential else { return None };
-    let remote = snapshot.controllers.iter().filter_map(|it| it.remote_psk.as_ref());
+    let remote =
+        snapshot.controllers.iter().filter_map(|controller| controller.remote_psk.as_ref());
     let mut keys = remote.chain([own]).filter_map(|key| str::from_utf8(key.reveal()).ok());
     let unseen = keys.any(|key| key.contains(['\u{a0}', '\u{200b}', '\u{202f}', '\u{feff}']));
     unseen.then(|| "a key holds a no-break or zero-width space; retype it if it was pasted".into())

@@ -38,8 +38,9 @@ impl Texts {
         let mut size = texts.main.len();
         for entry in entries {
             let entry = entry.map_err(unreadable)?;
-            let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
-            match path.extension().and_then(|it| it.to_str()) {
+            let path = entry.path();
+            let name = entry.file_name().to_string_lossy().into_owned();
+            match path.extension().and_then(|ending| ending.to_str()) {
                 // Editors and package managers leave hidden files, and copies with other endings.
                 _ if name.starts_with('.') => continue,
                 Some("yaml") => {}

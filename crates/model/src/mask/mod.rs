@@ -18,7 +18,7 @@ use super::text::{MASK, printable};
 
 /// Shorter values, such as `1` and `on`, would hide much and protect nothing.
 const SHORTEST: usize = 4;
-/// So would these.
+/// Common settings, which are not hidden either: that would hide much and protect nothing.
 const SETTINGS: [&str; 16] = [
     "true",
     "false",
@@ -46,7 +46,8 @@ const DROPPED: [char; 2] = ['\\', '+'];
 /// How a URL's query gives a password.
 const PASSWORD_KEY: &str = "password=";
 
-/// Each form of each secret, without its white space. So it is found however its lines are broken.
+/// Each form of each secret, without its white space, so that a secret is found however its lines
+/// are broken.
 #[derive(Clone, Default)]
 pub struct Mask(BTreeSet<Vec<u8>>);
 
@@ -54,7 +55,7 @@ pub struct Mask(BTreeSet<Vec<u8>>);
 pub type Stamp = fn(&str) -> &str;
 
 impl Mask {
-    /// With each of its lines, and what is secret in any URL that it holds.
+    /// Adds a secret, each of its lines, and what is secret in any URL that it holds.
     pub fn add(&mut self, secret: impl AsRef<[u8]>) {
         let bytes = secret.as_ref();
         let text = String::from_utf8_lossy(bytes);
@@ -67,7 +68,7 @@ impl Mask {
         self.add_urls_in(&text);
     }
 
-    /// All but its public part.
+    /// Adds what is secret in a URL: its credentials and its query.
     pub fn add_url(&mut self, url: &HttpUrl) {
         let url = url.reveal();
         self.add_urls_in(url.as_str());
@@ -114,7 +115,7 @@ impl Mask {
         hide(text, is_secret)
     }
 
-    /// The end of a log. A secret may be split over its lines, and cut at its start.
+    /// Masks the end of a log, where a secret may be split over lines, or cut off at the start.
     pub fn log(&self, text: &str, stamp: Stamp) -> String {
         let mut is_secret = vec![false; text.len()];
         let output = Squeezed::of(text, stamp);
@@ -124,13 +125,16 @@ impl Mask {
         hide(text, is_secret)
     }
 
-    /// Those of a failure. If they fill their room, they may begin in the middle of a secret.
+    /// Masks a failure's last lines. If they fill their room, they may begin in the middle of a
+    /// secret.
     pub fn last_lines(&self, lines: &[String]) -> Vec<String> {
         let bytes: usize = lines.iter().map(|line| line.len() + "\r\n".len()).sum();
         let text = lines.join("\n");
-        let masked = match bytes >= LAST_BYTES || lines.len() >= LAST_LINES {
-            true => self.log(text.trim_start_matches(char::REPLACEMENT_CHARACTER), |_| ""),
-            false => self.text(&text),
+        let may_be_cut = bytes >= LAST_BYTES || lines.len() >= LAST_LINES;
+        let masked = if may_be_cut {
+            self.log(text.trim_start_matches(char::REPLACEMENT_CHARACTER), |_| "")
+        } else {
+            self.text(&text)
         };
         masked.lines().map(String::from).collect()
     }
@@ -161,8 +165,11 @@ impl Mask {
             text.to_string(),
         ];
         for form in spellings.into_iter().chain(base64_forms(secret)) {
-            let squeezed: Vec<_> = form.bytes().filter(|it| !it.is_ascii_whitespace()).collect();
-            self.0.extend((squeezed.len() >= SHORTEST).then_some(squeezed));
+            let squeezed: Vec<_> =
+                form.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
+            if squeezed.len() >= SHORTEST {
+                self.0.insert(squeezed);
+            }
         }
     }
 
@@ -188,7 +195,8 @@ impl Mask {
     }
 }
 
-/// All is found before any is hidden, since two secrets may overlap.
+/// Hides what `is_secret` marks, and any URL's password. Everything is marked before anything is
+/// hidden, since two secrets may overlap.
 fn hide(text: &str, mut is_secret: Vec<bool>) -> String {
     for url in urls_in(text) {
         if let Some(credentials) = credentials_of(&text[url.clone()]) {
@@ -236,9 +244,13 @@ fn credentials_of(url: &str) -> Option<Range<usize>> {
     let authority = url.split(['/', '?', '#']).next()?;
     let Some(end) = authority.rfind('@') else {
         // People leave a `/` in a password as it is. Digits after the colon are a port.
-        let (user, after) = authority.split_once(':').filter(|_| !url.starts_with('['))?;
+        let (user, after) = authority.split_once(':')?;
+        let is_ipv6_address = url.starts_with('[');
         let is_port = after.trim_end_matches('\\').parse::<u16>().is_ok();
-        return url.rfind('@').filter(|_| !is_port).map(|end| user.len() + 1..end);
+        if is_ipv6_address || is_port {
+            return None;
+        }
+        return url.rfind('@').map(|end| user.len() + 1..end);
     };
     match url[..end].find(':') {
         Some(colon) => Some(colon + 1..end),

@@ -4,7 +4,9 @@ use super::*;
 
 fn of(secrets: &[&str]) -> Mask {
     let mut mask = Mask::default();
-    secrets.iter().for_each(|secret| mask.add(secret));
+    for secret in secrets {
+        mask.add(secret);
+    }
     mask
 }
 

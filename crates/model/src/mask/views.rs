@@ -8,7 +8,7 @@ use super::{DROPPED, Stamp};
 #[derive(Default)]
 pub struct Squeezed {
     pub bytes: Vec<u8>,
-    /// Where the text has each of them.
+    /// Where each of `bytes` is in the original text.
     places: Vec<usize>,
 }
 
@@ -29,7 +29,9 @@ impl Squeezed {
     }
 
     pub fn mark(&self, found: Range<usize>, is_secret: &mut [bool]) {
-        self.places[found].iter().for_each(|place| is_secret[*place] = true);
+        for place in &self.places[found] {
+            is_secret[*place] = true;
+        }
     }
 }
 
@@ -71,8 +73,11 @@ fn escape_at(text: &[u8]) -> Option<(Vec<u8>, usize)> {
     if text.starts_with(b"%") {
         return Some((hex::decode(text.get(1..3)?).ok()?, 3));
     }
-    // One `\uXXXX`, or a pair of surrogates.
-    [6, 12].into_iter().filter(|_| text.starts_with(b"\\u")).find_map(|length| {
+    if !text.starts_with(b"\\u") {
+        return None;
+    }
+    // Try one `\uXXXX`, then a pair of surrogates.
+    [6, 12].into_iter().find_map(|length| {
         let quoted = [b"\"", text.get(..length)?, b"\""].concat();
         Some((serde_json::from_slice::<String>(&quoted).ok()?.into_bytes(), length))
     })

@@ -78,8 +78,11 @@ mod tests {
             chunk in 1000..70_000_usize,
         ) {
             let input: String = lengths.iter().map(|length| "x".repeat(*length) + "\n").collect();
-            let (mut lines, mut out) = (Lines::default(), Vec::new());
-            input.as_bytes().chunks(chunk).for_each(|bytes| lines.feed(bytes, b">", &mut out));
+            let mut lines = Lines::default();
+            let mut out = Vec::new();
+            for bytes in input.as_bytes().chunks(chunk) {
+                lines.feed(bytes, b">", &mut out);
+            }
             let expected = lengths.iter().flat_map(|length| {
                 let parts = length.div_ceil(LONGEST_LINE).max(1);
                 (0..parts).map(move |part| (length - part * LONGEST_LINE).min(LONGEST_LINE) + 1)

@@ -67,19 +67,22 @@ impl Output {
         })
     }
 
-    /// The descriptor for a service to write to. Without one, it still runs.
+    /// The descriptor for a service to write to. If there is none, the service runs and its output
+    /// is lost.
     pub fn for_service(&self, name: &str) -> Option<Arc<File>> {
         self.open(name, logs::service_log(&self.log_dir, name))
     }
 
-    /// Reads on from an adopted process whose FIFO has been deleted. It would block otherwise.
+    /// Keeps reading from an adopted process whose FIFO has been deleted. Otherwise the process
+    /// would block once the FIFO is full.
     pub fn adopt(&self, name: &str, pid: i32) {
         let deleted = format!("/output/{name} (deleted)");
-        let mut own = (1..=2).map(|number| format!("/proc/{pid}/fd/{number}"));
-        let found = own.find(|it| {
-            std::fs::read_link(it).is_ok_and(|to| to.to_string_lossy().ends_with(&deleted))
+        let mut descriptors = (1..=2).map(|number| format!("/proc/{pid}/fd/{number}"));
+        let found = descriptors.find(|descriptor| {
+            std::fs::read_link(descriptor).is_ok_and(|to| to.to_string_lossy().ends_with(&deleted))
         });
-        if let Some(Ok(source)) = found.map(|it| open_to_capture(it.as_ref())) {
+        let Some(descriptor) = found else { return };
+        if let Ok(source) = open_to_capture(descriptor.as_ref()) {
             self.ask(Request::Capture(source, logs::service_log(&self.log_dir, name)));
         }
     }
@@ -89,7 +92,7 @@ impl Output {
         self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
     }
 
-    /// The wanted lines of one helper, from now on. Those that find the queue full are dropped.
+    /// The wanted lines of one helper, from now on. A line is dropped if the queue is full.
     pub fn subscribe(&self, helper: &str, is_wanted: fn(&str) -> bool) -> Receiver<String> {
         let (lines, received) = tokio::sync::mpsc::channel(QUEUED_REQUESTS);
         let log = logs::own_log(&self.log_dir, helper);
@@ -110,7 +113,7 @@ impl Output {
         drop(self.record_for_lines(entry));
     }
 
-    /// The same at once, and the future gives those lines.
+    /// Records the entry at once, as [`Output::record`] does. The future gives the last lines.
     pub fn record_for_lines(&self, entry: Entry) -> impl Future<Output = Vec<String>> + use<> {
         let (lines, received) = tokio::sync::oneshot::channel();
         match entry.kind {

@@ -20,7 +20,8 @@ const INBOX: u64 = u64::MAX;
 /// As much as a FIFO holds, so that one read empties it.
 const READ_BYTES: usize = 64 << 10;
 
-/// A line with no end is logged after this much silence. It may say why the service hangs.
+/// A line with no newline is logged after this much silence, since it may say why the service
+/// hangs.
 const OPEN_LINE_MILLIS: u16 = 1000;
 
 pub enum Request {
@@ -67,7 +68,7 @@ struct Source {
     fifo: File,
     log: LogFile,
     lines: Lines,
-    /// When it last gave output.
+    /// When this FIFO was last read.
     read_at: Instant,
 }
 
@@ -75,17 +76,16 @@ impl Reader {
     pub fn new(inbox: Arc<Inbox>, logs: Logs, journal: LogFile) -> nix::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&inbox.wake, EpollEvent::new(EpollFlags::EPOLLIN, INBOX))?;
-        let (sources, subscription, read, stamped) = Default::default();
         Ok(Self {
             inbox,
             epoll,
             logs,
             journal,
-            sources,
-            subscription,
+            sources: Vec::new(),
+            subscription: None,
             paused: false,
-            read,
-            stamped,
+            read: Vec::new(),
+            stamped: Vec::new(),
         })
     }
 
@@ -120,12 +120,14 @@ impl Reader {
     fn end_open_lines(&mut self) -> PollTimeout {
         let mut timeout = PollTimeout::NONE;
         for at in 0..self.sources.len() {
-            match self.sources.get(at).filter(|it| it.lines.has_open_line()).map(|it| it.read_at) {
-                Some(since) if since.elapsed().as_millis() >= OPEN_LINE_MILLIS.into() => {
-                    self.forward(at, Take::OpenLine);
-                }
-                Some(_) => timeout = OPEN_LINE_MILLIS.into(),
-                None => {}
+            let source = &self.sources[at];
+            if !source.lines.has_open_line() {
+                continue;
+            }
+            if source.read_at.elapsed().as_millis() >= OPEN_LINE_MILLIS.into() {
+                self.forward(at, Take::OpenLine);
+            } else {
+                timeout = OPEN_LINE_MILLIS.into();
             }
         }
         timeout
@@ -153,7 +155,9 @@ impl Reader {
                 Request::Record(entry, log, lines) => _ = lines.send(self.record(entry, log)),
                 Request::Subscribe(subscription) => self.subscription = Some(subscription),
                 Request::Pause(done) => {
-                    (0..self.sources.len()).for_each(|source| self.forward(source, Take::All));
+                    for source in 0..self.sources.len() {
+                        self.forward(source, Take::All);
+                    }
                     self.paused = true;
                     let _ = done.send(());
                 }
@@ -163,7 +167,7 @@ impl Reader {
     }
 
     fn take_tail(&mut self, log: &LogFile) -> Vec<String> {
-        let Some(at) = self.sources.iter().rposition(|it| it.log == *log) else {
+        let Some(at) = self.sources.iter().rposition(|source| source.log == *log) else {
             return Vec::new();
         };
         self.forward(at, Take::OpenLine);
@@ -171,7 +175,9 @@ impl Reader {
     }
 
     fn record(&mut self, mut entry: Entry, log: Option<LogFile>) -> Vec<String> {
-        if let Some(log) = log.filter(|_| entry.kind == Kind::Failure) {
+        if entry.kind == Kind::Failure
+            && let Some(log) = log
+        {
             if entry.invocation.is_none() {
                 entry.last_lines = self.take_tail(&log);
             }
@@ -180,7 +186,8 @@ impl Reader {
         if let Ok(mut line) = serde_json::to_vec(&entry) {
             line.push(b'\n');
             self.logs.append(&self.journal, &line);
-            // The others come with each turn of a crash loop.
+            // A crash loop repeats these three kinds at each turn, so they may wait to spare the
+            // disk.
             if !matches!(entry.kind, Kind::Failure | Kind::Guard | Kind::Tunnel) {
                 self.logs.write_through(&self.journal);
             }
@@ -202,7 +209,9 @@ impl Reader {
         if take != Take::NewOutput {
             source.lines.finish(stamp.as_bytes(), &mut self.stamped);
         }
-        if let Some(subscription) = self.subscription.as_ref().filter(|it| it.log == source.log) {
+        if let Some(subscription) = &self.subscription
+            && subscription.log == source.log
+        {
             let text = String::from_utf8_lossy(&self.stamped);
             let lines = text.lines().filter_map(|line| line.strip_prefix(&stamp));
             for line in lines.filter(|line| (subscription.is_wanted)(line)) {

@@ -1,5 +1,5 @@
-//! A name in a directory. Its directory is held open, so that a user who swaps that for a link
-//! cannot send root elsewhere.
+//! A name in a directory. The directory is held open, so that a user who swaps it for a link cannot
+//! send root elsewhere.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
@@ -15,7 +15,7 @@ use crate::store::if_present;
 
 pub struct Entry {
     directory: File,
-    /// Leads through `directory`.
+    /// A path through the descriptor of `directory`, in `/proc/self/fd`.
     pub path: PathBuf,
 }
 
@@ -43,7 +43,7 @@ impl Entry {
         File::options().read(true).write(writes).custom_flags(flags).open(&self.path)
     }
 
-    /// Lifts the locks of its directory, and its own.
+    /// Lifts the locks of the entry and of its directory.
     pub fn unlock(&self) -> io::Result<Unlocked> {
         let mut unlocked = Unlocked::default();
         unlocked.add(self.directory.try_clone()?)?;
@@ -53,7 +53,7 @@ impl Entry {
         Ok(unlocked)
     }
 
-    /// One byte more than the limit, if the file is larger.
+    /// Reads the file. If it is larger than the limit, returns one byte more than the limit.
     pub fn content(&self) -> io::Result<Vec<u8>> {
         let mut content = Vec::new();
         self.open(false)?.take(MAX_BYTES + 1).read_to_end(&mut content)?;
@@ -63,7 +63,8 @@ impl Entry {
     /// The paths in this directory, which is at `path`.
     pub fn children(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
         let directory = self.open(false)?;
-        let names = fs::read_dir(through(&directory))?.map(|it| Ok(path.join(it?.file_name())));
+        let names =
+            fs::read_dir(through(&directory))?.map(|child| Ok(path.join(child?.file_name())));
         let mut children = names.collect::<io::Result<Vec<_>>>()?;
         children.sort();
         Ok(children)
@@ -81,7 +82,7 @@ pub fn sha256(content: &[u8]) -> String {
 impl Attributes {
     pub fn of(file: &File) -> io::Result<Self> {
         let mut extended = Vec::new();
-        // Some file systems have none.
+        // Some file systems have no extended attributes, so an error here means an empty list.
         for name in file.list_xattr().into_iter().flatten() {
             extended.extend(file.get_xattr(&name)?.map(|value| (name, value)));
         }
@@ -95,7 +96,7 @@ impl Attributes {
         })
     }
 
-    /// For a file that is still to be renamed.
+    /// For a file that is still to be renamed, which a lock would prevent.
     pub fn without_locks(&self) -> Self {
         Self { locks: Some(Locks::default()), ..self.clone() }
     }
@@ -113,7 +114,9 @@ impl Attributes {
                 file.remove_xattr(name)?;
             }
         }
-        self.extended.iter().try_for_each(|(name, value)| file.set_xattr(name, value))?;
+        for (name, value) in &self.extended {
+            file.set_xattr(name, value)?;
+        }
         file.set_permissions(Permissions::from_mode(self.mode))?;
         locks.apply(file)
     }

@@ -32,16 +32,16 @@ const SET_ASIDE: &str = ".vsup-rejected";
 /// All but the files' content, which lies in a directory of copies under the same paths.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Saved {
-    /// None has a link among its parents, or lies within another.
+    /// No root has a link among its parents, or lies within another root.
     roots: Vec<OsString>,
-    /// Each after its directory.
+    /// Each item comes after its directory.
     items: Vec<Item>,
     /// The directories above the roots, in case the change removes one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     parents: Vec<(OsString, Attributes)>,
     #[serde(default, skip_serializing_if = "Places::is_empty")]
     places: Places,
-    /// Of [`Saved::stamp`], at the time.
+    /// The value of [`Saved::stamp`] when the files were saved.
     pub stamp: u64,
 }
 
@@ -78,14 +78,15 @@ enum Kind {
 struct Attributes {
     owner: (u32, u32),
     mode: u32,
-    /// These hold ACLs, capabilities and security labels.
+    /// The extended attributes, which hold ACLs, capabilities and security labels.
     extended: Vec<(OsString, Vec<u8>)>,
-    /// With none, they stay as they are found.
+    /// If `None`, a restore leaves the file's locks as it finds them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     locks: Option<Locks>,
 }
 
-/// vsup's own files. To put those back would bring back old keys and old state.
+/// vsup's own files, which are neither saved nor restored: that would bring back old keys and old
+/// state.
 #[derive(Clone)]
 pub struct Exempt {
     dirs: [PathBuf; 3],
@@ -119,8 +120,10 @@ impl Saved {
         let is_mount = |item: &&Item| matches!(item.kind, Kind::Directory { is_mount: true, .. });
         let mounts = self.items.iter().filter(is_mount).map(|item| Path::new(&item.path));
         for path in self.roots().chain(mounts) {
-            let is_there = |it: &&Path| it.is_dir() || it.is_file();
-            path.ancestors().find(is_there).map_or(Ok(()), sync_file_system)?;
+            let is_there = |ancestor: &&Path| ancestor.is_dir() || ancestor.is_file();
+            if let Some(nearest) = path.ancestors().find(is_there) {
+                sync_file_system(nearest)?;
+            }
         }
         Ok(())
     }

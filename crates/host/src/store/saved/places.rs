@@ -23,7 +23,7 @@ pub struct Places {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Place {
     point: OsString,
-    /// The directory or file of the file system that is mounted. It is not `/` for a bind mount.
+    /// The directory or file of the file system that is mounted. For a bind mount, this is not `/`.
     root: OsString,
     kind: String,
     /// The device's number, which holds for one boot.
@@ -69,9 +69,10 @@ impl Places {
             return true;
         }
         let has_same_id = then.file_system_id != 0 && then.file_system_id == now.file_system_id;
-        let has_same_name = match self.boot_id == later.boot_id {
-            true => then.device == now.device,
-            false => then.source == now.source,
+        let has_same_name = if self.boot_id == later.boot_id {
+            then.device == now.device
+        } else {
+            then.source == now.source
         };
         old_place == new_place && then.kind == now.kind && (has_same_id || has_same_name)
     }

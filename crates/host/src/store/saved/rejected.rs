@@ -13,8 +13,8 @@ use super::{DRAFT, MAX_BYTES, MAX_ITEMS, SET_ASIDE, within};
 use crate::store::atomic;
 use crate::store::atomic::{Draft, Durability, PRIVATE};
 
-/// With no room for its copy, an added file of this size is removed all the same: it may be the
-/// config that has cut the box off. A larger one is taken for data.
+/// An added file up to this size is removed even if there is no room for its copy, since it may be
+/// the config that has cut the box off. A larger file is taken for data.
 const LARGEST_DISPENSABLE: u64 = 1 << 20;
 
 pub struct Rejected<'a> {
@@ -22,7 +22,7 @@ pub struct Rejected<'a> {
     /// What may still be copied.
     bytes_left: u64,
     files_left: usize,
-    /// The old files have needed the room.
+    /// The copies were dropped to make room for the old files, and no more are made.
     is_dropped: bool,
     kept: Vec<PathBuf>,
     pub unkept: HashSet<PathBuf>,
@@ -45,7 +45,8 @@ impl<'a> Rejected<'a> {
         }
     }
 
-    /// A disk that is full or failing must not stop an undo, so that only adds to `unkept`.
+    /// Keeps a copy of the file. A full or failing disk must not stop an undo, so a small file that
+    /// cannot be copied is only added to `unkept`.
     pub fn keep(&mut self, path: &Path, entry: &Entry, present: &Metadata) -> Result<(), TooLarge> {
         let copy = within(self.dir, path);
         let is_worth_keeping =
@@ -62,7 +63,7 @@ impl<'a> Rejected<'a> {
         } else if fits && (self.is_dropped || present.len() <= LARGEST_DISPENSABLE) {
             self.unkept.insert(path.to_owned());
         } else {
-            // A further name takes no room.
+            // Keep the file as a hard link, which takes no room.
             self.make_parent(&copy).map_err(|_| TooLarge)?;
             fs::hard_link(&entry.path, &copy).map_err(|_| TooLarge)?;
         }
@@ -80,7 +81,7 @@ impl<'a> Rejected<'a> {
         }
     }
 
-    /// The old files matter more than the copies of the rejected ones.
+    /// Drops the copies of the rejected files, since the old files matter more.
     pub fn make_room(&mut self) {
         for path in self.kept.drain(..) {
             let _ = fs::remove_file(within(self.dir, &path));
@@ -91,9 +92,10 @@ impl<'a> Rejected<'a> {
 
     fn write_copy(&self, copy: &Path, entry: &Entry, present: &Metadata) -> Result<()> {
         let draft = self.make_parent(copy)?.join(DRAFT);
-        let draft = match present.is_symlink() {
-            true => Draft::make(draft, |link| symlink(fs::read_link(&entry.path)?, link)),
-            false => Draft::write(draft, &entry.content()?, PRIVATE, Durability::PowerCut),
+        let draft = if present.is_symlink() {
+            Draft::make(draft, |link| symlink(fs::read_link(&entry.path)?, link))
+        } else {
+            Draft::write(draft, &entry.content()?, PRIVATE, Durability::PowerCut)
         };
         Ok(draft?.commit(copy, Durability::PowerCut)?)
     }

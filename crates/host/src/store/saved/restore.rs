@@ -1,4 +1,4 @@
-//! Puts saved files back. It can be cut off at any point, and run again.
+//! Puts saved files back. A restore can be cut off at any point, and run again.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -154,7 +154,8 @@ impl Restorer<'_> {
 
     fn file(&mut self, path: &Path, attributes: &Attributes, sum: &str, inode: u64) -> Result<()> {
         let entry = self.entry(path)?;
-        // What is done to another inode would reach all of its names.
+        // A file that has become a hard link to another is replaced: writing to it would change the
+        // content under all of its names.
         let is_own = |file: &Metadata| file.is_file() && (file.nlink() == 1 || file.ino() == inode);
         let present = entry.metadata()?.filter(is_own);
         if present.is_none() || sha256(&entry.content()?) != sum {
@@ -207,9 +208,10 @@ impl Restorer<'_> {
         let mut pending = vec![(path.to_owned(), false)];
         while let Some((path, was_emptied)) = pending.pop() {
             let Some(entry) = if_present(Entry::at(&path))? else { continue };
-            let Some(present) = entry.metadata()?.filter(|_| !self.exempt.has(&path)) else {
+            let Some(present) = entry.metadata()? else { continue };
+            if self.exempt.has(&path) {
                 continue;
-            };
+            }
             if !self.is_same_place(&path) {
                 self.new_mounts.push(path);
                 continue;
@@ -248,11 +250,12 @@ fn is_for_lack_of_room(error: &anyhow::Error) -> bool {
 }
 
 fn is_special(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|it| !it.is_file() && !it.is_dir() && !it.is_symlink())
+    path.symlink_metadata()
+        .is_ok_and(|file| !file.is_file() && !file.is_dir() && !file.is_symlink())
 }
 
-/// It writes in place where the file has other names, or cannot be replaced: on a full disk, or at
-/// a mount point.
+/// Replaces the file. Writes in place instead where the file has other names, or cannot be
+/// replaced: on a full disk, or at a mount point.
 fn write(
     entry: &Entry,
     present: Option<&Metadata>,
@@ -265,7 +268,8 @@ fn write(
         attributes.apply(&file)?;
         file.sync_all()
     };
-    // A program that runs cannot be opened for writing, so this name at least gets the old file.
+    // A running program cannot be opened for writing. The file is then replaced, so that this name
+    // at least gets the old content.
     if present.is_some_and(|file| file.nlink() > 1)
         && let Ok(file) = entry.open(true)
     {

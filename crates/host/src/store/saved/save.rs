@@ -20,7 +20,7 @@ use crate::store::mounts::resolved;
 use crate::store::{atomic, if_present};
 
 const BLOCK: u64 = 4096;
-/// For the record, and for the state that is written meanwhile.
+/// Room for the change's record, and for the state that is written meanwhile.
 const SPARE_BYTES: u64 = 1 << 20;
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
@@ -29,9 +29,10 @@ const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 type Listing = Vec<(PathBuf, Option<Metadata>)>;
 
 impl Saved {
-    /// The copies are on disk when it returns. The texts are warnings.
+    /// Saves the `named` paths, and returns warnings too. The copies are on disk when this returns.
     pub fn take(named: &[PathBuf], exempt: &Exempt, copies: &Path) -> Result<(Self, Vec<String>)> {
-        let (mut roots, mut warnings) = (Vec::new(), Vec::new());
+        let mut roots = Vec::new();
+        let mut warnings = Vec::new();
         for path in named {
             let added = add_roots(path, exempt, &mut roots, &mut warnings);
             added.with_context(|| format!("cannot save {}", path.display()))?;
@@ -39,7 +40,7 @@ impl Saved {
         roots.sort();
         roots.dedup_by(|later, earlier| later.starts_with(earlier));
         let parents: BTreeSet<_> = roots.iter().flat_map(|root| root.ancestors().skip(1)).collect();
-        let parents = parents.into_iter().filter(|it| it.is_dir()).filter_map(|parent| {
+        let parents = parents.into_iter().filter(|parent| parent.is_dir()).filter_map(|parent| {
             Some((parent.into(), Attributes::of(&File::open(parent).ok()?).ok()?))
         });
         let mut saved = Self {
@@ -59,11 +60,11 @@ impl Saved {
         for (path, metadata) in listing {
             let kind = match metadata {
                 None => Ok(Kind::Absent),
-                Some(it) => match names.entry((it.dev(), it.ino())).or_insert(path.clone()) {
-                    first if it.is_file() && *first != path => {
+                Some(file) => match names.entry((file.dev(), file.ino())).or_insert(path.clone()) {
+                    first if file.is_file() && *first != path => {
                         Ok(Kind::HardLink(first.clone().into()))
                     }
-                    _ => copy(&path, &it, copies),
+                    _ => copy(&path, &file, copies),
                 },
             };
             let kind = kind.with_context(|| format!("cannot save {}", path.display()))?;
@@ -78,11 +79,13 @@ impl Saved {
         Ok(stamp(&self.list(exempt)?))
     }
 
-    /// Each after its directory. It ends soon after the limit.
+    /// Lists what is at the roots, each item after its directory. Stops soon after `MAX_ITEMS`.
     fn list(&self, exempt: &Exempt) -> Result<Listing> {
         let mut pending: Vec<_> = self.roots.iter().rev().map(PathBuf::from).collect();
         let mut listing = Listing::new();
-        while let Some(path) = pending.pop().filter(|_| listing.len() <= MAX_ITEMS) {
+        while listing.len() <= MAX_ITEMS
+            && let Some(path) = pending.pop()
+        {
             let context = || format!("cannot read {}", path.display());
             let metadata = if_present(path.symlink_metadata()).with_context(context)?;
             if metadata.as_ref().is_some_and(Metadata::is_dir) {
@@ -115,7 +118,7 @@ fn add_roots(
     ensure!(root.parent().is_some(), "name the files that the change touches");
     ensure!(!is_kernels(&root), "it is the kernel's; put it back with --undo");
     ensure!(!exempt.has(&root), "it is vsup's own");
-    match if_present(root.symlink_metadata())?.map(|it| it.file_type()) {
+    match if_present(root.symlink_metadata())?.map(|metadata| metadata.file_type()) {
         None => warnings.push(format!("{} does not exist, so an undo removes it", named.display())),
         Some(kind) if kind.is_symlink() && root.is_dir() => warnings.push(format!(
             "{0} is a link to a directory, and only the link is saved; name {0}/ for what it holds",
@@ -123,7 +126,9 @@ fn add_roots(
         )),
         Some(kind) if kind.is_symlink() => {
             let targets = std::iter::successors(target_of(&root), |link| target_of(link));
-            roots.extend(targets.take(MAX_LINKS).filter(|it| !is_kernels(it) && !exempt.has(it)));
+            roots.extend(
+                targets.take(MAX_LINKS).filter(|target| !is_kernels(target) && !exempt.has(target)),
+            );
         }
         Some(kind) if kind.is_file() || kind.is_dir() => {}
         Some(_) => bail!("it is no file, directory or link"),
@@ -146,13 +151,16 @@ fn target_of(link: &Path) -> Option<PathBuf> {
     Some(resolved(target.parent()?).join(target.file_name()?))
 }
 
-/// The rejected files may need as much again.
+/// Demands room for the files twice over, since the rejected files may need as much again.
 fn require_room(listing: &Listing, copies: &Path) -> Result<()> {
     let present = || listing.iter().flat_map(|(_, metadata)| metadata);
-    let bytes = present().filter(|it| it.is_file()).map(Metadata::len).fold(0, u64::saturating_add);
+    let bytes = present()
+        .filter(|metadata| metadata.is_file())
+        .map(Metadata::len)
+        .fold(0, u64::saturating_add);
     ensure!(bytes <= MAX_BYTES, "the paths hold more than {} MiB; name fewer", MAX_BYTES >> 20);
     let needed = 2 * (bytes + BLOCK * present().count() as u64) + SPARE_BYTES;
-    let place = copies.ancestors().find(|it| it.exists()).unwrap_or(copies);
+    let place = copies.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(copies);
     let disk = statvfs(place)?;
     let free = disk.blocks_available() as u64 * disk.fragment_size() as u64;
     ensure!(
@@ -178,9 +186,12 @@ fn copy(path: &Path, metadata: &Metadata, copies: &Path) -> Result<Kind> {
     if metadata.is_dir() {
         return Ok(Kind::Directory { attributes, is_mount: entry.is_mount(metadata)? });
     }
-    let (content, copy) = (entry.content()?, within(copies, path));
+    let content = entry.content()?;
+    let copy = within(copies, path);
     ensure!(content.len() as u64 == metadata.len(), "it is being written to");
-    copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(parent) = copy.parent() {
+        fs::create_dir_all(parent)?;
+    }
     atomic::create(&copy)?.write_all(&content)?;
     Ok(Kind::File { attributes, sha256: sha256(&content), inode: metadata.ino() })
 }
@@ -188,9 +199,9 @@ fn copy(path: &Path, metadata: &Metadata, copies: &Path) -> Result<Kind> {
 /// A directory's own times are left out: they change with vsup's files in it, too.
 fn stamp(listing: &Listing) -> u64 {
     let each = listing.iter().map(|(path, metadata)| {
-        let facts = metadata.as_ref().map(|it| {
-            let written = (!it.is_dir()).then(|| (it.len(), it.ctime(), it.ctime_nsec()));
-            (it.mode(), it.uid(), it.gid(), written)
+        let facts = metadata.as_ref().map(|file| {
+            let written = (!file.is_dir()).then(|| (file.len(), file.ctime(), file.ctime_nsec()));
+            (file.mode(), file.uid(), file.gid(), written)
         });
         fingerprint(format!("{path:?} {facts:?}"))
     });

@@ -65,7 +65,8 @@ const KINDS: [&str; 6] = [
 fn each_kind_of_file_comes_back_in_place_of_each_other() {
     for (before, after) in KINDS.iter().flat_map(|before| KINDS.map(|after| (before, after))) {
         let scene = Scene::new(&format!("echo fixed >etc/fixed; {before}"));
-        let (listing, (saved, _)) = (scene.listing(), scene.save(&["etc"]).unwrap());
+        let listing = scene.listing();
+        let (saved, _) = scene.save(&["etc"]).unwrap();
         assert_eq!(saved.stamp(&scene.exempt).unwrap(), saved.stamp);
         scene.sh(&format!("rm -rf etc/x; {after}"));
         assert!(*before == after || saved.stamp(&scene.exempt).unwrap() != saved.stamp);
@@ -158,7 +159,8 @@ fn what_cannot_be_saved_is_refused_with_nothing_written() {
 #[test]
 fn each_link_of_a_chain_comes_back_and_so_does_the_absence_of_its_target() {
     let scene = Scene::new("ln -s middle etc/link; ln -s ../etc/absent etc/middle");
-    let (listing, (saved, _)) = (scene.listing(), scene.save(&["etc/link"]).unwrap());
+    let listing = scene.listing();
+    let (saved, _) = scene.save(&["etc/link"]).unwrap();
     scene.sh("echo new >etc/link; ln -sf elsewhere etc/middle");
     assert_eq!((scene.restore(&saved), scene.listing()), (vec![], listing));
 }

@@ -13,12 +13,12 @@ pub fn field(message: &str) -> String {
         .unwrap_or_else(|| message.into())
 }
 
-/// Leaves out the key, if it may be part of a secret.
+/// Rewords the error for an empty value. Leaves out the key if it may be part of a secret.
 pub fn empty_value(message: &str) -> String {
     let place = message.rsplit_once(": ").map_or("", |(place, _)| place);
     // The key may hold dots of its own.
     let mut sections = place.rmatch_indices('.').map(|(at, _)| &place[..at]);
-    match sections.find(|it| it.rsplit('.').next().is_some_and(is_secret)) {
+    match sections.find(|section| section.rsplit('.').next().is_some_and(is_secret)) {
         Some(section) if !place.ends_with("psk") => {
             format!("{section}: a value is empty; {}", super::walk::FILL_IT_IN)
         }
@@ -46,7 +46,7 @@ pub fn syntax(message: &str) -> String {
     message.into()
 }
 
-/// The line leads the final error, so the parser's own mention of it goes.
+/// Removes the parser's own mention of the position, since the final error starts with the line.
 pub fn without_position(message: &str) -> String {
     match message.split_once(" at line ") {
         Some((before, after)) => match after.split_once(", ") {

@@ -31,9 +31,9 @@ pub fn parse<Raw: DeserializeOwned, Valid>(
         }
         InvalidFile::new(path, line, reword(&explain::without_position(&error.to_string())))
     };
-    walk::check_shape(text).map_err(|stopped| match stopped.at_empty_value {
-        true => invalid(stopped.error, explain::empty_value),
-        false => invalid(stopped.error, explain::syntax),
+    walk::check_shape(text).map_err(|stopped| {
+        let reword = if stopped.at_empty_value { explain::empty_value } else { explain::syntax };
+        invalid(stopped.error, reword)
     })?;
     let raw = serde_yaml::from_str(text).map_err(|error| invalid(error, explain::field))?;
     validate(raw).map_err(|mistake| mistake.in_file(path, text))

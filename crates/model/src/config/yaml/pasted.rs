@@ -1,6 +1,7 @@
-//! Finds what pasting leaves in a file. It is hard to see, and the parser's errors mislead.
+//! Finds what pasting leaves in a file. Such debris is hard to see, and the parser's errors
+//! mislead.
 
-/// The first such line up to the one where parsing failed, and its fix.
+/// The first line with debris, up to the one where parsing failed, and its fix.
 pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {
     let blamed = |line: &str, number| {
         let indent = &line[..line.len() - line.trim_start().len()];

@@ -33,7 +33,8 @@ pub fn line_of(text: &str, keys: &[String]) -> usize {
 }
 
 fn walk(text: &str, wanted: Option<&[String]>) -> Result<(), Stopped> {
-    let (budget, at_empty_value) = (&Cell::new(MAX_EXPANDED_BYTES), &Cell::new(false));
+    let budget = &Cell::new(MAX_EXPANDED_BYTES);
+    let at_empty_value = &Cell::new(false);
     let walk = Walk { depth: 0, budget, at_empty_value, wanted };
     let walked = walk.deserialize(serde_yaml::Deserializer::from_str(text));
     walked.map_err(|error| Stopped { error, at_empty_value: at_empty_value.get() })
@@ -41,7 +42,8 @@ fn walk(text: &str, wanted: Option<&[String]>) -> Result<(), Stopped> {
 
 /// The parser's time is quadratic in open brackets, so thousands are refused before it runs.
 pub fn runaway_brackets(text: &str) -> Option<usize> {
-    let (mut open, mut line) = (0_usize, 1);
+    let mut open = 0_usize;
+    let mut line = 1;
     for byte in text.bytes() {
         match byte {
             b'[' | b'{' if open == 16 * MAX_DEPTH => return Some(line),
