@@ -1,7 +1,7 @@
-//! One consumer's undelivered events. They go out at least once, one at a time.
+//! One consumer's undelivered events. Each is sent at least once, one at a time.
 //!
-//! Each branch's go in order, and in a controller's queues the branches take turns. An event that is
-//! refused waits by itself, until a later one about its alarm replaces it.
+//! The events of one branch go in order. In a controller's queues, the branches take turns. A
+//! refused event waits without blocking the rest, until a later event about its alarm replaces it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
@@ -16,7 +16,8 @@ use crate::context::Context;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// One wrong header must not hold an alarm back for a day.
+/// The longest pause that a consumer may ask for, so that one wrong header does not hold an alarm
+/// back for a day.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 const REPEAT_EVERY: Duration = Duration::from_secs(60);
 
@@ -26,19 +27,27 @@ pub struct ConsumerKey(pub String);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Listed", into = "Listed")]
 pub struct Queue {
-    /// By their place in the order.
+    /// The events to deliver, keyed by their place in the order.
     undelivered: BTreeMap<u64, AlarmEvent>,
     /// Re-sends of active alarms. They are not stored, since the next ones come in a minute.
     repeats: VecDeque<AlarmEvent>,
     repeat_at: Moment,
-    /// Its id, and its place unless it is a re-send.
+    /// The id of the event that is being sent, and its place unless it is a re-send.
     in_flight: Option<(String, Option<u64>)>,
     backoff: Option<Backoff>,
     refused: BTreeMap<u64, Backoff>,
-    /// The branches that have had their turn, and the place up to which all have.
-    turn: (HashSet<String>, u64),
-    /// The places that have changed, once someone has asked for them.
+    turn: Turn,
+    /// The places that have changed since [`Queue::take_changes`]. `None` unless the queue was made
+    /// with [`Queue::tracked`].
     changed: Option<BTreeSet<u64>>,
+}
+
+/// One pass over the queue, in which each branch may send one event.
+#[derive(Clone, Debug, Default)]
+struct Turn {
+    served_branches: HashSet<String>,
+    /// The place of the last event that was answered. The search for the next one starts here.
+    place: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,13 +64,14 @@ struct Backoff {
 }
 
 impl Queue {
-    /// For a queue that is stored event by event, from [`Queue::take_changes`].
+    /// Makes a queue that notes which places change, so that it can be stored event by event with
+    /// [`Queue::take_changes`].
     pub fn tracked(undelivered: BTreeMap<u64, AlarmEvent>) -> Self {
         Self { undelivered, changed: Some(BTreeSet::new()), ..Self::default() }
     }
 
     pub fn has_changes(&self) -> bool {
-        self.changed.as_ref().is_some_and(|it| !it.is_empty())
+        self.changed.as_ref().is_some_and(|changed| !changed.is_empty())
     }
 
     /// Each place that has changed, with what it holds now.
@@ -74,31 +84,35 @@ impl Queue {
     pub fn push(&mut self, event: AlarmEvent, capacity: usize) {
         self.cancel_repeat(&event);
         let is_replaced = |place: &u64| {
-            self.undelivered.get(place).is_some_and(|it| it.is_about_same_alarm(&event))
+            self.undelivered.get(place).is_some_and(|refused| refused.is_about_same_alarm(&event))
         };
         let replaced = self.refused.keys().copied().find(is_replaced);
-        let place =
-            self.undelivered.last_key_value().map_or(0, |(last, _)| last + 1).max(self.turn.1);
+        let after_last = self.undelivered.last_key_value().map_or(0, |(last, _)| last + 1);
+        let place = after_last.max(self.turn.place);
         self.undelivered.insert(place, event);
-        self.changed.iter_mut().for_each(|changed| _ = changed.insert(place));
-        replaced.into_iter().for_each(|place| self.remove(place));
+        self.note_changed(place);
+        if let Some(replaced) = replaced {
+            self.remove(replaced);
+        }
         if self.undelivered.len() > capacity {
             self.collapse(|_| true);
         }
     }
 
-    /// `event` is the later news of that alarm.
+    /// Drops the pending re-send of `event`'s alarm, because `event` is later news.
     pub fn cancel_repeat(&mut self, event: &AlarmEvent) {
         self.repeats.retain(|repeat| !repeat.is_about_same_alarm(event));
     }
 
-    /// Of the chosen events, keeps only each alarm's latest.
+    /// Keeps only each alarm's latest event, among the events that `is_chosen` picks.
     pub fn collapse(&mut self, is_chosen: impl Fn(&AlarmEvent) -> bool) {
         let mut seen = HashSet::new();
         let chosen = self.undelivered.iter().rev().filter(|(_, event)| is_chosen(event));
         let outdated = chosen.filter(|(_, event)| !seen.insert((&event.branch, event.alarm)));
         let outdated: Vec<u64> = outdated.map(|(place, _)| *place).collect();
-        outdated.into_iter().for_each(|place| self.remove(place));
+        for place in outdated {
+            self.remove(place);
+        }
     }
 
     pub fn undelivered(&self) -> &BTreeMap<u64, AlarmEvent> {
@@ -109,9 +123,10 @@ impl Queue {
         self.in_flight.is_some()
     }
 
-    /// Unlike a refusal of one event or a request to wait, this may lie with the way to the consumer.
+    /// Whether the last delivery failed, which may be the fault of the path to the consumer. A
+    /// refusal of one event or a request to wait does not count, since the consumer did answer.
     pub fn is_failing(&self) -> bool {
-        self.backoff.as_ref().is_some_and(|it| !it.was_asked_for)
+        self.backoff.as_ref().is_some_and(|backoff| !backoff.was_asked_for)
     }
 
     pub fn is_repeating(&self) -> bool {
@@ -119,17 +134,18 @@ impl Queue {
     }
 
     pub fn error(&self) -> Option<&str> {
-        self.backoff.iter().chain(self.refused.values()).next().map(|it| it.error.as_str())
+        self.first_backoff().map(|backoff| backoff.error.as_str())
     }
 
-    /// A new connection: whatever failed may work now, and active alarms are re-sent.
+    /// Called for a new connection: whatever failed may work now, and active alarms are re-sent.
     pub fn reconnect(&mut self) {
         self.reset_backoff();
         self.repeat_at = Moment::default();
     }
 
     pub fn reset_backoff(&mut self) {
-        (self.backoff, self.refused) = Default::default();
+        self.backoff = None;
+        self.refused.clear();
     }
 
     /// Queues `active` again about once a minute, and says when it did.
@@ -156,14 +172,15 @@ impl Queue {
         let is_empty = self.undelivered.is_empty() && self.repeats.is_empty();
         if is_empty
             || self.is_sending()
-            || self.backoff.as_ref().is_some_and(|it| !cx.reached(it.retry_at))
+            || self.backoff.as_ref().is_some_and(|backoff| !cx.reached(backoff.retry_at))
         {
             return None;
         }
-        let place = self.next_in_turn(cx).or_else(|| {
-            self.turn = Default::default();
-            self.next_in_turn(cx)
-        });
+        let mut place = self.next_in_turn(cx);
+        if place.is_none() {
+            self.turn = Turn::default();
+            place = self.next_in_turn(cx);
+        }
         let event =
             place.and_then(|place| self.undelivered.get(&place)).or(self.repeats.front())?;
         self.in_flight = Some((event.id.clone(), place));
@@ -184,12 +201,14 @@ impl Queue {
         };
         let refusal = match outcome {
             Delivery::Failed(error) => {
-                return self.backoff = Some(back_off(self.backoff.take(), error));
+                self.backoff = Some(back_off(self.backoff.take(), error));
+                return;
             }
             Delivery::Deferred(error, pause) => {
                 let backoff = back_off(self.backoff.take(), error);
                 let retry_at = backoff.retry_at.max(cx.now + pause.min(LONGEST_PAUSE));
-                return self.backoff = Some(Backoff { retry_at, was_asked_for: true, ..backoff });
+                self.backoff = Some(Backoff { retry_at, was_asked_for: true, ..backoff });
+                return;
             }
             Delivery::Refused(error) => Some(error),
             Delivery::Accepted => None,
@@ -198,25 +217,30 @@ impl Queue {
         self.repeats.pop_front_if(|event| event.id == id);
         let sent = place.and_then(|place| self.undelivered.get_key_value(&place));
         let Some((&place, event)) = sent.filter(|(_, event)| event.id == id) else { return };
-        // A branch's own queue is not tracked. It keeps its order even if the branch's name changes.
+        // Branches take turns only in a tracked queue. A branch's own queue is not tracked, so it
+        // keeps its order even if the branch's name changes.
         if self.changed.is_some() {
-            self.turn.0.insert(event.branch.clone());
-            self.turn.1 = place;
+            self.turn.served_branches.insert(event.branch.clone());
+            self.turn.place = place;
         }
         let mut later = self.undelivered.range(place + 1..);
-        match refusal.filter(|_| !later.any(|(_, it)| it.is_about_same_alarm(event))) {
-            Some(error) => {
-                let backoff = back_off(self.refused.remove(&place), error);
-                self.refused.insert(place, backoff);
-            }
-            None => self.remove(place),
+        if let Some(error) = refusal
+            && !later.any(|(_, newer)| newer.is_about_same_alarm(event))
+        {
+            let backoff = back_off(self.refused.remove(&place), error);
+            self.refused.insert(place, backoff);
+        } else {
+            self.remove(place);
         }
     }
 
     pub fn status(&self, now: Moment, consumer: String) -> Option<QueueStatus> {
         let pending = !self.undelivered.is_empty() || !self.repeats.is_empty();
-        let backoff = self.backoff.iter().chain(self.refused.values()).next().filter(|_| pending);
-        (!self.undelivered.is_empty() || backoff.is_some()).then(|| QueueStatus {
+        let backoff = if pending { self.first_backoff() } else { None };
+        if self.undelivered.is_empty() && backoff.is_none() {
+            return None;
+        }
+        Some(QueueStatus {
             consumer,
             undelivered: self.undelivered.len(),
             error: backoff.map(|backoff| backoff.error.clone()),
@@ -224,17 +248,32 @@ impl Queue {
         })
     }
 
+    /// The backoff of the whole queue, or else that of the first refused event.
+    fn first_backoff(&self) -> Option<&Backoff> {
+        self.backoff.iter().chain(self.refused.values()).next()
+    }
+
     fn next_in_turn<A>(&self, cx: &mut Context<A>) -> Option<u64> {
-        let (served, from) = &self.turn;
-        let waiting = self.undelivered.range(from..).filter(|(_, it)| !served.contains(&it.branch));
-        let is_due = |place: &u64| self.refused.get(place).is_none_or(|it| cx.reached(it.retry_at));
+        let waiting = self
+            .undelivered
+            .range(self.turn.place..)
+            .filter(|(_, event)| !self.turn.served_branches.contains(&event.branch));
+        let is_due = |place: &u64| {
+            self.refused.get(place).is_none_or(|backoff| cx.reached(backoff.retry_at))
+        };
         waiting.map(|(place, _)| *place).find(is_due)
     }
 
     pub fn remove(&mut self, place: u64) {
         self.undelivered.remove(&place);
         self.refused.remove(&place);
-        self.changed.iter_mut().for_each(|changed| _ = changed.insert(place));
+        self.note_changed(place);
+    }
+
+    fn note_changed(&mut self, place: u64) {
+        if let Some(changed) = &mut self.changed {
+            changed.insert(place);
+        }
     }
 }
 

@@ -12,7 +12,8 @@ pub fn wait(
     // Doubling zero would never slow a crash loop down.
     let first = first.max(Duration::from_millis(1));
     let nominal = first.saturating_mul(2_u32.saturating_pow(doublings)).min(longest);
-    let (low, high) = (nominal.mul_f64(0.8), nominal.mul_f64(1.2).min(longest));
+    let low = nominal.mul_f64(0.8);
+    let high = nominal.mul_f64(1.2).min(longest);
     low + high.saturating_sub(low).mul_f64(rng.f64())
 }
 

@@ -31,7 +31,7 @@ impl<'a, Action> Context<'a, Action> {
         self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
     }
 
-    /// Random, since a number could come twice after a write that failed.
+    /// The id is random, because a counter could repeat itself after a failed write.
     pub fn new_event_id(&mut self) -> String {
         format!("{:032x}", self.rng.u128(..))
     }

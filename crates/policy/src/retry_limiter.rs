@@ -20,7 +20,8 @@ impl RetryLimiter {
         self.pending = true;
     }
 
-    /// A change over the limit is delayed, not dropped: it may be the one that matters.
+    /// Whether backoff may be cut short now. A network change over the limit is delayed, not
+    /// dropped, because it may be the one that matters.
     pub fn take<A>(&mut self, cx: &mut Context<A>) -> bool {
         if !self.pending {
             return false;

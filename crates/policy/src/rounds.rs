@@ -1,5 +1,5 @@
-//! Rounds of tunnel attempts, for ever. Each route leads one attempt of a round. While it gets no
-//! answer, the others race it.
+//! Rounds of tunnel attempts, for ever. In a round, each route leads one attempt. While the leading
+//! route gets no answer, the other routes race it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -31,8 +31,9 @@ pub struct AttemptId(pub u64);
 
 #[derive(Clone, Debug)]
 pub enum TunnelEvent {
-    /// Another path has answered first, and the attempt goes on there. It may be one of the same
-    /// route. The error is that of the one that led. A tunnel that is up is given up for it.
+    /// Another path has answered first, and the attempt goes on over that path, which may belong to
+    /// the same route. The error is that of the path that led. If the tunnel is up, it is given up
+    /// for the new path.
     Overtaken(Box<Route>, StepError),
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
@@ -79,9 +80,9 @@ pub struct Attempt {
     pub id: AttemptId,
     pub access: Access,
     pub route: Route,
-    /// Each with the time after which it joins the race.
+    /// The routes that race `route`, each with the delay after which it joins the race.
     pub rivals: Vec<(Duration, Route)>,
-    /// The tunnel before it came up, but carried nothing.
+    /// The previous tunnel came up, but carried nothing.
     pub follows_one_way: bool,
     pub is_quiet: bool,
     pub proves_path_first: bool,
@@ -94,13 +95,14 @@ impl<T: From<Command> + From<Entry>> Action for T {}
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Want {
     pub access: Access,
-    /// With none, any controller will do.
+    /// The controllers that may be called. `None` means that any controller will do.
     pub only: Option<Vec<ControllerKey>>,
     pub any_port: bool,
     /// A routine tunnel, which must write nothing to flash.
     pub is_quiet: bool,
-    /// The tunnel is up only once its path has been tried with full-size packets. A drill then sees
-    /// no change of path, while a rescue cannot wait to send its alarm.
+    /// The tunnel counts as up only once its path has been tried with full-size packets, so that
+    /// the path does not change during a drill. A rescue leaves this off, since its alarm cannot
+    /// wait.
     pub proves_path_first: bool,
 }
 
@@ -118,7 +120,8 @@ pub struct Rounds {
     state: State,
     last_id: AttemptId,
     round: Round,
-    /// A round that had to give way goes on, since it may be longer than any one turn.
+    /// Rounds that were cut short, such as when a service took the WAN back. A round may be longer
+    /// than any one turn on the WAN, so it resumes with its untried routes.
     interrupted: BTreeMap<Access, Round>,
     /// Since when a tunnel has been wanted, and none up.
     searching_since: Moment,
@@ -128,9 +131,10 @@ pub struct Rounds {
     /// Ports that no snapshot names may have been set up, since the last close.
     asked_any_port: bool,
     was_one_way: bool,
-    /// These two are as the last attempt was wanted.
+    /// The last attempt's [`Want::is_quiet`].
     is_quiet: bool,
-    called: Option<Vec<ControllerKey>>,
+    /// The last attempt's [`Want::only`].
+    called_controllers: Option<Vec<ControllerKey>>,
     /// The attempt that stands for a tunnel being taken over.
     adoption: Option<AttemptId>,
     failures: Vec<(Route, StepError)>,
@@ -138,9 +142,10 @@ pub struct Rounds {
 
 #[derive(Debug, Default)]
 struct Round {
-    /// These lead no further attempt.
+    /// The routes that lead no further attempt in this round.
     tried: Vec<Route>,
-    /// These race no more either. A quick route that fails would always beat a slow one that works.
+    /// The routes that have answered, and so no longer race in this round. Otherwise a quick route
+    /// that fails would always beat a slow one that works.
     answered: Vec<Route>,
 }
 
@@ -219,28 +224,32 @@ impl Rounds {
 
     pub fn is_adopting(&self) -> Option<Access> {
         let trying = matches!(self.state, State::Trying { .. });
-        self.access().filter(|_| trying && self.adoption == Some(self.last_id))
+        if trying && self.adoption == Some(self.last_id) { self.access() } else { None }
     }
 
     /// Leaves a working tunnel for the next route. The round goes on, and so backs off.
     pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
         if let State::Up { access, .. } = self.state {
             record(cx, self.is_quiet, "tunnel closed, to reach another controller");
-            (self.state, self.searching_since) = (State::Due { access }, cx.now);
+            self.state = State::Due { access };
+            self.searching_since = cx.now;
         }
     }
 
-    /// The same, but the new round is only of the other controllers that take alarms.
+    /// Like [`Rounds::move_on`], but starts a new round that skips the controllers in `left` and
+    /// those that take no alarms.
     pub fn pass_over(&mut self, cx: &mut Context<impl Action>, left: &BTreeSet<ControllerKey>) {
-        let all = self.routes.all().map(|it| &it.1);
-        let is_passed =
-            |it: &&Route| it.controller.alarm_url.is_none() || left.contains(&it.controller.key());
+        let all = self.routes.all().map(|(_, route)| route);
+        let is_passed = |route: &&Route| {
+            route.controller.alarm_url.is_none() || left.contains(&route.controller.key())
+        };
         let passed: Vec<_> = all.filter(is_passed).cloned().collect();
-        (self.round, self.failed_rounds) = (Round { tried: passed.clone(), answered: passed }, 0);
+        self.round = Round { tried: passed.clone(), answered: passed };
+        self.failed_rounds = 0;
         self.move_on(cx);
     }
 
-    /// Whether the snapshots would let it open this tunnel again.
+    /// Whether the snapshots still hold this tunnel's route, so that it could be opened again.
     pub fn has_route_of(&self, tunnel: &Tunnel) -> bool {
         self.routes.origin(&tunnel.route).is_some()
     }
@@ -252,7 +261,8 @@ impl Rounds {
                 let led = std::mem::replace(route, (*winner).clone());
                 *since = cx.now;
                 if led != *winner {
-                    // It gets its whole time if the winner fails.
+                    // The overtaken route has not had its full time, so it may lead again if the
+                    // winner fails.
                     self.round.tried.retain(|route| *route != led);
                     self.round.tried.push((*winner).clone());
                     self.round.answered.push(*winner);
@@ -286,21 +296,29 @@ impl Rounds {
     pub fn give_up(&mut self, cx: &mut Context<impl Action>, error: StepError) {
         let (access, route) = match &self.state {
             State::Trying { access, route, .. } => {
-                self.round.answered.extend((error.step > Step::Ike).then(|| route.clone()));
+                if error.step > Step::Ike {
+                    self.round.answered.push(route.clone());
+                }
                 (*access, route.clone())
             }
             State::Up { access, tunnel } => {
                 record(cx, self.is_quiet, format!("tunnel lost: {}", error.cause));
-                (self.searching_since, self.was_one_way) = (cx.now, error.step == Step::Alarm);
+                self.searching_since = cx.now;
+                self.was_one_way = error.step == Step::Alarm;
                 if !self.was_one_way {
                     // The path has worked, so the rest of this round needs no guesses.
-                    let guesses =
-                        self.routes.over_wans.iter().filter(|it| it.0 != Origin::Snapshot);
+                    let guesses = self
+                        .routes
+                        .over_wans
+                        .iter()
+                        .filter(|(origin, _)| *origin != Origin::Snapshot);
                     self.round.tried.extend(guesses.map(|(_, route)| route.clone()));
                 }
                 if cx.now.since(tunnel.since) >= STABLE {
-                    (self.failed_rounds, self.skip_backoff) = (0, true);
-                    // One that carries nothing would come up again, so the others go first.
+                    self.failed_rounds = 0;
+                    self.skip_backoff = true;
+                    // A tunnel that carried nothing would only come up again. In that case the
+                    // round goes on, so that the other routes go first.
                     if !self.was_one_way {
                         self.round = Round::default();
                     }
@@ -317,7 +335,8 @@ impl Rounds {
 
     fn note_failure(&mut self, cx: &mut Context<impl Action>, route: Route, error: StepError) {
         if let Some((_, known)) = self.failures.iter_mut().find(|(other, _)| *other == route) {
-            return *known = error;
+            *known = error;
+            return;
         }
         if matches!(self.state, State::Trying { .. }) && self.is_worth_telling(&route, &error) {
             record(cx, self.is_quiet, format!("cannot reach {route}: {}", error.cause));
@@ -325,7 +344,8 @@ impl Rounds {
         self.failures.push((route, error));
     }
 
-    /// Most ports of a box have no cable, or no DHCP server.
+    /// Most ports of a box have no cable or no DHCP server, so a guessed port that cannot be set up
+    /// is not reported.
     fn is_worth_telling(&self, route: &Route, error: &StepError) -> bool {
         error.step != Step::Wan || self.routes.origin(route) != Some(Origin::AnyPort)
     }
@@ -344,7 +364,8 @@ impl Rounds {
         }
     }
 
-    /// An attempt that is under way has the WAN in its race already.
+    /// Ends the backoff if a route has failed for want of its WAN. Otherwise there is nothing to
+    /// do: an attempt that is under way has the WAN in its race already.
     pub fn wan_ready(&mut self, now: Moment) {
         if self.failures.iter().any(|(_, error)| error.step == Step::Wan) {
             self.end_backoff(now);
@@ -354,21 +375,26 @@ impl Rounds {
     /// Forgets the failures so far, so that a drill sees a whole round of its own.
     pub fn restart_round(&mut self, now: Moment) {
         self.interrupted.clear();
-        (self.round, self.failed_rounds) = (Round::default(), 0);
+        self.round = Round::default();
+        self.failed_rounds = 0;
         self.end_backoff(now);
     }
 
     pub fn settle(&mut self, cx: &mut Context<impl Action>, want: Option<&Want>) {
         let live = self.is_up() || self.is_adopting().is_some();
-        let Some(want) = want.filter(|want| live || self.wanted(want).next().is_some()) else {
+        let Some(want) = want.filter(|want| live || self.wanted_routes(want).next().is_some())
+        else {
             return self.close(cx);
         };
         match &self.state {
             State::Closing { .. } => return self.close(cx),
             State::Off => {
-                let round = self.interrupted.remove(&want.access);
-                self.round = round.filter(|it| self.leader(want, it).is_some()).unwrap_or_default();
-                (self.state, self.searching_since) = (State::Due { access: want.access }, cx.now);
+                let interrupted = self.interrupted.remove(&want.access);
+                let unfinished =
+                    interrupted.filter(|round| self.next_leader(want, round).is_some());
+                self.round = unfinished.unwrap_or_default();
+                self.state = State::Due { access: want.access };
+                self.searching_since = cx.now;
             }
             // A tunnel that works is not given up for the right to set up WANs.
             State::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
@@ -384,7 +410,9 @@ impl Rounds {
             }
             // A check-in's call to a dead controller holds up neither a rescue nor the next call.
             State::Trying { .. } | State::Backoff { .. }
-                if !live && self.is_quiet && (!want.is_quiet || want.only != self.called) =>
+                if !live
+                    && self.is_quiet
+                    && (!want.is_quiet || want.only != self.called_controllers) =>
             {
                 self.round = Round::default();
                 return self.close(cx);
@@ -416,16 +444,18 @@ impl Rounds {
         self.is_quiet
     }
 
-    /// For a routine tunnel that something else has come to need.
+    /// Makes a routine tunnel that is up an ordinary one, since something else has come to need it.
     pub fn end_quiet(&mut self) {
-        self.is_quiet &= !self.is_up();
+        if self.is_up() {
+            self.is_quiet = false;
+        }
     }
 
     pub fn is_up(&self) -> bool {
         self.up().is_some()
     }
 
-    /// What it holds of the network, until that is given back.
+    /// The access to the network that the tunnel holds, until it has been given back.
     pub fn access(&self) -> Option<Access> {
         match self.state {
             State::Off => None,
@@ -438,27 +468,30 @@ impl Rounds {
     }
 
     pub fn controllers(&self) -> Vec<ControllerKey> {
-        let controllers = self.snapshots.iter().flat_map(|(_, it)| &it.controllers);
-        controllers.filter(|it| it.alarm_url.is_some()).map(|it| it.key()).collect()
+        let controllers = self.snapshots.iter().flat_map(|(_, snapshot)| &snapshot.controllers);
+        controllers
+            .filter(|controller| controller.alarm_url.is_some())
+            .map(|controller| controller.key())
+            .collect()
     }
 
     /// After a failed round: the failure that got furthest.
     pub fn round_failure(&self) -> Option<StepError> {
-        let (route, error) = self.failures.iter().rev().max_by_key(|(_, it)| it.step)?;
+        let (route, error) = self.failures.iter().rev().max_by_key(|(_, error)| error.step)?;
         (self.failed_rounds > 0).then(|| error.step.failed(format!("{route}: {}", error.cause)))
     }
 
     pub fn error(&self) -> Option<String> {
         let told =
             self.failures.iter().filter(|(route, error)| self.is_worth_telling(route, error));
-        let each: Vec<_> = told.map(|(route, it)| format!("{route}: {}", it.cause)).collect();
+        let each: Vec<_> = told.map(|(route, error)| format!("{route}: {}", error.cause)).collect();
         (!each.is_empty()).then(|| each.join("; "))
     }
 
     pub fn status(&self, now: Moment) -> TunnelStatus {
         let (state, route, retry_at) = match &self.state {
             State::Off => (TunnelState::Off, None, None),
-            // Not off yet: what it added to the network is still there.
+            // A closing tunnel is not off yet: what it added to the network is still there.
             State::Due { .. } | State::Closing { .. } => (TunnelState::Connecting, None, None),
             State::Trying { route, .. } => (TunnelState::Connecting, Some(route), None),
             State::Backoff { until, .. } => (TunnelState::Connecting, None, Some(*until)),
@@ -495,11 +528,14 @@ impl Rounds {
             cx.act(Command::Disconnect);
             self.state = State::Closing { access, since: cx.now };
             cx.wake_at(cx.now + HUNG_AFTER);
-            (self.failed_rounds, self.skip_backoff, self.asked_any_port) = (0, false, false);
+            self.failed_rounds = 0;
+            self.skip_backoff = false;
+            self.asked_any_port = false;
         }
     }
 
-    /// Past failures stay on show while the tunnel merely waits for its turn.
+    /// Closing does not call this, so that past failures stay on show while the tunnel merely waits
+    /// for its turn.
     pub fn forget_failures(&mut self) {
         self.interrupted.clear();
         self.failures.clear();
@@ -507,27 +543,31 @@ impl Rounds {
 
     fn try_next(&mut self, cx: &mut Context<impl Action>, want: &Want) {
         let access = want.access;
-        if self.leader(want, &self.round).is_none() && std::mem::take(&mut self.skip_backoff) {
+        if self.next_leader(want, &self.round).is_none() && std::mem::take(&mut self.skip_backoff) {
             self.round = Round::default();
         }
-        let Some((origin, route)) = self.leader(want, &self.round).cloned() else {
+        let Some((origin, route)) = self.next_leader(want, &self.round).cloned() else {
             let wait = backoff::wait(FIRST_BACKOFF, self.failed_rounds, MAX_BACKOFF, cx.rng);
-            (self.round, self.failed_rounds) =
-                (Round::default(), self.failed_rounds.saturating_add(1));
+            self.round = Round::default();
+            self.failed_rounds = self.failed_rounds.saturating_add(1);
             cx.act(Command::Backoff);
-            return self.state = State::Backoff { access, until: cx.now + wait };
+            self.state = State::Backoff { access, until: cx.now + wait };
+            return;
         };
         let searched = cx.now.since(self.searching_since).max(origin.delay());
-        let rivals =
-            self.wanted(want).filter(|(_, it)| *it != route && !self.round.answered.contains(it));
+        let rivals = self
+            .wanted_routes(want)
+            .filter(|(_, rival)| *rival != route && !self.round.answered.contains(rival));
         let rivals = rivals
-            .map(|(origin, it)| (origin.delay().saturating_sub(searched), it.clone()))
+            .map(|(origin, rival)| (origin.delay().saturating_sub(searched), rival.clone()))
             .collect();
         self.last_id.0 += 1;
         self.round.tried.push(route.clone());
         self.asked_any_port |= want.any_port;
-        (self.is_quiet, self.called) = (want.is_quiet, want.only.clone());
-        let (id, follows_one_way) = (self.last_id, std::mem::take(&mut self.was_one_way));
+        self.is_quiet = want.is_quiet;
+        self.called_controllers = want.only.clone();
+        let id = self.last_id;
+        let follows_one_way = std::mem::take(&mut self.was_one_way);
         cx.act(Command::Connect(Box::new(Attempt {
             id,
             access,
@@ -540,11 +580,11 @@ impl Rounds {
         self.state = State::Trying { access, route, since: cx.now };
     }
 
-    fn leader(&self, want: &Want, round: &Round) -> Option<&(Origin, Route)> {
-        self.wanted(want).find(|(_, route)| !round.tried.contains(route))
+    fn next_leader(&self, want: &Want, round: &Round) -> Option<&(Origin, Route)> {
+        self.wanted_routes(want).find(|(_, route)| !round.tried.contains(route))
     }
 
-    fn wanted(&self, want: &Want) -> impl Iterator<Item = &(Origin, Route)> {
+    fn wanted_routes(&self, want: &Want) -> impl Iterator<Item = &(Origin, Route)> {
         let routes = match want.access {
             Access::Wans => &self.routes.over_wans,
             Access::HostRoutes => &self.routes.over_host_routes,

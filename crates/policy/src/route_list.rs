@@ -19,7 +19,8 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// For how long the better routes must have brought no tunnel, before these are set up.
+    /// How long the better routes must have brought no tunnel before routes of this origin are set
+    /// up.
     pub fn delay(self) -> Duration {
         Duration::from_secs(match self {
             Self::Snapshot => 0,
@@ -51,18 +52,27 @@ impl RouteList {
                 list.over_host_routes.push((Origin::Snapshot, route(&None)));
             }
         }
-        // The winner goes first among its equals. No guess goes ahead of a snapshot's WAN, and no
-        // key ahead of an earlier snapshot's.
+        // The winner is the controller and WAN of the last tunnel. It goes first, but only among
+        // routes of the same origin, so that no guess goes ahead of a snapshot's WAN. Only the
+        // first snapshot that names the controller is moved up, so that no key goes ahead of an
+        // earlier snapshot's.
         let winner = ports.winner.as_ref();
-        let is_won = |it: &Controller| winner.is_some_and(|winner| winner.controller == it.key());
-        let first = snapshots.iter().find(|(_, snapshot)| snapshot.controllers.iter().any(is_won));
-        let won = |route: &Route| {
-            is_won(&route.controller) && first.is_some_and(|(name, _)| *name == route.name)
+        let is_winner = |controller: &Controller| {
+            winner.is_some_and(|winner| winner.controller == controller.key())
+        };
+        let winning_snapshot =
+            snapshots.iter().find(|(_, snapshot)| snapshot.controllers.iter().any(is_winner));
+        let leads_to_winner = |route: &Route| {
+            is_winner(&route.controller)
+                && winning_snapshot.is_some_and(|(name, _)| *name == route.name)
         };
         list.over_wans.sort_by_key(|(origin, route)| {
-            (*origin, !won(route), !(won(route) && winner.is_some_and(|it| it.wan == route.wan)))
+            let has_winning_controller = leads_to_winner(route);
+            let is_winning_route =
+                has_winning_controller && winner.is_some_and(|winner| winner.wan == route.wan);
+            (*origin, !has_winning_controller, !is_winning_route)
         });
-        list.over_host_routes.sort_by_key(|(_, route)| !won(route));
+        list.over_host_routes.sort_by_key(|(_, route)| !leads_to_winner(route));
         list
     }
 
@@ -80,8 +90,10 @@ fn wans_of(snapshot: &Snapshot, ports: &Ports) -> Vec<(Origin, Option<Wan>)> {
         Some(Wan { interface: ports.renamed.get(&wan.interface)?.clone(), ..wan.clone() })
     });
     let mut wans: Vec<_> =
-        snapshot.wans.iter().map(|it| (Origin::Snapshot, Some(it.clone()))).collect();
-    wans.extend(snapshot.wans.is_empty().then_some((Origin::Snapshot, None)));
+        snapshot.wans.iter().map(|wan| (Origin::Snapshot, Some(wan.clone()))).collect();
+    if snapshot.wans.is_empty() {
+        wans.push((Origin::Snapshot, None));
+    }
     for (origin, more) in [
         (Origin::Snapshot, renamed.collect()),
         (Origin::Remembered, ports.remembered.clone()),
@@ -89,7 +101,8 @@ fn wans_of(snapshot: &Snapshot, ports: &Ports) -> Vec<(Origin, Option<Wan>)> {
         (Origin::AnyPort, ports.ethernet.iter().cloned().map(Wan::dhcp_on).collect()),
     ] {
         for wan in more {
-            if !wans.iter().flat_map(|(_, it)| it).any(|listed| listed.is_set_up_like(&wan)) {
+            let mut listed_wans = wans.iter().flat_map(|(_, listed)| listed);
+            if !listed_wans.any(|listed| listed.is_set_up_like(&wan)) {
                 wans.push((origin, Some(wan)));
             }
         }

@@ -67,7 +67,7 @@ pub struct Alarms {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct ControllerQueue {
     queue: Queue,
-    /// Alarms that it may have seen raised. It must get their clears.
+    /// The alarms that this controller may have seen raised. It must get their clears.
     told: BTreeSet<Alarm>,
 }
 
@@ -75,7 +75,7 @@ struct ControllerQueue {
 #[derive(Clone, Debug, Default)]
 struct LeftIntakes {
     times: u32,
-    /// Since all were last tried.
+    /// The controllers that were left since all were last tried.
     controllers: BTreeSet<ControllerKey>,
 }
 
@@ -87,7 +87,7 @@ struct Connection {
     unanswered_rounds: u32,
     /// Something has come in since the last delivery ended.
     was_heard: bool,
-    /// Since when its intake has taken nothing, although the tunnel works.
+    /// Since when the controller's intake has taken nothing, although the tunnel works.
     failing_since: Option<Moment>,
 }
 
@@ -98,7 +98,9 @@ impl Alarms {
         for consumer in consumers {
             self.consumers.entry(consumer.key.clone()).or_insert_with(|| {
                 let mut queue = Queue::default();
-                self.active.values().for_each(|event| queue.push(event.clone(), CAPACITY));
+                for event in self.active.values() {
+                    queue.push(event.clone(), CAPACITY);
+                }
                 queue
             });
         }
@@ -110,9 +112,11 @@ impl Alarms {
 
     /// A connected controller is dropped only when its tunnel ends.
     pub fn drop_unlisted_controllers(&mut self, cx: &mut Context) {
-        // With no snapshot at all, the next import may well name the same controllers.
+        // If there is no snapshot at all, keep every queue: the next import may well name the same
+        // controllers.
         self.controllers.retain(|key, controller| {
-            let connected = self.connection.as_ref().is_some_and(|it| it.controller == *key);
+            let connected =
+                self.connection.as_ref().is_some_and(|connection| connection.controller == *key);
             let kept = self.listed.is_empty() || self.listed.contains(key) || connected;
             let unsettled =
                 !controller.told.is_empty() || !controller.queue.undelivered().is_empty();
@@ -129,8 +133,10 @@ impl Alarms {
             self.clear(cx, alarm);
         }
         let event = self.event(cx, alarm, AlarmState::Raised, sender, cause);
-        let address = event.management_ip.filter(|_| alarm != Alarm::RolledBack);
-        let detail = address.map_or(event.cause.reason.clone(), |ip| ip.to_string());
+        let detail = match event.management_ip {
+            Some(address) if alarm != Alarm::RolledBack => address.to_string(),
+            Some(_) | None => event.cause.reason.clone(),
+        };
         cx.record(Kind::Alarm, format!("raised {alarm}: {detail}"));
         if alarm == Alarm::RolledBack {
             self.is_rollback_untold = true;
@@ -140,7 +146,9 @@ impl Alarms {
             controller.told.insert(alarm);
             controller.queue.push(event.clone(), CAPACITY);
         }
-        self.consumers.values_mut().for_each(|queue| queue.push(event.clone(), CAPACITY));
+        for queue in self.consumers.values_mut() {
+            queue.push(event.clone(), CAPACITY);
+        }
         self.active.insert(alarm, event);
     }
 
@@ -150,13 +158,17 @@ impl Alarms {
         let sender = Sender { branch: &branch, chassis_id: &chassis_id, management_ip };
         let event = self.event(cx, alarm, AlarmState::Cleared, sender, cause);
         cx.record(Kind::Alarm, format!("cleared {alarm}"));
-        self.is_rollback_untold &= alarm != Alarm::RolledBack;
+        if alarm == Alarm::RolledBack {
+            self.is_rollback_untold = false;
+        }
         for controller in self.controllers.values_mut() {
             if controller.told.remove(&alarm) {
                 controller.queue.push(event.clone(), CAPACITY);
             }
         }
-        self.consumers.values_mut().for_each(|queue| queue.push(event.clone(), CAPACITY));
+        for queue in self.consumers.values_mut() {
+            queue.push(event.clone(), CAPACITY);
+        }
     }
 
     pub fn active(&self, alarm: Alarm) -> Option<&AlarmEvent> {
@@ -168,8 +180,8 @@ impl Alarms {
         (self.active.keys().copied().collect(), self.epoch.clone(), self.seq)
     }
 
-    /// Notes which controller is connected, and queues the active alarms that it lacks, but for
-    /// one that this very tunnel shows to be `outdated`.
+    /// Notes which controller is connected, and queues the active alarms that it lacks. The
+    /// `outdated` alarm is left out, because this very tunnel disproves it.
     pub fn follow(&mut self, tunnel: Option<&Tunnel>, outdated: Option<Alarm>) {
         let tunnel = tunnel.filter(|tunnel| tunnel.route.controller.alarm_url.is_some());
         let Some(tunnel) = tunnel else {
@@ -189,8 +201,10 @@ impl Alarms {
             });
         }
         for (alarm, event) in &self.active {
-            let is_queued = || controller.queue.undelivered().values().any(|it| it.id == event.id);
-            // The controller may know of an earlier rollback.
+            let is_queued =
+                || controller.queue.undelivered().values().any(|queued| queued.id == event.id);
+            // The controller may know only of an earlier rollback, so an untold one is queued even
+            // if the alarm is in `told`.
             let is_news = self.is_rollback_untold && *alarm == Alarm::RolledBack && !is_queued();
             if Some(*alarm) != outdated && (controller.told.insert(*alarm) || is_news) {
                 controller.queue.push(event.clone(), CAPACITY);
@@ -200,17 +214,20 @@ impl Alarms {
 
     pub fn heard(&mut self) {
         if let Some(connection) = &mut self.connection {
-            (connection.unanswered_rounds, connection.was_heard) = (0, true);
+            connection.unanswered_rounds = 0;
+            connection.was_heard = true;
         }
     }
 
     /// Dead peer detection checks only IKE. Unanswered re-sends show that ESP is being dropped.
     pub fn tunnel_is_one_way(&self) -> bool {
-        self.connection.as_ref().is_some_and(|it| it.unanswered_rounds > SILENT_RESENDS)
+        self.connection
+            .as_ref()
+            .is_some_and(|connection| connection.unanswered_rounds > SILENT_RESENDS)
     }
 
-    /// When the connected controller has failed for long enough to try another. The time doubles with
-    /// each that is left, since all may be failing.
+    /// When the connected controller will have failed for long enough to try another. The wait
+    /// doubles with each controller that is left, since all may be failing.
     pub fn intake_deadline(&self) -> Option<Moment> {
         let since = self.connection.as_ref()?.failing_since?;
         Some(since + FAILING_LIMIT * (1 << self.left.times.min(MAX_DOUBLINGS)))
@@ -219,11 +236,12 @@ impl Alarms {
     /// Returns the controllers to pass over.
     pub fn leave_intake(&mut self, controller: ControllerKey) -> &BTreeSet<ControllerKey> {
         let LeftIntakes { times, controllers } = &mut self.left;
-        (self.connection, *times) = (None, times.saturating_add(1));
-        // If it was left before, the rest are out of reach.
-        if !controllers.insert(controller.clone())
-            || self.listed.iter().all(|it| controllers.contains(it))
-        {
+        self.connection = None;
+        *times = times.saturating_add(1);
+        // If this controller was left before, the rest are out of reach. Then, or once all have
+        // been left, start over and pass over only this one.
+        let was_left_before = !controllers.insert(controller.clone());
+        if was_left_before || self.listed.iter().all(|listed| controllers.contains(listed)) {
             *controllers = [controller].into();
         }
         controllers
@@ -247,9 +265,11 @@ impl Alarms {
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
         let ControllerQueue { queue, told } =
             self.controllers.entry(connection.controller.clone()).or_default();
-        // With no active alarm, re-send the undelivered clear, so that a one-way tunnel is noticed.
-        let watched = queue.undelivered().values().next().filter(|_| told.is_empty()).cloned();
-        let active = self.active.values().filter(|it| told.contains(&it.alarm));
+        // If no alarm is active, re-send the undelivered clear, so that a one-way tunnel is
+        // noticed.
+        let watched =
+            if told.is_empty() { queue.undelivered().values().next().cloned() } else { None };
+        let active = self.active.values().filter(|event| told.contains(&event.alarm));
         if queue.repeat(cx, active.chain(&watched)) {
             connection.unanswered_rounds += 1;
         }
@@ -262,20 +282,24 @@ impl Alarms {
     pub fn delivered(&mut self, cx: &mut Context, to: &Destination, id: &str, outcome: Delivery) {
         if matches!(to, Destination::Controller(_)) && !matches!(outcome, Delivery::Failed(_)) {
             self.heard();
-            self.is_rollback_untold &= self.active(Alarm::RolledBack).is_some_and(|it| it.id != id);
+            self.is_rollback_untold &=
+                self.active(Alarm::RolledBack).is_some_and(|raise| raise.id != id);
         }
         if let (Destination::Controller(key), Some(connection)) = (to, &mut self.connection)
             && *key == connection.controller
         {
             let was_heard = std::mem::take(&mut connection.was_heard);
             if !matches!(outcome, Delivery::Failed(_)) {
-                (connection.failing_since, self.left) = Default::default();
+                connection.failing_since = None;
+                self.left = LeftIntakes::default();
             } else if was_heard {
                 connection.failing_since.get_or_insert(cx.now);
             }
         }
         let queue = match to {
-            Destination::Controller(key) => self.controllers.get_mut(key).map(|it| &mut it.queue),
+            Destination::Controller(key) => {
+                self.controllers.get_mut(key).map(|controller| &mut controller.queue)
+            }
             Destination::Consumer(key) => self.consumers.get_mut(key),
         };
         if let Some(queue) = queue {
@@ -285,8 +309,8 @@ impl Alarms {
 
     /// Ends the backoff towards the connected controller, and forgets its last error.
     pub fn retry_now(&mut self) {
-        let connected = self.connection.as_ref();
-        if let Some(controller) = connected.and_then(|it| self.controllers.get_mut(&it.controller))
+        if let Some(connection) = &self.connection
+            && let Some(controller) = self.controllers.get_mut(&connection.controller)
         {
             controller.queue.reset_backoff();
         }
@@ -295,12 +319,17 @@ impl Alarms {
     /// Whether earlier events are still on their way to `to`, or why they do not get there.
     pub fn backlog(&self, to: &Destination) -> Result<bool, String> {
         let queue = match to {
-            Destination::Controller(key) => self.controllers.get(key).map(|it| &it.queue),
+            Destination::Controller(key) => {
+                self.controllers.get(key).map(|controller| &controller.queue)
+            }
             Destination::Consumer(key) => self.consumers.get(key),
         };
         let Some(queue) = queue else { return Ok(false) };
         let busy = queue.is_sending() || !queue.undelivered().is_empty();
-        queue.error().filter(|_| busy).map_or(Ok(busy), |error| Err(error.to_owned()))
+        match queue.error() {
+            Some(error) if busy => Err(error.to_owned()),
+            Some(_) | None => Ok(busy),
+        }
     }
 
     /// Restates `branch-rescue-not-ready`, which is harmless to any consumer, and returns the id.
@@ -318,19 +347,24 @@ impl Alarms {
         id
     }
 
-    /// A rollback that none has heard of is waiting for any of them.
+    /// The controllers that have events waiting. A rollback that no controller has heard of waits
+    /// for any of them.
     pub fn controllers_with_backlog(&self) -> Vec<ControllerKey> {
         if self.is_rollback_untold {
             return self.listed.clone();
         }
-        let waiting = self.controllers.iter().filter(|(_, it)| !it.queue.undelivered().is_empty());
+        let waiting = self
+            .controllers
+            .iter()
+            .filter(|(_, controller)| !controller.queue.undelivered().is_empty());
         waiting.map(|(key, _)| key.clone()).collect()
     }
 
     pub fn status(&self, now: Moment, consumers: &[Consumer]) -> AlarmsStatus {
         let controllers = self.controllers.iter();
-        let controllers = controllers
-            .filter_map(|(key, it)| it.queue.status(now, format!("controller {}", key.0)));
+        let controllers = controllers.filter_map(|(key, controller)| {
+            controller.queue.status(now, format!("controller {}", key.0))
+        });
         let consumers = consumers.iter().filter_map(|consumer| {
             self.consumers.get(&consumer.key)?.status(now, consumer.label.clone())
         });
@@ -344,7 +378,10 @@ impl Alarms {
 
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         fn controllers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
-            alarms.controllers.iter().map(|(key, it)| (key, &it.told, it.queue.undelivered()))
+            alarms
+                .controllers
+                .iter()
+                .map(|(key, controller)| (key, &controller.told, controller.queue.undelivered()))
         }
         fn consumers(alarms: &Alarms) -> impl Iterator<Item = impl PartialEq> {
             alarms.consumers.iter().map(|(key, queue)| (key, queue.undelivered()))

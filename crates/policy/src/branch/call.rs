@@ -94,9 +94,12 @@ impl Call {
         match (&self.stage, tunnel) {
             (Stage::Failed(failure), _) => Progress::Failed(failure.clone()),
             (Stage::BetweenErrands(_), _) if self.errands.is_empty() => Progress::Done,
-            (Stage::Connecting { since }, None) => why_no_tunnel
-                .filter(|failure| failure.step != Step::Wan || cx.reached(*since + WAN_TIMEOUT))
-                .map_or(Progress::Pending, Progress::Failed),
+            (Stage::Connecting { since }, None) => match why_no_tunnel {
+                Some(failure) if failure.step != Step::Wan || cx.reached(*since + WAN_TIMEOUT) => {
+                    Progress::Failed(failure)
+                }
+                Some(_) | None => Progress::Pending,
+            },
             (Stage::Connecting { .. }, Some(tunnel)) => self.begin(cx, tunnel, alarms),
             (Stage::BetweenErrands(id), Some(tunnel)) if *id == tunnel.id => {
                 self.run_next_errand(cx, tunnel, alarms)

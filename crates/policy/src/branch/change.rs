@@ -8,15 +8,16 @@ use vsup_model::change::{Change, ChangeState, ChangeStatus, Plan};
 use vsup_model::time::Moment;
 
 const ALARM_LASTS: Duration = Duration::from_secs(24 * 3600);
-/// A service may spoil its guarded file at every crash.
+/// A service may spoil its guarded file at every crash, so the same cause raises the alarm again
+/// only after this long.
 const SAME_CAUSE_AFTER: Duration = Duration::from_secs(3600);
 const REMEMBERED_CAUSES: usize = 16;
 
-/// Work on the disk. Each is answered by the [`Done`] of its name.
+/// Work on the disk. Each job is answered by the [`Done`] variant of the same name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Job {
     Save(Box<Change>),
-    /// Whether the files have been touched.
+    /// Checks whether the files have been touched.
     Look,
     Confirm,
     Restore,
@@ -31,7 +32,7 @@ pub enum Done {
     Look(Option<u64>),
     Confirm(Result<(), String>),
     Restore(Restoration),
-    /// With what went wrong.
+    /// Holds what went wrong, if the undo command failed.
     RunUndo(Option<String>),
     Close,
 }
@@ -46,14 +47,14 @@ pub struct Restoration {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Changes {
-    /// It has a record of its own on the disk.
+    /// The stage is not stored here, because a change has a record of its own on the disk.
     #[serde(skip)]
     pub stage: Stage,
-    /// The last one that was confirmed, or whose undo has begun.
+    /// The last change that was confirmed, or whose undo has begun.
     pub last: Option<ChangeStatus>,
     /// Why files were put back, and when; the latest last.
     rollbacks: Vec<(Moment, String)>,
-    /// During a shutdown, they wait for the next start.
+    /// Rollbacks whose alarm is not raised yet. During a shutdown, they wait for the next start.
     unraised: Vec<Cause>,
 }
 
@@ -73,7 +74,7 @@ pub enum Stage {
 pub enum Undo {
     RestoreIsDue,
     Restoring,
-    /// The command may need what the boot starts.
+    /// The undo command waits for the boot, since it may need what the boot starts.
     AwaitingBoot,
     Running,
     Closing,
@@ -83,12 +84,12 @@ pub enum Undo {
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
     pub healthy_since: Option<Moment>,
-    /// The last [`Done::Look`], and since when it has been that.
+    /// The result of the last [`Done::Look`], and when that result was first seen.
     pub touched: Option<(u64, Moment)>,
     pub looked_at: Option<Moment>,
     pub is_looking: bool,
     pub proof: Proof,
-    /// Of a drill, or of the confirmation itself.
+    /// When and why a drill, or the confirmation itself, last failed.
     pub last_failure: Option<(Moment, String)>,
     pub awaited: Option<String>,
     /// vsup has mended a part of the change, so what works now proves nothing.
@@ -104,13 +105,14 @@ pub enum Proof {
     /// No controller has answered. Only a pass of `reachable` from now on can excuse that.
     AwaitingReachable,
     Reached,
-    /// The rescue's tunnel counts as up, which it also does for a while after the box is cut off.
+    /// The rescue's tunnel counts as up, but it also does for a while after the box is cut off. So
+    /// something has to come through it first.
     AwaitingAnswer,
     Answered,
 }
 
 impl Changes {
-    /// Of the change that is still to be confirmed.
+    /// The deadline of the change that is still to be confirmed.
     pub fn deadline(&self) -> Option<Moment> {
         match &self.stage {
             Stage::Saving(change) | Stage::Open(change, _) | Stage::Confirming(change, _) => {
@@ -126,10 +128,8 @@ impl Changes {
             Stage::Confirming(change, _) => (change, None),
             Stage::None | Stage::Drilling(_) | Stage::Saving(_) => return self.last.clone(),
             Stage::Undoing(..) => {
-                return self
-                    .last
-                    .clone()
-                    .map(|it| ChangeStatus { state: ChangeState::Undoing, ..it });
+                let last = self.last.clone()?;
+                return Some(ChangeStatus { state: ChangeState::Undoing, ..last });
             }
         };
         let seconds_left = Some(now.seconds_until(change.deadline));
@@ -157,8 +157,9 @@ impl Changes {
         self.rollbacks.last().map(|(at, _)| *at + ALARM_LASTS)
     }
 
-    /// A stored state never has a deadline. So each start with an open change stores the clock, and
-    /// a box that keeps resetting still gets to that deadline.
+    /// A state that was read from the disk never has a deadline, so it differs while a change is
+    /// open. Each start with an open change therefore stores the clock, and a box that keeps
+    /// resetting still gets to the deadline.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         (self.deadline(), &self.last, &self.unraised)
             == (stored.deadline(), &stored.last, &stored.unraised)

@@ -1,5 +1,6 @@
-//! Check-ins: a quiet drill to each controller in turn, which reports, and may bring back a summons
-//! or a new snapshot. That is kept only once it has opened a tunnel.
+//! Check-ins: a quiet drill to each controller in turn. A check-in reports the branch's health, and
+//! may bring back a summons or a new snapshot. A new snapshot is kept only once it has opened a
+//! tunnel.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,7 +18,8 @@ use super::call::Call;
 use super::patience::Patience;
 use crate::rounds::Tunnel;
 
-/// After a start. A region whose power returns does not call all at once.
+/// The first check-in after a start comes at a random time within this, so that a region whose
+/// power returns does not call all at once.
 const FIRST_WITHIN: Duration = Duration::from_secs(60);
 /// The longest interval that a new box starts with.
 const FIRST_PACE: Duration = Duration::from_secs(3600);
@@ -51,11 +53,12 @@ pub struct CheckIns {
 pub struct Summoned {
     pub id: u64,
     pub controller: ControllerKey,
-    /// `None` once it is over.
+    /// When the summons ends. `None` once it is over.
     pub until: Option<Moment>,
 }
 
-/// The login that an offer has left a snapshot with. It is in force even if the disk never takes it.
+/// The login that an offer has left a snapshot with. This login is in force even if the disk never
+/// takes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnstoredLogin {
     pub snapshot: SnapshotName,
@@ -65,7 +68,7 @@ pub struct UnstoredLogin {
 #[derive(Clone, Debug)]
 pub struct Cycle {
     pub purpose: Purpose,
-    /// The present one first.
+    /// The controllers that are still to be called, with the present one first.
     pub calls: VecDeque<ControllerKey>,
     pub stage: Stage,
 }
@@ -76,7 +79,7 @@ pub enum Purpose {
         /// How the first call that got through went.
         reached: Option<Reached>,
         failure: Option<StepError>,
-        /// Of any call.
+        /// The first login failure of any call in this cycle.
         failed_login: Option<StepError>,
         update: Option<Update>,
     },
@@ -99,7 +102,7 @@ pub struct Update {
 
 #[derive(Clone, Debug)]
 pub enum Stage {
-    /// For a tunnel that leads elsewhere to close.
+    /// Waiting, since this moment, for a tunnel to another controller to close.
     Waiting(Moment),
     Calling(Call),
 }
@@ -113,11 +116,15 @@ impl CheckIns {
 
     /// The controller whose call waits for another tunnel to close.
     pub fn next_call(&self) -> Option<&ControllerKey> {
-        self.cycle.as_ref().filter(|it| matches!(it.stage, Stage::Waiting(_)))?.calls.front()
+        let waiting = self.cycle.as_ref().filter(|cycle| matches!(cycle.stage, Stage::Waiting(_)));
+        waiting?.calls.front()
     }
 
     pub fn summoner(&self) -> Option<&ControllerKey> {
-        self.summons.as_ref().filter(|it| it.until.is_some()).map(|it| &it.controller)
+        self.summons
+            .as_ref()
+            .filter(|summons| summons.until.is_some())
+            .map(|summons| &summons.controller)
     }
 
     pub fn trial(&self) -> Option<&Update> {
@@ -127,14 +134,19 @@ impl CheckIns {
         }
     }
 
-    /// Also brings it forward, if the interval has become shorter.
+    /// When the next cycle is due. The time is brought forward if the interval has become shorter.
     pub fn due_at(&mut self, now: Moment, interval: Duration, rng: &mut fastrand::Rng) -> Moment {
-        let due = self.due.filter(|due| *due <= now + interval);
-        *self.due.insert(due.unwrap_or_else(|| now + interval.min(FIRST_WITHIN).mul_f64(rng.f64())))
+        let due = match self.due {
+            Some(due) if due <= now + interval => due,
+            Some(_) | None => now + interval.min(FIRST_WITHIN).mul_f64(rng.f64()),
+        };
+        self.due = Some(due);
+        due
     }
 
-    /// Sets the time of the next cycle. The interval at most doubles with each, so a `check_in`
-    /// that is far too long is mended about as soon as it had been in force.
+    /// Sets the time of the next cycle. The interval at most doubles from one cycle to the next. So
+    /// if `check_in` is set far too long by mistake, the branch hears of the correction within
+    /// about the time that the mistake had been in force.
     pub fn schedule_next(&mut self, now: Moment, interval: Interval, rng: &mut fastrand::Rng) {
         let longest = match self.pace {
             None => FIRST_PACE,
@@ -177,7 +189,8 @@ impl Cycle {
 }
 
 impl Update {
-    /// The old key will end, so every controller must have taken the new one.
+    /// Whether the update changes the branch's id or credential. The old key will then end, so
+    /// every controller must have taken the new one.
     pub fn has_new_key(&self) -> bool {
         (&self.base.id, &self.base.credential) != (&self.snapshot.id, &self.snapshot.credential)
     }

@@ -8,7 +8,7 @@ use vsup_model::time::Moment;
 
 use super::{Action, Context};
 
-/// For each connection.
+/// The longest that one connection keeps the tunnel open.
 const LONGEST: Duration = Duration::from_secs(12 * 3600);
 /// How long a list may be relied on.
 const FRESH: Duration = Duration::from_secs(1);
@@ -17,7 +17,7 @@ const FRESH: Duration = Duration::from_secs(1);
 pub struct Connections {
     asked: bool,
     listed_at: Option<Moment>,
-    /// Each, with the time that it was first seen.
+    /// Each open connection, with the time that it was first seen.
     open: BTreeMap<u64, Moment>,
 }
 
@@ -25,7 +25,8 @@ impl Connections {
     pub fn listed(&mut self, now: Moment, open: Vec<u64>) {
         if std::mem::take(&mut self.asked) {
             let since = |id| (id, self.open.get(&id).copied().unwrap_or(now));
-            (self.open, self.listed_at) = (open.into_iter().map(since).collect(), Some(now));
+            self.open = open.into_iter().map(since).collect();
+            self.listed_at = Some(now);
         }
     }
 

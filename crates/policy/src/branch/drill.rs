@@ -29,7 +29,7 @@ pub struct Drills {
 
 #[derive(Clone, Debug)]
 enum Running {
-    /// For a check-in to end, or for the pause after a failed try.
+    /// Waiting for a check-in to end, or for the pause after a failed try.
     Waiting {
         until: Moment,
     },
@@ -61,7 +61,8 @@ impl Drills {
         }
     }
 
-    /// A drill that says nothing about the rescue path, and so is not remembered. Says if one ran.
+    /// Ends the drill without remembering it, since it says nothing about the rescue path. Returns
+    /// whether a drill was running.
     pub fn abandon(&mut self, cx: &mut Context, why: &str) -> bool {
         let was_running = self.running.take().is_some();
         if was_running {
@@ -79,10 +80,9 @@ impl Drills {
     }
 
     pub fn is_due(&mut self, cx: &mut Context, every: Option<Duration>) -> bool {
-        every.is_some_and(|every| {
-            let from = *self.counted_from.get_or_insert(cx.now);
-            cx.reached(from + every)
-        })
+        let Some(every) = every else { return false };
+        let from = *self.counted_from.get_or_insert(cx.now);
+        cx.reached(from + every)
     }
 
     pub fn due_at(&self, every: Option<Duration>) -> Option<Moment> {
@@ -126,9 +126,9 @@ impl Drills {
         let report = DrillReport {
             time: cx.wall,
             failure,
-            route: tunnel.map(|it| it.route.to_string()),
-            management_ip: tunnel.map(|it| it.address),
-            alarm_tested: tunnel.is_some_and(|it| it.route.controller.alarm_url.is_some()),
+            route: tunnel.map(|tunnel| tunnel.route.to_string()),
+            management_ip: tunnel.map(|tunnel| tunnel.address),
+            alarm_tested: tunnel.is_some_and(|tunnel| tunnel.route.controller.alarm_url.is_some()),
             login: Some(trial.as_ref().map_or(LoginState::Blocked, Trial::state)),
             warning: trial.as_ref().and_then(Trial::warning),
         };

@@ -102,7 +102,9 @@ impl Maintenance {
 
     pub fn leave(&mut self, cx: &mut Context, why: &str) {
         cx.record(Kind::Mode, format!("left maintenance mode: {why}"));
-        (self.entered, self.hold_until, self.left_at) = (None, None, Some(cx.now));
+        self.entered = None;
+        self.hold_until = None;
+        self.left_at = Some(cx.now);
         self.window = Window::default();
     }
 

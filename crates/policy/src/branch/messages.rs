@@ -37,7 +37,7 @@ pub enum Event {
     Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
-    /// This and the next four are the initiator's [`Report`].
+    /// This variant and the next four come from an [`InitiatorReport`].
     Tunnel(AttemptId, TunnelEvent),
     Disconnected,
     NetworkGrew,
@@ -57,9 +57,9 @@ pub enum Event {
     CheckedIn(AttemptId, Result<Answer, String>),
     /// The answer to [`Action::StoreSnapshot`]. It follows the new prerequisites.
     SnapshotStored(Result<(), String>),
-    /// Of the tunnel that is up.
+    /// The carrier of the tunnel that is up.
     Carrier(Carrier),
-    /// The WAN links that vsup has brought up for that tunnel.
+    /// The WAN links that vsup has brought up for the tunnel that is up.
     RaisedLinks(Vec<String>),
     Change(Done),
     /// A guard has put its copy in a file's place.
@@ -71,7 +71,7 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Boot {
     Waiting,
-    /// Why it is not expected to finish.
+    /// The boot is not expected to finish, for this reason.
     Stalled(String),
     Finished,
 }
@@ -91,7 +91,7 @@ pub struct Prerequisites {
 pub struct Consumer {
     pub key: ConsumerKey,
     pub label: String,
-    /// It forgets alarms that are not re-sent.
+    /// The consumer forgets alarms that are not re-sent.
     pub needs_resends: bool,
 }
 
@@ -102,12 +102,12 @@ pub enum ServiceEvent {
     Ready,
     Failed {
         failure: Failure,
-        /// Something that it needs was already dying, though that is not reported yet.
+        /// A service that this one needs was already dying, though that is not reported yet.
         need_was_down: bool,
     },
     Probed(Health),
     Notified(Notice),
-    /// This stands for `Spawned`, `Ready` and `Gone` of a service that systemd runs.
+    /// Replaces `Spawned`, `Ready` and `Gone` for a service that systemd runs.
     Unit(UnitReport),
     /// Nothing of this run is left.
     Gone,
@@ -117,7 +117,7 @@ pub enum ServiceEvent {
 pub enum Action {
     Start {
         service: Arc<Service>,
-        /// An operator has asked for it.
+        /// An operator has asked for this start.
         is_ordered: bool,
     },
     Stop(ServiceName),
@@ -129,7 +129,7 @@ pub enum Action {
         event: Box<AlarmEvent>,
     },
     ListConnections(IpAddr),
-    /// Through this tunnel, for a drill.
+    /// Tries the rescue login through this tunnel, for a drill or a check-in.
     TryLogin(AttemptId),
     CheckIn(AttemptId, Box<CheckIn>),
     StoreSnapshot(Update),

@@ -25,8 +25,8 @@ pub enum Turn {
 }
 
 impl Turn {
-    /// For a branch in maintenance that has a route to try. `protected` is asked only when the
-    /// answer decides something.
+    /// Moves the turn on, for a branch in maintenance that has a route to try. `protected` is
+    /// called only when its answer decides something.
     pub fn advance(
         &mut self,
         cx: &mut Context,

@@ -37,7 +37,8 @@ pub struct Upstream {
     pub rounds: Rounds,
     retry_limiter: RetryLimiter,
     unanswered_since: Option<Moment>,
-    /// The raises that each controller holds, each with its clear once another has taken that.
+    /// The raises that each controller holds. The value is the clear that this controller has
+    /// missed, once another controller has accepted it.
     raised: BTreeMap<(ControllerKey, String, Alarm), Option<AlarmEvent>>,
 }
 
@@ -54,13 +55,14 @@ impl Upstream {
                 let came_up = matches!(event, TunnelEvent::Up(_));
                 self.rounds.handle(cx, id, event);
                 self.unanswered_since = None;
-                if let Some(current) = self.controller().filter(|_| came_up) {
-                    let own = self.raised.iter().filter(|((key, ..), _)| *key == current);
-                    cx.act(Action::Resend(own.filter_map(|(_, clear)| clear.clone()).collect()));
+                if came_up && let Some(current) = self.controller() {
+                    let held = self.raised.iter().filter(|((key, ..), _)| *key == current);
+                    let missed_clears = held.filter_map(|(_, clear)| clear.clone()).collect();
+                    cx.act(Action::Resend(missed_clears));
                 }
             }
             Event::Relayed(_, Delivery::Failed(_) | Delivery::Deferred(..)) => {
-                _ = self.unanswered_since.get_or_insert(cx.now)
+                self.unanswered_since.get_or_insert(cx.now);
             }
             Event::Relayed(_, Delivery::Refused(_)) => self.unanswered_since = None,
             Event::Relayed(event, Delivery::Accepted) => self.accepted(*event),
@@ -68,17 +70,23 @@ impl Upstream {
         if self.retry_limiter.take(cx) {
             self.rounds.end_backoff(cx.now);
         }
-        if self.unanswered_since.take_if(|since| cx.reached(*since + ONE_WAY_AFTER)).is_some() {
+        if self.unanswered_since.is_some_and(|since| cx.reached(since + ONE_WAY_AFTER)) {
+            self.unanswered_since = None;
             self.rounds.give_up(cx, Step::Alarm.failed("nothing gets through it"));
         }
-        // While an alarm is raised, an engineer may be logged in through this tunnel.
+        // While an alarm is raised, an engineer may be logged in through this tunnel. So leave it
+        // for a controller that has missed a clear only once every alarm is cleared.
         let only_clears = !self.raised.is_empty() && self.raised.values().all(Option::is_some);
-        if only_clears && self.rounds.up().is_some_and(|it| cx.reached(it.since + RETURN_AFTER)) {
+        if only_clears
+            && self.rounds.up().is_some_and(|tunnel| cx.reached(tunnel.since + RETURN_AFTER))
+        {
             self.rounds.move_on(cx);
             self.rounds.end_backoff(cx.now);
         }
-        // The second round of settling sets the deadline of what the first one began.
-        (0..2).for_each(|_| self.rounds.settle(cx, Some(&Want::any(Access::HostRoutes))));
+        // Settle twice: the second pass sets the deadline of what the first one began.
+        for _ in 0..2 {
+            self.rounds.settle(cx, Some(&Want::any(Access::HostRoutes)));
+        }
     }
 
     fn accepted(&mut self, event: AlarmEvent) {
@@ -87,10 +95,14 @@ impl Upstream {
         let clear = (event.state == AlarmState::Cleared).then(|| event.clone());
         for controller in self.rounds.controllers() {
             let key = (controller, event.branch.clone(), event.alarm);
-            match (key.0 == current, &clear) {
-                (true, None) => _ = self.raised.insert(key, None),
-                (true, Some(_)) => _ = self.raised.remove(&key),
-                (false, _) => _ = self.raised.entry(key).and_modify(|it| it.clone_from(&clear)),
+            if key.0 != current {
+                if let Some(missed_clear) = self.raised.get_mut(&key) {
+                    missed_clear.clone_from(&clear);
+                }
+            } else if clear.is_some() {
+                self.raised.remove(&key);
+            } else {
+                self.raised.insert(key, None);
             }
         }
     }

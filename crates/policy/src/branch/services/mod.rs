@@ -3,6 +3,7 @@
 mod report;
 mod service;
 mod unit;
+mod unit_view;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use super::{Action, Context, ServiceEvent};
 
 #[derive(Debug, Default)]
 pub struct Services {
-    /// Each after what it needs; removed ones last.
+    /// Every service, each after the services that it needs. Removed services come last.
     all: Vec<Supervised>,
     index: HashMap<ServiceName, usize>,
     booting: bool,
@@ -63,29 +64,34 @@ impl Services {
         for spec in specs {
             let known = self.index.get(&spec.name).and_then(|at| old.get_mut(*at)?.take());
             // A unit that is no longer named is left to systemd as it is.
-            let known = known.filter(|it| it.unit.is_none() || it.spec.unit() == spec.unit());
+            let known = known
+                .filter(|service| service.unit.is_none() || service.spec.unit() == spec.unit());
             let mut service =
                 known.unwrap_or_else(|| Supervised::new(spec.clone(), History::default()));
             let has_changed = service.spec.run() != spec.run();
-            (service.spec, service.removed) = (spec.clone(), false);
+            service.spec = spec.clone();
+            service.removed = false;
             if has_changed {
                 service.request_stop();
                 // The change may be the fix, so it is tried at once.
-                (service.history.retry_at, service.history.streak) = (None, 0);
+                service.history.retry_at = None;
+                service.history.streak = 0;
                 if service.is_down() {
                     service.gone();
                 }
             }
             self.all.push(service);
         }
-        for mut service in old.into_iter().flatten().filter(|it| !it.is_down() && it.unit.is_none())
-        {
+        for mut service in old.into_iter().flatten() {
+            if service.is_down() || service.unit.is_some() {
+                continue;
+            }
             service.removed = true;
             service.request_stop();
             self.all.push(service);
         }
         self.link();
-        // Before any timer runs out for one that now lacks a need.
+        // A service may now lack a need. Ask it to stop before any of its timers runs out.
         self.stop_dependents();
     }
 
@@ -94,7 +100,7 @@ impl Services {
     }
 
     pub fn restore(&mut self, name: &ServiceName, history: History) {
-        if let Some(service) = self.named(name) {
+        if let Some(service) = self.find_mut(name) {
             service.history = history;
         }
     }
@@ -106,12 +112,15 @@ impl Services {
         ready_since: Option<Moment>,
         pid: Option<i32>,
     ) {
-        if let Some(service) = self.named(name) {
-            (service.pid, service.has_run) = (pid, true);
-            service.unheard =
-                ready_since.is_none() && service.spec.run().is_some_and(|it| it.notifies());
+        if let Some(service) = self.find_mut(name) {
+            service.pid = pid;
+            service.has_run = true;
+            service.may_have_missed_ready =
+                ready_since.is_none() && service.spec.run().is_some_and(|run| run.notifies());
             // A run that failed and was being cleaned up is not ready, and keeps its backoff.
-            service.history.retry_at.take_if(|_| ready_since.is_some());
+            if ready_since.is_some() {
+                service.history.retry_at = None;
+            }
             service.phase = match ready_since {
                 Some(since) => Phase::Ready { since, proven: false },
                 None => Phase::Starting { since: now },
@@ -158,12 +167,15 @@ impl Services {
     }
 
     pub fn expire(&mut self, cx: &mut Context) -> Vec<Counted> {
-        (0..self.all.len())
-            .filter_map(|at| {
-                let failure = self.all.get_mut(at)?.expire(cx)?;
-                self.fail(cx, at, failure, false)
-            })
-            .collect()
+        let mut counted = Vec::new();
+        for at in 0..self.all.len() {
+            if let Some(service) = self.all.get_mut(at)
+                && let Some(failure) = service.expire(cx)
+            {
+                counted.extend(self.fail(cx, at, failure, false));
+            }
+        }
+        counted
     }
 
     /// Stops each service that is waiting to stop, once those that come after it are down.
@@ -172,10 +184,10 @@ impl Services {
         for at in 0..self.all.len() {
             let free = self.all.get(at).is_some_and(|service| {
                 service.phase == Phase::StopPending
-                    && self.among(&service.dependents).all(Supervised::is_at_rest)
-                    && !self.among(&service.followers).any(Supervised::is_stopping)
+                    && self.at_indices(&service.dependents).all(Supervised::is_at_rest)
+                    && !self.at_indices(&service.followers).any(Supervised::is_stopping)
             });
-            if let Some(service) = self.all.get_mut(at).filter(|_| free) {
+            if free && let Some(service) = self.all.get_mut(at) {
                 service.stop(cx);
             }
         }
@@ -186,7 +198,8 @@ impl Services {
         for at in 0..self.all.len() {
             let Some(service) = self.all.get(at) else { continue };
             let is_free = self.obstacle(service, gates, &awaited).is_none();
-            // systemd knows nothing of holds, turns, needs and guards, so vsup takes such a retry over.
+            // systemd knows nothing of holds, turns, needs and guards. Where one of them applies,
+            // vsup stops the unit and takes the retry over.
             let takes_over = service.restarts_itself()
                 && (!is_free
                     || service.urgent
@@ -206,7 +219,9 @@ impl Services {
         let mut wanted = vec![false; self.all.len()];
         let target = self.position(name)?;
         for (at, service) in self.all.iter_mut().enumerate().rev() {
-            if at == target || service.dependents.iter().any(|it| wanted.get(*it) == Some(&true)) {
+            let is_needed =
+                service.dependents.iter().any(|dependent| wanted.get(*dependent) == Some(&true));
+            if at == target || is_needed {
                 service.history.stopped_by_operator = false;
                 service.urgent = !service.is_live();
                 if let Some(flag) = wanted.get_mut(at) {
@@ -219,7 +234,7 @@ impl Services {
 
     pub fn order_stop(&mut self, name: &ServiceName) -> Result<(), String> {
         self.position(name)?;
-        if let Some(service) = self.named(name) {
+        if let Some(service) = self.find_mut(name) {
             service.stay_stopped();
             service.request_stop();
         }
@@ -254,11 +269,11 @@ impl Services {
     }
 
     pub fn stop_owners(&mut self) {
-        self.all
-            .iter_mut()
-            .filter(|service| service.spec.owns_wan)
-            .for_each(Supervised::request_stop);
-        // Otherwise a service could start now on a need that is about to stop.
+        for owner in self.all.iter_mut().filter(|service| service.spec.owns_wan) {
+            owner.request_stop();
+        }
+        // Stop the dependents at once, or a service could start now on a need that is about to
+        // stop.
         self.stop_dependents();
     }
 
@@ -277,10 +292,12 @@ impl Services {
         self.critical().filter(|service| !service.is_ready())
     }
 
-    /// Those that hang in their start, wait for a retry, miss health checks, or have just failed.
-    /// One that needs what an operator has stopped, however indirectly, is left out.
+    /// The services that hang in their start, wait for a retry, miss health checks, or have just
+    /// failed. A service is left out if it needs, however indirectly, one that an operator has
+    /// stopped.
     pub fn failing(&self) -> Vec<ServiceName> {
-        let (mut is_held_back, mut failing) = (Vec::new(), Vec::new());
+        let mut is_held_back = Vec::new();
+        let mut failing = Vec::new();
         for service in &self.all {
             let is_held = service.history.stopped_by_operator
                 || service.off().is_some()
@@ -313,7 +330,7 @@ impl Services {
     pub fn needed_pids(&self, name: &ServiceName) -> Vec<i32> {
         let service = self.index.get(name).and_then(|at| self.all.get(*at));
         let needs = service.map_or(&[][..], |service| &service.needs);
-        self.among(needs).filter_map(|need| need.pid).collect()
+        self.at_indices(needs).filter_map(|need| need.pid).collect()
     }
 
     pub fn owners(&self, cx: &mut Context) -> Owners {
@@ -349,7 +366,10 @@ impl Services {
 
     pub fn status(&self, now: Moment, gates: Gates) -> Vec<ServiceStatus> {
         let awaited = self.awaited(gates);
-        self.all.iter().map(|it| it.status(now, self.obstacle(it, gates, &awaited))).collect()
+        self.all
+            .iter()
+            .map(|service| service.status(now, self.obstacle(service, gates, &awaited)))
+            .collect()
     }
 
     fn fail(
@@ -361,24 +381,24 @@ impl Services {
     ) -> Option<Counted> {
         let service = self.all.get_mut(at).filter(|service| service.is_live())?;
         service.fail(cx, &failure);
-        let exemptions = [
-            (need_was_down, "a need was down"),
-            (!service.counted, "not critical"),
-            (
-                service.unheard && failure == Failure::StartTimeout,
-                "vsup may have missed its READY=1",
-            ),
-        ];
-        let (name, exemption) =
-            (service.spec.name.clone(), exemptions.into_iter().find(|(holds, _)| *holds));
+        let exemption = if need_was_down {
+            Some("a need was down")
+        } else if !service.counted {
+            Some("not critical")
+        } else if service.may_have_missed_ready && failure == Failure::StartTimeout {
+            Some("vsup may have missed its READY=1")
+        } else {
+            None
+        };
+        let name = service.spec.name.clone();
         let text = match exemption {
             None => format!("{name} failed: {failure}"),
-            Some((_, exemption)) => format!("{name} failed: {failure} (not counted: {exemption})"),
+            Some(exemption) => format!("{name} failed: {failure} (not counted: {exemption})"),
         };
         let invocation = service.unit.as_ref().and_then(|unit| unit.invocation.clone());
         let entry = Entry::new(cx.wall, Kind::Failure, text).about(&name);
         cx.act(Action::Record(Entry { invocation, ..entry }));
-        // Once they are asked to stop, their own failures no longer count.
+        // Ask the dependents to stop at once, so that their own failures no longer count.
         self.stop_dependents();
         exemption.is_none().then_some(Counted { service: name, failure })
     }
@@ -387,9 +407,10 @@ impl Services {
         for at in 0..self.all.len() {
             // A unit is not taken for down before systemd has said so.
             let lacking = self.all.get(at).is_some_and(|service| {
-                self.among(&service.needs).any(|it| !it.is_ready() && it.phase != Phase::Unknown)
+                self.at_indices(&service.needs)
+                    .any(|need| !need.is_ready() && need.phase != Phase::Unknown)
             });
-            if let Some(service) = self.all.get_mut(at).filter(|_| lacking) {
+            if lacking && let Some(service) = self.all.get_mut(at) {
                 service.request_stop();
             }
         }
@@ -401,7 +422,7 @@ impl Services {
             && !service.history.stopped_by_operator
             && (service.urgent || service.off().is_none())
             && !self.awaits_boot(service)
-            && self.lacking(service).is_none()
+            && self.unready_need(service).is_none()
             && (service.urgent || service.history.retry_at.is_none_or(|at| cx.reached(at)))
     }
 
@@ -411,12 +432,20 @@ impl Services {
         gates: Gates,
         awaited: &[bool],
     ) -> Option<Obstacle<'a>> {
-        let earlier = service.after.iter().find(|at| awaited.get(**at) == Some(&true));
-        let earlier = earlier.and_then(|at| self.all.get(*at)).filter(|_| !service.urgent);
-        (self.awaits_boot(service).then_some(Obstacle::Boot))
-            .or_else(|| self.lacking(service).map(|need| Obstacle::Need(&need.spec.name)))
-            .or_else(|| Self::paused(service, gates).map(Obstacle::Pause))
-            .or_else(|| earlier.map(|it| Obstacle::After(&it.spec.name)))
+        if self.awaits_boot(service) {
+            return Some(Obstacle::Boot);
+        }
+        if let Some(need) = self.unready_need(service) {
+            return Some(Obstacle::Need(&need.spec.name));
+        }
+        if let Some(why) = Self::pause_reason(service, gates) {
+            return Some(Obstacle::Pause(why));
+        }
+        if service.urgent {
+            return None;
+        }
+        let earlier = service.after.iter().find(|at| awaited.get(**at) == Some(&true))?;
+        Some(Obstacle::After(&self.all.get(*earlier)?.spec.name))
     }
 
     /// For each service, whether it is on its way up with no failure behind it.
@@ -424,12 +453,13 @@ impl Services {
         let mut awaited = Vec::with_capacity(self.all.len());
         for service in &self.all {
             let is_coming = |at: &usize| {
-                awaited.get(*at) == Some(&true) || self.all.get(*at).is_some_and(|it| it.is_ready())
+                awaited.get(*at) == Some(&true)
+                    || self.all.get(*at).is_some_and(|need| need.is_ready())
             };
             let is_awaited = match service.phase {
                 Phase::Ready { .. } => false,
                 Phase::Unknown => service.awaits_report(),
-                Phase::Down if Self::paused(service, gates).is_some() => false,
+                Phase::Down if Self::pause_reason(service, gates).is_some() => false,
                 Phase::Down | Phase::Starting { .. } | Phase::StopPending | Phase::Stopping => {
                     service.history.streak == 0
                         && !service.history.stopped_by_operator
@@ -448,7 +478,7 @@ impl Services {
         self.booting && !service.has_run && !service.urgent && !service.restarts_itself()
     }
 
-    fn paused(service: &Supervised, gates: Gates) -> Option<&'static str> {
+    fn pause_reason(service: &Supervised, gates: Gates) -> Option<&'static str> {
         let retry = service.history.retry_at.is_some() && !service.urgent;
         if gates.hold && service.counted && retry {
             Some("paused by the hold")
@@ -459,15 +489,15 @@ impl Services {
         }
     }
 
-    fn lacking<'a>(&'a self, service: &'a Supervised) -> Option<&'a Supervised> {
-        self.among(&service.needs).find(|need| !need.is_ready())
+    fn unready_need<'a>(&'a self, service: &'a Supervised) -> Option<&'a Supervised> {
+        self.at_indices(&service.needs).find(|need| !need.is_ready())
     }
 
-    fn among<'a>(&'a self, indices: &'a [usize]) -> impl Iterator<Item = &'a Supervised> {
+    fn at_indices<'a>(&'a self, indices: &'a [usize]) -> impl Iterator<Item = &'a Supervised> {
         indices.iter().filter_map(|at| self.all.get(*at))
     }
 
-    fn named(&mut self, name: &ServiceName) -> Option<&mut Supervised> {
+    fn find_mut(&mut self, name: &ServiceName) -> Option<&mut Supervised> {
         self.all.get_mut(*self.index.get(name)?)
     }
 
@@ -484,17 +514,23 @@ impl Services {
             let find = |names: &[ServiceName]| {
                 names.iter().filter_map(|name| self.index.get(name).copied()).collect()
             };
-            (service.needs, service.after) = (find(&service.spec.needs), find(&service.spec.after));
+            service.needs = find(&service.spec.needs);
+            service.after = find(&service.spec.after);
             service.dependents.clear();
             service.followers.clear();
             service.counted = service.spec.critical && !service.removed;
         }
         for at in (0..self.all.len()).rev() {
             let Some(service) = self.all.get(at) else { continue };
-            let (needs, counted) = (service.needs.clone(), service.counted);
-            // One that is gone from the config keeps no order, which could now run in a circle.
-            for earlier in if service.removed { Vec::new() } else { service.after.clone() } {
-                self.all.get_mut(earlier).into_iter().for_each(|it| it.followers.push(at));
+            let needs = service.needs.clone();
+            let counted = service.counted;
+            // A removed service's `after` is ignored, since with the new config the order could run
+            // in a circle.
+            let after = if service.removed { Vec::new() } else { service.after.clone() };
+            for earlier in after {
+                if let Some(earlier) = self.all.get_mut(earlier) {
+                    earlier.followers.push(at);
+                }
             }
             for need in needs {
                 if let Some(need) = self.all.get_mut(need) {

@@ -19,7 +19,8 @@ pub enum Obstacle<'a> {
 
 impl Supervised {
     pub fn status(&self, now: Moment, obstacle: Option<Obstacle>) -> ServiceStatus {
-        let (mut ready_seconds, mut retry_in_seconds) = (None, None);
+        let mut ready_seconds = None;
+        let mut retry_in_seconds = None;
         let off = self.off();
         let waiting = |note: String| (ServiceState::Waiting, Some(note));
         let (state, note) = match (self.phase, obstacle) {
@@ -27,15 +28,15 @@ impl Supervised {
             (Phase::StopPending | Phase::Stopping, _) => (ServiceState::Stopping, None),
             _ if self.run.is_stopping => (ServiceState::Stopping, Some("of its own accord".into())),
             (Phase::Starting { .. }, _) => {
-                (ServiceState::Starting, self.probe_result().map(|it| format!("not ready: {it}")))
+                (ServiceState::Starting, self.probe_result().map(|why| format!("not ready: {why}")))
             }
             (Phase::Ready { since, .. }, _) => {
                 ready_seconds = Some(now.since(since).as_secs());
                 let is_done =
-                    self.spec.is_oneshot() || self.unit.as_ref().is_some_and(|it| it.is_done);
+                    self.spec.is_oneshot() || self.unit.as_ref().is_some_and(|unit| unit.is_done);
                 let note = match (self.run.reloading_since, &self.run.probed) {
                     _ if self.is_resting() => {
-                        self.unit.as_ref().and_then(|it| it.rest_note.clone())
+                        self.unit.as_ref().and_then(|unit| unit.rest_note.clone())
                     }
                     (Some(_), _) => Some("reloading".into()),
                     (None, Some(Health::Good)) => None,
@@ -78,7 +79,7 @@ impl Supervised {
         }
     }
 
-    /// Its name, and why nothing starts it if that is so.
+    /// The service's name, with the reason if nothing is going to start it.
     pub fn name_with_reason(&self) -> String {
         let name = &self.spec.name;
         match self.off() {
@@ -89,7 +90,8 @@ impl Supervised {
     }
 
     fn probe_result(&self) -> Option<String> {
-        let limit = self.spec.health().filter(|_| self.is_ready()).map(|check| check.failures);
+        let limit =
+            if self.is_ready() { self.spec.health().map(|check| check.failures) } else { None };
         Some(match (self.run.probed.as_ref()?, limit) {
             (Health::Good, _) => "passed".into(),
             (Health::Degraded(note), _) => format!("degraded: {note}"),
@@ -102,7 +104,8 @@ impl Supervised {
 
     fn probes(&self) -> Vec<ProbeStatus> {
         let status = |key: &str, probe, result| ProbeStatus { key: key.into(), probe, result };
-        let (is_ready, run) = (self.is_ready(), self.spec.run());
+        let is_ready = self.is_ready();
+        let run = self.spec.run();
         let passed = || is_ready.then(|| "passed".to_owned());
         let ready = run.and_then(|run| match &run.kind {
             Kind::Daemon { ready: Some(Ready::Notify), .. } => Some("notify".to_owned()),
@@ -113,7 +116,8 @@ impl Supervised {
             ready.map(|probe| status("ready", probe, passed().or_else(|| self.probe_result()))),
             self.spec.health().map(|check| {
                 let probe = format!("{}, every {}", check.probe, brief(check.every));
-                status("health", probe, self.probe_result().filter(|_| is_ready))
+                let result = if is_ready { self.probe_result() } else { None };
+                status("health", probe, result)
             }),
             run.and_then(|run| run.watchdog())
                 .map(|period| status("watchdog", format!("every {}", brief(period)), passed())),

@@ -8,7 +8,7 @@ use vsup_model::failure::{Failure, Health};
 use vsup_model::notice::{MAX_EXTENSION, Notice};
 use vsup_model::time::Moment;
 
-use super::unit::UnitView;
+use super::unit_view::UnitView;
 use crate::backoff;
 use crate::branch::{Action, Context};
 
@@ -18,7 +18,7 @@ use crate::branch::{Action, Context};
 pub struct History {
     pub restarts: u64,
     pub last_exit: Option<String>,
-    /// Failures since it last stayed ready for `reset_after`.
+    /// Failures since the service last stayed ready for `reset_after`.
     pub streak: u32,
     pub retry_at: Option<Moment>,
     pub stopped_by_operator: bool,
@@ -53,19 +53,19 @@ pub struct Supervised {
     pub needs: Vec<usize>,
     pub dependents: Vec<usize>,
     pub after: Vec<usize>,
-    /// Those that name it under `after`.
+    /// The services that name this one under `after`.
     pub followers: Vec<usize>,
-    /// While systemd runs it.
+    /// What is known of the service's unit, while systemd runs the service.
     pub unit: Option<UnitView>,
     /// Gone from the config, and dropped once it is down.
     pub removed: bool,
-    /// An operator asked for it, so neither backoff nor a hold delays it.
+    /// An operator asked for a start, so neither backoff nor a hold delays it.
     pub urgent: bool,
     /// A link, address or route appeared during this start, perhaps too late for it.
     pub network_grew: bool,
-    /// It was starting while vsup was down, so its ready message may be lost.
-    pub unheard: bool,
-    /// This vsup has started or adopted it.
+    /// The service was starting while vsup was down, so its ready message may be lost.
+    pub may_have_missed_ready: bool,
+    /// The running vsup has started or adopted the service.
     pub has_run: bool,
     pub pid: Option<i32>,
     pub run: RunState,
@@ -78,7 +78,7 @@ pub struct RunState {
     pub probed: Option<Health>,
     pub misses: u32,
     pub status_text: Option<String>,
-    /// It has asked to have until then for its start.
+    /// The service has asked to have until this moment for its start.
     extended_to: Option<Moment>,
     pub reloading_since: Option<Moment>,
     pub is_stopping: bool,
@@ -99,7 +99,7 @@ impl Supervised {
             removed: false,
             urgent: false,
             network_grew: false,
-            unheard: false,
+            may_have_missed_ready: false,
             has_run: false,
             pid: None,
             run: RunState::default(),
@@ -139,15 +139,19 @@ impl Supervised {
     }
 
     pub fn begin_run(&mut self, now: Moment) {
-        (self.phase, self.run) = (Phase::Starting { since: now }, RunState::default());
+        self.phase = Phase::Starting { since: now };
+        self.run = RunState::default();
         self.history.retry_at = None;
-        (self.urgent, self.network_grew, self.has_run) = (false, false, true);
+        self.urgent = false;
+        self.network_grew = false;
+        self.has_run = true;
     }
 
     pub fn became_ready(&mut self, now: Moment) {
         if matches!(self.phase, Phase::Starting { .. }) {
             self.phase = Phase::Ready { since: now, proven: false };
-            (self.network_grew, self.run.probed) = (false, None);
+            self.network_grew = false;
+            self.run.probed = None;
             if self.spec.is_oneshot() {
                 self.pid = None;
             }
@@ -163,14 +167,17 @@ impl Supervised {
     pub fn stop(&mut self, cx: &mut Context) {
         self.phase = Phase::Stopping;
         if let Some(unit) = &mut self.unit {
-            (unit.is_told_to_stop, unit.restarts_itself) = (true, false);
+            unit.is_told_to_stop = true;
+            unit.restarts_itself = false;
         }
         cx.act(Action::Stop(self.spec.name.clone()));
     }
 
     pub fn gone(&mut self) {
-        (self.phase, self.unheard) = (Phase::Down, false);
-        (self.pid, self.run) = (None, RunState::default());
+        self.phase = Phase::Down;
+        self.may_have_missed_ready = false;
+        self.pid = None;
+        self.run = RunState::default();
         // A reload may have handed the service to systemd while its own process was stopping.
         if self.spec.unit().is_some() {
             self.unit.get_or_insert_default();
@@ -178,14 +185,18 @@ impl Supervised {
     }
 
     pub fn stay_stopped(&mut self) {
-        (self.history.stopped_by_operator, self.urgent) = (true, false);
-        (self.history.retry_at, self.history.streak) = (None, 0);
+        self.history.stopped_by_operator = true;
+        self.urgent = false;
+        self.history.retry_at = None;
+        self.history.streak = 0;
     }
 
     pub fn notified(&mut self, now: Moment, notice: Notice) {
         let run = &mut self.run;
         match (notice, self.phase) {
-            (Notice::Status(text), _) => run.status_text = Some(text).filter(|it| !it.is_empty()),
+            (Notice::Status(text), _) => {
+                run.status_text = Some(text).filter(|text| !text.is_empty())
+            }
             (Notice::Extend(by), Phase::Starting { since }) => {
                 run.extended_to = run.extended_to.max(Some((now + by).min(since + MAX_EXTENSION)));
             }
@@ -211,7 +222,7 @@ impl Supervised {
         self.history.restarts += 1;
         self.history.last_exit = Some(failure.to_string());
         if self.unit.is_some() && !failure.is_verdict() {
-            // systemd cleans up, and may restart it.
+            // No stop is needed: systemd cleans up, and may restart the unit.
             self.phase = Phase::Stopping;
         } else {
             self.stop(cx);
@@ -225,7 +236,10 @@ impl Supervised {
         }
         run.probed = Some(health.clone());
         let is_ready = matches!(self.phase, Phase::Ready { .. });
-        let limit = self.spec.health().filter(|_| is_ready)?.failures;
+        if !is_ready {
+            return None;
+        }
+        let limit = self.spec.health()?.failures;
         let Health::Miss(cause) = health else {
             run.misses = 0;
             return None;
@@ -236,7 +250,10 @@ impl Supervised {
 
     pub fn expire(&mut self, cx: &mut Context) -> Option<Failure> {
         self.expire_unit(cx);
-        self.run.reloading_since.take_if(|since| cx.reached(*since + self.spec.start_timeout));
+        if self.run.reloading_since.is_some_and(|since| cx.reached(since + self.spec.start_timeout))
+        {
+            self.run.reloading_since = None;
+        }
         match self.phase {
             Phase::Starting { since } => {
                 let usual = since + self.spec.start_timeout;
@@ -245,7 +262,8 @@ impl Supervised {
             }
             Phase::Ready { since, proven: false } => {
                 let guarded = !self.spec.guards().is_empty();
-                // With nothing to reset or to keep, an idle supervisor need not wake for this.
+                // If there is no streak to reset and no guarded file to keep, an idle supervisor
+                // need not wake for this.
                 if (guarded || self.history.streak > 0)
                     && cx.reached(since + self.spec.restart.reset_after)
                 {

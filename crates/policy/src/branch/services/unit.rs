@@ -6,31 +6,14 @@ use vsup_model::time::Moment;
 use vsup_model::unit::{Off, UnitReport, UnitState};
 
 use super::service::{Phase, Supervised};
+use super::unit_view::UnitView;
 use crate::branch::Context;
 
-/// After this, nothing waits for systemd's first word on a unit.
+/// How long anything waits for systemd's first report on a unit.
 const FIRST_REPORT: Duration = Duration::from_secs(10);
-/// Longer than systemd's own default, after which it kills.
+/// How long a unit may take to stop. The limit is longer than systemd's own default, after which
+/// systemd kills the unit.
 const STOP_TIMEOUT: Duration = Duration::from_secs(120);
-
-#[derive(Debug, Default)]
-pub struct UnitView {
-    /// It is down, and systemd will start it again by itself.
-    pub restarts_itself: bool,
-    /// vsup has asked for the stop that is under way.
-    pub is_told_to_stop: bool,
-    /// systemd has not said a word about it in time.
-    pub is_overdue: bool,
-    /// It is well, and has no process.
-    pub is_done: bool,
-    /// Why, unless it has simply run to its end.
-    pub rest_note: Option<String>,
-    pub is_skipped: bool,
-    pub off: Option<Off>,
-    pub invocation: Option<String>,
-    /// Since when it has been unknown, or stopping.
-    waiting_since: Option<Moment>,
-}
 
 impl Supervised {
     pub fn follow_unit(&mut self, now: Moment, UnitReport { state, pid, invocation }: UnitReport) {
@@ -65,8 +48,11 @@ impl Supervised {
             invocation,
             ..UnitView::default()
         };
-        // Someone has started it with systemctl.
-        self.history.stopped_by_operator &= !(was_at_rest && is_running);
+        // A unit that runs although it was at rest was started with systemctl, which overrides an
+        // operator's earlier stop.
+        if was_at_rest && is_running {
+            self.history.stopped_by_operator = false;
+        }
         match state {
             UnitState::Idle { .. } | UnitState::Skipped if was_told_to_stop => self.gone(),
             UnitState::Activating => self.follow_run(now, None, pid),
@@ -77,7 +63,10 @@ impl Supervised {
             UnitState::Done | UnitState::Idle { .. } | UnitState::Skipped => {
                 self.follow_run(now, Some(now), pid);
             }
-            UnitState::Deactivating => (self.phase, self.pid) = (Phase::Stopping, pid),
+            UnitState::Deactivating => {
+                self.phase = Phase::Stopping;
+                self.pid = pid;
+            }
             UnitState::AutoRestart => {
                 self.gone();
                 self.history.retry_at.get_or_insert(now);
@@ -109,16 +98,20 @@ impl Supervised {
         let limit = match self.phase {
             Phase::Unknown if !unit.is_overdue => FIRST_REPORT,
             Phase::Stopping => STOP_TIMEOUT,
-            _ => return unit.waiting_since = None,
+            _ => {
+                unit.waiting_since = None;
+                return;
+            }
         };
         let since = *unit.waiting_since.get_or_insert(cx.now);
-        match (cx.reached(since + limit), self.phase) {
-            (false, _) => {}
-            (true, Phase::Unknown) => unit.is_overdue = true,
-            (true, _) => {
-                *unit = UnitView::default();
-                self.gone();
-            }
+        if !cx.reached(since + limit) {
+            return;
+        }
+        if self.phase == Phase::Unknown {
+            unit.is_overdue = true;
+        } else {
+            *unit = UnitView::default();
+            self.gone();
         }
     }
 
@@ -126,9 +119,12 @@ impl Supervised {
         self.is_down() && self.unit.as_ref().is_some_and(|unit| unit.restarts_itself)
     }
 
-    /// Why vsup does not start it unless an operator asks.
+    /// Why vsup does not start this unit unless an operator asks.
     pub fn off(&self) -> Option<&Off> {
-        self.unit.as_ref()?.off.as_ref().filter(|_| self.is_down())
+        if !self.is_down() {
+            return None;
+        }
+        self.unit.as_ref()?.off.as_ref()
     }
 
     pub fn is_resting(&self) -> bool {

@@ -35,8 +35,9 @@ impl Supervisor {
         self.lack_of_login_keys()
     }
 
-    /// A check-in that gets through reports the failure of the last one itself. With the alarm as
-    /// well, a controller's outage would end in a page from every branch.
+    /// The alarm, if any, that is not to be sent to a newly connected controller. A check-in that
+    /// gets through reports the failure of the last one itself. If the alarm were sent as well, a
+    /// controller's outage would end in a page from every branch.
     pub(super) fn outdated_alarm(&self, wall: WallTime) -> Option<Alarm> {
         let check_ins = &self.state.check_ins;
         let is_retrying = check_ins.has_missed && check_ins.cycle.is_some();
@@ -48,7 +49,8 @@ impl Supervisor {
     pub(super) fn update_alarms(&mut self, cx: &mut Context) {
         let outdated = self.outdated_alarm(cx.wall);
         let not_ready = self.not_ready(cx.wall);
-        let (alarms, tunnel) = (&mut self.state.alarms, self.rounds.up());
+        let alarms = &mut self.state.alarms;
+        let tunnel = self.rounds.up();
         let snapshots = &self.prerequisites.snapshots;
         let sender = match (tunnel, snapshots.first()) {
             (Some(tunnel), _) => tunnel.into(),
@@ -63,17 +65,18 @@ impl Supervisor {
         };
 
         let entered = self.state.maintenance.entered.as_ref();
-        match entered.filter(|_| tunnel.is_none()) {
-            None => {
+        match (entered, tunnel) {
+            (None, _) | (_, Some(_)) => {
                 self.cut_off_since = None;
                 alarms.clear(cx, Alarm::RescueFailed);
             }
-            Some(entered) => {
+            (Some(entered), None) => {
                 let since = *self.cut_off_since.get_or_insert(cx.now);
                 if alarms.active(Alarm::RescueFailed).is_none()
                     && cx.reached(since + RESCUE_FAILED_AFTER)
                 {
-                    let missing = self.prerequisites.missing.as_ref().map(|it| it.cause.clone());
+                    let missing =
+                        self.prerequisites.missing.as_ref().map(|error| error.cause.clone());
                     let error = missing.or_else(|| self.rounds.error());
                     let error = error.unwrap_or_else(|| "a service has the WAN".into());
                     let reason = format!("{}; no tunnel: {error}", entered.cause.reason);
@@ -85,7 +88,8 @@ impl Supervisor {
         match (entered, tunnel) {
             (None, _) => alarms.clear(cx, Alarm::Maintenance),
             (Some(entered), Some(tunnel)) => {
-                let announced = alarms.active(Alarm::Maintenance).and_then(|it| it.management_ip);
+                let announced =
+                    alarms.active(Alarm::Maintenance).and_then(|raise| raise.management_ip);
                 if announced != Some(tunnel.address) {
                     alarms.raise(cx, Alarm::Maintenance, sender, entered.cause.clone());
                 }
@@ -95,7 +99,10 @@ impl Supervisor {
         match not_ready {
             None => alarms.clear(cx, Alarm::RescueNotReady),
             Some(reason) => {
-                if alarms.active(Alarm::RescueNotReady).is_none_or(|it| it.cause.reason != reason) {
+                if alarms
+                    .active(Alarm::RescueNotReady)
+                    .is_none_or(|raise| raise.cause.reason != reason)
+                {
                     alarms.raise(cx, Alarm::RescueNotReady, sender, Cause::because(reason));
                 }
             }
@@ -110,7 +117,10 @@ impl Supervisor {
         }
         alarms.follow(tunnel, outdated);
         // Certificates expire by the wall clock, and timers cannot use that. So check at intervals.
-        if snapshots.iter().any(|(_, it)| matches!(it.credential, Credential::Certificate(_))) {
+        if snapshots
+            .iter()
+            .any(|(_, snapshot)| matches!(snapshot.credential, Credential::Certificate(_)))
+        {
             cx.reached(cx.now + EXPIRY_CHECK);
         }
     }

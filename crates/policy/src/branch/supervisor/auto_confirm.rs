@@ -12,7 +12,7 @@ use crate::branch::alarms::Destination;
 use crate::branch::change::{Job, Proof, Stage, Watch};
 use crate::branch::{Action, Context};
 
-/// For a drill that is running at the deadline.
+/// The extra time for a proof, such as a drill, that is still running at the deadline.
 const GRACE: Duration = Duration::from_secs(120);
 const SHORTEST_STEADY: Duration = Duration::from_secs(1);
 const LOOKS_PER_STEADY: u32 = 8;
@@ -31,12 +31,18 @@ impl Watch {
         if stamp != self.touched.map(|(last, _)| last) {
             self.proof = Proof::NotBegun;
         }
-        let since = |stamp| self.touched.filter(|(last, _)| *last == stamp).unwrap_or((stamp, now));
-        (self.touched, self.looked_at, self.is_looking) = (stamp.map(since), Some(now), false);
+        self.touched = match (stamp, self.touched) {
+            (Some(stamp), Some((last, since))) if last == stamp => Some((stamp, since)),
+            (Some(stamp), _) => Some((stamp, now)),
+            (None, _) => None,
+        };
+        self.looked_at = Some(now);
+        self.is_looking = false;
     }
 
     pub fn fail(&mut self, now: Moment, why: String) {
-        (self.awaited, self.last_failure) = (Some(why.clone()), Some((now, why)));
+        self.awaited = Some(why.clone());
+        self.last_failure = Some((now, why));
     }
 
     pub fn last_moment(&self, deadline: Moment) -> Moment {
@@ -46,7 +52,7 @@ impl Watch {
 
 impl Supervisor {
     /// Why the change is to be confirmed now, if it is.
-    pub(super) fn judge(
+    pub(super) fn reason_to_confirm(
         &mut self,
         cx: &mut Context,
         change: &Change,
@@ -82,13 +88,12 @@ impl Supervisor {
         let retry = watch.last_failure.as_ref().filter(|(at, _)| !cx.reached(*at + steady));
         watch.awaited = if let Some((_, failure)) = retry {
             Some(failure.clone())
-        } else if !cx.reached(steady_at.max(quiet_at)) {
-            Some(match watch.touched.is_none() && cx.now < change.deadline {
-                true => "the files have not changed yet".into(),
-                false => format!("all has to work for {}", brief(steady)),
-            })
-        } else {
+        } else if cx.reached(steady_at.max(quiet_at)) {
             None
+        } else if watch.touched.is_none() && cx.now < change.deadline {
+            Some("the files have not changed yet".into())
+        } else {
+            Some(format!("all has to work for {}", brief(steady)))
         };
         if watch.awaited.is_some() {
             return None;
@@ -131,11 +136,13 @@ impl Supervisor {
         self.weigh_drill(cx.now, before, watch, Some(failure))
     }
 
-    /// It is called while the drill's tunnel is still up.
+    /// Passes a drill's outcome to the change that waits for it. The caller runs this while the
+    /// drill's tunnel is still up, so that its detours can be read.
     pub(super) fn change_drill_ended(&mut self, cx: &mut Context, failure: Option<StepError>) {
         match std::mem::take(&mut self.state.changes.stage) {
             Stage::Drilling(plan) => {
-                self.save(cx, plan, self.detours().filter(|_| failure.is_none()))
+                let detours = if failure.is_none() { self.detours() } else { None };
+                self.save(cx, plan, detours)
             }
             Stage::Open(change, mut watch) => {
                 if watch.proof == Proof::Drilling
@@ -166,7 +173,9 @@ impl Supervisor {
         }
     }
 
-    /// A link that has an address stays up after the drill, so the next drill would show no detour.
+    /// Notes that vsup had to bring up a link that it did not have to before the change. That
+    /// counts as a repair at once: a link that has an address stays up after the drill, so the next
+    /// drill would show no detour.
     pub(super) fn note_raised_links(&mut self, links: Vec<String>) {
         if let Stage::Open(change, watch) = &mut self.state.changes.stage
             && let Some(before) = &change.baseline.tunnel
@@ -183,16 +192,18 @@ impl Supervisor {
         Some(Detours { own_wan, beside, raised_links: self.raised_links.clone() })
     }
 
-    /// Long enough for each probe to have had its say, where the deadline allows.
+    /// How long everything must work before a change is confirmed: long enough for each probe to
+    /// have run, where the deadline allows.
     fn steady_time(&self, within: Duration) -> Duration {
-        let health = self.services.critical().filter_map(|it| it.spec.health());
+        let health = self.services.critical().filter_map(|service| service.spec.health());
         let probes = health.chain(self.settings.reachable.as_ref());
-        let slowest = probes.map(|it| it.every + it.timeout).max().unwrap_or_default();
+        let slowest = probes.map(|check| check.every + check.timeout).max().unwrap_or_default();
         let usual = self.settings.recover_after.min(within / 4);
         usual.max(slowest.min(within / 2)).max(SHORTEST_STEADY)
     }
 
-    /// The services then work because a part of the change is gone.
+    /// A guard has put a file back. The services may then work only because a part of the change is
+    /// gone, so an open change is not confirmed by itself.
     pub(super) fn guard_restored(&mut self, now: Moment, cause: Cause) {
         if let Stage::Open(_, watch) = &mut self.state.changes.stage {
             watch.repair = Some(format!("a guard had to step in: {}", cause.reason));
@@ -201,8 +212,10 @@ impl Supervisor {
     }
 
     fn regression(&self, before: &Baseline) -> Option<String> {
-        for service in self.services.critical().filter(|it| !before.unready.contains(&it.spec.name))
-        {
+        for service in self.services.critical() {
+            if before.unready.contains(&service.spec.name) {
+                continue;
+            }
             if service.is_skipped() && !before.skipped.contains(&service.spec.name) {
                 return Some(format!("systemd now skips {}", service.spec.name));
             }

@@ -15,16 +15,19 @@ impl Supervisor {
     /// Takes up what an earlier vsup left on the disk.
     pub fn adopt_change(&mut self, now: Moment, mut change: Change, is_undoing: bool) {
         let changes = &mut self.state.changes;
-        // The clock starts over if the state is lost.
+        // The clock starts over if the state is lost, so the stored deadline may be too far away.
+        // Allow no more than `within` from now.
         change.deadline = change.deadline.min(now + change.plan.within);
-        let is_known = changes.last.as_ref().is_some_and(|last| {
+        let is_undo_recorded = changes.last.as_ref().is_some_and(|last| {
             last.began == change.began
                 && matches!(last.state, ChangeState::Undone | ChangeState::UndoFailed)
         });
-        match (is_known, is_undoing) {
-            (true, _) => {}
-            (false, true) => changes.end(&change, ChangeState::Undone, "its undo had begun".into()),
-            (false, false) => return changes.stage = Stage::Open(change, Watch::default()),
+        if !is_undo_recorded {
+            if !is_undoing {
+                changes.stage = Stage::Open(change, Watch::default());
+                return;
+            }
+            changes.end(&change, ChangeState::Undone, "its undo had begun".into());
         }
         changes.stage = Stage::Undoing(change, Undo::RestoreIsDue);
     }
@@ -87,21 +90,26 @@ impl Supervisor {
                 cx.act(Action::Change(Job::RunUndo));
             }
             Stage::Open(change, watch) => {
-                let (change, mut watch) = (change.clone(), std::mem::take(watch));
+                let change = change.clone();
+                let mut watch = std::mem::take(watch);
                 let entered = self.state.maintenance.entered.as_ref();
-                if let Some(entered) = entered.filter(|it| Some(it.at) != change.maintenance) {
+                if let Some(entered) = entered
+                    && Some(entered.at) != change.maintenance
+                {
                     let why = format!("the branch entered maintenance: {}", entered.cause.reason);
                     return self.undo(cx, change, why);
                 }
-                if let Some(why) =
-                    change.plan.auto.then(|| self.judge(cx, &change, &mut watch)).flatten()
+                if change.plan.auto
+                    && let Some(why) = self.reason_to_confirm(cx, &change, &mut watch)
                 {
                     return self.confirm(cx, change, why);
                 }
                 if cx.reached(watch.last_moment(change.deadline)) {
                     let mut why =
                         format!("it was not confirmed within {}", brief(change.plan.within));
-                    why.extend(watch.awaited.map(|awaited| format!("; {awaited}")));
+                    if let Some(awaited) = watch.awaited {
+                        why.push_str(&format!("; {awaited}"));
+                    }
                     return self.undo(cx, change, why);
                 }
                 self.state.changes.stage = Stage::Open(change, watch);
@@ -116,7 +124,8 @@ impl Supervisor {
         changes.stage = match (std::mem::take(&mut changes.stage), done) {
             (Stage::Saving(_), Done::Save(Err(_))) => Stage::None,
             (Stage::Saving(change), Done::Save(Ok(()))) => {
-                let (paths, within) = (listed(&change.plan.paths), brief(change.plan.within));
+                let paths = listed(&change.plan.paths);
+                let within = brief(change.plan.within);
                 cx.record(Kind::Change, format!("saved {paths}, for an undo in {within}"));
                 Stage::Open(change, Watch::default())
             }
@@ -135,7 +144,9 @@ impl Supervisor {
                 Stage::None
             }
             (Stage::Undoing(change, Undo::Restoring), Done::Restore(restoration)) => {
-                if let Some(last) = changes.last.as_mut().filter(|_| !restoration.is_whole) {
+                if !restoration.is_whole
+                    && let Some(last) = &mut changes.last
+                {
                     last.state = ChangeState::UndoFailed;
                 }
                 let next = Stage::Undoing(change, Undo::AwaitingBoot);
@@ -161,7 +172,11 @@ impl Supervisor {
             began: cx.wall,
             maintenance: self.state.maintenance.entered.as_ref().map(|entered| entered.at),
             baseline: Baseline {
-                unready: self.services.unready_critical().map(|it| it.spec.name.clone()).collect(),
+                unready: self
+                    .services
+                    .unready_critical()
+                    .map(|service| service.spec.name.clone())
+                    .collect(),
                 skipped: skipped.map(|service| service.spec.name.clone()).collect(),
                 reachable: !matches!(self.reachability, Reachability::Failing { .. }),
                 tunnel,
@@ -190,13 +205,21 @@ impl Supervisor {
         let Some(last) = &mut changes.last else { return };
         if let Some(problem) = problem {
             cx.record(Kind::Change, &problem);
-            let earlier = last.problem.take().filter(|it| !problem.contains(it));
-            last.problem = Some(earlier.map_or(problem.clone(), |it| format!("{it}; {problem}")));
+            last.problem = match last.problem.take() {
+                Some(earlier) if !problem.contains(&earlier) => {
+                    Some(format!("{earlier}; {problem}"))
+                }
+                Some(_) | None => Some(problem),
+            };
         }
         let mut reason =
             format!("undid the change of {} to {}", last.began.plain(), listed(&last.paths));
-        reason.extend(last.reason.iter().map(|why| format!(": {why}")));
-        reason.extend(last.problem.iter().map(|problem| format!("; but {problem}")));
+        if let Some(why) = &last.reason {
+            reason.push_str(&format!(": {why}"));
+        }
+        if let Some(problem) = &last.problem {
+            reason.push_str(&format!("; but {problem}"));
+        }
         changes.rolled_back(cx.now, Cause::because(reason));
     }
 
@@ -205,8 +228,10 @@ impl Supervisor {
             let _ = self.services.order_restart(&name);
         }
         self.rounds.end_backoff(cx.now);
-        // Only a drill that passes clears the alarm of one that the change made fail.
-        let has_failed = self.state.drills.last.as_ref().is_some_and(|it| it.failure.is_some());
+        // The change may have made a drill fail. Only a drill that passes clears that alarm, so run
+        // one.
+        let has_failed =
+            self.state.drills.last.as_ref().is_some_and(|report| report.failure.is_some());
         if has_failed && !self.state.maintenance.is_on() {
             self.state.drills.start(cx.now);
         }

@@ -19,7 +19,8 @@ use crate::branch::patience::Patience;
 use crate::branch::{Action, Boot, Context};
 use crate::rounds::Tunnel;
 
-/// A tunnel that stays open for longer is in use, and the call is left out.
+/// How long a call waits for another tunnel to close. A tunnel that stays open for longer is in
+/// use, and the call is left out.
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 const SHORTEST_CALL: Duration = Duration::from_secs(2);
 
@@ -32,24 +33,30 @@ enum Outcome {
 impl Supervisor {
     pub(super) fn check_in(&mut self, cx: &mut Context) {
         let check_ins = &mut self.state.check_ins;
-        if check_ins
-            .summons
-            .as_mut()
-            .and_then(|it| it.until.take_if(|end| cx.reached(*end)))
-            .is_some()
+        if let Some(summons) = &mut check_ins.summons
+            && summons.until.is_some_and(|end| cx.reached(end))
         {
+            summons.until = None;
             cx.record(Kind::Mode, "the summons is over");
         }
         // A rescue uses no snapshot that is still on trial.
         let ends_trial = check_ins.trial().is_some() && self.state.maintenance.is_on();
         let can_run = self.boot == Boot::Finished && self.prerequisites.missing.is_none();
-        match self.interval().filter(|_| can_run && !ends_trial) {
-            None => self.state.check_ins.cycle = None,
-            Some(interval) => while self.step_check_in(cx, interval) {},
+        if can_run
+            && !ends_trial
+            && let Some(interval) = self.interval()
+        {
+            while self.step_check_in(cx, interval) {}
+        } else {
+            self.state.check_ins.cycle = None;
         }
-        let trial = self.state.check_ins.trial().map(|it| [(it.name.clone(), it.snapshot.clone())]);
-        self.rounds
-            .set_snapshots(cx.now, trial.as_ref().map_or(&self.prerequisites.snapshots, |it| it));
+        match self.state.check_ins.trial() {
+            Some(update) => {
+                let on_trial = [(update.name.clone(), update.snapshot.clone())];
+                self.rounds.set_snapshots(cx.now, &on_trial);
+            }
+            None => self.rounds.set_snapshots(cx.now, &self.prerequisites.snapshots),
+        }
     }
 
     pub(super) fn interval(&self) -> Option<Interval> {
@@ -65,14 +72,14 @@ impl Supervisor {
                 return false;
             }
             self.state.check_ins.schedule_next(cx.now, interval, cx.rng);
-            let listed =
-                self.prerequisites.snapshots.iter().filter(|(_, it)| it.check_in.is_some());
+            let snapshots = self.prerequisites.snapshots.iter().map(|(_, snapshot)| &**snapshot);
+            let checking_in = snapshots.filter(|snapshot| snapshot.check_in.is_some());
             let purpose =
                 Purpose::Report { reached: None, failure: None, failed_login: None, update: None };
-            self.state.check_ins.cycle = Some(self.cycle(cx, purpose, listed.map(|(_, it)| &**it)));
+            self.state.check_ins.cycle = Some(self.new_cycle(cx, purpose, checking_in));
             return true;
         };
-        let outcome = self.call(cx, &mut cycle, self.state.check_ins.pace(interval));
+        let outcome = self.advance_call(cx, &mut cycle, self.state.check_ins.pace(interval));
         let has_ended = outcome.is_some();
         self.state.check_ins.cycle = match outcome {
             Some(outcome) => self.after_call(cx, cycle, outcome),
@@ -81,23 +88,29 @@ impl Supervisor {
         has_ended
     }
 
-    fn cycle<'a>(
+    fn new_cycle<'a>(
         &self,
         cx: &Context,
         purpose: Purpose,
         snapshots: impl Iterator<Item = &'a Snapshot>,
     ) -> Cycle {
         let mut calls = Vec::new();
-        for controller in
-            snapshots.flat_map(|it| &it.controllers).filter(|it| it.alarm_url.is_some())
-        {
-            calls.extend(Some(controller.key()).filter(|key| !calls.contains(key)));
+        for controller in snapshots.flat_map(|snapshot| &snapshot.controllers) {
+            let key = controller.key();
+            if controller.alarm_url.is_some() && !calls.contains(&key) {
+                calls.push(key);
+            }
         }
         Cycle { purpose, calls: calls.into(), stage: Stage::Waiting(cx.now) }
     }
 
     /// Takes the present call as far as it can go now.
-    fn call(&mut self, cx: &mut Context, cycle: &mut Cycle, interval: Interval) -> Option<Outcome> {
+    fn advance_call(
+        &mut self,
+        cx: &mut Context,
+        cycle: &mut Cycle,
+        interval: Interval,
+    ) -> Option<Outcome> {
         if let Stage::Waiting(since) = cycle.stage {
             match self.rounds.up() {
                 Some(tunnel) if cycle.fits(tunnel) => {}
@@ -119,9 +132,12 @@ impl Supervisor {
         let tunnel = self.rounds.up().filter(|tunnel| cycle.fits(tunnel));
         let is_trial = matches!(cycle.purpose, Purpose::Trial(_));
         let Stage::Calling(call) = &mut cycle.stage else { return None };
-        if let Some(since) = call.connecting_since().filter(|_| tunnel.is_none()) {
+        if tunnel.is_none()
+            && let Some(since) = call.connecting_since()
+        {
             let is_tunnel_taken = self.rounds.is_up() || self.state.maintenance.is_on();
-            // With a short interval, a dead peer would make the branch silent at the others.
+            // If the interval is short, waiting for a dead controller would make the branch look
+            // silent to the others. So the call is left out after half an interval.
             let may_hurry = self.rounds.controllers().len() > 1
                 && !self.state.check_ins.has_missed
                 && !is_trial;
@@ -177,7 +193,7 @@ impl Supervisor {
             }
             (Purpose::Report { .. }, Outcome::LeftOut) => {}
             (Purpose::Report { failure, .. }, Outcome::Failed(error)) => {
-                _ = failure.get_or_insert(error)
+                failure.get_or_insert(error);
             }
             (
                 Purpose::Report { reached, failed_login, update, .. },
@@ -186,7 +202,9 @@ impl Supervisor {
                 self.take_summons(cx, called, &answer);
                 *failed_login = failed_login.take().or(login.failure());
                 // Peers may disagree for a while, so the first that answers decides.
-                if let Some(tunnel) = self.rounds.up().filter(|_| reached.is_none()) {
+                if reached.is_none()
+                    && let Some(tunnel) = self.rounds.up()
+                {
                     *reached = Some(Reached {
                         route: tunnel.route.to_string(),
                         address: tunnel.address,
@@ -196,9 +214,10 @@ impl Supervisor {
                 }
             }
         }
-        let (Purpose::Report { reached, failure, failed_login, update }, true) =
-            (&mut cycle.purpose, cycle.calls.is_empty())
-        else {
+        if !cycle.calls.is_empty() {
+            return Some(cycle);
+        }
+        let Purpose::Report { reached, failure, failed_login, update } = &mut cycle.purpose else {
             return Some(cycle);
         };
         self.state.check_ins.has_missed = reached.is_none();
@@ -206,8 +225,11 @@ impl Supervisor {
         if !self.retries_cycle(cx, setback) {
             self.note_drill(cx, reached.take(), failure.take());
         }
-        let update = update.take().filter(|_| !self.state.maintenance.is_on())?;
-        Some(self.cycle(cx, Purpose::Trial(update.clone()), [&*update.snapshot].into_iter()))
+        let update = update.take()?;
+        if self.state.maintenance.is_on() {
+            return None;
+        }
+        Some(self.new_cycle(cx, Purpose::Trial(update.clone()), [&*update.snapshot].into_iter()))
     }
 
     /// Brings the next cycle forward if this one has newly failed, and says whether it did.
@@ -215,10 +237,11 @@ impl Supervisor {
         let was_failing =
             self.state.drills.last.as_ref().is_some_and(|last| last.failure.is_some());
         let check_ins = &mut self.state.check_ins;
-        let new_failure = failure.filter(|_| !was_failing);
-        let Some(retry_at) =
-            new_failure.and_then(|error| check_ins.patience.retry_at(cx.now, error))
-        else {
+        let retry_at = match failure {
+            Some(error) if !was_failing => check_ins.patience.retry_at(cx.now, error),
+            Some(_) | None => None,
+        };
+        let Some(retry_at) = retry_at else {
             check_ins.patience = Patience::default();
             return false;
         };
@@ -235,54 +258,62 @@ impl Supervisor {
         is_trial: bool,
     ) -> CheckIn {
         let mut services = self.services.status(cx.now, self.gates(false));
-        services.sort_by_key(|it| matches!(it.state, ServiceState::Running | ServiceState::Done));
+        services.sort_by_key(|service| {
+            matches!(service.state, ServiceState::Running | ServiceState::Done)
+        });
         let services = services.iter().take(check_in::MAX_SERVICES);
         let refused =
             self.backlog(tunnel).err().map(|why| format!("its alarms are not taken: {why}"));
         let failed_login =
-            login.failure().map(|it| format!("the rescue login fails: {}", it.cause));
+            login.failure().map(|error| format!("the rescue login fails: {}", error.cause));
         let last = self.state.drills.last.as_ref();
-        let failed_drill = last.and_then(|it| Some((it.time.plain(), it.failure.as_ref()?)));
-        // A login that still fails is the present problem, and no past one.
         let failed_drill =
-            failed_drill.filter(|(_, it)| login.failure().is_none_or(|now| now.step != it.step));
-        let lacks_keys = self.lack_of_login_keys().filter(|_| self.login().is_none());
+            last.and_then(|drill| Some((drill.time.plain(), drill.failure.as_ref()?)));
+        // A login that still fails is the present problem, and no past one.
+        let failed_drill = failed_drill
+            .filter(|(_, past)| login.failure().is_none_or(|present| present.step != past.step));
+        let lacks_keys = if self.login().is_none() { self.lack_of_login_keys() } else { None };
         let (alarms, epoch, seq) = self.state.alarms.standing();
         CheckIn {
             report: HealthReport {
                 version: vsup_model::VERSION.into(),
                 interval,
-                services: services.map(|it| (it.name.to_string(), it.state.to_string())).collect(),
+                services: services
+                    .map(|service| (service.name.to_string(), service.state.to_string()))
+                    .collect(),
                 login: if refused.is_some() { LoginState::Blocked } else { login.state() },
                 problem: refused.or(failed_login).or(lacks_keys).or(login.warning()),
                 update_problem: self.state.check_ins.update_problem.clone(),
-                snapshot: self.held(tunnel),
+                snapshot: self.held_snapshot(tunnel),
             },
             login: None,
             failed_drill: failed_drill
-                .map(|(time, it)| format!("at {time}, in step {}: {}", it.step, it.cause)),
+                .map(|(time, error)| format!("at {time}, in step {}: {}", error.step, error.cause)),
             alarms,
             epoch,
             seq,
-            summons: self.state.check_ins.summons.as_ref().map(|it| it.id),
-            stored_id: self.stored(tunnel).map(|it| it.id.clone()),
+            summons: self.state.check_ins.summons.as_ref().map(|summons| summons.id),
+            stored_id: self.stored_snapshot(tunnel).map(|snapshot| snapshot.id.clone()),
             is_trial,
         }
     }
 
     fn take_summons(&mut self, cx: &mut Context, from: Option<ControllerKey>, answer: &Answer) {
         let taken = &mut self.state.check_ins.summons;
-        let new = answer.summons.filter(|it| taken.as_ref().is_none_or(|taken| taken.id != it.id));
+        let new = answer
+            .summons
+            .filter(|summons| taken.as_ref().is_none_or(|taken| taken.id != summons.id));
         if let Some((summons, controller)) = new.zip(from) {
             let length = Duration::from_secs(summons.seconds);
             cx.record(Kind::Mode, format!("summoned by {} for {}", controller.0, brief(length)));
             *taken = Some(Summoned { id: summons.id, controller, until: Some(cx.now + length) });
-            // So that the controller hears that it was taken.
+            // Check in again soon, so that the controller hears that the summons was taken.
             self.state.check_ins.due = Some(cx.now + SHORTEST_CALL);
         }
     }
 
-    /// Stored only when a drill goes another way than the last.
+    /// Records the check-in as the last drill, but only if its outcome differs from that of the
+    /// last one.
     fn note_drill(
         &mut self,
         cx: &mut Context,
@@ -297,23 +328,24 @@ impl Supervisor {
         let report = DrillReport {
             time: cx.wall,
             failure,
-            route: reached.as_ref().map(|it| it.route.clone()),
-            management_ip: reached.as_ref().map(|it| it.address),
+            route: reached.as_ref().map(|reached| reached.route.clone()),
+            management_ip: reached.as_ref().map(|reached| reached.address),
             alarm_tested: true,
-            login: Some(reached.as_ref().map_or(LoginState::Blocked, |it| it.login.state())),
-            warning: reached.and_then(|it| it.login.warning()),
+            login: Some(
+                reached.as_ref().map_or(LoginState::Blocked, |reached| reached.login.state()),
+            ),
+            warning: reached.and_then(|reached| reached.login.warning()),
         };
-        let gist = |it: &DrillReport| (it.failure.as_ref().map(|it| it.step), it.login);
+        let gist =
+            |drill: &DrillReport| (drill.failure.as_ref().map(|error| error.step), drill.login);
         if self.state.drills.last.as_ref().map(gist) != Some(gist(&report)) {
-            cx.record(
-                Kind::Drill,
-                match &report.failure {
-                    Some(StepError { step, cause, .. }) => {
-                        format!("check-in failed at step {step}: {cause}")
-                    }
-                    None => "check-in passed".into(),
-                },
-            );
+            let text = match &report.failure {
+                Some(StepError { step, cause, .. }) => {
+                    format!("check-in failed at step {step}: {cause}")
+                }
+                None => "check-in passed".into(),
+            };
+            cx.record(Kind::Drill, text);
             self.state.drills.last = Some(report);
         }
     }

@@ -158,10 +158,12 @@ impl Supervisor {
 
     /// Takes in all of `events` before it acts on any.
     pub fn handle(&mut self, now: Now, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
-        self.with_context(now, |this, cx| {
-            events.into_iter().for_each(|event| this.take_in(cx, event));
-        })
-        .1
+        let ((), actions) = self.with_context(now, |this, cx| {
+            for event in events {
+                this.take_in(cx, event);
+            }
+        });
+        actions
     }
 
     /// Returns the refusal, if the order is refused.
@@ -232,8 +234,10 @@ impl Supervisor {
                     self.reachability = Reachability::Unknown { misses: 0 };
                 }
                 self.services.configure(&config.services);
-                (self.any_port, self.login_keys) = (config.tunnel.any_port, config.login);
-                (self.settings, self.unconfigured) = (config.maintenance, None);
+                self.any_port = config.tunnel.any_port;
+                self.login_keys = config.login;
+                self.settings = config.maintenance;
+                self.unconfigured = None;
             }
             Event::Unconfigured(why) => {
                 let reason = format!("the config is invalid: {why}");
@@ -252,7 +256,8 @@ impl Supervisor {
                 self.snapshots_read(&prerequisites.snapshots);
                 self.rounds.set_snapshots(cx.now, &prerequisites.snapshots);
                 self.state.alarms.list_controllers(self.rounds.controllers());
-                // With no config, consumers are unknown rather than removed.
+                // While there is no config, the consumers are unknown rather than removed, so their
+                // queues are kept.
                 if self.unconfigured.is_none() {
                     self.state.alarms.list_consumers(&prerequisites.consumers);
                 }
@@ -278,7 +283,7 @@ impl Supervisor {
             Event::NetworkGrew => self.retry_limiter.ask(),
             Event::WanReady => self.rounds.wan_ready(cx.now),
             Event::Ports(ports) => self.rounds.set_ports(cx.now, *ports),
-            Event::Reachable(health) => self.probed(health),
+            Event::Reachable(health) => self.reachable_probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),
             Event::LoginTried(id, trial) => {
                 for call in self.calls() {
@@ -307,7 +312,7 @@ impl Supervisor {
         self.state.drills.call().into_iter().chain(self.state.check_ins.call())
     }
 
-    fn probed(&mut self, health: Health) {
+    fn reachable_probed(&mut self, health: Health) {
         if !matches!(health, Health::Miss(_)) {
             self.note_reachable_passed();
         }

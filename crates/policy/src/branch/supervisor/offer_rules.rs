@@ -20,10 +20,14 @@ use crate::rounds::Tunnel;
 use crate::route_list::Snapshots;
 
 impl Supervisor {
-    /// The rescue login of the tunnel that is up. A snapshot that was stored since decides.
+    /// The rescue login of the tunnel that is up. If its snapshot was stored again since the tunnel
+    /// opened, the stored one decides.
     pub fn login(&self) -> Option<&Login> {
         let tunnel = self.rounds.up()?;
-        self.login_of(&tunnel.route.name, self.stored(tunnel).unwrap_or(&tunnel.route.snapshot))
+        self.login_of(
+            &tunnel.route.name,
+            self.stored_snapshot(tunnel).unwrap_or(&tunnel.route.snapshot),
+        )
     }
 
     /// Why nobody could log in, if a controller has withdrawn every key of a snapshot.
@@ -40,7 +44,8 @@ impl Supervisor {
         ))
     }
 
-    /// Returns what has to open a tunnel before it is kept.
+    /// Takes in a controller's offer. Returns the update, if any, that has to open a tunnel before
+    /// it is kept.
     pub(super) fn take_offer(
         &mut self,
         cx: &mut Context,
@@ -78,7 +83,8 @@ impl Supervisor {
         self.note_update(cx, outcome.err());
     }
 
-    /// An operator's import or removal stands. A check-in that began before it goes no further.
+    /// An operator's import or removal of a snapshot must not be overwritten. So a check-in that
+    /// began before it goes no further.
     pub(super) fn snapshots_read(&mut self, snapshots: &Snapshots) {
         let known = &self.prerequisites.snapshots;
         let check_ins = &mut self.state.check_ins;
@@ -90,7 +96,7 @@ impl Supervisor {
             check_ins.cycle = None;
             check_ins.update_problem = None;
         }
-        // With no check-ins, no offer would ever replace that login.
+        // If no snapshot checks in, no offer would ever replace the unstored login, so drop it.
         let has_no_check_ins = snapshots.iter().all(|(_, snapshot)| snapshot.check_in.is_none());
         if is_replaced || (has_no_check_ins && !snapshots.is_empty()) {
             check_ins.unstored_login = None;
@@ -98,8 +104,8 @@ impl Supervisor {
     }
 
     /// What the tunnel's snapshot holds now.
-    pub(super) fn held(&self, tunnel: &Tunnel) -> Option<HeldSnapshot> {
-        let snapshot = self.stored(tunnel)?;
+    pub(super) fn held_snapshot(&self, tunnel: &Tunnel) -> Option<HeldSnapshot> {
+        let snapshot = self.stored_snapshot(tunnel)?;
         let login_keys = fingerprints(self.login_of(&tunnel.route.name, snapshot));
         let addable_keys = match self.login_keys {
             LoginKeys::Controller => None,
@@ -117,21 +123,23 @@ impl Supervisor {
 
     pub(super) fn note_update(&mut self, cx: &mut Context, problem: Option<String>) {
         let known = &mut self.state.check_ins.update_problem;
-        if let Some(problem) = problem.as_ref().filter(|_| known.is_none()) {
+        if known.is_none()
+            && let Some(problem) = &problem
+        {
             cx.record(Kind::Drill, format!("the offered snapshot was not kept: {problem}"));
         }
         *known = problem;
     }
 
     /// The snapshot on the disk that has the name of the tunnel's.
-    pub(super) fn stored(&self, tunnel: &Tunnel) -> Option<&Arc<Snapshot>> {
+    pub(super) fn stored_snapshot(&self, tunnel: &Tunnel) -> Option<&Arc<Snapshot>> {
         let mut snapshots = self.prerequisites.snapshots.iter();
         snapshots.find(|(name, _)| *name == tunnel.route.name).map(|(_, snapshot)| snapshot)
     }
 
     /// Whether the stored snapshots would open this tunnel again. New login keys change no route.
     pub(super) fn could_reopen(&self, tunnel: &Tunnel) -> bool {
-        let Some(stored) = self.stored(tunnel) else { return false };
+        let Some(stored) = self.stored_snapshot(tunnel) else { return false };
         let with_stored_login = Snapshot {
             login: stored.login.clone(),
             imported: stored.imported.clone(),
@@ -141,10 +149,12 @@ impl Supervisor {
         self.rounds.has_route_of(&Tunnel { route, ..*tunnel })
     }
 
-    /// A tunnel outlasts an import. What comes through it is then meant for the old snapshot.
+    /// The stored snapshot that the tunnel belongs to. A tunnel outlasts an import, and what comes
+    /// through it is then meant for the old snapshot. So the result is `None` if the controller or
+    /// the key has changed.
     fn snapshot_of_tunnel(&self) -> Option<(SnapshotName, Arc<Snapshot>)> {
         let tunnel = self.rounds.up()?;
-        let stored = self.stored(tunnel)?;
+        let stored = self.stored_snapshot(tunnel)?;
         let opened_with = &tunnel.route.snapshot;
         let is_same_controller = stored.controllers.iter().any(|controller| {
             controller.key() == tunnel.route.controller.key()
@@ -159,7 +169,7 @@ impl Supervisor {
         cx: &mut Context,
         offer: serde_json::Value,
     ) -> Result<Option<Update>, &'static str> {
-        // The parser's own message may quote a key.
+        // The parser's own message may quote a key, so it is not passed on.
         let offer: Offer =
             serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
         if let Some(update) = self.apply_login(cx, &offer) {
@@ -180,9 +190,10 @@ impl Supervisor {
         let may_add_keys = self.login_keys == LoginKeys::Controller;
         let mut updates: Vec<Update> = Vec::new();
         for (name, base) in &self.prerequisites.snapshots {
-            let names_it = base.controllers.iter().any(|listed| listed.id == route.controller.id);
-            // A second one of the same name is a rival copy, which cannot be updated.
-            if names_it && updates.iter().all(|update| update.name != *name) {
+            let names_controller =
+                base.controllers.iter().any(|listed| listed.id == route.controller.id);
+            // A second snapshot of the same name is a rival copy, which cannot be updated.
+            if names_controller && updates.iter().all(|update| update.name != *name) {
                 let snapshot = Arc::new(base.with_offered_login(offer, may_add_keys));
                 updates.push(Update { name: name.clone(), base: base.clone(), snapshot });
             }

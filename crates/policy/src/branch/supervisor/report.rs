@@ -62,7 +62,9 @@ impl Supervisor {
                 connection: seconds(self.connections.until()),
                 drill: seconds(self.state.drills.due_at(self.settings.drill_every)),
                 check_in: seconds(self.interval().and(self.state.check_ins.due)),
-                summons: seconds(self.state.check_ins.summons.as_ref().and_then(|it| it.until)),
+                summons: seconds(
+                    self.state.check_ins.summons.as_ref().and_then(|summons| summons.until),
+                ),
                 change: seconds(self.state.changes.deadline()),
             },
             change: self.state.changes.status(now.at),

@@ -90,7 +90,8 @@ impl Supervisor {
         self.state.alarms.follow(self.rounds.up(), outdated);
         self.state.alarms.drop_unlisted_controllers(cx);
         self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
-        // Checked last: the re-send that reveals it may cause no action, and so no further iteration.
+        // A one-way tunnel is checked for last, because the re-send that reveals it may cause no
+        // action, and so no further iteration.
         if self.state.alarms.tunnel_is_one_way() {
             let cause = "the tunnel brought nothing in over three alarm re-sends";
             self.rounds.give_up(cx, Step::Alarm.failed(cause));
@@ -131,7 +132,7 @@ impl Supervisor {
         let was_running = drills.is_running();
         drills.settle(cx, &self.rounds, &mut self.state.alarms, missing);
         if was_running && !drills.is_running() {
-            let failure = drills.last.as_ref().and_then(|it| it.failure.clone());
+            let failure = drills.last.as_ref().and_then(|report| report.failure.clone());
             self.change_drill_ended(cx, failure);
         }
     }

@@ -16,9 +16,9 @@ use crate::rounds::Want;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OwnerDemand {
     None,
-    /// One is due to start, but waits for a hold or a login.
+    /// An owner is due to start, but waits for a hold or a login.
     Waiting,
-    /// One runs, or an operator has started it.
+    /// An owner runs, or an operator has started one.
     Pressing,
 }
 
@@ -40,11 +40,14 @@ impl Supervisor {
     pub(super) fn share_wan(&mut self, cx: &mut Context) -> Owners {
         let owners = self.services.owners(cx);
         let address = self.rounds.up().map(|tunnel| tunnel.address);
-        // With no tunnel and nothing to try, a turn would only delay the service.
+        // If there is no tunnel and nothing to try, a turn would only delay the service.
         let worth_a_turn = address.is_some() || self.can_connect();
-        let Some(entered) = self.state.maintenance.entered.as_ref().filter(|_| worth_a_turn) else {
-            self.turn = Turn::Owner;
-            return owners;
+        let entered = match &self.state.maintenance.entered {
+            Some(entered) if worth_a_turn => entered,
+            Some(_) | None => {
+                self.turn = Turn::Owner;
+                return owners;
+            }
         };
         if let (Owners::Ready { since }, Reachability::Failing { .. }, None) =
             (owners, &self.reachability, address)
@@ -54,7 +57,8 @@ impl Supervisor {
             self.services.stop_owners();
             return Owners::Busy;
         }
-        let (mut turn, length) = (self.turn, self.settings.wan_turn);
+        let mut turn = self.turn;
+        let length = self.settings.wan_turn;
         turn.advance(cx, owners, length, address.is_some(), |cx| self.is_protected(cx, address));
         self.turn = turn;
         owners
@@ -92,16 +96,18 @@ impl Supervisor {
         }
     }
 
-    /// A controller's charon outlives it. That tunnel works, but nobody hears of the branch.
+    /// A controller's charon keeps running when the controller itself is down. The tunnel then
+    /// works, but nobody hears of the branch, so move to another controller.
     fn leave_failing_intake(&mut self, cx: &mut Context) {
         let Some((tunnel, deadline)) = self.rounds.up().zip(self.state.alarms.intake_deadline())
         else {
             return;
         };
-        let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
+        let controller = tunnel.route.controller.key();
+        let address = tunnel.address;
         if self.can_connect()
             && self.could_reopen(tunnel)
-            && self.rounds.controllers().iter().any(|it| *it != controller)
+            && self.rounds.controllers().iter().any(|other| *other != controller)
             && cx.reached(deadline)
             && !self.is_protected(cx, Some(address))
         {
@@ -115,16 +121,17 @@ impl Supervisor {
             return self.rounds.access();
         }
         let room = self.turn.access(cx, owners);
-        let live = self.rounds.access().filter(|_| self.rounds.is_up());
+        let live = if self.rounds.is_up() { self.rounds.access() } else { None };
         let beside_owner = live == Some(Access::HostRoutes);
         if self.can_connect() {
             // A tunnel that works beside a ready owner is not given up for it.
-            room.or(live.filter(|_| beside_owner && matches!(owners, Owners::Ready { .. })))
+            let keeps_tunnel = beside_owner && matches!(owners, Owners::Ready { .. });
+            if room.is_none() && keeps_tunnel { live } else { room }
         } else {
             // No new tunnel could be opened, so keep this one until an owner needs the WAN.
-            live.filter(|_| {
-                room == Some(Access::Wans) || (beside_owner && self.turn != Turn::Spent)
-            })
+            let keeps_tunnel =
+                room == Some(Access::Wans) || (beside_owner && self.turn != Turn::Spent);
+            if keeps_tunnel { live } else { None }
         }
     }
 
@@ -140,7 +147,10 @@ impl Supervisor {
                 !drilling && called.is_some() && self.state.check_ins.summoner().is_none();
             let only = called.map_or(backlogged, |controller| vec![controller]);
             let wanted = self.can_connect() && (drilling || !only.is_empty());
-            return wanted.then(|| Want {
+            if !wanted {
+                return None;
+            }
+            return Some(Want {
                 only: (!drilling).then_some(only),
                 is_quiet,
                 proves_path_first: true,
@@ -148,14 +158,16 @@ impl Supervisor {
             });
         };
 
-        let (controller, address) = (tunnel.route.controller.key(), tunnel.address);
-        let (has_work, is_called) =
-            (drilling || backlogged.contains(&controller), called.as_ref() == Some(&controller));
-        let delays_check_in = self.state.check_ins.next_call().is_some_and(|it| *it != controller);
+        let controller = tunnel.route.controller.key();
+        let address = tunnel.address;
+        let has_work = drilling || backlogged.contains(&controller);
+        let is_called = called.as_ref() == Some(&controller);
+        let delays_check_in =
+            self.state.check_ins.next_call().is_some_and(|next| *next != controller);
         // One dead intake must not keep the other controllers waiting.
         let failing = self.state.alarms.backlog(&Destination::Controller(controller)).is_err();
-        let useful =
-            is_called || (has_work && !(failing && (backlogged.len() > 1 || delays_check_in)));
+        let holds_others_up = failing && (backlogged.len() > 1 || delays_check_in);
+        let useful = is_called || (has_work && !holds_others_up);
         let demand = OwnerDemand::of(owners, live_access);
         let stays = match demand {
             OwnerDemand::None => useful || self.is_protected(cx, Some(address)),

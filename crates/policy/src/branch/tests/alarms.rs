@@ -32,7 +32,7 @@ fn sent_to(world: &World, name: &str) -> Vec<(Alarm, AlarmState)> {
         Destination::Controller(ControllerKey(name.into())),
     ];
     let mut events: Vec<_> =
-        world.sent.iter().filter(|(to, _)| wanted.contains(to)).map(|it| &it.1).collect();
+        world.sent.iter().filter(|(to, _)| wanted.contains(to)).map(|(_, event)| event).collect();
     events.dedup_by_key(|event| event.id.clone());
     events.iter().map(|event| (event.alarm, event.state)).collect()
 }
@@ -202,12 +202,15 @@ fn a_branch_that_learns_its_name_skips_no_seq() {
     assert_eq!(sent, [(1, Raised), (2, Cleared), (3, Raised)]);
 }
 
-/// 192.0.2.9 takes no alarms.
+/// A branch that has crashed into maintenance, while the intakes of `dead` are down. A controller
+/// at 192.0.2.9 takes no alarms at all.
 fn crashed_beside_dead_intakes(controllers: &[&str], dead: &[&'static str]) -> World {
-    let (mut world, mut stored) =
-        (World::unstarted(APP), prerequisites(controllers, &["wan0", "wan1"]));
+    let mut world = World::unstarted(APP);
+    let mut stored = prerequisites(controllers, &["wan0", "wan1"]);
     for controller in &mut std::sync::Arc::make_mut(&mut stored.snapshots[0].1).controllers {
-        controller.alarm_url.take_if(|_| controller.address.to_string() == "192.0.2.9");
+        if controller.address.to_string() == "192.0.2.9" {
+            controller.alarm_url = None;
+        }
     }
     world.tell(Event::Prerequisites(stored));
     world.dead_intakes = dead.into();
@@ -239,7 +242,7 @@ fn with_every_intake_down_the_tunnel_moves_ever_less_often_and_with_one_controll
         let mut world = crashed_beside_dead_intakes(controllers, &both);
         world.wait(span("50m"));
         let times = world.times("connect");
-        times.windows(2).map(|it| (it[1] - it[0]).round() as u32).collect::<Vec<_>>()
+        times.windows(2).map(|pair| (pair[1] - pair[0]).round() as u32).collect::<Vec<_>>()
     });
     assert_eq!(stays, [vec![30, 60, 120, 240, 480, 960, 960], vec![]]);
 }

@@ -150,7 +150,9 @@ fn what_worked_before_must_work_again() {
 #[test]
 fn what_was_broken_before_is_excused() {
     let mut world = World::new(PROBED);
-    (0..3).for_each(|_| world.tell(Event::Reachable(Health::Miss("refused".into()))));
+    for _ in 0..3 {
+        world.tell(Event::Reachable(Health::Miss("refused".into())));
+    }
     world.order(Order::Stop("app".parse().unwrap()));
     assert_eq!(outcome(world, |_| {}).0.len(), 1);
 }
@@ -173,9 +175,12 @@ fn guard_restores(world: &mut World) {
 #[test]
 fn a_rollback_is_told_once_and_cleared_after_a_day() {
     let mut world = World::new(APP);
-    (0..3).for_each(|_| guard_restores(&mut world));
+    for _ in 0..3 {
+        guard_restores(&mut world);
+    }
     world.wait(span("25h"));
-    let sent: Vec<_> = world.sent.iter().map(|(_, it)| (it.alarm, it.state, it.time.0)).collect();
+    let sent: Vec<_> =
+        world.sent.iter().map(|(_, event)| (event.alarm, event.state, event.time.0)).collect();
     let day = 24 * 3_600_000;
     assert_eq!(
         sent,

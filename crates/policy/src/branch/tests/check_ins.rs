@@ -113,16 +113,16 @@ fn a_branch_whose_key_was_withdrawn_in_maintenance_still_leaves_a_dead_intake() 
 
 #[test]
 fn a_check_in_that_waits_for_a_dead_controller_delays_no_rescue() {
-    let (mut world, mut stored) =
-        (World::unstarted(APP), prerequisites(&["192.0.2.1", "192.0.2.2"], &[]));
+    let mut world = World::unstarted(APP);
+    let mut stored = prerequisites(&["192.0.2.1", "192.0.2.2"], &[]);
     Arc::make_mut(&mut stored.snapshots[0].1).check_in = "15m".parse().ok();
     world.charon_hangs = true;
     world.tell(Event::Prerequisites(stored));
-    (0..60).for_each(|_| {
+    for _ in 0..60 {
         if world.times("connect").is_empty() {
-            world.wait(span("1s"))
+            world.wait(span("1s"));
         }
-    });
+    }
     assert_eq!(world.times("connect").len(), 1);
     world.charon_hangs = false;
     world.order(Order::Enter);
@@ -131,8 +131,8 @@ fn a_check_in_that_waits_for_a_dead_controller_delays_no_rescue() {
 
 #[test]
 fn an_event_that_waits_at_a_dead_intake_keeps_no_check_in_from_the_others() {
-    let (mut world, mut stored) =
-        (World::unstarted(APP), prerequisites(&["192.0.2.1", "192.0.2.2", "192.0.2.3"], &[]));
+    let mut world = World::unstarted(APP);
+    let mut stored = prerequisites(&["192.0.2.1", "192.0.2.2", "192.0.2.3"], &[]);
     Arc::make_mut(&mut stored.snapshots[0].1).check_in = "15m".parse().ok();
     world.tell(Event::Prerequisites(stored));
     world.order(Order::Enter);

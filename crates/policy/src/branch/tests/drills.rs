@@ -16,7 +16,7 @@ fn drilled(login: Option<Trial>) -> World {
 /// The step that failed, the state of the login, and whether there is a warning.
 fn verdict(world: &World) -> (Option<Step>, LoginState, bool) {
     let report = world.status().last_drill.unwrap();
-    (report.failure.map(|it| it.step), report.login.unwrap(), report.warning.is_some())
+    (report.failure.map(|error| error.step), report.login.unwrap(), report.warning.is_some())
 }
 
 #[test]

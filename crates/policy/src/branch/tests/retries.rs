@@ -28,7 +28,9 @@ fn crash_and_await_restart(world: &mut World) {
 #[test]
 fn the_first_restart_is_immediate_and_later_ones_double_until_a_long_run() {
     let mut world = World::new(APP);
-    (0..9).for_each(|_| crash_and_await_restart(&mut world));
+    for _ in 0..9 {
+        crash_and_await_restart(&mut world);
+    }
     assert_near(&gaps(&world.times("start")), &[0., 1., 2., 4., 8., 16., 32., 60., 60.]);
     world.wait(span("60s"));
     world.crash("app");
@@ -119,7 +121,9 @@ fn a_failing_reachable_probe_enters_and_blocks_leaving() {
     let mut world =
         World::new(&format!("maintenance: {{reachable: {{tcp: '192.0.2.9:80'}}}}\n{APP}"));
     world.tell(Event::Reachable(Health::Good));
-    (0..3).for_each(|_| world.tell(Event::Reachable(Health::Miss("refused".into()))));
+    for _ in 0..3 {
+        world.tell(Event::Reachable(Health::Miss("refused".into())));
+    }
     world.wait(span("14m 59s"));
     assert!(!world.in_maintenance());
     world.wait(span("1d"));

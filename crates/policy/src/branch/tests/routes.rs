@@ -19,7 +19,7 @@ fn cut_off(config: &str) -> World {
     world.tell(Event::Prerequisites(prerequisites(&["192.0.2.1", "192.0.2.2"], &["wan0", "wan1"])));
     world.tell(Event::Ports(Box::new(Ports {
         remembered: vec![wan("wan1"), wan("old0")],
-        ethernet: ["wan0", "old0", "usb0"].map(|it| it.parse().unwrap()).into(),
+        ethernet: ["wan0", "old0", "usb0"].map(|port| port.parse().unwrap()).into(),
         winner: Some(Winner {
             controller: ControllerKey("192.0.2.2".into()),
             wan: Some(wan("wan1")),
@@ -33,8 +33,8 @@ fn cut_off(config: &str) -> World {
 fn a_round_tries_the_winner_then_the_snapshot_then_what_is_remembered_then_any_port() {
     let mut world = cut_off(&format!("{ANY_PORT}{APP}"));
     world.order(Order::Enter);
-    let tried = world.log.iter().filter_map(|(_, it)| it.strip_prefix("connect 192.0.2."));
-    let tried: Vec<_> = tried.map(|it| it.replace(" over ", " ")).take(8).collect();
+    let tried = world.log.iter().filter_map(|(_, entry)| entry.strip_prefix("connect 192.0.2."));
+    let tried: Vec<_> = tried.map(|route| route.replace(" over ", " ")).take(8).collect();
     let expected = ["2 wan1", "2 wan0", "1 wan0", "1 wan1", "2 old0", "1 old0", "2 usb0", "1 usb0"];
     assert_eq!(tried, expected);
 }
@@ -51,7 +51,7 @@ fn any_port_needs_its_key_and_maintenance_and_no_running_owner() {
         world.order(order);
         world.wait(span("1h"));
         assert!(world.times("connect").len() >= 2, "{config}");
-        assert!(world.log.iter().all(|(_, it)| !it.contains("usb0")), "{config}");
+        assert!(world.log.iter().all(|(_, entry)| !entry.contains("usb0")), "{config}");
     }
 }
 
@@ -66,5 +66,5 @@ fn the_ports_are_given_back_when_maintenance_ends_though_an_alarm_is_undelivered
     world.order(Order::Leave { force: true });
     world.wait(span("1m"));
     assert_eq!((&*world.log[0].1, world.times("disconnect").len()), ("disconnect", 1));
-    assert!(world.log.len() > 1 && world.log.iter().all(|(_, it)| !it.contains("usb0")));
+    assert!(world.log.len() > 1 && world.log.iter().all(|(_, entry)| !entry.contains("usb0")));
 }

@@ -68,7 +68,7 @@ fn a_ready_owner_is_stopped_only_while_reachable_is_failing() {
     assert_eq!(world.times("stop"), [0.; 0]);
     world.tell(Event::Reachable(Health::Miss("refused".into())));
     world.wait(span("30m"));
-    // It runs for wan_turn, and the tunnel gets two minutes.
+    // The owner runs for `wan_turn`, and then the tunnel gets two minutes.
     assert_eq!(
         (world.times("stop"), world.times("start")),
         (vec![600., 1320., 2040.], vec![0., 720., 1440.])
@@ -91,7 +91,8 @@ fn a_round_that_is_longer_than_a_turn_goes_on_in_the_next() {
             &controllers.each_ref().map(String::as_str),
             &[],
         )));
-        (world.charon_hangs, world.slow) = (true, vec!["dataplane"]);
+        world.charon_hangs = true;
+        world.slow = vec!["dataplane"];
     });
     world.wait(span("4m"));
     // Six attempts fill the first turn, and then the owner misses its start_timeout.

@@ -59,7 +59,8 @@ proptest! {
         gaps in prop::collection::vec(prop_oneof![(1..16_u64).prop_map(|m| m * 60_000), 2..900_000_u64], 1..40),
     ) {
         let settings = format!("maintenance: {{restarts: {limit}}}\nrestart: {{max_delay: 1ms}}\n");
-        let (mut world, mut failures) = (World::new(&(settings + APP)), Vec::new());
+        let mut world = World::new(&(settings + APP));
+        let mut failures = Vec::new();
         for gap in gaps {
             world.wait(Duration::from_millis(gap));
             world.crash("app");

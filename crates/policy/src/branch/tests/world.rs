@@ -44,9 +44,10 @@ pub struct World {
     pub connections: Vec<u64>,
     /// What a look at a change's files finds.
     pub files: Option<u64>,
-    /// What a drill finds when it logs in. With `None`, it gets no answer.
+    /// What a drill finds when it logs in. `None` means that the login gets no answer.
     pub login: Option<Trial>,
-    /// `start NAME`, `stop NAME`, `connect ROUTE`, `disconnect`, `log in`, `check in at ADDRESS`, `confirm` and `undo`, each with its time.
+    /// What the supervisor has asked for, each with its time: `start NAME`, `stop NAME`, `connect
+    /// ROUTE`, `disconnect`, `log in`, `check in at ADDRESS`, `confirm` and `undo`.
     pub log: Vec<(Moment, String)>,
     /// What a check-in is answered with.
     pub offer: Option<Offer>,
@@ -88,7 +89,7 @@ impl World {
         world
     }
 
-    /// It starts with its first event.
+    /// A world whose supervisor does nothing until it is told its first event.
     pub fn unstarted(yaml: &str) -> Self {
         Self {
             supervisor: Supervisor::new(&config(yaml), State::default(), 1),
@@ -134,7 +135,7 @@ impl World {
         self.carry_out(actions);
     }
 
-    /// The times, in seconds, at which the log has an entry that starts so.
+    /// The times, in seconds, of the log entries that start with `entry`.
     pub fn times(&self, entry: &str) -> Vec<f64> {
         let entries = self.log.iter().filter(|(_, text)| text.starts_with(entry));
         entries.map(|(at, _)| at.0 as f64 / 1000.).collect()
@@ -206,7 +207,8 @@ impl World {
                 let id = event.id.clone();
                 self.sent.push((to.clone(), *event));
                 let mut outcome = self.delivery.clone();
-                if matches!(&to, Destination::Controller(it) if self.dead_intakes.contains(&&*it.0))
+                if let Destination::Controller(key) = &to
+                    && self.dead_intakes.contains(&&*key.0)
                 {
                     self.tell(Event::Tunnel(self.attempt, TunnelEvent::Heard));
                     outcome = Delivery::Failed("refused".into());

@@ -8,9 +8,9 @@ use crate::branch::change::{Done, Job, Restoration};
 
 #[derive(Default)]
 pub struct ChangeDisk {
-    /// With whether its undo has begun.
+    /// The saved change, and whether its undo has begun.
     pub record: Option<(Change, bool)>,
-    /// It works again once the files are back.
+    /// The part that the change has broken. It works again once the files are back.
     pub broken: Option<Part>,
     pub is_touched: bool,
 }
@@ -33,12 +33,16 @@ impl ChangeDisk {
             }
             Job::Look => Done::Look(self.is_touched.then_some(1)),
             Job::Confirm => {
-                self.record.take_if(|_| written.is_ok());
+                if written.is_ok() {
+                    self.record = None;
+                }
                 Done::Confirm(written)
             }
             Job::Restore => {
                 self.is_touched = false;
-                self.broken.take().and_then(|part| schedule.outages.remove(&part));
+                if let Some(part) = self.broken.take() {
+                    schedule.outages.remove(&part);
+                }
                 Done::Restore(Restoration { is_whole: true, problem: None })
             }
             Job::RunUndo => Done::RunUndo(schedule.one_in(8).then(|| "it failed".into())),

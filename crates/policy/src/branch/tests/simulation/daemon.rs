@@ -15,7 +15,7 @@ use super::schedule::{Due, Part, SECOND, Schedule};
 use super::state_store::StateStore;
 use super::{sabotage, scenario};
 use crate::branch::{Action, Event, Order, Prerequisites, State, Supervisor, TunnelEvent};
-use crate::rounds::Command;
+use crate::rounds::{Attempt, Command};
 
 /// Far more than any seed needs.
 const MOST_STEPS: u32 = 50_000;
@@ -34,7 +34,7 @@ pub struct Simulation {
     /// What vsup finds instead of `prerequisites`, for now.
     pub damaged: Option<Prerequisites>,
     pub supervisor: Supervisor,
-    /// As of the last step.
+    /// The supervisor's status as of the last step.
     pub status: Status,
     pub exited: bool,
     pub trace: Option<Vec<String>>,
@@ -90,9 +90,10 @@ impl Simulation {
         self.schedule.cancel(|_| true);
         self.state_store.vsup_ended();
         self.exited = false;
-        let config = match self.configured {
-            true => self.config.clone(),
-            false => Config::without_services(self.config.dirs.clone()),
+        let config = if self.configured {
+            self.config.clone()
+        } else {
+            Config::without_services(self.config.dirs.clone())
         };
         let stored = serde_json::to_string(&self.state_store.in_run_dir).unwrap();
         let state = serde_json::from_str(&sabotage::stored(self.sabotage, stored)).unwrap();
@@ -127,17 +128,20 @@ impl Simulation {
             self.network.notice_outages(&mut self.schedule);
         }
         self.schedule.after(10, Due::ProbeReachable);
-        let configured = match self.configured {
-            true => Event::Configured(Box::new(config)),
-            false => Event::Unconfigured("it is empty".into()),
+        let configured = if self.configured {
+            Event::Configured(Box::new(config))
+        } else {
+            Event::Unconfigured("it is empty".into())
         };
         self.tell(vec![configured, self.prerequisites()])
     }
 
     /// The power goes and comes back, and vsup has not started yet.
     pub fn reboot(&mut self) -> Verdict {
-        let (cut_at, reading) = (self.now(), self.state_store.reboot());
-        (self.runs, self.network.attempt) = (Runs::default(), None);
+        let cut_at = self.now();
+        let reading = self.state_store.reboot();
+        self.runs = Runs::default();
+        self.network.attempt = None;
         self.schedule.now += 30 * SECOND;
         self.lag = self.schedule.now - reading.0;
         self.rules.rebooted(cut_at, reading)
@@ -146,7 +150,9 @@ impl Simulation {
     pub fn prerequisites(&self) -> Event {
         let mut prerequisites = self.damaged.as_ref().unwrap_or(&self.prerequisites).clone();
         // Consumers come from the config.
-        prerequisites.consumers.retain(|_| self.configured);
+        if !self.configured {
+            prerequisites.consumers.clear();
+        }
         Event::Prerequisites(prerequisites)
     }
 
@@ -197,7 +203,8 @@ impl Simulation {
     }
 
     pub fn keep(&mut self) {
-        let (now, disk_works) = (self.now(), self.disk_works());
+        let now = self.now();
+        let disk_works = self.disk_works();
         self.state_store.keep(&self.supervisor, now, disk_works);
         if disk_works {
             self.rules.all_is_stored();
@@ -218,7 +225,8 @@ impl Simulation {
     }
 
     fn tick_early(&mut self) -> Verdict {
-        let (deadline, before) = (self.supervisor.deadline(), self.status.window.restarts);
+        let deadline = self.supervisor.deadline();
+        let before = self.status.window.restarts;
         let actions = self.supervisor.handle(self.clock(), [Event::Tick]);
         if let Some(action) = actions.first() {
             let action = describe_action(action);
@@ -263,7 +271,9 @@ impl Simulation {
             Due::Tunnel(event) => self.network.happen(&mut self.schedule, event),
             // Most probes only repeat what is known, and are skipped.
             Due::ProbeReachable => {
-                self.config.maintenance.reachable.as_ref().filter(|_| self.configured)?;
+                if !self.configured || self.config.maintenance.reachable.is_none() {
+                    return None;
+                }
                 let Some(left) = self.schedule.outage(&Part::Reachable) else {
                     return Some(Event::Reachable(Health::Good));
                 };
@@ -310,17 +320,23 @@ impl Simulation {
 fn describe_event(event: &Event) -> String {
     match event {
         Event::Configured(config) => {
-            let services = config.services.iter().map(|it| {
-                let (critical, owns_wan) = (it.critical, it.owns_wan);
-                format!("{} (critical {critical}, owns_wan {owns_wan}, {:?})", it.name, it.needs)
+            let services = config.services.iter().map(|service| {
+                let critical = service.critical;
+                let owns_wan = service.owns_wan;
+                format!(
+                    "{} (critical {critical}, owns_wan {owns_wan}, {:?})",
+                    service.name, service.needs
+                )
             });
             format!("Configured {:?} {:?}", services.collect::<Vec<_>>(), config.maintenance)
         }
         Event::Prerequisites(Prerequisites { snapshots, missing, consumers, .. }) => {
-            let snapshots = snapshots.iter().map(|(_, it)| {
-                (it.controllers.iter().map(|it| it.key().0).collect::<Vec<_>>(), it.wans.len())
+            let snapshots = snapshots.iter().map(|(_, snapshot)| {
+                let controllers: Vec<_> =
+                    snapshot.controllers.iter().map(|controller| controller.key().0).collect();
+                (controllers, snapshot.wans.len())
             });
-            let consumers: Vec<_> = consumers.iter().map(|it| &it.label).collect();
+            let consumers: Vec<_> = consumers.iter().map(|consumer| &consumer.label).collect();
             format!("Prerequisites {:?} {consumers:?} {missing:?}", snapshots.collect::<Vec<_>>())
         }
         Event::Tunnel(id, TunnelEvent::Overtaken(route, _)) => format!("{id:?} moves to {route}"),
@@ -331,8 +347,9 @@ fn describe_event(event: &Event) -> String {
 fn describe_action(action: &Action) -> String {
     match action {
         Action::Start { service, .. } => format!("Start {}", service.name),
-        Action::Tunnel(Command::Connect(it)) => {
-            format!("Connect {} {}, {:?}, {} rivals", it.id.0, it.route, it.access, it.rivals.len())
+        Action::Tunnel(Command::Connect(attempt)) => {
+            let Attempt { id, route, access, rivals, .. } = &**attempt;
+            format!("Connect {} {}, {:?}, {} rivals", id.0, route, access, rivals.len())
         }
         Action::Send { to, event } => {
             format!("Send {to:?} {} {} {} {}", event.seq, event.branch, event.alarm, event.state)

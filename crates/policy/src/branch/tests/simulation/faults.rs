@@ -17,9 +17,10 @@ impl Simulation {
         let rng = &mut self.schedule.rng;
         let service = pick(rng, &self.config.services).name.clone();
         // Prefer the controller in use, since faults of the others change little.
-        let in_use = self.network.attempt.as_ref().map(|it| it.route.controller.key().0);
+        let in_use = self.network.attempt.as_ref().map(|attempt| attempt.route.controller.key().0);
         let controller = in_use.unwrap_or_else(|| pick(rng, &CONTROLLERS).into());
-        let (wan, consumer) = (pick(rng, &WANS).into(), pick(rng, &CONSUMERS).into());
+        let wan = pick(rng, &WANS).into();
+        let consumer = pick(rng, &CONSUMERS).into();
         match rng.u8(..106) {
             0..8 => {
                 let need_was_down = self.schedule.one_in(8);
@@ -76,10 +77,12 @@ impl Simulation {
     /// Most changes break something, until they are undone.
     fn make_change(&mut self, part: Part, service: &ServiceName) -> Verdict {
         let within = Duration::from_millis(10 * SECOND + self.schedule.rng.u64(..15 * MINUTE));
-        let (auto, is_bad) = (self.schedule.one_in(2), !self.schedule.one_in(3));
+        let auto = self.schedule.one_in(2);
+        let is_bad = !self.schedule.one_in(3);
         let plan = Plan { paths: Vec::new(), within, undo: None, auto };
         self.order(Order::Change(ChangeOrder::Begin(plan)))?;
-        self.change.is_touched = self.run_until(MINUTE, |it| it.rules.changes.is_open())?;
+        self.change.is_touched =
+            self.run_until(MINUTE, |simulation| simulation.rules.changes.is_open())?;
         if self.change.is_touched && is_bad {
             self.change.broken = Some(part.clone());
             self.break_service(part, service);
@@ -113,7 +116,8 @@ impl Simulation {
     fn give_order(&mut self) -> Verdict {
         let hold = Duration::from_millis(SECOND + self.schedule.delay(20 * MINUTE));
         let rng = &mut self.schedule.rng;
-        let (name, force) = (scenario::service_name(rng), rng.bool());
+        let name = scenario::service_name(rng);
+        let force = rng.bool();
         let orders = [
             Order::Start(name.clone()),
             Order::Stop(name.clone()),
@@ -132,13 +136,15 @@ impl Simulation {
 
     /// A crash or an upgrade, a power cut, or an orderly stop with or without a reboot.
     fn restart_vsup(&mut self) -> Verdict {
-        let (orderly, reboot) = (self.schedule.one_in(4), self.schedule.one_in(2));
+        let orderly = self.schedule.one_in(4);
+        let reboot = self.schedule.one_in(2);
         self.keep();
         if orderly {
             self.tell(vec![Event::Shutdown])?;
-            let exited = self.run_until(2 * MINUTE, |it| it.exited)?;
+            let exited = self.run_until(2 * MINUTE, |simulation| simulation.exited)?;
             require!(exited, Rule::Shutdown, "vsup is still running");
-            let (now, disk_works) = (self.now(), self.disk_works());
+            let now = self.now();
+            let disk_works = self.disk_works();
             self.state_store.flush(&self.supervisor, now, disk_works);
         }
         self.note(|| format!("== vsup ends; orderly {orderly}, reboot {reboot}"));

@@ -94,7 +94,8 @@ fn a_seed_replays_step_for_step() {
 fn each_planted_fault_is_caught_by_its_rule() {
     let caught = |(sabotage, rule): &(Sabotage, Rule)| {
         SEEDS.into_iter().any(|seed| {
-            play(&mut Simulation::new(seed, Some(*sabotage))).is_err_and(|it| it.rule == *rule)
+            play(&mut Simulation::new(seed, Some(*sabotage)))
+                .is_err_and(|violation| violation.rule == *rule)
                 && play(&mut Simulation::new(seed, None)).is_ok()
         })
     };

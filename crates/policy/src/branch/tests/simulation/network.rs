@@ -20,7 +20,7 @@ pub struct Attempt {
 #[derive(Default)]
 pub struct Network {
     pub attempt: Option<Attempt>,
-    /// Every other route is silent. The host's routes lead over this one's WAN.
+    /// If set, every other route is silent. The host's routes lead over this route's WAN.
     pub only_route: Option<Route>,
     /// Attempts do not hang, and answers are not lost.
     pub calm: bool,
@@ -39,7 +39,7 @@ impl Network {
         // Even a route that works may be slower than a rival. A rival may also ignore probes.
         let is_silent = !self.answers(schedule, &route);
         let is_overtaken = if is_silent { !schedule.one_in(5) } else { schedule.one_in(10) };
-        if let Some((after, rival)) = rival.filter(|_| is_overtaken) {
+        if is_overtaken && let Some((after, rival)) = rival {
             let event = TunnelEvent::Overtaken(rival.into(), Step::Ike.failed("no answer"));
             let takes = after.as_millis() as u64 + 250 + schedule.delay(3 * SECOND);
             schedule.after(takes, Due::Tunnel(event));
@@ -96,7 +96,7 @@ impl Network {
 
     /// Dead peer detection finds a tunnel whose path has gone.
     pub fn notice_outages(&self, schedule: &mut Schedule) {
-        if self.attempt.as_ref().is_some_and(|it| !self.answers(schedule, &it.route)) {
+        if self.attempt.as_ref().is_some_and(|attempt| !self.answers(schedule, &attempt.route)) {
             self.lose_tunnel(schedule, 45 * SECOND);
         }
     }
@@ -126,7 +126,8 @@ impl Network {
                     && !schedule.is_out(Part::Esp(key.0.clone())),
             ),
         };
-        let (quick, timeout) = (1 + schedule.delay(SECOND), 10 * SECOND);
+        let quick = 1 + schedule.delay(SECOND);
+        let timeout = 10 * SECOND;
         let failed = |why: &str| Delivery::Failed(why.into());
         let (taken, takes, outcome) = if !has_path {
             (false, timeout, failed("timed out"))
@@ -148,7 +149,7 @@ impl Network {
 
     /// The management IP, if the tunnel's path is really there.
     pub fn working_address(&self, schedule: &Schedule) -> Option<IpAddr> {
-        self.attempt.as_ref().filter(|it| self.answers(schedule, &it.route))?.address
+        self.attempt.as_ref().filter(|attempt| self.answers(schedule, &attempt.route))?.address
     }
 
     fn answers(&self, schedule: &Schedule, route: &Route) -> bool {

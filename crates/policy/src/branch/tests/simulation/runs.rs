@@ -32,7 +32,7 @@ impl Runs {
         }
     }
 
-    /// One that hangs is killed after ten seconds.
+    /// A process that hangs while stopping is killed after ten seconds.
     pub fn stop(&mut self, schedule: &mut Schedule, name: &ServiceName) {
         if self.is_alive(name) {
             let takes = if schedule.one_in(8) { 10 * SECOND } else { schedule.delay(SECOND) };
@@ -83,12 +83,14 @@ impl Runs {
         }
     }
 
-    /// What a new vsup finds, and since when each is ready. Some have died out of its sight.
+    /// The processes that a new vsup finds, and since when each is ready. Some have died out of its
+    /// sight.
     pub fn adopt(&mut self, schedule: &mut Schedule) -> Vec<(ServiceName, Option<Moment>)> {
         let mut found = Vec::new();
         for (name, stage) in self.0.clone() {
             let mut ready_since = None;
-            match if schedule.one_in(8) { Stage::Ending } else { stage } {
+            let stage = if schedule.one_in(8) { Stage::Ending } else { stage };
+            match stage {
                 Stage::Starting => self.start(schedule, &name),
                 Stage::Ready(since) => {
                     ready_since = Some(since);

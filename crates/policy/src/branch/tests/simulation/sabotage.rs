@@ -128,7 +128,8 @@ pub fn actions(sabotage: Option<Sabotage>, actions: &mut Vec<Action>, schedule: 
                 LosesClears | LosesRaises,
                 Action::Send { to: to @ Destination::Controller(_), event },
             ) if (event.state == AlarmState::Cleared) == (sabotage == LosesClears) => {
-                let (to, id) = (to.clone(), event.id.clone());
+                let to = to.clone();
+                let id = event.id.clone();
                 let outcome = Delivery::Accepted;
                 schedule.after(1, Due::Plain(Event::Delivered { to, id, outcome }));
                 continue;

@@ -61,7 +61,8 @@ pub fn edit_config(rng: &mut Rng, config: &mut Config) {
     if rng.u8(..4) == 0 {
         return draw_settings(rng, config);
     }
-    let (name, services) = (service_name(rng), &mut config.services);
+    let name = service_name(rng);
+    let services = &mut config.services;
     services.retain(|service| service.name != name);
     if services.is_empty() || rng.u8(..4) > 0 {
         let at = services.partition_point(|service| service.name < name);
@@ -80,7 +81,8 @@ fn draw_settings(rng: &mut Rng, config: &mut Config) {
     settings.unready_for = seconds(rng, &[60, 300, 900]);
     settings.recover_after = seconds(rng, &[10, 60, 300]);
     settings.wan_turn = seconds(rng, &[30, 180, 600]);
-    settings.reachable = SAMPLE.maintenance.reachable.clone().filter(|_| rng.u8(..3) == 0);
+    let has_reachable = rng.u8(..3) == 0;
+    settings.reachable = if has_reachable { SAMPLE.maintenance.reachable.clone() } else { None };
     settings.drill_every = (rng.u8(..4) == 0).then(|| seconds(rng, &[600, 1800]));
 }
 
@@ -89,7 +91,7 @@ fn draw_service(rng: &mut Rng, name: ServiceName, earlier: &[Arc<Service>]) -> S
         name,
         critical: rng.u8(..4) > 0,
         owns_wan: rng.u8(..5) == 0,
-        needs: earlier.iter().filter(|_| rng.u8(..5) < 2).map(|it| it.name.clone()).collect(),
+        needs: earlier.iter().filter(|_| rng.u8(..5) < 2).map(|need| need.name.clone()).collect(),
         restart: Restart {
             delay: seconds(rng, &[1, 5]),
             max_delay: seconds(rng, &[30, 60, 120]),
@@ -124,7 +126,7 @@ pub fn draw_prerequisites(rng: &mut Rng) -> Prerequisites {
     }
 }
 
-/// The same with no charon, or with no snapshot.
+/// A copy of `prerequisites` with no charon, or with no snapshot.
 pub fn damage(rng: &mut Rng, prerequisites: &Prerequisites) -> Prerequisites {
     let mut damaged = prerequisites.clone();
     damaged.missing = Some(Step::Charon.failed("no charon"));

@@ -63,7 +63,7 @@ impl Schedule {
     }
 
     pub fn pop_due(&mut self) -> Option<Due> {
-        self.due.first_entry().filter(|first| first.key().0 <= self.now).map(|it| it.remove())
+        self.due.first_entry().filter(|first| first.key().0 <= self.now).map(|first| first.remove())
     }
 
     pub fn cancel(&mut self, unwanted: impl Fn(&Due) -> bool) -> Vec<Due> {

@@ -23,33 +23,40 @@ pub struct StateStore {
 
 impl StateStore {
     pub fn keep(&mut self, supervisor: &Supervisor, now: Moment, disk_works: bool) {
-        let (state, histories) = (supervisor.state(), supervisor.histories());
+        let state = supervisor.state();
+        let histories = supervisor.histories();
         if !state.is_stored_as(&self.in_run_dir)
             || !state.has_same_window(&self.in_run_dir)
             || histories != self.histories
         {
-            (self.in_run_dir, self.histories) = (state.clone(), histories);
+            self.in_run_dir = state.clone();
+            self.histories = histories;
         }
         let (submitted, _) = self.unwritten.as_ref().unwrap_or(&self.on_disk);
         if !state.is_stored_as(submitted) || self.checkpoint_at.is_some_and(|at| at <= now) {
-            (self.unwritten, self.checkpoint_at) = (Some((state.clone(), now)), None);
+            self.unwritten = Some((state.clone(), now));
+            self.checkpoint_at = None;
         }
-        if let Some(written) = self.unwritten.take_if(|_| disk_works) {
+        if disk_works && let Some(written) = self.unwritten.take() {
             self.on_disk = written;
         }
         let next = self.checkpoint_at.unwrap_or(now + CHECKPOINT_EVERY);
         self.checkpoint_at = state.is_timing().then_some(next);
     }
 
-    /// After an orderly stop.
+    /// Stores what the daemon stores after an orderly stop.
     pub fn flush(&mut self, supervisor: &Supervisor, now: Moment, disk_works: bool) {
         self.checkpoint_at = Some(now);
         self.keep(supervisor, now, disk_works);
-        self.histories.values_mut().for_each(|it| (it.retry_at, it.streak) = (None, 0));
+        for history in self.histories.values_mut() {
+            history.retry_at = None;
+            history.streak = 0;
+        }
     }
 
     pub fn vsup_ended(&mut self) {
-        (self.unwritten, self.checkpoint_at) = (None, None);
+        self.unwritten = None;
+        self.checkpoint_at = None;
     }
 
     /// Returns the reading that the clock goes on from.

@@ -30,7 +30,8 @@ impl Simulation {
     fn end_faults(&mut self) -> Verdict {
         self.note(|| "== faults end".into());
         self.schedule.outages.clear();
-        (self.network.calm, self.network.only_route) = (true, None);
+        self.network.calm = true;
+        self.network.only_route = None;
         self.schedule.after(0, Due::ProbeReachable);
         if self.damaged.take().is_some() || !self.configured {
             self.reload()?;
@@ -46,13 +47,15 @@ impl Simulation {
 
     /// The main job: a critical service stays broken, and just one route works.
     fn await_rescue(&mut self) -> Verdict {
-        let Some(service) = self.config.services.iter().find(|it| it.critical) else {
+        let Some(service) = self.config.services.iter().find(|service| service.critical) else {
             return Ok(());
         };
-        let (service, rng) = (service.name.clone(), &mut self.schedule.rng);
+        let service = service.name.clone();
+        let rng = &mut self.schedule.rng;
         let (name, snapshot) = pick(rng, &self.prerequisites.snapshots);
         let controller = pick(rng, &snapshot.controllers);
-        let (key, wan) = (controller.key(), rng.choice(&snapshot.wans).cloned());
+        let key = controller.key();
+        let wan = rng.choice(&snapshot.wans).cloned();
         let route = Route { name, snapshot, controller, wan };
         self.note(|| format!("== {service} stays broken, and only {route} answers"));
         self.network.only_route = Some(route);
@@ -60,25 +63,25 @@ impl Simulation {
         self.schedule.outages.insert(Part::Startup(service.clone()), u64::MAX);
         self.order(Order::Release)?;
         self.order(Order::Restart(service))?;
-        let rescued = self.run_until(HOUR, |it| {
-            let address = it.network.working_address(&it.schedule);
-            address.is_some() && it.rules.alarms.login_address(&key) == address
+        let rescued = self.run_until(HOUR, |simulation| {
+            let address = simulation.network.working_address(&simulation.schedule);
+            address.is_some() && simulation.rules.alarms.login_address(&key) == address
         })?;
         require!(rescued, Rule::Rescue, "{} has no address to log in to", key.0);
         Ok(())
     }
 
     fn await_recovery(&mut self) -> Verdict {
-        let settled = |it: &Self| {
-            let status = &it.status;
+        let settled = |simulation: &Self| {
+            let status = &simulation.status;
             (status.mode, status.tunnel.state) == (Mode::Normal, TunnelState::Off)
-                && it.rules.changes.is_over()
+                && simulation.rules.changes.is_over()
                 && status.alarms.undelivered == 0
                 && status.services.iter().all(|service| {
                     matches!(service.state, ServiceState::Running | ServiceState::Done)
                 })
         };
-        // Long enough for what was already on its way to happen.
+        // Wait long enough for what was already on its way to happen.
         self.run_until(MINUTE, |_| false)?;
         self.run_until(3 * HOUR, settled)?;
         if settled(self) && self.status.alarms.active.contains(&Alarm::RescueNotReady) {
@@ -89,9 +92,9 @@ impl Simulation {
         let mut lasting = Vec::new();
         if self.status.alarms.active.contains(&Alarm::RolledBack) {
             require!(self.rules.alarms.rollback_is_told, Rule::RollbackTold, "no controller knows");
-            // A day of re-sends takes long to play.
+            // A day of re-sends takes long to play, so only a few seeds wait for the clear.
             if self.schedule.one_in(30) {
-                self.run_until(24 * HOUR, |it| it.status.alarms.active.is_empty())?;
+                self.run_until(24 * HOUR, |simulation| simulation.status.alarms.active.is_empty())?;
                 self.run_until(HOUR, settled)?;
             } else {
                 lasting.push(Alarm::RolledBack);

@@ -39,13 +39,13 @@ pub struct Conditions {
 
 #[derive(Default)]
 struct Receiver {
-    /// What it believes, with the management IP that it was given.
+    /// The alarms that the receiver believes raised, each with the management IP that it was given.
     raised: BTreeMap<Identity, Option<IpAddr>>,
     in_flight: Option<String>,
     last_sent: BTreeMap<Identity, u64>,
     /// The next `seq`, for a consumer that must get every event since the first.
     expects: Option<u64>,
-    /// Raises that it took while the branch could store nothing.
+    /// Raises that the receiver took while the branch could store nothing.
     unstored: BTreeSet<Identity>,
     /// The one exception to "every raise is cleared": a raise that was sent while writes failed,
     /// when the branch rebooted before a write worked again. Nothing on it recalls that raise.
@@ -62,7 +62,9 @@ fn name(to: &Destination) -> &String {
 impl Alarms {
     pub fn vsup_started(&mut self) {
         self.cut_off_since = None;
-        self.receivers.values_mut().for_each(|receiver| receiver.in_flight = None);
+        for receiver in self.receivers.values_mut() {
+            receiver.in_flight = None;
+        }
     }
 
     pub fn disk_failed(&mut self) {
@@ -75,7 +77,9 @@ impl Alarms {
 
     pub fn all_is_stored(&mut self) {
         self.disk_fails = false;
-        self.receivers.values_mut().for_each(|receiver| receiver.unstored.clear());
+        for receiver in self.receivers.values_mut() {
+            receiver.unstored.clear();
+        }
     }
 
     /// The branch counts again from the last `seq` that it stored.
@@ -88,15 +92,16 @@ impl Alarms {
         }
     }
 
-    /// With no config, or with no snapshot, nobody has been taken off that list.
+    /// Updates the list of receivers. A missing config takes no consumer off the list, and a
+    /// missing snapshot takes no controller off it.
     pub fn set_receivers(&mut self, prerequisites: &Prerequisites, configured: bool) {
         let first = self.listed.is_empty();
         let is_controller = |name: &String| name.parse::<IpAddr>().is_ok();
-        self.listed.retain(|name| match is_controller(name) {
-            true => prerequisites.snapshots.is_empty(),
-            false => !configured,
+        self.listed.retain(|name| {
+            if is_controller(name) { prerequisites.snapshots.is_empty() } else { !configured }
         });
-        let controllers = prerequisites.snapshots.iter().flat_map(|(_, it)| &it.controllers);
+        let controllers =
+            prerequisites.snapshots.iter().flat_map(|(_, snapshot)| &snapshot.controllers);
         self.listed.extend(controllers.map(|controller| controller.key().0));
         for consumer in &prerequisites.consumers {
             self.listed.insert(consumer.key.0.clone());
@@ -109,19 +114,24 @@ impl Alarms {
 
     pub fn answered(&mut self, to: &Destination, id: &str, outcome: &Delivery) {
         let is_rollback = matches!(to, Destination::Controller(_))
-            && self.events.values().any(|it| it.0 == id && it.1 == Alarm::RolledBack);
+            && self
+                .events
+                .values()
+                .any(|(sent_id, alarm, _)| sent_id == id && *alarm == Alarm::RolledBack);
         self.rollback_is_told |= is_rollback && !matches!(outcome, Delivery::Failed(_));
         if let Some(receiver) = self.receivers.get_mut(name(to)) {
             receiver.in_flight.take_if(|sent| sent == id);
-            if is_rollback {
+            let is_refused = matches!(outcome, Delivery::Refused(_));
+            if is_rollback && is_refused {
                 // A controller that refuses this alarm is taken not to know it.
-                let raised = receiver.raised.keys().filter(|it| it.1 == Alarm::RolledBack);
-                receiver
-                    .orphaned
-                    .extend(raised.filter(|_| matches!(outcome, Delivery::Refused(_))).cloned());
+                let raised =
+                    receiver.raised.keys().filter(|(_, alarm)| *alarm == Alarm::RolledBack);
+                receiver.orphaned.extend(raised.cloned());
             }
-            // The queue collapses.
-            receiver.expects.take_if(|_| matches!(outcome, Delivery::Refused(_)));
+            if is_refused {
+                // A refusal collapses the queue, so the receiver may miss events from here on.
+                receiver.expects = None;
+            }
         }
     }
 
@@ -133,7 +143,9 @@ impl Alarms {
             receiver.raised.remove(&identity);
             return;
         }
-        receiver.unstored.extend(self.disk_fails.then(|| identity.clone()));
+        if self.disk_fails {
+            receiver.unstored.insert(identity.clone());
+        }
         receiver.raised.insert(identity, event.management_ip);
     }
 
@@ -153,7 +165,7 @@ impl Alarms {
         action: &Action,
     ) -> Verdict {
         match action {
-            // One that is cut short says nothing about the rescue path.
+            // A drill that is cut short says nothing about the rescue path.
             Action::DrillEnded(report) if !facts.in_maintenance && !facts.shutting_down => {
                 self.conditions.drill_failed = report.failure.is_some();
             }
@@ -198,22 +210,25 @@ impl Alarms {
 
     pub fn require_all_cleared(&self, but: &[Alarm]) -> Verdict {
         for (name, receiver) in &self.receivers {
-            let left = receiver
-                .raised
-                .keys()
-                .find(|it| !receiver.orphaned.contains(it) && !but.contains(&it.1));
+            let left = receiver.raised.keys().find(|identity| {
+                let (_, alarm) = identity;
+                !receiver.orphaned.contains(identity) && !but.contains(alarm)
+            });
             require!(left.is_none(), Rule::AllCleared, "{name} still has {left:?}");
         }
         Ok(())
     }
 
     fn sent(&mut self, to: &String, event: &AlarmEvent) -> Verdict {
-        let (seq, content) = (event.seq, (event.id.clone(), event.alarm, event.state));
+        let seq = event.seq;
+        let content = (event.id.clone(), event.alarm, event.state);
         let reused =
             !self.events.contains_key(&seq) && self.events.values().any(|(id, ..)| *id == event.id);
         let known = self.events.entry(seq).or_insert_with(|| content.clone());
         require!(*known == content && !reused, Rule::StableIds, "{seq} is now {content:?}");
-        self.drill_seqs.extend(event.drill.then_some(seq));
+        if event.drill {
+            self.drill_seqs.insert(seq);
+        }
         if !self.listed.contains(to) {
             return Ok(());
         }

@@ -13,7 +13,7 @@ pub struct Changes {
     stage: Stage,
     change: Option<Change>,
     ordered: Option<ChangeOrder>,
-    /// The critical services that were not ready when it was saved.
+    /// The critical services that were not ready when the change was saved.
     excused: Vec<ServiceName>,
 }
 
@@ -29,16 +29,14 @@ enum Stage {
 
 impl Changes {
     pub fn vsup_started(&mut self, now: Moment, record: Option<(Change, bool)>) {
-        (self.stage, self.change) = match record {
-            None => (Stage::None, None),
-            Some((change, is_undoing)) => {
-                let deadline = change.deadline.min(now + change.plan.within);
-                (
-                    if is_undoing { Stage::Undoing } else { Stage::Open },
-                    Some(Change { deadline, ..change }),
-                )
-            }
+        let Some((change, is_undoing)) = record else {
+            self.stage = Stage::None;
+            self.change = None;
+            return;
         };
+        let deadline = change.deadline.min(now + change.plan.within);
+        self.stage = if is_undoing { Stage::Undoing } else { Stage::Open };
+        self.change = Some(Change { deadline, ..change });
     }
 
     pub fn is_open(&self) -> bool {
@@ -73,7 +71,8 @@ impl Changes {
     pub fn see(&mut self, facts: Facts, unready: Vec<ServiceName>, job: &Job) -> Verdict {
         match (job, &self.change) {
             (Job::Save(change), _) => {
-                (self.change, self.excused) = (Some((**change).clone()), unready)
+                self.change = Some((**change).clone());
+                self.excused = unready;
             }
             (Job::Confirm, Some(change)) => {
                 let works = unready.iter().all(|name| self.excused.contains(name))
@@ -101,8 +100,9 @@ impl Changes {
     }
 
     pub fn review(&self, facts: Facts) -> Verdict {
-        if let Some(change) =
-            self.change.as_ref().filter(|_| self.is_open() && !facts.shutting_down)
+        if self.is_open()
+            && !facts.shutting_down
+            && let Some(change) = &self.change
         {
             let last = change.deadline + 2 * MINUTE * change.plan.auto.into();
             let is_late = last <= facts.now || has_entered(facts, change) || self.ordered.is_some();

@@ -117,7 +117,9 @@ impl Rules {
         self.alarms.vsup_started();
         self.mode.vsup_started();
         self.settings = config.maintenance.clone();
-        (self.shutting_down, self.reachable_passed, self.reachable_misses) = (false, false, 0);
+        self.shutting_down = false;
+        self.reachable_passed = false;
+        self.reachable_misses = 0;
     }
 
     pub fn disk_failed(&mut self) {
@@ -136,7 +138,8 @@ impl Rules {
         self.services = services::Services::default();
         match &self.before_disk_failed {
             Some((mode, conditions)) => {
-                (self.mode, self.alarms.conditions) = (mode.clone(), *conditions);
+                self.mode = mode.clone();
+                self.alarms.conditions = *conditions;
                 self.alarms.writes_were_lost();
             }
             None => {
@@ -155,9 +158,11 @@ impl Rules {
         match event {
             Event::Configured(config) => {
                 if config.maintenance.reachable != self.settings.reachable {
-                    (self.reachable_passed, self.reachable_misses) = (false, 0);
+                    self.reachable_passed = false;
+                    self.reachable_misses = 0;
                 }
-                (self.settings, self.configured) = (config.maintenance.clone(), true);
+                self.settings = config.maintenance.clone();
+                self.configured = true;
                 self.services.configure(&config.services);
             }
             Event::Unconfigured(_) => {
@@ -176,7 +181,10 @@ impl Rules {
             }
             Event::NetworkGrew => self.services.network_grew(now),
             Event::Reachable(Health::Miss(_)) => self.reachable_misses += 1,
-            Event::Reachable(_) => (self.reachable_passed, self.reachable_misses) = (true, 0),
+            Event::Reachable(_) => {
+                self.reachable_passed = true;
+                self.reachable_misses = 0;
+            }
             Event::Delivered { to, id, outcome } => self.alarms.answered(to, id, outcome),
             Event::Change(done) => {
                 self.changes.hear(done);
@@ -264,7 +272,10 @@ impl Rules {
     }
 
     fn reachable_fails(&self) -> bool {
-        self.settings.reachable.as_ref().is_some_and(|it| self.reachable_misses >= it.failures)
+        self.settings
+            .reachable
+            .as_ref()
+            .is_some_and(|check| self.reachable_misses >= check.failures)
     }
 
     fn is_healthy(&self) -> bool {

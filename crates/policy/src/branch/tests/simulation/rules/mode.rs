@@ -52,12 +52,15 @@ impl Mode {
                 Some(left) if now.since(left) < HOUR => self.relapses + 1,
                 Some(_) | None => 0,
             };
-            (self.entered_at, self.unhealthy_since) = (Some(now), None);
+            self.entered_at = Some(now);
+            self.unhealthy_since = None;
         }
     }
 
     pub fn leave(&mut self, now: Moment) {
-        (self.entered_at, self.hold_until, self.left_at) = (None, None, Some(now));
+        self.entered_at = None;
+        self.hold_until = None;
+        self.left_at = Some(now);
         self.failures.clear();
     }
 
@@ -74,7 +77,8 @@ impl Mode {
         if let (Some(entered), Some(healthy), None) =
             (self.entered_at, self.healthy_since, self.hold_until)
         {
-            let wait = (0..self.relapses).fold(settings.recover_after, |it, _| HOUR.min(it * 2));
+            let wait =
+                (0..self.relapses).fold(settings.recover_after, |wait, _| HOUR.min(wait * 2));
             if now.since(entered.max(healthy)) >= wait {
                 self.leave(now);
             }

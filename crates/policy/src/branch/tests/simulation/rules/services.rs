@@ -76,7 +76,8 @@ impl Watched {
     }
 
     fn forget_backoff(&mut self) {
-        (self.streak, self.retry) = (0, None);
+        self.streak = 0;
+        self.retry = None;
     }
 }
 
@@ -84,8 +85,11 @@ impl Services {
     pub fn vsup_started(&mut self, specs: &[Arc<Service>], after_shutdown: bool) {
         self.network_events.clear();
         for service in self.all.values_mut() {
-            (service.run, service.ordered) = (None, false);
-            service.retry.iter_mut().for_each(|retry| retry.latest = retry.latest_after_restart);
+            service.run = None;
+            service.ordered = false;
+            if let Some(retry) = &mut service.retry {
+                retry.latest = retry.latest_after_restart;
+            }
             if after_shutdown {
                 service.forget_backoff();
             }
@@ -102,7 +106,9 @@ impl Services {
     }
 
     pub fn configure(&mut self, specs: &[Arc<Service>]) {
-        self.all.values_mut().for_each(|service| service.listed = false);
+        for service in self.all.values_mut() {
+            service.listed = false;
+        }
         for spec in specs {
             let service = self.all.entry(spec.name.clone()).or_insert_with(|| Watched {
                 spec: spec.clone(),
@@ -117,11 +123,14 @@ impl Services {
                 service.give_up();
                 service.forget_backoff();
             }
-            (service.spec, service.listed) = (spec.clone(), true);
+            service.spec = spec.clone();
+            service.listed = true;
         }
         self.all.retain(|_, service| service.listed || service.run.is_some());
-        self.all.values_mut().filter(|service| !service.listed).for_each(Watched::give_up);
-        self.spread();
+        for service in self.all.values_mut().filter(|service| !service.listed) {
+            service.give_up();
+        }
+        self.give_up_dependents();
     }
 
     /// Says whether the event is a failure that counts.
@@ -132,7 +141,7 @@ impl Services {
             (ServiceEvent::Gone, _) => {
                 service.run = None;
                 self.all.retain(|_, service| service.listed || service.run.is_some());
-                self.spread();
+                self.give_up_dependents();
             }
             (ServiceEvent::Ready, Some(run)) => drop(run.ready_at.get_or_insert(now)),
             (ServiceEvent::Failed { need_was_down, .. }, Some(_)) => {
@@ -161,21 +170,29 @@ impl Services {
     }
 
     pub fn shut_down(&mut self) {
-        self.all.values_mut().for_each(Watched::give_up);
+        for service in self.all.values_mut() {
+            service.give_up();
+        }
     }
 
     pub fn order_start(&mut self, name: &ServiceName) -> bool {
-        let Some(service) = self.all.get_mut(name).filter(|it| it.listed) else { return false };
-        (service.stopped_by_operator, service.ordered) = (false, service.wanted_run().is_none());
+        let Some(service) = self.all.get_mut(name).filter(|service| service.listed) else {
+            return false;
+        };
+        service.stopped_by_operator = false;
+        service.ordered = service.wanted_run().is_none();
         service.spec.clone().needs.iter().all(|need| self.order_start(need))
     }
 
     pub fn order_stop(&mut self, name: &ServiceName) -> bool {
-        let Some(service) = self.all.get_mut(name).filter(|it| it.listed) else { return false };
-        (service.stopped_by_operator, service.ordered) = (true, false);
+        let Some(service) = self.all.get_mut(name).filter(|service| service.listed) else {
+            return false;
+        };
+        service.stopped_by_operator = true;
+        service.ordered = false;
         service.forget_backoff();
         service.give_up();
-        self.spread();
+        self.give_up_dependents();
         true
     }
 
@@ -183,7 +200,8 @@ impl Services {
     pub fn advance(&mut self, now: Moment) -> usize {
         let mut late = Vec::new();
         for (name, service) in &mut self.all {
-            let (timeout, restart) = (service.spec.start_timeout, service.spec.restart);
+            let timeout = service.spec.start_timeout;
+            let restart = service.spec.restart;
             match service.wanted_run().map(|run| (run.began, run.ready_at)) {
                 Some((began, None)) if now.since(began) >= timeout => late.push(name.clone()),
                 Some((_, Some(at))) if now.since(at) >= restart.reset_after => service.streak = 0,
@@ -200,8 +218,10 @@ impl Services {
             Action::Record(entry) if entry.text.starts_with("stopping the WAN's owner") => {
                 let allowed = facts.in_maintenance && facts.reachable_fails;
                 require!(allowed, Rule::StoppedForAReason, "the owner is stopped");
-                self.all.values_mut().filter(|it| it.spec.owns_wan).for_each(Watched::give_up);
-                self.spread();
+                for service in self.all.values_mut().filter(|service| service.spec.owns_wan) {
+                    service.give_up();
+                }
+                self.give_up_dependents();
             }
             Action::Exit => {
                 let all_down = self.all.values().all(|service| service.run.is_none());
@@ -223,7 +243,7 @@ impl Services {
             let wan_is_free = tunnel_is_off && !(facts.in_maintenance && facts.can_connect);
             let overdue = service.run.is_none()
                 && !(facts.shutting_down || service.stopped_by_operator)
-                && (service.ordered || service.retry.is_none_or(|it| it.latest <= facts.now))
+                && (service.ordered || service.retry.is_none_or(|retry| retry.latest <= facts.now))
                 && (wan_is_free || !service.spec.owns_wan)
                 && self.has_needs(service)
                 && !self.is_paused(facts, service);
@@ -233,17 +253,18 @@ impl Services {
     }
 
     pub fn unready_critical(&self) -> Vec<ServiceName> {
-        let unready = self.all.iter().filter(|(_, it)| !it.is_ready() && self.counts(it));
+        let unready =
+            self.all.iter().filter(|(_, service)| !service.is_ready() && self.counts(service));
         unready.map(|(name, _)| name.clone()).collect()
     }
 
     pub fn restart_failing(&mut self) {
-        let failing = self.all.iter().filter(|(_, it)| {
-            let is_troubled = it.run.as_ref().is_some_and(|run| {
-                (run.misses > 0 && it.spec.health().is_some())
+        let failing = self.all.iter().filter(|(_, service)| {
+            let is_troubled = service.run.as_ref().is_some_and(|run| {
+                (run.misses > 0 && service.spec.health().is_some())
                     || (run.fate == Fate::Wanted && run.ready_at.is_none())
             });
-            it.listed && (is_troubled || it.streak > 0) && !self.is_held_back(it)
+            service.listed && (is_troubled || service.streak > 0) && !self.is_held_back(service)
         });
         for name in failing.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.order_stop(&name);
@@ -252,7 +273,8 @@ impl Services {
     }
 
     pub fn stopped_by_operator(&self) -> Vec<ServiceName> {
-        let stopped = self.all.iter().filter(|(_, it)| it.listed && it.stopped_by_operator);
+        let stopped =
+            self.all.iter().filter(|(_, service)| service.listed && service.stopped_by_operator);
         stopped.map(|(name, _)| name.clone()).collect()
     }
 
@@ -267,25 +289,28 @@ impl Services {
     }
 
     fn started(&mut self, facts: Facts, name: &ServiceName) -> Verdict {
-        let service = self.all.get(name).filter(|it| it.listed && !it.stopped_by_operator);
+        let service =
+            self.all.get(name).filter(|service| service.listed && !service.stopped_by_operator);
         require!(service.is_some(), Rule::Orders, "{name} is removed or stopped, yet starts");
         let service = service.unwrap();
         require!(!facts.shutting_down, Rule::Shutdown, "{name} starts");
         require!(service.run.is_none(), Rule::OneRun, "{name} is still there");
         require!(self.has_needs(service), Rule::NeedsFirst, "{name} lacks a need");
         require!(!self.is_paused(facts, service), Rule::Hold, "{name} is retried in a hold");
-        let waited = service.ordered || service.retry.is_none_or(|it| it.earliest <= facts.now);
+        let waited =
+            service.ordered || service.retry.is_none_or(|retry| retry.earliest <= facts.now);
         require!(waited, Rule::Backoff, "{name} starts before {:?}", service.retry);
         let service = self.all.get_mut(name).unwrap();
         service.run = Some(Run { began: facts.now, ready_at: None, misses: 0, fate: Fate::Wanted });
-        (service.ordered, service.retry) = (false, None);
+        service.ordered = false;
+        service.retry = None;
         Ok(())
     }
 
     fn stopped(&mut self, name: &ServiceName) -> Verdict {
         let in_use = self.is_in_use(name);
         // A failure and the end of its run may come in one batch.
-        let Some(run) = self.all.get_mut(name).and_then(|it| it.run.as_mut()) else {
+        let Some(run) = self.all.get_mut(name).and_then(|service| service.run.as_mut()) else {
             return Ok(());
         };
         require!(run.fate != Fate::Wanted, Rule::StoppedForAReason, "{name} is stopped");
@@ -315,12 +340,13 @@ impl Services {
             latest_after_restart: latest,
         });
         service.streak += 1;
-        self.spread();
+        self.give_up_dependents();
         self.counts(&self.all[name])
     }
 
-    /// A service goes when what it needs does. Needs come earlier in the alphabet.
-    fn spread(&mut self) {
+    /// Gives up each service that lacks a need. One pass is enough, since needs come earlier in the
+    /// alphabet.
+    fn give_up_dependents(&mut self) {
         for name in self.all.keys().cloned().collect::<Vec<_>>() {
             if !self.has_needs(&self.all[&name]) {
                 self.all.get_mut(&name).unwrap().give_up();

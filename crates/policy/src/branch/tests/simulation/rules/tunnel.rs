@@ -26,7 +26,7 @@ const ONE_WAY_AT_THE_LATEST: Duration = Duration::from_secs(4 * 60);
 pub struct Tunnel {
     attempt: Option<Attempt>,
     last_id: u64,
-    /// From a `Connect` until `Disconnected`.
+    /// The access that the tunnel holds, from a `Connect` until `Disconnected`.
     holds: Option<Access>,
     closing: bool,
     /// Since when a tunnel has been called for, and none tried.
@@ -53,7 +53,7 @@ struct Attempt {
 struct Turn {
     began: Moment,
     up_at: Option<Moment>,
-    /// It has run its time, or an operator has cut it short.
+    /// The turn has run its time, or an operator has cut it short.
     may_end: bool,
 }
 
@@ -79,24 +79,28 @@ impl Tunnel {
             logged_in: false,
         });
         self.last_id = id.0;
-        self.holds = self.holds.filter(|it| *it == Access::Wans).or(Some(access));
+        self.holds = self.holds.filter(|held| *held == Access::Wans).or(Some(access));
     }
 
     pub fn hear(&mut self, now: Moment, event: &Event) {
-        if let (Event::Delivered { to: Destination::Controller(_), outcome, .. }, Some(it)) =
+        if let (Event::Delivered { to: Destination::Controller(_), outcome, .. }, Some(attempt)) =
             (event, &mut self.attempt)
         {
-            it.failing_since =
-                matches!(outcome, Delivery::Failed(_)).then(|| it.failing_since.unwrap_or(now));
+            attempt.failing_since = matches!(outcome, Delivery::Failed(_))
+                .then(|| attempt.failing_since.unwrap_or(now));
         }
         match (event, &mut self.attempt) {
-            (Event::Tunnel(id, TunnelEvent::Up(address)), Some(it)) if it.id == *id => {
-                (it.address, it.heard_at) = (Some(*address), now);
+            (Event::Tunnel(id, TunnelEvent::Up(address)), Some(attempt)) if attempt.id == *id => {
+                attempt.address = Some(*address);
+                attempt.heard_at = now;
             }
-            (Event::Tunnel(id, TunnelEvent::Overtaken(route, _)), Some(it)) if it.id == *id => {
-                (it.controller, it.began) = (route.controller.key(), now);
+            (Event::Tunnel(id, TunnelEvent::Overtaken(route, _)), Some(attempt))
+                if attempt.id == *id =>
+            {
+                attempt.controller = route.controller.key();
+                attempt.began = now;
             }
-            (Event::Tunnel(id, TunnelEvent::Down(_)), Some(it)) if it.id == *id => {
+            (Event::Tunnel(id, TunnelEvent::Down(_)), Some(attempt)) if attempt.id == *id => {
                 self.attempt = None;
             }
             (
@@ -106,16 +110,23 @@ impl Tunnel {
                     outcome: Delivery::Accepted | Delivery::Refused(_),
                     ..
                 },
-                Some(it),
-            ) => (it.heard_at, it.unanswered_since) = (now, None),
-            (Event::Connections(open), Some(it)) => it.logged_in = !open.is_empty(),
-            (Event::Disconnected, _) => (self.holds, self.closing) = (None, false),
+                Some(attempt),
+            ) => {
+                attempt.heard_at = now;
+                attempt.unanswered_since = None;
+            }
+            (Event::Connections(open), Some(attempt)) => attempt.logged_in = !open.is_empty(),
+            (Event::Disconnected, _) => {
+                self.holds = None;
+                self.closing = false;
+            }
             _ => {}
         }
     }
 
     pub fn advance(&mut self, facts: Facts, owners: Owners) {
-        let (now, is_up) = (facts.now, self.up().is_some());
+        let now = facts.now;
+        let is_up = self.up().is_some();
         self.owner_ran |= owners.running;
         if !(facts.in_maintenance && (facts.can_connect || is_up) && owners.exist) || owners.running
         {
@@ -152,9 +163,14 @@ impl Tunnel {
                 self.closing = true;
             }
             Action::Start { service, .. } if service.owns_wan && !services.owners().running => {
-                let (name, turn) = (&service.name, self.turn.take());
+                let name = &service.name;
+                let turn = self.turn.take();
                 require!(self.holds != Some(Access::Wans), Rule::NoWanBesideOwner, "{name} starts");
-                require!(turn.is_none_or(|it| it.may_end), Rule::WanTurn, "{name} cuts {turn:?}");
+                require!(
+                    turn.is_none_or(|turn| turn.may_end),
+                    Rule::WanTurn,
+                    "{name} cuts {turn:?}"
+                );
             }
             Action::Send { to: Destination::Controller(_), .. } => {
                 if let Some(attempt) = &mut self.attempt {
@@ -170,7 +186,8 @@ impl Tunnel {
     }
 
     pub fn review(&mut self, facts: Facts, owners: Owners, status: &Status) -> Verdict {
-        let (now, shown) = (facts.now, &status.tunnel);
+        let now = facts.now;
+        let shown = &status.tunnel;
         let address = self.up().map(|(_, address)| address);
         let agrees = shown.management_ip == address
             && (shown.state == TunnelState::Up) == address.is_some()
@@ -205,7 +222,7 @@ impl Tunnel {
 
     /// The round moves on to the next route. During an attempt, that needs a reason.
     fn supersede(&mut self, facts: Facts, owners: Owners) -> Verdict {
-        if let Some(attempt) = self.attempt.as_ref().filter(|it| it.address.is_none()) {
+        if let Some(attempt) = self.attempt.as_ref().filter(|attempt| attempt.address.is_none()) {
             let age = facts.now.since(attempt.began);
             require!(age >= HUNG_AFTER, Rule::OneAttempt, "{:?} is only {age:?} old", attempt.id);
         }
@@ -213,10 +230,12 @@ impl Tunnel {
     }
 
     fn end(&mut self, facts: Facts, owners: Owners) -> Verdict {
-        let Some(tunnel) = self.attempt.take().filter(|it| it.address.is_some()) else {
+        let Some(tunnel) = self.attempt.take().filter(|attempt| attempt.address.is_some()) else {
             return Ok(());
         };
-        self.turn.take_if(|_| !facts.can_connect);
+        if !facts.can_connect {
+            self.turn = None;
+        }
         let one_way = facts.now.since(tunnel.heard_at) >= ONE_WAY_AT_THE_EARLIEST;
         if one_way || facts.shutting_down || owners.ordered || self.owner_ran {
             return Ok(());

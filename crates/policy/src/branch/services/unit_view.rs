@@ -1,0 +1,23 @@
+//! What vsup knows of a service that systemd runs.
+
+use vsup_model::time::Moment;
+use vsup_model::unit::Off;
+
+#[derive(Debug, Default)]
+pub struct UnitView {
+    /// The unit is down, and systemd will start it again by itself.
+    pub restarts_itself: bool,
+    /// vsup has asked for the stop that is under way.
+    pub is_told_to_stop: bool,
+    /// systemd has not reported on the unit in time.
+    pub is_overdue: bool,
+    /// The unit is well, and has no process.
+    pub is_done: bool,
+    /// Why the unit has no process, unless it has simply run to its end.
+    pub rest_note: Option<String>,
+    pub is_skipped: bool,
+    pub off: Option<Off>,
+    pub invocation: Option<String>,
+    /// Since when the unit has been unknown, or stopping.
+    pub waiting_since: Option<Moment>,
+}
