@@ -8,7 +8,8 @@ use crate::ipsec::relay::Relay;
 use crate::login::{Acceptor, jump, shell};
 use crate::wan::dhcp;
 
-/// Does the job that this process was started for. With `None`, it was started for a command.
+/// Does the job that this process was started for. Returns `None` if the process was started for an
+/// ordinary command.
 pub fn run_if_asked() -> Option<Result<Exit>> {
     if let Some(lease) = dhcp::hook_output() {
         return Some(out::raw(&lease).map(|_| Exit::Success));
@@ -16,6 +17,9 @@ pub fn run_if_asked() -> Option<Result<Exit>> {
     if let Some(went_well) = Relay::run_if_asked().or_else(Acceptor::run_if_asked) {
         return Some(Ok(if went_well { Exit::Success } else { Exit::Failure }));
     }
-    let outcome = shell::become_if_asked().err().map(Err).or_else(jump::connect_if_asked)?;
+    if let Err(error) = shell::become_if_asked() {
+        return Some(Err(error));
+    }
+    let outcome = jump::connect_if_asked()?;
     Some(outcome.map(|()| Exit::Success))
 }

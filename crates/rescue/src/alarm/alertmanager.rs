@@ -31,7 +31,8 @@ pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<
     let now = super::time_in(&response, reqwest::header::DATE).unwrap_or_else(clock::wall);
     let credible = event.time <= now && event.time + LONGEST_CREDIBLE > now;
     let start = if credible { event.time } else { now };
-    // A proxy may give its own time. An end that is too early still ends the alert.
+    // A proxy may answer with its own time, so end the alert at the earlier of the two clocks. An
+    // end that is too early still ends the alert.
     let end = (event.state == AlarmState::Cleared).then(|| now.min(clock::wall()));
 
     // Labels are an alert's identity, so all that may change is an annotation.

@@ -6,7 +6,7 @@ use vsup_model::alarm::AlarmEvent;
 use vsup_model::text::printable;
 use vsup_model::time::WallTime;
 
-/// Without its newline.
+/// Formats the event as one line, without a newline at the end.
 pub fn of(event: &AlarmEvent, tenant: &str, received: WallTime) -> String {
     let mut fields = vec![
         ("applianceName", event.branch.clone()),
@@ -16,7 +16,10 @@ pub fn of(event: &AlarmEvent, tenant: &str, received: WallTime) -> String {
         ("generateTime", event.time.unix_seconds().to_string()),
         ("alarmSeverity", event.perceived_severity()),
         ("alarmSeqNo", event.seq.to_string()),
-        ("managementIp", event.management_ip.map(|it| it.to_string()).unwrap_or_default()),
+        (
+            "managementIp",
+            event.management_ip.map(|address| address.to_string()).unwrap_or_default(),
+        ),
         ("chassisId", event.chassis_id.clone()),
         ("eventId", event.id.clone()),
     ];

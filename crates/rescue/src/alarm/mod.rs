@@ -41,36 +41,39 @@ pub struct Intake<'a> {
 }
 
 impl Intake<'_> {
-    /// Also says whether anything answered, which shows that the tunnel carries both ways.
+    /// Posts an alarm. The flag says whether anything answered, which shows that the tunnel carries
+    /// both ways.
     pub async fn send(&self, posted: &Posted) -> (Delivery, bool) {
         let mut is_answered = false;
-        let outcome = in_time(async {
+        let outcome = with_timeout(async {
             let mut answer = self.post(posted).await;
-            // Whatever else reads the alarms there, the output must not keep this one out.
-            let is_refused = |it: &StatusCode| matches!(judged(*it), Delivery::Refused(_));
+            // The intake may be another program, which refuses the attached output. That must not
+            // keep the alarm out, so post the event again without the output.
+            let is_refused =
+                |status: &StatusCode| matches!(delivery_for(*status), Delivery::Refused(_));
             if !posted.output.is_empty() && answer.as_ref().is_ok_and(is_refused) {
                 answer = self.post(&posted.event).await;
             }
             is_answered = answer.as_ref().map_or_else(is_connection_refused, |_| true);
-            answer.map(judged)
+            answer.map(delivery_for)
         });
         (outcome.await, is_answered)
     }
 
     /// Sends a hub's event upstream. A branch whose name is taken there must not block the others.
     pub async fn relay(&self, event: &AlarmEvent) -> Delivery {
-        in_time(async {
+        with_timeout(async {
             Ok(match self.post(event).await? {
                 status @ (StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS) => {
                     Delivery::Refused(format!("{}: answered {status}", event.branch))
                 }
-                status => judged(status),
+                status => delivery_for(status),
             })
         })
         .await
     }
 
-    /// A controller that knows no check-ins has no answer.
+    /// Sends a check-in. A controller that does not support check-ins yields an empty answer.
     pub async fn check_in(&self, check_in: &CheckIn) -> Result<Answer> {
         let asking = async {
             let response = self.request(self.url.reveal().join(check_in::PATH)?, check_in).await?;
@@ -113,7 +116,7 @@ fn is_connection_refused(error: &anyhow::Error) -> bool {
 /// One entry under `alarms`.
 pub struct Notifier {
     pub consumer: Consumer,
-    /// Kept, since loading authorities is slow.
+    /// The client is kept between deliveries, since loading certificate authorities is slow.
     client: OnceCell<Client>,
 }
 
@@ -126,7 +129,7 @@ impl Notifier {
         let mut event = event.clone();
         event.labels.extend(self.consumer.labels.iter().cloned());
         let event = &event;
-        in_time(async {
+        with_timeout(async {
             Ok(match &self.consumer.target {
                 Target::Webhook { http, signing_key } => {
                     let request = self.client(http).await?.post(http.url.reveal().clone());
@@ -159,7 +162,7 @@ pub fn unusable(consumer: &Consumer) -> Option<String> {
     Some(format!("{}: {problem:#}", consumer.label))
 }
 
-async fn in_time(sending: impl Future<Output = Result<Delivery>>) -> Delivery {
+async fn with_timeout(sending: impl Future<Output = Result<Delivery>>) -> Delivery {
     match tokio::time::timeout(DELIVERY_TIMEOUT, Box::pin(sending)).await {
         Ok(Ok(delivery)) => delivery,
         Ok(Err(error)) => Delivery::Failed(format!("{error:#}")),
@@ -177,13 +180,14 @@ fn with_headers(request: RequestBuilder, target: &Http) -> RequestBuilder {
 async fn post(request: RequestBuilder, json: Vec<u8>) -> Result<Delivery> {
     let request = request.header(CONTENT_TYPE, JSON).body(json);
     let response = request.send().await.map_err(http::cause)?;
-    Ok(match (judged(response.status()), retry_after(&response)) {
+    Ok(match (delivery_for(response.status()), retry_after(&response)) {
         (Delivery::Failed(why), Some(pause)) => Delivery::Deferred(why, pause),
         (delivery, _) => delivery,
     })
 }
 
-/// In seconds, or as a time by the server's own clock.
+/// The pause that `Retry-After` asks for. The header holds seconds, or a time by the server's own
+/// clock.
 fn retry_after(response: &Response) -> Option<Duration> {
     let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok();
     seconds.map(Duration::from_secs).or_else(|| {
@@ -197,7 +201,7 @@ fn time_in(response: &Response, header: HeaderName) -> Option<WallTime> {
     Some(WallTime(time.ok()?.timestamp_millis()))
 }
 
-fn judged(status: StatusCode) -> Delivery {
+fn delivery_for(status: StatusCode) -> Delivery {
     match status {
         status if status.is_success() => Delivery::Accepted,
         StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE => {

@@ -14,15 +14,19 @@ use vsup_model::text::printable;
 
 use crate::net;
 
-/// Its socket takes only the traditional format, and `/dev/log` is a link to it.
+/// journald's directory. journald's socket takes only the traditional syslog format, and `/dev/log`
+/// is a link to that socket.
 const JOURNALD: &str = "/run/systemd/journal";
 const DAEMON_FACILITY: u8 = 3;
-/// Under the enterprise number that RFC 5612 sets aside for examples.
+/// The id of vsup's own element, under the enterprise number that RFC 5612 sets aside for examples.
 const OWN_ELEMENT: &str = "vsup@32473";
 
 pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
     let hostname = nix::unistd::gethostname().unwrap_or_default();
-    let is_journald = matches!(server, Syslog::Local(path) if path.canonicalize().is_ok_and(|it| it.starts_with(JOURNALD)));
+    let is_journald = match server {
+        Syslog::Local(path) => path.canonicalize().is_ok_and(|socket| socket.starts_with(JOURNALD)),
+        Syslog::Udp(_) | Syslog::Tcp(_) => false,
+    };
     let message = message(event, &hostname.to_string_lossy(), is_journald);
     match server {
         Syslog::Local(path) => {
@@ -51,7 +55,8 @@ pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
     Ok(())
 }
 
-/// Nothing acknowledges it, but a host says so if nothing listens.
+/// Nothing acknowledges a datagram, but a host reports an error if nothing listens. So wait a
+/// moment for that error.
 async fn send_datagram(address: SocketAddr, message: &str) -> io::Result<()> {
     let socket = net::udp_to(address).await?;
     socket.send(message.as_bytes()).await?;
@@ -97,7 +102,8 @@ fn message(event: &AlarmEvent, hostname: &str, is_journald: bool) -> String {
         (AlarmState::Raised, None) => format!(": {}", event.cause.summary()),
         (AlarmState::Raised, Some(ssh)) => format!(": {}; {ssh}", event.cause.summary()),
     };
-    let (priority, text) = (DAEMON_FACILITY * 8 + level, format!("{}{detail}", event.text));
+    let priority = DAEMON_FACILITY * 8 + level;
+    let text = format!("{}{detail}", event.text);
     let text = printable(&text);
     let elements = element("alarm", &alarm) + &element(OWN_ELEMENT, &own);
     if is_journald {

@@ -15,7 +15,8 @@ pub async fn send(
     key: Option<&Psk>,
     event: &AlarmEvent,
 ) -> Result<Delivery> {
-    let (body, timestamp) = (serde_json::to_vec(event)?, clock::wall().unix_seconds());
+    let body = serde_json::to_vec(event)?;
+    let timestamp = clock::wall().unix_seconds();
     let mut request =
         request.header("webhook-id", &event.id).header("webhook-timestamp", timestamp);
     if let Some(key) = key {

@@ -19,14 +19,14 @@ use crate::wan::udp::Udp;
 
 pub const IKE_PORT: u16 = 500;
 pub const NAT_T_PORT: u16 = 4500;
-/// Away from port 500, this tells IKE from ESP (RFC 3948).
+/// On any port but 500, this prefix tells IKE from ESP (RFC 3948).
 pub const NON_ESP_MARKER: [u8; 4] = [0; 4];
 const RESEND_PROBE_AFTER: Duration = Duration::from_secs(1);
 
 /// One of the ways to one controller.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidate {
-    /// With a proxy, it leads to that.
+    /// The path to the controller, or to the proxy if the transport has one.
     pub path: Path,
     pub transport: Transport,
 }
@@ -51,7 +51,7 @@ impl Transport {
         }
     }
 
-    /// The same, as swanctl.conf has it.
+    /// [`Self::port`] as swanctl.conf has it, where the default port is left out.
     pub fn remote_port(&self) -> Option<NonZeroU16> {
         NonZeroU16::new(self.port()).filter(|port| port.get() != IKE_PORT)
     }
@@ -129,17 +129,20 @@ impl Candidate {
 
     /// Returns once an IKE responder has answered, with the way that reached it.
     pub async fn probe(&self) -> Result<Way> {
-        let (mut carrier, port) = (Carrier::open(self).await?, self.transport.port());
+        let mut carrier = Carrier::open(self).await?;
+        let port = self.transport.port();
         let marker = if port == IKE_PORT { &[][..] } else { &NON_ESP_MARKER };
         let start = [marker, &fastrand::u64(1..).to_be_bytes()].concat();
         let request = [&start[..], &probe_after_spi()].concat();
-        // Ever more rarely, since the silence may be that of a controller with a crowd to serve.
-        let (mut due, mut wait) = (Instant::now(), RESEND_PROBE_AFTER);
+        // Resend ever more rarely, since a silent controller may be busy with a crowd of branches.
+        let mut due = Instant::now();
+        let mut wait = RESEND_PROBE_AFTER;
         loop {
             tokio::select! {
                 () = sleep_until(due) => {
                     carrier.send(port, &request);
-                    (due, wait) = (due + wait, wait * 2);
+                    due += wait;
+                    wait *= 2;
                 }
                 received = carrier.receive() => {
                     let (_, reply) = received?;
@@ -170,14 +173,19 @@ fn probe_after_spi() -> Vec<u8> {
         payload(0, &[&[4, 0], &PRIVATE_GROUP]),
     ];
     let proposal = payload(0, &[&[1, 1, 0, transforms.len() as u8], &transforms.concat()]);
-    let (sa, key, nonce) = (33, 34, 40);
+    let sa = 33;
+    let key = 34;
+    let nonce = 40;
     let payloads = [
         payload(key, &[&proposal]),
         payload(nonce, &[&PRIVATE_GROUP, &[0; 2], &[1; 32]]),
         payload(0, &[&[1; 32]]),
     ]
     .concat();
-    let (version, exchange, from_initiator, length) = (0x20, 34, 0x08, 28 + payloads.len() as u32);
+    let version = 0x20;
+    let exchange = 34;
+    let from_initiator = 0x08;
+    let length = 28 + payloads.len() as u32;
     let header = [&[0; 8][..], &[sa, version, exchange, from_initiator], &[0; 4]].concat();
     [&header[..], &length.to_be_bytes(), &payloads].concat()
 }

@@ -22,12 +22,12 @@ use crate::net::namespace::Namespace;
 use crate::wan::netlink::Table;
 
 const TEMPLATE: &str = include_str!("../../../../swanctl/strongswan.conf.in");
-/// charon passes over those that its build lacks, unless marked with `!`.
-/// x509 goes before openssl, whose parser leaves out a certificate's constraints.
+/// The plugins to load. charon skips a plugin that its build lacks, unless the name is marked with
+/// `!`. x509 goes before openssl, whose parser leaves out a certificate's constraints.
 const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm pem pkcs1 pkcs8 \
                        pubkey revocation constraints";
 const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
-/// Time to tell the peer, which then frees the address at once.
+/// How long a stopping charon gets to tell the peer, which then frees the address at once.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 const CONFIG: &str = "strongswan.conf";
 const MAX_SOCKET_PATH: usize = 107;
@@ -51,13 +51,13 @@ impl EspIn {
 
 /// What sets one private charon apart from another.
 pub struct Profile {
-    /// With 0, any free port.
+    /// The IKE port and the NAT-T port. 0 means any free port.
     pub ports: (u16, u16),
     pub table: Table,
     pub installs_routes: bool,
     pub threads: u32,
     pub more_plugins: &'static [&'static str],
-    /// Added to the template's settings.
+    /// Settings that are added to the template's.
     pub extra: Section,
 }
 
@@ -107,7 +107,8 @@ impl ConfigDir {
     }
 
     fn write(&self, profile: &Profile) -> Result<()> {
-        let (directory, socket) = (&self.directory, self.socket());
+        let directory = &self.directory;
+        let socket = self.socket();
         ensure!(socket.as_os_str().len() <= MAX_SOCKET_PATH, "{} is too long", socket.display());
         atomic::make_dir(directory, 0o700, Durability::ThisBoot)?;
         // In a shared directory, someone else may have made this one first.
@@ -162,7 +163,8 @@ impl Charon {
 
     pub fn adopt(reaper: &Reaper, record: CharonRecord) -> Option<Self> {
         let mut child = Child::adopt(reaper, &record.process)?;
-        // With its config it has lost its socket, and nothing can talk to it again.
+        // If charon's config was deleted, its socket went too, and nothing can talk to that charon
+        // again. So end it.
         if !record.socket.with_file_name(CONFIG).exists() {
             child.signal(Signal::SIGTERM);
         }

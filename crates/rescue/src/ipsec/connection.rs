@@ -29,8 +29,8 @@ pub enum Progress {
     Answered,
 }
 
-/// Nothing here ends the attempt: before 5.9.11, terminating one can deadlock charon. The caller
-/// ends the charon instead.
+/// Loads the connection and brings it up. This never terminates the attempt, since that can
+/// deadlock a charon older than 5.9.11. The caller ends the charon instead.
 pub async fn initiate(
     charon: &mut Charon,
     swanctl: &Swanctl,
@@ -71,7 +71,8 @@ pub async fn initiate(
     Err(diagnosis::of(&log, credential, clock::wall()))
 }
 
-/// Two sockets, so that an event never arrives in the middle of a listing.
+/// Watches charon's tunnel. Events and queries each have a socket, so that an event never arrives
+/// in the middle of a listing.
 pub struct Watch {
     events: Vici,
     queries: Vici,
@@ -79,8 +80,8 @@ pub struct Watch {
 
 impl Watch {
     pub async fn open(socket: &Path) -> Result<Self> {
-        let (mut events, mut queries) =
-            (Vici::connect(socket).await?, Vici::connect(socket).await?);
+        let mut events = Vici::connect(socket).await?;
+        let mut queries = Vici::connect(socket).await?;
         events.subscribe("ike-updown").await?;
         events.subscribe("child-updown").await?;
         queries.subscribe("list-sa").await?;

@@ -9,10 +9,11 @@ pub const RECEIVED: &str = "received packet";
 const BEYOND_CONSTRAINTS: &str =
     "authentication failed: the controller's certificate breaks its authority's constraints";
 
-/// charon says so only when it comes to use the algorithm, which may be before it sends anything.
+/// What charon logs when it lacks an algorithm. It notices only when it comes to use the algorithm,
+/// which may be before it sends anything.
 const LACKS_ALGORITHM: [&str; 2] = ["not supported", "nonce generator"];
 
-/// These decide before any of `CAUSES`.
+/// Log phrases that mean a refusal. A match here wins over any match in `CAUSES`.
 const REFUSALS: [(&str, Refusal, &str); 2] = [
     (
         "unable to install inbound and outbound IPsec SA",
@@ -22,7 +23,7 @@ const REFUSALS: [(&str, Refusal, &str); 2] = [
     ("INTERNAL_ADDRESS_FAILURE", Refusal::NoAddress, "the controller has no management IP to give"),
 ];
 
-/// The first entry that any line matches decides.
+/// Log phrases, and the failure that each means. The first entry that any line matches decides.
 const CAUSES: [(&str, Step, &str); 13] = [
     ("FAILED_CP_REQUIRED", Step::Tunnel, "the controller has no management IP of this family"),
     ("TS_UNACCEPT", Step::Tunnel, "the controller refused the snapshot's subnets"),
@@ -69,7 +70,7 @@ const CAUSES: [(&str, Step, &str); 13] = [
 
 pub fn of(log: &[String], credential: &Credential, now: WallTime) -> StepError {
     let find = |phrase: &str| log.iter().find(|line| line.contains(phrase));
-    if let Some((_, refusal, cause)) = REFUSALS.iter().find(|it| find(it.0).is_some()) {
+    if let Some((_, refusal, cause)) = REFUSALS.iter().find(|(phrase, ..)| find(phrase).is_some()) {
         return StepError { refusal: Some(*refusal), ..Step::Tunnel.failed(cause) };
     }
     let known = CAUSES.iter().find(|(phrase, ..)| find(phrase).is_some());

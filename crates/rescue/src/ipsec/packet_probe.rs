@@ -102,7 +102,7 @@ struct Ping {
     socket: UdpSocket,
     is_ipv4: bool,
     id: u16,
-    /// An answer that comes late still counts.
+    /// A full-size ping has been answered. An answer that comes late still counts.
     has_full_answer: Cell<bool>,
 }
 
@@ -127,14 +127,16 @@ impl Ping {
         })
     }
 
-    /// Once the intake has answered a connection that was opened after the ping, no answer to the
-    /// ping is to come. That is known sooner than by any timeout that would suit a slow path.
+    /// Whether the host answers a ping. If the intake answers a connection that was opened after
+    /// the ping, no answer to the ping is to come. That shows sooner than any timeout that would
+    /// suit a slow path.
     async fn is_answered(&self, end: TunnelEnd<'_>, intake: Option<SocketAddr>) -> bool {
         let overtaken = async {
             let Some(intake) = intake else { return std::future::pending().await };
             sleep(PING_HEAD_START).await;
             if let Ok(stream) = end.connect(intake).await {
-                // With a reset, the intake takes it for no request.
+                // Close with a reset, so that the intake does not take the connection for a
+                // request.
                 let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
             }
         };
@@ -200,8 +202,8 @@ struct Http<'a> {
 }
 
 impl Http<'_> {
-    /// Any answer will do. Another program's intake is asked only for its OPTIONS, which change
-    /// nothing there but prove only the way out.
+    /// Sends one request of this size, to which any answer will do. Another program's intake is
+    /// asked only for its OPTIONS, which change nothing there but prove only the way out.
     async fn exchange(&self, size: PacketSize) -> Result<()> {
         let url = self.url.reveal().clone();
         let padding = "x".repeat(FULL_BYTES);

@@ -18,12 +18,12 @@ use crate::net::namespace::Namespace;
 use crate::wan::udp;
 
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-/// More than the fragments of one IKE message.
+/// How many sent IKE packets are remembered. This is more than the fragments of one IKE message.
 const REMEMBERED: usize = 32;
-/// A stream sends only while it is being read.
+/// A stream sends only while it is being read, so it is read for this long before the relay ends.
 const FLUSH_TIME: Duration = Duration::from_millis(50);
 
-/// Its standard input is the rescue namespace.
+/// The relay's job. The helper's standard input is the rescue namespace.
 #[derive(Serialize, Deserialize)]
 pub struct Relay(pub Candidate);
 
@@ -37,7 +37,7 @@ struct Port {
 impl Job for Relay {
     const NAME: &str = "vsup-relay";
     const VARIABLE: &str = "VSUP_RELAY";
-    /// Once it is ready, and at each change.
+    /// The relay reports the carrier's way once it is ready, and at each change.
     type Report = Way;
 
     async fn run(self) -> Result<()> {
@@ -49,23 +49,29 @@ impl Job for Relay {
             ports.push(Port { number, socket, charon: None });
         }
         let mut carrier = Carrier::open(&self.0).await?;
-        let (mut terminate, mut reported) = (signal(SignalKind::terminate())?, None);
-        let (mut sent, mut buffer) = (VecDeque::new(), vec![0; 1 << 16]);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut reported = None;
+        let mut sent = VecDeque::new();
+        let mut buffer = vec![0; 1 << 16];
         loop {
-            if reported.replace(carrier.way()) != reported {
-                Self::report(carrier.way());
+            let way = carrier.way();
+            if reported != Some(way) {
+                reported = Some(way);
+                Self::report(way);
             }
             let readable = select_all(ports.iter().map(|port| Box::pin(port.socket.readable())));
             let is_last_turn = tokio::select! {
                 _ = readable => false,
                 received = carrier.receive() => {
                     let (number, payload) = received?;
-                    if let Some(Port { socket, charon: Some(charon), .. }) = ports.iter().find(|it| it.number == number) {
+                    let port = ports.iter().find(|port| port.number == number);
+                    if let Some(Port { socket, charon: Some(charon), .. }) = port {
                         let _ = socket.send_to(&payload, *charon).await;
                     }
                     continue;
                 }
-                // charon's last words tell the controller to free the address.
+                // Pass on charon's last packets before ending, since they tell the controller to
+                // free the address.
                 _ = terminate.recv() => true,
             };
             for port in &mut ports {
@@ -95,7 +101,8 @@ fn is_ike(port: u16, payload: &[u8]) -> bool {
     port == IKE_PORT || payload.starts_with(&NON_ESP_MARKER)
 }
 
-/// IKE retransmits the very same bytes.
+/// Notes `payload` as sent, and says whether it was sent before. IKE retransmits the very same
+/// bytes.
 fn is_repeated(sent: &mut VecDeque<u64>, payload: &[u8]) -> bool {
     let digest = udp::digest(payload);
     let is_repeated = sent.contains(&digest);

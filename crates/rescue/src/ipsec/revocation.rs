@@ -27,7 +27,7 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_BYTES: usize = u16::MAX as usize;
 const MAX_LISTS: usize = 8;
 
-/// In DER.
+/// A revocation list, in DER.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct List(#[serde(with = "hex")] Vec<u8>);
 
@@ -59,16 +59,16 @@ impl Lists {
 
     /// Fetches the lists for the controller's certificates, once this charon has accepted them.
     pub async fn fetch_for(&self, socket: &Path) -> Result<Fetched> {
-        let (mut vici, filter) =
-            (Vici::connect(socket).await?, Section::default().with("type", "X509"));
+        let mut vici = Vici::connect(socket).await?;
+        let filter = Section::default().with("type", "X509");
         let listed = vici.list("list-certs", "list-cert", &filter).await?;
-        let others = listed.iter().filter(|it| it.text("has_privkey") != Some("yes"));
-        let others = others.filter_map(|it| Certificate::from_der(it.bytes("data")?).ok());
+        let others = listed.iter().filter(|entry| entry.text("has_privkey") != Some("yes"));
+        let others = others.filter_map(|entry| Certificate::from_der(entry.bytes("data")?).ok());
         let certificates: Vec<_> = others.collect();
         Ok(self.fetch(certificates.iter().flat_map(urls_in).collect(), &certificates).await)
     }
 
-    /// A certificate that was only on hold may be good again.
+    /// Fetches the known lists anew, since a certificate that was only on hold may be good again.
     pub async fn fetch_again(&self) {
         let urls = self.lists.borrow().keys().cloned().collect();
         self.fetch(urls, &[]).await;
@@ -87,9 +87,10 @@ impl Lists {
             if lists.len() > MAX_LISTS {
                 lists.retain(|url, _| urls.contains(url));
             }
-            let (file, lists) = (self.file.clone(), lists.clone());
+            let file = self.file.clone();
+            let lists = lists.clone();
             self.writer.submit("crls", move || file.write(&lists));
-            anyhow::Ok(certificates.iter().any(|it| revokes(&parsed, it)))
+            anyhow::Ok(certificates.iter().any(|certificate| revokes(&parsed, certificate)))
         });
         let mut fetched = Fetched::default();
         for outcome in join_all(fetches).await {
@@ -105,7 +106,7 @@ impl Lists {
 async fn download(url: &str) -> Result<(List, CertificateList)> {
     let url: HttpUrl = url.parse().map_err(anyhow::Error::msg)?;
     let request = http::client(&url, Default::default()).await?.get(url.reveal().clone());
-    let response = request.send().await.and_then(|it| it.error_for_status());
+    let response = request.send().await.and_then(|response| response.error_for_status());
     let body = http::body(response.map_err(http::cause)?, MAX_BYTES).await?;
     let der = pem::decode_vec(&body).map_or(body.clone(), |(_, der)| der);
     let parsed = CertificateList::from_der(&der).ok().context("the answer is not a CRL")?;
@@ -127,10 +128,11 @@ fn urls_in(certificate: &Certificate) -> Vec<String> {
 }
 
 fn revokes(list: &CertificateList, certificate: &Certificate) -> bool {
-    let (list, certificate) = (&list.tbs_cert_list, certificate.tbs_certificate());
+    let list = &list.tbs_cert_list;
+    let certificate = certificate.tbs_certificate();
     let mut entries = list.revoked_certificates.iter().flatten();
     list.issuer == *certificate.issuer()
-        && entries.any(|it| it.serial_number == *certificate.serial_number())
+        && entries.any(|entry| entry.serial_number == *certificate.serial_number())
 }
 
 #[test]

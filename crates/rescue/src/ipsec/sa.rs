@@ -37,12 +37,14 @@ pub async fn list(vici: &mut Vici) -> Result<Vec<(String, Section)>> {
 
 impl Sa {
     pub fn if_up(ike: &Section) -> Option<Self> {
-        let in_state =
-            |sa: &Section, states: &[&str]| sa.text("state").is_some_and(|it| states.contains(&it));
+        let in_state = |sa: &Section, states: &[&str]| {
+            sa.text("state").is_some_and(|state| states.contains(&state))
+        };
         let children = ike.sections_of("child-sas").map(|(_, child)| child);
         let child = children.filter(|child| in_state(child, &["INSTALLED", "REKEYING"])).last()?;
         let text = |key| ike.text(key).unwrap_or_default().to_owned();
-        let number = |sa: &Section, key| sa.text(key).and_then(|it| it.parse().ok()).unwrap_or(0);
+        let number =
+            |sa: &Section, key| sa.text(key).and_then(|digits| digits.parse().ok()).unwrap_or(0);
         let sa = Self {
             virtual_ip: ike.list("local-vips").next()?.parse().ok()?,
             local: format!("{} port {}", text("local-host"), text("local-port")),

@@ -28,7 +28,8 @@ impl Section {
             } else if let Some(name) = line.strip_suffix(" {") {
                 open.push((name, std::mem::take(&mut current)));
             } else {
-                let (name, outer) = open.pop().filter(|_| line == "}").context("bad template")?;
+                let (name, outer) = open.pop().context("bad template")?;
+                ensure!(line == "}", "bad template");
                 let inner = std::mem::replace(&mut current, outer);
                 if !inner.0.is_empty() {
                     current = current.with_section(name, inner);
@@ -82,7 +83,9 @@ impl Section {
 
     /// The sections inside the section `key`.
     pub fn sections_of(&self, key: &str) -> impl Iterator<Item = (&str, &Self)> {
-        self.sections().filter(move |(name, _)| *name == key).flat_map(|(_, it)| it.sections())
+        self.sections()
+            .filter(move |(name, _)| *name == key)
+            .flat_map(|(_, section)| section.sections())
     }
 
     fn get(&self, key: &str) -> Option<&Value> {
@@ -125,7 +128,8 @@ fn filled(value: &str, values: &[(&str, Option<String>)]) -> Result<Option<Strin
     Ok(given.clone().or(default.map(String::from)))
 }
 
-/// Bare where that is plainly safe, since an unquoted value ends at `#` or `}`.
+/// A value as it is written to a file. It is quoted unless it is plainly safe, since an unquoted
+/// value ends at `#` or `}`.
 struct Quoted<'a>(&'a [u8]);
 
 impl fmt::Display for Quoted<'_> {

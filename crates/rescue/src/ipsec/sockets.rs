@@ -14,7 +14,7 @@ struct Socket {
     port: u16,
     state: u8,
     retransmits: u32,
-    /// Unique while it is open.
+    /// The inode is unique for as long as the socket is open.
     inode: u64,
 }
 
@@ -25,11 +25,11 @@ pub struct Sockets {
     pub inbound: Vec<u64>,
 }
 
-/// On any address but a loopback one.
+/// Whether something listens on this TCP port, at any address but a loopback one.
 pub fn listens_on(port: u16) -> bool {
-    of_process("thread-self")
-        .iter()
-        .any(|it| it.state == LISTEN && it.port == port && !it.address.is_loopback())
+    of_process("thread-self").iter().any(|socket| {
+        socket.state == LISTEN && socket.port == port && !socket.address.is_loopback()
+    })
 }
 
 impl Sockets {
@@ -37,24 +37,28 @@ impl Sockets {
     pub fn at(address: IpAddr, in_namespace: Option<i32>) -> Self {
         let range = read("/proc/sys/net/ipv4/ip_local_port_range");
         let mut bounds = range.split_whitespace().flat_map(str::parse);
-        let in_box = (
-            "thread-self".to_owned(),
-            bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999),
-        );
+        let box_ephemeral = bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999);
+        let mut processes = Vec::new();
+        if let Some(pid) = in_namespace {
+            processes.push((pid.to_string(), OWN_PORTS));
+        }
+        processes.push(("thread-self".to_owned(), box_ephemeral));
+
         let mut found = Self::default();
-        for (process, ephemeral) in
-            in_namespace.map(|pid| (pid.to_string(), OWN_PORTS)).into_iter().chain([in_box])
-        {
+        for (process, ephemeral) in processes {
             let sockets = of_process(&process);
-            let listening: HashSet<_> =
-                sockets.iter().filter(|it| it.state == LISTEN).map(|it| it.port).collect();
-            for socket in sockets.into_iter().filter(|it| it.address == address) {
+            let listening: HashSet<_> = sockets
+                .iter()
+                .filter(|socket| socket.state == LISTEN)
+                .map(|socket| socket.port)
+                .collect();
+            for socket in sockets.into_iter().filter(|socket| socket.address == address) {
                 // A login outlives its listener while sshd restarts, so the port's range counts too.
                 let is_inbound =
                     listening.contains(&socket.port) || !ephemeral.contains(&socket.port);
-                found
-                    .inbound
-                    .extend((is_inbound && socket.state == ESTABLISHED).then_some(socket.inode));
+                if is_inbound && socket.state == ESTABLISHED {
+                    found.inbound.push(socket.inode);
+                }
                 found.all.push(socket);
             }
         }
@@ -64,8 +68,8 @@ impl Sockets {
     /// Whether what is sent into the tunnel is seen to arrive. Packets that only come in, such as
     /// attempts to connect, do not show that.
     pub fn are_acknowledged(&self) -> bool {
-        self.all.iter().any(|it| it.state == ESTABLISHED && it.retransmits == 0)
-            && !self.all.iter().any(|it| it.state == SYN_RECEIVED)
+        self.all.iter().any(|socket| socket.state == ESTABLISHED && socket.retransmits == 0)
+            && !self.all.iter().any(|socket| socket.state == SYN_RECEIVED)
     }
 }
 

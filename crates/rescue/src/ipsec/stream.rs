@@ -11,9 +11,9 @@ use crate::net::Stream;
 
 const PREFIX: &[u8; 6] = b"IKETCP";
 const LENGTH_BYTES: usize = 2;
-/// Well above any IKE message with its certificates.
+/// The largest frame, which is well above any IKE message with its certificates.
 const MAX_FRAME_BYTES: usize = 16 << 10;
-/// Beyond this, packets are dropped as on a full link.
+/// Once this much waits to be sent, further packets are dropped, as on a full link.
 const MAX_UNSENT_BYTES: usize = 256 << 10;
 const NAT_KEEPALIVE: &[u8] = &[0xff];
 
@@ -77,7 +77,8 @@ impl<S: Stream> Framed<S> {
 
 /// Skips empty frames and keepalives, as the RFC demands.
 fn take_packet(received: &mut Vec<u8>) -> io::Result<Option<Vec<u8>>> {
-    let (mut rest, mut found) = (&received[..], None);
+    let mut rest = &received[..];
+    let mut found = None;
     while let (None, Some(length)) = (&found, rest.first_chunk()) {
         let length = usize::from(u16::from_be_bytes(*length));
         if !(LENGTH_BYTES..=MAX_FRAME_BYTES).contains(&length) {
@@ -85,7 +86,9 @@ fn take_packet(received: &mut Vec<u8>) -> io::Result<Option<Vec<u8>>> {
         }
         let Some(frame) = rest.split_off(..length) else { break };
         let packet = &frame[LENGTH_BYTES..];
-        found = (!packet.is_empty() && packet != NAT_KEEPALIVE).then(|| packet.to_vec());
+        if !packet.is_empty() && packet != NAT_KEEPALIVE {
+            found = Some(packet.to_vec());
+        }
     }
     received.drain(..received.len() - rest.len());
     Ok(found)
@@ -98,7 +101,8 @@ fn malformed() -> io::Error {
 /// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     let packets = |piece: usize| {
-        let (mut received, mut packets) = (Vec::new(), Vec::new());
+        let mut received = Vec::new();
+        let mut packets = Vec::new();
         for bytes in input.chunks(piece) {
             received.extend(bytes);
             while let Some(packet) = take_packet(&mut received).transpose() {
@@ -124,7 +128,8 @@ mod tests {
     #[test]
     fn the_bytes_are_those_of_the_rfc() {
         let (near, mut far) = duplex(64);
-        let (mut framed, mut bytes) = (Framed::originate(near), Vec::new());
+        let mut framed = Framed::originate(near);
+        let mut bytes = Vec::new();
         framed.send(NAT_KEEPALIVE);
         framed.send(b"\0\0\0\0ike");
         far.write_all(b"\0\x02\0\x03\xff\0\x05esp\0\x01").now_or_never().unwrap().unwrap();
@@ -141,8 +146,11 @@ mod tests {
             cut in 6..400_usize,
         ) {
             let (near, far) = duplex(cut);
-            let (mut near, mut arrived) = (Framed::originate(near), Vec::new());
-            packets.iter().for_each(|packet| near.send(packet));
+            let mut near = Framed::originate(near);
+            let mut arrived = Vec::new();
+            for packet in &packets {
+                near.send(packet);
+            }
             near.receive().now_or_never();
             let mut far = Framed::accept(far).now_or_never().unwrap().unwrap();
             for _ in 0..1000 {

@@ -15,7 +15,7 @@ use super::vici::Vici;
 const TEMPLATE: &str = include_str!("../../../../swanctl/branch.conf.in");
 pub const CONNECTION: &str = "vsup";
 pub const CHILD: &str = "management";
-/// Far above the numbers that a system charon hands out.
+/// The reqid of a branch's tunnel. It is far above the numbers that a system charon hands out.
 pub const REQID: u32 = 0x7673_7570;
 const CERTIFICATE_FILE: &str = "branch.pem";
 /// The keys that swanctl splits at commas.
@@ -48,7 +48,7 @@ pub struct Ends {
 pub struct Swanctl {
     pub settings: Section,
     certificate: Option<Certificate>,
-    /// In DER.
+    /// Each list is in DER.
     pub revocation_lists: Vec<Vec<u8>>,
 }
 
@@ -64,7 +64,8 @@ impl Swanctl {
             Credential::Psk(key) => (Some(key), None),
             Credential::Certificate(certificate) => (None, Some(certificate.clone())),
         };
-        // Always in hex: strongSwan decodes a secret that starts with 0x or 0s, even in quotes.
+        // Write a key in hex always, since strongSwan decodes a secret that starts with 0x or 0s,
+        // even in quotes.
         let written = |key: &Psk| match secrets {
             Secrets::Shown => format!("0x{}", hex::encode(key.reveal())),
             Secrets::Masked => MASK.to_owned(),
@@ -134,11 +135,11 @@ impl Swanctl {
             }
             for list in &self.revocation_lists {
                 let message = Section::default().with("type", "x509crl").with("data", &list[..]);
-                // One that charon cannot read must not stop the rescue.
+                // Ignore a refusal, since a list that charon cannot read must not stop the rescue.
                 let _ = vici.request("load-cert", &message).await;
             }
         }
-        let own_certificate = self.certificate.as_ref().map(|it| it.cert.as_str());
+        let own_certificate = self.certificate.as_ref().map(|own| own.cert.as_str());
         for (name, secret) in self.settings.sections_of("secrets") {
             let key =
                 hex::decode(secret.text("secret").unwrap_or_default().trim_start_matches("0x"))?;
@@ -158,9 +159,9 @@ impl Swanctl {
 /// What loads a certificate's key and its authorities.
 pub fn credential_messages(certificate: &Certificate) -> Vec<(&'static str, Section)> {
     let key = Section::default().with("type", "any").with("data", certificate.key.reveal());
-    let authorities = certificate.authorities.iter().map(|it| {
+    let authorities = certificate.authorities.iter().map(|authority| {
         let message = Section::default().with("type", "x509").with("flag", "ca");
-        ("load-cert", message.with("data", it.as_str()))
+        ("load-cert", message.with("data", authority.as_str()))
     });
     [("load-key", key)].into_iter().chain(authorities).collect()
 }
@@ -171,7 +172,8 @@ pub fn connection_message(name: &str, connection: &Section, certificate: Option<
 }
 
 fn as_message(section: &Section, certificate: Option<&str>) -> Section {
-    // vsup initiates by request instead, since only that reports why an attempt failed.
+    // Leave out `start_action`. vsup initiates by request instead, since only a request reports why
+    // an attempt failed.
     let kept = section.0.iter().filter(|(key, _)| key != "start_action");
     let converted = kept.map(|(key, value)| {
         let value = match value {
@@ -179,9 +181,9 @@ fn as_message(section: &Section, certificate: Option<&str>) -> Section {
             Value::Text(text) if key == "certs" => {
                 Value::List(vec![certificate.map_or_else(|| text.clone(), Into::into)])
             }
-            Value::Text(text) if LISTS.contains(&key.as_str()) => {
-                Value::List(text.split(|b| *b == b',').map(|it| it.trim_ascii().into()).collect())
-            }
+            Value::Text(text) if LISTS.contains(&key.as_str()) => Value::List(
+                text.split(|b| *b == b',').map(|item| item.trim_ascii().into()).collect(),
+            ),
             Value::Text(_) | Value::List(_) => value.clone(),
         };
         (key.clone(), value)

@@ -23,7 +23,7 @@ use crate::net::namespace::Namespace;
 use crate::wan::netlink::Table;
 
 const TABLE: Table = Table { id: 8479, priority: 214 };
-/// Without these, charon reads no certificate, or believes one that it should not.
+/// The plugins without which charon reads no certificate, or believes one that it should not.
 const CERTIFICATE_PLUGINS: [&str; 4] = ["pem", "x509", "revocation", "constraints"];
 
 /// charon did not start, but that shows no fault of the box's.
@@ -35,13 +35,13 @@ pub struct NeedsRoot;
 pub struct Findings {
     /// Why no tunnel can come up on this box.
     pub no_esp: Option<String>,
-    /// In the order of the snapshots.
+    /// One verdict for each snapshot, in the order of the snapshots.
     pub snapshots: Vec<Verdict>,
 }
 
 #[derive(Default)]
 pub struct Verdict {
-    /// Why it can never connect.
+    /// Why the snapshot can never connect.
     pub unusable: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -71,9 +71,10 @@ pub fn require_usable(
         }
         warnings.extend(verdict.warnings.iter().map(|warning| format!("{name}: {warning}")));
     }
-    findings
-        .no_esp
-        .map_or(Ok(warnings), |why| Err(invalid(format!("no tunnel can come up: {why}"))))
+    if let Some(why) = findings.no_esp {
+        return Err(invalid(format!("no tunnel can come up: {why}")));
+    }
+    Ok(warnings)
 }
 
 /// Fails if charon is missing, does not start or lacks what every tunnel needs, and with [`NeedsRoot`].
@@ -81,7 +82,8 @@ pub async fn examine(settings: &Tunnel, snapshots: &[&Snapshot]) -> Result<Findi
     examine_with(&Reaper::start()?, settings, snapshots, false).await
 }
 
-/// The same, in a process that has its reaper. A controller may use certificates with no snapshot.
+/// Like [`examine`], for a process that has its reaper already. `uses_certificates` is for a
+/// controller, which may use certificates with no snapshot.
 pub async fn examine_with(
     reaper: &Reaper,
     settings: &Tunnel,
@@ -98,7 +100,7 @@ pub async fn examine_with(
     Ok(Findings { no_esp, snapshots: verdicts? })
 }
 
-/// Also returns why there is no ESP, if there is none.
+/// Starts the charon to examine. Also returns why there is no ESP, if there is none.
 async fn start_examiner(reaper: &Reaper, settings: &Tunnel) -> Result<(Examiner, Option<String>)> {
     let program = charon::find(settings)?;
     let namespace = Namespace::create().ok();
@@ -143,12 +145,10 @@ impl Examiner {
         esp: EspIn,
     ) -> Result<Self> {
         // At this level, charon logs each proposal in the names that it lists its algorithms by.
-        let path = ["stderr", "filelog", "charon-systemd"];
-        let extra = path
-            .iter()
-            .fold(Section::default().with("cfg", "2").with("log_level", "yes"), |inner, name| {
-                Section::default().with_section(name, inner)
-            });
+        let mut extra = Section::default().with("cfg", "2").with("log_level", "yes");
+        for outer in ["stderr", "filelog", "charon-systemd"] {
+            extra = Section::default().with_section(outer, extra);
+        }
         let profile = Profile {
             ports: (0, 0),
             table: TABLE,
@@ -198,7 +198,8 @@ impl Examiner {
         Ok(verdicts)
     }
 
-    /// charon starts without most of its plugins, and fails only once it comes to need them.
+    /// What charon lacks that every tunnel needs. charon starts without most of its plugins, and
+    /// fails only once it comes to need them.
     async fn lack(&mut self, uses_certificates: bool) -> Result<Option<String>> {
         let stats = self.vici.request("stats", &Section::default()).await?;
         let is_missing = |name: &&str| !stats.list("plugins").any(|loaded| loaded == *name);
@@ -209,7 +210,9 @@ impl Examiner {
         for proposal in Swanctl::default_ike_proposals() {
             let names =
                 self.load_proposal(Kind::Ike, proposal).await?.map_err(anyhow::Error::msg)?;
-            let Some(algorithms) = self.lacking(Kind::Ike, &names).await? else { return Ok(None) };
+            let Some(algorithms) = self.unusable_algorithms(Kind::Ike, &names).await? else {
+                return Ok(None);
+            };
             let first = algorithms.split(' ').next().unwrap_or_default();
             lack = Some(format!("lacks {first} and all that could stand in for it"));
         }
@@ -225,14 +228,13 @@ impl Examiner {
             let mut problems = Vec::new();
             for proposal in proposals {
                 let about = |why| format!("the {} proposal {proposal}: {why}", kind.name());
-                match self.load_proposal(kind, proposal).await? {
-                    // charon then refuses the whole connection.
+                let names = match self.load_proposal(kind, proposal).await? {
+                    Ok(names) => names,
+                    // One proposal that charon cannot load makes it refuse the whole connection.
                     Err(why) => return unusable(about(why)),
-                    Ok(names) => problems.extend(
-                        self.lacking(kind, &names)
-                            .await?
-                            .map(|it| about(format!("the installed strongSwan lacks {it}"))),
-                    ),
+                };
+                if let Some(algorithms) = self.unusable_algorithms(kind, &names).await? {
+                    problems.push(about(format!("the installed strongSwan lacks {algorithms}")));
                 }
             }
             if !problems.is_empty() && problems.len() == proposals.len() {
@@ -265,7 +267,7 @@ impl Examiner {
         Ok(Verdict { unusable: None, warnings })
     }
 
-    /// The names of its algorithms, or what charon finds wrong with it.
+    /// Loads one proposal. Returns the names of its algorithms, or what charon finds wrong with it.
     async fn load_proposal(
         &mut self,
         kind: Kind,
@@ -279,9 +281,10 @@ impl Examiner {
         };
         take_log(&self.log)?;
         let loaded = self.vici.request("load-conn", &within("proposal", connection)).await;
-        let (log, label) = (take_log(&self.log)?, format!("proposals = {}:", kind.name()));
+        let log = take_log(&self.log)?;
+        let label = format!("proposals = {}:", kind.name());
         let after = |label: &str| {
-            Some(log.lines().find_map(|it| it.split_once(label))?.1.trim().to_owned())
+            Some(log.lines().find_map(|line| line.split_once(label))?.1.trim().to_owned())
         };
         Ok(match loaded {
             Ok(_) => Ok(after(&label).unwrap_or_default()),
@@ -289,11 +292,15 @@ impl Examiner {
         })
     }
 
-    /// The algorithms of a kind of which the proposal has none that charon can use.
-    async fn lacking(&mut self, kind: Kind, names: &str) -> Result<Option<String>> {
+    /// Finds a transform, such as the cipher, for which charon can use none of the proposal's
+    /// algorithms. Returns the names of those algorithms.
+    async fn unusable_algorithms(&mut self, kind: Kind, names: &str) -> Result<Option<String>> {
         let listed = self.vici.request("get-algorithms", &Section::default()).await?;
-        let known: Vec<_> =
-            listed.sections().flat_map(|(_, it)| &it.0).map(|(name, _)| name.as_str()).collect();
+        let known: Vec<_> = listed
+            .sections()
+            .flat_map(|(_, group)| &group.0)
+            .map(|(name, _)| name.as_str())
+            .collect();
         let without_key_size =
             |name| str::trim_end_matches(name, char::is_numeric).trim_end_matches('_');
         let is_usable = |name| known.contains(&name) || known.contains(&without_key_size(name));
@@ -309,7 +316,7 @@ impl Examiner {
         let names = names.split(", ").next().unwrap_or_default().split('/');
         Ok(checked.iter().find_map(|transform| {
             let own: Vec<_> =
-                names.clone().filter(|it| Transform::of(it) == Some(*transform)).collect();
+                names.clone().filter(|name| Transform::of(name) == Some(*transform)).collect();
             (!own.is_empty() && !own.iter().copied().any(is_usable)).then(|| own.join(" and "))
         }))
     }
@@ -317,11 +324,12 @@ impl Examiner {
     async fn has_key_for(&mut self, filter: Section) -> Result<bool> {
         let mut vici = self.charon.connect().await?;
         let listed = vici.list("list-certs", "list-cert", &filter).await?;
-        Ok(listed.iter().any(|it| it.text("has_privkey") == Some("yes")))
+        Ok(listed.iter().any(|entry| entry.text("has_privkey") == Some("yes")))
     }
 }
 
-/// charon shares the file's offset, and writes only while it starts or answers a request.
+/// Reads and empties charon's log. charon shares the file's offset, but writes only while it starts
+/// or answers a request.
 fn take_log(mut file: &File) -> Result<String> {
     let mut log = Vec::new();
     file.rewind().and_then(|()| file.read_to_end(&mut log))?;

@@ -14,7 +14,7 @@ use super::settings::{Section, Value};
 
 /// A charon that takes longer than this over anything but a handshake is hung.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// charon's own limit. It gives no answer at all where that would be longer.
+/// charon's own limit on a packet. Where an answer would be longer, charon gives none at all.
 const MAX_PACKET_BYTES: usize = 512 << 10;
 
 const REQUEST: u8 = 0;
@@ -68,11 +68,11 @@ impl Vici {
     ) -> Result<Vec<Section>> {
         self.subscribe(event).await?;
         let mut listed = Vec::new();
-        within(self.limit, self.streamed(command, filter, |it| listed.push(it))).await?;
+        within(self.limit, self.streamed(command, filter, |entry| listed.push(entry))).await?;
         Ok(listed)
     }
 
-    /// Sends them all before it reads an answer. charon carries them out in order.
+    /// Sends all the requests before it reads an answer. charon carries them out in order.
     pub async fn request_all(
         &mut self,
         requests: &[(&str, Section)],
@@ -125,7 +125,7 @@ impl Vici {
     }
 
     async fn send(&mut self, kind: u8, name: &str, message: &Section) -> Result<()> {
-        // Only the name, since the message may hold a key.
+        // Log only the name, since the message may hold a key.
         tracing::debug!(request = name, "asking charon");
         let mut packet = Vec::new();
         put_name(&mut packet, kind, name)?;

@@ -27,7 +27,7 @@ const AEAD_ATTRIBUTE: u16 = 18;
 const MARK_ATTRIBUTE: u16 = 21;
 const OUTBOUND: u8 = 1;
 const BLOCK: u8 = 1;
-/// The lowest number wins, and charon's are far higher.
+/// The priority of the blocking policies. The lowest number wins, and charon's are far higher.
 const BLOCK_PRIORITY: u32 = 1;
 const HEADER_BYTES: usize = 16;
 const ANY_REQID: RangeInclusive<u32> = 0..=u32::MAX;
@@ -66,7 +66,9 @@ pub async fn try_esp(namespace: Option<&Namespace>) -> Result<()> {
     sa[SA_REQID..][..4].copy_from_slice(&super::swanctl::REQID.to_ne_bytes());
     sa[SA_FAMILY..][..2].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
 
-    let (name, key_bits, icv_bits) = (b"rfc4106(gcm(aes))", 160_u32, 128_u32);
+    let name = b"rfc4106(gcm(aes))";
+    let key_bits = 160_u32;
+    let icv_bits = 128_u32;
     let padding = vec![0; 64 - name.len()];
     let cipher =
         [name, &padding[..], &key_bits.to_ne_bytes(), &icv_bits.to_ne_bytes(), &[0; 20]].concat();
@@ -187,15 +189,18 @@ fn remove_with_priority(xfrm: &Xfrm, priority: u32) -> Result<()> {
     };
     let of_policy =
         |policy| ends(template(policy)?, [TEMPLATE_SOURCE, TEMPLATE_DESTINATION, TEMPLATE_REQID]);
-    let theirs: HashSet<_> = policies.iter().map(Vec::as_slice).filter_map(of_policy).collect();
+    let policy_ends: HashSet<_> =
+        policies.iter().map(Vec::as_slice).filter_map(of_policy).collect();
     for sa in xfrm.sas(&ANY_REQID)? {
-        if ends(&sa, [SA_SOURCE, SA_DESTINATION_AND_SPI.start, SA_REQID])
-            .is_some_and(|it| theirs.contains(&it))
-        {
+        let sa_ends = ends(&sa, [SA_SOURCE, SA_DESTINATION_AND_SPI.start, SA_REQID]);
+        if sa_ends.is_some_and(|sa_ends| policy_ends.contains(&sa_ends)) {
             xfrm.delete_sa(&sa)?;
         }
     }
-    policies.iter().try_for_each(|policy| xfrm.delete_policy(policy))
+    for policy in &policies {
+        xfrm.delete_policy(policy)?;
+    }
+    Ok(())
 }
 
 fn template(policy: &[u8]) -> Option<&[u8]> {
@@ -263,7 +268,8 @@ impl Xfrm {
         self.delete(DELETE_POLICY, &policy_id(policy))
     }
 
-    /// It may have expired since it was listed.
+    /// Deletes an SA or a policy. One that is gone already is no error, since it may have expired
+    /// after it was listed.
     fn delete(&self, kind: u16, id: &[u8]) -> Result<()> {
         match self.ask(kind, libc::NLM_F_ACK, id) {
             Err(error) if matches!(error.downcast_ref(), Some(Errno::ESRCH | Errno::ENOENT)) => {
@@ -279,14 +285,16 @@ impl Xfrm {
         let flags = ((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes();
         let request = [&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], payload].concat();
         socket::send(self.0.as_raw_fd(), &request, MsgFlags::empty())?;
-        let (mut answers, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
+        let mut answers = Vec::new();
+        let mut buffer = vec![0; 32 << 10];
         loop {
             let count = match socket::recv(self.0.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
                 Err(Errno::EINTR) => continue,
                 count => count?,
             };
             let mut rest = &buffer[..count];
-            while let Some(length) = field(rest, 0).map(|it| u32::from_ne_bytes(it) as usize) {
+            while let Some(length) = field(rest, 0).map(|bytes| u32::from_ne_bytes(bytes) as usize)
+            {
                 let payload = rest.get(HEADER_BYTES..length).context("short netlink message")?;
                 match field(rest, 4).map(u16::from_ne_bytes).map(i32::from) {
                     Some(libc::NLMSG_DONE | libc::NLMSG_ERROR) => {

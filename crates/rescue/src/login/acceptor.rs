@@ -26,23 +26,23 @@ use vsup_model::login::Keys;
 use super::key_pair::KeyPair;
 use super::{private_root, shell};
 
-/// Exists only in the helper's mount namespace.
+/// The directory of sshd's files. It exists only in the helper's mount namespace.
 pub const DIRECTORY: &str = "/etc/vsup-login";
 pub const DRILL_KEYS: &str = "drill_keys";
 pub const CONFIG: &str = "sshd_config";
-/// Connections that have not authenticated yet. Others wait in the kernel's queue.
+/// How many connections may be waiting to authenticate. Others wait in the kernel's queue.
 const MAX_STARTUPS: usize = 16;
 /// During a login, a forwarded connection finds a new directory under `/run` after this long.
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const SETTINGS: &str = include_str!("sshd_config");
 
-/// Its standard input is the listening socket.
+/// The acceptor's job. The helper's standard input is the listening socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Acceptor {
     pub sshd: PathBuf,
     pub keys: Keys,
     pub host_key: KeyPair,
-    /// For `vsup` commands in the shell.
+    /// vsup's config file, for `vsup` commands in the shell.
     pub config: PathBuf,
 }
 
@@ -52,11 +52,12 @@ pub enum LoginReport {
     LoggedIn {
         from: SocketAddr,
         fingerprint: String,
-        /// It leads the process group of the login.
+        /// The login's sshd, which leads the process group of the login.
         #[serde(default)]
         sshd: Option<Identity>,
     },
-    /// With the last thing that sshd said.
+    /// A connection ended with no login. `reason` is the last thing that sshd said, or why sshd
+    /// could not be run.
     NoLogin { from: SocketAddr, reason: String },
 }
 
@@ -68,8 +69,10 @@ impl Job for Acceptor {
     async fn run(self) -> Result<()> {
         let listener =
             TcpListener::from_std(std::io::stdin().as_fd().try_clone_to_owned()?.into())?;
-        let (reaper, mut terminate) = (Reaper::start()?, signal(SignalKind::terminate())?);
-        let (box_mounts, box_root) = (File::open("/proc/self/ns/mnt")?, File::open("/")?);
+        let reaper = Reaper::start()?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let box_mounts = File::open("/proc/self/ns/mnt")?;
+        let box_root = File::open("/")?;
         let through_proc =
             |file: &File| format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
         self.make_files().context("cannot make its own files")?;
@@ -79,7 +82,7 @@ impl Job for Acceptor {
         )];
         // sshd's built-in SFTP needs no account or program of the box's, only its root. sshd
         // refuses a root that others may write to, and the shell must work even then.
-        if box_root.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o022 == 0) {
+        if box_root.metadata().is_ok_and(|root| root.uid() == 0 && root.mode() & 0o022 == 0) {
             options.push(format!("-oChrootDirectory={}", through_proc(&box_root)));
             options.push("-oSubsystem=sftp internal-sftp".into());
         }
@@ -89,28 +92,27 @@ impl Job for Acceptor {
         );
         sshd.arguments.extend(options);
 
-        let (startups, mut sessions) = (Arc::new(Semaphore::new(MAX_STARTUPS)), JoinSet::new());
+        let startups = Arc::new(Semaphore::new(MAX_STARTUPS));
+        let mut sessions = JoinSet::new();
         loop {
             let accepted =
                 async { (startups.clone().acquire_owned().await, listener.accept().await) };
-            match tokio::select! {
+            let (startup, accepted) = tokio::select! {
                 accepted = accepted => accepted,
                 Some(()) = async { sessions.join_next().await.map(drop) } => continue,
                 _ = terminate.recv() => break,
-            } {
-                (startup, Ok((stream, from))) => {
-                    let (reaper, sshd) = (reaper.clone(), sshd.clone());
-                    sessions.spawn_local(async move {
-                        if let Err(error) = session(&reaper, &sshd, (stream, from), startup).await {
-                            Self::report(LoginReport::NoLogin {
-                                from,
-                                reason: format!("{error:#}"),
-                            });
-                        }
-                    });
+            };
+            let Ok((stream, from)) = accepted else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let reaper = reaper.clone();
+            let sshd = sshd.clone();
+            sessions.spawn_local(async move {
+                if let Err(error) = session(&reaper, &sshd, (stream, from), startup).await {
+                    Self::report(LoginReport::NoLogin { from, reason: format!("{error:#}") });
                 }
-                (_, Err(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+            });
         }
         sessions.shutdown().await;
         Ok(())
@@ -128,12 +130,12 @@ impl Acceptor {
                 "/etc/passwd".into(),
                 &*format!("root:*:0:0::/root:{shell}\nsshd:*:65534:65534::/:/\n"),
             ),
-            // Or sshd complains on the user's terminal.
+            // Without this file, sshd complains on the user's terminal.
             ("/var/log/lastlog".into(), ""),
             ("/etc/group".into(), "root:*:0:\ntty:*:5:\n"),
             (format!("{DIRECTORY}/host_key"), self.host_key.private.reveal()),
             (format!("{DIRECTORY}/keys"), &keys),
-            // Last, since a drill waits for it.
+            // The config is written last, since a drill waits for it to appear.
             (format!("{DIRECTORY}/{CONFIG}"), SETTINGS),
         ] {
             write_private(path, text)?;
@@ -181,7 +183,8 @@ async fn session(
     executed.await?;
 
     let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(log)?).split(b'\n');
-    let (mut startup, mut last_words) = (Some(startup), String::new());
+    let mut startup = Some(startup);
+    let mut last_words = String::new();
     let mut refreshes = tokio::time::interval(REFRESH_EVERY);
     loop {
         let line = tokio::select! {
@@ -193,7 +196,10 @@ async fn session(
                 continue;
             }
         };
-        if let Some(fingerprint) = accepted_key(&line).filter(|_| startup.take().is_some()) {
+        if let Some(fingerprint) = accepted_key(&line)
+            && startup.is_some()
+        {
+            drop(startup.take());
             let sshd = child.identity();
             Acceptor::report(LoginReport::LoggedIn { from, fingerprint: fingerprint.into(), sshd });
         }

@@ -26,7 +26,7 @@ use crate::wan::rescue_namespace::{PROBE_PORTS, RescueNamespace};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
 const BANNER_TIMEOUT: Duration = Duration::from_secs(3);
-/// Only a shell ends with this status.
+/// The exit status that proves a login, since only the drill's shell ends with it.
 const PROOF: i32 = 42;
 
 impl RescueLogin {
@@ -39,7 +39,8 @@ impl RescueLogin {
         is_quiet: bool,
     ) -> impl Future<Output = Trial> + use<> {
         self.context.last_drill.set(Some((address, is_quiet)));
-        let (wanted, context) = (self.wanted.borrow().clone(), self.context.clone());
+        let wanted = self.wanted.borrow().clone();
+        let context = self.context.clone();
         async move {
             let describe = |error| format!("{error:#}");
             if let Wanted::Serving(offer) = wanted {
@@ -49,14 +50,18 @@ impl RescueLogin {
                     Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs()))
                 });
                 let Err(error) = tried else { return Trial::Shell };
-                // Of an sshd that cannot run, ssh sees only that it hangs up.
+                // If sshd cannot run, ssh sees only that it hangs up. So check both programs, for a
+                // better reason to report.
                 let broken = super::programs::require_both(&context.program.reaper).await.err();
                 return Trial::Failed(describe(broken.unwrap_or(error)));
             }
             let tried =
                 timeout(BANNER_TIMEOUT, read_banner(rescue.as_deref(), address, caller)).await;
             let tried = tried.unwrap_or_else(|_| Err(anyhow!("no answer; is it filtered?")));
-            tried.map_err(describe).map_or_else(Trial::BoxBlocked, |()| Trial::BoxAnswers)
+            match tried {
+                Ok(()) => Trial::BoxAnswers,
+                Err(error) => Trial::BoxBlocked(describe(error)),
+            }
         }
     }
 }
@@ -75,7 +80,8 @@ impl Context {
         let (rescue, acceptor) = self.settings(offer)?;
         let directory = self.await_acceptor().await?;
         rescue.keep_answers_from(offer.address, offer.login.port.get()).await?;
-        let (key, address) = (KeyPair::generate()?, offer.address);
+        let key = KeyPair::generate()?;
+        let address = offer.address;
         let [private, authorized] =
             ["drill", DRILL_KEYS].map(|name| Temporary(directory.join(name)));
         write_private(&private.0, key.private.reveal())?;
@@ -115,7 +121,8 @@ impl Context {
         Ok(())
     }
 
-    /// Returns its directory, as seen from here.
+    /// Waits until the acceptor has written its files. Returns their directory, as seen from this
+    /// process.
     async fn await_acceptor(&self) -> Result<PathBuf> {
         loop {
             match &*self.state.borrow() {
@@ -134,20 +141,20 @@ impl Context {
     }
 }
 
-/// From the rescue namespace and in the caller's name, so that the box's firewall and routes
-/// treat it as they would an engineer.
+/// Reads the banner of the box's own SSH server. The connection comes from the rescue namespace and
+/// the caller's address, so that the box's firewall and routes treat it as they would an engineer.
 async fn read_banner(
     rescue: Option<&RescueNamespace>,
     address: IpAddr,
     caller: IpAddr,
 ) -> Result<()> {
-    let (target, source) =
-        (SocketAddr::new(address, PROBE_PORTS.0), SocketAddr::new(caller, PROBE_PORTS.1));
+    let target = SocketAddr::new(address, PROBE_PORTS.0);
+    let source = SocketAddr::new(caller, PROBE_PORTS.1);
     let open = || Socket::new(Domain::for_address(target), Type::STREAM.nonblocking(), None);
-    let socket = namespace::within(rescue.map(|it| &it.namespace), open)?;
+    let socket = namespace::within(rescue.map(|rescue| &rescue.namespace), open)?;
     if rescue.is_some() {
         socket.set_ip_transparent_v4(true)?;
-        // The next drill uses the same ports.
+        // Close with a reset, since the next drill uses the same ports.
         socket.set_linger(Some(Duration::ZERO))?;
         socket.bind(&source.into())?;
     }

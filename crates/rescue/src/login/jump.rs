@@ -102,13 +102,16 @@ pub fn connect_if_asked() -> Option<Result<()>> {
     Some(connect().with_context(|| format!("cannot reach {branch} through the hub at {hub}")))
 }
 
-/// `beyond` is the branch, if `stream` leads to its hub.
+/// Passes bytes between `stream` and the standard input and output. If `stream` leads to a hub,
+/// `beyond` is the branch to ask the hub for.
 pub fn pass_standard_streams(
     mut stream: std::net::TcpStream,
     beyond: Option<IpAddr>,
 ) -> Result<()> {
     stream.set_nodelay(true)?;
-    beyond.iter().try_for_each(|branch| stream.write_all(format!("{branch}\n").as_bytes()))?;
+    if let Some(branch) = beyond {
+        stream.write_all(format!("{branch}\n").as_bytes())?;
+    }
     let sending = stream.try_clone()?;
     vsup_host::sys::spawn_thread("jump", move || {
         let _ = copy(io::stdin(), &sending).and(sending.shutdown(std::net::Shutdown::Write));
@@ -116,7 +119,7 @@ pub fn pass_standard_streams(
     Ok(copy(stream, io::stdout())?)
 }
 
-/// Unlike `io::copy`, it holds nothing back in a buffer.
+/// Copies until the end of `from`. Unlike `io::copy`, this holds nothing back in a buffer.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = [0; 16 << 10];
     loop {

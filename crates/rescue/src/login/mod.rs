@@ -110,8 +110,8 @@ struct Context {
     host_key: RefCell<Option<KeyPair>>,
     /// Where the last drill came from, and whether its login stays out of the journal.
     last_drill: Cell<Option<(IpAddr, bool)>>,
-    /// Held by a drill's login. Each writes its key to the same files, and an abandoned one may
-    /// still be running.
+    /// A drill holds this lock while it logs in. Each drill writes its key to the same files, and
+    /// an abandoned drill may still be running.
     drill_turn: tokio::sync::Mutex<()>,
     open_logins: RefCell<OpenLogins>,
 }
@@ -121,19 +121,23 @@ pub fn find_sshd() -> Result<PathBuf> {
 }
 
 impl RescueLogin {
-    /// Must come before the first yield, which lets the reaper run.
+    /// Adopts the acceptor that an earlier vsup left. Must come before the first yield, which lets
+    /// the reaper run.
     pub fn start(program: Program) -> Self {
         let record_file = Sealed::for_this_boot(RECORD, &program.dirs.run.join("login"));
         let record = record_file.read::<AcceptorRecord>().ok().flatten();
-        let helper = record.as_ref().and_then(|it| Helper::adopt(&program.reaper, &it.process));
-        let host_key = record.as_ref().map(|it| it.acceptor.host_key.clone()).into();
-        let adopted = record.filter(|_| helper.is_some());
-        let state = adopted.map_or(AcceptorState::Stopped, AcceptorState::Running).into();
+        let helper =
+            record.as_ref().and_then(|record| Helper::adopt(&program.reaper, &record.process));
+        let host_key = record.as_ref().map(|record| record.acceptor.host_key.clone()).into();
+        let state = match record {
+            Some(record) if helper.is_some() => AcceptorState::Running(record),
+            Some(_) | None => AcceptorState::Stopped,
+        };
         let context = Rc::new(Context {
             open_logins: OpenLogins::read(&program.dirs.run).into(),
             program,
             record_file,
-            state,
+            state: state.into(),
             host_key,
             last_drill: Cell::new(None),
             drill_turn: Default::default(),
@@ -154,12 +158,13 @@ impl RescueLogin {
         }
     }
 
-    /// Ends the open logins too.
+    /// Stops taking logins, and ends the open ones too.
     pub fn close(&self) {
         self.want(Wanted::Closed);
     }
 
-    /// For a box that has become another. It ends the logins that the earlier one has left open.
+    /// Forgets the host key of a box that has taken another identity. Also ends the logins that are
+    /// still open under the earlier identity.
     pub fn forget_host_key(&self) {
         self.context.host_key.take();
         let _ = self.context.record_file.remove();
@@ -185,7 +190,7 @@ impl RescueLogin {
         self.wanted.send_if_modified(|old| {
             let is_same = match (&*old, &new) {
                 (Wanted::Serving(old), Wanted::Serving(new)) => {
-                    let namespace = |it: &Offer| it.rescue.as_ref().map(Rc::as_ptr);
+                    let namespace = |offer: &Offer| offer.rescue.as_ref().map(Rc::as_ptr);
                     (&old.login, old.address, namespace(old))
                         == (&new.login, new.address, namespace(new))
                 }
@@ -243,9 +248,12 @@ impl Context {
             Wanted::Serving(offer) => {
                 let address = SocketAddr::new(offer.address, offer.login.port.get());
                 let (rescue, acceptor) = self.settings(offer)?;
-                let is_same =
-                    |it: &AcceptorRecord| it.address == address && it.acceptor == acceptor;
-                if !(is_adopted && self.state.borrow().record().is_some_and(is_same)) {
+                let is_same = |record: &AcceptorRecord| {
+                    record.address == address && record.acceptor == acceptor
+                };
+                let is_running_as_wanted =
+                    is_adopted && self.state.borrow().record().is_some_and(is_same);
+                if !is_running_as_wanted {
                     self.stop(helper, SIGKILL).await;
                     let listener = listen(rescue, address).await?;
                     let started = Helper::spawn(
@@ -278,7 +286,8 @@ impl Context {
             self.open_logins.borrow_mut().end_except(&BTreeSet::new());
         }
         if let Some(running) = helper {
-            // A caller who has yet to log in would be judged by this acceptor's keys, and unseen.
+            // Kill the connections that have yet to log in. They would be judged by this acceptor's
+            // keys, and their login would go unreported.
             for sshd in running.freeze() {
                 if !self.open_logins.borrow().contains(&sshd) {
                     sshd.kill_group();
@@ -296,11 +305,13 @@ impl Context {
 
     fn settings<'a>(&self, offer: &'a Offer) -> Result<(&'a RescueNamespace, Acceptor)> {
         let rescue = offer.rescue.as_deref().context("there is no rescue namespace")?;
-        let (keys, config) = (offer.login.keys.clone(), self.program.config.clone());
+        let keys = offer.login.keys.clone();
+        let config = self.program.config.clone();
         Ok((rescue, Acceptor { sshd: find_sshd()?, keys, host_key: self.host_key()?, config }))
     }
 
-    /// With a disk that fails, there is a new one at each boot. The controller is told either way.
+    /// The stored host key, or else a new one. If the disk fails, there is a new key at each boot.
+    /// The controller is told the key either way.
     fn host_key(&self) -> Result<KeyPair> {
         let mut known = self.host_key.borrow_mut();
         let file = Sealed::durable(HOST_KEY, &self.program.dirs.state.join("host-key"));
@@ -324,7 +335,7 @@ impl Context {
         let record = state.record();
         let owner = record
             .iter()
-            .flat_map(|it| it.acceptor.keys.iter())
+            .flat_map(|record| record.acceptor.keys.iter())
             .find(|key| key.fingerprint() == fingerprint);
         let is_drill = owner.is_none() && self.last_drill.get() == Some((from, false));
         let owner = match owner {
@@ -333,7 +344,9 @@ impl Context {
             None if is_drill => "(a drill)",
             None => "",
         };
-        if let Some(sshd) = sshd.filter(|_| !is_drill) {
+        if let Some(sshd) = sshd
+            && !is_drill
+        {
             self.open_logins.borrow_mut().add(OpenLogin { sshd, fingerprint: fingerprint.clone() });
         }
         let text = format!("rescue login from {from} with key {fingerprint} {owner}");

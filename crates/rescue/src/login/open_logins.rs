@@ -28,7 +28,7 @@ impl OpenLogins {
         Self { file, logins }
     }
 
-    /// Also forgets those that have ended.
+    /// Adds a login, and forgets the logins that have ended.
     pub fn add(&mut self, login: OpenLogin) {
         self.logins.retain(|open| open.sshd.is_alive());
         self.logins.push(login);
@@ -57,10 +57,8 @@ impl OpenLogins {
     }
 
     fn save(&self) {
-        let saved = match self.logins.is_empty() {
-            true => self.file.remove(),
-            false => self.file.write(&self.logins),
-        };
+        let saved =
+            if self.logins.is_empty() { self.file.remove() } else { self.file.write(&self.logins) };
         if let Err(error) = saved {
             tracing::warn!("the next vsup will not know of the open logins: {error:#}");
         }

@@ -20,12 +20,13 @@ use vsup_model::config::{MAX_BYTES, input};
 /// Where the box's own directories are still to be found.
 const BOX: &str = "/dev/.box";
 const LOCALHOST: &str = "127.0.0.1 localhost\n::1 localhost\n";
-/// Through these, sshd would come to use the box's accounts.
+/// Entries of the box's `/run` and `/var` that get no link, since sshd would come to use the box's
+/// accounts through them.
 const HIDDEN: [&str; 3] = ["nscd", "nologin", "utmp"];
 /// A disk that does not answer delays a login by this much.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// No thread but the caller's enters it.
+/// Sets up the private mounts and enters them. Only the calling thread enters.
 pub fn enter() -> Result<()> {
     devices::mount_own()?;
     let none = None::<&str>;
@@ -56,7 +57,8 @@ pub async fn refresh() {
     let _ = tokio::time::timeout(REFRESH_TIMEOUT, refreshing).await;
 }
 
-/// `root` leads here from a thread that is still in the box's mount namespace.
+/// Links the box's entries into the private root, and copies its host names. This runs on a thread
+/// that is still in the box's mount namespace, and reaches the private root by the path `root`.
 fn link_box(root: &Path) -> Result<()> {
     let kept = root.join(BOX.trim_start_matches('/'));
     for directory in ["run", "var"] {

@@ -14,11 +14,12 @@ use vsup_host::process::{PATH, find_program};
 const VARIABLE: &str = "VSUP_LOGIN_MOUNTS";
 const CONFIG_VARIABLE: &str = "VSUP_LOGIN_CONFIG";
 const MARK_VARIABLE: &str = "VSUP_RESCUE_LOGIN";
-/// No start-up file is read, since one may be what is broken.
+/// The shells to try, in order. No start-up file is read, since one may be what is broken.
 const SHELLS: [(&str, &[&str]); 4] =
     [("bash", &["--noprofile", "--norc"]), ("sh", &[]), ("dash", &[]), ("busybox", &["sh"])];
 
-/// For sshd's `SetEnv`. The path is in hex, so that nothing in it needs quoting.
+/// The variables for sshd's `SetEnv`. The config's path is in hex, so that nothing in it needs
+/// quoting.
 pub fn variables(mounts: &str, config: &Path) -> String {
     format!(
         "{VARIABLE}={mounts} {CONFIG_VARIABLE}={}",

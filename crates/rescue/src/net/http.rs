@@ -14,7 +14,7 @@ pub const USER_AGENT: &str = concat!("vsup/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Default)]
 pub struct Options {
-    /// Trusted in place of the system's authorities.
+    /// A file of authorities to trust in place of the system's.
     pub ca: Option<PathBuf>,
 }
 
@@ -32,7 +32,7 @@ pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
 }
 
 pub(super) fn builder() -> ClientBuilder {
-    // Fails only if it was done before.
+    // Installing the provider fails only if one is installed already.
     let _ = super::tls::provider().install_default();
     Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).user_agent(USER_AGENT)
 }

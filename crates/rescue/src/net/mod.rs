@@ -13,13 +13,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UdpSocket};
 use vsup_model::endpoint::{Host, HostPort};
 
-/// As RFC 8305 recommends.
+/// The delay between tries of two addresses, as RFC 8305 recommends.
 const STAGGER: std::time::Duration = std::time::Duration::from_millis(250);
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
-/// At least one, by the host's own resolver.
+/// Resolves `target` by the host's own resolver. Returns at least one address.
 pub async fn addresses(target: &HostPort) -> Result<Vec<SocketAddr>> {
     match &target.host {
         Host::Address(address) => Ok(vec![SocketAddr::new(*address, target.port)]),

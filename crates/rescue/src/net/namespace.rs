@@ -21,7 +21,8 @@ impl Namespace {
     pub fn create() -> Result<Self> {
         let create = || -> Result<_> {
             let outside = File::open(CURRENT)?;
-            // The right to leave is not always the right to come back.
+            // A process may be allowed to leave its namespace but not to come back, so try the way
+            // back first.
             setns(&outside, NET)?;
             unshare(NET)?;
             let inside = File::open(CURRENT);
@@ -31,9 +32,11 @@ impl Namespace {
         create().context("cannot make a network namespace")
     }
 
-    /// By a link in `/proc`. `None` if that is the caller's own.
+    /// Opens a namespace by its link in `/proc`. `None` if that is the caller's own namespace, or
+    /// if it cannot be used.
     pub fn open(path: impl AsRef<Path>) -> Option<Self> {
-        let (inside, outside) = (File::open(path).ok()?, File::open(CURRENT).ok()?);
+        let inside = File::open(path).ok()?;
+        let outside = File::open(CURRENT).ok()?;
         let is_other = inside.metadata().ok()?.ino() != outside.metadata().ok()?.ino();
         (is_other && setns(&outside, NET).is_ok()).then_some(Self { inside, outside })
     }
@@ -56,8 +59,9 @@ impl Namespace {
     }
 }
 
-/// Only a kernel that is out of memory refuses now. Going on would start services in the wrong
-/// namespace, while the next vsup adopts everything.
+/// Enters the namespace, or aborts. The right to enter was checked before, so only a kernel that is
+/// out of memory refuses. Going on would start services in the wrong namespace, while after an
+/// abort the next vsup adopts everything.
 fn enter(namespace: &File) {
     if setns(namespace, NET).is_err() {
         std::process::abort();

@@ -29,7 +29,7 @@ pub async fn connect<S: Stream>(stream: S, host: &Host) -> Result<impl Stream + 
     Ok(TlsConnector::from(Arc::new(client(Arc::new(AnyServer))?)).connect(name, stream).await?)
 }
 
-/// With a new self-signed certificate.
+/// A TLS acceptor with a new self-signed certificate.
 pub fn acceptor(host: &Host) -> Result<TlsAcceptor> {
     let own = rcgen::generate_simple_self_signed([host.to_string()])?;
     let key = PrivatePkcs8KeyDer::from(own.signing_key.serialize_der());
@@ -40,7 +40,8 @@ pub fn acceptor(host: &Host) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// Only for the carrier: a wrong clock, or the certificate of a middlebox, must not stop a rescue.
+/// Accepts any certificate, and is only for the carrier. A wrong clock, or the certificate of a
+/// middlebox, must not stop a rescue.
 #[derive(Debug)]
 struct AnyServer;
 

@@ -9,9 +9,9 @@ use vsup_model::time::WallTime;
 use x509_cert::der::{Decode, pem};
 
 pub fn bundle(cert: Vec<u8>, key: Vec<u8>, ca: Vec<u8>) -> Result<Certificate, Mistake> {
-    let own = chain(cert).map_err(|it| it.at("cert"))?;
-    let authorities = chain(ca).map_err(|it| it.at("ca"))?;
-    let key = private_key(key).map_err(|it| it.at("key"))?;
+    let own = chain(cert).map_err(|mistake| mistake.at("cert"))?;
+    let authorities = chain(ca).map_err(|mistake| mistake.at("ca"))?;
+    let key = private_key(key).map_err(|mistake| mistake.at("key"))?;
     let Some((leaf, intermediates)) = own.split_first() else {
         return Err(Mistake::new("the file holds no certificate").at("cert"));
     };
@@ -28,16 +28,21 @@ pub fn bundle(cert: Vec<u8>, key: Vec<u8>, ca: Vec<u8>) -> Result<Certificate, M
         _ => "PRIVATE KEY",
     };
     // A CA file may list retired authorities too; its longest-lived one bounds the chain.
-    let trusted_until = authorities.iter().map(|it| it.not_after).max();
+    let trusted_until = authorities.iter().map(|authority| authority.not_after).max();
     let authorities = intermediates.iter().chain(&authorities);
     Ok(Certificate {
         cert: as_pem("CERTIFICATE", &leaf.der)?,
         key: as_pem(label, key.secret_der())?.parse().map_err(Mistake::new)?,
         authorities: authorities
-            .map(|it| as_pem("CERTIFICATE", &it.der))
+            .map(|authority| as_pem("CERTIFICATE", &authority.der))
             .collect::<Result<_, _>>()?,
-        not_before: own.iter().map(|it| it.not_before).max().unwrap_or_default(),
-        not_after: own.iter().map(|it| it.not_after).chain(trusted_until).min().unwrap_or_default(),
+        not_before: own.iter().map(|parsed| parsed.not_before).max().unwrap_or_default(),
+        not_after: own
+            .iter()
+            .map(|parsed| parsed.not_after)
+            .chain(trusted_until)
+            .min()
+            .unwrap_or_default(),
     })
 }
 
@@ -47,7 +52,7 @@ struct Parsed {
     not_after: WallTime,
 }
 
-/// PEM or DER.
+/// Parses a file of certificates, in PEM or DER.
 fn chain(bytes: Vec<u8>) -> Result<Vec<Parsed>, Mistake> {
     let invalid = || Mistake::new("the file is not an X.509 certificate, in PEM or DER");
     let text = input::decode(&bytes).0.into_owned();

@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::Value;
+use vsup_host::store::sealed::Format;
 use vsup_model::snapshot::{Credential, Snapshot};
 use vsup_model::text::fingerprint;
 
-/// One more field beside the snapshot's own, which a release that does not know it passes over.
+pub(super) const FORMAT: Format = Format { kind: "snapshot", version: 1 };
+/// The field that holds the revision, beside the snapshot's own fields. A release that does not
+/// know the field skips it.
 const REVISION: &str = "revision";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,8 +40,9 @@ impl StoredCopy {
         Self { snapshot: Arc::new(snapshot.clone()), revision }
     }
 
-    /// The same for an import. Each copy of an image begins a lineage of its own, so that no later
-    /// revision of the image's snapshot, or of a sibling's, counts as newer.
+    /// Like [`Self::after`], for an import. Each box that is cloned from an image begins a lineage
+    /// of its own, so that no later revision of the image's snapshot, or of a sibling's, counts as
+    /// newer.
     pub fn imported_over(earlier: &[Self], snapshot: &Snapshot) -> Self {
         let (own, foreign): (Vec<_>, Vec<_>) =
             earlier.iter().cloned().partition(|copy| is_same_box(&copy.snapshot, snapshot));
@@ -100,7 +104,8 @@ impl<'de> Deserialize<'de> for StoredCopy {
         let fields = Value::deserialize(input)?;
         let revision = match fields.get(REVISION) {
             Some(revision) => Revision::deserialize(revision).map_err(de::Error::custom)?,
-            // A release without revisions wrote it. Its content names the lineage that it begins.
+            // A release without revisions wrote this copy. The copy begins a lineage, which is
+            // named after its content.
             None => {
                 Revision { lineage: fingerprint(fields.to_string()), number: 0, replaces: None }
             }

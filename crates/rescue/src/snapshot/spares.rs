@@ -11,8 +11,7 @@ use vsup_host::store::{atomic, freeze};
 use vsup_model::config::dirs::Dirs;
 use vsup_model::name::SnapshotName;
 
-use super::copy::StoredCopy;
-use super::store::FORMAT;
+use super::copy::{FORMAT, StoredCopy};
 
 pub const SUFFIX: &str = ".c";
 

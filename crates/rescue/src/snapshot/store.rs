@@ -8,17 +8,15 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use vsup_host::store::atomic::Durability;
-use vsup_host::store::sealed::{COPY_SUFFIXES, Format, Sealed};
+use vsup_host::store::sealed::{COPY_SUFFIXES, Sealed};
 use vsup_host::store::{atomic, lock, locked, mounts};
 use vsup_model::config::dirs::Dirs;
 use vsup_model::name::SnapshotName;
 use vsup_model::snapshot::Snapshot;
 
-use super::copy::StoredCopy;
+use super::copy::{FORMAT, StoredCopy};
 use super::spares;
 use super::spares::Spares;
-
-pub(super) const FORMAT: Format = Format { kind: "snapshot", version: 1 };
 
 pub struct Store {
     config: PathBuf,
@@ -35,7 +33,7 @@ pub struct Snapshots {
     /// Copies beside the config that may be newer than the usable ones. Only a tunnel can tell.
     pub rivals: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub damaged: Vec<(SnapshotName, String)>,
-    /// About copies that could not be brought in step.
+    /// Warnings about copies that could not be brought in step.
     pub warnings: Vec<String>,
 }
 
@@ -58,7 +56,8 @@ impl Store {
 
     /// Replaces `base`, unless an operator has done so meanwhile. The next loading mends the spare.
     pub fn update(&self, name: &SnapshotName, base: &Snapshot, new: &Snapshot) -> Result<()> {
-        // The old snapshot would be back with the mount, after its key has ended.
+        // Without the mount, the old snapshot would come back with it later, after its key has
+        // ended.
         ensure!(self.is_mounted(), "state_dir is not mounted");
         let _lock = lock::directory(&self.dir)?;
         let present = self.read(name, &mut Snapshots::default())?;
@@ -98,7 +97,7 @@ impl Store {
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())
     }
 
-    /// Heals a damaged, missing or outdated copy on the way.
+    /// Loads all snapshots, and heals a damaged, missing or outdated copy on the way.
     pub fn load(&self) -> Result<Snapshots> {
         let mut names = self.spare_names();
         match self.main_names() {
@@ -108,8 +107,9 @@ impl Store {
         }
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_key(SnapshotName::rank);
-        // A stuck importer must not keep a rescue from its snapshots.
-        let _lock = names.first().map(|_| lock::directory(&self.dir));
+        // Go on even if the lock cannot be had, since a stuck importer must not keep a rescue from
+        // its snapshots.
+        let _lock = if names.is_empty() { None } else { Some(lock::directory(&self.dir)) };
         let mut stored = Snapshots::default();
         let mut loaded = BTreeMap::new();
         for name in names {
@@ -136,8 +136,8 @@ impl Store {
         self.main_names().unwrap_or_default().iter().any(usable)
     }
 
-    /// Writes what was last loaded, if the directory is gone. `vsup snapshot remove` leaves that, so
-    /// it was deleted by accident.
+    /// Writes back what was last loaded, if the directory is gone. `vsup snapshot remove` leaves
+    /// the directory in place, so a missing one was deleted by accident.
     pub fn write_back(&self) -> Result<()> {
         let known = locked(&self.last_loaded).clone();
         if known.is_empty() || self.dir.exists() || !self.is_mounted() {
@@ -146,7 +146,10 @@ impl Store {
         if let Some(state) = self.dir.parent() {
             atomic::make_dir(state, 0o700, Durability::PowerCut)?;
         }
-        known.iter().try_for_each(|(name, copy)| self.main(name).write(copy))
+        for (name, copy) in &known {
+            self.main(name).write(copy)?;
+        }
+        Ok(())
     }
 
     /// Returns the newest copy, and brings the others in step. Rivals and warnings go to `found`.
@@ -154,7 +157,9 @@ impl Store {
         let spare = self.spares.read(name);
         let sound_spare = spare.as_ref().ok().and_then(Option::as_ref);
         // Beneath a mount point there is at most what was imported during some earlier outage.
-        if let Some(spare) = sound_spare.filter(|_| !self.is_mounted()) {
+        if let Some(spare) = sound_spare
+            && !self.is_mounted()
+        {
             return Ok(Some(self.instead_of_main(name, spare)));
         }
         let main = self.main(name).read::<StoredCopy>();
@@ -186,16 +191,22 @@ impl Store {
             let warning = format!("snapshot {name} has only its copy beside the config: {error:#}");
             found.warnings.push(warning);
         }
-        let mended = match sound_spare == Some(&newest) {
-            true => self.spares.hide_from_git().map_err(|error| format!("{error:#}")),
-            false => self.write_spare(name, &newest),
+        let mended = if sound_spare == Some(&newest) {
+            self.spares.hide_from_git().map_err(|error| format!("{error:#}"))
+        } else {
+            self.write_spare(name, &newest)
         };
         // Nobody can mend a directory that is meant to be read-only.
-        found.warnings.extend(mended.err().filter(|_| !self.spares.is_read_only()));
+        if let Err(warning) = mended
+            && !self.spares.is_read_only()
+        {
+            found.warnings.push(warning);
+        }
         Ok(Some(newest))
     }
 
-    /// A read-only spare has followed no update, so what was loaded before is better.
+    /// The copy to use when there is no main copy: the spare, or what was loaded before if that is
+    /// better. A read-only spare has followed no update, so it wins only if it is newer.
     fn instead_of_main(&self, name: &SnapshotName, spare: &StoredCopy) -> StoredCopy {
         let is_read_only = self.spares.is_read_only();
         let is_better = |known: &StoredCopy| {
@@ -213,7 +224,8 @@ impl Store {
         spare.clone()
     }
 
-    /// The spare is first: it may be impossible to replace, so a new copy continues its lineage.
+    /// The readable copies, the spare first. The spare may be impossible to replace, so a new copy
+    /// continues its lineage.
     fn copies(&self, name: &SnapshotName) -> Vec<StoredCopy> {
         [self.spares.read(name), self.main(name).read()].into_iter().flatten().flatten().collect()
     }

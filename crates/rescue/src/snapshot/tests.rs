@@ -87,8 +87,8 @@ fn a_key_file_loses_only_what_an_editor_added() {
 #[test]
 fn sealed_snapshots_come_back_whole_and_in_order() {
     let dir = tempfile::tempdir().unwrap();
-    let (store, snapshot) =
-        (Store::new(dir.path(), &dir.path().join("vsup.yaml")), parse(SNAPSHOT).unwrap());
+    let store = Store::new(dir.path(), &dir.path().join("vsup.yaml"));
+    let snapshot = parse(SNAPSHOT).unwrap();
     for name in ["A", "BRANCH-PRESTAGING", "BRANCH-POSTSTAGING"] {
         store.save(&name.parse().unwrap(), &snapshot).unwrap();
     }

@@ -62,11 +62,13 @@ struct Controller {
 }
 
 impl View {
-    /// With its secrets, and nothing that an import would refuse.
+    /// A view that can be imported again. It shows the secrets, and leaves out what an import would
+    /// refuse.
     pub fn for_import(snapshot: &Snapshot) -> Self {
         let mut view = Self::new(snapshot, true);
         if let Auth::Certificate { valid_from, valid_until, .. } = &mut view.auth {
-            (*valid_from, *valid_until) = (None, None);
+            *valid_from = None;
+            *valid_until = None;
         }
         view
     }
@@ -84,10 +86,10 @@ impl View {
             tls_port: controller.tls_port,
             id: controller.id.clone(),
             subnets: controller.subnets.clone(),
-            alarm_url: controller.alarm_url.as_ref().map(|url| match show_secrets {
-                true => url.reveal().to_string(),
-                false => url.public_part(),
-            }),
+            alarm_url: controller
+                .alarm_url
+                .as_ref()
+                .map(|url| if show_secrets { url.reveal().to_string() } else { url.public_part() }),
             remote_psk: controller.remote_psk.as_ref().map(key),
         });
         Self {
@@ -108,7 +110,8 @@ impl View {
             wans: snapshot.wans.clone(),
             login: snapshot.login.clone(),
             check_in: snapshot.check_in,
-            proposals: Some(snapshot.proposals.clone()).filter(|it| *it != Proposals::default()),
+            proposals: Some(snapshot.proposals.clone())
+                .filter(|proposals| *proposals != Proposals::default()),
         }
     }
 }

@@ -70,16 +70,19 @@ struct ControllerFile {
 
 impl SnapshotFile {
     fn validate(self, base: &Path) -> Result<Snapshot, Mistake> {
-        let credential = self.auth.credential(base).map_err(|it| it.at("auth"))?;
+        let credential = self.auth.credential(base).map_err(|mistake| mistake.at("auth"))?;
         if self.controllers.is_empty() {
             return Err(Mistake::new("list at least one").at("controllers"));
         }
-        let controllers = each(self.controllers, |file| file.validate(&self.auth.id, &credential));
-        let controllers = controllers.map_err(|it| it.at("controllers"))?;
-        if self.check_in.is_some() && controllers.iter().all(|it| it.alarm_url.is_none()) {
+        let controllers =
+            check_each(self.controllers, |file| file.validate(&self.auth.id, &credential));
+        let controllers = controllers.map_err(|mistake| mistake.at("controllers"))?;
+        if self.check_in.is_some()
+            && controllers.iter().all(|controller| controller.alarm_url.is_none())
+        {
             return Err(Mistake::new("it needs a controller with an alarm_url").at("check_in"));
         }
-        let has_tls = controllers.iter().any(|it| it.tls_port.is_some());
+        let has_tls = controllers.iter().any(|controller| controller.tls_port.is_some());
         if let Some(index) = self.wans.iter().position(|wan| wan.proxy.is_some() && !has_tls) {
             let fix = "only TLS can pass a proxy; give a controller its tls_port";
             return Err(Mistake::new(fix).at("proxy").at(index).at("wans"));
@@ -90,8 +93,8 @@ impl SnapshotFile {
             controllers,
             id: self.auth.id,
             credential,
-            wans: each(self.wans, |wan| check_wan(&wan).map(|()| wan))
-                .map_err(|it| it.at("wans"))?,
+            wans: check_each(self.wans, |wan| check_wan(&wan).map(|()| wan))
+                .map_err(|mistake| mistake.at("wans"))?,
             proposals: self.proposals,
             login: self.login,
             check_in: self.check_in,
@@ -100,17 +103,24 @@ impl SnapshotFile {
     }
 }
 
-fn each<T, U>(items: Vec<T>, check: impl Fn(T) -> Result<U, Mistake>) -> Result<Vec<U>, Mistake> {
+fn check_each<T, U>(
+    items: Vec<T>,
+    check: impl Fn(T) -> Result<U, Mistake>,
+) -> Result<Vec<U>, Mistake> {
     if items.len() > MAX_ENTRIES {
         return Err(Mistake::new(format!("list at most {MAX_ENTRIES}")));
     }
-    items.into_iter().zip(0..).map(|(item, index)| check(item).map_err(|it| it.at(index))).collect()
+    items
+        .into_iter()
+        .zip(0..)
+        .map(|(item, index)| check(item).map_err(|mistake| mistake.at(index)))
+        .collect()
 }
 
 impl AuthFile {
     fn credential(&self, base: &Path) -> Result<Credential, Mistake> {
         let read = |key: &str, path: &Path| {
-            let bytes = match path.to_str().filter(|it| it.contains("-----BEGIN")) {
+            let bytes = match path.to_str().filter(|text| text.contains("-----BEGIN")) {
                 Some(pem) => Ok(pem.into()),
                 None if path == Path::new(MASK) => return Err(Mistake::new(MASKED).at(key)),
                 None => input::read_bytes(&base.join(path), MAX_KEY_FILE_BYTES),
@@ -119,7 +129,7 @@ impl AuthFile {
         };
         match self {
             Self { psk: Some(psk), psk_file: None, cert: None, key: None, ca: None, .. } => {
-                text_key(psk).map(Credential::Psk).map_err(|it| it.at("psk"))
+                text_key(psk).map(Credential::Psk).map_err(|mistake| mistake.at("psk"))
             }
             Self { psk: None, psk_file: Some(path), cert: None, key: None, ca: None, .. } => {
                 let key = key_file(&base.join(path));
@@ -156,7 +166,7 @@ impl ControllerFile {
             id: self.id,
             subnets: self.subnets.0,
             alarm_url: self.alarm_url,
-            remote_psk: remote_psk.map_err(|it| it.at("remote_psk"))?,
+            remote_psk: remote_psk.map_err(|mistake| mistake.at("remote_psk"))?,
         };
         if controller.remote_psk.is_some() && !matches!(credential, Credential::Psk(_)) {
             return Err(Mistake::new("it needs a psk under auth; remove it").at("remote_psk"));

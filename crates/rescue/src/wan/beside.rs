@@ -1,8 +1,8 @@
 //! One UDP or TCP port beside the box: a packet socket on the WAN's link, below its routes and its
 //! firewall.
 //!
-//! It borrows the link's MAC and address, takes only copies of what arrives, and changes nothing
-//! in the kernel. So there is nothing to undo.
+//! The socket borrows the link's MAC and address, takes only copies of what arrives, and changes
+//! nothing in the kernel. So there is nothing to undo.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -20,7 +20,8 @@ use super::frames;
 use super::frames::{Frame, Mac, Received};
 use super::path::NextHop;
 
-/// Enough for the fragments of one IKE message.
+/// How many packets may wait for the next hop's MAC. This is enough for the fragments of one IKE
+/// message.
 const MAX_WAITING: usize = 16;
 const PROBE_WAIT: Duration = Duration::from_millis(100);
 
@@ -29,9 +30,9 @@ pub struct BypassSocket {
     pub local: SocketAddr,
     next_hop: NextHop,
     next_hop_mac: Option<Mac>,
-    /// Until the next hop has answered.
+    /// Packets that wait until the next hop has answered with its MAC.
     waiting: Vec<Vec<u8>>,
-    /// A card may join TCP segments into one large packet.
+    /// The receive buffer is large, since a card may join TCP segments into one large packet.
     buffer: Vec<u8>,
 }
 
@@ -55,11 +56,15 @@ impl BypassSocket {
         })
     }
 
-    /// Takes an IP packet.
+    /// Sends an IP packet to the next hop.
     pub fn send(&mut self, bytes: Vec<u8>) {
         let protocol = if self.local.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
         // A link with no MAC, such as PPP, has no neighbours to find.
-        match self.next_hop_mac.or_else(|| self.own().is_none().then_some([0; 6])) {
+        let next_hop_mac = match self.next_hop_mac {
+            None if self.own().is_none() => Some([0; 6]),
+            known => known,
+        };
+        match next_hop_mac {
             Some(to) => self.write(Some(Frame { protocol, to, bytes })),
             None => {
                 self.waiting.truncate(MAX_WAITING - 1);
@@ -85,8 +90,8 @@ impl BypassSocket {
             else {
                 continue;
             };
-            let (protocol, sender) =
-                (EtherType(u16::from_be(link.protocol())), link.addr().unwrap_or_default());
+            let protocol = EtherType(u16::from_be(link.protocol()));
+            let sender = link.addr().unwrap_or_default();
             match frames::read(protocol, sender, &self.buffer[..length]) {
                 Some(Received::ForPort(to)) if to == self.local => {
                     return self.buffer[..length].to_vec();
@@ -113,12 +118,16 @@ impl BypassSocket {
         }
     }
 
-    /// Read anew each time, since a bridge or a bond changes its MAC with its ports.
+    /// The socket's own address and MAC. The MAC is read anew each time, since a bridge or a bond
+    /// changes its MAC with its ports.
     fn own(&self) -> Option<(IpAddr, Mac)> {
         // The kernel leaves out the unused end of the address, which `LinkAddr` alone refuses.
         let name = socket::getsockname::<socket::SockaddrStorage>(self.socket.as_raw_fd()).ok()?;
         let link = name.as_link_addr()?;
-        Some((self.local.ip(), link.addr().filter(|_| link.hatype() == libc::ARPHRD_ETHER)?))
+        if link.hatype() != libc::ARPHRD_ETHER {
+            return None;
+        }
+        Some((self.local.ip(), link.addr()?))
     }
 
     /// What cannot be sent is lost, as on any link.

@@ -24,25 +24,31 @@ const CLASSLESS_ROUTES: [&str; 2] = ["msstaticroutes", "staticroutes"];
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     pub network: IpNet,
-    /// Each with its gateway, if it has one. Of two for one network, the later holds.
+    /// Each route has a network and maybe a gateway. Of two routes for one network, the later
+    /// holds.
     pub routes: Vec<(IpNet, Option<IpAddr>)>,
     pub dns: Vec<IpAddr>,
     pub server: Option<IpAddr>,
 }
 
 impl Lease {
-    /// From the variables that udhcpc gives its script.
+    /// Reads a lease from the variables that udhcpc gives its script.
     fn read(variable: impl Fn(&str) -> String) -> Option<Self> {
         let addresses =
             |name| -> Vec<Ipv4Addr> { variable(name).split(' ').flat_map(str::parse).collect() };
         let first = |name| addresses(name).first().copied();
         let mut routes = Vec::new();
-        routes.extend(first("router").map(|it| (Ipv4Net::default().into(), Some(it.into()))));
+        if let Some(router) = first("router") {
+            routes.push((Ipv4Net::default().into(), Some(router.into())));
+        }
         for option in CLASSLESS_ROUTES.map(&variable) {
             let words: Vec<_> = option.split_whitespace().collect();
             routes.extend(words.as_chunks().0.iter().filter_map(|[network, gateway]| {
                 let gateway: IpAddr = gateway.parse().ok()?;
-                Some((network.parse().ok()?, Some(gateway).filter(|it| !it.is_unspecified())))
+                Some((
+                    network.parse().ok()?,
+                    Some(gateway).filter(|gateway| !gateway.is_unspecified()),
+                ))
             }));
         }
         let mask = first("subnet").unwrap_or(Ipv4Addr::BROADCAST);
@@ -58,7 +64,7 @@ impl Lease {
 pub fn find_client() -> Result<Command> {
     let alone = find_program("udhcpc").map(|path| Command::new(path.to_string_lossy(), &[]));
     let applet =
-        || find_program("busybox").map(|it| Command::new(it.to_string_lossy(), &["udhcpc"]));
+        || find_program("busybox").map(|path| Command::new(path.to_string_lossy(), &["udhcpc"]));
     alone.or_else(applet).context("there is no DHCP client; install udhcpc or busybox")
 }
 
@@ -74,13 +80,15 @@ impl Client {
         // This path holds even after the binary has been replaced.
         let script = format!("/proc/{}/exe", std::process::id());
         let mut command = find_client()?;
-        // In the foreground, asking every two seconds for ever.
+        // udhcpc stays in the foreground, and asks every two seconds for ever.
         let arguments = ["-f", "-t", "0", "-T", "2", "-A", "2", "-i", &link.name, "-s", &script];
         command.arguments.extend(arguments.map(String::from));
-        command
-            .arguments
-            .extend(CLASSLESS_ROUTES.iter().flat_map(|it| ["-O", it]).map(String::from));
-        command.arguments.extend(wish.into_iter().flat_map(|it| ["-r".into(), it.to_string()]));
+        for option in CLASSLESS_ROUTES {
+            command.arguments.extend(["-O", option].map(String::from));
+        }
+        if let Some(address) = wish {
+            command.arguments.extend(["-r".into(), address.to_string()]);
+        }
 
         let (reading, writing) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
         let mut launch = Launch::helper();
@@ -121,8 +129,8 @@ pub fn hook_output() -> Option<String> {
     Some(format!("\n{LEASE_PREFIX}{}\n", serde_json::to_string(&lease).ok()?))
 }
 
-/// The input is the variables, one on each line.
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// Checks the rules that `make fuzz` holds this parser to, and panics if `input` breaks one. The
+/// input is udhcpc's variables, one on each line.
 pub fn fuzz(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let value =

@@ -66,7 +66,8 @@ impl Resolver {
         for kind in [TYPE::A, TYPE::AAAA] {
             asks.extend(servers.iter().map(|server| ask(*server, name, kind).boxed_local()));
         }
-        let (mut found, mut deadline) = (Vec::<IpAddr>::new(), Instant::now() + limit);
+        let mut found = Vec::<IpAddr>::new();
+        let mut deadline = Instant::now() + limit;
         while let Ok(Some(answer)) = timeout_at(deadline, asks.next()).await {
             found.extend(answer.unwrap_or_default());
             if !found.is_empty() {
@@ -87,18 +88,21 @@ impl Resolver {
         known.splice(..0, found.iter().copied());
         known.truncate(2 * MAX_ADDRESSES);
         self.answers.borrow_mut().insert(name.to_owned(), known);
-        let (file, answers) = (self.file.clone(), self.answers.borrow().clone());
+        let file = self.file.clone();
+        let answers = self.answers.borrow().clone();
         self.writer.submit("names", move || file.write(&answers));
     }
 }
 
-/// So that a broken family delays the other only a little (RFC 8305, section 4).
+/// Orders the addresses so that the families alternate. A broken family then delays the other only
+/// a little (RFC 8305, section 4).
 fn in_alternate_families(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
     let sorted = BTreeSet::from_iter(addresses);
-    let place =
-        |it: &IpAddr| sorted.range(..it).filter(|other| other.is_ipv4() == it.is_ipv4()).count();
+    let rank_in_family = |address: &IpAddr| {
+        sorted.range(..address).filter(|other| other.is_ipv4() == address.is_ipv4()).count()
+    };
     let mut addresses = Vec::from_iter(sorted.iter().copied());
-    addresses.sort_by_cached_key(place);
+    addresses.sort_by_cached_key(rank_in_family);
     addresses.truncate(MAX_ADDRESSES);
     addresses
 }

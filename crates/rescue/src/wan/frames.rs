@@ -45,7 +45,8 @@ pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received> 
     let (from, to) = match packet.net? {
         NetSlice::Arp(arp) => {
             let arp = ArpEthIpv4Packet::try_from(arp.to_packet()).ok()?;
-            let (from, mac) = (arp.sender_ipv4.into(), arp.sender_mac);
+            let from = arp.sender_ipv4.into();
+            let mac = arp.sender_mac;
             return Some(match arp.operation {
                 ArpOperation::REQUEST => {
                     Received::Question { from, wanted: arp.target_ipv4.into(), mac }
@@ -60,15 +61,13 @@ pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received> 
         TransportSlice::Tcp(tcp) => Some(Received::ForPort((to, tcp.destination_port()).into())),
         TransportSlice::Icmpv6(icmp) => {
             let (target, options) = icmp.payload().split_first_chunk::<16>()?;
-            let (target, mac) = (
-                IpAddr::from(*target),
-                match *options {
-                    [SOURCE_MAC_OPTION | TARGET_MAC_OPTION, 1, a, b, c, d, e, f, ..] => {
-                        [a, b, c, d, e, f]
-                    }
-                    _ => sender,
-                },
-            );
+            let target = IpAddr::from(*target);
+            let mac = match *options {
+                [SOURCE_MAC_OPTION | TARGET_MAC_OPTION, 1, a, b, c, d, e, f, ..] => {
+                    [a, b, c, d, e, f]
+                }
+                _ => sender,
+            };
             match icmp.icmp_type() {
                 Icmpv6Type::NeighborSolicitation => {
                     Some(Received::Question { from, wanted: target, mac })
@@ -103,7 +102,8 @@ fn addresses(net: &NetSlice) -> Option<(IpAddr, IpAddr)> {
     }
 }
 
-/// This and the next two are `None` for addresses of two families.
+/// Builds an IP packet that holds UDP. Like [`question`] and [`answer`], returns `None` if the two
+/// addresses are of different families.
 pub fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Option<Vec<u8>> {
     let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
@@ -180,8 +180,8 @@ fn discovery(
     kind: Icmpv6Type,
     body: &[u8],
 ) -> Option<Frame> {
-    let (ip, mut bytes) =
-        (PacketBuilder::ipv6(from.octets(), to.octets(), DISCOVERY_HOP_LIMIT), Vec::new());
+    let ip = PacketBuilder::ipv6(from.octets(), to.octets(), DISCOVERY_HOP_LIMIT);
+    let mut bytes = Vec::new();
     ip.icmpv6(kind).write(&mut bytes, body).ok()?;
     Some(Frame { protocol: EtherType::IPV6, to: mac, bytes })
 }
@@ -193,9 +193,10 @@ mod tests {
     #[test]
     fn what_is_built_reads_back_and_no_part_of_it_does() {
         for ends in [["192.0.2.7", "192.0.2.1"], ["2001:db8::7", "fe80::1"]] {
-            let ([own, other], mac) =
-                (ends.map(|it| it.parse::<IpAddr>().unwrap()), [2, 0, 0, 0, 0, 7]);
-            let (from, to) = ((own, 40_000).into(), (other, 4500).into());
+            let [own, other] = ends.map(|end| end.parse::<IpAddr>().unwrap());
+            let mac = [2, 0, 0, 0, 0, 7];
+            let from = (own, 40_000).into();
+            let to = (other, 4500).into();
             let bytes = udp(from, to, b"esp").unwrap();
             assert_eq!(datagram(&bytes), Some((from, to, &b"esp"[..])));
             let protocol = if own.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };

@@ -33,50 +33,58 @@ impl Network {
 
     /// What the box lacks to reach any host of that family, short of a gateway.
     pub async fn lack(&self, like: Option<IpAddr>) -> Option<&'static str> {
-        let (links, addresses) =
-            (self.netlink.links().await.ok()?, self.netlink.addresses().await.ok()?);
+        let links = self.netlink.links().await.ok()?;
+        let addresses = self.netlink.addresses().await.ok()?;
         let is_live =
-            |it: &&Link| it.carrier && it.index != LOOPBACK && !it.name.starts_with("vsup");
+            |link: &&Link| link.carrier && link.index != LOOPBACK && !link.name.starts_with("vsup");
         let live: Vec<u32> = links.iter().filter(is_live).map(|link| link.index).collect();
-        let fits = |it: &Address| {
-            it.usable
-                && live.contains(&it.link)
-                && like.is_none_or(|like| like.is_ipv4() == it.network.addr().is_ipv4())
+        let fits = |address: &Address| {
+            address.usable
+                && live.contains(&address.link)
+                && like.is_none_or(|like| like.is_ipv4() == address.network.addr().is_ipv4())
         };
-        match (live.is_empty(), addresses.iter().any(fits)) {
-            (true, _) => Some("no link"),
-            (false, false) => Some("no address"),
-            (false, true) => None,
+        if live.is_empty() {
+            return Some("no link");
         }
+        if !addresses.iter().any(fits) {
+            return Some("no address");
+        }
+        None
     }
 
     /// What is broken on the box's own end of a path that has brought no answer.
     pub async fn fault_on(&self, path: &Path) -> Option<String> {
         let next_hop = path.next_hop?;
-        let link =
-            self.netlink.links().await.ok()?.into_iter().find(|it| it.index == next_hop.link)?;
+        let links = self.netlink.links().await.ok()?;
+        let link = links.into_iter().find(|link| link.index == next_hop.link)?;
         if !link.carrier {
             return Some(format!("no link: {} has no carrier", link.name));
         }
         let has_gateway = link.is_ethernet && next_hop.address != path.remote;
-        (has_gateway && beside::answers(path.local, next_hop).await == Some(false))
-            .then(|| format!("no gateway: {} is silent on {}", next_hop.address, link.name))
+        if has_gateway && beside::answers(path.local, next_hop).await == Some(false) {
+            return Some(format!("no gateway: {} is silent on {}", next_hop.address, link.name));
+        }
+        None
     }
 
-    /// The rules may lead nowhere, or the wrong way. So after that path come the routes of every
-    /// table, which can be used from beside the box.
+    /// All paths to `remote`, beginning with the one that the box's rules choose. The rules may
+    /// lead nowhere, or the wrong way, so the routes of every table follow. Those can be used from
+    /// beside the box.
     pub async fn all_paths(&self, remote: IpAddr) -> Result<Vec<Path>> {
         let chosen = self.chosen_path(remote).await;
         let mut paths: Vec<Path> = chosen.iter().copied().collect();
         let addresses = self.netlink.addresses().await?;
         for hop in self.netlink.routes_to(remote).await? {
             let next_hop = next_hop(hop, remote);
-            let own = addresses.iter().filter(|it| {
-                it.link == hop.link && it.usable && it.network.addr().is_ipv4() == hop.ipv4
+            if paths.iter().any(|path| path.next_hop == Some(next_hop)) {
+                continue;
+            }
+            let on_link = addresses.iter().filter(|own| {
+                own.link == hop.link && own.usable && own.network.addr().is_ipv4() == hop.ipv4
             });
-            let own = own.min_by_key(|it| !it.network.contains(&next_hop.address));
-            if let Some(own) = own.filter(|_| paths.iter().all(|it| it.next_hop != Some(next_hop)))
-            {
+            // Prefer an address whose network holds the next hop.
+            let best = on_link.min_by_key(|own| !own.network.contains(&next_hop.address));
+            if let Some(own) = best {
                 paths.push(Path {
                     local: own.network.addr(),
                     remote,
@@ -85,17 +93,27 @@ impl Network {
                 });
             }
         }
-        if paths.is_empty() { chosen.map(|it| vec![it]) } else { Ok(paths) }
+        if paths.is_empty() { chosen.map(|path| vec![path]) } else { Ok(paths) }
     }
 }
 
 /// The uplink that a path over the host's routes stands on.
 pub fn uplink_under(path: &Path, now: &Survey) -> Option<Uplink> {
     let NextHop { link, address } = path.next_hop?;
-    let own = now.addresses.iter().find(|it| (it.link, it.network.addr()) == (link, path.local))?;
-    let routes = (address != path.remote).then(|| (everywhere(address), Some(address)));
-    let (routes, dns) = (routes.into_iter().collect(), Vec::new());
-    Some(Uplink { link, network: own.network, routes, dns, dhcp_server: None, way: Way::Box })
+    let own =
+        now.addresses.iter().find(|own| (own.link, own.network.addr()) == (link, path.local))?;
+    let mut routes = Vec::new();
+    if address != path.remote {
+        routes.push((everywhere(address), Some(address)));
+    }
+    Some(Uplink {
+        link,
+        network: own.network,
+        routes,
+        dns: Vec::new(),
+        dhcp_server: None,
+        way: Way::Box,
+    })
 }
 
 /// The host's DNS servers, less those on the box itself. Reads files.
@@ -105,7 +123,8 @@ pub fn name_servers() -> Vec<IpAddr> {
     let text = files.map(|file| std::fs::read_to_string(file).unwrap_or_default()).join("\n");
     let servers =
         text.lines().filter_map(|line| line.strip_prefix("nameserver")?.trim().parse().ok());
-    let servers: BTreeSet<IpAddr> = servers.filter(|it: &IpAddr| !it.is_loopback()).collect();
+    let servers: BTreeSet<IpAddr> =
+        servers.filter(|server: &IpAddr| !server.is_loopback()).collect();
     servers.into_iter().take(3).collect()
 }
 

@@ -22,16 +22,18 @@ use super::{Network, beside};
 
 /// How long a new WAN is waited for before a round moves on. It reports back when it is ready.
 const FIRST_WAIT: Duration = Duration::from_secs(3);
-/// Something else may be undoing vsup's changes as fast as they come.
+/// The pause before a repair, since something else may be undoing vsup's changes as fast as they
+/// come.
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
 const RETRY_EVERY: Duration = Duration::from_secs(10);
 
 /// Why a WAN is set up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
-    /// A snapshot names it.
+    /// A snapshot names this WAN.
     Named,
-    /// It may lead anywhere, so it gets no benefit of the doubt.
+    /// No snapshot names this WAN, so it may lead anywhere. Its address is checked for a conflict
+    /// before the box takes it.
     Guessed,
 }
 
@@ -91,7 +93,11 @@ impl LinkSetup {
     }
 
     pub fn borrows(&self, address: IpAddr) -> bool {
-        self.state.borrow().uplinks.iter().any(|it| it.source() == address && it.way == Way::Beside)
+        self.state
+            .borrow()
+            .uplinks
+            .iter()
+            .any(|uplink| uplink.source() == address && uplink.way == Way::Beside)
     }
 
     /// Returns at the first change after this call.
@@ -117,7 +123,7 @@ struct Worker {
     network: Rc<Network>,
     setup: Rc<LinkSetup>,
     client: Option<Client>,
-    /// What the undo log has of it.
+    /// The undo log's entry for the last DHCP client that this worker started.
     last_client: Option<Change>,
     lease: Option<Lease>,
     /// The address of the last lease, which an earlier vsup may have taken.
@@ -131,7 +137,8 @@ impl Worker {
             changes.mark_unchanged();
             let mut uplinks = Vec::new();
             let problem = self.repair(&mut uplinks).await.err().map(|error| format!("{error:#}"));
-            let (before, state) = (self.setup.state.borrow().clone(), State { uplinks, problem });
+            let before = self.setup.state.borrow().clone();
+            let state = State { uplinks, problem };
             if state.uplinks.iter().any(|uplink| !before.uplinks.contains(uplink)) {
                 on_ready();
             }
@@ -148,11 +155,12 @@ impl Worker {
             tokio::select! {
                 _ = changes.changed() => sleep(BETWEEN_REPAIRS).await,
                 () = self.setup.wake.notified() => {}
-                // What a neighbour does causes no event here.
+                // A neighbour may end the problem, which causes no netlink event. So retry on a
+                // timer too.
                 () = sleep(RETRY_EVERY), if has_problem => {}
                 leased = leased => match leased {
                     // Every client starts by reporting no lease. A tunnel may be running on the old one.
-                    Ok(None) if !self.client.as_ref().is_some_and(|it| it.has_been_bound) => {}
+                    Ok(None) if !self.client.as_ref().is_some_and(|client| client.has_been_bound) => {}
                     Ok(lease) => self.take_lease(lease).await,
                     Err(error) => {
                         tracing::warn!("{}: {error:#}", self.setup.wan);
@@ -170,13 +178,14 @@ impl Worker {
         ensure!(link.carrier, "no link: {} has no carrier", link.name);
         let addresses = self.network.netlink.addresses().await?.into_iter();
         let (addresses, elsewhere): (Vec<_>, Vec<_>) =
-            addresses.partition(|it| it.link == link.index);
+            addresses.partition(|address| address.link == link.index);
         *uplinks = self.found_on(&link, &addresses).await?;
 
         let wan = self.setup.wan.clone();
         let ipv4 = !matches!(wan.address, WanAddress::Static(IpNet::V6(_)));
-        let works =
-            uplinks.iter().any(|it| it.has_default_route() && it.source().is_ipv4() == ipv4);
+        let works = uplinks
+            .iter()
+            .any(|uplink| uplink.has_default_route() && uplink.source().is_ipv4() == ipv4);
         let adopted = !self.own_addresses(&link).is_empty();
         if works && !adopted && self.client.is_none() && !self.setup.is_doubted.get() {
             return Ok(());
@@ -208,7 +217,9 @@ impl Worker {
         }
         let dns = [wan.dns, dns].concat();
         let own = Uplink { link: link.index, network, routes, dns, dhcp_server: server, way };
-        uplinks.retain(|it| *it != own && (it.has_default_route() || it.source() != address));
+        uplinks.retain(|uplink| {
+            *uplink != own && (uplink.has_default_route() || uplink.source() != address)
+        });
         uplinks.push(own);
         Ok(())
     }
@@ -224,21 +235,28 @@ impl Worker {
             let port =
                 port.with_context(|| format!("no link: there is no interface {}", wan.interface))?;
             let mut stack = vec![port];
-            let above = |link: &Link| {
+            let bridge_or_bond_of = |link: &Link| {
                 let master = links.iter().find(|other| Some(other.index) == link.master);
-                master.filter(|it| matches!(it.kind, Some(InfoKind::Bridge | InfoKind::Bond)))
+                master
+                    .filter(|master| matches!(master.kind, Some(InfoKind::Bridge | InfoKind::Bond)))
             };
             let vlan_on = |link: &Link| {
-                links.iter().find(|it| {
-                    it.parent == Some(link.index) && it.vlan.is_some() && it.vlan == wan.vlan
+                links.iter().find(|other| {
+                    other.parent == Some(link.index)
+                        && other.vlan.is_some()
+                        && other.vlan == wan.vlan
                 })
             };
-            let base = above(port).filter(|_| vlan_on(port).is_none()).unwrap_or(port);
+            let base = match bridge_or_bond_of(port) {
+                Some(master) if vlan_on(port).is_none() => master,
+                Some(_) | None => port,
+            };
             stack.push(base);
             stack.extend(vlan_on(base));
-            stack.extend(vlan_on(base).and_then(above));
-            match (stack.iter().find(|link| !link.up), wan.vlan.filter(|_| vlan_on(base).is_none()))
-            {
+            stack.extend(vlan_on(base).and_then(bridge_or_bond_of));
+            let first_down = stack.iter().find(|link| !link.up);
+            let missing_vlan = if vlan_on(base).is_none() { wan.vlan } else { None };
+            match (first_down, missing_vlan) {
                 (Some(down), _) => {
                     let link = down.name.clone();
                     undo_log.record(match self.setup.claim {
@@ -248,7 +266,7 @@ impl Worker {
                     netlink.set_up(down, true).await?;
                 }
                 (None, Some(vlan)) => {
-                    // Not the usual name, which a service may want for its own.
+                    // Avoid the usual name, which a service may want for its own VLAN.
                     let name = format!("vsup{}.{vlan}", base.index % 100_000);
                     undo_log.record(Change::Vlan { link: name.clone() });
                     netlink.add_vlan(&name, base, vlan).await?;
@@ -263,12 +281,13 @@ impl Worker {
     async fn found_on(&self, link: &Link, addresses: &[Address]) -> Result<Vec<Uplink>> {
         let routes = self.network.netlink.default_routes().await?;
         let own = self.own_addresses(link);
-        let others = addresses.iter().filter(|it| it.usable);
-        let others = others.filter(|it| !own.iter().any(|own| IpNet::from(*own) == it.network));
+        let others = addresses.iter().filter(|address| address.usable);
+        let others =
+            others.filter(|other| !own.iter().any(|own| IpNet::from(*own) == other.network));
         let uplink = |address: &Address| {
             let ipv4 = address.network.addr().is_ipv4();
             let route = routes.iter().find(|route| route.link == link.index && route.ipv4 == ipv4);
-            let route = route.map(|it| (everywhere(address.network.addr()), it.gateway));
+            let route = route.map(|hop| (everywhere(address.network.addr()), hop.gateway));
             Uplink {
                 link: link.index,
                 network: address.network,
@@ -296,11 +315,14 @@ impl Worker {
             return Ok(());
         }
         self.client = None;
-        // Another WAN of this vsup may have a client on the same link.
+        // End only the clients that an earlier vsup left, since another WAN of this vsup may have a
+        // client on the same link.
         let inherited = self.network.undo_log.inherited().into_iter();
-        let mut stale: Vec<_> = inherited
-            .filter(|it| matches!(it, Change::DhcpClient { link: name, .. } if *name == link.name))
-            .collect();
+        let is_client_on_link = |change: &Change| match change {
+            Change::DhcpClient { link: name, .. } => *name == link.name,
+            _ => false,
+        };
+        let mut stale: Vec<_> = inherited.filter(is_client_on_link).collect();
         if !stale.is_empty() {
             self.held = self.held.or(self.own_addresses(link).into_iter().rfind(IpAddr::is_ipv4));
         }
@@ -309,7 +331,8 @@ impl Worker {
         let (client, process) = Client::spawn(&self.network.reaper, link, self.held)?;
         let started = Change::DhcpClient { link: link.name.clone(), process };
         self.network.undo_log.record(started.clone());
-        (self.client, self.last_client) = (Some(client), Some(started));
+        self.client = Some(client);
+        self.last_client = Some(started);
         Ok(())
     }
 
@@ -317,8 +340,9 @@ impl Worker {
         let kept = lease.as_ref().map(|lease| lease.network.addr());
         let before = std::mem::replace(&mut self.held, kept);
         self.lease = lease;
-        if let (Some(Change::DhcpClient { link, .. }), Some(old)) =
-            (&self.last_client, before.filter(|old| Some(*old) != kept))
+        if let Some(Change::DhcpClient { link, .. }) = &self.last_client
+            && let Some(old) = before
+            && before != kept
         {
             let lapsed = Change::Address { link: link.clone(), address: old };
             self.network.undo(|change| *change == lapsed).await;

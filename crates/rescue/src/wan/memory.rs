@@ -30,7 +30,7 @@ pub struct Memory {
     pub controllers: BTreeMap<ControllerKey, Reached>,
     /// The ports that snapshots name, as they were first seen or last used.
     named: Vec<Port>,
-    /// The latest first.
+    /// The WANs that have carried a tunnel, the latest first.
     wans: Vec<Used>,
 }
 
@@ -59,8 +59,8 @@ pub struct Survey {
     pub addresses: Vec<Address>,
 }
 
-/// Twice in `STATE_DIR`, and once beside the config: a boot that stops early has neither an
-/// address nor `/var`.
+/// Where the memory is stored: twice in `STATE_DIR`, and once beside the config, since a boot that
+/// stops early has neither an address nor `/var`.
 #[derive(Clone)]
 pub struct MemoryFile {
     main: Sealed,
@@ -79,9 +79,11 @@ impl MemoryFile {
         [&self.main].into_iter().chain(&self.spare).find_map(read).unwrap_or_default()
     }
 
-    /// The config's directory may be read-only.
+    /// A failure to write the spare is ignored, since the config's directory may be read-only.
     pub fn write(&self, memory: &Memory) -> Result<()> {
-        let _ = self.spare.as_ref().map(|spare| spare.write(memory));
+        if let Some(spare) = &self.spare {
+            let _ = spare.write(memory);
+        }
         self.main.write(memory)
     }
 }
@@ -95,7 +97,8 @@ impl Survey {
 impl Memory {
     /// Notes which ports have these names, before anything renames them.
     pub fn learn_ports(&mut self, names: &[InterfaceName], now: &Survey) {
-        for port in now.links.iter().filter_map(Port::of).filter(|it| names.contains(&it.name)) {
+        for port in now.links.iter().filter_map(Port::of).filter(|port| names.contains(&port.name))
+        {
             if !self.named.iter().any(|known| known.name == port.name) {
                 self.named.push(port);
             }
@@ -105,17 +108,24 @@ impl Memory {
     /// Notes that `uplink` has carried a tunnel.
     pub fn learn_wan(&mut self, uplink: &Uplink, proxy: Option<&HostPort>, now: &Survey) {
         let Some(link) = now.links.iter().find(|link| link.index == uplink.link) else { return };
-        let expires = now.addresses.iter().any(|it| it.network == uplink.network && !it.permanent);
-        let was_lease = self.wans.iter().any(|it| it.is_lease && it.address == uplink.network);
+        let expires =
+            now.addresses.iter().any(|own| own.network == uplink.network && !own.permanent);
+        let was_lease =
+            self.wans.iter().any(|used| used.is_lease && used.address == uplink.network);
         let is_lease =
             was_lease || uplink.dhcp_server.is_some() || (expires && uplink.source().is_ipv4());
         for (port, vlan) in ports::beneath(link, &now.links).into_iter().take(MAX_WANS).rev() {
-            let named = self.named.iter_mut().filter(|known| known.name == port.name);
-            named.for_each(|known| known.clone_from(&port));
-            self.wans.retain(|it| {
-                (it.port.name_among(&now.links), it.vlan) != (port.name.clone(), vlan)
+            for known in &mut self.named {
+                if known.name == port.name {
+                    known.clone_from(&port);
+                }
+            }
+            self.wans.retain(|earlier| {
+                earlier.port.name_among(&now.links) != port.name || earlier.vlan != vlan
             });
-            let (address, gateway, dns) = (uplink.network, uplink.gateway(), uplink.dns.clone());
+            let address = uplink.network;
+            let gateway = uplink.gateway();
+            let dns = uplink.dns.clone();
             let used = Used { port, vlan, address, is_lease, gateway, dns, proxy: proxy.cloned() };
             self.wans.insert(0, used);
         }
@@ -123,12 +133,12 @@ impl Memory {
     }
 
     pub fn ports(&self, now: &Survey) -> Ports {
-        let names = self.named.iter().map(|it| (it.name.clone(), it.name_among(&now.links)));
-        let leases = self.wans.iter().filter(|it| it.is_lease);
+        let names = self.named.iter().map(|port| (port.name.clone(), port.name_among(&now.links)));
+        let leases = self.wans.iter().filter(|used| used.is_lease);
         Ports {
             renamed: names.filter(|(then, now)| then != now).collect(),
-            remembered: self.wans.iter().map(|it| it.wan(it.is_lease, now)).collect(),
-            old_leases: leases.map(|it| it.wan(false, now)).collect(),
+            remembered: self.wans.iter().map(|used| used.wan(used.is_lease, now)).collect(),
+            old_leases: leases.map(|used| used.wan(false, now)).collect(),
             ethernet: ports::free_to_ask(&now.links, &now.addresses),
             winner: self.winner.clone(),
         }
@@ -136,7 +146,8 @@ impl Memory {
 
     /// Where the snapshot's WANs no longer fit the box.
     pub fn misfits(&self, snapshot: &Snapshot, now: &Survey) -> Vec<String> {
-        let (renamed, mut misfits) = (self.ports(now).renamed, Vec::new());
+        let renamed = self.ports(now).renamed;
+        let mut misfits = Vec::new();
         for wan in &snapshot.wans {
             let link = now.links.iter().find(|link| link.name == *wan.interface);
             misfits.extend(match (renamed.get(&wan.interface), link) {
@@ -150,13 +161,11 @@ impl Memory {
             let is_named = *name == used.port.name_among(&now.links) && wan.vlan == used.vlan;
             is_named && (wan.address == WanAddress::Dhcp || wan.gateway == used.gateway)
         };
+        let is_described = |used: &Used| snapshot.wans.iter().any(|wan| describes(used, wan));
         // The ports of one bridge share an address, and any of them will do.
-        if let Some(last) = self.wans.first().filter(|_| !snapshot.wans.is_empty())
-            && !self
-                .wans
-                .iter()
-                .filter(|it| it.address == last.address)
-                .any(|used| snapshot.wans.iter().any(|wan| describes(used, wan)))
+        if !snapshot.wans.is_empty()
+            && let Some(last) = self.wans.first()
+            && !self.wans.iter().any(|used| used.address == last.address && is_described(used))
         {
             let wan = last.wan(last.is_lease, now);
             misfits.push(format!(
@@ -168,14 +177,16 @@ impl Memory {
     }
 }
 
-/// Says so if the port has addresses, but none in the WAN's network.
+/// Describes the misfit if the port has addresses, but none in the WAN's network.
 fn readdressed(wan: &Wan, link: &Link, now: &Survey) -> Option<String> {
     let (WanAddress::Static(wanted), None) = (wan.address, wan.vlan) else { return None };
-    let present = now.addresses.iter().filter(|it| it.link == link.index && it.usable);
-    let mut present = present.filter(|it| it.network.addr().is_ipv4() == wanted.addr().is_ipv4());
+    let present = now.addresses.iter().filter(|own| own.link == link.index && own.usable);
+    let mut present = present.filter(|own| own.network.addr().is_ipv4() == wanted.addr().is_ipv4());
     let first = present.clone().next()?.network;
-    (!present.any(|it| wanted.contains(&it.network.addr())))
-        .then(|| format!("it gives {wan} the address {wanted}, but that port has {first}"))
+    if present.any(|own| wanted.contains(&own.network.addr())) {
+        return None;
+    }
+    Some(format!("it gives {wan} the address {wanted}, but that port has {first}"))
 }
 
 impl Used {

@@ -71,13 +71,14 @@ pub struct Network {
     tables: Tables,
     /// Ticks at each change of a link, an address or a default route.
     changes: watch::Sender<()>,
-    /// Of the routes that vsup adds into the tunnel.
+    /// The packet size on the routes that vsup adds into the tunnel.
     pub packet_size: Cell<PacketSize>,
 }
 
 impl Network {
     pub fn open(run_dir: &Path, reaper: Reaper, tables: Tables) -> Result<Rc<Self>> {
-        let (netlink, undo_log) = (Netlink::open()?, UndoLog::open(run_dir));
+        let netlink = Netlink::open()?;
+        let undo_log = UndoLog::open(run_dir);
         let changes = watch::channel(()).0;
         let packet_size = Cell::default();
         Ok(Rc::new(Self { netlink, undo_log, reaper, tables, changes, packet_size }))
@@ -93,7 +94,7 @@ impl Network {
     }
 
     pub async fn addresses(&self) -> Result<Vec<IpAddr>> {
-        Ok(self.netlink.addresses().await?.iter().map(|it| it.network.addr()).collect())
+        Ok(self.netlink.addresses().await?.iter().map(|own| own.network.addr()).collect())
     }
 
     /// The links that a snapshot names, and that were down until vsup brought them up.
@@ -133,7 +134,7 @@ impl Wans {
         }
     }
 
-    /// Starts bringing these up, and keeps them up until [`Wans::release`].
+    /// Starts bringing these WANs up, and keeps them up until [`Wans::release`].
     pub fn keep(&self, wans: &[Wan], claim: Claim) {
         let mut setups = self.setups.borrow_mut();
         for wan in wans {
@@ -170,7 +171,9 @@ impl Wans {
 
     /// Nothing has answered, so what was found on the WANs may be stale.
     pub fn report_timeout(&self) {
-        self.setups.borrow().iter().for_each(|setup| setup.report_timeout());
+        for setup in self.setups.borrow().iter() {
+            setup.report_timeout();
+        }
     }
 
     /// Sends what the uplink's address sends to `target` through that uplink, whatever the main
@@ -180,12 +183,13 @@ impl Wans {
             return Ok(());
         }
         self.claim_tables();
-        let (netlink, table) = (&self.network.netlink, self.table_of(uplink.source()));
+        let netlink = &self.network.netlink;
+        let table = self.table_of(uplink.source());
         // Reverse path filtering also needs a route back to whoever renews the lease.
-        for path in uplink.dhcp_server.into_iter().chain([target]).flat_map(|it| uplink.path_to(it))
-        {
-            let gateway = path.next_hop.map(|it| it.address).filter(|it| *it != path.remote);
-            // The same holds for the gateway's ARP requests.
+        for remote in uplink.dhcp_server.into_iter().chain([target]) {
+            let Some(path) = uplink.path_to(remote) else { continue };
+            let gateway = path.next_hop.map(|hop| hop.address).filter(|hop| *hop != path.remote);
+            // Reverse path filtering needs a route back to the gateway too, for its ARP requests.
             if let Some(gateway) = gateway.filter(IpAddr::is_ipv4) {
                 netlink.add_host_route(table, gateway, uplink.link, None).await?;
             }
@@ -194,10 +198,11 @@ impl Wans {
         netlink.add_rule(table, uplink.source()).await
     }
 
-    /// WANs that race each need their own route to the one controller.
+    /// The routing table of one source address. WANs that race each need their own route to the one
+    /// controller.
     fn table_of(&self, source: IpAddr) -> Table {
         let mut sources = self.sources.borrow_mut();
-        let number = sources.iter().position(|it| *it == source).unwrap_or_else(|| {
+        let number = sources.iter().position(|known| *known == source).unwrap_or_else(|| {
             sources.push(source);
             sources.len() - 1
         });
@@ -268,7 +273,9 @@ impl Wans {
     /// Removes what one attempt added. `stale` are management IPs that its charon left behind.
     pub async fn unpin(&self, stale: Vec<IpAddr>) {
         self.sources.take();
-        stale.into_iter().for_each(|ip| self.network.undo_log.record(Change::ManagementIp(ip)));
+        for address in stale {
+            self.network.undo_log.record(Change::ManagementIp(address));
+        }
         self.network
             .undo(|change| matches!(change, Change::ManagementIp(_) | Change::Process(_)))
             .await;

@@ -16,7 +16,8 @@ use super::netlink::{Address, Link};
 use super::undo_log::Change;
 use super::{Network, netlink};
 
-/// A link, its address and its route come as one change. Each retry between them would fail.
+/// A link, its address and its route come in quick succession, and a retry between them would fail.
+/// So a gain is reported only after this long.
 const GATHER: Duration = Duration::from_millis(200);
 
 pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
@@ -36,9 +37,15 @@ pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
                     if overrun {
                         known = Known::read(&network).await;
                     }
-                    if let Some(gain) = known.take_in(&network, message).or(overrun.then_some(true)) {
-                        network.changes.send_replace(());
-                        report_at = report_at.or(gain.then(|| Instant::now() + GATHER));
+                    let is_gain = match known.take_in(&network, message) {
+                        Some(is_gain) => is_gain,
+                        // Events were lost, and any of them may have been a gain.
+                        None if overrun => true,
+                        None => continue,
+                    };
+                    network.changes.send_replace(());
+                    if is_gain && report_at.is_none() {
+                        report_at = Some(Instant::now() + GATHER);
                     }
                 }
                 () = sleep_until(report_at.unwrap_or_else(Instant::now)), if report_at.is_some() => {
@@ -66,7 +73,8 @@ impl Known {
         }
     }
 
-    /// `None` if nothing of interest changed; otherwise whether it is a gain by others.
+    /// Takes in one event. Returns `None` if nothing of interest changed, and otherwise whether the
+    /// network has gained something that vsup did not add itself.
     fn take_in(&mut self, network: &Network, message: NetlinkMessage<Message>) -> Option<bool> {
         let NetlinkPayload::InnerMessage(change) = message.payload else { return None };
         let for_tunnel = |link: &Link| {
@@ -92,11 +100,10 @@ impl Known {
             }
             Message::NewAddress(message) => {
                 let address = Address::from_message(&message)?;
-                if !address.usable
-                    || self.addresses.iter().any(|it| {
-                        it.usable && (it.link, it.network) == (address.link, address.network)
-                    })
-                {
+                let is_known = self.addresses.iter().any(|known| {
+                    known.usable && known.link == address.link && known.network == address.network
+                });
+                if !address.usable || is_known {
                     return None;
                 }
                 self.addresses.push(address);
@@ -109,12 +116,14 @@ impl Known {
                     && network.undo_log.holds(&Change::Tables);
                 let automatic =
                     address.network.addr().is_ipv6() || link.kind == Some(InfoKind::Tun);
-                !(host && (management_ip || network.undo_log.holds(&added))
-                    || automatic && for_tunnel(link))
+                let is_added_by_vsup = host && (management_ip || network.undo_log.holds(&added));
+                let is_side_effect = automatic && for_tunnel(link);
+                !is_added_by_vsup && !is_side_effect
             }
             Message::DelAddress(message) => {
                 let gone = Address::from_message(&message)?;
-                self.addresses.retain(|it| (it.link, it.network) != (gone.link, gone.network));
+                self.addresses
+                    .retain(|known| (known.link, known.network) != (gone.link, gone.network));
                 false
             }
             Message::NewRoute(route) if netlink::is_default(&route) => {

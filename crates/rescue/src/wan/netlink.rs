@@ -25,7 +25,7 @@ use rtnetlink::packet_route::{AddressFamily, IpProtocol};
 use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVeth, LinkVlan, RouteMessageBuilder};
 use tokio::sync::Mutex;
 
-/// The same in every namespace.
+/// The index of the loopback interface, which is the same in every namespace.
 pub const LOOPBACK: u32 = 1;
 const OWN_TABLES: std::ops::Range<u32> = 8470..8480;
 const COPY_STEP: u32 = 10_000;
@@ -36,7 +36,7 @@ const BUSY_RETRIES: usize = 500;
 /// How large the packets inside the tunnel get.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PacketSize {
-    /// As on charon's own routes; see `swanctl/strongswan.conf.in`.
+    /// The size on charon's own routes; see `swanctl/strongswan.conf.in`.
     #[default]
     Full,
     Small,
@@ -73,7 +73,7 @@ impl From<SocketAddr> for TcpService {
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
     pub id: u32,
-    /// Of the rules that lead to it.
+    /// The priority of the rules that lead to this table.
     pub priority: u32,
 }
 
@@ -95,14 +95,14 @@ pub struct Link {
     pub up: bool,
     pub carrier: bool,
     pub kind: Option<InfoKind>,
-    /// The bridge or bond that it is a port of.
+    /// The bridge or bond that this link is a port of.
     pub master: Option<u32>,
     pub parent: Option<u32>,
     pub vlan: Option<u16>,
     pub is_ethernet: bool,
-    /// The one that the card came with, where the kernel knows it.
+    /// The MAC that the card came with where the kernel knows it, and otherwise the present one.
     pub mac: Option<Vec<u8>>,
-    /// Such as `0000:01:00.0`.
+    /// Where the card sits on its bus, such as `0000:01:00.0`.
     pub bus_address: Option<String>,
 }
 
@@ -110,9 +110,9 @@ pub struct Link {
 pub struct Address {
     pub link: u32,
     pub network: IpNet,
-    /// Global, and past duplicate address detection.
+    /// The address is global, and past duplicate address detection.
     pub usable: bool,
-    /// It has no lifetime, unlike one from DHCP or SLAAC.
+    /// The address has no lifetime, unlike one from DHCP or SLAAC.
     pub permanent: bool,
 }
 
@@ -178,7 +178,7 @@ impl Netlink {
             let network =
                 IpNet::new(network.unwrap_or(target), route.header.destination_prefix_length);
             route.header.address_family == family_of(target)
-                && network.is_ok_and(|it| it.contains(&target))
+                && network.is_ok_and(|network| network.contains(&target))
         };
         let mut routes = self.routes(|route| is_foreign(route) && covers(route)).await?;
         routes.sort_by_key(|route| std::cmp::Reverse(route.header.destination_prefix_length));
@@ -217,8 +217,8 @@ impl Netlink {
         done(self.handle.link().del(link.index).execute(), format!("delete {}", link.name)).await
     }
 
-    /// Adds it as a /32 or /128. That puts no route in the main table, and leaves a recovering
-    /// service free to add the same IPv4 address with its real prefix.
+    /// Adds the address as a /32 or /128. That puts no route in the main table, and leaves a
+    /// recovering service free to add the same IPv4 address with its real prefix.
     pub async fn add_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         let mut request =
             self.handle.address().add(link.index, address, IpNet::from(address).prefix_len());
@@ -237,7 +237,9 @@ impl Netlink {
     pub async fn delete_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         for message in self.address_messages().await? {
             let found = Address::from_message(&message);
-            if found.is_some_and(|it| it.link == link.index && it.network == IpNet::from(address)) {
+            if found
+                .is_some_and(|own| own.link == link.index && own.network == IpNet::from(address))
+            {
                 done(
                     self.handle.address().del(message).execute(),
                     format!("remove {address} from {}", link.name),
@@ -275,7 +277,9 @@ impl Netlink {
         source: IpAddr,
         size: PacketSize,
     ) -> Result<()> {
-        for network in networks.iter().filter(|it| it.addr().is_ipv4() == source.is_ipv4()) {
+        for network in
+            networks.iter().filter(|network| network.addr().is_ipv4() == source.is_ipv4())
+        {
             let route = RouteMessageBuilder::<IpAddr>::new()
                 .destination_prefix(network.network(), network.prefix_len())?
                 .pref_source(source)?;
@@ -320,7 +324,7 @@ impl Netlink {
         self.add_rule_for(table, source, vec![RuleAttribute::Source(source)]).await
     }
 
-    /// For what is sent to `service`, and fits the other selectors.
+    /// Adds a rule for packets that are sent to `service`, and fit the other selectors.
     pub async fn add_rule_to(
         &self,
         table: Table,
@@ -336,7 +340,7 @@ impl Netlink {
         self.add_rule_message(table, rule(network.addr().into(), network, selectors)).await
     }
 
-    /// For what `service` answers.
+    /// Adds a rule for the packets with which `service` answers.
     pub async fn add_rule_from(&self, table: Table, service: TcpService) -> Result<()> {
         let TcpService { network, port } = service;
         let selectors = vec![
@@ -347,7 +351,7 @@ impl Netlink {
         self.add_rule_message(table, rule(network, network, selectors)).await
     }
 
-    /// For ICMP with this type of service, in the family of `like`.
+    /// Adds a rule for ICMP with this type of service, in the family of `like`.
     pub async fn add_rule_for_icmp(&self, table: Table, like: IpAddr, tos: u8) -> Result<()> {
         let protocol = if like.is_ipv4() {
             IpProtocol::Icmp
@@ -359,7 +363,7 @@ impl Netlink {
         self.add_rule_message(table, rule).await
     }
 
-    /// For the family of `like`.
+    /// Adds a rule with these selectors, in the family of `like`.
     pub async fn add_rule_for(
         &self,
         table: Table,
@@ -382,7 +386,8 @@ impl Netlink {
     /// Removes the kernel's own rule at priority 0, which no other can precede.
     pub async fn delete_first_rule(&self, like: IpAddr) -> Result<()> {
         let mut rule = RuleMessage::default();
-        (rule.header.family, rule.attributes) = (family_of(like), vec![RuleAttribute::Priority(0)]);
+        rule.header.family = family_of(like);
+        rule.attributes = vec![RuleAttribute::Priority(0)];
         match self.handle.rule().del(rule).execute().await.map_err(cause) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             deleted => deleted.context("cannot remove a routing rule"),
@@ -391,7 +396,11 @@ impl Netlink {
 
     /// Removes the tables' routes, and the rules that lead to them.
     pub async fn flush(&self, tables: &[Table]) -> Result<()> {
-        let leads_there = |it: &_| matches!(it, RuleAttribute::Table(id) if tables.iter().any(|it| it.id == original_of(*id)));
+        let is_flushed = |id: u32| tables.iter().any(|table| table.id == id);
+        let leads_there = |attribute: &RuleAttribute| match attribute {
+            RuleAttribute::Table(id) => is_flushed(original_of(*id)),
+            _ => false,
+        };
         for version in [IpVersion::V4, IpVersion::V6] {
             // A kernel without IPv6 refuses to list its rules.
             let rules = self.list(|| self.handle.rule().get(version.clone()).execute()).await;
@@ -410,7 +419,7 @@ impl Netlink {
 
     pub async fn flush_routes(&self, tables: &[Table]) -> Result<()> {
         for mut route in
-            self.routes(|route| tables.iter().any(|it| it.id == table_of(route))).await?
+            self.routes(|route| tables.iter().any(|table| table.id == table_of(route))).await?
         {
             // The kernel reports state in these flags, and refuses it in a request.
             route.header.flags = Default::default();
@@ -432,7 +441,8 @@ impl Netlink {
         self.list(|| self.handle.address().get().execute()).await.context("cannot list addresses")
     }
 
-    /// Filters while it reads, since a router's tables can be huge.
+    /// Lists the wanted routes. They are filtered while they are read, since a router's tables can
+    /// be huge.
     async fn routes(&self, wanted: impl Fn(&RouteMessage) -> bool) -> Result<Vec<RouteMessage>> {
         let all = || self.handle.route().get(RouteMessage::default()).execute();
         let found = || all().try_filter(|route| std::future::ready(wanted(route)));
@@ -551,12 +561,16 @@ impl From<&LinkMessage> for Link {
                 LinkAttribute::ParentDevName(name) => link.bus_address = Some(name.clone()),
                 LinkAttribute::Controller(master) => link.master = Some(*master),
                 LinkAttribute::Link(parent) => link.parent = Some(*parent),
-                LinkAttribute::LinkInfo(infos) => infos.iter().for_each(|info| link.take_in(info)),
+                LinkAttribute::LinkInfo(infos) => {
+                    for info in infos {
+                        link.take_in(info);
+                    }
+                }
                 _ => {}
             }
         }
         // A veth names its peer here, and any link may name one of another namespace.
-        let is_elsewhere = |it: &_| matches!(it, LinkAttribute::LinkNetNsId(_));
+        let is_elsewhere = |attribute: &_| matches!(attribute, LinkAttribute::LinkNetNsId(_));
         if link.kind == Some(InfoKind::Veth) || message.attributes.iter().any(is_elsewhere) {
             link.parent = None;
         }

@@ -9,7 +9,7 @@ use vsup_model::route::Way;
 pub struct Path {
     pub local: IpAddr,
     pub remote: IpAddr,
-    /// With none, it cannot be used from beside the box.
+    /// Without a next hop, the path cannot be used from beside the box.
     pub next_hop: Option<NextHop>,
     pub first: Way,
 }

@@ -29,8 +29,8 @@ impl Port {
         })
     }
 
-    /// What it is called now. Several ports may share a MAC or a bus address, and a replaced card
-    /// keeps only the latter.
+    /// The port's present name. Several ports may share a MAC or a bus address, so only a unique
+    /// match counts. A replaced card keeps only its bus address.
     pub fn name_among(&self, links: &[Link]) -> InterfaceName {
         let ports: Vec<Self> = links.iter().filter_map(Self::of).collect();
         let has_mac = |port: &Self| self.mac.is_some() && port.mac == self.mac;
@@ -38,7 +38,8 @@ impl Port {
             |port: &Self| self.bus_address.is_some() && port.bus_address == self.bus_address;
         let only = |fits: &dyn Fn(&Self) -> bool| {
             let mut found = ports.iter().filter(|port| fits(port));
-            found.next().filter(|_| found.next().is_none())
+            let first = found.next()?;
+            if found.next().is_some() { None } else { Some(first) }
         };
         let found =
             only(&|port| has_mac(port) && has_bus(port)).or(only(&has_mac)).or(only(&has_bus));
@@ -62,17 +63,15 @@ pub fn beneath(link: &Link, links: &[Link]) -> Vec<(Port, Option<u16>)> {
 /// The ports on which asking for a lease changes nothing for the LAN. So none is raised that would
 /// join a bridge, or bring an address of the box back to life.
 pub fn free_to_ask(links: &[Link], addresses: &[Address]) -> Vec<InterfaceName> {
-    let is_free = |link: &&Link| match links.iter().find(|it| Some(it.index) == link.master) {
+    let is_free = |link: &&Link| match links.iter().find(|other| Some(other.index) == link.master) {
         // One port stands for all of a bridge or bond.
         Some(master) if matches!(master.kind, Some(InfoKind::Bridge | InfoKind::Bond)) => {
-            let mut members = links.iter().filter(|it| it.master == link.master && it.up);
-            master.up
-                && members
-                    .find(|it| Port::of(it).is_some())
-                    .is_some_and(|it| it.index == link.index)
+            let mut members = links.iter().filter(|other| other.master == link.master && other.up);
+            let first_port = members.find(|member| Port::of(member).is_some());
+            master.up && first_port.is_some_and(|port| port.index == link.index)
         }
         Some(_) => link.up,
-        None => link.up || !addresses.iter().any(|it| it.link == link.index && it.usable),
+        None => link.up || !addresses.iter().any(|own| own.link == link.index && own.usable),
     };
     links.iter().filter(is_free).filter_map(Port::of).map(|port| port.name).collect()
 }

@@ -23,7 +23,8 @@ use crate::net::namespace::Namespace;
 
 /// The namespace's end of the veth.
 const TO_BOX: &str = "box";
-/// Above the ports that the box picks for its own connections from the same address.
+/// The source ports of connections from the namespace. They are above those that the box picks for
+/// its own connections from the same address.
 pub const OWN_PORTS: RangeInclusive<u16> = Port::MAX + 1..=65534;
 /// What the box sends from the first port to the second answers a drill, and stays here.
 pub const PROBE_PORTS: (u16, u16) = (22, 847);
@@ -31,7 +32,7 @@ pub const PROBE_PORTS: (u16, u16) = (22, 847);
 /// for local use (RFC 2474).
 pub const OWN_PING_TOS: u8 = 0x0c;
 
-// In the order of their rules.
+// The namespace's tables, in the order of their rules.
 const PROBE: Table = Table { id: 8477, priority: 10 };
 const REFUSED: Table = Table { id: 8479, priority: 15 };
 const FROM_BOX: Table = Table { priority: 20, ..BOX };
@@ -54,7 +55,7 @@ const SETTINGS: [(&str, &str); 12] = [
     ("ipv4/conf/lo/disable_policy", "0"),
     ("ipv4/conf/all/route_localnet", "1"),
     ("ipv6/conf/all/disable_ipv6", "0"),
-    // Within OWN_PORTS. The kernel logs a complaint if both ends are even.
+    // The range lies within OWN_PORTS. The kernel logs a complaint if both ends are even.
     ("ipv4/ip_local_port_range", "61001 65534"),
 ];
 
@@ -67,10 +68,12 @@ pub struct RescueNamespace {
 impl RescueNamespace {
     pub async fn create(network: Rc<Network>) -> Result<Self> {
         let rescue = Self::adopt(network, Namespace::create()?)?;
-        // A kernel without IPv6 lacks some, and a read-only /proc/sys costs only the box's ports.
+        // Failures are ignored. A kernel without IPv6 lacks some of the settings, and a read-only
+        // /proc/sys costs only the box's ports.
         rescue.namespace.within(|| {
-            SETTINGS
-                .map(|(name, value)| std::fs::write(format!("/proc/sys/net/{name}"), value).is_ok())
+            for (name, value) in SETTINGS {
+                let _ = std::fs::write(format!("/proc/sys/net/{name}"), value);
+            }
         });
         rescue.netlink.set_up(&rescue.netlink.loopback().await?, true).await?;
         Ok(rescue)
@@ -122,14 +125,8 @@ impl RescueNamespace {
         let Network { netlink, undo_log, tables, packet_size, .. } = &*self.network;
         let (box_end, own_end) = self.veth().await?;
         undo_log.record(Change::ManagementIp(address));
-        if !self
-            .network
-            .netlink
-            .addresses()
-            .await?
-            .iter()
-            .any(|it| it.link == box_end.index && it.network.addr() == address)
-        {
+        let present = netlink.addresses().await?;
+        if !present.iter().any(|own| own.link == box_end.index && own.network.addr() == address) {
             netlink.add_host_address(&box_end, address).await?;
         }
         // Only what the box itself sends from that address goes into the tunnel.
@@ -154,7 +151,7 @@ impl RescueNamespace {
         self.netlink.delete_first_rule(address).await
     }
 
-    /// Returns its two ends, the box's first. Makes it if it is not there.
+    /// Returns the two ends of the veth, the box's first. Makes the veth if it is not there.
     pub async fn veth(&self) -> Result<(Link, Link)> {
         let Network { netlink, undo_log, tables, .. } = &*self.network;
         if self.netlink.link_named(TO_BOX).await?.is_none() {
@@ -185,7 +182,7 @@ impl RescueNamespace {
     pub async fn clear(&self) -> Result<()> {
         let loopback = self.netlink.loopback().await?;
         for address in
-            self.netlink.addresses().await?.iter().filter(|it| !it.network.addr().is_loopback())
+            self.netlink.addresses().await?.iter().filter(|own| !own.network.addr().is_loopback())
         {
             self.netlink.delete_host_address(&loopback, address.network.addr()).await?;
         }

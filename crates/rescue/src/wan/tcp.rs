@@ -22,12 +22,13 @@ use crate::net::Stream;
 /// good at the first segment that does not.
 const MTU: usize = 640;
 const MSS: u32 = 580;
-/// A larger one would let a burst overflow the packet socket.
+/// The TCP window. A larger window would let a burst overflow the packet socket.
 const WINDOW_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 16 << 10;
 
 pub async fn connect(path: Path, port: u16) -> io::Result<Box<dyn Stream>> {
-    let (local, remote) = (SocketAddr::new(path.local, 0), SocketAddr::new(path.remote, port));
+    let local = SocketAddr::new(path.local, 0);
+    let remote = SocketAddr::new(path.remote, port);
     let socket = Socket::new(Domain::for_address(local), Type::STREAM.nonblocking(), None)?;
     // An address in a VRF is not local.
     socket.set_freebind_v4(true)?;
@@ -62,7 +63,7 @@ impl Stack {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = fastrand::u64(..);
         let mut interface = Interface::new(config, &mut link, smoltcp::time::Instant::ZERO);
-        // With a prefix of 0, every host is on the link.
+        // A prefix of 0 puts every host on the link, so the stack needs no route.
         interface.update_ip_addrs(|own| own.extend([IpCidr::new(local.ip().into(), 0)]));
         let buffer = || SocketBuffer::new(vec![0; WINDOW_BYTES]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
@@ -70,7 +71,8 @@ impl Stack {
         socket.set_congestion_control(tcp::CongestionControl::Reno);
         socket.connect(interface.context(), remote, local).map_err(io::Error::other)?;
         let mut sockets = SocketSet::new(Vec::new());
-        let (connection, began) = (sockets.add(socket), Instant::now());
+        let connection = sockets.add(socket);
+        let began = Instant::now();
         Ok(Self { link, interface, sockets, connection, began, _reserved_port: port })
     }
 
@@ -90,10 +92,11 @@ impl Stack {
         Ok(near)
     }
 
-    /// Ends when either side does.
+    /// Copies both ways between `stream` and the connection, until either side ends.
     async fn copy(&mut self, stream: DuplexStream) -> io::Result<()> {
         let (mut reader, mut writer) = tokio::io::split(stream);
-        let (mut outgoing, mut incoming) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
+        let mut outgoing = vec![0; CHUNK_BYTES];
+        let mut incoming = vec![0; CHUNK_BYTES];
         while self.socket().may_recv() {
             let room = (WINDOW_BYTES - self.socket().send_queue()).min(CHUNK_BYTES);
             let waiting = self.socket().peek_slice(&mut incoming).map_err(io::Error::other)?;
@@ -151,7 +154,8 @@ impl phy::Device for Link {
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU);
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU;
         // A card may leave a checksum to be filled in, and TLS has its own.
         capabilities.checksum.tcp = Checksum::Tx;
         capabilities

@@ -1,7 +1,7 @@
 //! UDP to one host, through the box's stack or beside it.
 //!
-//! It receives both ways at all times. It sends through the box until that is refused or goes
-//! unanswered, and then tries the other way.
+//! The socket receives both ways at all times. It sends through the box until that is refused or
+//! goes unanswered, and then tries the other way.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -17,9 +17,10 @@ use super::beside::BypassSocket;
 use super::frames;
 use super::path::Path;
 
-/// The fragments of one retransmission count once.
+/// The least time between two changes of way, so that the fragments of one retransmission count
+/// once.
 const MIN_TURN: Duration = Duration::from_millis(300);
-/// More than either socket holds.
+/// How many digests of received packets are kept. This is more packets than either socket holds.
 const REMEMBERED: usize = 512;
 
 pub struct Udp {
@@ -69,15 +70,19 @@ impl Udp {
                 self.way = Way::Beside;
             }
         }
-        if let (Way::Beside, Some(beside)) = (self.way, &mut self.beside) {
-            frames::udp(beside.local, to, payload).into_iter().for_each(|it| beside.send(it));
+        if self.way == Way::Beside
+            && let Some(beside) = &mut self.beside
+            && let Some(packet) = frames::udp(beside.local, to, payload)
+        {
+            beside.send(packet);
         }
     }
 
-    /// To be called before a request is sent again.
+    /// Changes to the other way, if there is one and the last change is not too recent. Call this
+    /// before a request is sent again.
     pub fn went_unanswered(&mut self) {
         let is_due = self.last_turn.is_none_or(|at| at.elapsed() >= MIN_TURN);
-        if let Some(beside) = self.beside.as_ref().filter(|_| is_due) {
+        if is_due && let Some(beside) = &self.beside {
             self.way = if self.way == Way::Box { Way::Beside } else { Way::Box };
             self.last_turn = Some(Instant::now());
             // The gateway may have been replaced.
@@ -106,8 +111,11 @@ impl Udp {
 
     fn came_the_other_way(&mut self, way: Way, payload: &[u8]) -> bool {
         let digest = digest(payload);
-        let duplicate = self.unmatched.iter().position(|it| it.0 != way && it.1 == digest);
-        if duplicate.and_then(|at| self.unmatched.remove(at)).is_some() {
+        let duplicate = self.unmatched.iter().position(|&(earlier_way, earlier_digest)| {
+            earlier_way != way && earlier_digest == digest
+        });
+        if let Some(index) = duplicate {
+            self.unmatched.remove(index);
             return true;
         }
         self.unmatched.truncate(REMEMBERED - 1);

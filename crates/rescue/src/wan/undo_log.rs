@@ -51,8 +51,8 @@ pub struct UndoLog {
 
 impl UndoLog {
     pub fn open(run_dir: &Path) -> Self {
-        let (file, boot_id) =
-            (Sealed::for_this_boot(FORMAT, &run_dir.join("network")), clock::boot_id());
+        let file = Sealed::for_this_boot(FORMAT, &run_dir.join("network"));
+        let boot_id = clock::boot_id();
         let stored = file.read::<Stored>().inspect_err(|error| tracing::warn!("{error:#}"));
         let stored = stored.ok().flatten().filter(|stored| stored.boot_id == boot_id);
         let stored = stored.unwrap_or(Stored { boot_id, changes: Vec::new() });
@@ -111,7 +111,7 @@ impl UndoLog {
 }
 
 impl Network {
-    /// Undoes the chosen changes, the latest first. One that fails stays recorded.
+    /// Undoes the chosen changes, the latest first. A change that cannot be undone stays recorded.
     pub(super) async fn undo(&self, chosen: impl Fn(&Change) -> bool) {
         for change in self.undo_log.changes().into_iter().rev().filter(chosen) {
             // A veth may vanish halfway, with its namespace. A second look no longer finds it.
@@ -127,7 +127,8 @@ impl Network {
     }
 
     async fn revert(&self, change: &Change) -> Result<()> {
-        let (netlink, links) = (&self.netlink, self.netlink.links().await?);
+        let netlink = &self.netlink;
+        let links = self.netlink.links().await?;
         let Tables { wan, charon, reject, veth } = self.tables;
         let named = |name: &str| links.iter().find(|link| link.name == name);
         match change {
@@ -171,7 +172,8 @@ impl Network {
     async fn is_in_use(&self, link: &Link, links: &[Link], change: &Change) -> Result<bool> {
         let mut addresses = self.netlink.addresses().await?;
         if matches!(change, Change::RaisedOnAGuess { .. }) {
-            // The kernel takes these from any router, with nobody asking.
+            // IPv6 addresses with a lifetime show no use, since the kernel takes them from any
+            // router with nobody asking.
             addresses.retain(|address| address.permanent || address.network.addr().is_ipv4());
         }
         let carries_others = links

@@ -11,11 +11,12 @@ use super::path::{NextHop, Path};
 pub struct Uplink {
     pub link: u32,
     pub network: IpNet,
-    /// Each with its gateway. A route with none is on the link, as all are on a PPP link.
+    /// Each route has a network and maybe a gateway. A route with no gateway is on the link, as all
+    /// are on a PPP link.
     pub routes: Vec<(IpNet, Option<IpAddr>)>,
     pub dns: Vec<IpAddr>,
     pub dhcp_server: Option<IpAddr>,
-    /// Beside the box, if the box does not have the address.
+    /// [`Way::Beside`] if the box itself does not have the address.
     pub way: Way,
 }
 
@@ -33,7 +34,7 @@ impl Uplink {
         self.routes.iter().any(|(network, _)| network.prefix_len() == 0)
     }
 
-    /// That of the widest route.
+    /// The gateway of the widest route.
     pub fn gateway(&self) -> Option<IpAddr> {
         self.routes.iter().rev().min_by_key(|(network, _)| network.prefix_len())?.1
     }

@@ -55,7 +55,7 @@ impl Call {
 type Outcome = Result<Detour, StepError>;
 
 enum Lead {
-    /// With no call, charon had nothing to dial.
+    /// The call is `None` if charon had nothing to dial.
     Failed(Option<Call>, StepError),
     Overtaken(Route, Candidate),
     GaveWay(Call, Box<Detour>),
@@ -64,8 +64,12 @@ enum Lead {
 impl Driver {
     /// Returns when the attempt has failed, or its tunnel is lost.
     pub(super) async fn attempt(&mut self, attempt: &Attempt) -> StepError {
-        let (context, deadline) = (self.context.clone(), Instant::now() + ATTEMPT);
-        if let Some((route, candidate)) = self.last_up.take().filter(|_| attempt.follows_one_way) {
+        let context = self.context.clone();
+        let deadline = Instant::now() + ATTEMPT;
+        let last_up = self.last_up.take();
+        if attempt.follows_one_way
+            && let Some((route, candidate)) = last_up
+        {
             context.setbacks.borrow_mut().note(&route, Some(&candidate), Setback::Loss);
         }
         context.keep_wans(&attempt.route, attempt.access);
@@ -73,14 +77,15 @@ impl Driver {
         let race = Race::new(&context, attempt, deadline);
         let (call, outcome) = match self.lead(attempt, &race, deadline).await {
             Lead::Failed(call, mut error) => {
-                if let Some(call) = call.as_ref().filter(|_| error.cause == NO_ANSWER)
+                if error.cause == NO_ANSWER
+                    && let Some(call) = &call
                     && let Some(fault) = context.network.fault_on(&call.candidate.path).await
                 {
                     error = Step::Wan.failed(fault);
                 }
-                error
-                    .cause
-                    .extend(race.tls_problem.take().map(|problem| format!(", and {problem}")));
+                if let Some(problem) = race.tls_problem.take() {
+                    error.cause.push_str(&format!(", and {problem}"));
+                }
                 let Some(call) = call else {
                     context.setbacks.borrow_mut().note(&attempt.route, None, Setback::Silence);
                     return error;
@@ -90,8 +95,10 @@ impl Driver {
             Lead::GaveWay(call, detour) => (call, Ok(*detour)),
             Lead::Overtaken(route, candidate) => {
                 let problem = attempt.route.wan.as_ref().and_then(|wan| context.wans.problem(wan));
-                let silence = || Step::Ike.failed("no answer before another path had one");
-                let error = problem.map_or_else(silence, |problem| Step::Wan.failed(problem));
+                let error = match problem {
+                    Some(problem) => Step::Wan.failed(problem),
+                    None => Step::Ike.failed("no answer before another path had one"),
+                };
                 self.move_to(attempt, Detour(route, candidate), error).await
             }
         };
@@ -123,7 +130,7 @@ impl Driver {
         self.follow(&attempt, call, outcome).await
     }
 
-    /// Goes from call to call, for as long as one that has ended leaves another path to try.
+    /// Goes from call to call, for as long as each call that ends leaves another path to try.
     async fn follow(
         &mut self,
         attempt: &Attempt,
@@ -195,7 +202,8 @@ impl Driver {
             return;
         }
         let setback = match *call.progress.borrow() {
-            // A detour has answered a probe. As mere silence, it would cost the tunnel again.
+            // A detour has answered a probe, so count its failure as a loss. If it counted as mere
+            // silence, a working tunnel would be given up for it again.
             Progress::Starting | Progress::Sent if is_detour => Setback::Loss,
             Progress::Starting | Progress::Sent => Setback::Silence,
             Progress::Answered if error.refusal == Some(Refusal::Stalled) => Setback::Loss,
@@ -206,7 +214,8 @@ impl Driver {
 
     /// charon dials the best candidate at once, so a sound path costs no probe.
     async fn lead(&mut self, attempt: &Attempt, race: &Race<'_>, deadline: Instant) -> Lead {
-        let (context, route) = (self.context.clone(), &attempt.route);
+        let context = self.context.clone();
+        let route = &attempt.route;
         let search =
             if context.setbacks.borrow().is_empty() { Search::Quick } else { Search::Thorough };
         let found = tokio::select! {
@@ -219,10 +228,10 @@ impl Driver {
                 let call = Call::new(route.clone(), candidate, deadline);
                 let mut progress = call.progress.subscribe();
                 let unanswered = async {
-                    let _ = progress.wait_for(|it| *it >= Progress::Sent).await;
+                    let _ = progress.wait_for(|stage| *stage >= Progress::Sent).await;
                     tokio::select! {
                         biased;
-                        _ = progress.wait_for(|it| *it == Progress::Answered).map(drop) => {}
+                        _ = progress.wait_for(|stage| *stage == Progress::Answered).map(drop) => {}
                         winner = race.run(Some(&call.candidate)) => return winner,
                     }
                     race.tls_problem.take();
@@ -240,7 +249,7 @@ impl Driver {
             }
             Ok(None) => Step::Ike.failed(NO_ANSWER),
             Err(error) => {
-                // Written even with no path, for an operator to look at.
+                // Write swanctl.conf even though there is no path, for an operator to look at.
                 context.write_swanctl(route, None);
                 if context.proxies(route).is_empty()
                     || route.wan.as_ref().is_some_and(|wan| context.wans.problem(wan).is_some())
@@ -260,20 +269,24 @@ impl Driver {
         self.tear_down(false).await;
         tokio::time::sleep(pause).await;
         let _ = self.context.restore_path(&call.route, call.candidate.ends(), &mut None).await;
-        (call.deadline, call.progress) = (Instant::now() + ATTEMPT, Default::default());
+        call.deadline = Instant::now() + ATTEMPT;
+        call.progress = Default::default();
         self.bring_up(attempt, call).await
     }
 
     async fn bring_up(&mut self, attempt: &Attempt, call: &Call) -> Outcome {
-        let (context, of_charon) = (self.context.clone(), |error| Step::Charon.failed(error));
-        let (Call { route, candidate, .. }, ends) = (call, call.candidate.ends());
-        context.write_swanctl(route, Some(ends).filter(|_| candidate.transport.proxy().is_none()));
+        let context = self.context.clone();
+        let charon_failed = |error| Step::Charon.failed(error);
+        let Call { route, candidate, .. } = call;
+        let ends = candidate.ends();
+        let is_direct = candidate.transport.proxy().is_none();
+        context.write_swanctl(route, is_direct.then_some(ends));
         let deadline = call.deadline.max(Instant::now() + SHORTEST_HANDSHAKE);
 
         let charon = context
             .start_charon(route, self.kernel_refused, attempt.is_quiet)
             .await
-            .map_err(of_charon)?;
+            .map_err(charon_failed)?;
         let charon = self.charon.insert(charon);
         let mut record = TunnelRecord {
             charon: charon.record.clone(),
@@ -284,17 +297,19 @@ impl Driver {
             candidate: Some(candidate.clone()),
         };
         context.store(record.clone());
-        // Done while charon starts. A failure must not stop a rescue, and `status` warns of it.
+        // Guard the intakes while charon starts. A failure must not stop a rescue, and `status`
+        // warns of it.
         let _ = context.guard_intakes(route).await;
         let mut dialled = ends;
         if let Some(rescue) = context.namespace() {
             let relay =
-                self.relay.insert(context.start_relay(&rescue, candidate).map_err(of_charon)?);
-            // Made while charon starts. A failure comes again, and is told, once the tunnel is up.
+                self.relay.insert(context.start_relay(&rescue, candidate).map_err(charon_failed)?);
+            // Make the veth while charon starts. A failure is ignored here, since the veth is tried
+            // again once the tunnel is up, and a failure is reported then.
             let _ = rescue.veth().await;
-            let way = timeout_at(deadline, relay.next_report()).await;
-            let way =
-                way.map_err(|_| Step::Ike.failed(NO_ANSWER))?.map_err(|it| Step::Ike.failed(it))?;
+            let report = timeout_at(deadline, relay.next_report()).await;
+            let report = report.map_err(|_| Step::Ike.failed(NO_ANSWER))?;
+            let way = report.map_err(|error| Step::Ike.failed(error))?;
             record.relay = Some(RelayRecord { process: relay.process.clone(), way });
             context.store(record.clone());
             dialled = Ends { local: relay::ADDRESS, remote: relay::ADDRESS };
@@ -323,7 +338,8 @@ impl Context {
     /// So another charon is started, and asked.
     async fn explain_charon(self: Rc<Self>, route: &Route, error: StepError) -> StepError {
         let uses_certificates = matches!(route.snapshot.credential, Credential::Certificate(_));
-        // As a task, it stops its charon even if the attempt is ended meanwhile.
+        // Examine in a task of its own, which stops its charon even if the attempt is ended
+        // meanwhile.
         let examined = tokio::task::spawn_local(async move {
             let settings = self.program.settings.borrow().clone();
             usability::examine_with(&self.program.reaper, &settings, &[], uses_certificates).await
@@ -346,12 +362,14 @@ impl Context {
 
     fn write_swanctl(&self, route: &Route, ends: Option<Ends>) {
         let directory = self.program.dirs.run.join("swanctl");
-        let written =
-            self.swanctl(route, &route.controller, ends).and_then(|it| it.write(&directory));
+        let written = self
+            .swanctl(route, &route.controller, ends)
+            .and_then(|swanctl| swanctl.write(&directory));
         self.program.warnings.set("swanctl", written.err().map(|error| format!("{error:#}")));
     }
 
-    /// One serves all attempts, so that a login outlasts a lost tunnel.
+    /// Makes the rescue namespace if there is none. One namespace serves all attempts, so that a
+    /// login outlasts a lost tunnel.
     async fn make_namespace(&self) {
         if self.namespace().is_none() {
             let made = RescueNamespace::create(self.network.clone()).await;
@@ -379,9 +397,10 @@ impl Context {
         kernel_refused: bool,
         is_quiet: bool,
     ) -> anyhow::Result<Charon> {
-        let (settings, role) = (self.program.settings.borrow().clone(), &self.program.role);
+        let settings = self.program.settings.borrow().clone();
+        let role = &self.program.role;
         let rescue = self.namespace();
-        let namespace = rescue.as_ref().map(|it| &it.namespace);
+        let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
         let esp = match settings.esp {
             Esp::Auto if kernel_refused => EspIn::Userspace,
             esp => EspIn::choose(esp, namespace).await,
@@ -397,13 +416,14 @@ impl Context {
         };
         let dir = ConfigDir::prepare(&self.program.dirs.run, &profile, esp)?;
         let mut launch = Launch::helper();
-        launch.output = (!is_quiet).then(|| self.program.output.for_helper(role.log)).flatten();
+        launch.output = if is_quiet { None } else { self.program.output.for_helper(role.log) };
         self.wans.claim_tables();
         namespace::within(namespace, || Charon::spawn(&self.program.reaper, launch, &program, &dir))
     }
 
-    /// With kernel ESP, charon routes the tunnel's subnets by the gateway to the controller. A relay
-    /// has none, and on a WAN that vsup has set up, the main table does not lead to it.
+    /// Whether vsup must route the tunnel's subnets in place of charon. With kernel ESP, charon
+    /// routes them by the gateway to the controller. A relay has no gateway, and on a WAN that vsup
+    /// has set up, the main table does not lead to the controller.
     pub(super) fn routes_subnets(&self, route: &Route, esp: EspIn) -> bool {
         esp == EspIn::Kernel && (route.wan.is_some() || self.namespace().is_some())
     }

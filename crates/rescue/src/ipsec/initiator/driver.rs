@@ -16,12 +16,12 @@ use crate::ipsec::charon::Charon;
 use crate::ipsec::relay::Relay;
 use crate::ipsec::xfrm;
 
-/// What is not undone by then stays in the undo log, for the next command.
+/// A change that is not undone within this time stays in the undo log, for the next command.
 const TEAR_DOWN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Driver {
     pub context: Rc<Context>,
-    /// Each attempt gets a new one, so none inherits a fault, a key or a NAT mapping.
+    /// Each attempt gets a new charon, so none inherits a fault, a key or a NAT mapping.
     pub charon: Option<Charon>,
     pub relay: Option<Helper<Relay>>,
     /// What the last attempt's tunnel came up on, if it did.
@@ -70,9 +70,9 @@ impl Driver {
         }
     }
 
-    /// Ends the charon, and removes what it or the attempt left in the kernel. With `wans`, it
+    /// Ends the charon, and removes what it or the attempt left in the kernel. With `release_wans`,
     /// also undoes what was set up to serve all attempts.
-    pub async fn tear_down(&mut self, wans: bool) {
+    pub async fn tear_down(&mut self, release_wans: bool) {
         let context = &self.context;
         if let Some(mut charon) = self.charon.take() {
             charon.stop().await;
@@ -83,29 +83,33 @@ impl Driver {
         context.record.take();
         context.forget_path();
         let _ = context.record_file.remove();
-        if wans {
-            (self.kernel_refused, self.last_up) = (false, None);
+        if release_wans {
+            self.kernel_refused = false;
+            self.last_up = None;
             context.setbacks.take();
         }
         let undoing = async {
-            // A kernel with no IPsec tables refuses, and then holds nothing either.
-            let (reqid, mut stale) = (context.program.role.reqid, Vec::new());
+            // Errors are ignored: a kernel with no IPsec tables refuses the requests, and then
+            // holds nothing to remove either.
+            let reqid = context.program.role.reqid;
+            let mut stale = Vec::new();
             match context.namespace() {
-                // Its end takes all that is in it.
-                Some(_) if wans => drop(context.namespace.take()),
-                Some(rescue) => drop((
-                    xfrm::remove(Some(&rescue.namespace), reqid..=reqid).await,
-                    rescue.clear().await,
-                )),
+                // Dropping the namespace removes all that is in it.
+                Some(_) if release_wans => drop(context.namespace.take()),
+                Some(rescue) => {
+                    let _ = xfrm::remove(Some(&rescue.namespace), reqid..=reqid).await;
+                    let _ = rescue.clear().await;
+                }
                 None if context.wans.has_claimed_tables() => {
                     stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default());
-                    // Last, since the keys of a charon that was killed have carried traffic so far.
+                    // Unblock the intakes last, since the keys of a killed charon carry traffic
+                    // until they are removed.
                     let _ = xfrm::unblock(context.program.role.mark).await;
                 }
                 None => {}
             }
             context.wans.unpin(stale).await;
-            if wans {
+            if release_wans {
                 context.wans.release().await;
             }
         };

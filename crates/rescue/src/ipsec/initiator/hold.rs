@@ -24,11 +24,14 @@ use crate::ipsec::swanctl::Ends;
 use crate::ipsec::{connection, xfrm};
 use crate::wan::Uplink;
 
-/// A hung charon reports nothing, and neither does a rule that is deleted.
+/// How often the tunnel is checked without an event, since neither a hung charon nor a deleted rule
+/// causes one.
 const CHECK_EVERY: Duration = Duration::from_secs(3);
-/// Something else may be undoing vsup's changes as fast as they come.
+/// The pause before a repair, since something else may be undoing vsup's changes as fast as they
+/// come.
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
-/// A slower revocation list is applied once the tunnel is in use.
+/// How long a new tunnel waits for revocation lists. A slower list is applied once the tunnel is in
+/// use.
 const REVOCATION_WAIT: Duration = Duration::from_millis(500);
 /// A slow path can take longer to probe than the policy waits for a silent attempt.
 const STILL_PROBING_EVERY: Duration = Duration::from_secs(5);
@@ -61,25 +64,30 @@ impl Driver {
         routed: oneshot::Sender<IpAddr>,
     ) -> Result<Infallible, StepError> {
         let Attempt { id, is_quiet, .. } = *attempt;
-        let (route, ends) = (&record.route, record.ends);
-        let (context, of_charon) = (&self.context, |error| Step::Charon.failed(error));
-        let charon = self.charon.as_mut().context("charon is gone").map_err(of_charon)?;
+        let route = &record.route;
+        let ends = record.ends;
+        let context = &self.context;
+        let charon_failed = |error| Step::Charon.failed(error);
+        let charon = self.charon.as_mut().context("charon is gone").map_err(charon_failed)?;
         if context.namespace().is_some() && self.relay.is_none() {
             return Err(Step::Charon.failed("the relay is gone"));
         }
         let mut changes = context.network.changes();
-        let mut watch = Watch::open(&charon.record.socket).await.map_err(of_charon)?;
+        let mut watch = Watch::open(&charon.record.socket).await.map_err(charon_failed)?;
         let incomplete =
             || Step::Tunnel.failed("the controller gave no management IP or no child SA");
-        let first = watch.tunnel().await.map_err(of_charon)?.ok_or_else(incomplete)?;
-        let (address, mut bytes_in) = (first.virtual_ip, first.bytes_in);
+        let first = watch.tunnel().await.map_err(charon_failed)?.ok_or_else(incomplete)?;
+        let address = first.virtual_ip;
+        let mut bytes_in = first.bytes_in;
         let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
-        let narrowed = intake.filter(|intake| !connection::carries(&first, *intake));
-        let narrowed = narrowed
-            .map(|it| format!("the controller's tunnel does not lead to {it}, the alarm_url"));
+        let unreachable_intake = intake.filter(|intake| !connection::carries(&first, *intake));
+        let narrowed = unreachable_intake.map(|intake| {
+            format!("the controller's tunnel does not lead to {intake}, the alarm_url")
+        });
         context.program.warnings.set("narrowed", narrowed);
         context.require_addresses(address, ends).await?;
-        let (esp, mut uplink) = (charon.record.esp, None);
+        let esp = charon.record.esp;
+        let mut uplink = None;
         let restored = context.restore_routes(route, ends, (esp, &first), &mut uplink).await;
         restored.map_err(|error| Step::Wan.failed(error))?;
         let mut revocation = pin!(context.check_revocation(record).fuse());
@@ -109,28 +117,31 @@ impl Driver {
         loop {
             tokio::select! {
                 biased;
-                exit = charon.child.wait() => return Err(of_charon(anyhow!("charon ended: {exit}"))),
+                exit = charon.child.wait() => return Err(charon_failed(anyhow!("charon ended: {exit}"))),
                 Some(way) = async { Some(self.relay.as_mut()?.next_report().await) } => {
                     context.note_way(way.map_err(|error| Step::Tunnel.failed(error))?);
                     continue;
                 }
                 checked = &mut revocation => checked?,
-                changed = watch.changed() => changed.map_err(of_charon)?,
+                changed = watch.changed() => changed.map_err(charon_failed)?,
                 _ = changes.changed() => tokio::time::sleep(BETWEEN_REPAIRS).await,
                 () = tokio::time::sleep(CHECK_EVERY) => {}
             }
-            let sa = watch.tunnel().await.map_err(of_charon)?.filter(|sa| sa.virtual_ip == address);
+            let sa =
+                watch.tunnel().await.map_err(charon_failed)?.filter(|sa| sa.virtual_ip == address);
             let sa = sa.ok_or_else(|| {
                 Step::Tunnel.failed("the controller closed the tunnel, or fell silent")
             })?;
-            // Second, since charon removes the management IP with a tunnel that it has lost.
+            // Check the addresses after the SA. charon removes the management IP with a tunnel that
+            // it has lost, and the loss is the cause to report.
             context.require_addresses(address, ends).await?;
             context.require_kernel_state(route, esp).await?;
-            // This fails while the link is down, whose return is another change.
+            // Restoring fails while the link is down. The link's return is another change, which
+            // brings another try.
             let _ = context.restore_routes(route, ends, (esp, &sa), &mut uplink).await;
-            if std::mem::replace(&mut bytes_in, sa.bytes_in) < sa.bytes_in
-                && context.sockets(address).await.are_acknowledged()
-            {
+            let has_received = sa.bytes_in > bytes_in;
+            bytes_in = sa.bytes_in;
+            if has_received && context.sockets(address).await.are_acknowledged() {
                 context.report(InitiatorReport::Tunnel(id, TunnelEvent::Heard));
             }
         }
@@ -138,8 +149,8 @@ impl Driver {
 }
 
 impl Context {
-    /// A list that cannot be fetched is only a warning. With a new one that names the controller,
-    /// the next attempt lets charon decide.
+    /// Fails if a new revocation list names the controller's certificate. The next attempt then
+    /// lets charon decide. A list that cannot be fetched is only a warning.
     async fn check_revocation(&self, record: &TunnelRecord) -> Result<(), StepError> {
         if matches!(record.route.snapshot.credential, Credential::Psk(_)) {
             return Ok(());
@@ -171,12 +182,15 @@ impl Context {
         (esp, sa): (EspIn, &Sa),
         uplink: &mut Option<Uplink>,
     ) -> Result<()> {
-        let (address, subnets) = (sa.virtual_ip, connection::networks(sa));
+        let address = sa.virtual_ip;
+        let subnets = connection::networks(sa);
         let guarded = self.guard_intakes(route).await;
         let pinned = self.restore_path(route, ends, uplink).await;
         let Some(rescue) = self.namespace() else {
             self.wans.confine(address).await?;
-            if let Some(uplink) = uplink.as_ref().filter(|_| self.routes_subnets(route, esp)) {
+            if let Some(uplink) = uplink
+                && self.routes_subnets(route, esp)
+            {
                 self.wans.lead_into_tunnel(uplink, &subnets, address).await?;
             }
             return pinned.and(self.wans.restore_charons_rule(address).await);
@@ -208,10 +222,11 @@ impl Context {
         Ok(())
     }
 
-    /// charon does not notice when what it installed is taken away.
+    /// Fails if the keys or routes that charon installed were taken away, which charon does not
+    /// notice.
     async fn require_kernel_state(&self, route: &Route, esp: EspIn) -> Result<(), StepError> {
         let rescue = self.namespace();
-        let namespace = rescue.as_ref().map(|it| &it.namespace);
+        let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
         if esp == EspIn::Kernel && xfrm::is_flushed(namespace, self.program.role.reqid).await {
             return Err(Step::Tunnel.failed("the tunnel's keys were removed from the kernel"));
         }

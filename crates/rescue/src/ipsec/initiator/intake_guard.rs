@@ -14,7 +14,8 @@ use crate::ipsec::xfrm;
 use crate::wan::netlink::TcpService;
 
 impl Context {
-    /// Safe to repeat, and mends what is missing. A failure is also a warning in `status`.
+    /// Puts the guard in place. Safe to repeat, and mends what is missing. A failure is also a
+    /// warning in `status`.
     pub(super) async fn guard_intakes(&self, route: &Route) -> Result<()> {
         let intakes = self.intakes_behind(route);
         let guarded = match self.namespace() {

@@ -15,26 +15,28 @@ use crate::ipsec::carrier::{Candidate, Transport};
 use crate::wan::memory::{Memory, Reached, Survey};
 use crate::wan::{Uplink, dns, host_routes};
 
-/// Changes of the network come in bursts.
+/// Changes of the network come in bursts, so wait this long for the rest of a burst.
 const GATHER: Duration = Duration::from_millis(100);
 
 impl Initiator {
     /// Looks up each name once, while there may still be a resolver to ask, and notes which ports
     /// and intakes the snapshots mean.
     pub fn learn<'a>(&self, snapshots: impl Iterator<Item = &'a Snapshot>) {
-        let (mut learnt, mut ports) = (self.context.names_learnt.borrow_mut(), Vec::new());
+        let mut learnt = self.context.names_learnt.borrow_mut();
+        let mut ports = Vec::new();
         let mut intakes = Vec::new();
         for Snapshot { controllers, wans, .. } in snapshots {
             let urls = controllers.iter().filter_map(|controller| controller.alarm_url.as_ref());
             intakes.extend(urls.filter_map(HttpUrl::socket));
             ports.extend(wans.iter().map(|wan| wan.interface.clone()));
             let proxies = wans.iter().filter_map(|wan| Some(&wan.proxy.as_ref()?.host));
-            for host in controllers.iter().map(|it| &it.address).chain(proxies) {
+            for host in controllers.iter().map(|controller| &controller.address).chain(proxies) {
                 if let Host::Name(name) = host
                     && !learnt.contains(name)
                 {
                     learnt.push(name.clone());
-                    let (context, name) = (self.context.clone(), name.clone());
+                    let context = self.context.clone();
+                    let name = name.clone();
                     spawn_local(async move {
                         context.resolver.resolve(&name, &[], dns::REPLY_TIMEOUT).await
                     });
@@ -45,7 +47,8 @@ impl Initiator {
         self.context.named_ports.send_replace(ports);
     }
 
-    /// As far as they are known without asking the kernel. A [`Report::Ports`] follows.
+    /// The ports, as far as they are known without asking the kernel. An [`InitiatorReport::Ports`]
+    /// follows.
     pub fn ports(&self) -> Ports {
         self.context.memory.borrow().ports(&Survey::default())
     }
@@ -54,13 +57,15 @@ impl Initiator {
 impl Context {
     /// Reports the ports whenever they change.
     pub(super) async fn follow_ports(self: Rc<Self>) {
-        let (mut changes, mut named) = (self.network.changes(), self.named_ports.subscribe());
+        let mut changes = self.network.changes();
+        let mut named = self.named_ports.subscribe();
         let mut reported = None;
         loop {
             if let Ok(now) = self.network.survey().await {
                 self.update_memory(|memory| memory.learn_ports(&named.borrow(), &now));
                 let ports = self.memory.borrow().ports(&now);
-                if reported.replace(ports.clone()).as_ref() != Some(&ports) {
+                if reported.as_ref() != Some(&ports) {
+                    reported = Some(ports.clone());
                     self.report(InitiatorReport::Ports(ports.into()));
                 }
             }
@@ -71,7 +76,8 @@ impl Context {
         }
     }
 
-    /// For a tunnel that has come up. It has an `uplink` unless it is on the host's routes.
+    /// Remembers the path of a tunnel that has come up. `uplink` is `None` if the tunnel is on the
+    /// host's routes.
     pub(super) async fn remember(
         self: Rc<Self>,
         route: Route,
@@ -81,10 +87,13 @@ impl Context {
     ) {
         let now = self.network.survey().await.unwrap_or_default();
         let mut uplink = uplink.or_else(|| host_routes::uplink_under(&used.path, &now));
-        if let Some(uplink) = uplink.as_mut().filter(|it| it.dns.is_empty()) {
+        if let Some(uplink) = &mut uplink
+            && uplink.dns.is_empty()
+        {
             uplink.dns = off_loop(|| Ok(host_routes::name_servers())).await.unwrap_or_default();
         }
-        let (controller, address) = (route.controller.key(), used.path.remote);
+        let controller = route.controller.key();
+        let address = used.path.remote;
         self.update_memory(|memory| {
             let port = match used.transport {
                 Transport::Udp(port) => Some(port),
@@ -97,7 +106,9 @@ impl Context {
                 memory.learn_wan(uplink, used.transport.proxy(), &now);
             }
             // A check-in calls each controller in turn, so none of them has won.
-            if !is_quiet || memory.winner.as_ref().is_none_or(|it| it.controller == controller) {
+            if !is_quiet
+                || memory.winner.as_ref().is_none_or(|winner| winner.controller == controller)
+            {
                 memory.winner = Some(Winner { controller, wan: route.wan });
             }
         });
@@ -107,7 +118,8 @@ impl Context {
     fn update_memory(&self, change: impl FnOnce(&mut Memory)) {
         let mut memory = self.memory.borrow().clone();
         change(&mut memory);
-        if memory != self.memory.replace(memory.clone()) {
+        let before = self.memory.replace(memory.clone());
+        if memory != before {
             let file = self.program.memory_file.clone();
             self.program.writer.submit("paths", move || file.write(&memory));
         }

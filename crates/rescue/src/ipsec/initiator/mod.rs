@@ -87,17 +87,17 @@ struct TunnelRecord {
     route: Route,
     access: Access,
     ends: Ends,
-    /// With none, charon is in the box's namespace.
+    /// `None` means that charon is in the box's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     relay: Option<RelayRecord>,
-    /// The stored format lets this be left out, which means UDP.
+    /// A stored record may lack the candidate, which means UDP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     candidate: Option<Candidate>,
 }
 
 impl TunnelRecord {
     fn transport(&self) -> &Transport {
-        self.candidate.as_ref().map_or(&Transport::Udp(IKE_PORT), |it| &it.transport)
+        self.candidate.as_ref().map_or(&Transport::Udp(IKE_PORT), |candidate| &candidate.transport)
     }
 }
 
@@ -127,16 +127,16 @@ struct Context {
     resolver: Resolver,
     revocation_lists: revocation::Lists,
     record_file: Sealed,
-    /// From the first attempt until [`Command::Disconnect`].
+    /// The rescue namespace, which lasts from the first attempt until [`Command::Disconnect`].
     namespace: RefCell<Option<Rc<RescueNamespace>>>,
-    /// Of the present attempt or tunnel.
+    /// The record of the present attempt or tunnel.
     record: RefCell<Option<TunnelRecord>>,
     names_learnt: RefCell<Vec<String>>,
-    /// Those of the snapshots. It also ticks when `memory` has changed.
+    /// The ports that the snapshots name. The channel also ticks when `memory` has changed.
     named_ports: watch::Sender<Vec<InterfaceName>>,
     memory: RefCell<Memory>,
     setbacks: RefCell<Setbacks>,
-    /// Those of all snapshots.
+    /// The intakes that any of the snapshots names.
     known_intakes: RefCell<Vec<SocketAddr>>,
     verdict: watch::Sender<PathVerdict>,
     /// Ticks when an attempt leaves its path for another.
@@ -149,25 +149,28 @@ impl Initiator {
     pub fn start(program: Program, adopt: impl FnOnce(Route, Access) -> AttemptId) -> Result<Self> {
         let network =
             Network::open(&program.dirs.run, program.reaper.clone(), program.role.tables)?;
-        let (for_monitor, for_wans) = (program.reports.clone(), program.reports.clone());
+        let for_monitor = program.reports.clone();
+        let for_wans = program.reports.clone();
         monitor::start(network.clone(), move || {
             _ = for_monitor.send(InitiatorReport::NetworkGrew)
         })?;
         let record_file = Sealed::for_this_boot(FORMAT, &program.dirs.run.join("tunnel"));
         let record = record_file.read::<TunnelRecord>().ok().flatten();
-        let charon =
-            record.as_ref().and_then(|it| Charon::adopt(&program.reaper, it.charon.clone()));
-        let record = record.filter(|_| charon.is_some());
-        let adopted = record.clone().map(|it| (adopt(it.route.clone(), it.access), it));
+        let charon = record
+            .as_ref()
+            .and_then(|record| Charon::adopt(&program.reaper, record.charon.clone()));
+        let record = if charon.is_some() { record } else { None };
+        let adopted =
+            record.clone().map(|record| (adopt(record.route.clone(), record.access), record));
         let namespace = charon
             .as_ref()
-            .and_then(|it| Namespace::open(format!("/proc/{}/ns/net", it.child.pid())));
+            .and_then(|charon| Namespace::open(format!("/proc/{}/ns/net", charon.child.pid())));
         let namespace = namespace
-            .map(|it| RescueNamespace::adopt(network.clone(), it).map(Rc::new))
+            .map(|namespace| RescueNamespace::adopt(network.clone(), namespace).map(Rc::new))
             .transpose()?;
         let relay = record
             .as_ref()
-            .and_then(|it| Helper::adopt(&program.reaper, &it.relay.as_ref()?.process));
+            .and_then(|record| Helper::adopt(&program.reaper, &record.relay.as_ref()?.process));
         let context = Rc::new(Context {
             namespace: namespace.into(),
             resolver: Resolver::open(&program.dirs.state, program.writer.clone()),
@@ -206,7 +209,7 @@ impl Initiator {
         self.commands.send_replace(command);
     }
 
-    /// Runs `work`, which uses the present tunnel. `None` if that is given up first.
+    /// Runs `work`, which uses the present tunnel. Yields `None` if the tunnel is given up first.
     pub fn through_tunnel<W: Future>(
         &self,
         work: W,
@@ -234,17 +237,20 @@ impl Initiator {
     /// Adds what only the initiator knows of a tunnel that is up.
     pub fn describe(&self, status: &mut TunnelStatus) {
         let record = self.context.record.borrow();
-        let Some(record) = record.as_ref().filter(|_| status.management_ip.is_some()) else {
+        let Some(record) = record.as_ref() else { return };
+        if status.management_ip.is_none() {
             return;
-        };
-        (status.carrier, status.address) = (self.carrier(), Some(record.ends.local));
+        }
+        status.carrier = self.carrier();
+        status.address = Some(record.ends.local);
         status.proxy = record.transport().proxy().cloned();
     }
 
     pub fn carrier(&self) -> Option<Carrier> {
         let record = self.context.record.borrow();
         let record = record.as_ref()?;
-        Some(record.transport().shown(record.relay.as_ref().map_or(Way::Box, |it| it.way)))
+        let way = record.relay.as_ref().map_or(Way::Box, |relay| relay.way);
+        Some(record.transport().shown(way))
     }
 
     pub fn raised_links(&self) -> Vec<String> {
@@ -287,13 +293,12 @@ impl Context {
     }
 
     async fn sockets(&self, address: IpAddr) -> Sockets {
-        let charon = self
-            .record
-            .borrow()
-            .as_ref()
-            .filter(|it| it.relay.is_some())
-            .map(|it| it.charon.process.pid);
-        off_loop(move || Ok(Sockets::at(address, charon))).await.unwrap_or_default()
+        // charon is in the rescue namespace only if it has a relay.
+        let pid_in_namespace = match &*self.record.borrow() {
+            Some(record) if record.relay.is_some() => Some(record.charon.process.pid),
+            Some(_) | None => None,
+        };
+        off_loop(move || Ok(Sockets::at(address, pid_in_namespace))).await.unwrap_or_default()
     }
 
     fn report(&self, report: InitiatorReport) {

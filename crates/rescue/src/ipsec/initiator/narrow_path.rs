@@ -35,7 +35,7 @@ pub enum PathVerdict {
     #[default]
     Pending,
     NotNarrow,
-    /// No other path has answered either.
+    /// The path drops full-size packets, and no other path has answered.
     Narrow,
 }
 
@@ -63,7 +63,7 @@ impl Context {
         verdict.map_or(PathVerdict::Pending, |verdict| *verdict)
     }
 
-    /// Runs beside a tunnel, and returns only if that should give way.
+    /// Runs beside a tunnel, and returns only if the tunnel should give way to another path.
     pub(super) async fn watch_path(
         &self,
         attempt: &Attempt,
@@ -85,7 +85,7 @@ impl Context {
         }
     }
 
-    /// Returns with another path, or with none once this one is mended.
+    /// Returns another path once one answers, or `None` once the present path is mended.
     async fn while_narrow(
         &self,
         attempt: &Attempt,
@@ -132,7 +132,8 @@ impl Context {
         self.program.warnings.set(WARNING, None);
     }
 
-    /// TCP at both ends follows the routes, since their MSS is announced to the other side.
+    /// Sets the packet size on the tunnel's routes. TCP at both ends follows, since a route's MSS
+    /// is announced to the other side.
     pub(super) async fn resize_packets(&self, size: PacketSize) {
         let rescue = self.namespace();
         let netlink = rescue.as_ref().map(|rescue| &rescue.netlink);

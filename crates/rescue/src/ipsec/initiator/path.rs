@@ -19,13 +19,14 @@ const SHORT_LOOKUP: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Search {
-    /// Reading every routing table takes seconds on a large router.
+    /// Takes only the path that the box's rules choose, if there is one. Reading every routing
+    /// table takes seconds on a large router.
     Quick,
     Thorough,
 }
 
 impl Context {
-    /// Those without a proxy, the most promising first.
+    /// The route's candidates that use no proxy, the most promising first.
     pub(super) async fn direct_candidates(
         &self,
         route: &Route,
@@ -34,14 +35,14 @@ impl Context {
     ) -> Result<Vec<Candidate>, StepError> {
         let controller = &route.controller;
         let reached = self.memory.borrow().controllers.get(&controller.key()).copied();
-        let known = reached.map(|it| it.address);
+        let known = reached.map(|reached| reached.address);
         let paths = self.paths(route, &controller.address, known, search, deadline).await?;
 
         // A tunnel needs port 4500 anyway, so an answer from there says more than one from 500.
         let mut transports = vec![Transport::Udp(controller.port.map_or(NAT_T_PORT, u16::from))];
         transports.extend(self.tls_to(route, None));
         if controller.port.is_none() {
-            let won = reached.is_some_and(|it| it.port == Some(IKE_PORT));
+            let won = reached.is_some_and(|reached| reached.port == Some(IKE_PORT));
             transports.insert(if won { 0 } else { transports.len() }, Transport::Udp(IKE_PORT));
         }
         Ok(candidates(&paths, &transports))
@@ -57,18 +58,23 @@ impl Context {
         Ok(candidates(&paths, self.tls_to(route, Some(proxy)).as_slice()))
     }
 
-    /// The host's routes may lead over any of the snapshot's WANs.
+    /// The proxies to try for this route. The host's routes may lead over any of the snapshot's
+    /// WANs, so they get the proxies of all.
     pub(super) fn proxies<'a>(&self, route: &'a Route) -> Vec<&'a HostPort> {
+        if self.tls_to(route, None).is_none() {
+            return Vec::new();
+        }
         let wans = route.wan.as_ref().map_or(&route.snapshot.wans[..], std::slice::from_ref);
-        let proxies = wans.iter().filter_map(|wan| wan.proxy.as_ref());
-        proxies.filter(|_| self.tls_to(route, None).is_some()).collect()
+        wans.iter().filter_map(|wan| wan.proxy.as_ref()).collect()
     }
 
-    /// Only a relay can speak it.
+    /// The TLS transport to the route's controller. Only a relay can speak TLS, so there is none
+    /// without a rescue namespace.
     fn tls_to(&self, route: &Route, proxy: Option<&HostPort>) -> Option<Transport> {
-        let port = route.controller.tls_port.filter(|_| self.namespace().is_some())?.get();
+        let port = route.controller.tls_port?.get();
         let controller = HostPort { host: route.controller.address.clone(), port };
-        Some(Transport::Tls { controller, proxy: proxy.cloned() })
+        let has_relay = self.namespace().is_some();
+        has_relay.then(|| Transport::Tls { controller, proxy: proxy.cloned() })
     }
 
     async fn paths(
@@ -88,16 +94,20 @@ impl Context {
             Host::Address(address) => vec![*address],
             Host::Name(name) => self.addresses_of(name, reached, &uplinks).await?,
         };
-        let (mut paths, mut problem) = (Vec::new(), anyhow!("{host} has no address"));
+        let mut paths = Vec::new();
+        let mut problem = anyhow!("{host} has no address");
         for remote in targets {
             let found = match &route.wan {
                 Some(wan) => {
                     let mut found = Vec::new();
-                    for uplink in uplinks.iter().filter(|it| it.path_to(remote).is_some()) {
+                    for uplink in uplinks.iter().filter(|uplink| uplink.path_to(remote).is_some()) {
                         found.push(self.pin(uplink, remote).await);
                     }
-                    let none = || Err(anyhow!("no gateway: {wan} has none towards {remote}"));
-                    if found.is_empty() { none() } else { found.into_iter().collect() }
+                    if found.is_empty() {
+                        Err(anyhow!("no gateway: {wan} has none towards {remote}"))
+                    } else {
+                        found.into_iter().collect()
+                    }
                 }
                 None => match self.network.chosen_path(remote).await {
                     Ok(path) if search == Search::Quick => Ok(vec![path]),
@@ -105,36 +115,45 @@ impl Context {
                     Ok(_) | Err(_) => self.network.all_paths(remote).await,
                 },
             };
-            found.map_or_else(|error| problem = error, |found| paths.extend(found));
+            match found {
+                Ok(found) => paths.extend(found),
+                Err(error) => problem = error,
+            }
         }
         if self.namespace().is_none() {
             paths.retain(|path| path.first == Way::Box);
-            paths.iter_mut().for_each(|path| path.next_hop = None);
+            for path in &mut paths {
+                path.next_hop = None;
+            }
         }
         if paths.is_empty() { Err(no_way(problem)) } else { Ok(paths) }
     }
 
-    /// `reached` last gave a tunnel. It is always among them, since an answer may be a captive
-    /// portal's. It leads unless DNS says that the controller has moved.
+    /// The addresses to try for `name`. `reached` is the address that last gave a tunnel, and is
+    /// always included, since a DNS answer may be a captive portal's. It comes first unless DNS
+    /// says that the controller has moved.
     async fn addresses_of(
         &self,
         name: &str,
         reached: Option<IpAddr>,
         uplinks: &[Uplink],
     ) -> Result<Vec<IpAddr>, StepError> {
-        let (servers, known) = (self.pin_servers(uplinks).await, self.resolver.known(name));
+        let servers = self.pin_servers(uplinks).await;
+        let known = self.resolver.known(name);
         let can_do_without = !known.is_empty() && self.setbacks.borrow().is_empty();
         let limit = if can_do_without { SHORT_LOOKUP } else { dns::REPLY_TIMEOUT };
         let mut found = self.resolver.resolve(name, &servers, limit).await;
         if found.is_empty() {
             found = known;
-            found.extend(reached.filter(|it| !found.contains(it)));
+            found.extend(reached.filter(|address| !found.contains(address)));
         }
         found.sort_by_key(|address| Some(*address) != reached);
-        found.extend(reached.filter(|it| !found.contains(it)));
+        found.extend(reached.filter(|address| !found.contains(address)));
         if found.is_empty() {
-            // With no link or no address, DNS is not what is broken.
-            if let Some(lack) = self.network.lack(None).await.filter(|_| uplinks.is_empty()) {
+            // If the box has no link or no address, report that, since DNS is not what is broken.
+            if let Some(lack) = self.network.lack(None).await
+                && uplinks.is_empty()
+            {
                 return Err(Step::Wan.failed(format!("{lack}, so vsup cannot resolve {name}")));
             }
             return Err(Step::Dns.failed(format!("no DNS: cannot resolve {name}")));
@@ -152,13 +171,16 @@ impl Context {
     ) -> Result<()> {
         let Some(wan) = &route.wan else { return Ok(()) };
         let present = self.wans.uplinks(wan, Instant::now()).await.unwrap_or_default();
-        let carries = |it: &Uplink| it.source() == ends.local && it.path_to(ends.remote).is_some();
+        let carries = |offered: &Uplink| {
+            offered.source() == ends.local && offered.path_to(ends.remote).is_some()
+        };
         *uplink = present.into_iter().find(carries).or(uplink.take());
         let Some(uplink) = uplink else { return Ok(()) };
         self.pin(uplink, ends.remote).await.map(drop)
     }
 
-    /// A relay needs no route, since it can send from beside the box.
+    /// Adds a route to `target` through `uplink`. A failure is ignored if there is a relay, which
+    /// can send from beside the box with no route.
     async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<Path> {
         let path = uplink.path_to(target).context("there is no gateway")?;
         match self.wans.pin(uplink, target).await {
@@ -167,13 +189,15 @@ impl Context {
         }
     }
 
-    /// With no DNS server known, the gateway is the best guess.
+    /// Pins a path to each DNS server of the uplinks. If an uplink has no known server, its gateway
+    /// is the best guess.
     async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Path> {
         let mut servers: Vec<Path> = Vec::new();
         for uplink in uplinks {
-            let guess = uplink.gateway().filter(|_| uplink.dns.is_empty());
+            let guess = if uplink.dns.is_empty() { uplink.gateway() } else { None };
             for address in uplink.dns.iter().copied().chain(guess) {
-                let is_known = |it: &Path| (it.local, it.remote) == (uplink.source(), address);
+                let is_known =
+                    |server: &Path| (server.local, server.remote) == (uplink.source(), address);
                 if !is_link_local(address) && !servers.iter().any(is_known) {
                     servers.extend(self.pin(uplink, address).await);
                 }
@@ -190,7 +214,8 @@ fn candidates(paths: &[Path], transports: &[Transport]) -> Vec<Candidate> {
     for (path, path_rank) in paths.iter().zip(0..) {
         let has_two_ways = path.first == Way::Box && path.next_hop.is_some();
         let ways = [path.first].into_iter().chain(has_two_ways.then_some(Way::Beside));
-        let variants = transports.iter().flat_map(|it| ways.clone().map(move |way| (it, way)));
+        let variants =
+            transports.iter().flat_map(|transport| ways.clone().map(move |way| (transport, way)));
         ranked.extend(variants.zip(0..).map(|((transport, first), rank)| {
             let candidate =
                 Candidate { path: Path { first, ..*path }, transport: transport.clone() };

@@ -40,7 +40,8 @@ pub struct Race<'a> {
 struct Schedule {
     /// When the next probe may start. Routes get the lock in turn.
     next_start: Mutex<Instant>,
-    /// Two routes may have the same path to the same controller.
+    /// The candidates that are being probed. Two routes may have the same path to the same
+    /// controller, which needs only one probe.
     probed: RefCell<Vec<Candidate>>,
     leaders_failures: usize,
 }
@@ -56,16 +57,17 @@ impl<'a> Race<'a> {
         Self { is_for_detour: true, ..Self::new(context, attempt, deadline) }
     }
 
-    /// Returns the first to answer. `dialled` is the candidate that charon is trying.
+    /// Returns the first candidate to answer. `dialled` is the candidate that charon is trying.
     pub async fn run(&self, dialled: Option<&Candidate>) -> (Route, Candidate) {
         let Attempt { route, rivals, .. } = self.attempt;
         let schedule = Schedule {
             next_start: Instant::now().into(),
             probed: Vec::from_iter(dialled.cloned()).into(),
             leaders_failures: dialled
-                .map_or(0, |it| self.context.setbacks.borrow().failures(route, it)),
+                .map_or(0, |leader| self.context.setbacks.borrow().failures(route, leader)),
         };
-        // Most attempts have their answer by then, and need nothing more.
+        // Wait before any probe, since most attempts have their answer by then and need nothing
+        // more.
         sleep(STAGGER).await;
         let rivals = rivals.iter().map(|(after, route)| (*after, route));
         let mut entries = FuturesUnordered::new();
@@ -116,7 +118,9 @@ impl<'a> Race<'a> {
             let is_left_out =
                 self.is_for_detour && self.context.setbacks.borrow().failures(route, candidate) > 0;
             let is_new = !is_left_out && !schedule.probed.borrow().contains(candidate);
-            schedule.probed.borrow_mut().extend(is_new.then(|| candidate.clone()));
+            if is_new {
+                schedule.probed.borrow_mut().push(candidate.clone());
+            }
             std::future::ready(is_new)
         };
         let started = found.flatten().filter(is_new).then(async |candidate| {

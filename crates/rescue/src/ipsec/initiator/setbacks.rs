@@ -34,7 +34,7 @@ impl Setbacks {
         self.0.is_empty()
     }
 
-    /// How often it has answered, and then failed.
+    /// How often this candidate has answered, and then failed.
     pub fn failures(&self, route: &Route, candidate: &Candidate) -> usize {
         self.count(route, |failed, setback| match setback {
             Setback::Silence => false,
@@ -44,30 +44,39 @@ impl Setbacks {
         })
     }
 
-    /// The one for charon to dial. Silence passes that on, since a responder might ignore probes.
-    /// `None` if TLS is more promising than UDP.
+    /// The candidate for charon to dial, or `None` if TLS is more promising than UDP. If one
+    /// candidate was silent, the next attempt dials another, since a responder might ignore probes.
     pub fn leader(&self, route: &Route, candidates: Vec<Candidate>) -> Option<Candidate> {
-        let fewest = candidates.iter().map(|it| self.failures(route, it)).min()?;
-        let best = candidates.into_iter().filter(|it| self.failures(route, it) == fewest);
-        let mut best = best.peekable();
-        best.peek().filter(|first| matches!(first.transport, Transport::Udp(_)))?;
-        best.filter(|it| matches!(it.transport, Transport::Udp(_))).min_by_key(|candidate| {
-            self.count(route, |it, setback| setback == Setback::Silence && is_alike(it, candidate))
-        })
+        let failures = |candidate: &Candidate| self.failures(route, candidate);
+        let is_udp = |candidate: &Candidate| matches!(candidate.transport, Transport::Udp(_));
+        let silences = |candidate: &Candidate| {
+            self.count(route, |failed, setback| {
+                setback == Setback::Silence && is_alike(failed, candidate)
+            })
+        };
+        let fewest = candidates.iter().map(failures).min()?;
+        let mut best = candidates;
+        best.retain(|candidate| failures(candidate) == fewest);
+        if !is_udp(best.first()?) {
+            return None;
+        }
+        best.into_iter().filter(is_udp).min_by_key(silences)
     }
 
     fn count(&self, route: &Route, counts: impl Fn(&Candidate, Setback) -> bool) -> usize {
-        // Two WANs may turn out to be the same path.
-        let is_same_call = |it: &Route| it.name == route.name && it.controller == route.controller;
+        // The route's WAN is not compared, since two WANs may turn out to be the same path.
+        let is_same_call =
+            |other: &Route| other.name == route.name && other.controller == route.controller;
         let own = self.0.iter().filter(|(other, ..)| is_same_call(other));
         own.filter(|(_, candidate, setback)| {
-            candidate.as_ref().is_some_and(|it| counts(it, *setback))
+            candidate.as_ref().is_some_and(|failed| counts(failed, *setback))
         })
         .count()
     }
 }
 
-/// ESP goes to the same UDP port, wherever IKE has begun.
+/// Whether both candidates carry ESP the same way. Their UDP ports do not count, since ESP goes to
+/// the same port wherever IKE has begun.
 fn carries_esp_alike(one: &Candidate, other: &Candidate) -> bool {
     match (&one.transport, &other.transport) {
         (Transport::Udp(_), Transport::Udp(_)) => {
@@ -77,7 +86,8 @@ fn carries_esp_alike(one: &Candidate, other: &Candidate) -> bool {
     }
 }
 
-/// The relay changes the way of UDP by itself.
+/// Whether both are the same transport on the same path. For UDP the first way does not count,
+/// since the relay changes the way by itself.
 fn is_alike(one: &Candidate, other: &Candidate) -> bool {
     let is_udp = matches!(one.transport, Transport::Udp(_));
     let first = if is_udp { other.path.first } else { one.path.first };
