@@ -49,13 +49,16 @@ impl Daemon {
             Action::Change(job) => self.changes.clone().start(job),
             Action::Record(entry) => self.recorder.record(entry, &self.config),
             Action::DrillEnded(report) => {
-                self.awaiting_drill.drain(..).for_each(|reply| reply.send(Ok(&report)));
+                for reply in self.awaiting_drill.drain(..) {
+                    reply.send(Ok(&report));
+                }
             }
-            Action::Exit => self.over = true,
+            Action::Exit => self.should_exit = true,
         }
     }
 
-    /// A service may notice that its need has died before vsup does.
+    /// A service may fail because a service that it needs has died, before vsup has seen that
+    /// death. So this looks at the needed processes, and notes in the failure whether one is gone.
     pub(super) fn with_need_state(&self, mut event: Event) -> Event {
         if let Event::Service(name, ServiceEvent::Failed { need_was_down, .. }) = &mut event {
             let dying = |pid| proc::stat(pid).is_none_or(|stat| stat.exiting);
@@ -64,7 +67,8 @@ impl Daemon {
         event
     }
 
-    /// Between two attempts the login stays as it is, so that it outlasts a lost tunnel.
+    /// Offers the rescue login on the current tunnel. Between two attempts the login stays as it
+    /// is, so that it outlasts a lost tunnel.
     pub(super) fn update_login(&self) {
         let rescue = self.initiator.namespace();
         let Some(tunnel) = self.supervisor.tunnel() else {
@@ -88,7 +92,8 @@ impl Daemon {
             self.supervisor.is_quiet(),
         );
         let trial = self.initiator.unless_narrow(trial);
-        let (shared, trial) = (self.shared.clone(), self.initiator.through_tunnel(trial));
+        let shared = self.shared.clone();
+        let trial = self.initiator.through_tunnel(trial);
         spawn_local(async move {
             if let Some(trial) = trial.await {
                 shared.tell(Event::LoginTried(id, trial)).await;
@@ -98,43 +103,45 @@ impl Daemon {
 
     fn check_in(&self, id: AttemptId, mut check_in: CheckIn) {
         let Some((url, source)) = self.supervisor.tunnel().and_then(Tunnel::intake) else { return };
-        let (shared, rescue) = (self.shared.clone(), self.initiator.namespace());
+        let shared = self.shared.clone();
+        let rescue = self.initiator.namespace();
         check_in.login = self.login.server();
         let asking = self.initiator.through_tunnel(async move {
-            let namespace = rescue.as_ref().map(|it| &it.namespace);
+            let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
             Intake { url: &url, source, namespace }.check_in(&check_in).await
         });
         spawn_local(async move {
             if let Some(answer) = asking.await {
-                shared
-                    .tell(Event::CheckedIn(id, answer.map_err(|error| format!("{error:#}"))))
-                    .await;
+                let answer = answer.map_err(|error| format!("{error:#}"));
+                shared.tell(Event::CheckedIn(id, answer)).await;
             }
         });
     }
 
     fn send(&self, to: Destination, mut event: AlarmEvent) {
-        let (shared, id) = (self.shared.clone(), event.id.clone());
-        let stored = self.shared.writer.clone();
-        let stored = async move { stored.settled(STORE_TIMEOUT).await };
-        event.login = event.management_ip.and_then(|_| self.login.server());
+        let shared = self.shared.clone();
+        let id = event.id.clone();
+        let writer = self.shared.writer.clone();
+        let stored = async move { writer.settled(STORE_TIMEOUT).await };
+        event.login = if event.management_ip.is_some() { self.login.server() } else { None };
         let sending = match &to {
             Destination::Consumer(key) => {
                 let notifier = self.checked.notifiers.get(key).cloned();
                 stored.then(async move |()| Some(notifier?.deliver(&event).await)).boxed_local()
             }
             Destination::Controller(_) => {
-                let tunnel = self.supervisor.tunnel().and_then(|it| Some((it.id, it.intake()?)));
-                let (shared, rescue) = (shared.clone(), self.initiator.namespace());
+                let tunnel =
+                    self.supervisor.tunnel().and_then(|tunnel| Some((tunnel.id, tunnel.intake()?)));
+                let shared = shared.clone();
+                let rescue = self.initiator.namespace();
                 let has_output = self.config.maintenance.send_output
                     && (event.alarm, event.state) == (Alarm::Maintenance, AlarmState::Raised);
-                let output = self
-                    .recorder
-                    .masked_lines(event.cause.service.as_deref().filter(|_| has_output));
+                let service = if has_output { event.cause.service.as_deref() } else { None };
+                let output = self.recorder.masked_lines(service);
                 let sending = async move {
                     let (tunnel, (url, source)) = tunnel?;
                     let posted = Posted { event, output: output.await }.bounded().ok()?;
-                    let namespace = rescue.as_ref().map(|it| &it.namespace);
+                    let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
                     let (outcome, is_answered) =
                         Intake { url: &url, source, namespace }.send(&posted).await;
                     if is_answered {
@@ -155,7 +162,8 @@ impl Daemon {
     }
 }
 
-/// Names each field that it shows, since an action may hold a key or a service's environment.
+/// An action may hold a key or a service's environment. So this logs chosen fields, never the whole
+/// action.
 fn log_action(action: &Action) {
     use tracing::debug;
     match action {

@@ -16,7 +16,7 @@ use super::{Daemon, Input, Shared};
 
 /// What a unit with default dependencies waits for.
 const READY_TARGET: &str = "basic.target";
-/// In these, the boot waits for someone at the console.
+/// The targets in which the boot waits for someone at the console.
 const CONSOLE_TARGETS: [&str; 2] = ["emergency.target", "rescue.target"];
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
@@ -24,7 +24,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Asks systemd until the boot has finished, and never after that.
 pub async fn watch(shared: Rc<Shared>, limit: Duration) {
-    let (began, mut reported) = (Instant::now(), Boot::Waiting);
+    let began = Instant::now();
+    let mut reported = Boot::Waiting;
     while reported != Boot::Finished {
         let late =
             |why| Boot::Stalled(format!("the boot did not finish in {}: {why}", brief(limit)));
@@ -47,10 +48,10 @@ async fn ask(shared: &Shared) -> Result<Boot> {
     if any_is_active(shared, &[READY_TARGET]).await? {
         return Ok(Boot::Finished);
     }
-    Ok(match any_is_active(shared, &CONSOLE_TARGETS).await? {
-        true => Boot::Stalled("the boot stopped in emergency or rescue mode".into()),
-        false => Boot::Waiting,
-    })
+    if any_is_active(shared, &CONSOLE_TARGETS).await? {
+        return Ok(Boot::Stalled("the boot stopped in emergency or rescue mode".into()));
+    }
+    Ok(Boot::Waiting)
 }
 
 async fn any_is_active(shared: &Shared, units: &[&str]) -> Result<bool> {
@@ -79,7 +80,7 @@ impl Daemon {
         self.handle(vec![Event::Boot(boot)]);
     }
 
-    /// A new start reads all that is stored there, and adopts what runs.
+    /// Re-executes vsup, since a new start reads all that `STATE_DIR` holds and adopts what runs.
     pub(super) async fn use_mounted_state_dir(&mut self) {
         let error = self.re_execute().await;
         let warning = format!("restart vsup to use state_dir, which is now mounted: {error:#}");

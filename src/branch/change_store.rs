@@ -24,7 +24,7 @@ pub enum Stage {
     Undoing,
     /// The files are back, and the undo command has been started.
     Restored,
-    /// It has been started a second time.
+    /// The undo command has been started a second time.
     Retried,
 }
 
@@ -32,7 +32,7 @@ pub enum Stage {
 pub struct ChangeRecord {
     pub change: Change,
     pub saved: Saved,
-    /// Counts up, and names the directory of its rejected files.
+    /// The change's serial number, which names the directory of its rejected files.
     number: u64,
 }
 
@@ -59,7 +59,8 @@ impl Stage {
 
 impl ChangeStore {
     pub fn new(dirs: &Dirs, config: &Path) -> Self {
-        let (dir, rejected) = (dirs.state.join("change"), dirs.state.join("rejected"));
+        let dir = dirs.state.join("change");
+        let rejected = dirs.state.join("rejected");
         Self { dir, rejected, dirs: dirs.clone(), config: config.to_owned() }
     }
 
@@ -71,24 +72,31 @@ impl ChangeStore {
         freeze::ensure_thawed(&self.dir)
     }
 
-    /// Those that hold files of a change, each under its whole path.
+    /// The directories that hold saved or rejected files of a change. Each file lies in there under
+    /// its whole original path.
     pub fn copy_dirs(&self) -> Vec<PathBuf> {
-        let undos = self.undos().into_iter().map(|number| self.rejected.join(number.to_string()));
-        let undos = undos.flat_map(|dir| ["new", "old"].map(|name| dir.join(name)));
-        undos.chain(self.stage().map(|stage| self.at(stage).join("files"))).collect()
+        let mut dirs = Vec::new();
+        for number in self.undo_numbers() {
+            let undo = self.rejected.join(number.to_string());
+            dirs.extend([undo.join("new"), undo.join("old")]);
+        }
+        if let Some(stage) = self.stage() {
+            dirs.push(self.dir_of(stage).join("files"));
+        }
+        dirs
     }
 
     pub fn stage(&self) -> Option<Stage> {
-        Stage::ALL.into_iter().find(|stage| self.at(*stage).is_dir())
+        Stage::ALL.into_iter().find(|stage| self.dir_of(*stage).is_dir())
     }
 
     pub fn read(&self) -> Result<Option<ChangeRecord>> {
-        let Some(dir) = self.stage().map(|stage| self.at(stage)) else { return Ok(None) };
+        let Some(dir) = self.stage().map(|stage| self.dir_of(stage)) else { return Ok(None) };
         let lost = || format!("the change in {} is lost; remove that directory", dir.display());
         record_in(&dir).read().with_context(lost)?.with_context(lost).map(Some)
     }
 
-    /// The texts are warnings.
+    /// Saves the files that `change` names. Returns its record, and any warnings.
     pub fn save(&self, change: Change) -> Result<(ChangeRecord, Vec<String>)> {
         if let Some(point) = mounts::missing_for(&self.dir) {
             bail!("{} is not mounted, so nothing can be saved", point.display());
@@ -96,13 +104,13 @@ impl ChangeStore {
         ensure!(self.read()?.is_none(), "an earlier change is still stored; restart vsup");
         let scrap = self.emptied_scrap()?;
         atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
-        let number = self.undos().last().map_or(1, |last| last + 1);
+        let number = self.undo_numbers().last().map_or(1, |last| last + 1);
         let write = || {
             let (saved, warnings) =
                 Saved::take(&change.plan.paths, &self.exempt(), &scrap.join("files"))?;
             let record = ChangeRecord { change, saved, number };
             record_in(&scrap).write(&record)?;
-            rename(&scrap, &self.at(Stage::Open))?;
+            rename(&scrap, &self.dir_of(Stage::Open))?;
             Ok((record, warnings))
         };
         write().inspect_err(|_| {
@@ -111,7 +119,7 @@ impl ChangeStore {
         })
     }
 
-    /// The new files reach the disk before the old ones are let go.
+    /// Syncs the new files to the disk, and only then drops the saved ones.
     pub fn confirm(&self, record: &ChangeRecord) -> Result<()> {
         record.saved.sync()?;
         self.drop_record()
@@ -122,7 +130,7 @@ impl ChangeStore {
         read_only::lifted_for(std::slice::from_ref(&self.dir), || work(self))?
     }
 
-    /// It goes on even if `STATE_DIR` takes no writes.
+    /// Puts the saved files back. The restore goes on even if `STATE_DIR` takes no writes.
     pub fn restore(&self, record: &ChangeRecord) -> Result<Restored> {
         if self.stage() == Some(Stage::Open) {
             let _ = self.move_to(Stage::Undoing);
@@ -131,11 +139,13 @@ impl ChangeStore {
             ensure!(self.stage().is_some(), "the saved files are gone");
             return Ok(Restored::default());
         };
-        for old in self.undos().iter().filter(|it| **it != record.number).rev().skip(KEPT_UNDOS - 1)
-        {
+        let earlier_undos =
+            self.undo_numbers().into_iter().filter(|number| *number != record.number);
+        for old in earlier_undos.rev().skip(KEPT_UNDOS - 1) {
             let _ = fs::remove_dir_all(self.rejected.join(old.to_string()));
         }
-        let (copies, rejected) = (self.at(stage).join("files"), self.rejected_by(record));
+        let copies = self.dir_of(stage).join("files");
+        let rejected = self.rejected_by(record);
         record.saved.restore(&self.exempt(), &copies, &rejected.join("new"))
     }
 
@@ -143,18 +153,21 @@ impl ChangeStore {
         self.rejected.join(record.number.to_string())
     }
 
-    /// For an operator to put back by hand.
+    /// Moves the saved files beside the rejected ones, for an operator to put back by hand.
     pub fn keep_copies(&self, record: &ChangeRecord) -> Result<PathBuf> {
-        let (stage, kept) = (self.stage().context("they are gone")?, self.rejected_by(record));
+        let stage = self.stage().context("they are gone")?;
+        let kept = self.rejected_by(record);
         atomic::make_dir(&kept, 0o700, Durability::PowerCut)?;
-        // Otherwise the next start would look for them.
+        // Mark the restore as done first, or the next start would look for the saved files.
         self.move_to(Stage::Restored)?;
-        let from = self.at(if stage == Stage::Retried { stage } else { Stage::Restored });
-        rename(&from.join("files"), &kept.join("old")).map(|()| kept.join("old"))
+        let from = self.dir_of(if stage == Stage::Retried { stage } else { Stage::Restored });
+        let old_files = kept.join("old");
+        rename(&from.join("files"), &old_files)?;
+        Ok(old_files)
     }
 
-    /// Says whether to run the undo command. One that a reboot cuts off, as `reboot` itself is, runs
-    /// only once more.
+    /// Says whether to run the undo command. A reboot may cut the command off, and always does if
+    /// the command is `reboot`. So a command that was cut off runs only once more.
     pub fn begin_command(&self, is_first: bool) -> bool {
         let next = match self.stage() {
             Some(Stage::Retried) => return false,
@@ -167,14 +180,15 @@ impl ChangeStore {
 
     pub fn drop_record(&self) -> Result<()> {
         if let Some(stage) = self.stage() {
-            rename(&self.at(stage), &self.emptied_scrap()?)?;
+            rename(&self.dir_of(stage), &self.emptied_scrap()?)?;
             let _ = self.emptied_scrap();
         }
         Ok(())
     }
 
     fn move_to(&self, next: Stage) -> Result<()> {
-        self.stage().map_or(Ok(()), |stage| rename(&self.at(stage), &self.at(next)))
+        let Some(stage) = self.stage() else { return Ok(()) };
+        rename(&self.dir_of(stage), &self.dir_of(next))
     }
 
     fn emptied_scrap(&self) -> Result<PathBuf> {
@@ -185,15 +199,15 @@ impl ChangeStore {
     }
 
     /// The numbers under `rejected`, in order.
-    fn undos(&self) -> Vec<u64> {
+    fn undo_numbers(&self) -> Vec<u64> {
         let entries = self.rejected.read_dir().into_iter().flatten().flatten();
         let mut numbers: Vec<_> =
-            entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         numbers.sort_unstable();
         numbers
     }
 
-    fn at(&self, stage: Stage) -> PathBuf {
+    fn dir_of(&self, stage: Stage) -> PathBuf {
         self.dir.join(stage.name())
     }
 }

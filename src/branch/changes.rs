@@ -39,30 +39,39 @@ pub struct Changes {
     record: RefCell<Option<Arc<ChangeRecord>>>,
     /// An earlier vsup has started the undo command.
     was_cut_off: Cell<bool>,
-    /// That command, if it still runs.
+    /// The undo command that an earlier vsup has started, if it still runs.
     adopted: RefCell<Option<Child>>,
     /// The warnings of the last job, or why it failed.
     outcome: RefCell<Result<Vec<String>, String>>,
 }
 
-/// Before the config is read and any service starts, since they would meet a mix of old and new files.
+/// Finishes a restore that was cut off, and says whether there was one. Call this before the config
+/// is read and any service starts, since they would meet a mix of old and new files.
 pub fn finish_restore(store: &ChangeStore) -> bool {
     let is_due = store.stage() == Some(Stage::Undoing) && store.ensure_thawed().is_ok();
-    let record = store.read().ok().flatten().filter(|_| is_due);
-    record.map(|record| store.writable(|store| store.restore(&record))).is_some()
+    let Ok(Some(record)) = store.read() else { return false };
+    if is_due {
+        let _ = store.writable(|store| store.restore(&record));
+    }
+    is_due
 }
 
 impl Changes {
-    /// Also returns what an earlier vsup has left, and whether its undo has begun.
+    /// Also returns the change that an earlier vsup has left, and whether its undo has begun.
     pub fn open(shared: Rc<Shared>, config: &Path) -> (Rc<Self>, Option<(Change, bool)>) {
         let store = ChangeStore::new(&shared.dirs, config);
-        let (stage, record) = (store.stage(), store.read());
+        let stage = store.stage();
+        let record = store.read();
         shared.warn("change", record.as_ref().err().map(|error| format!("{error:#}")));
         let record = record.ok().flatten().map(Arc::new);
-        let found = record.as_ref().map(|it| (it.change.clone(), stage != Some(Stage::Open)));
-        let command = command_file(&shared).read().ok().flatten().filter(|_| record.is_some());
+        let found =
+            record.as_ref().map(|record| (record.change.clone(), stage != Some(Stage::Open)));
+        let adopted = match command_file(&shared).read() {
+            Ok(Some(identity)) if record.is_some() => Child::adopt(&shared.reaper, &identity),
+            Ok(_) | Err(_) => None,
+        };
         let changes = Self {
-            adopted: command.and_then(|it| Child::adopt(&shared.reaper, &it)).into(),
+            adopted: adopted.into(),
             shared,
             store,
             config: config.to_owned(),
@@ -76,7 +85,8 @@ impl Changes {
     pub fn start(self: Rc<Self>, job: Job) {
         spawn_local(async move {
             if job != Job::Look {
-                // The clock and the alarm are to outlast a reboot that this job leads to.
+                // This job may lead to a reboot, so let the clock and the alarm reach the disk
+                // first.
                 self.shared.writer.settled(STORE_TIMEOUT).await;
             }
             let record = self.record.borrow().clone();
@@ -93,7 +103,8 @@ impl Changes {
         });
     }
 
-    /// With no time limit: the next job must not start while this one may still write.
+    /// Runs `work` on another thread. There is no time limit, since the next job must not start
+    /// while this one may still write.
     async fn on_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&ChangeStore) -> Result<T> + Send + 'static,
@@ -103,7 +114,8 @@ impl Changes {
         done.map_err(|error| format!("{error:#}"))
     }
 
-    /// The same for a step that ends a change, which a read-only mount must not hold up.
+    /// Like `on_disk`, for a step that ends a change. A read-only mount must not hold such a step
+    /// up.
     async fn on_writable_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&ChangeStore) -> Result<T> + Send + 'static,
@@ -114,13 +126,15 @@ impl Changes {
     async fn save(&self, change: Change) -> Result<(), String> {
         let lacks_drill = change.plan.auto && change.baseline.tunnel.is_none();
         let saved = self.on_disk(|store| store.save(change)).await;
-        self.note(saved.map(|(record, mut warnings)| {
+        self.note_outcome(saved.map(|(record, mut warnings)| {
             self.record.replace(Some(record.into()));
             self.was_cut_off.set(false);
             self.shared.warn("change", None);
-            let warning =
-                "a drill does not pass now, so --auto cannot compare the tunnel afterwards";
-            warnings.extend(lacks_drill.then(|| warning.into()));
+            if lacks_drill {
+                let warning =
+                    "a drill does not pass now, so --auto cannot compare the tunnel afterwards";
+                warnings.push(warning.into());
+            }
             warnings
         }))
     }
@@ -133,7 +147,10 @@ impl Changes {
 
     async fn confirm(&self, record: Arc<ChangeRecord>) -> Result<(), String> {
         let confirmed = self.on_writable_disk(move |store| store.confirm(&record)).await;
-        self.note(confirmed.map(|()| _ = self.record.take()).map(|()| Vec::new()))
+        if confirmed.is_ok() {
+            self.record.take();
+        }
+        self.note_outcome(confirmed.map(|()| Vec::new()))
     }
 
     async fn restore(&self, record: Arc<ChangeRecord>) -> Restoration {
@@ -153,17 +170,19 @@ impl Changes {
         }
         let rejected = self.store.rejected_by(&record).join("new");
         tracing::info!("any rejected files are in {}", rejected.display());
-        let (config, has_failed) = (self.config.clone(), !restored.failures.is_empty());
+        let config = self.config.clone();
+        let has_failed = !restored.failures.is_empty();
         let last_steps = self.on_writable_disk(move |store| {
-            let has_config =
-                [texts::services_d(&config), config].iter().any(|it| record.saved.covers(it));
-            Ok((has_config, has_failed.then(|| store.keep_copies(&record).ok()).flatten()))
+            let config_paths = [texts::services_d(&config), config];
+            let has_config = config_paths.iter().any(|path| record.saved.covers(path));
+            let copies = if has_failed { store.keep_copies(&record).ok() } else { None };
+            Ok((has_config, copies))
         });
         let (has_config, copies) = last_steps.await.unwrap_or_default();
         if has_config {
             self.shared.send(Input::HangUp).await;
         }
-        let _ = self.note(Ok(Vec::new()));
+        let _ = self.note_outcome(Ok(Vec::new()));
         Restoration { is_whole: !has_failed, problem: problem_of(&restored, copies) }
     }
 
@@ -180,13 +199,16 @@ impl Changes {
         self.run(line).await.err().map(command_failed)
     }
 
-    /// What it leaves running, such as a DHCP client, runs on.
+    /// Runs the undo command. A process that the command leaves behind, such as a DHCP client, runs
+    /// on.
     async fn run(&self, line: &str) -> Result<()> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("undo");
         let command = Command::new("/bin/sh", &["-c", line]);
         let (child, executed) = launch.spawn(&self.shared.reaper, &command)?;
-        if let Some(Err(error)) = child.identity().map(|it| command_file(&self.shared).write(&it)) {
+        if let Some(identity) = child.identity()
+            && let Err(error) = command_file(&self.shared).write(&identity)
+        {
             tracing::warn!("{error:#}");
         }
         timeout(COMMAND_TIMEOUT, executed).await.unwrap_or(Ok(()))?;
@@ -207,7 +229,8 @@ impl Changes {
         }
     }
 
-    /// A record that stayed would undo the files again at the next start.
+    /// Drops the change's record, and retries until that works. A record that stayed would undo the
+    /// files again at the next start.
     async fn close(&self) -> Done {
         while let Err(error) = self.on_writable_disk(ChangeStore::drop_record).await {
             self.shared.warn("change", Some(format!("the undo cannot be ended: {error}")));
@@ -218,7 +241,7 @@ impl Changes {
         Done::Close
     }
 
-    fn note(&self, outcome: Result<Vec<String>, String>) -> Result<(), String> {
+    fn note_outcome(&self, outcome: Result<Vec<String>, String>) -> Result<(), String> {
         self.outcome.borrow_mut().clone_from(&outcome);
         outcome.map(drop)
     }
@@ -261,14 +284,18 @@ impl Daemon {
         let change = self.supervisor.status(self.clock.now()).change;
         let answer = self.changes.outcome.borrow().clone().map_err(Refusal::Failed);
         let answer = answer.map(|mut warnings| {
-            let is_blind = change.as_ref().is_some_and(|it| it.auto && it.seconds_left.is_some())
-                && self.config.maintenance.reachable.is_none();
-            let warning =
-                "with no `reachable` probe, --auto undoes the change if no controller answers";
-            warnings.extend(is_blind.then(|| warning.into()));
+            let is_open_with_auto =
+                change.as_ref().is_some_and(|change| change.auto && change.seconds_left.is_some());
+            if is_open_with_auto && self.config.maintenance.reachable.is_none() {
+                let warning =
+                    "with no `reachable` probe, --auto undoes the change if no controller answers";
+                warnings.push(warning.into());
+            }
             Changed { change, warnings }
         });
-        self.awaiting_change.drain(..).for_each(|reply| reply.send(answer.clone()));
+        for reply in self.awaiting_change.drain(..) {
+            reply.send(answer.clone());
+        }
     }
 }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use vsup_host::sys::clock;
 use vsup_model::time::{Moment, Now, brief};
 
-/// Well above what a clock drifts, or a time server corrects in passing.
+/// A smaller step of the wall clock is not reported. The value is well above what a clock drifts,
+/// or a time server corrects in passing.
 const SMALLEST_STEP: Duration = Duration::from_secs(600);
 /// A step that has stood for this long is taken to be a correction.
 const STEP_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
@@ -41,8 +42,11 @@ impl Reading {
 impl Clock {
     /// After a reboot, time goes on from the last reading: being powered off counts as zero.
     pub fn resume(last: Option<&Reading>) -> Self {
-        let at_boot = last.map(|last| if last.is_of_this_boot() { last.at_boot } else { last.now });
-        let at_boot = at_boot.unwrap_or_default();
+        let at_boot = match last {
+            Some(last) if last.is_of_this_boot() => last.at_boot,
+            Some(last) => last.now,
+            None => Moment::default(),
+        };
         let trusted = Now { at: at_boot + clock::since_boot(), wall: clock::wall() }.into();
         Self { boot_id: clock::boot_id(), at_boot, trusted, step_seen_at: None.into() }
     }

@@ -19,7 +19,7 @@ use vsup_model::config::input::InvalidFile;
 use vsup_model::config::texts::Texts;
 use vsup_policy::branch::Event;
 
-use super::{Daemon, Input, Shared};
+use super::{Daemon, Input, Shared, joined};
 use crate::branch::protocol::Reloaded;
 use crate::probe::Prober;
 
@@ -76,10 +76,13 @@ impl Configs {
         }
     }
 
-    /// The config last in use, unless its files are `known`.
+    /// The config last in use, unless its files are the same as `known`.
     pub fn last_other_than(&self, known: Option<&Texts>) -> Option<Config> {
         let texts = self.last_texts()?;
-        (Some(&texts) != known).then(|| Config::from_texts(&self.path, &texts).ok())?
+        if Some(&texts) == known {
+            return None;
+        }
+        Config::from_texts(&self.path, &texts).ok()
     }
 
     fn last_texts(&self) -> Option<Texts> {
@@ -90,7 +93,9 @@ impl Configs {
         if self.in_use.write(&texts).is_err() {
             let _ = self.in_use.remove();
         }
-        let (file, path, dirs) = (self.last_good.clone(), self.path.clone(), shared.dirs.clone());
+        let file = self.last_good.clone();
+        let path = self.path.clone();
+        let dirs = shared.dirs.clone();
         shared.writer.submit("config", move || {
             note_dirs(&path, &dirs);
             if read_stored(&file).as_ref() == Some(&texts) {
@@ -102,7 +107,8 @@ impl Configs {
     }
 }
 
-/// Errors are ignored: in a read-only directory, the config cannot be emptied either.
+/// Notes beside the config which directories are in use, in case the config is later emptied.
+/// Errors are ignored, since the config cannot be emptied in a read-only directory either.
 fn note_dirs(config: &Path, dirs: &Dirs) {
     let note = Dirs::note_path(config);
     if *dirs == Dirs::branch() {
@@ -116,13 +122,13 @@ fn note_dirs(config: &Path, dirs: &Dirs) {
 
 impl Daemon {
     pub(super) fn reload(&self, reply: Option<Reply>) {
-        let (shared, path) = (self.shared.clone(), self.configs.path.clone());
+        let shared = self.shared.clone();
+        let path = self.configs.path.clone();
         let began = Instant::now();
         spawn_local(async move {
             let loaded = off_loop(move || Ok(Box::new(Loaded::read(&path)?))).await;
-            shared
-                .send(Input::Loaded(began, loaded.map_err(|error| format!("{error:#}")), reply))
-                .await;
+            let loaded = loaded.map_err(|error| format!("{error:#}"));
+            shared.send(Input::Loaded(began, loaded, reply)).await;
         });
     }
 
@@ -134,7 +140,10 @@ impl Daemon {
     ) {
         if began < self.configs.reloaded_at {
             let answer = loaded.map(|_| Reloaded::default()).map_err(Refusal::InvalidFile);
-            return reply.map_or((), |reply| reply.send(answer));
+            if let Some(reply) = reply {
+                reply.send(answer);
+            }
+            return;
         }
         self.configs.reloaded_at = began;
         let loaded = loaded.and_then(|loaded| {
@@ -156,15 +165,15 @@ impl Daemon {
             self.check_prerequisites(None);
             changes
         });
-        reply
-            .into_iter()
-            .for_each(|reply| reply.send(answer.clone().map_err(Refusal::InvalidFile)));
+        if let Some(reply) = reply {
+            reply.send(answer.map_err(Refusal::InvalidFile));
+        }
     }
 
     pub(super) fn apply(&mut self, loaded: Loaded) -> (Event, Reloaded) {
         let old = std::mem::replace(&mut self.config, loaded.config);
         let changes = changes(&old, &self.config);
-        self.shared.warn("removed", Some(changes.warnings.join("; ")).filter(|it| !it.is_empty()));
+        self.shared.warn("removed", joined(&changes.warnings));
         if old.maintenance.reachable != self.config.maintenance.reachable {
             self.watch_reachable();
         }
@@ -177,26 +186,28 @@ impl Daemon {
         (Event::Configured(Box::new(self.config.clone())), changes)
     }
 
-    /// Only logs a failure: many containers have no controllers, and these limits are a default.
+    /// Reserves room for a rescue through cgroup limits. A failure is only logged, since the limits
+    /// are on by default and many containers have no cgroup controllers.
     pub(super) fn reserve_room(&self) {
         let cgroups =
             self.shared.cgroups.as_ref().context("there is no writable cgroup2 hierarchy");
-        if let Err(error) = cgroups.and_then(|it| it.reserve_room(self.config.reserved_memory)) {
+        if let Err(error) =
+            cgroups.and_then(|cgroups| cgroups.reserve_room(self.config.reserved_memory))
+        {
             tracing::info!("cannot reserve room for a rescue: {error:#}");
         }
     }
 
     pub(super) fn watch_reachable(&mut self) {
-        self.reachable.take().inspect(|task| task.abort());
+        if let Some(task) = self.reachable.take() {
+            task.abort();
+        }
+        let Some(check) = self.config.maintenance.reachable.clone() else { return };
         let shared = Rc::clone(&self.shared);
-        self.reachable = self.config.maintenance.reachable.clone().map(|check| {
-            spawn_local(async move {
-                let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
-                prober
-                    .repeat(&check, async |health| shared.tell(Event::Reachable(health)).await)
-                    .await;
-            })
-        });
+        self.reachable = Some(spawn_local(async move {
+            let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
+            prober.repeat(&check, async |health| shared.tell(Event::Reachable(health)).await).await;
+        }));
     }
 }
 
@@ -214,8 +225,11 @@ fn changes(old: &Config, new: &Config) -> Reloaded {
     for before in &old.services {
         if !new.services.iter().any(|service| service.name == before.name) {
             changes.removed.push(before.name.to_string());
-            let warning = format!("the critical service {} is gone from the config", before.name);
-            changes.warnings.extend(before.critical.then_some(warning));
+            if before.critical {
+                let warning =
+                    format!("the critical service {} is gone from the config", before.name);
+                changes.warnings.push(warning);
+            }
         }
     }
     changes

@@ -60,7 +60,8 @@ const QUEUED_INPUTS: usize = 1024;
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// With a `boot_limit`, vsup has started early in the boot, and holds its services back.
+/// Runs the supervisor. A `boot_limit` means that vsup has started early in the boot, and holds its
+/// services back.
 pub fn run(config_path: &Path, boot_limit: Option<Duration>) -> Result<()> {
     sys::run_daemon(async {
         let (daemon, inputs, _listening) = startup::start(config_path, boot_limit)?;
@@ -72,7 +73,8 @@ enum Input {
     Policy(Event),
     Request(Request, Caller, Reply),
     HangUp,
-    /// Both carry the time that their reading began, since a slow one can be overtaken.
+    /// `Loaded` and `Found` carry the time at which their reading began, since a later reading can
+    /// overtake a slow one.
     Loaded(Instant, Result<Box<Loaded>, String>, Option<Reply>),
     Found(Instant, Box<Found>, Option<Reply>),
     UpgradeChecked(Result<()>, Reply),
@@ -88,7 +90,7 @@ struct Shared {
     reaper: Reaper,
     output: Rc<Output>,
     cgroups: Option<Cgroups>,
-    /// For `STATE_DIR`.
+    /// Writes to `STATE_DIR` in the background.
     writer: Writer,
     warnings: Rc<Warnings>,
     /// The `env` values with which each service was last started.
@@ -110,6 +112,12 @@ impl Shared {
     }
 }
 
+/// Several warnings as one text, or `None` if there is nothing to say.
+fn joined(warnings: &[String]) -> Option<String> {
+    let text = warnings.join("; ");
+    if text.is_empty() { None } else { Some(text) }
+}
+
 struct Daemon {
     shared: Rc<Shared>,
     supervisor: Supervisor,
@@ -119,7 +127,7 @@ struct Daemon {
     clock: Clock,
     state_store: StateStore,
     snapshot_store: Arc<Store>,
-    /// False if this start could not forget another box's files. A further one would fail too.
+    /// False if this start could not forget another box's files. A further start would fail too.
     can_start_afresh: bool,
     initiator: Initiator,
     login: RescueLogin,
@@ -137,7 +145,7 @@ struct Daemon {
     awaiting_drill: Vec<Reply>,
     changes: Rc<changes::Changes>,
     awaiting_change: Vec<Reply>,
-    over: bool,
+    should_exit: bool,
 }
 
 impl Daemon {
@@ -146,7 +154,7 @@ impl Daemon {
         let mut watchdog = self.init.watchdog_period().map(tokio::time::interval);
         self.init.tell("READY=1");
         let mut batch = Vec::new();
-        while !self.over {
+        while !self.should_exit {
             let deadlines =
                 [self.supervisor.deadline(), self.state_store.deadline(), self.checked.deadline];
             let deadline = deadlines.into_iter().flatten().min();
@@ -197,7 +205,9 @@ impl Daemon {
                         let prerequisites = self.apply_prerequisites(*found);
                         self.handle(vec![prerequisites]);
                     }
-                    reply.into_iter().for_each(|reply| reply.send(Ok(())));
+                    if let Some(reply) = reply {
+                        reply.send(Ok(()));
+                    }
                 }
                 Input::UpgradeChecked(checked, reply) => self.upgrade(checked, reply).await,
                 Input::Boot(boot) => self.boot_changed(boot),
@@ -224,11 +234,14 @@ impl Daemon {
 
     fn perform_all(&mut self, actions: Vec<Action>) {
         self.update_login();
-        // A raise is stored before it is sent. Otherwise a power cut could leave it never cleared.
+        // Store a raised alarm before it is sent. Otherwise a power cut could make vsup forget the
+        // alarm, and never clear it.
         if actions.iter().any(|action| matches!(action, Action::Send { .. } | Action::Change(_))) {
             self.state_store.keep(&self.supervisor, &self.clock);
         }
-        actions.into_iter().for_each(|action| self.perform(action));
+        for action in actions {
+            self.perform(action);
+        }
     }
 
     fn after_batch(&mut self) {
@@ -241,8 +254,8 @@ impl Daemon {
             let headline = match (self.supervisor.mode(), self.supervisor.tunnel()) {
                 (Mode::Normal, _) => "STATUS=normal".to_owned(),
                 (Mode::Maintenance, None) => "STATUS=maintenance mode, no tunnel".to_owned(),
-                (Mode::Maintenance, Some(it)) => {
-                    format!("STATUS=maintenance mode at {}", it.address)
+                (Mode::Maintenance, Some(tunnel)) => {
+                    format!("STATUS=maintenance mode at {}", tunnel.address)
                 }
             };
             if headline != self.headline {

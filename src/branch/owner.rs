@@ -24,7 +24,7 @@ const FORMAT: Format = Format { kind: "owner", version: 1 };
 /// WANs and the DNS answers.
 const TUNNEL_FILES: [&str; 3] = ["host-key", "paths", "names"];
 
-/// The files that make a box itself.
+/// The stored files that are particular to one box, such as its state and its host key.
 #[derive(Clone)]
 pub struct BoxFiles {
     dirs: Dirs,
@@ -37,7 +37,7 @@ enum Place {
     BesideConfig,
 }
 
-/// With no identity, the files belong to a box that is no longer known.
+/// The box that the files belong to. An empty list stands for a box that is no longer known.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Owner {
     identities: Vec<BoxIdentity>,
@@ -47,7 +47,7 @@ struct Owner {
 struct BoxIdentity {
     chassis_id: String,
     branch: String,
-    /// So few bits of the key's hash that they do not help to guess it.
+    /// A few bits of the key's hash, too few to help in guessing the key.
     key_check: u16,
 }
 
@@ -56,14 +56,15 @@ impl BoxFiles {
         Self { dirs: dirs.clone(), config: config.to_owned() }
     }
 
-    /// Whether the state in use is another box's than these snapshots are.
+    /// Whether the state in use and the `stored` snapshots belong to different boxes.
     pub fn are_foreign(&self, stored: &Snapshots) -> bool {
         self.is_foreign(self.places()[0], stored)
     }
 
-    /// Another box's files stay beside the config if that directory is read-only.
+    /// Whether the files beside the config are this box's. Another box's files stay there if that
+    /// directory is read-only.
     pub fn are_own_beside_config(&self, stored: &Snapshots) -> bool {
-        let Some(first) = first_of(stored) else { return true };
+        let Some(first) = identifying_snapshot(stored) else { return true };
         self.owner(Place::BesideConfig).is_some_and(|owner| owner.has(first))
     }
 
@@ -71,7 +72,7 @@ impl BoxFiles {
     pub fn note_owner(&self, stored: &Snapshots) -> Result<()> {
         self.in_each_place(|place| {
             let before = self.owner(place);
-            let owner = match (before.clone(), first_of(stored)) {
+            let owner = match (before.clone(), identifying_snapshot(stored)) {
                 (Some(owner), Some(first)) if owner.has(first) => owner.following(stored),
                 (None, Some(_)) => Owner::of(stored),
                 (None, None) if stored.damaged.is_empty() && self.has_had_tunnel(place) => {
@@ -83,7 +84,8 @@ impl BoxFiles {
         })
     }
 
-    /// What a controller offers is for the same box, even with a new chassis id and a new key.
+    /// Adds the identity of `new` to the owner. A snapshot that a controller offers is for the same
+    /// box, even with a new chassis id and a new key.
     pub fn note_update(&self, base: &Snapshot, new: &Snapshot) -> Result<()> {
         self.in_each_place(|place| {
             let owner = self.owner(place).filter(|owner| owner.has(base) && !owner.has(new));
@@ -93,16 +95,19 @@ impl BoxFiles {
         })
     }
 
-    /// For when no vsup runs. The next one also has processes of the other box to end, so the
-    /// owner stays as it is.
+    /// Forgets another box's files while no vsup runs. The owner stays as it is, so that the next
+    /// vsup notices the change and ends the other box's processes.
     pub fn forget_foreign(&self, stored: &Snapshots) -> Result<()> {
-        self.in_each_place(|place| match self.is_foreign(place, stored) {
-            true => self.forget(place),
-            false => Ok(()),
+        self.in_each_place(|place| {
+            if !self.is_foreign(place, stored) {
+                return Ok(());
+            }
+            self.forget(place)
         })
     }
 
-    /// For a vsup that starts, and has read none of the files yet.
+    /// Forgets another box's files, and names this box as the owner. Call this at the start, before
+    /// any of the files is read.
     pub fn take_over(&self, stored: &Snapshots) -> Result<()> {
         self.in_each_place(|place| {
             if !self.is_foreign(place, stored) {
@@ -114,7 +119,8 @@ impl BoxFiles {
         self.note_owner(stored)
     }
 
-    /// Whichever snapshot is imported next starts afresh.
+    /// Forgets the files and their owner, so that whichever snapshot is imported next starts
+    /// afresh.
     pub fn reset(&self) -> Result<()> {
         self.in_each_place(|place| {
             self.record(place).write(&Owner::default())?;
@@ -142,14 +148,15 @@ impl BoxFiles {
         }
     }
 
-    /// Only a failure in the place of the state counts, since the other may be read-only.
+    /// Runs `work` in each place. Only a failure in the place that holds the state is returned,
+    /// since the other place may be read-only.
     fn in_each_place(&self, work: impl Fn(Place) -> Result<()>) -> Result<()> {
         let _lock = lock::directory(&self.dirs.state);
         let outcomes: Vec<_> = self.places().iter().copied().map(work).collect();
         outcomes.into_iter().next().unwrap_or(Ok(()))
     }
 
-    /// The one that holds the state is first.
+    /// The places in use. The place that holds the state is first.
     fn places(&self) -> &'static [Place] {
         match mounts::missing_for(&self.dirs.state) {
             None => &[Place::StateDir, Place::BesideConfig],
@@ -158,7 +165,8 @@ impl BoxFiles {
     }
 
     fn is_foreign(&self, place: Place, stored: &Snapshots) -> bool {
-        self.owner(place).zip(first_of(stored)).is_some_and(|(owner, first)| !owner.has(first))
+        let Some(owner) = self.owner(place) else { return false };
+        identifying_snapshot(stored).is_some_and(|first| !owner.has(first))
     }
 
     fn has_had_tunnel(&self, place: Place) -> bool {
@@ -184,7 +192,7 @@ impl BoxFiles {
 }
 
 /// The snapshot that says which box this is. `None` while that one is damaged.
-fn first_of(stored: &Snapshots) -> Option<&Snapshot> {
+fn identifying_snapshot(stored: &Snapshots) -> Option<&Snapshot> {
     let (name, snapshot) = stored.usable.first()?;
     let is_outranked = stored.damaged.iter().any(|(damaged, _)| damaged.rank() < name.rank());
     (!is_outranked).then_some(snapshot)

@@ -20,7 +20,7 @@ use vsup_rescue::alarm::Notifier;
 use vsup_rescue::ipsec::charon;
 use vsup_rescue::snapshot::{Snapshots, Store};
 
-use super::{BoxFiles, Daemon, Input};
+use super::{BoxFiles, Daemon, Input, joined};
 
 /// In maintenance, something that is missing may be installed at any time.
 const RECHECK_EVERY: Duration = Duration::from_secs(2);
@@ -28,7 +28,7 @@ const RECHECK_EVERY: Duration = Duration::from_secs(2);
 pub struct Found {
     stored: Result<Snapshots>,
     charon: Result<()>,
-    /// The snapshots are another box's than the state is.
+    /// The snapshots and the state belong to different boxes.
     pub is_another_box: bool,
 }
 
@@ -47,9 +47,9 @@ pub struct Checked {
     pub began: Option<Instant>,
     /// The snapshots whose two copies are both tried, until one of them opens a tunnel.
     rivalries: Vec<SnapshotName>,
-    /// The last tunnel that was taken as that proof.
+    /// The last tunnel that was taken as proof of which copy works.
     proof: Option<AttemptId>,
-    lacking: bool,
+    is_anything_missing: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
 }
@@ -65,11 +65,13 @@ impl Daemon {
 
     pub(super) fn keep_proven_snapshot(&mut self) {
         let Some(tunnel) = self.supervisor.tunnel() else { return };
-        if !self.checked.rivalries.contains(&tunnel.route.name)
-            || self.checked.proof.replace(tunnel.id) == Some(tunnel.id)
-        {
+        if !self.checked.rivalries.contains(&tunnel.route.name) {
             return;
         }
+        if self.checked.proof == Some(tunnel.id) {
+            return;
+        }
+        self.checked.proof = Some(tunnel.id);
         let route = tunnel.route.clone();
         let keep = move |store: &Store| store.keep_proven(&route.name, &route.snapshot);
         self.check_prerequisites_after(keep, None);
@@ -105,7 +107,9 @@ impl Daemon {
                 store.update(&name, &base, &snapshot)?;
                 let began = Instant::now();
                 let stored = store.load();
-                if let Ok(Err(error)) = stored.as_ref().map(|stored| files.note_owner(stored)) {
+                if let Ok(stored) = &stored
+                    && let Err(error) = files.note_owner(stored)
+                {
                     tracing::warn!("{error:#}");
                 }
                 Ok((began, Found::new(stored, &files, &tunnel)))
@@ -122,15 +126,17 @@ impl Daemon {
     }
 
     pub(super) fn recheck_prerequisites(&mut self) {
-        let (now, in_maintenance) =
-            (self.clock.now().at, self.supervisor.mode() == Mode::Maintenance);
-        let entered = in_maintenance && !std::mem::replace(&mut self.checked.in_maintenance, true);
-        if self.checked.deadline.take_if(|at| *at <= now).is_some() || entered {
+        let now = self.clock.now().at;
+        let in_maintenance = self.supervisor.mode() == Mode::Maintenance;
+        let has_entered = in_maintenance && !self.checked.in_maintenance;
+        let is_due = self.checked.deadline.take_if(|at| *at <= now).is_some();
+        if is_due || has_entered {
             self.check_prerequisites(None);
         }
         self.checked.in_maintenance = in_maintenance;
         let next = self.checked.deadline.unwrap_or(now + RECHECK_EVERY);
-        self.checked.deadline = (in_maintenance && self.checked.lacking).then_some(next);
+        self.checked.deadline =
+            (in_maintenance && self.checked.is_anything_missing).then_some(next);
     }
 
     pub(super) fn apply_prerequisites(&mut self, found: Found) -> Event {
@@ -139,18 +145,19 @@ impl Daemon {
         let (snapshots, problems) = match found.stored {
             Err(error) => (known, vec![format!("{error:#}")]),
             Ok(Snapshots { mut usable, rivals, damaged, warnings }) => {
-                let warnings = Some(warnings.join("; ")).filter(|text| !text.is_empty());
-                self.shared.warn("snapshot copies", warnings);
-                usable.extend(
-                    known.into_iter().filter(|(name, _)| damaged.iter().any(|it| it.0 == *name)),
-                );
+                self.shared.warn("snapshot copies", joined(&warnings));
+                for (name, snapshot) in known {
+                    if damaged.iter().any(|(damaged_name, _)| *damaged_name == name) {
+                        usable.push((name, snapshot));
+                    }
+                }
                 self.checked.rivalries = rivals.iter().map(|(name, _)| name.clone()).collect();
                 usable.extend(rivals);
                 let describe = |(name, why)| format!("snapshot {name} is damaged: {why}");
                 (usable, damaged.into_iter().map(describe).collect())
             }
         };
-        let problems = Some(problems.join("; ")).filter(|text| !text.is_empty());
+        let problems = joined(&problems);
         let missing = match (snapshots.is_empty(), &problems, found.charon) {
             (true, None, _) => {
                 Some(Step::Snapshot.failed("no snapshot; run `vsup snapshot import FILE`"))
@@ -160,30 +167,33 @@ impl Daemon {
             }
             (false, _, charon) => charon.err().map(|error| Step::Charon.failed(error)),
         };
-        let warnings = snapshots
-            .iter()
-            .flat_map(|(_, snapshot)| vsup_model::config::snapshot_rules::warnings(snapshot));
-        let warnings: Vec<_> =
-            problems.filter(|_| !snapshots.is_empty()).into_iter().chain(warnings).collect();
-        self.shared.warn("snapshots", Some(warnings.join("; ")).filter(|text| !text.is_empty()));
-        self.initiator.learn(snapshots.iter().map(|(_, it)| &**it));
-        (self.checked.snapshots, self.checked.lacking) = (snapshots.clone(), missing.is_some());
+        let mut warnings = Vec::new();
+        // If no snapshot is usable, `missing` already tells of the problems.
+        if !snapshots.is_empty() {
+            warnings.extend(problems);
+        }
+        for (_, snapshot) in &snapshots {
+            warnings.extend(vsup_model::config::snapshot_rules::warnings(snapshot));
+        }
+        self.shared.warn("snapshots", joined(&warnings));
+        self.initiator.learn(snapshots.iter().map(|(_, snapshot)| &**snapshot));
+        self.checked.snapshots = snapshots.clone();
+        self.checked.is_anything_missing = missing.is_some();
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
         // New notifiers each time, so that a reload also reads each `ca` again.
-        let consumers = self.config.alarms.iter().map(|it| (ConsumerKey(it.key()), it));
-        self.checked.notifiers =
-            consumers.clone().map(|(key, it)| (key, Rc::new(Notifier::new(it.clone())))).collect();
-        let consumers = consumers.map(|(key, it)| Consumer {
-            key,
-            label: it.label.clone(),
-            needs_resends: it.needs_resends(),
-        });
-        Event::Prerequisites(Prerequisites {
-            snapshots,
-            missing,
-            hostname,
-            consumers: consumers.collect(),
-        })
+        let mut notifiers = BTreeMap::new();
+        let mut consumers = Vec::new();
+        for consumer in &self.config.alarms {
+            let key = ConsumerKey(consumer.key());
+            notifiers.insert(key.clone(), Rc::new(Notifier::new(consumer.clone())));
+            consumers.push(Consumer {
+                key,
+                label: consumer.label.clone(),
+                needs_resends: consumer.needs_resends(),
+            });
+        }
+        self.checked.notifiers = notifiers;
+        Event::Prerequisites(Prerequisites { snapshots, missing, hostname, consumers })
     }
 }

@@ -16,21 +16,25 @@ use vsup_model::unit::UnitName;
 use super::Shared;
 use crate::systemd::{environment, journal};
 
-/// journald reads a unit's last output meanwhile, and the rescue has the processor.
+/// The wait before a unit's last lines are fetched. Meanwhile journald reads the unit's last
+/// output, and the rescue has the processor.
 const DELAY: Duration = Duration::from_millis(250);
-/// Counted from the failure, so that a crash loop builds up no backlog.
+/// The time allowed for fetching a unit's last lines. The time counts from the failure, so that a
+/// crash loop builds up no backlog.
 const LIMIT: Duration = Duration::from_secs(5);
-/// After this, an alarm goes without the lines.
+/// How long an alarm waits for the last lines, before it goes without them.
 const ALARM_WAITS: Duration = Duration::from_secs(1);
 
 pub struct Recorder {
     shared: Rc<Shared>,
     last: Option<JoinHandle<()>>,
-    /// Of each service's last failure. The channel closes once they are there.
+    /// The masked lines of each service's last failure. The channel closes once the lines are
+    /// there.
     masked: HashMap<String, watch::Receiver<Vec<String>>>,
 }
 
-/// The values are taken at the failure, since an undo may soon replace them.
+/// Masks the last lines of one failure. The secrets are collected at the failure, since an undo may
+/// soon replace them.
 struct Masking {
     mask: Mask,
     unit: Option<UnitName>,
@@ -42,28 +46,40 @@ impl Recorder {
         Self { shared, last: None, masked: HashMap::new() }
     }
 
-    /// A unit's failure first waits for its last lines.
+    /// Adds `entry` to the journal. The entry for a unit's failure first waits for the unit's last
+    /// lines.
     pub fn record(&mut self, mut entry: Entry, config: &Config) {
         let masking = self.masking(&entry, config);
         let earlier = self.last.take().filter(|task| !task.is_finished());
         if earlier.is_none() && entry.invocation.is_none() {
             let lines = self.shared.output.record_for_lines(entry);
-            return drop(masking.map(|it| spawn_local(it.finish(lines))));
+            if let Some(masking) = masking {
+                spawn_local(masking.finish(lines));
+            }
+            return;
         }
-        let (shared, began) = (self.shared.clone(), Instant::now());
-        let masking = masking.map(|it| spawn_local(it.with_unit_values()));
+        let shared = self.shared.clone();
+        let began = Instant::now();
+        let masking = masking.map(|masking| spawn_local(masking.with_unit_values()));
         self.last = Some(spawn_local(async move {
             if let Some(earlier) = earlier {
                 let _ = earlier.await;
             }
-            if let Some(invocation) = entry.invocation.as_ref().filter(|_| began.elapsed() < LIMIT)
+            if let Some(invocation) = &entry.invocation
+                && began.elapsed() < LIMIT
             {
                 sleep_until(began + DELAY).await;
                 let left = LIMIT.saturating_sub(began.elapsed());
                 entry.last_lines = journal::last_lines(&shared.reaper, invocation, left).await;
             }
             let lines = shared.output.record_for_lines(entry);
-            spawn_local(async move { masking?.await.ok()??.finish(lines).await });
+            spawn_local(async move {
+                if let Some(task) = masking
+                    && let Ok(Some(masking)) = task.await
+                {
+                    masking.finish(lines).await;
+                }
+            });
         }));
     }
 
@@ -71,6 +87,7 @@ impl Recorder {
         let masked = service.and_then(|name| self.masked.get(name)).cloned();
         async move {
             let Some(mut masked) = masked else { return Vec::new() };
+            // No value is accepted, so this waits for the channel to close.
             let _ = timeout(ALARM_WAITS, masked.wait_for(|_| false).map(drop)).await;
             masked.borrow().clone()
         }
@@ -84,8 +101,11 @@ impl Recorder {
 
     fn masking(&mut self, entry: &Entry, config: &Config) -> Option<Masking> {
         let is_wanted = config.maintenance.send_output && entry.kind == Kind::Failure;
-        let name = entry.service.as_ref().filter(|_| is_wanted)?;
-        let unit = config.services.iter().find(|it| it.name == *name)?.unit().cloned();
+        if !is_wanted {
+            return None;
+        }
+        let name = entry.service.as_ref()?;
+        let unit = config.services.iter().find(|service| service.name == *name)?.unit().cloned();
         let mask = self.shared.secrets(config);
         let (masked, receiver) = watch::channel(Vec::new());
         self.masked.insert(name.to_string(), receiver);
@@ -94,16 +114,20 @@ impl Recorder {
 }
 
 impl Masking {
-    /// With no answer from systemd, nothing of the unit's output is sent.
+    /// Adds the unit's environment to the mask. Returns `None` if systemd does not answer, so that
+    /// none of the unit's output is sent.
     async fn with_unit_values(mut self) -> Option<Self> {
         if let Some(unit) = &self.unit {
             let values = timeout(LIMIT, environment::values(unit)).await.ok()?.ok()?;
-            values.iter().for_each(|value| self.mask.add(value));
+            for value in &values {
+                self.mask.add(value);
+            }
         }
         Some(self)
     }
 
-    async fn finish(self, lines: impl Future<Output = Vec<String>>) -> Option<()> {
-        self.masked.send(self.mask.last_lines(&lines.await)).ok()
+    async fn finish(self, lines: impl Future<Output = Vec<String>>) {
+        let lines = lines.await;
+        let _ = self.masked.send(self.mask.last_lines(&lines));
     }
 }

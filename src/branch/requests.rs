@@ -22,8 +22,10 @@ impl Daemon {
             Request::Status => reply.send(Ok(self.status())),
             Request::Tunnel => {
                 tracing::info!("uid {} (pid {}) ran: tunnel", caller.uid, caller.pid);
-                let (status, charon) = (self.status().tunnel, self.initiator.charon());
-                let (esp, charon_pid) = charon.map(|it| (it.esp, it.process.pid)).unzip();
+                let status = self.status().tunnel;
+                let charon = self.initiator.charon();
+                let esp = charon.as_ref().map(|charon| charon.esp);
+                let charon_pid = charon.map(|charon| charon.process.pid);
                 let sa = self.initiator.sa();
                 tokio::task::spawn_local(async move {
                     let sa = if status.management_ip.is_some() { sa.await } else { None };
@@ -41,16 +43,17 @@ impl Daemon {
     /// Answers the orders for services that have now stopped, or been started.
     pub(super) fn answer_settled(&mut self) {
         let supervisor = &self.supervisor;
-        let settled =
+        let is_settled =
             |(name, reply): &mut (_, Reply)| !supervisor.is_changing(name) || reply.is_abandoned();
-        let settled: Vec<_> = self.awaiting_service.extract_if(.., settled).collect();
+        let settled: Vec<_> = self.awaiting_service.extract_if(.., is_settled).collect();
         for (name, reply) in settled {
-            reply.send(Ok(self.status().services.into_iter().find(|it| it.name == name)));
+            reply.send(Ok(self.status().services.into_iter().find(|service| service.name == name)));
         }
     }
 
     fn reload_service(&self, name: &ServiceName, reply: Reply) {
-        let (shared, running) = (self.shared.clone(), self.supervisor.running(name));
+        let shared = self.shared.clone();
+        let running = self.supervisor.running(name);
         tokio::task::spawn_local(async move {
             let reloaded = async {
                 let (service, main) = running?;
@@ -78,7 +81,8 @@ impl Daemon {
             (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
                 // Store before answering, so that a confirmed hold survives a power cut.
                 self.state_store.keep(&self.supervisor, &self.clock);
-                let (writer, status) = (self.shared.writer.clone(), self.status());
+                let writer = self.shared.writer.clone();
+                let status = self.status();
                 tokio::task::spawn_local(async move {
                     writer.settled(super::FLUSH_TIMEOUT).await;
                     reply.send(Ok(status));

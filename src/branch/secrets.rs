@@ -15,7 +15,9 @@ impl Shared {
     /// The config's secrets, and the values that the services got from their env files.
     pub(super) fn secrets(&self, config: &Config) -> Mask {
         let mut mask = config.secrets();
-        self.env_values.borrow().values().flatten().for_each(|value| mask.add(value));
+        for value in self.env_values.borrow().values().flatten() {
+            mask.add(value);
+        }
         mask
     }
 }
@@ -30,13 +32,17 @@ impl Daemon {
         for service in services {
             // The env files of an adopted service may be gone, and its secrets unknown.
             let are_secrets_known = self.shared.env_values.borrow().contains_key(&service.name);
-            let text = service.status_text.take().filter(|_| are_secrets_known);
-            service.status_text =
-                text.map(|text| mask.text(&text).chars().take(MAX_STATUS_CHARS).collect());
+            if let Some(text) = service.status_text.take()
+                && are_secrets_known
+            {
+                let masked = mask.text(&text);
+                service.status_text = Some(masked.chars().take(MAX_STATUS_CHARS).collect());
+            }
         }
     }
 
-    /// A process can give itself any name.
+    /// Masks the process name in an out-of-memory failure. A process can give itself any name, even
+    /// a secret.
     pub(super) fn without_secrets(&self, mut event: Event) -> Event {
         if let Event::Service(_, ServiceEvent::Failed { failure, .. }) = &mut event
             && let Failure::ChildOutOfMemory(name) = failure

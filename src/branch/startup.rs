@@ -41,7 +41,8 @@ use super::state_store::StateStore;
 use super::units::Units;
 use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, changes, runner};
 
-/// Never yields: children are adopted before the reaper first runs.
+/// Builds the daemon. This function never yields, so that children are adopted before the reaper
+/// first runs.
 pub fn start(
     config_path: &Path,
     boot_limit: Option<Duration>,
@@ -50,7 +51,7 @@ pub fn start(
     forward_signals(sender.clone())?;
     let config_path = std::path::absolute(config_path)?;
     let mut loaded = Loaded::read(&config_path);
-    let mut dirs = Dirs::find(&config_path, loaded.as_ref().ok().map(|it| &it.config));
+    let mut dirs = Dirs::find(&config_path, loaded.as_ref().ok().map(|loaded| &loaded.config));
     let fallback = stay_with_change(&config_path, &mut dirs)
         .or_else(|| stay_with_snapshots(&config_path, &mut dirs));
     lock::sole_daemon(&dirs.run)?;
@@ -74,7 +75,7 @@ pub fn start(
         env_values: Default::default(),
         dirs: dirs.clone(),
     });
-    let unmounted = boot_limit.and_then(|_| mounts::missing_for(&dirs.state));
+    let unmounted = if boot_limit.is_some() { mounts::missing_for(&dirs.state) } else { None };
     if let Some(point) = &unmounted {
         let warning = format!("{} is not mounted, so vsup runs without state_dir", point.display());
         shared.warn("mount", Some(warning));
@@ -104,9 +105,9 @@ pub fn start(
 
     // Running processes belong to the config that started them. The new one arrives as a reload.
     let configs = Configs::new(&config_path, &dirs);
-    let earlier = configs.last_other_than(loaded.as_ref().ok().map(|it| &it.texts));
+    let earlier = configs.last_other_than(loaded.as_ref().ok().map(|loaded| &loaded.texts));
     let has_earlier = earlier.is_some();
-    let config = earlier.or_else(|| loaded.as_ref().ok().map(|it| it.config.clone()));
+    let config = earlier.or_else(|| loaded.as_ref().ok().map(|loaded| loaded.config.clone()));
     let config = config.unwrap_or_else(|| Config::without_services(dirs.clone()));
     let mut supervisor = Supervisor::new(&config, restored.state, fastrand::u64(..));
     for (name, history) in restored.services {
@@ -152,7 +153,7 @@ pub fn start(
         awaiting_drill: Vec::new(),
         changes,
         awaiting_change: Vec::new(),
-        over: false,
+        should_exit: false,
     };
     if is_new_box {
         daemon.login.forget_host_key();
@@ -171,10 +172,11 @@ pub fn start(
         }
         Err(error) => Event::Unconfigured(error.to_string()),
     };
-    let booting = boot_limit.map(|limit| {
+    let mut events = Vec::new();
+    if let Some(limit) = boot_limit {
         tokio::task::spawn_local(boot::watch(shared.clone(), limit));
-        Event::Boot(Boot::Waiting)
-    });
+        events.push(Event::Boot(Boot::Waiting));
+    }
     held::watch(&dirs, async move || {
         shared.send(Input::StateDirDeleted).await;
         Ok(())
@@ -183,7 +185,8 @@ pub fn start(
     daemon.can_start_afresh = !found.is_another_box;
     let prerequisites = daemon.apply_prerequisites(found);
     let ports = Event::Ports(daemon.initiator.ports().into());
-    daemon.handle(booting.into_iter().chain([configured, ports, prerequisites]).collect());
+    events.extend([configured, ports, prerequisites]);
+    daemon.handle(events);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, listening))
 }
@@ -211,7 +214,8 @@ fn start_initiator(
     memory_file: MemoryFile,
     adopt: impl FnOnce(Route, Access) -> AttemptId,
 ) -> Result<Initiator> {
-    let ((reports, mut received), forwarder) = (mpsc::unbounded_channel(), shared.clone());
+    let (reports, mut received) = mpsc::unbounded_channel();
+    let forwarder = shared.clone();
     tokio::task::spawn_local(async move {
         while let Some(report) = received.recv().await {
             forwarder.tell(Event::from(report)).await;
@@ -231,13 +235,15 @@ fn start_initiator(
     Initiator::start(program, adopt)
 }
 
-/// A change that moves `state_dir` must not hide its own record. Keeps the old one, and returns a
-/// warning.
+/// A change that moves `state_dir` would hide its own record. While such a change is open, this
+/// keeps the old `state_dir` and returns a warning.
 fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config).unwrap_or_else(Dirs::branch);
-    if last.state == dirs.state
-        || !ChangeStore::new(&last, config).read().ok()??.saved.covers(config)
-    {
+    if last.state == dirs.state {
+        return None;
+    }
+    let record = ChangeStore::new(&last, config).read().ok().flatten()?;
+    if !record.saved.covers(config) {
         return None;
     }
     dirs.state = last.state;
@@ -247,8 +253,8 @@ fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
     ))
 }
 
-/// A cut-off config can be valid but name the wrong `state_dir`. Keeps the old one, and returns a
-/// warning.
+/// A cut-off config can be valid but name the wrong `state_dir`. If only the old `state_dir` has a
+/// snapshot, this keeps it and returns a warning.
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config)?.state;
     let has_snapshot = |state: &Path| Store::new(state, config).has_main_copy();

@@ -48,10 +48,17 @@ pub struct Restored {
     pub problem: Option<String>,
 }
 
+/// A file for the state, and the thread that writes it.
+struct StateFile {
+    file: Sealed,
+    writer: Writer,
+}
+
 pub struct StateStore {
-    durable: (Sealed, Writer),
-    /// With a thread of its own, so that it stays current however slow the disk is.
-    volatile: (Sealed, Writer),
+    durable: StateFile,
+    /// The copy in `RUN_DIR`. Its writer is a separate thread, so that the copy stays current
+    /// however slow the disk is.
+    volatile: StateFile,
     /// The copy beside the config, to be deleted once `durable` is written.
     superseded: Option<Sealed>,
     provisional: bool,
@@ -69,13 +76,13 @@ impl StateStore {
         is_own_beside_config: bool,
         writer: Writer,
     ) -> Result<(Self, Restored)> {
-        let (durable, superseded) = match mounted {
-            true => (in_state_dir(dirs), is_own_beside_config.then(|| beside(config))),
-            false => (beside(config), None),
-        };
+        let durable = if mounted { in_state_dir(dirs) } else { beside(config) };
+        let superseded = if mounted && is_own_beside_config { Some(beside(config)) } else { None };
         let volatile = in_run_dir(dirs);
         let (on_disk, problem) = match durable.read::<Stored>() {
-            Ok(stored) => (stored.filter(|_| mounted || is_own_beside_config), None),
+            Ok(stored) if mounted || is_own_beside_config => (stored, None),
+            // The copy beside the config is another box's.
+            Ok(_) => (None, None),
             Err(error) => (None, Some(format!("the stored state is lost: {error:#}"))),
         };
         let newer = superseded.as_ref().and_then(|file| file.read::<Stored>().ok().flatten());
@@ -94,12 +101,12 @@ impl StateStore {
             clock: Clock::resume(latest.map(|stored| &stored.clock)),
             state: latest.map(|stored| stored.state.clone()).unwrap_or_default(),
             services: in_run_dir.as_ref().map(|stored| stored.services.clone()).unwrap_or_default(),
-            problem: problem.filter(|_| in_run_dir.is_none()),
+            problem: if in_run_dir.is_none() { problem } else { None },
         };
         let state_store = Self {
-            durable: (durable, writer),
-            volatile: (volatile, Writer::start("run-writer")?),
-            superseded: superseded.filter(|_| newer.is_some()),
+            durable: StateFile { file: durable, writer },
+            volatile: StateFile { file: volatile, writer: Writer::start("run-writer")? },
+            superseded: if newer.is_some() { superseded } else { None },
             provisional: !mounted && latest.is_none_or(|stored| stored.provisional),
             on_disk: on_disk.map(|stored| stored.state).unwrap_or_default(),
             in_run_dir: (restored.state.clone(), restored.services.clone()),
@@ -111,7 +118,9 @@ impl StateStore {
 
     /// Writes whatever has changed, in the background.
     pub fn keep(&mut self, supervisor: &Supervisor, clock: &Clock) {
-        let (state, services, now) = (supervisor.state(), supervisor.histories(), clock.now().at);
+        let state = supervisor.state();
+        let services = supervisor.histories();
+        let now = clock.now().at;
         self.provisional &= supervisor.mode() == Mode::Normal;
         let (kept, kept_services) = &self.in_run_dir;
         if !state.is_stored_as(kept) || !state.has_same_window(kept) || services != *kept_services {
@@ -135,20 +144,22 @@ impl StateStore {
 
     pub async fn flush(&mut self, supervisor: &Supervisor, clock: &Clock, limit: Duration) {
         self.provisional &= supervisor.mode() == Mode::Normal;
-        let (state, mut services) = (supervisor.state(), supervisor.histories());
+        let state = supervisor.state();
+        let mut services = supervisor.histories();
         if self.shut_down {
-            services
-                .values_mut()
-                .for_each(|history| (history.retry_at, history.streak) = (None, 0));
+            for history in services.values_mut() {
+                history.retry_at = None;
+                history.streak = 0;
+            }
         }
         self.write_volatile(state, services, clock);
         self.write_durable(state, clock);
-        self.volatile.1.settled(limit).await;
-        self.durable.1.settled(limit).await;
+        self.volatile.writer.settled(limit).await;
+        self.durable.writer.settled(limit).await;
     }
 
     pub fn problems(&self) -> Vec<String> {
-        [self.durable.1.problems(), self.volatile.1.problems()].concat()
+        [self.durable.writer.problems(), self.volatile.writer.problems()].concat()
     }
 
     fn write_volatile(&mut self, state: &State, services: Histories, clock: &Clock) {
@@ -159,15 +170,20 @@ impl StateStore {
             services,
             provisional: self.provisional,
         };
-        let file = self.volatile.0.clone();
-        // This copy is read first, so a stale one is worse than none.
-        self.volatile
-            .1
-            .submit("state", move || file.write(&stored).inspect_err(|_| _ = file.remove()));
+        let file = self.volatile.file.clone();
+        // The next vsup reads this copy first, so a stale copy is worse than none.
+        self.volatile.writer.submit("state", move || {
+            let written = file.write(&stored);
+            if written.is_err() {
+                let _ = file.remove();
+            }
+            written
+        });
     }
 
     fn write_durable(&mut self, state: &State, clock: &Clock) {
-        (self.on_disk, self.checkpoint_at) = (state.clone(), None);
+        self.on_disk = state.clone();
+        self.checkpoint_at = None;
         if self.provisional {
             return;
         }
@@ -177,10 +193,14 @@ impl StateStore {
             services: Histories::new(),
             provisional: false,
         };
-        let (file, superseded) = (self.durable.0.clone(), self.superseded.clone());
-        self.durable.1.submit("state", move || {
+        let file = self.durable.file.clone();
+        let superseded = self.superseded.clone();
+        self.durable.writer.submit("state", move || {
             file.write(&stored)?;
-            superseded.iter().try_for_each(Sealed::remove)
+            if let Some(superseded) = &superseded {
+                superseded.remove()?;
+            }
+            Ok(())
         });
     }
 }
@@ -197,7 +217,8 @@ pub fn forget_in_run_dir(dirs: &Dirs) -> Result<()> {
     forget(&in_run_dir(dirs))
 }
 
-/// The clock and the services' histories stay: an open change and the running services need them.
+/// Resets the policy's state in `file`. The clock and the services' histories stay, since an open
+/// change and the running services need them.
 fn forget(file: &Sealed) -> Result<()> {
     let Ok(Some(stored)) = file.read::<Stored>() else { return Ok(()) };
     file.write(&Stored { state: State::default(), ..stored }).or_else(|_| file.remove())

@@ -19,8 +19,9 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Daemon {
     pub(super) fn check_upgrade(&self, reply: Reply) {
-        let (shared, program, config) =
-            (self.shared.clone(), self.executable.clone(), self.configs.path.clone());
+        let shared = self.shared.clone();
+        let program = self.executable.clone();
+        let config = self.configs.path.clone();
         tokio::task::spawn_local(async move {
             let checked = check(&shared, &program, &config).await;
             shared.send(Input::UpgradeChecked(checked, reply)).await;
@@ -37,7 +38,8 @@ impl Daemon {
         reply.send(Err::<(), _>(Refusal::Failed(format!("not upgraded: {error:#}"))));
     }
 
-    /// A new start forgets what was the other box's, and adopts what runs. Returns only on failure.
+    /// Re-executes vsup, since a new start forgets the other box's files and adopts what runs.
+    /// Returns only on failure.
     pub(super) async fn start_afresh(&mut self) {
         let error = match ensure_same_dirs(&self.shared, &self.configs.path).await {
             Ok(()) => self.re_execute().await,
@@ -52,7 +54,7 @@ impl Daemon {
         if self.supervisor.is_shutting_down() {
             return anyhow!("vsup is shutting down");
         }
-        // The new vsup would find no record, and start the process a second time.
+        // If a process has no record, the new vsup would start it a second time.
         if let Some(problem) = self.shared.warnings.first_on(|topic| topic.starts_with("record ")) {
             return anyhow!("{problem}");
         }
@@ -64,10 +66,12 @@ impl Daemon {
     }
 }
 
-/// In other directories, the new vsup would find no records, and start everything a second time.
+/// Fails if the config names other directories. The new vsup would find no records there, and start
+/// everything a second time.
 async fn ensure_same_dirs(shared: &Shared, config: &Path) -> Result<()> {
     let path = config.to_owned();
-    if off_loop(move || Ok(Config::load(&path)?)).await.is_ok_and(|new| new.dirs != shared.dirs) {
+    let loaded = off_loop(move || Ok(Config::load(&path)?)).await;
+    if loaded.is_ok_and(|new| new.dirs != shared.dirs) {
         bail!("state_dir, run_dir and log_dir change only when vsup is restarted");
     }
     Ok(())

@@ -93,15 +93,17 @@ pub enum Command {
 
 /// A date alone is its start in UTC, as events are shown.
 fn since(text: &str) -> Result<WallTime, String> {
-    let ago = |Span(span)| {
-        WallTime(vsup_host::sys::clock::wall().0.saturating_sub(span.as_millis() as i64))
-    };
-    (text.parse().map(ago).ok())
-        .or_else(|| text.parse().ok())
-        .or_else(|| format!("{text}T00:00:00Z").parse().ok())
-        .ok_or_else(|| {
-            "write a duration such as 2h, a date, or a time such as 2026-01-05T03:00:00Z".into()
-        })
+    if let Ok(Span(span)) = text.parse() {
+        let now = vsup_host::sys::clock::wall();
+        return Ok(WallTime(now.0.saturating_sub(span.as_millis() as i64)));
+    }
+    if let Ok(time) = text.parse() {
+        return Ok(time);
+    }
+    if let Ok(start_of_day) = format!("{text}T00:00:00Z").parse() {
+        return Ok(start_of_day);
+    }
+    Err("write a duration such as 2h, a date, or a time such as 2026-01-05T03:00:00Z".into())
 }
 
 #[derive(Args)]

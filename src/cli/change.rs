@@ -30,13 +30,14 @@ pub fn run(session: &Session, command: ChangeCommand) -> Result<Exit> {
         session.ask(Request::Order(Order::Change(order)), TIMEOUT)?;
     out::warnings(&warnings);
     session.report(&change, screen)?;
-    Ok(if change.is_some_and(|it| it.problem.is_some()) { Exit::Failure } else { Exit::Success })
+    let has_problem = change.is_some_and(|change| change.problem.is_some());
+    Ok(if has_problem { Exit::Failure } else { Exit::Success })
 }
 
 fn status(session: &Session, wait: Option<Duration>) -> Result<Exit> {
     let state = |status: &Status| status.change.as_ref().map(|change| change.state);
     let has_ended =
-        |it: &Status| !matches!(state(it), Some(ChangeState::Open | ChangeState::Undoing));
+        |status: &Status| !matches!(state(status), Some(ChangeState::Open | ChangeState::Undoing));
     let status = await_status(session, wait.unwrap_or_default(), has_ended)?;
     session.report(&status.change, screen)?;
     let is_met = wait.is_none() || state(&status) == Some(ChangeState::Confirmed);

@@ -34,8 +34,8 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
         return Err(InvalidFile::new(&config.dirs.state, None, problem).into());
     }
     let mut warnings: Vec<String> =
-        config.services.iter().filter_map(|it| unstartable(it)).collect();
-    warnings.extend(config.services.iter().flat_map(|it| skipped_lines(it)));
+        config.services.iter().filter_map(|service| unstartable(service)).collect();
+    warnings.extend(config.services.iter().flat_map(|service| skipped_lines(service)));
     warnings.extend(unstartable_units(&config));
     if stored.usable.is_empty() {
         warnings.push("no snapshot, so no rescue; run `vsup snapshot import FILE`".into());
@@ -50,7 +50,8 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
             .chain(unusable_here(snapshot, &config));
         warnings.extend(found.chain(misfits).map(|warning| format!("snapshot {name}: {warning}")));
     }
-    let named = stored.usable.iter().map(|(name, it)| (format!("snapshot {name}"), &**it));
+    let named =
+        stored.usable.iter().map(|(name, snapshot)| (format!("snapshot {name}"), &**snapshot));
     warnings.extend(usability::require_usable(
         &session.config,
         &config.tunnel,
@@ -60,7 +61,7 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
     warnings.extend(config.alarms.iter().filter_map(alarm::unusable));
     let no_namespace = Namespace::create().err();
     warnings.extend(no_namespace.as_ref().map(initiator::without_namespace));
-    let has_login = stored.usable.iter().any(|(_, it)| config.login.of(it).is_some());
+    let has_login = stored.usable.iter().any(|(_, snapshot)| config.login.of(snapshot).is_some());
     if has_login {
         sys::run_daemon(async { programs::require_both(&Reaper::start()?).await })
             .map_err(|error| InvalidFile::new(&session.config, None, format!("{error:#}")))?;
@@ -91,13 +92,17 @@ fn skipped_lines(service: &Service) -> impl Iterator<Item = String> {
 }
 
 fn unstartable_units(config: &Config) -> Vec<String> {
-    let units: Vec<_> =
-        config.services.iter().filter_map(|it| Some((&it.name, it.unit()?))).collect();
+    let units: Vec<_> = config
+        .services
+        .iter()
+        .filter_map(|service| Some((&service.name, service.unit()?)))
+        .collect();
     if units.is_empty() {
         return Vec::new();
     }
     let asked = sys::run_daemon(async {
-        let (mut bus, mut warnings) = (Bus::connect().await?, Vec::new());
+        let mut bus = Bus::connect().await?;
+        let mut warnings = Vec::new();
         for (name, unit) in units {
             let standing = Standing::read(&mut bus, unit.as_str()).await?;
             if let UnitState::Off(why) = standing.interpret(UnitState::Inactive) {
@@ -128,31 +133,38 @@ fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
     problems
 }
 
-/// A tunnel is of little use with nothing to log in to.
+/// Warns if no SSH server would answer in maintenance. A tunnel is of little use with nothing to
+/// log in to.
 fn no_ssh(config: &Config) -> Option<String> {
     let is_server = |word: &str| SSH_SERVERS.contains(&word.rsplit('/').next().unwrap_or(word));
     let serves = |service: &Service| {
         let commands = service.run().map(|run| &run.command).into_iter();
-        let words = commands.flat_map(|it| std::iter::once(&it.program).chain(&it.arguments));
+        let words = commands
+            .flat_map(|command| std::iter::once(&command.program).chain(&command.arguments));
         words.flat_map(|word| word.split_whitespace()).any(is_server)
     };
     let supervised: Vec<_> = config.services.iter().filter(|service| serves(service)).collect();
-    let is_critical =
-        |name| config.services.iter().any(|it| it.name == name && (it.critical || it.owns_wan));
-    if let Some(first) = supervised.first() {
-        let blocked = supervised.iter().all(|it| it.needs.iter().cloned().any(is_critical));
-        return blocked.then(|| {
-            format!(
-                "no SSH server may answer in maintenance: {} needs a critical service",
-                first.name
-            )
-        });
-    }
-    let named = |pid| {
-        std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|it| is_server(it.trim()))
+    let is_critical = |name| {
+        let mut named = config.services.iter().filter(|service| service.name == name);
+        named.any(|service| service.critical || service.owns_wan)
     };
-    let elsewhere = vsup_rescue::ipsec::sockets::listens_on(22) || proc::all_pids().any(named);
-    (!elsewhere).then(|| {
-        "no SSH server would answer in maintenance: none runs, and none is a service".into()
-    })
+    if let Some(first) = supervised.first() {
+        let blocked =
+            supervised.iter().all(|service| service.needs.iter().cloned().any(is_critical));
+        if !blocked {
+            return None;
+        }
+        return Some(format!(
+            "no SSH server may answer in maintenance: {} needs a critical service",
+            first.name
+        ));
+    }
+    let is_server_process = |pid| {
+        let name = std::fs::read_to_string(format!("/proc/{pid}/comm"));
+        name.is_ok_and(|name| is_server(name.trim()))
+    };
+    if vsup_rescue::ipsec::sockets::listens_on(22) || proc::all_pids().any(is_server_process) {
+        return None;
+    }
+    Some("no SSH server would answer in maintenance: none runs, and none is a service".into())
 }

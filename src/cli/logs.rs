@@ -72,12 +72,16 @@ impl Source {
         Ok(match &mut self.place {
             Place::File(tail) => {
                 let stamped = tail.new_lines()?;
-                let parts = stamped.iter().map(|it| it.split_once(' ').unwrap_or(("", it)));
+                let parts = stamped
+                    .iter()
+                    .map(|stamped_line| stamped_line.split_once(' ').unwrap_or(("", stamped_line)));
                 parts.map(|(time, text)| line(time, text)).collect()
             }
-            Place::Journal(journal) => {
-                journal.new_lines()?.iter().map(|(time, it)| line(&time.to_string(), it)).collect()
-            }
+            Place::Journal(journal) => journal
+                .new_lines()?
+                .iter()
+                .map(|(time, text)| line(&time.to_string(), text))
+                .collect(),
         })
     }
 }
@@ -111,9 +115,9 @@ pub fn output(session: &Session, name: Option<ServiceName>, options: &args::Tail
         }
         Ok(lines)
     };
-    show(session, options, read, |it| match name {
-        Some(_) => it.plain(),
-        None => format!("{} {}: {}\n", it.time, it.service, with_tabs(&it.line)),
+    show(session, options, read, |line| match name {
+        Some(_) => line.plain(),
+        None => format!("{} {}: {}\n", line.time, line.service, with_tabs(&line.line)),
     })
 }
 
@@ -127,11 +131,12 @@ pub fn events(
     let mut tail = journal(&dirs);
     if let Some(name) = &service {
         let is_known = services(session, &dirs.log)?.contains_key(name)
-            || new_entries(&mut journal(&dirs))?.iter().any(|it| it.service == service);
+            || new_entries(&mut journal(&dirs))?.iter().any(|entry| entry.service == service);
         ensure!(is_known, no_service(name));
     }
-    let is_wanted =
-        |it: &Entry| Some(it.time) >= since && (service.is_none() || it.service == service);
+    let is_wanted = |entry: &Entry| {
+        Some(entry.time) >= since && (service.is_none() || entry.service == service)
+    };
     let read = || Ok(new_entries(&mut tail)?.into_iter().filter(is_wanted).collect());
     show(session, options, read, entry_text)
 }
@@ -140,13 +145,15 @@ pub fn journal(dirs: &Dirs) -> Tail {
     Tail::new(dirs, logs::journal(&dirs.log))
 }
 
-/// A power cut may have left half a line.
+/// The entries since the last call. A line that does not parse is skipped, since a power cut may
+/// have left half a line.
 pub fn new_entries(journal: &mut Tail) -> Result<Vec<Entry>> {
     Ok(journal.new_lines()?.iter().flat_map(|line| serde_json::from_str(line)).collect())
 }
 
 pub fn entry_text(entry: &Entry) -> String {
-    let (time, kind) = (entry.time.plain(), entry.kind.to_string());
+    let time = entry.time.plain();
+    let kind = entry.kind.to_string();
     let mut text = format!("{time} {kind:<8} {}\n", printable(&entry.text));
     text.extend(entry.last_lines.iter().map(|line| format!("    | {}\n", with_tabs(line))));
     text
@@ -156,7 +163,7 @@ fn with_tabs(line: &str) -> String {
     line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
 }
 
-/// Those in the config, each with its unit, and those that have left a log.
+/// The services in the config, each with its unit, and the services that have left a log.
 fn services(session: &Session, log_dir: &Path) -> Result<BTreeMap<ServiceName, Option<UnitName>>> {
     let entries = if_present(std::fs::read_dir(log_dir.join("services")));
     let entries = entries.with_context(|| format!("cannot read {}", log_dir.display()))?;
@@ -166,14 +173,18 @@ fn services(session: &Session, log_dir: &Path) -> Result<BTreeMap<ServiceName, O
     let mut names: BTreeMap<_, _> = logged.collect();
     match Config::load(&session.config) {
         Ok(config) => {
-            names.extend(config.services.iter().map(|it| (it.name.clone(), it.unit().cloned())))
+            for service in &config.services {
+                names.insert(service.name.clone(), service.unit().cloned());
+            }
         }
-        // The supervisor runs on the last good config.
+        // The config is invalid, so ask the supervisor, which runs on the last good config.
         Err(_) => {
             let running = session.ask::<Status>(Request::Status, status::REPLY_TIMEOUT);
-            names.extend(
-                running.into_iter().flat_map(|it| it.services).map(|it| (it.name, it.unit)),
-            );
+            if let Ok(status) = running {
+                for service in status.services {
+                    names.insert(service.name, service.unit);
+                }
+            }
         }
     }
     Ok(names)

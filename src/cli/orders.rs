@@ -19,7 +19,8 @@ use super::status;
 use super::status::REPLY_TIMEOUT;
 use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 
-/// The supervisor bounds each of these itself, by the timeouts in the config.
+/// For requests that take long. The supervisor bounds each of them itself, by the timeouts in the
+/// config.
 const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub fn service(session: &Session, order: Order) -> Result<()> {
@@ -99,7 +100,7 @@ pub fn drill(session: &Session) -> Result<Exit> {
 fn drill_steps(report: &DrillReport) -> String {
     let reached = Step::ALL
         .into_iter()
-        .filter(|step| report.failure.as_ref().is_none_or(|it| *step <= it.step));
+        .filter(|step| report.failure.as_ref().is_none_or(|failure| *step <= failure.step));
     let rows = reached.map(|step| {
         let (outcome, detail) = match (&report.failure, step) {
             (Some(failure), _) if failure.step == step => {
@@ -120,13 +121,11 @@ fn drill_steps(report: &DrillReport) -> String {
                 }
             },
             _ => {
-                let up = report
-                    .route
-                    .as_ref()
-                    .zip(report.management_ip)
-                    .filter(|_| step == Step::Tunnel);
-                let detail = up.map(|(route, ip)| format!("to {route}, as {ip}"));
-                (Cell::toned("ok", Tone::Good), cell(detail.unwrap_or_default()))
+                let detail = match (step, &report.route, report.management_ip) {
+                    (Step::Tunnel, Some(route), Some(ip)) => format!("to {route}, as {ip}"),
+                    _ => String::new(),
+                };
+                (Cell::toned("ok", Tone::Good), cell(detail))
             }
         };
         [cell(step), outcome, detail]

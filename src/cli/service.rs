@@ -32,12 +32,16 @@ struct ServiceReport {
 }
 
 pub fn show(session: &Session, name: &ServiceName, wait: Duration) -> Result<Exit> {
-    let find = |status: &Status| status.services.iter().find(|it| it.name == *name).cloned();
-    let status = status::await_status(session, wait, |it| find(it).is_none_or(|it| is_ready(&it)))?;
+    let find =
+        |status: &Status| status.services.iter().find(|service| service.name == *name).cloned();
+    let is_ready_or_unknown =
+        |status: &Status| find(status).is_none_or(|service| is_ready(&service));
+    let status = status::await_status(session, wait, is_ready_or_unknown)?;
     let service = find(&status).with_context(|| logs::no_service(name))?;
 
     let dirs = session.dirs();
-    let is_failure = |it: &Entry| it.kind == Kind::Failure && it.service.as_ref() == Some(name);
+    let is_failure =
+        |entry: &Entry| entry.kind == Kind::Failure && entry.service.as_ref() == Some(name);
     let failures = logs::new_entries(&mut logs::journal(&dirs));
     let failures = failures.map(|all| all.into_iter().filter(is_failure).collect());
     let lines = Source::of_service(&dirs, name, service.unit.as_ref(), Some(LINES)).new_lines();
@@ -74,21 +78,29 @@ fn is_ready(service: &ServiceStatus) -> bool {
     matches!(service.state, ServiceState::Running | ServiceState::Done)
 }
 
-/// Anyone may see a service's state, though not its logs.
+/// The last `count` items. A failed read is only a warning, since anyone may see a service's state,
+/// though not its logs.
 fn last<T>(count: usize, read: Result<Vec<T>>) -> Vec<T> {
-    let mut items = read.inspect_err(|it| out::warnings(&[format!("{it:#}")])).unwrap_or_default();
+    let mut items = match read {
+        Ok(items) => items,
+        Err(error) => {
+            out::warnings(&[format!("{error:#}")]);
+            return Vec::new();
+        }
+    };
     items.split_off(items.len().saturating_sub(count))
 }
 
 fn screen(
     ServiceReport { service, last_failures, last_lines, core_dumps }: &ServiceReport,
 ) -> String {
-    let why = match status::remarks(service) {
-        _ if service.state == ServiceState::Stopped && service.note.is_none() => {
-            format!(", on request; `vsup start {}` starts it", service.name)
-        }
-        remarks if remarks.is_empty() => remarks,
-        remarks => format!(", {remarks}"),
+    let remarks = status::remarks(service);
+    let why = if service.state == ServiceState::Stopped && service.note.is_none() {
+        format!(", on request; `vsup start {}` starts it", service.name)
+    } else if remarks.is_empty() {
+        String::new()
+    } else {
+        format!(", {remarks}")
     };
     let state = Cell::toned(format!("{}{why}", service.state), status::tone(service.state));
     let mut rows = vec![[cell("Service"), cell(&service.name)], [cell("State"), state]];
@@ -97,9 +109,9 @@ fn screen(
     let last_exit = service.last_exit.as_ref().map(|exit| format!("; the last: {exit}"));
     let restarts = format!("{}{}", service.restarts, last_exit.unwrap_or_default());
     rows.push([cell("Restarts"), cell(restarts)]);
-    rows.extend(service.probes.iter().map(|it| {
-        let result = it.result.as_deref().unwrap_or("no result yet");
-        [cell("Probe"), cell(format!("{}, {}: {result}", it.key, it.probe))]
+    rows.extend(service.probes.iter().map(|probe| {
+        let result = probe.result.as_deref().unwrap_or("no result yet");
+        [cell("Probe"), cell(format!("{}, {}: {result}", probe.key, probe.probe))]
     }));
     let mut text = table(rows);
     if !last_failures.is_empty() {

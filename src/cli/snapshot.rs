@@ -83,16 +83,18 @@ pub fn reset(session: &Session) -> Result<()> {
     })
 }
 
-/// With the wrong directories, no supervisor would find the snapshot. So the config must be valid,
-/// absent from its default place, or in use by a running supervisor.
+/// The directories for the snapshots. In the wrong ones no supervisor would find a snapshot, so the
+/// config must be valid, absent from its default place, or in use by a running supervisor.
 fn dirs(session: &Session) -> Result<Dirs> {
     let config = Config::load(&session.config);
     let dirs = Dirs::find(&session.config, config.as_ref().ok());
-    let known = match session.config.exists() {
-        true => config.is_ok() || client::connect(&dirs.run).is_ok(),
-        false => session.config.as_os_str() == vsup_host::cli::DEFAULT_CONFIG,
+    let Err(error) = config else { return Ok(dirs) };
+    let are_dirs_known = if session.config.exists() {
+        client::connect(&dirs.run).is_ok()
+    } else {
+        session.config.as_os_str() == vsup_host::cli::DEFAULT_CONFIG
     };
-    config.err().filter(|_| !known).map_or(Ok(dirs), |error| Err(error.into()))
+    if are_dirs_known { Ok(dirs) } else { Err(error.into()) }
 }
 
 fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) -> Result<()> {
@@ -134,8 +136,8 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
     change(session, store, files, || store.save(&import.name, &imported.snapshot))?;
     out::warnings(&imported.warnings);
     session.report(&Listed::usable(&import.name, &imported.snapshot), |listed| {
-        let (branch, controllers) =
-            (printable(&imported.snapshot.branch), listed.controllers.join(", "));
+        let branch = printable(&imported.snapshot.branch);
+        let controllers = listed.controllers.join(", ");
         format!("Sealed {} for {branch}; it calls {controllers}", listed.name)
     })
 }
@@ -146,21 +148,27 @@ fn consequences(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<
         return Vec::new();
     };
     if is_same_box(old, new) {
+        if old.has_key_of(new) {
+            return Vec::new();
+        }
         let warning = "this replaces the box's key. A file from before a rotation has a key that has \
                        ended, so run `vsup drill`";
-        return Vec::from_iter((!old.has_key_of(new)).then(|| warning.into()));
+        return vec![warning.into()];
     }
-    let left = stored.usable.iter().filter(|(other, it)| other != name && is_same_box(old, it));
-    left.map(|(other, snapshot)| {
-        let branch = &snapshot.branch;
-        format!(
-            "snapshot {other} still lets this box call as {branch}; `vsup snapshot remove {other}`"
-        )
-    })
-    .collect()
+    let mut warnings = Vec::new();
+    for (other, snapshot) in &stored.usable {
+        if other != name && is_same_box(old, snapshot) {
+            let branch = &snapshot.branch;
+            warnings.push(format!(
+                "snapshot {other} still lets this box call as {branch}; `vsup snapshot remove {other}`"
+            ));
+        }
+    }
+    warnings
 }
 
-/// That would end the login, so a mistake could not be taken back.
+/// Refuses another box's snapshot in a rescue login. The import would end the login, so a mistake
+/// could not be taken back.
 fn refuse_other_box(
     mut stored: Snapshots,
     files: &BoxFiles,
@@ -179,14 +187,15 @@ fn refuse_other_box(
     Ok(())
 }
 
-/// Makes a change to the snapshots, which returns warnings, and has it take effect.
+/// Changes the snapshots through `write`, which returns warnings, and has the change take effect.
 fn change(
     session: &Session,
     store: &Store,
     files: &BoxFiles,
     write: impl FnOnce() -> Result<Vec<String>>,
 ) -> Result<()> {
-    // The snapshot that goes may be all that says whose the files are.
+    // Note the owner first: the snapshot that is replaced or removed may be all that says whose the
+    // files are.
     if let Ok(before) = store.load() {
         warn_of(files.note_owner(&before));
     }
@@ -214,7 +223,9 @@ fn change(
 }
 
 fn warn_of(outcome: Result<()>) {
-    out::warnings(outcome.err().map(|error| format!("{error:#}")).as_slice());
+    if let Err(error) = outcome {
+        out::warnings(&[format!("{error:#}")]);
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -232,7 +243,7 @@ impl Listed {
             name: name.to_string(),
             branch: Some(snapshot.branch.to_string()),
             chassis_id: Some(snapshot.chassis_id.to_string()),
-            controllers: snapshot.controllers.iter().map(|it| it.key().0).collect(),
+            controllers: snapshot.controllers.iter().map(|controller| controller.key().0).collect(),
             error: None,
         }
     }
@@ -247,14 +258,14 @@ fn list(session: &Session, stored: &Snapshots) -> Result<()> {
     });
     session.report(&usable.chain(damaged).collect::<Vec<_>>(), |listed| {
         if listed.is_empty() {
-            return NONE.into();
+            return NO_SNAPSHOT.into();
         }
-        let rows = listed.iter().map(|it| {
-            let last = it.error.clone().unwrap_or_else(|| it.controllers.join(", "));
+        let rows = listed.iter().map(|snapshot| {
+            let last = snapshot.error.clone().unwrap_or_else(|| snapshot.controllers.join(", "));
             [
-                cell(&it.name),
-                out::or_dash(it.branch.as_ref()),
-                out::or_dash(it.chassis_id.as_ref()),
+                cell(&snapshot.name),
+                out::or_dash(snapshot.branch.as_ref()),
+                out::or_dash(snapshot.chassis_id.as_ref()),
                 cell(last),
             ]
         });
@@ -262,7 +273,7 @@ fn list(session: &Session, stored: &Snapshots) -> Result<()> {
     })
 }
 
-const NONE: &str = "there is no snapshot; run `vsup snapshot import FILE`";
+const NO_SNAPSHOT: &str = "there is no snapshot; run `vsup snapshot import FILE`";
 
 /// The snapshot to print. With no name, the one that is tried first.
 fn to_print(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
@@ -277,7 +288,7 @@ fn to_print(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
     if let Some((name, why)) = stored.damaged.iter().find(|(other, _)| wanted(other)) {
         bail!("snapshot {name} is damaged; import it again: {why}");
     }
-    bail!("there is no snapshot {}", name.context(NONE)?)
+    bail!("there is no snapshot {}", name.context(NO_SNAPSHOT)?)
 }
 
 fn names(stored: &Snapshots) -> impl Iterator<Item = &SnapshotName> {
@@ -290,7 +301,7 @@ fn to_remove(stored: &Snapshots, which: Which) -> Result<SnapshotName> {
     match (which.positional.or(which.name), names.next(), names.next()) {
         (Some(name), ..) => Ok(name),
         (None, Some(only), None) => Ok(only.clone()),
-        (None, None, _) => bail!(NONE),
+        (None, None, _) => bail!(NO_SNAPSHOT),
         (None, Some(_), Some(_)) => bail!(Misuse("name the snapshot to remove".into())),
     }
 }

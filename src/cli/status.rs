@@ -14,7 +14,7 @@ use crate::branch::protocol::Request;
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn show(session: &Session, wait: Duration) -> Result<Exit> {
-    let status = await_status(session, wait, |it| exit_for(it) == Exit::Success)?;
+    let status = await_status(session, wait, |status| exit_for(status) == Exit::Success)?;
     session.report(&status, screen)?;
     Ok(exit_for(&status))
 }
@@ -28,7 +28,10 @@ pub fn await_status(
     let deadline = Instant::now() + wait;
     loop {
         let status = session.ask::<Status>(Request::Status, REPLY_TIMEOUT);
-        let settled = status.as_ref().map_or_else(|error| !error.is::<Unanswered>(), &wanted);
+        let settled = match &status {
+            Ok(status) => wanted(status),
+            Err(error) => !error.is::<Unanswered>(),
+        };
         if settled || Instant::now() >= deadline {
             return status;
         }
@@ -85,10 +88,13 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
     };
     let mut lines = vec![("Mode", mode)];
     lines.extend(status.reason.as_ref().map(|reason| ("Why", cell(reason))));
-    let (count, limit, span) = (window.restarts, window.limit, seconds(window.seconds));
-    let failures = match count > limit {
-        true => format!("{count} in {span}, past the limit of {limit}"),
-        false => format!("{count} of {limit} in {span}"),
+    let count = window.restarts;
+    let limit = window.limit;
+    let span = seconds(window.seconds);
+    let failures = if count > limit {
+        format!("{count} in {span}, past the limit of {limit}")
+    } else {
+        format!("{count} of {limit} in {span}")
     };
     lines.push(("Failures", cell(failures)));
     lines.extend(tunnel_lines(&status.tunnel));
@@ -108,11 +114,11 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         let outcome = if drill.failure.is_some() { "failed" } else { "passed" };
         lines.push(("Last drill", cell(format!("{outcome}, {}", drill.time.plain()))));
     }
-    let change = status
-        .change
-        .iter()
-        .filter(|it| matches!(it.state, ChangeState::Open | ChangeState::Undoing));
-    lines.extend(change.map(|it| ("Change", change_headline(it))));
+    if let Some(change) = &status.change
+        && matches!(change.state, ChangeState::Open | ChangeState::Undoing)
+    {
+        lines.push(("Change", change_headline(change)));
+    }
     for (label, left, before, after) in [
         ("Unready", countdowns.enter, "maintenance in ", ", unless the branch gets healthy"),
         ("Recovery", countdowns.leave, "leaving in ", ", if all stays ready"),
@@ -123,7 +129,9 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         ("Next check-in", countdowns.check_in, "in ", ""),
         ("Summoned", countdowns.summons, "the tunnel stays open for ", " more"),
     ] {
-        lines.extend(left.map(|left| (label, cell(format!("{before}{}{after}", seconds(left))))));
+        if let Some(left) = left {
+            lines.push((label, cell(format!("{before}{}{after}", seconds(left)))));
+        }
     }
     lines
 }

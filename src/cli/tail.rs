@@ -35,21 +35,27 @@ impl Tail {
         Self { on_disk: files(log.to_path_buf()), staged, balance: HashMap::new() }
     }
 
-    /// The whole lines that have come since the last call. One that moves to the disk comes once.
+    /// The whole lines that have come since the last call. A staged line that moves to the disk is
+    /// returned only once.
     pub fn new_lines(&mut self) -> Result<Vec<String>> {
         if self.balance.len() > REMEMBERED_LINES {
             self.balance.clear();
         }
-        // First, so that no line moves to the disk unseen in between.
+        // Read the staged lines first, so that no line moves to the disk unseen in between.
         let staged: Vec<_> = self.staged.iter_mut().flat_map(Files::new_lines).flatten().collect();
-        let on_disk = self.on_disk.new_lines()?.into_iter().map(|line| (line, 1));
-        let mut is_new = |(line, side): &(String, i64)| {
-            let balance = self.balance.entry(fingerprint(line)).or_default();
-            *balance += side;
-            balance.signum() == *side
-        };
-        let all = on_disk.chain(staged.into_iter().map(|line| (line, -1)));
-        Ok(all.filter(&mut is_new).map(|(line, _)| line).collect())
+        let on_disk = self.on_disk.new_lines()?;
+        let mut new_lines = Vec::new();
+        for (lines, side) in [(on_disk, 1), (staged, -1)] {
+            for line in lines {
+                let balance = self.balance.entry(fingerprint(&line)).or_default();
+                *balance += side;
+                // A line that only evens the balance was already read from the other side.
+                if balance.signum() == side {
+                    new_lines.push(line);
+                }
+            }
+        }
+        Ok(new_lines)
     }
 }
 
@@ -67,10 +73,10 @@ impl Files {
         let mut newer: Vec<File> = Vec::new();
         for path in rotation::generations(&self.log).rev() {
             let Some(file) = if_present(File::open(path))? else { continue };
-            if self.current.as_ref().is_some_and(|it| inode(it) == inode(&file)) {
+            if self.current.as_ref().is_some_and(|current| inode(current) == inode(&file)) {
                 break;
             }
-            if !newer.iter().any(|it| inode(it) == inode(&file)) {
+            if !newer.iter().any(|opened| inode(opened) == inode(&file)) {
                 newer.push(file);
             }
         }

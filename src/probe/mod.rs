@@ -13,7 +13,7 @@ use vsup_model::time::brief;
 use vsup_rescue::net;
 use vsup_rescue::net::http;
 
-/// Exec probes run in `launch`.
+/// Runs probes. An exec probe is started with `launch`.
 #[derive(Clone, Copy)]
 pub struct Prober<'a> {
     pub reaper: &'a Reaper,

@@ -16,13 +16,13 @@ use vsup_rescue::net;
 const FIRST_RESEND: Duration = Duration::from_millis(500);
 const LONGEST_RESEND: Duration = Duration::from_secs(4);
 
-/// The caller bounds the time.
+/// Probes `target`. There is no time limit here, so the caller must set one.
 pub async fn options(target: &SipTarget) -> Result<Health> {
     let status = match target.transport {
         SipTransport::Udp => over_udp(target).await,
         SipTransport::Tcp => over_tcp(target).await,
     };
-    // The URI may hold a password.
+    // The error names only the server, since the URI may hold a password.
     Ok(match status.with_context(|| format!("cannot probe sip:{}", target.server))? {
         503 => Health::Degraded("SIP 503".into()),
         _ => Health::Good,
@@ -38,14 +38,16 @@ async fn over_udp(target: &SipTarget) -> Result<u16> {
 /// A server may answer from another port or address, so the socket is not connected.
 async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
     let socket = UdpSocket::bind((net::udp_to(server).await?.local_addr()?.ip(), 0)).await?;
-    // Otherwise only a connected socket learns that nothing listens.
+    // Ask for ICMP errors. Without this option, only a connected socket learns that nothing
+    // listens.
     match server {
         SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
         SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
     }
     let call_id = token();
     let request = request(target, "UDP", socket.local_addr()?, &call_id);
-    let (mut wait, mut response) = (FIRST_RESEND, vec![0; 8 << 10]);
+    let mut wait = FIRST_RESEND;
+    let mut response = vec![0; 8 << 10];
     loop {
         socket.send_to(request.as_bytes(), server).await?;
         let answered = async {
@@ -54,7 +56,7 @@ async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
                 let response = response.get(..length).unwrap_or_default();
                 let is_ours =
                     from == server || memchr::memmem::find(response, call_id.as_bytes()).is_some();
-                if let Some(status) = status_of(response).filter(|_| is_ours) {
+                if is_ours && let Some(status) = status_of(response) {
                     return Ok(status);
                 }
             }
@@ -99,11 +101,14 @@ fn request(target: &SipTarget, transport: &str, local: SocketAddr, call_id: &str
     format!("{} {} {}\r\n{headers}\r\n", rsip::Method::Options, target.uri, rsip::Version::V2)
 }
 
-/// Of a final response, from its status line only. rsip refuses folded headers, and a healthy server must never be
-/// restarted for its spelling.
+/// The status code of a final response. Only the status line is read, since rsip refuses folded
+/// headers and a healthy server must never be restarted for its spelling.
 fn status_of(response: &[u8]) -> Option<u16> {
     let mut words = response.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    words.next().filter(|version| version.eq_ignore_ascii_case(b"SIP/2.0"))?;
+    let version = words.next()?;
+    if !version.eq_ignore_ascii_case(b"SIP/2.0") {
+        return None;
+    }
     let status = std::str::from_utf8(words.next()?).ok()?.parse().ok()?;
     (200..700).contains(&status).then_some(status)
 }

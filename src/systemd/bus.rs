@@ -19,10 +19,10 @@ const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.sys
 const PROPERTIES: &str = "org.freedesktop.DBus.Properties";
 /// systemd tells of a change under `Service` first, and under this interface last.
 const UNIT: &str = "org.freedesktop.systemd1.Unit";
-/// As long as `systemctl` waits.
+/// How long to wait for a reply, which is as long as `systemctl` waits.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(25);
 
-/// Those of a unit's properties that a message has.
+/// A unit's properties from one message. A property that the message lacks is `None`.
 #[derive(Debug, DeserializeDict, Type)]
 #[zbus(signature = "a{sv}", rename_all = "PascalCase")]
 pub struct Update {
@@ -48,7 +48,8 @@ pub struct Update {
 impl Update {
     pub fn is_up(&self) -> bool {
         let is_down = ["inactive", "failed", "deactivating"].map(Some);
-        let awaits_restart = self.sub_state.as_ref().is_some_and(|it| it.contains("auto-restart"));
+        let awaits_restart =
+            self.sub_state.as_ref().is_some_and(|state| state.contains("auto-restart"));
         !is_down.contains(&self.active_state.as_deref()) && !awaits_restart
     }
 
@@ -98,7 +99,7 @@ impl Links {
 #[zbus(signature = "a{sv}", rename_all = "PascalCase")]
 pub struct Environment {
     pub environment: Option<Vec<String>>,
-    /// Each with whether it may be missing.
+    /// The path of each env file, and whether the file may be missing.
     pub environment_files: Option<Vec<(String, bool)>>,
 }
 
@@ -134,14 +135,14 @@ impl Signal {
                 let (job, _, unit, result): (_, OwnedObjectPath, _, _) = message.body().ok()?;
                 Self::JobEnded { job, unit, result }
             }
-            // Its argument is true at the start of a reload.
+            // The signal's argument is true at the start of a reload, and false at its end.
             "Reloading" if !message.body::<bool>().ok()? => Self::Reloaded,
             _ => return None,
         })
     }
 }
 
-/// That a unit's properties have changed.
+/// The signal that a unit's properties have changed.
 pub struct Changed(Message);
 
 impl Changed {
@@ -149,7 +150,7 @@ impl Changed {
         &self.0.path
     }
 
-    /// The flag says that the change is now told in full.
+    /// Returns the changed properties, and whether this signal is the last one about the change.
     pub fn update(&self) -> Result<(Update, bool)> {
         let (interface, update, _): (String, Update, Vec<String>) = self.0.body()?;
         Ok((update, interface == UNIT))
@@ -165,7 +166,7 @@ pub struct Bus {
     socket: UnixStream,
     received: Vec<u8>,
     serial: u32,
-    /// Those that came ahead of a reply. They are older than what it says.
+    /// The signals that came ahead of a reply. They are older than what the reply says.
     pub earlier: VecDeque<Signal>,
 }
 
@@ -204,7 +205,7 @@ impl Bus {
         }
     }
 
-    /// The unit's object path. One that does not exist has a path too.
+    /// The unit's object path. A unit that does not exist has a path too.
     pub async fn load(&mut self, unit: &str) -> Result<String> {
         let reply = self.call(MANAGER, "LoadUnit", &[unit]).await?;
         Ok(reply.body::<OwnedObjectPath>()?.to_string())
@@ -216,10 +217,11 @@ impl Bus {
 
     /// Returns once the job is queued. A unit past its start limit starts only after a reset.
     pub async fn start(&mut self, unit: &str) -> Result<()> {
-        match self.reset_failed(unit).await {
-            // One that is not loaded has nothing to reset.
-            Err(error) if !error.is::<Refused>() => return Err(error),
-            Ok(()) | Err(_) => {}
+        // A refused reset does no harm: a unit that is not loaded has nothing to reset.
+        if let Err(error) = self.reset_failed(unit).await
+            && !error.is::<Refused>()
+        {
+            return Err(error);
         }
         self.call(MANAGER, "StartUnit", &[unit, "replace"]).await.map(drop)
     }

@@ -9,7 +9,8 @@ use vsup_model::name::ServiceName;
 use vsup_model::time::WallTime;
 
 const MESSAGE_ID: &str = "MESSAGE_ID=fc2e22bc6ee647b6b90729ab34a250b1";
-/// An entry also has the process's environment and command line, which may hold secrets.
+/// Only these fields are read. An entry also has the process's environment and command line, which
+/// may hold secrets.
 const FIELDS: &str = "--output-fields=MESSAGE,COREDUMP_PID,COREDUMP_SIGNAL_NAME,COREDUMP_EXE,\
                       COREDUMP_UNIT,COREDUMP_CGROUP";
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -21,7 +22,7 @@ pub struct CoreDump {
     pub pid: Option<i32>,
     pub signal: String,
     pub program: String,
-    /// Of the thread that crashed. Empty where systemd-coredump has made none.
+    /// The backtrace of the thread that crashed. Empty where systemd-coredump has made none.
     pub backtrace: Vec<String>,
     #[serde(skip)]
     unit: String,
@@ -42,7 +43,7 @@ struct JournalEntry {
     coredump_cgroup: String,
 }
 
-/// The last 50, the oldest first. A box with no journal has none.
+/// The last 50 core dumps, the oldest first. A box with no journal has none.
 pub async fn latest(reaper: &Reaper) -> Vec<CoreDump> {
     let arguments = ["--quiet", "--all", "--output=json", "--lines=50", FIELDS, MESSAGE_ID];
     let command = Command::new("journalctl", &arguments);

@@ -13,10 +13,12 @@ pub async fn values(unit: &UnitName) -> Result<Vec<String>> {
     let path = bus.load(unit.as_str()).await?;
     let environment: Environment = bus.properties(&path).await?;
     let assigned = environment.environment.into_iter().flatten();
-    let mut values: Vec<_> = assigned.filter_map(|it| Some(it.split_once('=')?.1.into())).collect();
+    let mut values: Vec<_> =
+        assigned.filter_map(|assignment| Some(assignment.split_once('=')?.1.into())).collect();
     let mut files = Vec::new();
     for (path, optional) in environment.environment_files.into_iter().flatten() {
-        // systemd expands a pattern, whose files would be passed over here.
+        // systemd expands a pattern, and vsup does not. Fail, rather than miss the secrets in those
+        // files.
         anyhow::ensure!(!path.contains(['*', '?', '[']), "{path} is a pattern");
         files.push(EnvFile { path: path.parse().map_err(anyhow::Error::msg)?, optional });
     }

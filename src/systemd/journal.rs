@@ -16,9 +16,9 @@ use vsup_model::unit::UnitName;
 
 use super::bus::{Bus, Links};
 
-/// As much as is kept of a service's own output.
+/// As many lines as vsup keeps of a service that it runs itself.
 const LAST_LINES: &str = "--lines=10";
-/// The journal may reach back for years.
+/// Bounds the first read, since the journal may reach back for years.
 const MAX_LINES: usize = 10_000;
 const NAME_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -43,7 +43,8 @@ pub async fn real_name(unit: &UnitName) -> String {
     answer.ok().flatten().unwrap_or_else(|| unit.to_string())
 }
 
-/// The journal knows no aliases, and may have entries from before the name became one.
+/// Filters for both the given name and the real name. The journal knows no aliases, and may have
+/// entries from before the name became an alias.
 pub async fn unit_filters(unit: &UnitName) -> [String; 2] {
     [unit.to_string(), real_name(unit).await].map(|name| format!("--unit={name}"))
 }
@@ -62,7 +63,7 @@ struct JournalRecord {
 #[serde(untagged)]
 enum Text {
     Plain(String),
-    /// What is not printable UTF-8.
+    /// A message that is not printable UTF-8.
     Bytes(Vec<u8>),
 }
 
@@ -94,7 +95,9 @@ impl Journal {
             .spawn()
             .context("cannot run journalctl")?;
         let mut lines = Vec::new();
-        for json in child.stdout.take().into_iter().flat_map(|it| BufReader::new(it).lines()) {
+        for json in
+            child.stdout.take().into_iter().flat_map(|stdout| BufReader::new(stdout).lines())
+        {
             let Ok(record) = serde_json::from_str::<JournalRecord>(&json?) else { continue };
             let text = match record.message {
                 Some(Text::Plain(text)) => text,

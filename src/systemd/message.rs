@@ -40,13 +40,18 @@ pub fn call(
         Ok(())
     }
     let align = |out: &mut Vec<u8>| out.resize(out.len().next_multiple_of(8), 0);
-    let (mut message, mut fields, mut body) = (Vec::new(), Vec::new(), Vec::new());
-    arguments.iter().try_for_each(|argument| append(&mut body, argument))?;
+    let mut message = Vec::new();
+    let mut fields = Vec::new();
+    let mut body = Vec::new();
+    for argument in arguments {
+        append(&mut body, argument)?;
+    }
     let path = Variant::from(ObjectPath::try_from(path)?);
     for field in [(PATH, path), (INTERFACE, interface.into()), (MEMBER, method.into())] {
         append(&mut fields, &field)?;
     }
-    // The codec would put the signature of several arguments in brackets.
+    // The signature is written by hand, since the codec would put that of several arguments in
+    // brackets.
     align(&mut fields);
     fields.extend([SIGNATURE, 1, b'g', 0, u8::try_from(arguments.len())?]);
     fields.extend(arguments.iter().map(|_| b's').chain([0]));
@@ -68,9 +73,8 @@ impl Message {
             message.data(start).deserialize()?.0;
         let body_start = (16 + fields as usize).next_multiple_of(8);
         let end = body_start + body as usize;
-        let Some((header, body)) = received.get(..end).map(|it| it.split_at(body_start)) else {
-            return Ok(None);
-        };
+        let Some(whole) = received.get(..end) else { return Ok(None) };
+        let (header, body) = whole.split_at(body_start);
         let header = message.data(header);
         let (_, fields): (FixedHeader, Vec<(u8, Variant)>) = header.deserialize()?.0;
         for field in fields {
@@ -81,7 +85,8 @@ impl Message {
                 _ => {}
             }
         }
-        (message.is_error, message.body) = (kind == ERROR, body.to_vec());
+        message.is_error = kind == ERROR;
+        message.body = body.to_vec();
         received.drain(..end);
         Ok(Some(message))
     }

@@ -18,13 +18,13 @@ pub struct Standing {
     pub is_missing: bool,
     is_masked: bool,
     is_disabled: bool,
-    /// The boot starts it.
+    /// The boot starts the unit.
     is_wanted: bool,
     is_oneshot: bool,
-    /// The name by which D-Bus starts it, if nothing else does.
+    /// The name by which D-Bus starts the unit, if nothing else does.
     bus_name: Option<String>,
     triggers: Vec<Trigger>,
-    /// Its `BindsTo=`, and those of the units in `stops_with`, each with its path.
+    /// The name and path of each unit in the `BindsTo=` of this unit, or of a unit in `stops_with`.
     bound_to: Vec<(String, String)>,
     /// The units whose stop also stops this one, however indirectly.
     pub stops_with: Vec<String>,
@@ -81,27 +81,34 @@ impl Standing {
         self.triggers.iter().any(|trigger| trigger.path == path) || self.partner_at(path).is_some()
     }
 
-    /// Takes a change of another unit. Returns its name if this one is bound to it, and it has gone
-    /// down with no job that asked for that.
+    /// Notes a change of the unit at `path`. Returns that unit's name if this unit is bound to it,
+    /// and it has gone down with no job that asked for that.
     pub fn hear(&mut self, path: &str, update: &Update) -> Option<String> {
         for trigger in self.triggers.iter_mut().filter(|trigger| trigger.path == path) {
             trigger.state = TriggerState::of(update);
         }
         let has_fallen = !update.is_up() && !update.has_job();
-        self.partner_at(path).filter(|_| has_fallen).cloned()
+        if has_fallen { self.partner_at(path).cloned() } else { None }
     }
 
     /// What starts the unit when it is needed, so that it may exit when it is not.
     pub fn armed_trigger(&self) -> Option<String> {
-        let on_bus = self.bus_name.as_ref().filter(|_| !self.is_wanted);
-        let armed = self.trigger_in(TriggerState::Armed).cloned();
-        armed.or_else(|| on_bus.map(|name| format!("a call to {name}")))
+        if let Some(trigger) = self.trigger_in(TriggerState::Armed) {
+            return Some(trigger.clone());
+        }
+        if self.is_wanted {
+            return None;
+        }
+        self.bus_name.as_ref().map(|name| format!("a call to {name}"))
     }
 
-    /// A socket fails when its service reaches the start limit, and then starts nothing.
+    /// The failed trigger, if nothing else starts the unit. A socket fails when its service reaches
+    /// the start limit, and then starts nothing.
     pub fn failed_trigger(&self) -> Option<&String> {
-        let is_needed = !self.is_resident() && self.armed_trigger().is_none();
-        self.trigger_in(TriggerState::Failed).filter(|_| is_needed)
+        if self.is_resident() || self.armed_trigger().is_some() {
+            return None;
+        }
+        self.trigger_in(TriggerState::Failed)
     }
 
     /// A daemon that the boot starts is meant to run, though it may have a socket too.
@@ -109,7 +116,7 @@ impl Standing {
         self.is_wanted && !self.is_oneshot
     }
 
-    /// What a state of the tracker's comes to.
+    /// What a state that the tracker reports means, given how the unit is installed and triggered.
     pub fn interpret(&self, state: UnitState) -> UnitState {
         let trigger = self.armed_trigger();
         let inactive_trigger = self.inactive_trigger();
@@ -133,13 +140,17 @@ impl Standing {
         }
     }
 
-    /// A daemon's socket that is as disabled as the daemon is not how this box starts it.
+    /// The inactive trigger that keeps the unit from starting. If a daemon and its socket are both
+    /// disabled, the socket does not count, since this box does not start the daemon that way.
     fn inactive_trigger(&self) -> Option<&String> {
+        if self.is_wanted {
+            return None;
+        }
         let is_disabled_daemon = self.is_disabled && !self.is_oneshot;
         let inactive = self.triggers.iter().find(|trigger| {
             trigger.state == TriggerState::Inactive && !(is_disabled_daemon && trigger.is_disabled)
         });
-        inactive.filter(|_| !self.is_wanted).map(|trigger| &trigger.name)
+        inactive.map(|trigger| &trigger.name)
     }
 
     fn trigger_in(&self, state: TriggerState) -> Option<&String> {
@@ -154,7 +165,7 @@ impl Standing {
 impl TriggerState {
     fn of(update: &Update) -> Self {
         match update.active_state.as_deref() {
-            // Early in the boot, it may still be waiting for its turn.
+            // Early in the boot, a trigger may still be waiting for its start job.
             _ if update.is_up() || update.has_job() => Self::Armed,
             Some("failed") => Self::Failed,
             _ => Self::Inactive,
@@ -162,7 +173,8 @@ impl TriggerState {
     }
 }
 
-/// systemd lists only the triggers that it has loaded, and it does not load a disabled one.
+/// Finds the triggers of the unit `id`. systemd lists only those that it has loaded, and does not
+/// load a disabled one, so the usual names are tried too.
 async fn triggers_of(bus: &mut Bus, id: &str, mut names: Vec<String>) -> Result<Vec<Trigger>> {
     let stem = id.trim_end_matches(".service");
     names.extend(TRIGGER_SUFFIXES.map(|suffix| format!("{stem}{suffix}")));
@@ -207,7 +219,9 @@ async fn walk(
     next: fn(&Links) -> Vec<String>,
 ) -> Result<Vec<Linked>> {
     let mut found: Vec<Linked> = Vec::new();
-    while let Some(name) = pending.pop().filter(|_| found.len() < MAX_LINKED) {
+    while let Some(name) = pending.pop()
+        && found.len() < MAX_LINKED
+    {
         if found.iter().any(|unit| unit.name == name) {
             continue;
         }

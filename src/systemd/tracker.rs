@@ -11,14 +11,15 @@ use vsup_model::unit::{UnitReport, UnitState};
 
 use super::bus::Update;
 
-/// More would change nothing but the length of the journal.
+/// The most missed restarts that are reported as failures. More would change nothing but the length
+/// of the journal.
 const MAX_MISSED: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     State(UnitReport),
     Failed(Failure),
-    /// systemd is stopping it because this other unit has gone down.
+    /// systemd is stopping the unit because the named unit has gone down.
     FellWith(String),
 }
 
@@ -59,13 +60,14 @@ enum Phase {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Outcome {
     Running,
-    /// Cleanly and unasked, so far. A restart that is merged into the start's job looks the same.
+    /// The run has ended cleanly, and no stop has been seen so far. A restart that is merged into
+    /// the start's job looks the same.
     Undecided,
     Stopped,
     Done,
     Skipped,
     Failed,
-    /// By vsup, or in a way that was not seen.
+    /// vsup has ended the run, or the way that it ended was not seen.
     #[default]
     Ended,
 }
@@ -73,7 +75,7 @@ enum Outcome {
 #[derive(Default)]
 pub struct Tracker {
     now: Properties,
-    /// As last judged.
+    /// The properties as they were last judged.
     before: Option<Properties>,
     /// The run that `outcome` is about.
     invocation: String,
@@ -86,7 +88,7 @@ pub struct Tracker {
     has_gap: bool,
     /// A job that came while the unit was not up, and has not started it.
     job_while_down: Option<u32>,
-    /// That job has succeeded, so it was a stop, or a start that a condition skipped.
+    /// `job_while_down` has succeeded, so it was a stop, or a start that a condition skipped.
     has_ended_job: bool,
     /// systemd has just loaded the unit, and then sends no properties with its first job.
     is_just_loaded: bool,
@@ -174,12 +176,14 @@ impl Tracker {
         self.partner = None;
     }
 
-    /// Whether it has been judged once, so that signals tell what has changed since.
+    /// Whether the unit has been judged, with no signal lost since. Signals then tell what has
+    /// changed.
     pub fn is_following(&self) -> bool {
         self.before.is_some() && !self.has_gap
     }
 
-    /// Whether its last report still stands. After a failure or a job of vsup's, another is to come.
+    /// Whether the last report still stands. After a failure or a job of vsup's, another report is
+    /// to come.
     pub fn is_settled(&self) -> bool {
         self.told.is_some()
     }
@@ -194,7 +198,8 @@ impl Tracker {
         }
     }
 
-    /// A `try-restart` that has nothing to do succeeds too, but is never among the unit's properties.
+    /// Only the end of `job_while_down` counts. A `try-restart` that has nothing to do succeeds
+    /// too, but never shows among the unit's properties.
     pub fn job_ended(&mut self, job: u32, result: &str) {
         if self.job_while_down.take_if(|noted| *noted == job).is_none() {
             return;
@@ -203,7 +208,7 @@ impl Tracker {
         match result {
             "done" => self.has_ended_job = !came_with_partner,
             "canceled" => {}
-            // It was a restart, whose start has failed for a dependency or the start limit.
+            // The job was a restart, whose start has failed for a dependency or the start limit.
             _ if self.outcome == Outcome::Stopped => {
                 self.outcome = Outcome::Ended;
             }
@@ -217,7 +222,7 @@ impl Tracker {
         }
     }
 
-    /// Whether it is down, and systemd is not about to start it.
+    /// Whether the unit is down, and systemd is not about to start it.
     pub fn is_down(&self) -> bool {
         !self.now.is_up() && self.now.phase() != Phase::AutoRestart
     }
@@ -229,7 +234,8 @@ impl Tracker {
 
     /// systemd has accepted the job. The next update must be newer than that.
     pub fn queued(&mut self, job: Job) {
-        (self.own_job, self.told) = (Some(job), None);
+        self.own_job = Some(job);
+        self.told = None;
         if job == Job::Stop || self.outcome != Outcome::Running {
             self.outcome = Outcome::Ended;
         }
@@ -238,7 +244,8 @@ impl Tracker {
     /// `monotonic` is the time on systemd's clock. `may_exit` says that something starts the unit on
     /// demand, so that a clean exit is no failure.
     pub fn judge(&mut self, monotonic: Duration, may_exit: bool) -> Vec<Change> {
-        let (now, mut changes) = (self.now.clone(), Vec::new());
+        let now = self.now.clone();
+        let mut changes = Vec::new();
         let has_gap = std::mem::take(&mut self.has_gap);
         let Some(before) = self.before.replace(now.clone()) else {
             self.at_first_sight(monotonic, &mut changes);
@@ -263,12 +270,12 @@ impl Tracker {
             }
         }
         // A start that fails before its first process is never seen as activating.
-        let is_new = now.invocation != self.invocation && !now.invocation.is_empty();
+        let is_new_invocation = now.invocation != self.invocation && !now.invocation.is_empty();
         let is_dead_daemon =
-            self.outcome == Outcome::Failed && now.sub_state == "exited" && !is_new;
-        if (now.is_up() && self.outcome != Outcome::Running && !is_dead_daemon)
-            || (is_new && (now.is_up() || !now.is_clean()))
-        {
+            self.outcome == Outcome::Failed && now.sub_state == "exited" && !is_new_invocation;
+        let has_come_up = now.is_up() && self.outcome != Outcome::Running && !is_dead_daemon;
+        let is_new_run = is_new_invocation && (now.is_up() || !now.is_clean());
+        if has_come_up || is_new_run {
             self.begin_run(&mut changes);
         }
         if now.active_state == "reloading" {
@@ -276,10 +283,10 @@ impl Tracker {
         }
         self.judge_daemon(&mut changes);
         self.judge_end(&before, has_gap, &mut changes);
-        self.judge_rest(may_exit, &mut changes);
+        self.judge_while_down(may_exit, &mut changes);
         let state = match (now.phase(), self.outcome) {
             (Phase::Activating, _) => UnitState::Activating,
-            // The policy has it stopped.
+            // The run has failed, but systemd shows it as active. The policy will have it stopped.
             (Phase::Active, Outcome::Failed) => return changes,
             (Phase::Active, _) => now.active(Duration::ZERO),
             (Phase::AutoRestart | Phase::Down, Outcome::Done) => UnitState::Done,
@@ -297,10 +304,10 @@ impl Tracker {
     /// What happened before vsup looked is not counted.
     fn at_first_sight(&mut self, monotonic: Duration, changes: &mut Vec<Change>) {
         let now = &self.now;
-        (self.invocation, self.start_job) = (now.invocation.clone(), now.job);
+        self.invocation = now.invocation.clone();
+        self.start_job = now.job;
         self.has_run_daemon = now.sub_state == "running";
-        let state;
-        (state, self.outcome) = match now.phase() {
+        let (state, outcome) = match now.phase() {
             Phase::Activating => (UnitState::Activating, Outcome::Running),
             Phase::Active => {
                 let age = monotonic.saturating_sub(now.active_since);
@@ -314,10 +321,12 @@ impl Tracker {
             }
             Phase::Down => (UnitState::Inactive, Outcome::Ended),
         };
+        self.outcome = outcome;
         self.tell(state, changes);
     }
 
-    /// With no main process to watch, systemd notices only that a forking unit's cgroup is empty.
+    /// Fails a forking unit whose processes have all gone. Such a unit may have no main process to
+    /// watch, and systemd then notices only that its cgroup is empty.
     fn judge_daemon(&mut self, changes: &mut Vec<Change>) {
         let now = &self.now;
         self.has_run_daemon |= now.sub_state == "running";
@@ -327,7 +336,7 @@ impl Tracker {
         }
     }
 
-    /// The moment at which a run is no longer up.
+    /// Decides how a run has ended, at the moment at which it is no longer up.
     fn judge_end(&mut self, before: &Properties, has_gap: bool, changes: &mut Vec<Change>) {
         let now = self.now.clone();
         if self.outcome != Outcome::Running || now.is_up() {
@@ -351,8 +360,8 @@ impl Tracker {
         }
     }
 
-    /// What becomes of a unit that is not up.
-    fn judge_rest(&mut self, may_exit: bool, changes: &mut Vec<Change>) {
+    /// Decides what becomes of a unit that is not up.
+    fn judge_while_down(&mut self, may_exit: bool, changes: &mut Vec<Change>) {
         let now = self.now.clone();
         if !now.is_up() && ![0, self.start_job].contains(&now.job) {
             self.job_while_down = Some(now.job);
@@ -365,9 +374,11 @@ impl Tracker {
             self.outcome = Outcome::Skipped;
             self.own_job = None;
         } else if has_ended && self.outcome == Outcome::Undecided && !has_ended_job {
-            match now.is_clean() && (may_exit || (is_down && now.is_oneshot())) {
-                true => self.outcome = Outcome::Done,
-                false => self.fail(now.failure(), changes),
+            let is_exit_expected = may_exit || (is_down && now.is_oneshot());
+            if now.is_clean() && is_exit_expected {
+                self.outcome = Outcome::Done;
+            } else {
+                self.fail(now.failure(), changes);
             }
         } else if has_ended_job && self.outcome != Outcome::Skipped {
             self.outcome = Outcome::Stopped;
@@ -380,8 +391,10 @@ impl Tracker {
 
     fn begin_run(&mut self, changes: &mut Vec<Change>) {
         self.invocation.clone_from(&self.now.invocation);
-        (self.outcome, self.start_job) = (Outcome::Running, self.now.job);
-        (self.own_job, self.told) = (None, None);
+        self.outcome = Outcome::Running;
+        self.start_job = self.now.job;
+        self.own_job = None;
+        self.told = None;
         self.job_while_down = None;
         self.has_ended_job = false;
         self.has_run_daemon = false;
@@ -390,7 +403,9 @@ impl Tracker {
     }
 
     fn fail(&mut self, failure: Failure, changes: &mut Vec<Change>) {
-        (self.outcome, self.own_job, self.told) = (Outcome::Failed, None, None);
+        self.outcome = Outcome::Failed;
+        self.own_job = None;
+        self.told = None;
         changes.push(Change::Failed(failure));
     }
 

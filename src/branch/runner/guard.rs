@@ -48,7 +48,7 @@ struct Repair {
     is_restored: bool,
 }
 
-/// If a guard itself fails, the service starts anyway.
+/// Checks and repairs each guarded file. If a guard itself fails, the service starts anyway.
 pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch) {
     for guard in service.guards() {
         let repaired = async {
@@ -57,14 +57,16 @@ pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch)
                 Verdict::Missing => None,
                 Verdict::Bad(fault) => Some(fault),
             };
-            let (file, on_bad, copy) =
-                (guard.file.to_path_buf(), guard.on_bad, copy_of(shared, service, guard));
-            one_at_a_time(claim(service, guard), move || restore(&file, fault, on_bad, &copy)).await
+            let file = guard.file.to_path_buf();
+            let on_bad = guard.on_bad;
+            let copy = copy_of(shared, service, guard);
+            one_at_a_time(claim_name(service, guard), move || restore(&file, fault, on_bad, &copy))
+                .await
         };
-        let unguarded =
-            |error| Repair { text: format!("is unguarded: {error:#}"), is_restored: false };
-        let Some(repair) = repaired.await.unwrap_or_else(|error| Some(unguarded(error))) else {
-            continue;
+        let repair = match repaired.await {
+            Ok(Some(repair)) => repair,
+            Ok(None) => continue,
+            Err(error) => Repair { text: format!("is unguarded: {error:#}"), is_restored: false },
         };
         let text = format!("{} {}", guard.file.display(), repair.text);
         shared.output.record(Entry::new(clock::wall(), Kind::Guard, &text).about(&service.name));
@@ -75,13 +77,15 @@ pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch)
     }
 }
 
-/// Checks each file again first: it may have gone bad since the service read it.
+/// Keeps a good copy of each guarded file. A file may have gone bad since the service read it, so
+/// it is checked again first.
 pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     for guard in service.guards().iter().filter(|guard| guard.on_bad == OnBad::Restore) {
         let kept = async {
             let context = service.run().map(|run| run.context.clone()).unwrap_or_default();
-            let (file, stored) = (guard.file.to_path_buf(), copy_of(&shared, &service, guard));
-            let (launch, before) = one_at_a_time(claim(&service, guard), {
+            let file = guard.file.to_path_buf();
+            let stored = copy_of(&shared, &service, guard);
+            let (launch, before) = one_at_a_time(claim_name(&service, guard), {
                 let file = file.clone();
                 move || Ok((Launch::resolve(&context)?, read(&file)))
             })
@@ -89,7 +93,7 @@ pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
             if !matches!(judge(&shared, &service, &launch, guard).await?, Verdict::Good) {
                 return Ok(());
             }
-            one_at_a_time(claim(&service, guard), move || {
+            one_at_a_time(claim_name(&service, guard), move || {
                 let copy = before?;
                 ensure!(read(&file)? == copy, "it changed during its check");
                 if stored.read().ok().flatten().as_ref() == Some(&copy) {
@@ -105,8 +109,9 @@ pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     }
 }
 
-/// All of a guard's work shares it, so a disk that hangs keeps one thread or one check.
-fn claim(service: &Service, guard: &Guard) -> String {
+/// The name under which all of a guard's work runs, one piece at a time. A disk that hangs then
+/// ties up only one thread or one check.
+fn claim_name(service: &Service, guard: &Guard) -> String {
     format!("guard {} {}", service.name, guard.file.display())
 }
 
@@ -123,7 +128,7 @@ async fn judge(
     guard: &Guard,
 ) -> Result<Verdict> {
     let file = guard.file.to_path_buf();
-    match one_at_a_time(claim(service, guard), move || Ok(file.metadata())).await? {
+    match one_at_a_time(claim_name(service, guard), move || Ok(file.metadata())).await? {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Verdict::Missing),
         Err(error) => return Err(error.into()),
         Ok(metadata) if !metadata.is_file() => anyhow::bail!("it is not a plain file"),
@@ -133,7 +138,7 @@ async fn judge(
     let Some(check) = &guard.check else { return Ok(Verdict::Good) };
     let limit = CHECK_TIMEOUT.min(service.start_timeout / 2);
     // A checker that is missing or hangs says nothing about the file.
-    let claim = Claim::take(claim(service, guard)).await?;
+    let claim = Claim::take(claim_name(service, guard)).await?;
     let ran = launch.run_holding(&shared.reaper, check, limit, Box::new(claim)).await;
     match ran.context("its check did not run")? {
         Exit::Code(0) => Ok(Verdict::Good),
@@ -143,7 +148,8 @@ async fn judge(
     }
 }
 
-/// With no `fault`, the file is missing.
+/// Sets a bad file aside, and puts the good copy in its place if there is one. A `fault` of `None`
+/// means that the file is missing.
 fn restore(
     file: &Path,
     fault: Option<String>,
@@ -153,18 +159,16 @@ fn restore(
     // Through a symlink, it is the target that is bad.
     let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
-    // The file equals the good copy. Rejecting it would overwrite the last rejected file.
+    // Leave a file alone that equals the good copy. Rejecting it would overwrite the last rejected
+    // file.
     if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
         ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
     }
     // The copy is written first, so that on a full disk the path keeps what it has.
-    let draft = copy?.map(|copy| {
-        let (draft, bytes) =
-            (atomic::with_suffix(&file, ".vsup-draft"), BASE64_STANDARD.decode(copy.base64)?);
-        Draft::write(draft, &bytes, copy.ownership, Durability::PowerCut)
-            .context("cannot write the last good copy")
-    });
-    let draft = draft.transpose()?;
+    let draft = match copy? {
+        Some(copy) => Some(write_draft(&file, copy)?),
+        None => None,
+    };
     if fault.is_some() {
         std::fs::rename(&file, atomic::with_suffix(&file, ".rejected"))
             .context("cannot move it")?;
@@ -181,8 +185,16 @@ fn restore(
     Ok(Some(Repair { text, is_restored: true }))
 }
 
+fn write_draft(file: &Path, copy: GoodCopy) -> Result<Draft> {
+    let path = atomic::with_suffix(file, ".vsup-draft");
+    let bytes = BASE64_STANDARD.decode(copy.base64)?;
+    Draft::write(path, &bytes, copy.ownership, Durability::PowerCut)
+        .context("cannot write the last good copy")
+}
+
 fn read(file: &Path) -> Result<GoodCopy> {
-    let (file, mut bytes) = (std::fs::File::open(file)?, Vec::new());
+    let file = std::fs::File::open(file)?;
+    let mut bytes = Vec::new();
     let metadata = file.metadata()?;
     ensure!(metadata.len() <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
     file.take(MAX_BYTES).read_to_end(&mut bytes)?;

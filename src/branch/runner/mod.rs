@@ -77,13 +77,14 @@ struct Run {
 enum Ending {
     Stopped,
     Failed(Failure),
-    /// It ended while vsup was down, so it restarts and no failure is counted.
+    /// The run ended while vsup was down, so the service restarts and no failure is counted.
     Unseen,
 }
 
 impl Run {
     async fn live(&mut self) -> Result<Infallible, Ending> {
-        let (service, spec) = (self.service.clone(), self.spec.clone());
+        let service = self.service.clone();
+        let spec = self.spec.clone();
         let adopted = self.stage.is_some();
         match self.prepare().await {
             // A file may have gone since the start. That is no reason to kill an adopted service.
@@ -108,7 +109,8 @@ impl Run {
                 exit => return Err(exited(main.pid(), exit, oom_kills)),
             }
         }
-        let (watcher, stage) = (Watcher::new(self), Cell::from_mut(&mut self.stage));
+        let watcher = Watcher::new(self);
+        let stage = Cell::from_mut(&mut self.stage);
         let ended = async {
             let Some(main) = &mut self.main else { return std::future::pending().await };
             let exit = match &self.notify {
@@ -125,8 +127,9 @@ impl Run {
     }
 
     async fn prepare(&mut self) -> anyhow::Result<()> {
-        let (shared, service, spec) =
-            (self.shared.clone(), self.service.clone(), self.spec.clone());
+        let shared = self.shared.clone();
+        let service = self.service.clone();
+        let spec = self.spec.clone();
         let output = shared.output.for_service(&service.name);
         let limits = &spec.context.limits.per_tree;
         let limited = match (&shared.cgroups, &self.tree) {
@@ -146,7 +149,8 @@ impl Run {
         };
         let values = std::mem::take(&mut launch.env_values);
         shared.env_values.borrow_mut().insert(service.name.clone(), values);
-        (launch.tree, launch.output) = (Some(self.tree.clone()), output);
+        launch.tree = Some(self.tree.clone());
+        launch.output = output;
         self.launch = Some(launch.into());
         Ok(())
     }
@@ -164,8 +168,9 @@ impl Run {
     }
 
     async fn begin(&mut self) -> Result<(), Ending> {
-        let (shared, service, spec) =
-            (self.shared.clone(), self.service.clone(), self.spec.clone());
+        let shared = self.shared.clone();
+        let service = self.service.clone();
+        let spec = self.spec.clone();
         if !spec.guards.is_empty() || spec.pre_start.is_some() {
             self.record(Stage::Preparing);
             let watcher = Watcher::new(self);
@@ -178,11 +183,12 @@ impl Run {
         let spawned = launch.spawn(&shared.reaper, &spec.command);
         let (main, executed) = spawned.map_err(spawn_failed)?;
         let pid = self.main.insert(main).pid();
-        let plain = matches!(spec.kind, Kind::Daemon { ready: None, .. });
-        self.record(match plain && spec.post_start.is_none() {
-            true => Stage::Ready { since_boot: clock::since_boot() },
-            false => Stage::Starting,
-        });
+        let has_no_ready_check = matches!(spec.kind, Kind::Daemon { ready: None, .. });
+        if has_no_ready_check && spec.post_start.is_none() {
+            self.record(Stage::Ready { since_boot: clock::since_boot() });
+        } else {
+            self.record(Stage::Starting);
+        }
         executed.await.map_err(spawn_failed)?;
         self.report(ServiceEvent::Spawned(pid)).await;
         Ok(())
@@ -210,9 +216,11 @@ fn exited(pid: i32, exit: Exit, oom_kills: u64) -> Ending {
     let is_kill = matches!(exit, Exit::Signal(libc::SIGKILL) | Exit::Code(137));
     let count = if is_kill { oom::kills().saturating_sub(oom_kills) } else { 0 };
     let mut victims = oom::last_victims(count);
-    Ending::Failed(match (victims.iter().any(|it| it.pid == pid), victims.pop(), exit) {
-        (true, ..) => Failure::OutOfMemory,
-        (false, Some(victim), Exit::Code(_)) => Failure::ChildOutOfMemory(victim.name),
+    if victims.iter().any(|victim| victim.pid == pid) {
+        return Ending::Failed(Failure::OutOfMemory);
+    }
+    Ending::Failed(match (victims.pop(), exit) {
+        (Some(victim), Exit::Code(_)) => Failure::ChildOutOfMemory(victim.name),
         _ => Failure::Exited(exit),
     })
 }

@@ -14,7 +14,7 @@ use super::Ending;
 use super::record::Stage;
 use super::watcher::Watcher;
 
-/// More than a socket holds.
+/// Bounds the reading of queued notices. The value is more than a socket holds.
 const MAX_WAITING: usize = 1024;
 
 /// What the daemon has to do next, and by when.
@@ -34,7 +34,7 @@ impl Watcher {
         stage: &Cell<Option<Stage>>,
     ) -> Result<Exit, Ending> {
         let mut due = Deadlines { period: self.spec.watchdog(), watchdog: None, exit: None };
-        // Until it is ready, start_timeout watches over it.
+        // The watchdog starts once the daemon is ready. Until then, start_timeout applies.
         let is_starting = || self.spec.notifies() && stage.get() == Some(Stage::Starting);
         if !is_starting() {
             due.feed_watchdog();
@@ -43,19 +43,23 @@ impl Watcher {
             let deadline = due.exit.map(|(_, at)| at).or(due.watchdog);
             let (exit, notices) = tokio::select! {
                 biased;
-                // A parent names its child just before it exits.
-                exit = main.wait() => (Some(exit), self.waiting(listener)),
+                // A parent names its child as the main process just before it exits, so read the
+                // notices that are still queued.
+                exit = main.wait() => (Some(exit), self.queued_notices(listener)),
                 notices = listener.next(|sender| self.trusts(sender)) => (None, notices),
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    let failure = due.exit.map_or(Failure::Watchdog, |_| Failure::StuckStopping);
+                    let failure = match due.exit {
+                        Some(_) => Failure::StuckStopping,
+                        None => Failure::Watchdog,
+                    };
                     return Err(Ending::Failed(failure));
                 }
             };
-            let before = main.pid();
+            let pid_before = main.pid();
             for notice in notices {
                 match &notice {
                     Notice::MainPid(pid) if *pid != main.pid() => {
-                        self.follow(*pid, main, stage).await
+                        self.switch_main(*pid, main, stage).await
                     }
                     Notice::Ready => {
                         self.answered.notify_one();
@@ -63,7 +67,7 @@ impl Watcher {
                     }
                     Notice::Alive if due.watchdog.is_some() => due.feed_watchdog(),
                     Notice::WatchdogPeriod(period) => {
-                        due.period = Some(*period).filter(|it| !it.is_zero());
+                        due.period = if period.is_zero() { None } else { Some(*period) };
                         if !is_starting() || due.watchdog.is_some() {
                             due.feed_watchdog();
                         }
@@ -80,26 +84,32 @@ impl Watcher {
                     self.report(ServiceEvent::Notified(notice)).await;
                 }
             }
-            if let Some(exit) = exit.filter(|_| main.pid() == before) {
+            if let Some(exit) = exit
+                && main.pid() == pid_before
+            {
                 return Ok(exit);
             }
         }
     }
 
-    fn waiting(&self, listener: &Listener) -> Vec<Notice> {
-        let messages = std::iter::from_fn(|| listener.receive(|it| self.trusts(it)).ok());
+    fn queued_notices(&self, listener: &Listener) -> Vec<Notice> {
+        let messages = std::iter::from_fn(|| listener.receive(|sender| self.trusts(sender)).ok());
         messages.take(MAX_WAITING).flatten().collect()
     }
 
-    /// vsup signals the main process, so only one of the service's own will do.
-    async fn follow(&self, pid: i32, main: &mut Child, stage: &Cell<Option<Stage>>) {
-        let identity = Identity::of(pid).filter(|_| self.tree.members().contains(&pid));
-        let Some(named) = identity.and_then(|it| Child::adopt(&self.shared.reaper, &it)) else {
+    /// Takes `pid` as the main process. vsup sends signals to the main process, so a pid from
+    /// outside the service is ignored.
+    async fn switch_main(&self, pid: i32, main: &mut Child, stage: &Cell<Option<Stage>>) {
+        let Some(identity) = Identity::of(pid) else { return };
+        if !self.tree.members().contains(&pid) {
             return;
-        };
+        }
+        let Some(named) = Child::adopt(&self.shared.reaper, &identity) else { return };
         *main = named;
         self.main.set(Some(pid));
-        stage.get().into_iter().for_each(|stage| self.record(stage));
+        if let Some(stage) = stage.get() {
+            self.record(stage);
+        }
         self.report(ServiceEvent::Spawned(pid)).await;
     }
 }

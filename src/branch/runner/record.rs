@@ -27,7 +27,7 @@ pub enum Stage {
     /// Guards and `pre_start`.
     Preparing,
     Starting,
-    /// Ready but for `post_start`.
+    /// The daemon has shown that it is ready, and `post_start` is still to finish.
     Answered,
     Ready {
         since_boot: Duration,
@@ -84,22 +84,27 @@ pub fn adopt_all(
     clock: &Clock,
 ) -> HashMap<ServiceName, oneshot::Sender<()>> {
     let entries = std::fs::read_dir(directory(shared)).into_iter().flatten().flatten();
-    let names =
-        entries.filter_map(|it| it.file_name().to_str()?.strip_suffix(SUFFIX)?.parse().ok());
+    let names = entries.filter_map(|entry| {
+        let file_name = entry.file_name();
+        file_name.to_str()?.strip_suffix(SUFFIX)?.parse().ok()
+    });
     let mut runners = HashMap::new();
     for name in names.collect::<Vec<ServiceName>>() {
         let record = file(shared, &name).read::<ProcessRecord>().ok().flatten();
         let Some(ProcessRecord { tree, main, stage, .. }) =
-            record.filter(|it| it.boot_id == clock::boot_id())
+            record.filter(|record| record.boot_id == clock::boot_id())
         else {
             remove(shared, &name);
             continue;
         };
         let main = main.and_then(|identity| Child::adopt(&shared.reaper, &identity));
         let service = config.services.iter().find(|service| service.name == name);
-        let Some((service, run)) = service.and_then(|it| Some((it, it.run()?.clone()))) else {
+        let run = service.and_then(|service| service.run().cloned());
+        let (Some(service), Some(run)) = (service, run) else {
             remove(shared, &name);
-            main.into_iter().for_each(|main| stop_unknown(&name, main));
+            if let Some(main) = main {
+                stop_unknown(&name, main);
+            }
             continue;
         };
         let ready_since = match stage {
@@ -124,8 +129,8 @@ pub fn adopt_all(
     let unrecorded = config
         .services
         .iter()
-        .filter(|it| !runners.contains_key(&it.name))
-        .filter(|it| it.run().is_some_and(|run| run.stop.kill == Kill::All));
+        .filter(|service| !runners.contains_key(&service.name))
+        .filter(|service| service.run().is_some_and(|run| run.stop.kill == Kill::All));
     for (service, tree) in Tree::left_over(shared.cgroups.as_ref(), &shared.dirs.run, unrecorded) {
         let Some(run) = service.run().cloned() else { continue };
         tracing::warn!("{} runs with no record, so it is restarted", service.name);
@@ -139,7 +144,7 @@ pub fn adopt_all(
     runners
 }
 
-/// No config that vsup can find knows this service.
+/// Stops a service that is in no config that vsup can find.
 fn stop_unknown(name: &ServiceName, mut main: Child) {
     tracing::warn!("stopping {name}, pid {}, which is not in the config", main.pid());
     let stop = Stop::default();

@@ -17,9 +17,11 @@ const SHORTEST_HOOK: Duration = Duration::from_secs(1);
 
 impl Run {
     pub(super) async fn shut_down(&mut self, ending: &Ending) {
-        let (service, spec) = (self.service.clone(), self.spec.clone());
-        let (stop, whole_tree) = (&spec.stop, spec.stop.kill == Kill::All);
-        // An adopted run may be stopped before it got this far.
+        let service = self.service.clone();
+        let spec = self.spec.clone();
+        let stop = &spec.stop;
+        let whole_tree = spec.stop.kill == Kill::All;
+        // An adopted run may be stopped before it has prepared its launch, which the hooks need.
         if self.stage.is_some() && self.launch.is_none() {
             let _ = self.prepare().await;
         }
@@ -60,7 +62,8 @@ impl Run {
 
     /// Says whether the stop signal was enough. A daemon may ask for a later `deadline`.
     async fn end_main(&mut self, deadline: &mut Instant) -> bool {
-        let (watcher, latest) = (Watcher::new(self), *deadline + MAX_EXTENSION);
+        let watcher = Watcher::new(self);
+        let latest = *deadline + MAX_EXTENSION;
         let Some(main) = &mut self.main else { return true };
         main.signal(self.spec.stop.signal.0);
         main.signal(Signal::SIGCONT);

@@ -47,7 +47,8 @@ impl Watcher {
         }
     }
 
-    /// `None` if it could not be resolved. Hooks and exec probes then cannot run.
+    /// What hooks and exec probes are launched with. `None` if the service's context could not be
+    /// resolved, so that they cannot run.
     pub fn launch(&self) -> Option<Launch> {
         let mut launch = self.launch.as_deref()?.clone();
         if let Some(main) = self.main.get() {
@@ -106,8 +107,8 @@ impl Watcher {
         let launch = self.launch().unwrap_or_default();
         let prober = Prober { reaper: &self.shared.reaper, launch: &launch };
         let mut pause = Duration::from_millis(10);
-        // The policy's start_timeout ends this.
         let mut told = Health::Good;
+        // The policy's start_timeout ends this loop.
         loop {
             match prober.probe(probe, *timeout).await {
                 Health::Good => return,
@@ -135,7 +136,8 @@ impl Watcher {
         prober.repeat(check, async |health| self.report(ServiceEvent::Probed(health)).await).await;
     }
 
-    /// The policy's start_timeout covers the start as a whole, and comes first unless it is extended.
+    /// Runs a start hook. The hook's own limit is a fallback: the policy's start_timeout covers the
+    /// start as a whole, and runs out first unless it is extended.
     pub async fn hook(&self, hook: &'static str, command: &Option<Command>) -> Result<(), Ending> {
         let Some(command) = command else { return Ok(()) };
         let Some(launch) = self.launch() else { return Ok(()) };

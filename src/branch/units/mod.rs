@@ -28,7 +28,7 @@ enum Order {
 }
 
 enum Request {
-    /// The units to watch from now on, and those that an operator wants to stay stopped.
+    /// The units to watch from here on, and the services that an operator wants to stay stopped.
     Watch(Vec<Arc<Service>>, HashSet<ServiceName>),
     Order(ServiceName, Order),
 }
@@ -52,7 +52,7 @@ pub struct Units {
 
 impl Daemon {
     pub(super) fn watch_units(&mut self) {
-        let units = self.config.services.iter().filter(|it| it.unit().is_some());
+        let units = self.config.services.iter().filter(|service| service.unit().is_some());
         self.units.watch(units.cloned().collect(), self.stopped_by_operator());
     }
 
@@ -67,7 +67,7 @@ impl Daemon {
 
     fn stopped_by_operator(&self) -> HashSet<ServiceName> {
         let histories = self.supervisor.histories().into_iter();
-        histories.filter(|(_, it)| it.stopped_by_operator).map(|(name, _)| name).collect()
+        histories.filter(|(_, history)| history.stopped_by_operator).map(|(name, _)| name).collect()
     }
 }
 
@@ -78,7 +78,8 @@ impl Units {
 
     pub fn start(&mut self, service: Arc<Service>, is_ordered: bool) {
         let Some((requests, _)) = &self.watcher else { return };
-        let (shared, requests) = (self.shared.clone(), requests.clone());
+        let shared = self.shared.clone();
+        let requests = requests.clone();
         let name = service.name.clone();
         let guarding = spawn_local(async move {
             runner::repair_guarded(&shared, &service, &Launch::default()).await;
@@ -99,7 +100,7 @@ impl Units {
             let watcher = Watcher::new(self.shared.clone(), inbox);
             self.watcher = Some((requests, Task(spawn_local(watcher.run()))));
         }
-        self.guarding.retain(|name, _| services.iter().any(|it| it.name == *name));
+        self.guarding.retain(|name, _| services.iter().any(|service| service.name == *name));
         self.ask(Request::Watch(services, stopped));
     }
 

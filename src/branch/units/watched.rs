@@ -26,12 +26,12 @@ pub struct Watched {
     /// False until this connection has read `standing`, and again after systemd has reloaded.
     pub is_read: bool,
     pub tracker: Tracker,
-    /// Kept until systemd has answered.
+    /// The order to pass on to systemd. The order is kept until systemd has answered.
     pub wanted: Option<Order>,
     pub stopped_by_vsup: bool,
     /// The unwatched services that vsup's stop has taken down too. They start once this one is back.
     pub taken_down: Vec<String>,
-    /// The watched unit that took this one down. A start of this one would start that one too.
+    /// The watched unit that took this unit down. Starting this unit would start that partner too.
     partner: Option<String>,
     /// The tracker's last report, and what the policy was told of it.
     seen: Option<UnitReport>,
@@ -61,7 +61,7 @@ impl Watched {
     }
 
     pub fn take_standing(&mut self, standing: Standing) {
-        // Its name has become an alias of another unit.
+        // A new path means that the unit's name has become an alias of another unit.
         if standing.path != self.standing.path {
             self.tracker = Tracker::default();
         }
@@ -75,7 +75,8 @@ impl Watched {
         self.stopped_by_vsup || !state.is_some_and(UnitState::is_well)
     }
 
-    /// A start that the policy has decided on may have crossed with news that forbids it.
+    /// Whether to ask systemd for a start. The policy may have ordered the start before it heard of
+    /// a state that forbids it.
     pub fn may_start(&self, is_ordered: bool) -> bool {
         match self.told.as_ref().map(|report| &report.state) {
             _ if !self.tracker.is_down() => false,
@@ -86,12 +87,12 @@ impl Watched {
         }
     }
 
-    /// The next report is made even if it is the same.
+    /// Has the next report sent to the policy, even if it equals the last.
     pub fn tell_again(&mut self) {
         self.told = None;
     }
 
-    /// `watched` has the ids of all watched units.
+    /// Passes the tracker's findings on to the policy. `watched` has the ids of all watched units.
     pub async fn judge(&mut self, shared: &Rc<Shared>, watched: &HashSet<String>) {
         let may_exit = self.standing.armed_trigger().is_some();
         for change in self.tracker.judge(clock::monotonic(), may_exit) {
@@ -126,17 +127,22 @@ impl Watched {
 
     /// Starts the health check over, if the unit is active.
     pub fn probe(&mut self, shared: &Rc<Shared>) {
+        let check = match self.service.health() {
+            Some(check) if self.is_active() => check.clone(),
+            Some(_) | None => {
+                self.probing = None;
+                return;
+            }
+        };
         let shared = shared.clone();
         let name = self.service.name.clone();
-        self.probing = self.service.health().filter(|_| self.is_active()).cloned().map(|check| {
-            Task(spawn_local(async move {
-                let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
-                let probed = |health| Event::Service(name.clone(), ServiceEvent::Probed(health));
-                // An active unit may not be listening yet.
-                tokio::time::sleep(check.every).await;
-                prober.repeat(&check, async |health| shared.tell(probed(health)).await).await;
-            }))
-        });
+        self.probing = Some(Task(spawn_local(async move {
+            let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
+            let probed = |health| Event::Service(name.clone(), ServiceEvent::Probed(health));
+            // An active unit may not be listening yet.
+            tokio::time::sleep(check.every).await;
+            prober.repeat(&check, async |health| shared.tell(probed(health)).await).await;
+        })));
     }
 
     async fn see(&mut self, shared: &Rc<Shared>, report: UnitReport) {
@@ -159,7 +165,8 @@ impl Watched {
     async fn tell(&mut self, shared: &Shared) {
         let Some(mut report) = self.seen.clone() else { return };
         report.state = match (self.standing.interpret(report.state), &self.partner) {
-            // A job may take hours, and is as healthy meanwhile as it was while it waited.
+            // A run on demand may stay activating for hours. The unit is as healthy meanwhile as it
+            // was while idle, so report it as active.
             (UnitState::Activating, _) if self.is_on_demand => {
                 UnitState::Active { age: Duration::ZERO, has_exited: false }
             }

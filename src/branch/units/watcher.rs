@@ -23,7 +23,7 @@ pub struct Watcher {
     shared: Rc<Shared>,
     inbox: mpsc::UnboundedReceiver<Request>,
     units: BTreeMap<ServiceName, Watched>,
-    /// systemd's names of those units.
+    /// systemd's own names of the watched units.
     ids: HashSet<String>,
     /// Units that vsup has stopped and does not watch, and is still to start again.
     released: Vec<String>,
@@ -103,7 +103,10 @@ impl Watcher {
     fn take(&mut self, request: Request) {
         let (services, stopped) = match request {
             Request::Order(name, order) => {
-                return self.units.get_mut(&name).map_or((), |unit| unit.wanted = Some(order));
+                if let Some(watched) = self.units.get_mut(&name) {
+                    watched.wanted = Some(order);
+                }
+                return;
             }
             Request::Watch(services, stopped) => (services, stopped),
         };
@@ -154,7 +157,7 @@ impl Watcher {
         } else if let Some(Refused(why)) = refusal(bus.start(&watched.standing.id).await)? {
             watched.fail(&self.shared, Failure::Spawn(why), false).await;
             watched.tracker.start_was_refused();
-            // It may have become an alias, or been masked, with no reload of systemd.
+            // The unit may have become an alias, or been masked, with no reload of systemd.
             watched.is_read = false;
         } else {
             queued = Some(Job::Start);
@@ -218,7 +221,7 @@ impl Watcher {
             let Standing { id, path, .. } = &watched.standing;
             match signal {
                 Signal::Reloaded => watched.is_read = false,
-                // Its first reading is still to come, and will be newer.
+                // The unit's first reading is still to come, and will be newer than this signal.
                 _ if !watched.tracker.is_following() => {}
                 Signal::Loaded { unit } if unit == id => watched.tracker.loaded(),
                 Signal::JobBegan { job, unit } if unit == id => watched.tracker.job_began(*job),
@@ -233,7 +236,8 @@ impl Watcher {
                     }
                 }
                 Signal::Changed(changed) if watched.standing.follows(changed.path()) => {
-                    if let (update, true) = changed.update()?
+                    let (update, is_whole) = changed.update()?;
+                    if is_whole
                         && let Some(partner) = watched.standing.hear(changed.path(), &update)
                     {
                         watched.tracker.partner_fell(partner);
@@ -258,7 +262,10 @@ impl Watcher {
     }
 }
 
-/// Tells a refusal from a lost connection.
+/// Returns systemd's refusal, if there is one, as a value. Only a lost connection stays an error.
 fn refusal(outcome: Result<()>) -> Result<Option<Refused>> {
-    outcome.err().map(anyhow::Error::downcast).transpose()
+    match outcome {
+        Ok(()) => Ok(None),
+        Err(error) => error.downcast::<Refused>().map(Some),
+    }
 }

@@ -22,7 +22,8 @@ pub struct Archive {
     missing: Vec<String>,
 }
 
-/// A disk that does not answer costs one part.
+/// Runs `work` on another thread with a time limit, so that a disk that hangs costs the bundle only
+/// one part.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -37,10 +38,8 @@ impl Archive {
     }
 
     pub async fn add(&mut self, name: &str, part: impl Future<Output = Result<String>>) {
-        let part = match self.began.elapsed() < TIMEOUT && self.tar.is_ok() {
-            true => part.await,
-            false => Err(anyhow!("the bundle's time is up")),
-        };
+        let can_add = self.began.elapsed() < TIMEOUT && self.tar.is_ok();
+        let part = if can_add { part.await } else { Err(anyhow!("the bundle's time is up")) };
         match part {
             Ok(text) if self.bytes + text.len() <= MAX_BYTES => self.append(name, &text),
             Ok(_) => self.note(format!("{name}: the bundle is full")),
@@ -55,7 +54,8 @@ impl Archive {
     /// Returns what is missing, and why.
     pub fn finish(mut self) -> io::Result<Vec<String>> {
         let notes: String = self.missing.iter().map(|note| format!("{note}\n")).collect();
-        let (version, time) = (vsup_model::VERSION, clock::wall().plain());
+        let version = vsup_model::VERSION;
+        let time = clock::wall().plain();
         self.append("about", &format!("vsup {version}, {time}\n{notes}"));
         let file = self.tar?.into_inner()?.finish()?;
         if file.metadata()?.is_file() {

@@ -50,7 +50,8 @@ const TABLES: [(&str, &str); 11] = [
     ("system/disk", "df -k"),
     ("system/inodes", "df -i"),
 ];
-/// These may hold a text of a service's. None prints a key, or a command line.
+/// Commands whose output is masked, since it may hold a service's text. None of them prints a key
+/// or a command line.
 const COMMANDS: [(&str, &str); 6] = [
     ("network/nftables", "nft list ruleset"),
     ("network/iptables", "iptables-save"),
@@ -102,7 +103,10 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
     let asking = Session { config: session.config.clone(), json: false };
     let status = off_thread(move || asking.ask::<Status>(Request::Status, PART_TIMEOUT)).await;
     let json = status.as_ref().ok().map(serde_json::to_value).transpose()?;
-    let screen = status.map_or_else(|error| format!("{error:#}\n"), |it| status::screen(&it));
+    let screen = match status {
+        Ok(status) => status::screen(&status),
+        Err(error) => format!("{error:#}\n"),
+    };
     archive.add("status", async { Ok(mask.text(&screen)) }).await;
     if let Some(mut json) = json {
         mask_texts(&mut json, mask);
@@ -135,17 +139,26 @@ async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
         let name = format!("logs/services/{}", service.name);
         archive.add(&name, output_of_service(&reaper, &known, service)).await;
     }
-    known.problems.iter().for_each(|problem| archive.note(mask.text(problem)));
+    for problem in &known.problems {
+        archive.note(mask.text(problem));
+    }
     Ok(archive)
 }
 
 fn mask_texts(json: &mut Value, mask: &Mask) {
     match json {
         Value::String(text) => *text = mask.text(text),
-        Value::Array(items) => items.iter_mut().for_each(|item| mask_texts(item, mask)),
+        Value::Array(items) => {
+            for item in items {
+                mask_texts(item, mask);
+            }
+        }
         Value::Object(fields) => {
-            let free = fields.iter_mut().filter(|(name, _)| !PLAIN_FIELDS.contains(&name.as_str()));
-            free.for_each(|(_, value)| mask_texts(value, mask));
+            for (name, value) in fields {
+                if !PLAIN_FIELDS.contains(&name.as_str()) {
+                    mask_texts(value, mask);
+                }
+            }
         }
         Value::Null | Value::Bool(_) | Value::Number(_) => {}
     }
@@ -166,16 +179,23 @@ fn own_stamp(line: &str) -> &str {
     line.split_once(' ').map_or("", |(time, _)| time)
 }
 
-/// As in `Jan 05 03:12:44 box app[812]: text`. The further lines of an entry are only indented.
+/// The part of a journal line ahead of its text, as in `Jan 05 03:12:44 box app[812]: text`. The
+/// further lines of an entry are only indented, and have no stamp.
 fn journal_stamp(line: &str) -> &str {
-    line.find(": ").filter(|_| !line.starts_with(' ')).map_or("", |colon| &line[..=colon])
+    if line.starts_with(' ') {
+        return "";
+    }
+    line.find(": ").map_or("", |colon| &line[..=colon])
 }
 
 async fn events(known: &Known) -> Result<String> {
     let lines = tail(&known.dirs, logs::journal(&known.dirs.log), PART_BYTES).await?;
     let entries = lines.lines().flat_map(serde_json::from_str::<Entry>).map(|mut entry| {
-        let can_mask = known.services.iter().any(|it| entry.service.as_ref() == Some(&it.name));
-        entry.last_lines.retain(|_| can_mask);
+        let can_mask =
+            known.services.iter().any(|service| entry.service.as_ref() == Some(&service.name));
+        if !can_mask {
+            entry.last_lines.clear();
+        }
         entry_text(&Entry { last_lines: known.mask.last_lines(&entry.last_lines), ..entry })
     });
     Ok(known.mask.text(&entries.collect::<String>()))
@@ -194,7 +214,8 @@ async fn tail(dirs: &Dirs, log: LogFile, limit: u64) -> Result<String> {
         let mut bytes = Vec::new();
         for path in [&*log, &first, &second].into_iter().flat_map(rotation::generations).rev() {
             let Some(mut file) = if_present(File::open(path))? else { continue };
-            let (room, mut older) = (limit - bytes.len() as u64, Vec::new());
+            let room = limit - bytes.len() as u64;
+            let mut older = Vec::new();
             file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(room)))?;
             file.take(room).read_to_end(&mut older)?;
             bytes.splice(..0, older);
@@ -204,10 +225,11 @@ async fn tail(dirs: &Dirs, log: LogFile, limit: u64) -> Result<String> {
     .await
 }
 
-/// Half a secret would not be recognised.
+/// Drops the first line of a text that was cut at `limit`. That line may start with half a secret,
+/// which the mask would not recognise.
 fn from_a_line_start(text: String, limit: u64) -> String {
-    match text.len() as u64 >= limit {
-        true => text.split_once('\n').map(|(_, rest)| rest.to_owned()).unwrap_or_default(),
-        false => text,
+    if (text.len() as u64) < limit {
+        return text;
     }
+    text.split_once('\n').map(|(_, rest)| rest.to_owned()).unwrap_or_default()
 }

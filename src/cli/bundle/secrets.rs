@@ -29,7 +29,7 @@ pub struct Known {
     /// The files of a valid config, by name. An invalid one could hold a secret anywhere.
     pub texts: Vec<(String, String)>,
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
-    /// Those whose `env` values are all known, and whose output can therefore be masked.
+    /// The services whose `env` values are all known, and whose output can therefore be masked.
     pub services: Vec<Arc<Service>>,
     pub problems: Vec<String>,
 }
@@ -41,25 +41,25 @@ impl Known {
         let config = path.clone();
         let (dirs, present) = off_thread(move || {
             let present = Texts::read(&config).and_then(|texts| valid(&config, texts));
-            Ok((Dirs::find(&config, present.as_ref().ok().map(|it| &it.0)), present))
+            Ok((Dirs::find(&config, present.as_ref().ok().map(|(parsed, _)| parsed)), present))
         })
         .await
         .with_context(|| format!("cannot read {}", path.display()))?;
-        let mut problems = Vec::from_iter(
-            present
-                .as_ref()
-                .err()
-                .map(|error| format!("config: this is the last valid one, since {error}")),
-        );
-        let (config, within) = (path.clone(), dirs.clone());
+        let mut problems = Vec::new();
+        if let Err(error) = &present {
+            problems.push(format!("config: this is the last valid one, since {error}"));
+        }
+        let config = path.clone();
+        let dirs_to_read = dirs.clone();
         let stored = off_thread(move || {
-            match within.state.read_dir() {
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(Err(error)),
-                Ok(_) | Err(_) => {}
+            if let Err(error) = dirs_to_read.state.read_dir()
+                && error.kind() == ErrorKind::PermissionDenied
+            {
+                return Ok(Err(error));
             }
-            let last =
-                crate::branch::last_used_texts(&within).and_then(|it| valid(&config, it).ok());
-            Ok(Ok((last, Store::new(&within.state, &config).load())))
+            let last = crate::branch::last_used_texts(&dirs_to_read)
+                .and_then(|texts| valid(&config, texts).ok());
+            Ok(Ok((last, Store::new(&dirs_to_read.state, &config).load())))
         });
         let (last, snapshots) = match stored.await {
             Ok(stored) => {
@@ -71,23 +71,37 @@ impl Known {
             problems.push(format!("snapshots: {error:#}"));
             Default::default()
         });
-        problems
-            .extend(snapshots.damaged.iter().map(|(name, why)| format!("snapshots/{name}: {why}")));
+        for (name, why) in &snapshots.damaged {
+            problems.push(format!("snapshots/{name}: {why}"));
+        }
 
-        let (mask, texts, services) = Default::default();
-        let mut known = Self { dirs, mask, texts, snapshots: snapshots.usable, services, problems };
-        known.snapshots.iter().for_each(|(_, snapshot)| add_keys(&mut known.mask, snapshot));
+        let mut known = Self {
+            dirs,
+            mask: Mask::default(),
+            texts: Vec::new(),
+            snapshots: snapshots.usable,
+            services: Vec::new(),
+            problems,
+        };
+        for (_, snapshot) in &known.snapshots {
+            add_keys(&mut known.mask, snapshot);
+        }
         let configs: Vec<_> = present.ok().into_iter().chain(last).collect();
-        let (store, config, base) =
-            (ChangeStore::new(&known.dirs, &path), path.clone(), configs.first().cloned());
-        let of_changes = off_thread(move || {
-            Ok(store
-                .copy_dirs()
-                .iter()
-                .flat_map(|dir| Some(secrets_under(dir, &config, base.as_ref()?)))
-                .collect::<Vec<_>>())
+        let store = ChangeStore::new(&known.dirs, &path);
+        let config = path.clone();
+        let base = configs.first().cloned();
+        let masks_of_changes = off_thread(move || {
+            let mut masks = Vec::new();
+            for dir in store.copy_dirs() {
+                if let Some(base) = &base {
+                    masks.push(secrets_under(&dir, &config, base));
+                }
+            }
+            Ok(masks)
         });
-        of_changes.await.into_iter().flatten().for_each(|mask| known.mask.merge(mask));
+        for mask in masks_of_changes.await.unwrap_or_default() {
+            known.mask.merge(mask);
+        }
         known.take_configs(&path, configs).await;
         for interface in nix::net::if_::if_nameindex().iter().flatten() {
             known.mask.allow(&interface.name().to_string_lossy());
@@ -95,25 +109,31 @@ impl Known {
         Ok(known)
     }
 
-    /// The first is shown. Processes may still run on the other.
+    /// Takes in the secrets and services of all `configs`. Only the first goes into the bundle, but
+    /// processes may still run on the other.
     async fn take_configs(&mut self, path: &Path, mut configs: Vec<Valid>) {
-        configs.dedup_by(|one, other| one.1 == other.1);
+        configs.dedup_by(|(_, texts), (_, earlier_texts)| texts == earlier_texts);
         if let Some((_, texts)) = configs.first() {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            let others = texts
-                .services_d
-                .iter()
-                .map(|(name, it)| (format!("services.d/{name}"), it.clone()));
-            self.texts = [(name, texts.main.clone())].into_iter().chain(others).collect();
+            self.texts = vec![(name, texts.main.clone())];
+            for (name, text) in &texts.services_d {
+                self.texts.push((format!("services.d/{name}"), text.clone()));
+            }
         }
-        configs.iter().for_each(|(config, _)| self.mask.merge(config.secrets()));
+        for (config, _) in &configs {
+            self.mask.merge(config.secrets());
+        }
         let services: Vec<_> =
             configs.into_iter().flat_map(|(config, _)| config.services).collect();
         let values = join_all(services.iter().map(|service| values_of(service))).await;
         let mut unknown = Vec::new();
         for (service, values) in services.iter().zip(values) {
             match values {
-                Ok(values) => values.iter().for_each(|value| self.mask.add(value)),
+                Ok(values) => {
+                    for value in &values {
+                        self.mask.add(value);
+                    }
+                }
                 Err(error) if !unknown.contains(&&service.name) => {
                     let name = &service.name;
                     self.problems
@@ -123,7 +143,7 @@ impl Known {
                 Err(_) => {}
             }
         }
-        for service in services.iter().filter(|it| !unknown.contains(&&it.name)) {
+        for service in services.iter().filter(|service| !unknown.contains(&&service.name)) {
             if self.services.iter().all(|other| other.name != service.name) {
                 self.services.push(service.clone());
             }
@@ -135,24 +155,26 @@ fn valid(path: &Path, texts: Texts) -> Result<Valid, vsup_model::config::input::
     Ok((Config::from_texts(path, &texts)?, texts))
 }
 
-/// Those of the files that a change has saved or rejected, which the logs may still hold.
+/// The secrets in the files that a change has saved or rejected. The logs may still hold them.
 fn secrets_under(copies: &Path, path: &Path, (present, texts): &Valid) -> Mask {
     let copy_of = |path: &Path| saved::within(copies, &resolved(path));
     let read = |file: &Path| input::read_text(file, MAX_BYTES).ok();
     let mut texts = texts.clone();
     texts.main = read(&copy_of(path)).unwrap_or(texts.main);
     let others = copy_of(&texts::services_d(path)).read_dir().into_iter().flatten().flatten();
-    texts.services_d.extend(
-        others.filter_map(|it| Some((it.file_name().into_string().ok()?, read(&it.path())?))),
-    );
+    texts.services_d.extend(others.filter_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        Some((name, read(&entry.path())?))
+    }));
     let config = Config::from_texts(path, &texts).unwrap_or_else(|_| present.clone());
     let mut mask = config.secrets();
-    for file in
-        config.services.iter().filter_map(|it| it.run()).flat_map(|it| &it.context.env_files)
-    {
+    let runs = config.services.iter().filter_map(|service| service.run());
+    for file in runs.flat_map(|run| &run.context.env_files) {
         let Ok(path) = copy_of(&file.path).to_string_lossy().parse() else { continue };
         let values = env_file::values(&[EnvFile { path, optional: true }]);
-        values.iter().flatten().for_each(|value| mask.add(value));
+        for value in values.iter().flatten() {
+            mask.add(value);
+        }
     }
     mask
 }
@@ -176,7 +198,11 @@ fn add_keys(mask: &mut Mask, snapshot: &Snapshot) {
         Credential::Certificate(certificate) => mask.add(certificate.key.reveal()),
     }
     for controller in &snapshot.controllers {
-        controller.remote_psk.iter().for_each(|key| mask.add(key.reveal()));
-        controller.alarm_url.iter().for_each(|url| mask.add_url(url));
+        if let Some(key) = &controller.remote_psk {
+            mask.add(key.reveal());
+        }
+        if let Some(url) = &controller.alarm_url {
+            mask.add_url(url);
+        }
     }
 }
