@@ -41,7 +41,8 @@ pub async fn start(shared: &Rc<Shared>) -> Result<()> {
         socket.listen(4096)
     };
     let listener = bind().with_context(|| format!("cannot listen on {address}"))?;
-    let (known, shared) = (shared.clone(), shared.clone());
+    let known = shared.clone();
+    let shared = shared.clone();
     let is_known = move |peer| known.branches.borrow().with_address(peer).is_some();
     tokio::task::spawn_local(http::serve(
         listener,
@@ -76,14 +77,15 @@ async fn answer(
     if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let instance = request.headers().get(INSTANCE_HEADER).and_then(|it| it.to_str().ok());
-    let instance = instance.filter(|it| it.len() <= 128).map(String::from);
+    let instance = request.headers().get(INSTANCE_HEADER).and_then(|value| value.to_str().ok());
+    let instance = instance.filter(|instance| instance.len() <= 128).map(String::from);
     let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await;
-    let body = body.map_err(|it| {
-        if it.is::<LengthLimitError>() { too_large() } else { invalid(it.to_string()) }
+    let body = body.map_err(|error| {
+        if error.is::<LengthLimitError>() { too_large() } else { invalid(error.to_string()) }
     })?;
     // Check again: the branch may have been revoked while it was sending the body.
-    let (sender, body) = (sender(shared, peer).await.ok_or_else(outside)?, body.to_bytes());
+    let sender = sender(shared, peer).await.ok_or_else(outside)?;
+    let body = body.to_bytes();
     if !shared.rate_limit.borrow().allows(now().at, &sender) {
         return Err((StatusCode::TOO_MANY_REQUESTS, "this branch sends too much".into()));
     }
@@ -110,8 +112,14 @@ fn take_event(
     Posted { event, output }: Posted,
     instance: Option<String>,
 ) -> Result<(), Refused> {
-    let (event, alarms) = (attributed(shared, sender, event)?, &shared.alarms);
-    if !alarms.table().branches().get(&event.branch).is_none_or(|it| it.has_room_for(event.alarm)) {
+    let event = attributed(shared, sender, event)?;
+    let alarms = &shared.alarms;
+    if !alarms
+        .table()
+        .branches()
+        .get(&event.branch)
+        .is_none_or(|record| record.has_room_for(event.alarm))
+    {
         return Err(invalid(format!(
             "a branch may have {MAX_UNKNOWN_ALARMS} alarms of unknown names"
         )));
@@ -181,7 +189,7 @@ fn attributed(shared: &Shared, sender: &Branch, event: AlarmEvent) -> Result<Ala
     let known = table.branches().get(&event.branch);
     let hub = known.and_then(|record| record.newest()?.via.as_ref());
     if shared.branches.borrow().enrolment().get(&event.branch).is_some()
-        || hub.is_some_and(|it| it.hub != *sender.name)
+        || hub.is_some_and(|via| via.hub != *sender.name)
     {
         return forbidden("a branch of that name is enrolled here, or with another hub".into());
     }

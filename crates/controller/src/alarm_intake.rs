@@ -30,7 +30,8 @@ pub const UPSTREAM: &str = "upstream";
 const MAX_UNLOGGED: usize = 20_000;
 /// Shorter than a branch's own timeout, so that the branch gets the reason.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
-/// For the database, so that an alarm outlasts the controller that has acknowledged it.
+/// How long an answer waits for the database, so that an alarm outlasts the controller that has
+/// acknowledged it.
 const SHARING_TIMEOUT: Duration = Duration::from_secs(1);
 /// A change that nobody waits for is written after this delay, together with any others.
 const LAZY_DELAY: Duration = Duration::from_secs(1);
@@ -43,7 +44,7 @@ pub struct AlarmIntake {
     log: PathBuf,
     tenant: String,
     membership: Rc<Membership>,
-    /// This controller's own.
+    /// The consumers in this controller's own config.
     pub consumers: Vec<ConsumerKey>,
     /// The consumers that keep an alert until its clear comes.
     pub alertmanagers: Vec<ConsumerKey>,
@@ -57,16 +58,19 @@ pub fn start(shared: &Rc<Shared>) {
     let committer = shared.clone();
     spawn_local(async move { committer.alarms.commit_for_ever().await });
     for consumer in shared.config.alarms.iter().cloned() {
-        let (shared, notifier) = (shared.clone(), Notifier::new(consumer));
+        let shared = shared.clone();
+        let notifier = Notifier::new(consumer);
         spawn_local(async move {
             let consumer = &notifier.consumer;
             let deliver = async |event: &AlarmEvent| notifier.deliver(event).await;
-            // With no database, another controller may have had the clear of any other branch.
+            // While the database is down, another controller may have had a branch's clear. So only
+            // the alarms of branches with a tunnel here are repeated.
             let is_known_active = |event: &AlarmEvent| {
-                let (branches, via) = (shared.branches.borrow(), event.via.as_ref());
-                let caller = || branches.enrolment().get(via.map_or(&event.branch, |it| &it.hub));
+                let branches = shared.branches.borrow();
+                let caller_name = event.via.as_ref().map_or(&event.branch, |via| &via.hub);
+                let caller = || branches.enrolment().get(caller_name);
                 *shared.membership.role.borrow() != Role::Offline
-                    || caller().is_some_and(|it| branches.is_connected(it))
+                    || caller().is_some_and(|branch| branches.is_connected(branch))
             };
             let repeats = consumer.needs_resends().then_some(&is_known_active as _);
             shared.alarms.forward(&consumer.key(), &consumer.label, repeats, deliver).await;
@@ -98,8 +102,8 @@ impl AlarmIntake {
             alertmanagers: config
                 .alarms
                 .iter()
-                .filter(|it| it.needs_resends())
-                .map(|it| ConsumerKey(it.key()))
+                .filter(|consumer| consumer.needs_resends())
+                .map(|consumer| ConsumerKey(consumer.key()))
                 .collect(),
             tenant: config.tenant.clone(),
             lazily_changed: Notify::new(),
@@ -107,11 +111,13 @@ impl AlarmIntake {
     }
 
     pub fn follow_members(&self, config: &ControllerConfig, common: &Common) {
-        let others: Vec<_> = common.others(config).flat_map(|it| it.consumers.clone()).collect();
+        let others: Vec<_> =
+            common.others(config).flat_map(|member| member.consumers.clone()).collect();
         self.state.borrow_mut().table.set_consumers(&self.consumers, &others);
     }
 
-    /// For what comes from the database. It is stored here too, but nobody waits for that.
+    /// Applies a change that comes from the database. The change is stored here too, but nobody
+    /// waits for that.
     pub fn merge<T>(&self, merge: impl FnOnce(&mut AlarmTable) -> T) -> T {
         let table = &mut self.state.borrow_mut().table;
         let outcome = merge(table);
@@ -139,7 +145,8 @@ impl AlarmIntake {
         Ok(!matches!(self.change(|cx, table| table.take_posted(cx, posted)), Update::None))
     }
 
-    /// What it publishes is then stored, logged and forwarded.
+    /// Changes the table. The events that the change publishes are then stored, logged and
+    /// forwarded.
     pub fn change<T>(&self, change: impl FnOnce(&mut Context, &mut AlarmTable) -> T) -> T {
         let Alarms { table, unlogged, .. } = &mut *self.state.borrow_mut();
         let (outcome, ..) = decide(|cx| change(cx, table));
@@ -163,7 +170,7 @@ impl AlarmIntake {
     /// Tells the consumers of every rename and revocation that they have not heard of.
     pub fn follow_enrolment(&self, enrolment: &Enrolment) {
         self.change(|cx, table| {
-            for branch in enrolment.branches().filter(|it| !it.former_names.is_empty()) {
+            for branch in enrolment.branches().filter(|branch| !branch.former_names.is_empty()) {
                 table.follow_name(cx, &branch.name);
             }
         });
@@ -188,7 +195,7 @@ impl AlarmIntake {
         let _ = self.on_disk(limit).await;
     }
 
-    /// For a consumer that is connected anew: sends it `missed` and the active alarms at once.
+    /// Sends `missed` and the active alarms at once, to a consumer that has just reconnected.
     pub fn resend(&self, key: &str, missed: Vec<AlarmEvent>) {
         self.state.borrow_mut().table.resend(&ConsumerKey(key.to_owned()), missed);
         self.changed.send_modify(|_| ());
@@ -202,15 +209,18 @@ impl AlarmIntake {
         repeats: Option<&dyn Fn(&AlarmEvent) -> bool>,
         deliver: impl AsyncFn(&AlarmEvent) -> Delivery,
     ) {
-        let (key, mut changes, mut failing) =
-            (ConsumerKey(key.to_owned()), self.changed.subscribe(), false);
+        let key = ConsumerKey(key.to_owned());
+        let mut changes = self.changed.subscribe();
+        let mut is_failing = false;
         let mut role = self.membership.role.subscribe();
         loop {
             let _ = role.wait_for(|role| role.delivers_to(&key)).await;
             changes.mark_unchanged();
             let (event, _, wait) = decide(|cx| {
                 let table = &mut self.state.borrow_mut().table;
-                repeats.iter().for_each(|is_chosen| table.repeat_for(cx, &key, |it| is_chosen(it)));
+                if let Some(is_chosen) = repeats {
+                    table.repeat_for(cx, &key, |active| is_chosen(active));
+                }
                 table.next_for(cx, &key)
             });
             let Some(event) = event else {
@@ -221,7 +231,9 @@ impl AlarmIntake {
                 continue;
             };
             let outcome = deliver(&event).await;
-            match (&outcome, std::mem::replace(&mut failing, outcome != Delivery::Accepted)) {
+            let was_failing = is_failing;
+            is_failing = outcome != Delivery::Accepted;
+            match (&outcome, was_failing) {
                 (Delivery::Accepted, true) => tracing::info!("{label} takes alarms again"),
                 (
                     Delivery::Refused(why) | Delivery::Failed(why) | Delivery::Deferred(why, _),
@@ -247,16 +259,18 @@ impl AlarmIntake {
     }
 
     async fn on_disk(&self, limit: Duration) -> Result<()> {
-        let (wanted, mut committed) = (*self.changed.borrow(), self.committed.subscribe());
+        let wanted = *self.changed.borrow();
+        let mut committed = self.committed.subscribe();
         let waited = timeout(limit, committed.wait_for(|count| *count >= wanted)).await;
         waited.ok().context("the controller cannot write to its disk")??;
         Ok(())
     }
 
-    /// One write serves all the alarms that came during the one before.
+    /// Stores the changes in batches: one write serves all the alarms that came during the last.
     async fn commit_for_ever(&self) {
+        let mut changes = self.changed.subscribe();
         // After a start or a failure, some of the lines may be in the log already.
-        let (mut changes, mut is_unsure) = (self.changed.subscribe(), true);
+        let mut is_unsure = true;
         loop {
             let committed = *self.committed.borrow();
             let lazily = async {
@@ -267,11 +281,13 @@ impl AlarmIntake {
                 _ = changes.wait_for(|count| *count > committed) => {}
                 () = lazily => {}
             }
-            let (count, commit) = (*self.changed.borrow(), {
+            let count = *self.changed.borrow();
+            let commit = {
                 let state = &mut *self.state.borrow_mut();
-                let (changes, unlogged) = (state.table.take_changes(), state.unlogged.clone());
+                let changes = state.table.take_changes();
+                let unlogged = state.unlogged.clone();
                 Arc::new(Commit { id: fastrand::u64(2..), changes, unlogged })
-            });
+            };
             while let Err(error) = self.write(commit.clone(), is_unsure).await {
                 tracing::warn!("alarms are not being acknowledged: {error:#}");
                 is_unsure = true;
@@ -290,12 +306,14 @@ impl AlarmIntake {
     }
 
     async fn write(&self, commit: Arc<Commit>, is_unsure: bool) -> Result<()> {
-        let (store, log) = (self.store.clone(), self.log.clone());
+        let store = self.store.clone();
+        let log = self.log.clone();
         let written = tokio::task::spawn_blocking(move || {
             store.commit(&commit)?;
-            match is_unsure {
-                true => append::durably_again(&log, commit.unlogged.clone()),
-                false => append::durably(&log, &commit.unlogged),
+            if is_unsure {
+                append::durably_again(&log, commit.unlogged.clone())
+            } else {
+                append::durably(&log, &commit.unlogged)
             }
         });
         written.await?

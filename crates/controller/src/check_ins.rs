@@ -22,7 +22,8 @@ use crate::config::ControllerConfig;
 
 const HANDED_OVER: &str = "presence";
 
-/// Or reloads, if they came often enough, would keep a silent branch from being noticed.
+/// Saves the silence timers for the process that a reload starts. Otherwise frequent reloads would
+/// keep a silent branch from being noticed.
 pub fn hand_over(shared: &Shared) {
     let write = || -> Result<()> {
         let json = serde_json::to_vec(&*shared.presence.borrow())?;
@@ -31,12 +32,13 @@ pub fn hand_over(shared: &Shared) {
     write().unwrap_or_else(|error| tracing::warn!("silence will be timed anew: {error:#}"));
 }
 
-/// What cannot be taken over counts as after a restart.
+/// Takes over the timers that [`hand_over`] has saved. If they cannot be read, they start anew, as
+/// after a restart.
 pub fn presence(config: &ControllerConfig) -> Presence {
     // Any member may have to clear what another has raised.
     let own_name = if config.database.is_some() { "the fleet" } else { &*config.own.id };
-    let (new, path) =
-        (Presence::new(now().at, config.check_in, own_name), config.dirs.run.join(HANDED_OVER));
+    let new = Presence::new(now().at, config.check_in, own_name);
+    let path = config.dirs.run.join(HANDED_OVER);
     let json = std::fs::read(&path).and_then(|json| std::fs::remove_file(&path).map(|()| json));
     match json.ok().and_then(|json| serde_json::from_slice(&json).ok()) {
         Some(earlier) => new.after(earlier),
@@ -45,14 +47,17 @@ pub fn presence(config: &ControllerConfig) -> Presence {
 }
 
 pub fn start(shared: &Rc<Shared>) {
-    let (reviewer, rotator) = (shared.clone(), shared.clone());
+    let reviewer = shared.clone();
+    let rotator = shared.clone();
     tokio::task::spawn_local(async move {
         let peers = Peers::start(&reviewer);
         loop {
             let period = reviewer.presence.borrow().period();
             sleep(period).await;
             let missed = reviewer.review_all();
-            peers.iter().for_each(|peers| peers.ask(missed.clone()));
+            if let Some(peers) = &peers {
+                peers.ask(missed);
+            }
         }
     });
     tokio::task::spawn_local(async move {
@@ -61,7 +66,7 @@ pub fn start(shared: &Rc<Shared>) {
             // The branch's next check-in brings another try.
             let finished = rotator.finish_rotations().await;
             finished.unwrap_or_else(|error| tracing::warn!("cannot end an old key: {error:#}"));
-            // Each withdrawal has charon list its tunnels, so they are gathered.
+            // Each withdrawal has charon list its tunnels, so pause to gather several into one.
             sleep(Duration::from_secs(1)).await;
         }
     });
@@ -106,13 +111,14 @@ impl Shared {
 
     pub(super) fn saw_request(&self, branch: &Branch, instance: Option<&str>) {
         let tunnel = self.branches.borrow().newest_tunnel(branch).map(|(number, _)| number);
-        self.tell_presence(&branch.name, |it, now| {
-            it.saw_request(now, &branch.name, tunnel, instance)
+        self.tell_presence(&branch.name, |presence, now| {
+            presence.saw_request(now, &branch.name, tunnel, instance)
         });
     }
 
     fn tell_presence(&self, name: &str, tell: impl FnOnce(&mut Presence, Moment)) {
-        let (mut presence, branches) = (self.presence.borrow_mut(), self.branches.borrow());
+        let mut presence = self.presence.borrow_mut();
+        let branches = self.branches.borrow();
         let Some(branch) = branches.enrolment().get(name) else { return };
         self.alarms.change(|cx, table| {
             tell(&mut presence, cx.now);
@@ -130,28 +136,32 @@ impl Shared {
             presence.restart_silence_timers(now().at);
             return Vec::new();
         }
-        let (branches, elsewhere) = (self.branches.borrow(), self.membership.connected_elsewhere());
-        for branch in elsewhere.into_iter().filter_map(|it| branches.with_address(it)) {
+        let branches = self.branches.borrow();
+        let elsewhere = self.membership.connected_elsewhere();
+        for branch in elsewhere.into_iter().filter_map(|address| branches.with_address(address)) {
             presence.saw_tunnel(now().at, &branch.name);
         }
         self.alarms.change(|cx, table| presence.review_all(cx, table, &branches))
     }
 
     async fn finish_rotations(&self) -> Result<()> {
-        let (store, rotated): (_, BTreeMap<_, _>) = (self.store.clone(), self.rotated.take());
+        let store = self.store.clone();
+        let rotated: BTreeMap<_, _> = self.rotated.take();
         let rotated = off_loop(move || {
             let names: Vec<&str> = rotated.keys().map(|name| &**name).collect();
             store.change(super::ITSELF, Scope::Only(&names, None), &mut |enrolment| {
-                rotated.iter().for_each(|(name, id)| enrolment.finish_rotation(name, id));
+                for (name, id) in &rotated {
+                    enrolment.finish_rotation(name, id);
+                }
                 Ok(())
             })?;
             Ok(rotated)
         });
         let rotated = rotated.await?;
         self.alarms.change(|cx, table| {
-            rotated
-                .keys()
-                .for_each(|it| table.note(cx.wall, it, "has its new key; the old one has ended"))
+            for name in rotated.keys() {
+                table.note(cx.wall, name, "has its new key; the old one has ended");
+            }
         });
         self.reread().await
     }

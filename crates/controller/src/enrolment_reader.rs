@@ -12,10 +12,11 @@ use super::store::{Cursor, Delta, Scope, Store};
 use super::{ITSELF, RESPONDER, Shared, store};
 use crate::config::ControllerConfig;
 
-/// A disk that takes no writes must not keep the controller from starting.
+/// Opens the store and reads the enrolment. A disk that takes no writes must not keep the
+/// controller from starting.
 pub fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, Option<Cursor>)> {
     let store = store::open(config);
-    // Nor must a database that is down.
+    // A database that is down must not keep the controller from starting, so none is written to.
     let fitted = match config.database {
         Some(_) => Ok(Vec::new()),
         None => store.change(ITSELF, Scope::Only(&[], None), &mut |_| Ok(())),
@@ -31,7 +32,9 @@ pub fn open_store(config: &ControllerConfig) -> Result<(Arc<dyn Store>, Delta, O
             (warnings, Delta::Whole(enrolment), None)
         }
     };
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in &warnings {
+        tracing::warn!("{warning}");
+    }
     Ok((store, delta, cursor))
 }
 
@@ -40,8 +43,10 @@ impl Shared {
         let mut branches = self.branches.borrow_mut();
         // In a fleet, the leader alone tells the consumers, in its own time.
         let is_alone = self.config.database.is_none();
-        let may_lack_some =
-            !matches!(&delta, Delta::Branches(it, _) if it.iter().all(|it| it.1.is_some()));
+        let may_lack_some = match &delta {
+            Delta::Whole(_) => true,
+            Delta::Branches(changes, _) => changes.iter().any(|(_, branch)| branch.is_none()),
+        };
         let common = delta.common();
         let changed: Vec<_> = match &delta {
             Delta::Whole(enrolment) => enrolment.branches().collect(),
@@ -51,9 +56,10 @@ impl Shared {
         let differences = agreement::warnings(&self.config, common);
         self.warnings.set("members", (!differences.is_empty()).then(|| differences.join("; ")));
         self.alarms.change(|cx, table| {
-            for branch in changed.into_iter().filter(|it| !it.former_names.is_empty()) {
-                if let Some(old) =
-                    branches.with_address(branch.management_ip).filter(|it| branch.was(it))
+            for branch in changed.into_iter().filter(|branch| !branch.former_names.is_empty()) {
+                if let Some(old) = branches
+                    .with_address(branch.management_ip)
+                    .filter(|earlier| branch.was(earlier))
                 {
                     old_key_alarm::make_room(cx, table, &branch.name);
                     table.rename(&old.name, &branch.name);
@@ -77,9 +83,10 @@ impl Shared {
     }
 
     pub(super) async fn load_enrolment(&self) -> Result<()> {
-        // Held throughout, so that an older reading never replaces a newer one.
+        // The lock is held throughout, so that an older reading never replaces a newer one.
         let mut cursor = self.cursor.lock().await;
-        let (store, seen) = (self.store.clone(), *cursor);
+        let store = self.store.clone();
+        let seen = *cursor;
         let (delta, next) = off_loop(move || store.enrolment_since(seen)).await?;
         // The cursor counts only changes of branches. A member joins or leaves with none of those.
         let has_new_common = *delta.common() != self.branches.borrow().enrolment().common;
@@ -95,9 +102,12 @@ impl Shared {
         if let Some(warning) = self.warnings.first_on(|topic| topic == RESPONDER) {
             anyhow::bail!("{warning}");
         }
-        let (wanted, mut loaded) = (*self.enrolled.borrow(), self.loaded.subscribe());
-        let caught_up =
-            tokio::time::timeout(Duration::from_secs(60), loaded.wait_for(|it| *it >= wanted));
+        let wanted = *self.enrolled.borrow();
+        let mut loaded = self.loaded.subscribe();
+        let caught_up = tokio::time::timeout(
+            Duration::from_secs(60),
+            loaded.wait_for(|count| *count >= wanted),
+        );
         caught_up.await.ok().context("charon is not running; see charon.log")??;
         Ok(())
     }

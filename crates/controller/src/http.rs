@@ -18,7 +18,8 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-/// Limits for each known client, and for all others together. At one, the oldest is closed.
+/// Limits for each known client, and for all others together. At a limit, the oldest connection is
+/// closed.
 const CONNECTIONS_OF_KNOWN: usize = 16;
 const CONNECTIONS_OF_OTHERS: usize = 128;
 
@@ -48,7 +49,8 @@ pub async fn serve(
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let (answer, peer) = (answer.clone(), peer.ip().to_canonical());
+        let answer = answer.clone();
+        let peer = peer.ip().to_canonical();
         let exchange = async move {
             let service = hyper::service::service_fn(|request| {
                 let answer = answer.clone();
@@ -61,11 +63,15 @@ pub async fn serve(
             let _ = stream.shutdown().await;
             let _ = tokio::io::copy(&mut stream.take(16 << 20), &mut tokio::io::sink()).await;
         };
-        let client = Some(peer).filter(|peer| is_known(*peer));
+        // Unknown clients share the entry `None`.
+        let client = is_known(peer).then_some(peer);
+        let limit = if client.is_some() { CONNECTIONS_OF_KNOWN } else { CONNECTIONS_OF_OTHERS };
         let connections = open.entry(client).or_default();
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() == client.map_or(CONNECTIONS_OF_OTHERS, |_| CONNECTIONS_OF_KNOWN) {
-            connections.pop_front().inspect(AbortHandle::abort);
+        if connections.len() == limit
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
         }
         connections.push_back(spawn_local(timeout(REQUEST_TIMEOUT, exchange)).abort_handle());
         tokio::task::yield_now().await;

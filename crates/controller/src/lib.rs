@@ -65,7 +65,7 @@ use vsup_rescue::wan::netlink::Netlink;
 
 use crate::config::ControllerConfig;
 
-/// In the audit log.
+/// The name under which the controller's own changes appear in the audit log.
 const ITSELF: &str = "the controller";
 const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
@@ -106,7 +106,7 @@ pub fn run(config_path: &Path) -> Result<()> {
     sys::run_daemon(serve(config_path, config))
 }
 
-/// What a reload would refuse is an error. Returns warnings.
+/// Checks a config, and returns its warnings. What a reload would refuse is an error.
 pub fn check(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
     let mut warnings = validate(path, config)?;
     let Some(database) = Postgres::new(config) else { return Ok(warnings) };
@@ -144,12 +144,13 @@ fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
 async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let mut signals = Signals::install()?;
     let executable = program_to_reload()?;
-    let (dirs, init) = (config.dirs.clone(), Init::from_environment());
+    let dirs = config.dirs.clone();
+    let init = Init::from_environment();
     lock::sole_daemon(&dirs.run)?;
     let logs = Logs::start(&dirs)?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&dirs.log, "vsup"))?;
-    // Before the store is read, or an `enroll` in between would find nobody to tell. Requests are
-    // answered from the first `await` on.
+    // Listen before the store is read, or an `enroll` in between would find nobody to tell.
+    // Requests are answered from the first `await` on.
     let asked = Rc::new(OnceCell::<Rc<Shared>>::new());
     let answering = asked.clone();
     let _listening = server::listen(&dirs.run, async move |request, caller, reply| {
@@ -157,7 +158,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
             shared.answer(request, caller, reply).await;
         }
     })?;
-    // On a thread, since asking a database takes a runtime of its own. Nothing may be awaited yet.
+    // The config is judged on a thread, since asking a database takes a runtime of its own. Nothing
+    // may be awaited yet.
     let verdict = std::thread::scope(|scope| {
         scope.spawn(|| Verdict::if_readable(config_path, &config)).join()
     });
@@ -193,7 +195,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let watching = shared.clone();
     held::watch(&dirs, async move || {
         // Any use of the store writes it back.
-        let (store, seen) = (watching.store.clone(), *watching.cursor.lock().await);
+        let store = watching.store.clone();
+        let seen = *watching.cursor.lock().await;
         off_loop(move || store.enrolment_since(seen).map(drop)).await
     });
     let responder = Responder::adopt(&shared);
@@ -268,9 +271,12 @@ fn now() -> Now {
 
 /// Runs a policy at the present time. Also returns its actions, and how long it may sleep.
 fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<Action>, Duration) {
-    let (now, mut rng) = (now(), fastrand::Rng::new());
+    let now = now();
+    let mut rng = fastrand::Rng::new();
     let mut cx = Context::new(now, &mut rng);
-    (rules(&mut cx), cx.actions, cx.deadline.map_or(Duration::MAX, |at| at.since(now.at)))
+    let outcome = rules(&mut cx);
+    let wait = cx.deadline.map_or(Duration::MAX, |at| at.since(now.at));
+    (outcome, cx.actions, wait)
 }
 
 async fn reloaded(path: &Path) -> Result<ControllerConfig> {
@@ -287,8 +293,10 @@ impl Shared {
     /// Says what has become of the config at this start, and records it.
     fn take_on(&self, verdict: &Verdict) {
         let refusal = verdict.refusal_as_warning();
-        for change in verdict.cut_offs.iter().filter(|_| refusal.is_none()) {
-            tracing::warn!("as accepted, changing {change}");
+        if refusal.is_none() {
+            for change in &verdict.cut_offs {
+                tracing::warn!("as accepted, changing {change}");
+            }
         }
         self.warnings.set("config", refusal);
         for warning in &verdict.warnings {
@@ -299,7 +307,8 @@ impl Shared {
         }
     }
 
-    /// So that a change of `tls_port` can be judged while the branch has no tunnel.
+    /// Records the carrier of the branch's tunnel, so that a change of `tls_port` can be judged
+    /// while the branch has no tunnel.
     fn note_carrier(&self, name: &str) {
         let branches = self.branches.borrow();
         let origin =
@@ -315,7 +324,8 @@ impl Shared {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
 
-    /// A page must not wait for a database that is down.
+    /// The store to read for a page. While the database is down that is the local copy, since a
+    /// page must not wait.
     fn readable_store(&self) -> Arc<dyn Store> {
         match *self.membership.role.borrow() {
             Role::Offline => store::open_local(&self.config),
@@ -339,7 +349,7 @@ impl Shared {
             },
             origin => report::Origin {
                 carrier: origin.map(|_| Carrier::Udp),
-                address: origin.map(|it| it.ip()),
+                address: origin.map(|socket| socket.ip()),
             },
         })
     }
@@ -351,7 +361,9 @@ impl Shared {
             let elsewhere = self.membership.tunnel_elsewhere(branch.management_ip, here.is_some());
             elsewhere.or_else(|| here.map(|origin| (self.config.own.address.to_string(), origin)))
         };
-        let (config, enrolment, table) = (&self.config, branches.enrolment(), &self.alarms.table());
+        let config = &self.config;
+        let enrolment = branches.enrolment();
+        let table = &self.alarms.table();
         read(&report::Fleet { config, enrolment, table, tunnel: &tunnel, now: sys::clock::wall() })
     }
 }

@@ -18,10 +18,14 @@ pub const MAX_NOTE_CHARS: usize = 500;
 impl Shared {
     pub(super) async fn summon(&self, who: &str, name: &str, length: Duration) -> Result<Label> {
         self.in_step().await?;
-        let branch = self.branches.borrow().enrolment().get(name).map(|it| it.name.clone());
+        let branch = self.branches.borrow().enrolment().get(name).map(|branch| branch.name.clone());
         let name = branch.with_context(|| format!("{name} is not enrolled"))?;
-        let checks_in =
-            self.alarms.table().branches().get(&*name).is_some_and(|it| it.check_in.is_some());
+        let checks_in = self
+            .alarms
+            .table()
+            .branches()
+            .get(&*name)
+            .is_some_and(|record| record.check_in.is_some());
         ensure!(
             checks_in,
             "{name} has never checked in, so it would not hear the summons; see `check_in`"
@@ -58,15 +62,17 @@ impl Shared {
             "a note may have {MAX_NOTE_CHARS} characters"
         );
         self.in_step().await?;
-        let (name, note) = (self.as_listed(name), note.trim());
+        let name = self.as_listed(name);
+        let note = note.trim();
         let alarms = self.alarms.change(|cx, table| {
             table.acknowledge(cx, &name, &Ack { who: who.into(), time: cx.wall, note: note.into() })
         });
         let colon = if note.is_empty() { "" } else { ": " };
-        self.audit_alarms(who, &name, alarms, |it| format!("acknowledged {it}{colon}{note}")).await
+        self.audit_alarms(who, &name, alarms, |names| format!("acknowledged {names}{colon}{note}"))
+            .await
     }
 
-    /// What the old box has reported says nothing of the new one.
+    /// Forgets what a replaced box has reported, since that says nothing of the new box.
     pub(super) async fn forget_box(&self, name: &str) -> Result<()> {
         let name = self.as_listed(name);
         self.alarms.change(|cx, table| {
@@ -74,8 +80,11 @@ impl Shared {
             table.clear(cx, &name, |raise| !is_about_old_key(raise), "its box was replaced");
             let record = table.record_mut(&name).order(cx.wall);
             record.replaced = Some(cx.wall);
-            (record.check_in, record.login, record.summons) = (None, None, None);
-            (record.last_seen, record.last_drill) = (None, None);
+            record.check_in = None;
+            record.login = None;
+            record.summons = None;
+            record.last_seen = None;
+            record.last_drill = None;
             table.note(cx.wall, &name, "its box was replaced");
         });
         self.in_force().await
@@ -104,8 +113,8 @@ impl Shared {
             .context("it holds here, and on the other controllers once they hear of it")
     }
 
-    /// A hub's branch is not enrolled here.
+    /// The name as it is enrolled. A hub's branch is not enrolled here, so its name stays as given.
     fn as_listed(&self, name: &str) -> String {
-        self.branches.borrow().enrolment().get(name).map_or(name, |it| &it.name).to_owned()
+        self.branches.borrow().enrolment().get(name).map_or(name, |branch| &branch.name).to_owned()
     }
 }

@@ -30,7 +30,7 @@ struct Message {
     branch: Label,
     /// The asker's run and clock, so that a replayed answer vouches for no later time.
     asked: (u64, Moment),
-    /// Only in an answer.
+    /// How long ago the peer heard the branch. A question has `None`.
     heard_ms_ago: Option<u64>,
 }
 
@@ -39,15 +39,17 @@ pub struct Peers(watch::Sender<Vec<Label>>);
 impl Peers {
     /// `None` where there are no other controllers, or no check-ins.
     pub fn start(shared: &Rc<Shared>) -> Option<Self> {
-        shared
-            .config
-            .check_in
-            .filter(|_| !shared.config.peers.is_empty() || shared.config.database.is_some())?;
-        let (shared, run) = (shared.clone(), fastrand::u64(..));
+        let config = &shared.config;
+        let has_others = !config.peers.is_empty() || config.database.is_some();
+        if config.check_in.is_none() || !has_others {
+            return None;
+        }
+        let shared = shared.clone();
+        let run = fastrand::u64(..);
         let (missed, questions) = watch::channel(Vec::new());
         let bind = async || {
-            let socket =
-                bind_any(Type::DGRAM, INTAKE_PORT).and_then(|it| UdpSocket::from_std(it.into()));
+            let socket = bind_any(Type::DGRAM, INTAKE_PORT)
+                .and_then(|socket| UdpSocket::from_std(socket.into()));
             socket.map_err(|error| {
                 format!(
                     "peers cannot vouch for a branch: cannot use UDP port {INTAKE_PORT}: {error}"
@@ -68,7 +70,7 @@ impl Peers {
     }
 }
 
-/// On all addresses, of both families where the host has IPv6.
+/// Binds a port on all addresses, of both families where the host has IPv6.
 pub fn bind_any(kind: Type, port: u16) -> std::io::Result<Socket> {
     let bind = |address: IpAddr| {
         let address = SocketAddr::new(address, port);
@@ -89,7 +91,8 @@ async fn ask(
     mut questions: watch::Receiver<Vec<Label>>,
 ) {
     while questions.changed().await.is_ok() {
-        let (mut names, mut peers) = (questions.borrow_and_update().clone(), Vec::new());
+        let mut names = questions.borrow_and_update().clone();
+        let mut peers = Vec::new();
         // A member may be cut off from the database, and still hear its branches.
         let members: Vec<_> = shared
             .branches
@@ -97,13 +100,14 @@ async fn ask(
             .enrolment()
             .common
             .others(&shared.config)
-            .map(|it| it.controller.clone())
+            .map(|member| member.controller.clone())
             .collect();
         for peer in shared.config.peers.iter().chain(&members) {
             let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
             peers.extend(net::addresses(&target).await.unwrap_or_default());
         }
-        // In bursts that a socket can hold. What is lost anyway is asked again at the next review.
+        // Send in bursts that a socket can hold. What is lost anyway is asked again at the next
+        // review.
         fastrand::shuffle(&mut names);
         for burst in names.chunks(32) {
             for name in burst {
@@ -115,7 +119,9 @@ async fn ask(
                     .enrolment()
                     .get(name)
                     .map(Branch::current_and_next_credentials);
-                for datagram in callers.into_iter().flatten().map(|it| signed(&message, &it)) {
+                for datagram in
+                    callers.into_iter().flatten().map(|caller| signed(&message, &caller))
+                {
                     for peer in &peers {
                         let _ = socket.send_to(&datagram, peer).await;
                     }
@@ -142,12 +148,14 @@ fn take(shared: &Shared, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
     let message: Message = serde_json::from_slice(body).ok()?;
     let mut callers =
         shared.branches.borrow().enrolment().get(&message.branch)?.current_and_next_credentials();
-    let branch = callers.find(|it| hmac::verify(&key_of(it), body, tag).is_ok())?;
+    let branch = callers.find(|caller| hmac::verify(&key_of(caller), body, tag).is_ok())?;
     let (asker, asked_at) = message.asked;
     if let Some(age) = message.heard_ms_ago {
-        let at =
-            Moment(asked_at.0.checked_sub(age).filter(|_| asker == run && asked_at <= now().at)?);
-        shared.presence.borrow_mut().seen_by_peer(at, &branch.name);
+        if asker != run || asked_at > now().at {
+            return None;
+        }
+        let heard_at = Moment(asked_at.0.checked_sub(age)?);
+        shared.presence.borrow_mut().seen_by_peer(heard_at, &branch.name);
         return None;
     }
     let age = now().at.since(shared.presence.borrow().last_request(&branch.name)?);

@@ -28,7 +28,7 @@ pub struct BranchReport {
     pub chassis_id: String,
     pub labels: Labels,
     pub management_ip: Option<IpAddr>,
-    /// For a hub's branch, whether the hub is.
+    /// Whether the branch has a tunnel, or for a hub's branch, whether the hub has.
     pub connected: bool,
     /// The `address` of the controller that has that tunnel.
     pub controller: Option<String>,
@@ -37,26 +37,26 @@ pub struct BranchReport {
     /// Where that tunnel comes from: the branch's own address, or that of its NAT or proxy.
     pub address: Option<IpAddr>,
     pub last_drill: Option<WallTime>,
-    /// Of its last check-in or new event.
+    /// The time of the branch's last check-in or new event.
     pub last_seen: Option<WallTime>,
-    /// Null where that cannot be known.
+    /// Whether a rescue would end in a shell. Null where that cannot be known.
     pub rescuable: Option<bool>,
-    /// Unless it is rescuable.
+    /// Why the branch is not known to be rescuable.
     pub rescuable_reason: Option<String>,
-    /// These three are as of its last check-in.
+    /// `version`, `services` and `update_problem` are as of the branch's last check-in.
     pub version: Option<String>,
     pub services: Option<BTreeMap<String, String>>,
     pub update_problem: Option<String>,
-    /// Whether it has taken all that it may of what this controller offers now. Null if it has not
-    /// said what it holds.
+    /// Whether the branch has taken all that it may of what this controller offers now. Null if it
+    /// has not said what it holds.
     pub snapshot_current: Option<bool>,
     /// The fingerprints of the keys that its rescue login accepts, as of its last check-in.
     pub login_keys: Option<BTreeSet<String>>,
-    /// It has a new key, and the old one has not ended yet.
+    /// The branch has a new key, and the old one has not ended yet.
     pub rotating: bool,
-    /// It has yet to take a summons.
+    /// The branch has yet to take a summons.
     pub summoned: bool,
-    /// The gravest first. The next four fields are about that one.
+    /// The active alarms, the gravest first. The next four fields are about the gravest.
     pub alarms: Vec<Alarm>,
     pub ack: Option<Ack>,
     pub cause: Option<String>,
@@ -80,7 +80,7 @@ pub(super) struct Fleet<'a> {
     pub config: &'a ControllerConfig,
     pub enrolment: &'a Enrolment,
     pub table: &'a AlarmTable,
-    /// With the controller that has it.
+    /// Finds a branch's tunnel, and the address of the controller that has it.
     pub tunnel: &'a dyn Fn(&Branch) -> Option<(String, Origin)>,
     pub now: WallTime,
 }
@@ -93,7 +93,7 @@ pub(super) struct Listed<'a> {
     pub labels: &'a Labels,
     pub management_ip: Option<IpAddr>,
     pub record: &'a BranchRecord,
-    /// Whose tunnel leads to it: its own, or its hub's.
+    /// The branch whose tunnel leads to this one: itself, or its hub.
     caller: &'a Branch,
     is_relayed: bool,
 }
@@ -114,12 +114,13 @@ impl CommonOffer {
     }
 }
 
-/// As it was when the controller last ran.
+/// The list from the store alone, as it was when the controller last ran.
 pub fn offline(
     config: &ControllerConfig,
     store: &(dyn Store + 'static),
 ) -> Result<Vec<BranchReport>> {
-    let (enrolment, table) = (&store.enrolment(config)?.0, &store.alarms()?.table);
+    let enrolment = &store.enrolment(config)?.0;
+    let table = &store.alarms()?.table;
     Ok(Fleet { config, enrolment, table, tunnel: &|_| None, now: clock::wall() }.reports())
 }
 
@@ -132,15 +133,16 @@ impl<'a> Listed<'a> {
         self.record.check_in.as_ref().map(|(_, report)| &*report.version)
     }
 
-    /// Those in maintenance first, then those with other alarms; among them, the longest first.
+    /// A sort key: branches in maintenance first, then those with other alarms. Within an alarm,
+    /// the longest-lasting comes first.
     pub fn urgency(&self) -> impl Ord + use<> {
-        let gravest = self.gravest().map(|it| (it.event.alarm, it.since));
+        let gravest = self.gravest().map(|latest| (latest.event.alarm, latest.since));
         (gravest.is_none(), gravest)
     }
 }
 
 impl<'a> Fleet<'a> {
-    /// The enrolled ones by name, and then those of hubs.
+    /// The enrolled branches by name, and then the branches of hubs.
     pub fn listed(&self) -> impl Iterator<Item = Listed<'a>> {
         let relayed = self.table.branches().values().filter_map(|record| self.relayed(record));
         self.enrolment.branches().map(|branch| self.enrolled(branch)).chain(relayed)
@@ -189,12 +191,13 @@ impl<'a> Fleet<'a> {
         let via =
             is_relayed.then(|| Via { hub: caller.name.to_string(), address: caller.management_ip });
         // Until a branch has called, it is taken to have the snapshot that `enroll` prints.
-        let expected = self.config.login.as_ref().filter(|_| {
-            record.last_seen.is_none()
-                && record.newest().is_none_or(|it| it.alarm.is_raised_by_controller())
-        });
-        let port = record.login.as_ref().map(|it| it.port).or(expected.map(|it| it.port));
-        let (gravest, (controller, tunnel)) = (branch.gravest(), (self.tunnel)(caller).unzip());
+        let has_called = record.last_seen.is_some()
+            || record.newest().is_some_and(|event| !event.alarm.is_raised_by_controller());
+        let expected = if has_called { None } else { self.config.login.as_ref() };
+        let port =
+            record.login.as_ref().map(|server| server.port).or(expected.map(|login| login.port));
+        let gravest = branch.gravest();
+        let (controller, tunnel) = (self.tunnel)(caller).unzip();
         let origin = tunnel.filter(|_| !is_relayed).unwrap_or_default();
         let (rescuable, rescuable_reason) = match &via {
             Some(via) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
@@ -209,8 +212,8 @@ impl<'a> Fleet<'a> {
             rescuable,
             rescuable_reason,
             version: branch.version().map(String::from),
-            services: check_in.map(|it| it.services.clone()),
-            update_problem: check_in.and_then(|it| it.update_problem.clone()),
+            services: check_in.map(|report| report.services.clone()),
+            update_problem: check_in.and_then(|report| report.update_problem.clone()),
             rotating: !is_relayed && caller.next.is_some(),
             summoned: record.summons.is_some(),
             branch: name.to_owned(),

@@ -22,7 +22,7 @@ const NAME: &str = "B1";
 
 struct Controller {
     config: ControllerConfig,
-    /// On its disk.
+    /// The enrolment on the controller's disk.
     enrolment: Enrolment,
     is_up: bool,
 }
@@ -30,13 +30,13 @@ struct Controller {
 struct World {
     controllers: [Controller; 2],
     supervisor: Supervisor,
-    /// On the branch's disk.
+    /// The snapshot on the branch's disk.
     snapshot: Arc<Snapshot>,
     /// The controller of the open tunnel, and what opened it.
     tunnel: Option<(usize, Box<Attempt>)>,
     now: Moment,
     rng: fastrand::Rng,
-    /// In a hundred steps.
+    /// How many of a hundred steps lose power.
     cuts: u8,
     /// A wrong rule, to show that the simulation finds a lost key.
     ends_key_on_trial: bool,
@@ -60,10 +60,11 @@ impl Controller {
     }
 
     fn accepts(&self, snapshot: &Snapshot) -> bool {
-        let is_its_key = |it: &Branch| snapshot.credential == Credential::Psk(it.key.clone());
+        let is_its_key =
+            |caller: &Branch| snapshot.credential == Credential::Psk(caller.key.clone());
         self.branch()
             .current_and_next_credentials()
-            .any(|it| it.id == snapshot.id && is_its_key(&it))
+            .any(|caller| caller.id == snapshot.id && is_its_key(&caller))
     }
 }
 
@@ -81,7 +82,8 @@ impl World {
             .unwrap()
             .into();
         peer.enrolment.merge(main.enrolment.clone()).unwrap();
-        let (rng, supervisor) = (fastrand::Rng::with_seed(seed), supervisor(seed));
+        let rng = fastrand::Rng::with_seed(seed);
+        let supervisor = supervisor(seed);
         let mut world = Self {
             controllers: [main, peer],
             supervisor,
@@ -106,7 +108,7 @@ impl World {
     }
 
     fn has_working_key(&self) -> bool {
-        self.controllers.iter().all(|it| it.accepts(&self.snapshot))
+        self.controllers.iter().all(|controller| controller.accepts(&self.snapshot))
     }
 
     fn wait(&mut self, duration: Duration) {
@@ -126,9 +128,14 @@ impl World {
             let Some(event) = events.pop_front() else { return };
             let now = Now { at: self.now, wall: WallTime(0) };
             for action in self.supervisor.handle(now, [event]) {
-                if self.loses_power() || (events.extend(self.outcome(action)), self.loses_power()).1
-                {
-                    (self.supervisor, self.tunnel) = (supervisor(self.rng.u64(..)), None);
+                let mut has_lost_power = self.loses_power();
+                if !has_lost_power {
+                    events.extend(self.outcome(action));
+                    has_lost_power = self.loses_power();
+                }
+                if has_lost_power {
+                    self.supervisor = supervisor(self.rng.u64(..));
+                    self.tunnel = None;
                     events = [self.stored()].into();
                     break;
                 }
@@ -141,7 +148,8 @@ impl World {
         match action {
             Action::Tunnel(Command::Connect(attempt)) => {
                 let at = usize::from(attempt.route.controller.key().0.contains("192.0.2.2"));
-                let (controller, id) = (&self.controllers[at], attempt.id);
+                let controller = &self.controllers[at];
+                let id = attempt.id;
                 if !controller.is_up || !controller.accepts(&attempt.route.snapshot) {
                     return vec![Event::Tunnel(id, TunnelEvent::Down(Step::Ike.failed("no")))];
                 }
@@ -172,16 +180,17 @@ impl World {
     fn answer(&mut self, check_in: &CheckIn) -> Option<Answer> {
         let cuts = [self.loses_power(), self.loses_power()];
         let (at, attempt) = self.tunnel.as_ref()?;
-        let (controller, id) = (&mut self.controllers[*at], &attempt.route.snapshot.id);
+        let controller = &mut self.controllers[*at];
+        let id = &attempt.route.snapshot.id;
         controller.is_up &= !cuts[0];
         let branch = controller.is_up.then(|| controller.branch().clone())?;
-        let moved_to = branch.moved_to(check_in, |it| *it == **id);
+        let moved_to = branch.moved_to(check_in, |next_id| *next_id == **id);
         if let Some(id) = moved_to.or(self.ends_key_on_trial.then_some(id)) {
             controller.enrolment.finish_rotation(NAME, id);
         }
         controller.is_up &= !cuts[1];
         let offer = branch.offer(&controller.config, &controller.enrolment.common, check_in, id);
-        let snapshot = offer.map(|it| serde_json::to_value(it).unwrap());
+        let snapshot = offer.map(|offer| serde_json::to_value(offer).unwrap());
         controller.is_up.then_some(Answer { summons: None, snapshot })
     }
 
@@ -192,12 +201,13 @@ impl World {
 
     /// Says whether the stored key worked throughout.
     fn rotate(&mut self) -> bool {
-        let (old, Controller { config, enrolment, .. }) =
-            (self.snapshot.clone(), &mut self.controllers[0]);
+        let old = self.snapshot.clone();
+        let Controller { config, enrolment, .. } = &mut self.controllers[0];
         enrolment.rotate(config, NAME).unwrap();
         self.cuts = self.rng.u8(1..15);
         for _ in 0..40 {
-            let (choice, at) = (self.rng.u8(..8), self.rng.usize(..2));
+            let choice = self.rng.u8(..8);
+            let at = self.rng.usize(..2);
             match choice {
                 0 => self.export(at),
                 1 => self.controllers[at].is_up = false,
@@ -209,10 +219,15 @@ impl World {
             }
         }
         self.cuts = 0;
-        self.controllers.iter_mut().for_each(|it| it.is_up = true);
+        for controller in &mut self.controllers {
+            controller.is_up = true;
+        }
         self.export(0);
         self.wait(Duration::from_secs(300));
-        assert!(self.controllers.iter().all(|it| !it.accepts(&old)), "the old key has not ended");
+        assert!(
+            self.controllers.iter().all(|controller| !controller.accepts(&old)),
+            "the old key has not ended"
+        );
         self.has_working_key()
     }
 }

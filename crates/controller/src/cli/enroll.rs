@@ -27,7 +27,7 @@ struct Row {
     chassis_id: Label,
     management_ip: std::net::IpAddr,
     new: bool,
-    /// Of a branch that was enrolled already.
+    /// What has changed, if the branch was enrolled already.
     changes: Vec<String>,
     /// Null in a dry run.
     file: Option<PathBuf>,
@@ -58,9 +58,10 @@ fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
 }
 
 fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> Result<()> {
-    let (names, chassis_id) = (spellings(&applicant.name), applicant.chassis_id.clone());
+    let names = spellings(&applicant.name);
+    let chassis_id = applicant.chassis_id.clone();
     let names = names.each_ref().map(String::as_str);
-    out::warnings(chassis_id.as_ref().and_then(|it| csv::check_chassis_id(it).err()).as_slice());
+    out::warnings(chassis_id.as_ref().and_then(|id| csv::check_chassis_id(id).err()).as_slice());
     let (branch, common) =
         change(config, Scope::Only(&names, chassis_id.as_deref()), |enrolment| {
             match (names.iter().find_map(|name| enrolment.get(name)), &applicant.chassis_id) {
@@ -88,29 +89,31 @@ pub fn replace(
         .map_err(|problem| Misuse(format!("--chassis-id: {problem}")))?;
     let (is_new, branch, common) =
         store_change(config, Scope::Only(&[name], Some(chassis_id)), |enrolment| {
-            let is_new = enrolment.get(name).is_some_and(|it| it.is_replaced_by(chassis_id));
+            let is_new =
+                enrolment.get(name).is_some_and(|branch| branch.is_replaced_by(chassis_id));
             let branch = enrolment.replace(config, name, chassis_id)?.clone();
             Ok((is_new, require_own_chassis(enrolment, branch)?, enrolment.common.clone()))
         })?;
     tell_controller(config).context("the old box may still have its tunnel; repeat the command")?;
-    let warning = match is_new.then(|| ask::<()>(config, Request::ForgetBox(name.into()))) {
-        Some(Ok(())) => None,
-        Some(Err(error)) => {
-            Some(format!("any alarms of the old box stand until `clear`, since {error:#}"))
+    if is_new {
+        if let Err(error) = ask::<()>(config, Request::ForgetBox(name.into())) {
+            out::warnings(&[format!(
+                "any alarms of the old box stand until `clear`, since {error:#}"
+            )]);
         }
-        None => Some(format!(
+    } else {
+        out::warnings(&[format!(
             "{name} is that box already, and keeps its key; `rotate` gives it a new one"
-        )),
-    };
-    out::warnings(warning.as_slice());
+        )]);
+    }
     print_snapshot(session, config, &branch, &common)
 }
 
 fn require_own_chassis(enrolment: &Enrolment, branch: Branch) -> Result<Branch> {
-    let has_it = |other: &&Branch| {
+    let has_same_chassis = |other: &&Branch| {
         other.name != branch.name && other.chassis_id.eq_ignore_ascii_case(&branch.chassis_id)
     };
-    match enrolment.branches().find(has_it) {
+    match enrolment.branches().find(has_same_chassis) {
         Some(other) => {
             bail!("duplicate chassis id {}, which {} has", branch.chassis_id, other.name)
         }
@@ -130,7 +133,7 @@ fn print_snapshot(
     session.report(&view, |_| yaml).with_context(again)
 }
 
-/// With no `directory`, it is a dry run.
+/// Enrols every row of the sheet. Without a `directory` for the snapshots, this is a dry run.
 fn enrol_all(
     session: &Session,
     config: &ControllerConfig,
@@ -141,7 +144,9 @@ fn enrol_all(
     let apply = |enrolment: &mut Enrolment| {
         let before = enrolment.clone();
         let enrolled = sheet.enrol(config, enrolment).map_err(|errors| {
-            errors.iter().for_each(|error| out::problem(&error.to_string()));
+            for error in &errors {
+                out::problem(&error.to_string());
+            }
             InvalidFile::new(
                 file,
                 None,
@@ -158,7 +163,8 @@ fn enrol_all(
         let unlisted = enrolment.branches().len() - branches.len();
         let changes =
             |branch: &Branch| before.get(&branch.name).map(|old| audit::differences(old, branch));
-        let branches: Vec<_> = branches.into_iter().map(|it| (changes(it), it.clone())).collect();
+        let branches: Vec<_> =
+            branches.into_iter().map(|branch| (changes(branch), branch.clone())).collect();
         Ok((branches, enrolled.revoked, unlisted, enrolment.common.clone()))
     };
     let (branches, revoked, unlisted, common) = match &directory {
@@ -167,9 +173,10 @@ fn enrol_all(
     };
     let mut rows = Vec::new();
     for (changes, branch) in out::with_progress("Writing snapshots", branches.into_iter()) {
-        let file = directory.as_ref().map(|it| snapshot_files::path(it, &branch.name));
+        let file =
+            directory.as_ref().map(|directory| snapshot_files::path(directory, &branch.name));
         if let Some(file) = &file {
-            // Not synced one by one: the same command writes them again.
+            // The files are not synced one by one, since repeating the command writes them again.
             let yaml = snapshot_files::of(&branch, config, &common)?.1;
             atomic::replace(file, yaml.as_bytes(), PRIVATE, Durability::ThisBoot)?;
         }
@@ -189,7 +196,8 @@ fn enrol_all(
         "A dry run: nothing was written. Would enrol"
     };
     session.report(&rows, |rows| {
-        let (new, changed) = (rows.iter().filter(|it| it.new).count(), rows.iter().filter(|it| !it.changes.is_empty()).count());
+        let new = rows.iter().filter(|row| row.new).count();
+        let changed = rows.iter().filter(|row| !row.changes.is_empty()).count();
         let again = rows.len() - new;
         format!(
             "{}{verb} {new} new, and {again} again: {changed} changed, {} unchanged\n\
@@ -201,14 +209,14 @@ fn enrol_all(
 }
 
 fn listing(rows: &[Row]) -> String {
-    let lines = rows.iter().map(|it| {
-        let result = match &it.changes[..] {
-            [] if it.new => "new".into(),
+    let lines = rows.iter().map(|row| {
+        let result = match &row.changes[..] {
+            [] if row.new => "new".into(),
             [] => "unchanged".into(),
             changes => changes.join("; "),
         };
-        let file = or_dash(it.file.as_ref().map(|it| it.display()));
-        [cell(&it.branch), cell(&it.chassis_id), cell(it.management_ip), file, cell(result)]
+        let file = or_dash(row.file.as_ref().map(|path| path.display()));
+        [cell(&row.branch), cell(&row.chassis_id), cell(row.management_ip), file, cell(result)]
     });
     table(
         [["BRANCH", "CHASSIS", "MANAGEMENT IP", "SNAPSHOT", "RESULT"].map(cell)]

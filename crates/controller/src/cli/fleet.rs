@@ -19,7 +19,7 @@ use crate::store::{Scope, Store};
 struct Member {
     address: String,
     id: String,
-    /// To the database.
+    /// Whether the member is connected to the database.
     connected: bool,
     /// The keys of its config that must be as in this one, and are not.
     differs_in: Vec<String>,
@@ -54,7 +54,8 @@ pub fn members(session: &Session, config: &ControllerConfig) -> Result<()> {
     })
 }
 
-/// A running controller has these among its own warnings.
+/// Warns of members whose settings differ, unless the controller runs and so gives those warnings
+/// itself.
 pub fn warn_of_differences_if_stopped(config: &ControllerConfig) -> Result<()> {
     if let Some(store) = Postgres::new(config)
         && client::connect(&config.dirs.run).is_err()

@@ -17,8 +17,9 @@ use crate::enrolment::Branch;
 use crate::report::BranchReport;
 
 pub fn print(config: &ControllerConfig, config_path: &Path, only: Option<&str>) -> Result<()> {
-    let (mut groups, mut hosts) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-    for branch in all_branches(config)?.iter().filter(|it| it.management_ip.is_some()) {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    let mut hosts = BTreeMap::new();
+    for branch in all_branches(config)?.iter().filter(|branch| branch.management_ip.is_some()) {
         let host = host_name(&branch.branch);
         let labels = branch.labels.iter().map(|(name, value)| {
             format!("{name}_{}", value.replace(|c: char| !c.is_alphanumeric(), "_"))
@@ -50,14 +51,15 @@ fn variables(
     config_path: &Path,
     branch: &BranchReport,
 ) -> Result<Value> {
-    let expected = config.login.as_ref().filter(|_| branch.last_seen.is_none()).map(|it| it.port);
-    let port = branch.login.as_ref().map(|it| it.port).or(expected);
-    let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(SSH_PORT, |it| it.get()) });
+    let expected =
+        config.login.as_ref().filter(|_| branch.last_seen.is_none()).map(|login| login.port);
+    let port = branch.login.as_ref().map(|server| server.port).or(expected);
+    let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(SSH_PORT, |port| port.get()) });
     if port.is_some() {
         variables["ansible_user"] = "root".into();
     }
     let mut options: Vec<_> =
-        branch.login.iter().flat_map(|it| login::trust_options(&it.host_key)).collect();
+        branch.login.iter().flat_map(|server| login::trust_options(&server.host_key)).collect();
     options.extend(way_to(config, config_path, branch)?);
     if !options.is_empty() {
         let words: Vec<_> = options.iter().map(|option| shell_word(option)).collect();

@@ -45,43 +45,45 @@ pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignme
             "ACK",
             "CAUSE",
         ];
-        let rows = branches.iter().map(|it| {
-            let alarms = it.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-            let controller = it.controller.as_ref().filter(|_| config.database.is_some());
+        let rows = branches.iter().map(|branch| {
+            let alarms =
+                branch.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let controller = branch.controller.as_ref().filter(|_| config.database.is_some());
             let at = controller.map(|address| format!(" to {address}")).unwrap_or_default();
             [
-                cell(&it.branch),
-                cell(&it.chassis_id),
-                or_dash(it.ssh.as_ref()),
-                cell(match it.carrier.zip(it.address) {
+                cell(&branch.branch),
+                cell(&branch.chassis_id),
+                or_dash(branch.ssh.as_ref()),
+                cell(match branch.carrier.zip(branch.address) {
                     Some((carrier, address)) => format!("yes{at}, {carrier} from {address}"),
-                    None if it.connected => format!("yes{at}"),
+                    None if branch.connected => format!("yes{at}"),
                     None => "no".into(),
                 }),
-                or_dash(it.last_seen.map(|time| time.plain())),
-                or_dash(it.version.as_ref()),
-                match it.rescuable {
+                or_dash(branch.last_seen.map(|time| time.plain())),
+                or_dash(branch.version.as_ref()),
+                match branch.rescuable {
                     Some(true) => Cell::toned("yes", Tone::Good),
                     Some(false) => Cell::toned("no", Tone::Bad),
                     None => cell("unknown"),
                 },
-                match it.snapshot_current {
+                match branch.snapshot_current {
                     Some(true) => cell("current"),
                     Some(false) => Cell::toned("outdated", Tone::Wary),
                     None => cell("-"),
                 },
-                or_dash(it.login_keys.as_ref().map(|keys| keys.len())),
-                or_dash(it.last_drill.map(|time| time.plain())),
+                or_dash(branch.login_keys.as_ref().map(|keys| keys.len())),
+                or_dash(branch.last_drill.map(|time| time.plain())),
                 if alarms.is_empty() { cell("-") } else { Cell::toned(alarms, Tone::Bad) },
-                or_dash(it.since_seconds.map(seconds)),
-                or_dash(it.ack.as_ref().map(|ack| {
+                or_dash(branch.since_seconds.map(seconds)),
+                or_dash(branch.ack.as_ref().map(|ack| {
                     format!("{}: {}", ack.who, ack.note).trim_end_matches(": ").to_owned()
                 })),
                 or_dash(
-                    it.cause
+                    branch
+                        .cause
                         .as_ref()
-                        .or(it.rescuable_reason.as_ref())
-                        .or(it.update_problem.as_ref()),
+                        .or(branch.rescuable_reason.as_ref())
+                        .or(branch.update_problem.as_ref()),
                 ),
             ]
         });
@@ -92,7 +94,7 @@ pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignme
 pub fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<()> {
     let store = store::open(config);
     store.refresh()?;
-    let enrolled = store.enrolment(config)?.0.get(name).map(|it| it.name.to_string());
+    let enrolled = store.enrolment(config)?.0.get(name).map(|branch| branch.name.to_string());
     // A hub's branch has a history too.
     let name = enrolled.as_deref().unwrap_or(name);
     let history = store.history(name)?;
@@ -118,9 +120,9 @@ pub fn audit(
 ) -> Result<()> {
     let entries = store::open(config).audit(branch, count.unwrap_or(u64::MAX))?;
     session.report(&entries, |entries| {
-        let rows = entries
-            .iter()
-            .map(|it| [cell(it.time.plain()), cell(&it.who), cell(&it.branch), cell(&it.what)]);
+        let rows = entries.iter().map(|entry| {
+            [cell(entry.time.plain()), cell(&entry.who), cell(&entry.branch), cell(&entry.what)]
+        });
         table([["TIME", "WHO", "BRANCH", "WHAT"].map(cell)].into_iter().chain(rows))
     })
 }

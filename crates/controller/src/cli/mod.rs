@@ -193,33 +193,35 @@ fn refreshed(config: &ControllerConfig) -> Arc<dyn Store> {
     store
 }
 
-/// A running controller writes a deleted store back. A new, empty one would take its place.
+/// Has a running controller write a deleted store back. Otherwise this command would put a new,
+/// empty store in its place.
 fn await_store(config: &ControllerConfig) -> Result<()> {
     let store = store::open(config);
-    match store.is_absent().then(|| ask::<()>(config, Request::ReadEnrolment)) {
-        Some(Err(error))
-            if store.is_absent()
-                && config.database.is_none()
-                && !error.is::<Unanswered>()
-                && !error.is::<std::io::Error>()
-                && error.downcast_ref() != Some(&Refusal::Denied) =>
-        {
-            Err(error
-                .context("the store is gone, and the running controller has not written it back"))
-        }
-        Some(_) | None => Ok(()),
+    if !store.is_absent() {
+        return Ok(());
     }
+    let Err(error) = ask::<()>(config, Request::ReadEnrolment) else { return Ok(()) };
+    let was_heard = !error.is::<Unanswered>()
+        && !error.is::<std::io::Error>()
+        && error.downcast_ref() != Some(&Refusal::Denied);
+    if store.is_absent() && config.database.is_none() && was_heard {
+        return Err(
+            error.context("the store is gone, and the running controller has not written it back")
+        );
+    }
+    Ok(())
 }
 
-/// For the audit log. Behind sudo, it is the person who counts.
+/// Names the caller for the audit log. Behind sudo, that is the person who ran sudo.
 fn who() -> String {
-    let name = ["SUDO_USER", "LOGNAME", "USER"].iter().find_map(|it| std::env::var(it).ok());
+    let name =
+        ["SUDO_USER", "LOGNAME", "USER"].iter().find_map(|variable| std::env::var(variable).ok());
     let uid = nix::unistd::getuid();
     name.map_or(format!("uid {uid}"), |name| format!("{name:.64}, as uid {uid}"))
 }
 
-/// Stores a change, and has a running controller apply it. A change that ends a key must fail if
-/// that does not, and so takes the two steps itself.
+/// Stores a change, and has a running controller apply it. If the controller does not, this only
+/// warns. A command that ends a key must fail then, so it takes the two steps itself.
 fn change<T>(
     config: &ControllerConfig,
     scope: Scope,
@@ -243,7 +245,8 @@ fn store_change<T>(
     change: impl FnOnce(&mut Enrolment) -> Result<T>,
 ) -> Result<T> {
     let store = store::open(config);
-    let (mut change, mut outcome) = (Some(change), None);
+    let mut change = Some(change);
+    let mut outcome = None;
     out::warnings(&store.change(&who(), scope, &mut |enrolment| {
         outcome = change.take().map(|change| change(enrolment)).transpose()?;
         Ok(())
@@ -284,8 +287,8 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
         if file.is_dir() {
             // The store knows more of a branch than its snapshot does, whatever that is called.
             let keys: std::collections::HashSet<_> =
-                before.branches().map(|it| it.key.reveal()).collect();
-            theirs.branches.retain(|_, it| !keys.contains(it.key.reveal()));
+                before.branches().map(|branch| branch.key.reveal()).collect();
+            theirs.branches.retain(|_, branch| !keys.contains(branch.key.reveal()));
         }
         let merged = enrolment.merge(theirs)?;
         let only_here = merged
@@ -299,8 +302,9 @@ fn import(session: &Session, config: &ControllerConfig, file: &Path) -> Result<(
                 .chain(enrolment.fit_pool(config)?)
                 .collect::<Vec<_>>(),
         );
-        let changed = enrolment.branches().filter(|it| before.get(&it.name) != Some(it)).count();
-        let gone = before.branches().filter(|it| enrolment.get(&it.name).is_none()).count();
+        let changed =
+            enrolment.branches().filter(|branch| before.get(&branch.name) != Some(branch)).count();
+        let gone = before.branches().filter(|branch| enrolment.get(&branch.name).is_none()).count();
         Ok((
             changed,
             gone.saturating_sub(enrolment.renamed_since(&before).count()),
@@ -320,19 +324,24 @@ fn read_export(file: &Path) -> Result<Enrolment, InvalidFile> {
     export.map_err(|why| InvalidFile::new(file, None, format!("this is no whole export: {why:#}")))
 }
 
-/// With no name, every branch.
+/// Begins a key rotation for the named branch, or without a name for every branch but the hubs.
 fn rotate(session: &Session, config: &ControllerConfig, name: Option<&str>) -> Result<()> {
     if config.check_in.is_none() {
         bail!("a new key reaches its branch with a check-in; set `check_in` first");
     }
     let scope = if name.is_some() { Scope::Only(name.as_slice(), None) } else { Scope::All };
     let rotating = change(config, scope, |enrolment| {
-        let all =
-            || enrolment.branches().filter(|it| !it.hub).map(|it| it.name.to_string()).collect();
+        let all = || {
+            enrolment
+                .branches()
+                .filter(|branch| !branch.hub)
+                .map(|branch| branch.name.to_string())
+                .collect()
+        };
         let names: Vec<String> = name.map_or_else(all, |name| vec![name.into()]);
         names
             .iter()
-            .map(|it| Ok(enrolment.rotate(config, it)?.name.clone()))
+            .map(|name| Ok(enrolment.rotate(config, name)?.name.clone()))
             .collect::<Result<Vec<_>>>()
     })?;
     if !config.peers.is_empty() && config.database.is_none() {

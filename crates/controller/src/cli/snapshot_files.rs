@@ -36,14 +36,15 @@ pub fn require_known_keys(
     before: &Enrolment,
 ) -> Result<()> {
     let callers = before.branches().flat_map(Branch::current_and_next_credentials);
-    let known: HashMap<_, _> = callers.map(|it| (fingerprint(it.key.reveal()), it.name)).collect();
-    let written: HashSet<_> = branches.iter().map(|it| &it.name).collect();
+    let known: HashMap<_, _> =
+        callers.map(|caller| (fingerprint(caller.key.reveal()), caller.name)).collect();
+    let written: HashSet<_> = branches.iter().map(|branch| &branch.name).collect();
     let mut strange = Vec::new();
     for branch in out::with_progress("Checking the snapshots that are there", branches.iter()) {
         let file = path(directory, &branch.name);
         let bytes = if_present(std::fs::read(&file))
             .with_context(|| format!("cannot read {}", file.display()))?;
-        // By the line, so that a damaged file is spared too.
+        // The keys are found line by line, not parsed, so that a damaged file is spared too.
         let text = input::decode(bytes.as_deref().unwrap_or_default()).0;
         // A certificate is made anew from the store, unless that has lost its authority.
         if before.common.authority.is_none() && text.contains("BEGIN CERTIFICATE") {
@@ -82,11 +83,12 @@ pub fn recover(directory: &Path) -> Result<Enrolment> {
     let entries =
         directory.read_dir().with_context(|| format!("cannot read {}", directory.display()))?;
     let mut files: Vec<_> = entries.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
-    files.retain(|file| file.extension().is_some_and(|it| it == "yaml"));
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "yaml"));
     ensure!(!files.is_empty(), "{} holds no snapshot", directory.display());
     // A renamed branch has left a file under its old name too.
-    files.sort_by_cached_key(|file| file.metadata().and_then(|it| it.modified()).ok());
-    let (mut enrolment, mut holders) = (Enrolment::default(), HashMap::new());
+    files.sort_by_cached_key(|file| file.metadata().and_then(|metadata| metadata.modified()).ok());
+    let mut enrolment = Enrolment::default();
+    let mut holders = HashMap::new();
     for file in out::with_progress("Reading snapshots", files.iter()) {
         let text = input::read_text(file, MAX_BYTES)?;
         let note = text.lines().find_map(|line| line.strip_prefix(ADDRESS_NOTE)?.split_once(". "));

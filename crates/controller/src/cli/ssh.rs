@@ -19,7 +19,7 @@ use crate::{Request, fleet};
 
 pub const SSH_PORT: u16 = 22;
 
-/// Becomes ssh, so it returns only on failure.
+/// Replaces this process with ssh, and so returns only on failure.
 pub fn log_in(
     config: &ControllerConfig,
     config_path: &Path,
@@ -27,7 +27,7 @@ pub fn log_in(
     arguments: &[OsString],
 ) -> Result<()> {
     let branches: Vec<BranchReport> = ask(config, Request::Branches)?;
-    let branch = branches.iter().find(|it| it.branch.to_lowercase() == name.to_lowercase());
+    let branch = branches.iter().find(|branch| branch.branch.to_lowercase() == name.to_lowercase());
     let branch = branch.with_context(|| {
         format!("there is no branch {name}; `vsup controller branches` lists them")
     })?;
@@ -61,23 +61,24 @@ pub fn way_to(
     branch: &BranchReport,
 ) -> Result<Option<String>> {
     let Some(address) = branch.management_ip else { return Ok(None) };
-    let other = branch.controller.as_ref().filter(|it| **it != config.own.address.to_string());
+    let other =
+        branch.controller.as_ref().filter(|address| **address != config.own.address.to_string());
     let through = |controller: &str, target: SocketAddr, beyond: Option<&str>| -> Result<String> {
         let [program, path] = [std::env::current_exe()?, std::path::absolute(config_path)?]
-            .map(|it| it.display().to_string());
+            .map(|path| path.display().to_string());
         let command =
             [&*program, "--config", &path, "controller", "jump", controller, &target.to_string()];
         Ok(jump::proxy_option(&[&command[..], beyond.as_slice()].concat()))
     };
-    Ok(Some(match (other, branch.via.as_ref().map(|it| it.address), &branch.login) {
+    Ok(Some(match (other, branch.via.as_ref().map(|via| via.address), &branch.login) {
         (None, None, _) => return Ok(None),
         (None, Some(hub), None) => format!("-oProxyJump={}", SocketAddr::new(hub, SSH_PORT)),
         (None, Some(hub), Some(_)) => jump::option(hub, address)?,
         (Some(other), None, login) => {
-            let port = login.as_ref().map_or(SSH_PORT, |it| it.port.get());
+            let port = login.as_ref().map_or(SSH_PORT, |server| server.port.get());
             through(other, SocketAddr::new(address, port), None)?
         }
-        // What ProxyJump would run, with a way to the hub.
+        // Run the command that ProxyJump would, but reach the hub through the other controller.
         (Some(other), Some(hub), None) => {
             let to_hub = through(other, SocketAddr::new(hub, SSH_PORT), None)?;
             jump::proxy_option(&["ssh", &to_hub, &hub.to_string()]) + " -W '[%h]:%p'"

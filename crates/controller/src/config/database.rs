@@ -26,13 +26,14 @@ pub struct Database {
 #[derive(Clone)]
 pub struct Server {
     pub connection: Config,
-    /// With none, any certificate will do, if the server has its key.
+    /// How the server's certificate is checked. If `None`, any will do that the server has the key
+    /// of.
     pub verification: Option<Verification>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verification {
-    /// A file of the certificates that vouch for the server. With none, the system's do.
+    /// A file of the certificates that vouch for the server. If `None`, the system's are used.
     pub authorities: Option<PathBuf>,
     pub checks_name: bool,
 }

@@ -40,19 +40,19 @@ pub struct ControllerConfig {
     pub peers: Vec<Controller>,
     pub management_address: IpAddr,
     pub pool: IpNet,
-    /// What a branch may open beside the intake.
+    /// What a branch may connect to, beside the intake.
     pub allowed: Vec<Allowed>,
     /// The snapshot with which a hub calls the main controller.
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
     pub web_proxy: Option<WebProxy>,
     pub tenant: String,
-    /// These two are copied into each snapshot.
+    /// `login` and `check_in` are copied into each snapshot.
     pub login: Option<Login>,
     /// `login.keys` is an empty list. With no `login` at all, branches keep their keys.
     pub withdraws_all_keys: bool,
     pub check_in: Option<Interval>,
-    /// What new keys are made for. Those of the other kind go on working.
+    /// The kind of credential that new keys get. Keys of the other kind go on working.
     pub auth: Auth,
     pub database: Option<Database>,
 }
@@ -69,12 +69,12 @@ pub enum Auth {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WebProxy {
-    /// In which it names the user whom it has let in. With none, the console is read-only.
+    /// The header in which the proxy names the user. Without one, the console is read-only.
     pub user_header: Option<HeaderName>,
-    /// Where it connects from; this machine, with none.
+    /// Where the proxy connects from. If empty, that is this machine.
     #[serde(default)]
     pub from: OneOrMore<Subnet>,
-    /// The names under which it is opened.
+    /// The host names under which the console is opened.
     #[serde(default)]
     pub hosts: OneOrMore<Host>,
 }
@@ -229,7 +229,7 @@ impl File {
             return Err(Mistake::new(fix).at("address").at("management"));
         }
         let own = listed((self.address, self.tls_port), self.id, address, &subnets.0, pool)
-            .map_err(|it| it.at("management"))?;
+            .map_err(|mistake| mistake.at("management"))?;
         for (allowed, index) in allow.0.iter().zip(0..) {
             let host = allowed.address.ip();
             if !own.subnets.iter().any(|subnet| subnet.0.contains(&host)) {

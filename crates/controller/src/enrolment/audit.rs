@@ -15,7 +15,8 @@ pub struct Audit {
     pub what: String,
 }
 
-/// Made from the enrolment itself, so that no command can leave a change out.
+/// The audit entries for a change. They come from comparing the enrolments, so that no command can
+/// leave a change out.
 pub fn between(before: &Enrolment, after: &Enrolment, who: &str, time: WallTime) -> Vec<Audit> {
     let renamed: HashMap<_, _> =
         after.renamed_since(before).map(|(old, new)| (&new.name, old)).collect();
@@ -26,9 +27,11 @@ pub fn between(before: &Enrolment, after: &Enrolment, who: &str, time: WallTime)
         branch: branch.name.to_string(),
         what,
     };
-    let is_gone = |it: &&Branch| after.get(&it.name).is_none() && !old_names.contains(&it.name);
+    let is_gone =
+        |branch: &&Branch| after.get(&branch.name).is_none() && !old_names.contains(&branch.name);
     let revoked = before.branches().filter(is_gone);
-    let revoked = revoked.map(|it| entry(it, format!("revoked; it was chassis {}", it.chassis_id)));
+    let revoked = revoked
+        .map(|branch| entry(branch, format!("revoked; it was chassis {}", branch.chassis_id)));
     let changed = after.branches().filter_map(|branch| {
         let old = renamed.get(&branch.name).copied();
         let changes = match old.or_else(|| before.get(&branch.name)) {

@@ -37,7 +37,7 @@ const PKCS8_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Authority {
     key: Psk,
-    /// In PEM.
+    /// The authority's own certificate, in PEM.
     certificate: String,
 }
 
@@ -49,7 +49,8 @@ impl Authority {
         Ok(authority)
     }
 
-    /// With no time, it never ends. That is for a branch which no check-in would renew.
+    /// Issues a branch's certificate. Without `now` it never expires, which suits a branch that no
+    /// check-in would renew.
     pub fn for_branch(&self, branch: &Branch, now: Option<WallTime>) -> Result<Certificate> {
         let last_day = now.map_or(LAST_DAY, |now| {
             let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
@@ -64,9 +65,10 @@ impl Authority {
         self.issue(id, &[self.key.reveal(), id.as_bytes()].concat(), LAST_DAY)
     }
 
-    /// In DER. charon keeps the list with the highest `number`.
+    /// A revocation list, in DER. charon keeps the list with the highest `number`.
     pub fn revocation_list(&self, ids: &[String], number: u64) -> Result<Vec<u8>> {
-        let (start, end) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
+        let start = date_time_ymd(1970, 1, 1);
+        let end = date_time_ymd(9999, 12, 31);
         let entry = |id: &String| RevokedCertParams {
             serial_number: serial(id),
             revocation_time: start,
@@ -126,7 +128,8 @@ fn params(name: &str, last_day: i64) -> Result<CertificateParams> {
     Ok(params)
 }
 
-/// A renewal keeps it, so that one entry in a list revokes every certificate of an identity.
+/// The serial number depends on the identity alone, so that one entry in a revocation list covers
+/// every renewal.
 fn serial(id: &str) -> SerialNumber {
     fingerprint(id.to_lowercase()).into()
 }

@@ -10,7 +10,7 @@ use super::{Branch, Enrolment};
 
 pub struct Merged {
     pub only_here: Vec<Label>,
-    /// About branches on which the two differed.
+    /// Warnings about the branches on which the two enrolments differed.
     pub warnings: Vec<String>,
 }
 
@@ -33,13 +33,15 @@ impl Enrolment {
         self.branches.retain(valid);
         self.agree_on_names(&mut theirs)?;
         let own = self.branches.iter().filter(|(key, _)| !theirs.branches.contains_key(*key));
-        let (only_here, mut warnings) = (own.map(|(_, it)| it.name.clone()).collect(), Vec::new());
+        let only_here = own.map(|(_, branch)| branch.name.clone()).collect();
+        let mut warnings = Vec::new();
         theirs.branches.retain(|key, other| {
             let Some(own) = self.branches.get(key) else { return true };
-            let (name, is_later) = (&own.name, own.changed > other.changed);
-            let shares_a_key = own
-                .current_and_next_credentials()
-                .any(|it| other.current_and_next_credentials().any(|one| one.key == it.key));
+            let name = &own.name;
+            let is_later = own.changed > other.changed;
+            let shares_a_key = own.current_and_next_credentials().any(|caller| {
+                other.current_and_next_credentials().any(|one| one.key == caller.key)
+            });
             warnings.extend(match (is_later, shares_a_key) {
                 (true, true) => Some(format!("{name} was changed here since; that is kept")),
                 (true, false) => Some(format!(
@@ -54,7 +56,9 @@ impl Enrolment {
         });
         // Where two claim one address, the peer's keeps it, and `fit_pool` moves the other.
         let taken: HashSet<_> = theirs.branches().map(|branch| branch.management_ip).collect();
-        for branch in self.branches.values_mut().filter(|it| taken.contains(&it.management_ip)) {
+        for branch in
+            self.branches.values_mut().filter(|branch| taken.contains(&branch.management_ip))
+        {
             branch.management_ip = std::net::Ipv4Addr::UNSPECIFIED.into();
         }
         self.branches.append(&mut theirs.branches);
@@ -63,36 +67,43 @@ impl Enrolment {
 
     /// Gives a box that the two know by different names the same name in both.
     fn agree_on_names(&mut self, theirs: &mut Self) -> Result<()> {
-        let keys =
-            |it: &Branch| it.current_and_next_credentials().map(|it| fingerprint(it.key.reveal()));
+        let keys = |branch: &Branch| {
+            branch.current_and_next_credentials().map(|caller| fingerprint(caller.key.reveal()))
+        };
         let by_key: HashMap<_, _> =
-            self.branches().flat_map(|it| keys(it).map(move |key| (key, it))).collect();
+            self.branches().flat_map(|branch| keys(branch).map(move |key| (key, branch))).collect();
         let same_key = theirs
             .branches()
-            .filter_map(|it| Some((*keys(it).find_map(|key| by_key.get(&key))?, it)));
+            .filter_map(|branch| Some((*keys(branch).find_map(|key| by_key.get(&key))?, branch)));
         let renamed_here = self.renamed_since(theirs).map(|(other, own)| (own, other));
         let pairs = renamed_here.chain(theirs.renamed_since(self)).chain(same_key);
-        let (mut own_renames, mut their_renames) = (HashMap::new(), HashMap::new());
+        let mut own_renames = HashMap::new();
+        let mut their_renames = HashMap::new();
         for (own, other) in pairs.filter(|(own, other)| own.name != other.name) {
-            let is_own_name_later = match (
-                own.former_names.contains(&other.name),
-                other.former_names.contains(&own.name),
-            ) {
-                (here, there) if here != there => here,
-                _ => own.changed > other.changed,
+            let was_renamed_here = own.former_names.contains(&other.name);
+            let was_renamed_there = other.former_names.contains(&own.name);
+            let is_own_name_later = if was_renamed_here == was_renamed_there {
+                own.changed > other.changed
+            } else {
+                was_renamed_here
             };
             let mut former_names = &own.former_names | &other.former_names;
             let (name, lost) =
                 if is_own_name_later { (&own.name, &other.name) } else { (&other.name, &own.name) };
             former_names.insert(lost.clone());
-            for (renames, it) in [(&mut own_renames, own), (&mut their_renames, other)] {
-                let renamed =
-                    Branch { name: name.clone(), former_names: former_names.clone(), ..it.clone() };
-                renames.insert(it.name.clone(), renamed);
+            for (renames, branch) in [(&mut own_renames, own), (&mut their_renames, other)] {
+                let renamed = Branch {
+                    name: name.clone(),
+                    former_names: former_names.clone(),
+                    ..branch.clone()
+                };
+                renames.insert(branch.name.clone(), renamed);
             }
         }
         for (enrolment, renames) in [(self, own_renames), (theirs, their_renames)] {
-            renames.keys().for_each(|old| _ = enrolment.branches.remove(&old.to_lowercase()));
+            for old in renames.keys() {
+                enrolment.branches.remove(&old.to_lowercase());
+            }
             for (old, branch) in renames {
                 if let Some(other) = enrolment.branches.insert(branch.name.to_lowercase(), branch) {
                     bail!(
@@ -106,14 +117,14 @@ impl Enrolment {
         Ok(())
     }
 
-    /// Each of these branches that `earlier` has under another name, after that earlier self.
+    /// The branches that `earlier` has under another name, each as a pair of then and now.
     pub fn renamed_since<'a>(
         &'a self,
         earlier: &'a Self,
     ) -> impl Iterator<Item = (&'a Branch, &'a Branch)> {
         self.branches().filter_map(|branch| {
             let mut former = branch.former_names.iter().filter_map(|name| earlier.get(name));
-            Some((former.find(|it| branch.was(it))?, branch))
+            Some((former.find(|old| branch.was(old))?, branch))
         })
     }
 }

@@ -30,7 +30,7 @@ use vsup_policy::alarm_queue::ConsumerKey;
 
 use crate::config::{Auth, ControllerConfig};
 
-/// That of an export.
+/// The file format of an export.
 pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
 /// Marks a key from which a certificate's is derived. The mark is in the key itself, so it survives
 /// an export through a controller that knows no certificates.
@@ -38,12 +38,13 @@ const CERTIFIED: &str = "ed25519:";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
-    /// By name in lower case, since charon compares identities without regard to case.
+    /// The branches by name in lower case, since charon compares identities without regard to case.
     pub branches: BTreeMap<String, Branch>,
-    /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation. And of
-    /// their boxes, so that a spreadsheet does not.
+    /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation.
+    /// Revoked boxes have one too, so that a spreadsheet does not enrol them again.
     pub revoked: BTreeSet<u64>,
-    /// The highest address that was ever given out. Those above it lead to no old ticket's box.
+    /// The highest address that was ever given out. New ones are allocated above it, so that an
+    /// address in an old ticket does not lead to another box.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub highest: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Common::is_empty")]
@@ -54,7 +55,7 @@ pub struct Enrolment {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Common {
-    /// Made for the first certificate.
+    /// The certificate authority, which is made when the first certificate is needed.
     pub authority: Option<Authority>,
     /// The controllers that share the database, by address.
     pub members: BTreeMap<String, Member>,
@@ -67,7 +68,7 @@ pub struct Common {
 pub struct Member {
     pub controller: Controller,
     pub consumers: Vec<ConsumerKey>,
-    /// Those that all members must have alike, by their keys in the config.
+    /// The settings that all members must have alike, by their keys in the config.
     #[serde(default)]
     pub settings: BTreeMap<String, String>,
 }
@@ -81,29 +82,30 @@ pub struct Branch {
     pub management_ip: IpAddr,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wans: Vec<Wan>,
-    /// It may relay the alarms of branches that are not enrolled here.
+    /// Whether the branch may relay the alarms of branches that are not enrolled here.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hub: bool,
     /// When it was last changed, if ever. Of two copies, an import keeps the later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changed: Option<WallTime>,
-    /// It works beside the present key, until the branch has stored it.
+    /// The new key of a rotation. It works beside the present key, until the branch has stored it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<NextKey>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
-    /// Its box may still call itself by one of these.
+    /// The names before any rename. The box may still call itself by one of them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<Label>,
     /// The chassis that its key was made for, if the chassis id has been edited since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_made_for: Option<Label>,
-    /// Its latest withdrawn keys, the oldest first.
+    /// The branch's latest withdrawn keys, the oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub old_keys: Vec<OldKey>,
 }
 
-/// It has an identity of its own. charon would otherwise not know which key to answer with.
+/// The new key of a rotation. It has its own identity, since charon would otherwise not know which
+/// key to answer with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NextKey {
     pub id: Identity,
@@ -126,10 +128,10 @@ impl Applicant {
 }
 
 impl Common {
-    /// The members beside this controller. One that has left the database has none.
+    /// The members beside this controller. There are none if its config names no database.
     pub fn others(&self, config: &ControllerConfig) -> impl Iterator<Item = &Member> {
         let members = self.members.values().filter(|_| config.database.is_some());
-        members.filter(|it| it.controller.address != config.own.address)
+        members.filter(|member| member.controller.address != config.own.address)
     }
 
     fn is_empty(&self) -> bool {
@@ -153,10 +155,8 @@ impl Common {
 
 impl Branch {
     pub fn auth(&self) -> Auth {
-        match self.key.reveal().starts_with(CERTIFIED.as_bytes()) {
-            true => Auth::Certificate,
-            false => Auth::Psk,
-        }
+        let is_certified = self.key.reveal().starts_with(CERTIFIED.as_bytes());
+        if is_certified { Auth::Certificate } else { Auth::Psk }
     }
 
     /// The branch as it may call: with its present key, and with its next.
@@ -197,16 +197,17 @@ impl Branch {
 
     fn fingerprints(&self) -> impl Iterator<Item = u64> {
         let names = self.former_names.iter().chain([&self.name]);
-        let keys = self.current_and_next_credentials().map(|it| fingerprint(it.key.reveal()));
+        let keys =
+            self.current_and_next_credentials().map(|caller| fingerprint(caller.key.reveal()));
         keys.chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
     }
 
-    /// Later than the last change, even if the clock has gone back.
+    /// Sets `changed` to a time later than the last change, even if the clock has gone back.
     fn touch(&mut self) {
         self.changed = Some(clock::wall().after(self.changed.unwrap_or_default()));
     }
 
-    /// Unique, and safe in a file name or an identity.
+    /// A form of the name that is unique, and safe in a file name or an identity.
     pub fn slug(name: &str) -> String {
         let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
         if name.len() <= 64 && name.starts_with(char::is_alphanumeric) && name.chars().all(plain) {
@@ -226,7 +227,8 @@ impl Enrolment {
         self.branches.get(&name.to_lowercase())
     }
 
-    /// Of a snapshot that `enroll` wrote. Its labels, and whether it is a hub, are not in there.
+    /// Restores a branch from a snapshot that `enroll` wrote. A snapshot holds no labels, and does
+    /// not say whether the branch is a hub.
     pub fn recover(
         &mut self,
         snapshot: Snapshot,
@@ -237,14 +239,16 @@ impl Enrolment {
         let Credential::Psk(key) = credential else {
             bail!("it has a certificate, whose authority only a backup or an export restores");
         };
-        let (labels, mut former_names): (_, BTreeSet<Label>) = Default::default();
+        let mut former_names = BTreeSet::<Label>::new();
         // A renamed branch keeps its identity, which its old name must not get again.
         let id_name = id.split(['@', '+']).next().unwrap_or_default();
-        if !Branch::slug(&name).split('+').next().is_some_and(|it| it.eq_ignore_ascii_case(id_name))
+        if !Branch::slug(&name)
+            .split('+')
+            .next()
+            .is_some_and(|stem| stem.eq_ignore_ascii_case(id_name))
         {
             former_names.extend(former_name.or(id_name.parse().ok()));
         }
-        let (hub, changed, next) = (false, None, None);
         let branch = Branch {
             name,
             chassis_id,
@@ -252,10 +256,10 @@ impl Enrolment {
             key,
             management_ip,
             wans,
-            hub,
-            changed,
-            next,
-            labels,
+            hub: false,
+            changed: None,
+            next: None,
+            labels: Labels::new(),
             former_names,
             key_made_for: None,
             old_keys: Vec::new(),
@@ -306,7 +310,7 @@ impl Enrolment {
         let before = branch.clone();
         branch.chassis_id = chassis_id.unwrap_or_else(|| branch.chassis_id.clone());
         branch.key_made_for =
-            Some(before.key_holder().clone()).filter(|it| *it != branch.chassis_id);
+            Some(before.key_holder().clone()).filter(|holder| *holder != branch.chassis_id);
         branch.wans = wans.unwrap_or_else(|| branch.wans.clone());
         branch.hub |= hub;
         branch.labels.extend(labels.into_iter().map(|Assignment(name, value)| (name, value)));
@@ -315,7 +319,9 @@ impl Enrolment {
         if !is_new && *branch != before {
             branch.touch();
         }
-        self.highest = self.highest.max(Some(branch.management_ip).filter(|_| is_new));
+        if is_new {
+            self.highest = self.highest.max(Some(branch.management_ip));
+        }
         Ok(branch)
     }
 
@@ -332,7 +338,7 @@ impl Enrolment {
         self.revoked.contains(&box_fingerprint(name, chassis_id))
     }
 
-    /// Its key and identity stay, so its box needs no new snapshot.
+    /// Renames a branch. Its key and identity stay, so its box needs no new snapshot.
     pub fn rename(&mut self, old: &str, new: &Label) -> Result<&Branch> {
         let branch = self.branches.remove(&old.to_lowercase());
         let mut branch = branch.with_context(|| format!("{old} is not enrolled"))?;
@@ -345,7 +351,8 @@ impl Enrolment {
         Ok(self.branches.entry(new.to_lowercase()).or_insert(branch))
     }
 
-    /// Safe to repeat. The identity is new too, so that a call of the old box can be told apart.
+    /// Gives a swapped box a new key, and is safe to repeat. The identity is new too, so that a
+    /// call of the old box can be told apart.
     pub fn replace(
         &mut self,
         config: &ControllerConfig,
@@ -356,27 +363,30 @@ impl Enrolment {
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         if branch.is_replaced_by(chassis_id) {
             branch.remember_keys(Withdrawal::Replace);
-            branch.chassis_id = branch
-                .key_made_for
-                .take()
-                .filter(|_| branch.chassis_id == *chassis_id)
-                .unwrap_or(branch.chassis_id.clone());
+            // If the chassis id was edited ahead of the swap, revoke the box that has the key.
+            if let Some(key_holder) = branch.key_made_for.take()
+                && branch.chassis_id == *chassis_id
+            {
+                branch.chassis_id = key_holder;
+            }
             self.revoked.extend(branch.fingerprints());
             (branch.id, branch.key) = self.common.new_credential(config, &branch.name, None)?;
-            (branch.chassis_id, branch.next) = (chassis_id.clone(), None);
+            branch.chassis_id = chassis_id.clone();
+            branch.next = None;
             branch.touch();
         }
         Ok(branch)
     }
 
-    /// The spelling under which it is enrolled, or is to be.
+    /// The spelling of `name` under which the branch is enrolled, or is to be.
     fn as_enrolled(&self, name: &Label) -> Result<Label> {
         ensure!(
             name.trim() == &**name && !name.contains(char::is_control),
             "the name has a control character, or a space at its end"
         );
         let [as_given, composed, decomposed] = spellings(name);
-        let enrolled = [as_given, decomposed].into_iter().find(|it| self.get(it).is_some());
+        let enrolled =
+            [as_given, decomposed].into_iter().find(|spelling| self.get(spelling).is_some());
         enrolled.unwrap_or(composed).parse().map_err(anyhow::Error::msg)
     }
 
@@ -404,7 +414,8 @@ impl Enrolment {
         {
             self.revoked.insert(fingerprint(branch.key.reveal()));
             branch.remember_keys(Withdrawal::Rotate);
-            (branch.id, branch.key) = (next.id, next.key);
+            branch.id = next.id;
+            branch.key = next.key;
         }
     }
 }
@@ -420,7 +431,10 @@ fn domain_of(id: &str) -> &str {
 fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
     let id = format!("{}@{}", Branch::slug(name).to_lowercase(), domain_of(&config.own.id));
     // charon accepts a key for either end's id, so this branch's key would work for every branch.
-    if std::iter::once(&config.own).chain(&config.peers).any(|it| it.id.eq_ignore_ascii_case(&id)) {
+    if std::iter::once(&config.own)
+        .chain(&config.peers)
+        .any(|controller| controller.id.eq_ignore_ascii_case(&id))
+    {
         bail!("{name} would get the controller's own id; choose another name");
     }
     id.parse().map_err(anyhow::Error::msg)
@@ -431,7 +445,7 @@ fn new_identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
     identity(config, name)?.replacen('@', &tag, 1).parse().map_err(anyhow::Error::msg)
 }
 
-/// As given, and with accents as one character and as two. All three look the same.
+/// The name as given, and with accents as one character and as two. All three look the same.
 pub fn spellings(name: &str) -> [String; 3] {
     [name.to_owned(), name.nfc().collect(), name.nfd().collect()]
 }

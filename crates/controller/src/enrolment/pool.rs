@@ -30,13 +30,13 @@ impl Enrolment {
         }
     }
 
-    /// Those that no branch has ever had. Finding them takes no list of the branches.
+    /// The addresses that no branch has ever had. Finding them needs no list of the branches.
     pub fn unused_addresses(
         &self,
         config: &ControllerConfig,
     ) -> impl Iterator<Item = IpAddr> + use<> {
-        let (highest, reserved) =
-            (self.highest.filter(|it| config.pool.contains(it)), reserved(config));
+        let highest = self.highest.filter(|address| config.pool.contains(address));
+        let reserved = reserved(config);
         let above = config.pool.hosts().skip_while(move |address| Some(*address) <= highest);
         above.filter(move |address| !reserved.contains(address))
     }
@@ -44,7 +44,9 @@ impl Enrolment {
     /// Replaces each address that the pool no longer offers, and returns a warning for each.
     pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
         self.note_highest(config);
-        let (mut free, reserved, mut warnings) = (self.free(config), reserved(config), Vec::new());
+        let mut free = self.free(config);
+        let reserved = reserved(config);
+        let mut warnings = Vec::new();
         for branch in self.branches.values_mut() {
             let old = branch.management_ip;
             if !config.pool.contains(&old) || reserved.contains(&old) {
@@ -57,9 +59,10 @@ impl Enrolment {
                         continue;
                     }
                 }
-                let why = match old.is_unspecified() {
-                    true => "an imported branch has its address".to_owned(),
-                    false => format!("{old} is outside the pool {}", config.pool),
+                let why = if old.is_unspecified() {
+                    "an imported branch has its address".to_owned()
+                } else {
+                    format!("{old} is outside the pool {}", config.pool)
                 };
                 warnings.push(format!("{} now has {}: {why}", branch.name, branch.management_ip));
             }

@@ -46,11 +46,9 @@ impl Branch {
         check_in: &CheckIn,
         tunnel_id: &str,
     ) -> Option<Offer> {
-        let snapshot = config
-            .check_in
-            .and(self.current_and_next_credentials().last())?
-            .snapshot(config, common)
-            .ok()?;
+        config.check_in?;
+        let with_newest_key = self.current_and_next_credentials().last()?;
+        let snapshot = with_newest_key.snapshot(config, common).ok()?;
         let has_key = self.next.is_none()
             || *snapshot.id == *tunnel_id
             || check_in.stored_id.as_ref() == Some(&snapshot.id);
@@ -60,14 +58,17 @@ impl Branch {
         Some(offer)
     }
 
-    /// Those that share a database come in an order of the branch's own, whichever of them is
-    /// asked. So each is first for an even share, and a dead one's share is spread too.
+    /// The controllers in the branch's snapshot. The members of a database come in an order that
+    /// depends on the branch alone, whichever member is asked. So each is first for an even share
+    /// of the branches, and a dead member's share is spread too.
     pub fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
         let others = common.others(config).map(|member| member.controller.clone());
         let mut all: Vec<_> = others.chain([config.own.clone()]).collect();
-        all.sort_by_cached_key(|it| fingerprint(format!("{} {}", it.address, self.management_ip)));
+        all.sort_by_cached_key(|controller| {
+            fingerprint(format!("{} {}", controller.address, self.management_ip))
+        });
         for peer in &config.peers {
-            if all.iter().all(|it| it.address != peer.address) {
+            if all.iter().all(|listed| listed.address != peer.address) {
                 all.push(peer.clone());
             }
         }

@@ -137,8 +137,9 @@ async fn keep_loaded(
 }
 
 impl FenceRecord {
-    /// Says whether there were any. A branch can be outside the pool: the pool may be full, or a
-    /// command may have read a newer config than the controller has.
+    /// Adds the pool and any branch's address outside it, and says whether anything was new. A
+    /// branch can be outside the pool: the pool may be full, or a command may have read a newer
+    /// config than the controller has.
     fn add_new_addresses(&mut self, shared: &Shared) -> bool {
         let pool = shared.config.pool;
         let table = shared.branches.borrow();

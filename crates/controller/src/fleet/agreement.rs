@@ -9,7 +9,8 @@ use vsup_model::snapshot::Controller;
 use crate::config::{Auth, ControllerConfig};
 use crate::enrolment::{Common, Member};
 
-/// By their keys in the config. Neither the order of a list nor a login key's comment counts.
+/// The settings, by their keys in the config. Neither the order of a list nor a login key's comment
+/// counts.
 pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     let login = config.login.as_ref();
     let keys = login.iter().flat_map(|login| login.keys.iter()).map(|key| key.fingerprint());

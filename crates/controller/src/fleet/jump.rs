@@ -1,7 +1,8 @@
 //! The way to a branch through the controller that has its tunnel.
 //!
-//! That controller sends a challenge. The caller answers with a management IP, a port, and a signature
-//! of all three with the branch's key, which only controllers and that branch can make.
+//! The controller with the tunnel sends a challenge. The caller answers with a management IP, a
+//! port, and a signature of all three with the branch's key, which only controllers and that branch
+//! can make.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
@@ -55,7 +56,7 @@ async fn admit(shared: &Shared, caller: &mut Caller) -> Result<SocketAddr> {
         .context("a wrong signature")?;
     let branches = shared.branches.borrow();
     ensure!(
-        branches.with_address(target.ip()).is_some_and(|it| branches.is_connected(it)),
+        branches.with_address(target.ip()).is_some_and(|branch| branches.is_connected(branch)),
         "no tunnel"
     );
     Ok(target)
@@ -74,7 +75,8 @@ impl Shared {
     }
 }
 
-/// For ssh's proxy. `sign` has the running controller answer a challenge.
+/// Connects to `target` through `controller`, for ssh's proxy. `sign` has the running controller
+/// answer a challenge.
 pub fn connect(
     controller: &str,
     target: SocketAddr,
@@ -85,9 +87,10 @@ pub fn connect(
         connected =
             connected.or_else(|_| Ok(TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?));
     }
-    let (mut stream, mut challenge) = (connected?, String::new());
+    let mut stream = connected?;
+    let mut challenge = String::new();
     stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
-    // Nothing follows it until it is answered, so the buffer swallows nothing.
+    // Nothing follows the challenge until it is answered, so the buffer swallows nothing.
     BufReader::new(&stream).take(64).read_line(&mut challenge)?;
     stream.write_all(format!("{target} {}\n", sign(challenge.trim().to_owned())?).as_bytes())?;
     stream.set_read_timeout(None)?;

@@ -27,21 +27,22 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It has no database.
+    /// The controller has no database.
     Alone,
-    /// It has just started, and does not yet know whether the database answers.
+    /// The controller has just started, and does not yet know whether the database answers.
     Joining,
-    /// The database is down or slow, so it works from its own store.
+    /// The database is down or slow, so the controller works from its own store.
     Offline,
     Member {
-        /// It raises and clears the alarms that are about the whole fleet's view of a branch.
+        /// Whether this member raises and clears the alarms about the whole fleet's view of a
+        /// branch.
         leads: bool,
-        /// Those that it delivers to, for the whole fleet.
+        /// The consumers that this member delivers to, for the whole fleet.
         consumers: BTreeSet<ConsumerKey>,
     },
 }
 
-/// One controller's, by management IP.
+/// One controller's tunnels, by management IP.
 type Tunnels = BTreeMap<IpAddr, Tunnel>;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -56,7 +57,7 @@ pub struct Membership {
     wanted: watch::Sender<u64>,
     served: watch::Sender<u64>,
     own_tunnels: RefCell<Tunnels>,
-    /// By controller, each with the id that it has in the database.
+    /// The other controllers' tunnels, by controller, each with the id that it has in the database.
     other_tunnels: RefCell<BTreeMap<String, (i64, Tunnels)>>,
 }
 
@@ -72,7 +73,7 @@ impl Role {
         matches!(self, Self::Alone | Self::Member { leads: true, .. })
     }
 
-    /// If not, its copy of the members and the branches may be out of date.
+    /// Whether this controller's copy of the members and the branches is known to be current.
     pub fn is_up_to_date(&self) -> bool {
         matches!(self, Self::Alone | Self::Member { .. })
     }
@@ -108,18 +109,19 @@ impl Membership {
     /// Waits for an exchange that begins after this call. Says whether there was one, or no need.
     pub async fn exchange(&self, limit: Duration) -> bool {
         self.wake();
-        let (wanted, mut served, mut role) =
-            (*self.wanted.borrow(), self.served.subscribe(), self.role.subscribe());
+        let wanted = *self.wanted.borrow();
+        let mut served = self.served.subscribe();
+        let mut role = self.role.subscribe();
         tokio::select! {
             biased;
             _ = served.wait_for(|count| *count >= wanted) => true,
-            role = role.wait_for(|it| matches!(it, Role::Alone | Role::Offline)) => role.is_ok_and(|it| *it == Role::Alone),
+            role = role.wait_for(|role| matches!(role, Role::Alone | Role::Offline)) => role.is_ok_and(|role| *role == Role::Alone),
             () = tokio::time::sleep(limit) => false,
         }
     }
 
-    /// The other controller that has the newest tunnel of this address. One that a branch has left
-    /// lingers until its controller notices.
+    /// The other controller that has the newest tunnel of this address. The newest counts, since a
+    /// tunnel that a branch has left lingers until its controller notices.
     pub(super) fn tunnel_elsewhere(
         &self,
         address: IpAddr,
@@ -135,7 +137,11 @@ impl Membership {
     }
 
     pub fn connected_elsewhere(&self) -> Vec<IpAddr> {
-        self.other_tunnels.borrow().values().flat_map(|(_, it)| it.keys().copied()).collect()
+        self.other_tunnels
+            .borrow()
+            .values()
+            .flat_map(|(_, tunnels)| tunnels.keys().copied())
+            .collect()
     }
 }
 
@@ -145,7 +151,7 @@ impl Shared {
         if !self.membership.exchange(ORDER_TIMEOUT).await {
             bail!(
                 self.warnings
-                    .first_on(|it| it == DATABASE)
+                    .first_on(|topic| topic == DATABASE)
                     .unwrap_or("the database does not answer".into())
             );
         }

@@ -30,7 +30,8 @@ pub struct AlarmTable {
     /// another controller.
     pub(super) changed: BTreeSet<String>,
     pub(super) merged: BTreeSet<String>,
-    /// Those that were changed here, and that the other controllers have yet to get.
+    /// The branches whose records were changed here, and that the other controllers have yet to
+    /// get.
     pub(super) unshared: BTreeSet<String>,
     /// The alarms that a merge has changed, which may need a correction.
     pub(super) unchecked: BranchAlarms,
@@ -39,12 +40,12 @@ pub struct AlarmTable {
     published: Vec<AlarmEvent>,
 }
 
-/// Whom one of the controller's own alarms is about.
+/// The branch, or the many branches, that one of the controller's own alarms is about.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub name: &'a str,
     pub chassis_id: &'a str,
-    /// `None` if it is about many branches.
+    /// `None` if the alarm is about many branches, or about a revoked one.
     pub management_ip: Option<IpAddr>,
     pub labels: &'a Labels,
 }
@@ -74,7 +75,7 @@ pub struct Changes {
 /// One line of a branch's history. Field names are a contract: add, never rename.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Past {
-    /// By the controller's clock.
+    /// When this happened, by the controller's clock.
     pub time: WallTime,
     pub text: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -88,7 +89,7 @@ pub struct Past {
 #[derive(Debug)]
 pub enum Update {
     None,
-    /// To be stored, but no news for consumers.
+    /// The record is to be stored, but there is no news for consumers.
     Record,
     Alarm,
 }
@@ -101,15 +102,19 @@ impl AlarmTable {
         Self { branches, queues, ..Self::default() }
     }
 
-    /// A new one of the `own` gets the active alarms. A removed one loses its queue. `others` are
-    /// those of the controllers that share the database.
+    /// Gives each consumer a queue, and drops those of removed consumers. A new consumer in `own`
+    /// gets the active alarms. `others` are the consumers of the controllers that share the
+    /// database.
     pub fn set_consumers(&mut self, own: &[ConsumerKey], others: &[ConsumerKey]) {
         self.queues.retain(|key, _| own.contains(key) || others.contains(key));
         for key in own.iter().chain(others) {
             self.queues.entry(key.clone()).or_insert_with(|| {
                 let mut queue = Queue::tracked(BTreeMap::new());
-                let owed = active(&self.branches).filter(|_| own.contains(key));
-                owed.for_each(|event| queue.push(event.clone(), usize::MAX));
+                if own.contains(key) {
+                    for event in active(&self.branches) {
+                        queue.push(event.clone(), usize::MAX);
+                    }
+                }
                 queue
             });
         }
@@ -135,7 +140,8 @@ impl AlarmTable {
             clear.state == AlarmState::Cleared
                 && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
         });
-        // It tells of something past, so the clear stands though the branch sends it for a day.
+        // A rollback is in the past, so an operator's clear stands though the branch re-sends the
+        // raise for a day.
         if overruled && event.alarm == Alarm::RolledBack {
             return Update::None;
         }
@@ -144,7 +150,9 @@ impl AlarmTable {
         let has_new_login = is_current && record.login != event.login;
         if has_new_login {
             record.login.clone_from(&event.login);
-            record.alarms.values_mut().for_each(|it| it.event.login.clone_from(&event.login));
+            for latest in record.alarms.values_mut() {
+                latest.event.login.clone_from(&event.login);
+            }
             self.changed.insert(event.branch.clone());
         }
         // A branch that could not store its clear boots with the alarm raised again. A mere replay
@@ -156,7 +164,9 @@ impl AlarmTable {
         if still_raised {
             record.seen.clear();
         } else if stale {
-            record.repeated_since.extend(contradicts.then_some((event.alarm, first)));
+            if contradicts {
+                record.repeated_since.insert(event.alarm, first);
+            }
             return if has_new_login { Update::Record } else { Update::None };
         }
         if record.seen.len() == REMEMBERED_IDS {
@@ -181,7 +191,7 @@ impl AlarmTable {
         Update::Alarm
     }
 
-    /// Only the history gets the output.
+    /// Takes an event that comes with a service's output. Only the history gets the output.
     pub fn take_posted(&mut self, cx: &mut Context, posted: Posted) -> Update {
         let update = self.take(cx, posted.event);
         if let (Update::Alarm, Some((_, past))) = (&update, self.history.last_mut()) {
@@ -190,7 +200,7 @@ impl AlarmTable {
         update
     }
 
-    /// Clears the chosen alarms, and says which. One that the branch still sends comes back.
+    /// Clears the chosen alarms, and says which. An alarm that the branch still sends comes back.
     pub fn clear(
         &mut self,
         cx: &mut Context,
@@ -199,8 +209,13 @@ impl AlarmTable {
         why: &str,
     ) -> Vec<Alarm> {
         let Some(record) = self.branches.get_mut(branch) else { return Vec::new() };
-        let raised: Vec<_> = record.active().filter(|it| is_chosen(&it.event)).cloned().collect();
-        record.seen.retain(|_| raised.iter().all(|it| it.event.alarm.is_raised_by_controller()));
+        let raised: Vec<_> =
+            record.active().filter(|latest| is_chosen(&latest.event)).cloned().collect();
+        // Forget the seen ids if any of these alarms is the branch's own, so that its re-sent raise
+        // is taken again.
+        if raised.iter().any(|latest| !latest.event.alarm.is_raised_by_controller()) {
+            record.seen.clear();
+        }
         for Latest { event, is_withheld, .. } in &raised {
             let clear = AlarmEvent {
                 id: cx.new_event_id(),
@@ -212,39 +227,40 @@ impl AlarmTable {
             };
             self.publish(clear, cx.wall, *is_withheld);
         }
-        raised.iter().map(|it| it.event.alarm).collect()
+        raised.iter().map(|latest| latest.event.alarm).collect()
     }
 
     /// An operator's clear, of one alarm or of all.
     pub fn dismiss(&mut self, cx: &mut Context, branch: &str, alarm: Option<Alarm>) -> Vec<Alarm> {
-        let is_chosen = |raise: &AlarmEvent| alarm.is_none_or(|it| it == raise.alarm);
+        let is_chosen = |raise: &AlarmEvent| alarm.is_none_or(|chosen| chosen == raise.alarm);
         let cleared = self.clear(cx, branch, is_chosen, "an operator cleared it");
-        for alarm in cleared.iter().filter(|it| it.is_raised_by_controller()) {
+        for alarm in cleared.iter().filter(|alarm| alarm.is_raised_by_controller()) {
             self.record_mut(branch).order(cx.wall).dismissed.insert(*alarm);
         }
         cleared
     }
 
-    /// Says which alarms it is about. A rollback needs nothing more, so that one ends.
+    /// Acknowledges the branch's active alarms, and returns them. A rollback needs nothing more, so
+    /// its alarm ends.
     pub fn acknowledge(&mut self, cx: &mut Context, branch: &str, ack: &Ack) -> Vec<Alarm> {
         let active: Vec<_> = self
             .branches
             .get(branch)
             .iter()
-            .flat_map(|it| it.active())
-            .map(|it| it.event.alarm)
+            .flat_map(|record| record.active())
+            .map(|latest| latest.event.alarm)
             .collect();
         for alarm in &active {
             self.record_mut(branch)
                 .alarms
                 .entry(*alarm)
-                .and_modify(|it| it.ack = Some(ack.clone()));
+                .and_modify(|latest| latest.ack = Some(ack.clone()));
         }
-        self.clear(cx, branch, |it| it.alarm == Alarm::RolledBack, "it was acknowledged");
+        self.clear(cx, branch, |raise| raise.alarm == Alarm::RolledBack, "it was acknowledged");
         active
     }
 
-    /// It goes in the branch's history too.
+    /// Adds an entry to the audit log, and to the branch's history.
     pub fn audit(&mut self, time: WallTime, who: &str, branch: &str, what: String) {
         self.note(time, branch, format!("{what} (by {who})"));
         self.audit.push(Audit { time, who: who.into(), branch: branch.into(), what });
@@ -258,22 +274,25 @@ impl AlarmTable {
         }
     }
 
-    /// For the branches that a hub relays, which is known by its address.
+    /// Gives the branches that a hub relays the hub's new name. The hub is recognised by its
+    /// address.
     pub fn follow_hub(&mut self, hub: &Branch) {
         for (name, record) in &mut self.branches {
-            let vias = record.alarms.values_mut().filter_map(|it| it.event.via.as_mut());
-            for via in vias.filter(|it| it.address == hub.management_ip && it.hub != *hub.name) {
+            let vias = record.alarms.values_mut().filter_map(|latest| latest.event.via.as_mut());
+            for via in vias.filter(|via| via.address == hub.management_ip && via.hub != *hub.name) {
                 via.hub = hub.name.to_string();
                 self.changed.insert(name.clone());
             }
         }
     }
 
-    /// Consumers know an alarm by its branch's name. So one that was raised under a former name is
-    /// cleared under that, and raised under this.
+    /// Consumers know an alarm by its branch's name. So an alarm that was raised under a former
+    /// name is cleared under that name, and raised under the present one.
     pub fn follow_name(&mut self, cx: &mut Context, branch: &str) {
         let alarms = self.branches.get(branch).into_iter().flat_map(BranchRecord::active);
-        for old in alarms.filter(|it| it.event.branch != branch).cloned().collect::<Vec<_>>() {
+        for old in
+            alarms.filter(|latest| latest.event.branch != branch).cloned().collect::<Vec<_>>()
+        {
             let text = format!("Branch {} is now called {branch}", old.event.branch);
             let clear = AlarmEvent {
                 id: cx.new_event_id(),
@@ -308,8 +327,8 @@ impl AlarmTable {
 
     /// Lets the consumers have a raise that was withheld.
     pub fn release(&mut self, branch: &str, alarm: Alarm) {
-        let latest = self.branches.get_mut(branch).and_then(|it| it.alarms.get_mut(&alarm));
-        if let Some(latest) = latest.filter(|it| it.is_withheld) {
+        let latest = self.branches.get_mut(branch).and_then(|record| record.alarms.get_mut(&alarm));
+        if let Some(latest) = latest.filter(|latest| latest.is_withheld) {
             latest.is_withheld = false;
             let event = latest.event.clone();
             self.enqueue(&event);
@@ -317,28 +336,34 @@ impl AlarmTable {
         }
     }
 
-    /// For a change that is no alarm.
+    /// The branch's record, for a change that is no alarm. The record is marked to be stored.
     pub fn record_mut(&mut self, branch: &str) -> &mut BranchRecord {
         self.changed.insert(branch.to_owned());
         self.branches.entry(branch.to_owned()).or_default()
     }
 
     pub fn mark_restored(&mut self) {
-        self.branches.values_mut().for_each(|record| record.is_restored = true);
+        for record in self.branches.values_mut() {
+            record.is_restored = true;
+        }
         self.changed.extend(self.branches.keys().cloned());
     }
 
-    /// These consumers keep an alert until its clear comes, even one that this table never knew.
+    /// Sends a clear for each of the branch's inactive alarms. The consumers in `to` keep an alert
+    /// until its clear comes, even one that this table never knew.
     pub fn resend_clears(&mut self, cx: &mut Context, branch: &Branch, to: &[ConsumerKey]) {
         let record = self.record_mut(&branch.name);
         record.is_restored = false;
         let inactive: Vec<_> =
-            Alarm::KNOWN.into_iter().filter(|it| record.raised(*it).is_none()).collect();
+            Alarm::KNOWN.into_iter().filter(|alarm| record.raised(*alarm).is_none()).collect();
         for alarm in inactive {
             let clear =
                 self.own_event(cx, branch.into(), alarm, AlarmState::Cleared, String::new());
-            let queues = self.queues.iter_mut().filter(|(key, _)| to.contains(key));
-            queues.for_each(|(_, queue)| queue.push(clear.clone(), usize::MAX));
+            for (key, queue) in &mut self.queues {
+                if to.contains(key) {
+                    queue.push(clear.clone(), usize::MAX);
+                }
+            }
         }
     }
 
@@ -347,9 +372,11 @@ impl AlarmTable {
         (std::mem::take(&mut self.published), !self.changed.is_empty() || !self.history.is_empty())
     }
 
-    /// Its consumers get only the last state of each of its alarms.
+    /// Drops the branch's record. Consumers get only the last state of each of its alarms.
     pub fn forget(&mut self, branch: &str) {
-        self.queues.values_mut().for_each(|queue| queue.collapse(|event| event.branch == branch));
+        for queue in self.queues.values_mut() {
+            queue.collapse(|event| event.branch == branch);
+        }
         self.branches.remove(branch);
         self.changed.insert(branch.to_owned());
     }
@@ -368,7 +395,7 @@ impl AlarmTable {
         queue.undelivered().len() < before
     }
 
-    /// All since this was last called.
+    /// All that has changed since this was last called.
     pub fn take_changes(&mut self) -> Changes {
         let with_record = |name: String| (name.clone(), self.branches.get(&name).cloned());
         self.unshared.extend(self.changed.iter().cloned());
@@ -378,7 +405,7 @@ impl AlarmTable {
             queues: self
                 .queues
                 .iter_mut()
-                .map(|(key, it)| (key.clone(), it.take_changes()))
+                .map(|(key, queue)| (key.clone(), queue.take_changes()))
                 .collect(),
             history: std::mem::take(&mut self.history),
             audit: std::mem::take(&mut self.audit),
@@ -394,7 +421,9 @@ impl AlarmTable {
 
     pub fn resend(&mut self, key: &ConsumerKey, missed: Vec<AlarmEvent>) {
         if let Some(queue) = self.queues.get_mut(key) {
-            missed.into_iter().for_each(|event| queue.push(event, usize::MAX));
+            for event in missed {
+                queue.push(event, usize::MAX);
+            }
             queue.reconnect();
         }
     }
@@ -410,7 +439,7 @@ impl AlarmTable {
         key: &ConsumerKey,
         is_chosen: impl Fn(&&AlarmEvent) -> bool,
     ) {
-        if let Some(queue) = self.queues.get_mut(key).filter(|it| !it.is_repeating()) {
+        if let Some(queue) = self.queues.get_mut(key).filter(|queue| !queue.is_repeating()) {
             queue.repeat(cx, active(&self.branches).filter(is_chosen));
         }
     }
@@ -422,10 +451,12 @@ impl AlarmTable {
 
     fn enqueue(&mut self, event: &AlarmEvent) {
         let capacity = self.queue_capacity();
-        self.queues.values_mut().for_each(|queue| queue.push(event.clone(), capacity));
+        for queue in self.queues.values_mut() {
+            queue.push(event.clone(), capacity);
+        }
     }
 
-    /// Well above the size of a collapsed queue, so that collapses are rare.
+    /// The capacity is well above the size of a collapsed queue, so that collapses are rare.
     pub(super) fn queue_capacity(&self) -> usize {
         4 * self.branches.len() + SPARE_CAPACITY
     }
@@ -464,7 +495,8 @@ impl AlarmTable {
 
     fn publish(&mut self, mut event: AlarmEvent, now: WallTime, is_withheld: bool) {
         // Labels are part of an alert's identity, so a clear must have those of its raise.
-        if let Some(raise) = self.branches.get(&event.branch).and_then(|it| it.raised(event.alarm))
+        if let Some(raise) =
+            self.branches.get(&event.branch).and_then(|record| record.raised(event.alarm))
         {
             event.labels.clone_from(&raise.event.labels);
         }
@@ -472,8 +504,11 @@ impl AlarmTable {
             self.enqueue(&event);
         }
         self.published.push(event.clone());
-        let cause = Some(event.cause.summary()).filter(|_| event.state == AlarmState::Raised);
-        let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+        let cause = if event.state == AlarmState::Raised {
+            format!(": {}", event.cause.summary())
+        } else {
+            String::new()
+        };
         let text = format!("{} {}{cause}", event.state, event.alarm);
         self.history.push((
             event.branch.clone(),
@@ -497,6 +532,6 @@ fn active(branches: &BTreeMap<String, BranchRecord>) -> impl Iterator<Item = &Al
     branches
         .values()
         .flat_map(BranchRecord::active)
-        .filter(|it| !it.is_withheld)
+        .filter(|latest| !latest.is_withheld)
         .map(|latest| &latest.event)
 }

@@ -11,7 +11,7 @@ use crate::enrolment::{Branch, Common, Enrolment};
 
 #[derive(Default)]
 pub struct BranchTable {
-    /// Without its revocations.
+    /// The enrolment, without the fingerprints of its revoked keys.
     enrolment: Enrolment,
     changed: Vec<(String, Option<Branch>)>,
     by_id: HashMap<String, Label>,
@@ -20,28 +20,30 @@ pub struct BranchTable {
     /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel, each with
     /// where it comes from.
     tunnels: HashMap<String, BTreeMap<u32, Option<SocketAddr>>>,
-    /// The number of tunnels from each.
+    /// The number of tunnels from each address and port.
     origins: HashMap<SocketAddr, usize>,
 }
 
 impl BranchTable {
     pub fn replace(&mut self, enrolment: Enrolment) {
         let gone =
-            self.enrolment.branches.keys().filter(|it| !enrolment.branches.contains_key(*it));
+            self.enrolment.branches.keys().filter(|name| !enrolment.branches.contains_key(*name));
         let mut changes: Vec<_> = gone.map(|name| (name.clone(), None)).collect();
-        changes.extend(enrolment.branches.into_iter().map(|(name, it)| (name, Some(it))));
+        changes.extend(enrolment.branches.into_iter().map(|(name, branch)| (name, Some(branch))));
         self.update(changes, enrolment.common);
     }
 
-    /// Each by its name in lower case.
+    /// Applies `changes`, each under its branch's name in lower case. `None` removes the branch.
     pub fn update(&mut self, mut changes: Vec<(String, Option<Branch>)>, common: Common) {
         self.enrolment.common = common;
         changes.retain(|(name, branch)| self.enrolment.branches.get(name) != branch.as_ref());
-        // First, since one branch may have taken over another's address.
+        // Remove all the old entries first, since one branch may have taken over another's address.
         for (name, _) in &changes {
             let before = self.enrolment.branches.remove(name);
             if let Some(branch) = &before {
-                branch.ids().for_each(|id| _ = self.by_id.remove(&id.to_lowercase()));
+                for id in branch.ids() {
+                    self.by_id.remove(&id.to_lowercase());
+                }
                 for key in &branch.old_keys {
                     self.by_old_id.remove(&key.id.to_lowercase());
                 }
@@ -49,7 +51,8 @@ impl BranchTable {
             }
             self.changed.push((name.clone(), before));
         }
-        for (name, branch) in changes.into_iter().filter_map(|(name, it)| Some((name, it?))) {
+        for (name, branch) in changes.into_iter().filter_map(|(name, branch)| Some((name, branch?)))
+        {
             self.by_id.extend(branch.ids().map(|id| (id.to_lowercase(), branch.name.clone())));
             for key in &branch.old_keys {
                 self.by_old_id.insert(key.id.to_lowercase(), branch.name.clone());
@@ -68,13 +71,13 @@ impl BranchTable {
         &self.enrolment
     }
 
-    /// With the key of that identity.
+    /// The branch that has this identity, with the key that belongs to the identity.
     pub fn with_id(&self, id: &str) -> Option<Branch> {
         let branch = self.enrolment.get(self.by_id.get(&id.to_lowercase())?)?;
         branch.current_and_next_credentials().find(|caller| caller.id.eq_ignore_ascii_case(id))
     }
 
-    /// The withdrawn key that had this identity, after the name of its branch.
+    /// The withdrawn key that had this identity, paired with the name of its branch.
     pub fn old_key(&self, id: &str) -> Option<(&Label, &OldKey)> {
         let id = id.to_lowercase();
         if self.by_id.contains_key(&id) {
@@ -101,7 +104,7 @@ impl BranchTable {
         self.tunnels.get(&id.to_lowercase()).into_iter().flatten().map(|(sa, from)| (*sa, *from))
     }
 
-    /// Its number, and where it comes from.
+    /// The number of the branch's newest tunnel, and where that comes from.
     pub fn newest_tunnel(&self, branch: &Branch) -> Option<(u32, Option<SocketAddr>)> {
         branch.ids().flat_map(|id| self.tunnels_of(id)).max()
     }
@@ -117,7 +120,9 @@ impl BranchTable {
     pub fn opened(&mut self, id: &str, sa: u32, origin: Option<SocketAddr>) {
         self.closed(id, sa);
         self.tunnels.entry(id.to_lowercase()).or_default().insert(sa, origin);
-        origin.into_iter().for_each(|origin| *self.origins.entry(origin).or_default() += 1);
+        if let Some(origin) = origin {
+            *self.origins.entry(origin).or_default() += 1;
+        }
     }
 
     /// Says whether it was open.

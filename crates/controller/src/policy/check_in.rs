@@ -27,28 +27,33 @@ pub fn take(
     table.clear(cx, &branch.name, is_over, NOT_ACTIVE);
 
     let record = table.record_mut(&branch.name);
-    (record.last_seen, record.login) = (Some(cx.wall), login);
+    record.last_seen = Some(cx.wall);
+    record.login = login;
     record.last_drill = Some(cx.wall);
     let before = record.note_check_in(cx.wall, report.clone());
-    let is_taken = record.summons.take_if(|it| Some(it.id) == summons).is_some();
+    let is_taken = record.summons.take_if(|pending| Some(pending.id) == summons).is_some();
     if is_taken {
         record.order(cx.wall);
     }
-    let (summons, is_unsure) = (record.summons, record.is_restored || before.is_none());
+    let summons = record.summons;
+    let is_unsure = record.is_restored || before.is_none();
     if is_unsure {
         table.resend_clears(cx, branch, alertmanagers);
     }
     let is_news = before.as_ref().map(summary) != Some(summary(&report));
     let lines = [
-        failed_drill.map(|it| format!("a drill had failed {it}")),
+        failed_drill.map(|how| format!("a drill had failed {how}")),
         is_news.then(|| summary(&report)),
         is_taken.then(|| "took the summons".into()),
     ];
-    lines.into_iter().flatten().for_each(|text| table.note(cx.wall, &branch.name, text));
+    for text in lines.into_iter().flatten() {
+        table.note(cx.wall, &branch.name, text);
+    }
     summons
 }
 
-/// A branch drills only outside maintenance, once its other events are delivered.
+/// Clears the outdated alarms of a restored record. A drill shows them to be over, since a branch
+/// drills only outside maintenance, once its other events are delivered.
 pub fn after_drill(
     cx: &mut Context,
     table: &mut AlarmTable,

@@ -3,6 +3,7 @@
 pub mod admission;
 pub mod alarm_table;
 pub mod branch_table;
+pub mod calling_keys;
 pub mod check_in;
 pub mod correction;
 pub mod old_key_alarm;

@@ -5,19 +5,19 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent};
-use vsup_model::snapshot::Identity;
 use vsup_model::time::WallTime;
 use vsup_policy::context::Context;
 
 use super::alarm_table::{AlarmTable, Subject};
 use super::branch_table::BranchTable;
+use super::calling_keys::{CallingKey, OldKeyCalls, Stage};
 use super::record::BranchRecord;
 use crate::enrolment::Enrolment;
 use crate::enrolment::old_keys::{OldKey, Withdrawal};
 
-/// Each cause starts so, which tells this alarm from the one about an enrolled identity's wrong key.
+/// Each cause starts with these words, which tell this alarm from the one about an enrolled
+/// identity's wrong key.
 const CAUSE: &str = "a withdrawn key has called";
 /// A handshake that the branch began just before it stored its new key may still arrive.
 const ROTATION_GRACE: Duration = Duration::from_secs(10);
@@ -26,49 +26,6 @@ const NOTE_EVERY: Duration = Duration::from_secs(5);
 /// If the branch has got in and the old key has been quiet this long, its box has a good key again.
 const MENDED_AFTER: Duration = Duration::from_secs(15);
 const MAX_KEYS: usize = 8;
-
-/// Part of a branch's record.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct OldKeyCalls {
-    /// Of two controllers' copies, the one that was changed later is kept.
-    pub(super) changed: WallTime,
-    /// The key that began to call last is the last.
-    keys: Vec<CallingKey>,
-    stage: Stage,
-    /// For a record that exists only for these calls: when its branch was revoked.
-    revoked_at: Option<WallTime>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct CallingKey {
-    id: Identity,
-    cause: String,
-    first_call: WallTime,
-    last_call: WallTime,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Stage {
-    #[default]
-    Calling,
-    /// The branch has got in since, and the alarm has ended.
-    Mended,
-    /// The key has called again after that, so another box has it. Only silence ends the alarm now.
-    SecondBox,
-}
-
-impl OldKeyCalls {
-    pub fn is_unused(&self) -> bool {
-        *self == Self::default()
-    }
-
-    /// Whether the record was begun after the last revocation of that name.
-    pub fn outlast_revocation(&self, enrolment: &Enrolment, name: &str) -> bool {
-        let revocation = enrolment.common.last_revocation_of(name);
-        revocation.is_some_and(|revoked| self.revoked_at == Some(revoked.revoked_at))
-    }
-}
 
 pub fn is_about_old_key(event: &AlarmEvent) -> bool {
     event.alarm == Alarm::AuthFailed && event.cause.reason.starts_with(CAUSE)
@@ -135,7 +92,7 @@ pub fn raise_if_new(cx: &mut Context, table: &mut AlarmTable, enrolment: &Enrolm
     let no_labels = Default::default();
     let subject = match (enrolment.get(name), enrolment.common.last_revocation_of(name)) {
         (Some(branch), _) => Subject { name, ..branch.into() },
-        // Its address may be another branch's by now.
+        // A revoked branch's address may be another branch's by now, so the alarm names none.
         (None, Some(revoked)) => Subject {
             name,
             chassis_id: &revoked.chassis_id,

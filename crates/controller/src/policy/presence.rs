@@ -16,18 +16,19 @@ use super::old_key_alarm;
 use super::record::{BranchRecord, INTERVALS};
 use crate::enrolment::Branch;
 
-/// For the check-in itself, which matters with a short interval.
+/// The time allowed for the check-in itself, which matters with a short interval.
 const GRACE: Duration = Duration::from_secs(3);
 const CUT_OFF_AFTER: Duration = Duration::from_secs(300);
 const DUPLICATE_FOR: Duration = Duration::from_secs(600);
 const REMEMBERED_BOXES: usize = 8;
-/// So many, or a hundredth of those that check in, have a common cause.
+/// If this many branches are silent, or a hundredth of those that check in if that is more, they
+/// have a common cause.
 const MANY: usize = 5;
 
-/// A reload hands it over to the new process.
+/// When each branch was last heard. A reload hands this over to the new process.
 #[derive(Serialize, Deserialize)]
 pub struct Presence {
-    /// The config's. With none, no branch is silent.
+    /// The config's check-in interval. Without one, no branch is silent.
     #[serde(skip)]
     interval: Option<Duration>,
     /// The name under which many branches are silent.
@@ -43,7 +44,7 @@ pub struct Presence {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Seen {
-    /// Its last request that came through its tunnel.
+    /// The branch's last request that came through its tunnel.
     request: Option<Moment>,
     tunnel: Option<Moment>,
     at_peer: Option<Moment>,
@@ -65,7 +66,7 @@ struct Finding {
 /// Check-ins are spread over an interval, so one cause makes branches silent one after another.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Lateness {
-    /// Or it has an alarm of its own.
+    /// The branch is not late, or it has an alarm of its own.
     #[default]
     None,
     MissedTwo,
@@ -73,15 +74,15 @@ enum Lateness {
     LongSilentWithMany,
 }
 
-/// With a controller's id after it, the name of the record that is about many branches at once.
+/// The start of the name of the record that is about many branches at once. A controller's id
+/// follows.
 pub const MANY_BRANCHES: &str = "many branches of ";
 
 impl Presence {
     pub fn new(now: Moment, interval: Option<Interval>, controller: &str) -> Self {
-        let (interval, many) = (interval.map(|it| it.0), format!("{MANY_BRANCHES}{controller}"));
         Self {
-            interval,
-            many,
+            interval: interval.map(|interval| interval.0),
+            many: format!("{MANY_BRANCHES}{controller}"),
             listening_since: now,
             last_review: now,
             few_since: None,
@@ -94,19 +95,20 @@ impl Presence {
         Self { interval: self.interval, many: self.many, ..earlier }
     }
 
-    /// Between two calls of [`Presence::review_all`].
+    /// The time between two calls of [`Presence::review_all`].
     pub fn period(&self) -> Duration {
-        self.interval.map_or(Duration::MAX, |it| it / 4).min(Duration::from_secs(10))
+        self.interval.map_or(Duration::MAX, |interval| interval / 4).min(Duration::from_secs(10))
     }
 
-    /// No branch could have called until now.
+    /// Times every silence from `now`, since no branch could have called until then.
     pub fn restart_silence_timers(&mut self, now: Moment) {
         self.listening_since = now;
     }
 
     pub fn saw_tunnel(&mut self, now: Moment, branch: &Label) {
         let seen = self.branches.entry(branch.clone()).or_default();
-        (seen.tunnel, seen.wrong_key) = (Some(now), None);
+        seen.tunnel = Some(now);
+        seen.wrong_key = None;
     }
 
     pub fn saw_wrong_key(&mut self, now: Moment, branch: &Label) {
@@ -128,8 +130,9 @@ impl Presence {
             && std::mem::replace(last_tunnel, tunnel) != tunnel
             && boxes.front().is_none_or(|latest| latest != sender)
         {
-            seen.box_returned =
-                boxes.iter().any(|it| it == sender).then_some(now).or(seen.box_returned);
+            if boxes.iter().any(|earlier| earlier == sender) {
+                seen.box_returned = Some(now);
+            }
             boxes.truncate(REMEMBERED_BOXES - 1);
             boxes.push_front(sender.to_owned());
         }
@@ -149,36 +152,34 @@ impl Presence {
         before: Option<&BranchRecord>,
         after: &BranchRecord,
     ) {
-        if let Some(time) =
-            after.last_seen.filter(|it| before.is_none_or(|before| before.last_seen < Some(*it)))
+        if let Some(time) = after.last_seen
+            && before.is_none_or(|before| before.last_seen < Some(time))
         {
             let age = u64::try_from(now.wall.0 - time.0).unwrap_or_default();
-            now.at
-                .0
-                .checked_sub(age)
-                .into_iter()
-                .for_each(|at| self.seen_by_peer(Moment(at), branch));
+            if let Some(at) = now.at.0.checked_sub(age) {
+                self.seen_by_peer(Moment(at), branch);
+            }
         }
-        let turned = |alarm| {
-            let is_raised = after.raised(alarm).is_some();
-            (is_raised != before.is_some_and(|it| it.raised(alarm).is_some()))
-                .then_some(is_raised.then_some(now.at))
-        };
-        if let Some(at) = turned(Alarm::AuthFailed) {
-            self.branches.entry(branch.clone()).or_default().wrong_key =
-                at.filter(|_| old_key_alarm::raised_in(after).is_none());
+        let is_raised = |alarm| after.raised(alarm).is_some();
+        let was_raised = |alarm| before.is_some_and(|record| record.raised(alarm).is_some());
+        if is_raised(Alarm::AuthFailed) != was_raised(Alarm::AuthFailed) {
+            let has_wrong_key =
+                is_raised(Alarm::AuthFailed) && old_key_alarm::raised_in(after).is_none();
+            let seen = self.branches.entry(branch.clone()).or_default();
+            seen.wrong_key = has_wrong_key.then_some(now.at);
         }
-        if let Some(at) = turned(Alarm::Duplicate) {
-            self.branches.entry(branch.clone()).or_default().box_returned = at;
+        if is_raised(Alarm::Duplicate) != was_raised(Alarm::Duplicate) {
+            let seen = self.branches.entry(branch.clone()).or_default();
+            seen.box_returned = is_raised(Alarm::Duplicate).then_some(now.at);
         }
     }
 
-    /// For a peer that asks.
+    /// When the branch's last request came, for a peer that asks.
     pub fn last_request(&self, branch: &Label) -> Option<Moment> {
         self.branches.get(branch)?.request
     }
 
-    /// After news of one branch.
+    /// Reviews one branch, after news of it.
     pub fn review(
         &mut self,
         cx: &mut Context,
@@ -196,22 +197,31 @@ impl Presence {
         table: &mut AlarmTable,
         branches: &BranchTable,
     ) -> Vec<Label> {
-        // The process or its machine has been stopped meanwhile.
-        if cx.now.since(std::mem::replace(&mut self.last_review, cx.now))
-            > 2 * self.period() + GRACE
-        {
+        let since_last_review = cx.now.since(self.last_review);
+        self.last_review = cx.now;
+        // After so long a gap, the process or its machine has been stopped, and could hear no
+        // branch.
+        if since_last_review > 2 * self.period() + GRACE {
             self.restart_silence_timers(cx.now);
         }
         self.branches.retain(|name, _| branches.enrolment().get(name).is_some());
-        let (mut missed, mut silent, mut late) = (Vec::new(), Vec::new(), Vec::new());
+        let mut missed = Vec::new();
+        let mut silent = Vec::new();
+        let mut late = Vec::new();
         for branch in branches.enrolment().branches() {
             if table.branches().contains_key(&*branch.name)
                 || self.branches.contains_key(&branch.name)
             {
                 let finding = self.examine(cx, table, branch, branches.is_connected(branch));
-                missed.extend(finding.is_missed.then(|| branch.name.clone()));
-                silent.extend(finding.silence.map(|why| (branch, why)));
-                late.extend(Some(finding.lateness).filter(|it| *it != Lateness::None));
+                if finding.is_missed {
+                    missed.push(branch.name.clone());
+                }
+                if let Some(why) = finding.silence {
+                    silent.push((branch, why));
+                }
+                if finding.lateness != Lateness::None {
+                    late.push(finding.lateness);
+                }
             }
         }
         self.raise_silence(cx, table, silent, &late);
@@ -225,12 +235,17 @@ impl Presence {
         silent: Vec<(&Branch, String)>,
         late: &[Lateness],
     ) {
-        let checking_in = table.branches().values().filter(|it| it.check_in.is_some()).count();
+        let checking_in =
+            table.branches().values().filter(|record| record.check_in.is_some()).count();
         let many = MANY.max(checking_in / 100);
-        let recent = late.iter().filter(|it| **it != Lateness::LongSilentWithMany).count();
-        let (are_many, are_together) = (late.len() >= many, recent >= many && !silent.is_empty());
-        let was_raised =
-            table.branches().get(&self.many).is_some_and(|it| it.raised(Alarm::Silent).is_some());
+        let recent =
+            late.iter().filter(|lateness| **lateness != Lateness::LongSilentWithMany).count();
+        let are_many = late.len() >= many;
+        let are_together = recent >= many && !silent.is_empty();
+        let was_raised = table
+            .branches()
+            .get(&self.many)
+            .is_some_and(|record| record.raised(Alarm::Silent).is_some());
         let is_raised = was_raised || are_together;
         if are_together && !(was_raised && late.contains(&Lateness::JustSilentWithMany)) {
             let reason = format!(
@@ -247,19 +262,24 @@ impl Presence {
         for (branch, why) in silent {
             table.raise(cx, branch.into(), Alarm::Silent, why, are_together);
         }
-        // After an outage, the last of them need an interval to come back.
-        self.few_since = (!are_many).then(|| self.few_since.unwrap_or(cx.now));
+        // After an outage, the last branches need an interval to come back.
+        if are_many {
+            self.few_since = None;
+        } else if self.few_since.is_none() {
+            self.few_since = Some(cx.now);
+        }
         let waited = self
             .few_since
             .is_some_and(|at| cx.now.since(at) > self.interval.unwrap_or_default() + GRACE);
         if !is_raised || late.is_empty() || waited {
             table.clear(cx, &self.many, |_| true, "few or none are still silent");
-            let withheld = table
-                .branches()
-                .iter()
-                .filter(|(_, it)| it.raised(Alarm::Silent).is_some_and(|it| it.is_withheld));
+            let withheld = table.branches().iter().filter(|(_, record)| {
+                record.raised(Alarm::Silent).is_some_and(|latest| latest.is_withheld)
+            });
             let withheld: Vec<_> = withheld.map(|(name, _)| name.clone()).collect();
-            withheld.iter().for_each(|name| table.release(name, Alarm::Silent));
+            for name in &withheld {
+                table.release(name, Alarm::Silent);
+            }
         }
     }
 
@@ -270,29 +290,34 @@ impl Presence {
         branch: &Branch,
         is_connected: bool,
     ) -> Finding {
-        let (now, seen) = (cx.now, self.branches.entry(branch.name.clone()).or_default());
-        seen.tunnel = is_connected.then_some(now).or(seen.tunnel);
-        let (heard, got_in) = (seen.request.max(seen.at_peer), seen.tunnel.max(seen.at_peer));
+        let now = cx.now;
+        let seen = self.branches.entry(branch.name.clone()).or_default();
+        if is_connected {
+            seen.tunnel = Some(now);
+        }
+        let heard = seen.request.max(seen.at_peer);
+        let got_in = seen.tunnel.max(seen.at_peer);
         seen.wrong_key.take_if(|at| got_in >= Some(*at));
         let since =
             |last: Option<Moment>| now.since(last.unwrap_or_default().max(self.listening_since));
 
         let has_dismissed =
-            table.branches().get(&*branch.name).is_some_and(|it| !it.dismissed.is_empty());
+            table.branches().get(&*branch.name).is_some_and(|record| !record.dismissed.is_empty());
         if has_dismissed && got_in.is_some_and(|at| now.since(at) <= GRACE) {
             table.record_mut(&branch.name).order(cx.wall).dismissed.clear();
         }
         let record = table.branches().get(&*branch.name);
-        let is_dismissed = |alarm| record.is_some_and(|it| it.dismissed.contains(&alarm));
-        let raised = |alarm| record.and_then(|it| it.raised(alarm));
+        let is_dismissed = |alarm| record.is_some_and(|record| record.dismissed.contains(&alarm));
+        let raised = |alarm| record.and_then(|record| record.raised(alarm));
         let reported =
-            record.and_then(|it| it.check_in.as_ref()).map(|(_, report)| report.interval.0);
+            record.and_then(|record| record.check_in.as_ref()).map(|(_, report)| report.interval.0);
         let interval = reported.zip(self.interval).map(|(reported, own)| reported.max(own));
-        let has_missed = |count: u32| interval.is_some_and(|it| since(heard) > it * count + GRACE);
+        let has_missed =
+            |count: u32| interval.is_some_and(|interval| since(heard) > interval * count + GRACE);
         // After a restart, an alarm stands until the branch has been heard.
         let is_back = |last: Option<Moment>, limit| last.is_some_and(|at| now.since(at) <= limit);
         let in_maintenance = raised(Alarm::Maintenance).is_some();
-        let silence = raised(Alarm::Silent).map(|it| it.is_withheld);
+        let silence = raised(Alarm::Silent).map(|latest| latest.is_withheld);
         let lasting = DUPLICATE_FOR.max(interval.unwrap_or_default() * INTERVALS);
 
         let is_watched = interval.is_some() && !in_maintenance;
@@ -306,7 +331,8 @@ impl Presence {
                 Some(_) => !is_back(got_in, CUT_OFF_AFTER / 2),
                 None => since(got_in) >= CUT_OFF_AFTER,
             };
-        // Anyone can claim an identity, so one that checks in must also be late.
+        // Anyone can claim an identity, so a branch that checks in must also be late to count as
+        // locked out.
         let is_locked_out = match raised(Alarm::AuthFailed) {
             Some(latest) if old_key_alarm::is_about_old_key(&latest.event) => true,
             Some(_) => seen.wrong_key.is_some() || got_in.is_none(),
@@ -321,10 +347,12 @@ impl Presence {
                 None if is_watched && !is_dismissed(Alarm::Silent) && has_missed(INTERVALS - 1) => {
                     Lateness::MissedTwo
                 }
-                Some(it) if it.is_withheld && is_silent => {
-                    match it.since + interval.unwrap_or_default() * 2 >= cx.wall {
-                        true => Lateness::JustSilentWithMany,
-                        false => Lateness::LongSilentWithMany,
+                Some(latest) if latest.is_withheld && is_silent => {
+                    let is_recent = latest.since + interval.unwrap_or_default() * 2 >= cx.wall;
+                    if is_recent {
+                        Lateness::JustSilentWithMany
+                    } else {
+                        Lateness::LongSilentWithMany
                     }
                 }
                 _ => Lateness::None,
@@ -368,9 +396,10 @@ impl Presence {
             })
             .collect();
         for (alarm, holds, cause, end) in changes {
-            match holds {
-                true => table.raise(cx, branch.into(), alarm, cause.into(), false),
-                false => drop(table.clear(cx, &branch.name, |raise| raise.alarm == alarm, end)),
+            if holds {
+                table.raise(cx, branch.into(), alarm, cause.into(), false);
+            } else {
+                table.clear(cx, &branch.name, |raise| raise.alarm == alarm, end);
             }
         }
         finding

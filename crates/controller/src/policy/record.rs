@@ -9,8 +9,8 @@ use vsup_model::login::{LoginState, Server};
 use vsup_model::route::Carrier;
 use vsup_model::time::{Moment, WallTime};
 
+use super::calling_keys::OldKeyCalls;
 use super::correction::Accepted;
-use super::old_key_alarm::OldKeyCalls;
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
 const MAX_SERIES: usize = 32;
@@ -23,16 +23,16 @@ pub struct BranchRecord {
     pub(super) alarms: BTreeMap<Alarm, Latest>,
     pub(super) seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
-    /// Of its last check-in or new event.
+    /// The time of the branch's last check-in or new event.
     pub last_seen: Option<WallTime>,
-    /// As last reported. A re-sent event may bring a new host key.
+    /// The rescue login, as last reported. A re-sent event may bring a new host key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
     pub check_in: Option<(WallTime, HealthReport)>,
-    /// Its latest check-ins, the oldest first.
+    /// The branch's latest check-ins, the oldest first.
     #[serde(skip_serializing_if = "VecDeque::is_empty")]
     pub series: VecDeque<Series>,
-    /// Until the branch says that it has taken it.
+    /// A summons that waits until the branch says that it has taken it.
     pub summons: Option<Summons>,
     /// The controller's own alarms that an operator has cleared, until the branch gets in.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
@@ -43,12 +43,12 @@ pub struct BranchRecord {
     /// When its box was last swapped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaced: Option<WallTime>,
-    /// That of its last tunnel.
+    /// The carrier of the branch's last tunnel.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub carrier: Option<Carrier>,
     #[serde(skip_serializing_if = "OldKeyCalls::is_unused")]
     pub old_key_calls: OldKeyCalls,
-    /// It comes from a backup, and the branch has not drilled since.
+    /// The record comes from a backup, and the branch has not drilled since.
     pub(super) is_restored: bool,
     /// In a fleet, what consumers have had from this controller. It is not shared.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -66,7 +66,7 @@ pub struct Latest {
     /// When the event was taken: later than the one that it replaced, whatever the clock said.
     #[serde(default)]
     pub(super) taken: WallTime,
-    /// The consumers have one alarm for many branches in its place.
+    /// The consumers are not sent this alarm, since they have one for many branches in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_withheld: bool,
     /// In a fleet, more than one controller may send this alarm, so a queue's order proves nothing.
@@ -76,7 +76,7 @@ pub struct Latest {
     pub ack: Option<Ack>,
 }
 
-/// That someone is on an alarm. Field names are a contract.
+/// An operator's note that they are on an alarm. Field names are a contract.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ack {
     pub who: String,
@@ -84,7 +84,7 @@ pub struct Ack {
     pub note: String,
 }
 
-/// Check-ins with none missed between them, which all got as far.
+/// A run of check-ins with none missed between them, and all with the same login state.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Series {
     pub first: WallTime,
@@ -93,7 +93,7 @@ pub struct Series {
 }
 
 impl BranchRecord {
-    /// For a change to `summons` or `dismissed`.
+    /// Stamps the record with the time of a change to `summons` or `dismissed`.
     pub fn order(&mut self, now: WallTime) -> &mut Self {
         self.ordered = Some(self.ordered.map_or(now, |last| now.after(last)));
         self
@@ -109,16 +109,16 @@ impl BranchRecord {
 
     /// A branch cannot grow its record without end, by inventing alarms.
     pub fn has_room_for(&self, alarm: Alarm) -> bool {
-        let unknown = self.alarms.keys().filter(|it| matches!(it, Alarm::Unknown(_)));
+        let unknown = self.alarms.keys().filter(|known| matches!(known, Alarm::Unknown(_)));
         !matches!(alarm, Alarm::Unknown(_))
             || self.alarms.contains_key(&alarm)
             || unknown.count() < MAX_UNKNOWN_ALARMS
     }
 
-    /// Returns the report before it.
+    /// Records a check-in, and returns the report of the one before.
     pub fn note_check_in(&mut self, now: WallTime, report: HealthReport) -> Option<HealthReport> {
-        let goes_on = |it: &&mut Series| {
-            it.login == report.login && now <= it.last + report.interval.0.mul_f64(1.5)
+        let goes_on = |series: &&mut Series| {
+            series.login == report.login && now <= series.last + report.interval.0.mul_f64(1.5)
         };
         match self.series.back_mut().filter(goes_on) {
             Some(series) => series.last = now,
@@ -141,7 +141,7 @@ impl BranchRecord {
         }
     }
 
-    /// The same, and unless it would, why.
+    /// The answer of [`Self::is_rescuable`], with the reason unless that answer is yes.
     pub fn rescuable(
         &self,
         now: WallTime,
@@ -163,7 +163,8 @@ impl BranchRecord {
         [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm))
     }
 
-    /// A branch that still has a longer interval than the config's stays proven for no longer.
+    /// The last check-in, if it is recent enough to prove the branch. The shorter of the branch's
+    /// interval and the config's counts.
     fn recent_check_in(&self, now: WallTime, interval: Option<Interval>) -> Option<&HealthReport> {
         let (time, report) = self.check_in.as_ref()?;
         let interval = interval.map_or(report.interval, |own| own.min(report.interval));

@@ -57,8 +57,8 @@ impl Terms {
         self.own = own;
     }
 
-    /// `config`, with these terms in place of its own. Its `address` stays, since a controller answers
-    /// on all addresses of its host, and the former one may be gone or another member's.
+    /// `config`, with these terms in place of its own. Its `address` stays, since a controller
+    /// answers on all addresses of its host, and the former one may be gone or another member's.
     pub fn imposed_on(&self, config: &ControllerConfig) -> ControllerConfig {
         ControllerConfig {
             own: Controller { address: config.own.address.clone(), ..self.own.clone() },

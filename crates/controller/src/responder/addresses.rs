@@ -11,8 +11,11 @@ use crate::Shared;
 
 /// Puts the management address on the loopback interface, unless the host has it.
 pub async fn claim_management_address(shared: &Shared) -> Result<()> {
-    let (address, mut outdated) = (shared.config.management_address, None);
-    update_record(shared, |record| outdated = record.added_address.take_if(|it| *it != address));
+    let address = shared.config.management_address;
+    let mut outdated = None;
+    update_record(shared, |record| {
+        outdated = record.added_address.take_if(|added| *added != address)
+    });
     remove(shared, outdated).await?;
     if !shared.netlink.addresses().await?.iter().any(|present| present.network.addr() == address) {
         update_record(shared, |record| record.added_address = Some(address));
@@ -22,20 +25,25 @@ pub async fn claim_management_address(shared: &Shared) -> Result<()> {
 }
 
 /// With userspace ESP, charon refuses the whole tunnel unless its host has an address in each
-/// subnet. So for one behind a router, the host takes the network's own address, which is no host's.
-/// Returns the controller with the subnets that it can serve.
+/// subnet. So for a subnet behind a router, the host takes the network's own address, which is no
+/// host's. Returns the controller with the subnets that it can serve.
 pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
-    let (mut own, mut added) = (shared.config.own.clone(), Vec::new());
+    let mut own = shared.config.own.clone();
+    let mut added = Vec::new();
     update_record(shared, |record| added.clone_from(&record.subnet_addresses));
     let present: Vec<_> =
-        shared.netlink.addresses().await?.iter().map(|it| it.network.addr()).collect();
-    let mut remote: Vec<_> =
-        own.subnets.iter().map(|it| it.0).filter(|_| esp == EspIn::Userspace).collect();
-    remote.retain(|it| {
-        it.prefix_len() > 0 && !present.iter().any(|own| it.contains(own) && !added.contains(own))
+        shared.netlink.addresses().await?.iter().map(|address| address.network.addr()).collect();
+    let mut remote = Vec::new();
+    if esp == EspIn::Userspace {
+        remote.extend(own.subnets.iter().map(|subnet| subnet.0));
+    }
+    remote.retain(|subnet| {
+        let is_local =
+            present.iter().any(|address| subnet.contains(address) && !added.contains(address));
+        subnet.prefix_len() > 0 && !is_local
     });
     let (small, large): (Vec<_>, Vec<_>) =
-        remote.into_iter().partition(|it| it.prefix_len() + 2 > it.max_prefix_len());
+        remote.into_iter().partition(|subnet| subnet.prefix_len() + 2 > subnet.max_prefix_len());
 
     let wanted: Vec<_> = large.iter().map(|subnet| subnet.network()).collect();
     remove(shared, added.into_iter().filter(|address| !wanted.contains(address))).await?;
@@ -44,8 +52,10 @@ pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
         shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
     }
     own.subnets.retain(|subnet| !small.contains(&subnet.0));
-    let warning = |it| {
-        format!("with userspace ESP no tunnel leads to {it}; list a network of 4 addresses or more")
+    let warning = |subnet| {
+        format!(
+            "with userspace ESP no tunnel leads to {subnet}; list a network of 4 addresses or more"
+        )
     };
     shared.warnings.set("subnets", small.first().map(warning));
     Ok(own)

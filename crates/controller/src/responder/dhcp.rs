@@ -54,7 +54,7 @@ impl Server {
     pub fn start(shared: Rc<Shared>, ignored: Sender<String>) -> Result<Self> {
         let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
         let address_of = move |id: &str| {
-            match shared.branches.borrow().with_id(id).map(|it| it.management_ip) {
+            match shared.branches.borrow().with_id(id).map(|branch| branch.management_ip) {
                 Some(IpAddr::V4(address)) => return Some(address),
                 Some(IpAddr::V6(_)) => {}
                 None => drop(ignored.try_send(id.to_owned())),
@@ -117,8 +117,8 @@ fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
     }
 }
 
-/// The input is the options.
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one. The input is
+/// tried as a whole request, and as the options after a header.
 pub fn fuzz(input: &[u8]) {
     for request in [input, &[&[1; HEADER_BYTES], input].concat()] {
         if let Some(reply) = reply_to(request, |_| Some(SERVER)) {

@@ -32,7 +32,8 @@ const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry one of these, so that they can be found after charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
-/// On the shared connection, charon picks the reqids, so this marks the policies. It is close to charon's own.
+/// On the shared connection, charon picks the reqids, so this priority marks the policies instead.
+/// It is close to charon's own.
 const SHARED_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ struct ResponderRecord {
     charon: Option<charon::CharonRecord>,
     /// The management address, if vsup added it.
     added_address: Option<IpAddr>,
-    /// Those that vsup added for the management subnets.
+    /// The addresses that vsup added for the management subnets.
     #[serde(default)]
     subnet_addresses: Vec<IpAddr>,
 }
@@ -62,18 +63,19 @@ fn update_record(shared: &Shared, change: impl FnOnce(&mut ResponderRecord)) {
 }
 
 impl Responder {
-    /// Must come before the first yield, which lets the reaper run.
+    /// Adopts a charon that still runs. Call this before the first yield, which lets the reaper
+    /// run.
     pub fn adopt(shared: &Rc<Shared>) -> Self {
         let mut charon = None;
         update_record(shared, |record| {
-            charon = record.charon.clone().and_then(|it| Charon::adopt(&shared.reaper, it));
+            charon = record.charon.clone().and_then(|record| Charon::adopt(&shared.reaper, record));
         });
         let unwanted = match shared.config.tunnel.esp {
             Esp::Auto => None,
             Esp::Kernel => Some(EspIn::Userspace),
             Esp::Userspace => Some(EspIn::Kernel),
         };
-        if let Some(charon) = charon.as_mut().filter(|it| Some(it.record.esp) == unwanted) {
+        if let Some(charon) = charon.as_mut().filter(|charon| Some(charon.record.esp) == unwanted) {
             charon.child.signal(nix::sys::signal::SIGTERM);
         }
         let refusals = shared.output.subscribe("charon", |line| refusals::parse(line).is_some());
@@ -92,8 +94,9 @@ impl Responder {
                     charon.stop().await;
                 }
                 tokio::time::sleep(Duration::from_secs(1)).await;
-                self.charon
-                    .take_if(|it| error.is::<Hung>() || it.child.wait().now_or_never().is_some());
+                self.charon.take_if(|charon| {
+                    error.is::<Hung>() || charon.child.wait().now_or_never().is_some()
+                });
             }
         };
         tokio::select! {
@@ -114,7 +117,8 @@ impl Responder {
     async fn run(&mut self) -> Result<std::convert::Infallible> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("charon");
-        // While no controller reads it, a full pipe stops charon. This is some 500 handshakes.
+        // While no controller reads the log pipe, a full one stops charon. So enlarge it to hold
+        // some 500 handshakes.
         if let Some(pipe) = &launch.output
             && let Err(error) = nix::fcntl::fcntl(&**pipe, nix::fcntl::F_SETPIPE_SZ(1 << 20))
         {
@@ -162,7 +166,7 @@ impl Responder {
     }
 }
 
-/// charon only logs it if its ports are taken, and then hears nobody.
+/// Fails if the IKE ports are taken. charon would only log that, and then hear nobody.
 fn ensure_ports_are_free() -> Result<()> {
     for port in [500, 4500] {
         std::net::UdpSocket::bind(("0.0.0.0", port)).with_context(|| {

@@ -26,13 +26,14 @@ pub type Message = (&'static str, Section);
 
 /// The controller's end of each connection.
 pub struct Own {
-    /// With the subnets that this charon can serve.
+    /// The controller, with only the subnets that this charon can serve.
     pub controller: Controller,
-    /// Once the authority is loaded.
+    /// The authority and the controller's certificate, once the authority is loaded.
     pub certified: Option<(Authority, Certificate)>,
 }
 
-/// charon refuses these when what they name is gone, which is all that they ask for.
+/// Whether charon's refusal of this command is harmless. It refuses these commands when what they
+/// name is gone, which is all that they ask for.
 pub fn may_be_refused(command: &str) -> bool {
     matches!(command, "terminate" | "unload-pool" | "unload-conn")
 }
@@ -47,7 +48,8 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         Request::LoadKey(branch) => {
             let key =
                 with("id", &handle(&branch)).with("type", "IKE").with("data", branch.key.reveal());
-            // With the controller's id as an owner too, this key would prove any branch.
+            // Only the branch owns the key. With the controller's id as an owner too, the key would
+            // prove any branch.
             ("load-shared", key.with_list("owners", [&*branch.id]))
         }
         Request::UnloadKey(name) => ("unload-shared", with("id", &name)),
@@ -86,7 +88,7 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         }
         Request::UnloadConnection(name) => ("unload-conn", with("name", &name)),
         Request::UnloadPool(name) => ("unload-pool", with("name", &name)),
-        // Tells the branch, but does not wait for its answer.
+        // A forced end tells the branch, but does not wait for its answer.
         Request::Terminate(sa) => {
             ("terminate", with("ike-id", &sa.to_string()).with("force", "yes"))
         }
@@ -94,15 +96,19 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
 }
 
 fn connection(own: &Own, name: &str, auth: Auth, given: &[(&str, String)]) -> Result<Message> {
-    let value_of = |key| given.iter().find(|(name, _)| *name == key).map(|it| it.1.clone());
+    let value_of =
+        |key| given.iter().find(|(name, _)| *name == key).map(|(_, value)| value.clone());
     let mut values = OPTIONAL.map(|key| (key, value_of(key))).to_vec();
-    let certificate =
-        own.certified.as_ref().map(|(_, it)| it).filter(|_| auth == Auth::Certificate);
+    let certificate = own
+        .certified
+        .as_ref()
+        .map(|(_, certificate)| certificate)
+        .filter(|_| auth == Auth::Certificate);
     values.extend([
         ("local_id", Some(own.controller.id.to_string())),
         ("auth", Some(if auth == Auth::Psk { "psk" } else { "pubkey" }.into())),
-        ("certificate", certificate.map(|it| it.cert.clone())),
-        ("authority", certificate.map(|it| it.authorities.concat())),
+        ("certificate", certificate.map(|certificate| certificate.cert.clone())),
+        ("authority", certificate.map(|certificate| certificate.authorities.concat())),
     ]);
     let filled = Section::from_template(TEMPLATE, &values)?;
     let (_, connection) = filled.sections_of("connections").next().context("bad template")?;

@@ -45,10 +45,13 @@ pub async fn serve(
     log: &mut Receiver<String>,
 ) -> Result<Infallible> {
     // An adopted charon may be busy with handshakes that wait for their leases.
-    let early = admission::needs_leases(&shared.branches.borrow());
+    let needs_leases = admission::needs_leases(&shared.branches.borrow());
     let (dhcp_ignored, mut ignored) = mpsc::channel(EVENTS_AT_ONCE);
-    let dhcp =
-        early.then(|| dhcp::Server::start(shared.clone(), dhcp_ignored.clone()).ok()).flatten();
+    let dhcp = if needs_leases {
+        dhcp::Server::start(shared.clone(), dhcp_ignored.clone()).ok()
+    } else {
+        None
+    };
     let mut events = charon.connect().await?.with_timeout(REPLY_TIMEOUT);
     for event in ["ike-updown", "child-updown", "ike-rekey"] {
         events.subscribe(event).await?;
@@ -66,7 +69,8 @@ pub async fn serve(
         batch: Vec::new(),
     };
     let found = session.inventory().await?;
-    let (mut enrolled, pool) = (shared.enrolled.subscribe(), shared.config.pool.addr());
+    let mut enrolled = shared.enrolled.subscribe();
+    let pool = shared.config.pool.addr();
     let (mut policy, mut actions, mut wait) = decide(|cx| {
         Admission::attach(cx, &mut shared.branches.borrow_mut(), *enrolled.borrow(), pool, found)
     });
@@ -124,7 +128,10 @@ impl Session {
         let mut ask = async |what| self.vici.request(what, &Section::default()).await;
         Ok(Inventory {
             version: ask("version").await?.text("version").unwrap_or_default().to_owned(),
-            has_dhcp_plugin: ask("stats").await?.list("plugins").any(|it| it == dhcp::PLUGIN),
+            has_dhcp_plugin: ask("stats")
+                .await?
+                .list("plugins")
+                .any(|plugin| plugin == dhcp::PLUGIN),
             connections: ask("get-conns").await?.list("conns").map(String::from).collect(),
             key_checksum: pools.sections().find_map(|(_, pool)| pool.text("base")?.parse().ok()),
             record: self.file.read().ok().flatten().unwrap_or_default(),
@@ -177,15 +184,19 @@ impl Session {
 
     async fn send(&mut self) -> Result<()> {
         let batch = std::mem::take(&mut self.batch);
-        let answers = batch.iter().zip(self.vici.request_all(&batch).await?);
-        let mut binding = answers.filter(|((command, _), _)| !requests::may_be_refused(command));
-        binding.try_for_each(|(_, answer)| answer.map(drop))
+        let answers = self.vici.request_all(&batch).await?;
+        for ((command, _), answer) in batch.iter().zip(answers) {
+            if !requests::may_be_refused(command) {
+                answer?;
+            }
+        }
+        Ok(())
     }
 }
 
 fn sa_events(event: &Section) -> impl Iterator<Item = Event> {
     event.sections().map(|(connection, sa)| {
-        let named = |name| Some(ike_sa(connection, sa.sections().find(|it| it.0 == name)?.1));
+        let named = |name| Some(ike_sa(connection, sa.sections().find(|(key, _)| *key == name)?.1));
         match (named("old").zip(named("new")), event.text("up")) {
             (Some((old, new)), _) => Event::Rekeyed { old, new },
             (None, Some("yes")) => Event::Up(ike_sa(connection, sa)),
@@ -195,14 +206,14 @@ fn sa_events(event: &Section) -> impl Iterator<Item = Event> {
 }
 
 fn ike_sa(connection: &str, sa: &Section) -> IkeSa {
-    let host: Option<IpAddr> = sa.text("remote-host").and_then(|it| it.parse().ok());
-    let port: Option<u16> = sa.text("remote-port").and_then(|it| it.parse().ok());
+    let host: Option<IpAddr> = sa.text("remote-host").and_then(|text| text.parse().ok());
+    let port: Option<u16> = sa.text("remote-port").and_then(|text| text.parse().ok());
     IkeSa {
         connection: connection.to_owned(),
-        number: sa.text("uniqueid").and_then(|it| it.parse().ok()).unwrap_or_default(),
+        number: sa.text("uniqueid").and_then(|text| text.parse().ok()).unwrap_or_default(),
         remote_id: sa.text("remote-id").unwrap_or_default().to_owned(),
         remote: host.zip(port).map(SocketAddr::from),
-        addresses: sa.list("remote-vips").filter_map(|it| it.parse().ok()).collect(),
+        addresses: sa.list("remote-vips").filter_map(|text| text.parse().ok()).collect(),
         has_child: sa.sections_of("child-sas").next().is_some(),
     }
 }

@@ -31,27 +31,28 @@ use vsup_rescue::wan::frames;
 use crate::Shared;
 
 const DEVICE: &str = "vsup-tls";
-/// From the reserved range, so that it is no real host's. The first address is charon's.
+/// The network of the callers' stand-in addresses. It is in the reserved range, so that it is no
+/// real host's. The first address is charon's.
 const NETWORK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 84, 0, 1), 16);
 const CHARON: SocketAddr = SocketAddr::new(IpAddr::V4(NETWORK.addr()), NAT_T_PORT);
 
 // The limits for callers that have no tunnel.
 const MAX_STRANGERS: usize = 512;
-/// By then a branch has begun to speak IKE, even over a satellite.
+/// Within this time a branch has begun to speak IKE, even over a satellite.
 const GREETING_TIME: Duration = Duration::from_secs(3);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(15);
 const HANDSHAKE_PACKETS: usize = 64;
 
 const QUEUED_PACKETS: usize = 256;
 
-/// By the address and port that charon sees.
+/// The TLS callers, by the address and port that charon sees.
 #[derive(Default)]
 pub struct Callers(RefCell<HashMap<SocketAddr, Caller>>);
 
 struct Caller {
     address: IpAddr,
     since: Instant,
-    /// Once it has finished TLS, and begun to speak IKE.
+    /// The queue for charon's replies, once the caller has finished TLS and begun to speak IKE.
     packets: Option<mpsc::Sender<Vec<u8>>>,
     task: AbortHandle,
 }
@@ -77,7 +78,9 @@ pub async fn serve(shared: Rc<Shared>, port: u16) {
     loop {
         let Err(error) = run(&shared, port).await;
         shared.warnings.set("tls", Some(format!("no branch can connect by TLS: {error:#}")));
-        shared.tls_callers.0.take().values().for_each(|caller| caller.task.abort());
+        for caller in shared.tls_callers.0.take().values() {
+            caller.task.abort();
+        }
         sleep(Duration::from_secs(2)).await;
     }
 }
@@ -138,12 +141,14 @@ impl Server {
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            strangers
-                .retain(|it| self.callers().borrow().contains_key(it) && !self.has_tunnel(*it));
+            strangers.retain(|stranger| {
+                self.callers().borrow().contains_key(stranger) && !self.has_tunnel(*stranger)
+            });
             if strangers.len() >= MAX_STRANGERS {
                 self.close_one_of(&strangers);
             }
-            let (address, server) = (from.ip().to_canonical(), self.clone());
+            let address = from.ip().to_canonical();
+            let server = self.clone();
             let Some(stand_in) = self.stand_in_for(address) else { continue };
             let task = spawn_local(async move {
                 tokio::select! {
@@ -160,22 +165,28 @@ impl Server {
         }
     }
 
-    /// An idle one goes first, and then one of the host with the most callers.
+    /// Makes room by closing a caller with no tunnel: an idle one first, and then one of the host
+    /// with the most callers.
     fn close_one_of(&self, strangers: &[SocketAddr]) {
-        let (mut callers, mut counts) = (self.callers().borrow_mut(), HashMap::new());
-        strangers.iter().for_each(|it| *counts.entry(it.ip()).or_insert(0) += 1);
-        let worst = strangers.iter().max_by_key(|it| {
-            let caller = callers.get(it)?;
-            let (is_mute, age) = (caller.packets.is_none(), caller.since.elapsed());
-            Some((is_mute && age > GREETING_TIME, counts.get(&it.ip()), is_mute, age))
+        let mut callers = self.callers().borrow_mut();
+        let mut counts = HashMap::new();
+        for stranger in strangers {
+            *counts.entry(stranger.ip()).or_insert(0) += 1;
+        }
+        let worst = strangers.iter().max_by_key(|stranger| {
+            let caller = callers.get(stranger)?;
+            let is_mute = caller.packets.is_none();
+            let age = caller.since.elapsed();
+            Some((is_mute && age > GREETING_TIME, counts.get(&stranger.ip()), is_mute, age))
         });
-        if let Some(caller) = worst.and_then(|it| callers.remove(it)) {
+        if let Some(caller) = worst.and_then(|stranger| callers.remove(stranger)) {
             caller.task.abort();
         }
     }
 
-    /// The same address for each call from one host or /64, so that charon's limits for each
-    /// address hold, and a branch's second try finds the connection that its first has earned.
+    /// Picks the address and port that charon sees. Each call from one host or /64 gets the same
+    /// address, so that charon's limits for each address hold, and a branch's second try finds the
+    /// connection that its first has earned.
     fn stand_in_for(&self, address: IpAddr) -> Option<SocketAddr> {
         let hash = match address {
             IpAddr::V4(address) => fingerprint(address.octets()),
@@ -183,13 +194,19 @@ impl Server {
         };
         let host = Ipv4Addr::from_bits(NETWORK.addr().to_bits() + 1 + (hash % 65_000) as u32);
         let mut choices = (0..100).map(|_| SocketAddr::from((host, fastrand::u16(1024..))));
-        choices.find(|it| !self.callers().borrow().contains_key(it) && !self.has_tunnel(*it))
+        choices.find(|choice| {
+            !self.callers().borrow().contains_key(choice) && !self.has_tunnel(*choice)
+        })
     }
 
     async fn carry(&self, stream: TcpStream, stand_in: SocketAddr) -> std::io::Result<()> {
         let mut stream = Framed::accept(self.acceptor.accept(stream).await?).await?;
-        let ((packets, mut replies), mut count) = (mpsc::channel(QUEUED_PACKETS), 0_usize);
-        self.callers().borrow_mut().entry(stand_in).and_modify(|it| it.packets = Some(packets));
+        let (packets, mut replies) = mpsc::channel(QUEUED_PACKETS);
+        let mut count = 0_usize;
+        self.callers()
+            .borrow_mut()
+            .entry(stand_in)
+            .and_modify(|caller| caller.packets = Some(packets));
         loop {
             tokio::select! {
                 packet = stream.receive() => {
@@ -206,7 +223,8 @@ impl Server {
         }
     }
 
-    /// Also ends the stream of a branch that has been revoked, or has fallen silent.
+    /// Returns once the caller is found to have no tunnel. That also ends the stream of a branch
+    /// that has been revoked, or has fallen silent.
     async fn lacks_tunnel(&self, stand_in: SocketAddr) {
         sleep(HANDSHAKE_TIME).await;
         while self.has_tunnel(stand_in) {

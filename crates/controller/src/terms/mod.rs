@@ -30,12 +30,12 @@ pub struct Verdict {
     /// One for each key whose change cuts branches off.
     pub cut_offs: Vec<String>,
     pub warnings: Vec<String>,
-    /// That of the store in force. `None` if that could not be read.
+    /// The record in the store that is in force. `None` if that could not be read.
     record: Option<TermsRecord>,
 }
 
 impl Verdict {
-    /// It blocks.
+    /// Judges a config. This blocks, since it reads the store and may ask the database.
     pub fn on(path: &Path, config: &ControllerConfig) -> Result<Self> {
         let mut verdict = Self::unjudged(path, config);
         verdict.judge_state_dir()?;
@@ -72,7 +72,7 @@ impl Verdict {
         ))
     }
 
-    /// For a start or a command, which go on all the same.
+    /// The refusal as a warning, for a start or a command, which go on all the same.
     pub fn refusal_as_warning(&self) -> Option<String> {
         Some(format!("a change of the config is refused: {}", self.refusal()?))
     }
@@ -84,18 +84,23 @@ impl Verdict {
 
     /// A controller has started with the config in force.
     pub fn remember_served(&self) -> Result<()> {
-        let record = self.record.as_ref().filter(|_| self.refusal().is_none());
-        let Some(TermsRecord { given, former, .. }) = record else { return Ok(()) };
+        if self.refusal().is_some() {
+            return Ok(());
+        }
+        let Some(TermsRecord { given, former, .. }) = &self.record else { return Ok(()) };
         let mut served = new_record(&self.in_force);
         // At boot, the controller may start before its host has the address.
         served.given.is_address_local |=
             given.is_address_local && given.own.address == served.given.own.address;
-        served.former = match self.is_accepted() {
-            true => Some((given.own.clone(), clock::wall())),
-            false => former.clone().filter(|_| given.own == served.given.own),
+        served.former = if self.is_accepted() {
+            Some((given.own.clone(), clock::wall()))
+        } else if given.own == served.given.own {
+            former.clone()
+        } else {
+            None
         };
         Sqlite::new(&self.in_force).put_terms(&served)?;
-        // On a read-only /etc, the config cannot be changed either.
+        // The note may fail on a read-only /etc, but there the config cannot be changed either.
         let _ = self.note_state_dir();
         Ok(())
     }
@@ -193,14 +198,15 @@ pub fn count_unknown(known: &Enrolment, other: &Enrolment) -> usize {
     known.branches().filter(is_unknown).count()
 }
 
-/// The local store's. An empty one is filled from the database, if that answers.
+/// The enrolment in the local store. An empty one is filled from the database, if that answers.
 fn enrolment_at_start(config: &ControllerConfig) -> Result<Enrolment> {
     let local = Sqlite::new(config).whole()?;
     let database = Postgres::new(config).filter(|_| local == Enrolment::default());
     Ok(database.and_then(|database| database.peek().ok()).unwrap_or(local))
 }
 
-/// For a store that has none. The database knows a member whose machine was replaced.
+/// The record for a store that has none. If this member's machine was replaced, the database still
+/// knows what its branches were given.
 fn first_record(config: &ControllerConfig) -> Result<TermsRecord> {
     let mut record = new_record(config);
     let members = enrolment_at_start(config)?.common.members;

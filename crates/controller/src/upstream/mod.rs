@@ -36,27 +36,29 @@ pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Snapshot>> {
             || subnet.contains(&config.pool)
             || config.pool.contains(&subnet)
     };
-    if snapshot.controllers.iter().take(1).flat_map(|it| &it.subnets).any(|it| clashes(it.0)) {
+    let first_subnets = snapshot.controllers.iter().take(1).flat_map(|first| &first.subnets);
+    if first_subnets.map(|subnet| subnet.0).any(clashes) {
         bail!(invalid("its subnets overlap this hub's management addresses; give the hub its own"));
     }
-    snapshot
-        .controllers
-        .retain(|it| it.alarm_url.is_some() && !it.subnets.iter().any(|it| clashes(it.0)));
+    snapshot.controllers.retain(|controller| {
+        controller.alarm_url.is_some() && !controller.subnets.iter().any(|subnet| clashes(subnet.0))
+    });
     if snapshot.controllers.is_empty() {
         bail!(invalid("its controller has no alarm_url"));
     }
     Ok(Some(snapshot))
 }
 
-/// Must come before the first yield, which lets the reaper run. The future ends at shutdown.
+/// Call this before the first yield, which lets the reaper run. The future ends at shutdown.
 pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
-    // The hub's own branches still need it, so it runs on without.
+    // The hub's own branches still need the hub, so it runs on without a usable snapshot.
     let snapshot = read_snapshot(&shared.config).unwrap_or_else(|error| {
         shared.warnings.set(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
         None
     });
     let dirs = &shared.config.dirs;
-    let (mut policy, (reports, mut received)) = (Upstream::default(), mpsc::unbounded_channel());
+    let mut policy = Upstream::default();
+    let (reports, mut received) = mpsc::unbounded_channel();
     let program = Program {
         role: initiator::HUB,
         dirs: Dirs { run: dirs.run.join("upstream"), ..dirs.clone() },
@@ -93,21 +95,26 @@ async fn serve(
     mut policy: Upstream,
     reports: &mut mpsc::UnboundedReceiver<InitiatorReport>,
 ) {
-    let (intake, (relayed, mut outcomes)) = (watch::Sender::new(None), mpsc::unbounded_channel());
+    let intake = watch::Sender::new(None);
+    let (relayed, mut outcomes) = mpsc::unbounded_channel();
     let needs_jump = watch::Sender::new(None);
     let open_jump = |own| needs_jump.send_if_modified(|at| at.replace(own) != Some(own));
     // After a restart, there may be no event to relay.
-    let has_logins = shared.alarms.table().branches().values().any(|it| it.login.is_some());
+    let has_logins = shared.alarms.table().branches().values().any(|record| record.login.is_some());
     // An event whose tunnel is lost goes through the next one, with no backoff between.
     let relay = async |event: &AlarmEvent| loop {
-        let current = intake.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
+        let current =
+            intake.subscribe().wait_for(Option::is_some).await.map(|intake| intake.clone());
         let Ok(Some((url, source))) = current else { continue };
         let rescue = initiator.namespace();
         if event.login.is_some() {
             open_jump(source);
         }
-        let intake =
-            Intake { url: &url, source, namespace: rescue.as_ref().map(|it| &it.namespace) };
+        let intake = Intake {
+            url: &url,
+            source,
+            namespace: rescue.as_ref().map(|rescue| &rescue.namespace),
+        };
         if let Some(outcome) = initiator.through_tunnel(intake.relay(event)).await {
             let _ = relayed.send(Event::Relayed(Box::new(event.clone()), outcome.clone()));
             return outcome;
@@ -150,12 +157,13 @@ async fn offer_jump(
     let known = shared.clone();
     let login_at = move |address| {
         let branches = known.branches.borrow();
-        let branch = branches.with_address(address).filter(|it| branches.is_connected(it))?;
+        let branch =
+            branches.with_address(address).filter(|branch| branches.is_connected(branch))?;
         let port = known.alarms.table().branches().get(&*branch.name)?.login.as_ref()?.port;
         Some(SocketAddr::new(address, port.get()))
     };
     loop {
-        let own = address.borrow_and_update().map(|it| SocketAddr::new(it, jump::PORT));
+        let own = address.borrow_and_update().map(|ip| SocketAddr::new(ip, jump::PORT));
         let serving = async {
             let Some(own) = own else { return std::future::pending().await };
             let rescue = initiator.namespace().context("there is no rescue namespace")?;

@@ -24,7 +24,8 @@ pub fn refusal(
     )
 }
 
-/// The one whom a trusted proxy names. Two names mean that it has passed a visitor's own header on.
+/// The user whom a trusted proxy names. Two names give `None`, since the proxy has then passed a
+/// visitor's own header on.
 pub fn user(config: &ControllerConfig, peer: IpAddr, headers: &HeaderMap) -> Option<String> {
     let proxy = config.web_proxy.as_ref()?;
     let is_proxy = match &proxy.from.0[..] {
@@ -41,7 +42,10 @@ pub fn user(config: &ControllerConfig, peer: IpAddr, headers: &HeaderMap) -> Opt
 /// A browser sends the proxy's cookie with another site's form too, but says where that came from.
 pub fn is_same_origin(headers: &HeaderMap) -> bool {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    match (text("sec-fetch-site"), text(ORIGIN.as_str()).and_then(|it| it.split_once("://"))) {
+    match (
+        text("sec-fetch-site"),
+        text(ORIGIN.as_str()).and_then(|origin| origin.split_once("://")),
+    ) {
         (Some(site), _) => site == "same-origin",
         (None, Some((_, authority))) => Some(authority) == text(HOST.as_str()),
         (None, None) => false,

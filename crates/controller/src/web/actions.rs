@@ -50,8 +50,8 @@ impl Action {
         let form = Limited::new(request.into_body(), MAX_FORM_BYTES).collect().await;
         let form =
             form.map_err(|_| invalid(&"The form is too long. Shorten the note."))?.to_bytes();
-        let (who, value) =
-            (format!("{user}, in the console"), |key| field(&form, key).unwrap_or_default());
+        let who = format!("{user}, in the console");
+        let value = |key| field(&form, key).unwrap_or_default();
         let done = match self {
             Self::Acknowledge => shared.acknowledge(&who, name, &value("note")).await.map(drop),
             Self::Summon => {
@@ -69,7 +69,7 @@ impl Action {
         let mut response = refuse(StatusCode::SEE_OTHER, "done");
         response
             .headers_mut()
-            .extend(HeaderValue::try_from(branch_link(name)).map(|it| (LOCATION, it)));
+            .extend(HeaderValue::try_from(branch_link(name)).map(|link| (LOCATION, link)));
         Ok(response)
     }
 }

@@ -19,7 +19,7 @@ use crate::report::BranchReport;
 
 const HISTORY_ROWS: usize = 50;
 const AUDIT_ROWS: u64 = 20;
-/// Of the history's rows, so many show their output.
+/// Only this many of the history's rows show their output.
 const OUTPUTS_SHOWN: usize = 5;
 
 #[derive(Template)]
@@ -28,7 +28,7 @@ struct BranchPage<'a> {
     frame: &'a Frame,
     report: BranchReport,
     state: State,
-    /// Each with the output that came with it.
+    /// The active alarms, each with the output that came with it.
     alarms: Vec<(&'a Latest, Vec<String>)>,
     /// The query that names this branch.
     query: String,
@@ -49,7 +49,8 @@ pub async fn page(shared: &Shared, frame: &Frame, name: &str) -> Result<Response
     };
     let name =
         shared.with_fleet(|fleet| Some(fleet.find(name)?.name.to_owned())).ok_or_else(unknown)?;
-    let (store, listed) = (shared.readable_store(), name.clone());
+    let store = shared.readable_store();
+    let listed = name.clone();
     let past =
         off_loop(move || Ok((store.history(&listed)?, store.audit(Some(&listed), AUDIT_ROWS)?)))
             .await;
@@ -57,22 +58,22 @@ pub async fn page(shared: &Shared, frame: &Frame, name: &str) -> Result<Response
     history.reverse();
     shared.with_fleet(|fleet| {
         let branch = fleet.find(&name).ok_or_else(unknown)?;
-        // By its number, which a rename leaves as it is.
+        // A raise is found in the history by its epoch and number, which a rename leaves as they
+        // are.
         let output = |latest: &Latest| {
             let is_raise = |past: &&Past| {
-                past.event.as_ref().is_some_and(|it| {
-                    (&it.epoch, it.seq) == (&latest.event.epoch, latest.event.seq)
+                past.event.as_ref().is_some_and(|event| {
+                    (&event.epoch, event.seq) == (&latest.event.epoch, latest.event.seq)
                 })
             };
             history.iter().filter(is_raise).flat_map(|past| past.output.clone()).collect()
         };
         let alarms = branch.record.active().map(|latest| (latest, output(latest))).collect();
         history.truncate(HISTORY_ROWS);
-        history
-            .iter_mut()
-            .filter(|it| !it.output.is_empty())
-            .skip(OUTPUTS_SHOWN)
-            .for_each(|it| it.output.clear());
+        let with_output = history.iter_mut().filter(|past| !past.output.is_empty());
+        for past in with_output.skip(OUTPUTS_SHOWN) {
+            past.output.clear();
+        }
         let label = |(name, value): (&vsup_model::label::LabelName, &String)| {
             let query =
                 super::view::View::default().with_label(Assignment(name.clone(), value.clone()));

@@ -23,14 +23,14 @@ const HEADING: [&str; 9] = [
     "version",
     "last_seen",
 ];
-/// A hub could invent any number.
+/// The columns are limited, since a hub could invent any number of labels.
 const MAX_LABEL_COLUMNS: usize = 64;
 /// A spreadsheet's limit on a text in a formula.
 const LONGEST_LITERAL: usize = 255;
 
 pub fn csv(fleet: &Fleet, view: &View) -> Result<Response, Problem> {
     let branches = view.select(fleet, fleet.listed().collect());
-    let names: BTreeSet<_> = branches.iter().flat_map(|it| it.labels.keys()).collect();
+    let names: BTreeSet<_> = branches.iter().flat_map(|branch| branch.labels.keys()).collect();
     let names = || names.iter().take(MAX_LABEL_COLUMNS);
     let write = || -> anyhow::Result<Vec<u8>> {
         // The byte order mark tells a spreadsheet that this is UTF-8.
@@ -38,7 +38,10 @@ pub fn csv(fleet: &Fleet, view: &View) -> Result<Response, Problem> {
             .quote_style(csv::QuoteStyle::Always)
             .from_writer(Vec::from("\u{feff}"));
         sheet.write_record(
-            HEADING.map(String::from).into_iter().chain(names().map(|it| format!("label_{it}"))),
+            HEADING
+                .map(String::from)
+                .into_iter()
+                .chain(names().map(|name| format!("label_{name}"))),
         )?;
         for branch in &branches {
             let report = fleet.report(branch);
@@ -47,9 +50,9 @@ pub fn csv(fleet: &Fleet, view: &View) -> Result<Response, Problem> {
                 Some(report.chassis_id),
                 report.management_ip.map(|address| address.to_string()),
                 Some(State::of(fleet, branch).word.into()),
-                Some(report.alarms.iter().map(|it| it.name()).collect::<Vec<_>>().join(" ")),
+                Some(report.alarms.iter().map(|alarm| alarm.name()).collect::<Vec<_>>().join(" ")),
                 report.cause.or(report.rescuable_reason),
-                report.rescuable.map(|it| if it { "yes" } else { "no" }.into()),
+                report.rescuable.map(|rescuable| if rescuable { "yes" } else { "no" }.into()),
                 report.version,
                 report.last_seen.map(|time| time.plain()),
             ];
@@ -72,9 +75,10 @@ pub fn csv(fleet: &Fleet, view: &View) -> Result<Response, Problem> {
 fn as_text(cell: &str) -> String {
     const MONTHS: [&str; 12] =
         ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
-    let (cell, lower) = (printable(cell), cell.to_lowercase());
+    let lower = cell.to_lowercase();
+    let cell = printable(cell);
     let is_date =
-        MONTHS.iter().any(|it| lower.starts_with(it)) && lower.ends_with(char::is_numeric);
+        MONTHS.iter().any(|month| lower.starts_with(month)) && lower.ends_with(char::is_numeric);
     let is_word =
         cell.starts_with(char::is_alphabetic) && !is_date && !matches!(&*lower, "true" | "false");
     match cell.chars().count() {

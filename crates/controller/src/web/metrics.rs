@@ -10,7 +10,8 @@ use crate::alarm_intake::UPSTREAM;
 use crate::report::BranchReport;
 
 pub fn render(shared: &Shared) -> String {
-    let (branches, mut text) = (shared.report(), String::new());
+    let branches = shared.report();
+    let mut text = String::new();
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, i64)>| {
         let _ = writeln!(text, "# HELP vsup_{name} {help}\n# TYPE vsup_{name} gauge");
         for (labels, value) in samples {
@@ -29,19 +30,21 @@ pub fn render(shared: &Shared) -> String {
     gauge(
         "connected_branches",
         "Branches with a tunnel to here.",
-        total(own().filter(|it| it.controller == here).count()),
+        total(own().filter(|branch| branch.controller == here).count()),
     );
-    let in_maintenance = branches.iter().filter(|it| it.alarms.contains(&Alarm::Maintenance));
+    let in_maintenance =
+        branches.iter().filter(|branch| branch.alarms.contains(&Alarm::Maintenance));
     gauge("maintenance_branches", "Branches in maintenance mode.", total(in_maintenance.count()));
 
-    let active = branches.iter().flat_map(|it| {
-        it.alarms
+    let active = branches.iter().flat_map(|branch| {
+        branch
+            .alarms
             .iter()
-            .map(|alarm| (format!("{{branch={},alarm=\"{alarm}\"}}", quoted(&it.branch)), 1))
+            .map(|alarm| (format!("{{branch={},alarm=\"{alarm}\"}}", quoted(&branch.branch)), 1))
     });
     gauge("alarm_active", "1 for each alarm that is raised.", active.collect());
-    let drills = branches.iter().filter_map(|it| {
-        Some((format!("{{branch={}}}", quoted(&it.branch)), it.last_drill?.unix_seconds()))
+    let drills = branches.iter().filter_map(|branch| {
+        Some((format!("{{branch={}}}", quoted(&branch.branch)), branch.last_drill?.unix_seconds()))
     });
     gauge(
         "last_drill_timestamp_seconds",
@@ -52,22 +55,28 @@ pub fn render(shared: &Shared) -> String {
     let each = |value: fn(&BranchReport) -> Option<i64>| {
         branches
             .iter()
-            .filter_map(|it| Some((format!("{{branch={}}}", quoted(&it.branch)), value(it)?)))
+            .filter_map(|branch| {
+                Some((format!("{{branch={}}}", quoted(&branch.branch)), value(branch)?))
+            })
             .collect()
     };
     gauge(
         "last_seen_timestamp_seconds",
         "When a branch last checked in or sent a new event.",
-        each(|it| Some(it.last_seen?.unix_seconds())),
+        each(|branch| Some(branch.last_seen?.unix_seconds())),
     );
     gauge(
         "rescuable",
         "1 if a rescue is proven, 0 if it would fail; absent if unknown.",
-        each(|it| it.rescuable.map(i64::from)),
+        each(|branch| branch.rescuable.map(i64::from)),
     );
-    let versions = branches.iter().filter_map(|it| {
+    let versions = branches.iter().filter_map(|branch| {
         Some((
-            format!("{{branch={},version={}}}", quoted(&it.branch), quoted(it.version.as_ref()?)),
+            format!(
+                "{{branch={},version={}}}",
+                quoted(&branch.branch),
+                quoted(branch.version.as_ref()?)
+            ),
             1,
         ))
     });

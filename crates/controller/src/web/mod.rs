@@ -86,7 +86,8 @@ async fn route(
             ));
         }
     }
-    if let Some((_, content_type, text)) = ASSETS.into_iter().find(|it| it.0 == uri.path()) {
+    if let Some((_, content_type, text)) = ASSETS.into_iter().find(|(path, ..)| *path == uri.path())
+    {
         return Ok(respond(StatusCode::OK, content_type, text));
     }
     match uri.path() {
@@ -111,7 +112,7 @@ async fn route(
     }
 }
 
-/// Of a query, or of a form.
+/// The value of a field in a query, or in a form.
 fn field(encoded: &[u8], name: &str) -> Option<String> {
     url::form_urlencoded::parse(encoded).find(|(key, _)| key == name).map(|(_, value)| value.into())
 }

@@ -16,7 +16,7 @@ use crate::report::{BranchReport, Fleet, Listed};
 const PAGE_ROWS: usize = 50;
 const SUMMARY_ROWS: usize = 4;
 const LABELS_SHOWN: usize = 3;
-/// In a menu. A search finds the others.
+/// The most choices in a menu. A search finds the others.
 const MAX_CHOICES: usize = 200;
 const CAUSE_CHARS: usize = 160;
 
@@ -52,28 +52,35 @@ struct Row {
     report: BranchReport,
     state: State,
     why: String,
-    /// Each with its name, its value, and the query that filters by it.
+    /// Each label's name, its value, and the query that filters by it.
     labels: Vec<(String, String, String)>,
 }
 
 pub fn page(frame: &Frame, fleet: &Fleet, view: &View) -> Result<Response, Problem> {
     let all: Vec<_> = fleet.listed().collect();
-    let those = |filter: &Filter| {
+    let matching = |filter: &Filter| {
         let holds = filter.holds;
-        all.iter().filter(move |it| holds(fleet, it))
+        all.iter().filter(move |branch| holds(fleet, branch))
     };
     let summary = |filter: &Filter| {
-        let mut those: Vec<_> = those(filter).collect();
-        those.sort_by_cached_key(|it| it.urgency());
+        let mut branches: Vec<_> = matching(filter).collect();
+        branches.sort_by_cached_key(|branch| branch.urgency());
         Summary {
-            count: those.len(),
-            rows: those.iter().take(SUMMARY_ROWS).map(|it| row(fleet, view, it)).collect(),
+            count: branches.len(),
+            rows: branches
+                .iter()
+                .take(SUMMARY_ROWS)
+                .map(|branch| row(fleet, view, branch))
+                .collect(),
         }
     };
-    let labels = all.iter().flat_map(|it| it.labels).map(|(name, value)| (&**name, &**value));
+    let labels =
+        all.iter().flat_map(|branch| branch.labels).map(|(name, value)| (&**name, &**value));
     let labels = commonest(labels).into_iter().map(|(name, value)| format!("{name}={value}"));
     let mut versions = commonest(all.iter().filter_map(Listed::version));
-    versions.extend(Some(&*view.version).filter(|it| !it.is_empty() && !versions.contains(it)));
+    if !view.version.is_empty() && !versions.contains(&&*view.version) {
+        versions.push(&view.version);
+    }
     versions.sort_by_key(|version| version_order(version));
     let selected = view.select(fleet, all.clone());
     let pages = selected.len().div_ceil(PAGE_ROWS).max(1);
@@ -85,9 +92,9 @@ pub fn page(frame: &Frame, fleet: &Fleet, view: &View) -> Result<Response, Probl
         known: all.len(),
         attention: summary(&state::ATTENTION),
         not_rescuable: summary(&state::NOT_RESCUABLE),
-        in_maintenance: those(&state::MAINTENANCE).count(),
-        acknowledged: those(&state::ACKNOWLEDGED).count(),
-        unproven: those(&state::UNPROVEN).count(),
+        in_maintenance: matching(&state::MAINTENANCE).count(),
+        acknowledged: matching(&state::ACKNOWLEDGED).count(),
+        unproven: matching(&state::UNPROVEN).count(),
         labels: labels.collect(),
         chosen_labels: view
             .labels
@@ -100,7 +107,7 @@ pub fn page(frame: &Frame, fleet: &Fleet, view: &View) -> Result<Response, Probl
             .iter()
             .skip(page * PAGE_ROWS)
             .take(PAGE_ROWS)
-            .map(|it| row(fleet, view, it))
+            .map(|branch| row(fleet, view, branch))
             .collect(),
         first_row: page * PAGE_ROWS,
         page,
@@ -128,10 +135,12 @@ fn row(fleet: &Fleet, view: &View, branch: &Listed) -> Row {
     }
 }
 
-/// In their own order.
+/// The [`MAX_CHOICES`] commonest values, sorted by value.
 fn commonest<T: Ord + std::hash::Hash + Copy>(values: impl Iterator<Item = T>) -> Vec<T> {
     let mut counts = HashMap::<T, usize>::new();
-    values.for_each(|value| *counts.entry(value).or_default() += 1);
+    for value in values {
+        *counts.entry(value).or_default() += 1;
+    }
     let mut counts: Vec<_> =
         counts.into_iter().map(|(value, count)| (usize::MAX - count, value)).collect();
     if counts.len() > MAX_CHOICES {

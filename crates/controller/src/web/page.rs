@@ -60,14 +60,14 @@ impl Frame {
     pub fn new(shared: &Shared, user: Option<String>) -> Self {
         Self {
             controller: shared.config.own.id.to_string(),
-            tenant: Some(shared.config.tenant.clone()).filter(|it| it != "default"),
+            tenant: Some(shared.config.tenant.clone()).filter(|tenant| tenant != "default"),
             user,
             warnings: shared.warnings.all(),
             now: clock::wall(),
         }
     }
 
-    /// In its largest unit, so that it changes seldom.
+    /// The age of `time` in its largest unit alone, so that it changes seldom.
     pub fn age(&self, time: &WallTime) -> String {
         let age = brief(Duration::from_secs(self.now.seconds_since(*time)));
         age.split(' ').next().unwrap_or_default().to_owned()
@@ -109,7 +109,7 @@ pub fn render(status: StatusCode, page: &impl Template) -> Response {
     }
 }
 
-/// With thousands set apart.
+/// A number with commas between its thousands.
 pub fn number(count: &usize) -> String {
     match count / 1000 {
         0 => count.to_string(),

@@ -7,53 +7,61 @@ use crate::report::{Fleet, Listed};
 #[derive(Clone, Copy)]
 pub struct State {
     pub word: &'static str,
-    /// A class, which gives it a shape as well as a colour.
+    /// A CSS class, which gives the word a shape as well as a colour.
     pub tone: &'static str,
 }
 
 pub struct Filter {
-    /// As in the URL.
+    /// The filter's name in the URL.
     pub key: &'static str,
     pub title: &'static str,
     pub holds: fn(&Fleet, &Listed) -> bool,
 }
 
 pub const ATTENTION: Filter =
-    Filter { key: "attention", title: "Needs someone", holds: |_, it| needs_someone(it) };
+    Filter { key: "attention", title: "Needs someone", holds: |_, branch| needs_someone(branch) };
 pub const NOT_RESCUABLE: Filter = Filter {
     key: "not-rescuable",
     title: "Could not be rescued",
-    holds: |fleet, it| fleet.is_rescuable(it) == Some(false) || has(it, Alarm::RescueNotReady),
+    holds: |fleet, branch| {
+        fleet.is_rescuable(branch) == Some(false) || has(branch, Alarm::RescueNotReady)
+    },
 };
 pub const UNPROVEN: Filter = Filter {
     key: "unproven",
     title: "Rescue unproven",
-    holds: |fleet, it| fleet.is_rescuable(it).is_none() && !has(it, Alarm::RescueNotReady),
+    holds: |fleet, branch| {
+        fleet.is_rescuable(branch).is_none() && !has(branch, Alarm::RescueNotReady)
+    },
 };
 pub const MAINTENANCE: Filter = Filter {
     key: "maintenance",
     title: "In maintenance",
-    holds: |_, it| has(it, Alarm::Maintenance),
+    holds: |_, branch| has(branch, Alarm::Maintenance),
 };
 pub const ACKNOWLEDGED: Filter = Filter {
     key: "acknowledged",
     title: "Acknowledged",
-    holds: |_, it| it.gravest().is_some_and(|it| it.ack.is_some()),
+    holds: |_, branch| branch.gravest().is_some_and(|latest| latest.ack.is_some()),
 };
 pub const FILTERS: &[Filter] = &[
     ATTENTION,
     ACKNOWLEDGED,
     MAINTENANCE,
-    Filter { key: "silent", title: "Silent", holds: |_, it| has(it, Alarm::Silent) },
-    Filter { key: "alarm", title: "With any alarm", holds: |_, it| it.gravest().is_some() },
+    Filter { key: "silent", title: "Silent", holds: |_, branch| has(branch, Alarm::Silent) },
+    Filter { key: "alarm", title: "With any alarm", holds: |_, branch| branch.gravest().is_some() },
     NOT_RESCUABLE,
     UNPROVEN,
     Filter {
         key: "rescuable",
         title: "Rescuable",
-        holds: |fleet, it| fleet.is_rescuable(it) == Some(true),
+        holds: |fleet, branch| fleet.is_rescuable(branch) == Some(true),
     },
-    Filter { key: "connected", title: "With a tunnel", holds: |fleet, it| fleet.is_connected(it) },
+    Filter {
+        key: "connected",
+        title: "With a tunnel",
+        holds: |fleet, branch| fleet.is_connected(branch),
+    },
 ];
 
 impl State {
@@ -86,8 +94,9 @@ impl State {
 
 /// The two alarms that are left out say that a rescue would fail, and have a list of their own.
 fn needs_someone(branch: &Listed) -> bool {
-    let mut unacknowledged = branch.record.active().filter(|it| it.ack.is_none());
-    unacknowledged.any(|it| !matches!(it.event.alarm, Alarm::Silent | Alarm::RescueNotReady))
+    let mut unacknowledged = branch.record.active().filter(|latest| latest.ack.is_none());
+    unacknowledged
+        .any(|latest| !matches!(latest.event.alarm, Alarm::Silent | Alarm::RescueNotReady))
 }
 
 fn has(branch: &Listed, alarm: Alarm) -> bool {

@@ -15,7 +15,7 @@ pub struct Strip {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mark {
-    /// Before the first that is remembered.
+    /// The interval is before the first check-in that is remembered.
     Unknown,
     Missed,
     Proven,
@@ -47,12 +47,14 @@ impl Mark {
 
 impl Strip {
     pub fn of(record: &BranchRecord, now: WallTime) -> Option<Self> {
-        let (interval, first) =
-            (record.check_in.as_ref()?.1.interval.0, record.series.front()?.first);
+        let interval = record.check_in.as_ref()?.1.interval.0;
+        let first = record.series.front()?.first;
         let width = i64::try_from(interval.as_millis()).ok()?;
         let mark = |back: i64| {
-            let (from, to) = (WallTime(now.0 - back * width), WallTime(now.0 - (back - 1) * width));
-            let within = record.series.iter().filter(|it| it.first <= to && it.last >= from);
+            let from = WallTime(now.0 - back * width);
+            let to = WallTime(now.0 - (back - 1) * width);
+            let within =
+                record.series.iter().filter(|series| series.first <= to && series.last >= from);
             let marks = within.map(|series| match series.login {
                 LoginState::Proven => Mark::Proven,
                 LoginState::Unproven => Mark::Unproven,

@@ -43,7 +43,9 @@ pub struct View {
 impl View {
     pub fn parse(query: &str) -> Result<Self, Problem> {
         let mut view = Self::default();
-        for (key, value) in form_urlencoded::parse(query.as_bytes()).filter(|it| !it.1.is_empty()) {
+        for (key, value) in
+            form_urlencoded::parse(query.as_bytes()).filter(|(_, value)| !value.is_empty())
+        {
             let invalid = || {
                 let text = format!(
                     "The link has `{value:.64}` for {key}, which is not known. Start again from the list."
@@ -53,15 +55,17 @@ impl View {
             match &*key {
                 "q" => view.search = value.trim().to_owned(),
                 "state" => {
-                    view.state =
-                        Some(FILTERS.iter().find(|it| it.key == value).ok_or_else(invalid)?)
+                    view.state = Some(
+                        FILTERS.iter().find(|filter| filter.key == value).ok_or_else(invalid)?,
+                    )
                 }
                 "label" => view.labels.push(value.parse().map_err(|_| invalid())?),
                 "version" => view.version = value.to_string(),
                 "sort" => {
                     let name = value.strip_prefix('-');
-                    let sort = SORTS.iter().find(|it| it.0 == name.unwrap_or(&value));
-                    (view.sort, view.is_reversed) = (sort.ok_or_else(invalid)?.1, name.is_some());
+                    let sort = SORTS.iter().find(|(known, _)| *known == name.unwrap_or(&value));
+                    view.sort = sort.ok_or_else(invalid)?.1;
+                    view.is_reversed = name.is_some();
                 }
                 "page" => {
                     view.page = value.parse::<usize>().map_err(|_| invalid())?.saturating_sub(1)
@@ -85,24 +89,28 @@ impl View {
     }
 
     pub fn select<'a>(&self, fleet: &Fleet, mut branches: Vec<Listed<'a>>) -> Vec<Listed<'a>> {
-        let (search, mut text) = (self.search.to_lowercase(), String::new());
-        branches.retain(|it| {
-            self.state.is_none_or(|state| (state.holds)(fleet, it))
-                && self.labels.iter().all(|label| label.holds_for(it.labels))
-                && (self.version.is_empty() || it.version() == Some(&self.version))
+        let search = self.search.to_lowercase();
+        let mut text = String::new();
+        branches.retain(|branch| {
+            self.state.is_none_or(|state| (state.holds)(fleet, branch))
+                && self.labels.iter().all(|label| label.holds_for(branch.labels))
+                && (self.version.is_empty() || branch.version() == Some(&self.version))
                 && (search.is_empty() || {
-                    let text = searchable(it, &mut text);
+                    let text = searchable(branch, &mut text);
                     search.split_whitespace().all(|word| text.contains(word))
                 })
         });
-        // Each is stable, so equals stay in the order of their names.
+        // Each sort is stable, so equals stay in the order of their names.
         match self.sort {
-            Sort::State => branches
-                .sort_by_cached_key(|it| (it.urgency(), fleet.is_rescuable(it) != Some(false))),
-            Sort::Name => branches.sort_by_cached_key(|it| it.name.to_lowercase()),
-            Sort::Address => branches.sort_by_cached_key(|it| it.management_ip),
-            Sort::Version => branches.sort_by_cached_key(|it| it.version().map(version_order)),
-            Sort::Seen => branches.sort_by_cached_key(|it| it.record.last_seen),
+            Sort::State => branches.sort_by_cached_key(|branch| {
+                (branch.urgency(), fleet.is_rescuable(branch) != Some(false))
+            }),
+            Sort::Name => branches.sort_by_cached_key(|branch| branch.name.to_lowercase()),
+            Sort::Address => branches.sort_by_cached_key(|branch| branch.management_ip),
+            Sort::Version => {
+                branches.sort_by_cached_key(|branch| branch.version().map(version_order))
+            }
+            Sort::Seen => branches.sort_by_cached_key(|branch| branch.record.last_seen),
         }
         if self.is_reversed {
             branches.reverse();
@@ -110,10 +118,10 @@ impl View {
         branches
     }
 
-    /// With its `?`.
+    /// The view as a URL's query, with the leading `?`.
     pub fn query(&self) -> String {
-        let state = self.state.map_or("", |it| it.key).to_owned();
-        let page = Some(self.page).filter(|it| *it > 0).map(|it| (it + 1).to_string());
+        let state = self.state.map_or("", |filter| filter.key).to_owned();
+        let page = (self.page > 0).then(|| (self.page + 1).to_string());
         let labels =
             self.labels.iter().map(|Assignment(name, value)| ("label", format!("{name}={value}")));
         let pairs =
@@ -126,9 +134,9 @@ impl View {
         query.extend_pairs(pairs.filter(|(_, value)| !value.is_empty())).finish()
     }
 
-    /// Empty for the usual order.
+    /// The value of `sort` in the query, which is empty for the usual order.
     pub fn sort_key(&self) -> String {
-        let name = SORTS.iter().find(|it| it.1 == self.sort).map_or("", |it| it.0);
+        let name = SORTS.iter().find(|(_, sort)| *sort == self.sort).map_or("", |(name, _)| *name);
         match (self.is_reversed, self.sort) {
             (true, _) => format!("-{name}"),
             (false, Sort::State) => String::new(),
@@ -138,7 +146,11 @@ impl View {
 
     /// The value of `aria-sort` for a column, and the query that its heading leads to.
     pub fn sorted_by(&self, name: &str) -> (&'static str, String) {
-        let sort = SORTS.iter().find(|it| it.0 == name).map(|it| it.1).unwrap_or_default();
+        let sort = SORTS
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map(|(_, sort)| *sort)
+            .unwrap_or_default();
         let (order, is_reversed) = match (sort == self.sort, self.is_reversed) {
             (false, _) => ("none", false),
             (true, false) => ("ascending", true),
@@ -153,13 +165,13 @@ impl View {
 
     pub fn with_label(&self, label: Assignment) -> String {
         let mut labels = self.labels.clone();
-        labels.retain(|it| it.0 != label.0);
+        labels.retain(|other| other.0 != label.0);
         labels.push(label);
         Self { labels, page: 0, ..self.clone() }.query()
     }
 }
 
-/// So that 0.10 comes after 0.9.
+/// A sort key for versions, by which 0.10 comes after 0.9.
 pub fn version_order(version: &str) -> Vec<(usize, &str)> {
     version.split('.').map(|part| (part.len(), part)).collect()
 }
@@ -174,8 +186,10 @@ fn searchable(branch: &Listed, text: &mut String) -> String {
             .into_iter()
             .chain(labels)
             .chain(cause)
-            .flat_map(|it| [it, " "]),
+            .flat_map(|part| [part, " "]),
     );
-    let _ = branch.management_ip.map(|address| write!(text, "{address}"));
+    if let Some(address) = branch.management_ip {
+        let _ = write!(text, "{address}");
+    }
     text.to_lowercase()
 }

@@ -14,7 +14,7 @@ use crate::enrolment::Applicant;
 
 const MAX_CELL_BYTES: usize = 255;
 const TOTALS: [&str; 6] = ["total", "totals", "sum", "count", "grandtotal", "subtotal"];
-/// These two lists are compared in lower case, and by letters and digits alone.
+/// `NONE` and `PLACEHOLDERS` are compared in lower case, and by letters and digits alone.
 const NONE: [&str; 9] = ["", "na", "no", "none", "nil", "null", "nan", "notapplicable", "notused"];
 const PLACEHOLDERS: [&str; 18] = [
     "tbd",
@@ -58,18 +58,20 @@ pub fn applicant(
     let address = Column::Wan(1, WanField::Address);
     let is_street = columns.may_be_street && !is_address(cell(&address));
     let cell = |column: &Column| if is_street && *column == address { "" } else { cell(column) };
-    let (name, chassis_id) = (cell(&Column::Branch), cell(&Column::ChassisId));
+    let name = cell(&Column::Branch);
+    let chassis_id = cell(&Column::ChassisId);
     let is_count = chassis_id.parse::<u16>().is_ok();
     if TOTALS.contains(&&*letters(name)) || (is_count && TOTALS.contains(&&*first_word(name))) {
         return Err("this looks like a total, not a branch; remove the row".into());
     }
-    let (mut numbers, mut labels) = (BTreeSet::new(), Vec::new());
+    let mut numbers = BTreeSet::new();
+    let mut labels = Vec::new();
     for (column, at) in &columns.places {
         let value = cell(column);
         check(column, value).map_err(|problem| format!("{}: {problem}", columns.heading[*at]))?;
         match column {
             Column::Wan(number, _) => _ = numbers.insert(*number),
-            // NA and NO are regions too.
+            // `NONE` does not apply to a label, since NA and NO are regions too.
             Column::Label(name)
                 if letters(value).is_empty() || value.eq_ignore_ascii_case("n/a") =>
             {
@@ -84,7 +86,7 @@ pub fn applicant(
         .filter_map(|number| wan(|field| cell(&Column::Wan(*number, field))).transpose());
     let wans: Vec<_> = wans.collect::<Result<_, _>>()?;
     let mut unread = columns.may_hold_address.iter().filter_map(|at| Some((at, cells.get(*at)?)));
-    if let Some((at, value)) = unread.find(|(_, it)| !wans.is_empty() && has_ip(it)) {
+    if let Some((at, value)) = unread.find(|(_, value)| !wans.is_empty() && has_ip(value)) {
         let title = &columns.heading[*at];
         return Err(format!(
             "{title}: is {value} the WAN's? Add a column `address`, with that or `dhcp`"
@@ -92,7 +94,7 @@ pub fn applicant(
     }
     // A sheet that says nothing of interfaces takes no WAN away.
     let has_wans =
-        columns.places.keys().any(|it| matches!(it, Column::Wan(_, WanField::Interface)));
+        columns.places.keys().any(|column| matches!(column, Column::Wan(_, WanField::Interface)));
     let named = Applicant::new(parsed("branch", name)?, Some(parsed("chassis_id", chassis_id)?));
     Ok(Applicant { wans: has_wans.then_some(wans), labels, ..named })
 }
@@ -100,17 +102,19 @@ pub fn applicant(
 /// A note may well run over several lines, but none of those reads as a branch with its serial.
 fn has_swallowed_a_row(columns: &Columns, delimiter: char, cells: &[String]) -> bool {
     let is_row = |parts: &[&str]| {
-        let (name, serial) =
-            (columns.cell(parts, &Column::Branch), columns.cell(parts, &Column::ChassisId));
+        let name = columns.cell(parts, &Column::Branch);
+        let serial = columns.cell(parts, &Column::ChassisId);
         let signs = [
             parts.len() >= columns.heading.len(),
             serial.contains(char::is_numeric),
             !serial.contains(' '),
         ];
-        !name.is_empty() && signs.into_iter().filter(|it| *it).count() >= 2
+        !name.is_empty() && signs.into_iter().filter(|holds| *holds).count() >= 2
     };
-    let last_used =
-        [Column::Branch, Column::ChassisId].iter().filter_map(|it| columns.places.get(it)).max();
+    let last_used = [Column::Branch, Column::ChassisId]
+        .iter()
+        .filter_map(|column| columns.places.get(column))
+        .max();
     cells.iter().enumerate().filter(|(_, cell)| cell.contains('\n')).any(|(at, cell)| {
         let mut lines = cell.lines().map(|line| line.split(delimiter));
         let own: Vec<_> = cells[..at]
@@ -128,12 +132,13 @@ pub fn check_chassis_id(value: &str) -> Result<(), String> {
 }
 
 fn is_no_serial(value: &str) -> bool {
-    let (letters, has_digit) = (letters(value), value.contains(char::is_numeric));
+    let letters = letters(value);
+    let has_digit = value.contains(char::is_numeric);
     letters.chars().all(|c| c == 'x' || c == '0')
         || NONE.contains(&&*letters)
         || [letters.trim_end_matches(char::is_numeric), &first_word(value)]
             .iter()
-            .any(|it| PLACEHOLDERS.contains(it))
+            .any(|word| PLACEHOLDERS.contains(word))
         || value.contains('?')
         || (!has_digit && (value.contains(' ') || letters.contains("xxx") || is_serial(&letters)))
 }
@@ -145,8 +150,8 @@ fn is_mangled_number(value: &str) -> bool {
 }
 
 fn check(column: &Column, value: &str) -> Result<(), String> {
-    let (letters, names_a_box) =
-        (letters(value), matches!(column, Column::Branch | Column::ChassisId));
+    let letters = letters(value);
+    let names_a_box = matches!(column, Column::Branch | Column::ChassisId);
     let is_error = (value.starts_with('#')
         && (!value.contains(char::is_numeric) || value.ends_with('!')))
         || value.starts_with("Err:")
@@ -188,7 +193,8 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
             Interface | Address | Proxy => &[],
         };
         let letters = letters(cell(field));
-        Some(cell(field)).filter(|_| !NONE.contains(&&*letters) && !others.contains(&&*letters))
+        let is_blank = NONE.contains(&&*letters) || others.contains(&&*letters);
+        if is_blank { None } else { Some(cell(field)) }
     };
     let Some(interface) = given(Interface) else {
         let stray = [Address, Netmask, Vlan, Gateway, Dns, Proxy].into_iter().find_map(given);
@@ -204,13 +210,13 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
     let servers = [Dns, SecondDns]
         .into_iter()
         .filter_map(given)
-        .flat_map(|it| it.split([' ', ',', ';', '\n']))
-        .filter(|it| !it.is_empty());
+        .flat_map(|list| list.split([' ', ',', ';', '\n']))
+        .filter(|server| !server.is_empty());
     let wan = Wan {
         interface: parsed("interface", interface)?,
         vlan: given(Vlan).map(vlan).transpose()?,
         address: given(Address)
-            .map(|it| address(it, given(Netmask)))
+            .map(|text| address(text, given(Netmask)))
             .transpose()?
             .unwrap_or_default(),
         gateway: given(Gateway).map(|text| parsed("gateway", text)).transpose()?,
@@ -223,7 +229,7 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
 /// The netmask may be in the same cell or in its own, and be a length or dotted.
 fn address(text: &str, netmask: Option<&str>) -> Result<WanAddress, String> {
     let length = |mask: &str| {
-        let dotted = mask.parse().ok().and_then(|it| ipnet::ip_mask_to_prefix(it).ok());
+        let dotted = mask.parse().ok().and_then(|mask| ipnet::ip_mask_to_prefix(mask).ok());
         let length = dotted.or_else(|| mask.trim_start_matches('/').parse().ok());
         length.ok_or_else(|| {
             format!("netmask: `{mask}` is none; write one like 255.255.255.0, or 24")
@@ -255,7 +261,7 @@ fn vlan(text: &str) -> Result<u16, String> {
     let whole = text.split_once(['.', ',']).filter(|(_, rest)| matches!(*rest, "0" | "00"));
     let number = whole.map_or(text, |(whole, _)| whole).parse().ok();
     number
-        .filter(|it| (1..=4094).contains(it))
+        .filter(|id| (1..=4094).contains(id))
         .ok_or_else(|| format!("vlan: `{text}` is no number from 1 to 4094"))
 }
 

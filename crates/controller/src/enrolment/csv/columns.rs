@@ -8,7 +8,7 @@ use vsup_model::label::Assignment;
 pub enum Column {
     Branch,
     ChassisId,
-    /// Of the WAN with this number.
+    /// A field of the WAN with this number.
     Wan(u8, WanField),
     Label(String),
 }
@@ -25,22 +25,24 @@ pub enum WanField {
     Proxy,
 }
 
-/// Of two headings for one column, the surer is used.
+/// How surely a heading names a column. Of two headings for one column, the surer is used.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
     Exact,
     Usual,
     Possible,
-    /// For want of any other.
+    /// Used only if no other heading names the column.
     Remote,
 }
 
 pub struct Columns {
     pub places: BTreeMap<Column, usize>,
     pub heading: Vec<String>,
-    /// The only address has the bare heading `address`, and no interface. It may be a street's.
+    /// The bare heading `address` has no interface column beside it, so it may hold a street
+    /// address.
     pub may_be_street: bool,
-    /// With no column for a WAN's address: those that are not used, and not plainly the LAN's.
+    /// The unused columns that may hold a WAN's address: all but the LAN's, unless the address has
+    /// a column.
     pub may_hold_address: Vec<usize>,
 }
 
@@ -58,7 +60,8 @@ impl Columns {
             }
             let (best_fit, first) = *best.entry(column).or_insert((fit, at));
             if best_fit == fit && first != at {
-                let (first, second) = (&heading[first], &heading[at]);
+                let first = &heading[first];
+                let second = &heading[at];
                 return Err(format!(
                     "there are two columns for one thing, `{first}` and `{second}`; keep one"
                 ));
@@ -66,26 +69,32 @@ impl Columns {
         }
         let used: BTreeSet<_> = best.values().map(|(_, at)| *at).collect();
         let unused = titles().filter(|(_, at)| !used.contains(at));
-        let has_address = best.keys().any(|it| matches!(it, Column::Wan(_, WanField::Address)));
+        let has_address =
+            best.keys().any(|column| matches!(column, Column::Wan(_, WanField::Address)));
         let is_inner = |title: &str| {
             let title = title.to_lowercase().replace("vlan", "");
-            ["lan", "loopback", "management", "mgmt"].iter().any(|it| title.contains(it))
+            ["lan", "loopback", "management", "mgmt"].iter().any(|word| title.contains(word))
         };
         let may_hold_address = unused
             .clone()
             .filter(|(title, _)| !has_address && !is_inner(title))
-            .map(|it| it.1)
+            .map(|(_, at)| at)
             .collect();
         let warnings =
             unused.map(|(title, _)| format!("the column `{title}` is not used")).collect();
         let may_be_street = !best.contains_key(&Column::Wan(1, WanField::Interface))
-            && best.get(&Column::Wan(1, WanField::Address)).is_some_and(|it| it.0 == Fit::Possible);
+            && best
+                .get(&Column::Wan(1, WanField::Address))
+                .is_some_and(|(fit, _)| *fit == Fit::Possible);
         let places = best.into_iter().map(|(column, (_, at))| (column, at)).collect();
         Ok((Self { places, heading, may_be_street, may_hold_address }, warnings))
     }
 
     pub fn cell<'a>(&self, cells: &'a [impl AsRef<str>], column: &Column) -> &'a str {
-        self.places.get(column).and_then(|at| cells.get(*at)).map_or("", |it| it.as_ref().trim())
+        self.places
+            .get(column)
+            .and_then(|at| cells.get(*at))
+            .map_or("", |cell| cell.as_ref().trim())
     }
 
     /// Whether this heading puts each column in the same place.
@@ -95,7 +104,8 @@ impl Columns {
 }
 
 pub fn is_heading(cells: &[String]) -> bool {
-    let has = |wanted| cells.iter().filter_map(|title| column(title)).any(|(it, _)| it == wanted);
+    let has =
+        |wanted| cells.iter().filter_map(|title| column(title)).any(|(found, _)| found == wanted);
     has(Column::Branch) && has(Column::ChassisId)
 }
 
@@ -103,11 +113,12 @@ fn column(title: &str) -> Option<(Column, Fit)> {
     use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, SecondDns, Vlan};
     let title = title.to_lowercase();
     let words: Vec<_> =
-        title.split(|c: char| !c.is_alphanumeric()).filter(|it| !it.is_empty()).collect();
+        title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
     if let ["label", name @ ..] = &words[..] {
         return (!name.is_empty()).then(|| (Column::Label(name.join("_")), Fit::Exact));
     }
-    let (is_number, title) = (title.contains('#'), words.concat());
+    let is_number = title.contains('#');
+    let title = words.concat();
     let (is_wan, field) = title.strip_prefix("wan").map_or((false, &*title), |rest| (true, rest));
     let (number, field) = match field.as_bytes() {
         [digit @ b'0'..=b'9', ..] if is_wan => (digit - b'0', &field[1..]),
@@ -145,7 +156,7 @@ fn column(title: &str) -> Option<(Column, Fit)> {
 
 pub fn is_serial(title: &str) -> bool {
     let prefixes = ["chassis", "device", "appliance"];
-    let rest = prefixes.iter().find_map(|it| title.strip_prefix(it)).unwrap_or(title);
+    let rest = prefixes.iter().find_map(|prefix| title.strip_prefix(prefix)).unwrap_or(title);
     matches!(
         rest,
         "serial" | "serialnumber" | "serialno" | "serialnum" | "serialnr" | "sn" | "servicetag"

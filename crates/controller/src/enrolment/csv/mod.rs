@@ -34,9 +34,9 @@ pub struct Sheet<'a> {
 }
 
 pub struct Enrolled {
-    /// In the order of the file.
+    /// The enrolled branches, in the order of the file.
     pub names: Vec<Label>,
-    /// How many rows are of boxes that stay revoked.
+    /// How many rows name a box that stays revoked.
     pub revoked: usize,
     pub warnings: Vec<String>,
 }
@@ -45,10 +45,11 @@ impl<'a> Sheet<'a> {
     pub fn read(path: &'a Path, encoding: Option<&'static Encoding>) -> Result<Self, InvalidFile> {
         let text = text_of(path, encoding)?.replace("\r\n", "\n").replace('\r', "\n");
         let mut rows = Rows::new(&text);
-        let (delimiter, fenced) = (rows.delimiter, |row: &Row| row.cells[0].starts_with("```"));
+        let delimiter = rows.delimiter;
+        let fenced = |row: &Row| row.cells[0].starts_with("```");
         // A title or some notes may stand above the table.
         let heading = match rows
-            .find(|row| row.as_ref().map_or(true, |it| fenced(it) || is_heading(&it.cells)))
+            .find(|row| row.as_ref().map_or(true, |row| fenced(row) || is_heading(&row.cells)))
         {
             None if text.trim().is_empty() => {
                 return Err(InvalidFile::new(path, None, "the file is empty"));
@@ -67,21 +68,18 @@ impl<'a> Sheet<'a> {
             Some(Ok(row)) => row,
         };
         let (columns, warnings) =
-            Columns::of(heading.cells).map_err(|it| at_row(path, heading.number, it))?;
+            Columns::of(heading.cells).map_err(|problem| at_row(path, heading.number, problem))?;
         let mut sheet = Self { path, applicants: Vec::new(), errors: Vec::new(), warnings };
         for row in rows {
             let (number, applicant) = match row {
                 Err((number, problem)) => (number, Err(problem.into())),
-                // As where two lists were pasted together.
+                // A second heading appears where two lists were pasted together.
                 Ok(Row { number, cells }) if is_heading(&cells) => {
-                    match columns.are_those_of(cells) {
-                        true => continue,
-                        false => (
-                            number,
-                            Err("this heading differs from the first; enrol each list by itself"
-                                .into()),
-                        ),
+                    if columns.are_those_of(cells) {
+                        continue;
                     }
+                    let problem = "this heading differs from the first; enrol each list by itself";
+                    (number, Err(problem.into()))
                 }
                 Ok(Row { number, cells }) => {
                     (number, cells::applicant(&columns, delimiter, &cells))
@@ -111,18 +109,21 @@ impl<'a> Sheet<'a> {
         enrolment: &mut Enrolment,
     ) -> Result<Enrolled, Vec<InvalidFile>> {
         let Self { path, applicants, mut errors, mut warnings } = self;
-        let known = |it: &super::Branch| (it.name.clone(), it.chassis_id.clone());
+        let known = |branch: &super::Branch| (branch.name.clone(), branch.chassis_id.clone());
         let by_name: HashMap<_, _> =
-            enrolment.branches().map(|it| (folded(&it.name), known(it))).collect();
-        let by_chassis: HashMap<_, _> =
-            enrolment.branches().map(|it| (folded(&it.chassis_id), it.name.clone())).collect();
-        let (mut free, mut names, mut revoked) = (enrolment.free(config), Vec::new(), 0);
-        let (mut rows_by_name, mut rows_by_chassis) = (HashMap::new(), HashMap::new());
+            enrolment.branches().map(|branch| (folded(&branch.name), known(branch))).collect();
+        let by_chassis: HashMap<_, _> = enrolment
+            .branches()
+            .map(|branch| (folded(&branch.chassis_id), branch.name.clone()))
+            .collect();
+        let mut free = enrolment.free(config);
+        let mut names = Vec::new();
+        let mut revoked = 0;
+        let mut rows_by_name = HashMap::new();
+        let mut rows_by_chassis = HashMap::new();
         for (number, applicant) in applicants {
-            let (name, chassis_id) = (
-                applicant.name.clone(),
-                applicant.chassis_id.as_deref().unwrap_or_default().to_owned(),
-            );
+            let name = applicant.name.clone();
+            let chassis_id = applicant.chassis_id.as_deref().unwrap_or_default().to_owned();
             let before = by_name.get(&folded(&name));
             let is_revoked = enrolment.has_revoked(&name, &chassis_id);
             if is_revoked && before.is_none() {
@@ -137,9 +138,11 @@ impl<'a> Sheet<'a> {
                 (&mut rows_by_chassis, "chassis id", &chassis_id),
             ]
             .map(|(rows, what, value)| (what, value, *rows.entry(folded(value)).or_insert(number)));
-            let holder =
-                by_chassis.get(&folded(&chassis_id)).filter(|it| folded(it) != folded(&name));
-            let problem = match (first.iter().find(|it| it.2 != number), before, holder) {
+            let holder = by_chassis
+                .get(&folded(&chassis_id))
+                .filter(|holder| folded(holder) != folded(&name));
+            let duplicate = first.iter().find(|(_, _, first_row)| *first_row != number);
+            let problem = match (duplicate, before, holder) {
                 (Some((what, value, first)), ..) => {
                     Some(format!("duplicate {what} {value}, first in row {first}"))
                 }
@@ -179,11 +182,13 @@ impl<'a> Sheet<'a> {
             return Err(errors
                 .into_iter()
                 .take(MAX_ERRORS)
-                .map(|(row, it)| at_row(path, row, it))
+                .map(|(row, problem)| at_row(path, row, problem))
                 .collect());
         }
         let more = warnings.split_off(warnings.len().min(MAX_WARNINGS)).len();
-        warnings.extend((more > 0).then(|| format!("{more} more warnings are left out")));
+        if more > 0 {
+            warnings.push(format!("{more} more warnings are left out"));
+        }
         Ok(Enrolled { names, revoked, warnings })
     }
 }
@@ -210,7 +215,7 @@ fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<String, I
     Err(InvalidFile::new(path, line, problem))
 }
 
-/// The same for two values that look the same, or differ only in case.
+/// A form for comparing, which is the same for values that look alike or differ only in case.
 fn folded(value: &str) -> String {
     let is_invisible =
         |c: &char| matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');

@@ -7,16 +7,16 @@ use csv::StringRecord;
 use super::columns::is_heading;
 
 const MAX_ROW_BYTES: usize = 64 << 10;
-/// As far as a title and notes above the table may reach.
+/// How many rows a title and notes above the table may take.
 const LINES_BEFORE_HEADING: usize = 200;
 
 pub struct Row {
-    /// As the spreadsheet numbers it.
+    /// The row's number as the spreadsheet shows it.
     pub number: usize,
     pub cells: Vec<String>,
 }
 
-/// Those that are not blank. It ends with an error, if there is one.
+/// The rows that are not blank. An error is the last item.
 pub struct Rows<'a> {
     pub delimiter: char,
     body: &'a str,
@@ -24,7 +24,7 @@ pub struct Rows<'a> {
     number: usize,
 }
 
-/// Fails once a row has taken too much.
+/// A reader that fails once a row has exceeded [`MAX_ROW_BYTES`].
 struct Limited<'a> {
     rest: &'a [u8],
     row_bytes: usize,

@@ -3,8 +3,8 @@
 //! charon compares each new key with all that it has, so tens of thousands take it minutes. They
 //! are loaded between other work, and a branch that calls meanwhile has its key loaded next.
 //!
-//! It also cannot list more than 26,000. So while it has exactly the right keys, it is given their
-//! checksum to keep.
+//! charon also cannot list more than 26,000 keys. So while it has exactly the right keys, it is
+//! given their checksum to keep.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::Ipv6Addr;
@@ -15,23 +15,23 @@ use super::{Action, Context, Request};
 use crate::config::Auth;
 use crate::enrolment::{Branch, Enrolment};
 
-/// These are in place before `enroll` returns.
+/// This many keys are in place before `enroll` returns.
 pub const LOADED_AT_ONCE: usize = 256;
 
 #[derive(Default)]
 pub struct Keys {
     /// The handles of all that are loaded or in the backlog.
     handles: HashSet<String>,
-    /// By identity, in lower case.
+    /// The keys that are yet to be loaded, by identity in lower case.
     backlog: BTreeMap<String, Branch>,
-    /// Of all handles.
+    /// The XOR of the fingerprints of all handles.
     sum: u64,
     has_checksum: bool,
     is_loading: bool,
 }
 
-/// It changes when a branch's key, identity or address does, so what charon has under another name
-/// is outdated.
+/// The name under which charon has a branch's key. The name changes with the key, the identity or
+/// the address, so what charon has under another name is outdated.
 pub fn handle(branch: &Branch) -> String {
     let address = branch.management_ip.to_string();
     let all = [branch.key.reveal(), branch.id.as_bytes(), address.as_bytes()].concat();
@@ -40,7 +40,7 @@ pub fn handle(branch: &Branch) -> String {
 
 /// The branch as it may call with a pre-shared key.
 pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
-    branch.current_and_next_credentials().filter(|it| it.auth() == Auth::Psk)
+    branch.current_and_next_credentials().filter(|caller| caller.auth() == Auth::Psk)
 }
 
 impl Keys {
@@ -48,13 +48,13 @@ impl Keys {
     pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
         let callers = || enrolment.branches().flat_map(callers);
         let mut keys =
-            Self { handles: callers().map(|it| handle(&it)).collect(), ..Self::default() };
+            Self { handles: callers().map(|caller| handle(&caller)).collect(), ..Self::default() };
         keys.sum = keys.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
         keys.has_checksum = checksum == Some(keys.checksum());
         if !keys.has_checksum {
             cx.act(Request::SetKeyChecksum(None));
             cx.act(Request::ClearKeys);
-            keys.backlog = callers().map(|it| (it.id.to_lowercase(), it)).collect();
+            keys.backlog = callers().map(|caller| (caller.id.to_lowercase(), caller)).collect();
         }
         keys
     }
@@ -85,10 +85,11 @@ impl Keys {
     ) -> (Vec<String>, Vec<String>) {
         let present = changes.iter().filter_map(|(name, _)| enrolment.get(name));
         let wanted: BTreeMap<_, _> =
-            present.flat_map(callers).map(|it| (handle(&it), it)).collect();
+            present.flat_map(callers).map(|caller| (handle(&caller), caller)).collect();
         self.has_checksum = false;
         cx.act(Request::SetKeyChecksum(None));
-        let (mut outdated, mut new) = (Vec::new(), Vec::new());
+        let mut outdated = Vec::new();
+        let mut new = Vec::new();
         for branch in changes.iter().filter_map(|(_, before)| before.as_ref()).flat_map(callers) {
             let name = handle(&branch);
             if !wanted.contains_key(&name) && self.handles.remove(&name) {
@@ -97,11 +98,11 @@ impl Keys {
                 outdated.push(name);
             }
         }
-        for (name, branch) in
-            wanted.into_iter().filter(|(name, _)| self.handles.insert(name.clone()))
-        {
-            self.backlog.insert(branch.id.to_lowercase(), branch);
-            new.push(name);
+        for (name, branch) in wanted {
+            if self.handles.insert(name.clone()) {
+                self.backlog.insert(branch.id.to_lowercase(), branch);
+                new.push(name);
+            }
         }
         self.sum = outdated.iter().chain(&new).fold(self.sum, |sum, name| sum ^ fingerprint(name));
         (outdated, new)
@@ -109,21 +110,25 @@ impl Keys {
 
     /// Anyone can claim an identity, but gains no more than the order in which keys are loaded.
     pub fn load_first(&mut self, cx: &mut Context, id: &str) {
-        self.backlog
-            .remove(&id.to_lowercase())
-            .into_iter()
-            .for_each(|it| cx.act(Request::LoadKey(it)));
+        if let Some(branch) = self.backlog.remove(&id.to_lowercase()) {
+            cx.act(Request::LoadKey(branch));
+        }
         self.load(cx, 0);
     }
 
     pub fn load(&mut self, cx: &mut Context, most: usize) {
-        let due = std::iter::from_fn(|| self.backlog.pop_first()).take(most);
-        due.for_each(|(_, branch)| cx.act(Request::LoadKey(branch)));
+        for _ in 0..most {
+            let Some((_, branch)) = self.backlog.pop_first() else { break };
+            cx.act(Request::LoadKey(branch));
+        }
         let left = self.backlog.len();
-        if left == 0 && !std::mem::replace(&mut self.has_checksum, true) {
+        if left == 0 && !self.has_checksum {
+            self.has_checksum = true;
             cx.act(Request::SetKeyChecksum(Some(self.checksum())));
         }
-        if std::mem::replace(&mut self.is_loading, left > 0) != self.is_loading {
+        let was_loading = self.is_loading;
+        self.is_loading = left > 0;
+        if self.is_loading != was_loading {
             cx.act(Action::Info(match left {
                 0 => format!("charon has all {} keys", self.count()),
                 _ => format!("loading {left} more keys into charon"),
@@ -131,7 +136,7 @@ impl Keys {
         }
     }
 
-    /// An address within the prefix that is set aside for discarding.
+    /// The sum as an address, within the prefix that is set aside for discarding.
     fn checksum(&self) -> Ipv6Addr {
         Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.sum))
     }

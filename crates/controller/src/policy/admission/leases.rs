@@ -8,7 +8,7 @@ use vsup_policy::backoff;
 
 use super::{Action, Context};
 
-/// These ignore DHCP on loopback.
+/// The versions of strongSwan that ignore DHCP on loopback.
 const UNFIT_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];
 /// How long charon asks before it lets a handshake end with no address.
 const CHARON_DHCP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -25,7 +25,7 @@ pub struct Leases {
 }
 
 enum Obstacle {
-    /// With the reason, until that has been logged.
+    /// Holds the reason, until that has been logged.
     Permanent(Option<String>),
     Until(Moment),
 }
@@ -36,9 +36,10 @@ impl Leases {
             Some("the pool is IPv6".into())
         } else if UNFIT_VERSIONS.contains(&version) {
             Some(format!("strongSwan {version} takes no lease on loopback"))
+        } else if !has_plugin {
+            Some("charon has no dhcp plugin; it is in libcharon-extra-plugins".into())
         } else {
-            (!has_plugin)
-                .then(|| "charon has no dhcp plugin; it is in libcharon-extra-plugins".into())
+            None
         };
         let obstacle = why.map(Some).map(Obstacle::Permanent);
         Self { serving_since: None, obstacle, failures: 0, ignored_at: None }
@@ -65,7 +66,9 @@ impl Leases {
     }
 
     pub fn stop(&mut self, cx: &mut Context) {
-        cx.actions.extend(self.serving_since.take().map(|_| Action::ServeDhcp(false)));
+        if self.serving_since.take().is_some() {
+            cx.act(Action::ServeDhcp(false));
+        }
     }
 
     pub fn server_failed(&mut self, cx: &mut Context, why: &str) {

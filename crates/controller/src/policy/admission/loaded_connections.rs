@@ -15,7 +15,7 @@ pub const FOR_ONE_ORIGIN: usize = 128;
 const IN_ALL: usize = 2048;
 /// A branch's second try comes within a round or two of its first.
 const AWAITED: Duration = Duration::from_secs(70);
-/// Its connection is safe from other callers for the length of one attempt.
+/// A caller's connection is safe from other callers for this long, the length of one attempt.
 const RESERVED: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,13 +24,14 @@ pub enum Origin {
     Only(IpAddr),
 }
 
-/// By handle.
+/// The loaded connections, by handle.
 #[derive(Default)]
 pub struct LoadedConnections(BTreeMap<String, Loaded>);
 
 struct Loaded {
     origin: Origin,
-    /// When the branch was turned away for want of it, unless it has had its tunnel since.
+    /// When the branch was turned away for want of this connection, unless it has had its tunnel
+    /// since.
     called_at: Option<Moment>,
 }
 
@@ -42,8 +43,8 @@ pub struct Grant {
 }
 
 impl LoadedConnections {
-    /// For a branch that has just been turned away. `None` if its connection is on its way
-    /// already, or if there is no room; either way it will call again.
+    /// Grants a connection to a branch that has just been turned away. Returns `None` if its
+    /// connection is on its way already, or if there is no room; either way it will call again.
     pub fn grant(&mut self, name: &str, from: IpAddr, now: Moment) -> Option<Grant> {
         let origin = match self.0.get_mut(name) {
             Some(loaded) if [Origin::Anywhere, Origin::Only(from)].contains(&loaded.origin) => {
@@ -66,20 +67,27 @@ impl LoadedConnections {
             }
             displaced = Some(oldest.clone());
         }
-        displaced.iter().for_each(|name| _ = self.0.remove(name));
+        if let Some(oldest) = &displaced {
+            self.0.remove(oldest);
+        }
         self.0.insert(name.to_owned(), Loaded { origin, called_at: Some(now) });
         Some(Grant { origin, displaced })
     }
 
-    /// For a controller with room for all. Says whether the connection must be loaded.
+    /// Grants a connection from any address, on a controller with room for all. Says whether the
+    /// connection must be loaded.
     pub fn grant_for_good(&mut self, name: &str) -> bool {
         let loaded = Loaded { origin: Origin::Anywhere, called_at: None };
-        self.0.insert(name.to_owned(), loaded).is_none_or(|it| it.origin != Origin::Anywhere)
+        self.0
+            .insert(name.to_owned(), loaded)
+            .is_none_or(|earlier| earlier.origin != Origin::Anywhere)
     }
 
     /// The branch has its tunnel, which needs no connection to go on.
     pub fn taken(&mut self, name: &str) {
-        self.0.get_mut(name).into_iter().for_each(|loaded| loaded.called_at = None);
+        if let Some(loaded) = self.0.get_mut(name) {
+            loaded.called_at = None;
+        }
     }
 
     /// Says whether it was loaded.
@@ -108,7 +116,8 @@ mod tests {
     fn a_crowd_gets_only_so_many_connections_and_absentees_lose_theirs() {
         let one_address: fn(usize) -> IpAddr = |_| address(0);
         for (from, room) in [(one_address, FOR_ONE_ORIGIN), (address, IN_ALL)] {
-            let (mut connections, now) = (LoadedConnections::default(), Moment(0));
+            let mut connections = LoadedConnections::default();
+            let now = Moment(0);
             let granted =
                 (0..room + 9).filter_map(|n| connections.grant(&n.to_string(), from(n), now));
             assert_eq!(granted.count(), room);
@@ -127,9 +136,10 @@ mod tests {
 
     #[test]
     fn a_branch_whose_address_keeps_changing_gets_a_connection_for_any() {
-        let (mut connections, now) = (LoadedConnections::default(), Moment(0));
+        let mut connections = LoadedConnections::default();
+        let now = Moment(0);
         let origins =
-            [1, 1, 2, 3].map(|n| connections.grant("a", address(n), now).map(|it| it.origin));
+            [1, 1, 2, 3].map(|n| connections.grant("a", address(n), now).map(|grant| grant.origin));
         assert_eq!(origins, [Some(Origin::Only(address(1))), None, Some(Origin::Anywhere), None]);
     }
 }

@@ -95,7 +95,7 @@ pub enum Request {
     Terminate(u32),
 }
 
-/// For one connection to one charon.
+/// The policy's state, which lasts for one connection to one charon.
 pub struct Admission {
     keys: Keys,
     certificates: Certificates,
@@ -134,9 +134,13 @@ impl Admission {
         admission.certificates.follow(cx, table, Vec::new());
         admission.store(cx);
         admission.settle(cx);
-        // Their subnets or the controller's id may have changed. Tunnels do not notice.
-        let earlier = found.connections.into_iter().filter(|it| !admission.shared.has_loaded(it));
-        earlier.for_each(|name| cx.act(Request::UnloadConnection(name)));
+        // Unload the earlier connections, since their subnets or the controller's id may have
+        // changed. Tunnels do not notice.
+        for name in found.connections {
+            if !admission.shared.has_loaded(&name) {
+                cx.act(Request::UnloadConnection(name));
+            }
+        }
         cx.act(Action::ListSas);
         admission
     }
@@ -155,12 +159,15 @@ impl Admission {
             Event::Down(_) => {}
             Event::Rekeyed { old, new } => {
                 let has_child = table.closed(&old.remote_id, old.number);
-                // A new number must not save it from a request to end it.
+                // Rekeying changes the SA's number, so a request to end the old one may have
+                // missed. Check for a revocation again.
                 self.opened(cx, table, &IkeSa { has_child, ..new });
             }
             Event::Listed(sas) => {
                 let holders = sas.iter().filter(|sa| sa.has_child || !sa.addresses.is_empty());
-                holders.for_each(|sa| self.opened(cx, table, sa));
+                for sa in holders {
+                    self.opened(cx, table, sa);
+                }
                 self.load_enrolment(cx, table);
             }
             Event::KeyMissing(id) => self.keys.load_first(cx, &id),
@@ -179,14 +186,22 @@ impl Admission {
         let changes = table.take_changes();
         let (mut withdrawn, new) = self.keys.apply(cx, table.enrolment(), &changes);
         self.shared.follow(&withdrawn, new.iter().map(String::as_str));
-        let earlier =
-            changes.iter().flat_map(|(_, it)| it).flat_map(Branch::current_and_next_credentials);
-        let is_outdated =
-            |it: &Branch| table.with_id(&it.id).is_none_or(|now| handle(&now) != handle(it));
-        let ended: Vec<_> =
-            earlier.filter(|it| it.auth() == Auth::Certificate && is_outdated(it)).collect();
+        let earlier = changes
+            .iter()
+            .flat_map(|(_, before)| before)
+            .flat_map(Branch::current_and_next_credentials);
+        let is_outdated = |caller: &Branch| {
+            table.with_id(&caller.id).is_none_or(|now| handle(&now) != handle(caller))
+        };
+        let ended: Vec<_> = earlier
+            .filter(|caller| caller.auth() == Auth::Certificate && is_outdated(caller))
+            .collect();
         withdrawn.extend(ended.iter().map(handle));
-        self.certificates.follow(cx, table, ended.iter().map(|it| it.id.to_lowercase()).collect());
+        self.certificates.follow(
+            cx,
+            table,
+            ended.iter().map(|caller| caller.id.to_lowercase()).collect(),
+        );
         self.store(cx);
         self.unconfirmed = Some(serial);
         if withdrawn.is_empty() {
@@ -204,15 +219,18 @@ impl Admission {
 
     fn load_enrolment(&mut self, cx: &mut Context, table: &BranchTable) {
         self.keys.load(cx, keys::LOADED_AT_ONCE);
-        let all = table.enrolment().branches().take(if self.is_large() { 0 } else { usize::MAX });
-        for branch in all.flat_map(keys::callers) {
-            let name = handle(&branch);
-            if self.keys.covers(&name) && self.connections.grant_for_good(&name) {
-                cx.act(Request::LoadConnection(branch.clone(), Origin::Anywhere));
+        if !self.is_large() {
+            for branch in table.enrolment().branches().flat_map(keys::callers) {
+                let name = handle(&branch);
+                if self.keys.covers(&name) && self.connections.grant_for_good(&name) {
+                    cx.act(Request::LoadConnection(branch.clone(), Origin::Anywhere));
+                }
             }
         }
         self.settle(cx);
-        cx.actions.extend(self.unconfirmed.take().map(Action::Confirm));
+        if let Some(serial) = self.unconfirmed.take() {
+            cx.act(Action::Confirm(serial));
+        }
     }
 
     /// Whether branches use the shared connections, in place of their own.
@@ -231,7 +249,8 @@ impl Admission {
     }
 
     fn settle(&mut self, cx: &mut Context) {
-        let (is_large, has_certificates) = (self.is_large(), self.certificates.are_in_use());
+        let is_large = self.is_large();
+        let has_certificates = self.certificates.are_in_use();
         let leases = is_large && self.leases.offer(cx);
         let keys = (self.keys.count() > 0 || !has_certificates).then_some(Auth::Psk);
         self.shared.load(
@@ -240,8 +259,9 @@ impl Admission {
             leases,
         );
         if is_large {
-            let spare = self.connections.remove_spare(cx.now);
-            spare.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
+            for name in self.connections.remove_spare(cx.now) {
+                cx.act(Request::UnloadConnection(name));
+            }
         } else {
             self.leases.stop(cx);
         }
@@ -256,30 +276,40 @@ impl Admission {
             self.refuse(cx, table, &sa.remote_id);
             return cx.act(Request::Terminate(sa.number));
         };
-        let (name, has_key) = (handle(&branch), branch.auth() == Auth::Psk);
-        // What is loaded outside the keys' own account would outlast a revocation.
+        let name = handle(&branch);
+        let has_key = branch.auth() == Auth::Psk;
+        // Load nothing for a key that `self.keys` does not track, since a revocation would not
+        // unload it.
         if has_key && !self.keys.covers(&name) {
             return;
         }
         if let Some(Grant { origin, displaced }) = self.connections.grant(&name, from.ip(), cx.now)
         {
-            displaced.into_iter().for_each(|name| cx.act(Request::UnloadConnection(name)));
+            if let Some(displaced) = displaced {
+                cx.act(Request::UnloadConnection(displaced));
+            }
             cx.act(Request::LoadConnection(branch.clone(), origin));
-            // charon searches its keys from the one last loaded.
-            cx.actions.extend(has_key.then(|| Request::LoadKey(branch).into()));
+            // charon searches its keys from the one last loaded, so load this one again.
+            if has_key {
+                cx.act(Request::LoadKey(branch));
+            }
         }
     }
 
-    /// Its key may have been withdrawn, even in the middle of its handshake.
+    /// Records a tunnel, or ends it if its key has been withdrawn. That can happen even in the
+    /// middle of a handshake.
     fn opened(&mut self, cx: &mut Context, table: &mut BranchTable, sa: &IkeSa) {
-        let Some(caller) = table.with_id(&sa.remote_id).filter(|it| self.proves(sa, it)) else {
+        let Some(caller) = table.with_id(&sa.remote_id).filter(|caller| self.proves(sa, caller))
+        else {
             return cx.act(Request::Terminate(sa.number));
         };
         if sa.has_child {
             // During a rotation, a tunnel with the other key holds the same address.
             let others = table.enrolment().get(&caller.name).into_iter().flat_map(Branch::ids);
             let stale = others.filter(|id| **id != caller.id).flat_map(|id| table.tunnels_of(id));
-            stale.for_each(|(other, _)| cx.act(Request::Terminate(other.min(sa.number))));
+            for (other, _) in stale {
+                cx.act(Request::Terminate(other.min(sa.number)));
+            }
             table.opened(&sa.remote_id, sa.number, sa.remote);
             cx.act(Action::Connected(caller.name));
             self.connections.taken(&sa.connection);

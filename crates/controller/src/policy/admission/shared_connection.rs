@@ -1,12 +1,13 @@
 //! The connection that a branch meets when charon has none of its own loaded.
 //!
-//! With leases, the branch gets its tunnel there. Without, it only proves who it is.
+//! If charon gets leases, the branch gets its tunnel there. Otherwise it only proves who it is.
 //!
 //! A tunnel does not show which key opened it, but it keeps its connection's name. So this one
 //! gets the next number whenever a key is withdrawn, and each key has the first number under which
 //! no other key could prove its branch.
 //!
-//! Certificates have a connection beside it. That needs no numbers, since no identity has had two.
+//! Certificates have a second shared connection. It needs no numbers, since no identity has had two
+//! keys.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -29,7 +30,7 @@ pub struct SharedConnection {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SharedConnectionRecord {
     number: u64,
-    /// By the key's handle.
+    /// By a key's handle, the first connection number that vouches for that key.
     valid_from: BTreeMap<Arc<str>, u64>,
     /// The identities on charon's revocation list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -40,15 +41,17 @@ pub fn is_shared(connection: &str) -> bool {
     connection == FOR_CERTIFICATES || number_of(connection).is_some()
 }
 
-/// `None` unless it is the one for keys.
+/// The number in the name of a shared connection for pre-shared keys. Any other has `None`.
 pub fn number_of(connection: &str) -> Option<u64> {
     connection.strip_prefix(PREFIX)?.parse().ok()
 }
 
 impl SharedConnection {
-    /// With the record lost, every tunnel that began here has to be opened anew.
+    /// Goes on from the stored record. If the record is lost, every tunnel that began on a shared
+    /// connection has to be opened anew.
     pub fn attach(keys: &Keys, mut record: SharedConnectionRecord, loaded: &[String]) -> Self {
-        record.number = loaded.iter().filter_map(|it| number_of(it)).fold(record.number, u64::max);
+        record.number =
+            loaded.iter().filter_map(|name| number_of(name)).fold(record.number, u64::max);
         record.valid_from.retain(|handle, _| keys.covers(handle));
         // A record that could not be written does not tell of every withdrawal.
         record.number += 1;
@@ -61,8 +64,12 @@ impl SharedConnection {
     pub fn follow<'a>(&mut self, withdrawn: &[String], new: impl Iterator<Item = &'a str>) {
         let SharedConnectionRecord { number, valid_from, .. } = &mut self.record;
         *number += u64::from(!withdrawn.is_empty());
-        withdrawn.iter().for_each(|handle| _ = valid_from.remove(handle.as_str()));
-        new.for_each(|handle| _ = valid_from.entry(handle.into()).or_insert(*number));
+        for handle in withdrawn {
+            valid_from.remove(handle.as_str());
+        }
+        for handle in new {
+            valid_from.entry(handle.into()).or_insert(*number);
+        }
     }
 
     pub fn record(&self, refused: &[String]) -> SharedConnectionRecord {
@@ -75,7 +82,9 @@ impl SharedConnection {
             Auth::Certificate => (FOR_CERTIFICATES.to_owned(), auth, leases),
         });
         let before = std::mem::replace(&mut self.loaded, wanted.collect());
-        for (name, auth, leases) in self.loaded.iter().filter(|it| !before.contains(it)).cloned() {
+        for (name, auth, leases) in
+            self.loaded.iter().filter(|connection| !before.contains(connection)).cloned()
+        {
             cx.act(Request::LoadShared { name, auth, leases });
         }
         for (name, ..) in before.into_iter().filter(|(name, ..)| !self.has_loaded(name)) {

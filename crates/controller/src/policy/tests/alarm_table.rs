@@ -7,7 +7,8 @@ use crate::policy::alarm_table::{AlarmTable, Update};
 
 /// For each event and its second of arrival, whether it changes the alarm table.
 fn changes(arrivals: &[(&AlarmEvent, u64)]) -> Vec<bool> {
-    let (mut table, mut rng) = (AlarmTable::default(), fastrand::Rng::with_seed(1));
+    let mut table = AlarmTable::default();
+    let mut rng = fastrand::Rng::with_seed(1);
     let take = |&(event, second): &(&AlarmEvent, u64)| {
         let mut cx = Context::new(Now { at: Moment(second * 1000), wall: WallTime(0) }, &mut rng);
         matches!(table.take(&mut cx, event.clone()), Update::Alarm)
@@ -24,7 +25,8 @@ pub fn event(seq: u64, state: &str) -> AlarmEvent {
 
 #[test]
 fn a_replayed_raise_is_ignored_unless_the_branch_keeps_sending_it() {
-    let (raise, clear) = (&event(1, "raised"), &event(2, "cleared"));
+    let raise = &event(1, "raised");
+    let clear = &event(2, "cleared");
 
     let replays = [(raise, 0), (clear, 1), (raise, 100), (clear, 101), (raise, 200), (clear, 201)];
     assert_eq!(changes(&replays), [true, true, false, false, false, false]);
@@ -34,7 +36,8 @@ fn a_replayed_raise_is_ignored_unless_the_branch_keeps_sending_it() {
 
 #[test]
 fn a_resent_raise_brings_a_new_login_and_a_replay_does_not() {
-    let (mut table, mut rng) = (AlarmTable::default(), fastrand::Rng::with_seed(1));
+    let mut table = AlarmTable::default();
+    let mut rng = fastrand::Rng::with_seed(1);
     let host_key: Key =
         format!("ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI{}", "A".repeat(43)).parse().unwrap();
     let port_after = |(seq, state, port): (u64, &str, u64)| {

@@ -26,7 +26,7 @@ struct Controller {
 }
 
 impl Controller {
-    /// With the branch A.
+    /// A controller that has enrolled the branch A.
     fn new() -> Self {
         let text = "id: main@example.net\naddress: 192.0.2.1\n\
                     management: {address: 10.255.0.1, pool: 10.255.64.0/18}\n";
@@ -67,7 +67,7 @@ impl Controller {
         self.table.record_mut("A").last_seen = Some(self.now);
     }
 
-    /// Returns the events of that time.
+    /// Lets `seconds` pass, and returns the states of the events that were published.
     fn pass(&mut self, seconds: u64) -> Vec<AlarmState> {
         let branches = self.branches();
         let mut rng = fastrand::Rng::with_seed(1);

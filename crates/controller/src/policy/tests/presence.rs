@@ -38,7 +38,8 @@ fn branch(number: u64) -> Branch {
 
 impl Fleet {
     fn of(count: u64) -> Self {
-        let (mut branches, mut table) = (BranchTable::default(), AlarmTable::default());
+        let mut branches = BranchTable::default();
+        let mut table = AlarmTable::default();
         let all = (0..count).map(|number| (format!("b{number}"), branch(number))).collect();
         branches.replace(Enrolment { branches: all, ..Enrolment::default() });
         table.set_consumers(&[ConsumerKey("noc".into())], &[]);
@@ -76,12 +77,14 @@ impl Fleet {
         });
     }
 
-    /// Meanwhile each of `calling` checks in, in a minute of its own.
+    /// Lets `minutes` pass, while each of `calling` checks in, in a minute of its own.
     fn pass(&mut self, minutes: u64, calling: Range<u64>) {
         for _ in 0..minutes * 6 {
             let now = self.now.0;
             let due = calling.clone().filter(|number| now % (15 * MINUTE) == number % 15 * MINUTE);
-            due.for_each(|number| self.check_in(number, "box"));
+            for number in due {
+                self.check_in(number, "box");
+            }
             self.now = self.now + Duration::from_secs(10);
             self.act(|cx, presence, table, branches| {
                 drop(presence.review_all(cx, table, branches))
@@ -94,8 +97,9 @@ impl Fleet {
         let noc = ConsumerKey("noc".into());
         let queued = self.table.queues()[&noc].undelivered().values();
         let sign = |state| if state == AlarmState::Raised { '+' } else { '-' };
-        let pages =
-            queued.map(|it| format!("{}{} {}", sign(it.state), it.alarm, it.branch)).collect();
+        let pages = queued
+            .map(|event| format!("{}{} {}", sign(event.state), event.alarm, event.branch))
+            .collect();
         self.table =
             AlarmTable::new(self.table.branches().clone(), [(noc, Default::default())].into());
         pages
@@ -199,9 +203,13 @@ fn a_branch_in_maintenance_with_no_tunnel_for_five_minutes_is_cut_off() {
 #[test]
 fn only_a_box_that_comes_back_after_another_is_a_duplicate() {
     let mut fleet = Fleet::of(1);
-    ["boot 1", "boot 1", "boot 2", "boot 3"].into_iter().for_each(|it| fleet.check_in(0, it));
+    for instance in ["boot 1", "boot 1", "boot 2", "boot 3"] {
+        fleet.check_in(0, instance);
+    }
     assert_eq!(fleet.pages(), NONE);
-    ["box", "boot 3"].into_iter().for_each(|it| fleet.check_in(0, it));
+    for instance in ["box", "boot 3"] {
+        fleet.check_in(0, instance);
+    }
     assert_eq!(fleet.pages(), ["+branch-duplicate B0"]);
     fleet.pass(60, 0..1);
     assert_eq!(fleet.pages(), ["-branch-duplicate B0"]);

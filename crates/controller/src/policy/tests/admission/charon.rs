@@ -18,11 +18,11 @@ pub struct Charon {
     /// Each shared connection, and whether it has leases.
     shared: Vec<(String, Auth, bool)>,
     has_authority: bool,
-    /// Its revocation list, with that list's number.
+    /// The number of charon's revocation list, and the identities on it.
     revoked: (u64, Vec<String>),
-    /// Authenticated, but not yet established.
+    /// The handshakes that are authenticated, but not yet established.
     pub handshakes: Vec<(Branch, IkeSa, Lease)>,
-    /// With the enrolment that each caller's key came from.
+    /// Each tunnel, with the enrolment that its caller's key came from.
     pub tunnels: Vec<(Branch, IkeSa)>,
     pub events: VecDeque<Event>,
     last_number: u32,
@@ -43,7 +43,9 @@ impl Charon {
             Request::LoadKey(branch) => _ = self.keys.insert(handle(&branch), branch),
             Request::UnloadKey(name) => _ = self.keys.remove(&name),
             Request::ClearKeys => {
-                (self.keys, self.has_authority, self.revoked) = Default::default()
+                self.keys.clear();
+                self.has_authority = false;
+                self.revoked = Default::default();
             }
             Request::LoadAuthority(_) => self.has_authority = true,
             Request::LoadRevocations { ids, number } if number > self.revoked.0 => {
@@ -78,8 +80,10 @@ impl Charon {
             return self.events.push_back(line);
         }
         let matches = |origin| [Origin::Anywhere, Origin::Only(from)].contains(origin);
-        let own = self.own.iter().find(|(_, (it, origin))| it.id == caller.id && matches(origin));
-        let shared: Vec<_> = self.shared.iter().filter(|it| it.1 == caller.auth()).collect();
+        let own =
+            self.own.iter().find(|(_, (branch, origin))| branch.id == caller.id && matches(origin));
+        let shared: Vec<_> =
+            self.shared.iter().filter(|(_, auth, _)| *auth == caller.auth()).collect();
         let (connection, addresses, lease) = match (own, rng.choice(shared)) {
             (Some((name, (branch, _))), _) => (name, vec![branch.management_ip], Lease::NotWanted),
             (None, Some((name, _, true))) => (name, Vec::new(), Lease::Wanted),
@@ -103,7 +107,9 @@ impl Charon {
         let (caller, mut sa, lease) = self.handshakes.swap_remove(which);
         if let Lease::Wanted = lease {
             sa.addresses.extend(dhcp(&sa.remote_id));
-            self.events.extend(sa.addresses.is_empty().then_some(Event::DhcpTimedOut));
+            if sa.addresses.is_empty() {
+                self.events.push_back(Event::DhcpTimedOut);
+            }
         }
         self.events.push_back(Event::Up(sa.clone()));
         if sa.addresses.is_empty() {
@@ -116,7 +122,8 @@ impl Charon {
     }
 
     pub fn rekey(&mut self, which: usize) {
-        let (old, sa) = (self.tunnels[which].1.clone(), &mut self.tunnels[which].1);
+        let old = self.tunnels[which].1.clone();
+        let sa = &mut self.tunnels[which].1;
         self.last_number += 1;
         sa.number = self.last_number;
         self.events

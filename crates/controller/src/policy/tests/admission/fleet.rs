@@ -35,7 +35,7 @@ pub struct Fleet {
     /// The serial numbers of the enrolment: in the table, told to the policy, and confirmed.
     serials: [u64; 3],
     record: SharedConnectionRecord,
-    /// Of four changes, so many enrol with certificates.
+    /// How many changes in four enrol with certificates.
     certificates: u8,
     serves_dhcp: bool,
     has_dhcp_plugin: bool,
@@ -72,7 +72,8 @@ impl Fleet {
     }
 
     pub fn act_at_random(&mut self) {
-        let (busy, tunnels) = (self.rng.usize(..BUSY), self.charon.tunnels.len());
+        let busy = self.rng.usize(..BUSY);
+        let tunnels = self.charon.tunnels.len();
         match self.rng.u8(..20) {
             0 => {
                 self.charon = Charon::default();
@@ -86,12 +87,17 @@ impl Fleet {
             3 | 4 => self.change(Some(busy), 0..0),
             5 | 6 => self.change(Some(busy), busy..busy + 1),
             7 => self.change(Some(busy), self.callers.len()..self.callers.len() + 2),
-            8 => (0..self.callers.len()).for_each(|caller| self.call(caller)),
+            8 => {
+                for caller in 0..self.callers.len() {
+                    self.call(caller);
+                }
+            }
             9 if tunnels > 0 => self.charon.rekey(self.rng.usize(..tunnels)),
             10 => self.now = self.now + Duration::from_secs(self.rng.u64(..100)),
             _ => {
                 let newest = self.callers.len() - 1 - busy;
-                [busy, newest].into_iter().for_each(|caller| self.call(caller));
+                self.call(busy);
+                self.call(newest);
             }
         }
         for _ in 0..*self.rng.choice(&[0, 1, 3, 10, 600]).unwrap() {
@@ -108,7 +114,8 @@ impl Fleet {
     pub fn no_address_is_held_twice(&self) -> Result<(), String> {
         let mut seen = BTreeSet::new();
         let mut held = self.charon.tunnels.iter().flat_map(|(_, sa)| &sa.addresses);
-        held.find(|it| !seen.insert(*it)).map_or(Ok(()), |it| Err(format!("{it} is held twice")))
+        held.find(|address| !seen.insert(*address))
+            .map_or(Ok(()), |address| Err(format!("{address} is held twice")))
     }
 
     pub fn no_revoked_key_holds_a_tunnel(&self) -> Result<(), String> {
@@ -116,17 +123,17 @@ impl Fleet {
             .charon
             .tunnels
             .iter()
-            .find(|(it, _)| self.table.with_id(&it.id).as_ref() != Some(it));
+            .find(|(caller, _)| self.table.with_id(&caller.id).as_ref() != Some(caller));
         revoked.map_or(Ok(()), |(_, sa)| Err(format!("a revoked key holds {sa:?}")))
     }
 
-    /// All at once, from behind one NAT. Each has the four tries of one attempt.
+    /// The branches call all at once, from behind one NAT. Each has the four tries of one attempt.
     pub fn every_enrolled_branch_gets_in(&mut self) -> Result<(), String> {
         self.now = self.now + Duration::from_secs(11);
         let is_out = |fleet: &Self, caller: &usize| {
             let branch = &fleet.callers[*caller];
-            let has_its_address = |(it, sa): &(Branch, IkeSa)| {
-                it.id == branch.id && sa.addresses == [branch.management_ip]
+            let has_its_address = |(caller, sa): &(Branch, IkeSa)| {
+                caller.id == branch.id && sa.addresses == [branch.management_ip]
             };
             fleet.table.with_id(&branch.id).as_ref() == Some(branch)
                 && !(fleet.table.is_connected(branch)
@@ -136,17 +143,22 @@ impl Fleet {
         // A crowd takes turns at the connections that one address may have loaded.
         for _ in 0..4 + self.callers.len() / 128 * 2 {
             out.retain(|caller| is_out(self, caller));
-            out.iter().for_each(|caller| self.call(*caller));
+            for caller in &out {
+                self.call(*caller);
+            }
             self.come_to_rest();
         }
         let left = out.into_iter().find(|caller| is_out(self, caller));
-        left.map_or(Ok(()), |it| Err(format!("{} does not get in", self.callers[it].name)))
+        left.map_or(Ok(()), |caller| Err(format!("{} does not get in", self.callers[caller].name)))
     }
 
-    /// Revokes one branch and enrols others, in one step. Those get the address that is set free.
+    /// Revokes one branch and enrols others, in one step. A new branch gets the address that is set
+    /// free.
     fn change(&mut self, revoked: Option<usize>, enrolled: std::ops::Range<usize>) {
         let mut enrolment: Enrolment = self.table.enrolment().clone();
-        revoked.into_iter().for_each(|number| _ = enrolment.revoke(&format!("B{number}")));
+        if let Some(number) = revoked {
+            let _ = enrolment.revoke(&format!("B{number}"));
+        }
         // The harder case: the revocation is forgotten, so its identity is given out again.
         enrolment.common.revoked_branches.clear();
         self.config.auth =
@@ -158,10 +170,14 @@ impl Fleet {
             let applicant = Applicant::new(name, chassis_id);
             self.callers.push(enrolment.enrol(&self.config, &mut free, applicant).unwrap().clone());
         }
-        // It was enrolled on another controller, and calls before this one has heard.
+        // Sometimes the newest branch was enrolled on another controller, and calls before this one
+        // has heard of it.
         if self.rng.u8(..4) == 0 {
             self.call(self.callers.len() - 1);
-            (0..20).for_each(|_| _ = self.finish_a_handshake() | self.step());
+            for _ in 0..20 {
+                self.finish_a_handshake();
+                self.step();
+            }
         }
         self.table.replace(enrolment);
         self.serials[0] += 1;
@@ -182,8 +198,10 @@ impl Fleet {
 
     /// The controller has crashed, or has lost its connection to charon.
     fn detach(&mut self) {
-        (self.policy, self.serves_dhcp) = (None, false);
-        (self.actions, self.answers) = Default::default();
+        self.policy = None;
+        self.serves_dhcp = false;
+        self.actions.clear();
+        self.answers.clear();
         self.table.forget_tunnels();
         self.now = self.now + Duration::from_secs(1);
     }
@@ -220,7 +238,8 @@ impl Fleet {
             let pool: IpAddr = self.config.pool.addr();
             self.policy = Some(Admission::attach(&mut cx, &mut self.table, *serial, pool, found));
         }
-        (self.actions, self.is_due) = (cx.actions.into(), cx.deadline == Some(self.now));
+        self.actions = cx.actions.into();
+        self.is_due = cx.deadline == Some(self.now);
         true
     }
 

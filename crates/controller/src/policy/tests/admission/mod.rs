@@ -11,7 +11,9 @@ use crate::policy::admission::Request;
 fn run(seed: u64, is_lost: fn(&Request) -> bool) -> Result<(), String> {
     let mut fleet = Fleet::new(seed, is_lost);
     for _ in 0..4 {
-        (0..25).for_each(|_| fleet.act_at_random());
+        for _ in 0..25 {
+            fleet.act_at_random();
+        }
         fleet.come_to_rest();
         fleet.no_address_is_held_twice()?;
         fleet.no_revoked_key_holds_a_tunnel()?;
@@ -30,16 +32,17 @@ fn the_rules_of_admission_hold_under_seeded_faults() {
 #[test]
 fn each_rule_notices_when_requests_to_charon_are_lost() {
     let breaks = |rule: &str, is_lost| {
-        let broken = (0..2000).any(|seed| run(seed, is_lost).is_err_and(|it| it.contains(rule)));
+        let broken =
+            (0..2000).any(|seed| run(seed, is_lost).is_err_and(|problem| problem.contains(rule)));
         assert!(broken, "no run says {rule:?}");
     };
-    breaks("held twice", |it| matches!(it, Request::Terminate(_)));
-    breaks("revoked key", |it| matches!(it, Request::UnloadKey(_)));
-    breaks("revoked key", |it| matches!(it, Request::ClearKeys));
-    breaks("does not get in", |it| matches!(it, Request::LoadConnection(..)));
-    breaks("does not get in", |it| matches!(it, Request::LoadAuthority(_)));
+    breaks("held twice", |request| matches!(request, Request::Terminate(_)));
+    breaks("revoked key", |request| matches!(request, Request::UnloadKey(_)));
+    breaks("revoked key", |request| matches!(request, Request::ClearKeys));
+    breaks("does not get in", |request| matches!(request, Request::LoadConnection(..)));
+    breaks("does not get in", |request| matches!(request, Request::LoadAuthority(_)));
     breaks(
         "does not get in",
-        |it| matches!(it, Request::LoadRevocations { ids, .. } if ids.is_empty()),
+        |request| matches!(request, Request::LoadRevocations { ids, .. } if ids.is_empty()),
     );
 }
