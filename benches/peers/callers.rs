@@ -15,12 +15,13 @@ use crate::shell::{sh, until};
 use crate::strongswan::Charon;
 use crate::vici::{Event, Vici};
 
-/// The branches share these, as if behind carriers' NATs.
+pub const CONTROLLER_ID: &str = "staging@example.net";
+/// How many source addresses the branches share, as if behind carriers' NATs.
 const ADDRESSES: usize = 50;
 /// The pause before each retry, as on a branch. The last one repeats.
 const PAUSES_MS: [u64; 3] = [0, 300, 2000];
-/// Like a branch, it closes an IKE SA that got no tunnel, starts each call afresh, and retransmits
-/// after a second.
+/// Makes the stock charon call as a branch does: close an IKE SA that got no tunnel, start each
+/// call afresh, and retransmit after a second.
 const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16
     close_ike_on_child_failure = yes\n reuse_ikesa = no
     retransmit_timeout = 1\n retransmit_base = 1.4\n retransmit_tries = 7";
@@ -56,7 +57,7 @@ pub fn swanctl_dir(rig: &Rig, dir: &str, connections: &str, branches: &[usize]) 
 
 /// Starts a charon that can call the controller as each of `branches`.
 pub fn start(rig: &Rig, branches: &[usize]) -> Charon {
-    start_for(rig, branches, crate::crowd::ID)
+    start_for(rig, branches, CONTROLLER_ID)
 }
 
 pub fn start_for(rig: &Rig, branches: &[usize], responder: &str) -> Charon {
@@ -90,13 +91,16 @@ pub fn call(vici: &mut Vici, branch: usize) {
 /// Has every branch call at once, and do `then` as soon as its tunnel is up. Returns the number
 /// of calls that it took.
 pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize)) -> usize {
-    let (vici, mut events) = (Mutex::new(Vici::to(charon)), Vici::to(charon));
+    let vici = Mutex::new(Vici::to(charon));
+    let mut events = Vici::to(charon);
     events.subscribe("child-updown");
     events.subscribe("ike-updown");
-    // A call that is waited for blocks one of charon's threads, and slows all the others.
+    // Waiting for a call blocks one of charon's threads and slows all other calls. So the timeout
+    // is -1, which returns at once, and the events tell how each call ended.
     let place = &|branch: usize| assert!(initiate(&mut vici.lock().unwrap(), branch, "-1"));
     let mut refusals: HashMap<_, _> = branches.iter().map(|branch| (*branch, 0)).collect();
-    let (mut calls, deadline) = (branches.len(), Instant::now() + Duration::from_secs(120));
+    let mut calls = branches.len();
+    let deadline = Instant::now() + Duration::from_secs(120);
     std::thread::scope(|threads| {
         threads.spawn(|| branches.iter().copied().for_each(place));
         while !refusals.is_empty() {
@@ -110,8 +114,12 @@ pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize)) -> usize {
                 }
                 ("ike-updown", false, Some(count)) => {
                     let pause = Duration::from_millis(PAUSES_MS[(*count).min(PAUSES_MS.len() - 1)]);
-                    (*count, calls) = (*count + 1, calls + 1);
-                    threads.spawn(move || (sleep(pause), place(branch)));
+                    *count += 1;
+                    calls += 1;
+                    threads.spawn(move || {
+                        sleep(pause);
+                        place(branch);
+                    });
                 }
                 _ => {}
             }
@@ -171,7 +179,8 @@ fn post(source: Ipv4Addr, path: &str, body: &str) -> io::Result<bool> {
     let fd = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     socket::bind(fd.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(source, 0)))?;
     socket::connect(fd.as_raw_fd(), &SockaddrIn::new(10, 255, 0, 1, 8470))?;
-    let (mut stream, mut status) = (TcpStream::from(fd), [0; 12]);
+    let mut stream = TcpStream::from(fd);
+    let mut status = [0; 12];
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
     let head = format!("POST /v1/{path} HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;

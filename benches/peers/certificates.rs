@@ -17,7 +17,8 @@ pub fn few_and_many(rig: &Rig, table: &mut Table) {
         crowd::enrol(rig, count, crowd::CERTIFICATES);
         let sample: Vec<_> = (1..=105).map(|step| step * count / 105).collect();
         let charon = callers::start(rig, &sample);
-        let (mut vici, started) = (Vici::to(&charon), now());
+        let mut vici = Vici::to(&charon);
+        let started = now();
         crowd::start_controller();
         let (early, late): (Vec<_>, Vec<_>) =
             (1..).zip(sample).partition(|(step, _)| step % 21 == 0);
@@ -31,8 +32,13 @@ pub fn few_and_many(rig: &Rig, table: &mut Table) {
     };
     let (few, many): (Vec<_>, Vec<_>) = (0..3).map(|_| (measure(500), measure(50_000))).unzip();
     let [few, many] = [few, many].map(|runs| {
-        let slowest = runs.iter().map(|it| it.1).fold(0., f64::max);
-        (median_ms(runs.iter().flat_map(|it| it.0.clone())), slowest, runs[0].2)
+        let slowest =
+            runs.iter().map(|(_, seconds_to_serve, _)| *seconds_to_serve).fold(0., f64::max);
+        (
+            median_ms(runs.iter().flat_map(|(first_tunnels, ..)| first_tunnels.clone())),
+            slowest,
+            runs[0].2,
+        )
     });
     let name = |measure| format!("50,000 with certificates: {measure}");
     let beside = |value| format!("at 500 enrolled {}", figure(value));
@@ -42,8 +48,8 @@ pub fn few_and_many(rig: &Rig, table: &mut Table) {
         ("at 500 enrolled", few.0),
         Target::AtMost(1.2),
     );
-    let (start, is_met) =
-        (name("controller start until any branch has its tunnel, worst s"), many.1 <= 2.);
+    let start = name("controller start until any branch has its tunnel, worst s");
+    let is_met = many.1 <= 2.;
     table.row([&start, &figure(many.1), &beside(few.1), "", &verdict("within 2", is_met)]);
     table.row([&name("memory with charon, MiB"), &figure(many.2), &beside(few.2), "", ""]);
 }

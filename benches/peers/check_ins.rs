@@ -23,30 +23,39 @@ pub fn at_their_rate(rig: &Rig, table: &mut Table) {
     crowd::enrol(rig, FLEET, "check_in: 15m\n");
     crowd::start_controller();
     crowd::await_every_key();
-    let (controller, fleet) = (supervisor_processes(), (1..=FLEET).collect::<Vec<_>>());
+    let controller = supervisor_processes();
+    let fleet = (1..=FLEET).collect::<Vec<_>>();
     let charon = callers::start(rig, &fleet);
     let mut vici = Vici::to(&charon);
-    // So that the controller has a record of each to watch.
+    // Every branch checks in once first, so that the controller has a record of each to watch.
     std::thread::scope(|threads| {
-        // More calls that are waited for would take all of the stock charon's threads.
+        // Each call that is waited for blocks one of the stock charon's threads. Only two callers
+        // run at once, since more would take them all.
         for some in fleet.chunks(FLEET / 2) {
             threads.spawn(|| some.iter().for_each(|branch| check_in(&charon, *branch)));
         }
     });
 
-    let (mut checking_in, mut breaking) =
-        (fleet.iter().step_by(2), fleet.iter().skip(1).step_by(40));
+    let mut checking_in = fleet.iter().step_by(2);
+    let mut breaking = fleet.iter().skip(1).step_by(40);
     let mut alarms = |pause: Duration| {
         let time = |branch: &usize| {
             sleep(pause);
-            timed(|| (callers::call(&mut vici, *branch), callers::raise(*branch)).1)
+            timed(|| {
+                callers::call(&mut vici, *branch);
+                callers::raise(*branch);
+            })
         };
         breaking.by_ref().take(ALARMS_A_TURN).map(time).collect::<Vec<_>>()
     };
-    let (mut idle, mut busy, mut cpu, mut seconds) = (Vec::new(), Vec::new(), 0., 0.);
+    let mut idle = Vec::new();
+    let mut busy = Vec::new();
+    let mut cpu = 0.;
+    let mut seconds = 0.;
     for _ in 0..TURNS {
         idle.extend(alarms(Duration::from_millis(200)));
-        let (began, cpu_before) = (Instant::now(), cpu_seconds(&controller));
+        let began = Instant::now();
+        let cpu_before = cpu_seconds(&controller);
         std::thread::scope(|threads| {
             for (at, branch) in (0..).zip(checking_in.by_ref().take(CHECK_INS_A_TURN)) {
                 let charon = &charon;
@@ -60,8 +69,8 @@ pub fn at_their_rate(rig: &Rig, table: &mut Table) {
         cpu += cpu_seconds(&controller) - cpu_before;
         seconds += began.elapsed().as_secs_f64();
     }
-    let (measure, cores) =
-        ("5,000 branches check in at `15m`: controller and charon, cores", cpu / seconds);
+    let measure = "5,000 branches check in at `15m`: controller and charon, cores";
+    let cores = cpu / seconds;
     table.row([measure, &figure(cores), "", "", &verdict("under 0.25", cores < 0.25)]);
     let idle = ("on an idle controller", median_ms(idle));
     table.beside(

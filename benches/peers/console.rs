@@ -22,7 +22,7 @@ pub fn each_page(rig: &Rig, table: &mut Table) {
     sh(&format!(
         "{PROJECT}/tests/demo/make-up-fleet {VSUP} {CONFIG} /var/lib/vsup-controller 50000"
     ));
-    // So that the audit log has an entry for each branch.
+    // Rotate every key, so that the audit log has an entry for each branch.
     sh(&format!("{VSUP} controller rotate --all --config {CONFIG}"));
     strongswan::wire();
     crowd::start_controller();
@@ -40,7 +40,8 @@ pub fn each_page(rig: &Rig, table: &mut Table) {
             )
         };
         let (times, sizes): (Vec<_>, Vec<_>) = (0..21).map(get).unzip();
-        let (time, size) = (median_ms(times), sizes[0]);
+        let time = median_ms(times);
+        let size = sizes[0];
         let measure = format!("The console at 50,000, {name}, median ms");
         let verdict = verdict("under 100 ms and 200 kB", time < 100. && size < 200.);
         table.row([&measure, &figure(time), &format!("{} kB", figure(size)), "", &verdict]);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use nix::unistd::Pid;
 
-use crate::callers;
+use crate::callers::{self, CONTROLLER_ID};
 use crate::rig::{CONFIG, PROJECT, Rig, VSUP, WORK};
 use crate::shell::{command, sh, start, timed, until};
 use crate::strongswan::{Charon, FAR, wire};
@@ -13,7 +13,7 @@ use crate::table::{Table, Target, median_ms};
 use crate::vici::Vici;
 
 const CROWD: usize = 2000;
-pub const ID: &str = "staging@example.net";
+
 pub const SETTINGS: &str = "id: staging@example.net\naddress: 192.0.2.1\ntunnel: {esp: userspace}
 management: {address: 10.255.0.1, pool: 10.254.0.0/16}\n";
 /// The settings that vsup gives its own responder.
@@ -68,15 +68,16 @@ pub fn with_keys(rig: &Rig, table: &mut Table) {
     let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
     let shared =
         sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
-    let stock =
-        |branches: &[usize]| (callers::swanctl_dir(rig, "responder", &shared, branches), ID.into());
+    let stock = |branches: &[usize]| {
+        (callers::swanctl_dir(rig, "responder", &shared, branches), CONTROLLER_ID.into())
+    };
     all_at_once((rig, table), "", stock, Target::AtMost(1.5));
 }
 
 /// The stock responder proves itself with the certificate of a branch that does not call.
 pub fn with_certificates(rig: &Rig, table: &mut Table) {
-    let (sample, spare) =
-        (fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap(), CROWD + 1);
+    let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
+    let spare = CROWD + 1;
     let shared =
         sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
     let stock = |_: &[usize]| {
@@ -116,7 +117,7 @@ fn all_at_once(
         if settings.is_empty() {
             await_every_key();
         }
-        let time = time_to_call(ID, callers::raise);
+        let time = time_to_call(CONTROLLER_ID, callers::raise);
         assert!(logged_branches() == branches, "alarms were lost or repeated");
         time
     };
@@ -135,7 +136,8 @@ fn all_at_once(
 
 fn logged_branches() -> Vec<usize> {
     let log = fs::read_to_string("/var/log/vsup-controller/alarms").unwrap();
-    let named = log.lines().filter_map(|it| it.split("applianceName=B").nth(1)?.split(',').next());
+    let named =
+        log.lines().filter_map(|line| line.split("applianceName=B").nth(1)?.split(',').next());
     let mut logged: Vec<usize> = named.map(|number| number.parse().unwrap()).collect();
     logged.sort();
     logged

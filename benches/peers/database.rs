@@ -39,7 +39,7 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     let calling: Vec<_> = (1..=CALLING).collect();
     let charon = callers::start(rig, &calling);
     calling.iter().for_each(|branch| check_in(&charon, *branch));
-    // As if the others had checked in too.
+    // Copy one record to every other branch, as if the whole fleet had checked in.
     database.sql(
         "INSERT INTO vsup.records (name, body) SELECT name, (SELECT body FROM vsup.records LIMIT 1)
                   FROM vsup.branches ON CONFLICT DO NOTHING",
@@ -55,7 +55,7 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     let next = format!("{NEXT} {VSUP} --config {config} controller");
     let joining = timed(|| {
         start(&mut command(&format!("{next} run")));
-        // Only one that is in step with the database gives this refusal.
+        // A controller gives this refusal only once it is in step with the database.
         until("it to join", || {
             sh(&format!("{next} clear B1 2>&1 || true")).contains("no such active alarm")
         });
@@ -66,14 +66,16 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     let groups = [in_namespace("far"), in_namespace("next")];
     let cpu = || [cpu_seconds(&groups[0]), cpu_seconds(&groups[1]), cpu_seconds(&servers())];
     let wal = || number("SELECT pg_current_wal_lsn() - '0/0'");
-    let (wal_before, before) = (wal(), cpu());
+    let wal_before = wal();
+    let before = cpu();
     std::thread::scope(|threads| {
         for branch in &calling {
             threads.spawn(|| check_in(&charon, *branch));
             sleep(GAP);
         }
     });
-    let (after, written) = (cpu(), wal() - wal_before);
+    let after = cpu();
+    let written = wal() - wal_before;
     for (at, who) in
         ["its controller and charon", "each other controller", "the database"].iter().enumerate()
     {
@@ -109,13 +111,14 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
 fn in_namespace(name: &str) -> Vec<Pid> {
     sh(&format!("ip netns pids {name}"))
         .lines()
-        .map(|it| Pid::from_raw(it.parse().unwrap()))
+        .map(|pid| Pid::from_raw(pid.parse().unwrap()))
         .collect()
 }
 
 fn servers() -> Vec<Pid> {
     let is_server = |pid: &Pid| {
-        std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("postgres"))
+        std::fs::read_link(format!("/proc/{pid}/exe"))
+            .is_ok_and(|program| program.ends_with("postgres"))
     };
     others().into_iter().filter(is_server).collect()
 }

@@ -16,7 +16,8 @@ const NO_BACKOFF: &str = "restart: {max_delay: 1ms}";
 pub fn many_restarts(rig: &Rig, table: &mut Table) {
     const SERVICES: usize = 20;
     rig.configure_vsup(NO_BACKOFF, SERVICES);
-    let (vsup, mut running) = (rig.start_vsup(), rig.reports(SERVICES));
+    let vsup = rig.start_vsup();
+    let mut running = rig.reports(SERVICES);
     let [early, late] = [10_000, 90_000].map(|restarts| {
         for _ in 0..restarts / SERVICES {
             running.iter().for_each(Measurements::kill);
@@ -35,8 +36,9 @@ pub fn many_restarts(rig: &Rig, table: &mut Table) {
     table.beside("Descriptors after 100,000 restarts", late.1, beside(early.1), Target::AtMost(1.));
 }
 
-/// At its real pace, since the kernel's write-back merges what comes close together. Two branches
-/// run side by side, each on a disk of its own whose every written sector is counted.
+/// Measures what a crash loop writes to flash. The loop runs at its real pace, since the kernel's
+/// write-back merges writes that come close together. Two branches run side by side, each on a disk
+/// of its own whose every written sector is counted.
 pub fn flash_wear(rig: &Rig, table: &mut Table) {
     /// Long enough for the loop to be known as one, and for its first writes to have reached the disk.
     const WARM_UP: Duration = Duration::from_secs(300);

@@ -15,7 +15,8 @@ use crate::usage::{pss_mib, supervisor_processes};
 use crate::vici::Vici;
 use crate::{callers, crowd, strongswan};
 
-/// Tenfold plus 10% for noise. Without that, linear growth would miss in every other run.
+/// The most that a figure may grow: tenfold, plus 10% for noise. Without the margin, linear growth
+/// would miss the target in every other run.
 const BOUND: f64 = 11.;
 
 /// `measure` gives one figure for each of `measures`, at a size.
@@ -61,7 +62,8 @@ pub fn enrolled(rig: &Rig, table: &mut Table) {
         let sample: Vec<_> = (1..=30).map(|step| step * count / 30).collect();
         let (early, late) = sample.split_at(5);
         let charon = callers::start(rig, &sample);
-        let (mut vici, started) = (Vici::to(&charon), now());
+        let mut vici = Vici::to(&charon);
+        let started = now();
         let controller = crowd::start_controller();
         early.iter().for_each(|branch| callers::call(&mut vici, *branch));
         let serving = now() - started;
@@ -73,7 +75,8 @@ pub fn enrolled(rig: &Rig, table: &mut Table) {
         waitpid(charon.pid, None).unwrap();
         let memory = pss_mib(&supervisor_processes());
         assert_reload_keeps_charon(controller);
-        let [enrolling, serving, loaded] = [enrolling, serving, loaded].map(|it| it.as_secs_f64());
+        let [enrolling, serving, loaded] =
+            [enrolling, serving, loaded].map(|time| time.as_secs_f64());
         [enrolling, serving, loaded, first_tunnel, memory]
     });
 }

@@ -55,20 +55,23 @@ const PARTS: [Part; 23] = [
 
 /// Arguments: the binary, a scratch directory on a real disk, and any parts to limit the run to.
 fn main() {
-    // It ends every process that it can see, and mounts over the machine's directories.
+    // The benchmark ends every process that it can see, and mounts over the machine's directories.
+    // So it refuses to run outside its own namespaces.
     let isolated =
         std::env::var_os("VSUP_BENCH").is_some() && std::os::unix::process::parent_id() == 1;
-    let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    let arguments: Vec<String> =
+        std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     let (true, [binary, scratch, only @ ..]) = (isolated, &arguments[..]) else {
         panic!("this runs only in its own namespaces; use `make bench`")
     };
     let names = PARTS.map(|(name, _)| name);
-    if let Some(unknown) = only.iter().find(|it| !names.contains(&it.as_str())) {
+    if let Some(unknown) = only.iter().find(|wanted| !names.contains(&wanted.as_str())) {
         panic!("there is no part `{unknown}`; choose from {}", names.join(" "));
     }
-    let (rig, mut table) = (Rig::new(binary, scratch), Table::default());
+    let rig = Rig::new(binary, scratch);
+    let mut table = Table::default();
     for (name, part) in PARTS {
-        if only.is_empty() || only.iter().any(|it| it == name) {
+        if only.is_empty() || only.iter().any(|wanted| wanted == name) {
             eprintln!("measuring: {name}");
             part(&rig, &mut table);
             rig.reset();

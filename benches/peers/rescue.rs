@@ -66,7 +66,8 @@ pub fn fourth_kill_of_a_unit(rig: &Rig, table: &mut Table) {
     };
     let (unit, own): (Vec<_>, Vec<_>) =
         (0..SAMPLES).map(|_| (by_unit(), by_vsup(rig, &intake, OWN))).unzip();
-    let (unit, own) = (median_ms(unit), median_ms(own));
+    let unit = median_ms(unit);
+    let own = median_ms(own);
     let measure = "Fourth kill of one of 30 units to alarm received, median ms";
     let beside = format!("a service of vsup's own {}", figure(own));
     table.row([
@@ -81,15 +82,16 @@ pub fn fourth_kill_of_a_unit(rig: &Rig, table: &mut Table) {
 const DROP_ALL: &str = "nft add table inet box; for hook in input output; do
     nft \"add chain inet box $hook { type filter hook $hook priority 0; policy drop; }\"; done";
 
-/// Returns the start of its command line. The snapshot is `snapshot.yaml`.
+/// Starts a controller, enrols a branch into `snapshot.yaml`, and returns the start of a `vsup
+/// controller` command line.
 fn start_controller(rig: &Rig, more: &str) -> String {
     wire();
     sh(&format!(
         "ip -n far addr flush to 10.255.0.1; rm -f {WORK}/noc; ssh-keygen -q -t ed25519 -N '' -f {WORK}/noc"
     ));
     let read = |path: String| fs::read_to_string(path).unwrap();
-    let (example, key) =
-        (read(format!("{PROJECT}/config/controller.yaml")), read(format!("{WORK}/noc.pub")));
+    let example = read(format!("{PROJECT}/config/controller.yaml"));
+    let key = read(format!("{WORK}/noc.pub"));
     let config = rig.write("controller.yaml", format!("{example}{more}login:\n  keys:\n  - {key}"));
     let controller = format!("{FAR} {VSUP} controller --config {config}");
     start(&mut command(&format!("{controller} run")));
@@ -106,7 +108,8 @@ pub fn each_carrier(rig: &Rig, table: &mut Table) {
     let proxied = format!(
         "{plain}wans: [{{interface: wan0, address: 192.0.2.2/24, proxy: '192.0.2.1:3128'}}]\n"
     );
-    let (no_udp, only_proxy) = ("meta l4proto udp", "meta l4proto {tcp, udp} th dport != 3128");
+    let no_udp = "meta l4proto udp";
+    let only_proxy = "meta l4proto {tcp, udp} th dport != 3128";
     for (name, snapshot, dropped, damage) in [
         ("udp", &plain, None, ""),
         ("udp-beside", &plain, None, DROP_ALL),
@@ -115,8 +118,9 @@ pub fn each_carrier(rig: &Rig, table: &mut Table) {
         ("tls through a proxy", &proxied, Some(only_proxy), ""),
         ("behind a dead first controller", &plain.replace("controllers:\n", dead), None, ""),
     ] {
-        let rule =
-            dropped.map_or(String::new(), |it| format!("add rule inet site in iif eth0 {it} drop"));
+        let rule = dropped.map_or(String::new(), |packets| {
+            format!("add rule inet site in iif eth0 {packets} drop")
+        });
         let chain =
             "add table inet site; add chain inet site in { type filter hook input priority 0; }";
         sh(&format!("{FAR} nft '{chain}; {rule}'\n{damage}"));
@@ -129,7 +133,8 @@ pub fn each_carrier(rig: &Rig, table: &mut Table) {
 }
 
 pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
-    let (controller, snapshot) = (start_controller(rig, ""), format!("{WORK}/snapshot.yaml"));
+    let controller = start_controller(rig, "");
+    let snapshot = format!("{WORK}/snapshot.yaml");
     let log_in =
         || assert_eq!(sh(&format!("{controller} ssh BRANCH1 -F none -i {WORK}/noc id -u")), "0\n");
     for (state, damage, most) in [("a sound box", "", 1000.), ("all dropped", DROP_ALL, 5000.)] {
@@ -156,13 +161,14 @@ fn to_alarm_and(rig: &Rig, snapshot: &str, next: impl Fn()) -> Duration {
     time
 }
 
-/// A branch that has never called before.
+/// Starts a branch that has never called before, and kills its service three times.
 fn after_three_kills(rig: &Rig, snapshot: &str, services: &str) -> (Pid, Measurements) {
     sh(&format!("rm -rf /run/vsup /run/bench/disk/lib/vsup {WORK}/.vsup.yaml.*"));
     let settings = "restart: {reset_after: 1ms}\ntunnel: {esp: userspace}";
     rig.write("vsup.yaml", format!("{settings}\nservices:\n{}", services.replace("TINY", TINY)));
     sh(&format!("{VSUP} snapshot import {snapshot} --config {CONFIG}"));
-    let (vsup, mut service) = (rig.start_vsup(), rig.report());
+    let vsup = rig.start_vsup();
+    let mut service = rig.report();
     for _ in 0..3 {
         sleep(PAUSE);
         rig.replace(&mut service);
@@ -186,14 +192,15 @@ fn by_vsup(rig: &Rig, intake: &TcpListener, services: &str) -> Duration {
 fn take_alarm(intake: &TcpListener) {
     let called = poll(&mut [PollFd::new(intake.as_fd(), PollFlags::POLLIN)], 30_000_u16);
     assert_eq!(called, Ok(1), "no alarm came");
-    let (mut stream, mut post) = (intake.accept().unwrap().0, Vec::new());
+    let mut stream = intake.accept().unwrap().0;
+    let mut post = Vec::new();
     stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     BufReader::new(&stream).read_until(b'}', &mut post).unwrap();
     assert!(String::from_utf8_lossy(&post).contains("branch-in-maintenance-mode"));
     stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").unwrap();
 }
 
-/// With the very file that vsup wrote.
+/// Times stock swanctl bringing up the tunnel from the very file that vsup wrote.
 fn by_swanctl(rig: &Rig) -> Duration {
     let written = fs::read_to_string(format!("{WORK}/swanctl.conf")).unwrap();
     let file = rig.write("swanctl.conf", written.replace("start_action = start", ""));

@@ -16,7 +16,8 @@ pub const TINY: &str = "/run/bench/disk/tiny";
 pub const VSUP: &str = "/run/bench/disk/vsup";
 /// The checkout's examples.
 pub const PROJECT: &str = "/run/bench/project";
-/// On the disk, as are `/var/lib` and `/var/log`. All three are emptied between measurements.
+/// The scratch directory. Like `/var/lib` and `/var/log`, it is on the real disk and is emptied
+/// between measurements.
 pub const WORK: &str = "/run/bench/disk/work";
 pub const CONFIG: &str = "/run/bench/disk/work/vsup.yaml";
 
@@ -56,7 +57,9 @@ impl Rig {
     /// Ends all that was started, which in this pid namespace is everything else.
     pub fn reset(&self) {
         until("every process to end", || {
-            while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok_and(|it| it.pid().is_some()) {}
+            while waitpid(None, Some(WaitPidFlag::WNOHANG))
+                .is_ok_and(|status| status.pid().is_some())
+            {}
             let others = usage::others();
             others.iter().for_each(|pid| _ = kill(*pid, SIGKILL));
             others.is_empty()
@@ -71,7 +74,7 @@ impl Rig {
         ));
     }
 
-    /// Returns the path.
+    /// Writes a file under [`WORK`], and returns its path.
     pub fn write(&self, name: &str, text: impl AsRef<[u8]>) -> String {
         let path = format!("{WORK}/{name}");
         fs::create_dir_all(Path::new(&path).parent().unwrap()).unwrap();

@@ -22,7 +22,7 @@ pub fn command(line: &str) -> Command {
     command
 }
 
-/// `Rig::reset` ends and reaps it.
+/// Starts a background process, which `Rig::reset` later ends and reaps.
 pub fn start(command: &mut Command) -> Pid {
     let pid = command.spawn().map(|child| Pid::from_raw(child.id() as i32));
     pid.unwrap_or_else(|error| panic!("{command:?}: {error}"))

@@ -27,7 +27,7 @@ pub struct Charon {
 }
 
 impl Charon {
-    /// Returns once it listens. `tuning` is added to its settings.
+    /// Starts a charon, and returns once it listens. `tuning` is added to its settings.
     pub fn start(rig: &Rig, prefix: &str, name: &str, tuning: &str) -> Self {
         let socket = format!("/run/bench/{name}.vici");
         let _ = std::fs::remove_file(&socket);

@@ -11,7 +11,8 @@ use crate::table::Target::{AtLeast, AtMost};
 use crate::table::{Table, figure, median_ms, verdict};
 use crate::usage::{private_mib, pss_mib, sleeps, supervisor_processes};
 
-/// Every peer holds back a service that ran for less than a second.
+/// How long to wait after a start, since every peer delays the restart of a service that ran for
+/// less than a second.
 pub const SETTLE: Duration = Duration::from_secs(3);
 
 type Figures = Vec<(Supervisor, f64)>;
@@ -27,7 +28,7 @@ fn listed(figures: &[(Supervisor, f64)]) -> String {
 
 /// `all` starts with vsup.
 fn against_best(table: &mut Table, measure: &str, all: &Figures, most: f64) {
-    let peers = all.iter().filter(|(it, _)| PEERS.contains(it));
+    let peers = all.iter().filter(|(supervisor, _)| PEERS.contains(supervisor));
     let best = peers.map(|(_, value)| *value).fold(f64::INFINITY, f64::min);
     table.compare(measure, all[0].1, (&listed(&all[1..]), best), AtMost(most));
 }
@@ -35,7 +36,8 @@ fn against_best(table: &mut Table, measure: &str, all: &Figures, most: f64) {
 pub fn restart(rig: &Rig, table: &mut Table) {
     let in_turns = |supervisors: &[Supervisor], services: usize, rounds: usize| -> Figures {
         rig.reset();
-        let mut running: Vec<_> = supervisors.iter().map(|it| it.run(rig, 20).services).collect();
+        let mut running: Vec<_> =
+            supervisors.iter().map(|supervisor| supervisor.run(rig, 20).services).collect();
         let mut samples = vec![Vec::new(); supervisors.len()];
         sleep(SETTLE);
         for service in (0..services).cycle().take(services * rounds) {
@@ -47,9 +49,9 @@ pub fn restart(rig: &Rig, table: &mut Table) {
         supervisors.iter().copied().zip(samples.into_iter().map(median_ms)).collect()
     };
     let all = [Supervisor::Vsup, Supervisor::Floor].into_iter().chain(PEERS);
-    let (polling, prompt): (Vec<_>, Vec<_>) = all.partition(|it| it.polls());
+    let (polling, prompt): (Vec<_>, Vec<_>) = all.partition(|supervisor| supervisor.polls());
     let mut figures = in_turns(&prompt, 20, 5);
-    figures.extend(polling.into_iter().flat_map(|it| in_turns(&[it], 5, 1)));
+    figures.extend(polling.into_iter().flat_map(|supervisor| in_turns(&[supervisor], 5, 1)));
     against_best(table, "SIGKILL to new process, median ms", &figures, 1.1);
 }
 
@@ -76,19 +78,24 @@ pub fn idle(rig: &Rig, table: &mut Table) {
         let measure = format!("PSS at {count} services, MiB");
         table.row([&measure, &figure(pss[0].1), &listed(&pss[1..]), "", ""]);
     }
-    let (own, peers) = (wakeups[0].1, listed(&wakeups[1..]));
+    let own = wakeups[0].1;
+    let peers = listed(&wakeups[1..]);
     table.row(["Idle wakeups in 10 s", &figure(own), &peers, "", &verdict("0", own == 0.)]);
 }
 
 pub fn start_many(rig: &Rig, table: &mut Table) {
-    let mut samples: Vec<_> = vsup_and_peers().map(|it| (it, Vec::new())).collect();
+    let mut samples: Vec<_> = vsup_and_peers().map(|supervisor| (supervisor, Vec::new())).collect();
 
     for round in 0..7 {
-        for (supervisor, times) in samples.iter_mut().filter(|it| round == 0 || !it.0.polls()) {
+        for (supervisor, times) in
+            samples.iter_mut().filter(|(supervisor, _)| round == 0 || !supervisor.polls())
+        {
             times.push(supervisor.run_alone(rig, 200).start_time);
         }
     }
-    let best = samples.into_iter().map(|(it, times)| (it, median_ms(times.into_iter().min())));
+    let best = samples
+        .into_iter()
+        .map(|(supervisor, times)| (supervisor, median_ms(times.into_iter().min())));
     against_best(table, "Start 200 services, best ms", &best.collect(), 1.);
 }
 
@@ -103,7 +110,8 @@ pub fn status(rig: &Rig, table: &mut Table) {
     ];
     let mut ask = |which: usize| timed(|| assert!(commands[which].status().unwrap().success()));
     let (own, sv): (Vec<_>, Vec<_>) = (0..1000).map(|_| (ask(0), ask(1))).unzip();
-    let (own, sv) = (median_ms(own), format!("`sv status` {}", figure(median_ms(sv))));
+    let own = median_ms(own);
+    let sv = format!("`sv status` {}", figure(median_ms(sv)));
     let verdict = verdict("within 5", own <= 5.);
     table.row(["Status of 20 services, median ms", &figure(own), &sv, "", &verdict]);
 }

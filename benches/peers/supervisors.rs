@@ -30,7 +30,7 @@ const VSUP_SETTINGS: &str = "maintenance: {restarts: 1000}\nrestart: {reset_afte
 
 pub struct Running {
     pub services: Vec<Measurements>,
-    /// Until the last service entered main.
+    /// The time until the last service entered `main`.
     pub start_time: Duration,
 }
 
@@ -39,7 +39,8 @@ impl Supervisor {
         format!("{self:?}").to_lowercase()
     }
 
-    /// These look at their services once a second, and are given fewer samples.
+    /// Whether the supervisor looks at its services only once a second. Such supervisors are slow
+    /// to measure, and so are given fewer samples.
     pub fn polls(self) -> bool {
         matches!(self, Self::Supervisord | Self::Monit)
     }
@@ -50,7 +51,10 @@ impl Supervisor {
         let started = now();
         lines.iter().for_each(|line| _ = start(&mut command(line)));
         let services = rig.reports(count);
-        Running { start_time: services.iter().map(|it| it.at).max().unwrap() - started, services }
+        Running {
+            start_time: services.iter().map(|service| service.at).max().unwrap() - started,
+            services,
+        }
     }
 
     /// Ends whatever ran before.
@@ -60,7 +64,8 @@ impl Supervisor {
     }
 
     fn prepare(self, rig: &Rig, count: usize) -> Vec<String> {
-        let (name, dir) = (self.name(), format!("{WORK}/{}", self.name()));
+        let name = self.name();
+        let dir = format!("{WORK}/{}", self.name());
         let each = |text: &dyn Fn(usize) -> String| (0..count).map(text).collect::<String>();
         // `run` is the program itself: a shell script would cost the peers a millisecond.
         let scan = |scanner: &str| {

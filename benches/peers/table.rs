@@ -28,7 +28,7 @@ impl Table {
         self.row([measure, &figure(own), text, &format!("{ratio:.2}"), &verdict]);
     }
 
-    /// Also shown at once, since the whole run takes minutes.
+    /// Adds a row. The row is also printed at once, since the whole run takes minutes.
     pub fn row(&mut self, cells: [&str; 5]) {
         let row = format!("| {} |", cells.join(" | "));
         eprintln!("{row}");

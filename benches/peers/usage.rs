@@ -10,14 +10,15 @@ use crate::shell::sh;
 /// Every process in this pid namespace but the benchmark and its init.
 pub fn others() -> Vec<Pid> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
-    let pids = entries.filter_map(|it| it.file_name().to_str()?.parse().ok());
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.map(Pid::from_raw).filter(|pid| ![Pid::from_raw(1), Pid::this()].contains(pid)).collect()
 }
 
 /// All processes but the tiny programs.
 pub fn supervisor_processes() -> Vec<Pid> {
-    let is_tiny =
-        |pid: &Pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("tiny"));
+    let is_tiny = |pid: &Pid| {
+        fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| program.ends_with("tiny"))
+    };
     others().into_iter().filter(|pid| !is_tiny(pid)).collect()
 }
 
@@ -25,7 +26,7 @@ pub fn pss_mib(pids: &[Pid]) -> f64 {
     summed_mib(pids, "Pss:")
 }
 
-/// What the kernel can neither share nor drop.
+/// The memory that the kernel can neither share nor drop.
 pub fn private_mib(pids: &[Pid]) -> f64 {
     summed_mib(pids, "Private_Dirty:")
 }
@@ -39,7 +40,7 @@ pub fn cpu_seconds(pids: &[Pid]) -> f64 {
     let ticks = |pid: &Pid| {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
         let after_name = stat.rsplit(") ").next().unwrap().split(' ');
-        after_name.skip(11).take(2).map(|it| it.parse::<f64>().unwrap()).sum::<f64>()
+        after_name.skip(11).take(2).map(|count| count.parse::<f64>().unwrap()).sum::<f64>()
     };
     pids.iter().map(ticks).sum::<f64>() / 100.
 }
@@ -51,7 +52,9 @@ pub fn descriptors(pid: Pid) -> usize {
 /// Counts wakeups by counting sleeps: a thread that wakes goes back to sleep.
 pub fn sleeps(pids: &[Pid]) -> u64 {
     let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap());
-    threads.map(|it| field(it.unwrap().path().join("status"), "voluntary_ctxt_switches:")).sum()
+    threads
+        .map(|thread| field(thread.unwrap().path().join("status"), "voluntary_ctxt_switches:"))
+        .sum()
 }
 
 fn field(file: impl AsRef<Path>, key: &str) -> u64 {

@@ -17,7 +17,8 @@ enum When {
 
 fn rescue_works(break_disk: fn(&Disk), when: When, warning: &str) {
     let (responder, sink) = staging();
-    let (before, disk) = (network_state(), Disk::at("branch"));
+    let before = network_state();
+    let disk = Disk::at("branch");
     let mut branch = Branch::new(Branch::APP);
     branch.import(SNAPSHOT);
     if !matches!(when, When::BeforeTheFirstStart) {
@@ -92,7 +93,7 @@ fn a_controller_with_a_full_disk_takes_the_tunnel_and_logs_the_alarm_once_there_
         disk.fill();
         controller.vsup("enroll B --chassis-id SN-B").refused(1, "disk is full");
         branch.crash("app", 4);
-        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("A", |listed| listed["alarms"] == json!([MAINTENANCE]));
         controller.host.connect_to_branch(branch.tunnel_up());
         until("the warning", || read("main.out").contains("alarms are not being acknowledged"));
         assert_eq!(branch.status().undelivered(), 1);
@@ -138,7 +139,8 @@ fn a_line_that_a_killed_controller_never_synced_is_synced_by_the_next() {
         controller.end(SIGKILL);
         disk.turn_writable();
 
-        // As if it had been killed between its write and its sync.
+        // Append the pending line with no sync, as if the controller had been killed between its
+        // write and its sync.
         let store = rusqlite::Connection::open(path("main/state/store.a.sqlite")).unwrap();
         let unlogged = "SELECT body ->> '$.unlogged[0]' FROM meta WHERE name = 'commit'";
         let line = write(
@@ -207,7 +209,7 @@ fn a_crash_loop_is_kept_off_the_disk_and_still_shown() {
         until_ok("the loop", TIMEOUT * 3, || (staged() > 0).then_some(()).ok_or("none staged"));
         let on_disk = || {
             ["services/app.log", "events.jsonl", "vsup.log"]
-                .map(|it| read(&format!("branch/log/{it}")))
+                .map(|file| read(&format!("branch/log/{file}")))
         };
         let before = on_disk();
         until("more of it", || staged() > 2);

@@ -25,7 +25,7 @@ fn quick_to_recover() -> Branch {
     Branch::new(&format!("maintenance: {{recover_after: 100ms}}\n{}", Branch::APP))
 }
 
-/// A file system for `state_dir` that fstab lists. It starts out mounted.
+/// Gives `state_dir` a file system of its own, which fstab lists and which starts out mounted.
 fn separate_state_disk() {
     write("fstab", "/run/lab/disk /run/lab/branch/state none bind 0 0\n");
     sh("cd /run/lab; mkdir disk branch/state; mount --bind fstab /etc/fstab; mount -a");
@@ -69,7 +69,7 @@ fn adopted_services_run_on_and_restart_in_emergency_mode() {
         branch.end(SIGKILL);
         boot_reaches("emergency.target");
         start_early(&mut branch, "5m");
-        branch.until("maintenance", |it| it.in_maintenance() && it.warns("emergency"));
+        branch.until("maintenance", |status| status.in_maintenance() && status.warns("emergency"));
         assert_eq!(branch.running("app"), pid);
         branch.crash("app", 1);
         branch.running("app");

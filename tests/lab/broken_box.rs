@@ -57,7 +57,7 @@ impl Site {
 
     fn rescue(&self) {
         self.branch.crash("app", 4);
-        self.controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        self.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
     }
 
     fn ssh(&self, command: &str) -> Command {
@@ -67,13 +67,13 @@ impl Site {
     fn assert_no_ping_was_lost(mut self) {
         self.customer.end(nix::sys::signal::SIGINT);
         let answers = read("ping.out");
-        let numbers = answers.lines().filter(|it| it.contains("bytes from"));
+        let numbers = answers.lines().filter(|line| line.contains("bytes from"));
         let numbers: Vec<usize> =
-            numbers.map(|it| it.split(['=', ' ']).nth(5).unwrap().parse().unwrap()).collect();
+            numbers.map(|line| line.split(['=', ' ']).nth(5).unwrap().parse().unwrap()).collect();
         assert!(!numbers.is_empty() && numbers.iter().copied().eq(1..=numbers.len()), "{answers}");
         let sent: usize = answers
             .lines()
-            .find_map(|it| it.split_once(" packets transmitted"))
+            .find_map(|line| line.split_once(" packets transmitted"))
             .unwrap()
             .0
             .parse()
@@ -82,7 +82,8 @@ impl Site {
     }
 }
 
-/// The operator's own files are sound.
+/// Runs `ssh` with the undamaged `/etc`, since only the box is broken and not the operator's
+/// machine.
 pub fn with_sound_etc(ssh: Command) -> Command {
     let mut apart = Command::new("unshare");
     apart.args(["--mount", "sh", "-c", "umount -l /etc; exec \"$@\"", "sh"]);
@@ -92,7 +93,9 @@ pub fn with_sound_etc(ssh: Command) -> Command {
 }
 
 fn ends_in_a_shell(site: Site, breaks: &[&str], carrier: &str) {
-    breaks.iter().for_each(|script| _ = sh(script));
+    for script in breaks {
+        sh(script);
+    }
     let state = || (sh("nft list ruleset"), network_state());
     let before = state();
     site.rescue();
@@ -192,7 +195,8 @@ fn an_open_login_goes_on_when_the_box_breaks_under_it() {
     lab(|| {
         let site = plain();
         site.rescue();
-        let (mut login, charon) = (Login::of(&mut site.ssh("cat")), site.branch.charon_pid());
+        let mut login = Login::of(&mut site.ssh("cat"));
+        let charon = site.branch.charon_pid();
         for script in ALL {
             sh(script);
             login.assert_alive();

@@ -6,7 +6,7 @@ use nix::sys::signal::SIGTERM;
 
 use crate::rig::*;
 
-/// Each holds `planted`, and no other text in the lab does.
+/// Each secret holds the word `planted`, and no other text in the lab does.
 const SECRETS: [&str; 12] = [
     "planted\"in\\env",
     "planted-second-line",
@@ -127,7 +127,8 @@ fn no_planted_secret_is_in_a_bundle_or_an_alarm() {
             assert!(text.contains(&format!("vsup-bundle/{wanted}")), "no {wanted} in {text}");
         }
 
-        // With no supervisor, and a config in which a slip has put the secrets under an unknown key.
+        // Make another bundle with no supervisor running, and with a typo in the config that puts
+        // the secrets under an unknown key.
         branch.end(SIGTERM);
         branch.configure(&CONFIG.replace("env:", "evn:"));
         sh("VSUP_CONFIG=/run/lab/branch/vsup.yaml /run/lab/bin/vsup bundle - >/run/lab/bundle.tgz");

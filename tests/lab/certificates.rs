@@ -25,10 +25,8 @@ fn charon_holds_one_authority_and_one_connection_and_a_revoked_box_stays_out() {
         let (mut controller, switch) = Controller::main(CERTIFICATES);
         controller.enroll_many(200);
         assert_eq!(controller.enroll("B7"), read("out/B7.yaml"));
-        let (branch, _kept) = (
-            controller.called_by("B7", Host::BRANCH),
-            controller.called_by("B8", switch.host("other", 101)),
-        );
+        let branch = controller.called_by("B7", Host::BRANCH);
+        let _kept = controller.called_by("B8", switch.host("other", 101));
         assert_eq!(branch.tunnel_up().to_string(), "10.255.64.7");
         assert_eq!(count(&controller, "--list-conns --raw", "list-conn event"), 1);
         assert_eq!(
@@ -40,7 +38,7 @@ fn charon_holds_one_authority_and_one_connection_and_a_revoked_box_stays_out() {
 
         controller.vsup("revoke B7").succeeded();
         branch.blocked_by(REFUSED);
-        // The name comes back, and the box must not.
+        // The name is enrolled again, but the revoked box must stay out.
         let snapshot = controller.enroll("B7");
         controller.end(SIGKILL);
         controller.start();
@@ -49,7 +47,7 @@ fn charon_holds_one_authority_and_one_connection_and_a_revoked_box_stays_out() {
         until("another refusal", || refusals() > before);
         branch.import(&snapshot);
         controller.host.connect_to_branch(branch.tunnel_up());
-        controller.until_listed("B8", |it| it["connected"] == true);
+        controller.until_listed("B8", |listed| listed["connected"] == true);
         assert!(
             !read("main/log/charon.log").contains("timed out")
                 && !read("main.out").contains("two handshakes")
@@ -76,7 +74,7 @@ fn a_certificate_is_refused_until_its_branch_is_imported_and_slows_nobody() {
         peer.export_to(&main);
         branch.vsup("maintenance hold 1h").succeeded();
         until_ok("its tunnel", 2 * TIMEOUT, || {
-            main.branches().iter().all(|it| it["connected"] == true).then_some(()).ok_or(())
+            main.branches().iter().all(|listed| listed["connected"] == true).then_some(()).ok_or(())
         });
         assert!(!read("main.out").contains("two handshakes"));
 
@@ -95,17 +93,15 @@ fn a_rotation_moves_a_branch_to_a_certificate_and_a_check_in_renews_that() {
     lab(|| {
         let config = operator_login() + Controller::CHECK_IN;
         let (mut controller, switch) = Controller::main(&config);
-        let (moved, _kept) = (
-            controller.checked_in_by("B1", Host::BRANCH),
-            controller.called_by("B2", switch.host("other", 101)),
-        );
+        let moved = controller.checked_in_by("B1", Host::BRANCH);
+        let _kept = controller.called_by("B2", switch.host("other", 101));
         controller.configure(&format!("{}{config}{CERTIFICATES}", Controller::MAIN));
         signal(controller.pid(), SIGHUP);
         controller.vsup("rotate B1").succeeded();
         let valid_until =
             || moved.json("snapshot show")["auth"]["valid_until"].as_str().map(String::from);
         until("its certificate", || valid_until().is_some());
-        controller.until_listed("B1", |it| it["rotating"] == false);
+        controller.until_listed("B1", |listed| listed["rotating"] == false);
         assert_eq!(finish(&mut controller.ssh("B2", "id -u")).succeeded(), "0\n");
 
         let first = valid_until();
@@ -117,7 +113,7 @@ fn a_rotation_moves_a_branch_to_a_certificate_and_a_check_in_renews_that() {
         controller.start();
         controller.hear("B1", 3);
         assert_eq!(valid_until(), renewed);
-        controller.until_listed("B2", |it| it["connected"] == true);
+        controller.until_listed("B2", |listed| listed["connected"] == true);
         moved.crash("app", 4);
         assert_eq!(moved.tunnel_up().to_string(), "10.255.64.1");
     });
@@ -144,8 +140,9 @@ fn a_branch_whose_clock_says_1970_or_2100_is_rescued() {
         branch.import(&controller.enroll("B1"));
         branch.start_as(branch.command("run").envs(clock_at(&time)));
         branch.crash("app", 4);
-        controller
-            .until_listed("B1", |it| it["alarms"][0] == MAINTENANCE && it["login"].is_object());
+        controller.until_listed("B1", |listed| {
+            listed["alarms"][0] == MAINTENANCE && listed["login"].is_object()
+        });
         assert_eq!(finish(&mut controller.ssh("B1", "id -u")).succeeded(), "0\n");
         assert_eq!(read("year").trim(), year);
     });

@@ -22,7 +22,7 @@ fn begin(branch: &Branch, arguments: &str, undo: &str) -> Ran {
 
 #[track_caller]
 fn until_change(branch: &Branch, state: &str) -> Value {
-    branch.until(state, |it| it.0["change"]["state"] == state).0["change"].clone()
+    branch.until(state, |status| status.0["change"]["state"] == state).0["change"].clone()
 }
 
 #[test]
@@ -47,7 +47,8 @@ fn a_change_that_is_not_confirmed_is_undone_kept_and_told() {
             late.code == 1 && late.err.contains("was undone: it was not confirmed"),
             "{late:?}"
         );
-        let listed = controller.until_listed("A", |it| it["alarms"] == json!([ROLLED_BACK]));
+        let listed =
+            controller.until_listed("A", |listed| listed["alarms"] == json!([ROLLED_BACK]));
         assert!(listed["cause"].as_str().unwrap().contains("/run/lab/etc: it was not"), "{listed}");
 
         branch.recovered();
@@ -88,7 +89,9 @@ fn entering_maintenance_undoes_at_once_and_the_rescue_does_not_wait() {
         branch.running("app");
         let problem = until_change(&branch, "undone")["problem"].to_string();
         assert!(problem.contains("the undo command failed: exit 3"), "{problem}");
-        sink.got_one("the failure", |it| it["cause"]["reason"].to_string().contains("exit 3"));
+        sink.got_one("the failure", |event| {
+            event["cause"]["reason"].to_string().contains("exit 3")
+        });
         until("its output", || branch.vsup("logs undo").out.contains("no luck"));
     });
 }
@@ -261,7 +264,7 @@ fn an_undo_removes_nothing_from_a_disk_that_was_mounted_since() {
     });
 }
 
-/// `VSUP_POWER_CUTS` sets their number for each of the three commands.
+/// `VSUP_POWER_CUTS` sets the number of power cuts for each of the three commands.
 #[test]
 fn power_cuts_leave_all_old_files_or_all_new() {
     lab(|| {
@@ -288,16 +291,19 @@ fn power_cuts_leave_all_old_files_or_all_new() {
         branch.start();
         // Each of the lab's boots adds the machine's whole uptime to the clock.
         let commands = ["begin --within 366d /run/lab/etc/app", "confirm", "undo"];
-        // How long each takes here, so that the cuts fall within them.
+        // How long each command takes on this machine, so that the cuts fall while it runs.
         let mut spans = [None::<Duration>; 3];
         let mut cut_short = [0; 3];
         for round in 0..3 * (1 + setting("VSUP_POWER_CUTS").unwrap_or(6)) {
-            let (old, new, at) = (version(), round + 1, round as usize % 3);
+            let old = version();
+            let new = round + 1;
+            let at = round as usize % 3;
             if at > 0 {
                 branch.vsup(&format!("change {}", commands[0])).succeeded();
                 edit(new);
             }
-            let (is_answered, began) = (AtomicBool::new(false), std::time::Instant::now());
+            let is_answered = AtomicBool::new(false);
+            let began = std::time::Instant::now();
             std::thread::scope(|scope| {
                 let command = scope.spawn(|| {
                     let ran = branch.vsup(&format!("change {}", commands[at]));
@@ -317,9 +323,10 @@ fn power_cuts_leave_all_old_files_or_all_new() {
 
             let is_answered = is_answered.into_inner();
             cut_short[at] += u64::from(!is_answered);
-            let change =
-                branch.until("the undo", |it| it.0["change"]["state"] != "undoing").0["change"]
-                    .clone();
+            let change = branch
+                .until("the undo", |status| status.0["change"]["state"] != "undoing")
+                .0["change"]
+                .clone();
             assert!(!is_answered || (change["state"] == "open") == (at == 0), "{change}");
             if change["state"] == "open" {
                 branch.vsup("change undo").succeeded();

@@ -12,7 +12,8 @@ fn a_check_in_proves_the_rescue_and_touches_no_service_and_no_flash() {
         controller.enroll("SHELVED");
         let branch = controller.checked_in_by("A", Host::BRANCH);
         let pid = branch.running("app");
-        let listed = controller.until_listed("A", |it| it["services"] == json!({"app": "running"}));
+        let listed =
+            controller.until_listed("A", |listed| listed["services"] == json!({"app": "running"}));
         assert_eq!(
             [&listed["rescuable"], &listed["version"]],
             [&json!(true), &json!(env!("CARGO_PKG_VERSION"))]
@@ -76,7 +77,7 @@ fn a_summoned_branch_keeps_its_tunnel_as_told_and_stops_no_service() {
         let status = branch
             .until("the summons", |status| status.0["countdowns"]["summons"].as_u64() > Some(3500));
         assert!(!status.in_maintenance());
-        controller.until_listed("A", |it| it["summoned"] == false);
+        controller.until_listed("A", |listed| listed["summoned"] == false);
         let mut login = Login::of(&mut controller.ssh("A", "cat"));
         controller.hear("A", 2);
         branch.end(SIGKILL);
@@ -86,7 +87,7 @@ fn a_summoned_branch_keeps_its_tunnel_as_told_and_stops_no_service() {
         drop(login);
 
         controller.vsup("summon A --for 0s").succeeded();
-        controller.until_listed("A", |it| it["connected"] == false);
+        controller.until_listed("A", |listed| listed["connected"] == false);
         assert_eq!((branch.running("app"), controller.alarm_log().len()), (pid, 0));
     });
 }
@@ -103,7 +104,7 @@ fn a_controller_that_is_restored_ends_with_its_branches_alarms_here_and_in_alert
             let alerts: Vec<serde_json::Value> = serde_json::from_str(&alerts).unwrap();
             alerts
                 .iter()
-                .map(|it| it["labels"]["branch"].as_str().unwrap().to_owned())
+                .map(|alert| alert["labels"]["branch"].as_str().unwrap().to_owned())
                 .collect::<Vec<_>>()
         };
         let host = controller.host;
@@ -118,16 +119,18 @@ fn a_controller_that_is_restored_ends_with_its_branches_alarms_here_and_in_alert
         until("two other alerts", || {
             firing(host).len() == 2 && !firing(host).contains(&"A".into())
         });
-        // Its clear is acknowledged, and then lost with the store.
+        // The controller acknowledges c's clear but cannot pass it to Alertmanager. Restoring the
+        // backup then loses that clear.
         host.sh("nft 'add table ip t; add chain ip t c { type filter hook output priority 0; tcp dport 9093 reject; }'");
         forgotten.vsup("maintenance leave --force").succeeded();
-        controller.until_listed("c", |it| it["alarms"] == json!([]));
+        controller.until_listed("c", |listed| listed["alarms"] == json!([]));
 
         controller.end(SIGTERM);
         host.sh("nft flush ruleset; cp /run/lab/backup /run/lab/main/state/store.a.sqlite");
         controller.start();
-        let alarms =
-            || controller.branches().iter().map(|it| it["alarms"].clone()).collect::<Vec<_>>();
+        let alarms = || {
+            controller.branches().iter().map(|listed| listed["alarms"].clone()).collect::<Vec<_>>()
+        };
         until("the branches' own alarms", || {
             alarms() == [json!([MAINTENANCE]), json!([]), json!([])]
         });

@@ -55,7 +55,7 @@ fn a_clock_stepped_a_year_forward_disturbs_nothing() {
 
 #[test]
 fn a_clock_stepped_a_year_back_disturbs_nothing() {
-    // Which warning it earns depends on the year in which the test runs.
+    // Which warning the step causes depends on the year in which the test runs.
     lab(|| rescue_and_timers_go_on(-YEAR, "the clock "));
 }
 

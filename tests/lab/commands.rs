@@ -64,7 +64,8 @@ fn either_copy_of_a_snapshot_heals_the_other() {
 fn a_bad_file_gets_its_line_and_a_fix_and_changes_nothing() {
     lab(|| {
         let branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
-        let (pid, sealed) = (branch.running("app"), sh("cat /run/lab/branch/state/snapshots/*"));
+        let pid = branch.running("app");
+        let sealed = sh("cat /run/lab/branch/state/snapshots/*");
 
         write("bad.yaml", SNAPSHOT.replace("  psk:", "  psk: first\n  psk:"));
         let import = branch.vsup("snapshot import /run/lab/bad.yaml");
@@ -127,7 +128,8 @@ fn events_show_each_failure_with_its_last_lines_and_the_mode_change() {
         branch.end(SIGTERM);
 
         let events = branch.json("events");
-        let failure = events.as_array().unwrap().iter().find(|it| it["kind"] == "failure").unwrap();
+        let failure =
+            events.as_array().unwrap().iter().find(|event| event["kind"] == "failure").unwrap();
         assert_eq!([&failure["last_lines"][0], &failure["last_lines"][1]], ["opening", "no disk"]);
         let text = branch.vsup("events").succeeded();
         for line in

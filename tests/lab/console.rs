@@ -21,7 +21,7 @@ fn made_up_fleet(more: &str, count: usize) -> (Controller, Switch) {
     (controller, switch)
 }
 
-/// With the manual's `location`, and without its TLS.
+/// Starts nginx with the manual's `location` block, but without the manual's TLS.
 fn start_proxy(host: &Host) -> Process {
     let manual = shipped("docs/console.md");
     let location = manual.split_once("    location ").unwrap().1.split_once("}\n}").unwrap().0;
@@ -157,7 +157,8 @@ fn only_a_user_whom_the_proxy_names_can_act_and_only_from_the_console() {
             let url = format!("http://{address}:8471/clear?name=Maplebridge-007");
             from.sh(&format!("curl -s --noproxy '*' -o /dev/null -w '%{{http_code}}' -d alarm=branch-silent{headers} {url}"))
         };
-        let (user, own) = ("X-Remote-User: noc", "Sec-Fetch-Site: same-origin");
+        let user = "X-Remote-User: noc";
+        let own = "Sec-Fetch-Site: same-origin";
         let main = controller.host;
         assert_eq!(post(&main, "127.0.0.1", &[user, own]), "403");
         assert!(!controller.web("/branch?name=Maplebridge-007").contains("<form"));
@@ -194,7 +195,7 @@ fn the_url_filters_sorts_and_pages_and_the_csv_follows_it() {
         let names = |query: &str| -> Vec<String> {
             let page = get(&format!("?{query}"));
             let links = page.split("class=\"name\" href=\"branch?name=").skip(1);
-            links.map(|it| it.split('"').next().unwrap().to_owned()).collect()
+            links.map(|link| link.split('"').next().unwrap().to_owned()).collect()
         };
         let all: Vec<_> =
             (1..=3).flat_map(|page| names(&format!("sort=-address&page={page}"))).collect();
@@ -244,7 +245,7 @@ fn ports_that_are_taken_at_the_start_are_used_once_they_are_free() {
         let controller = Controller::started(host, &config);
         let warnings = || controller.vsup("branches").err;
         until("both warnings", || {
-            ["no web page", "UDP port 8470"].iter().all(|it| warnings().contains(it))
+            ["no web page", "UDP port 8470"].iter().all(|warning| warnings().contains(warning))
         });
         drop(taken);
         until("no warning", || warnings().is_empty());

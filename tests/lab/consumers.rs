@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-/// Its notifications go to `pager`. It forgets an alert with no end of its own after a second.
+/// Starts an Alertmanager that notifies the pager at 127.0.0.1:9000. An alert that has no end time
+/// of its own is resolved after a second.
 pub fn alertmanager(host: &Host, port: u16, cluster: &str) -> Process {
     let config = "global: {resolve_timeout: 1s}
 route: {receiver: pager, group_by: ['...'], group_wait: 0s, group_interval: 1s}
@@ -43,7 +44,8 @@ fn alertmanager_fires_once_with_the_address_and_resolves_only_on_recovery() {
         let pager = Sink::start(&controller.host, "127.0.0.1:9000");
         let _alertmanager = alertmanager(&controller.host, 9093, "--cluster.listen-address=");
         let mut branch = controller.called_by("BRANCH1", Host::BRANCH);
-        let alert = &pager.got_one("the page", |it| it["status"] == "firing").json()["alerts"][0];
+        let alert =
+            &pager.got_one("the page", |page| page["status"] == "firing").json()["alerts"][0];
         assert_eq!(
             alert["labels"],
             json!({"alertname": MAINTENANCE, "branch": "BRANCH1", "severity": "critical", "team": "noc"})
@@ -55,13 +57,13 @@ fn alertmanager_fires_once_with_the_address_and_resolves_only_on_recovery() {
         assert!(alert["annotations"]["description"].as_str().unwrap().contains("app, signal 9"));
 
         branch.end(SIGTERM);
-        controller.until_listed("BRANCH1", |it| it["connected"] == false);
+        controller.until_listed("BRANCH1", |listed| listed["connected"] == false);
         let held = controller.host.sh("curl -s --noproxy '*' 127.0.0.1:9093/api/v2/alerts");
         assert!(held.contains("\"endsAt\":\"2200-"), "{held}");
         branch.start();
         branch.running("app");
         branch.vsup("maintenance leave").succeeded();
-        pager.got_one("the resolution", |it| it["status"] == "resolved");
+        pager.got_one("the resolution", |page| page["status"] == "resolved");
         assert_eq!(pages(&pager), ["firing", "resolved"]);
     });
 }
@@ -91,8 +93,9 @@ fn an_alertmanager_cluster_merges_what_a_branch_and_a_controller_send() {
         let config = format!("alarms: [{{alertmanager: http://192.0.2.1:9094}}]\n{}", Branch::APP);
         let branch = Branch::with_snapshot(&config, &controller.enroll("BRANCH1"));
         branch.crash("app", 4);
-        pager.got_one("the page", |it| it["status"] == "firing");
-        // The second member has by then had its turn to page.
+        pager.got_one("the page", |page| page["status"] == "firing");
+        // Wait until each member has had its turn to page, so that a duplicate page would have
+        // come.
         for port in [9093, 9094] {
             until("each member to have decided", || {
                 let metrics =
@@ -122,7 +125,7 @@ fn rsyslog_parses_the_message_from_udp_tcp_and_the_local_socket() {
                 action(type="omfile" file="/run/lab/parsed" template="fields")
             }"#;
         write("rsyslog.conf", config);
-        // A copy, since Ubuntu confines the installed one to the system's files.
+        // Run a copy of rsyslogd, since Ubuntu confines the installed one to the system's files.
         sh("cp /usr/sbin/rsyslogd /run/lab/bin");
         let _rsyslog = Process::start(
             "rsyslog",
@@ -184,12 +187,12 @@ fn a_webhook_is_signed_anew_for_each_try_and_trusts_only_its_ca() {
 {}",
             Branch::APP
         );
-        // With no snapshot there is an alarm at once.
+        // A branch that has no snapshot raises an alarm at once.
         let branch = Branch::started(&config);
         until("a later try", || sink.posts().len() > 2);
         sink.answer(200);
-        let (accepted, first) =
-            (sink.got("branch-rescue-not-ready", "raised"), sink.posts().remove(0));
+        let accepted = sink.got("branch-rescue-not-ready", "raised");
+        let first = sink.posts().remove(0);
         assert!(accepted.headers["webhook-timestamp"] > first.headers["webhook-timestamp"]);
         for post in [&first, &accepted] {
             assert_eq!(

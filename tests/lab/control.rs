@@ -69,7 +69,7 @@ fn a_reload_touches_only_what_changed() {
         ];
         let branch = Branch::started(&format!("services:\n{}", before.concat()));
         let [same, tuned, changed, gone] =
-            ["same", "tuned", "changed", "gone"].map(|it| branch.running(it));
+            ["same", "tuned", "changed", "gone"].map(|name| branch.running(name));
 
         let after = [
             service("new", ""),
@@ -83,12 +83,12 @@ fn a_reload_touches_only_what_changed() {
             branch.json("reload"),
             json!({"added": ["new"], "restarted": ["changed"], "removed": ["gone"], "warnings": [warning]})
         );
-        let status = branch.until("the changes", |it| {
-            it.service("gone").is_null() && it.pid("changed") != Some(changed)
+        let status = branch.until("the changes", |status| {
+            status.service("gone").is_null() && status.pid("changed") != Some(changed)
         });
         assert!(status.warns(warning) && !is_alive(gone) && status.failures() == 0);
-        assert_eq!(["same", "tuned"].map(|it| branch.running(it)), [same, tuned]);
-        assert!(["new", "changed"].iter().all(|it| branch.running(it) != changed));
+        assert_eq!(["same", "tuned"].map(|name| branch.running(name)), [same, tuned]);
+        assert!(["new", "changed"].iter().all(|name| branch.running(name) != changed));
 
         branch.configure("services: [");
         signal(branch.pid(), SIGHUP);
@@ -152,12 +152,14 @@ fn idle_and_oversized_requests_starve_nobody() {
         let mut branch = Branch::started(Branch::APP);
         let connect = || UnixStream::connect(path("branch/run/control")).unwrap();
         let idle: Vec<_> = (0..400).map(|_| connect()).collect();
-        // The oldest makes room at once, well before its five seconds are up.
+        // The oldest idle connection is closed at once to make room, well before its five seconds
+        // are up.
         idle[0].set_read_timeout(Some(std::time::Duration::from_secs(3))).unwrap();
         assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0);
         branch.vsup("restart app").succeeded();
 
-        let (mut oversized, mut answer) = (connect(), String::new());
+        let mut oversized = connect();
+        let mut answer = String::new();
         oversized.write_all(&[b'x'; 64 << 10]).unwrap();
         oversized.read_to_string(&mut answer).unwrap();
         assert!(answer.contains("limit of 64 KiB"), "{answer}");
@@ -176,7 +178,8 @@ fn of_two_reloads_the_later_one_stays_in_force_although_it_is_read_first() {
     lab(|| {
         let branch = Branch::started(Branch::APP);
         let config = |service: &str| read("branch/vsup.yaml").replace("app:", service);
-        let (first, last) = (config("first:"), config("last:"));
+        let first = config("first:");
+        let last = config("last:");
         until("the note, which spares commands the config", || {
             path("branch/.vsup.yaml.dirs").exists()
         });

@@ -54,10 +54,11 @@ fn an_enrolled_branch_calls_home_and_its_alarm_is_logged_listed_and_cleared() {
         sh("mv /run/lab/main/log/alarms /run/lab/main/log/alarms.1");
         branch.vsup("maintenance leave --force").succeeded();
         branch.recovered();
-        controller
-            .until_listed("BRANCH1", |it| it["alarms"] == json!([]) && it["connected"] == false);
+        controller.until_listed("BRANCH1", |listed| {
+            listed["alarms"] == json!([]) && listed["connected"] == false
+        });
         branch.vsup("drill").succeeded();
-        controller.until_listed("BRANCH1", |it| it["last_drill"].is_string());
+        controller.until_listed("BRANCH1", |listed| listed["last_drill"].is_string());
         assert!(controller.alarm_lines(1)[0].contains("alarmSeverity=cleared"));
     });
 }
@@ -104,23 +105,25 @@ fn tunnels_outlive_a_crash_or_reload_of_the_controller_and_a_dead_charon_is_repl
     lab(|| {
         let (mut controller, _switch) = Controller::main("");
         let branch = controller.called_by("BRANCH1", Host::BRANCH);
-        let (address, charons) =
-            (branch.tunnel_up(), (charon_of(&controller), pids_of("charon-systemd")));
+        let address = branch.tunnel_up();
+        let charons = (charon_of(&controller), pids_of("charon-systemd"));
         controller.end(SIGKILL);
         controller.start();
         controller.configure(&format!("{}web: 8500\n", Controller::MAIN));
         signal(controller.pid(), SIGHUP);
         until("the new config", || controller.host.sh("ss -ltn").contains(":8500"));
-        controller
-            .until_listed("BRANCH1", |it| it["connected"] == true && it["alarms"] != json!([]));
+        controller.until_listed("BRANCH1", |listed| {
+            listed["connected"] == true && listed["alarms"] != json!([])
+        });
         controller.host.connect_to_branch(address);
         assert_eq!((charon_of(&controller), pids_of("charon-systemd")), charons);
 
         kill(charons.0.trim().parse().unwrap());
-        controller
-            .until_listed("BRANCH1", |it| it["connected"] == false && it["alarms"] != json!([]));
+        controller.until_listed("BRANCH1", |listed| {
+            listed["connected"] == false && listed["alarms"] != json!([])
+        });
         kill(charons.1[0]);
-        controller.until_listed("BRANCH1", |it| it["connected"] == true);
+        controller.until_listed("BRANCH1", |listed| listed["connected"] == true);
         controller.host.connect_to_branch(branch.tunnel_up());
     });
 }
@@ -137,7 +140,7 @@ fn revoke_ends_the_live_tunnel_and_the_key_stays_useless() {
         controller.vsup("revoke BRANCH1").refused(1, "not enrolled");
 
         branch.import(&controller.enroll("BRANCH1"));
-        controller.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("BRANCH1", |listed| listed["alarms"] == json!([MAINTENANCE]));
     });
 }
 
@@ -147,8 +150,8 @@ fn an_operator_clears_a_silent_branch_and_a_live_one_raises_again() {
         let (controller, _switch) = Controller::main("");
         let mut branch = controller.called_by("BRANCH1", Host::BRANCH);
         branch.end(SIGTERM);
-        controller.until_listed("BRANCH1", |it| {
-            it["connected"] == false && it["alarms"] == json!([MAINTENANCE])
+        controller.until_listed("BRANCH1", |listed| {
+            listed["connected"] == false && listed["alarms"] == json!([MAINTENANCE])
         });
         assert_eq!(
             controller.vsup("clear BRANCH1").succeeded(),
@@ -156,7 +159,7 @@ fn an_operator_clears_a_silent_branch_and_a_live_one_raises_again() {
         );
         controller.vsup("clear BRANCH1").refused(1, "no such active alarm");
         branch.start();
-        controller.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("BRANCH1", |listed| listed["alarms"] == json!([MAINTENANCE]));
     });
 }
 
@@ -165,7 +168,8 @@ fn rekeying_from_either_side_disturbs_nothing() {
     lab(|| {
         let (controller, _switch) = Controller::main("");
         let branch = controller.called_by("BRANCH1", Host::BRANCH);
-        let (address, charon) = (branch.tunnel_up(), pids_of("charon-systemd"));
+        let address = branch.tunnel_up();
+        let charon = pids_of("charon-systemd");
         sh("cp /usr/sbin/swanctl /run/lab/bin");
         for (side, what) in
             [("branch", "child"), ("branch", "ike"), ("main", "child"), ("main", "ike")]
@@ -181,7 +185,8 @@ fn rekeying_from_either_side_disturbs_nothing() {
                     .map(|rest| rest.split(' ').next().unwrap().to_owned());
                 numbers.collect::<Vec<_>>()
             };
-            let (at, before) = (usize::from(what == "child"), numbers());
+            let at = usize::from(what == "child");
+            let before = numbers();
             swanctl(&format!("--rekey --{what}-id {}", before[at]));
             until(
                 "new keys",
@@ -190,10 +195,11 @@ fn rekeying_from_either_side_disturbs_nothing() {
             controller.host.connect_to_branch(address);
         }
         assert_eq!((branch.tunnel_up(), pids_of("charon-systemd")), (address, charon));
-        controller.until_listed("BRANCH1", |it| it["connected"] == true);
+        controller.until_listed("BRANCH1", |listed| listed["connected"] == true);
         branch.vsup("maintenance leave").succeeded();
-        controller
-            .until_listed("BRANCH1", |it| it["connected"] == false && it["alarms"] == json!([]));
+        controller.until_listed("BRANCH1", |listed| {
+            listed["connected"] == false && listed["alarms"] == json!([])
+        });
     });
 }
 
@@ -228,12 +234,14 @@ fn a_controller_with_no_port_and_no_upstream_runs_on_and_says_so() {
 fn a_pool_that_is_edited_under_a_running_controller_moves_each_branch_once() {
     lab(|| {
         let controller = Controller::started(Host::BRANCH, Controller::MAIN);
-        ["Z", "M", "A"].into_iter().for_each(|name| drop(controller.enroll(name)));
+        for name in ["Z", "M", "A"] {
+            controller.enroll(name);
+        }
         controller.configure(&Controller::MAIN.replace("64.0/18", "128.0/30"));
         assert!(controller.vsup("revoke M").err.contains("Z keeps 10.255.64.1, outside the pool"));
         assert!(controller.enroll("Z").contains("Management IP: 10.255.128.2"));
         let addresses: Vec<_> =
-            controller.branches().iter().map(|it| it["management_ip"].clone()).collect();
+            controller.branches().iter().map(|listed| listed["management_ip"].clone()).collect();
         assert_eq!(addresses, ["10.255.128.1", "10.255.128.2"]);
     });
 }

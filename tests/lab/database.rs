@@ -14,7 +14,7 @@ pub fn controllers_in(snapshot: &str) -> Vec<String> {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| it["address"].as_str().unwrap().into())
+        .map(|controller| controller["address"].as_str().unwrap().into())
         .collect()
 }
 
@@ -25,11 +25,11 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
         let branch = fleet.branch("B1", Host::BRANCH);
         branch.crash("app", 4);
         let holder = fleet.holder_of("B1");
-        let (other, third) =
-            (&fleet.controllers[(holder + 1) % 3], &fleet.controllers[(holder + 2) % 3]);
+        let other = &fleet.controllers[(holder + 1) % 3];
+        let third = &fleet.controllers[(holder + 2) % 3];
         let address = format!("192.0.2.{}", holder + 1);
-        fleet.until_all_list("B1", |it| {
-            it["alarms"] == json!([MAINTENANCE]) && it["controller"] == *address
+        fleet.until_all_list("B1", |listed| {
+            listed["alarms"] == json!([MAINTENANCE]) && listed["controller"] == *address
         });
         assert!(
             other.vsup("branches").out.contains(&format!("yes to {address}, udp from 192.0.2.100"))
@@ -39,9 +39,9 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
         assert_eq!(other.host.sh(&unsigned).lines().count(), 1, "only the challenge may come");
 
         other.vsup("ack B1 ticket 7").succeeded();
-        fleet.until_all_list("B1", |it| it["ack"]["note"] == "ticket 7");
+        fleet.until_all_list("B1", |listed| listed["ack"]["note"] == "ticket 7");
         third.vsup("rename B1 SHOP").succeeded();
-        fleet.until_all_list("SHOP", |it| it["alarms"] == json!([MAINTENANCE]));
+        fleet.until_all_list("SHOP", |listed| listed["alarms"] == json!([MAINTENANCE]));
         until("the rename's events", || fleet.events().len() == 3);
         other.history_with("SHOP", "ticket 7");
         until("the page", || third.web("/branch?name=SHOP").contains("ticket 7"));
@@ -51,9 +51,9 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
         until("the revocation's clear", || fleet.events().len() >= 4);
         fleet.controllers.iter().for_each(Controller::until_in_step);
         let mut events: Vec<_> =
-            fleet.events().iter().map(|it| json!([it["branch"], it["state"]])).collect();
-        // Branches take turns.
-        events.sort_by_key(|it| it[0].to_string());
+            fleet.events().iter().map(|event| json!([event["branch"], event["state"]])).collect();
+        // Branches take turns in delivery, so only the order within one branch is fixed.
+        events.sort_by_key(|event| event[0].to_string());
         assert_eq!(
             json!(events),
             json!([["B1", "raised"], ["B1", "cleared"], ["SHOP", "raised"], ["SHOP", "cleared"]])
@@ -62,7 +62,7 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
         assert!(
             ["enrolled", "acknowledged", "B1 to SHOP", "revoked"]
                 .iter()
-                .all(|it| audit.contains(it)),
+                .all(|entry| audit.contains(entry)),
             "{audit}"
         );
     });
@@ -91,7 +91,7 @@ fn a_hubs_branch_is_reached_from_any_controller_with_a_rescue_login_or_without()
         }
         for controller in &fleet.controllers {
             for name in ["NEW", "OLD"] {
-                controller.until_listed(name, |it| it["connected"] == true);
+                controller.until_listed(name, |listed| listed["connected"] == true);
             }
             assert_eq!(finish(&mut controller.ssh("NEW", "id -u")).succeeded(), "0\n");
             Login::of(&mut controller.command("ssh OLD -T"));
@@ -104,24 +104,28 @@ fn a_summons_and_a_rotation_hold_on_all_and_only_one_says_that_a_branch_is_silen
     lab(|| {
         let fleet = Fleet::start(3, "check_in: 3s\n");
         let mut branch = fleet.branch("B1", Host::BRANCH);
-        fleet.until_all_list("B1", |it| it["version"].is_string());
+        fleet.until_all_list("B1", |listed| listed["version"].is_string());
         fleet.controllers[1].vsup("rotate B1").succeeded();
         until("the new identity", || branch.vsup("snapshot show").out.contains("b1+"));
-        fleet.until_all_list("B1", |it| it["rotating"] == false);
+        fleet.until_all_list("B1", |listed| listed["rotating"] == false);
         fleet.controllers[2].vsup("summon B1").succeeded();
         until("the summons", || branch.vsup("events").out.contains("summoned by"));
-        fleet.until_all_list("B1", |it| it["summoned"] == false && it["connected"] == true);
+        fleet.until_all_list("B1", |listed| {
+            listed["summoned"] == false && listed["connected"] == true
+        });
 
         fleet.controllers[0].vsup("summon B1 --for 0s").succeeded();
         until("its end", || branch.vsup("events").out.contains("the summons is over"));
         let before = fleet.events().len();
         branch.end(SIGTERM);
-        fleet.until_all_list("B1", |it| it["alarms"] == json!(["branch-silent"]));
+        fleet.until_all_list("B1", |listed| listed["alarms"] == json!(["branch-silent"]));
         branch.start();
-        fleet.until_all_list("B1", |it| it["alarms"] == json!([]));
-        until("the clear", || fleet.events().last().is_some_and(|it| it["state"] == "cleared"));
+        fleet.until_all_list("B1", |listed| listed["alarms"] == json!([]));
+        until("the clear", || {
+            fleet.events().last().is_some_and(|event| event["state"] == "cleared")
+        });
         let states: Vec<_> =
-            fleet.events()[before..].iter().map(|it| it["state"].clone()).collect();
+            fleet.events()[before..].iter().map(|event| event["state"].clone()).collect();
         assert_eq!(states, ["raised", "cleared"]);
     });
 }
@@ -147,7 +151,8 @@ fn snapshots_spread_the_branches_over_the_members() {
         let first = &fleet.controllers[0];
         until("it to be gone", || first.vsup("members --json").out.contains("false"));
         first.vsup("retire 192.0.2.3").succeeded();
-        let left: Vec<_> = lists[6].iter().filter(|it| *it != "192.0.2.3").cloned().collect();
+        let left: Vec<_> =
+            lists[6].iter().filter(|address| *address != "192.0.2.3").cloned().collect();
         assert_eq!(controllers_in(&first.enroll("B7")), left);
     });
 }
@@ -163,7 +168,8 @@ fn one_command_moves_a_store_with_its_alarms_and_its_history() {
         let branch = first.called_by("B1", Host::BRANCH);
         first.enroll("GONE");
         first.vsup("revoke GONE").succeeded();
-        let [history, audit] = ["history B1", "audit"].map(|it| first.vsup(it).succeeded());
+        let [history, audit] =
+            ["history B1", "audit"].map(|command| first.vsup(command).succeeded());
 
         first.configure(&Fleet::config(1, ""));
         signal(first.pid(), SIGHUP);
@@ -175,10 +181,13 @@ fn one_command_moves_a_store_with_its_alarms_and_its_history() {
             assert!(first.vsup("migrate").succeeded().contains("1 branches"));
         }
         let second = Controller::started(fleet.switch.host("two", 2), &Fleet::config(2, ""));
-        second.until_listed("B1", |it| {
-            it["alarms"] == json!([MAINTENANCE]) && it["controller"] == "192.0.2.1"
+        second.until_listed("B1", |listed| {
+            listed["alarms"] == json!([MAINTENANCE]) && listed["controller"] == "192.0.2.1"
         });
-        assert_eq!(["history B1", "audit"].map(|it| second.vsup(it).succeeded()), [history, audit]);
+        assert_eq!(
+            ["history B1", "audit"].map(|command| second.vsup(command).succeeded()),
+            [history, audit]
+        );
         first.host.connect_to_branch(branch.tunnel_up());
         assert!(second.enroll("B2").contains("Management IP: 10.255.64.3."));
     });
@@ -190,15 +199,15 @@ fn a_lost_database_is_filled_again_from_one_controller_with_its_members() {
         let mut fleet = Fleet::start(2, "");
         let branch = fleet.branch("B1", Host::BRANCH);
         branch.crash("app", 4);
-        fleet.until_all_list("B1", |it| it["alarms"] == json!([MAINTENANCE]));
-        fleet.controllers.iter_mut().for_each(|it| it.end(SIGTERM));
+        fleet.until_all_list("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        fleet.controllers.iter_mut().for_each(|controller| controller.end(SIGTERM));
         fleet.database.sql("DROP SCHEMA vsup CASCADE");
 
         fleet.controllers[0].vsup("enroll B2 --chassis-id 2").refused(1, "migrate");
         fleet.controllers[0].vsup("migrate").succeeded();
         assert_eq!(controllers_in(&fleet.controllers[0].enroll("B2")).len(), 2);
         let third = Controller::started(fleet.switch.host("three", 3), &Fleet::config(3, ""));
-        third.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        third.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
     });
 }
 
@@ -268,10 +277,11 @@ fn an_acknowledgement_a_summons_and_a_rotation_hold_on_all_within_a_second() {
     lab(|| {
         let fleet = Fleet::start(3, "check_in: 5s\n");
         let mut branch = fleet.branch("B1", Host::BRANCH);
-        fleet.until_all_list("B1", |it| it["version"].is_string());
+        fleet.until_all_list("B1", |listed| listed["version"].is_string());
         branch.crash("app", 4);
-        fleet.until_all_list("B1", |it| it["alarms"] == json!([MAINTENANCE]));
-        // It would carry the orders out before they were seen.
+        fleet.until_all_list("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        // Stop the branch, which would otherwise carry the orders out before the test saw them
+        // listed.
         branch.end(SIGTERM);
         for (command, field, value) in [
             ("ack B1 mine", "/ack/note", json!("mine")),
@@ -280,7 +290,7 @@ fn an_acknowledgement_a_summons_and_a_rotation_hold_on_all_within_a_second() {
         ] {
             let began = Instant::now();
             fleet.controllers[0].vsup(command).succeeded();
-            fleet.until_all_list("B1", |it| it.pointer(field) == Some(&value));
+            fleet.until_all_list("B1", |listed| listed.pointer(field) == Some(&value));
             assert_within(1., began, Instant::now());
             println!("{command}: {:?}", began.elapsed());
         }
@@ -292,10 +302,11 @@ fn the_database_has_a_version_and_a_sample() {
     lab(|| {
         let fleet = Fleet::start(1, "auth: certificate\ncheck_in: 1s\n");
         fleet.sink.answer(503);
-        let (branch, controller) = (fleet.branch("A", Host::BRANCH), &fleet.controllers[0]);
-        fleet.until_all_list("A", |it| it["version"].is_string());
+        let branch = fleet.branch("A", Host::BRANCH);
+        let controller = &fleet.controllers[0];
+        fleet.until_all_list("A", |listed| listed["version"].is_string());
         branch.crash("app", 4);
-        fleet.until_all_list("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        fleet.until_all_list("A", |listed| listed["alarms"] == json!([MAINTENANCE]));
         controller.enroll("GONE");
         for command in ["revoke GONE", "rotate A", "ack A ticket 7"] {
             controller.vsup(command).succeeded();
@@ -311,8 +322,9 @@ fn a_controller_starts_from_the_sample_of_the_first_schema() {
         let fleet = Fleet::start(0, "");
         fleet.database.sql(&std::fs::read_to_string(sample("database.1")).unwrap());
         let controller = Controller::started(fleet.switch.host("one", 1), &Fleet::config(1, ""));
-        controller
-            .until_listed("A", |it| it["ack"]["note"] == "ticket 7" && it["rotating"] == true);
+        controller.until_listed("A", |listed| {
+            listed["ack"]["note"] == "ticket 7" && listed["rotating"] == true
+        });
         fleet.sink.got(MAINTENANCE, "raised");
         assert!(controller.enroll("A").contains("BEGIN CERTIFICATE"));
         controller.history_with("A", "raised");

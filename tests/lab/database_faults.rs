@@ -28,7 +28,7 @@ fn keep_raising(
     acknowledged: &Mutex<Vec<(String, u64)>>,
     is_over: &AtomicBool,
 ) {
-    let host = Host { name: HOSTS.iter().find(|it| **it == name).unwrap() };
+    let host = Host { name: HOSTS.iter().find(|known| **known == name).unwrap() };
     let mut seq = 1;
     while !is_over.load(Ordering::SeqCst) && seq < 1000 {
         let mut event = event(name, address, seq, if seq % 2 == 1 { "raised" } else { "cleared" });
@@ -54,17 +54,20 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
         let branches: Vec<_> = HOSTS.into_iter().zip(101..).map(in_trouble).collect();
         let doomed = fleet.branch("DOOMED", Host::BRANCH);
         doomed.crash("app", 4);
-        let (cut, addresses) = (
-            fleet.holder_of("DOOMED"),
-            branches.iter().map(|it| it.tunnel_up().to_string()).collect::<Vec<_>>(),
-        );
-        let (killed, spared) = ((cut + 1) % 3, (cut + 2) % 3);
-        let (acknowledged, is_over, enrolled) =
-            (Mutex::default(), AtomicBool::new(false), Mutex::new(Vec::new()));
+        let cut = fleet.holder_of("DOOMED");
+        let addresses =
+            branches.iter().map(|branch| branch.tunnel_up().to_string()).collect::<Vec<_>>();
+        let killed = (cut + 1) % 3;
+        let spared = (cut + 2) % 3;
+        let acknowledged = Mutex::default();
+        let is_over = AtomicBool::new(false);
+        let enrolled = Mutex::new(Vec::new());
         let enrol = ["one", "two", "three"].map(|name| format!("nsenter --net=/run/netns/{name} vsup --config /run/lab/{name}/controller.yaml controller enroll"));
         std::thread::scope(|threads| {
             let _end = EndOfCrowd(&is_over);
-            let (acknowledged, is_over, enrolled) = (&acknowledged, &is_over, &enrolled);
+            let acknowledged = &acknowledged;
+            let is_over = &is_over;
+            let enrolled = &enrolled;
             for (name, address) in HOSTS.iter().zip(&addresses) {
                 threads.spawn(move || keep_raising(name, address, acknowledged, is_over));
             }
@@ -76,22 +79,21 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
                     {
                         let snapshot =
                             sh(&format!("sleep 1; {enrol} {name} --chassis-id {name} || true"));
-                        enrolled.lock().unwrap().extend(
-                            snapshot
-                                .split(' ')
-                                .nth(3)
-                                .map(|it| (name, it.trim_end_matches('.').to_owned())),
-                        );
+                        // A snapshot's fourth word is the management IP. A failed enrolment prints none.
+                        if let Some(word) = snapshot.split(' ').nth(3) {
+                            let address = word.trim_end_matches('.').to_owned();
+                            enrolled.lock().unwrap().push((name, address));
+                        }
                     }
                 });
             }
             let all_get_through = |fleet: &Fleet, what: &str| {
                 let before = acknowledged.lock().unwrap().len();
                 until(what, || {
-                    let (events, later) =
-                        (fleet.events(), acknowledged.lock().unwrap()[before..].to_vec());
+                    let events = fleet.events();
+                    let later = acknowledged.lock().unwrap()[before..].to_vec();
                     let arrived = later.iter().filter(|(name, seq)| {
-                        events.iter().any(|it| it["branch"] == **name && it["seq"] == *seq)
+                        events.iter().any(|event| event["branch"] == **name && event["seq"] == *seq)
                     });
                     arrived.map(|(name, _)| name).collect::<BTreeSet<_>>().len() == HOSTS.len()
                 });
@@ -102,7 +104,7 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
             until("all that was acknowledged", || {
                 let events = fleet.events();
                 before.iter().all(|(name, seq)| {
-                    events.iter().any(|it| it["branch"] == **name && it["seq"] == *seq)
+                    events.iter().any(|event| event["branch"] == **name && event["seq"] == *seq)
                 })
             });
 
@@ -124,8 +126,8 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
             all_get_through(&fleet, "alarms of a mended fleet");
         });
 
-        let (acknowledged, enrolled) =
-            (acknowledged.into_inner().unwrap(), enrolled.into_inner().unwrap());
+        let acknowledged = acknowledged.into_inner().unwrap();
+        let enrolled = enrolled.into_inner().unwrap();
         let log: Vec<_> = fleet.controllers.iter().flat_map(Controller::alarm_log).collect();
         for (name, seq) in &acknowledged {
             let is_logged = |line: &String| {
@@ -133,8 +135,8 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
                     && line.contains(&format!("eventId=event-{seq},"))
             };
             assert!(log.iter().any(is_logged), "{name} {seq} is in no log");
-            fleet.sink.got_one("each event", |it| {
-                it["branch"] == **name && it["seq"] == *seq && it["alarm"] == "lab-crowd"
+            fleet.sink.got_one("each event", |event| {
+                event["branch"] == **name && event["seq"] == *seq && event["alarm"] == "lab-crowd"
             });
         }
         until("empty queues", || fleet.database.sql("SELECT count(*) FROM vsup.queues") == "0");
@@ -143,12 +145,17 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
                 let last = fleet
                     .events()
                     .into_iter()
-                    .rfind(|it| it["branch"] == name && it["alarm"] == "lab-crowd")
+                    .rfind(|event| event["branch"] == name && event["alarm"] == "lab-crowd")
                     .unwrap();
-                let lists = |it: &Controller| {
-                    it.until_listed(name, |_| true)["alarms"].to_string().contains("lab-crowd")
+                let lists = |controller: &Controller| {
+                    controller.until_listed(name, |_| true)["alarms"]
+                        .to_string()
+                        .contains("lab-crowd")
                 };
-                fleet.controllers.iter().all(|it| lists(it) == (last["state"] == "raised"))
+                fleet
+                    .controllers
+                    .iter()
+                    .all(|controller| lists(controller) == (last["state"] == "raised"))
             });
         }
         for controller in &fleet.controllers {
@@ -156,7 +163,7 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
             let listed = controller.branches();
             let addresses: BTreeMap<_, _> = listed
                 .iter()
-                .map(|it| (it["management_ip"].as_str().unwrap(), &it["branch"]))
+                .map(|entry| (entry["management_ip"].as_str().unwrap(), &entry["branch"]))
                 .collect();
             assert_eq!(addresses.len(), listed.len());
             assert!(
@@ -177,7 +184,7 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
         println!(
             "{} acknowledged, {} sent, {} enrolled",
             acknowledged.len(),
-            fleet.events().iter().filter(|it| it["alarm"] == "lab-crowd").count(),
+            fleet.events().iter().filter(|event| event["alarm"] == "lab-crowd").count(),
             enrolled.len()
         );
     });
@@ -188,13 +195,12 @@ fn a_controller_that_starts_beside_a_frozen_database_rescues_and_catches_up() {
     lab(|| {
         let mut fleet = Fleet::start(2, &operator_login());
         let branch = fleet.branch("B1", Host::BRANCH);
-        fleet.controllers.iter_mut().for_each(|it| it.end(SIGTERM));
-        let freeze =
-            |how| {
-                fleet.server.pids().into_iter().for_each(|pid| {
-                    _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), how)
-                })
-            };
+        fleet.controllers.iter_mut().for_each(|controller| controller.end(SIGTERM));
+        let freeze = |how| {
+            for pid in fleet.server.pids() {
+                let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), how);
+            }
+        };
         freeze(SIGSTOP);
         fleet.controllers[1].start();
         branch.crash("app", 4);
@@ -207,8 +213,8 @@ fn a_controller_that_starts_beside_a_frozen_database_rescues_and_catches_up() {
 
         freeze(SIGCONT);
         fleet.controllers[0].start();
-        fleet.until_all_list("B1", |it| {
-            it["alarms"] == json!([MAINTENANCE]) && it["controller"] == "192.0.2.2"
+        fleet.until_all_list("B1", |listed| {
+            listed["alarms"] == json!([MAINTENANCE]) && listed["controller"] == "192.0.2.2"
         });
         fleet.controllers[0].history_with("B1", "raised");
     });
@@ -221,8 +227,9 @@ fn another_controller_sends_what_one_that_has_died_or_cannot_reach_the_consumer_
         let branch = fleet.branch("B1", Host::BRANCH);
         fleet.sink.answer(503);
         branch.crash("app", 4);
-        branch
-            .until("the acknowledgement", |it| it.is_raised(MAINTENANCE) && it.undelivered() == 0);
+        branch.until("the acknowledgement", |status| {
+            status.is_raised(MAINTENANCE) && status.undelivered() == 0
+        });
         until("a try", || !fleet.sink.posts().is_empty());
         let sender = |post: &Post| usize::from(post.from.to_string().as_bytes()[8] - b'1');
         let first = sender(fleet.sink.posts().last().unwrap());
@@ -255,16 +262,16 @@ fn a_standby_that_takes_over_gets_back_what_it_lacks() {
         let branch = fleet.branch("B1", Host::BRANCH);
         fleet.controllers[1].vsup("revoke OLD").succeeded();
         branch.crash("app", 4);
-        fleet.until_all_list("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        fleet.until_all_list("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
 
         fleet.database.stop();
         fleet.controllers.iter().for_each(Controller::until_alone);
         assert_eq!(standby.sql("SELECT pg_promote()"), "t");
         let third = Controller::started(fleet.switch.host("three", 3), &config(3));
-        third.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        third.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
         fleet.controllers.push(third);
         fleet.controllers.iter().for_each(Controller::until_in_step);
-        assert!(fleet.controllers.iter().all(|it| it.branches().len() == 1));
+        assert!(fleet.controllers.iter().all(|controller| controller.branches().len() == 1));
         assert!(fleet.controllers[2].enroll("NEW").contains("Management IP: 10.255.64.3."));
     });
 }
@@ -280,10 +287,11 @@ fn a_branch_that_only_a_cut_off_controller_hears_is_not_silent() {
         second.until_in_step();
         fleet.controllers.push(second);
         let mut branch = fleet.branch("B1", Host::BRANCH);
-        fleet.until_all_list("B1", |it| it["version"].is_string());
+        fleet.until_all_list("B1", |listed| listed["version"].is_string());
         fleet.cut_off(1, true);
         fleet.controllers[1].until_alone();
-        // The first leads, and now hears only the other.
+        // The first controller leads. Block the branch there, so that the leader hears of it only
+        // through the second controller.
         fleet.controllers[0].host.sh(
             "nft 'add table ip deaf; add chain ip deaf in { type filter hook input priority 0; }
                                       add rule ip deaf in ip saddr 192.0.2.100 reject'",
@@ -303,12 +311,12 @@ fn a_raise_that_a_cut_off_controller_sends_late_is_followed_by_the_clear() {
         fleet.controllers[1].end(SIGTERM);
         fleet.sink.answer(503);
         branch.crash("app", 4);
-        fleet.controllers[0].until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
-        branch.until("the acknowledgement", |it| it.undelivered() == 0);
+        fleet.controllers[0].until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        branch.until("the acknowledgement", |status| status.undelivered() == 0);
         fleet.controllers[0].end(SIGTERM);
         fleet.sink.answer(204);
         fleet.controllers[1].start();
-        fleet.controllers[1].until_listed("B1", |it| it["connected"] == true);
+        fleet.controllers[1].until_listed("B1", |listed| listed["connected"] == true);
         branch.vsup("maintenance leave").succeeded();
         let clear = fleet.sink.got(MAINTENANCE, "cleared").json();
         branch.end(SIGTERM);
@@ -336,8 +344,8 @@ fn a_new_leader_clears_the_alarm_about_many_branches() {
         let mut branches: Vec<_> = HOSTS.into_iter().zip(101..106).map(started).collect();
         HOSTS[..5]
             .iter()
-            .for_each(|name| fleet.until_all_list(name, |it| it["version"].is_string()));
-        branches.iter().for_each(|it| signal(it.pid(), SIGSTOP));
+            .for_each(|name| fleet.until_all_list(name, |listed| listed["version"].is_string()));
+        branches.iter().for_each(|branch| signal(branch.pid(), SIGSTOP));
         assert_eq!(
             fleet.sink.got("branch-silent", "raised").json()["branch"],
             "many branches of the fleet"
@@ -349,9 +357,9 @@ fn a_new_leader_clears_the_alarm_about_many_branches() {
                 == "1"
         });
         fleet.controllers[0].end(SIGKILL);
-        branches.iter_mut().for_each(|it| signal(it.pid(), SIGCONT));
-        fleet.sink.got_one("its clear", |it| {
-            it["branch"] == "many branches of the fleet" && it["state"] == "cleared"
+        branches.iter_mut().for_each(|branch| signal(branch.pid(), SIGCONT));
+        fleet.sink.got_one("its clear", |event| {
+            event["branch"] == "many branches of the fleet" && event["state"] == "cleared"
         });
     });
 }

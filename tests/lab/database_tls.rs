@@ -13,7 +13,8 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned, SupportedProtocolVersi
 
 use crate::rig::*;
 
-/// Makes `NAME.crt` and `NAME.key`. Those of `manual` and `version1` are as in PostgreSQL's manual.
+/// Makes `NAME.crt` and `NAME.key` for several names. The certificates `manual` and `version1` are
+/// made as PostgreSQL's manual shows.
 fn make_certificates() {
     write("hosts", "127.0.0.1 localhost\n192.0.2.50 db.example.net other.example.net\n");
     sh("cd /run/lab; mount --bind hosts /etc/hosts
@@ -171,7 +172,8 @@ fn each_sslmode_believes_the_servers_that_psql_believes() {
             compare("manual", settings, &self_signed);
             compare("version1", settings, &[bound]);
         }
-        // psql also takes this one on its authority's word. vsup needs the certificate itself.
+        // psql also accepts a version 1 certificate on its authority's word. vsup accepts one only
+        // if `sslrootcert` lists the certificate itself.
         let listing = |file| format!("db.example.net/vsup?sslmode=verify-full&ROOT={file}");
         finish(&mut enroll(&listing("ca.crt"))).refused(1, "UnsupportedCertVersion");
         finish(&mut enroll(&listing("version1.crt"))).succeeded();

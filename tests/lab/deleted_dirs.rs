@@ -42,14 +42,14 @@ fn a_deleted_run_dir_starts_no_second_copy_and_loses_no_output_and_no_notice() {
         until("its files", || {
             ["control", "lock", "notify/app", "processes/app.run"]
                 .iter()
-                .all(|it| path("branch/run").join(it).exists())
+                .all(|file| path("branch/run").join(file).exists())
         });
 
         assert_eq!(sh("stat -c %a /run/lab/branch/run"), "755\n");
         branch.end(SIGKILL);
         branch.start();
         write("go", "");
-        branch.until("the notice", |it| it.service("app")["status_text"] == "heard");
+        branch.until("the notice", |status| status.service("app")["status_text"] == "heard");
         until("the output", || branch.vsup("logs app -n 1").out.ends_with(" 50000\n"));
         assert_eq!(branch.running("app"), pid);
     });
@@ -68,8 +68,8 @@ fn a_controller_keeps_its_keys_and_takes_commands_with_both_directories_gone() {
         controller.end(SIGKILL);
         controller.start();
         assert_eq!(controller.enroll("A"), snapshot);
-        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
-        controller.until_listed("A", |it| it["connected"] == true);
+        controller.until_listed("A", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("A", |listed| listed["connected"] == true);
         controller.vsup("revoke A").succeeded();
         branch.blocked_by("authentication failed");
     });

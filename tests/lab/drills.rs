@@ -17,7 +17,8 @@ fn assert_fails_at(branch: &Branch, step: &str, cause: &str) {
 fn a_drill_passes_and_leaves_no_trace() {
     lab(|| {
         let internet = Internet::new();
-        let ((_responder, sink), _dnsmasq) = (internet.staging(), internet.serve("198.51.100.50"));
+        let (_responder, sink) = internet.staging();
+        let _dnsmasq = internet.serve("198.51.100.50");
         let before = network_state();
         let branch = Branch::with_snapshot(Branch::APP, &snapshot_over(&[DHCP_WAN]));
         let app = branch.running("app");

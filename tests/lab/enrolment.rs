@@ -7,7 +7,7 @@ use crate::rig::*;
 const ENROL_ALL: &str = "enroll --csv /run/lab/all.csv --out /run/lab/out";
 
 fn names(controller: &Controller) -> Vec<Value> {
-    controller.branches().iter().map(|it| it["branch"].clone()).collect()
+    controller.branches().iter().map(|listed| listed["branch"].clone()).collect()
 }
 
 #[test]
@@ -16,8 +16,8 @@ fn enrolling_again_prints_the_same_snapshot() {
         let controller = Controller::new(Host::BRANCH, Controller::MAIN);
         let first = controller.vsup("enroll BRANCH1 --chassis-id 0042").succeeded();
         assert_ne!(
-            controller.enroll("BRANCH2").lines().find(|it| it.contains("psk")),
-            first.lines().find(|it| it.contains("psk"))
+            controller.enroll("BRANCH2").lines().find(|line| line.contains("psk")),
+            first.lines().find(|line| line.contains("psk"))
         );
         assert_eq!(controller.vsup("enroll BRANCH1 --chassis-id 0042").succeeded(), first);
         assert_eq!(controller.vsup("enroll BRANCH1").succeeded(), first);
@@ -43,8 +43,8 @@ fn enrolling_again_prints_the_same_snapshot() {
 #[test]
 fn a_spreadsheet_enrols_the_same_however_it_was_saved() {
     lab(|| {
-        let (controller, branch) =
-            (Controller::new(Host::BRANCH, Controller::MAIN), Branch::new(Branch::APP));
+        let controller = Controller::new(Host::BRANCH, Controller::MAIN);
+        let branch = Branch::new(Branch::APP);
         let plain = shipped("config/branches.csv");
         write("all.csv", &plain);
         assert!(
@@ -143,12 +143,12 @@ fn an_import_brings_branches_and_revocations_and_loses_nothing() {
     });
 }
 
-/// Otherwise, what a command stores between the reading and the listening would go unseen.
+/// A daemon that read first would miss what a command stores between the reading and the listening.
 #[test]
 fn both_daemons_listen_for_changes_before_they_read_what_is_stored() {
     lab(|| {
-        let (controller, branch) =
-            (Controller::new(Host::new("main"), Controller::MAIN), Branch::new(Branch::APP));
+        let controller = Controller::new(Host::new("main"), Controller::MAIN);
+        let branch = Branch::new(Branch::APP);
         branch.import(&controller.enroll("BRANCH1"));
         for (name, stored, mut run) in [
             ("main", "state", controller.command("run")),

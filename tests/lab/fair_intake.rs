@@ -24,7 +24,7 @@ fn a_time_at_the_edge_of_the_calendar_loses_no_alarm() {
         controller.called_by("B", switch.host("b", 101)).end(SIGKILL);
         controller.end(SIGKILL);
         controller.start();
-        assert!(controller.branches().iter().all(|it| it["alarms"][0] == MAINTENANCE));
+        assert!(controller.branches().iter().all(|listed| listed["alarms"][0] == MAINTENANCE));
         until("the history", || controller.vsup("history A").succeeded().lines().count() == 3);
     });
 }
@@ -42,13 +42,15 @@ fn an_event_that_the_main_controller_refuses_holds_up_no_other() {
         std::thread::sleep(Duration::from_secs(8));
 
         let _spoke = hub.called_by("SPOKE", Host::BRANCH);
-        let listed =
-            || main.branches().into_iter().find(|it| it["branch"] == "SPOKE").ok_or("not yet");
+        let listed = || {
+            main.branches().into_iter().find(|listed| listed["branch"] == "SPOKE").ok_or("not yet")
+        };
         until_ok("the next event", Duration::from_secs(4), listed);
     });
 }
 
-/// Takes 200 ms over each event. Returns their bodies so far.
+/// Starts a webhook that takes 200 ms over each event. The returned function gives the bodies that
+/// it has received so far.
 fn slow_webhook(host: &Host) -> impl Fn() -> Vec<String> + use<> {
     let listener = host.within(|| std::net::TcpListener::bind("127.0.0.1:9000")).unwrap();
     let bodies = Arc::new(Mutex::new(Vec::new()));
@@ -79,7 +81,11 @@ fn a_flood_is_limited_takes_turns_with_others_and_ends_with_its_revocation() {
         let _b = controller.called_by("B", switch.host("b", 101));
         let bodies = slow_webhook(&controller.host);
         until("three events", || bodies().len() >= 3);
-        assert!(bodies()[..3].iter().any(|it| it.contains(r#""branch":"B""#)), "{:#?}", bodies());
+        assert!(
+            bodies()[..3].iter().any(|body| body.contains(r#""branch":"B""#)),
+            "{:#?}",
+            bodies()
+        );
 
         controller.vsup("revoke A").succeeded();
         let before = bodies().len();
@@ -87,7 +93,7 @@ fn a_flood_is_limited_takes_turns_with_others_and_ends_with_its_revocation() {
             controller
                 .web("/metrics")
                 .lines()
-                .any(|it| it.starts_with("vsup_undelivered") && it.ends_with(" 0"))
+                .any(|line| line.starts_with("vsup_undelivered") && line.ends_with(" 0"))
         });
         assert!(
             bodies().len() <= before + 3

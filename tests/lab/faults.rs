@@ -22,7 +22,7 @@ enum Strike {
 }
 use Strike::{Act, Rescue, Script};
 
-/// In the order in which two of them strike.
+/// The faults. The two of a pair strike in the order of this list.
 const FAULTS: [(&str, Strike); 38] = [
     ("dns-dead", Act(Site::lose_dns)),
     ("first-controller-dead", Act(Site::list_a_dead_controller_first)),
@@ -39,7 +39,7 @@ const FAULTS: [(&str, Strike); 38] = [
     ("default-route-lost", Script("ip route delete default")),
     ("address-lost", Script("ip addr flush dev wan0")),
     ("link-down", Script("ip link set wan0 down")),
-    ("udp-blocked", Act(|it| it.internet.filter("meta l4proto udp drop"))),
+    ("udp-blocked", Act(|site| site.internet.filter("meta l4proto udp drop"))),
     ("sshd-damaged", Script(DAMAGED_SSHD)),
     ("pam-damaged", Script(DAMAGED_PAM)),
     ("accounts-broken", Script(BROKEN_ACCOUNTS)),
@@ -47,33 +47,33 @@ const FAULTS: [(&str, Strike); 38] = [
     ("state-damaged", Script("find /run/lab/branch/state -name '*.a' -exec truncate -s 9 {} +")),
     ("state-deleted", Script("rm -r /run/lab/branch/state/*")),
     ("run-dir-deleted", Act(|_| delete("branch/run", "processes/app.run"))),
-    ("disk-full", Act(|it| it.disk.fill())),
-    ("disk-frozen", Act(|it| it.frozen = Some(it.disk.freeze()))),
-    ("disk-read-only", Act(|it| it.disk.turn_read_only())),
-    ("vsup-killed", Act(|it| it.branch.kill_and_start())),
+    ("disk-full", Act(|site| site.disk.fill())),
+    ("disk-frozen", Act(|site| site.frozen = Some(site.disk.freeze()))),
+    ("disk-read-only", Act(|site| site.disk.turn_read_only())),
+    ("vsup-killed", Act(|site| site.branch.kill_and_start())),
     (
         "controller-store-damaged",
         Script("truncate -s 5000 /run/lab/controller/state/store.a.sqlite"),
     ),
     ("controller-state-deleted", Act(|_| delete("controller/state/*", "store.b.sqlite"))),
     ("controller-run-dir-deleted", Act(|_| delete("controller/run", "responder"))),
-    ("controller-disk-full", Act(|it| it.controller_disk.fill())),
+    ("controller-disk-full", Act(|site| site.controller_disk.fill())),
     ("", Rescue),
-    ("vsup-killed-in-rescue", Act(|it| it.branch.kill_and_start())),
+    ("vsup-killed-in-rescue", Act(|site| site.branch.kill_and_start())),
     ("vsup-upgraded", Act(Site::upgrade)),
-    ("charon-killed", Act(|it| kill(it.branch.charon_pid()))),
+    ("charon-killed", Act(|site| kill(site.branch.charon_pid()))),
     ("charon-hung", Act(Site::stop_charon)),
     ("relay-killed", Act(|_| kill_named("vsup-relay"))),
     ("acceptor-killed", Act(|_| kill_named("vsup-login"))),
     ("link-flapped", Script("ip link set wan0 down; ip link set wan0 up")),
     ("controller-killed", Act(Site::restart_controller)),
-    ("controller-reloaded", Act(|it| signal(it.controller.pid(), SIGHUP))),
+    ("controller-reloaded", Act(|site| signal(site.controller.pid(), SIGHUP))),
     ("controller-charon-killed", Act(Site::kill_controllers_charon)),
     ("controller-rebooted", Act(Site::reboot_controller)),
 ];
 
 struct Site {
-    /// First, so that it thaws before any process is waited for.
+    /// The first field, so that the disk thaws before any process is waited for.
     frozen: Option<Frozen>,
     branch: Branch,
     controller: Controller,
@@ -88,7 +88,8 @@ impl Site {
     fn new() -> Self {
         let internet = Internet::new();
         internet.configure_wan0("198.51.100.7");
-        let (disk, controller_disk) = (Disk::at("branch/state"), Disk::at("controller/state"));
+        let disk = Disk::at("branch/state");
+        let controller_disk = Disk::at("controller/state");
         let config = format!("{}{}tls_port: 443\n", Controller::MAIN, operator_login());
         let controller = Controller::started(internet.controller, &config);
         let snapshot = controller.enroll("B1") + &format!("wans: [{STATIC_WAN}]");
@@ -138,7 +139,7 @@ impl Site {
     }
 
     fn stop_charon(&mut self) {
-        // Another fault may have just ended one.
+        // Another fault may have just ended charon, so wait until its successor carries a shell.
         self.until_shell();
         signal(self.branch.charon_pid(), SIGSTOP);
     }
@@ -157,7 +158,7 @@ impl Site {
     fn kill_controllers_charon(&mut self) {
         let is_charon = |pid: &i32| {
             std::fs::read_to_string(format!("/proc/{pid}/comm"))
-                .is_ok_and(|it| it.starts_with("charon"))
+                .is_ok_and(|name| name.starts_with("charon"))
         };
         kill(until_ok("its charon", TIMEOUT, || {
             self.controller.host.pids().into_iter().find(is_charon).ok_or("none")
@@ -182,7 +183,7 @@ impl Site {
     }
 }
 
-/// Waits until `witness`, a file within, is back.
+/// Deletes `dir`, and waits until `witness`, a file within it, has been written back.
 fn delete(dir: &str, witness: &str) {
     sh(&format!("rm -r {DIR}/{dir}"));
     let witness = path(dir.trim_end_matches("/*")).join(witness);
@@ -190,7 +191,7 @@ fn delete(dir: &str, witness: &str) {
 }
 
 fn kill_named(name: &str) {
-    // It may end by itself, after another fault.
+    // The process may end by itself after another fault, so a failed kill is ignored.
     let pid = until_ok(name, TIMEOUT, || pids_of(name).pop().ok_or("none"));
     let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), SIGKILL);
 }
@@ -222,7 +223,7 @@ fn a_shell_follows_each_case() {
     labs(cases, |case| {
         println!("faults: {case}");
         let chosen: Vec<_> = case.split(',').collect();
-        assert!(chosen.iter().all(|it| names().contains(it)), "the faults are {:?}", names());
+        assert!(chosen.iter().all(|name| names().contains(name)), "the faults are {:?}", names());
         let mut site = Site::new();
         for (_, strike) in
             FAULTS.iter().filter(|(name, _)| name.is_empty() || chosen.contains(name))
@@ -232,7 +233,8 @@ fn a_shell_follows_each_case() {
                 Act(act) => act(&mut site),
                 Rescue => {
                     site.branch.crash("app", 4);
-                    site.controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+                    site.controller
+                        .until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
                     site.until_shell();
                 }
             }
@@ -251,7 +253,7 @@ fn the_manual_lists_these_faults() {
     let listed = table.filter_map(|line| line.strip_prefix("| `")?.split('`').next());
     assert_eq!(listed.collect::<Vec<_>>(), names());
     let sources = sh(&format!("cat {}/tests/lab/*.rs", env!("CARGO_MANIFEST_DIR")));
-    for test in manual.split('`').filter_map(|it| it.strip_prefix("ONLY=")) {
+    for test in manual.split('`').filter_map(|quoted| quoted.strip_prefix("ONLY=")) {
         assert!(sources.contains(&format!("fn {test}")), "there is no test {test}");
     }
 }

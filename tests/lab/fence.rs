@@ -71,7 +71,7 @@ impl Counters {
         self.0.sh(&script).trim().parse().unwrap()
     }
 
-    /// How many have passed, once so many have arrived.
+    /// Waits until `sent` packets have arrived, and returns how many have passed the fence.
     #[track_caller]
     fn passed_of(&self, sent: usize) -> usize {
         until("the packets to reach the controller", || self.count("arrived") >= sent);
@@ -197,7 +197,8 @@ fn a_branch_answers_the_noc_and_opens_only_what_is_allowed() {
 
         for caller in [noc, host] {
             caller.connect_to_branch(address);
-            // These travel in fragments, but no IPv6 sender makes any as small as the tunnel needs.
+            // A large IPv4 ping travels in fragments. The IPv6 ping stays small, since no IPv6
+            // sender makes fragments as small as the tunnel needs.
             let size = if address.is_ipv4() { 3000 } else { 1000 };
             caller.sh(&format!("ping -c1 -w40 -M dont -s {size} {address}"));
             let poller = caller.within(|| UdpSocket::bind("[::]:0")).unwrap();
@@ -274,7 +275,7 @@ fn the_fence_comes_back_by_itself_and_cuts_what_was_opened_without_it() {
         }
         assert_fenced(address, &controller, "10.255.0.1");
 
-        // The host's other tables are no reason to load it again.
+        // A change to the host's other tables is no reason to load the fence again.
         let loads = || read("main.out").matches("loading it again").count();
         let before = loads();
         host.sh("nft add table inet other; nft delete table inet other");
@@ -378,7 +379,7 @@ fn without_nft_a_rescue_goes_on_and_the_controller_says_so_until_it_can_fence() 
         }
         assert!(controller.web("/metrics").contains("vsup_controller_warnings 1\n"));
 
-        // The real nft, without the right to change the firewall.
+        // Put the real nft back, but without the right to change the firewall.
         sh("umount /usr/sbin/nft; cp /usr/sbin/nft /run/lab/nft
             printf '#!/bin/sh\\nexec setpriv --bounding-set -net_admin /run/lab/nft \"$@\"' >/run/lab/weak
             chmod +x /run/lab/weak; mount --bind /run/lab/weak /usr/sbin/nft");

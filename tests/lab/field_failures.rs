@@ -43,7 +43,7 @@ fn a_config_cut_off_by_a_power_cut_is_repaired_before_the_next_start() {
 #[test]
 fn a_guard_whose_check_cannot_run_leaves_the_file_alone() {
     lab(|| {
-        // With no good copy yet, only `remove` would act on a file that is taken for bad.
+        // No good copy exists yet, so only `remove` would act on a file that is taken for bad.
         for on_bad in ["restore", "remove"] {
             write("peers", "peer 192.0.2.7;\n");
             let config = GUARDED.replace("[grep,", "[/no/checker,").replace("restore", on_bad);
@@ -88,8 +88,8 @@ services:
   dataplane: {command: [sleep, '600'], needs: [bridge]}
 ",
         );
-        let status = branch.until("the long backoff", |it| {
-            it.restarts("bridge") == 2 && it.state("bridge") == "backoff"
+        let status = branch.until("the long backoff", |status| {
+            status.restarts("bridge") == 2 && status.state("bridge") == "backoff"
         });
         assert_eq!(status.state("dataplane"), "waiting");
 

@@ -10,7 +10,7 @@ const WEBHOOK: &str = "alarms: [{webhook: 'http://127.0.0.1:8000/', labels: {tea
 fn audit(controller: &Controller, arguments: &str) -> Vec<String> {
     let entries: Vec<Value> =
         serde_json::from_str(&controller.vsup(&format!("audit {arguments}")).succeeded()).unwrap();
-    entries.iter().map(|it| it["what"].as_str().unwrap().into()).collect()
+    entries.iter().map(|entry| entry["what"].as_str().unwrap().into()).collect()
 }
 
 #[test]
@@ -19,7 +19,8 @@ fn a_renamed_branch_keeps_its_tunnel_history_and_alarm_whether_or_not_the_contro
         let (mut controller, _switch) = Controller::main(WEBHOOK);
         let sink = Sink::start(&controller.host, "127.0.0.1:8000");
         let branch = controller.called_by("OLD", Host::BRANCH);
-        let (charon, first) = (branch.charon_pid(), controller.enroll("OLD"));
+        let charon = branch.charon_pid();
+        let first = controller.enroll("OLD");
         controller.vsup("export /run/lab/before").succeeded();
         for (old, new, is_running) in [("OLD", "MID", true), ("MID", "NEW", false)] {
             if !is_running {
@@ -29,14 +30,14 @@ fn a_renamed_branch_keeps_its_tunnel_history_and_alarm_whether_or_not_the_contro
             if !is_running {
                 controller.start();
             }
-            sink.got_one("the old name's clear", |it| {
-                it["branch"] == old && it["state"] == "cleared"
+            sink.got_one("the old name's clear", |event| {
+                event["branch"] == old && event["state"] == "cleared"
             });
-            sink.got_one("the new name's raise", |it| {
-                it["branch"] == new && it["state"] == "raised"
+            sink.got_one("the new name's raise", |event| {
+                event["branch"] == new && event["state"] == "raised"
             });
-            controller.until_listed(new, |it| {
-                it["alarms"] == json!([MAINTENANCE]) && it["connected"] == true
+            controller.until_listed(new, |listed| {
+                listed["alarms"] == json!([MAINTENANCE]) && listed["connected"] == true
             });
             until("the history", || {
                 controller.vsup(&format!("history {new}")).out.matches("raised").count() > 1
@@ -52,7 +53,7 @@ fn a_renamed_branch_keeps_its_tunnel_history_and_alarm_whether_or_not_the_contro
         assert!(!controller.vsup("enroll OLD --chassis-id 2").succeeded().contains("id: old@"));
         controller.vsup("rename OLD new").refused(1, "enrolled already");
         branch.leave_maintenance();
-        assert!(controller.branches().iter().all(|it| it["alarms"] == json!([])));
+        assert!(controller.branches().iter().all(|listed| listed["alarms"] == json!([])));
         branch.drill();
         assert_eq!(audit(&controller, "NEW --json")[1..], ["name: OLD to MID", "name: MID to NEW"]);
     });
@@ -73,8 +74,8 @@ fn a_replaced_box_is_out_and_its_successor_has_the_name_and_the_address() {
         sh("rm -r /run/lab/branch");
         let successor = Branch::in_maintenance(&snapshot);
         assert_eq!(successor.tunnel_up(), address);
-        controller.until_listed("A", |it| {
-            it["alarms"] == json!([MAINTENANCE]) && it["chassis_id"] == "SN-NEW"
+        controller.until_listed("A", |listed| {
+            listed["alarms"] == json!([MAINTENANCE]) && listed["chassis_id"] == "SN-NEW"
         });
         assert_eq!(audit(&controller, "--json")[1], "chassis id: SN-A to SN-NEW; has a new key");
     });
@@ -106,7 +107,7 @@ fn an_ack_lasts_as_long_as_its_alarm_and_a_clear_has_the_labels_of_its_raise() {
         branch.leave_maintenance();
         assert_eq!(sink.got(MAINTENANCE, "cleared").json()["labels"], labels);
         branch.vsup("maintenance enter").succeeded();
-        sink.got_one("the new label", |it| it["labels"]["region"] == "south");
+        sink.got_one("the new label", |event| event["labels"]["region"] == "south");
         assert_eq!(controller.branches()[0]["ack"], Value::Null);
         controller.vsup("revoke A").succeeded();
         let expected = [
@@ -129,7 +130,7 @@ fn ansible_reaches_a_branch_through_the_inventory_and_runs_no_template_in_it() {
             .vsup(&format!("enroll {hostile} --chassis-id {hostile} --label region={hostile}"))
             .succeeded();
         let _branch = controller.called_by("A", Host::BRANCH);
-        controller.until_listed("A", |it| it["login"].is_object());
+        controller.until_listed("A", |listed| listed["login"].is_object());
         let printed = controller.vsup("inventory --list").succeeded();
         let inventory: Value = printed.parse().unwrap();
         assert_eq!(inventory["region_north_east"], json!({"hosts": ["A"]}));
@@ -170,11 +171,12 @@ fn an_import_follows_a_rename_and_loses_no_key_to_one() {
     lab(|| {
         let [one, other] =
             ["one", "other"].map(|name| Controller::new(Host::new(name), Controller::MAIN));
-        let fleet = |it: &Controller| {
+        let fleet = |controller: &Controller| {
             json!(
-                it.branches()
+                controller
+                    .branches()
                     .iter()
-                    .map(|it| json!([it["branch"], it["chassis_id"], it["labels"]]))
+                    .map(|listed| json!([listed["branch"], listed["chassis_id"], listed["labels"]]))
                     .collect::<Vec<_>>()
             )
         };

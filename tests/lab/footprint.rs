@@ -13,7 +13,7 @@ fn an_idle_supervisor_never_wakes() {
     lab(|| {
         let branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
         branch.running("app");
-        // Longer than any period at which it might look at something.
+        // 11 s is longer than any period at which the supervisor might poll something.
         branch.until_asleep_for(Duration::from_secs(11));
     });
 }
@@ -27,7 +27,7 @@ fn restarts_leak_no_descriptor() {
         );
         branch.crash("app", 1);
         branch.running("app");
-        // A file that is being written may be among these.
+        // The count may include a file that is being written, so the later count may be lower.
         let before = descriptors(branch.pid());
         branch.crash("app", 50);
         branch.running("app");

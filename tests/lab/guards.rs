@@ -67,14 +67,15 @@ fn a_disk_that_does_not_answer_keeps_one_thread_or_one_check() {
             branch.vsup("reload").succeeded();
             branch.vsup("restart app").succeeded();
             let before = branch.status().restarts("app");
-            branch.until_within(Duration::from_secs(60), "retries", |it| {
-                it.restarts("app") > before + 4
+            branch.until_within(Duration::from_secs(60), "retries", |status| {
+                status.restarts("app") > before + 4
             });
             assert_eq!(stuck(), 1, "{check}");
             drop(frozen);
             write("disk/peers", "good;\n");
-            branch
-                .until("the service", |it| it.service("app")["ready_seconds"].as_u64() >= Some(1));
+            branch.until("the service", |status| {
+                status.service("app")["ready_seconds"].as_u64() >= Some(1)
+            });
             write("disk/peers", "torn");
         }
     });

@@ -25,7 +25,8 @@ l: 0
 </scenario>"#
     );
     let scenario = write(&format!("{name}.xml"), scenario).display().to_string();
-    let (mode, uri) = (&transport[..1], format!("sip:127.0.0.1:{port};transport={transport}"));
+    let mode = &transport[..1];
+    let uri = format!("sip:127.0.0.1:{port};transport={transport}");
     format!(
         "  {name}:
     command: [sipp, -sf, {scenario}, -i, 127.0.0.1, -p, {port}, -t, {mode}1, -nostdin, -max_socket, 100, -mp, 1{port}]
@@ -52,8 +53,8 @@ fn a_hung_sip_server_is_restarted_and_healthy_ones_are_left_alone() {
         for name in ["udp", "tcp"] {
             let hung = branch.running(name);
             signal(hung, SIGSTOP);
-            let status = branch.until("a new server", |it| {
-                it.state(name) == "running" && it.pid(name) != Some(hung)
+            let status = branch.until("a new server", |status| {
+                status.state(name) == "running" && status.pid(name) != Some(hung)
             });
             assert!(status.last_exit(name).starts_with("health check failed") && !is_alive(hung));
         }
@@ -83,8 +84,9 @@ fn fewer_misses_in_a_row_than_failures_kill_nothing() {
         until("several rounds of misses", || read("probes").len() > 12);
         assert_eq!((branch.running("app"), branch.status().failures()), (pid, 0));
         write("broken", "");
-        let status =
-            branch.until("the kills", |it| it.restarts("app") == 2 && it.state("app") == "backoff");
+        let status = branch.until("the kills", |status| {
+            status.restarts("app") == 2 && status.state("app") == "backoff"
+        });
         assert_eq!(
             (status.failures(), status.last_exit("app")),
             (2, "health check failed: exit 1")

@@ -74,7 +74,8 @@ fn a_failing_reachable_probe_enters_maintenance_and_a_passing_one_leaves() {
 fn an_ssh_login_lives_through_retries_an_upgrade_and_recovery() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, sink), _dnsmasq) = (internet.staging(), internet.serve("198.51.100.50"));
+        let (responder, sink) = internet.staging();
+        let _dnsmasq = internet.serve("198.51.100.50");
         Login::prepare_server();
         let before = network_state();
         let config = "maintenance: {recover_after: 2s}
@@ -86,7 +87,8 @@ services:
         let branch = Branch::with_snapshot(config, &snapshot_over(&[DHCP_WAN]));
         branch.running("sshd");
         let mut login = Login::open(&responder.host, sink.got(MAINTENANCE, "raised").from);
-        let (retries, charon) = (branch.status().restarts("app"), branch.charon_pid());
+        let retries = branch.status().restarts("app");
+        let charon = branch.charon_pid();
         branch.until("more retries", |status| status.restarts("app") >= retries + 3);
         login.assert_alive();
         branch.vsup("upgrade").succeeded();
@@ -100,7 +102,9 @@ services:
         assert!(countdown(&kept, "connection") > Some(11 * 3600), "{kept:?}");
         login.assert_alive();
         branch.vsup("upgrade").succeeded();
-        branch.until("the login to be found again", |it| countdown(it, "connection").is_some());
+        branch.until("the login to be found again", |status| {
+            countdown(status, "connection").is_some()
+        });
         login.assert_alive();
         assert_eq!(branch.charon_pid(), charon);
 

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-/// Nothing listens there, so every alarm stays undelivered.
+/// Nothing listens at this webhook's address, so every alarm stays undelivered.
 const CONSUMER: &str = "alarms: [{webhook: 'http://127.0.0.1:9/alarms'}]\n";
 /// The address that the original has on its WAN.
 const IMAGES_WAN: &str = "192.0.2.100";
 
-/// The box that the image is taken from. It has relapsed once, and is in maintenance.
+/// The box that the image is taken from. The box has relapsed once, and is in maintenance.
 struct Original {
     controller: Controller,
     branch: Branch,
@@ -84,7 +84,7 @@ fn stored_state() -> Value {
     sealed.lines().nth(1).unwrap_or("{}").parse::<Value>().unwrap()["memory"].take()
 }
 
-/// All but the logs.
+/// Lists the branch's files that hold `text`, leaving out the logs.
 fn files_with(text: &str) -> String {
     sh(&format!("cd /run/lab/branch; grep -rlsF -D skip --exclude-dir='log*' '{text}' . || true"))
 }

@@ -95,9 +95,10 @@ fn every_intake_is_closed_to_the_box_and_all_else_stays_open() {
         both_ways().into_iter().flat_map(families).collect()
     };
     labs(cases, |case| {
-        let (prefix, subnet, pool) = match case.contains("IPv6") {
-            true => ("2001:db8:f::", "2001:db8:f::/64", "2001:db8:e::/112"),
-            false => ("10.255.0.", "10.255.0.0/24", "10.255.1.0/24"),
+        let (prefix, subnet, pool) = if case.contains("IPv6") {
+            ("2001:db8:f::", "2001:db8:f::/64", "2001:db8:e::/112")
+        } else {
+            ("10.255.0.", "10.255.0.0/24", "10.255.1.0/24")
         };
         let at = |host, port| SocketAddr::new(format!("{prefix}{host}").parse().unwrap(), port);
         let [own, peers, spares] = [at(1, 8470), at(2, 80), at(3, 9000)];
@@ -127,7 +128,7 @@ fn every_intake_is_closed_to_the_box_and_all_else_stays_open() {
         let bound = bound_to(address);
         until("the new intake to be closed", || !connects(&Host::BRANCH, ROOT, spares, &bound));
 
-        // The guard is the kernel's, so it needs no vsup.
+        // The kernel enforces the guard, so the guard must hold with vsup dead.
         branch.end(SIGKILL);
         for intake in [own, peers, spares] {
             assert_closed_to_all(address, intake);
@@ -188,7 +189,8 @@ fn there_is_no_gap_while_a_tunnel_comes_up_is_rebuilt_or_closes() {
         let deadline = Instant::now() + 3 * TIMEOUT;
         // Returns how often it had the address, and how often it got through.
         let keep_trying = || {
-            let (mut tries, mut successes) = (0, 0);
+            let mut tries = 0;
+            let mut successes = 0;
             while !is_over.load(Ordering::SeqCst) && Instant::now() < deadline {
                 let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
                 if socket.bind(&address.into()).is_ok() {
@@ -264,7 +266,7 @@ fn a_local_user_takes_over_neither_the_login_nor_the_relay() {
             "{inside} nft 'add table ip lab; add chain ip lab in {{ type filter hook input priority 0; }}
                            add rule ip lab in iifname box udp dport 4500 counter'"
         ));
-        // The relay would take the sender of this for charon.
+        // If this datagram arrived, the relay would take its sender for charon.
         let socket = Socket::from(UdpSocket::bind((branch.tunnel_up(), 0)).unwrap());
         socket.bind_device(Some(b"vsup-rescue")).unwrap();
         socket.send_to(b"hello", &SocketAddr::from(([127, 0, 0, 1], 4500)).into()).unwrap();

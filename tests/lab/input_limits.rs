@@ -11,7 +11,8 @@ use crate::rig::*;
 fn a_config_of_1_mib_loads_and_one_byte_more_is_refused() {
     lab(|| {
         let branch = Branch::started(Branch::APP);
-        let (pid, config) = (branch.running("app"), read("branch/vsup.yaml"));
+        let pid = branch.running("app");
+        let config = read("branch/vsup.yaml");
         let pad_to = |bytes: usize| {
             write("branch/vsup.yaml", config.clone() + &"#".repeat(bytes - config.len()))
         };
@@ -34,7 +35,7 @@ fn a_log_line_over_64_kib_is_split_and_loses_nothing() {
         until("the last line", || branch.vsup("logs app").out.ends_with(" end\n"));
         let logged = branch.json("logs app");
         let lengths =
-            logged.as_array().unwrap().iter().map(|it| it["line"].as_str().unwrap().len());
+            logged.as_array().unwrap().iter().map(|entry| entry["line"].as_str().unwrap().len());
         assert_eq!(lengths.collect::<Vec<_>>(), [64 << 10, 64 << 10, 64 << 10, 5, 3]);
     });
 }
@@ -70,8 +71,9 @@ fn slow_clients_of_the_intake_keep_nobody_out_and_are_dropped() {
         assert_eq!(post(&Host::BRANCH, "-m 15", event("A", "10.255.64.1", 1, "raised")), 200);
 
         let is_served = |client: &mut TcpStream| {
-            let waits =
-                client.read(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock);
+            let waits = client
+                .read(&mut [0])
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
             waits && client.write_all(b" ").is_ok()
         };
         slow.retain_mut(is_served);

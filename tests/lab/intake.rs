@@ -31,7 +31,8 @@ fn rescue_namespace(host: &Host) -> Option<File> {
     })
 }
 
-/// Runs `work` where vsup speaks as the branch, or with no tunnel on the host itself.
+/// Runs `work` in the namespace from which vsup speaks as the branch. If the host has no tunnel,
+/// `work` runs on the host itself.
 pub fn as_vsup<T: Send>(host: &Host, work: impl FnOnce() -> T + Send) -> T {
     host.within(|| {
         if let Some(namespace) = rescue_namespace(host) {
@@ -45,7 +46,7 @@ pub fn connect_to_intake() -> TcpStream {
     as_vsup(&Host::BRANCH, || TcpStream::connect("10.255.0.1:8470")).unwrap()
 }
 
-/// The HTTP status, or 0 with no answer.
+/// Posts to the intake as vsup would. Returns the HTTP status, or 0 if no answer came.
 pub fn post(from: &Host, options: &str, body: impl ToString) -> u16 {
     let file = write(&format!("bodies/{}", fastrand::u64(..)), body.to_string());
     let curl = "curl -s --noproxy '*' -m 30 -o /dev/null -w '%{http_code}'";
@@ -60,7 +61,8 @@ fn a_branch_cannot_speak_for_another_or_reach_it() {
         let (controller, switch) = Controller::main("");
         controller.host.sh("sysctl -qw net.ipv4.ip_forward=1");
         let b_host = switch.host("b", 101);
-        let (a, b) = (controller.called_by("A", Host::BRANCH), controller.called_by("B", b_host));
+        let a = controller.called_by("A", Host::BRANCH);
+        let b = controller.called_by("B", b_host);
         let [a_ip, b_ip] = [a.tunnel_up(), b.tunnel_up()].map(|address| address.to_string());
 
         let mut clear = event("B", &b_ip, 99, "cleared");
@@ -134,8 +136,8 @@ fn nothing_outside_a_tunnel_gets_an_alarm_in() {
         let outsider = switch.host("outsider", 66);
         outsider.sh("ip route add 10.255.0.1 via 192.0.2.1; ip addr add 10.255.64.1 dev wan0; ip addr add 10.255.64.2 dev wan0");
         controller.host.sh("ip route add 10.255.64.0/18 via 192.0.2.66");
-        let (away, here) =
-            (event("AWAY", "10.255.64.1", 1, "raised"), event("HERE", "10.255.64.2", 1, "raised"));
+        let away = event("AWAY", "10.255.64.1", 1, "raised");
+        let here = event("HERE", "10.255.64.2", 1, "raised");
         assert_eq!(post(&controller.host, "", &away), 403);
         assert_eq!(post(&outsider, "--interface 192.0.2.66", &away), 403);
         assert_eq!(post(&outsider, "--interface 10.255.64.1", &away), 403);
@@ -154,10 +156,10 @@ fn sigkill_loses_no_acknowledged_alarm_and_resends_add_no_line() {
         };
         let sender = std::thread::spawn(move || {
             for seq in 1..=60 {
-                // Each is sent until it is acknowledged, and then once more.
-                (0..2).for_each(|_| {
-                    until("an acknowledgement", || post(&Host::BRANCH, "", nth(seq)) == 200)
-                });
+                // Each event is sent until it is acknowledged, and then once more.
+                for _ in 0..2 {
+                    until("an acknowledgement", || post(&Host::BRANCH, "", nth(seq)) == 200);
+                }
             }
         });
         for kills in 1..=8 {
@@ -205,8 +207,9 @@ fn a_branchs_text_stays_text_and_oversized_or_idle_requests_get_nowhere() {
         let _idle: Vec<_> = (0..40).map(|_| connect_to_intake()).collect();
         let words = "x\", alarmSeverity=cleared\n\u{1b}[2J<script>]\\";
         let mut hostile = event("A", "10.255.64.1", 2, "raised");
-        (hostile["text"], hostile["chassis_id"], hostile["alarm"]) =
-            (json!(words), json!(words), json!(MAINTENANCE));
+        hostile["text"] = json!(words);
+        hostile["chassis_id"] = json!(words);
+        hostile["alarm"] = json!(MAINTENANCE);
         hostile["cause"]["reason"] = json!(words);
         assert_eq!(post(&Host::BRANCH, "", &hostile), 200);
 
@@ -215,12 +218,15 @@ fn a_branchs_text_stays_text_and_oversized_or_idle_requests_get_nowhere() {
             line.split(',').map(|field| field.split('=').count()).collect::<Vec<_>>()
         };
         assert_eq!((log.len(), keys(&log[1]), log[1].matches('"').count()), (2, keys(&log[0]), 4));
-        let (page, terminal) = (controller.web("/"), controller.vsup("branches").succeeded());
+        let page = controller.web("/");
+        let terminal = controller.vsup("branches").succeeded();
         assert!(page.contains("&#60;script&#62;") && !page.contains("<script>"));
         assert!(terminal.lines().count() == 2 && terminal.contains("\\n\\u{1b}[2J"), "{terminal}");
         syslog.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut message = [0; 4096];
-        let length = (0..2).map(|_| syslog.recv(&mut message).unwrap()).fold(0, |_, length| length);
+        // The first message is the branch's own alarm, and the second is the hostile one.
+        syslog.recv(&mut message).unwrap();
+        let length = syslog.recv(&mut message).unwrap();
         let message = String::from_utf8_lossy(&message[..length]);
         assert!(
             message

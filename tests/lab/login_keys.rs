@@ -58,7 +58,7 @@ fn a_key_that_is_withdrawn_in_maintenance_stops_working_and_only_its_logins_end(
                 == 2
         });
 
-        // These two logins outlive the acceptor and the vsup that saw them begin.
+        // Both logins must outlive the acceptor and the vsup that saw them begin.
         let acceptor = pids_of("vsup-login")[0];
         kill(acceptor);
         until("a new acceptor", || pids_of("vsup-login").iter().any(|pid| *pid != acceptor));
@@ -107,7 +107,7 @@ fn a_withdrawal_holds_on_a_disk_that_takes_no_writes_and_through_a_restart() {
         controller.until_listed("B1", |listed| listed["login_keys"] == json!([fingerprint("bob")]));
         finish(&mut ssh_as(&controller, "ann", "true")).refused(255, "Permission denied");
 
-        // With no controller running, no check-in can withdraw the key again.
+        // Stop the controller, so that no check-in can withdraw the key again after the restart.
         controller.end(SIGKILL);
         branch.end(SIGKILL);
         branch.start();

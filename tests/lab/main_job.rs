@@ -33,7 +33,8 @@ fn fourth_crash_in_window_opens_the_tunnel() {
 
         branch.crash("app", 1);
         let post = sink.got(MAINTENANCE, "raised");
-        let (alarm, lease) = (post.json(), responder.leases()[0]);
+        let alarm = post.json();
+        let lease = responder.leases()[0];
         assert_eq!((&alarm["management_ip"], post.from), (&json!(lease), lease));
         assert_eq!(post.headers["content-type"], "application/json");
         assert_eq!(alarm["text"], "Branch BRANCH1 is connected in maintenance mode");

@@ -15,23 +15,24 @@ fn among_5000_enrolled_a_branch_gets_its_address_in_one_handshake() {
         until("every key", || read("main.out").contains(ALL_LOADED));
         let branch = Branch::with_snapshot(Branch::APP, &read("out/B4321.yaml"));
         branch.crash("app", 4);
-        let listed = controller.until_listed("B4321", |it| it["alarms"] == json!([MAINTENANCE]));
+        let listed =
+            controller.until_listed("B4321", |listed| listed["alarms"] == json!([MAINTENANCE]));
         assert_eq!([&listed["management_ip"], &json!(branch.tunnel_up())], ["10.255.80.225"; 2]);
         assert!(!read("branch.out").contains("cannot reach"));
 
         assert_eq!(controller.swanctl("--list-conns --raw").matches("list-conn event").count(), 1);
         assert!(controller.swanctl("--list-sas").contains(": #1, ESTABLISHED"));
 
-        // The tunnel goes on without its connection, which a revocation replaces.
+        // A revocation replaces charon's shared connection. The tunnel must go on without it.
         controller.vsup("revoke B1").succeeded();
-        let (own, charons) =
-            ("--uri unix:///run/lab/branch/run/charon/vici", pids_of("charon-systemd"));
+        let own = "--uri unix:///run/lab/branch/run/charon/vici";
+        let charons = pids_of("charon-systemd");
         sh(&format!("swanctl --rekey --child management {own}"));
         until("new keys", || {
             sh(&format!("swanctl --list-sas {own}")).contains("management: #2, reqid")
         });
         branch.vsup("maintenance leave --force").succeeded();
-        controller.until_listed("B4321", |it| it["alarms"] == json!([]));
+        controller.until_listed("B4321", |listed| listed["alarms"] == json!([]));
         assert!(pids_of("charon-systemd").iter().all(|pid| charons.contains(pid)));
     });
 }
@@ -42,9 +43,9 @@ fn a_new_controller_keeps_charons_keys_only_if_they_are_right() {
         let (mut controller, _switch) = Controller::main("");
         controller.enroll_many(1000);
         until("every key", || read("main.out").contains(ALL_LOADED));
-        let (loads, charon) =
-            (|| read("main/log/vsup.log").matches("more keys").count(), controller.host.pids());
-        // It returns once charon has the newest enrolment.
+        let loads = || read("main/log/vsup.log").matches("more keys").count();
+        let charon = controller.host.pids();
+        // `enroll` returns only once charon has the newest enrolment, so it serves as a wait.
         let settle = |controller: &Controller| assert_eq!(controller.vsup("enroll B1").err, "");
         controller.end(SIGKILL);
         controller.start();

@@ -11,7 +11,8 @@ fn any_port() -> String {
     format!("tunnel: {{any_port: true}}\n{}", Branch::APP)
 }
 
-/// As a boot leaves a box whose network service does not start.
+/// Restarts vsup with `wan0` down and bare, as a boot leaves a box whose network service does not
+/// start. The script `meanwhile` runs while vsup is stopped.
 fn reboot_with_no_address(branch: &mut Branch, meanwhile: &str) {
     assert!(branch.end(SIGTERM).success());
     sh(&format!(
@@ -24,15 +25,18 @@ fn reboot_with_no_address(branch: &mut Branch, meanwhile: &str) {
 fn with_no_wan_in_the_snapshot_one_drill_is_enough_for_a_boot_with_no_address() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, sink), dns) = (internet.staging(), internet.serve("198.51.100.50"));
+        let (responder, sink) = internet.staging();
+        let dns = internet.serve("198.51.100.50");
         internet.configure_wan0("198.51.100.7");
         write("resolv.conf", "nameserver 198.51.100.1\n");
         let mut branch =
             Branch::with_snapshot(Branch::APP, &SNAPSHOT.replace("192.0.2.1", CONTROLLER_NAME));
-        let written = || path("branch/state/paths.b").metadata().map(|it| it.ino()).ok();
+        let written =
+            || path("branch/state/paths.b").metadata().map(|metadata| metadata.ino()).ok();
         branch.drill();
         until("the path to be stored", || written().is_some());
-        let (first, stored) = (written(), read("branch/state/paths.a"));
+        let first = written();
+        let stored = read("branch/state/paths.a");
         assert!(stored.contains(r#""gateway":"198.51.100.1","dns":["198.51.100.1"]"#), "{stored}");
         branch.drill();
         drop(dns);
@@ -53,7 +57,8 @@ fn with_no_wan_in_the_snapshot_one_drill_is_enough_for_a_boot_with_no_address() 
 fn a_remembered_lease_is_asked_for_anew_and_reused_only_if_nobody_answers() {
     lab(|| {
         let internet = Internet::new();
-        let (_staging, dhcp) = (internet.staging(), internet.serve("198.51.100.50"));
+        let _staging = internet.staging();
+        let dhcp = internet.serve("198.51.100.50");
         internet.configure_wan0("198.51.100.7");
         sh("ip addr change 198.51.100.7/24 dev wan0 valid_lft 3600 preferred_lft 3600");
         let mut branch = Branch::with_snapshot(Branch::APP, SNAPSHOT);
@@ -127,12 +132,13 @@ fn a_port_that_is_renamed_or_swaps_names_is_still_used() {
     });
 }
 
-/// The cable's far end leads nowhere any more, which is slower to tell than a lost carrier.
+/// `wan0` keeps its carrier but leads nowhere, which takes longer to detect than a lost carrier.
 #[test]
 fn with_the_cable_in_a_port_that_no_snapshot_names_the_alarm_comes_within_20_s() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, sink), _dhcp) = (internet.staging(), internet.serve("203.0.113.50"));
+        let (responder, sink) = internet.staging();
+        let _dhcp = internet.serve("203.0.113.50");
         internet.filter("iifname port0 drop");
         let lan = Host::new("lan");
         Host::BRANCH.wire("lan0", &lan, "eth0");

@@ -31,7 +31,10 @@ fn the_child_that_a_daemon_names_is_its_main_process() {
         is_followed(&branch);
         assert_eq!(branch.status().failures(), 0);
         write("go", "");
-        assert_eq!(branch.until("its exit", |it| it.failures() == 1).last_exit("app"), "exit 5");
+        assert_eq!(
+            branch.until("its exit", |status| status.failures() == 1).last_exit("app"),
+            "exit 5"
+        );
 
         let pid = is_followed(&branch);
         branch.end(SIGKILL);
@@ -49,14 +52,14 @@ fn a_daemon_that_stops_feeding_its_watchdog_is_restarted() {
             until test -e hang; do say WATCHDOG=1; sleep 0.1; done; rm hang
             say WATCHDOG_USEC=100000; exec sleep 600";
         let branch = daemon("watchdog: 3s", script);
-        let status = branch.until("more than a period", |it| {
-            it.service("app")["ready_seconds"].as_u64() > Some(3)
+        let status = branch.until("more than a period", |status| {
+            status.service("app")["ready_seconds"].as_u64() > Some(3)
         });
         assert_eq!(status.failures(), 0);
         assert!(branch.vsup("status").out.contains("says \"fed every 3000000\""));
         write("hang", "");
         assert_eq!(
-            branch.until("it", |it| it.failures() == 1).last_exit("app"),
+            branch.until("it", |status| status.failures() == 1).last_exit("app"),
             "its watchdog ran out"
         );
     });
@@ -85,20 +88,20 @@ fn health_is_not_judged_during_a_reload_and_a_stop_must_end() {
             daemon(&format!("reload: HUP, stop: {{timeout: 2s}}, health: {health}"), script);
         let pid = branch.running("app");
         branch.vsup("reload app").succeeded();
-        branch.until("the reload", |it| it.service("app")["note"] == "reloading");
+        branch.until("the reload", |status| status.service("app")["note"] == "reloading");
         write("told", "");
         until("it to be unwell", || !path("well").exists());
         let probes = read("probes").len();
         until("more misses than are allowed", || read("probes").len() > probes + 4);
         write("reloaded", "");
-        let status = branch.until("its end", |it| it.service("app")["note"].is_null());
+        let status = branch.until("its end", |status| status.service("app")["note"].is_null());
         assert_eq!((status.pid("app"), status.failures()), (Some(pid), 0));
 
         write("quit", "");
-        branch.until("its word", |it| it.state("app") == "stopping");
+        branch.until("its word", |status| status.state("app") == "stopping");
         assert!(
             branch
-                .until("the timeout", |it| it.failures() == 1)
+                .until("the timeout", |status| status.failures() == 1)
                 .last_exit("app")
                 .contains("STOPPING=1")
         );

@@ -35,7 +35,7 @@ fn an_offer_carries_no_key_that_the_branch_has() {
             assert_eq!(offer["id"], stored["id"]);
             assert!(!offer.to_string().contains(&key.to_string()), "{offer}");
 
-            // Such an offer is still taken.
+            // The branch still takes an offer that carries no key.
             branch.vsup("maintenance leave --force").succeeded();
             controller.reload_with(&format!("{}auth: {auth}\ncheck_in: 3s\n", Controller::MAIN));
             until("the new interval", || branch.json("snapshot show")["check_in"] == "3s");

@@ -105,7 +105,8 @@ fn a_rotation_pages_nobody_but_a_box_that_goes_back_to_its_old_key_does_until_it
         let (controller, _switch, sink) = watched(config);
         let old = controller.enroll("A");
         let branch = controller.checked_in_by("A", Host::BRANCH);
-        // So the fleet is left with no pre-shared key, and charon with no connection for one.
+        // Rotate to a certificate. The fleet is then left with no pre-shared key, and charon with
+        // no connection for one.
         controller
             .reload_with(&[Controller::MAIN, WEBHOOK, CERTIFICATES, Controller::CHECK_IN].concat());
         controller.vsup("rotate A").succeeded();

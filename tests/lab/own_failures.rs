@@ -57,7 +57,8 @@ fn everything_runs_on_through(replace: impl Fn(&mut Branch)) {
 fn after_sigkill_the_same_processes_tunnel_and_output_run_on() {
     lab(|| {
         everything_runs_on_through(|branch| {
-            // A line that vsup has read but not yet written dies with it, so none is under way.
+            // A line that vsup has read but not yet written dies with vsup. So pause the counter
+            // until the log has caught up.
             let counter = nix::unistd::Pid::from_raw(branch.running("counter"));
             nix::sys::signal::killpg(counter, nix::sys::signal::SIGSTOP).unwrap();
             until("the log to catch up", || {
@@ -159,14 +160,17 @@ fn the_init_hears_ready_status_and_watchdog() {
         let init = UnixDatagram::bind(path("init")).unwrap();
         init.set_read_timeout(Some(TIMEOUT)).unwrap();
         let heard = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
-        let (kept, mut message) = (heard.clone(), [0; 256]);
+        let kept = heard.clone();
+        let mut message = [0; 256];
         std::thread::spawn(move || {
             while let Ok(length) = init.recv(&mut message) {
                 kept.lock().unwrap().push(String::from_utf8_lossy(&message[..length]).into_owned());
             }
         });
         let hear = |text: &str, times| {
-            until(text, || heard.lock().unwrap().iter().filter(|it| *it == text).count() >= times)
+            until(text, || {
+                heard.lock().unwrap().iter().filter(|notice| *notice == text).count() >= times
+            })
         };
 
         let mut branch = Branch::new(Branch::APP);
@@ -277,7 +281,7 @@ fn a_ready_message_that_no_vsup_heard_costs_a_restart_but_does_not_count() {
     });
 }
 
-/// As when vsup is killed between a fork and its record.
+/// Deletes a running service's record, as when vsup is killed between the fork and the record.
 fn an_unrecorded_run_is_replaced() {
     let app = "trap 'echo asked >/run/lab/end; exit' TERM; echo yes >/run/lab/set; while :; do sleep 1; done";
     let mut branch = Branch::started(&format!("services: {{app: {{command: \"{app}\"}}}}"));

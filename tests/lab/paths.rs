@@ -17,7 +17,7 @@ fn transfer(mut from: &TcpStream, mut to: &TcpStream, length: usize) {
     assert!(sent == received);
 }
 
-/// Drops what is too big, and never says so.
+/// Makes the router drop packets over 1280 bytes, and all ICMP that would report the loss.
 fn narrow_to_1280(internet: &Internet) {
     internet.filter("meta length > 1280 drop");
     internet.filter("ip protocol icmp drop");
@@ -89,7 +89,8 @@ fn an_alarm_url_with_https_and_a_password_is_verified_and_gets_the_alarm() {
 
 fn call_home(outer_ipv6: bool, inner_ipv6: bool) {
     let internet = Internet::new();
-    let (mut config, mut intake) = (Responder::sample(), "10.255.0.1:8470");
+    let mut config = Responder::sample();
+    let mut intake = "10.255.0.1:8470";
     let mut snapshot = snapshot_over(&[STATIC_WAN]);
     if outer_ipv6 {
         let wan = "{interface: wan0, address: '2001:db8:a::7/64', gateway: '2001:db8:a::1'}";
@@ -155,7 +156,12 @@ fn a_system_charon_on_ports_500_and_4500_keeps_its_own_tunnel() {
         system.swanctl(&["--initiate", "--child", "office"]).succeeded();
         let (office, appliance) = partner.host.connect_to_branch(partner.leases()[0]);
         let keys = || -> Vec<String> {
-            system.sas().split(' ').filter(|it| it.contains("spi")).map(String::from).collect()
+            system
+                .sas()
+                .split(' ')
+                .filter(|field| field.contains("spi"))
+                .map(String::from)
+                .collect()
         };
         let before = (keys(), network_state());
         assert!(!before.0.is_empty() && sh("ss -Hlun").contains(":4500 "));

@@ -28,9 +28,9 @@ fn a_clear_ends_the_alert_behind_a_proxy_whose_clock_is_ahead() {
             "alarms: [{{alertmanager: http://127.0.0.1:9095}}]\n{}",
             Branch::APP
         ));
-        pager.got_one("the page", |it| it["status"] == "firing");
+        pager.got_one("the page", |page| page["status"] == "firing");
         branch.import(SNAPSHOT);
-        pager.got_one("the resolution", |it| it["status"] == "resolved");
+        pager.got_one("the resolution", |page| page["status"] == "resolved");
     });
 }
 
@@ -53,20 +53,19 @@ fn journald_parses_what_goes_to_its_socket() {
 #[test]
 fn syslog_goes_on_to_a_names_second_address() {
     lab(|| {
-        // The first refuses UDP, and never answers TCP.
+        // The name's first address, ::1, refuses UDP and never answers TCP.
         sh("printf '::1 logs\\n127.0.0.1 logs\\n' >/run/lab/hosts; mount --bind /run/lab/hosts /etc/hosts
             nft 'add table ip6 lab; add chain ip6 lab input { type filter hook input priority 0; }
                  add rule ip6 lab input tcp dport 601 drop'");
-        let (udp, tcp) = (
-            UdpSocket::bind("127.0.0.1:514").unwrap(),
-            TcpListener::bind("127.0.0.1:601").unwrap(),
-        );
+        let udp = UdpSocket::bind("127.0.0.1:514").unwrap();
+        let tcp = TcpListener::bind("127.0.0.1:601").unwrap();
         let branch = Branch::started(&format!(
             "alarms: [{{syslog: 'udp://logs'}}, {{syslog: 'tcp://logs'}}]\n{}",
             Branch::APP
         ));
-        branch.until("delivery", |it| it.is_raised(NOT_READY) && it.undelivered() == 0);
-        let (mut datagram, mut stream) = ([0; 1024], String::new());
+        branch.until("delivery", |status| status.is_raised(NOT_READY) && status.undelivered() == 0);
+        let mut datagram = [0; 1024];
+        let mut stream = String::new();
         udp.recv(&mut datagram).unwrap();
         tcp.accept().unwrap().0.read_to_string(&mut stream).unwrap();
         assert!(
@@ -105,7 +104,7 @@ fn a_webhook_is_left_alone_for_as_long_as_it_asks_and_its_secret_needs_no_paddin
 fn a_sip_probe_waits_for_the_final_answer_from_whichever_port() {
     lab(|| {
         let [server, other_port] =
-            ["127.0.0.1:5060", "127.0.0.1:0"].map(|it| UdpSocket::bind(it).unwrap());
+            ["127.0.0.1:5060", "127.0.0.1:0"].map(|address| UdpSocket::bind(address).unwrap());
         std::thread::spawn(move || {
             let mut request = [0; 1024];
             while let Ok((length, from)) = server.recv_from(&mut request) {
@@ -128,8 +127,10 @@ fn a_sip_probe_waits_for_the_final_answer_from_whichever_port() {
             service(5060),
             service(5070)
         ));
-        branch.until("the final answer", |it| it.service("busy")["note"] == "degraded: SIP 503");
-        branch.until("the closed port", |it| it.last_exit("gone").contains("refused"));
+        branch.until("the final answer", |status| {
+            status.service("busy")["note"] == "degraded: SIP 503"
+        });
+        branch.until("the closed port", |status| status.last_exit("gone").contains("refused"));
     });
 }
 
@@ -140,7 +141,7 @@ fn metrics_name_each_series_once() {
             "alarms: [{alertmanager: [http://127.0.0.1:9/a, http://127.0.0.1:9/b]}]\n",
         );
         let metrics = controller.web("/metrics");
-        let series = metrics.lines().filter(|it| it.starts_with("vsup_undelivered_events"));
+        let series = metrics.lines().filter(|line| line.starts_with("vsup_undelivered_events"));
         assert_eq!(series.collect::<std::collections::HashSet<_>>().len(), 2, "{metrics}");
     });
 }

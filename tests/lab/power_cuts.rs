@@ -38,7 +38,7 @@ struct Acknowledged {
     enrolments: Vec<String>,
     alarms: u64,
     orders: u64,
-    /// Unknown while an order is unanswered.
+    /// `None` while an order is unanswered, since the mode is then unknown.
     in_maintenance: Option<bool>,
 }
 
@@ -64,7 +64,8 @@ impl Site {
             }
         };
         let mut import = || {
-            let (number, name) = (*imports + 1, format!("spare{}", *imports % 3));
+            let number = *imports + 1;
+            let name = format!("spare{}", *imports % 3);
             write("spare.yaml", snapshot.replace("SN-A", &format!("SN-{number}")));
             if branch.vsup(&format!("snapshot import {DIR}/spare.yaml --name {name}")).code == 0 {
                 snapshots.insert(name, number);
@@ -73,9 +74,11 @@ impl Site {
         };
         let mut enrol = || {
             let ran = controller.vsup(&format!("enroll B{0} --chassis-id {0}", enrolments.len()));
-            enrolments.extend((ran.code == 0).then_some(ran.out));
+            if ran.code == 0 {
+                enrolments.push(ran.out);
+            }
         };
-        // One that got no answer is sent again, also after the cut.
+        // An alarm that got no answer is sent again, also after the cut.
         let mut alarm = || {
             let state = if alarms.is_multiple_of(2) { "raised" } else { "cleared" };
             let body = event("A", ADDRESS, *alarms + 1, state).to_string();
@@ -98,7 +101,8 @@ impl Site {
                 scope.spawn(move || keep_on(rng, pause, step));
             }
             sleep(Duration::from_millis(rng.u64(..1000)));
-            // The processes go first, since none outlives its disk to see a write fail.
+            // Kill the processes first, since in a real power cut none outlives its disk to see a
+            // write fail.
             let killed = std::panic::catch_unwind(|| Host::kill_all(&[*host, controller.host]));
             powered.store(false, Ordering::SeqCst);
             killed.unwrap();
@@ -120,7 +124,9 @@ impl Site {
         let Self { branch, controller, .. } = self;
         let status = branch.status();
         assert!(!status.warns("lost") && !status.warns("damaged"), "{status:?}");
-        assert!(acknowledged.in_maintenance.is_none_or(|it| it == status.in_maintenance()));
+        assert!(
+            acknowledged.in_maintenance.is_none_or(|ordered| ordered == status.in_maintenance())
+        );
         for (name, import) in &acknowledged.snapshots {
             let shown = branch.json(&format!("snapshot show {name}"));
             let held: u64 = shown["chassis_id"].as_str().unwrap()[3..].parse().unwrap();
@@ -133,10 +139,11 @@ impl Site {
         }
         branch.recovered();
         let listed = controller.branches();
-        let own = listed.iter().find(|it| it["branch"] == "A").unwrap();
+        let own = listed.iter().find(|entry| entry["branch"] == "A").unwrap();
         assert!(!own["alarms"].as_array().unwrap().contains(&json!(MAINTENANCE)), "{own}");
 
-        let names: BTreeSet<_> = listed.iter().map(|it| it["branch"].as_str().unwrap()).collect();
+        let names: BTreeSet<_> =
+            listed.iter().map(|entry| entry["branch"].as_str().unwrap()).collect();
         for number in 0..acknowledged.enrolments.len() {
             assert!(names.contains(&*format!("B{number}")), "B{number} is no longer enrolled");
         }
@@ -144,7 +151,8 @@ impl Site {
             assert_eq!(controller.vsup(&format!("enroll B{number}")).succeeded(), *printed);
         }
 
-        let (log, mut ids) = (controller.alarm_log(), BTreeSet::new());
+        let log = controller.alarm_log();
+        let mut ids = BTreeSet::new();
         for line in &log {
             assert!(line.matches(" alarmLog, ").count() == 1 && line.ends_with('"'), "{line}");
             let id = line.split_once("eventId=").unwrap().1.split(',').next().unwrap();
@@ -160,18 +168,21 @@ impl Site {
 fn power_cuts_lose_nothing_that_was_acknowledged() {
     lab(|| {
         let seed = setting("VSUP_SEED").unwrap_or_else(|| fastrand::u64(..));
-        let (mut rng, cuts) = (Rng::with_seed(seed), setting("VSUP_POWER_CUTS").unwrap_or(6));
+        let mut rng = Rng::with_seed(seed);
+        let cuts = setting("VSUP_POWER_CUTS").unwrap_or(6);
         println!("VSUP_SEED={seed}");
         let disks = [Disk::at("a"), Disk::at("main")];
         let (controller, switch) = Controller::main("");
-        let (host, snapshot) = (switch.host("a", 101), controller.enroll("A"));
+        let host = switch.host("a", 101);
+        let snapshot = controller.enroll("A");
         let mut branch = Branch::on(host, Branch::APP);
         disks.iter().for_each(Disk::sync);
         branch.import(&snapshot);
         branch.start();
 
         let mut site = Site { branch, controller, host, snapshot, disks };
-        let (mut done, mut cut) = (Acknowledged::default(), 0);
+        let mut done = Acknowledged::default();
+        let mut cut = 0;
         // On a slow machine, the first cuts may come before there is anything to lose.
         while cut < cuts || [done.imports, done.alarms, done.enrolments.len() as u64].contains(&0) {
             cut += 1;

@@ -53,7 +53,7 @@ fn a_branch_that_checks_in_with_a_peer_is_not_silent() {
         assert_eq!([main.alarm_log(), peer.alarm_log()], [[""; 0]; 2]);
         assert_eq!(peer.branches()[0]["rescuable"], json!(null));
         branch.end(SIGTERM);
-        peer.until_listed("A", |it| it["alarms"] == json!(["branch-silent"]));
+        peer.until_listed("A", |listed| listed["alarms"] == json!(["branch-silent"]));
     });
 }
 
@@ -113,10 +113,13 @@ fn two_boxes_with_one_snapshot_are_a_duplicate_and_a_reboot_or_a_new_address_is_
 
         let second = Branch::with_snapshot(Branch::APP, &controller.enroll("A"));
         second.vsup("maintenance enter").succeeded();
-        controller.until_listed("A", |it| it["cause"] == "an operator asked for it");
-        // The first would need half a minute to notice that its tunnel is gone.
+        controller.until_listed("A", |listed| listed["cause"] == "an operator asked for it");
+        // The first box would need half a minute to notice that its tunnel is gone. Killing its
+        // charon makes it call again at once.
         kill(first.charon_pid());
-        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE, "branch-duplicate"]));
+        controller.until_listed("A", |listed| {
+            listed["alarms"] == json!([MAINTENANCE, "branch-duplicate"])
+        });
         assert_eq!(second.journal_with("tunnel up to").matches("tunnel up to").count(), 1);
     });
 }
@@ -132,14 +135,13 @@ fn many_that_fall_silent_at_once_reach_the_consumers_as_one_alarm() {
             .collect();
         controller.host.sh("ip link set wan0 down");
         until("all to be silent", || {
-            controller
-                .branches()
-                .iter()
-                .all(|it| it["rescuable"] == false && it["alarms"][0] == "branch-silent")
+            controller.branches().iter().all(|listed| {
+                listed["rescuable"] == false && listed["alarms"][0] == "branch-silent"
+            })
         });
         controller.host.sh("ip link set wan0 up");
         sink.got("branch-silent", "cleared");
-        let about: Vec<_> = sink.posts().iter().map(|it| it.json()["branch"].clone()).collect();
+        let about: Vec<_> = sink.posts().iter().map(|post| post.json()["branch"].clone()).collect();
         assert_eq!(about, ["many branches of staging@example.net"; 2]);
     });
 }
@@ -155,7 +157,7 @@ fn a_branch_in_maintenance_that_loses_its_tunnel_is_cut_off() {
         until_ok("the alarm", Duration::from_secs(320), || {
             sink.posts()
                 .iter()
-                .find(|it| it.json()["alarm"] == "branch-cut-off")
+                .find(|post| post.json()["alarm"] == "branch-cut-off")
                 .map(drop)
                 .ok_or(())
         });

@@ -6,7 +6,7 @@ use nix::sys::signal::SIGHUP;
 
 use crate::rig::*;
 
-/// The kernel does not hold root to RLIMIT_NPROC.
+/// The user that vsup runs as, since the kernel does not hold root to RLIMIT_NPROC.
 const USER: u32 = 4243;
 
 fn limit_processes(pid: i32, limit: &str) {
@@ -23,12 +23,14 @@ fn with_no_process_to_spare_vsup_lives_and_restarts_the_service_when_it_can() {
         sh(&format!("chown -R {USER} /run/lab/branch"));
         branch.start_as(branch.command("run").uid(USER).gid(USER));
         let first = branch.running("app");
-        // A thread that the start left behind for a while would hide the fault.
+        // A spare thread left over from the start would hide the fault, so wait until any has
+        // ended.
         std::thread::sleep(std::time::Duration::from_secs(11));
 
         limit_processes(branch.pid(), "1");
         kill(first);
-        // A reload, and a name lookup each for a probe and for an HTTP client.
+        // Give vsup work that could need a new thread: a reload, a probe's name lookup and an HTTP
+        // client's name lookup.
         branch.configure(&format!(
             "maintenance: {{reachable: {{tcp: 'localhost:9', every: 50ms}}}}
 alarms: [{{webhook: 'http://localhost:8080/'}}]\n{}",

@@ -7,7 +7,8 @@ use nix::sys::signal::SIGTERM;
 use crate::rig::*;
 
 const WAN1: &str = "{interface: wan1, address: 203.0.113.7/24, gateway: 203.0.113.1}";
-/// A silent path that is not raced costs 10 s. The rest allows for a busy machine.
+/// The limit, in seconds, for a raced call. A silent path that is not raced costs 10 s, so this
+/// tells the two apart and still allows for a busy machine.
 const RACED: f64 = 5.;
 
 #[track_caller]
@@ -91,7 +92,7 @@ fn where_4500_takes_no_first_message_ike_begins_at_500() {
         branch.drill();
         let log = read("controller-charon.out").split_off(before);
         assert!(
-            log.lines().find(|it| it.contains("received packet")).unwrap().contains("[500]"),
+            log.lines().find(|line| line.contains("received packet")).unwrap().contains("[500]"),
             "{log}"
         );
     });
@@ -105,8 +106,9 @@ fn every_address_of_a_name_is_raced_in_both_families() {
         internet.configure_wan0("198.51.100.7");
         sh("ip addr add 2001:db8:a::7/64 dev wan0 nodad; ip route add default via 2001:db8:a::1");
         let records = ["192.0.2.8", "192.0.2.9", "192.0.2.10", "2001:db8:c::1"];
-        let _dns = internet
-            .dnsmasq(&records.map(|it| format!("--host-record={CONTROLLER_NAME},{it}")).join(" "));
+        let _dns = internet.dnsmasq(
+            &records.map(|address| format!("--host-record={CONTROLLER_NAME},{address}")).join(" "),
+        );
         let snapshot = snapshot_over(&["{interface: wan0, dns: [198.51.100.1]}"]);
         let branch = calls_home_at_once(&snapshot.replace("192.0.2.1", CONTROLLER_NAME), &sink);
         assert_eq!(branch.status().tunnel("address"), "2001:db8:a::7");
@@ -120,7 +122,8 @@ fn a_quick_controller_that_refuses_does_not_shut_out_a_slow_one() {
         let (_responder, sink) = internet.staging();
         let _wrong_key =
             Responder::with(&internet.router, &Responder::sample().replace(KEY, "other"));
-        // Probes, which are short, are lost. So are two of three first messages.
+        // Slow the right controller down: drop the probes, which are short, and two of every three
+        // first messages.
         internet.filter("udp dport 4500 @th,64,32 0 @th,240,8 34 meta length < 300 drop");
         internet.filter("udp dport 500 drop");
         internet.filter("udp dport 4500 @th,64,32 0 @th,240,8 34 numgen inc mod 3 < 2 drop");
@@ -136,7 +139,8 @@ fn a_quick_controller_that_refuses_does_not_shut_out_a_slow_one() {
 fn the_address_that_gave_a_tunnel_outlasts_a_captive_portals_answer() {
     lab(|| {
         let internet = Internet::new();
-        let (_staging, dns) = (internet.staging(), internet.serve("198.51.100.50"));
+        let _staging = internet.staging();
+        let dns = internet.serve("198.51.100.50");
         let snapshot = snapshot_over(&[STATIC_WAN]).replace("192.0.2.1", CONTROLLER_NAME);
         let mut branch = Branch::with_snapshot(Branch::APP, &snapshot);
         branch.drill();

@@ -35,7 +35,7 @@ fn it_gives_a_root_shell_in_the_boxs_namespaces_and_each_login_is_in_the_journal
         let entry = format!("rescue login from 10.255.0.1 with key {} noc", fingerprint.trim());
         until("three entries", || branch.vsup("events").out.matches(&entry).count() == 3);
         let listed =
-            controller.until_listed("B1", |it| it["ssh"] == "ssh -p 8422 root@10.255.64.1");
+            controller.until_listed("B1", |listed| listed["ssh"] == "ssh -p 8422 root@10.255.64.1");
         assert!(controller.web("/").contains(listed["ssh"].as_str().unwrap()));
 
         branch.leave_maintenance();
@@ -160,7 +160,8 @@ fn a_stranger_gets_nothing_and_the_port_is_closed_outside_the_tunnel() {
             .refused(255, "denied (publickey)");
         assert!(!branch.vsup("events").succeeded().contains("rescue login"));
 
-        let (wan, lan) = (switch.host("neighbour", 9), Host::new("lan"));
+        let wan = switch.host("neighbour", 9);
+        let lan = Host::new("lan");
         Host::BRANCH.wire("lan0", &lan, "eth0");
         sh("ip addr add 203.0.113.1/24 dev lan0; echo 1 >/proc/sys/net/ipv4/ip_forward");
         lan.sh("ip addr add 203.0.113.2/24 dev eth0; ip route add default via 203.0.113.1");
@@ -226,14 +227,14 @@ fn a_login_outlives_a_kill_and_an_upgrade_of_vsup_and_the_loss_of_each_helper() 
 
         // An open login keeps the tunnel after the branch has recovered.
         branch.vsup("maintenance leave --force").succeeded();
-        branch.until("the wait", |it| it.0["countdowns"]["connection"].is_u64());
+        branch.until("the wait", |status| status.0["countdowns"]["connection"].is_u64());
         login.assert_alive();
         drop(login);
         branch.recovered();
 
         // A supervisor that stops ends the open logins.
         branch.vsup("maintenance enter").succeeded();
-        controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
         let _login = Login::of(&mut controller.ssh("B1", "cat"));
         branch.end(SIGTERM);
         until("no helper", || HELPERS.iter().all(|name| pids_of(name).is_empty()));
@@ -267,7 +268,8 @@ fn a_new_snapshot_or_login_off_takes_effect_on_a_live_tunnel() {
     lab(|| {
         let (controller, _switch, branch) = rescued();
         let mut login = Login::of(&mut controller.ssh("B1", "cat"));
-        let (snapshot, key) = (controller.enroll("B1"), read("operator.pub"));
+        let snapshot = controller.enroll("B1");
+        let key = read("operator.pub");
         sh("ssh-keygen -q -t ecdsa -N '' -f /run/lab/other");
         let is_refused = |why| finish(&mut controller.ssh("B1", "true")).err.contains(why);
         branch.import(&snapshot.replace(key.trim(), read("other.pub").trim()));
@@ -294,7 +296,7 @@ fn it_is_reached_through_a_hub_that_has_no_ssh_server() {
             &(crate::several_controllers::HUB.to_owned() + &login),
         );
         let _spoke = hub.called_by("SPOKE", Host::BRANCH);
-        let listed = main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        let listed = main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         assert_eq!(listed["ssh"], "ssh -J 10.255.64.1 -p 8422 root@10.254.64.1");
         let place = "readlink /proc/self/ns/net";
         assert_eq!(finish(&mut main.ssh("SPOKE", place)).succeeded(), sh(place));
@@ -329,7 +331,7 @@ fn a_drill_goes_as_far_as_a_shell_and_fails_without_one() {
         sh("mount --bind /dev/null /usr/sbin/sshd");
         assert_eq!(drill(), failed);
         branch.vsup("check").refused(78, "install openssh-server");
-        branch.until("the alarm", |it| it.is_raised("branch-rescue-not-ready"));
+        branch.until("the alarm", |status| status.is_raised("branch-rescue-not-ready"));
     });
 }
 
@@ -360,7 +362,8 @@ fn a_bad_key_is_refused_by_its_line() {
     lab(|| {
         operator_login();
         sh("cd /run/lab; ssh-keygen -q -t dsa -N '' -f old; ssh-keygen -q -t rsa -N '' -f rsa");
-        let (branch, good) = (Branch::new(Branch::APP), read("operator.pub"));
+        let branch = Branch::new(Branch::APP);
+        let good = read("operator.pub");
         let with =
             |key: &str| format!("{SNAPSHOT}login:\n  keys:\n    - {good}    - {}\n", json!(key));
         branch.import(&with(&read("rsa.pub")));

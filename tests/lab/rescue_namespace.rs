@@ -12,9 +12,11 @@ const DELETE_FOREIGN_RULES_AND_ROUTES: &str = "ip rule | while IFS=: read -r pri
     case $priority in 2??) ip rule del priority $priority; ip route flush table ${rule##* } || true;; esac
 done";
 
-/// As in a container that has only the rights of a network administrator.
+/// Runs vsup with no right to make a namespace, as in a container that has only the rights of a
+/// network administrator.
 pub fn without_namespaces(branch: &Branch, arguments: &str) -> Command {
-    let (vsup, mut command) = (branch.command(arguments), Command::new("setpriv"));
+    let vsup = branch.command(arguments);
+    let mut command = Command::new("setpriv");
     command.arg("--bounding-set=-sys_admin").arg(vsup.get_program()).args(vsup.get_args());
     command.envs(vsup.get_envs().map(|(name, value)| (name, value.unwrap())));
     command
@@ -102,7 +104,8 @@ fn what_a_killed_vsup_and_a_killed_charon_leave_is_undone() {
         let before = network_state();
         let mut branch = Branch::in_maintenance(SNAPSHOT);
         branch.tunnel_up();
-        let (charon, relay) = (branch.charon_pid(), pids_of("vsup-relay"));
+        let charon = branch.charon_pid();
+        let relay = pids_of("vsup-relay");
         branch.end(SIGKILL);
         kill(charon);
         branch.start();
@@ -117,7 +120,8 @@ fn what_a_killed_vsup_and_a_killed_charon_leave_is_undone() {
 fn with_no_right_to_make_a_namespace_charon_runs_in_the_boxs_and_is_adopted_from_there() {
     lab(|| {
         let (responder, sink) = staging();
-        let (before, mut branch) = (network_state(), Branch::new(Branch::APP));
+        let before = network_state();
+        let mut branch = Branch::new(Branch::APP);
         branch.import(&format!("{SNAPSHOT}{}", operator_login()));
         let loss = "there is no rescue login, and the box's own routes and firewall can block";
         assert!(finish(&mut without_namespaces(&branch, "check")).err.contains(loss));

@@ -12,7 +12,8 @@ fn outlasts(ike: &str, child: &str, line: &str, times: usize) {
         Responder::with(&host, &config.replace("local_ts", &format!("{child}\nlocal_ts")));
     let _sink = Sink::start(&host, "10.255.0.1:8470");
     let branch = Branch::in_maintenance(SNAPSHOT);
-    let (address, charon) = (branch.tunnel_up(), branch.charon_pid());
+    let address = branch.tunnel_up();
+    let charon = branch.charon_pid();
     until(line, || read("controller-charon.out").matches(line).count() >= times);
     responder.host.connect_to_branch(address);
     assert_eq!(branch.charon_pid(), charon, "{}", branch.vsup("events").out);
@@ -49,7 +50,8 @@ fn a_redirection_and_a_deleted_child() {
     lab(|| {
         let (responder, _sink) = staging();
         let branch = Branch::in_maintenance(SNAPSHOT);
-        let (address, charon) = (branch.tunnel_up(), branch.charon_pid());
+        let address = branch.tunnel_up();
+        let charon = branch.charon_pid();
         responder.swanctl(&["--redirect", "--ike", "staging", "--gateway", "192.0.2.9"]);
         until("the refusal", || {
             read("controller-charon.out").contains("does not support IKE redirection")
@@ -66,7 +68,7 @@ fn a_redirection_and_a_deleted_child() {
 fn a_cookie() {
     lab(|| {
         let (responder, _sink) = staging();
-        // Three unfinished handshakes from one address make charon ask for one.
+        // Three unfinished handshakes from one address make charon ask for a cookie.
         responder
             .host
             .sh("nft 'add table ip lab; add chain ip lab in { type filter hook input priority 0; }

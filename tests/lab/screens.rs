@@ -44,7 +44,7 @@ fn events_are_picked_by_time_and_by_service() {
             Branch::started(&format!("{}  db: {{command: [sleep, '600']}}\n", Branch::APP));
         let failures = |options: &str| {
             let mut events = branch.json(&format!("events {options}")).as_array().unwrap().clone();
-            events.retain(|it| it["kind"] == "failure");
+            events.retain(|event| event["kind"] == "failure");
             events
         };
         let count = |options: &str| failures(options).len();
@@ -70,8 +70,8 @@ fn a_branch_whose_reachable_fails_is_not_called_healthy() {
     lab(|| {
         let probe = "maintenance: {reachable: {exec: [test, -e, /run/lab/up], every: 50ms}}\n";
         let branch = Branch::with_snapshot(&(probe.to_owned() + Branch::APP), SNAPSHOT);
-        branch.until("the probe", |it| {
-            it.warns("`reachable` is failing") && it.state("app") == "running"
+        branch.until("the probe", |status| {
+            status.warns("`reachable` is failing") && status.state("app") == "running"
         });
         let ran = branch.vsup("status");
         assert!(ran.code == 1 && ran.out.contains("normal, degraded"), "{ran:?}");

@@ -59,8 +59,8 @@ fn a_crash_restarts_what_needs_it_oneshots_too_and_counts_once() {
             until("app to connect", || sh("ss -tn state established").contains("5432"));
             // app ends the moment that db's socket closes, which may be before vsup hears of db.
             branch.crash("db", 1);
-            let status = branch.until("a new app", |it| {
-                it.state("app") == "running" && it.pid("app") != Some(app)
+            let status = branch.until("a new app", |status| {
+                status.state("app") == "running" && status.pid("app") != Some(app)
             });
             assert_eq!((status.failures(), status.state("schema")), (crashes, "done"));
             assert_eq!(read("schema").lines().count() as u64, crashes + 1);
@@ -81,13 +81,13 @@ fn a_slow_start_kills_nothing_but_a_missed_start_timeout_counts() {
   never: {command: [sleep, '600'], ready: notify, start_timeout: 300ms, restart: {delay: 1h}}
 ",
         );
-        let pid = branch.until("a pid", |it| it.pid("slow").is_some()).pid("slow");
+        let pid = branch.until("a pid", |status| status.pid("slow").is_some()).pid("slow");
         // A message from another user is ignored.
         sh(
             "echo READY=1 | setpriv --reuid 4242 socat -u - UNIX-SENDTO:/run/lab/branch/run/notify/slow",
         );
-        let status = branch.until("two timeouts", |it| {
-            it.restarts("never") == 2 && it.state("never") == "backoff"
+        let status = branch.until("two timeouts", |status| {
+            status.restarts("never") == 2 && status.state("never") == "backoff"
         });
         assert_eq!(
             (status.failures(), status.last_exit("never")),
@@ -178,8 +178,9 @@ fn whatever_keeps_a_service_from_starting_is_named() {
             services.collect::<String>()
         ));
         for ((_, cause), name) in cases.iter().zip((0..).map(|n| format!("s{n}"))) {
-            branch
-                .until(cause, |it| it.last_exit(&name).contains(cause) && it.restarts(&name) == 2);
+            branch.until(cause, |status| {
+                status.last_exit(&name).contains(cause) && status.restarts(&name) == 2
+            });
         }
         until("no process to be left", || pids_of("sleep").is_empty());
     });
@@ -217,7 +218,7 @@ fn fifty_services_that_crash_together_spread_their_later_retries() {
         let all = |status: &Status, state: &str, restarts| {
             (0..50)
                 .map(|n| format!("s{n}"))
-                .all(|it| status.state(&it) == state && status.restarts(&it) == restarts)
+                .all(|name| status.state(&name) == state && status.restarts(&name) == restarts)
         };
         for restarts in [0, 1] {
             branch.until("all to run", |status| all(status, "running", restarts));
@@ -243,7 +244,7 @@ fn after_orders_the_start_and_the_stop_and_ties_nothing_else() {
             noting("db", "")
         ));
         write("web.go", "");
-        branch.until("web to wait", |it| it.service("web")["note"] == "starts after db");
+        branch.until("web to wait", |status| status.service("web")["note"] == "starts after db");
         write("db.go", "");
         let pid = branch.running("web");
         assert_eq!(order(), "+db +web ");

@@ -26,14 +26,14 @@ fn a_raise_on_one_controller_is_cleared_there_although_the_branch_recovered_on_a
         b.vsup("import /run/lab/export").succeeded();
 
         a.end(SIGTERM);
-        b.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+        b.until_listed("BRANCH1", |listed| listed["alarms"] == json!([MAINTENANCE]));
         assert_eq!(branch.tunnel_up(), address);
         branch.vsup("maintenance leave").succeeded();
-        b.until_listed("BRANCH1", |it| it["alarms"] == json!([]));
-        a.until_listed("BRANCH1", |it| it["alarms"] == json!([MAINTENANCE]));
+        b.until_listed("BRANCH1", |listed| listed["alarms"] == json!([]));
+        a.until_listed("BRANCH1", |listed| listed["alarms"] == json!([MAINTENANCE]));
 
         a.start();
-        a.until_listed("BRANCH1", |it| it["alarms"] == json!([]));
+        a.until_listed("BRANCH1", |listed| listed["alarms"] == json!([]));
         branch.recovered();
         a.alarm_lines(2);
         b.alarm_lines(2);
@@ -51,7 +51,7 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
         let branch = hub.called_by("SPOKE", Host::BRANCH);
 
         main.start();
-        let listed = main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        let listed = main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         assert_eq!(
             [&listed["via"]["hub"], &listed["ssh"]],
             ["HUB1", "ssh -J 10.255.64.2 10.254.64.1"]
@@ -72,12 +72,12 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
 
         // What an operator clears on the hub comes back on both, once the branch re-sends it.
         hub.vsup("clear SPOKE").succeeded();
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([]));
         kill(pids_of("charon-systemd")[0]);
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
 
         branch.vsup("maintenance leave").succeeded();
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([]));
         hub.end(SIGTERM);
         assert!(!hub.host.sh("ip addr; ip rule; ip route show table all").contains("10.25"));
         until("the clear", || main.alarm_log().concat().contains("alarmSeverity=cleared"));
@@ -93,18 +93,18 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
 fn connected_hub(main: &Controller, switch: &Switch) -> Controller {
     write("hub.yaml", main.vsup("enroll HUB1 --chassis-id SN-H --hub").succeeded());
     let hub = Controller::started(switch.host("hub", 3), HUB);
-    main.until_listed("HUB1", |it| it["connected"] == true);
+    main.until_listed("HUB1", |listed| listed["connected"] == true);
     hub
 }
 
 /// Has a spoke's alarm raised, and then cleared after `fault`. Both must reach `main` in time.
 fn relays_after(main: &Controller, hub: &Controller, limit: u64, fault: impl FnOnce()) {
     let spoke = hub.called_by("SPOKE", Host::BRANCH);
-    main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+    main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
     fault();
     let start = Instant::now();
     spoke.vsup("maintenance leave").succeeded();
-    main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+    main.until_listed("SPOKE", |listed| listed["alarms"] == json!([]));
     assert!(start.elapsed() < Duration::from_secs(limit), "took {:?}", start.elapsed());
 }
 
@@ -154,9 +154,9 @@ fn a_hub_goes_to_the_second_controller_when_the_first_is_dead() {
         write("export", first.vsup("export").succeeded());
         second.vsup("import /run/lab/export").succeeded();
         let _spoke = hub.called_by("SPOKE", Host::BRANCH);
-        first.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        first.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
 
         first.end(SIGTERM);
-        second.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        second.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
     });
 }

@@ -23,7 +23,7 @@ fn large_controller(config: &str, prepare: impl FnOnce(&Host)) -> (Controller, S
 #[track_caller]
 fn ike_sa(controller: &Controller, branch: &str) -> String {
     let id = format!("remote-id={}@", branch.to_lowercase());
-    // In the middle of a rekeying, a listing can miss it.
+    // In the middle of a rekeying, a listing can miss the SA, so ask until it shows.
     until_ok("its tunnel", TIMEOUT, || {
         let listed = controller.swanctl("--list-sas --raw");
         let line = listed.lines().find(|line| line.contains(&id) && line.contains("INSTALLED"));
@@ -48,10 +48,10 @@ fn a_revocation_ends_that_tunnel_alone_even_after_new_keys_and_a_new_controller(
 
         controller.end(SIGKILL);
         controller.start();
-        controller.until_listed("B2", |it| it["connected"] == true);
+        controller.until_listed("B2", |listed| listed["connected"] == true);
         signal(controller.pid(), SIGHUP);
         until("the reload", || read("main/log/vsup.log").matches("is controller").count() == 3);
-        controller.until_listed("B2", |it| it["connected"] == true);
+        controller.until_listed("B2", |listed| listed["connected"] == true);
         assert_eq!(["B1", "B2"].map(|name| ike_sa(&controller, name)), before);
 
         controller.vsup("revoke B2").succeeded();
@@ -138,7 +138,7 @@ fn tunnels_last_while_the_controller_grows_large_and_small_again() {
 fn gets_its_address_without_a_lease(controller: &Controller, address: &str, why: &str) -> Branch {
     let branch = Branch::with_snapshot(Branch::APP, &read("out/B7.yaml"));
     branch.crash("app", 4);
-    controller.until_listed("B7", |it| it["alarms"] == json!([MAINTENANCE]));
+    controller.until_listed("B7", |listed| listed["alarms"] == json!([MAINTENANCE]));
     assert_eq!(branch.tunnel_up().to_string(), address);
     controller.host.connect_to_branch(branch.tunnel_up());
     let warning = format!("each branch needs two handshakes: {why}");

@@ -59,7 +59,8 @@ fn ignore_pings(host: &Host) {
     host.sh("echo 1 >/proc/sys/net/ipv4/icmp_echo_ignore_all");
 }
 
-/// A failed drill leaves a warning too, which has the cause further on.
+/// Waits for a warning that starts with [`CAUSE`]. A failed drill's warning does not count, since
+/// it has the same words further on.
 #[track_caller]
 fn until_packets_are_small(branch: &Branch) -> Status {
     branch.until("the warning", |status| {
@@ -188,9 +189,10 @@ fn a_stock_responder_shows_a_narrow_path_by_ping_or_by_its_intake() {
         }
         let mut branch = Branch::new(Branch::APP);
         branch.import(&snapshot_over(&[STATIC_WAN]));
-        match case.contains("namespace") {
-            true => branch.start_as(&mut without_namespaces(&branch, "run")),
-            false => branch.start(),
+        if case.contains("namespace") {
+            branch.start_as(&mut without_namespaces(&branch, "run"));
+        } else {
+            branch.start();
         }
         branch.drill();
         internet.filter(&directions()[usize::from(case.starts_with("in"))]);

@@ -38,7 +38,7 @@ fn assert_no_warning_of_copies(branch: &Branch) {
     assert!(!warnings.concat().contains("beside the config"), "{warnings:?}");
 }
 
-/// As a release without revisions would have written it.
+/// Rewrites a stored snapshot as a release without revisions would have written it.
 fn strip_revision(file: &str) {
     let mut fields: Value = read(file).lines().nth(1).unwrap().parse().unwrap();
     fields.as_object_mut().unwrap().remove("revision").unwrap();

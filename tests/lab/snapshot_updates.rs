@@ -25,13 +25,13 @@ fn a_new_snapshot_is_kept_only_after_it_has_opened_a_tunnel() {
             &mut controller,
             &(Controller::MAIN.replace("192.0.2.1", "192.0.2.9") + Controller::CHECK_IN),
         );
-        controller.until_listed("A", |it| it["update_problem"].is_string());
+        controller.until_listed("A", |listed| listed["update_problem"].is_string());
         assert_eq!(stored(&branch), before);
         assert!(branch.status().warns("the offered snapshot was not kept"));
 
         controller.host.sh("ip addr add 192.0.2.9/24 dev wan0");
         until("the new address", || stored(&branch).to_string().contains("192.0.2.9"));
-        controller.until_listed("A", |it| it["update_problem"].is_null());
+        controller.until_listed("A", |listed| listed["update_problem"].is_null());
     });
 }
 
@@ -62,12 +62,14 @@ fn the_old_key_ends_once_every_controller_has_taken_the_new_one() {
         let branch = main.checked_in_by("A", Host::BRANCH);
         let before = stored(&branch);
         main.vsup("rotate --all").succeeded();
-        main.until_listed("A", |it| it["update_problem"].is_string() && it["rotating"] == true);
+        main.until_listed("A", |listed| {
+            listed["update_problem"].is_string() && listed["rotating"] == true
+        });
         assert_eq!(stored(&branch), before);
 
         main.export_to(&peer);
         for controller in [&main, &peer] {
-            controller.until_listed("A", |it| it["rotating"] == false);
+            controller.until_listed("A", |listed| listed["rotating"] == false);
         }
         assert_ne!(stored(&branch), before);
         branch.crash("app", 4);

@@ -23,7 +23,7 @@ fn enrol(controller: &Controller, sheet: impl AsRef<[u8]>, flags: &str) -> Ran {
     controller.vsup(format!("enroll --csv /run/lab/all.csv --out /run/lab/out {flags}").trim())
 }
 
-/// All of the snapshots but their keys.
+/// Enrols the sheet on an empty controller, and returns the snapshots without their keys.
 #[track_caller]
 fn enrolled_from(sheet: impl AsRef<[u8]>, flags: &str) -> String {
     enrol(&empty_controller(), sheet, flags).succeeded();
@@ -33,8 +33,8 @@ fn enrolled_from(sheet: impl AsRef<[u8]>, flags: &str) -> String {
 #[test]
 fn each_way_of_writing_a_sheet_reads_as_the_clean_one() {
     lab(|| {
-        let (clean, with_wans) =
-            (enrolled_from(sheet("clean"), ""), enrolled_from(sheet("clean-wans"), ""));
+        let clean = enrolled_from(sheet("clean"), "");
+        let with_wans = enrolled_from(sheet("clean-wans"), "");
         assert!(clean.contains("branch: Mühlbach") && with_wans.contains("203.0.113.6/30"));
         let files = [
             "heading-repeated",
@@ -186,7 +186,7 @@ fn a_later_run_moves_no_serial_revives_no_branch_and_says_what_it_does() {
         ] {
             assert!(said.contains(part), "{said}");
         }
-        assert!(!controller.branches().iter().any(|it| it["branch"] == "Riverside"));
+        assert!(!controller.branches().iter().any(|listed| listed["branch"] == "Riverside"));
 
         let edited = controller.vsup("enroll Oldtown").succeeded();
         assert_ne!(controller.vsup("replace Oldtown --chassis-id SN-0099").succeeded(), edited);
@@ -248,7 +248,8 @@ fn labels_and_a_wan_come_from_columns_or_from_flags() {
         let listed: Vec<Value> =
             serde_json::from_str(&controller.vsup("branches --label region=NA --json").succeeded())
                 .unwrap();
-        let listed: Vec<_> = listed.iter().map(|it| json!([it["branch"], it["labels"]])).collect();
+        let listed: Vec<_> =
+            listed.iter().map(|entry| json!([entry["branch"], entry["labels"]])).collect();
         assert_eq!(json!(listed), json!([["A", {"region": "NA"}], ["C", {"region": "NA"}]]));
         controller.vsup("enroll A --label branch=x").refused(64, "sets the label");
     });
@@ -260,15 +261,17 @@ fn every_command_fails_when_its_output_cannot_be_written() {
         let (controller, _switch) = Controller::main(Controller::CHECK_IN);
         let branch = controller.checked_in_by("A", Host::BRANCH);
         branch.crash("app", 4);
-        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("A", |listed| listed["alarms"] == json!([MAINTENANCE]));
         write("all.csv", sheet("clean"));
         let of_controller = "enroll B --chassis-id B|enroll --csv /run/lab/all.csv --out /run/lab/out|branches|inventory|\
             history A|audit|export|backup /run/lab/backup|ack A|summon A|clear A|rename B C|rotate C|\
             replace C --chassis-id C|revoke C|import /run/lab/out";
         let of_branch = "--help|--version|status|status app|check|snapshot list|snapshot show|snapshot render|logs vsup|\
             logs vsup -f|events|tunnel|reload|restart app|maintenance release|change status|bundle -";
-        let commands = of_controller.split('|').map(|it| controller.command(it));
-        for mut command in commands.chain(of_branch.split('|').map(|it| branch.command(it))) {
+        let commands = of_controller.split('|').map(|arguments| controller.command(arguments));
+        for mut command in
+            commands.chain(of_branch.split('|').map(|arguments| branch.command(arguments)))
+        {
             let ran = command.stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
             let said = String::from_utf8_lossy(&ran.stderr);
             assert!(

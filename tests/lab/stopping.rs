@@ -4,7 +4,8 @@ use nix::sys::signal::{SIGKILL, SIGTERM};
 
 use crate::rig::*;
 
-/// Its helper detaches in every way that a daemon can, and ignores SIGTERM.
+/// The config of a service whose helper detaches in every way that a daemon can, and ignores
+/// SIGTERM.
 fn with_helper(name: &str, kill: &str) -> String {
     sh(&format!("cp /bin/sleep /run/lab/bin/{name}-helper"));
     format!(
@@ -72,7 +73,8 @@ fn without_cgroups_kill_all_follows_a_change_of_user() {
         let branch = Branch::started(&format!("services:\n  app: {{command: {command}}}\n"));
         let all_three = || {
             until_ok("the tree", TIMEOUT, || {
-                Some(pids_of("sleep")).filter(|it| it.len() == 3).ok_or(())
+                let pids = pids_of("sleep");
+                if pids.len() == 3 { Ok(pids) } else { Err(()) }
             })
         };
         let first = all_three();
@@ -121,8 +123,8 @@ fn a_hung_stop_hook_is_killed_and_does_not_block_an_upgrade() {
         until("the hook to hang", || path("hung").exists());
         branch.vsup("upgrade").succeeded();
 
-        let status = branch.until("the new version", |it| {
-            it.state("app") == "running" && it.pid("app") != Some(old)
+        let status = branch.until("the new version", |status| {
+            status.state("app") == "running" && status.pid("app") != Some(old)
         });
         assert_eq!((is_alive(old), pids_of("tail"), status.failures()), (false, vec![], 0));
         assert!(branch.end(SIGTERM).success());

@@ -17,7 +17,10 @@ fn an_old_export_undoes_nothing_newer() {
         assert!(main.vsup("import /run/lab/old").err.contains("A was changed here since"));
         main.vsup("export /run/lab/new").succeeded();
         peer.vsup("import /run/lab/new").succeeded();
-        assert_eq!([&main, &peer].map(|it| it.branches()[0]["chassis_id"].clone()), ["SN-NEW"; 2]);
+        assert_eq!(
+            [&main, &peer].map(|controller| controller.branches()[0]["chassis_id"].clone()),
+            ["SN-NEW"; 2]
+        );
     });
 }
 
@@ -37,8 +40,8 @@ fn a_backup_has_the_keys_the_alarms_and_the_history() {
         let (mut controller, _switch) = Controller::main("");
         let branch = controller.called_by("A", Host::BRANCH);
         controller.vsup("backup /run/lab/backup").succeeded();
-        let (export, history) =
-            (controller.vsup("export").succeeded(), controller.vsup("history a").succeeded());
+        let export = controller.vsup("export").succeeded();
+        let history = controller.vsup("history a").succeeded();
         assert!(history.contains("raised branch-in-maintenance-mode: 4 failures"), "{history}");
         assert_eq!(sh("stat -c %a /run/lab/backup"), "600\n");
         controller.enroll("LATER");
@@ -61,7 +64,8 @@ fn a_backup_has_the_keys_the_alarms_and_the_history() {
 fn a_management_subnet_may_be_behind_a_router() {
     lab(|| {
         let switch = Switch::new();
-        let (host, noc) = (switch.host("main", 1), Host::new("noc"));
+        let host = switch.host("main", 1);
+        let noc = Host::new("noc");
         host.wire("inside", &noc, "eth0");
         host.sh("ip addr add 203.0.113.1/30 dev inside; ip route add 10.1.0.0/16 via 203.0.113.2
                  sysctl -qw net.ipv4.ip_forward=1");

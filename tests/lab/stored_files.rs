@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-/// Nothing listens there, so every alarm stays undelivered.
+/// Nothing listens at this webhook's address, so every alarm stays undelivered.
 const CONSUMER: &str = "alarms: [{webhook: 'http://127.0.0.1:9/alarms'}]\n";
 const HUB: &str = "id: hub@example.net\naddress: 192.0.2.3\nupstream: /run/lab/hub.yaml\n\
                    management: {address: 10.254.0.1, pool: 10.254.64.0/24}\n";
@@ -59,7 +59,7 @@ impl Scene {
         branch.crash("app", 4);
         branch.running("app");
         branch.vsup("maintenance hold 2h").succeeded();
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         finish(&mut hub.ssh("SPOKE", "true")).succeeded();
         until("the list of logins", || path("spoke/run/logins.b").exists());
         write("certified.yaml", CERTIFIED);
@@ -118,7 +118,7 @@ fn lasting_state(branch: &Branch) -> Value {
 
 fn lasting_list(controller: &Controller) -> Vec<Value> {
     let fields = ["branch", "management_ip", "alarms", "last_drill", "via", "cause"];
-    controller.branches().iter().map(|it| json!(fields.map(|field| &it[field]))).collect()
+    controller.branches().iter().map(|listed| json!(fields.map(|field| &listed[field]))).collect()
 }
 
 #[test]
@@ -126,7 +126,8 @@ fn a_branch_loses_nothing_to_a_damaged_file_in_its_state_dir() {
     lab(|| {
         let Scene { mut branch, host, main: _main, hub: _hub } = Scene::new();
         let fixed = || sh("cd /run/lab/spoke/state; cat config.? names.? snapshots/* guarded/*");
-        let (state, stored) = (lasting_state(&branch), fixed());
+        let state = lasting_state(&branch);
+        let stored = fixed();
         for (file, damage) in damages("spoke/state") {
             branch.end(SIGKILL);
             reboot(host);
@@ -148,8 +149,9 @@ fn a_branch_loses_nothing_to_a_damaged_file_in_its_state_dir() {
 fn a_branch_loses_no_process_to_a_damaged_file_in_its_run_dir() {
     lab(|| {
         let Scene { mut branch, host, hub, main: _main } = Scene::new();
-        let (state, app, charon) =
-            (lasting_state(&branch), branch.running("app"), branch.charon_pid());
+        let state = lasting_state(&branch);
+        let app = branch.running("app");
+        let charon = branch.charon_pid();
         for (file, damage) in damages("spoke/run spoke/.vsup.yaml.dirs") {
             branch.end(SIGKILL);
             inflict(&file, damage);
@@ -181,13 +183,14 @@ fn a_controller_loses_nothing_to_a_damaged_file() {
             let is_charon = |pid: &i32| read(&format!("/proc/{pid}/comm")).starts_with("charon");
             hub.host.pids().into_iter().filter(is_charon).collect::<Vec<_>>()
         };
-        let (before, running) = (stored(&hub), charons(&hub));
+        let before = stored(&hub);
+        let running = charons(&hub);
         assert_eq!(running.len(), 2);
         for (file, damage) in damages("hub/run") {
             hub.end(SIGKILL);
             inflict(&file, damage);
             hub.start();
-            hub.until_listed("SPOKE", |it| it["connected"] == true);
+            hub.until_listed("SPOKE", |listed| listed["connected"] == true);
             assert_eq!((stored(&hub), charons(&hub)), (before.clone(), running.clone()));
         }
         for (file, damage) in damages("hub/state") {
@@ -200,7 +203,7 @@ fn a_controller_loses_nothing_to_a_damaged_file() {
     });
 }
 
-/// With `VSUP_ADD_SAMPLES` set, it adds those that are missing.
+/// If `VSUP_ADD_SAMPLES` is set, this test adds the samples that are missing.
 #[test]
 fn every_file_that_vsup_stores_has_a_version_and_a_sample() {
     lab(|| {
@@ -251,13 +254,14 @@ fn both_daemons_start_from_the_first_releases_files() {
             write(file, std::fs::read(sample(name)).unwrap());
         }
         let (main, switch) = Controller::main(CONSUMER);
-        let spoke = main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        let spoke = main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         assert_eq!((&spoke["via"]["hub"], main.branches().len()), (&json!("HUB1"), 3));
 
         let host = switch.host("spoke", 101);
         let mut branch = Branch::on(host, "");
         write("spoke/vsup.yaml", "");
-        // On a machine that has just booted, or its uptime would count against the hold.
+        // Run vsup as on a machine that has just booted. The real uptime would count against the
+        // stored hold.
         let uptime = sh("cut -d. -f1 /proc/uptime");
         let run = format!(
             "--time --boottime=-{} --fork --kill-child vsup run --config {DIR}/spoke/vsup.yaml",
@@ -280,14 +284,14 @@ fn the_controllers_store_has_a_version_and_a_sample() {
         let (controller, _switch) = Controller::main(&[CONSUMER, Controller::CHECK_IN].concat());
         let mut branch = controller.checked_in_by("A", Host::BRANCH);
         branch.crash("app", 4);
-        controller.until_listed("A", |it| it["alarms"] == json!([MAINTENANCE]));
+        controller.until_listed("A", |listed| listed["alarms"] == json!([MAINTENANCE]));
         branch.end(SIGTERM);
         controller.enroll("GONE");
         for command in ["revoke GONE", "summon A", "rotate A", "backup /run/lab/backup"] {
             controller.vsup(command).succeeded();
         }
         let backup = std::fs::read(path("backup")).unwrap();
-        // SQLite's header has the low byte of `user_version` there.
+        // Byte 63 of SQLite's header is the low byte of `user_version`.
         assert_has_sample(&format!("store.{}", backup[63]), backup);
     });
 }

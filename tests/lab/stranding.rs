@@ -13,7 +13,7 @@ fn with_new_intake() -> String {
     Controller::MAIN.replace("10.255.0.1", "10.255.0.2")
 }
 
-/// By `check`, and by a reload.
+/// Asserts that both `check` and a reload refuse the config.
 #[track_caller]
 fn assert_refused(controller: &Controller, config: &str, why: &str) {
     controller.configure(config);

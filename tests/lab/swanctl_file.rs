@@ -36,7 +36,7 @@ fn stock_swanctl_brings_up_the_same_tunnel_from_the_written_file() {
                 ["-id=", "-host=", "-vips=", "-ts=", "-alg=", "keysize=", "dh-group=", "encap="];
             let fields = sas
                 .split([' ', '{', '}'])
-                .filter(|field| lasting.iter().any(|it| field.contains(it)));
+                .filter(|field| lasting.iter().any(|key| field.contains(key)));
             fields.map(String::from).collect::<Vec<_>>()
         });
         assert!(by_vsup.contains(&"remote-id=branch1@example.net".into()), "{by_vsup:?}");

@@ -38,7 +38,7 @@ impl Site {
         Self { controller, branch, internet }
     }
 
-    /// The site lets nothing else out.
+    /// Starts a proxy on the router, and lets nothing else out of the site.
     fn start_proxy(&self, allowed_port: u16) -> Process {
         self.internet.filter("drop");
         let config = write("tinyproxy.conf", format!("Port 3128\nConnectPort {allowed_port}\n"));
@@ -54,7 +54,8 @@ impl Site {
         self.branch.running("app");
         let killed = Instant::now();
         self.branch.crash("app", 1);
-        let listed = self.controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        let listed =
+            self.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
         assert_eq!(finish(&mut self.controller.ssh("B1", "id -u")).succeeded(), "0\n");
         assert_within(5., killed, Instant::now());
         assert_eq!(self.branch.status().tunnel("carrier"), carrier);
@@ -86,8 +87,9 @@ fn with_all_udp_dropped_there_is_a_shell_and_udp_is_used_again_once_it_passes() 
 
         site.internet.heal();
         site.branch.vsup("maintenance enter").succeeded();
-        site.controller
-            .until_listed("B1", |it| it["carrier"] == "udp" && it["address"] == "198.51.100.7");
+        site.controller.until_listed("B1", |listed| {
+            listed["carrier"] == "udp" && listed["address"] == "198.51.100.7"
+        });
     });
 }
 
@@ -167,8 +169,8 @@ fn a_login_outlasts_a_killed_vsup_and_a_reloaded_controller() {
     lab(|| {
         let mut site = Site::new("192.0.2.1", "");
         site.gets_a_shell("tls", "198.51.100.7");
-        let (mut login, charon) =
-            (Login::of(&mut site.controller.ssh("B1", "cat")), site.branch.charon_pid());
+        let mut login = Login::of(&mut site.controller.ssh("B1", "cat"));
+        let charon = site.branch.charon_pid();
         site.branch.end(SIGKILL);
         login.assert_alive();
         site.branch.start();
@@ -198,7 +200,8 @@ fn a_thousand_idle_and_garbage_connections_delay_no_branch() {
         let site = Site::new("192.0.2.1", "");
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-        // From the branch's own address, as from behind one NAT. Each kind but the last stays open.
+        // The flood comes from the branch's own address, as from behind one NAT. Each kind of
+        // connection but the last stays open.
         let kinds: [&[u8]; 4] =
             [b"", b"\x16\x03\x01\x3f\xffhalf a hello", b"\x16", b"GET / HTTP/1.0\r\n\r\n"];
         let flood = || -> Vec<_> {
@@ -215,8 +218,8 @@ fn a_thousand_idle_and_garbage_connections_delay_no_branch() {
         until("the surplus to be closed", || (500..=512).contains(&open()));
         site.gets_a_shell("tls", "198.51.100.7");
 
-        let (mut login, charon) =
-            (Login::of(&mut site.controller.ssh("B1", "cat")), site.branch.charon_pid());
+        let mut login = Login::of(&mut site.controller.ssh("B1", "cat"));
+        let charon = site.branch.charon_pid();
         for mut stream in first.into_iter().chain(flood()) {
             stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
             let ended = stream.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
@@ -235,7 +238,7 @@ fn udp_that_loses_the_rest_of_the_handshake_gives_way_to_tls() {
         // IKE_AUTH is exchange 35.
         site.internet.filter("udp dport 4500 @th,240,8 35 drop");
         site.branch.vsup("maintenance enter").succeeded();
-        site.controller.until_listed("B1", |it| it["carrier"] == "tls");
+        site.controller.until_listed("B1", |listed| listed["carrier"] == "tls");
     });
 }
 
@@ -247,8 +250,9 @@ fn udp_that_passes_ike_but_no_esp_gives_way_to_tls() {
         site.internet.heal();
         site.internet.filter("udp dport 4500 @th,64,32 != 0 drop");
         site.branch.vsup("maintenance enter").succeeded();
-        site.branch
-            .until_within(Duration::from_secs(280), "TLS", |it| it.tunnel("carrier") == "tls");
-        site.controller.until_listed("B1", |it| it["alarms"] == json!([MAINTENANCE]));
+        site.branch.until_within(Duration::from_secs(280), "TLS", |status| {
+            status.tunnel("carrier") == "tls"
+        });
+        site.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
     });
 }

@@ -9,7 +9,8 @@ fn charon_is_replaced_after(harm: Signal) {
     let before = network_state();
     let branch = Branch::in_maintenance(SNAPSHOT);
     branch.tunnel_up();
-    let (first, rules) = (branch.charon_pid(), sh("ip rule"));
+    let first = branch.charon_pid();
+    let rules = sh("ip rule");
 
     signal(first, harm);
     until("the loss to be seen", || branch.vsup("events").out.contains("tunnel lost"));
@@ -45,7 +46,8 @@ fn a_changed_management_ip_is_announced_and_the_old_one_is_gone() {
         let host = responder.host;
         responder.stop();
         let _responder = Responder::with(&host, &Responder::sample().replace("255.1.", "255.2."));
-        let second = sink.got_one("the new address", |it| it["management_ip"] == "10.255.2.1");
+        let second =
+            sink.got_one("the new address", |event| event["management_ip"] == "10.255.2.1");
         assert_eq!([&second.json()["alarm"], &second.json()["state"]], [MAINTENANCE, "raised"]);
         assert_ne!(second.json()["id"], first["id"]);
         assert_eq!(branch.tunnel_up(), second.from);

@@ -174,7 +174,8 @@ fn a_running_unit_that_is_disabled_is_kept_running() {
             sh("ln -s real.service /run/lab/units/alias.service; systemctl start real");
             let branch = Branch::started(&format!("{QUICK}services: {{app: {{unit: {name}}}}}"));
             branch.running("app");
-            // `systemctl disable` does this, but not in the lab's directory of units.
+            // Remove the alias by hand. `systemctl disable` would do so, but not in the lab's
+            // directory of units.
             sh("rm /run/lab/units/alias.service; systemctl daemon-reload");
             branch.crash("app", 1);
             branch.running("app");
@@ -205,7 +206,7 @@ fn a_disabled_or_masked_unit_is_not_started_and_its_alarm_says_why() {
 
             let started = branch.vsup("start app").succeeded();
             if case == "disabled" {
-                // It now runs, and so it is kept running.
+                // An operator has started the disabled unit, so vsup keeps it running.
                 branch.crash("app", 1);
                 branch.running("app");
             } else {
@@ -240,7 +241,7 @@ fn a_unit_whose_condition_is_false_is_skipped_and_holds_nothing_up() {
 #[test]
 fn a_socket_activated_unit_is_healthy_while_idle_and_only_its_crashes_count() {
     lab(|| {
-        // It answers one connection, and exits.
+        // The service accepts one connection, and exits.
         let serve = "open L, '<&=3'; accept C, L; exit -e '/run/lab/bad' ? 3 : 0";
         write("serve.pl", serve);
         let unit =
@@ -269,7 +270,9 @@ fn a_socket_activated_unit_is_healthy_while_idle_and_only_its_crashes_count() {
         // At the start limit, systemd gives the socket up too.
         sh("rm /run/lab/bad");
         request();
-        branch.until("the socket's failure", |it| it.last_exit("app") == "app.socket has failed");
+        branch.until("the socket's failure", |status| {
+            status.last_exit("app") == "app.socket has failed"
+        });
         until("the socket", || systemd.show("app.socket", "ActiveState") == "active");
         until_idle(&branch);
     });
@@ -307,7 +310,9 @@ fn the_death_of_an_init_scripts_daemon_is_a_failure() {
         let setup = "Type=oneshot\nRemainAfterExit=yes\nExecStart=/bin/true";
         let _systemd = Systemd::start(&[("app", script), ("setup", setup)]);
         let branch = Branch::started(&(config(QUICK) + "  setup: {unit: setup}\n"));
-        branch.until("both", |it| (it.state("app"), it.state("setup")) == ("running", "done"));
+        branch.until("both", |status| {
+            (status.state("app"), status.state("setup")) == ("running", "done")
+        });
         kill(read("runs").trim().parse().unwrap());
         until("a new daemon", || runs() == 2);
         let status = branch.until("the run", |status| status.state("app") == "running");

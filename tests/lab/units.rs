@@ -16,7 +16,8 @@ fn with(keys: &str) -> String {
 }
 
 fn four_kills_bring_the_alarm(unit: &str) {
-    let (_systemd, (_responder, sink)) = (Systemd::start(&[("app", unit)]), staging());
+    let _systemd = Systemd::start(&[("app", unit)]);
+    let (_responder, sink) = staging();
     let branch = Branch::with_snapshot(APP, SNAPSHOT);
     branch.crash("app", 3);
     branch.running("app");
@@ -48,7 +49,7 @@ fn each_quick_kill_counts_once_and_a_clean_exit_too() {
             signal(pid, harm);
             pid = systemd.new_main("app", pid);
         }
-        let status = branch.until("the last run", |it| it.pid("app") == Some(pid));
+        let status = branch.until("the last run", |status| status.pid("app") == Some(pid));
         assert_eq!((status.failures(), status.last_exit("app")), (5, "signal 15"));
         assert!(branch.vsup("status").out.contains("5 in 15m, past the limit of 4"));
     });
@@ -57,7 +58,7 @@ fn each_quick_kill_counts_once_and_a_clean_exit_too() {
 #[test]
 fn what_an_operator_does_through_systemd_or_vsup_is_no_failure() {
     lab(|| {
-        // It exits badly when told to stop, as many daemons do.
+        // The unit exits with an error when told to stop, as many daemons do.
         let grumpy = "ExecStart=/bin/sh -c 'trap \"exit 3\" TERM; trap \"echo >>/run/lab/reloads\" HUP; \
                       touch /run/lab/trapped; while :; do sleep 1 & wait; done'\n\
                       ExecStartPost=/bin/sh -c 'until rm /run/lab/trapped; do sleep 0.02; done'\n\
@@ -68,19 +69,23 @@ fn what_an_operator_does_through_systemd_or_vsup_is_no_failure() {
         let web = branch.running("web");
         let runs_as_systemd_says = || {
             let pid = systemd.new_main("app", 0);
-            branch.until("app", |it| it.state("app") == "running" && it.pid("app") == Some(pid));
+            branch.until("app", |status| {
+                status.state("app") == "running" && status.pid("app") == Some(pid)
+            });
             pid
         };
         sh("systemctl restart app");
         let pid = runs_as_systemd_says();
-        branch.until("web to follow", |it| it.pid("web").is_some_and(|pid| pid != web));
+        branch.until("web to follow", |status| status.pid("web").is_some_and(|pid| pid != web));
         sh("systemctl daemon-reload");
         branch.vsup("reload app").succeeded();
         until("the reload", || read("reloads") == "\n");
         assert_eq!(runs_as_systemd_says(), pid);
 
         sh("systemctl stop app");
-        branch.until("the stop", |it| it.state("app") == "stopped" && it.state("web") == "waiting");
+        branch.until("the stop", |status| {
+            status.state("app") == "stopped" && status.state("web") == "waiting"
+        });
         sh("systemctl start app");
         let pid = runs_as_systemd_says();
         branch.vsup("restart app").succeeded();
@@ -101,13 +106,16 @@ fn a_unit_at_its_start_limit_comes_back_and_shows_what_each_run_printed() {
                     Restart=always\nRestartSec=0\nStartLimitInterval=1h\nStartLimitBurst=2";
         let _systemd = Systemd::start(&[("app", unit)]);
         let branch = Branch::started(APP);
-        let status = branch.until("more runs than the limit allows", |it| it.restarts("app") > 4);
+        let status =
+            branch.until("more runs than the limit allows", |status| status.restarts("app") > 4);
         assert_eq!(status.last_exit("app"), "exit 7");
         write("mended", "");
-        let status = branch.until("a run that lasts", |it| it.service("app")["ready_seconds"] == 1);
-        let printed = |it: &serde_json::Value| it["line"].as_str().unwrap().starts_with("run ");
+        let status =
+            branch.until("a run that lasts", |status| status.service("app")["ready_seconds"] == 1);
+        let printed =
+            |entry: &serde_json::Value| entry["line"].as_str().unwrap().starts_with("run ");
         let logs = branch.json("logs app");
-        let runs = logs.as_array().unwrap().iter().filter(|it| printed(it)).count();
+        let runs = logs.as_array().unwrap().iter().filter(|entry| printed(entry)).count();
         assert_eq!(runs as u64, status.restarts("app") + 1);
         let report = branch.json("status app");
         assert_eq!(report["unit"], "app.service");
@@ -131,7 +139,9 @@ fn a_unit_that_cannot_start_is_named_and_retried() {
         assert_eq!(warnings.matches("would not start").count(), 1);
         assert!(warnings.contains("app would not start: app.service does not exist"), "{warnings}");
         for (name, cause) in [("app", "not found"), ("env", "resources"), ("if", "an assertion")] {
-            branch.until(cause, |it| it.last_exit(name).contains(cause) && it.restarts(name) > 1);
+            branch.until(cause, |status| {
+                status.last_exit(name).contains(cause) && status.restarts(name) > 1
+            });
         }
         write("later", "");
         Systemd::write_unit("app", NEVER);
@@ -156,13 +166,15 @@ fn health_and_guards_work_on_a_unit() {
         ));
         let pid = branch.running("app");
         until("a good copy", || {
-            path("branch/state/guarded").read_dir().is_ok_and(|it| it.count() == 2)
+            path("branch/state/guarded").read_dir().is_ok_and(|copies| copies.count() == 2)
         });
         sh("rm /run/lab/well");
-        let status = branch.until("a new run", |it| it.pid("app").is_some_and(|it| it != pid));
+        let status = branch
+            .until("a new run", |status| status.pid("app").is_some_and(|current| current != pid));
         assert!(status.last_exit("app").starts_with("health check failed"), "{status:?}");
 
-        branch.until("its health", |it| it.service("app")["probes"][0]["result"] == "passed");
+        branch
+            .until("its health", |status| status.service("app")["probes"][0]["result"] == "passed");
         write("app.conf", "");
         branch.crash("app", 1);
         branch.running("app");
@@ -184,9 +196,11 @@ fn a_hold_pauses_systemds_restarts_and_vsup_leaves_units_running_when_it_goes() 
         assert_eq!(["app", "other", "web"].map(|name| branch.running(name)), pids);
 
         branch.crash("app", 1);
-        branch.until("systemd's wait", |it| it.service("app")["note"] == "systemd restarts it");
+        branch.until("systemd's wait", |status| {
+            status.service("app")["note"] == "systemd restarts it"
+        });
         branch.vsup("maintenance hold 1h").succeeded();
-        branch.until("the pause", |it| it.service("app")["note"] == "paused by the hold");
+        branch.until("the pause", |status| status.service("app")["note"] == "paused by the hold");
         assert_ne!(systemd.show("app", "SubState"), "auto-restart");
 
         assert!(branch.end(SIGTERM).success());
@@ -204,7 +218,8 @@ fn a_unit_that_owns_the_wan_is_kept_down_for_the_tunnels_turn() {
         let branch = Branch::with_snapshot(&config, SNAPSHOT);
         branch.crash("app", 4);
         sink.got(MAINTENANCE, "raised");
-        branch.until("the turn", |it| it.service("app")["note"] == "the tunnel has the WAN");
+        branch
+            .until("the turn", |status| status.service("app")["note"] == "the tunnel has the WAN");
         assert_eq!(systemd.show("app", "MainPID"), "0");
         branch.running("app");
         assert_eq!((branch.status().tunnel("state"), branch.status().failures()), ("off", 4));
@@ -225,17 +240,19 @@ fn failures_while_systemd_re_executes_are_counted_afterwards() {
             pid = systemd.new_main("app", pid);
         }
         signal(branch.pid(), SIGCONT);
-        let status = branch.until("the last run", |it| it.pid("app") == Some(pid));
+        let status = branch.until("the last run", |status| status.pid("app") == Some(pid));
         assert_eq!(status.failures(), 2);
         branch.crash("app", 1);
-        branch.until("the next failure", |it| it.failures() == 3 && !it.warns("systemd"));
+        branch
+            .until("the next failure", |status| status.failures() == 3 && !status.warns("systemd"));
     });
 }
 
 #[test]
 fn a_hung_systemd_blocks_no_rescue_and_ends_no_service() {
     lab(|| {
-        let (systemd, (_responder, sink)) = (Systemd::start(&[("app", ALWAYS)]), staging());
+        let systemd = Systemd::start(&[("app", ALWAYS)]);
+        let (_responder, sink) = staging();
         let config = with("owns_wan: true") + "  web: {command: [sleep, '600'], needs: app}\n";
         let mut branch = Branch::with_snapshot(&config, SNAPSHOT);
         let pids = [branch.running("app"), branch.running("web")];
@@ -259,11 +276,12 @@ fn a_reload_moves_a_service_to_systemd_and_back() {
         branch.configure(APP);
         branch.vsup("reload").succeeded();
         let unit = systemd.new_main("app", 0);
-        branch.until("the unit", |it| it.pid("app") == Some(unit));
+        branch.until("the unit", |status| status.pid("app") == Some(unit));
         assert!(!is_alive(own));
         branch.configure(Branch::APP);
         branch.vsup("reload").succeeded();
-        let status = branch.until("its own", |it| it.pid("app").is_some_and(|it| it != unit));
+        let status = branch
+            .until("its own", |status| status.pid("app").is_some_and(|current| current != unit));
         assert!(is_alive(unit) && status.failures() == 0);
     });
 }
@@ -274,7 +292,9 @@ fn thirty_units_cause_no_wakeup() {
         let _systemd = Systemd::start(&[("app@", ALWAYS)]);
         let services: String = (0..30).map(|n| format!("  app{n}: {{unit: app@{n}}}\n")).collect();
         let branch = Branch::started(&format!("services:\n{services}"));
-        (0..30).for_each(|n| _ = branch.running(&format!("app{n}")));
+        for n in 0..30 {
+            branch.running(&format!("app{n}"));
+        }
         branch.until_asleep_for(Duration::from_secs(11));
     });
 }

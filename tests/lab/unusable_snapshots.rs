@@ -59,7 +59,7 @@ fn import_refuses_a_key_that_is_not_its_certificates() {
 #[test]
 fn check_refuses_a_stored_snapshot_that_cannot_connect_and_a_box_with_no_esp() {
     lab(|| {
-        // With no charon to ask, the import goes through.
+        // The import has no charon to ask about the proposals, so it goes through.
         let branch = Branch::new(&format!("tunnel: {{charon: /no/charon}}\n{}", Branch::APP));
         branch.import(&with_proposals("{ike: [aes256-sha265-ecp256]}"));
         branch.configure(Branch::APP);

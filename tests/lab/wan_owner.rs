@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::rig::*;
 
-/// Notes what it finds on the port, then takes it. It crashes until `fixed` exists, and forwards
-/// for the host unless `wedged` does.
+/// A dataplane that notes what it finds on the port, then takes the port. It crashes until the file
+/// `fixed` exists, and forwards for the host unless the file `wedged` exists.
 const DATAPLANE: &str = "cd /run/lab
 echo \"start $(ip -o -4 addr show wan0)\" >>starts
 ip link set wan0 netns dataplane
@@ -81,7 +81,7 @@ fn an_open_connection_holds_back_the_dataplanes_turn() {
             responder.host.within(|| std::net::TcpStream::connect_timeout(&target, TIMEOUT / 20))
         });
         let so_far = starts();
-        branch.until("the turn to run out", |it| it.0["countdowns"]["connection"].is_u64());
+        branch.until("the turn to run out", |status| status.0["countdowns"]["connection"].is_u64());
         std::thread::sleep(Duration::from_secs(3));
         assert_eq!((starts(), branch.status().tunnel("state")), (so_far, "up"));
 

@@ -17,7 +17,8 @@ fn assert_calls_from(branch: &Branch, address: &str) {
 fn static_and_dhcp_wans_come_up_from_a_link_that_is_down_and_are_undone() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, _sink), _dnsmasq) = (internet.staging(), internet.serve("198.51.100.50"));
+        let (responder, _sink) = internet.staging();
+        let _dnsmasq = internet.serve("198.51.100.50");
         let before = network_state();
         for (wan, address) in [(STATIC_WAN, "198.51.100.7"), (DHCP_WAN, "198.51.100.50")] {
             let mut branch = Branch::in_maintenance(&snapshot_over(&[wan]));
@@ -56,10 +57,12 @@ fn with_late_dhcp_the_alarm_comes_within_two_seconds_of_the_lease() {
 fn after_sigkill_a_dhcp_wan_is_adopted_and_still_undone() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, _sink), _dnsmasq) = (internet.staging(), internet.serve("198.51.100.50"));
+        let (responder, _sink) = internet.staging();
+        let _dnsmasq = internet.serve("198.51.100.50");
         let before = network_state();
         let mut branch = Branch::in_maintenance(&snapshot_over(&[DHCP_WAN]));
-        let (address, charon) = (branch.tunnel_up(), branch.charon_pid());
+        let address = branch.tunnel_up();
+        let charon = branch.charon_pid();
         let first_client = pids_of("udhcpc");
 
         branch.end(SIGKILL);
@@ -82,7 +85,8 @@ fn after_sigkill_a_dhcp_wan_is_adopted_and_still_undone() {
 fn an_adopted_address_is_given_up_when_dhcp_hands_out_another() {
     lab(|| {
         let internet = Internet::new();
-        let (_staging, dnsmasq) = (internet.staging(), internet.serve("198.51.100.50"));
+        let _staging = internet.staging();
+        let dnsmasq = internet.serve("198.51.100.50");
         let mut branch = Branch::in_maintenance(&snapshot_over(&[DHCP_WAN]));
         branch.tunnel_up();
         branch.end(SIGKILL);
@@ -175,7 +179,7 @@ fn a_wan_that_a_service_tears_down_is_set_up_again() {
         for damage in ["ip link set wan0 down", "ip addr flush dev wan0"] {
             branch.tunnel_up();
             sh(damage);
-            // Sooner than dead-peer detection could notice.
+            // The limit of 25 s is too short for dead-peer detection, so vsup itself must notice.
             until_ok("traffic to pass again", Duration::from_secs(25), || {
                 let status = branch.status();
                 let Ok(address) = status.tunnel("management_ip").parse::<std::net::IpAddr>() else {
@@ -194,7 +198,8 @@ fn a_wan_that_a_service_tears_down_is_set_up_again() {
 fn stale_routes_and_a_dead_local_resolver_do_not_matter() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, sink), _dnsmasq) = (internet.staging(), internet.serve("198.51.100.50"));
+        let (responder, sink) = internet.staging();
+        let _dnsmasq = internet.serve("198.51.100.50");
         let _hung_resolver = std::net::UdpSocket::bind("127.0.0.1:53").unwrap();
         sh("echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter
             ip link set wan1 up; ip addr add 10.9.9.2/24 dev wan1; ip route add default via 10.9.9.1
@@ -249,7 +254,8 @@ fn a_lease_may_give_its_routes_only_in_option_121() {
     });
 }
 
-/// With a lease of two minutes, the least that dnsmasq gives, from a server that is not the gateway.
+/// Starts a branch whose tunnel runs over a lease of two minutes, the least that dnsmasq gives. The
+/// DHCP server is not the gateway.
 fn leased_under_strict_rp_filter(internet: &Internet) -> (Process, Branch) {
     internet.router.sh("ip addr add 198.51.100.2/24 dev port0");
     let dhcp = internet
@@ -264,7 +270,8 @@ fn leased_under_strict_rp_filter(internet: &Internet) -> (Process, Branch) {
 fn a_lease_is_renewed_under_strict_rp_filter() {
     lab(|| {
         let internet = Internet::new();
-        let (_staging, _leased) = (internet.staging(), leased_under_strict_rp_filter(&internet));
+        let _staging = internet.staging();
+        let _leased = leased_under_strict_rp_filter(&internet);
         sh("nft 'add chain inet box in { type filter hook input priority 0; }
                  add rule inet box in ip daddr 198.51.100.50 udp dport 68 counter'");
         signal(pids_of("udhcpc")[0], nix::sys::signal::SIGUSR1);
@@ -277,8 +284,8 @@ fn a_lease_is_renewed_under_strict_rp_filter() {
 fn a_lease_is_kept_behind_a_closed_firewall() {
     lab(|| {
         let internet = Internet::new();
-        let ((responder, _sink), (_dhcp, branch)) =
-            (internet.staging(), leased_under_strict_rp_filter(&internet));
+        let (responder, _sink) = internet.staging();
+        let (_dhcp, branch) = leased_under_strict_rp_filter(&internet);
         let charon = branch.charon_pid();
         sh("nft 'add chain inet box out { type filter hook output priority 0; }
                  add rule inet box out oifname wan0 drop'");

@@ -10,10 +10,11 @@ use nix::unistd::{Pid, geteuid};
 
 pub const PASSWORD: &str = "hunter2-of-the-lab";
 
-/// It has the database `vsup`, whose owner `vsup` is no superuser.
+/// A PostgreSQL server with the database `vsup`, whose owner `vsup` is no superuser.
 pub struct Cluster {
     pub directory: PathBuf,
-    /// A command that enters its host, such as `nsenter`. With none, it has only a Unix socket.
+    /// A command that enters the server's host, such as `nsenter`. If this is empty, the server
+    /// listens only on a Unix socket.
     enter: Vec<String>,
     server: Option<Child>,
 }
@@ -53,17 +54,15 @@ impl Cluster {
         );
         let log = std::fs::File::create(self.directory.with_extension("out")).unwrap();
         self.server = Some(self.command(&line).stdout(Stdio::null()).stderr(log).spawn().unwrap());
-        let (deadline, ready) = (
-            Instant::now() + Duration::from_secs(60),
-            format!("pg_isready -q -U postgres -h {}", self.directory.display()),
-        );
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let ready = format!("pg_isready -q -U postgres -h {}", self.directory.display());
         while !self.command(&ready).status().unwrap().success() {
             assert!(Instant::now() < deadline, "PostgreSQL does not start");
             std::thread::sleep(Duration::from_millis(20));
         }
     }
 
-    /// As in a crash.
+    /// Stops the server at once, as in a crash.
     pub fn stop(&mut self) {
         if let Some(mut server) = self.server.take() {
             kill(Pid::from_raw(server.id() as i32), Signal::SIGQUIT).unwrap();
@@ -76,7 +75,7 @@ impl Cluster {
         self.sql_in("vsup", statement)
     }
 
-    /// As plain statements, which [`Cluster::sql`] takes.
+    /// Dumps the database as plain statements, which [`Cluster::sql`] takes.
     pub fn dump(&self) -> String {
         let line = format!("pg_dump --inserts -U postgres -h {} vsup", self.directory.display());
         let dump = succeed(&mut self.command(&line));
@@ -98,7 +97,7 @@ impl Cluster {
         }
         Self {
             directory: directory.into(),
-            enter: enter.iter().map(|it| (*it).into()).collect(),
+            enter: enter.iter().map(|word| (*word).into()).collect(),
             server: None,
         }
     }
@@ -111,9 +110,9 @@ impl Cluster {
     fn command(&self, line: &str) -> Command {
         let versions = std::fs::read_dir("/usr/lib/postgresql").expect("install postgresql");
         let programs = versions
-            .map(|it| it.unwrap().path().join("bin"))
-            .filter(|it| it.join("initdb").exists());
-        // It refuses to run as root.
+            .map(|version| version.unwrap().path().join("bin"))
+            .filter(|bin| bin.join("initdb").exists());
+        // PostgreSQL refuses to run as root, so root runs it as nobody.
         let user = if geteuid().is_root() {
             "setpriv --reuid=65534 --regid=65534 --clear-groups"
         } else {

@@ -22,12 +22,14 @@ impl Branch {
     pub const APP: &str = "restart: {delay: 20ms, max_delay: 200ms}\n\
                            services:\n  app:\n    command: [sleep, '600']\n";
 
-    /// Its directories are `branch/state`, `branch/run` and `branch/log`.
+    /// A branch that is not yet started. Its directories are `branch/state`, `branch/run` and
+    /// `branch/log`.
     pub fn new(config: &str) -> Self {
         Self::on(Host::BRANCH, config)
     }
 
-    /// Its files are under the host's name.
+    /// A branch on `host` that is not yet started. Its files are in the lab's directory of the
+    /// host's name.
     pub fn on(host: Host, config: &str) -> Self {
         let branch = Self { host, supervisor: None };
         branch.configure(config);
@@ -47,7 +49,8 @@ impl Branch {
         branch
     }
 
-    /// The directories take the first three lines.
+    /// Writes the config. The three directories take its first three lines, so `config` starts at
+    /// line 4.
     pub fn configure(&self, config: &str) {
         let home = format!("{DIR}/{}", self.host.name);
         let dirs = format!("state_dir: {home}/state\nrun_dir: {home}/run\nlog_dir: {home}/log\n");
@@ -77,7 +80,8 @@ impl Branch {
         serde_json::from_str(&self.vsup(&format!("{arguments} --json")).succeeded()).unwrap()
     }
 
-    /// Returns the journal once it has `text`. A thread of its own writes it, after the event.
+    /// Waits until the journal has `text`, and returns it. The wait is needed because a separate
+    /// thread writes the journal, after the event.
     #[track_caller]
     pub fn journal_with(&self, text: &str) -> String {
         until_ok(&format!("{text:?} in the journal"), TIMEOUT, || {
@@ -106,7 +110,8 @@ impl Branch {
         self.supervisor.take().unwrap().end(signal)
     }
 
-    /// It does not wait for the old one, which a frozen disk may hold.
+    /// Kills vsup and starts a new one. The old process is not reaped, since a frozen disk may keep
+    /// it from ending.
     #[track_caller]
     pub fn kill_and_start(&mut self) {
         let pid = self.pid();
@@ -143,7 +148,8 @@ impl Branch {
     /// Waits for the service to be running, and returns its pid.
     #[track_caller]
     pub fn running(&self, service: &str) -> i32 {
-        let status = self.until(&format!("{service} to run"), |it| it.state(service) == "running");
+        let status =
+            self.until(&format!("{service} to run"), |status| status.state(service) == "running");
         status.pid(service).unwrap()
     }
 
@@ -166,10 +172,12 @@ impl Branch {
 
     #[track_caller]
     pub fn blocked_by(&self, cause: &str) -> Status {
-        self.until(&format!("the tunnel error {cause:?}"), |it| it.tunnel("error").contains(cause))
+        self.until(&format!("the tunnel error {cause:?}"), |status| {
+            status.tunnel("error").contains(cause)
+        })
     }
 
-    /// Back to normal, with the tunnel closed and nothing undelivered.
+    /// Waits until the branch is back to normal, with the tunnel closed and nothing undelivered.
     #[track_caller]
     pub fn recovered(&self) -> Status {
         self.until("recovery", |status| {
@@ -177,7 +185,7 @@ impl Branch {
         })
     }
 
-    /// Waits until none of its threads has woken for that long.
+    /// Waits until none of vsup's threads has woken for `span`.
     #[track_caller]
     pub fn until_asleep_for(&self, span: Duration) {
         let sleeps = || super::sh(&format!("grep ^voluntary /proc/{}/task/*/status", self.pid()));
@@ -205,7 +213,7 @@ impl Status {
         self.0["window"]["restarts"].as_u64().unwrap()
     }
 
-    /// Null if there is none of that name.
+    /// Null if there is no service of that name.
     pub fn service(&self, name: &str) -> &Value {
         let mut services = self.0["services"].as_array().unwrap().iter();
         services.find(|service| service["name"] == name).unwrap_or(&Value::Null)

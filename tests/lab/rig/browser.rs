@@ -78,12 +78,12 @@ impl Browser {
         self.post(&format!("/element/{element}/click"), json!({}));
     }
 
-    /// Into whatever has the focus.
+    /// Types the keys into whatever has the focus.
     #[track_caller]
     pub fn press(&self, keys: &str) {
-        let strokes = keys
-            .chars()
-            .flat_map(|key| ["keyDown", "keyUp"].map(|it| json!({"type": it, "value": key})));
+        let strokes = keys.chars().flat_map(|key| {
+            ["keyDown", "keyUp"].map(|stroke| json!({"type": stroke, "value": key}))
+        });
         let keyboard =
             json!({"type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>()});
         self.post("/actions", json!({"actions": [keyboard]}));
@@ -94,7 +94,7 @@ impl Browser {
         self.post("/se/log", json!({"type": "browser"}))
     }
 
-    /// With `VSUP_PICTURES` set to a directory.
+    /// Saves a screenshot, if `VSUP_PICTURES` names a directory for it.
     pub fn take_picture(&self, name: &str) {
         if let Ok(directory) = std::env::var("VSUP_PICTURES") {
             let picture = self.devtools("Page.captureScreenshot", json!({}));

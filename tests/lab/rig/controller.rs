@@ -12,7 +12,7 @@ use super::{
 pub struct Switch(Host);
 
 impl Switch {
-    /// With the lab's own branch plugged in, as 192.0.2.100.
+    /// A new switch, with the lab's own branch plugged in as 192.0.2.100.
     pub fn new() -> Self {
         let switch = Self(Host::new("switch"));
         switch.0.sh("ip link add br0 up type bridge");
@@ -47,14 +47,15 @@ impl Controller {
 
     pub const CHECK_IN: &str = "check_in: 2s\n";
 
-    /// Two that list each other, with `more` in both configs.
+    /// Starts two controllers that list each other as peers, with `more` in both configs.
     pub fn pair(more: &str) -> (Self, Self, Switch) {
         let (main, switch) = Self::main(&format!("peers: [192.0.2.2]\n{more}"));
         let config = Self::MAIN.replace("192.0.2.1", "192.0.2.2") + "peers: [192.0.2.1]\n" + more;
         (main, Self::started(switch.host("peer", 2), &config), switch)
     }
 
-    /// Its files are under the host's name.
+    /// A controller that is not yet started. Its files are in the lab's directory of the host's
+    /// name.
     pub fn new(host: Host, config: &str) -> Self {
         let controller = Self { host, process: None };
         controller.configure(config);
@@ -67,7 +68,7 @@ impl Controller {
         controller
     }
 
-    /// The usual one, with `more` in its config, on a new switch.
+    /// Starts the usual controller on a new switch, with `more` in its config.
     pub fn main(more: &str) -> (Self, Switch) {
         let switch = Switch::new();
         (Self::started(switch.host("main", 1), &format!("{}{more}", Self::MAIN)), switch)
@@ -121,7 +122,7 @@ impl Controller {
         self.process.take().unwrap().end(signal);
     }
 
-    /// Returns the snapshot.
+    /// Enrols a branch, and returns its snapshot.
     #[track_caller]
     pub fn enroll(&self, name: &str) -> String {
         self.vsup(&format!("enroll {name} --chassis-id SN-{name}")).succeeded()
@@ -135,7 +136,8 @@ impl Controller {
         self.vsup("enroll --csv /run/lab/all.csv --out /run/lab/out").succeeded();
     }
 
-    /// Asks its charon. AppArmor confines `swanctl` by its path, so this runs a copy.
+    /// Runs `swanctl` against the controller's charon. AppArmor confines `swanctl` by its path, so
+    /// this runs a copy.
     #[track_caller]
     pub fn swanctl(&self, arguments: &str) -> String {
         let uri = format!("unix://{DIR}/{}/run/charon/vici", self.host.name);
@@ -150,9 +152,9 @@ impl Controller {
         branch.start();
         branch.crash("app", 4);
         branch.running("app");
-        self.until_listed(name, |it| it["alarms"] == json!([super::MAINTENANCE]));
+        self.until_listed(name, |listed| listed["alarms"] == json!([super::MAINTENANCE]));
         // An alarm is listed before it is on the disk, and acknowledged after.
-        branch.until("the acknowledgement", |it| it.undelivered() == 0);
+        branch.until("the acknowledgement", |status| status.undelivered() == 0);
         branch
     }
 
@@ -162,16 +164,17 @@ impl Controller {
         let mut branch = Branch::on(host, Branch::APP);
         branch.import(&self.enroll(name));
         branch.start();
-        self.until_listed(name, |it| it["version"].is_string());
+        self.until_listed(name, |listed| listed["version"].is_string());
         branch
     }
 
-    /// Waits for so many more check-ins.
+    /// Waits for `count` more check-ins of the branch.
     #[track_caller]
     pub fn hear(&self, name: &str, count: usize) {
-        (0..count).fold(self.until_listed(name, |_| true), |before, _| {
-            self.until_listed(name, |it| it["last_seen"] != before["last_seen"])
-        });
+        let mut before = self.until_listed(name, |_| true);
+        for _ in 0..count {
+            before = self.until_listed(name, |listed| listed["last_seen"] != before["last_seen"]);
+        }
     }
 
     pub fn export_to(&self, peer: &Self) {
@@ -188,7 +191,11 @@ impl Controller {
     pub fn until_listed(&self, name: &str, holds: impl Fn(&Value) -> bool) -> Value {
         until_ok(&format!("{name} in the list"), TIMEOUT, || {
             let branches = self.branches();
-            branches.iter().find(|it| it["branch"] == name && holds(it)).cloned().ok_or(branches)
+            branches
+                .iter()
+                .find(|listed| listed["branch"] == name && holds(listed))
+                .cloned()
+                .ok_or(branches)
         })
     }
 
@@ -199,7 +206,8 @@ impl Controller {
         ssh
     }
 
-    /// Waits for so many lines. An event is listed and forwarded before its line is written.
+    /// Waits until the alarm log has `count` lines. The wait is needed because an event is listed
+    /// and forwarded before its line is written.
     #[track_caller]
     pub fn alarm_lines(&self, count: usize) -> Vec<String> {
         until_ok(&format!("{count} lines in the alarm log"), TIMEOUT, || {

@@ -8,7 +8,8 @@ use nix::unistd::Pid;
 
 use super::{DIR, Host, finish, sh, until, write};
 
-/// Its loop device is freed when it is unmounted, at the latest with the lab's namespaces.
+/// An ext4 disk on a loop device. The device is freed when the disk is unmounted, at the latest
+/// with the lab's namespaces.
 pub struct Disk {
     mount: String,
 }
@@ -23,7 +24,7 @@ impl Drop for Frozen {
 }
 
 impl Disk {
-    /// Mounted on this directory of the lab.
+    /// Makes a disk, and mounts it on the lab's directory `name`.
     pub fn at(name: &str) -> Self {
         let mount = format!("{DIR}/{name}");
         sh(&format!(
@@ -52,8 +53,9 @@ impl Disk {
     }
 
     pub fn fill(&self) {
-        // One file cannot take it all: a sync gives back blocks that were only reserved, and ext4
-        // refuses the last block to a file that would need another for its list of extents.
+        // One file cannot take all the space: a sync gives back blocks that were only reserved, and
+        // ext4 refuses the last block to a file that would need another for its list of extents. So
+        // add files until no block is free.
         until("the disk to be full", || {
             let free = sh(&format!(
                 "cd {}; ! dd if=/dev/zero of=filler-{} bs=4k; sync -f .; stat -f -c %a .",
@@ -64,8 +66,8 @@ impl Disk {
         });
     }
 
-    /// Writers wait until the result is dropped. Nothing could end the lab otherwise, so a timer
-    /// thaws it too.
+    /// Freezes the disk, so that writers wait until the result is dropped. A lab with a frozen disk
+    /// could never end, so a timer thaws the disk too.
     pub fn freeze(&self) -> Frozen {
         let disk = std::fs::File::open(&self.mount).unwrap();
         let mut thaw = Host::BRANCH.command("fsfreeze");
@@ -104,7 +106,8 @@ pub fn new_boot_id() {
 
 /// For hosts with a namespace of their own.
 impl Host {
-    /// charon, and at moments vsup, is in a rescue namespace. Each is told by its config's path.
+    /// The host's processes. charon, and at moments vsup, is in a rescue namespace and not in the
+    /// host's. So these two are found by the config's path in their environment.
     pub fn pids(&self) -> Vec<i32> {
         let configured = "grep -lszE ^[A-Z]+_CONF[IG]*=$dir/ /proc/[0-9]*/environ | cut -d/ -f3";
         sh(&format!("dir={DIR}/{0}; (ip netns pids {0}; {configured}) | sort -nu", self.name))
@@ -115,7 +118,7 @@ impl Host {
 
     pub fn kill_all(hosts: &[Self]) {
         for pid in hosts.iter().flat_map(Self::pids).collect::<Vec<_>>() {
-            // It may have ended by itself.
+            // The process may have ended by itself, so a failed kill is ignored.
             let _ = nix::sys::signal::kill(Pid::from_raw(pid), SIGKILL);
         }
     }
@@ -133,7 +136,7 @@ impl Host {
             ip rule | while IFS=: read -r priority rule; do
                 case $priority in 2??) ip rule del priority $priority; ip route flush table ${rule##* } || true;; esac
             done");
-        // It fails if a dead charon's TUN device goes away under it.
+        // The flush fails if a dead charon's TUN device goes away under it, so it is retried.
         until("the kernel to be clean", || finish(&mut flush).code == 0);
     }
 }

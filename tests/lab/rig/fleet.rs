@@ -15,7 +15,7 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// With `more` in each config.
+    /// Starts the database, the consumer and `count` controllers, with `more` in each config.
     pub fn start(count: usize, more: &str) -> Self {
         let switch = Switch::new();
         let server = switch.host("server", 50);
@@ -50,34 +50,41 @@ impl Fleet {
 
     #[track_caller]
     pub fn until_all_list(&self, name: &str, holds: impl Fn(&Value) -> bool) {
-        self.controllers.iter().for_each(|it| drop(it.until_listed(name, &holds)));
+        for controller in &self.controllers {
+            controller.until_listed(name, &holds);
+        }
     }
 
     /// The index of the controller that has the branch's tunnel.
     #[track_caller]
     pub fn holder_of(&self, name: &str) -> usize {
-        let listed = self.controllers[0].until_listed(name, |it| it["connected"] == true);
+        let listed = self.controllers[0].until_listed(name, |listed| listed["connected"] == true);
         listed["controller"].as_str().unwrap().replace("192.0.2.", "").parse::<usize>().unwrap() - 1
     }
 
-    /// Those that the consumer has accepted, in order.
+    /// The events that the consumer has accepted, in order.
     pub fn events(&self) -> Vec<Value> {
-        self.sink.posts().iter().filter(|it| it.answered < 300).map(|it| it.json()).collect()
+        self.sink
+            .posts()
+            .iter()
+            .filter(|post| post.answered < 300)
+            .map(|post| post.json())
+            .collect()
     }
 
     /// Drops all that passes between a controller and the database, or lets it pass again.
     pub fn cut_off(&self, index: usize, is_cut: bool) {
-        self.controllers[index].host.sh(match is_cut {
-            true => "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }
+        let cut = "nft 'add table ip cut; add chain ip cut in { type filter hook input priority 0; }
                           add chain ip cut out { type filter hook output priority 0; }
-                          add rule ip cut in tcp sport 5432 drop; add rule ip cut out tcp dport 5432 drop'",
-            false => "nft delete table ip cut",
-        });
+                          add rule ip cut in tcp sport 5432 drop; add rule ip cut out tcp dport 5432 drop'";
+        let mend = "nft delete table ip cut";
+        self.controllers[index].host.sh(if is_cut { cut } else { mend });
     }
 }
 
 impl Controller {
-    /// An order first waits for an exchange with the database, so only then is it refused for itself.
+    /// Waits until the controller is in step with the database. An order first waits for an
+    /// exchange with the database, so "no such active alarm" comes only after one has succeeded.
     #[track_caller]
     pub fn until_in_step(&self) {
         until("the database to be in use", || {

@@ -25,9 +25,10 @@ impl Host {
         Self { name }
     }
 
-    /// Both ends are up, with no address.
+    /// Joins two hosts by a cable. Both ends are up, with no address.
     pub fn wire(&self, port: &str, other: &Self, other_port: &str) {
-        let (here, there) = (self.namespace(), other.namespace());
+        let here = self.namespace();
+        let there = other.namespace();
         sh(&format!("ip link add {port} netns {here} type veth peer {other_port} netns {there}"));
         self.sh(&format!("ip link set {port} up"));
         other.sh(&format!("ip link set {other_port} up"));

@@ -20,7 +20,8 @@ pub struct Internet {
 
 impl Internet {
     pub fn new() -> Self {
-        let (router, controller) = (Host::new("router"), Host::new("controller"));
+        let router = Host::new("router");
+        let controller = Host::new("controller");
         Host::BRANCH.wire("wan0", &router, "port0");
         Host::BRANCH.wire("wan1", &router, "port1");
         controller.wire("eth0", &router, "core");

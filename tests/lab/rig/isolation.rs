@@ -1,5 +1,5 @@
-//! Runs each test again inside its own mount, network, pid and cgroup namespaces. It has no route
-//! out, and every process that it starts ends with it.
+//! Runs each test again inside its own mount, network, pid and cgroup namespaces. The test has no
+//! route out, and every process that it starts ends with it.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -26,8 +26,10 @@ pub fn labs(cases: impl FnOnce() -> Vec<String>, story: impl FnOnce(&str)) {
     if let Ok(case) = std::env::var(INSIDE) {
         return lab(|| story(&case));
     }
-    let (name, cases) = (std::thread::current().name().unwrap().to_owned(), cases());
-    let (next, failed) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let name = std::thread::current().name().unwrap().to_owned();
+    let cases = cases();
+    let next = AtomicUsize::new(0);
+    let failed = Mutex::new(Vec::new());
     std::thread::scope(|scope| {
         for _ in 0..2 * std::thread::available_parallelism().unwrap().get() + 2 {
             scope.spawn(|| {
@@ -68,7 +70,9 @@ fn isolate(name: &str, case: &str) {
         .stdin(Stdio::null())
         .output()
         .unwrap();
-    cgroup.iter().for_each(|cgroup| remove_cgroup(cgroup));
+    if let Some(cgroup) = &cgroup {
+        remove_cgroup(cgroup);
+    }
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(said.contains("running 1 test"), "cannot make the lab's namespaces: {said}");
     assert!(output.status.success() && said.contains(FINISHED), "{said}");

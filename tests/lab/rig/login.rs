@@ -51,8 +51,8 @@ impl Login {
     #[track_caller]
     pub fn of(ssh: &mut Command) -> Self {
         let mut ssh = ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (lines, (sender, echoes)) =
-            (BufReader::new(ssh.stdout.take().unwrap()).lines(), mpsc::channel());
+        let lines = BufReader::new(ssh.stdout.take().unwrap()).lines();
+        let (sender, echoes) = mpsc::channel();
         std::thread::spawn(move || {
             lines.map_while(Result::ok).try_for_each(|line| sender.send(line))
         });

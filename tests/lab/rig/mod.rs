@@ -37,7 +37,8 @@ pub use systemd::Systemd;
 
 /// A tmpfs that only this test sees.
 pub const DIR: &str = "/run/lab";
-/// Generous, since a wait ends with its event. Only a failing test pays it.
+/// The limit on a wait. A wait ends with its event, so only a failing test pays for a generous
+/// limit.
 pub const TIMEOUT: Duration = Duration::from_secs(40);
 pub const MAINTENANCE: &str = "branch-in-maintenance-mode";
 
@@ -70,7 +71,8 @@ pub fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(name)
 }
 
-/// With `VSUP_ADD_SAMPLES` set, `text` becomes the sample if there is none.
+/// Asserts that `tests/formats` has the sample `name`. If the sample is missing and
+/// `VSUP_ADD_SAMPLES` is set, `text` becomes the sample.
 #[track_caller]
 pub fn assert_has_sample(name: &str, text: impl AsRef<[u8]>) {
     if std::env::var_os("VSUP_ADD_SAMPLES").is_some() && !sample(name).exists() {
@@ -90,14 +92,15 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     until_ok(what, TIMEOUT, || if holds() { Ok(()) } else { Err("not so") });
 }
 
-/// On timeout, shows the last thing seen.
+/// Calls `look` until it gives `Ok`. On timeout, the panic shows the last thing seen.
 #[track_caller]
 pub fn until_ok<T, Seen: Debug>(
     what: &str,
     limit: Duration,
     mut look: impl FnMut() -> Result<T, Seen>,
 ) -> T {
-    let (deadline, mut pause) = (Instant::now() + limit, Duration::from_millis(5));
+    let deadline = Instant::now() + limit;
+    let mut pause = Duration::from_millis(5);
     loop {
         match look() {
             Ok(found) => return found,
@@ -126,10 +129,10 @@ pub fn is_alive(pid: i32) -> bool {
 /// The live processes of this name on the branch, or in its rescue namespace.
 pub fn pids_of(name: &str) -> Vec<i32> {
     let hosts: Vec<_> = std::fs::read_dir("/run/netns").into_iter().flatten().flatten().collect();
-    let network = |path: &Path| path.metadata().map(|it| it.ino()).ok();
+    let network = |path: &Path| path.metadata().map(|metadata| metadata.ino()).ok();
     let is_on_another_host = |pid: i32| {
-        let (own, variables) =
-            (network(format!("/proc/{pid}/ns/net").as_ref()), environment_of(pid));
+        let own = network(format!("/proc/{pid}/ns/net").as_ref());
+        let variables = environment_of(pid);
         // Another host's charon is in that host's rescue namespace, but has its files there.
         hosts.iter().any(|host| {
             network(&host.path()) == own

@@ -17,7 +17,7 @@ impl Branch {
         self.recovered();
     }
 
-    /// Returns once its tunnel is closed.
+    /// Runs a drill, and returns its report once the drill's tunnel is closed.
     #[track_caller]
     pub fn drill(&self) -> serde_json::Value {
         let report = self.json("drill");

@@ -26,7 +26,7 @@ controllers:
 pub struct Responder {
     pub host: Host,
     charon: Process,
-    /// Its files are in this directory of the lab.
+    /// The directory of the lab that holds the responder's files.
     home: String,
 }
 
@@ -45,7 +45,8 @@ impl Responder {
         responder
     }
 
-    /// On ports 500 and 4500, with userspace ESP so that any kernel will do.
+    /// Starts a charon with no connection, on ports 500 and 4500. Its ESP is in userspace, so that
+    /// any kernel will do.
     pub fn unloaded(host: &Host) -> Self {
         let home = format!("{}-charon", host.name);
         let settings = format!(
@@ -92,7 +93,7 @@ impl Responder {
         self.swanctl(&["--list-sas", "--raw"]).succeeded()
     }
 
-    /// The addresses that it has handed to live tunnels.
+    /// The addresses that the responder has handed to live tunnels.
     pub fn leases(&self) -> Vec<IpAddr> {
         let sas = self.sas();
         let listed = sas.split("remote-vips=[").skip(1);

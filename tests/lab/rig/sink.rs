@@ -62,8 +62,8 @@ impl Sink {
     /// Waits for an accepted event of this alarm and state, and returns the latest.
     #[track_caller]
     pub fn got(&self, alarm: &str, state: &str) -> Post {
-        self.got_one(&format!("{alarm} to be {state}"), |it| {
-            it["alarm"] == alarm && it["state"] == state
+        self.got_one(&format!("{alarm} to be {state}"), |event| {
+            event["alarm"] == alarm && event["state"] == state
         })
     }
 
@@ -92,7 +92,8 @@ impl Sink {
         let length = headers.get("content-length").map_or(Some(0), |length| length.parse().ok())?;
         let mut body = vec![0; length];
         reader.read_exact(&mut body).ok()?;
-        let (from, answered) = (stream.peer_addr().ok()?.ip(), self.status.load(Ordering::SeqCst));
+        let from = stream.peer_addr().ok()?.ip();
+        let answered = self.status.load(Ordering::SeqCst);
         let post = Post {
             from,
             at: Instant::now(),
@@ -100,7 +101,9 @@ impl Sink {
             body: String::from_utf8(body).ok()?,
             answered,
         };
-        self.posts.lock().unwrap().extend((!is_probe).then_some(post));
+        if !is_probe {
+            self.posts.lock().unwrap().push(post);
+        }
         let head = "content-length: 0\r\nconnection: close\r\nlocation: /elsewhere";
         write!(stream, "HTTP/1.1 {answered} Lab\r\n{head}\r\n\r\n").ok()
     }

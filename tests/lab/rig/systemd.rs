@@ -4,8 +4,8 @@ use std::process::Command;
 
 use super::{DIR, Process, finish, path, sh, until, write};
 
-/// It is a user manager, which leaves the kernel's settings alone. With `/run` as its runtime
-/// directory, its socket is where a system manager's is.
+/// systemd runs as a user manager, which leaves the kernel's settings alone. Its runtime directory
+/// is `/run`, which puts its socket where a system manager's is.
 pub struct Systemd {
     manager: Process,
     _journald: Process,
