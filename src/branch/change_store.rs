@@ -155,12 +155,12 @@ impl ChangeStore {
 
     /// Moves the saved files beside the rejected ones, for an operator to put back by hand.
     pub fn keep_copies(&self, record: &ChangeRecord) -> Result<PathBuf> {
-        let stage = self.stage().context("they are gone")?;
+        ensure!(self.stage().is_some(), "they are gone");
         let kept = self.rejected_by(record);
         atomic::make_dir(&kept, 0o700, Durability::PowerCut)?;
         // Mark the restore as done first, or the next start would look for the saved files.
         self.move_to(Stage::Restored)?;
-        let from = self.dir_of(if stage == Stage::Retried { stage } else { Stage::Restored });
+        let from = self.dir_of(Stage::Restored);
         let old_files = kept.join("old");
         rename(&from.join("files"), &old_files)?;
         Ok(old_files)

@@ -7,8 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use vsup_host::logging::logs::LogFile;
-use vsup_host::logging::{rotation, staging};
+use vsup_host::logging::{LogFile, rotation, staging};
 use vsup_host::store::if_present;
 use vsup_model::config::dirs::Dirs;
 use vsup_model::text::fingerprint;

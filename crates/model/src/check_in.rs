@@ -8,7 +8,7 @@ use super::alarm::Alarm;
 use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::HeldSnapshot;
 use super::snapshot::Identity;
-pub use super::time::Interval;
+use super::time::Interval;
 
 pub const PATH: &str = "/v1/check-ins";
 pub const MAX_SERVICES: usize = 64;

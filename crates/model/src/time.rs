@@ -106,7 +106,7 @@ impl FromStr for Span {
     fn from_str(text: &str) -> Result<Self, String> {
         const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
         // humantime reads a capital M as months; whoever writes 15M means minutes.
-        let months = text.split(char::is_whitespace).any(|word| word.ends_with('M'));
+        let months = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
         let too_long = || Err(format!("`{text}` is longer than a year; shorten it"));
         // humantime panics on some sums that overflow, so each term is looked at first.
         let mut terms =
@@ -203,6 +203,7 @@ mod tests {
     fn durations_need_a_unit_and_print_briefly() {
         assert!("15".parse::<Span>().is_err());
         assert!("5M".parse::<Span>().is_err());
+        assert!("5M30s".parse::<Span>().is_err());
         assert!("18446744073709551615s 1000ms".parse::<Span>().unwrap_err().contains("a year"));
         assert!("0s".parse::<Period>().is_err());
         for text in ["15m", "1h 5m", "250ms", "0s", "2d 3h"] {

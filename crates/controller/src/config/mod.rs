@@ -11,7 +11,6 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, de};
 use vsup_model::alarm::INTAKE_PORT;
-use vsup_model::check_in::Interval;
 use vsup_model::config::consumers::{Consumer, ConsumerFile, HeaderName};
 use vsup_model::config::dirs::{AbsolutePath, Dirs};
 use vsup_model::config::input::InvalidFile;
@@ -22,6 +21,7 @@ use vsup_model::login::{Key, Login, Port};
 use vsup_model::name::Label;
 use vsup_model::snapshot::{Controller, Identity};
 use vsup_model::text::deserialize_from_text;
+use vsup_model::time::Interval;
 
 use crate::config::allowed::Allowed;
 use crate::config::database::Database;

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::Alarm;
-use vsup_model::check_in::Interval;
 use vsup_model::name::Label;
-use vsup_model::time::{Moment, Now, brief};
+use vsup_model::time::{Interval, Moment, Now, brief};
 use vsup_policy::context::Context;
 
 use super::alarm_table::{AlarmTable, Subject};

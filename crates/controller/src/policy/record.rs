@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState};
-use vsup_model::check_in::{HealthReport, Interval, Summons};
+use vsup_model::check_in::{HealthReport, Summons};
 use vsup_model::login::{LoginState, Server};
 use vsup_model::route::Carrier;
-use vsup_model::time::{Moment, WallTime};
+use vsup_model::time::{Interval, Moment, WallTime};
 
 use super::calling_keys::OldKeyCalls;
 use super::correction::Accepted;

@@ -14,7 +14,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 use vsup_model::text::printable;
 
-use super::logs::{LogFile, Logs};
+use super::LogFile;
+use super::logs::Logs;
 use crate::sys::clock;
 
 const QUEUED_LINES: usize = 256;

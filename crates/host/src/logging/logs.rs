@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use vsup_model::config::dirs::Dirs;
 
-pub use super::LogFile;
+use super::LogFile;
 use super::staging::{Staging, Written, count_lines};
 use crate::store::locked;
 

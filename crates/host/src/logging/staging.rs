@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use vsup_model::config::dirs::Dirs;
 
-use super::LogFile;
-use super::rotation;
 use super::rotation::{OLDER_FILES, generations};
+use super::{LogFile, rotation};
 use crate::store::lock;
 
 const FILE_BYTES: usize = 1 << 20;

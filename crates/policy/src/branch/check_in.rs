@@ -7,12 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use vsup_model::check_in::Interval;
 use vsup_model::login::{Login, Trial};
 use vsup_model::name::SnapshotName;
 use vsup_model::route::StepError;
 use vsup_model::snapshot::{ControllerKey, Snapshot};
-use vsup_model::time::Moment;
+use vsup_model::time::{Interval, Moment};
 
 use super::call::Call;
 use super::patience::Patience;

@@ -3,13 +3,12 @@
 use std::num::NonZeroU16;
 
 use serde::Serialize;
-use vsup_model::check_in::Interval;
 use vsup_model::endpoint::{Host, Subnet};
 use vsup_model::login::Login;
 use vsup_model::name::Label;
 use vsup_model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot, Wan};
 use vsup_model::text::MASK;
-use vsup_model::time::WallTime;
+use vsup_model::time::{Interval, WallTime};
 
 #[derive(Serialize)]
 pub struct View {

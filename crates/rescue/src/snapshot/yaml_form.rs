@@ -4,7 +4,6 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use vsup_model::check_in::Interval;
 use vsup_model::config::input::InvalidFile;
 use vsup_model::config::snapshot_rules::{
     MAX_ENTRIES, MAX_KEY_FILE_BYTES, check_networks, check_wan, key_file,
@@ -16,6 +15,7 @@ use vsup_model::login::Login;
 use vsup_model::name::Label;
 use vsup_model::snapshot::{Controller, Credential, Identity, Proposals, Psk, Snapshot, Wan};
 use vsup_model::text::{MASK, Secret};
+use vsup_model::time::Interval;
 
 use super::certificates;
 

@@ -22,8 +22,8 @@ use reader::{Reader, Request, Subscription};
 use tokio::sync::mpsc::Receiver;
 use vsup_model::journal::{Entry, Kind};
 
-use crate::logging::logs;
-use crate::logging::logs::{LogFile, Logs};
+use crate::logging::logs::Logs;
+use crate::logging::{LogFile, logs};
 use crate::store::atomic;
 use crate::store::atomic::Durability;
 

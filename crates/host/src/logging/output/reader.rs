@@ -12,7 +12,8 @@ use nix::sys::eventfd::EventFd;
 use vsup_model::journal::{Entry, Kind};
 
 use super::lines::Lines;
-use crate::logging::logs::{LogFile, Logs};
+use crate::logging::LogFile;
+use crate::logging::logs::Logs;
 use crate::store::locked;
 use crate::sys::clock;
 

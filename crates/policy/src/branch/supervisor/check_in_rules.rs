@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use vsup_model::check_in;
-use vsup_model::check_in::{Answer, CheckIn, HealthReport, Interval};
+use vsup_model::check_in::{Answer, CheckIn, HealthReport};
 use vsup_model::journal::Kind;
 use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::status::{DrillReport, ServiceState};
-use vsup_model::time::brief;
+use vsup_model::time::{Interval, brief};
 
 use super::Supervisor;
 use crate::branch::alarms::Destination;
