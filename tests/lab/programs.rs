@@ -31,11 +31,15 @@ fn each_way_to_name_a_controllers_command_reaches_it() {
 }
 
 #[test]
-fn without_the_controllers_program_its_commands_say_so() {
+fn without_the_controllers_program_its_commands_say_so_and_a_reload_is_refused() {
     lab(|| {
-        let controller = Controller::new(Host::new("main"), Controller::MAIN);
+        let (controller, _switch) = Controller::main("");
         sh("cd /run/lab; mkdir alone; cp built-vsup alone/vsup; ln -sf ../alone/vsup bin/vsup");
         controller.vsup("branches").refused(1, "the controller is not installed");
+        signal(controller.pid(), SIGHUP);
+        until("the refusal", || read("main.out").contains("the last reload was refused"));
+        sh("ln -sf ../built-vsup /run/lab/bin/vsup");
+        assert!(controller.vsup("branches").err.contains("the controller is not installed"));
     });
 }
 

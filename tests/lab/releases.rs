@@ -57,7 +57,7 @@ fn a_branch_that_is_upgraded_in_maintenance_keeps_its_service_and_its_login() {
         assert_eq!(controller.branches()[0]["login"]["host_key"], host_key);
         drop(login);
         branch.vsup("maintenance leave --force").succeeded();
-        controller.until_listed("B1", |it| it["alarms"] == json!([]));
+        controller.until_listed("B1", |listed| listed["alarms"] == json!([]));
         branch.recovered();
         assert_eq!(branch.json("drill")["login"], "proven");
         branch.recovered();
@@ -75,7 +75,7 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
         write("hub.yaml", main.vsup("enroll HUB1 --chassis-id SN-H --hub").succeeded());
         let hub = Controller::started(switch.host("hub", 3), HUB);
         let branch = hub.called_by("SPOKE", Host::BRANCH);
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         let charon = branch.charon_pid();
 
         install_built();
@@ -84,10 +84,10 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
         hub.host.connect_to_branch(branch.tunnel_up());
         assert_eq!(branch.charon_pid(), charon);
         branch.vsup("maintenance leave --force").succeeded();
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([]));
         branch.recovered();
         branch.crash("app", 4);
-        main.until_listed("SPOKE", |it| it["alarms"] == json!([MAINTENANCE]));
+        main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         // The spoke's, the main controller's and the hub's two.
         assert_eq!(sh("pgrep -c charon-systemd"), "4\n");
     });
@@ -106,7 +106,7 @@ fn a_released_branch_checks_in_rotates_and_is_rescued_at_a_new_controller() {
         controller.hear("B1", 2);
         controller.until_listed("B1", |listed| listed["rescuable"] == true);
 
-        // It reads only an offer that has a key.
+        // A released branch reads only an offer that has a key.
         controller.reload_with(&format!("{}{login}check_in: 3s\n", Controller::MAIN));
         controller.vsup("rotate B1").succeeded();
         controller.until_listed("B1", |listed| listed["rotating"] == false);

@@ -64,9 +64,31 @@ fn a_file_that_is_too_large_to_keep_stays() {
 fn a_replaced_file_that_is_too_large_to_copy_is_set_aside() {
     lab(|| {
         let (_branch, _disk, outcome) = undo_after(":", "truncate -s 70M app/file");
-        let left = sh("cd /run/lab/disk/app; cat file; stat -c %s .file.vsup-rejected");
+        let left = sh("cd /run/lab/disk/app; cat file; stat -c %s .file.*.vsup-rejected");
         assert_eq!(left, format!("old\n{}\n", 70 << 20));
-        assert!(outcome["problem"].to_string().contains("app/.file.vsup-rejected"), "{outcome}");
+        assert!(outcome["problem"].to_string().contains("app/.file."), "{outcome}");
+    });
+}
+
+#[test]
+fn a_file_that_was_overwritten_in_place_is_not_said_to_be_kept() {
+    lab(|| {
+        let (_branch, _disk, outcome) = undo_after("ln app/file other", "truncate -s 70M app/file");
+        assert_eq!(sh("cd /run/lab/disk/app; cat file; ls -A"), "old\ndir\nfile\n");
+        assert_eq!(outcome["problem"], "1 of the rejected files could not be kept");
+    });
+}
+
+#[test]
+fn an_added_file_that_has_filled_the_disk_makes_room_for_a_deleted_one() {
+    lab(|| {
+        sh("mkdir /run/lab/branch; mount -t tmpfs -o size=8M none /run/lab/branch");
+        let branch = Branch::started(Branch::APP);
+        write("branch/etc/network", "old");
+        branch.vsup("change begin /run/lab/branch/etc").succeeded();
+        sh("cd /run/lab/branch/etc; rm network; head -c 9M /dev/zero >dump || true");
+        branch.vsup("change undo");
+        assert_eq!(sh("cd /run/lab/branch/etc; ls; cat network"), "network\nold");
     });
 }
 

@@ -160,6 +160,28 @@ fn a_restart_by_vsup_brings_back_the_unwatched_units_that_it_took_down() {
 }
 
 #[test]
+fn a_unit_that_vsup_took_down_waits_for_each_unit_that_it_requires() {
+    lab(|| {
+        let user = format!("{SLEEPS}\n[Unit]\nRequires=app.service other.service");
+        let systemd = Systemd::start(&[("app", SLEEPS), ("other", SLEEPS), ("user", &user)]);
+        let branch = Branch::started(&(config(QUICK) + "  other: {unit: other}\n"));
+        branch.running("app");
+        branch.running("other");
+        sh("systemctl start user");
+        let first_run = systemd.new_main("user", 0);
+        for order in ["stop app", "stop other", "start app"] {
+            branch.vsup(order).succeeded();
+        }
+        branch.running("app");
+        branch.vsup("restart app").succeeded();
+        branch.running("app");
+        assert_eq!(systemd.show("other", "MainPID"), "0");
+        branch.vsup("start other").succeeded();
+        systemd.new_main("user", first_run);
+    });
+}
+
+#[test]
 fn a_running_unit_that_is_disabled_is_kept_running() {
     labs(
         || ["by its alias", "with an unused socket"].map(String::from).into(),

@@ -51,10 +51,12 @@ use vsup_host::logging::logs::Logs;
 use vsup_host::logging::output::Output;
 use vsup_host::logging::warnings::Warnings;
 use vsup_host::process::notify::Init;
-use vsup_host::process::{Reaper, SignalRequest, Signals};
+use vsup_host::process::{Launch, Reaper, SignalRequest, Signals};
 use vsup_host::store::{held, lock, off_loop};
 use vsup_host::{process, sys};
+use vsup_model::config::command::Command;
 use vsup_model::config::input::InvalidFile;
+use vsup_model::failure::Exit;
 use vsup_model::name::Label;
 use vsup_model::route::Carrier;
 use vsup_model::snapshot::Identity;
@@ -70,6 +72,7 @@ const ITSELF: &str = "the controller";
 const RESPONDER: &str = "responder";
 /// charon writes twenty lines for each handshake, one by one.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(10);
+const HELP_TIMEOUT: Duration = Duration::from_secs(10);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What the controller's tasks share.
@@ -234,7 +237,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         // A new process takes on the new config or binary, and adopts charon with its tunnels.
         let refusal = match signal {
             SignalRequest::Stop => break,
-            SignalRequest::Reload => match reloaded(config_path).await {
+            SignalRequest::Reload => match reloaded(config_path, &shared.reaper, &executable).await
+            {
                 Ok(new) if new.dirs != dirs => {
                     anyhow::anyhow!("the directories change only at a restart")
                 }
@@ -279,7 +283,16 @@ fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<A
     (outcome, cx.actions, wait)
 }
 
-async fn reloaded(path: &Path) -> Result<ControllerConfig> {
+/// The config that a reload would run on. Fails if the config or the program would not start.
+async fn reloaded(path: &Path, reaper: &Reaper, program: &Path) -> Result<ControllerConfig> {
+    // `vsup` exits if it finds no `vsup-controller`, and by then this process would be gone.
+    let command = Command::new(program.to_string_lossy(), &["controller", "--help"]);
+    let mut launch = Launch::default();
+    if let Ok(search_path) = std::env::var("PATH") {
+        launch.set("PATH", &search_path);
+    }
+    let (exit, said) = launch.output_of(reaper, &command, HELP_TIMEOUT, 4096).await?;
+    anyhow::ensure!(exit == Exit::Code(0), "{} does not start: {}", program.display(), said.trim());
     let path = path.to_owned();
     let loading = tokio::task::spawn_blocking(move || {
         let config = ControllerConfig::load(&path)?;

@@ -89,7 +89,13 @@ impl Watcher {
             self.released.append(&mut watched.taken_down);
         }
         while let Some(unit) = self.released.last() {
-            refusal(bus.start(unit).await)?;
+            // A start would also start each unit that this one requires, so it waits for those.
+            let needs = Standing::read(bus, unit).await?.stops_with;
+            let mut units = self.units.values_mut();
+            match units.find(|other| other.is_awaited() && needs.contains(&other.standing.id)) {
+                Some(awaited) => awaited.taken_down.push(unit.clone()),
+                None => _ = refusal(bus.start(unit).await)?,
+            }
             self.released.pop();
         }
         Ok(())

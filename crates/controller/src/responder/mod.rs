@@ -33,7 +33,7 @@ const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry one of these, so that they can be found after charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
 /// On the shared connection, charon picks the reqids, so this priority marks the policies instead.
-/// It is close to charon's own.
+/// The number is close to the priorities that charon chooses.
 const SHARED_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]

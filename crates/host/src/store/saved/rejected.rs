@@ -1,9 +1,10 @@
 //! Keeps what an undo replaces or removes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
-use std::os::unix::fs::symlink;
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -26,7 +27,8 @@ pub struct Rejected<'a> {
     is_dropped: bool,
     kept: Vec<PathBuf>,
     pub unkept: HashSet<PathBuf>,
-    pub set_aside: Vec<PathBuf>,
+    /// The files that are kept as hard links, each with its link.
+    links: BTreeMap<PathBuf, PathBuf>,
 }
 
 /// No copy of the file can be made, and it is on another file system than the rejected files.
@@ -41,7 +43,7 @@ impl<'a> Rejected<'a> {
             is_dropped: false,
             kept: Vec::new(),
             unkept: HashSet::new(),
-            set_aside: Vec::new(),
+            links: BTreeMap::new(),
         }
     }
 
@@ -66,28 +68,59 @@ impl<'a> Rejected<'a> {
             // Keep the file as a hard link, which takes no room.
             self.make_parent(&copy).map_err(|_| TooLarge)?;
             fs::hard_link(&entry.path, &copy).map_err(|_| TooLarge)?;
+            self.links.insert(path.to_owned(), copy);
         }
         Ok(())
     }
 
     /// Gives a file that is too large, and is about to be replaced, a hidden name in its directory.
-    pub fn set_aside(&mut self, path: &Path, entry: &Entry) {
+    pub fn set_aside(&mut self, path: &Path, entry: &Entry, present: &Metadata) {
         let mut name = OsString::from(".");
         name.push(path.file_name().unwrap_or_default());
-        name.push(SET_ASIDE);
+        // The inode tells this file from one that an earlier undo has set aside.
+        name.push(format!(".{}{SET_ASIDE}", present.ino()));
         match fs::hard_link(&entry.path, entry.path.with_file_name(&name)) {
-            Ok(()) => self.set_aside.push(path.with_file_name(name)),
-            Err(_) => _ = self.unkept.insert(path.to_owned()),
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                self.unkept.insert(path.to_owned());
+            }
+            Ok(()) | Err(_) => _ = self.links.insert(path.to_owned(), path.with_file_name(name)),
         }
     }
 
-    /// Drops the copies of the rejected files, since the old files matter more.
-    pub fn make_room(&mut self) {
-        for path in self.kept.drain(..) {
-            let _ = fs::remove_file(within(self.dir, &path));
-            self.unkept.insert(path);
+    /// The hidden names that [`Self::set_aside`] has given.
+    pub fn hidden_names(&self) -> Vec<PathBuf> {
+        self.links.values().filter(|link| !link.starts_with(self.dir)).cloned().collect()
+    }
+
+    /// An old file that had to be written in place has also overwritten what a hard link kept.
+    pub fn forget_if_overwritten(&mut self, path: &Path, restored: &Metadata) {
+        let linked = self.links.get(path).and_then(|link| link.symlink_metadata().ok());
+        if linked.is_some_and(|file| (file.dev(), file.ino()) == (restored.dev(), restored.ino())) {
+            self.drop_link(path);
         }
-        self.is_dropped = true;
+    }
+
+    /// Gives up rejected files, since the old files matter more: first the copies, and on each further
+    /// call one large file. Says whether there was anything to give up.
+    pub fn make_room(&mut self) -> bool {
+        if !self.is_dropped {
+            self.is_dropped = true;
+            for path in self.kept.drain(..) {
+                let _ = fs::remove_file(within(self.dir, &path));
+                self.unkept.insert(path);
+            }
+            return true;
+        }
+        let Some(path) = self.links.keys().next().cloned() else { return false };
+        self.drop_link(&path);
+        true
+    }
+
+    fn drop_link(&mut self, path: &Path) {
+        if let Some(link) = self.links.remove(path) {
+            let _ = fs::remove_file(link);
+            self.unkept.insert(path.to_owned());
+        }
     }
 
     fn write_copy(&self, copy: &Path, entry: &Entry, present: &Metadata) -> Result<()> {

@@ -68,8 +68,8 @@ impl Saved {
         Ok(Restored {
             failures: restorer.failures.iter().map(describe).chain(unsynced).collect(),
             new_mounts: restorer.new_mounts,
+            set_aside: restorer.rejected.hidden_names(),
             unkept: restorer.rejected.unkept,
-            set_aside: restorer.rejected.set_aside,
         })
     }
 }
@@ -85,8 +85,7 @@ impl Restorer<'_> {
                 continue;
             }
             let mut restored = self.restore(path, kind);
-            if restored.as_ref().is_err_and(is_for_lack_of_room) {
-                self.rejected.make_room();
+            while restored.as_ref().is_err_and(is_for_lack_of_room) && self.rejected.make_room() {
                 restored = self.restore(path, kind);
             }
             if let Err(error) = restored {
@@ -163,6 +162,9 @@ impl Restorer<'_> {
             ensure!(sha256(&content) == sum, "its copy is damaged");
             let _unlocked = self.make_way(path, &entry)?;
             write(&entry, present.as_ref(), &content, &attributes.without_locks())?;
+            if let Some(restored) = entry.metadata()? {
+                self.rejected.forget_if_overwritten(path, &restored);
+            }
         }
         Ok(attributes.apply(&entry.open(false)?)?)
     }
@@ -197,7 +199,7 @@ impl Restorer<'_> {
         if let Some(present) = entry.metadata()?
             && self.rejected.keep(path, entry, &present).is_err()
         {
-            self.rejected.set_aside(path, entry);
+            self.rejected.set_aside(path, entry, &present);
         }
         Ok(unlocked)
     }

@@ -15,6 +15,8 @@ use crate::branch::{Action, Context};
 /// The extra time for a proof, such as a drill, that is still running at the deadline.
 const GRACE: Duration = Duration::from_secs(120);
 const SHORTEST_STEADY: Duration = Duration::from_secs(1);
+/// Traffic through the rescue's tunnel is noticed up to 3 s late, and must not predate the change.
+const SHORTEST_STEADY_IN_RESCUE: Duration = Duration::from_secs(4);
 const LOOKS_PER_STEADY: u32 = 8;
 
 const ALL_WORKS: &str = "what worked before works again";
@@ -199,7 +201,12 @@ impl Supervisor {
         let probes = health.chain(self.settings.reachable.as_ref());
         let slowest = probes.map(|check| check.every + check.timeout).max().unwrap_or_default();
         let usual = self.settings.recover_after.min(within / 4);
-        usual.max(slowest.min(within / 2)).max(SHORTEST_STEADY)
+        let shortest = if self.state.maintenance.is_on() {
+            SHORTEST_STEADY_IN_RESCUE
+        } else {
+            SHORTEST_STEADY
+        };
+        usual.max(slowest.min(within / 2)).max(shortest)
     }
 
     /// A guard has put a file back. The services may then work only because a part of the change is
