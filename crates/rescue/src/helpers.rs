@@ -1,4 +1,5 @@
-//! vsup, udhcpc, sshd and ssh each run the program's own binary for a job that a variable names.
+//! Runs vsup's binary as a helper. vsup, udhcpc, sshd and ssh each start the binary with an
+//! environment variable that names the job to do.
 
 use anyhow::Result;
 use vsup_host::cli::{Exit, out};

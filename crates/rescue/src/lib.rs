@@ -1,5 +1,5 @@
-//! The way home: IPsec, WANs, the rescue login, snapshots and alarm delivery. A branch and a hub
-//! share all of it.
+//! What a branch and a hub both use to reach a controller: IPsec, WANs, the rescue login, snapshots
+//! and alarm delivery.
 #![forbid(unsafe_code)]
 
 pub mod alarm;

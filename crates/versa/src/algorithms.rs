@@ -1,11 +1,12 @@
-//! The vendor's algorithm names, in strongSwan's words.
+//! Translates the vendor's algorithm names to strongSwan's.
 
 use vsup_model::snapshot::Proposal;
 
 use super::facts::{Profile, Values};
 use super::findings::{Findings, Setting};
 
-/// The vendor's published default comes first. The others are for releases that differ.
+/// The transforms to propose if the configuration names none. The vendor's published default comes
+/// first, and the others cover releases whose default differs.
 const USUAL_TRANSFORMS: [&str; 3] = ["aes256-sha256", "aes128-sha256", "aes128-sha1"];
 const USUAL_GROUPS: [&str; 2] = ["ecp256", "modp2048"];
 
@@ -38,7 +39,8 @@ pub fn esp(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
     combine(&or_usual(transforms, transform, &USUAL_TRANSFORMS, findings), &groups)
 }
 
-/// A listing leaves out a value that is at its default.
+/// Returns `named`, or `usual` if `named` is empty, since the vendor's listing omits a setting that
+/// has its default value.
 fn or_usual(
     named: Vec<String>,
     Setting(path, _): Setting,

@@ -14,7 +14,7 @@ use super::{algorithms, keys};
 const STAGING: &str = "branch-staging-sdwan";
 const PRESTAGING: &str = "branch-prestaging-sdwan";
 
-/// Goes on past each problem, so that `findings` gets them all.
+/// Builds the snapshot. Continues after each problem, so that `findings` collects them all.
 pub fn snapshot(
     devices: &Devices,
     name: &SnapshotName,
@@ -179,7 +179,8 @@ fn chassis_id(device: &Device, org: Option<&str>, findings: &mut Findings) -> Op
     findings.parsed(setting, only)
 }
 
-/// A list names several controllers; separate statements contradict each other.
+/// The controllers' addresses. Several values in one list are several controllers, but values in
+/// separate statements are a contradiction.
 fn peers(profile: &Profile, findings: &mut Findings) -> Vec<Host> {
     let setting = Setting("peer inet", "--controller");
     match profile.peer_address.0.as_slice() {

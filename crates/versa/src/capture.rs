@@ -1,4 +1,5 @@
-//! Turns what a terminal was sent into the lines that it showed.
+//! Turns a raw terminal capture, with its control sequences, into the lines that the terminal
+//! showed.
 
 use std::borrow::Cow;
 
@@ -7,7 +8,7 @@ pub struct Line<'a> {
     /// Bytes that are not text show as U+FFFD, which matters only in a value that is read.
     pub text: Cow<'a, str>,
     pub has_line_break: bool,
-    /// The line holds nothing but a pager's question.
+    /// Whether the line holds nothing but a pager's prompt.
     pub is_pager: bool,
 }
 
@@ -18,7 +19,7 @@ pub fn lines(mut rest: &str) -> impl Iterator<Item = Line<'_>> {
         if rest.is_empty() {
             return None;
         }
-        // A pager wipes its question with a bare CR, so that ends a line too.
+        // A bare CR ends a line too, since a pager uses one to erase its prompt.
         let end = memchr::memchr2(b'\n', b'\r', rest.as_bytes());
         let (raw, after) = rest.split_at(end.unwrap_or(rest.len()));
         let break_length = if after.starts_with("\r\n") { 2 } else { after.len().min(1) };

@@ -11,18 +11,18 @@ const MAX_VALUES: usize = MAX_ENTRIES + 1;
 pub struct Devices {
     /// Statements with no `devices device NAME config` prefix are under the empty name.
     pub by_name: BTreeMap<String, Device>,
-    /// How many named things are held, of all kinds.
+    /// The total number of named entries held, such as devices, profiles and units.
     pub entries: usize,
 }
 
 #[derive(Default)]
 pub struct Device {
     pub name: Values,
-    /// By org.
+    /// The chassis ids, by org.
     pub chassis_ids: BTreeMap<String, Values>,
-    /// By org and name.
+    /// The vpn-profiles, by org and profile name.
     pub profiles: BTreeMap<(String, String), Profile>,
-    /// By a name such as `vni-0/0.0`.
+    /// The interface units, by a name such as `vni-0/0.0`.
     pub units: BTreeMap<String, Unit>,
     pub instances: BTreeMap<String, Instance>,
 }
@@ -53,7 +53,7 @@ pub struct Auth {
 #[derive(Default)]
 pub struct Unit {
     pub vlan: Values,
-    /// Static ones, and `dhcp`.
+    /// The unit's static addresses, and the word `dhcp` if it uses DHCP.
     pub addresses: Values,
 }
 

@@ -16,7 +16,7 @@ pub struct Findings {
 pub struct Setting<'a>(pub &'a str, pub &'a str);
 
 impl Findings {
-    /// On one line, as every error is.
+    /// All problems on one line, since every error that vsup prints is one line.
     pub fn summary(&self) -> String {
         if let [only] = self.problems.as_slice() {
             return only.clone();
@@ -82,7 +82,7 @@ impl Findings {
     }
 }
 
-/// Enough names to choose from, however many the file holds.
+/// Lists the first few names, so that a message stays short however many the file holds.
 pub fn some_of(names: impl Iterator<Item = impl Display>) -> String {
     const SHOWN: usize = 8;
     let mut names: Vec<_> = names.take(SHOWN + 1).map(|name| name.to_string()).collect();

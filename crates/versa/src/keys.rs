@@ -11,9 +11,10 @@ use super::findings::{Findings, Setting};
 
 pub fn identity(auth: &Auth, setting: Setting, findings: &mut Findings) -> Option<Identity> {
     let value = findings.only(setting, &auth.id.0)?;
-    // Checked without its prefix too, which would hide a wildcard.
+    // Validate the identity before adding a type prefix, since the prefix would hide a wildcard.
     let plain: Identity = findings.parsed(setting, value)?;
-    // strongSwan guesses the type from the text, and needs telling where it would guess wrong.
+    // strongSwan guesses an identity's type from its text, so add a prefix where the guess would be
+    // wrong.
     let prefix = match (auth.id_type.texts().next(), plain.contains('@')) {
         (Some("email"), false) => "email:",
         (Some("fqdn"), has_at) if has_at || plain.parse::<IpAddr>().is_ok() => "fqdn:",

@@ -44,7 +44,7 @@ pub fn parse(
     }
 }
 
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// The `make fuzz` target for the configuration parser: panics if `input` breaks an invariant.
 pub fn fuzz(input: &[u8]) {
     let text = vsup_model::config::input::decode(input).0;
     recognises(&text);

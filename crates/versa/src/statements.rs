@@ -1,5 +1,5 @@
-//! Gives both forms one shape: each statement as its words from the root. Only the path to the
-//! current statement is held, never the tree.
+//! Reads both the `set` form and the brace form as statements, each a list of words from the root
+//! of the configuration. Only the path to the current statement is held, never the tree.
 
 use super::capture;
 use super::capture::Line;
@@ -8,9 +8,11 @@ use super::findings::Findings;
 use super::words::{Flaw, Form, Lexer, Token};
 
 const MAX_DEPTH: usize = 64;
-/// Bounds the work per statement. Only long lists go beyond it, and lose their tails.
+/// The most words kept of one statement, which bounds the work. Only long lists exceed the limit,
+/// and are truncated.
 const MAX_WORDS: usize = 256;
-/// Bounds memory: each entry costs far more than the line that names it.
+/// The most named entries kept. This bounds memory, since an entry costs far more than the line
+/// that names it.
 const MAX_ENTRIES: usize = 20_000;
 
 /// Tells a vendor configuration from YAML by the first line that only one of them could hold.
@@ -94,7 +96,8 @@ impl Reader {
         let number = line.number;
         let text = line.text.trim_start();
         let is_between = matches!(self.lexer, Lexer::Between);
-        // A lone [ in a pattern opens no list, as the next `set` shows.
+        // A line that starts with `set` ends the previous statement, whose unclosed `[` was part of
+        // a pattern and not the start of a list.
         if is_between && self.unfinished == Some(Form::Set) && text.starts_with("set ") {
             self.finish(number - 1);
         }
@@ -152,7 +155,8 @@ impl Reader {
             }
             Token::Open => {
                 self.blocks.push(Block { line, words: self.path.len() });
-                // A heading can be the whole value, as in `address 192.0.2.7/24 { }`.
+                // Treat a block's heading as a statement too, since it can hold the whole value, as
+                // in `address 192.0.2.7/24 { }`.
                 self.finish(line);
             }
             Token::Close => {

@@ -1,7 +1,8 @@
 //! Splits lines into words. Punctuation counts only at the edge of a word, so that a pattern such
 //! as `a{2};b"c` is one word even without quotes.
 
-/// Longer than any value that can be valid, so a word that is clipped here is refused if read.
+/// The length at which a word is truncated. It exceeds every valid value, so a truncated word is
+/// refused if it is used.
 const MAX_WORD_BYTES: usize = 4200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -141,7 +142,8 @@ fn read_string(
                 *rest = chars.as_str();
                 return Ok(true);
             }
-            // Another statement's string opens here, so a stray quote has swallowed statements.
+            // A quote after a space opens another statement's string, so the earlier quote was
+            // never closed.
             ('"', Some(line)) if after_space => {
                 let problem = "the quote that opens on this line is not closed; close it";
                 return Err(Flaw { line, problem });

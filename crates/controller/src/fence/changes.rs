@@ -1,4 +1,5 @@
-//! Hears from the kernel when the fence's table is changed, as by `nft flush ruleset`.
+//! Watches netlink for changes to the controller's nftables table (the fence), such as
+//! `nft flush ruleset`.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -14,15 +15,17 @@ use vsup_host::sys::fd;
 use super::rules::TABLE;
 
 const GROUPS: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
-/// The type of the message that ends each transaction, in a datagram of its own.
+/// The type of the netlink message that ends each nftables transaction. The message arrives in a
+/// datagram of its own.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 const MESSAGE_TYPE: std::ops::Range<usize> = 4..6;
-/// The kernel reports each element of a set. It takes this memory only while reports wait.
+/// The size of the receive buffer. It is large because the kernel reports each element of an
+/// nftables set. The memory is in use only while reports are unread.
 const QUEUE_BYTES: usize = 64 << 20;
 
 pub struct TableChanges {
     socket: AsyncFd<OwnedFd>,
-    /// The transaction that is being read has named the table already.
+    /// Whether the transaction being read has already been counted as a change to the table.
     is_counted: bool,
 }
 
@@ -32,7 +35,8 @@ impl TableChanges {
         let protocol = SockProtocol::NetlinkNetFilter;
         let socket = socket::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
         socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, GROUPS))?;
-        // A container may not exceed the host's limit.
+        // A container may not force a buffer above the host's limit, so fall back to an ordinary
+        // request.
         socket::setsockopt(&socket, sockopt::RcvBufForce, &QUEUE_BYTES)
             .or_else(|_| socket::setsockopt(&socket, sockopt::RcvBuf, &QUEUE_BYTES))?;
         Ok(Self { socket: fd::watch_readable(socket)?, is_counted: false })
@@ -61,7 +65,7 @@ fn count_waiting(socket: &OwnedFd, is_counted: &mut bool) -> io::Result<usize> {
         let datagram = match socket::recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()) {
             Ok(length) => &buffer[..length],
             Err(Errno::EAGAIN) => return Ok(count),
-            // Reports were lost, and any of them may have been about the table.
+            // The receive buffer overflowed. Any of the lost reports may have been about the table.
             Err(Errno::ENOBUFS) => {
                 count += 1;
                 *is_counted = false;

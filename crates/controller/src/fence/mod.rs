@@ -1,8 +1,9 @@
-//! The fence: an nftables table that lets a branch answer, but open only the intake and what
+//! The fence: an nftables table on the controller that filters traffic from branches. A branch may
+//! answer connections, but may itself connect only to the alarm intake and to what
 //! `management.allow` lists.
 //!
-//! The table belongs to the controller whose charon has the host's IKE ports. Like charon, the table
-//! outlives a crash or a reload of that controller.
+//! The table belongs to the controller whose charon has the host's IKE ports. Like charon, the
+//! table outlives a crash or a reload of that controller.
 
 mod changes;
 mod rules;
@@ -51,7 +52,7 @@ struct FenceRecord {
 /// For `vsup check`: the warning that a controller with this config would give. Changes nothing.
 pub fn check(config: &ControllerConfig) -> Option<String> {
     let tried = sys::run_daemon(async {
-        // The kernel tries rules out only for root.
+        // `nft --check` needs root, so for any other user check only that `nft` is installed.
         if !nix::unistd::geteuid().is_root() {
             return find_nft().map(drop);
         }
@@ -65,8 +66,8 @@ impl Fence {
         Self { shared: shared.clone(), keeper: JoinSet::new() }
     }
 
-    /// Returns after the first try. If that fails, the fence warns and tries on, since a rescue
-    /// must not wait for it.
+    /// Loads the fence's nftables table, and returns after the first try. A failed load is a
+    /// warning and is retried in the background, since a rescue must not wait for the fence.
     pub async fn raise(&mut self) {
         if !self.keeper.is_empty() {
             return;
@@ -82,7 +83,7 @@ impl Fence {
             || matches!(record_file(&self.shared).read::<FenceRecord>(), Ok(Some(_)))
     }
 
-    /// Call this only when no tunnel is left.
+    /// Removes the fence's nftables table. Call this only when no tunnel is left.
     pub async fn lower(&mut self) {
         self.keeper.shutdown().await;
         self.shared.warnings.set(TOPIC, None);
@@ -104,7 +105,8 @@ async fn keep(shared: Rc<Shared>, tried: watch::Sender<()>) {
     }
 }
 
-/// Loads the table, and again whenever someone else touches it or a branch gets an address outside it.
+/// Loads the nftables table, and reloads it whenever another program changes it or a branch gets an
+/// address that the table does not cover.
 async fn keep_loaded(
     shared: &Shared,
     record: &mut FenceRecord,
@@ -117,7 +119,8 @@ async fn keep_loaded(
         nft(&shared.reaper, &[], &rules::replace_table(&shared.config, &record.branches)).await?;
         shared.warnings.set(TOPIC, None);
         tried.send_replace(());
-        // The load is one change itself. Any other may have come after it.
+        // Our own load counts as one change. Any further change may have come after the load, so
+        // load the table again.
         if changes.take_count()? > 1 {
             continue;
         }
@@ -174,7 +177,7 @@ fn find_nft() -> Result<String> {
     Ok(program.to_string_lossy().into_owned())
 }
 
-/// The kernel takes all of `script` in one step, or none of it.
+/// Runs `nft` on `script`. The kernel applies the whole script atomically, or none of it.
 async fn nft(reaper: &Reaper, options: &[&str], script: &str) -> Result<()> {
     let command = Command::new(find_nft()?, &[options, &["--file", "-"]].concat());
     let input = File::from(memfd_create("fence", MFdFlags::MFD_CLOEXEC)?);

@@ -12,7 +12,7 @@ pub const TABLE: &str = "vsup-controller";
 const TEMPLATE: &str = include_str!("table.nft");
 
 pub fn remove_table() -> String {
-    // Deleting a table that is not there would be an error.
+    // Add the table first, since deleting a table that does not exist is an error.
     format!("add table inet {TABLE}\ndelete table inet {TABLE}\n")
 }
 

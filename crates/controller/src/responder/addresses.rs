@@ -24,9 +24,11 @@ pub async fn claim_management_address(shared: &Shared) -> Result<()> {
     Ok(())
 }
 
+/// Returns the controller's settings, with only the subnets that it can serve.
+///
 /// With userspace ESP, charon refuses the whole tunnel unless its host has an address in each
-/// subnet. So for a subnet behind a router, the host takes the network's own address, which is no
-/// host's. Returns the controller with the subnets that it can serve.
+/// subnet. For a subnet behind a router, the host therefore takes the network address, which
+/// belongs to no other host.
 pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
     let mut own = shared.config.own.clone();
     let mut added = Vec::new();

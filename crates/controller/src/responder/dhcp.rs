@@ -18,13 +18,13 @@ use vsup_rescue::ipsec::settings::Section;
 use crate::Shared;
 
 pub const PLUGIN: &str = "dhcp";
-/// What a connection calls the plugin's pool.
+/// The pool name by which a connection selects charon's `dhcp` plugin.
 pub const POOL: &str = "dhcp";
 const SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 67);
 const SERVER_PORT: u16 = 67;
 const CLIENT_PORT: u16 = 68;
 
-// RFC 2131 and RFC 2132
+// The DHCP message layout and codes, from RFC 2131 and RFC 2132.
 const HEADER_BYTES: usize = 240;
 const LEAST_BYTES: usize = 300;
 const BOOT_REPLY: u8 = 2;
@@ -38,8 +38,8 @@ const OFFER: u8 = 2;
 const REQUEST: u8 = 3;
 const ACK: u8 = 5;
 
-/// Answers until it is dropped. It is a task of its own, because a request to charon may wait for
-/// a handshake that waits for its address.
+/// A DHCP server that answers until it is dropped. It runs in its own task, because a VICI request
+/// to charon may block on a handshake that is itself waiting for a lease.
 pub struct Server {
     _task: JoinSet<()>,
 }
@@ -50,7 +50,8 @@ pub fn plugin_settings() -> Section {
 }
 
 impl Server {
-    /// `ignored` gets each identity that has no address.
+    /// Starts the server. Each identity that asks for a lease but has no address is sent to
+    /// `ignored`.
     pub fn start(shared: Rc<Shared>, ignored: Sender<String>) -> Result<Self> {
         let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
         let address_of = move |id: &str| {
@@ -66,7 +67,8 @@ impl Server {
             let mut request = [0; 1500];
             loop {
                 let Ok((length, from)) = socket.recv_from(&mut request).await else { continue };
-                // Only root can send from that port.
+                // Answer only the DHCP client port, since only root can send from a privileged
+                // port.
                 if from.port() == CLIENT_PORT
                     && let Some(reply) = reply_to(&request[..length], &address_of)
                 {
@@ -78,7 +80,7 @@ impl Server {
     }
 }
 
-/// Shares the port with a DHCP server of the host's, if that allows it.
+/// Binds the DHCP server port, sharing it with any other DHCP server on the host that allows this.
 fn bind() -> std::io::Result<UdpSocket> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let fd = socket::socket(AddressFamily::Inet, SockType::Datagram, flags, None)?;
@@ -87,7 +89,8 @@ fn bind() -> std::io::Result<UdpSocket> {
     UdpSocket::from_std(fd.into())
 }
 
-/// Addresses are fixed, so a release needs no answer and a lease no end.
+/// Builds the reply to a DHCP request. Each branch's address is fixed, so leases never expire and a
+/// release gets no reply.
 fn reply_to(request: &[u8], address_of: impl Fn(&str) -> Option<Ipv4Addr>) -> Option<Vec<u8>> {
     let (header, options) = request.split_at_checked(HEADER_BYTES)?;
     let kind = match option(options, MESSAGE_TYPE)? {
@@ -104,7 +107,7 @@ fn reply_to(request: &[u8], address_of: impl Fn(&str) -> Option<Ipv4Addr>) -> Op
     Some(reply)
 }
 
-/// charon puts no padding between options.
+/// Finds a DHCP option's value. Pad options are not handled, since charon sends none.
 fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
     loop {
         let ([code, length], rest) = options.split_first_chunk()?;
@@ -117,7 +120,7 @@ fn option(mut options: &[u8], wanted: u8) -> Option<&[u8]> {
     }
 }
 
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one. The input is
+/// The `make fuzz` target for the DHCP parser: panics if `input` breaks an invariant. The input is
 /// tried as a whole request, and as the options after a header.
 pub fn fuzz(input: &[u8]) {
     for request in [input, &[&[1; HEADER_BYTES], input].concat()] {

@@ -30,7 +30,8 @@ use super::{RESPONDER, Shared};
 
 const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
-/// Each branch's SAs carry one of these, so that they can be found after charon is killed.
+/// Each branch's SAs carry a reqid from this range, so that vsup can find them in the kernel after
+/// charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
 /// On the shared connection, charon picks the reqids, so this priority marks the policies instead.
 /// The number is close to the priorities that charon chooses.
@@ -63,8 +64,8 @@ fn update_record(shared: &Shared, change: impl FnOnce(&mut ResponderRecord)) {
 }
 
 impl Responder {
-    /// Adopts a charon that still runs. Call this before the first yield, which lets the reaper
-    /// run.
+    /// Adopts a charon that is still running. Call this before the first `.await`, since the reaper
+    /// of child processes can run from then on.
     pub fn adopt(shared: &Rc<Shared>) -> Self {
         let mut charon = None;
         update_record(shared, |record| {
@@ -89,7 +90,8 @@ impl Responder {
                 let Err(error) = self.run().await;
                 shared.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
                 shared.branches.borrow_mut().forget_tunnels();
-                // After any other error, charon keeps its tunnels and is taken over anew.
+                // Only a hung charon is replaced. After any other error, charon keeps its tunnels
+                // and the controller reconnects to it.
                 if let Some(charon) = self.charon.as_mut().filter(|_| error.is::<Hung>()) {
                     charon.stop().await;
                 }
@@ -117,8 +119,8 @@ impl Responder {
     async fn run(&mut self) -> Result<std::convert::Infallible> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("charon");
-        // While no controller reads the log pipe, a full one stops charon. So enlarge it to hold
-        // some 500 handshakes.
+        // charon blocks if its log pipe fills up while no controller reads it. Enlarge the pipe to
+        // hold the log of some 500 handshakes.
         if let Some(pipe) = &launch.output
             && let Err(error) = nix::fcntl::fcntl(&**pipe, nix::fcntl::F_SETPIPE_SZ(1 << 20))
         {
@@ -126,7 +128,8 @@ impl Responder {
         }
         if self.charon.is_none() {
             if let Err(taken) = ensure_ports_are_free() {
-                // Another controller may have the ports, and with them the routes and the fence.
+                // Clean up only if the fence is ours. Otherwise another controller may hold the IKE
+                // ports, and own the routes and the fence.
                 if self.fence.is_ours() {
                     self.withdraw().await?;
                 }
@@ -151,7 +154,8 @@ impl Responder {
         session::serve(&self.shared, charon, &mut self.refusals).await
     }
 
-    /// Removes what a charon that has ended left in the kernel, and only then the fence.
+    /// Removes what an ended charon left in the kernel. The fence's firewall rules are removed
+    /// last.
     async fn withdraw(&mut self) -> Result<()> {
         self.clean_kernel().await?;
         self.fence.lower().await;
@@ -159,14 +163,16 @@ impl Responder {
     }
 
     async fn clean_kernel(&self) -> Result<()> {
-        // A kernel with no IPsec tables refuses, and then holds nothing either.
+        // Ignore errors: a kernel without IPsec tables refuses the request, but has nothing to
+        // remove.
         let _ = xfrm::remove(None, REQIDS).await;
         let _ = xfrm::remove_by_priority(SHARED_PRIORITY).await;
         self.shared.netlink.flush(&[TABLE]).await
     }
 }
 
-/// Fails if the IKE ports are taken. charon would only log that, and then hear nobody.
+/// Fails if the IKE ports are taken. charon itself would only log the conflict, and keep running
+/// without receiving anything.
 fn ensure_ports_are_free() -> Result<()> {
     for port in [500, 4500] {
         std::net::UdpSocket::bind(("0.0.0.0", port)).with_context(|| {
@@ -177,13 +183,15 @@ fn ensure_ports_are_free() -> Result<()> {
 }
 
 fn profile() -> Profile {
-    // With a mark that the routing rule leaves out, charon can look up a route without listing all.
+    // With a firewall mark that its routing rule excludes, charon can look up one route instead of
+    // listing all routes.
     let netlink = Section::default().with("fwmark", format!("!{:#x}", 0x7500_0000 | TABLE.id));
     let plugins = Section::default()
         .with_section("kernel-netlink", netlink)
         .with_section(dhcp::PLUGIN, dhcp::plugin_settings());
-    // Handshakes that wait for a lease must leave threads to read it, to answer DPD and to answer
-    // vsup. Four critical threads are always at work, and with userspace ESP four medium ones.
+    // Reserve threads, so that handshakes waiting for a DHCP lease leave charon able to read the
+    // lease, answer DPD and answer vsup. Four critical threads are always busy, and with userspace
+    // ESP so are four medium threads.
     let reserved = Section::default().with("critical", "6").with("high", "1").with("medium", "5");
     let tuning = Section::default()
         .with("ikesa_table_size", "1024")

@@ -1,7 +1,7 @@
-//! Why charon refused a caller. It has no event for that, only a line in its log.
+//! Reads why charon refused a caller from charon's log, since VICI has no event for a refusal.
 //!
-//! The lines come from its log pipe. Were they taken over VICI, a controller that died would leave
-//! charon logging, for each line that it cannot deliver, another that it cannot deliver.
+//! The lines come from charon's log pipe, not from VICI. Over VICI, a dead controller would send
+//! charon into a loop, logging a new line about each line that it cannot deliver.
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Refusal<'a> {

@@ -32,8 +32,8 @@ pub struct Own {
     pub certified: Option<(Authority, Certificate)>,
 }
 
-/// Whether charon's refusal of this command is harmless. It refuses these commands when what they
-/// name is gone, which is all that they ask for.
+/// Whether charon's refusal of this command is harmless. charon refuses these commands when the
+/// thing to remove is already gone.
 pub fn may_be_refused(command: &str) -> bool {
     matches!(command, "terminate" | "unload-pool" | "unload-conn")
 }
@@ -48,8 +48,8 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         Request::LoadKey(branch) => {
             let key =
                 with("id", &handle(&branch)).with("type", "IKE").with("data", branch.key.reveal());
-            // Only the branch owns the key. With the controller's id as an owner too, the key would
-            // prove any branch.
+            // List only the branch as the key's owner. If the controller's id were an owner too,
+            // the key would authenticate any branch.
             ("load-shared", key.with_list("owners", [&*branch.id]))
         }
         Request::UnloadKey(name) => ("unload-shared", with("id", &name)),
@@ -66,7 +66,8 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
             let (authority, _) = own.certified.as_ref().context("there is no authority")?;
             let list =
                 with("type", "x509crl").with("data", authority.revocation_list(&ids, number)?);
-            // An earlier list in charon's cache would still count.
+            // Flush the certificate cache, since charon would keep applying a cached revocation
+            // list.
             return Ok(vec![("load-cert", list), ("flush-certs", Section::default())]);
         }
         Request::LoadShared { name, auth, leases: false } => connection(own, &name, auth, &[])?,
@@ -80,7 +81,8 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
             values.push(("remote_id", branch.id.to_string()));
             values.push(("reqid", reqid(branch.management_ip).to_string()));
             if let Origin::Only(address) = origin {
-                // charon parses a subnet once, but an address at every handshake.
+                // Write the address as a subnet, since charon parses a subnet once but a bare
+                // address at every handshake.
                 values.push(("remote_addrs", IpNet::from(address).to_string()));
             }
             let connection = connection(own, &name, branch.auth(), &values)?;
@@ -88,7 +90,7 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         }
         Request::UnloadConnection(name) => ("unload-conn", with("name", &name)),
         Request::UnloadPool(name) => ("unload-pool", with("name", &name)),
-        // A forced end tells the branch, but does not wait for its answer.
+        // A forced termination notifies the branch, but does not wait for its answer.
         Request::Terminate(sa) => {
             ("terminate", with("ike-id", &sa.to_string()).with("force", "yes"))
         }

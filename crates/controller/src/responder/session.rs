@@ -1,4 +1,5 @@
-//! One connection to charon: turns what it says into events, and carries out the policy's actions.
+//! One VICI connection to charon: turns charon's messages into events for the admission policy, and
+//! carries out the policy's actions.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -24,7 +25,8 @@ use crate::{RESPONDER, Shared, decide};
 
 const FORMAT: Format = Format { kind: "lobby", version: 1 };
 const CHECK_EVERY: Duration = Duration::from_secs(10);
-/// A crowd keeps charon from answering for seconds, and replacing it would cut every tunnel.
+/// How long charon may take to reply. The limit is generous, because many simultaneous handshakes
+/// delay replies for seconds, and replacing charon would cut every tunnel.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const EVENTS_AT_ONCE: usize = 4096;
 
@@ -138,7 +140,8 @@ impl Session {
         })
     }
 
-    /// Returns the answers, which go to the policy before any other event.
+    /// Carries out the actions. Returns the resulting events, which the policy must get before any
+    /// other event.
     async fn carry_out(&mut self, actions: Vec<Action>) -> Result<Vec<Event>> {
         let mut answers = Vec::new();
         for action in actions {

@@ -1,7 +1,8 @@
-//! The TLS carrier's end: takes IKE and ESP in streams, and hands them to charon as UDP.
+//! The controller's TLS listener: receives IKE and ESP in TLS streams, and hands them to charon as
+//! UDP.
 //!
-//! Each caller appears as a host behind a TUN device. Loopback would not do: the kernel exempts it
-//! from IPsec policies, so one branch could send as another.
+//! Each caller appears to charon as a host behind a TUN device. Loopback would not do: the kernel
+//! exempts it from IPsec policies, so one branch could spoof another's address.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -31,14 +32,14 @@ use vsup_rescue::wan::frames;
 use crate::Shared;
 
 const DEVICE: &str = "vsup-tls";
-/// The network of the callers' stand-in addresses. It is in the reserved range, so that it is no
-/// real host's. The first address is charon's.
+/// The network of the synthetic addresses under which charon sees TLS callers. It lies in a
+/// reserved range, so it collides with no real host. The first address is charon's.
 const NETWORK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 84, 0, 1), 16);
 const CHARON: SocketAddr = SocketAddr::new(IpAddr::V4(NETWORK.addr()), NAT_T_PORT);
 
 // The limits for callers that have no tunnel.
 const MAX_STRANGERS: usize = 512;
-/// Within this time a branch has begun to speak IKE, even over a satellite.
+/// How long a TLS caller has to start sending IKE. This is enough even over a satellite link.
 const GREETING_TIME: Duration = Duration::from_secs(3);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(15);
 const HANDSHAKE_PACKETS: usize = 64;
@@ -73,7 +74,8 @@ impl Callers {
     }
 }
 
-/// Branches on UDP matter too, so a port that is taken is only a warning.
+/// Serves TLS callers on `port`. If the port is taken, this only warns, so that branches on UDP are
+/// still served.
 pub async fn serve(shared: Rc<Shared>, port: u16) {
     loop {
         let Err(error) = run(&shared, port).await;
@@ -184,9 +186,9 @@ impl Server {
         }
     }
 
-    /// Picks the address and port that charon sees. Each call from one host or /64 gets the same
-    /// address, so that charon's limits for each address hold, and a branch's second try finds the
-    /// connection that its first has earned.
+    /// Picks the synthetic address and port under which charon sees a TLS caller. All calls from
+    /// one host or /64 get the same address, so that charon's per-address limits apply, and a
+    /// branch's second try matches the connection that was loaded after its first.
     fn stand_in_for(&self, address: IpAddr) -> Option<SocketAddr> {
         let hash = match address {
             IpAddr::V4(address) => fingerprint(address.octets()),
@@ -215,7 +217,8 @@ impl Server {
                     if let Some(packet) = packet.filter(|_| count <= HANDSHAKE_PACKETS || self.has_tunnel(stand_in)) {
                         let _ = nix::unistd::write(self.device.get_ref(), &packet);
                     }
-                    // Frames that are already decrypted would let one caller keep the thread.
+                    // Yield now and then, since a caller with many frames already decrypted would
+                    // otherwise monopolise the thread.
                     tokio::task::consume_budget().await;
                 }
                 Some(reply) = replies.recv() => stream.send(&reply),

@@ -14,7 +14,8 @@ use super::with_headers;
 use crate::net::http;
 
 const ALERTS: &str = "/api/v2/alerts";
-/// An alert resolves at its end time. A silent branch has not recovered, so the end is far off.
+/// The end time of an active alert. Alertmanager resolves an alert at its end time, but a branch
+/// that goes silent has not recovered, so the time is far in the future.
 const NEVER: &str = "2200-01-01T00:00:00Z";
 const LONGEST_CREDIBLE: Duration = Duration::from_secs(300 * 24 * 3600);
 
@@ -35,7 +36,8 @@ pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<
     // end that is too early still ends the alert.
     let end = (event.state == AlarmState::Cleared).then(|| now.min(clock::wall()));
 
-    // Labels are an alert's identity, so all that may change is an annotation.
+    // Alertmanager identifies an alert by its labels, so any value that can change goes in an
+    // annotation.
     let is_unknown = matches!(event.alarm, Alarm::Unknown(_));
     let severity = if is_unknown { event.severity } else { event.alarm.severity() };
     let mut identity = BTreeMap::from([

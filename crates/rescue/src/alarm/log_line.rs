@@ -37,7 +37,7 @@ pub fn of(event: &AlarmEvent, tenant: &str, received: WallTime) -> String {
     line
 }
 
-/// Readers split at `,` and `=` with no regard for quotes, so those are percent-encoded.
+/// Percent-encodes `,` and `=`, since programs that read the log split at them even inside quotes.
 fn escaped(value: &str) -> String {
     let mut text = String::with_capacity(value.len());
     for c in printable(value).chars() {

@@ -27,7 +27,8 @@ use crate::net::http;
 use crate::net::namespace::Namespace;
 use crate::net::tunnel_end::TunnelEnd;
 
-/// Random for each run of vsup, so that a controller can tell two boxes apart.
+/// The HTTP header whose value is random for each run of vsup, so that a controller can tell two
+/// boxes apart.
 pub const INSTANCE_HEADER: &str = "vsup-instance";
 const JSON: &str = "application/json";
 const MAX_ANSWER_BYTES: usize = 256 << 10;
@@ -41,14 +42,14 @@ pub struct Intake<'a> {
 }
 
 impl Intake<'_> {
-    /// Posts an alarm. The flag says whether anything answered, which shows that the tunnel carries
-    /// both ways.
+    /// Posts an alarm. The returned flag says whether any HTTP response came, which shows that the
+    /// tunnel works in both directions.
     pub async fn send(&self, posted: &Posted) -> (Delivery, bool) {
         let mut is_answered = false;
         let outcome = with_timeout(async {
             let mut answer = self.post(posted).await;
-            // The intake may be another program, which refuses the attached output. That must not
-            // keep the alarm out, so post the event again without the output.
+            // A third-party intake may refuse an event that has output attached. The alarm must
+            // still arrive, so post the event again without the output.
             let is_refused =
                 |status: &StatusCode| matches!(delivery_for(*status), Delivery::Refused(_));
             if !posted.output.is_empty() && answer.as_ref().is_ok_and(is_refused) {
@@ -60,7 +61,8 @@ impl Intake<'_> {
         (outcome.await, is_answered)
     }
 
-    /// Sends a hub's event upstream. A branch whose name is taken there must not block the others.
+    /// Sends a hub's event to the upstream controller. A 403 or 429 refuses only this event, so
+    /// that one branch whose name is taken upstream does not block the other branches' events.
     pub async fn relay(&self, event: &AlarmEvent) -> Delivery {
         with_timeout(async {
             Ok(match self.post(event).await? {
@@ -153,7 +155,7 @@ impl Notifier {
     }
 }
 
-/// What would keep every delivery to this consumer from working.
+/// The problem that would make every delivery to this consumer fail, if there is one.
 pub fn unusable(consumer: &Consumer) -> Option<String> {
     let (Target::Webhook { http, .. } | Target::Alertmanager(http)) = &consumer.target else {
         return None;

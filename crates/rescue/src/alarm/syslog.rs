@@ -45,10 +45,11 @@ pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
         }
         Syslog::Tcp(server) => {
             let mut stream = net::connect(server).await?;
-            // RFC 6587's octet counting.
+            // Prefix the message with its length (octet counting, RFC 6587).
             stream.write_all(format!("{} {message}", message.len()).as_bytes()).await?;
             stream.shutdown().await?;
-            // A server that closes in turn has read it all. One that resets has not.
+            // Wait for the server to close. A clean close means that it read the whole message, and
+            // a reset means that it did not.
             timeout(Duration::from_secs(2), stream.read(&mut [0])).await.unwrap_or(Ok(0))?;
         }
     }

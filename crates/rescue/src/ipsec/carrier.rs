@@ -1,4 +1,4 @@
-//! Takes IKE and ESP to a controller, in UDP or in TLS.
+//! Carries IKE and ESP to a controller, over UDP or TLS.
 
 use std::num::NonZeroU16;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub const NAT_T_PORT: u16 = 4500;
 pub const NON_ESP_MARKER: [u8; 4] = [0; 4];
 const RESEND_PROBE_AFTER: Duration = Duration::from_secs(1);
 
-/// One of the ways to one controller.
+/// One network path and transport by which a controller may be reached.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Candidate {
     /// The path to the controller, or to the proxy if the transport has one.
@@ -34,7 +34,7 @@ pub struct Candidate {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Transport {
-    /// IKE begins at this port.
+    /// UDP, with the port to which the first IKE packet is sent.
     Udp(u16),
     Tls {
         controller: HostPort,
@@ -43,7 +43,7 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// The port at which charon is to begin.
+    /// The remote port to which charon sends its first IKE packet.
     pub fn port(&self) -> u16 {
         match self {
             Self::Udp(port) => *port,
@@ -127,14 +127,14 @@ impl Candidate {
         Ends { local: self.path.local, remote: self.path.remote }
     }
 
-    /// Returns once an IKE responder has answered, with the way that reached it.
+    /// Sends IKE probes until a responder answers. Returns which [`Way`] out of the box reached it.
     pub async fn probe(&self) -> Result<Way> {
         let mut carrier = Carrier::open(self).await?;
         let port = self.transport.port();
         let marker = if port == IKE_PORT { &[][..] } else { &NON_ESP_MARKER };
         let start = [marker, &fastrand::u64(1..).to_be_bytes()].concat();
         let request = [&start[..], &probe_after_spi()].concat();
-        // Resend ever more rarely, since a silent controller may be busy with a crowd of branches.
+        // Back off between resends, since a silent controller may be busy with many branches.
         let mut due = Instant::now();
         let mut wait = RESEND_PROBE_AFTER;
         loop {
@@ -159,7 +159,8 @@ impl Candidate {
 /// INVALID_KE_PAYLOAD or NO_PROPOSAL_CHOSEN, and keeps nothing of it (RFC 7296, 1.2 and 2.7).
 fn probe_after_spi() -> Vec<u8> {
     const PRIVATE_GROUP: [u8; 2] = [0xff, 0xff];
-    // Proposals and transforms start as payloads do: with what comes next, and their length.
+    // Proposals and transforms have the same header as an IKE payload: the type of the next item,
+    // then the length.
     let payload = |next: u8, body: &[&[u8]]| {
         let body = body.concat();
         [&[next, 0, 0, 4 + body.len() as u8], &body[..]].concat()

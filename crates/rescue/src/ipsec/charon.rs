@@ -27,7 +27,8 @@ const TEMPLATE: &str = include_str!("../../../../swanctl/strongswan.conf.in");
 const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm pem pkcs1 pkcs8 \
                        pubkey revocation constraints";
 const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
-/// How long a stopping charon gets to tell the peer, which then frees the address at once.
+/// How long a stopping charon gets to notify the controller, which then frees the branch's address
+/// at once.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 const CONFIG: &str = "strongswan.conf";
 const MAX_SOCKET_PATH: usize = 107;
@@ -111,7 +112,8 @@ impl ConfigDir {
         let socket = self.socket();
         ensure!(socket.as_os_str().len() <= MAX_SOCKET_PATH, "{} is too long", socket.display());
         atomic::make_dir(directory, 0o700, Durability::ThisBoot)?;
-        // In a shared directory, someone else may have made this one first.
+        // Check the owner and mode: under a shared parent, another user may have created the
+        // directory first.
         let found = directory.symlink_metadata()?;
         let own = found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw();
         ensure!(own && found.mode() & 0o077 == 0, "{} is not private", directory.display());
@@ -163,8 +165,8 @@ impl Charon {
 
     pub fn adopt(reaper: &Reaper, record: CharonRecord) -> Option<Self> {
         let mut child = Child::adopt(reaper, &record.process)?;
-        // If charon's config was deleted, its socket went too, and nothing can talk to that charon
-        // again. So end it.
+        // If charon's config was deleted, its VICI socket was deleted too, and vsup cannot control
+        // that charon again. End the process.
         if !record.socket.with_file_name(CONFIG).exists() {
             child.signal(Signal::SIGTERM);
         }

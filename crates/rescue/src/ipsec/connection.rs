@@ -94,7 +94,8 @@ impl Watch {
     }
 
     pub async fn tunnel(&mut self) -> Result<Option<Sa>> {
-        // In the middle of a rekeying, a sound tunnel can look incomplete for an instant.
+        // Look up to three times, since a healthy tunnel can appear incomplete for an instant
+        // during a rekeying.
         for pause in [0, 50, 200] {
             if pause > 0 {
                 tokio::time::sleep(Duration::from_millis(pause)).await;

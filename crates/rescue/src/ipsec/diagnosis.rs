@@ -1,4 +1,5 @@
-//! Reads the cause of a failed attempt from charon's log, since its error is always the same.
+//! Reads the cause of a failed attempt from charon's log, since charon returns the same error for
+//! every failure.
 
 use vsup_model::route::{NO_ANSWER, Refusal, Step, StepError};
 use vsup_model::snapshot::Credential;

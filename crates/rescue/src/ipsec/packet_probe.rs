@@ -22,16 +22,18 @@ use crate::wan::netlink::PacketSize;
 use crate::wan::rescue_namespace::OWN_PING_TOS;
 
 const SMALL_TIMEOUT: Duration = Duration::from_secs(3);
-/// A full-size exchange gets this long, and four times what the small one before it took.
+/// The timeout of a full-size exchange is this, plus four times the duration of the preceding small
+/// exchange.
 const FULL_TIMEOUT: Duration = Duration::from_secs(1);
-/// A path is narrow once so many full-size exchanges were lost, each before a small one that passed.
+/// A path counts as dropping large packets after this many lost full-size exchanges, each followed
+/// by a small exchange that succeeded.
 const LOSSES: usize = 3;
 const MAX_TRIES: usize = 6;
 const PING_AGAIN_AFTER: Duration = Duration::from_millis(300);
-/// A ping that is answered within this spares the intake a connection.
+/// How long to wait for a ping reply before also connecting to the alarm intake.
 const PING_HEAD_START: Duration = Duration::from_millis(30);
 const FULL_BYTES: usize = PacketSize::Full.mtu() as usize;
-/// How every release of the controller refuses another method.
+/// The body with which every release of the controller refuses an HTTP method other than POST.
 const CONTROLLERS_REFUSAL: &[u8] = b"use POST\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +71,7 @@ async fn compare(echo: &Echo<'_>) -> Finding {
     for _ in 0..MAX_TRIES {
         match timeout(FULL_TIMEOUT + 4 * small_took, echo.exchange(PacketSize::Full)).await {
             Ok(Ok(())) => return Finding::Carried,
-            // A refusal or a reset is no loss.
+            // A refused or reset connection does not show packet loss, so do not count it.
             Ok(Err(_)) => continue,
             Err(_) => {}
         }
@@ -127,9 +129,9 @@ impl Ping {
         })
     }
 
-    /// Whether the host answers a ping. If the intake answers a connection that was opened after
-    /// the ping, no answer to the ping is to come. That shows sooner than any timeout that would
-    /// suit a slow path.
+    /// Whether the host answers a ping. If the intake accepts a connection that was opened after
+    /// the ping was sent, the ping counts as unanswered. This decides sooner than a timeout long
+    /// enough for a slow path.
     async fn is_answered(&self, end: TunnelEnd<'_>, intake: Option<SocketAddr>) -> bool {
         let overtaken = async {
             let Some(intake) = intake else { return std::future::pending().await };
@@ -165,7 +167,8 @@ impl Ping {
         let echo = Icmpv4Type::EchoRequest(IcmpEchoHeader { id: self.id, seq: 0 });
         let mut request = Icmpv4Header::with_checksum(echo, &payload).to_bytes().to_vec();
         if !self.is_ipv4 {
-            // The layout is the same, and the kernel fills in the checksum.
+            // An ICMPv6 echo request differs only in its type, and the kernel fills in its
+            // checksum.
             request[0] = Self::ICMPV6_REQUEST;
         }
         request.extend(payload);
@@ -197,19 +200,20 @@ impl Ping {
 struct Http<'a> {
     end: TunnelEnd<'a>,
     url: &'a HttpUrl,
-    /// The intake is vsup's own, as its answer to a small exchange shows.
+    /// Whether the intake is a vsup controller's, judged by its answer to a small request.
     is_controller: Cell<bool>,
 }
 
 impl Http<'_> {
-    /// Sends one request of this size, to which any answer will do. Another program's intake is
-    /// asked only for its OPTIONS, which change nothing there but prove only the way out.
+    /// Sends one HTTP request of this size, and accepts any response. A third-party intake gets
+    /// only OPTIONS requests, which change nothing there but test only the outbound direction.
     async fn exchange(&self, size: PacketSize) -> Result<()> {
         let url = self.url.reveal().clone();
         let padding = "x".repeat(FULL_BYTES);
         let response = match size {
             PacketSize::Small => self.end.request(Method::OPTIONS, url, &|bare| bare).await?,
-            // A controller refuses a JSON string, and quotes all of it in its refusal.
+            // A controller refuses a JSON string and quotes all of it in the response, so the
+            // packets are full-size in both directions.
             PacketSize::Full if self.is_controller.get() => {
                 let body = format!("\"{padding}\"");
                 self.end.request(Method::POST, url, &|bare| bare.body(body.clone())).await?

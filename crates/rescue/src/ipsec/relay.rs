@@ -1,5 +1,5 @@
-//! The relay: stands for the controller on the rescue namespace's loopback, and hands charon's
-//! packets to the carrier.
+//! The relay: poses as the controller on the rescue namespace's loopback, and forwards charon's
+//! packets to the real controller over UDP or TLS.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -37,7 +37,7 @@ struct Port {
 impl Job for Relay {
     const NAME: &str = "vsup-relay";
     const VARIABLE: &str = "VSUP_RELAY";
-    /// The relay reports the carrier's way once it is ready, and at each change.
+    /// The relay reports which way its packets leave the box, once it is ready and at each change.
     type Report = Way;
 
     async fn run(self) -> Result<()> {

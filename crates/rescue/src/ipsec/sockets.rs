@@ -53,7 +53,8 @@ impl Sockets {
                 .map(|socket| socket.port)
                 .collect();
             for socket in sockets.into_iter().filter(|socket| socket.address == address) {
-                // A login outlives its listener while sshd restarts, so the port's range counts too.
+                // Any local port outside the ephemeral range counts as inbound too, since a login
+                // outlives its listener while sshd restarts.
                 let is_inbound =
                     listening.contains(&socket.port) || !ephemeral.contains(&socket.port);
                 if is_inbound && socket.state == ESTABLISHED {
@@ -65,8 +66,8 @@ impl Sockets {
         found
     }
 
-    /// Whether what is sent into the tunnel is seen to arrive. Packets that only come in, such as
-    /// attempts to connect, do not show that.
+    /// Whether TCP acknowledgements show that data sent into the tunnel arrives. Incoming packets
+    /// alone, such as connection attempts, do not show this.
     pub fn are_acknowledged(&self) -> bool {
         self.all.iter().any(|socket| socket.state == ESTABLISHED && socket.retransmits == 0)
             && !self.all.iter().any(|socket| socket.state == SYN_RECEIVED)

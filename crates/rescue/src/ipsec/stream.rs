@@ -37,7 +37,7 @@ impl<S: Stream> Framed<S> {
         Ok(Self { stream, received: Vec::new(), unsent: Vec::new() })
     }
 
-    /// The packet leaves while [`Framed::receive`] is awaited.
+    /// Queues a packet. It is written to the stream only while [`Framed::receive`] is awaited.
     pub fn send(&mut self, packet: &[u8]) {
         let length = LENGTH_BYTES + packet.len();
         let fits = length <= MAX_FRAME_BYTES && self.unsent.len() + length <= MAX_UNSENT_BYTES;
@@ -47,7 +47,7 @@ impl<S: Stream> Framed<S> {
         }
     }
 
-    /// Safe to cancel.
+    /// Returns the next packet, and writes out queued packets meanwhile. Safe to cancel.
     pub async fn receive(&mut self) -> io::Result<Vec<u8>> {
         poll_fn(|cx| {
             let _ = self.poll_send(cx)?;
@@ -75,7 +75,8 @@ impl<S: Stream> Framed<S> {
     }
 }
 
-/// Skips empty frames and keepalives, as the RFC demands.
+/// Takes the next packet from `received`, skipping empty frames and keepalives as RFC 9329
+/// requires.
 fn take_packet(received: &mut Vec<u8>) -> io::Result<Option<Vec<u8>>> {
     let mut rest = &received[..];
     let mut found = None;
@@ -98,7 +99,7 @@ fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the stream does not carry IKE")
 }
 
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// The `make fuzz` target for the frame parser: panics if `input` breaks an invariant.
 pub fn fuzz(input: &[u8]) {
     let packets = |piece: usize| {
         let mut received = Vec::new();

@@ -86,7 +86,8 @@ impl Swanctl {
             ("certificate", certificate.as_ref().map(|_| CERTIFICATE_FILE.into())),
             ("subnets", joined(&controller.subnets)),
             ("reqid", Some(reqid.to_string())),
-            // charon signs with the key that matches both ids, and accepts any that matches one.
+            // charon authenticates itself with the key whose owners match both ids, and accepts
+            // from the peer any key that matches one id.
             ("key", key.map(written)),
             ("key_owner", key.map(|_| snapshot.id.to_string())),
             ("key_peer", key.map(|_| controller.id.to_string())),
@@ -127,7 +128,8 @@ impl Swanctl {
         write("swanctl.conf", &self.settings.to_string())
     }
 
-    /// Does what `swanctl --load-all` would, which AppArmor keeps away from a private socket.
+    /// Loads the settings over VICI, as `swanctl --load-all` would. swanctl itself cannot be used,
+    /// since AppArmor denies it access to a private socket.
     pub async fn load(&self, vici: &mut Vici) -> Result<()> {
         if let Some(certificate) = &self.certificate {
             for (command, message) in credential_messages(certificate) {
@@ -156,7 +158,7 @@ impl Swanctl {
     }
 }
 
-/// What loads a certificate's key and its authorities.
+/// The VICI messages that load a certificate's private key and its authorities.
 pub fn credential_messages(certificate: &Certificate) -> Vec<(&'static str, Section)> {
     let key = Section::default().with("type", "any").with("data", certificate.key.reveal());
     let authorities = certificate.authorities.iter().map(|authority| {

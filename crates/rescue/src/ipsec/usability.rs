@@ -1,5 +1,5 @@
-//! Asks the installed strongSwan whether it works, and whether it can use a snapshot, in a charon
-//! that calls nobody.
+//! Checks whether the installed strongSwan works and can use a snapshot, by starting a charon that
+//! connects to nobody.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -23,10 +23,11 @@ use crate::net::namespace::Namespace;
 use crate::wan::netlink::Table;
 
 const TABLE: Table = Table { id: 8479, priority: 214 };
-/// The plugins without which charon reads no certificate, or believes one that it should not.
+/// The plugins without which charon cannot read certificates, or accepts certificates that it
+/// should refuse.
 const CERTIFICATE_PLUGINS: [&str; 4] = ["pem", "x509", "revocation", "constraints"];
 
-/// charon did not start, but that shows no fault of the box's.
+/// charon did not start because vsup is not running as root. This does not show a fault of the box.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot ask strongSwan what it can use: charon does not start; it needs root")]
 pub struct NeedsRoot;
@@ -77,7 +78,8 @@ pub fn require_usable(
     Ok(warnings)
 }
 
-/// Fails if charon is missing, does not start or lacks what every tunnel needs, and with [`NeedsRoot`].
+/// Fails if charon is missing, does not start or lacks what every tunnel needs. The error is
+/// [`NeedsRoot`] if charon did not start for lack of root.
 pub async fn examine(settings: &Tunnel, snapshots: &[&Snapshot]) -> Result<Findings> {
     examine_with(&Reaper::start()?, settings, snapshots, false).await
 }
@@ -144,7 +146,8 @@ impl Examiner {
         namespace: Option<&Namespace>,
         esp: EspIn,
     ) -> Result<Self> {
-        // At this level, charon logs each proposal in the names that it lists its algorithms by.
+        // At `cfg` log level 2, charon logs each proposal with the same algorithm names that it
+        // uses to list its algorithms.
         let mut extra = Section::default().with("cfg", "2").with("log_level", "yes");
         for outer in ["stderr", "filelog", "charon-systemd"] {
             extra = Section::default().with_section(outer, extra);
@@ -163,7 +166,8 @@ impl Examiner {
         launch.output = Some(log.clone());
         let mut charon =
             namespace::within(namespace, || Charon::spawn(reaper, launch, program, &dir))?;
-        // charon opens its socket before it finds out that it cannot run.
+        // Require an answer to a request, since charon opens its socket before it finds out that it
+        // cannot run.
         if let Ok(mut vici) = charon.connect().await
             && vici.request("version", &Section::default()).await.is_ok()
         {
@@ -304,7 +308,8 @@ impl Examiner {
         let without_key_size =
             |name| str::trim_end_matches(name, char::is_numeric).trim_end_matches('_');
         let is_usable = |name| known.contains(&name) || known.contains(&without_key_size(name));
-        // A tunnel's first child SA has no key exchange, and the kernel has ciphers of its own.
+        // Check only the algorithms that charon itself must provide. A tunnel's first child SA has
+        // no key exchange, and kernel ESP uses the kernel's ciphers.
         let checked: &[Transform] = match (kind, self.charon.record.esp) {
             (Kind::Ike, _) => {
                 &[Transform::Cipher, Transform::Integrity, Transform::Prf, Transform::KeyExchange]
@@ -312,7 +317,8 @@ impl Examiner {
             (Kind::Esp, EspIn::Userspace) => &[Transform::Cipher, Transform::Integrity],
             (Kind::Esp, EspIn::Kernel) => &[],
         };
-        // `default` stands for several proposals, and holds only what charon has.
+        // Check only the first proposal. Only `default` expands to several, and it holds only
+        // algorithms that charon has.
         let names = names.split(", ").next().unwrap_or_default().split('/');
         Ok(checked.iter().find_map(|transform| {
             let own: Vec<_> =

@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 
 use super::settings::{Section, Value};
 
-/// A charon that takes longer than this over anything but a handshake is hung.
+/// charon counts as hung if it takes longer than this to answer any request but a handshake.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// charon's own limit on a packet. Where an answer would be longer, charon gives none at all.
 const MAX_PACKET_BYTES: usize = 512 << 10;
@@ -107,7 +107,7 @@ impl Vici {
         .await
     }
 
-    /// Safe to cancel.
+    /// Returns the next subscribed event. Safe to cancel.
     pub async fn event(&mut self) -> Result<Section> {
         let (kind, message) = self.receive().await?;
         ensure!(kind == EVENT, "charon sent packet type {kind} unasked");

@@ -1,5 +1,5 @@
-//! The kernel's IPsec tables: whether they do ESP, what a killed charon left in them, and the
-//! policies that block others than vsup.
+//! The kernel's IPsec (XFRM) tables: tests for ESP support, removes what a killed charon left, and
+//! adds the policies that block traffic other than vsup's.
 //!
 //! Offsets are those of the structs in `linux/xfrm.h`.
 
@@ -32,14 +32,14 @@ const BLOCK_PRIORITY: u32 = 1;
 const HEADER_BYTES: usize = 16;
 const ANY_REQID: RangeInclusive<u32> = 0..=u32::MAX;
 
-// struct xfrm_usersa_info
+// The size and field offsets of `struct xfrm_usersa_info`.
 const SA_BYTES: usize = 217_usize.next_multiple_of(align_of::<u64>());
 const SA_DESTINATION_AND_SPI: std::ops::Range<usize> = 56..76;
 const SA_PROTOCOL: usize = 76;
 const SA_SOURCE: usize = 80;
 const SA_REQID: usize = 208;
 const SA_FAMILY: usize = 212;
-// struct xfrm_userpolicy_info, which starts with a selector
+// The size and field offsets of `struct xfrm_userpolicy_info`, which starts with a selector.
 const POLICY_BYTES: usize = 164_usize.next_multiple_of(align_of::<u64>());
 const SELECTOR_BYTES: usize = 56;
 const SELECTOR_SOURCE: usize = 16;
@@ -51,12 +51,13 @@ const POLICY_PRIORITY: usize = 152;
 const POLICY_INDEX_AND_DIRECTION: std::ops::Range<usize> = 156..161;
 const POLICY_DIRECTION: usize = 160;
 const POLICY_ACTION: usize = 161;
-// struct xfrm_user_tmpl
+// The field offsets of `struct xfrm_user_tmpl`.
 const TEMPLATE_DESTINATION: usize = 0;
 const TEMPLATE_SOURCE: usize = 28;
 const TEMPLATE_REQID: usize = 44;
 
-/// Adds an SA that matches no traffic, and removes it. Only that shows whether ESP is there.
+/// Tests whether the kernel supports ESP. The only reliable test is to add an SA, so this adds one
+/// that matches no traffic, and removes it.
 pub async fn try_esp(namespace: Option<&Namespace>) -> Result<()> {
     let mut sa = vec![0; SA_BYTES];
     let destination_and_spi =
@@ -179,7 +180,8 @@ pub async fn remove_by_priority(priority: u32) -> Result<()> {
 fn remove_with_priority(xfrm: &Xfrm, priority: u32) -> Result<()> {
     let mut policies = xfrm.policies(&ANY_REQID)?;
     policies.retain(|policy| field(policy, POLICY_PRIORITY) == Some(priority.to_ne_bytes()));
-    // Another IKE daemon may use the same reqids, but not between the same addresses.
+    // Match SAs by their addresses as well as their reqid, since another IKE daemon may use the
+    // same reqids.
     let ends = |bytes: &[u8], [source, destination, reqid]: [usize; 3]| {
         Some((
             field::<16>(bytes, source)?,
@@ -315,7 +317,8 @@ impl Xfrm {
 fn no_request_is_made_on_the_event_loop() {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().max_blocking_threads(1).build().unwrap().block_on(async {
-        // While the only other thread is busy, an answer could come from this one alone.
+        // Occupy the only blocking thread, so that `is_flushed` could finish at once only by doing
+        // its work on the event loop's thread.
         let (release, held) = std::sync::mpsc::channel::<()>();
         tokio::task::spawn_blocking(move || held.recv());
         let mut asked = std::pin::pin!(is_flushed(None, 1));

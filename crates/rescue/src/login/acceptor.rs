@@ -32,7 +32,8 @@ pub const DRILL_KEYS: &str = "drill_keys";
 pub const CONFIG: &str = "sshd_config";
 /// How many connections may be waiting to authenticate. Others wait in the kernel's queue.
 const MAX_STARTUPS: usize = 16;
-/// During a login, a forwarded connection finds a new directory under `/run` after this long.
+/// How often the links to the box's `/run` are refreshed during a login, so that a forwarded
+/// connection can reach a directory created since.
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const SETTINGS: &str = include_str!("sshd_config");
 
@@ -80,8 +81,9 @@ impl Job for Acceptor {
             "-oSetEnv={}",
             shell::variables(&through_proc(&box_mounts), &self.config)
         )];
-        // sshd's built-in SFTP needs no account or program of the box's, only its root. sshd
-        // refuses a root that others may write to, and the shell must work even then.
+        // sshd's built-in SFTP needs none of the box's accounts or programs, only its root
+        // directory. Use that directory only if root alone can write to it: sshd refuses it
+        // otherwise, and the shell must still work.
         if box_root.metadata().is_ok_and(|root| root.uid() == 0 && root.mode() & 0o022 == 0) {
             options.push(format!("-oChrootDirectory={}", through_proc(&box_root)));
             options.push("-oSubsystem=sftp internal-sftp".into());
@@ -209,7 +211,8 @@ async fn session(
     Ok(())
 }
 
-/// sshd tells of a login only in its log, in a line that has been the same since OpenSSH 6.3.
+/// Extracts the key from sshd's log line for an accepted login. sshd reports a login only in that
+/// line, which has not changed since OpenSSH 6.3.
 fn accepted_key(line: &str) -> Option<&str> {
     line.strip_prefix("Accepted publickey for root from ")?.split_whitespace().next_back()
 }

@@ -50,8 +50,8 @@ impl RescueLogin {
                     Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs()))
                 });
                 let Err(error) = tried else { return Trial::Shell };
-                // If sshd cannot run, ssh sees only that it hangs up. So check both programs, for a
-                // better reason to report.
+                // If sshd cannot run, ssh reports only a closed connection. Check both programs, to
+                // report a more useful reason.
                 let broken = super::programs::require_both(&context.program.reaper).await.err();
                 return Trial::Failed(describe(broken.unwrap_or(error)));
             }
@@ -90,7 +90,8 @@ impl Context {
             &format!("restrict,pty,from=\"{address}\",command=\"exit {PROOF}\" {}\n", key.public),
         )?;
 
-        // ssh needs an account too, and the box's may be broken. So it runs in the acceptor's root.
+        // Run ssh in the acceptor's private root, since ssh needs a user account and the box's
+        // accounts may be broken.
         let root = directory.ancestors().nth(2).context("no root")?.to_string_lossy();
         let mut ssh = Command::new(
             "chroot",

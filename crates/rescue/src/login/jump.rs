@@ -1,7 +1,7 @@
-//! The way through a hub to the rescue login of one of its branches.
+//! Forwards an engineer's connection through a hub to the rescue login of one of its branches.
 //!
-//! The caller sends a management IP and a newline, and the hub then passes bytes both ways. So an
-//! engineer needs no account on the hub, and the hub sees nothing of the login.
+//! The caller sends a management IP and a newline, and the hub then copies bytes both ways. The
+//! engineer needs no account on the hub, and the hub cannot read the login.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -24,7 +24,8 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Caller = BufReader<TcpStream>;
 
-/// `target_of` hears a caller, and says where it may go.
+/// Forwards each connection. `target_of` reads the caller's request, and returns the address to
+/// forward it to.
 pub async fn serve(
     listener: TcpListener,
     target_of: impl AsyncFn(&mut Caller) -> Result<SocketAddr> + Clone + 'static,
@@ -41,7 +42,8 @@ pub async fn serve(
     }
 }
 
-/// An error, such as a lack of descriptors, must not end the logins that are open. So it is waited out.
+/// Accepts a connection. Waits and retries after an error, such as a lack of descriptors, so that
+/// the error does not end the open logins.
 async fn accept(listener: &tokio::net::TcpListener) -> TcpStream {
     let mut has_warned = false;
     loop {
@@ -76,7 +78,7 @@ async fn pass_on(
     Ok(())
 }
 
-/// The option that has ssh run this program as its way to `branch`.
+/// The `ProxyCommand` option that makes ssh reach `branch` by running this program.
 pub fn option(hub: IpAddr, branch: IpAddr) -> Result<String> {
     let program = std::env::current_exe()?;
     Ok(proxy_option(&["env", &format!("{VARIABLE}={hub} {branch}"), &program.to_string_lossy()]))
@@ -84,7 +86,7 @@ pub fn option(hub: IpAddr, branch: IpAddr) -> Result<String> {
 
 pub fn proxy_option(command: &[&str]) -> String {
     let words: Vec<_> = command.iter().map(|word| vsup_model::text::shell_word(word)).collect();
-    // ssh expands `%` before its shell reads the line.
+    // Double each `%`, since ssh expands `%` before it hands the command to a shell.
     format!("-oProxyCommand={}", words.join(" ").replace('%', "%%"))
 }
 

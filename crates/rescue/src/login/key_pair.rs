@@ -8,7 +8,7 @@ use ssh_key::{LineEnding, PrivateKey};
 use vsup_model::login::Key;
 use vsup_model::text::Secret;
 
-/// Both halves, as OpenSSH writes them.
+/// The private and the public key, in OpenSSH's formats.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyPair {
     pub private: Secret,

@@ -67,7 +67,7 @@ pub struct Offer {
 
 #[derive(Clone)]
 enum Wanted {
-    /// What an earlier vsup left, until its tunnel is adopted.
+    /// Leave the login as an earlier vsup left it, until that vsup's tunnel is adopted.
     AsFound,
     Serving(Offer),
     /// No new logins. Those that are open go on.
@@ -76,7 +76,7 @@ enum Wanted {
     Closed,
 }
 
-/// What the next vsup adopts the acceptor from.
+/// The stored record from which a restarted vsup adopts the acceptor.
 #[derive(Clone, Serialize, Deserialize)]
 struct AcceptorRecord {
     process: Identity,
@@ -121,8 +121,8 @@ pub fn find_sshd() -> Result<PathBuf> {
 }
 
 impl RescueLogin {
-    /// Adopts the acceptor that an earlier vsup left. Must come before the first yield, which lets
-    /// the reaper run.
+    /// Adopts the acceptor that an earlier vsup left. Call this before the first `.await`, since
+    /// the reaper of child processes can run from then on.
     pub fn start(program: Program) -> Self {
         let record_file = Sealed::for_this_boot(RECORD, &program.dirs.run.join("login"));
         let record = record_file.read::<AcceptorRecord>().ok().flatten();
@@ -172,14 +172,15 @@ impl RescueLogin {
     }
 
     pub async fn finish(&mut self) {
-        // The task closes the login when its sender is gone.
+        // Replace the sender: dropping the old one tells the task to close the login.
         self.wanted = watch::Sender::new(Wanted::Closed);
         if let Some(task) = self.task.take() {
             let _ = task.await;
         }
     }
 
-    /// What to tell the controller. It is known before the acceptor runs, so no alarm waits for it.
+    /// The SSH server's details, to send to the controller. They are known before the acceptor
+    /// runs, so no alarm waits for the acceptor.
     pub fn server(&self) -> Option<Server> {
         let Wanted::Serving(offer) = &*self.wanted.borrow() else { return None };
         let (_, acceptor) = self.context.settings(offer).ok()?;
@@ -234,7 +235,7 @@ impl Context {
         }
     }
 
-    /// Brings about what is wanted, and then follows the acceptor until it fails.
+    /// Starts or stops the acceptor to match the wanted state, and then watches it until it fails.
     async fn keep(
         &self,
         helper: &mut Option<Helper<Acceptor>>,
@@ -286,8 +287,8 @@ impl Context {
             self.open_logins.borrow_mut().end_except(&BTreeSet::new());
         }
         if let Some(running) = helper {
-            // Kill the connections that have yet to log in. They would be judged by this acceptor's
-            // keys, and their login would go unreported.
+            // Kill the connections that have not logged in yet. They would be checked against the
+            // keys of the acceptor that is stopping, and nothing would report their login.
             for sshd in running.freeze() {
                 if !self.open_logins.borrow().contains(&sshd) {
                     sshd.kill_group();
@@ -379,7 +380,7 @@ pub async fn listen(
     let bind = || -> std::io::Result<_> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
-        // The address is away between two tunnels.
+        // Allow the bind while the management IP is not assigned, as happens between two tunnels.
         socket.set_freebind_v4(true)?;
         socket.bind(&address.into())?;
         socket.listen(128).map(|()| socket.into())

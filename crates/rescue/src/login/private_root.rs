@@ -1,8 +1,9 @@
-//! The mounts that the login's sshd sees.
+//! The private mounts that the rescue login's sshd sees.
 //!
-//! `/dev`, `/etc`, `/run` and `/var` are in memory, and hold what sshd needs. So it meets none of the
-//! box's accounts, PAM or SSH files, and writes to none of its disks. sshd also opens each forwarded
-//! connection, so links lead on to the box's sockets, and it knows the box's host names.
+//! `/dev`, `/etc`, `/run` and `/var` are in memory and hold only what sshd needs, so sshd uses none
+//! of the box's accounts, PAM or SSH files, and writes to none of its disks. Because sshd also
+//! opens forwarded connections, the mounts have links to the box's sockets and a copy of its host
+//! names.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -23,7 +24,7 @@ const LOCALHOST: &str = "127.0.0.1 localhost\n::1 localhost\n";
 /// Entries of the box's `/run` and `/var` that get no link, since sshd would come to use the box's
 /// accounts through them.
 const HIDDEN: [&str; 3] = ["nscd", "nologin", "utmp"];
-/// A disk that does not answer delays a login by this much.
+/// The longest that an unresponsive disk can delay a login.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Sets up the private mounts and enters them. Only the calling thread enters.
@@ -41,7 +42,7 @@ pub fn enter() -> Result<()> {
         mount(Some("vsup-login"), directory, Some("tmpfs"), MsFlags::empty(), options)?;
     }
     let _ = symlink("/run", "/var/run");
-    // Each distribution's sshd wants one of these to be there, and empty.
+    // sshd needs an empty privilege separation directory, whose path differs between distributions.
     for directory in ["/run/sshd", "/var/run/sshd", "/var/empty/sshd", "/var/log"] {
         let _ = fs::create_dir_all(directory);
     }
@@ -50,7 +51,8 @@ pub fn enter() -> Result<()> {
     Ok(symlink(format!("{BOX}/etc/resolv.conf"), "/etc/resolv.conf")?)
 }
 
-/// Follows what the box has added to `/run` and `/var`, and its `/etc/hosts`.
+/// Updates the private root with new entries of the box's `/run` and `/var`, and with the box's
+/// `/etc/hosts`.
 pub async fn refresh() {
     let root = PathBuf::from(format!("/proc/{}/root", std::process::id()));
     let refreshing = one_at_a_time("the box's names".into(), move || link_box(&root));

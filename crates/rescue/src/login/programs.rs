@@ -21,7 +21,8 @@ pub async fn require_ssh(reaper: &Reaper) -> Result<()> {
     require_version(reaper, &ssh).await
 }
 
-/// An sshd that is too old to know `-V` names its version in its complaint.
+/// Checks that `program` runs, by asking for its version. An sshd too old for `-V` still prints its
+/// version in the error message.
 async fn require_version(reaper: &Reaper, program: &Path) -> Result<()> {
     let command = Command::new(program.to_string_lossy(), &["-V"]);
     let (exit, said) = Launch::helper()

@@ -43,7 +43,7 @@ pub fn become_if_asked() -> Result<()> {
         shell.args(options).args(std::env::args_os().skip(1));
         shell.env_remove(VARIABLE).env_remove(CONFIG_VARIABLE).env("VSUP_CONFIG", &config);
         shell.env(MARK_VARIABLE, "1");
-        // If this one cannot be run, the next is tried.
+        // `exec` returns only if this shell cannot be run, and the loop then tries the next shell.
         let _ = shell.env("SHELL", program).env("PATH", PATH).env("PS1", "rescue:$PWD# ").exec();
     }
     bail!("the box has no bash, sh, dash or busybox that runs; copy one in with scp")

@@ -1,4 +1,4 @@
-//! HTTP clients that go where they are told: no proxy from the environment, no redirect.
+//! HTTP clients that ignore proxy settings in the environment and follow no redirects.
 
 use std::path::PathBuf;
 
@@ -21,7 +21,8 @@ pub struct Options {
 pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
     let builder = builder();
     if url.reveal().scheme() == "http" {
-        // Loading the system's authorities fails on an appliance that has none.
+        // Skip the system's certificate authorities, since loading them fails on an appliance that
+        // has none.
         return builder.tls_certs_only([]).build().map_err(cause);
     }
     vsup_host::store::off_loop(move || match options.ca {
@@ -42,7 +43,8 @@ pub async fn connect_through(stream: &mut impl Stream, target: &HostPort) -> Res
     const MAX_HEAD_BYTES: usize = 8 << 10;
     let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
     stream.write_all(request.as_bytes()).await?;
-    // A TLS server says nothing until it is spoken to, so all that comes is the proxy's.
+    // Everything read here comes from the proxy, since a TLS server sends nothing before the
+    // client's hello.
     let mut head = Vec::new();
     loop {
         ensure!(stream.read_buf(&mut head).await? > 0, "it closed the connection");

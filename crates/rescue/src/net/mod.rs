@@ -32,7 +32,8 @@ pub async fn addresses(target: &HostPort) -> Result<Vec<SocketAddr>> {
     }
 }
 
-/// An address that never answers holds up the next only for a moment.
+/// Connects to `target`. Its addresses are tried at staggered times, so a silent address delays the
+/// next only briefly.
 pub async fn connect(target: &HostPort) -> Result<TcpStream> {
     let tries = addresses(target).await?.into_iter().zip(0..).map(|(address, turn)| {
         Box::pin(async move {

@@ -1,5 +1,5 @@
-//! TLS. As the wrapper that firewalls and proxies let through, it authenticates nobody: what runs
-//! inside it must.
+//! TLS as a wrapper that firewalls and proxies let through. The wrapper authenticates nobody, so
+//! the protocol inside it must.
 
 use std::sync::Arc;
 

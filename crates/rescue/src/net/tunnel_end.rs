@@ -21,8 +21,8 @@ use vsup_host::store::off_loop;
 use super::namespace::Namespace;
 use super::{Stream, http, namespace, tls};
 
-/// A hub may run the supervisor too, and the kernel tells their policies apart by these bits.
-/// Every socket has both.
+/// The socket mark bits by which the kernel tells a branch's IPsec policies from a hub's, since one
+/// host may run both. vsup sets both bits on each of its sockets into a tunnel.
 pub const BRANCH_MARK: u32 = 0x2000_0000;
 pub const HUB_MARK: u32 = 0x4000_0000;
 

@@ -15,7 +15,8 @@ pub fn bundle(cert: Vec<u8>, key: Vec<u8>, ca: Vec<u8>) -> Result<Certificate, M
     let Some((leaf, intermediates)) = own.split_first() else {
         return Err(Mistake::new("the file holds no certificate").at("cert"));
     };
-    // ring knows fewer key types than strongSwan, so only a sure mismatch is refused.
+    // Refuse only a definite mismatch of key and certificate, since ring supports fewer key types
+    // than strongSwan.
     if let Ok(signer) = rustls::crypto::ring::sign::any_supported_type(&key)
         && let Err(rustls::Error::InconsistentKeys(rustls::InconsistentKeys::KeyMismatch)) =
             rustls::sign::CertifiedKey::new(vec![leaf.der.clone()], signer).keys_match()

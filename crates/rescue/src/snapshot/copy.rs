@@ -1,4 +1,4 @@
-//! One stored copy of a snapshot, and its place among the earlier and later ones.
+//! One stored copy of a snapshot, with the revision that orders it among other copies.
 
 use std::sync::Arc;
 
@@ -59,7 +59,8 @@ impl StoredCopy {
             || replaces == Some(other.revision.lineage)
     }
 
-    /// Whether both are this box's, only one may still open a tunnel, and nothing says which.
+    /// Whether the two copies conflict: both are for this box, neither is known to be newer, and
+    /// they differ in key or controllers, so perhaps only one can still open a tunnel.
     pub fn is_rival_of(&self, other: &Self) -> bool {
         let own = &self.snapshot;
         let theirs = &other.snapshot;

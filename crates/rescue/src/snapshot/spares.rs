@@ -17,7 +17,8 @@ pub const SUFFIX: &str = ".c";
 
 pub struct Spares {
     pub dir: PathBuf,
-    /// The directory of the main copies. It takes the marks, since `dir` may be read-only.
+    /// The directory of the main copies. The marker files that void a spare copy go here, since
+    /// `dir` may be read-only.
     marks_dir: PathBuf,
 }
 
@@ -30,8 +31,8 @@ impl Spares {
     pub fn read(&self, name: &SnapshotName) -> Result<Option<StoredCopy>> {
         let spare = self.file(name).read::<StoredCopy>();
         let Ok(mark) = std::fs::read_to_string(self.mark(name)) else { return spare };
-        // An empty mark stands for any copy. A mark that names another has come back with an old
-        // `state_dir`.
+        // A marker file voids the copy whose label it holds, or any copy if it is empty. A marker
+        // with another label comes from a restored old `state_dir`, and is ignored.
         let is_void = |copy: &StoredCopy| mark.is_empty() || mark == copy.label();
         Ok(spare.ok().flatten().filter(|copy| !is_void(copy)))
     }
@@ -62,7 +63,8 @@ impl Spares {
         self.mark(name).exists()
     }
 
-    /// etckeeper commits all of `/etc` that git does not ignore.
+    /// Hides the spare copies from git, since etckeeper commits everything in `/etc` that git does
+    /// not ignore.
     pub fn hide_from_git(&self) -> Result<()> {
         if self.git_ignore().exists() {
             return Ok(());

@@ -1,5 +1,6 @@
-//! The sealed snapshots: twice under `STATE_DIR/snapshots`, and once beside the config, so that a
-//! rescue needs only one of the two disks. Either may go back in time, so the newer copy wins.
+//! The sealed snapshots, stored twice under `STATE_DIR/snapshots` and once beside the config, so
+//! that a rescue needs only one of the two disks. Either disk may be restored to an older state, so
+//! the newer copy wins.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -30,7 +31,8 @@ pub struct Store {
 #[derive(Default)]
 pub struct Snapshots {
     pub usable: Vec<(SnapshotName, Arc<Snapshot>)>,
-    /// Copies beside the config that may be newer than the usable ones. Only a tunnel can tell.
+    /// Copies beside the config that may be newer than the usable snapshots. Only opening a tunnel
+    /// shows which copy is right.
     pub rivals: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub damaged: Vec<(SnapshotName, String)>,
     /// Warnings about copies that could not be brought in step.
@@ -44,7 +46,7 @@ impl Store {
         Self { config: config.to_owned(), dir, spares, last_loaded: Mutex::default() }
     }
 
-    /// Returns warnings.
+    /// Stores `snapshot` under `name`. Returns warnings.
     pub fn save(&self, name: &SnapshotName, snapshot: &Snapshot) -> Result<Vec<String>> {
         atomic::make_dir(&self.dir, 0o700, Durability::PowerCut)?;
         let _lock = lock::directory(&self.dir)?;
@@ -54,17 +56,19 @@ impl Store {
         Ok(spare.err().into_iter().chain(self.unmounted_warning()).collect())
     }
 
-    /// Replaces `base`, unless an operator has done so meanwhile. The next loading mends the spare.
+    /// Replaces `base` with `new`, and fails if an operator has replaced `base` meanwhile. The next
+    /// load updates the spare copy.
     pub fn update(&self, name: &SnapshotName, base: &Snapshot, new: &Snapshot) -> Result<()> {
-        // Without the mount, the old snapshot would come back with it later, after its key has
-        // ended.
+        // Refuse while `state_dir` is not mounted. Mounting it later would bring back the old
+        // snapshot, whose key would no longer work.
         ensure!(self.is_mounted(), "state_dir is not mounted");
         let _lock = lock::directory(&self.dir)?;
         let present = self.read(name, &mut Snapshots::default())?;
         let present = present.filter(|copy| *copy.snapshot == *base);
         let present = present.context("it was replaced meanwhile")?;
         let copy = StoredCopy::after(&self.copies(name), new);
-        // A full or failing disk can be mended, so a new key waits until the spare can take it.
+        // Accept a new key only if the spare copy can be written, since a full or failing disk can
+        // be repaired first. A read-only spare directory is exempt.
         let has_spare = self.spare_names().contains(name);
         if !copy.has_same_key(&present) && has_spare && !self.spares.is_read_only() {
             self.write_spare(name, &present).map_err(anyhow::Error::msg)?;
@@ -72,7 +76,7 @@ impl Store {
         self.main(name).write(&copy)
     }
 
-    /// Ends a rivalry in favour of the copy that has opened a tunnel.
+    /// Resolves a conflict between two copies in favour of the copy that has opened a tunnel.
     pub fn keep_proven(&self, name: &SnapshotName, proven: &Snapshot) -> Result<()> {
         let _lock = lock::directory(&self.dir)?;
         let copies = self.copies(name);
@@ -83,7 +87,7 @@ impl Store {
         self.main(name).write(&StoredCopy::after(&copies, proven))
     }
 
-    /// Returns warnings.
+    /// Removes the snapshot `name`. Returns warnings.
     pub fn remove(&self, name: &SnapshotName) -> Result<Vec<String>> {
         let has_spare = !matches!(self.spares.read(name), Ok(None));
         ensure!(has_spare || self.main_names()?.contains(name), "there is no snapshot {name}");
@@ -156,7 +160,8 @@ impl Store {
     fn read(&self, name: &SnapshotName, found: &mut Snapshots) -> Result<Option<StoredCopy>> {
         let spare = self.spares.read(name);
         let sound_spare = spare.as_ref().ok().and_then(Option::as_ref);
-        // Beneath a mount point there is at most what was imported during some earlier outage.
+        // While `state_dir` is not mounted, ignore the files beneath the mount point. They hold at
+        // most what was imported during an earlier outage.
         if let Some(spare) = sound_spare
             && !self.is_mounted()
         {
@@ -196,7 +201,8 @@ impl Store {
         } else {
             self.write_spare(name, &newest)
         };
-        // Nobody can mend a directory that is meant to be read-only.
+        // Do not warn about a spare directory that is meant to be read-only, since there is nothing
+        // to repair.
         if let Err(warning) = mended
             && !self.spares.is_read_only()
         {
@@ -205,8 +211,8 @@ impl Store {
         Ok(Some(newest))
     }
 
-    /// The copy to use when there is no main copy: the spare, or what was loaded before if that is
-    /// better. A read-only spare has followed no update, so it wins only if it is newer.
+    /// The copy to use when there is no main copy: the spare, or the last loaded copy if that is
+    /// better. A read-only spare has missed all updates, so it is used only if it is newer.
     fn instead_of_main(&self, name: &SnapshotName, spare: &StoredCopy) -> StoredCopy {
         let is_read_only = self.spares.is_read_only();
         let is_better = |known: &StoredCopy| {
@@ -235,7 +241,8 @@ impl Store {
     }
 
     fn restore_main(&self, name: &SnapshotName, copy: &StoredCopy) -> Result<()> {
-        // A cut-off config can name a wrong `state_dir`. With snapshots in it, vsup would move there.
+        // Restore only into a `state_dir` that is in use. A truncated config can name the wrong
+        // directory, and vsup would move there if it held snapshots.
         let last = Dirs::last_used(&self.config).unwrap_or_else(Dirs::branch).state;
         let in_use = self.dir.is_dir() || self.dir.parent() == Some(&last);
         ensure!(in_use, "{} does not exist", self.dir.display());
@@ -244,7 +251,8 @@ impl Store {
         Ok(())
     }
 
-    /// A spare that is left with another key is made void, so that nothing falls back to that key.
+    /// Writes the spare copy. If that fails and the old spare has a different key, voids the old
+    /// spare so that vsup never falls back to that key.
     fn write_spare(&self, name: &SnapshotName, copy: &StoredCopy) -> Result<(), String> {
         let Err(mut error) = self.spares.write(name, copy) else { return Ok(()) };
         let left = self.spares.read(name).ok().flatten();

@@ -48,7 +48,7 @@ struct AuthFile {
     id: Identity,
     psk: Option<Secret>,
     psk_file: Option<PathBuf>,
-    /// Each of these three is a file, or else PEM text.
+    /// `cert` and the next two fields each hold a file name or PEM text.
     cert: Option<PathBuf>,
     key: Option<PathBuf>,
     ca: Option<PathBuf>,

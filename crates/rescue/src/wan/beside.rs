@@ -1,8 +1,8 @@
-//! One UDP or TCP port beside the box: a packet socket on the WAN's link, below its routes and its
-//! firewall.
+//! One UDP or TCP port that bypasses the box's routes and firewall, by using a packet socket on the
+//! WAN's link.
 //!
-//! The socket borrows the link's MAC and address, takes only copies of what arrives, and changes
-//! nothing in the kernel. So there is nothing to undo.
+//! The socket borrows the link's MAC and address, receives only copies of incoming packets, and
+//! changes nothing in the kernel, so there is nothing to undo.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -40,7 +40,8 @@ impl BypassSocket {
     pub fn open(local: SocketAddr, next_hop: NextHop) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
         socket.attach_filter(&filter(local.port()))?;
-        // A socket for every protocol gets frames before a VRF or an ingress filter does.
+        // Bind to all protocols, since such a socket gets frames before a VRF or an ingress filter
+        // does.
         socket::bind(
             socket.as_raw_fd(),
             &fd::link_address(next_hop.link, libc::ETH_P_ALL as u16, [0; 6])?,
@@ -85,7 +86,8 @@ impl BypassSocket {
             let read = |socket: &OwnedFd| {
                 Ok(socket::recvfrom::<LinkAddr>(socket.as_raw_fd(), &mut self.buffer)?)
             };
-            // The only error is that the link has gone down, and it is told once.
+            // Ignore an error: it can only mean that the link went down, and the kernel reports
+            // that once.
             let Ok((length, Some(link))) = self.socket.async_io(Interest::READABLE, read).await
             else {
                 continue;
@@ -130,7 +132,7 @@ impl BypassSocket {
         Some((self.local.ip(), link.addr()?))
     }
 
-    /// What cannot be sent is lost, as on any link.
+    /// Sends a frame. A frame that cannot be sent is dropped, as on any link.
     fn write(&self, frame: Option<Frame>) {
         if let Some(Frame { protocol, to, bytes }) = frame
             && let Ok(to) = fd::link_address(self.next_hop.link, protocol.0, to)
@@ -141,7 +143,7 @@ impl BypassSocket {
 }
 
 /// Whether a neighbour answers an ARP probe for the address (RFC 5227). IPv6 addresses are not
-/// handed from host to host.
+/// probed, since they are not reassigned from host to host.
 pub async fn is_taken(link: u32, address: IpAddr) -> bool {
     let nobody = Ipv4Addr::UNSPECIFIED.into();
     address.is_ipv4() && answers(nobody, NextHop { link, address }).await == Some(true)
@@ -157,8 +159,8 @@ pub async fn answers(local: IpAddr, neighbour: NextHop) -> Option<bool> {
     Some(beside.next_hop_mac.is_some())
 }
 
-/// Keeps the box's other traffic in the kernel. It passes ARP, neighbour discovery, and packets to
-/// `port`, if they are addressed to this host.
+/// A BPF filter that keeps the box's other traffic off the socket. It passes ARP, neighbour
+/// discovery, and packets to `port`, if they are addressed to this host.
 fn filter(port: u16) -> [SockFilter; 20] {
     use libc::{
         BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH,

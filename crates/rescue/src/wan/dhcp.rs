@@ -1,5 +1,5 @@
-//! DHCP through udhcpc, which configures nothing itself: it runs vsup as its script, and that
-//! passes the lease on.
+//! DHCP through udhcpc, which configures nothing itself. udhcpc runs vsup's binary as its script,
+//! and the script passes each lease to the supervisor.
 
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
@@ -77,7 +77,7 @@ pub(super) struct Client {
 impl Client {
     /// `wish` is the address that an earlier client held.
     pub fn spawn(reaper: &Reaper, link: &Link, wish: Option<IpAddr>) -> Result<(Self, Identity)> {
-        // This path holds even after the binary has been replaced.
+        // Name vsup's binary through `/proc`, which works even after the file has been replaced.
         let script = format!("/proc/{}/exe", std::process::id());
         let mut command = find_client()?;
         // udhcpc stays in the foreground, and asks every two seconds for ever.

@@ -23,7 +23,7 @@ use crate::net;
 
 const FORMAT: Format = Format { kind: "names", version: 1 };
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long the first answer waits for that of the other family (RFC 8305, section 3).
+/// How long to wait for the other address family after the first DNS answer (RFC 8305, section 3).
 const RESOLUTION_DELAY: Duration = Duration::from_millis(50);
 const RESEND_AFTER: Duration = Duration::from_millis(700);
 const MAX_ADDRESSES: usize = 8;
@@ -56,7 +56,8 @@ impl Resolver {
     ) -> Vec<IpAddr> {
         let target = HostPort { host: Host::Name(name.to_owned()), port: 0 };
         let by_host = async {
-            // A broken local resolver may answer at once, and wrongly.
+            // Give `servers` a head start, since a broken local resolver may answer at once, and
+            // wrongly.
             if !servers.is_empty() {
                 tokio::time::sleep(RESEND_AFTER).await;
             }

@@ -11,7 +11,7 @@ use etherparse::{
 pub type Mac = [u8; 6];
 
 const HOP_LIMIT: u8 = 64;
-// RFC 4861
+// The hop limit that neighbour discovery packets must have (RFC 4861).
 const DISCOVERY_HOP_LIMIT: u8 = 255;
 const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
@@ -25,7 +25,7 @@ pub struct Frame {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Received {
-    /// UDP or TCP.
+    /// A UDP or TCP packet.
     ForPort(SocketAddr),
     /// The neighbour `from` asks who has `wanted`.
     Question {

@@ -1,4 +1,4 @@
-//! The ways to a host that the box's own routing tables know.
+//! Finds the paths to a host in the box's own routing tables.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, UdpSocket};
@@ -31,7 +31,8 @@ impl Network {
         Ok(Path { local, remote, next_hop, first: Way::Box })
     }
 
-    /// What the box lacks to reach any host of that family, short of a gateway.
+    /// Whether the box lacks a live link, or an address in the family of `like`. Returns what is
+    /// missing. Gateways are not checked.
     pub async fn lack(&self, like: Option<IpAddr>) -> Option<&'static str> {
         let links = self.netlink.links().await.ok()?;
         let addresses = self.netlink.addresses().await.ok()?;
@@ -67,9 +68,9 @@ impl Network {
         None
     }
 
-    /// All paths to `remote`, beginning with the one that the box's rules choose. The rules may
-    /// lead nowhere, or the wrong way, so the routes of every table follow. Those can be used from
-    /// beside the box.
+    /// All paths to `remote`, beginning with the one that the box's rules choose. The routes of
+    /// every table follow, since the rules may be wrong. A packet socket can use those routes
+    /// whatever the rules say.
     pub async fn all_paths(&self, remote: IpAddr) -> Result<Vec<Path>> {
         let chosen = self.chosen_path(remote).await;
         let mut paths: Vec<Path> = chosen.iter().copied().collect();
@@ -118,7 +119,8 @@ pub fn uplink_under(path: &Path, now: &Survey) -> Option<Uplink> {
 
 /// The host's DNS servers, less those on the box itself. Reads files.
 pub fn name_servers() -> Vec<IpAddr> {
-    // Behind its stub, systemd-resolved lists the real ones.
+    // If `/etc/resolv.conf` names only systemd-resolved's stub, the second file lists the real
+    // servers.
     let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
     let text = files.map(|file| std::fs::read_to_string(file).unwrap_or_default()).join("\n");
     let servers =

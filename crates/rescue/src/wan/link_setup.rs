@@ -20,7 +20,8 @@ use super::undo_log::Change;
 use super::uplink::{Uplink, everywhere};
 use super::{Network, beside};
 
-/// How long a new WAN is waited for before a round moves on. It reports back when it is ready.
+/// How long an attempt waits for a new WAN before the next route is tried. A slower WAN reports
+/// when it is ready.
 const FIRST_WAIT: Duration = Duration::from_secs(3);
 /// The pause before a repair, since something else may be undoing vsup's changes as fast as they
 /// come.
@@ -49,7 +50,7 @@ pub struct LinkSetup {
     started: Instant,
     state: watch::Sender<State>,
     claim: Claim,
-    /// Nothing has answered through what others have set up.
+    /// Set once nothing has answered through the settings that another program gave this WAN.
     is_doubted: Cell<bool>,
     wake: Notify,
     task: Cell<Option<JoinHandle<()>>>,
@@ -155,11 +156,12 @@ impl Worker {
             tokio::select! {
                 _ = changes.changed() => sleep(BETWEEN_REPAIRS).await,
                 () = self.setup.wake.notified() => {}
-                // A neighbour may end the problem, which causes no netlink event. So retry on a
-                // timer too.
+                // Retry on a timer too, since a neighbour can resolve the problem without causing a
+                // netlink event.
                 () = sleep(RETRY_EVERY), if has_problem => {}
                 leased = leased => match leased {
-                    // Every client starts by reporting no lease. A tunnel may be running on the old one.
+                    // Ignore "no lease" from a client that has never had one. Every new client
+                    // reports that first, and a tunnel may still run on the previous lease.
                     Ok(None) if !self.client.as_ref().is_some_and(|client| client.has_been_bound) => {}
                     Ok(lease) => self.take_lease(lease).await,
                     Err(error) => {
@@ -172,7 +174,8 @@ impl Worker {
         }
     }
 
-    /// Adds to `uplinks` as it goes, since what is found may work although the rest fails.
+    /// Repairs the WAN. Adds each uplink to `uplinks` as soon as it is found, since it may work
+    /// even if a later step fails.
     async fn repair(&mut self, uplinks: &mut Vec<Uplink>) -> Result<()> {
         let link = self.raise().await?;
         ensure!(link.carrier, "no link: {} has no carrier", link.name);
@@ -201,7 +204,8 @@ impl Worker {
         };
         let address = network.addr();
         routes.extend(wan.gateway.map(|gateway| (everywhere(address), Some(gateway))));
-        // The address may be that of a host on the LAN, which the box would then no longer reach.
+        // A guessed address inside another of the box's networks may belong to a LAN host, which
+        // assigning it would make unreachable. Use it only through a packet socket.
         let overlaps = elsewhere.iter().any(|other| other.network.contains(&address));
         let way =
             if overlaps && self.setup.claim == Claim::Guessed { Way::Beside } else { Way::Box };
@@ -277,7 +281,7 @@ impl Worker {
         bail!("no link: {wan} does not stay up")
     }
 
-    /// The uplinks that others have set up.
+    /// The uplinks that other programs have configured on `link`.
     async fn found_on(&self, link: &Link, addresses: &[Address]) -> Result<Vec<Uplink>> {
         let routes = self.network.netlink.default_routes().await?;
         let own = self.own_addresses(link);
@@ -310,7 +314,8 @@ impl Worker {
     }
 
     async fn run_client(&mut self, link: &Link) -> Result<()> {
-        // A dataplane that hands the port back may do so under a new index.
+        // Compare indexes, since a dataplane may hand the port back to the kernel under a new
+        // interface index.
         if self.client.as_ref().is_some_and(|client| client.link.index == link.index) {
             return Ok(());
         }

@@ -1,4 +1,5 @@
-//! What has carried a tunnel, for when the snapshot no longer does.
+//! Remembers the WANs and controller addresses that have carried a tunnel, as a fallback for when
+//! the snapshot's settings stop working.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

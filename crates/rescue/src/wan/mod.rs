@@ -40,7 +40,8 @@ use vsup_model::snapshot::Wan;
 /// The routing tables of one tunnel. They are looked up in this order, before a system charon's.
 #[derive(Clone, Copy)]
 pub struct Tables {
-    /// Leads from a WAN's address to the controller. Each further address has a copy.
+    /// The table that routes from a WAN's address to the controller. Each further source address
+    /// gets a copy of this table.
     wan: Table,
     pub charon: Table,
     /// Refuses whatever the management IP would otherwise send outside the tunnel.
@@ -69,7 +70,7 @@ pub struct Network {
     undo_log: UndoLog,
     reaper: Reaper,
     tables: Tables,
-    /// Ticks at each change of a link, an address or a default route.
+    /// Wakes its receivers at each change of a link, an address or a default route.
     changes: watch::Sender<()>,
     /// The packet size on the routes that vsup adds into the tunnel.
     pub packet_size: Cell<PacketSize>,
@@ -164,19 +165,20 @@ impl Wans {
         Some(self.setup(wan)?.changed())
     }
 
-    /// Whether a WAN has this address, but only beside the box.
+    /// Whether a WAN uses this address only through a packet socket, without assigning it to the
+    /// box.
     pub fn borrows(&self, address: IpAddr) -> bool {
         self.setups.borrow().iter().any(|setup| setup.borrows(address))
     }
 
-    /// Nothing has answered, so what was found on the WANs may be stale.
+    /// Tells each WAN that no controller has answered, so the settings found on it may be stale.
     pub fn report_timeout(&self) {
         for setup in self.setups.borrow().iter() {
             setup.report_timeout();
         }
     }
 
-    /// Sends what the uplink's address sends to `target` through that uplink, whatever the main
+    /// Routes packets from the uplink's address to `target` through that uplink, whatever the main
     /// table says.
     pub async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<()> {
         if uplink.way == Way::Beside {
@@ -198,8 +200,8 @@ impl Wans {
         netlink.add_rule(table, uplink.source()).await
     }
 
-    /// The routing table of one source address. WANs that race each need their own route to the one
-    /// controller.
+    /// The routing table for one source address. WANs that are tried at the same time each need
+    /// their own route to the same controller.
     fn table_of(&self, source: IpAddr) -> Table {
         let mut sources = self.sources.borrow_mut();
         let number = sources.iter().position(|known| *known == source).unwrap_or_else(|| {

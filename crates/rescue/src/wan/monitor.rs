@@ -1,4 +1,4 @@
-//! Follows netlink events, and tells when the network has gained something.
+//! Follows netlink events, and reports when the box gains a link, an address or a route.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -16,8 +16,8 @@ use super::netlink::{Address, Link};
 use super::undo_log::Change;
 use super::{Network, netlink};
 
-/// A link, its address and its route come in quick succession, and a retry between them would fail.
-/// So a gain is reported only after this long.
+/// How long to wait before reporting a new link, address or route. The three appear in quick
+/// succession, and a retry between them would fail.
 const GATHER: Duration = Duration::from_millis(200);
 
 pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
@@ -39,7 +39,8 @@ pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
                     }
                     let is_gain = match known.take_in(&network, message) {
                         Some(is_gain) => is_gain,
-                        // Events were lost, and any of them may have been a gain.
+                        // Netlink events were lost, so assume that one of them announced a new
+                        // link, address or route.
                         None if overrun => true,
                         None => continue,
                     };
@@ -58,7 +59,7 @@ pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
     Ok(())
 }
 
-/// What is there already, since the kernel also announces renewals.
+/// What the network already has. The kernel also announces renewals, which must not count as new.
 struct Known {
     links: HashMap<u32, Link>,
     addresses: Vec<Address>,

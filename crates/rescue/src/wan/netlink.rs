@@ -78,7 +78,8 @@ pub struct Table {
 }
 
 impl Table {
-    /// Further tables that count as this one. The first is the table itself.
+    /// Copy `number` of this table, which has another id but the same priority. Copy 0 is the table
+    /// itself.
     pub fn copy(self, number: usize) -> Self {
         Self { id: self.id + COPY_STEP * (number as u32 % COPIES), ..self }
     }
@@ -125,7 +126,8 @@ pub struct Hop {
 
 pub struct Netlink {
     handle: Handle,
-    /// The kernel refuses a second listing on a socket until the first has been read.
+    /// Held during a listing, since the kernel refuses a second dump on a socket until the first
+    /// has been read.
     listing: Mutex<()>,
 }
 
@@ -204,7 +206,8 @@ impl Netlink {
         .await
     }
 
-    /// Both ends have one MAC and no ARP, so each sends to the other with nothing to look up.
+    /// Adds a veth pair. Both ends share one MAC and have ARP off, so neither needs a neighbour
+    /// lookup.
     pub async fn add_veth(&self, name: &str, peer: &str, peer_namespace: &File) -> Result<()> {
         let mac = vec![0x02, 0x76, 0x73, 0x75, 0x70, 0x00];
         let peer = LinkUnspec::new_with_name(peer).setns_by_fd(peer_namespace.as_raw_fd());
@@ -297,7 +300,8 @@ impl Netlink {
             table_of(route) == table.id && route.attributes.iter().any(is_size)
         };
         for mut route in self.routes(is_sized).await? {
-            // The kernel reports state in these flags, and refuses it in a request.
+            // Clear the flags: the kernel reports state in them, but refuses that state in a
+            // request.
             route.header.flags = Default::default();
             route.attributes.retain(|attribute| !is_size(attribute));
             route.attributes.push(size.metrics());
@@ -421,7 +425,8 @@ impl Netlink {
         for mut route in
             self.routes(|route| tables.iter().any(|table| table.id == table_of(route))).await?
         {
-            // The kernel reports state in these flags, and refuses it in a request.
+            // Clear the flags: the kernel reports state in them, but refuses that state in a
+            // request.
             route.header.flags = Default::default();
             done(self.handle.route().del(route).execute(), "remove a route").await?;
         }
@@ -467,7 +472,8 @@ impl Netlink {
     }
 }
 
-/// A source among the selectors gets the prefix of `from`, and a destination that of `to`.
+/// Builds a routing rule. A source selector gets the prefix length of `from`, and a destination
+/// selector gets the prefix length of `to`.
 fn rule(from: IpNet, to: IpNet, selectors: Vec<RuleAttribute>) -> RuleMessage {
     let mut rule = RuleMessage::default();
     rule.header.family = family_of(from.addr());
@@ -569,7 +575,8 @@ impl From<&LinkMessage> for Link {
                 _ => {}
             }
         }
-        // A veth names its peer here, and any link may name one of another namespace.
+        // Discard a parent index that is no local parent: a veth reports its peer there, and any
+        // link may report a link in another namespace.
         let is_elsewhere = |attribute: &_| matches!(attribute, LinkAttribute::LinkNetNsId(_));
         if link.kind == Some(InfoKind::Veth) || message.attributes.iter().any(is_elsewhere) {
             link.parent = None;

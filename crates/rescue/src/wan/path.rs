@@ -9,7 +9,7 @@ use vsup_model::route::Way;
 pub struct Path {
     pub local: IpAddr,
     pub remote: IpAddr,
-    /// Without a next hop, the path cannot be used from beside the box.
+    /// The next hop, if known. Sending through a packet socket, past the box's routes, needs it.
     pub next_hop: Option<NextHop>,
     pub first: Way,
 }

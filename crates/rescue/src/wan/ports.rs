@@ -1,4 +1,4 @@
-//! The box's Ethernet ports, known by more than their names.
+//! Identifies the box's Ethernet ports by MAC and bus address, as well as by name.
 
 use rtnetlink::packet_route::link::InfoKind;
 use serde::{Deserialize, Serialize};
@@ -14,10 +14,12 @@ pub struct Port {
 }
 
 impl Port {
-    /// `None` for a link that stands on others, or is not Ethernet.
+    /// `None` for a link that is stacked on other links, such as a VLAN or a bridge, or is not
+    /// Ethernet.
     pub fn of(link: &Link) -> Option<Self> {
         let is_port = match &link.kind {
-            // A container's ports are veths. Those of a rescue namespace lead nowhere.
+            // A veth counts as a port, as in a container, unless it is vsup's own veth to a rescue
+            // namespace.
             Some(InfoKind::Veth) => !link.name.starts_with("vsup"),
             Some(InfoKind::Dsa) | None => true,
             Some(_) => false,
@@ -60,11 +62,11 @@ pub fn beneath(link: &Link, links: &[Link]) -> Vec<(Port, Option<u16>)> {
     ports.map(|(port, vlan)| (port, link.vlan.or(vlan))).collect()
 }
 
-/// The ports on which asking for a lease changes nothing for the LAN. So none is raised that would
-/// join a bridge, or bring an address of the box back to life.
+/// The ports on which vsup can ask for a DHCP lease without disturbing the LAN. A port is left out
+/// if bringing it up would join it to a bridge, or reactivate one of the box's addresses.
 pub fn free_to_ask(links: &[Link], addresses: &[Address]) -> Vec<InterfaceName> {
     let is_free = |link: &&Link| match links.iter().find(|other| Some(other.index) == link.master) {
-        // One port stands for all of a bridge or bond.
+        // Use only the first port that is up in a bridge or bond.
         Some(master) if matches!(master.kind, Some(InfoKind::Bridge | InfoKind::Bond)) => {
             let mut members = links.iter().filter(|other| other.master == link.master && other.up);
             let first_port = members.find(|member| Port::of(member).is_some());

@@ -26,7 +26,8 @@ const TO_BOX: &str = "box";
 /// The source ports of connections from the namespace. They are above those that the box picks for
 /// its own connections from the same address.
 pub const OWN_PORTS: RangeInclusive<u16> = Port::MAX + 1..=65534;
-/// What the box sends from the first port to the second answers a drill, and stays here.
+/// The source and destination ports of a drill's SSH probe replies. The box's packets between these
+/// ports stay in the rescue namespace, and do not enter the tunnel.
 pub const PROBE_PORTS: (u16, u16) = (22, 847);
 /// Marks vsup's own pings, since an answer has the type of service of its request. The value is one
 /// for local use (RFC 2474).
@@ -43,9 +44,9 @@ const LOCAL: Table = Table { id: 255, priority: 100 };
 const SETTINGS: [(&str, &str); 12] = [
     ("ipv4/ip_forward", "1"),
     ("ipv6/conf/all/forwarding", "1"),
-    // The box sends from an address that is local here too.
+    // Accept packets from the box, whose source address is also local in this namespace.
     ("ipv4/conf/all/accept_local", "1"),
-    // A new namespace inherits these from the box.
+    // Turn off reverse path filtering, which a new namespace inherits from the box.
     ("ipv4/conf/all/rp_filter", "0"),
     ("ipv4/conf/default/rp_filter", "0"),
     ("ipv4/conf/lo/rp_filter", "0"),
@@ -68,8 +69,8 @@ pub struct RescueNamespace {
 impl RescueNamespace {
     pub async fn create(network: Rc<Network>) -> Result<Self> {
         let rescue = Self::adopt(network, Namespace::create()?)?;
-        // Failures are ignored. A kernel without IPv6 lacks some of the settings, and a read-only
-        // /proc/sys costs only the box's ports.
+        // Failures are ignored. A kernel without IPv6 lacks some of the settings, and with a
+        // read-only /proc/sys the only loss is access to the box's own ports.
         rescue.namespace.within(|| {
             for (name, value) in SETTINGS {
                 let _ = std::fs::write(format!("/proc/sys/net/{name}"), value);
@@ -85,7 +86,8 @@ impl RescueNamespace {
 
     /// Leads the tunnel's subnets to the kernel's IPsec policies.
     pub async fn route_into_kernel_esp(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
-        // IPv6 forwards nothing by a route over loopback, which would cost the box's own ports.
+        // For IPv6, route over the veth. IPv6 does not forward by a route over loopback, so the
+        // box's own ports would be unreachable.
         let veth = if address.is_ipv6() { self.veth().await.ok() } else { None };
         let link = veth.map_or(LOOPBACK, |(_, own_end)| own_end.index);
         let size = self.network.packet_size.get();
@@ -104,18 +106,20 @@ impl RescueNamespace {
         for service in services {
             self.netlink.add_unreachable(REFUSED, service.network.addr()).await?;
             self.netlink.add_rule_to(REFUSED, *service, vec![from_box()]).await?;
-            // A rule sees no port in a fragment, so the box gets none of the answers either.
+            // A routing rule cannot match the port of a fragment, so also keep the service's
+            // replies from reaching the box.
             self.netlink.add_rule_from(KEPT, *service).await?;
         }
         Ok(())
     }
 
-    /// Keeps connections to this port, which the box then never sees.
+    /// Delivers connections to this port inside the rescue namespace, so that they never reach the
+    /// box.
     pub async fn keep_port(&self, address: IpAddr, port: u16) -> Result<()> {
         self.netlink.add_rule_for(KEPT, address, tcp(None, port..=port)).await
     }
 
-    /// Keeps the answers to vsup's own connections to this port.
+    /// Delivers the replies to vsup's own connections to this port inside the rescue namespace.
     pub async fn keep_answers_from(&self, address: IpAddr, port: u16) -> Result<()> {
         self.netlink.add_rule_for(KEPT, address, tcp(Some(port), OWN_PORTS)).await
     }
@@ -141,7 +145,7 @@ impl RescueNamespace {
         let (from, to) = PROBE_PORTS;
         for (table, selectors) in [
             (PROBE, [tcp(Some(from), to..=to), vec![Iifname(TO_BOX.into())]].concat()),
-            // The box must not reach a port that is kept.
+            // Packets from the box must not reach a port that the rescue namespace serves itself.
             (FROM_BOX, vec![Iifname(TO_BOX.into())]),
             (BOX, Vec::new()),
             (LOCAL, Vec::new()),

@@ -1,4 +1,4 @@
-//! TCP to one host, through the box's stack or beside it.
+//! TCP to one host, through the kernel's stack or bypassing it with a packet socket.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,8 +18,8 @@ use super::beside::BypassSocket;
 use super::path::{NextHop, Path};
 use crate::net::Stream;
 
-/// Segments fit any path, even one that drops large packets and sends no ICMP. A stream stalls for
-/// good at the first segment that does not.
+/// An MTU small enough for any path, even one that drops large packets and sends no ICMP. A stream
+/// would stall for good at the first segment that is too large.
 const MTU: usize = 640;
 const MSS: u32 = 580;
 /// The TCP window. A larger window would let a burst overflow the packet socket.
@@ -30,7 +30,7 @@ pub async fn connect(path: Path, port: u16) -> io::Result<Box<dyn Stream>> {
     let local = SocketAddr::new(path.local, 0);
     let remote = SocketAddr::new(path.remote, port);
     let socket = Socket::new(Domain::for_address(local), Type::STREAM.nonblocking(), None)?;
-    // An address in a VRF is not local.
+    // Allow binding to an address in a VRF, which the kernel does not count as local.
     socket.set_freebind_v4(true)?;
     socket.bind(&local.into())?;
     if let (Way::Beside, Some(next_hop)) = (path.first, path.next_hop) {
@@ -41,7 +41,7 @@ pub async fn connect(path: Path, port: u16) -> io::Result<Box<dyn Stream>> {
     Ok(Box::new(TcpSocket::from_std_stream(socket.into()).connect(remote).await?))
 }
 
-/// A TCP stack of vsup's own, for one connection beside the box.
+/// A userspace TCP stack, for one connection that bypasses the kernel's stack.
 struct Stack {
     link: Link,
     interface: Interface,
@@ -53,8 +53,8 @@ struct Stack {
 
 impl Stack {
     fn open(port: Socket, next_hop: NextHop, remote: SocketAddr) -> io::Result<Self> {
-        // The box sees the same segments, and would reset a connection that it does not know.
-        // A listener that discards them keeps it quiet.
+        // The kernel sees the same segments, and would reset a connection that it does not know.
+        // Prevent the reset with a listener that discards every segment.
         port.attach_filter(&[SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)])?;
         port.listen(1)?;
         let local = port.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
@@ -156,7 +156,8 @@ impl phy::Device for Link {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = MTU;
-        // A card may leave a checksum to be filled in, and TLS has its own.
+        // Do not verify received TCP checksums: with offloading they may not be filled in yet, and
+        // TLS checks integrity itself.
         capabilities.checksum.tcp = Checksum::Tx;
         capabilities
     }

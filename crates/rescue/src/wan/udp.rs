@@ -1,7 +1,7 @@
-//! UDP to one host, through the box's stack or beside it.
+//! UDP to one host, through the kernel's stack or bypassing it with a packet socket.
 //!
-//! The socket receives both ways at all times. It sends through the box until that is refused or
-//! goes unanswered, and then tries the other way.
+//! Both sockets receive at all times. Packets are sent through the kernel's stack until that is
+//! refused or goes unanswered, and then through the packet socket.
 
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -17,8 +17,8 @@ use super::beside::BypassSocket;
 use super::frames;
 use super::path::Path;
 
-/// The least time between two changes of way, so that the fragments of one retransmission count
-/// once.
+/// The least time between two switches of the sending socket, so that the fragments of one
+/// retransmission cause only one switch.
 const MIN_TURN: Duration = Duration::from_millis(300);
 /// How many digests of received packets are kept. This is more packets than either socket holds.
 const REMEMBERED: usize = 512;
@@ -29,7 +29,7 @@ pub struct Udp {
     beside: Option<BypassSocket>,
     way: Way,
     last_turn: Option<Instant>,
-    /// The digests of packets that have so far come only one way.
+    /// The digests of packets that have so far arrived on only one of the two sockets.
     unmatched: VecDeque<(Way, u64)>,
     buffer: Vec<u8>,
 }
@@ -38,7 +38,8 @@ impl Udp {
     pub fn open(path: Path) -> io::Result<Self> {
         let local = SocketAddr::new(path.local, 0);
         let socket = Socket::new(Domain::for_address(local), Type::DGRAM.nonblocking(), None)?;
-        // An address in a VRF is not local. The socket still reserves the port for both ways.
+        // Allow binding to an address in a VRF, which the kernel does not count as local. The bind
+        // also reserves the port for the packet socket.
         socket.set_freebind_v4(true)?;
         socket.bind(&local.into())?;
         let socket = UdpSocket::from_std(socket.into())?;
@@ -78,14 +79,14 @@ impl Udp {
         }
     }
 
-    /// Changes to the other way, if there is one and the last change is not too recent. Call this
-    /// before a request is sent again.
+    /// Switches sending between the kernel's stack and the packet socket, if both exist and the
+    /// last switch is not too recent. Call this before a request is sent again.
     pub fn went_unanswered(&mut self) {
         let is_due = self.last_turn.is_none_or(|at| at.elapsed() >= MIN_TURN);
         if is_due && let Some(beside) = &self.beside {
             self.way = if self.way == Way::Box { Way::Beside } else { Way::Box };
             self.last_turn = Some(Instant::now());
-            // The gateway may have been replaced.
+            // Look up the gateway's MAC again, since the gateway may have been replaced.
             beside.ask_for_next_hop();
         }
     }

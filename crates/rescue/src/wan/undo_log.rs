@@ -1,5 +1,5 @@
-//! Each change to the network is written down before it is made, so that it can be undone after a
-//! crash too, and so that nothing else is.
+//! Records each network change before vsup makes it, so that vsup can undo exactly its own changes,
+//! even after a crash.
 
 use std::cell::RefCell;
 use std::net::IpAddr;
@@ -18,7 +18,8 @@ use super::netlink::Link;
 use super::{Network, Tables};
 
 const FORMAT: Format = Format { kind: "network", version: 1 };
-/// A link that vsup has raised gets its carrier and its automatic addresses within this.
+/// The time that a link needs, after vsup brings it up, to get its carrier and its automatic
+/// addresses.
 const SETTLING: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +45,7 @@ struct Stored {
 pub struct UndoLog {
     file: Sealed,
     stored: RefCell<Stored>,
-    /// What an earlier vsup left.
+    /// The changes that an earlier vsup recorded and did not undo.
     inherited: Vec<Change>,
     raised_at: RefCell<Vec<(String, Instant)>>,
 }
@@ -99,7 +100,8 @@ impl UndoLog {
         self.save();
     }
 
-    /// A failed write must not block a rescue; this vsup still remembers.
+    /// Writes the log. A failed write must not block a rescue, and this process still has the
+    /// changes in memory.
     fn save(&self) {
         let stored = self.stored.borrow();
         let saved =
@@ -114,7 +116,8 @@ impl Network {
     /// Undoes the chosen changes, the latest first. A change that cannot be undone stays recorded.
     pub(super) async fn undo(&self, chosen: impl Fn(&Change) -> bool) {
         for change in self.undo_log.changes().into_iter().rev().filter(chosen) {
-            // A veth may vanish halfway, with its namespace. A second look no longer finds it.
+            // Retry once: a veth may vanish with its namespace during the first try, and the second
+            // try then finds nothing to undo.
             let reverted = match self.revert(&change).await {
                 Err(_) => self.revert(&change).await,
                 done => done,
@@ -167,13 +170,13 @@ impl Network {
         Ok(())
     }
 
-    /// A service that recovered may have built on a link that vsup raised. Taking that down would
-    /// cut the branch off.
+    /// Whether something else uses a link that vsup brought up. A recovered service may rely on the
+    /// link, and taking it down would then cut the branch off.
     async fn is_in_use(&self, link: &Link, links: &[Link], change: &Change) -> Result<bool> {
         let mut addresses = self.netlink.addresses().await?;
         if matches!(change, Change::RaisedOnAGuess { .. }) {
-            // IPv6 addresses with a lifetime show no use, since the kernel takes them from any
-            // router with nobody asking.
+            // Ignore IPv6 addresses with a lifetime. The kernel configures them unasked from router
+            // advertisements, so they do not show that the link is in use.
             addresses.retain(|address| address.permanent || address.network.addr().is_ipv4());
         }
         let carries_others = links

@@ -1,14 +1,16 @@
-//! The authority that charon trusts, and the certificates that it is to refuse.
+//! The certificate authority that charon trusts, and the certificates that charon must refuse.
 //!
-//! Only an enrolled identity gets an address, so no list is needed to keep the others out. But charon
-//! waits 15 s for an address that never comes, and has few threads. So it gets a revocation list of
-//! those that were last withdrawn, or last called.
+//! Only an enrolled identity gets an address, so other identities get no tunnel even without a
+//! revocation list. But each such caller holds one of charon's few threads for 15 s, waiting for an
+//! address. To free those threads, charon gets a revocation list of the identities that were most
+//! recently withdrawn, or that most recently called without being enrolled.
 
 use super::{Context, Request};
 use crate::enrolment::authority::Authority;
 use crate::policy::branch_table::BranchTable;
 
-/// A VICI value holds 64 KiB, and an entry has up to 28 bytes.
+/// The most identities on the revocation list. The list must fit in one VICI value of 64 KiB, and
+/// an entry has up to 28 bytes.
 const MAX_REFUSED: usize = 2000;
 
 pub struct Certificates {
@@ -32,8 +34,8 @@ impl Certificates {
         &self.refused
     }
 
-    /// Refuses `more`, and takes back any identity that has been enrolled since it was refused.
-    /// Says whether the list has changed.
+    /// Adds the identities in `more` to the revocation list, and removes any identity that has
+    /// since been enrolled. Returns whether the list has changed.
     pub fn follow(&mut self, cx: &mut Context, table: &BranchTable, mut more: Vec<String>) -> bool {
         let authority = &table.enrolment().common.authority;
         let is_new = *authority != self.authority;
@@ -48,7 +50,8 @@ impl Certificates {
         self.refused.retain(|id| table.with_id(id).is_none());
         self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
         if is_new || self.refused != before {
-            // The time since boot, so that it also exceeds the number of an earlier controller's list.
+            // Number the revocation list by the time since boot, so that the number also exceeds
+            // that of a list which an earlier controller process loaded.
             self.list_number = cx.now.0.max(self.list_number + 1);
             cx.act(Request::LoadRevocations {
                 ids: self.refused.clone(),

@@ -1,10 +1,11 @@
-//! Which pre-shared keys charon has.
+//! Tracks which pre-shared keys are loaded in charon.
 //!
-//! charon compares each new key with all that it has, so tens of thousands take it minutes. They
-//! are loaded between other work, and a branch that calls meanwhile has its key loaded next.
+//! charon compares each new key with every loaded key, so loading tens of thousands takes minutes.
+//! The controller therefore loads keys between other work, and moves the key of a branch that calls
+//! to the front of the queue.
 //!
-//! charon also cannot list more than 26,000 keys. So while it has exactly the right keys, it is
-//! given their checksum to keep.
+//! charon cannot list more than 26,000 keys. So while charon has exactly the right keys, the
+//! controller stores their checksum in charon, for a restarted controller to compare.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::Ipv6Addr;
@@ -20,7 +21,7 @@ pub const LOADED_AT_ONCE: usize = 256;
 
 #[derive(Default)]
 pub struct Keys {
-    /// The handles of all that are loaded or in the backlog.
+    /// The [`handle`] of every key that is loaded in charon or waits in `backlog`.
     handles: HashSet<String>,
     /// The keys that are yet to be loaded, by identity in lower case.
     backlog: BTreeMap<String, Branch>,
@@ -38,13 +39,14 @@ pub fn handle(branch: &Branch) -> String {
     format!("b{:016x}", fingerprint(all))
 }
 
-/// The branch as it may call with a pre-shared key.
+/// The branch's current and next credentials, keeping only those that use a pre-shared key.
 pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
     branch.current_and_next_credentials().filter(|caller| caller.auth() == Auth::Psk)
 }
 
 impl Keys {
-    /// Keeps an adopted charon's keys if they are the enrolled ones. Tunnels need none of them.
+    /// Keeps the keys of an adopted charon if `checksum` shows that they are the enrolled keys.
+    /// Replacing the keys is harmless, since established tunnels do not need them.
     pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
         let callers = || enrolment.branches().flat_map(callers);
         let mut keys =
@@ -108,7 +110,8 @@ impl Keys {
         (outdated, new)
     }
 
-    /// Anyone can claim an identity, but gains no more than the order in which keys are loaded.
+    /// Loads the key for `id` ahead of the backlog. `id` is not authenticated, but a false claim
+    /// changes only the order in which keys are loaded.
     pub fn load_first(&mut self, cx: &mut Context, id: &str) {
         if let Some(branch) = self.backlog.remove(&id.to_lowercase()) {
             cx.act(Request::LoadKey(branch));
@@ -136,7 +139,7 @@ impl Keys {
         }
     }
 
-    /// The sum as an address, within the prefix that is set aside for discarding.
+    /// Encodes the checksum of the keys as an IPv6 address in the discard prefix.
     fn checksum(&self) -> Ipv6Addr {
         Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.sum))
     }

@@ -1,4 +1,4 @@
-//! Whether charon can get addresses by DHCP just now.
+//! Tracks whether charon can currently get the branches' addresses from the controller by DHCP.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -10,13 +10,14 @@ use super::{Action, Context};
 
 /// The versions of strongSwan that ignore DHCP on loopback.
 const UNFIT_VERSIONS: [&str; 2] = ["5.9.14", "6.0.0"];
-/// How long charon asks before it lets a handshake end with no address.
+/// How long charon waits for a DHCP lease before it completes a handshake with no address.
 const CHARON_DHCP_TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Leases {
-    /// The server runs on through a pause, for handshakes under way.
+    /// When the DHCP server started. The server keeps running while leases are paused, to answer
+    /// handshakes that are under way.
     serving_since: Option<Moment>,
     obstacle: Option<Obstacle>,
     failures: u32,
@@ -25,7 +26,7 @@ pub struct Leases {
 }
 
 enum Obstacle {
-    /// Holds the reason, until that has been logged.
+    /// DHCP can never work with this charon. Holds the reason until it has been logged.
     Permanent(Option<String>),
     Until(Moment),
 }
@@ -45,7 +46,7 @@ impl Leases {
         Self { serving_since: None, obstacle, failures: 0, ignored_at: None }
     }
 
-    /// Says whether charon is to rely on the server.
+    /// Returns whether charon should get the branches' addresses from the controller's DHCP server.
     pub fn offer(&mut self, cx: &mut Context) -> bool {
         match &mut self.obstacle {
             Some(Obstacle::Permanent(why)) => {
@@ -84,7 +85,8 @@ impl Leases {
         self.ignored_at = Some(now);
     }
 
-    /// A request that began before the server did, or that it ignored, says nothing against it.
+    /// Pauses the use of DHCP after charon has timed out waiting for a lease. The timeout does not
+    /// count if the request may predate the server, or if the server ignored it on purpose.
     pub fn timed_out(&mut self, cx: &mut Context) {
         let is_past = |at: Moment| cx.now.since(at) >= CHARON_DHCP_TIMEOUT;
         let was_asked =

@@ -1,8 +1,9 @@
-//! Which branches' connections charon has loaded.
+//! Tracks which per-branch connections are loaded in charon.
 //!
-//! Each loaded connection adds a little to every handshake, and those that match the caller's
-//! address add their square. Unchecked, a crowd's connections would bring charon to a halt. So each
-//! is tied to the address that its branch called from, and only so many are loaded.
+//! Each loaded connection slows every handshake a little, and the cost of the connections that
+//! match the caller's address grows with the square of their number. To keep charon responsive when
+//! many branches call, each connection is tied to the address that its branch called from, and the
+//! number of loaded connections is limited.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,12 +11,15 @@ use std::time::Duration;
 
 use vsup_model::time::Moment;
 
-/// This many that match a caller add about a millisecond to its handshake.
+/// The most connections loaded for one source address. This many add about a millisecond to a
+/// handshake from that address.
 pub const FOR_ONE_ORIGIN: usize = 128;
 const IN_ALL: usize = 2048;
-/// A branch's second try comes within a round or two of its first.
+/// How long the controller expects a branch that it turned away to call again. The second try comes
+/// within one or two of the branch's rounds of attempts.
 const AWAITED: Duration = Duration::from_secs(70);
-/// A caller's connection is safe from other callers for this long, the length of one attempt.
+/// How long a newly loaded connection cannot be displaced by another caller's. This is the length
+/// of one attempt by a branch.
 const RESERVED: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,15 +34,15 @@ pub struct LoadedConnections(BTreeMap<String, Loaded>);
 
 struct Loaded {
     origin: Origin,
-    /// When the branch was turned away for want of this connection, unless it has had its tunnel
-    /// since.
+    /// When the branch was turned away because this connection was not loaded. `None` once the
+    /// branch has had its tunnel.
     called_at: Option<Moment>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Grant {
     pub origin: Origin,
-    /// The connection to unload for it.
+    /// The connection to unload, to make room for the granted connection.
     pub displaced: Option<String>,
 }
 
@@ -51,7 +55,8 @@ impl LoadedConnections {
                 loaded.called_at = Some(now);
                 return None;
             }
-            // Some NATs give each call another address.
+            // The branch has called again from a different address, as happens behind some NATs.
+            // Accept it from any address.
             Some(Loaded { called_at: Some(_), .. }) => Origin::Anywhere,
             Some(_) | None => Origin::Only(from),
         };
@@ -83,19 +88,20 @@ impl LoadedConnections {
             .is_none_or(|earlier| earlier.origin != Origin::Anywhere)
     }
 
-    /// The branch has its tunnel, which needs no connection to go on.
+    /// Notes that the branch has its tunnel. The connection may then be unloaded, since an
+    /// established tunnel does not need it.
     pub fn taken(&mut self, name: &str) {
         if let Some(loaded) = self.0.get_mut(name) {
             loaded.called_at = None;
         }
     }
 
-    /// Says whether it was loaded.
+    /// Forgets the connection, and returns whether it was loaded.
     pub fn remove(&mut self, name: &str) -> bool {
         self.0.remove(name).is_some()
     }
 
-    /// Removes the connections that nobody is expected for.
+    /// Removes the connections whose branches are not expected to call, and returns their names.
     pub fn remove_spare(&mut self, now: Moment) -> Vec<String> {
         let spare = self
             .0

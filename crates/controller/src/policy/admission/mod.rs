@@ -102,7 +102,8 @@ pub struct Admission {
     shared: SharedConnection,
     leases: Leases,
     connections: LoadedConnections,
-    /// The serial number of an enrolment that waits for the tunnels to be checked.
+    /// The serial number of an enrolment that will be confirmed once the open tunnels have been
+    /// checked against it.
     unconfirmed: Option<u64>,
 }
 
@@ -113,7 +114,8 @@ pub fn needs_leases(table: &BranchTable) -> bool {
 }
 
 impl Admission {
-    /// `serial` is that of the enrolment in `table`, and `pool` an address of the pool.
+    /// Starts the policy for a new or adopted charon. `serial` is the serial number of the
+    /// enrolment in `table`, and `pool` is any address of the management pool.
     pub fn attach(
         cx: &mut Context,
         table: &mut BranchTable,
@@ -134,8 +136,8 @@ impl Admission {
         admission.certificates.follow(cx, table, Vec::new());
         admission.store(cx);
         admission.settle(cx);
-        // Unload the earlier connections, since their subnets or the controller's id may have
-        // changed. Tunnels do not notice.
+        // Unload the connections that charon already has, since their subnets or the controller's
+        // id may have changed. Unloading does not affect established tunnels.
         for name in found.connections {
             if !admission.shared.has_loaded(&name) {
                 cx.act(Request::UnloadConnection(name));
@@ -181,7 +183,8 @@ impl Admission {
         self.settle(cx);
     }
 
-    /// Withdraws first, since a revoked branch's address may have gone to a new one.
+    /// Applies a new enrolment. Withdraws keys before it adds any, since a revoked branch's address
+    /// may have been given to a new branch.
     fn enrolled(&mut self, cx: &mut Context, table: &mut BranchTable, serial: u64) {
         let changes = table.take_changes();
         let (mut withdrawn, new) = self.keys.apply(cx, table.enrolment(), &changes);
@@ -211,7 +214,8 @@ impl Admission {
             if self.connections.remove(&name) {
                 cx.act(Request::UnloadConnection(name.clone()));
             }
-            // Unloading leaves a tunnel passing traffic, so the listing finds those to end.
+            // Unloading a key or a connection does not end its tunnel, so list the SAs to find the
+            // tunnels that must be ended.
             cx.act(Request::UnloadPool(name));
         }
         cx.act(Action::ListSas);
@@ -270,7 +274,8 @@ impl Admission {
         }
     }
 
-    /// The branch has proved who it is but got no address, and will now try again.
+    /// Handles a branch that has authenticated but got no address, by preparing charon for the
+    /// branch's next try.
     fn admit(&mut self, cx: &mut Context, table: &BranchTable, sa: &IkeSa) {
         let Some((branch, from)) = table.with_id(&sa.remote_id).zip(sa.remote) else {
             self.refuse(cx, table, &sa.remote_id);
@@ -289,22 +294,24 @@ impl Admission {
                 cx.act(Request::UnloadConnection(displaced));
             }
             cx.act(Request::LoadConnection(branch.clone(), origin));
-            // charon searches its keys from the one last loaded, so load this one again.
+            // charon searches the most recently loaded keys first, so reload this key to speed up
+            // the branch's next handshake.
             if has_key {
                 cx.act(Request::LoadKey(branch));
             }
         }
     }
 
-    /// Records a tunnel, or ends it if its key has been withdrawn. That can happen even in the
-    /// middle of a handshake.
+    /// Records a tunnel, or ends the tunnel if its key has been withdrawn. A key can be withdrawn
+    /// even in the middle of a handshake.
     fn opened(&mut self, cx: &mut Context, table: &mut BranchTable, sa: &IkeSa) {
         let Some(caller) = table.with_id(&sa.remote_id).filter(|caller| self.proves(sa, caller))
         else {
             return cx.act(Request::Terminate(sa.number));
         };
         if sa.has_child {
-            // During a rotation, a tunnel with the other key holds the same address.
+            // During a key rotation, the branch may have a tunnel under its other identity, with
+            // the same address. End the older of the two tunnels.
             let others = table.enrolment().get(&caller.name).into_iter().flat_map(Branch::ids);
             let stale = others.filter(|id| **id != caller.id).flat_map(|id| table.tunnels_of(id));
             for (other, _) in stale {
@@ -322,7 +329,8 @@ impl Admission {
             None if sa.connection == FOR_CERTIFICATES => branch.auth() == Auth::Certificate,
             None => return sa.connection == handle(branch),
         };
-        // While no controller runs, a DHCP server of the host's may hear charon.
+        // Check the address too: while no controller runs, another DHCP server on the host may have
+        // given charon a lease.
         is_its_key && sa.addresses == [branch.management_ip]
     }
 }

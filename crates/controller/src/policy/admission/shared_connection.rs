@@ -1,13 +1,14 @@
-//! The connection that a branch meets when charon has none of its own loaded.
+//! The shared connection: what charon uses for a branch whose own connection is not loaded.
 //!
-//! If charon gets leases, the branch gets its tunnel there. Otherwise it only proves who it is.
+//! If charon can get DHCP leases, the branch gets its tunnel on the shared connection. Otherwise
+//! the branch only authenticates there.
 //!
-//! A tunnel does not show which key opened it, but it keeps its connection's name. So this one
-//! gets the next number whenever a key is withdrawn, and each key has the first number under which
-//! no other key could prove its branch.
+//! charon does not report which key opened a tunnel, but does report the connection's name. The
+//! name therefore holds a number, which goes up whenever a key is withdrawn. For each key, the
+//! controller records the first number under which no other key could authenticate that branch.
 //!
-//! Certificates have a second shared connection. It needs no numbers, since no identity has had two
-//! keys.
+//! Certificates use a second shared connection. Its name needs no number, since a certificate's
+//! identity never has two keys.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,14 +24,16 @@ pub const FOR_CERTIFICATES: &str = "certificates";
 
 pub struct SharedConnection {
     record: SharedConnectionRecord,
-    /// The connections that charon has, and whether with leases.
+    /// The shared connections loaded in charon: each one's name, its kind of authentication, and
+    /// whether it uses DHCP leases.
     loaded: Vec<(String, Auth, bool)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SharedConnectionRecord {
     number: u64,
-    /// By a key's handle, the first connection number that vouches for that key.
+    /// For each key's handle, the first connection number under which only that key could
+    /// authenticate its branch.
     valid_from: BTreeMap<Arc<str>, u64>,
     /// The identities on charon's revocation list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -53,14 +56,15 @@ impl SharedConnection {
         record.number =
             loaded.iter().filter_map(|name| number_of(name)).fold(record.number, u64::max);
         record.valid_from.retain(|handle, _| keys.covers(handle));
-        // A record that could not be written does not tell of every withdrawal.
+        // Start with a new number, since the stored record misses a withdrawal if writing it
+        // failed.
         record.number += 1;
         let mut shared = Self { record, loaded: Vec::new() };
         shared.follow(&[], keys.handles());
         shared
     }
 
-    /// charon must have lost the withdrawn keys by now.
+    /// Records withdrawn and new keys. The withdrawn keys must already be unloaded from charon.
     pub fn follow<'a>(&mut self, withdrawn: &[String], new: impl Iterator<Item = &'a str>) {
         let SharedConnectionRecord { number, valid_from, .. } = &mut self.record;
         *number += u64::from(!withdrawn.is_empty());
@@ -96,7 +100,8 @@ impl SharedConnection {
         self.loaded.iter().any(|(loaded, ..)| loaded == name)
     }
 
-    /// Whether a branch that came in under this number can only have proved the key `handle`.
+    /// Whether a tunnel on the shared connection with this `number` can only have been
+    /// authenticated by the key `handle`.
     pub fn vouches_for(&self, number: u64, handle: &str) -> bool {
         self.record.valid_from.get(handle).is_some_and(|first| number >= *first)
     }

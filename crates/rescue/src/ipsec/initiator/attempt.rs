@@ -32,7 +32,7 @@ use crate::wan::netlink::PacketSize;
 use crate::wan::rescue_namespace::RescueNamespace;
 
 const ATTEMPT: Duration = Duration::from_secs(10);
-/// However long the path took to find, a handshake gets this much.
+/// The minimum time allowed for a handshake, however long finding the path took.
 const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(4);
 const PAUSES_FOR_AN_ADDRESS: [Duration; 3] =
     [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(2)];
@@ -110,7 +110,8 @@ impl Driver {
         drop(context.program.output.for_helper(context.program.role.log));
         context.keep_wans(&record.route, record.access);
         tracing::info!("adopted charon, pid {}", record.charon.process.pid);
-        // The last vsup may have made the packets small, and the path is probed anew.
+        // Reset the packet size, since the previous vsup may have reduced it. The path is probed
+        // again.
         context.resize_packets(PacketSize::Full).await;
         let attempt = Attempt {
             id,
@@ -130,7 +131,7 @@ impl Driver {
         self.follow(&attempt, call, outcome).await
     }
 
-    /// Goes from call to call, for as long as each call that ends leaves another path to try.
+    /// Dials one path after another, for as long as each call that ends leaves another path to try.
     async fn follow(
         &mut self,
         attempt: &Attempt,
@@ -138,10 +139,12 @@ impl Driver {
         mut outcome: Outcome,
     ) -> StepError {
         let context = self.context.clone();
-        // A narrow path still carries the alarm, so it is taken up again if its detour fails.
+        // Remember a path that drops large packets. It can still carry the alarm, so the attempt
+        // returns to it if the alternative path fails.
         let mut narrow_path = None;
         loop {
-            // A large controller may ready a branch's address only once the branch has called.
+            // A controller with many branches may prepare a branch's address only after the
+            // branch's first call, so call again.
             for pause in PAUSES_FOR_AN_ADDRESS {
                 if matches!(outcome, Err(StepError { refusal: Some(Refusal::NoAddress), .. })) {
                     outcome = self.call_anew(attempt, &mut call, pause).await;
@@ -160,7 +163,8 @@ impl Driver {
                     if error.step == Step::Charon {
                         return context.explain_charon(&call.route, error).await;
                     }
-                    // A handshake stalls where its large packets are dropped.
+                    // A path that drops large packets can stall the handshake, so look for another
+                    // path.
                     let detour = match narrow_path.take() {
                         None if error.refusal == Some(Refusal::Stalled) => {
                             context.find_detour(attempt).await
@@ -195,15 +199,17 @@ impl Driver {
             let context = self.context.clone();
             tokio::task::spawn_local(async move { context.revocation_lists.fetch_again().await });
         }
-        // If charon cannot run with userspace ESP either, the kernel gets another try.
+        // If charon itself failed, userspace ESP does not work either, so try kernel ESP again next
+        // time.
         self.kernel_refused &= error.step != Step::Charon;
         self.kernel_refused |= error.refusal == Some(Refusal::KernelEsp);
         if self.last_up.is_some() || error.step == Step::Charon {
             return;
         }
         let setback = match *call.progress.borrow() {
-            // A detour has answered a probe, so count its failure as a loss. If it counted as mere
-            // silence, a working tunnel would be given up for it again.
+            // This alternative path has answered a probe, so record its failure as packet loss.
+            // Were it recorded as silence, a working tunnel would be given up for the same path
+            // again.
             Progress::Starting | Progress::Sent if is_detour => Setback::Loss,
             Progress::Starting | Progress::Sent => Setback::Silence,
             Progress::Answered if error.refusal == Some(Refusal::Stalled) => Setback::Loss,
@@ -212,7 +218,8 @@ impl Driver {
         self.context.setbacks.borrow_mut().note(&call.route, Some(&call.candidate), setback);
     }
 
-    /// charon dials the best candidate at once, so a sound path costs no probe.
+    /// Has charon dial the best candidate at once, so that a working path is not delayed by a
+    /// probe.
     async fn lead(&mut self, attempt: &Attempt, race: &Race<'_>, deadline: Instant) -> Lead {
         let context = self.context.clone();
         let route = &attempt.route;
@@ -297,8 +304,8 @@ impl Driver {
             candidate: Some(candidate.clone()),
         };
         context.store(record.clone());
-        // Guard the intakes while charon starts. A failure must not stop a rescue, and `status`
-        // warns of it.
+        // Block other users from the alarm intakes while charon starts. A failure must not stop a
+        // rescue, so it is only a warning in `status`.
         let _ = context.guard_intakes(route).await;
         let mut dialled = ends;
         if let Some(rescue) = context.namespace() {
@@ -334,8 +341,8 @@ impl Context {
         }
     }
 
-    /// Only charon's own output tells which library or plugin it lacks, and a check-in keeps none.
-    /// So another charon is started, and asked.
+    /// Finds out why charon failed, by starting and examining a second charon. Only charon's own
+    /// output names a missing library or plugin, and a check-in does not keep that output.
     async fn explain_charon(self: Rc<Self>, route: &Route, error: StepError) -> StepError {
         let uses_certificates = matches!(route.snapshot.credential, Credential::Certificate(_));
         // Examine in a task of its own, which stops its charon even if the attempt is ended

@@ -1,4 +1,4 @@
-//! Takes the commands in turn, and ends what the last one began.
+//! Runs the initiator's commands one at a time, and ends what the previous command started.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,7 +16,8 @@ use crate::ipsec::charon::Charon;
 use crate::ipsec::relay::Relay;
 use crate::ipsec::xfrm;
 
-/// A change that is not undone within this time stays in the undo log, for the next command.
+/// How long tearing down may take. A network change that is not undone in time stays in the undo
+/// log, for the next command to undo.
 const TEAR_DOWN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Driver {
@@ -24,7 +25,7 @@ pub(super) struct Driver {
     /// Each attempt gets a new charon, so none inherits a fault, a key or a NAT mapping.
     pub charon: Option<Charon>,
     pub relay: Option<Helper<Relay>>,
-    /// What the last attempt's tunnel came up on, if it did.
+    /// The route and candidate on which the last attempt's tunnel came up, if it did.
     pub last_up: Option<(Route, Candidate)>,
     /// The kernel passed the probe for ESP, but refused the keys that were then negotiated.
     pub kernel_refused: bool,
@@ -102,8 +103,8 @@ impl Driver {
                 }
                 None if context.wans.has_claimed_tables() => {
                     stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default());
-                    // Unblock the intakes last, since the keys of a killed charon carry traffic
-                    // until they are removed.
+                    // Unblock the alarm intakes last, since the SAs of a killed charon carry
+                    // traffic until they are removed.
                     let _ = xfrm::unblock(context.program.role.mark).await;
                 }
                 None => {}

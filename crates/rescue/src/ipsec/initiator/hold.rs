@@ -1,4 +1,4 @@
-//! The life of a tunnel that is up.
+//! Watches and repairs a tunnel that is up.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -33,7 +33,8 @@ const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
 /// How long a new tunnel waits for revocation lists. A slower list is applied once the tunnel is in
 /// use.
 const REVOCATION_WAIT: Duration = Duration::from_millis(500);
-/// A slow path can take longer to probe than the policy waits for a silent attempt.
+/// How often to report that the path is still being probed. Probing a slow path can take longer
+/// than the policy waits for an attempt that reports nothing.
 const STILL_PROBING_EVERY: Duration = Duration::from_secs(5);
 
 impl Driver {
@@ -97,7 +98,8 @@ impl Driver {
         let _ = routed.send(address);
         if attempt.proves_path_first {
             while timeout(STILL_PROBING_EVERY, context.path_verdict()).await.is_err() {
-                // A move to the same route only restarts the policy's timer.
+                // Report a move to the route already in use. Its only effect is to restart the
+                // policy's timer for this attempt.
                 let reason = Step::Tunnel.failed("its path is being probed");
                 let event = TunnelEvent::Overtaken(route.clone().into(), reason);
                 context.report(InitiatorReport::Tunnel(id, event));
@@ -136,8 +138,8 @@ impl Driver {
             // it has lost, and the loss is the cause to report.
             context.require_addresses(address, ends).await?;
             context.require_kernel_state(route, esp).await?;
-            // Restoring fails while the link is down. The link's return is another change, which
-            // brings another try.
+            // Ignore a failure: routes cannot be restored while the link is down, and the link
+            // coming back up triggers another try.
             let _ = context.restore_routes(route, ends, (esp, &sa), &mut uplink).await;
             let has_received = sa.bytes_in > bytes_in;
             bytes_in = sa.bytes_in;
@@ -174,7 +176,7 @@ impl Context {
         self.store(record);
     }
 
-    /// Puts back whatever a link that went down, or a network manager, has taken away.
+    /// Restores the routes that were removed by a network manager, or by a link going down.
     async fn restore_routes(
         &self,
         route: &Route,
@@ -198,7 +200,8 @@ impl Context {
         if self.routes_subnets(route, esp) {
             rescue.route_into_kernel_esp(address, &subnets).await?;
         }
-        // Whatever the box refuses, alarms and the rescue login still work.
+        // A failure to connect the box's own ports is only a warning, since alarms and the rescue
+        // login work without them.
         let connected = async {
             guarded?;
             self.wans.refuse_from(address, &self.intakes_behind(route)).await?;
@@ -211,7 +214,7 @@ impl Context {
     }
 
     async fn require_addresses(&self, management_ip: IpAddr, ends: Ends) -> Result<(), StepError> {
-        // If the kernel cannot be asked, the tunnel gets the benefit of the doubt.
+        // If the addresses cannot be listed, assume that they are still there and keep the tunnel.
         let Ok(present) = self.network.addresses().await else { return Ok(()) };
         if !present.contains(&ends.local) && !self.wans.borrows(ends.local) {
             return Err(Step::Wan.failed(format!("the address {} is gone", ends.local)));

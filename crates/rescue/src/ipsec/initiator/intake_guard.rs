@@ -1,8 +1,9 @@
-//! Keeps everyone but vsup from the controllers' intakes.
+//! Blocks every local process but vsup from connecting to the controllers' alarm intakes.
 //!
-//! A controller knows a branch by its tunnel alone. So whoever could connect to the intake from the
-//! management IP could clear the branch's alarms and be offered its snapshot. The guard is in the
-//! kernel before charon dials, and stays there until charon has ended, whether or not vsup lives.
+//! A controller identifies a branch by its tunnel alone. Anyone who could connect to the intake
+//! from the management IP could therefore clear the branch's alarms and be offered its snapshot.
+//! The block is in the kernel before charon dials, and stays until charon has ended, even if vsup
+//! dies.
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -14,8 +15,8 @@ use crate::ipsec::xfrm;
 use crate::wan::netlink::TcpService;
 
 impl Context {
-    /// Puts the guard in place. Safe to repeat, and mends what is missing. A failure is also a
-    /// warning in `status`.
+    /// Blocks everyone but vsup from the alarm intakes. Safe to repeat, and restores any missing
+    /// part of the block. A failure is also shown as a warning in `status`.
     pub(super) async fn guard_intakes(&self, route: &Route) -> Result<()> {
         let intakes = self.intakes_behind(route);
         let guarded = match self.namespace() {
@@ -39,7 +40,8 @@ impl Context {
         addresses.dedup();
         let mut intakes: Vec<_> = addresses.into_iter().map(TcpService::from).collect();
 
-        // A vsup controller has an intake even if the snapshot does not say where.
+        // A vsup controller listens on `INTAKE_PORT` even if the snapshot does not say so. Unless
+        // the snapshot names that port, block it on all of the tunnel's subnets.
         let named = route.controller.alarm_url.as_ref().and_then(|url| url.socket());
         if named.is_none_or(|intake| intake.port() != INTAKE_PORT) {
             for network in subnets {
@@ -49,12 +51,14 @@ impl Context {
         intakes
     }
 
-    /// The IPsec policies are the guard, since a socket that is bound to a device gets past any
-    /// routing rule. The rules stand in where the kernel has no such policies, or they are flushed.
+    /// Blocks the intakes with IPsec policies, since a socket that is bound to a device bypasses
+    /// routing rules. Routing rules are the fallback where the kernel has no such policies, or they
+    /// are flushed.
     async fn guard_in_box(&self, intakes: &[TcpService]) -> Result<()> {
         self.wans.claim_tables();
         let blocked = xfrm::block_unmarked(intakes.to_vec(), self.program.role.mark).await;
-        // Not every user namespace can name all users, and the policies do not need the rules.
+        // Ignore a failure: some user namespaces cannot name all users in a rule, and the IPsec
+        // policies work without the rules.
         let _ = self.wans.refuse_users(intakes).await;
         blocked
     }

@@ -1,4 +1,4 @@
-//! Learns while things work what a rescue may need when they do not.
+//! Records DNS answers, ports and paths while the network works, for use in a later rescue.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,8 +19,8 @@ use crate::wan::{Uplink, dns, host_routes};
 const GATHER: Duration = Duration::from_millis(100);
 
 impl Initiator {
-    /// Looks up each name once, while there may still be a resolver to ask, and notes which ports
-    /// and intakes the snapshots mean.
+    /// Resolves each host name in the snapshots once, while DNS may still work, and records the
+    /// Ethernet ports and alarm intakes that the snapshots name.
     pub fn learn<'a>(&self, snapshots: impl Iterator<Item = &'a Snapshot>) {
         let mut learnt = self.context.names_learnt.borrow_mut();
         let mut ports = Vec::new();
@@ -105,7 +105,8 @@ impl Context {
             if let Some(uplink) = &uplink {
                 memory.learn_wan(uplink, used.transport.proxy(), &now);
             }
-            // A check-in calls each controller in turn, so none of them has won.
+            // A check-in calls every controller in turn, so its success must not change which
+            // controller is preferred.
             if !is_quiet
                 || memory.winner.as_ref().is_none_or(|winner| winner.controller == controller)
             {

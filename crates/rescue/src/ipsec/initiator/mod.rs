@@ -52,12 +52,13 @@ use crate::wan::{Network, Tables, Wans, monitor};
 
 const FORMAT: Format = Format { kind: "tunnel", version: 1 };
 
-/// Keeps two initiators apart, since a hub may run the supervisor too.
+/// The identifiers that keep a branch's initiator apart from a hub's, since one host may run both.
 pub struct Role {
     /// The name of its charon's log.
     log: &'static str,
     reqid: u32,
-    /// The bit of a socket's mark that lets it reach the intake, where there is no namespace.
+    /// The socket mark bit that allows a connection to the alarm intake when there is no rescue
+    /// namespace.
     mark: u32,
     tables: Tables,
 }
@@ -80,7 +81,7 @@ pub struct Program {
     pub reports: mpsc::UnboundedSender<InitiatorReport>,
 }
 
-/// What the next vsup adopts the tunnel from.
+/// The stored record from which a restarted vsup adopts the tunnel.
 #[derive(Clone, Serialize, Deserialize)]
 struct TunnelRecord {
     charon: charon::CharonRecord,
@@ -90,7 +91,7 @@ struct TunnelRecord {
     /// `None` means that charon is in the box's namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     relay: Option<RelayRecord>,
-    /// A stored record may lack the candidate, which means UDP.
+    /// The path and transport in use. `None` in a stored record means UDP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     candidate: Option<Candidate>,
 }
@@ -132,20 +133,20 @@ struct Context {
     /// The record of the present attempt or tunnel.
     record: RefCell<Option<TunnelRecord>>,
     names_learnt: RefCell<Vec<String>>,
-    /// The ports that the snapshots name. The channel also ticks when `memory` has changed.
+    /// The Ethernet ports that the snapshots name. Receivers are also woken when `memory` changes.
     named_ports: watch::Sender<Vec<InterfaceName>>,
     memory: RefCell<Memory>,
     setbacks: RefCell<Setbacks>,
     /// The intakes that any of the snapshots names.
     known_intakes: RefCell<Vec<SocketAddr>>,
     verdict: watch::Sender<PathVerdict>,
-    /// Ticks when an attempt leaves its path for another.
+    /// Wakes its receivers when an attempt switches to another path.
     detours: watch::Sender<()>,
 }
 
 impl Initiator {
-    /// Takes over the tunnel that an earlier vsup left, under the id that `adopt` gives it. Must
-    /// come before the first yield, which lets the reaper run.
+    /// Takes over the tunnel that an earlier vsup left, under the id that `adopt` gives it. Call
+    /// this before the first `.await`, since the reaper of child processes can run from then on.
     pub fn start(program: Program, adopt: impl FnOnce(Route, Access) -> AttemptId) -> Result<Self> {
         let network =
             Network::open(&program.dirs.run, program.reaper.clone(), program.role.tables)?;
@@ -268,7 +269,7 @@ impl Initiator {
             let record = record?;
             let TunnelRecord { charon, ends, .. } = &record;
             let mut sa = Watch::open(&charon.socket).await.ok()?.tunnel().await.ok()??;
-            // charon knows only the relay's address.
+            // Show the real addresses, since charon sees only those of the local relay.
             for (shown, address) in [(&mut sa.local, ends.local), (&mut sa.remote, ends.remote)] {
                 *shown = shown.replace(&super::relay::ADDRESS.to_string(), &address.to_string());
             }

@@ -1,5 +1,5 @@
-//! What is done about a path that drops the tunnel's full-size packets: it gives way to another,
-//! and until there is one, the tunnel's packets are made small.
+//! Handles a narrow path, meaning one that drops the tunnel's full-size packets. The tunnel moves
+//! to another path, and uses small packets until one is found.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::wan::netlink::PacketSize;
 
 pub const DROPS_FULL_SIZE: &str = "the path drops full-size packets";
 const WARNING: &str = "narrow path";
-/// In a rescue, the alarm has the tunnel to itself for this long.
+/// In a rescue, how long the path probe waits so that the alarm is sent first.
 const ALARMS_HEAD_START: Duration = Duration::from_millis(500);
 const PROBE_EVERY: Duration = Duration::from_secs(60);
 const RETRY_UNKNOWN_AFTER: Duration = Duration::from_secs(10);
@@ -40,7 +40,8 @@ pub enum PathVerdict {
 }
 
 impl Initiator {
-    /// A login trial runs on the box itself. So it proves a shell only if the path can carry one.
+    /// A trial login runs on the box itself, so it does not test the path. Its success counts only
+    /// if the path carries the full-size packets that a shell needs.
     pub fn unless_narrow<T: Future<Output = Trial>>(
         &self,
         trial: T,
@@ -56,7 +57,7 @@ impl Initiator {
 }
 
 impl Context {
-    /// Waits for the first verdict on the present tunnel.
+    /// Waits for the first result of probing the present tunnel with full-size packets.
     pub(super) async fn path_verdict(&self) -> PathVerdict {
         let mut verdicts = self.verdict.subscribe();
         let verdict = verdicts.wait_for(|verdict| *verdict != PathVerdict::Pending).await;
@@ -107,7 +108,7 @@ impl Context {
                     return None;
                 }
             }
-            // charon may have put its own routes back, too.
+            // Reduce the packet size again, since charon may have restored its full-size routes.
             self.resize_packets(PacketSize::Small).await;
             if !is_in_use().await
                 && let Some(detour) = self.find_detour(attempt).await

@@ -1,4 +1,4 @@
-//! Finds the candidates of a route, and keeps the routes under the one in use.
+//! Finds the candidate paths to a controller, and maintains the kernel routes for the path in use.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -38,7 +38,8 @@ impl Context {
         let known = reached.map(|reached| reached.address);
         let paths = self.paths(route, &controller.address, known, search, deadline).await?;
 
-        // A tunnel needs port 4500 anyway, so an answer from there says more than one from 500.
+        // Probe port 4500 by default. A tunnel needs that port anyway, so an answer from it proves
+        // more than an answer from port 500.
         let mut transports = vec![Transport::Udp(controller.port.map_or(NAT_T_PORT, u16::from))];
         transports.extend(self.tls_to(route, None));
         if controller.port.is_none() {
@@ -179,8 +180,8 @@ impl Context {
         self.pin(uplink, ends.remote).await.map(drop)
     }
 
-    /// Adds a route to `target` through `uplink`. A failure is ignored if there is a relay, which
-    /// can send from beside the box with no route.
+    /// Adds a route to `target` through `uplink`. A failure is ignored if there is a relay, since
+    /// the relay can send through a packet socket, which needs no route.
     async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<Path> {
         let path = uplink.path_to(target).context("there is no gateway")?;
         match self.wans.pin(uplink, target).await {
@@ -207,8 +208,8 @@ impl Context {
     }
 }
 
-/// Each transport on each path, through the box and beside it. The order takes the two lists in
-/// turn, so that a long one does not hold back the other.
+/// Combines each transport with each path, both through the box's network stack and bypassing it.
+/// The order alternates between the two lists, so that a long list does not delay the other.
 fn candidates(paths: &[Path], transports: &[Transport]) -> Vec<Candidate> {
     let mut ranked = Vec::new();
     for (path, path_rank) in paths.iter().zip(0..) {

@@ -1,4 +1,4 @@
-//! While the leading path gets no answer, probes the others, a moment apart (RFC 8305).
+//! While the first path gets no answer, probes the other paths at staggered times (RFC 8305).
 
 use std::cell::RefCell;
 use std::future::pending;
@@ -18,9 +18,10 @@ use crate::ipsec::carrier::Candidate;
 
 /// RFC 8305's Connection Attempt Delay.
 const STAGGER: Duration = Duration::from_millis(250);
-/// A path that has answered and then failed leaves the others this long.
+/// The head start that other paths get over a path that has answered and then failed.
 const HANDICAP: Duration = Duration::from_secs(3);
-/// After this much silence, the snapshot's settings are tried on WANs that others have set up.
+/// After this long with no answer, vsup applies the snapshot's settings even to WANs that another
+/// program has configured.
 const DOUBT_AFTER: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const PROBES_PER_ROUTE: usize = 64;
@@ -30,7 +31,8 @@ pub struct Race<'a> {
     attempt: &'a Attempt,
     began: Instant,
     deadline: Instant,
-    /// Only paths that have not failed take part, and the WANs under a tunnel are left as they are.
+    /// Whether the race seeks a replacement for the present path. Such a race skips paths that have
+    /// failed, and does not reconfigure the WANs under a tunnel.
     is_for_detour: bool,
     /// Why the leading route's first TLS candidate failed, which charon's log cannot tell.
     pub tls_problem: RefCell<Option<String>>,
@@ -66,8 +68,8 @@ impl<'a> Race<'a> {
             leaders_failures: dialled
                 .map_or(0, |leader| self.context.setbacks.borrow().failures(route, leader)),
         };
-        // Wait before any probe, since most attempts have their answer by then and need nothing
-        // more.
+        // Wait before the first probe, since most attempts get an answer in this time and need no
+        // probe.
         sleep(STAGGER).await;
         let rivals = rivals.iter().map(|(after, route)| (*after, route));
         let mut entries = FuturesUnordered::new();

@@ -17,7 +17,7 @@ pub enum Setback {
     Loss,
     /// The path dropped the tunnel's full-size packets.
     Narrow,
-    /// The controller at that address would not have the branch, whatever the carrier.
+    /// The controller at that address refused the branch, so another transport would not help.
     Refusal,
 }
 
@@ -86,8 +86,8 @@ fn carries_esp_alike(one: &Candidate, other: &Candidate) -> bool {
     }
 }
 
-/// Whether both are the same transport on the same path. For UDP the first way does not count,
-/// since the relay changes the way by itself.
+/// Whether both candidates use the same transport on the same path. For UDP, `path.first` is
+/// ignored, since the relay switches by itself between the box's stack and the packet socket.
 fn is_alike(one: &Candidate, other: &Candidate) -> bool {
     let is_udp = matches!(one.transport, Transport::Udp(_));
     let first = if is_udp { other.path.first } else { one.path.first };
