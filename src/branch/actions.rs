@@ -1,4 +1,5 @@
-//! Carries out the policy's actions. Each returns at once, and reports back as an event.
+//! Carries out the policy's actions. No action blocks: its result reaches the policy later, as an
+//! event.
 
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
@@ -57,8 +58,8 @@ impl Daemon {
         }
     }
 
-    /// A service may fail because a service that it needs has died, before vsup has seen that
-    /// death. So this looks at the needed processes, and notes in the failure whether one is gone.
+    /// Records in a failure event whether a service that the failed one needs is down. This checks
+    /// the processes directly, because vsup may not have seen the needed service's exit yet.
     pub(super) fn with_need_state(&self, mut event: Event) -> Event {
         if let Event::Service(name, ServiceEvent::Failed { need_was_down, .. }) = &mut event {
             let dying = |pid| proc::stat(pid).is_none_or(|stat| stat.exiting);
@@ -67,8 +68,8 @@ impl Daemon {
         event
     }
 
-    /// Offers the rescue login on the current tunnel. Between two attempts the login stays as it
-    /// is, so that it outlasts a lost tunnel.
+    /// Makes the rescue login available on the current tunnel. Between two connection attempts the
+    /// login is left running, so that it survives the loss of a tunnel.
     pub(super) fn update_login(&self) {
         let rescue = self.initiator.namespace();
         let Some(tunnel) = self.supervisor.tunnel() else {
@@ -162,8 +163,8 @@ impl Daemon {
     }
 }
 
-/// An action may hold a key or a service's environment. So this logs chosen fields, never the whole
-/// action.
+/// Logs selected fields of an action. The whole action is never logged, because it may hold a key
+/// or a service's environment.
 fn log_action(action: &Action) {
     use tracing::debug;
     match action {

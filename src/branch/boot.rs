@@ -14,7 +14,7 @@ use vsup_policy::branch::{Boot, Event};
 
 use super::{Daemon, Input, Shared};
 
-/// What a unit with default dependencies waits for.
+/// The systemd target that a unit with default dependencies waits for.
 const READY_TARGET: &str = "basic.target";
 /// The targets in which the boot waits for someone at the console.
 const CONSOLE_TARGETS: [&str; 2] = ["emergency.target", "rescue.target"];
@@ -22,7 +22,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Asks systemd until the boot has finished, and never after that.
+/// Polls systemd for the progress of the boot, and returns once the boot has finished.
 pub async fn watch(shared: Rc<Shared>, limit: Duration) {
     let began = Instant::now();
     let mut reported = Boot::Waiting;
@@ -58,7 +58,7 @@ async fn any_is_active(shared: &Shared, units: &[&str]) -> Result<bool> {
     let command = Command::new("systemctl", &[&["is-active", "--quiet"], units].concat());
     match Launch::helper().run(&shared.reaper, &command, REPLY_TIMEOUT).await? {
         Exit::Code(0) => Ok(true),
-        // The LSB codes for "not running" and "no such unit".
+        // Exit codes 3 and 4 are the LSB codes for "not running" and "no such unit".
         Exit::Code(3 | 4) => Ok(false),
         exit => bail!("systemctl failed: {exit}"),
     }
@@ -74,13 +74,15 @@ pub async fn await_state_dir(shared: Rc<Shared>) {
 impl Daemon {
     pub(super) fn boot_changed(&mut self, boot: Boot) {
         if boot == Boot::Finished {
-            // The boot may have changed the kernel's limits, or set huge pages aside.
+            // Recompute the resources reserved for the rescue, because the boot may have changed
+            // the kernel's limits or set huge pages aside.
             self.reserve_room();
         }
         self.handle(vec![Event::Boot(boot)]);
     }
 
-    /// Re-executes vsup, since a new start reads all that `STATE_DIR` holds and adopts what runs.
+    /// Re-executes vsup after `STATE_DIR` was mounted late. The new process reads the stored files,
+    /// and adopts the running services.
     pub(super) async fn use_mounted_state_dir(&mut self) {
         let error = self.re_execute().await;
         let warning = format!("restart vsup to use state_dir, which is now mounted: {error:#}");

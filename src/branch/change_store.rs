@@ -1,5 +1,5 @@
-//! A change on the disk. The name of its directory says how far it has got, since a rename is atomic
-//! and needs no room.
+//! Stores an open `vsup change` on disk. The directory's name records the change's stage, because a
+//! rename is atomic and needs no free space.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use vsup_model::config::dirs::Dirs;
 
 const FORMAT: Format = Format { kind: "change", version: 1 };
 const KEPT_UNDOS: usize = 3;
-/// Nothing reads a directory of this name.
+/// The name for a directory whose contents are discarded. vsup never reads it.
 const SCRAP: &str = "scrap";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,8 +72,8 @@ impl ChangeStore {
         freeze::ensure_thawed(&self.dir)
     }
 
-    /// The directories that hold saved or rejected files of a change. Each file lies in there under
-    /// its whole original path.
+    /// The directories that hold a change's saved or rejected files. Each file is stored there
+    /// under its full original path.
     pub fn copy_dirs(&self) -> Vec<PathBuf> {
         let mut dirs = Vec::new();
         for number in self.undo_numbers() {
@@ -125,12 +125,13 @@ impl ChangeStore {
         self.drop_record()
     }
 
-    /// Runs `work` although a change has left `STATE_DIR` mounted read-only.
+    /// Runs `work` with write access to `STATE_DIR`, even if a change has left it mounted
+    /// read-only.
     pub fn writable<T: Send>(&self, work: impl FnOnce(&Self) -> Result<T> + Send) -> Result<T> {
         read_only::lifted_for(std::slice::from_ref(&self.dir), || work(self))?
     }
 
-    /// Puts the saved files back. The restore goes on even if `STATE_DIR` takes no writes.
+    /// Puts the saved files back, even if `STATE_DIR` is not writable.
     pub fn restore(&self, record: &ChangeRecord) -> Result<Restored> {
         if self.stage() == Some(Stage::Open) {
             let _ = self.move_to(Stage::Undoing);
@@ -166,8 +167,8 @@ impl ChangeStore {
         Ok(old_files)
     }
 
-    /// Says whether to run the undo command. A reboot may cut the command off, and always does if
-    /// the command is `reboot`. So a command that was cut off runs only once more.
+    /// Returns whether to run the undo command, and records the attempt. An interrupted command is
+    /// retried only once, because the command may itself be `reboot` and so never finish.
     pub fn begin_command(&self, is_first: bool) -> bool {
         let next = match self.stage() {
             Some(Stage::Retried) => return false,
@@ -198,7 +199,7 @@ impl ChangeStore {
         Ok(scrap)
     }
 
-    /// The numbers under `rejected`, in order.
+    /// The serial numbers of the undone changes that have a directory under `rejected`, in order.
     fn undo_numbers(&self) -> Vec<u64> {
         let entries = self.rejected.read_dir().into_iter().flatten().flatten();
         let mut numbers: Vec<_> =

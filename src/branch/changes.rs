@@ -45,8 +45,8 @@ pub struct Changes {
     outcome: RefCell<Result<Vec<String>, String>>,
 }
 
-/// Finishes a restore that was cut off, and says whether there was one. Call this before the config
-/// is read and any service starts, since they would meet a mix of old and new files.
+/// Finishes an interrupted restore, and returns whether there was one. Call this before reading the
+/// config or starting a service, which would otherwise see a mix of old and new files.
 pub fn finish_restore(store: &ChangeStore) -> bool {
     let is_due = store.stage() == Some(Stage::Undoing) && store.ensure_thawed().is_ok();
     let Ok(Some(record)) = store.read() else { return false };
@@ -57,7 +57,8 @@ pub fn finish_restore(store: &ChangeStore) -> bool {
 }
 
 impl Changes {
-    /// Also returns the change that an earlier vsup has left, and whether its undo has begun.
+    /// Opens the change store. Also returns any change that an earlier vsup process left
+    /// unfinished, and whether its undo has begun.
     pub fn open(shared: Rc<Shared>, config: &Path) -> (Rc<Self>, Option<(Change, bool)>) {
         let store = ChangeStore::new(&shared.dirs, config);
         let stage = store.stage();
@@ -114,8 +115,8 @@ impl Changes {
         done.map_err(|error| format!("{error:#}"))
     }
 
-    /// Like `on_disk`, for a step that ends a change. A read-only mount must not hold such a step
-    /// up.
+    /// Like `on_disk`, but works even if `STATE_DIR` is mounted read-only. Used for the steps that
+    /// end a change.
     async fn on_writable_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&ChangeStore) -> Result<T> + Send + 'static,
@@ -247,7 +248,8 @@ impl Changes {
     }
 }
 
-/// `copies` is where the old files have been moved, if some are not back.
+/// Describes what went wrong in a restore, if anything. If some old files could not be put back,
+/// `copies` is the directory to which they were moved.
 fn problem_of(restored: &Restored, copies: Option<PathBuf>) -> Option<String> {
     let Restored { failures, new_mounts, unkept, set_aside } = restored;
     let mut problems = Vec::new();

@@ -7,16 +7,17 @@ use serde::{Deserialize, Serialize};
 use vsup_host::sys::clock;
 use vsup_model::time::{Moment, Now, brief};
 
-/// A smaller step of the wall clock is not reported. The value is well above what a clock drifts,
-/// or a time server corrects in passing.
+/// The smallest jump of the wall clock that vsup reports. It is well above normal drift, and above
+/// a time server's routine corrections.
 const SMALLEST_STEP: Duration = Duration::from_secs(600);
-/// A step that has stood for this long is taken to be a correction.
+/// How long vsup warns of a jump of the wall clock. After that, it accepts the new time as correct.
 const STEP_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Clock {
     boot_id: String,
     at_boot: Moment,
-    /// The last time that the wall clock was plausible and in step with this one.
+    /// The last reading at which the wall clock was plausible and agreed with the supervisor's
+    /// clock.
     trusted: Cell<Now>,
     step_seen_at: Cell<Option<Moment>>,
 }
@@ -40,7 +41,7 @@ impl Reading {
 }
 
 impl Clock {
-    /// After a reboot, time goes on from the last reading: being powered off counts as zero.
+    /// Resumes the clock from the `last` stored reading. Time spent powered off is not counted.
     pub fn resume(last: Option<&Reading>) -> Self {
         let at_boot = match last {
             Some(last) if last.is_of_this_boot() => last.at_boot,
@@ -61,7 +62,8 @@ impl Clock {
         let expected = trusted.wall + now.at.since(trusted.at);
         let size = Duration::from_millis(now.wall.0.abs_diff(expected.0));
         let seen_at = self.step_seen_at.take().unwrap_or(now.at);
-        // A box with no battery boots in the past, and is then set right.
+        // Do not warn of a jump from an implausible time. A box with no clock battery boots with a
+        // date in the past, which is then corrected.
         let was_wrong = !clock::is_plausible(trusted.wall);
         if size < SMALLEST_STEP || was_wrong || now.at.since(seen_at) >= STEP_SHOWN_FOR {
             self.trusted.set(now);

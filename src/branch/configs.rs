@@ -28,7 +28,7 @@ const FORMAT: Format = Format { kind: "config", version: 2 };
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 enum Stored {
-    /// Version 1 had no `services.d`.
+    /// Only the main config file, as stored by format version 1, which had no `services.d`.
     Main(String),
     All(Texts),
 }
@@ -40,7 +40,7 @@ fn read_stored(file: &Sealed) -> Option<Texts> {
     })
 }
 
-/// The files that the running processes came from, or else the last that were valid.
+/// The config files from which the running processes were started, or else the last valid ones.
 pub fn last_used_texts(dirs: &Dirs) -> Option<Texts> {
     Configs::new(Path::new(""), dirs).last_texts()
 }
@@ -107,8 +107,8 @@ impl Configs {
     }
 }
 
-/// Notes beside the config which directories are in use, in case the config is later emptied.
-/// Errors are ignored, since the config cannot be emptied in a read-only directory either.
+/// Records the directories in use in a file beside the config, in case the config is later emptied.
+/// Errors are ignored: if the directory is read-only, the config cannot be emptied.
 fn note_dirs(config: &Path, dirs: &Dirs) {
     let note = Dirs::note_path(config);
     if *dirs == Dirs::branch() {
@@ -186,8 +186,8 @@ impl Daemon {
         (Event::Configured(Box::new(self.config.clone())), changes)
     }
 
-    /// Reserves room for a rescue through cgroup limits. A failure is only logged, since the limits
-    /// are on by default and many containers have no cgroup controllers.
+    /// Reserves resources for the rescue through cgroup limits. A failure is only logged, because
+    /// the limits are on by default and many containers have no cgroup controllers.
     pub(super) fn reserve_room(&self) {
         let cgroups =
             self.shared.cgroups.as_ref().context("there is no writable cgroup2 hierarchy");

@@ -56,7 +56,8 @@ use vsup_rescue::snapshot::Store;
 use crate::branch::protocol::Request;
 
 const QUEUED_INPUTS: usize = 1024;
-/// How long an alarm waits for the disk. A failed write does not hold it up at all.
+/// How long vsup waits for its state to reach the disk before it sends an alarm anyway. If the
+/// write fails, the alarm is sent at once.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -99,7 +100,7 @@ struct Shared {
 
 impl Shared {
     async fn send(&self, input: Input) {
-        // Fails only once the loop has ended.
+        // Ignore the error: sending fails only after the event loop has ended.
         let _ = self.inputs.send(input).await;
     }
 
@@ -127,7 +128,8 @@ struct Daemon {
     clock: Clock,
     state_store: StateStore,
     snapshot_store: Arc<Store>,
-    /// False if this start could not forget another box's files. A further start would fail too.
+    /// False if vsup failed at startup to delete another box's files. Re-executing vsup to delete
+    /// them would then fail again.
     can_start_afresh: bool,
     initiator: Initiator,
     login: RescueLogin,
@@ -135,7 +137,7 @@ struct Daemon {
     logs: Logs,
     diagnostics: Diagnostics,
     init: Init,
-    /// The last STATUS sent to the init.
+    /// The last `STATUS=` text sent to the init system.
     headline: String,
     runners: HashMap<ServiceName, oneshot::Sender<()>>,
     units: units::Units,

@@ -1,9 +1,10 @@
-//! Which box the stored files belong to, so that a copy of an image does not live on as the box
-//! that the image was taken from.
+//! Tracks which box owns the stored files, so that a box cloned from a disk image does not keep the
+//! identity of the original.
 //!
-//! `STATE_DIR` and the config's directory each name their owner, since either may be copied, or go
-//! back in time, without the other. The files of a place are forgotten once the snapshot that is
-//! tried first is another box's. The new owner is written last, so a power cut only repeats that.
+//! `STATE_DIR` and the config's directory each record their owner, because either may be copied or
+//! rolled back without the other. vsup deletes its files in a directory once the first-ranked
+//! snapshot belongs to another box. The new owner is recorded last, so a power cut only makes vsup
+//! repeat the deletion.
 
 use std::path::{Path, PathBuf};
 
@@ -20,8 +21,8 @@ use vsup_rescue::snapshot::{Snapshots, secret_key};
 use super::state_store;
 
 const FORMAT: Format = Format { kind: "owner", version: 1 };
-/// What a tunnel leaves in `STATE_DIR`, beside the state: the login's host key, the remembered
-/// WANs and the DNS answers.
+/// The files in `STATE_DIR` that a tunnel creates: the login's host key, the remembered WANs and
+/// the cached DNS answers.
 const TUNNEL_FILES: [&str; 3] = ["host-key", "paths", "names"];
 
 /// The stored files that are particular to one box, such as its state and its host key.
@@ -68,7 +69,8 @@ impl BoxFiles {
         self.owner(Place::BesideConfig).is_some_and(|owner| owner.has(first))
     }
 
-    /// Names the owner where none is named yet, and follows its renames and new keys.
+    /// Records the owner of the stored files if none is recorded yet. Updates the record if the
+    /// same box has a new name or key.
     pub fn note_owner(&self, stored: &Snapshots) -> Result<()> {
         self.in_each_place(|place| {
             let before = self.owner(place);
@@ -95,8 +97,8 @@ impl BoxFiles {
         })
     }
 
-    /// Forgets another box's files while no vsup runs. The owner stays as it is, so that the next
-    /// vsup notices the change and ends the other box's processes.
+    /// Deletes another box's files while no vsup is running. The recorded owner is left unchanged,
+    /// so that the next vsup notices the mismatch and ends the other box's processes.
     pub fn forget_foreign(&self, stored: &Snapshots) -> Result<()> {
         self.in_each_place(|place| {
             if !self.is_foreign(place, stored) {
@@ -106,7 +108,7 @@ impl BoxFiles {
         })
     }
 
-    /// Forgets another box's files, and names this box as the owner. Call this at the start, before
+    /// Deletes another box's files, and records this box as the owner. Call this at startup, before
     /// any of the files is read.
     pub fn take_over(&self, stored: &Snapshots) -> Result<()> {
         self.in_each_place(|place| {
@@ -119,8 +121,8 @@ impl BoxFiles {
         self.note_owner(stored)
     }
 
-    /// Forgets the files and their owner, so that whichever snapshot is imported next starts
-    /// afresh.
+    /// Deletes this box's files and the record of their owner, so that the next imported snapshot
+    /// starts with no history.
     pub fn reset(&self) -> Result<()> {
         self.in_each_place(|place| {
             self.record(place).write(&Owner::default())?;
@@ -130,7 +132,8 @@ impl BoxFiles {
 
     fn forget(&self, place: Place) -> Result<()> {
         if place == self.places()[0] {
-            // A `RUN_DIR` that takes no writes must not keep the host key alive.
+            // Ignore errors in `RUN_DIR`, so that the host key is deleted even if `RUN_DIR` is not
+            // writable.
             let _ = state_store::forget_in_run_dir(&self.dirs);
             let _ = std::fs::remove_dir_all(self.dirs.run.join("swanctl"));
         }
@@ -148,15 +151,15 @@ impl BoxFiles {
         }
     }
 
-    /// Runs `work` in each place. Only a failure in the place that holds the state is returned,
-    /// since the other place may be read-only.
+    /// Runs `work` for each directory that holds box-specific files. Only an error in the directory
+    /// that holds the state is returned, because the other directory may be read-only.
     fn in_each_place(&self, work: impl Fn(Place) -> Result<()>) -> Result<()> {
         let _lock = lock::directory(&self.dirs.state);
         let outcomes: Vec<_> = self.places().iter().copied().map(work).collect();
         outcomes.into_iter().next().unwrap_or(Ok(()))
     }
 
-    /// The places in use. The place that holds the state is first.
+    /// The directories that hold box-specific files, starting with the one that holds the state.
     fn places(&self) -> &'static [Place] {
         match mounts::missing_for(&self.dirs.state) {
             None => &[Place::StateDir, Place::BesideConfig],
@@ -191,7 +194,7 @@ impl BoxFiles {
     }
 }
 
-/// The snapshot that says which box this is. `None` while that one is damaged.
+/// The first-ranked snapshot, which identifies this box. `None` if that snapshot is damaged.
 fn identifying_snapshot(stored: &Snapshots) -> Option<&Snapshot> {
     let (name, snapshot) = stored.usable.first()?;
     let is_outranked = stored.damaged.iter().any(|(damaged, _)| damaged.rank() < name.rank());
@@ -229,7 +232,8 @@ impl BoxIdentity {
         }
     }
 
-    /// A rename and a rotation keep the chassis id. A corrected chassis id keeps name and key.
+    /// Two identities are the same box if the chassis id matches, as after a rename or a key
+    /// rotation, or if the name and key match, as after a correction of the chassis id.
     fn is_same_box(&self, other: &Self) -> bool {
         self.chassis_id == other.chassis_id
             || (self.branch == other.branch && self.key_check == other.key_check)

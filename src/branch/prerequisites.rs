@@ -22,7 +22,8 @@ use vsup_rescue::snapshot::{Snapshots, Store};
 
 use super::{BoxFiles, Daemon, Input, joined};
 
-/// In maintenance, something that is missing may be installed at any time.
+/// How often to check again in maintenance mode, since an operator may install a missing snapshot
+/// or charon at any time.
 const RECHECK_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Found {
@@ -43,11 +44,11 @@ impl Found {
 pub struct Checked {
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub notifiers: BTreeMap<ConsumerKey, Rc<Notifier>>,
-    /// When the check whose result is in use began.
+    /// The start time of the check that produced these results.
     pub began: Option<Instant>,
-    /// The snapshots whose two copies are both tried, until one of them opens a tunnel.
+    /// The snapshots that exist in two copies. vsup tries both copies until one opens a tunnel.
     rivalries: Vec<SnapshotName>,
-    /// The last tunnel that was taken as proof of which copy works.
+    /// The last tunnel attempt that was used to decide which copy of a snapshot works.
     proof: Option<AttemptId>,
     is_anything_missing: bool,
     in_maintenance: bool,
@@ -140,7 +141,7 @@ impl Daemon {
     }
 
     pub(super) fn apply_prerequisites(&mut self, found: Found) -> Event {
-        // A disk that has gone bad does not take away a snapshot that was read before.
+        // Keep the snapshots that were read earlier, in case the disk has failed since.
         let known = std::mem::take(&mut self.checked.snapshots);
         let (snapshots, problems) = match found.stored {
             Err(error) => (known, vec![format!("{error:#}")]),
@@ -168,7 +169,7 @@ impl Daemon {
             (false, _, charon) => charon.err().map(|error| Step::Charon.failed(error)),
         };
         let mut warnings = Vec::new();
-        // If no snapshot is usable, `missing` already tells of the problems.
+        // If no snapshot is usable, `missing` already reports the problems, so do not repeat them.
         if !snapshots.is_empty() {
             warnings.extend(problems);
         }
@@ -181,7 +182,7 @@ impl Daemon {
         self.checked.is_anything_missing = missing.is_some();
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        // New notifiers each time, so that a reload also reads each `ca` again.
+        // Build new notifiers each time, so that a reload also re-reads each consumer's `ca` file.
         let mut notifiers = BTreeMap::new();
         let mut consumers = Vec::new();
         for consumer in &self.config.alarms {

@@ -9,7 +9,7 @@ use vsup_policy::branch::Order;
 use vsup_rescue::ipsec::charon::EspIn;
 use vsup_rescue::ipsec::sa::Sa;
 
-/// What a branch's supervisor answers.
+/// The requests that a branch's supervisor accepts on its control socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {

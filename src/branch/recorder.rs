@@ -16,20 +16,20 @@ use vsup_model::unit::UnitName;
 use super::Shared;
 use crate::systemd::{environment, journal};
 
-/// The wait before a unit's last lines are fetched. Meanwhile journald reads the unit's last
-/// output, and the rescue has the processor.
+/// The delay before vsup fetches a failed unit's last lines. It gives journald time to read the
+/// unit's output, and leaves the CPU to the rescue.
 const DELAY: Duration = Duration::from_millis(250);
 /// The time allowed for fetching a unit's last lines. The time counts from the failure, so that a
 /// crash loop builds up no backlog.
 const LIMIT: Duration = Duration::from_secs(5);
-/// How long an alarm waits for the last lines, before it goes without them.
+/// How long an alarm waits for the failed service's last lines before it is sent without them.
 const ALARM_WAITS: Duration = Duration::from_secs(1);
 
 pub struct Recorder {
     shared: Rc<Shared>,
     last: Option<JoinHandle<()>>,
-    /// The masked lines of each service's last failure. The channel closes once the lines are
-    /// there.
+    /// The masked last lines from each service's latest failure. Each channel closes once its lines
+    /// are available.
     masked: HashMap<String, watch::Receiver<Vec<String>>>,
 }
 
@@ -87,7 +87,7 @@ impl Recorder {
         let masked = service.and_then(|name| self.masked.get(name)).cloned();
         async move {
             let Some(mut masked) = masked else { return Vec::new() };
-            // No value is accepted, so this waits for the channel to close.
+            // The predicate is always false, so this waits until the channel closes.
             let _ = timeout(ALARM_WAITS, masked.wait_for(|_| false).map(drop)).await;
             masked.borrow().clone()
         }

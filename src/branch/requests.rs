@@ -40,7 +40,7 @@ impl Daemon {
         }
     }
 
-    /// Answers the orders for services that have now stopped, or been started.
+    /// Replies to the pending start and stop requests whose service has finished changing state.
     pub(super) fn answer_settled(&mut self) {
         let supervisor = &self.supervisor;
         let is_settled =
@@ -79,7 +79,8 @@ impl Daemon {
                 self.awaiting_drill.push(reply);
             }
             (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
-                // Store before answering, so that a confirmed hold survives a power cut.
+                // Store the state before replying, so that an acknowledged hold survives a power
+                // cut.
                 self.state_store.keep(&self.supervisor, &self.clock);
                 let writer = self.shared.writer.clone();
                 let status = self.status();
@@ -110,7 +111,7 @@ impl Daemon {
     }
 }
 
-/// The command behind a request that changes something.
+/// Describes a request as the command that an operator typed. `None` for a read-only request.
 fn as_typed(request: &Request) -> Option<String> {
     Some(match request {
         Request::Status | Request::Tunnel => return None,

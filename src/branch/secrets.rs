@@ -1,5 +1,5 @@
-//! Keeps secrets out of the texts that a service chooses itself. Any local user can read those in
-//! the status, and a failure's text also goes into alarms.
+//! Masks secrets in text that a service controls, such as its `STATUS=`. Any local user can read
+//! that text in `vsup status`, and the text of a failure is also sent in alarms.
 
 use vsup_model::config::Config;
 use vsup_model::failure::Failure;
@@ -23,14 +23,16 @@ impl Shared {
 }
 
 impl Daemon {
-    /// A text is cut only after the masking, since half a secret would not be found.
+    /// Masks each service's status text, and only then truncates it, because the mask would not
+    /// recognise half a secret.
     pub(super) fn mask_status_texts(&self, services: &mut [ServiceStatus]) {
         if services.iter().all(|service| service.status_text.is_none()) {
             return;
         }
         let mask = self.shared.secrets(&self.config);
         for service in services {
-            // The env files of an adopted service may be gone, and its secrets unknown.
+            // Drop the status text if the service's secrets are unknown, as when the env files of
+            // an adopted service are gone.
             let are_secrets_known = self.shared.env_values.borrow().contains_key(&service.name);
             if let Some(text) = service.status_text.take()
                 && are_secrets_known

@@ -1,4 +1,4 @@
-//! Gets from a command line to a running loop, adopting what an earlier vsup left running.
+//! Starts the supervisor, and adopts whatever an earlier vsup process left running.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -103,7 +103,8 @@ pub fn start(
     shared.warn("state", restored.problem);
     shared.warn("state_dir", fallback);
 
-    // Running processes belong to the config that started them. The new one arrives as a reload.
+    // Start with the config from which the running processes were started. If the config file has
+    // changed since, it is applied afterwards as a reload.
     let configs = Configs::new(&config_path, &dirs);
     let earlier = configs.last_other_than(loaded.as_ref().ok().map(|loaded| &loaded.texts));
     let has_earlier = earlier.is_some();
@@ -121,7 +122,7 @@ pub fn start(
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
         initiator: start_initiator(&shared, &config, memory_file, |route, access| {
-            // The policy never hears of another box's tunnel, which is ended below.
+            // Do not report another box's tunnel to the policy. That tunnel is closed below.
             if is_new_box { AttemptId(0) } else { supervisor.adopt_tunnel(now, route, access) }
         })?,
         login: RescueLogin::start(login::Program {
@@ -191,7 +192,7 @@ pub fn start(
     Ok((daemon, inputs, listening))
 }
 
-/// Says whether the stored files were another box's.
+/// Claims the stored files for this box, and returns whether they belonged to another box.
 fn take_over(shared: &Shared, files: &BoxFiles, stored: &Snapshots) -> bool {
     let were_foreign = files.are_foreign(stored);
     match files.take_over(stored) {
@@ -235,8 +236,8 @@ fn start_initiator(
     Initiator::start(program, adopt)
 }
 
-/// A change that moves `state_dir` would hide its own record. While such a change is open, this
-/// keeps the old `state_dir` and returns a warning.
+/// Keeps the old `state_dir`, and returns a warning, if an open change has moved `state_dir`. vsup
+/// would otherwise not find the record that it needs to undo the change.
 fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config).unwrap_or_else(Dirs::branch);
     if last.state == dirs.state {
@@ -253,8 +254,8 @@ fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
     ))
 }
 
-/// A cut-off config can be valid but name the wrong `state_dir`. If only the old `state_dir` has a
-/// snapshot, this keeps it and returns a warning.
+/// Keeps the old `state_dir`, and returns a warning, if only the old one has a snapshot. A
+/// truncated config can be valid and yet select the wrong `state_dir`.
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config)?.state;
     let has_snapshot = |state: &Path| Store::new(state, config).has_main_copy();

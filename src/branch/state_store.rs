@@ -1,9 +1,9 @@
 //! Stores the policy's state: in `RUN_DIR` for the next vsup, in `STATE_DIR` for the next boot.
 //!
-//! While `STATE_DIR` is not mounted, vsup cannot know the last boot's state, and runs on a
-//! provisional one that the stored state later replaces. Once the branch enters maintenance, it has
-//! an alarm to clear. From then on the new state is the one that counts, and it is kept beside the
-//! config until `STATE_DIR` has taken it.
+//! While `STATE_DIR` is not mounted, vsup cannot read the last boot's state. It runs on a
+//! provisional state, which the stored state replaces after the mount. If the branch enters
+//! maintenance before the mount, it raises an alarm that it must later clear. In that case the new
+//! state wins, and vsup stores it beside the config until it can be written to `STATE_DIR`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -22,7 +22,8 @@ use vsup_policy::branch::{History, State, Supervisor};
 use super::clock::{Clock, Reading};
 
 const FORMAT: Format = Format { kind: "state", version: 1 };
-/// A power cut makes a stored failure or hold look younger, by at most this.
+/// How often the clock is stored. After a power cut, a stored failure or hold looks more recent
+/// than it is by at most this interval.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 
 type Histories = BTreeMap<ServiceName, History>;
@@ -32,10 +33,11 @@ struct Stored {
     clock: Reading,
     #[serde(rename = "memory")]
     state: State,
-    /// Only in `RUN_DIR`.
+    /// Each service's history. Stored only in the `RUN_DIR` copy.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     services: Histories,
-    /// Only in `RUN_DIR`.
+    /// True while this state stands in for that of an unmounted `STATE_DIR`. Stored only in the
+    /// `RUN_DIR` copy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     provisional: bool,
 }
@@ -81,7 +83,7 @@ impl StateStore {
         let volatile = in_run_dir(dirs);
         let (on_disk, problem) = match durable.read::<Stored>() {
             Ok(stored) if mounted || is_own_beside_config => (stored, None),
-            // The copy beside the config is another box's.
+            // Ignore the state stored beside the config, because it belongs to another box.
             Ok(_) => (None, None),
             Err(error) => (None, Some(format!("the stored state is lost: {error:#}"))),
         };
@@ -137,7 +139,8 @@ impl StateStore {
         self.checkpoint_at
     }
 
-    /// After an orderly stop, the next start is a fresh one for every service not stopped by hand.
+    /// Marks an orderly shutdown, so that the next vsup starts each service without its restart
+    /// backoff. A service that an operator stopped stays stopped.
     pub fn forget_backoff(&mut self) {
         self.shut_down = true;
     }

@@ -1,4 +1,4 @@
-//! `vsup upgrade`: re-executes into the installed binary, which adopts all that runs.
+//! `vsup upgrade`: re-executes the installed binary, which adopts the running services and tunnel.
 
 use std::path::Path;
 use std::time::Duration;
@@ -28,7 +28,8 @@ impl Daemon {
         });
     }
 
-    /// Returns only on failure. On success, the caller sees its connection close.
+    /// Re-executes the installed binary, and returns only on failure. On success, the client sees
+    /// its connection close.
     pub(super) async fn upgrade(&mut self, checked: Result<()>, reply: Reply) {
         let error = match checked {
             Ok(()) => self.re_execute().await,
@@ -38,8 +39,8 @@ impl Daemon {
         reply.send(Err::<(), _>(Refusal::Failed(format!("not upgraded: {error:#}"))));
     }
 
-    /// Re-executes vsup, since a new start forgets the other box's files and adopts what runs.
-    /// Returns only on failure.
+    /// Re-executes vsup after another box's snapshot was imported. The new process deletes the
+    /// previous box's files, and adopts the running services. Returns only on failure.
     pub(super) async fn start_afresh(&mut self) {
         let error = match ensure_same_dirs(&self.shared, &self.configs.path).await {
             Ok(()) => self.re_execute().await,
@@ -49,12 +50,13 @@ impl Daemon {
         self.shared.warn("owner", Some(warning));
     }
 
-    /// Returns only on failure.
+    /// Replaces this process with a new vsup. Returns only on failure.
     pub(super) async fn re_execute(&mut self) -> anyhow::Error {
         if self.supervisor.is_shutting_down() {
             return anyhow!("vsup is shutting down");
         }
-        // If a process has no record, the new vsup would start it a second time.
+        // Refuse if a process record could not be written, because the new vsup would start that
+        // service a second time.
         if let Some(problem) = self.shared.warnings.first_on(|topic| topic.starts_with("record ")) {
             return anyhow!("{problem}");
         }
@@ -66,8 +68,8 @@ impl Daemon {
     }
 }
 
-/// Fails if the config names other directories. The new vsup would find no records there, and start
-/// everything a second time.
+/// Fails if the config names different directories from those in use. A re-executed vsup would find
+/// no process records there, and would start every service a second time.
 async fn ensure_same_dirs(shared: &Shared, config: &Path) -> Result<()> {
     let path = config.to_owned();
     let loaded = off_loop(move || Ok(Config::load(&path)?)).await;

@@ -91,7 +91,8 @@ pub enum Command {
     Controller,
 }
 
-/// A date alone is its start in UTC, as events are shown.
+/// Parses `--since`: a duration, a time or a date. A date means midnight UTC, because events are
+/// shown in UTC.
 fn since(text: &str) -> Result<WallTime, String> {
     if let Ok(Span(span)) = text.parse() {
         let now = vsup_host::sys::clock::wall();

@@ -13,7 +13,8 @@ use super::args::ChangeCommand;
 use super::status::{await_status, change_headline};
 use crate::branch::protocol::{Changed, Request};
 
-/// Longer than a drill, or an undo command, may take.
+/// How long to wait for the supervisor's reply. It is longer than a drill or an undo command may
+/// take.
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 pub fn run(session: &Session, command: ChangeCommand) -> Result<Exit> {

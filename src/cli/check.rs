@@ -1,5 +1,5 @@
-//! `vsup check`: what is invalid or rules a rescue out is an error, and what would hinder one is a
-//! warning.
+//! `vsup check`: validates the config and snapshots. Anything invalid, or anything that makes a
+//! rescue impossible, is an error. Anything that would only hinder a rescue is a warning.
 
 use anyhow::Result;
 use vsup_host::cli::Session;

@@ -16,7 +16,8 @@ const PROGRAM: &str = "vsup-controller";
 pub fn hand_over() -> Result<Exit> {
     let beside = std::env::current_exe()?.with_file_name(PROGRAM);
     let program = if beside.exists() { beside.clone() } else { PathBuf::from(PROGRAM) };
-    // A reload runs the first argument again, and so follows a link that has moved to a new release.
+    // Pass vsup's installed path as `argv[0]`. The controller re-executes `argv[0]` on a reload, so
+    // it follows a symlink that has moved to a new release.
     let error = Command::new(&program)
         .arg0(process::installed_path()?)
         .args(std::env::args_os().skip(1))

@@ -190,7 +190,7 @@ fn services(session: &Session, log_dir: &Path) -> Result<BTreeMap<ServiceName, O
     Ok(names)
 }
 
-/// JSON is one list, or one object a line when following.
+/// Prints the items. JSON output is one array, or one object per line with `--follow`.
 fn show<T: Serialize>(
     session: &Session,
     options: &args::Tail,

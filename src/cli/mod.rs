@@ -1,4 +1,4 @@
-//! Arguments in, text or JSON out.
+//! The `vsup` command line: parses the arguments, runs the command, and prints text or JSON.
 
 pub mod args;
 mod bundle;

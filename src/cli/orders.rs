@@ -19,8 +19,8 @@ use super::status;
 use super::status::REPLY_TIMEOUT;
 use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 
-/// For requests that take long. The supervisor bounds each of them itself, by the timeouts in the
-/// config.
+/// The reply timeout for slow requests. The supervisor limits each of them itself, using the
+/// timeouts in the config.
 const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub fn service(session: &Session, order: Order) -> Result<()> {
@@ -60,7 +60,7 @@ pub fn reload_service(session: &Session, name: ServiceName) -> Result<()> {
 
 pub fn upgrade(session: &Session) -> Result<()> {
     match session.ask::<()>(Request::Upgrade, LONG_TIMEOUT) {
-        // The exec closes the connection.
+        // A closed connection is expected, because the supervisor re-executes itself.
         Err(error) if matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {}
         other => other?,
     }
@@ -89,7 +89,7 @@ pub fn tunnel(session: &Session) -> Result<()> {
 }
 
 pub fn drill(session: &Session) -> Result<Exit> {
-    // A drill is to prove what is on the disk, not what the supervisor remembers.
+    // Have the supervisor re-read the snapshots first, so that the drill tests what is on the disk.
     session.ask::<()>(Request::ReadSnapshots, LONG_TIMEOUT)?;
     let report: DrillReport = session.ask(Request::Order(Order::Drill), LONG_TIMEOUT)?;
     out::warnings(report.warning.as_slice());

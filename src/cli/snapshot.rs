@@ -31,7 +31,7 @@ use super::status::REPLY_TIMEOUT;
 use crate::branch::BoxFiles;
 use crate::branch::protocol::Request;
 
-/// A supervisor that starts afresh first writes out its state and its logs.
+/// How long to wait for the supervisor to re-execute. It writes out its state and logs first.
 const FRESH_START_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
@@ -83,8 +83,9 @@ pub fn reset(session: &Session) -> Result<()> {
     })
 }
 
-/// The directories for the snapshots. In the wrong ones no supervisor would find a snapshot, so the
-/// config must be valid, absent from its default place, or in use by a running supervisor.
+/// Finds the directories in which to store snapshots. Fails unless the config is valid, is absent
+/// from its default path, or is in use by a running supervisor. In any other case the directories
+/// would be a guess, and the supervisor might never find the snapshot.
 fn dirs(session: &Session) -> Result<Dirs> {
     let config = Config::load(&session.config);
     let dirs = Dirs::find(&session.config, config.as_ref().ok());
@@ -101,7 +102,8 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
     let mut imported = match Source::open(&import.file)? {
         Source::Versa(file) => file.import(&import.name, &import.supplied)?,
         Source::Yaml(file) => {
-            // Parsed first: a file in neither form is invalid, whatever the flags.
+            // Parse before checking the flags, so that a file in neither format is reported as
+            // invalid.
             let imported = file.import()?;
             if *import.supplied != Supplied::default() {
                 let fix = "a YAML snapshot takes no flag but --name; put the values in the file";
@@ -142,7 +144,7 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
     })
 }
 
-/// What an operator may not expect of replacing the snapshot `name` by `new`.
+/// Lists the possibly surprising effects of replacing the snapshot `name` with `new`.
 fn consequences(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<String> {
     let Some((_, old)) = stored.usable.iter().find(|(other, _)| other == name) else {
         return Vec::new();
@@ -167,8 +169,8 @@ fn consequences(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<
     warnings
 }
 
-/// Refuses another box's snapshot in a rescue login. The import would end the login, so a mistake
-/// could not be taken back.
+/// Refuses to import another box's snapshot from within a rescue login. The import would end that
+/// login, so the operator could not correct a mistake.
 fn refuse_other_box(
     mut stored: Snapshots,
     files: &BoxFiles,
@@ -194,8 +196,8 @@ fn change(
     files: &BoxFiles,
     write: impl FnOnce() -> Result<Vec<String>>,
 ) -> Result<()> {
-    // Note the owner first: the snapshot that is replaced or removed may be all that says whose the
-    // files are.
+    // Record which box owns the stored files first, because the snapshot about to be replaced or
+    // removed may be the only evidence of that.
     if let Ok(before) = store.load() {
         warn_of(files.note_owner(&before));
     }

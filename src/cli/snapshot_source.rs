@@ -1,4 +1,4 @@
-//! Tells the two forms that `vsup snapshot import` reads apart.
+//! Detects whether the file given to `vsup snapshot import` is YAML or a Versa configuration.
 
 use std::path::Path;
 

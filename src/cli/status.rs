@@ -1,4 +1,4 @@
-//! `vsup status`: the one screen.
+//! `vsup status`: prints the branch's state on one screen.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,8 @@ pub fn show(session: &Session, wait: Duration) -> Result<Exit> {
     Ok(exit_for(&status))
 }
 
-/// The first status that is `wanted`, or the last one when time is up.
+/// Polls the supervisor until its status satisfies `wanted`. Returns that status, or the last one
+/// if time runs out.
 pub fn await_status(
     session: &Session,
     wait: Duration,

@@ -17,7 +17,8 @@ const REMEMBERED_LINES: usize = 200_000;
 pub struct Tail {
     on_disk: Files,
     staged: [Files; 2],
-    /// For each line, how much more often it was read from the disk than from where it was staged.
+    /// For each line's hash, the times it was read from the disk minus the times it was read from
+    /// the staging files. Used to return a line only once when it moves to the disk.
     balance: HashMap<u64, i64>,
 }
 
@@ -48,7 +49,8 @@ impl Tail {
             for line in lines {
                 let balance = self.balance.entry(fingerprint(&line)).or_default();
                 *balance += side;
-                // A line that only evens the balance was already read from the other side.
+                // Skip a line that moves the balance towards zero: it was already read from the
+                // other source (the disk or the staging files).
                 if balance.signum() == side {
                     new_lines.push(line);
                 }

@@ -33,7 +33,7 @@ impl Prober<'_> {
                 }
             }
         };
-        // Boxed, so that a service with no probes does not carry room for one.
+        // Box the future, so that a service without probes does not reserve memory for it.
         match tokio::time::timeout(limit, Box::pin(asked)).await {
             Ok(Ok(health)) => health,
             Ok(Err(error)) => Health::Miss(format!("{error:#}")),
@@ -41,7 +41,7 @@ impl Prober<'_> {
         }
     }
 
-    /// Probes at once, and then for ever.
+    /// Runs the probe immediately and then at every interval, and passes each result to `report`.
     pub async fn repeat(self, check: &Check, mut report: impl AsyncFnMut(Health)) {
         let mut ticks = tokio::time::interval(check.every);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);

@@ -1,4 +1,4 @@
-//! SIP OPTIONS, over UDP or TCP. Any final response shows life.
+//! Probes a SIP server with OPTIONS, over UDP or TCP. Any final response shows that it is alive.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use vsup_model::config::probe::{SipTarget, SipTransport};
 use vsup_model::failure::Health;
 use vsup_rescue::net;
 
-/// RFC 3261's T1 and T2.
+/// The first and the longest retransmission interval: T1 and T2 in RFC 3261.
 const FIRST_RESEND: Duration = Duration::from_millis(500);
 const LONGEST_RESEND: Duration = Duration::from_secs(4);
 
@@ -86,7 +86,7 @@ fn token() -> String {
 }
 
 fn request(target: &SipTarget, transport: &str, local: SocketAddr, call_id: &str) -> String {
-    // Untyped, because rsip's typed forms cannot hold an IPv6 address.
+    // Use untyped headers, because rsip's typed headers cannot hold an IPv6 address.
     let headers: Vec<rsip::Header> = vec![
         headers::Via::new(format!("SIP/2.0/{transport} {local};branch=z9hG4bK{};rport", token()))
             .into(),

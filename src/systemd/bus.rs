@@ -1,5 +1,5 @@
-//! D-Bus to systemd, over the socket that `systemctl` uses. No bus daemon stands between, so this
-//! works early in the boot, and when that daemon is broken.
+//! A D-Bus client that connects directly to systemd, over the socket that `systemctl` uses. It
+//! needs no bus daemon, so it works early in the boot and when the bus daemon is broken.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -17,7 +17,8 @@ use super::message::Message;
 const SOCKET: &str = "/run/systemd/private";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
 const PROPERTIES: &str = "org.freedesktop.DBus.Properties";
-/// systemd tells of a change under `Service` first, and under this interface last.
+/// The D-Bus interface common to all units. systemd signals a change on the `Service` interface
+/// first, and on this interface last.
 const UNIT: &str = "org.freedesktop.systemd1.Unit";
 /// How long to wait for a reply, which is as long as `systemctl` waits.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(25);
@@ -58,7 +59,7 @@ impl Update {
     }
 }
 
-/// How a unit is installed, and tied to others. No signal tells of a change in these.
+/// How a unit is installed, and its dependencies. systemd sends no signal when these change.
 #[derive(DeserializeDict, Type)]
 #[zbus(signature = "a{sv}", rename_all = "PascalCase")]
 pub struct Links {
@@ -105,7 +106,8 @@ pub struct Environment {
 
 pub enum Signal {
     Changed(Changed),
-    /// systemd drops a unit that is down and that no other names, and loads it anew on demand.
+    /// systemd has loaded the unit. It unloads an inactive unit that no other unit refers to, and
+    /// loads it again on demand.
     Loaded {
         unit: String,
     },
@@ -118,7 +120,7 @@ pub enum Signal {
         unit: String,
         result: String,
     },
-    /// Any unit's files may have changed.
+    /// systemd has reloaded its configuration, so any unit's files may have changed.
     Reloaded,
 }
 
@@ -157,7 +159,7 @@ impl Changed {
     }
 }
 
-/// An answer of systemd's that says no. Every other error means that the connection is lost.
+/// An error reply from systemd. Any other error from the bus means that the connection is lost.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Refused(pub String);
@@ -166,7 +168,7 @@ pub struct Bus {
     socket: UnixStream,
     received: Vec<u8>,
     serial: u32,
-    /// The signals that came ahead of a reply. They are older than what the reply says.
+    /// The signals that arrived while vsup waited for a reply. They are older than that reply.
     pub earlier: VecDeque<Signal>,
 }
 
@@ -180,7 +182,8 @@ impl Bus {
         Ok(bus)
     }
 
-    /// Waits for the answer, since systemd overlooks a call that arrives together with `BEGIN`.
+    /// Authenticates to systemd, and waits for its answer, because systemd ignores a call that
+    /// arrives together with `BEGIN`.
     async fn authenticate(&mut self) -> Result<()> {
         let uid = hex::encode(nix::unistd::geteuid().to_string());
         self.socket.write_all(format!("\0AUTH EXTERNAL {uid}\r\nBEGIN\r\n").as_bytes()).await?;
@@ -194,7 +197,7 @@ impl Bus {
         }
     }
 
-    /// Safe to cancel.
+    /// Waits for the next signal from systemd. Cancelling the future loses no signal.
     pub async fn next_signal(&mut self) -> Result<Signal> {
         loop {
             if let Some(signal) = self.earlier.pop_front() {
@@ -215,7 +218,8 @@ impl Bus {
         self.call((path, PROPERTIES), "GetAll", &[""]).await?.body()
     }
 
-    /// Returns once the job is queued. A unit past its start limit starts only after a reset.
+    /// Asks systemd to start the unit, and returns once the job is queued. Resets the unit's failed
+    /// state first, because systemd will not start a unit that has hit its start limit.
     pub async fn start(&mut self, unit: &str) -> Result<()> {
         // A refused reset does no harm: a unit that is not loaded has nothing to reset.
         if let Err(error) = self.reset_failed(unit).await

@@ -1,4 +1,4 @@
-//! What systemd-coredump has logged of crashes. The cores themselves stay where they are.
+//! Reads the crashes that systemd-coredump has logged. The core files themselves are not read.
 
 use std::time::Duration;
 
@@ -53,7 +53,8 @@ pub async fn latest(reaper: &Reaper) -> Vec<CoreDump> {
 }
 
 impl CoreDump {
-    /// `unit` is systemd's own name of the service's unit, if it has one.
+    /// Whether this core dump came from `service`. If systemd runs the service, `unit` is the
+    /// unit's real name, not an alias.
     pub fn is_of(&self, service: &ServiceName, unit: Option<&str>) -> bool {
         match unit {
             Some(unit) => self.unit == unit,

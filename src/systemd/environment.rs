@@ -1,4 +1,4 @@
-//! The values that a unit gives its processes, which may be secrets.
+//! Reads the values of a unit's environment variables, which may be secrets.
 
 use anyhow::Result;
 use vsup_host::process::env_file;
@@ -17,8 +17,8 @@ pub async fn values(unit: &UnitName) -> Result<Vec<String>> {
         assigned.filter_map(|assignment| Some(assignment.split_once('=')?.1.into())).collect();
     let mut files = Vec::new();
     for (path, optional) in environment.environment_files.into_iter().flatten() {
-        // systemd expands a pattern, and vsup does not. Fail, rather than miss the secrets in those
-        // files.
+        // systemd expands a glob in an env file's path, but vsup does not. Fail, rather than miss
+        // the secrets in the matching files.
         anyhow::ensure!(!path.contains(['*', '?', '[']), "{path} is a pattern");
         files.push(EnvFile { path: path.parse().map_err(anyhow::Error::msg)?, optional });
     }

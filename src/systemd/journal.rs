@@ -22,7 +22,7 @@ const LAST_LINES: &str = "--lines=10";
 const MAX_LINES: usize = 10_000;
 const NAME_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What one run printed last. Nothing, if the journal does not say within `limit`.
+/// The last lines that one run of a unit printed. Empty if `journalctl` takes longer than `limit`.
 pub async fn last_lines(reaper: &Reaper, invocation: &str, limit: Duration) -> Vec<String> {
     let run = format!("_SYSTEMD_INVOCATION_ID={invocation}");
     let command = Command::new("journalctl", &["--quiet", "--output=cat", LAST_LINES, &run]);
@@ -32,7 +32,8 @@ pub async fn last_lines(reaper: &Reaper, invocation: &str, limit: Duration) -> V
     }
 }
 
-/// The unit that `unit` is an alias of, or else `unit`. Only root can ask systemd for that.
+/// Resolves a unit alias to the unit's real name, or else returns `unit` unchanged. Only root can
+/// ask systemd for the real name.
 pub async fn real_name(unit: &UnitName) -> String {
     let asking = async {
         let mut bus = Bus::connect().await.ok()?;
@@ -43,8 +44,8 @@ pub async fn real_name(unit: &UnitName) -> String {
     answer.ok().flatten().unwrap_or_else(|| unit.to_string())
 }
 
-/// Filters for both the given name and the real name. The journal knows no aliases, and may have
-/// entries from before the name became an alias.
+/// `journalctl` filters for both the given name and the unit's real name. The journal does not
+/// resolve aliases, and may have entries from before the given name became an alias.
 pub async fn unit_filters(unit: &UnitName) -> [String; 2] {
     [unit.to_string(), real_name(unit).await].map(|name| format!("--unit={name}"))
 }

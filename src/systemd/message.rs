@@ -28,7 +28,7 @@ pub struct Message {
     body: Vec<u8>,
 }
 
-/// Every argument that vsup passes is a string.
+/// Encodes a D-Bus method call. Only string arguments are supported, as vsup passes no others.
 pub fn call(
     serial: u32,
     (path, interface): (&str, &str),
@@ -50,8 +50,8 @@ pub fn call(
     for field in [(PATH, path), (INTERFACE, interface.into()), (MEMBER, method.into())] {
         append(&mut fields, &field)?;
     }
-    // The signature is written by hand, since the codec would put that of several arguments in
-    // brackets.
+    // Encode the signature directly, because the codec would wrap the signature of several
+    // arguments in brackets.
     align(&mut fields);
     fields.extend([SIGNATURE, 1, b'g', 0, u8::try_from(arguments.len())?]);
     fields.extend(arguments.iter().map(|_| b's').chain([0]));

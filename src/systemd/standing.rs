@@ -7,18 +7,18 @@ use super::bus::{Bus, Links, Update};
 
 /// The kinds of unit that start a service of the same name on demand.
 const TRIGGER_SUFFIXES: [&str; 3] = [".socket", ".timer", ".path"];
-/// Bounds a walk along the dependencies of one unit.
+/// The most units to visit when following one unit's dependencies.
 const MAX_LINKED: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Standing {
-    /// The unit's own name, which an alias leads to.
+    /// The unit's real name, with any alias resolved.
     pub id: String,
     pub path: String,
     pub is_missing: bool,
     is_masked: bool,
     is_disabled: bool,
-    /// The boot starts the unit.
+    /// True if systemd starts the unit at boot.
     is_wanted: bool,
     is_oneshot: bool,
     /// The name by which D-Bus starts the unit, if nothing else does.
@@ -53,7 +53,8 @@ impl Standing {
         let id = links.id.unwrap_or_else(|| unit.to_string());
         let file_state = links.unit_file_state.unwrap_or_default();
         let is_wanted = file_state.starts_with("enabled") || has_any(&links.wanted_by);
-        // An init script has no [Install]. Its links in /etc/rc?.d make a target want it.
+        // Detect a disabled init script. A script has no [Install] section, and counts as enabled
+        // only if its links in /etc/rc?.d make a target want it.
         let is_unused_script =
             file_state == "generated" && !is_wanted && !has_any(&links.required_by);
         let mut bound_to = Vec::new();
@@ -81,8 +82,8 @@ impl Standing {
         self.triggers.iter().any(|trigger| trigger.path == path) || self.partner_at(path).is_some()
     }
 
-    /// Notes a change of the unit at `path`. Returns that unit's name if this unit is bound to it,
-    /// and it has gone down with no job that asked for that.
+    /// Records a state change of the related unit at `path`. Returns that unit's name if this unit
+    /// is bound to it and it went down without a stop job.
     pub fn hear(&mut self, path: &str, update: &Update) -> Option<String> {
         for trigger in self.triggers.iter_mut().filter(|trigger| trigger.path == path) {
             trigger.state = TriggerState::of(update);
@@ -91,7 +92,8 @@ impl Standing {
         if has_fallen { self.partner_at(path).cloned() } else { None }
     }
 
-    /// What starts the unit when it is needed, so that it may exit when it is not.
+    /// The active trigger, such as a socket or a D-Bus name, that starts the unit on demand. A unit
+    /// with such a trigger may exit when idle.
     pub fn armed_trigger(&self) -> Option<String> {
         if let Some(trigger) = self.trigger_in(TriggerState::Armed) {
             return Some(trigger.clone());
@@ -111,7 +113,8 @@ impl Standing {
         self.trigger_in(TriggerState::Failed)
     }
 
-    /// A daemon that the boot starts is meant to run, though it may have a socket too.
+    /// Whether the unit should always be running: it is started at boot and is not a oneshot.
+    /// Having a socket as well makes no difference.
     pub fn is_resident(&self) -> bool {
         self.is_wanted && !self.is_oneshot
     }
@@ -212,7 +215,8 @@ struct Linked {
     links: Links,
 }
 
-/// The units of `pending`, and all that `next` leads to from them.
+/// Follows dependencies transitively: returns the units in `pending`, and every unit reachable from
+/// them through `next`.
 async fn walk(
     bus: &mut Bus,
     mut pending: Vec<String>,

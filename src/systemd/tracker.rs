@@ -1,8 +1,9 @@
-//! Tells from a unit's properties what has happened to it: above all, a failure from a stop.
+//! Infers from a unit's properties what has happened to it, above all whether it failed or was
+//! stopped on request.
 //!
-//! systemd sends every state that a unit passes through. A stop or a restart that someone asked for
-//! shows as a new job, while the unit's result is still `success`. A stop of a unit that is not up
-//! changes no state, and shows only as a job that succeeds without a run.
+//! systemd signals every state that a unit passes through. A requested stop or restart appears as a
+//! new job while the unit's result is still `success`. Stopping a unit that is not up changes no
+//! state, and appears only as a job that succeeds without running the unit.
 
 use std::time::Duration;
 
@@ -11,8 +12,8 @@ use vsup_model::unit::{UnitReport, UnitState};
 
 use super::bus::Update;
 
-/// The most missed restarts that are reported as failures. More would change nothing but the length
-/// of the journal.
+/// The most restarts that vsup reports as failures after it has missed them. Reporting more would
+/// only lengthen the journal.
 const MAX_MISSED: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,7 +52,7 @@ enum Phase {
     Active,
     Deactivating,
     AutoRestart,
-    /// Down, with a job.
+    /// The unit is down, but systemd has a job queued for it.
     Queued,
     Down,
 }
@@ -60,14 +61,14 @@ enum Phase {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Outcome {
     Running,
-    /// The run has ended cleanly, and no stop has been seen so far. A restart that is merged into
-    /// the start's job looks the same.
+    /// The run ended cleanly, and vsup has seen no stop job so far. It may still have been a
+    /// restart, which looks the same if systemd merged it into the start job.
     Undecided,
     Stopped,
     Done,
     Skipped,
     Failed,
-    /// vsup has ended the run, or the way that it ended was not seen.
+    /// vsup stopped the run itself, or did not see how it ended.
     #[default]
     Ended,
 }
@@ -75,26 +76,28 @@ enum Outcome {
 #[derive(Default)]
 pub struct Tracker {
     now: Properties,
-    /// The properties as they were last judged.
+    /// The unit's properties at the last call of `judge`.
     before: Option<Properties>,
-    /// The run that `outcome` is about.
+    /// systemd's invocation id of the run that `outcome` describes.
     invocation: String,
     outcome: Outcome,
-    /// The job that started or last reloaded the run, which is no request to end it.
+    /// The id of the job that started or last reloaded the run. It is kept so that this job is not
+    /// mistaken for a stop request.
     start_job: u32,
     /// vsup's own job, until its result is known.
     own_job: Option<Job>,
     /// Signals may have been lost since `before`.
     has_gap: bool,
-    /// A job that came while the unit was not up, and has not started it.
+    /// The id of a job that appeared while the unit was not up, and has not started the unit.
     job_while_down: Option<u32>,
     /// `job_while_down` has succeeded, so it was a stop, or a start that a condition skipped.
     has_ended_job: bool,
-    /// systemd has just loaded the unit, and then sends no properties with its first job.
+    /// True just after systemd has loaded the unit. systemd then sends no properties with the
+    /// unit's first job.
     is_just_loaded: bool,
-    /// The unit whose end brings about the next stop of this one.
+    /// A unit that this one is bound to and that has gone down, so that systemd will stop this one.
     partner: Option<String>,
-    /// This run has had processes that stayed.
+    /// True once systemd has shown the current run as `running`, with long-lived processes.
     has_run_daemon: bool,
     told: Option<UnitReport>,
 }
@@ -176,14 +179,14 @@ impl Tracker {
         self.partner = None;
     }
 
-    /// Whether the unit has been judged, with no signal lost since. Signals then tell what has
-    /// changed.
+    /// Whether the tracker has an initial state for the unit, and has lost no signal since. If so,
+    /// signals alone keep it up to date.
     pub fn is_following(&self) -> bool {
         self.before.is_some() && !self.has_gap
     }
 
-    /// Whether the last report still stands. After a failure or a job of vsup's, another report is
-    /// to come.
+    /// Whether the last report is still current. It is not after a failure, or after vsup has
+    /// queued a job, because a new report will follow.
     pub fn is_settled(&self) -> bool {
         self.told.is_some()
     }
@@ -198,8 +201,8 @@ impl Tracker {
         }
     }
 
-    /// Only the end of `job_while_down` counts. A `try-restart` that has nothing to do succeeds
-    /// too, but never shows among the unit's properties.
+    /// Handles the end of a systemd job, and ignores every job but `job_while_down`. A
+    /// `try-restart` with nothing to do also succeeds, but never appears in the unit's properties.
     pub fn job_ended(&mut self, job: u32, result: &str) {
         if self.job_while_down.take_if(|noted| *noted == job).is_none() {
             return;
@@ -232,7 +235,8 @@ impl Tracker {
         self.told = None;
     }
 
-    /// systemd has accepted the job. The next update must be newer than that.
+    /// Records that systemd has accepted a job from vsup. The next update passed to the tracker
+    /// must have been read after that.
     pub fn queued(&mut self, job: Job) {
         self.own_job = Some(job);
         self.told = None;
@@ -241,8 +245,9 @@ impl Tracker {
         }
     }
 
-    /// `monotonic` is the time on systemd's clock. `may_exit` says that something starts the unit on
-    /// demand, so that a clean exit is no failure.
+    /// Returns what has happened to the unit since the last call. `monotonic` is the time on
+    /// systemd's clock. `may_exit` is true if the unit is started on demand, so that a clean exit
+    /// is no failure.
     pub fn judge(&mut self, monotonic: Duration, may_exit: bool) -> Vec<Change> {
         let now = self.now.clone();
         let mut changes = Vec::new();
@@ -269,7 +274,8 @@ impl Tracker {
                 self.invocation.clear();
             }
         }
-        // A start that fails before its first process is never seen as activating.
+        // Detect a new run by its invocation id, because a start that fails before its first
+        // process is never seen as activating.
         let is_new_invocation = now.invocation != self.invocation && !now.invocation.is_empty();
         let is_dead_daemon =
             self.outcome == Outcome::Failed && now.sub_state == "exited" && !is_new_invocation;
@@ -301,7 +307,7 @@ impl Tracker {
         changes
     }
 
-    /// What happened before vsup looked is not counted.
+    /// Sets the initial state when vsup first reads the unit. Earlier failures are not counted.
     fn at_first_sight(&mut self, monotonic: Duration, changes: &mut Vec<Change>) {
         let now = &self.now;
         self.invocation = now.invocation.clone();
@@ -360,7 +366,7 @@ impl Tracker {
         }
     }
 
-    /// Decides what becomes of a unit that is not up.
+    /// Classifies a unit that is not up, and appends the resulting changes.
     fn judge_while_down(&mut self, may_exit: bool, changes: &mut Vec<Change>) {
         let now = self.now.clone();
         if !now.is_up() && ![0, self.start_job].contains(&now.job) {

@@ -1,4 +1,4 @@
-//! Alarms, as they go over the wire.
+//! The alarm events that a branch and a controller send, in their wire format.
 
 use std::net::IpAddr;
 
@@ -8,12 +8,12 @@ use super::label::{Labels, MAX_LABELS, MAX_VALUE_BYTES};
 use super::login::{Port, Server};
 use super::time::WallTime;
 
-/// Where a controller takes alarms and check-ins, inside the tunnel.
+/// The port inside the tunnel on which a controller receives alarms and check-ins.
 pub const INTAKE_PORT: u16 = 8470;
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 63;
 
-/// The gravest first.
+/// The kinds of alarm, with the most severe first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Alarm {
     Maintenance,
@@ -24,7 +24,8 @@ pub enum Alarm {
     AuthFailed,
     RescueNotReady,
     RolledBack,
-    /// An alarm that only a later release knows. The name is padded with zeros.
+    /// An alarm from a later release, which this release does not define. Holds the alarm's name,
+    /// padded with zeros.
     Unknown([u8; MAX_NAME_BYTES]),
 }
 
@@ -147,26 +148,27 @@ pub struct AlarmEvent {
     pub text: String,
     #[serde(default)]
     pub cause: Cause,
-    /// Set on the event with which a drill proves that alarms get through.
+    /// True for the test event that a drill sends to prove that alarms are delivered.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drill: bool,
-    /// Set by a main controller on what a hub relays.
+    /// The hub that relayed this event. The main controller fills this field in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub via: Option<Via>,
-    /// The rescue login at the management IP.
+    /// The branch's rescue SSH server, which listens at the management IP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
-    /// Set by the controller with which the branch is enrolled.
+    /// The branch's labels, filled in by the controller with which the branch is enrolled.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }
 
-/// What a controller's intake gets. Only the event goes on to other consumers.
+/// The body of an alarm posted to a controller. The controller forwards only `event` to other alarm
+/// consumers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Posted {
     #[serde(flatten)]
     pub event: AlarmEvent,
-    /// The failing service's last lines.
+    /// The last lines of output from the failing service.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
 }
@@ -200,8 +202,8 @@ pub struct Via {
     pub address: IpAddr,
 }
 
-/// The command that logs in to a branch. If `login` is `None`, it leads to the box's own SSH
-/// server.
+/// Builds the `ssh` command that logs in to a branch. If `login` is `None`, the command connects to
+/// the box's own SSH server instead of vsup's rescue login.
 pub fn ssh_command(address: IpAddr, via: Option<&Via>, login: Option<Port>) -> String {
     let target =
         login.map_or(address.to_string(), |port| format!("-p {} root@{address}", port.get()));
@@ -215,7 +217,7 @@ pub fn ssh_command(address: IpAddr, via: Option<&Via>, login: Option<Port>) -> S
 impl AlarmEvent {
     /// Checks an event from outside, and shortens its free text.
     pub fn bounded(mut self) -> Result<Self, &'static str> {
-        // The id goes into HTTP headers.
+        // Allow only a short id of printable ASCII, because the id is sent in HTTP headers.
         if !(1..=128).contains(&self.id.len())
             || !self.id.bytes().all(|byte| matches!(byte, b' '..=b'~'))
         {
@@ -254,8 +256,8 @@ impl AlarmEvent {
         ))
     }
 
-    /// Whether this event is later than `other`. The time counts too, since a branch whose disk
-    /// failed may count from a lower number again, but at a later time.
+    /// Whether this event is later than `other`. The times are compared as well as the sequence
+    /// numbers, because a branch whose disk failed may restart from a lower number.
     pub fn overtakes(&self, other: &Self) -> bool {
         self.epoch == other.epoch && self.seq > other.seq && self.time >= other.time
     }
@@ -292,7 +294,8 @@ impl Cause {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Delivery {
     Accepted,
-    /// The consumer will never take this event: 400 or 413. Later events need not wait for it.
+    /// The consumer answered HTTP 400 or 413, so it will never accept this event. Later events need
+    /// not wait for this one.
     Refused(String),
     Failed(String),
     /// The delivery has failed, and the consumer has asked for this long a pause.

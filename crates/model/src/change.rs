@@ -1,4 +1,5 @@
-//! A change that undoes itself. Field names are a contract: add, never rename.
+//! Types for `vsup change`, which undoes an edit unless it is confirmed in time. Other programs
+//! depend on the field names, so add fields but never rename one.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use super::time::{Moment, WallTime};
 pub struct Plan {
     pub paths: Vec<PathBuf>,
     pub within: Duration,
-    /// A line for `/bin/sh`.
+    /// The command line that `/bin/sh` runs after an undo has restored the files.
     pub undo: Option<String>,
     pub auto: bool,
 }
@@ -23,24 +24,25 @@ pub struct Change {
     pub plan: Plan,
     pub began: WallTime,
     pub deadline: Moment,
-    /// If the change began during a maintenance, when that maintenance began. That maintenance does
-    /// not undo the change.
+    /// If the branch was already in maintenance mode when the change began, the time at which it
+    /// entered that mode. That period of maintenance does not cause the change to be undone.
     pub maintenance: Option<Moment>,
     pub baseline: Baseline,
 }
 
-/// What worked before a change.
+/// The branch's health before a change, for comparison with its health afterwards.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Baseline {
     pub unready: Vec<ServiceName>,
-    /// The critical units whose condition was false.
+    /// The critical units that systemd skipped because their start condition was false.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<ServiceName>,
     pub reachable: bool,
     pub tunnel: Option<Detours>,
 }
 
-/// What a tunnel needed beyond the box's own network. A new need shows that the network is broken.
+/// The workarounds that a tunnel needed because the box's own network was not enough. If a tunnel
+/// needs a new workaround after a change, the change has broken the network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Detours {
     pub own_wan: bool,
@@ -59,7 +61,7 @@ pub struct ChangeStatus {
     pub seconds_left: Option<u64>,
     /// What `--auto` waits for, or why the change has ended.
     pub reason: Option<String>,
-    /// What went wrong in its undo.
+    /// What went wrong while the change was being undone.
     pub problem: Option<String>,
 }
 

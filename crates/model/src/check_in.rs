@@ -1,4 +1,5 @@
-//! Check-ins, as they go over the wire. Later releases add fields, and rename none.
+//! The wire format of check-ins, a branch's periodic reports to a controller. Later releases may
+//! add fields, but must not rename any.
 
 use std::collections::BTreeMap;
 
@@ -19,17 +20,17 @@ const MAX_WORD_BYTES: usize = 64;
 pub struct CheckIn {
     pub report: HealthReport,
     pub login: Option<Server>,
-    /// The drill before this one, if it failed.
+    /// Set if the drill before this check-in failed.
     pub failed_drill: Option<String>,
-    /// The alarms that were active as of the event with this epoch and number.
+    /// The alarms that were active as of the alarm event that `epoch` and `seq` identify.
     pub alarms: Vec<Alarm>,
     pub epoch: String,
     pub seq: u64,
-    /// The last summons that the branch has taken.
+    /// The last summons (a controller's request to open the tunnel) that the branch has accepted.
     pub summons: Option<u64>,
-    /// The id in the snapshot on the branch's disk.
+    /// The IKE identity in the snapshot that is stored on the branch's disk.
     pub stored_id: Option<Identity>,
-    /// The tunnel only tries out an offered snapshot.
+    /// True if the branch opened this tunnel only to test a snapshot that a controller offered.
     pub is_trial: bool,
 }
 
@@ -42,9 +43,9 @@ pub struct HealthReport {
     /// The state of each service. If there are too many, the running ones are left out.
     pub services: BTreeMap<String, String>,
     pub login: LoginState,
-    /// Why the drill did not end in a shell, or its alarm was not taken.
+    /// Why the drill could not log in to a shell, or why its test alarm was not accepted.
     pub problem: Option<String>,
-    /// Why the last offered snapshot was not kept.
+    /// Why the branch did not keep the last snapshot that a controller offered.
     pub update_problem: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<HeldSnapshot>,
@@ -54,8 +55,8 @@ pub struct HealthReport {
 #[serde(default)]
 pub struct Answer {
     pub summons: Option<Summons>,
-    /// An `Offer`, left as JSON to be read apart. An offer that this release cannot read then does
-    /// not lose the summons.
+    /// An `Offer`, kept as raw JSON and parsed separately. If this release cannot parse the offer,
+    /// the branch can still act on the summons in the same answer.
     pub snapshot: Option<serde_json::Value>,
 }
 
@@ -66,7 +67,7 @@ pub struct Summons {
 }
 
 impl CheckIn {
-    /// Shortens what comes from outside.
+    /// Truncates the fields, since they come from the network and may be of any length.
     pub fn bounded(mut self) -> Self {
         let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
         let HealthReport { version, services, problem, update_problem, snapshot, .. } =

@@ -89,7 +89,7 @@ impl fmt::Display for HostPort {
 
 serde_as_text!(HostPort);
 
-/// A network. A bare address is a network of one.
+/// An IP network. An address without a prefix length stands for that single host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subnet(pub IpNet);
 
@@ -128,7 +128,7 @@ impl HttpUrl {
         }
     }
 
-    /// `None` if the host is a name.
+    /// The URL's IP address and port, or `None` if its host is a DNS name.
     pub fn socket(&self) -> Option<std::net::SocketAddr> {
         Some((self.address()?, self.0.port_or_known_default()?).into())
     }

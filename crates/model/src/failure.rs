@@ -8,7 +8,7 @@ pub enum Exit {
     Signal(i32),
     #[error("signal {0}, core dumped")]
     Dumped(i32),
-    /// Only a parent learns the exit status, and vsup is not the parent of an adopted process.
+    /// The exit status is unknown, because vsup adopted the process and only a parent can read it.
     #[error("exit status unknown")]
     Unknown,
 }
@@ -39,23 +39,25 @@ pub enum Failure {
     Unhealthy(String),
     #[error("killed by the OOM killer")]
     OutOfMemory,
-    /// A shell's status for a child that was killed.
+    /// The service exited with 137, as a shell does when its child is killed, after the OOM killer
+    /// had killed the named process.
     #[error("exit 137, after the OOM killer took {0}")]
     ChildOutOfMemory(String),
     #[error("its watchdog ran out")]
     Watchdog,
     #[error("said STOPPING=1, and did not exit")]
     StuckStopping,
-    /// An init script's unit stays active when its daemon dies.
+    /// All of a unit's processes have ended. systemd still shows an init script's unit as active
+    /// when its daemon dies.
     #[error("its last process has ended")]
     NoProcessLeft,
-    /// In systemd's words, where no exit status tells it.
+    /// A unit's failure that no exit status explains, in systemd's own words.
     #[error("{0}")]
     Unit(String),
 }
 
 impl Failure {
-    /// Whether vsup has judged so by itself, about something that still runs.
+    /// Whether vsup itself declared the failure, while the process or unit was still active.
     pub fn is_verdict(&self) -> bool {
         matches!(self, Self::StartTimeout | Self::Unhealthy(_) | Self::NoProcessLeft)
     }
@@ -65,7 +67,7 @@ impl Failure {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
     Good,
-    /// Alive, but saying that it cannot serve. A restart would not help.
+    /// The service answered, but said that it cannot serve requests. A restart would not help.
     Degraded(String),
     Miss(String),
 }

@@ -6,7 +6,7 @@ use super::name::ServiceName;
 use super::time::WallTime;
 
 const VERSION: u32 = 1;
-/// The most of a run's output that its failure keeps.
+/// The maximum bytes of a service's output that are stored with a failure.
 pub const LAST_BYTES: usize = 2048;
 pub const LAST_LINES: usize = 10;
 
@@ -26,7 +26,7 @@ pub struct Entry {
     /// What a failed service wrote last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub last_lines: Vec<String>,
-    /// systemd's id of a unit's failed run.
+    /// systemd's invocation id for the unit's failed run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub invocation: Option<String>,
 }

@@ -7,7 +7,7 @@ use super::text::checked_text;
 
 pub const MAX_LABELS: usize = 16;
 pub const MAX_VALUE_BYTES: usize = 255;
-/// vsup sets these labels itself, and they are an alert's identity.
+/// Label names that vsup reserves, because it sets them itself to identify an alert.
 const OWN_LABELS: [&str; 2] = ["alertname", "branch"];
 
 pub type Labels = BTreeMap<LabelName, String>;

@@ -1,4 +1,4 @@
-//! Validated types: the files that people write, and all that goes on the wire or the disk.
+//! Validated types for vsup's config files, network messages and stored files.
 #![forbid(unsafe_code)]
 
 pub mod alarm;

@@ -1,4 +1,5 @@
-//! The rescue login: who may use it, where it answers, and what a drill found.
+//! The rescue login, an SSH server inside the tunnel: its keys, its port, and the result of testing
+//! it in a drill.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +32,7 @@ pub struct Keys(Vec<Key>);
 #[serde(try_from = "u64")]
 pub struct Port(u16);
 
-/// What a branch reports of its login.
+/// The details of its rescue SSH server that a branch reports to a controller.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Server {
     pub port: Port,
@@ -47,7 +48,7 @@ pub enum LoginState {
     Blocked,
 }
 
-/// How far a drill got towards a shell.
+/// The result of a drill's attempt to log in to the branch over SSH.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trial {
     Shell,
@@ -61,7 +62,8 @@ checked_text!(
     /// One line of a `.pub` file.
     Key,
     |text| {
-        // No message quotes the text, which may be a private key.
+        // The error messages never quote the text, because it may be a private key pasted by
+        // mistake.
         let key = match PublicKey::from_openssh(text.trim()) {
             _ if text.len() > MAX_KEY_BYTES => Err("is longer than 3072 bytes"),
             _ if text.contains("PRIVATE KEY") => Err("is a private key"),
@@ -94,7 +96,7 @@ impl Key {
             .unwrap_or_default()
     }
 
-    /// As `ssh-keygen -l` prints it.
+    /// The key's SHA-256 fingerprint, as `ssh-keygen -l` prints it.
     pub fn fingerprint(&self) -> String {
         self.parsed().map(|key| key.fingerprint(HashAlg::Sha256).to_string()).unwrap_or_default()
     }
@@ -129,7 +131,7 @@ impl Keys {
 }
 
 impl Port {
-    /// The ports above this are for vsup's own connections.
+    /// The highest port allowed for the login. vsup uses the higher ports for its own connections.
     pub const MAX: u16 = 60999;
 
     pub fn get(self) -> u16 {

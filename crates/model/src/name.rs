@@ -3,13 +3,13 @@
 use super::text::checked_text;
 
 checked_text!(
-    /// Safe as a file name and as a cgroup name.
+    /// A service's name, which is safe to use as a file name and as a cgroup name.
     ServiceName,
     file_safe
 );
 
 checked_text!(
-    /// Safe as a file name.
+    /// A snapshot's name, which is safe to use as a file name.
     SnapshotName,
     file_safe
 );
@@ -39,7 +39,7 @@ impl SnapshotName {
     pub const POSTSTAGING: &str = "BRANCH-POSTSTAGING";
     pub const PRESTAGING: &str = "BRANCH-PRESTAGING";
 
-    /// Sorts snapshots in the order in which a round tries them.
+    /// A sort key that puts snapshots in the order in which the branch tries them.
     pub fn rank(&self) -> (u8, Self) {
         let rank = match &**self {
             Self::POSTSTAGING => 0,

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-/// A daemon that asks for more time without end must not hold up a rescue for ever.
+/// The most extra time that a daemon can request through sd_notify. Without a limit, a daemon could
+/// delay a rescue for ever.
 pub const MAX_EXTENSION: Duration = Duration::from_secs(3600);
 
 /// One line of a message. The notices of one message take effect in the order of these variants.
@@ -45,7 +46,7 @@ impl Notice {
     }
 }
 
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// Checks this parser's invariants for `make fuzz`. Panics if `input` breaks one.
 pub fn fuzz(input: &[u8]) {
     for notice in Notice::all_in(input) {
         match notice {
@@ -53,7 +54,7 @@ pub fn fuzz(input: &[u8]) {
                 assert!(!text.contains('\n'))
             }
             Notice::Extend(time) => assert!(time <= MAX_EXTENSION),
-            // The period is added to the clock, which must not overflow.
+            // vsup adds the period to the current time, so the sum must not overflow.
             Notice::WatchdogPeriod(time) => {
                 assert!(std::time::Instant::now().checked_add(time).is_some())
             }

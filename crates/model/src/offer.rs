@@ -22,7 +22,7 @@ pub struct Offer {
     controllers: Vec<Controller>,
     /// If empty, the branch keeps its own WANs.
     wans: Vec<Wan>,
-    /// Ignored: the branch always keeps its own proposals.
+    /// The branch ignores this field, and always keeps its own IKE and ESP proposals.
     proposals: Proposals,
     /// If `None`, the branch keeps its own login, unless `withdraws_all_keys` is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,18 +52,19 @@ enum OfferedCredential {
 /// What a branch reports of its snapshot, so that the controller can tell whether it is current.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldSnapshot {
-    /// The digests of [`identity_digest`], [`controllers_digest`] and [`wans_digest`].
+    /// The results of [`identity_digest`], [`controllers_digest`] and [`wans_digest`], in this
+    /// field and the next two.
     pub identity: u64,
     pub controllers: u64,
     pub wans: u64,
     /// The fingerprints of the keys that the rescue login accepts.
     pub login_keys: BTreeSet<String>,
-    /// The fingerprints of the keys that an offer could add to those. `None` stands for any key.
+    /// The fingerprints of the keys that an offer may add to `login_keys`. `None` allows any key.
     pub addable_keys: Option<BTreeSet<String>>,
 }
 
 impl Offer {
-    /// For a branch that has yet to get this snapshot's key.
+    /// Builds an offer that includes the snapshot's key, for a branch that does not have it yet.
     pub fn with_key(snapshot: Snapshot) -> Self {
         let credential = match snapshot.credential.clone() {
             Credential::Psk(psk) => OfferedCredential::Psk(psk),
@@ -72,7 +73,8 @@ impl Offer {
         Self::of(snapshot, credential)
     }
 
-    /// For a branch that has the key. An answer without it is of no use to an impostor on the box.
+    /// Builds an offer that omits the snapshot's key, for a branch that already has it. An impostor
+    /// on the box gains nothing from such an offer.
     pub fn without_key(snapshot: Snapshot) -> Self {
         let credential = match snapshot.credential.clone() {
             Credential::Psk(_) => OfferedCredential::SamePsk,
@@ -84,8 +86,9 @@ impl Offer {
         Self::of(snapshot, credential)
     }
 
-    /// For a controller whose copy of the fleet may be out of date. That controller's list would
-    /// take a new member away from the branch, or bring a retired one back.
+    /// Removes the controllers and WANs from the offer. A controller whose list of the fleet may be
+    /// stale uses this, so that the branch neither loses a new controller nor regains a retired
+    /// one.
     pub fn without_controllers_and_wans(self) -> Self {
         Self { controllers: Vec::new(), wans: Vec::new(), ..self }
     }
@@ -115,9 +118,9 @@ impl Offer {
 }
 
 impl Snapshot {
-    /// This snapshot with the offered login. Unless `may_add_keys`, an offer can allow only keys
-    /// that were imported on the box. The imported keys are remembered, so a withdrawal can be
-    /// taken back.
+    /// Returns this snapshot with the offered login. Unless `may_add_keys` is set, the offer can
+    /// allow only keys that were imported on the box. The imported keys are remembered, so that a
+    /// later offer can restore a withdrawn key.
     pub fn with_offered_login(&self, offer: &Offer, may_add_keys: bool) -> Self {
         let Some(offered_keys) = offer.login_keys() else { return self.clone() };
         let imported = self.imported_login().cloned();
@@ -131,13 +134,13 @@ impl Snapshot {
         Self { login, imported, ..self.clone() }
     }
 
-    /// This snapshot with all of the offer but its login and its proposals.
+    /// Returns this snapshot updated from the offer, except for the login and the proposals.
     pub fn with_offered_tunnel(&self, offer: Offer) -> Result<Self, &'static str> {
         if offer.controllers.iter().any(|controller| controller.alarm_url.is_none()) {
             return Err("each of its controllers needs an alarm_url");
         }
-        // Each controller lists itself first. Keep the branch's own order, so that this is no
-        // change.
+        // Each controller lists itself first in its offers. Keep the branch's own order, so that a
+        // mere difference in order does not count as a change.
         let mut controllers = offer.controllers;
         controllers.sort_by_key(|offered| {
             let place = self.controllers.iter().position(|own| own.key() == offered.key());
@@ -177,7 +180,8 @@ impl Snapshot {
                 return Err("it is for a key that this branch does not have");
             }
         };
-        // Controllers whose clocks differ must not undo each other's renewal.
+        // Keep the branch's certificate if it expires later than the offered one. Otherwise
+        // controllers whose clocks differ could undo each other's renewals.
         if let Some(Credential::Certificate(own)) = own
             && own.key == certificate.key
             && own.not_after > certificate.not_after
@@ -211,7 +215,8 @@ pub fn wans_digest(wans: &[Wan]) -> u64 {
     digest(&wans)
 }
 
-/// A digest of a controller's own key would let someone guess at that key.
+/// Digests a controller without its pre-shared key, because a digest that included the key would
+/// let someone test guesses at it.
 fn public_part(controller: &Controller) -> u64 {
     digest(&Controller { remote_psk: None, ..controller.clone() })
 }

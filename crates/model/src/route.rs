@@ -44,7 +44,7 @@ pub enum Way {
     Beside,
 }
 
-/// What the tunnel's packets travel in, and which way they leave the box.
+/// The transport that carries the tunnel's packets, and how they leave the box.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Carrier {
@@ -56,7 +56,8 @@ pub enum Carrier {
 
 super::text::display_as_serialized!(Carrier);
 
-/// What the box knows of its ports, beyond the snapshots. Each port goes by its present name.
+/// What the box has learned about its network ports, in addition to what the snapshots say. Ports
+/// are identified by their current interface names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ports {
     /// A renamed port's present name, by the name that a snapshot gives.
@@ -66,7 +67,7 @@ pub struct Ports {
     /// The last leases of the remembered WANs, as static WANs. The address may since have gone to
     /// another host.
     pub old_leases: Vec<Wan>,
-    /// Where `any_port` may ask for a lease.
+    /// The Ethernet ports on which the `any_port` fallback may try DHCP.
     pub ethernet: Vec<InterfaceName>,
     pub winner: Option<Winner>,
 }
@@ -78,7 +79,7 @@ pub struct Winner {
     pub wan: Option<Wan>,
 }
 
-/// The steps of the rescue path, in order.
+/// The steps of opening the rescue tunnel, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
@@ -140,6 +141,6 @@ pub struct StepError {
 pub enum Refusal {
     NoAddress,
     KernelEsp,
-    /// The handshake stopped halfway, with no word from the controller.
+    /// The IKE handshake stopped halfway, without an error from the controller.
     Stalled,
 }

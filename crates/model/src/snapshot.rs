@@ -28,12 +28,13 @@ pub struct Snapshot {
     pub login: Option<Login>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub check_in: Option<Interval>,
-    /// Set while a controller's offers have made `login` differ from the imported one.
+    /// The login as the operator imported it. Set only while a controller's offers have made
+    /// `login` differ from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub imported: Option<Imported>,
 }
 
-/// What an operator imported on the box, which limits what an offer may do.
+/// The login that an operator imported on the box. It limits which keys a controller may offer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Imported {
     pub login: Option<Login>,
@@ -44,7 +45,8 @@ impl Snapshot {
         self.imported.as_ref().map_or(&self.login, |imported| &imported.login).as_ref()
     }
 
-    /// Whether both prove the same identity with the same key. A renewal keeps the key.
+    /// Whether the two snapshots have the same identity and key. A renewed certificate keeps its
+    /// key.
     pub fn has_key_of(&self, other: &Self) -> bool {
         let is_same_key = match (&self.credential, &other.credential) {
             (Credential::Certificate(own), Credential::Certificate(other)) => own.key == other.key,
@@ -61,7 +63,7 @@ pub enum Credential {
     Certificate(Certificate),
 }
 
-/// A pre-shared key: any bytes, but never none.
+/// A pre-shared key. It may hold any bytes, but is never empty.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Psk(#[serde(with = "hex")] Vec<u8>);
 
@@ -85,7 +87,7 @@ impl fmt::Debug for Psk {
     }
 }
 
-/// PEM text throughout.
+/// A certificate with its private key and authorities, all as PEM text.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Certificate {
     pub cert: String,
@@ -97,7 +99,7 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    /// Why a peer would refuse it, now or within a month.
+    /// Warns if a peer would refuse the certificate for its dates, now or within a month.
     pub fn validity_warning(&self, now: WallTime) -> Option<String> {
         const NOTICE: Duration = Duration::from_secs(30 * 24 * 3600);
         if now + NOTICE >= self.not_after {
@@ -118,11 +120,12 @@ pub struct Controller {
     pub id: Identity,
     pub subnets: Vec<Subnet>,
     pub alarm_url: Option<HttpUrl>,
-    /// The key with which the controller proves itself, where it differs from the branch's.
+    /// The pre-shared key that authenticates the controller, if it differs from the branch's key.
     pub remote_psk: Option<Psk>,
 }
 
-/// Tells controllers apart across snapshots. Peers share an id, so the address decides.
+/// Identifies a controller across snapshots. It is based on the address, because peer controllers
+/// share one IKE identity.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ControllerKey(pub String);
 
@@ -165,7 +168,7 @@ impl Wan {
         }
     }
 
-    /// Whether setting up one of them sets up the other.
+    /// Whether the two WANs need the same interface, VLAN, address and (if static) gateway.
     pub fn is_set_up_like(&self, other: &Self) -> bool {
         (&self.interface, self.vlan, self.address) == (&other.interface, other.vlan, other.address)
             && (self.address == WanAddress::Dhcp || self.gateway == other.gateway)
@@ -211,7 +214,7 @@ impl fmt::Display for WanAddress {
 
 serde_as_text!(WanAddress);
 
-/// An empty list stands for the template's defaults.
+/// The IKE and ESP proposals. An empty list selects the defaults of the swanctl template.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Proposals {
@@ -237,7 +240,7 @@ checked_text!(
     /// An IKE identity that names one peer.
     Identity,
     |text| {
-        // strongSwan reads each of these as "anyone", or as a range of addresses.
+        // Refuse the identities that strongSwan reads as a wildcard or as a range of addresses.
         let untyped = ["ipv4:", "ipv6:"].iter().find_map(|kind| text.strip_prefix(kind));
         let address = untyped.unwrap_or(text).trim();
         let range = address.split_once('-').is_some_and(|(from, to)| {

@@ -1,4 +1,5 @@
-//! The report behind `vsup status`. Field names are a contract: add, never rename.
+//! The report that `vsup status` prints. Other programs depend on the field names, so add fields
+//! but never rename one.
 
 use std::net::IpAddr;
 
@@ -67,10 +68,10 @@ pub struct ServiceStatus {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProbeStatus {
-    /// `ready`, `health` or `watchdog`.
+    /// The config key that defines the probe: `ready`, `health` or `watchdog`.
     pub key: String,
     pub probe: String,
-    /// Null until the probe has been tried in this run.
+    /// The probe's last result. Null if it has not run since the service started.
     pub result: Option<String>,
 }
 
@@ -125,7 +126,7 @@ pub struct QueueStatus {
     pub retry_in_seconds: Option<u64>,
 }
 
-/// Seconds until each thing happens, if nothing else does first.
+/// The seconds left on each of the supervisor's timers, unless another event comes first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Countdowns {
@@ -147,9 +148,9 @@ pub struct DrillReport {
     /// The route that worked.
     pub route: Option<String>,
     pub management_ip: Option<IpAddr>,
-    /// False where the controller has no `alarm_url`.
+    /// Whether the drill tested alarm delivery. False if the controller has no `alarm_url`.
     pub alarm_tested: bool,
-    /// Null for a drill by a release that did not try it.
+    /// The result of the login test. Null if the drill was run by a release without that test.
     pub login: Option<LoginState>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,

@@ -8,7 +8,8 @@ use std::str::FromStr;
 use serde::de::{self, DeserializeOwned, Deserializer};
 use serde_yaml::Value;
 
-/// Gives a type with `FromStr` and `Display` the same form in every file.
+/// Implements serde for a type through its `FromStr` and `Display`, so that every file format
+/// writes it as the same text.
 #[macro_export]
 macro_rules! serde_as_text {
     ($type:ty) => {
@@ -32,7 +33,8 @@ macro_rules! deserialize_from_text {
     };
 }
 
-/// A string that passed `$check`, which says what is wrong with one that does not.
+/// Defines a string type that `$check` validates. `$check` says what is wrong with an invalid
+/// string.
 #[macro_export]
 macro_rules! checked_text {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {
@@ -66,8 +68,8 @@ pub use checked_text;
 pub use deserialize_from_text;
 pub use serde_as_text;
 
-/// Parses inside the visitor, where YAML still knows the line and the exact spelling: `0042`
-/// stays four characters.
+/// Deserializes a `T` from text. Parsing happens inside the visitor, where the YAML parser still
+/// has the line number and the exact spelling, so `0042` stays four characters.
 pub fn from_text<'de, D, T>(input: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
@@ -86,7 +88,7 @@ where
     input.deserialize_str(Parse(PhantomData))
 }
 
-/// A number or a boolean, which a template may have put in quotes.
+/// Deserializes a number or a boolean, even if a template has put it in quotes.
 pub fn unquoted<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Result<T, D::Error> {
     struct Read<T>(PhantomData<T>);
     impl<T: DeserializeOwned> Read<T> {
@@ -123,7 +125,7 @@ pub fn unquoted<'de, D: Deserializer<'de>, T: DeserializeOwned>(input: D) -> Res
     input.deserialize_any(Read(PhantomData))
 }
 
-/// One word for a POSIX shell.
+/// Quotes `text`, if necessary, so that a POSIX shell reads it as one word.
 pub fn shell_word(text: &str) -> Cow<'_, str> {
     let is_plain = |c: char| c.is_alphanumeric() || "-_./:=@+".contains(c);
     if !text.is_empty() && text.chars().all(is_plain) {
@@ -155,7 +157,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(shown)
 }
 
-/// A short, stable stand-in for text that is secret or unfit for a file name.
+/// A short, stable hash to use in place of text that is secret or unfit for a file name.
 pub fn fingerprint(text: impl AsRef<[u8]>) -> u64 {
     let digest = ring::digest::digest(&ring::digest::SHA256, text.as_ref());
     let first_bytes = digest.as_ref().iter().take(8);

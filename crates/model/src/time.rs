@@ -22,7 +22,7 @@ impl Moment {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 
-    /// Rounded up, so that a countdown shows 0 only when it is over.
+    /// The seconds until `later`, rounded up so that a countdown shows 0 only when it is over.
     pub fn seconds_until(self, later: Self) -> u64 {
         later.0.saturating_sub(self.0).div_ceil(1000)
     }
@@ -54,13 +54,12 @@ impl WallTime {
         u64::try_from(self.0.saturating_sub(earlier.0) / 1000).unwrap_or_default()
     }
 
-    /// To the second, for a screen.
+    /// Formats the time for display, as RFC 3339 in whole seconds.
     pub fn plain(self) -> String {
         self.in_four_digit_years().to_rfc3339_opts(SecondsFormat::Secs, true)
     }
 
-    /// Clamps the time to years of four digits. RFC 3339 has no others, so nobody could read them
-    /// back.
+    /// Clamps the time to the years 1 to 9999, because RFC 3339 allows only four-digit years.
     fn in_four_digit_years(self) -> DateTime<Utc> {
         DateTime::from_timestamp_millis(self.0.clamp(YEAR_1, END_OF_9999)).unwrap_or_default()
     }
@@ -83,7 +82,7 @@ impl fmt::Display for WallTime {
 impl FromStr for WallTime {
     type Err = chrono::ParseError;
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // Wider than RFC 3339, since the first release could store a year of five digits.
+        // Accept more than RFC 3339 does, because the first release could store a five-digit year.
         let time: DateTime<FixedOffset> = text.parse()?;
         Ok(Self(time.timestamp_millis().clamp(YEAR_1, END_OF_9999)))
     }
@@ -105,10 +104,10 @@ impl FromStr for Span {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
         const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
-        // humantime reads a capital M as months; whoever writes 15M means minutes.
+        // Catch a capital M: humantime reads `15M` as months, but the author means minutes.
         let months = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
         let too_long = || Err(format!("`{text}` is longer than a year; shorten it"));
-        // humantime panics on some sums that overflow, so each term is looked at first.
+        // Check each term separately first, because humantime panics on some sums that overflow.
         let mut terms =
             text.as_bytes().chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
         let length = |term| humantime::parse_duration(str::from_utf8(term).ok()?).ok();
@@ -128,7 +127,7 @@ impl FromStr for Span {
 
 deserialize_from_text!(Span);
 
-/// A [`Span`] for which zero makes no sense.
+/// A [`Span`] that must not be zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Period(pub Duration);
 
@@ -166,7 +165,7 @@ impl fmt::Display for Interval {
 
 serde_as_text!(Interval);
 
-/// The two largest units: `15m`, `1h 5m`, `250ms`.
+/// Formats a duration with only its two largest units, such as `15m`, `1h 5m` or `250ms`.
 pub fn brief(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let (large, small) = match seconds {

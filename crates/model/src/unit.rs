@@ -1,4 +1,4 @@
-//! A systemd unit, as far as vsup follows it.
+//! The name and state of a systemd unit that vsup watches.
 
 use std::fmt;
 use std::str::FromStr;
@@ -62,7 +62,7 @@ pub struct UnitReport {
 pub enum UnitState {
     Activating,
     Active {
-        /// How long the unit has been active. Zero if vsup saw it become so.
+        /// How long the unit has been active. Zero if vsup saw it become active.
         age: Duration,
         /// The unit has no process, and is active by `RemainAfterExit=`.
         has_exited: bool,
@@ -73,14 +73,14 @@ pub enum UnitState {
     Idle {
         trigger: String,
     },
-    /// A condition of the unit's says that it is not for this box.
+    /// systemd skipped the unit because one of its start conditions is false.
     Skipped,
     Deactivating,
     /// systemd will start the unit again by itself.
     AutoRestart,
-    /// The unit is down, and systemd has no plans for it.
+    /// The unit is down, and systemd is not going to start it.
     Inactive,
-    /// Someone other than vsup has had systemd stop it.
+    /// Someone other than vsup asked systemd to stop the unit.
     Stopped,
     Off(Off),
 }
@@ -94,7 +94,7 @@ pub enum Off {
     Masked,
     #[error("started by {0}, which is not active")]
     TriggerInactive(String),
-    /// Another watched unit, which took this one down.
+    /// The unit waits for the named watched unit, whose stop also stopped this unit.
     #[error("waiting for {0}")]
     Awaits(String),
 }

@@ -1,4 +1,4 @@
-//! The stored formats that are plain JSON open whole.
+//! Checks that the sample of each plain JSON format can be read without losing a field.
 
 use serde_json::Value;
 use vsup_model::config::dirs::Dirs;

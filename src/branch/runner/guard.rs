@@ -109,7 +109,7 @@ pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     }
 }
 
-/// The name under which all of a guard's work runs, one piece at a time. A disk that hangs then
+/// The name of the lock that serialises all work on one guarded file. With the lock, a hung disk
 /// ties up only one thread or one check.
 fn claim_name(service: &Service, guard: &Guard) -> String {
     format!("guard {} {}", service.name, guard.file.display())
@@ -137,12 +137,12 @@ async fn judge(
     }
     let Some(check) = &guard.check else { return Ok(Verdict::Good) };
     let limit = CHECK_TIMEOUT.min(service.start_timeout / 2);
-    // A checker that is missing or hangs says nothing about the file.
+    // If the check command is missing or hangs, return an error instead of judging the file bad.
     let claim = Claim::take(claim_name(service, guard)).await?;
     let ran = launch.run_holding(&shared.reaper, check, limit, Box::new(claim)).await;
     match ran.context("its check did not run")? {
         Exit::Code(0) => Ok(Verdict::Good),
-        // What a shell or `env` says when it cannot run a program.
+        // A shell or `env` exits with 126 or 127 when it cannot run the program.
         Exit::Code(code @ (126 | 127)) => anyhow::bail!("its check did not run: exit {code}"),
         exit => Ok(Verdict::Bad(format!("failed its check ({exit})"))),
     }
@@ -156,7 +156,7 @@ fn restore(
     on_bad: OnBad,
     copy: &Sealed,
 ) -> Result<Option<Repair>> {
-    // Through a symlink, it is the target that is bad.
+    // If the path is a symlink, repair its target and leave the link alone.
     let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
     // Leave a file alone that equals the good copy. Rejecting it would overwrite the last rejected
@@ -164,7 +164,8 @@ fn restore(
     if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
         ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
     }
-    // The copy is written first, so that on a full disk the path keeps what it has.
+    // Write the good copy to a temporary file first, so that a full disk leaves the existing file
+    // in place.
     let draft = match copy? {
         Some(copy) => Some(write_draft(&file, copy)?),
         None => None,

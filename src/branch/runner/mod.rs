@@ -1,5 +1,5 @@
-//! One run of one service, from its guards to its last process. The policy decides when a run
-//! starts and stops; this reports what happens in between.
+//! One run of one service, from checking its guarded files to the exit of its last process. The
+//! policy decides when a run starts and stops, and this module reports the events in between.
 
 mod guard;
 mod notices;
@@ -31,7 +31,7 @@ use watcher::Watcher;
 
 use super::Shared;
 
-/// Dropping the sender stops the run.
+/// Starts a run of the service. Dropping the returned sender stops the run.
 pub fn start(
     shared: Rc<Shared>,
     service: Arc<Service>,
@@ -87,7 +87,8 @@ impl Run {
         let spec = self.spec.clone();
         let adopted = self.stage.is_some();
         match self.prepare().await {
-            // A file may have gone since the start. That is no reason to kill an adopted service.
+            // Only warn for an adopted service. It is already running, and a file that has gone
+            // missing since its start is no reason to kill it.
             Err(error) if adopted => tracing::warn!("{}: {error:#}", service.name),
             prepared => prepared.map_err(spawn_failed)?,
         }
@@ -211,7 +212,8 @@ impl Run {
     }
 }
 
-/// `oom_kills` is the system's count from when the run began.
+/// Turns an exit status into a failure, and detects whether the OOM killer caused it. `oom_kills`
+/// is the system's count of OOM kills when the run began.
 fn exited(pid: i32, exit: Exit, oom_kills: u64) -> Ending {
     let is_kill = matches!(exit, Exit::Signal(libc::SIGKILL) | Exit::Code(137));
     let count = if is_kill { oom::kills().saturating_sub(oom_kills) } else { 0 };

@@ -14,19 +14,20 @@ use super::Ending;
 use super::record::Stage;
 use super::watcher::Watcher;
 
-/// Bounds the reading of queued notices. The value is more than a socket holds.
+/// The most queued sd_notify messages to read at once. The limit is more than a socket can hold.
 const MAX_WAITING: usize = 1024;
 
 /// What the daemon has to do next, and by when.
 struct Deadlines {
     period: Option<Duration>,
     watchdog: Option<Instant>,
-    /// After `STOPPING=1`: when it said so, and when it must have exited.
+    /// After `STOPPING=1`: when the daemon sent it, and the deadline for the daemon's exit.
     exit: Option<(Instant, Instant)>,
 }
 
 impl Watcher {
-    /// Returns when the main process has ended. `main` changes when the daemon names another.
+    /// Handles sd_notify messages until the main process ends. Replaces `main` if the daemon sends
+    /// a new `MAINPID=`.
     pub(super) async fn follow_notices(
         &self,
         listener: &Listener,

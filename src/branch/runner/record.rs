@@ -24,7 +24,7 @@ const SUFFIX: &str = ".run";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// Guards and `pre_start`.
+    /// vsup is checking the guarded files or running `pre_start`.
     Preparing,
     Starting,
     /// The daemon has shown that it is ready, and `post_start` is still to finish.
@@ -125,7 +125,8 @@ pub fn adopt_all(
         let adopted = Adopted { tree, main, stage };
         runners.insert(name, super::start(shared.clone(), service.clone(), run, Some(adopted)));
     }
-    // vsup may have been killed between a fork and its record. Such a run starts over, uncounted.
+    // Find services that run without a record, as happens if vsup was killed between forking and
+    // writing the record. They are restarted, and no failure is counted.
     let unrecorded = config
         .services
         .iter()

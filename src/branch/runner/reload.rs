@@ -11,7 +11,7 @@ use vsup_model::failure::Exit;
 
 use crate::branch::Shared;
 
-/// Returns once the signal is sent, or the command has ended.
+/// Reloads one service. Returns once its reload signal is sent, or its reload command has ended.
 pub async fn reload(shared: &Shared, service: &Service, main: Option<i32>) -> Result<()> {
     let name = &service.name;
     let tree = || Tree::new(shared.cgroups.as_ref(), &shared.dirs.run, name);

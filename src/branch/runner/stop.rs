@@ -1,4 +1,4 @@
-//! The end of a run. Every step is bounded, and SIGKILL follows.
+//! Stops a run of a service. Every step has a time limit, and SIGKILL ends whatever remains.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use super::record::Stage;
 use super::watcher::Watcher;
 use super::{Ending, Run, record};
 
-/// A `stop.timeout` of zero means SIGKILL at once, not that `post_stop` has no time.
+/// The minimum time that a stop hook gets. A `stop.timeout` of zero means an immediate SIGKILL, but
+/// `post_stop` must still be able to run.
 const SHORTEST_HOOK: Duration = Duration::from_secs(1);
 
 impl Run {
@@ -21,7 +22,8 @@ impl Run {
         let spec = self.spec.clone();
         let stop = &spec.stop;
         let whole_tree = spec.stop.kill == Kill::All;
-        // An adopted run may be stopped before it has prepared its launch, which the hooks need.
+        // Prepare the launch settings that the stop hooks need. An adopted run may be stopped
+        // before it has prepared them.
         if self.stage.is_some() && self.launch.is_none() {
             let _ = self.prepare().await;
         }
@@ -35,7 +37,8 @@ impl Run {
             Some(Stage::Preparing | Stage::Starting | Stage::Answered) | None => false,
         };
         let alive = self.main.as_mut().is_some_and(|main| main.is_running());
-        // A crashed service's leftovers are killed at once: the restart needs their ports.
+        // Skip the graceful stop if the service crashed. Its remaining processes are killed at
+        // once, because the restart needs their ports.
         if was_up && (alive || matches!(ending, Ending::Stopped)) {
             deadline += stop.timeout.0;
             self.record(Stage::Stopping);
@@ -60,7 +63,8 @@ impl Run {
         record::remove(&self.shared, &service.name);
     }
 
-    /// Says whether the stop signal was enough. A daemon may ask for a later `deadline`.
+    /// Sends the stop signal to the main process, and returns whether it exited by `deadline`. The
+    /// daemon may extend `deadline` through sd_notify.
     async fn end_main(&mut self, deadline: &mut Instant) -> bool {
         let watcher = Watcher::new(self);
         let latest = *deadline + MAX_EXTENSION;

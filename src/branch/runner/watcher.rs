@@ -1,4 +1,4 @@
-//! Follows a run beside its main process: readiness, hooks and health.
+//! Tracks a running service's readiness, runs its start hooks, and checks its health.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -27,7 +27,7 @@ pub struct Watcher {
     service: Arc<Service>,
     pub spec: Arc<service::Run>,
     pub tree: Tree,
-    /// A daemon may name another process as its main one.
+    /// The pid of the main process, which the daemon can change with `MAINPID=`.
     pub main: Cell<Option<i32>>,
     /// Signalled by `READY=1`.
     pub answered: Notify,
@@ -108,7 +108,7 @@ impl Watcher {
         let prober = Prober { reaper: &self.shared.reaper, launch: &launch };
         let mut pause = Duration::from_millis(10);
         let mut told = Health::Good;
-        // The policy's start_timeout ends this loop.
+        // This loop needs no limit, because the policy stops the run after `start_timeout`.
         loop {
             match prober.probe(probe, *timeout).await {
                 Health::Good => return,
@@ -131,7 +131,8 @@ impl Watcher {
         }
         let launch = self.launch().unwrap_or_default();
         let prober = Prober { reaper: &self.shared.reaper, launch: &launch };
-        // A daemon with no `ready` may not be listening yet.
+        // Wait before the first probe, because a daemon with no `ready` probe may not be listening
+        // yet.
         tokio::time::sleep(check.every).await;
         prober.repeat(check, async |health| self.report(ServiceEvent::Probed(health)).await).await;
     }

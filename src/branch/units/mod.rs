@@ -1,5 +1,5 @@
-//! The services that systemd runs: reports what happens to them, and asks for their starts and
-//! stops. One task talks to systemd, and nothing waits for it.
+//! Reports the state of systemd-managed services to the policy, and asks systemd to start and stop
+//! them. One background task talks to systemd, so the event loop never waits for systemd.
 
 mod watched;
 mod watcher;
@@ -20,7 +20,7 @@ use super::{Daemon, Shared, runner};
 
 #[derive(Clone, Copy)]
 enum Order {
-    /// `is_ordered` says that an operator has asked for it.
+    /// Start the unit. `is_ordered` is true if an operator requested the start.
     Start {
         is_ordered: bool,
     },
@@ -33,7 +33,7 @@ enum Request {
     Order(ServiceName, Order),
 }
 
-/// Ends its task when dropped.
+/// A task handle that aborts the task when dropped.
 struct Task(JoinHandle<()>);
 
 impl Drop for Task {
@@ -44,9 +44,10 @@ impl Drop for Task {
 
 pub struct Units {
     shared: Rc<Shared>,
-    /// None until the config names a unit.
+    /// The task that talks to systemd, and its request channel. `None` until the config names a
+    /// unit.
     watcher: Option<(mpsc::UnboundedSender<Request>, Task)>,
-    /// The guards that run before a start.
+    /// The tasks that check a unit's guarded files before the unit is started.
     guarding: HashMap<ServiceName, Task>,
 }
 
@@ -56,7 +57,8 @@ impl Daemon {
         self.units.watch(units.cloned().collect(), self.stopped_by_operator());
     }
 
-    /// Starts again the units that vsup had stopped for reasons of its own.
+    /// Stops watching all units, and restarts those that vsup stopped without an operator's
+    /// request.
     pub(super) async fn release_units(&mut self, limit: Duration) {
         self.units.watch(Vec::new(), self.stopped_by_operator());
         if let Some((requests, mut task)) = self.units.watcher.take() {

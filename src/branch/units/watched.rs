@@ -29,14 +29,16 @@ pub struct Watched {
     /// The order to pass on to systemd. The order is kept until systemd has answered.
     pub wanted: Option<Order>,
     pub stopped_by_vsup: bool,
-    /// The unwatched services that vsup's stop has taken down too. They start once this one is back.
+    /// The unwatched services that systemd also stopped when vsup stopped this unit. vsup starts
+    /// them again once this unit is back up.
     pub taken_down: Vec<String>,
-    /// The watched unit that took this unit down. Starting this unit would start that partner too.
+    /// The watched unit whose stop also stopped this unit. Starting this unit would start that one
+    /// too.
     partner: Option<String>,
-    /// The tracker's last report, and what the policy was told of it.
+    /// `seen` is the tracker's last report, and `told` is the last report sent to the policy.
     seen: Option<UnitReport>,
     told: Option<UnitReport>,
-    /// This run began while the unit was idle.
+    /// True if a trigger, such as a socket or timer, began the current run while the unit was idle.
     is_on_demand: bool,
     probing: Option<Task>,
 }
@@ -75,8 +77,8 @@ impl Watched {
         self.stopped_by_vsup || !state.is_some_and(UnitState::is_well)
     }
 
-    /// Whether to ask systemd for a start. The policy may have ordered the start before it heard of
-    /// a state that forbids it.
+    /// Whether to ask systemd to start the unit. The policy may have ordered the start before it
+    /// received a state that forbids starting.
     pub fn may_start(&self, is_ordered: bool) -> bool {
         match self.told.as_ref().map(|report| &report.state) {
             _ if !self.tracker.is_down() => false,
@@ -87,7 +89,7 @@ impl Watched {
         }
     }
 
-    /// Has the next report sent to the policy, even if it equals the last.
+    /// Forces the next report to be sent to the policy, even if it equals the last one.
     pub fn tell_again(&mut self) {
         self.told = None;
     }
@@ -100,7 +102,8 @@ impl Watched {
                 Change::State(report) => self.see(shared, report).await,
                 Change::Failed(failure) => self.fail(shared, failure, false).await,
                 Change::FellWith(partner) => {
-                    // A watched partner's own failure is the one that counts.
+                    // If the unit that took this one down is also watched, only that unit's failure
+                    // is counted.
                     let is_watched = watched.contains(&partner);
                     let failure = Failure::Unit(format!("systemd stopped it with {partner}"));
                     self.partner = is_watched.then_some(partner);
@@ -110,8 +113,8 @@ impl Watched {
         }
     }
 
-    /// Tells the policy what has changed without a change of the unit itself. `awaited` has the ids of
-    /// the watched units that are down.
+    /// Reports the unit's state again if other units have changed what that state means. `awaited`
+    /// has the ids of the watched units that are down.
     pub async fn review(&mut self, shared: &Shared, awaited: &HashSet<String>) {
         self.partner.take_if(|partner| !awaited.contains(partner));
         if self.tracker.is_settled() {
@@ -139,7 +142,7 @@ impl Watched {
         self.probing = Some(Task(spawn_local(async move {
             let prober = Prober { reaper: &shared.reaper, launch: &Launch::default() };
             let probed = |health| Event::Service(name.clone(), ServiceEvent::Probed(health));
-            // An active unit may not be listening yet.
+            // Wait before the first probe, because an active unit may not be listening yet.
             tokio::time::sleep(check.every).await;
             prober.repeat(&check, async |health| shared.tell(probed(health)).await).await;
         })));

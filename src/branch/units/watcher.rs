@@ -25,7 +25,7 @@ pub struct Watcher {
     units: BTreeMap<ServiceName, Watched>,
     /// systemd's own names of the watched units.
     ids: HashSet<String>,
-    /// Units that vsup has stopped and does not watch, and is still to start again.
+    /// Unwatched units that vsup stopped and still has to start again.
     released: Vec<String>,
 }
 
@@ -64,7 +64,7 @@ impl Watcher {
         self.units.is_empty() && self.released.is_empty()
     }
 
-    /// Returns when there is nothing left to watch.
+    /// Handles requests and systemd's signals, until there is no unit left to watch.
     async fn serve(&mut self, mut bus: Bus, pause: &mut Duration) -> Result<()> {
         loop {
             while let Some(name) = self.next_due() {
@@ -89,7 +89,8 @@ impl Watcher {
             self.released.append(&mut watched.taken_down);
         }
         while let Some(unit) = self.released.last() {
-            // A start would also start each unit that this one requires, so it waits for those.
+            // Starting a unit also starts the units that it requires. If one of those is watched
+            // and still down, defer the start until it is back.
             let needs = Standing::read(bus, unit).await?.stops_with;
             let mut units = self.units.values_mut();
             match units.find(|other| other.is_awaited() && needs.contains(&other.standing.id)) {
@@ -139,7 +140,7 @@ impl Watcher {
         }
     }
 
-    /// Reads the unit afresh, and queues the job that is wanted for it.
+    /// Re-reads the unit's state, and asks systemd for the pending start or stop.
     async fn attend(&mut self, bus: &mut Bus, name: &ServiceName) -> Result<()> {
         self.read(bus, name, None).await?;
         match self.units.get(name).and_then(|watched| watched.wanted) {
@@ -163,7 +164,8 @@ impl Watcher {
         } else if let Some(Refused(why)) = refusal(bus.start(&watched.standing.id).await)? {
             watched.fail(&self.shared, Failure::Spawn(why), false).await;
             watched.tracker.start_was_refused();
-            // The unit may have become an alias, or been masked, with no reload of systemd.
+            // Re-read the unit: it may have become an alias, or been masked, without a reload of
+            // systemd.
             watched.is_read = false;
         } else {
             queued = Some(Job::Start);
@@ -188,7 +190,8 @@ impl Watcher {
         self.read(bus, name, Some(Job::Stop)).await
     }
 
-    /// `queued` is the job that systemd has just accepted.
+    /// Reads the unit's properties from systemd. `queued` is the job that systemd has just accepted
+    /// for the unit, if any.
     async fn read(&mut self, bus: &mut Bus, name: &ServiceName, queued: Option<Job>) -> Result<()> {
         if let Some(job) = queued {
             self.catch_up(bus).await?;
@@ -198,7 +201,8 @@ impl Watcher {
         }
         if let Some(watched) = self.units.get_mut(name).filter(|watched| !watched.is_read) {
             let mut standing = Standing::read(bus, watched.unit.as_str()).await?;
-            // `systemctl disable` removes a unit's aliases, and the unit runs on.
+            // Fall back to the unit's real name, because `systemctl disable` removes a unit's
+            // aliases while the unit keeps running.
             if standing.is_missing && !watched.standing.id.is_empty() {
                 standing = Standing::read(bus, &watched.standing.id).await?;
             }
@@ -227,7 +231,7 @@ impl Watcher {
             let Standing { id, path, .. } = &watched.standing;
             match signal {
                 Signal::Reloaded => watched.is_read = false,
-                // The unit's first reading is still to come, and will be newer than this signal.
+                // Ignore the signal: the unit's properties have yet to be read, and will be newer.
                 _ if !watched.tracker.is_following() => {}
                 Signal::Loaded { unit } if unit == id => watched.tracker.loaded(),
                 Signal::JobBegan { job, unit } if unit == id => watched.tracker.job_began(*job),

@@ -15,7 +15,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_BYTES: usize = 32 << 20;
 
 pub struct Archive {
-    /// After a failed write, nothing more is collected.
+    /// The archive being written, or the first write error. Nothing more is collected after an
+    /// error.
     tar: io::Result<tar::Builder<GzEncoder<File>>>,
     began: Instant,
     bytes: usize,
@@ -51,7 +52,7 @@ impl Archive {
         self.missing.push(missing);
     }
 
-    /// Returns what is missing, and why.
+    /// Finishes the archive, and returns a note for each part that could not be collected.
     pub fn finish(mut self) -> io::Result<Vec<String>> {
         let notes: String = self.missing.iter().map(|note| format!("{note}\n")).collect();
         let version = vsup_model::VERSION;

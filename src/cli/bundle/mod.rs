@@ -1,4 +1,4 @@
-//! `vsup bundle`: what it takes to find a fault from afar, in one archive.
+//! `vsup bundle`: collects the logs and state needed for remote diagnosis into one archive.
 
 mod archive;
 mod secrets;
@@ -35,7 +35,8 @@ use crate::systemd::{core_dumps, journal};
 const PART_BYTES: u64 = 1 << 20;
 const SERVICE_BYTES: u64 = 256 << 10;
 
-/// The kernel's tables. No service writes its secrets there, and a mask would hide their words.
+/// Commands that print kernel tables. Their output is not masked, because it holds no service's
+/// secrets and a mask could hide ordinary words in it.
 const TABLES: [(&str, &str); 11] = [
     ("network/addresses", "ip -details address"),
     ("network/links", "ip -statistics link"),
@@ -59,7 +60,8 @@ const COMMANDS: [(&str, &str); 6] = [
     ("system/processes", "ps -eo pid,ppid,user,stat,rss,time,wchan,comm"),
     ("system/failed-units", "systemctl --failed --no-pager"),
 ];
-/// The fields of the status whose words are vsup's own, or names from the config.
+/// The status fields that are not masked, because they hold only vsup's own keywords or names from
+/// the config.
 const PLAIN_FIELDS: [&str; 6] = ["mode", "state", "name", "unit", "key", "carrier"];
 
 pub fn write(session: &Session, file: &Path) -> Result<()> {
@@ -88,7 +90,7 @@ fn stdout() -> io::Result<File> {
 fn create(path: &Path) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
     if file.metadata()?.is_file() {
-        // Some file systems, such as a USB stick's, have no modes.
+        // Ignore a failure, because some file systems, such as a USB stick's, have no file modes.
         let _ = file.set_permissions(Permissions::from_mode(0o600));
     }
     Ok(file)

@@ -1,4 +1,5 @@
-//! Finds the box's config and snapshots, and every secret that they lead to.
+//! Finds the box's config and snapshots, and collects the secrets in them and in the files that
+//! they name.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -26,7 +27,8 @@ use crate::systemd::environment;
 pub struct Known {
     pub dirs: Dirs,
     pub mask: Mask,
-    /// The files of a valid config, by name. An invalid one could hold a secret anywhere.
+    /// The name and text of each config file. Empty if the config is invalid, because its secrets
+    /// could then be anywhere in the text.
     pub texts: Vec<(String, String)>,
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     /// The services whose `env` values are all known, and whose output can therefore be masked.
@@ -109,8 +111,8 @@ impl Known {
         Ok(known)
     }
 
-    /// Takes in the secrets and services of all `configs`. Only the first goes into the bundle, but
-    /// processes may still run on the other.
+    /// Collects the secrets and services of all `configs`. Only the first config goes into the
+    /// bundle, but running processes may still use a later one.
     async fn take_configs(&mut self, path: &Path, mut configs: Vec<Valid>) {
         configs.dedup_by(|(_, texts), (_, earlier_texts)| texts == earlier_texts);
         if let Some((_, texts)) = configs.first() {

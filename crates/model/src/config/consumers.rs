@@ -1,4 +1,5 @@
-//! The `alarms` list: who is told, on a branch and on a controller alike.
+//! The config's `alarms` list, which names the consumers that alarms are sent to. A branch and a
+//! controller use the same format.
 
 use std::str::FromStr;
 
@@ -29,7 +30,7 @@ pub enum Target {
         http: Http,
         signing_key: Option<Psk>,
     },
-    /// One member of a cluster. Each gets every alert.
+    /// One member of an Alertmanager cluster. vsup sends every alert to each member.
     Alertmanager(Http),
     Syslog(Syslog),
 }
@@ -61,7 +62,8 @@ impl Consumer {
         format!("{kind}-{:016x}", fingerprint(place))
     }
 
-    /// Alertmanager keeps alerts in memory only.
+    /// Whether active alarms must be sent repeatedly. Alertmanager needs that, because it keeps
+    /// alerts only in memory.
     pub fn needs_resends(&self) -> bool {
         matches!(self.target, Target::Alertmanager(_))
     }
@@ -116,7 +118,8 @@ pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
             if consumers.iter().any(|other| other.key() == consumer.key()) {
                 return Err(Mistake::new("this is listed twice; keep one").at(index).at("alarms"));
             }
-            // Two Alertmanagers may differ only in their paths, and each label names a metric's series.
+            // Make the label unique, because it names a metric series. Two Alertmanagers whose URLs
+            // differ only in the path would otherwise share a label.
             if consumers.iter().any(|other| other.label == consumer.label) {
                 consumer.label += &format!(" (consumer {})", consumers.len() + 1);
             }

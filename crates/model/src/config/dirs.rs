@@ -55,13 +55,14 @@ impl Dirs {
         }
     }
 
-    /// An emptied config no longer says where the snapshots and the last good config are. So a note
-    /// beside it names the directories last used.
+    /// The path of a file beside the config that records the directories last used. If the config
+    /// is emptied, vsup uses this file to find the snapshots and the last good config.
     pub fn note_path(config: &Path) -> PathBuf {
         Self::beside(config, "dirs")
     }
 
-    /// The path of something that vsup must find even when its directories are gone.
+    /// The path of a file beside the config, where vsup can find it even when its own directories
+    /// are gone.
     pub fn beside(config: &Path, kind: &str) -> PathBuf {
         let name = config.file_name().unwrap_or_default().to_string_lossy();
         config.with_file_name(format!(".{name}.{kind}"))
@@ -77,8 +78,9 @@ impl Dirs {
         serde_json::to_vec(&Note { version: NOTE_VERSION, dirs: self.clone() })
     }
 
-    /// A branch's directories. The first that applies: those of a `valid` config, those last used,
-    /// those that the broken config's three keys name, the defaults.
+    /// Finds a branch's directories. In order of preference, they come from the `valid` config,
+    /// from the record of those last used, from `state_dir`, `run_dir` and `log_dir` in the broken
+    /// config, or from the defaults.
     pub fn find(config: &Path, valid: Option<&Config>) -> Self {
         #[derive(Default, Deserialize)]
         struct Keys {

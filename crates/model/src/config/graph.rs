@@ -1,4 +1,4 @@
-//! Orders services by what they need, and what they come after.
+//! Sorts services into start order, according to their `needs` and `after` keys.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mista
 struct Sorter<'a> {
     by_name: HashMap<&'a str, &'a Arc<Service>>,
     seen: HashSet<&'a str>,
-    /// The services that wait for others to be placed.
+    /// The chain of services being placed, each of which waits for the next to be placed first.
     trail: Vec<&'a str>,
     order: Vec<Arc<Service>>,
 }

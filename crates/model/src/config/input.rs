@@ -10,7 +10,7 @@ use crate::text::printable;
 
 pub const MARKDOWN_FENCE: &str = "this is a Markdown fence; remove it, and the one that closes it";
 
-/// A file that its author has to fix. Commands exit 78 on it.
+/// An error in a file that its author has to fix. A command that hits it exits with code 78.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", printable(.0))]
 pub struct InvalidFile(String);
@@ -64,8 +64,8 @@ pub fn text_of(path: &Path, bytes: &[u8]) -> Result<String, InvalidFile> {
     }
 }
 
-/// Reads UTF-8, or the encoding that a byte order mark names. The flag says that some bytes did
-/// not decode, and became U+FFFD.
+/// Decodes UTF-8, or the encoding that a byte order mark names. The returned flag is true if some
+/// bytes were invalid and were replaced with U+FFFD.
 pub fn decode(bytes: &[u8]) -> (Cow<'_, str>, bool) {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     (text, malformed)

@@ -1,4 +1,4 @@
-//! The files that people write, read into validated types.
+//! Parses config and snapshot files into validated types.
 
 pub mod command;
 pub mod consumers;
@@ -47,7 +47,8 @@ pub struct Config {
     pub tunnel: Tunnel,
     pub login: LoginKeys,
     pub alarms: Vec<Consumer>,
-    /// In bytes. If `None`, the services have no cap, and the rescue's memory is only protected.
+    /// The memory reserved for the rescue, in bytes. If `None`, the rescue's memory is still
+    /// protected, but the services' memory is not capped.
     pub reserved_memory: Option<u64>,
     /// Each service comes after the services that it needs.
     pub services: Vec<Arc<Service>>,
@@ -84,9 +85,9 @@ impl Default for Maintenance {
 #[serde(default, deny_unknown_fields)]
 pub struct Tunnel {
     pub esp: Esp,
-    /// Where `charon-systemd` is, if not in a usual place.
+    /// The path of `charon-systemd`, for a box that has it in an unusual place.
     pub charon: Option<AbsolutePath>,
-    /// The last resort: DHCP on every Ethernet port.
+    /// Whether the branch, as a last resort, tries DHCP on every Ethernet port.
     #[serde(default, deserialize_with = "crate::text::unquoted")]
     pub any_port: bool,
 }
@@ -106,7 +107,7 @@ pub enum Esp {
 pub enum LoginKeys {
     #[default]
     Snapshot,
-    /// A snapshot update may add keys too.
+    /// Keys may come from the imported snapshot, or from a controller's update of the snapshot.
     Controller,
     Off,
 }
@@ -122,7 +123,7 @@ impl Config {
         Self::from_texts(path, &Texts::read(path)?)
     }
 
-    /// A config that is one text, with no `services.d`.
+    /// Parses a config that consists of one file, with no `services.d`.
     pub fn parse(path: &Path, text: &str) -> Result<Self, InvalidFile> {
         Self::from_texts(path, &text.to_owned().into())
     }
@@ -154,7 +155,7 @@ impl Config {
         })
     }
 
-    /// What a supervisor runs on when it has never seen a valid config.
+    /// The empty config that the supervisor uses if it has never loaded a valid one.
     pub fn without_services(dirs: Dirs) -> Self {
         Self {
             dirs,
@@ -220,7 +221,8 @@ struct MaintenanceFile {
 
 impl ConfigFile {
     fn validate(self) -> Result<Config, Mistake> {
-        // A power cut may have cut the file short, so a missing `services` is an error.
+        // Treat a missing `services` key as an error, because a power cut may have truncated the
+        // file.
         let Some(Entries(files)) = self.services else {
             let fix = "no services are listed; add one, or write `services: {}` to run none";
             return Err(Mistake::new(fix));
@@ -248,8 +250,8 @@ impl ConfigFile {
                 return Err(Mistake::new(fix).at("unit").at(&service.name).at("services"));
             }
             let Some(run) = service.run() else { continue };
-            // The runtime directory is handed to the service's user, who could then replace any of
-            // vsup's files within it.
+            // Refuse a runtime directory that contains one of vsup's own directories. The service's
+            // user owns the runtime directory, and could replace vsup's files in it.
             let holds = |own: &&std::path::PathBuf| {
                 run.context.runtime_dir.as_ref().is_some_and(|dir| own.starts_with(&dir.0))
             };

@@ -1,4 +1,4 @@
-//! Probes, as `ready`, `health` and `reachable` describe them.
+//! The probes that the config keys `ready`, `health` and `reachable` define.
 
 use std::fmt;
 use std::num::NonZeroU32;

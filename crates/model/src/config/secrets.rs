@@ -1,4 +1,4 @@
-//! What in a config is secret.
+//! Finds the secrets in a config, so that they can be masked.
 
 use serde_yaml::Value;
 
@@ -84,14 +84,15 @@ fn commands_of(service: &Service) -> impl Iterator<Item = &Command> {
 fn add_urls_in(mask: &mut Mask, command: &Command) {
     for argument in &command.arguments {
         mask.add_urls_in(argument);
-        // In a line for the shell, a URL may end at one of these.
+        // In a shell command line a URL may end at `'`, `;` or `)`, so search between those too.
         for part in argument.split(['\'', ';', ')']) {
             mask.add_urls_in(part);
         }
     }
 }
 
-/// A valid config's text, without its comments and its secrets, however short or however spelled.
+/// Returns a valid config's text with its comments and secrets removed, even secrets that are very
+/// short or unusually spelled.
 pub fn without_secrets(text: &str, mask: &Mask) -> Option<String> {
     let mut value: Value = serde_yaml::from_str(text).ok()?;
     hide(&mut value, false, mask);

@@ -78,7 +78,7 @@ impl Service {
     }
 }
 
-/// A reload of the config restarts a service only if this part changes.
+/// How vsup runs a service. A config reload restarts the service only if these settings change.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
     pub command: Command,
@@ -117,7 +117,7 @@ impl Run {
     }
 }
 
-/// What the service's processes, hooks and checks start in.
+/// The context, such as the user, in which a service's processes, hooks and checks run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ExecContext {
     pub user: Option<Label>,
@@ -221,7 +221,7 @@ checked_text!(VariableName, |text| {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EnvFile {
     pub path: AbsolutePath,
-    /// Written with a leading `-`, as in systemd.
+    /// True if the file may be missing. As in systemd, the config marks that with a leading `-`.
     pub optional: bool,
 }
 
@@ -243,7 +243,7 @@ impl FromStr for RuntimeDir {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
         let path = PathBuf::from("/run").join(text);
-        // The directory is handed to the service's user, so it must be the service's own.
+        // Refuse a shared directory such as `/run`, because the service's user becomes its owner.
         let shared = path.components().count() < 3 || text.split('/').any(|part| part == "..");
         if shared || text.contains('\0') {
             return Err(format!("`{text}` is not a directory of its own; write one like /run/app"));

@@ -22,10 +22,11 @@ use crate::time::{Period, Span};
 use crate::unit::UnitName;
 
 const START_TIMEOUT: Duration = Duration::from_secs(90);
-/// A unit has a `TimeoutStartSec=` of its own, which vsup does not overrule.
+/// The default start timeout for a systemd unit. It is a year, so that vsup does not overrule the
+/// unit's own `TimeoutStartSec=`.
 const UNIT_START_TIMEOUT: Duration = Duration::from_secs(366 * 24 * 3600);
-/// The tunnel waits while a unit that owns the WAN starts, so that start has a limit. The limit is
-/// longer than systemd's usual one.
+/// The default start timeout for a unit that owns the WAN. The tunnel waits while that unit starts,
+/// so the start needs a limit. The limit is longer than systemd's default.
 const WAN_OWNER_START_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Default, Deserialize)]
@@ -38,7 +39,8 @@ pub struct RestartFile {
 
 impl RestartFile {
     pub fn over(self, base: Restart) -> Result<Restart, Mistake> {
-        // An inherited value gives way to one that is written here.
+        // If an inherited `delay` or `max_delay` conflicts with a value set here, adjust the
+        // inherited one.
         let delay = self.delay.map(|span| span.0);
         let inherited_max = base.max_delay.max(delay.unwrap_or_default());
         let max_delay = self.max_delay.map_or(inherited_max, |period| period.0);
@@ -174,7 +176,8 @@ impl ServiceFile {
         })
     }
 
-    /// The first key given that only systemd could carry out for a unit, and its name there.
+    /// Finds the first key in this entry that, for a unit, belongs in the unit file instead.
+    /// Returns the key and the equivalent systemd directive.
     fn key_of_systemd(&self) -> Option<(&'static str, &'static str)> {
         let keys = [
             (self.command.is_some(), "command", "ExecStart="),

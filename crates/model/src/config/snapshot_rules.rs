@@ -1,4 +1,5 @@
-//! What holds for a snapshot, whether it is read from YAML, from a vendor's config or from flags.
+//! The rules that every snapshot must meet, whether it comes from YAML, from a vendor's config or
+//! from flags.
 
 use std::path::Path;
 
@@ -8,7 +9,8 @@ use crate::endpoint::{HttpUrl, Subnet};
 use crate::snapshot::{Credential, Psk, Snapshot, Wan, WanAddress};
 
 pub const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
-/// The most controllers, or WANs, in a snapshot. More would make a round longer than anyone waits.
+/// The maximum number of controllers, or of WANs, in a snapshot. With more, trying every route once
+/// would take too long.
 pub const MAX_ENTRIES: usize = 16;
 
 pub struct Imported {
@@ -54,14 +56,15 @@ pub fn key_file(path: &Path) -> Result<Psk, InvalidFile> {
     Psk::new(key).map_err(|problem| InvalidFile::new(path, None, problem))
 }
 
-/// A text key loses what the editor added. A binary one is taken whole.
+/// Strips what an editor adds to a text key: a byte order mark and trailing newlines. A binary key
+/// is returned unchanged.
 fn as_typed(bytes: Vec<u8>) -> Vec<u8> {
     let (text, malformed) = input::decode(&bytes);
     let binary = malformed || text.contains(|c: char| c.is_control() && !c.is_whitespace());
     if binary { bytes } else { text.trim_end_matches(['\r', '\n']).into() }
 }
 
-/// What works, but is unlikely to be what was meant.
+/// Warns of snapshot settings that are valid, but probably not what the author meant.
 pub fn warnings(snapshot: &Snapshot) -> Vec<String> {
     const WEAK: [&str; 11] = [
         "des", "3des", "null", "md5", "sha", "sha1", "modp768", "modp1024", "modp1536", "blowfish",
@@ -79,7 +82,8 @@ pub fn warnings(snapshot: &Snapshot) -> Vec<String> {
     silent.chain(weak).chain(pasted_key(snapshot)).collect()
 }
 
-/// A key is taken as it is, but one copied from a web page may not be what it looks like.
+/// Warns if a pre-shared key seems to contain characters pasted from a web page. vsup uses the key
+/// unchanged, so it may differ from the key that the operator sees.
 fn pasted_key(snapshot: &Snapshot) -> Option<String> {
     let Credential::Psk(own) = &snapshot.credential else { return None };
     let remote =

@@ -11,7 +11,7 @@ use super::{MAX_BYTES, input};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Texts {
     pub main: String,
-    /// By file name.
+    /// The text of each file in `services.d`, by file name.
     pub services_d: BTreeMap<String, String>,
 }
 
@@ -41,7 +41,7 @@ impl Texts {
             let path = entry.path();
             let name = entry.file_name().to_string_lossy().into_owned();
             match path.extension().and_then(|ending| ending.to_str()) {
-                // Editors and package managers leave hidden files, and copies with other endings.
+                // Skip the hidden files and backup copies that editors and package managers leave.
                 _ if name.starts_with('.') => continue,
                 Some("yaml") => {}
                 Some("yml" | "YAML" | "YML") => {

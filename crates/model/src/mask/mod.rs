@@ -16,9 +16,11 @@ use super::endpoint::HttpUrl;
 use super::journal::{LAST_BYTES, LAST_LINES};
 use super::text::{MASK, printable};
 
-/// Shorter values, such as `1` and `on`, would hide much and protect nothing.
+/// Values shorter than this, such as `1` and `on`, are not masked. Masking them would hide much
+/// ordinary text and protect nothing.
 const SHORTEST: usize = 4;
-/// Common settings, which are not hidden either: that would hide much and protect nothing.
+/// Common setting values that are never masked. Masking them would hide much ordinary text and
+/// protect nothing.
 const SETTINGS: [&str; 16] = [
     "true",
     "false",
@@ -37,21 +39,23 @@ const SETTINGS: [&str; 16] = [
     "error",
     "localhost",
 ];
-/// A URL's user with no password is taken for a token if it is this long.
+/// In a URL with no password, a user name at least this long is masked as a token.
 const SHORTEST_TOKEN: usize = 12;
-/// Bounds the work on a line that is one URL after another.
+/// The maximum bytes examined per URL, which bounds the work on a line made of many URLs.
 const MAX_URL_BYTES: usize = 2048;
-/// A backslash may be an escape, and a plus may be a space, so a search overlooks both.
+/// Characters that the search for secrets ignores, because a backslash may be an escape and a plus
+/// may be an encoded space.
 const DROPPED: [char; 2] = ['\\', '+'];
-/// How a URL's query gives a password.
+/// The query parameter that carries a password in a URL.
 const PASSWORD_KEY: &str = "password=";
 
-/// Each form of each secret, without its white space, so that a secret is found however its lines
-/// are broken.
+/// The secrets to hide, in each of their encodings. They are stored without white space, so that a
+/// secret is found even if it is wrapped over several lines.
 #[derive(Clone, Default)]
 pub struct Mask(BTreeSet<Vec<u8>>);
 
-/// Returns what a log has put before a line of a service's, such as its time.
+/// A function that returns the prefix, such as a timestamp, that a log has added to a line of a
+/// service's output.
 pub type Stamp = fn(&str) -> &str;
 
 impl Mask {
@@ -62,7 +66,8 @@ impl Mask {
         self.add_forms(bytes);
         for line in text.lines().map(str::trim) {
             self.add_forms(line.as_bytes());
-            // A program may drop a last slash, or the padding of Base64.
+            // Also mask the line without punctuation at its ends, because a program may drop a
+            // trailing slash or Base64 padding.
             self.add_forms(line.trim_matches(|c: char| c.is_ascii_punctuation()).as_bytes());
         }
         self.add_urls_in(&text);
@@ -77,16 +82,19 @@ impl Mask {
         }
     }
 
-    /// The credentials and queries of the URLs in a text that is no secret itself, such as a command.
+    /// Adds the credentials and query of each URL in `text`. Use this for text that is not itself a
+    /// secret, such as a command.
     pub fn add_urls_in(&mut self, text: &str) {
         for place in urls_in(text) {
             let url = &text[place];
             if let Some(credentials) = credentials_of(url) {
                 self.add_url_part(&url[credentials.clone()]);
-                // HTTP sends the user and the password together, in Base64.
+                // Also mask `user:password` as a whole, because HTTP sends the two together in
+                // Base64.
                 self.add_url_part(&url[..credentials.end]);
             }
-            // A password may hold a `/` or an `@`, or begin as a port does.
+            // Also mask everything from the first `:` to the last `@`, because a password may
+            // contain `/` or `@`, or begin with digits that look like a port.
             if let Some((_, password)) =
                 url.rsplit_once('@').and_then(|(user, _)| user.split_once(':'))
             {
@@ -125,8 +133,8 @@ impl Mask {
         hide(text, is_secret)
     }
 
-    /// Masks a failure's last lines. If they fill their room, they may begin in the middle of a
-    /// secret.
+    /// Masks the last lines of a failed service's output. If the lines reach the size limit, the
+    /// first may begin in the middle of a secret, so they are masked like a truncated log.
     pub fn last_lines(&self, lines: &[String]) -> Vec<String> {
         let bytes: usize = lines.iter().map(|line| line.len() + "\r\n".len()).sum();
         let text = lines.join("\n");
@@ -222,7 +230,8 @@ fn hide(text: &str, mut is_secret: Vec<bool>) -> String {
     shown
 }
 
-/// What follows each `://`, which JSON may write as `:\/\/`, up to white space or a double quote.
+/// Finds each URL without its scheme: the text after `://` (or JSON's `:\/\/`), up to white space
+/// or a double quote.
 fn urls_in(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut last_end = 0;
     let starts = text.match_indices(':').filter_map(|(colon, _)| {
@@ -239,11 +248,12 @@ fn urls_in(text: &str) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// Where a URL without its scheme has its password, or a token in place of a user.
+/// Locates the password, or a token used as the user name, in a URL that has no scheme.
 fn credentials_of(url: &str) -> Option<Range<usize>> {
     let authority = url.split(['/', '?', '#']).next()?;
     let Some(end) = authority.rfind('@') else {
-        // People leave a `/` in a password as it is. Digits after the colon are a port.
+        // The `@` may come later, because people leave a `/` in a password unescaped. But a number
+        // after the colon is a port, not a password.
         let (user, after) = authority.split_once(':')?;
         let is_ipv6_address = url.starts_with('[');
         let is_port = after.trim_end_matches('\\').parse::<u16>().is_ok();
@@ -258,8 +268,8 @@ fn credentials_of(url: &str) -> Option<Range<usize>> {
     }
 }
 
-/// A secret may begin at any of the three bytes of a group. The characters that it shares with its
-/// neighbours are left out.
+/// Encodes `secret` in Base64 at each of the three possible byte alignments. Each form omits the
+/// characters at its ends that also depend on the neighbouring bytes.
 fn base64_forms(secret: &[u8]) -> Vec<String> {
     let mut forms = Vec::new();
     for alphabet in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {

@@ -1,10 +1,11 @@
-//! The forms of a text that are searched for secrets. Each can say where its bytes came from.
+//! Normalised views of a text, in which the mask searches for secrets. Each view maps its bytes
+//! back to their positions in the original text.
 
 use std::ops::Range;
 
 use super::{DROPPED, Stamp};
 
-/// A text without its white space and its stamps.
+/// A text with its white space and its log prefixes, such as timestamps, removed.
 #[derive(Default)]
 pub struct Squeezed {
     pub bytes: Vec<u8>,
@@ -39,7 +40,7 @@ impl Squeezed {
 #[derive(Default)]
 pub struct Unescaped {
     pub bytes: Vec<u8>,
-    /// What each byte was in the text.
+    /// For each of `bytes`, the range of the original text that it was decoded from.
     sources: Vec<Range<usize>>,
 }
 
@@ -55,7 +56,7 @@ impl Unescaped {
             });
             unescaped.sources.extend(meant.iter().map(|_| source.clone()));
             unescaped.bytes.extend(meant);
-            // A backslash belongs to the character that it escapes.
+            // Keep a lone backslash in the source range of the next character, which it escapes.
             if length > 1 || rest[0] != b'\\' {
                 source.start = source.end;
             }

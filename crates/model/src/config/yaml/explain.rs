@@ -3,7 +3,7 @@
 /// Sections where a stray comma or a missing space turns part of a secret into a key.
 const SECRET_SECTIONS: [&str; 6] = ["auth", "controllers", "database", "env", "alarms", "headers"];
 
-/// For a key or a value that does not fit its place.
+/// Rewords the parser's error for an unknown or missing key, or for a value of the wrong kind.
 pub fn field(message: &str) -> String {
     let missing = |(place, key)| format!("{place}the key {key} is missing; add it");
     unknown_name(message, "field", "key")
@@ -16,7 +16,7 @@ pub fn field(message: &str) -> String {
 /// Rewords the error for an empty value. Leaves out the key if it may be part of a secret.
 pub fn empty_value(message: &str) -> String {
     let place = message.rsplit_once(": ").map_or("", |(place, _)| place);
-    // The key may hold dots of its own.
+    // Try every dot as the end of the section's name, because the key itself may contain dots.
     let mut sections = place.rmatch_indices('.').map(|(at, _)| &place[..at]);
     match sections.find(|section| section.rsplit('.').next().is_some_and(is_secret)) {
         Some(section) if !place.ends_with("psk") => {

@@ -39,7 +39,7 @@ pub fn parse<Raw: DeserializeOwned, Valid>(
     validate(raw).map_err(|mistake| mistake.in_file(path, text))
 }
 
-/// A problem, and the keys that lead to it.
+/// A validation error, with the path of YAML keys at which it occurred.
 #[derive(Debug)]
 pub struct Mistake {
     keys: Vec<String>,
@@ -59,7 +59,7 @@ impl Mistake {
         InvalidFile::new(path, Some(walk::line_of(text, &self.keys)), self)
     }
 
-    /// Places the mistake beneath a key or a list index.
+    /// Prepends a parent key or a list index to the error's path.
     pub fn at(mut self, key: impl fmt::Display) -> Self {
         self.keys.insert(0, key.to_string());
         self
@@ -75,7 +75,7 @@ impl fmt::Display for Mistake {
     }
 }
 
-/// A mapping in the order of the file.
+/// A YAML mapping whose entries keep the order that they have in the file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entries<K, V>(pub Vec<(K, V)>);
 

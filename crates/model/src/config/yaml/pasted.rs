@@ -1,7 +1,8 @@
-//! Finds what pasting leaves in a file. Such debris is hard to see, and the parser's errors
-//! mislead.
+//! Finds what copy and paste leaves in a YAML file, such as Markdown fences and no-break spaces.
+//! These are hard to see, and the parser's errors for them are misleading.
 
-/// The first line with debris, up to the one where parsing failed, and its fix.
+/// Finds the first line with a copy-and-paste artefact, up to the line where parsing failed.
+/// Returns the line number and how to fix the line.
 pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {
     let blamed = |line: &str, number| {
         let indent = &line[..line.len() - line.trim_start().len()];
@@ -9,7 +10,7 @@ pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {
         if line.starts_with("```") {
             Some(crate::config::input::MARKDOWN_FENCE)
         } else if indent.contains('\t') && number == failed_at {
-            // Elsewhere a tab may be part of a script.
+            // Blame a tab only on the failing line. On other lines it may be part of a script.
             Some("the line is indented with a tab; indent with spaces")
         } else if indent.contains('\u{a0}') || key_end?.1.starts_with('\u{a0}') {
             Some("the line holds a no-break space (U+00A0); type a plain space in its place")

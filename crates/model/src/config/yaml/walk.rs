@@ -8,7 +8,8 @@ use serde::de::{self, DeserializeSeed, Deserializer, Error};
 
 const MAX_DEPTH: usize = 64;
 pub const TOO_DEEP: &str = "the nesting is deeper than the limit of 64; flatten it";
-/// Room for any file within the size limit, but not for aliases that multiply each other.
+/// The limit on a document's size once its YAML aliases are expanded. Any file within the size
+/// limit fits, but aliases that expand exponentially do not.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
 const BYTES_PER_NODE: usize = 8;
 pub const FILL_IT_IN: &str =
@@ -16,7 +17,7 @@ pub const FILL_IT_IN: &str =
 
 pub struct Stopped {
     pub error: serde_yaml::Error,
-    /// The parser's errors carry only text, so this cause travels beside them.
+    /// True if the walk stopped at an empty value. `error` carries only text, so it cannot say so.
     pub at_empty_value: bool,
 }
 
@@ -25,7 +26,7 @@ pub fn check_shape(text: &str) -> Result<(), Stopped> {
     walk(text, None)
 }
 
-/// The line of the deepest of `keys` that the file has.
+/// Follows the path `keys` as far as the file has it, and returns the line of the last key found.
 pub fn line_of(text: &str, keys: &[String]) -> usize {
     // The parser gives positions only in errors, so the walk raises one at the wanted key.
     let line_at = |length| Some(walk(text, keys.get(..length)).err()?.error.location()?.line());
@@ -40,7 +41,8 @@ fn walk(text: &str, wanted: Option<&[String]>) -> Result<(), Stopped> {
     walked.map_err(|error| Stopped { error, at_empty_value: at_empty_value.get() })
 }
 
-/// The parser's time is quadratic in open brackets, so thousands are refused before it runs.
+/// Detects a file with thousands of unclosed brackets, so that it can be refused before parsing.
+/// The parser's time is quadratic in the number of open brackets.
 pub fn runaway_brackets(text: &str) -> Option<usize> {
     let mut open = 0_usize;
     let mut line = 1;
@@ -61,7 +63,7 @@ struct Walk<'a> {
     depth: usize,
     budget: &'a Cell<usize>,
     at_empty_value: &'a Cell<bool>,
-    /// The keys still to follow; empty on arrival.
+    /// The rest of the key path being searched for. Empty once the walk has reached the wanted key.
     wanted: Option<&'a [String]>,
 }
 
@@ -115,7 +117,8 @@ impl<'de> de::Visitor<'de> for Walk<'_> {
         self.visit(text.len())
     }
 
-    // Taking the default here would hide a cut-off file, or a value that `#` made a comment.
+    // Refuses an empty value. Using the default instead would hide a truncated file, or a value
+    // that `#` turned into a comment.
     fn visit_unit<E: Error>(self) -> Result<(), E> {
         if self.depth == 0 {
             return Err(E::custom("the file holds no settings"));
