@@ -16,8 +16,8 @@ use crate::context::Context;
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// The longest pause that a consumer may ask for, so that one wrong header does not hold an alarm
-/// back for a day.
+/// The longest delivery pause that an alarm consumer may request. The cap stops one wrong HTTP
+/// header from delaying an alarm for a day.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 const REPEAT_EVERY: Duration = Duration::from_secs(60);
 
@@ -29,16 +29,17 @@ pub struct ConsumerKey(pub String);
 pub struct Queue {
     /// The events to deliver, keyed by their place in the order.
     undelivered: BTreeMap<u64, AlarmEvent>,
-    /// Re-sends of active alarms. They are not stored, since the next ones come in a minute.
+    /// Periodic re-sends of active alarms. Re-sends are not written to disk, because new ones are
+    /// queued every minute.
     repeats: VecDeque<AlarmEvent>,
     repeat_at: Moment,
-    /// The id of the event that is being sent, and its place unless it is a re-send.
+    /// The id of the event being sent, and its key in `undelivered` (`None` for a re-send).
     in_flight: Option<(String, Option<u64>)>,
     backoff: Option<Backoff>,
     refused: BTreeMap<u64, Backoff>,
     turn: Turn,
-    /// The places that have changed since [`Queue::take_changes`]. `None` unless the queue was made
-    /// with [`Queue::tracked`].
+    /// The keys of `undelivered` that changed since the last [`Queue::take_changes`]. `None` unless
+    /// the queue was made with [`Queue::tracked`].
     changed: Option<BTreeSet<u64>>,
 }
 
@@ -46,7 +47,8 @@ pub struct Queue {
 #[derive(Clone, Debug, Default)]
 struct Turn {
     served_branches: HashSet<String>,
-    /// The place of the last event that was answered. The search for the next one starts here.
+    /// The queue position of the last event that the consumer answered. The search for the next
+    /// event to send starts here.
     place: u64,
 }
 
@@ -74,13 +76,14 @@ impl Queue {
         self.changed.as_ref().is_some_and(|changed| !changed.is_empty())
     }
 
-    /// Each place that has changed, with what it holds now.
+    /// Returns each queue position that changed since the last call, with its event, or with `None`
+    /// if the event was removed.
     pub fn take_changes(&mut self) -> Vec<(u64, Option<AlarmEvent>)> {
         let changed = self.changed.as_mut().map(std::mem::take).unwrap_or_default();
         changed.into_iter().map(|place| (place, self.undelivered.get(&place).cloned())).collect()
     }
 
-    /// Past `capacity`, only each alarm's latest state is kept.
+    /// Appends `event`. If the queue grows past `capacity`, only each alarm's latest event is kept.
     pub fn push(&mut self, event: AlarmEvent, capacity: usize) {
         self.cancel_repeat(&event);
         let is_replaced = |place: &u64| {
@@ -99,7 +102,7 @@ impl Queue {
         }
     }
 
-    /// Drops the pending re-send of `event`'s alarm, because `event` is later news.
+    /// Drops the pending re-send of `event`'s alarm, because `event` supersedes it.
     pub fn cancel_repeat(&mut self, event: &AlarmEvent) {
         self.repeats.retain(|repeat| !repeat.is_about_same_alarm(event));
     }
@@ -137,7 +140,8 @@ impl Queue {
         self.first_backoff().map(|backoff| backoff.error.as_str())
     }
 
-    /// Called for a new connection: whatever failed may work now, and active alarms are re-sent.
+    /// Resets the backoff and makes the re-send of active alarms due. Call this for a new
+    /// connection, over which failed deliveries may succeed.
     pub fn reconnect(&mut self) {
         self.reset_backoff();
         self.repeat_at = Moment::default();
@@ -148,7 +152,7 @@ impl Queue {
         self.refused.clear();
     }
 
-    /// Queues `active` again about once a minute, and says when it did.
+    /// Queues re-sends of the `active` alarms about once a minute. Returns whether this call did.
     pub fn repeat<'a, A>(
         &mut self,
         cx: &mut Context<A>,
@@ -187,7 +191,7 @@ impl Queue {
         Some(event.clone())
     }
 
-    /// Holds the queue back until an event that was sent outside it is answered.
+    /// Pauses the queue until the consumer answers event `id`, which was sent bypassing the queue.
     pub fn await_answer(&mut self, id: &str) {
         self.in_flight = Some((id.to_owned(), None));
     }
@@ -217,8 +221,8 @@ impl Queue {
         self.repeats.pop_front_if(|event| event.id == id);
         let sent = place.and_then(|place| self.undelivered.get_key_value(&place));
         let Some((&place, event)) = sent.filter(|(_, event)| event.id == id) else { return };
-        // Branches take turns only in a tracked queue. A branch's own queue is not tracked, so it
-        // keeps its order even if the branch's name changes.
+        // Only a tracked queue (`changed` is set) serves branches round-robin. A branch's own queue
+        // is untracked, so its events stay in order even if the branch is renamed.
         if self.changed.is_some() {
             self.turn.served_branches.insert(event.branch.clone());
             self.turn.place = place;

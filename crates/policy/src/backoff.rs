@@ -1,15 +1,15 @@
-//! Waits that double, with jitter so that things that failed together do not retry together.
+//! Exponential backoff, with jitter so that things that failed together do not retry together.
 
 use std::time::Duration;
 
-/// `first`, doubled `doublings` times, give or take a fifth, and never over `longest`.
+/// Returns `first` doubled `doublings` times, with 20% jitter either way, and at most `longest`.
 pub fn wait(
     first: Duration,
     doublings: u32,
     longest: Duration,
     rng: &mut fastrand::Rng,
 ) -> Duration {
-    // Doubling zero would never slow a crash loop down.
+    // Start from at least 1 ms, because zero stays zero when doubled.
     let first = first.max(Duration::from_millis(1));
     let nominal = first.saturating_mul(2_u32.saturating_pow(doublings)).min(longest);
     let low = nominal.mul_f64(0.8);

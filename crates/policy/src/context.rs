@@ -18,8 +18,8 @@ impl<'a, Action> Context<'a, Action> {
         Self { now: now.at, wall: now.wall, rng, actions: Vec::new(), deadline: None }
     }
 
-    /// Whether `moment` has come. If not, it becomes a deadline. All rules check time this way, so
-    /// none can wait for something without being woken for it.
+    /// Whether `moment` has passed. If not, schedules a wake-up for it. Every rule checks the time
+    /// through this method, so no rule can wait without a wake-up.
     pub fn reached(&mut self, moment: Moment) -> bool {
         if moment > self.now {
             self.wake_at(moment);
@@ -31,7 +31,8 @@ impl<'a, Action> Context<'a, Action> {
         self.deadline = Some(self.deadline.map_or(moment, |other| other.min(moment)));
     }
 
-    /// The id is random, because a counter could repeat itself after a failed write.
+    /// Returns a new id for an alarm event. Ids are random, because a stored counter could repeat
+    /// after a failed disk write.
     pub fn new_event_id(&mut self) -> String {
         format!("{:032x}", self.rng.u128(..))
     }

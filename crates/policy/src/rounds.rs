@@ -1,5 +1,6 @@
-//! Rounds of tunnel attempts, for ever. In a round, each route leads one attempt. While the leading
-//! route gets no answer, the other routes race it.
+//! Retries the tunnel for ever, in rounds. A round makes one attempt for each route (a controller
+//! and a WAN). While an attempt's first route gets no answer, the other routes are tried in
+//! parallel.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -19,11 +20,12 @@ use super::route_list::{Origin, RouteList, Snapshots};
 use crate::backoff;
 use crate::context::Context;
 
-/// The initiator ends an attempt, or a close, sooner than this by itself, unless it hangs.
+/// An attempt to open or close a tunnel counts as hung after this long. A working tunnel initiator
+/// finishes or gives up sooner.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// A tunnel that dies younger than this counts as a failed attempt, and so backs off.
+/// A tunnel that is lost sooner than this counts as a failed attempt, so the retry backs off.
 const STABLE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,27 +33,27 @@ pub struct AttemptId(pub u64);
 
 #[derive(Clone, Debug)]
 pub enum TunnelEvent {
-    /// Another path has answered first, and the attempt goes on over that path, which may belong to
-    /// the same route. The error is that of the path that led. If the tunnel is up, it is given up
-    /// for the new path.
+    /// A path that was tried in parallel answered first, so the attempt continues on that path,
+    /// closing the tunnel if it is already up. Holds the new path's route, which may be unchanged,
+    /// and the error of the original path.
     Overtaken(Box<Route>, StepError),
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
     Down(StepError),
-    /// Something shows that the tunnel carries packets both ways.
+    /// There is evidence that the tunnel carries packets in both directions.
     Heard,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Access {
-    /// The tunnel may set up the snapshot's WANs.
+    /// vsup may configure the snapshot's WAN interfaces for the tunnel.
     Wans,
     /// A service may own the WAN, so only the host's routes are used.
     HostRoutes,
 }
 
-/// What the initiator has to tell.
+/// A report from the initiator, the part of vsup that opens and closes tunnels.
 #[derive(Clone, Debug)]
 pub enum InitiatorReport {
     Tunnel(AttemptId, TunnelEvent),
@@ -64,10 +66,10 @@ pub enum InitiatorReport {
     Ports(Box<Ports>),
 }
 
-/// What the initiator is to do next.
+/// A command to the initiator, the part of vsup that opens and closes tunnels.
 #[derive(Clone, Debug)]
 pub enum Command {
-    /// Ends the attempt or tunnel before it, and tries this route.
+    /// Ends any current attempt or tunnel, and starts this attempt.
     Connect(Box<Attempt>),
     /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
     Backoff,
@@ -80,7 +82,7 @@ pub struct Attempt {
     pub id: AttemptId,
     pub access: Access,
     pub route: Route,
-    /// The routes that race `route`, each with the delay after which it joins the race.
+    /// The routes to try in parallel with `route`, each with the delay before it starts.
     pub rivals: Vec<(Duration, Route)>,
     /// The previous tunnel came up, but carried nothing.
     pub follows_one_way: bool,
@@ -88,7 +90,8 @@ pub struct Attempt {
     pub proves_path_first: bool,
 }
 
-/// The actions of a policy that keeps a tunnel.
+/// The action type of a state machine that uses [`Rounds`]. It must be able to carry tunnel
+/// commands and journal entries.
 pub trait Action: From<Command> + From<Entry> {}
 impl<T: From<Command> + From<Entry>> Action for T {}
 
@@ -98,11 +101,10 @@ pub struct Want {
     /// The controllers that may be called. `None` means that any controller will do.
     pub only: Option<Vec<ControllerKey>>,
     pub any_port: bool,
-    /// A routine tunnel, which must write nothing to flash.
+    /// Whether the tunnel is a routine one, as for a check-in, which must write nothing to flash.
     pub is_quiet: bool,
-    /// The tunnel counts as up only once its path has been tried with full-size packets, so that
-    /// the path does not change during a drill. A rescue leaves this off, since its alarm cannot
-    /// wait.
+    /// Whether to test the path with full-size packets before the tunnel counts as up, so that the
+    /// path does not change during a drill. A rescue skips the test, because its alarm is urgent.
     pub proves_path_first: bool,
 }
 
@@ -120,32 +122,35 @@ pub struct Rounds {
     state: State,
     last_id: AttemptId,
     round: Round,
-    /// Rounds that were cut short, such as when a service took the WAN back. A round may be longer
-    /// than any one turn on the WAN, so it resumes with its untried routes.
+    /// Rounds of attempts that were interrupted, for example when a service took the WAN back. Each
+    /// resumes with its untried routes, because the tunnel may never hold the WAN long enough for a
+    /// whole round.
     interrupted: BTreeMap<Access, Round>,
-    /// Since when a tunnel has been wanted, and none up.
+    /// When the current search for a working tunnel began.
     searching_since: Moment,
     failed_rounds: u32,
-    /// The network changed during this round, so its early failures may no longer hold.
+    /// Whether to start the next round without a backoff, for example because the network changed
+    /// and routes that failed earlier may work.
     skip_backoff: bool,
-    /// Ports that no snapshot names may have been set up, since the last close.
+    /// Whether vsup may have configured network ports that no snapshot names, since the tunnel was
+    /// last closed.
     asked_any_port: bool,
     was_one_way: bool,
     /// The last attempt's [`Want::is_quiet`].
     is_quiet: bool,
     /// The last attempt's [`Want::only`].
     called_controllers: Option<Vec<ControllerKey>>,
-    /// The attempt that stands for a tunnel being taken over.
+    /// The attempt id given to a tunnel that is being adopted from an earlier vsup process.
     adoption: Option<AttemptId>,
     failures: Vec<(Route, StepError)>,
 }
 
 #[derive(Debug, Default)]
 struct Round {
-    /// The routes that lead no further attempt in this round.
+    /// The routes that are not to be the first route of another attempt in this round.
     tried: Vec<Route>,
-    /// The routes that have answered, and so no longer race in this round. Otherwise a quick route
-    /// that fails would always beat a slow one that works.
+    /// The routes on which a controller has answered in this round. They are excluded from parallel
+    /// tries, or a fast route that fails later would always beat a slow one that works.
     answered: Vec<Route>,
 }
 
@@ -192,7 +197,8 @@ impl Tunnel {
 }
 
 impl Rounds {
-    /// A live tunnel stays even if its snapshot went: someone may be logged in through it.
+    /// Rebuilds the routes if the snapshots changed. A live tunnel stays up even if its snapshot
+    /// was removed, because someone may be logged in through it.
     pub fn set_snapshots(&mut self, now: Moment, snapshots: &Snapshots) {
         if self.snapshots != snapshots {
             self.snapshots = snapshots.to_vec();
@@ -227,7 +233,8 @@ impl Rounds {
         if trying && self.adoption == Some(self.last_id) { self.access() } else { None }
     }
 
-    /// Leaves a working tunnel for the next route. The round goes on, and so backs off.
+    /// Closes a working tunnel to try the next route. The current round of attempts continues, so
+    /// the usual backoff follows its last route.
     pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
         if let State::Up { access, .. } = self.state {
             record(cx, self.is_quiet, "tunnel closed, to reach another controller");
@@ -237,7 +244,7 @@ impl Rounds {
     }
 
     /// Like [`Rounds::move_on`], but starts a new round that skips the controllers in `left` and
-    /// those that take no alarms.
+    /// those without an `alarm_url`.
     pub fn pass_over(&mut self, cx: &mut Context<impl Action>, left: &BTreeSet<ControllerKey>) {
         let all = self.routes.all().map(|(_, route)| route);
         let is_passed = |route: &&Route| {
@@ -261,8 +268,8 @@ impl Rounds {
                 let led = std::mem::replace(route, (*winner).clone());
                 *since = cx.now;
                 if led != *winner {
-                    // The overtaken route has not had its full time, so it may lead again if the
-                    // winner fails.
+                    // The original route was abandoned before its timeout, so mark it untried. It
+                    // gets another attempt if the faster route fails.
                     self.round.tried.retain(|route| *route != led);
                     self.round.tried.push((*winner).clone());
                     self.round.answered.push(*winner);
@@ -306,7 +313,8 @@ impl Rounds {
                 self.searching_since = cx.now;
                 self.was_one_way = error.step == Step::Alarm;
                 if !self.was_one_way {
-                    // The path has worked, so the rest of this round needs no guesses.
+                    // The lost tunnel had a working path, so for the rest of this round skip the
+                    // routes over WANs that no snapshot names.
                     let guesses = self
                         .routes
                         .over_wans
@@ -317,8 +325,8 @@ impl Rounds {
                 if cx.now.since(tunnel.since) >= STABLE {
                     self.failed_rounds = 0;
                     self.skip_backoff = true;
-                    // A tunnel that carried nothing would only come up again. In that case the
-                    // round goes on, so that the other routes go first.
+                    // Start a new round, unless the tunnel carried no traffic. Such a tunnel would
+                    // only come up again, so the untried routes go first.
                     if !self.was_one_way {
                         self.round = Round::default();
                     }
@@ -344,8 +352,8 @@ impl Rounds {
         self.failures.push((route, error));
     }
 
-    /// Most ports of a box have no cable or no DHCP server, so a guessed port that cannot be set up
-    /// is not reported.
+    /// Whether to report this failure. A failure to configure a guessed port is not reported,
+    /// because most ports of a box have no cable or no DHCP server.
     fn is_worth_telling(&self, route: &Route, error: &StepError) -> bool {
         error.step != Step::Wan || self.routes.origin(route) != Some(Origin::AnyPort)
     }
@@ -364,15 +372,16 @@ impl Rounds {
         }
     }
 
-    /// Ends the backoff if a route has failed for want of its WAN. Otherwise there is nothing to
-    /// do: an attempt that is under way has the WAN in its race already.
+    /// Handles a WAN becoming usable: ends the backoff if a route failed at WAN setup. A running
+    /// attempt needs no restart, because it already tries that WAN in parallel.
     pub fn wan_ready(&mut self, now: Moment) {
         if self.failures.iter().any(|(_, error)| error.step == Step::Wan) {
             self.end_backoff(now);
         }
     }
 
-    /// Forgets the failures so far, so that a drill sees a whole round of its own.
+    /// Starts a new round of attempts without backoff, so that a drill, for example, tries every
+    /// route.
     pub fn restart_round(&mut self, now: Moment) {
         self.interrupted.clear();
         self.round = Round::default();
@@ -396,7 +405,8 @@ impl Rounds {
                 self.state = State::Due { access: want.access };
                 self.searching_since = cx.now;
             }
-            // A tunnel that works is not given up for the right to set up WANs.
+            // Keep a working tunnel. Gaining permission to configure WANs is no reason to reopen
+            // it.
             State::Up { access, .. } if *access == want.access || want.access == Access::Wans => {
                 return;
             }
@@ -408,7 +418,8 @@ impl Rounds {
             {
                 return self.close(cx);
             }
-            // A check-in's call to a dead controller holds up neither a rescue nor the next call.
+            // Abort a check-in's attempt when a rescue or another controller needs the tunnel, so
+            // that a dead controller delays neither.
             State::Trying { .. } | State::Backoff { .. }
                 if !live
                     && self.is_quiet
@@ -444,7 +455,8 @@ impl Rounds {
         self.is_quiet
     }
 
-    /// Makes a routine tunnel that is up an ordinary one, since something else has come to need it.
+    /// Clears `is_quiet` on a tunnel that is up. Call this when something other than a routine
+    /// check-in needs the tunnel.
     pub fn end_quiet(&mut self) {
         if self.is_up() {
             self.is_quiet = false;
@@ -455,7 +467,7 @@ impl Rounds {
         self.up().is_some()
     }
 
-    /// The access to the network that the tunnel holds, until it has been given back.
+    /// How the tunnel is using the network. `None` only once the tunnel has finished closing.
     pub fn access(&self) -> Option<Access> {
         match self.state {
             State::Off => None,
@@ -475,7 +487,8 @@ impl Rounds {
             .collect()
     }
 
-    /// After a failed round: the failure that got furthest.
+    /// The failure that reached the latest step of tunnel setup. `None` until a whole round of
+    /// attempts has failed.
     pub fn round_failure(&self) -> Option<StepError> {
         let (route, error) = self.failures.iter().rev().max_by_key(|(_, error)| error.step)?;
         (self.failed_rounds > 0).then(|| error.step.failed(format!("{route}: {}", error.cause)))
@@ -534,8 +547,8 @@ impl Rounds {
         }
     }
 
-    /// Closing does not call this, so that past failures stay on show while the tunnel merely waits
-    /// for its turn.
+    /// Clears the recorded failures and interrupted rounds. Closing the tunnel does not call this,
+    /// so the status still shows past failures while the tunnel waits to get the WAN back.
     pub fn forget_failures(&mut self) {
         self.interrupted.clear();
         self.failures.clear();

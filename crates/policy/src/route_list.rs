@@ -1,4 +1,4 @@
-//! Every route that a round may try, in order.
+//! The ordered list of routes (a controller and a WAN) over which a tunnel may be tried.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use vsup_model::snapshot::{Controller, Snapshot, Wan};
 
 pub type Snapshots = [(SnapshotName, Arc<Snapshot>)];
 
-/// Where a route's WAN comes from. Each is more of a guess than the one before.
+/// Where a route's WAN settings come from, ordered from most to least reliable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     Snapshot,
@@ -19,7 +19,7 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// How long the better routes must have brought no tunnel before routes of this origin are set
+    /// How long more reliable routes are tried without success before routes of this origin are set
     /// up.
     pub fn delay(self) -> Duration {
         Duration::from_secs(match self {
@@ -52,10 +52,10 @@ impl RouteList {
                 list.over_host_routes.push((Origin::Snapshot, route(&None)));
             }
         }
-        // The winner is the controller and WAN of the last tunnel. It goes first, but only among
-        // routes of the same origin, so that no guess goes ahead of a snapshot's WAN. Only the
-        // first snapshot that names the controller is moved up, so that no key goes ahead of an
-        // earlier snapshot's.
+        // Try the controller and WAN of the last tunnel (the winner) first, but only among routes
+        // of the same origin, so that a guessed WAN never precedes a snapshot's WAN. Promote only
+        // the first snapshot that names the controller, so that keys are still tried in snapshot
+        // order.
         let winner = ports.winner.as_ref();
         let is_winner = |controller: &Controller| {
             winner.is_some_and(|winner| winner.controller == controller.key())

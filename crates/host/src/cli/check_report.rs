@@ -8,7 +8,7 @@ use super::{Session, out};
 /// What the check of a valid config has found.
 #[derive(Default, Serialize)]
 pub struct CheckReport {
-    /// Null for a controller.
+    /// The number of services in a branch's config. Null for a controller's config.
     pub services: Option<usize>,
     pub snapshots: Vec<String>,
     pub warnings: Vec<String>,
@@ -22,7 +22,8 @@ struct Printed<'a> {
     report: &'a CheckReport,
 }
 
-/// An invalid config stays an error, which `--json` also prints as a report.
+/// Prints the result of a config check. For an invalid config, returns the error, and with `--json`
+/// also prints it as a report.
 pub fn print(session: &Session, outcome: Result<CheckReport>) -> Result<()> {
     let report = outcome.inspect_err(|error| {
         let error = Some(format!("{error:#}"));

@@ -1,4 +1,4 @@
-//! The terminal: colour, columns, and a reader that may go away.
+//! Terminal output: colour, tables, and handling of a closed pipe.
 
 use std::io::{ErrorKind, IsTerminal, Write, stderr};
 use std::sync::LazyLock;
@@ -9,7 +9,8 @@ use nix::sys::stat::{self, Mode};
 use vsup_model::text::printable;
 use vsup_model::time::brief;
 
-/// How much of a long message is shown at each end. The middle, some huge input, is left out.
+/// How many bytes are shown from each end of a long message. The middle, usually a huge quoted
+/// input, is omitted.
 const SHOWN_BYTES: usize = 1000;
 
 /// Writes to standard output. Returns false once nobody reads any more, as after `| head`.
@@ -21,7 +22,8 @@ pub fn raw(text: &str) -> Result<bool> {
     }
 }
 
-/// Call this before a key is printed. The shell makes the file of `> FILE` readable by anyone.
+/// If standard output is a file, makes it accessible to its owner only. Call this before printing a
+/// key, because `> FILE` usually creates a world-readable file.
 pub fn make_private() {
     let stdout = std::io::stdout();
     let Ok(file) = stat::fstat(&stdout) else { return };
@@ -29,7 +31,7 @@ pub fn make_private() {
     if !is_plain_file || file.st_mode & 0o077 == 0 {
         return;
     }
-    // Some file systems, such as a USB stick's, have no modes.
+    // Only warn on failure, because some file systems, such as a USB stick's, have no modes.
     if let Err(error) = stat::fchmod(&stdout, Mode::from_bits_truncate(file.st_mode & 0o700)) {
         warnings(&[format!("others can read the output, whose mode cannot be changed: {error}")]);
     }
@@ -45,7 +47,7 @@ pub fn problem(text: &str) {
     }
 }
 
-/// Counts the items on a terminal, once they have taken a while.
+/// Wraps `items` to show a progress counter on the terminal, if iterating takes a while.
 pub fn with_progress<T>(
     doing: &str,
     items: impl ExactSizeIterator<Item = T>,

@@ -2,7 +2,8 @@
 
 use std::ffi::{OsStr, OsString};
 
-/// The command that `arguments` name, past the program, the options of [`super::Session`] and `help`.
+/// The subcommand in `arguments`, found by skipping the program name, the options of
+/// [`super::Session`] and `help`.
 pub fn command_word(arguments: &[OsString]) -> Option<&OsStr> {
     let mut rest = arguments.iter().skip(1);
     while let Some(argument) = rest.next() {

@@ -12,7 +12,7 @@ fn socket_path(run_dir: &Path) -> PathBuf {
 }
 
 pub trait Privileged {
-    /// Whether anyone on the machine may ask this.
+    /// Whether any local user may send this request.
     fn is_public(&self) -> bool;
 }
 

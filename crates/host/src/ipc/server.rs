@@ -23,8 +23,8 @@ const UNKNOWN: &str = "this daemon does not know the command: a controller takes
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Root and vsup's own user share one such limit, and all other users another. At the limit the
-/// oldest client is closed, so idle clients block nobody.
+/// The most open connections, counted once for root and vsup's own user, and separately for all
+/// other users. At the limit the oldest connection is closed, so idle clients block nobody.
 const MAX_CLIENTS: usize = 128;
 
 pub struct Reply(oneshot::Sender<Vec<u8>>);
@@ -39,7 +39,7 @@ impl Reply {
     }
 }
 
-/// Who asked, for the log.
+/// The client that sent a request, for logging.
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub uid: u32,
@@ -57,7 +57,8 @@ impl Drop for Listening {
     }
 }
 
-/// The caller holds the lock on `run_dir`, so a socket found there is stale.
+/// Listens on the control socket in `run_dir`. The caller must hold the lock on `run_dir`, because
+/// an existing socket is removed as stale.
 pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
     run_dir: &Path,
     forward: impl AsyncFn(Request, Caller, Reply) + 'static,

@@ -46,7 +46,8 @@ impl Diagnostics {
         })?;
         let diagnostics = Self { stderr, logs, file };
         let level = wanted_level();
-        // Only vsup's own crates are heard, since libraries log URLs, which may hold secrets.
+        // Log only events from vsup's own crates, because libraries log URLs, which may hold
+        // secrets.
         let own_crates = Targets::new().with_target("vsup", level.unwrap_or(LevelFilter::INFO));
         let writer = diagnostics.clone();
         let lines = tracing_subscriber::fmt::layer()
@@ -82,7 +83,7 @@ fn wanted_level() -> Option<LevelFilter> {
     }
 }
 
-/// The subscriber writes each line in one call.
+/// The `tracing` subscriber passes one whole line to each `write` call.
 impl Write for Diagnostics {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.logs.append(&self.file, line);
@@ -95,7 +96,8 @@ impl Write for Diagnostics {
     }
 }
 
-/// `TIME LEVEL span{fields}: message fields`. No text of a user's can begin a line of its own.
+/// Formats an event as `TIME LEVEL span{fields}: message fields`, always on one line, so that
+/// user-supplied text cannot forge a log line.
 struct OneLine;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, DefaultFields> for OneLine {

@@ -1,4 +1,5 @@
-//! Logs, written on a thread of their own. What cannot be kept is dropped and counted.
+//! Writes logs on a dedicated thread. Lines that cannot be buffered or written are dropped and
+//! counted.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -50,7 +51,8 @@ struct State {
     urgent: HashSet<LogFile>,
     is_flushing: bool,
     writing: bool,
-    /// A wait for the disk has timed out. Nobody waits again until a write finishes.
+    /// Whether a wait for the disk has timed out. If so, callers skip waiting until a write
+    /// finishes.
     stalled: bool,
     dropped: HashMap<LogFile, u64>,
     problem: Option<(LogFile, String)>,
@@ -63,7 +65,8 @@ impl State {
 
     fn is_full(&self, file: &LogFile) -> bool {
         let own = self.waiting.get(file).map_or(0, Vec::len);
-        // A quiet log keeps a little room, however many others flood.
+        // Each log may buffer 16 KiB even when the shared limit is reached, so that noisy logs
+        // cannot crowd out a quiet one.
         own >= BUFFER_BYTES_EACH || (self.waiting_bytes >= BUFFER_BYTES_IN_ALL && own >= 16 << 10)
     }
 
@@ -75,7 +78,7 @@ impl State {
 impl Logs {
     pub fn start(dirs: &Dirs) -> io::Result<Self> {
         let logs = Self(Arc::default());
-        // What an earlier vsup has left waiting goes to the disk at once.
+        // Start with a flush, to write out the lines that an earlier vsup process left waiting.
         locked(&logs.0.state).is_flushing = true;
         let shared = logs.0.clone();
         let dirs = dirs.clone();
@@ -85,7 +88,7 @@ impl Logs {
         Ok(logs)
     }
 
-    /// Takes whole lines, and never waits.
+    /// Queues whole `lines` for `file` without blocking. Drops them if the buffer is full.
     pub fn append(&self, file: &LogFile, lines: &[u8]) {
         let mut state = locked(&self.0.state);
         if state.is_full(file) {
@@ -98,8 +101,8 @@ impl Logs {
         }
     }
 
-    /// Notes a service's failure, so that a crash loop is recognised. Does not wake the writer: the
-    /// journal entry that follows does.
+    /// Records a service's failure, for crash loop detection. Does not wake the writer thread,
+    /// because the journal entry that follows will.
     pub fn note_failure(&self, service_log: LogFile) {
         locked(&self.0.state).failed.insert(service_log);
     }
@@ -110,7 +113,8 @@ impl Logs {
         self.0.work.notify_one();
     }
 
-    /// Gives the disk a moment to make room. Not for the event loop.
+    /// Blocks for up to `WRITE_TIMEOUT` while the buffer for `file` is full. Do not call this on
+    /// the event loop.
     pub fn wait_for_room(&self, file: &LogFile) {
         let full = |state: &mut State| state.is_full(file) && !state.stalled;
         let waited = self.0.progress.wait_timeout_while(locked(&self.0.state), WRITE_TIMEOUT, full);

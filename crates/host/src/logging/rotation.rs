@@ -16,7 +16,8 @@ pub fn generations(file: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
     older.chain([file.to_owned()])
 }
 
-/// Leaves in `lines` what it could not write. Opens the file anew, so others may move it.
+/// Appends `lines` to the log, leaving in `lines` what could not be written. Reopens the file on
+/// each call, so other programs may move it.
 pub fn append(
     path: &Path,
     lines: &mut &[u8],
@@ -37,7 +38,8 @@ pub fn append(
         let end = lines.get(..room).and_then(|fitting| memchr::memrchr(b'\n', fitting));
         let end = end.map_or(if size == 0 { lines.len() } else { 0 }, |newline| newline + 1);
         let (now, later) = lines.split_at(end);
-        // Half a line would run into the next one, so a failed write is cut off again.
+        // If the write fails, truncate to the old size, so that no partial line merges with the
+        // next.
         file.write_all(now).inspect_err(|_| _ = file.set_len(size))?;
         *lines = later;
         if !later.is_empty() {
@@ -47,11 +49,12 @@ pub fn append(
     Ok(())
 }
 
-/// Drops the file with the number `depth`, and leaves older ones alone.
+/// Rotates the log: deletes the file numbered `depth`, and renames each newer file to the next
+/// number. Older files are left alone.
 pub fn rotate(path: &Path, depth: usize) -> io::Result<()> {
     let files: Vec<PathBuf> = generations(path).skip(OLDER_FILES - depth).collect();
     for (older, newer) in files.iter().zip(files.iter().skip(1)) {
-        // On ext4, renaming over a file forces the data out; removing it first does not.
+        // Remove the target first, because on ext4 renaming over a file forces a flush to disk.
         atomic::remove_if_present(older)?;
         if newer.exists() {
             fs::rename(newer, older)?;

@@ -26,10 +26,10 @@ const MOVE_EVERY: Duration = Duration::from_secs(30 * 60);
 
 pub struct Staging {
     dirs: Dirs,
-    /// By the service's log.
+    /// Each service's recent failures, keyed by the service's log file.
     failures: HashMap<LogFile, Failures>,
     staged: HashMap<LogFile, Staged>,
-    /// How often each log was rotated during the present loop.
+    /// How many times each log was rotated during the current crash loop.
     rotations: HashMap<LogFile, usize>,
 }
 
@@ -50,14 +50,14 @@ pub struct Written {
     pub error: Option<anyhow::Error>,
 }
 
-/// Where a log's latest lines may be, in the order of their age.
+/// The two files in which a log's latest lines may be waiting for the disk, older first.
 pub fn places(dirs: &Dirs, log: &Path) -> [PathBuf; 2] {
     let name = log.strip_prefix(&dirs.log).unwrap_or(Path::new("other.log"));
     lock::with_spare(&dirs.run).map(|dir| dir.join("logs").join(name))
 }
 
 impl Staging {
-    /// Takes over what an earlier vsup has left.
+    /// Picks up the log lines that an earlier vsup process left waiting in `RUN_DIR`.
     pub fn open(dirs: Dirs, now: Instant) -> Self {
         let mut staged = HashMap::new();
         for dir in [dirs.log.clone(), dirs.log.join("services")] {
@@ -136,8 +136,8 @@ impl Staging {
         Written { dropped_lines: dropped_lines + count_lines(rest), error }
     }
 
-    /// Limits rotation in a crash loop, so that the file with the loop's first output is never
-    /// dropped.
+    /// Appends `lines` to the log on disk. Rotation is limited in a crash loop, so that the file
+    /// with the loop's first output is never dropped.
     fn append(&mut self, log: &LogFile, lines: &mut &[u8], now: Instant) -> Result<()> {
         let is_in_a_loop = self.is_in_a_loop(log, now);
         rotation::append(log, lines, FILE_BYTES, || {
@@ -147,8 +147,8 @@ impl Staging {
         })
     }
 
-    /// Leaves in `lines` what it could not write. Returns how many older lines were dropped for
-    /// room.
+    /// Appends `lines` to the log's staging file in `RUN_DIR`, leaving in `lines` what could not be
+    /// written. Returns how many older lines were dropped to make room.
     fn stage(&mut self, log: &LogFile, lines: &mut &[u8], staged: Staged) -> u64 {
         if lines.is_empty() {
             return 0;
@@ -196,8 +196,8 @@ impl Staging {
     }
 }
 
-/// The line that marks a gap in a log, stamped with the time of the first line left out. The
-/// journal takes only entries, so it gets no such line.
+/// The line that marks a gap in a log, stamped with the time of the first omitted line. Empty for
+/// the journal, which holds only JSON entries.
 fn gap_note(log: &Path, left_out: &[u8]) -> Vec<u8> {
     if left_out.is_empty() || log.extension().is_none_or(|ending| ending != "log") {
         return Vec::new();

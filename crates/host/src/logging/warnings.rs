@@ -11,7 +11,7 @@ const RETRY_EVERY: Duration = Duration::from_secs(2);
 pub struct Warnings(RefCell<BTreeMap<String, String>>);
 
 impl Warnings {
-    /// `None` withdraws the topic's warning.
+    /// Sets the warning for `topic`, and logs it if it is new. `None` withdraws the warning.
     pub fn set(&self, topic: &str, warning: Option<String>) {
         let mut warnings = self.0.borrow_mut();
         match warning {
@@ -24,8 +24,8 @@ impl Warnings {
         }
     }
 
-    /// Retries until `attempt` succeeds, for something that may be in use for now, such as a port.
-    /// The warning stands meanwhile.
+    /// Retries `attempt` until it succeeds, for example to bind a port that is in use. Until then,
+    /// the latest error is shown as the warning for `topic`.
     pub async fn retry<T>(&self, topic: &str, attempt: impl AsyncFn() -> Result<T, String>) -> T {
         loop {
             match attempt().await {

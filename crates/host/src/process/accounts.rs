@@ -1,4 +1,5 @@
-//! Users and groups, from the local files only: a directory server may be what is down.
+//! Looks up users and groups in the local files only, because a directory server may be
+//! unreachable.
 
 use anyhow::{Context, Result};
 

@@ -11,9 +11,10 @@ use vsup_model::text::fingerprint;
 
 use super::reserve;
 
-/// Where vsup moves itself to enable controllers: a cgroup with them on may hold no process.
+/// The child cgroup that vsup moves itself into, because a cgroup that enables controllers for its
+/// children may hold no process.
 const OWN_LEAF: &str = "vsup-supervisor";
-/// The unit's `ExecStopPost`.
+/// The script that vsup's systemd unit runs as `ExecStopPost`.
 const RELEASE_SCRIPT: &str = "/usr/lib/vsup/release-cgroup";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LIMITS: [(TreeLimit, &str, &str); 3] = [
@@ -25,12 +26,14 @@ const LIMITS: [(TreeLimit, &str, &str); 3] = [
 pub struct Cgroups {
     own: PathBuf,
     services: PathBuf,
-    /// Until a controller is enabled, no service has a limit to lift.
+    /// Whether a cgroup controller is enabled for the services. If not, there are no old limits to
+    /// remove.
     has_controllers: Cell<bool>,
 }
 
 impl Cgroups {
-    /// `None` where there is no cgroup2 hierarchy that vsup may write to.
+    /// Creates the services' parent cgroup beneath vsup's own. Returns `None` if there is no
+    /// cgroup2 hierarchy that vsup may write to.
     pub fn find(run_dir: &Path) -> Option<Self> {
         let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
         let path = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
@@ -38,7 +41,8 @@ impl Cgroups {
         let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
         let mount = mounts.iter().find(|mount| mount.join("cgroup.controllers").exists())?;
         let own = mount.join(path);
-        // Starting a child elsewhere takes the right to move processes out of here.
+        // Check for write access to vsup's own `cgroup.procs`, which is needed to start a child in
+        // another cgroup.
         fs::OpenOptions::new().write(true).open(own.join("cgroup.procs")).ok()?;
         let instance = fingerprint(run_dir.as_os_str().as_encoded_bytes()) as u32;
         let services = own.join(format!("vsup-{instance:08x}"));
@@ -47,7 +51,8 @@ impl Cgroups {
         Some(Self { own, services, has_controllers: Cell::new(!enabled.trim().is_empty()) })
     }
 
-    /// The suffix keeps a service named `cpu.max` off the kernel's files.
+    /// The name of a service's cgroup. The suffix stops a service named `cpu.max`, say, from
+    /// clashing with the kernel's files.
     pub fn name_of(service: &str) -> String {
         format!("{service}.tree")
     }
@@ -87,11 +92,12 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Protects the rescue's memory, and limits the services together. The cgroups of single
-    /// services get no controller, so starting one costs no more. Sets what it can, and returns the
-    /// first failure.
+    /// Protects the rescue's memory, and limits the services' combined resources. No controller is
+    /// enabled for individual services, so starting one is no slower. Applies every setting that it
+    /// can, and returns the first failure.
     pub fn reserve_room(&self, reserved_bytes: Option<u64>) -> Result<()> {
-        // systemd cannot start the next vsup in a cgroup whose controllers were left on.
+        // Under systemd, enable controllers only if the release script will run when vsup stops.
+        // systemd cannot restart vsup in a cgroup whose controllers were left on.
         let in_unit = self.own.extension().is_some_and(|kind| kind == "service");
         let released = self.own.ends_with("vsup.service") && Path::new(RELEASE_SCRIPT).exists();
         anyhow::ensure!(!in_unit || released, "vsup does not run in its package's unit");
@@ -124,7 +130,7 @@ impl Cgroups {
         let _ = fs::remove_dir(&self.services);
     }
 
-    /// Gives the children of each of `parents` the controller's files.
+    /// Enables `controller` for the child cgroups of each of `parents`.
     fn enable(&self, controller: &str, parents: &[&Path]) -> Result<()> {
         let enable = || {
             let offered = fs::read_to_string(self.own.join("cgroup.controllers"))?;
@@ -152,7 +158,8 @@ impl Cgroups {
     }
 }
 
-/// Quicker than looking for members at every level.
+/// Whether the cgroup and its descendants hold no process. Reading `cgroup.events` is faster than
+/// listing members at every level.
 pub fn is_empty(cgroup: &Path) -> bool {
     let mut start = [0; 11];
     let read = fs::File::open(cgroup.join("cgroup.events"))
@@ -163,7 +170,8 @@ pub fn is_empty(cgroup: &Path) -> bool {
 /// The processes in a cgroup, and in those up to `depth` levels beneath it.
 pub fn members(cgroup: &Path, depth: usize) -> Vec<i32> {
     let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    // Zero stands for a process in another pid namespace; to `kill`, it means vsup's own group.
+    // Drop pid 0, which stands for a process in another pid namespace. Passing 0 to `kill` would
+    // signal vsup's own process group.
     let mut pids: Vec<i32> = listed.lines().flat_map(str::parse).filter(|pid| *pid > 0).collect();
     if let Some(depth) = depth.checked_sub(1) {
         let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();

@@ -14,10 +14,11 @@ use vsup_model::failure::Exit;
 use super::Reaper;
 use crate::sys::{clock, fd, proc};
 
-/// A process in uninterruptible sleep outlives SIGKILL, and must not hold everything else up.
+/// How long to wait for a process to exit after SIGKILL. A process in uninterruptible sleep
+/// survives the signal, and must not block vsup.
 pub const AFTER_SIGKILL: Duration = Duration::from_secs(5);
 
-/// Together these name one process, however pids are reused.
+/// Identifies one process uniquely, even if its pid is reused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub boot_id: String,
@@ -51,8 +52,8 @@ pub struct Child {
 
 enum Watch {
     Own(oneshot::Receiver<Exit>),
-    /// Another process's child. vsup reaps it after all if its parent is a service that exits
-    /// first.
+    /// A process whose parent is not vsup. vsup still reaps it if its parent is a service that
+    /// exits first.
     Adopted {
         identity: Identity,
         pidfd: Option<AsyncFd<OwnedFd>>,
@@ -66,7 +67,7 @@ impl Child {
         Self { pid, watch: Watch::Own(reaper.watch(pid)) }
     }
 
-    /// `None` if that process is no more.
+    /// Starts watching a process from an earlier vsup. Returns `None` if the process has ended.
     pub fn adopt(reaper: &Reaper, identity: &Identity) -> Option<Self> {
         let pid = identity.pid;
         // Open the pidfd before the identity is checked, so that it cannot be for a reused pid.
@@ -95,7 +96,7 @@ impl Child {
         Identity::of(self.pid)
     }
 
-    /// Safe to cancel, and to call again.
+    /// Waits for the process to exit. Safe to cancel, and to call again.
     pub async fn wait(&mut self) -> Exit {
         let exit = match &mut self.watch {
             Watch::Ended(exit) => *exit,
@@ -128,7 +129,8 @@ impl Child {
         }
     }
 
-    /// Each child leads a process group, so this takes along what it started plainly.
+    /// Sends SIGKILL to the child's process group, which includes the descendants that have not
+    /// left the group.
     pub fn kill_group(&mut self) {
         if self.is_running() {
             let _ = killpg(Pid::from_raw(self.pid), Signal::SIGKILL);
@@ -136,7 +138,8 @@ impl Child {
         }
     }
 
-    /// Asks with `signal`, and insists after `grace`. Says whether asking was enough.
+    /// Sends `signal`, then SIGKILL after `grace`. Returns whether the process exited within
+    /// `grace`.
     pub async fn end(&mut self, signal: Signal, grace: Duration) -> bool {
         self.signal(signal);
         self.signal(Signal::SIGCONT);
@@ -154,7 +157,7 @@ impl Child {
         }
     }
 
-    /// While this is true, the child's pid cannot be another process's.
+    /// Whether the child has not been reaped yet. Until it is, its pid cannot be reused.
     pub fn is_running(&mut self) -> bool {
         match &mut self.watch {
             Watch::Ended(_) => false,

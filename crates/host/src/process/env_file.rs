@@ -15,7 +15,7 @@ const BLANKS: [char; 2] = [' ', '\t'];
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Contents {
     pub variables: Vec<(String, String)>,
-    /// The first line that is no assignment. Such lines are skipped.
+    /// The number of the first line that is not an assignment. All such lines are skipped.
     pub skipped: Option<usize>,
 }
 
@@ -33,7 +33,8 @@ pub fn read(file: &EnvFile) -> Result<Contents, InvalidFile> {
         .map_err(|line| InvalidFile::new(&file.path, Some(line), "this quote is not closed"))
 }
 
-/// Fails with the line of an open quote, which would swallow the rest of the file.
+/// Parses an env file. Fails with the line number of an unclosed quote, which would swallow the
+/// rest of the file.
 fn parse(text: &str) -> Result<Contents, usize> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let line_at = |rest: &str| text[..text.len() - rest.len()].matches('\n').count() + 1;
@@ -62,7 +63,7 @@ fn parse(text: &str) -> Result<Contents, usize> {
     Ok(contents)
 }
 
-/// Any quoted parts, and then plain text to the end of the line.
+/// Parses a variable's value: any quoted parts, then plain text to the end of the line.
 fn value(chars: &mut Chars) -> Option<String> {
     let mut value = String::new();
     let mut is_quoted = false;
@@ -108,7 +109,8 @@ fn quoted(chars: &mut Chars, quote: char, value: &mut String) -> Option<()> {
     }
 }
 
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// The `make fuzz` target for this parser. Panics if `input` violates one of the parser's
+/// invariants.
 pub fn fuzz(input: &[u8]) {
     let Ok(contents) = parse(&String::from_utf8_lossy(input)) else { return };
     let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"");

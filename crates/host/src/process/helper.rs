@@ -40,7 +40,8 @@ pub trait Job: Serialize + DeserializeOwned {
         send(&Ok::<_, String>(report));
     }
 
-    /// Does the job if this process was started for it, and says whether that went well.
+    /// Runs the job if this process was started as its helper, and returns whether it succeeded.
+    /// Returns `None` in any other process.
     fn run_if_asked() -> Option<bool> {
         let settings = std::env::var(Self::VARIABLE).ok()?;
         let _ = std::fs::write("/proc/self/comm", Self::NAME);
@@ -72,7 +73,7 @@ impl<J: Job> Helper<J> {
         launch.output =
             Some(Arc::new(both_ends.open(format!("/proc/self/fd/{}", reading.as_raw_fd()))?));
         launch.set(J::VARIABLE, &serde_json::to_string(job)?).input = Some(Arc::new(input));
-        // This path holds even after the binary has been replaced.
+        // `/proc/self/exe` still works after the binary on disk has been replaced.
         let (child, _) = launch.spawn(reaper, &Command::new("/proc/self/exe", &[J::NAME]))?;
         let process = child.identity().context("cannot read /proc")?;
         Ok(Self::new(child, process, pipe::Receiver::from_owned_fd(reading)?))
@@ -88,7 +89,7 @@ impl<J: Job> Helper<J> {
         Self { child, process, lines: BufReader::new(reports).split(b'\n'), job: PhantomData }
     }
 
-    /// Fails when the helper has ended. Safe to cancel.
+    /// Waits for the helper's next report. Fails if the helper has ended. Safe to cancel.
     pub async fn next_report(&mut self) -> Result<J::Report> {
         while let Some(line) = self.lines.next_segment().await? {
             match serde_json::from_slice::<Result<_, String>>(&line) {
@@ -100,7 +101,8 @@ impl<J: Job> Helper<J> {
         bail!("{} ended: {}", J::NAME, self.child.wait().await)
     }
 
-    /// Stops the helper, so that it starts no more children, and lists those that it has.
+    /// Suspends the helper with SIGSTOP, so that it starts no more children, and returns its
+    /// children.
     pub fn freeze(&mut self) -> Vec<Identity> {
         if !self.child.is_running() {
             return Vec::new();

@@ -28,7 +28,8 @@ use crate::sys::fork::{Account, Plan, Stage};
 use crate::sys::{devices, fork};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// vsup raises its own limit, but `select` breaks on higher descriptors.
+/// The default soft limit on open files for children. They do not inherit vsup's raised limit,
+/// because `select` breaks on descriptors from 1024 up.
 const USUAL_OPEN_FILES: u64 = 1024;
 
 /// Finds an executable by path, or by name in the system's directories.
@@ -44,7 +45,8 @@ fn candidates(program: &str, search: &str) -> Vec<PathBuf> {
     search.split(':').map(|directory| Path::new(directory).join(program)).collect()
 }
 
-/// What processes start in. Nothing is inherited from vsup.
+/// The environment, account, limits and standard streams for a new process. Nothing is inherited
+/// from vsup.
 #[derive(Clone)]
 pub struct Launch {
     environment: BTreeMap<String, String>,
@@ -88,7 +90,7 @@ impl Launch {
         Self { keeps_oom_score: true, ..Self::default() }
     }
 
-    /// For a helper that must run even if the box has lost `/dev/null` or the like.
+    /// Gives the process a private `/dev` if the box has lost a basic node such as `/dev/null`.
     pub fn with_sound_devices(self) -> Self {
         Self { needs_devices: true, ..self }
     }
@@ -107,8 +109,8 @@ impl Launch {
             launch.set("USER", &user.name).set("LOGNAME", &user.name);
             launch.set("HOME", &user.home).set("SHELL", &user.shell);
             let own = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-            // Only root may set a process's account, even to its own, so an unchanged one is not
-            // set.
+            // Skip setting the account if a non-root vsup already runs as it, because only root may
+            // make those calls.
             let unchanged = own.0 != 0 && own == (user.account.uid, user.account.gid);
             launch.account = (!unchanged).then_some(user.account);
         }
@@ -130,7 +132,7 @@ impl Launch {
         Ok(launch)
     }
 
-    /// Resolves, and makes the runtime directory.
+    /// Like [`Launch::resolve`], and also creates the runtime directory.
     pub fn prepare(context: &ExecContext) -> Result<Self> {
         let launch = Self::resolve(context)?;
         if let Some(path) = context.runtime_dir.as_ref().map(|dir| &dir.0) {
@@ -157,7 +159,8 @@ impl Launch {
         self.candidates(command).iter().any(|path| found(path).is_some())
     }
 
-    /// Returns at once. The future tells whether the program could be run.
+    /// Starts the command without waiting for its `exec`. The returned future reports whether the
+    /// `exec` succeeded.
     pub fn spawn(
         &self,
         reaper: &Reaper,
@@ -199,8 +202,8 @@ impl Launch {
         self.run_holding(reaper, command, limit, Box::new(())).await
     }
 
-    /// Like [`Launch::run`], but if the group is killed, `held` is kept until the group is gone. A
-    /// process that waits for a dead disk outlasts SIGKILL.
+    /// Like [`Launch::run`], but if the process group is killed, keeps `held` alive until the group
+    /// has exited. A process stuck on a dead disk can survive SIGKILL.
     pub async fn run_holding(
         &self,
         reaper: &Reaper,
@@ -269,7 +272,8 @@ impl Launch {
         };
         let mark = match self.tree {
             Some(Tree::Marked(mark)) => mark,
-            // vsup may carry a mark itself, if someone started it from a service's shell.
+            // Reset the limit that marks a service's processes. vsup may have inherited such a
+            // mark, if it was started from a service's shell.
             Some(Tree::Cgroup(_)) | None => u64::MAX,
         };
         let mut limits = vec![

@@ -1,4 +1,4 @@
-//! The one spawner and reaper, and what it takes to own a tree of processes.
+//! Spawns, reaps and kills child processes and their descendants.
 
 mod accounts;
 mod cgroup;

@@ -19,10 +19,10 @@ use vsup_model::notice::Notice;
 use crate::store::atomic::Durability;
 use crate::store::{atomic, held};
 
-/// The most that the kernel passes with one message.
+/// The most file descriptors that the kernel passes in one message.
 const MAX_DESCRIPTORS: usize = 253;
 
-/// Where one service says how it is.
+/// The socket that receives one service's sd_notify messages.
 pub struct Listener {
     path: PathBuf,
     socket: RefCell<Rc<UnixDatagram>>,
@@ -33,8 +33,8 @@ impl Listener {
         Ok(Self { path: path.to_owned(), socket: Rc::new(Self::socket_at(path)?).into() })
     }
 
-    /// Anyone may write to the socket, since a daemon may drop its privileges first. Each message's
-    /// sender is checked instead.
+    /// Binds a world-writable socket, because a daemon may drop privileges before it notifies. The
+    /// sender of each message is checked instead.
     fn socket_at(path: &Path) -> Result<UnixDatagram> {
         if let Some(parent) = path.parent() {
             atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
@@ -53,7 +53,7 @@ impl Listener {
     pub async fn next(&self, trusted: impl Fn(UnixCredentials) -> bool) -> Vec<Notice> {
         let mut losses = held::run_dir_losses();
         loop {
-            // A flood of messages must leave the other tasks their turn.
+            // Yield, so that a flood of messages cannot starve other tasks.
             tokio::task::yield_now().await;
             let socket = self.socket.borrow().clone();
             let received = tokio::select! {
@@ -73,10 +73,12 @@ impl Listener {
         }
     }
 
-    /// Fails if no message waits. vsup stores no descriptors, so it closes those that come along.
+    /// Reads one message, or fails if none is waiting. Closes any file descriptors sent with it,
+    /// because vsup has no descriptor store.
     pub fn receive(&self, trusted: impl Fn(UnixCredentials) -> bool) -> io::Result<Vec<Notice>> {
         let mut text = [0; 4096];
-        // If any descriptor did not fit, the sender could not be read either.
+        // Leave room for the most descriptors possible. If the control data were truncated, the
+        // sender's credentials could not be read.
         let mut control = nix::cmsg_space!(UnixCredentials, [RawFd; MAX_DESCRIPTORS]);
         let mut parts = [IoSliceMut::new(&mut text)];
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
@@ -103,7 +105,7 @@ impl Listener {
     }
 }
 
-/// The init that started vsup, if it listens.
+/// The sd_notify socket of the init system that started vsup, if it provided one.
 pub struct Init(Option<(std::os::unix::net::UnixDatagram, SocketAddr)>);
 
 impl Init {
@@ -131,7 +133,7 @@ impl Init {
         }
     }
 
-    /// How often to say WATCHDOG=1.
+    /// How often to send `WATCHDOG=1` to the init system. `None` if the watchdog is off.
     pub fn watchdog_period(&self) -> Option<Duration> {
         let variable = |name| std::env::var(name).ok()?.parse::<u64>().ok();
         let meant_for_us =

@@ -63,8 +63,8 @@ impl Signals {
 /// [`super::Reaper::start`], which notes that other children must have the score reset.
 pub fn protect_from_oom_killer() -> std::io::Result<()> {
     const FILE: &str = "/proc/self/oom_score_adj";
-    // Not -1000, which exempts a process: a leak in a helper would leave the kernel nothing to
-    // kill.
+    // Use -999, because -1000 exempts a process entirely: if a helper leaked memory, the kernel
+    // would have nothing to kill.
     const LAST: i32 = -999;
     if std::fs::read_to_string(FILE)?.trim().parse().is_ok_and(|score: i32| score <= LAST) {
         return Ok(());
@@ -72,7 +72,8 @@ pub fn protect_from_oom_killer() -> std::io::Result<()> {
     std::fs::write(FILE, LAST.to_string())
 }
 
-/// The path that vsup was started by, so that a symlink that has moved is followed anew.
+/// The path that vsup was started with. Symlinks stay unresolved, so that a re-exec follows a
+/// symlink's new target.
 pub fn installed_path() -> Result<PathBuf> {
     match crate::sys::proc::executed_path()
         .filter(|path| !path.starts_with("/proc") && path.is_file())
@@ -87,10 +88,12 @@ pub async fn re_execute(program: &Path) -> anyhow::Error {
     if !threads_are_awake().await {
         return anyhow!("a disk does not answer; try again once it does");
     }
-    // A signal that comes from here on waits until the new program has its handlers.
+    // Block the stop and reload signals, so that they stay pending until the new program has
+    // installed its handlers.
     let held = crate::sys::init_signals();
     let _ = held.thread_block();
-    // A signal that came earlier needs one turn of the loop to be read, and another to be noted.
+    // Let the event loop run twice, so that a signal caught earlier is read and then recorded in
+    // `STOP_ASKED`.
     for _ in 0..2 {
         tokio::time::sleep(std::time::Duration::from_millis(1)).await;
     }
@@ -104,8 +107,8 @@ pub async fn re_execute(program: &Path) -> anyhow::Error {
     error
 }
 
-/// An exec waits for every other thread to end, and a thread that waits for a frozen disk never
-/// does. So this waits a few seconds for no thread to be in such a wait.
+/// Waits up to 3 s until no thread is in uninterruptible sleep, and returns whether that happened.
+/// An exec waits for all other threads to end, so a thread stuck on a frozen disk would hang it.
 async fn threads_are_awake() -> bool {
     for _ in 0..300 {
         if !crate::sys::proc::has_uninterruptible_thread() {

@@ -1,4 +1,5 @@
-//! Reaps every child, orphans included. `waitpid(-1)` takes all statuses, so there is only one.
+//! Reaps every child process, including orphans. A process must have only one reaper, because
+//! `waitpid(-1)` collects the exit status of any child.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -20,14 +21,15 @@ pub struct Reaper(Rc<Shared>);
 
 struct Shared {
     watched: RefCell<HashMap<i32, oneshot::Sender<Exit>>>,
-    /// What is kept until a killed process group is gone, by the group's id.
+    /// Values to keep alive until a killed process group has exited, keyed by the group's id.
     held: RefCell<HashMap<i32, Box<dyn Any>>>,
     null: File,
     oom_score_adjusted: bool,
 }
 
 impl Reaper {
-    /// Reaps nothing until the caller yields, so that children can be adopted first.
+    /// Starts the reaper task. It reaps nothing until the caller yields, so that children can be
+    /// adopted first.
     pub fn start() -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).context("cannot become a subreaper")?;
         let mut exits = signal(SignalKind::child()).context("cannot watch for SIGCHLD")?;
@@ -62,7 +64,8 @@ impl Reaper {
         &self.0.null
     }
 
-    /// vsup's protection from the OOM killer is only for its helpers.
+    /// Whether vsup has a negative OOM score. If so, children other than vsup's helpers must have
+    /// theirs reset.
     pub(super) fn oom_score_adjusted(&self) -> bool {
         self.0.oom_score_adjusted
     }
@@ -77,8 +80,8 @@ impl Reaper {
     }
 }
 
-/// An updater may have deleted `/dev/null`, and the next `> /dev/null` then makes it a plain file.
-/// In that case, a thread with a `/dev` of its own opens the device.
+/// Opens `/dev/null`. If the box's node was deleted, or replaced with a plain file by a `>
+/// /dev/null`, opens the device from a thread with a private `/dev`.
 fn open_null() -> Result<File> {
     let open = || Ok(File::options().read(true).write(true).open("/dev/null")?);
     if devices::are_sound() {

@@ -1,14 +1,15 @@
-//! How much the services may take together, so that a rescue and a login still have room.
+//! Limits the services' combined resources, so that enough remain for a rescue tunnel and a login.
 
 use std::fs;
 use std::path::Path;
 
 use vsup_model::config::limits::Amount;
 
-/// A quarter of the box's processes, within these bounds, is reserved.
+/// A quarter of the box's process limit is withheld from the services, clamped to this range.
 const RESERVED_PIDS: (u64, u64) = (256, 4096);
-/// The kernel reclaims nothing from vsup, charon, the relay and the logins while they hold less than
-/// this. What they do not use stays free for the services. The package's units pass it down.
+/// The kernel reclaims no memory from vsup, charon, the relay and the logins while they use less
+/// than this. The services can use any unused part. The package's systemd units pass the protection
+/// down the cgroup tree.
 pub const PROTECTED_BYTES: u64 = 64 << 20;
 /// The services' CPU weight, against the default of 100 for vsup's own cgroup. The weight matters
 /// only while a processor is full.
@@ -35,12 +36,14 @@ pub fn services_limits(
     ]
 }
 
-/// However small the box, the services keep half of it.
+/// Returns `all` minus a reserve. The reserve is a quarter of `all`, clamped to `least..=most`, and
+/// never more than half of `all`.
 fn less_reserve(all: u64, (least, most): (u64, u64)) -> u64 {
     all - (all / 4).clamp(least, most).min(all / 2)
 }
 
-/// Huge pages are left out: a login cannot use them, and `memory.max` does not count them.
+/// Total memory in bytes without huge pages, which a login cannot use and `memory.max` does not
+/// count.
 fn ordinary_memory(meminfo: &str) -> Option<u64> {
     let kibibytes = |name| {
         let value = meminfo.lines().find_map(|line| line.strip_prefix(name))?;

@@ -21,9 +21,9 @@ use crate::sys::proc;
 #[serde(rename_all = "snake_case")]
 pub enum Tree {
     Cgroup(PathBuf),
-    /// Without cgroups, orphans come to vsup as their subreaper, but with nothing to say whose
-    /// they are. So each tree gets its own soft limit on file locks, which every descendant
-    /// inherits, and which Linux has not enforced since 2.4.
+    /// The fallback without cgroups: the service's processes are marked with a unique soft
+    /// `RLIMIT_LOCKS` value, so that vsup can tell which service an orphan belongs to. Every
+    /// descendant inherits that limit, and Linux has not enforced it since 2.4.
     Marked(u64),
 }
 
@@ -69,7 +69,8 @@ impl Tree {
         pids
     }
 
-    /// `main` is a main process that runs, or has only just ended.
+    /// Returns a [`Killer`] for this tree. `main` is the pid of the service's main process, which
+    /// must be running or have only just ended.
     pub fn killer(&self, main: Option<i32>) -> Killer {
         Killer { tree: self.clone(), sessions: main.into_iter().collect() }
     }
@@ -77,15 +78,15 @@ impl Tree {
 
 fn mark_of(run_dir: &Path, service: &str) -> u64 {
     let name = fingerprint(run_dir.join(service).as_os_str().as_encoded_bytes());
-    // Large, and within what a limit can hold on this machine.
+    // Make the mark large, but small enough for an rlimit value on this architecture.
     (name as usize >> 2 | 1 << (usize::BITS - 2)) as u64
 }
 
-/// Ends a tree.
+/// Signals and kills all the processes of one service.
 pub struct Killer {
     tree: Tree,
-    /// The tree's sessions. `su` and `runuser` wipe the mark, so a process that they start is
-    /// recognised by its session, or its parent's.
+    /// The session ids of the service's processes. `su` and `runuser` reset the `RLIMIT_LOCKS`
+    /// mark, so a process that they start is recognised by its session, or its parent's.
     sessions: HashSet<i32>,
 }
 
@@ -104,8 +105,8 @@ impl Killer {
                 members.extend(proc::children(pid));
             }
         }
-        // Keep only the sessions that still have a member: any other's number may be given out
-        // anew.
+        // Keep only the sessions that still have a member, because an empty session's id may be
+        // reused.
         self.sessions = found
             .iter()
             .map(|pid| session(*pid))

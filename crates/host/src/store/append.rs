@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use super::atomic;
 use super::atomic::Durability;
 
-/// Opens the file anew each time. `lines` come without their newlines.
+/// Appends `lines`, given without newlines, and syncs the file. Reopens the file on each call.
 pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
     if lines.is_empty() {
         return Ok(());
@@ -27,7 +27,8 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
         let mut end = vec![0; size.min(text.len() as u64) as usize];
         let start = size - end.len() as u64;
         file.read_exact_at(&mut end, start)?;
-        // A power cut or a full disk may have left half a line. If it is one of ours, finish it.
+        // A power cut or a full disk may have left a partial last line. If it is the start of
+        // `text`, complete it; otherwise start a new line.
         let half = end.rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
         match text.as_bytes().strip_prefix(half) {
             Some(rest) => file.write_all(rest)?,
@@ -39,7 +40,8 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
     append().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// For lines that an earlier try may have written, in part or without syncing them.
+/// Like [`durably`], for a retry: skips the lines that an earlier try already wrote, and syncs
+/// them.
 pub fn durably_again(path: &Path, lines: Vec<String>) -> Result<()> {
     if lines.is_empty() {
         return Ok(());

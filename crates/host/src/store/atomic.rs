@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
     PowerCut,
-    /// For `RUN_DIR`, which a reboot empties anyway.
+    /// The write is not synced to disk. Meant for `RUN_DIR`, which a reboot empties anyway.
     ThisBoot,
 }
 
@@ -36,7 +36,7 @@ pub fn replace(
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A file that is to take another's place. A draft that is dropped uncommitted is removed.
+/// A temporary file that will replace another file. It is removed if dropped without a commit.
 pub struct Draft(Option<PathBuf>);
 
 impl Draft {
@@ -74,7 +74,8 @@ impl Draft {
         if durability == Durability::PowerCut { sync_parent(path) } else { Ok(()) }
     }
 
-    /// A file that another thread has written meanwhile is newer, and stays.
+    /// Puts the draft at `path` unless a file exists there. Such a file was written meanwhile by
+    /// another thread, and is newer.
     pub fn commit_if_absent(self, path: &Path, durability: Durability) -> io::Result<()> {
         match self.0.iter().try_for_each(|draft| fs::hard_link(draft, path)) {
             Err(_) if path.exists() => Ok(()),
@@ -93,12 +94,12 @@ impl Drop for Draft {
     }
 }
 
-/// A new file, for its owner alone.
+/// Creates a new file with mode 0600. Fails if the file exists.
 pub fn create(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
 }
 
-/// Missing parents get mode 0755.
+/// Creates a directory with `mode`, unless it exists. Missing parents get mode 0755.
 pub fn make_dir(path: &Path, mode: u32, durability: Durability) -> Result<()> {
     if path.is_dir() {
         return Ok(());

@@ -24,8 +24,8 @@ pub async fn off_loop<T: Send + 'static>(
     timeout(LIMIT, tokio::task::spawn_blocking(work)).await.map_err(|_| no_answer())??
 }
 
-/// Like [`off_loop`], for work that is retried without end. However long the work is stuck, it
-/// holds only one thread for each `name`.
+/// Like [`off_loop`], but runs at most one thread for each `name`, so that retrying stuck work does
+/// not pile up threads.
 pub async fn one_at_a_time<T: Send + 'static>(
     name: String,
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -38,14 +38,15 @@ pub async fn one_at_a_time<T: Send + 'static>(
     .await
 }
 
-/// Held for as long as a thread or a process is at some piece of work.
+/// An exclusive lock on a named piece of work, held while a thread or process is doing that work.
 pub struct Claim {
     name: String,
     _held: watch::Sender<()>,
 }
 
 impl Claim {
-    /// Fails at once if the last holder is already overdue.
+    /// Acquires the claim on `name`, waiting for its holder. Fails once that holder has had it for
+    /// `LIMIT`.
     pub async fn take(name: String) -> Result<Self> {
         let (held, ended) = watch::channel(());
         loop {

@@ -1,4 +1,4 @@
-//! A frozen file system holds every thread that writes to it, and not even SIGKILL ends that.
+//! Detects a frozen file system, which blocks every thread that writes to it, even after SIGKILL.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
@@ -12,11 +12,11 @@ use super::locked;
 
 const LIMIT: Duration = Duration::from_secs(3);
 
-/// The devices on which a thread is waiting.
+/// The devices for which a freeze-check thread has not returned yet.
 static ASKED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
-/// Fails if a write at `path` would hold up a daemon's event loop. On any other thread, which may
-/// wait, nothing is checked.
+/// Fails if the file system of `path` is frozen, so that a write would block a daemon's event loop.
+/// Checks nothing on other threads, which may block.
 pub fn ensure_thawed(path: &Path) -> Result<()> {
     let is_main = nix::unistd::gettid() == nix::unistd::getpid();
     if !is_main || tokio::runtime::Handle::try_current().is_err() {
@@ -29,7 +29,8 @@ pub fn ensure_thawed(path: &Path) -> Result<()> {
     let answers = || {
         let (done, answered) = mpsc::channel::<()>();
         let asking = crate::sys::spawn_thread("freeze-check", move || {
-            // The kernel waits for the thaw before it looks for the name.
+            // Probe by removing a file that does not exist. On a frozen file system this blocks,
+            // because the kernel waits for the thaw before it looks up the name.
             let _ = std::fs::remove_file(absent);
             locked(&ASKED).remove(&device);
             drop(done);

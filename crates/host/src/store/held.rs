@@ -1,4 +1,4 @@
-//! Writes a daemon's sealed files back when they are deleted under it.
+//! Rewrites a daemon's checksummed state files from memory if they are deleted while it runs.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
@@ -22,7 +22,8 @@ const QUIET: Duration = Duration::from_millis(200);
 const MAX_WAITS: usize = 25;
 const RETRY_EVERY: Duration = Duration::from_secs(30);
 
-/// What each file should hold. An open descriptor would do too, but would keep its disk mounted.
+/// The expected content of each file. It is kept in memory, because an open descriptor would
+/// prevent unmounting the disk.
 static HELD: Mutex<BTreeMap<PathBuf, Arc<[u8]>>> = Mutex::new(BTreeMap::new());
 static RUN_DIR: LazyLock<watch::Sender<()>> = LazyLock::new(Default::default);
 
@@ -35,7 +36,8 @@ pub(super) fn release(copy: &Path) {
     locked(&HELD).remove(copy);
 }
 
-/// Ticks after something in `RUN_DIR` was deleted, for the owners of locks and sockets to look.
+/// A channel that fires after a deletion in `RUN_DIR`, so that the owners of locks and sockets can
+/// recreate them.
 pub fn run_dir_losses() -> watch::Receiver<()> {
     RUN_DIR.subscribe()
 }
@@ -55,15 +57,16 @@ pub fn keep_in_run_dir(mut make_missing: impl FnMut() -> Result<()> + 'static) -
     Ok(())
 }
 
-/// `after_state_loss` writes back what is not in sealed files.
+/// Watches the run and state directories, and rewrites deleted sealed files. `after_state_loss` is
+/// called to rewrite any other state.
 pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() -> Result<()> + 'static) {
     let run = dirs.run.clone();
     let state = dirs.state.clone();
     let mode = run.metadata().map(|metadata| metadata.permissions());
     on_deletions(run.clone(), async move || {
         let made = atomic::make_dir(&run, 0o755, Durability::ThisBoot);
-        // A write in between may have made the directory anew and private, which shuts services out
-        // of their sockets. So put its mode back.
+        // Restore the directory's mode. Another write may have recreated the directory as private,
+        // which would lock services out of their sockets.
         if let Ok(mode) = &mode {
             let _ = std::fs::set_permissions(&run, mode.clone());
         }
@@ -87,7 +90,8 @@ fn on_deletions(dir: PathBuf, mend: impl AsyncFn() -> Result<()> + 'static) {
         let mut is_due = false;
         loop {
             let watched = async {
-                // Armed first, so that a deletion during the mending is not missed.
+                // Start watching before the repair, so that a deletion during the repair is not
+                // missed.
                 let inotify = arm(&dir)?;
                 while is_due && let Err(error) = mend().await {
                     tracing::warn!("{error:#}");
@@ -116,7 +120,7 @@ fn arm(dir: &Path) -> Result<Inotify> {
     Ok(inotify)
 }
 
-/// Returns once the events have ceased, and says whether one was a deletion.
+/// Waits for inotify events and for deletions to stop. Returns whether anything was deleted.
 async fn deletion(inotify: &Inotify) -> Result<bool> {
     let readable = crate::sys::fd::watch_readable(inotify.as_fd().try_clone_to_owned()?)?;
     let is_loss = |event: &InotifyEvent| {
@@ -129,7 +133,7 @@ async fn deletion(inotify: &Inotify) -> Result<bool> {
     loop {
         let mut events: Vec<_> =
             std::iter::from_fn(|| inotify.read_events().ok()).flatten().collect();
-        // A write that fails removes its draft. Such a deletion is no loss, so ignore it.
+        // Ignore events for temporary files, such as the one that a failed write removes.
         events.retain(|event| {
             let name = event.name.as_deref().unwrap_or_default().to_string_lossy();
             ![".new", ".back", "-journal"].iter().any(|ending| name.ends_with(ending))

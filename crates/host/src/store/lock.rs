@@ -34,8 +34,8 @@ pub fn with_spare(run_dir: &Path) -> [PathBuf; 2] {
     [run_dir.to_owned(), spare_dir(run_dir)]
 }
 
-/// Does `work` in `run_dir` and in its spare. The spare alone will do if the disk has no room or takes
-/// no writes.
+/// Runs `work` in `run_dir` and in its spare directory. Success in the spare alone is enough if
+/// `run_dir` is full or unwritable.
 pub fn in_run_dirs(run_dir: &Path, mut work: impl FnMut(&Path) -> Result<()>) -> Result<()> {
     let mut within =
         |dir: &Path| atomic::make_dir(dir, 0o755, Durability::ThisBoot).and_then(|()| work(dir));
@@ -51,8 +51,8 @@ pub fn in_run_dirs(run_dir: &Path, mut work: impl FnMut(&Path) -> Result<()>) ->
     }
 }
 
-/// Keeps a second daemon out of `run_dir` for as long as this one runs. Unlike `flock`, a child does
-/// not inherit this lock.
+/// Locks `run_dir` against a second daemon for as long as this process runs. Children do not
+/// inherit this lock, as they would a `flock`.
 pub fn sole_daemon(run_dir: &Path) -> Result<()> {
     let run_dir = run_dir.to_owned();
     let mut locks = BTreeMap::new();
@@ -64,10 +64,12 @@ fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<(
     locks.retain(|path, file| inode(path.metadata()) == inode(file.metadata()));
     let paths = with_spare(run_dir).map(|dir| dir.join("lock"));
     let ensure_free = |locks: &BTreeMap<PathBuf, File>| {
-        // Closing any descriptor of a file would release this process's lock on it.
+        // Skip the files that this process has locked. Checking one opens and closes it, and
+        // closing any descriptor of a file releases the lock.
         for path in paths.iter().filter(|path| !locks.contains_key(*path)) {
             match holder(path) {
-                // A killed daemon keeps its files while a frozen disk holds one of its threads.
+                // The holder is exiting, so remove its lock file. A killed daemon keeps its lock
+                // while one of its threads is stuck on a frozen disk.
                 Some(pid) if proc::stat(pid).is_some_and(|stat| stat.exiting) => {
                     _ = fs::remove_file(path)
                 }
@@ -107,7 +109,8 @@ fn holder(path: &Path) -> Option<libc::pid_t> {
     (lock.l_type == WHOLE_FILE.l_type).then_some(lock.l_pid)
 }
 
-/// Orders the commands that read and write the files of one directory.
+/// Locks a directory, to serialise the commands that read and write its files. Waits up to 15 s for
+/// the lock.
 pub fn directory(path: &Path) -> Result<File> {
     let context = || format!("cannot open {}", path.display());
     let directory = File::open(path).with_context(context)?;

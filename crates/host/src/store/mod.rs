@@ -18,12 +18,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use blocking::off_loop;
 
-/// A panic aborts vsup, so a poisoned lock can be seen only in tests.
+/// Locks `mutex`, ignoring poisoning. A panic aborts vsup, so only tests can see a poisoned lock.
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For work on a file that need not exist.
+/// Turns a "not found" error into `Ok(None)`.
 pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -36,7 +36,7 @@ pub fn id_at(path: &Path) -> Option<u64> {
 }
 
 impl Mount {
-    /// False if a later mount covers it.
+    /// Whether this mount is visible, that is, not covered by a later mount.
     pub fn is_visible(&self) -> bool {
         id_at(&self.point) == Some(self.id)
     }
@@ -62,7 +62,8 @@ impl Mount {
     }
 }
 
-/// The kernel writes a space, a tab, a newline and a backslash as three octal digits.
+/// Decodes a mountinfo path, in which the kernel writes a space, tab, newline or backslash as a
+/// backslash and three octal digits.
 fn unescaped(field: &[u8]) -> PathBuf {
     let mut parts = field.split(|byte| *byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();

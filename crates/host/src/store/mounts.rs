@@ -1,5 +1,5 @@
-//! Finds a directory whose file system is not mounted yet. What is written there goes to the file
-//! system beneath, and is hidden by the mount.
+//! Detects a directory whose file system is not mounted yet. Files written there would go to the
+//! underlying file system, and be hidden by the later mount.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +20,7 @@ pub fn missing_for(dir: &Path) -> Option<PathBuf> {
     needed.into_iter().find(|point| !mounted.contains(point))
 }
 
-/// Wakes only when the table of mounts changes.
+/// Waits until the file system of `dir` is mounted. Wakes only when the mount table changes.
 pub async fn mounted(dir: &Path) -> io::Result<()> {
     let table = crate::sys::fd::watch_changes(File::open(MOUNTED)?.into())?;
     while missing_for(dir).is_some() {
@@ -29,7 +29,7 @@ pub async fn mounted(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Follows links in as much of the path as exists.
+/// Resolves symlinks in the part of `path` that exists, and appends the rest unchanged.
 pub fn resolved(path: &Path) -> PathBuf {
     let within = |base: &Path| {
         let mut real = base.canonicalize().ok()?;
@@ -39,7 +39,7 @@ pub fn resolved(path: &Path) -> PathBuf {
     path.ancestors().find_map(within).unwrap_or_else(|| path.to_owned())
 }
 
-/// Both tables have the format of fstab(5).
+/// The mount points in a table in fstab(5) format, except those marked `noauto`.
 fn mount_points(table: &str) -> impl Iterator<Item = PathBuf> {
     table.lines().filter(|line| !line.trim_start().starts_with('#')).filter_map(|line| {
         let mut fields = line.split_whitespace();

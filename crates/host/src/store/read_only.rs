@@ -1,8 +1,8 @@
 //! Writes to a file system that someone has mounted read-only, and leaves it read-only.
 //!
-//! The work runs on a thread with a mount namespace of its own. Each of the box's mounts that says `ro`
-//! keeps it, even if vsup crashes. Another mount of the same disk that says `rw` can be written to
-//! meanwhile, and stays so if a file is then open for writing there.
+//! The work runs on a thread with a private mount namespace, so the host's `ro` mounts stay
+//! read-only even if vsup crashes. A host mount of the same disk that has the `rw` option is
+//! writable during the work, and stays writable if a file on it is open for writing at the end.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use nix::sched::{CloneFlags, unshare};
 use super::mount_table;
 use super::mount_table::Mount;
 
-/// A remount drops each of these that it does not name.
+/// The mount options that a remount must repeat, because the kernel would otherwise clear them.
 const KEPT_OPTIONS: [(&str, MsFlags); 5] = [
     ("nosuid", MsFlags::MS_NOSUID),
     ("nodev", MsFlags::MS_NODEV),
@@ -22,8 +22,8 @@ const KEPT_OPTIONS: [(&str, MsFlags); 5] = [
     ("lazytime", MsFlags::MS_LAZYTIME),
 ];
 
-/// Runs `work` with the mounts of `paths` writable. Where a mount cannot be made so, `work` meets the
-/// same error as it would without this.
+/// Runs `work` with the mounts of `paths` temporarily writable. If a mount cannot be made writable,
+/// `work` still runs and gets the usual read-only error.
 pub fn lifted_for<T: Send>(paths: &[PathBuf], work: impl FnOnce() -> T + Send) -> Result<T> {
     if read_only_mounts(paths).is_empty() {
         return Ok(work());
@@ -34,8 +34,8 @@ pub fn lifted_for<T: Send>(paths: &[PathBuf], work: impl FnOnce() -> T + Send) -
         mounts.retain(|mount| remount(mount, MsFlags::empty()).is_ok());
         let outcome = work();
         for mount in &mounts {
-            // The remount fails as busy while a replaced file is still open. The box's own mount is
-            // read-only even so.
+            // This remount fails with EBUSY while a replaced file is still open. A warning is
+            // enough, because the mount outside this thread's namespace stays read-only.
             if let Err(error) = remount(mount, MsFlags::MS_RDONLY) {
                 tracing::warn!("cannot make {} read-only again: {error}", mount.point.display());
             }
@@ -48,8 +48,8 @@ pub fn lifted_for<T: Send>(paths: &[PathBuf], work: impl FnOnce() -> T + Send) -
     })
 }
 
-/// The mounts of `paths` that someone has made read-only. A file system that the kernel has made
-/// read-only for its errors has no mount that says `ro`, and is left out.
+/// The mounts of `paths` that were deliberately made read-only. Excludes a file system that the
+/// kernel made read-only after errors, which has no mount with the `ro` option.
 fn read_only_mounts(paths: &[PathBuf]) -> Vec<Mount> {
     let table = mount_table::read().unwrap_or_default();
     let id_of = |path: &PathBuf| Path::ancestors(path).find_map(mount_table::id_at);

@@ -28,7 +28,8 @@ pub struct Format {
 #[derive(Clone, Debug)]
 pub struct Sealed {
     format: Format,
-    /// In the order of writing, so the first sound copy is the newest.
+    /// The paths of the copies in the order that they are written, so the first valid copy is the
+    /// newest.
     copies: Vec<PathBuf>,
     durability: Durability,
     is_held: bool,
@@ -70,7 +71,7 @@ impl Sealed {
         Self { format, copies, durability: Durability::PowerCut, is_held: true }
     }
 
-    /// For a further copy of something that is kept twice elsewhere.
+    /// A sealed file with only one copy, for data that is already stored twice elsewhere.
     pub fn single(format: Format, path: &Path) -> Self {
         Self {
             format,
@@ -80,15 +81,15 @@ impl Sealed {
         }
     }
 
-    /// For a record that need not survive a reboot. Keeps two copies too: if a process's record
-    /// were lost, that process would run on beside a new one.
+    /// A sealed file that need not survive a reboot. It still has two copies, because losing a
+    /// process's record would leave that process running beside a new one.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
         Self { format, copies, durability: Durability::ThisBoot, is_held: true }
     }
 
-    /// For a file that must not be written back when it is deleted, because it is large or others
-    /// may remove or move it.
+    /// Turns off rewriting the file after a deletion. Use this for a file that is large, or that
+    /// others may remove or move.
     pub fn not_held(self) -> Self {
         Self { is_held: false, ..self }
     }
@@ -100,7 +101,8 @@ impl Sealed {
         outcomes.reduce(Result::and).unwrap_or(Ok(()))
     }
 
-    /// `None` if it was never written. Repairs a copy that differs, where the disk allows.
+    /// Reads the value, or returns `None` if it was never written. Repairs a copy that differs, if
+    /// the disk is writable.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         let contents: Vec<_> = self.copies.iter().map(std::fs::read).collect();
         let sound = contents.iter().flatten().find(|bytes| verified(bytes).is_some());
@@ -160,11 +162,12 @@ impl Sealed {
     }
 }
 
-/// The rules that `make fuzz` holds this parser to. Panics if `input` breaks one.
+/// The `make fuzz` target for this parser. Panics if `input` violates one of the parser's
+/// invariants.
 pub fn fuzz(input: &[u8]) {
     let format = Format { kind: "test", version: 1 };
     let _ = format.open::<serde_json::Value>(input);
-    // No fuzzer finds a checksum, so the input also gets the right one.
+    // A fuzzer cannot guess a valid checksum, so also test the input with the right checksum added.
     let text = String::from_utf8_lossy(input);
     let (label, json) = text.split_once('\n').unwrap_or_default();
     let mut sealed = format!("{label} {}\n{json}\n", checksum(label, json)).into_bytes();

@@ -26,7 +26,8 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// Only the latest job for each file matters, which bounds the queue.
+    /// The pending write for each file. A new job replaces the previous one, which bounds the
+    /// queue.
     waiting: BTreeMap<&'static str, Job>,
     submitted: u64,
     problems: BTreeMap<&'static str, String>,
@@ -40,7 +41,8 @@ impl Writer {
         Ok(writer)
     }
 
-    /// A job that fails is tried again until it works or is replaced.
+    /// Queues `job` to write `file`. A failed job is retried until it succeeds or a newer job for
+    /// `file` replaces it.
     pub fn submit(&self, file: &'static str, job: impl Fn() -> Result<()> + Send + 'static) {
         let mut state = locked(&self.0.state);
         state.waiting.insert(file, Box::new(job));

@@ -56,12 +56,12 @@ impl Timer {
         Ok(Self { timer, expiries })
     }
 
-    /// Sleeps until that long after boot, or for ever.
+    /// Sleeps until `after_boot` has elapsed since boot, or for ever if it is `None`.
     pub async fn sleep_until(&self, after_boot: Option<Duration>) -> io::Result<()> {
         let timer = &self.timer;
         // Set a relative time, since libfaketime takes any absolute time to be on the wall clock.
         match after_boot.map(|time| time.saturating_sub(since_boot())) {
-            // Zero would disarm the timer.
+            // Wait at least 1 ns, because zero would disarm the timer.
             Some(wait) => timer.set(
                 Expiration::OneShot(wait.max(Duration::from_nanos(1)).into()),
                 TimerSetTimeFlags::empty(),

@@ -1,4 +1,4 @@
-//! A `/dev` of a process's own, for when the box's has lost a node.
+//! Gives a process a private `/dev`, for when a device node is missing from the host's.
 
 use std::ffi::CStr;
 use std::os::unix::fs::FileTypeExt;
@@ -11,7 +11,7 @@ use nix::sys::statfs::{DEVPTS_SUPER_MAGIC, statfs};
 use nix::unistd::{chdir, fchdir, mkdir};
 
 const NONE: Option<&CStr> = None;
-/// The path, the same within the box's `/dev`, and the major and minor number.
+/// The device nodes to create: absolute path, path relative to `/dev`, major and minor number.
 const NODES: [(&CStr, &CStr, u64, u64); 7] = [
     (c"/dev/null", c"null", 1, 3),
     (c"/dev/zero", c"zero", 1, 5),
@@ -22,7 +22,7 @@ const NODES: [(&CStr, &CStr, u64, u64); 7] = [
     (c"/dev/net/tun", c"net/tun", 10, 200),
 ];
 
-/// Whether the nodes are there that nearly every program opens.
+/// Whether the device nodes that nearly every program opens are present.
 pub fn are_sound() -> bool {
     let is_device =
         |path| std::fs::metadata(path).is_ok_and(|node| node.file_type().is_char_device());
@@ -34,7 +34,8 @@ pub fn are_sound() -> bool {
 pub fn mount_own() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
-    // Relative paths lead into the box's /dev from here on.
+    // Change into the host's /dev, so that relative paths still reach it after the new /dev is
+    // mounted on top.
     fchdir(open(c"/dev", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?)?;
     let options = Some(c"mode=755,size=1m");
     mount(Some(c"vsup-dev"), c"/dev", Some(c"tmpfs"), MsFlags::empty(), options)?;
@@ -45,7 +46,7 @@ pub fn mount_own() -> nix::Result<()> {
     }
     let mode = Mode::from_bits_truncate(0o666);
     for (path, in_box, major, minor) in NODES {
-        // A container may not make nodes, but it may pass on those that it has.
+        // In a container `mknod` may be denied, so fall back to bind-mounting the existing node.
         if mknod(path, SFlag::S_IFCHR, mode, makedev(major, minor)).is_err() {
             let _ = mknod(path, SFlag::S_IFREG, mode, 0).and_then(|()| bind(in_box, path));
         }

@@ -13,7 +13,7 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-/// For files in /proc that report a change as a priority event.
+/// Registers `fd` with tokio for priority events, which is how some files in /proc report a change.
 pub fn watch_changes(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: as in `watch_readable`.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::PRIORITY) }?)

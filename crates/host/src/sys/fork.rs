@@ -13,7 +13,8 @@ use nix::fcntl::OFlag;
 use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-/// Everything is prepared here, because the child of a threaded process must not allocate.
+/// Everything that the child needs between fork and exec. It is prepared in advance, because the
+/// child of a threaded process must not allocate.
 pub struct Plan<'a> {
     /// Paths to try, in order.
     pub programs: Vec<CString>,
@@ -26,7 +27,7 @@ pub struct Plan<'a> {
     pub input: BorrowedFd<'a>,
     pub output: BorrowedFd<'a>,
     pub errors: BorrowedFd<'a>,
-    /// A cgroup's directory.
+    /// The directory of the cgroup to start the child in.
     pub cgroup: Option<BorrowedFd<'a>>,
     pub reset_oom_score: bool,
     /// Whether the child gets a `/dev` of its own, where that is possible.
@@ -40,7 +41,7 @@ pub struct Account {
     pub groups: Vec<u32>,
 }
 
-/// Where a child gave up.
+/// The setup step at which a child failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Setup = 1,
@@ -52,7 +53,8 @@ pub enum Stage {
 
 pub struct Forked {
     pub pid: i32,
-    /// Non-blocking. Closes empty at `exec`, or yields a report for [`decode_report`].
+    /// A non-blocking pipe from the child. It closes without data if `exec` succeeds, and otherwise
+    /// yields a report for [`decode_report`].
     pub report: OwnedFd,
 }
 
@@ -71,7 +73,8 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
     let (report, report_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
 
     let ignored = *IGNORED_SIGNALS;
-    // Until the child has reset them, the parent's handlers must not run in it.
+    // Block all signals across the fork, so that the parent's handlers cannot run in the child
+    // before it resets them.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     // SAFETY: the child runs only `become_program`, which makes plain system calls, then exits.
     let forked = unsafe {
@@ -100,12 +103,12 @@ struct LeftToDo<'a> {
     signals: u64,
 }
 
-/// Read only once, since vsup ignores no further signal after it has started.
+/// The signals that vsup ignores. Cached, because the set does not grow after startup.
 static IGNORED_SIGNALS: LazyLock<u64> =
     LazyLock::new(|| super::proc::ignored_signals().unwrap_or(u64::MAX));
 
-/// Like `fork`, and resets signal handlers. Moving a process into a cgroup afterwards takes
-/// milliseconds. Linux 5.7 and later.
+/// Like `fork`, but starts the child in `cgroup` with its signal handlers reset. This saves the
+/// milliseconds that moving the child afterwards would take. Needs Linux 5.7 or later.
 unsafe fn clone_into(cgroup: BorrowedFd) -> libc::pid_t {
     const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -124,7 +127,7 @@ use libc::{
     SYS_setgid32 as SYS_setgid, SYS_setgroups32 as SYS_setgroups, SYS_setuid32 as SYS_setuid,
 };
 
-/// Returns only on failure, with `errno` set.
+/// Sets up the forked child and execs the program. Returns only on failure, with `errno` set.
 unsafe fn become_program(
     plan: &Plan,
     left: LeftToDo,
@@ -149,7 +152,8 @@ unsafe fn become_program(
         for (from, to) in [(plan.input, 0), (plan.output, 1), (plan.errors, 2)] {
             check(libc::dup2(from.as_raw_fd(), to) < 0, Stage::Setup)?;
         }
-        // vsup's own descriptors close at exec anyway; this is for those that it inherited.
+        // Mark all other descriptors close-on-exec. vsup's own already are, but those that it
+        // inherited may not be.
         if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) < 0 {
             for fd in 3..256 {
                 libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
@@ -167,8 +171,8 @@ unsafe fn become_program(
             check(libc::syscall(SYS_setuid, *uid) < 0, Stage::Account)?;
         }
         check(libc::chdir(plan.directory.as_ptr()) < 0, Stage::Directory)?;
-        // All zeros is the default action. Use the raw system call, since the C library would
-        // refuse its own two signals.
+        // Reset the signals to their default action (an all-zero `sigaction`). Use the raw system
+        // call, because the C library refuses the two signals that it reserves.
         let default = [0_u64; 4];
         let none = std::ptr::null::<u64>();
         for signal in (1..=64).filter(|signal| left.signals >> (signal - 1) & 1 == 1) {

@@ -24,14 +24,14 @@ pub fn run_daemon<T>(main: impl Future<Output = anyhow::Result<T>>) -> anyhow::R
         .build()?;
     start_blocking_pool(&runtime).context("cannot start a thread")?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, main);
-    // A thread that is stuck on a disk must not keep the process.
+    // Do not wait for blocking threads, because one that is stuck on a disk would prevent the exit.
     runtime.shutdown_background();
     outcome
 }
 
-/// When the kernel refuses a thread, tokio queues blocking work if its pool has a thread, and panics
-/// if it has none. So the pool gets one now, and its threads never expire. The name lookups of
-/// tokio and reqwest use the same pool.
+/// Starts one thread in tokio's blocking pool, whose threads never expire. If the kernel later
+/// refuses a new thread, tokio then queues the work; with an empty pool it would panic. DNS lookups
+/// by tokio and reqwest use this pool too.
 fn start_blocking_pool(runtime: &tokio::runtime::Runtime) -> std::io::Result<()> {
     // Try a plain thread first: if the kernel refuses it, that is an error to report, not a panic.
     let _ = std::thread::Builder::new().spawn(|| {})?.join();
@@ -40,7 +40,7 @@ fn start_blocking_pool(runtime: &tokio::runtime::Runtime) -> std::io::Result<()>
 }
 
 pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    // Small stacks share page tables, which every fork copies.
+    // Use a small stack: small stacks share page tables, so each fork has fewer to copy.
     let thread = std::thread::Builder::new().name(name.into()).stack_size(256 << 10).spawn(|| {
         leave_signals_to_main();
         work();
@@ -53,15 +53,16 @@ pub fn init_signals() -> SigSet {
     SigSet::from_iter([SIGHUP, SIGINT, SIGTERM])
 }
 
-/// An exec loses a signal that was caught but not yet handled. So only the main thread takes the
-/// init's signals, and it blocks them before an exec.
+/// Blocks the stop and reload signals on this thread, so that only the main thread receives them.
+/// The main thread blocks them before an exec, which would lose a signal that was caught but not
+/// yet handled.
 fn leave_signals_to_main() {
     let _ = init_signals().thread_block();
 }
 
 /// Sets up a process that runs for years with many children.
 fn prepare_daemon() {
-    // An arena for each thread costs more memory than the threads' few allocations.
+    // Use one malloc arena. An arena per thread would cost more memory than the threads allocate.
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt only sets a tunable of the allocator.
     unsafe {
@@ -73,7 +74,8 @@ fn prepare_daemon() {
     }
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-        // Once there are threads, each doubling of the table of descriptors stalls for 10 ms.
+        // Grow the descriptor table before any thread starts. With threads, each doubling of the
+        // table stalls for 10 ms.
         fd::make_room(hard.min(4096) as _);
     }
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));

@@ -1,10 +1,12 @@
-//! Whom the OOM killer has taken. An exit status does not tell its SIGKILL from any other.
+//! Finds the processes that the OOM killer has killed. An exit status shows only SIGKILL, not who
+//! sent it.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 
-/// More records than the largest kernel log holds, in case it grows while it is read.
+/// The most kernel log records to read, in case the log keeps growing during the read. This is more
+/// than the largest log holds.
 const MAX_RECORDS: usize = 1 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -13,7 +15,7 @@ pub struct Victim {
     pub name: String,
 }
 
-/// How many processes the OOM killer has taken since the boot.
+/// How many processes the OOM killer has killed since boot.
 pub fn kills() -> u64 {
     let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
     counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
@@ -32,7 +34,7 @@ pub fn last_victims(count: u64) -> Vec<Victim> {
     for _ in 0..MAX_RECORDS {
         match log.read(&mut record) {
             Ok(length @ 1..) => victims.extend(victim(&String::from_utf8_lossy(&record[..length]))),
-            // The next record has been overwritten.
+            // EPIPE means that the kernel overwrote the next record. Keep reading.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
             Ok(0) | Err(_) => break,
         }

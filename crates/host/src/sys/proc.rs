@@ -11,18 +11,20 @@ pub struct Stat {
     pub parent: i32,
     pub start_ticks: u64,
     pub zombie: bool,
-    /// Set before the process closes its files, so before any peer can notice its end.
+    /// Whether the process is exiting. The kernel sets this before it closes the process's files,
+    /// so before any peer can notice the exit.
     pub exiting: bool,
     pub wait_status: i32,
 }
 
 pub fn stat(pid: i32) -> Option<Stat> {
     let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name before the last bracket may hold any byte.
+    // Parse from the last `)`, because the process name before it may contain any byte.
     let rest = bytes.get(memchr::memrchr(b')', &bytes)? + 1..)?;
     let fields: Vec<&str> = std::str::from_utf8(rest).ok()?.split_whitespace().collect();
     let field = |number: usize| fields.get(number - 3).copied();
-    // A leader that has ended looks like a zombie while its other threads run on.
+    // Check the thread count (field 20) too: a process whose main thread has ended shows as a
+    // zombie while its other threads still run.
     let zombie = matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1");
     Some(Stat {
         parent: field(4)?.parse().ok()?,
@@ -61,13 +63,14 @@ pub fn file_lock_limit(pid: i32) -> Option<u64> {
     if result == 0 {
         return Some(limit.rlim_cur);
     }
-    // Root in a container may not ask about other users' processes, but may read this.
+    // Fall back to /proc, which root in a container can read even where `prlimit` is denied for
+    // other users' processes.
     let limits = std::fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
     let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
     line.split_whitespace().next()?.parse().ok()
 }
 
-/// Becomes readable when the process ends. Linux 5.3 and later.
+/// Opens a pidfd, which becomes readable when the process ends. Needs Linux 5.3 or later.
 pub fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointers, and returns a new descriptor.
     unsafe { super::fd::owned(libc::syscall(libc::SYS_pidfd_open, pid, 0) as i32) }
@@ -91,8 +94,8 @@ pub fn pidfd_wait_status(pidfd: BorrowedFd) -> Option<i32> {
     (result == 0 && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
 }
 
-/// The pid and wait status of a child that has ended. nix's wrapper loses the pid of one that a
-/// real-time signal killed.
+/// Reaps one ended child, and returns its pid and wait status. Calls libc directly, because nix's
+/// wrapper loses the pid of a child killed by a real-time signal.
 pub fn reap_any() -> Option<(i32, i32)> {
     let mut status = 0;
     // SAFETY: `status` is valid for the kernel to write.

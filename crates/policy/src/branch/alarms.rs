@@ -17,7 +17,8 @@ use crate::rounds::Tunnel;
 
 const CAPACITY: usize = 64;
 const SILENT_RESENDS: u32 = 3;
-/// Longer than a controller takes to restart.
+/// How long a controller may fail to accept alarms before the branch tries another. It is longer
+/// than a controller's restart.
 const FAILING_LIMIT: Duration = Duration::from_secs(30);
 const MAX_DOUBLINGS: u32 = 5;
 
@@ -27,7 +28,7 @@ pub enum Destination {
     Consumer(ConsumerKey),
 }
 
-/// Who the branch says it is.
+/// The identity that the branch puts in its alarm events.
 #[derive(Clone, Copy)]
 pub struct Sender<'a> {
     pub branch: &'a str,
@@ -67,15 +68,17 @@ pub struct Alarms {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct ControllerQueue {
     queue: Queue,
-    /// The alarms that this controller may have seen raised. It must get their clears.
+    /// The alarms that this controller may have seen raised, and must therefore be sent clear
+    /// events for.
     told: BTreeSet<Alarm>,
 }
 
-/// The controllers that were left in a row because their intake failed.
+/// The controllers that the branch disconnected from, one after another, because they failed to
+/// accept alarms.
 #[derive(Clone, Debug, Default)]
 struct LeftIntakes {
     times: u32,
-    /// The controllers that were left since all were last tried.
+    /// The controllers to skip until every controller has been tried.
     controllers: BTreeSet<ControllerKey>,
 }
 
@@ -83,16 +86,17 @@ struct LeftIntakes {
 struct Connection {
     id: AttemptId,
     controller: ControllerKey,
-    /// Rounds of re-sends begun since anything came in through the tunnel.
+    /// How many times the active alarms were re-sent since traffic last arrived through the tunnel.
     unanswered_rounds: u32,
-    /// Something has come in since the last delivery ended.
+    /// Whether traffic has arrived through the tunnel since the last delivery ended.
     was_heard: bool,
-    /// Since when the controller's intake has taken nothing, although the tunnel works.
+    /// Since when the controller has accepted no alarm, although the tunnel works.
     failing_since: Option<Moment>,
 }
 
 impl Alarms {
-    /// Drops the queues of consumers that are no longer listed: they could never be delivered.
+    /// Drops the queues of removed alarm consumers, and gives each new consumer a queue that holds
+    /// the active alarms.
     pub fn list_consumers(&mut self, consumers: &[Consumer]) {
         self.consumers.retain(|key, _| consumers.iter().any(|consumer| consumer.key == *key));
         for consumer in consumers {
@@ -110,7 +114,8 @@ impl Alarms {
         self.listed = listed;
     }
 
-    /// A connected controller is dropped only when its tunnel ends.
+    /// Drops the queues of controllers that no snapshot lists. The connected controller's queue is
+    /// kept until its tunnel ends.
     pub fn drop_unlisted_controllers(&mut self, cx: &mut Context) {
         // If there is no snapshot at all, keep every queue: the next import may well name the same
         // controllers.
@@ -180,8 +185,8 @@ impl Alarms {
         (self.active.keys().copied().collect(), self.epoch.clone(), self.seq)
     }
 
-    /// Notes which controller is connected, and queues the active alarms that it lacks. The
-    /// `outdated` alarm is left out, because this very tunnel disproves it.
+    /// Records which controller is connected, and queues the active alarms that it has not been
+    /// sent. Skips the `outdated` alarm, which the working tunnel shows to be out of date.
     pub fn follow(&mut self, tunnel: Option<&Tunnel>, outdated: Option<Alarm>) {
         let tunnel = tunnel.filter(|tunnel| tunnel.route.controller.alarm_url.is_some());
         let Some(tunnel) = tunnel else {
@@ -203,8 +208,8 @@ impl Alarms {
         for (alarm, event) in &self.active {
             let is_queued =
                 || controller.queue.undelivered().values().any(|queued| queued.id == event.id);
-            // The controller may know only of an earlier rollback, so an untold one is queued even
-            // if the alarm is in `told`.
+            // Queue a rollback alarm that no controller has answered even if it is in `told`,
+            // because this controller may have seen only an earlier rollback.
             let is_news = self.is_rollback_untold && *alarm == Alarm::RolledBack && !is_queued();
             if Some(*alarm) != outdated && (controller.told.insert(*alarm) || is_news) {
                 controller.queue.push(event.clone(), CAPACITY);
@@ -219,27 +224,29 @@ impl Alarms {
         }
     }
 
-    /// Dead peer detection checks only IKE. Unanswered re-sends show that ESP is being dropped.
+    /// Whether so many alarm re-sends went unanswered that ESP packets must be getting dropped.
+    /// Dead peer detection misses this, because it checks only IKE.
     pub fn tunnel_is_one_way(&self) -> bool {
         self.connection
             .as_ref()
             .is_some_and(|connection| connection.unanswered_rounds > SILENT_RESENDS)
     }
 
-    /// When the connected controller will have failed for long enough to try another. The wait
-    /// doubles with each controller that is left, since all may be failing.
+    /// When to give up on the connected controller, if it is failing to accept alarms. The wait
+    /// doubles with each switch of controller, because all of them may be failing.
     pub fn intake_deadline(&self) -> Option<Moment> {
         let since = self.connection.as_ref()?.failing_since?;
         Some(since + FAILING_LIMIT * (1 << self.left.times.min(MAX_DOUBLINGS)))
     }
 
-    /// Returns the controllers to pass over.
+    /// Records that the branch gives up on `controller` for failing to accept alarms. Returns the
+    /// controllers that the next attempts should skip.
     pub fn leave_intake(&mut self, controller: ControllerKey) -> &BTreeSet<ControllerKey> {
         let LeftIntakes { times, controllers } = &mut self.left;
         self.connection = None;
         *times = times.saturating_add(1);
-        // If this controller was left before, the rest are out of reach. Then, or once all have
-        // been left, start over and pass over only this one.
+        // Reset the skip list to just this controller if every controller is on it, or if this one
+        // was on it already, which means that the others are unreachable.
         let was_left_before = !controllers.insert(controller.clone());
         if was_left_before || self.listed.iter().all(|listed| controllers.contains(listed)) {
             *controllers = [controller].into();
@@ -316,7 +323,8 @@ impl Alarms {
         }
     }
 
-    /// Whether earlier events are still on their way to `to`, or why they do not get there.
+    /// Whether events for `to` are still queued or in flight. Returns the delivery error if sending
+    /// them is failing.
     pub fn backlog(&self, to: &Destination) -> Result<bool, String> {
         let queue = match to {
             Destination::Controller(key) => {
@@ -332,7 +340,8 @@ impl Alarms {
         }
     }
 
-    /// Restates `branch-rescue-not-ready`, which is harmless to any consumer, and returns the id.
+    /// Sends a drill's test event, and returns its id. The event repeats the current state of
+    /// `branch-rescue-not-ready`, so it is harmless to any consumer.
     pub fn send_drill(&mut self, cx: &mut Context, to: Destination, tunnel: &Tunnel) -> String {
         let (state, cause) = match self.active.get(&Alarm::RescueNotReady) {
             Some(raise) => (AlarmState::Raised, raise.cause.clone()),
@@ -347,8 +356,8 @@ impl Alarms {
         id
     }
 
-    /// The controllers that have events waiting. A rollback that no controller has heard of waits
-    /// for any of them.
+    /// The controllers that have undelivered events. If no controller has answered the last
+    /// rollback alarm, returns all listed controllers, because any of them may receive it.
     pub fn controllers_with_backlog(&self) -> Vec<ControllerKey> {
         if self.is_rollback_untold {
             return self.listed.clone();
@@ -424,7 +433,8 @@ impl Alarms {
     }
 }
 
-/// A controller accepts only the tunnel's own name and address, so older events are given those.
+/// Rewrites `event` with the tunnel's branch name, chassis id and address. A queued event may hold
+/// older values, which the controller would reject.
 fn as_sent_through(event: AlarmEvent, tunnel: &Tunnel) -> AlarmEvent {
     let Sender { branch, chassis_id, management_ip } = tunnel.into();
     AlarmEvent {

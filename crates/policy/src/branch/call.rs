@@ -14,7 +14,8 @@ use super::alarms::{Alarms, Destination};
 use super::{Action, Context};
 use crate::rounds::{AttemptId, Tunnel};
 
-/// A sound link can take longer than one round to negotiate and get its lease.
+/// How long a call keeps trying while WAN setup fails. A healthy link can need more than one round
+/// of attempts to negotiate and get its DHCP lease.
 const WAN_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +27,7 @@ enum Errand {
 
 #[derive(Clone, Debug)]
 pub struct Call {
-    /// The errands that have not begun.
+    /// The steps of the call that have not started yet.
     errands: &'static [Errand],
     stage: Stage,
     /// What the login has found, once it has been tried.
@@ -52,7 +53,8 @@ enum Awaited {
 
 pub enum Progress {
     Pending,
-    /// The caller is to send [`Action::CheckIn`], since only it knows what to report.
+    /// The caller must send [`Action::CheckIn`], because only the caller has the data for the
+    /// report.
     CheckInIsDue,
     Done,
     Failed(StepError),
@@ -75,7 +77,7 @@ impl Call {
         Self { errands, stage: Stage::Connecting { since: now }, login: None, answer: None }
     }
 
-    /// Since when the call has waited for its first errand, if it still does.
+    /// When the call began waiting for a tunnel. `None` once that wait is over.
     pub fn connecting_since(&self) -> Option<Moment> {
         match self.stage {
             Stage::Connecting { since } => Some(since),
@@ -83,7 +85,8 @@ impl Call {
         }
     }
 
-    /// Takes the call as far as it can go now. `why_no_tunnel` is known once a round has failed.
+    /// Advances the call as far as possible. `why_no_tunnel` is set once a whole round of tunnel
+    /// attempts has failed.
     pub fn advance(
         &mut self,
         cx: &mut Context,
@@ -148,7 +151,8 @@ impl Call {
         matches!(&self.stage, Stage::Awaiting(id, awaited) if *id == tunnel && awaited == wanted)
     }
 
-    /// The controller gets events in order, so the undelivered ones go before any errand.
+    /// Starts the call's first errand once the queued alarm events are delivered, because the
+    /// controller must get events in order.
     fn begin(&mut self, cx: &mut Context, tunnel: &Tunnel, alarms: &mut Alarms) -> Progress {
         let errands_after_alarm = self.errands.strip_prefix(&[Errand::SendAlarm]);
         if tunnel.route.controller.alarm_url.is_none() {
@@ -158,7 +162,7 @@ impl Call {
         match alarms.backlog(&Destination::Controller(tunnel.route.controller.key())) {
             Ok(true) => Progress::Pending,
             Err(why) if errands_after_alarm.is_some() => Progress::Failed(Step::Alarm.failed(why)),
-            // A check-in goes ahead, and reports that the alarms are not taken.
+            // A check-in proceeds even if alarm delivery is failing, and reports that failure.
             Ok(false) | Err(_) => self.run_next_errand(cx, tunnel, alarms),
         }
     }

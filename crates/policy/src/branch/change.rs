@@ -1,4 +1,5 @@
-//! The state of a change that undoes itself, and of the alarm that tells of an undo.
+//! The state of a config change that is undone unless confirmed, and of the alarm that reports the
+//! undo.
 
 use std::time::Duration;
 
@@ -8,8 +9,8 @@ use vsup_model::change::{Change, ChangeState, ChangeStatus, Plan};
 use vsup_model::time::Moment;
 
 const ALARM_LASTS: Duration = Duration::from_secs(24 * 3600);
-/// A service may spoil its guarded file at every crash, so the same cause raises the alarm again
-/// only after this long.
+/// The shortest time between two rollback alarms with the same cause. A service may corrupt its
+/// guarded file at every crash, which would otherwise raise the alarm each time.
 const SAME_CAUSE_AFTER: Duration = Duration::from_secs(3600);
 const REMEMBERED_CAUSES: usize = 16;
 
@@ -17,7 +18,7 @@ const REMEMBERED_CAUSES: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Job {
     Save(Box<Change>),
-    /// Checks whether the files have been touched.
+    /// Checks whether the change's files were modified since they were saved.
     Look,
     Confirm,
     Restore,
@@ -28,7 +29,7 @@ pub enum Job {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Done {
     Save(Result<(), String>),
-    /// A number that stands for the files' state, or `None` if they are as they were saved.
+    /// A fingerprint of the files' state, or `None` if they are unchanged since they were saved.
     Look(Option<u64>),
     Confirm(Result<(), String>),
     Restore(Restoration),
@@ -39,7 +40,7 @@ pub enum Done {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Restoration {
-    /// Each file is as it was saved.
+    /// Whether every file was restored to its saved state.
     pub is_whole: bool,
     pub problem: Option<String>,
 }
@@ -52,7 +53,7 @@ pub struct Changes {
     pub stage: Stage,
     /// The last change that was confirmed, or whose undo has begun.
     pub last: Option<ChangeStatus>,
-    /// Why files were put back, and when; the latest last.
+    /// The time and reason of each recent rollback, oldest first.
     rollbacks: Vec<(Moment, String)>,
     /// Rollbacks whose alarm is not raised yet. During a shutdown, they wait for the next start.
     unraised: Vec<Cause>,
@@ -62,7 +63,7 @@ pub struct Changes {
 pub enum Stage {
     #[default]
     None,
-    /// A drill shows what works before the change.
+    /// A drill is running, to record what works before the change is made.
     Drilling(Plan),
     Saving(Change),
     Open(Change, Watch),
@@ -74,13 +75,14 @@ pub enum Stage {
 pub enum Undo {
     RestoreIsDue,
     Restoring,
-    /// The undo command waits for the boot, since it may need what the boot starts.
+    /// The undo command waits for the boot to finish, because it may need services that the boot
+    /// starts.
     AwaitingBoot,
     Running,
     Closing,
 }
 
-/// What `--auto` has seen of an open change.
+/// The observations from which `--auto` decides whether to confirm an open change.
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
     pub healthy_since: Option<Moment>,
@@ -92,7 +94,8 @@ pub struct Watch {
     /// When and why a drill, or the confirmation itself, last failed.
     pub last_failure: Option<(Moment, String)>,
     pub awaited: Option<String>,
-    /// vsup has mended a part of the change, so what works now proves nothing.
+    /// What vsup had to repair after the change, if anything. A repair blocks auto-confirmation,
+    /// because the box may work only thanks to the repair.
     pub repair: Option<String>,
 }
 
@@ -102,11 +105,12 @@ pub enum Proof {
     #[default]
     NotBegun,
     Drilling,
-    /// No controller has answered. Only a pass of `reachable` from now on can excuse that.
+    /// No controller answered. The change is confirmed only if the `reachable` probe passes again,
+    /// which shows that the box is not cut off.
     AwaitingReachable,
     Reached,
-    /// The rescue's tunnel counts as up, but it also does for a while after the box is cut off. So
-    /// something has to come through it first.
+    /// Waiting for traffic through the rescue tunnel. The tunnel's state alone proves nothing,
+    /// because it still shows as up for a while after the box is cut off.
     AwaitingAnswer,
     Answered,
 }
@@ -157,9 +161,9 @@ impl Changes {
         self.rollbacks.last().map(|(at, _)| *at + ALARM_LASTS)
     }
 
-    /// A state that was read from the disk never has a deadline, so it differs while a change is
-    /// open. Each start with an open change therefore stores the clock, and a box that keeps
-    /// resetting still gets to the deadline.
+    /// Whether `stored`, the copy on disk, is up to date. A copy read from disk has no deadline, so
+    /// it differs while a change is open. That makes each start store vsup's clock, so a box that
+    /// keeps rebooting still reaches the deadline.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         (self.deadline(), &self.last, &self.unraised)
             == (stored.deadline(), &stored.last, &stored.unraised)

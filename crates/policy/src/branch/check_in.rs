@@ -1,6 +1,6 @@
-//! Check-ins: a quiet drill to each controller in turn. A check-in reports the branch's health, and
-//! may bring back a summons or a new snapshot. A new snapshot is kept only once it has opened a
-//! tunnel.
+//! Check-ins: the branch periodically opens a tunnel to each controller in turn and reports its
+//! health. The answer may hold a summons (a request to keep a tunnel open) or a new snapshot. A new
+//! snapshot is stored only after a tunnel has been opened with it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,22 +17,22 @@ use super::call::Call;
 use super::patience::Patience;
 use crate::rounds::Tunnel;
 
-/// The first check-in after a start comes at a random time within this, so that a region whose
-/// power returns does not call all at once.
+/// The first check-in after vsup starts is at a random time within this period, so that branches do
+/// not all call at once after a regional power cut.
 const FIRST_WITHIN: Duration = Duration::from_secs(60);
-/// The longest interval that a new box starts with.
+/// The upper limit on a new box's first check-in interval.
 const FIRST_PACE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CheckIns {
     pub summons: Option<Summoned>,
-    /// The interval in use, which may still be growing towards the snapshot's.
+    /// The check-in interval in use, which may still be growing towards the snapshot's `check_in`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pace: Option<Interval>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unstored_login: Option<UnstoredLogin>,
-    /// What is being written to the disk.
+    /// The snapshot update that is being written to disk.
     #[serde(skip)]
     pub storing: Option<Update>,
     #[serde(skip)]
@@ -41,7 +41,7 @@ pub struct CheckIns {
     pub due: Option<Moment>,
     #[serde(skip)]
     pub cycle: Option<Cycle>,
-    /// No controller answered the last cycle.
+    /// Whether the last check-in cycle reached no controller.
     #[serde(skip)]
     pub has_missed: bool,
     #[serde(skip)]
@@ -56,8 +56,8 @@ pub struct Summoned {
     pub until: Option<Moment>,
 }
 
-/// The login that an offer has left a snapshot with. This login is in force even if the disk never
-/// takes it.
+/// Login keys that a controller offered for a snapshot, and that are not stored yet. They apply
+/// even if the disk write never succeeds.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnstoredLogin {
     pub snapshot: SnapshotName,
@@ -75,7 +75,7 @@ pub struct Cycle {
 #[derive(Clone, Debug)]
 pub enum Purpose {
     Report {
-        /// How the first call that got through went.
+        /// The result of the first call in this cycle that reached a controller.
         reached: Option<Reached>,
         failure: Option<StepError>,
         /// The first login failure of any call in this cycle.
@@ -107,7 +107,7 @@ pub enum Stage {
 }
 
 impl CheckIns {
-    /// The controller that a tunnel is wanted to.
+    /// The controller that a check-in or a summons needs a tunnel to.
     pub fn wanted(&self) -> Option<&ControllerKey> {
         let calling = self.cycle.as_ref().filter(|cycle| !matches!(cycle.stage, Stage::Waiting(_)));
         calling.and_then(|cycle| cycle.calls.front()).or(self.summoner())
@@ -143,9 +143,9 @@ impl CheckIns {
         due
     }
 
-    /// Sets the time of the next cycle. The interval at most doubles from one cycle to the next. So
-    /// if `check_in` is set far too long by mistake, the branch hears of the correction within
-    /// about the time that the mistake had been in force.
+    /// Schedules the next check-in cycle. The interval at most doubles per cycle, so that if
+    /// `check_in` is set far too long by mistake, the branch fetches the correction within about as
+    /// long as the mistake had lasted.
     pub fn schedule_next(&mut self, now: Moment, interval: Interval, rng: &mut fastrand::Rng) {
         let longest = match self.pace {
             None => FIRST_PACE,
@@ -188,13 +188,13 @@ impl Cycle {
 }
 
 impl Update {
-    /// Whether the update changes the branch's id or credential. The old key will then end, so
-    /// every controller must have taken the new one.
+    /// Whether the update changes the branch's id or credential. If so, every controller must
+    /// accept the new key first, because the old key will be retired.
     pub fn has_new_key(&self) -> bool {
         (&self.base.id, &self.base.credential) != (&self.snapshot.id, &self.snapshot.credential)
     }
 
-    /// The parts that differ, in words.
+    /// The names of the snapshot's parts that the update changes.
     pub fn changes(&self) -> Vec<&'static str> {
         let old = &self.base;
         let new = &self.snapshot;

@@ -10,7 +10,7 @@ use super::{Action, Context};
 
 /// The longest that one connection keeps the tunnel open.
 const LONGEST: Duration = Duration::from_secs(12 * 3600);
-/// How long a list may be relied on.
+/// How long a list of open connections is used before a new one is requested.
 const FRESH: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -30,7 +30,8 @@ impl Connections {
         }
     }
 
-    /// Whether the tunnel at `address` must stay. It does until a fresh list says otherwise.
+    /// Whether the tunnel must stay open for a connection to `address`. Returns true until an
+    /// up-to-date list of connections shows otherwise.
     pub fn protect(&mut self, cx: &mut Context, address: IpAddr) -> bool {
         if self.listed_at.is_some_and(|at| !cx.reached(at + FRESH)) {
             return self.until().is_some_and(|end| !cx.reached(end));

@@ -1,4 +1,4 @@
-//! Drills: the rescue path, proved while nothing depends on it.
+//! Drills: tests of the rescue path, run while the branch does not need a rescue.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use crate::rounds::Rounds;
 #[serde(default)]
 pub struct Drills {
     pub last: Option<DrillReport>,
-    /// `drill_every` counts from here.
+    /// The moment from which the `drill_every` interval is measured.
     counted_from: Option<Moment>,
     #[serde(skip)]
     running: Option<Running>,
@@ -52,7 +52,7 @@ impl Drills {
         }
     }
 
-    /// Lets a waiting drill begin its try. No check-in may be under way.
+    /// Starts a waiting drill once its pause is over. Call this only while no check-in is running.
     pub fn take_turn(&mut self, cx: &mut Context, rounds: &mut Rounds, alarms: &mut Alarms) {
         if matches!(self.running, Some(Running::Waiting { until }) if cx.reached(until)) {
             self.running = Some(Running::Calling(Call::drill(cx.now)));
@@ -61,8 +61,8 @@ impl Drills {
         }
     }
 
-    /// Ends the drill without remembering it, since it says nothing about the rescue path. Returns
-    /// whether a drill was running.
+    /// Aborts the drill without recording a result, because an aborted drill proves nothing about
+    /// the rescue path. Returns whether a drill was running.
     pub fn abandon(&mut self, cx: &mut Context, why: &str) -> bool {
         let was_running = self.running.take().is_some();
         if was_running {

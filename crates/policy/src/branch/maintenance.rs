@@ -22,7 +22,7 @@ pub struct Maintenance {
     pub hold_until: Option<Moment>,
     pub unready_since: Option<Moment>,
     left_at: Option<Moment>,
-    /// Entries in a row that each came within an hour of leaving.
+    /// How many times in a row the branch re-entered maintenance within an hour of leaving it.
     relapses: u32,
     #[serde(skip)]
     ready_since: Option<Moment>,
@@ -59,7 +59,8 @@ impl Maintenance {
         }
     }
 
-    /// `unready` is why the branch is not healthy, if it is not.
+    /// Expires timers, and enters or leaves maintenance mode. `unready` is why the branch is
+    /// unhealthy, or `None` if it is healthy.
     pub fn settle(&mut self, cx: &mut Context, settings: &Settings, unready: Option<Cause>) {
         self.window.slide(cx, settings.window);
         if self.hold_until.is_some_and(|end| cx.reached(end)) {
@@ -114,14 +115,14 @@ impl Maintenance {
         Some(self.hold_until.map_or(recovered, |end| end.max(recovered)))
     }
 
-    /// Whether a timer runs that needs the clock to be stored, to be right after a power cut.
+    /// Whether a timer is running that can survive a power cut only if vsup's clock is stored.
     pub fn is_timing(&self) -> bool {
         let counting = self.window.count() > 0 || self.unready_since.is_some();
         self.hold_until.is_some() || (counting && !self.is_on())
     }
 
-    /// Compares only what must reach the disk. Failures during maintenance decide nothing, so they
-    /// are left out to spare the flash.
+    /// Whether `stored`, the copy on disk, is up to date. Failures during maintenance affect no
+    /// decision, so they are ignored to save flash writes.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         (self.is_on() || self.window == stored.window)
             && self.entered == stored.entered

@@ -1,4 +1,4 @@
-//! What the supervisor is told, and what it asks for.
+//! The events that go into the supervisor's state machine, and the actions that come out.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -32,7 +32,8 @@ pub enum Event {
     /// A deadline has come.
     Tick,
     Configured(Box<Config>),
-    /// There is no valid config, and none that worked before.
+    /// The config is invalid for this reason, and there is no earlier working config to fall back
+    /// on.
     Unconfigured(String),
     Boot(Boot),
     Prerequisites(Prerequisites),
@@ -49,20 +50,21 @@ pub enum Event {
         outcome: Delivery,
     },
     Reachable(Health),
-    /// The answer to [`Action::ListConnections`]: a number for each that is open.
+    /// The answer to [`Action::ListConnections`]: an id for each open connection.
     Connections(Vec<u64>),
     /// The answer to [`Action::TryLogin`].
     LoginTried(AttemptId, Trial),
     /// The answer to [`Action::CheckIn`].
     CheckedIn(AttemptId, Result<Answer, String>),
-    /// The answer to [`Action::StoreSnapshot`]. It follows the new prerequisites.
+    /// The answer to [`Action::StoreSnapshot`]. It arrives after the [`Event::Prerequisites`] that
+    /// holds the stored snapshot.
     SnapshotStored(Result<(), String>),
-    /// The carrier of the tunnel that is up.
+    /// The transport, such as UDP or TLS, that the open tunnel runs over.
     Carrier(Carrier),
     /// The WAN links that vsup has brought up for the tunnel that is up.
     RaisedLinks(Vec<String>),
     Change(Done),
-    /// A guard has put its copy in a file's place.
+    /// A guard has replaced a service's file with its last good copy.
     GuardRestored(Cause),
     Shutdown,
 }
@@ -82,7 +84,7 @@ pub struct Prerequisites {
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
     /// Why no tunnel can be tried at all.
     pub missing: Option<StepError>,
-    /// Stands in for the branch's name where there is no snapshot.
+    /// The host name, used as the branch's name when there is no snapshot.
     pub hostname: String,
     pub consumers: Vec<Consumer>,
 }
@@ -91,7 +93,8 @@ pub struct Prerequisites {
 pub struct Consumer {
     pub key: ConsumerKey,
     pub label: String,
-    /// The consumer forgets alarms that are not re-sent.
+    /// Whether active alarms must be re-sent periodically, because the consumer expires them
+    /// otherwise.
     pub needs_resends: bool,
 }
 
@@ -102,14 +105,15 @@ pub enum ServiceEvent {
     Ready,
     Failed {
         failure: Failure,
-        /// A service that this one needs was already dying, though that is not reported yet.
+        /// Whether a service that this one needs was already exiting, though that exit has not been
+        /// reported yet.
         need_was_down: bool,
     },
     Probed(Health),
     Notified(Notice),
     /// Replaces `Spawned`, `Ready` and `Gone` for a service that systemd runs.
     Unit(UnitReport),
-    /// Nothing of this run is left.
+    /// Every process of this run of the service has ended.
     Gone,
 }
 
@@ -121,7 +125,8 @@ pub enum Action {
         is_ordered: bool,
     },
     Stop(ServiceName),
-    /// The service has stayed ready for `reset_after`, so its guarded files are good.
+    /// Saves the service's guarded files as known good, because it has stayed ready for
+    /// `reset_after`.
     KeepGuarded(Arc<Service>),
     Tunnel(Command),
     Send {

@@ -1,4 +1,4 @@
-//! Every decision of a branch's supervisor. [`Supervisor`] is the way in.
+//! The decision logic of a branch's supervisor. The entry point is [`Supervisor`].
 
 pub mod alarms;
 mod call;

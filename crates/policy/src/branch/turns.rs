@@ -8,25 +8,26 @@ use super::services::Owners;
 use super::{Access, Context};
 
 const TO_COME_UP: Duration = Duration::from_secs(120);
-/// An owner that has been ready this long may well be routing for the host.
+/// Once the service that owns the WAN has been ready this long, it may be routing the host's
+/// traffic, so a tunnel is tried over the host's routes.
 const OWNER_SETTLED: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Turn {
-    /// The owner may run.
+    /// The service that owns the WAN may run.
     #[default]
     Owner,
     Tunnel {
         began: Moment,
         up_at: Option<Moment>,
     },
-    /// The tunnel has had its turn, and the owner has not started yet.
+    /// The tunnel's time on the WAN is over, and the service that owns the WAN has not started yet.
     Spent,
 }
 
 impl Turn {
-    /// Moves the turn on, for a branch in maintenance that has a route to try. `protected` is
-    /// called only when its answer decides something.
+    /// Decides whether the tunnel or the owning service gets the WAN, for a branch in maintenance
+    /// that has a route to try. Calls `protected` only when its result affects the decision.
     pub fn advance(
         &mut self,
         cx: &mut Context,

@@ -25,7 +25,7 @@ impl Window {
         self.0.push_back(cx.now);
     }
 
-    /// A failure as old as the window has expired.
+    /// Drops the failures that are at least `width` old.
     pub fn slide(&mut self, cx: &mut Context, width: Duration) {
         while self.0.front().is_some_and(|oldest| cx.reached(*oldest + width)) {
             self.0.pop_front();

@@ -1,4 +1,5 @@
-//! When a hub calls which main controller. It keeps a tunnel to one of them at all times.
+//! Decides which main controller a hub connects to, and when. A hub keeps a tunnel to one main
+//! controller at all times.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +16,8 @@ use crate::rounds::{Access, Command, InitiatorReport, Rounds, TunnelEvent, Want}
 
 /// A tunnel that brings nothing in for this long, while alarms wait, is rebuilt.
 const ONE_WAY_AFTER: Duration = Duration::from_secs(180);
-/// How long a tunnel lasts before the hub leaves it for a controller that has missed a clear.
+/// How long the hub keeps a tunnel before it switches controllers, to deliver an alarm's clear
+/// event to a controller that missed it.
 const RETURN_AFTER: Duration = Duration::from_secs(300);
 
 pub enum Event {
@@ -37,8 +39,8 @@ pub struct Upstream {
     pub rounds: Rounds,
     retry_limiter: RetryLimiter,
     unanswered_since: Option<Moment>,
-    /// The raises that each controller holds. The value is the clear that this controller has
-    /// missed, once another controller has accepted it.
+    /// The raised alarms that each controller has accepted, by controller, branch and alarm. The
+    /// value is the alarm's clear event, if only another controller has accepted that event.
     raised: BTreeMap<(ControllerKey, String, Alarm), Option<AlarmEvent>>,
 }
 
@@ -83,7 +85,8 @@ impl Upstream {
             self.rounds.move_on(cx);
             self.rounds.end_backoff(cx.now);
         }
-        // Settle twice: the second pass sets the deadline of what the first one began.
+        // Run `settle` twice: the first pass may start an attempt or a backoff, and the second pass
+        // registers its deadline.
         for _ in 0..2 {
             self.rounds.settle(cx, Some(&Want::any(Access::HostRoutes)));
         }

@@ -1,4 +1,4 @@
-//! Cuts a stream into stamped lines, and remembers the last few.
+//! Splits a byte stream into timestamped lines, and remembers the last few.
 
 use vsup_model::journal::{LAST_BYTES, LAST_LINES};
 
@@ -30,7 +30,7 @@ impl Lines {
         !self.unfinished.is_empty()
     }
 
-    /// Ends a line that its writer left open.
+    /// Appends to `out` the buffered line that has no newline yet, if there is one.
     pub fn finish(&mut self, stamp: &[u8], out: &mut Vec<u8>) {
         if !self.unfinished.is_empty() {
             self.emit(&[], stamp, out);

@@ -27,7 +27,7 @@ use crate::logging::{LogFile, logs};
 use crate::store::atomic;
 use crate::store::atomic::Durability;
 
-/// Enough for every service to start and fail at once.
+/// The capacity of the request queue, enough for every service to start and fail at once.
 const QUEUED_REQUESTS: usize = 4096;
 
 pub struct Output {
@@ -37,7 +37,8 @@ pub struct Output {
     captured: RefCell<HashSet<LogFile>>,
 }
 
-/// Gives the reader a moment to take in what a process wrote before it failed.
+/// Waits up to about 50 ms for the reader thread to drain `fifo`, so that a failed process's last
+/// output is captured.
 pub async fn await_read(fifo: &File) {
     for _ in 0..50 {
         let mut unread = [PollFd::new(fifo.as_fd(), PollFlags::POLLIN)];
@@ -53,7 +54,8 @@ fn open_to_capture(fifo: &Path) -> std::io::Result<File> {
 }
 
 impl Output {
-    /// An `interval` between reads makes single lines cheaper to capture, but slows a flood.
+    /// Starts the reader thread, which sleeps for `interval` between reads. A longer interval uses
+    /// less CPU for occasional lines, but lowers throughput.
     pub fn start(run_dir: &Path, log_dir: &Path, logs: Logs, interval: Duration) -> Result<Self> {
         let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let requests = Arc::new(reader::Inbox { queue: Default::default(), wake });
@@ -87,12 +89,13 @@ impl Output {
         }
     }
 
-    /// The descriptor for one of vsup's own helpers.
+    /// The descriptor to which one of vsup's own helper processes writes its output.
     pub fn for_helper(&self, name: &str) -> Option<Arc<File>> {
         self.open(&format!("@{name}"), logs::own_log(&self.log_dir, name))
     }
 
-    /// The wanted lines of one helper, from now on. A line is dropped if the queue is full.
+    /// Returns a channel of the helper's future output lines that match `is_wanted`. A line is
+    /// dropped if the channel is full.
     pub fn subscribe(&self, helper: &str, is_wanted: fn(&str) -> bool) -> Receiver<String> {
         let (lines, received) = tokio::sync::mpsc::channel(QUEUED_REQUESTS);
         let log = logs::own_log(&self.log_dir, helper);
@@ -100,7 +103,8 @@ impl Output {
         received
     }
 
-    /// Keeps what the service has printed so far out of its next failure's last lines.
+    /// Marks the start of a new run, so that the service's next failure report quotes no earlier
+    /// output.
     pub fn begin_run(&self, service: &str) {
         let log = logs::service_log(&self.log_dir, service);
         if self.captured.borrow().contains(&log) {
@@ -108,12 +112,14 @@ impl Output {
         }
     }
 
-    /// Logs an entry and adds it to the journal. A failure gets its service's last lines.
+    /// Logs an entry and adds it to the journal. A failure entry gets the service's last output
+    /// lines attached.
     pub fn record(&self, entry: Entry) {
         drop(self.record_for_lines(entry));
     }
 
-    /// Records the entry at once, as [`Output::record`] does. The future gives the last lines.
+    /// Records the entry at once, as [`Output::record`] does. The future yields the service's last
+    /// output lines.
     pub fn record_for_lines(&self, entry: Entry) -> impl Future<Output = Vec<String>> + use<> {
         let (lines, received) = tokio::sync::oneshot::channel();
         match entry.kind {
@@ -127,7 +133,7 @@ impl Output {
         async { received.await.unwrap_or_default() }
     }
 
-    /// Stops reading, and forwards what has been read. The rest waits in the FIFOs.
+    /// Stops reading the FIFOs, and logs what has been read. Unread output stays in the FIFOs.
     pub fn pause(&self, limit: Duration) {
         let (done, paused) = mpsc::sync_channel(1);
         self.ask(Request::Pause(done));
@@ -156,7 +162,8 @@ impl Output {
         if !present {
             atomic::make_dir(&self.fifo_dir, 0o700, Durability::ThisBoot)?;
             atomic::remove_if_present(&fifo).with_context(context)?;
-            // The directory keeps others out. The open mode lets any user reopen /dev/stdout.
+            // Make the FIFO world-writable, so that a service running as any user can reopen
+            // /dev/stdout. The directory's mode keeps other users out.
             nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRUSR).with_context(context)?;
             let anyone = std::os::unix::fs::PermissionsExt::from_mode(0o666);
             std::fs::set_permissions(&fifo, anyone).with_context(context)?;

@@ -1,4 +1,5 @@
-//! The thread that empties the FIFOs. It takes one read from each in turn, so a flood starves none.
+//! The thread that reads the services' output FIFOs. It reads once from each FIFO in turn, so one
+//! noisy service cannot starve the others.
 
 use std::fs::File;
 use std::io::Read;
@@ -60,7 +61,7 @@ pub struct Reader {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Take {
     NewOutput,
-    /// A line that its writer has not ended.
+    /// Only the buffered line that has no newline yet.
     OpenLine,
     All,
 }
@@ -105,7 +106,8 @@ impl Reader {
             let timeout = self.end_open_lines();
             let count = self.epoll.wait(&mut events, timeout).unwrap_or_default();
             for event in events.iter().take(count) {
-                // Requests go first, so that a failure's last lines are not the next run's first.
+                // Handle requests before reading, so that a failed run's last lines are not
+                // attributed to the next run.
                 if event.data() == INBOX || !locked(&self.inbox.queue).is_empty() {
                     self.answer();
                 }
@@ -117,7 +119,8 @@ impl Reader {
         }
     }
 
-    /// Logs the open lines that have waited long enough, and says when to look again.
+    /// Logs the unterminated lines that have waited long enough. Returns the poll timeout for the
+    /// next check.
     fn end_open_lines(&mut self) -> PollTimeout {
         let mut timeout = PollTimeout::NONE;
         for at in 0..self.sources.len() {
@@ -187,8 +190,8 @@ impl Reader {
         if let Ok(mut line) = serde_json::to_vec(&entry) {
             line.push(b'\n');
             self.logs.append(&self.journal, &line);
-            // A crash loop repeats these three kinds at each turn, so they may wait to spare the
-            // disk.
+            // Write the entry to disk at once, unless it is of a kind that a crash loop repeats at
+            // every restart. Those may be delayed to reduce disk wear.
             if !matches!(entry.kind, Kind::Failure | Kind::Guard | Kind::Tunnel) {
                 self.logs.write_through(&self.journal);
             }

@@ -1,5 +1,5 @@
-//! A name in a directory. The directory is held open, so that a user who swaps it for a link cannot
-//! send root elsewhere.
+//! A directory entry, accessed through an open descriptor of its directory. A user who swaps the
+//! directory for a symlink therefore cannot redirect root's file operations.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
@@ -43,7 +43,8 @@ impl Entry {
         File::options().read(true).write(writes).custom_flags(flags).open(&self.path)
     }
 
-    /// Lifts the locks of the entry and of its directory.
+    /// Clears the immutable and append-only flags of the entry and its directory, until the result
+    /// is dropped.
     pub fn unlock(&self) -> io::Result<Unlocked> {
         let mut unlocked = Unlocked::default();
         unlocked.add(self.directory.try_clone()?)?;
@@ -82,7 +83,7 @@ pub fn sha256(content: &[u8]) -> String {
 impl Attributes {
     pub fn of(file: &File) -> io::Result<Self> {
         let mut extended = Vec::new();
-        // Some file systems have no extended attributes, so an error here means an empty list.
+        // Treat an error as an empty list, because some file systems have no extended attributes.
         for name in file.list_xattr().into_iter().flatten() {
             extended.extend(file.get_xattr(&name)?.map(|value| (name, value)));
         }
@@ -96,12 +97,14 @@ impl Attributes {
         })
     }
 
-    /// For a file that is still to be renamed, which a lock would prevent.
+    /// These attributes without the immutable and append-only flags, which would prevent renaming
+    /// the file.
     pub fn without_locks(&self) -> Self {
         Self { locks: Some(Locks::default()), ..self.clone() }
     }
 
-    /// The owner goes first, since a new one clears the setuid bit and the capabilities.
+    /// Applies these attributes to `file`. Sets the owner first, because `chown` clears the setuid
+    /// bit and the capabilities.
     pub fn apply(&self, file: &File) -> io::Result<()> {
         let locks = self.locks.unwrap_or_else(|| Locks::of(file));
         if Self::of(file)?.without_locks() == self.without_locks() {

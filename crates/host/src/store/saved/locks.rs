@@ -14,7 +14,8 @@ pub struct Locks {
 }
 
 impl Locks {
-    /// Some file systems have no such flags.
+    /// Reads the file's immutable and append-only flags. Both are false if the file system lacks
+    /// them.
     pub fn of(file: &File) -> Self {
         let flags = ioctl_getflags(file).unwrap_or(IFlags::empty());
         Self {
@@ -34,7 +35,7 @@ impl Locks {
     }
 }
 
-/// Files whose locks are lifted until this is dropped.
+/// Files whose immutable and append-only flags are cleared until this value is dropped.
 #[derive(Default)]
 pub struct Unlocked(Vec<(File, Locks)>);
 

@@ -29,10 +29,12 @@ const DRAFT: &str = ".vsup-draft";
 /// Ends the name of a rejected file that had to stay in its own directory.
 const SET_ASIDE: &str = ".vsup-rejected";
 
-/// All but the files' content, which lies in a directory of copies under the same paths.
+/// The metadata of the saved files. Their content is stored under the same paths in a separate
+/// directory of copies.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Saved {
-    /// No root has a link among its parents, or lies within another root.
+    /// The top-level saved paths. None has a symlink among its parents, or lies within another
+    /// root.
     roots: Vec<OsString>,
     /// Each item comes after its directory.
     items: Vec<Item>,
@@ -60,7 +62,7 @@ enum Kind {
         sha256: String,
         inode: u64,
     },
-    /// A further name of an earlier item.
+    /// A hard link to an earlier item.
     HardLink(OsString),
     Symlink {
         target: OsString,
@@ -80,7 +82,7 @@ struct Attributes {
     mode: u32,
     /// The extended attributes, which hold ACLs, capabilities and security labels.
     extended: Vec<(OsString, Vec<u8>)>,
-    /// If `None`, a restore leaves the file's locks as it finds them.
+    /// The immutable and append-only flags. If `None`, a restore leaves them unchanged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     locks: Option<Locks>,
 }
@@ -115,7 +117,7 @@ impl Saved {
         self.roots().any(|root| path.starts_with(root) || root.starts_with(&path))
     }
 
-    /// Makes what is at the paths now outlast a power cut.
+    /// Syncs the current files at the saved paths to disk, so that they survive a power cut.
     pub fn sync(&self) -> Result<()> {
         let is_mount = |item: &&Item| matches!(item.kind, Kind::Directory { is_mount: true, .. });
         let mounts = self.items.iter().filter(is_mount).map(|item| Path::new(&item.path));
@@ -138,7 +140,7 @@ fn sync_file_system(path: &Path) -> Result<()> {
     synced.with_context(|| format!("cannot write {} to the disk", path.display()))
 }
 
-/// Where a directory of copies has `path`.
+/// The location of the copy of `path` within the directory `copies`.
 pub fn within(copies: &Path, path: &Path) -> PathBuf {
     copies.join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -1,4 +1,4 @@
-//! Where a path really leads: to which file system, and to which place in it.
+//! Resolves a path to its file system, and to its location within that file system.
 //!
 //! A mount that was made or removed since the files were saved makes their paths lead to other
 //! files. An undo must neither overwrite nor remove those.
@@ -26,10 +26,10 @@ struct Place {
     /// The directory or file of the file system that is mounted. For a bind mount, this is not `/`.
     root: OsString,
     kind: String,
-    /// The device's number, which holds for one boot.
+    /// The device number, which is stable only within one boot.
     device: String,
     source: String,
-    /// Zero where the file system has none.
+    /// The file system's id from `statvfs`, or zero if it has none.
     file_system_id: u64,
 }
 
@@ -58,13 +58,13 @@ impl Places {
         self.mounts.is_empty()
     }
 
-    /// Whether `path` leads to the same place in both.
+    /// Whether `path` resolves to the same file system and location in `self` and in `later`.
     pub fn agree_on(&self, later: &Self, path: &Path) -> bool {
         let Some(((then, old_place), (now, new_place))) = self.find(path).zip(later.find(path))
         else {
             return true;
         };
-        // The root is the box's own, even if it has booted from another slot.
+        // Treat the root file system as unchanged, even if the box has booted from another slot.
         if then.point == "/" && now.point == "/" {
             return true;
         }

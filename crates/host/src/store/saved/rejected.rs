@@ -14,16 +14,17 @@ use super::{DRAFT, MAX_BYTES, MAX_ITEMS, SET_ASIDE, within};
 use crate::store::atomic;
 use crate::store::atomic::{Draft, Durability, PRIVATE};
 
-/// An added file up to this size is removed even if there is no room for its copy, since it may be
-/// the config that has cut the box off. A larger file is taken for data.
+/// An undo removes an added file up to this size even if there is no room for a copy, because it
+/// may be the config that cut the box off. A larger file is assumed to be data worth keeping.
 const LARGEST_DISPENSABLE: u64 = 1 << 20;
 
 pub struct Rejected<'a> {
     dir: &'a Path,
-    /// What may still be copied.
+    /// How many more bytes may be copied.
     bytes_left: u64,
     files_left: usize,
-    /// The copies were dropped to make room for the old files, and no more are made.
+    /// Whether the copies were deleted to make room for the restored files. If so, no more are
+    /// made.
     is_dropped: bool,
     kept: Vec<PathBuf>,
     pub unkept: HashSet<PathBuf>,
@@ -31,7 +32,8 @@ pub struct Rejected<'a> {
     links: BTreeMap<PathBuf, PathBuf>,
 }
 
-/// No copy of the file can be made, and it is on another file system than the rejected files.
+/// The error for a file that can be neither copied nor hard-linked into the directory of rejected
+/// files.
 pub struct TooLarge;
 
 impl<'a> Rejected<'a> {
@@ -53,7 +55,8 @@ impl<'a> Rejected<'a> {
         let copy = within(self.dir, path);
         let is_worth_keeping =
             (present.is_file() || present.is_symlink()) && !path.ends_with(DRAFT);
-        // A copy from before a power cut stands, since the file may be half restored.
+        // Do not overwrite a copy made before a power cut, because the file may since have been
+        // half restored.
         if !is_worth_keeping || copy.symlink_metadata().is_ok() {
             return Ok(());
         }
@@ -77,7 +80,8 @@ impl<'a> Rejected<'a> {
     pub fn set_aside(&mut self, path: &Path, entry: &Entry, present: &Metadata) {
         let mut name = OsString::from(".");
         name.push(path.file_name().unwrap_or_default());
-        // The inode tells this file from one that an earlier undo has set aside.
+        // Put the inode number in the name, to avoid a clash with a file that an earlier undo set
+        // aside.
         name.push(format!(".{}{SET_ASIDE}", present.ino()));
         match fs::hard_link(&entry.path, entry.path.with_file_name(&name)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => {
@@ -92,7 +96,8 @@ impl<'a> Rejected<'a> {
         self.links.values().filter(|link| !link.starts_with(self.dir)).cloned().collect()
     }
 
-    /// An old file that had to be written in place has also overwritten what a hard link kept.
+    /// Drops the hard link that kept the rejected file at `path`, if restoring in place has
+    /// overwritten the linked content.
     pub fn forget_if_overwritten(&mut self, path: &Path, restored: &Metadata) {
         let linked = self.links.get(path).and_then(|link| link.symlink_metadata().ok());
         if linked.is_some_and(|file| (file.dev(), file.ino()) == (restored.dev(), restored.ino())) {
@@ -100,8 +105,8 @@ impl<'a> Rejected<'a> {
         }
     }
 
-    /// Gives up rejected files, since the old files matter more: first the copies, and on each further
-    /// call one large file. Says whether there was anything to give up.
+    /// Frees disk space for the restore by deleting rejected files: all copies on the first call,
+    /// then one hard-linked file per call. Returns false once nothing is left to delete.
     pub fn make_room(&mut self) -> bool {
         if !self.is_dropped {
             self.is_dropped = true;
@@ -135,7 +140,8 @@ impl<'a> Rejected<'a> {
 
     fn make_parent<'p>(&self, copy: &'p Path) -> Result<&'p Path> {
         let parent = copy.parent().context("no directory")?;
-        // A link that was kept earlier must not lead a copy out of the directory.
+        // Refuse a parent that is a symlink, so that a symlink kept earlier cannot redirect the
+        // copy outside the directory.
         ensure!(!parent.ancestors().take_while(|dir| *dir != self.dir).any(Path::is_symlink));
         atomic::make_dir(parent, 0o700, Durability::PowerCut)?;
         Ok(parent)

@@ -21,11 +21,11 @@ const MOUNTED_SINCE: &str = "something was mounted or unmounted there, and is le
 
 #[derive(Debug, Default)]
 pub struct Restored {
-    /// What is not as it was saved, and why.
+    /// A message for each path that could not be restored, with the reason.
     pub failures: Vec<String>,
-    /// Added paths that stay, since something is mounted there.
+    /// Paths added since the save that were not removed, because something is mounted there.
     pub new_mounts: Vec<PathBuf>,
-    /// The rejected files that there was no room for.
+    /// The replaced or removed files of which no copy was kept, for lack of room.
     pub unkept: HashSet<PathBuf>,
     /// The new names of rejected files that were too large to leave their directory.
     pub set_aside: Vec<PathBuf>,
@@ -43,7 +43,8 @@ struct Restorer<'a> {
 }
 
 impl Saved {
-    /// What it replaces or removes is first kept in `rejected`. One failure stops no other file.
+    /// Restores the saved files. Files that it replaces or removes are first kept in `rejected`. If
+    /// one file fails, the others are still restored.
     pub fn restore(&self, exempt: &Exempt, copies: &Path, rejected: &Path) -> Result<Restored> {
         let mut restorer = Restorer {
             saved: self,
@@ -114,7 +115,8 @@ impl Restorer<'_> {
             fs::create_dir(&entry.path)?;
         }
         let directory = entry.open(false)?;
-        // A btrfs subvolume is another device too, though it is in no table of mounts.
+        // Compare with the saved `is_mount` too, because a btrfs subvolume is a separate device
+        // that the mount table does not list.
         ensure!(entry.is_mount(&directory.metadata()?)? == is_mount, MOUNTED_SINCE);
         for added in entry.children(path)? {
             if !self.known.contains(&*added)
@@ -169,7 +171,8 @@ impl Restorer<'_> {
         Ok(attributes.apply(&entry.open(false)?)?)
     }
 
-    /// The place of a saved item, whose directories are made if the change has removed them.
+    /// Opens the directory entry of a saved item, recreating any parent directories that the change
+    /// removed.
     fn entry(&self, path: &Path) -> Result<Entry> {
         ensure!(self.is_same_place(path), MOUNTED_SINCE);
         let missing: Vec<_> = path.ancestors().skip(1).take_while(|dir| !dir.is_dir()).collect();
@@ -189,13 +192,15 @@ impl Restorer<'_> {
         self.saved.places.agree_on(&self.present_places, path)
     }
 
-    /// Readies the entry for a rename, which replaces anything but a directory.
+    /// Prepares for a rename onto `entry`: keeps the current file as rejected, and removes a
+    /// directory, which a rename cannot replace.
     fn make_way(&mut self, path: &Path, entry: &Entry) -> Result<Unlocked> {
         if entry.metadata()?.is_some_and(|present| present.is_dir()) {
             self.remove(path)?;
         }
         let unlocked = entry.unlock()?;
-        // The old file must come back, even if its successor cannot be kept.
+        // The saved file must be restored even if the current one cannot be copied, so fall back to
+        // giving the current one a hidden name.
         if let Some(present) = entry.metadata()?
             && self.rejected.keep(path, entry, &present).is_err()
         {
@@ -204,7 +209,8 @@ impl Restorer<'_> {
         Ok(unlocked)
     }
 
-    /// What is mounted, exempt or too large to keep stays, and so do the directories above it.
+    /// Removes `path` recursively. Mounts, exempt files and files too large to keep a copy of are
+    /// left in place, with their parent directories.
     fn remove(&mut self, path: &Path) -> Result<()> {
         let mut too_large = None;
         let mut pending = vec![(path.to_owned(), false)];
@@ -270,8 +276,8 @@ fn write(
         attributes.apply(&file)?;
         file.sync_all()
     };
-    // A running program cannot be opened for writing. The file is then replaced, so that this name
-    // at least gets the old content.
+    // Write a hard-linked file in place. If it cannot be opened for writing, as with a running
+    // program, replace it below, so that at least this name gets the saved content.
     if present.is_some_and(|file| file.nlink() > 1)
         && let Ok(file) = entry.open(true)
     {

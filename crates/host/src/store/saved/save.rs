@@ -1,4 +1,5 @@
-//! Takes the copies, or refuses before it writes any.
+//! Saves copies of files before a change. If the paths cannot be saved, refuses before writing any
+//! copy.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, Metadata};
@@ -22,7 +23,7 @@ use crate::store::{atomic, if_present};
 const BLOCK: u64 = 4096;
 /// Room for the change's record, and for the state that is written meanwhile.
 const SPARE_BYTES: u64 = 1 << 20;
-/// As many as the kernel follows.
+/// The most symlinks to follow, which matches the kernel's limit.
 const MAX_LINKS: usize = 40;
 const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
@@ -74,7 +75,7 @@ impl Saved {
         Ok((saved, warnings))
     }
 
-    /// A number that changes whenever something at the paths does.
+    /// A fingerprint that changes whenever anything at the saved paths changes.
     pub fn stamp(&self, exempt: &Exempt) -> Result<u64> {
         Ok(stamp(&self.list(exempt)?))
     }
@@ -99,7 +100,8 @@ impl Saved {
     }
 }
 
-/// An editor follows a link to a file, so the file is saved too.
+/// Adds `named` to the paths to save. If it is a symlink to a file, adds the target too, because an
+/// editor writes through the link.
 fn add_roots(
     named: &Path,
     exempt: &Exempt,
@@ -133,7 +135,8 @@ fn add_roots(
         Some(kind) if kind.is_file() || kind.is_dir() => {}
         Some(_) => bail!("it is no file, directory or link"),
     }
-    // The named path leads to the saved file only as long as the links on its way stay.
+    // Also save each symlink along the named path, because the path reaches the saved file only
+    // while those links are unchanged.
     for above in named.components().collect::<PathBuf>().ancestors().skip(usize::from(!enters)) {
         let Some((parent, name)) = above.parent().zip(above.file_name()) else { continue };
         let link = resolved(parent).join(name);
@@ -145,13 +148,14 @@ fn add_roots(
     Ok(())
 }
 
-/// One step along a link, whether or not anything is there.
+/// The target of `link`, following just that one link. The target need not exist.
 fn target_of(link: &Path) -> Option<PathBuf> {
     let target = link.parent()?.join(fs::read_link(link).ok()?);
     Some(resolved(target.parent()?).join(target.file_name()?))
 }
 
-/// Demands room for the files twice over, since the rejected files may need as much again.
+/// Fails unless the disk has room for twice the files' size, because an undo also keeps the files
+/// that it replaces.
 fn require_room(listing: &Listing, copies: &Path) -> Result<()> {
     let present = || listing.iter().flat_map(|(_, metadata)| metadata);
     let bytes = present()
@@ -196,7 +200,8 @@ fn copy(path: &Path, metadata: &Metadata, copies: &Path) -> Result<Kind> {
     Ok(Kind::File { attributes, sha256: sha256(&content), inode: metadata.ino() })
 }
 
-/// A directory's own times are left out: they change with vsup's files in it, too.
+/// Hashes the listed files' metadata. Directory timestamps are ignored, because vsup's own files in
+/// a directory change them too.
 fn stamp(listing: &Listing) -> u64 {
     let each = listing.iter().map(|(path, metadata)| {
         let facts = metadata.as_ref().map(|file| {

@@ -1,4 +1,4 @@
-//! All services together: who starts, who stops, and which failures count.
+//! Decides which services start and stop, and which failures count towards maintenance mode.
 
 mod report;
 mod service;
@@ -22,13 +22,14 @@ use super::{Action, Context, ServiceEvent};
 
 #[derive(Debug, Default)]
 pub struct Services {
-    /// Every service, each after the services that it needs. Removed services come last.
+    /// Every service, each after the services that it needs. Services removed from the config come
+    /// last.
     all: Vec<Supervised>,
     index: HashMap<ServiceName, usize>,
     booting: bool,
 }
 
-/// A failure that goes into the window.
+/// A service failure that counts towards entering maintenance mode.
 #[derive(Debug)]
 pub struct Counted {
     pub service: ServiceName,
@@ -42,7 +43,7 @@ pub struct Gates {
     pub tunnel_has_wan: bool,
 }
 
-/// The services with `owns_wan`, taken together.
+/// The combined state of the services that have `owns_wan` set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owners {
     None,
@@ -63,7 +64,8 @@ impl Services {
         let mut old: Vec<_> = std::mem::take(&mut self.all).into_iter().map(Some).collect();
         for spec in specs {
             let known = self.index.get(&spec.name).and_then(|at| old.get_mut(*at)?.take());
-            // A unit that is no longer named is left to systemd as it is.
+            // If the service's config names a different systemd unit, or none, forget the old unit
+            // without stopping it.
             let known = known
                 .filter(|service| service.unit.is_none() || service.spec.unit() == spec.unit());
             let mut service =
@@ -73,7 +75,7 @@ impl Services {
             service.removed = false;
             if has_changed {
                 service.request_stop();
-                // The change may be the fix, so it is tried at once.
+                // Reset the backoff, because the new config may fix the service's failure.
                 service.history.retry_at = None;
                 service.history.streak = 0;
                 if service.is_down() {
@@ -91,7 +93,8 @@ impl Services {
             self.all.push(service);
         }
         self.link();
-        // A service may now lack a need. Ask it to stop before any of its timers runs out.
+        // The new config may leave a service without a dependency. Ask such a service to stop
+        // before any of its timers expires.
         self.stop_dependents();
     }
 
@@ -117,7 +120,8 @@ impl Services {
             service.has_run = true;
             service.may_have_missed_ready =
                 ready_since.is_none() && service.spec.run().is_some_and(|run| run.notifies());
-            // A run that failed and was being cleaned up is not ready, and keeps its backoff.
+            // Clear the backoff only for a ready service. One that had failed and was being cleaned
+            // up keeps its backoff.
             if ready_since.is_some() {
                 service.history.retry_at = None;
             }
@@ -178,7 +182,8 @@ impl Services {
         counted
     }
 
-    /// Stops each service that is waiting to stop, once those that come after it are down.
+    /// Stops each service whose stop is pending, once its dependents are down and no service
+    /// ordered `after` it is still stopping.
     pub fn stop_pending(&mut self, cx: &mut Context) {
         self.stop_dependents();
         for at in 0..self.all.len() {
@@ -198,8 +203,8 @@ impl Services {
         for at in 0..self.all.len() {
             let Some(service) = self.all.get(at) else { continue };
             let is_free = self.obstacle(service, gates, &awaited).is_none();
-            // systemd knows nothing of holds, turns, needs and guards. Where one of them applies,
-            // vsup stops the unit and takes the retry over.
+            // systemd's own restart would ignore vsup's holds, WAN sharing, dependencies and file
+            // guards. If any of those applies, vsup stops the unit and restarts it itself.
             let takes_over = service.restarts_itself()
                 && (!is_free
                     || service.urgent
@@ -246,7 +251,7 @@ impl Services {
         self.order_start(name)
     }
 
-    /// Stops vsup's own services, and leaves the units to systemd.
+    /// Stops the services that vsup runs itself. systemd units are left running.
     pub fn stop_all(&mut self) {
         for service in &mut self.all {
             if service.unit.take().is_some() {
@@ -263,7 +268,7 @@ impl Services {
         Ok((service.spec.clone(), service.pid))
     }
 
-    /// Whether systemd has yet to say if one of the WAN's owners runs.
+    /// Whether a service with `owns_wan` is still waiting for systemd's first report on its unit.
     pub fn awaits_owner_report(&self) -> bool {
         self.all.iter().any(|service| service.spec.owns_wan && service.awaits_report())
     }
@@ -272,7 +277,7 @@ impl Services {
         for owner in self.all.iter_mut().filter(|service| service.spec.owns_wan) {
             owner.request_stop();
         }
-        // Stop the dependents at once, or a service could start now on a need that is about to
+        // Stop the dependents at once, so that no service starts while a dependency is about to
         // stop.
         self.stop_dependents();
     }
@@ -321,12 +326,12 @@ impl Services {
         self.all.iter().all(Supervised::is_at_rest)
     }
 
-    /// Whether an order for this service is still being carried out.
+    /// Whether the service is stopping, or waiting to stop.
     pub fn is_changing(&self, name: &ServiceName) -> bool {
         self.index.get(name).and_then(|at| self.all.get(*at)).is_some_and(Supervised::is_stopping)
     }
 
-    /// The main processes of what `name` needs.
+    /// The main pids of the services that `name` depends on.
     pub fn needed_pids(&self, name: &ServiceName) -> Vec<i32> {
         let service = self.index.get(name).and_then(|at| self.all.get(*at));
         let needs = service.map_or(&[][..], |service| &service.needs);
@@ -405,7 +410,7 @@ impl Services {
 
     fn stop_dependents(&mut self) {
         for at in 0..self.all.len() {
-            // A unit is not taken for down before systemd has said so.
+            // A dependency that systemd has not reported on yet (`Unknown`) does not count as down.
             let lacking = self.all.get(at).is_some_and(|service| {
                 self.at_indices(&service.needs)
                     .any(|need| !need.is_ready() && need.phase != Phase::Unknown)
@@ -448,7 +453,7 @@ impl Services {
         Some(Obstacle::After(&self.all.get(*earlier)?.spec.name))
     }
 
-    /// For each service, whether it is on its way up with no failure behind it.
+    /// For each service, whether it is expected to become ready and has no recent failure.
     fn awaited(&self, gates: Gates) -> Vec<bool> {
         let mut awaited = Vec::with_capacity(self.all.len());
         for service in &self.all {
@@ -473,7 +478,8 @@ impl Services {
         awaited
     }
 
-    /// An operator's start does not wait, and nor does the restart of what has already run.
+    /// Whether the service's start must wait for the boot to finish. A start ordered by an operator
+    /// does not wait, nor does a restart.
     fn awaits_boot(&self, service: &Supervised) -> bool {
         self.booting && !service.has_run && !service.urgent && !service.restarts_itself()
     }
@@ -524,8 +530,8 @@ impl Services {
             let Some(service) = self.all.get(at) else { continue };
             let needs = service.needs.clone();
             let counted = service.counted;
-            // A removed service's `after` is ignored, since with the new config the order could run
-            // in a circle.
+            // Ignore `after` for a service removed from the config, because together with the new
+            // config it could form an ordering cycle.
             let after = if service.removed { Vec::new() } else { service.after.clone() };
             for earlier in after {
                 if let Some(earlier) = self.all.get_mut(earlier) {

@@ -12,7 +12,7 @@ use super::unit_view::UnitView;
 use crate::backoff;
 use crate::branch::{Action, Context};
 
-/// What outlasts a restart of vsup, but not a reboot.
+/// A service's state that survives a restart of vsup, but not a reboot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct History {
@@ -22,7 +22,8 @@ pub struct History {
     pub streak: u32,
     pub retry_at: Option<Moment>,
     pub stopped_by_operator: bool,
-    /// A unit that has run is kept running, even if it is disabled for the next boot.
+    /// Whether the service has run as a systemd unit. If so, vsup keeps it running even if the unit
+    /// is disabled for the next boot.
     pub has_run_as_unit: bool,
 }
 
@@ -48,7 +49,8 @@ pub struct Supervised {
     pub spec: Arc<Service>,
     pub phase: Phase,
     pub history: History,
-    /// Critical, or needed by a service that is.
+    /// Whether the service's failures count towards maintenance mode: it is critical, or a critical
+    /// service needs it.
     pub counted: bool,
     pub needs: Vec<usize>,
     pub dependents: Vec<usize>,
@@ -57,11 +59,12 @@ pub struct Supervised {
     pub followers: Vec<usize>,
     /// What is known of the service's unit, while systemd runs the service.
     pub unit: Option<UnitView>,
-    /// Gone from the config, and dropped once it is down.
+    /// Whether the service was removed from the config. It is forgotten once it is down.
     pub removed: bool,
     /// An operator asked for a start, so neither backoff nor a hold delays it.
     pub urgent: bool,
-    /// A link, address or route appeared during this start, perhaps too late for it.
+    /// Whether a link, address or route appeared while the service was starting, perhaps too late
+    /// for the service to use it.
     pub network_grew: bool,
     /// The service was starting while vsup was down, so its ready message may be lost.
     pub may_have_missed_ready: bool,
@@ -71,14 +74,15 @@ pub struct Supervised {
     pub run: RunState,
 }
 
-/// What a run's probes have found, and what it has said of itself.
+/// The probe results and sd_notify messages of the service's current run.
 #[derive(Debug, Default)]
 pub struct RunState {
-    /// The last result of the `ready` probe while it starts, and of `health` after that.
+    /// The latest result of the `ready` probe while the service starts, and of the `health` probe
+    /// once it is ready.
     pub probed: Option<Health>,
     pub misses: u32,
     pub status_text: Option<String>,
-    /// The service has asked to have until this moment for its start.
+    /// The later start deadline that the service has requested, if any.
     extended_to: Option<Moment>,
     pub reloading_since: Option<Moment>,
     pub is_stopping: bool,
@@ -114,7 +118,8 @@ impl Supervised {
         self.phase == Phase::Down
     }
 
-    /// Whether nothing has to wait for it to stop.
+    /// Whether the service is down or in an unknown state, so that nothing has to wait for it to
+    /// stop.
     pub fn is_at_rest(&self) -> bool {
         matches!(self.phase, Phase::Down | Phase::Unknown)
     }
@@ -123,7 +128,7 @@ impl Supervised {
         matches!(self.phase, Phase::StopPending | Phase::Stopping)
     }
 
-    /// Whether an exit now would be a failure, since vsup has not asked for one.
+    /// Whether the service is starting or ready, so that an exit would be a failure.
     pub fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Starting { .. } | Phase::Ready { .. })
     }
@@ -262,8 +267,8 @@ impl Supervised {
             }
             Phase::Ready { since, proven: false } => {
                 let guarded = !self.spec.guards().is_empty();
-                // If there is no streak to reset and no guarded file to keep, an idle supervisor
-                // need not wake for this.
+                // Set the `reset_after` timer only if there is a failure streak to reset or a
+                // guarded file to save, so that an idle supervisor does not wake up.
                 if (guarded || self.history.streak > 0)
                     && cx.reached(since + self.spec.restart.reset_after)
                 {

@@ -1,4 +1,4 @@
-//! What differs for a service that systemd runs: it starts and stops without being told to.
+//! Rules for a service that runs as a systemd unit, and so can start and stop without vsup asking.
 
 use std::time::Duration;
 
@@ -48,7 +48,7 @@ impl Supervised {
             invocation,
             ..UnitView::default()
         };
-        // A unit that runs although it was at rest was started with systemctl, which overrides an
+        // A unit that was down and is running was started with systemctl. That overrides an
         // operator's earlier stop.
         if was_at_rest && is_running {
             self.history.stopped_by_operator = false;
@@ -92,7 +92,8 @@ impl Supervised {
         }
     }
 
-    /// A systemd that hangs must not keep the WAN from the tunnel, or other services waiting.
+    /// Times out the wait for systemd to report on or stop the unit, so that a hung systemd cannot
+    /// keep the WAN from the tunnel or block other services.
     pub fn expire_unit(&mut self, cx: &mut Context) {
         let Some(unit) = &mut self.unit else { return };
         let limit = match self.phase {

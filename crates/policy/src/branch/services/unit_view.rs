@@ -11,7 +11,7 @@ pub struct UnitView {
     pub is_told_to_stop: bool,
     /// systemd has not reported on the unit in time.
     pub is_overdue: bool,
-    /// The unit is well, and has no process.
+    /// Whether the unit is healthy without a running process, like a finished oneshot.
     pub is_done: bool,
     /// Why the unit has no process, unless it has simply run to its end.
     pub rest_note: Option<String>,

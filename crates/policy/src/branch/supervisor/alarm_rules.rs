@@ -35,9 +35,9 @@ impl Supervisor {
         self.lack_of_login_keys()
     }
 
-    /// The alarm, if any, that is not to be sent to a newly connected controller. A check-in that
-    /// gets through reports the failure of the last one itself. If the alarm were sent as well, a
-    /// controller's outage would end in a page from every branch.
+    /// The alarm, if any, to withhold from a newly connected controller because it is out of date.
+    /// A successful check-in reports the previous check-in's failure itself. Sending the alarm too
+    /// would make every branch page someone after a controller outage.
     pub(super) fn outdated_alarm(&self, wall: WallTime) -> Option<Alarm> {
         let check_ins = &self.state.check_ins;
         let is_retrying = check_ins.has_missed && check_ins.cycle.is_some();
@@ -116,7 +116,8 @@ impl Supervisor {
             alarms.clear(cx, Alarm::RolledBack);
         }
         alarms.follow(tunnel, outdated);
-        // Certificates expire by the wall clock, and timers cannot use that. So check at intervals.
+        // Wake up periodically to check certificate expiry. Expiry is a wall-clock time, which
+        // vsup's timers cannot wait for.
         if snapshots
             .iter()
             .any(|(_, snapshot)| matches!(snapshot.credential, Credential::Certificate(_)))

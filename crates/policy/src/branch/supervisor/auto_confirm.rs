@@ -1,4 +1,4 @@
-//! `--auto`: whether what worked before a change works again.
+//! Confirms a change made with `--auto` once everything that worked before the change works again.
 
 use std::time::Duration;
 
@@ -12,10 +12,12 @@ use crate::branch::alarms::Destination;
 use crate::branch::change::{Job, Proof, Stage, Watch};
 use crate::branch::{Action, Context};
 
-/// The extra time for a proof, such as a drill, that is still running at the deadline.
+/// How long past a change's deadline vsup waits for a check, such as a drill, that is still
+/// running.
 const GRACE: Duration = Duration::from_secs(120);
 const SHORTEST_STEADY: Duration = Duration::from_secs(1);
-/// Traffic through the rescue's tunnel is noticed up to 3 s late, and must not predate the change.
+/// The shortest time that everything must work before a change is confirmed in maintenance mode.
+/// Tunnel traffic is noticed up to 3 s late, and traffic from before the change must not count.
 const SHORTEST_STEADY_IN_RESCUE: Duration = Duration::from_secs(4);
 const LOOKS_PER_STEADY: u32 = 8;
 
@@ -29,7 +31,8 @@ const NO_DRILL_BEFORE: &str =
 
 impl Watch {
     pub fn looked(&mut self, now: Moment, stamp: Option<u64>) {
-        // A proof holds only for the files that it began with.
+        // If the files changed again, restart the network check: its result applies only to the
+        // files that it began with.
         if stamp != self.touched.map(|(last, _)| last) {
             self.proof = Proof::NotBegun;
         }
@@ -53,7 +56,7 @@ impl Watch {
 }
 
 impl Supervisor {
-    /// Why the change is to be confirmed now, if it is.
+    /// Returns the reason to confirm the change now, or `None` if it cannot be confirmed yet.
     pub(super) fn reason_to_confirm(
         &mut self,
         cx: &mut Context,
@@ -84,7 +87,8 @@ impl Supervisor {
             }
             Proof::Reached => return Some(CONTROLLER_IS_DOWN),
         }
-        // Until the files change, the change may not have been made yet.
+        // Wait until the files have been stable for `steady`. If they are still untouched, wait
+        // until the deadline, because the operator may not have made the change yet.
         let quiet_at =
             watch.touched.map_or(change.deadline, |(_, at)| change.deadline.min(at + steady));
         let retry = watch.last_failure.as_ref().filter(|(at, _)| !cx.reached(*at + steady));
@@ -112,7 +116,8 @@ impl Supervisor {
         self.prove_with_rescue(cx, &change.baseline, watch, steady)
     }
 
-    /// In maintenance, the rescue's own tunnel stands for the drill.
+    /// Checks the network after a change in maintenance mode, using the rescue tunnel instead of a
+    /// drill.
     fn prove_with_rescue(
         &mut self,
         cx: &mut Context,
@@ -122,7 +127,8 @@ impl Supervisor {
     ) -> Option<&'static str> {
         if let Some(tunnel) = self.rounds.up() {
             let controller = Destination::Controller(tunnel.route.controller.key());
-            // Undelivered events go first, and their answer serves as well.
+            // Send a test alarm only if no events are queued. The controller's answer to a queued
+            // event proves the tunnel just as well.
             if tunnel.intake().is_some() && self.state.alarms.backlog(&controller) == Ok(false) {
                 self.state.alarms.send_drill(cx, controller, tunnel);
             }
@@ -138,8 +144,8 @@ impl Supervisor {
         self.weigh_drill(cx.now, before, watch, Some(failure))
     }
 
-    /// Passes a drill's outcome to the change that waits for it. The caller runs this while the
-    /// drill's tunnel is still up, so that its detours can be read.
+    /// Passes a drill's outcome to the change that waits for it. Call this while the drill's tunnel
+    /// is still up, so that `detours` can read which workarounds the tunnel needed.
     pub(super) fn change_drill_ended(&mut self, cx: &mut Context, failure: Option<StepError>) {
         match std::mem::take(&mut self.state.changes.stage) {
             Stage::Drilling(plan) => {
@@ -175,9 +181,9 @@ impl Supervisor {
         }
     }
 
-    /// Notes that vsup had to bring up a link that it did not have to before the change. That
-    /// counts as a repair at once: a link that has an address stays up after the drill, so the next
-    /// drill would show no detour.
+    /// Records the links that vsup brought up for the tunnel. A link that did not need this before
+    /// the change blocks auto-confirmation at once: a link with an address stays up after the
+    /// drill, so the next drill would not show the problem.
     pub(super) fn note_raised_links(&mut self, links: Vec<String>) {
         if let Stage::Open(change, watch) = &mut self.state.changes.stage
             && let Some(before) = &change.baseline.tunnel
@@ -209,8 +215,8 @@ impl Supervisor {
         usual.max(slowest.min(within / 2)).max(shortest)
     }
 
-    /// A guard has put a file back. The services may then work only because a part of the change is
-    /// gone, so an open change is not confirmed by itself.
+    /// Records that a guard restored a file. This blocks auto-confirmation of an open change,
+    /// because the services may work only thanks to the restored file.
     pub(super) fn guard_restored(&mut self, now: Moment, cause: Cause) {
         if let Stage::Open(_, watch) = &mut self.state.changes.stage {
             watch.repair = Some(format!("a guard had to step in: {}", cause.reason));
@@ -238,7 +244,8 @@ impl Supervisor {
         (is_needed && !passes).then(|| "`reachable` does not pass".into())
     }
 
-    /// Why the change is to be confirmed, if the drill's outcome shows that it is.
+    /// Evaluates a drill that ran after a change. Returns the reason to confirm the change, or
+    /// `None` if the drill does not justify that.
     fn weigh_drill(
         &self,
         now: Moment,
@@ -266,7 +273,8 @@ impl Supervisor {
         if has_failed_before && has_answered {
             return Some(NO_DRILL_BEFORE);
         }
-        // A box that has cut itself off hears the same silence as one whose controller is down.
+        // No answer can mean that the controller is down, or that the change cut the box off. The
+        // `reachable` probe tells the two cases apart.
         let may_be_controllers_fault = is_silence || has_failed_before;
         let is_reachable = self.reachability == Reachability::Passing { misses: 0 };
         if may_be_controllers_fault && self.settings.reachable.is_some() && is_reachable {

@@ -1,4 +1,4 @@
-//! When a change is saved, confirmed and undone.
+//! Decides when a config change is saved, confirmed and undone.
 
 use vsup_model::alarm::Cause;
 use vsup_model::change::{Baseline, Change, ChangeState, Detours, Plan, listed};
@@ -12,11 +12,11 @@ use crate::branch::{Action, Boot, ChangeOrder, Context};
 const BY_OPERATOR: &str = "an operator asked for it";
 
 impl Supervisor {
-    /// Takes up what an earlier vsup left on the disk.
+    /// Resumes a change that an earlier vsup process recorded on disk and did not finish.
     pub fn adopt_change(&mut self, now: Moment, mut change: Change, is_undoing: bool) {
         let changes = &mut self.state.changes;
-        // The clock starts over if the state is lost, so the stored deadline may be too far away.
-        // Allow no more than `within` from now.
+        // Cap the deadline at `within` from now. vsup's clock restarts if its state file is lost,
+        // which would put the stored deadline too far in the future.
         change.deadline = change.deadline.min(now + change.plan.within);
         let is_undo_recorded = changes.last.as_ref().is_some_and(|last| {
             last.began == change.began
@@ -198,7 +198,8 @@ impl Supervisor {
         self.state.changes.stage = Stage::Undoing(change, Undo::Restoring);
     }
 
-    /// The alarm is raised before the undo command, which may reboot, and again if that fails.
+    /// Moves the change to stage `next` and reports its undo. The alarm is raised before the undo
+    /// command runs, because the command may reboot the box, and again if the command fails.
     fn tell_of_undo(&mut self, cx: &mut Context, next: Stage, problem: Option<String>) {
         let changes = &mut self.state.changes;
         changes.stage = next;
@@ -228,8 +229,8 @@ impl Supervisor {
             let _ = self.services.order_restart(&name);
         }
         self.rounds.end_backoff(cx.now);
-        // The change may have made a drill fail. Only a drill that passes clears that alarm, so run
-        // one.
+        // If the last drill failed, the undone change may have been the cause. Run a new drill,
+        // because only a passing drill clears the failed drill's alarm.
         let has_failed =
             self.state.drills.last.as_ref().is_some_and(|report| report.failure.is_some());
         if has_failed && !self.state.maintenance.is_on() {

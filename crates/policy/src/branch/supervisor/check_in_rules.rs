@@ -19,8 +19,8 @@ use crate::branch::patience::Patience;
 use crate::branch::{Action, Boot, Context};
 use crate::rounds::Tunnel;
 
-/// How long a call waits for another tunnel to close. A tunnel that stays open for longer is in
-/// use, and the call is left out.
+/// How long a check-in waits for a tunnel to another controller to close. If that tunnel stays
+/// open, it is in use, and the check-in skips the controller that it was about to call.
 const CLOSE_WAIT: Duration = Duration::from_secs(5);
 const SHORTEST_CALL: Duration = Duration::from_secs(2);
 
@@ -39,7 +39,8 @@ impl Supervisor {
             summons.until = None;
             cx.record(Kind::Mode, "the summons is over");
         }
-        // A rescue uses no snapshot that is still on trial.
+        // Abort the trial of a new snapshot in maintenance mode, so that a rescue never uses an
+        // unproven snapshot.
         let ends_trial = check_ins.trial().is_some() && self.state.maintenance.is_on();
         let can_run = self.boot == Boot::Finished && self.prerequisites.missing.is_none();
         if can_run
@@ -63,7 +64,8 @@ impl Supervisor {
         self.prerequisites.snapshots.iter().find_map(|(_, snapshot)| snapshot.check_in)
     }
 
-    /// Says whether a call has ended, or a cycle begun.
+    /// Advances the check-in by one step. Returns whether a call to one controller ended, or a new
+    /// cycle of calls began.
     fn step_check_in(&mut self, cx: &mut Context, interval: Interval) -> bool {
         let Some(mut cycle) = self.state.check_ins.cycle.take() else {
             let due = self.state.check_ins.due_at(cx.now, interval.0, cx.rng);
@@ -104,7 +106,8 @@ impl Supervisor {
         Cycle { purpose, calls: calls.into(), stage: Stage::Waiting(cx.now) }
     }
 
-    /// Takes the present call as far as it can go now.
+    /// Advances the check-in's call to the current controller. Returns the outcome once it has
+    /// ended.
     fn advance_call(
         &mut self,
         cx: &mut Context,
@@ -136,8 +139,9 @@ impl Supervisor {
             && let Some(since) = call.connecting_since()
         {
             let is_tunnel_taken = self.rounds.is_up() || self.state.maintenance.is_on();
-            // If the interval is short, waiting for a dead controller would make the branch look
-            // silent to the others. So the call is left out after half an interval.
+            // Skip an unresponsive controller after half the check-in interval. With a short
+            // interval, a longer wait would make the other controllers think that the branch has
+            // gone silent.
             let may_hurry = self.rounds.controllers().len() > 1
                 && !self.state.check_ins.has_missed
                 && !is_trial;
@@ -148,7 +152,7 @@ impl Supervisor {
         }
         let progress =
             call.advance(cx, tunnel, self.rounds.round_failure(), &mut self.state.alarms);
-        // The trial of a snapshot does not log in.
+        // A call that only tests a new snapshot tries no login, so default to a passing result.
         let login = call.login.clone().unwrap_or(Trial::BoxAnswers);
         match progress {
             Progress::Pending => None,
@@ -201,7 +205,8 @@ impl Supervisor {
             ) => {
                 self.take_summons(cx, called, &answer);
                 *failed_login = failed_login.take().or(login.failure());
-                // Peers may disagree for a while, so the first that answers decides.
+                // Controllers may briefly offer different snapshots, so use only the offer of the
+                // first one that answers.
                 if reached.is_none()
                     && let Some(tunnel) = self.rounds.up()
                 {
@@ -232,7 +237,8 @@ impl Supervisor {
         Some(self.new_cycle(cx, Purpose::Trial(update.clone()), [&*update.snapshot].into_iter()))
     }
 
-    /// Brings the next cycle forward if this one has newly failed, and says whether it did.
+    /// Schedules an early retry if this check-in cycle failed and the last recorded drill did not.
+    /// Returns whether a retry was scheduled.
     fn retries_cycle(&mut self, cx: &Context, failure: Option<&StepError>) -> bool {
         let was_failing =
             self.state.drills.last.as_ref().is_some_and(|last| last.failure.is_some());
@@ -269,7 +275,8 @@ impl Supervisor {
         let last = self.state.drills.last.as_ref();
         let failed_drill =
             last.and_then(|drill| Some((drill.time.plain(), drill.failure.as_ref()?)));
-        // A login that still fails is the present problem, and no past one.
+        // Omit the past drill failure if the login still fails at the same step, because it is
+        // reported as the current problem.
         let failed_drill = failed_drill
             .filter(|(_, past)| login.failure().is_none_or(|present| present.step != past.step));
         let lacks_keys = if self.login().is_none() { self.lack_of_login_keys() } else { None };
@@ -307,7 +314,7 @@ impl Supervisor {
             let length = Duration::from_secs(summons.seconds);
             cx.record(Kind::Mode, format!("summoned by {} for {}", controller.0, brief(length)));
             *taken = Some(Summoned { id: summons.id, controller, until: Some(cx.now + length) });
-            // Check in again soon, so that the controller hears that the summons was taken.
+            // Check in again soon, to tell the controller that the branch has accepted its summons.
             self.state.check_ins.due = Some(cx.now + SHORTEST_CALL);
         }
     }

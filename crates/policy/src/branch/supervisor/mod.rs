@@ -1,4 +1,5 @@
-//! The whole state machine. Events update the state, and `rules` then decides what to do.
+//! The branch supervisor's state machine. Events update the state, and the `rules` module then
+//! decides what to do.
 
 mod alarm_rules;
 mod auto_confirm;
@@ -36,7 +37,7 @@ use super::{Access, Action, AttemptId, Boot, Context, Event, Order, Prerequisite
 use crate::retry_limiter::RetryLimiter;
 use crate::rounds::{Rounds, Tunnel};
 
-/// What outlasts a reboot.
+/// The supervisor's state that is stored on disk and survives a reboot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct State {
@@ -48,7 +49,8 @@ pub struct State {
 }
 
 impl State {
-    /// Whether the copy on disk is still good enough to boot from.
+    /// Whether `stored`, the copy on disk, matches this state in everything that must survive a
+    /// reboot.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         self.maintenance.is_stored_as(&stored.maintenance)
             && self.alarms.is_stored_as(&stored.alarms)
@@ -61,7 +63,8 @@ impl State {
         self.maintenance.window == other.maintenance.window
     }
 
-    /// Whether the clock should be stored now and then, so that a power cut loses little of it.
+    /// Whether a timer is running that must survive a power cut. If so, the daemon should store
+    /// vsup's clock periodically.
     pub fn is_timing(&self) -> bool {
         self.maintenance.is_timing()
             || self.check_ins.summoner().is_some()
@@ -75,7 +78,7 @@ pub struct Supervisor {
     settings: Settings,
     any_port: bool,
     login_keys: LoginKeys,
-    /// Why there is no config, while there is none.
+    /// Why no valid config could be loaded. `None` if there is a config.
     unconfigured: Option<String>,
     boot: Boot,
     prerequisites: Prerequisites,
@@ -111,7 +114,8 @@ enum Lifecycle {
 }
 
 impl Supervisor {
-    /// Nothing happens until the first event, so that processes can be adopted before it.
+    /// Creates the supervisor. It does nothing until the first event, so the caller can first adopt
+    /// running processes.
     pub fn new(config: &Config, state: State, seed: u64) -> Self {
         let mut services = Services::default();
         services.configure(&config.services);
@@ -156,7 +160,7 @@ impl Supervisor {
         self.rounds.adopt(now, route, access)
     }
 
-    /// Takes in all of `events` before it acts on any.
+    /// Applies all of `events` to the state, then runs the rules and returns their actions.
     pub fn handle(&mut self, now: Now, events: impl IntoIterator<Item = Event>) -> Vec<Action> {
         let ((), actions) = self.with_context(now, |this, cx| {
             for event in events {
@@ -166,7 +170,8 @@ impl Supervisor {
         actions
     }
 
-    /// Returns the refusal, if the order is refused.
+    /// Applies an operator's order. Returns the reason if it is refused, and the actions to
+    /// perform.
     pub fn order(&mut self, now: Now, order: Order) -> (Result<(), String>, Vec<Action>) {
         self.with_context(now, |this, cx| this.apply_order(cx, order))
     }
@@ -208,7 +213,7 @@ impl Supervisor {
         self.rounds.up()
     }
 
-    /// Whether the tunnel is a check-in's, which writes nothing to flash.
+    /// Whether the tunnel is open only for a check-in, in which case nothing is written to flash.
     pub fn is_quiet(&self) -> bool {
         self.rounds.is_quiet()
     }
@@ -256,8 +261,8 @@ impl Supervisor {
                 self.snapshots_read(&prerequisites.snapshots);
                 self.rounds.set_snapshots(cx.now, &prerequisites.snapshots);
                 self.state.alarms.list_controllers(self.rounds.controllers());
-                // While there is no config, the consumers are unknown rather than removed, so their
-                // queues are kept.
+                // Without a config the alarm consumers are unknown rather than removed, so keep
+                // their queues.
                 if self.unconfigured.is_none() {
                     self.state.alarms.list_consumers(&prerequisites.consumers);
                 }
@@ -307,7 +312,7 @@ impl Supervisor {
         }
     }
 
-    /// The calls of the drill and of the check-in that are under way.
+    /// The calls to a controller that a drill or a check-in has in progress.
     fn calls(&mut self) -> impl Iterator<Item = &mut Call> {
         self.state.drills.call().into_iter().chain(self.state.check_ins.call())
     }

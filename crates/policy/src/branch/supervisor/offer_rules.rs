@@ -1,5 +1,5 @@
-//! What a branch takes of the snapshot that a controller offers. Login keys apply at once, in any
-//! mode. The rest is kept only after it has opened a tunnel.
+//! Applies the snapshot update that a controller offers to a branch. Login keys apply at once, in
+//! any mode. The other settings are stored only after a tunnel has been opened with them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,8 +20,8 @@ use crate::rounds::Tunnel;
 use crate::route_list::Snapshots;
 
 impl Supervisor {
-    /// The rescue login of the tunnel that is up. If its snapshot was stored again since the tunnel
-    /// opened, the stored one decides.
+    /// The rescue login settings for the tunnel that is up. They come from the stored snapshot, if
+    /// there is one, because it may have been updated since the tunnel opened.
     pub fn login(&self) -> Option<&Login> {
         let tunnel = self.rounds.up()?;
         self.login_of(
@@ -44,8 +44,8 @@ impl Supervisor {
         ))
     }
 
-    /// Takes in a controller's offer. Returns the update, if any, that has to open a tunnel before
-    /// it is kept.
+    /// Processes a controller's snapshot offer. Returns the update, if any, that must be tested by
+    /// opening a tunnel before it is stored.
     pub(super) fn take_offer(
         &mut self,
         cx: &mut Context,
@@ -77,14 +77,15 @@ impl Supervisor {
             let changes = update.changes().join(", ");
             let text = format!("kept the snapshot that the controller offered, with new {changes}");
             cx.record(Kind::Drill, text);
-            // The controllers end the old key, and list the change, once they hear of this.
+            // Check in at once. The controllers retire the old key and list the change only after
+            // the branch reports the update.
             self.state.check_ins.due = Some(cx.now);
         }
         self.note_update(cx, outcome.err());
     }
 
-    /// An operator's import or removal of a snapshot must not be overwritten. So a check-in that
-    /// began before it goes no further.
+    /// Handles freshly read snapshots. If an operator has imported or removed one, aborts the
+    /// running check-in, whose update could overwrite the operator's change.
     pub(super) fn snapshots_read(&mut self, snapshots: &Snapshots) {
         let known = &self.prerequisites.snapshots;
         let check_ins = &mut self.state.check_ins;
@@ -96,14 +97,15 @@ impl Supervisor {
             check_ins.cycle = None;
             check_ins.update_problem = None;
         }
-        // If no snapshot checks in, no offer would ever replace the unstored login, so drop it.
+        // Drop the login keys that were offered but not stored if no snapshot has `check_in` set,
+        // because no later offer would ever replace them.
         let has_no_check_ins = snapshots.iter().all(|(_, snapshot)| snapshot.check_in.is_none());
         if is_replaced || (has_no_check_ins && !snapshots.is_empty()) {
             check_ins.unstored_login = None;
         }
     }
 
-    /// What the tunnel's snapshot holds now.
+    /// Summarises the tunnel's stored snapshot as digests and login key fingerprints.
     pub(super) fn held_snapshot(&self, tunnel: &Tunnel) -> Option<HeldSnapshot> {
         let snapshot = self.stored_snapshot(tunnel)?;
         let login_keys = fingerprints(self.login_of(&tunnel.route.name, snapshot));
@@ -131,7 +133,7 @@ impl Supervisor {
         *known = problem;
     }
 
-    /// The snapshot on the disk that has the name of the tunnel's.
+    /// The snapshot on disk with the same name as the one that opened `tunnel`.
     pub(super) fn stored_snapshot(&self, tunnel: &Tunnel) -> Option<&Arc<Snapshot>> {
         let mut snapshots = self.prerequisites.snapshots.iter();
         snapshots.find(|(name, _)| *name == tunnel.route.name).map(|(_, snapshot)| snapshot)
@@ -149,9 +151,9 @@ impl Supervisor {
         self.rounds.has_route_of(&Tunnel { route, ..*tunnel })
     }
 
-    /// The stored snapshot that the tunnel belongs to. A tunnel outlasts an import, and what comes
-    /// through it is then meant for the old snapshot. So the result is `None` if the controller or
-    /// the key has changed.
+    /// The stored snapshot that the open tunnel belongs to. `None` if its controller or key has
+    /// changed since the tunnel opened: a tunnel survives an import, and offers that arrive through
+    /// it are meant for the old snapshot.
     fn snapshot_of_tunnel(&self) -> Option<(SnapshotName, Arc<Snapshot>)> {
         let tunnel = self.rounds.up()?;
         let stored = self.stored_snapshot(tunnel)?;
@@ -173,7 +175,8 @@ impl Supervisor {
         let offer: Offer =
             serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
         if let Some(update) = self.apply_login(cx, &offer) {
-            // The check-in that follows the write takes the rest of the offer.
+            // Store only the login keys for now. The check-in that follows the write applies the
+            // rest of the offer.
             self.store(cx, update);
             return Ok(None);
         }
@@ -182,8 +185,8 @@ impl Supervisor {
         Ok((snapshot != base).then_some(Update { name, base, snapshot }))
     }
 
-    /// The offered keys hold for each snapshot that names this controller, or a rescue with another
-    /// one would let a withdrawn key in. Returns the next of them to be stored.
+    /// Applies the offered login keys to every snapshot that names this controller, so that no
+    /// snapshot still admits a withdrawn key. Returns the next snapshot update to store.
     fn apply_login(&mut self, cx: &mut Context, offer: &Offer) -> Option<Update> {
         let allowed = offer.login_keys()?;
         let route = self.rounds.up()?.route.clone();
@@ -192,7 +195,8 @@ impl Supervisor {
         for (name, base) in &self.prerequisites.snapshots {
             let names_controller =
                 base.controllers.iter().any(|listed| listed.id == route.controller.id);
-            // A second snapshot of the same name is a rival copy, which cannot be updated.
+            // Update only the first snapshot of each name. A second one with that name is a
+            // conflicting copy, which cannot be updated.
             if names_controller && updates.iter().all(|update| update.name != *name) {
                 let snapshot = Arc::new(base.with_offered_login(offer, may_add_keys));
                 updates.push(Update { name: name.clone(), base: base.clone(), snapshot });

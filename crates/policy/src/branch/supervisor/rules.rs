@@ -8,7 +8,8 @@ use crate::branch::services::{Gates, Owners};
 use crate::branch::turns::Turn;
 use crate::branch::{Access, Action, Boot, Context};
 
-/// One rule's action may enable an earlier rule. No chain of them is near this long.
+/// The most passes over the rules in one step. The rules are re-run because one rule's action may
+/// enable an earlier rule; real chains are much shorter than this.
 const MAX_ITERATIONS: usize = 8;
 
 impl Supervisor {
@@ -71,7 +72,8 @@ impl Supervisor {
             self.state.maintenance.count(cx, &self.settings, counted);
         }
         self.services.stop_pending(cx);
-        // The boot has a time limit of its own, and does not count against `unready_for`.
+        // Skip the maintenance rules while the system boots. The boot has its own time limit, and
+        // does not count against `unready_for`.
         if self.boot != Boot::Waiting {
             let unready = self.unready();
             self.state.maintenance.settle(cx, &self.settings, unready);
@@ -90,20 +92,21 @@ impl Supervisor {
         self.state.alarms.follow(self.rounds.up(), outdated);
         self.state.alarms.drop_unlisted_controllers(cx);
         self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
-        // A one-way tunnel is checked for last, because the re-send that reveals it may cause no
-        // action, and so no further iteration.
+        // Check for a one-way tunnel last. The alarm re-send that reveals one may produce no
+        // action, and without an action the rules are not run again.
         if self.state.alarms.tunnel_is_one_way() {
             let cause = "the tunnel brought nothing in over three alarm re-sends";
             self.rounds.give_up(cx, Step::Alarm.failed(cause));
         }
     }
 
-    /// The mode and the alarms stay as they are, for the next start to carry on with.
+    /// Stops the services, then closes the tunnel and exits. Maintenance mode and the alarms are
+    /// left unchanged, so that the next vsup process resumes them.
     fn shut_down(&mut self, cx: &mut Context) {
         self.state.drills.abandon(cx, "the supervisor is shutting down");
         self.services.stop_all();
         self.services.stop_pending(cx);
-        // The tunnel closes last, in case a service hangs while stopping.
+        // Close the tunnel last, so that the box stays reachable if a service hangs while stopping.
         if self.services.all_down() {
             self.rounds.close(cx);
             if self.rounds.access().is_none() {

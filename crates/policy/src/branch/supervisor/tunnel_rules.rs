@@ -1,4 +1,4 @@
-//! When there should be a tunnel, to whom, and who has the WAN.
+//! Decides when a tunnel is open, to which controller, and whether it or a service uses the WAN.
 
 use std::net::IpAddr;
 
@@ -16,9 +16,9 @@ use crate::rounds::Want;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OwnerDemand {
     None,
-    /// An owner is due to start, but waits for a hold or a login.
+    /// A service that owns the WAN is due to start, but can wait for a hold or a login to end.
     Waiting,
-    /// An owner runs, or an operator has started one.
+    /// A service that owns the WAN is running, or an operator has asked to start one.
     Pressing,
 }
 
@@ -40,7 +40,8 @@ impl Supervisor {
     pub(super) fn share_wan(&mut self, cx: &mut Context) -> Owners {
         let owners = self.services.owners(cx);
         let address = self.rounds.up().map(|tunnel| tunnel.address);
-        // If there is no tunnel and nothing to try, a turn would only delay the service.
+        // Give the tunnel the WAN only if it is up or can be tried. Otherwise the service that owns
+        // the WAN would be delayed for nothing.
         let worth_a_turn = address.is_some() || self.can_connect();
         let entered = match &self.state.maintenance.entered {
             Some(entered) if worth_a_turn => entered,
@@ -96,8 +97,8 @@ impl Supervisor {
         }
     }
 
-    /// A controller's charon keeps running when the controller itself is down. The tunnel then
-    /// works, but nobody hears of the branch, so move to another controller.
+    /// Switches to another controller if the connected one keeps failing to accept alarms. A tunnel
+    /// can work while the controller daemon is down, because charon runs separately.
     fn leave_failing_intake(&mut self, cx: &mut Context) {
         let Some((tunnel, deadline)) = self.rounds.up().zip(self.state.alarms.intake_deadline())
         else {
@@ -115,7 +116,8 @@ impl Supervisor {
         }
     }
 
-    /// In maintenance, the tunnel is wanted whenever the WAN's owners allow it.
+    /// The network access that the tunnel gets in maintenance mode, when a tunnel is wanted
+    /// whenever the services that own the WAN allow it. `None` means no tunnel.
     fn access_for_rescue(&self, cx: &mut Context, owners: Owners) -> Option<Access> {
         if self.services.awaits_owner_report() {
             return self.rounds.access();
@@ -124,11 +126,13 @@ impl Supervisor {
         let live = if self.rounds.is_up() { self.rounds.access() } else { None };
         let beside_owner = live == Some(Access::HostRoutes);
         if self.can_connect() {
-            // A tunnel that works beside a ready owner is not given up for it.
+            // Keep a tunnel that works over the host's routes while the service that owns the WAN
+            // is ready.
             let keeps_tunnel = beside_owner && matches!(owners, Owners::Ready { .. });
             if room.is_none() && keeps_tunnel { live } else { room }
         } else {
-            // No new tunnel could be opened, so keep this one until an owner needs the WAN.
+            // A new tunnel cannot be opened, so keep the existing one until a service needs the
+            // WAN.
             let keeps_tunnel =
                 room == Some(Access::Wans) || (beside_owner && self.turn != Turn::Spent);
             if keeps_tunnel { live } else { None }
@@ -164,7 +168,8 @@ impl Supervisor {
         let is_called = called.as_ref() == Some(&controller);
         let delays_check_in =
             self.state.check_ins.next_call().is_some_and(|next| *next != controller);
-        // One dead intake must not keep the other controllers waiting.
+        // Do not stay connected to a controller that fails to accept alarms while other controllers
+        // wait for alarms or a check-in.
         let failing = self.state.alarms.backlog(&Destination::Controller(controller)).is_err();
         let holds_others_up = failing && (backlogged.len() > 1 || delays_check_in);
         let useful = is_called || (has_work && !holds_others_up);
@@ -188,7 +193,8 @@ impl Supervisor {
         Some(Want { only: Some(backlogged), ..Want::any(access) })
     }
 
-    /// Whether there is a hold, or someone may be logged in at the management IP.
+    /// Whether the tunnel must stay open, because an operator has set a hold or someone may be
+    /// logged in at the management IP.
     fn is_protected(&mut self, cx: &mut Context, address: Option<IpAddr>) -> bool {
         self.state.maintenance.hold_until.is_some()
             || address.is_some_and(|address| self.connections.protect(cx, address))

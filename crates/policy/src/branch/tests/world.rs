@@ -1,4 +1,4 @@
-//! A supervisor with a fake clock, in a world that does at once whatever is asked of it.
+//! A test harness: a supervisor with a fake clock, whose actions are performed immediately.
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -37,12 +37,12 @@ pub struct World {
     /// A close is never answered.
     pub close_hangs: bool,
     pub delivery: Delivery,
-    /// Controllers whose charon runs without them.
+    /// Controllers whose daemon is down, while their charon still accepts tunnels.
     pub dead_intakes: Vec<&'static str>,
     /// Events get no answer.
     pub delivery_hangs: bool,
     pub connections: Vec<u64>,
-    /// What a look at a change's files finds.
+    /// The fingerprint that a check of a change's files returns.
     pub files: Option<u64>,
     /// What a drill finds when it logs in. `None` means that the login gets no answer.
     pub login: Option<Trial>,
@@ -89,7 +89,7 @@ impl World {
         world
     }
 
-    /// A world whose supervisor does nothing until it is told its first event.
+    /// Creates a test world whose supervisor does nothing until its first event.
     pub fn unstarted(yaml: &str) -> Self {
         Self {
             supervisor: Supervisor::new(&config(yaml), State::default(), 1),

@@ -1,4 +1,5 @@
-//! Stands in for the daemon: feeds the supervisor and carries out its actions, as the rules watch.
+//! A simulated daemon. It feeds events to the supervisor and performs its actions, while the test's
+//! rules check each step.
 
 use vsup_model::config::Config;
 use vsup_model::failure::Health;
@@ -17,7 +18,7 @@ use super::{sabotage, scenario};
 use crate::branch::{Action, Event, Order, Prerequisites, State, Supervisor, TunnelEvent};
 use crate::rounds::{Attempt, Command};
 
-/// Far more than any seed needs.
+/// The step limit for one simulation, far more than any seed needs.
 const MOST_STEPS: u32 = 50_000;
 
 pub struct Simulation {
@@ -31,7 +32,7 @@ pub struct Simulation {
     /// Whether vsup could read `config`, or an earlier one.
     pub configured: bool,
     pub prerequisites: Prerequisites,
-    /// What vsup finds instead of `prerequisites`, for now.
+    /// Broken prerequisites that temporarily replace `prerequisites`.
     pub damaged: Option<Prerequisites>,
     pub supervisor: Supervisor,
     /// The supervisor's status as of the last step.
@@ -85,7 +86,7 @@ impl Simulation {
         }
     }
 
-    /// Starts vsup, with whatever an earlier one left in this boot.
+    /// Starts vsup with the state that an earlier vsup process left during this boot.
     pub fn start(&mut self) -> Verdict {
         self.schedule.cancel(|_| true);
         self.state_store.vsup_ended();
@@ -110,7 +111,8 @@ impl Simulation {
             self.supervisor.adopt_change(now, change, is_undoing);
         }
         for (name, ready_since) in self.runs.adopt(&mut self.schedule) {
-            // The daemon itself ends a process that no config knows.
+            // Skip a process whose service is not in the config. The real daemon ends such a
+            // process itself.
             if config.services.iter().any(|service| service.name == name) {
                 self.supervisor.adopt_service(now, &name, ready_since, None);
                 self.rules.services.adopted(now, &name, ready_since);
@@ -170,8 +172,8 @@ impl Simulation {
         self.conclude(actions)
     }
 
-    /// Lets up to `limit` pass, and says whether `done` came true first. The supervisor wakes
-    /// only for events and for its own deadline.
+    /// Runs for up to `limit`, and returns whether `done` became true in that time. The supervisor
+    /// wakes only for events and for its own deadline.
     pub fn run_until(&mut self, limit: u64, done: impl Fn(&Self) -> bool) -> Verdict<bool> {
         let end = self.schedule.now + limit;
         while !done(self) {

@@ -36,7 +36,8 @@ impl Network {
         if let Some(left) = wan_outage {
             schedule.after(left, Due::Plain(Event::WanReady));
         }
-        // Even a route that works may be slower than a rival. A rival may also ignore probes.
+        // Even a working route may be slower than one tried in parallel. A parallel route may also
+        // ignore probes.
         let is_silent = !self.answers(schedule, &route);
         let is_overtaken = if is_silent { !schedule.one_in(5) } else { schedule.one_in(10) };
         if is_overtaken && let Some((after, rival)) = rival {
@@ -63,7 +64,8 @@ impl Network {
         }
     }
 
-    /// A delivery through the tunnel ends with it, and so does an unfinished `Disconnect`.
+    /// Ends the attempt, and cancels any delivery through its tunnel and any unfinished
+    /// `Disconnect`.
     pub fn end_attempt(&mut self, schedule: &mut Schedule) {
         self.attempt = None;
         let cut_short = schedule.cancel(|due| {
@@ -116,7 +118,8 @@ impl Network {
         Some(Event::Tunnel(id, event))
     }
 
-    /// Says whether the receiver took the event, which the answer may not tell.
+    /// Simulates a delivery. Returns whether the receiver accepted the event, which may differ from
+    /// the answer that the branch gets.
     pub fn send(&self, schedule: &mut Schedule, to: &Destination, id: &str) -> bool {
         let (name, has_path) = match to {
             Destination::Consumer(key) => (&key.0, true),

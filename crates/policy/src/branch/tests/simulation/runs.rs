@@ -1,4 +1,4 @@
-//! Processes: what the daemon's runners would report of them.
+//! Simulated service processes, and the events that the daemon would report for them.
 
 use std::collections::BTreeMap;
 
@@ -83,8 +83,8 @@ impl Runs {
         }
     }
 
-    /// The processes that a new vsup finds, and since when each is ready. Some have died out of its
-    /// sight.
+    /// The processes that a restarted vsup finds, and when each became ready. Some have died while
+    /// vsup was down.
     pub fn adopt(&mut self, schedule: &mut Schedule) -> Vec<(ServiceName, Option<Moment>)> {
         let mut found = Vec::new();
         for (name, stage) in self.0.clone() {

@@ -1,4 +1,4 @@
-//! Draws a branch: its config, snapshots and consumers.
+//! Generates a random branch: its config, snapshots and alarm consumers.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;

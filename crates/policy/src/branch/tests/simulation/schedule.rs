@@ -1,4 +1,4 @@
-//! True time, what is due when, and what is broken until when.
+//! The simulation's true time, its scheduled events, and the end time of each outage.
 
 use std::collections::BTreeMap;
 
@@ -83,7 +83,7 @@ impl Schedule {
         self.rng.u32(..times) == 0
     }
 
-    /// Mostly short, so that things race, and now and then near `longest`.
+    /// A random delay. Most are short, to provoke races, and a few are near `longest`.
     pub fn delay(&mut self, longest: u64) -> u64 {
         let scale = [1000, 30, 4, 1][self.rng.usize(..4)];
         self.rng.u64(..=longest / scale)

@@ -26,7 +26,7 @@ impl Simulation {
         self.await_recovery()
     }
 
-    /// Repairs everything, and undoes the orders that would stand for ever.
+    /// Repairs every fault, and cancels the operator's orders that never expire.
     fn end_faults(&mut self) -> Verdict {
         self.note(|| "== faults end".into());
         self.schedule.outages.clear();
@@ -45,7 +45,8 @@ impl Simulation {
         Ok(())
     }
 
-    /// The main job: a critical service stays broken, and just one route works.
+    /// Checks that the rescue succeeds when a critical service stays broken and only one route
+    /// works.
     fn await_rescue(&mut self) -> Verdict {
         let Some(service) = self.config.services.iter().find(|service| service.critical) else {
             return Ok(());

@@ -20,7 +20,7 @@ pub struct Alarms {
     pub conditions: Conditions,
     cut_off_since: Option<Moment>,
     receivers: BTreeMap<String, Receiver>,
-    /// The receivers that the config and the snapshots name. No other must get anything.
+    /// The receivers that the config and the snapshots name. Any other receiver must get no event.
     listed: BTreeSet<String>,
     events: BTreeMap<u64, (String, Alarm, AlarmState)>,
     drill_seqs: BTreeSet<u64>,
@@ -47,8 +47,9 @@ struct Receiver {
     expects: Option<u64>,
     /// Raises that the receiver took while the branch could store nothing.
     unstored: BTreeSet<Identity>,
-    /// The one exception to "every raise is cleared": a raise that was sent while writes failed,
-    /// when the branch rebooted before a write worked again. Nothing on it recalls that raise.
+    /// Raises that may never be cleared: each was sent while disk writes failed, and the branch
+    /// rebooted before it could store the raise. These are the only exception to "every raise is
+    /// cleared".
     orphaned: BTreeSet<Identity>,
 }
 
@@ -123,7 +124,7 @@ impl Alarms {
             receiver.in_flight.take_if(|sent| sent == id);
             let is_refused = matches!(outcome, Delivery::Refused(_));
             if is_rollback && is_refused {
-                // A controller that refuses this alarm is taken not to know it.
+                // Assume that a controller that refuses this alarm does not have it raised.
                 let raised =
                     receiver.raised.keys().filter(|(_, alarm)| *alarm == Alarm::RolledBack);
                 receiver.orphaned.extend(raised.cloned());

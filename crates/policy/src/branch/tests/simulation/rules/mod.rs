@@ -98,7 +98,7 @@ pub struct Rules {
     pub alarms: alarms::Alarms,
     pub changes: change::Changes,
     mode: mode::Mode,
-    /// What a boot would find, while writes fail.
+    /// While disk writes fail: the last state that was stored, which a reboot would load.
     before_disk_failed: Option<(mode::Mode, alarms::Conditions)>,
     started_at: Moment,
     settings: Settings,
@@ -133,7 +133,7 @@ impl Rules {
         }
     }
 
-    /// The clock is stored once in each minute that one vsup runs.
+    /// Checks the clock after a reboot. A running vsup must have stored it once a minute.
     pub fn rebooted(&mut self, cut_at: Moment, stored_clock: Moment) -> Verdict {
         self.services = services::Services::default();
         match &self.before_disk_failed {

@@ -1,4 +1,5 @@
-//! The window, entering, holds and leaving. The model says exactly which mode is right.
+//! Models the failure window, holds, and entering and leaving maintenance, to predict the exact
+//! mode.
 
 use std::time::Duration;
 
@@ -33,7 +34,8 @@ impl Mode {
         self.hold_until.is_some() || (counting && !self.is_on())
     }
 
-    /// A new vsup did not see the earlier health, so the time to recover starts again.
+    /// Restarts the recovery timer, because a restarted vsup did not see how long the branch was
+    /// healthy.
     pub fn vsup_started(&mut self) {
         self.healthy_since = None;
     }

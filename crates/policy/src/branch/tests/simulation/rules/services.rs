@@ -48,7 +48,8 @@ enum Fate {
 struct Retry {
     earliest: Moment,
     latest: Moment,
-    /// A new vsup knows nothing of a change in the network that the limit had put off.
+    /// The latest allowed retry if vsup restarts. A restarted vsup forgets a network change that
+    /// the rate limit had delayed.
     latest_after_restart: Moment,
 }
 
@@ -133,7 +134,8 @@ impl Services {
         self.give_up_dependents();
     }
 
-    /// Says whether the event is a failure that counts.
+    /// Applies a service event to the model. Returns whether it is a failure that counts towards
+    /// maintenance mode.
     pub fn hear(&mut self, now: Moment, name: &ServiceName, event: &ServiceEvent) -> bool {
         let Some(service) = self.all.get_mut(name) else { return false };
         let limit = service.spec.health().map(|check| check.failures);
@@ -196,7 +198,7 @@ impl Services {
         true
     }
 
-    /// Returns how many missed `start_timeout`s count.
+    /// Advances the timers. Returns how many missed `start_timeout`s count as failures.
     pub fn advance(&mut self, now: Moment) -> usize {
         let mut late = Vec::new();
         for (name, service) in &mut self.all {
@@ -344,8 +346,8 @@ impl Services {
         self.counts(&self.all[name])
     }
 
-    /// Gives up each service that lacks a need. One pass is enough, since needs come earlier in the
-    /// alphabet.
+    /// Marks each service whose dependency is down as due to stop. One pass is enough, because
+    /// dependencies sort before their dependents.
     fn give_up_dependents(&mut self) {
         for name in self.all.keys().cloned().collect::<Vec<_>>() {
             if !self.has_needs(&self.all[&name]) {

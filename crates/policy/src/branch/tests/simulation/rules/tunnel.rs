@@ -18,7 +18,8 @@ use crate::rounds::Command;
 
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 const INTAKE_LIMIT: Duration = Duration::from_secs(30);
-/// Three re-sends, with the least jitter.
+/// The earliest that a tunnel may be declared one-way: three alarm re-sends at the shortest
+/// interval.
 const ONE_WAY_AT_THE_EARLIEST: Duration = Duration::from_secs(3 * 48);
 const ONE_WAY_AT_THE_LATEST: Duration = Duration::from_secs(4 * 60);
 
@@ -29,10 +30,10 @@ pub struct Tunnel {
     /// The access that the tunnel holds, from a `Connect` until `Disconnected`.
     holds: Option<Access>,
     closing: bool,
-    /// Since when a tunnel has been called for, and none tried.
+    /// Since when a tunnel has been needed without any attempt to open one.
     idle_since: Option<Moment>,
     turn: Option<Turn>,
-    /// An owner runs, or did as this step began.
+    /// Whether a service that owns the WAN is running, or was when this step began.
     owner_ran: bool,
 }
 
@@ -43,12 +44,13 @@ struct Attempt {
     address: Option<IpAddr>,
     heard_at: Moment,
     unanswered_since: Option<Moment>,
-    /// Since when no delivery has had an answer of the intake's own.
+    /// Since when the controller's alarm endpoint has answered no delivery.
     failing_since: Option<Moment>,
     logged_in: bool,
 }
 
-/// Every owner is down in maintenance.
+/// The tunnel's turn on the WAN: the branch is in maintenance, and every service that owns the WAN
+/// is down.
 #[derive(Clone, Copy, Debug)]
 struct Turn {
     began: Moment,
@@ -220,7 +222,7 @@ impl Tunnel {
         Ok(())
     }
 
-    /// The round moves on to the next route. During an attempt, that needs a reason.
+    /// Checks a switch to the next route. Interrupting a running attempt needs a valid reason.
     fn supersede(&mut self, facts: Facts, owners: Owners) -> Verdict {
         if let Some(attempt) = self.attempt.as_ref().filter(|attempt| attempt.address.is_none()) {
             let age = facts.now.since(attempt.began);
