@@ -1,9 +1,11 @@
 //! `vsup check`: validates the config and snapshots. Anything invalid, or anything that makes a
 //! rescue impossible, is an error. Anything that would only hinder a rescue is a warning.
 
+use std::path::Path;
+
 use anyhow::Result;
-use vsup_host::cli::Session;
 use vsup_host::cli::check_report::CheckReport;
+use vsup_host::cli::{CONTROLLER_CONFIG, DEFAULT_CONFIG, Session, out};
 use vsup_host::process::{Launch, Reaper, env_file};
 use vsup_host::sys;
 use vsup_host::sys::{clock, proc};
@@ -25,6 +27,15 @@ use crate::systemd::bus::{Bus, Links};
 use crate::systemd::standing::Standing;
 
 const SSH_SERVERS: [&str; 3] = ["sshd", "dropbear", "tinysshd"];
+
+/// On a controller's host, a plain `vsup check` could be taken for a check of the controller.
+pub fn mention_controller_config(session: &Session) {
+    if session.config == Path::new(DEFAULT_CONFIG) && Path::new(CONTROLLER_CONFIG).exists() {
+        out::problem(&format!(
+            "This checks {DEFAULT_CONFIG}. For the controller, add --config {CONTROLLER_CONFIG}"
+        ));
+    }
+}
 
 pub fn examine(session: &Session) -> Result<CheckReport> {
     let config = Config::load(&session.config)?;

@@ -50,7 +50,10 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         Command::Check if config::is_for_controller(&session.config) => {
             return controller::hand_over();
         }
-        Command::Check => check_report::print(session, check::examine(session))?,
+        Command::Check => {
+            check::mention_controller_config(session);
+            check_report::print(session, check::examine(session))?
+        }
         Command::Snapshot(command) => snapshot::run(session, command)?,
         Command::Reset => snapshot::reset(session)?,
         Command::Start(named) => orders::service(session, Order::Start(named.name))?,

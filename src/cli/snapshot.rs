@@ -206,9 +206,7 @@ fn change(
     warn_of(files.note_owner(&after));
     let is_another_box = files.are_foreign(&after);
     if is_another_box {
-        out::problem(
-            "The snapshot is another box's, so the host key, alarms and WANs start afresh",
-        );
+        out::problem("The box takes a new identity, so its host key, alarms and WANs start afresh");
     }
     let limit = if is_another_box { FRESH_START_TIMEOUT } else { REPLY_TIMEOUT };
     let Err(error) = session.ask::<()>(Request::ReadSnapshots, limit) else { return Ok(()) };

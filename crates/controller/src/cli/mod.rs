@@ -19,7 +19,9 @@ use args::{Cli, Command, ControllerCommand};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use vsup_host::cli::words::command_word;
-use vsup_host::cli::{DEFAULT_CONFIG, Exit, Session, check_report, finish, out, parse_and_run};
+use vsup_host::cli::{
+    CONTROLLER_CONFIG, DEFAULT_CONFIG, Exit, Session, check_report, finish, out, parse_and_run,
+};
 use vsup_host::ipc::client::Unanswered;
 use vsup_host::ipc::{Refusal, client};
 use vsup_host::store::atomic;
@@ -38,8 +40,6 @@ use crate::store::{Scope, Store};
 use crate::terms::Verdict;
 use crate::{Request, enrolment, store};
 
-/// Used in place of the default config, so that one host can be a branch and a hub.
-const OWN_CONFIG: &str = "/etc/vsup/controller.yaml";
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_EXPORT_BYTES: u64 = 256 << 20;
 
@@ -66,8 +66,8 @@ fn run_command_line() -> Result<Exit> {
 }
 
 fn run(session: &Session, command: ControllerCommand) -> Result<()> {
-    let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(OWN_CONFIG).exists();
-    let path = if own { Path::new(OWN_CONFIG) } else { &session.config };
+    let own = session.config == Path::new(DEFAULT_CONFIG) && Path::new(CONTROLLER_CONFIG).exists();
+    let path = if own { Path::new(CONTROLLER_CONFIG) } else { &session.config };
     if matches!(command, ControllerCommand::Run) {
         return crate::run(path);
     }

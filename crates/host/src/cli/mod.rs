@@ -23,6 +23,8 @@ use crate::ipc::Refusal;
 use crate::ipc::client::{self, Unanswered};
 
 pub const DEFAULT_CONFIG: &str = "/etc/vsup/vsup.yaml";
+/// `vsup controller` reads this file if it exists, so that one host can be a branch and a hub.
+pub const CONTROLLER_CONFIG: &str = "/etc/vsup/controller.yaml";
 
 /// The exit codes. The codes from 64 up come from `sysexits.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
