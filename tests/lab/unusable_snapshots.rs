@@ -50,6 +50,7 @@ fn import_refuses_a_key_that_is_not_its_certificates() {
             import(&branch, &snapshot.replace("KEY", "other")).refused(78, "not the key of");
             let imported = import(&branch, &snapshot.replace("KEY", "own"));
             assert_eq!((imported.code, &*imported.err), (0, ""), "{kind}");
+            branch.vsup("snapshot remove").succeeded();
         }
         let other_id = snapshot.replace("KEY", "own").replace("branch1@", "branch2@");
         assert!(import(&branch, &other_id).err.contains("does not bear the id branch2@"));

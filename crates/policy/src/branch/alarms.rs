@@ -349,9 +349,8 @@ impl Alarms {
         };
         let event = self.event(cx, Alarm::RescueNotReady, state, tunnel.into(), cause);
         let id = event.id.clone();
-        if let Some(controller) = self.controllers.get_mut(&tunnel.route.controller.key()) {
-            controller.queue.await_answer(&id);
-        }
+        let controller = self.controllers.entry(tunnel.route.controller.key()).or_default();
+        controller.queue.await_answer(&id);
         cx.act(Action::Send { to, event: Box::new(AlarmEvent { drill: true, ..event }) });
         id
     }
