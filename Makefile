@@ -12,7 +12,7 @@ BUILD_ALL = cargo build --locked --workspace --bins --examples
 # Each commit draws its own pairs of faults, and a rerun of one commit draws the same.
 export VSUP_SEED ?= $(shell printf %d 0x$$(git rev-parse --short=12 HEAD 2>/dev/null || echo 1))
 
-.PHONY: build deb demo demo-console test test-long test-faults test-seeds fuzz test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
+.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-long test-vm-changes test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -51,6 +51,20 @@ test-long:
 	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
 	$(MAKE) test ONLY=--ignored
 
+# A client generated from the OpenAPI document, and schemathesis. Both are among the long tests too.
+test-api: api-tools
+	@packaging/install-tools test
+	@echo VSUP_SEED=$(VSUP_SEED)
+	cargo test --locked --test lab $(RUNNER) -- --ignored --nocapture api::
+
+test-long: api-tools
+
+.PHONY: api-tools
+api-tools:
+	@packaging/install-tools api
+	python3 -m venv $${CARGO_TARGET_DIR:-target}/tmp/api-tools
+	$${CARGO_TARGET_DIR:-target}/tmp/api-tools/bin/pip install --quiet -r tests/api/requirements.txt
+
 # Each fault alone, and each pair. FAULTS=a,b runs one case.
 test-faults:
 	VSUP_FAULTS=$(or $(FAULTS),all) $(MAKE) test ONLY='faults::a_shell --nocapture'
@@ -58,7 +72,7 @@ test-faults:
 test-seeds:
 	VSUP_SEEDS=$(or $(SEEDS),0..1000000) cargo test --locked --profile search --package vsup-policy \
 		--package vsup-controller --package vsup-fuzz -- \
-		every_seed_keeps under_seeded_faults a_power_cut_on_either_side after_any_cuts
+		every_seed_keeps under_seeded_faults a_power_cut_on_either_side
 
 fuzz:
 	@packaging/install-tools lint

@@ -15,6 +15,9 @@ management:
 # Certificates keep a large fleet as quick as a small one; see docs/certificates.md.
 # auth: certificate
 
+# The console and the API, in plain HTTP. The console needs no token; see docs/api.md.
+# web: 127.0.0.1:8471
+
 # Controllers that name one database are one fleet; see docs/fleet.md.
 # database: postgres://vsup:PASSWORD@db.example.net/vsup?sslrootcert=/etc/vsup/db-ca.pem
 

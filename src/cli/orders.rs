@@ -61,7 +61,7 @@ pub fn reload_service(session: &Session, name: ServiceName) -> Result<()> {
 pub fn upgrade(session: &Session) -> Result<()> {
     match session.ask::<()>(Request::Upgrade, LONG_TIMEOUT) {
         // A closed connection is expected, because the supervisor re-executes itself.
-        Err(error) if matches!(error.downcast_ref(), Some(Unanswered::HungUp)) => {}
+        Err(error) if matches!(error.downcast_ref(), Some(Unanswered::HungUp { .. })) => {}
         other => other?,
     }
     let status = status::await_status(session, Duration::from_secs(30), |_| true);

@@ -213,10 +213,10 @@ fn change(
     warn_of(match error.downcast_ref() {
         Some(Unanswered::NotRunning(_)) => files.forget_foreign(&after),
         // The supervisor re-executes, which closes the connection.
-        Some(Unanswered::HungUp) if is_another_box => {
+        Some(Unanswered::HungUp { .. }) if is_another_box => {
             status::await_status(session, FRESH_START_TIMEOUT, |_| true).map(drop)
         }
-        Some(Unanswered::HungUp) => Ok(()),
+        Some(Unanswered::HungUp { .. }) => Ok(()),
         None => Err(error.context("the supervisor has not seen the change yet")),
     });
     Ok(())

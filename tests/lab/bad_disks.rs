@@ -2,6 +2,8 @@
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use serde_json::json;
+use vsup_controller::config::ControllerConfig;
+use vsup_rescue::alarm::log_line;
 
 use crate::intake::{event, post};
 use crate::rig::*;
@@ -141,12 +143,12 @@ fn a_line_that_a_killed_controller_never_synced_is_synced_by_the_next() {
 
         // Append the pending line with no sync, as if the controller had been killed between its
         // write and its sync.
-        let store = rusqlite::Connection::open(path("main/state/store.a.sqlite")).unwrap();
-        let unlogged = "SELECT body ->> '$.unlogged[0]' FROM meta WHERE name = 'commit'";
-        let line = write(
-            "line",
-            store.query_row(unlogged, [], |row| row.get::<_, String>(0)).unwrap() + "\n",
-        );
+        let store = rusqlite::Connection::open(path("main/state/store.sqlite")).unwrap();
+        let unlogged = "SELECT json_array(json(event), queued_at) FROM deliveries";
+        let unlogged: String = store.query_row(unlogged, [], |row| row.get(0)).unwrap();
+        let (event, time) = serde_json::from_str(&unlogged).unwrap();
+        let config = ControllerConfig::load(&path("main/controller.yaml")).unwrap();
+        let line = write("line", log_line::of(&event, &config.tenant, time) + "\n");
         sh(&format!("cat {} >>{DIR}/main/log/alarms", line.display()));
         controller.start();
         until("an acknowledgement", || post(&Host::BRANCH, "", &raise) == 200);
@@ -220,5 +222,25 @@ fn a_crash_loop_is_kept_off_the_disk_and_still_shown() {
         );
         branch.end(SIGTERM);
         assert!(on_disk()[0].starts_with(&shown) && staged() == 0);
+    });
+}
+
+#[test]
+fn a_controller_whose_store_is_read_only_still_says_that_a_branch_is_silent() {
+    lab(|| {
+        let disk = Disk::at("main/state");
+        let consumer = "alarms: [{webhook: 'http://127.0.0.1:8080/'}]\n";
+        let (controller, _switch) = Controller::main(&[consumer, Controller::CHECK_IN].concat());
+        let sink = Sink::start(&controller.host, "127.0.0.1:8080");
+        let mut branch = controller.checked_in_by("A", Host::BRANCH);
+        disk.lock("store.sqlite store.sqlite-wal", true);
+        controller.until_alone();
+        branch.end(SIGKILL);
+        sink.got("branch-silent", "raised");
+
+        disk.lock("store.sqlite store.sqlite-wal", false);
+        controller.until_in_step();
+        branch.start();
+        sink.got("branch-silent", "cleared");
     });
 }

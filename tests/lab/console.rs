@@ -15,8 +15,7 @@ fn made_up_fleet(more: &str, count: usize) -> (Controller, Switch) {
         switch.host("main", 1),
         &format!("{}check_in: 15m\n{more}", Controller::MAIN),
     );
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/demo/make-up-fleet");
-    sh(&format!("{script} vsup /run/lab/main/controller.yaml /run/lab/main/state {count}"));
+    crate::made_up_fleet::make_up(&path("main/controller.yaml"), count).unwrap();
     controller.start();
     (controller, switch)
 }
@@ -222,7 +221,7 @@ fn the_url_filters_sorts_and_pages_and_the_csv_follows_it() {
         for (page, advice) in [
             ("?q=nothing", "reset the filters"),
             ("?state=typo", "Start again from the list"),
-            ("branch?name=gone", "renamed or revoked"),
+            ("branch?name=gone", "may have been renamed"),
             ("audit", "enrolled: chassis"),
         ] {
             controller.enroll("AUDITED");

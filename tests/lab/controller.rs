@@ -137,7 +137,8 @@ fn revoke_ends_the_live_tunnel_and_the_key_stays_useless() {
         branch.blocked_by("refused this branch's key");
         assert_eq!(controller.branches().len(), 0);
         until("the clear", || controller.alarm_log().concat().contains("it was revoked"));
-        controller.vsup("revoke BRANCH1").refused(1, "not enrolled");
+        controller.vsup("revoke BRANCH1").succeeded();
+        controller.vsup("revoke BRANCH2").refused(1, "not enrolled");
 
         branch.import(&controller.enroll("BRANCH1"));
         controller.until_listed("BRANCH1", |listed| listed["alarms"] == json!([MAINTENANCE]));

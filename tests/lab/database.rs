@@ -48,10 +48,13 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
 
         other.vsup("revoke SHOP").succeeded();
         branch.blocked_by("refused this branch's key");
-        until("the revocation's clear", || fleet.events().len() >= 4);
+        fleet.sink.got_one("the revocation's clear", |event| {
+            event["cause"]["reason"] == "it was revoked"
+        });
         fleet.controllers.iter().for_each(Controller::until_in_step);
+        let events = fleet.events().into_iter().filter(|event| event["alarm"] == MAINTENANCE);
         let mut events: Vec<_> =
-            fleet.events().iter().map(|event| json!([event["branch"], event["state"]])).collect();
+            events.map(|event| json!([event["branch"], event["state"]])).collect();
         // Branches take turns in delivery, so only the order within one branch is fixed.
         events.sort_by_key(|event| event[0].to_string());
         assert_eq!(
@@ -65,6 +68,41 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
                 .all(|entry| audit.contains(entry)),
             "{audit}"
         );
+    });
+}
+
+#[test]
+fn a_host_with_no_controller_lists_the_alarms_in_the_database() {
+    lab(|| {
+        let fleet = Fleet::start(1, "");
+        fleet.controllers[0].called_by("B1", Host::BRANCH);
+        let idle = Controller::new(fleet.switch.host("two", 2), &Fleet::config(2, ""));
+        assert_eq!(idle.branches()[0]["alarms"], json!([MAINTENANCE]));
+    });
+}
+
+#[test]
+fn ssh_follows_a_branch_that_has_moved_although_its_first_controller_is_reloaded() {
+    lab(|| {
+        let login = operator_login();
+        let fleet = Fleet::start(2, &login);
+        let branch = fleet.branch("B1", Host::BRANCH);
+        branch.crash("app", 4);
+        branch.vsup("maintenance hold 1h").succeeded();
+        let first = fleet.holder_of("B1");
+        let address = format!("192.0.2.{}", first + 1);
+        let old = &fleet.controllers[first];
+        old.host.sh("nft 'add table ip t; add chain ip t c { type filter hook input priority 0;
+                           udp dport { 500, 4500 } drop; }'");
+        kill(branch.charon_pid());
+        fleet.until_all_list("B1", |listed| {
+            listed["connected"] == true && listed["controller"] != address.as_str()
+        });
+        old.reload_with(&Fleet::config(first as u8 + 1, &login));
+        old.until_in_step();
+        for controller in &fleet.controllers {
+            assert_eq!(finish(&mut controller.ssh("B1", "id -u")).succeeded(), "0\n");
+        }
     });
 }
 
@@ -184,10 +222,11 @@ fn one_command_moves_a_store_with_its_alarms_and_its_history() {
         second.until_listed("B1", |listed| {
             listed["alarms"] == json!([MAINTENANCE]) && listed["controller"] == "192.0.2.1"
         });
-        assert_eq!(
-            ["history B1", "audit"].map(|command| second.vsup(command).succeeded()),
-            [history, audit]
-        );
+        assert_eq!(second.vsup("history B1").succeeded(), history);
+        let moved = second.vsup("audit").succeeded();
+        let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+        assert!(words(&moved).starts_with(&words(&audit)), "{moved}");
+        assert_eq!(moved.matches("moved the store").count(), 1, "{moved}");
         first.host.connect_to_branch(branch.tunnel_up());
         assert!(second.enroll("B2").contains("Management IP: 10.255.64.3."));
     });
@@ -317,10 +356,11 @@ fn the_database_has_a_version_and_a_sample() {
 }
 
 #[test]
-fn a_controller_starts_from_the_sample_of_the_first_schema() {
-    lab(|| {
+fn a_controller_starts_from_the_sample_of_each_schema() {
+    let samples = || vec!["database.1".into(), "database.3".into()];
+    labs(samples, |name| {
         let fleet = Fleet::start(0, "");
-        fleet.database.sql(&std::fs::read_to_string(sample("database.1")).unwrap());
+        fleet.database.sql(&std::fs::read_to_string(sample(name)).unwrap());
         let controller = Controller::started(fleet.switch.host("one", 1), &Fleet::config(1, ""));
         controller.until_listed("A", |listed| {
             listed["ack"]["note"] == "ticket 7" && listed["rotating"] == true

@@ -139,7 +139,7 @@ fn a_crowd_of_alarms_outlasts_a_killed_controller_a_stopped_database_and_a_cut()
                 event["branch"] == **name && event["seq"] == *seq && event["alarm"] == "lab-crowd"
             });
         }
-        until("empty queues", || fleet.database.sql("SELECT count(*) FROM vsup.queues") == "0");
+        until("empty queues", || fleet.database.sql("SELECT count(*) FROM vsup.deliveries") == "0");
         for name in HOSTS {
             until("the consumer and all three to agree", || {
                 let last = fleet
@@ -277,6 +277,49 @@ fn a_standby_that_takes_over_gets_back_what_it_lacks() {
 }
 
 #[test]
+fn a_stalled_synchronous_standby_leaves_no_backend_behind() {
+    lab(|| {
+        let fleet = Fleet::start(1, "");
+        let controller = &fleet.controllers[0];
+        let wait_for_standby = |name: &str| {
+            fleet.database.sql(&format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'"));
+            fleet.database.sql("SELECT pg_reload_conf()");
+            until("the setting", || fleet.database.sql("SHOW synchronous_standby_names") == name);
+        };
+        let waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+        wait_for_standby("stalled");
+        for number in 0..2 {
+            let mut enrolling =
+                controller.command(&format!("enroll B{number} --chassis-id {number}"));
+            let mut enrolling = Process::start("enrolling", &mut enrolling);
+            until("a commit that waits", || fleet.database.sql(waiting) == "1");
+            assert_eq!(enrolling.wait(TIMEOUT).code(), Some(1));
+            until("its backend to give up", || fleet.database.sql(waiting) == "0");
+        }
+        wait_for_standby("");
+        controller.until_in_step();
+        controller.vsup("enroll A --chassis-id 1").succeeded();
+    });
+}
+
+#[test]
+fn a_silent_host_in_the_url_holds_up_no_change() {
+    lab(|| {
+        let fleet = Fleet::start(0, "");
+        let drop_all =
+            "add table ip t; add chain ip t c { type filter hook input priority 0; drop; }";
+        fleet.switch.host("silent", 51).sh(&format!("nft '{drop_all}'"));
+        let config = Fleet::config(1, "").replace("@192.0.2.50", "@192.0.2.51,192.0.2.50");
+        let controller = Controller::started(fleet.switch.host("one", 1), &config);
+        controller.until_in_step();
+        for number in 0..10 {
+            let ran = controller.vsup(&format!("enroll B{number} --chassis-id {number}"));
+            assert!(ran.code == 0 && !ran.err.contains("alone"), "{ran:#?}");
+        }
+    });
+}
+
+#[test]
 fn a_branch_that_only_a_cut_off_controller_hears_is_not_silent() {
     lab(|| {
         let mut fleet = Fleet::start(1, Controller::CHECK_IN);
@@ -351,10 +394,7 @@ fn a_new_leader_clears_the_alarm_about_many_branches() {
             "many branches of the fleet"
         );
         until("it to be shared", || {
-            fleet
-                .database
-                .sql("SELECT count(*) FROM vsup.records WHERE body LIKE '%many branches%'")
-                == "1"
+            fleet.database.sql("SELECT count(*) FROM vsup.branches WHERE kind = 'group'") == "1"
         });
         fleet.controllers[0].end(SIGKILL);
         branches.iter_mut().for_each(|branch| signal(branch.pid(), SIGCONT));

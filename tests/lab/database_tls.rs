@@ -172,11 +172,36 @@ fn each_sslmode_believes_the_servers_that_psql_believes() {
             compare("manual", settings, &self_signed);
             compare("version1", settings, &[bound]);
         }
-        // psql also accepts a version 1 certificate on its authority's word. vsup accepts one only
-        // if `sslrootcert` lists the certificate itself.
-        let listing = |file| format!("db.example.net/vsup?sslmode=verify-full&ROOT={file}");
-        finish(&mut enroll(&listing("ca.crt"))).refused(1, "UnsupportedCertVersion");
-        finish(&mut enroll(&listing("version1.crt"))).succeeded();
+        let version1 = [
+            ("db", "verify-full&ROOT=ca.crt", true),
+            ("db", "verify-full&ROOT=stranger.crt", false),
+            ("other", "verify-full&ROOT=ca.crt", false),
+            ("other", "verify-ca&ROOT=ca.crt", true),
+        ];
+        compare("version1", "", &version1);
+    });
+}
+
+#[test]
+fn a_client_certificate_and_a_port_mean_what_they_mean_to_psql() {
+    lab(|| {
+        make_certificates();
+        sh("cd /run/lab; for name in vsup other; do
+                openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=$name -CA ca.crt -CAkey ca.key \
+                    -addext basicConstraints=CA:FALSE -keyout $name.key -out $name.crt
+            done");
+        let mut fleet = Fleet::start(0, "");
+        write("database/data/pg_hba.conf", "local all all trust\nhostssl all all all cert\n");
+        serve_with(&mut fleet.database, "issued", "--ssl_ca_file=/run/lab/ca.crt");
+        let url = |name: &str, port: u16| {
+            format!(
+                "db.example.net:1/vsup?port={port}&sslmode=verify-full&ROOT=ca.crt\
+                 &sslcert=/run/lab/{name}.crt&sslkey=/run/lab/{name}.key"
+            )
+        };
+        assert_like_psql(&url("vsup", 5432), true);
+        assert_like_psql(&url("vsup", 5433), false);
+        assert_like_psql(&url("other", 5432), false);
     });
 }
 

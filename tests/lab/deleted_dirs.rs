@@ -96,8 +96,8 @@ fn a_store_that_there_is_no_room_to_write_back_is_not_replaced_by_an_empty_one()
         controller.enroll_many(2000);
         disk.fill();
         sh("rm /run/lab/main/state/store.*");
-        controller.vsup("enroll NEW --chassis-id 1").refused(1, "has not written it back");
-        controller.vsup("export").refused(1, "has not written it back");
+        controller.vsup("enroll NEW --chassis-id 1").refused(1, "cannot write back");
+        controller.vsup("export").refused(1, "cannot write back");
         disk.make_room();
         controller.enroll("NEW");
         assert_eq!(controller.branches().len(), 2001);

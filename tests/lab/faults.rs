@@ -51,11 +51,8 @@ const FAULTS: [(&str, Strike); 38] = [
     ("disk-frozen", Act(|site| site.frozen = Some(site.disk.freeze()))),
     ("disk-read-only", Act(|site| site.disk.turn_read_only())),
     ("vsup-killed", Act(|site| site.branch.kill_and_start())),
-    (
-        "controller-store-damaged",
-        Script("truncate -s 5000 /run/lab/controller/state/store.a.sqlite"),
-    ),
-    ("controller-state-deleted", Act(|_| delete("controller/state/*", "store.b.sqlite"))),
+    ("controller-store-damaged", Script("truncate -s 5000 /run/lab/controller/state/store.sqlite")),
+    ("controller-state-deleted", Act(|_| delete("controller/state/*", "store.sqlite"))),
     ("controller-run-dir-deleted", Act(|_| delete("controller/run", "responder"))),
     ("controller-disk-full", Act(|site| site.controller_disk.fill())),
     ("", Rescue),

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::rig::*;
 
 const WEBHOOK: &str = "alarms: [{webhook: 'http://127.0.0.1:8000/', labels: {team: noc}}]\n";
+const PRINTED: &str = "its key was printed again";
 
 fn audit(controller: &Controller, arguments: &str) -> Vec<String> {
     let entries: Vec<Value> =
@@ -55,7 +56,8 @@ fn a_renamed_branch_keeps_its_tunnel_history_and_alarm_whether_or_not_the_contro
         branch.leave_maintenance();
         assert!(controller.branches().iter().all(|listed| listed["alarms"] == json!([])));
         branch.drill();
-        assert_eq!(audit(&controller, "NEW --json")[1..], ["name: OLD to MID", "name: MID to NEW"]);
+        let expected = [PRINTED, "name: OLD to MID", "name: MID to NEW", PRINTED];
+        assert_eq!(audit(&controller, "NEW --json")[1..], expected);
     });
 }
 
@@ -112,8 +114,10 @@ fn an_ack_lasts_as_long_as_its_alarm_and_a_clear_has_the_labels_of_its_raise() {
         controller.vsup("revoke A").succeeded();
         let expected = [
             "enrolled: chassis SN-A, at 10.255.64.1",
+            PRINTED,
             "acknowledged branch-in-maintenance-mode: ticket 42",
             "labels: region=north to region=south",
+            PRINTED,
             "revoked; it was chassis SN-A",
         ];
         assert_eq!(audit(&controller, "--json"), expected);
@@ -201,6 +205,6 @@ fn an_import_follows_a_rename_and_loses_no_key_to_one() {
         one.vsup("export /run/lab/export").succeeded();
         other
             .vsup("import /run/lab/export")
-            .refused(1, "renamed D to E, which on the other is chassis SN-E");
+            .refused(1, "E is chassis SN-A in one store, and chassis SN-E in the other");
     });
 }

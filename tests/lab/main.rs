@@ -4,6 +4,7 @@
 
 mod rig;
 
+mod api;
 mod bad_disks;
 mod boot;
 mod broken_box;
@@ -41,6 +42,8 @@ mod input_limits;
 mod intake;
 mod leaks;
 mod login_keys;
+#[path = "../support/made_up_fleet.rs"]
+mod made_up_fleet;
 mod main_job;
 mod many_branches;
 mod members;
@@ -58,10 +61,13 @@ mod presence;
 mod process_limits;
 mod programs;
 mod racing;
+mod random_fleet;
 mod releases;
 mod rescue_login;
 mod rescue_namespace;
 mod responder_demands;
+mod restores;
+mod revoking;
 mod screens;
 mod services;
 mod services_d;

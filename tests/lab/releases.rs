@@ -95,6 +95,38 @@ fn a_released_branch_works_with_a_hub_and_a_controller_that_are_upgraded() {
 
 #[test]
 #[ignore = "needs the released binary; `make test-long` builds it"]
+fn a_fleet_is_upgraded_one_member_at_a_time_and_loses_no_alarm() {
+    lab(|| {
+        install_released();
+        let fleet = Fleet::start(2, "");
+        let early = fleet.branch("EARLY", Host::BRANCH);
+        let late = fleet.branch("LATE", fleet.switch.host("late", 101));
+        let [first, second] = [&fleet.controllers[0], &fleet.controllers[1]];
+        early.crash("app", 4);
+        early.vsup("maintenance hold 1h").succeeded();
+        fleet.until_all_list("EARLY", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        first.vsup("ack EARLY ticket 7").succeeded();
+        first.enroll("GONE");
+        first.vsup("revoke GONE").succeeded();
+
+        install_built();
+        upgrade(first);
+        first.until_in_step();
+        late.crash("app", 4);
+        late.vsup("maintenance hold 1h").succeeded();
+        fleet.sink.got_one("the alarm between the upgrades", |event| event["branch"] == "LATE");
+        upgrade(second);
+        second.until_in_step();
+        fleet.until_all_list("LATE", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        fleet.until_all_list("EARLY", |listed| listed["ack"]["note"] == "ticket 7");
+        assert_eq!(second.branches().len(), 2);
+        assert!(second.vsup("audit GONE").succeeded().contains("revoked"));
+        assert_eq!(second.vsup("history EARLY").succeeded().matches("raised").count(), 1);
+    });
+}
+
+#[test]
+#[ignore = "needs the released binary; `make test-long` builds it"]
 fn a_released_branch_checks_in_rotates_and_is_rescued_at_a_new_controller() {
     lab(|| {
         install_released();

@@ -1,7 +1,6 @@
-//! The controller's store: its history, its backups and its peers' exports.
+//! The controller's store: its addresses and its peers' exports.
 
 use nix::sys::signal::SIGTERM;
-use serde_json::json;
 
 use crate::rig::*;
 
@@ -31,32 +30,6 @@ fn a_revoked_branchs_address_is_not_the_next_ones() {
         controller.enroll("A");
         controller.vsup("revoke A").succeeded();
         assert_eq!(controller.called_by("B", Host::BRANCH).tunnel_up().to_string(), "10.255.64.2");
-    });
-}
-
-#[test]
-fn a_backup_has_the_keys_the_alarms_and_the_history() {
-    lab(|| {
-        let (mut controller, _switch) = Controller::main("");
-        let branch = controller.called_by("A", Host::BRANCH);
-        controller.vsup("backup /run/lab/backup").succeeded();
-        let export = controller.vsup("export").succeeded();
-        let history = controller.vsup("history a").succeeded();
-        assert!(history.contains("raised branch-in-maintenance-mode: 4 failures"), "{history}");
-        assert_eq!(sh("stat -c %a /run/lab/backup"), "600\n");
-        controller.enroll("LATER");
-        branch.vsup("maintenance leave --force").succeeded();
-        branch.recovered();
-
-        controller.end(SIGTERM);
-        sh("cd /run/lab; cp backup main/state/store.a.sqlite");
-        controller.start();
-        assert_eq!(
-            (controller.vsup("export").succeeded(), controller.vsup("history A").succeeded()),
-            (export, history)
-        );
-        assert_eq!(controller.branches()[0]["alarms"], json!([MAINTENANCE]));
-        controller.vsup("history LATER").refused(1, "LATER is not enrolled");
     });
 }
 

@@ -1,5 +1,6 @@
 //! A small HTTP server that slow or idle clients cannot starve.
 
+use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -7,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use http_body_util::Full;
-use hyper::body::{Bytes, Incoming};
+use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Request, StatusCode};
@@ -15,15 +16,26 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::timeout;
+use tokio::time::sleep;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+const TRUSTED_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Limits for each known client, and for all others together. At a limit, the oldest connection is
 /// closed.
 const CONNECTIONS_OF_KNOWN: usize = 16;
 const CONNECTIONS_OF_OTHERS: usize = 128;
 
 pub type Response = hyper::Response<Full<Bytes>>;
+
+/// Lets a request whose sender has proven itself take long, and keep its connection in a crowd.
+#[derive(Clone, Default)]
+pub struct Trust(Rc<Cell<bool>>);
+
+impl Trust {
+    pub fn grant(&self) {
+        self.0.set(true);
+    }
+}
 
 pub fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(Full::new(body.into()));
@@ -37,13 +49,13 @@ pub fn refuse(status: StatusCode, why: impl std::fmt::Display) -> Response {
 }
 
 /// Answers one request on each connection.
-pub async fn serve(
+pub async fn serve<B: Body<Error: Into<axum::BoxError>> + 'static>(
     listener: TcpListener,
     is_known: impl Fn(IpAddr) -> bool,
-    answer: impl AsyncFn(IpAddr, Request<Incoming>) -> Response + 'static,
+    answer: impl AsyncFn(IpAddr, Request<Incoming>, Trust) -> hyper::Response<B> + 'static,
 ) {
     let answer = Rc::new(answer);
-    let mut open: HashMap<Option<IpAddr>, VecDeque<AbortHandle>> = HashMap::new();
+    let mut open: HashMap<Option<IpAddr>, VecDeque<(AbortHandle, Trust)>> = HashMap::new();
     loop {
         let Ok((mut stream, peer)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
@@ -51,10 +63,13 @@ pub async fn serve(
         };
         let answer = answer.clone();
         let peer = peer.ip().to_canonical();
+        let trust = Trust::default();
+        let granted = trust.clone();
         let exchange = async move {
             let service = hyper::service::service_fn(|request| {
                 let answer = answer.clone();
-                async move { Ok::<_, Infallible>(answer(peer, request).await) }
+                let trust = granted.clone();
+                async move { Ok::<_, Infallible>(answer(peer, request, trust).await) }
             });
             let mut builder = http1::Builder::new();
             builder.keep_alive(false).half_close(true).max_buf_size(16 << 10);
@@ -67,13 +82,24 @@ pub async fn serve(
         let client = is_known(peer).then_some(peer);
         let limit = if client.is_some() { CONNECTIONS_OF_KNOWN } else { CONNECTIONS_OF_OTHERS };
         let connections = open.entry(client).or_default();
-        connections.retain(|connection| !connection.is_finished());
+        connections.retain(|(connection, trust)| !connection.is_finished() && !trust.0.get());
         if connections.len() == limit
-            && let Some(oldest) = connections.pop_front()
+            && let Some((oldest, _)) = connections.pop_front()
         {
             oldest.abort();
         }
-        connections.push_back(spawn_local(timeout(REQUEST_TIMEOUT, exchange)).abort_handle());
+        let is_trusted = trust.0.clone();
+        let deadline = async move {
+            sleep(REQUEST_TIMEOUT).await;
+            sleep(if is_trusted.get() { TRUSTED_TIMEOUT } else { Duration::ZERO }).await;
+        };
+        let task = spawn_local(async {
+            tokio::select! {
+                () = exchange => {}
+                () = deadline => {}
+            }
+        });
+        connections.push_back((task.abort_handle(), trust));
         tokio::task::yield_now().await;
     }
 }

@@ -18,8 +18,11 @@ use vsup_model::name::Label;
 use vsup_model::time::Moment;
 use vsup_rescue::net;
 
-use super::enrolment::Branch;
-use super::{Shared, now};
+use crate::enrolment::{Branch, BranchId};
+use crate::now;
+use crate::policy::signs::Sign;
+use crate::responder::Gateway;
+use crate::store::arrivals::Content;
 
 const TAG_BYTES: usize = 32;
 /// Keeps these signatures apart from anything that IKE makes of the same key.
@@ -34,17 +37,17 @@ struct Message {
     heard_ms_ago: Option<u64>,
 }
 
-pub struct Peers(watch::Sender<Vec<Label>>);
+pub struct Peers(watch::Sender<Vec<BranchId>>);
 
 impl Peers {
     /// `None` where there are no other controllers, or no check-ins.
-    pub fn start(shared: &Rc<Shared>) -> Option<Self> {
-        let config = &shared.config;
+    pub fn start(gateway: &Rc<Gateway>) -> Option<Self> {
+        let config = &gateway.config;
         let has_others = !config.peers.is_empty() || config.database.is_some();
         if config.check_in.is_none() || !has_others {
             return None;
         }
-        let shared = shared.clone();
+        let gateway = gateway.clone();
         let run = fastrand::u64(..);
         let (missed, questions) = watch::channel(Vec::new());
         let bind = async || {
@@ -57,13 +60,13 @@ impl Peers {
             })
         };
         tokio::task::spawn_local(async move {
-            let socket = shared.warnings.retry("peers", bind).await;
-            tokio::join!(ask(&shared, &socket, run, questions), listen(&shared, &socket, run))
+            let socket = gateway.warnings.retry("peers", bind).await;
+            tokio::join!(ask(&gateway, &socket, run, questions), listen(&gateway, &socket, run))
         });
         Some(Self(missed))
     }
 
-    pub fn ask(&self, branches: Vec<Label>) {
+    pub fn ask(&self, branches: Vec<BranchId>) {
         if !branches.is_empty() {
             self.0.send_replace(branches);
         }
@@ -85,24 +88,26 @@ pub fn bind_any(kind: Type, port: u16) -> std::io::Result<Socket> {
 }
 
 async fn ask(
-    shared: &Shared,
+    gateway: &Gateway,
     socket: &UdpSocket,
     run: u64,
-    mut questions: watch::Receiver<Vec<Label>>,
+    mut questions: watch::Receiver<Vec<BranchId>>,
 ) {
     while questions.changed().await.is_ok() {
-        let mut names = questions.borrow_and_update().clone();
+        let name_of = |id: &BranchId| Some(gateway.roster.branches.borrow().get(*id)?.name.clone());
+        let mut names: Vec<_> = questions.borrow_and_update().iter().filter_map(name_of).collect();
         let mut peers = Vec::new();
         // A member may be cut off from the database, and still hear its branches.
-        let members: Vec<_> = shared
+        let members: Vec<_> = gateway
+            .roster
             .branches
             .borrow()
             .enrolment()
             .common
-            .others(&shared.config)
+            .others(&gateway.config)
             .map(|member| member.controller.clone())
             .collect();
-        for peer in shared.config.peers.iter().chain(&members) {
+        for peer in gateway.config.peers.iter().chain(&members) {
             let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
             peers.extend(net::addresses(&target).await.unwrap_or_default());
         }
@@ -113,7 +118,8 @@ async fn ask(
             for name in burst {
                 let message =
                     Message { branch: name.clone(), asked: (run, now().at), heard_ms_ago: None };
-                let callers = shared
+                let callers = gateway
+                    .roster
                     .branches
                     .borrow()
                     .enrolment()
@@ -132,22 +138,27 @@ async fn ask(
     }
 }
 
-async fn listen(shared: &Shared, socket: &UdpSocket, run: u64) {
+async fn listen(gateway: &Gateway, socket: &UdpSocket, run: u64) {
     let mut buffer = [0; 2048];
     loop {
         let Ok((length, from)) = socket.recv_from(&mut buffer).await else { continue };
-        if let Some(answer) = take(shared, &buffer[..length], run) {
+        if let Some(answer) = take(gateway, &buffer[..length], run) {
             let _ = socket.send_to(&answer, from).await;
         }
     }
 }
 
 /// Returns the answer to a question, if the branch has been heard here.
-fn take(shared: &Shared, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
+fn take(gateway: &Gateway, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
     let (tag, body) = datagram.split_at_checked(TAG_BYTES)?;
     let message: Message = serde_json::from_slice(body).ok()?;
-    let mut callers =
-        shared.branches.borrow().enrolment().get(&message.branch)?.current_and_next_credentials();
+    let mut callers = gateway
+        .roster
+        .branches
+        .borrow()
+        .enrolment()
+        .get(&message.branch)?
+        .current_and_next_credentials();
     let branch = callers.find(|caller| hmac::verify(&key_of(caller), body, tag).is_ok())?;
     let (asker, asked_at) = message.asked;
     if let Some(age) = message.heard_ms_ago {
@@ -155,10 +166,11 @@ fn take(shared: &Shared, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
             return None;
         }
         let heard_at = Moment(asked_at.0.checked_sub(age)?);
-        shared.presence.borrow_mut().seen_by_peer(heard_at, &branch.name);
+        let at = now().wall.minus(now().at.since(heard_at));
+        gateway.link.note(Content::sign(&branch, Sign::HeardByPeer { at }));
         return None;
     }
-    let age = now().at.since(shared.presence.borrow().last_request(&branch.name)?);
+    let age = now().at.since(*gateway.roster.last_requests.borrow().get(&branch.id)?);
     Some(signed(&Message { heard_ms_ago: u64::try_from(age.as_millis()).ok(), ..message }, &branch))
 }
 

@@ -64,7 +64,7 @@ impl Controller {
             |caller: &Branch| snapshot.credential == Credential::Psk(caller.key.clone());
         self.branch()
             .current_and_next_credentials()
-            .any(|caller| caller.id == snapshot.id && is_its_key(&caller))
+            .any(|caller| caller.identity == snapshot.id && is_its_key(&caller))
     }
 }
 

@@ -3,7 +3,7 @@
 //! The events of one branch go in order. In a controller's queues, the branches take turns. A
 //! refused event waits without blocking the rest, until a later event about its alarm replaces it.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -38,9 +38,9 @@ pub struct Queue {
     backoff: Option<Backoff>,
     refused: BTreeMap<u64, Backoff>,
     turn: Turn,
-    /// The keys of `undelivered` that changed since the last [`Queue::take_changes`]. `None` unless
-    /// the queue was made with [`Queue::tracked`].
-    changed: Option<BTreeSet<u64>>,
+    /// The events that have left the queue since the last [`Queue::take_removed`]. `None` unless the
+    /// queue was made with [`Queue::tracked`].
+    removed: Option<Vec<AlarmEvent>>,
 }
 
 /// One pass over the queue, in which each branch may send one event.
@@ -66,21 +66,13 @@ struct Backoff {
 }
 
 impl Queue {
-    /// Makes a queue that notes which places change, so that it can be stored event by event with
-    /// [`Queue::take_changes`].
-    pub fn tracked(undelivered: BTreeMap<u64, AlarmEvent>) -> Self {
-        Self { undelivered, changed: Some(BTreeSet::new()), ..Self::default() }
+    /// Makes a queue that notes which events leave it, so that they can be removed from a database.
+    pub fn tracked() -> Self {
+        Self { removed: Some(Vec::new()), ..Self::default() }
     }
 
-    pub fn has_changes(&self) -> bool {
-        self.changed.as_ref().is_some_and(|changed| !changed.is_empty())
-    }
-
-    /// Returns each queue position that changed since the last call, with its event, or with `None`
-    /// if the event was removed.
-    pub fn take_changes(&mut self) -> Vec<(u64, Option<AlarmEvent>)> {
-        let changed = self.changed.as_mut().map(std::mem::take).unwrap_or_default();
-        changed.into_iter().map(|place| (place, self.undelivered.get(&place).cloned())).collect()
+    pub fn take_removed(&mut self) -> Vec<AlarmEvent> {
+        self.removed.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// Appends `event`. If the queue grows past `capacity`, only each alarm's latest event is kept.
@@ -93,7 +85,6 @@ impl Queue {
         let after_last = self.undelivered.last_key_value().map_or(0, |(last, _)| last + 1);
         let place = after_last.max(self.turn.place);
         self.undelivered.insert(place, event);
-        self.note_changed(place);
         if let Some(replaced) = replaced {
             self.remove(replaced);
         }
@@ -103,7 +94,7 @@ impl Queue {
     }
 
     /// Drops the pending re-send of `event`'s alarm, because `event` supersedes it.
-    pub fn cancel_repeat(&mut self, event: &AlarmEvent) {
+    fn cancel_repeat(&mut self, event: &AlarmEvent) {
         self.repeats.retain(|repeat| !repeat.is_about_same_alarm(event));
     }
 
@@ -132,8 +123,9 @@ impl Queue {
         self.backoff.as_ref().is_some_and(|backoff| !backoff.was_asked_for)
     }
 
-    pub fn is_repeating(&self) -> bool {
-        !self.repeats.is_empty()
+    /// Whether [`Queue::repeat`] would queue the active alarms now, with the last re-sends all out.
+    pub fn is_repeat_due<A>(&self, cx: &mut Context<A>) -> bool {
+        self.repeats.is_empty() && cx.reached(self.repeat_at)
     }
 
     pub fn error(&self) -> Option<&str> {
@@ -221,9 +213,9 @@ impl Queue {
         self.repeats.pop_front_if(|event| event.id == id);
         let sent = place.and_then(|place| self.undelivered.get_key_value(&place));
         let Some((&place, event)) = sent.filter(|(_, event)| event.id == id) else { return };
-        // Only a tracked queue (`changed` is set) serves branches round-robin. A branch's own queue
+        // Only a tracked queue (`removed` is set) serves branches round-robin. A branch's own queue
         // is untracked, so its events stay in order even if the branch is renamed.
-        if self.changed.is_some() {
+        if self.removed.is_some() {
             self.turn.served_branches.insert(event.branch.clone());
             self.turn.place = place;
         }
@@ -268,15 +260,11 @@ impl Queue {
         waiting.map(|(place, _)| *place).find(is_due)
     }
 
-    pub fn remove(&mut self, place: u64) {
-        self.undelivered.remove(&place);
+    fn remove(&mut self, place: u64) {
+        let event = self.undelivered.remove(&place);
         self.refused.remove(&place);
-        self.note_changed(place);
-    }
-
-    fn note_changed(&mut self, place: u64) {
-        if let Some(changed) = &mut self.changed {
-            changed.insert(place);
+        if let Some(removed) = &mut self.removed {
+            removed.extend(event);
         }
     }
 }

@@ -92,6 +92,11 @@ impl Disk {
         sh(&format!("mount --bind -o ro {0} {0}", self.mount));
     }
 
+    /// Makes files refuse writes even from a process that has them open, or take writes again.
+    pub fn lock(&self, files: &str, is_locked: bool) {
+        sh(&format!("cd {}; chattr {}i {files}", self.mount, if is_locked { '+' } else { '-' }));
+    }
+
     pub fn turn_writable(&self) {
         sh(&format!("umount --lazy {}", self.mount));
     }

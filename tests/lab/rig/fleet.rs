@@ -83,12 +83,12 @@ impl Fleet {
 }
 
 impl Controller {
-    /// Waits until the controller is in step with the database. An order first waits for an
-    /// exchange with the database, so "no such active alarm" comes only after one has succeeded.
+    /// Waits until the controller uses its database.
     #[track_caller]
     pub fn until_in_step(&self) {
         until("the database to be in use", || {
-            self.vsup("clear nobody").err.contains("no such active alarm")
+            self.vsup("clear nobody").err.contains("is not enrolled")
+                && !self.vsup("branches").err.contains("works alone")
         });
     }
 

@@ -81,8 +81,9 @@ impl Sink {
 
     fn serve(&self, mut stream: TcpStream) -> Option<()> {
         let mut reader = BufReader::new(&stream);
-        // An OPTIONS request only probes the path, and is no post.
-        let is_probe = reader.fill_buf().ok()?.starts_with(b"OPTIONS ");
+        // A connection that closes with nothing said is no post, and nor is a probe of the path.
+        let start = reader.fill_buf().ok().filter(|start| !start.is_empty())?;
+        let is_probe = start.starts_with(b"OPTIONS ");
         let lines =
             reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let field = |line: String| {

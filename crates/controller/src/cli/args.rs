@@ -11,7 +11,10 @@ use vsup_model::endpoint::{Host, HostPort};
 use vsup_model::label::Assignment;
 use vsup_model::name::{InterfaceName, Label};
 use vsup_model::snapshot::WanAddress;
-use vsup_model::time::Span;
+use vsup_model::time::{Span, WallTime};
+
+use crate::operations::Role;
+use crate::operations::tokens::DEFAULT_LIFETIME;
 
 /// The commands of `vsup` that need the controller's program
 #[derive(Parser)]
@@ -39,7 +42,7 @@ pub enum ControllerCommand {
     Run,
     /// Give a branch its key and management IP, and print its snapshot; safe to repeat
     Enroll(Box<Enroll>),
-    /// Withdraw a branch's key, and end its tunnel
+    /// Withdraw a branch's key, and end its tunnel; its history and labels are kept
     Revoke {
         /// The branch
         branch: String,
@@ -49,6 +52,9 @@ pub enum ControllerCommand {
         /// Only those with this label; may be repeated
         #[arg(long = "label", value_name = "NAME=VALUE")]
         labels: Vec<Assignment>,
+        /// List the revoked branches in place of the enrolled ones
+        #[arg(long)]
+        revoked: bool,
     },
     /// Print Ansible's dynamic inventory, with a group for each label
     Inventory {
@@ -66,7 +72,7 @@ pub enum ControllerCommand {
         /// Its new name
         new: Label,
     },
-    /// Give a swapped box a new key under the same name and address, and print its snapshot
+    /// Give a swapped box a new key under the same name and address, also after `revoke`, and print its snapshot
     Replace {
         /// The branch
         branch: String,
@@ -87,7 +93,10 @@ pub enum ControllerCommand {
         branch: Option<String>,
         /// Only the last so many
         #[arg(short = 'n', long, value_name = "COUNT")]
-        lines: Option<u64>,
+        lines: Option<usize>,
+        /// Only from this time on: a duration before now such as 7d, a date, or an RFC 3339 time
+        #[arg(long, value_name = "TIME", value_parser = since)]
+        since: Option<WallTime>,
     },
     /// Log in to a branch through its tunnel, and check its host key
     Ssh {
@@ -145,6 +154,14 @@ pub enum ControllerCommand {
         /// Where to
         file: PathBuf,
     },
+    /// Put a backup back; keys and revocations since the backup are kept
+    Restore {
+        /// A file that `backup` wrote, or one of the daily backups
+        file: PathBuf,
+    },
+    /// Make, list and revoke tokens for the API
+    #[command(subcommand)]
+    Token(TokenCommand),
     /// Write out the enrolment, keys included, for a peer to import
     Export {
         /// Where to; standard output by default
@@ -154,6 +171,28 @@ pub enum ControllerCommand {
     Import {
         /// An export, or - for standard input; or the directory of snapshots that `enroll` wrote
         file: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Make a token and print it; it cannot be shown again
+    Create {
+        /// The audit log names the token's actions by this
+        name: String,
+        /// A viewer reads; an operator also acknowledges, clears and summons; an admin does everything
+        #[arg(long)]
+        role: Role,
+        /// How long the token lasts, up to a year
+        #[arg(long, value_name = "DURATION", default_value = DEFAULT_LIFETIME)]
+        expires: String,
+    },
+    /// List the tokens
+    List,
+    /// End a token at once
+    Revoke {
+        /// The token's name
+        name: String,
     },
 }
 
@@ -211,4 +250,10 @@ pub struct WanFlags {
 
 fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
     Encoding::for_label_no_replacement(name.as_bytes()).ok_or("name one such as windows-1252")
+}
+
+fn since(text: &str) -> Result<WallTime, &'static str> {
+    let ago = text.parse().map(|Span(duration)| vsup_host::sys::clock::wall().minus(duration)).ok();
+    let time = text.parse().or_else(|_| format!("{text}T00:00:00Z").parse()).ok();
+    time.or(ago).ok_or("write a duration such as 7d, a date such as 2026-01-05, or a time such as 2026-01-05T03:00:00Z")
 }

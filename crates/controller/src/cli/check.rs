@@ -1,22 +1,29 @@
 //! `vsup check`, for a controller's config.
 
+use std::path::Path;
+
 use anyhow::Result;
 use vsup_host::cli::Session;
 use vsup_host::cli::check_report::CheckReport;
 use vsup_host::process::Reaper;
 use vsup_host::sys;
+use vsup_model::config::input::InvalidFile;
 use vsup_rescue::alarm;
 use vsup_rescue::ipsec::usability;
 use vsup_rescue::login::programs;
 
 use crate::config::{Auth, ControllerConfig};
-use crate::{fence, upstream};
+use crate::policy::agreement;
+use crate::policy::terms::counted;
+use crate::store::{Store, enrolment, sql};
+use crate::terms::Verdict;
+use crate::{fence, terms, upstream};
 
 pub fn examine(session: &Session) -> Result<CheckReport> {
     let path = &session.config;
     let config = ControllerConfig::load(path)?;
     let mut warnings: Vec<_> = config.alarms.iter().filter_map(alarm::unusable).collect();
-    warnings.extend(crate::check(path, &config)?);
+    warnings.extend(with_database(path, &config)?);
     warnings.extend(fence::check(&config));
     let upstream = upstream::read_snapshot(&config)?;
     let snapshots: Vec<_> =
@@ -34,4 +41,43 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
         warnings.extend(ssh.err().map(|error| format!("no `vsup controller ssh`: {error:#}")));
     }
     Ok(CheckReport { warnings, ..CheckReport::default() })
+}
+
+/// Validates what the config refers to, and what it would do to the enrolled branches. Returns
+/// warnings. What a reload would refuse is an error.
+pub fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
+    upstream::read_snapshot(config)?;
+    for server in config.database.iter().flat_map(|database| &database.servers) {
+        sql::tls::connector(server)?;
+    }
+    let verdict = Verdict::on(path, config)?;
+    if let Some(refusal) = verdict.refusal() {
+        return Err(InvalidFile::new(path, None, refusal).into());
+    }
+    let accepted = verdict.cut_offs.iter().map(|change| format!("as accepted, changing {change}"));
+    let moved = terms::local_enrolment(config)?.fit_pool(config)?;
+    Ok(accepted.chain(verdict.warnings).chain(moved).collect())
+}
+
+/// Like [`validate`], and also compares the config and `state_dir` with a fleet's database.
+fn with_database(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
+    let mut warnings = validate(path, config)?;
+    if config.database.is_none() {
+        return Ok(warnings);
+    }
+    let store = Store::new(config.clone().into())?;
+    let local = terms::local_enrolment(config)?;
+    let shared = store.database.read(enrolment::whole_if_any).unwrap_or_else(|error| {
+        warnings.push(format!("the members are compared as they last were: {error:#}"));
+        local.clone()
+    });
+    warnings.extend(agreement::warnings(config, &shared.common));
+    let unknown = terms::count_unknown(&local, &shared);
+    if unknown > 0 {
+        warnings.push(format!(
+            "the database lacks {} of `state_dir`, which no other member would admit; run `vsup controller migrate`",
+            counted(unknown)
+        ));
+    }
+    Ok(warnings)
 }

@@ -1,30 +1,30 @@
-//! `vsup controller enroll` and `replace`.
+//! `vsup controller enroll`.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use encoding_rs::Encoding;
 use serde::Serialize;
 use vsup_host::cli::out::{cell, or_dash, table};
 use vsup_host::cli::{Misuse, Session, out};
 use vsup_host::store::atomic;
 use vsup_host::store::atomic::{Durability, PRIVATE};
-use vsup_model::config::input::InvalidFile;
 use vsup_model::config::snapshot_rules::check_wan;
-use vsup_model::name::Label;
+use vsup_model::label::Assignment;
 use vsup_model::snapshot::Wan;
 
 use super::args::{Enroll, WanFlags};
-use super::{ask, change, snapshot_files, store_change, tell_controller};
-use crate::Request;
-use crate::config::ControllerConfig;
-use crate::enrolment::csv::Sheet;
-use crate::enrolment::{Applicant, Branch, Common, Enrolment, audit, csv, spellings};
-use crate::store::Scope;
+use super::client::Client;
+use super::snapshot_files;
+use crate::enrolment::csv;
+use crate::operations::enrol;
+use crate::operations::enrol::Issued;
+use crate::operations::sheet::{EnrollSheet, EnrolledSheet, SheetRow, file_name};
 
 #[derive(Serialize)]
 struct Row {
-    branch: Label,
-    chassis_id: Label,
+    branch: String,
+    chassis_id: String,
     management_ip: std::net::IpAddr,
     new: bool,
     /// What has changed, if the branch was enrolled already.
@@ -33,19 +33,25 @@ struct Row {
     file: Option<PathBuf>,
 }
 
-pub fn run(session: &Session, config: &ControllerConfig, arguments: Enroll) -> Result<()> {
+pub fn run(session: &Session, client: &Client, arguments: Enroll) -> Result<()> {
     let Enroll { branch, chassis_id, hub, labels, wan, csv, encoding, out, dry_run } = arguments;
     if let Some(file) = csv {
-        return enrol_all(
-            session,
-            config,
-            &file,
-            Sheet::read(&file, encoding)?,
-            out.filter(|_| !dry_run),
-        );
+        return enrol_all(session, client, &file, encoding, out.filter(|_| !dry_run).as_deref());
     }
-    let named = Applicant::new(branch.context("name a branch")?, chassis_id);
-    enrol(session, config, Applicant { hub, labels, wans: wans(wan)?, ..named })
+    let name = branch.context("name a branch")?;
+    let labels =
+        labels.into_iter().map(|Assignment(name, value)| (name.to_string(), value)).collect();
+    print_snapshot(
+        session,
+        client.call(enrol::Enroll { name, chassis_id, hub, labels, wans: wans(wan)? })?,
+    )
+}
+
+pub fn print_snapshot(session: &Session, Issued { branch, snapshot, .. }: Issued) -> Result<()> {
+    let fields: serde_yaml::Value = serde_yaml::from_str(&snapshot)?;
+    out::make_private();
+    let again = || format!("{branch} is enrolled; repeat the command for its snapshot");
+    session.report(&fields, |_| snapshot).with_context(again)
 }
 
 fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
@@ -57,138 +63,34 @@ fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
     Ok(Some(vec![wan]))
 }
 
-fn enrol(session: &Session, config: &ControllerConfig, applicant: Applicant) -> Result<()> {
-    let names = spellings(&applicant.name);
-    let chassis_id = applicant.chassis_id.clone();
-    let names = names.each_ref().map(String::as_str);
-    out::warnings(chassis_id.as_ref().and_then(|id| csv::check_chassis_id(id).err()).as_slice());
-    let (branch, common) =
-        change(config, Scope::Only(&names, chassis_id.as_deref()), |enrolment| {
-            match (names.iter().find_map(|name| enrolment.get(name)), &applicant.chassis_id) {
-                (None, None) => {
-                    bail!(Misuse(format!("{} is new, so it needs --chassis-id", names[0])))
-                }
-                (Some(before), Some(new)) if before.chassis_id != *new => {
-                    out::warnings(&[csv::keeps_its_key(&before.name, &before.chassis_id)]);
-                }
-                _ => {}
-            }
-            let branch = enrolment.enrol(config, &mut enrolment.free(config), applicant)?.clone();
-            Ok((require_own_chassis(enrolment, branch)?, enrolment.common.clone()))
-        })?;
-    print_snapshot(session, config, &branch, &common)
-}
-
-pub fn replace(
-    session: &Session,
-    config: &ControllerConfig,
-    name: &str,
-    chassis_id: &Label,
-) -> Result<()> {
-    csv::check_chassis_id(chassis_id)
-        .map_err(|problem| Misuse(format!("--chassis-id: {problem}")))?;
-    let (is_new, branch, common) =
-        store_change(config, Scope::Only(&[name], Some(chassis_id)), |enrolment| {
-            let is_new =
-                enrolment.get(name).is_some_and(|branch| branch.is_replaced_by(chassis_id));
-            let branch = enrolment.replace(config, name, chassis_id)?.clone();
-            Ok((is_new, require_own_chassis(enrolment, branch)?, enrolment.common.clone()))
-        })?;
-    tell_controller(config).context("the old box may still have its tunnel; repeat the command")?;
-    if is_new {
-        if let Err(error) = ask::<()>(config, Request::ForgetBox(name.into())) {
-            out::warnings(&[format!(
-                "any alarms of the old box stand until `clear`, since {error:#}"
-            )]);
-        }
-    } else {
-        out::warnings(&[format!(
-            "{name} is that box already, and keeps its key; `rotate` gives it a new one"
-        )]);
-    }
-    print_snapshot(session, config, &branch, &common)
-}
-
-fn require_own_chassis(enrolment: &Enrolment, branch: Branch) -> Result<Branch> {
-    let has_same_chassis = |other: &&Branch| {
-        other.name != branch.name && other.chassis_id.eq_ignore_ascii_case(&branch.chassis_id)
-    };
-    match enrolment.branches().find(has_same_chassis) {
-        Some(other) => {
-            bail!("duplicate chassis id {}, which {} has", branch.chassis_id, other.name)
-        }
-        None => Ok(branch),
-    }
-}
-
-fn print_snapshot(
-    session: &Session,
-    config: &ControllerConfig,
-    branch: &Branch,
-    common: &Common,
-) -> Result<()> {
-    let (view, yaml) = snapshot_files::of(branch, config, common)?;
-    let again = || format!("{} is enrolled; repeat the command for its snapshot", branch.name);
-    out::make_private();
-    session.report(&view, |_| yaml).with_context(again)
-}
-
 /// Enrols every row of the sheet. Without a `directory` for the snapshots, this is a dry run.
 fn enrol_all(
     session: &Session,
-    config: &ControllerConfig,
+    client: &Client,
     file: &Path,
-    sheet: Sheet,
-    directory: Option<PathBuf>,
+    encoding: Option<&'static Encoding>,
+    directory: Option<&Path>,
 ) -> Result<()> {
-    let apply = |enrolment: &mut Enrolment| {
-        let before = enrolment.clone();
-        let enrolled = sheet.enrol(config, enrolment).map_err(|errors| {
-            for error in &errors {
-                out::problem(&error.to_string());
-            }
-            InvalidFile::new(
-                file,
-                None,
-                format!("nothing was enrolled; problems shown: {}", errors.len()),
-            )
-        })?;
-        out::warnings(&enrolled.warnings);
-        let branches: Vec<_> =
-            enrolled.names.iter().filter_map(|name| enrolment.get(name)).collect();
-        if let Some(directory) = &directory {
-            snapshot_files::require_known_keys(directory, &branches, &before)?;
-            atomic::make_dir(directory, 0o700, Durability::PowerCut)?;
-        }
-        let unlisted = enrolment.branches().len() - branches.len();
-        let changes =
-            |branch: &Branch| before.get(&branch.name).map(|old| audit::differences(old, branch));
-        let branches: Vec<_> =
-            branches.into_iter().map(|branch| (changes(branch), branch.clone())).collect();
-        Ok((branches, enrolled.revoked, unlisted, enrolment.common.clone()))
+    let operation = EnrollSheet {
+        csv: csv::text_of(file, encoding)?,
+        file_name: file.display().to_string(),
+        dry_run: directory.is_none(),
+        out: directory.map(snapshot_files::survey).transpose()?,
     };
-    let (branches, revoked, unlisted, common) = match &directory {
-        Some(_) => change(config, Scope::All, apply)?,
-        None => apply(&mut super::refreshed(config).enrolment(config)?.0)?,
-    };
+    // Make the directory first, so that a mistyped path enrols nothing.
+    let made = directory.filter(|directory| !directory.exists());
+    made.map_or(Ok(()), |directory| atomic::make_dir(directory, 0o700, Durability::PowerCut))?;
+    let enrolled = client.call(operation).inspect_err(|_| drop(made.map(std::fs::remove_dir)));
+    let EnrolledSheet { rows: enrolled, unlisted, revoked } = enrolled?;
     let mut rows = Vec::new();
-    for (changes, branch) in out::with_progress("Writing snapshots", branches.into_iter()) {
-        let file =
-            directory.as_ref().map(|directory| snapshot_files::path(directory, &branch.name));
-        if let Some(file) = &file {
+    for row in out::with_progress("Writing snapshots", enrolled.into_iter()) {
+        let SheetRow { branch, chassis_id, management_ip, new, changes, snapshot } = row;
+        let file = directory.map(|directory| directory.join(file_name(&branch)));
+        if let Some((file, snapshot)) = file.as_ref().zip(snapshot) {
             // The files are not synced one by one, since repeating the command writes them again.
-            let yaml = snapshot_files::of(&branch, config, &common)?.1;
-            atomic::replace(file, yaml.as_bytes(), PRIVATE, Durability::ThisBoot)?;
+            atomic::replace(file, snapshot.as_bytes(), PRIVATE, Durability::ThisBoot)?;
         }
-        let Branch { name: branch, chassis_id, management_ip, .. } = branch;
-        rows.push(Row {
-            branch,
-            chassis_id,
-            management_ip,
-            new: changes.is_none(),
-            changes: changes.unwrap_or_default(),
-            file,
-        });
+        rows.push(Row { branch, chassis_id, management_ip, new, changes, file });
     }
     let verb = if directory.is_some() {
         "Enrolled"

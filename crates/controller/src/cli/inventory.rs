@@ -2,7 +2,6 @@
 //! goes in as it is.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -10,16 +9,20 @@ use vsup_host::cli::out;
 use vsup_model::text::shell_word;
 use vsup_rescue::login;
 
-use super::lists::all_branches;
+use super::client::Client;
+use super::lists::{all_branches, status};
 use super::ssh::{SSH_PORT, way_to};
-use crate::config::ControllerConfig;
 use crate::enrolment::Branch;
+use crate::operations::lists::Status;
 use crate::report::BranchReport;
 
-pub fn print(config: &ControllerConfig, config_path: &Path, only: Option<&str>) -> Result<()> {
+pub fn print(client: &Client, only: Option<&str>) -> Result<()> {
+    let status = status(client)?;
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     let mut hosts = BTreeMap::new();
-    for branch in all_branches(config)?.iter().filter(|branch| branch.management_ip.is_some()) {
+    for branch in
+        all_branches(client, &[], false)?.iter().filter(|branch| branch.management_ip.is_some())
+    {
         let host = host_name(&branch.branch);
         let labels = branch.labels.iter().map(|(name, value)| {
             format!("{name}_{}", value.replace(|c: char| !c.is_alphanumeric(), "_"))
@@ -29,7 +32,7 @@ pub fn print(config: &ControllerConfig, config_path: &Path, only: Option<&str>) 
         {
             groups.entry(group).or_default().push(host.clone());
         }
-        hosts.insert(host, variables(config, config_path, branch)?);
+        hosts.insert(host, variables(client, &status, branch)?);
     }
     let mut inventory: Value =
         groups.into_iter().map(|(name, hosts)| (name, json!({ "hosts": hosts }))).collect();
@@ -46,21 +49,17 @@ fn host_name(name: &str) -> String {
     if is_plain { name.into() } else { Branch::slug(name) }
 }
 
-fn variables(
-    config: &ControllerConfig,
-    config_path: &Path,
-    branch: &BranchReport,
-) -> Result<Value> {
-    let expected =
-        config.login.as_ref().filter(|_| branch.last_seen.is_none()).map(|login| login.port);
-    let port = branch.login.as_ref().map(|server| server.port).or(expected);
-    let mut variables = json!({ "ansible_host": branch.management_ip, "ansible_port": port.map_or(SSH_PORT, |port| port.get()) });
+fn variables(client: &Client, status: &Status, branch: &BranchReport) -> Result<Value> {
+    let assumed = status.login_port.filter(|_| branch.last_seen.is_none());
+    let port = branch.login.as_ref().map(|server| server.port.get()).or(assumed);
+    let mut variables =
+        json!({ "ansible_host": branch.management_ip, "ansible_port": port.unwrap_or(SSH_PORT) });
     if port.is_some() {
         variables["ansible_user"] = "root".into();
     }
     let mut options: Vec<_> =
         branch.login.iter().flat_map(|server| login::trust_options(&server.host_key)).collect();
-    options.extend(way_to(config, config_path, branch)?);
+    options.extend(way_to(client, status, branch)?);
     if !options.is_empty() {
         let words: Vec<_> = options.iter().map(|option| shell_word(option)).collect();
         variables["ansible_ssh_common_args"] = words.join(" ").into();

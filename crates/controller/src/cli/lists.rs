@@ -1,34 +1,52 @@
-//! The commands that only read: `branches`, `history` and `audit`.
+//! The commands that print a list.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use vsup_host::cli::Session;
 use vsup_host::cli::out::{Cell, Tone, cell, or_dash, seconds, table};
-use vsup_host::cli::{Session, out};
-use vsup_host::ipc::client::Unanswered;
+use vsup_host::sys::clock;
 use vsup_model::label::Assignment;
 use vsup_model::text::printable;
+use vsup_model::time::WallTime;
 
-use super::ask;
-use crate::config::ControllerConfig;
+use super::client::Client;
+use crate::operations::lists::{GetStatus, ListAudit, ListBranches, ListHistory, MAX_PAGE, Status};
+use crate::operations::members::ListMembers;
+use crate::operations::tokens::ListTokens;
 use crate::report::BranchReport;
-use crate::{Request, report, store};
 
-pub fn all_branches(config: &ControllerConfig) -> Result<Vec<BranchReport>> {
-    match ask(config, Request::Branches) {
-        Err(error) if error.is::<Unanswered>() => {
-            out::warnings(&["the controller is not running".into()]);
-            report::offline(config, &*super::refreshed(config))
-        }
-        answered => {
-            out::warnings(&ask::<Vec<String>>(config, Request::Warnings).unwrap_or_default());
-            answered
-        }
-    }
+/// The controller's status, whose faults are printed as warnings.
+pub fn status(client: &Client) -> Result<Status> {
+    let status = client.call(GetStatus {})?;
+    client
+        .warn(Vec::from_iter((!status.is_running).then(|| "the controller is not running".into())));
+    client.warn(status.faults.clone());
+    Ok(status)
 }
 
-pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignment]) -> Result<()> {
-    let mut branches = all_branches(config)?;
-    branches.retain(|branch| labels.iter().all(|label| label.holds_for(&branch.labels)));
-    session.report(&branches, |branches: &Vec<BranchReport>| {
+/// The branches with these labels, those in maintenance first.
+pub fn all_branches(
+    client: &Client,
+    labels: &[Assignment],
+    revoked: bool,
+) -> Result<Vec<BranchReport>> {
+    let label: Vec<_> =
+        labels.iter().map(|Assignment(name, value)| format!("{name}={value}")).collect();
+    let page =
+        |cursor| ListBranches { label: label.clone(), revoked, limit: Some(MAX_PAGE), cursor };
+    let mut branches = client.list(usize::MAX, page)?;
+    branches.sort_by_cached_key(BranchReport::urgency);
+    Ok(branches)
+}
+
+pub fn branches(
+    session: &Session,
+    client: &Client,
+    labels: &[Assignment],
+    revoked: bool,
+) -> Result<()> {
+    let branches = all_branches(client, labels, revoked)?;
+    let is_member = status(client)?.is_member;
+    session.report(&branches, |branches| {
         let heading = [
             "BRANCH",
             "CHASSIS",
@@ -48,7 +66,7 @@ pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignme
         let rows = branches.iter().map(|branch| {
             let alarms =
                 branch.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-            let controller = branch.controller.as_ref().filter(|_| config.database.is_some());
+            let controller = branch.controller.as_ref().filter(|_| is_member);
             let at = controller.map(|address| format!(" to {address}")).unwrap_or_default();
             [
                 cell(&branch.branch),
@@ -91,19 +109,11 @@ pub fn branches(session: &Session, config: &ControllerConfig, labels: &[Assignme
     })
 }
 
-pub fn history(session: &Session, config: &ControllerConfig, name: &str) -> Result<()> {
-    let store = store::open(config);
-    store.refresh()?;
-    let enrolled = store.enrolment(config)?.0.get(name).map(|branch| branch.name.to_string());
-    // A hub's branch has a history too.
-    let name = enrolled.as_deref().unwrap_or(name);
-    let history = store.history(name)?;
-    if enrolled.is_none() && history.is_empty() {
-        bail!("{} is not enrolled", printable(name));
-    }
+pub fn history(session: &Session, client: &Client, name: String) -> Result<()> {
+    let history = client.call(ListHistory { name: name.clone() })?.items;
     session.report(&history, |history| {
         if history.is_empty() {
-            return format!("{} has not called yet", printable(name));
+            return format!("{} has not called yet", printable(&name));
         }
         table(history.iter().flat_map(|past| {
             let output = past.output.iter().map(|line| [cell(""), cell(format!("| {line}"))]);
@@ -114,15 +124,56 @@ pub fn history(session: &Session, config: &ControllerConfig, name: &str) -> Resu
 
 pub fn audit(
     session: &Session,
-    config: &ControllerConfig,
-    branch: Option<&str>,
-    count: Option<u64>,
+    client: &Client,
+    branch: Option<String>,
+    count: Option<usize>,
+    since: Option<WallTime>,
 ) -> Result<()> {
-    let entries = store::open(config).audit(branch, count.unwrap_or(u64::MAX))?;
+    let count = count.unwrap_or(usize::MAX);
+    let limit = Some(count.clamp(1, MAX_PAGE));
+    let mut entries =
+        client.list(count, |cursor| ListAudit { branch: branch.clone(), since, limit, cursor })?;
+    entries.reverse();
     session.report(&entries, |entries| {
         let rows = entries.iter().map(|entry| {
-            [cell(entry.time.plain()), cell(&entry.who), cell(&entry.branch), cell(&entry.what)]
+            [
+                cell(entry.time.plain()),
+                cell(&entry.who),
+                or_dash(Some(&entry.branch).filter(|name| !name.is_empty())),
+                cell(&entry.what),
+            ]
         });
         table([["TIME", "WHO", "BRANCH", "WHAT"].map(cell)].into_iter().chain(rows))
+    })
+}
+
+pub fn members(session: &Session, client: &Client) -> Result<()> {
+    session.report(&client.call(ListMembers {})?.items, |members| {
+        let rows = members.iter().map(|member| {
+            let connected = if member.connected { "yes" } else { "no" };
+            let differences = Some(member.differs_in.join(", ")).filter(|keys| !keys.is_empty());
+            [cell(&member.address), cell(&member.id), cell(connected), or_dash(differences)]
+        });
+        table([["ADDRESS", "ID", "CONNECTED", "DIFFERS IN"].map(cell)].into_iter().chain(rows))
+    })
+}
+
+pub fn tokens(session: &Session, client: &Client) -> Result<()> {
+    session.report(&client.call(ListTokens {})?.items, |tokens| {
+        let rows = tokens.iter().map(|token| {
+            let state = match token.revoked_at {
+                Some(_) => "revoked",
+                None if token.is_valid(clock::wall()) => "valid",
+                None => "expired",
+            };
+            [
+                cell(&token.name),
+                cell(token.role),
+                cell(state),
+                cell(token.expires_at.plain()),
+                cell(&token.created_by),
+            ]
+        });
+        table([["NAME", "ROLE", "STATE", "EXPIRES", "MADE BY"].map(cell)].into_iter().chain(rows))
     })
 }

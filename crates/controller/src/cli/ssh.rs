@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -12,29 +11,37 @@ use vsup_model::endpoint::Host;
 use vsup_rescue::login;
 use vsup_rescue::login::jump;
 
-use super::ask;
-use crate::config::ControllerConfig;
+use super::client::{Client, Target};
+use crate::operations::lists::{GetBranch, GetStatus, Status};
+use crate::operations::orders::SignJump;
+use crate::operations::{Error, ErrorKind};
 use crate::report::BranchReport;
-use crate::{Request, fleet};
 
 pub const SSH_PORT: u16 = 22;
 
 /// Replaces this process with ssh, and so returns only on failure.
-pub fn log_in(
-    config: &ControllerConfig,
-    config_path: &Path,
-    name: &str,
-    arguments: &[OsString],
-) -> Result<()> {
-    let branches: Vec<BranchReport> = ask(config, Request::Branches)?;
-    let branch = branches.iter().find(|branch| branch.branch.to_lowercase() == name.to_lowercase());
-    let branch = branch.with_context(|| {
-        format!("there is no branch {name}; `vsup controller branches` lists them")
+pub fn log_in(client: &Client, name: &str, arguments: &[OsString]) -> Result<()> {
+    let status = client.call(GetStatus {})?;
+    // A member's tunnels are in the database, but a standalone controller's count only while it runs.
+    if !status.is_running && !status.is_member {
+        bail!(client.not_running());
+    }
+    let branch = &client.call(GetBranch { name: name.into() }).map_err(|error| {
+        let is_unknown =
+            error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::NotFound);
+        if is_unknown {
+            anyhow!("there is no branch {name}; `vsup controller branches` lists them")
+        } else {
+            error
+        }
     })?;
+    if branch.revoked_at.is_some() {
+        bail!("there is no branch {name} any more; it was revoked");
+    }
     let address = branch.management_ip.filter(|_| branch.connected);
     let Some(address) = address else {
-        out::warnings(&ask::<Vec<String>>(config, Request::Warnings).unwrap_or_default());
-        let hint = if config.database.is_some() {
+        client.warn(status.faults);
+        let hint = if status.is_member {
             ". A controller that works alone sees no other's tunnels"
         } else {
             ""
@@ -42,7 +49,7 @@ pub fn log_in(
         bail!("{name} has no tunnel now; it opens one in maintenance mode{hint}");
     };
     let mut ssh = Command::new("ssh");
-    ssh.args(way_to(config, config_path, branch)?);
+    ssh.args(way_to(client, &status, branch)?);
     if let Some(server) = &branch.login {
         ssh.args(login::ssh_options(address, server.port, &server.host_key));
     } else {
@@ -55,20 +62,24 @@ pub fn log_in(
 }
 
 /// The option that leads ssh through a hub, or through the controller that has the tunnel.
-pub fn way_to(
-    config: &ControllerConfig,
-    config_path: &Path,
-    branch: &BranchReport,
-) -> Result<Option<String>> {
+pub fn way_to(client: &Client, status: &Status, branch: &BranchReport) -> Result<Option<String>> {
     let Some(address) = branch.management_ip else { return Ok(None) };
-    let other =
-        branch.controller.as_ref().filter(|address| **address != config.own.address.to_string());
+    let (config, is_own) = match &client.target {
+        Target::Local(local) => {
+            let config = vec!["--config".to_owned(), local.config_path.display().to_string()];
+            (config, branch.controller.as_ref() == Some(&status.address))
+        }
+        // A standalone controller passes no login on, so this host needs a route to the branch.
+        Target::Remote(_) => (Vec::new(), !status.is_member),
+    };
+    let other = branch.controller.as_ref().filter(|_| !is_own);
     let through = |controller: &str, target: SocketAddr, beyond: Option<&str>| -> Result<String> {
-        let [program, path] = [std::env::current_exe()?, std::path::absolute(config_path)?]
-            .map(|path| path.display().to_string());
-        let command =
-            [&*program, "--config", &path, "controller", "jump", controller, &target.to_string()];
-        Ok(jump::proxy_option(&[&command[..], beyond.as_slice()].concat()))
+        let program = std::env::current_exe()?.display().to_string();
+        let target = target.to_string();
+        let mut command = vec![&*program];
+        command.extend(config.iter().map(String::as_str));
+        command.extend(["controller", "jump", controller, &target].into_iter().chain(beyond));
+        Ok(jump::proxy_option(&command))
     };
     Ok(Some(match (other, branch.via.as_ref().map(|via| via.address), &branch.login) {
         (None, None, _) => return Ok(None),
@@ -90,13 +101,17 @@ pub fn way_to(
 }
 
 pub fn pass_through(
-    config: &ControllerConfig,
+    client: &Client,
     controller: &Host,
     target: SocketAddr,
     beyond: Option<IpAddr>,
 ) -> Result<()> {
-    let sign = |challenge| ask(config, Request::SignJump { challenge, target });
-    let stream = fleet::jump::connect(&controller.to_string(), target, sign);
+    let sign = |challenge| {
+        Ok(client
+            .call(SignJump { challenge, management_ip: target.ip(), port: target.port() })?
+            .signature)
+    };
+    let stream = crate::jump::connect(&controller.to_string(), target, sign);
     let context =
         || format!("cannot reach TCP port {} of {controller}, which has the tunnel", jump::PORT);
     jump::pass_standard_streams(stream.with_context(context)?, beyond)

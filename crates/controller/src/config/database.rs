@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode};
 use vsup_model::text::{MASK, deserialize_from_text};
@@ -17,18 +18,20 @@ const INVALID: &str = "write a URL like postgres://vsup@db.example.net/vsup, wit
                        parameters that the manual lists";
 const DEFAULT_PORT: u16 = 5432;
 
-#[derive(Clone)]
-pub struct Database {
+#[derive(Clone, PartialEq)]
+pub struct DatabaseUrl {
     /// One for each host in the URL.
     pub servers: Vec<Server>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Server {
     pub connection: Config,
     /// How the server's certificate is checked. If `None`, any will do that the server has the key
     /// of.
     pub verification: Option<Verification>,
+    /// The files of `sslcert` and `sslkey`, with which the controller proves who it is.
+    pub client_certificate: Option<(PathBuf, PathBuf)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,14 +41,16 @@ pub struct Verification {
     pub checks_name: bool,
 }
 
-/// The URL's `sslmode` and `sslrootcert`. tokio-postgres leaves certificates to its caller.
+/// The URL's `sslmode`, `sslrootcert`, `sslcert` and `sslkey`. tokio-postgres leaves certificates to its caller.
 #[derive(Default)]
 struct TlsParameters {
     mode: Option<String>,
     root: Option<String>,
+    cert: Option<String>,
+    key: Option<String>,
 }
 
-impl FromStr for Database {
+impl FromStr for DatabaseUrl {
     type Err = &'static str;
     fn from_str(url: &str) -> Result<Self, Self::Err> {
         let after_scheme = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"));
@@ -60,7 +65,9 @@ impl FromStr for Database {
         let (hosts, name) = rest.split_once('/').unwrap_or((rest, ""));
 
         let mut tls = TlsParameters::default();
-        let mut about_hosts = Vec::new();
+        // As in libpq, a parameter replaces what stands before the `?`.
+        let (mut hosts, mut ports) = split_hosts(hosts);
+        let mut addresses = String::new();
         let mut others = Vec::new();
         for parameter in query.split('&') {
             // To libpq, a plus is no space.
@@ -71,12 +78,45 @@ impl FromStr for Database {
             match &*key {
                 "sslmode" => tls.mode = Some(value.into_owned()),
                 "sslrootcert" => tls.root = Some(value.into_owned()),
-                "host" | "hostaddr" | "port" => about_hosts.push(parameter),
+                "sslcert" => tls.cert = Some(value.into_owned()),
+                "sslkey" => tls.key = Some(value.into_owned()),
+                "host" => hosts = value.into_owned(),
+                "port" => ports = value.into_owned(),
+                "hostaddr" => addresses = value.into_owned(),
+                "sslpassword" => {
+                    return Err("vsup cannot decrypt sslkey; store the key with no password");
+                }
+                "sslcrl" | "sslcrldir" => {
+                    return Err("vsup reads no list of revoked certificates; remove sslcrl");
+                }
+                "passfile" | "service" => {
+                    return Err(
+                        "vsup reads no passfile or service file; put their values in the URL",
+                    );
+                }
+                "gssencmode" if value == "disable" => {}
+                "gssencmode" | "krbsrvname" | "gsslib" => {
+                    return Err("vsup has no GSSAPI; use a password or a certificate");
+                }
                 _ => others.push(parameter),
             }
         }
         let parse = |part: String| part.parse::<Config>().map_err(|_| INVALID);
-        let listed = parse(format!("postgres://{hosts}?{}", about_hosts.join("&")))?;
+        let mut listed = Config::new();
+        for address in addresses.split(',').filter(|address| !address.is_empty()) {
+            listed.hostaddr(address.parse().map_err(|_| "hostaddr must be IP addresses")?);
+        }
+        let hosts = if hosts.is_empty() { &addresses } else { &hosts };
+        for host in hosts.split(',').filter(|host| !host.is_empty()) {
+            listed.host(host);
+        }
+        for port in ports.split(',') {
+            listed.port(if port.is_empty() {
+                DEFAULT_PORT
+            } else {
+                port.parse().map_err(|_| INVALID)?
+            });
+        }
         let common = parse(format!("postgres://{account}/{name}?{}", others.join("&")))?;
         if listed.get_hosts().is_empty() || common.get_user().is_none() {
             return Err(
@@ -85,6 +125,18 @@ impl FromStr for Database {
         }
         Ok(Self { servers: servers(&listed, &common, &tls)? })
     }
+}
+
+/// Splits `one:5433,two` into the lists that the parameters `host` and `port` would have.
+fn split_hosts(list: &str) -> (String, String) {
+    let (hosts, ports): (Vec<_>, Vec<_>) = list
+        .split(',')
+        .map(|one| one.rsplit_once(':').filter(|_| !one.ends_with(']')).unwrap_or((one, "")))
+        .map(|(host, port)| {
+            (percent_decode_str(host.trim_matches(['[', ']'])).decode_utf8_lossy(), port)
+        })
+        .unzip();
+    (hosts.join(","), ports.join(","))
 }
 
 /// Each host gets a config of its own, since what TLS it needs depends on where it is.
@@ -125,12 +177,26 @@ fn servers(
             }
         };
         connection.ssl_mode(mode);
-        servers.push(Server { connection, verification });
+        servers.push(Server {
+            connection,
+            verification,
+            client_certificate: tls.client_certificate()?,
+        });
     }
     Ok(servers)
 }
 
 impl TlsParameters {
+    fn client_certificate(&self) -> Result<Option<(PathBuf, PathBuf)>, &'static str> {
+        match (&self.cert, &self.key) {
+            (None, None) => Ok(None),
+            (Some(cert), Some(key)) if cert.starts_with('/') && key.starts_with('/') => {
+                Ok(Some((cert.into(), key.into())))
+            }
+            _ => Err("give both sslcert and sslkey, each as an absolute path"),
+        }
+    }
+
     fn for_host(&self, is_local: bool) -> Result<(SslMode, Option<Verification>), &'static str> {
         let file = self.root.as_deref().filter(|root| *root != "system").map(PathBuf::from);
         if file.as_ref().is_some_and(|path| !path.is_absolute()) {
@@ -139,8 +205,9 @@ impl TlsParameters {
         let has_root = self.root.is_some();
         let checks_name = match self.mode.as_deref() {
             None if is_local && !has_root => return Ok((SslMode::Prefer, None)),
-            Some("disable") if !has_root => return Ok((SslMode::Disable, None)),
-            Some("prefer") if !has_root => return Ok((SslMode::Prefer, None)),
+            Some("disable") => return Ok((SslMode::Disable, None)),
+            // Where libpq would try plain text first, trying TLS first reaches the same servers.
+            Some("allow" | "prefer") => return Ok((SslMode::Prefer, None)),
             Some("require") if !has_root => return Ok((SslMode::Require, None)),
             None | Some("verify-full") => true,
             Some("verify-ca" | "require") if file.is_some() => false,
@@ -148,34 +215,33 @@ impl TlsParameters {
                 return Err("anyone can get a certificate from the system's authorities; \
                             use sslmode=verify-full, or name your own with sslrootcert=FILE");
             }
-            Some("disable" | "prefer") => {
-                return Err("this sslmode checks no certificate; \
-                            use sslmode=verify-full, or remove sslrootcert");
-            }
             Some(_) => {
-                return Err("sslmode must be verify-full, verify-ca, require, prefer or disable");
+                return Err(
+                    "sslmode must be verify-full, verify-ca, require, prefer, allow or disable",
+                );
             }
         };
         Ok((SslMode::Require, Some(Verification { authorities: file, checks_name })))
     }
 }
 
-impl fmt::Debug for Database {
+impl fmt::Debug for DatabaseUrl {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(MASK)
     }
 }
 
-deserialize_from_text!(Database);
+deserialize_from_text!(DatabaseUrl);
 
 #[test]
 fn a_url_is_read_as_libpq_reads_it_or_refused() {
     let url = "postgresql://vsup:a?b%40c@one.example.net,[2001:db8::2]:5433/fleet\
                ?sslmode=verify-full&sslrootcert=/etc/db%20c+a.pem&connect_timeout=3";
-    let Database { servers } = url.parse().unwrap();
+    let DatabaseUrl { servers } = url.parse().unwrap();
     let expected = [("one.example.net", 5432), ("2001:db8::2", 5433)];
     assert_eq!(servers.len(), expected.len());
-    for (Server { connection, verification }, (host, port)) in servers.into_iter().zip(expected) {
+    for (Server { connection, verification, .. }, (host, port)) in servers.into_iter().zip(expected)
+    {
         assert_eq!(connection.get_hosts(), [Host::Tcp(host.into())]);
         assert_eq!(connection.get_ports(), [port]);
         assert_eq!(connection.get_password(), Some(&b"a?b@c"[..]));
@@ -189,15 +255,15 @@ fn a_url_is_read_as_libpq_reads_it_or_refused() {
         ("postgres://vsup@db/vsup?sslrootcert=ca.pem", "absolute"),
         ("postgres://vsup@db/vsup?sslmode=verify-ca", "sslrootcert=FILE"),
         ("postgres://vsup@db/vsup?sslmode=require&sslrootcert=system", "sslrootcert=FILE"),
-        ("postgres://vsup@db/vsup?sslmode=prefer&sslrootcert=/ca.pem", "checks no certificate"),
-        ("postgres://vsup@db/vsup?sslmode=allow", "must be verify-full"),
+        ("postgres://vsup@db/vsup?sslcert=/own.pem", "both sslcert and sslkey"),
+        ("postgres://vsup@db/vsup?passfile=/root/.pgpass", "no passfile"),
         ("postgres://vsup@%2Frun/vsup?sslmode=", "must be verify-full"),
         ("postgres://vsup@%2Frun/vsup?hostaddr=192.0.2.1", "no hostaddr"),
         ("postgres://vsup@one,two/vsup?hostaddr=127.0.0.1", "one hostaddr for each"),
-        ("postgres://vsup@db/vsup?port=5433", "one port for each"),
+        ("postgres://vsup@db/vsup?port=5433,5434", "one port for each"),
         ("postgres://db/vsup", "a user"),
     ] {
-        assert!(url.parse::<Database>().unwrap_err().contains(cause), "{url}");
+        assert!(url.parse::<DatabaseUrl>().unwrap_err().contains(cause), "{url}");
     }
 }
 
@@ -207,13 +273,13 @@ fn with_no_sslmode_each_host_but_this_machine_is_verified() {
         ("db.example.net/vsup", &[true][..]),
         ("localhost,127.0.0.2,[::1],%2Frun/vsup", &[false; 4]),
         ("localhost,192.0.2.1,%2Frun,localhost.example.net/vsup", &[false, true, false, true]),
-        ("localhost/vsup?host=192.0.2.1", &[false, true]),
+        ("localhost/vsup?host=192.0.2.1", &[true]),
         ("localhost,db.example.net/vsup?hostaddr=192.0.2.1,127.0.0.1", &[true, false]),
         ("localhost/vsup?host%61ddr=192.0.2.1", &[true]),
         ("localhost/vsup?sslrootcert=system", &[true]),
         ("db.example.net/vsup?channel_binding=require", &[true]),
     ] {
-        let Database { servers } = format!("postgres://vsup@{rest}").parse().unwrap();
+        let DatabaseUrl { servers } = format!("postgres://vsup@{rest}").parse().unwrap();
         let is_verified = |server: &Server| {
             server.connection.get_ssl_mode() == SslMode::Require
                 && server.verification

@@ -22,12 +22,16 @@ use vsup_model::name::Label;
 use vsup_model::snapshot::{Controller, Identity};
 use vsup_model::text::deserialize_from_text;
 use vsup_model::time::Interval;
+use vsup_policy::alarm_queue::ConsumerKey;
 
 use crate::config::allowed::Allowed;
-use crate::config::database::Database;
+use crate::config::database::DatabaseUrl;
 
 pub const INTAKE_PATH: &str = "/v1/alarms";
 const WEB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8471);
+/// The key of the consumer that stands for a hub's main controller.
+pub const UPSTREAM: &str = "upstream";
+const LOG_PREFIX: &str = "log of ";
 const MAX_PEERS: usize = 15;
 
 #[derive(Clone, Debug)]
@@ -54,7 +58,7 @@ pub struct ControllerConfig {
     pub check_in: Option<Interval>,
     /// The kind of credential that new keys get. Keys of the other kind go on working.
     pub auth: Auth,
-    pub database: Option<Database>,
+    pub database: Option<DatabaseUrl>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -79,7 +83,31 @@ pub struct WebProxy {
     pub hosts: OneOrMore<Host>,
 }
 
+/// The key of the consumer that stands for the alarm log of the controller at `address`.
+pub fn log_key(address: &str) -> ConsumerKey {
+    ConsumerKey(format!("{LOG_PREFIX}{address}"))
+}
+
+pub fn is_log(consumer: &ConsumerKey) -> bool {
+    consumer.0.starts_with(LOG_PREFIX)
+}
+
 impl ControllerConfig {
+    pub fn log_key(&self) -> ConsumerKey {
+        log_key(&self.own.address.to_string())
+    }
+
+    pub fn consumer_keys(&self) -> Vec<ConsumerKey> {
+        let upstream = self.upstream.as_ref().map(|_| UPSTREAM.to_owned());
+        self.alarms.iter().map(Consumer::key).chain(upstream).map(ConsumerKey).collect()
+    }
+
+    /// The consumers that keep an alert until its clear comes.
+    pub fn alertmanager_keys(&self) -> Vec<ConsumerKey> {
+        let alertmanagers = self.alarms.iter().filter(|consumer| consumer.needs_resends());
+        alertmanagers.map(|consumer| ConsumerKey(consumer.key())).collect()
+    }
+
     pub fn load(path: &Path) -> Result<Self, InvalidFile> {
         Self::parse(path, &input::read_text(path, MAX_BYTES)?)
     }
@@ -132,7 +160,7 @@ struct File {
     check_in: Option<Interval>,
     #[serde(default)]
     auth: Auth,
-    database: Option<Database>,
+    database: Option<DatabaseUrl>,
 }
 
 #[derive(Deserialize)]

@@ -1,47 +1,70 @@
 //! The audit log: who changed the fleet, when, and how. Field names are a contract.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use vsup_host::sys::clock;
 use vsup_model::time::WallTime;
 
-use super::{Branch, Enrolment};
+use super::{Branch, BranchId, Enrolment};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The name under which a controller's own changes appear in the audit log.
+pub const ITSELF: &str = "the controller";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Audit {
+    #[schemars(with = "String")]
     pub time: WallTime,
     pub who: String,
+    /// The branch's name at that time. It is empty if the entry is about the whole fleet.
     pub branch: String,
     pub what: String,
 }
 
-/// The audit entries for a change. They come from comparing the enrolments, so that no command can
-/// leave a change out.
-pub fn between(before: &Enrolment, after: &Enrolment, who: &str, time: WallTime) -> Vec<Audit> {
-    let renamed: HashMap<_, _> =
-        after.renamed_since(before).map(|(old, new)| (&new.name, old)).collect();
-    let old_names: HashSet<_> = renamed.values().map(|old| &old.name).collect();
-    let entry = |branch: &Branch, what: String| Audit {
-        time,
-        who: who.into(),
-        branch: branch.name.to_string(),
-        what,
-    };
-    let is_gone =
-        |branch: &&Branch| after.get(&branch.name).is_none() && !old_names.contains(&branch.name);
-    let revoked = before.branches().filter(is_gone);
-    let revoked = revoked
-        .map(|branch| entry(branch, format!("revoked; it was chassis {}", branch.chassis_id)));
+/// An entry as it is stored. The table `audit` describes the fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AuditEntry {
+    pub key: i64,
+    pub branch_id: Option<BranchId>,
+    pub orphan_key: Option<String>,
+    #[serde(flatten)]
+    pub audit: Audit,
+}
+
+impl AuditEntry {
+    pub fn about_fleet(who: &str, what: String) -> Self {
+        let audit = Audit { time: clock::wall(), who: who.into(), branch: String::new(), what };
+        Self { key: fastrand::i64(..), branch_id: None, orphan_key: None, audit }
+    }
+
+    pub fn about_branch(who: &str, id: BranchId, name: &str, what: String) -> Self {
+        let mut entry = Self::about_fleet(who, what);
+        entry.branch_id = Some(id);
+        entry.audit.branch = name.into();
+        entry
+    }
+}
+
+/// The audit entries for a change. They come from comparing the enrolments, so that no operation
+/// can leave a change out.
+pub fn entries_between(before: &Enrolment, after: &Enrolment, who: &str) -> Vec<AuditEntry> {
+    let earlier: HashMap<_, _> = before.branches().map(|branch| (branch.id, branch)).collect();
+    let revoked = after.revoked_branches.values().filter(|gone| earlier.contains_key(&gone.id));
+    let revoked = revoked.map(|gone| {
+        let what = format!("revoked; it was chassis {}", gone.chassis_id);
+        AuditEntry::about_branch(who, gone.id, &gone.name, what)
+    });
     let changed = after.branches().filter_map(|branch| {
-        let old = renamed.get(&branch.name).copied();
-        let changes = match old.or_else(|| before.get(&branch.name)) {
-            Some(old) => differences(old, branch),
-            None => vec![format!(
-                "enrolled: chassis {}, at {}",
-                branch.chassis_id, branch.management_ip
-            )],
+        let Branch { id, name, chassis_id, management_ip, .. } = branch;
+        let what = match (earlier.get(id), before.revoked_branches.get(id)) {
+            (Some(old), _) => differences(old, branch).join("; "),
+            (None, Some(gone)) => {
+                format!("chassis id: {} to {chassis_id}; has a new key", gone.chassis_id)
+            }
+            (None, None) => format!("enrolled: chassis {chassis_id}, at {management_ip}"),
         };
-        (!changes.is_empty()).then(|| entry(branch, changes.join("; ")))
+        (!what.is_empty()).then(|| AuditEntry::about_branch(who, *id, name, what))
     });
     revoked.chain(changed).collect()
 }

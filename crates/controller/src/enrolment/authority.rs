@@ -55,10 +55,10 @@ impl Authority {
         let last_day = now.map_or(LAST_DAY, |now| {
             let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
             // Each branch has its own day, so that a fleet is not renewed all at once.
-            let own_day = i64::from(fingerprint(&*branch.id) as u16);
+            let own_day = i64::from(fingerprint(&*branch.identity) as u16);
             today - (today + own_day) % RENEWED_AFTER_DAYS + LIFETIME_DAYS
         });
-        self.issue(&branch.id, branch.key.reveal(), last_day.min(LAST_DAY))
+        self.issue(&branch.identity, branch.key.reveal(), last_day.min(LAST_DAY))
     }
 
     pub fn for_controller(&self, id: &Identity) -> Result<Certificate> {

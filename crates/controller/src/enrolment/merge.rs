@@ -1,21 +1,35 @@
 //! An import: which of two enrolments is right about each branch.
+//!
+//! A branch's keys and its description are decided apart, because one peer may have rotated the key
+//! while the other changed a label. A key that has ended in either enrolment stays ended.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, bail};
+use vsup_host::sys::clock;
 use vsup_model::name::Label;
 use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
 
-use super::{Branch, Enrolment};
+use super::{Branch, BranchId, Enrolment, RevokedBranch};
 
+/// A way to find the id here of one of the other enrolment's branches.
+type Sign<'a> = &'a dyn Fn(&Branch) -> Option<BranchId>;
+
+#[derive(Default)]
 pub struct Merged {
     pub only_here: Vec<Label>,
     /// Warnings about the branches on which the two enrolments differed.
     pub warnings: Vec<String>,
+    /// One line for each name that two branches claimed. The second got a suffix to its name.
+    pub name_clashes: Vec<String>,
+    /// The id that each of the other enrolment's branches has here.
+    pub ids: HashMap<BranchId, BranchId>,
 }
 
 impl Enrolment {
-    /// Takes over a peer's branches and revocations.
+    /// Takes over a peer's branches and revocations. A branch whose address an imported branch has
+    /// taken is left with none, for [`Enrolment::place_displaced`].
     pub fn merge(&mut self, mut theirs: Self) -> Result<Merged> {
         match (&self.common.authority, theirs.common.authority.take()) {
             (Some(own), Some(other)) if *own != other => bail!(
@@ -23,108 +37,215 @@ impl Enrolment {
             ),
             (_, other) => self.common.authority = other.or(self.common.authority.take()),
         }
+        theirs.give_ids();
         self.highest = self.highest.max(theirs.highest);
         self.revoked.append(&mut theirs.revoked);
-        self.common.add_revoked(std::mem::take(&mut theirs.common.revoked_branches));
-        let valid = |_: &String, branch: &mut Branch| {
-            !self.revoked.contains(&fingerprint(branch.key.reveal()))
-        };
-        theirs.branches.retain(valid);
-        self.branches.retain(valid);
-        self.agree_on_names(&mut theirs)?;
-        let own = self.branches.iter().filter(|(key, _)| !theirs.branches.contains_key(*key));
-        let only_here = own.map(|(_, branch)| branch.name.clone()).collect();
-        let mut warnings = Vec::new();
-        theirs.branches.retain(|key, other| {
-            let Some(own) = self.branches.get(key) else { return true };
-            let name = &own.name;
-            let is_later = own.changed > other.changed;
-            let shares_a_key = own.current_and_next_credentials().any(|caller| {
-                other.current_and_next_credentials().any(|one| one.key == caller.key)
-            });
-            warnings.extend(match (is_later, shares_a_key) {
-                (true, true) => Some(format!("{name} was changed here since; that is kept")),
-                (true, false) => Some(format!(
-                    "{name} was changed here since; that is kept, and the imported key is not taken"
-                )),
-                (false, true) => None,
-                (false, false) => {
-                    Some(format!("{name} had another key here, which the imported one replaces"))
-                }
-            });
-            !is_later
+        let mut merged = Merged { ids: self.counterparts(&theirs), ..Merged::default() };
+        let own = std::mem::take(&mut self.branches).into_values();
+        let mut own: HashMap<_, _> = own.map(|branch| (branch.id, branch)).collect();
+        let mut imported = Vec::new();
+        for other in theirs.branches.into_values() {
+            let id = *merged.ids.entry(other.id).or_insert(other.id);
+            let other = Branch { id, ..other };
+            match own.remove(&id) {
+                Some(own) => imported.push(self.combine(own, other, &mut merged.warnings)),
+                None => imported.extend(self.unless_revoked(other)),
+            }
+        }
+        for gone in theirs.revoked_branches.into_values() {
+            merged.ids.insert(gone.id, gone.id);
+            self.take_revocation(gone, &mut own);
+        }
+        let mut only_here: Vec<_> = own.into_values().collect();
+        only_here.sort_by(|one, other| one.name.cmp(&other.name));
+        let only_here_ids: HashSet<_> = only_here.iter().map(|branch| branch.id).collect();
+        self.place(imported.into_iter().chain(only_here), &mut merged.name_clashes);
+        let only_here = self.branches().filter(|branch| only_here_ids.contains(&branch.id));
+        merged.only_here = only_here.map(|branch| branch.name.clone()).collect();
+        Ok(merged)
+    }
+
+    /// Makes this backup's names, labels and WANs count as later than those in `present`.
+    pub fn take_precedence_over(&mut self, present: &Self, now: WallTime) {
+        let by_id: HashMap<_, _> = present.branches().map(|branch| (branch.id, branch)).collect();
+        // A name that was enrolled anew after the store was lost has the later key.
+        self.branches.retain(|name, branch| {
+            let is_enrolled_anew = present.get(name).is_some_and(|own| own.key != branch.key);
+            by_id.contains_key(&branch.id) || present.has_ended(branch) || !is_enrolled_anew
         });
-        // Where two claim one address, the peer's keeps it, and `fit_pool` moves the other.
-        let taken: HashSet<_> = theirs.branches().map(|branch| branch.management_ip).collect();
-        for branch in
-            self.branches.values_mut().filter(|branch| taken.contains(&branch.management_ip))
-        {
-            branch.management_ip = std::net::Ipv4Addr::UNSPECIFIED.into();
+        for branch in self.branches.values_mut() {
+            let Some(own) = by_id.get(&branch.id) else { continue };
+            branch.hub |= own.hub;
+            branch.former_names.extend((own.name != branch.name).then(|| own.name.clone()));
+            branch.management_ip = own.management_ip;
+            if branch.changed != own.changed {
+                branch.changed = Some(now.after(own.changed.unwrap_or_default()));
+            }
         }
-        self.branches.append(&mut theirs.branches);
-        Ok(Merged { only_here, warnings })
     }
 
-    /// Gives a box that the two know by different names the same name in both.
-    fn agree_on_names(&mut self, theirs: &mut Self) -> Result<()> {
-        let keys = |branch: &Branch| {
-            branch.current_and_next_credentials().map(|caller| fingerprint(caller.key.reveal()))
-        };
-        let by_key: HashMap<_, _> =
-            self.branches().flat_map(|branch| keys(branch).map(move |key| (key, branch))).collect();
-        let same_key = theirs
+    /// For each of their branches that is here too, the id that it has here. An earlier release
+    /// exports no ids, and two peers may each have enrolled a name, so weaker signs count as well.
+    fn counterparts(&self, theirs: &Self) -> HashMap<BranchId, BranchId> {
+        let own_ids: HashSet<_> = self
             .branches()
-            .filter_map(|branch| Some((*keys(branch).find_map(|key| by_key.get(&key))?, branch)));
-        let renamed_here = self.renamed_since(theirs).map(|(other, own)| (own, other));
-        let pairs = renamed_here.chain(theirs.renamed_since(self)).chain(same_key);
-        let mut own_renames = HashMap::new();
-        let mut their_renames = HashMap::new();
-        for (own, other) in pairs.filter(|(own, other)| own.name != other.name) {
-            let was_renamed_here = own.former_names.contains(&other.name);
-            let was_renamed_there = other.former_names.contains(&own.name);
-            let is_own_name_later = if was_renamed_here == was_renamed_there {
-                own.changed > other.changed
-            } else {
-                was_renamed_here
-            };
-            let mut former_names = &own.former_names | &other.former_names;
-            let (name, lost) =
-                if is_own_name_later { (&own.name, &other.name) } else { (&other.name, &own.name) };
-            former_names.insert(lost.clone());
-            for (renames, branch) in [(&mut own_renames, own), (&mut their_renames, other)] {
-                let renamed = Branch {
-                    name: name.clone(),
-                    former_names: former_names.clone(),
-                    ..branch.clone()
-                };
-                renames.insert(branch.name.clone(), renamed);
-            }
-        }
-        for (enrolment, renames) in [(self, own_renames), (theirs, their_renames)] {
-            for old in renames.keys() {
-                enrolment.branches.remove(&old.to_lowercase());
-            }
-            for (old, branch) in renames {
-                if let Some(other) = enrolment.branches.insert(branch.name.to_lowercase(), branch) {
-                    bail!(
-                        "nothing was imported: one controller has renamed {old} to {}, which on the other is chassis {}; rename one of them",
-                        other.name,
-                        other.chassis_id
-                    );
+            .map(|branch| branch.id)
+            .chain(self.revoked_branches.keys().copied())
+            .collect();
+        let keys = |branch: &Branch| {
+            branch.key_fingerprints().map(|key| (key, branch.id)).collect::<Vec<_>>()
+        };
+        let by_key: HashMap<_, _> = self.branches().flat_map(keys).collect();
+        let by_address: HashMap<_, _> =
+            self.branches().map(|branch| (branch.management_ip, branch)).collect();
+        let was_renamed = |one: &Branch, other: &Branch| {
+            one.former_names.contains(&other.name) || other.former_names.contains(&one.name)
+        };
+        // A name and an address pass from a revoked box to the next one that is enrolled.
+        let may_be_same = |own: &Branch, other: &Branch| {
+            own.chassis_id == other.chassis_id || !(self.has_ended(own) || self.has_ended(other))
+        };
+        let signs: [Sign; 4] = [
+            &|other| own_ids.get(&other.id).copied(),
+            &|other| other.key_fingerprints().find_map(|key| by_key.get(&key).copied()),
+            &|other| {
+                let own = by_address.get(&other.management_ip)?;
+                (was_renamed(own, other) && may_be_same(own, other)).then_some(own.id)
+            },
+            &|other| self.get(&other.name).filter(|own| may_be_same(own, other)).map(|own| own.id),
+        ];
+        let mut found = HashMap::new();
+        let mut taken: HashSet<_> = theirs.revoked_branches.keys().copied().collect();
+        for sign in signs {
+            for other in theirs.branches() {
+                if !found.contains_key(&other.id)
+                    && let Some(own) = sign(other).filter(|own| taken.insert(*own))
+                {
+                    found.insert(other.id, own);
                 }
             }
         }
-        Ok(())
+        found
     }
 
-    /// The branches that `earlier` has under another name, each as a pair of then and now.
-    pub fn renamed_since<'a>(
-        &'a self,
-        earlier: &'a Self,
-    ) -> impl Iterator<Item = (&'a Branch, &'a Branch)> {
-        self.branches().filter_map(|branch| {
-            let mut former = branch.former_names.iter().filter_map(|name| earlier.get(name));
-            Some((former.find(|old| branch.was(old))?, branch))
-        })
+    fn combine(&mut self, own: Branch, other: Branch, warnings: &mut Vec<String>) -> Branch {
+        let is_own_later = own.changed > other.changed;
+        let shares_a_key =
+            own.key_fingerprints().any(|key| other.key_fingerprints().any(|one| one == key));
+        let rank = |branch: &Branch| {
+            let is_rotating = shares_a_key && branch.next.is_some();
+            let next_identity = branch.next.as_ref().map(|next| next.identity.clone());
+            (
+                !self.has_ended(branch),
+                branch.replaced_at,
+                is_rotating,
+                next_identity.filter(|_| shares_a_key),
+            )
+        };
+        let is_tie = rank(&own) == rank(&other);
+        let keeps_own_key = if is_tie { is_own_later } else { rank(&own) > rank(&other) };
+        let name = &own.name;
+        warnings.extend(match (is_own_later, keeps_own_key) {
+            (_, true) if !shares_a_key && !self.has_ended(&other) => Some(format!(
+                "{name} was changed here since; that is kept, and the imported key is not taken"
+            )),
+            (_, false) if !shares_a_key && !self.has_ended(&own) => {
+                Some(format!("{name} had another key here, which the imported one replaces"))
+            }
+            (true, _) => Some(format!("{name} was changed here since; that is kept")),
+            (false, _) => None,
+        });
+
+        let (keyed, outdated) = if keeps_own_key { (&own, &other) } else { (&other, &own) };
+        let mut branch = if is_own_later { own.clone() } else { other.clone() };
+        // A rename outlasts a later change that was made without knowing of it.
+        match [own.former_names.contains(&other.name), other.former_names.contains(&own.name)] {
+            [true, false] => branch.name = own.name.clone(),
+            [false, true] => branch.name = other.name.clone(),
+            _ => {}
+        }
+        let is_another_box = keyed.replaced_at != outdated.replaced_at
+            || (!shares_a_key && keyed.key_holder() != outdated.key_holder());
+        if is_another_box {
+            branch.chassis_id = keyed.chassis_id.clone();
+            branch.key_made_for = keyed.key_made_for.clone();
+        }
+        // A key that lost to a swap of the box must end, although its own peer never ended it.
+        if !shares_a_key && !is_tie {
+            self.revoked.extend(outdated.key_fingerprints());
+        }
+        let is_swap_undated =
+            is_another_box && !keeps_own_key && keyed.replaced_at <= own.replaced_at;
+        branch.replaced_at = keyed.replaced_at.max(own.replaced_at);
+        if is_swap_undated {
+            branch.replaced_at = Some(clock::wall().after(own.replaced_at.unwrap_or_default()));
+        }
+        branch.identity = keyed.identity.clone();
+        branch.key = keyed.key.clone();
+        branch.next = keyed
+            .next
+            .clone()
+            .filter(|next| !self.revoked.contains(&fingerprint(next.key.reveal())));
+        branch.old_keys =
+            if keyed.old_keys.is_empty() { &outdated.old_keys } else { &keyed.old_keys }.clone();
+        let other_names = [&own.name, &other.name].into_iter().filter(|name| **name != branch.name);
+        let other_names: BTreeSet<_> = other_names.cloned().collect();
+        branch.former_names = &(&own.former_names | &other.former_names) | &other_names;
+        branch
+    }
+
+    /// A branch that is not enrolled here. `None` if it has been revoked here.
+    fn unless_revoked(&mut self, other: Branch) -> Option<Branch> {
+        let revoked_at = self.revoked_branches.get(&other.id).map(|gone| gone.revoked_at);
+        if self.has_ended(&other) || revoked_at.is_some_and(|at| other.replaced_at <= Some(at)) {
+            self.revoked.extend(other.key_fingerprints());
+            return None;
+        }
+        self.revoked_branches.remove(&other.id);
+        Some(other)
+    }
+
+    fn take_revocation(&mut self, gone: RevokedBranch, own: &mut HashMap<BranchId, Branch>) {
+        if own.get(&gone.id).is_some_and(|branch| branch.replaced_at > Some(gone.revoked_at)) {
+            return;
+        }
+        if let Some(branch) = own.remove(&gone.id) {
+            self.revoked.extend(branch.fingerprints());
+        }
+        if self
+            .revoked_branches
+            .get(&gone.id)
+            .is_none_or(|known| known.revoked_at < gone.revoked_at)
+        {
+            self.revoked_branches.insert(gone.id, gone);
+        }
+    }
+
+    /// Enters the branches in order. An earlier one keeps a name or an address that two claim.
+    fn place(&mut self, branches: impl Iterator<Item = Branch>, name_clashes: &mut Vec<String>) {
+        let mut addresses = HashSet::new();
+        for mut branch in branches {
+            if self.has_ended(&branch) {
+                self.keep_as_revoked(branch);
+                continue;
+            }
+            if !addresses.insert(branch.management_ip) {
+                branch.management_ip = std::net::Ipv4Addr::UNSPECIFIED.into();
+            }
+            if let Some(holder) = self.get(&branch.name) {
+                name_clashes.push(format!(
+                    "{} is chassis {} in one store, and chassis {} in the other; rename one of them",
+                    branch.name, holder.chassis_id, branch.chassis_id
+                ));
+                let suffixed = format!("{:.50}-{}", branch.name, branch.id).parse();
+                let suffixed = suffixed.unwrap_or_else(|_| branch.name.clone());
+                branch.former_names.insert(std::mem::replace(&mut branch.name, suffixed));
+            }
+            self.insert(branch);
+        }
+    }
+
+    fn has_ended(&self, branch: &Branch) -> bool {
+        self.revoked.contains(&fingerprint(branch.key.reveal()))
     }
 }

@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod authority;
 pub mod csv;
+mod id;
 mod merge;
 pub mod old_keys;
 mod pool;
@@ -13,7 +14,8 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use authority::Authority;
-use old_keys::{OldKey, RevokedBranch, Withdrawal};
+pub use id::BranchId;
+use old_keys::{OldKey, Withdrawal};
 pub use pool::{Free, reserved};
 use ring::rand::SecureRandom;
 use serde::{Deserialize, Serialize};
@@ -49,6 +51,8 @@ pub struct Enrolment {
     pub highest: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Common::is_empty")]
     pub common: Common,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub revoked_branches: BTreeMap<BranchId, RevokedBranch>,
 }
 
 /// What all branches have in common.
@@ -59,9 +63,6 @@ pub struct Common {
     pub authority: Option<Authority>,
     /// The controllers that share the database, by address.
     pub members: BTreeMap<String, Member>,
-    /// The latest revocations, the oldest first.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub revoked_branches: Vec<RevokedBranch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,9 +76,14 @@ pub struct Member {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
+    /// An export of an earlier release has no ids. [`Enrolment::give_ids`] makes them up.
+    #[serde(default, rename = "branch_id")]
+    pub id: BranchId,
     pub name: Label,
     pub chassis_id: Label,
-    pub id: Identity,
+    /// The IKE identity that belongs to `key`.
+    #[serde(rename = "id")]
+    pub identity: Identity,
     pub key: Psk,
     pub management_ip: IpAddr,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -85,9 +91,12 @@ pub struct Branch {
     /// Whether the branch may relay the alarms of branches that are not enrolled here.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hub: bool,
-    /// When it was last changed, if ever. Of two copies, an import keeps the later.
+    /// When the name, chassis id, WANs or labels last changed. An import keeps the later ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changed: Option<WallTime>,
+    /// When the branch's box was last swapped. Nothing known of an earlier box holds for this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaced_at: Option<WallTime>,
     /// The new key of a rotation. It works beside the present key, until the branch has stored it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<NextKey>,
@@ -108,11 +117,29 @@ pub struct Branch {
 /// key to answer with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NextKey {
-    pub id: Identity,
-    key: Psk,
+    #[serde(rename = "id")]
+    pub identity: Identity,
+    pub key: Psk,
+}
+
+/// What is kept of a branch whose keys have all ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RevokedBranch {
+    pub id: BranchId,
+    pub name: Label,
+    pub chassis_id: Label,
+    /// Another branch gets this address only once the pool has no other.
+    pub management_ip: IpAddr,
+    pub wans: Vec<Wan>,
+    pub hub: bool,
+    pub labels: Labels,
+    pub former_names: BTreeSet<Label>,
+    pub old_keys: Vec<OldKey>,
+    pub revoked_at: WallTime,
 }
 
 /// A request to enrol. What it leaves out stays as it was.
+#[derive(Clone)]
 pub struct Applicant {
     pub name: Label,
     pub chassis_id: Option<Label>,
@@ -154,6 +181,31 @@ impl Common {
 }
 
 impl Branch {
+    fn new(
+        name: Label,
+        chassis_id: Label,
+        (identity, key): (Identity, Psk),
+        address: IpAddr,
+    ) -> Self {
+        Self {
+            id: BranchId::of_first_key(&key),
+            name,
+            chassis_id,
+            identity,
+            key,
+            management_ip: address,
+            wans: Vec::new(),
+            hub: false,
+            changed: None,
+            replaced_at: None,
+            next: None,
+            labels: Labels::new(),
+            former_names: BTreeSet::new(),
+            key_made_for: None,
+            old_keys: Vec::new(),
+        }
+    }
+
     pub fn auth(&self) -> Auth {
         let is_certified = self.key.reveal().starts_with(CERTIFIED.as_bytes());
         if is_certified { Auth::Certificate } else { Auth::Psk }
@@ -162,12 +214,22 @@ impl Branch {
     /// The branch as it may call: with its present key, and with its next.
     pub fn current_and_next_credentials(&self) -> impl Iterator<Item = Self> + use<> {
         let present = Self { next: None, ..self.clone() };
-        let next = self.next.clone().map(|NextKey { id, key }| Self { id, key, ..present.clone() });
+        let next = self.next.clone().map(|NextKey { identity, key }| Self {
+            identity,
+            key,
+            ..present.clone()
+        });
         std::iter::once(present).chain(next)
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = &Identity> {
-        std::iter::once(&self.id).chain(self.next.as_ref().map(|next| &next.id))
+    pub fn identities(&self) -> impl Iterator<Item = &Identity> {
+        std::iter::once(&self.identity).chain(self.next.as_ref().map(|next| &next.identity))
+    }
+
+    /// The fingerprints of the present key and of the next.
+    pub fn key_fingerprints(&self) -> impl Iterator<Item = u64> {
+        let keys = std::iter::once(&self.key).chain(self.next.as_ref().map(|next| &next.key));
+        keys.map(|key| fingerprint(key.reveal()))
     }
 
     /// The next identity, if this check-in shows that the branch has no more need of the present.
@@ -176,15 +238,8 @@ impl Branch {
         check_in: &CheckIn,
         has_tunnel: impl Fn(&str) -> bool,
     ) -> Option<&Identity> {
-        let next = self.next.as_ref().map(|next| &next.id);
+        let next = self.next.as_ref().map(|next| &next.identity);
         next.filter(|id| check_in.stored_id.as_ref() == Some(id) && has_tunnel(id))
-    }
-
-    /// Whether this is `earlier`, under a new name.
-    pub fn was(&self, earlier: &Self) -> bool {
-        self.name != earlier.name
-            && self.management_ip == earlier.management_ip
-            && self.former_names.contains(&earlier.name)
     }
 
     pub fn is_replaced_by(&self, chassis_id: &Label) -> bool {
@@ -197,9 +252,7 @@ impl Branch {
 
     fn fingerprints(&self) -> impl Iterator<Item = u64> {
         let names = self.former_names.iter().chain([&self.name]);
-        let keys =
-            self.current_and_next_credentials().map(|caller| fingerprint(caller.key.reveal()));
-        keys.chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
+        self.key_fingerprints().chain(names.map(|name| box_fingerprint(name, &self.chassis_id)))
     }
 
     /// Sets `changed` to a time later than the last change, even if the clock has gone back.
@@ -227,6 +280,24 @@ impl Enrolment {
         self.branches.get(&name.to_lowercase())
     }
 
+    pub fn insert(&mut self, branch: Branch) {
+        self.branches.insert(branch.name.to_lowercase(), branch);
+    }
+
+    /// The branch of this name that was revoked last.
+    pub fn last_revoked(&self, name: &str) -> Option<&RevokedBranch> {
+        let name = name.to_lowercase();
+        let named = self.revoked_branches.values().filter(|gone| gone.name.to_lowercase() == name);
+        named.max_by_key(|gone| gone.revoked_at)
+    }
+
+    /// Gives an id to each branch that has none.
+    pub fn give_ids(&mut self) {
+        for branch in self.branches.values_mut().filter(|branch| branch.id == BranchId::default()) {
+            branch.id = BranchId::of_first_key(&branch.key);
+        }
+    }
+
     /// Restores a branch from a snapshot that `enroll` wrote. A snapshot holds no labels, and does
     /// not say whether the branch is a hub.
     pub fn recover(
@@ -249,22 +320,8 @@ impl Enrolment {
         {
             former_names.extend(former_name.or(id_name.parse().ok()));
         }
-        let branch = Branch {
-            name,
-            chassis_id,
-            id,
-            key,
-            management_ip,
-            wans,
-            hub: false,
-            changed: None,
-            next: None,
-            labels: Labels::new(),
-            former_names,
-            key_made_for: None,
-            old_keys: Vec::new(),
-        };
-        self.branches.insert(branch.name.to_lowercase(), branch);
+        let branch = Branch::new(name, chassis_id, (id, key), management_ip);
+        self.insert(Branch { wans, former_names, ..branch });
         Ok(())
     }
 
@@ -284,22 +341,8 @@ impl Enrolment {
                 let chassis_id = chassis_id.clone().context("a new branch needs --chassis-id")?;
                 let unused = Some(identity(config, &name)?);
                 let unused = unused.filter(|id| !free.kept_ids.contains(&id.to_lowercase()));
-                let (id, key) = self.common.new_credential(config, &name, unused)?;
-                place.insert(Branch {
-                    chassis_id,
-                    id,
-                    key,
-                    management_ip: free.take(config)?,
-                    wans: Vec::new(),
-                    hub,
-                    changed: None,
-                    next: None,
-                    labels: Labels::new(),
-                    former_names: BTreeSet::new(),
-                    key_made_for: None,
-                    old_keys: Vec::new(),
-                    name: name.clone(),
-                })
+                let credential = self.common.new_credential(config, &name, unused)?;
+                place.insert(Branch::new(name.clone(), chassis_id, credential, free.take(config)?))
             }
         };
         ensure!(
@@ -325,12 +368,43 @@ impl Enrolment {
         Ok(branch)
     }
 
+    /// Ends the branch's keys. Its record stays, so that `replace` can give it a new box.
     pub fn revoke(&mut self, name: &str) -> Result<Branch> {
         let branch = self.branches.remove(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
-        self.revoked.extend(branch.fingerprints());
-        self.common.remember_revoked(branch.clone());
+        self.keep_as_revoked(branch.clone());
         Ok(branch)
+    }
+
+    fn keep_as_revoked(&mut self, mut branch: Branch) {
+        self.revoked.extend(branch.fingerprints());
+        branch.remember_keys(Withdrawal::Revoke);
+        let revoked_at = clock::wall().after(branch.replaced_at.unwrap_or_default());
+        let Branch {
+            id,
+            name,
+            chassis_id,
+            management_ip,
+            wans,
+            hub,
+            labels,
+            former_names,
+            old_keys,
+            ..
+        } = branch;
+        let revoked = RevokedBranch {
+            id,
+            name,
+            chassis_id,
+            management_ip,
+            wans,
+            hub,
+            labels,
+            former_names,
+            old_keys,
+            revoked_at,
+        };
+        self.revoked_branches.insert(id, revoked);
     }
 
     /// Whether the box with this chassis id was revoked, or replaced, under this name.
@@ -359,6 +433,9 @@ impl Enrolment {
         name: &str,
         chassis_id: &Label,
     ) -> Result<&Branch> {
+        if self.get(name).is_none() {
+            return self.revive(config, name, chassis_id);
+        }
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         if branch.is_replaced_by(chassis_id) {
@@ -370,12 +447,48 @@ impl Enrolment {
                 branch.chassis_id = key_holder;
             }
             self.revoked.extend(branch.fingerprints());
-            (branch.id, branch.key) = self.common.new_credential(config, &branch.name, None)?;
+            (branch.identity, branch.key) =
+                self.common.new_credential(config, &branch.name, None)?;
             branch.chassis_id = chassis_id.clone();
             branch.next = None;
+            branch.replaced_at = Some(clock::wall().after(branch.replaced_at.unwrap_or_default()));
             branch.touch();
         }
         Ok(branch)
+    }
+
+    /// Gives a revoked branch a box again.
+    fn revive(
+        &mut self,
+        config: &ControllerConfig,
+        name: &str,
+        chassis_id: &Label,
+    ) -> Result<&Branch> {
+        let gone = self.last_revoked(name).cloned();
+        let gone = gone.with_context(|| format!("{name} is not enrolled"))?;
+        let is_free = config.pool.contains(&gone.management_ip)
+            && self.branches().all(|other| other.management_ip != gone.management_ip);
+        let address = if is_free { gone.management_ip } else { self.free(config).take(config)? };
+        let credential = self.common.new_credential(config, &gone.name, None)?;
+        let RevokedBranch {
+            id, name, wans, hub, labels, former_names, old_keys, revoked_at, ..
+        } = gone;
+        let now = Some(clock::wall().after(revoked_at));
+        let branch = Branch::new(name, chassis_id.clone(), credential, address);
+        let branch = Branch {
+            id,
+            wans,
+            hub,
+            labels,
+            former_names,
+            old_keys,
+            changed: now,
+            replaced_at: now,
+            ..branch
+        };
+        self.highest = self.highest.max(Some(address));
+        self.revoked_branches.remove(&id);
+        Ok(self.branches.entry(branch.name.to_lowercase()).or_insert(branch))
     }
 
     /// The spelling of `name` under which the branch is enrolled, or is to be.
@@ -399,24 +512,24 @@ impl Enrolment {
             "{name} is a hub, which does not check in; revoke it, and enrol it anew"
         );
         if branch.next.is_none() {
-            let (id, key) = self.common.new_credential(config, &branch.name, None)?;
-            branch.next = Some(NextKey { id, key });
-            branch.touch();
+            let (identity, key) = self.common.new_credential(config, &branch.name, None)?;
+            branch.next = Some(NextKey { identity, key });
         }
         Ok(branch)
     }
 
-    /// Ends the old key, if `id` is still the branch's next. Each peer does so by itself, which
-    /// makes no copy newer than another.
-    pub fn finish_rotation(&mut self, name: &str, id: &Identity) {
-        if let Some(branch) = self.branches.get_mut(&name.to_lowercase())
-            && let Some(next) = branch.next.take_if(|next| next.id == *id)
-        {
-            self.revoked.insert(fingerprint(branch.key.reveal()));
-            branch.remember_keys(Withdrawal::Rotate);
-            branch.id = next.id;
-            branch.key = next.key;
-        }
+    /// Ends the old key if `identity` is still the branch's next, and says whether it was. Each peer
+    /// does so by itself.
+    pub fn finish_rotation(&mut self, name: &str, identity: &Identity) -> bool {
+        let Some(branch) = self.branches.get_mut(&name.to_lowercase()) else { return false };
+        let Some(next) = branch.next.take_if(|next| next.identity == *identity) else {
+            return false;
+        };
+        self.revoked.insert(fingerprint(branch.key.reveal()));
+        branch.remember_keys(Withdrawal::Rotate);
+        branch.identity = next.identity;
+        branch.key = next.key;
+        true
     }
 }
 
@@ -428,8 +541,13 @@ fn domain_of(id: &str) -> &str {
     if plain { domain } else { "vsup.invalid" }
 }
 
+/// The identity that a new branch of this name gets with a pre-shared key, unless another has had it.
+pub fn plain_identity(config: &ControllerConfig, name: &str) -> String {
+    format!("{}@{}", Branch::slug(name).to_lowercase(), domain_of(&config.own.id))
+}
+
 fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
-    let id = format!("{}@{}", Branch::slug(name).to_lowercase(), domain_of(&config.own.id));
+    let id = plain_identity(config, name);
     // charon accepts a key for either end's id, so this branch's key would work for every branch.
     if std::iter::once(&config.own)
         .chain(&config.peers)

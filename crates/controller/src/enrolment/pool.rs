@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
+use ipnet::{Ipv4AddrRange, Ipv6AddrRange};
 
 use super::Enrolment;
 use crate::config::ControllerConfig;
@@ -20,10 +21,10 @@ impl Enrolment {
         let taken = self.branches().map(|branch| branch.management_ip);
         let mut taken: HashSet<IpAddr> = taken.chain(reserved(config)).collect();
         let all = self.unused_addresses(config).chain(config.pool.hosts());
-        let renamed = self.branches.values().filter(|branch| !branch.former_names.is_empty());
-        let revoked = self.common.revoked_branches.iter().flat_map(|revoked| &revoked.keys);
-        let old_keys = renamed.clone().flat_map(|branch| &branch.old_keys).chain(revoked);
-        let kept_ids = renamed.map(|branch| &branch.id).chain(old_keys.map(|key| &key.id));
+        let live_keys = self.branches().flat_map(|branch| &branch.old_keys);
+        let revoked_keys = self.revoked_branches.values().flat_map(|revoked| &revoked.old_keys);
+        let old_ids = live_keys.chain(revoked_keys).map(|key| &key.id);
+        let kept_ids = self.branches().map(|branch| &branch.identity).chain(old_ids);
         Free {
             addresses: Box::new(all.filter(move |address| taken.insert(*address))),
             kept_ids: kept_ids.map(|id| id.to_lowercase()).collect(),
@@ -35,21 +36,58 @@ impl Enrolment {
         &self,
         config: &ControllerConfig,
     ) -> impl Iterator<Item = IpAddr> + use<> {
-        let highest = self.highest.filter(|address| config.pool.contains(address));
         let reserved = reserved(config);
-        let above = config.pool.hosts().skip_while(move |address| Some(*address) <= highest);
+        let mut above = config.pool.hosts();
+        // An IPv6 pool has too many addresses to step through, so jump to the highest.
+        if let Some(highest) = self.highest.filter(|address| config.pool.contains(address)) {
+            above = match (highest, above.next_back()) {
+                (IpAddr::V4(from), Some(IpAddr::V4(to))) => Ipv4AddrRange::new(from, to).into(),
+                (IpAddr::V6(from), Some(IpAddr::V6(to))) => Ipv6AddrRange::new(from, to).into(),
+                _ => above,
+            };
+            above.next();
+        }
         above.filter(move |address| !reserved.contains(address))
     }
 
     /// Replaces each address that the pool no longer offers, and returns a warning for each.
     pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
+        let reserved = reserved(config);
+        self.renumber(config, |address| {
+            !config.pool.contains(&address) || reserved.contains(&address)
+        })
+    }
+
+    /// Like [`Self::fit_pool`], but leaves each address that `before` has given out.
+    pub fn fit_newcomers(
+        &mut self,
+        config: &ControllerConfig,
+        before: &Self,
+    ) -> Result<Vec<String>> {
+        let given: HashSet<_> = before.branches().map(|branch| branch.management_ip).collect();
+        let reserved = reserved(config);
+        self.renumber(config, |address| {
+            !given.contains(&address)
+                && (!config.pool.contains(&address) || reserved.contains(&address))
+        })
+    }
+
+    /// Gives an address to each branch that a merge has left without, and returns a warning for each.
+    pub fn place_displaced(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
+        self.renumber(config, |address| address.is_unspecified())
+    }
+
+    fn renumber(
+        &mut self,
+        config: &ControllerConfig,
+        is_unfit: impl Fn(IpAddr) -> bool,
+    ) -> Result<Vec<String>> {
         self.note_highest(config);
         let mut free = self.free(config);
-        let reserved = reserved(config);
         let mut warnings = Vec::new();
         for branch in self.branches.values_mut() {
             let old = branch.management_ip;
-            if !config.pool.contains(&old) || reserved.contains(&old) {
+            if is_unfit(old) {
                 match free.take(config) {
                     Ok(address) => branch.management_ip = address,
                     Err(full) if old.is_unspecified() => return Err(full),
@@ -73,6 +111,7 @@ impl Enrolment {
 
     fn note_highest(&mut self, config: &ControllerConfig) {
         let given = self.branches().map(|branch| branch.management_ip).chain(self.highest);
+        let given = given.chain(self.revoked_branches.values().map(|branch| branch.management_ip));
         self.highest = given.filter(|address| config.pool.contains(address)).max();
     }
 }

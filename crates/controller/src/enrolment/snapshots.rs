@@ -1,5 +1,7 @@
 //! The snapshot that a branch is given.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
 use vsup_host::sys::clock;
 use vsup_model::check_in::CheckIn;
@@ -26,7 +28,7 @@ impl Branch {
         Ok(Snapshot {
             branch: self.name.clone(),
             chassis_id: self.chassis_id.clone(),
-            id: self.id.clone(),
+            id: self.identity.clone(),
             credential,
             controllers: self.controllers(config, common),
             wans: self.wans.clone(),
@@ -58,14 +60,24 @@ impl Branch {
         Some(offer)
     }
 
-    /// The controllers in the branch's snapshot. The members of a database come in an order that
+    pub fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
+        common.controllers(config, Some(self.management_ip))
+    }
+}
+
+impl Common {
+    /// The controllers in the snapshot of the branch with this management IP. The members of a database come in an order that
     /// depends on the branch alone, whichever member is asked. So each is first for an even share
     /// of the branches, and a dead member's share is spread too.
-    pub fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
-        let others = common.others(config).map(|member| member.controller.clone());
+    pub fn controllers(
+        &self,
+        config: &ControllerConfig,
+        branch: Option<IpAddr>,
+    ) -> Vec<Controller> {
+        let others = self.others(config).map(|member| member.controller.clone());
         let mut all: Vec<_> = others.chain([config.own.clone()]).collect();
         all.sort_by_cached_key(|controller| {
-            fingerprint(format!("{} {}", controller.address, self.management_ip))
+            branch.map(|branch| fingerprint(format!("{} {branch}", controller.address)))
         });
         for peer in &config.peers {
             if all.iter().all(|listed| listed.address != peer.address) {

@@ -28,8 +28,8 @@ use vsup_host::sys;
 use vsup_model::config::command::Command;
 use vsup_model::failure::Exit;
 
-use super::Shared;
 use crate::config::ControllerConfig;
+use crate::responder::Gateway;
 
 const FORMAT: Format = Format { kind: "fence", version: 1 };
 const TOPIC: &str = "fence";
@@ -37,7 +37,7 @@ const NFT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 
 pub(super) struct Fence {
-    shared: Rc<Shared>,
+    gateway: Rc<Gateway>,
     /// Holds the task that keeps the table loaded, while the fence is up.
     keeper: JoinSet<()>,
 }
@@ -62,8 +62,8 @@ pub fn check(config: &ControllerConfig) -> Option<String> {
 }
 
 impl Fence {
-    pub fn new(shared: &Rc<Shared>) -> Self {
-        Self { shared: shared.clone(), keeper: JoinSet::new() }
+    pub fn new(gateway: &Rc<Gateway>) -> Self {
+        Self { gateway: gateway.clone(), keeper: JoinSet::new() }
     }
 
     /// Loads the fence's nftables table, and returns after the first try. A failed load is a
@@ -73,33 +73,33 @@ impl Fence {
             return;
         }
         let (tried, mut first_try) = watch::channel(());
-        self.keeper.spawn_local(keep(self.shared.clone(), tried));
+        self.keeper.spawn_local(keep(self.gateway.clone(), tried));
         let _ = first_try.changed().await;
     }
 
     /// Whether this controller has raised the fence, now or before a crash or a reload.
     pub fn is_ours(&self) -> bool {
         !self.keeper.is_empty()
-            || matches!(record_file(&self.shared).read::<FenceRecord>(), Ok(Some(_)))
+            || matches!(record_file(&self.gateway).read::<FenceRecord>(), Ok(Some(_)))
     }
 
     /// Removes the fence's nftables table. Call this only when no tunnel is left.
     pub async fn lower(&mut self) {
         self.keeper.shutdown().await;
-        self.shared.warnings.set(TOPIC, None);
-        let removed = nft(&self.shared.reaper, &[], &rules::remove_table()).await;
-        if let Err(error) = removed.and(record_file(&self.shared).remove()) {
+        self.gateway.warnings.set(TOPIC, None);
+        let removed = nft(&self.gateway.reaper, &[], &rules::remove_table()).await;
+        if let Err(error) = removed.and(record_file(&self.gateway).remove()) {
             tracing::warn!("cannot remove the fence: {error:#}");
         }
     }
 }
 
-async fn keep(shared: Rc<Shared>, tried: watch::Sender<()>) {
-    let stored = record_file(&shared).read().ok().flatten();
+async fn keep(gateway: Rc<Gateway>, tried: watch::Sender<()>) {
+    let stored = record_file(&gateway).read().ok().flatten();
     let mut record = stored.unwrap_or_default();
     loop {
-        let Err(error) = keep_loaded(&shared, &mut record, &tried).await;
-        shared.warnings.set(TOPIC, Some(warning(&error)));
+        let Err(error) = keep_loaded(&gateway, &mut record, &tried).await;
+        gateway.warnings.set(TOPIC, Some(warning(&error)));
         tried.send_replace(());
         tokio::time::sleep(RETRY_EVERY).await;
     }
@@ -108,16 +108,16 @@ async fn keep(shared: Rc<Shared>, tried: watch::Sender<()>) {
 /// Loads the nftables table, and reloads it whenever another program changes it or a branch gets an
 /// address that the table does not cover.
 async fn keep_loaded(
-    shared: &Shared,
+    gateway: &Gateway,
     record: &mut FenceRecord,
     tried: &watch::Sender<()>,
 ) -> Result<Infallible> {
-    let mut enrolled = shared.enrolled.subscribe();
-    record.add_new_addresses(shared);
+    let mut enrolled = gateway.roster.enrolled.subscribe();
+    record.add_new_addresses(gateway);
     let mut changes = TableChanges::subscribe().context("cannot watch nftables")?;
     loop {
-        nft(&shared.reaper, &[], &rules::replace_table(&shared.config, &record.branches)).await?;
-        shared.warnings.set(TOPIC, None);
+        nft(&gateway.reaper, &[], &rules::replace_table(&gateway.config, &record.branches)).await?;
+        gateway.warnings.set(TOPIC, None);
         tried.send_replace(());
         // Our own load counts as one change. Any further change may have come after the load, so
         // load the table again.
@@ -131,7 +131,7 @@ async fn keep_loaded(
                     tracing::warn!("the table {} was changed or removed; loading it again", rules::TABLE);
                     break;
                 }
-                _ = enrolled.changed() => if record.add_new_addresses(shared) {
+                _ = enrolled.changed() => if record.add_new_addresses(gateway) {
                     break;
                 },
             }
@@ -143,9 +143,9 @@ impl FenceRecord {
     /// Adds the pool and any branch's address outside it, and says whether anything was new. A
     /// branch can be outside the pool: the pool may be full, or a command may have read a newer
     /// config than the controller has.
-    fn add_new_addresses(&mut self, shared: &Shared) -> bool {
-        let pool = shared.config.pool;
-        let table = shared.branches.borrow();
+    fn add_new_addresses(&mut self, gateway: &Gateway) -> bool {
+        let pool = gateway.config.pool;
+        let table = gateway.roster.branches.borrow();
         let addresses = table.enrolment().branches().map(|branch| branch.management_ip);
         let outside_pool = addresses.filter(|address| !pool.contains(address)).map(IpNet::from);
         let all = self.branches.iter().copied().chain([pool]).chain(outside_pool).collect();
@@ -154,15 +154,15 @@ impl FenceRecord {
             return false;
         }
         self.branches = merged;
-        if let Err(error) = record_file(shared).write(self) {
+        if let Err(error) = record_file(gateway).write(self) {
             tracing::warn!("{error:#}");
         }
         true
     }
 }
 
-fn record_file(shared: &Shared) -> Sealed {
-    Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("fence"))
+fn record_file(gateway: &Gateway) -> Sealed {
+    Sealed::for_this_boot(FORMAT, &gateway.config.dirs.run.join("fence"))
 }
 
 fn warning(error: &anyhow::Error) -> String {

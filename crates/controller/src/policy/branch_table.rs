@@ -1,22 +1,27 @@
 //! Who is enrolled, and who has a tunnel now.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use vsup_model::name::Label;
+use vsup_model::text::fingerprint;
 
 use crate::enrolment::old_keys::OldKey;
-use crate::enrolment::{Branch, Common, Enrolment};
+use crate::enrolment::{Branch, BranchId, Common, Enrolment};
 
 #[derive(Default)]
 pub struct BranchTable {
-    /// The enrolment, without the fingerprints of its revoked keys.
+    /// The enrolment, without its revoked branches and keys.
     enrolment: Enrolment,
     changed: Vec<(String, Option<Branch>)>,
-    by_id: HashMap<String, Label>,
-    by_old_id: HashMap<String, Label>,
-    by_address: HashMap<IpAddr, Label>,
+    names: HashMap<BranchId, Label>,
+    /// The next two are keyed by [`key_of`] an identity.
+    by_identity: HashMap<u64, BranchId>,
+    by_old_identity: HashMap<u64, BranchId>,
+    by_address: HashMap<IpAddr, BranchId>,
+    /// The branches whose tunnels have changed since [`Self::take_moved`].
+    moved: HashSet<BranchId>,
     /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel, each with
     /// where it comes from.
     tunnels: HashMap<String, BTreeMap<u32, Option<SocketAddr>>>,
@@ -25,41 +30,60 @@ pub struct BranchTable {
 }
 
 impl BranchTable {
-    pub fn replace(&mut self, enrolment: Enrolment) {
-        let gone =
-            self.enrolment.branches.keys().filter(|name| !enrolment.branches.contains_key(*name));
-        let mut changes: Vec<_> = gone.map(|name| (name.clone(), None)).collect();
-        changes.extend(enrolment.branches.into_iter().map(|(name, branch)| (name, Some(branch))));
-        self.update(changes, enrolment.common);
+    pub fn replace(&mut self, mut enrolment: Enrolment) {
+        enrolment.give_ids();
+        let branches = enrolment.branches.into_values().collect();
+        self.update(branches, self.names.keys().copied().collect(), enrolment.common);
     }
 
-    /// Applies `changes`, each under its branch's name in lower case. `None` removes the branch.
-    pub fn update(&mut self, mut changes: Vec<(String, Option<Branch>)>, common: Common) {
+    /// Puts `branches` in the table, and removes each of `removed` that is not among them.
+    pub fn update(
+        &mut self,
+        mut branches: Vec<Branch>,
+        mut removed: HashSet<BranchId>,
+        common: Common,
+    ) {
         self.enrolment.common = common;
-        changes.retain(|(name, branch)| self.enrolment.branches.get(name) != branch.as_ref());
-        // Remove all the old entries first, since one branch may have taken over another's address.
-        for (name, _) in &changes {
-            let before = self.enrolment.branches.remove(name);
-            if let Some(branch) = &before {
-                for id in branch.ids() {
-                    self.by_id.remove(&id.to_lowercase());
-                }
-                for key in &branch.old_keys {
-                    self.by_old_id.remove(&key.id.to_lowercase());
-                }
-                self.by_address.remove(&branch.management_ip);
+        branches.retain(|branch| {
+            removed.remove(&branch.id);
+            self.get(branch.id) != Some(branch)
+        });
+        // Remove all the old entries first, since one branch may have taken another's name or address.
+        let mut before = BTreeMap::new();
+        for id in branches.iter().map(|branch| branch.id).chain(removed) {
+            let Some(name) = self.names.remove(&id).map(|name| name.to_lowercase()) else {
+                continue;
+            };
+            let Some(old) = self.enrolment.branches.remove(&name) else { continue };
+            for identity in old.identities() {
+                self.by_identity.remove(&key_of(identity));
             }
-            self.changed.push((name.clone(), before));
+            self.by_address.remove(&old.management_ip);
+            self.moved.insert(id);
+            before.insert(name, Some(old));
         }
-        for (name, branch) in changes.into_iter().filter_map(|(name, branch)| Some((name, branch?)))
-        {
-            self.by_id.extend(branch.ids().map(|id| (id.to_lowercase(), branch.name.clone())));
-            for key in &branch.old_keys {
-                self.by_old_id.insert(key.id.to_lowercase(), branch.name.clone());
-            }
-            self.by_address.insert(branch.management_ip, branch.name.clone());
-            self.enrolment.branches.insert(name, branch);
+        for branch in branches {
+            self.by_identity
+                .extend(branch.identities().map(|identity| (key_of(identity), branch.id)));
+            self.note_old_keys(branch.id, &branch.old_keys);
+            self.by_address.insert(branch.management_ip, branch.id);
+            self.names.insert(branch.id, branch.name.clone());
+            before.entry(branch.name.to_lowercase()).or_default();
+            self.enrolment.insert(branch);
         }
+        self.changed.extend(before);
+    }
+
+    pub fn note_old_keys(&mut self, branch: BranchId, keys: &[OldKey]) {
+        self.by_old_identity.extend(keys.iter().map(|key| (key_of(&key.id), branch)));
+    }
+
+    pub fn get(&self, id: BranchId) -> Option<&Branch> {
+        self.enrolment.get(self.names.get(&id)?)
+    }
+
+    pub fn take_moved(&mut self) -> HashSet<BranchId> {
+        std::mem::take(&mut self.moved)
     }
 
     /// The branches that have changed since this was last called, each as it was before.
@@ -73,27 +97,20 @@ impl BranchTable {
 
     /// The branch that has this identity, with the key that belongs to the identity.
     pub fn with_id(&self, id: &str) -> Option<Branch> {
-        let branch = self.enrolment.get(self.by_id.get(&id.to_lowercase())?)?;
-        branch.current_and_next_credentials().find(|caller| caller.id.eq_ignore_ascii_case(id))
+        let branch = self.get(*self.by_identity.get(&key_of(id))?)?;
+        branch
+            .current_and_next_credentials()
+            .find(|caller| caller.identity.eq_ignore_ascii_case(id))
     }
 
-    /// The withdrawn key that had this identity, paired with the name of its branch.
-    pub fn old_key(&self, id: &str) -> Option<(&Label, &OldKey)> {
-        let id = id.to_lowercase();
-        if self.by_id.contains_key(&id) {
-            return None;
-        }
-        let enrolled = self.by_old_id.get(&id).and_then(|name| self.enrolment.get(name));
-        let enrolled = enrolled.map(|branch| (&branch.name, &branch.old_keys));
-        let revoked = self.enrolment.common.revoked_branches.iter().rev();
-        let mut owners = enrolled.into_iter().chain(revoked.map(|gone| (&gone.name, &gone.keys)));
-        owners.find_map(|(name, keys)| {
-            Some((name, keys.iter().find(|key| key.id.eq_ignore_ascii_case(&id))?))
-        })
+    /// The branch that has had a key with this identity, and no longer has.
+    pub fn former_owner(&self, identity: &str) -> Option<BranchId> {
+        let key = key_of(identity);
+        self.by_old_identity.get(&key).filter(|_| !self.by_identity.contains_key(&key)).copied()
     }
 
     pub fn with_address(&self, address: IpAddr) -> Option<&Branch> {
-        self.enrolment.get(self.by_address.get(&address)?)
+        self.get(*self.by_address.get(&address)?)
     }
 
     pub fn is_connected(&self, branch: &Branch) -> bool {
@@ -106,11 +123,7 @@ impl BranchTable {
 
     /// The number of the branch's newest tunnel, and where that comes from.
     pub fn newest_tunnel(&self, branch: &Branch) -> Option<(u32, Option<SocketAddr>)> {
-        branch.ids().flat_map(|id| self.tunnels_of(id)).max()
-    }
-
-    pub fn connected(&self) -> impl Iterator<Item = &Branch> {
-        self.tunnels.keys().filter_map(|id| self.enrolment.get(self.by_id.get(id)?))
+        branch.identities().flat_map(|id| self.tunnels_of(id)).max()
     }
 
     pub fn has_tunnel_from(&self, origin: SocketAddr) -> bool {
@@ -119,13 +132,14 @@ impl BranchTable {
 
     pub fn opened(&mut self, id: &str, sa: u32, origin: Option<SocketAddr>) {
         self.closed(id, sa);
+        self.moved.extend(self.by_identity.get(&key_of(id)));
         self.tunnels.entry(id.to_lowercase()).or_default().insert(sa, origin);
         if let Some(origin) = origin {
             *self.origins.entry(origin).or_default() += 1;
         }
     }
 
-    /// Says whether it was open.
+    /// Says whether the tunnel was open.
     pub fn closed(&mut self, id: &str, sa: u32) -> bool {
         let Entry::Occupied(mut open) = self.tunnels.entry(id.to_lowercase()) else { return false };
         let closed = open.get_mut().remove(&sa);
@@ -137,11 +151,18 @@ impl BranchTable {
         {
             self.origins.insert(origin, count - 1);
         }
+        self.moved.extend(self.by_identity.get(&key_of(id)));
         closed.is_some()
     }
 
     pub fn forget_tunnels(&mut self) {
-        self.tunnels.clear();
+        let identities = self.tunnels.drain().map(|(identity, _)| key_of(&identity));
+        self.moved.extend(identities.filter_map(|key| self.by_identity.get(&key)));
         self.origins.clear();
     }
+}
+
+/// charon compares identities without regard to case.
+fn key_of(identity: &str) -> u64 {
+    fingerprint(identity.to_lowercase())
 }

@@ -1,45 +1,43 @@
-//! What a check-in, or a drill, changes in the alarm table.
+//! What a check-in, or a drill, changes in a branch's ledger.
 
 use vsup_model::alarm::{Alarm, AlarmEvent};
 use vsup_model::check_in::{CheckIn, HealthReport, Summons};
-use vsup_policy::alarm_queue::ConsumerKey;
 use vsup_policy::context::Context;
 
-use super::alarm_table::AlarmTable;
-use crate::enrolment::Branch;
+use super::ledger::{Ledger, Timing};
+use super::record::Latest;
 
 const NOT_ACTIVE: &str = "the branch reports that it is not active";
 
-/// Returns the summons to hand over. `alertmanagers` keep an alert until its clear comes.
+/// Returns the summons to hand over.
 pub fn take(
     cx: &mut Context,
-    table: &mut AlarmTable,
-    branch: &Branch,
+    ledger: &mut Ledger,
     check_in: CheckIn,
-    alertmanagers: &[ConsumerKey],
+    timing: Timing,
 ) -> Option<Summons> {
     let CheckIn { report, login, failed_drill, alarms, epoch, seq, summons, .. } = check_in;
+    let now = cx.wall;
+    let is_after_this = |time| timing == Timing::Late && time >= now;
+    if ledger.record.check_in.as_ref().is_some_and(|(time, _)| is_after_this(*time)) {
+        return None;
+    }
     // A raise may overtake the check-in that was put together before it.
-    let is_over = |raise: &AlarmEvent| {
-        let is_later = raise.epoch == epoch && raise.seq > seq;
+    let is_over = |Latest { event: raise, taken, .. }: &Latest| {
+        let is_later = (raise.epoch == epoch && raise.seq > seq) || is_after_this(*taken);
         !(is_later || raise.alarm.is_raised_by_controller() || alarms.contains(&raise.alarm))
     };
-    table.clear(cx, &branch.name, is_over, NOT_ACTIVE);
+    ledger.clear(cx, is_over, NOT_ACTIVE);
+    ledger.confirm_restored(cx);
 
-    let record = table.record_mut(&branch.name);
-    record.last_seen = Some(cx.wall);
-    record.login = login;
-    record.last_drill = Some(cx.wall);
-    let before = record.note_check_in(cx.wall, report.clone());
+    let record = &mut ledger.record;
+    if !record.last_seen.is_some_and(is_after_this) {
+        record.last_seen = Some(now);
+        record.last_drill = Some(now);
+        record.login = login;
+    }
+    let before = record.note_check_in(now, report.clone());
     let is_taken = record.summons.take_if(|pending| Some(pending.id) == summons).is_some();
-    if is_taken {
-        record.order(cx.wall);
-    }
-    let summons = record.summons;
-    let is_unsure = record.is_restored || before.is_none();
-    if is_unsure {
-        table.resend_clears(cx, branch, alertmanagers);
-    }
     let is_news = before.as_ref().map(summary) != Some(summary(&report));
     let lines = [
         failed_drill.map(|how| format!("a drill had failed {how}")),
@@ -47,27 +45,21 @@ pub fn take(
         is_taken.then(|| "took the summons".into()),
     ];
     for text in lines.into_iter().flatten() {
-        table.note(cx.wall, &branch.name, text);
+        ledger.note(now, text);
     }
-    summons
+    ledger.record.summons
 }
 
 /// Clears the outdated alarms of a restored record. A drill shows them to be over, since a branch
 /// drills only outside maintenance, once its other events are delivered.
-pub fn after_drill(
-    cx: &mut Context,
-    table: &mut AlarmTable,
-    branch: &Branch,
-    drill: &AlarmEvent,
-    alertmanagers: &[ConsumerKey],
-) {
-    let is_over = |raise: &AlarmEvent| {
+pub fn after_drill(cx: &mut Context, ledger: &mut Ledger, drill: &AlarmEvent) {
+    let is_over = |Latest { event: raise, .. }: &Latest| {
         let is_later = raise.epoch == drill.epoch && raise.seq > drill.seq;
         !is_later && matches!(raise.alarm, Alarm::Maintenance | Alarm::RescueFailed)
     };
-    if table.branches().get(&*branch.name).is_some_and(|record| record.is_restored) {
-        table.clear(cx, &branch.name, is_over, NOT_ACTIVE);
-        table.resend_clears(cx, branch, alertmanagers);
+    if ledger.record.is_restored {
+        ledger.clear(cx, is_over, NOT_ACTIVE);
+        ledger.confirm_restored(cx);
     }
 }
 

@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use vsup_model::name::Label;
 use vsup_model::time::Moment;
 
-use crate::enrolment::Branch;
+use crate::enrolment::{Branch, BranchId};
 
 const BURST: Duration = Duration::from_secs(120);
 const COST: Duration = Duration::from_secs(1);
@@ -21,15 +20,15 @@ pub enum Sent {
 
 /// When each branch will have paid for what it has sent.
 #[derive(Default)]
-pub struct RateLimit(HashMap<Label, Moment>);
+pub struct RateLimit(HashMap<BranchId, Moment>);
 
 impl RateLimit {
     pub fn allows(&self, now: Moment, sender: &Branch) -> bool {
-        self.0.get(&sender.name).is_none_or(|paid| paid.since(now) < BURST)
+        self.0.get(&sender.id).is_none_or(|paid| paid.since(now) < BURST)
     }
 
     pub fn charge(&mut self, now: Moment, sender: &Branch, sent: Sent) {
-        let paid = self.0.entry(sender.name.clone()).or_default();
+        let paid = self.0.entry(sender.id).or_default();
         *paid = now.max(*paid)
             + match sent {
                 Sent::Event if sender.hub => COST_TO_A_HUB,

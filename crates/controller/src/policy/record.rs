@@ -2,84 +2,103 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState};
 use vsup_model::check_in::{HealthReport, Summons};
 use vsup_model::login::{LoginState, Server};
 use vsup_model::route::Carrier;
-use vsup_model::time::{Interval, Moment, WallTime};
-
-use super::calling_keys::OldKeyCalls;
-use super::correction::Accepted;
+use vsup_model::snapshot::Identity;
+use vsup_model::time::{Interval, WallTime};
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
 const MAX_SERIES: usize = 32;
 /// A check-in proves a branch for this many intervals, and a branch that misses as many is silent.
 pub const INTERVALS: u32 = 3;
 
+/// The fields are the columns of `statuses`, but for the first two.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BranchRecord {
-    pub(super) alarms: BTreeMap<Alarm, Latest>,
-    pub(super) seen: VecDeque<String>,
+    #[serde(skip_serializing)]
+    pub alarms: BTreeMap<Alarm, Latest>,
+    #[serde(skip_serializing)]
+    pub check_in: Option<(WallTime, HealthReport)>,
+    /// The ids of the branch's latest events.
+    pub seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
     /// The time of the branch's last check-in or new event.
     pub last_seen: Option<WallTime>,
     /// The rescue login, as last reported. A re-sent event may bring a new host key.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub login: Option<Server>,
-    pub check_in: Option<(WallTime, HealthReport)>,
     /// The branch's latest check-ins, the oldest first.
-    #[serde(skip_serializing_if = "VecDeque::is_empty")]
     pub series: VecDeque<Series>,
     /// A summons that waits until the branch says that it has taken it.
     pub summons: Option<Summons>,
     /// The controller's own alarms that an operator has cleared, until the branch gets in.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub(super) dismissed: BTreeSet<Alarm>,
-    /// When `summons` or `dismissed` last changed.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) ordered: Option<WallTime>,
-    /// When its box was last swapped.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub replaced: Option<WallTime>,
+    pub dismissed: BTreeSet<Alarm>,
     /// The carrier of the branch's last tunnel.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub carrier: Option<Carrier>,
-    #[serde(skip_serializing_if = "OldKeyCalls::is_unused")]
-    pub old_key_calls: OldKeyCalls,
-    /// The record comes from a backup, and the branch has not drilled since.
-    pub(super) is_restored: bool,
-    /// In a fleet, what consumers have had from this controller. It is not shared.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(super) accepted: Vec<Accepted>,
-    /// For each cleared alarm, since when the branch has been re-sending its old raise.
-    #[serde(skip)]
-    pub(super) repeated_since: BTreeMap<Alarm, Moment>,
+    pub old_key_calls: Option<OldKeyCalls>,
+    /// The record comes from a backup, and the branch has not drilled or checked in since.
+    pub is_restored: bool,
+    /// The time of the branch's last request to any controller, a re-sent event included.
+    pub heard_at: WallTime,
+    /// The time of the branch's last new tunnel or request.
+    pub got_in_at: WallTime,
+    /// When the branch's identity last called with a wrong key, unless the branch has got in since.
+    pub wrong_key_at: Option<WallTime>,
+    /// The instances of vsup that have used the branch's identity, the latest first.
+    pub boxes: VecDeque<String>,
+    /// The tunnel that the latest of `boxes` used.
+    pub last_tunnel: Option<i64>,
+    /// When an instance last called again after another had.
+    pub box_returned_at: Option<WallTime>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Latest {
     pub event: AlarmEvent,
     /// When the alarm took this state, by the controller's clock.
     pub since: WallTime,
     /// When the event was taken: later than the one that it replaced, whatever the clock said.
     #[serde(default)]
-    pub(super) taken: WallTime,
+    pub taken: WallTime,
     /// The consumers are not sent this alarm, since they have one for many branches in its place.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub is_withheld: bool,
-    /// In a fleet, more than one controller may send this alarm, so a queue's order proves nothing.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(super) is_contested: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// For a cleared alarm, since when the branch has been re-sending its old raise.
+    #[serde(default)]
+    pub repeated_since: Option<WallTime>,
+    #[serde(default)]
     pub ack: Option<Ack>,
 }
 
+/// The withdrawn keys of a branch that still call.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct OldKeyCalls {
+    /// The keys' identities, in the order in which they began to call.
+    pub identities: Vec<Identity>,
+    pub last_call: WallTime,
+    pub stage: OldKeyStage,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OldKeyStage {
+    #[default]
+    Calling,
+    /// The branch has got in since, and the alarm has ended.
+    Mended,
+    /// The key has called again after that, so another box has it. Only silence ends the alarm now.
+    SecondBox,
+}
+
 /// An operator's note that they are on an alarm. Field names are a contract.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Ack {
     pub who: String,
+    #[schemars(with = "String")]
     pub time: WallTime,
     pub note: String,
 }
@@ -93,12 +112,6 @@ pub struct Series {
 }
 
 impl BranchRecord {
-    /// Stamps the record with the time of a change to `summons` or `dismissed`.
-    pub fn order(&mut self, now: WallTime) -> &mut Self {
-        self.ordered = Some(self.ordered.map_or(now, |last| now.after(last)));
-        self
-    }
-
     pub fn active(&self) -> impl Iterator<Item = &Latest> {
         self.alarms.values().filter(|latest| latest.event.state == AlarmState::Raised)
     }
@@ -159,7 +172,16 @@ impl BranchRecord {
         (is_rescuable, why.filter(|_| is_rescuable != Some(true)))
     }
 
-    fn lost(&self) -> Option<&Latest> {
+    /// Whether the branch has an alarm that nobody has acknowledged. Two alarms do not count, because
+    /// they only say that a rescue would fail, and the console lists those apart.
+    pub fn needs_someone(&self) -> bool {
+        let mut unacknowledged = self.active().filter(|latest| latest.ack.is_none());
+        unacknowledged
+            .any(|latest| !matches!(latest.event.alarm, Alarm::Silent | Alarm::RescueNotReady))
+    }
+
+    /// The alarm that says that no controller hears the branch, if one is raised.
+    pub fn lost(&self) -> Option<&Latest> {
         [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm))
     }
 

@@ -1,5 +1,6 @@
 //! What the snapshots say of this controller, and which branches a change of that would cut off.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -9,10 +10,9 @@ use vsup_model::route::Carrier;
 use vsup_model::snapshot::Controller;
 use vsup_model::time::WallTime;
 
-use super::alarm_table::AlarmTable;
 use super::record::BranchRecord;
 use crate::config::ControllerConfig;
-use crate::enrolment::{Branch, Enrolment};
+use crate::enrolment::{Branch, BranchId, Enrolment};
 
 /// The part of a config that branches rely on, with the keys whose values depend on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ impl Terms {
 impl Change<'_> {
     /// Subnets and the pool are not judged. charon narrows a tunnel to the subnets that both ends
     /// have, and a branch learns its address in each handshake.
-    pub fn findings(&self, enrolment: &Enrolment, table: &AlarmTable) -> Findings {
+    pub fn findings(&self, enrolment: &Enrolment, records: &Records) -> Findings {
         let given = &self.record.given;
         let config = self.config;
         let mut findings = Findings::default();
@@ -81,7 +81,7 @@ impl Change<'_> {
             if old == new {
                 return;
             }
-            let count = self.count(enrolment, table, is_cut_off);
+            let count = self.count(enrolment, records, is_cut_off);
             if count > 0 {
                 let branches = counted(count);
                 let text = format!("`{key}` from {old} to {new} cuts off {branches}{whom}");
@@ -124,11 +124,11 @@ impl Change<'_> {
         findings
     }
 
-    fn count(&self, enrolment: &Enrolment, table: &AlarmTable, is_cut_off: &Rule) -> usize {
+    fn count(&self, enrolment: &Enrolment, records: &Records, is_cut_off: &Rule) -> usize {
         let former = self.record.former.as_ref();
         let taken_back = former.filter(|(own, _)| *own == self.config.own);
         let is_affected = |branch: &&Branch| {
-            let record = table.branches().get(&*branch.name);
+            let record = records.get(&branch.id);
             let last_seen = record.and_then(|record| record.last_seen);
             // A branch that has not been heard since a change still has what that change replaced.
             let has_followed = taken_back.is_none_or(|(_, changed)| last_seen > Some(*changed));
@@ -154,6 +154,7 @@ impl Change<'_> {
     }
 }
 
+pub type Records = HashMap<BranchId, BranchRecord>;
 type Rule = dyn Fn(&Branch, Option<&BranchRecord>) -> bool;
 
 pub fn counted(branches: usize) -> String {

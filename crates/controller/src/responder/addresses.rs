@@ -6,20 +6,19 @@ use anyhow::Result;
 use vsup_model::snapshot::Controller;
 use vsup_rescue::ipsec::charon::EspIn;
 
-use super::update_record;
-use crate::Shared;
+use super::{Gateway, update_record};
 
 /// Puts the management address on the loopback interface, unless the host has it.
-pub async fn claim_management_address(shared: &Shared) -> Result<()> {
-    let address = shared.config.management_address;
+pub async fn claim_management_address(gateway: &Gateway) -> Result<()> {
+    let address = gateway.config.management_address;
     let mut outdated = None;
-    update_record(shared, |record| {
+    update_record(gateway, |record| {
         outdated = record.added_address.take_if(|added| *added != address)
     });
-    remove(shared, outdated).await?;
-    if !shared.netlink.addresses().await?.iter().any(|present| present.network.addr() == address) {
-        update_record(shared, |record| record.added_address = Some(address));
-        shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
+    remove(gateway, outdated).await?;
+    if !gateway.netlink.addresses().await?.iter().any(|present| present.network.addr() == address) {
+        update_record(gateway, |record| record.added_address = Some(address));
+        gateway.netlink.add_host_address(&gateway.netlink.loopback().await?, address).await?;
     }
     Ok(())
 }
@@ -29,12 +28,12 @@ pub async fn claim_management_address(shared: &Shared) -> Result<()> {
 /// With userspace ESP, charon refuses the whole tunnel unless its host has an address in each
 /// subnet. For a subnet behind a router, the host therefore takes the network address, which
 /// belongs to no other host.
-pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
-    let mut own = shared.config.own.clone();
+pub async fn serve_subnets(gateway: &Gateway, esp: EspIn) -> Result<Controller> {
+    let mut own = gateway.config.own.clone();
     let mut added = Vec::new();
-    update_record(shared, |record| added.clone_from(&record.subnet_addresses));
+    update_record(gateway, |record| added.clone_from(&record.subnet_addresses));
     let present: Vec<_> =
-        shared.netlink.addresses().await?.iter().map(|address| address.network.addr()).collect();
+        gateway.netlink.addresses().await?.iter().map(|address| address.network.addr()).collect();
     let mut remote = Vec::new();
     if esp == EspIn::Userspace {
         remote.extend(own.subnets.iter().map(|subnet| subnet.0));
@@ -48,10 +47,10 @@ pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
         remote.into_iter().partition(|subnet| subnet.prefix_len() + 2 > subnet.max_prefix_len());
 
     let wanted: Vec<_> = large.iter().map(|subnet| subnet.network()).collect();
-    remove(shared, added.into_iter().filter(|address| !wanted.contains(address))).await?;
-    update_record(shared, |record| record.subnet_addresses.clone_from(&wanted));
+    remove(gateway, added.into_iter().filter(|address| !wanted.contains(address))).await?;
+    update_record(gateway, |record| record.subnet_addresses.clone_from(&wanted));
     for address in wanted.into_iter().filter(|address| !present.contains(address)) {
-        shared.netlink.add_host_address(&shared.netlink.loopback().await?, address).await?;
+        gateway.netlink.add_host_address(&gateway.netlink.loopback().await?, address).await?;
     }
     own.subnets.retain(|subnet| !small.contains(&subnet.0));
     let warning = |subnet| {
@@ -59,21 +58,21 @@ pub async fn serve_subnets(shared: &Shared, esp: EspIn) -> Result<Controller> {
             "with userspace ESP no tunnel leads to {subnet}; list a network of 4 addresses or more"
         )
     };
-    shared.warnings.set("subnets", small.first().map(warning));
+    gateway.warnings.set("subnets", small.first().map(warning));
     Ok(own)
 }
 
-pub async fn release(shared: &Shared) -> Result<()> {
+pub async fn release(gateway: &Gateway) -> Result<()> {
     let mut added = Vec::new();
-    update_record(shared, |record| {
+    update_record(gateway, |record| {
         added.extend(record.subnet_addresses.drain(..).chain(record.added_address.take()))
     });
-    remove(shared, added).await
+    remove(gateway, added).await
 }
 
-async fn remove(shared: &Shared, addresses: impl IntoIterator<Item = IpAddr>) -> Result<()> {
+async fn remove(gateway: &Gateway, addresses: impl IntoIterator<Item = IpAddr>) -> Result<()> {
     for address in addresses {
-        shared.netlink.delete_host_address(&shared.netlink.loopback().await?, address).await?;
+        gateway.netlink.delete_host_address(&gateway.netlink.loopback().await?, address).await?;
     }
     Ok(())
 }

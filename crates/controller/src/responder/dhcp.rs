@@ -15,7 +15,7 @@ use tokio::sync::mpsc::Sender;
 use tokio::task::JoinSet;
 use vsup_rescue::ipsec::settings::Section;
 
-use crate::Shared;
+use super::Gateway;
 
 pub const PLUGIN: &str = "dhcp";
 /// The pool name by which a connection selects charon's `dhcp` plugin.
@@ -52,10 +52,10 @@ pub fn plugin_settings() -> Section {
 impl Server {
     /// Starts the server. Each identity that asks for a lease but has no address is sent to
     /// `ignored`.
-    pub fn start(shared: Rc<Shared>, ignored: Sender<String>) -> Result<Self> {
+    pub fn start(gateway: Rc<Gateway>, ignored: Sender<String>) -> Result<Self> {
         let socket = bind().with_context(|| format!("cannot use UDP port {SERVER_PORT}"))?;
         let address_of = move |id: &str| {
-            match shared.branches.borrow().with_id(id).map(|branch| branch.management_ip) {
+            match gateway.roster.branches.borrow().with_id(id).map(|branch| branch.management_ip) {
                 Some(IpAddr::V4(address)) => return Some(address),
                 Some(IpAddr::V6(_)) => {}
                 None => drop(ignored.try_send(id.to_owned())),

@@ -2,6 +2,8 @@
 
 pub mod addresses;
 pub mod dhcp;
+mod gateway;
+pub mod orphan;
 mod refusals;
 mod requests;
 mod session;
@@ -14,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
+pub use gateway::Gateway;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::Receiver;
 use vsup_host::process::Launch;
@@ -26,8 +29,10 @@ use vsup_rescue::ipsec::{charon, xfrm};
 use vsup_rescue::wan::netlink::Table;
 
 use super::fence::Fence;
-use super::{RESPONDER, Shared};
+use crate::config::ControllerConfig;
 
+/// The topic of the warning that stands while no branch can connect.
+pub const RESPONDER: &str = "responder";
 const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry a reqid from this range, so that vsup can find them in the kernel after
@@ -48,14 +53,18 @@ struct ResponderRecord {
 }
 
 pub struct Responder {
-    shared: Rc<Shared>,
+    gateway: Rc<Gateway>,
     charon: Option<Charon>,
     refusals: Receiver<String>,
     fence: Fence,
 }
 
-fn update_record(shared: &Shared, change: impl FnOnce(&mut ResponderRecord)) {
-    let file = Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("responder"));
+fn record_file(config: &ControllerConfig) -> Sealed {
+    Sealed::for_this_boot(FORMAT, &config.dirs.run.join("responder"))
+}
+
+fn update_record(gateway: &Gateway, change: impl FnOnce(&mut ResponderRecord)) {
+    let file = record_file(&gateway.config);
     let mut record = file.read().ok().flatten().unwrap_or_default();
     change(&mut record);
     if let Err(error) = file.write(&record) {
@@ -66,12 +75,13 @@ fn update_record(shared: &Shared, change: impl FnOnce(&mut ResponderRecord)) {
 impl Responder {
     /// Adopts a charon that is still running. Call this before the first `.await`, since the reaper
     /// of child processes can run from then on.
-    pub fn adopt(shared: &Rc<Shared>) -> Self {
+    pub fn adopt(gateway: &Rc<Gateway>) -> Self {
         let mut charon = None;
-        update_record(shared, |record| {
-            charon = record.charon.clone().and_then(|record| Charon::adopt(&shared.reaper, record));
+        update_record(gateway, |record| {
+            charon =
+                record.charon.clone().and_then(|record| Charon::adopt(&gateway.reaper, record));
         });
-        let unwanted = match shared.config.tunnel.esp {
+        let unwanted = match gateway.config.tunnel.esp {
             Esp::Auto => None,
             Esp::Kernel => Some(EspIn::Userspace),
             Esp::Userspace => Some(EspIn::Kernel),
@@ -79,17 +89,18 @@ impl Responder {
         if let Some(charon) = charon.as_mut().filter(|charon| Some(charon.record.esp) == unwanted) {
             charon.child.signal(nix::sys::signal::SIGTERM);
         }
-        let refusals = shared.output.subscribe("charon", |line| refusals::parse(line).is_some());
-        Self { shared: shared.clone(), charon, refusals, fence: Fence::new(shared) }
+        let refusals = gateway.output.subscribe("charon", |line| refusals::parse(line).is_some());
+        Self { gateway: gateway.clone(), charon, refusals, fence: Fence::new(gateway) }
     }
 
     pub async fn serve(mut self) {
-        let shared = self.shared.clone();
+        let gateway = self.gateway.clone();
         let serving = async {
             loop {
                 let Err(error) = self.run().await;
-                shared.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
-                shared.branches.borrow_mut().forget_tunnels();
+                gateway.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
+                gateway.roster.branches.borrow_mut().forget_tunnels();
+                gateway.report_tunnels(&Default::default());
                 // Only a hung charon is replaced. After any other error, charon keeps its tunnels
                 // and the controller reconnects to it.
                 if let Some(charon) = self.charon.as_mut().filter(|_| error.is::<Hung>()) {
@@ -102,7 +113,7 @@ impl Responder {
             }
         };
         tokio::select! {
-            () = shared.stopped() => {}
+            () = gateway.stopped() => {}
             () = serving => {}
         }
         let mut cleaned = Ok(());
@@ -112,13 +123,13 @@ impl Responder {
         if self.charon.is_some() || self.fence.is_ours() {
             cleaned = self.withdraw().await;
         }
-        let released = cleaned.and(addresses::release(&shared).await);
+        let released = cleaned.and(addresses::release(&gateway).await);
         released.unwrap_or_else(|error| tracing::warn!("{error:#}"));
     }
 
     async fn run(&mut self) -> Result<std::convert::Infallible> {
         let mut launch = Launch::default();
-        launch.output = self.shared.output.for_helper("charon");
+        launch.output = self.gateway.output.for_helper("charon");
         // charon blocks if its log pipe fills up while no controller reads it. Enlarge the pipe to
         // hold the log of some 500 handshakes.
         if let Some(pipe) = &launch.output
@@ -139,19 +150,19 @@ impl Responder {
         }
         self.fence.raise().await;
         if self.charon.is_none() {
-            let config = &self.shared.config;
+            let config = &self.gateway.config;
             let dir = ConfigDir::prepare(
                 &config.dirs.run,
                 &profile(),
                 EspIn::choose(config.tunnel.esp, None).await,
             )?;
             let charon =
-                Charon::spawn(&self.shared.reaper, launch, &charon::find(&config.tunnel)?, &dir)?;
-            update_record(&self.shared, |record| record.charon = Some(charon.record.clone()));
+                Charon::spawn(&self.gateway.reaper, launch, &charon::find(&config.tunnel)?, &dir)?;
+            update_record(&self.gateway, |record| record.charon = Some(charon.record.clone()));
             self.charon = Some(charon);
         }
         let charon = self.charon.as_mut().context("no charon")?;
-        session::serve(&self.shared, charon, &mut self.refusals).await
+        session::serve(&self.gateway, charon, &mut self.refusals).await
     }
 
     /// Removes what an ended charon left in the kernel. The fence's firewall rules are removed
@@ -167,7 +178,7 @@ impl Responder {
         // remove.
         let _ = xfrm::remove(None, REQIDS).await;
         let _ = xfrm::remove_by_priority(SHARED_PRIORITY).await;
-        self.shared.netlink.flush(&[TABLE]).await
+        self.gateway.netlink.flush(&[TABLE]).await
     }
 }
 

@@ -50,7 +50,7 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
                 with("id", &handle(&branch)).with("type", "IKE").with("data", branch.key.reveal());
             // List only the branch as the key's owner. If the controller's id were an owner too,
             // the key would authenticate any branch.
-            ("load-shared", key.with_list("owners", [&*branch.id]))
+            ("load-shared", key.with_list("owners", [&*branch.identity]))
         }
         Request::UnloadKey(name) => ("unload-shared", with("id", &name)),
         Request::ClearKeys => ("clear-creds", Section::default()),
@@ -78,7 +78,7 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         Request::LoadConnection(branch, origin) => {
             let name = handle(&branch);
             let mut values = tunnel(own, &name).to_vec();
-            values.push(("remote_id", branch.id.to_string()));
+            values.push(("remote_id", branch.identity.to_string()));
             values.push(("reqid", reqid(branch.management_ip).to_string()));
             if let Origin::Only(address) = origin {
                 // Write the address as a subnet, since charon parses a subnet once but a bare

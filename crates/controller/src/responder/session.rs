@@ -1,7 +1,7 @@
 //! One VICI connection to charon: turns charon's messages into events for the admission policy, and
 //! carries out the policy's actions.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -18,10 +18,10 @@ use vsup_rescue::ipsec::vici::Vici;
 
 use super::refusals::Refusal;
 use super::requests::{CHECKSUM_POOL, Message, Own};
-use super::{addresses, dhcp, refusals, requests};
+use super::{Gateway, RESPONDER, addresses, dhcp, refusals, requests};
+use crate::decide;
 use crate::policy::admission;
 use crate::policy::admission::{Action, Admission, Event, IkeSa, Inventory};
-use crate::{RESPONDER, Shared, decide};
 
 const FORMAT: Format = Format { kind: "lobby", version: 1 };
 const CHECK_EVERY: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const EVENTS_AT_ONCE: usize = 4096;
 
 struct Session {
-    shared: Rc<Shared>,
+    gateway: Rc<Gateway>,
     own: Own,
     vici: Vici,
     dhcp: Option<dhcp::Server>,
@@ -39,18 +39,20 @@ struct Session {
     file: Sealed,
     /// Under load each round trip waits behind every handshake, so requests go in batches.
     batch: Vec<Message>,
+    /// The ages of the tunnels that charon has just listed, by their numbers.
+    ages: HashMap<u32, Duration>,
 }
 
 pub async fn serve(
-    shared: &Rc<Shared>,
+    gateway: &Rc<Gateway>,
     charon: &mut Charon,
     log: &mut Receiver<String>,
 ) -> Result<Infallible> {
     // An adopted charon may be busy with handshakes that wait for their leases.
-    let needs_leases = admission::needs_leases(&shared.branches.borrow());
+    let needs_leases = admission::needs_leases(&gateway.roster.branches.borrow());
     let (dhcp_ignored, mut ignored) = mpsc::channel(EVENTS_AT_ONCE);
     let dhcp = if needs_leases {
-        dhcp::Server::start(shared.clone(), dhcp_ignored.clone()).ok()
+        dhcp::Server::start(gateway.clone(), dhcp_ignored.clone()).ok()
     } else {
         None
     };
@@ -59,22 +61,29 @@ pub async fn serve(
         events.subscribe(event).await?;
     }
     let mut session = Session {
-        shared: shared.clone(),
+        gateway: gateway.clone(),
         own: Own {
-            controller: addresses::serve_subnets(shared, charon.record.esp).await?,
+            controller: addresses::serve_subnets(gateway, charon.record.esp).await?,
             certified: None,
         },
         vici: charon.connect().await?.with_timeout(REPLY_TIMEOUT),
         dhcp,
         dhcp_ignored,
-        file: Sealed::for_this_boot(FORMAT, &shared.config.dirs.run.join("lobby")),
+        file: Sealed::for_this_boot(FORMAT, &gateway.config.dirs.run.join("lobby")),
         batch: Vec::new(),
+        ages: HashMap::new(),
     };
     let found = session.inventory().await?;
-    let mut enrolled = shared.enrolled.subscribe();
-    let pool = shared.config.pool.addr();
+    let mut enrolled = gateway.roster.enrolled.subscribe();
+    let pool = gateway.config.pool.addr();
     let (mut policy, mut actions, mut wait) = decide(|cx| {
-        Admission::attach(cx, &mut shared.branches.borrow_mut(), *enrolled.borrow(), pool, found)
+        Admission::attach(
+            cx,
+            &mut gateway.roster.branches.borrow_mut(),
+            *enrolled.borrow(),
+            pool,
+            found,
+        )
     });
     let mut inbox = VecDeque::new();
     loop {
@@ -94,16 +103,16 @@ pub async fn serve(
                     }
                 }
                 Some(id) = ignored.recv() => {
-                    shared.saw_refused_identity(&id);
+                    gateway.saw_refused_identity(&id);
                     inbox.push_back(Event::DhcpIgnored(id));
                 }
                 Some(line) = log.recv() => match refusals::parse(&line) {
                     Some(Refusal::WrongKey(id)) => {
-                        shared.saw_wrong_key(id);
-                        shared.saw_refused_identity(id);
+                        gateway.saw_wrong_key(id);
+                        gateway.saw_refused_identity(id);
                     }
                     Some(Refusal::KeyMissing(id)) => {
-                        shared.saw_refused_identity(id);
+                        gateway.saw_refused_identity(id);
                         inbox.push_back(Event::KeyMissing(id.into()));
                     }
                     Some(Refusal::NoLease) => inbox.push_back(Event::DhcpTimedOut),
@@ -118,7 +127,7 @@ pub async fn serve(
         }
         let event = inbox.pop_front().unwrap_or(Event::Tick);
         ((), actions, wait) =
-            decide(|cx| policy.handle(cx, &mut shared.branches.borrow_mut(), event));
+            decide(|cx| policy.handle(cx, &mut gateway.roster.branches.borrow_mut(), event));
     }
 }
 
@@ -143,6 +152,7 @@ impl Session {
     /// Carries out the actions. Returns the resulting events, which the policy must get before any
     /// other event.
     async fn carry_out(&mut self, actions: Vec<Action>) -> Result<Vec<Event>> {
+        self.gateway.report_tunnels(&std::mem::take(&mut self.ages));
         let mut answers = Vec::new();
         for action in actions {
             if !matches!(action, Action::Charon(_) | Action::Connected(_) | Action::Info(_)) {
@@ -154,6 +164,7 @@ impl Session {
                 }
                 Action::ListSas => {
                     let listed = sa::list(&mut self.vici).await?;
+                    self.ages = listed.iter().filter_map(|(_, sa)| age(sa)).collect();
                     answers.push(Event::Listed(
                         listed.iter().map(|(name, sa)| ike_sa(name, sa)).collect(),
                     ));
@@ -163,21 +174,17 @@ impl Session {
                 }
                 Action::ServeDhcp(true) if self.dhcp.is_some() => {}
                 Action::ServeDhcp(true) => {
-                    match dhcp::Server::start(self.shared.clone(), self.dhcp_ignored.clone()) {
+                    match dhcp::Server::start(self.gateway.clone(), self.dhcp_ignored.clone()) {
                         Ok(server) => self.dhcp = Some(server),
                         Err(error) => answers.push(Event::DhcpFailed(format!("{error:#}"))),
                     }
                 }
                 Action::ServeDhcp(false) => self.dhcp = None,
                 Action::Confirm(serial) => {
-                    self.shared.loaded.send_replace(serial);
-                    self.shared.warnings.set(RESPONDER, None);
+                    self.gateway.roster.loaded.send_replace(serial);
+                    self.gateway.warnings.set(RESPONDER, None);
                 }
-                Action::Connected(name) => {
-                    self.shared.connects.send_replace(());
-                    self.shared.saw_tunnel(&name);
-                    self.shared.note_carrier(&name);
-                }
+                Action::Connected(name) => self.gateway.saw_tunnel(&name),
                 Action::Info(text) => tracing::info!("{text}"),
                 Action::Warn(text) => tracing::warn!("{text}"),
             }
@@ -206,6 +213,11 @@ fn sa_events(event: &Section) -> impl Iterator<Item = Event> {
             (None, _) => Event::Down(ike_sa(connection, sa)),
         }
     })
+}
+
+fn age(sa: &Section) -> Option<(u32, Duration)> {
+    let seconds = sa.text("established")?.parse().ok()?;
+    Some((sa.text("uniqueid")?.parse().ok()?, Duration::from_secs(seconds)))
 }
 
 fn ike_sa(connection: &str, sa: &Section) -> IkeSa {

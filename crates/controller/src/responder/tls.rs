@@ -29,7 +29,7 @@ use vsup_rescue::ipsec::stream::Framed;
 use vsup_rescue::net::tls;
 use vsup_rescue::wan::frames;
 
-use crate::Shared;
+use super::Gateway;
 
 const DEVICE: &str = "vsup-tls";
 /// The network of the synthetic addresses under which charon sees TLS callers. It lies in a
@@ -59,7 +59,7 @@ struct Caller {
 }
 
 struct Server {
-    shared: Rc<Shared>,
+    gateway: Rc<Gateway>,
     device: AsyncFd<OwnedFd>,
     acceptor: TlsAcceptor,
 }
@@ -76,28 +76,28 @@ impl Callers {
 
 /// Serves TLS callers on `port`. If the port is taken, this only warns, so that branches on UDP are
 /// still served.
-pub async fn serve(shared: Rc<Shared>, port: u16) {
+pub async fn serve(gateway: Rc<Gateway>, port: u16) {
     loop {
-        let Err(error) = run(&shared, port).await;
-        shared.warnings.set("tls", Some(format!("no branch can connect by TLS: {error:#}")));
-        for caller in shared.tls_callers.0.take().values() {
+        let Err(error) = run(&gateway, port).await;
+        gateway.warnings.set("tls", Some(format!("no branch can connect by TLS: {error:#}")));
+        for caller in gateway.tls_callers.0.take().values() {
             caller.task.abort();
         }
         sleep(Duration::from_secs(2)).await;
     }
 }
 
-async fn run(shared: &Rc<Shared>, port: u16) -> Result<Infallible> {
+async fn run(gateway: &Rc<Gateway>, port: u16) -> Result<Infallible> {
     let listener = listen(Ipv6Addr::UNSPECIFIED.into(), port)
         .or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into(), port));
     let listener = listener.with_context(|| format!("cannot listen on TCP port {port}"))?;
     let device = fd::tun(DEVICE).and_then(fd::watch_readable).context("cannot use /dev/net/tun")?;
-    let link = shared.netlink.link_named(DEVICE).await?.context("the TUN device is gone")?;
-    shared.netlink.add_network(&link, NETWORK.into()).await?;
-    shared.netlink.set_up(&link, true).await?;
-    let acceptor = tls::acceptor(&shared.config.own.address)?;
-    let server = Rc::new(Server { shared: shared.clone(), device, acceptor });
-    shared.warnings.set("tls", None);
+    let link = gateway.netlink.link_named(DEVICE).await?.context("the TUN device is gone")?;
+    gateway.netlink.add_network(&link, NETWORK.into()).await?;
+    gateway.netlink.set_up(&link, true).await?;
+    let acceptor = tls::acceptor(&gateway.config.own.address)?;
+    let server = Rc::new(Server { gateway: gateway.clone(), device, acceptor });
+    gateway.warnings.set("tls", None);
     tokio::select! {
         failed = server.hand_out_replies() => failed,
         never = server.accept(listener) => match never {},
@@ -236,10 +236,10 @@ impl Server {
     }
 
     fn has_tunnel(&self, stand_in: SocketAddr) -> bool {
-        self.shared.branches.borrow().has_tunnel_from(stand_in)
+        self.gateway.roster.branches.borrow().has_tunnel_from(stand_in)
     }
 
     fn callers(&self) -> &RefCell<HashMap<SocketAddr, Caller>> {
-        &self.shared.tls_callers.0
+        &self.gateway.tls_callers.0
     }
 }

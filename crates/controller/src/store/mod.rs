@@ -1,153 +1,153 @@
-//! What a controller keeps on disk. Commands use it with or without a running controller.
+//! The controller's database, and the two files that let a rescue go on without it.
+//!
+//! The *database*, SQLite or PostgreSQL, is the one authority. The *cache* is filled only from the
+//! database. The *outbox* holds what the controller took in while the database was away.
 
-mod first_release;
-pub mod postgres;
-mod sqlite;
+pub mod arrivals;
+pub mod audit;
+pub mod backups;
+pub mod branches;
+mod cache;
+pub mod deliveries;
+pub mod enrolment;
+mod files;
+pub mod fleet;
+pub mod history;
+pub mod ledgers;
+pub mod lists;
+pub mod members;
+pub mod outbox;
+mod recovery;
+mod released;
+mod schema;
+mod soundness;
+pub mod sql;
+mod summary;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+pub mod tokens;
+mod transfer;
 
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
-pub use sqlite::Sqlite;
-use vsup_host::sys::clock;
+pub use cache::LostChanges;
+use outbox::Outbox;
+pub use recovery::Verify;
+use sql::{Database, Journal};
+use vsup_host::store::locked;
 
-use super::enrolment::audit::Audit;
-use super::enrolment::{Branch, Common, Enrolment, audit};
-use super::policy::alarm_table::{AlarmTable, Changes, Past};
 use crate::config::ControllerConfig;
+use crate::policy::ledger::Timing;
 
-/// Of each branch. The oldest makes room.
-pub const HISTORY_LENGTH: u64 = 200;
-/// Of the whole fleet.
-pub const AUDIT_LENGTH: u64 = 200_000;
+/// How many entries of the outbox are applied in one transaction.
+const REPLAYED_AT_ONCE: usize = 500;
 
-/// Each call blocks, and is atomic. What it has written is on disk when it returns.
-pub trait Store: Send + Sync {
-    fn is_absent(&self) -> bool;
-    /// The branches in `scope` go through `change`, and the audit log gets what `who` has done to them.
-    /// Returns warnings about replaced addresses.
-    fn change(
-        &self,
-        who: &str,
-        scope: Scope,
-        change: &mut dyn FnMut(&mut Enrolment) -> Result<()>,
-    ) -> Result<Vec<String>>;
-    /// Fetches what other controllers have enrolled. No other reading of the enrolment does.
-    fn refresh(&self) -> Result<()>;
-    /// As stored, with addresses that may be outside the config's pool.
-    fn enrolment_since(&self, cursor: Option<Cursor>) -> Result<(Delta, Cursor)>;
-    /// It also verifies the whole store, and mends what it can.
-    fn alarms(&self) -> Result<Alarms>;
-    /// Safe to repeat.
-    fn commit(&self, commit: &Commit) -> Result<()>;
-    /// The oldest first.
-    fn history(&self, branch: &str) -> Result<Vec<Past>>;
-    /// The latest `count`, the oldest first.
-    fn audit(&self, branch: Option<&str>, count: u64) -> Result<Vec<Audit>>;
-    fn backup(&self, to: &Path) -> Result<()>;
+pub struct Store {
+    pub config: Arc<ControllerConfig>,
+    pub database: Database,
+    cache: Database,
+    pub outbox: Outbox,
+    /// The last entry of the outbox that is in the database. A read-only disk keeps such entries.
+    replayed: Mutex<i64>,
 }
 
-pub fn open(config: &ControllerConfig) -> Arc<dyn Store> {
-    match postgres::Postgres::new(config) {
-        Some(store) => Arc::new(store),
-        None => open_local(config),
+impl Store {
+    /// Opens no file and no connection yet.
+    pub fn new(config: Arc<ControllerConfig>) -> Result<Self> {
+        let database = match &config.database {
+            Some(url) => Database::postgres(url)?,
+            None => Database::file(&store_path(&config), Journal::WriteAhead)?,
+        };
+        Ok(Self {
+            database,
+            cache: Database::file(&cache_path(&config), Journal::Rollback)?,
+            outbox: Outbox::new(&config.dirs.state)?,
+            replayed: Mutex::new(0),
+            config,
+        })
     }
-}
 
-/// With a database, this has only the history and the audit log of this controller.
-pub fn open_local(config: &ControllerConfig) -> Arc<dyn Store> {
-    Arc::new(Sqlite::new(config))
-}
+    /// Whether `path` names one of the store's files, or one that a later start would take for such.
+    pub fn owns(&self, path: &Path) -> bool {
+        let real = |directory: &Path| directory.canonicalize().ok();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let stems = ["store.", "cache.", "outbox.", "terms.", "enrolment.", "board."];
+        path.parent().and_then(real) == real(&self.config.dirs.state)
+            && stems.iter().any(|stem| name.starts_with(stem))
+    }
 
-/// The branches that a change must see.
-#[derive(Clone, Copy)]
-pub enum Scope<'a> {
-    All,
-    /// Those with one of these names, or with this chassis id, and all that were renamed.
-    Only(&'a [&'a str], Option<&'a str>),
-}
+    /// Copies the database's latest changes into the cache.
+    pub fn fill_cache(&self) -> Result<()> {
+        self.cache.write(|cache| self.database.read(|from| cache::update(from, cache)))
+    }
 
-/// How much of the enrolment's changes a reader has seen.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cursor {
-    /// It changes when a reader must start over.
-    generation: u64,
-    changes: usize,
-}
+    /// Fails if this release must not use the database, or the database has lost changes.
+    pub fn check(&self, tx: &sql::Tx, seen: Option<fleet::Position>) -> Result<()> {
+        anyhow::ensure!(schema::version(tx)? >= schema::FIRST_VERSION, LostChanges);
+        anyhow::ensure!(seen.map_or(Ok(true), |seen| fleet::has_had(tx, seen))?, LostChanges);
+        Ok(())
+    }
 
-#[derive(PartialEq)]
-pub enum Delta {
-    Whole(Enrolment),
-    /// By name in lower case. `None` for one that is revoked.
-    Branches(Vec<(String, Option<Branch>)>, Common),
-}
+    /// Writes back the files that were deleted while this process had them open.
+    pub fn write_back(&self) -> Result<()> {
+        if self.config.database.is_none() {
+            self.database.write_back()?;
+        }
+        self.cache.write_back().and(self.outbox.database.write_back())
+    }
 
-impl Delta {
-    pub fn common(&self) -> &Common {
-        match self {
-            Self::Whole(enrolment) => &enrolment.common,
-            Self::Branches(_, common) => common,
+    /// Applies the outbox to the database, and empties it. Returns whether it had any entry.
+    pub fn replay(&self) -> Result<bool> {
+        let mut replayed = locked(&self.replayed);
+        let Some(last) = self.apply_outbox(&self.database, *replayed, Timing::Late)? else {
+            return Ok(false);
+        };
+        *replayed = last;
+        match self.outbox.remove_up_to(last) {
+            Ok(()) => *replayed = 0,
+            Err(error) => tracing::warn!("{error:#}"),
+        }
+        Ok(true)
+    }
+
+    /// A database in memory for a controller that works alone: this controller's own copy of the
+    /// fleet, with the outbox applied. Nothing is ever copied out of it.
+    pub fn working_copy(&self) -> Result<Database> {
+        let copy = self.local_copy()?;
+        self.apply_outbox(&copy, 0, Timing::Fresh)?;
+        Ok(copy)
+    }
+
+    /// Returns the number of the last entry, if there was any after `after`.
+    fn apply_outbox(&self, to: &Database, after: i64, timing: Timing) -> Result<Option<i64>> {
+        let mut last = None;
+        loop {
+            let entries = self.outbox.after(last.unwrap_or(after), REPLAYED_AT_ONCE)?;
+            let Some(number) = entries.last().map(|entry| entry.number) else { return Ok(last) };
+            let batch: Vec<_> = entries.into_iter().map(|entry| entry.arrival).collect();
+            to.write(|tx| arrivals::apply(tx, &self.config, &batch, timing))?;
+            last = Some(number);
+            // A controller that works alone keeps adding entries, so the outbox may never be empty.
+            if batch.len() < REPLAYED_AT_ONCE {
+                return Ok(last);
+            }
         }
     }
 }
 
-#[derive(Default)]
-pub struct Alarms {
-    pub table: AlarmTable,
-    /// Lines that may not be in the alarm log yet. Stored first, so that a crash between the two
-    /// writes neither loses nor repeats one.
-    pub unlogged: Vec<String>,
-    /// It is a backup, put back since the last commit.
-    pub is_restored: bool,
+fn store_path(config: &ControllerConfig) -> PathBuf {
+    config.dirs.state.join("store.sqlite")
 }
 
-pub struct Commit {
-    /// Random.
-    pub id: u64,
-    pub changes: Changes,
-    pub unlogged: Vec<String>,
+fn cache_path(config: &ControllerConfig) -> PathBuf {
+    config.dirs.state.join("cache.sqlite")
 }
 
-/// Lines of the history and of the audit log.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
-pub struct Lines {
-    history: Vec<(String, Past)>,
-    audit: Vec<Audit>,
-}
-
-/// An enrolment, or a part of it, before and after a change.
-struct Edit {
-    before: Enrolment,
-    after: Enrolment,
-}
-
-impl Edit {
-    fn branches(&self) -> impl Iterator<Item = (&String, Option<&Branch>)> {
-        let (before, after) = (&self.before.branches, &self.after.branches);
-        let gone = before.keys().filter(|name| !after.contains_key(*name));
-        let changed = after.iter().filter(|(name, it)| before.get(*name) != Some(it));
-        gone.map(|name| (name, None)).chain(changed.map(|(name, branch)| (name, Some(branch))))
-    }
-
-    fn revoked(&self) -> impl Iterator<Item = &u64> {
-        self.after.revoked.difference(&self.before.revoked)
-    }
-
-    fn audit(&self, who: &str) -> Vec<Audit> {
-        audit::between(&self.before, &self.after, who, clock::wall())
-    }
-}
-
-impl dyn Store {
-    /// With its addresses as a change would leave them, and the warnings about those.
-    pub fn enrolment(&self, config: &ControllerConfig) -> Result<(Enrolment, Vec<String>)> {
-        let (Delta::Whole(mut enrolment), _) = self.enrolment_since(None)? else {
-            anyhow::bail!("the store gave only a part of the enrolment");
-        };
-        let warnings = enrolment.fit_pool(config)?;
-        Ok((enrolment, warnings))
-    }
+/// A database in memory with the tables and no branch.
+pub fn empty(fleet_id: i64) -> Result<Database> {
+    let database = Database::memory(None)?;
+    database.write(|tx| schema::create(tx).and_then(|()| fleet::create(tx, fleet_id)))?;
+    Ok(database)
 }

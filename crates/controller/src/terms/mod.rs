@@ -1,15 +1,18 @@
 //! Keeps a changed config from cutting enrolled branches off, unless an operator has accepted that.
 //!
-//! The store records what the branches were given, and a note beside the config says where that store
-//! is. Where a config is refused, a start and each command go on with those recorded values.
+//! A file in `state_dir` records what the branches were given, and a note beside the config says where
+//! `state_dir` is.
+//! Where a config is refused, a start and each command go on with those recorded values.
 
 use std::collections::HashSet;
 use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use vsup_host::logging::warnings::Warnings;
 use vsup_host::store::atomic;
 use vsup_host::store::atomic::{Durability, PUBLIC};
+use vsup_host::store::sealed::{Format, Sealed};
 use vsup_host::sys::clock;
 use vsup_model::config::dirs::Dirs;
 use vsup_model::endpoint::{Host, Subnet};
@@ -17,9 +20,12 @@ use vsup_model::text::fingerprint;
 
 use super::enrolment::{Branch, Enrolment};
 use super::policy::terms::{Change, Terms, TermsRecord, counted};
-use super::store::postgres::Postgres;
-use super::store::{Sqlite, Store};
 use crate::config::ControllerConfig;
+use crate::policy::terms::Records;
+use crate::store::sql::Tx;
+use crate::store::{Store, enrolment, ledgers};
+
+const FORMAT: Format = Format { kind: "terms", version: 1 };
 
 /// What becomes of a config.
 pub struct Verdict {
@@ -30,7 +36,7 @@ pub struct Verdict {
     /// One for each key whose change cuts branches off.
     pub cut_offs: Vec<String>,
     pub warnings: Vec<String>,
-    /// The record in the store that is in force. `None` if that could not be read.
+    /// The record of the `state_dir` that is in force. `None` if that could not be read.
     record: Option<TermsRecord>,
 }
 
@@ -82,8 +88,23 @@ impl Verdict {
         if self.cut_offs.is_empty() { self.remember_served() } else { Ok(()) }
     }
 
+    /// Says what has become of the config at a controller's start, and records it.
+    pub fn take_on(&self, warnings: &Warnings) {
+        let refusal = self.refusal_as_warning();
+        for change in self.cut_offs.iter().filter(|_| refusal.is_none()) {
+            tracing::warn!("as accepted, changing {change}");
+        }
+        warnings.set("config", refusal);
+        for warning in &self.warnings {
+            tracing::warn!("{warning}");
+        }
+        if let Err(error) = self.remember_served() {
+            tracing::warn!("cannot record what the branches are given: {error:#}");
+        }
+    }
+
     /// A controller has started with the config in force.
-    pub fn remember_served(&self) -> Result<()> {
+    fn remember_served(&self) -> Result<()> {
         if self.refusal().is_some() {
             return Ok(());
         }
@@ -99,7 +120,9 @@ impl Verdict {
         } else {
             None
         };
-        Sqlite::new(&self.in_force).put_terms(&served)?;
+        if file(&self.in_force).read().ok().flatten().as_ref() != Some(&served) {
+            file(&self.in_force).write(&served)?;
+        }
         // The note may fail on a read-only /etc, but there the config cannot be changed either.
         let _ = self.note_state_dir();
         Ok(())
@@ -112,7 +135,7 @@ impl Verdict {
         }
         let Some(mut record) = Self::on(&self.path, &self.written)?.record else { return Ok(()) };
         record.accepted = Some(self.written.own.clone());
-        Sqlite::new(&self.written).put_terms(&record)
+        file(&self.written).write(&record)
     }
 
     fn is_accepted(&self) -> bool {
@@ -127,8 +150,8 @@ impl Verdict {
         let mut former = self.written.clone();
         former.dirs.state = old_dir;
         // A store that is damaged, or gone, serves no branch. Leaving it is the way out.
-        let Ok(old_enrolment) = Sqlite::new(&former).whole() else { return Ok(()) };
-        let count = count_unknown(&old_enrolment, &enrolment_at_start(&self.written)?);
+        let Ok(old_enrolment) = local_enrolment(&former) else { return Ok(()) };
+        let count = count_unknown(&old_enrolment, &at_start(&self.written, enrolment::whole)?);
         if count > 0 {
             self.cut_offs.push(format!(
                 "`state_dir` from {} to {} cuts off {}",
@@ -143,21 +166,15 @@ impl Verdict {
 
     fn judge_terms(&mut self) -> Result<()> {
         let config = &self.in_force;
-        let store = Sqlite::new(config);
-        let mut record = match store.terms()? {
+        let record = match file(config).read()? {
             Some(record) => record,
             None => first_record(config)?,
         };
-        // The store is a backup of a peer's, and its branches know this controller as that peer did.
-        let as_peer = record.given.peers.iter().find(|peer| peer.address == config.own.address);
-        if let Some(own) = as_peer.cloned() {
-            record = new_record(config);
-            record.given.set_own(own);
-        }
         if record.given.own != config.own {
             let has_given_address = is_local(&record.given.own.address);
             let change = Change { record: &record, config, has_given_address };
-            let findings = change.findings(&enrolment_at_start(config)?, &store.alarms()?.table);
+            let (enrolment, records) = Store::new(config.clone().into())?.peek(with_records)?;
+            let findings = change.findings(&enrolment, &records);
             self.cut_offs.extend(findings.cut_offs);
             self.warnings.extend(findings.warnings);
         }
@@ -198,18 +215,33 @@ pub fn count_unknown(known: &Enrolment, other: &Enrolment) -> usize {
     known.branches().filter(is_unknown).count()
 }
 
-/// The enrolment in the local store. An empty one is filled from the database, if that answers.
-fn enrolment_at_start(config: &ControllerConfig) -> Result<Enrolment> {
-    let local = Sqlite::new(config).whole()?;
-    let database = Postgres::new(config).filter(|_| local == Enrolment::default());
-    Ok(database.and_then(|database| database.peek().ok()).unwrap_or(local))
+pub fn local_enrolment(config: &ControllerConfig) -> Result<Enrolment> {
+    Store::new(config.clone().into())?.local_copy()?.read(enrolment::whole)
+}
+
+/// Runs a query on this host's copy of the store. Only if that is empty is the database asked.
+fn at_start<T>(config: &ControllerConfig, query: impl Fn(&Tx) -> Result<T>) -> Result<T> {
+    let store = Store::new(config.clone().into())?;
+    let local = store.local_copy()?;
+    if local.read(enrolment::is_empty)? { store.peek(query) } else { local.read(query) }
+}
+
+fn with_records(tx: &Tx) -> Result<(Enrolment, Records)> {
+    let enrolment = enrolment::whole(tx)?;
+    let ids: Vec<_> = enrolment.branches().map(|branch| branch.id).collect();
+    let ledgers = ledgers::load(tx, &ids)?.into_iter();
+    Ok((enrolment, ledgers.map(|ledger| (ledger.subject.id, ledger.record)).collect()))
+}
+
+fn file(config: &ControllerConfig) -> Sealed {
+    Sealed::durable(FORMAT, &config.dirs.state.join("terms"))
 }
 
 /// The record for a store that has none. If this member's machine was replaced, the database still
 /// knows what its branches were given.
 fn first_record(config: &ControllerConfig) -> Result<TermsRecord> {
     let mut record = new_record(config);
-    let members = enrolment_at_start(config)?.common.members;
+    let members = at_start(config, enrolment::common)?.members;
     if let Some(member) = members.get(&config.own.address.to_string()) {
         record.given.set_own(member.controller.clone());
     }
@@ -229,4 +261,9 @@ fn new_record(config: &ControllerConfig) -> TermsRecord {
 
 fn is_local(host: &Host) -> bool {
     matches!(host, Host::Address(address) if UdpSocket::bind((*address, 0)).is_ok())
+}
+
+#[test]
+fn samples_open_whole() {
+    vsup_testing::assert_samples_open_whole!(FORMAT, TermsRecord);
 }

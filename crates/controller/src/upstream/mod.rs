@@ -14,6 +14,7 @@ use vsup_model::config::dirs::Dirs;
 use vsup_model::config::input::InvalidFile;
 use vsup_model::name::SnapshotName;
 use vsup_model::snapshot::Snapshot;
+use vsup_policy::alarm_queue::ConsumerKey;
 use vsup_policy::rounds::{Command, InitiatorReport, Tunnel};
 use vsup_policy::upstream::{Action, Event, Upstream};
 use vsup_rescue::alarm::Intake;
@@ -23,9 +24,12 @@ use vsup_rescue::login::jump;
 use vsup_rescue::wan::memory::MemoryFile;
 use vsup_rescue::{login, snapshot};
 
-use super::alarm_intake::UPSTREAM;
-use super::{Shared, decide};
-use crate::config::ControllerConfig;
+use crate::config::{ControllerConfig, UPSTREAM};
+use crate::courier::Courier;
+use crate::link::Link;
+use crate::responder::Gateway;
+use crate::store::{ledgers, lists};
+use crate::{blocking, decide};
 
 pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Snapshot>> {
     let Some(path) = &config.upstream else { return Ok(None) };
@@ -50,23 +54,23 @@ pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Snapshot>> {
 }
 
 /// Call this before the first yield, which lets the reaper run. The future ends at shutdown.
-pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
+pub fn start(gateway: Rc<Gateway>) -> Result<impl Future<Output = ()>> {
     // The hub's own branches still need the hub, so it runs on without a usable snapshot.
-    let snapshot = read_snapshot(&shared.config).unwrap_or_else(|error| {
-        shared.warnings.set(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
+    let snapshot = read_snapshot(&gateway.config).unwrap_or_else(|error| {
+        gateway.warnings.set(UPSTREAM, Some(format!("alarms are not relayed: {error:#}")));
         None
     });
-    let dirs = &shared.config.dirs;
+    let dirs = &gateway.config.dirs;
     let mut policy = Upstream::default();
     let (reports, mut received) = mpsc::unbounded_channel();
     let program = Program {
         role: initiator::HUB,
         dirs: Dirs { run: dirs.run.join("upstream"), ..dirs.clone() },
         memory_file: MemoryFile::new(&dirs.state, None),
-        settings: shared.config.tunnel.clone().into(),
-        reaper: shared.reaper.clone(),
-        output: shared.output.clone(),
-        warnings: shared.warnings.clone(),
+        settings: gateway.config.tunnel.clone().into(),
+        reaper: gateway.reaper.clone(),
+        output: gateway.output.clone(),
+        warnings: gateway.warnings.clone().into(),
         writer: Writer::start("state-writer")?,
         reports,
     };
@@ -80,8 +84,8 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
             policy.rounds.set_ports(Default::default(), initiator.ports());
             policy.rounds.set_snapshots(Default::default(), &[(name, Arc::new(snapshot))]);
             tokio::select! {
-                () = shared.stopped() => {}
-                () = serve(&shared, &initiator, policy, &mut received) => {}
+                () = gateway.stopped() => {}
+                () = serve(&gateway, &initiator, policy, &mut received) => {}
             }
         }
         initiator.command(Command::Disconnect);
@@ -90,7 +94,7 @@ pub fn start(shared: Rc<Shared>) -> Result<impl Future<Output = ()>> {
 }
 
 async fn serve(
-    shared: &Rc<Shared>,
+    gateway: &Rc<Gateway>,
     initiator: &Initiator,
     mut policy: Upstream,
     reports: &mut mpsc::UnboundedReceiver<InitiatorReport>,
@@ -100,7 +104,10 @@ async fn serve(
     let needs_jump = watch::Sender::new(None);
     let open_jump = |own| needs_jump.send_if_modified(|at| at.replace(own) != Some(own));
     // After a restart, there may be no event to relay.
-    let has_logins = shared.alarms.table().branches().values().any(|record| record.login.is_some());
+    let has_logins = query(&gateway.link, lists::has_any_login).await.unwrap_or_default();
+    let consumer = ConsumerKey(UPSTREAM.into());
+    let courier =
+        Courier::new(&gateway.link, &gateway.roster, consumer, "the main controller", true);
     // An event whose tunnel is lost goes through the next one, with no backoff between.
     let relay = async |event: &AlarmEvent| loop {
         let current =
@@ -128,7 +135,7 @@ async fn serve(
                 match action {
                     Action::Tunnel(command) => initiator.command(command),
                     Action::Record(entry) => tracing::info!("upstream: {}", entry.text),
-                    Action::Resend(clears) => shared.alarms.resend(UPSTREAM, clears),
+                    Action::Resend(clears) => courier.resend(clears),
                 }
             }
             intake.send_replace(policy.rounds.up().and_then(Tunnel::intake));
@@ -136,7 +143,7 @@ async fn serve(
                 open_jump(tunnel.address);
             }
             let warning = |error| format!("no tunnel to the main controller: {error}");
-            shared.warnings.set(UPSTREAM, policy.rounds.error().map(warning));
+            gateway.warnings.set(UPSTREAM, policy.rounds.error().map(warning));
             event = tokio::select! {
                 biased;
                 Some(event) = outcomes.recv() => event,
@@ -144,43 +151,58 @@ async fn serve(
             };
         }
     };
-    let forwarding = shared.alarms.forward(UPSTREAM, "the main controller", Some(&|_| true), relay);
-    tokio::join!(deciding, forwarding, offer_jump(shared, initiator, needs_jump.subscribe()));
+    let forwarding = courier.run(relay);
+    tokio::join!(deciding, forwarding, offer_jump(gateway, initiator, needs_jump.subscribe()));
 }
 
 /// Listens at the hub's own management IP, once a branch has reported a rescue login.
 async fn offer_jump(
-    shared: &Rc<Shared>,
+    gateway: &Rc<Gateway>,
     initiator: &Initiator,
     mut address: watch::Receiver<Option<IpAddr>>,
 ) {
-    let known = shared.clone();
-    let login_at = move |address| {
-        let branches = known.branches.borrow();
-        let branch =
-            branches.with_address(address).filter(|branch| branches.is_connected(branch))?;
-        let port = known.alarms.table().branches().get(&*branch.name)?.login.as_ref()?.port;
-        Some(SocketAddr::new(address, port.get()))
-    };
     loop {
         let own = address.borrow_and_update().map(|ip| SocketAddr::new(ip, jump::PORT));
         let serving = async {
             let Some(own) = own else { return std::future::pending().await };
             let rescue = initiator.namespace().context("there is no rescue namespace")?;
             let listener = login::listen(&rescue, own).await?;
-            shared.warnings.set("jump", None);
-            let login_at = login_at.clone();
+            gateway.warnings.set("jump", None);
+            let gateway = gateway.clone();
             jump::serve(listener, async move |caller: &mut jump::Caller| {
-                login_at(jump::read_line(caller).await?.parse()?).context("no such login")
+                login_at(&gateway, jump::read_line(caller).await?.parse()?).await
             })
             .await
         };
         tokio::select! {
             _ = address.changed() => {}
             Err(error) = serving => {
-                shared.warnings.set("jump", Some(format!("no login through this hub: {error:#}")));
+                gateway.warnings.set("jump", Some(format!("no login through this hub: {error:#}")));
                 tokio::time::sleep(Duration::from_secs(2)).await;
             }
         }
     }
+}
+
+/// Where the rescue login of the branch with this management IP listens, if the branch has a tunnel.
+async fn login_at(gateway: &Gateway, address: IpAddr) -> Result<SocketAddr> {
+    let connected = {
+        let branches = gateway.roster.branches.borrow();
+        branches
+            .with_address(address)
+            .filter(|branch| branches.is_connected(branch))
+            .map(|branch| branch.id)
+    };
+    let ledger =
+        query(&gateway.link, move |tx| ledgers::load(tx, connected.as_slice())).await?.pop();
+    let login = ledger.and_then(|ledger| ledger.record.login).context("no such login")?;
+    Ok(SocketAddr::new(address, login.port.get()))
+}
+
+async fn query<T: Send + 'static>(
+    link: &Link,
+    query: impl FnOnce(&crate::store::sql::Tx) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let standing = link.settled_standing().await;
+    blocking(move || standing.source()?.read(query)).await
 }

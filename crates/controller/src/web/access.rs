@@ -10,14 +10,12 @@ use crate::config::ControllerConfig;
 
 const MAX_USER_BYTES: usize = 255;
 
-pub fn refusal(
-    config: &ControllerConfig,
-    peer: IpAddr,
-    headers: &HeaderMap,
-) -> Option<&'static str> {
-    if config.pool.contains(&peer) && peer != config.management_address {
-        return Some("this page is not for branches");
-    }
+pub fn is_branch(config: &ControllerConfig, peer: IpAddr) -> bool {
+    config.pool.contains(&peer) && peer != config.management_address
+}
+
+/// Why a request with no token may not read the console, if it may not.
+pub fn refusal(config: &ControllerConfig, headers: &HeaderMap) -> Option<&'static str> {
     let is_private = config.web.is_some_and(|address| address.ip().is_loopback());
     (is_private && !has_known_host(config, headers)).then_some(
         "open this page as localhost or by its address, or list the proxy's name for it under `web_proxy.hosts`",

@@ -4,12 +4,13 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::header::{HeaderValue, LOCATION};
 use hyper::{Request, StatusCode};
-use vsup_model::time::Span;
 
-use super::page::{Frame, Problem};
+use super::page::Problem;
 use super::{access, branch_link, field};
-use crate::Shared;
+use crate::api::Service;
 use crate::http::{Response, refuse};
+use crate::operations::orders::{Acknowledge, Clear, Summon};
+use crate::operations::{Actor, ErrorKind, Operations, Role};
 
 const MAX_FORM_BYTES: usize = 8 << 10;
 
@@ -32,15 +33,17 @@ impl Action {
 
     pub async fn take(
         self,
-        shared: &Shared,
-        frame: &Frame,
-        name: &str,
+        service: &Service,
+        actor: Actor,
+        name: String,
         request: Request<Incoming>,
     ) -> Result<Response, Problem> {
         let forbidden = |why| Problem::new(StatusCode::FORBIDDEN, why);
-        let user = frame.user.as_ref().ok_or_else(|| {
-            forbidden("The console is read-only, since no trusted proxy has named you. See `web_proxy` in the manual.")
-        })?;
+        if actor.role < Role::Operator {
+            return Err(forbidden(
+                "The console is read-only, since no trusted proxy has named you. See `web_proxy` in the manual.",
+            ));
+        }
         if !access::is_same_origin(request.headers()) {
             return Err(forbidden(
                 "This request came from another site, so nothing was done. Use the branch's own page.",
@@ -50,26 +53,29 @@ impl Action {
         let form = Limited::new(request.into_body(), MAX_FORM_BYTES).collect().await;
         let form =
             form.map_err(|_| invalid(&"The form is too long. Shorten the note."))?.to_bytes();
-        let who = format!("{user}, in the console");
-        let value = |key| field(&form, key).unwrap_or_default();
-        let done = match self {
-            Self::Acknowledge => shared.acknowledge(&who, name, &value("note")).await.map(drop),
-            Self::Summon => {
-                let Span(length) = value("for").parse().map_err(|why| invalid(&why))?;
-                shared.summon(&who, name, length).await.map(drop)
-            }
-            Self::Clear => {
-                let alarm = value("alarm").parse().map_err(|why| invalid(&why))?;
-                shared.clear(&who, name, Some(alarm)).await.map(drop)
+        let link = HeaderValue::try_from(branch_link(&name));
+        let operate = move |operations: &Operations| {
+            let value = |key| field(&form, key).unwrap_or_default();
+            match self {
+                Self::Acknowledge => {
+                    operations.run(&actor, Acknowledge { name, note: value("note") }).map(drop)
+                }
+                Self::Summon => {
+                    operations.run(&actor, Summon { name, length: Some(value("for")) }).map(drop)
+                }
+                Self::Clear => {
+                    let alarm =
+                        value("alarm").parse().map_err(|why| ErrorKind::Invalid.because(why))?;
+                    operations.run(&actor, Clear { name, alarm: Some(alarm) }).map(drop)
+                }
             }
         };
-        done.map_err(|error| {
-            Problem::new(StatusCode::CONFLICT, format!("That did not work: {error:#}."))
+        service.run(operate).await.map_err(|error| match error.kind {
+            ErrorKind::Invalid => invalid(&error),
+            _ => Problem::new(StatusCode::CONFLICT, format!("That did not work: {error}.")),
         })?;
         let mut response = refuse(StatusCode::SEE_OTHER, "done");
-        response
-            .headers_mut()
-            .extend(HeaderValue::try_from(branch_link(name)).map(|link| (LOCATION, link)));
+        response.headers_mut().extend(link.map(|link| (LOCATION, link)));
         Ok(response)
     }
 }

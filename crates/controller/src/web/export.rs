@@ -1,6 +1,4 @@
-//! The list as CSV, for a spreadsheet.
-
-use std::collections::BTreeSet;
+//! The whole list, as CSV for a spreadsheet and as JSON for a program.
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_DISPOSITION, HeaderValue};
@@ -10,7 +8,10 @@ use super::page::Problem;
 use super::state::State;
 use super::view::View;
 use crate::http::{Response, respond};
-use crate::report::Fleet;
+use crate::operations::Call;
+use crate::report;
+use crate::store::lists::{Selection, Sort};
+use crate::store::{ledgers, lists};
 
 const HEADING: [&str; 9] = [
     "branch",
@@ -27,12 +28,30 @@ const HEADING: [&str; 9] = [
 const MAX_LABEL_COLUMNS: usize = 64;
 /// A spreadsheet's limit on a text in a formula.
 const LONGEST_LITERAL: usize = 255;
+const ALL_ROWS: std::ops::Range<usize> = 0..usize::MAX >> 1;
 
-pub fn csv(fleet: &Fleet, view: &View) -> Result<Response, Problem> {
-    let branches = view.select(fleet, fleet.listed().collect());
-    let names: BTreeSet<_> = branches.iter().flat_map(|branch| branch.labels.keys()).collect();
-    let names = || names.iter().take(MAX_LABEL_COLUMNS);
-    let write = || -> anyhow::Result<Vec<u8>> {
+pub fn json(call: &mut Call) -> Result<Response, Problem> {
+    let config = call.running_config();
+    let text = call.view(|tx, vantage| {
+        let ids = lists::page(tx, vantage, &Selection::default(), (Sort::State, false), ALL_ROWS)?;
+        let mut objects = Vec::new();
+        for page in ids.chunks(ledgers::PAGE) {
+            for report in report::of(tx, config, vantage, page)? {
+                objects.push(serde_json::to_string(&report)?);
+            }
+        }
+        Ok(format!("[{}]", objects.join(",")))
+    })?;
+    Ok(respond(StatusCode::OK, "application/json", text))
+}
+
+pub fn csv(call: &mut Call, view: &View) -> Result<Response, Problem> {
+    let config = call.running_config();
+    let bytes = call.view(|tx, vantage| {
+        let ids = lists::page(tx, vantage, &view.selection, view.order(), ALL_ROWS)?;
+        let mut names = lists::label_names(tx, vantage, &view.selection)?;
+        names.sort();
+        let names = || names.iter().take(MAX_LABEL_COLUMNS);
         // The byte order mark tells a spreadsheet that this is UTF-8.
         let mut sheet = csv::WriterBuilder::new()
             .quote_style(csv::QuoteStyle::Always)
@@ -43,27 +62,34 @@ pub fn csv(fleet: &Fleet, view: &View) -> Result<Response, Problem> {
                 .into_iter()
                 .chain(names().map(|name| format!("label_{name}"))),
         )?;
-        for branch in &branches {
-            let report = fleet.report(branch);
-            let cells = [
-                Some(report.branch),
-                Some(report.chassis_id),
-                report.management_ip.map(|address| address.to_string()),
-                Some(State::of(fleet, branch).word.into()),
-                Some(report.alarms.iter().map(|alarm| alarm.name()).collect::<Vec<_>>().join(" ")),
-                report.cause.or(report.rescuable_reason),
-                report.rescuable.map(|rescuable| if rescuable { "yes" } else { "no" }.into()),
-                report.version,
-                report.last_seen.map(|time| time.plain()),
-            ];
-            let cells =
-                cells.into_iter().chain(names().map(|name| branch.labels.get(name).cloned()));
-            sheet.write_record(cells.map(|cell| as_text(&cell.unwrap_or_default())))?;
+        for page in ids.chunks(ledgers::PAGE) {
+            for report in report::of(tx, config, vantage, page)? {
+                let state = State::of(&report);
+                let cells = [
+                    Some(report.branch),
+                    Some(report.chassis_id),
+                    report.management_ip.map(|address| address.to_string()),
+                    Some(state.word.into()),
+                    Some(
+                        report
+                            .alarms
+                            .iter()
+                            .map(|alarm| alarm.name())
+                            .collect::<Vec<_>>()
+                            .join(" "),
+                    ),
+                    report.cause.or(report.rescuable_reason),
+                    report.rescuable.map(|rescuable| if rescuable { "yes" } else { "no" }.into()),
+                    report.version,
+                    report.last_seen.map(|time| time.plain()),
+                ];
+                let cells =
+                    cells.into_iter().chain(names().map(|name| report.labels.get(name).cloned()));
+                sheet.write_record(cells.map(|cell| as_text(&cell.unwrap_or_default())))?;
+            }
         }
         Ok(sheet.into_inner()?)
-    };
-    let bytes = write()
-        .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    })?;
     let mut response = respond(StatusCode::OK, "text/csv; charset=utf-8", bytes);
     let attachment = HeaderValue::from_static("attachment; filename=branches.csv");
     response.headers_mut().insert(CONTENT_DISPOSITION, attachment);

@@ -1,17 +1,18 @@
 //! The first screen: what needs someone, what could not be rescued, and every branch.
 
-use std::collections::HashMap;
-
 use askama::Template;
 use hyper::StatusCode;
 use vsup_model::label::Assignment;
 
 use super::page::{Frame, Problem, number, render};
-use super::state;
 use super::state::{FILTERS, Filter, State};
-use super::view::{View, version_order};
+use super::view::View;
 use crate::http::Response;
-use crate::report::{BranchReport, Fleet, Listed};
+use crate::operations::Call;
+use crate::report;
+use crate::report::BranchReport;
+use crate::store::lists;
+use crate::store::lists::{Selection, Sort};
 
 const PAGE_ROWS: usize = 50;
 const SUMMARY_ROWS: usize = 4;
@@ -34,7 +35,7 @@ struct Overview<'a> {
     unproven: usize,
     labels: Vec<String>,
     chosen_labels: Vec<String>,
-    versions: Vec<&'a str>,
+    versions: Vec<String>,
     matches: usize,
     rows: Vec<Row>,
     /// Counted from 0, as is `page`.
@@ -43,6 +44,7 @@ struct Overview<'a> {
     pages: usize,
 }
 
+#[derive(Default)]
 struct Summary {
     count: usize,
     rows: Vec<Row>,
@@ -56,97 +58,93 @@ struct Row {
     labels: Vec<(String, String, String)>,
 }
 
-pub fn page(frame: &Frame, fleet: &Fleet, view: &View) -> Result<Response, Problem> {
-    let all: Vec<_> = fleet.listed().collect();
-    let matching = |filter: &Filter| {
-        let holds = filter.holds;
-        all.iter().filter(move |branch| holds(fleet, branch))
-    };
-    let summary = |filter: &Filter| {
-        let mut branches: Vec<_> = matching(filter).collect();
-        branches.sort_by_cached_key(|branch| branch.urgency());
-        Summary {
-            count: branches.len(),
-            rows: branches
-                .iter()
-                .take(SUMMARY_ROWS)
-                .map(|branch| row(fleet, view, branch))
-                .collect(),
+pub fn page(call: &mut Call, frame: &Frame, view: &View) -> Result<Response, Problem> {
+    let config = call.running_config();
+    let overview = call.view(|tx, vantage| {
+        let rows = |selection: &Selection, order, range| -> anyhow::Result<Vec<Row>> {
+            let reports = report::of(
+                tx,
+                config,
+                vantage,
+                &lists::page(tx, vantage, selection, order, range)?,
+            )?;
+            Ok(reports.into_iter().map(|report| row(view, report)).collect())
+        };
+        let known = lists::count(tx, vantage, &Selection::default())?;
+        let matches =
+            if view.is_filtered() { lists::count(tx, vantage, &view.selection)? } else { known };
+        let pages = matches.div_ceil(PAGE_ROWS).max(1);
+        let page = view.page.min(pages - 1);
+        let first_row = page * PAGE_ROWS;
+        let mut labels = lists::commonest_labels(tx, MAX_CHOICES)?;
+        labels.sort();
+        let mut versions = lists::versions(tx, MAX_CHOICES)?;
+        let chosen_version = &view.selection.version;
+        if !chosen_version.is_empty() && !versions.contains(chosen_version) {
+            versions.push(chosen_version.clone());
         }
-    };
-    let labels =
-        all.iter().flat_map(|branch| branch.labels).map(|(name, value)| (&**name, &**value));
-    let labels = commonest(labels).into_iter().map(|(name, value)| format!("{name}={value}"));
-    let mut versions = commonest(all.iter().filter_map(Listed::version));
-    if !view.version.is_empty() && !versions.contains(&&*view.version) {
-        versions.push(&view.version);
-    }
-    versions.sort_by_key(|version| version_order(version));
-    let selected = view.select(fleet, all.clone());
-    let pages = selected.len().div_ceil(PAGE_ROWS).max(1);
-    let page = view.page.min(pages - 1);
-    let overview = Overview {
-        frame,
-        view,
-        filters: FILTERS,
-        known: all.len(),
-        attention: summary(&state::ATTENTION),
-        not_rescuable: summary(&state::NOT_RESCUABLE),
-        in_maintenance: matching(&state::MAINTENANCE).count(),
-        acknowledged: matching(&state::ACKNOWLEDGED).count(),
-        unproven: matching(&state::UNPROVEN).count(),
-        labels: labels.collect(),
-        chosen_labels: view
-            .labels
-            .iter()
-            .map(|Assignment(name, value)| format!("{name}={value}"))
-            .collect(),
-        versions,
-        matches: selected.len(),
-        rows: selected
-            .iter()
-            .skip(page * PAGE_ROWS)
-            .take(PAGE_ROWS)
-            .map(|branch| row(fleet, view, branch))
-            .collect(),
-        first_row: page * PAGE_ROWS,
-        page,
-        pages,
-    };
+        let chosen_labels = view.selection.labels.iter();
+        let mut overview = Overview {
+            frame,
+            view,
+            filters: FILTERS,
+            known,
+            attention: Summary::default(),
+            not_rescuable: Summary::default(),
+            in_maintenance: 0,
+            acknowledged: 0,
+            unproven: 0,
+            labels,
+            chosen_labels: chosen_labels
+                .map(|Assignment(name, value)| format!("{name}={value}"))
+                .collect(),
+            versions,
+            matches,
+            rows: rows(
+                &view.selection,
+                view.order(),
+                first_row..matches.min(first_row + PAGE_ROWS),
+            )?,
+            first_row,
+            page,
+            pages,
+        };
+        let in_state = |state| Selection { state: Some(state), ..Selection::default() };
+        let count = |state| lists::count(tx, vantage, &in_state(state));
+        let summary = |state| -> anyhow::Result<Summary> {
+            Ok(Summary {
+                count: count(state)?,
+                rows: rows(&in_state(state), (Sort::State, false), 0..SUMMARY_ROWS)?,
+            })
+        };
+        // Every page has this count in its title, and only the first has the summaries.
+        overview.attention = summary(lists::State::Attention)?;
+        if !view.is_filtered() && page == 0 {
+            overview.not_rescuable = summary(lists::State::NotRescuable)?;
+            overview.in_maintenance = count(lists::State::Maintenance)?;
+            overview.acknowledged = count(lists::State::Acknowledged)?;
+            overview.unproven =
+                known - overview.not_rescuable.count - lists::count_ready(tx, vantage)?;
+        }
+        Ok(overview)
+    })?;
     Ok(render(StatusCode::OK, &overview))
 }
 
-fn row(fleet: &Fleet, view: &View, branch: &Listed) -> Row {
-    let report = fleet.report(branch);
+fn row(view: &View, report: BranchReport) -> Row {
     let why = report
         .cause
         .as_ref()
         .or(report.rescuable_reason.as_ref())
         .or(report.update_problem.as_ref());
     let why = why.map_or("", String::as_str);
-    let labels = branch.labels.iter().take(LABELS_SHOWN).map(|(name, value)| {
+    let labels = report.labels.iter().take(LABELS_SHOWN).map(|(name, value)| {
         (name.to_string(), value.clone(), view.with_label(Assignment(name.clone(), value.clone())))
     });
     Row {
-        state: State::of(fleet, branch),
+        state: State::of(&report),
         why: format!("{why:.CAUSE_CHARS$}{}", why.chars().nth(CAUSE_CHARS).map_or("", |_| "…")),
         labels: labels.collect(),
         report,
     }
-}
-
-/// The [`MAX_CHOICES`] commonest values, sorted by value.
-fn commonest<T: Ord + std::hash::Hash + Copy>(values: impl Iterator<Item = T>) -> Vec<T> {
-    let mut counts = HashMap::<T, usize>::new();
-    for value in values {
-        *counts.entry(value).or_default() += 1;
-    }
-    let mut counts: Vec<_> =
-        counts.into_iter().map(|(value, count)| (usize::MAX - count, value)).collect();
-    if counts.len() > MAX_CHOICES {
-        counts.select_nth_unstable(MAX_CHOICES);
-    }
-    let mut values: Vec<_> = counts.into_iter().take(MAX_CHOICES).map(|(_, value)| value).collect();
-    values.sort_unstable();
-    values
 }

@@ -6,17 +6,19 @@ use std::time::Duration;
 use askama::Template;
 use askama::filters::{Escaper, Html};
 use hyper::StatusCode;
-use vsup_host::store::off_loop;
 use vsup_host::sys::clock;
 use vsup_model::text::printable;
 use vsup_model::time::{WallTime, brief};
 
 use super::branch_link;
-use crate::Shared;
+use crate::api::Service;
+use crate::config::ControllerConfig;
 use crate::enrolment::audit::Audit;
 use crate::http::{Response, refuse, respond};
+use crate::operations::{Call, Error};
+use crate::store::audit::{Filter, latest};
 
-const AUDIT_ROWS: u64 = 200;
+const AUDIT_ROWS: usize = 200;
 
 /// Escapes HTML, and what could reorder the text around it.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +30,7 @@ impl Escaper for Printable {
     }
 }
 
+#[derive(Clone)]
 pub struct Frame {
     pub controller: String,
     pub tenant: Option<String>,
@@ -57,13 +60,21 @@ struct AuditPage<'a> {
 }
 
 impl Frame {
-    pub fn new(shared: &Shared, user: Option<String>) -> Self {
+    pub fn new(config: &ControllerConfig, user: Option<String>) -> Self {
         Self {
-            controller: shared.config.own.id.to_string(),
-            tenant: Some(shared.config.tenant.clone()).filter(|tenant| tenant != "default"),
+            controller: config.own.id.to_string(),
+            tenant: Some(config.tenant.clone()).filter(|tenant| tenant != "default"),
             user,
-            warnings: shared.warnings.all(),
+            warnings: Vec::new(),
             now: clock::wall(),
+        }
+    }
+
+    /// For a page that must not ask the store. It shows the faults that the controller has in memory.
+    pub fn with_faults_of(self, service: &Service) -> Self {
+        Self {
+            warnings: service.operations.link().map(|link| link.warnings.all()).unwrap_or_default(),
+            ..self
         }
     }
 
@@ -83,22 +94,23 @@ impl Problem {
         Self { status, text: text.into() }
     }
 
-    pub fn of_store(error: anyhow::Error) -> Self {
-        let text = format!(
-            "The store cannot be read: {error:#}. Look at the controller's disk, and try again."
-        );
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, text)
-    }
-
     pub fn page(&self, frame: &Frame) -> Response {
         render(self.status, &ProblemPage { frame, problem: self })
     }
 }
 
-pub async fn audit(shared: &Shared, frame: &Frame) -> Result<Response, Problem> {
-    let store = shared.readable_store();
-    let entries =
-        off_loop(move || store.audit(None, AUDIT_ROWS)).await.map_err(Problem::of_store)?;
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let text = format!(
+            "The store cannot be read: {error}. Look at the controller's disk, and try again."
+        );
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, text)
+    }
+}
+
+pub fn audit(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {
+    let rows = call.view(|tx, _| latest(tx, &Filter::default(), AUDIT_ROWS))?;
+    let entries = rows.into_iter().map(|row| row.entry.audit).collect();
     Ok(render(StatusCode::OK, &AuditPage { frame, entries }))
 }
 

@@ -2,7 +2,8 @@
 
 use vsup_model::alarm::Alarm;
 
-use crate::report::{Fleet, Listed};
+use crate::report::BranchReport;
+use crate::store::lists;
 
 #[derive(Clone, Copy)]
 pub struct State {
@@ -15,62 +16,33 @@ pub struct Filter {
     /// The filter's name in the URL.
     pub key: &'static str,
     pub title: &'static str,
-    pub holds: fn(&Fleet, &Listed) -> bool,
+    pub state: lists::State,
 }
 
-pub const ATTENTION: Filter =
-    Filter { key: "attention", title: "Needs someone", holds: |_, branch| needs_someone(branch) };
-pub const NOT_RESCUABLE: Filter = Filter {
-    key: "not-rescuable",
-    title: "Could not be rescued",
-    holds: |fleet, branch| {
-        fleet.is_rescuable(branch) == Some(false) || has(branch, Alarm::RescueNotReady)
-    },
-};
-pub const UNPROVEN: Filter = Filter {
-    key: "unproven",
-    title: "Rescue unproven",
-    holds: |fleet, branch| {
-        fleet.is_rescuable(branch).is_none() && !has(branch, Alarm::RescueNotReady)
-    },
-};
-pub const MAINTENANCE: Filter = Filter {
-    key: "maintenance",
-    title: "In maintenance",
-    holds: |_, branch| has(branch, Alarm::Maintenance),
-};
-pub const ACKNOWLEDGED: Filter = Filter {
-    key: "acknowledged",
-    title: "Acknowledged",
-    holds: |_, branch| branch.gravest().is_some_and(|latest| latest.ack.is_some()),
-};
 pub const FILTERS: &[Filter] = &[
-    ATTENTION,
-    ACKNOWLEDGED,
-    MAINTENANCE,
-    Filter { key: "silent", title: "Silent", holds: |_, branch| has(branch, Alarm::Silent) },
-    Filter { key: "alarm", title: "With any alarm", holds: |_, branch| branch.gravest().is_some() },
-    NOT_RESCUABLE,
-    UNPROVEN,
+    Filter { key: "attention", title: "Needs someone", state: lists::State::Attention },
+    Filter { key: "acknowledged", title: "Acknowledged", state: lists::State::Acknowledged },
+    Filter { key: "maintenance", title: "In maintenance", state: lists::State::Maintenance },
+    Filter { key: "silent", title: "Silent", state: lists::State::Silent },
+    Filter { key: "alarm", title: "With any alarm", state: lists::State::Alarm },
     Filter {
-        key: "rescuable",
-        title: "Rescuable",
-        holds: |fleet, branch| fleet.is_rescuable(branch) == Some(true),
+        key: "not-rescuable",
+        title: "Could not be rescued",
+        state: lists::State::NotRescuable,
     },
-    Filter {
-        key: "connected",
-        title: "With a tunnel",
-        holds: |fleet, branch| fleet.is_connected(branch),
-    },
+    Filter { key: "unproven", title: "Rescue unproven", state: lists::State::Unproven },
+    Filter { key: "rescuable", title: "Rescuable", state: lists::State::Rescuable },
+    Filter { key: "connected", title: "With a tunnel", state: lists::State::Connected },
 ];
 
 impl State {
-    pub fn of(fleet: &Fleet, branch: &Listed) -> Self {
-        let (word, tone) = match (branch.gravest(), fleet.is_rescuable(branch)) {
-            (Some(latest), _) => return Self::of_alarm(&latest.event.alarm),
+    pub fn of(branch: &BranchReport) -> Self {
+        let (word, tone) = match (branch.alarms.first(), branch.rescuable) {
+            _ if branch.revoked_at.is_some() => ("Revoked", "faint"),
+            (Some(gravest), _) => return Self::of_alarm(gravest),
             (None, Some(true)) => ("Rescuable", "good"),
             (None, Some(false)) => ("Not rescuable", "wary"),
-            (None, None) if branch.record.last_seen.is_none() => ("Never seen", "faint"),
+            (None, None) if branch.last_seen.is_none() => ("Never seen", "faint"),
             (None, None) => ("Unproven", "faint"),
         };
         Self { word, tone }
@@ -90,15 +62,4 @@ impl State {
         };
         Self { word, tone }
     }
-}
-
-/// The two alarms that are left out say that a rescue would fail, and have a list of their own.
-fn needs_someone(branch: &Listed) -> bool {
-    let mut unacknowledged = branch.record.active().filter(|latest| latest.ack.is_none());
-    unacknowledged
-        .any(|latest| !matches!(latest.event.alarm, Alarm::Silent | Alarm::RescueNotReady))
-}
-
-fn has(branch: &Listed, alarm: Alarm) -> bool {
-    branch.record.raised(alarm).is_some()
 }

@@ -5,8 +5,8 @@ use url::form_urlencoded;
 use vsup_model::label::Assignment;
 
 use super::page::Problem;
-use super::state::{FILTERS, Filter};
-use crate::report::{Fleet, Listed};
+use super::state::FILTERS;
+use crate::store::lists::{Selection, Sort};
 
 /// Each word of a search, and each label, is compared with every branch.
 const MAX_TERMS: usize = 8;
@@ -18,22 +18,9 @@ const SORTS: [(&str, Sort); 5] = [
     ("seen", Sort::Seen),
 ];
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Sort {
-    #[default]
-    State,
-    Name,
-    Address,
-    Version,
-    Seen,
-}
-
 #[derive(Clone, Default)]
 pub struct View {
-    pub search: String,
-    pub state: Option<&'static Filter>,
-    pub labels: Vec<Assignment>,
-    pub version: String,
+    pub selection: Selection,
     sort: Sort,
     is_reversed: bool,
     /// Counted from 0.
@@ -53,14 +40,13 @@ impl View {
                 Problem::new(StatusCode::BAD_REQUEST, text)
             };
             match &*key {
-                "q" => view.search = value.trim().to_owned(),
+                "q" => view.selection.search = value.trim().to_owned(),
                 "state" => {
-                    view.state = Some(
-                        FILTERS.iter().find(|filter| filter.key == value).ok_or_else(invalid)?,
-                    )
+                    let filter = FILTERS.iter().find(|filter| filter.key == value);
+                    view.selection.state = Some(filter.ok_or_else(invalid)?.state);
                 }
-                "label" => view.labels.push(value.parse().map_err(|_| invalid())?),
-                "version" => view.version = value.to_string(),
+                "label" => view.selection.labels.push(value.parse().map_err(|_| invalid())?),
+                "version" => view.selection.version = value.to_string(),
                 "sort" => {
                     let name = value.strip_prefix('-');
                     let sort = SORTS.iter().find(|(known, _)| *known == name.unwrap_or(&value));
@@ -73,7 +59,9 @@ impl View {
                 _ => {}
             }
         }
-        if view.search.split_whitespace().count().max(view.labels.len()) > MAX_TERMS {
+        if view.selection.search.split_whitespace().count().max(view.selection.labels.len())
+            > MAX_TERMS
+        {
             let text =
                 format!("A search takes up to {MAX_TERMS} words, and as many labels. Use fewer.");
             return Err(Problem::new(StatusCode::BAD_REQUEST, text));
@@ -82,50 +70,31 @@ impl View {
     }
 
     pub fn is_filtered(&self) -> bool {
-        !(self.search.is_empty()
-            && self.state.is_none()
-            && self.labels.is_empty()
-            && self.version.is_empty())
+        !(self.selection.search.is_empty()
+            && self.selection.state.is_none()
+            && self.selection.labels.is_empty()
+            && self.selection.version.is_empty())
     }
 
-    pub fn select<'a>(&self, fleet: &Fleet, mut branches: Vec<Listed<'a>>) -> Vec<Listed<'a>> {
-        let search = self.search.to_lowercase();
-        let mut text = String::new();
-        branches.retain(|branch| {
-            self.state.is_none_or(|state| (state.holds)(fleet, branch))
-                && self.labels.iter().all(|label| label.holds_for(branch.labels))
-                && (self.version.is_empty() || branch.version() == Some(&self.version))
-                && (search.is_empty() || {
-                    let text = searchable(branch, &mut text);
-                    search.split_whitespace().all(|word| text.contains(word))
-                })
-        });
-        // Each sort is stable, so equals stay in the order of their names.
-        match self.sort {
-            Sort::State => branches.sort_by_cached_key(|branch| {
-                (branch.urgency(), fleet.is_rescuable(branch) != Some(false))
-            }),
-            Sort::Name => branches.sort_by_cached_key(|branch| branch.name.to_lowercase()),
-            Sort::Address => branches.sort_by_cached_key(|branch| branch.management_ip),
-            Sort::Version => {
-                branches.sort_by_cached_key(|branch| branch.version().map(version_order))
-            }
-            Sort::Seen => branches.sort_by_cached_key(|branch| branch.record.last_seen),
-        }
-        if self.is_reversed {
-            branches.reverse();
-        }
-        branches
+    pub fn order(&self) -> (Sort, bool) {
+        (self.sort, self.is_reversed)
     }
 
     /// The view as a URL's query, with the leading `?`.
     pub fn query(&self) -> String {
-        let state = self.state.map_or("", |filter| filter.key).to_owned();
+        let filter = FILTERS.iter().find(|filter| Some(filter.state) == self.selection.state);
+        let state = filter.map_or("", |filter| filter.key).to_owned();
         let page = (self.page > 0).then(|| (self.page + 1).to_string());
-        let labels =
-            self.labels.iter().map(|Assignment(name, value)| ("label", format!("{name}={value}")));
-        let pairs =
-            [("q", self.search.clone()), ("state", state), ("version", self.version.clone())];
+        let labels = self
+            .selection
+            .labels
+            .iter()
+            .map(|Assignment(name, value)| ("label", format!("{name}={value}")));
+        let pairs = [
+            ("q", self.selection.search.clone()),
+            ("state", state),
+            ("version", self.selection.version.clone()),
+        ];
         let pairs = pairs
             .into_iter()
             .chain(labels)
@@ -164,32 +133,10 @@ impl View {
     }
 
     pub fn with_label(&self, label: Assignment) -> String {
-        let mut labels = self.labels.clone();
+        let mut labels = self.selection.labels.clone();
         labels.retain(|other| other.0 != label.0);
         labels.push(label);
-        Self { labels, page: 0, ..self.clone() }.query()
+        Self { selection: Selection { labels, ..self.selection.clone() }, page: 0, ..self.clone() }
+            .query()
     }
-}
-
-/// A sort key for versions, by which 0.10 comes after 0.9.
-pub fn version_order(version: &str) -> Vec<(usize, &str)> {
-    version.split('.').map(|part| (part.len(), part)).collect()
-}
-
-fn searchable(branch: &Listed, text: &mut String) -> String {
-    use std::fmt::Write;
-    text.clear();
-    let cause = branch.gravest().map(|latest| &*latest.event.cause.reason);
-    let labels = branch.labels.values().map(String::as_str);
-    text.extend(
-        [branch.name, branch.chassis_id]
-            .into_iter()
-            .chain(labels)
-            .chain(cause)
-            .flat_map(|part| [part, " "]),
-    );
-    if let Some(address) = branch.management_ip {
-        let _ = write!(text, "{address}");
-    }
-    text.to_lowercase()
 }

@@ -18,7 +18,7 @@ pub enum Unanswered {
     NotRunning(PathBuf),
     /// The daemon ended, or re-executed, before it answered.
     #[error("vsup is not running: it ended before it answered")]
-    HungUp,
+    HungUp { has_read_request: bool },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,11 +49,14 @@ pub fn ask<Answer: DeserializeOwned>(
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
             Unanswered::NotRunning(socket.clone()).into()
         }
-        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Unanswered::HungUp.into(),
+        // A Unix socket is reset only if its other end was closed with data unread.
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+            Unanswered::HungUp { has_read_request: false }.into()
+        }
         io::ErrorKind::WouldBlock => Hung(limit).into(),
         _ => anyhow!(error).context(format!("cannot use {}", socket.display())),
     })?;
-    anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp);
+    anyhow::ensure!(line.ends_with(b"\n"), Unanswered::HungUp { has_read_request: true });
     let answer: Result<Answer, Refusal> = serde_json::from_slice(&line)
         .context("cannot read the answer; if vsup was updated, run `vsup upgrade`")?;
     Ok(answer?)

@@ -12,6 +12,9 @@ fn socket_path(run_dir: &Path) -> PathBuf {
 }
 
 pub trait Privileged {
+    /// The longest request that root may send. Any other user may send 64 KiB.
+    const MAX_BYTES: u64 = server::MAX_REQUEST_BYTES;
+
     /// Whether any local user may send this request.
     fn is_public(&self) -> bool;
 }

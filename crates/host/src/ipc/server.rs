@@ -21,7 +21,7 @@ use crate::store::{atomic, held, lock};
 
 const UNKNOWN: &str = "this daemon does not know the command: a controller takes only `vsup controller` \
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
-const MAX_REQUEST_BYTES: u64 = 64 << 10;
+pub(super) const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most open connections, counted once for root and vsup's own user, and separately for all
 /// other users. At the limit the oldest connection is closed, so idle clients block nobody.
@@ -121,8 +121,9 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
     trusted: bool,
     forward: &impl AsyncFn(Request, Caller, Reply),
 ) {
+    let limit = if trusted { Request::MAX_BYTES } else { MAX_REQUEST_BYTES };
     let mut line = Vec::new();
-    let mut reader = BufReader::with_capacity(512, (&mut stream).take(MAX_REQUEST_BYTES));
+    let mut reader = BufReader::new((&mut stream).take(limit));
     let Ok(Ok(length @ 1..)) = timeout(CLIENT_TIMEOUT, reader.read_until(b'\n', &mut line)).await
     else {
         return;
@@ -139,9 +140,10 @@ async fn serve<Request: DeserializeOwned + Privileged + Debug>(
             tracing::warn!("refused {request:?} from uid {}, pid {}", caller.uid, caller.pid);
             refused(Refusal::Denied)
         }
-        Err(_) if length as u64 == MAX_REQUEST_BYTES => {
-            refused(Refusal::Failed("the request exceeds the limit of 64 KiB".into()))
-        }
+        Err(_) if length as u64 == limit => refused(Refusal::Failed(format!(
+            "the request exceeds the limit of {} KiB",
+            limit >> 10
+        ))),
         Err(_) => refused(Refusal::Failed(UNKNOWN.into())),
     };
     let _ = timeout(CLIENT_TIMEOUT, stream.write_all(&answer)).await;

@@ -1,19 +1,21 @@
 //! Standing warnings: each is logged once, and shown until it is withdrawn.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
+
+use crate::store::locked;
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 
-/// The standing warnings, by topic.
-#[derive(Default)]
-pub struct Warnings(RefCell<BTreeMap<String, String>>);
+/// The standing warnings, by topic. A clone shares them with the original.
+#[derive(Clone, Default)]
+pub struct Warnings(Arc<Mutex<BTreeMap<String, String>>>);
 
 impl Warnings {
     /// Sets the warning for `topic`, and logs it if it is new. `None` withdraws the warning.
     pub fn set(&self, topic: &str, warning: Option<String>) {
-        let mut warnings = self.0.borrow_mut();
+        let mut warnings = locked(&self.0);
         match warning {
             Some(warning) if warnings.get(topic) != Some(&warning) => {
                 tracing::warn!("{warning}");
@@ -40,10 +42,10 @@ impl Warnings {
     }
 
     pub fn first_on(&self, is_wanted: impl Fn(&str) -> bool) -> Option<String> {
-        self.0.borrow().iter().find(|(topic, _)| is_wanted(topic)).map(|(_, text)| text.clone())
+        locked(&self.0).iter().find(|(topic, _)| is_wanted(topic)).map(|(_, text)| text.clone())
     }
 
     pub fn all(&self) -> Vec<String> {
-        self.0.borrow().values().cloned().collect()
+        locked(&self.0).values().cloned().collect()
     }
 }

@@ -60,6 +60,15 @@ fn leave_signals_to_main() {
     let _ = init_signals().thread_block();
 }
 
+/// Returns freed memory to the kernel, after work that needed much of it.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim touches only memory that the allocator holds as free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Sets up a process that runs for years with many children.
 fn prepare_daemon() {
     // Use one malloc arena. An arena per thread would cost more memory than the threads allocate.

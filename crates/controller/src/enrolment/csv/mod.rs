@@ -26,6 +26,7 @@ const MAX_ERRORS: usize = 100;
 const MAX_WARNINGS: usize = 100;
 
 /// The rows that could be read, and what is wrong with the others.
+#[derive(Clone)]
 pub struct Sheet<'a> {
     path: &'a Path,
     applicants: Vec<(usize, Applicant)>,
@@ -42,8 +43,9 @@ pub struct Enrolled {
 }
 
 impl<'a> Sheet<'a> {
-    pub fn read(path: &'a Path, encoding: Option<&'static Encoding>) -> Result<Self, InvalidFile> {
-        let text = text_of(path, encoding)?.replace("\r\n", "\n").replace('\r', "\n");
+    /// `path` only names the file in errors.
+    pub fn parse(path: &'a Path, text: &str) -> Result<Self, InvalidFile> {
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let mut rows = Rows::new(&text);
         let delimiter = rows.delimiter;
         let fenced = |row: &Row| row.cells[0].starts_with("```");
@@ -199,8 +201,8 @@ pub fn keeps_its_key(name: &str, old_chassis_id: &str) -> String {
     )
 }
 
-/// Code pages cannot be told apart, so none is guessed.
-fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<String, InvalidFile> {
+/// Reads a spreadsheet's file. Code pages cannot be told apart, so none is guessed.
+pub fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<String, InvalidFile> {
     let bytes = input::read_bytes(path, MAX_BYTES)?;
     let (text, _, is_malformed) = encoding.unwrap_or(encoding_rs::UTF_8).decode(&bytes);
     if !is_malformed {

@@ -35,7 +35,7 @@ pub struct Keys {
 /// the address, so what charon has under another name is outdated.
 pub fn handle(branch: &Branch) -> String {
     let address = branch.management_ip.to_string();
-    let all = [branch.key.reveal(), branch.id.as_bytes(), address.as_bytes()].concat();
+    let all = [branch.key.reveal(), branch.identity.as_bytes(), address.as_bytes()].concat();
     format!("b{:016x}", fingerprint(all))
 }
 
@@ -56,7 +56,8 @@ impl Keys {
         if !keys.has_checksum {
             cx.act(Request::SetKeyChecksum(None));
             cx.act(Request::ClearKeys);
-            keys.backlog = callers().map(|caller| (caller.id.to_lowercase(), caller)).collect();
+            keys.backlog =
+                callers().map(|caller| (caller.identity.to_lowercase(), caller)).collect();
         }
         keys
     }
@@ -95,14 +96,14 @@ impl Keys {
         for branch in changes.iter().filter_map(|(_, before)| before.as_ref()).flat_map(callers) {
             let name = handle(&branch);
             if !wanted.contains_key(&name) && self.handles.remove(&name) {
-                self.backlog.remove(&branch.id.to_lowercase());
+                self.backlog.remove(&branch.identity.to_lowercase());
                 cx.act(Request::UnloadKey(name.clone()));
                 outdated.push(name);
             }
         }
         for (name, branch) in wanted {
             if self.handles.insert(name.clone()) {
-                self.backlog.insert(branch.id.to_lowercase(), branch);
+                self.backlog.insert(branch.identity.to_lowercase(), branch);
                 new.push(name);
             }
         }

@@ -194,7 +194,7 @@ impl Admission {
             .flat_map(|(_, before)| before)
             .flat_map(Branch::current_and_next_credentials);
         let is_outdated = |caller: &Branch| {
-            table.with_id(&caller.id).is_none_or(|now| handle(&now) != handle(caller))
+            table.with_id(&caller.identity).is_none_or(|now| handle(&now) != handle(caller))
         };
         let ended: Vec<_> = earlier
             .filter(|caller| caller.auth() == Auth::Certificate && is_outdated(caller))
@@ -203,7 +203,7 @@ impl Admission {
         self.certificates.follow(
             cx,
             table,
-            ended.iter().map(|caller| caller.id.to_lowercase()).collect(),
+            ended.iter().map(|caller| caller.identity.to_lowercase()).collect(),
         );
         self.store(cx);
         self.unconfirmed = Some(serial);
@@ -312,8 +312,10 @@ impl Admission {
         if sa.has_child {
             // During a key rotation, the branch may have a tunnel under its other identity, with
             // the same address. End the older of the two tunnels.
-            let others = table.enrolment().get(&caller.name).into_iter().flat_map(Branch::ids);
-            let stale = others.filter(|id| **id != caller.id).flat_map(|id| table.tunnels_of(id));
+            let others =
+                table.enrolment().get(&caller.name).into_iter().flat_map(Branch::identities);
+            let stale =
+                others.filter(|id| **id != caller.identity).flat_map(|id| table.tunnels_of(id));
             for (other, _) in stale {
                 cx.act(Request::Terminate(other.min(sa.number)));
             }

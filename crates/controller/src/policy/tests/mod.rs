@@ -1,7 +1,7 @@
 //! The controller's policy on a fake clock.
 
 mod admission;
-mod alarm_table;
+mod ledger;
 mod old_key_alarm;
 mod presence;
-mod sharing;
+mod simulation;

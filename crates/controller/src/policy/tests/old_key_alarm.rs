@@ -1,82 +1,42 @@
 //! The alarm about withdrawn keys, on a fake clock.
 
-use std::path::Path;
-use std::time::Duration;
-
-use vsup_host::sys::clock;
 use vsup_model::alarm::AlarmState;
 use vsup_model::alarm::AlarmState::{Cleared, Raised};
-use vsup_model::time::{Moment, Now, WallTime};
-use vsup_policy::context::Context;
 
-use crate::config::ControllerConfig;
-use crate::enrolment::{Applicant, Enrolment};
-use crate::policy::alarm_table::AlarmTable;
-use crate::policy::branch_table::BranchTable;
-use crate::policy::old_key_alarm;
+use super::simulation::Simulation;
+use crate::store::arrivals::Content;
+use crate::store::tests::check_in;
 
-const QUIET: Duration = Duration::from_secs(600);
 const FIRST_ID: &str = "a@example.net";
 
-struct Controller {
-    config: ControllerConfig,
-    enrolment: Enrolment,
-    table: AlarmTable,
-    now: WallTime,
-}
+/// A controller that has enrolled the branch A.
+struct Controller(Simulation);
 
 impl Controller {
-    /// A controller that has enrolled the branch A.
     fn new() -> Self {
-        let text = "id: main@example.net\naddress: 192.0.2.1\n\
-                    management: {address: 10.255.0.1, pool: 10.255.64.0/18}\n";
-        let mut controller = Self {
-            config: ControllerConfig::parse(Path::new("controller.yaml"), text).unwrap(),
-            enrolment: Enrolment::default(),
-            table: AlarmTable::default(),
-            now: clock::wall(),
-        };
-        controller.enrol("A");
-        controller
-    }
-
-    fn enrol(&mut self, name: &str) {
-        let applicant = Applicant::new(name.parse().unwrap(), name.parse().ok());
-        let mut free = self.enrolment.free(&self.config);
-        self.enrolment.enrol(&self.config, &mut free, applicant).unwrap();
+        let mut controller = Simulation::new("");
+        controller.enrol(&["A"]);
+        Self(controller)
     }
 
     fn rotate(&mut self) {
-        let next = self.enrolment.rotate(&self.config, "A").unwrap().next.clone().unwrap();
-        self.enrolment.finish_rotation("A", &next.id);
-        self.now = self.now.max(clock::wall());
+        self.0.change(|config, all| {
+            let next = all.rotate(config, "A")?.next.clone().unwrap();
+            Ok(all.finish_rotation("A", &next.identity))
+        });
     }
 
-    fn branches(&self) -> BranchTable {
-        let mut branches = BranchTable::default();
-        branches.replace(self.enrolment.clone());
-        branches
+    fn call(&mut self, identity: &str) {
+        self.0.arrive(Content::OldKeyCalled { branch: self.0.id("A"), identity: identity.into() });
     }
 
-    fn call(&mut self, id: &str) {
-        let branches = self.branches();
-        old_key_alarm::note_call(self.now, &mut self.table, &branches, id);
-    }
-
-    fn get_in(&mut self) {
-        self.table.record_mut("A").last_seen = Some(self.now);
-    }
-
-    /// Lets `seconds` pass, and returns the states of the events that were published.
+    /// Lets `seconds` pass, and returns the states of the events that the consumer has got.
     fn pass(&mut self, seconds: u64) -> Vec<AlarmState> {
-        let branches = self.branches();
-        let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..seconds {
-            self.now = self.now + Duration::from_secs(1);
-            let mut cx = Context::new(Now { at: Moment(0), wall: self.now }, &mut rng);
-            old_key_alarm::review_all(&mut cx, &mut self.table, &branches, Duration::MAX, QUIET);
+            self.0.skip(1);
+            self.0.review();
         }
-        self.table.take_published().0.iter().map(|event| event.state).collect()
+        self.0.deliveries().iter().map(|event| event.state).collect()
     }
 }
 
@@ -93,7 +53,7 @@ fn the_last_handshake_of_a_rotation_raises_nothing_and_a_later_call_does() {
 #[test]
 fn a_revoked_keys_alarm_and_record_end_with_its_calls_and_return_with_them() {
     let mut controller = Controller::new();
-    controller.enrolment.revoke("A").unwrap();
+    controller.0.change(|_, all| all.revoke("A"));
     controller.call("stranger@example.net");
     assert_eq!(controller.pass(1), []);
     for _ in 0..2 {
@@ -102,7 +62,7 @@ fn a_revoked_keys_alarm_and_record_end_with_its_calls_and_return_with_them() {
         controller.call(FIRST_ID);
         assert_eq!(controller.pass(500), []);
         assert_eq!(controller.pass(101), [Cleared]);
-        assert!(controller.table.branches().is_empty());
+        assert_eq!(controller.0.ledger("A").record.old_key_calls, None);
     }
 }
 
@@ -114,7 +74,7 @@ fn the_branchs_own_tunnels_end_the_alarm_only_once_if_a_second_box_has_the_old_k
     for _ in 0..10 {
         controller.call(FIRST_ID);
         events.extend(controller.pass(60));
-        controller.get_in();
+        controller.0.hear("A", check_in(None));
         events.extend(controller.pass(60));
     }
     assert_eq!(events, [Raised, Cleared, Raised]);
@@ -122,17 +82,25 @@ fn the_branchs_own_tunnels_end_the_alarm_only_once_if_a_second_box_has_the_old_k
 }
 
 #[test]
-fn only_the_latest_withdrawn_keys_are_remembered() {
+fn only_a_branchs_latest_withdrawn_keys_are_remembered() {
+    for (rotations, events) in [(4, vec![Raised]), (5, vec![])] {
+        let mut controller = Controller::new();
+        for _ in 0..rotations {
+            controller.rotate();
+        }
+        controller.pass(11);
+        controller.call(FIRST_ID);
+        assert_eq!(controller.pass(1), events);
+    }
+}
+
+#[test]
+fn a_revoked_key_is_remembered_however_many_are_revoked_after_it() {
     let mut controller = Controller::new();
-    let is_remembered = |controller: &Controller, id| controller.branches().old_key(id).is_some();
-    for count in 1..=5 {
-        controller.rotate();
-        assert_eq!(is_remembered(&controller, FIRST_ID), count <= 4);
-    }
-    for number in 0..=500 {
-        controller.enrol(&format!("B{number}"));
-        controller.enrolment.revoke(&format!("B{number}")).unwrap();
-    }
-    assert!(!is_remembered(&controller, "b0@example.net"));
-    assert!(is_remembered(&controller, "b1@example.net"));
+    controller.0.change(|_, all| all.revoke("A"));
+    let others = Vec::from_iter((0..600).map(|number| format!("B{number}")));
+    controller.0.enrol(&others);
+    controller.0.change(|_, all| others.iter().try_for_each(|name| all.revoke(name).map(drop)));
+    controller.call(FIRST_ID);
+    assert_eq!(controller.pass(1), [Raised]);
 }

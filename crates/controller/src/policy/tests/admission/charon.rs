@@ -72,16 +72,18 @@ impl Charon {
     /// Picks a connection by the caller's identity, and takes any key that this identity owns.
     pub fn authenticate(&mut self, caller: &Branch, from: IpAddr, rng: &mut fastrand::Rng) {
         if caller.auth() == Auth::Certificate {
-            if !self.has_authority || self.revoked.1.contains(&caller.id.to_lowercase()) {
+            if !self.has_authority || self.revoked.1.contains(&caller.identity.to_lowercase()) {
                 return;
             }
         } else if !self.keys.contains_key(&handle(caller)) {
-            let line = Event::KeyMissing(caller.id.to_string());
+            let line = Event::KeyMissing(caller.identity.to_string());
             return self.events.push_back(line);
         }
         let matches = |origin| [Origin::Anywhere, Origin::Only(from)].contains(origin);
-        let own =
-            self.own.iter().find(|(_, (branch, origin))| branch.id == caller.id && matches(origin));
+        let own = self
+            .own
+            .iter()
+            .find(|(_, (branch, origin))| branch.identity == caller.identity && matches(origin));
         let shared: Vec<_> =
             self.shared.iter().filter(|(_, auth, _)| *auth == caller.auth()).collect();
         let (connection, addresses, lease) = match (own, rng.choice(shared)) {
@@ -94,7 +96,7 @@ impl Charon {
         let sa = IkeSa {
             connection: connection.clone(),
             number: self.last_number,
-            remote_id: caller.id.to_string(),
+            remote_id: caller.identity.to_string(),
             remote: Some((from, 4500).into()),
             addresses,
             has_child: false,

@@ -123,7 +123,7 @@ impl Fleet {
             .charon
             .tunnels
             .iter()
-            .find(|(caller, _)| self.table.with_id(&caller.id).as_ref() != Some(caller));
+            .find(|(caller, _)| self.table.with_id(&caller.identity).as_ref() != Some(caller));
         revoked.map_or(Ok(()), |(_, sa)| Err(format!("a revoked key holds {sa:?}")))
     }
 
@@ -133,9 +133,9 @@ impl Fleet {
         let is_out = |fleet: &Self, caller: &usize| {
             let branch = &fleet.callers[*caller];
             let has_its_address = |(caller, sa): &(Branch, IkeSa)| {
-                caller.id == branch.id && sa.addresses == [branch.management_ip]
+                caller.identity == branch.identity && sa.addresses == [branch.management_ip]
             };
-            fleet.table.with_id(&branch.id).as_ref() == Some(branch)
+            fleet.table.with_id(&branch.identity).as_ref() == Some(branch)
                 && !(fleet.table.is_connected(branch)
                     && fleet.charon.tunnels.iter().any(has_its_address))
         };
@@ -160,7 +160,7 @@ impl Fleet {
             let _ = enrolment.revoke(&format!("B{number}"));
         }
         // The harder case: the revocation is forgotten, so its identity is given out again.
-        enrolment.common.revoked_branches.clear();
+        enrolment.revoked_branches.clear();
         self.config.auth =
             if self.rng.u8(..4) < self.certificates { Auth::Certificate } else { Auth::Psk };
         let mut free = enrolment.free(&self.config);

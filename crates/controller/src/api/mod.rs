@@ -1,0 +1,173 @@
+//! The HTTP API: every operation, beneath `/api/v1/`, for a caller with a token.
+
+mod files;
+mod openapi;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::rejection::RawPathParamsRejection;
+use axum::extract::{RawPathParams, Request};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use hyper::{HeaderMap, StatusCode};
+use serde_json::{Map, Value};
+use tokio::sync::Semaphore;
+
+use crate::operations::table::Entry;
+use crate::operations::{
+    Actor, Error, ErrorKind, MAX_INPUT_BYTES, Method, Operations, Role, table, tokens,
+};
+
+pub const PREFIX: &str = "/api/v1/";
+/// Only an admin sends files, so any other role's input is small.
+const MAX_ORDER_BYTES: usize = 64 << 10;
+/// At most this many queries run at once, so that viewers leave processors and connections for alarms.
+const QUERIES_AT_ONCE: usize = 2;
+
+/// What the API and the console share.
+#[derive(Clone)]
+pub struct Service {
+    pub operations: Operations,
+    queries: Arc<Semaphore>,
+}
+
+impl Service {
+    pub fn new(operations: Operations) -> Self {
+        Self { operations, queries: Semaphore::new(QUERIES_AT_ONCE).into() }
+    }
+
+    /// Runs `work` on another thread.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Operations) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let operations = self.operations.clone();
+        crate::blocking(move || Ok(work(&operations))).await?
+    }
+
+    /// Like [`Self::run`], for work that only reads and can wait for its turn.
+    pub async fn query<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Operations) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let turn = self.queries.clone().acquire_owned().await;
+        self.run(move |operations| (work(operations), turn).0).await
+    }
+
+    /// The actor whose token the request has, or `None` if the request has no token.
+    pub async fn actor(&self, headers: &HeaderMap) -> Result<Option<Actor>, Error> {
+        let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let bearer = header.and_then(|value| value.split_once(' '));
+        let Some((_, secret)) = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        else {
+            return Ok(None);
+        };
+        let secret = secret.trim().to_owned();
+        self.query(move |operations| tokens::authenticate(operations, &secret)).await.map(Some)
+    }
+}
+
+/// The caller must put the request's `Option<Actor>` among its extensions.
+pub fn router(service: &Service) -> Router {
+    files::remove_leftovers(service);
+    let document = openapi::document().to_string();
+    let mut router = Router::new()
+        .route(&format!("{PREFIX}openapi.json"), get(move || async move { json(document) }));
+    for entry in table::all() {
+        let service = service.clone();
+        let handler =
+            move |Extension(actor), path, request| answer(service, entry, actor, path, request);
+        let method = if entry.method == Method::Get { get(handler) } else { post(handler) };
+        router = router.route(&format!("{PREFIX}{}", entry.path), method);
+    }
+    let wrong_method = || Error::invalid("this path does not take that method");
+    let router = router.method_not_allowed_fallback(async move || {
+        (StatusCode::METHOD_NOT_ALLOWED, wrong_method())
+    });
+    router.fallback(async || {
+        ErrorKind::NotFound
+            .because(format!("there is no such path; {PREFIX}openapi.json lists them"))
+    })
+}
+
+async fn answer(
+    service: Service,
+    entry: Entry,
+    actor: Option<Actor>,
+    path: Result<RawPathParams, RawPathParamsRejection>,
+    request: Request,
+) -> Result<Response, Error> {
+    let missing =
+        || ErrorKind::Unauthenticated.because("send a token, as `Authorization: Bearer TOKEN`");
+    let actor = actor.ok_or_else(missing)?;
+    // Refuse before a large body is read.
+    service.operations.begin(&actor, entry.role)?;
+    let path = path.map_err(Error::invalid)?;
+    let query = request.uri().query().unwrap_or_default().to_owned();
+    // A `?dry_run=true` that was ignored would make a change that the caller did not want.
+    if entry.method != Method::Get && !query.is_empty() {
+        return Err(Error::invalid("a POST takes no query; put its fields in the body"));
+    }
+    match entry.method {
+        Method::Get => {
+            let query =
+                url::form_urlencoded::Serializer::for_suffix(query, 0).extend_pairs(&path).finish();
+            let input = (entry.input_of_query)(&query)?;
+            service.query(move |operations| (entry.run)(operations, &actor, input)).await.map(json)
+        }
+        Method::Post => {
+            let limit = if entry.role == Role::Admin { MAX_INPUT_BYTES } else { MAX_ORDER_BYTES };
+            let body = read(request.into_body(), limit).await?;
+            let path: Vec<_> =
+                path.iter().map(|(name, value)| (name.to_owned(), Value::from(value))).collect();
+            let operate = move |operations: &Operations| {
+                let body: &[u8] = if body.is_empty() { b"{}" } else { &body };
+                let mut input: Map<_, _> = serde_json::from_slice(body).map_err(|why| {
+                    Error::invalid(format!("the body must be a JSON object: {why}"))
+                })?;
+                if let Some((name, _)) = path.iter().find(|(name, _)| input.contains_key(name)) {
+                    return Err(Error::invalid(format!(
+                        "`{name}` is in the path, so leave it out of the body"
+                    )));
+                }
+                input.extend(path);
+                (entry.run)(operations, &actor, input.into())
+            };
+            service.run(operate).await.map(json)
+        }
+        Method::PostFile => files::answer(&service, entry, actor, request.into_body()).await,
+    }
+}
+
+async fn read(body: Body, limit: usize) -> Result<hyper::body::Bytes, Error> {
+    let too_large = || {
+        ErrorKind::TooLarge.because(format!("the body exceeds the limit of {} KiB", limit >> 10))
+    };
+    if hyper::body::Body::size_hint(&body).lower() > limit as u64 {
+        return Err(too_large());
+    }
+    match Limited::new(body, limit).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+        Err(error) => Err(Error::invalid(error)),
+    }
+}
+
+fn json(text: String) -> Response {
+    ([(CONTENT_TYPE, "application/json")], text).into_response()
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let mut response = json(serde_json::to_string(&self).unwrap_or_default());
+        *response.status_mut() = StatusCode::from_u16(self.kind.status().0).unwrap_or_default();
+        if self.kind == ErrorKind::Unauthenticated {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}

@@ -1,0 +1,163 @@
+//! Has an operation carried out: by a controller on another host, by the one on this host, or, if
+//! none runs here, in this process.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use vsup_host::cli::{CONTROLLER_CONFIG, DEFAULT_CONFIG, Session, out};
+use vsup_host::ipc::client::Unanswered;
+use vsup_host::ipc::{Refusal, client};
+
+use super::remote::Remote;
+use crate::config::ControllerConfig;
+use crate::control::{Answer, Request};
+use crate::operations::{Actor, List, Operation, Operations, Reply, Role};
+
+const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub struct Client {
+    pub target: Target,
+    /// The warnings that have been printed, since each page of a list repeats them.
+    warned: RefCell<HashSet<String>>,
+}
+
+pub enum Target {
+    Remote(Remote),
+    Local(Local),
+}
+
+pub struct Local {
+    pub config_path: PathBuf,
+    run_dir: PathBuf,
+    own_process: OnceCell<Operations>,
+}
+
+pub fn config_path(session: &Session) -> &Path {
+    let has_own =
+        session.config == Path::new(DEFAULT_CONFIG) && Path::new(CONTROLLER_CONFIG).exists();
+    if has_own { Path::new(CONTROLLER_CONFIG) } else { &session.config }
+}
+
+impl Client {
+    pub fn new(session: &Session) -> Result<Self> {
+        let target = match Remote::from_environment()? {
+            Some(remote) => Target::Remote(remote),
+            None => Target::Local(Local {
+                run_dir: ControllerConfig::load(config_path(session))?.dirs.run,
+                config_path: std::path::absolute(config_path(session))?,
+                own_process: OnceCell::new(),
+            }),
+        };
+        Ok(Self { target, warned: RefCell::default() })
+    }
+
+    /// Carries the operation out, and prints its warnings.
+    pub fn call<O: Operation>(&self, operation: O) -> Result<O::Output> {
+        let Reply { output, warnings } = match &self.target {
+            Target::Remote(remote) => remote.call(&operation)?,
+            Target::Local(local) => local.call(operation)?,
+        };
+        self.warn(warnings);
+        Ok(output)
+    }
+
+    /// Collects a list's pages, until there are no more or it has `most` items.
+    pub fn list<T, O: Operation<Output = List<T>>>(
+        &self,
+        most: usize,
+        page_after: impl Fn(Option<String>) -> O,
+    ) -> Result<Vec<T>> {
+        let List { mut items, mut next } = self.call(page_after(None))?;
+        while next.is_some() && items.len() < most {
+            let page = self.call(page_after(next))?;
+            items.extend(page.items);
+            next = page.next;
+        }
+        items.truncate(most);
+        Ok(items)
+    }
+
+    /// The error for a command that needs this host's controller to run.
+    pub fn not_running(&self) -> Unanswered {
+        match &self.target {
+            Target::Local(local) => Unanswered::NotRunning(local.run_dir.join("control")),
+            Target::Remote(_) => Unanswered::HungUp { has_read_request: false },
+        }
+    }
+
+    pub fn warn(&self, mut warnings: Vec<String>) {
+        warnings.retain(|warning| self.warned.borrow_mut().insert(warning.clone()));
+        out::warnings(&warnings);
+    }
+}
+
+impl Local {
+    fn call<O: Operation>(&self, operation: O) -> Result<Reply<O::Output>> {
+        let request = Request::Operate {
+            operation: O::NAME.into(),
+            input: serde_json::to_string(&operation)?,
+            who: who(),
+            config: self.config_path.clone(),
+        };
+        let error = match self.ask::<Answer>(&request) {
+            Ok(Answer::Done(outcome)) => {
+                return serde_json::from_str(&outcome?)
+                    .context("cannot read the controller's answer");
+            }
+            Ok(Answer::Leaving) => return self.call_in_own_process(operation),
+            Err(error) => error,
+        };
+        match error.downcast_ref() {
+            Some(Unanswered::NotRunning(_) | Unanswered::HungUp { has_read_request: false }) => {
+                self.call_in_own_process(operation)
+            }
+            // The controller has died. An operation that only reads can be repeated.
+            Some(Unanswered::HungUp { .. }) if O::ROLE == Role::Viewer => {
+                self.call_in_own_process(operation)
+            }
+            Some(Unanswered::HungUp { .. }) => {
+                Err(error.context("the change may or may not be stored; repeat the command"))
+            }
+            None if matches!(error.downcast_ref(), Some(Refusal::Failed(_))) => {
+                Err(error.context("the running controller may be of an earlier release; reload it"))
+            }
+            None => Err(error),
+        }
+    }
+
+    fn call_in_own_process<O: Operation>(&self, operation: O) -> Result<Reply<O::Output>> {
+        let operations = match self.own_process.get() {
+            Some(operations) => operations,
+            None => {
+                let operations = Operations::in_own_process(&self.config_path)?;
+                self.own_process.get_or_init(|| operations)
+            }
+        };
+        let reply = operations.run(&Actor::root(who()), operation)?;
+        // A controller may have started meanwhile, and read the store before this change.
+        if O::ROLE == Role::Admin
+            && let Err(error) = self.ask::<()>(&Request::CatchUp)
+            && !error.is::<Unanswered>()
+        {
+            return Err(
+                error.context("stored, but the controller has not taken it on; repeat the command")
+            );
+        }
+        Ok(reply)
+    }
+
+    fn ask<T: serde::de::DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        client::ask(&self.run_dir, request, REPLY_TIMEOUT)
+    }
+}
+
+/// Names the caller for the audit log. Behind sudo, that is the person who ran sudo.
+fn who() -> String {
+    let name =
+        ["SUDO_USER", "LOGNAME", "USER"].iter().find_map(|variable| std::env::var(variable).ok());
+    let uid = nix::unistd::getuid();
+    name.map_or(format!("uid {uid}"), |name| format!("{name:.64}, as uid {uid}"))
+}

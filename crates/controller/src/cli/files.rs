@@ -1,0 +1,67 @@
+//! `export`, `import`, `backup` and `restore`.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use vsup_host::cli::{Session, out};
+use vsup_host::store::atomic;
+use vsup_host::store::atomic::{Durability, PRIVATE};
+use vsup_model::config::input;
+
+use super::client::{Client, Target};
+use super::snapshot_files;
+use crate::enrolment::FORMAT;
+use crate::operations::files::{Backup, Export, Import, Restore};
+
+const MAX_EXPORT_BYTES: u64 = 256 << 20;
+
+pub fn export(client: &Client, file: Option<&Path>) -> Result<()> {
+    let export = client.call(Export {})?.export;
+    if let Some(file) = file {
+        return atomic::replace(file, export.as_bytes(), PRIVATE, Durability::PowerCut);
+    }
+    out::make_private();
+    ensure!(out::raw(&export)?, "cannot write the export");
+    Ok(())
+}
+
+pub fn import(session: &Session, client: &Client, file: &Path) -> Result<()> {
+    let file = if file == Path::new("-") { Path::new("/dev/stdin") } else { file };
+    let from_snapshots = file.is_dir();
+    let export = if from_snapshots {
+        String::from_utf8(FORMAT.seal(&snapshot_files::recover(file)?)?)?
+    } else {
+        input::read_text(file, MAX_EXPORT_BYTES)?
+    };
+    let done =
+        client.call(Import { export, file_name: file.display().to_string(), from_snapshots })?;
+    session.report(&done, |done| {
+        format!(
+            "Imported: {} new or changed, {} revoked, {} in all",
+            done.changed, done.revoked, done.enrolled
+        )
+    })
+}
+
+pub fn backup(session: &Session, client: &Client, file: &Path) -> Result<()> {
+    match &client.target {
+        Target::Remote(remote) => remote.backup(file)?,
+        Target::Local(_) => _ = client.call(Backup { file: std::path::absolute(file)? })?,
+    }
+    session.report(&json!({ "backup": file }), |_| {
+        format!("Wrote {}; it holds every key", file.display())
+    })
+}
+
+pub fn restore(session: &Session, client: &Client, file: &Path) -> Result<()> {
+    let done = match &client.target {
+        Target::Remote(remote) => {
+            let reply = remote.restore(file)?;
+            client.warn(reply.warnings);
+            reply.output
+        }
+        Target::Local(_) => client.call(Restore { file: std::path::absolute(file)? })?,
+    };
+    session.report(&done, |done| format!("Restored; branches enrolled now: {}", done.enrolled))
+}

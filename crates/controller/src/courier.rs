@@ -1,0 +1,224 @@
+//! Delivers one consumer's queue, while this controller has that consumer's lock or works alone.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+use vsup_model::alarm::{AlarmEvent, Delivery};
+use vsup_policy::alarm_queue::{ConsumerKey, Queue};
+use vsup_rescue::alarm::Notifier;
+
+use crate::link::{Link, Standing};
+use crate::roster::Roster;
+use crate::store::arrivals::Content;
+use crate::store::deliveries::{Fate, Receipt, SPARE_CAPACITY};
+use crate::store::{branches, deliveries, fleet};
+use crate::{blocking, decide};
+
+/// Another controller may reach a consumer that this one has failed to for this long.
+const FAILING_LIMIT: Duration = Duration::from_secs(15);
+
+pub struct Courier {
+    link: Link,
+    roster: Rc<Roster>,
+    consumer: ConsumerKey,
+    label: String,
+    /// Whether the consumer needs each active alarm again once a minute.
+    needs_resends: bool,
+    /// A copy of the consumer's rows of `deliveries`, with the state of their retries.
+    queue: RefCell<Queue>,
+    resent: Notify,
+}
+
+/// How far a courier has read the store.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    last_id: i64,
+    revision: i64,
+}
+
+pub fn start_all(link: &Link, roster: &Rc<Roster>) {
+    for consumer in link.store.config.alarms.iter().cloned() {
+        let key = ConsumerKey(consumer.key());
+        let courier = Courier::new(link, roster, key, &consumer.label, consumer.needs_resends());
+        let notifier = Notifier::new(consumer);
+        tokio::task::spawn_local(async move {
+            courier.run(async |event: &AlarmEvent| notifier.deliver(event).await).await
+        });
+    }
+}
+
+impl Courier {
+    pub fn new(
+        link: &Link,
+        roster: &Rc<Roster>,
+        consumer: ConsumerKey,
+        label: &str,
+        needs_resends: bool,
+    ) -> Self {
+        Self {
+            link: link.clone(),
+            roster: roster.clone(),
+            consumer,
+            label: label.into(),
+            needs_resends,
+            queue: Queue::tracked().into(),
+            resent: Notify::new(),
+        }
+    }
+
+    /// Sends `missed` and the active alarms at once, to a consumer that has just reconnected.
+    pub fn resend(&self, missed: Vec<AlarmEvent>) {
+        let mut queue = self.queue.borrow_mut();
+        for event in missed {
+            queue.push(event, usize::MAX);
+        }
+        queue.reconnect();
+        self.resent.notify_one();
+    }
+
+    pub async fn run(&self, deliver: impl AsyncFn(&AlarmEvent) -> Delivery) {
+        let mut standing = self.link.standing.subscribe();
+        let mut is_failing = false;
+        loop {
+            let _ = standing.wait_for(|standing| standing.delivers_to(&self.consumer)).await;
+            // Receipts that are still on their way would make their events seem undelivered.
+            let _ = self.link.flush().await;
+            let term = standing.borrow().clone();
+            if let Err(error) = self.serve(&term, &deliver, &mut is_failing).await {
+                self.link.report(&error);
+                sleep(Duration::from_millis(500)).await;
+            }
+            self.queue.replace(Queue::tracked());
+        }
+    }
+
+    /// Returns once the controller's source has changed, or the consumer is another's to serve.
+    async fn serve(
+        &self,
+        term: &Standing,
+        deliver: &impl AsyncFn(&AlarmEvent) -> Delivery,
+        is_failing: &mut bool,
+    ) -> Result<()> {
+        let mut standing = self.link.standing.subscribe();
+        let has_ended =
+            |now: &Standing| now.epoch != term.epoch || !now.delivers_to(&self.consumer);
+        let mut changes = self.link.changes.subscribe();
+        changes.mark_changed();
+        let mut place = Place::default();
+        let mut worked_at = Instant::now();
+        while !has_ended(&standing.borrow_and_update()) {
+            let (repeats, _, until_repeat) =
+                decide::<(), _>(|cx| self.needs_resends && self.queue.borrow().is_repeat_due(cx));
+            if changes.has_changed()? || repeats {
+                changes.mark_unchanged();
+                tokio::select! {
+                    read = self.read(term, &mut place, repeats) => read?,
+                    _ = standing.wait_for(has_ended) => break,
+                }
+            }
+            let (next, _, until_retry) = decide::<(), _>(|cx| self.queue.borrow_mut().next(cx));
+            let Some(event) = next else {
+                let has_repeated =
+                    repeats && !decide::<(), _>(|cx| self.queue.borrow().is_repeat_due(cx)).0;
+                tokio::select! {
+                    () = sleep(until_repeat.min(until_retry)) => {}
+                    () = std::future::ready(()), if has_repeated => {}
+                    _ = changes.changed() => changes.mark_changed(),
+                    _ = standing.changed() => {}
+                    () = self.resent.notified() => {}
+                }
+                continue;
+            };
+            let outcome = deliver(&event).await;
+            self.log(&outcome, is_failing);
+            let is_alone = term.is_alone() || has_ended(&standing.borrow());
+            let fate = match &outcome {
+                Delivery::Accepted if is_alone => Fate::SentAlone,
+                Delivery::Accepted => Fate::Sent,
+                Delivery::Refused(_) | Delivery::Failed(_) | Delivery::Deferred(..) => {
+                    Fate::Settled
+                }
+            };
+            decide::<(), _>(|cx| self.queue.borrow_mut().delivered(cx, &event.id, outcome));
+            let mut done = self.queue.borrow_mut().take_removed();
+            // A re-send has no row in the queue, but one that is made alone may be outdated too.
+            done.extend((done.is_empty() && fate == Fate::SentAlone).then_some(event));
+            self.send_receipts(done, fate);
+            if !self.queue.borrow().is_failing() {
+                worked_at = Instant::now();
+            } else if worked_at.elapsed() > FAILING_LIMIT && standing.borrow().running.len() > 1 {
+                let _ = self.link.flush().await;
+                self.link.give_up(&self.consumer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the new rows into the queue, and with `repeats` the active alarms too. Of a branch that
+    /// has been revoked, only each alarm's latest event stays in the queue.
+    async fn read(&self, term: &Standing, place: &mut Place, repeats: bool) -> Result<()> {
+        let source = term.source()?.clone();
+        let consumer = self.consumer.clone();
+        let after = *place;
+        let queued = self.queue.borrow().undelivered().len();
+        let read = blocking(move || {
+            source.read(|tx| {
+                let rows = deliveries::after(tx, &consumer, after.last_id)?;
+                let may_overflow = !rows.is_empty() && queued + rows.len() > SPARE_CAPACITY;
+                let capacity = if may_overflow { deliveries::capacity(tx)? } else { usize::MAX };
+                let active = if repeats { deliveries::active_alarms(tx)? } else { Vec::new() };
+                let revoked = branches::names_revoked_after(tx, after.revision)?;
+                Ok((rows, capacity, active, revoked, fleet::head(tx)?.revision))
+            })
+        });
+        let (rows, capacity, active, revoked, revision) = read.await?;
+        place.revision = revision;
+        for row in rows {
+            place.last_id = row.id;
+            self.queue.borrow_mut().push(row.delivery.event, capacity);
+        }
+        if !revoked.is_empty() {
+            self.queue.borrow_mut().collapse(|event| revoked.contains(&event.branch));
+        }
+        self.send_receipts(self.queue.borrow_mut().take_removed(), Fate::Settled);
+        // While this member works alone, another may have had a branch's clear. So only the alarms
+        // of branches with a tunnel here are repeated.
+        let is_sure = !term.is_alone() || self.link.store.config.database.is_none();
+        let branches = self.roster.branches.borrow();
+        let is_known_active = |event: &&AlarmEvent| {
+            let caller = event.via.as_ref().map(|via| via.address).or(event.management_ip);
+            let caller = caller.and_then(|address| branches.with_address(address));
+            is_sure || caller.is_some_and(|branch| branches.is_connected(branch))
+        };
+        decide::<(), _>(|cx| {
+            self.queue.borrow_mut().repeat(cx, active.iter().filter(is_known_active))
+        });
+        Ok(())
+    }
+
+    fn send_receipts(&self, events: Vec<AlarmEvent>, fate: Fate) {
+        for event in events {
+            self.link.note(Content::Receipt(
+                Receipt { consumer: self.consumer.clone(), event, fate }.into(),
+            ));
+        }
+    }
+
+    fn log(&self, outcome: &Delivery, is_failing: &mut bool) {
+        let was_failing = std::mem::replace(is_failing, *outcome != Delivery::Accepted);
+        match (outcome, was_failing) {
+            (Delivery::Accepted, true) => tracing::info!("{} takes alarms again", self.label),
+            (
+                Delivery::Refused(why) | Delivery::Failed(why) | Delivery::Deferred(why, _),
+                false,
+            ) => {
+                tracing::warn!("cannot deliver to {}: {why}", self.label)
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The id that a branch keeps for good, whatever becomes of its name, box, address and keys.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use vsup_model::snapshot::Psk;
+use vsup_model::text::fingerprint;
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(transparent)]
+pub struct BranchId(i64);
+
+impl BranchId {
+    /// The id comes from the key, so that every controller that migrates a store gives the same id.
+    pub fn of_first_key(key: &Psk) -> Self {
+        Self::of(&[b"branch ", key.reveal()].concat())
+    }
+
+    /// A hub knows its branches only by name.
+    pub fn of_unenrolled(hub: Option<Self>, name: &str) -> Self {
+        Self::of(format!("{} {name}", hub.unwrap_or_default()).as_bytes())
+    }
+
+    pub fn from_hex(text: &str) -> Option<Self> {
+        i64::from_str_radix(text, 16).ok().map(Self)
+    }
+
+    fn of(seed: &[u8]) -> Self {
+        Self((fingerprint(seed) >> 1).cast_signed())
+    }
+}
+
+impl fmt::Display for BranchId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:016x}", self.0)
+    }
+}

@@ -1,0 +1,269 @@
+//! The HTTP endpoint for alarms and check-ins. The sender is identified by its tunnel, never by the body.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use hyper::{Method, Request, StatusCode};
+use tokio::sync::Notify;
+use tokio::task::spawn_local;
+use vsup_model::alarm::{INTAKE_PORT, Posted};
+use vsup_model::check_in;
+use vsup_model::check_in::{Answer, CheckIn};
+use vsup_model::name::Label;
+use vsup_model::offer::Offer;
+use vsup_model::snapshot::Identity;
+use vsup_model::text::fingerprint;
+use vsup_rescue::alarm::INSTANCE_HEADER;
+
+use crate::config::{ControllerConfig, INTAKE_PATH};
+use crate::enrolment::audit::ITSELF;
+use crate::enrolment::{Branch, BranchId};
+use crate::http::{Response, refuse, respond};
+use crate::link::{Link, Recorded};
+use crate::policy::rate_limit::{RateLimit, Sent};
+use crate::policy::signs::{Caller, Outcome, Refusal, Sign};
+use crate::roster::Roster;
+use crate::store::arrivals::Content;
+use crate::store::enrolment::Scope;
+use crate::store::{enrolment, ledgers};
+use crate::{blocking, http, now};
+
+const MAX_BODY_BYTES: usize = 64 << 10;
+/// A branch's first packet may overtake charon's report of its tunnel.
+const REPORT_LAG: Duration = Duration::from_secs(2);
+/// This is shorter than a branch's own timeout, so that the branch gets the reason.
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
+
+type Refused = (StatusCode, String);
+
+struct Intake {
+    link: Link,
+    roster: Rc<Roster>,
+    rate_limit: RefCell<RateLimit>,
+    /// The branches whose old key is to end, each with its new identity.
+    rotated: RefCell<BTreeMap<BranchId, (Label, Identity)>>,
+    has_rotated: Notify,
+}
+
+pub fn start(link: &Link, roster: &Rc<Roster>) -> Result<()> {
+    let address = SocketAddr::new(link.store.config.management_address, INTAKE_PORT);
+    let bind = || {
+        let socket = if address.is_ipv4() {
+            tokio::net::TcpSocket::new_v4()
+        } else {
+            tokio::net::TcpSocket::new_v6()
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(4096)
+    };
+    let listener = bind().with_context(|| format!("cannot listen on {address}"))?;
+    let intake = Rc::new(Intake {
+        link: link.clone(),
+        roster: roster.clone(),
+        rate_limit: RefCell::default(),
+        rotated: RefCell::default(),
+        has_rotated: Notify::new(),
+    });
+    spawn_local(intake.clone().finish_rotations());
+    let roster = roster.clone();
+    let is_known = move |peer| roster.branches.borrow().with_address(peer).is_some();
+    spawn_local(http::serve(listener, is_known, async move |peer, request, _| -> Response {
+        let answered = intake.answer(peer, request).await;
+        let response = answered.unwrap_or_else(|(status, why)| refuse(status, why));
+        tracing::debug!(%peer, status = response.status().as_u16(), "answered at the intake");
+        response
+    }));
+    Ok(())
+}
+
+impl Intake {
+    async fn answer(&self, peer: IpAddr, request: Request<Incoming>) -> Result<Response, Refused> {
+        let outside = || forbidden("alarms are taken only through a branch's tunnel");
+        self.sender(peer).await.ok_or_else(outside)?;
+        let is_check_in = request.uri().path() == check_in::PATH;
+        if request.uri().path() != INTAKE_PATH && !is_check_in {
+            return Err((StatusCode::NOT_FOUND, format!("post to {INTAKE_PATH}")));
+        }
+        if request.method() != Method::POST {
+            return Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
+        }
+        let too_large =
+            || (StatusCode::PAYLOAD_TOO_LARGE, "the body exceeds the limit of 64 KiB".into());
+        if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
+            return Err(too_large());
+        }
+        let instance = request.headers().get(INSTANCE_HEADER).and_then(|value| value.to_str().ok());
+        let instance = instance.filter(|instance| instance.len() <= 128).map(String::from);
+        let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await;
+        let body = body.map_err(|error| {
+            if error.is::<LengthLimitError>() { too_large() } else { invalid(error) }
+        })?;
+        // Check again: the branch may have been revoked while it was sending the body.
+        let sender = self.sender(peer).await.ok_or_else(outside)?;
+        let body = body.to_bytes();
+        if !self.rate_limit.borrow().allows(now().at, &sender) {
+            return Err((StatusCode::TOO_MANY_REQUESTS, "this branch sends too much".into()));
+        }
+        self.roster.last_requests.borrow_mut().insert(sender.id, now().at);
+        let caller = instance.and_then(|instance| self.caller(&sender, instance));
+        if is_check_in {
+            let check_in: CheckIn = serde_json::from_slice(&body).map_err(invalid)?;
+            let answer = self.take_check_in(&sender, check_in.bounded(), caller).await?;
+            let json = serde_json::to_string(&answer).unwrap_or_default();
+            return Ok(respond(StatusCode::OK, "application/json", json));
+        }
+        let posted: Posted = serde_json::from_slice(&body).map_err(invalid)?;
+        self.record(&sender, attributed(&sender, posted.bounded().map_err(invalid)?, caller)?)
+            .await?;
+        Ok(refuse(StatusCode::OK, "stored"))
+    }
+
+    /// The branch that owns this address, if it has a tunnel now. Replies to that address then go
+    /// into the tunnel, so nobody else can complete a connection from it.
+    async fn sender(&self, peer: IpAddr) -> Option<Branch> {
+        let mut connects = self.roster.connects.subscribe();
+        let connected = async {
+            loop {
+                let branch = self.roster.branches.borrow().with_address(peer)?.clone();
+                if self.roster.branches.borrow().is_connected(&branch) {
+                    return Some(branch);
+                }
+                connects.changed().await.ok()?;
+            }
+        };
+        tokio::time::timeout(REPORT_LAG, connected).await.ok()?
+    }
+
+    fn caller(&self, sender: &Branch, instance: String) -> Option<Caller> {
+        let (number, _) = self.roster.branches.borrow().newest_tunnel(sender)?;
+        let tunnel = fingerprint(format!("{} {number}", self.config().own.address));
+        Some(Caller { instance, tunnel: tunnel.cast_signed() })
+    }
+
+    /// Returns once the sign is on disk.
+    async fn record(&self, sender: &Branch, sign: Sign) -> Result<Outcome, Refused> {
+        let deadline = tokio::time::Instant::now() + COMMIT_TIMEOUT;
+        let is_event = matches!(sign, Sign::Event { .. } | Sign::Relayed { .. });
+        let recorded = self.link.record(Content::sign(sender, sign)).await;
+        let Recorded { outcome, ticket } = recorded.map_err(unavailable)?;
+        match outcome.refusal {
+            Some(refusal @ Refusal::TooManyAlarms) => return Err(invalid(refusal)),
+            Some(refusal) => return Err(forbidden(refusal)),
+            None => {}
+        }
+        if is_event && outcome.is_news {
+            self.rate_limit.borrow_mut().charge(now().at, sender, Sent::Event);
+        }
+        ticket.on_disk(deadline - tokio::time::Instant::now()).await.map_err(unavailable)?;
+        Ok(outcome)
+    }
+
+    async fn take_check_in(
+        &self,
+        branch: &Branch,
+        check_in: CheckIn,
+        caller: Option<Caller>,
+    ) -> Result<Answer, Refused> {
+        self.rate_limit.borrow_mut().charge(now().at, branch, Sent::CheckIn);
+        let has_tunnel = |id: &str| self.roster.branches.borrow().tunnels_of(id).next().is_some();
+        if let Some(identity) =
+            branch.moved_to(&check_in, has_tunnel).filter(|_| !check_in.is_trial)
+        {
+            self.rotated.borrow_mut().insert(branch.id, (branch.name.clone(), identity.clone()));
+            self.has_rotated.notify_one();
+        }
+        let offer = (!check_in.is_trial).then(|| self.offer(branch, &check_in)).flatten();
+        let Outcome { summons, .. } =
+            self.record(branch, Sign::CheckIn { check_in, caller }).await?;
+        Ok(Answer { summons, snapshot: offer.and_then(|offer| serde_json::to_value(offer).ok()) })
+    }
+
+    fn offer(&self, branch: &Branch, check_in: &CheckIn) -> Option<Offer> {
+        let branches = self.roster.branches.borrow();
+        let tunnel_id = branch.identities().max_by_key(|id| branches.tunnels_of(id).max())?;
+        let offer =
+            branch.offer(self.config(), &branches.enrolment().common, check_in, tunnel_id)?;
+        let is_up_to_date =
+            self.config().database.is_none() || self.link.standing.borrow().has_database();
+        Some(if is_up_to_date { offer } else { offer.without_controllers_and_wans() })
+    }
+
+    /// Ends the old key of each branch that has shown that it holds its new one.
+    async fn finish_rotations(self: Rc<Self>) {
+        loop {
+            self.has_rotated.notified().await;
+            let rotated = self.rotated.take();
+            // The branch's next check-in brings another try.
+            if self.link.standing.borrow().has_database() {
+                let store = self.link.store.clone();
+                let finished = blocking(move || {
+                    store.database.write(|tx| end_old_keys(tx, &store.config, &rotated))
+                });
+                let finished = async { finished.await.and(self.link.catch_up().await) }.await;
+                finished.unwrap_or_else(|error| tracing::warn!("cannot end an old key: {error:#}"));
+            }
+            // Each withdrawal has charon list its tunnels, so pause to gather several into one.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    fn config(&self) -> &ControllerConfig {
+        &self.link.store.config
+    }
+}
+
+fn end_old_keys(
+    tx: &crate::store::sql::Tx,
+    config: &ControllerConfig,
+    rotated: &BTreeMap<BranchId, (Label, Identity)>,
+) -> Result<()> {
+    let names: Vec<&str> = rotated.values().map(|(name, _)| &**name).collect();
+    let (ended, _) =
+        enrolment::change(tx, config, ITSELF, Scope::Only(&names, None), |enrolment| {
+            let ended = rotated
+                .iter()
+                .filter(|(_, (name, identity))| enrolment.finish_rotation(name, identity));
+            Ok(ended.map(|(id, _)| *id).collect::<Vec<_>>())
+        })?;
+    let note = "has its new key; the old one has ended";
+    ledgers::change(tx, config, &ended, |cx, ledger| ledger.note(cx.wall, note)).map(drop)
+}
+
+/// Decides whose event this is: the sender's own, or that of a branch behind the sender.
+fn attributed(sender: &Branch, posted: Posted, caller: Option<Caller>) -> Result<Sign, Refused> {
+    let event = &posted.event;
+    let is_former =
+        |name: &Label| **name == event.branch && event.management_ip == Some(sender.management_ip);
+    if event.branch != *sender.name && !sender.former_names.iter().any(is_former) {
+        if !sender.hub {
+            return Err(forbidden(format!("this tunnel is {}'s", sender.name)));
+        }
+        return Ok(Sign::Relayed { posted, caller });
+    }
+    if event.alarm.is_raised_by_controller() {
+        return Err(forbidden(format!("only a controller raises and clears {}", event.alarm)));
+    }
+    if event.management_ip.is_some_and(|named| named != sender.management_ip) {
+        return Err(forbidden(format!("this tunnel's address is {}", sender.management_ip)));
+    }
+    Ok(Sign::Event { posted, caller })
+}
+
+fn invalid(problem: impl ToString) -> Refused {
+    (StatusCode::BAD_REQUEST, problem.to_string())
+}
+
+fn forbidden(why: impl ToString) -> Refused {
+    (StatusCode::FORBIDDEN, why.to_string())
+}
+
+fn unavailable(error: anyhow::Error) -> Refused {
+    (StatusCode::SERVICE_UNAVAILABLE, error.to_string())
+}

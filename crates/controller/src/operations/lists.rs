@@ -1,0 +1,233 @@
+//! The operations that only read the branches, their history and the audit log.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use vsup_model::text::shell_word;
+use vsup_model::time::WallTime;
+
+use super::{Call, Error, List, Method, Operation, Role};
+use crate::enrolment::BranchId;
+use crate::enrolment::audit::Audit;
+use crate::policy::agreement;
+use crate::policy::ledger::{Kind, Ledger, Past};
+use crate::report;
+use crate::report::BranchReport;
+use crate::store::lists::Selection;
+use crate::store::sql::Tx;
+use crate::store::{audit, branches, enrolment, history, ledgers, lists};
+
+const DEFAULT_PAGE: usize = 100;
+pub const MAX_PAGE: usize = 1000;
+const MAX_LABEL_FILTERS: usize = 16;
+const MAX_REVOKED_CALLERS_SHOWN: usize = 10;
+
+/// Says which controller answers, and what is wrong with that controller itself.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GetStatus {}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Status {
+    /// The controller's `address`.
+    pub address: String,
+    pub version: String,
+    /// False if no controller runs, so that a command has read the store by itself.
+    pub is_running: bool,
+    /// Whether the controller's config names a `database`.
+    pub is_member: bool,
+    /// The port of the rescue login in the snapshots that the controller gives out.
+    pub login_port: Option<u16>,
+    pub faults: Vec<String>,
+}
+
+/// Lists the branches in the order of their names.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ListBranches {
+    /// Only the branches that have each of these labels, written `NAME=VALUE`.
+    #[serde(default)]
+    pub label: Vec<String>,
+    /// List the revoked branches in place of the enrolled ones.
+    #[serde(default)]
+    pub revoked: bool,
+    /// The size of a page: 100 by default, and at most 1,000.
+    #[schemars(range(min = 1, max = 1000))]
+    pub limit: Option<usize>,
+    pub cursor: Option<String>,
+}
+
+/// Shows one branch, which may be revoked.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GetBranch {
+    pub name: String,
+}
+
+/// Lists a branch's last 200 events and changes, the oldest first.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ListHistory {
+    pub name: String,
+}
+
+/// Lists the audit log, the latest entry first.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ListAudit {
+    /// Only the entries about the branches of this name, enrolled or revoked.
+    pub branch: Option<String>,
+    /// Only the entries from this time on.
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub since: Option<WallTime>,
+    /// The size of a page: 100 by default, and at most 1,000.
+    #[schemars(range(min = 1, max = 1000))]
+    pub limit: Option<usize>,
+    pub cursor: Option<String>,
+}
+
+impl Operation for GetStatus {
+    type Output = Status;
+    const NAME: &str = "get_status";
+    const ROLE: Role = Role::Viewer;
+    const ROUTE: (Method, &str) = (Method::Get, "status");
+
+    fn run(self, call: &mut Call) -> Result<Status, Error> {
+        let config = call.running_config();
+        let (revoked_callers, common) =
+            call.view(|tx, _| Ok((revoked_callers(tx)?, enrolment::common(tx)?)))?;
+        let mut faults = match call.link() {
+            Some(link) => link.warnings.all(),
+            None => agreement::warnings(config, &common),
+        };
+        faults.extend(revoked_callers);
+        Ok(Status {
+            address: config.own.address.to_string(),
+            version: vsup_model::VERSION.into(),
+            is_running: call.link().is_some(),
+            is_member: config.database.is_some(),
+            login_port: config.login.as_ref().map(|login| login.port.get()),
+            faults,
+        })
+    }
+}
+
+impl Operation for ListBranches {
+    type Output = List<BranchReport>;
+    const NAME: &str = "list_branches";
+    const ROLE: Role = Role::Viewer;
+    const ROUTE: (Method, &str) = (Method::Get, "branches");
+
+    fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
+        if self.label.len() > MAX_LABEL_FILTERS {
+            return Err(Error::invalid(format!("filter by up to {MAX_LABEL_FILTERS} labels")));
+        }
+        let labels = self.label.iter().map(|label| label.parse().map_err(Error::invalid));
+        let selection = Selection {
+            revoked: self.revoked,
+            labels: labels.collect::<Result<_, _>>()?,
+            ..Selection::default()
+        };
+        let count = page_size(self.limit)?;
+        let after = self.cursor.as_deref().map(|cursor| {
+            let (id, name) = cursor.split_once('-')?;
+            Some((String::from_utf8(hex::decode(name).ok()?).ok()?, BranchId::from_hex(id)?))
+        });
+        let after = after.map(|after| after.ok_or_else(bad_cursor)).transpose()?;
+        let config = call.running_config();
+        let mut items = call.view(|tx, vantage| {
+            let ids = lists::after(tx, vantage, &selection, after.as_ref(), count + 1)?;
+            report::of(tx, config, vantage, &ids)
+        })?;
+        let has_more = items.len() > count;
+        items.truncate(count);
+        let last = items.last().filter(|_| has_more);
+        let next =
+            last.map(|last| format!("{}-{}", last.id, hex::encode(last.branch.to_lowercase())));
+        Ok(List { items, next })
+    }
+}
+
+impl Operation for GetBranch {
+    type Output = BranchReport;
+    const NAME: &str = "get_branch";
+    const ROLE: Role = Role::Viewer;
+    const ROUTE: (Method, &str) = (Method::Get, "branches/{name}");
+
+    fn run(self, call: &mut Call) -> Result<BranchReport, Error> {
+        let config = call.running_config();
+        call.view(|tx, vantage| {
+            let mut reports = report::of_ledgers(tx, config, vantage, &[find(tx, &self.name)?])?;
+            reports.pop().ok_or_else(|| tx.unreadable())
+        })
+    }
+}
+
+impl Operation for ListHistory {
+    type Output = List<Past>;
+    const NAME: &str = "list_history";
+    const ROLE: Role = Role::Viewer;
+    const ROUTE: (Method, &str) = (Method::Get, "branches/{name}/history");
+
+    fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
+        let items = call.read(|tx| {
+            let id = branches::named(tx, &self.name)?.into_iter().next();
+            history::of(tx, id.ok_or_else(|| Error::not_enrolled(&self.name))?)
+        })?;
+        Ok(List { items, next: None })
+    }
+}
+
+impl Operation for ListAudit {
+    type Output = List<Audit>;
+    const NAME: &str = "list_audit";
+    const ROLE: Role = Role::Viewer;
+    const ROUTE: (Method, &str) = (Method::Get, "audit");
+
+    fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
+        let count = page_size(self.limit)?;
+        let before =
+            self.cursor.map(|cursor| cursor.parse().map_err(|_| bad_cursor())).transpose()?;
+        let filter = audit::Filter { branch: self.branch.as_deref(), since: self.since, before };
+        let mut rows = call.read(|tx| audit::latest(tx, &filter, count + 1))?;
+        let has_more = rows.len() > count;
+        rows.truncate(count);
+        let next = rows.last().filter(|_| has_more).map(|last| last.id.to_string());
+        Ok(List { items: rows.into_iter().map(|row| row.entry.audit).collect(), next })
+    }
+}
+
+/// The branch of this name: the enrolled one, or else a hub's, or else the one revoked last.
+pub fn find(tx: &Tx, name: &str) -> anyhow::Result<Ledger> {
+    let mut named = ledgers::load(tx, &branches::named(tx, name)?)?.into_iter();
+    Ok(named
+        .find(|ledger| ledger.subject.kind != Kind::Group)
+        .ok_or_else(|| Error::not_enrolled(name))?)
+}
+
+/// A revoked branch is in no list, so a call with its key shows as a fault of the controller.
+fn revoked_callers(tx: &Tx) -> anyhow::Result<Option<String>> {
+    let raises = lists::revoked_callers(tx)?;
+    let shown = raises.iter().take(MAX_REVOKED_CALLERS_SHOWN).map(|raise| {
+        let name = shell_word(&raise.branch);
+        format!(
+            "{}: {} (`vsup controller clear {name}` ends this)",
+            raise.alarm, raise.cause.reason
+        )
+    });
+    let mut shown: Vec<_> = shown.collect();
+    if raises.len() > shown.len() {
+        shown.push(format!("and {} more in the alarm log", raises.len() - shown.len()));
+    }
+    Ok((!shown.is_empty()).then(|| shown.join("; ")))
+}
+
+fn page_size(limit: Option<usize>) -> Result<usize, Error> {
+    match limit.unwrap_or(DEFAULT_PAGE) {
+        size @ 1..=MAX_PAGE => Ok(size),
+        _ => Err(Error::invalid(format!("`limit` must be from 1 to {MAX_PAGE}"))),
+    }
+}
+
+fn bad_cursor() -> Error {
+    Error::invalid("`cursor` must be the `next` of an earlier page")
+}

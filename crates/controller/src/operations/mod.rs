@@ -1,0 +1,155 @@
+//! Everything that an operator can ask of the fleet.
+//!
+//! Each operation is a type that holds its input. It takes an actor, checks the actor's role, and
+//! writes its audit entry in the same transaction as its change. The command line, the API and the
+//! console only render the results. `table` lists every operation.
+
+mod call;
+pub mod enrol;
+mod error;
+pub mod files;
+pub mod lists;
+pub mod members;
+pub mod orders;
+pub mod sheet;
+pub mod table;
+pub mod tokens;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use call::Call;
+pub use error::{Error, ErrorKind};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::config::ControllerConfig;
+use crate::link::Link;
+use crate::store::Store;
+pub use crate::store::tokens::Role;
+use crate::terms::Verdict;
+
+/// The largest input of an operation, which is that of an import.
+pub const MAX_INPUT_BYTES: usize = 320 << 20;
+
+pub trait Operation: Serialize + DeserializeOwned + JsonSchema {
+    type Output: Serialize + DeserializeOwned + JsonSchema;
+    const NAME: &'static str;
+    /// The lowest role that may do this.
+    const ROLE: Role;
+    /// The method, and the path beneath `/api/v1/`. A field of the input may stand in the path.
+    const ROUTE: (Method, &'static str);
+
+    fn run(self, call: &mut Call) -> Result<Self::Output, Error>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Method {
+    Get,
+    Post,
+    /// A POST whose body or answer is a file. Its operation takes a path on the controller's host.
+    PostFile,
+}
+
+#[derive(Clone)]
+pub struct Actor {
+    /// The actor's name in the audit log.
+    pub who: String,
+    pub role: Role,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "{T}Reply")]
+pub struct Reply<T> {
+    #[serde(flatten)]
+    pub output: T,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "{T}List")]
+pub struct List<T> {
+    pub items: Vec<T>,
+    /// Pass this as `cursor` to get the next page. It is null on the last page.
+    pub next: Option<String>,
+}
+
+/// Carries operations out, in a running controller or in a command's own process.
+#[derive(Clone)]
+pub struct Operations {
+    config_path: PathBuf,
+    /// What has become of the config file as it is now. `None` for the API and the console, which go
+    /// by the config that the controller runs on.
+    verdict: Option<Arc<Verdict>>,
+    store: Arc<Store>,
+    link: Option<Link>,
+}
+
+impl Actor {
+    pub fn root(who: String) -> Self {
+        Self { who, role: Role::Admin }
+    }
+}
+
+impl Operations {
+    /// For a command on a host where no controller runs.
+    pub fn in_own_process(config_path: &Path) -> Result<Self, Error> {
+        let verdict = Verdict::if_readable(config_path, &ControllerConfig::load(config_path)?);
+        let store = Store::new(verdict.in_force.clone().into())?.into();
+        Ok(Self {
+            config_path: config_path.into(),
+            verdict: Some(verdict.into()),
+            store,
+            link: None,
+        })
+    }
+
+    pub(crate) fn in_controller(config_path: &Path, link: &Link) -> Self {
+        Self {
+            config_path: config_path.into(),
+            verdict: None,
+            store: link.store.clone(),
+            link: Some(link.clone()),
+        }
+    }
+
+    /// For a command of root's, which enrols by the config file as it is now.
+    pub(crate) fn with_config_at(&self, config_path: &Path) -> Result<Self, Error> {
+        let verdict = Verdict::if_readable(config_path, &ControllerConfig::load(config_path)?);
+        Ok(Self { config_path: config_path.into(), verdict: Some(verdict.into()), ..self.clone() })
+    }
+
+    pub fn run<O: Operation>(
+        &self,
+        actor: &Actor,
+        operation: O,
+    ) -> Result<Reply<O::Output>, Error> {
+        let mut call = self.begin(actor, O::ROLE)?;
+        let output = operation.run(&mut call)?;
+        Ok(Reply { output, warnings: call.warnings })
+    }
+
+    /// Checks the actor's role. The console's pages use the result for their queries.
+    pub fn begin<'a>(&'a self, actor: &'a Actor, needed: Role) -> Result<Call<'a>, Error> {
+        if actor.role < needed {
+            let why = format!("this needs the role {needed}, and {} has {}", actor.who, actor.role);
+            return Err(ErrorKind::Forbidden.because(why));
+        }
+        Ok(Call::new(self, actor))
+    }
+
+    /// The config that the controller runs on, or would start with.
+    pub fn running_config(&self) -> &ControllerConfig {
+        &self.store.config
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub(crate) fn link(&self) -> Option<&Link> {
+        self.link.as_ref()
+    }
+}

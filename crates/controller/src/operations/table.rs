@@ -1,0 +1,80 @@
+//! The list of all operations, from which the control socket, the API and its document are made.
+
+use schemars::{Schema, SchemaGenerator};
+use serde_json::Value;
+
+use super::{
+    Actor, Error, Method, Operation, Operations, Reply, Role, enrol, files, lists, members, orders,
+    sheet, tokens,
+};
+
+/// An operation whose input and output are JSON.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub name: &'static str,
+    pub role: Role,
+    pub method: Method,
+    pub path: &'static str,
+    pub run: fn(&Operations, &Actor, Value) -> Result<String, Error>,
+    /// Reads the input from the query of a URL.
+    pub input_of_query: fn(&str) -> Result<Value, Error>,
+    pub input_schema: fn(&mut SchemaGenerator) -> Schema,
+    pub output_schema: fn(&mut SchemaGenerator) -> Schema,
+}
+
+pub fn all() -> Vec<Entry> {
+    vec![
+        entry::<lists::GetStatus>(),
+        entry::<lists::ListBranches>(),
+        entry::<lists::GetBranch>(),
+        entry::<lists::ListHistory>(),
+        entry::<lists::ListAudit>(),
+        entry::<orders::Acknowledge>(),
+        entry::<orders::Clear>(),
+        entry::<orders::Summon>(),
+        entry::<orders::SignJump>(),
+        entry::<enrol::Enroll>(),
+        entry::<enrol::Replace>(),
+        entry::<enrol::Revoke>(),
+        entry::<enrol::Rename>(),
+        entry::<enrol::Rotate>(),
+        entry::<enrol::RotateAll>(),
+        entry::<sheet::EnrollSheet>(),
+        entry::<files::Export>(),
+        entry::<files::Import>(),
+        entry::<files::Backup>(),
+        entry::<files::Restore>(),
+        entry::<members::ListMembers>(),
+        entry::<members::Retire>(),
+        entry::<members::Migrate>(),
+        entry::<members::AcceptConfig>(),
+        entry::<tokens::CreateToken>(),
+        entry::<tokens::ListTokens>(),
+        entry::<tokens::RevokeToken>(),
+    ]
+}
+
+fn entry<O: Operation>() -> Entry {
+    Entry {
+        name: O::NAME,
+        role: O::ROLE,
+        method: O::ROUTE.0,
+        path: O::ROUTE.1,
+        run: |operations, actor, input| {
+            let reply =
+                operations.run::<O>(actor, serde_json::from_value(input).map_err(Error::invalid)?);
+            let json =
+                reply.and_then(|reply| serde_json::to_string(&reply).map_err(Error::invalid));
+            if O::ROLE == Role::Admin {
+                vsup_host::sys::release_free_memory();
+            }
+            json
+        },
+        input_of_query: |query| {
+            let input: O = serde_html_form::from_str(query).map_err(Error::invalid)?;
+            serde_json::to_value(input).map_err(Error::invalid)
+        },
+        input_schema: O::json_schema,
+        output_schema: SchemaGenerator::subschema_for::<Reply<O::Output>>,
+    }
+}

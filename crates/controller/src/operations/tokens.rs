@@ -1,0 +1,163 @@
+//! The API's tokens: making, listing and revoking them, and telling whose a request is.
+
+use anyhow::{Context, ensure};
+use ring::rand::{SystemRandom, generate};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use vsup_host::sys::clock;
+use vsup_model::time::Period;
+
+use super::call::Keys;
+use super::enrol::Revoked;
+use super::{Actor, Call, Error, ErrorKind, List, Method, Operation, Operations, Role};
+use crate::enrolment::audit::AuditEntry;
+use crate::store::tokens::{Token, TokenRow};
+use crate::store::{audit, tokens};
+
+const MAX_NAME_BYTES: usize = 64;
+pub const DEFAULT_LIFETIME: &str = "90d";
+
+/// Makes a token. The answer is the only place where the token itself ever shows.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateToken {
+    /// The audit log names the token's actions by this.
+    #[schemars(regex(pattern = "^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"))]
+    pub name: String,
+    pub role: Role,
+    /// How long the token lasts, such as `12h`. The default is `90d`, and the limit a year.
+    pub expires: Option<String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct CreatedToken {
+    /// Send this as `Authorization: Bearer TOKEN`.
+    pub token: String,
+    #[serde(flatten)]
+    pub about: Token,
+}
+
+/// Lists the tokens, those that are revoked or expired included.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ListTokens {}
+
+/// Ends a token.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RevokeToken {
+    pub name: String,
+}
+
+impl Operation for CreateToken {
+    type Output = CreatedToken;
+    const NAME: &str = "create_token";
+    const ROLE: Role = Role::Admin;
+    const ROUTE: (Method, &str) = (Method::Post, "tokens");
+
+    fn run(self, call: &mut Call) -> Result<CreatedToken, Error> {
+        let Self { name, role, expires } = self;
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._@-".contains(c);
+        if name.len() > MAX_NAME_BYTES
+            || !name.starts_with(char::is_alphanumeric)
+            || !name.chars().all(is_plain)
+        {
+            let rule = "letters, digits and . _ @ -, and starts with a letter or a digit";
+            return Err(Error::invalid(format!(
+                "a token's name has up to {MAX_NAME_BYTES} {rule}"
+            )));
+        }
+        let Period(lifetime) =
+            expires.as_deref().unwrap_or(DEFAULT_LIFETIME).parse().map_err(Error::invalid)?;
+        let random: [u8; 32] =
+            generate(&SystemRandom::new()).ok().context("no random bytes")?.expose();
+        let secret = format!("vsup_{}", hex::encode(random));
+        let who = &call.actor.who;
+        let now = clock::wall();
+        let expires_at = now + lifetime;
+        let token = Token {
+            name,
+            role,
+            created_by: who.clone(),
+            created_at: now,
+            expires_at,
+            revoked_at: None,
+        };
+        call.write(|tx| {
+            let name = &token.name;
+            let is_taken = tokens::all(tx)?
+                .iter()
+                .any(|row| row.token.name == *name && row.token.is_valid(now));
+            ensure!(
+                !is_taken,
+                Error::conflict(format!(
+                    "there is a token {name}; revoke it, or choose another name"
+                ))
+            );
+            tokens::save(tx, &[TokenRow { hash: tokens::hash(&secret), token: token.clone() }])?;
+            let what = format!("made the token {name}, as {role}, until {}", expires_at.plain());
+            audit::add(tx, vec![AuditEntry::about_fleet(who, what)])
+        })?;
+        call.settle(Keys::Unchanged)?;
+        Ok(CreatedToken { token: secret, about: token })
+    }
+}
+
+impl Operation for ListTokens {
+    type Output = List<Token>;
+    const NAME: &str = "list_tokens";
+    const ROLE: Role = Role::Admin;
+    const ROUTE: (Method, &str) = (Method::Get, "tokens");
+
+    fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
+        let rows = call.view(|tx, _| tokens::all(tx))?;
+        Ok(List { items: rows.into_iter().map(|row| row.token).collect(), next: None })
+    }
+}
+
+impl Operation for RevokeToken {
+    type Output = Revoked;
+    const NAME: &str = "revoke_token";
+    const ROLE: Role = Role::Admin;
+    const ROUTE: (Method, &str) = (Method::Post, "tokens/{name}/revoke");
+
+    fn run(self, call: &mut Call) -> Result<Revoked, Error> {
+        let name = self.name;
+        let who = &call.actor.who;
+        call.write(|tx| {
+            let mut rows = tokens::all(tx)?;
+            rows.retain(|row| row.token.name == name);
+            let unknown =
+                format!("there is no token {name}; `vsup controller token list` lists them");
+            ensure!(!rows.is_empty(), ErrorKind::NotFound.because(unknown));
+            rows.retain(|row| row.token.revoked_at.is_none());
+            for row in &mut rows {
+                row.token.revoked_at = Some(clock::wall());
+            }
+            tokens::save(tx, &rows)?;
+            let entry = AuditEntry::about_fleet(who, format!("revoked the token {name}"));
+            audit::add(tx, Vec::from_iter((!rows.is_empty()).then_some(entry)))
+        })?;
+        call.settle(Keys::Unchanged)?;
+        Ok(Revoked { revoked: name })
+    }
+}
+
+/// The actor that a token stands for.
+pub fn authenticate(operations: &Operations, secret: &str) -> Result<Actor, Error> {
+    let nobody = Actor { who: String::new(), role: Role::Viewer };
+    let hash = tokens::hash(secret);
+    let found =
+        operations.begin(&nobody, Role::Viewer)?.view(|tx, _| tokens::with_hash(tx, &hash))?;
+    let refuse = |why: &str| Err(ErrorKind::Unauthenticated.because(why));
+    match found {
+        Some(token) if token.is_valid(clock::wall()) => {
+            Ok(Actor { who: format!("token {}", token.name), role: token.role })
+        }
+        Some(Token { revoked_at: Some(time), .. }) => {
+            refuse(&format!("the token was revoked at {}", time.plain()))
+        }
+        Some(token) => refuse(&format!("the token expired at {}", token.expires_at.plain())),
+        None => refuse("the token is not known here; `vsup controller token create` makes one"),
+    }
+}

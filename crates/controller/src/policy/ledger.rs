@@ -1,0 +1,477 @@
+//! One branch's alarms while a transaction changes them, and the events and history that follow.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Via};
+use vsup_model::label::Labels;
+use vsup_model::time::WallTime;
+use vsup_policy::context::Context;
+
+use super::record::{Ack, BranchRecord, Latest};
+use crate::enrolment::BranchId;
+use crate::enrolment::old_keys::OldKey;
+
+/// A branch sends in order, so a re-send is never further behind than this many events.
+const REMEMBERED_IDS: usize = 8;
+/// This is shorter than the time between two re-sends of an active alarm.
+const RERAISE_AFTER: Duration = Duration::from_secs(45);
+
+pub struct Ledger {
+    pub subject: Subject,
+    pub record: BranchRecord,
+    /// The record as it was loaded.
+    stored: BranchRecord,
+    pub published: Vec<Published>,
+    pub history: Vec<Past>,
+}
+
+/// The branch, or the group of branches, that a ledger is about.
+#[derive(Clone, Default)]
+pub struct Subject {
+    pub id: BranchId,
+    pub kind: Kind,
+    pub name: String,
+    pub chassis_id: String,
+    pub management_ip: Option<IpAddr>,
+    pub labels: Labels,
+    pub hub_id: Option<BranchId>,
+    pub via: Option<Via>,
+    pub old_keys: Vec<OldKey>,
+    pub replaced_at: Option<WallTime>,
+    pub revoked_at: Option<WallTime>,
+    /// `None` unless the branch is enrolled.
+    pub expected: Option<Expected>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    #[default]
+    Enrolled,
+    /// A hub's branch.
+    Relayed,
+    /// Many branches that have fallen silent together.
+    Group,
+}
+
+/// The digests that a box reports once it holds the snapshot that it is offered.
+#[derive(Clone)]
+pub struct Expected {
+    pub identity: u64,
+    pub wans: Option<u64>,
+    pub is_rotating: bool,
+}
+
+pub struct Published {
+    pub event: AlarmEvent,
+    pub audience: Audience,
+    pub time: WallTime,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    /// The alarm log and every consumer.
+    Everyone,
+    Log,
+    Consumers,
+    Alertmanagers,
+}
+
+/// Whether something is applied as it comes, or from an outbox after other things may have been.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    Fresh,
+    Late,
+}
+
+/// One line of a branch's history. Field names are a contract: add, never rename.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Past {
+    /// When this happened, by the controller's clock.
+    #[schemars(with = "String")]
+    pub time: WallTime,
+    pub text: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
+    pub event: Option<AlarmEvent>,
+    /// The failing service's last lines.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output: Vec<String>,
+}
+
+/// What an incoming event changes.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Update {
+    None,
+    /// The record has changed, but there is no news for consumers.
+    Record,
+    Alarm,
+}
+
+impl Kind {
+    pub fn is_enrolled(self) -> bool {
+        self == Self::Enrolled
+    }
+}
+
+impl Ledger {
+    pub fn new(subject: Subject, record: BranchRecord) -> Self {
+        Self { subject, stored: record.clone(), record, published: Vec::new(), history: Vec::new() }
+    }
+
+    pub fn has_changed(&self) -> bool {
+        self.record != self.stored || !self.history.is_empty() || !self.published.is_empty()
+    }
+
+    pub fn changed_alarms(&self) -> impl Iterator<Item = &Latest> {
+        let alarms = self.record.alarms.values();
+        alarms.filter(|latest| self.stored.alarms.get(&latest.event.alarm) != Some(latest))
+    }
+
+    /// Whether a controller that works alone would need this change, so that caches must copy it.
+    pub fn matters_to_a_rescue(&self) -> bool {
+        let essence = |record: &BranchRecord| {
+            let report = record.check_in.as_ref().map(|(_, report)| report.clone());
+            (record.login.clone(), record.summons, record.carrier, record.dismissed.len(), report)
+        };
+        self.changed_alarms().next().is_some() || essence(&self.record) != essence(&self.stored)
+    }
+
+    pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent, timing: Timing) -> Update {
+        let record = &mut self.record;
+        let latest = record.alarms.get(&event.alarm);
+        // Events of two boots have no order of their own, so a late one goes by its time of arrival.
+        let is_outdated = |latest: &Latest| {
+            timing == Timing::Late && latest.taken > cx.wall && !event.overtakes(&latest.event)
+        };
+        let overtaken =
+            latest.is_some_and(|latest| latest.event.overtakes(&event) || is_outdated(latest));
+        let is_latest = latest.is_some_and(|latest| latest.event.id == event.id);
+        let is_known = is_latest || record.seen.contains(&event.id);
+        let stale = overtaken || is_known;
+        let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
+        // An operator's clear carries the number of the raise that it overrules.
+        let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
+            clear.state == AlarmState::Cleared
+                && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
+        });
+        // A rollback is in the past, so an operator's clear stands though the branch re-sends the
+        // raise for a day.
+        if overruled && event.alarm == Alarm::RolledBack {
+            return Update::None;
+        }
+        if timing == Timing::Late && stale {
+            if !is_known && !overruled && !event.drill {
+                self.pass_on_outdated(cx, event);
+            }
+            return Update::None;
+        }
+        // Of old events, only the re-sent raise of an active alarm tells of the present login.
+        let is_current = !stale || (!overtaken && event.state == AlarmState::Raised);
+        let has_new_login = is_current && record.login != event.login;
+        if has_new_login {
+            record.login.clone_from(&event.login);
+            for latest in record.alarms.values_mut() {
+                latest.event.login.clone_from(&event.login);
+            }
+        }
+        // A branch that could not store its clear boots with the alarm raised again. A mere replay
+        // would bring the clear too, so a raise that keeps coming alone is accepted.
+        let contradicts =
+            stale && (state, event.state) == (AlarmState::Cleared, AlarmState::Raised);
+        let mut still_raised = false;
+        if let Some(latest) = record.alarms.get_mut(&event.alarm) {
+            let first = latest.repeated_since.unwrap_or(cx.wall).min(cx.wall);
+            latest.repeated_since = contradicts.then_some(first);
+            still_raised = contradicts && cx.wall.since(first) >= RERAISE_AFTER;
+        }
+        if still_raised {
+            record.seen.clear();
+        } else if stale {
+            return if has_new_login { Update::Record } else { Update::None };
+        }
+        self.remember(&event);
+        self.record.last_seen = Some(cx.wall);
+        if event.drill {
+            self.record.last_drill = Some(cx.wall);
+            self.note(cx.wall, "a drill got through");
+            if event.state == state {
+                return Update::Record;
+            }
+        }
+        // Consumers have seen this id and would ignore the event, so it gets a new one.
+        if overruled || still_raised {
+            event.id = cx.new_event_id();
+        }
+        self.publish(event, cx.wall, false);
+        Update::Alarm
+    }
+
+    /// Clears the chosen alarms, and says which. An alarm that the branch still sends comes back.
+    pub fn clear(
+        &mut self,
+        cx: &mut Context,
+        is_chosen: impl Fn(&Latest) -> bool,
+        why: &str,
+    ) -> Vec<Alarm> {
+        let raised: Vec<_> =
+            self.record.active().filter(|latest| is_chosen(latest)).cloned().collect();
+        // Forget the seen ids if any of these alarms is the branch's own, so that its re-sent raise
+        // is taken again.
+        if raised.iter().any(|latest| !latest.event.alarm.is_raised_by_controller()) {
+            self.record.seen.clear();
+        }
+        for Latest { event, is_withheld, .. } in &raised {
+            let clear = AlarmEvent {
+                id: cx.new_event_id(),
+                state: AlarmState::Cleared,
+                time: cx.wall,
+                text: format!("The alarm of branch {} was cleared: {why}", event.branch),
+                cause: Cause::because(why),
+                ..event.clone()
+            };
+            self.publish(clear, cx.wall, *is_withheld);
+        }
+        raised.iter().map(|latest| latest.event.alarm).collect()
+    }
+
+    pub fn clear_one(&mut self, cx: &mut Context, alarm: Alarm, why: &str) {
+        self.clear(cx, |raise| raise.event.alarm == alarm, why);
+    }
+
+    /// An operator's clear, of one alarm or of all.
+    pub fn dismiss(&mut self, cx: &mut Context, alarm: Option<Alarm>) -> Vec<Alarm> {
+        let is_chosen = |raise: &Latest| alarm.is_none_or(|chosen| chosen == raise.event.alarm);
+        let cleared = self.clear(cx, is_chosen, "an operator cleared it");
+        let own = cleared.iter().filter(|alarm| alarm.is_raised_by_controller());
+        self.record.dismissed.extend(own);
+        cleared
+    }
+
+    /// Acknowledges the active alarms, and returns them. A rollback needs nothing more, so its alarm
+    /// ends.
+    pub fn acknowledge(&mut self, cx: &mut Context, ack: &Ack) -> Vec<Alarm> {
+        let active: Vec<_> = self.record.active().map(|latest| latest.event.alarm).collect();
+        for alarm in &active {
+            self.record.alarms.entry(*alarm).and_modify(|latest| latest.ack = Some(ack.clone()));
+        }
+        self.clear_one(cx, Alarm::RolledBack, "it was acknowledged");
+        active
+    }
+
+    /// Clears every alarm, and forgets all that the branch's former box has reported.
+    pub fn forget_box(&mut self, cx: &mut Context, why: &str) {
+        self.clear(cx, |_| true, why);
+        let mut alarms = std::mem::take(&mut self.record.alarms);
+        // The next box numbers its events anew, so none of these may seem to overtake its events.
+        for latest in alarms.values_mut() {
+            latest.event.epoch.clear();
+        }
+        self.record = BranchRecord { alarms, ..BranchRecord::default() };
+        self.note(cx.wall, why);
+    }
+
+    /// Consumers know an alarm by its branch's name. So after a rename, each active alarm is cleared
+    /// under the former name, and then raised under the present one.
+    pub fn clear_under_former_name(&mut self, cx: &mut Context) {
+        for old in self.raised_under_former_name() {
+            let text = format!("Branch {} is now called {}", old.event.branch, self.subject.name);
+            let id = cx.new_event_id();
+            let event =
+                AlarmEvent { id, state: AlarmState::Cleared, time: cx.wall, text, ..old.event };
+            let audience = if old.is_withheld { Audience::Log } else { Audience::Everyone };
+            self.published.push(Published { event, audience, time: cx.wall });
+        }
+    }
+
+    pub fn raise_under_present_name(&mut self, cx: &mut Context) {
+        for old in self.raised_under_former_name() {
+            let branch = self.subject.name.clone();
+            let text = old.event.alarm.text(AlarmState::Raised, &branch);
+            let raise = AlarmEvent { id: cx.new_event_id(), branch, text, ..old.event };
+            self.publish(raise, cx.wall, old.is_withheld);
+        }
+    }
+
+    /// Raises one of the controller's own alarms.
+    pub fn raise(&mut self, cx: &mut Context, alarm: Alarm, reason: String, is_withheld: bool) {
+        let event = self.own_event(cx, alarm, AlarmState::Raised, reason);
+        self.publish(event, cx.wall, is_withheld);
+    }
+
+    /// Lets the consumers have a raise that was withheld.
+    pub fn release(&mut self, now: WallTime, alarm: Alarm) {
+        let latest = self.record.alarms.get_mut(&alarm);
+        let is_due =
+            |latest: &&mut Latest| latest.is_withheld && latest.event.state == AlarmState::Raised;
+        if let Some(latest) = latest.filter(is_due) {
+            latest.is_withheld = false;
+            let event = latest.event.clone();
+            self.published.push(Published { event, audience: Audience::Consumers, time: now });
+        }
+    }
+
+    /// Sends Alertmanager a clear for each inactive alarm of a restored record. Alertmanager keeps
+    /// an alert until its clear comes, even one that was raised after the backup was made.
+    pub fn confirm_restored(&mut self, cx: &mut Context) {
+        if !std::mem::take(&mut self.record.is_restored) {
+            return;
+        }
+        for alarm in Alarm::KNOWN {
+            if self.record.raised(alarm).is_none() {
+                let event = self.own_event(cx, alarm, AlarmState::Cleared, String::new());
+                self.published.push(Published {
+                    event,
+                    audience: Audience::Alertmanagers,
+                    time: cx.wall,
+                });
+            }
+        }
+    }
+
+    /// Takes over what another copy of the store knows of the same box, where that is later.
+    pub fn catch_up_with(&mut self, cx: &mut Context, theirs: Self, is_backup: bool) {
+        let box_of = |subject: &Subject| (subject.replaced_at, subject.revoked_at.is_some());
+        if box_of(&theirs.subject) != box_of(&self.subject) {
+            return;
+        }
+        let mut theirs = theirs.record;
+        let their_alarms = std::mem::take(&mut theirs.alarms);
+        if self.record == BranchRecord::default() || theirs.last_seen > self.record.last_seen {
+            let alarms = std::mem::take(&mut self.record.alarms);
+            self.record =
+                BranchRecord { alarms, is_restored: is_backup || theirs.is_restored, ..theirs };
+        } else if !is_backup {
+            self.record.summons = self.record.summons.or(theirs.summons);
+        }
+        for (alarm, other) in their_alarms {
+            match self.record.alarms.get_mut(&alarm) {
+                Some(own) if own.event.id == other.event.id => {
+                    own.ack = own.ack.take().or(other.ack)
+                }
+                Some(own) if !is_later(&other, own) => {}
+                // Consumers may be about to get the outdated state again, from an old queue.
+                Some(own) => {
+                    if !other.is_withheld {
+                        let event = other.event.clone();
+                        self.published.push(Published {
+                            event,
+                            audience: Audience::Consumers,
+                            time: cx.wall,
+                        });
+                    }
+                    *own = other;
+                }
+                None => drop(self.record.alarms.insert(alarm, other)),
+            }
+        }
+        self.clear_under_former_name(cx);
+        self.raise_under_present_name(cx);
+    }
+
+    pub fn note(&mut self, now: WallTime, text: impl Into<String>) {
+        self.history.push(Past { time: now, text: text.into(), event: None, output: Vec::new() });
+    }
+
+    fn remember(&mut self, event: &AlarmEvent) {
+        if self.record.seen.len() == REMEMBERED_IDS {
+            self.record.seen.pop_front();
+        }
+        self.record.seen.push_back(event.id.clone());
+    }
+
+    /// The branch was told that this event is stored, so consumers get it although a later one has
+    /// come. The alarm's present state follows it.
+    fn pass_on_outdated(&mut self, cx: &mut Context, event: AlarmEvent) {
+        self.remember(&event);
+        self.announce(event.clone(), cx.wall, Audience::Everyone);
+        if let Some(latest) = self.record.alarms.get(&event.alarm) {
+            let event = AlarmEvent { id: cx.new_event_id(), ..latest.event.clone() };
+            self.published.push(Published { event, audience: Audience::Consumers, time: cx.wall });
+        }
+    }
+
+    fn raised_under_former_name(&self) -> Vec<Latest> {
+        self.record
+            .active()
+            .filter(|latest| latest.event.branch != self.subject.name)
+            .cloned()
+            .collect()
+    }
+
+    fn own_event(
+        &self,
+        cx: &mut Context,
+        alarm: Alarm,
+        state: AlarmState,
+        reason: String,
+    ) -> AlarmEvent {
+        let about = &self.subject;
+        // A revoked branch's address may be another branch's by now, so the alarm names none.
+        let management_ip = about.management_ip.filter(|_| about.revoked_at.is_none());
+        AlarmEvent {
+            id: cx.new_event_id(),
+            epoch: "controller".into(),
+            seq: cx.wall.0.unsigned_abs(),
+            alarm,
+            state,
+            severity: alarm.severity(),
+            branch: about.name.clone(),
+            chassis_id: about.chassis_id.clone(),
+            management_ip,
+            time: cx.wall,
+            text: if management_ip.is_some() {
+                alarm.text(state, &about.name)
+            } else {
+                reason.clone()
+            },
+            cause: Cause::because(reason),
+            drill: false,
+            via: None,
+            login: self.record.login.clone(),
+            labels: about.labels.clone(),
+        }
+    }
+
+    fn publish(&mut self, mut event: AlarmEvent, now: WallTime, is_withheld: bool) {
+        // Labels are part of an alert's identity, so a clear must have those of its raise.
+        if let Some(raise) = self.record.raised(event.alarm) {
+            event.labels.clone_from(&raise.event.labels);
+        }
+        event.via.clone_from(&self.subject.via);
+        self.announce(
+            event.clone(),
+            now,
+            if is_withheld { Audience::Log } else { Audience::Everyone },
+        );
+
+        let alarms = &mut self.record.alarms;
+        let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
+        let since = unchanged.map_or(now, |latest| latest.since);
+        let ack = unchanged.and_then(|latest| latest.ack.clone());
+        let taken = alarms.get(&event.alarm).map_or(now, |latest| now.after(latest.taken));
+        alarms.insert(
+            event.alarm,
+            Latest { event, since, taken, is_withheld, repeated_since: None, ack },
+        );
+    }
+
+    fn announce(&mut self, event: AlarmEvent, time: WallTime, audience: Audience) {
+        let mut text = format!("{} {}", event.state, event.alarm);
+        if event.state == AlarmState::Raised {
+            text += &format!(": {}", event.cause.summary());
+        }
+        self.history.push(Past { time, text, event: Some(event.clone()), output: Vec::new() });
+        self.published.push(Published { event, audience, time });
+    }
+}
+
+/// A rename and a replacement take an alarm's event anew, so the time of taking it proves nothing.
+fn is_later(one: &Latest, other: &Latest) -> bool {
+    let is_of_later_box = other.event.epoch.is_empty() && !one.event.epoch.is_empty();
+    one.event.overtakes(&other.event)
+        || (!other.event.overtakes(&one.event) && (one.since > other.since || is_of_later_box))
+}

@@ -1,0 +1,168 @@
+//! The signs of life that a controller gets from a branch, and what each changes in its ledger.
+
+use serde::{Deserialize, Serialize};
+use vsup_model::alarm::Posted;
+use vsup_model::check_in::{CheckIn, Summons};
+use vsup_model::route::Carrier;
+use vsup_model::time::{Interval, WallTime};
+use vsup_policy::context::Context;
+
+use super::ledger::{Ledger, Timing, Update};
+use super::record::{INTERVALS, MAX_UNKNOWN_ALARMS};
+use super::{check_in, presence};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sign {
+    /// An event about the branch itself.
+    Event {
+        posted: Posted,
+        caller: Option<Caller>,
+    },
+    /// An event that a hub relays for one of its branches.
+    Relayed {
+        posted: Posted,
+        caller: Option<Caller>,
+    },
+    CheckIn {
+        check_in: CheckIn,
+        caller: Option<Caller>,
+    },
+    /// The branch has opened a tunnel.
+    Connected {
+        carrier: Option<Carrier>,
+    },
+    /// Someone has claimed the branch's identity with a wrong key.
+    WrongKey,
+    HeardByPeer {
+        at: WallTime,
+    },
+}
+
+/// Who sent a request, to tell two boxes with one identity apart.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Caller {
+    /// The branch's vsup makes this up anew at each boot.
+    pub instance: String,
+    /// A number for the tunnel that no other tunnel of any controller has.
+    pub tunnel: i64,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub refusal: Option<Refusal>,
+    /// The sign was more than a re-send or a routine check-in.
+    pub is_news: bool,
+    /// The summons to hand to the branch.
+    pub summons: Option<Summons>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("this box is no longer enrolled")]
+    NotEnrolled,
+    #[error("a branch of that name is enrolled here, or with another hub")]
+    NameIsTaken,
+    #[error("too many branches are relayed")]
+    TooManyBranches,
+    #[error("a branch may have {MAX_UNKNOWN_ALARMS} alarms of unknown names")]
+    TooManyAlarms,
+}
+
+impl Sign {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Event { .. } => "event",
+            Self::Relayed { .. } => "relayed",
+            Self::CheckIn { check_in, .. } if check_in.is_trial => "trial",
+            Self::CheckIn { .. } => "check-in",
+            Self::Connected { .. } => "connected",
+            Self::WrongKey => "wrong key",
+            Self::HeardByPeer { .. } => "heard by a peer",
+        }
+    }
+}
+
+impl Outcome {
+    pub fn refused(refusal: Refusal) -> Self {
+        Self { refusal: Some(refusal), ..Self::default() }
+    }
+}
+
+/// For [`Sign::Relayed`], this notes only that the hub has called. `interval` is the config's.
+pub fn take(
+    cx: &mut Context,
+    ledger: &mut Ledger,
+    sign: &Sign,
+    interval: Option<Interval>,
+    timing: Timing,
+) -> Outcome {
+    let lines_before = ledger.history.len();
+    let mut outcome = Outcome::default();
+    match sign {
+        Sign::Event { posted, caller } => {
+            presence::saw_request(cx, ledger, caller.as_ref(), timing);
+            outcome = take_own_event(cx, ledger, posted.clone(), timing);
+        }
+        Sign::Relayed { caller, .. } => presence::saw_request(cx, ledger, caller.as_ref(), timing),
+        Sign::CheckIn { check_in, caller } => {
+            presence::saw_request(cx, ledger, caller.as_ref(), timing);
+            if !check_in.is_trial {
+                outcome.summons = check_in::take(cx, ledger, check_in.clone(), timing);
+            }
+        }
+        Sign::Connected { carrier } => {
+            ledger.record.carrier = carrier.or(ledger.record.carrier);
+            presence::saw_tunnel(cx, ledger, timing);
+        }
+        Sign::WrongKey => presence::saw_wrong_key(cx, ledger, interval, timing),
+        Sign::HeardByPeer { at } => {
+            let reported = ledger.record.check_in.as_ref().map(|(_, report)| report.interval);
+            let longest = reported.max(interval).map(|interval| interval.0 * INTERVALS);
+            if *at > ledger.record.heard_at && Some(cx.wall.since(*at)) <= longest {
+                presence::heard(cx, ledger, *at, timing);
+            }
+        }
+    }
+    outcome.is_news |= ledger.history.len() > lines_before;
+    outcome
+}
+
+/// Takes an event that may come with a service's output. Only the history gets the output.
+pub fn take_event(
+    cx: &mut Context,
+    ledger: &mut Ledger,
+    posted: Posted,
+    timing: Timing,
+) -> Outcome {
+    if !ledger.record.has_room_for(posted.event.alarm) {
+        return Outcome::refused(Refusal::TooManyAlarms);
+    }
+    let update = ledger.take(cx, posted.event, timing);
+    if let (Update::Alarm, Some(line)) = (&update, ledger.history.last_mut()) {
+        line.output = posted.output;
+    }
+    Outcome { is_news: update != Update::None, ..Outcome::default() }
+}
+
+/// The box may call itself by a former name, so the event gets the branch's present name and labels.
+fn take_own_event(
+    cx: &mut Context,
+    ledger: &mut Ledger,
+    mut posted: Posted,
+    timing: Timing,
+) -> Outcome {
+    let event = &mut posted.event;
+    let subject = &ledger.subject;
+    if event.branch != subject.name {
+        event.text = event.alarm.text(event.state, &subject.name);
+        event.branch.clone_from(&subject.name);
+    }
+    event.management_ip = subject.management_ip;
+    event.labels.clone_from(&subject.labels);
+    event.via = None;
+    if event.drill {
+        check_in::after_drill(cx, ledger, event);
+    }
+    take_event(cx, ledger, posted, timing)
+}

@@ -1,0 +1,124 @@
+//! What the tasks around charon share, and how they report what charon sees.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use vsup_host::logging::output::Output;
+use vsup_host::logging::warnings::Warnings;
+use vsup_host::process::Reaper;
+use vsup_host::sys::clock;
+use vsup_model::route::Carrier;
+use vsup_model::time::Moment;
+use vsup_rescue::wan::netlink::Netlink;
+
+use super::tls;
+use crate::config::ControllerConfig;
+use crate::enrolment::Branch;
+use crate::link::Link;
+use crate::now;
+use crate::policy::signs::Sign;
+use crate::roster::Roster;
+use crate::store::arrivals::Content;
+use crate::store::members::Tunnel;
+
+/// Anyone can claim an identity, so refused calls that come more often are not written down.
+const NOTE_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Gateway {
+    pub config: Arc<ControllerConfig>,
+    pub reaper: Reaper,
+    pub output: Rc<Output>,
+    pub netlink: Netlink,
+    /// What keeps the controller from its work now, by topic.
+    pub warnings: Warnings,
+    pub stopping: watch::Sender<bool>,
+    pub roster: Rc<Roster>,
+    pub link: Link,
+    pub(super) tls_callers: tls::Callers,
+    /// When a refused call was last noted, for each identity that a branch has or has had.
+    refused_at: RefCell<HashMap<String, Moment>>,
+}
+
+impl Gateway {
+    pub fn new(link: Link, roster: Rc<Roster>, output: Output) -> anyhow::Result<Self> {
+        Ok(Self {
+            config: link.store.config.clone(),
+            reaper: Reaper::start()?,
+            output: output.into(),
+            netlink: Netlink::open()?,
+            warnings: link.warnings.clone(),
+            stopping: watch::Sender::new(false),
+            roster,
+            link,
+            tls_callers: tls::Callers::default(),
+            refused_at: RefCell::default(),
+        })
+    }
+
+    pub async fn stopped(&self) {
+        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+    }
+
+    pub(super) fn saw_tunnel(&self, name: &str) {
+        if let Some(branch) = self.roster.branches.borrow().enrolment().get(name) {
+            let carrier =
+                self.tunnel_of(branch, &HashMap::new()).and_then(|(_, tunnel)| tunnel.carrier);
+            self.link.note(Content::sign(branch, Sign::Connected { carrier }));
+        }
+        self.roster.connects.send_replace(());
+    }
+
+    /// Records each tunnel that has opened or closed. `ages` has the ages of the tunnels that charon
+    /// has just listed, by their numbers.
+    pub(super) fn report_tunnels(&self, ages: &HashMap<u32, Duration>) {
+        let moved = self.roster.branches.borrow_mut().take_moved();
+        let branches = self.roster.branches.borrow();
+        for id in moved {
+            self.link
+                .note_tunnel(id, branches.get(id).and_then(|branch| self.tunnel_of(branch, ages)));
+        }
+    }
+
+    pub(super) fn saw_wrong_key(&self, identity: &str) {
+        let branch = self.roster.branches.borrow().with_id(identity);
+        if let Some(branch) = branch.filter(|_| self.is_due(identity)) {
+            self.link.note(Content::sign(&branch, Sign::WrongKey));
+        }
+    }
+
+    /// `identity` is what a caller has claimed, so it may be anything.
+    pub(super) fn saw_refused_identity(&self, identity: &str) {
+        let owner = self.roster.branches.borrow().former_owner(identity);
+        if let Some(branch) = owner.filter(|_| self.is_due(identity)) {
+            self.link.note(Content::OldKeyCalled { branch, identity: identity.into() });
+        }
+    }
+
+    fn is_due(&self, identity: &str) -> bool {
+        let now = now().at;
+        let mut refused_at = self.refused_at.borrow_mut();
+        let last = refused_at.get(&identity.to_lowercase());
+        let is_due = last.is_none_or(|last| now.since(*last) >= NOTE_EVERY);
+        if is_due {
+            refused_at.insert(identity.to_lowercase(), now);
+        }
+        is_due
+    }
+
+    fn tunnel_of(&self, branch: &Branch, ages: &HashMap<u32, Duration>) -> Option<(u32, Tunnel)> {
+        let (number, origin) = self.roster.branches.borrow().newest_tunnel(branch)?;
+        let (carrier, address) = match origin {
+            Some(origin) if tls::is_synthetic_address(origin.ip()) => {
+                (Some(Carrier::Tls), self.tls_callers.real_address(origin))
+            }
+            origin => (origin.map(|_| Carrier::Udp), origin.map(|origin| origin.ip())),
+        };
+        let since = clock::wall().minus(ages.get(&number).copied().unwrap_or_default());
+        let member = self.config.own.address.to_string();
+        Some((number, Tunnel { branch_id: branch.id, member, since, carrier, address }))
+    }
+}

@@ -1,0 +1,221 @@
+//! Runs the review of the fleet's silent, cut-off and locked-out branches, on one controller.
+
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use vsup_host::store::locked;
+use vsup_model::alarm::Alarm;
+use vsup_model::time::Now;
+use vsup_policy::context::Context;
+
+use crate::config::ControllerConfig;
+use crate::enrolment::BranchId;
+use crate::link::Link;
+use crate::peers::Peers;
+use crate::policy::ledger::Ledger;
+use crate::policy::presence::{Finding, MANY_BRANCHES, Presence};
+use crate::responder::{Gateway, RESPONDER};
+use crate::store::branches::BranchRow;
+use crate::store::sql::{Database, Tx};
+use crate::store::{branches, ledgers, members};
+use crate::{blocking, now};
+
+const HANDED_OVER: &str = "presence";
+
+pub struct Reviewer {
+    config: Arc<ControllerConfig>,
+    presence: Arc<Mutex<Presence>>,
+}
+
+/// What a review has done.
+#[derive(Default)]
+pub struct Reviewed {
+    /// The branches to ask the peers about.
+    pub missed: Vec<BranchId>,
+    pub has_changed: bool,
+}
+
+/// One review of the whole fleet.
+pub struct Review<'a> {
+    pub config: &'a ControllerConfig,
+    pub presence: &'a mut Presence,
+    /// The addresses of the controllers whose tunnels count.
+    pub running: &'a [String],
+    pub now: Now,
+}
+
+impl Reviewer {
+    /// Takes over the timers that [`Self::hand_over`] has saved, or else starts them anew.
+    pub fn start(gateway: &Rc<Gateway>, link: &Link, peers: Option<Peers>) -> Self {
+        let config = gateway.config.clone();
+        let path = config.dirs.run.join(HANDED_OVER);
+        let json = std::fs::read(&path).and_then(|json| std::fs::remove_file(&path).map(|()| json));
+        let mut presence = Presence::new(now().at, config.check_in);
+        if let Some(earlier) = json.ok().and_then(|json| serde_json::from_slice(&json).ok()) {
+            presence = presence.after(earlier);
+        }
+        let presence = Arc::new(Mutex::new(presence));
+        tokio::task::spawn_local(review_for_ever(
+            gateway.clone(),
+            link.clone(),
+            presence.clone(),
+            peers,
+        ));
+        Self { config, presence }
+    }
+
+    /// Saves the silence timers for the process that a reload starts. Otherwise frequent reloads
+    /// would keep a silent branch from being noticed.
+    pub async fn hand_over(&self) {
+        let presence = self.presence.clone();
+        let path = self.config.dirs.run.join(HANDED_OVER);
+        let write = move || Ok(std::fs::write(path, serde_json::to_vec(&*locked(&presence))?)?);
+        if let Err(error) = vsup_host::store::off_loop(write).await {
+            tracing::warn!("silence will be timed anew: {error:#}");
+        }
+    }
+}
+
+async fn review_for_ever(
+    gateway: Rc<Gateway>,
+    link: Link,
+    presence: Arc<Mutex<Presence>>,
+    peers: Option<Peers>,
+) {
+    let period = locked(&presence).period();
+    let mut last_epoch = None;
+    loop {
+        tokio::time::sleep(period).await;
+        let standing = link.settled_standing().await;
+        // Only one controller judges silence, and only while it knows what the others hear.
+        let judges =
+            standing.leads || (standing.is_alone() && link.store.config.database.is_none());
+        // A new working copy does not know of the latest routine check-ins.
+        let has_new_copy =
+            last_epoch.replace(standing.epoch) != Some(standing.epoch) && standing.is_alone();
+        if !judges
+            || has_new_copy
+            || gateway.warnings.first_on(|topic| topic == RESPONDER).is_some()
+        {
+            locked(&presence).restart_silence_timers(now().at);
+            continue;
+        }
+        let store = link.store.clone();
+        let presence = presence.clone();
+        let reviewed = blocking(move || {
+            let presence = &mut *locked(&presence);
+            let review =
+                Review { config: &store.config, presence, running: &standing.running, now: now() };
+            let reviewed = standing.source().and_then(|source| review.run(source));
+            presence.end(now());
+            reviewed
+        });
+        match reviewed.await {
+            Ok(Reviewed { missed, has_changed }) => {
+                if has_changed {
+                    link.log_and_deliver().await;
+                }
+                if let Some(peers) = &peers {
+                    peers.ask(missed);
+                }
+            }
+            Err(error) => link.report(&error),
+        }
+    }
+}
+
+impl Review<'_> {
+    /// Examines the branches in a transaction that only reads, so that no alarm waits for a large
+    /// review. Those that need a change are then examined again, in a transaction that writes.
+    pub fn run(mut self, database: &Database) -> Result<Reviewed> {
+        // Any member may have to clear what another has raised, so in a fleet the name is common.
+        let owner = if self.config.database.is_some() { "the fleet" } else { &*self.config.own.id };
+        let many = BranchRow::unenrolled(None, &format!("{MANY_BRANCHES}{owner}"));
+        let many_id = many.id;
+        let recent = self.presence.begin(self.now);
+        let mut findings = Vec::new();
+        let mut changing = Vec::new();
+        let (checking_in, was_raised) = database.read(|tx| {
+            for page in ledgers::to_review(tx, recent)?.chunks(ledgers::PAGE) {
+                for (ledger, finding) in self.examine(tx, page)? {
+                    changing.extend(
+                        (ledger.has_changed() || finding.silence.is_some())
+                            .then_some(ledger.subject.id),
+                    );
+                    findings.push((ledger.subject.id, finding));
+                }
+            }
+            let group = ledgers::load(tx, &[many_id])?.pop();
+            let was_raised =
+                group.is_some_and(|group| group.record.raised(Alarm::Silent).is_some());
+            let has_silence = findings
+                .iter()
+                .any(|(_, finding)| finding.silence.is_some() || finding.is_withheld);
+            Ok((if has_silence { ledgers::count_checking_in(tx)? } else { 0 }, was_raised))
+        })?;
+        let all = findings.iter().map(|(_, finding)| finding);
+        let conclusion = self.presence.conclude(self.now.at, all, checking_in, was_raised);
+        let ids_where = |holds: fn(&Finding) -> bool| {
+            findings.iter().filter(move |(_, finding)| holds(finding)).map(|(id, _)| *id)
+        };
+        if conclusion.ends_many {
+            changing.extend(ids_where(|finding| finding.is_withheld));
+        }
+        changing.sort();
+        changing.dedup();
+
+        let changes_many =
+            conclusion.reason_for_many.is_some() || (conclusion.ends_many && was_raised);
+        if changes_many {
+            database.write(|tx| {
+                if ledgers::load(tx, &[many_id])?.is_empty() {
+                    branches::save(tx, vec![many])?;
+                }
+                let mut group = ledgers::load(tx, &[many_id])?;
+                for ledger in &mut group {
+                    self.decide(|cx| match conclusion.reason_for_many.clone() {
+                        Some(reason) => ledger.raise(cx, Alarm::Silent, reason, false),
+                        None => ledger.clear_one(cx, Alarm::Silent, "few or none are still silent"),
+                    });
+                }
+                ledgers::save(tx, self.config, group)
+            })?;
+        }
+        for page in changing.chunks(ledgers::PAGE) {
+            database.write(|tx| {
+                let mut examined = Vec::new();
+                for (mut ledger, finding) in self.examine(tx, page)? {
+                    if let Some(why) = finding.silence {
+                        self.decide(|cx| {
+                            ledger.raise(cx, Alarm::Silent, why, conclusion.are_together)
+                        });
+                    }
+                    if conclusion.ends_many {
+                        ledger.release(self.now.wall, Alarm::Silent);
+                    }
+                    examined.push(ledger);
+                }
+                ledgers::save(tx, self.config, examined)
+            })?;
+        }
+        let missed = ids_where(|finding| finding.is_missed).collect();
+        Ok(Reviewed { missed, has_changed: changes_many || !changing.is_empty() })
+    }
+
+    fn examine(&mut self, tx: &Tx, ids: &[BranchId]) -> Result<Vec<(Ledger, Finding)>> {
+        let tunnels = members::tunnels(tx, self.running, ids.iter().copied())?;
+        let mut rng = fastrand::Rng::new();
+        let cx = &mut Context::new(self.now, &mut rng);
+        let examine = |mut ledger: Ledger| {
+            let is_connected = tunnels.contains_key(&ledger.subject.id);
+            let finding = self.presence.examine(cx, &mut ledger, is_connected);
+            (ledger, finding)
+        };
+        Ok(ledgers::load(tx, ids)?.into_iter().map(examine).collect())
+    }
+
+    fn decide(&self, policy: impl FnOnce(&mut Context)) {
+        policy(&mut Context::new(self.now, &mut fastrand::Rng::new()));
+    }
+}

@@ -1,0 +1,76 @@
+//! The branches that may connect, in memory, for the tasks on the controller's event loop.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::watch;
+use vsup_host::sys;
+use vsup_model::time::Moment;
+
+use crate::enrolment::BranchId;
+use crate::policy::branch_table::BranchTable;
+use crate::store::branches::Enrolled;
+use crate::store::enrolment::Delta;
+use crate::store::fleet::Position;
+
+const CHARON_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Roster {
+    pub branches: RefCell<BranchTable>,
+    /// Counts the changes of the enrolment: those in `branches`, and those that charon has.
+    pub enrolled: watch::Sender<u64>,
+    pub loaded: watch::Sender<u64>,
+    /// Ticks when a branch connects.
+    pub connects: watch::Sender<()>,
+    /// When each branch's last request came to this controller, for a peer that asks.
+    pub last_requests: RefCell<HashMap<BranchId, Moment>>,
+    /// The position of the store that `branches` is from.
+    pub position: Cell<Option<Position>>,
+    /// The last revision that has changed `branches`.
+    pub changed_in: Cell<i64>,
+}
+
+impl Roster {
+    pub fn apply(&self, delta: Delta) {
+        let mut table = self.branches.borrow_mut();
+        self.position.set(Some(delta.position));
+        if !delta.is_whole && delta.branches.is_empty() && delta.common == table.enrolment().common
+        {
+            return;
+        }
+        self.changed_in.set(delta.position.revision);
+        let mut removed = HashSet::new();
+        if delta.is_whole {
+            removed.extend(table.enrolment().branches().map(|branch| branch.id));
+        }
+        let mut live = Vec::new();
+        for branch in delta.branches {
+            match branch {
+                Enrolled::Live(branch) => live.push(branch),
+                Enrolled::Revoked(branch) => {
+                    table.note_old_keys(branch.id, &branch.old_keys);
+                    removed.insert(branch.id);
+                }
+            }
+        }
+        let is_large = live.len() > 1000;
+        table.update(live, removed, delta.common);
+        self.enrolled.send_modify(|count| *count += 1);
+        if is_large {
+            sys::release_free_memory();
+        }
+    }
+
+    /// Returns once charon has the new keys, and each revoked branch's tunnel is gone.
+    pub async fn in_force(&self) -> Result<()> {
+        let wanted = *self.enrolled.borrow();
+        let mut loaded = self.loaded.subscribe();
+        let caught_up =
+            tokio::time::timeout(CHARON_TIMEOUT, loaded.wait_for(|count| *count >= wanted));
+        caught_up.await.ok().context("charon is not running; see charon.log")??;
+        Ok(())
+    }
+}

@@ -1,0 +1,196 @@
+//! Applies what a controller has taken in: its branches' events and check-ins, and its receipts.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use vsup_model::alarm::AlarmEvent;
+use vsup_model::time::{Moment, Now, WallTime};
+use vsup_policy::context::Context;
+
+use super::branches::BranchRow;
+use super::deliveries::{Correct, Receipt};
+use super::sql::Tx;
+use super::{audit, branches, deliveries, ledgers};
+use crate::config::ControllerConfig;
+use crate::enrolment::audit::AuditEntry;
+use crate::enrolment::{Branch, BranchId};
+use crate::policy::ledger::{Ledger, Timing};
+use crate::policy::signs::{Outcome, Refusal, Sign};
+use crate::policy::{old_key_alarm, signs};
+
+const MAX_BRANCHES_OF_A_HUB: usize = 200_000;
+
+/// One thing that a controller has taken in. This is also the stored form of the outbox's entries.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Arrival {
+    /// Random. The ids of the events that follow from this arrival are drawn from its key, so they
+    /// are the same wherever and however often it is applied.
+    pub key: u64,
+    pub time: WallTime,
+    pub content: Content,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    Sign {
+        branch: BranchId,
+        /// The branch's `replaced_at` when the sign came. A sign of an earlier box is dropped.
+        replaced_at: Option<WallTime>,
+        sign: Box<Sign>,
+    },
+    OldKeyCalled {
+        branch: BranchId,
+        identity: String,
+    },
+    Receipt(Box<Receipt>),
+    Audit(AuditEntry),
+    /// The controller has begun to work alone.
+    WentAlone,
+}
+
+impl Content {
+    pub fn sign(branch: &Branch, sign: Sign) -> Self {
+        Self::Sign { branch: branch.id, replaced_at: branch.replaced_at, sign: sign.into() }
+    }
+}
+
+impl Arrival {
+    pub fn now(content: Content) -> Self {
+        Self { key: fastrand::u64(..), time: vsup_host::sys::clock::wall(), content }
+    }
+}
+
+/// Applies the arrivals in order, and returns an outcome for each.
+pub fn apply(
+    tx: &Tx,
+    config: &ControllerConfig,
+    arrivals: &[Arrival],
+    timing: Timing,
+) -> Result<Vec<Outcome>> {
+    let callers: BTreeSet<_> = arrivals.iter().filter_map(caller).collect();
+    let loaded = ledgers::load(tx, &Vec::from_iter(callers))?;
+    let mut batch = Batch {
+        tx,
+        config,
+        timing,
+        ledgers: loaded.into_iter().map(|ledger| (ledger.subject.id, ledger)).collect(),
+        relayed_counts: HashMap::new(),
+        receipts: Vec::new(),
+    };
+    let outcomes = arrivals.iter().map(|arrival| batch.apply(arrival)).collect::<Result<_>>()?;
+    let Batch { ledgers, receipts, .. } = batch;
+    ledgers::save(tx, config, ledgers.into_values().collect())?;
+    let doubtful =
+        deliveries::remove(tx, receipts)?.into_iter().map(|sent| (sent.consumer, sent.event));
+    if tx.is_postgres() {
+        deliveries::correct(tx, doubtful, Correct::Always)?;
+    } else if timing == Timing::Late {
+        // Without PostgreSQL there is one sender, which keeps each consumer's events in order. But
+        // its working copy may have been outdated, and what a review raises there is in no outbox.
+        deliveries::correct(tx, doubtful, Correct::IfOutdated)?;
+    }
+    Ok(outcomes)
+}
+
+fn caller(arrival: &Arrival) -> Option<BranchId> {
+    match arrival.content {
+        Content::Sign { branch, .. } | Content::OldKeyCalled { branch, .. } => Some(branch),
+        Content::Receipt(_) | Content::Audit(_) | Content::WentAlone => None,
+    }
+}
+
+struct Batch<'a> {
+    tx: &'a Tx<'a>,
+    config: &'a ControllerConfig,
+    timing: Timing,
+    ledgers: HashMap<BranchId, Ledger>,
+    /// How many branches each hub has, for the hubs that have added one in this batch.
+    relayed_counts: HashMap<BranchId, usize>,
+    receipts: Vec<Receipt>,
+}
+
+impl Batch<'_> {
+    fn apply(&mut self, arrival: &Arrival) -> Result<Outcome> {
+        let mut rng = fastrand::Rng::with_seed(arrival.key);
+        let cx = &mut Context::new(Now { at: Moment(0), wall: arrival.time }, &mut rng);
+        match &arrival.content {
+            Content::Sign { branch, replaced_at, sign } => {
+                let is_its_box = |ledger: &&mut Ledger| {
+                    ledger.subject.revoked_at.is_none()
+                        && ledger.subject.replaced_at == *replaced_at
+                };
+                let Some(ledger) = self.ledgers.get_mut(branch).filter(is_its_box) else {
+                    return Ok(Outcome::refused(Refusal::NotEnrolled));
+                };
+                let outcome = signs::take(cx, ledger, sign, self.config.check_in, self.timing);
+                let Sign::Relayed { posted, .. } = &**sign else { return Ok(outcome) };
+                let timing = self.timing;
+                return Ok(match self.relayed(*branch, &posted.event)? {
+                    Ok(ledger) => signs::take_event(cx, ledger, posted.clone(), timing),
+                    Err(refusal) => Outcome::refused(refusal),
+                });
+            }
+            Content::OldKeyCalled { branch, identity } => {
+                if let Some(ledger) = self.ledgers.get_mut(branch) {
+                    old_key_alarm::note_call(cx, ledger, identity);
+                }
+            }
+            Content::Receipt(receipt) => self.receipts.push(*receipt.clone()),
+            Content::Audit(entry) => audit::add(self.tx, vec![entry.clone()])?,
+            Content::WentAlone => {}
+        }
+        Ok(Outcome::default())
+    }
+
+    /// The ledger of the hub's branch that `event` is about. Its row is made or updated first.
+    fn relayed(
+        &mut self,
+        hub: BranchId,
+        event: &AlarmEvent,
+    ) -> Result<Result<&mut Ledger, Refusal>> {
+        let tx = self.tx;
+        let mut row = BranchRow::unenrolled(Some(hub), &event.branch);
+        row.chassis_id.clone_from(&event.chassis_id);
+        row.management_ip = event.management_ip;
+        row.labels.clone_from(&event.labels);
+        let id = row.id;
+        let rival = "name_key = $1 AND is_listed AND id <> $3 AND (kind = 'enrolled' OR name = $2)";
+        if !branches::ids(tx, rival, (row.name.to_lowercase(), &row.name, id))?.is_empty() {
+            return Ok(Err(Refusal::NameIsTaken));
+        }
+        let known =
+            self.ledgers.remove(&id).map_or_else(|| self.load(id), |known| Ok(Some(known)))?;
+        if known.is_none() && !self.has_room_for_another(hub)? {
+            return Ok(Err(Refusal::TooManyBranches));
+        }
+        let is_current = |ledger: &Ledger| {
+            let subject = &ledger.subject;
+            (&subject.chassis_id, subject.management_ip, &subject.labels, subject.revoked_at)
+                == (&row.chassis_id, row.management_ip, &row.labels, None)
+        };
+        let ledger = match known {
+            Some(ledger) if is_current(&ledger) => ledger,
+            outdated => {
+                ledgers::save(tx, self.config, Vec::from_iter(outdated))?;
+                branches::save(tx, vec![row])?;
+                self.load(id)?.ok_or_else(|| tx.unreadable())?
+            }
+        };
+        Ok(Ok(self.ledgers.entry(id).or_insert(ledger)))
+    }
+
+    fn load(&self, id: BranchId) -> Result<Option<Ledger>> {
+        Ok(ledgers::load(self.tx, &[id])?.pop())
+    }
+
+    fn has_room_for_another(&mut self, hub: BranchId) -> Result<bool> {
+        let count = match self.relayed_counts.get(&hub) {
+            Some(count) => *count,
+            None => self.tx.one("SELECT count(*) FROM branches WHERE hub_id = $1", hub)?,
+        };
+        self.relayed_counts.insert(hub, count + 1);
+        Ok(count < MAX_BRANCHES_OF_A_HUB)
+    }
+}

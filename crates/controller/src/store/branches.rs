@@ -1,0 +1,291 @@
+//! The rows of `branches`, with their labels and old keys.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use vsup_model::label::{LabelName, Labels};
+use vsup_model::name::Label;
+use vsup_model::snapshot::{Identity, Psk, Wan};
+use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
+
+use super::fleet;
+use super::sql::{Damaged, Tx};
+use crate::enrolment::old_keys::OldKey;
+use crate::enrolment::{Branch, BranchId, NextKey, RevokedBranch};
+use crate::policy::ledger::Kind;
+
+const COLUMNS: &str = "id, kind, hub_id, name, former_names, chassis_id, key_made_for,
+    management_ip, is_hub, wans, identity, secret, next_identity, next_secret, changed_at,
+    replaced_at, revoked_at, checksum";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct BranchRow {
+    pub id: BranchId,
+    pub kind: Kind,
+    pub hub_id: Option<BranchId>,
+    pub name: String,
+    former_names: BTreeSet<Label>,
+    pub chassis_id: String,
+    key_made_for: Option<Label>,
+    pub management_ip: Option<IpAddr>,
+    is_hub: bool,
+    pub wans: Vec<Wan>,
+    pub identity: Option<Identity>,
+    secret: Option<Psk>,
+    pub next_identity: Option<Identity>,
+    next_secret: Option<Psk>,
+    changed_at: Option<WallTime>,
+    pub replaced_at: Option<WallTime>,
+    pub revoked_at: Option<WallTime>,
+    checksum: i64,
+    #[serde(skip)]
+    pub labels: Labels,
+    #[serde(skip)]
+    pub old_keys: Vec<OldKey>,
+}
+
+/// A row, with the columns that are derived from it.
+#[derive(Serialize)]
+struct Written<'a> {
+    #[serde(flatten)]
+    row: &'a BranchRow,
+    name_key: String,
+    chassis_key: String,
+    address_key: String,
+    is_listed: bool,
+    search_text: String,
+    enrolled_revision: i64,
+    revision: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct LabelRow {
+    branch_id: BranchId,
+    name: LabelName,
+    value: String,
+    is_listed: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OldKeyRow {
+    branch_id: BranchId,
+    place: usize,
+    #[serde(flatten)]
+    key: OldKey,
+}
+
+/// The rows that exist of those with these ids, in the order of the ids.
+pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<BranchRow>> {
+    let select = format!("SELECT {COLUMNS} FROM branches WHERE id = $1");
+    let mut rows: Vec<BranchRow> = tx.select_each(&select, ids)?;
+    let mut by_id: HashMap<_, _> = rows.iter_mut().map(|row| (row.id, row)).collect();
+    for label in tx.select_each::<LabelRow>("SELECT * FROM labels WHERE branch_id = $1", ids)? {
+        let row = by_id.get_mut(&label.branch_id).ok_or(Damaged)?;
+        row.labels.insert(label.name, label.value);
+    }
+    let old_keys = "SELECT * FROM old_keys WHERE branch_id = $1 ORDER BY place";
+    for old in tx.select_each::<OldKeyRow>(old_keys, ids)? {
+        by_id.get_mut(&old.branch_id).ok_or(Damaged)?.old_keys.push(old.key);
+    }
+    let is_altered = |row: &BranchRow| row.kind == Kind::Enrolled && row.checksum != row.hash();
+    if !tx.is_postgres() && rows.iter().any(is_altered) {
+        return Err(Damaged.into());
+    }
+    Ok(rows)
+}
+
+/// The ids of the rows that meet `condition`.
+pub fn ids(tx: &Tx, condition: &str, parameters: impl Serialize) -> Result<Vec<BranchId>> {
+    tx.select(&format!("SELECT id FROM branches WHERE {condition}"), parameters)
+}
+
+/// Every row of this name. The enrolled branch is first, then a hub's, then the latest revoked.
+pub fn named(tx: &Tx, name: &str) -> Result<Vec<BranchId>> {
+    let condition = "name_key = $1 ORDER BY revoked_at DESC NULLS FIRST, kind, name <> $2";
+    ids(tx, condition, (name.to_lowercase(), name))
+}
+
+/// The names of the branches that were revoked after `revision`, unless another branch has the name.
+pub fn names_revoked_after(tx: &Tx, revision: i64) -> Result<std::collections::HashSet<String>> {
+    let select = "SELECT name FROM branches gone WHERE revision > $1 AND revoked_at IS NOT NULL
+        AND NOT EXISTS (SELECT 1 FROM branches WHERE name_key = gone.name_key AND is_listed)";
+    Ok(tx.select(select, revision)?.into_iter().collect())
+}
+
+pub fn at_address(tx: &Tx, address: IpAddr) -> Result<Vec<BranchId>> {
+    ids(tx, "address_key = $1 AND secret IS NOT NULL", address_key(Some(address)))
+}
+
+pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    for row in &mut rows {
+        row.checksum = row.hash();
+    }
+    let revision = fleet::revision(tx)?;
+    let ids = || rows.iter().map(|row| row.id);
+    // Two rows may be swapping their names or addresses, so free those first.
+    let vacate = "UPDATE branches SET name_key = ' ' || id, address_key = ' ' || id WHERE id = $1";
+    tx.execute_each(vacate, ids())?;
+    tx.upsert("branches", "id", rows.iter().map(|row| row.written(revision)))?;
+
+    tx.execute_each("DELETE FROM labels WHERE branch_id = $1", ids())?;
+    let labels = rows.iter().flat_map(|row| {
+        row.labels.clone().into_iter().map(|(name, value)| LabelRow {
+            branch_id: row.id,
+            name,
+            value,
+            is_listed: row.is_listed(),
+        })
+    });
+    tx.insert_new("labels", labels)?;
+
+    tx.execute_each("DELETE FROM old_keys WHERE branch_id = $1", ids())?;
+    let old_keys = rows.iter().flat_map(|row| {
+        let keys = row.old_keys.iter().cloned().enumerate();
+        keys.map(|(place, key)| OldKeyRow { branch_id: row.id, place, key })
+    });
+    tx.insert_new("old_keys", old_keys)
+}
+
+/// What a row of the kind `enrolled` stands for.
+pub enum Enrolled {
+    Live(Branch),
+    Revoked(RevokedBranch),
+}
+
+impl BranchRow {
+    /// The row of a hub's branch, or without a hub the row that stands for many branches.
+    pub fn unenrolled(hub_id: Option<BranchId>, name: &str) -> Self {
+        Self {
+            id: BranchId::of_unenrolled(hub_id, name),
+            kind: if hub_id.is_some() { Kind::Relayed } else { Kind::Group },
+            hub_id,
+            name: name.to_owned(),
+            ..Self::default()
+        }
+    }
+
+    pub fn into_enrolled(self) -> Result<Enrolled> {
+        let parse = |text: &str| text.parse::<Label>().ok().context(Damaged);
+        let name = parse(&self.name)?;
+        let chassis_id = parse(&self.chassis_id)?;
+        let management_ip = self.management_ip.context(Damaged)?;
+        let Self { id, wans, is_hub: hub, labels, former_names, old_keys, .. } = self;
+        let Some((identity, key)) = self.identity.zip(self.secret) else {
+            return Ok(Enrolled::Revoked(RevokedBranch {
+                id,
+                name,
+                chassis_id,
+                management_ip,
+                wans,
+                hub,
+                labels,
+                former_names,
+                old_keys,
+                revoked_at: self.revoked_at.context(Damaged)?,
+            }));
+        };
+        let next = self.next_identity.zip(self.next_secret);
+        Ok(Enrolled::Live(Branch {
+            id,
+            name,
+            chassis_id,
+            identity,
+            key,
+            management_ip,
+            wans,
+            hub,
+            changed: self.changed_at,
+            replaced_at: self.replaced_at,
+            next: next.map(|(identity, key)| NextKey { identity, key }),
+            labels,
+            former_names,
+            key_made_for: self.key_made_for,
+            old_keys,
+        }))
+    }
+
+    fn is_listed(&self) -> bool {
+        self.kind != Kind::Group && self.revoked_at.is_none()
+    }
+
+    fn hash(&self) -> i64 {
+        let keys = (&self.identity, &self.secret, &self.next_identity, &self.next_secret);
+        let names = (&self.name, &self.former_names, &self.chassis_id, &self.labels);
+        let place = (self.management_ip, &self.wans, self.is_hub);
+        let all = (self.id, keys, names, place, self.replaced_at, self.revoked_at);
+        fingerprint(serde_json::to_vec(&all).unwrap_or_default()).cast_signed()
+    }
+
+    fn written(&self, revision: i64) -> Written<'_> {
+        let address = self.management_ip.map(|address| address.to_string());
+        let words = [&self.name, &self.chassis_id].into_iter().chain(self.labels.values());
+        let words: Vec<_> = words.chain(&address).map(String::as_str).collect();
+        Written {
+            row: self,
+            name_key: self.name.to_lowercase(),
+            chassis_key: self.chassis_id.to_lowercase(),
+            address_key: address_key(self.management_ip),
+            is_listed: self.is_listed(),
+            search_text: words.join(" ").to_lowercase(),
+            enrolled_revision: revision,
+            revision,
+        }
+    }
+}
+
+impl From<&Branch> for BranchRow {
+    fn from(branch: &Branch) -> Self {
+        Self {
+            id: branch.id,
+            name: branch.name.to_string(),
+            former_names: branch.former_names.clone(),
+            chassis_id: branch.chassis_id.to_string(),
+            key_made_for: branch.key_made_for.clone(),
+            management_ip: Some(branch.management_ip),
+            is_hub: branch.hub,
+            wans: branch.wans.clone(),
+            identity: Some(branch.identity.clone()),
+            secret: Some(branch.key.clone()),
+            next_identity: branch.next.as_ref().map(|next| next.identity.clone()),
+            next_secret: branch.next.as_ref().map(|next| next.key.clone()),
+            changed_at: branch.changed,
+            replaced_at: branch.replaced_at,
+            labels: branch.labels.clone(),
+            old_keys: branch.old_keys.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+impl From<&RevokedBranch> for BranchRow {
+    fn from(branch: &RevokedBranch) -> Self {
+        Self {
+            id: branch.id,
+            name: branch.name.to_string(),
+            former_names: branch.former_names.clone(),
+            chassis_id: branch.chassis_id.to_string(),
+            management_ip: Some(branch.management_ip),
+            is_hub: branch.hub,
+            wans: branch.wans.clone(),
+            revoked_at: Some(branch.revoked_at),
+            labels: branch.labels.clone(),
+            old_keys: branch.old_keys.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Text that sorts as the addresses do.
+fn address_key(address: Option<IpAddr>) -> String {
+    match address {
+        Some(IpAddr::V4(address)) => format!("4{:08x}", address.to_bits()),
+        Some(IpAddr::V6(address)) => format!("6{:032x}", address.to_bits()),
+        None => String::new(),
+    }
+}

@@ -1,0 +1,80 @@
+//! Copies a database's rows as they are: some into a cache, and all into a backup.
+//!
+//! A cache has the schema of the database, and all that a rescue needs of it. The cache has no
+//! history and no tunnels, and a routine check-in does not update it.
+
+use anyhow::{Result, ensure};
+
+use super::sql::Tx;
+use super::{branches, fleet};
+
+/// The tables with rows of one branch each, and the column that has the branch's id.
+const OF_A_BRANCH: [(&str, &str); 5] = [
+    ("branches", "id"),
+    ("labels", "branch_id"),
+    ("old_keys", "branch_id"),
+    ("statuses", "branch_id"),
+    ("alarms", "branch_id"),
+];
+const SMALL: [&str; 4] = ["fleet", "members", "tokens", "moved_stores"];
+/// The tables whose rows never change, and get ever higher ids.
+const GROWING: [&str; 2] = ["audit", "deliveries"];
+
+/// The database has lost changes that the cache has, so the cache must not be filled from it.
+#[derive(Debug, thiserror::Error)]
+#[error("the database lacks changes that it once had")]
+pub struct LostChanges;
+
+/// Fills a new, empty cache.
+pub fn copy(from: &Tx, to: &Tx) -> Result<()> {
+    let tables = OF_A_BRANCH.map(|(table, _)| table).into_iter().chain(SMALL).chain(GROWING);
+    for table in tables.chain(["ended"]) {
+        from.copy(table, "TRUE", to)?;
+    }
+    from.copy("revisions", "revision = (SELECT revision FROM fleet)", to)
+}
+
+/// Fills a new, empty backup.
+pub fn copy_with_history(from: &Tx, to: &Tx) -> Result<()> {
+    copy(from, to)?;
+    from.copy("history", "TRUE", to)
+}
+
+/// Copies what has changed since the cache was last filled.
+pub fn update(from: &Tx, cache: &Tx) -> Result<()> {
+    let cached = fleet::head(cache)?;
+    if cached == fleet::head(from)? {
+        return Ok(());
+    }
+    ensure!(fleet::has_had(from, cached)?, LostChanges);
+    let is_new = format!("revision > {}", cached.revision);
+    let changed = branches::ids(from, &is_new, ())?;
+    for (table, column) in OF_A_BRANCH {
+        cache.execute_each(&format!("DELETE FROM {table} WHERE {column} = $1"), &changed)?;
+        from.copy(table, &format!("{column} IN (SELECT id FROM branches WHERE {is_new})"), cache)?;
+    }
+    from.copy("ended", &is_new, cache)?;
+    for table in SMALL.into_iter().chain(["revisions"]) {
+        cache.script(&format!("DELETE FROM {table}"))?;
+    }
+    SMALL.into_iter().try_for_each(|table| from.copy(table, "TRUE", cache))?;
+    from.copy("revisions", "revision = (SELECT revision FROM fleet)", cache)?;
+    GROWING.into_iter().try_for_each(|table| follow(table, from, cache))
+}
+
+/// Removes the rows that have gone from `table`, and copies the new ones.
+fn follow(table: &str, from: &Tx, cache: &Tx) -> Result<()> {
+    let last: i64 = cache.one(&format!("SELECT coalesce(max(id), 0) FROM {table}"), ())?;
+    let first: Option<i64> = from.one(&format!("SELECT min(id) FROM {table}"), ())?;
+    cache.execute(&format!("DELETE FROM {table} WHERE id < $1"), first.unwrap_or(i64::MAX))?;
+    // The audit log loses only its oldest entries, but any consumer may have accepted any event.
+    let count = format!("SELECT count(*) FROM {table} WHERE id <= $1");
+    if table == "deliveries" && from.one::<i64>(&count, last)? != cache.one::<i64>(&count, last)? {
+        let ids = format!("SELECT id FROM {table} WHERE id <= $1 ORDER BY id");
+        let kept: Vec<i64> = from.select(&ids, last)?;
+        let cached = cache.select::<i64>(&ids, last)?.into_iter();
+        let gone = cached.filter(|id| kept.binary_search(id).is_err());
+        cache.execute_each(&format!("DELETE FROM {table} WHERE id = $1"), gone)?;
+    }
+    from.copy(table, &format!("id > {last}"), cache)
+}

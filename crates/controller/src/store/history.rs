@@ -1,0 +1,59 @@
+//! Each branch's latest events and changes.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde::Serialize;
+use vsup_model::alarm::AlarmEvent;
+use vsup_model::time::WallTime;
+
+use super::fleet;
+use super::sql::Tx;
+use crate::enrolment::BranchId;
+use crate::policy::ledger::Past;
+
+/// How many lines are kept for each branch.
+pub const LENGTH: usize = 200;
+
+#[derive(Serialize)]
+struct HistoryRow {
+    id: i64,
+    branch_id: BranchId,
+    time: WallTime,
+    text: String,
+    event: Option<AlarmEvent>,
+    output: Vec<String>,
+}
+
+/// The oldest line first. Lines are sorted by time, because an outbox brings its events late.
+pub fn of(tx: &Tx, branch: BranchId) -> Result<Vec<Past>> {
+    let select =
+        "SELECT time, text, event, output FROM history WHERE branch_id = $1 ORDER BY time, id";
+    tx.select(select, branch)
+}
+
+pub fn add(tx: &Tx, lines: Vec<(BranchId, Past)>) -> Result<()> {
+    let branches: BTreeSet<_> = lines.iter().map(|(branch, _)| *branch).collect();
+    let ids = fleet::new_ids(tx, lines.len())?;
+    let rows = lines.into_iter().zip(ids).map(|((branch_id, line), id)| {
+        let Past { time, text, event, output } = line;
+        HistoryRow { id, branch_id, time, text, event, output }
+    });
+    tx.insert_new("history", rows)?;
+    let trim = "DELETE FROM history WHERE branch_id = $1 AND id <=
+        (SELECT id FROM history WHERE branch_id = $1 ORDER BY id DESC LIMIT 1 OFFSET $2)";
+    tx.execute_each(trim, branches.into_iter().map(|branch| (branch, LENGTH)))
+}
+
+/// Adds those of `lines` that the branch's history lacks, and keeps the latest of all.
+pub fn add_missing(tx: &Tx, branch: BranchId, mut lines: Vec<Past>) -> Result<()> {
+    let own = of(tx, branch)?;
+    lines.retain(|line| !own.contains(line));
+    if lines.is_empty() {
+        return Ok(());
+    }
+    lines.extend(own);
+    lines.sort_by_key(|line| line.time);
+    tx.execute("DELETE FROM history WHERE branch_id = $1", branch)?;
+    add(tx, lines.into_iter().map(|line| (branch, line)).collect())
+}

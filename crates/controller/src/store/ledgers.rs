@@ -1,0 +1,166 @@
+//! Loads each branch's ledger from `statuses` and `alarms`, and stores what a policy did to it.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Via};
+use vsup_model::check_in::HealthReport;
+use vsup_model::offer;
+use vsup_model::time::WallTime;
+use vsup_policy::context::Context;
+
+use super::branches::BranchRow;
+use super::sql::Tx;
+use super::{branches, deliveries, fleet, history, summary};
+use crate::config::ControllerConfig;
+use crate::enrolment::BranchId;
+use crate::policy::ledger::{Expected, Ledger, Subject};
+use crate::policy::record::{Ack, BranchRecord, Latest};
+
+/// How many ledgers are in memory at a time.
+pub const PAGE: usize = 500;
+
+#[derive(Serialize, Deserialize)]
+struct StatusRow {
+    branch_id: BranchId,
+    checked_in_at: Option<WallTime>,
+    report: Option<HealthReport>,
+    #[serde(flatten)]
+    record: BranchRecord,
+}
+
+#[derive(Serialize, Deserialize)]
+struct AlarmRow {
+    branch_id: BranchId,
+    alarm: Alarm,
+    is_raised: bool,
+    is_withheld: bool,
+    since: WallTime,
+    taken: WallTime,
+    repeated_since: Option<WallTime>,
+    ack: Option<Ack>,
+    event: AlarmEvent,
+}
+
+/// The ledgers of those of the branches that exist, in the order of the ids.
+pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<Ledger>> {
+    let mut records = HashMap::<_, BranchRecord>::new();
+    for row in tx.select_each::<StatusRow>("SELECT * FROM statuses WHERE branch_id = $1", ids)? {
+        let check_in = row.checked_in_at.zip(row.report);
+        records.insert(row.branch_id, BranchRecord { check_in, ..row.record });
+    }
+    for row in tx.select_each::<AlarmRow>("SELECT * FROM alarms WHERE branch_id = $1", ids)? {
+        let AlarmRow { event, since, taken, is_withheld, repeated_since, ack, .. } = row;
+        let latest = Latest { event, since, taken, is_withheld, repeated_since, ack };
+        records.entry(row.branch_id).or_default().alarms.insert(row.alarm, latest);
+    }
+    let rows = branches::load(tx, ids)?;
+    let mut hub_ids: Vec<_> = rows.iter().filter_map(|row| row.hub_id).collect();
+    hub_ids.sort();
+    hub_ids.dedup();
+    let hubs = branches::load(tx, &hub_ids)?;
+    let ledger = |row: BranchRow| {
+        let record = records.remove(&row.id).unwrap_or_default();
+        Ledger::new(subject(row, &hubs), record)
+    };
+    Ok(rows.into_iter().map(ledger).collect())
+}
+
+/// Applies a policy to the ledger of each of these branches, and stores the changes.
+pub fn change<T>(
+    tx: &Tx,
+    config: &ControllerConfig,
+    ids: &[BranchId],
+    mut policy: impl FnMut(&mut Context, &mut Ledger) -> T,
+) -> Result<Vec<T>> {
+    let mut outcomes = Vec::new();
+    for page in ids.chunks(PAGE) {
+        let mut ledgers = load(tx, page)?;
+        for ledger in &mut ledgers {
+            outcomes.push(crate::decide(|cx| policy(cx, ledger)).0);
+        }
+        save(tx, config, ledgers)?;
+    }
+    Ok(outcomes)
+}
+
+/// Stores the ledgers that have changed, with their new history and their events for consumers.
+pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Result<()> {
+    ledgers.retain(Ledger::has_changed);
+    let statuses = ledgers.iter().map(|Ledger { subject, record, .. }| {
+        let (checked_in_at, report) = record.check_in.clone().unzip();
+        StatusRow { branch_id: subject.id, checked_in_at, report, record: record.clone() }
+    });
+    tx.upsert("statuses", "branch_id", statuses)?;
+    let alarms = ledgers.iter().flat_map(|ledger| {
+        ledger.changed_alarms().cloned().map(|latest| AlarmRow {
+            branch_id: ledger.subject.id,
+            alarm: latest.event.alarm,
+            is_raised: latest.event.state == AlarmState::Raised,
+            is_withheld: latest.is_withheld,
+            since: latest.since,
+            taken: latest.taken,
+            repeated_since: latest.repeated_since,
+            ack: latest.ack,
+            event: latest.event,
+        })
+    });
+    tx.upsert("alarms", "branch_id, alarm", alarms)?;
+    summary::save(tx, &ledgers)?;
+    for ledger in ledgers.iter().filter(|ledger| ledger.matters_to_a_rescue()) {
+        let bump = (ledger.subject.id, fleet::revision(tx)?);
+        tx.execute("UPDATE branches SET revision = $2 WHERE id = $1", bump)?;
+    }
+    let mut lines = Vec::new();
+    let mut published = Vec::new();
+    for ledger in ledgers {
+        lines.extend(ledger.history.into_iter().map(|line| (ledger.subject.id, line)));
+        published.extend(ledger.published);
+    }
+    history::add(tx, lines)?;
+    deliveries::publish(tx, config, published)
+}
+
+/// The branches that a review must look at: those with an alarm or a refused key, and those that
+/// check in and were last heard outside `recent`.
+pub fn to_review(tx: &Tx, recent: std::ops::Range<WallTime>) -> Result<Vec<BranchId>> {
+    let select = "SELECT branch_id FROM alarms WHERE is_raised
+        UNION SELECT branch_id FROM statuses
+            WHERE wrong_key_at IS NOT NULL OR old_key_calls IS NOT NULL
+        UNION SELECT branch_id FROM statuses WHERE checked_in_at IS NOT NULL AND heard_at < $1
+        UNION SELECT branch_id FROM statuses WHERE checked_in_at IS NOT NULL AND heard_at > $2";
+    tx.select(select, (recent.start, recent.end))
+}
+
+pub fn count_checking_in(tx: &Tx) -> Result<usize> {
+    tx.one("SELECT count(*) FROM statuses WHERE checked_in_at IS NOT NULL", ())
+}
+
+fn subject(row: BranchRow, hubs: &[BranchRow]) -> Subject {
+    let hub = hubs.iter().find(|hub| Some(hub.id) == row.hub_id);
+    let via = hub.and_then(|hub| Some(Via { hub: hub.name.clone(), address: hub.management_ip? }));
+    let expected = || {
+        let identity = row.next_identity.as_ref().or(row.identity.as_ref())?;
+        let name = row.name.parse().ok()?;
+        Some(Expected {
+            identity: offer::identity_digest(&name, &row.chassis_id.parse().ok()?, identity),
+            wans: (!row.wans.is_empty()).then(|| offer::wans_digest(&row.wans)),
+            is_rotating: row.next_identity.is_some(),
+        })
+    };
+    Subject {
+        expected: expected(),
+        id: row.id,
+        kind: row.kind,
+        hub_id: row.hub_id,
+        via,
+        name: row.name,
+        chassis_id: row.chassis_id,
+        management_ip: row.management_ip,
+        labels: row.labels,
+        old_keys: row.old_keys,
+        replaced_at: row.replaced_at,
+        revoked_at: row.revoked_at,
+    }
+}

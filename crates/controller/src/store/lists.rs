@@ -1,0 +1,294 @@
+//! The queries behind every list of branches: the command's, the API's and the console's.
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use vsup_model::alarm::{Alarm, AlarmEvent};
+use vsup_model::label::{Assignment, LabelName};
+use vsup_model::time::{Interval, WallTime};
+
+use super::sql::Tx;
+use super::summary::{URGENCY_BLOCKED, URGENCY_NONE, version_key};
+use crate::enrolment::BranchId;
+use crate::policy::record::INTERVALS;
+
+/// What a list needs to know beside the database.
+pub struct Vantage {
+    pub now: WallTime,
+    /// The config's check-in interval.
+    pub interval: Option<Interval>,
+    /// The addresses of the controllers whose tunnels count.
+    pub running: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Attention,
+    Acknowledged,
+    Maintenance,
+    Silent,
+    Alarm,
+    NotRescuable,
+    Unproven,
+    Rescuable,
+    Connected,
+}
+
+#[derive(Clone, Default)]
+pub struct Selection {
+    /// Lists the revoked branches in place of the enrolled ones.
+    pub revoked: bool,
+    /// Each word must occur in the name, chassis id, address, labels or alarm cause.
+    pub search: String,
+    pub state: Option<State>,
+    pub labels: Vec<Assignment>,
+    pub version: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Sort {
+    #[default]
+    State,
+    Name,
+    Address,
+    Version,
+    Seen,
+}
+
+/// What the metrics say of one branch.
+#[derive(Deserialize)]
+pub struct Gauges {
+    pub name: String,
+    pub version: String,
+    pub last_seen: Option<WallTime>,
+    pub last_drill: Option<WallTime>,
+    /// 1 or 0, or `None` if it is not known.
+    pub rescuable: Option<i64>,
+}
+
+/// The text of a query's conditions, and their parameters.
+struct Query<'a> {
+    vantage: &'a Vantage,
+    parameters: Vec<Value>,
+}
+
+pub fn count(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<usize> {
+    let mut query = Query::new(vantage);
+    let condition = query.condition(selection);
+    tx.one(&format!("SELECT count(*) FROM branches WHERE {condition}"), query.parameters)
+}
+
+/// How many branches have a proven rescue, and no alarm that says otherwise.
+pub fn count_ready(tx: &Tx, vantage: &Vantage) -> Result<usize> {
+    let mut query = Query::new(vantage);
+    let condition = format!("is_listed AND is_not_ready = FALSE AND {}", query.recently("proven"));
+    tx.one(&format!("SELECT count(*) FROM branches WHERE {condition}"), query.parameters)
+}
+
+pub fn page(
+    tx: &Tx,
+    vantage: &Vantage,
+    selection: &Selection,
+    (sort, is_reversed): (Sort, bool),
+    rows: std::ops::Range<usize>,
+) -> Result<Vec<BranchId>> {
+    let columns: &[&str] = match sort {
+        Sort::State => &["urgency", "alarm_since", "name_key"],
+        Sort::Name => &["name_key"],
+        Sort::Address => &["address_key", "name_key"],
+        Sort::Version => &["version_key", "name_key"],
+        Sort::Seen => &["seen_at", "name_key"],
+    };
+    let direction = if is_reversed { " DESC" } else { "" };
+    let order = columns.join(&format!("{direction}, ")) + direction;
+    let mut query = Query::new(vantage);
+    let condition = query.condition(selection);
+    let limit = format!("LIMIT {} OFFSET {}", query.bind(rows.len()), query.bind(rows.start));
+    tx.select(
+        &format!("SELECT id FROM branches WHERE {condition} ORDER BY {order} {limit}"),
+        query.parameters,
+    )
+}
+
+/// The next `count` branches in the order of their names, after the one with the id `after`.
+pub fn after(
+    tx: &Tx,
+    vantage: &Vantage,
+    selection: &Selection,
+    after: Option<&(String, BranchId)>,
+    count: usize,
+) -> Result<Vec<BranchId>> {
+    let mut query = Query::new(vantage);
+    let mut condition = query.condition(selection);
+    if let Some((name_key, id)) = after {
+        condition +=
+            &format!(" AND (name_key, id) > ({}, {})", query.bind(name_key), query.bind(id));
+    }
+    let limit = query.bind(count);
+    let select =
+        format!("SELECT id FROM branches WHERE {condition} ORDER BY name_key, id LIMIT {limit}");
+    tx.select(&select, query.parameters)
+}
+
+/// The `count` commonest labels, each as `NAME=VALUE`.
+pub fn commonest_labels(tx: &Tx, count: usize) -> Result<Vec<String>> {
+    let select = "SELECT name || '=' || value FROM labels WHERE is_listed
+        GROUP BY name, value ORDER BY count(*) DESC, name, value LIMIT $1";
+    tx.select(select, count)
+}
+
+/// Up to `count` of the versions that branches report, the oldest first.
+pub fn versions(tx: &Tx, count: usize) -> Result<Vec<String>> {
+    let next = "SELECT version FROM branches WHERE is_listed AND version_key > $1
+        ORDER BY version_key LIMIT 1";
+    let mut versions: Vec<String> = Vec::new();
+    while versions.len() < count
+        && let Some(version) =
+            tx.first(next, version_key(versions.last().map_or("", String::as_str)))?
+    {
+        versions.push(version);
+    }
+    Ok(versions)
+}
+
+pub fn label_names(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<Vec<LabelName>> {
+    let mut query = Query::new(vantage);
+    let selected = format!("SELECT id FROM branches WHERE {}", query.condition(selection));
+    let select = format!("SELECT DISTINCT name FROM labels WHERE branch_id IN ({selected})");
+    tx.select(&select, query.parameters)
+}
+
+pub fn gauges(tx: &Tx, vantage: &Vantage) -> Result<Vec<Gauges>> {
+    let mut query = Query::new(vantage);
+    let select = format!(
+        "SELECT name, version, last_seen, last_drill,
+            CASE WHEN kind <> 'enrolled' THEN NULL WHEN verdict = 'lost' OR {} THEN 0 WHEN {} THEN 1 END AS rescuable
+         FROM branches JOIN statuses ON branch_id = id WHERE is_listed ORDER BY name_key",
+        query.recently("blocked"),
+        query.recently("proven")
+    );
+    tx.select(&select, query.parameters)
+}
+
+pub fn count_enrolled(tx: &Tx) -> Result<usize> {
+    tx.one("SELECT count(*) FROM branches WHERE secret IS NOT NULL", ())
+}
+
+pub fn count_tunnels(tx: &Tx, member: &str) -> Result<usize> {
+    tx.one("SELECT count(*) FROM tunnels WHERE member = $1", member)
+}
+
+/// The raised alarms of the branches that are listed.
+pub fn raised(tx: &Tx) -> Result<Vec<AlarmEvent>> {
+    let select =
+        "SELECT event FROM alarms JOIN branches ON id = branch_id WHERE is_raised AND is_listed";
+    tx.select(select, ())
+}
+
+/// The raises about revoked branches whose keys still call, the latest first.
+pub fn revoked_callers(tx: &Tx) -> Result<Vec<AlarmEvent>> {
+    let select = "SELECT event FROM alarms CROSS JOIN branches
+        WHERE is_raised AND alarm = $1 AND id = branch_id AND revoked_at IS NOT NULL ORDER BY since DESC";
+    tx.select(select, Alarm::AuthFailed)
+}
+
+pub fn has_any_login(tx: &Tx) -> Result<bool> {
+    Ok(tx
+        .first::<BranchId>("SELECT branch_id FROM statuses WHERE login IS NOT NULL LIMIT 1", ())?
+        .is_some())
+}
+
+impl<'a> Query<'a> {
+    fn new(vantage: &'a Vantage) -> Self {
+        Self { vantage, parameters: Vec::new() }
+    }
+
+    /// Adds a parameter, and returns what stands for it in the query.
+    fn bind(&mut self, value: impl serde::Serialize) -> String {
+        self.parameters.push(json!(value));
+        format!("${}", self.parameters.len())
+    }
+
+    fn condition(&mut self, selection: &Selection) -> String {
+        let kind = if selection.revoked {
+            "revoked_at IS NOT NULL AND kind = 'enrolled'"
+        } else {
+            "is_listed"
+        };
+        let mut conditions = vec![kind.to_owned()];
+        conditions.extend(selection.state.map(|state| self.state(state)));
+        if !selection.version.is_empty() {
+            conditions
+                .push(format!("version_key = {}", self.bind(version_key(&selection.version))));
+        }
+        for Assignment(name, value) in &selection.labels {
+            let is_listed = if selection.revoked { "NOT is_listed" } else { "is_listed" };
+            let labelled = format!(
+                "SELECT branch_id FROM labels WHERE {is_listed} AND name = {}",
+                self.bind(name)
+            );
+            conditions.push(if value.is_empty() {
+                format!("id NOT IN ({labelled})")
+            } else {
+                format!("id IN ({labelled} AND value = {})", self.bind(value))
+            });
+        }
+        let mut words = Vec::new();
+        for word in selection.search.to_lowercase().split_whitespace() {
+            let escaped = word.replace('!', "!!").replace('%', "!%").replace('_', "!_");
+            let like = format!("LIKE {} ESCAPE '!'", self.bind(format!("%{escaped}%")));
+            words.push(format!("(search_text {like} OR (cause_text <> '' AND cause_text {like}))"));
+        }
+        if !words.is_empty() {
+            conditions.push(format!(
+                "id IN (SELECT id FROM branches WHERE {kind} AND {})",
+                words.join(" AND ")
+            ));
+        }
+        conditions.join(" AND ")
+    }
+
+    fn state(&mut self, state: State) -> String {
+        let has_alarm = format!("urgency < {URGENCY_BLOCKED}");
+        match state {
+            State::Attention => format!("{has_alarm} AND needs_someone"),
+            State::Acknowledged => format!("{has_alarm} AND is_acknowledged"),
+            State::Maintenance => "urgency = 0".into(),
+            State::Silent => {
+                let silent = self.bind(Alarm::Silent);
+                format!("id IN (SELECT branch_id FROM alarms WHERE is_raised AND alarm = {silent})")
+            }
+            State::Alarm => has_alarm,
+            State::NotRescuable => format!("urgency < {URGENCY_NONE} AND {}", self.not_rescuable()),
+            State::Unproven => {
+                format!("NOT {} AND NOT {}", self.not_rescuable(), self.recently("proven"))
+            }
+            State::Rescuable => self.recently("proven"),
+            State::Connected => {
+                let running = self.vantage.running.iter();
+                let mut members: Vec<_> = running.map(|member| self.bind(member)).collect();
+                members.push("''".into());
+                let tunnels = format!(
+                    "SELECT branch_id FROM tunnels WHERE member IN ({})",
+                    members.join(", ")
+                );
+                format!("(id IN ({tunnels}) OR hub_id IN ({tunnels}))")
+            }
+        }
+    }
+
+    fn not_rescuable(&mut self) -> String {
+        format!("(verdict = 'lost' OR is_not_ready OR {})", self.recently("blocked"))
+    }
+
+    /// The last check-in had this verdict, and is recent by the branch's interval and the config's.
+    fn recently(&mut self, verdict: &str) -> String {
+        let Vantage { now, interval, .. } = *self.vantage;
+        let earliest = interval.map_or(WallTime(0), |interval| now.minus(interval.0 * INTERVALS));
+        format!(
+            "(verdict = '{verdict}' AND proven_at >= {} AND proof_ends_at >= {})",
+            self.bind(earliest),
+            self.bind(now)
+        )
+    }
+}

@@ -1,0 +1,333 @@
+//! Makes the database fit for use: creates or migrates it, and gives it back what it has lost.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use vsup_host::store::atomic::Durability;
+use vsup_host::store::{atomic, lock};
+
+use super::enrolment::Scope;
+use super::released::Released;
+use super::sql::{Damaged, Database};
+use super::transfer::{Precedence, transfer};
+use super::{
+    Store, audit, backups, cache, cache_path, enrolment, files, fleet, released, schema, store_path,
+};
+use crate::enrolment::audit::{AuditEntry, ITSELF, entries_between};
+
+const NOT_MOVED: &str =
+    "the branches in state_dir are not in this database; run `vsup controller migrate`";
+const NOTHING_LATER: &str = "there was no store here to say what has ended since the backup; \
+     repeat each revoke, replace, rotate and token revoke since then";
+
+/// Whether to read every page of the SQLite files in search of damage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verify {
+    Everything,
+    WhatIsUsed,
+}
+
+/// A store on this host with data that the database may lack.
+struct Source {
+    copy: Database,
+    precedence: Precedence,
+}
+
+impl Store {
+    /// Call this before the database is used, and again after it has failed. Returns warnings.
+    pub fn connect(&self, verify: Verify) -> Result<Vec<String>> {
+        self.connect_with(verify, None)
+    }
+
+    /// Fails if the database's file or the cache is damaged anywhere.
+    pub fn verify_files(&self) -> Result<()> {
+        if self.config.database.is_none() {
+            self.examine(&store_path(&self.config), &self.database, Verify::Everything)?;
+        }
+        // Reading the cache itself for so long would keep it from being filled.
+        let path = cache_path(&self.config);
+        let copy = path.exists().then(|| Database::memory(Some(&path))).transpose()?;
+        copy.map_or(Ok(()), |copy| self.examine(&path, &copy, Verify::Everything).map(drop))
+    }
+
+    /// Puts a backup back, with an audit entry for `who`. Returns warnings.
+    pub fn restore(&self, who: &str, backup: &Database) -> Result<Vec<String>> {
+        let mut warnings = self.connect_with(Verify::Everything, Some(backup))?;
+        warnings.extend(self.database.write(|to| {
+            let before = enrolment::whole(to)?;
+            let mut warnings =
+                backup.read(|from| transfer(from, to, &self.config, Precedence::Backup))?;
+            if before.branches.is_empty() && before.revoked.is_empty() {
+                warnings.push(NOTHING_LATER.into());
+            } else {
+                audit::add(to, entries_between(&before, &enrolment::whole(to)?, who))?;
+            }
+            audit::add(to, vec![AuditEntry::about_fleet(who, "restored a backup".into())])?;
+            Ok(warnings)
+        })?);
+        warnings.extend(self.fit_pool()?);
+        Ok(warnings)
+    }
+
+    /// Adds this host's stores to PostgreSQL. The files stay until a controller or a command next
+    /// connects, since a controller that has not been reloaded still uses them. Returns warnings.
+    pub fn move_in(&self, who: &str) -> Result<Vec<String>> {
+        let mut sources = self.sources(true)?;
+        sources.extend(self.released_sources()?);
+        schema::migrate(&self.database, &self.config)?;
+        self.database.write(|to| {
+            let mut warnings = Vec::new();
+            let mut is_new = false;
+            for source in &sources {
+                let fleet_id = source.copy.read(fleet::head)?.fleet_id;
+                is_new |= !fleet::includes(to, fleet_id)?;
+                fleet::note_moved(to, fleet_id)?;
+                let moved =
+                    source.copy.read(|from| transfer(from, to, &self.config, source.precedence));
+                warnings.extend(moved?);
+            }
+            let what = format!("moved the store of {} into the database", self.config.own.address);
+            audit::add(to, Vec::from_iter(is_new.then(|| AuditEntry::about_fleet(who, what))))?;
+            Ok(warnings)
+        })
+    }
+
+    /// A copy in memory of the best store on this host. Changes no file, and asks no server.
+    pub fn local_copy(&self) -> Result<Database> {
+        let cache = cache_path(&self.config);
+        let store = store_path(&self.config);
+        let mut failure = None;
+        for path in [&cache, &store].into_iter().filter(|path| path.exists()) {
+            let copy = Database::memory(Some(path))?;
+            let opened = copy
+                .read(|tx| backups::verify(tx).and_then(|()| fleet::head(tx)))
+                .and_then(|_| schema::migrate(&copy, &self.config))
+                .and_then(|()| copy.read(enrolment::is_empty));
+            match opened {
+                // An upgrade that has failed leaves an empty store beside the earlier release's.
+                Ok(true) if released::is_present(&self.config) => {}
+                Ok(_) => return Ok(copy),
+                Err(error) => failure = Some(error),
+            }
+        }
+        match released::open(&self.config)? {
+            Some(released) => Ok(released.copy),
+            None => failure.map_or_else(|| super::empty(0), Err),
+        }
+    }
+
+    /// Runs a query on the database if that is ready for use, and else on this host's copy. Changes
+    /// no file.
+    pub fn peek<T>(&self, query: impl Fn(&super::sql::Tx) -> Result<T>) -> Result<T> {
+        let seen = self.cache.read(fleet::head).ok();
+        if !released::is_present(&self.config)
+            && let Ok(found) =
+                self.database.read(|tx| self.check(tx, seen).and_then(|()| query(tx)))
+        {
+            return Ok(found);
+        }
+        self.local_copy()?.read(query)
+    }
+
+    /// Whether a command would find nothing at all, so that one that only reads need create nothing.
+    pub fn is_absent(&self) -> bool {
+        let files = [store_path(&self.config), cache_path(&self.config)];
+        self.config.database.is_none()
+            && !files.iter().any(|path| path.exists())
+            && !released::is_present(&self.config)
+    }
+
+    /// `backup` is about to be restored, so it may stand in for files that are all damaged.
+    fn connect_with(&self, verify: Verify, backup: Option<&Database>) -> Result<Vec<String>> {
+        let state_dir = &self.config.dirs.state;
+        if self.config.database.is_some() {
+            self.prepare_postgres()?;
+        }
+        let made = atomic::make_dir(state_dir, 0o700, Durability::PowerCut);
+        let _lock = state_dir.exists().then(|| lock::directory(state_dir)).transpose()?;
+        self.write_back()?;
+        let examine_cache = |verify| self.examine(&cache_path(&self.config), &self.cache, verify);
+        let mut cached = examine_cache(verify);
+        let mut warnings = Vec::new();
+        if self.config.database.is_none() {
+            made?;
+            let stored = self.examine(&store_path(&self.config), &self.database, verify);
+            if !matches!(stored, Ok(Some(_))) {
+                cached = examine_cache(Verify::Everything);
+                warnings.extend(self.create_sqlite(stored.err(), &cached, backup.is_some())?);
+            }
+        }
+        let is_cache_current = match &cached {
+            Ok(Some(position)) => self.database.read(|tx| fleet::has_had(tx, *position))?,
+            Ok(None) | Err(_) => false,
+        };
+        let gives_back = matches!(cached, Ok(Some(_))) && !is_cache_current;
+        warnings.extend(self.take_in(self.sources(gives_back)?)?);
+        let can_do_without =
+            || backup.is_some() || self.database.read(enrolment::is_empty).is_ok_and(|is| !is);
+        match self.released_sources() {
+            Err(error) if error.is::<Damaged>() && can_do_without() => {
+                warnings
+                    .push(format!("{error:#}; it is not used, and goes to backups/before-upgrade"));
+            }
+            sources => warnings.extend(self.take_in(sources?)?),
+        }
+        warnings.extend(self.fit_pool()?);
+        let filled = if is_cache_current { self.fill_cache() } else { self.make_cache() };
+        match filled.and_then(|()| self.put_sources_away()) {
+            Ok(()) => {}
+            Err(error) => warnings.push(format!("the cache is not up to date: {error:#}")),
+        }
+        Ok(warnings)
+    }
+
+    /// Creates the tables only for a host that has no branches. The database of any other host may
+    /// be empty because a dump is about to be restored into it.
+    fn prepare_postgres(&self) -> Result<()> {
+        if self.database.read(schema::version)? == 0 {
+            ensure!(self.local_copy()?.read(enrolment::is_empty)?, NOT_MOVED);
+        }
+        schema::migrate(&self.database, &self.config)
+    }
+
+    /// Creates the database's file, which is absent or has `fault`. Returns a warning if that loses
+    /// any history.
+    fn create_sqlite(
+        &self,
+        fault: Option<anyhow::Error>,
+        cached: &Result<Option<fleet::Position>>,
+        has_backup: bool,
+    ) -> Result<Option<String>> {
+        let path = store_path(&self.config);
+        let cached_id = cached.as_ref().ok().copied().flatten().map(|position| position.fleet_id);
+        let has_other_copy =
+            cached_id.is_some() || has_backup || released::is_present(&self.config);
+        let advice = || {
+            let latest = backups::daily(&self.config).into_iter().next().unwrap_or("FILE".into());
+            format!("no sound copy is left; run `vsup controller restore {}`", latest.display())
+        };
+        let loss = match (fault, cached) {
+            (Some(error), _) if has_other_copy || !error.is::<Damaged>() => {
+                Some(files::set_aside_if_damaged(&path, &self.database, error)?)
+            }
+            (Some(error), _) => bail!("{error:#}; {}", advice()),
+            (None, Err(error)) if !has_other_copy => bail!("{error:#}; {}", advice()),
+            (None, _) => {
+                cached_id.map(|_| format!("{} was gone, and is made anew", path.display()))
+            }
+        };
+        // The cache has no history, so start from the last daily backup of the same fleet.
+        let is_same_fleet = |backup: &Database| {
+            backup.read(fleet::head).is_ok_and(|head| Some(head.fleet_id) == cached_id)
+        };
+        let daily = backups::daily(&self.config).into_iter().filter(|_| cached_id.is_some());
+        let daily =
+            daily.filter_map(|path| backups::open(&path, &self.config).ok()).find(is_same_fleet);
+        files::create(&path, |to| {
+            schema::create(to)?;
+            match &daily {
+                Some(daily) => daily.read(|from| cache::copy_with_history(from, to))?,
+                None => fleet::create(to, cached_id.unwrap_or_else(|| fastrand::i64(1..)))?,
+            }
+            // The backup's queues are outdated. With no revision in common, the cache gives its own back.
+            to.script("DELETE FROM deliveries; UPDATE revisions SET nonce = random()")
+        })?;
+        Ok(loss.map(|loss| format!("{loss}; the history since the last backup is lost")))
+    }
+
+    /// The position of one of the two SQLite files, or `None` if there is no such file.
+    fn examine(
+        &self,
+        path: &Path,
+        database: &Database,
+        verify: Verify,
+    ) -> Result<Option<fleet::Position>> {
+        if !path.exists() {
+            return Ok(None);
+        }
+        let position = database.read(|tx| {
+            let position = fleet::head(tx)?;
+            if verify == Verify::Everything {
+                backups::verify(tx)?;
+            }
+            Ok(position)
+        })?;
+        schema::migrate(database, &self.config)?;
+        if verify == Verify::Everything {
+            database.read(super::soundness::verify)?;
+        }
+        Ok(Some(position))
+    }
+
+    fn sources(&self, with_cache: bool) -> Result<Vec<Source>> {
+        let own_store = self.config.database.is_some().then(|| store_path(&self.config));
+        let cache = with_cache.then(|| cache_path(&self.config));
+        let mut sources = Vec::new();
+        for path in own_store.into_iter().chain(cache).filter(|path| path.exists()) {
+            let copy = backups::open(&path, &self.config)?;
+            sources.push(Source { copy, precedence: Precedence::LaterChange });
+        }
+        Ok(sources)
+    }
+
+    fn released_sources(&self) -> Result<Vec<Source>> {
+        let later_change = |copy| Source { copy, precedence: Precedence::LaterChange };
+        Ok(match released::open(&self.config)? {
+            Some(Released { copy, is_backup: true }) => {
+                let overwritten = released::open_overwritten(&self.config)?.map(later_change);
+                overwritten
+                    .into_iter()
+                    .chain([Source { copy, precedence: Precedence::Backup }])
+                    .collect()
+            }
+            found => Vec::from_iter(found.map(|released| later_change(released.copy))),
+        })
+    }
+
+    fn take_in(&self, sources: Vec<Source>) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        for Source { copy, precedence } in sources {
+            let fleet_id = copy.read(fleet::head)?.fleet_id;
+            if copy.read(enrolment::is_empty)? {
+                continue;
+            }
+            warnings.extend(self.database.write(|to| {
+                let belongs = !to.is_postgres() || fleet::includes(to, fleet_id)?;
+                ensure!(belongs, NOT_MOVED);
+                copy.read(|from| transfer(from, to, &self.config, precedence))
+            })?);
+            tracing::info!("the database has taken in what it lacked of the copy in state_dir");
+        }
+        Ok(warnings)
+    }
+
+    /// Gives each branch outside the pool a new address. The members of a fleet move no address.
+    fn fit_pool(&self) -> Result<Vec<String>> {
+        let config = &self.config;
+        if config.database.is_some() || self.database.read(|tx| enrolment::fits(tx, config))? {
+            return Ok(Vec::new());
+        }
+        let fit =
+            |tx: &super::sql::Tx| enrolment::change(tx, config, ITSELF, Scope::All, |_| Ok(()));
+        Ok(self.database.write(fit)?.1)
+    }
+
+    fn make_cache(&self) -> Result<()> {
+        let fill = |to: &super::sql::Tx| {
+            schema::create(to)?;
+            self.database.read(|from| cache::copy(from, to))
+        };
+        files::create(&cache_path(&self.config), fill)?;
+        // Keep the file open, so that it can be written back if it is deleted.
+        self.cache.write(|_| Ok(()))
+    }
+
+    /// Moves the stores that the database has taken in out of the way.
+    fn put_sources_away(&self) -> Result<()> {
+        let own_store = store_path(&self.config);
+        if self.config.database.is_some() && own_store.exists() {
+            files::set_aside(&own_store, &Database::memory(None)?, ".moved")?;
+        }
+        released::put_away(&self.config).context("cannot put the earlier release's store away")
+    }
+}

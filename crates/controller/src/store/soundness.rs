@@ -1,0 +1,28 @@
+//! Finds the damage that leaves a SQLite file's pages well-formed.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+
+use super::audit::AuditRow;
+use super::sql::{Damaged, Tx};
+use super::{branches, deliveries, enrolment, ledgers, tokens};
+
+/// Checks the columns, and reads every row but the history's. That also checks each branch against
+/// its checksum.
+pub fn verify(tx: &Tx) -> Result<()> {
+    ensure!(super::empty(0)?.read(columns)?.is_subset(&columns(tx)?), Damaged);
+    for page in branches::ids(tx, "TRUE", ())?.chunks(ledgers::PAGE) {
+        ledgers::load(tx, page)?;
+    }
+    enrolment::common(tx)?;
+    tokens::all(tx)?;
+    deliveries::all(tx)?;
+    tx.pages("SELECT * FROM audit", (), |rows| rows.parse::<AuditRow>().map(drop))
+}
+
+fn columns(tx: &Tx) -> Result<HashSet<String>> {
+    let select = "SELECT json_array(t.name, c.name, c.type, c.\"notnull\", c.dflt_value, c.pk)
+        FROM sqlite_schema t JOIN pragma_table_info(t.name) c WHERE t.type = 'table'";
+    Ok(tx.select(select, ())?.into_iter().collect())
+}

@@ -1,0 +1,65 @@
+//! The columns of `branches` that sum up a branch's ledger, so that a list needs only that table.
+
+use anyhow::Result;
+use vsup_model::alarm::Alarm;
+use vsup_model::login::LoginState;
+use vsup_model::time::WallTime;
+
+use super::sql::Tx;
+use crate::policy::ledger::Ledger;
+use crate::policy::record::INTERVALS;
+
+/// A branch with an alarm has that alarm's rank as its urgency, which is below these two.
+pub const URGENCY_BLOCKED: usize = 20;
+pub const URGENCY_NONE: usize = 30;
+
+pub fn save(tx: &Tx, ledgers: &[Ledger]) -> Result<()> {
+    let update = "UPDATE branches SET urgency = $2, alarm_since = $3, cause_text = $4,
+        needs_someone = $5, is_acknowledged = $6, is_not_ready = $7, verdict = $8, proven_at = $9,
+        proof_ends_at = $10, seen_at = $11, version = $12, version_key = $13 WHERE id = $1";
+    let summaries = ledgers.iter().map(|Ledger { subject, record, .. }| {
+        let gravest = record.active().next();
+        let (checked_in_at, report) = record.check_in.clone().unzip();
+        let verdict = match report.as_ref().map(|report| report.login) {
+            _ if subject.via.is_none() && record.lost().is_some() => "lost",
+            Some(LoginState::Proven) => "proven",
+            Some(LoginState::Blocked) => "blocked",
+            Some(LoginState::Unproven) | None => "unproven",
+        };
+        let urgency = match gravest {
+            Some(latest) => rank(latest.event.alarm),
+            None if verdict == "blocked" => URGENCY_BLOCKED,
+            None => URGENCY_NONE,
+        };
+        let proven_at = checked_in_at.unwrap_or_default();
+        let proof_lasts = report.as_ref().map(|report| report.interval.0 * INTERVALS);
+        let version = report.map(|report| report.version).unwrap_or_default();
+        (
+            subject.id,
+            urgency,
+            gravest.map_or(WallTime(0), |latest| latest.since),
+            gravest.map(|latest| latest.event.cause.reason.to_lowercase()).unwrap_or_default(),
+            record.needs_someone(),
+            gravest.is_some_and(|latest| latest.ack.is_some()),
+            record.raised(Alarm::RescueNotReady).is_some(),
+            verdict,
+            proven_at,
+            proven_at + proof_lasts.unwrap_or_default(),
+            record.last_seen.unwrap_or_default(),
+            version.clone(),
+            version_key(&version),
+        )
+    });
+    tx.execute_each(update, summaries)
+}
+
+/// 0 for the gravest alarm.
+pub fn rank(alarm: Alarm) -> usize {
+    Alarm::KNOWN.iter().position(|known| *known == alarm).unwrap_or(Alarm::KNOWN.len())
+}
+
+/// Text that sorts as versions do, so that 0.10 comes after 0.9.
+pub fn version_key(version: &str) -> String {
+    let parts = version.split('.').filter(|_| !version.is_empty());
+    parts.map(|part| format!("{:02}{part}", part.len())).collect()
+}

@@ -1,0 +1,81 @@
+//! The API's tokens. Only a hash of each is stored.
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use vsup_model::time::WallTime;
+
+use super::fleet;
+use super::sql::Tx;
+
+/// What an actor may do. Each role may do all that the one before may.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Viewer,
+    Operator,
+    Admin,
+}
+
+vsup_model::text::display_as_serialized!(Role);
+
+/// An API token, without its secret.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Token {
+    pub name: String,
+    pub role: Role,
+    pub created_by: String,
+    #[schemars(with = "String")]
+    pub created_at: WallTime,
+    #[schemars(with = "String")]
+    pub expires_at: WallTime,
+    #[schemars(with = "Option<String>")]
+    pub revoked_at: Option<WallTime>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TokenRow {
+    pub hash: String,
+    #[serde(flatten)]
+    pub token: Token,
+}
+
+impl Token {
+    pub fn is_valid(&self, now: WallTime) -> bool {
+        self.revoked_at.is_none() && now < self.expires_at
+    }
+}
+
+pub fn hash(secret: &str) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, secret.as_bytes()))
+}
+
+pub fn all(tx: &Tx) -> Result<Vec<TokenRow>> {
+    tx.select("SELECT * FROM tokens ORDER BY created_at", ())
+}
+
+pub fn with_hash(tx: &Tx, hash: &str) -> Result<Option<Token>> {
+    tx.first("SELECT * FROM tokens WHERE hash = $1", hash)
+}
+
+/// Adds tokens, and revokes those that are revoked in `rows`. No revocation is taken back.
+pub fn save(tx: &Tx, rows: &[TokenRow]) -> Result<()> {
+    if !rows.is_empty() {
+        fleet::revision(tx)?;
+    }
+    tx.insert_new("tokens", rows)?;
+    let revoke = "UPDATE tokens SET revoked_at = $2 WHERE hash = $1 AND revoked_at IS NULL";
+    tx.execute_each(revoke, rows.iter().map(|row| (&row.hash, row.token.revoked_at)))
+}
