@@ -39,10 +39,13 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     let calling: Vec<_> = (1..=CALLING).collect();
     let charon = callers::start(rig, &calling);
     calling.iter().for_each(|branch| check_in(&charon, *branch));
-    // Copy one record to every other branch, as if the whole fleet had checked in.
+    // Copy one status to every other branch, as if the whole fleet had checked in.
     database.sql(
-        "INSERT INTO vsup.records (name, body) SELECT name, (SELECT body FROM vsup.records LIMIT 1)
-                  FROM vsup.branches ON CONFLICT DO NOTHING",
+        "INSERT INTO vsup.statuses
+         SELECT (jsonb_populate_record(one, jsonb_build_object('branch_id', id))).*
+         FROM vsup.branches, (SELECT * FROM vsup.statuses LIMIT 1) AS first,
+             LATERAL (SELECT ROW(first.*)::vsup.statuses AS one) AS typed
+         ON CONFLICT DO NOTHING",
     );
 
     let dirs = format!(
@@ -55,9 +58,9 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     let next = format!("{NEXT} {VSUP} --config {config} controller");
     let joining = timed(|| {
         start(&mut command(&format!("{next} run")));
-        // A controller gives this refusal only once it is in step with the database.
         until("it to join", || {
-            sh(&format!("{next} clear B1 2>&1 || true")).contains("no such active alarm")
+            let said = sh(&format!("{next} branches --label none=none 2>&1"));
+            !said.contains("not running") && !said.contains("works alone")
         });
     });
     row("a new controller's start until it has all, s", joining.as_secs_f64(), "");
@@ -87,7 +90,8 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     }
     row("a check-in's write-ahead log, kB", written / 1000. / CALLING as f64, "");
     row("the database, MB", number("SELECT pg_database_size('vsup')") / 1e6, "");
-    row("a controller's memory with charon, MiB", pss_mib(&groups[1]), "");
+    let memory = pss_mib(&groups[1]);
+    row("a controller's memory with charon, MiB", memory, &verdict("under 150", memory < 150.));
 
     let log = || std::fs::read_to_string(format!("{WORK}/next/log/charon.log")).unwrap();
     let revoke = |branch: usize| {

@@ -10,6 +10,8 @@ mod crowd;
 mod database;
 mod endurance;
 mod growth;
+#[path = "../../tests/support/made_up_fleet.rs"]
+mod made_up_fleet;
 #[path = "../../tests/support/postgres.rs"]
 mod postgres;
 mod rescue;
@@ -27,7 +29,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 23] = [
+const PARTS: [Part; 24] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -45,6 +47,7 @@ const PARTS: [Part; 23] = [
     ("check-ins", check_ins::at_their_rate),
     ("enroll", growth::one_more),
     ("console", console::each_page),
+    ("viewers", console::alarm_among_viewers),
     ("services", growth::services),
     ("enrolled", growth::enrolled),
     ("vendor", growth::vendor_configuration),
