@@ -298,7 +298,7 @@ fn a_stalled_synchronous_standby_leaves_no_backend_behind() {
         }
         wait_for_standby("");
         controller.until_in_step();
-        controller.vsup("enroll A --chassis-id 1").succeeded();
+        controller.enroll("A");
     });
 }
 
