@@ -1,4 +1,5 @@
-//! The branch's program: a process supervisor that calls home over IPsec when services keep crashing.
+//! The program that runs on a branch appliance: a process supervisor that opens an IPsec tunnel to
+//! a controller when services keep crashing.
 #![forbid(unsafe_code)]
 
 pub mod branch;

@@ -1,5 +1,5 @@
-//! Carries out the policy's actions. No action blocks: its result reaches the policy later, as an
-//! event.
+//! Carries out the actions that the policy (the supervisor's decision logic) returns, such as
+//! starting a service. No action blocks: its result reaches the policy later, as an event.
 
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
@@ -58,8 +58,9 @@ impl Daemon {
         }
     }
 
-    /// Records in a failure event whether a service that the failed one needs is down. This checks
-    /// the processes directly, because vsup may not have seen the needed service's exit yet.
+    /// If `event` is a service's failure, records in it whether another service that the failed one
+    /// needs is down. Reads the state of the needed processes from `/proc`, because vsup may not
+    /// have handled their exit yet.
     pub(super) fn with_need_state(&self, mut event: Event) -> Event {
         if let Event::Service(name, ServiceEvent::Failed { need_was_down, .. }) = &mut event {
             let dying = |pid| proc::stat(pid).is_none_or(|stat| stat.exiting);
@@ -68,8 +69,9 @@ impl Daemon {
         event
     }
 
-    /// Makes the rescue login available on the current tunnel. Between two connection attempts the
-    /// login is left running, so that it survives the loss of a tunnel.
+    /// Makes the rescue login, an operator's SSH access to this box, available on the current
+    /// tunnel. While vsup tries to reconnect, the login is left running, so that it survives the
+    /// loss of a tunnel.
     pub(super) fn update_login(&self) {
         let rescue = self.initiator.namespace();
         let Some(tunnel) = self.supervisor.tunnel() else {

@@ -1,5 +1,5 @@
-//! For a vsup that starts early in the boot: watches for the system to be ready for services, and
-//! for a `STATE_DIR` that is mounted late.
+//! Helps a vsup that starts early in the boot. Waits until the system is ready to run services, and
+//! notices when `STATE_DIR` is mounted after vsup has started.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -16,13 +16,14 @@ use super::{Daemon, Input, Shared};
 
 /// The systemd target that a unit with default dependencies waits for.
 const READY_TARGET: &str = "basic.target";
-/// The targets in which the boot waits for someone at the console.
+/// The systemd targets in which the boot has stopped and waits for a person at the console.
 const CONSOLE_TARGETS: [&str; 2] = ["emergency.target", "rescue.target"];
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// Polls systemd for the progress of the boot, and returns once the boot has finished.
+/// Polls systemd for the progress of the boot, reports each change to the event loop, and returns
+/// once the boot has finished. A boot that takes longer than `limit` is reported as stalled.
 pub async fn watch(shared: Rc<Shared>, limit: Duration) {
     let began = Instant::now();
     let mut reported = Boot::Waiting;
@@ -74,8 +75,9 @@ pub async fn await_state_dir(shared: Rc<Shared>) {
 impl Daemon {
     pub(super) fn boot_changed(&mut self, boot: Boot) {
         if boot == Boot::Finished {
-            // Recompute the resources reserved for the rescue, because the boot may have changed
-            // the kernel's limits or set huge pages aside.
+            // Recompute the resources that vsup keeps from the services for its rescue tunnel and
+            // login. The boot may have changed the kernel's limits, or set memory aside as huge
+            // pages.
             self.reserve_room();
         }
         self.handle(vec![Event::Boot(boot)]);

@@ -1,5 +1,6 @@
-//! Stores an open `vsup change` on disk. The directory's name records the change's stage, because a
-//! rename is atomic and needs no free space.
+//! Stores the files that `vsup change begin` saves, so that the change can be undone later. The
+//! name of their directory records how far the undo has got, because renaming a directory is atomic
+//! and needs no free space.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,16 +16,18 @@ use vsup_model::config::dirs::Dirs;
 
 const FORMAT: Format = Format { kind: "change", version: 1 };
 const KEPT_UNDOS: usize = 3;
-/// The name for a directory whose contents are discarded. vsup never reads it.
+/// The name of a scratch directory, which holds a change that is half saved or is being deleted.
+/// vsup never loads a change from it.
 const SCRAP: &str = "scrap";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Open,
     Undoing,
-    /// The files are back, and the undo command has been started.
+    /// The saved files have been put back, and the operator's undo command, if any, has been
+    /// started.
     Restored,
-    /// The undo command has been started a second time.
+    /// The undo command was interrupted, and has been started a second time.
     Retried,
 }
 
@@ -32,7 +35,8 @@ pub enum Stage {
 pub struct ChangeRecord {
     pub change: Change,
     pub saved: Saved,
-    /// The change's serial number, which names the directory of its rejected files.
+    /// The change's serial number. If the change is undone, the edited files are kept in the
+    /// directory `rejected/NUMBER`.
     number: u64,
 }
 
@@ -72,8 +76,9 @@ impl ChangeStore {
         freeze::ensure_thawed(&self.dir)
     }
 
-    /// The directories that hold a change's saved or rejected files. Each file is stored there
-    /// under its full original path.
+    /// Lists the directories that hold copies of files: the originals that a change saved, and the
+    /// edited versions that an undo rejected. Each copy is stored there under its full original
+    /// path.
     pub fn copy_dirs(&self) -> Vec<PathBuf> {
         let mut dirs = Vec::new();
         for number in self.undo_numbers() {
@@ -96,7 +101,8 @@ impl ChangeStore {
         record_in(&dir).read().with_context(lost)?.with_context(lost).map(Some)
     }
 
-    /// Saves the files that `change` names. Returns its record, and any warnings.
+    /// Copies the files that `change` is about to edit, so that they can be put back. Returns the
+    /// change's stored record, and any warnings.
     pub fn save(&self, change: Change) -> Result<(ChangeRecord, Vec<String>)> {
         if let Some(point) = mounts::missing_for(&self.dir) {
             bail!("{} is not mounted, so nothing can be saved", point.display());
@@ -119,14 +125,15 @@ impl ChangeStore {
         })
     }
 
-    /// Syncs the new files to the disk, and only then drops the saved ones.
+    /// Makes the change permanent. Syncs the edited files to the disk before it deletes the saved
+    /// originals, so that a power cut cannot lose both.
     pub fn confirm(&self, record: &ChangeRecord) -> Result<()> {
         record.saved.sync()?;
         self.drop_record()
     }
 
-    /// Runs `work` with write access to `STATE_DIR`, even if a change has left it mounted
-    /// read-only.
+    /// Runs `work` with write access to `STATE_DIR`, even if the operator's change has left that
+    /// directory mounted read-only.
     pub fn writable<T: Send>(&self, work: impl FnOnce(&Self) -> Result<T> + Send) -> Result<T> {
         read_only::lifted_for(std::slice::from_ref(&self.dir), || work(self))?
     }
@@ -154,12 +161,14 @@ impl ChangeStore {
         self.rejected.join(record.number.to_string())
     }
 
-    /// Moves the saved files beside the rejected ones, for an operator to put back by hand.
+    /// After a failed restore, moves the saved originals to `rejected/NUMBER/old`, from where an
+    /// operator can put them back by hand. Returns that directory.
     pub fn keep_copies(&self, record: &ChangeRecord) -> Result<PathBuf> {
         ensure!(self.stage().is_some(), "they are gone");
         let kept = self.rejected_by(record);
         atomic::make_dir(&kept, 0o700, Durability::PowerCut)?;
-        // Mark the restore as done first, or the next start would look for the saved files.
+        // Record the restore as done before moving the saved files. Otherwise, after a crash, the
+        // next vsup would try to restore files that are no longer there.
         self.move_to(Stage::Restored)?;
         let from = self.dir_of(Stage::Restored);
         let old_files = kept.join("old");

@@ -1,4 +1,5 @@
-//! Carries out the jobs of a change, and answers `vsup change`.
+//! Implements `vsup change`, which undoes an operator's edits unless they are confirmed in time.
+//! Saves and restores the files, runs the undo command, and replies to the operator.
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
@@ -37,16 +38,18 @@ pub struct Changes {
     store: ChangeStore,
     config: PathBuf,
     record: RefCell<Option<Arc<ChangeRecord>>>,
-    /// An earlier vsup has started the undo command.
+    /// True if an earlier vsup process started the undo command, and ended before the undo was
+    /// complete.
     was_cut_off: Cell<bool>,
     /// The undo command that an earlier vsup has started, if it still runs.
     adopted: RefCell<Option<Child>>,
-    /// The warnings of the last job, or why it failed.
+    /// The result of the last save, confirmation or restore: its warnings, or why it failed.
     outcome: RefCell<Result<Vec<String>, String>>,
 }
 
-/// Finishes an interrupted restore, and returns whether there was one. Call this before reading the
-/// config or starting a service, which would otherwise see a mix of old and new files.
+/// If an earlier vsup was interrupted while it put a change's saved files back, finishes that
+/// restore and returns true. Call this before reading the config or starting a service, which would
+/// otherwise see a mix of old and new files.
 pub fn finish_restore(store: &ChangeStore) -> bool {
     let is_due = store.stage() == Some(Stage::Undoing) && store.ensure_thawed().is_ok();
     let Ok(Some(record)) = store.read() else { return false };
@@ -86,8 +89,8 @@ impl Changes {
     pub fn start(self: Rc<Self>, job: Job) {
         spawn_local(async move {
             if job != Job::Look {
-                // This job may lead to a reboot, so let the clock and the alarm reach the disk
-                // first.
+                // Wait for vsup's state, with its clock and any raised alarm, to reach the disk
+                // first. Saving, confirming or undoing a change may be followed by a reboot.
                 self.shared.writer.settled(STORE_TIMEOUT).await;
             }
             let record = self.record.borrow().clone();
@@ -104,8 +107,9 @@ impl Changes {
         });
     }
 
-    /// Runs `work` on another thread. There is no time limit, since the next job must not start
-    /// while this one may still write.
+    /// Runs `work` on the change store in another thread, and waits for it with no time limit.
+    /// After a timeout `work` could still be writing, and would collide with the next step of the
+    /// change.
     async fn on_disk<T: Send + 'static>(
         &self,
         work: impl FnOnce(&ChangeStore) -> Result<T> + Send + 'static,
@@ -200,8 +204,8 @@ impl Changes {
         self.run(line).await.err().map(command_failed)
     }
 
-    /// Runs the undo command. A process that the command leaves behind, such as a DHCP client, runs
-    /// on.
+    /// Runs the operator's undo command `line` in a shell, and waits for it. Background processes
+    /// that the command starts, such as a DHCP client, are left running.
     async fn run(&self, line: &str) -> Result<()> {
         let mut launch = Launch::default();
         launch.output = self.shared.output.for_helper("undo");
@@ -230,8 +234,8 @@ impl Changes {
         }
     }
 
-    /// Drops the change's record, and retries until that works. A record that stayed would undo the
-    /// files again at the next start.
+    /// Ends an undone change by deleting its stored record, and retries until that works. If the
+    /// record stayed on the disk, the next vsup would find it and undo the change again.
     async fn close(&self) -> Done {
         while let Err(error) = self.on_writable_disk(ChangeStore::drop_record).await {
             self.shared.warn("change", Some(format!("the undo cannot be ended: {error}")));

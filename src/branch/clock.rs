@@ -10,19 +10,21 @@ use vsup_model::time::{Moment, Now, brief};
 /// The smallest jump of the wall clock that vsup reports. It is well above normal drift, and above
 /// a time server's routine corrections.
 const SMALLEST_STEP: Duration = Duration::from_secs(600);
-/// How long vsup warns of a jump of the wall clock. After that, it accepts the new time as correct.
+/// How long vsup warns of a jump of the wall clock. After that, vsup accepts the new time as
+/// correct.
 const STEP_SHOWN_FOR: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Clock {
     boot_id: String,
     at_boot: Moment,
-    /// The last reading at which the wall clock was plausible and agreed with the supervisor's
-    /// clock.
+    /// The last moment at which the wall clock was accepted as correct, read on both the wall clock
+    /// and the supervisor's clock. Jumps of the wall clock are measured from this reading.
     trusted: Cell<Now>,
     step_seen_at: Cell<Option<Moment>>,
 }
 
-/// Stored beside any [`Moment`], so that the next vsup can resume the clock.
+/// A reading of the supervisor's clock. It is stored together with any [`Moment`], so that the next
+/// vsup process can resume the clock and the stored times keep their meaning.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reading {
     boot_id: String,
@@ -52,7 +54,7 @@ impl Clock {
         Self { boot_id: clock::boot_id(), at_boot, trusted, step_seen_at: None.into() }
     }
 
-    /// A warning, if the wall clock is plainly wrong or was stepped while vsup ran.
+    /// Returns a warning if the wall clock is plainly wrong, or has jumped while vsup was running.
     pub fn warning(&self) -> Option<String> {
         clock::warning().or_else(|| self.step(self.now()))
     }

@@ -1,4 +1,5 @@
-//! The config in use, the last one that worked, and reloads.
+//! Reloads the branch's config. Also stores copies of the config in use and of the last valid one,
+//! for the next vsup process to fall back on.
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -40,7 +41,8 @@ fn read_stored(file: &Sealed) -> Option<Texts> {
     })
 }
 
-/// The config files from which the running processes were started, or else the last valid ones.
+/// Returns the stored text of the config with which the running services were started, or else that
+/// of the last valid config.
 pub fn last_used_texts(dirs: &Dirs) -> Option<Texts> {
     Configs::new(Path::new(""), dirs).last_texts()
 }
@@ -59,10 +61,12 @@ impl Loaded {
 
 pub struct Configs {
     pub path: PathBuf,
-    /// The running processes' config. It is in `RUN_DIR` too, since `STATE_DIR` may be unwritable.
+    /// A copy, in `RUN_DIR`, of the config with which the running services were started.
+    /// `last_good` alone would not do, because it is in `STATE_DIR`, which may be unwritable.
     in_use: Sealed,
     last_good: Sealed,
-    /// When the last finished reload began.
+    /// When the latest completed reload began. The result of a reload that began earlier is out of
+    /// date, and is discarded.
     reloaded_at: Instant,
 }
 
@@ -76,7 +80,8 @@ impl Configs {
         }
     }
 
-    /// The config last in use, unless its files are the same as `known`.
+    /// Returns the config that vsup last ran with. `None` if no valid one is stored, or if its text
+    /// equals `known`.
     pub fn last_other_than(&self, known: Option<&Texts>) -> Option<Config> {
         let texts = self.last_texts()?;
         if Some(&texts) == known {
@@ -107,8 +112,9 @@ impl Configs {
     }
 }
 
-/// Records the directories in use in a file beside the config, in case the config is later emptied.
-/// Errors are ignored: if the directory is read-only, the config cannot be emptied.
+/// Records vsup's state, run and log directories in a file beside the config, so that vsup still
+/// finds them if the config is later emptied by accident. Errors are ignored: if the config's
+/// directory is read-only, the config cannot be emptied either.
 fn note_dirs(config: &Path, dirs: &Dirs) {
     let note = Dirs::note_path(config);
     if *dirs == Dirs::branch() {
@@ -186,8 +192,9 @@ impl Daemon {
         (Event::Configured(Box::new(self.config.clone())), changes)
     }
 
-    /// Reserves resources for the rescue through cgroup limits. A failure is only logged, because
-    /// the limits are on by default and many containers have no cgroup controllers.
+    /// Limits the services through cgroups, so that they leave enough resources for the rescue
+    /// tunnel and login. A failure is only logged, because the limits are on by default and many
+    /// containers have no cgroup controllers.
     pub(super) fn reserve_room(&self) {
         let cgroups =
             self.shared.cgroups.as_ref().context("there is no writable cgroup2 hierarchy");

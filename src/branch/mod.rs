@@ -1,4 +1,5 @@
-//! `vsup run`: the event loop that feeds the policy and carries out its actions.
+//! `vsup run`: the supervisor's event loop. It passes each event to the policy, a state machine
+//! that makes the decisions, and carries out the actions that the policy returns.
 
 mod actions;
 mod boot;
@@ -61,8 +62,9 @@ const QUEUED_INPUTS: usize = 1024;
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Runs the supervisor. A `boot_limit` means that vsup has started early in the boot, and holds its
-/// services back.
+/// Runs the supervisor. If `boot_limit` is set, vsup has started early in the boot: it starts no
+/// service until the system is ready, and treats a boot that takes longer than the limit as
+/// stalled.
 pub fn run(config_path: &Path, boot_limit: Option<Duration>) -> Result<()> {
     sys::run_daemon(async {
         let (daemon, inputs, _listening) = startup::start(config_path, boot_limit)?;
@@ -74,8 +76,8 @@ enum Input {
     Policy(Event),
     Request(Request, Caller, Reply),
     HangUp,
-    /// `Loaded` and `Found` carry the time at which their reading began, since a later reading can
-    /// overtake a slow one.
+    /// The result of reading the config in the background. This variant and `Found` carry the time
+    /// at which the read began, so that a slow read cannot overwrite the result of a later one.
     Loaded(Instant, Result<Box<Loaded>, String>, Option<Reply>),
     Found(Instant, Box<Found>, Option<Reply>),
     UpgradeChecked(Result<()>, Reply),
@@ -84,7 +86,7 @@ enum Input {
     StateDirDeleted,
 }
 
-/// What the loop's tasks share.
+/// The resources that the event loop shares with its background tasks.
 struct Shared {
     dirs: Dirs,
     inputs: mpsc::Sender<Input>,
@@ -94,7 +96,8 @@ struct Shared {
     /// Writes to `STATE_DIR` in the background.
     writer: Writer,
     warnings: Rc<Warnings>,
-    /// The `env` values with which each service was last started.
+    /// The values of the environment variables with which each service was last started. They may
+    /// be secrets, so vsup masks them in the text that it shows or sends.
     env_values: RefCell<HashMap<ServiceName, Vec<String>>>,
 }
 
@@ -113,7 +116,7 @@ impl Shared {
     }
 }
 
-/// Several warnings as one text, or `None` if there is nothing to say.
+/// Joins `warnings` into one text. Returns `None` if there are none.
 fn joined(warnings: &[String]) -> Option<String> {
     let text = warnings.join("; ");
     if text.is_empty() { None } else { Some(text) }
@@ -128,8 +131,9 @@ struct Daemon {
     clock: Clock,
     state_store: StateStore,
     snapshot_store: Arc<Store>,
-    /// False if vsup failed at startup to delete another box's files. Re-executing vsup to delete
-    /// them would then fail again.
+    /// Whether vsup may re-execute itself to delete stored files that belong to another box, such
+    /// as the one that this disk was cloned from. False if that deletion already failed at startup,
+    /// because it would only fail again.
     can_start_afresh: bool,
     initiator: Initiator,
     login: RescueLogin,
@@ -218,7 +222,8 @@ impl Daemon {
             }
         }
         self.handle(events);
-        // Lets a restarted service fork before the state is compared and stored.
+        // Let the other tasks run, so that a service that is being restarted is forked before
+        // `after_batch` spends time on comparing and storing the state.
         tokio::task::yield_now().await;
         self.after_batch();
     }

@@ -2,9 +2,9 @@
 //! identity of the original.
 //!
 //! `STATE_DIR` and the config's directory each record their owner, because either may be copied or
-//! rolled back without the other. vsup deletes its files in a directory once the first-ranked
-//! snapshot belongs to another box. The new owner is recorded last, so a power cut only makes vsup
-//! repeat the deletion.
+//! rolled back without the other. The snapshot that vsup tries first says which box this is. If
+//! that box is not a directory's recorded owner, vsup deletes its box-specific files there. The new
+//! owner is recorded last, so a power cut only makes vsup repeat the deletion.
 
 use std::path::{Path, PathBuf};
 
@@ -38,7 +38,9 @@ enum Place {
     BesideConfig,
 }
 
-/// The box that the files belong to. An empty list stands for a box that is no longer known.
+/// The box that the stored files belong to, as the identities from its snapshots. An empty list
+/// means that the owner is unknown, so the files count as another box's whichever snapshot is
+/// imported.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Owner {
     identities: Vec<BoxIdentity>,
@@ -48,7 +50,8 @@ struct Owner {
 struct BoxIdentity {
     chassis_id: String,
     branch: String,
-    /// A few bits of the key's hash, too few to help in guessing the key.
+    /// Sixteen bits of the hash of the box's secret key: enough to tell two keys apart, but too few
+    /// to help in guessing the key.
     key_check: u16,
 }
 
@@ -62,8 +65,8 @@ impl BoxFiles {
         self.is_foreign(self.places()[0], stored)
     }
 
-    /// Whether the files beside the config are this box's. Another box's files stay there if that
-    /// directory is read-only.
+    /// Whether the files that vsup keeps in the config's directory belong to this box. They may
+    /// belong to another box if that directory is read-only, because vsup could not delete them.
     pub fn are_own_beside_config(&self, stored: &Snapshots) -> bool {
         let Some(first) = identifying_snapshot(stored) else { return true };
         self.owner(Place::BesideConfig).is_some_and(|owner| owner.has(first))
@@ -86,8 +89,9 @@ impl BoxFiles {
         })
     }
 
-    /// Adds the identity of `new` to the owner. A snapshot that a controller offers is for the same
-    /// box, even with a new chassis id and a new key.
+    /// Records the snapshot `new`, which a controller has sent to replace `base`, as one more
+    /// identity of the box that owns the stored files. Such an update is always for the same box,
+    /// even if it changes both the chassis id and the key.
     pub fn note_update(&self, base: &Snapshot, new: &Snapshot) -> Result<()> {
         self.in_each_place(|place| {
             let owner = self.owner(place).filter(|owner| owner.has(base) && !owner.has(new));
@@ -194,7 +198,8 @@ impl BoxFiles {
     }
 }
 
-/// The first-ranked snapshot, which identifies this box. `None` if that snapshot is damaged.
+/// Returns the snapshot that vsup tries first, which is the one that says which box this is. `None`
+/// if that snapshot is damaged, or if there is no snapshot.
 fn identifying_snapshot(stored: &Snapshots) -> Option<&Snapshot> {
     let (name, snapshot) = stored.usable.first()?;
     let is_outranked = stored.damaged.iter().any(|(damaged, _)| damaged.rank() < name.rank());

@@ -1,4 +1,5 @@
-//! Checks that what a rescue needs is there: snapshots and a charon.
+//! Checks that the branch has what it needs to open a rescue tunnel: a snapshot (its stored keys
+//! and controller addresses) and charon (strongSwan's IKE daemon).
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -22,14 +23,14 @@ use vsup_rescue::snapshot::{Snapshots, Store};
 
 use super::{BoxFiles, Daemon, Input, joined};
 
-/// How often to check again in maintenance mode, since an operator may install a missing snapshot
-/// or charon at any time.
+/// How often vsup looks again for a missing snapshot or a missing charon (the IKE daemon) while in
+/// maintenance mode. An operator may install either at any time.
 const RECHECK_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Found {
     stored: Result<Snapshots>,
     charon: Result<()>,
-    /// The snapshots and the state belong to different boxes.
+    /// True if the snapshots are for a different box from the one that wrote vsup's stored state.
     pub is_another_box: bool,
 }
 
@@ -46,7 +47,8 @@ pub struct Checked {
     pub notifiers: BTreeMap<ConsumerKey, Rc<Notifier>>,
     /// The start time of the check that produced these results.
     pub began: Option<Instant>,
-    /// The snapshots that exist in two copies. vsup tries both copies until one opens a tunnel.
+    /// The names of the snapshots whose copy in `STATE_DIR` conflicts with their copy beside the
+    /// config. vsup tries both copies, and keeps the one that opens a tunnel.
     rivalries: Vec<SnapshotName>,
     /// The last tunnel attempt that was used to decide which copy of a snapshot works.
     proof: Option<AttemptId>,
@@ -141,7 +143,8 @@ impl Daemon {
     }
 
     pub(super) fn apply_prerequisites(&mut self, found: Found) -> Event {
-        // Keep the snapshots that were read earlier, in case the disk has failed since.
+        // Hold on to the snapshots that were read earlier. They stay in use if the disk has since
+        // failed or their files have been damaged.
         let known = std::mem::take(&mut self.checked.snapshots);
         let (snapshots, problems) = match found.stored {
             Err(error) => (known, vec![format!("{error:#}")]),
@@ -182,7 +185,8 @@ impl Daemon {
         self.checked.is_anything_missing = missing.is_some();
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        // Build new notifiers each time, so that a reload also re-reads each consumer's `ca` file.
+        // Rebuild the clients that deliver alarms each time, so that a reload also re-reads the
+        // `ca` file of each alarm consumer.
         let mut notifiers = BTreeMap::new();
         let mut consumers = Vec::new();
         for consumer in &self.config.alarms {

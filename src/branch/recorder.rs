@@ -1,4 +1,5 @@
-//! Adds entries to the journal in their order, and keeps each service's last lines for its alarm.
+//! Writes entries, in order, to the journal that `vsup events` shows. Also keeps the last lines
+//! that a failed service printed, so that they can be sent with the alarm.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -16,11 +17,12 @@ use vsup_model::unit::UnitName;
 use super::Shared;
 use crate::systemd::{environment, journal};
 
-/// The delay before vsup fetches a failed unit's last lines. It gives journald time to read the
-/// unit's output, and leaves the CPU to the rescue.
+/// How long vsup waits after a systemd unit fails before it fetches the unit's last lines of
+/// output. The delay lets journald read that output, and leaves the CPU free for opening the rescue
+/// tunnel.
 const DELAY: Duration = Duration::from_millis(250);
-/// The time allowed for fetching a unit's last lines. The time counts from the failure, so that a
-/// crash loop builds up no backlog.
+/// The time allowed for fetching a failed unit's last lines of output. It counts from the failure,
+/// not from the start of the fetch, so that fetches do not pile up if the unit keeps crashing.
 const LIMIT: Duration = Duration::from_secs(5);
 /// How long an alarm waits for the failed service's last lines before it is sent without them.
 const ALARM_WAITS: Duration = Duration::from_secs(1);
@@ -28,13 +30,14 @@ const ALARM_WAITS: Duration = Duration::from_secs(1);
 pub struct Recorder {
     shared: Rc<Shared>,
     last: Option<JoinHandle<()>>,
-    /// The masked last lines from each service's latest failure. Each channel closes once its lines
-    /// are available.
+    /// For each service, a channel with the last lines that it printed before its latest failure,
+    /// with secrets masked. The channel closes once the lines are available.
     masked: HashMap<String, watch::Receiver<Vec<String>>>,
 }
 
-/// Masks the last lines of one failure. The secrets are collected at the failure, since an undo may
-/// soon replace them.
+/// What is needed to hide the secrets in a failed service's last lines of output. The secrets are
+/// collected when the service fails, because undoing a `vsup change` may soon replace the files
+/// that hold them.
 struct Masking {
     mask: Mask,
     unit: Option<UnitName>,
@@ -46,8 +49,8 @@ impl Recorder {
         Self { shared, last: None, masked: HashMap::new() }
     }
 
-    /// Adds `entry` to the journal. The entry for a unit's failure first waits for the unit's last
-    /// lines.
+    /// Adds `entry` to vsup's journal of events. If the entry is about a systemd unit's failure,
+    /// the unit's last lines of output are first fetched and added to it.
     pub fn record(&mut self, mut entry: Entry, config: &Config) {
         let masking = self.masking(&entry, config);
         let earlier = self.last.take().filter(|task| !task.is_finished());
@@ -114,8 +117,8 @@ impl Recorder {
 }
 
 impl Masking {
-    /// Adds the unit's environment to the mask. Returns `None` if systemd does not answer, so that
-    /// none of the unit's output is sent.
+    /// Adds the values of the systemd unit's environment variables to the secrets to hide. Returns
+    /// `None` if those values cannot be read, so that none of the unit's output is sent.
     async fn with_unit_values(mut self) -> Option<Self> {
         if let Some(unit) = &self.unit {
             let values = timeout(LIMIT, environment::values(unit)).await.ok()?.ok()?;

@@ -1,4 +1,4 @@
-//! Answers the control socket.
+//! Answers the requests that commands such as `vsup status` send over the control socket.
 
 use vsup_host::ipc::Refusal;
 use vsup_host::ipc::server::{Caller, Reply};
@@ -79,8 +79,8 @@ impl Daemon {
                 self.awaiting_drill.push(reply);
             }
             (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
-                // Store the state before replying, so that an acknowledged hold survives a power
-                // cut.
+                // Store the state before replying, so that an order that the operator saw succeed,
+                // such as `vsup maintenance hold`, survives a power cut.
                 self.state_store.keep(&self.supervisor, &self.clock);
                 let writer = self.shared.writer.clone();
                 let status = self.status();

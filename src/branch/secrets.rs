@@ -12,7 +12,8 @@ use super::{Daemon, Shared};
 const MAX_STATUS_CHARS: usize = 200;
 
 impl Shared {
-    /// The config's secrets, and the values that the services got from their env files.
+    /// Returns a mask that hides the config's secrets, and the values that the services got from
+    /// their env files.
     pub(super) fn secrets(&self, config: &Config) -> Mask {
         let mut mask = config.secrets();
         for value in self.env_values.borrow().values().flatten() {

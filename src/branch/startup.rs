@@ -41,8 +41,9 @@ use super::state_store::StateStore;
 use super::units::Units;
 use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, changes, runner};
 
-/// Builds the daemon. This function never yields, so that children are adopted before the reaper
-/// first runs.
+/// Builds the supervisor's daemon. This function is not async, so that it takes over an earlier
+/// vsup's child processes before the reaper task can run. The reaper would otherwise collect a
+/// child that has exited before anything waits for its exit status.
 pub fn start(
     config_path: &Path,
     boot_limit: Option<Duration>,
@@ -81,7 +82,8 @@ pub fn start(
         shared.warn("mount", Some(warning));
         tokio::task::spawn_local(boot::await_state_dir(shared.clone()));
     }
-    // Listen before reading the snapshots, so that an import in between is not missed.
+    // Open the control socket before reading the snapshots. `vsup snapshot import` announces a new
+    // snapshot on that socket, so an import between the two steps would otherwise be missed.
     let forwarder = shared.clone();
     let listening = server::listen(&dirs.run, async move |request, caller, reply| {
         forwarder.send(Input::Request(request, caller, reply)).await;
@@ -122,7 +124,8 @@ pub fn start(
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
         initiator: start_initiator(&shared, &config, memory_file, |route, access| {
-            // Do not report another box's tunnel to the policy. That tunnel is closed below.
+            // If the box has just taken a new identity, a tunnel that is still up belongs to the
+            // old one. Do not report that tunnel to the policy, because it is closed below.
             if is_new_box { AttemptId(0) } else { supervisor.adopt_tunnel(now, route, access) }
         })?,
         login: RescueLogin::start(login::Program {
@@ -236,8 +239,9 @@ fn start_initiator(
     Initiator::start(program, adopt)
 }
 
-/// Keeps the old `state_dir`, and returns a warning, if an open change has moved `state_dir`. vsup
-/// would otherwise not find the record that it needs to undo the change.
+/// If an unconfirmed `vsup change` covers the config and `state_dir` has moved, sets `dirs` back to
+/// the old `state_dir` and returns a warning. The record needed to undo the change is in the old
+/// directory.
 fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config).unwrap_or_else(Dirs::branch);
     if last.state == dirs.state {
@@ -254,8 +258,9 @@ fn stay_with_change(config: &Path, dirs: &mut Dirs) -> Option<String> {
     ))
 }
 
-/// Keeps the old `state_dir`, and returns a warning, if only the old one has a snapshot. A
-/// truncated config can be valid and yet select the wrong `state_dir`.
+/// If the config names a new `state_dir` that has no snapshot while the old one has, sets `dirs`
+/// back to the old one and returns a warning. A truncated config can still be valid, and would then
+/// select the default `state_dir` by mistake.
 fn stay_with_snapshots(config: &Path, dirs: &mut Dirs) -> Option<String> {
     let last = Dirs::last_used(config)?.state;
     let has_snapshot = |state: &Path| Store::new(state, config).has_main_copy();

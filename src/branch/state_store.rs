@@ -1,9 +1,10 @@
 //! Stores the policy's state: in `RUN_DIR` for the next vsup, in `STATE_DIR` for the next boot.
 //!
 //! While `STATE_DIR` is not mounted, vsup cannot read the last boot's state. It runs on a
-//! provisional state, which the stored state replaces after the mount. If the branch enters
-//! maintenance before the mount, it raises an alarm that it must later clear. In that case the new
-//! state wins, and vsup stores it beside the config until it can be written to `STATE_DIR`.
+//! provisional state, which the stored state replaces after the mount. The exception is a branch
+//! that enters maintenance mode before the mount: it raises an alarm, and must remember to clear
+//! that alarm later. vsup then keeps the new state in place of the stored one, and stores it beside
+//! the config until it can be written to `STATE_DIR`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -22,8 +23,9 @@ use vsup_policy::branch::{History, State, Supervisor};
 use super::clock::{Clock, Reading};
 
 const FORMAT: Format = Format { kind: "state", version: 1 };
-/// How often the clock is stored. After a power cut, a stored failure or hold looks more recent
-/// than it is by at most this interval.
+/// How often the supervisor's clock is stored while a timer depends on it. After a power cut the
+/// clock resumes from the stored reading, so a timer, such as a maintenance hold, runs at most this
+/// much too long.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 
 type Histories = BTreeMap<ServiceName, History>;
@@ -36,8 +38,9 @@ struct Stored {
     /// Each service's history. Stored only in the `RUN_DIR` copy.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     services: Histories,
-    /// True while this state stands in for that of an unmounted `STATE_DIR`. Stored only in the
-    /// `RUN_DIR` copy.
+    /// True if vsup began with an empty state because `STATE_DIR` was not mounted. The state in
+    /// `STATE_DIR` replaces such a state after the mount. This flag is stored only in the `RUN_DIR`
+    /// copy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     provisional: bool,
 }
@@ -46,7 +49,7 @@ pub struct Restored {
     pub clock: Clock,
     pub state: State,
     pub services: Histories,
-    /// Why the stored state is lost, if it is.
+    /// A warning that says why the stored state could not be read, if it could not.
     pub problem: Option<String>,
 }
 
@@ -58,10 +61,11 @@ struct StateFile {
 
 pub struct StateStore {
     durable: StateFile,
-    /// The copy in `RUN_DIR`. Its writer is a separate thread, so that the copy stays current
-    /// however slow the disk is.
+    /// The copy of the state in `RUN_DIR`. It has a writer thread of its own, so that it stays
+    /// current however slow the disk under `STATE_DIR` is.
     volatile: StateFile,
-    /// The copy beside the config, to be deleted once `durable` is written.
+    /// The copy of the state that was stored beside the config while `STATE_DIR` was not mounted.
+    /// It is deleted once `durable` has been written.
     superseded: Option<Sealed>,
     provisional: bool,
     on_disk: State,
@@ -90,7 +94,9 @@ impl StateStore {
         let newer = superseded.as_ref().and_then(|file| file.read::<Stored>().ok().flatten());
         let in_run_dir = volatile.read::<Stored>().ok().flatten();
         let in_run_dir = in_run_dir.filter(|stored| stored.clock.is_of_this_boot());
-        // A read-only `RUN_DIR` may hold a stale copy, so take the later of the two.
+        // Choose between the state in `RUN_DIR` and the state on the disk. Prefer the one in
+        // `RUN_DIR`, unless it is only a stand-in for an unmounted `STATE_DIR`, or is older, as it
+        // can be if `RUN_DIR` became read-only.
         let latest = match (in_run_dir.as_ref(), newer.as_ref().or(on_disk.as_ref())) {
             (Some(run), Some(disk))
                 if !run.provisional && !disk.clock.is_later_in_the_same_boot(&run.clock) =>
@@ -118,7 +124,8 @@ impl StateStore {
         Ok((state_store, restored))
     }
 
-    /// Writes whatever has changed, in the background.
+    /// Stores the supervisor's state in the background, if it has changed or the stored clock
+    /// reading is due for an update.
     pub fn keep(&mut self, supervisor: &Supervisor, clock: &Clock) {
         let state = supervisor.state();
         let services = supervisor.histories();
@@ -174,7 +181,8 @@ impl StateStore {
             provisional: self.provisional,
         };
         let file = self.volatile.file.clone();
-        // The next vsup reads this copy first, so a stale copy is worse than none.
+        // Delete the `RUN_DIR` copy if it cannot be updated. The next vsup prefers this copy to the
+        // one on the disk, so a stale copy is worse than none.
         self.volatile.writer.submit("state", move || {
             let written = file.write(&stored);
             if written.is_err() {
@@ -220,8 +228,9 @@ pub fn forget_in_run_dir(dirs: &Dirs) -> Result<()> {
     forget(&in_run_dir(dirs))
 }
 
-/// Resets the policy's state in `file`. The clock and the services' histories stay, since an open
-/// change and the running services need them.
+/// Resets the policy's state in `file`. The stored clock and the services' histories are kept,
+/// because the deadline of an unconfirmed `vsup change` and the running services still depend on
+/// them.
 fn forget(file: &Sealed) -> Result<()> {
     let Ok(Some(stored)) = file.read::<Stored>() else { return Ok(()) };
     file.write(&Stored { state: State::default(), ..stored }).or_else(|_| file.remove())

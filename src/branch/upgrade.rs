@@ -28,8 +28,9 @@ impl Daemon {
         });
     }
 
-    /// Re-executes the installed binary, and returns only on failure. On success, the client sees
-    /// its connection close.
+    /// Re-executes the installed binary if the checks in `checked` passed, and returns only on
+    /// failure. On success no reply is sent, and the `vsup upgrade` command sees its connection
+    /// close.
     pub(super) async fn upgrade(&mut self, checked: Result<()>, reply: Reply) {
         let error = match checked {
             Ok(()) => self.re_execute().await,
@@ -55,8 +56,8 @@ impl Daemon {
         if self.supervisor.is_shutting_down() {
             return anyhow!("vsup is shutting down");
         }
-        // Refuse if a process record could not be written, because the new vsup would start that
-        // service a second time.
+        // Refuse if a running service's record could not be written to `RUN_DIR`. Without the
+        // record, the new vsup could not take over that service, and would start it a second time.
         if let Some(problem) = self.shared.warnings.first_on(|topic| topic.starts_with("record ")) {
             return anyhow!("{problem}");
         }

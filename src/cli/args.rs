@@ -1,4 +1,5 @@
-//! The command line. Its doc comments are the help text and the man pages.
+//! Defines the arguments of the `vsup` command. The doc comments in this file become the help text
+//! and the man pages.
 
 use std::path::PathBuf;
 
@@ -22,7 +23,7 @@ pub struct Cli {
 pub enum Command {
     /// Run the supervisor in the foreground; SIGTERM stops it, SIGHUP reloads
     Run {
-        /// Start services once systemd reaches basic.target; call home if that takes this long
+        /// Start services once basic.target is reached; call the controller if not within this time
         #[arg(long, value_name = "DURATION")]
         wait_for_boot: Option<Period>,
     },
@@ -39,9 +40,9 @@ pub enum Command {
     /// Manage the snapshots that the tunnel is made from
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
-    /// Forget this box's snapshots, host key, alarms and WANs, before an image is taken
+    /// Forget this box's snapshots, host key, alarms and WANs, before a disk image is taken
     Reset,
-    /// Start a service at once, with what it needs
+    /// Start a service at once, with the services that it needs
     Start(Named),
     /// Stop a service, until `start` or a reboot
     Stop(Named),
@@ -49,7 +50,7 @@ pub enum Command {
     Restart(Named),
     /// Read the config again, and restart only what changed; or have one service reload
     Reload {
-        /// A service with `reload`, or a unit
+        /// Reload only this service, which must have a `reload` setting or be a systemd unit
         name: Option<ServiceName>,
     },
     /// Re-execute into the installed binary; services and the tunnel run on
@@ -63,10 +64,10 @@ pub enum Command {
     },
     /// Show failures with their last lines, mode changes, and what operators did
     Events {
-        /// Only those since a time, or in the last so long, such as 2026-01-05T03:00:00Z or 2h
+        /// Only events since a time, such as 2026-01-05T03:00:00Z, or within a period, such as 2h
         #[arg(long, value_name = "WHEN", value_parser = since)]
         since: Option<WallTime>,
-        /// Only those about this service
+        /// Only events about this service
         #[arg(long, value_name = "NAME")]
         service: Option<ServiceName>,
         #[command(flatten)]
@@ -77,14 +78,14 @@ pub enum Command {
     /// Enter, leave or hold maintenance mode
     #[command(subcommand)]
     Maintenance(MaintenanceCommand),
-    /// Prove the rescue path, without touching any service
+    /// Test the rescue tunnel, alarm and login, without touching any service
     Drill,
     /// Make a change that undoes itself, unless it is confirmed in time
     #[command(subcommand)]
     Change(ChangeCommand),
     /// Write a support bundle as tar.gz, with secrets masked; needs no running supervisor
     Bundle {
-        /// Where to, or - for standard output
+        /// The file to write, or - for standard output
         file: PathBuf,
     },
     /// The staging controller; its config is /etc/vsup/controller.yaml, if that exists
@@ -109,23 +110,23 @@ fn since(text: &str) -> Result<WallTime, String> {
 
 #[derive(Args)]
 pub struct Named {
-    /// The service
+    /// The service's name
     pub name: ServiceName,
 }
 
 #[derive(Args)]
 pub struct Tail {
-    /// Keep showing what is added
+    /// Keep showing new output as it is added
     #[arg(short, long)]
     pub follow: bool,
-    /// Start with only the last so many
+    /// Start with only the last COUNT lines or events
     #[arg(short = 'n', long, value_name = "COUNT")]
     pub lines: Option<usize>,
 }
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// Validate a snapshot and seal it, with the key files that it names
+    /// Validate a snapshot and store it, with the key files that it names
     Import(Import),
     /// List the snapshots, in the order in which they are tried
     List,
@@ -135,7 +136,7 @@ pub enum SnapshotCommand {
     Render {
         #[command(flatten)]
         shown: Shown,
-        /// Which of the snapshot's controllers, counted from 1
+        /// Which of the snapshot's controllers to print the config for, counted from 1
         #[arg(long, value_name = "NUMBER", default_value = "1")]
         controller: std::num::NonZeroUsize,
     },
@@ -147,10 +148,10 @@ pub enum SnapshotCommand {
 pub struct Import {
     /// A YAML snapshot, or a Versa-style configuration in set or brace form
     pub file: PathBuf,
-    /// The name to keep it under
+    /// The name to store the snapshot under
     #[arg(long, default_value = SnapshotName::POSTSTAGING)]
     pub name: SnapshotName,
-    /// In a rescue login, take another box's snapshot although that ends the login
+    /// In a rescue login, import another box's snapshot even though that ends the login
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]
@@ -162,7 +163,7 @@ pub struct Which {
     /// The snapshot; may be left out where that is not ambiguous
     #[arg(value_name = "NAME")]
     pub positional: Option<SnapshotName>,
-    /// The same, as an option
+    /// The snapshot's name, given as an option instead
     #[arg(long, conflicts_with = "positional")]
     pub name: Option<SnapshotName>,
 }
@@ -171,7 +172,7 @@ pub struct Which {
 pub struct Shown {
     #[command(flatten)]
     pub which: Which,
-    /// Show keys in place of masks
+    /// Show the secret keys instead of masking them
     #[arg(long, alias = "secrets")]
     pub show_secrets: bool,
 }
@@ -186,12 +187,12 @@ pub enum MaintenanceCommand {
         #[arg(long)]
         force: bool,
     },
-    /// Keep the mode and the tunnel, and pause the retries of critical services
+    /// Stay in maintenance mode with the tunnel open, and pause the retries of critical services
     Hold {
-        /// Such as 30m or 2h
+        /// How long to stay in maintenance mode, such as 30m or 2h
         duration: Period,
     },
-    /// End the hold
+    /// End the hold that keeps the branch in maintenance mode
     Release,
 }
 
@@ -199,26 +200,26 @@ pub enum MaintenanceCommand {
 pub enum ChangeCommand {
     /// Save files and directories, before you change them
     Begin {
-        /// Put them back after this long
+        /// Put the saved files back after this long, unless the change is confirmed
         #[arg(long, value_name = "DURATION", default_value = "10m")]
         within: Period,
-        /// A line for /bin/sh, to run once they are back, such as "netplan apply"
+        /// A line for /bin/sh, to run once the saved files are back, such as "netplan apply"
         #[arg(long, value_name = "COMMAND")]
         undo: Option<String>,
         /// Confirm once the critical services, `reachable` and a drill work as they did before
         #[arg(long)]
         auto: bool,
-        /// They need not exist yet
+        /// The files and directories to save; they need not exist yet
         #[arg(value_name = "PATH", required_unless_present = "undo")]
         paths: Vec<PathBuf>,
     },
     /// Keep the change; fails if it has been undone
     Confirm,
-    /// Undo it now
+    /// Undo the open change now
     Undo,
     /// Show the open change, or how the last one ended
     Status {
-        /// Wait this long for it to end; exits 0 only if it was confirmed
+        /// Wait this long for the change to end; exits 0 only if it was confirmed
         #[arg(long, value_name = "DURATION")]
         wait: Option<Span>,
     },

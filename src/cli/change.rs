@@ -1,4 +1,5 @@
-//! `vsup change`.
+//! `vsup change`: asks the supervisor to begin, confirm or undo a change that is rolled back unless
+//! confirmed in time, and prints the change's status.
 
 use std::time::Duration;
 
@@ -13,8 +14,8 @@ use super::args::ChangeCommand;
 use super::status::{await_status, change_headline};
 use crate::branch::protocol::{Changed, Request};
 
-/// How long to wait for the supervisor's reply. It is longer than a drill or an undo command may
-/// take.
+/// How long to wait for the supervisor's reply. Before it replies, the supervisor may test the
+/// rescue tunnel or run the undo command, so this is longer than either may take.
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 pub fn run(session: &Session, command: ChangeCommand) -> Result<Exit> {

@@ -28,7 +28,8 @@ use crate::systemd::standing::Standing;
 
 const SSH_SERVERS: [&str; 3] = ["sshd", "dropbear", "tinysshd"];
 
-/// On a controller's host, a plain `vsup check` could be taken for a check of the controller.
+/// If this host also has a controller's config, prints a note that a plain `vsup check` checks only
+/// the branch's config. The operator could otherwise think that the controller's was checked.
 pub fn mention_controller_config(session: &Session) {
     if session.config == Path::new(DEFAULT_CONFIG) && Path::new(CONTROLLER_CONFIG).exists() {
         out::problem(&format!(
@@ -144,8 +145,8 @@ fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
     problems
 }
 
-/// Warns if no SSH server would answer in maintenance. A tunnel is of little use with nothing to
-/// log in to.
+/// Returns a warning if no SSH server would be running in maintenance mode. The rescue tunnel is of
+/// little use if an operator cannot log in through it.
 fn no_ssh(config: &Config) -> Option<String> {
     let is_server = |word: &str| SSH_SERVERS.contains(&word.rsplit('/').next().unwrap_or(word));
     let serves = |service: &Service| {

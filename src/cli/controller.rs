@@ -1,4 +1,5 @@
-//! `vsup controller …` is another program, `vsup-controller`, which a branch need not have.
+//! Hands `vsup controller …` over to the separate program `vsup-controller`, which may not be
+//! installed on a branch.
 
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;

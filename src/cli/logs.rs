@@ -1,4 +1,5 @@
-//! `vsup logs` and `vsup events`. They read the files, so they work with no supervisor running.
+//! `vsup logs` and `vsup events`. Both read the log files directly, so they work with no supervisor
+//! running.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -38,7 +39,7 @@ impl Line {
     }
 }
 
-/// Where a service's output is.
+/// A reader of one service's output, which is in either a log file or systemd's journal.
 pub struct Source {
     name: ServiceName,
     place: Place,
@@ -145,8 +146,8 @@ pub fn journal(dirs: &Dirs) -> Tail {
     Tail::new(dirs, logs::journal(&dirs.log))
 }
 
-/// The entries since the last call. A line that does not parse is skipped, since a power cut may
-/// have left half a line.
+/// Returns the entries added to vsup's journal of events since the last call. A line that does not
+/// parse is skipped, since a power cut may have left half a line.
 pub fn new_entries(journal: &mut Tail) -> Result<Vec<Entry>> {
     Ok(journal.new_lines()?.iter().flat_map(|line| serde_json::from_str(line)).collect())
 }
@@ -163,7 +164,8 @@ fn with_tabs(line: &str) -> String {
     line.split('\t').map(printable).collect::<Vec<_>>().join("\t")
 }
 
-/// The services in the config, each with its unit, and the services that have left a log.
+/// Lists the services whose output can be shown: those in the config, each with its systemd unit if
+/// it has one, and any others that have left a log file.
 fn services(session: &Session, log_dir: &Path) -> Result<BTreeMap<ServiceName, Option<UnitName>>> {
     let entries = if_present(std::fs::read_dir(log_dir.join("services")));
     let entries = entries.with_context(|| format!("cannot read {}", log_dir.display()))?;
@@ -190,7 +192,8 @@ fn services(session: &Session, log_dir: &Path) -> Result<BTreeMap<ServiceName, O
     Ok(names)
 }
 
-/// Prints the items. JSON output is one array, or one object per line with `--follow`.
+/// Prints the items that `read` returns, and with `--follow` keeps polling for more. JSON output is
+/// one array, or one object per line with `--follow`.
 fn show<T: Serialize>(
     session: &Session,
     options: &args::Tail,

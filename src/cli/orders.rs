@@ -19,8 +19,8 @@ use super::status;
 use super::status::REPLY_TIMEOUT;
 use crate::branch::protocol::{Reloaded, Request, TunnelReport};
 
-/// The reply timeout for slow requests. The supervisor limits each of them itself, using the
-/// timeouts in the config.
+/// How long to wait for the reply to a slow request, such as starting a service. It is generous,
+/// because the supervisor already limits each request with the timeouts in the config.
 const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub fn service(session: &Session, order: Order) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `vsup status NAME`: one service in full.
+//! `vsup status NAME`: prints one service's state, last failures, core dumps and last output.
 
 use std::time::Duration;
 
@@ -78,8 +78,8 @@ fn is_ready(service: &ServiceStatus) -> bool {
     matches!(service.state, ServiceState::Running | ServiceState::Done)
 }
 
-/// The last `count` items. A failed read is only a warning, since anyone may see a service's state,
-/// though not its logs.
+/// Returns the last `count` items that were read. If the read failed, prints a warning and returns
+/// none, so that a user who may not read the logs still sees the service's state.
 fn last<T>(count: usize, read: Result<Vec<T>>) -> Vec<T> {
     let mut items = match read {
         Ok(items) => items,

@@ -1,4 +1,5 @@
-//! `vsup snapshot`.
+//! `vsup snapshot`: imports, lists, shows and removes snapshots. A snapshot holds the identity,
+//! keys, controllers and WANs with which a branch opens its rescue tunnel.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,7 +64,8 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
     }
 }
 
-/// `vsup reset`.
+/// `vsup reset`: deletes the box's snapshots, host key, alarms and remembered WANs, so that a disk
+/// image of the box carries no identity. Fails if the supervisor is running.
 pub fn reset(session: &Session) -> Result<()> {
     let dirs = dirs(session)?;
     let is_running = client::connect(&dirs.run).is_ok();
@@ -102,8 +104,8 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
     let mut imported = match Source::open(&import.file)? {
         Source::Versa(file) => file.import(&import.name, &import.supplied)?,
         Source::Yaml(file) => {
-            // Parse before checking the flags, so that a file in neither format is reported as
-            // invalid.
+            // Parse the file before rejecting flags that apply only to Versa configurations. A file
+            // that is neither YAML nor Versa is then reported as invalid, not as a misuse of flags.
             let imported = file.import()?;
             if *import.supplied != Supplied::default() {
                 let fix = "a YAML snapshot takes no flag but --name; put the values in the file";
@@ -169,8 +171,9 @@ fn consequences(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<
     warnings
 }
 
-/// Refuses to import another box's snapshot from within a rescue login. The import would end that
-/// login, so the operator could not correct a mistake.
+/// Fails if importing `new` would give this box another box's identity. Used when the operator is
+/// logged in through the rescue tunnel: such an import would end that login, so the operator could
+/// not correct a mistake.
 fn refuse_other_box(
     mut stored: Snapshots,
     files: &BoxFiles,
@@ -189,7 +192,8 @@ fn refuse_other_box(
     Ok(())
 }
 
-/// Changes the snapshots through `write`, which returns warnings, and has the change take effect.
+/// Calls `write` to change the stored snapshots, and prints the warnings that it returns. Then
+/// tells the supervisor, if one is running, to read the snapshots again.
 fn change(
     session: &Session,
     store: &Store,
@@ -212,7 +216,8 @@ fn change(
     let Err(error) = session.ask::<()>(Request::ReadSnapshots, limit) else { return Ok(()) };
     warn_of(match error.downcast_ref() {
         Some(Unanswered::NotRunning(_)) => files.forget_foreign(&after),
-        // The supervisor re-executes, which closes the connection.
+        // Given another box's snapshot, the supervisor re-executes itself, which closes the
+        // connection. Wait for the new process to answer.
         Some(Unanswered::HungUp { .. }) if is_another_box => {
             status::await_status(session, FRESH_START_TIMEOUT, |_| true).map(drop)
         }
@@ -275,7 +280,8 @@ fn list(session: &Session, stored: &Snapshots) -> Result<()> {
 
 const NO_SNAPSHOT: &str = "there is no snapshot; run `vsup snapshot import FILE`";
 
-/// The snapshot to print. With no name, the one that is tried first.
+/// Returns the snapshot that `shown` names or, if it names none, the snapshot that vsup tries
+/// first.
 fn to_print(stored: &Snapshots, shown: &Shown) -> Result<Arc<Snapshot>> {
     let name = shown.which.positional.as_ref().or(shown.which.name.as_ref());
     let wanted = |other: &SnapshotName| name.is_none_or(|name| name == other);

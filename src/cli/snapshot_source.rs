@@ -9,7 +9,7 @@ use vsup_model::name::SnapshotName;
 use vsup_rescue::snapshot::yaml_form;
 use vsup_versa::Supplied;
 
-/// A file to import, in whichever form it turned out to be.
+/// The contents of a snapshot file to import, by the format that was detected.
 pub enum Source<'a> {
     Yaml(YamlFile<'a>),
     Versa(VersaFile<'a>),
@@ -26,7 +26,8 @@ pub struct VersaFile<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// Reads the file only once, since it may be a pipe.
+    /// Reads the file and detects its format. The contents are kept for parsing, because the file
+    /// may be a pipe, which can be read only once.
     pub fn open(path: &'a Path) -> Result<Self, InvalidFile> {
         let bytes = input::read_bytes(path, vsup_versa::MAX_BYTES)?;
         if vsup_versa::recognises(&input::decode(&bytes).0) {
@@ -40,7 +41,7 @@ impl<'a> Source<'a> {
 }
 
 impl YamlFile<'_> {
-    /// Validates the snapshot, with the key files that it names.
+    /// Parses and validates the snapshot, and reads the key files that it names.
     pub fn import(&self) -> Result<Imported, InvalidFile> {
         let snapshot = yaml_form::parse(self.path, &self.text)?;
         Ok(Imported { warnings: warnings(&snapshot), snapshot })

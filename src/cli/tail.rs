@@ -1,4 +1,5 @@
-//! Reads a log from its oldest line on, and then whatever is added.
+//! Reads a log from its oldest line on, and then follows the lines that are added. Also reads the
+//! staging files in `RUN_DIR`, where lines wait until they can be written to the disk.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,8 +18,9 @@ const REMEMBERED_LINES: usize = 200_000;
 pub struct Tail {
     on_disk: Files,
     staged: [Files; 2],
-    /// For each line's hash, the times it was read from the disk minus the times it was read from
-    /// the staging files. Used to return a line only once when it moves to the disk.
+    /// For each line's hash, how often the line was read from the log on the disk, minus how often
+    /// it was read from the staging files in `RUN_DIR`. A line can appear first in a staging file
+    /// and then on the disk, and this count keeps it from being returned twice.
     balance: HashMap<u64, i64>,
 }
 
@@ -35,13 +37,14 @@ impl Tail {
         Self { on_disk: files(log.to_path_buf()), staged, balance: HashMap::new() }
     }
 
-    /// The whole lines that have come since the last call. A staged line that moves to the disk is
-    /// returned only once.
+    /// Returns the complete lines added since the last call. A line that first waits in `RUN_DIR`
+    /// and later moves to the log on the disk is returned only once.
     pub fn new_lines(&mut self) -> Result<Vec<String>> {
         if self.balance.len() > REMEMBERED_LINES {
             self.balance.clear();
         }
-        // Read the staged lines first, so that no line moves to the disk unseen in between.
+        // Read the lines that wait in `RUN_DIR` before the log on the disk. In the other order, a
+        // line that moved to the disk between the two reads would be missed by both.
         let staged: Vec<_> = self.staged.iter_mut().flat_map(Files::new_lines).flatten().collect();
         let on_disk = self.on_disk.new_lines()?;
         let mut new_lines = Vec::new();
@@ -70,7 +73,8 @@ impl Files {
 
     fn catch_up(&mut self) -> std::io::Result<()> {
         let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
-        // Open the newest first. A rotation meanwhile can then repeat a file, but not skip one.
+        // Open the log's files from newest to oldest. If the log is rotated meanwhile, this order
+        // may meet the same file twice, which is detected below, but never skips one.
         let mut newer: Vec<File> = Vec::new();
         for path in rotation::generations(&self.log).rev() {
             let Some(file) = if_present(File::open(path))? else { continue };

@@ -1,4 +1,4 @@
-//! Asks a service whether it is alive.
+//! Checks whether a service is ready or healthy, by TCP, HTTP, SIP or running a command.
 
 mod sip;
 
@@ -13,7 +13,8 @@ use vsup_model::time::brief;
 use vsup_rescue::net;
 use vsup_rescue::net::http;
 
-/// Runs probes. An exec probe is started with `launch`.
+/// Runs a service's readiness and health probes. A probe that is a command is started with the user
+/// and environment in `launch`.
 #[derive(Clone, Copy)]
 pub struct Prober<'a> {
     pub reaper: &'a Reaper,

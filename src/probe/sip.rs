@@ -1,4 +1,5 @@
-//! Probes a SIP server with OPTIONS, over UDP or TCP. Any final response shows that it is alive.
+//! Probes a SIP server with an OPTIONS request, over UDP or TCP. Any final response, even an error,
+//! shows that the server is alive.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -35,11 +36,12 @@ async fn over_udp(target: &SipTarget) -> Result<u16> {
     Ok(futures_util::future::select_ok(asks).await?.0)
 }
 
-/// A server may answer from another port or address, so the socket is not connected.
+/// Sends OPTIONS over UDP, repeats it until a final response comes, and returns the status code.
+/// The socket is left unconnected, because a server may answer from another port or address.
 async fn ask_udp(target: &SipTarget, server: SocketAddr) -> Result<u16> {
     let socket = UdpSocket::bind((net::udp_to(server).await?.local_addr()?.ip(), 0)).await?;
-    // Ask for ICMP errors. Without this option, only a connected socket learns that nothing
-    // listens.
+    // Ask the kernel to report ICMP errors, such as "port unreachable". Without this option, an
+    // unconnected socket would not learn that the server's port is closed.
     match server {
         SocketAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
         SocketAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
@@ -101,8 +103,9 @@ fn request(target: &SipTarget, transport: &str, local: SocketAddr, call_id: &str
     format!("{} {} {}\r\n{headers}\r\n", rsip::Method::Options, target.uri, rsip::Version::V2)
 }
 
-/// The status code of a final response. Only the status line is read, since rsip refuses folded
-/// headers and a healthy server must never be restarted for its spelling.
+/// Returns the status code if `response` is a final SIP response. Only the status line is parsed.
+/// The rsip parser rejects headers that span several lines, which would fail the probe and get a
+/// healthy server restarted.
 fn status_of(response: &[u8]) -> Option<u16> {
     let mut words = response.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     let version = words.next()?;

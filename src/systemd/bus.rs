@@ -17,8 +17,8 @@ use super::message::Message;
 const SOCKET: &str = "/run/systemd/private";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
 const PROPERTIES: &str = "org.freedesktop.DBus.Properties";
-/// The D-Bus interface common to all units. systemd signals a change on the `Service` interface
-/// first, and on this interface last.
+/// The D-Bus interface common to all units. systemd announces one change of a service in two
+/// signals: first for the `Service` interface, and last for this one.
 const UNIT: &str = "org.freedesktop.systemd1.Unit";
 /// How long to wait for a reply, which is as long as `systemctl` waits.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(25);
@@ -106,8 +106,8 @@ pub struct Environment {
 
 pub enum Signal {
     Changed(Changed),
-    /// systemd has loaded the unit. It unloads an inactive unit that no other unit refers to, and
-    /// loads it again on demand.
+    /// systemd has loaded the unit into memory. systemd unloads an inactive unit that no other unit
+    /// refers to, and loads it again on demand.
     Loaded {
         unit: String,
     },
@@ -152,7 +152,8 @@ impl Changed {
         &self.0.path
     }
 
-    /// Returns the changed properties, and whether this signal is the last one about the change.
+    /// Returns the changed properties, and whether this is the last of the signals in which systemd
+    /// announces the change. Until the last one, the unit's properties are only partly updated.
     pub fn update(&self) -> Result<(Update, bool)> {
         let (interface, update, _): (String, Update, Vec<String>) = self.0.body()?;
         Ok((update, interface == UNIT))
@@ -168,7 +169,8 @@ pub struct Bus {
     socket: UnixStream,
     received: Vec<u8>,
     serial: u32,
-    /// The signals that arrived while vsup waited for a reply. They are older than that reply.
+    /// The signals that arrived while vsup waited for the reply to a call, and are not yet handled.
+    /// They describe an older state than that reply does.
     pub earlier: VecDeque<Signal>,
 }
 
@@ -182,8 +184,8 @@ impl Bus {
         Ok(bus)
     }
 
-    /// Authenticates to systemd, and waits for its answer, because systemd ignores a call that
-    /// arrives together with `BEGIN`.
+    /// Authenticates to systemd, and waits for its `OK` before returning. systemd ignores a method
+    /// call that it reads together with `BEGIN`, the last line of the handshake.
     async fn authenticate(&mut self) -> Result<()> {
         let uid = hex::encode(nix::unistd::geteuid().to_string());
         self.socket.write_all(format!("\0AUTH EXTERNAL {uid}\r\nBEGIN\r\n").as_bytes()).await?;
@@ -208,7 +210,8 @@ impl Bus {
         }
     }
 
-    /// The unit's object path. A unit that does not exist has a path too.
+    /// Has systemd load the unit, and returns the unit's D-Bus object path. systemd returns a path
+    /// even for a unit that does not exist.
     pub async fn load(&mut self, unit: &str) -> Result<String> {
         let reply = self.call(MANAGER, "LoadUnit", &[unit]).await?;
         Ok(reply.body::<OwnedObjectPath>()?.to_string())
@@ -221,7 +224,8 @@ impl Bus {
     /// Asks systemd to start the unit, and returns once the job is queued. Resets the unit's failed
     /// state first, because systemd will not start a unit that has hit its start limit.
     pub async fn start(&mut self, unit: &str) -> Result<()> {
-        // A refused reset does no harm: a unit that is not loaded has nothing to reset.
+        // Go on if systemd refuses the reset. It refuses for a unit that is not loaded, and such a
+        // unit has no failed state to reset.
         if let Err(error) = self.reset_failed(unit).await
             && !error.is::<Refused>()
         {

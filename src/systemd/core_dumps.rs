@@ -9,8 +9,8 @@ use vsup_model::name::ServiceName;
 use vsup_model::time::WallTime;
 
 const MESSAGE_ID: &str = "MESSAGE_ID=fc2e22bc6ee647b6b90729ab34a250b1";
-/// Only these fields are read. An entry also has the process's environment and command line, which
-/// may hold secrets.
+/// The `journalctl` option that selects which fields of a core dump's entry to read. The other
+/// fields include the process's environment and command line, which may hold secrets.
 const FIELDS: &str = "--output-fields=MESSAGE,COREDUMP_PID,COREDUMP_SIGNAL_NAME,COREDUMP_EXE,\
                       COREDUMP_UNIT,COREDUMP_CGROUP";
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! A unit's output, through `journalctl`.
+//! Reads a systemd unit's output by running `journalctl`.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -16,9 +16,11 @@ use vsup_model::unit::UnitName;
 
 use super::bus::{Bus, Links};
 
-/// As many lines as vsup keeps of a service that it runs itself.
+/// The `journalctl` option that selects a unit's last lines of output. The count matches the number
+/// of last lines that vsup keeps for a service that it runs itself.
 const LAST_LINES: &str = "--lines=10";
-/// Bounds the first read, since the journal may reach back for years.
+/// The most journal entries to fetch on the first read of a unit's output, unless the caller gives
+/// a count. The journal may reach back for years.
 const MAX_LINES: usize = 10_000;
 const NAME_TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -1,4 +1,4 @@
-//! D-Bus messages on a stream.
+//! Encodes D-Bus method calls, and decodes D-Bus messages from a stream of bytes.
 
 use anyhow::{Context as _, Result};
 use serde::Serialize;
@@ -7,7 +7,8 @@ use zbus::wire::serialized::{Context, Data};
 use zbus::wire::{Endian, LE, to_bytes};
 use zbus::{ObjectPath, Type, Variant};
 
-/// Byte order, type, flags, version, the body's length, and the serial.
+/// The fields that start every D-Bus message: byte order, message type, flags, protocol version,
+/// body length and serial number.
 type FixedHeader = (u8, u8, u8, u8, u32, u32);
 
 const METHOD_CALL: u8 = 1;
@@ -50,8 +51,8 @@ pub fn call(
     for field in [(PATH, path), (INTERFACE, interface.into()), (MEMBER, method.into())] {
         append(&mut fields, &field)?;
     }
-    // Encode the signature directly, because the codec would wrap the signature of several
-    // arguments in brackets.
+    // Write the header's signature field by hand. The D-Bus encoder would wrap the types of several
+    // arguments in brackets, which would declare them as one struct.
     align(&mut fields);
     fields.extend([SIGNATURE, 1, b'g', 0, u8::try_from(arguments.len())?]);
     fields.extend(arguments.iter().map(|_| b's').chain([0]));

@@ -1,4 +1,6 @@
-//! What systemd's configuration means for a unit that is down: whether it should run, and what starts it.
+//! Reads how a systemd unit is installed, what triggers it and what it depends on. From these,
+//! works out whether a unit that is down ought to be running, or is idle or switched off on
+//! purpose.
 
 use anyhow::Result;
 use vsup_model::unit::{Off, UnitState};
@@ -21,10 +23,13 @@ pub struct Standing {
     /// True if systemd starts the unit at boot.
     is_wanted: bool,
     is_oneshot: bool,
-    /// The name by which D-Bus starts the unit, if nothing else does.
+    /// The D-Bus name that starts the unit on demand when a client calls it. Set only for a static
+    /// unit, which is one that cannot be enabled.
     bus_name: Option<String>,
     triggers: Vec<Trigger>,
-    /// The name and path of each unit in the `BindsTo=` of this unit, or of a unit in `stops_with`.
+    /// The name and D-Bus path of each unit that makes systemd stop this one if it goes down, even
+    /// by crashing. These are the units in the `BindsTo=` of this unit or of a unit in
+    /// `stops_with`.
     bound_to: Vec<(String, String)>,
     /// The units whose stop also stops this one, however indirectly.
     pub stops_with: Vec<String>,
@@ -53,8 +58,9 @@ impl Standing {
         let id = links.id.unwrap_or_else(|| unit.to_string());
         let file_state = links.unit_file_state.unwrap_or_default();
         let is_wanted = file_state.starts_with("enabled") || has_any(&links.wanted_by);
-        // Detect a disabled init script. A script has no [Install] section, and counts as enabled
-        // only if its links in /etc/rc?.d make a target want it.
+        // Detect a disabled SysV init script. The unit that systemd generates for a script has no
+        // [Install] section, and counts as enabled only if the script's links in /etc/rc?.d make a
+        // target want it.
         let is_unused_script =
             file_state == "generated" && !is_wanted && !has_any(&links.required_by);
         let mut bound_to = Vec::new();
@@ -77,7 +83,8 @@ impl Standing {
         })
     }
 
-    /// Whether signals from `path` bear on this unit.
+    /// Whether the D-Bus object at `path` is a unit whose state affects this one: either a trigger,
+    /// such as its socket, or a unit that this one is bound to with `BindsTo=`.
     pub fn follows(&self, path: &str) -> bool {
         self.triggers.iter().any(|trigger| trigger.path == path) || self.partner_at(path).is_some()
     }
@@ -104,8 +111,9 @@ impl Standing {
         self.bus_name.as_ref().map(|name| format!("a call to {name}"))
     }
 
-    /// The failed trigger, if nothing else starts the unit. A socket fails when its service reaches
-    /// the start limit, and then starts nothing.
+    /// Returns the name of a failed socket, timer or path unit that should start this unit, if
+    /// nothing else would start it. For example, a socket fails when its service reaches systemd's
+    /// start limit, and then no longer starts the service.
     pub fn failed_trigger(&self) -> Option<&String> {
         if self.is_resident() || self.armed_trigger().is_some() {
             return None;
@@ -119,7 +127,8 @@ impl Standing {
         self.is_wanted && !self.is_oneshot
     }
 
-    /// What a state that the tracker reports means, given how the unit is installed and triggered.
+    /// Refines a unit's observed `state` by how the unit is installed and triggered. For example,
+    /// an inactive unit is idle if its socket can start it, and off if it is masked.
     pub fn interpret(&self, state: UnitState) -> UnitState {
         let trigger = self.armed_trigger();
         let inactive_trigger = self.inactive_trigger();
@@ -143,8 +152,9 @@ impl Standing {
         }
     }
 
-    /// The inactive trigger that keeps the unit from starting. If a daemon and its socket are both
-    /// disabled, the socket does not count, since this box does not start the daemon that way.
+    /// Returns the name of a socket, timer or path unit that would start this unit but is itself
+    /// inactive. A disabled trigger of a disabled daemon is ignored, because this box does not use
+    /// that trigger to start the daemon.
     fn inactive_trigger(&self) -> Option<&String> {
         if self.is_wanted {
             return None;
@@ -176,8 +186,9 @@ impl TriggerState {
     }
 }
 
-/// Finds the triggers of the unit `id`. systemd lists only those that it has loaded, and does not
-/// load a disabled one, so the usual names are tried too.
+/// Finds the socket, timer and path units that start the unit `id`. `names` has those that systemd
+/// lists, but systemd omits a disabled trigger because it has not loaded it. So the units with the
+/// same base name as `id` are checked too.
 async fn triggers_of(bus: &mut Bus, id: &str, mut names: Vec<String>) -> Result<Vec<Trigger>> {
     let stem = id.trim_end_matches(".service");
     names.extend(TRIGGER_SUFFIXES.map(|suffix| format!("{stem}{suffix}")));

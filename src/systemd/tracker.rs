@@ -12,8 +12,8 @@ use vsup_model::unit::{UnitReport, UnitState};
 
 use super::bus::Update;
 
-/// The most restarts that vsup reports as failures after it has missed them. Reporting more would
-/// only lengthen the journal.
+/// The most failures that vsup reports for the restarts that systemd made while vsup was
+/// disconnected from it. Reporting more would only lengthen vsup's journal of events.
 const MAX_MISSED: u32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,12 +57,13 @@ enum Phase {
     Down,
 }
 
-/// How the latest run has ended.
+/// How the unit's latest run has ended, or `Running` if it has not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Outcome {
     Running,
-    /// The run ended cleanly, and vsup has seen no stop job so far. It may still have been a
-    /// restart, which looks the same if systemd merged it into the start job.
+    /// The run ended cleanly, and vsup has seen no stop job, so it is not yet known whether the
+    /// unit exited by itself. A requested restart looks the same if systemd merged it into the job
+    /// that started the unit.
     Undecided,
     Stopped,
     Done,
@@ -84,20 +85,27 @@ pub struct Tracker {
     /// The id of the job that started or last reloaded the run. It is kept so that this job is not
     /// mistaken for a stop request.
     start_job: u32,
-    /// vsup's own job, until its result is known.
+    /// The start or stop that vsup itself has asked systemd for, until its result is known.
     own_job: Option<Job>,
-    /// Signals may have been lost since `before`.
+    /// True if the connection to systemd was lost since `before` was recorded, so that state
+    /// changes may have been missed.
     has_gap: bool,
-    /// The id of a job that appeared while the unit was not up, and has not started the unit.
+    /// The id of a systemd job that appeared while the unit was not up, and has not started the
+    /// unit. Stopping such a unit changes no state, so this job is the only sign of a stop request.
     job_while_down: Option<u32>,
-    /// `job_while_down` has succeeded, so it was a stop, or a start that a condition skipped.
+    /// True if the job in `job_while_down` succeeded without starting the unit. That job was
+    /// therefore a stop, or a start that systemd skipped because one of the unit's conditions was
+    /// false.
     has_ended_job: bool,
-    /// True just after systemd has loaded the unit. systemd then sends no properties with the
-    /// unit's first job.
+    /// True from when systemd loads the unit until its properties next arrive. systemd sends no
+    /// properties for the first job of a newly loaded unit, so that job is noted from the `JobNew`
+    /// signal instead.
     is_just_loaded: bool,
-    /// A unit that this one is bound to and that has gone down, so that systemd will stop this one.
+    /// The name of a unit that has gone down and that this one depends on, as with `BindsTo=`.
+    /// systemd will stop this unit as a result.
     partner: Option<String>,
-    /// True once systemd has shown the current run as `running`, with long-lived processes.
+    /// True once the current run has been in systemd's sub-state `running`, which shows that it had
+    /// long-lived processes.
     has_run_daemon: bool,
     told: Option<UnitReport>,
 }
@@ -185,8 +193,9 @@ impl Tracker {
         self.before.is_some() && !self.has_gap
     }
 
-    /// Whether the last report is still current. It is not after a failure, or after vsup has
-    /// queued a job, because a new report will follow.
+    /// Whether the state that the tracker last reported for the unit is still current. False after
+    /// a failure, or after vsup has asked for a start or stop, until the tracker reports the new
+    /// state.
     pub fn is_settled(&self) -> bool {
         self.told.is_some()
     }
@@ -201,8 +210,10 @@ impl Tracker {
         }
     }
 
-    /// Handles the end of a systemd job, and ignores every job but `job_while_down`. A
-    /// `try-restart` with nothing to do also succeeds, but never appears in the unit's properties.
+    /// Handles the end of a systemd job. Ignores every job but `job_while_down`, the one seen while
+    /// the unit was not up. Otherwise a `try-restart` of a stopped unit, which succeeds without
+    /// doing anything and never appears in the unit's properties, would be taken for a stop
+    /// request.
     pub fn job_ended(&mut self, job: u32, result: &str) {
         if self.job_while_down.take_if(|noted| *noted == job).is_none() {
             return;
@@ -211,7 +222,8 @@ impl Tracker {
         match result {
             "done" => self.has_ended_job = !came_with_partner,
             "canceled" => {}
-            // The job was a restart, whose start has failed for a dependency or the start limit.
+            // A job that fails after stopping the unit was a restart, whose start failed because of
+            // a dependency or systemd's start limit. The unit is therefore not stopped on purpose.
             _ if self.outcome == Outcome::Stopped => {
                 self.outcome = Outcome::Ended;
             }
@@ -235,8 +247,9 @@ impl Tracker {
         self.told = None;
     }
 
-    /// Records that systemd has accepted a job from vsup. The next update passed to the tracker
-    /// must have been read after that.
+    /// Records that systemd has accepted a start or stop job from vsup. The properties next passed
+    /// to `update` must have been read after systemd accepted the job, or the job would seem to
+    /// have ended already.
     pub fn queued(&mut self, job: Job) {
         self.own_job = Some(job);
         self.told = None;
@@ -292,7 +305,8 @@ impl Tracker {
         self.judge_while_down(may_exit, &mut changes);
         let state = match (now.phase(), self.outcome) {
             (Phase::Activating, _) => UnitState::Activating,
-            // The run has failed, but systemd shows it as active. The policy will have it stopped.
+            // vsup has counted the run as failed, but systemd still shows the unit as active.
+            // Report no state, because the policy will have the unit stopped.
             (Phase::Active, Outcome::Failed) => return changes,
             (Phase::Active, _) => now.active(Duration::ZERO),
             (Phase::AutoRestart | Phase::Down, Outcome::Done) => UnitState::Done,
@@ -331,8 +345,8 @@ impl Tracker {
         self.tell(state, changes);
     }
 
-    /// Fails a forking unit whose processes have all gone. Such a unit may have no main process to
-    /// watch, and systemd then notices only that its cgroup is empty.
+    /// Reports a failure if a `Type=forking` unit has lost all its processes. systemd may know no
+    /// main process for such a unit, and then shows it as `exited` instead of failed.
     fn judge_daemon(&mut self, changes: &mut Vec<Change>) {
         let now = &self.now;
         self.has_run_daemon |= now.sub_state == "running";
@@ -342,7 +356,8 @@ impl Tracker {
         }
     }
 
-    /// Decides how a run has ended, at the moment at which it is no longer up.
+    /// If the unit has just gone down, decides how its run ended: for example, whether it failed,
+    /// was stopped on request, or was stopped together with another unit.
     fn judge_end(&mut self, before: &Properties, has_gap: bool, changes: &mut Vec<Change>) {
         let now = self.now.clone();
         if self.outcome != Outcome::Running || now.is_up() {
@@ -366,7 +381,8 @@ impl Tracker {
         }
     }
 
-    /// Classifies a unit that is not up, and appends the resulting changes.
+    /// Decides why a unit that is not up is down: systemd skipped its start, it finished its work,
+    /// it was stopped on request, or it failed. Appends any failure to `changes`.
     fn judge_while_down(&mut self, may_exit: bool, changes: &mut Vec<Change>) {
         let now = self.now.clone();
         if !now.is_up() && ![0, self.start_job].contains(&now.job) {

@@ -1,4 +1,5 @@
-//! Guards: files that are checked before each start, and repaired from a copy known to be good.
+//! Protects the files that a service's config lists as guarded. vsup checks each such file before
+//! the service starts, and can replace a bad or missing one with a copy known to be good.
 
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
@@ -42,13 +43,14 @@ enum Verdict {
     Bad(String),
 }
 
-/// What a guard has done about a file.
+/// What vsup did about a guarded file that was bad or missing, or why it could do nothing.
 struct Repair {
     text: String,
     is_restored: bool,
 }
 
-/// Checks and repairs each guarded file. If a guard itself fails, the service starts anyway.
+/// Checks each file that the service's config lists as guarded, and repairs the bad ones. An error
+/// in a check or a repair is only logged, so that the service starts anyway.
 pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch) {
     for guard in service.guards() {
         let repaired = async {
@@ -77,8 +79,8 @@ pub async fn repair_guarded(shared: &Shared, service: &Service, launch: &Launch)
     }
 }
 
-/// Keeps a good copy of each guarded file. A file may have gone bad since the service read it, so
-/// it is checked again first.
+/// Stores a copy of each of the service's guarded files, from which a later start can repair the
+/// file. Each file is checked again first, because it may have gone bad since the service read it.
 pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     for guard in service.guards().iter().filter(|guard| guard.on_bad == OnBad::Restore) {
         let kept = async {
@@ -109,8 +111,8 @@ pub async fn keep_guarded(shared: Rc<Shared>, service: Arc<Service>) {
     }
 }
 
-/// The name of the lock that serialises all work on one guarded file. With the lock, a hung disk
-/// ties up only one thread or one check.
+/// The name of the lock that serialises all work on one guarded file. If the disk hangs, the lock
+/// keeps retries from piling up more blocked threads or check commands.
 fn claim_name(service: &Service, guard: &Guard) -> String {
     format!("guard {} {}", service.name, guard.file.display())
 }
@@ -148,8 +150,8 @@ async fn judge(
     }
 }
 
-/// Sets a bad file aside, and puts the good copy in its place if there is one. A `fault` of `None`
-/// means that the file is missing.
+/// Renames a bad file to `FILE.rejected`, and puts the last good copy in its place if there is one.
+/// `fault` says what is wrong with the file, and is `None` if the file is missing.
 fn restore(
     file: &Path,
     fault: Option<String>,
@@ -159,8 +161,8 @@ fn restore(
     // If the path is a symlink, repair its target and leave the link alone.
     let file: PathBuf = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let copy = if on_bad == OnBad::Restore { copy.read::<GoodCopy>() } else { Ok(None) };
-    // Leave a file alone that equals the good copy. Rejecting it would overwrite the last rejected
-    // file.
+    // Do not replace a file that already equals the good copy. That would repair nothing, and would
+    // overwrite the `.rejected` file that an earlier repair kept.
     if let (Ok(Some(copy)), Ok(present)) = (&copy, read(&file)) {
         ensure!(copy.base64 != present.base64, "its check refuses even the last good copy");
     }

@@ -1,5 +1,6 @@
-//! One run of one service, from checking its guarded files to the exit of its last process. The
-//! policy decides when a run starts and stops, and this module reports the events in between.
+//! Runs a service once: checks its guarded files, starts it, and follows it until its last process
+//! exits. The policy decides when a run starts and stops, and this module reports the events in
+//! between.
 
 mod guard;
 mod notices;
@@ -68,7 +69,7 @@ struct Run {
     spec: Arc<service::Run>,
     tree: Tree,
     main: Option<Child>,
-    /// How far the run has got, as last recorded.
+    /// How far this run of the service has got, as last written to its record in `RUN_DIR`.
     stage: Option<Stage>,
     launch: Option<Rc<Launch>>,
     notify: Option<Listener>,
@@ -87,8 +88,9 @@ impl Run {
         let spec = self.spec.clone();
         let adopted = self.stage.is_some();
         match self.prepare().await {
-            // Only warn for an adopted service. It is already running, and a file that has gone
-            // missing since its start is no reason to kill it.
+            // If an earlier vsup started the service, only warn that its launch settings cannot be
+            // prepared. The service is already running, and a file that has gone missing since its
+            // start is no reason to kill it.
             Err(error) if adopted => tracing::warn!("{}: {error:#}", service.name),
             prepared => prepared.map_err(spawn_failed)?,
         }

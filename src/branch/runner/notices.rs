@@ -1,4 +1,5 @@
-//! Acts on what a daemon says through sd_notify.
+//! Handles the messages, such as `READY=1` and `WATCHDOG=1`, that a service sends to vsup through
+//! systemd's sd_notify protocol.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -14,10 +15,11 @@ use super::Ending;
 use super::record::Stage;
 use super::watcher::Watcher;
 
-/// The most queued sd_notify messages to read at once. The limit is more than a socket can hold.
+/// The most queued sd_notify messages to read after the main process exits. A socket queues fewer
+/// than this, so the limit only stops a sender that keeps adding more.
 const MAX_WAITING: usize = 1024;
 
-/// What the daemon has to do next, and by when.
+/// The times by which a supervised daemon must send its next watchdog message, or must have exited.
 struct Deadlines {
     period: Option<Duration>,
     watchdog: Option<Instant>,
@@ -44,8 +46,8 @@ impl Watcher {
             let deadline = due.exit.map(|(_, at)| at).or(due.watchdog);
             let (exit, notices) = tokio::select! {
                 biased;
-                // A parent names its child as the main process just before it exits, so read the
-                // notices that are still queued.
+                // A forking daemon sends its child's pid in `MAINPID=` just before it exits. Read
+                // the queued messages, so that this exit is not taken for a crash.
                 exit = main.wait() => (Some(exit), self.queued_notices(listener)),
                 notices = listener.next(|sender| self.trusts(sender)) => (None, notices),
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {

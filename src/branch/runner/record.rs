@@ -1,4 +1,5 @@
-//! Process records in `RUN_DIR`, from which the next vsup adopts each run.
+//! Records each running service's processes in `RUN_DIR`. After a crash or an upgrade of vsup, the
+//! next vsup process reads these records and takes over the services without restarting them.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -145,7 +146,7 @@ pub fn adopt_all(
     runners
 }
 
-/// Stops a service that is in no config that vsup can find.
+/// Stops a process that an earlier vsup left running, but whose service is not in the config.
 fn stop_unknown(name: &ServiceName, mut main: Child) {
     tracing::warn!("stopping {name}, pid {}, which is not in the config", main.pid());
     let stop = Stop::default();

@@ -1,4 +1,4 @@
-//! `vsup reload NAME`.
+//! `vsup reload NAME`: tells one running service to reload its own configuration.
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::kill;

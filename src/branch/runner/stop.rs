@@ -22,8 +22,8 @@ impl Run {
         let spec = self.spec.clone();
         let stop = &spec.stop;
         let whole_tree = spec.stop.kill == Kill::All;
-        // Prepare the launch settings that the stop hooks need. An adopted run may be stopped
-        // before it has prepared them.
+        // Prepare the user, environment and other launch settings that the stop hooks need. A run
+        // taken over from an earlier vsup may be stopped before it has prepared them.
         if self.stage.is_some() && self.launch.is_none() {
             let _ = self.prepare().await;
         }

@@ -29,7 +29,7 @@ pub struct Watcher {
     pub tree: Tree,
     /// The pid of the main process, which the daemon can change with `MAINPID=`.
     pub main: Cell<Option<i32>>,
-    /// Signalled by `READY=1`.
+    /// Notified when the daemon sends `READY=1` through sd_notify.
     pub answered: Notify,
     launch: Option<Rc<Launch>>,
 }
@@ -47,8 +47,9 @@ impl Watcher {
         }
     }
 
-    /// What hooks and exec probes are launched with. `None` if the service's context could not be
-    /// resolved, so that they cannot run.
+    /// Returns the settings, such as the user and environment, with which to run the service's
+    /// hooks and exec probes. `None` if those settings could not be prepared, in which case these
+    /// commands cannot run.
     pub fn launch(&self) -> Option<Launch> {
         let mut launch = self.launch.as_deref()?.clone();
         if let Some(main) = self.main.get() {
@@ -137,8 +138,9 @@ impl Watcher {
         prober.repeat(check, async |health| self.report(ServiceEvent::Probed(health)).await).await;
     }
 
-    /// Runs a start hook. The hook's own limit is a fallback: the policy's start_timeout covers the
-    /// start as a whole, and runs out first unless it is extended.
+    /// Runs a `pre_start` or `post_start` command. Its time limit here is only a fallback: the
+    /// policy applies `start_timeout` to the whole start, and that runs out first unless the daemon
+    /// extends it.
     pub async fn hook(&self, hook: &'static str, command: &Option<Command>) -> Result<(), Ending> {
         let Some(command) = command else { return Ok(()) };
         let Some(launch) = self.launch() else { return Ok(()) };

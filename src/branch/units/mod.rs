@@ -28,7 +28,8 @@ enum Order {
 }
 
 enum Request {
-    /// The units to watch from here on, and the services that an operator wants to stay stopped.
+    /// Replaces the list of services whose units are watched. The set names the services that an
+    /// operator has stopped, which vsup must not start again when it stops watching them.
     Watch(Vec<Arc<Service>>, HashSet<ServiceName>),
     Order(ServiceName, Order),
 }

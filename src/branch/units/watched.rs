@@ -1,4 +1,5 @@
-//! One watched unit: turns what its tracker has seen into the policy's events.
+//! Holds what vsup knows about one systemd unit that it watches, and turns the unit's state changes
+//! and failures into events for the policy.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -23,19 +24,22 @@ pub struct Watched {
     pub service: Arc<Service>,
     pub unit: UnitName,
     pub standing: Standing,
-    /// False until this connection has read `standing`, and again after systemd has reloaded.
+    /// Whether `standing`, the unit's systemd configuration, is up to date. False until it has been
+    /// read over the current connection to systemd, and again after systemd has reloaded.
     pub is_read: bool,
     pub tracker: Tracker,
-    /// The order to pass on to systemd. The order is kept until systemd has answered.
+    /// The start or stop that vsup has yet to ask systemd for. It is kept until systemd has
+    /// answered, so that it is asked for again if the connection is lost.
     pub wanted: Option<Order>,
     pub stopped_by_vsup: bool,
     /// The unwatched services that systemd also stopped when vsup stopped this unit. vsup starts
     /// them again once this unit is back up.
     pub taken_down: Vec<String>,
-    /// The watched unit whose stop also stopped this unit. Starting this unit would start that one
-    /// too.
+    /// The name of another watched unit that went down and made systemd stop this one. This unit
+    /// waits for that one, because starting this unit would make systemd start both.
     partner: Option<String>,
-    /// `seen` is the tracker's last report, and `told` is the last report sent to the policy.
+    /// The unit's state as the tracker last reported it. `told`, below, is the state last sent to
+    /// the policy.
     seen: Option<UnitReport>,
     told: Option<UnitReport>,
     /// True if a trigger, such as a socket or timer, began the current run while the unit was idle.
@@ -63,7 +67,8 @@ impl Watched {
     }
 
     pub fn take_standing(&mut self, standing: Standing) {
-        // A new path means that the unit's name has become an alias of another unit.
+        // If the D-Bus object path has changed, the unit's name is now an alias of another unit.
+        // Forget what was tracked about the old unit.
         if standing.path != self.standing.path {
             self.tracker = Tracker::default();
         }
@@ -71,14 +76,16 @@ impl Watched {
         self.is_read = true;
     }
 
-    /// Whether a unit that depends on this one has to wait for it.
+    /// Whether the units that depend on this one must wait before they start, because vsup has
+    /// stopped this unit or it is not known to be healthy.
     pub fn is_awaited(&self) -> bool {
         let state = self.told.as_ref().map(|report| &report.state);
         self.stopped_by_vsup || !state.is_some_and(UnitState::is_well)
     }
 
-    /// Whether to ask systemd to start the unit. The policy may have ordered the start before it
-    /// received a state that forbids starting.
+    /// Whether vsup should still ask systemd to start the unit. The policy may have decided on the
+    /// start before it learned that the unit is, say, masked or stopped on purpose. `is_ordered` is
+    /// true if an operator asked for the start.
     pub fn may_start(&self, is_ordered: bool) -> bool {
         match self.told.as_ref().map(|report| &report.state) {
             _ if !self.tracker.is_down() => false,
@@ -94,7 +101,8 @@ impl Watched {
         self.told = None;
     }
 
-    /// Passes the tracker's findings on to the policy. `watched` has the ids of all watched units.
+    /// Reports to the policy the unit's state changes and failures since the last call. `watched`
+    /// has the names of all the units that vsup watches.
     pub async fn judge(&mut self, shared: &Rc<Shared>, watched: &HashSet<String>) {
         let may_exit = self.standing.armed_trigger().is_some();
         for change in self.tracker.judge(clock::monotonic(), may_exit) {
@@ -113,8 +121,9 @@ impl Watched {
         }
     }
 
-    /// Reports the unit's state again if other units have changed what that state means. `awaited`
-    /// has the ids of the watched units that are down.
+    /// Reports the unit's state to the policy again if it has changed because of another unit, as
+    /// when a unit that it waited for is back up. `awaited` has the names of the watched units that
+    /// are down.
     pub async fn review(&mut self, shared: &Shared, awaited: &HashSet<String>) {
         self.partner.take_if(|partner| !awaited.contains(partner));
         if self.tracker.is_settled() {
@@ -128,7 +137,8 @@ impl Watched {
         self.send(shared, ServiceEvent::Failed { failure, need_was_down }).await;
     }
 
-    /// Starts the health check over, if the unit is active.
+    /// Restarts the task that probes the unit's health. If the unit is not active or has no health
+    /// check, only stops that task.
     pub fn probe(&mut self, shared: &Rc<Shared>) {
         let check = match self.service.health() {
             Some(check) if self.is_active() => check.clone(),
@@ -168,8 +178,8 @@ impl Watched {
     async fn tell(&mut self, shared: &Shared) {
         let Some(mut report) = self.seen.clone() else { return };
         report.state = match (self.standing.interpret(report.state), &self.partner) {
-            // A run on demand may stay activating for hours. The unit is as healthy meanwhile as it
-            // was while idle, so report it as active.
+            // A unit that a timer or socket has started may stay `activating` for hours while it
+            // does its work. That is not a stuck start, so report the unit as active.
             (UnitState::Activating, _) if self.is_on_demand => {
                 UnitState::Active { age: Duration::ZERO, has_exited: false }
             }

@@ -1,4 +1,5 @@
-//! The one task that talks to systemd.
+//! The background task that holds the supervisor's connection to systemd. It follows the state of
+//! every watched unit, and asks systemd to start and stop them.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
@@ -23,7 +24,7 @@ pub struct Watcher {
     shared: Rc<Shared>,
     inbox: mpsc::UnboundedReceiver<Request>,
     units: BTreeMap<ServiceName, Watched>,
-    /// systemd's own names of the watched units.
+    /// The real names of the watched units, with any alias resolved.
     ids: HashSet<String>,
     /// Unwatched units that vsup stopped and still has to start again.
     released: Vec<String>,
@@ -231,7 +232,8 @@ impl Watcher {
             let Standing { id, path, .. } = &watched.standing;
             match signal {
                 Signal::Reloaded => watched.is_read = false,
-                // Ignore the signal: the unit's properties have yet to be read, and will be newer.
+                // Ignore the signal if the unit's properties have yet to be read in full. That read
+                // will return newer values than the signal has.
                 _ if !watched.tracker.is_following() => {}
                 Signal::Loaded { unit } if unit == id => watched.tracker.loaded(),
                 Signal::JobBegan { job, unit } if unit == id => watched.tracker.job_began(*job),
@@ -272,7 +274,8 @@ impl Watcher {
     }
 }
 
-/// Returns systemd's refusal, if there is one, as a value. Only a lost connection stays an error.
+/// Separates the two ways in which a call to systemd can fail. Returns `Ok(Some(_))` if systemd
+/// refused the call, and an error only if the connection was lost.
 fn refusal(outcome: Result<()>) -> Result<Option<Refused>> {
     match outcome {
         Ok(()) => Ok(None),

@@ -1,4 +1,5 @@
-//! A tar.gz that is bounded in size and time. It is streamed, so it needs no room of its own.
+//! Writes the support bundle as a tar.gz, with limits on its size and on the time spent collecting
+//! it. The archive is streamed to its destination, so it needs no temporary disk space.
 
 use std::fs::File;
 use std::io;
@@ -23,8 +24,8 @@ pub struct Archive {
     missing: Vec<String>,
 }
 
-/// Runs `work` on another thread with a time limit, so that a disk that hangs costs the bundle only
-/// one part.
+/// Runs `work` on another thread with a time limit. If a disk hangs, only the part that `work`
+/// collects is missing from the support bundle.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -35,8 +35,9 @@ use crate::systemd::{core_dumps, journal};
 const PART_BYTES: u64 = 1 << 20;
 const SERVICE_BYTES: u64 = 256 << 10;
 
-/// Commands that print kernel tables. Their output is not masked, because it holds no service's
-/// secrets and a mask could hide ordinary words in it.
+/// Commands that print kernel tables, each with its file name in the bundle. Their output holds no
+/// service's secrets, so it is not masked. Masking could hide an ordinary word that happens to
+/// equal a secret value.
 const TABLES: [(&str, &str); 11] = [
     ("network/addresses", "ip -details address"),
     ("network/links", "ip -statistics link"),
@@ -50,8 +51,8 @@ const TABLES: [(&str, &str); 11] = [
     ("system/disk", "df -k"),
     ("system/inodes", "df -i"),
 ];
-/// Commands whose output is masked, since it may hold a service's text. None of them prints a key
-/// or a command line.
+/// Commands whose output may include text from a service, and so has secrets masked. Each is listed
+/// with its file name in the bundle. None of them prints a key or a process's command line.
 const COMMANDS: [(&str, &str); 6] = [
     ("network/nftables", "nft list ruleset"),
     ("network/iptables", "iptables-save"),
@@ -96,7 +97,8 @@ fn create(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// The parts that matter most come first, since the archive's size and time are limited.
+/// Adds every part of the support bundle to `archive`. The parts that matter most come first,
+/// because later ones are left out once the archive reaches its size or time limit.
 async fn collect(session: &Session, mut archive: Archive) -> Result<Archive> {
     let reaper = Reaper::start()?;
     let known = Known::find(session.config.clone()).await?;
@@ -180,8 +182,9 @@ fn own_stamp(line: &str) -> &str {
     line.split_once(' ').map_or("", |(time, _)| time)
 }
 
-/// The part of a journal line ahead of its text, as in `Jan 05 03:12:44 box app[812]: text`. The
-/// further lines of an entry are only indented, and have no stamp.
+/// Returns the prefix of a `journalctl` line, which is everything before `text` in
+/// `Jan 05 03:12:44 box app[812]: text`. The continuation lines of an entry are indented and have
+/// no prefix.
 fn journal_stamp(line: &str) -> &str {
     if line.starts_with(' ') {
         return "";

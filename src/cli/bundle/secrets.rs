@@ -1,5 +1,5 @@
-//! Finds the box's config and snapshots, and collects the secrets in them and in the files that
-//! they name.
+//! Finds the box's config and snapshots for the support bundle. Collects the secrets in them and in
+//! the files that they name, so that the bundle can mask those secrets.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -111,8 +111,9 @@ impl Known {
         Ok(known)
     }
 
-    /// Collects the secrets and services of all `configs`. Only the first config goes into the
-    /// bundle, but running processes may still use a later one.
+    /// Collects the secrets and services of all `configs`. Only the first config's text goes into
+    /// the bundle. The others matter because running services may have been started with them, and
+    /// may print their secrets.
     async fn take_configs(&mut self, path: &Path, mut configs: Vec<Valid>) {
         configs.dedup_by(|(_, texts), (_, earlier_texts)| texts == earlier_texts);
         if let Some((_, texts)) = configs.first() {
@@ -157,7 +158,8 @@ fn valid(path: &Path, texts: Texts) -> Result<Valid, vsup_model::config::input::
     Ok((Config::from_texts(path, &texts)?, texts))
 }
 
-/// The secrets in the files that a change has saved or rejected. The logs may still hold them.
+/// Collects the secrets from the copies of the config and env files that `vsup change` keeps under
+/// `copies`. Those secrets may no longer be in use, but the logs may still hold them.
 fn secrets_under(copies: &Path, path: &Path, (present, texts): &Valid) -> Mask {
     let copy_of = |path: &Path| saved::within(copies, &resolved(path));
     let read = |file: &Path| input::read_text(file, MAX_BYTES).ok();
