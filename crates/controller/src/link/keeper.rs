@@ -1,4 +1,6 @@
-//! Connects to the database, takes this controller's duties, and follows the database's changes.
+//! The keeper: the task that connects to the database, keeps this controller up to date with the
+//! database's changes, and takes the locks that share work among a fleet's controllers. One lock
+//! makes a controller the leader, and one for each alarm consumer makes it that consumer's sender.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -26,9 +28,11 @@ use crate::store::fleet::Position;
 use crate::store::sql::Session;
 use crate::store::{Store, Verify, backups, deliveries, enrolment, fleet, members};
 
-/// A controller that dies sends no notice, so the others look this often.
+/// How often the keeper polls the database when nothing wakes it. Polling is needed because a
+/// controller that dies sends no notice, and another controller must take over its locks.
 const POLL_EVERY: Duration = Duration::from_millis(500);
-/// In a crowd of changes, the keeper reads more at a time in place of more often.
+/// The shortest pause between two polls of the database. When changes come in a burst, the pause
+/// makes the keeper read more of them in each poll, instead of polling more often.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const BACKUP_CHECK: Duration = Duration::from_secs(3600);
 const BACKUP_RETRY: Duration = Duration::from_secs(60);
@@ -37,22 +41,26 @@ const LEADER: &str = "leader";
 struct Keeper {
     link: Link,
     roster: Rc<Roster>,
-    /// Held while the roster is read, so that an older reading never replaces a newer one.
+    /// Held while the roster (the table of branches in memory) is refreshed from the database, so
+    /// that an older reading never replaces a newer one.
     following: Mutex<()>,
 }
 
-/// The locks of one session. Without PostgreSQL there is no session, and every duty is this
-/// controller's.
+/// The jobs that this controller does for the whole fleet: being the leader, and sending alarms to
+/// certain consumers. It has a job while its PostgreSQL session holds that job's lock. With SQLite
+/// there is no session and no other controller, so this controller has every job.
 #[derive(Default)]
 struct Duties {
     session: Option<Session>,
     leads: bool,
     consumers: BTreeSet<ConsumerKey>,
-    /// The consumers that this controller has failed to reach, and until when it leaves them alone.
+    /// The consumers that this controller has failed to reach. It does not take such a consumer's
+    /// lock again before the given time, so that another controller can try that consumer.
     abstains_until: BTreeMap<ConsumerKey, Instant>,
 }
 
-/// The recorder has already turned from the database, and has said why.
+/// The error that makes the keeper reconnect after the recorder has switched from the database to
+/// the copy in memory. The recorder has already reported the cause, so this error is not reported.
 #[derive(Debug, thiserror::Error)]
 #[error("this controller works alone")]
 struct WorksAlone;
@@ -125,7 +133,8 @@ impl Keeper {
             self.publish(&duties, running);
             if head.replace(position) != Some(position) {
                 self.follow().await?;
-                // Another process may have queued lines for this controller's alarm log.
+                // The database has changed, so another process may have queued lines for this
+                // controller's alarm log. An empty message makes the recorder look for them.
                 let _ = link.inbox.send(Message::Apply(None, None));
             }
             sleep(SHORTEST_PAUSE).await;
@@ -137,7 +146,8 @@ impl Keeper {
         }
     }
 
-    /// Waits for `work`, however long it takes. The controller works alone meanwhile, if that is long.
+    /// Waits for the database operation `work`, however long it takes. If it takes more than a few
+    /// seconds, the controller is told to serve branches without the database in the meantime.
     async fn patiently<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = pin!(work);
         if let Ok(outcome) = timeout(self.link.patience(), &mut work).await {
@@ -159,7 +169,8 @@ impl Keeper {
         let store = self.link.store.clone();
         let warnings = blocking(move || store.connect(verify)).await?;
         suspects_damage.store(false, Ordering::Relaxed);
-        // The cache has given back what the database had lost, so the roster may now follow it.
+        // `connect` has restored from the cache any changes that the database had lost, so the
+        // roster in memory can now be refreshed from the database without losing branches.
         self.read_roster(false).await?;
         Ok(warnings)
     }
@@ -202,7 +213,8 @@ impl Keeper {
     async fn follow(&self) -> Result<()> {
         self.read_roster(true).await?;
         let own = self.link.store.config.own.address.to_string();
-        // A `retire` may have crossed with this member's start.
+        // An operator's `retire` may have removed this controller from the fleet's members just as
+        // the controller started. The controller is running, so it joins again.
         if !self.roster.branches.borrow().enrolment().common.members.contains_key(&own) {
             let store = self.link.store.clone();
             blocking(move || store.database.write(|tx| members::join(tx, &store.config))).await?;
@@ -211,7 +223,8 @@ impl Keeper {
         Ok(())
     }
 
-    /// `must_continue` makes it an error if the database has lost changes that the roster has.
+    /// Refreshes the roster (the table of branches in memory) from the database. If `must_continue`
+    /// is set, this fails when the database has lost changes that the roster already has.
     async fn read_roster(&self, must_continue: bool) -> Result<()> {
         let _following = self.following.lock().await;
         let store = self.link.store.clone();
@@ -232,7 +245,8 @@ impl Keeper {
     }
 
     async fn catch_up(&self) -> Result<()> {
-        // The operation may have repaired the database, which then no longer continues the roster.
+        // The operator's command that asked for this refresh may have repaired the database. The
+        // database then no longer knows the roster's revision and the read fails, so reconnect.
         if let Err(error) = self.read_roster(true).await {
             self.link.report(&error);
             self.connect().await?;
@@ -246,7 +260,9 @@ impl Keeper {
 }
 
 impl Duties {
-    /// Takes each lock that is free. Returns the database's position, and the running members.
+    /// Releases the locks of the consumers in `given_up`, and tries to take the leader's lock and
+    /// the other consumers' locks. Returns the database's current position (its revision), and the
+    /// addresses of the controllers that are connected to it.
     fn poll(
         &mut self,
         store: &Store,
@@ -277,13 +293,16 @@ impl Duties {
             store.check(tx, seen)?;
             Ok((fleet::head(tx)?, members::running(tx)?))
         })?;
-        // A command, or a write that a disk has long held up, may have added to the outbox.
+        // The outbox file can gain entries even while the database is in use: from a command, or
+        // from a write that a slow disk held up. Apply any such entries to the database now.
         store.replay().map(|_| polled)
     }
 }
 
-/// The events that an earlier process may have sent while it worked alone, and been killed before it
-/// could store their receipts.
+/// Returns the events that the previous controller process may have sent to consumers while it had
+/// no database. That process may have been killed before it recorded them as sent, so all events in
+/// the local queues of this controller's consumers count. The list is empty unless the database is
+/// PostgreSQL and the outbox has entries.
 fn unreceipted(store: &Store) -> Result<Vec<Delivery>> {
     if store.config.database.is_none() || store.outbox.after(0, 1)?.is_empty() {
         return Ok(Vec::new());
@@ -294,7 +313,8 @@ fn unreceipted(store: &Store) -> Result<Vec<Delivery>> {
     Ok(queued)
 }
 
-/// Reads the SQLite files in full. That takes seconds in a large fleet, so no alarm waits for it.
+/// Checks every page of the SQLite files for damage, once the database is in use. The check takes
+/// seconds in a large fleet, so it runs in the background, where it delays no alarm.
 async fn look_for_damage(link: Link) {
     let _ = link.standing.subscribe().wait_for(Standing::has_database).await;
     let store = link.store.clone();

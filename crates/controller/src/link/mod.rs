@@ -1,9 +1,10 @@
-//! A running controller's link to its database.
+//! A running controller's link to its database, made of three tasks.
 //!
-//! The *keeper* connects, holds this controller's locks, and follows the other controllers' changes.
-//! The *recorder* applies what branches send: to the database, or while that is away to a working
-//! copy in memory. The *saver* writes the outbox and the alarm log. [`Link`] is the handle by which
-//! any task or thread reaches the three.
+//! The *keeper* connects, holds this controller's locks, and reads the other controllers' changes.
+//! The *recorder* applies what branches send to the database or, while the database is unavailable,
+//! to a temporary copy in memory (the *working copy*). The *saver* writes the alarm log, and the
+//! *outbox*, a file of what must be applied once the database is back. [`Link`] is the handle by
+//! which any task or thread reaches the three.
 
 mod keeper;
 mod recorder;
@@ -40,7 +41,8 @@ pub struct Link {
     pub store: Arc<Store>,
     pub warnings: Warnings,
     pub standing: watch::Sender<Standing>,
-    /// Ticks when the source may have new events for consumers.
+    /// Signals that the database, or the copy in memory that stands in for it, may have new events
+    /// to send to the alarm consumers.
     pub changes: watch::Sender<()>,
     inbox: mpsc::UnboundedSender<Message>,
     catch_ups: mpsc::UnboundedSender<oneshot::Sender<Result<()>>>,
@@ -50,22 +52,27 @@ pub struct Link {
 #[derive(Default)]
 struct ToKeeper {
     wake: Notify,
-    /// The consumers whose locks are to be left to the other members.
+    /// The alarm consumers that this controller has failed to reach. The keeper releases their
+    /// locks, so that another controller of the fleet can deliver to them.
     given_up: Mutex<Vec<ConsumerKey>>,
     has_seen_damage: AtomicBool,
 }
 
-/// Where this controller gets its data now, and which of the fleet's duties it has.
+/// This controller's present state: whether it uses the database or a copy in memory, and which
+/// jobs it does for the whole fleet.
 #[derive(Clone, Default)]
 pub struct Standing {
     pub source: Source,
-    /// Counts the changes of `source`.
+    /// Goes up by one each time `source` is switched, so that a task can notice a switch.
     pub epoch: u64,
-    /// Whether this controller reviews the fleet for silent branches.
+    /// Whether this controller is the leader, which checks the fleet for branches that have stopped
+    /// checking in.
     pub leads: bool,
-    /// The consumers that this controller delivers to for the whole fleet.
+    /// The alarm consumers (webhooks and the like) to which this controller sends the whole fleet's
+    /// events.
     pub consumers: BTreeSet<ConsumerKey>,
-    /// The addresses of the controllers whose tunnels count, this one's included.
+    /// The addresses of the controllers that are known to be running, including this one. A tunnel
+    /// in the database counts as open only if its controller is in this list.
     pub running: Vec<String>,
 }
 
@@ -75,7 +82,8 @@ pub enum Source {
     #[default]
     Joining,
     Database(Database),
-    /// The database is down or slow, so the controller works alone on this copy.
+    /// The database is down or slow, so the controller serves branches from this temporary copy in
+    /// memory.
     WorkingCopy(Database),
 }
 
@@ -118,35 +126,41 @@ impl Link {
         link
     }
 
-    /// The standing, once the controller knows whether it has its database.
+    /// Waits until the controller has chosen between the database and a copy in memory, which it
+    /// does just after it starts. Returns the controller's state at that point.
     pub async fn settled_standing(&self) -> Standing {
         let mut standing = self.standing.subscribe();
         let settled = standing.wait_for(|standing| standing.source().is_ok()).await;
         settled.map(|standing| standing.clone()).unwrap_or_default()
     }
 
-    /// Applies something that a branch waits to have acknowledged.
+    /// Applies `content`, such as a branch's alarm, without delay, and returns the result. Use this
+    /// when the branch is waiting for an acknowledgement.
     pub async fn record(&self, content: Content) -> Result<Recorded> {
         self.ask(Some(Arrival::now(content))).await
     }
 
-    /// Applies something that nobody waits for, together with whatever comes soon after.
+    /// Queues `content` to be applied, and returns at once. Nobody waits for the result, so it is
+    /// applied after a short delay, in one transaction with whatever else has come by then.
     pub fn note(&self, content: Content) {
         let _ = self.inbox.send(Message::Apply(Some(Arrival::now(content)), None));
     }
 
-    /// Records the branch's newest tunnel at this controller, with charon's number for it.
+    /// Records the branch's newest tunnel at this controller, with charon's number for it. `None`
+    /// means that the branch no longer has a tunnel here.
     pub fn note_tunnel(&self, branch: BranchId, tunnel: Option<(u32, Tunnel)>) {
         let _ = self.inbox.send(Message::Tunnel(branch, tunnel));
     }
 
-    /// Applies all that was noted so far, and has the events of any other transaction logged.
+    /// Applies everything that is queued, and waits until that is done. Any lines that other
+    /// transactions have queued for the alarm log are also handed over to be written.
     pub async fn flush(&self) -> Result<Recorded> {
         self.ask(None).await
     }
 
-    /// Has the events of an operation's transaction sent, and waits a while for their log lines. The
-    /// events are stored already, so a log that takes no writes is no failure.
+    /// Starts sending the events that an operator's command has stored, and waits a few seconds for
+    /// them to reach the alarm log. The events are already in the database, so it is not an error
+    /// if the log cannot be written.
     pub async fn log_and_deliver(&self) {
         self.changes.send_replace(());
         if let Ok(recorded) = self.flush().await {
@@ -154,25 +168,28 @@ impl Link {
         }
     }
 
-    /// Has the keeper look at the database at once.
+    /// Wakes the keeper task, so that it polls the database now instead of at its next interval.
     pub fn nudge(&self) {
         self.to_keeper.wake.notify_one();
     }
 
-    /// Returns once the database's latest changes are in force on this controller.
+    /// Reads the database's latest changes, and returns once they have taken effect on this
+    /// controller: charon has the new keys, and the tunnels of revoked branches are gone.
     pub async fn catch_up(&self) -> Result<()> {
         let (reply, done) = oneshot::channel();
         let _ = self.catch_ups.send(reply);
         done.await.context("the controller is stopping")?
     }
 
-    /// Says that the database has failed, so that the controller works alone until it is back.
+    /// Reports that the database has failed. The controller then serves branches from a copy in
+    /// memory until the database is back.
     pub fn report(&self, error: &anyhow::Error) {
         self.note_damage(error);
         let _ = self.inbox.send(Message::WorkAlone(format!("{error:#}")));
     }
 
-    /// Leaves a consumer that this controller cannot reach to the other members, for a moment.
+    /// Stops sending to an alarm consumer that this controller cannot reach, and has its lock
+    /// released for a moment, so that another controller of the fleet can take the consumer over.
     pub fn give_up(&self, consumer: &ConsumerKey) {
         locked(&self.to_keeper.given_up).push(consumer.clone());
         self.standing.send_modify(|standing| _ = standing.consumers.remove(consumer));
@@ -189,8 +206,9 @@ impl Link {
         self.to_keeper.has_seen_damage.fetch_or(error.is::<Damaged>(), Ordering::Relaxed);
     }
 
-    /// How long the database may take before the controller works alone. A local disk gets longer,
-    /// since the outbox is on that disk too.
+    /// How long the controller waits for the database before it switches to a copy in memory.
+    /// SQLite gets longer than PostgreSQL. If SQLite is slow then so is the local disk, and working
+    /// without the database means writing the outbox file to that same disk.
     fn patience(&self) -> Duration {
         Duration::from_secs(if self.store.config.database.is_some() { 2 } else { 5 })
     }

@@ -1,4 +1,6 @@
-//! Applies arrivals in batches, so that one write serves all that came during the last.
+//! The recorder: the task that applies what the controller receives (alarms, check-ins and so on,
+//! called *arrivals*) to the database, or to a copy in memory while the database is unavailable. It
+//! works in batches: all that arrives during one transaction is applied in the next.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -26,13 +28,16 @@ use crate::store::sql::{Damaged, Database};
 use crate::store::{LostChanges, Store, arrivals, deliveries, enrolment, fleet, members};
 
 const MAX_BATCH: usize = 500;
-/// An arrival that nobody waits for is applied after this delay, together with any others.
+/// The longest that the recorder waits to collect a batch, while nobody is waiting for the result
+/// of anything in the batch.
 const LAZY_DELAY: Duration = Duration::from_millis(200);
 const CACHE_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_UNCACHED: usize = 20_000;
 
 pub enum Message {
-    /// With no arrival, this only asks for an answer once all that came before it is applied.
+    /// Applies an arrival, such as an alarm or a check-in, and sends the result to the reply
+    /// channel if there is one. With no arrival, the reply only says that all earlier ones are
+    /// applied.
     Apply(Option<Arrival>, Option<oneshot::Sender<Recorded>>),
     Tunnel(BranchId, Option<(u32, Tunnel)>),
     WorkAlone(String),
@@ -41,7 +46,7 @@ pub enum Message {
 
 pub struct Recorded {
     pub outcome: Outcome,
-    /// Says when the arrival and its lines of the alarm log are on disk.
+    /// Lets the caller wait until the arrival, and the alarm log lines that it caused, are on disk.
     pub ticket: Ticket,
 }
 
@@ -52,13 +57,16 @@ pub struct Recorder {
     waiting: Vec<(Option<Arrival>, Option<oneshot::Sender<Recorded>>)>,
     tunnels: HashMap<BranchId, (u32, Tunnel)>,
     moved: HashSet<BranchId>,
-    /// The id of the last row of the alarm log's queue that the saver has been given.
+    /// The id of the last queued alarm log line that was handed to the saver to be written. The
+    /// next batch reads only the lines with higher ids.
     logged: i64,
-    /// The news that is in the database, and may not be in the cache yet.
+    /// The arrivals that are in the database, but may not have been copied to the cache file yet.
+    /// If the database fails, they are applied to the copy in memory, which is made from the cache.
+    /// Re-sent alarms and routine check-ins are left out.
     uncached: Rc<RefCell<VecDeque<Arrival>>>,
 }
 
-/// One transaction's work.
+/// The arrivals (alarms, check-ins and so on) and tunnel changes to apply in one transaction.
 #[derive(Clone)]
 struct Batch {
     arrivals: Arc<Vec<Arrival>>,
@@ -67,7 +75,8 @@ struct Batch {
     logged: i64,
 }
 
-/// Each arrival's outcome, and the new rows for the alarm log.
+/// The result of applying a batch: the outcome of each arrival, and the newly queued events that
+/// must be written to the alarm log.
 type Applied = (Vec<Outcome>, Vec<DeliveryRow>);
 
 impl Recorder {
@@ -169,7 +178,8 @@ impl Recorder {
         }
     }
 
-    /// Applies the batch to the database, or if that fails to the working copy.
+    /// Applies the batch to the database. If the database is unavailable, or fails now, applies the
+    /// batch to the temporary copy in memory instead.
     async fn apply(&mut self, batch: Batch) -> Result<Applied> {
         if self.link.standing.borrow().has_database() {
             match self.on_database(batch.clone()).await {
@@ -197,7 +207,8 @@ impl Recorder {
         self.saver.save(entries, lines)
     }
 
-    /// A batch for a new source, with every tunnel and with arrivals that the source may lack.
+    /// Builds the first batch to apply after a switch between the database and the copy in memory.
+    /// It lists all of this controller's tunnels, and has the `arrivals` that the new one may lack.
     fn first_batch(&self, arrivals: Vec<Arrival>) -> Batch {
         let opened = self.tunnels.values().map(|(_, tunnel)| tunnel.clone()).collect();
         let tunnels = TunnelChanges { is_whole: true, opened, closed: Vec::new() };
@@ -206,7 +217,8 @@ impl Recorder {
 
     async fn use_database(&mut self) -> Result<()> {
         let store = self.link.store.clone();
-        // The saver may be on a full or frozen disk, so its entries are applied from memory.
+        // The saver may be unable to write the outbox file, because the disk is full or frozen. So
+        // take the entries that it still has in memory, and apply those to the database directly.
         let unsaved = self.saver.unsaved_after(self.link.patience() / 4).await;
         let replaying = timeout(self.link.patience(), blocking(move || store.replay()));
         replaying.await.unwrap_or_else(|_| Err(anyhow!(SLOW)))?;
@@ -247,10 +259,12 @@ impl Recorder {
             Ok((copy.read(fleet::head)?.revision, copy))
         });
         let (revision, copy) = opened.await?;
-        // The cache lags behind the roster if the cache cannot be written.
+        // The copy was made from the cache file, which is out of date if it could not be written.
+        // In that case the roster in memory has newer branches, which must be added to the copy.
         let is_behind = revision < self.roster.changed_in.get();
         let roster = is_behind.then(|| self.roster.branches.borrow().enrolment().clone());
-        // The database may have lost what the cache lacks too, so the outbox gets that as well.
+        // Some arrivals reached the database but not yet the cache. The failed database may have
+        // lost them, so write them to the outbox too, from where they will be applied again.
         let uncached = Vec::from(self.uncached.take());
         let signs =
             uncached.iter().filter(|arrival| !matches!(arrival.content, Content::Receipt(_)));

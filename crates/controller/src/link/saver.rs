@@ -1,4 +1,6 @@
-//! Writes the outbox and the alarm log, and tells each waiting branch when its event is on disk.
+//! The saver: the task that writes the alarm log and the outbox (the file of what arrived while the
+//! database was unavailable). It signals when each write is on disk, so that the branch which sent
+//! the event can be acknowledged.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -19,17 +21,20 @@ use crate::store::deliveries::{Delivery, DeliveryRow, Fate, Receipt};
 use crate::store::outbox::Entry;
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
-/// How much waits in memory for a failing disk. Branches re-send what was not acknowledged.
+/// The most outbox entries that are kept in memory while the disk cannot be written. Further
+/// entries are dropped and not acknowledged, so their branches send them again.
 const MAX_UNSAVED: usize = 20_000;
 
 pub struct Saver {
     link: Link,
     entries: RefCell<Vec<Entry>>,
     lines: RefCell<Vec<(String, Delivery)>>,
-    /// The fingerprints of the latest lines, and of those before. The database and the working copy
-    /// may both queue a line, and the log must have it once.
+    /// Hashes of the lines recently written to the alarm log, in two sets: the newer and the older.
+    /// The database and the copy in memory may both queue the same line, and these hashes keep it
+    /// from being logged twice.
     known_lines: RefCell<[HashSet<u64>; 2]>,
-    /// Count the calls of [`Saver::save`]: all, and those whose data is on disk.
+    /// `wanted` counts the calls of [`Saver::save`] that had something to write. `saved` counts how
+    /// many of those calls have their data on disk.
     wanted: watch::Sender<u64>,
     saved: watch::Sender<u64>,
 }
@@ -77,7 +82,8 @@ impl Saver {
         Ticket { number, saved: self.saved.subscribe() }
     }
 
-    /// The arrivals that are still not in the outbox after waiting for up to `limit`.
+    /// Waits up to `limit` for the pending entries to be written to the outbox file. Returns the
+    /// arrivals of the entries that are still unwritten.
     pub async fn unsaved_after(&self, limit: Duration) -> Vec<Arrival> {
         if !self.entries.borrow().is_empty() {
             let _ = self.save(Vec::new(), Vec::new()).on_disk(limit).await;
@@ -85,14 +91,16 @@ impl Saver {
         self.entries.borrow().iter().map(|entry| entry.arrival.clone()).collect()
     }
 
-    /// Call this once the database has all that [`Self::unsaved_after`] returned.
+    /// Drops the entries that are waiting to be written to the outbox file. Call this only once the
+    /// database has all the arrivals that [`Self::unsaved_after`] returned.
     pub fn forget_unsaved(&self) {
         self.entries.borrow_mut().clear();
     }
 
     async fn run(self: Rc<Self>) {
         let mut wanted = self.wanted.subscribe();
-        // After a start or a failure, some of the lines may be in the log already.
+        // After a start or a failed write, some of the pending lines may be in the alarm log
+        // already. While this flag is set, a write checks the log and skips such lines.
         let mut is_unsure = true;
         loop {
             let _ = wanted.wait_for(|count| *count > *self.saved.borrow()).await;
@@ -111,7 +119,8 @@ impl Saver {
         }
     }
 
-    /// Says whether there was any line for the log.
+    /// Writes the pending outbox entries and alarm log lines to disk, and returns whether there
+    /// were any log lines. If `is_unsure` is set, lines that the log file already has are skipped.
     async fn write(&self, is_unsure: bool) -> Result<bool> {
         let entries = self.entries.borrow().clone();
         let line_count = self.lines.borrow().len();
@@ -148,7 +157,8 @@ impl Saver {
         Ok(true)
     }
 
-    /// Those of the first `count` lines that this process has not written, each once.
+    /// Returns the first `count` pending alarm log lines, without duplicates and without the lines
+    /// that this process has recently written.
     fn new_lines(&self, count: usize) -> Vec<String> {
         let known = self.known_lines.borrow();
         let mut taken = HashSet::new();

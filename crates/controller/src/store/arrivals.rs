@@ -1,4 +1,5 @@
-//! Applies what a controller has taken in: its branches' events and check-ins, and its receipts.
+//! Applies *arrivals* to a database. An arrival is one thing that a controller has to record, such
+//! as a branch's alarm event or check-in, or a receipt that says that an event was delivered.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -21,11 +22,12 @@ use crate::policy::{old_key_alarm, signs};
 
 const MAX_BRANCHES_OF_A_HUB: usize = 200_000;
 
-/// One thing that a controller has taken in. This is also the stored form of the outbox's entries.
+/// One thing that a controller has to record, such as an alarm event, a check-in or a delivery
+/// receipt. While the database is unavailable, arrivals are stored in the outbox file in this form.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Arrival {
-    /// Random. The ids of the events that follow from this arrival are drawn from its key, so they
-    /// are the same wherever and however often it is applied.
+    /// A random number that identifies this arrival. It seeds the ids of the alarm events that the
+    /// arrival causes, so those ids are the same wherever and however often it is applied.
     pub key: u64,
     pub time: WallTime,
     pub content: Content,
@@ -36,7 +38,9 @@ pub struct Arrival {
 pub enum Content {
     Sign {
         branch: BranchId,
-        /// The branch's `replaced_at` when the sign came. A sign of an earlier box is dropped.
+        /// When the branch's appliance had last been replaced, as known when this message arrived.
+        /// If the branch's value differs by the time the message is applied, then the message came
+        /// from an appliance that has since been replaced, and it is dropped.
         replaced_at: Option<WallTime>,
         sign: Box<Sign>,
     },
@@ -46,7 +50,8 @@ pub enum Content {
     },
     Receipt(Box<Receipt>),
     Audit(AuditEntry),
-    /// The controller has begun to work alone.
+    /// Marks that the controller has begun to work without its database. Applying it changes
+    /// nothing, but it leaves the outbox non-empty, which tells the next process of the outage.
     WentAlone,
 }
 
@@ -87,8 +92,10 @@ pub fn apply(
     if tx.is_postgres() {
         deliveries::correct(tx, doubtful, Correct::Always)?;
     } else if timing == Timing::Late {
-        // Without PostgreSQL there is one sender, which keeps each consumer's events in order. But
-        // its working copy may have been outdated, and what a review raises there is in no outbox.
+        // With SQLite there is only one controller, which sends each consumer's events in order.
+        // But without its database it may have sent events from an outdated copy, or raised alarms
+        // about silent branches that the outbox does not record. So send an alarm's present state
+        // wherever that differs from the event that was sent.
         deliveries::correct(tx, doubtful, Correct::IfOutdated)?;
     }
     Ok(outcomes)
@@ -106,7 +113,8 @@ struct Batch<'a> {
     config: &'a ControllerConfig,
     timing: Timing,
     ledgers: HashMap<BranchId, Ledger>,
-    /// How many branches each hub has, for the hubs that have added one in this batch.
+    /// How many branches each hub relays alarms for, kept to enforce the limit. Only the hubs that
+    /// have reported a new branch in this batch have an entry.
     relayed_counts: HashMap<BranchId, usize>,
     receipts: Vec<Receipt>,
 }
@@ -144,7 +152,9 @@ impl Batch<'_> {
         Ok(Outcome::default())
     }
 
-    /// The ledger of the hub's branch that `event` is about. Its row is made or updated first.
+    /// Returns the alarm state (ledger) of the branch that `event` is about, which is a branch
+    /// whose alarms `hub` relays. First creates or updates that branch's row from the event.
+    /// Refuses if another branch has the name, or if the hub has too many branches.
     fn relayed(
         &mut self,
         hub: BranchId,

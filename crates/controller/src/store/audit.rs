@@ -8,16 +8,16 @@ use super::fleet;
 use super::sql::Tx;
 use crate::enrolment::audit::AuditEntry;
 
-/// How many entries are kept for the whole fleet.
+/// The most entries that the audit log keeps, for the whole fleet. Older ones are deleted.
 pub const LENGTH: i64 = 200_000;
 
-/// Which entries to read.
+/// Selects which entries of the audit log to read.
 #[derive(Default)]
 pub struct Filter<'a> {
-    /// Only the entries of the branches that have this name now.
+    /// Read only the entries about the branches whose present name is this one.
     pub branch: Option<&'a str>,
     pub since: Option<WallTime>,
-    /// Only the entries before the one with this id.
+    /// Read only the entries whose id is below this one.
     pub before: Option<i64>,
 }
 
@@ -28,7 +28,7 @@ pub struct AuditRow {
     pub entry: AuditEntry,
 }
 
-/// The latest `count` entries, the latest first.
+/// Returns the latest `count` audit entries that match `filter`, the latest first.
 pub fn latest(tx: &Tx, filter: &Filter, count: usize) -> Result<Vec<AuditRow>> {
     let before = filter.before.unwrap_or(i64::MAX);
     let since = filter.since.unwrap_or(WallTime(i64::MIN));
@@ -43,12 +43,13 @@ pub fn latest(tx: &Tx, filter: &Filter, count: usize) -> Result<Vec<AuditRow>> {
     tx.select(&select(of_branch), (before, since, count, name.to_lowercase()))
 }
 
-/// Adds the entries that are not there yet.
+/// Appends entries to the audit log, and skips those that the log already has.
 pub fn add(tx: &Tx, entries: Vec<AuditEntry>) -> Result<()> {
     insert(tx, entries, "id")
 }
 
-/// Like [`add`], for entries from another store. These may be old, so they push no newer entry out.
+/// Like [`add`], for entries from another store, such as a backup. These may be old, so a full log
+/// is trimmed by each entry's time instead of its id, and no newer entry is lost to them.
 pub fn add_old(tx: &Tx, entries: Vec<AuditEntry>) -> Result<()> {
     insert(tx, entries, "time DESC, id")
 }

@@ -24,7 +24,8 @@ pub fn write(database: &Database, to: &Path) -> Result<()> {
     })
 }
 
-/// Writes the backup of `now`'s day unless it is there, and removes all but the latest few.
+/// Writes the daily backup for the date of `now`, and deletes all but the latest few daily backups.
+/// Does nothing if that day's backup exists, or if the database is empty.
 pub fn write_daily(database: &Database, config: &ControllerConfig, now: WallTime) -> Result<()> {
     let day: String = now.plain().chars().take("2026-01-05".len()).collect();
     let today = directory(config).join(format!("{DAILY_PREFIX}{day}.sqlite"));
@@ -38,7 +39,7 @@ pub fn write_daily(database: &Database, config: &ControllerConfig, now: WallTime
     Ok(others.iter().skip(DAILY_KEPT - 1).try_for_each(std::fs::remove_file)?)
 }
 
-/// The daily backups, the latest first.
+/// Returns the paths of the daily backups, the latest first.
 pub fn daily(config: &ControllerConfig) -> Vec<PathBuf> {
     let entries = directory(config).read_dir().into_iter().flatten().flatten();
     let is_daily = |name: &str| name.starts_with(DAILY_PREFIX) && name.ends_with(".sqlite");
@@ -48,7 +49,8 @@ pub fn daily(config: &ControllerConfig) -> Vec<PathBuf> {
     paths
 }
 
-/// A verified copy in memory of a backup, a store or a cache of any release, in today's schema.
+/// Copies a backup, database file or cache file into memory, and checks the copy for damage. If an
+/// earlier release wrote the file, the copy is converted to this release's schema.
 pub fn open(path: &Path, config: &ControllerConfig) -> Result<Database> {
     let copy = Database::memory(Some(path))?;
     let version = copy.read(|tx| verify(tx).and_then(|()| schema::version(tx)))?;
@@ -59,7 +61,8 @@ pub fn open(path: &Path, config: &ControllerConfig) -> Result<Database> {
     copy.read(enrolment::whole).map(|_| copy)
 }
 
-/// Has SQLite read every page and compare each index with its table.
+/// Checks a SQLite database for damage: SQLite reads every page, and compares each index with its
+/// table.
 pub fn verify(tx: &Tx) -> Result<()> {
     let verdict: String = tx.one("PRAGMA integrity_check(1)", ())?;
     (verdict == "ok").then_some(()).context(Damaged)

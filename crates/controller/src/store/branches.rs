@@ -1,4 +1,4 @@
-//! The rows of `branches`, with their labels and old keys.
+//! Reads and writes the `branches` table, together with each branch's labels and old keys.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -47,7 +47,8 @@ pub struct BranchRow {
     pub old_keys: Vec<OldKey>,
 }
 
-/// A row, with the columns that are derived from it.
+/// A branch's row as it is written to the table: its own fields, plus the columns for searching and
+/// sorting that are computed from them, and the revision of the write.
 #[derive(Serialize)]
 struct Written<'a> {
     #[serde(flatten)]
@@ -77,7 +78,7 @@ struct OldKeyRow {
     key: OldKey,
 }
 
-/// The rows that exist of those with these ids, in the order of the ids.
+/// Loads the branches with these ids, in the order of the ids. An unknown id is skipped.
 pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<BranchRow>> {
     let select = format!("SELECT {COLUMNS} FROM branches WHERE id = $1");
     let mut rows: Vec<BranchRow> = tx.select_each(&select, ids)?;
@@ -97,18 +98,20 @@ pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<BranchRow>> {
     Ok(rows)
 }
 
-/// The ids of the rows that meet `condition`.
+/// Returns the ids of the branches whose rows meet the SQL `condition`.
 pub fn ids(tx: &Tx, condition: &str, parameters: impl Serialize) -> Result<Vec<BranchId>> {
     tx.select(&format!("SELECT id FROM branches WHERE {condition}"), parameters)
 }
 
-/// Every row of this name. The enrolled branch is first, then a hub's, then the latest revoked.
+/// Returns the ids of all branches with this name, ignoring case. The enrolled branch comes first,
+/// then any branch that a hub relays for, then the revoked ones, the latest revoked first.
 pub fn named(tx: &Tx, name: &str) -> Result<Vec<BranchId>> {
     let condition = "name_key = $1 ORDER BY revoked_at DESC NULLS FIRST, kind, name <> $2";
     ids(tx, condition, (name.to_lowercase(), name))
 }
 
-/// The names of the branches that were revoked after `revision`, unless another branch has the name.
+/// Returns the names of the revoked branches whose rows changed after the database's `revision`. A
+/// name that a branch in service has now is left out.
 pub fn names_revoked_after(tx: &Tx, revision: i64) -> Result<std::collections::HashSet<String>> {
     let select = "SELECT name FROM branches gone WHERE revision > $1 AND revoked_at IS NOT NULL
         AND NOT EXISTS (SELECT 1 FROM branches WHERE name_key = gone.name_key AND is_listed)";
@@ -128,7 +131,8 @@ pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
     }
     let revision = fleet::revision(tx)?;
     let ids = || rows.iter().map(|row| row.id);
-    // Two rows may be swapping their names or addresses, so free those first.
+    // Names and addresses must be unique, and two of the rows may be swapping theirs. So first give
+    // each row a placeholder name and address, made from its id.
     let vacate = "UPDATE branches SET name_key = ' ' || id, address_key = ' ' || id WHERE id = $1";
     tx.execute_each(vacate, ids())?;
     tx.upsert("branches", "id", rows.iter().map(|row| row.written(revision)))?;
@@ -152,14 +156,17 @@ pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
     tx.insert_new("old_keys", old_keys)
 }
 
-/// What a row of the kind `enrolled` stands for.
+/// A branch that was enrolled in this fleet, as opposed to one that a hub relays for. It is either
+/// still in service or revoked.
 pub enum Enrolled {
     Live(Branch),
     Revoked(RevokedBranch),
 }
 
 impl BranchRow {
-    /// The row of a hub's branch, or without a hub the row that stands for many branches.
+    /// Makes a row for something that has alarms but is not enrolled here. With `hub_id`, that is a
+    /// branch whose alarms the hub relays. Without, it is a group of branches that fell silent
+    /// together and share one alarm.
     pub fn unenrolled(hub_id: Option<BranchId>, name: &str) -> Self {
         Self {
             id: BranchId::of_unenrolled(hub_id, name),
@@ -281,7 +288,7 @@ impl From<&RevokedBranch> for BranchRow {
     }
 }
 
-/// Text that sorts as the addresses do.
+/// Encodes an IP address as text whose alphabetical order is the addresses' numerical order.
 fn address_key(address: Option<IpAddr>) -> String {
     match address {
         Some(IpAddr::V4(address)) => format!("4{:08x}", address.to_bits()),

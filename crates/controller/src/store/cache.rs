@@ -1,14 +1,16 @@
-//! Copies a database's rows as they are: some into a cache, and all into a backup.
+//! Copies a database's rows unchanged, either into the cache or into a backup.
 //!
-//! A cache has the schema of the database, and all that a rescue needs of it. The cache has no
-//! history and no tunnels, and a routine check-in does not update it.
+//! The cache is a local SQLite file with the database's schema. It holds what the controller needs
+//! to serve branches while the database is unavailable. The cache has no history and no tunnels,
+//! and a routine check-in does not update it.
 
 use anyhow::{Result, ensure};
 
 use super::sql::Tx;
 use super::{branches, fleet};
 
-/// The tables with rows of one branch each, and the column that has the branch's id.
+/// The tables in which each row belongs to one branch, each with the name of the column that holds
+/// the branch's id.
 const OF_A_BRANCH: [(&str, &str); 5] = [
     ("branches", "id"),
     ("labels", "branch_id"),
@@ -17,15 +19,17 @@ const OF_A_BRANCH: [(&str, &str); 5] = [
     ("alarms", "branch_id"),
 ];
 const SMALL: [&str; 4] = ["fleet", "members", "tokens", "moved_stores"];
-/// The tables whose rows never change, and get ever higher ids.
+/// The tables whose rows are added and deleted but never changed. A new row always gets a higher
+/// id, so the cache can find the new rows by id.
 const GROWING: [&str; 2] = ["audit", "deliveries"];
 
-/// The database has lost changes that the cache has, so the cache must not be filled from it.
+/// The error for a database that has lost changes which this controller has already seen. The cache
+/// may hold the only copy of those changes, so it must not be updated from that database.
 #[derive(Debug, thiserror::Error)]
 #[error("the database lacks changes that it once had")]
 pub struct LostChanges;
 
-/// Fills a new, empty cache.
+/// Fills the new, empty cache `to` with the rows that it needs from the database `from`.
 pub fn copy(from: &Tx, to: &Tx) -> Result<()> {
     let tables = OF_A_BRANCH.map(|(table, _)| table).into_iter().chain(SMALL).chain(GROWING);
     for table in tables.chain(["ended"]) {
@@ -34,13 +38,13 @@ pub fn copy(from: &Tx, to: &Tx) -> Result<()> {
     from.copy("revisions", "revision = (SELECT revision FROM fleet)", to)
 }
 
-/// Fills a new, empty backup.
+/// Fills the new, empty backup `to` with all that a cache holds, plus the branches' history.
 pub fn copy_with_history(from: &Tx, to: &Tx) -> Result<()> {
     copy(from, to)?;
     from.copy("history", "TRUE", to)
 }
 
-/// Copies what has changed since the cache was last filled.
+/// Copies into `cache` what has changed in the database `from` since the cache was last updated.
 pub fn update(from: &Tx, cache: &Tx) -> Result<()> {
     let cached = fleet::head(cache)?;
     if cached == fleet::head(from)? {
@@ -62,12 +66,15 @@ pub fn update(from: &Tx, cache: &Tx) -> Result<()> {
     GROWING.into_iter().try_for_each(|table| follow(table, from, cache))
 }
 
-/// Removes the rows that have gone from `table`, and copies the new ones.
+/// Updates the cache's copy of `table`, whose rows never change: removes the rows that the database
+/// has deleted, and copies the rows that it has added.
 fn follow(table: &str, from: &Tx, cache: &Tx) -> Result<()> {
     let last: i64 = cache.one(&format!("SELECT coalesce(max(id), 0) FROM {table}"), ())?;
     let first: Option<i64> = from.one(&format!("SELECT min(id) FROM {table}"), ())?;
     cache.execute(&format!("DELETE FROM {table} WHERE id < $1"), first.unwrap_or(i64::MAX))?;
-    // The audit log loses only its oldest entries, but any consumer may have accepted any event.
+    // The audit log loses only its oldest rows, which the statement above has handled. But a row of
+    // `deliveries` is deleted whenever its consumer accepts the event, so rows can be missing
+    // anywhere. If the row counts differ, compare the ids.
     let count = format!("SELECT count(*) FROM {table} WHERE id <= $1");
     if table == "deliveries" && from.one::<i64>(&count, last)? != cache.one::<i64>(&count, last)? {
         let ids = format!("SELECT id FROM {table} WHERE id <= $1 ORDER BY id");

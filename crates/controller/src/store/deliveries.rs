@@ -1,4 +1,5 @@
-//! The events that each consumer has yet to accept.
+//! The delivery queues. Each consumer of alarms (a webhook, Alertmanager or syslog server, or a
+//! controller's alarm log) has a queue of the events that it has yet to accept.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,8 @@ use super::{branches, fleet, ledgers, members};
 use crate::config::ControllerConfig;
 use crate::policy::ledger::{Audience, Published};
 
-/// Every queue may have this many events.
+/// How many events a consumer's queue may hold however small the fleet is. `capacity` adds an
+/// allowance for each branch.
 pub const SPARE_CAPACITY: usize = 1000;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,7 +35,8 @@ pub struct DeliveryRow {
     pub delivery: Delivery,
 }
 
-/// Says that an event has left its consumer's queue.
+/// A record that an event was sent to a consumer, logged or dropped. Applying the receipt removes
+/// the event from that consumer's queue in the database.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Receipt {
     pub consumer: ConsumerKey,
@@ -44,11 +47,13 @@ pub struct Receipt {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
-    /// The event was logged, or dropped in favour of a later one. No order is at stake.
+    /// The event was written to the alarm log, or dropped in favour of a later event. Either way,
+    /// no consumer can have received it out of order.
     Settled,
-    /// The controller that had the consumer's lock sent it.
+    /// The event was sent in the normal way, by the controller that held the consumer's lock.
     Sent,
-    /// A controller that worked alone sent it, so the consumer may have had a later event first.
+    /// The event was sent by a controller that had no database, and so held no lock. Another
+    /// controller may have sent the consumer a later event first.
     SentAlone,
 }
 
@@ -76,7 +81,7 @@ pub fn publish(tx: &Tx, config: &ControllerConfig, events: Vec<Published>) -> Re
     add(tx, deliveries)
 }
 
-/// Appends to the queues. An event that is in its consumer's queue already is left out.
+/// Appends each event to its consumer's queue, unless that queue already has the event.
 pub fn add(tx: &Tx, deliveries: Vec<Delivery>) -> Result<()> {
     if deliveries.is_empty() {
         return Ok(());
@@ -88,14 +93,15 @@ pub fn add(tx: &Tx, deliveries: Vec<Delivery>) -> Result<()> {
     tx.insert_new("deliveries", rows)
 }
 
-/// The consumer's rows with an id above `after`, in order.
+/// Returns the events in the consumer's queue whose row id is above `after`, in queue order.
 pub fn after(tx: &Tx, consumer: &ConsumerKey, after: i64) -> Result<Vec<DeliveryRow>> {
     let select = "SELECT * FROM deliveries WHERE consumer = $1 AND id > $2 ORDER BY id";
     tx.select(select, (consumer, after))
 }
 
-/// How many events a queue may have before only each alarm's latest is kept. That is well above
-/// what is left then, so that it happens seldom.
+/// Returns how many events a consumer's queue may hold before it is cut down to the latest event of
+/// each alarm. The limit grows with the fleet and is well above the size of a queue that has been
+/// cut down, so that cutting is rare.
 pub fn capacity(tx: &Tx) -> Result<usize> {
     Ok(4 * tx.one::<usize>("SELECT count(*) FROM statuses", ())? + SPARE_CAPACITY)
 }
@@ -108,13 +114,15 @@ pub fn count(tx: &Tx, consumer: &ConsumerKey) -> Result<usize> {
     tx.one("SELECT count(*) FROM deliveries WHERE consumer = $1", consumer)
 }
 
-/// The raises that consumers have had, or are to get.
+/// Returns the event that raised each active alarm, the oldest first. Alarms that are withheld from
+/// consumers, because one alarm for many branches replaces them, are left out.
 pub fn active_alarms(tx: &Tx) -> Result<Vec<AlarmEvent>> {
     tx.select("SELECT event FROM alarms WHERE is_raised AND NOT is_withheld ORDER BY since", ())
 }
 
-/// Takes the events out of their queues. Returns the receipts that need a [`correct`]ion: those of
-/// events that were sent alone, or that another controller has sent too.
+/// Removes each receipt's event from its consumer's queue. Returns the receipts of the events that
+/// may have reached the consumer out of order, to be passed to [`correct`]. Those are the events
+/// that were sent without the database, and those that another controller has sent too.
 pub fn remove(tx: &Tx, receipts: Vec<Receipt>) -> Result<Vec<Receipt>> {
     #[derive(Deserialize, PartialEq, Eq, Hash)]
     struct Removed {
@@ -140,21 +148,23 @@ pub fn remove(tx: &Tx, receipts: Vec<Receipt>) -> Result<Vec<Receipt>> {
     Ok(receipts.into_iter().filter(is_doubtful).collect())
 }
 
-/// When a correction is queued.
+/// Says in which cases `correct` sends a consumer the present state of an alarm again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Correct {
     Always,
-    /// Only if the event is not the alarm's present state.
+    /// Send the alarm's present state only if it differs from the event in question.
     IfOutdated,
 }
 
-/// Queues the present state of each event's alarm for that event's consumer, under a new id.
+/// For each consumer and event, queues the present state of the event's alarm under a new event id.
+/// This puts right a consumer that may have received outdated events, or events out of order.
 pub fn correct(
     tx: &Tx,
     events: impl Iterator<Item = (ConsumerKey, AlarmEvent)>,
     when: Correct,
 ) -> Result<()> {
-    // Consumers know an alarm by its name and by its branch's name.
+    // Consumers identify an alarm by the branch's name and the alarm's name, so keep only the last
+    // event for each such pair and consumer.
     let last_events: BTreeMap<_, _> = events
         .map(|(consumer, event)| ((event.branch.clone(), event.alarm, consumer), event))
         .collect();
@@ -166,7 +176,8 @@ pub fn correct(
         if when == Correct::IfOutdated && present.id == last.id && present.state == last.state {
             continue;
         }
-        // Labels are part of an alert's identity, so a raise with other labels needs its own clear.
+        // A consumer treats the labels as part of an alert's identity. If the alarm was raised with
+        // other labels than it has now, the alert with the old labels must be cleared separately.
         let has_other_labels = last.state == AlarmState::Raised && last.labels != present.labels;
         for event in has_other_labels.then_some(clear).into_iter().chain([present]) {
             let event = AlarmEvent { id: format!("{:032x}", fastrand::u128(..)), ..event };
@@ -180,7 +191,8 @@ pub fn correct(
     add(tx, corrections)
 }
 
-/// Gives each of `new` the active alarms, and drops the queues that no member has a consumer for.
+/// Updates the queues after the fleet's set of consumers has changed. Queues all active alarms for
+/// each consumer in `new`, and deletes the queues of consumers that no controller has any more.
 pub fn follow_consumers(tx: &Tx, config: &ControllerConfig, new: &[ConsumerKey]) -> Result<()> {
     let active = if new.is_empty() { Vec::new() } else { active_alarms(tx)? };
     let deliveries = new.iter().flat_map(|consumer| {
@@ -196,7 +208,8 @@ pub fn follow_consumers(tx: &Tx, config: &ControllerConfig, new: &[ConsumerKey])
     tx.execute_each("DELETE FROM deliveries WHERE consumer = $1", queues)
 }
 
-/// The latest event that consumers are to have of the alarm that `event` is about.
+/// Returns the event that consumers should now see for the same branch name and alarm as `event`.
+/// If several branches have had that name, a raised alarm wins over a cleared one.
 fn present_state(tx: &Tx, event: &AlarmEvent) -> Result<Option<AlarmEvent>> {
     let ledgers = ledgers::load(tx, &branches::named(tx, &event.branch)?)?;
     let states = ledgers.iter().filter_map(|ledger| ledger.record.alarms.get(&event.alarm));
@@ -217,7 +230,8 @@ fn consumers(tx: &Tx, config: &ControllerConfig) -> Result<Vec<ConsumerKey>> {
     Ok(all)
 }
 
-/// A branch chooses the ids of its events, so an id alone could match another branch's event.
+/// Returns the number that identifies an event within a queue: a hash of its id and its branch's
+/// name. Branches choose their own event ids, so an id alone could match another branch's event.
 fn key(event: &AlarmEvent) -> i64 {
     fingerprint([&event.id, "\0", &event.branch].concat()).cast_signed()
 }

@@ -1,4 +1,5 @@
-//! Reads the enrolment, and writes a change to it together with all that follows from the change.
+//! Reads and writes the enrolment: the fleet's branches with their keys and addresses. A change is
+//! stored together with its consequences, such as audit entries and cleared alarms.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,22 +17,24 @@ use crate::enrolment::authority::Authority;
 use crate::enrolment::{BranchId, Common, Enrolment, plain_identity, reserved};
 use crate::policy::ledger::Ledger;
 
-/// How many branches are read at a time.
+/// How many branches are loaded from the database at a time.
 const PAGE: usize = 1000;
 
-/// The branches that a change must see.
+/// Which branches must be loaded from the database to make a change to the enrolment.
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     All,
-    /// The branches with one of these names or with this chassis id, and those whose address or
-    /// identity a branch of such a name could be given.
+    /// Load only the branches that have one of these names or this chassis id, and the branches
+    /// that hold an address or identity which a branch with one of these names could be given.
     Only(&'a [&'a str], Option<&'a str>),
 }
 
-/// The enrolled branches that have changed since some position of the database.
+/// The enrolled branches that have changed since the revision of the database that the reader last
+/// saw.
 pub struct Delta {
     pub position: Position,
-    /// The list has every branch, so any other that the reader has is gone.
+    /// Whether `branches` lists every branch, not only the changed ones. If so, the reader must
+    /// forget any branch that is not in the list.
     pub is_whole: bool,
     pub branches: Vec<Enrolled>,
     pub common: Common,
@@ -60,7 +63,8 @@ pub fn whole(tx: &Tx) -> Result<Enrolment> {
     Ok(enrolment)
 }
 
-/// Like [`whole`], for a database that may have no tables yet, or those of an earlier release.
+/// Like [`whole`], but returns an empty enrolment if the database has no tables yet, and a clear
+/// error if it still has an earlier release's tables.
 pub fn whole_if_any(tx: &Tx) -> Result<Enrolment> {
     match schema::version(tx)? {
         0 => Ok(Enrolment::default()),
@@ -77,8 +81,9 @@ pub fn since(tx: &Tx, seen: Option<Position>) -> Result<Delta> {
     Ok(Delta { position: fleet::head(tx)?, is_whole, branches, common: common(tx)? })
 }
 
-/// Runs `change` on the branches in `scope`, and stores the result with audit entries for `who`.
-/// Also returns a warning for each branch that had to get a new address.
+/// Runs `change` on the branches in `scope`, and stores the result with audit entries that name
+/// `who` as the actor. Returns the result of `change`, and a warning for each branch that got a new
+/// address because its old one did not fit the configured pool.
 pub fn change<T>(
     tx: &Tx,
     config: &ControllerConfig,
@@ -94,8 +99,9 @@ pub fn change<T>(
     Ok((outcome, warnings))
 }
 
-/// The branches in `scope` as stored, the same with addresses that fit the config's pool, and a
-/// warning for each address that differs between the two.
+/// Loads the branches in `scope`, or all branches if addresses may have to move. Returns the
+/// branches as stored, a copy in which every address fits the config's pool of management
+/// addresses, and a warning for each address that differs between the two.
 pub fn fitted(
     tx: &Tx,
     config: &ControllerConfig,
@@ -113,7 +119,8 @@ pub fn fitted(
     let stored = whole(tx)?;
     let mut fitted = stored.clone();
     let warnings = fitted.fit_pool(config)?;
-    // Two members with different pools would otherwise move the addresses back and forth.
+    // Controllers that share PostgreSQL never move a branch's address. If two of them had different
+    // pools, each would keep moving the addresses into its own pool.
     if config.database.is_some() && !warnings.is_empty() {
         bail!(
             "{} of the fleet's addresses are outside {}; give every controller the same \
@@ -125,13 +132,15 @@ pub fn fitted(
     Ok((stored, fitted, warnings))
 }
 
-/// Whether every address is known to fit the config's pool.
+/// Whether the branches' management addresses were last checked against the pool that the config
+/// has now, so that they are all known to fit it.
 pub fn fits(tx: &Tx, config: &ControllerConfig) -> Result<bool> {
     Ok(fleet_row(tx)?.fitted_to == pool_of(config))
 }
 
-/// Stores what differs between `before` and `after`. Then tells the consumers of each rename, and
-/// clears the alarms of each box that was replaced or revoked.
+/// Stores what differs between the enrolments `before` and `after`. Then clears the alarms of each
+/// branch that was revoked or whose appliance was replaced. The alarms of a renamed branch are
+/// cleared under its old name, and raised under its new one.
 pub fn put(
     tx: &Tx,
     config: &ControllerConfig,
@@ -169,7 +178,8 @@ pub fn put(
     departed.extend(displace_relayed(tx, revision)?);
     let reasons: HashMap<_, _> = departed.into_iter().collect();
     let ids: Vec<_> = reasons.keys().copied().chain(renamed.iter().copied()).collect();
-    // One branch may have taken another's name, so every clear must go out before any raise.
+    // One branch may have taken over another's name. So queue all the clears before any raise, or
+    // one branch's clear could cancel the alarm just raised for the other under that name.
     ledgers::change(tx, config, &ids, |cx, ledger: &mut Ledger| {
         match reasons.get(&ledger.subject.id) {
             Some(why) => ledger.forget_box(cx, why),
@@ -180,7 +190,8 @@ pub fn put(
     Ok(())
 }
 
-/// Ends each branch of a hub that `revision` has revoked, and each whose name it has enrolled.
+/// Marks as revoked each branch that a hub relays for, if the change with this `revision` revoked
+/// its hub or enrolled a branch of the same name. Returns their ids, each with the reason.
 fn displace_relayed(tx: &Tx, revision: i64) -> Result<Vec<(BranchId, &'static str)>> {
     let relayed_where = |relation: &str| -> Result<Vec<BranchId>> {
         let select = format!(

@@ -8,7 +8,8 @@ use vsup_host::store::atomic::{Draft, Durability};
 
 use super::sql::{Damaged, Database, Journal, Tx};
 
-/// Writes the database that `fill` makes to `path`, in place of any file there.
+/// Creates a SQLite database at `path`, with the content that `fill` writes. The new file replaces
+/// any existing one only once it is complete.
 pub fn create(path: &Path, fill: impl FnOnce(&Tx) -> Result<()>) -> Result<()> {
     let written = draft(path, fill).and_then(|draft| {
         remove_journals(path)?;
@@ -25,13 +26,15 @@ pub fn create_if_absent(path: &Path, fill: impl FnOnce(&Tx) -> Result<()>) -> Re
     create(path, fill)
 }
 
-/// SQLite would apply an earlier file's journal to a new file of the same name.
+/// Deletes the journal files of the SQLite database at `path`. Otherwise SQLite would apply an old
+/// file's journal to a new file of the same name.
 pub fn remove_journals(path: &Path) -> std::io::Result<()> {
     let remove = |suffix| atomic::remove_if_present(&atomic::with_suffix(path, suffix));
     ["-journal", "-wal", "-shm"].into_iter().try_for_each(remove)
 }
 
-/// Renames the file, with its write-ahead log, by adding `suffix` to its name.
+/// Closes the database's idle connections, and renames its file and write-ahead log by adding
+/// `suffix` to the name.
 pub fn set_aside(path: &Path, database: &Database, suffix: &str) -> Result<()> {
     database.disconnect();
     let aside = atomic::with_suffix(path, suffix);
@@ -41,7 +44,8 @@ pub fn set_aside(path: &Path, database: &Database, suffix: &str) -> Result<()> {
     Ok(atomic::sync_parent(path)?)
 }
 
-/// Fails with `error`, unless that says that the file is damaged. Returns a warning.
+/// If `error` says that the file is damaged, adds `.damaged` to the file's name and returns a
+/// warning for the operator. Any other error is returned unchanged.
 pub fn set_aside_if_damaged(
     path: &Path,
     database: &Database,

@@ -1,4 +1,6 @@
-//! The fleet's one row, and the revisions by which a cache follows the database.
+//! The `fleet` table, whose single row holds the fleet's id and counters, and the `revisions`
+//! table. Each transaction that a cache must copy makes a numbered *revision*, so a cache can tell
+//! what has changed since it was last updated.
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -7,7 +9,8 @@ use super::sql::Tx;
 
 const REVISIONS_KEPT: i64 = 100_000;
 
-/// One state of one database.
+/// Identifies a point in one database's sequence of changes: the fleet's id, a revision number, and
+/// a random number that tells this revision from another database's with the same number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Position {
     pub fleet_id: i64,
@@ -28,14 +31,16 @@ pub fn head(tx: &Tx) -> Result<Position> {
     tx.one("SELECT fleet_id, revision, nonce FROM fleet JOIN revisions USING (revision)", ())
 }
 
-/// Whether the database has gone through `position`. If not, it has lost the changes up to there,
-/// or is another database, or has made so many since that it cannot tell.
+/// Whether `position` is the database's present revision or one of its earlier ones. If not, the
+/// database has lost changes, or is a different database, or has made so many revisions since that
+/// it no longer remembers that one.
 pub fn has_had(tx: &Tx, position: Position) -> Result<bool> {
     let count = "SELECT count(*) FROM revisions WHERE revision = $1 AND nonce = $2";
     Ok(tx.one::<i64>(count, (position.revision, position.nonce))? > 0)
 }
 
-/// Whether the store with this id is the database itself, or has been moved into it.
+/// Whether `fleet_id` is this database's own id, or the id of a store whose content was moved into
+/// this database.
 pub fn includes(tx: &Tx, fleet_id: i64) -> Result<bool> {
     let count = "SELECT count(*) FROM fleet
         WHERE fleet_id = $1 OR $1 IN (SELECT fleet_id FROM moved_stores)";
@@ -46,7 +51,8 @@ pub fn note_moved(tx: &Tx, fleet_id: i64) -> Result<()> {
     tx.execute("INSERT INTO moved_stores VALUES ($1) ON CONFLICT DO NOTHING", fleet_id)
 }
 
-/// The revision that this transaction makes. Taking it wakes the other controllers at the commit.
+/// Returns this transaction's revision number, and allocates it on the first call. With PostgreSQL,
+/// allocating it also notifies the other controllers when the transaction commits.
 pub fn revision(tx: &Tx) -> Result<i64> {
     if let Some(taken) = tx.revision.get() {
         return Ok(*taken);
@@ -61,7 +67,8 @@ pub fn revision(tx: &Tx) -> Result<i64> {
     Ok(*tx.revision.get_or_init(|| revision))
 }
 
-/// Reserves `count` rising ids, which no row has had.
+/// Reserves `count` consecutive row ids, higher than any given out before. The caller may use only
+/// the first `count` numbers of the returned range.
 pub fn new_ids(tx: &Tx, count: usize) -> Result<std::ops::RangeFrom<i64>> {
     if count == 0 {
         return Ok(0..);

@@ -1,4 +1,4 @@
-//! Each branch's latest events and changes.
+//! The `history` table, which keeps the latest alarm events and changes of each branch.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use super::sql::Tx;
 use crate::enrolment::BranchId;
 use crate::policy::ledger::Past;
 
-/// How many lines are kept for each branch.
+/// How many lines of history are kept for each branch. Older lines are deleted.
 pub const LENGTH: usize = 200;
 
 #[derive(Serialize)]
@@ -25,7 +25,8 @@ struct HistoryRow {
     output: Vec<String>,
 }
 
-/// The oldest line first. Lines are sorted by time, because an outbox brings its events late.
+/// Returns a branch's history, the oldest line first. Lines are sorted by time and not by id,
+/// because events that arrived while the database was unavailable are inserted late.
 pub fn of(tx: &Tx, branch: BranchId) -> Result<Vec<Past>> {
     let select =
         "SELECT time, text, event, output FROM history WHERE branch_id = $1 ORDER BY time, id";
@@ -45,7 +46,8 @@ pub fn add(tx: &Tx, lines: Vec<(BranchId, Past)>) -> Result<()> {
     tx.execute_each(trim, branches.into_iter().map(|branch| (branch, LENGTH)))
 }
 
-/// Adds those of `lines` that the branch's history lacks, and keeps the latest of all.
+/// Adds those of `lines` that the branch's history lacks. If the merged history is too long, the
+/// lines with the oldest times are dropped.
 pub fn add_missing(tx: &Tx, branch: BranchId, mut lines: Vec<Past>) -> Result<()> {
     let own = of(tx, branch)?;
     lines.retain(|line| !own.contains(line));

@@ -1,4 +1,5 @@
-//! Loads each branch's ledger from `statuses` and `alarms`, and stores what a policy did to it.
+//! Loads and stores *ledgers*. A ledger is one branch's alarms and last check-in, read from the
+//! tables `statuses` and `alarms` so that the controller's rules can change them in memory.
 
 use std::collections::HashMap;
 
@@ -18,7 +19,7 @@ use crate::enrolment::BranchId;
 use crate::policy::ledger::{Expected, Ledger, Subject};
 use crate::policy::record::{Ack, BranchRecord, Latest};
 
-/// How many ledgers are in memory at a time.
+/// How many branches' ledgers (alarms and last check-in) are loaded into memory at a time.
 pub const PAGE: usize = 500;
 
 #[derive(Serialize, Deserialize)]
@@ -43,7 +44,8 @@ struct AlarmRow {
     event: AlarmEvent,
 }
 
-/// The ledgers of those of the branches that exist, in the order of the ids.
+/// Loads the ledger (alarms and last check-in) of each of these branches, in the order of the ids.
+/// An unknown id is skipped.
 pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<Ledger>> {
     let mut records = HashMap::<_, BranchRecord>::new();
     for row in tx.select_each::<StatusRow>("SELECT * FROM statuses WHERE branch_id = $1", ids)? {
@@ -67,7 +69,8 @@ pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<Ledger>> {
     Ok(rows.into_iter().map(ledger).collect())
 }
 
-/// Applies a policy to the ledger of each of these branches, and stores the changes.
+/// Loads the ledger (alarms and last check-in) of each of these branches, calls `policy` on it, and
+/// stores the changes. Returns the result of each call.
 pub fn change<T>(
     tx: &Tx,
     config: &ControllerConfig,
@@ -85,7 +88,8 @@ pub fn change<T>(
     Ok(outcomes)
 }
 
-/// Stores the ledgers that have changed, with their new history and their events for consumers.
+/// Stores each ledger (a branch's alarms and last check-in) that has changed. Also appends its new
+/// lines to the branch's history, and queues its new events for the consumers.
 pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Result<()> {
     ledgers.retain(Ledger::has_changed);
     let statuses = ledgers.iter().map(|Ledger { subject, record, .. }| {
@@ -122,8 +126,9 @@ pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Res
     deliveries::publish(tx, config, published)
 }
 
-/// The branches that a review must look at: those with an alarm or a refused key, and those that
-/// check in and were last heard outside `recent`.
+/// Returns the branches that the periodic review of the fleet must look at: those with a raised
+/// alarm, those that have called with a wrong or old key, and those that have checked in before but
+/// were last heard at a time outside `recent`.
 pub fn to_review(tx: &Tx, recent: std::ops::Range<WallTime>) -> Result<Vec<BranchId>> {
     let select = "SELECT branch_id FROM alarms WHERE is_raised
         UNION SELECT branch_id FROM statuses

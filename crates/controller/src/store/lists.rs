@@ -12,12 +12,13 @@ use super::summary::{URGENCY_BLOCKED, URGENCY_NONE, version_key};
 use crate::enrolment::BranchId;
 use crate::policy::record::INTERVALS;
 
-/// What a list needs to know beside the database.
+/// The facts that a query for a list of branches needs, and that are not in the database.
 pub struct Vantage {
     pub now: WallTime,
-    /// The config's check-in interval.
+    /// How often branches should check in, according to the controller's config.
     pub interval: Option<Interval>,
-    /// The addresses of the controllers whose tunnels count.
+    /// The addresses of the controllers that are running. A branch counts as connected only if its
+    /// tunnel ends at one of these.
     pub running: Vec<String>,
 }
 
@@ -38,7 +39,8 @@ pub enum State {
 pub struct Selection {
     /// Lists the revoked branches in place of the enrolled ones.
     pub revoked: bool,
-    /// Each word must occur in the name, chassis id, address, labels or alarm cause.
+    /// Search words, separated by spaces. A branch matches if each word occurs in its name, chassis
+    /// id, address, label values or the cause of its gravest alarm.
     pub search: String,
     pub state: Option<State>,
     pub labels: Vec<Assignment>,
@@ -55,18 +57,19 @@ pub enum Sort {
     Seen,
 }
 
-/// What the metrics say of one branch.
+/// The values that the metrics endpoint reports for one branch.
 #[derive(Deserialize)]
 pub struct Gauges {
     pub name: String,
     pub version: String,
     pub last_seen: Option<WallTime>,
     pub last_drill: Option<WallTime>,
-    /// 1 or 0, or `None` if it is not known.
+    /// Whether an operator could log in to rescue the branch: 1 for yes, 0 for no, and `None` if
+    /// that is not known.
     pub rescuable: Option<i64>,
 }
 
-/// The text of a query's conditions, and their parameters.
+/// Builds the SQL conditions of a query for branches, and collects their parameters.
 struct Query<'a> {
     vantage: &'a Vantage,
     parameters: Vec<Value>,
@@ -78,7 +81,8 @@ pub fn count(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<usize>
     tx.one(&format!("SELECT count(*) FROM branches WHERE {condition}"), query.parameters)
 }
 
-/// How many branches have a proven rescue, and no alarm that says otherwise.
+/// Counts the branches that are ready for a rescue: a recent check-in proved that the login works,
+/// and the alarm that says that the rescue is not ready is not raised.
 pub fn count_ready(tx: &Tx, vantage: &Vantage) -> Result<usize> {
     let mut query = Query::new(vantage);
     let condition = format!("is_listed AND is_not_ready = FALSE AND {}", query.recently("proven"));
@@ -110,7 +114,8 @@ pub fn page(
     )
 }
 
-/// The next `count` branches in the order of their names, after the one with the id `after`.
+/// Returns up to `count` of the selected branches, in the order of their names. `after` is the
+/// lower-case name and the id of the previous page's last branch, or `None` for the first page.
 pub fn after(
     tx: &Tx,
     vantage: &Vantage,
@@ -137,7 +142,7 @@ pub fn commonest_labels(tx: &Tx, count: usize) -> Result<Vec<String>> {
     tx.select(select, count)
 }
 
-/// Up to `count` of the versions that branches report, the oldest first.
+/// Returns up to `count` of the distinct versions that branches report, the lowest first.
 pub fn versions(tx: &Tx, count: usize) -> Result<Vec<String>> {
     let next = "SELECT version FROM branches WHERE is_listed AND version_key > $1
         ORDER BY version_key LIMIT 1";
@@ -178,14 +183,16 @@ pub fn count_tunnels(tx: &Tx, member: &str) -> Result<usize> {
     tx.one("SELECT count(*) FROM tunnels WHERE member = $1", member)
 }
 
-/// The raised alarms of the branches that are listed.
+/// Returns the event of each raised alarm, except for revoked branches and for the alarms that
+/// stand for a group of branches.
 pub fn raised(tx: &Tx) -> Result<Vec<AlarmEvent>> {
     let select =
         "SELECT event FROM alarms JOIN branches ON id = branch_id WHERE is_raised AND is_listed";
     tx.select(select, ())
 }
 
-/// The raises about revoked branches whose keys still call, the latest first.
+/// Returns the raised alarms that say that a box still calls with a revoked branch's key, the
+/// latest first.
 pub fn revoked_callers(tx: &Tx) -> Result<Vec<AlarmEvent>> {
     let select = "SELECT event FROM alarms CROSS JOIN branches
         WHERE is_raised AND alarm = $1 AND id = branch_id AND revoked_at IS NOT NULL ORDER BY since DESC";
@@ -203,7 +210,7 @@ impl<'a> Query<'a> {
         Self { vantage, parameters: Vec::new() }
     }
 
-    /// Adds a parameter, and returns what stands for it in the query.
+    /// Adds a parameter to the query, and returns its SQL placeholder, such as `$3`.
     fn bind(&mut self, value: impl serde::Serialize) -> String {
         self.parameters.push(json!(value));
         format!("${}", self.parameters.len())
@@ -281,7 +288,9 @@ impl<'a> Query<'a> {
         format!("(verdict = 'lost' OR is_not_ready OR {})", self.recently("blocked"))
     }
 
-    /// The last check-in had this verdict, and is recent by the branch's interval and the config's.
+    /// Returns the SQL condition that a branch's last check-in had this `verdict` on the login, and
+    /// is recent. Recent means at most `INTERVALS` check-in intervals old, both by the interval
+    /// that the branch reported and by the one in the controller's config.
     fn recently(&mut self, verdict: &str) -> String {
         let Vantage { now, interval, .. } = *self.vantage;
         let earliest = interval.map_or(WallTime(0), |interval| now.minus(interval.0 * INTERVALS));

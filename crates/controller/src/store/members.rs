@@ -1,4 +1,5 @@
-//! The controllers that use the database, and the tunnels that each has.
+//! The fleet's *members*, which are the controllers that use the database, and the tunnels that
+//! each member has open.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -37,10 +38,11 @@ pub struct Tunnel {
     pub address: Option<IpAddr>,
 }
 
-/// A change to the tunnels of one controller.
+/// The tunnels that have opened and closed at one controller since it last stored its tunnels.
 #[derive(Clone, Default)]
 pub struct TunnelChanges {
-    /// The controller has no tunnel beside those in `opened`.
+    /// Whether `opened` lists all of the controller's tunnels, so that any other tunnel stored for
+    /// this controller must be deleted.
     pub is_whole: bool,
     pub opened: Vec<Tunnel>,
     pub closed: Vec<BranchId>,
@@ -50,7 +52,7 @@ pub fn rows(tx: &Tx) -> Result<Vec<MemberRow>> {
     tx.select("SELECT * FROM members", ())
 }
 
-/// The members that are not retired, by address.
+/// Returns the fleet's controllers by address, except those that an operator has retired.
 pub fn active(tx: &Tx) -> Result<BTreeMap<String, Member>> {
     let active = rows(tx)?.into_iter().filter(|row| !row.is_retired);
     Ok(active.map(|row| (row.address, row.member)).collect())
@@ -63,7 +65,7 @@ pub fn save(tx: &Tx, rows: &[MemberRow]) -> Result<()> {
     tx.upsert("members", "address", rows)
 }
 
-/// Enters this controller as a member, with its present config.
+/// Adds this controller to the fleet's list of controllers, or updates its entry from its config.
 pub fn join(tx: &Tx, config: &ControllerConfig) -> Result<()> {
     let address = config.own.address.to_string();
     let member = Member {
@@ -106,12 +108,14 @@ pub fn retire(tx: &Tx, config: &ControllerConfig, address: &str) -> Result<()> {
     deliveries::follow_consumers(tx, config, &[])
 }
 
-/// The advisory lock that a member's session holds while the member runs.
+/// Returns the key of the PostgreSQL advisory lock that the controller at `address` holds while it
+/// runs. The other controllers look for that lock to see whether it is alive.
 pub fn presence_lock(address: &str) -> i64 {
     lock_key(&format!("member {address}"))
 }
 
-/// The addresses of the members that are connected to PostgreSQL now. SQLite knows of none.
+/// Returns the addresses of the controllers that are connected to PostgreSQL now. With SQLite the
+/// list is always empty.
 pub fn running(tx: &Tx) -> Result<Vec<String>> {
     if !tx.is_postgres() {
         return Ok(Vec::new());
@@ -133,8 +137,8 @@ pub fn save_tunnels(tx: &Tx, member: &str, changes: &TunnelChanges) -> Result<()
     tx.upsert("tunnels", "branch_id, member", &changes.opened)
 }
 
-/// The newest tunnel of each of these branches at a `running` member. The newest counts, because a
-/// tunnel that a branch has left lingers until its controller notices.
+/// Returns each branch's newest tunnel among those that end at a controller in `running`. A branch
+/// can have several, because a tunnel that it has left stays listed until its controller notices.
 pub fn tunnels(
     tx: &Tx,
     running: &[String],
@@ -146,7 +150,8 @@ pub fn tunnels(
     Ok(live.map(|tunnel| (tunnel.branch_id, tunnel)).collect())
 }
 
-/// The time for a change of this member: now, or later than its last if the clock has gone back.
+/// Returns the `changed_at` time for a change to this controller's row. That is the present time
+/// or, if the clock has gone back, a time just after the row's previous change.
 fn next_change(tx: &Tx, address: &str) -> Result<WallTime> {
     let last = tx.first("SELECT changed_at FROM members WHERE address = $1", address)?;
     Ok(clock::wall().after(last.unwrap_or_default()))

@@ -1,7 +1,9 @@
-//! The controller's database, and the two files that let a rescue go on without it.
+//! The controller's database, and the two local files that let the controller serve branches while
+//! the database is unavailable.
 //!
-//! The *database*, SQLite or PostgreSQL, is the one authority. The *cache* is filled only from the
-//! database. The *outbox* holds what the controller took in while the database was away.
+//! The *database*, SQLite or PostgreSQL, is the one authority. The *cache* is a partial copy,
+//! filled only from the database. The *outbox* holds what the controller received while the
+//! database was unavailable, until that can be applied to the database.
 
 pub mod arrivals;
 pub mod audit;
@@ -49,12 +51,14 @@ pub struct Store {
     pub database: Database,
     cache: Database,
     pub outbox: Outbox,
-    /// The last entry of the outbox that is in the database. A read-only disk keeps such entries.
+    /// The number of the last outbox entry that was applied to the database but could not be
+    /// deleted from the outbox, as on a read-only disk, or else 0. The next replay starts after it.
     replayed: Mutex<i64>,
 }
 
 impl Store {
-    /// Opens no file and no connection yet.
+    /// Creates the handles for the database, the cache and the outbox. No file or connection is
+    /// opened until it is first used.
     pub fn new(config: Arc<ControllerConfig>) -> Result<Self> {
         let database = match &config.database {
             Some(url) => Database::postgres(url)?,
@@ -69,7 +73,8 @@ impl Store {
         })
     }
 
-    /// Whether `path` names one of the store's files, or one that a later start would take for such.
+    /// Whether `path` is in the state directory under a name that the store reserves: one of its
+    /// present files, or a name that the next start would read as an earlier release's store.
     pub fn owns(&self, path: &Path) -> bool {
         let real = |directory: &Path| directory.canonicalize().ok();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -83,14 +88,16 @@ impl Store {
         self.cache.write(|cache| self.database.read(|from| cache::update(from, cache)))
     }
 
-    /// Fails if this release must not use the database, or the database has lost changes.
+    /// Fails if the database's schema is one that this release cannot use, or if the database has
+    /// lost the revision `seen`, which the caller read from it earlier.
     pub fn check(&self, tx: &sql::Tx, seen: Option<fleet::Position>) -> Result<()> {
         anyhow::ensure!(schema::version(tx)? >= schema::FIRST_VERSION, LostChanges);
         anyhow::ensure!(seen.map_or(Ok(true), |seen| fleet::has_had(tx, seen))?, LostChanges);
         Ok(())
     }
 
-    /// Writes back the files that were deleted while this process had them open.
+    /// Recreates any of the store's SQLite files that was deleted while this process had it open,
+    /// from the content that the open connection can still read.
     pub fn write_back(&self) -> Result<()> {
         if self.config.database.is_none() {
             self.database.write_back()?;
@@ -98,7 +105,8 @@ impl Store {
         self.cache.write_back().and(self.outbox.database.write_back())
     }
 
-    /// Applies the outbox to the database, and empties it. Returns whether it had any entry.
+    /// Applies the outbox (what arrived while the database was unavailable) to the database, and
+    /// empties the outbox. Returns whether there was any entry to apply.
     pub fn replay(&self) -> Result<bool> {
         let mut replayed = locked(&self.replayed);
         let Some(last) = self.apply_outbox(&self.database, *replayed, Timing::Late)? else {
@@ -112,15 +120,17 @@ impl Store {
         Ok(true)
     }
 
-    /// A database in memory for a controller that works alone: this controller's own copy of the
-    /// fleet, with the outbox applied. Nothing is ever copied out of it.
+    /// Builds the temporary database in memory that the controller uses while the real one is
+    /// unavailable. It is this host's copy of the fleet, with the outbox applied. It is discarded
+    /// afterwards: changes reach the real database only through the outbox.
     pub fn working_copy(&self) -> Result<Database> {
         let copy = self.local_copy()?;
         self.apply_outbox(&copy, 0, Timing::Fresh)?;
         Ok(copy)
     }
 
-    /// Returns the number of the last entry, if there was any after `after`.
+    /// Applies the outbox's entries with a number above `after` to the database `to`. Returns the
+    /// number of the last entry applied, or `None` if there was none.
     fn apply_outbox(&self, to: &Database, after: i64, timing: Timing) -> Result<Option<i64>> {
         let mut last = None;
         loop {
@@ -129,7 +139,9 @@ impl Store {
             let batch: Vec<_> = entries.into_iter().map(|entry| entry.arrival).collect();
             to.write(|tx| arrivals::apply(tx, &self.config, &batch, timing))?;
             last = Some(number);
-            // A controller that works alone keeps adding entries, so the outbox may never be empty.
+            // Stop after a batch that is not full, instead of waiting for an empty one. A
+            // controller without its database keeps adding entries, so an empty batch may never
+            // come.
             if batch.len() < REPLAYED_AT_ONCE {
                 return Ok(last);
             }
@@ -145,7 +157,7 @@ fn cache_path(config: &ControllerConfig) -> PathBuf {
     config.dirs.state.join("cache.sqlite")
 }
 
-/// A database in memory with the tables and no branch.
+/// Creates a database in memory that has all the tables, but no branches.
 pub fn empty(fleet_id: i64) -> Result<Database> {
     let database = Database::memory(None)?;
     database.write(|tx| schema::create(tx).and_then(|()| fleet::create(tx, fleet_id)))?;

@@ -1,4 +1,5 @@
-//! The arrivals that a controller has taken while its database was away.
+//! The outbox: a local SQLite file that keeps the alarms, check-ins and delivery receipts which a
+//! controller took in while its database was unavailable, until they are applied to the database.
 
 use std::path::{Path, PathBuf};
 
@@ -21,7 +22,8 @@ pub struct Outbox {
 
 #[derive(Clone)]
 pub struct Entry {
-    /// A later entry with the same slot replaces this one, so that routine check-ins do not pile up.
+    /// An optional key that is unique in the outbox. A later entry with the same key replaces this
+    /// entry, so that repeats such as a branch's routine check-ins do not pile up.
     slot: Option<String>,
     pub arrival: Arrival,
 }
@@ -74,7 +76,8 @@ impl Outbox {
             "SELECT number, arrival FROM outbox WHERE number > $1 ORDER BY number LIMIT $2";
         let read = self.database.read(|tx| tx.select(select, (after, count)));
         read.or_else(|error| {
-            // Branches re-send their active alarms, so a damaged outbox must not hold up the rest.
+            // If the outbox file is damaged, set it aside and treat it as empty, so that the
+            // controller can go on. Branches re-send their active alarms, so those are not lost.
             let warning = files::set_aside_if_damaged(&self.path, &self.database, error)?;
             tracing::warn!("{warning}");
             Ok(Vec::new())

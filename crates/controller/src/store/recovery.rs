@@ -1,4 +1,5 @@
-//! Makes the database fit for use: creates or migrates it, and gives it back what it has lost.
+//! Makes the database fit for use: creates or migrates it, and restores what it has lost from the
+//! cache or a backup.
 
 use std::path::Path;
 
@@ -27,30 +28,35 @@ pub enum Verify {
     WhatIsUsed,
 }
 
-/// A store on this host with data that the database may lack.
+/// A copy in memory of a store on this host, such as the cache or an earlier release's files, whose
+/// data is to be merged into the database.
 struct Source {
     copy: Database,
     precedence: Precedence,
 }
 
 impl Store {
-    /// Call this before the database is used, and again after it has failed. Returns warnings.
+    /// Makes the database ready for use: creates, migrates or repairs it as needed, and updates the
+    /// cache. Call this before the first use, and again after a failure. Returns warnings.
     pub fn connect(&self, verify: Verify) -> Result<Vec<String>> {
         self.connect_with(verify, None)
     }
 
-    /// Fails if the database's file or the cache is damaged anywhere.
+    /// Reads the cache and, with SQLite, the database's file in full, and fails if either is
+    /// damaged.
     pub fn verify_files(&self) -> Result<()> {
         if self.config.database.is_none() {
             self.examine(&store_path(&self.config), &self.database, Verify::Everything)?;
         }
-        // Reading the cache itself for so long would keep it from being filled.
+        // Check a copy of the cache in memory. The check is slow, and a long read of the file
+        // itself would block updates to the cache.
         let path = cache_path(&self.config);
         let copy = path.exists().then(|| Database::memory(Some(&path))).transpose()?;
         copy.map_or(Ok(()), |copy| self.examine(&path, &copy, Verify::Everything).map(drop))
     }
 
-    /// Puts a backup back, with an audit entry for `who`. Returns warnings.
+    /// Merges a backup into the database, and records in the audit log that `who` restored it.
+    /// Returns warnings for the operator.
     pub fn restore(&self, who: &str, backup: &Database) -> Result<Vec<String>> {
         let mut warnings = self.connect_with(Verify::Everything, Some(backup))?;
         warnings.extend(self.database.write(|to| {
@@ -69,8 +75,9 @@ impl Store {
         Ok(warnings)
     }
 
-    /// Adds this host's stores to PostgreSQL. The files stay until a controller or a command next
-    /// connects, since a controller that has not been reloaded still uses them. Returns warnings.
+    /// Merges this host's SQLite stores into PostgreSQL, and returns warnings. The files stay in
+    /// place until a controller or a command next connects, because a running controller that has
+    /// not yet been reloaded still uses them.
     pub fn move_in(&self, who: &str) -> Result<Vec<String>> {
         let mut sources = self.sources(true)?;
         sources.extend(self.released_sources()?);
@@ -92,7 +99,8 @@ impl Store {
         })
     }
 
-    /// A copy in memory of the best store on this host. Changes no file, and asks no server.
+    /// Copies into memory the first usable store on this host: the cache, else the SQLite database,
+    /// else an earlier release's files. Changes no file, and does not contact PostgreSQL.
     pub fn local_copy(&self) -> Result<Database> {
         let cache = cache_path(&self.config);
         let store = store_path(&self.config);
@@ -104,7 +112,8 @@ impl Store {
                 .and_then(|_| schema::migrate(&copy, &self.config))
                 .and_then(|()| copy.read(enrolment::is_empty));
             match opened {
-                // An upgrade that has failed leaves an empty store beside the earlier release's.
+                // A failed upgrade leaves an empty store beside the earlier release's files. Skip
+                // the empty store, because the branches are in those files.
                 Ok(true) if released::is_present(&self.config) => {}
                 Ok(_) => return Ok(copy),
                 Err(error) => failure = Some(error),
@@ -116,8 +125,8 @@ impl Store {
         }
     }
 
-    /// Runs a query on the database if that is ready for use, and else on this host's copy. Changes
-    /// no file.
+    /// Runs a read-only query on the database, or on this host's local copy if the database is not
+    /// ready for use. Creates, migrates and repairs no file.
     pub fn peek<T>(&self, query: impl Fn(&super::sql::Tx) -> Result<T>) -> Result<T> {
         let seen = self.cache.read(fleet::head).ok();
         if !released::is_present(&self.config)
@@ -129,7 +138,8 @@ impl Store {
         self.local_copy()?.read(query)
     }
 
-    /// Whether a command would find nothing at all, so that one that only reads need create nothing.
+    /// Whether there is no store at all: no PostgreSQL in the config, and no store file on this
+    /// host. A command that only reads can then answer without creating a database.
     pub fn is_absent(&self) -> bool {
         let files = [store_path(&self.config), cache_path(&self.config)];
         self.config.database.is_none()
@@ -137,7 +147,8 @@ impl Store {
             && !released::is_present(&self.config)
     }
 
-    /// `backup` is about to be restored, so it may stand in for files that are all damaged.
+    /// Does the work of `connect`. `backup` is a backup that the caller is about to restore. With
+    /// one, damaged files are set aside even if no sound copy of the store is left on this host.
     fn connect_with(&self, verify: Verify, backup: Option<&Database>) -> Result<Vec<String>> {
         let state_dir = &self.config.dirs.state;
         if self.config.database.is_some() {
@@ -181,8 +192,9 @@ impl Store {
         Ok(warnings)
     }
 
-    /// Creates the tables only for a host that has no branches. The database of any other host may
-    /// be empty because a dump is about to be restored into it.
+    /// Creates or migrates the tables in PostgreSQL. Refuses to create them if this host's local
+    /// copy has branches: the database may then be empty only because a dump is about to be
+    /// restored into it.
     fn prepare_postgres(&self) -> Result<()> {
         if self.database.read(schema::version)? == 0 {
             ensure!(self.local_copy()?.read(enrolment::is_empty)?, NOT_MOVED);
@@ -190,8 +202,9 @@ impl Store {
         schema::migrate(&self.database, &self.config)
     }
 
-    /// Creates the database's file, which is absent or has `fault`. Returns a warning if that loses
-    /// any history.
+    /// Creates the SQLite database's file, either because it is absent or because opening it failed
+    /// with `fault`. Returns a warning if this replaces a lost or damaged file, since the history
+    /// after the last backup is then lost.
     fn create_sqlite(
         &self,
         fault: Option<anyhow::Error>,
@@ -216,7 +229,8 @@ impl Store {
                 cached_id.map(|_| format!("{} was gone, and is made anew", path.display()))
             }
         };
-        // The cache has no history, so start from the last daily backup of the same fleet.
+        // The cache will restore the branches, but it holds no history. So start the new file from
+        // the latest daily backup of the same fleet, if there is one.
         let is_same_fleet = |backup: &Database| {
             backup.read(fleet::head).is_ok_and(|head| Some(head.fleet_id) == cached_id)
         };
@@ -229,13 +243,16 @@ impl Store {
                 Some(daily) => daily.read(|from| cache::copy_with_history(from, to))?,
                 None => fleet::create(to, cached_id.unwrap_or_else(|| fastrand::i64(1..)))?,
             }
-            // The backup's queues are outdated. With no revision in common, the cache gives its own back.
+            // The backup's delivery queues are outdated, so delete them. Also change the revisions'
+            // random numbers. The database then does not know the cache's revision, so the caller
+            // merges the cache into it, with the cache's newer queues.
             to.script("DELETE FROM deliveries; UPDATE revisions SET nonce = random()")
         })?;
         Ok(loss.map(|loss| format!("{loss}; the history since the last backup is lost")))
     }
 
-    /// The position of one of the two SQLite files, or `None` if there is no such file.
+    /// Opens the SQLite file at `path`, which is the database or the cache, migrates it and checks
+    /// it as `verify` says. Returns the file's latest revision, or `None` if there is no file.
     fn examine(
         &self,
         path: &Path,
@@ -301,7 +318,9 @@ impl Store {
         Ok(warnings)
     }
 
-    /// Gives each branch outside the pool a new address. The members of a fleet move no address.
+    /// Gives a new management address to each branch whose address is outside the config's pool,
+    /// and returns warnings. Does nothing with PostgreSQL, where other controllers share the
+    /// addresses.
     fn fit_pool(&self) -> Result<Vec<String>> {
         let config = &self.config;
         if config.database.is_some() || self.database.read(|tx| enrolment::fits(tx, config))? {
@@ -318,11 +337,13 @@ impl Store {
             self.database.read(|from| cache::copy(from, to))
         };
         files::create(&cache_path(&self.config), fill)?;
-        // Keep the file open, so that it can be written back if it is deleted.
+        // An empty write opens a connection to the new cache file. While that stays open, the file
+        // can be recreated from it if someone deletes the file.
         self.cache.write(|_| Ok(()))
     }
 
-    /// Moves the stores that the database has taken in out of the way.
+    /// Renames or moves the old store files whose data has been merged into the database, so that
+    /// the next start does not merge them again.
     fn put_sources_away(&self) -> Result<()> {
         let own_store = store_path(&self.config);
         if self.config.database.is_some() && own_store.exists() {

@@ -1,7 +1,9 @@
 //! Creates the tables, and migrates them to this release's version.
 //!
-//! A migration that only adds tables, or columns with defaults, lets older controllers work on
-//! beside it. Any other must raise `oldest_reader`, which each controller checks as it polls.
+//! If a migration only adds tables, or columns with defaults, controllers of an older release can
+//! keep using the migrated database. Any other migration must raise `oldest_reader` in the `format`
+//! table. Each controller checks that value as it polls, and stops using the database if its own
+//! schema version is lower.
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
@@ -10,7 +12,8 @@ use super::sql::{Database, Tx};
 use super::{fleet, released};
 use crate::config::ControllerConfig;
 
-/// Each script with the version that it leads to. `released/` reads the versions before these.
+/// The migration scripts, each with the schema version that it produces. Stores older than the
+/// first of these versions are converted by the code in `released/`.
 const MIGRATIONS: [(i32, &str); 1] = [(3, include_str!("schema.3.sql"))];
 pub const FIRST_VERSION: i32 = MIGRATIONS[0].0;
 const VERSION: i32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
@@ -23,10 +26,12 @@ struct Format {
     oldest_reader: i32,
 }
 
-/// The database's version, or 0 if it has no tables. Fails if this release must not use it.
+/// Returns the database's schema version, or 0 if it has no tables. Fails if a later release has
+/// migrated the database to a format that this release must not use.
 pub fn version(tx: &Tx) -> Result<i32> {
     let has_format = if tx.is_postgres() {
-        // Unlike a lookup by name, this sees a table that was made while the transaction waited.
+        // Query `pg_tables` instead of resolving the table's name. Only this query sees a table
+        // that another controller created while this transaction waited for the write lock.
         "SELECT count(*) FROM pg_tables WHERE schemaname = 'vsup' AND tablename = 'format'"
     } else {
         "SELECT count(*) FROM sqlite_schema WHERE name = 'format'"
@@ -43,7 +48,8 @@ pub fn version(tx: &Tx) -> Result<i32> {
     Ok(version)
 }
 
-/// Fails while `psql` or `pg_restore` is still loading a dump, which adds the primary keys last.
+/// Fails if some PostgreSQL table lacks its primary key. That is a sign that `psql` or `pg_restore`
+/// is still loading a dump, because a dump adds the primary keys last.
 pub fn require_whole(tx: &Tx) -> Result<()> {
     let keyless = "SELECT count(*) FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
         WHERE nspname = 'vsup' AND relkind = 'r' AND relname NOT IN ('format', 'fleet')

@@ -1,4 +1,5 @@
-//! Finds the damage that leaves a SQLite file's pages well-formed.
+//! Finds damage to a SQLite file that SQLite's own integrity check misses: the pages are
+//! well-formed, but a column is missing or a value has been altered.
 
 use std::collections::HashSet;
 
@@ -8,8 +9,9 @@ use super::audit::AuditRow;
 use super::sql::{Damaged, Tx};
 use super::{branches, deliveries, enrolment, ledgers, tokens};
 
-/// Checks the columns, and reads every row but the history's. That also checks each branch against
-/// its checksum.
+/// Checks that the database has every expected column, and that the stored branches, alarms,
+/// tokens, queues and audit entries can be parsed. Loading an enrolled branch also verifies its
+/// checksum. The history is not checked.
 pub fn verify(tx: &Tx) -> Result<()> {
     ensure!(super::empty(0)?.read(columns)?.is_subset(&columns(tx)?), Damaged);
     for page in branches::ids(tx, "TRUE", ())?.chunks(ledgers::PAGE) {

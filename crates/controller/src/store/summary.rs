@@ -1,4 +1,5 @@
-//! The columns of `branches` that sum up a branch's ledger, so that a list needs only that table.
+//! Writes the columns of `branches` that summarise each branch's alarms and last check-in, so that
+//! a list of branches can be filtered and sorted from that one table.
 
 use anyhow::Result;
 use vsup_model::alarm::Alarm;
@@ -9,7 +10,9 @@ use super::sql::Tx;
 use crate::policy::ledger::Ledger;
 use crate::policy::record::INTERVALS;
 
-/// A branch with an alarm has that alarm's rank as its urgency, which is below these two.
+/// The `urgency` column sorts the most urgent branches first. This is its value for a branch with
+/// no alarm whose login is blocked. A branch with an alarm has that alarm's `rank`, which is lower,
+/// and any other branch has `URGENCY_NONE`.
 pub const URGENCY_BLOCKED: usize = 20;
 pub const URGENCY_NONE: usize = 30;
 
@@ -53,12 +56,13 @@ pub fn save(tx: &Tx, ledgers: &[Ledger]) -> Result<()> {
     tx.execute_each(update, summaries)
 }
 
-/// 0 for the gravest alarm.
+/// Returns the alarm's place in the order of severity, where 0 is the gravest alarm.
 pub fn rank(alarm: Alarm) -> usize {
     Alarm::KNOWN.iter().position(|known| *known == alarm).unwrap_or(Alarm::KNOWN.len())
 }
 
-/// Text that sorts as versions do, so that 0.10 comes after 0.9.
+/// Encodes a version as text whose alphabetical order is the order of versions, so that 0.10 comes
+/// after 0.9.
 pub fn version_key(version: &str) -> String {
     let parts = version.split('.').filter(|_| !version.is_empty());
     parts.map(|part| format!("{:02}{part}", part.len())).collect()

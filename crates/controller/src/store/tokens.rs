@@ -70,7 +70,8 @@ pub fn with_hash(tx: &Tx, hash: &str) -> Result<Option<Token>> {
     tx.first("SELECT * FROM tokens WHERE hash = $1", hash)
 }
 
-/// Adds tokens, and revokes those that are revoked in `rows`. No revocation is taken back.
+/// Inserts the tokens in `rows` that are new, and revokes each stored token that `rows` shows as
+/// revoked. A token that is already revoked stays revoked.
 pub fn save(tx: &Tx, rows: &[TokenRow]) -> Result<()> {
     if !rows.is_empty() {
         fleet::revision(tx)?;

@@ -1,6 +1,7 @@
-//! Adds what one store has to another, for a restore, a repair or a move into PostgreSQL.
+//! Merges the content of one store into another, for a restore, a repair or a move into PostgreSQL.
 //!
-//! A transfer is safe to repeat. It brings back nothing that has ended in either store.
+//! A transfer is safe to repeat. It never brings back a branch, key or token that either store has
+//! revoked or replaced.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,15 +16,17 @@ use super::{audit, branches, deliveries, enrolment, fleet, history, ledgers, mem
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
 
-/// Which store's name, labels and WANs a branch gets, if both stores have the branch.
+/// Decides which store's name, labels and WANs a branch gets when both stores in a merge have the
+/// branch.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Precedence {
     LaterChange,
-    /// The source is a backup that an operator is putting back.
+    /// The source store wins, because it is a backup that an operator is restoring.
     Backup,
 }
 
-/// Returns warnings about the branches on which the two stores differed.
+/// Merges the store `from` into the store `to`. Returns warnings about the branches on which the
+/// two stores differed.
 pub fn transfer(
     from: &Tx,
     to: &Tx,
@@ -44,19 +47,22 @@ pub fn transfer(
     let merged = after.merge(theirs)?;
     let mut warnings = [merged.warnings, merged.name_clashes].concat();
     warnings.extend(after.place_displaced(config)?);
-    // The members of a fleet move no address later, so a branch must fit when it comes in.
+    // Controllers that share PostgreSQL never move a stored branch's address. So an incoming
+    // branch's address must be made to fit the pool now.
     if to.is_postgres() {
         warnings.extend(after.fit_newcomers(config, &before)?);
     }
     enrolment::put(to, config, &before, &after)?;
     to.execute("UPDATE fleet SET fitted_to = ''", ())?;
 
-    // An earlier release kept no row for a branch that it revoked.
+    // `merged.ids` maps the source's branch ids to the target's. Drop the ids that have no row in
+    // the target: earlier releases kept no row for a branch that they revoked.
     let with_row: HashSet<_> = branches::ids(to, "TRUE", ())?.into_iter().collect();
     let mut ids = merged.ids;
     ids.retain(|_, own| with_row.contains(own));
     transfer_unenrolled(from, to, &mut ids)?;
-    // A backup's queues were delivered long ago, unless the backup is all that is left.
+    // Copy the source's queues of undelivered events, except from a backup, whose events have
+    // probably been delivered since. If the target was empty, copy even a backup's queues.
     if was_empty || precedence == Precedence::LaterChange {
         let queued = deliveries::all(from)?;
         deliveries::add(to, queued)?;
@@ -85,7 +91,8 @@ fn transfer_members(from: &Tx, to: &Tx) -> Result<()> {
     members::save(to, &theirs)
 }
 
-/// Adds the rows of hubs' branches and of groups. `ids` maps the ids in `from` to those in `to`.
+/// Copies the rows that `to` lacks for branches that a hub relays for, and for groups of silent
+/// branches. `ids` maps the ids in `from` to those in `to`, and these rows are added to the map.
 fn transfer_unenrolled(from: &Tx, to: &Tx, ids: &mut HashMap<BranchId, BranchId>) -> Result<()> {
     let mut missing = Vec::new();
     for theirs in branches::load(from, &branches::ids(from, "kind <> 'enrolled'", ())?)? {

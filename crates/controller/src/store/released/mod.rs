@@ -1,4 +1,5 @@
-//! Reads the stores of the releases before schema 3, which knew a branch by its name.
+//! Reads the stores that releases before schema version 3 wrote, so that they can be converted.
+//! Those stores identify a branch by its name, not by an id.
 
 pub mod postgres;
 mod sealed;
@@ -28,23 +29,25 @@ use crate::policy::ledger::Past;
 use crate::policy::presence::MANY_BRANCHES;
 use crate::policy::record::BranchRecord;
 
-/// All that such a store holds.
+/// The whole content of a store that an earlier release wrote, read into memory.
 #[derive(Default)]
 pub struct Dump {
-    /// The id of the PostgreSQL database that this is, or is a copy of.
+    /// The fleet id of the PostgreSQL database that the old store was, or was a local copy of.
+    /// `None` if the store had nothing to do with PostgreSQL.
     fleet_id: Option<i64>,
     enrolment: Enrolment,
     records: BTreeMap<String, BranchRecord>,
     queues: BTreeMap<ConsumerKey, Vec<AlarmEvent>>,
     history: Vec<(String, Past)>,
-    /// Each entry with its branch's present name in lower case.
+    /// The audit log's entries, each paired with the present name of its branch in lower case.
     audit: Vec<(String, Audit)>,
-    /// Lines that may not be in the alarm log yet.
+    /// The lines that the earlier release had queued for the alarm log, and may not have written.
     unlogged: Vec<String>,
     is_backup: bool,
 }
 
-/// An earlier release's store in `state_dir`, or a backup that was copied over it.
+/// A store found in `state_dir` under an earlier release's file names, converted to the present
+/// schema in memory. It is either that release's own store, or a backup that was copied over it.
 pub struct Released {
     pub copy: Database,
     pub is_backup: bool,
@@ -66,12 +69,14 @@ pub fn open(config: &ControllerConfig) -> Result<Option<Released>> {
     Ok(Some(Released { is_backup: dump.is_backup, copy: dump.into_database(config)? }))
 }
 
-/// The store that a backup was copied over, which knows what has ended since that backup.
+/// Opens the earlier release's second store file, for the case that a backup was copied over the
+/// first. The second file records which keys and branches were revoked after the backup was made.
 pub fn open_overwritten(config: &ControllerConfig) -> Result<Option<Database>> {
     sqlite::read_second(&config.dirs.state).map(|dump| dump.into_database(config)).transpose()
 }
 
-/// Finishes the alarm log, and leaves only one copy of the files, among the backups.
+/// Finishes an upgrade: writes the earlier release's pending lines to the alarm log, and moves that
+/// release's store files from `state_dir` to `backups/before-upgrade`.
 pub fn put_away(config: &ControllerConfig) -> Result<()> {
     if !is_present(config) {
         return Ok(());
@@ -83,10 +88,12 @@ pub fn put_away(config: &ControllerConfig) -> Result<()> {
     let kept = backups::directory(config).join("before-upgrade");
     atomic::make_dir(&kept, 0o700, Durability::PowerCut)?;
     let [first, second] = sqlite::paths(state_dir);
-    // A backup in the first file takes precedence, so that file must be the last to go.
+    // Move the first SQLite file last. It may hold a backup that overrides the other files, and if
+    // the move is interrupted, the next start must not find the others without it.
     for path in sealed::files(state_dir).into_iter().chain([second, first]) {
         if let Some(name) = path.file_name().filter(|_| path.exists()) {
-            // The file that the upgrade put there is the way back, so a later one gets another name.
+            // A file of this name that is already there was saved by the upgrade, and is needed for
+            // a downgrade. Do not overwrite it: add `.later` to this file's name.
             let is_taken = kept.join(name).exists();
             std::fs::rename(
                 &path,
@@ -114,7 +121,7 @@ impl Dump {
         Ok(database)
     }
 
-    /// Writes all of the dump into empty tables.
+    /// Writes the old store's whole content into the present schema's tables, which must be empty.
     pub fn write(mut self, tx: &Tx, config: &ControllerConfig) -> Result<()> {
         if let Some(fleet_id) = self.fleet_id {
             fleet::set_id(tx, fleet_id)?;
@@ -139,7 +146,8 @@ impl Dump {
         history::add(tx, lines.collect())?;
         let mut repeats = HashMap::<u64, u64>::new();
         let entries = self.audit.into_iter().map(|(name, audit)| {
-            // The key comes from the content, so that every copy of the entry gets the same key.
+            // Old audit entries have no unique key, so derive one from the entry's content. Every
+            // copy of the old store then gives the entry the same key, and a merge adds it once.
             let content = fingerprint(serde_json::to_vec(&audit).unwrap_or_default());
             let repeat = repeats.entry(content).and_modify(|count| *count += 1).or_default();
             let branch_id = id_of(&name);
@@ -154,7 +162,8 @@ impl Dump {
         audit::add(tx, entries.collect())
     }
 
-    /// A store with no database has no members, and its queues say what its consumers are.
+    /// Returns the rows for the fleet's controllers. An old store that did not use PostgreSQL lists
+    /// none, so make a row for this controller, with the consumers that the store has queues for.
     fn members(&self, config: &ControllerConfig) -> Vec<MemberRow> {
         let mut members = self.enrolment.common.members.clone();
         if members.is_empty() {
@@ -172,7 +181,8 @@ impl Dump {
         members.into_iter().map(row).collect()
     }
 
-    /// Returns the ids of the rows that it made for hubs' branches and groups, by name in lower case.
+    /// Stores each branch's alarms and last check-in. Branches that a hub relays for, and groups of
+    /// silent branches, get new rows. Returns the ids of those rows, by name in lower case.
     fn write_records(
         &mut self,
         tx: &Tx,
@@ -196,7 +206,9 @@ impl Dump {
                 rows.push(row);
                 BranchId::of_unenrolled(hub.map(|hub| hub.id), &name)
             } else {
-                // The branch was revoked while no controller ran to clear its alarms.
+                // This record belongs to no known branch: the branch was revoked while no
+                // controller was running to clear its alarms. Collect the alarms, to clear them
+                // below.
                 orphaned.extend(record.active().map(|latest| latest.event.clone()));
                 continue;
             };

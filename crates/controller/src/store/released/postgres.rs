@@ -1,4 +1,5 @@
-//! Database format 1: PostgreSQL tables whose rows are JSON under a name.
+//! Reads an earlier release's PostgreSQL database (format 1), in which each row is a name and a
+//! JSON body.
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -14,7 +15,8 @@ const TABLES: &str =
 
 #[derive(Deserialize)]
 struct Row {
-    /// The name in hexadecimal, because a hub's branch may have a NUL in its name.
+    /// The row's name, encoded in hexadecimal. The name of a branch that a hub relays for may
+    /// contain a NUL, which PostgreSQL's text type cannot hold.
     name: String,
     body: String,
 }
@@ -26,16 +28,18 @@ struct Fleet {
     common: String,
 }
 
-/// A record that was forgotten has another key in place of `kept`.
+/// The JSON body of a row of the old `records` table, with one branch's alarms. If the record was
+/// deleted, the JSON has another field instead of `kept`, and `kept` is `None`.
 #[derive(Deserialize)]
 struct Shared {
     kept: Option<BranchRecord>,
 }
 
-/// Reads all the tables, and drops them.
+/// Reads all the tables of the old format into memory, and then drops them from the database.
 pub fn take_out(tx: &Tx) -> Result<Dump> {
     tx.script(&format!("LOCK TABLE {TABLES}"))?;
-    // A dump that was restored under a running controller has left a second, empty row.
+    // The `fleet` table should have one row. It has a second, empty one if a dump was restored
+    // while a controller was running, so pick the row with the most content.
     let fullest = "SELECT * FROM fleet ORDER BY highest = 'null', length(common) DESC";
     let fleet: Fleet = tx.one(fullest, ())?;
     let records = rows::<Shared>(tx, "name", "records")?.into_iter();
@@ -71,6 +75,6 @@ fn rows<T: DeserializeOwned>(tx: &Tx, name: &str, from: &str) -> Result<Vec<(Str
 }
 
 fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
-    // The parser's own message may quote a key.
+    // Drop the JSON parser's error message, because it may quote a secret key from the row.
     serde_json::from_str(json).ok().context("the database has a row that this release cannot read")
 }

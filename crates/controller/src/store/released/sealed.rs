@@ -1,4 +1,5 @@
-//! Reads the sealed files in which the first release kept the enrolment and the alarm table.
+//! Reads the files in which the first release kept the enrolment and the alarm table (the *board*).
+//! The files are *sealed*: each has a checksum, and is kept in two copies.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -38,7 +39,8 @@ struct Owed {
 
 #[derive(Serialize, Deserialize)]
 struct Numbered {
-    /// The generation of the board that the change applies to. A power cut may have left an older board's changes.
+    /// Which version of the alarm table's file this change applies to. A power cut may have left
+    /// changes to an older version in the file of changes, and those are ignored.
     generation: u64,
     number: u64,
     change: Change,
@@ -58,7 +60,7 @@ struct BoardChange {
     delivered: Vec<(ConsumerKey, String)>,
 }
 
-/// Those of the files that exist.
+/// Returns the paths of the first release's store files that exist in `state_dir`.
 pub fn files(state_dir: &Path) -> Vec<PathBuf> {
     let copies = |name| COPY_SUFFIXES.map(|suffix| state_dir.join(format!("{name}{suffix}")));
     let all = ["enrolment", "board", "board-changes"].into_iter().flat_map(copies);
@@ -68,7 +70,8 @@ pub fn files(state_dir: &Path) -> Vec<PathBuf> {
 pub fn read(state_dir: &Path) -> Result<Dump> {
     let enrolment = Sealed::durable(enrolment::FORMAT, &state_dir.join("enrolment"));
     let enrolment = enrolment.not_held().read()?.unwrap_or_default();
-    // Branches re-send their active alarms, so an empty table is better than no controller.
+    // If the alarm table cannot be read, warn and go on with an empty one, so that the controller
+    // can still start. Branches re-send their active alarms, which fills the table again.
     let whole = Sealed::durable(WHOLE, &state_dir.join("board")).not_held().read::<Whole>();
     let whole = whole.inspect_err(|error| tracing::warn!("the alarm table is lost: {error:#}"));
     let Whole { board, unlogged, generation } = whole.ok().flatten().unwrap_or_default();
@@ -97,7 +100,8 @@ pub fn read(state_dir: &Path) -> Result<Dump> {
     Ok(dump)
 }
 
-/// The changes in order, up to the first that both copies have lost.
+/// Reads the changes made to this `generation` of the alarm table, in order, from both copies of
+/// the file of changes. Stops at the first change that neither copy has intact.
 fn changes(state_dir: &Path, generation: u64) -> Vec<Change> {
     let mut found = BTreeMap::new();
     for suffix in COPY_SUFFIXES {
@@ -112,7 +116,8 @@ fn changes(state_dir: &Path, generation: u64) -> Vec<Change> {
     (0..).map_while(|number| found.remove(&number)).collect()
 }
 
-/// Removes the event and the earlier events of its alarm, which would otherwise be sent after it.
+/// Removes the delivered event `id` from a consumer's queue. Also removes the earlier events of the
+/// same alarm, which would otherwise reach the consumer after the newer event.
 fn remove_delivered(owed: &mut Vec<AlarmEvent>, id: &str) {
     let Some(at) = owed.iter().position(|event| event.id == id) else { return };
     let delivered = owed[at].clone();

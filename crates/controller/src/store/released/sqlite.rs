@@ -1,4 +1,5 @@
-//! Store formats 1 and 2: two SQLite files with the same rows, each row JSON under a name.
+//! Reads an earlier release's SQLite store (formats 1 and 2). That store is two files with the same
+//! rows, and each row is a name and a JSON body.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -23,7 +24,8 @@ struct Row {
     checksum: i64,
 }
 
-/// Of two files, the one with the greater stamp is the one to use.
+/// Decides which of the old store's two files to use: the one with the greater stamp. A backup wins
+/// over a file that is not a backup, and otherwise the higher revision wins.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 struct Stamp {
     is_backup: bool,
@@ -46,7 +48,8 @@ struct Position {
     fleet: i64,
 }
 
-/// Lines that a member had yet to send to its database.
+/// The history lines and audit entries that a controller had stored locally, and had not yet sent
+/// to its PostgreSQL database.
 #[derive(Deserialize)]
 struct Unsent {
     history: Vec<(String, Past)>,
@@ -57,7 +60,8 @@ pub fn paths(state_dir: &Path) -> [PathBuf; 2] {
     ["store.a.sqlite", "store.b.sqlite"].map(|name| state_dir.join(name))
 }
 
-/// Reads the newer of the two files that are sound. Fails if there are files, and none is sound.
+/// Reads the better of the old store's two files: an undamaged one, and of two undamaged ones the
+/// backup or else the newer. Returns `None` if neither exists, and fails if none can be read.
 pub fn read_best(state_dir: &Path) -> Result<Option<Dump>> {
     let mut sound = Vec::new();
     let mut failure = None;
@@ -75,7 +79,8 @@ pub fn read_best(state_dir: &Path) -> Result<Option<Dump>> {
     }
 }
 
-/// The second file, if it is sound and is no backup. A backup in the first file hides it.
+/// Reads the second of the old store's two files, unless it is unreadable or is a backup. When the
+/// first file is a backup, `read_best` prefers that, so the second must be read separately.
 pub fn read_second(state_dir: &Path) -> Option<Dump> {
     let [_, second] = paths(state_dir);
     let copy = Database::memory(Some(&second)).ok()?;

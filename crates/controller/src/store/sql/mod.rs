@@ -1,7 +1,8 @@
 //! Runs the same SQL on SQLite and on PostgreSQL, in transactions on pooled connections.
 //!
 //! Rows are serde types whose fields are named as the columns. Parameters are a tuple, and are
-//! written `$1`, `$2` and so on. Every call blocks, so the controller's event loop makes none.
+//! written `$1`, `$2` and so on. Every call blocks its thread, so the controller's event loop must
+//! not call this module directly.
 
 mod postgres;
 mod sqlite;
@@ -30,7 +31,7 @@ const POOL_TIMEOUT: Duration = Duration::from_secs(20);
 /// How many rows [`Tx::pages`] reads at a time, and how many statements go in one round trip.
 const PAGE_ROWS: usize = 1000;
 
-/// A file of the store is cut short or altered, so trying again will not help.
+/// The error for a store file that is truncated or corrupted, where trying again will not help.
 #[derive(Debug, thiserror::Error)]
 #[error("it is cut short or altered")]
 pub struct Damaged;
@@ -38,7 +39,8 @@ pub struct Damaged;
 #[derive(Clone)]
 pub struct Database {
     readers: Pool<Target>,
-    /// Holds one connection, because one transaction at a time may write.
+    /// The pool for transactions that write. It has one connection, because only one transaction
+    /// may write at a time.
     writer: Pool<Target>,
 }
 
@@ -58,7 +60,8 @@ enum Connection {
 /// An open transaction.
 pub struct Tx<'a> {
     connection: &'a Connection,
-    /// The fleet's revision that this transaction makes, once it has taken one.
+    /// The revision number that `fleet::revision` has allocated for this transaction's changes. It
+    /// is unset until that function is first called.
     pub(super) revision: OnceCell<i64>,
 }
 
@@ -69,7 +72,8 @@ pub struct Rows {
 }
 
 impl Database {
-    /// The file must exist by the time of the first transaction.
+    /// Creates a handle for the SQLite file at `path`. The file is neither opened nor created here,
+    /// and must exist by the time of the first transaction.
     pub fn file(path: &Path, journal: Journal) -> Result<Self> {
         let target = Target::File(path.to_owned(), journal);
         Ok(Self { readers: target.pool(READERS)?, writer: target.pool(1)? })
@@ -85,25 +89,28 @@ impl Database {
         Ok(Self { readers: target.pool(READERS)?, writer: target.pool(1)? })
     }
 
-    /// Runs `work`, which sees the whole database as of one moment.
+    /// Runs `work` in a read transaction, which sees the whole database as of one moment.
     pub fn read<T>(&self, work: impl FnOnce(&Tx) -> Result<T>) -> Result<T> {
         let outcome = take(&self.readers).and_then(|connection| connection.transact(false, work));
         outcome.map_err(|error| self.naming_file(error))
     }
 
-    /// Runs `work` while no other transaction writes. Its changes are on disk when this returns.
+    /// Runs `work` in a write transaction, while no other transaction writes. The changes are
+    /// committed if `work` succeeds, and are then on disk unless the database is in memory.
     pub fn write<T>(&self, work: impl FnOnce(&Tx) -> Result<T>) -> Result<T> {
         let outcome = self.writer().and_then(|connection| connection.transact(true, work));
         outcome.map_err(|error| self.naming_file(error))
     }
 
-    /// Writes a deleted file back from the connection that still has it open.
+    /// Recreates the database's SQLite file if it was deleted while the writing connection had it
+    /// open. That connection can still read the deleted file's content.
     pub fn write_back(&self) -> Result<()> {
         let is_open = self.writer.status().size > 0;
         if is_open { self.writer().map(drop) } else { Ok(()) }
     }
 
-    /// Closes the idle connections, because their server may be gone or their file set aside.
+    /// Closes the idle connections, so that the next transaction opens a new one. Use this when the
+    /// server may be gone, or the file is being renamed.
     pub fn disconnect(&self) {
         for pool in [&self.readers, &self.writer] {
             let _ = pool.retain(|_, _| false);
@@ -190,8 +197,9 @@ impl Tx<'_> {
         }
     }
 
-    /// Lets this transaction compute for minutes between two statements. PostgreSQL otherwise ends
-    /// it after seconds, so that a stopped controller cannot block the fleet.
+    /// Lets this transaction stay idle for up to two minutes between statements, for a caller that
+    /// has much to compute. PostgreSQL otherwise ends an idle write transaction after a few
+    /// seconds, so that a frozen controller cannot keep the others from writing.
     pub fn allow_pauses(&self) -> Result<()> {
         if self.is_postgres() { self.script(postgres::ALLOW_PAUSES) } else { Ok(()) }
     }
@@ -223,7 +231,8 @@ impl Tx<'_> {
         Ok(self.select(sql, with)?.into_iter().next())
     }
 
-    /// For a query that always has a row, such as a count.
+    /// Returns the first row of a query that should always have one, such as a count. Fails if
+    /// there is no row.
     pub fn one<T: DeserializeOwned>(&self, sql: &str, with: impl Serialize) -> Result<T> {
         self.first(sql, with)?.ok_or_else(|| self.unreadable())
     }
@@ -256,8 +265,9 @@ impl Tx<'_> {
         self.insert_with(table, rows, |_| "ON CONFLICT DO NOTHING".into())
     }
 
-    /// Copies the rows of `table` that meet `condition` to the same table of a SQLite database.
-    /// A column that the copy lacks is left out, because a later release may have added it.
+    /// Copies the rows of `table` that meet `condition` to the same table in the SQLite database
+    /// `to`. Only the columns that `to` has are copied, because a later release may have added
+    /// columns to the source.
     pub fn copy(&self, table: &str, condition: &str, to: &Tx) -> Result<()> {
         let columns: Vec<String> = to.select("SELECT name FROM pragma_table_info($1)", table)?;
         anyhow::ensure!(!columns.is_empty(), Damaged);
@@ -268,8 +278,8 @@ impl Tx<'_> {
         )
     }
 
-    /// The error for a row that is missing or makes no sense. It quotes nothing of the row, since
-    /// the row may hold a key.
+    /// Returns the error for a row that is missing or makes no sense. The error quotes nothing from
+    /// the row, since the row may hold a secret key.
     pub fn unreadable(&self) -> anyhow::Error {
         if self.is_postgres() {
             anyhow!("the database lacks a row of vsup's")
@@ -310,7 +320,8 @@ impl Tx<'_> {
     }
 }
 
-/// Many sets of parameters, or many rows.
+/// A sequence of serialisable items, each of which is one row to insert, or the parameters for one
+/// run of a statement.
 pub trait Parameters: IntoIterator<Item: Serialize> {}
 
 impl<T: IntoIterator<Item: Serialize>> Parameters for T {}
@@ -325,7 +336,7 @@ impl Rows {
                 T::deserialize(MapDeserializer::new(names.zip(cells)))
             }
         };
-        // The parser's own message may quote a key.
+        // Drop the parser's error message, because it may quote a secret key from the row.
         let parsed: Result<_, _> = self.cells.into_iter().map(parse).collect();
         let row_type = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
         parsed.map_err(|_| Damaged).with_context(|| format!("cannot read a {row_type}"))
@@ -344,7 +355,8 @@ fn as_cells(parameters: impl Serialize) -> Result<Vec<Value>> {
         Value::Object(row) => row.into_values().collect(),
         only => vec![only],
     };
-    // PostgreSQL's text cannot hold a NUL, which a hub may send in the name of its branch.
+    // Replace each NUL with U+FFFD. PostgreSQL's text type cannot hold a NUL, and a hub may send
+    // one in the name of a branch that it relays for.
     for cell in &mut cells {
         if let Value::String(text) = cell
             && text.contains('\0')
@@ -365,8 +377,9 @@ fn take(pool: &Pool<Target>) -> Result<Object<Target>> {
     }
 }
 
-/// Runs `work` on the calling thread. One background thread serves the sockets and timers of all
-/// connections, so that an idle connection notices when its server closes it.
+/// Runs the future `work` to completion on the calling thread. One background thread drives the
+/// sockets and timers of all connections, so that even an idle connection notices when its server
+/// closes it.
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
     static RUNTIME: LazyLock<std::io::Result<Handle>> = LazyLock::new(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

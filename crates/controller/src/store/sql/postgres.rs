@@ -1,4 +1,4 @@
-//! One connection to PostgreSQL, on which nothing waits without end.
+//! One connection to PostgreSQL. Every request on it has a time limit.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -27,13 +27,16 @@ use crate::config::database::{DatabaseUrl, Server, TLS_CHOICES};
 
 /// How long a server may take to accept a connection, unless the URL has `connect_timeout`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The limit on each step of giving a connection up.
+/// The time limit for a request, such as a rollback, on a connection that has already failed.
+/// Cancelling a query that has timed out may take twice as long.
 const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_STATEMENTS: usize = 200;
 const CANNOT_USE: &str = "cannot use the database";
-/// The server ends a session that holds the fleet's lock and has stalled or lost its network. A
-/// backend that waits for a lock gives up before its client does, or it would outlive that client.
+/// The timeouts that are set on every connection. They make the server end a session that has
+/// stalled or lost its network, so that it cannot keep holding the fleet's write lock. The lock
+/// timeout is shorter than the client's `ANSWER_TIMEOUT`, so that no server process is left waiting
+/// for a lock after its client has given up.
 const SETTINGS: &str = "SET search_path = vsup; SET lock_timeout = '8s';
     SET idle_in_transaction_session_timeout = '5s'; SET tcp_user_timeout = 8000;
     SET tcp_keepalives_idle = 4; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 4";
@@ -48,8 +51,9 @@ pub struct Connection {
     _driver: JoinSet<()>,
 }
 
-/// A controller's own connection, which holds its locks and hears of the other controllers'
-/// changes. The server ends the connection, and frees the locks, after 5 s with no request.
+/// A long-lived connection that holds a controller's advisory locks, and receives notifications of
+/// changes to the database. After 5 s with no request, the server ends the connection and frees the
+/// locks, so that other controllers can take over from a frozen one.
 pub struct Session(Connection);
 
 pub fn begin(writes: bool) -> String {
@@ -61,13 +65,13 @@ pub fn begin(writes: bool) -> String {
     }
 }
 
-/// The number of the advisory lock called `name`.
+/// Returns the number that identifies the PostgreSQL advisory lock called `name`.
 pub fn lock_key(name: &str) -> i64 {
     (fingerprint(format!("vsup {name}")) >> 1).cast_signed()
 }
 
-/// Tries every address of every host at once, so that a silent one delays nothing. Returns the first
-/// connection that accepts writes.
+/// Connects to PostgreSQL. Tries every address of every host in the URL at once, so that one that
+/// does not answer causes no delay. Returns the first connection that accepts writes.
 pub async fn connect(url: &DatabaseUrl) -> Result<Connection> {
     let to_host = async |server: &Server| {
         let limit = server.connection.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
@@ -80,7 +84,8 @@ pub async fn connect(url: &DatabaseUrl) -> Result<Connection> {
     first_success(url.servers.iter().map(to_host)).await.context(CANNOT_USE)
 }
 
-/// The addresses of the server's host name. `None` stands for the address or socket in the URL.
+/// Looks up the IP addresses of the server's host name. If the URL gives a `hostaddr` or a Unix
+/// socket, no lookup is needed, and the result is a single `None`.
 async fn addresses_of(server: &Server) -> Result<Vec<Option<IpAddr>>> {
     let config = &server.connection;
     let ([Host::Tcp(name)], []) = (config.get_hosts(), config.get_hostaddrs()) else {
@@ -100,7 +105,8 @@ async fn first_success<T>(tries: impl Iterator<Item: Future<Output = Result<T>>>
             Err(error) => failures.push(format!("{error:#}")),
         }
     }
-    // The same faults must read the same in any order, or each try would log a new warning.
+    // Sort the errors, so that the same failures give the same message in whatever order they
+    // happened. Otherwise each retry could look like a new problem and be logged again.
     failures.sort();
     failures.dedup();
     bail!("{}", failures.join("; "))
@@ -118,7 +124,8 @@ async fn connect_to(server: &Server, address: Option<IpAddr>) -> Result<Connecti
     let tls = tls::connector(server)?;
     let (client, mut driver) = match config.connect(tls.clone()).await {
         Ok(connected) => connected,
-        // tokio-postgres tells the kind of an error only in words.
+        // Add advice on the TLS settings if the handshake failed. tokio-postgres does not expose
+        // the kind of an error, so that case has to be recognised by the error's text.
         Err(error) if server.verification.is_some() && error.to_string().contains("TLS hand") => {
             bail!("{:#}; {TLS_CHOICES}", described(error))
         }
@@ -148,7 +155,8 @@ impl Connection {
         self.answer(self.client.batch_execute(sql))
     }
 
-    /// Sends the statement for every set of parameters before it waits for the first answer.
+    /// Runs the statement once for each set of parameters, and returns all the rows. All requests
+    /// are sent before the first answer is awaited, to save round trips.
     pub fn run(&self, sql: &str, each: &[Vec<Value>]) -> Result<Rows> {
         let statement = self.prepared(sql)?;
         let bind = |cells: &Vec<Value>| cells.iter().zip(statement.params()).map(to_sql).collect();
@@ -198,8 +206,9 @@ impl Connection {
         let answer = block_on(async {
             let limit = if self.has_failed.get() { PARTING_TIMEOUT } else { ANSWER_TIMEOUT };
             let Ok(answer) = timeout(limit, asking).await else {
-                // A backend that waits for a synchronous standby does not notice that its client
-                // has gone, and ends only when it is cancelled.
+                // The request has timed out, so cancel it on the server. A server process that
+                // waits for a synchronous standby does not notice that its client has gone, and
+                // would otherwise keep waiting.
                 let token = self.client.cancel_token();
                 let _ = timeout(2 * PARTING_TIMEOUT, token.cancel_query(self.tls.clone())).await;
                 return Err(no_answer(limit));
@@ -217,12 +226,14 @@ impl Session {
         Ok(Self(connection))
     }
 
-    /// Wakes its waiter when any transaction has made a new revision.
+    /// Returns a signal that fires whenever any controller or command commits a change that makes a
+    /// new revision of the database.
     pub fn notified(&self) -> Arc<Notify> {
         self.0.notified.clone()
     }
 
-    /// Takes a lock that any number of sessions may hold, to show that this one is alive.
+    /// Takes the shared advisory lock `key`, which the other controllers look for to see that this
+    /// controller is running. The lock is shared so that taking it never waits for an old session.
     pub fn announce(&self, key: i64) -> Result<()> {
         self.0.script(&format!("SELECT pg_advisory_lock_shared({key})"))
     }

@@ -30,11 +30,13 @@ pub enum Journal {
 
 pub struct Connection {
     open: rusqlite::Connection,
-    /// The file's path, and the inode that it had when it was opened.
+    /// The path of the database's file, and the inode that it had when it was opened, which shows
+    /// later whether the file was replaced. `None` for a database in memory.
     file: Option<(PathBuf, u64)>,
 }
 
-/// What has become of the file that a connection has open.
+/// Whether the file that a connection has open is still at its path, or has been deleted, or has
+/// been replaced by another file.
 #[derive(PartialEq, Eq)]
 pub enum Whereabouts {
     InPlace,
@@ -76,7 +78,8 @@ impl Connection {
         connection.script(
             "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA foreign_keys = ON",
         )?;
-        // rusqlite panics at a column's name or type that is not UTF-8. This fails at one instead.
+        // rusqlite panics if a damaged file has a column name or type that is not UTF-8. Reading
+        // the schema's text first turns such damage into an ordinary error.
         connection.run("SELECT sql FROM sqlite_schema", &[Vec::new()], |_| Ok(()))?;
         Ok(connection)
     }
@@ -124,7 +127,8 @@ impl Connection {
         }
     }
 
-    /// Writes the open database to the path that its file was deleted from.
+    /// Recreates the database's deleted file at its old path, from the content that this open
+    /// connection can still read.
     pub fn write_back(&self) -> Result<()> {
         let Some((path, _)) = &self.file else { return Ok(()) };
         atomic::make_dir(path.parent().unwrap_or(path), 0o700, Durability::PowerCut)?;
@@ -153,7 +157,8 @@ fn to_sql(cell: &Value) -> SqlValue {
     }
 }
 
-/// SQLite stores a boolean as a number and JSON as text, so the column's declared type decides.
+/// Converts a SQLite value to JSON, or returns `None` if it is not one that vsup writes. SQLite
+/// stores a boolean as a number and JSON as text, so the column's declared type is needed too.
 fn from_sql(cell: ValueRef, declared: Option<&str>) -> Option<Value> {
     match (cell, declared) {
         (ValueRef::Null, _) => Some(Value::Null),

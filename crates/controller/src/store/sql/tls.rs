@@ -1,8 +1,10 @@
-//! Decides whether a TLS server is the database.
+//! Verifies the TLS certificate of the PostgreSQL server.
 //!
-//! In every mode the server must sign the handshake with its certificate's key, or channel binding
-//! would prove nothing. rustls's own check of that refuses version 1 certificates, which
-//! PostgreSQL's manual makes, so the key is read here.
+//! Even when the certificate itself is not verified, the server must sign the handshake with the
+//! certificate's key. Otherwise channel binding, which ties the password exchange to the
+//! certificate, would prove nothing. rustls's own check of that signature refuses X.509 version 1
+//! certificates, which the commands in PostgreSQL's manual produce. So this module reads the key
+//! from the certificate and checks the signature itself.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -43,7 +45,8 @@ struct Trusted {
     checks_name: bool,
 }
 
-/// Reads the authorities anew, so that a renewed file needs no reload.
+/// Builds the TLS settings for one connection to `server`. The certificate files are read on every
+/// call, so that a renewed file takes effect without a reload of the controller.
 pub fn connector(server: &Server) -> Result<MakeRustlsConnect> {
     let verifier = Verifier {
         algorithms: tls::provider().signature_verification_algorithms,
@@ -57,7 +60,8 @@ pub fn connector(server: &Server) -> Result<MakeRustlsConnect> {
         let key = parsed.with_context(|| {
             format!("{} holds no usable PEM key without a password", key.display())
         })?;
-        // rustls's own way to set a certificate would refuse one of version 1.
+        // Set the client certificate through a resolver, because rustls's usual method would refuse
+        // an X.509 version 1 certificate.
         let own = CertifiedKey::new(certificates_in(certificate)?, key);
         config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(own));
     }
@@ -86,7 +90,8 @@ impl Trusted {
         Ok(Self { certificates, roots, checks_name: verification.checks_name })
     }
 
-    /// Follows the issuers of a version 1 certificate up to a trusted one.
+    /// Verifies the chain of an X.509 version 1 certificate, which rustls refuses to do. Follows
+    /// the issuers up to a trusted certificate, and checks the signatures and dates on the way.
     fn verify_issuers(
         &self,
         mut certificate: Certificate,
@@ -101,7 +106,8 @@ impl Trusted {
                 candidates.find(|issuer| has_issued(issuer, &certificate, algorithms))
             };
             if let Some(trusted) = issuer_among(&self.certificates) {
-                // A trusted authority may be of version 1 too, which has no way to say what it is.
+                // The trusted issuer may itself be a version 1 certificate. That has no extensions
+                // and so cannot mark itself as an authority, so accept it without the mark.
                 let is_old = trusted.tbs_certificate().extensions().is_none();
                 return (is_old || may_issue(&trusted, below))
                     .then_some(())
@@ -130,8 +136,8 @@ fn has_issued(
             .any(|algorithm| algorithm.verify_signature(key, &signed, signature).is_ok())
 }
 
-/// Whether this is an authority that may have `below` others beneath it. One with name constraints
-/// is refused, since those are not checked here.
+/// Whether `issuer` is a certificate authority that may have `below` intermediate authorities
+/// beneath it. An authority with name constraints is refused, since this code does not check those.
 fn may_issue(issuer: &Certificate, below: u8) -> bool {
     let fields = issuer.tbs_certificate();
     let Ok(Some((_, constraints))) = fields.get_extension::<BasicConstraints>() else {
@@ -153,7 +159,8 @@ fn verify_dates(certificate: &Certificate, now: UnixTime) -> Verdict<()> {
     Ok(())
 }
 
-/// As in libpq, the common name counts if the certificate has no alternative name.
+/// Checks that the certificate was issued for `host`. As in PostgreSQL's own client library, libpq,
+/// the common name is used if the certificate has no subject alternative name.
 fn verify_name(der: &CertificateDer, host: &ServerName) -> Verdict<()> {
     let certificate = parse(der)?;
     let fields = certificate.tbs_certificate();
