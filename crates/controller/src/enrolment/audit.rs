@@ -22,7 +22,8 @@ pub struct Audit {
     pub what: String,
 }
 
-/// An entry as it is stored. The table `audit` describes the fields.
+/// An audit log entry as it is stored. The schema of the database table `audit` describes the
+/// fields.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AuditEntry {
     pub key: i64,
@@ -46,8 +47,8 @@ impl AuditEntry {
     }
 }
 
-/// The audit entries for a change. They come from comparing the enrolments, so that no operation
-/// can leave a change out.
+/// Builds the audit entries for a change by comparing the enrolment before and after it, so that no
+/// operation can forget to log what it changed.
 pub fn entries_between(before: &Enrolment, after: &Enrolment, who: &str) -> Vec<AuditEntry> {
     let earlier: HashMap<_, _> = before.branches().map(|branch| (branch.id, branch)).collect();
     let revoked = after.revoked_branches.values().filter(|gone| earlier.contains_key(&gone.id));

@@ -25,13 +25,16 @@ use crate::config::Auth;
 
 const DAY_SECONDS: i64 = 24 * 3600;
 const RENEWED_AFTER_DAYS: i64 = 90;
-/// A spare box may lie on a shelf for years, and must still be rescued.
+/// How long a branch's certificate is valid: ten years, since a spare box may lie on a shelf for
+/// years and must still be able to call.
 const LIFETIME_DAYS: i64 = 3653;
-/// 9999-12-31. A branch judges the controller's certificate by its own clock, which may say anything.
+/// 9999-12-31 in days since 1970: the expiry of certificates that must never expire. The
+/// controller's is one, since a branch checks it against its own clock, which may be far off.
 const LAST_DAY: i64 = 2_932_896;
-/// 2026-01-01. A controller whose clock is behind must not issue a certificate that has ended.
+/// 2026-01-01 in days since 1970. A certificate's lifetime is counted as if today were at least
+/// this day, so that a controller whose clock is behind does not issue an expired certificate.
 const EARLIEST_DAY: i64 = 20_454;
-/// What comes before the key in PKCS #8 (RFC 8410).
+/// The fixed bytes that precede an Ed25519 private key in the PKCS #8 format (RFC 8410).
 const PKCS8_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +57,8 @@ impl Authority {
     pub fn for_branch(&self, branch: &Branch, now: Option<WallTime>) -> Result<Certificate> {
         let last_day = now.map_or(LAST_DAY, |now| {
             let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
-            // Each branch has its own day, so that a fleet is not renewed all at once.
+            // Offset each branch's renewal day by a hash of its identity, so that the fleet's
+            // certificates are not all renewed at once.
             let own_day = i64::from(fingerprint(&*branch.identity) as u16);
             today - (today + own_day) % RENEWED_AFTER_DAYS + LIFETIME_DAYS
         });

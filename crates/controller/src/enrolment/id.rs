@@ -13,12 +13,15 @@ use vsup_model::text::fingerprint;
 pub struct BranchId(i64);
 
 impl BranchId {
-    /// The id comes from the key, so that every controller that migrates a store gives the same id.
+    /// Derives a branch's id from its first key, so that every controller that migrates a store
+    /// without ids gives the branch the same id.
     pub fn of_first_key(key: &Psk) -> Self {
         Self::of(&[b"branch ", key.reveal()].concat())
     }
 
-    /// A hub knows its branches only by name.
+    /// Derives an id for a branch that is not enrolled here, or for a group of branches. The id
+    /// comes from the name and the relaying hub, if any, since a hub identifies its branches only
+    /// by name.
     pub fn of_unenrolled(hub: Option<Self>, name: &str) -> Self {
         Self::of(format!("{} {name}", hub.unwrap_or_default()).as_bytes())
     }

@@ -1,7 +1,8 @@
-//! An import: which of two enrolments is right about each branch.
+//! Merges an imported enrolment into the local one, and decides which is right about each branch.
 //!
-//! A branch's keys and its description are decided apart, because one peer may have rotated the key
-//! while the other changed a label. A key that has ended in either enrolment stays ended.
+//! A branch's keys are merged separately from its name, labels and WANs, because one controller may
+//! have rotated the key while the other changed a label. A key that was withdrawn in either
+//! enrolment stays withdrawn.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -13,7 +14,7 @@ use vsup_model::time::WallTime;
 
 use super::{Branch, BranchId, Enrolment, RevokedBranch};
 
-/// A way to find the id here of one of the other enrolment's branches.
+/// A rule that matches an imported branch to a local branch, and returns the local id.
 type Sign<'a> = &'a dyn Fn(&Branch) -> Option<BranchId>;
 
 #[derive(Default)]
@@ -23,13 +24,14 @@ pub struct Merged {
     pub warnings: Vec<String>,
     /// One line for each name that two branches claimed. The second got a suffix to its name.
     pub name_clashes: Vec<String>,
-    /// The id that each of the other enrolment's branches has here.
+    /// Maps each imported branch's id to the id that the branch has in the merged enrolment.
     pub ids: HashMap<BranchId, BranchId>,
 }
 
 impl Enrolment {
-    /// Takes over a peer's branches and revocations. A branch whose address an imported branch has
-    /// taken is left with none, for [`Enrolment::place_displaced`].
+    /// Merges the branches and revocations of `theirs` into this enrolment. If an imported branch
+    /// has the address of a local one, the local branch is left without an address until
+    /// [`Enrolment::place_displaced`] gives it a new one.
     pub fn merge(&mut self, mut theirs: Self) -> Result<Merged> {
         match (&self.common.authority, theirs.common.authority.take()) {
             (Some(own), Some(other)) if *own != other => bail!(
@@ -65,10 +67,12 @@ impl Enrolment {
         Ok(merged)
     }
 
-    /// Makes this backup's names, labels and WANs count as later than those in `present`.
+    /// Prepares this backup for a merge into `present`: dates its names, labels and WANs as the
+    /// newer ones, so that the merge keeps them.
     pub fn take_precedence_over(&mut self, present: &Self, now: WallTime) {
         let by_id: HashMap<_, _> = present.branches().map(|branch| (branch.id, branch)).collect();
-        // A name that was enrolled anew after the store was lost has the later key.
+        // Drop a backed-up branch whose name was enrolled again after the store was lost, since the
+        // new enrolment has the newer key.
         self.branches.retain(|name, branch| {
             let is_enrolled_anew = present.get(name).is_some_and(|own| own.key != branch.key);
             by_id.contains_key(&branch.id) || present.has_ended(branch) || !is_enrolled_anew
@@ -84,8 +88,9 @@ impl Enrolment {
         }
     }
 
-    /// For each of their branches that is here too, the id that it has here. An earlier release
-    /// exports no ids, and two peers may each have enrolled a name, so weaker signs count as well.
+    /// Maps the id of each imported branch that also exists here to its local id. Matches by id,
+    /// then by key, then by address for a renamed branch, and last by name. Ids are not enough: an
+    /// export of an earlier release has none, and two controllers may each have enrolled one name.
     fn counterparts(&self, theirs: &Self) -> HashMap<BranchId, BranchId> {
         let own_ids: HashSet<_> = self
             .branches()
@@ -101,7 +106,8 @@ impl Enrolment {
         let was_renamed = |one: &Branch, other: &Branch| {
             one.former_names.contains(&other.name) || other.former_names.contains(&one.name)
         };
-        // A name and an address pass from a revoked box to the next one that is enrolled.
+        // A revoked box's name and address can be reused for another box. So if either key has been
+        // withdrawn, count the two as one branch only if their chassis ids match.
         let may_be_same = |own: &Branch, other: &Branch| {
             own.chassis_id == other.chassis_id || !(self.has_ended(own) || self.has_ended(other))
         };
@@ -158,7 +164,8 @@ impl Enrolment {
 
         let (keyed, outdated) = if keeps_own_key { (&own, &other) } else { (&other, &own) };
         let mut branch = if is_own_later { own.clone() } else { other.clone() };
-        // A rename outlasts a later change that was made without knowing of it.
+        // If only one side has renamed the branch, keep the new name, even if the other side
+        // changed the branch later without knowing of the rename.
         match [own.former_names.contains(&other.name), other.former_names.contains(&own.name)] {
             [true, false] => branch.name = own.name.clone(),
             [false, true] => branch.name = other.name.clone(),
@@ -170,7 +177,8 @@ impl Enrolment {
             branch.chassis_id = keyed.chassis_id.clone();
             branch.key_made_for = keyed.key_made_for.clone();
         }
-        // A key that lost to a swap of the box must end, although its own peer never ended it.
+        // Revoke the losing side's keys if the winning key superseded them, as when the box was
+        // swapped. The controller that issued them may never have revoked them.
         if !shares_a_key && !is_tie {
             self.revoked.extend(outdated.key_fingerprints());
         }
@@ -194,7 +202,8 @@ impl Enrolment {
         branch
     }
 
-    /// A branch that is not enrolled here. `None` if it has been revoked here.
+    /// Returns `other`, an imported branch that is not enrolled here, so that it can be added. If
+    /// it has been revoked here, revokes its keys too and returns `None`.
     fn unless_revoked(&mut self, other: Branch) -> Option<Branch> {
         let revoked_at = self.revoked_branches.get(&other.id).map(|gone| gone.revoked_at);
         if self.has_ended(&other) || revoked_at.is_some_and(|at| other.replaced_at <= Some(at)) {
@@ -221,7 +230,8 @@ impl Enrolment {
         }
     }
 
-    /// Enters the branches in order. An earlier one keeps a name or an address that two claim.
+    /// Inserts the branches in order. If two have the same name or address, the earlier one keeps
+    /// it, and the later one gets a suffix to its name or is left without an address.
     fn place(&mut self, branches: impl Iterator<Item = Branch>, name_clashes: &mut Vec<String>) {
         let mut addresses = HashSet::new();
         for mut branch in branches {

@@ -34,19 +34,21 @@ use crate::config::{Auth, ControllerConfig};
 
 /// The file format of an export.
 pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
-/// Marks a key from which a certificate's is derived. The mark is in the key itself, so it survives
-/// an export through a controller that knows no certificates.
+/// The prefix of a stored key that is not a pre-shared key, but the seed of a certificate's private
+/// key. The prefix is part of the key itself, so it survives an export through a controller that
+/// does not support certificates.
 const CERTIFIED: &str = "ed25519:";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
     /// The branches by name in lower case, since charon compares identities without regard to case.
     pub branches: BTreeMap<String, Branch>,
-    /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation.
-    /// Revoked boxes have one too, so that a spreadsheet does not enrol them again.
+    /// Fingerprints of revoked keys, so that an import neither misses nor undoes a revocation. Also
+    /// holds a fingerprint of each revoked box's name and chassis id, so that enrolling from a
+    /// spreadsheet does not bring the box back.
     pub revoked: BTreeSet<u64>,
-    /// The highest address that was ever given out. New ones are allocated above it, so that an
-    /// address in an old ticket does not lead to another box.
+    /// The highest management address that was ever given out. New ones are allocated above it, so
+    /// that an address noted in an old support ticket does not lead to another box.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub highest: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Common::is_empty")]
@@ -55,7 +57,7 @@ pub struct Enrolment {
     pub revoked_branches: BTreeMap<BranchId, RevokedBranch>,
 }
 
-/// What all branches have in common.
+/// The part of the enrolment that belongs to the whole fleet, and not to one branch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Common {
@@ -76,7 +78,8 @@ pub struct Member {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Branch {
-    /// An export of an earlier release has no ids. [`Enrolment::give_ids`] makes them up.
+    /// The branch's permanent id. An export of an earlier release has no ids, so
+    /// [`Enrolment::give_ids`] derives them from the keys.
     #[serde(default, rename = "branch_id")]
     pub id: BranchId,
     pub name: Label,
@@ -105,7 +108,8 @@ pub struct Branch {
     /// The names before any rename. The box may still call itself by one of them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<Label>,
-    /// The chassis that its key was made for, if the chassis id has been edited since.
+    /// The chassis id of the box that the branch's key was made for, if `chassis_id` has been
+    /// edited since.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_made_for: Option<Label>,
     /// The branch's latest withdrawn keys, the oldest first.
@@ -113,8 +117,8 @@ pub struct Branch {
     pub old_keys: Vec<OldKey>,
 }
 
-/// The new key of a rotation. It has its own identity, since charon would otherwise not know which
-/// key to answer with.
+/// The new key of a rotation. It has its own IKE identity, because charon picks a key by identity,
+/// and could not otherwise tell the new key from the old.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NextKey {
     #[serde(rename = "id")]
@@ -122,13 +126,13 @@ pub struct NextKey {
     pub key: Psk,
 }
 
-/// What is kept of a branch whose keys have all ended.
+/// What is kept of a branch after it has been revoked, and so has no valid key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RevokedBranch {
     pub id: BranchId,
     pub name: Label,
     pub chassis_id: Label,
-    /// Another branch gets this address only once the pool has no other.
+    /// The address that the branch had. It is reused only once the pool has no unused address left.
     pub management_ip: IpAddr,
     pub wans: Vec<Wan>,
     pub hub: bool,
@@ -138,7 +142,8 @@ pub struct RevokedBranch {
     pub revoked_at: WallTime,
 }
 
-/// A request to enrol. What it leaves out stays as it was.
+/// A request to enrol a branch or update an enrolled one. In an update, whatever the request leaves
+/// out keeps its present value.
 #[derive(Clone)]
 pub struct Applicant {
     pub name: Label,
@@ -155,7 +160,8 @@ impl Applicant {
 }
 
 impl Common {
-    /// The members beside this controller. There are none if its config names no database.
+    /// The other controllers that share this controller's database. There are none if its config
+    /// names no database.
     pub fn others(&self, config: &ControllerConfig) -> impl Iterator<Item = &Member> {
         let members = self.members.values().filter(|_| config.database.is_some());
         members.filter(|member| member.controller.address != config.own.address)
@@ -165,7 +171,9 @@ impl Common {
         *self == Self::default()
     }
 
-    /// A certificate gets an identity that was never used, since it is revoked by that alone.
+    /// Makes an identity and a key for a branch, and the certificate authority if it is needed and
+    /// missing. A pre-shared key gets the identity `unused`, if given. A certificate always gets a
+    /// new identity, since the revocation list refers to certificates by identity alone.
     fn new_credential(
         &mut self,
         config: &ControllerConfig,
@@ -211,7 +219,8 @@ impl Branch {
         if is_certified { Auth::Certificate } else { Auth::Psk }
     }
 
-    /// The branch as it may call: with its present key, and with its next.
+    /// Yields a copy of the branch for each credential that it may call with: the present identity
+    /// and key, and during a rotation also the next.
     pub fn current_and_next_credentials(&self) -> impl Iterator<Item = Self> + use<> {
         let present = Self { next: None, ..self.clone() };
         let next = self.next.clone().map(|NextKey { identity, key }| Self {
@@ -226,13 +235,14 @@ impl Branch {
         std::iter::once(&self.identity).chain(self.next.as_ref().map(|next| &next.identity))
     }
 
-    /// The fingerprints of the present key and of the next.
+    /// The fingerprints of the branch's present key and, during a rotation, of its next key.
     pub fn key_fingerprints(&self) -> impl Iterator<Item = u64> {
         let keys = std::iter::once(&self.key).chain(self.next.as_ref().map(|next| &next.key));
         keys.map(|key| fingerprint(key.reveal()))
     }
 
-    /// The next identity, if this check-in shows that the branch has no more need of the present.
+    /// During a key rotation, returns the new identity if the branch has switched to it: the
+    /// check-in says that the new key is stored, and a tunnel is open under the new identity.
     pub fn moved_to(
         &self,
         check_in: &CheckIn,
@@ -311,7 +321,8 @@ impl Enrolment {
             bail!("it has a certificate, whose authority only a backup or an export restores");
         };
         let mut former_names = BTreeSet::<Label>::new();
-        // A renamed branch keeps its identity, which its old name must not get again.
+        // If the identity was not made from the present name, the branch has been renamed. Record
+        // its former name, from which the identity was made.
         let id_name = id.split(['@', '+']).next().unwrap_or_default();
         if !Branch::slug(&name)
             .split('+')
@@ -325,7 +336,8 @@ impl Enrolment {
         Ok(())
     }
 
-    /// Safe to repeat: a branch keeps its key and its address.
+    /// Enrols a new branch, or updates the enrolled branch of that name. Safe to repeat: an
+    /// enrolled branch keeps its key and its address.
     pub fn enrol(
         &mut self,
         config: &ControllerConfig,
@@ -368,7 +380,7 @@ impl Enrolment {
         Ok(branch)
     }
 
-    /// Ends the branch's keys. Its record stays, so that `replace` can give it a new box.
+    /// Revokes the branch's keys. Its details are kept, so that `replace` can give it a new box.
     pub fn revoke(&mut self, name: &str) -> Result<Branch> {
         let branch = self.branches.remove(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
@@ -425,8 +437,8 @@ impl Enrolment {
         Ok(self.branches.entry(new.to_lowercase()).or_insert(branch))
     }
 
-    /// Gives a swapped box a new key, and is safe to repeat. The identity is new too, so that a
-    /// call of the old box can be told apart.
+    /// Moves a branch to a new box with a new key, and revokes the old box. Safe to repeat. The
+    /// identity is new too, so that calls from the old box can be recognised.
     pub fn replace(
         &mut self,
         config: &ControllerConfig,
@@ -457,7 +469,7 @@ impl Enrolment {
         Ok(branch)
     }
 
-    /// Gives a revoked branch a box again.
+    /// Enrols a revoked branch again, with the box `chassis_id` and a new key.
     fn revive(
         &mut self,
         config: &ControllerConfig,
@@ -491,7 +503,8 @@ impl Enrolment {
         Ok(self.branches.entry(branch.name.to_lowercase()).or_insert(branch))
     }
 
-    /// The spelling of `name` under which the branch is enrolled, or is to be.
+    /// Returns the Unicode spelling of `name` under which the branch is enrolled. For a new branch,
+    /// that is the composed form (NFC), in which an accented letter is one character.
     fn as_enrolled(&self, name: &Label) -> Result<Label> {
         ensure!(
             name.trim() == &**name && !name.contains(char::is_control),
@@ -503,7 +516,8 @@ impl Enrolment {
         enrolled.unwrap_or(composed).parse().map_err(anyhow::Error::msg)
     }
 
-    /// A rotation that is under way goes on, since the branch may have stored its key already.
+    /// Starts a key rotation by giving the branch a next key. If a rotation is already under way,
+    /// its key is kept, since the branch may have stored that key already.
     pub fn rotate(&mut self, config: &ControllerConfig, name: &str) -> Result<&Branch> {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
@@ -518,8 +532,9 @@ impl Enrolment {
         Ok(branch)
     }
 
-    /// Ends the old key if `identity` is still the branch's next, and says whether it was. Each peer
-    /// does so by itself.
+    /// Completes a key rotation: revokes the old key and makes the next key the present one.
+    /// Returns false, and changes nothing, unless `identity` is the next key's. Controllers that do
+    /// not share a database each do this for themselves.
     pub fn finish_rotation(&mut self, name: &str, identity: &Identity) -> bool {
         let Some(branch) = self.branches.get_mut(&name.to_lowercase()) else { return false };
         let Some(next) = branch.next.take_if(|next| next.identity == *identity) else {
@@ -541,14 +556,16 @@ fn domain_of(id: &str) -> &str {
     if plain { domain } else { "vsup.invalid" }
 }
 
-/// The identity that a new branch of this name gets with a pre-shared key, unless another has had it.
+/// The identity `name@domain` that a new branch with a pre-shared key gets, unless that identity
+/// has been used before.
 pub fn plain_identity(config: &ControllerConfig, name: &str) -> String {
     format!("{}@{}", Branch::slug(name).to_lowercase(), domain_of(&config.own.id))
 }
 
 fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
     let id = plain_identity(config, name);
-    // charon accepts a key for either end's id, so this branch's key would work for every branch.
+    // Refuse an identity that equals a controller's id. charon accepts a key that belongs to either
+    // end's id, so this branch's key would authenticate every branch.
     if std::iter::once(&config.own)
         .chain(&config.peers)
         .any(|controller| controller.id.eq_ignore_ascii_case(&id))
@@ -563,7 +580,8 @@ fn new_identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
     identity(config, name)?.replacen('@', &tag, 1).parse().map_err(anyhow::Error::msg)
 }
 
-/// The name as given, and with accents as one character and as two. All three look the same.
+/// Three Unicode spellings of `name` that look the same: as given, with each accented letter as one
+/// character (NFC), and with accents as separate characters (NFD).
 pub fn spellings(name: &str) -> [String; 3] {
     [name.to_owned(), name.nfc().collect(), name.nfd().collect()]
 }

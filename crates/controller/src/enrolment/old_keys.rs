@@ -15,7 +15,7 @@ const MAX_KEYS_OF_A_BRANCH: usize = 4;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OldKey {
     pub id: Identity,
-    /// The box that the key was made for.
+    /// The chassis id of the box that the key was made for.
     pub chassis_id: Label,
     pub withdrawn_at: WallTime,
     pub withdrawn_by: Withdrawal,
@@ -30,7 +30,8 @@ pub enum Withdrawal {
 }
 
 impl Branch {
-    /// Remembers the present key, and the next one if a rotation is under way.
+    /// Adds the identity of the present key to the branch's list of withdrawn keys, and also that
+    /// of the next key if a rotation is under way.
     pub(super) fn remember_keys(&mut self, withdrawn_by: Withdrawal) {
         let old_key = |id: &Identity| OldKey {
             id: id.clone(),

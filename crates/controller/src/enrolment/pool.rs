@@ -9,10 +9,11 @@ use ipnet::{Ipv4AddrRange, Ipv6AddrRange};
 use super::Enrolment;
 use crate::config::ControllerConfig;
 
-/// What a new branch can be given.
+/// The management addresses that a new branch can be given, and the identities that it cannot.
 pub struct Free {
     addresses: Box<dyn Iterator<Item = IpAddr>>,
-    /// A renamed branch keeps the identity of its old name, and a withdrawn key keeps its own.
+    /// The IKE identities, in lower case, that a new branch must not get: those in use, which
+    /// includes a renamed branch's identity from its old name, and those of withdrawn keys.
     pub(super) kept_ids: HashSet<String>,
 }
 
@@ -31,7 +32,8 @@ impl Enrolment {
         }
     }
 
-    /// The addresses that no branch has ever had. Finding them needs no list of the branches.
+    /// The pool's addresses above the highest that was ever given out, which no branch has had.
+    /// Finding them needs no list of the branches.
     pub fn unused_addresses(
         &self,
         config: &ControllerConfig,
@@ -50,7 +52,8 @@ impl Enrolment {
         above.filter(move |address| !reserved.contains(address))
     }
 
-    /// Replaces each address that the pool no longer offers, and returns a warning for each.
+    /// Gives a new address to each branch whose address is outside the pool or reserved, and
+    /// returns a warning for each such branch.
     pub fn fit_pool(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
         let reserved = reserved(config);
         self.renumber(config, |address| {
@@ -58,7 +61,7 @@ impl Enrolment {
         })
     }
 
-    /// Like [`Self::fit_pool`], but leaves each address that `before` has given out.
+    /// Like [`Self::fit_pool`], but never changes an address that a branch in `before` already had.
     pub fn fit_newcomers(
         &mut self,
         config: &ControllerConfig,
@@ -72,7 +75,8 @@ impl Enrolment {
         })
     }
 
-    /// Gives an address to each branch that a merge has left without, and returns a warning for each.
+    /// Gives a new address to each branch that lost its own to an imported branch in a merge, and
+    /// returns a warning for each.
     pub fn place_displaced(&mut self, config: &ControllerConfig) -> Result<Vec<String>> {
         self.renumber(config, |address| address.is_unspecified())
     }
@@ -127,6 +131,7 @@ impl Free {
 pub fn reserved(config: &ControllerConfig) -> Vec<IpAddr> {
     let controllers = std::iter::once(&config.own).chain(&config.peers);
     let intakes = controllers.filter_map(|controller| controller.alarm_url.as_ref()?.address());
-    // IPv6 has no broadcast address, but the first of a network is its routers' anycast address.
+    // Also reserve the first address of an IPv6 pool, which is the anycast address of the network's
+    // routers. IPv6 has no broadcast address to reserve.
     intakes.chain(Some(config.pool.network()).filter(IpAddr::is_ipv6)).collect()
 }

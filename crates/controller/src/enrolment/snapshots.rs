@@ -1,4 +1,4 @@
-//! The snapshot that a branch is given.
+//! Builds a branch's snapshot: the identity, key, controllers and WANs that it needs to call in.
 
 use std::net::IpAddr;
 
@@ -39,8 +39,9 @@ impl Branch {
         })
     }
 
-    /// What a check-in fetches. It carries a key only during a rotation, until the branch has it.
-    /// `tunnel_id` is the identity that the tunnel was opened with.
+    /// Builds the up-to-date snapshot that the controller offers a branch at a check-in. The offer
+    /// includes a key only during a rotation, until the branch has the new key. `tunnel_id` is the
+    /// identity that the branch's tunnel was opened with.
     pub fn offer(
         &self,
         config: &ControllerConfig,
@@ -66,9 +67,10 @@ impl Branch {
 }
 
 impl Common {
-    /// The controllers in the snapshot of the branch with this management IP. The members of a database come in an order that
-    /// depends on the branch alone, whichever member is asked. So each is first for an even share
-    /// of the branches, and a dead member's share is spread too.
+    /// The controllers to list in the snapshot of the branch with this management IP. Controllers
+    /// that share a database are ordered by a hash of their address and the branch's, so they all
+    /// compute the same order. Each comes first for an even share of the branches, and if it dies,
+    /// its share is spread evenly over the others.
     pub fn controllers(
         &self,
         config: &ControllerConfig,

@@ -42,7 +42,7 @@ impl TableChanges {
         Ok(Self { socket: fd::watch_readable(socket)?, is_counted: false })
     }
 
-    /// Waits for a change. Safe to cancel.
+    /// Waits until a transaction changes the controller's nftables table. Safe to cancel.
     pub async fn next(&mut self) -> io::Result<()> {
         let read = |socket: &OwnedFd| match count_waiting(socket, &mut self.is_counted)? {
             0 => Err(io::ErrorKind::WouldBlock.into()),
@@ -51,8 +51,9 @@ impl TableChanges {
         self.socket.async_io(Interest::READABLE | Interest::ERROR, read).await
     }
 
-    /// How many transactions have touched the table since the last call. The kernel reports each
-    /// before its `nft` ends.
+    /// Returns how many nftables transactions have touched the table since the last call. The
+    /// kernel reports a transaction before the `nft` process that made it exits, so a finished run
+    /// of `nft` is always counted.
     pub fn take_count(&mut self) -> io::Result<usize> {
         count_waiting(self.socket.get_ref(), &mut self.is_counted)
     }

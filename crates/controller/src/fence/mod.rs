@@ -44,12 +44,13 @@ pub(super) struct Fence {
 
 #[derive(Default, Serialize, Deserialize)]
 struct FenceRecord {
-    /// Every address that a branch can have had since the fence went up. A tunnel outlives a reload,
-    /// so an earlier pool stays in here.
+    /// The networks that cover every address which a branch may have had since the firewall table
+    /// was first loaded. An earlier pool stays listed, since its tunnels outlive a config reload.
     branches: Vec<IpNet>,
 }
 
-/// For `vsup check`: the warning that a controller with this config would give. Changes nothing.
+/// For `vsup check`: tests whether the firewall table for this config could be loaded, without
+/// loading it. If not, returns the warning that the controller would give.
 pub fn check(config: &ControllerConfig) -> Option<String> {
     let tried = sys::run_daemon(async {
         // `nft --check` needs root, so for any other user check only that `nft` is installed.
@@ -77,7 +78,8 @@ impl Fence {
         let _ = first_try.changed().await;
     }
 
-    /// Whether this controller has raised the fence, now or before a crash or a reload.
+    /// Whether this controller has set up the firewall table, in this process or in one that ran
+    /// before a crash or a reload.
     pub fn is_ours(&self) -> bool {
         !self.keeper.is_empty()
             || matches!(record_file(&self.gateway).read::<FenceRecord>(), Ok(Some(_)))
@@ -140,9 +142,10 @@ async fn keep_loaded(
 }
 
 impl FenceRecord {
-    /// Adds the pool and any branch's address outside it, and says whether anything was new. A
-    /// branch can be outside the pool: the pool may be full, or a command may have read a newer
-    /// config than the controller has.
+    /// Adds the management pool, and any branch address outside it, to the networks that the
+    /// firewall filters. Returns whether anything was new. A branch can be outside the pool if the
+    /// pool was too full to move it in, or if a command has read a newer config than the controller
+    /// has.
     fn add_new_addresses(&mut self, gateway: &Gateway) -> bool {
         let pool = gateway.config.pool;
         let table = gateway.roster.branches.borrow();

@@ -1,4 +1,4 @@
-//! The fence's table, as scripts for `nft`.
+//! Builds the `nft` scripts that load and remove the table which filters traffic from branches.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -16,7 +16,8 @@ pub fn remove_table() -> String {
     format!("add table inet {TABLE}\ndelete table inet {TABLE}\n")
 }
 
-/// The networks in `branches` must not overlap.
+/// Returns an `nft` script that replaces the firewall table with one that filters traffic from the
+/// networks in `branches`. Those networks must not overlap.
 pub fn replace_table(config: &ControllerConfig, branches: &[IpNet]) -> String {
     let intake = Allowed {
         protocol: Protocol::Tcp,

@@ -1,6 +1,7 @@
-//! The settings that every member must have alike, and which members do not.
+//! Finds differences in the settings that must be equal on all members of a fleet, that is, on all
+//! controllers that share a database.
 //!
-//! A difference is only reported, since a setting is changed on one member after another.
+//! A difference causes only a warning, since an operator changes a setting on one member at a time.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +10,9 @@ use vsup_model::snapshot::Controller;
 use crate::config::{Auth, ControllerConfig};
 use crate::enrolment::{Common, Member};
 
-/// The settings, by their keys in the config. Neither the order of a list nor a login key's comment
-/// counts.
+/// The settings that must be equal on all controllers of a fleet, as text, by their config keys.
+/// Lists are sorted and login keys are reduced to fingerprints, so that neither order nor a key's
+/// comment makes a difference.
 pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     let login = config.login.as_ref();
     let keys = login.iter().flat_map(|login| login.keys.iter()).map(|key| key.fingerprint());
@@ -36,8 +38,9 @@ pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     settings
 }
 
-/// The keys in which `member` differs from `config`, each with its value there and here. A setting
-/// that the member's release does not record is no difference.
+/// The settings in which the controller `member` differs from `config`, each as its config key, the
+/// member's value and our value. A setting that the member has not recorded, because it runs
+/// another release, is skipped.
 pub fn differences(config: &ControllerConfig, member: &Member) -> Vec<(String, String, String)> {
     let difference = |(key, here): (String, String)| {
         let there = member.settings.get(&key).filter(|there| **there != here)?.clone();

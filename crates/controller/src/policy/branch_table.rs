@@ -1,4 +1,4 @@
-//! Who is enrolled, and who has a tunnel now.
+//! An in-memory table of the enrolled branches, and of the tunnels that each has open now.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -16,14 +16,15 @@ pub struct BranchTable {
     enrolment: Enrolment,
     changed: Vec<(String, Option<Branch>)>,
     names: HashMap<BranchId, Label>,
-    /// The next two are keyed by [`key_of`] an identity.
+    /// The branch that has each IKE identity. This map and `by_old_identity`, which is for
+    /// withdrawn keys, are keyed by the identity's hash from [`key_of`].
     by_identity: HashMap<u64, BranchId>,
     by_old_identity: HashMap<u64, BranchId>,
     by_address: HashMap<IpAddr, BranchId>,
-    /// The branches whose tunnels have changed since [`Self::take_moved`].
+    /// The branches whose tunnels have changed since the last call of [`Self::take_moved`].
     moved: HashSet<BranchId>,
-    /// By authenticated identity: charon's numbers for the IKE SAs that carry a tunnel, each with
-    /// where it comes from.
+    /// The open tunnels of each authenticated identity. The inner map goes from charon's number for
+    /// the tunnel's IKE SA to the remote address and port.
     tunnels: HashMap<String, BTreeMap<u32, Option<SocketAddr>>>,
     /// The number of tunnels from each address and port.
     origins: HashMap<SocketAddr, usize>,
@@ -48,7 +49,7 @@ impl BranchTable {
             removed.remove(&branch.id);
             self.get(branch.id) != Some(branch)
         });
-        // Remove all the old entries first, since one branch may have taken another's name or address.
+        // Remove all old entries first, since a branch may have taken another's name or address.
         let mut before = BTreeMap::new();
         for id in branches.iter().map(|branch| branch.id).chain(removed) {
             let Some(name) = self.names.remove(&id).map(|name| name.to_lowercase()) else {
@@ -86,7 +87,8 @@ impl BranchTable {
         std::mem::take(&mut self.moved)
     }
 
-    /// The branches that have changed since this was last called, each as it was before.
+    /// Returns the branches that have changed since the last call: each one's name in lower case,
+    /// and its entry before the change, which is `None` if the name is new.
     pub fn take_changes(&mut self) -> Vec<(String, Option<Branch>)> {
         std::mem::take(&mut self.changed)
     }
@@ -95,7 +97,8 @@ impl BranchTable {
         &self.enrolment
     }
 
-    /// The branch that has this identity, with the key that belongs to the identity.
+    /// Finds the branch that has the IKE identity `id`. During a key rotation a branch has two
+    /// identities, and the returned copy holds the identity and key that match `id`.
     pub fn with_id(&self, id: &str) -> Option<Branch> {
         let branch = self.get(*self.by_identity.get(&key_of(id))?)?;
         branch
@@ -103,7 +106,7 @@ impl BranchTable {
             .find(|caller| caller.identity.eq_ignore_ascii_case(id))
     }
 
-    /// The branch that has had a key with this identity, and no longer has.
+    /// Finds the branch whose withdrawn key had this identity, unless the identity is in use now.
     pub fn former_owner(&self, identity: &str) -> Option<BranchId> {
         let key = key_of(identity);
         self.by_old_identity.get(&key).filter(|_| !self.by_identity.contains_key(&key)).copied()
@@ -121,7 +124,7 @@ impl BranchTable {
         self.tunnels.get(&id.to_lowercase()).into_iter().flatten().map(|(sa, from)| (*sa, *from))
     }
 
-    /// The number of the branch's newest tunnel, and where that comes from.
+    /// charon's number for the branch's newest tunnel, and the tunnel's remote address and port.
     pub fn newest_tunnel(&self, branch: &Branch) -> Option<(u32, Option<SocketAddr>)> {
         branch.identities().flat_map(|id| self.tunnels_of(id)).max()
     }
@@ -139,7 +142,7 @@ impl BranchTable {
         }
     }
 
-    /// Says whether the tunnel was open.
+    /// Records that tunnel `sa` of the identity `id` has closed. Returns whether it had been open.
     pub fn closed(&mut self, id: &str, sa: u32) -> bool {
         let Entry::Occupied(mut open) = self.tunnels.entry(id.to_lowercase()) else { return false };
         let closed = open.get_mut().remove(&sa);
@@ -162,7 +165,7 @@ impl BranchTable {
     }
 }
 
-/// charon compares identities without regard to case.
+/// Hashes an identity for use as a map key. Case is ignored, as charon ignores it too.
 fn key_of(identity: &str) -> u64 {
     fingerprint(identity.to_lowercase())
 }

@@ -1,4 +1,4 @@
-//! What a check-in, or a drill, changes in a branch's ledger.
+//! What a check-in or a drill (a trial of the rescue path) changes in a branch's record and alarms.
 
 use vsup_model::alarm::{Alarm, AlarmEvent};
 use vsup_model::check_in::{CheckIn, HealthReport, Summons};
@@ -9,7 +9,8 @@ use super::record::Latest;
 
 const NOT_ACTIVE: &str = "the branch reports that it is not active";
 
-/// Returns the summons to hand over.
+/// Applies a check-in to the branch's record, and clears the alarms that the branch no longer
+/// reports. Returns any pending summons (an operator's request for a tunnel) to send in the reply.
 pub fn take(
     cx: &mut Context,
     ledger: &mut Ledger,
@@ -22,7 +23,8 @@ pub fn take(
     if ledger.record.check_in.as_ref().is_some_and(|(time, _)| is_after_this(*time)) {
         return None;
     }
-    // A raise may overtake the check-in that was put together before it.
+    // An alarm that the check-in does not list is over, unless the controller raised it or it is
+    // newer than the check-in. A raise can arrive ahead of a check-in that was composed earlier.
     let is_over = |Latest { event: raise, taken, .. }: &Latest| {
         let is_later = (raise.epoch == epoch && raise.seq > seq) || is_after_this(*taken);
         !(is_later || raise.alarm.is_raised_by_controller() || alarms.contains(&raise.alarm))
@@ -50,8 +52,9 @@ pub fn take(
     ledger.record.summons
 }
 
-/// Clears the outdated alarms of a restored record. A drill shows them to be over, since a branch
-/// drills only outside maintenance, once its other events are delivered.
+/// If the record was restored from a backup, clears the maintenance and failed-rescue alarms that
+/// predate this drill. They must be over, since a branch drills only outside maintenance, and only
+/// once its other events are delivered.
 pub fn after_drill(cx: &mut Context, ledger: &mut Ledger, drill: &AlarmEvent) {
     let is_over = |Latest { event: raise, .. }: &Latest| {
         let is_later = raise.epoch == drill.epoch && raise.seq > drill.seq;

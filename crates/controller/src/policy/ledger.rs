@@ -1,4 +1,5 @@
-//! One branch's alarms while a transaction changes them, and the events and history that follow.
+//! The ledger: one branch's alarms, held in memory while a database transaction changes them. It
+//! also collects the events to publish and the history lines that those changes produce.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -14,21 +15,23 @@ use super::record::{Ack, BranchRecord, Latest};
 use crate::enrolment::BranchId;
 use crate::enrolment::old_keys::OldKey;
 
-/// A branch sends in order, so a re-send is never further behind than this many events.
+/// How many of a branch's latest event ids are kept, to recognise an event that is sent again. A
+/// branch sends its events in order, so a repeat is never further behind than this.
 const REMEMBERED_IDS: usize = 8;
-/// This is shorter than the time between two re-sends of an active alarm.
+/// How long a branch must keep re-sending the raise of a cleared alarm before the controller raises
+/// the alarm again. This is shorter than the time between two such re-sends.
 const RERAISE_AFTER: Duration = Duration::from_secs(45);
 
 pub struct Ledger {
     pub subject: Subject,
     pub record: BranchRecord,
-    /// The record as it was loaded.
+    /// The record as it was loaded from the store, kept to detect what has changed since.
     stored: BranchRecord,
     pub published: Vec<Published>,
     pub history: Vec<Past>,
 }
 
-/// The branch, or the group of branches, that a ledger is about.
+/// The branch, or the group of branches, whose alarms a `Ledger` holds.
 #[derive(Clone, Default)]
 pub struct Subject {
     pub id: BranchId,
@@ -42,7 +45,7 @@ pub struct Subject {
     pub old_keys: Vec<OldKey>,
     pub replaced_at: Option<WallTime>,
     pub revoked_at: Option<WallTime>,
-    /// `None` unless the branch is enrolled.
+    /// What the box should report about its snapshot. `None` unless the branch is enrolled.
     pub expected: Option<Expected>,
 }
 
@@ -51,13 +54,14 @@ pub struct Subject {
 pub enum Kind {
     #[default]
     Enrolled,
-    /// A hub's branch.
+    /// A branch that is enrolled with a hub, which relays the branch's alarms to this controller.
     Relayed,
     /// Many branches that have fallen silent together.
     Group,
 }
 
-/// The digests that a box reports once it holds the snapshot that it is offered.
+/// The digests that a branch's box reports once it has stored the snapshot that the controller
+/// offers it. They show whether the box is up to date.
 #[derive(Clone)]
 pub struct Expected {
     pub identity: u64,
@@ -80,7 +84,8 @@ pub enum Audience {
     Alertmanagers,
 }
 
-/// Whether something is applied as it comes, or from an outbox after other things may have been.
+/// Whether a message from a branch is applied as it arrives (`Fresh`), or is replayed from the
+/// outbox after a database outage (`Late`), when newer messages may already have been applied.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Timing {
     Fresh,
@@ -97,12 +102,12 @@ pub struct Past {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
     pub event: Option<AlarmEvent>,
-    /// The failing service's last lines.
+    /// The last lines of output of the service whose failure raised the alarm.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
 }
 
-/// What an incoming event changes.
+/// How much an incoming alarm event has changed in the branch's record.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Update {
     None,
@@ -131,7 +136,8 @@ impl Ledger {
         alarms.filter(|latest| self.stored.alarms.get(&latest.event.alarm) != Some(latest))
     }
 
-    /// Whether a controller that works alone would need this change, so that caches must copy it.
+    /// Whether the record has changed in a way that a controller needs to know to rescue the branch
+    /// while the database is down. Each controller must copy such a change to its local cache.
     pub fn matters_to_a_rescue(&self) -> bool {
         let essence = |record: &BranchRecord| {
             let report = record.check_in.as_ref().map(|(_, report)| report.clone());
@@ -143,7 +149,8 @@ impl Ledger {
     pub fn take(&mut self, cx: &mut Context, mut event: AlarmEvent, timing: Timing) -> Update {
         let record = &mut self.record;
         let latest = record.alarms.get(&event.alarm);
-        // Events of two boots have no order of their own, so a late one goes by its time of arrival.
+        // Sequence numbers cannot order events from different boots of the branch. So an event that
+        // is replayed from the outbox is outdated if it arrived before the stored event did.
         let is_outdated = |latest: &Latest| {
             timing == Timing::Late && latest.taken > cx.wall && !event.overtakes(&latest.event)
         };
@@ -153,13 +160,14 @@ impl Ledger {
         let is_known = is_latest || record.seen.contains(&event.id);
         let stale = overtaken || is_known;
         let state = latest.map_or(AlarmState::Cleared, |latest| latest.event.state);
-        // An operator's clear carries the number of the raise that it overrules.
+        // When an operator clears an alarm, the clear keeps the epoch and sequence number of the
+        // raise. An incoming event with the same numbers is that raise, sent again.
         let overruled = latest.is_some_and(|Latest { event: clear, .. }| {
             clear.state == AlarmState::Cleared
                 && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
         });
-        // A rollback is in the past, so an operator's clear stands though the branch re-sends the
-        // raise for a day.
+        // A rollback alarm reports something that is already over. If an operator has cleared it,
+        // keep it cleared, although the branch re-sends the raise for a day.
         if overruled && event.alarm == Alarm::RolledBack {
             return Update::None;
         }
@@ -169,7 +177,8 @@ impl Ledger {
             }
             return Update::None;
         }
-        // Of old events, only the re-sent raise of an active alarm tells of the present login.
+        // Take the rescue login's details from the event only if they are current: the event is
+        // new, or it is a re-sent raise that no later event has superseded.
         let is_current = !stale || (!overtaken && event.state == AlarmState::Raised);
         let has_new_login = is_current && record.login != event.login;
         if has_new_login {
@@ -178,8 +187,9 @@ impl Ledger {
                 latest.event.login.clone_from(&event.login);
             }
         }
-        // A branch that could not store its clear boots with the alarm raised again. A mere replay
-        // would bring the clear too, so a raise that keeps coming alone is accepted.
+        // An old raise of a cleared alarm may be a mere replay, or the branch may have failed to
+        // store its clear and booted with the alarm raised again. A replay would bring the clear
+        // too, so accept the raise if it keeps coming for `RERAISE_AFTER` with no clear.
         let contradicts =
             stale && (state, event.state) == (AlarmState::Cleared, AlarmState::Raised);
         let mut still_raised = false;
@@ -202,7 +212,8 @@ impl Ledger {
                 return Update::Record;
             }
         }
-        // Consumers have seen this id and would ignore the event, so it gets a new one.
+        // Consumers have already seen this event's id and would drop it as a duplicate, so give the
+        // event a new id.
         if overruled || still_raised {
             event.id = cx.new_event_id();
         }
@@ -210,7 +221,8 @@ impl Ledger {
         Update::Alarm
     }
 
-    /// Clears the chosen alarms, and says which. An alarm that the branch still sends comes back.
+    /// Clears the active alarms that `is_chosen` selects, and returns them. If the branch keeps
+    /// sending the raise of a cleared alarm, that alarm is raised again.
     pub fn clear(
         &mut self,
         cx: &mut Context,
@@ -219,8 +231,8 @@ impl Ledger {
     ) -> Vec<Alarm> {
         let raised: Vec<_> =
             self.record.active().filter(|latest| is_chosen(latest)).cloned().collect();
-        // Forget the seen ids if any of these alarms is the branch's own, so that its re-sent raise
-        // is taken again.
+        // If the branch itself raised any of these alarms, forget the ids of its recent events. A
+        // re-sent raise is then accepted again, and not dropped as a duplicate.
         if raised.iter().any(|latest| !latest.event.alarm.is_raised_by_controller()) {
             self.record.seen.clear();
         }
@@ -242,7 +254,8 @@ impl Ledger {
         self.clear(cx, |raise| raise.event.alarm == alarm, why);
     }
 
-    /// An operator's clear, of one alarm or of all.
+    /// Clears `alarm` at an operator's request, or every alarm if it is `None`, and returns those
+    /// cleared. Alarms that the controller itself had raised are also noted as dismissed.
     pub fn dismiss(&mut self, cx: &mut Context, alarm: Option<Alarm>) -> Vec<Alarm> {
         let is_chosen = |raise: &Latest| alarm.is_none_or(|chosen| chosen == raise.event.alarm);
         let cleared = self.clear(cx, is_chosen, "an operator cleared it");
@@ -251,8 +264,8 @@ impl Ledger {
         cleared
     }
 
-    /// Acknowledges the active alarms, and returns them. A rollback needs nothing more, so its alarm
-    /// ends.
+    /// Acknowledges the active alarms, and returns them. A rollback alarm is also cleared, since it
+    /// only needs someone to have seen it.
     pub fn acknowledge(&mut self, cx: &mut Context, ack: &Ack) -> Vec<Alarm> {
         let active: Vec<_> = self.record.active().map(|latest| latest.event.alarm).collect();
         for alarm in &active {
@@ -266,7 +279,8 @@ impl Ledger {
     pub fn forget_box(&mut self, cx: &mut Context, why: &str) {
         self.clear(cx, |_| true, why);
         let mut alarms = std::mem::take(&mut self.record.alarms);
-        // The next box numbers its events anew, so none of these may seem to overtake its events.
+        // The next box starts its sequence numbers again. Erase the epoch of the old box's events,
+        // so that they never count as newer than the new box's.
         for latest in alarms.values_mut() {
             latest.event.epoch.clear();
         }
@@ -274,8 +288,9 @@ impl Ledger {
         self.note(cx.wall, why);
     }
 
-    /// Consumers know an alarm by its branch's name. So after a rename, each active alarm is cleared
-    /// under the former name, and then raised under the present one.
+    /// After a rename, publishes a clear of each active alarm under the branch's former name.
+    /// Consumers identify an alarm by its branch's name, so the old alarm would otherwise stay
+    /// open. `raise_under_present_name` then raises it under the new name.
     pub fn clear_under_former_name(&mut self, cx: &mut Context) {
         for old in self.raised_under_former_name() {
             let text = format!("Branch {} is now called {}", old.event.branch, self.subject.name);
@@ -296,13 +311,14 @@ impl Ledger {
         }
     }
 
-    /// Raises one of the controller's own alarms.
+    /// Raises an alarm that the controller detects itself, such as a silent branch. If
+    /// `is_withheld`, the alarm is logged but not sent to consumers.
     pub fn raise(&mut self, cx: &mut Context, alarm: Alarm, reason: String, is_withheld: bool) {
         let event = self.own_event(cx, alarm, AlarmState::Raised, reason);
         self.publish(event, cx.wall, is_withheld);
     }
 
-    /// Lets the consumers have a raise that was withheld.
+    /// Sends consumers an active alarm that had been logged but withheld from them.
     pub fn release(&mut self, now: WallTime, alarm: Alarm) {
         let latest = self.record.alarms.get_mut(&alarm);
         let is_due =
@@ -314,8 +330,9 @@ impl Ledger {
         }
     }
 
-    /// Sends Alertmanager a clear for each inactive alarm of a restored record. Alertmanager keeps
-    /// an alert until its clear comes, even one that was raised after the backup was made.
+    /// If the record was restored from a backup, sends Alertmanager a clear for each inactive
+    /// alarm. Alertmanager keeps an alert until its clear comes, so it may still show one that was
+    /// raised after the backup was made, and that the record does not know of.
     pub fn confirm_restored(&mut self, cx: &mut Context) {
         if !std::mem::take(&mut self.record.is_restored) {
             return;
@@ -332,7 +349,8 @@ impl Ledger {
         }
     }
 
-    /// Takes over what another copy of the store knows of the same box, where that is later.
+    /// Merges in `theirs`, the same branch's state from another store or a backup, wherever that is
+    /// newer. Does nothing if the two differ on the box's last replacement or on its revocation.
     pub fn catch_up_with(&mut self, cx: &mut Context, theirs: Self, is_backup: bool) {
         let box_of = |subject: &Subject| (subject.replaced_at, subject.revoked_at.is_some());
         if box_of(&theirs.subject) != box_of(&self.subject) {
@@ -353,7 +371,8 @@ impl Ledger {
                     own.ack = own.ack.take().or(other.ack)
                 }
                 Some(own) if !is_later(&other, own) => {}
-                // Consumers may be about to get the outdated state again, from an old queue.
+                // Their event is newer, so send it to consumers. An old delivery queue may be about
+                // to send them our outdated state again.
                 Some(own) => {
                     if !other.is_withheld {
                         let event = other.event.clone();
@@ -383,8 +402,8 @@ impl Ledger {
         self.record.seen.push_back(event.id.clone());
     }
 
-    /// The branch was told that this event is stored, so consumers get it although a later one has
-    /// come. The alarm's present state follows it.
+    /// Publishes a replayed event that a newer event has superseded, since the branch was told that
+    /// it was accepted. Then repeats the alarm's present state, so that consumers end up with that.
     fn pass_on_outdated(&mut self, cx: &mut Context, event: AlarmEvent) {
         self.remember(&event);
         self.announce(event.clone(), cx.wall, Audience::Everyone);
@@ -410,7 +429,7 @@ impl Ledger {
         reason: String,
     ) -> AlarmEvent {
         let about = &self.subject;
-        // A revoked branch's address may be another branch's by now, so the alarm names none.
+        // A revoked branch's address may belong to another branch by now, so leave it out.
         let management_ip = about.management_ip.filter(|_| about.revoked_at.is_none());
         AlarmEvent {
             id: cx.new_event_id(),
@@ -437,7 +456,8 @@ impl Ledger {
     }
 
     fn publish(&mut self, mut event: AlarmEvent, now: WallTime, is_withheld: bool) {
-        // Labels are part of an alert's identity, so a clear must have those of its raise.
+        // Consumers identify an alert partly by its labels, so a clear must carry the same labels
+        // as the raise that it ends.
         if let Some(raise) = self.record.raised(event.alarm) {
             event.labels.clone_from(&raise.event.labels);
         }
@@ -469,7 +489,8 @@ impl Ledger {
     }
 }
 
-/// A rename and a replacement take an alarm's event anew, so the time of taking it proves nothing.
+/// Whether `one` is a newer state of an alarm than `other`. The `taken` times are not compared,
+/// because renaming a branch or replacing its box stores the alarm again with a new `taken`.
 fn is_later(one: &Latest, other: &Latest) -> bool {
     let is_of_later_box = other.event.epoch.is_empty() && !one.event.epoch.is_empty();
     one.event.overtakes(&other.event)

@@ -1,4 +1,4 @@
-//! The controller's decisions. No I/O, no clock, no tokio.
+//! The controller's decision logic. It does no I/O, reads no clock and does not use tokio.
 
 pub mod admission;
 pub mod agreement;

@@ -1,4 +1,4 @@
-//! `branch-auth-failed`, for a key that was withdrawn and still calls.
+//! Raises and clears the alarm `branch-auth-failed` when a box still calls with a withdrawn key.
 
 use std::time::Duration;
 
@@ -9,12 +9,14 @@ use super::ledger::Ledger;
 use super::record::{Latest, OldKeyStage};
 use crate::enrolment::old_keys::{OldKey, Withdrawal};
 
-/// Each cause starts with these words, which tell this alarm from the one about an enrolled
-/// identity's wrong key.
+/// The words that start the cause of every alarm about a withdrawn key. They distinguish it from
+/// the alarm of the same name about a wrong key for an enrolled identity.
 const CAUSE: &str = "a withdrawn key has called";
-/// A handshake that the branch began just before it stored its new key may still arrive.
+/// For how long after a key rotation calls with the old key are ignored. A handshake that the
+/// branch began just before it stored its new key may still arrive.
 const ROTATION_GRACE: Duration = Duration::from_secs(10);
-/// If the branch has got in and the old key has been quiet this long, its box has a good key again.
+/// How long a withdrawn key must stop calling before its alarm clears, if the branch has connected
+/// with a valid key meanwhile. The box is then taken to have switched to the valid key.
 const MENDED_AFTER: Duration = Duration::from_secs(15);
 const MAX_KEYS: usize = 8;
 
@@ -22,8 +24,9 @@ pub fn is_about_old_key(Latest { event, .. }: &Latest) -> bool {
     event.alarm == Alarm::AuthFailed && event.cause.reason.starts_with(CAUSE)
 }
 
-/// charon has refused a caller that claims `identity`. The alarm is raised once for each key that
-/// begins to call, so an operator's clear stands.
+/// Records that charon has refused a caller claiming `identity`, if that belongs to one of the
+/// branch's withdrawn keys. Only a key's first call raises the alarm, so further calls do not undo
+/// an operator's clear.
 pub fn note_call(cx: &mut Context, ledger: &mut Ledger, identity: &str) {
     let mut keys = ledger.subject.old_keys.iter();
     let Some(key) = keys.rfind(|key| key.id.eq_ignore_ascii_case(identity)).cloned() else {
@@ -47,8 +50,9 @@ pub fn note_call(cx: &mut Context, ledger: &mut Ledger, identity: &str) {
     }
 }
 
-/// `listened` is how long the controllers could have heard of calls. A key that has been quiet for
-/// `quiet` of that time is forgotten.
+/// Clears the alarm about a withdrawn key once nobody has called with the key for `quiet`, or
+/// sooner if the branch has connected with a valid key. `listened` is how long the controller has
+/// been able to receive calls, and no silence counts as longer than that.
 pub fn review(
     cx: &mut Context,
     ledger: &mut Ledger,

@@ -1,7 +1,8 @@
-//! The controller's own alarms: who is silent, cut off, locked out, or there twice.
+//! The alarms that the controller itself raises about a branch: it has stopped checking in, has no
+//! tunnel during maintenance, calls with a wrong key, or shares its identity with a second box.
 //!
-//! A sign of life ends such an alarm at whichever controller it comes to. Only a review, which one
-//! controller runs, raises the alarms that are about time passing.
+//! Whichever controller hears from the branch can clear such an alarm. Alarms that depend on time
+//! passing are raised only by the review, a periodic pass over the fleet that one controller runs.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,62 +19,75 @@ use super::record::{INTERVALS, Latest};
 use super::signs::Caller;
 use crate::enrolment::BranchId;
 
-/// The time allowed for the check-in itself, which matters with a short interval.
+/// Extra time before a check-in counts as missed, to allow for how long the check-in itself takes.
+/// It matters when the check-in interval is short.
 const GRACE: Duration = Duration::from_secs(3);
 const CUT_OFF_AFTER: Duration = Duration::from_secs(300);
 const DUPLICATE_FOR: Duration = Duration::from_secs(600);
-/// A withdrawn key is forgotten once it has been quiet this long, or for three check-ins if longer.
+/// The alarm about a withdrawn key ends once nobody has called with the key for this long, or for
+/// three check-in intervals if that is longer.
 const OLD_KEY_QUIET: Duration = Duration::from_secs(600);
-/// A stored time that is further ahead than this dates from before the clock was set back.
+/// How far in the future a stored time may be. A time further ahead is taken to have been stored
+/// before the clock was set back.
 const MAX_SKEW: Duration = Duration::from_secs(30);
 const REMEMBERED_BOXES: usize = 8;
-/// If this many branches are silent, or a hundredth of those that check in if that is more, they
-/// have a common cause.
+/// The least number of branches that must fall silent together to get one shared alarm in place of
+/// one each. If 1% of the branches that check in is more, that number applies.
 const MANY: usize = 5;
 const WRONG_KEY: &str = "its identity has called with a wrong key";
-/// The start of the name of the row that stands for many branches at once.
+/// The start of the name of the pseudo-branch that holds the shared alarm about many silent
+/// branches.
 pub const MANY_BRANCHES: &str = "many branches of ";
 
-/// What the reviewing controller keeps between reviews. A reload hands this to the new process.
+/// The state that the controller keeps between its periodic reviews of the fleet for silent
+/// branches. On a reload, this state is handed to the new process.
 #[derive(Serialize, Deserialize)]
 pub struct Presence {
-    /// The config's check-in interval. Without one, no branch is silent.
+    /// The check-in interval in the config. If there is none, no branch is reported as silent.
     #[serde(skip)]
     interval: Option<Duration>,
-    /// The controller's own downtime counts against no branch.
+    /// Since when the controller has been able to receive branches' calls without a break. Silence
+    /// is timed from no earlier than this, so the controller's downtime raises no alarms.
     listening_since: Moment,
     last_review: Moment,
     #[serde(skip)]
     last_review_wall: Option<WallTime>,
-    /// Since when too few are silent for one alarm.
+    /// Since when too few branches have been late to justify the shared alarm about many silent
+    /// branches. `None` while enough are late.
     few_since: Option<Moment>,
     /// When each branch in maintenance was last seen to have a tunnel.
     #[serde(skip)]
     connected_at: HashMap<BranchId, Moment>,
 }
 
-/// What the review of one branch leaves to the review of all.
+/// The result of reviewing one branch. `Presence::conclude` combines the results of all branches,
+/// to decide whether many have fallen silent together.
 #[derive(Default)]
 pub struct Finding {
     lateness: Lateness,
-    /// Why the branch is silent, if that is new.
+    /// The reason to give in the branch's silence alarm, if that alarm is now due to be raised.
     pub silence: Option<String>,
-    /// Whether to ask the peers when they last heard the branch.
+    /// Whether the branch seems to be missing, so that the peer controllers should be asked when
+    /// they last heard from it.
     pub is_missed: bool,
     pub is_withheld: bool,
 }
 
-/// What the review of all branches has found.
+/// What a review of the whole fleet has decided about the shared alarm for many silent branches.
 pub struct Conclusion {
-    /// The newly silent branches have a common cause, so their own alarms are withheld.
+    /// Whether enough branches fell silent at about the same time to suggest a common cause. If so,
+    /// their individual alarms are withheld from consumers.
     pub are_together: bool,
-    /// The reason to raise the alarm about many branches with, if that is to be raised now.
+    /// The reason to give in the shared alarm about many branches, if it is to be raised now.
     pub reason_for_many: Option<String>,
-    /// The alarm about many branches ends, and those that it stood for go out.
+    /// Whether to clear the shared alarm about many branches, and send consumers the individual
+    /// alarms that were withheld in its favour.
     pub ends_many: bool,
 }
 
-/// Check-ins are spread over an interval, so one cause makes branches silent one after another.
+/// How a branch counts towards the shared alarm about many silent branches. Check-ins are spread
+/// over an interval, so a single outage silences branches one after another. Branches that are
+/// nearly silent, or already silent, are therefore counted too.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Lateness {
     /// The branch is not late, or it has an alarm of its own.
@@ -86,8 +100,9 @@ enum Lateness {
 
 pub fn saw_request(cx: &mut Context, ledger: &mut Ledger, caller: Option<&Caller>, timing: Timing) {
     heard(cx, ledger, cx.wall, timing);
-    // An instance is new after each reboot, so only one that comes back shows a second box. A late
-    // request proves nothing, because it may date from before a reboot.
+    // A box gets a new instance id at each reboot, so a new id is normal. Only an earlier id that
+    // comes back shows a second box. Skip requests replayed from the outbox, which may date from
+    // before a reboot.
     let Some(Caller { instance, tunnel }) = caller.filter(|_| timing == Timing::Fresh) else {
         return;
     };
@@ -106,7 +121,8 @@ pub fn saw_request(cx: &mut Context, ledger: &mut Ledger, caller: Option<&Caller
     }
 }
 
-/// A controller has had a request from the branch at the time `at`.
+/// Records that some controller got a request from the branch at the time `at`, and clears the
+/// alarms which said that the branch could not get through.
 pub fn heard(cx: &mut Context, ledger: &mut Ledger, at: WallTime, timing: Timing) {
     if timing == Timing::Late && at <= ledger.record.heard_at {
         return;
@@ -122,8 +138,9 @@ pub fn saw_tunnel(cx: &mut Context, ledger: &mut Ledger, timing: Timing) {
     }
 }
 
-/// Anyone can claim an identity, so a branch that checks in counts as locked out only once it is
-/// late too. That is left to the review.
+/// Records that a caller claimed the branch's identity with a wrong key. Anyone can claim an
+/// identity, so for a branch that checks in, the alarm waits until the periodic review finds that
+/// it has also missed a check-in. For any other branch, the alarm is raised at once.
 pub fn saw_wrong_key(
     cx: &mut Context,
     ledger: &mut Ledger,
@@ -168,29 +185,34 @@ impl Presence {
         }
     }
 
-    /// Goes on from what an earlier process had seen.
+    /// Takes over the silence timers of the process that ran before a reload, but keeps the present
+    /// check-in interval.
     pub fn after(self, earlier: Self) -> Self {
         Self { interval: self.interval, ..earlier }
     }
 
-    /// The time between two reviews.
+    /// The time between two reviews of the fleet for silent branches.
     pub fn period(&self) -> Duration {
         self.interval.map_or(Duration::MAX, |interval| interval / 4).min(Duration::from_secs(5))
     }
 
-    /// Times every silence from `now`, since no branch could have called until then.
+    /// Times every branch's silence from `now`. Call this after a period in which the controller
+    /// could not receive calls, so that the period is not counted against the branches.
     pub fn restart_silence_timers(&mut self, now: Moment) {
         self.listening_since = now;
         self.last_review = now;
         self.last_review_wall = None;
     }
 
-    /// Begins a review. A branch that was last heard within the returned times is not late.
+    /// Begins a review of the fleet. Returns a range of recent times: a branch that was last heard
+    /// within that range is not late with its check-in.
     pub fn begin(&mut self, now: Now) -> Range<WallTime> {
         let gap = now.at.since(self.last_review);
         let expected_wall = self.last_review_wall.map_or(now.wall, |last| last + gap);
         let has_clock_jumped = expected_wall.0.abs_diff(now.wall.0) > GRACE.as_secs() * 1000;
-        // After so long a gap, the process or its machine has been stopped, and could hear no branch.
+        // A long gap between reviews means that the process or its machine was paused, and could
+        // hear no branch. A clock jump makes stored times misleading. Either way, time silences
+        // from now.
         if gap > 2 * self.period() + GRACE || has_clock_jumped {
             self.restart_silence_timers(now.at);
         }
@@ -202,13 +224,16 @@ impl Presence {
         earliest..now.wall + MAX_SKEW
     }
 
-    /// The time that a review itself takes is no gap in which the controller heard nothing.
+    /// Records the end of a review, so that `begin` does not mistake a slow review for a pause in
+    /// which the controller could hear no branch.
     pub fn end(&mut self, now: Now) {
         self.last_review = now.at;
         self.last_review_wall = Some(now.wall);
     }
 
-    /// Raises and clears the branch's alarms that are due, all but a new `branch-silent`.
+    /// Reviews one branch, and raises or clears those of its alarms that are due. A new
+    /// `branch-silent` alarm is only reported in the result, since the caller must first find out
+    /// whether many branches fell silent together.
     pub fn examine(
         &mut self,
         cx: &mut Context,
@@ -285,7 +310,9 @@ impl Presence {
         finding
     }
 
-    /// `was_raised` is whether the alarm about many branches is raised.
+    /// Decides from all branches' `findings` whether to raise or clear the shared alarm about many
+    /// silent branches. `checking_in` is the number of branches that check in, and `was_raised` is
+    /// whether the shared alarm is already active.
     pub fn conclude<'a>(
         &mut self,
         now: Moment,
@@ -301,7 +328,8 @@ impl Presence {
         let many = MANY.max(checking_in / 100);
         let are_together =
             recent >= many && findings.clone().any(|finding| finding.silence.is_some());
-        // After an outage, the last branches need an interval to come back.
+        // When few branches are still late, wait one more check-in interval before ending the
+        // shared alarm. After an outage, the last branches need that long to check in again.
         self.few_since = (late < many).then(|| self.few_since.unwrap_or(now));
         let longest_wait = self.interval.unwrap_or_default() + GRACE;
         let has_waited = self.few_since.is_some_and(|at| now.since(at) > longest_wait);

@@ -9,7 +9,8 @@ use crate::enrolment::{Branch, BranchId};
 
 const BURST: Duration = Duration::from_secs(120);
 const COST: Duration = Duration::from_secs(1);
-/// A hub speaks for many, and limits each of them itself.
+/// What one event from a hub costs against its rate limit. The cost is low because a hub relays
+/// events for many branches, and already limits the rate of each.
 const COST_TO_A_HUB: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
@@ -18,7 +19,8 @@ pub enum Sent {
     CheckIn,
 }
 
-/// When each branch will have paid for what it has sent.
+/// A rate limit for each branch. Each message has a cost in time, and the map holds the moment at
+/// which a branch's costs will be paid off. A branch that owes `BURST` or more is refused.
 #[derive(Default)]
 pub struct RateLimit(HashMap<BranchId, Moment>);
 

@@ -13,10 +13,12 @@ use vsup_model::time::{Interval, WallTime};
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
 const MAX_SERIES: usize = 32;
-/// A check-in proves a branch for this many intervals, and a branch that misses as many is silent.
+/// For how many check-in intervals a check-in counts as proof that the branch can be rescued. A
+/// branch that misses this many check-ins counts as silent.
 pub const INTERVALS: u32 = 3;
 
-/// The fields are the columns of `statuses`, but for the first two.
+/// The stored state of one branch. Each field is a column of the database table `statuses`, except
+/// `alarms` and `check_in`, which are stored separately.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BranchRecord {
@@ -24,35 +26,41 @@ pub struct BranchRecord {
     pub alarms: BTreeMap<Alarm, Latest>,
     #[serde(skip_serializing)]
     pub check_in: Option<(WallTime, HealthReport)>,
-    /// The ids of the branch's latest events.
+    /// The ids of the branch's latest events, kept to recognise an event that is sent again.
     pub seen: VecDeque<String>,
     pub last_drill: Option<WallTime>,
     /// The time of the branch's last check-in or new event.
     pub last_seen: Option<WallTime>,
-    /// The rescue login, as last reported. A re-sent event may bring a new host key.
+    /// The branch's SSH server for rescue logins, as last reported. Even a re-sent event can update
+    /// it, for example with a new host key.
     pub login: Option<Server>,
-    /// The branch's latest check-ins, the oldest first.
+    /// The branch's recent check-ins, grouped into unbroken runs, the oldest first.
     pub series: VecDeque<Series>,
-    /// A summons that waits until the branch says that it has taken it.
+    /// An operator's request that the branch open a tunnel. It is kept until a check-in confirms
+    /// that the branch has received it.
     pub summons: Option<Summons>,
-    /// The controller's own alarms that an operator has cleared, until the branch gets in.
+    /// The alarms that the controller raised and an operator then cleared. They stay suppressed
+    /// until the branch next opens a tunnel or sends a request.
     pub dismissed: BTreeSet<Alarm>,
-    /// The carrier of the branch's last tunnel.
+    /// Whether the branch's last tunnel ran over UDP or TLS.
     pub carrier: Option<Carrier>,
     pub old_key_calls: Option<OldKeyCalls>,
-    /// The record comes from a backup, and the branch has not drilled or checked in since.
+    /// Whether the record was restored from a backup, and no drill or check-in of the branch has
+    /// confirmed it since.
     pub is_restored: bool,
     /// The time of the branch's last request to any controller, a re-sent event included.
     pub heard_at: WallTime,
     /// The time of the branch's last new tunnel or request.
     pub got_in_at: WallTime,
-    /// When the branch's identity last called with a wrong key, unless the branch has got in since.
+    /// When a caller last claimed the branch's identity with a wrong key. Reset to `None` when the
+    /// branch opens a tunnel or sends a request.
     pub wrong_key_at: Option<WallTime>,
     /// The instances of vsup that have used the branch's identity, the latest first.
     pub boxes: VecDeque<String>,
-    /// The tunnel that the latest of `boxes` used.
+    /// The number of the tunnel that carried the branch's latest request.
     pub last_tunnel: Option<i64>,
-    /// When an instance last called again after another had.
+    /// When a vsup instance in `boxes` last called again after a different one had called. That
+    /// shows that two boxes share the branch's identity.
     pub box_returned_at: Option<WallTime>,
 }
 
@@ -61,10 +69,12 @@ pub struct Latest {
     pub event: AlarmEvent,
     /// When the alarm took this state, by the controller's clock.
     pub since: WallTime,
-    /// When the event was taken: later than the one that it replaced, whatever the clock said.
+    /// When the controller stored this event. It is always later than the time of the event that
+    /// this one replaced, even if the clock has gone back.
     #[serde(default)]
     pub taken: WallTime,
-    /// The consumers are not sent this alarm, since they have one for many branches in its place.
+    /// Whether this alarm is kept from consumers, because they get one alarm about many silent
+    /// branches in its place.
     #[serde(default)]
     pub is_withheld: bool,
     /// For a cleared alarm, since when the branch has been re-sending its old raise.
@@ -74,7 +84,7 @@ pub struct Latest {
     pub ack: Option<Ack>,
 }
 
-/// The withdrawn keys of a branch that still call.
+/// Tracks callers that still use keys which were withdrawn from this branch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct OldKeyCalls {
     /// The keys' identities, in the order in which they began to call.
@@ -88,13 +98,15 @@ pub struct OldKeyCalls {
 pub enum OldKeyStage {
     #[default]
     Calling,
-    /// The branch has got in since, and the alarm has ended.
+    /// The branch has connected with a valid key since the old key called, so the alarm is cleared.
     Mended,
-    /// The key has called again after that, so another box has it. Only silence ends the alarm now.
+    /// The old key has called again after the branch connected with a valid one, so a second box
+    /// must have it. The alarm now clears only when the old key stops calling.
     SecondBox,
 }
 
-/// An operator's note that they are on an alarm. Field names are a contract.
+/// An operator's acknowledgement that they are handling an alarm. Field names are a contract: add,
+/// never rename.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Ack {
     pub who: String,
@@ -120,7 +132,8 @@ impl BranchRecord {
         self.alarms.get(&alarm).filter(|latest| latest.event.state == AlarmState::Raised)
     }
 
-    /// A branch cannot grow its record without end, by inventing alarms.
+    /// Whether the record may store `alarm`. The number of alarms with unknown names is limited, so
+    /// that a branch cannot grow its record without end by inventing names.
     pub fn has_room_for(&self, alarm: Alarm) -> bool {
         let unknown = self.alarms.keys().filter(|known| matches!(known, Alarm::Unknown(_)));
         !matches!(alarm, Alarm::Unknown(_))
@@ -145,7 +158,8 @@ impl BranchRecord {
         self.alarms.values().max_by_key(|latest| latest.since).map(|latest| &latest.event)
     }
 
-    /// Whether a rescue would end in a shell, if that is known. `interval` is the config's.
+    /// Whether an engineer could log in to the branch in a rescue, or `None` if that is unknown.
+    /// `interval` is the check-in interval in the controller's config.
     pub fn is_rescuable(&self, now: WallTime, interval: Option<Interval>) -> Option<bool> {
         match (self.lost(), self.recent_check_in(now, interval).map(|report| report.login)) {
             (Some(_), _) | (None, Some(LoginState::Blocked)) => Some(false),
@@ -172,21 +186,23 @@ impl BranchRecord {
         (is_rescuable, why.filter(|_| is_rescuable != Some(true)))
     }
 
-    /// Whether the branch has an alarm that nobody has acknowledged. Two alarms do not count, because
-    /// they only say that a rescue would fail, and the console lists those apart.
+    /// Whether the branch has an active alarm that nobody has acknowledged. `Silent` and
+    /// `RescueNotReady` do not count: they only say that a rescue would fail, and the console lists
+    /// them separately.
     pub fn needs_someone(&self) -> bool {
         let mut unacknowledged = self.active().filter(|latest| latest.ack.is_none());
         unacknowledged
             .any(|latest| !matches!(latest.event.alarm, Alarm::Silent | Alarm::RescueNotReady))
     }
 
-    /// The alarm that says that no controller hears the branch, if one is raised.
+    /// The branch's active `Silent` or `CutOff` alarm, if any. Either means that no controller
+    /// hears from the branch.
     pub fn lost(&self) -> Option<&Latest> {
         [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm))
     }
 
-    /// The last check-in, if it is recent enough to prove the branch. The shorter of the branch's
-    /// interval and the config's counts.
+    /// The last check-in's report, if it is at most `INTERVALS` check-in intervals old. The
+    /// interval is the shorter of the one that the branch reported and the config's `interval`.
     fn recent_check_in(&self, now: WallTime, interval: Option<Interval>) -> Option<&HealthReport> {
         let (time, report) = self.check_in.as_ref()?;
         let interval = interval.map_or(report.interval, |own| own.min(report.interval));

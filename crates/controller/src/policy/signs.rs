@@ -1,4 +1,5 @@
-//! The signs of life that a controller gets from a branch, and what each changes in its ledger.
+//! The signs of life that a controller gets from a branch, such as alarm events, check-ins and new
+//! tunnels, and what each changes in the branch's record and alarms.
 
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::Posted;
@@ -14,7 +15,7 @@ use super::{check_in, presence};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Sign {
-    /// An event about the branch itself.
+    /// An alarm event that a branch has sent about itself.
     Event {
         posted: Posted,
         caller: Option<Caller>,
@@ -39,21 +40,22 @@ pub enum Sign {
     },
 }
 
-/// Who sent a request, to tell two boxes with one identity apart.
+/// Identifies the sender of a request, so that two boxes that use one identity can be detected.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Caller {
-    /// The branch's vsup makes this up anew at each boot.
+    /// An id of the sending vsup instance, which the branch generates anew at each boot.
     pub instance: String,
-    /// A number for the tunnel that no other tunnel of any controller has.
+    /// A number for the tunnel that carried the request, unique among all controllers' tunnels.
     pub tunnel: i64,
 }
 
 #[derive(Default)]
 pub struct Outcome {
     pub refusal: Option<Refusal>,
-    /// The sign was more than a re-send or a routine check-in.
+    /// Whether the branch reported something new, and not just a repeated event or an unchanged
+    /// check-in.
     pub is_news: bool,
-    /// The summons to hand to the branch.
+    /// An operator's pending request that the branch open a tunnel, to send back in the reply.
     pub summons: Option<Summons>,
 }
 
@@ -89,7 +91,9 @@ impl Outcome {
     }
 }
 
-/// For [`Sign::Relayed`], this notes only that the hub has called. `interval` is the config's.
+/// Applies a sign of life to the branch's record and alarms. For [`Sign::Relayed`], it records only
+/// that the hub has called, and does not apply the relayed event. `interval` is the check-in
+/// interval in the controller's config.
 pub fn take(
     cx: &mut Context,
     ledger: &mut Ledger,
@@ -128,7 +132,8 @@ pub fn take(
     outcome
 }
 
-/// Takes an event that may come with a service's output. Only the history gets the output.
+/// Applies an alarm event to the branch's record. Any service output that came with the event goes
+/// only into the branch's history, not to consumers.
 pub fn take_event(
     cx: &mut Context,
     ledger: &mut Ledger,
@@ -145,7 +150,8 @@ pub fn take_event(
     Outcome { is_news: update != Update::None, ..Outcome::default() }
 }
 
-/// The box may call itself by a former name, so the event gets the branch's present name and labels.
+/// Applies an event that a branch has sent about itself. The event first gets the branch's enrolled
+/// name, address and labels, since the box may still call itself by a former name.
 fn take_own_event(
     cx: &mut Context,
     ledger: &mut Ledger,

@@ -1,4 +1,5 @@
-//! What the snapshots say of this controller, and which branches a change of that would cut off.
+//! The controller's terms: the settings that are copied into the branches' snapshots, such as its
+//! address and id. Works out which branches could no longer connect if those settings changed.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -14,28 +15,30 @@ use super::record::BranchRecord;
 use crate::config::ControllerConfig;
 use crate::enrolment::{Branch, BranchId, Enrolment};
 
-/// The part of a config that branches rely on, with the keys whose values depend on it.
+/// The controller settings that branches rely on to connect, together with the settings whose
+/// values depend on them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
     pub own: Controller,
     pub peers: Vec<Controller>,
     pub management_address: IpAddr,
     pub pool: Subnet,
-    /// This host has been seen to have `own.address`, so no NAT or DNS name stands for it.
+    /// Whether `own.address` has been seen on one of this host's interfaces. If so, it is not a NAT
+    /// address or a DNS name that merely leads here.
     pub is_address_local: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TermsRecord {
-    /// What the branches were given.
+    /// The controller settings that the branches were given in their snapshots.
     pub given: Terms,
-    /// A change that an operator has accepted, and that no controller has started with yet.
+    /// New settings that an operator has accepted, and that no controller has started with yet.
     pub accepted: Option<Controller>,
-    /// What the last accepted change replaced, and when.
+    /// The settings that the last accepted change replaced, and the time of that change.
     pub former: Option<(Controller, WallTime)>,
 }
 
-/// A config, beside what its branches were given.
+/// A controller's config, paired with the settings that its branches were given, for comparison.
 pub struct Change<'a> {
     pub record: &'a TermsRecord,
     pub config: &'a ControllerConfig,
@@ -45,7 +48,7 @@ pub struct Change<'a> {
 
 #[derive(Default)]
 pub struct Findings {
-    /// One for each key that cuts branches off.
+    /// One message for each changed config key that would stop some branches from connecting.
     pub cut_offs: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -57,8 +60,9 @@ impl Terms {
         self.own = own;
     }
 
-    /// `config`, with these terms in place of its own. Its `address` stays, since a controller
-    /// answers on all addresses of its host, and the former one may be gone or another member's.
+    /// Returns `config` with the settings that branches rely on replaced by those in `self`. The
+    /// config's `address` is kept: a controller answers on all addresses of its host anyway, and
+    /// the former address may be gone, or belong to another controller.
     pub fn imposed_on(&self, config: &ControllerConfig) -> ControllerConfig {
         ControllerConfig {
             own: Controller { address: config.own.address.clone(), ..self.own.clone() },
@@ -71,8 +75,9 @@ impl Terms {
 }
 
 impl Change<'_> {
-    /// Subnets and the pool are not judged. charon narrows a tunnel to the subnets that both ends
-    /// have, and a branch learns its address in each handshake.
+    /// Reports which changes in the config would stop branches from connecting. Changes to the
+    /// subnets and the pool are not checked, as they are harmless: charon narrows a tunnel to the
+    /// subnets that both ends have, and a branch learns its address in each handshake.
     pub fn findings(&self, enrolment: &Enrolment, records: &Records) -> Findings {
         let given = &self.record.given;
         let config = self.config;
@@ -130,7 +135,8 @@ impl Change<'_> {
         let is_affected = |branch: &&Branch| {
             let record = records.get(&branch.id);
             let last_seen = record.and_then(|record| record.last_seen);
-            // A branch that has not been heard since a change still has what that change replaced.
+            // If the config undoes the last change, a branch not heard from since that change still
+            // has the earlier settings, and so is not affected.
             let has_followed = taken_back.is_none_or(|(_, changed)| last_seen > Some(*changed));
             has_followed
                 && !self.is_held_by(enrolment, branch, record)

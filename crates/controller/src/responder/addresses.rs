@@ -1,4 +1,4 @@
-//! The addresses that the responder needs its host to have.
+//! Adds and removes the loopback addresses that the controller's host needs to serve tunnels.
 
 use std::net::IpAddr;
 
@@ -8,7 +8,7 @@ use vsup_rescue::ipsec::charon::EspIn;
 
 use super::{Gateway, update_record};
 
-/// Puts the management address on the loopback interface, unless the host has it.
+/// Adds the management address to the loopback interface, unless the host already has the address.
 pub async fn claim_management_address(gateway: &Gateway) -> Result<()> {
     let address = gateway.config.management_address;
     let mut outdated = None;

@@ -1,4 +1,5 @@
-//! What the tasks around charon share, and how they report what charon sees.
+//! The state that the controller's tasks around charon share, and the methods by which they record
+//! the tunnels and refused calls that charon reports.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -25,7 +26,8 @@ use crate::roster::Roster;
 use crate::store::arrivals::Content;
 use crate::store::members::Tunnel;
 
-/// Anyone can claim an identity, so refused calls that come more often are not written down.
+/// The least time between two records of refused calls for one identity. Anyone can claim an
+/// identity, so without a limit a stranger could flood the store.
 const NOTE_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Gateway {
@@ -33,7 +35,7 @@ pub struct Gateway {
     pub reaper: Reaper,
     pub output: Rc<Output>,
     pub netlink: Netlink,
-    /// What keeps the controller from its work now, by topic.
+    /// The warnings about problems that hinder the controller at present, by topic.
     pub warnings: Warnings,
     pub stopping: watch::Sender<bool>,
     pub roster: Rc<Roster>,
@@ -72,8 +74,8 @@ impl Gateway {
         self.roster.connects.send_replace(());
     }
 
-    /// Records each tunnel that has opened or closed. `ages` has the ages of the tunnels that charon
-    /// has just listed, by their numbers.
+    /// Records each tunnel that has opened or closed. `ages` has the ages of the tunnels that
+    /// charon has just listed, by their numbers.
     pub(super) fn report_tunnels(&self, ages: &HashMap<u32, Duration>) {
         let moved = self.roster.branches.borrow_mut().take_moved();
         let branches = self.roster.branches.borrow();
@@ -90,7 +92,8 @@ impl Gateway {
         }
     }
 
-    /// `identity` is what a caller has claimed, so it may be anything.
+    /// Records a refused call if `identity` belongs to a branch's withdrawn key. The caller has
+    /// only claimed `identity` and not proved it, so it may be any text.
     pub(super) fn saw_refused_identity(&self, identity: &str) {
         let owner = self.roster.branches.borrow().former_owner(identity);
         if let Some(branch) = owner.filter(|_| self.is_due(identity)) {

@@ -31,21 +31,22 @@ use vsup_rescue::wan::netlink::Table;
 use super::fence::Fence;
 use crate::config::ControllerConfig;
 
-/// The topic of the warning that stands while no branch can connect.
+/// The topic under which the controller sets a warning while no branch can connect.
 pub const RESPONDER: &str = "responder";
 const FORMAT: Format = Format { kind: "responder", version: 1 };
 const TABLE: Table = Table { id: 8473, priority: 211 };
 /// Each branch's SAs carry a reqid from this range, so that vsup can find them in the kernel after
 /// charon is killed.
 const REQIDS: RangeInclusive<u32> = 0x7500_0000..=0x75ff_ffff;
-/// On the shared connection, charon picks the reqids, so this priority marks the policies instead.
-/// The number is close to the priorities that charon chooses.
+/// The priority of the kernel's IPsec policies for tunnels on charon's shared connections. vsup
+/// finds those policies by this priority, since charon picks their reqids itself. The number is
+/// close to the priorities that charon would choose.
 const SHARED_PRIORITY: u32 = 368_473;
 
 #[derive(Default, Serialize, Deserialize)]
 struct ResponderRecord {
     charon: Option<charon::CharonRecord>,
-    /// The management address, if vsup added it.
+    /// The controller's management address, if vsup added it to the loopback interface.
     added_address: Option<IpAddr>,
     /// The addresses that vsup added for the management subnets.
     #[serde(default)]
@@ -73,8 +74,8 @@ fn update_record(gateway: &Gateway, change: impl FnOnce(&mut ResponderRecord)) {
 }
 
 impl Responder {
-    /// Adopts a charon that is still running. Call this before the first `.await`, since the reaper
-    /// of child processes can run from then on.
+    /// Takes over the charon of an earlier controller process, if it is still running. Call this
+    /// before the first `.await`, since the reaper of child processes can run from then on.
     pub fn adopt(gateway: &Rc<Gateway>) -> Self {
         let mut charon = None;
         update_record(gateway, |record| {
@@ -139,8 +140,9 @@ impl Responder {
         }
         if self.charon.is_none() {
             if let Err(taken) = ensure_ports_are_free() {
-                // Clean up only if the fence is ours. Otherwise another controller may hold the IKE
-                // ports, and own the routes and the fence.
+                // The IKE ports are taken, so clean up only if this controller set up the firewall
+                // table (the fence). Otherwise another controller may hold the ports, and own the
+                // routes and the table.
                 if self.fence.is_ours() {
                     self.withdraw().await?;
                 }
@@ -165,8 +167,8 @@ impl Responder {
         session::serve(&self.gateway, charon, &mut self.refusals).await
     }
 
-    /// Removes what an ended charon left in the kernel. The fence's firewall rules are removed
-    /// last.
+    /// Removes the IPsec state and routes that a stopped charon left in the kernel, and then the
+    /// firewall table that filters traffic from branches.
     async fn withdraw(&mut self) -> Result<()> {
         self.clean_kernel().await?;
         self.fence.lower().await;
@@ -207,7 +209,8 @@ fn profile() -> Profile {
     let tuning = Section::default()
         .with("ikesa_table_size", "1024")
         .with("ikesa_table_segments", "16")
-        // After an outage many branches call at once, some from behind one carrier's NAT.
+        // Set charon's flood limits high: after an outage many branches call at once, some of them
+        // from one address behind a carrier's NAT.
         .with("block_threshold", "500")
         .with("cookie_threshold", "500")
         .with("cookie_threshold_ip", "100")

@@ -13,8 +13,9 @@ use crate::enrolment::{Branch, Enrolment};
 use crate::policy::admission::keys::handle;
 use crate::policy::admission::shared_connection::is_shared;
 
-/// Unloads each key and connection that no branch of `enrolment` has, and ends their tunnels.
-/// `enrolment` is called only if such a charon is running.
+/// If charon is still running without its controller, unloads each key and connection that belongs
+/// to no enrolled branch, and ends their tunnels. The closure `enrolment` loads the enrolled
+/// branches, and is called only if charon is running.
 pub fn withdraw_ended_keys(
     config: &ControllerConfig,
     enrolment: impl FnOnce() -> Result<Enrolment>,
@@ -40,7 +41,8 @@ pub fn withdraw_ended_keys(
         for (list, field, unload, key) in kinds {
             for name in vici.request(list, &Section::default()).await?.list(field).filter(is_ended)
             {
-                // charon refuses if a controller that is just starting has unloaded it first.
+                // Ignore a refusal by charon: a controller that is just starting may have unloaded
+                // this key or connection first.
                 vici.request_all(&[(unload, named(key, name))]).await?;
             }
         }
@@ -49,7 +51,7 @@ pub fn withdraw_ended_keys(
             let identity = tunnel.text("remote-id").unwrap_or_default().to_lowercase();
             if is_ended(&&*connection) || !identities.contains(&identity) {
                 let number = named("ike-id", tunnel.text("uniqueid").unwrap_or_default());
-                // charon refuses if the tunnel has ended meanwhile.
+                // Ignore errors: charon refuses the request if the tunnel has ended meanwhile.
                 let _ = vici.request("terminate", &number.with("force", "yes")).await;
             }
         }

@@ -10,7 +10,8 @@ pub enum Refusal<'a> {
     NoLease,
 }
 
-/// A line starts with a thread and a subsystem, as in `07[IKE] `.
+/// Parses a line of charon's log, and returns the refusal that it reports, if any. A line starts
+/// with a thread number and a subsystem, as in `07[IKE] `.
 pub fn parse(line: &str) -> Option<Refusal<'_>> {
     let message = line.split_once("] ")?.1;
     if matches!(message, "DHCP DISCOVER timed out" | "DHCP REQUEST timed out") {

@@ -1,4 +1,4 @@
-//! The admission policy's requests, as VICI messages.
+//! Turns the admission policy's requests into messages in VICI, charon's control protocol.
 
 use std::net::IpAddr;
 
@@ -15,7 +15,8 @@ use crate::policy::admission::Request;
 use crate::policy::admission::keys::handle;
 use crate::policy::admission::loaded_connections::Origin;
 
-/// A pool that no connection uses. Its one address is the checksum of the keys.
+/// The name of an address pool in charon that no connection uses. Its one address encodes the
+/// checksum of the loaded keys, for a restarted controller to read back.
 pub const CHECKSUM_POOL: &str = "keys";
 const TEMPLATE: &str = include_str!("../../../../swanctl/controller.conf.in");
 const OPTIONAL: [&str; 7] =
@@ -24,7 +25,7 @@ const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, defa
 
 pub type Message = (&'static str, Section);
 
-/// The controller's end of each connection.
+/// The settings and credentials for the controller's end of each IPsec connection.
 pub struct Own {
     /// The controller, with only the subnets that this charon can serve.
     pub controller: Controller,

@@ -37,7 +37,8 @@ struct Session {
     dhcp: Option<dhcp::Server>,
     dhcp_ignored: Sender<String>,
     file: Sealed,
-    /// Under load each round trip waits behind every handshake, so requests go in batches.
+    /// The requests that are yet to be sent to charon. They go in batches because, under load, each
+    /// round trip to charon waits behind all pending handshakes.
     batch: Vec<Message>,
     /// The ages of the tunnels that charon has just listed, by their numbers.
     ages: HashMap<u32, Duration>,
@@ -48,7 +49,8 @@ pub async fn serve(
     charon: &mut Charon,
     log: &mut Receiver<String>,
 ) -> Result<Infallible> {
-    // An adopted charon may be busy with handshakes that wait for their leases.
+    // Start the DHCP server before connecting to charon. A charon that was already running may be
+    // too busy to answer, with its threads held by handshakes that wait for a lease.
     let needs_leases = admission::needs_leases(&gateway.roster.branches.borrow());
     let (dhcp_ignored, mut ignored) = mpsc::channel(EVENTS_AT_ONCE);
     let dhcp = if needs_leases {

@@ -37,7 +37,7 @@ const DEVICE: &str = "vsup-tls";
 const NETWORK: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 84, 0, 1), 16);
 const CHARON: SocketAddr = SocketAddr::new(IpAddr::V4(NETWORK.addr()), NAT_T_PORT);
 
-// The limits for callers that have no tunnel.
+// The most TLS callers without a tunnel that may be connected at once.
 const MAX_STRANGERS: usize = 512;
 /// How long a TLS caller has to start sending IKE. This is enough even over a satellite link.
 const GREETING_TIME: Duration = Duration::from_secs(3);
@@ -167,8 +167,9 @@ impl Server {
         }
     }
 
-    /// Makes room by closing a caller with no tunnel: an idle one first, and then one of the host
-    /// with the most callers.
+    /// Makes room for a new TLS caller by closing one that has no tunnel. It prefers a caller that
+    /// has not begun IKE within `GREETING_TIME`, and next a caller from the host with the most
+    /// callers.
     fn close_one_of(&self, strangers: &[SocketAddr]) {
         let mut callers = self.callers().borrow_mut();
         let mut counts = HashMap::new();
@@ -226,8 +227,8 @@ impl Server {
         }
     }
 
-    /// Returns once the caller is found to have no tunnel. That also ends the stream of a branch
-    /// that has been revoked, or has fallen silent.
+    /// Waits until a periodic check finds that the TLS caller has no tunnel. Its stream is then
+    /// closed, whether it never opened a tunnel, or its branch was revoked or has fallen silent.
     async fn lacks_tunnel(&self, stand_in: SocketAddr) {
         sleep(HANDSHAKE_TIME).await;
         while self.has_tunnel(stand_in) {

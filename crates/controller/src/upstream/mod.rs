@@ -1,4 +1,5 @@
-//! A hub's own tunnel to a main controller. It relays alarms, and lets an engineer jump through.
+//! A hub's own tunnel to a main controller. The hub relays its branches' alarms through the tunnel,
+//! and forwards engineers' logins from the main controller to its branches.
 
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -53,7 +54,9 @@ pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Snapshot>> {
     Ok(Some(snapshot))
 }
 
-/// Call this before the first yield, which lets the reaper run. The future ends at shutdown.
+/// Sets up the hub's tunnel to the main controller, and returns a future that runs the tunnel until
+/// shutdown. Call this before the first `.await`, since the reaper of child processes can run from
+/// then on.
 pub fn start(gateway: Rc<Gateway>) -> Result<impl Future<Output = ()>> {
     // The hub's own branches still need the hub, so it runs on without a usable snapshot.
     let snapshot = read_snapshot(&gateway.config).unwrap_or_else(|error| {
@@ -103,12 +106,14 @@ async fn serve(
     let (relayed, mut outcomes) = mpsc::unbounded_channel();
     let needs_jump = watch::Sender::new(None);
     let open_jump = |own| needs_jump.send_if_modified(|at| at.replace(own) != Some(own));
-    // After a restart, there may be no event to relay.
+    // Ask the store whether any branch has a rescue login. Relayed events also show that, but after
+    // a restart there may be none to relay, and the port for logins must still be opened.
     let has_logins = query(&gateway.link, lists::has_any_login).await.unwrap_or_default();
     let consumer = ConsumerKey(UPSTREAM.into());
     let courier =
         Courier::new(&gateway.link, &gateway.roster, consumer, "the main controller", true);
-    // An event whose tunnel is lost goes through the next one, with no backoff between.
+    // Relays one event to the main controller. If the tunnel is lost meanwhile, the event is sent
+    // again as soon as the next tunnel is up, with no backoff.
     let relay = async |event: &AlarmEvent| loop {
         let current =
             intake.subscribe().wait_for(Option::is_some).await.map(|intake| intake.clone());
@@ -155,7 +160,9 @@ async fn serve(
     tokio::join!(deciding, forwarding, offer_jump(gateway, initiator, needs_jump.subscribe()));
 }
 
-/// Listens at the hub's own management IP, once a branch has reported a rescue login.
+/// Listens for engineers' connections on the jump port of the hub's management IP, and forwards
+/// each to the rescue login of the branch that it names. Waits until `address` is set, which
+/// happens once a branch has reported a rescue login.
 async fn offer_jump(
     gateway: &Rc<Gateway>,
     initiator: &Initiator,
@@ -184,7 +191,8 @@ async fn offer_jump(
     }
 }
 
-/// Where the rescue login of the branch with this management IP listens, if the branch has a tunnel.
+/// Returns the address and port of the rescue login (an SSH server) of the branch with this
+/// management IP. Fails if the branch has no tunnel, or has reported no login.
 async fn login_at(gateway: &Gateway, address: IpAddr) -> Result<SocketAddr> {
     let connected = {
         let branches = gateway.roster.branches.borrow();

@@ -1,4 +1,4 @@
-//! One row's cells, as staff fill them in.
+//! Turns the hand-typed cells of one spreadsheet row into a request to enrol, and catches mistakes.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -14,7 +14,8 @@ use crate::enrolment::Applicant;
 
 const MAX_CELL_BYTES: usize = 255;
 const TOTALS: [&str; 6] = ["total", "totals", "sum", "count", "grandtotal", "subtotal"];
-/// `NONE` and `PLACEHOLDERS` are compared in lower case, and by letters and digits alone.
+/// Cell values that mean "no value". A cell is reduced to its letters and digits, in lower case,
+/// before it is compared with these or with `PLACEHOLDERS`.
 const NONE: [&str; 9] = ["", "na", "no", "none", "nil", "null", "nan", "notapplicable", "notused"];
 const PLACEHOLDERS: [&str; 18] = [
     "tbd",
@@ -71,7 +72,8 @@ pub fn applicant(
         check(column, value).map_err(|problem| format!("{}: {problem}", columns.heading[*at]))?;
         match column {
             Column::Wan(number, _) => _ = numbers.insert(*number),
-            // `NONE` does not apply to a label, since NA and NO are regions too.
+            // Do not treat the words in `NONE` as an empty label, since "NA" and "NO" can name
+            // regions.
             Column::Label(name)
                 if letters(value).is_empty() || value.eq_ignore_ascii_case("n/a") =>
             {
@@ -92,14 +94,15 @@ pub fn applicant(
             "{title}: is {value} the WAN's? Add a column `address`, with that or `dhcp`"
         ));
     }
-    // A sheet that says nothing of interfaces takes no WAN away.
+    // If the sheet has no interface column, leave an enrolled branch's WANs as they are.
     let has_wans =
         columns.places.keys().any(|column| matches!(column, Column::Wan(_, WanField::Interface)));
     let named = Applicant::new(parsed("branch", name)?, Some(parsed("chassis_id", chassis_id)?));
     Ok(Applicant { wans: has_wans.then_some(wans), labels, ..named })
 }
 
-/// A note may well run over several lines, but none of those reads as a branch with its serial.
+/// Whether an unclosed quote has pulled another row into one of these cells. A cell may rightly
+/// hold a note of several lines, so this looks for a line that reads as a branch with its serial.
 fn has_swallowed_a_row(columns: &Columns, delimiter: char, cells: &[String]) -> bool {
     let is_row = |parts: &[&str]| {
         let name = columns.cell(parts, &Column::Branch);
@@ -226,7 +229,8 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
     check_wan(&wan).map(|()| Some(wan)).map_err(|mistake| mistake.to_string())
 }
 
-/// The netmask may be in the same cell or in its own, and be a length or dotted.
+/// Parses a WAN's address. The netmask may follow a slash in `text`, or come from its own column as
+/// `netmask`. It may be a prefix length or in dotted form.
 fn address(text: &str, netmask: Option<&str>) -> Result<WanAddress, String> {
     let length = |mask: &str| {
         let dotted = mask.parse().ok().and_then(|mask| ipnet::ip_mask_to_prefix(mask).ok());
@@ -256,7 +260,7 @@ fn is_address(text: &str) -> bool {
     text.parse::<WanAddress>().is_ok() || text.parse::<IpAddr>().is_ok()
 }
 
-/// A spreadsheet may write a whole number as `111.0`, or as `111,00`.
+/// Parses a VLAN id. Accepts `111.0` and `111,00`, as a spreadsheet may write whole numbers so.
 fn vlan(text: &str) -> Result<u16, String> {
     let whole = text.split_once(['.', ',']).filter(|(_, rest)| matches!(*rest, "0" | "00"));
     let number = whole.map_or(text, |(whole, _)| whole).parse().ok();

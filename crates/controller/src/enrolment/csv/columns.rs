@@ -25,7 +25,8 @@ pub enum WanField {
     Proxy,
 }
 
-/// How surely a heading names a column. Of two headings for one column, the surer is used.
+/// How well a heading matches a column, the best first. If two headings match the same column, the
+/// better match is used.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fit {
     Exact,
@@ -38,16 +39,17 @@ enum Fit {
 pub struct Columns {
     pub places: BTreeMap<Column, usize>,
     pub heading: Vec<String>,
-    /// The bare heading `address` has no interface column beside it, so it may hold a street
-    /// address.
+    /// Whether the `address` column may hold street addresses, and not IP addresses. That is so if
+    /// its heading is just `address`, and the sheet has no interface column for the first WAN.
     pub may_be_street: bool,
-    /// The unused columns that may hold a WAN's address: all but the LAN's, unless the address has
-    /// a column.
+    /// The positions of the unused columns that might hold a WAN's IP address: all except those
+    /// whose headings suggest a LAN, loopback or management address. Empty if an address column
+    /// exists.
     pub may_hold_address: Vec<usize>,
 }
 
 impl Columns {
-    /// Also returns a warning for each column that is not used.
+    /// Identifies the columns from the heading row. Also returns a warning for each unused column.
     pub fn of(heading: Vec<String>) -> Result<(Self, Vec<String>), String> {
         let titles = || heading.iter().zip(0..).filter(|(title, _)| !title.is_empty());
         let mut known: Vec<_> =
@@ -97,7 +99,7 @@ impl Columns {
             .map_or("", |cell| cell.as_ref().trim())
     }
 
-    /// Whether this heading puts each column in the same place.
+    /// Whether another heading row has the same columns as this one, in the same positions.
     pub fn are_those_of(&self, heading: Vec<String>) -> bool {
         Self::of(heading).is_ok_and(|(other, _)| other.places == self.places)
     }

@@ -1,4 +1,4 @@
-//! A list of branches, as a spreadsheet saves it.
+//! Reads a list of branches from a CSV file that a spreadsheet has saved, and enrols them.
 
 mod cells;
 mod columns;
@@ -25,7 +25,7 @@ const MAX_ROWS: usize = 200_000;
 const MAX_ERRORS: usize = 100;
 const MAX_WARNINGS: usize = 100;
 
-/// The rows that could be read, and what is wrong with the others.
+/// A parsed CSV file of branches: the rows that could be read, and the errors in the others.
 #[derive(Clone)]
 pub struct Sheet<'a> {
     path: &'a Path,
@@ -37,13 +37,13 @@ pub struct Sheet<'a> {
 pub struct Enrolled {
     /// The enrolled branches, in the order of the file.
     pub names: Vec<Label>,
-    /// How many rows name a box that stays revoked.
+    /// How many rows were skipped because they name a revoked box.
     pub revoked: usize,
     pub warnings: Vec<String>,
 }
 
 impl<'a> Sheet<'a> {
-    /// `path` only names the file in errors.
+    /// Parses `text` as a CSV list of branches. `path` is used only to name the file in errors.
     pub fn parse(path: &'a Path, text: &str) -> Result<Self, InvalidFile> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let mut rows = Rows::new(&text);
@@ -103,8 +103,8 @@ impl<'a> Sheet<'a> {
         Ok(sheet)
     }
 
-    /// Enrols every row, or reports the first rows that cannot be. After an error, `enrolment` must
-    /// be thrown away.
+    /// Enrols the branch of every row, or returns the errors of the first `MAX_ERRORS` bad rows.
+    /// After an error, `enrolment` may be partly changed and must be thrown away.
     pub fn enrol(
         self,
         config: &ControllerConfig,
@@ -201,7 +201,8 @@ pub fn keeps_its_key(name: &str, old_chassis_id: &str) -> String {
     )
 }
 
-/// Reads a spreadsheet's file. Code pages cannot be told apart, so none is guessed.
+/// Reads a CSV file as text in `encoding`, or in UTF-8 by default. The encoding is never guessed,
+/// since legacy code pages cannot be told apart.
 pub fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<String, InvalidFile> {
     let bytes = input::read_bytes(path, MAX_BYTES)?;
     let (text, _, is_malformed) = encoding.unwrap_or(encoding_rs::UTF_8).decode(&bytes);
@@ -217,7 +218,8 @@ pub fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<Strin
     Err(InvalidFile::new(path, line, problem))
 }
 
-/// A form for comparing, which is the same for values that look alike or differ only in case.
+/// Normalises `value` for comparison, so that values match if they differ only in case, spacing,
+/// invisible characters or the encoding of accents.
 fn folded(value: &str) -> String {
     let is_invisible =
         |c: &char| matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');

@@ -16,7 +16,7 @@ pub struct Row {
     pub cells: Vec<String>,
 }
 
-/// The rows that are not blank. An error is the last item.
+/// An iterator over the rows of a CSV text that are not blank. It ends after the first error.
 pub struct Rows<'a> {
     pub delimiter: char,
     body: &'a str,
@@ -42,7 +42,8 @@ impl Read for Limited<'_> {
 }
 
 impl<'a> Rows<'a> {
-    /// Each line of `text` ends in `\n` alone.
+    /// Starts reading rows, and detects the delimiter. Lines in `text` must end in `\n`, not
+    /// `\r\n`.
     pub fn new(text: &'a str) -> Self {
         let (delimiter, body) = match text.trim_start_matches('"').as_bytes() {
             [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', delimiter, ..] => {
@@ -74,7 +75,8 @@ impl Iterator for Rows<'_> {
         let mut record = StringRecord::new();
         loop {
             let reader = self.reader.as_mut()?;
-            // The reader passes over empty lines, which a spreadsheet counts as rows.
+            // The CSV reader skips empty lines, but a spreadsheet counts them as rows. Count them
+            // here, so that row numbers match the spreadsheet's.
             let rest = self.body.as_bytes().get(reader.position().byte() as usize..)?;
             self.number += 1 + rest.iter().take_while(|byte| **byte == b'\n').count();
             reader.get_mut().row_bytes = 0;
@@ -102,15 +104,17 @@ impl Iterator for Rows<'_> {
     }
 }
 
-/// The reader takes the end of the file for a closing quote.
+/// Whether `record` runs to the end of the file inside a quote that was never closed. The CSV
+/// reader reports no error for that, as it treats the end of the file as the closing quote.
 fn ends_in_open_quote(body: &str, read: u64, record: &StringRecord) -> bool {
     read == body.len() as u64
         && record.iter().next_back().is_some_and(|cell| cell.trim_end().contains('\n'))
         && !body.trim_end().ends_with('"')
 }
 
-/// `="0042"` is how a spreadsheet is made to keep leading zeros. A line break stays, since it may
-/// show a stray quote.
+/// Strips a cell of surrounding blanks and quotes, including the form `="0042"` that keeps leading
+/// zeros in a spreadsheet. A cell with both a delimiter and a line break is left as it is, so that
+/// a later check can tell whether a stray quote has pulled in another row.
 fn plain(cell: &str) -> &str {
     let is_blank = |c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}');
     let trimmed = cell.trim_matches(is_blank);

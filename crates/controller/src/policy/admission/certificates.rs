@@ -15,13 +15,14 @@ const MAX_REFUSED: usize = 2000;
 
 pub struct Certificates {
     authority: Option<Authority>,
-    /// Identities in lower case, the latest last.
+    /// The identities on the revocation list, in lower case, with the most recently added last.
     refused: Vec<String>,
     list_number: u64,
 }
 
 impl Certificates {
-    /// `refused` is what an earlier controller had listed.
+    /// `refused` holds the identities that the previous controller process had on charon's
+    /// revocation list.
     pub fn new(refused: Vec<String>) -> Self {
         Self { authority: None, refused, list_number: 0 }
     }

@@ -16,7 +16,8 @@ use super::{Action, Context, Request};
 use crate::config::Auth;
 use crate::enrolment::{Branch, Enrolment};
 
-/// This many keys are in place before `enroll` returns.
+/// How many keys are loaded into charon in one go after the enrolment changes, and so before the
+/// `enroll` command returns. Any further keys are loaded between other work.
 pub const LOADED_AT_ONCE: usize = 256;
 
 #[derive(Default)]
@@ -25,14 +26,14 @@ pub struct Keys {
     handles: HashSet<String>,
     /// The keys that are yet to be loaded, by identity in lower case.
     backlog: BTreeMap<String, Branch>,
-    /// The XOR of the fingerprints of all handles.
+    /// The checksum of the set of keys: the XOR of the fingerprints of all `handles`.
     sum: u64,
     has_checksum: bool,
     is_loading: bool,
 }
 
-/// The name under which charon has a branch's key. The name changes with the key, the identity or
-/// the address, so what charon has under another name is outdated.
+/// The name under which a branch's key is loaded in charon. It is a hash of the key, the identity
+/// and the management IP, so an entry in charon under any other name is outdated.
 pub fn handle(branch: &Branch) -> String {
     let address = branch.management_ip.to_string();
     let all = [branch.key.reveal(), branch.identity.as_bytes(), address.as_bytes()].concat();
@@ -45,8 +46,9 @@ pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
 }
 
 impl Keys {
-    /// Keeps the keys of an adopted charon if `checksum` shows that they are the enrolled keys.
-    /// Replacing the keys is harmless, since established tunnels do not need them.
+    /// Starts tracking the keys of a new or already running charon. Keeps charon's keys if its
+    /// stored `checksum` matches the enrolled keys, and otherwise clears them and queues them all
+    /// for loading. That is harmless, since established tunnels do not need the keys.
     pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
         let callers = || enrolment.branches().flat_map(callers);
         let mut keys =
@@ -140,7 +142,8 @@ impl Keys {
         }
     }
 
-    /// Encodes the checksum of the keys as an IPv6 address in the discard prefix.
+    /// Encodes the checksum of the keys as an IPv6 address in the discard prefix, so that it can be
+    /// stored in charon as the address of an unused pool.
     fn checksum(&self) -> Ipv6Addr {
         Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.sum))
     }

@@ -15,8 +15,8 @@ use vsup_model::time::Moment;
 /// handshake from that address.
 pub const FOR_ONE_ORIGIN: usize = 128;
 const IN_ALL: usize = 2048;
-/// How long the controller expects a branch that it turned away to call again. The second try comes
-/// within one or two of the branch's rounds of attempts.
+/// How long a connection stays loaded for a branch whose handshake failed for lack of it. The
+/// branch calls again within one or two passes through its list of routes.
 const AWAITED: Duration = Duration::from_secs(70);
 /// How long a newly loaded connection cannot be displaced by another caller's. This is the length
 /// of one attempt by a branch.
@@ -28,7 +28,7 @@ pub enum Origin {
     Only(IpAddr),
 }
 
-/// The loaded connections, by handle.
+/// The per-branch connections that are loaded in charon, by connection name.
 #[derive(Default)]
 pub struct LoadedConnections(BTreeMap<String, Loaded>);
 
@@ -47,8 +47,9 @@ pub struct Grant {
 }
 
 impl LoadedConnections {
-    /// Grants a connection to a branch that has just been turned away. Returns `None` if its
-    /// connection is on its way already, or if there is no room; either way it will call again.
+    /// Decides to load a connection for a branch whose handshake has just failed for lack of one.
+    /// Returns `None` if a matching connection was already granted, or if there is no room for
+    /// another. In both cases the branch will call again.
     pub fn grant(&mut self, name: &str, from: IpAddr, now: Moment) -> Option<Grant> {
         let origin = match self.0.get_mut(name) {
             Some(loaded) if [Origin::Anywhere, Origin::Only(from)].contains(&loaded.origin) => {
@@ -79,8 +80,8 @@ impl LoadedConnections {
         Some(Grant { origin, displaced })
     }
 
-    /// Grants a connection from any address, on a controller with room for all. Says whether the
-    /// connection must be loaded.
+    /// Grants a branch a lasting connection that accepts any source address, for a fleet small
+    /// enough to have all its connections loaded. Returns whether charon has yet to load it.
     pub fn grant_for_good(&mut self, name: &str) -> bool {
         let loaded = Loaded { origin: Origin::Anywhere, called_at: None };
         self.0

@@ -34,7 +34,8 @@ pub struct IkeSa {
     pub has_child: bool,
 }
 
-/// What a charon, new or adopted, has when the controller connects to it.
+/// The state that the controller finds in charon on connecting to it, whether charon was just
+/// started or was taken over from an earlier controller process.
 pub struct Inventory {
     pub version: String,
     pub has_dhcp_plugin: bool,
@@ -46,7 +47,8 @@ pub struct Inventory {
 #[derive(Debug)]
 pub enum Event {
     Tick,
-    /// The branch table has a new enrolment, with this serial number.
+    /// The enrolled branches in the branch table have changed. Holds the new enrolment's serial
+    /// number.
     Enrolled(u64),
     Up(IkeSa),
     Down(IkeSa),
@@ -61,7 +63,7 @@ pub enum Event {
     DhcpFailed(String),
     /// charon has asked for the address of this identity, which is not enrolled.
     DhcpIgnored(String),
-    /// charon has given up asking for an address.
+    /// charon has timed out waiting for a branch's address from the controller's DHCP server.
     DhcpTimedOut,
 }
 
@@ -72,14 +74,15 @@ pub enum Action {
     ListSas,
     Store(SharedConnectionRecord),
     ServeDhcp(bool),
-    /// The enrolment with this serial number is in force.
+    /// Report that charon now enforces the enrolment with this serial number.
     Confirm(u64),
     Connected(Label),
     Info(String),
     Warn(String),
 }
 
-/// A branch's key, pool and connection are all named by its [`handle`].
+/// A command for charon. A branch's key, address pool and connection are all named by the branch's
+/// [`handle`].
 #[derive(Debug)]
 pub enum Request {
     LoadKey(Branch),
@@ -95,7 +98,8 @@ pub enum Request {
     Terminate(u32),
 }
 
-/// The policy's state, which lasts for one connection to one charon.
+/// Decides which keys and connections charon holds, and which tunnels to end. This state lasts as
+/// long as one control connection to charon.
 pub struct Admission {
     keys: Keys,
     certificates: Certificates,
@@ -107,7 +111,8 @@ pub struct Admission {
     unconfirmed: Option<u64>,
 }
 
-/// Whether charon is to get addresses by DHCP, if it can.
+/// Whether charon should get the branches' addresses from the controller's DHCP server. That is so
+/// if there are too many branches to load a connection for each, or certificates are in use.
 pub fn needs_leases(table: &BranchTable) -> bool {
     let enrolment = table.enrolment();
     enrolment.branches().len() > FOR_ONE_ORIGIN || enrolment.common.authority.is_some()
@@ -161,8 +166,8 @@ impl Admission {
             Event::Down(_) => {}
             Event::Rekeyed { old, new } => {
                 let has_child = table.closed(&old.remote_id, old.number);
-                // Rekeying changes the SA's number, so a request to end the old one may have
-                // missed. Check for a revocation again.
+                // Rekeying changes the SA's number, so a request to end the old SA may have had no
+                // effect. Check again whether the branch's key has been withdrawn.
                 self.opened(cx, table, &IkeSa { has_child, ..new });
             }
             Event::Listed(sas) => {
@@ -237,7 +242,8 @@ impl Admission {
         }
     }
 
-    /// Whether branches use the shared connections, in place of their own.
+    /// Whether branches call on charon's shared connections, and not each on a permanently loaded
+    /// connection of its own. That is so with many keys, or with certificates.
     fn is_large(&self) -> bool {
         self.keys.count() > FOR_ONE_ORIGIN || self.certificates.are_in_use()
     }

@@ -44,20 +44,22 @@ pub fn is_shared(connection: &str) -> bool {
     connection == FOR_CERTIFICATES || number_of(connection).is_some()
 }
 
-/// The number in the name of a shared connection for pre-shared keys. Any other has `None`.
+/// Parses the number out of the name of a shared connection for pre-shared keys. Returns `None` for
+/// the name of any other connection.
 pub fn number_of(connection: &str) -> Option<u64> {
     connection.strip_prefix(PREFIX)?.parse().ok()
 }
 
 impl SharedConnection {
-    /// Goes on from the stored record. If the record is lost, every tunnel that began on a shared
-    /// connection has to be opened anew.
+    /// Resumes from the record that an earlier session stored. `loaded` names the connections that
+    /// charon has now. If the record was lost, nothing shows which key opened a tunnel on a shared
+    /// connection, so every such tunnel has to be opened anew.
     pub fn attach(keys: &Keys, mut record: SharedConnectionRecord, loaded: &[String]) -> Self {
         record.number =
             loaded.iter().filter_map(|name| number_of(name)).fold(record.number, u64::max);
         record.valid_from.retain(|handle, _| keys.covers(handle));
-        // Start with a new number, since the stored record misses a withdrawal if writing it
-        // failed.
+        // Move on to a new connection number, as after a withdrawal of a key. The stored record may
+        // lack a withdrawal, if writing the record failed.
         record.number += 1;
         let mut shared = Self { record, loaded: Vec::new() };
         shared.follow(&[], keys.handles());
