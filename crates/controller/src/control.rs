@@ -1,4 +1,5 @@
-//! The control socket, through which root's commands have the running controller operate.
+//! The control socket, through which root's commands ask the running controller to carry out
+//! operations.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,20 +10,22 @@ use vsup_host::ipc::{Privileged, Refusal};
 
 use crate::operations::{Actor, Error, MAX_INPUT_BYTES, Operations, Role, table};
 
-/// What a controller answers on its control socket.
+/// A request that a command sends to the controller's control socket.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Gets an `Answer`.
+    /// Asks the controller to run the named operation. The reply is an `Answer`.
     Operate {
         operation: String,
-        /// JSON text, which is parsed away from the controller's event loop.
+        /// The operation's input as JSON text. It stays text here so that another thread parses it,
+        /// and a large input does not stall the controller's event loop.
         input: String,
         who: String,
         /// The config that the command was given, which may differ from the controller's own.
         config: PathBuf,
     },
-    /// A command has changed the store by itself, while this controller was starting.
+    /// Asks the controller to read the store again, because a command wrote to the store directly
+    /// while the controller was starting.
     CatchUp,
 }
 
@@ -35,8 +38,8 @@ pub enum Answer {
     Leaving,
 }
 
-/// Each operation holds this for reading. A reload or a stop takes it for writing, so that it cuts no
-/// operation off.
+/// A lock that keeps a reload or a stop from interrupting operations. Each running operation holds
+/// it for reading, and a reload or a stop waits to take it for writing.
 pub type UnderWay = tokio::sync::RwLock<()>;
 
 impl Privileged for Request {
@@ -47,7 +50,7 @@ impl Privileged for Request {
     }
 }
 
-/// Leaves out the input, which may hold keys.
+/// Formats a request without the operation's input, which may hold keys.
 impl fmt::Debug for Request {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -77,7 +80,8 @@ pub async fn answer(
     if entry.role > Role::Viewer {
         tracing::info!("uid {} (pid {}) asked for {operation}", caller.uid, caller.pid);
     }
-    // A tunnel that has just opened or closed must show in this command's answer.
+    // First store the pending events, so that the answer reflects a tunnel that has just opened or
+    // closed.
     let _ = link.flush().await;
     let operations = operations.clone();
     let operate = move || -> Result<String, Error> {

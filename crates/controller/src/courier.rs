@@ -1,4 +1,6 @@
-//! Delivers one consumer's queue, while this controller has that consumer's lock or works alone.
+//! Sends the queued alarm events to one consumer, such as a webhook. In a fleet, only the
+//! controller that holds the consumer's lock sends them. A controller that cannot reach the
+//! database sends its own events without the lock.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,7 +20,8 @@ use crate::store::deliveries::{Fate, Receipt, SPARE_CAPACITY};
 use crate::store::{branches, deliveries, fleet};
 use crate::{blocking, decide};
 
-/// Another controller may reach a consumer that this one has failed to for this long.
+/// How long deliveries to a consumer may keep failing before this controller releases the consumer,
+/// so that another controller of the fleet can try to reach it.
 const FAILING_LIMIT: Duration = Duration::from_secs(15);
 
 pub struct Courier {
@@ -28,7 +31,8 @@ pub struct Courier {
     label: String,
     /// Whether the consumer needs each active alarm again once a minute.
     needs_resends: bool,
-    /// A copy of the consumer's rows of `deliveries`, with the state of their retries.
+    /// The events waiting for this consumer, copied from the `deliveries` table, with the state of
+    /// their retries.
     queue: RefCell<Queue>,
     resent: Notify,
 }
@@ -70,7 +74,8 @@ impl Courier {
         }
     }
 
-    /// Sends `missed` and the active alarms at once, to a consumer that has just reconnected.
+    /// Queues the `missed` events, and has them and the active alarms sent at once. A hub calls
+    /// this when it has reconnected to its main controller.
     pub fn resend(&self, missed: Vec<AlarmEvent>) {
         let mut queue = self.queue.borrow_mut();
         for event in missed {
@@ -85,7 +90,8 @@ impl Courier {
         let mut is_failing = false;
         loop {
             let _ = standing.wait_for(|standing| standing.delivers_to(&self.consumer)).await;
-            // Receipts that are still on their way would make their events seem undelivered.
+            // Store the pending delivery receipts before reading the queue. Otherwise events that
+            // were already delivered would be read as undelivered, and sent again.
             let _ = self.link.flush().await;
             let term = standing.borrow().clone();
             if let Err(error) = self.serve(&term, &deliver, &mut is_failing).await {
@@ -96,7 +102,9 @@ impl Courier {
         }
     }
 
-    /// Returns once the controller's source has changed, or the consumer is another's to serve.
+    /// Delivers events to the consumer until the controller switches between the database and its
+    /// local copy, or is no longer the one that delivers to this consumer. `term` is the
+    /// controller's data source and duties when this call began.
     async fn serve(
         &self,
         term: &Standing,
@@ -145,7 +153,9 @@ impl Courier {
             };
             decide::<(), _>(|cx| self.queue.borrow_mut().delivered(cx, &event.id, outcome));
             let mut done = self.queue.borrow_mut().take_removed();
-            // A re-send has no row in the queue, but one that is made alone may be outdated too.
+            // A repeat of an active alarm has no row in the queue, so it normally needs no receipt.
+            // If it was sent without the database, record a receipt anyway: another controller may
+            // already have sent the consumer a later event.
             done.extend((done.is_empty() && fate == Fate::SentAlone).then_some(event));
             self.send_receipts(done, fate);
             if !self.queue.borrow().is_failing() {
@@ -158,8 +168,9 @@ impl Courier {
         Ok(())
     }
 
-    /// Reads the new rows into the queue, and with `repeats` the active alarms too. Of a branch that
-    /// has been revoked, only each alarm's latest event stays in the queue.
+    /// Loads the consumer's new events from the store into the queue. If `repeats` is set, also
+    /// queues the active alarms to be sent again. For a newly revoked branch, keeps only the latest
+    /// queued event of each alarm.
     async fn read(&self, term: &Standing, place: &mut Place, repeats: bool) -> Result<()> {
         let source = term.source()?.clone();
         let consumer = self.consumer.clone();
@@ -185,8 +196,9 @@ impl Courier {
             self.queue.borrow_mut().collapse(|event| revoked.contains(&event.branch));
         }
         self.send_receipts(self.queue.borrow_mut().take_removed(), Fate::Settled);
-        // While this member works alone, another may have had a branch's clear. So only the alarms
-        // of branches with a tunnel here are repeated.
+        // While this controller is cut off from the shared database, a branch may have cleared its
+        // alarm through another controller. In that case, repeat only the alarms of the branches
+        // that have a tunnel to this controller.
         let is_sure = !term.is_alone() || self.link.store.config.database.is_none();
         let branches = self.roster.branches.borrow();
         let is_known_active = |event: &&AlarmEvent| {

@@ -36,7 +36,8 @@ use crate::store::{Store, Verify, enrolment};
 use crate::terms::Verdict;
 use crate::{blocking, control, courier, intake, jump, upstream, web};
 
-/// charon writes twenty lines for each handshake, one by one.
+/// The pause between reads of charon's output. charon writes twenty separate lines for each
+/// handshake, and the pause lets them be read in batches.
 const OUTPUT_INTERVAL: Duration = Duration::from_millis(10);
 const HELP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a reload or a stop waits for the commands that are under way.
@@ -56,8 +57,9 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     lock::sole_daemon(&config.dirs.run)?;
     let logs = Logs::start(&config.dirs)?;
     let diagnostics = Diagnostics::install(logs.clone(), logs::own_log(&config.dirs.log, "vsup"))?;
-    // Listen before the store is read, or a command in between would use the store by itself.
-    // Requests are answered from the first `await` on.
+    // Listen on the control socket before reading the store. Otherwise a command run in between
+    // would find no controller, and change the store without this controller noticing. Requests
+    // wait until this function first awaits.
     let operations = Rc::new(OnceCell::<Operations>::new());
     let answering = operations.clone();
     let under_way = Rc::new(control::UnderWay::default());
@@ -67,7 +69,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
             control::answer(operations, &operations_under_way, request, caller, reply).await;
         }
     })?;
-    // The store blocks, so it is opened on a thread. Nothing may be awaited before charon is adopted.
+    // Opening the store blocks, so it runs on another thread. Join that thread instead of awaiting
+    // it, because no other task may run before the controller has taken over a running charon.
     let warnings = Warnings::default();
     let opened = std::thread::scope(|scope| {
         scope.spawn(|| open_store(config_path, &config, &warnings)).join()
@@ -117,7 +120,8 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
                 continue;
             }
         };
-        // A new process takes on the new config or binary, and adopts charon with its tunnels.
+        // A reload re-executes the program, which picks up the new config or binary and takes over
+        // the running charon with its tunnels. The match yields a value only if the reload fails.
         let refusal = match signal {
             SignalRequest::Stop => break,
             SignalRequest::Reload => {
@@ -147,8 +151,9 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     Ok(())
 }
 
-/// Judges the config, and reads who may connect. Neither a database that is down nor a disk that
-/// takes no writes may keep the controller from starting.
+/// Checks the config for changes that would cut branches off, opens the store, and reads the
+/// enrolled branches. Can read them from the local copy, so that the controller starts even if the
+/// database is down or the disk cannot be written.
 fn open_store(
     path: &Path,
     written: &ControllerConfig,
@@ -176,9 +181,10 @@ fn open_store(
     Ok((store, enrolled?))
 }
 
-/// Applies what is waiting, and brings the cache up to date for the next start.
+/// Writes all pending events to disk, and updates the cache that the next start reads.
 async fn flush_store(link: &Link) -> Result<()> {
-    // The first round writes the last lines of the alarm log, and the second stores their receipts.
+    // Flush twice. The first flush writes the last lines of the alarm log, and the second stores
+    // the receipts which record that those lines were logged.
     for _ in 0..2 {
         link.flush().await?.ticket.on_disk(FLUSH_TIMEOUT).await?;
     }
@@ -187,7 +193,9 @@ async fn flush_store(link: &Link) -> Result<()> {
     if has_database { blocking(move || store.fill_cache()).await } else { Ok(()) }
 }
 
-/// `vsup` passes its own path as the first argument, and then finds the controller of its release.
+/// Returns the program that a reload executes. If `vsup` started this process, it passed its own
+/// path as `argv[0]`, and running it again finds the `vsup-controller` of the installed release.
+/// Otherwise, returns this program's own installed path.
 fn program_to_reload() -> Result<PathBuf> {
     let started_as = std::env::args_os().next().map(PathBuf::from);
     started_as
@@ -195,9 +203,11 @@ fn program_to_reload() -> Result<PathBuf> {
         .map_or_else(process::installed_path, Ok)
 }
 
-/// The config that a reload would run on. Fails if the config or the program would not start.
+/// Checks that a reload would succeed, and returns the config that it would use. Fails if the
+/// program does not start or the config is refused.
 async fn reloaded(path: &Path, reaper: &Reaper, program: &Path) -> Result<ControllerConfig> {
-    // `vsup` exits if it finds no `vsup-controller`, and by then this process would be gone.
+    // Try the program in a child process first. A reload replaces this process with `vsup`, which
+    // exits if it finds no `vsup-controller`, and then no controller would be running.
     let command = Command::new(program.to_string_lossy(), &["controller", "--help"]);
     let mut launch = Launch::default();
     if let Ok(search_path) = std::env::var("PATH") {

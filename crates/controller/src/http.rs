@@ -1,4 +1,5 @@
-//! A small HTTP server that slow or idle clients cannot starve.
+//! A small HTTP server with timeouts and connection limits, so that slow or idle clients cannot
+//! lock others out.
 
 use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
@@ -20,14 +21,15 @@ use tokio::time::sleep;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const TRUSTED_TIMEOUT: Duration = Duration::from_secs(1800);
-/// Limits for each known client, and for all others together. At a limit, the oldest connection is
-/// closed.
+/// The most open connections from each known client, and (in the next constant) from all unknown
+/// clients together. When a limit is reached, the oldest of those connections is closed.
 const CONNECTIONS_OF_KNOWN: usize = 16;
 const CONNECTIONS_OF_OTHERS: usize = 128;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
-/// Lets a request whose sender has proven itself take long, and keep its connection in a crowd.
+/// A flag that a request's handler sets once the sender has authenticated. The connection then gets
+/// a longer timeout, and is no longer closed to make room for new connections.
 #[derive(Clone, Default)]
 pub struct Trust(Rc<Cell<bool>>);
 
@@ -48,7 +50,7 @@ pub fn refuse(status: StatusCode, why: impl std::fmt::Display) -> Response {
     respond(status, "text/plain; charset=utf-8", format!("{why:#}\n"))
 }
 
-/// Answers one request on each connection.
+/// Accepts connections for ever, and answers one HTTP request on each.
 pub async fn serve<B: Body<Error: Into<axum::BoxError>> + 'static>(
     listener: TcpListener,
     is_known: impl Fn(IpAddr) -> bool,
@@ -74,11 +76,12 @@ pub async fn serve<B: Body<Error: Into<axum::BoxError>> + 'static>(
             let mut builder = http1::Builder::new();
             builder.keep_alive(false).half_close(true).max_buf_size(16 << 10);
             let _ = builder.serve_connection(TokioIo::new(&mut stream), service).await;
-            // Closing on an unread body would reset the connection, and lose the refusal.
+            // Read and discard the rest of the request before closing. Closing a socket with unread
+            // data resets the connection, and the client could then lose the error response.
             let _ = stream.shutdown().await;
             let _ = tokio::io::copy(&mut stream.take(16 << 20), &mut tokio::io::sink()).await;
         };
-        // Unknown clients share the entry `None`.
+        // Connections are counted by client address, and all unknown clients count as one, `None`.
         let client = is_known(peer).then_some(peer);
         let limit = if client.is_some() { CONNECTIONS_OF_KNOWN } else { CONNECTIONS_OF_OTHERS };
         let connections = open.entry(client).or_default();

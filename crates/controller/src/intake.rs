@@ -1,4 +1,5 @@
-//! The HTTP endpoint for alarms and check-ins. The sender is identified by its tunnel, never by the body.
+//! The HTTP endpoint at which branches post alarms and check-ins. The sender is identified by the
+//! tunnel that a request came through, never by the request body.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -35,9 +36,11 @@ use crate::store::{enrolment, ledgers};
 use crate::{blocking, http, now};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
-/// A branch's first packet may overtake charon's report of its tunnel.
+/// How long a request waits for charon to report the sender's tunnel. A branch's first request can
+/// arrive before that report does.
 const REPORT_LAG: Duration = Duration::from_secs(2);
-/// This is shorter than a branch's own timeout, so that the branch gets the reason.
+/// How long a request waits for its event to be written to disk. This is shorter than the branch's
+/// own timeout, so that the branch receives the error instead of timing out.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
 
 type Refused = (StatusCode, String);
@@ -46,7 +49,8 @@ struct Intake {
     link: Link,
     roster: Rc<Roster>,
     rate_limit: RefCell<RateLimit>,
-    /// The branches whose old key is to end, each with its new identity.
+    /// The branches that have started to use a new key, and whose old key is yet to be withdrawn.
+    /// Each has its name and the IKE identity of its new key.
     rotated: RefCell<BTreeMap<BranchId, (Label, Identity)>>,
     has_rotated: Notify,
 }
@@ -125,8 +129,9 @@ impl Intake {
         Ok(refuse(StatusCode::OK, "stored"))
     }
 
-    /// The branch that owns this address, if it has a tunnel now. Replies to that address then go
-    /// into the tunnel, so nobody else can complete a connection from it.
+    /// Returns the branch whose management IP is `peer`, if that branch has a tunnel now. This
+    /// proves who sent a request: replies to the address go into the tunnel, so nobody else can
+    /// complete a TCP connection from it.
     async fn sender(&self, peer: IpAddr) -> Option<Branch> {
         let mut connects = self.roster.connects.subscribe();
         let connected = async {
@@ -147,7 +152,7 @@ impl Intake {
         Some(Caller { instance, tunnel: tunnel.cast_signed() })
     }
 
-    /// Returns once the sign is on disk.
+    /// Stores an event or a check-in from `sender`, and returns once it is on disk.
     async fn record(&self, sender: &Branch, sign: Sign) -> Result<Outcome, Refused> {
         let deadline = tokio::time::Instant::now() + COMMIT_TIMEOUT;
         let is_event = matches!(sign, Sign::Event { .. } | Sign::Relayed { .. });
@@ -195,12 +200,14 @@ impl Intake {
         Some(if is_up_to_date { offer } else { offer.without_controllers_and_wans() })
     }
 
-    /// Ends the old key of each branch that has shown that it holds its new one.
+    /// Runs for ever, and withdraws the old key of each branch that has checked in with its new
+    /// key.
     async fn finish_rotations(self: Rc<Self>) {
         loop {
             self.has_rotated.notified().await;
             let rotated = self.rotated.take();
-            // The branch's next check-in brings another try.
+            // Without the database, leave the old keys in place. Each branch's next check-in queues
+            // that branch here again.
             if self.link.standing.borrow().has_database() {
                 let store = self.link.store.clone();
                 let finished = blocking(move || {
@@ -209,7 +216,8 @@ impl Intake {
                 let finished = async { finished.await.and(self.link.catch_up().await) }.await;
                 finished.unwrap_or_else(|error| tracing::warn!("cannot end an old key: {error:#}"));
             }
-            // Each withdrawal has charon list its tunnels, so pause to gather several into one.
+            // Each withdrawal of keys makes charon list all its tunnels, so pause to let several
+            // branches be handled in one batch.
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
@@ -236,7 +244,8 @@ fn end_old_keys(
     ledgers::change(tx, config, &ended, |cx, ledger| ledger.note(cx.wall, note)).map(drop)
 }
 
-/// Decides whose event this is: the sender's own, or that of a branch behind the sender.
+/// Decides whether a posted event is the sender's own, or is relayed by a hub for one of its
+/// branches. Refuses an event that the sender is not allowed to post.
 fn attributed(sender: &Branch, posted: Posted, caller: Option<Caller>) -> Result<Sign, Refused> {
     let event = &posted.event;
     let is_former =

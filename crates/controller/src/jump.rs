@@ -1,8 +1,8 @@
-//! The way to a branch through the controller that has its tunnel.
+//! Forwards a login to a branch through the controller that has the branch's tunnel.
 //!
-//! The controller with the tunnel sends a challenge. The caller answers with a management IP, a
-//! port, and a signature of all three with the branch's key, which only controllers and that branch
-//! can make.
+//! That controller sends a random challenge. The caller answers with the branch's management IP, a
+//! port, and a signature over the challenge, the IP and the port. The signature is made with the
+//! branch's key, which only the controllers and that branch have.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
@@ -22,7 +22,8 @@ use crate::enrolment::Branch;
 use crate::peers::bind_any;
 use crate::roster::Roster;
 
-/// Keeps these signatures apart from any other that is made with the same key.
+/// A prefix for the branch's key when it signs a challenge, so that a signature made with that key
+/// for another purpose is not valid here.
 const PURPOSE: &[u8] = b"vsup jump 1";
 
 pub async fn serve(roster: Rc<Roster>, warnings: Warnings) {
@@ -71,7 +72,8 @@ fn key_of(branch: &Branch) -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, &[PURPOSE, branch.key.reveal()].concat())
 }
 
-/// Connects to `target` through `controller`, for ssh's proxy. `sign` answers a challenge.
+/// Opens a TCP connection to the branch at `target` through `controller`, for ssh's proxy command.
+/// `sign` returns the signature for the controller's challenge.
 pub fn connect(
     controller: &str,
     target: SocketAddr,
@@ -85,7 +87,8 @@ pub fn connect(
     let mut stream = connected?;
     let mut challenge = String::new();
     stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
-    // Nothing follows the challenge until it is answered, so the buffer swallows nothing.
+    // Dropping this `BufReader` loses no data, because the controller sends nothing after the
+    // challenge until it has the answer.
     BufReader::new(&stream).take(64).read_line(&mut challenge)?;
     stream.write_all(format!("{target} {}\n", sign(challenge.trim().to_owned())?).as_bytes())?;
     stream.set_read_timeout(None)?;

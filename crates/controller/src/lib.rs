@@ -44,7 +44,8 @@ fn now() -> Now {
     Now { at: Moment(0) + clock::since_boot(), wall: clock::wall() }
 }
 
-/// Runs a policy at the present time. Also returns its actions, and how long it may sleep.
+/// Runs `rules`, a step of a policy state machine, at the present time. Returns the step's result,
+/// the actions that it asked for, and the time until its next deadline.
 fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<Action>, Duration) {
     let now = now();
     let mut rng = fastrand::Rng::new();
@@ -54,7 +55,7 @@ fn decide<Action, T>(rules: impl FnOnce(&mut Context<Action>) -> T) -> (T, Vec<A
     (outcome, cx.actions, wait)
 }
 
-/// Runs `work` on another thread, for as long as it takes.
+/// Runs blocking `work` on another thread, and waits for its result with no timeout.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -1,7 +1,8 @@
-//! Asks the peers when they last heard a branch, before it counts as lost.
+//! Asks the other controllers (the peers) when they last heard from a branch, before this
+//! controller reports the branch as silent.
 //!
-//! Peers share no secret but the branches' keys, so each datagram is signed with the key of the
-//! branch that it is about.
+//! The branches' keys are the only secret that peers share, so each datagram is signed with the key
+//! of the branch that it is about.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
@@ -25,22 +26,26 @@ use crate::responder::Gateway;
 use crate::store::arrivals::Content;
 
 const TAG_BYTES: usize = 32;
-/// Keeps these signatures apart from anything that IKE makes of the same key.
+/// A prefix for the branch's key when it signs a datagram, so that these signatures cannot be
+/// confused with anything that IKE derives from the same key.
 const PURPOSE: &[u8] = b"vsup peers 1";
 
 #[derive(Serialize, Deserialize)]
 struct Message {
     branch: Label,
-    /// The asker's run and clock, so that a replayed answer vouches for no later time.
+    /// The asking process's random id, and its clock when it asked. The answer echoes both, so that
+    /// replaying an old answer cannot make the branch seem to have been heard more recently.
     asked: (u64, Moment),
-    /// How long ago the peer heard the branch. A question has `None`.
+    /// In an answer, how many milliseconds ago the peer last heard from the branch. `None` in a
+    /// question.
     heard_ms_ago: Option<u64>,
 }
 
 pub struct Peers(watch::Sender<Vec<BranchId>>);
 
 impl Peers {
-    /// `None` where there are no other controllers, or no check-ins.
+    /// Starts the task that asks the other controllers about branches, and answers their questions.
+    /// Returns `None` if there are no other controllers, or if check-ins are not configured.
     pub fn start(gateway: &Rc<Gateway>) -> Option<Self> {
         let config = &gateway.config;
         let has_others = !config.peers.is_empty() || config.database.is_some();
@@ -97,7 +102,8 @@ async fn ask(
         let name_of = |id: &BranchId| Some(gateway.roster.branches.borrow().get(*id)?.name.clone());
         let mut names: Vec<_> = questions.borrow_and_update().iter().filter_map(name_of).collect();
         let mut peers = Vec::new();
-        // A member may be cut off from the database, and still hear its branches.
+        // Also ask the controllers that share the database. One that has lost its connection to the
+        // database still receives check-ins, but cannot record them there.
         let members: Vec<_> = gateway
             .roster
             .branches
@@ -111,8 +117,8 @@ async fn ask(
             let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
             peers.extend(net::addresses(&target).await.unwrap_or_default());
         }
-        // Send in bursts that a socket can hold. What is lost anyway is asked again at the next
-        // review.
+        // Send the questions in bursts that fit in a socket's buffer. If a datagram is lost anyway,
+        // the next review of silent branches asks again.
         fastrand::shuffle(&mut names);
         for burst in names.chunks(32) {
             for name in burst {
@@ -148,7 +154,9 @@ async fn listen(gateway: &Gateway, socket: &UdpSocket, run: u64) {
     }
 }
 
-/// Returns the answer to a question, if the branch has been heard here.
+/// Handles a datagram from another controller. For a question, returns the answer to send, if this
+/// controller has heard from the branch. For an answer, records when the peer heard from the
+/// branch.
 fn take(gateway: &Gateway, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
     let (tag, body) = datagram.split_at_checked(TAG_BYTES)?;
     let message: Message = serde_json::from_slice(body).ok()?;

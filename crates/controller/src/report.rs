@@ -1,4 +1,4 @@
-//! What the command, the API and the console say of a branch.
+//! The description of a branch that the command line, the API and the console show.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -23,7 +23,8 @@ use crate::store::members::Tunnel;
 use crate::store::sql::Tx;
 use crate::store::{enrolment, ledgers, members};
 
-/// Field names are a contract: add, never rename.
+/// The state of one branch. Programs rely on the field names, so fields may be added but are never
+/// renamed.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct BranchReport {
     pub branch: String,
@@ -33,38 +34,43 @@ pub struct BranchReport {
     #[schemars(with = "BTreeMap<String, String>")]
     pub labels: Labels,
     pub management_ip: Option<IpAddr>,
-    /// Whether the branch has a tunnel, or for a hub's branch, whether the hub has.
+    /// Whether the branch has a tunnel now. For a branch behind a hub, whether the hub has one.
     pub connected: bool,
-    /// The `address` of the controller that has that tunnel.
+    /// The `address` of the controller that has the branch's tunnel, or its hub's tunnel.
     pub controller: Option<String>,
-    /// `udp` or `tls`, while it is connected.
+    /// The transport of the branch's tunnel, `udp` or `tls`, while the branch is connected.
     #[schemars(with = "Option<String>")]
     pub carrier: Option<Carrier>,
-    /// Where that tunnel comes from: the branch's own address, or that of its NAT or proxy.
+    /// The source address of the branch's tunnel: the branch's own, or that of its NAT or proxy.
     pub address: Option<IpAddr>,
     #[schemars(with = "Option<String>")]
     pub last_drill: Option<WallTime>,
     /// The time of the branch's last check-in or new event.
     #[schemars(with = "Option<String>")]
     pub last_seen: Option<WallTime>,
-    /// Whether a rescue would end in a shell. Null where that cannot be known.
+    /// Whether an operator could get a shell on the branch through its rescue tunnel. Null if
+    /// unknown.
     pub rescuable: Option<bool>,
     /// Why the branch is not known to be rescuable.
     pub rescuable_reason: Option<String>,
-    /// `version`, `services` and `update_problem` are as of the branch's last check-in.
+    /// The version of vsup that the branch reported at its last check-in. `services` and
+    /// `update_problem` come from the same check-in.
     pub version: Option<String>,
     pub services: Option<BTreeMap<String, String>>,
     pub update_problem: Option<String>,
-    /// Whether the branch has taken all that it may of what this controller offers now. Null if it
-    /// has not said what it holds.
+    /// Whether the branch's snapshot has all the updates that this controller offers and that the
+    /// branch is allowed to take. Null if the branch has not reported what its snapshot holds.
     pub snapshot_current: Option<bool>,
-    /// The fingerprints of the keys that its rescue login accepts, as of its last check-in.
+    /// The fingerprints of the SSH keys that the branch's rescue login accepts, as of its last
+    /// check-in.
     pub login_keys: Option<BTreeSet<String>>,
-    /// The branch has a new key, and the old one has not ended yet.
+    /// Whether a key rotation is under way: a new key was issued, and the old one still works.
     pub rotating: bool,
-    /// The branch has yet to take a summons.
+    /// Whether an operator has asked the branch to open its tunnel, and the branch has yet to pick
+    /// up that request.
     pub summoned: bool,
-    /// The active alarms, the gravest first. The next four fields are about the gravest.
+    /// The active alarms, the most severe first. `ack`, `cause`, `since` and `since_seconds`
+    /// describe the first of them.
     #[schemars(with = "Vec<String>")]
     pub alarms: Vec<Alarm>,
     pub ack: Option<Ack>,
@@ -75,7 +81,7 @@ pub struct BranchReport {
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub via: Option<Via>,
     pub ssh: Option<String>,
-    /// The rescue login, once the branch has reported it.
+    /// The port and host key of the branch's rescue SSH server, once the branch has reported them.
     #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
     pub login: Option<Server>,
     /// When the branch was revoked, or null while it is enrolled.
@@ -83,7 +89,8 @@ pub struct BranchReport {
     pub revoked_at: Option<WallTime>,
 }
 
-/// The part of an offer that is the same for every branch, worked out once for a list.
+/// The part of the snapshot update that the controller offers to every branch alike: a digest of
+/// the controllers, and the login keys. It is computed once for a whole list of branches.
 struct CommonOffer {
     controllers: u64,
     login_keys: Option<BTreeSet<String>>,
@@ -143,7 +150,8 @@ fn report(
     tunnel: Option<&Tunnel>,
 ) -> BranchReport {
     let via = subject.via.clone();
-    // Until a branch has called, it is taken to have the snapshot that `enroll` prints.
+    // Until a branch has called, assume that its login port is the one in this controller's config,
+    // which `enroll` puts in the snapshot.
     let has_called = record.last_seen.is_some()
         || record.active().any(|latest| !latest.event.alarm.is_raised_by_controller());
     let assumed = config.login.as_ref().filter(|_| !has_called);

@@ -1,4 +1,5 @@
-//! Runs the review of the fleet's silent, cut-off and locked-out branches, on one controller.
+//! Periodically reviews the fleet for branches that are silent, cut off or locked out, and raises
+//! their alarms. If controllers share a database, only one of them runs the review.
 
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
@@ -28,10 +29,11 @@ pub struct Reviewer {
     presence: Arc<Mutex<Presence>>,
 }
 
-/// What a review has done.
+/// The result of one review of the fleet for silent branches.
 #[derive(Default)]
 pub struct Reviewed {
-    /// The branches to ask the peers about.
+    /// The branches that this controller has not heard from in time. The other controllers are
+    /// asked whether they have heard from them.
     pub missed: Vec<BranchId>,
     pub has_changed: bool,
 }
@@ -40,13 +42,14 @@ pub struct Reviewed {
 pub struct Review<'a> {
     pub config: &'a ControllerConfig,
     pub presence: &'a mut Presence,
-    /// The addresses of the controllers whose tunnels count.
+    /// The addresses of the running controllers. Only a tunnel to one of them counts as open.
     pub running: &'a [String],
     pub now: Now,
 }
 
 impl Reviewer {
-    /// Takes over the timers that [`Self::hand_over`] has saved, or else starts them anew.
+    /// Starts the periodic review. After a reload, resumes the timers that measure each branch's
+    /// silence, which [`Self::hand_over`] has saved. Otherwise, starts those timers from zero.
     pub fn start(gateway: &Rc<Gateway>, link: &Link, peers: Option<Peers>) -> Self {
         let config = gateway.config.clone();
         let path = config.dirs.run.join(HANDED_OVER);
@@ -88,10 +91,13 @@ async fn review_for_ever(
     loop {
         tokio::time::sleep(period).await;
         let standing = link.settled_standing().await;
-        // Only one controller judges silence, and only while it knows what the others hear.
+        // Only the fleet's leader decides that a branch is silent, since it sees every controller's
+        // check-ins in the database. A standalone controller gets all the check-ins itself, so it
+        // may decide even while it runs on its local copy.
         let judges =
             standing.leads || (standing.is_alone() && link.store.config.database.is_none());
-        // A new working copy does not know of the latest routine check-ins.
+        // When the controller has just switched to a new local copy of the store, that copy lacks
+        // the latest routine check-ins. Healthy branches would seem silent, so the timers restart.
         let has_new_copy =
             last_epoch.replace(standing.epoch) != Some(standing.epoch) && standing.is_alone();
         if !judges
@@ -129,7 +135,8 @@ impl Review<'_> {
     /// Examines the branches in a transaction that only reads, so that no alarm waits for a large
     /// review. Those that need a change are then examined again, in a transaction that writes.
     pub fn run(mut self, database: &Database) -> Result<Reviewed> {
-        // Any member may have to clear what another has raised, so in a fleet the name is common.
+        // One group alarm is raised when many branches are silent at once. With a shared database,
+        // one controller may have to clear the alarm that another raised, so all use the same name.
         let owner = if self.config.database.is_some() { "the fleet" } else { &*self.config.own.id };
         let many = BranchRow::unenrolled(None, &format!("{MANY_BRANCHES}{owner}"));
         let many_id = many.id;

@@ -1,4 +1,5 @@
-//! The branches that may connect, in memory, for the tasks on the controller's event loop.
+//! The enrolled branches and their tunnels, kept in memory so that the tasks on the controller's
+//! event loop never wait for the database.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -20,16 +21,18 @@ const CHARON_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Roster {
     pub branches: RefCell<BranchTable>,
-    /// Counts the changes of the enrolment: those in `branches`, and those that charon has.
+    /// `enrolled` counts the changes made to the enrolment in `branches`. `loaded` is the count up
+    /// to which charon has been given those changes.
     pub enrolled: watch::Sender<u64>,
     pub loaded: watch::Sender<u64>,
-    /// Ticks when a branch connects.
+    /// Notifies its subscribers whenever a branch connects.
     pub connects: watch::Sender<()>,
-    /// When each branch's last request came to this controller, for a peer that asks.
+    /// When this controller last got a request from each branch. Other controllers ask for this
+    /// time before they report a branch as silent.
     pub last_requests: RefCell<HashMap<BranchId, Moment>>,
-    /// The position of the store that `branches` is from.
+    /// The database and the revision that `branches` was last updated from.
     pub position: Cell<Option<Position>>,
-    /// The last revision that has changed `branches`.
+    /// The latest revision of the database that changed anything in `branches`.
     pub changed_in: Cell<i64>,
 }
 

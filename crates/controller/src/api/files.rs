@@ -1,4 +1,4 @@
-//! The two requests whose body or answer is a backup.
+//! The two API requests that carry a file: downloading a backup, and uploading one to restore it.
 
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -22,12 +22,13 @@ pub const MEDIA_TYPE: &str = "application/octet-stream";
 const MAX_BACKUP_BYTES: u64 = 16 << 30;
 const CHUNK_BYTES: u64 = 256 << 10;
 
-/// Holds each backup while it is sent or received.
+/// The directory that holds a backup's temporary file while the API sends or receives it.
 fn directory(service: &Service) -> PathBuf {
     backups::directory(service.operations.running_config()).join("in-transit")
 }
 
-/// A controller that was reloaded or killed during a request has left a copy of every key behind.
+/// Deletes the temporary backups that remain if the controller was reloaded or killed during a
+/// request. Such a file holds a copy of every key.
 pub fn remove_leftovers(service: &Service) {
     let _ = std::fs::remove_dir_all(directory(service));
 }
@@ -49,7 +50,7 @@ pub async fn answer(
     }
     let input = json!({ "file": path });
     let output = service.run(move |operations| (entry.run)(operations, &actor, input)).await;
-    // The caller knows the file by another name.
+    // Remove the temporary file's path from error messages, since it means nothing to the caller.
     let scratch_name = format!("{}: ", path.display());
     let output = output
         .map_err(|error| Error { message: error.message.replace(&scratch_name, ""), ..error })?;

@@ -23,12 +23,15 @@ use crate::operations::{
 };
 
 pub const PREFIX: &str = "/api/v1/";
-/// Only an admin sends files, so any other role's input is small.
+/// The size limit for the body of a POST that needs less than the admin role. Only admin operations
+/// carry files, so the others need little room.
 const MAX_ORDER_BYTES: usize = 64 << 10;
-/// At most this many queries run at once, so that viewers leave processors and connections for alarms.
+/// The most read-only queries that the API and the console run at once. The limit leaves processors
+/// and database connections free for handling alarms.
 const QUERIES_AT_ONCE: usize = 2;
 
-/// What the API and the console share.
+/// The state that the API and the console share: the operations, and the limit on concurrent
+/// queries.
 #[derive(Clone)]
 pub struct Service {
     pub operations: Operations,
@@ -49,7 +52,8 @@ impl Service {
         crate::blocking(move || Ok(work(&operations))).await?
     }
 
-    /// Like [`Self::run`], for work that only reads and can wait for its turn.
+    /// Like [`Self::run`], but for read-only work, which first waits until fewer than
+    /// `QUERIES_AT_ONCE` queries are running.
     pub async fn query<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Operations) -> Result<T, Error> + Send + 'static,
@@ -58,7 +62,8 @@ impl Service {
         self.run(move |operations| (work(operations), turn).0).await
     }
 
-    /// The actor whose token the request has, or `None` if the request has no token.
+    /// Identifies the caller by the request's bearer token. Returns `None` if the request has no
+    /// token.
     pub async fn actor(&self, headers: &HeaderMap) -> Result<Option<Actor>, Error> {
         let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let bearer = header.and_then(|value| value.split_once(' '));
@@ -71,7 +76,9 @@ impl Service {
     }
 }
 
-/// The caller must put the request's `Option<Actor>` among its extensions.
+/// Builds the API's routes, one for each operation. Before passing a request to the router, the
+/// caller must authenticate it and insert the resulting `Option<Actor>` into the request's
+/// extensions.
 pub fn router(service: &Service) -> Router {
     files::remove_leftovers(service);
     let document = openapi::document().to_string();
@@ -104,11 +111,12 @@ async fn answer(
     let missing =
         || ErrorKind::Unauthenticated.because("send a token, as `Authorization: Bearer TOKEN`");
     let actor = actor.ok_or_else(missing)?;
-    // Refuse before a large body is read.
+    // Check the caller's role now, so that a forbidden request is refused before its body is read.
     service.operations.begin(&actor, entry.role)?;
     let path = path.map_err(Error::invalid)?;
     let query = request.uri().query().unwrap_or_default().to_owned();
-    // A `?dry_run=true` that was ignored would make a change that the caller did not want.
+    // A POST's input comes from its body and path, so refuse a query string. Silently ignoring
+    // `?dry_run=true`, for example, would make a change that the caller did not want.
     if entry.method != Method::Get && !query.is_empty() {
         return Err(Error::invalid("a POST takes no query; put its fields in the body"));
     }

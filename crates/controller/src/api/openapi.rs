@@ -67,7 +67,8 @@ fn operation(entry: &Entry, inputs: &mut SchemaGenerator, outputs: &mut SchemaGe
     operation
 }
 
-/// Takes those fields out of the input's schema that stand in the path or in the query.
+/// Removes from the input's schema the fields that are sent in the URL's path or query, and returns
+/// them as OpenAPI parameters.
 fn take_parameters(entry: &Entry, input: &mut Value) -> Vec<Value> {
     let is_in_path = |field: &str| entry.path.contains(&format!("{{{field}}}"));
     let mut parameters = Vec::new();
@@ -76,7 +77,8 @@ fn take_parameters(entry: &Entry, input: &mut Value) -> Vec<Value> {
             let place = if is_in_path(name) { "path" } else { "query" };
             let is_parameter = is_in_path(name) || entry.method == Method::Get;
             if is_parameter {
-                // A URL has no null: a parameter is there or it is not.
+                // An optional field has the type `[T, "null"]`. A URL can omit a parameter but
+                // cannot send null, so keep only `T`.
                 if let Some([only, _null]) = schema["type"].as_array().map(Vec::as_slice) {
                     schema["type"] = only.clone();
                 }

@@ -49,7 +49,7 @@ pub enum ControllerCommand {
     },
     /// List the branches, those in maintenance first
     Branches {
-        /// Only those with this label; may be repeated
+        /// List only the branches with this label; may be repeated
         #[arg(long = "label", value_name = "NAME=VALUE")]
         labels: Vec<Assignment>,
         /// List the revoked branches in place of the enrolled ones
@@ -58,21 +58,22 @@ pub enum ControllerCommand {
     },
     /// Print Ansible's dynamic inventory, with a group for each label
     Inventory {
-        /// All of it, as without this flag
+        /// Print the whole inventory, which is also the default
         #[arg(long)]
         list: bool,
-        /// Only the variables of this host
+        /// Print only the variables of this host
         #[arg(long, value_name = "NAME", conflicts_with = "list")]
         host: Option<String>,
     },
     /// Give a branch a new name; it keeps its key, address and history, and its box needs no change
     Rename {
-        /// Its present name
+        /// The branch's present name
         old: String,
-        /// Its new name
+        /// The branch's new name
         new: Label,
     },
-    /// Give a swapped box a new key under the same name and address, also after `revoke`, and print its snapshot
+    /// Move a branch, even a revoked one, to a new box: same name and address, new key; print its
+    /// snapshot
     Replace {
         /// The branch
         branch: String,
@@ -80,21 +81,22 @@ pub enum ControllerCommand {
         #[arg(long, value_name = "ID")]
         chassis_id: Label,
     },
-    /// Show everyone that you are on a branch's alarms, until they end
+    /// Mark a branch's active alarms as being handled by you, until they end
     Ack {
         /// The branch
         branch: String,
-        /// Such as a ticket's number
+        /// A note to show with the acknowledgement, such as a ticket number
         note: Vec<String>,
     },
     /// Show who has changed the fleet, when and how, the oldest first
     Audit {
-        /// Only what was done to this branch
+        /// Show only the entries about this branch
         branch: Option<String>,
-        /// Only the last so many
+        /// Show only the last COUNT entries
         #[arg(short = 'n', long, value_name = "COUNT")]
         lines: Option<usize>,
-        /// Only from this time on: a duration before now such as 7d, a date, or an RFC 3339 time
+        /// Show only entries from this time on: a duration ago such as 7d, a date, or an RFC 3339
+        /// time
         #[arg(long, value_name = "TIME", value_parser = since)]
         since: Option<WallTime>,
     },
@@ -102,7 +104,7 @@ pub enum ControllerCommand {
     Ssh {
         /// The branch
         branch: String,
-        /// For ssh: options, and then a command
+        /// Arguments to pass to ssh: options, and then a command
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<std::ffi::OsString>,
     },
@@ -110,23 +112,24 @@ pub enum ControllerCommand {
     Clear {
         /// The branch
         branch: String,
-        /// One alarm; all by default
+        /// The alarm to clear; all of the branch's alarms by default
         alarm: Option<Alarm>,
     },
-    /// Have a branch open its tunnel at its next check-in, and keep it; it stops no service
+    /// Have a branch open its tunnel at its next check-in and keep it open; no service is stopped
     Summon {
         /// The branch
         branch: String,
-        /// For how long; 0s ends a summons
+        /// How long the tunnel stays open; 0s cancels an earlier summons
         #[arg(long = "for", value_name = "DURATION", default_value = "1h")]
         length: Span,
     },
-    /// Give a branch a new key at its next check-in; the old one works until the new is proven
+    /// Give a branch a new key at its next check-in; the old key works until the branch uses the
+    /// new one
     Rotate {
         /// The branch
         #[arg(required_unless_present = "all", conflicts_with = "all")]
         branch: Option<String>,
-        /// Every branch
+        /// Give a new key to every branch except the hubs
         #[arg(long)]
         all: bool,
     },
@@ -137,24 +140,25 @@ pub enum ControllerCommand {
     },
     /// List the controllers that share the database
     Members,
-    /// Take a controller that is gone for good out of the fleet, and so out of the snapshots
+    /// Remove a permanently stopped controller from the fleet and from the branches' snapshots
     Retire {
-        /// Its `address`
+        /// The `address` in that controller's config
         address: Host,
     },
-    /// Let the next reload or start take the config, although it cuts branches off
+    /// Allow the next reload or start to use a changed config, even though it cuts branches off
     AcceptConfig,
     /// Move this controller's SQLite store into the database that its config names
     Migrate,
-    /// For `ssh`: connects standard input and output through another controller
+    /// The proxy command of `ssh`: connects standard input and output to a branch through another
+    /// controller
     #[command(hide = true)]
     Jump { controller: Host, target: SocketAddr, beyond: Option<IpAddr> },
     /// Write a consistent copy of the store, keys included
     Backup {
-        /// Where to
+        /// The file to write the backup to
         file: PathBuf,
     },
-    /// Put a backup back; keys and revocations since the backup are kept
+    /// Restore a backup; keys that were issued or revoked since the backup stay issued or revoked
     Restore {
         /// A file that `backup` wrote, or one of the daily backups
         file: PathBuf,
@@ -162,12 +166,12 @@ pub enum ControllerCommand {
     /// Make, list and revoke tokens for the API
     #[command(subcommand)]
     Token(TokenCommand),
-    /// Write out the enrolment, keys included, for a peer to import
+    /// Write out the enrolled branches and their keys, for another controller to import
     Export {
-        /// Where to; standard output by default
+        /// The file to write the export to; standard output by default
         file: Option<PathBuf>,
     },
-    /// Take on a peer's branches and revocations
+    /// Merge another controller's branches and revocations into this controller's store
     Import {
         /// An export, or - for standard input; or the directory of snapshots that `enroll` wrote
         file: PathBuf,
@@ -178,9 +182,10 @@ pub enum ControllerCommand {
 pub enum TokenCommand {
     /// Make a token and print it; it cannot be shown again
     Create {
-        /// The audit log names the token's actions by this
+        /// The token's name, which the audit log shows beside each of its actions
         name: String,
-        /// A viewer reads; an operator also acknowledges, clears and summons; an admin does everything
+        /// A viewer reads; an operator also acknowledges, clears and summons; an admin does
+        /// everything
         #[arg(long)]
         role: Role,
         /// How long the token lasts, up to a year
@@ -189,7 +194,7 @@ pub enum TokenCommand {
     },
     /// List the tokens
     List,
-    /// End a token at once
+    /// Revoke a token, so that it stops working at once
     Revoke {
         /// The token's name
         name: String,
@@ -204,7 +209,7 @@ pub struct Enroll {
     /// The appliance's serial number; needed the first time
     #[arg(long, value_name = "ID", conflicts_with = "csv")]
     pub chassis_id: Option<Label>,
-    /// Let it relay the alarms of its own branches
+    /// Make the branch a hub, which may relay the alarms of its own branches
     #[arg(long, conflicts_with = "csv")]
     pub hub: bool,
     /// A label, such as region=north; may be repeated, and an empty value removes it
@@ -215,10 +220,10 @@ pub struct Enroll {
     /// Enrol every row of a spreadsheet with the columns branch and chassis_id
     #[arg(long, value_name = "FILE")]
     pub csv: Option<PathBuf>,
-    /// That of the spreadsheet, if it is not UTF-8, such as windows-1252
+    /// The spreadsheet's character encoding, such as windows-1252, if it is not UTF-8
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub encoding: Option<&'static Encoding>,
-    /// Where to write each row's snapshot
+    /// The directory to write each row's snapshot to
     #[arg(long, value_name = "DIR", required_unless_present_any = ["branch", "dry_run"])]
     pub out: Option<PathBuf>,
     /// Check the spreadsheet, and write nothing
@@ -228,22 +233,22 @@ pub struct Enroll {
 
 #[derive(Args)]
 pub struct WanFlags {
-    /// The port of its WAN, which replaces those that it had
+    /// The network port of the branch's WAN; this WAN replaces the branch's earlier ones
     #[arg(long, value_name = "NAME", conflicts_with = "csv")]
     pub interface: Option<InterfaceName>,
-    /// On that port, such as 198.51.100.7/24; dhcp by default
+    /// The branch's address on the WAN port, such as 198.51.100.7/24; dhcp by default
     #[arg(long, requires = "interface")]
     pub address: Option<WanAddress>,
-    /// The VLAN on that port
+    /// The VLAN id to use on the WAN port
     #[arg(long, value_name = "ID", requires = "interface")]
     pub vlan: Option<u16>,
-    /// The router behind that port
+    /// The address of the router on the WAN
     #[arg(long, value_name = "ADDRESS", requires = "address")]
     pub gateway: Option<IpAddr>,
     /// A DNS server; may be repeated
     #[arg(long, value_name = "ADDRESS", requires = "interface", value_delimiter = ',')]
     pub dns: Vec<IpAddr>,
-    /// An HTTP proxy, for the TLS carrier
+    /// An HTTP proxy for the branch to use when its tunnel runs over TLS
     #[arg(long, value_name = "HOST:PORT", requires = "interface")]
     pub proxy: Option<HostPort>,
 }

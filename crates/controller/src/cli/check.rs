@@ -36,15 +36,17 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
         uses_certificates,
     )?);
     if config.login.is_some() {
-        // Operators may log in from other hosts, so the controller works without ssh.
+        // A missing ssh client is only a warning, because operators may log in to branches from
+        // other hosts.
         let ssh = sys::run_daemon(async { programs::require_ssh(&Reaper::start()?).await });
         warnings.extend(ssh.err().map(|error| format!("no `vsup controller ssh`: {error:#}")));
     }
     Ok(CheckReport { warnings, ..CheckReport::default() })
 }
 
-/// Validates what the config refers to, and what it would do to the enrolled branches. Returns
-/// warnings. What a reload would refuse is an error.
+/// Checks the files that the config refers to, and whether the config would cut off enrolled
+/// branches. Returns an error for anything that would make a reload fail, and warnings for the
+/// rest.
 pub fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
     upstream::read_snapshot(config)?;
     for server in config.database.iter().flat_map(|database| &database.servers) {
@@ -59,7 +61,8 @@ pub fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
     Ok(accepted.chain(verdict.warnings).chain(moved).collect())
 }
 
-/// Like [`validate`], and also compares the config and `state_dir` with a fleet's database.
+/// Like [`validate`], but if the config names a shared database, also warns about settings that
+/// differ from the other controllers', and about branches in `state_dir` that the database lacks.
 fn with_database(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
     let mut warnings = validate(path, config)?;
     if config.database.is_none() {

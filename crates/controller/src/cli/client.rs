@@ -1,5 +1,5 @@
-//! Has an operation carried out: by a controller on another host, by the one on this host, or, if
-//! none runs here, in this process.
+//! Decides where a command's operation runs: on a remote controller through its API, on this host's
+//! running controller, or, if none is running here, in the command's own process.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashSet;
@@ -20,7 +20,8 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Client {
     pub target: Target,
-    /// The warnings that have been printed, since each page of a list repeats them.
+    /// The warnings printed so far. Each page of a list repeats its warnings, and this set keeps
+    /// them from being printed twice.
     warned: RefCell<HashSet<String>>,
 }
 
@@ -64,7 +65,7 @@ impl Client {
         Ok(output)
     }
 
-    /// Collects a list's pages, until there are no more or it has `most` items.
+    /// Fetches a list page by page, until the last page or until `most` items have been collected.
     pub fn list<T, O: Operation<Output = List<T>>>(
         &self,
         most: usize,
@@ -80,7 +81,7 @@ impl Client {
         Ok(items)
     }
 
-    /// The error for a command that needs this host's controller to run.
+    /// Returns the error to report when a command needs a running controller and there is none.
     pub fn not_running(&self) -> Unanswered {
         match &self.target {
             Target::Local(local) => Unanswered::NotRunning(local.run_dir.join("control")),
@@ -114,7 +115,8 @@ impl Local {
             Some(Unanswered::NotRunning(_) | Unanswered::HungUp { has_read_request: false }) => {
                 self.call_in_own_process(operation)
             }
-            // The controller has died. An operation that only reads can be repeated.
+            // The controller hung up after reading the request. An operation that only reads is
+            // safe to repeat, so run it in this process.
             Some(Unanswered::HungUp { .. }) if O::ROLE == Role::Viewer => {
                 self.call_in_own_process(operation)
             }
@@ -137,7 +139,8 @@ impl Local {
             }
         };
         let reply = operations.run(&Actor::root(who()), operation)?;
-        // A controller may have started meanwhile, and read the store before this change.
+        // A controller may have started during the operation, and read the store before this change
+        // was written. Ask any such controller to read the store again.
         if O::ROLE == Role::Admin
             && let Err(error) = self.ask::<()>(&Request::CatchUp)
             && !error.is::<Unanswered>()

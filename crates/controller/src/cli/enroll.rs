@@ -1,4 +1,4 @@
-//! `vsup controller enroll`.
+//! `vsup controller enroll`, which enrols one branch, or one for each row of a spreadsheet.
 
 use std::path::{Path, PathBuf};
 
@@ -29,7 +29,7 @@ struct Row {
     new: bool,
     /// What has changed, if the branch was enrolled already.
     changes: Vec<String>,
-    /// Null in a dry run.
+    /// The file that the branch's snapshot was written to. Null in a dry run.
     file: Option<PathBuf>,
 }
 

@@ -1,4 +1,4 @@
-//! `export`, `import`, `backup` and `restore`.
+//! The commands `vsup controller export`, `import`, `backup` and `restore`.
 
 use std::path::Path;
 

@@ -1,5 +1,5 @@
-//! `vsup controller inventory`. Ansible runs templates in what it is given, so none of a user's text
-//! goes in as it is.
+//! `vsup controller inventory`, which prints the branches as an Ansible inventory. Ansible
+//! evaluates templates in inventory text, so names and labels are reduced to safe characters first.
 
 use std::collections::BTreeMap;
 

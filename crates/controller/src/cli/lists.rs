@@ -14,7 +14,7 @@ use crate::operations::members::ListMembers;
 use crate::operations::tokens::ListTokens;
 use crate::report::BranchReport;
 
-/// The controller's status, whose faults are printed as warnings.
+/// Fetches the controller's status, and prints its faults as warnings.
 pub fn status(client: &Client) -> Result<Status> {
     let status = client.call(GetStatus {})?;
     client

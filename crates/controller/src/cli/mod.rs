@@ -34,7 +34,8 @@ pub fn main() -> ExitCode {
 
 fn run_command_line() -> Result<Exit> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
-    // `vsup` passes its arguments on as they are. `vsup-controller run` means `vsup controller run`.
+    // This program is started either by `vsup`, with arguments such as `controller run`, or
+    // directly, as `vsup-controller run`. In the second case, insert the missing word `controller`.
     let is_whole = command_word(&arguments).is_some_and(|word| {
         ["controller", "check", "--version", "-V"].iter().any(|whole| word == *whole)
     });

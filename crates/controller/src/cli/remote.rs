@@ -1,4 +1,5 @@
-//! The command line's way to a controller's API, named by `VSUP_URL` and `VSUP_TOKEN`.
+//! The command line's client for a controller's HTTP API. The environment variables `VSUP_URL` and
+//! `VSUP_TOKEN` give the API's address and the token.
 
 use std::io::Write;
 use std::path::Path;
@@ -121,7 +122,8 @@ impl Remote {
     }
 
     fn url_of(&self, segments: Vec<String>) -> Result<Url> {
-        // A URL cannot carry these as a segment of its path, and would lead to another operation.
+        // Refuse an empty name, `.` and `..`. A URL's path would drop or resolve such a segment,
+        // and the request could then reach a different operation.
         if let Some(odd) =
             segments.iter().find(|segment| ["", ".", ".."].contains(&segment.as_str()))
         {
@@ -142,7 +144,8 @@ impl Remote {
         Ok(url)
     }
 
-    /// Returns only a response that says that the operation was done.
+    /// Sends the request with the token, and returns the response if its status is a success. Any
+    /// other response becomes an error.
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let sent = request.bearer_auth(&self.token).timeout(TIMEOUT).send().await;
         let host = self.url.reveal().authority().rsplit('@').next().unwrap_or_default();

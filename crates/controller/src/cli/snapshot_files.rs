@@ -1,4 +1,5 @@
-//! The snapshots that `enroll` writes. If the store is lost, they are the last copies of the keys.
+//! Reads the snapshot files that `enroll` writes. If the controller's store is lost, these files
+//! are the last copies of the branches' keys.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -14,14 +15,17 @@ use crate::enrolment::Enrolment;
 use crate::operations::enrol::ADDRESS_NOTE;
 use crate::operations::sheet::{SnapshotDirectory, SnapshotFile};
 
-/// Describes the keys in the directory's snapshots, without giving any of them away.
+/// Lists the snapshot files in the directory with the fingerprints of their keys, but not the keys
+/// themselves. The controller uses the list to refuse an enrolment that would overwrite a needed
+/// key.
 pub fn survey(directory: &Path) -> Result<SnapshotDirectory> {
     let mut files = BTreeMap::new();
     let present = if directory.exists() { snapshots_in(directory)? } else { Vec::new() };
     for file in out::with_progress("Checking the snapshots that are there", present.iter()) {
         let bytes =
             std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-        // The keys are found line by line, not parsed, so that a damaged file is spared too.
+        // Search the lines for keys instead of parsing the YAML, so that a key in a damaged file is
+        // also found and protected from being overwritten.
         let text = input::decode(&bytes).0;
         let keys = text.lines().filter_map(|line| line.trim().strip_prefix("psk:"));
         let keys =
@@ -47,7 +51,8 @@ fn snapshots_in(directory: &Path) -> Result<Vec<PathBuf>> {
 pub fn recover(directory: &Path) -> Result<Enrolment> {
     let mut files = snapshots_in(directory)?;
     ensure!(!files.is_empty(), "{} holds no snapshot", directory.display());
-    // A renamed branch has left a file under its old name too.
+    // Read the oldest files first. A renamed branch may have files under both its names, and the
+    // newer file must replace the older one.
     files.sort_by_cached_key(|file| file.metadata().and_then(|metadata| metadata.modified()).ok());
     let mut enrolment = Enrolment::default();
     let mut holders = HashMap::new();

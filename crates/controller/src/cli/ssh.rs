@@ -1,4 +1,4 @@
-//! `vsup controller ssh`.
+//! `vsup controller ssh`, which logs in to a branch through its tunnel.
 
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
@@ -22,7 +22,8 @@ pub const SSH_PORT: u16 = 22;
 /// Replaces this process with ssh, and so returns only on failure.
 pub fn log_in(client: &Client, name: &str, arguments: &[OsString]) -> Result<()> {
     let status = client.call(GetStatus {})?;
-    // A member's tunnels are in the database, but a standalone controller's count only while it runs.
+    // A standalone controller's tunnels are known only while it runs. With a shared database,
+    // another controller may have the branch's tunnel, so the login can go ahead without this one.
     if !status.is_running && !status.is_member {
         bail!(client.not_running());
     }
@@ -61,7 +62,8 @@ pub fn log_in(client: &Client, name: &str, arguments: &[OsString]) -> Result<()>
     Err(anyhow!(ssh.args(arguments).exec()).context("cannot run ssh; install openssh-client"))
 }
 
-/// The option that leads ssh through a hub, or through the controller that has the tunnel.
+/// Returns the ssh option that routes the login through the branch's hub, or through another
+/// controller that has the tunnel. Returns `None` if ssh should connect directly.
 pub fn way_to(client: &Client, status: &Status, branch: &BranchReport) -> Result<Option<String>> {
     let Some(address) = branch.management_ip else { return Ok(None) };
     let (config, is_own) = match &client.target {
@@ -69,7 +71,8 @@ pub fn way_to(client: &Client, status: &Status, branch: &BranchReport) -> Result
             let config = vec!["--config".to_owned(), local.config_path.display().to_string()];
             (config, branch.controller.as_ref() == Some(&status.address))
         }
-        // A standalone controller passes no login on, so this host needs a route to the branch.
+        // A standalone controller does not forward logins, so with such a controller, ssh connects
+        // directly and this host needs its own route to the branch.
         Target::Remote(_) => (Vec::new(), !status.is_member),
     };
     let other = branch.controller.as_ref().filter(|_| !is_own);
@@ -89,7 +92,8 @@ pub fn way_to(client: &Client, status: &Status, branch: &BranchReport) -> Result
             let port = login.as_ref().map_or(SSH_PORT, |server| server.port.get());
             through(other, SocketAddr::new(address, port), None)?
         }
-        // Run the command that ProxyJump would, but reach the hub through the other controller.
+        // The branch is behind a hub whose tunnel is on another controller. Do what ProxyJump does
+        // (`ssh -W` on the hub), but connect to the hub through that other controller.
         (Some(other), Some(hub), None) => {
             let to_hub = through(other, SocketAddr::new(hub, SSH_PORT), None)?;
             jump::proxy_option(&["ssh", &to_hub, &hub.to_string()]) + " -W '[%h]:%p'"

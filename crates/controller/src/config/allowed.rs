@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use vsup_model::text::deserialize_from_text;
 
-/// A port that branches may open through their tunnels.
+/// An address and port that branches may connect to through their tunnels.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowed {
     pub protocol: Protocol,

@@ -1,4 +1,5 @@
-//! The URL of a PostgreSQL database. No error quotes any of it, since it may hold a password.
+//! Parses the URL of a PostgreSQL database. Error messages never quote the URL, since it may hold a
+//! password.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -20,28 +21,31 @@ const DEFAULT_PORT: u16 = 5432;
 
 #[derive(Clone, PartialEq)]
 pub struct DatabaseUrl {
-    /// One for each host in the URL.
+    /// The connection settings for each host that the URL lists.
     pub servers: Vec<Server>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct Server {
     pub connection: Config,
-    /// How the server's certificate is checked. If `None`, any will do that the server has the key
-    /// of.
+    /// How the server's certificate is verified. If `None`, any certificate is accepted, as long as
+    /// the server holds its private key.
     pub verification: Option<Verification>,
-    /// The files of `sslcert` and `sslkey`, with which the controller proves who it is.
+    /// The certificate and key files (`sslcert` and `sslkey`) with which the controller
+    /// authenticates to the server.
     pub client_certificate: Option<(PathBuf, PathBuf)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verification {
-    /// A file of the certificates that vouch for the server. If `None`, the system's are used.
+    /// The file of CA certificates to verify the server against. If `None`, the system's CA
+    /// certificates are used.
     pub authorities: Option<PathBuf>,
     pub checks_name: bool,
 }
 
-/// The URL's `sslmode`, `sslrootcert`, `sslcert` and `sslkey`. tokio-postgres leaves certificates to its caller.
+/// The URL's `sslmode`, `sslrootcert`, `sslcert` and `sslkey`. They are parsed here because
+/// tokio-postgres does not handle certificates itself.
 #[derive(Default)]
 struct TlsParameters {
     mode: Option<String>,
@@ -55,7 +59,8 @@ impl FromStr for DatabaseUrl {
     fn from_str(url: &str) -> Result<Self, Self::Err> {
         let after_scheme = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"));
         let after_scheme = after_scheme.ok_or(INVALID)?;
-        // The rest of the password would be taken for a host, and looked up.
+        // If a password contained an unescaped @, the part after the @ would be read as a host name
+        // and leaked in a DNS lookup.
         if url.matches('@').count() > 1 {
             return Err("the URL has more than one @; in a password or a name, write it as %40");
         }
@@ -65,12 +70,14 @@ impl FromStr for DatabaseUrl {
         let (hosts, name) = rest.split_once('/').unwrap_or((rest, ""));
 
         let mut tls = TlsParameters::default();
-        // As in libpq, a parameter replaces what stands before the `?`.
+        // As in libpq, the parameters `host` and `port` override the hosts and ports before the
+        // `?`.
         let (mut hosts, mut ports) = split_hosts(hosts);
         let mut addresses = String::new();
         let mut others = Vec::new();
         for parameter in query.split('&') {
-            // To libpq, a plus is no space.
+            // libpq reads `+` literally, but the form decoder would turn it into a space, so escape
+            // it.
             let escaped = parameter.replace('+', "%2B");
             let Some((key, value)) = url::form_urlencoded::parse(escaped.as_bytes()).next() else {
                 continue;
@@ -127,7 +134,8 @@ impl FromStr for DatabaseUrl {
     }
 }
 
-/// Splits `one:5433,two` into the lists that the parameters `host` and `port` would have.
+/// Splits a URL's host list, such as `one:5433,two`, into comma-separated hosts (`one,two`) and
+/// ports (`5433,`), the form that the parameters `host` and `port` use.
 fn split_hosts(list: &str) -> (String, String) {
     let (hosts, ports): (Vec<_>, Vec<_>) = list
         .split(',')
@@ -139,7 +147,8 @@ fn split_hosts(list: &str) -> (String, String) {
     (hosts.join(","), ports.join(","))
 }
 
-/// Each host gets a config of its own, since what TLS it needs depends on where it is.
+/// Builds separate connection settings for each host in the URL, because the default TLS mode
+/// depends on whether the host is this machine.
 fn servers(
     listed: &Config,
     common: &Config,
@@ -171,7 +180,8 @@ fn servers(
             (Host::Unix(_), Some(_)) => return Err("a Unix socket has no hostaddr; remove one"),
             (Host::Unix(directory), None) => {
                 connection.host_path(directory);
-                // As in libpq, the parameters must be valid, but a socket has no TLS.
+                // A Unix socket uses no TLS. As in libpq, invalid TLS parameters are still an
+                // error.
                 tls.for_host(true)?;
                 (SslMode::Disable, None)
             }
@@ -206,7 +216,8 @@ impl TlsParameters {
         let checks_name = match self.mode.as_deref() {
             None if is_local && !has_root => return Ok((SslMode::Prefer, None)),
             Some("disable") => return Ok((SslMode::Disable, None)),
-            // Where libpq would try plain text first, trying TLS first reaches the same servers.
+            // For `allow`, libpq tries plain text first and then TLS. Treating it as `prefer`
+            // reverses that order, but can connect to the same servers.
             Some("allow" | "prefer") => return Ok((SslMode::Prefer, None)),
             Some("require") if !has_root => return Ok((SslMode::Require, None)),
             None | Some("verify-full") => true,

@@ -29,7 +29,8 @@ use crate::config::database::DatabaseUrl;
 
 pub const INTAKE_PATH: &str = "/v1/alarms";
 const WEB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8471);
-/// The key of the consumer that stands for a hub's main controller.
+/// The key under which a hub queues alarms for its main controller, as it does for any other alarm
+/// consumer.
 pub const UPSTREAM: &str = "upstream";
 const LOG_PREFIX: &str = "log of ";
 const MAX_PEERS: usize = 15;
@@ -44,19 +45,23 @@ pub struct ControllerConfig {
     pub peers: Vec<Controller>,
     pub management_address: IpAddr,
     pub pool: IpNet,
-    /// What a branch may connect to, beside the intake.
+    /// The addresses and ports that a branch may connect to through its tunnel, besides the
+    /// controller's own port for alarms and check-ins.
     pub allowed: Vec<Allowed>,
     /// The snapshot with which a hub calls the main controller.
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
     pub web_proxy: Option<WebProxy>,
     pub tenant: String,
-    /// `login` and `check_in` are copied into each snapshot.
+    /// The settings of the rescue login. Like `check_in`, they are copied into each branch's
+    /// snapshot.
     pub login: Option<Login>,
-    /// `login.keys` is an empty list. With no `login` at all, branches keep their keys.
+    /// True if `login.keys` is an empty list, which tells branches to drop all their login keys. If
+    /// the config has no `login` section at all, branches keep the keys that they have.
     pub withdraws_all_keys: bool,
     pub check_in: Option<Interval>,
-    /// The kind of credential that new keys get. Keys of the other kind go on working.
+    /// Whether new credentials are pre-shared keys or certificates. Existing credentials of the
+    /// other kind go on working.
     pub auth: Auth,
     pub database: Option<DatabaseUrl>,
 }
@@ -73,9 +78,11 @@ pub enum Auth {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WebProxy {
-    /// The header in which the proxy names the user. Without one, the console is read-only.
+    /// The HTTP header in which the proxy sends the user's name. If unset, the console is
+    /// read-only.
     pub user_header: Option<HeaderName>,
-    /// Where the proxy connects from. If empty, that is this machine.
+    /// The subnets that the proxy connects from. If empty, the proxy must connect from a loopback
+    /// address.
     #[serde(default)]
     pub from: OneOrMore<Subnet>,
     /// The host names under which the console is opened.
@@ -83,7 +90,8 @@ pub struct WebProxy {
     pub hosts: OneOrMore<Host>,
 }
 
-/// The key of the consumer that stands for the alarm log of the controller at `address`.
+/// Returns the key under which events are queued for the alarm log of the controller at `address`.
+/// Each controller's log has a queue, as an alarm consumer does.
 pub fn log_key(address: &str) -> ConsumerKey {
     ConsumerKey(format!("{LOG_PREFIX}{address}"))
 }
@@ -102,7 +110,7 @@ impl ControllerConfig {
         self.alarms.iter().map(Consumer::key).chain(upstream).map(ConsumerKey).collect()
     }
 
-    /// The consumers that keep an alert until its clear comes.
+    /// The keys of the Alertmanager consumers, which keep an alert until they are sent its clear.
     pub fn alertmanager_keys(&self) -> Vec<ConsumerKey> {
         let alertmanagers = self.alarms.iter().filter(|consumer| consumer.needs_resends());
         alertmanagers.map(|consumer| ConsumerKey(consumer.key())).collect()
@@ -174,7 +182,8 @@ struct Management {
     allow: OneOrMore<Allowed>,
 }
 
-/// Another controller. Keys that are left out default to this one's.
+/// Another controller, as listed under `peers`. A setting that is left out defaults to this
+/// controller's own value.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Peer {
@@ -186,7 +195,7 @@ struct Peer {
     subnets: Option<OneOrMore<Subnet>>,
 }
 
-/// A peer, or only its address.
+/// An entry of `peers`, which is written either as a map of settings or as just an address.
 struct PeerEntry(Peer);
 
 impl<'de> Deserialize<'de> for PeerEntry {

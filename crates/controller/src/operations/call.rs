@@ -1,4 +1,4 @@
-//! One operation while it runs: its way to the store, and the warnings that it gathers.
+//! The context of one running operation: its access to the store, and the warnings that it gathers.
 
 use std::path::Path;
 use std::time::Duration;
@@ -22,7 +22,8 @@ use crate::store::outbox::Entry;
 use crate::store::sql::{Damaged, Database, Tx};
 use crate::store::{Store, Verify, audit, enrolment, members};
 
-/// How long an operation waits for the controller to turn to the database, or from it.
+/// How long an operation waits for the running controller to switch between the database and its
+/// local copy of the data.
 const SWITCH_TIMEOUT: Duration = Duration::from_secs(6);
 
 pub struct Call<'a> {
@@ -31,13 +32,15 @@ pub struct Call<'a> {
     pub warnings: Vec<String>,
 }
 
-/// What a stored change means for charon.
+/// How a stored change affects the branches' keys, which the IKE daemon charon must be told about.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keys {
     Unchanged,
-    /// If charon cannot be given the change at once, that is a warning.
+    /// No key was withdrawn, but charon may have new keys or names to load. If charon cannot be
+    /// updated at once, the operation succeeds with a warning.
     Added,
-    /// If charon cannot be given the change at once, the operator must not take it for done.
+    /// Keys may have been withdrawn. If charon cannot be updated at once, the operation fails,
+    /// because a box with a withdrawn key may still have its tunnel.
     Ended,
 }
 
@@ -47,7 +50,9 @@ impl<'a> Call<'a> {
         Self { operations, actor, warnings: Vec::from_iter(refusal) }
     }
 
-    /// The config by which branches are enrolled.
+    /// The config to use when enrolling branches. For a local command, this is the config file as
+    /// it is now, with any refused changes undone. Otherwise, it is the running controller's
+    /// config.
     pub fn config(&self) -> &'a ControllerConfig {
         let verdict = self.operations.verdict.as_ref();
         verdict.map_or(self.running_config(), |verdict| &verdict.in_force)
@@ -69,7 +74,8 @@ impl<'a> Call<'a> {
         self.operations.link.as_ref()
     }
 
-    /// Runs a query on the database, or while that is away on this controller's copy.
+    /// Runs a read-only query on the database, or on this controller's local copy while the
+    /// database is unavailable.
     pub fn view<T>(
         &mut self,
         query: impl Fn(&Tx, &Vantage) -> anyhow::Result<T>,
@@ -98,20 +104,22 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Runs a query for what only the database has, such as the history.
+    /// Runs a read-only query for data that the controller's local copy lacks, such as the history.
     pub fn read<T>(&mut self, query: impl Fn(&Tx) -> anyhow::Result<T>) -> Result<T, Error> {
         let store = self.store();
         if store.config.database.is_some() {
             self.connect()?;
             return Ok(store.database.read(query)?);
         }
-        // A SQLite file that takes no writes can still be read.
+        // The controller falls back to its local copy when the SQLite file cannot be written. That
+        // file may still be readable and has more data than the copy, so try the file first.
         let is_alone = self.link().is_some_and(|link| link.standing.borrow().is_alone());
         let found = is_alone.then(|| store.database.read(&query).ok()).flatten();
         found.map_or_else(|| self.view(|tx, _| query(tx)), Ok)
     }
 
-    /// Runs a transaction. Call [`Self::settle`] after it.
+    /// Runs a transaction that writes to the database. Call [`Self::settle`] afterwards, to pass
+    /// the change on to this host's cache and to charon.
     pub fn write<T>(&mut self, work: impl Fn(&Tx) -> anyhow::Result<T>) -> Result<T, Error> {
         self.connect()?;
         match self.store().database.write(&work) {
@@ -120,8 +128,9 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Changes the enrolment, with audit entries for all that differs afterwards. `change` may
-    /// return further entries.
+    /// Applies `change` to the enrolled branches in one transaction, and then updates this host's
+    /// cache and charon. Each difference gets an audit entry, and `change` may return further
+    /// entries.
     pub fn change<T>(
         &mut self,
         scope: Scope,
@@ -139,7 +148,8 @@ impl<'a> Call<'a> {
         self.settle(keys).map(|()| outcome)
     }
 
-    /// Puts what was just written in force on this host: in the cache, and in charon.
+    /// Makes a change that was just written to the database take effect on this host, by updating
+    /// the cache and, if `keys` calls for it, the IKE daemon charon.
     pub fn settle(&mut self, keys: Keys) -> Result<(), Error> {
         let store = self.store();
         if let Err(error) = store.fill_cache() {
@@ -167,7 +177,8 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// Records that snapshots have gone out by the config in force.
+    /// Records the controller settings in the snapshots that this operation has handed out, so that
+    /// a later config change that would cut those branches off can be detected.
     pub fn remember_given(&mut self) {
         if let Some(Err(error)) =
             self.operations.verdict.as_ref().map(|verdict| verdict.remember_given())
@@ -176,8 +187,9 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Writes an audit entry about the whole fleet, to the outbox if the database is away. Returns
-    /// the database's error in that case.
+    /// Writes an audit entry that is about the whole fleet. If the database cannot be written,
+    /// queues the entry in the outbox on this host's disk, and returns the database's error as
+    /// `Ok(Some(_))`.
     pub fn audit(&mut self, what: String) -> Result<Option<Error>, Error> {
         let entry = AuditEntry::about_fleet(&self.actor.who, what);
         let Err(error) = self.write(|tx| audit::add(tx, vec![entry.clone()])) else {
@@ -191,7 +203,9 @@ impl<'a> Call<'a> {
         Ok(Some(error))
     }
 
-    /// For an operation that hands out every key: writes its audit entry, and returns what to read.
+    /// Writes the audit entry for an operation that hands out every key, such as an export. Returns
+    /// the store to read the keys from: the database, or the local copy if the database cannot be
+    /// written.
     pub fn audited_source(&mut self, what: &str) -> Result<Database, Error> {
         match self.audit(what.into())? {
             Some(error) => self.copy_in_place_of_database(error),
@@ -199,7 +213,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Fails if the config file names another store than the one that the controller runs on.
+    /// Fails if the config file names a different `database` or different directories from those
+    /// that the running controller uses.
     pub fn require_reloaded(&self) -> Result<(), Error> {
         let running = self.running_config();
         if self.config().database == running.database && self.config().dirs == running.dirs {
@@ -210,7 +225,8 @@ impl<'a> Call<'a> {
         ))
     }
 
-    /// Makes the database fit for a change, unless the running controller already uses it.
+    /// Connects to the database so that it can be written, and repairs it if it is damaged. There
+    /// is nothing to do if the running controller already uses the database.
     pub fn connect(&mut self) -> Result<(), Error> {
         self.require_reloaded()?;
         if self
@@ -223,7 +239,9 @@ impl<'a> Call<'a> {
             Err(error) if error.is::<Damaged>() => self.repair().map(drop)?,
             connected => self.warnings.extend(connected?),
         }
-        // The controller first replays its outbox, which may have the alarm that this operation is about.
+        // Wait for the running controller to reconnect too. It then stores the events that it
+        // queued while the database was down, which may include the alarm that this operation is
+        // about.
         if let Some(link) = self.link() {
             link.nudge();
             await_standing(link, Standing::has_database);
@@ -236,7 +254,8 @@ impl<'a> Call<'a> {
         Ok(&self.store().database)
     }
 
-    /// What a command reads if no controller runs. Where there is no store, this creates none.
+    /// Returns the store that a command reads when no controller is running: the database, or else
+    /// the local copy. If no store exists yet, returns an empty one and creates no files.
     fn source_without_controller(&mut self) -> Result<Database, Error> {
         if self.store().is_absent() {
             return Ok(store::empty(0)?);
@@ -260,7 +279,8 @@ impl<'a> Call<'a> {
     }
 }
 
-/// The controller's standing once it is as wanted, or as it is after waiting some seconds for that.
+/// Waits until the controller's `Standing` (its current data source and duties) satisfies
+/// `is_wanted`, for at most `SWITCH_TIMEOUT`. Returns the latest `Standing` in either case.
 fn await_standing(link: &Link, is_wanted: impl Fn(&Standing) -> bool) -> Standing {
     let mut standing = link.standing.subscribe();
     Handle::current().block_on(async {

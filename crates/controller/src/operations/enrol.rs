@@ -18,7 +18,9 @@ use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::{Applicant, Branch, Common, Enrolment, csv, spellings};
 use crate::store::enrolment::Scope;
 
-/// The start of a snapshot file's first line. `import` reads the address back from there.
+/// The start of the comment on a snapshot file's first line, which goes on with the branch's
+/// management IP. `import` reads the address from that line when it recovers branches from snapshot
+/// files.
 pub const ADDRESS_NOTE: &str = "# Management IP: ";
 
 /// Gives a branch its key and management IP, and returns its snapshot. Safe to repeat.
@@ -30,13 +32,13 @@ pub struct Enroll {
     /// The appliance's serial number. A new branch needs it.
     #[schemars(with = "Option<String>")]
     pub chassis_id: Option<Label>,
-    /// Let the branch relay the alarms of its own branches.
+    /// Make the branch a hub, which may relay the alarms of its own branches to this controller.
     #[serde(default)]
     pub hub: bool,
     /// Labels to set. An empty value removes the label, and labels that are not named stay.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    /// The WANs, each as in a snapshot. They replace those that the branch had.
+    /// The branch's WANs, each written as in a snapshot. They replace the branch's earlier WANs.
     #[schemars(with = "Option<Vec<serde_json::Map<String, serde_json::Value>>>")]
     pub wans: Option<Vec<Wan>>,
 }
@@ -50,8 +52,9 @@ pub struct Issued {
     pub snapshot: String,
 }
 
-/// Gives a swapped box a new key under the branch's name and address, and returns its snapshot. The
-/// old box's key ends. This also takes a revoked branch back.
+/// Moves a branch to a replacement box, and returns the snapshot for that box. The branch keeps its
+/// name and address but gets a new key, and the old box's key stops working. If the branch was
+/// revoked, it is enrolled again.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Replace {
@@ -61,7 +64,8 @@ pub struct Replace {
     pub chassis_id: Label,
 }
 
-/// Ends a branch's keys and its tunnel, and clears its alarms. Its history and labels stay.
+/// Withdraws a branch's keys, closes its tunnel, and clears its alarms. Its history and labels are
+/// kept.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Revoke {
@@ -89,7 +93,8 @@ pub struct Renamed {
     pub branch: String,
 }
 
-/// Gives a branch a new key at its next check-in. The old key works until the new one is proven.
+/// Gives a branch a new key at its next check-in. The old key works until the branch has connected
+/// with the new one.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rotate {
@@ -198,7 +203,8 @@ impl Operation for Revoke {
 
     fn run(self, call: &mut Call) -> Result<Revoked, Error> {
         let name = &self.name;
-        // A repeat must succeed, because the first try may have failed to end the tunnel.
+        // Revoking a branch that is already revoked must succeed. The first try may have stored the
+        // revocation but failed to close the tunnel, and repeating the command closes it.
         let (revoked, was_enrolled) =
             call.change(Scope::Only(&[name], None), Keys::Ended, |enrolment| {
                 let was_enrolled = enrolment.revoke(name).is_ok();
@@ -309,7 +315,8 @@ pub(super) fn printed_again(who: &str, branch: &Branch) -> AuditEntry {
     AuditEntry::about_branch(who, branch.id, &branch.name, "its key was printed again".into())
 }
 
-/// Fails if another branch has the same chassis id.
+/// Builds the answer to an enrolment: the branch's id, name, address and snapshot. Fails if another
+/// branch has the same chassis id.
 fn issue(
     enrolment: &Enrolment,
     config: &ControllerConfig,

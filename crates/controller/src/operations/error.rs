@@ -84,7 +84,8 @@ impl Error {
     }
 }
 
-/// A transaction passes an operation's own error on inside `anyhow`. Any other is the store's.
+/// Recovers an operation's typed error after a transaction has wrapped it in `anyhow`. Any other
+/// error counts as a failure of the store, unless it is an invalid file or a denied permission.
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         let is_denied =

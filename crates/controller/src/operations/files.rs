@@ -1,4 +1,5 @@
-//! The operations that take or give every key: exports and backups.
+//! The operations that read or write all the branches' keys at once: export, import, backup and
+//! restore.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use crate::enrolment::{Branch, BranchId, Enrolment, FORMAT};
 use crate::store::enrolment::Scope;
 use crate::store::{backups, enrolment, ledgers, lists};
 
-/// Returns the enrolment, keys included, for a peer to import.
+/// Returns all enrolled branches and their keys, for another controller to import.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Export {}
@@ -24,16 +25,18 @@ pub struct Exported {
     pub export: String,
 }
 
-/// Takes on a peer's branches and revocations.
+/// Merges the branches and revocations from another controller's export into this controller's
+/// store.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Import {
     /// The text of an export.
     pub export: String,
-    /// The name by which errors refer to the export.
+    /// The name of the export's file, for use in error messages.
     #[serde(default)]
     pub file_name: String,
-    /// The export was made from snapshot files, so take only the keys that the store lacks.
+    /// Set this if the export was built from snapshot files. Only the branches whose keys the store
+    /// does not know are then imported.
     #[serde(default)]
     pub from_snapshots: bool,
 }
@@ -51,7 +54,8 @@ pub struct Backup {
     pub file: PathBuf,
 }
 
-/// Puts back the backup that is the request's body. Keys and revocations since the backup stay.
+/// Restores the backup that is sent as the request's body. Keys that were issued or revoked after
+/// the backup was made stay issued or revoked.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Restore {
     pub file: PathBuf,
@@ -96,7 +100,9 @@ impl Operation for Import {
             let merge = |own: &mut Enrolment| Ok(self.merge(config, own, theirs.clone())?);
             let ((imported, warnings, new), moved) =
                 enrolment::change(tx, config, who, Scope::All, merge)?;
-            // The store that was lost may have raised alerts that only a clear can end.
+            // An import from snapshot files means that the earlier store was lost. That store may
+            // have raised alerts that Alertmanager keeps until it gets a clear. Marking the
+            // branches as restored makes the controller send those clears.
             let restored = if self.from_snapshots { &new[..] } else { &[] };
             ledgers::change(tx, config, restored, |_, ledger| ledger.record.is_restored = true)?;
             Ok((imported, [moved, warnings].concat()))
@@ -109,7 +115,8 @@ impl Operation for Import {
 }
 
 impl Import {
-    /// Also returns warnings, and the ids of the branches that are new or changed.
+    /// Merges the imported enrolment `theirs` into `own`. Returns the counts for the reply, the
+    /// warnings, and the ids of the branches that are new or changed.
     fn merge(
         &self,
         config: &ControllerConfig,
@@ -118,7 +125,8 @@ impl Import {
     ) -> Result<(Imported, Vec<String>, Vec<BranchId>), Error> {
         let before = own.clone();
         if self.from_snapshots {
-            // The store knows more of a branch than its snapshot does, whatever that is called.
+            // Skip each snapshot whose key the store already knows, even under another branch name.
+            // The store has more data about that branch than the snapshot file does.
             let known: HashSet<_> = before.branches().flat_map(Branch::key_fingerprints).collect();
             let is_news = |key| !known.contains(&key) && !before.revoked.contains(&key);
             theirs.branches.retain(|_, branch| branch.key_fingerprints().all(is_news));

@@ -21,19 +21,21 @@ pub const MAX_PAGE: usize = 1000;
 const MAX_LABEL_FILTERS: usize = 16;
 const MAX_REVOKED_CALLERS_SHOWN: usize = 10;
 
-/// Says which controller answers, and what is wrong with that controller itself.
+/// Returns the address and version of the controller that answers, and that controller's own
+/// faults.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GetStatus {}
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Status {
-    /// The controller's `address`.
+    /// The `address` in the controller's config, which branches call.
     pub address: String,
     pub version: String,
-    /// False if no controller runs, so that a command has read the store by itself.
+    /// False if no controller is running, in which case the command has read the store directly.
     pub is_running: bool,
-    /// Whether the controller's config names a `database`.
+    /// Whether the controller's config names a `database`, through which it can share a fleet with
+    /// other controllers.
     pub is_member: bool,
     /// The port of the rescue login in the snapshots that the controller gives out.
     pub login_port: Option<u16>,
@@ -196,7 +198,8 @@ impl Operation for ListAudit {
     }
 }
 
-/// The branch of this name: the enrolled one, or else a hub's, or else the one revoked last.
+/// Loads the branch with this name, together with its alarms and last check-in. If several branches
+/// have the name, prefers the enrolled one, then one behind a hub, then the one revoked last.
 pub fn find(tx: &Tx, name: &str) -> anyhow::Result<Ledger> {
     let mut named = ledgers::load(tx, &branches::named(tx, name)?)?.into_iter();
     Ok(named
@@ -204,7 +207,8 @@ pub fn find(tx: &Tx, name: &str) -> anyhow::Result<Ledger> {
         .ok_or_else(|| Error::not_enrolled(name))?)
 }
 
-/// A revoked branch is in no list, so a call with its key shows as a fault of the controller.
+/// Describes the alarms about boxes that still call with a revoked branch's key. The usual lists
+/// leave out revoked branches, so the controller's status shows these alarms among its own faults.
 fn revoked_callers(tx: &Tx) -> anyhow::Result<Option<String>> {
     let raises = lists::revoked_callers(tx)?;
     let shown = raises.iter().take(MAX_REVOKED_CALLERS_SHOWN).map(|raise| {

@@ -1,4 +1,5 @@
-//! The operations on the controllers themselves.
+//! The operations on the controllers themselves: listing and retiring the controllers that share a
+//! database, migrating to that database, and accepting a changed config.
 
 use anyhow::ensure;
 use schemars::JsonSchema;
@@ -25,11 +26,13 @@ pub struct MemberReport {
     pub id: String,
     /// Whether the member is connected to the database.
     pub connected: bool,
-    /// The keys of the member's config that must be as in the answering controller's, and are not.
+    /// The config keys that must be the same on every controller of the fleet, but in which this
+    /// member differs from the controller that answers the request.
     pub differs_in: Vec<String>,
 }
 
-/// Takes a controller that is gone for good out of the fleet, and so out of the snapshots.
+/// Removes a permanently stopped controller from the fleet, so that the branches' snapshots no
+/// longer list it.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retire {
@@ -47,14 +50,15 @@ pub struct Retired {
 #[serde(deny_unknown_fields)]
 pub struct Migrate {}
 
-/// Lets the controller's next reload or start take its config file, although that cuts branches off.
+/// Allows the controller's next reload or start to use its changed config file, even though
+/// enrolled branches will then be unable to connect.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AcceptConfig {}
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Accepted {
-    /// One line for each key whose change cuts branches off.
+    /// One line for each changed config key that will keep enrolled branches from connecting.
     pub accepted: Vec<String>,
 }
 
@@ -143,7 +147,8 @@ impl Operation for AcceptConfig {
     const ROUTE: (Method, &str) = (Method::Post, "accept-config");
 
     fn run(self, call: &mut Call) -> Result<Accepted, Error> {
-        // The only warning so far is the refusal that this operation lifts.
+        // The only warning so far says that the changed config is refused. This operation accepts
+        // that config, so drop the warning.
         call.warnings.clear();
         let verdict =
             Verdict::on(call.config_path(), &ControllerConfig::load(call.config_path())?)?;

@@ -30,15 +30,17 @@ use crate::store::Store;
 pub use crate::store::tokens::Role;
 use crate::terms::Verdict;
 
-/// The largest input of an operation, which is that of an import.
+/// The size limit for an operation's input. It is set to fit an import, which has the largest
+/// input.
 pub const MAX_INPUT_BYTES: usize = 320 << 20;
 
 pub trait Operation: Serialize + DeserializeOwned + JsonSchema {
     type Output: Serialize + DeserializeOwned + JsonSchema;
     const NAME: &'static str;
-    /// The lowest role that may do this.
+    /// The lowest role that may run this operation.
     const ROLE: Role;
-    /// The method, and the path beneath `/api/v1/`. A field of the input may stand in the path.
+    /// The operation's HTTP method, and its path beneath `/api/v1/`. A placeholder in the path,
+    /// such as `{name}`, supplies the input field of that name.
     const ROUTE: (Method, &'static str);
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error>;
@@ -80,8 +82,9 @@ pub struct List<T> {
 #[derive(Clone)]
 pub struct Operations {
     config_path: PathBuf,
-    /// What has become of the config file as it is now. `None` for the API and the console, which go
-    /// by the config that the controller runs on.
+    /// The result of checking the current config file for changes that would cut branches off.
+    /// `None` for the API and the console, which use the running controller's config and do not
+    /// read the file.
     verdict: Option<Arc<Verdict>>,
     store: Arc<Store>,
     link: Option<Link>,
@@ -94,7 +97,8 @@ impl Actor {
 }
 
 impl Operations {
-    /// For a command on a host where no controller runs.
+    /// Sets up operations that run in the command's own process, for when no controller is running
+    /// on this host.
     pub fn in_own_process(config_path: &Path) -> Result<Self, Error> {
         let verdict = Verdict::if_readable(config_path, &ControllerConfig::load(config_path)?);
         let store = Store::new(verdict.in_force.clone().into())?.into();
@@ -115,7 +119,8 @@ impl Operations {
         }
     }
 
-    /// For a command of root's, which enrols by the config file as it is now.
+    /// Returns a copy that enrols branches with the current contents of the config file, which may
+    /// be newer than the running controller's config. Commands on the control socket use this copy.
     pub(crate) fn with_config_at(&self, config_path: &Path) -> Result<Self, Error> {
         let verdict = Verdict::if_readable(config_path, &ControllerConfig::load(config_path)?);
         Ok(Self { config_path: config_path.into(), verdict: Some(verdict.into()), ..self.clone() })
@@ -131,7 +136,8 @@ impl Operations {
         Ok(Reply { output, warnings: call.warnings })
     }
 
-    /// Checks the actor's role. The console's pages use the result for their queries.
+    /// Checks that the actor has at least the role `needed`, and returns a `Call`, which gives
+    /// access to the store. The console's pages run their queries through such a `Call`.
     pub fn begin<'a>(&'a self, actor: &'a Actor, needed: Role) -> Result<Call<'a>, Error> {
         if actor.role < needed {
             let why = format!("this needs the role {needed}, and {} has {}", actor.who, actor.role);

@@ -1,4 +1,5 @@
-//! What an operator does about a branch's alarms and its tunnel.
+//! The operations with which an operator handles a branch's trouble: acknowledging and clearing
+//! alarms, summoning the branch to open its tunnel, and signing a login through another controller.
 
 use std::net::IpAddr;
 
@@ -21,12 +22,13 @@ use crate::store::{audit, branches, ledgers};
 pub const MAX_NOTE_CHARS: usize = 500;
 const NO_SUCH_ALARM: &str = "has no such active alarm; `vsup controller branches` lists them";
 
-/// Shows everyone that someone is on a branch's alarms, until each alarm ends.
+/// Marks a branch's active alarms as being handled by the caller. Each mark lasts until its alarm
+/// ends.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Acknowledge {
     pub name: String,
-    /// Such as a ticket's number.
+    /// A note to show with the acknowledgement, such as a ticket number.
     #[serde(default)]
     #[schemars(length(max = 500))]
     pub note: String,
@@ -38,12 +40,13 @@ pub struct Acknowledged {
     pub acknowledged: Vec<Alarm>,
 }
 
-/// Clears alarms that a branch will not clear itself. One that the branch still sends comes back.
+/// Clears alarms that a branch will not clear itself. If the branch sends an alarm again, that
+/// alarm is raised again.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Clear {
     pub name: String,
-    /// One alarm. By default, all are cleared.
+    /// The alarm to clear. By default, all of the branch's alarms are cleared.
     #[schemars(with = "Option<String>")]
     pub alarm: Option<Alarm>,
 }
@@ -59,7 +62,8 @@ pub struct Cleared {
 #[serde(deny_unknown_fields)]
 pub struct Summon {
     pub name: String,
-    /// A duration such as `30m`. The default is `1h`, and `0s` ends a summons.
+    /// How long the branch keeps its tunnel open, such as `30m`. The default is `1h`, and `0s`
+    /// cancels an earlier summons.
     #[serde(rename = "for")]
     pub length: Option<String>,
 }
@@ -69,7 +73,8 @@ pub struct Summoned {
     pub summoned: String,
 }
 
-/// Answers the challenge of the member that has a branch's tunnel, for `vsup controller ssh`.
+/// Signs a challenge from the controller that has a branch's tunnel. `vsup controller ssh` needs
+/// the signature to log in to the branch through that controller.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SignJump {
@@ -159,9 +164,10 @@ impl Operation for SignJump {
     }
 }
 
-/// Applies an order to each branch of this name, since a revoked one may have an alarm too. `apply`
-/// returns its result and the text of its audit entry, or `None` if the order does not apply.
-/// `refusal` is for an order that applies to none.
+/// Applies an operator's order, such as a clear, to every branch with this name: a revoked branch
+/// may share the name and still have an alarm. `apply` returns its result and the text of an audit
+/// entry, or `None` if the order does not apply to that branch. If the order applies to no branch,
+/// `refusal` is the error's text.
 fn order<T>(
     call: &mut Call,
     name: &str,

@@ -19,7 +19,9 @@ use crate::enrolment::{Branch, Common, Enrolment};
 use crate::store::enrolment;
 use crate::store::enrolment::Scope;
 
-/// If more keys are printed again, one audit entry stands for all, or they would push older ones out.
+/// The most audit entries that one spreadsheet gets for enrolled branches whose keys it prints
+/// again. Above this number, one summary entry is written instead, so that older entries are not
+/// pushed out of the audit log.
 const MAX_REPRINT_ENTRIES: usize = 100;
 
 /// Enrols one branch for each row of a spreadsheet, or none if any row is wrong. Safe to repeat.
@@ -28,13 +30,14 @@ const MAX_REPRINT_ENTRIES: usize = 100;
 pub struct EnrollSheet {
     /// The text of the CSV file.
     pub csv: String,
-    /// The name by which errors refer to the file.
+    /// The name of the CSV file, for use in error messages.
     #[serde(default)]
     pub file_name: String,
     /// Check the rows, and change nothing.
     #[serde(default)]
     pub dry_run: bool,
-    /// The directory that the snapshots will be written to, so that no key in it is overwritten.
+    /// A description of the directory that the caller will write the snapshots to. The enrolment is
+    /// refused if writing them would overwrite a file whose key may still be needed.
     pub out: Option<SnapshotDirectory>,
 }
 
@@ -42,7 +45,7 @@ pub struct EnrollSheet {
 #[serde(deny_unknown_fields)]
 pub struct SnapshotDirectory {
     pub path: String,
-    /// The files that are there, by name.
+    /// The snapshot files that are already in the directory, by file name.
     pub files: BTreeMap<String, SnapshotFile>,
 }
 
@@ -59,7 +62,7 @@ pub struct EnrolledSheet {
     pub rows: Vec<SheetRow>,
     /// How many enrolled branches the file does not list.
     pub unlisted: usize,
-    /// How many rows name a box that stays revoked.
+    /// How many rows were skipped because they name a revoked box, which stays revoked.
     pub revoked: usize,
 }
 
@@ -179,8 +182,9 @@ impl Applied {
 }
 
 impl SnapshotDirectory {
-    /// Fails if writing these branches' files would destroy a key that the store has never had, or
-    /// the last copy of a key. If the store is lost, those files are all that is left.
+    /// Fails if writing these branches' snapshot files would overwrite a key that the store does
+    /// not know, or the key of another branch whose file is not being written. Such a file may be
+    /// the last copy of its key: if the store is lost, keys are recovered from the snapshot files.
     fn require_known_keys(&self, branches: &[&Branch], before: &Enrolment) -> Result<(), Error> {
         let holders = before
             .branches()
@@ -192,7 +196,9 @@ impl SnapshotDirectory {
         for name in branches.iter().map(|branch| file_name(&branch.name)) {
             let Some(file) = self.files.get(&name) else { continue };
             let path = Path::new(&self.path).join(name).display().to_string();
-            // A certificate is made anew from the store, unless that has lost its authority.
+            // A file with a certificate can normally be overwritten, because the store's
+            // certificate authority can issue another. If the store has no authority, the file must
+            // be kept.
             if before.common.authority.is_none() && file.has_certificate {
                 return refuse(format!(
                     "{path} holds a certificate, and this controller has no authority. If its state was lost, \

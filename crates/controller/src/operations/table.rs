@@ -1,4 +1,5 @@
-//! The list of all operations, from which the control socket, the API and its document are made.
+//! The list of all operations. The control socket, the API's routes and the OpenAPI document are
+//! all built from this list.
 
 use schemars::{Schema, SchemaGenerator};
 use serde_json::Value;
@@ -8,7 +9,8 @@ use super::{
     sheet, tokens,
 };
 
-/// An operation whose input and output are JSON.
+/// One operation in the list: its name, role and route, and functions that run it with JSON input
+/// and output.
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub name: &'static str,

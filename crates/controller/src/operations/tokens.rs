@@ -1,4 +1,4 @@
-//! The API's tokens: making, listing and revoking them, and telling whose a request is.
+//! The API's tokens: making, listing and revoking them, and identifying a caller by its token.
 
 use anyhow::{Context, ensure};
 use ring::rand::{SystemRandom, generate};
@@ -17,11 +17,11 @@ use crate::store::{audit, tokens};
 const MAX_NAME_BYTES: usize = 64;
 pub const DEFAULT_LIFETIME: &str = "90d";
 
-/// Makes a token. The answer is the only place where the token itself ever shows.
+/// Creates an API token. The secret token appears only in this answer, and cannot be shown again.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateToken {
-    /// The audit log names the token's actions by this.
+    /// The token's name, which the audit log shows beside each of its actions.
     #[schemars(regex(pattern = "^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"))]
     pub name: String,
     pub role: Role,
@@ -42,7 +42,7 @@ pub struct CreatedToken {
 #[serde(deny_unknown_fields)]
 pub struct ListTokens {}
 
-/// Ends a token.
+/// Revokes an API token, so that requests with it are refused.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RevokeToken {
@@ -143,7 +143,8 @@ impl Operation for RevokeToken {
     }
 }
 
-/// The actor that a token stands for.
+/// Looks up an API token, and returns the caller's name and role. Fails if the token is unknown,
+/// revoked or expired.
 pub fn authenticate(operations: &Operations, secret: &str) -> Result<Actor, Error> {
     let nobody = Actor { who: String::new(), role: Role::Viewer };
     let hash = tokens::hash(secret);

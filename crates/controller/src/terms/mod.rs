@@ -1,8 +1,10 @@
-//! Keeps a changed config from cutting enrolled branches off, unless an operator has accepted that.
+//! Keeps a changed config from cutting enrolled branches off, unless an operator has accepted the
+//! change.
 //!
-//! A file in `state_dir` records what the branches were given, and a note beside the config says where
-//! `state_dir` is.
-//! Where a config is refused, a start and each command go on with those recorded values.
+//! The "terms" are the controller settings that branches were given in their snapshots, such as its
+//! id and address. A file in `state_dir` records them, and a note beside the config records where
+//! `state_dir` is. If a changed config is refused, a starting controller and each command use the
+//! recorded values instead.
 
 use std::collections::HashSet;
 use std::net::UdpSocket;
@@ -27,21 +29,25 @@ use crate::store::{Store, enrolment, ledgers};
 
 const FORMAT: Format = Format { kind: "terms", version: 1 };
 
-/// What becomes of a config.
+/// The result of checking whether a config would cut off enrolled branches, with the config to use
+/// as a result.
 pub struct Verdict {
     path: PathBuf,
     written: ControllerConfig,
-    /// The config as it is written, but for the values that are refused.
+    /// The config to use: the one in the file, with the earlier values in place of any refused
+    /// changes.
     pub in_force: ControllerConfig,
-    /// One for each key whose change cuts branches off.
+    /// One message for each changed config key that would keep enrolled branches from connecting.
     pub cut_offs: Vec<String>,
     pub warnings: Vec<String>,
-    /// The record of the `state_dir` that is in force. `None` if that could not be read.
+    /// The record of the settings that the branches were given, from the `state_dir` in use. `None`
+    /// if it could not be read.
     record: Option<TermsRecord>,
 }
 
 impl Verdict {
-    /// Judges a config. This blocks, since it reads the store and may ask the database.
+    /// Checks whether `config` would cut off enrolled branches. This blocks, since it reads the
+    /// store and may query the database.
     pub fn on(path: &Path, config: &ControllerConfig) -> Result<Self> {
         let mut verdict = Self::unjudged(path, config);
         verdict.judge_state_dir()?;
@@ -49,7 +55,8 @@ impl Verdict {
         Ok(verdict)
     }
 
-    /// If the store cannot be read, the config stands as written, with a warning.
+    /// Checks the config as `on` does, but never fails: if the store cannot be read, the config is
+    /// used as written, with a warning.
     pub fn if_readable(path: &Path, config: &ControllerConfig) -> Self {
         Self::on(path, config).unwrap_or_else(|error| Self {
             warnings: vec![format!("cannot tell whether the config cuts branches off: {error:#}")],
@@ -78,17 +85,21 @@ impl Verdict {
         ))
     }
 
-    /// The refusal as a warning, for a start or a command, which go on all the same.
+    /// Words the refusal of a changed config as a warning. A starting controller or a command shows
+    /// the warning, and goes on with the earlier values.
     pub fn refusal_as_warning(&self) -> Option<String> {
         Some(format!("a change of the config is refused: {}", self.refusal()?))
     }
 
-    /// A command has given out snapshots. An accepted change waits for a controller to start with it.
+    /// Records the settings with which a command has just handed out snapshots. Records nothing if
+    /// the config cuts branches off: even an accepted change is recorded only when a controller
+    /// starts with it.
     pub fn remember_given(&self) -> Result<()> {
         if self.cut_offs.is_empty() { self.remember_served() } else { Ok(()) }
     }
 
-    /// Says what has become of the config at a controller's start, and records it.
+    /// Called when a controller starts. Reports any refused or accepted config changes, and records
+    /// the settings that the branches are given from now on.
     pub fn take_on(&self, warnings: &Warnings) {
         let refusal = self.refusal_as_warning();
         for change in self.cut_offs.iter().filter(|_| refusal.is_none()) {
@@ -103,14 +114,16 @@ impl Verdict {
         }
     }
 
-    /// A controller has started with the config in force.
+    /// Records the config in use as the settings that the branches are given, which later configs
+    /// are checked against. Does nothing if the config was refused.
     fn remember_served(&self) -> Result<()> {
         if self.refusal().is_some() {
             return Ok(());
         }
         let Some(TermsRecord { given, former, .. }) = &self.record else { return Ok(()) };
         let mut served = new_record(&self.in_force);
-        // At boot, the controller may start before its host has the address.
+        // If the address is unchanged and was once this host's own, keep it marked as local. At
+        // boot, the controller may start before the address is assigned to the host.
         served.given.is_address_local |=
             given.is_address_local && given.own.address == served.given.own.address;
         served.former = if self.is_accepted() {
@@ -123,12 +136,14 @@ impl Verdict {
         if file(&self.in_force).read().ok().flatten().as_ref() != Some(&served) {
             file(&self.in_force).write(&served)?;
         }
-        // The note may fail on a read-only /etc, but there the config cannot be changed either.
+        // Ignore a failure to note `state_dir` beside the config. That happens on a read-only /etc,
+        // where the config cannot change either, so the note is not needed.
         let _ = self.note_state_dir();
         Ok(())
     }
 
-    /// Lets the next reload or start take the config as it is written.
+    /// Records that the operator accepts the changed config, so that the next reload or start uses
+    /// it as written.
     pub fn accept(&self) -> Result<()> {
         if self.in_force.dirs != self.written.dirs {
             self.note_state_dir().context("cannot note the new `state_dir` beside the config")?;
@@ -149,7 +164,8 @@ impl Verdict {
         let Some(old_dir) = noted.filter(|old_dir| old_dir != new_dir) else { return Ok(()) };
         let mut former = self.written.clone();
         former.dirs.state = old_dir;
-        // A store that is damaged, or gone, serves no branch. Leaving it is the way out.
+        // If the store in the old `state_dir` cannot be read, it serves no branch, so allow the
+        // move to the new directory.
         let Ok(old_enrolment) = local_enrolment(&former) else { return Ok(()) };
         let count = count_unknown(&old_enrolment, &at_start(&self.written, enrolment::whole)?);
         if count > 0 {
@@ -219,7 +235,7 @@ pub fn local_enrolment(config: &ControllerConfig) -> Result<Enrolment> {
     Store::new(config.clone().into())?.local_copy()?.read(enrolment::whole)
 }
 
-/// Runs a query on this host's copy of the store. Only if that is empty is the database asked.
+/// Runs a query on this host's copy of the store, or on the database if that copy has no enrolment.
 fn at_start<T>(config: &ControllerConfig, query: impl Fn(&Tx) -> Result<T>) -> Result<T> {
     let store = Store::new(config.clone().into())?;
     let local = store.local_copy()?;
@@ -237,8 +253,9 @@ fn file(config: &ControllerConfig) -> Sealed {
     Sealed::durable(FORMAT, &config.dirs.state.join("terms"))
 }
 
-/// The record for a store that has none. If this member's machine was replaced, the database still
-/// knows what its branches were given.
+/// Builds the record of the settings that the branches were given, for a `state_dir` that has no
+/// such record yet. Prefers this controller's entry in the database to the config, because that
+/// entry survives when the controller's machine is replaced.
 fn first_record(config: &ControllerConfig) -> Result<TermsRecord> {
     let mut record = new_record(config);
     let members = at_start(config, enrolment::common)?.members;

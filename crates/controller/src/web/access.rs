@@ -14,7 +14,8 @@ pub fn is_branch(config: &ControllerConfig, peer: IpAddr) -> bool {
     config.pool.contains(&peer) && peer != config.management_address
 }
 
-/// Why a request with no token may not read the console, if it may not.
+/// Returns the reason to refuse a console request that has no token, or `None` if the request may
+/// read the console.
 pub fn refusal(config: &ControllerConfig, headers: &HeaderMap) -> Option<&'static str> {
     let is_private = config.web.is_some_and(|address| address.ip().is_loopback());
     (is_private && !has_known_host(config, headers)).then_some(
@@ -22,8 +23,8 @@ pub fn refusal(config: &ControllerConfig, headers: &HeaderMap) -> Option<&'stati
     )
 }
 
-/// The user whom a trusted proxy names. Two names give `None`, since the proxy has then passed a
-/// visitor's own header on.
+/// Returns the user name that a trusted proxy has put in the request's user header. Returns `None`
+/// if the header appears twice, since the proxy has then also forwarded one that the visitor sent.
 pub fn user(config: &ControllerConfig, peer: IpAddr, headers: &HeaderMap) -> Option<String> {
     let proxy = config.web_proxy.as_ref()?;
     let is_proxy = match &proxy.from.0[..] {
@@ -37,7 +38,8 @@ pub fn user(config: &ControllerConfig, peer: IpAddr, headers: &HeaderMap) -> Opt
     (is_proxy && is_named && has_known_host(config, headers)).then(|| name.to_owned())
 }
 
-/// A browser sends the proxy's cookie with another site's form too, but says where that came from.
+/// Whether the browser says that the request came from one of the console's own pages. This guards
+/// against forms on other sites, with which the browser would also send the user's login cookie.
 pub fn is_same_origin(headers: &HeaderMap) -> bool {
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
     match (
@@ -50,7 +52,9 @@ pub fn is_same_origin(headers: &HeaderMap) -> bool {
     }
 }
 
-/// Guards against DNS rebinding, by which a site could use the page through a visitor's browser.
+/// Whether the request's `Host` header is absent, `localhost`, an IP address, or listed in
+/// `web_proxy.hosts`. This guards against DNS rebinding, in which another site points its own name
+/// at the console to use it through a visitor's browser.
 fn has_known_host(config: &ControllerConfig, headers: &HeaderMap) -> bool {
     let Some(host) = headers.get(HOST) else { return true };
     let Ok(authority) = Authority::try_from(host.as_bytes()) else { return false };

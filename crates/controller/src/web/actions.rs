@@ -1,4 +1,4 @@
-//! The forms on a branch's page.
+//! Handles the forms on a branch's page in the console: acknowledge, summon and clear.
 
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;

@@ -1,4 +1,4 @@
-//! One branch: why it is in trouble, how to get in, and its past.
+//! The console's page for one branch: its alarms, how to log in to it, and its history.
 
 use askama::Template;
 use hyper::StatusCode;
@@ -21,7 +21,7 @@ use crate::store::{audit, history};
 
 const HISTORY_ROWS: usize = 50;
 const AUDIT_ROWS: usize = 20;
-/// Only this many of the history's rows show their output.
+/// How many of the newest history rows that have captured output show that output on the page.
 const OUTPUTS_SHOWN: usize = 5;
 
 #[derive(Template)]
@@ -30,11 +30,12 @@ struct BranchPage<'a> {
     frame: &'a Frame,
     report: BranchReport,
     state: State,
-    /// The active alarms, each with the output that came with it.
+    /// The active alarms, each with the lines of output that the branch sent when it raised the
+    /// alarm.
     alarms: Vec<(&'a Latest, Vec<String>)>,
-    /// The query that names this branch.
+    /// The URL query that selects this branch, such as `?name=north`.
     query: String,
-    /// The name as a shell and `vsup controller` take it.
+    /// The branch's name, quoted for pasting into a `vsup controller` command in a shell.
     argument: String,
     labels: Vec<(String, String)>,
     strip: Option<Strip>,
@@ -70,8 +71,8 @@ pub fn page(call: &mut Call, frame: &Frame, name: &str) -> Result<Response, Prob
     let (mut history, entries, report, ledger) = found?;
     let name = &ledger.subject.name;
     history.reverse();
-    // A raise is found in the history by its epoch and number, which a rename leaves as they
-    // are.
+    // Find the output of an active alarm in the history entry of the event that raised it. Match
+    // the event by its epoch and sequence number, which do not change when the branch is renamed.
     let output = |latest: &Latest| {
         let is_raise = |past: &&Past| {
             past.event.as_ref().is_some_and(|event| {

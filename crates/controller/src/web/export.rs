@@ -1,4 +1,4 @@
-//! The whole list, as CSV for a spreadsheet and as JSON for a program.
+//! The console's downloads of the list of branches: CSV for a spreadsheet, and JSON for a program.
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_DISPOSITION, HeaderValue};
@@ -24,9 +24,10 @@ const HEADING: [&str; 9] = [
     "version",
     "last_seen",
 ];
-/// The columns are limited, since a hub could invent any number of labels.
+/// The most label columns in the CSV file. Each label name gets a column, and a hub could report
+/// any number of label names for its branches.
 const MAX_LABEL_COLUMNS: usize = 64;
-/// A spreadsheet's limit on a text in a formula.
+/// The most characters that spreadsheet programs allow in a quoted string inside a formula.
 const LONGEST_LITERAL: usize = 255;
 const ALL_ROWS: std::ops::Range<usize> = 0..usize::MAX >> 1;
 
@@ -96,8 +97,9 @@ pub fn csv(call: &mut Call, view: &View) -> Result<Response, Problem> {
     Ok(response)
 }
 
-/// A spreadsheet would run a formula, and take 0042 for a number and MAR-1 for a date. It does none
-/// of that to `="0042"`, which `enroll` reads back too.
+/// Encodes a CSV cell so that a spreadsheet program shows it as plain text. Otherwise the program
+/// would run a formula, or read 0042 as a number and MAR-1 as a date. Such a value is written as
+/// `="0042"`, a form that `enroll` can also read.
 fn as_text(cell: &str) -> String {
     const MONTHS: [&str; 12] =
         ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];

@@ -1,4 +1,5 @@
-//! Prometheus's text format.
+//! The `/metrics` page, which reports on the controller and its branches in Prometheus's text
+//! format.
 
 use std::fmt::Write;
 
@@ -13,7 +14,7 @@ use crate::operations::Call;
 use crate::store::lists::Gauges;
 use crate::store::{deliveries, lists};
 
-/// Each sample's labels, with their braces, and its value.
+/// The samples of one metric. Each has its labels as text, braces included, and its value.
 type Samples = Vec<(String, i64)>;
 
 pub fn render(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {

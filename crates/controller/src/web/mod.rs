@@ -71,7 +71,8 @@ pub(super) fn start(
         .context("cannot start a thread")
 }
 
-/// Branches matter more than the page, so a port that is taken is only a warning.
+/// Listens on `address`, and serves the console and the API. If the port is taken, this warns and
+/// retries, because the controller must go on serving branches without its console.
 async fn serve(service: Service, warnings: &Warnings, address: SocketAddr) {
     let bind = async || {
         let bound = tokio::net::TcpListener::bind(address).await;
@@ -125,7 +126,9 @@ async fn answer(
     routed.unwrap_or_else(|problem| problem.page(&frame.with_faults_of(service))).map(Body::new)
 }
 
-/// All paths are in one directory, so that relative links work beneath any prefix of a proxy's.
+/// Passes a console request to the page, form or asset that its path names. No path has a
+/// subdirectory, so the pages' relative links still work when a proxy serves the console under a
+/// path prefix.
 async fn route(
     service: &Service,
     mut frame: Frame,

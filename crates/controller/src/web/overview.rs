@@ -1,4 +1,5 @@
-//! The first screen: what needs someone, what could not be rescued, and every branch.
+//! The console's front page: the branches that need attention, those that could not be rescued, and
+//! the list of all branches.
 
 use askama::Template;
 use hyper::StatusCode;
@@ -17,7 +18,8 @@ use crate::store::lists::{Selection, Sort};
 const PAGE_ROWS: usize = 50;
 const SUMMARY_ROWS: usize = 4;
 const LABELS_SHOWN: usize = 3;
-/// The most choices in a menu. A search finds the others.
+/// The most labels or versions that a filter menu offers. The user can find the others by
+/// searching.
 const MAX_CHOICES: usize = 200;
 const CAUSE_CHARS: usize = 160;
 
@@ -38,7 +40,7 @@ struct Overview<'a> {
     versions: Vec<String>,
     matches: usize,
     rows: Vec<Row>,
-    /// Counted from 0, as is `page`.
+    /// The position in the whole list of this page's first row. Both it and `page` count from 0.
     first_row: usize,
     page: usize,
     pages: usize,
@@ -117,7 +119,8 @@ pub fn page(call: &mut Call, frame: &Frame, view: &View) -> Result<Response, Pro
                 rows: rows(&in_state(state), (Sort::State, false), 0..SUMMARY_ROWS)?,
             })
         };
-        // Every page has this count in its title, and only the first has the summaries.
+        // Every page of the list shows in its title how many branches need attention. The other
+        // summaries appear only on the first page of the unfiltered list.
         overview.attention = summary(lists::State::Attention)?;
         if !view.is_filtered() && page == 0 {
             overview.not_rescuable = summary(lists::State::NotRescuable)?;

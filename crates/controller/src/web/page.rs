@@ -1,4 +1,4 @@
-//! What all pages share, and the two that need little else.
+//! What all the console's pages share, and two simple pages: the error page and the audit log.
 
 use std::fmt;
 use std::time::Duration;
@@ -20,7 +20,8 @@ use crate::store::audit::{Filter, latest};
 
 const AUDIT_ROWS: usize = 200;
 
-/// Escapes HTML, and what could reorder the text around it.
+/// The templates' escaper. It escapes HTML, and also unprintable characters, such as the Unicode
+/// direction marks that could reorder the text around them.
 #[derive(Clone, Copy, Default)]
 pub struct Printable;
 
@@ -70,7 +71,8 @@ impl Frame {
         }
     }
 
-    /// For a page that must not ask the store. It shows the faults that the controller has in memory.
+    /// Fills in the page's warnings from the controller's faults in memory, without querying the
+    /// store. The error page uses this, because the store may be what has failed.
     pub fn with_faults_of(self, service: &Service) -> Self {
         Self {
             warnings: service.operations.link().map(|link| link.warnings.all()).unwrap_or_default(),
@@ -78,7 +80,8 @@ impl Frame {
         }
     }
 
-    /// The age of `time` in its largest unit alone, so that it changes seldom.
+    /// Formats the age of `time` in only its largest unit, such as hours without the minutes, so
+    /// that the text seldom changes when the page refreshes.
     pub fn age(&self, time: &WallTime) -> String {
         let age = brief(Duration::from_secs(self.now.seconds_since(*time)));
         age.split(' ').next().unwrap_or_default().to_owned()

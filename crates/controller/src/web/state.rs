@@ -1,4 +1,5 @@
-//! A branch's state in a word, and the filters by state.
+//! The short label that the console shows for a branch's state, and the filters that select
+//! branches by state.
 
 use vsup_model::alarm::Alarm;
 
@@ -8,7 +9,7 @@ use crate::store::lists;
 #[derive(Clone, Copy)]
 pub struct State {
     pub word: &'static str,
-    /// A CSS class, which gives the word a shape as well as a colour.
+    /// The CSS class that gives the state's label its colour and its shape.
     pub tone: &'static str,
 }
 

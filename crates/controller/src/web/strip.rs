@@ -1,4 +1,4 @@
-//! A branch's check-ins over time, with one mark for each interval.
+//! The timeline on a branch's page in the console, with one mark for each check-in interval.
 
 use vsup_model::login::LoginState;
 use vsup_model::time::WallTime;
@@ -9,7 +9,7 @@ const MARKS: i64 = 96;
 
 pub struct Strip {
     pub start: WallTime,
-    /// The oldest first.
+    /// The start time and the result of each check-in interval, the oldest first.
     pub marks: Vec<(WallTime, Mark)>,
 }
 

@@ -1,4 +1,5 @@
-//! Which branches the list shows, and in what order. All of it is in the URL.
+//! The filters, sort order and page number of the console's list of branches. All of them are kept
+//! in the URL's query.
 
 use hyper::StatusCode;
 use url::form_urlencoded;
@@ -8,7 +9,8 @@ use super::page::Problem;
 use super::state::FILTERS;
 use crate::store::lists::{Selection, Sort};
 
-/// Each word of a search, and each label, is compared with every branch.
+/// The most words in a search, and the most label filters. Each one is compared with every branch,
+/// so the limit bounds the cost of a request.
 const MAX_TERMS: usize = 8;
 const SORTS: [(&str, Sort); 5] = [
     ("state", Sort::State),
@@ -23,7 +25,7 @@ pub struct View {
     pub selection: Selection,
     sort: Sort,
     is_reversed: bool,
-    /// Counted from 0.
+    /// The number of the page to show, counted from 0.
     pub page: usize,
 }
 

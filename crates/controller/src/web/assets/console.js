@@ -1,12 +1,15 @@
-// Keeps the page current, and adds the copy buttons' work. Without it, the page is still whole.
+// Refreshes the console's page every few seconds, and makes the copy buttons work. The page shows
+// all its content without this script too.
 "use strict";
 
 const EVERY_MS = 3000;
 const TIMEOUT_MS = 8000;
-// The reader owns these: what is typed or chosen, and a button's answer.
+// The elements that a refresh leaves untouched, because they hold what the user has typed or
+// chosen, or a copy button's "Copied" message.
 const READERS = "input, select, [data-copy]";
 
-// Changes only what differs, so that focus, selection and scrolling stay.
+// Makes the DOM node `old` match `fresh`. Changes only what differs, so that the user's focus, text
+// selection and scroll position are kept.
 function update(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
@@ -71,7 +74,8 @@ async function copy(button) {
     await navigator.clipboard.writeText(source.textContent);
     button.textContent = "Copied";
   } catch (_) {
-    // A page without HTTPS has no clipboard.
+    // Browsers offer no clipboard API to a page without HTTPS, so select the text and try the older
+    // copy command.
     getSelection().selectAllChildren(source);
     button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
   }
