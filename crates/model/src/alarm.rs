@@ -59,8 +59,8 @@ impl Alarm {
         matches!(self, Self::CutOff | Self::Silent | Self::Duplicate | Self::AuthFailed)
     }
 
-    /// An alarm's severity never changes, since a consumer may take it as part of the alarm's
-    /// identity.
+    /// Returns the fixed severity of this kind of alarm. It must never vary, because a consumer may
+    /// treat the same alarm with another severity as a different alarm.
     pub fn severity(self) -> Severity {
         match self {
             Self::Maintenance | Self::RescueFailed | Self::CutOff => Severity::Critical,
@@ -177,8 +177,8 @@ impl Posted {
     const MAX_LINES: usize = 10;
     const MAX_OUTPUT_BYTES: usize = 4096;
 
-    /// Checks and shortens the event as [`AlarmEvent::bounded`] does, and keeps only the end of the
-    /// output.
+    /// Checks and shortens the event as [`AlarmEvent::bounded`] does. Also cuts the service's
+    /// output down to its last 10 lines and 4096 bytes.
     pub fn bounded(self) -> Result<Self, &'static str> {
         let mut room = Self::MAX_OUTPUT_BYTES;
         let mut output = Vec::new();
@@ -215,7 +215,7 @@ pub fn ssh_command(address: IpAddr, via: Option<&Via>, login: Option<Port>) -> S
 }
 
 impl AlarmEvent {
-    /// Checks an event from outside, and shortens its free text.
+    /// Validates an event that came over the network, and truncates its free-text fields.
     pub fn bounded(mut self) -> Result<Self, &'static str> {
         // Allow only a short id of printable ASCII, because the id is sent in HTTP headers.
         if !(1..=128).contains(&self.id.len())
@@ -240,7 +240,7 @@ impl AlarmEvent {
         Ok(self)
     }
 
-    /// The severity, or `cleared`.
+    /// The severity to show for this event: the alarm's own if the event raises it, or `cleared`.
     pub fn perceived_severity(&self) -> String {
         match self.state {
             AlarmState::Raised => self.severity.to_string(),
@@ -256,8 +256,9 @@ impl AlarmEvent {
         ))
     }
 
-    /// Whether this event is later than `other`. The times are compared as well as the sequence
-    /// numbers, because a branch whose disk failed may restart from a lower number.
+    /// Whether this event is known to be later than `other`, in the same series (`epoch`) of
+    /// events. The times are compared as well as the sequence numbers, because a branch whose disk
+    /// failed may restart from a lower number.
     pub fn overtakes(&self, other: &Self) -> bool {
         self.epoch == other.epoch && self.seq > other.seq && self.time >= other.time
     }
@@ -273,7 +274,7 @@ pub struct Cause {
     pub service: Option<String>,
     pub exit: Option<String>,
     pub restarts: usize,
-    /// The cause in a sentence.
+    /// Why the alarm was raised, as a sentence for people to read.
     pub reason: String,
 }
 
@@ -298,6 +299,7 @@ pub enum Delivery {
     /// not wait for this one.
     Refused(String),
     Failed(String),
-    /// The delivery has failed, and the consumer has asked for this long a pause.
+    /// The delivery failed, and the consumer asked vsup to wait before it tries again. Holds the
+    /// error and the length of the wait.
     Deferred(String, std::time::Duration),
 }

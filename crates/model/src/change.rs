@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::name::ServiceName;
 use super::time::{Moment, WallTime};
 
-/// What `vsup change begin` asks for.
+/// The options of `vsup change begin`: which files to save, and when and how to undo an edit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     pub paths: Vec<PathBuf>,
@@ -59,7 +59,8 @@ pub struct ChangeStatus {
     pub auto: bool,
     /// The time until the change is undone, while it is open.
     pub seconds_left: Option<u64>,
-    /// What `--auto` waits for, or why the change has ended.
+    /// For an open change, what `--auto` is waiting for before it confirms the change. For a change
+    /// that has ended, why it was confirmed or undone.
     pub reason: Option<String>,
     /// What went wrong while the change was being undone.
     pub problem: Option<String>,
@@ -72,7 +73,7 @@ pub enum ChangeState {
     Confirmed,
     Undoing,
     Undone,
-    /// The undo has ended, but some file is not as it was saved.
+    /// The undo has ended, but at least one file could not be restored to its saved state.
     UndoFailed,
 }
 

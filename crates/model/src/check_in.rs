@@ -20,13 +20,15 @@ const MAX_WORD_BYTES: usize = 64;
 pub struct CheckIn {
     pub report: HealthReport,
     pub login: Option<Server>,
-    /// Set if the drill before this check-in failed.
+    /// When and why the branch's last drill (a test of the rescue path) failed. `None` if it
+    /// passed.
     pub failed_drill: Option<String>,
     /// The alarms that were active as of the alarm event that `epoch` and `seq` identify.
     pub alarms: Vec<Alarm>,
     pub epoch: String,
     pub seq: u64,
-    /// The last summons (a controller's request to open the tunnel) that the branch has accepted.
+    /// The id of the last summons (a controller's request to open the tunnel) that the branch has
+    /// accepted.
     pub summons: Option<u64>,
     /// The IKE identity in the snapshot that is stored on the branch's disk.
     pub stored_id: Option<Identity>,
@@ -34,11 +36,12 @@ pub struct CheckIn {
     pub is_trial: bool,
 }
 
-/// What a controller keeps of the last check-in.
+/// The part of a check-in that describes the branch's health. A controller stores the latest one
+/// for each branch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HealthReport {
     pub version: String,
-    /// The next check-in comes within this time.
+    /// The longest time until the branch's next check-in.
     pub interval: Interval,
     /// The state of each service. If there are too many, the running ones are left out.
     pub services: BTreeMap<String, String>,
@@ -55,8 +58,9 @@ pub struct HealthReport {
 #[serde(default)]
 pub struct Answer {
     pub summons: Option<Summons>,
-    /// An `Offer`, kept as raw JSON and parsed separately. If this release cannot parse the offer,
-    /// the branch can still act on the summons in the same answer.
+    /// The snapshot that the controller offers the branch. It is an `Offer`, kept as raw JSON and
+    /// parsed separately. If this release cannot parse the offer, the branch can still act on the
+    /// summons in the same answer.
     pub snapshot: Option<serde_json::Value>,
 }
 

@@ -1,4 +1,4 @@
-//! Hosts, networks and URLs.
+//! Validated types for hosts, IP networks and HTTP URLs.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -27,7 +27,8 @@ impl FromStr for Host {
         let name = text.strip_suffix('.').unwrap_or(text);
         let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
         let valid = |label: &str| (1..64).contains(&label.len()) && label.chars().all(allowed);
-        // No top-level domain is a number, so 192.0.2.300 is a mistyped address.
+        // Refuse a name whose last part is a number. No top-level domain is a number, so text such
+        // as 192.0.2.300 is a mistyped address and not a DNS name.
         let last = name.rsplit('.').next().unwrap_or(name);
         if name.len() <= 253 && name.split('.').all(valid) && last.parse::<u64>().is_err() {
             return Ok(Self::Name(name.to_ascii_lowercase()));

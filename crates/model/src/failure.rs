@@ -8,7 +8,8 @@ pub enum Exit {
     Signal(i32),
     #[error("signal {0}, core dumped")]
     Dumped(i32),
-    /// The exit status is unknown, because vsup adopted the process and only a parent can read it.
+    /// The exit status is unknown. An earlier vsup started the process, so this vsup is not its
+    /// parent, and only a parent can read the status.
     #[error("exit status unknown")]
     Unknown,
 }
@@ -47,8 +48,8 @@ pub enum Failure {
     Watchdog,
     #[error("said STOPPING=1, and did not exit")]
     StuckStopping,
-    /// All of a unit's processes have ended. systemd still shows an init script's unit as active
-    /// when its daemon dies.
+    /// All of a systemd unit's processes have ended, although systemd shows the unit as active.
+    /// That happens when the daemon of an init script dies.
     #[error("its last process has ended")]
     NoProcessLeft,
     /// A unit's failure that no exit status explains, in systemd's own words.
@@ -63,7 +64,7 @@ impl Failure {
     }
 }
 
-/// What one probe found.
+/// The result of one run of a probe, such as a service's health check.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
     Good,

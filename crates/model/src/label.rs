@@ -24,12 +24,14 @@ checked_text!(LabelName, |text| {
     }
 });
 
-/// One of a branch's labels, written `NAME=VALUE`. An empty value stands for no such label.
+/// One of a branch's labels, written `NAME=VALUE`. An empty value means that the branch has no
+/// label of that name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assignment(pub LabelName, pub String);
 
 impl Assignment {
-    /// Puts the name in lower case, since a spreadsheet's headings come in any case.
+    /// Validates a label's name and value. The name is put in lower case, because it may come from
+    /// a spreadsheet's column heading, which can be in any case.
     pub fn new(name: &str, value: &str) -> Result<Self, String> {
         let name: LabelName = name.to_lowercase().parse()?;
         if &*name == "severity" {

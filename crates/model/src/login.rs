@@ -23,7 +23,7 @@ pub struct Login {
     pub port: Port,
 }
 
-/// The login's keys, of which there is at least one.
+/// The SSH public keys that may log in through the rescue login. The list is never empty.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<Key>")]
 pub struct Keys(Vec<Key>);
@@ -32,7 +32,7 @@ pub struct Keys(Vec<Key>);
 #[serde(try_from = "u64")]
 pub struct Port(u16);
 
-/// The details of its rescue SSH server that a branch reports to a controller.
+/// The port and host key of a branch's rescue SSH server, which the branch reports to a controller.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Server {
     pub port: Port,
@@ -53,13 +53,14 @@ pub enum LoginState {
 pub enum Trial {
     Shell,
     Failed(String),
-    /// The box's own SSH port answers. A drill tries that port where there is no rescue login.
+    /// The branch has no rescue login, so the drill tried the box's own SSH port instead, and that
+    /// port answered.
     BoxAnswers,
     BoxBlocked(String),
 }
 
 checked_text!(
-    /// One line of a `.pub` file.
+    /// An SSH public key, written as the one line of a `.pub` file.
     Key,
     |text| {
         // The error messages never quote the text, because it may be a private key pasted by
@@ -89,7 +90,8 @@ impl Login {
 }
 
 impl Key {
-    /// The key's type and its base64, which are safe in any file or command.
+    /// The key's type and its Base64 data, without the trailing comment. The comment is free text,
+    /// whereas the rest is safe to put in any file or command.
     pub fn without_comment(&self) -> String {
         self.parsed()
             .and_then(|key| PublicKey::from(key.key_data().clone()).to_openssh().ok())

@@ -1,4 +1,5 @@
-//! Names, checked once so that no later use needs to escape them.
+//! Types for the names of services, snapshots and interfaces. A name is validated when it is
+//! parsed, so that no later use needs to escape it.
 
 use super::text::checked_text;
 

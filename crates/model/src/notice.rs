@@ -1,4 +1,4 @@
-//! What a daemon can say through sd_notify.
+//! Parses the messages that a daemon sends through systemd's sd_notify protocol, such as `READY=1`.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use std::time::Duration;
 /// delay a rescue for ever.
 pub const MAX_EXTENSION: Duration = Duration::from_secs(3600);
 
-/// One line of a message. The notices of one message take effect in the order of these variants.
+/// One line of an sd_notify message. If a message has several lines, they take effect in the order
+/// of these variants, whatever their order in the message.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
     MainPid(i32),
@@ -21,7 +22,8 @@ pub enum Notice {
 }
 
 impl Notice {
-    /// Lines that are unknown or malformed are left out, as the protocol asks.
+    /// Parses an sd_notify message into its notices, in the order in which they take effect.
+    /// Unknown or malformed lines are skipped, as the protocol asks.
     pub fn all_in(message: &[u8]) -> Vec<Self> {
         let text = String::from_utf8_lossy(message);
         let mut notices: Vec<Self> = text.split(['\n', '\0']).filter_map(Self::of).collect();

@@ -1,4 +1,5 @@
-//! The snapshot that a controller offers at a check-in, and what a branch says that it holds.
+//! The updated snapshot that a controller offers a branch at a check-in, and the summary that the
+//! branch sends of the snapshot that it already has.
 
 use std::collections::BTreeSet;
 
@@ -18,13 +19,14 @@ pub struct Offer {
     chassis_id: Label,
     id: Identity,
     credential: OfferedCredential,
-    /// If empty, the branch keeps its own controllers.
+    /// The controllers that the branch should call. If the list is empty, the branch keeps its own.
     controllers: Vec<Controller>,
-    /// If empty, the branch keeps its own WANs.
+    /// The WANs that the branch should use. If the list is empty, the branch keeps its own.
     wans: Vec<Wan>,
     /// The branch ignores this field, and always keeps its own IKE and ESP proposals.
     proposals: Proposals,
-    /// If `None`, the branch keeps its own login, unless `withdraws_all_keys` is set.
+    /// The keys and port for the rescue login. If `None`, the branch keeps its own, unless
+    /// `withdraws_all_keys` is set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     login: Option<Login>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -38,9 +40,10 @@ pub struct Offer {
 enum OfferedCredential {
     Psk(Psk),
     Certificate(Certificate),
-    /// The branch has the pre-shared key already.
+    /// The offer carries no key: the branch keeps the pre-shared key that it already has.
     SamePsk,
-    /// The branch has the private key already. The certificate may have been renewed.
+    /// The offer carries a certificate, which may be a renewed one, but no private key: the branch
+    /// keeps the private key that it already has.
     SameKey {
         cert: String,
         authorities: Vec<String>,
@@ -52,8 +55,8 @@ enum OfferedCredential {
 /// What a branch reports of its snapshot, so that the controller can tell whether it is current.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldSnapshot {
-    /// The results of [`identity_digest`], [`controllers_digest`] and [`wans_digest`], in this
-    /// field and the next two.
+    /// The digest of the branch's name, chassis id and IKE identity, from [`identity_digest`]. The
+    /// next two fields hold the results of [`controllers_digest`] and [`wans_digest`].
     pub identity: u64,
     pub controllers: u64,
     pub wans: u64,
@@ -73,8 +76,8 @@ impl Offer {
         Self::of(snapshot, credential)
     }
 
-    /// Builds an offer that omits the snapshot's key, for a branch that already has it. An impostor
-    /// on the box gains nothing from such an offer.
+    /// Builds an offer that omits the snapshot's secret key, for a branch that already has it. So
+    /// an impostor who checks in from the box cannot learn the key from the offer.
     pub fn without_key(snapshot: Snapshot) -> Self {
         let credential = match snapshot.credential.clone() {
             Credential::Psk(_) => OfferedCredential::SamePsk,
@@ -86,14 +89,15 @@ impl Offer {
         Self::of(snapshot, credential)
     }
 
-    /// Removes the controllers and WANs from the offer. A controller whose list of the fleet may be
-    /// stale uses this, so that the branch neither loses a new controller nor regains a retired
-    /// one.
+    /// Removes the controllers and WANs from the offer, so that the branch keeps its own. A
+    /// controller does this when its list of the other controllers may be out of date. Otherwise
+    /// the offer could make the branch drop a new controller or take back a retired one.
     pub fn without_controllers_and_wans(self) -> Self {
         Self { controllers: Vec::new(), wans: Vec::new(), ..self }
     }
 
-    /// The fingerprints of the keys that may log in. `None` if the offer leaves that to the branch.
+    /// The fingerprints of the keys that this offer allows to log in. `None` if the offer says
+    /// nothing about login keys, so that the branch keeps its own.
     pub fn login_keys(&self) -> Option<BTreeSet<String>> {
         match &self.login {
             Some(login) => Some(login.keys.fingerprints()),
@@ -204,7 +208,8 @@ pub fn identity_digest(branch: &Label, chassis_id: &Label, id: &Identity) -> u64
     digest(&(branch, chassis_id, id))
 }
 
-/// The digest is the same for any order of the controllers.
+/// A digest of a snapshot's controllers and check-in interval, by which a controller can tell
+/// whether a branch's copy is current. The order of the controllers does not affect it.
 pub fn controllers_digest(controllers: &[Controller], check_in: Option<Interval>) -> u64 {
     let mut each: Vec<_> = controllers.iter().map(public_part).collect();
     each.sort();

@@ -1,4 +1,5 @@
-//! One route to a controller, and the steps at which it can fail.
+//! A route to a controller (a snapshot, one of its controllers and a WAN), and the steps at which
+//! opening a tunnel over it can fail.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::name::{InterfaceName, SnapshotName};
 use super::snapshot::{Controller, ControllerKey, Snapshot, Wan};
 
-/// The cause of a failure at [`Step::Ike`] when nothing came back at all.
+/// The error text for a failure at [`Step::Ike`] in which the controller sent no reply at all.
 pub const NO_ANSWER: &str = "no answer from the controller";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +18,7 @@ pub struct Route {
     pub name: SnapshotName,
     pub snapshot: Arc<Snapshot>,
     pub controller: Controller,
-    /// If `None`, the host's routes are used as they are.
+    /// The WAN to set up for the tunnel. If `None`, the host's routes are used as they are.
     pub wan: Option<Wan>,
 }
 
@@ -60,19 +61,21 @@ super::text::display_as_serialized!(Carrier);
 /// are identified by their current interface names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ports {
-    /// A renamed port's present name, by the name that a snapshot gives.
+    /// Maps the interface name that a snapshot gives to the port's present name, for each port that
+    /// has been renamed.
     pub renamed: BTreeMap<InterfaceName, InterfaceName>,
-    /// WANs that have carried a tunnel.
+    /// The settings of the WANs that have carried a tunnel before, to try if the snapshot's WANs
+    /// fail.
     pub remembered: Vec<Wan>,
-    /// The last leases of the remembered WANs, as static WANs. The address may since have gone to
-    /// another host.
+    /// The last DHCP lease of each WAN that has carried a tunnel, turned into a static address to
+    /// try if DHCP fails. The DHCP server may since have given that address to another host.
     pub old_leases: Vec<Wan>,
     /// The Ethernet ports on which the `any_port` fallback may try DHCP.
     pub ethernet: Vec<InterfaceName>,
     pub winner: Option<Winner>,
 }
 
-/// The route of the last tunnel.
+/// The controller and WAN over which the last tunnel came up. They are tried first the next time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Winner {
     pub controller: ControllerKey,
@@ -136,7 +139,8 @@ pub struct StepError {
     pub refusal: Option<Refusal>,
 }
 
-/// The failures that change how the next attempt is made.
+/// The kinds of tunnel failure that vsup tells apart, because they change how it makes the next
+/// attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     NoAddress,

@@ -34,7 +34,8 @@ pub struct Snapshot {
     pub imported: Option<Imported>,
 }
 
-/// The login that an operator imported on the box. It limits which keys a controller may offer.
+/// The rescue login's settings as an operator imported them on the box. Unless the config lets a
+/// controller add keys, a controller's offer can allow only keys from this list.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Imported {
     pub login: Option<Login>,
@@ -92,14 +93,16 @@ impl fmt::Debug for Psk {
 pub struct Certificate {
     pub cert: String,
     pub key: Secret,
-    /// Authorities to trust, and intermediates to send.
+    /// The certificates of the authorities that the branch trusts, and any intermediate
+    /// certificates that it sends with its own.
     pub authorities: Vec<String>,
     pub not_before: WallTime,
     pub not_after: WallTime,
 }
 
 impl Certificate {
-    /// Warns if a peer would refuse the certificate for its dates, now or within a month.
+    /// Returns a warning if the certificate is not valid yet, has expired, or expires within 30
+    /// days.
     pub fn validity_warning(&self, now: WallTime) -> Option<String> {
         const NOTICE: Duration = Duration::from_secs(30 * 24 * 3600);
         if now + NOTICE >= self.not_after {
@@ -124,8 +127,8 @@ pub struct Controller {
     pub remote_psk: Option<Psk>,
 }
 
-/// Identifies a controller across snapshots. It is based on the address, because peer controllers
-/// share one IKE identity.
+/// Identifies a controller across snapshots, by its address and port. The IKE identity would not
+/// do, because the controllers of one fleet share it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ControllerKey(pub String);
 
@@ -151,7 +154,7 @@ pub struct Wan {
     pub gateway: Option<IpAddr>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dns: Vec<IpAddr>,
-    /// An HTTP proxy for the TLS carrier.
+    /// The HTTP proxy to go through when the tunnel's packets are carried over TLS on this WAN.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub proxy: Option<HostPort>,
 }
@@ -223,7 +226,7 @@ pub struct Proposals {
 }
 
 checked_text!(
-    /// Algorithms in strongSwan's words, such as `aes256-sha256-ecp256`.
+    /// One set of IKE or ESP algorithms in strongSwan's notation, such as `aes256-sha256-ecp256`.
     Proposal,
     |text| {
         let word = |word: &str| {

@@ -17,7 +17,8 @@ use super::unit::UnitName;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub mode: Mode,
-    /// A service is unready, `reachable` does not pass, or there is no usable snapshot or charon.
+    /// Whether something is wrong: a service is not ready, the `reachable` probe does not pass, or
+    /// a tunnel could not be opened for lack of a usable snapshot or of the IKE daemon, charon.
     pub degraded: bool,
     pub reason: Option<String>,
     pub since: Option<WallTime>,
@@ -28,7 +29,8 @@ pub struct Status {
     pub alarms: AlarmsStatus,
     pub countdowns: Countdowns,
     pub last_drill: Option<DrillReport>,
-    /// The open change, or else the last one.
+    /// The config change (see `vsup change`) that awaits confirmation, or else the last one that
+    /// ended.
     pub change: Option<ChangeStatus>,
     pub warnings: Vec<String>,
 }
@@ -61,7 +63,7 @@ pub struct ServiceStatus {
     pub note: Option<String>,
     pub dropped_lines: u64,
     pub unit: Option<UnitName>,
-    /// The service's last `STATUS=`.
+    /// The text of the last `STATUS=` message that the service sent through sd_notify.
     pub status_text: Option<String>,
     pub probes: Vec<ProbeStatus>,
 }
@@ -117,7 +119,8 @@ pub struct AlarmsStatus {
     pub queues: Vec<QueueStatus>,
 }
 
-/// A consumer that has undelivered events, or whose last delivery failed.
+/// The state of the queue of one alarm consumer that has undelivered events, or whose last delivery
+/// failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueueStatus {
     pub consumer: String,
@@ -145,7 +148,7 @@ pub struct Countdowns {
 pub struct DrillReport {
     pub time: WallTime,
     pub failure: Option<StepError>,
-    /// The route that worked.
+    /// The controller and WAN over which the drill's tunnel came up. Null if it had no tunnel.
     pub route: Option<String>,
     pub management_ip: Option<IpAddr>,
     /// Whether the drill tested alarm delivery. False if the controller has no `alarm_url`.

@@ -1,4 +1,5 @@
-//! Text that comes from users: how it is read, hidden and shown.
+//! Helpers for text that comes from users: parsing it into validated types, keeping secrets out of
+//! logs, and escaping it for a terminal or a shell.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -68,8 +69,9 @@ pub use checked_text;
 pub use deserialize_from_text;
 pub use serde_as_text;
 
-/// Deserializes a `T` from text. Parsing happens inside the visitor, where the YAML parser still
-/// has the line number and the exact spelling, so `0042` stays four characters.
+/// Deserializes a `T` by parsing it from text. The parsing happens inside serde's visitor, so that
+/// the YAML parser can add the line number to an error. The value also keeps its exact spelling:
+/// `0042` is not read as the number 42.
 pub fn from_text<'de, D, T>(input: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
@@ -131,7 +133,8 @@ pub fn shell_word(text: &str) -> Cow<'_, str> {
     if !text.is_empty() && text.chars().all(is_plain) {
         return text.into();
     }
-    // Spell control characters in octal, so that the word can be shown as it is, and copied.
+    // If the text has control characters, write it as a `printf` of octal escapes, so that the word
+    // is safe to print on a terminal and still works when pasted into a shell.
     if printable(text) != text {
         let octal: String = text.bytes().map(|byte| format!("\\{byte:03o}")).collect();
         return format!("\"$(printf '{octal}')\"").into();
@@ -166,7 +169,8 @@ pub fn fingerprint(text: impl AsRef<[u8]>) -> u64 {
 
 pub const MASK: &str = "********";
 
-/// Text with no `Display`, so that it cannot slip into a log or an error.
+/// A secret string, such as a token. It has no `Display`, and its `Debug` prints asterisks, so that
+/// it cannot slip into a log or an error.
 #[derive(Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Secret(String);
 

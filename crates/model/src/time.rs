@@ -13,7 +13,8 @@ use super::text::{deserialize_from_text, serde_as_text};
 const YEAR_1: i64 = -62_135_596_800_000;
 const END_OF_9999: i64 = 253_402_300_799_999;
 
-/// Milliseconds of powered-on time. This clock never goes back, not even over a reboot.
+/// A point in time on vsup's own clock, which counts the milliseconds that the box has been powered
+/// on. The clock goes on from its stored value after a reboot, and ignores changes to the date.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub u64);
 
@@ -45,7 +46,8 @@ impl WallTime {
         self.0.div_euclid(1000)
     }
 
-    /// This time, or just after `earlier` if the clock has gone back.
+    /// Returns this time if it is later than `earlier`, and otherwise 1 ms after `earlier`. This
+    /// keeps timestamps in order when the wall clock has been set back.
     pub fn after(self, earlier: Self) -> Self {
         self.max(earlier + Duration::from_millis(1))
     }
@@ -91,7 +93,8 @@ impl fmt::Display for WallTime {
 impl FromStr for WallTime {
     type Err = chrono::ParseError;
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // Accept more than RFC 3339 does, because the first release could store a five-digit year.
+        // Use a parser that is laxer than RFC 3339, because files that older releases stored may
+        // hold a five-digit year.
         let time: DateTime<FixedOffset> = text.parse()?;
         Ok(Self(time.timestamp_millis().clamp(YEAR_1, END_OF_9999)))
     }
@@ -116,7 +119,8 @@ impl FromStr for Span {
         // Catch a capital M: humantime reads `15M` as months, but the author means minutes.
         let months = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
         let too_long = || Err(format!("`{text}` is longer than a year; shorten it"));
-        // Check each term separately first, because humantime panics on some sums that overflow.
+        // Check the length of each part, such as `1h` and `5m` in `1h 5m`, before parsing the
+        // whole, because the humantime crate panics on some sums that overflow.
         let mut terms =
             text.as_bytes().chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
         let length = |term| humantime::parse_duration(str::from_utf8(term).ok()?).ok();

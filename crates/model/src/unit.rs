@@ -54,7 +54,8 @@ serde_as_text!(UnitName);
 pub struct UnitReport {
     pub state: UnitState,
     pub pid: Option<i32>,
-    /// systemd's id of the run, by which the journal finds its output.
+    /// systemd's invocation id for this run of the unit, by which the run's output can be found in
+    /// systemd's journal.
     pub invocation: Option<String>,
 }
 
@@ -64,10 +65,11 @@ pub enum UnitState {
     Active {
         /// How long the unit has been active. Zero if vsup saw it become active.
         age: Duration,
-        /// The unit has no process, and is active by `RemainAfterExit=`.
+        /// Whether the unit's process has exited, and the unit stays active only because it has
+        /// `RemainAfterExit=` set.
         has_exited: bool,
     },
-    /// A oneshot has succeeded.
+    /// The unit is a oneshot that has run to its end successfully.
     Done,
     /// The unit is down until `trigger`, a socket, timer or the like, starts it.
     Idle {
@@ -94,7 +96,8 @@ pub enum Off {
     Masked,
     #[error("started by {0}, which is not active")]
     TriggerInactive(String),
-    /// The unit waits for the named watched unit, whose stop also stopped this unit.
+    /// This unit went down because the named unit, which vsup also watches, was stopped. It waits
+    /// for that unit to come back.
     #[error("waiting for {0}")]
     Awaits(String),
 }

@@ -1,7 +1,9 @@
-//! One consumer's undelivered events. Each is sent at least once, one at a time.
+//! The queue of alarm events that one consumer (a receiver of alarms) has yet to get. Events are
+//! sent one at a time, and each is sent at least once.
 //!
-//! The events of one branch go in order. In a controller's queues, the branches take turns. A
-//! refused event waits without blocking the rest, until a later event about its alarm replaces it.
+//! The events of one branch go in order. In a controller's queues, the branches take turns. An
+//! event that the consumer refuses waits for a retry without blocking the rest, until a later event
+//! about the same alarm replaces it.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -38,8 +40,9 @@ pub struct Queue {
     backoff: Option<Backoff>,
     refused: BTreeMap<u64, Backoff>,
     turn: Turn,
-    /// The events that have left the queue since the last [`Queue::take_removed`]. `None` unless the
-    /// queue was made with [`Queue::tracked`].
+    /// The events that have left the queue since the last [`Queue::take_removed`], so that the
+    /// caller can delete them from its database. `None` unless the queue was made with
+    /// [`Queue::tracked`].
     removed: Option<Vec<AlarmEvent>>,
 }
 
@@ -123,7 +126,8 @@ impl Queue {
         self.backoff.as_ref().is_some_and(|backoff| !backoff.was_asked_for)
     }
 
-    /// Whether [`Queue::repeat`] would queue the active alarms now, with the last re-sends all out.
+    /// Whether it is time for [`Queue::repeat`] to queue the periodic re-sends of the active
+    /// alarms, and no earlier re-send is still waiting.
     pub fn is_repeat_due<A>(&self, cx: &mut Context<A>) -> bool {
         self.repeats.is_empty() && cx.reached(self.repeat_at)
     }
@@ -144,7 +148,8 @@ impl Queue {
         self.refused.clear();
     }
 
-    /// Queues re-sends of the `active` alarms about once a minute. Returns whether this call did.
+    /// Queues re-sends of the `active` alarms, if about a minute has passed since the last time.
+    /// Returns whether this call started a new batch of re-sends.
     pub fn repeat<'a, A>(
         &mut self,
         cx: &mut Context<A>,
@@ -183,7 +188,8 @@ impl Queue {
         Some(event.clone())
     }
 
-    /// Pauses the queue until the consumer answers event `id`, which was sent bypassing the queue.
+    /// Pauses the queue until the consumer answers event `id`, which the caller has sent directly
+    /// instead of through the queue.
     pub fn await_answer(&mut self, id: &str) {
         self.in_flight = Some((id.to_owned(), None));
     }
@@ -213,8 +219,9 @@ impl Queue {
         self.repeats.pop_front_if(|event| event.id == id);
         let sent = place.and_then(|place| self.undelivered.get_key_value(&place));
         let Some((&place, event)) = sent.filter(|(_, event)| event.id == id) else { return };
-        // Only a tracked queue (`removed` is set) serves branches round-robin. A branch's own queue
-        // is untracked, so its events stay in order even if the branch is renamed.
+        // Note that this branch has had its turn, but only in a controller's queue, where `removed`
+        // is set and the branches take turns. A branch's own queue takes no turns, so its events
+        // stay in order even if the branch is renamed.
         if self.removed.is_some() {
             self.turn.served_branches.insert(event.branch.clone());
             self.turn.place = place;
@@ -244,7 +251,8 @@ impl Queue {
         })
     }
 
-    /// The backoff of the whole queue, or else that of the first refused event.
+    /// The retry state to show in the status: that of the whole queue if deliveries are failing, or
+    /// else that of the first event that the consumer refused.
     fn first_backoff(&self) -> Option<&Backoff> {
         self.backoff.iter().chain(self.refused.values()).next()
     }

@@ -1,4 +1,5 @@
-//! What the rules get at each step: the time, and a place for their actions and next deadline.
+//! The context that a state machine gets at each step. It gives the current time, and collects the
+//! actions to perform and the time of the next wake-up.
 
 use std::convert::Infallible;
 

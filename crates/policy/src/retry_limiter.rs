@@ -1,4 +1,5 @@
-//! Limits how often a change in the network may cut backoff short.
+//! Limits how often a change in the network, such as a new link, may make services and the tunnel
+//! retry at once instead of waiting out their backoff.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -20,8 +21,9 @@ impl RetryLimiter {
         self.pending = true;
     }
 
-    /// Whether backoff may be cut short now. A network change over the limit is delayed, not
-    /// dropped, because it may be the one that matters.
+    /// Whether a network change that was noted with `ask` may now end the backoffs. A change beyond
+    /// the limit per minute is delayed, not dropped, because it may be the one that fixes the
+    /// network.
     pub fn take<A>(&mut self, cx: &mut Context<A>) -> bool {
         if !self.pending {
             return false;

@@ -33,9 +33,9 @@ pub struct AttemptId(pub u64);
 
 #[derive(Clone, Debug)]
 pub enum TunnelEvent {
-    /// A path that was tried in parallel answered first, so the attempt continues on that path,
-    /// closing the tunnel if it is already up. Holds the new path's route, which may be unchanged,
-    /// and the error of the original path.
+    /// Another network path, tried in parallel, answered before the one in use. The attempt goes on
+    /// over the new path, and closes its tunnel first if that is already up. Holds the new path's
+    /// route, which may be the same route, and the error of the abandoned path.
     Overtaken(Box<Route>, StepError),
     Up(IpAddr),
     /// The attempt failed, or its tunnel was lost.
@@ -57,7 +57,7 @@ pub enum Access {
 #[derive(Clone, Debug)]
 pub enum InitiatorReport {
     Tunnel(AttemptId, TunnelEvent),
-    /// The answer to [`Command::Disconnect`].
+    /// The tunnel is closed and the network is restored, as [`Command::Disconnect`] asked.
     Disconnected,
     /// Something other than vsup added a link, an address or a default route.
     NetworkGrew,
@@ -84,7 +84,7 @@ pub struct Attempt {
     pub route: Route,
     /// The routes to try in parallel with `route`, each with the delay before it starts.
     pub rivals: Vec<(Duration, Route)>,
-    /// The previous tunnel came up, but carried nothing.
+    /// Whether the previous tunnel came up but then brought no answers from the controller.
     pub follows_one_way: bool,
     pub is_quiet: bool,
     pub proves_path_first: bool,
@@ -126,7 +126,8 @@ pub struct Rounds {
     /// resumes with its untried routes, because the tunnel may never hold the WAN long enough for a
     /// whole round.
     interrupted: BTreeMap<Access, Round>,
-    /// When the current search for a working tunnel began.
+    /// When the current search for a working tunnel began. Less reliable routes are tried only once
+    /// the search has lasted a few seconds.
     searching_since: Moment,
     failed_rounds: u32,
     /// Whether to start the next round without a backoff, for example because the network changed
@@ -136,9 +137,11 @@ pub struct Rounds {
     /// last closed.
     asked_any_port: bool,
     was_one_way: bool,
-    /// The last attempt's [`Want::is_quiet`].
+    /// Whether the last attempt was a routine one that must write nothing to flash. Copied from
+    /// [`Want::is_quiet`].
     is_quiet: bool,
-    /// The last attempt's [`Want::only`].
+    /// The controllers that the last attempt was limited to, or `None` for any. Copied from
+    /// [`Want::only`].
     called_controllers: Option<Vec<ControllerKey>>,
     /// The attempt id given to a tunnel that is being adopted from an earlier vsup process.
     adoption: Option<AttemptId>,
@@ -147,10 +150,12 @@ pub struct Rounds {
 
 #[derive(Debug, Default)]
 struct Round {
-    /// The routes that are not to be the first route of another attempt in this round.
+    /// The routes that have had their attempt in this round, or are to be skipped. The next attempt
+    /// dials a route that is not in this list.
     tried: Vec<Route>,
-    /// The routes on which a controller has answered in this round. They are excluded from parallel
-    /// tries, or a fast route that fails later would always beat a slow one that works.
+    /// The routes on which a controller has answered in this round. Later attempts of the round do
+    /// not try them in parallel. Otherwise a route that answers fast but then fails would always
+    /// win the race against a slower one that works.
     answered: Vec<Route>,
 }
 
@@ -158,7 +163,7 @@ struct Round {
 enum State {
     #[default]
     Off,
-    /// Between two attempts of one round.
+    /// No attempt is running, and the next one should start at once.
     Due {
         access: Access,
     },
@@ -190,7 +195,8 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// The controller's `alarm_url`, and the address to post from.
+    /// Where to post alarms through this tunnel: the controller's `alarm_url`, and the branch's own
+    /// tunnel address to post from. `None` if the controller has no `alarm_url`.
     pub fn intake(&self) -> Option<(HttpUrl, IpAddr)> {
         Some((self.route.controller.alarm_url.clone()?, self.address))
     }
@@ -243,8 +249,9 @@ impl Rounds {
         }
     }
 
-    /// Like [`Rounds::move_on`], but starts a new round that skips the controllers in `left` and
-    /// those without an `alarm_url`.
+    /// Closes the tunnel as [`Rounds::move_on`] does, and starts a new round of attempts. The round
+    /// skips the controllers in `left`, which failed to accept alarms, and those without an
+    /// `alarm_url`.
     pub fn pass_over(&mut self, cx: &mut Context<impl Action>, left: &BTreeSet<ControllerKey>) {
         let all = self.routes.all().map(|(_, route)| route);
         let is_passed = |route: &&Route| {
@@ -299,7 +306,8 @@ impl Rounds {
         }
     }
 
-    /// Ends the attempt or the tunnel as failed, and moves on.
+    /// Records that the current attempt or tunnel has failed with `error`, and makes the next
+    /// attempt due.
     pub fn give_up(&mut self, cx: &mut Context<impl Action>, error: StepError) {
         let (access, route) = match &self.state {
             State::Trying { access, route, .. } => {
@@ -313,8 +321,9 @@ impl Rounds {
                 self.searching_since = cx.now;
                 self.was_one_way = error.step == Step::Alarm;
                 if !self.was_one_way {
-                    // The lost tunnel had a working path, so for the rest of this round skip the
-                    // routes over WANs that no snapshot names.
+                    // The lost tunnel shows that a working path exists, so guessing at WANs is not
+                    // needed. For the rest of this round, skip the routes over WANs that no
+                    // snapshot names.
                     let guesses = self
                         .routes
                         .over_wans
@@ -325,8 +334,9 @@ impl Rounds {
                 if cx.now.since(tunnel.since) >= STABLE {
                     self.failed_rounds = 0;
                     self.skip_backoff = true;
-                    // Start a new round, unless the tunnel carried no traffic. Such a tunnel would
-                    // only come up again, so the untried routes go first.
+                    // Start a new round from the first route, unless the tunnel brought no answers.
+                    // In that case a new round would open the same useless tunnel again, so go on
+                    // with the untried routes.
                     if !self.was_one_way {
                         self.round = Round::default();
                     }
@@ -455,8 +465,8 @@ impl Rounds {
         self.is_quiet
     }
 
-    /// Clears `is_quiet` on a tunnel that is up. Call this when something other than a routine
-    /// check-in needs the tunnel.
+    /// Stops treating an open tunnel as a routine check-in's, about which nothing is written to
+    /// flash. Call this when something other than a check-in needs the tunnel.
     pub fn end_quiet(&mut self) {
         if self.is_up() {
             self.is_quiet = false;
@@ -487,8 +497,8 @@ impl Rounds {
             .collect()
     }
 
-    /// The failure that reached the latest step of tunnel setup. `None` until a whole round of
-    /// attempts has failed.
+    /// Of the recorded failures, returns the one that got furthest in opening a tunnel. `None`
+    /// until a whole round of attempts has failed.
     pub fn round_failure(&self) -> Option<StepError> {
         let (route, error) = self.failures.iter().rev().max_by_key(|(_, error)| error.step)?;
         (self.failed_rounds > 0).then(|| error.step.failed(format!("{route}: {}", error.cause)))

@@ -53,9 +53,9 @@ impl RouteList {
             }
         }
         // Try the controller and WAN of the last tunnel (the winner) first, but only among routes
-        // of the same origin, so that a guessed WAN never precedes a snapshot's WAN. Promote only
-        // the first snapshot that names the controller, so that keys are still tried in snapshot
-        // order.
+        // whose WAN settings have the same origin, so that a guessed WAN never precedes a
+        // snapshot's WAN. If several snapshots name that controller, move up only the routes of the
+        // first, so that the snapshots' keys are still tried in their usual order.
         let winner = ports.winner.as_ref();
         let is_winner = |controller: &Controller| {
             winner.is_some_and(|winner| winner.controller == controller.key())

@@ -5,8 +5,9 @@ use vsup_model::snapshot::Proposal;
 use super::facts::{Profile, Values};
 use super::findings::{Findings, Setting};
 
-/// The transforms to propose if the configuration names none. The vendor's published default comes
-/// first, and the others cover releases whose default differs.
+/// The transforms (pairs of a cipher and a hash) to propose if the configuration names none.
+/// Versa's published default comes first, and the others cover Versa releases whose default
+/// differs.
 const USUAL_TRANSFORMS: [&str; 3] = ["aes256-sha256", "aes128-sha256", "aes128-sha1"];
 const USUAL_GROUPS: [&str; 2] = ["ecp256", "modp2048"];
 
@@ -39,8 +40,8 @@ pub fn esp(profile: &Profile, findings: &mut Findings) -> Vec<Proposal> {
     combine(&or_usual(transforms, transform, &USUAL_TRANSFORMS, findings), &groups)
 }
 
-/// Returns `named`, or `usual` if `named` is empty, since the vendor's listing omits a setting that
-/// has its default value.
+/// Returns the algorithms that the configuration `named`, or the `usual` ones with a warning if it
+/// named none. Versa's listing omits a setting that has its default value.
 fn or_usual(
     named: Vec<String>,
     Setting(path, _): Setting,

@@ -1,4 +1,5 @@
-//! Makes a snapshot from a configuration's facts and the flags. A flag always wins.
+//! Builds a snapshot from the values read from a Versa configuration and from the command-line
+//! flags. Where both give a value, the flag's is used.
 
 use vsup_model::config::snapshot_rules::{MAX_ENTRIES, check_networks};
 use vsup_model::endpoint::Host;
@@ -121,7 +122,8 @@ fn device<'a>(
     }
 }
 
-/// Chooses the vpn-profile to import, and returns it with its org.
+/// Chooses the vpn-profile to import, and returns it with the name of the organisation (Versa's
+/// `org`) that it belongs to.
 fn profile<'a>(
     device: &'a Device,
     name: &SnapshotName,
@@ -162,7 +164,9 @@ fn profile<'a>(
     findings.refuse(format!("{problem}; give --profile with one of: {choices}"))
 }
 
-/// The chassis id of the profile's org, or else the one that all orgs agree on.
+/// Finds the branch's chassis id. Uses the one set for `org`, the organisation of the imported
+/// vpn-profile. If that has none, uses the id that the other organisations set, provided they
+/// agree.
 fn chassis_id(device: &Device, org: Option<&str>, findings: &mut Findings) -> Option<Label> {
     let setting = Setting("sd-wan site chassis-id", "--chassis-id");
     if let Some(own) =
@@ -179,8 +183,8 @@ fn chassis_id(device: &Device, org: Option<&str>, findings: &mut Findings) -> Op
     findings.parsed(setting, only)
 }
 
-/// The controllers' addresses. Several values in one list are several controllers, but values in
-/// separate statements are a contradiction.
+/// Reads the controllers' addresses from the profile's `peer` setting. A list on one line names
+/// several controllers, but different values on separate lines are refused as a contradiction.
 fn peers(profile: &Profile, findings: &mut Findings) -> Vec<Host> {
     let setting = Setting("peer inet", "--controller");
     match profile.peer_address.0.as_slice() {

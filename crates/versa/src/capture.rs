@@ -5,7 +5,8 @@ use std::borrow::Cow;
 
 pub struct Line<'a> {
     pub number: usize,
-    /// Bytes that are not text show as U+FFFD, which matters only in a value that is read.
+    /// The line's text. Invalid bytes appear as U+FFFD, which is an error only if they are in a
+    /// value that the import uses.
     pub text: Cow<'a, str>,
     pub has_line_break: bool,
     /// Whether the line holds nothing but a pager's prompt.
@@ -19,7 +20,8 @@ pub fn lines(mut rest: &str) -> impl Iterator<Item = Line<'_>> {
         if rest.is_empty() {
             return None;
         }
-        // A bare CR ends a line too, since a pager uses one to erase its prompt.
+        // End the line at a CR as well as at an LF. A pager erases its prompt with a lone CR, and
+        // prints the next line of the configuration after it.
         let end = memchr::memchr2(b'\n', b'\r', rest.as_bytes());
         let (raw, after) = rest.split_at(end.unwrap_or(rest.len()));
         let break_length = if after.starts_with("\r\n") { 2 } else { after.len().min(1) };
@@ -43,7 +45,8 @@ fn without_controls(text: Cow<'_, str>) -> Cow<'_, str> {
         return text;
     }
     let mut shown = String::with_capacity(text.len());
-    // Telnet sends a NUL after a bare CR, and joined files keep their byte order marks.
+    // Drop NULs and byte order marks at the start of the line. Telnet sends a NUL after a lone CR,
+    // and files that were concatenated each keep their byte order mark.
     let mut chars = text.trim_start_matches(['\0', '\u{feff}']).chars();
     while let Some(c) = chars.next() {
         match c {
@@ -51,7 +54,8 @@ fn without_controls(text: Cow<'_, str>) -> Cow<'_, str> {
             '\x1b' => match chars.next() {
                 Some('[') => _ = chars.find(|c| ('@'..='~').contains(c)),
                 Some(']') => {
-                    // A window title ends with BEL, or with ESC and a backslash.
+                    // Skip an escape sequence that sets the window title. It ends with BEL, or with
+                    // ESC and a backslash.
                     let end = chars.find(|c| matches!(c, '\x07' | '\x1b'));
                     if end == Some('\x1b') {
                         chars.next();
@@ -78,7 +82,8 @@ fn after_pager(text: &str) -> Option<&str> {
     Some(text.strip_prefix("---(more")?.split_once(")---")?.1)
 }
 
-/// What was typed after a prompt such as `admin@branch1-cli(config)%`.
+/// If the line starts with a prompt such as `admin@branch1-cli(config)%`, returns what was typed
+/// after the prompt.
 pub fn after_prompt(text: &str) -> Option<&str> {
     let (first, typed) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     let is_prompt = first.contains('@') && first.ends_with(['>', '%', '#', '$']);

@@ -1,15 +1,18 @@
-//! Keeps the values that a tunnel needs, and nothing else.
+//! Picks out of a Versa configuration's statements the values that a tunnel needs, and discards
+//! everything else.
 
 use std::collections::BTreeMap;
 
 use vsup_model::config::snapshot_rules::MAX_ENTRIES;
 
-/// One more than a snapshot may list, so that too many are noticed.
+/// The most values kept for one setting. It is one more than a snapshot may list, so that a setting
+/// with too many values is refused instead of silently cut short.
 const MAX_VALUES: usize = MAX_ENTRIES + 1;
 
 #[derive(Default)]
 pub struct Devices {
-    /// Statements with no `devices device NAME config` prefix are under the empty name.
+    /// The devices in the file, by name. Statements with no `devices device NAME config` prefix
+    /// belong to the device with the empty name.
     pub by_name: BTreeMap<String, Device>,
     /// The total number of named entries held, such as devices, profiles and units.
     pub entries: usize,
@@ -18,11 +21,11 @@ pub struct Devices {
 #[derive(Default)]
 pub struct Device {
     pub name: Values,
-    /// The chassis ids, by org.
+    /// The device's chassis ids, keyed by the name of the organisation (`org`) that sets them.
     pub chassis_ids: BTreeMap<String, Values>,
     /// The vpn-profiles, by org and profile name.
     pub profiles: BTreeMap<(String, String), Profile>,
-    /// The interface units, by a name such as `vni-0/0.0`.
+    /// The logical interfaces, which Versa calls units, keyed by a name such as `vni-0/0.0`.
     pub units: BTreeMap<String, Unit>,
     pub instances: BTreeMap<String, Instance>,
 }
@@ -63,7 +66,8 @@ pub struct Instance {
     pub gateways: Values,
 }
 
-/// The distinct values of one setting. No `Debug`: some are keys.
+/// The distinct values that the configuration gives for one setting. The type does not implement
+/// `Debug`, because some values are secret keys.
 #[derive(Default)]
 pub struct Values(pub Vec<Value>);
 
@@ -72,7 +76,8 @@ pub struct Value {
     pub line: usize,
 }
 
-/// How much of a statement was kept.
+/// Whether any value of a statement was kept, and whether the statement's last word was. The reader
+/// uses this to tell whether a line that may be cut off matters.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Taken {
     Nothing,
@@ -108,7 +113,8 @@ impl<'a> Cursor<'a> {
         self.rest.split_off_first().copied()
     }
 
-    /// One word, or the words of a list.
+    /// Consumes the next value, and returns its words: a single word, or all the words of a
+    /// `[ ... ]` list.
     fn value(&mut self) -> &'a [&'a str] {
         if let ["[", items @ ..] = self.rest
             && let Some(end) = items.iter().position(|word| *word == "]")
@@ -217,7 +223,8 @@ impl Profile {
         while let Some(key) = cursor.word() {
             match (section, key) {
                 _ if Self::SECTIONS.contains(&key) => section = key,
-                // Skip these lists, which hold addresses and keys of their own.
+                // Ignore the rest of a `rule` or `remote-auth-client` statement. It holds addresses
+                // and keys of its own, which must not be taken for the profile's.
                 (_, "rule" | "remote-auth-client") => return,
                 (_, "vpn-type") => cursor.keep(&mut self.vpn_type),
                 (_, "routing-instance") => cursor.keep(&mut self.routing_instance),
@@ -246,7 +253,9 @@ impl Auth {
             "id-string" => cursor.keep(&mut self.id),
             "key" => {
                 cursor.keep(&mut self.key);
-                // A key with spaces that lost its quotes must not pass as its first word.
+                // An unquoted key that has spaces would be read as only its first word. So unless
+                // the next word looks like a comment or another setting, keep it as a second value,
+                // which makes the import refuse the key.
                 let may_follow =
                     |word: &str| word.starts_with(['#', '/']) || Profile::SECTIONS.contains(&word);
                 match cursor.rest {

@@ -1,4 +1,5 @@
-//! Collects every problem, so that one run names them all, each with its flag.
+//! Collects the problems and warnings of an import, so that one run can report them all, each with
+//! the command-line flag that would fix it.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -11,7 +12,8 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-/// A setting's path in the configuration, and the flag that stands in for it.
+/// A setting's path in the Versa configuration, and the command-line flag that can supply its value
+/// instead. Error messages name both.
 #[derive(Clone, Copy)]
 pub struct Setting<'a>(pub &'a str, pub &'a str);
 
@@ -47,7 +49,9 @@ impl Findings {
         self.refuse(format!("line {}: `{path}`: {why}; give {flag}", value.line))
     }
 
-    /// The setting's only value. A problem names lines and never values, so this is safe for keys.
+    /// Returns the setting's single value, or records a problem if it has none, several or an
+    /// unreadable one. The problem gives line numbers but never the value, so this is safe for
+    /// secret keys.
     pub fn only<'v>(&mut self, setting: Setting, values: &'v [Value]) -> Option<&'v Value> {
         match values {
             [] => self.missing(setting),

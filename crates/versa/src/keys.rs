@@ -1,4 +1,5 @@
-//! One side's identity and key.
+//! Reads the IKE identity and the pre-shared key of the branch, or of the controller, from a
+//! vpn-profile.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -11,7 +12,8 @@ use super::findings::{Findings, Setting};
 
 pub fn identity(auth: &Auth, setting: Setting, findings: &mut Findings) -> Option<Identity> {
     let value = findings.only(setting, &auth.id.0)?;
-    // Validate the identity before adding a type prefix, since the prefix would hide a wildcard.
+    // Validate the identity before adding a type prefix such as `fqdn:`. With the prefix, the check
+    // would no longer recognise a wildcard such as `%any`.
     let plain: Identity = findings.parsed(setting, value)?;
     // strongSwan guesses an identity's type from its text, so add a prefix where the guess would be
     // wrong.

@@ -1,7 +1,9 @@
-//! A Versa-style configuration, in `set` form or brace form, as captured from a terminal.
+//! Imports a snapshot from a Versa-style configuration, as captured from a terminal. The
+//! configuration may be written as `set` commands or as nested braces.
 //!
-//! `capture` cleans lines, `words` splits them, `statements` gives both forms one shape, `facts`
-//! keeps the few values that matter, and `assemble` makes a snapshot of those and the flags.
+//! The module `capture` cleans the lines, `words` splits them, `statements` turns both forms into
+//! lists of words, `facts` keeps the few values that matter, and `assemble` makes a snapshot of
+//! those values and the command-line flags.
 #![forbid(unsafe_code)]
 
 mod algorithms;
@@ -52,7 +54,7 @@ pub fn fuzz(input: &[u8]) {
     let interfaces = "vni-0/0=eth1".parse().into_iter().collect();
     let supplied = Supplied { subnets, interfaces, ..Supplied::default() };
     let name = SnapshotName::POSTSTAGING.parse().into_iter().next();
-    // What is imported must open again once it is stored.
+    // If the input imports, check that the snapshot reads back unchanged from its stored JSON.
     if let Some(Ok(Imported { snapshot, .. })) =
         name.map(|name| parse(Path::new("c"), &text, &name, &supplied))
     {

@@ -9,7 +9,8 @@ fn quoted(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
 }
 
-/// A quoted text that may span lines and look like statements, or a bare pattern.
+/// Generates a random value for a setting: either quoted text, which may span lines and look like
+/// statements, or an unquoted word that looks like a regular expression.
 fn any_value() -> impl Strategy<Value = String> {
     let piece = prop_oneof![
         "[ -~]{0,12}",

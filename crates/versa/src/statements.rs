@@ -11,11 +11,12 @@ const MAX_DEPTH: usize = 64;
 /// The most words kept of one statement, which bounds the work. Only long lists exceed the limit,
 /// and are truncated.
 const MAX_WORDS: usize = 256;
-/// The most named entries kept. This bounds memory, since an entry costs far more than the line
-/// that names it.
+/// The most devices, profiles, interfaces and other named entries that one file may define. This
+/// bounds memory, since an entry costs far more than the line that names it.
 const MAX_ENTRIES: usize = 20_000;
 
-/// Tells a vendor configuration from YAML by the first line that only one of them could hold.
+/// Whether `text` is a Versa-style configuration rather than a YAML snapshot. The first line that
+/// could belong to only one of the two formats decides.
 pub fn recognises(text: &str) -> bool {
     let verdict = capture::lines(text).find_map(|line| {
         let text = line.text.trim_start();
@@ -30,7 +31,8 @@ pub fn recognises(text: &str) -> bool {
     verdict.unwrap_or(false)
 }
 
-/// Outside all braces, a line that opens no statement is a prompt, a greeting or a status.
+/// For a line outside all braces, returns the form of the statement that it begins and the text to
+/// parse. Returns `None` for any other line, such as a prompt, a greeting or a status message.
 fn opening(text: &str) -> Option<(Form, &str)> {
     let typed = capture::after_prompt(text);
     let command = typed.unwrap_or(text).strip_prefix("set");
@@ -74,7 +76,8 @@ pub fn read(text: &str, findings: &mut Findings) -> Result<Devices, Flaw> {
 
 struct Block {
     line: usize,
-    /// The length of the path inside the block.
+    /// How many words of the reader's `path` lead to this block. Each statement in the block starts
+    /// with those words.
     words: usize,
 }
 
@@ -84,7 +87,8 @@ struct Reader {
     devices: Devices,
     path: Vec<String>,
     blocks: Vec<Block>,
-    /// The form of a statement that goes on from the line before.
+    /// Set if the previous line ended in the middle of a statement. Holds that statement's form,
+    /// `set` or braces.
     unfinished: Option<Form>,
     has_words: bool,
     in_list: bool,

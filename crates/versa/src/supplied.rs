@@ -1,4 +1,5 @@
-//! The flags that supply what a configuration lacks. The fields' doc comments are the help text.
+//! The command-line flags that supply or override values when a Versa-style configuration is
+//! imported. The fields' doc comments are the help text.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -14,22 +15,22 @@ pub struct Supplied {
     /// A management network behind the controller; may be repeated
     #[arg(long = "subnet", value_name = "NETWORK")]
     pub subnets: Vec<Subnet>,
-    /// Where the controller takes alarms, within a --subnet
+    /// The controller's URL for alarms; its address must be within a --subnet
     #[arg(long, value_name = "URL")]
     pub alarm_url: Option<HttpUrl>,
     /// The Linux name of a WAN port, such as vni-0/0=eth1; may be repeated
     #[arg(long = "interface", value_name = "PORT=NAME")]
     pub interfaces: Vec<PortName>,
-    /// The router of the static WAN in whose network it lies; may be repeated
+    /// The gateway for the static WAN whose network contains this address; may be repeated
     #[arg(long = "gateway", value_name = "ADDRESS")]
     pub gateways: Vec<IpAddr>,
     /// Import no WAN, and use the host's routes as they are
     #[arg(long, conflicts_with_all = ["interfaces", "gateways"])]
     pub host_routes: bool,
-    /// Which device, where the file holds several
+    /// The device to import, if the file holds several
     #[arg(long, value_name = "NAME")]
     pub device: Option<String>,
-    /// Which vpn-profile, as NAME or ORG/NAME
+    /// The vpn-profile to import, as NAME or ORG/NAME
     #[arg(long, value_name = "NAME")]
     pub profile: Option<String>,
     /// The branch's name
@@ -53,17 +54,18 @@ pub struct Supplied {
     /// A file that holds the controller's key
     #[arg(long, value_name = "FILE")]
     pub remote_psk_file: Option<PathBuf>,
-    /// IKE algorithms, in strongSwan's words; may be repeated
+    /// IKE algorithms, in strongSwan's notation; may be repeated
     #[arg(long = "ike-proposal", value_name = "PROPOSAL")]
     pub ike: Vec<Proposal>,
-    /// ESP algorithms, in strongSwan's words; may be repeated
+    /// ESP algorithms, in strongSwan's notation; may be repeated
     #[arg(long = "esp-proposal", value_name = "PROPOSAL")]
     pub esp: Vec<Proposal>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct PortName {
-    /// A port such as `vni-0/0`, or one of its units, such as `vni-0/0.1`.
+    /// Versa's name for a port, such as `vni-0/0`, or for one of the port's logical interfaces
+    /// (units), such as `vni-0/0.1`.
     pub vendor: String,
     pub linux: InterfaceName,
 }

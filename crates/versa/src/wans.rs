@@ -1,4 +1,5 @@
-//! Finds the WAN that a profile uses, and any further ones that `--interface` names.
+//! Finds the WANs for an imported snapshot: the one that the vpn-profile uses, and any further ones
+//! that `--interface` names.
 
 use std::net::IpAddr;
 
@@ -29,7 +30,7 @@ fn names(name: &str, unit: &str) -> bool {
 }
 
 impl<'a> Wans<'a> {
-    /// Finds the WANs, the profile's own first.
+    /// Returns a WAN for each `--interface` flag, starting with those that the vpn-profile uses.
     pub fn find(&self, findings: &mut Findings) -> Vec<Wan> {
         let flags = &self.supplied.interfaces;
         if self.supplied.host_routes {
@@ -58,7 +59,9 @@ impl<'a> Wans<'a> {
         addressed.map(|(name, unit)| (name.as_str(), unit))
     }
 
-    /// The units that the profile uses, by the most direct clue that it gives.
+    /// The logical interfaces (units) that the vpn-profile uses. They are matched by the profile's
+    /// interface name, or failing that by its local address, or failing that by its routing
+    /// instance.
     fn of_profile(&self) -> Vec<Named<'a>> {
         let profile = self.profile;
         let by_name = |(name, _): &Named| {
@@ -128,8 +131,8 @@ impl<'a> Wans<'a> {
         }
     }
 
-    /// The unit's address. If it has several, prefers the one that the profile names, and then one
-    /// of the controller's family.
+    /// Picks the WAN address of a logical interface. If it has several, prefers the one that the
+    /// vpn-profile names, and then one of the same IP version as the first controller.
     fn address(&self, name: &str, unit: &Unit, findings: &mut Findings) -> Option<WanAddress> {
         let wants_ipv6 = matches!(self.controllers, [Host::Address(IpAddr::V6(_)), ..]);
         let best = unit.addresses.0.iter().min_by_key(|value| {

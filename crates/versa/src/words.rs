@@ -19,7 +19,8 @@ pub enum Token {
     Semicolon,
 }
 
-/// What one line leaves open for the next, with the line that it began on.
+/// The lexer's state, which carries over from one line to the next: between tokens, or inside a
+/// quoted string or a comment. The number is the line on which that string or comment began.
 #[derive(Default)]
 pub enum Lexer {
     #[default]
@@ -28,14 +29,16 @@ pub enum Lexer {
     InComment(usize),
 }
 
-/// A flaw in the capture itself, which no flag can make up for.
+/// A defect in the captured text itself, such as being cut off. Unlike a missing setting, it cannot
+/// be fixed with a command-line flag.
 pub struct Flaw {
     pub line: usize,
     pub problem: &'static str,
 }
 
 impl Lexer {
-    /// Takes one token from the front of `rest`, or uses up the line.
+    /// Takes the next token from the front of `rest`, the unread part of a line. Returns `None`
+    /// when the line has no more tokens.
     pub fn next(
         &mut self,
         rest: &mut &str,
@@ -111,7 +114,9 @@ fn unquoted(rest: &mut &str, form: Form, starts_statement: bool) -> Option<Token
     Some(Token::Bare(word[..word.floor_char_boundary(MAX_WORD_BYTES)].into()))
 }
 
-/// Returns whether the string ended on this line.
+/// Reads a quoted string from `rest` into `text`, and decodes its escapes. Returns whether the
+/// closing quote was on this line. `continued_from` is the line where the string began, if that was
+/// an earlier line.
 fn read_string(
     rest: &mut &str,
     text: &mut String,
@@ -142,8 +147,8 @@ fn read_string(
                 *rest = chars.as_str();
                 return Ok(true);
             }
-            // A quote after a space opens another statement's string, so the earlier quote was
-            // never closed.
+            // This string began on an earlier line, and here a quote starts a word. That quote must
+            // open another statement's string, so the earlier one was never closed.
             ('"', Some(line)) if after_space => {
                 let problem = "the quote that opens on this line is not closed; close it";
                 return Err(Flaw { line, problem });

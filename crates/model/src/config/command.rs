@@ -1,4 +1,4 @@
-//! A command: a list of arguments, or a string for `/bin/sh`.
+//! A command in the config, written as a list of arguments or as a string for `/bin/sh` to run.
 
 use std::fmt;
 

@@ -18,7 +18,8 @@ const MAX_CONSUMERS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Consumer {
-    /// How status and logs name the consumer, since its URL may be a secret.
+    /// The consumer's name in the status and in logs. The full URL is not used, since it may hold a
+    /// secret.
     pub label: String,
     pub target: Target,
     pub labels: Vec<(LabelName, String)>,
@@ -50,7 +51,8 @@ pub enum Syslog {
 }
 
 impl Consumer {
-    /// Names the consumer's stored queue. The key does not depend on the order of the list.
+    /// The key under which this consumer's queue of events is stored. It is made from the
+    /// consumer's kind and address, so reordering the `alarms` list does not change it.
     pub fn key(&self) -> String {
         let (kind, place) = match &self.target {
             Target::Webhook { http, .. } => ("webhook", http.url.reveal().to_string()),
@@ -172,7 +174,9 @@ impl ConsumerFile {
     }
 }
 
-/// Standard Webhooks writes a key as `whsec_` and Base64. Any other text is the key itself.
+/// Turns a webhook's `secret` into the key that signs its requests. A secret that starts with
+/// `whsec_` is decoded from Base64, as in the Standard Webhooks format. Any other text is the key
+/// itself.
 fn signing_key(secret: &Secret) -> Result<Psk, &'static str> {
     Psk::new(match secret.reveal().strip_prefix("whsec_") {
         Some(encoded) => BASE64_STANDARD_NO_PAD

@@ -61,8 +61,8 @@ impl Dirs {
         Self::beside(config, "dirs")
     }
 
-    /// The path of a file beside the config, where vsup can find it even when its own directories
-    /// are gone.
+    /// The path of the hidden file `.CONFIG.KIND` in the config's directory. vsup can find a file
+    /// there even when its state and run directories are gone.
     pub fn beside(config: &Path, kind: &str) -> PathBuf {
         let name = config.file_name().unwrap_or_default().to_string_lossy();
         config.with_file_name(format!(".{name}.{kind}"))

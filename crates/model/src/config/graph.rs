@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::service::Service;
 use super::yaml::Mistake;
 
-/// Keeps the order of the file wherever `needs` and `after` allow it.
+/// Sorts the services so that each comes after those that its `needs` and `after` name, and
+/// otherwise keeps the config's order. Fails on a cycle or an unknown name.
 pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mistake> {
     let services: Vec<Arc<Service>> = services.into_iter().map(Arc::new).collect();
     let mut sorter = Sorter {
@@ -24,7 +25,8 @@ pub fn in_start_order(services: Vec<Service>) -> Result<Vec<Arc<Service>>, Mista
 struct Sorter<'a> {
     by_name: HashMap<&'a str, &'a Arc<Service>>,
     seen: HashSet<&'a str>,
-    /// The chain of services being placed, each of which waits for the next to be placed first.
+    /// The names of the services whose dependencies are being sorted now, each depending on the
+    /// next. Meeting one of these names again means that there is a cycle.
     trail: Vec<&'a str>,
     order: Vec<Arc<Service>>,
 }

@@ -1,4 +1,5 @@
-//! Reads text files as people save them, and says what is wrong with one.
+//! Reads the text files that people write, such as the config. Allows for byte order marks, limits
+//! the size, and reports a problem with the file's path and line.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -1,4 +1,5 @@
-//! A service's `limits`: resource limits for each process, cgroup limits for the whole tree.
+//! A service's `limits` key: resource limits for each of its processes, and cgroup limits for all
+//! of its processes together.
 
 use std::str::FromStr;
 

@@ -47,10 +47,11 @@ pub struct Config {
     pub tunnel: Tunnel,
     pub login: LoginKeys,
     pub alarms: Vec<Consumer>,
-    /// The memory reserved for the rescue, in bytes. If `None`, the rescue's memory is still
-    /// protected, but the services' memory is not capped.
+    /// The bytes of memory that the services may not use, so that the rescue tunnel and login can
+    /// still run. If `None`, the memory that the rescue uses is still protected, but the services'
+    /// memory is not capped.
     pub reserved_memory: Option<u64>,
-    /// Each service comes after the services that it needs.
+    /// The services in start order: each comes after the services that it needs.
     pub services: Vec<Arc<Service>>,
 }
 
@@ -169,7 +170,8 @@ impl Config {
     }
 }
 
-/// Whether a file, valid or not, is meant for a controller.
+/// Whether the file looks like a controller's config rather than a branch's: it has a `management`
+/// key and no `services` key. The rest of the config need not be valid.
 pub fn is_for_controller(path: &Path) -> bool {
     let text = input::read_text(path, MAX_BYTES).unwrap_or_default();
     let keys = yaml::parse(path, &text, |file: Entries<String, IgnoredAny>| Ok(file.0));
@@ -197,7 +199,7 @@ struct ConfigFile {
     services: Option<Entries<ServiceName, ServiceFile>>,
 }
 
-/// A file in `services.d`.
+/// The contents of one file in the `services.d` directory, which adds services to the config.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ServicesFile {

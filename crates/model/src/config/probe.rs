@@ -24,7 +24,8 @@ pub enum Probe {
     Sip(SipTarget),
 }
 
-/// Anyone may read a probe's description, so it leaves out arguments and a URL's secrets.
+/// Describes the probe for the status, which any user may read. So the description leaves out a
+/// command's arguments and a URL's credentials and query.
 impl fmt::Display for Probe {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {

@@ -10,11 +10,12 @@ use super::service::{Kind, Reload, Service};
 use crate::mask::Mask;
 use crate::text::MASK;
 
-/// Everything under these keys is secret.
+/// The config keys whose values, at any depth, are all treated as secrets.
 const SECRET_KEYS: [&str; 4] = ["env", "secret", "headers", "webhook"];
 
 impl Config {
-    /// The config's secrets, without the values in env files.
+    /// Collects the secrets in this config into a mask that can hide them in text. The values in
+    /// services' env files are not included.
     pub fn secrets(&self) -> Mask {
         let mut mask = Mask::default();
         let mut probes: Vec<_> =
@@ -52,7 +53,8 @@ impl Config {
             mask.add_url(&http.url);
             for (_, value) in &http.headers {
                 mask.add(value.reveal());
-                // Also hide the token alone, without a scheme such as `Bearer`.
+                // A header's value may be a scheme and a token, as in `Bearer TOKEN`. Also hide the
+                // token where it appears without the scheme.
                 for word in value.reveal().split(' ').skip(1) {
                     mask.add(word);
                 }

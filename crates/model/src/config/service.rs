@@ -1,4 +1,4 @@
-//! One entry under `services`.
+//! The validated settings of one service, from its entry under the config's `services` key.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -235,7 +235,8 @@ impl FromStr for EnvFile {
 
 deserialize_from_text!(EnvFile);
 
-/// An absolute path, or a name beneath `/run`.
+/// A service's `runtime_dir`. The config gives an absolute path, or a name that is taken as
+/// relative to `/run`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuntimeDir(pub PathBuf);
 

@@ -1,4 +1,5 @@
-//! The files of a branch's config: the main one, and those in `services.d` beside it.
+//! Reads the text of the files that make up a branch's config: the main file, and the files in the
+//! `services.d` directory beside it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,5 @@
-//! Hides secrets in text that leaves the box: those that vsup knows, and the password of any URL.
+//! Hides secrets in text that leaves the box, such as a service's output. It hides the secrets that
+//! vsup has been told of, and the password in any URL.
 
 #[cfg(test)]
 mod tests;
@@ -59,7 +60,8 @@ pub struct Mask(BTreeSet<Vec<u8>>);
 pub type Stamp = fn(&str) -> &str;
 
 impl Mask {
-    /// Adds a secret, each of its lines, and what is secret in any URL that it holds.
+    /// Adds `secret` to the values to hide. Also adds each of its lines separately, and the
+    /// credentials and query of any URL in it.
     pub fn add(&mut self, secret: impl AsRef<[u8]>) {
         let bytes = secret.as_ref();
         let text = String::from_utf8_lossy(bytes);
@@ -73,7 +75,7 @@ impl Mask {
         self.add_urls_in(&text);
     }
 
-    /// Adds what is secret in a URL: its credentials and its query.
+    /// Adds the URL's credentials and query to the values to hide.
     pub fn add_url(&mut self, url: &HttpUrl) {
         let url = url.reveal();
         self.add_urls_in(url.as_str());
@@ -108,7 +110,8 @@ impl Mask {
         }
     }
 
-    /// Stops hiding a word that is plain to see anyway, such as the name of an interface.
+    /// Removes `word` from the values to hide. Use this for a word that is public anyway, such as
+    /// the name of an interface.
     pub fn allow(&mut self, word: &str) {
         self.0.remove(word.as_bytes());
     }
@@ -123,7 +126,9 @@ impl Mask {
         hide(text, is_secret)
     }
 
-    /// Masks the end of a log, where a secret may be split over lines, or cut off at the start.
+    /// Hides the secrets in `text`, which is the tail of a log. Also finds a secret that is split
+    /// over lines with a log prefix between its parts, or whose beginning was cut off with the
+    /// older text.
     pub fn log(&self, text: &str, stamp: Stamp) -> String {
         let mut is_secret = vec![false; text.len()];
         let output = Squeezed::of(text, stamp);
@@ -203,8 +208,9 @@ impl Mask {
     }
 }
 
-/// Hides what `is_secret` marks, and any URL's password. Everything is marked before anything is
-/// hidden, since two secrets may overlap.
+/// Returns `text` with asterisks in place of the bytes that `is_secret` marks and of any URL's
+/// password. All secrets are marked before any is replaced, because replacing one could break up
+/// another that overlaps it.
 fn hide(text: &str, mut is_secret: Vec<bool>) -> String {
     for url in urls_in(text) {
         if let Some(credentials) = credentials_of(&text[url.clone()]) {

@@ -36,7 +36,9 @@ impl Squeezed {
     }
 }
 
-/// A text with the escapes of URLs and of JSON resolved. Programs differ in which characters they escape.
+/// A text in which URL escapes (`%41`) and JSON escapes (`\u0041`) are decoded. Programs differ in
+/// which characters they escape, so searching the decoded text finds a secret however it was
+/// escaped.
 #[derive(Default)]
 pub struct Unescaped {
     pub bytes: Vec<u8>,
@@ -69,7 +71,8 @@ impl Unescaped {
     }
 }
 
-/// The bytes that an escape at the start of `text` stands for, and its length.
+/// If `text` starts with a `%XX` or `\uXXXX` escape, returns the decoded bytes and the length of
+/// the escape.
 fn escape_at(text: &[u8]) -> Option<(Vec<u8>, usize)> {
     if text.starts_with(b"%") {
         return Some((hex::decode(text.get(1..3)?).ok()?, 3));
@@ -77,7 +80,7 @@ fn escape_at(text: &[u8]) -> Option<(Vec<u8>, usize)> {
     if !text.starts_with(b"\\u") {
         return None;
     }
-    // Try one `\uXXXX`, then a pair of surrogates.
+    // Try to decode one `\uXXXX` escape (6 bytes), and then a UTF-16 surrogate pair (12 bytes).
     [6, 12].into_iter().find_map(|length| {
         let quoted = [b"\"", text.get(..length)?, b"\""].concat();
         Some((serde_json::from_slice::<String>(&quoted).ok()?.into_bytes(), length))

@@ -54,13 +54,14 @@ pub struct Alarms {
     active: BTreeMap<Alarm, AlarmEvent>,
     controllers: BTreeMap<ControllerKey, ControllerQueue>,
     consumers: BTreeMap<ConsumerKey, Queue>,
-    /// No controller has answered the last raise of `branch-rolled-back`.
+    /// Whether `branch-rolled-back` is active and no controller has yet answered the latest event
+    /// that raised it.
     is_rollback_untold: bool,
     #[serde(skip)]
     connection: Option<Connection>,
     #[serde(skip)]
     left: LeftIntakes,
-    /// The controllers that the snapshots name.
+    /// The controllers that the branch's snapshots list with an `alarm_url`.
     #[serde(skip)]
     listed: Vec<ControllerKey>,
 }
@@ -117,8 +118,8 @@ impl Alarms {
     /// Drops the queues of controllers that no snapshot lists. The connected controller's queue is
     /// kept until its tunnel ends.
     pub fn drop_unlisted_controllers(&mut self, cx: &mut Context) {
-        // If there is no snapshot at all, keep every queue: the next import may well name the same
-        // controllers.
+        // Keep a queue if its controller is listed or connected. If no controller is listed at all,
+        // keep every queue, because the next imported snapshot may well name the same controllers.
         self.controllers.retain(|key, controller| {
             let connected =
                 self.connection.as_ref().is_some_and(|connection| connection.controller == *key);
@@ -180,7 +181,8 @@ impl Alarms {
         self.active.get(&alarm)
     }
 
-    /// The active alarms, with the epoch and the number of the last event.
+    /// Returns the active alarms for a check-in's report, with the epoch (the random id of this
+    /// branch's series of events) and the sequence number of the latest event.
     pub fn standing(&self) -> (Vec<Alarm>, String, u64) {
         (self.active.keys().copied().collect(), self.epoch.clone(), self.seq)
     }
@@ -208,8 +210,9 @@ impl Alarms {
         for (alarm, event) in &self.active {
             let is_queued =
                 || controller.queue.undelivered().values().any(|queued| queued.id == event.id);
-            // Queue a rollback alarm that no controller has answered even if it is in `told`,
-            // because this controller may have seen only an earlier rollback.
+            // `told` lists the alarms that this controller may have seen, but it may have seen only
+            // an earlier rollback. So also queue the rollback alarm if no controller has answered
+            // the latest one.
             let is_news = self.is_rollback_untold && *alarm == Alarm::RolledBack && !is_queued();
             if Some(*alarm) != outdated && (controller.told.insert(*alarm) || is_news) {
                 controller.queue.push(event.clone(), CAPACITY);
@@ -224,8 +227,8 @@ impl Alarms {
         }
     }
 
-    /// Whether so many alarm re-sends went unanswered that ESP packets must be getting dropped.
-    /// Dead peer detection misses this, because it checks only IKE.
+    /// Whether so many alarm re-sends went unanswered that the tunnel's data (ESP) packets must be
+    /// getting dropped. IKE's dead peer detection misses this, because it tests only IKE packets.
     pub fn tunnel_is_one_way(&self) -> bool {
         self.connection
             .as_ref()
@@ -272,8 +275,9 @@ impl Alarms {
         let (Some(connection), Some(tunnel)) = (&mut self.connection, tunnel) else { return };
         let ControllerQueue { queue, told } =
             self.controllers.entry(connection.controller.clone()).or_default();
-        // If no alarm is active, re-send the undelivered clear, so that a one-way tunnel is
-        // noticed.
+        // A tunnel that carries traffic only one way is detected by counting unanswered re-sends.
+        // If no alarm is active there would be none, so re-send the first undelivered event
+        // instead.
         let watched =
             if told.is_empty() { queue.undelivered().values().next().cloned() } else { None };
         let active = self.active.values().filter(|event| told.contains(&event.alarm));
@@ -314,7 +318,8 @@ impl Alarms {
         }
     }
 
-    /// Ends the backoff towards the connected controller, and forgets its last error.
+    /// Lets queued events go to the connected controller at once, by clearing the retry delay and
+    /// the last delivery error.
     pub fn retry_now(&mut self) {
         if let Some(connection) = &self.connection
             && let Some(controller) = self.controllers.get_mut(&connection.controller)

@@ -1,4 +1,5 @@
-//! One call to a controller: wait for a tunnel, then run some errands through it, in order.
+//! One call from the branch to a controller: wait for a tunnel, then run some errands through it,
+//! in order. An errand sends a test alarm, tries the login or sends a check-in report.
 //!
 //! A drill, a check-in and the trial of a new snapshot are all calls. They differ in their errands.
 
@@ -30,7 +31,7 @@ pub struct Call {
     /// The steps of the call that have not started yet.
     errands: &'static [Errand],
     stage: Stage,
-    /// What the login has found, once it has been tried.
+    /// The result of the test of the SSH login. `None` until the login has been tried.
     pub login: Option<Trial>,
     /// The controller's answer to the check-in, once it has come.
     pub answer: Option<Answer>,
@@ -53,8 +54,8 @@ enum Awaited {
 
 pub enum Progress {
     Pending,
-    /// The caller must send [`Action::CheckIn`], because only the caller has the data for the
-    /// report.
+    /// It is time to send the check-in report. The code that drives the call must send
+    /// [`Action::CheckIn`] itself, because only that code has the data for the report.
     CheckInIsDue,
     Done,
     Failed(StepError),

@@ -14,7 +14,8 @@ const ALARM_LASTS: Duration = Duration::from_secs(24 * 3600);
 const SAME_CAUSE_AFTER: Duration = Duration::from_secs(3600);
 const REMEMBERED_CAUSES: usize = 16;
 
-/// Work on the disk. Each job is answered by the [`Done`] variant of the same name.
+/// A step of a config change, such as saving or restoring its files, that the policy asks the event
+/// loop to carry out. The loop answers with the [`Done`] variant of the same name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Job {
     Save(Box<Change>),
@@ -48,14 +49,16 @@ pub struct Restoration {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Changes {
-    /// The stage is not stored here, because a change has a record of its own on the disk.
+    /// How far the present change has got. It is not serialized with the other fields, because a
+    /// change has a record of its own on the disk.
     #[serde(skip)]
     pub stage: Stage,
     /// The last change that was confirmed, or whose undo has begun.
     pub last: Option<ChangeStatus>,
     /// The time and reason of each recent rollback, oldest first.
     rollbacks: Vec<(Moment, String)>,
-    /// Rollbacks whose alarm is not raised yet. During a shutdown, they wait for the next start.
+    /// The causes of rollbacks whose alarm has not been raised yet. If vsup is shutting down, the
+    /// alarms are raised after its next start.
     unraised: Vec<Cause>,
 }
 
@@ -86,7 +89,8 @@ pub enum Undo {
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
     pub healthy_since: Option<Moment>,
-    /// The result of the last [`Done::Look`], and when that result was first seen.
+    /// The fingerprint of the edited files from the last [`Done::Look`], and when it was first
+    /// seen. `None` while the files are as they were saved.
     pub touched: Option<(u64, Moment)>,
     pub looked_at: Option<Moment>,
     pub is_looking: bool,
@@ -105,8 +109,8 @@ pub enum Proof {
     #[default]
     NotBegun,
     Drilling,
-    /// No controller answered. The change is confirmed only if the `reachable` probe passes again,
-    /// which shows that the box is not cut off.
+    /// No controller answered the drill. The change is confirmed only if the `reachable` probe
+    /// passes again, which shows that the box is not cut off.
     AwaitingReachable,
     Reached,
     /// Waiting for traffic through the rescue tunnel. The tunnel's state alone proves nothing,
@@ -161,9 +165,10 @@ impl Changes {
         self.rollbacks.last().map(|(at, _)| *at + ALARM_LASTS)
     }
 
-    /// Whether `stored`, the copy on disk, is up to date. A copy read from disk has no deadline, so
-    /// it differs while a change is open. That makes each start store vsup's clock, so a box that
-    /// keeps rebooting still reaches the deadline.
+    /// Whether `stored`, the copy on disk, is up to date. A copy that was read from disk has no
+    /// deadline, so it counts as out of date while a change is open. Each start of vsup therefore
+    /// writes the state again, with vsup's clock. That keeps the clock advancing, so a box that
+    /// keeps rebooting still reaches the change's deadline.
     pub fn is_stored_as(&self, stored: &Self) -> bool {
         (self.deadline(), &self.last, &self.unraised)
             == (stored.deadline(), &stored.last, &stored.unraised)

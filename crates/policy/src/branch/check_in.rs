@@ -20,14 +20,16 @@ use crate::rounds::Tunnel;
 /// The first check-in after vsup starts is at a random time within this period, so that branches do
 /// not all call at once after a regional power cut.
 const FIRST_WITHIN: Duration = Duration::from_secs(60);
-/// The upper limit on a new box's first check-in interval.
+/// The longest interval that a new box waits after its first check-in, however long the snapshot's
+/// `check_in` interval is.
 const FIRST_PACE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CheckIns {
     pub summons: Option<Summoned>,
-    /// The check-in interval in use, which may still be growing towards the snapshot's `check_in`.
+    /// The check-in interval in use. It at most doubles at each check-in, so it may still be
+    /// shorter than the interval that the snapshot's `check_in` sets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pace: Option<Interval>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,7 +54,8 @@ pub struct CheckIns {
 pub struct Summoned {
     pub id: u64,
     pub controller: ControllerKey,
-    /// When the summons ends. `None` once it is over.
+    /// When the summons (a controller's request to keep a tunnel open) ends. `None` once it has
+    /// ended.
     pub until: Option<Moment>,
 }
 
@@ -101,19 +104,22 @@ pub struct Update {
 
 #[derive(Clone, Debug)]
 pub enum Stage {
-    /// Waiting, since this moment, for a tunnel to another controller to close.
+    /// The next call has not begun, because a tunnel to another controller may have to close first.
+    /// Holds the time at which the wait began.
     Waiting(Moment),
     Calling(Call),
 }
 
 impl CheckIns {
-    /// The controller that a check-in or a summons needs a tunnel to.
+    /// The controller that the branch needs a tunnel to now: the one that a check-in is calling, or
+    /// else the one that has summoned the branch (asked it to keep a tunnel open).
     pub fn wanted(&self) -> Option<&ControllerKey> {
         let calling = self.cycle.as_ref().filter(|cycle| !matches!(cycle.stage, Stage::Waiting(_)));
         calling.and_then(|cycle| cycle.calls.front()).or(self.summoner())
     }
 
-    /// The controller whose call waits for another tunnel to close.
+    /// The controller that the check-in will call next, while that call is waiting for a tunnel to
+    /// another controller to close.
     pub fn next_call(&self) -> Option<&ControllerKey> {
         let waiting = self.cycle.as_ref().filter(|cycle| matches!(cycle.stage, Stage::Waiting(_)));
         waiting?.calls.front()
@@ -133,7 +139,8 @@ impl CheckIns {
         }
     }
 
-    /// When the next cycle is due. The time is brought forward if the interval has become shorter.
+    /// Returns when the next cycle of check-ins is due. If none is scheduled, or the scheduled one
+    /// is more than `interval` away, schedules one at a random time within the next minute.
     pub fn due_at(&mut self, now: Moment, interval: Duration, rng: &mut fastrand::Rng) -> Moment {
         let due = match self.due {
             Some(due) if due <= now + interval => due,
@@ -143,8 +150,9 @@ impl CheckIns {
         due
     }
 
-    /// Schedules the next check-in cycle. The interval at most doubles per cycle, so that if
-    /// `check_in` is set far too long by mistake, the branch fetches the correction within about as
+    /// Schedules the next check-in cycle. The interval at most doubles per cycle. A branch gets new
+    /// settings only at a check-in, so a `check_in` set far too long by mistake would otherwise
+    /// delay its own correction. With doubling, the branch fetches the correction within about as
     /// long as the mistake had lasted.
     pub fn schedule_next(&mut self, now: Moment, interval: Interval, rng: &mut fastrand::Rng) {
         let longest = match self.pace {
@@ -157,7 +165,8 @@ impl CheckIns {
         self.due = Some(now + pace.mul_f64(0.8 + 0.2 * rng.f64()));
     }
 
-    /// The time within which the next cycle begins, given the snapshot's `interval`.
+    /// The longest time until the next check-in cycle: the snapshot's `interval`, or less while the
+    /// interval in use is still growing towards it.
     pub fn pace(&self, interval: Interval) -> Interval {
         self.pace.map_or(interval, |pace| pace.min(interval))
     }
@@ -177,7 +186,8 @@ impl CheckIns {
 }
 
 impl Cycle {
-    /// Whether the present call can use this tunnel.
+    /// Whether the check-in's present call can use `tunnel`. The tunnel must lead to the controller
+    /// being called and, if a new snapshot is on trial, must have been opened with that snapshot.
     pub fn fits(&self, tunnel: &Tunnel) -> bool {
         let has_keys = match &self.purpose {
             Purpose::Trial(update) => update.snapshot == tunnel.route.snapshot,

@@ -1,4 +1,5 @@
-//! Protects an operator who is logged in over the tunnel.
+//! Tracks the connections that are open through the tunnel, so that the tunnel is not closed while
+//! an operator is logged in.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

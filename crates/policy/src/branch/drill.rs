@@ -29,7 +29,8 @@ pub struct Drills {
 
 #[derive(Clone, Debug)]
 enum Running {
-    /// Waiting for a check-in to end, or for the pause after a failed try.
+    /// The drill has not begun its call. It waits for a running check-in to end, or for the pause
+    /// after a failed try.
     Waiting {
         until: Moment,
     },

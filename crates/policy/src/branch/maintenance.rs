@@ -1,4 +1,5 @@
-//! Entering and leaving maintenance mode, and holds.
+//! Decides when the branch enters and leaves maintenance mode. Also times an operator's hold, which
+//! keeps the branch from leaving that mode.
 
 use std::time::Duration;
 
@@ -115,7 +116,8 @@ impl Maintenance {
         Some(self.hold_until.map_or(recovered, |end| end.max(recovered)))
     }
 
-    /// Whether a timer is running that can survive a power cut only if vsup's clock is stored.
+    /// Whether a hold is set, or failures or unready time are being counted towards maintenance
+    /// mode. These timers survive a power cut only if vsup's clock is stored on disk.
     pub fn is_timing(&self) -> bool {
         let counting = self.window.count() > 0 || self.unready_since.is_some();
         self.hold_until.is_some() || (counting && !self.is_on())

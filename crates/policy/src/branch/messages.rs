@@ -29,7 +29,7 @@ use crate::rounds::{AttemptId, Command, InitiatorReport, TunnelEvent};
 
 #[derive(Debug)]
 pub enum Event {
-    /// A deadline has come.
+    /// The time that the supervisor asked to be woken at has come.
     Tick,
     Configured(Box<Config>),
     /// The config is invalid for this reason, and there is no earlier working config to fall back
@@ -38,7 +38,8 @@ pub enum Event {
     Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
-    /// This variant and the next four come from an [`InitiatorReport`].
+    /// Progress of one attempt to open a tunnel. This variant and the next four are converted from
+    /// an [`InitiatorReport`], which comes from the task that opens and closes tunnels.
     Tunnel(AttemptId, TunnelEvent),
     Disconnected,
     NetworkGrew,
@@ -52,19 +53,20 @@ pub enum Event {
     Reachable(Health),
     /// The answer to [`Action::ListConnections`]: an id for each open connection.
     Connections(Vec<u64>),
-    /// The answer to [`Action::TryLogin`].
+    /// The result of the login test that [`Action::TryLogin`] asked for.
     LoginTried(AttemptId, Trial),
-    /// The answer to [`Action::CheckIn`].
+    /// The controller's answer to the report sent by [`Action::CheckIn`], or why there was none.
     CheckedIn(AttemptId, Result<Answer, String>),
-    /// The answer to [`Action::StoreSnapshot`]. It arrives after the [`Event::Prerequisites`] that
-    /// holds the stored snapshot.
+    /// Whether the snapshot of [`Action::StoreSnapshot`] was written to disk. This event arrives
+    /// after the [`Event::Prerequisites`] that holds the stored snapshot.
     SnapshotStored(Result<(), String>),
     /// The transport, such as UDP or TLS, that the open tunnel runs over.
     Carrier(Carrier),
-    /// The WAN links that vsup has brought up for the tunnel that is up.
+    /// The names of the WAN links that were down until vsup brought them up for the open tunnel.
     RaisedLinks(Vec<String>),
     Change(Done),
-    /// A guard has replaced a service's file with its last good copy.
+    /// vsup found a service's guarded file (one listed under `guard`) to be bad, and has replaced
+    /// it with its last good copy.
     GuardRestored(Cause),
     Shutdown,
 }
@@ -78,7 +80,8 @@ pub enum Boot {
     Finished,
 }
 
-/// What a rescue needs: snapshots, a charon and the alarm consumers.
+/// What the branch needs in order to call for a rescue: its snapshots, its alarm consumers, and
+/// whether anything else, such as the IKE daemon charon, is missing.
 #[derive(Clone, Debug, Default)]
 pub struct Prerequisites {
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
@@ -101,7 +104,7 @@ pub struct Consumer {
 #[derive(Clone, Debug)]
 pub enum ServiceEvent {
     Spawned(i32),
-    /// A daemon is ready, or a oneshot is done.
+    /// The service has started successfully: a daemon has become ready, or a oneshot has finished.
     Ready,
     Failed {
         failure: Failure,
@@ -111,7 +114,8 @@ pub enum ServiceEvent {
     },
     Probed(Health),
     Notified(Notice),
-    /// Replaces `Spawned`, `Ready` and `Gone` for a service that systemd runs.
+    /// systemd's report on a service that runs as a unit. For such a service, this event takes the
+    /// place of `Spawned`, `Ready` and `Gone`.
     Unit(UnitReport),
     /// Every process of this run of the service has ended.
     Gone,
@@ -125,8 +129,8 @@ pub enum Action {
         is_ordered: bool,
     },
     Stop(ServiceName),
-    /// Saves the service's guarded files as known good, because it has stayed ready for
-    /// `reset_after`.
+    /// Saves good copies of the files under the service's `guard`, because the service has stayed
+    /// ready with those files for `reset_after`.
     KeepGuarded(Arc<Service>),
     Tunnel(Command),
     Send {

@@ -1,4 +1,5 @@
-//! A drill or a check-in that fails is tried again before anyone is paged.
+//! Decides whether a failed drill or check-in is tried again, so that a brief fault does not raise
+//! an alarm.
 
 use std::time::Duration;
 
@@ -19,8 +20,8 @@ impl Patience {
     /// When to retry after this failure. `None` means that the failure is final.
     pub fn retry_at(&mut self, now: Moment, failure: &StepError) -> Option<Moment> {
         let first_failure = *self.first_failure.get_or_insert(now);
-        // Do not retry a failure before the IKE step, which is local to the box. Do not retry a
-        // timeout either, because every route has already been tried.
+        // Do not retry a failure before the IKE step, because such a fault is on the box itself. Do
+        // not retry if no controller answered either, because every route has already been tried.
         let may_pass = failure.step >= Step::Ike && !failure.cause.contains(NO_ANSWER);
         (may_pass && now < first_failure + LIMIT).then_some(now + PAUSE)
     }

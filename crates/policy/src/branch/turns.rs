@@ -1,4 +1,5 @@
-//! Shares the WAN port between the tunnel and a service that takes it away from Linux.
+//! Decides whose turn it is to use the WAN port: the tunnel's, or that of a service with
+//! `owns_wan`, which takes the port away from Linux while it runs.
 
 use std::time::Duration;
 
@@ -63,7 +64,8 @@ impl Turn {
         }
     }
 
-    /// How a branch in maintenance may use the network now, if at all.
+    /// Which network the tunnel may use now, in maintenance mode: WANs that vsup sets up, or only
+    /// the host's routes. `None` if the tunnel must wait for the service that owns the WAN.
     pub fn access(self, cx: &mut Context, owners: Owners) -> Option<Access> {
         match (self, owners) {
             (Self::Tunnel { .. }, _) | (_, Owners::None) => Some(Access::Wans),

@@ -1,4 +1,4 @@
-//! The sliding window of failures.
+//! The times of recent service failures, which count towards entering maintenance mode.
 
 use std::collections::VecDeque;
 use std::time::Duration;

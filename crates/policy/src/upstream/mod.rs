@@ -14,7 +14,8 @@ use crate::context::Context;
 use crate::retry_limiter::RetryLimiter;
 use crate::rounds::{Access, Command, InitiatorReport, Rounds, TunnelEvent, Want};
 
-/// A tunnel that brings nothing in for this long, while alarms wait, is rebuilt.
+/// If alarm deliveries through the tunnel have been failing for this long, the hub closes the
+/// tunnel and opens a new one.
 const ONE_WAY_AFTER: Duration = Duration::from_secs(180);
 /// How long the hub keeps a tunnel before it switches controllers, to deliver an alarm's clear
 /// event to a controller that missed it.
@@ -30,7 +31,8 @@ pub enum Event {
 pub enum Action {
     Tunnel(Command),
     Record(Entry),
-    /// Send the active alarms again, and these clears, which the controller has missed.
+    /// Sends the active alarms again to the newly connected controller, along with the enclosed
+    /// clear events, which that controller has missed.
     Resend(Vec<AlarmEvent>),
 }
 
@@ -39,8 +41,9 @@ pub struct Upstream {
     pub rounds: Rounds,
     retry_limiter: RetryLimiter,
     unanswered_since: Option<Moment>,
-    /// The raised alarms that each controller has accepted, by controller, branch and alarm. The
-    /// value is the alarm's clear event, if only another controller has accepted that event.
+    /// The alarms that each main controller knows as raised, keyed by controller, branch and alarm.
+    /// The value is `None` while the alarm is active. If the alarm was cleared at another
+    /// controller, the value is the clear event that this controller still has to get.
     raised: BTreeMap<(ControllerKey, String, Alarm), Option<AlarmEvent>>,
 }
 
@@ -76,8 +79,9 @@ impl Upstream {
             self.unanswered_since = None;
             self.rounds.give_up(cx, Step::Alarm.failed("nothing gets through it"));
         }
-        // While an alarm is raised, an engineer may be logged in through this tunnel. So leave it
-        // for a controller that has missed a clear only once every alarm is cleared.
+        // Switch controllers to deliver the clear events that another controller has missed, but
+        // only once every alarm is cleared. While an alarm is raised, an engineer may be logged in
+        // through this tunnel.
         let only_clears = !self.raised.is_empty() && self.raised.values().all(Option::is_some);
         if only_clears
             && self.rounds.up().is_some_and(|tunnel| cx.reached(tunnel.since + RETURN_AFTER))

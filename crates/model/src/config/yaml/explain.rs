@@ -1,6 +1,7 @@
-//! Rewords the parser's errors: adds a fix, and leaves out text that may be a secret.
+//! Rewords the YAML parser's errors, to suggest a fix and to leave out text that may be a secret.
 
-/// Sections where a stray comma or a missing space turns part of a secret into a key.
+/// The config sections that hold secrets. A stray comma or a missing space there can make YAML read
+/// part of a secret as a key, so errors avoid quoting unknown keys in these sections.
 const SECRET_SECTIONS: [&str; 6] = ["auth", "controllers", "database", "env", "alarms", "headers"];
 
 /// Rewords the parser's error for an unknown or missing key, or for a value of the wrong kind.
@@ -46,7 +47,8 @@ pub fn syntax(message: &str) -> String {
     message.into()
 }
 
-/// Removes the parser's own mention of the position, since the final error starts with the line.
+/// Removes "at line N column M" from the parser's message, because the error that vsup prints
+/// already starts with the line number.
 pub fn without_position(message: &str) -> String {
     match message.split_once(" at line ") {
         Some((before, after)) => match after.split_once(", ") {

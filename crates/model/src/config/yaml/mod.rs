@@ -1,4 +1,4 @@
-//! Strict YAML, with errors that give the line and a fix.
+//! Parses YAML strictly. Each error gives the line number and suggests a fix.
 
 mod explain;
 mod pasted;
@@ -12,7 +12,8 @@ use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
 
 use super::input::InvalidFile;
 
-/// Reads `text` as a `Raw`, then lets `validate` check what spans several keys.
+/// Parses the YAML `text` into a `Raw`, then calls `validate` to check the rules that involve
+/// several keys and to build the result. `path` only names the file in errors.
 pub fn parse<Raw: DeserializeOwned, Valid>(
     path: &Path,
     text: &str,

@@ -10,7 +10,8 @@ pub fn cause(text: &str, failed_at: usize) -> Option<(usize, &'static str)> {
         if line.starts_with("```") {
             Some(crate::config::input::MARKDOWN_FENCE)
         } else if indent.contains('\t') && number == failed_at {
-            // Blame a tab only on the failing line. On other lines it may be part of a script.
+            // Report a tab only if it is on the line where parsing failed. On other lines it may be
+            // a valid part of an embedded script.
             Some("the line is indented with a tab; indent with spaces")
         } else if indent.contains('\u{a0}') || key_end?.1.starts_with('\u{a0}') {
             Some("the line holds a no-break space (U+00A0); type a plain space in its place")

@@ -1,4 +1,5 @@
-//! Walks a whole document, to refuse what serde would accept and to find the line of a key.
+//! Visits every node of a YAML document. One use is to refuse mistakes that serde would accept,
+//! such as duplicate keys. The other is to find the line number of a key for an error message.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -21,14 +22,16 @@ pub struct Stopped {
     pub at_empty_value: bool,
 }
 
-/// Refuses duplicate keys, tags, empty values, deep nesting and exploding aliases.
+/// Refuses a YAML document that has duplicate keys, tags, empty values, too deep a nesting, or
+/// aliases that expand beyond the size limit.
 pub fn check_shape(text: &str) -> Result<(), Stopped> {
     walk(text, None)
 }
 
 /// Follows the path `keys` as far as the file has it, and returns the line of the last key found.
 pub fn line_of(text: &str, keys: &[String]) -> usize {
-    // The parser gives positions only in errors, so the walk raises one at the wanted key.
+    // The parser gives line numbers only in its errors. So walk the document, fail on purpose at
+    // the wanted key, and read the line from that error.
     let line_at = |length| Some(walk(text, keys.get(..length)).err()?.error.location()?.line());
     (1..=keys.len()).rev().find_map(line_at).unwrap_or(1)
 }

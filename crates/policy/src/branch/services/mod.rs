@@ -36,7 +36,8 @@ pub struct Counted {
     pub failure: Failure,
 }
 
-/// What may keep a service from starting, besides its needs and its backoff.
+/// Conditions of the whole branch that may keep a service from starting: an operator's maintenance
+/// hold, and the tunnel's use of the WAN.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gates {
     pub hold: bool,
@@ -51,7 +52,8 @@ pub enum Owners {
         due: bool,
         urgent: bool,
     },
-    /// Starting or stopping.
+    /// At least one service that owns the WAN is starting or stopping, or systemd has not reported
+    /// on it yet.
     Busy,
     Ready {
         since: Moment,
@@ -93,8 +95,8 @@ impl Services {
             self.all.push(service);
         }
         self.link();
-        // The new config may leave a service without a dependency. Ask such a service to stop
-        // before any of its timers expires.
+        // After a config change, a running service may need one that is not ready. Ask such a
+        // service to stop now, before one of its timers expires and counts as a failure.
         self.stop_dependents();
     }
 
@@ -219,7 +221,8 @@ impl Services {
         }
     }
 
-    /// Starts the service at once, with whatever it needs.
+    /// Carries out an operator's order to start a service. Marks the service, and every service
+    /// that it needs, to start without waiting for a backoff.
     pub fn order_start(&mut self, name: &ServiceName) -> Result<(), String> {
         let mut wanted = vec![false; self.all.len()];
         let target = self.position(name)?;
@@ -261,7 +264,7 @@ impl Services {
         }
     }
 
-    /// The service and its main process, if it is ready.
+    /// Returns the named service's settings and main pid, or an error if the service is not ready.
     pub fn running(&self, name: &ServiceName) -> Result<(Arc<Service>, Option<i32>), String> {
         let service = self.all.get(self.position(name)?).filter(|service| service.is_ready());
         let service = service.ok_or_else(|| format!("{name} is not running"))?;
@@ -297,9 +300,9 @@ impl Services {
         self.critical().filter(|service| !service.is_ready())
     }
 
-    /// The services that hang in their start, wait for a retry, miss health checks, or have just
-    /// failed. A service is left out if it needs, however indirectly, one that an operator has
-    /// stopped.
+    /// The names of the services that are still starting, have failed recently, or miss health
+    /// checks. Leaves out a service that an operator has stopped or that is turned off in systemd,
+    /// and every service that needs such a one, directly or indirectly.
     pub fn failing(&self) -> Vec<ServiceName> {
         let mut is_held_back = Vec::new();
         let mut failing = Vec::new();
@@ -403,7 +406,8 @@ impl Services {
         let invocation = service.unit.as_ref().and_then(|unit| unit.invocation.clone());
         let entry = Entry::new(cx.wall, Kind::Failure, text).about(&name);
         cx.act(Action::Record(Entry { invocation, ..entry }));
-        // Ask the dependents to stop at once, so that their own failures no longer count.
+        // Ask the services that need the failed one to stop at once. A service that has been asked
+        // to stop cannot fail, so one fault is not counted several times.
         self.stop_dependents();
         exemption.is_none().then_some(Counted { service: name, failure })
     }
@@ -453,7 +457,8 @@ impl Services {
         Some(Obstacle::After(&self.all.get(*earlier)?.spec.name))
     }
 
-    /// For each service, whether it is expected to become ready and has no recent failure.
+    /// For each service, whether the services that list it under `after` should wait for it. They
+    /// wait if it is not ready yet, is expected to become ready, and has not failed recently.
     fn awaited(&self, gates: Gates) -> Vec<bool> {
         let mut awaited = Vec::with_capacity(self.all.len());
         for service in &self.all {

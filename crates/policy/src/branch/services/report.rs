@@ -1,4 +1,4 @@
-//! One service's line in `vsup status`.
+//! Builds one service's entry in the output of `vsup status`.
 
 use vsup_model::config::probe::Ready;
 use vsup_model::config::service::Kind;

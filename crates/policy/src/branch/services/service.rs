@@ -18,7 +18,7 @@ use crate::branch::{Action, Context};
 pub struct History {
     pub restarts: u64,
     pub last_exit: Option<String>,
-    /// Failures since the service last stayed ready for `reset_after`.
+    /// How many times the service has failed since it last stayed ready for `reset_after`.
     pub streak: u32,
     pub retry_at: Option<Moment>,
     pub stopped_by_operator: bool,
@@ -29,7 +29,8 @@ pub struct History {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// A unit that systemd has not reported on, or that vsup has left to systemd.
+    /// The service is a systemd unit whose state vsup does not know: systemd has not reported on it
+    /// yet, or vsup is shutting down and has left it running.
     Unknown,
     Down,
     Starting {
@@ -39,7 +40,7 @@ pub enum Phase {
         since: Moment,
         proven: bool,
     },
-    /// Asked to stop, and waiting for its dependents to go first.
+    /// The service is to be stopped, but waits for the services that need it to stop first.
     StopPending,
     Stopping,
 }
@@ -61,14 +62,15 @@ pub struct Supervised {
     pub unit: Option<UnitView>,
     /// Whether the service was removed from the config. It is forgotten once it is down.
     pub removed: bool,
-    /// An operator asked for a start, so neither backoff nor a hold delays it.
+    /// Whether an operator has asked to start the service. If so, neither a backoff nor a
+    /// maintenance hold delays the start.
     pub urgent: bool,
     /// Whether a link, address or route appeared while the service was starting, perhaps too late
     /// for the service to use it.
     pub network_grew: bool,
     /// The service was starting while vsup was down, so its ready message may be lost.
     pub may_have_missed_ready: bool,
-    /// The running vsup has started or adopted the service.
+    /// Whether this vsup process has started the service, or taken it over from an earlier vsup.
     pub has_run: bool,
     pub pid: Option<i32>,
     pub run: RunState,
@@ -82,7 +84,8 @@ pub struct RunState {
     pub probed: Option<Health>,
     pub misses: u32,
     pub status_text: Option<String>,
-    /// The later start deadline that the service has requested, if any.
+    /// The extended deadline for becoming ready, if the service has asked for more time through
+    /// sd_notify.
     extended_to: Option<Moment>,
     pub reloading_since: Option<Moment>,
     pub is_stopping: bool,
@@ -183,7 +186,8 @@ impl Supervised {
         self.may_have_missed_ready = false;
         self.pid = None;
         self.run = RunState::default();
-        // A reload may have handed the service to systemd while its own process was stopping.
+        // A config reload may have turned the service into a systemd unit while the process that
+        // vsup ran for it was still stopping. If so, begin to track the unit now.
         if self.spec.unit().is_some() {
             self.unit.get_or_insert_default();
         }
@@ -227,7 +231,8 @@ impl Supervised {
         self.history.restarts += 1;
         self.history.last_exit = Some(failure.to_string());
         if self.unit.is_some() && !failure.is_verdict() {
-            // No stop is needed: systemd cleans up, and may restart the unit.
+            // systemd has seen this failure itself, so vsup sends no stop. systemd cleans up the
+            // unit, and may restart it.
             self.phase = Phase::Stopping;
         } else {
             self.stop(cx);

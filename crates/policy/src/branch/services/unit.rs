@@ -9,7 +9,7 @@ use super::service::{Phase, Supervised};
 use super::unit_view::UnitView;
 use crate::branch::Context;
 
-/// How long anything waits for systemd's first report on a unit.
+/// How long vsup waits for systemd's first report on a unit before it goes on without one.
 const FIRST_REPORT: Duration = Duration::from_secs(10);
 /// How long a unit may take to stop. The limit is longer than systemd's own default, after which
 /// systemd kills the unit.
@@ -48,8 +48,8 @@ impl Supervised {
             invocation,
             ..UnitView::default()
         };
-        // A unit that was down and is running was started with systemctl. That overrides an
-        // operator's earlier stop.
+        // If the unit was down and now runs without vsup having started it, someone started it with
+        // systemctl. That overrides an operator's earlier order to keep it stopped.
         if was_at_rest && is_running {
             self.history.stopped_by_operator = false;
         }
@@ -120,7 +120,8 @@ impl Supervised {
         self.is_down() && self.unit.as_ref().is_some_and(|unit| unit.restarts_itself)
     }
 
-    /// Why vsup does not start this unit unless an operator asks.
+    /// If the service is a unit that is down and that vsup starts only on an operator's order,
+    /// returns the reason, such as that the unit is disabled or masked.
     pub fn off(&self) -> Option<&Off> {
         if !self.is_down() {
             return None;

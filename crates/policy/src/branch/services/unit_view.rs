@@ -13,11 +13,12 @@ pub struct UnitView {
     pub is_overdue: bool,
     /// Whether the unit is healthy without a running process, like a finished oneshot.
     pub is_done: bool,
-    /// Why the unit has no process, unless it has simply run to its end.
+    /// A note for the status on why a healthy unit has no process: it waits for a trigger such as a
+    /// socket, or systemd skipped it. `None` for a unit that has simply run to its end.
     pub rest_note: Option<String>,
     pub is_skipped: bool,
     pub off: Option<Off>,
     pub invocation: Option<String>,
-    /// Since when the unit has been unknown, or stopping.
+    /// When vsup began to wait for systemd's first report on the unit, or for the unit to stop.
     pub waiting_since: Option<Moment>,
 }

@@ -1,4 +1,4 @@
-//! When each alarm is raised.
+//! Decides when a branch raises and clears each of its alarms.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ const RESCUE_FAILED_AFTER: Duration = Duration::from_secs(60);
 const EXPIRY_CHECK: Duration = Duration::from_secs(3600);
 
 impl Supervisor {
-    /// Why a rescue would fail, or soon will.
+    /// The reason for the `branch-rescue-not-ready` alarm, if there is one: a rescue lacks
+    /// something that it needs, a certificate is about to expire, or the last drill failed.
     pub(super) fn not_ready(&self, wall: WallTime) -> Option<String> {
         self.unmet_prerequisite(wall).or_else(|| {
             let failure = self.state.drills.last.as_ref()?.failure.as_ref()?;
@@ -35,9 +36,10 @@ impl Supervisor {
         self.lack_of_login_keys()
     }
 
-    /// The alarm, if any, to withhold from a newly connected controller because it is out of date.
-    /// A successful check-in reports the previous check-in's failure itself. Sending the alarm too
-    /// would make every branch page someone after a controller outage.
+    /// Returns `branch-rescue-not-ready` if that alarm should not be sent to a newly connected
+    /// controller: its cause is gone, or the cause is a missed check-in that is being tried again.
+    /// A successful check-in reports the earlier failure itself. Sending the alarm too would make
+    /// every branch page someone after a controller outage.
     pub(super) fn outdated_alarm(&self, wall: WallTime) -> Option<Alarm> {
         let check_ins = &self.state.check_ins;
         let is_retrying = check_ins.has_missed && check_ins.cycle.is_some();

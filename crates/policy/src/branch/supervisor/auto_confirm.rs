@@ -16,8 +16,9 @@ use crate::branch::{Action, Context};
 /// running.
 const GRACE: Duration = Duration::from_secs(120);
 const SHORTEST_STEADY: Duration = Duration::from_secs(1);
-/// The shortest time that everything must work before a change is confirmed in maintenance mode.
-/// Tunnel traffic is noticed up to 3 s late, and traffic from before the change must not count.
+/// In maintenance mode, the shortest time that everything must work before a change is confirmed.
+/// Traffic through the tunnel is taken as proof that the network works, but is noticed up to 3 s
+/// late. Waiting longer than that keeps traffic from before the change from counting as proof.
 const SHORTEST_STEADY_IN_RESCUE: Duration = Duration::from_secs(4);
 const LOOKS_PER_STEADY: u32 = 8;
 
@@ -181,9 +182,10 @@ impl Supervisor {
         }
     }
 
-    /// Records the links that vsup brought up for the tunnel. A link that did not need this before
-    /// the change blocks auto-confirmation at once: a link with an address stays up after the
-    /// drill, so the next drill would not show the problem.
+    /// Records the links that vsup had to bring up for the tunnel. If a link did not need that
+    /// before the open change, the change has broken it, so auto-confirmation is blocked from now
+    /// on. A later drill could not find the fault again, because a link with an address stays up
+    /// after the drill.
     pub(super) fn note_raised_links(&mut self, links: Vec<String>) {
         if let Stage::Open(change, watch) = &mut self.state.changes.stage
             && let Some(before) = &change.baseline.tunnel
@@ -215,8 +217,9 @@ impl Supervisor {
         usual.max(slowest.min(within / 2)).max(shortest)
     }
 
-    /// Records that a guard restored a file. This blocks auto-confirmation of an open change,
-    /// because the services may work only thanks to the restored file.
+    /// Records that vsup replaced a bad guarded file with its good copy. This blocks
+    /// auto-confirmation of an open change, because the services may work only thanks to the
+    /// restored file.
     pub(super) fn guard_restored(&mut self, now: Moment, cause: Cause) {
         if let Stage::Open(_, watch) = &mut self.state.changes.stage {
             watch.repair = Some(format!("a guard had to step in: {}", cause.reason));
@@ -273,8 +276,8 @@ impl Supervisor {
         if has_failed_before && has_answered {
             return Some(NO_DRILL_BEFORE);
         }
-        // No answer can mean that the controller is down, or that the change cut the box off. The
-        // `reachable` probe tells the two cases apart.
+        // A failed drill can mean that the controller is down, or that the change cut the box off.
+        // The `reachable` probe tells the two cases apart.
         let may_be_controllers_fault = is_silence || has_failed_before;
         let is_reachable = self.reachability == Reachability::Passing { misses: 0 };
         if may_be_controllers_fault && self.settings.reachable.is_some() && is_reachable {

@@ -32,7 +32,7 @@ impl Supervisor {
         changes.stage = Stage::Undoing(change, Undo::RestoreIsDue);
     }
 
-    /// Whether an order for a change is still being carried out.
+    /// Whether vsup is still carrying out an operator's order to begin, confirm or undo a change.
     pub fn is_busy_with_change(&self) -> bool {
         !matches!(self.state.changes.stage, Stage::None | Stage::Open(..))
     }

@@ -1,4 +1,5 @@
-//! The steps of a check-in.
+//! Runs a branch's periodic check-in: calls each controller in turn, reports the branch's health,
+//! and acts on the answer.
 
 use std::time::Duration;
 
@@ -69,7 +70,8 @@ impl Supervisor {
     fn step_check_in(&mut self, cx: &mut Context, interval: Interval) -> bool {
         let Some(mut cycle) = self.state.check_ins.cycle.take() else {
             let due = self.state.check_ins.due_at(cx.now, interval.0, cx.rng);
-            // A drill and a check-in run one at a time, since both log in.
+            // Start a check-in only when it is due and no drill is running. Both test the login, so
+            // they must not run at the same time.
             if !cx.reached(due) || self.state.drills.is_running() {
                 return false;
             }
@@ -139,9 +141,9 @@ impl Supervisor {
             && let Some(since) = call.connecting_since()
         {
             let is_tunnel_taken = self.rounds.is_up() || self.state.maintenance.is_on();
-            // Skip an unresponsive controller after half the check-in interval. With a short
-            // interval, a longer wait would make the other controllers think that the branch has
-            // gone silent.
+            // Give up on an unresponsive controller after half the check-in interval. Controllers
+            // are called one after another, so a longer wait could delay the calls to the others
+            // until they think that the branch has gone silent.
             let may_hurry = self.rounds.controllers().len() > 1
                 && !self.state.check_ins.has_missed
                 && !is_trial;
@@ -275,8 +277,8 @@ impl Supervisor {
         let last = self.state.drills.last.as_ref();
         let failed_drill =
             last.and_then(|drill| Some((drill.time.plain(), drill.failure.as_ref()?)));
-        // Omit the past drill failure if the login still fails at the same step, because it is
-        // reported as the current problem.
+        // Leave the last drill's failure out of the report if the login has just failed at the same
+        // step. The report already gives that failure as the current problem.
         let failed_drill = failed_drill
             .filter(|(_, past)| login.failure().is_none_or(|present| present.step != past.step));
         let lacks_keys = if self.login().is_none() { self.lack_of_login_keys() } else { None };
@@ -314,13 +316,15 @@ impl Supervisor {
             let length = Duration::from_secs(summons.seconds);
             cx.record(Kind::Mode, format!("summoned by {} for {}", controller.0, brief(length)));
             *taken = Some(Summoned { id: summons.id, controller, until: Some(cx.now + length) });
-            // Check in again soon, to tell the controller that the branch has accepted its summons.
+            // Check in again soon, to tell the controller that the branch has accepted its summons
+            // (its request to keep a tunnel open).
             self.state.check_ins.due = Some(cx.now + SHORTEST_CALL);
         }
     }
 
-    /// Records the check-in as the last drill, but only if its outcome differs from that of the
-    /// last one.
+    /// A check-in tests the rescue path as a drill does, so this records its result as the last
+    /// drill's. It does so only if the failed step or the login's state differs from the recorded
+    /// one.
     fn note_drill(
         &mut self,
         cx: &mut Context,

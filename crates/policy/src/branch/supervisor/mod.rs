@@ -114,8 +114,8 @@ enum Lifecycle {
 }
 
 impl Supervisor {
-    /// Creates the supervisor. It does nothing until the first event, so the caller can first adopt
-    /// running processes.
+    /// Creates the supervisor. It does nothing until the first event, so the caller can first tell
+    /// it of the services and the tunnel that an earlier vsup left running.
     pub fn new(config: &Config, state: State, seed: u64) -> Self {
         let mut services = Services::default();
         services.configure(&config.services);
@@ -213,7 +213,8 @@ impl Supervisor {
         self.rounds.up()
     }
 
-    /// Whether the tunnel is open only for a check-in, in which case nothing is written to flash.
+    /// Whether the tunnel was opened only for a routine check-in. vsup writes nothing to flash
+    /// storage about such a tunnel.
     pub fn is_quiet(&self) -> bool {
         self.rounds.is_quiet()
     }

@@ -30,7 +30,8 @@ impl Supervisor {
         )
     }
 
-    /// Why nobody could log in, if a controller has withdrawn every key of a snapshot.
+    /// Returns a warning if a controller has withdrawn every login key of one of the snapshots, so
+    /// that nobody could log in through a tunnel opened with that snapshot.
     pub(super) fn lack_of_login_keys(&self) -> Option<String> {
         if self.login_keys == LoginKeys::Off {
             return None;
@@ -77,8 +78,8 @@ impl Supervisor {
             let changes = update.changes().join(", ");
             let text = format!("kept the snapshot that the controller offered, with new {changes}");
             cx.record(Kind::Drill, text);
-            // Check in at once. The controllers retire the old key and list the change only after
-            // the branch reports the update.
+            // Check in at once, to report that the update is stored. The controllers wait for that
+            // report before they retire the branch's old key and show the update as done.
             self.state.check_ins.due = Some(cx.now);
         }
         self.note_update(cx, outcome.err());
@@ -97,15 +98,18 @@ impl Supervisor {
             check_ins.cycle = None;
             check_ins.update_problem = None;
         }
-        // Drop the login keys that were offered but not stored if no snapshot has `check_in` set,
-        // because no later offer would ever replace them.
+        // Forget the login keys that a controller offered but that are not on disk yet, if an
+        // operator has replaced the snapshots. Also forget them if no snapshot has `check_in` set,
+        // because without check-ins no later offer would ever replace them.
         let has_no_check_ins = snapshots.iter().all(|(_, snapshot)| snapshot.check_in.is_none());
         if is_replaced || (has_no_check_ins && !snapshots.is_empty()) {
             check_ins.unstored_login = None;
         }
     }
 
-    /// Summarises the tunnel's stored snapshot as digests and login key fingerprints.
+    /// Summarises the stored snapshot of `tunnel` as digests and login key fingerprints. The branch
+    /// reports these at a check-in, so that the controller can tell whether the snapshot is
+    /// current.
     pub(super) fn held_snapshot(&self, tunnel: &Tunnel) -> Option<HeldSnapshot> {
         let snapshot = self.stored_snapshot(tunnel)?;
         let login_keys = fingerprints(self.login_of(&tunnel.route.name, snapshot));
@@ -139,7 +143,8 @@ impl Supervisor {
         snapshots.find(|(name, _)| *name == tunnel.route.name).map(|(_, snapshot)| snapshot)
     }
 
-    /// Whether the stored snapshots would open this tunnel again. New login keys change no route.
+    /// Whether `tunnel` could be opened again from the snapshots now on disk. A difference in the
+    /// login keys is ignored, because they play no part in opening a tunnel.
     pub(super) fn could_reopen(&self, tunnel: &Tunnel) -> bool {
         let Some(stored) = self.stored_snapshot(tunnel) else { return false };
         let with_stored_login = Snapshot {
@@ -151,9 +156,10 @@ impl Supervisor {
         self.rounds.has_route_of(&Tunnel { route, ..*tunnel })
     }
 
-    /// The stored snapshot that the open tunnel belongs to. `None` if its controller or key has
-    /// changed since the tunnel opened: a tunnel survives an import, and offers that arrive through
-    /// it are meant for the old snapshot.
+    /// The stored snapshot that the open tunnel belongs to. `None` if the snapshot's controller or
+    /// key has changed since the tunnel opened. That happens when an operator imports a snapshot
+    /// while the tunnel stays up, and offers that arrive through that tunnel are meant for the old
+    /// snapshot.
     fn snapshot_of_tunnel(&self) -> Option<(SnapshotName, Arc<Snapshot>)> {
         let tunnel = self.rounds.up()?;
         let stored = self.stored_snapshot(tunnel)?;
@@ -171,7 +177,7 @@ impl Supervisor {
         cx: &mut Context,
         offer: serde_json::Value,
     ) -> Result<Option<Update>, &'static str> {
-        // The parser's own message may quote a key, so it is not passed on.
+        // Replace the JSON parser's error with fixed text, because it may quote a secret key.
         let offer: Offer =
             serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
         if let Some(update) = self.apply_login(cx, &offer) {

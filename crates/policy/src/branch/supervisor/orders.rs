@@ -1,4 +1,4 @@
-//! An operator's orders.
+//! Carries out an operator's orders, such as to stop a service or to enter maintenance mode.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The state machine's view of itself, for `vsup status`.
+//! Builds the report that `vsup status` prints from the supervisor's state.
 
 use vsup_model::status::{Countdowns, Status, TunnelState, WindowStatus};
 use vsup_model::time::{Moment, Now};

@@ -92,8 +92,9 @@ impl Supervisor {
         self.state.alarms.follow(self.rounds.up(), outdated);
         self.state.alarms.drop_unlisted_controllers(cx);
         self.state.alarms.send_due(cx, self.rounds.up(), &self.prerequisites.consumers);
-        // Check for a one-way tunnel last. The alarm re-send that reveals one may produce no
-        // action, and without an action the rules are not run again.
+        // Give up on a tunnel that has answered none of the recent alarm re-sends. This check must
+        // follow `send_due`, which counts the re-sends. A re-send may produce no action, and the
+        // rules run again only after an action, so an earlier check could miss the new count.
         if self.state.alarms.tunnel_is_one_way() {
             let cause = "the tunnel brought nothing in over three alarm re-sends";
             self.rounds.give_up(cx, Step::Alarm.failed(cause));

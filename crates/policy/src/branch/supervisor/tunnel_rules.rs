@@ -16,7 +16,8 @@ use crate::rounds::Want;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OwnerDemand {
     None,
-    /// A service that owns the WAN is due to start, but can wait for a hold or a login to end.
+    /// A service that owns the WAN is due to start, but can wait until a maintenance hold or an
+    /// operator's login through the tunnel ends.
     Waiting,
     /// A service that owns the WAN is running, or an operator has asked to start one.
     Pressing,
@@ -139,8 +140,9 @@ impl Supervisor {
         }
     }
 
-    /// Outside maintenance, a tunnel is opened only for a drill, a check-in, a summons or
-    /// undelivered events.
+    /// Decides which tunnel, if any, the branch wants outside maintenance mode. It opens one only
+    /// for a drill, a check-in, undelivered alarm events or a summons (a controller's request for a
+    /// tunnel).
     fn want_outside_maintenance(&mut self, cx: &mut Context, owners: Owners) -> Option<Want> {
         let access = if owners == Owners::None { Access::Wans } else { Access::HostRoutes };
         let drilling = self.state.drills.wants_tunnel();
