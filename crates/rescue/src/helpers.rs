@@ -9,8 +9,8 @@ use crate::ipsec::relay::Relay;
 use crate::login::{Acceptor, jump, shell};
 use crate::wan::dhcp;
 
-/// Does the job that this process was started for. Returns `None` if the process was started for an
-/// ordinary command.
+/// If an environment variable names a helper job, does that job and returns its outcome. Returns
+/// `None` if the process was started for an ordinary command.
 pub fn run_if_asked() -> Option<Result<Exit>> {
     if let Some(lease) = dhcp::hook_output() {
         return Some(out::raw(&lease).map(|_| Exit::Success));

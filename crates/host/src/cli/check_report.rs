@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::{Session, out};
 
-/// What the check of a valid config has found.
+/// The results of checking a config that turned out to be valid.
 #[derive(Default, Serialize)]
 pub struct CheckReport {
     /// The number of services in a branch's config. Null for a controller's config.

@@ -30,7 +30,7 @@ pub const CONTROLLER_CONFIG: &str = "/etc/vsup/controller.yaml";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Success = 0,
-    /// For `status`: degraded.
+    /// The command failed. From `vsup status`, this code means that the branch is degraded.
     Failure = 1,
     Maintenance = 2,
     NotRunning = 3,
@@ -39,7 +39,7 @@ pub enum Exit {
     InvalidFile = 78,
 }
 
-/// A mistake on the command line that the parser cannot see.
+/// A mistake on the command line that clap's parser cannot detect. vsup exits with `Exit::Usage`.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Misuse(pub String);
@@ -58,8 +58,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// A branch's directories. Finds them even if the config is broken or unreadable, which is when
-    /// an operator needs them most.
+    /// Returns the branch's state, run and log directories. Finds them even if the config is broken
+    /// or unreadable, which is when an operator needs them most.
     pub fn dirs(&self) -> Dirs {
         Dirs::find(&self.config, Config::load(&self.config).ok().as_ref())
     }
@@ -70,7 +70,8 @@ impl Session {
         request: impl Serialize,
         limit: Duration,
     ) -> Result<Answer> {
-        // A supervisor stays in the directories that it started in, whatever the config says now.
+        // Prefer the directories that the supervisor last used, if it answers there. A running
+        // supervisor keeps the directories that it started with, even if the config has changed.
         let running =
             Dirs::last_used(&self.config).filter(|dirs| client::connect(&dirs.run).is_ok());
         client::ask(&running.unwrap_or_else(|| self.dirs()).run, &request, limit)
@@ -86,14 +87,16 @@ impl Session {
     }
 }
 
-/// Runs the command that `arguments` name. Prints the help or the mistake if they name none.
+/// Parses `arguments` and passes the result to `run`. If they ask for help or do not parse, prints
+/// the help or the usage error instead.
 pub fn parse_and_run<Cli: Parser>(
     arguments: Vec<OsString>,
     run: impl FnOnce(Cli) -> Result<Exit>,
 ) -> Result<Exit> {
     match Cli::try_parse_from(arguments) {
         Ok(cli) => run(cli),
-        // When no command is given, clap's message is the whole help.
+        // When no command is given, clap's error message is the whole help text. Print it directly,
+        // because `out::problem` would shorten a long message.
         Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = error.print();
             Ok(Exit::Usage)

@@ -13,7 +13,8 @@ use vsup_model::time::brief;
 /// input, is omitted.
 const SHOWN_BYTES: usize = 1000;
 
-/// Writes to standard output. Returns false once nobody reads any more, as after `| head`.
+/// Writes `text` to standard output. Returns false if the reader has closed the pipe, as `| head`
+/// does.
 pub fn raw(text: &str) -> Result<bool> {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
@@ -118,7 +119,8 @@ pub fn seconds(count: u64) -> String {
     brief(Duration::from_secs(count))
 }
 
-/// Lines up columns. Any text is safe in a cell.
+/// Formats `rows` as a table with aligned columns. A cell may be given any text, because `cell`
+/// makes the text printable.
 pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [Cell; COLUMNS]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();
     let widest = |column: usize| rows.iter().map(|row| row[column].text.chars().count()).max();

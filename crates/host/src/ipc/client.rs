@@ -1,4 +1,4 @@
-//! The command's end of the control socket.
+//! The client side of the control socket, by which a `vsup` command sends a request to the daemon.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -49,7 +49,8 @@ pub fn ask<Answer: DeserializeOwned>(
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
             Unanswered::NotRunning(socket.clone()).into()
         }
-        // A Unix socket is reset only if its other end was closed with data unread.
+        // The kernel resets a Unix socket only if the other end was closed with data unread, so
+        // these errors mean that the daemon never read the request.
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
             Unanswered::HungUp { has_read_request: false }.into()
         }

@@ -1,4 +1,5 @@
-//! The control socket: one line of JSON in, one line of JSON out.
+//! The control socket: a Unix socket on which a command sends the daemon one line of JSON, and gets
+//! one line of JSON back.
 
 pub mod client;
 pub mod server;

@@ -23,8 +23,8 @@ const UNKNOWN: &str = "this daemon does not know the command: a controller takes
     commands and SIGHUP, and an outdated supervisor needs `vsup upgrade`";
 pub(super) const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The most open connections, counted once for root and vsup's own user, and separately for all
-/// other users. At the limit the oldest connection is closed, so idle clients block nobody.
+/// The limit on open connections. Root and vsup's own user share one such limit, and all other
+/// users share another. At the limit the oldest connection is closed, so idle clients block nobody.
 const MAX_CLIENTS: usize = 128;
 
 pub struct Reply(oneshot::Sender<Vec<u8>>);
@@ -46,7 +46,7 @@ pub struct Caller {
     pub pid: i32,
 }
 
-/// Removes the sockets when dropped.
+/// A guard that deletes the control socket's files when it is dropped.
 pub struct Listening(PathBuf);
 
 impl Drop for Listening {
@@ -57,8 +57,8 @@ impl Drop for Listening {
     }
 }
 
-/// Listens on the control socket in `run_dir`. The caller must hold the lock on `run_dir`, because
-/// an existing socket is removed as stale.
+/// Listens for commands on the control socket in `run_dir`, and passes each request to `forward`.
+/// The caller must hold the lock on `run_dir`, because an existing socket is removed as stale.
 pub fn listen<Request: DeserializeOwned + Privileged + Debug + 'static>(
     run_dir: &Path,
     forward: impl AsyncFn(Request, Caller, Reply) + 'static,

@@ -1,4 +1,5 @@
-//! Where `tracing` goes: to standard error and a log file, without ever blocking on either.
+//! Sends vsup's own `tracing` messages to standard error and a log file, without blocking on
+//! either.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -83,7 +84,8 @@ fn wanted_level() -> Option<LevelFilter> {
     }
 }
 
-/// The `tracing` subscriber passes one whole line to each `write` call.
+/// Sends each log line to the log file and to standard error. The `tracing` subscriber passes one
+/// whole line to each `write` call.
 impl Write for Diagnostics {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.logs.append(&self.file, line);

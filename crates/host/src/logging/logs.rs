@@ -16,8 +16,8 @@ use crate::store::locked;
 
 const BUFFER_BYTES_EACH: usize = 1 << 20;
 const BUFFER_BYTES_IN_ALL: usize = 8 << 20;
-/// How long a full buffer waits for the disk. A healthy disk catches up in time, so a burst loses
-/// nothing.
+/// How long a caller waits for the writer thread to empty a full log buffer. A healthy disk catches
+/// up within this time, so a burst of output loses no lines.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub fn own_log(log_dir: &Path, name: &str) -> LogFile {
@@ -46,13 +46,14 @@ struct Shared {
 struct State {
     waiting: HashMap<LogFile, Vec<u8>>,
     waiting_bytes: usize,
-    /// The logs of services that have just failed.
+    /// The log files of services that have just failed. The writer thread uses them to detect crash
+    /// loops.
     failed: HashSet<LogFile>,
     urgent: HashSet<LogFile>,
     is_flushing: bool,
     writing: bool,
-    /// Whether a wait for the disk has timed out. If so, callers skip waiting until a write
-    /// finishes.
+    /// Whether a caller's wait for room in a buffer has timed out. If so, later callers do not wait
+    /// until the writer thread has finished its current batch.
     stalled: bool,
     dropped: HashMap<LogFile, u64>,
     problem: Option<(LogFile, String)>,
@@ -107,7 +108,8 @@ impl Logs {
         locked(&self.0.state).failed.insert(service_log);
     }
 
-    /// Sends what was appended so far to the disk, even in a crash loop.
+    /// Asks the writer thread to put the lines appended to `file` on the disk now, even during a
+    /// crash loop, when lines are normally held back in `RUN_DIR`.
     pub fn write_through(&self, file: &LogFile) {
         locked(&self.0.state).urgent.insert(file.clone());
         self.0.work.notify_one();
@@ -122,7 +124,7 @@ impl Logs {
         state.stalled |= outcome.timed_out();
     }
 
-    /// Blocks until all is written, or `limit` has passed.
+    /// Blocks until the writer thread has handled all queued log lines, or `limit` has passed.
     pub fn flush(&self, limit: Duration) {
         locked(&self.0.state).is_flushing = true;
         self.0.work.notify_one();

@@ -1,4 +1,4 @@
-//! Logs: vsup's own, the journal, and what services print.
+//! Logging: vsup's own log, the journal of events, and the captured output of services.
 
 pub mod diagnostics;
 pub mod logs;

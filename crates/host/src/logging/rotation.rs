@@ -1,4 +1,4 @@
-//! A log's files: the current one, and the older ones with their numbers.
+//! Log rotation. A log is one current file, plus older files with the suffixes `.1`, `.2` and `.3`.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -10,7 +10,7 @@ use crate::store::atomic::Durability;
 
 pub const OLDER_FILES: usize = 3;
 
-/// A log's files, the oldest first.
+/// Returns the paths of a log's rotated files and of its current file, the oldest first.
 pub fn generations(file: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
     let older = (1..=OLDER_FILES).rev().map(|age| atomic::with_suffix(file, &format!(".{age}")));
     older.chain([file.to_owned()])

@@ -1,5 +1,6 @@
-//! Decides where a log's lines go. Lines wait in `RUN_DIR` while the disk takes no writes, and
-//! while a crash loop would wear the disk out.
+//! Decides whether a log's lines go straight to the disk, or are first staged (held) in `RUN_DIR`.
+//! Lines are staged while the disk refuses writes, and while a service's crash loop would wear the
+//! disk out.
 
 use std::collections::HashMap;
 use std::fs;
@@ -15,12 +16,14 @@ use crate::store::lock;
 
 const FILE_BYTES: usize = 1 << 20;
 const STAGED_FILE_BYTES: usize = 64 << 10;
-/// A crash loop is this many failures over at least `LOOP_AFTER`. The loop is over once there has
-/// been no failure for `LOOP_ENDS_AFTER`.
+/// A service is in a crash loop once it has failed this many times, with at least `LOOP_AFTER`
+/// between the first failure and the last. The loop is over once there has been no failure for
+/// `LOOP_ENDS_AFTER`.
 const LOOP_FAILURES: u32 = 3;
 const LOOP_AFTER: Duration = Duration::from_secs(45);
 const LOOP_ENDS_AFTER: Duration = Duration::from_secs(5 * 60);
-/// A crash loop writes at most this much to each log on the disk, once in `MOVE_EVERY`.
+/// During a crash loop, at most this many bytes of each log are moved from `RUN_DIR` to the disk,
+/// once every `MOVE_EVERY`. Older lines are dropped.
 const MOVED_BYTES: usize = 32 << 10;
 const MOVE_EVERY: Duration = Duration::from_secs(30 * 60);
 
@@ -50,7 +53,8 @@ pub struct Written {
     pub error: Option<anyhow::Error>,
 }
 
-/// The two files in which a log's latest lines may be waiting for the disk, older first.
+/// Returns the two files in which a log's latest lines may be waiting to go to the disk: the one in
+/// `RUN_DIR`, and the one in the spare run directory, which is used if `RUN_DIR` is unwritable.
 pub fn places(dirs: &Dirs, log: &Path) -> [PathBuf; 2] {
     let name = log.strip_prefix(&dirs.log).unwrap_or(Path::new("other.log"));
     lock::with_spare(&dirs.run).map(|dir| dir.join("logs").join(name))
@@ -183,8 +187,9 @@ impl Staging {
         self.loop_ends(log).is_some_and(|end| now < end)
     }
 
-    /// When the crash loop that affects `log` is over. A service's log is affected by that
-    /// service's loop only, and vsup's own logs by any service's.
+    /// Returns when the crash loop that affects `log` will be over, or `None` if there is no such
+    /// loop. A service's log is affected by that service's loop only, and vsup's own logs by any
+    /// service's.
     fn loop_ends(&self, log: &LogFile) -> Option<Instant> {
         let is_shared = log.parent() == Some(&self.dirs.log);
         let loops = self.failures.iter().filter(|(own, failures)| {

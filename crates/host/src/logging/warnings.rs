@@ -1,4 +1,5 @@
-//! Standing warnings: each is logged once, and shown until it is withdrawn.
+//! Warnings about problems that persist. Each warning is logged once, and is then listed in the
+//! daemon's status until it is withdrawn.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -8,7 +9,7 @@ use crate::store::locked;
 
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 
-/// The standing warnings, by topic. A clone shares them with the original.
+/// The warnings that currently apply, at most one for each topic. Clones share the same warnings.
 #[derive(Clone, Default)]
 pub struct Warnings(Arc<Mutex<BTreeMap<String, String>>>);
 

@@ -12,7 +12,8 @@ pub struct User {
     pub account: Account,
 }
 
-/// Either name may be a number. If `user` is `None`, the current user is meant.
+/// Looks up a user and a group, each by name or by numeric id. If `user` is `None`, looks up the
+/// user that vsup runs as. If `group` is `None`, uses the user's primary group.
 pub fn look_up(user: Option<&str>, group: Option<&str>) -> Result<User> {
     let read = |path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let passwd = read("/etc/passwd");

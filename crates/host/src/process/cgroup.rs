@@ -1,4 +1,4 @@
-//! One cgroup for each service, beneath vsup's own.
+//! Manages one cgroup for each service, beneath vsup's own cgroup.
 
 use std::cell::Cell;
 use std::fs;
@@ -14,7 +14,8 @@ use super::reserve;
 /// The child cgroup that vsup moves itself into, because a cgroup that enables controllers for its
 /// children may hold no process.
 const OWN_LEAF: &str = "vsup-supervisor";
-/// The script that vsup's systemd unit runs as `ExecStopPost`.
+/// The script that vsup's systemd unit runs as `ExecStopPost`. It turns off the cgroup controllers
+/// that vsup enabled, so that systemd can start vsup again.
 const RELEASE_SCRIPT: &str = "/usr/lib/vsup/release-cgroup";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const LIMITS: [(TreeLimit, &str, &str); 3] = [
@@ -61,7 +62,7 @@ impl Cgroups {
         self.services.join(Self::name_of(service))
     }
 
-    /// Sets `limits` on a service's cgroup, and lifts any others.
+    /// Sets `limits` on a service's cgroup, and removes any limit that `limits` does not name.
     pub fn limit(&self, service: &str, limits: &[(TreeLimit, Amount)]) -> Result<()> {
         if limits.is_empty() && !self.has_controllers.get() {
             return Ok(());
@@ -92,9 +93,10 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Protects the rescue's memory, and limits the services' combined resources. No controller is
-    /// enabled for individual services, so starting one is no slower. Applies every setting that it
-    /// can, and returns the first failure.
+    /// Keeps enough resources free for a rescue tunnel and login: protects the memory of vsup and
+    /// its helpers, and limits the services' combined resources. No cgroup controller is enabled
+    /// for individual services, so starting one is no slower. Applies every setting that it can,
+    /// and returns the first failure.
     pub fn reserve_room(&self, reserved_bytes: Option<u64>) -> Result<()> {
         // Under systemd, enable controllers only if the release script will run when vsup stops.
         // systemd cannot restart vsup in a cgroup whose controllers were left on.
@@ -122,7 +124,7 @@ impl Cgroups {
         outcome.and(protected.with_context(|| format!("cannot write {}", protection.display())))
     }
 
-    /// Removes the cgroups that are empty.
+    /// Removes the services' cgroups and their parent, except those that still hold a process.
     pub fn remove(&self) {
         for entry in fs::read_dir(&self.services).into_iter().flatten().flatten() {
             let _ = fs::remove_dir(entry.path());

@@ -35,7 +35,8 @@ impl Identity {
         self.boot_id == clock::boot_id() && self.stat().is_some_and(|stat| !stat.zombie)
     }
 
-    /// Kills the process group that this process leads, and says whether it was still there.
+    /// Sends SIGKILL to the process group that this process leads. Returns whether the process was
+    /// still alive and the signal was sent.
     pub fn kill_group(&self) -> bool {
         self.is_alive() && killpg(Pid::from_raw(self.pid), Signal::SIGKILL).is_ok()
     }
@@ -52,8 +53,8 @@ pub struct Child {
 
 enum Watch {
     Own(oneshot::Receiver<Exit>),
-    /// A process whose parent is not vsup. vsup still reaps it if its parent is a service that
-    /// exits first.
+    /// A process that an earlier vsup started, and whose parent is not this vsup. This vsup still
+    /// reaps the process if its parent is a service that exits first.
     Adopted {
         identity: Identity,
         pidfd: Option<AsyncFd<OwnedFd>>,

@@ -1,7 +1,7 @@
-//! Files of `NAME=value` lines, read as systemd reads an `EnvironmentFile=`. Nothing in them is
+//! Parses files of `NAME=value` lines, as systemd parses an `EnvironmentFile=`. Nothing in them is
 //! expanded or run.
 //!
-//! Where systemd would misread what a shell reads well, the shell's reading holds: `export NAME=`
+//! Two shell forms that systemd would misread are read as a shell reads them: `export NAME=value`
 //! sets the variable, and a comment may follow a quoted value.
 
 use std::str::Chars;
@@ -122,7 +122,8 @@ pub fn fuzz(input: &[u8]) {
     );
 }
 
-/// Covers only where vsup differs from systemd. The lab compares the rest with systemd itself.
+/// Tests only the cases in which vsup's parser differs from systemd's. The integration tests
+/// compare the other cases with systemd itself.
 #[test]
 fn what_systemd_would_misread_is_read_as_a_shell_does_or_refused() {
     for (text, value) in [("export A='b'", "b"), ("A=\"b\" # c", "b"), ("A=b\\\r\nc\r\n", "bc")] {

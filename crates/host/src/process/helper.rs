@@ -1,7 +1,9 @@
-//! A helper: vsup's own binary, run for one job that must outlive the supervisor.
+//! Runs helpers. A helper is vsup's own binary, started as a separate process for one job that must
+//! keep running if the supervisor exits.
 //!
-//! A helper gets its settings as JSON in a variable, and reports in lines of JSON through a pipe.
-//! The helper holds that pipe open for reading too, so its reports wait there for the next vsup.
+//! A helper gets its settings as JSON in an environment variable, and reports in lines of JSON
+//! through a pipe. The helper holds that pipe open for reading too, so its reports wait there for
+//! the next vsup.
 
 use std::fs::File;
 use std::io::Write;
@@ -34,8 +36,8 @@ pub trait Job: Serialize + DeserializeOwned {
 
     fn run(self) -> impl Future<Output = Result<()>>;
 
-    /// Sends a report from within the helper. Does not wait for a supervisor that has stopped
-    /// reading.
+    /// Sends a report from the helper process to the supervisor. Never blocks: if the supervisor
+    /// has stopped reading and the pipe is full, the report is lost.
     fn report(report: Self::Report) {
         send(&Ok::<_, String>(report));
     }
@@ -73,7 +75,8 @@ impl<J: Job> Helper<J> {
         launch.output =
             Some(Arc::new(both_ends.open(format!("/proc/self/fd/{}", reading.as_raw_fd()))?));
         launch.set(J::VARIABLE, &serde_json::to_string(job)?).input = Some(Arc::new(input));
-        // `/proc/self/exe` still works after the binary on disk has been replaced.
+        // Run vsup's own binary as `/proc/self/exe`, which still works after the file on disk has
+        // been replaced.
         let (child, _) = launch.spawn(reaper, &Command::new("/proc/self/exe", &[J::NAME]))?;
         let process = child.identity().context("cannot read /proc")?;
         Ok(Self::new(child, process, pipe::Receiver::from_owned_fd(reading)?))

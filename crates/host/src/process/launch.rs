@@ -50,7 +50,8 @@ fn candidates(program: &str, search: &str) -> Vec<PathBuf> {
 #[derive(Clone)]
 pub struct Launch {
     environment: BTreeMap<String, String>,
-    /// The values from `env` and the env files, which may be secrets.
+    /// The values of the variables from the config's `env` and from the env files. They may be
+    /// secrets.
     pub env_values: Vec<String>,
     directory: PathBuf,
     account: Option<Account>,
@@ -59,9 +60,9 @@ pub struct Launch {
     needs_devices: bool,
     pub tree: Option<Tree>,
     pub input: Option<Arc<File>>,
-    /// If `None`, output is discarded.
+    /// The file for the process's standard output. If `None`, the output is discarded.
     pub output: Option<Arc<File>>,
-    /// If `None`, errors go where the output goes.
+    /// The file for the process's standard error. If `None`, standard error goes to `output` too.
     pub errors: Option<Arc<File>>,
 }
 
@@ -84,8 +85,8 @@ impl Default for Launch {
 }
 
 impl Launch {
-    /// For a program that the rescue depends on, which shares vsup's protection from the OOM
-    /// killer.
+    /// Returns the launch settings for a program that a rescue depends on. Unlike a service, such a
+    /// program keeps vsup's protection from the OOM killer.
     pub fn helper() -> Self {
         Self { keeps_oom_score: true, ..Self::default() }
     }
@@ -101,7 +102,8 @@ impl Launch {
         user.is_some() || group.is_some() || !env_files.is_empty() || runtime_dir.is_some()
     }
 
-    /// Resolves the account and the environment, and changes nothing.
+    /// Builds the launch settings from `context`, by looking up the user and reading the env files.
+    /// Changes nothing on the host.
     pub fn resolve(context: &ExecContext) -> Result<Self> {
         let mut launch = Self::default();
         if context.user.is_some() || context.group.is_some() {
@@ -109,8 +111,8 @@ impl Launch {
             launch.set("USER", &user.name).set("LOGNAME", &user.name);
             launch.set("HOME", &user.home).set("SHELL", &user.shell);
             let own = (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
-            // Skip setting the account if a non-root vsup already runs as it, because only root may
-            // make those calls.
+            // Do not switch user and group if a non-root vsup already runs as them, because only
+            // root may make the system calls for the switch.
             let unchanged = own.0 != 0 && own == (user.account.uid, user.account.gid);
             launch.account = (!unchanged).then_some(user.account);
         }
@@ -197,13 +199,15 @@ impl Launch {
         Ok((Child::own(reaper, forked.pid), executed))
     }
 
-    /// Runs a command to its end. If time runs out or the future is dropped, its group is killed.
+    /// Runs a command and waits for it to exit. If `limit` passes or the future is dropped, the
+    /// command's process group is killed.
     pub async fn run(&self, reaper: &Reaper, command: &Command, limit: Duration) -> Result<Exit> {
         self.run_holding(reaper, command, limit, Box::new(())).await
     }
 
-    /// Like [`Launch::run`], but if the process group is killed, keeps `held` alive until the group
-    /// has exited. A process stuck on a dead disk can survive SIGKILL.
+    /// Like [`Launch::run`], but if the process group is killed, keeps `held` (such as a lock)
+    /// alive until the group has really exited. That can take long, because a process stuck on a
+    /// dead disk survives SIGKILL.
     pub async fn run_holding(
         &self,
         reaper: &Reaper,
@@ -244,7 +248,7 @@ impl Launch {
         }
     }
 
-    /// Like [`Launch::run`], and returns the last `max_bytes` that it printed.
+    /// Like [`Launch::run`], but also returns the last `max_bytes` of the command's output.
     pub async fn output_of(
         mut self,
         reaper: &Reaper,
@@ -272,8 +276,9 @@ impl Launch {
         };
         let mark = match self.tree {
             Some(Tree::Marked(mark)) => mark,
-            // Reset the limit that marks a service's processes. vsup may have inherited such a
-            // mark, if it was started from a service's shell.
+            // Reset `RLIMIT_LOCKS`, whose value vsup uses to mark a service's processes where there
+            // are no cgroups. vsup may have inherited such a mark, if it was started from a
+            // service's shell.
             Some(Tree::Cgroup(_)) | None => u64::MAX,
         };
         let mut limits = vec![
@@ -283,7 +288,8 @@ impl Launch {
         for &(resource, amount) in &self.limits {
             limits.push(match amount {
                 Amount::Of(limit) => (resource, limit, limit),
-                // The kernel refuses an unlimited number of descriptors.
+                // The kernel refuses an unlimited number of descriptors, so raise the soft limit to
+                // the current hard limit instead.
                 Amount::Unlimited if resource == Resource::RLIMIT_NOFILE => {
                     soft_only(resource, u64::MAX)?
                 }

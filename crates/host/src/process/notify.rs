@@ -33,8 +33,8 @@ impl Listener {
         Ok(Self { path: path.to_owned(), socket: Rc::new(Self::socket_at(path)?).into() })
     }
 
-    /// Binds a world-writable socket, because a daemon may drop privileges before it notifies. The
-    /// sender of each message is checked instead.
+    /// Binds a world-writable socket, because a daemon may drop privileges before it notifies.
+    /// Access is controlled instead by checking the sender of each message.
     fn socket_at(path: &Path) -> Result<UnixDatagram> {
         if let Some(parent) = path.parent() {
             atomic::make_dir(parent, 0o755, Durability::ThisBoot)?;
@@ -49,7 +49,8 @@ impl Listener {
         bind().with_context(|| format!("cannot listen on {}", path.display()))
     }
 
-    /// The next message from a trusted sender. Safe to cancel.
+    /// Waits for the next sd_notify message from a sender that `trusted` accepts, and returns the
+    /// notices in it. Safe to cancel.
     pub async fn next(&self, trusted: impl Fn(UnixCredentials) -> bool) -> Vec<Notice> {
         let mut losses = held::run_dir_losses();
         loop {

@@ -43,7 +43,8 @@ impl Signals {
                     _ = hang_up.recv() => SignalRequest::Reload,
                 };
                 STOP_ASKED.set(STOP_ASKED.get() || asked == SignalRequest::Stop);
-                // If the queue is full, a reload is dropped: the requests in the queue cover it.
+                // If the queue is full, drop the reload request, because the stop or reload
+                // requests that are already queued make it redundant.
                 if asked == SignalRequest::Reload {
                     let _ = sender.try_send(asked);
                 } else if sender.send(asked).await.is_err() {
@@ -59,12 +60,13 @@ impl Signals {
     }
 }
 
-/// Makes this process and its helpers the last that the OOM killer takes. Call this before
-/// [`super::Reaper::start`], which notes that other children must have the score reset.
+/// Makes this process and its helpers the OOM killer's last choice. Call this before
+/// [`super::Reaper::start`], which reads the OOM score to learn whether other children must have
+/// their inherited score reset.
 pub fn protect_from_oom_killer() -> std::io::Result<()> {
     const FILE: &str = "/proc/self/oom_score_adj";
-    // Use -999, because -1000 exempts a process entirely: if a helper leaked memory, the kernel
-    // would have nothing to kill.
+    // Use -999, not -1000, which would exempt vsup and its helpers from the OOM killer entirely. If
+    // a helper then leaked memory, the kernel could not kill it.
     const LAST: i32 = -999;
     if std::fs::read_to_string(FILE)?.trim().parse().is_ok_and(|score: i32| score <= LAST) {
         return Ok(());
@@ -83,7 +85,7 @@ pub fn installed_path() -> Result<PathBuf> {
     }
 }
 
-/// Replaces this process, keeping its arguments. Returns only on failure.
+/// Replaces this process with `program`, which gets the same arguments. Returns only on failure.
 pub async fn re_execute(program: &Path) -> anyhow::Error {
     if !threads_are_awake().await {
         return anyhow!("a disk does not answer; try again once it does");

@@ -28,8 +28,8 @@ struct Shared {
 }
 
 impl Reaper {
-    /// Starts the reaper task. It reaps nothing until the caller yields, so that children can be
-    /// adopted first.
+    /// Starts the task that reaps child processes. The task first runs when the caller yields, so
+    /// the caller can first adopt an earlier vsup's children without missing their exit status.
     pub fn start() -> Result<Self> {
         nix::sys::prctl::set_child_subreaper(true).context("cannot become a subreaper")?;
         let mut exits = signal(SignalKind::child()).context("cannot watch for SIGCHLD")?;

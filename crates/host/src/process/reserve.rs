@@ -5,18 +5,20 @@ use std::path::Path;
 
 use vsup_model::config::limits::Amount;
 
-/// A quarter of the box's process limit is withheld from the services, clamped to this range.
+/// The least and the most process slots to withhold from the services. Within this range, a quarter
+/// of the box's process limit is withheld.
 const RESERVED_PIDS: (u64, u64) = (256, 4096);
-/// The kernel reclaims no memory from vsup, charon, the relay and the logins while they use less
-/// than this. The services can use any unused part. The package's systemd units pass the protection
-/// down the cgroup tree.
+/// The memory protected for a rescue, set as `memory.min`. The kernel reclaims no memory from vsup,
+/// charon, the relay and the logins while they use less than this in total. The services can use
+/// any unused part. The package's systemd units pass the protection down the cgroup tree.
 pub const PROTECTED_BYTES: u64 = 64 << 20;
 /// The services' CPU weight, against the default of 100 for vsup's own cgroup. The weight matters
 /// only while a processor is full.
 const CPU_WEIGHT: u64 = 50;
 
-/// The controller, file and value of each limit, for services that run beneath the cgroup `own`.
-/// The services' memory has no limit unless some is reserved.
+/// Returns the limits on all services together, each as a cgroup controller, a file name and a
+/// value. `own` is vsup's cgroup, beneath which the services run. The services' memory is unlimited
+/// unless `reserved_bytes` is given.
 pub fn services_limits(
     own: &Path,
     reserved_bytes: Option<u64>,

@@ -1,4 +1,5 @@
-//! All the processes of one service, however they fork, detach or clear their environment.
+//! Tracks all the processes of one service (its tree), even those that fork, detach or clear their
+//! environment.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -36,7 +37,8 @@ impl Tree {
         }
     }
 
-    /// The trees of those services that still have processes from an earlier vsup.
+    /// Finds the services that still have processes started by an earlier vsup, and returns each
+    /// such service with its process tree.
     pub fn left_over<'a>(
         cgroups: Option<&Cgroups>,
         run_dir: &Path,
@@ -85,8 +87,9 @@ fn mark_of(run_dir: &Path, service: &str) -> u64 {
 /// Signals and kills all the processes of one service.
 pub struct Killer {
     tree: Tree,
-    /// The session ids of the service's processes. `su` and `runuser` reset the `RLIMIT_LOCKS`
-    /// mark, so a process that they start is recognised by its session, or its parent's.
+    /// The session ids of the service's processes. Without cgroups, vsup recognises a service's
+    /// processes by their `RLIMIT_LOCKS` value, but `su` and `runuser` reset that limit. A process
+    /// that they start is recognised by its session, or its parent's, instead.
     sessions: HashSet<i32>,
 }
 
@@ -100,7 +103,7 @@ impl Killer {
         members.extend(proc::all_pids().filter(|pid| self.sessions.contains(&session(*pid))));
         let mut found = HashSet::new();
         while let Some(pid) = members.pop() {
-            // A vsup that was started from a service's shell is no part of that service.
+            // Never count vsup itself as a member, even if it was started from a service's shell.
             if u32::try_from(pid) != Ok(std::process::id()) && found.insert(pid) {
                 members.extend(proc::children(pid));
             }
@@ -122,7 +125,7 @@ impl Killer {
         }
     }
 
-    /// Lets the processes end by themselves until `deadline`, then kills them.
+    /// Waits until `deadline` for the service's processes to exit, then kills those that remain.
     pub async fn empty_by(&mut self, deadline: Instant) {
         let give_up = deadline.max(Instant::now()) + AFTER_SIGKILL;
         let mut pause = Duration::from_millis(1);

@@ -1,4 +1,5 @@
-//! A log whose lines must survive a power cut, and that logrotate may move or empty at any time.
+//! Appends to a log whose lines must survive a power cut. logrotate may move or empty the log at
+//! any time.
 
 use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
@@ -40,8 +41,8 @@ pub fn durably(path: &Path, lines: &[String]) -> Result<()> {
     append().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Like [`durably`], for a retry: skips the lines that an earlier try already wrote, and syncs
-/// them.
+/// Retries a failed [`durably`] without duplicating lines: appends only the lines that the earlier
+/// try did not write, and then syncs all of them to disk.
 pub fn durably_again(path: &Path, lines: Vec<String>) -> Result<()> {
     if lines.is_empty() {
         return Ok(());
@@ -60,7 +61,8 @@ fn with_rotated(path: &Path) -> [PathBuf; 2] {
     [path.to_owned(), atomic::with_suffix(path, ".1")]
 }
 
-/// The `lines` that are at the end of neither the log nor the one rotated before it.
+/// Returns those of `lines` that are not yet near the end of the log, or of its latest rotated
+/// file.
 fn missing_from(path: &Path, mut lines: Vec<String>) -> Vec<String> {
     let span = 2 * lines.iter().map(|line| line.len() as u64 + 1).sum::<u64>() + 4096;
     for path in with_rotated(path) {

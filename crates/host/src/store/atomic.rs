@@ -18,7 +18,7 @@ pub enum Durability {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ownership {
     pub mode: u32,
-    /// User and group. If `None`, the writer's own.
+    /// The file's user id and group id. If `None`, the file belongs to the process that writes it.
     pub owner: Option<(u32, u32)>,
 }
 
@@ -74,8 +74,8 @@ impl Draft {
         if durability == Durability::PowerCut { sync_parent(path) } else { Ok(()) }
     }
 
-    /// Puts the draft at `path` unless a file exists there. Such a file was written meanwhile by
-    /// another thread, and is newer.
+    /// Moves this temporary file to `path`, unless a file exists there. An existing file is kept
+    /// because another thread wrote it meanwhile, so it is newer.
     pub fn commit_if_absent(self, path: &Path, durability: Durability) -> io::Result<()> {
         match self.0.iter().try_for_each(|draft| fs::hard_link(draft, path)) {
             Err(_) if path.exists() => Ok(()),

@@ -1,4 +1,4 @@
-//! File work that must not hold up the event loop.
+//! Runs blocking file work on other threads, so that a slow disk does not hold up the event loop.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -12,7 +12,8 @@ use super::locked;
 
 const LIMIT: Duration = Duration::from_secs(20);
 
-/// Since when each claim has been held, and a channel that closes when it ends.
+/// The claims (exclusive locks on named pieces of work) that are held now. Each entry has the time
+/// at which the claim was taken, and a channel that closes when it is released.
 static CLAIMS: Mutex<BTreeMap<String, (Instant, watch::Receiver<()>)>> =
     Mutex::new(BTreeMap::new());
 

@@ -15,8 +15,9 @@ const LIMIT: Duration = Duration::from_secs(3);
 /// The devices for which a freeze-check thread has not returned yet.
 static ASKED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
-/// Fails if the file system of `path` is frozen, so that a write would block a daemon's event loop.
-/// Checks nothing on other threads, which may block.
+/// Fails if the file system of `path` is frozen, so that the caller can skip a write that would
+/// block the daemon's event loop. On any thread but the event loop's, blocking is acceptable, so
+/// this succeeds without checking.
 pub fn ensure_thawed(path: &Path) -> Result<()> {
     let is_main = nix::unistd::gettid() == nix::unistd::getpid();
     if !is_main || tokio::runtime::Handle::try_current().is_err() {

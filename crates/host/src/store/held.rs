@@ -16,8 +16,8 @@ use super::atomic::{Draft, Durability, PRIVATE};
 use super::blocking::one_at_a_time;
 use super::{atomic, locked, mounts};
 
-/// How long deletions must pause before files are written back. An `rm -r` would fail on a file
-/// that came back while it ran.
+/// How long no file must have been deleted before the deleted files are rewritten. A running
+/// `rm -r` would fail if a file reappeared.
 const QUIET: Duration = Duration::from_millis(200);
 const MAX_WAITS: usize = 25;
 const RETRY_EVERY: Duration = Duration::from_secs(30);
@@ -57,8 +57,9 @@ pub fn keep_in_run_dir(mut make_missing: impl FnMut() -> Result<()> + 'static) -
     Ok(())
 }
 
-/// Watches the run and state directories, and rewrites deleted sealed files. `after_state_loss` is
-/// called to rewrite any other state.
+/// Watches the run and state directories, and rewrites from memory any sealed (checksummed) file
+/// that is deleted. After a deletion in the state directory, also calls `after_state_loss`, which
+/// should rewrite any other files.
 pub fn watch(dirs: &Dirs, after_state_loss: impl AsyncFn() -> Result<()> + 'static) {
     let run = dirs.run.clone();
     let state = dirs.state.clone();

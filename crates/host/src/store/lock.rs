@@ -1,4 +1,4 @@
-//! Locks that end with the process that holds them.
+//! File locks that the kernel releases when the process that holds them ends.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -24,8 +24,9 @@ const WHOLE_FILE: libc::flock = libc::flock {
     l_pid: 0,
 };
 
-/// A second place for the lock and the control socket, since `run_dir` may be full, read-only or
-/// deleted. Only root can create anything in `/run`, so a client may trust what it finds there.
+/// Returns the spare run directory: a second place for the lock and the control socket, since
+/// `run_dir` may be full, read-only or deleted. Only root can create anything in `/run`, so a
+/// client may trust what it finds there.
 pub fn spare_dir(run_dir: &Path) -> PathBuf {
     format!("/run/vsup-spare-{:016x}", fingerprint(run_dir.as_os_str().as_encoded_bytes())).into()
 }
@@ -34,8 +35,8 @@ pub fn with_spare(run_dir: &Path) -> [PathBuf; 2] {
     [run_dir.to_owned(), spare_dir(run_dir)]
 }
 
-/// Runs `work` in `run_dir` and in its spare directory. Success in the spare alone is enough if
-/// `run_dir` is full or unwritable.
+/// Runs `work` once for `run_dir` and once for its spare, the fallback directory in `/run`. If
+/// `run_dir` is full or unwritable, it is enough that `work` succeeds for the spare.
 pub fn in_run_dirs(run_dir: &Path, mut work: impl FnMut(&Path) -> Result<()>) -> Result<()> {
     let mut within =
         |dir: &Path| atomic::make_dir(dir, 0o755, Durability::ThisBoot).and_then(|()| work(dir));
@@ -99,7 +100,8 @@ fn take_missing(run_dir: &Path, locks: &mut BTreeMap<PathBuf, File>) -> Result<(
         }
         Ok(())
     });
-    // Check again, since another daemon may have started at the same moment.
+    // Check again that no other process holds either lock file, since another daemon may have
+    // started at the same moment.
     ensure_free(locks).and(taken)
 }
 

@@ -1,4 +1,4 @@
-//! All writing to disk.
+//! The ways in which vsup writes to disk: atomic and checksummed files, locks and saved copies.
 
 pub mod append;
 pub mod atomic;

@@ -22,8 +22,8 @@ const KEPT_OPTIONS: [(&str, MsFlags); 5] = [
     ("lazytime", MsFlags::MS_LAZYTIME),
 ];
 
-/// Runs `work` with the mounts of `paths` temporarily writable. If a mount cannot be made writable,
-/// `work` still runs and gets the usual read-only error.
+/// Runs `work` with the read-only mounts that hold `paths` made temporarily writable. If a mount
+/// cannot be made writable, `work` still runs and gets the usual read-only error.
 pub fn lifted_for<T: Send>(paths: &[PathBuf], work: impl FnOnce() -> T + Send) -> Result<T> {
     if read_only_mounts(paths).is_empty() {
         return Ok(work());

@@ -28,8 +28,8 @@ pub struct Format {
 #[derive(Clone, Debug)]
 pub struct Sealed {
     format: Format,
-    /// The paths of the copies in the order that they are written, so the first valid copy is the
-    /// newest.
+    /// The paths of the file's copies, in the order in which they are written. If a write is
+    /// interrupted, the first valid copy is therefore the newest.
     copies: Vec<PathBuf>,
     durability: Durability,
     is_held: bool,
@@ -47,7 +47,8 @@ impl Format {
         let version = label.strip_prefix(&format!("vsup {} ", self.kind));
         let version: u32 = version.context("it holds something else")?.parse()?;
         ensure!(version <= self.version, "a later vsup wrote it, in format {version}");
-        // Give only the position, since the parser's own message may quote a key.
+        // Report only the position of the error, since the JSON parser's own message may quote a
+        // secret key.
         serde_json::from_str(json).map_err(|error| anyhow!("it is invalid at {}", error.column()))
     }
 }
@@ -81,15 +82,16 @@ impl Sealed {
         }
     }
 
-    /// A sealed file that need not survive a reboot. It still has two copies, because losing a
-    /// process's record would leave that process running beside a new one.
+    /// Returns a sealed file that is not synced to disk, for data that need not survive a reboot.
+    /// It still has two copies, because such files record running processes: if a record were lost,
+    /// the next vsup would start a second process beside the first.
     pub fn for_this_boot(format: Format, path: &Path) -> Self {
         let copies = vec![path.to_owned(), atomic::with_suffix(path, ".b")];
         Self { format, copies, durability: Durability::ThisBoot, is_held: true }
     }
 
-    /// Turns off rewriting the file after a deletion. Use this for a file that is large, or that
-    /// others may remove or move.
+    /// Stops vsup from rewriting this file from memory if it is deleted. Use this for a file that
+    /// is large, or that others may remove or move.
     pub fn not_held(self) -> Self {
         Self { is_held: false, ..self }
     }

@@ -20,7 +20,7 @@ pub struct Writer(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     work: Condvar,
-    /// The count of submissions that have been tried.
+    /// How many submitted jobs the writer thread has dealt with, whether or not they succeeded.
     tried: watch::Sender<u64>,
 }
 
@@ -50,7 +50,8 @@ impl Writer {
         self.0.work.notify_one();
     }
 
-    /// Waits until all that was submitted has been tried, but no longer than `limit`.
+    /// Waits until the writer thread has tried every write submitted so far, but no longer than
+    /// `limit`.
     pub async fn settled(&self, limit: Duration) {
         let submitted = locked(&self.0.state).submitted;
         let mut tried = self.0.tried.subscribe();

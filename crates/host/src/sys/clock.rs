@@ -1,4 +1,5 @@
-//! CLOCK_BOOTTIME, which neither jumps nor stops in suspend.
+//! Clocks and a timer. Timing uses CLOCK_BOOTTIME, which does not jump when the wall clock is set,
+//! and keeps counting during a suspend.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,7 +14,7 @@ pub fn since_boot() -> Duration {
     nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).map(Into::into).unwrap_or_default()
 }
 
-/// The clock of systemd's timestamps, which stands still during a suspend.
+/// Reads CLOCK_MONOTONIC, the clock of systemd's timestamps. It stands still during a suspend.
 pub fn monotonic() -> Duration {
     nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC)
         .map(Duration::from)
@@ -29,7 +30,7 @@ pub fn is_plausible(time: WallTime) -> bool {
     time >= START_OF_2026
 }
 
-/// A warning, if the wall clock is plainly wrong.
+/// Returns a warning if the wall clock shows a time before 2026, which must be wrong.
 pub fn warning() -> Option<String> {
     let now = wall();
     (!is_plausible(now)).then(|| format!("the clock says {now}; times shown and sent are wrong"))
@@ -59,7 +60,8 @@ impl Timer {
     /// Sleeps until `after_boot` has elapsed since boot, or for ever if it is `None`.
     pub async fn sleep_until(&self, after_boot: Option<Duration>) -> io::Result<()> {
         let timer = &self.timer;
-        // Set a relative time, since libfaketime takes any absolute time to be on the wall clock.
+        // Give the timer a relative time, since libfaketime, which fakes the clock in tests, takes
+        // any absolute time to be on the wall clock.
         match after_boot.map(|time| time.saturating_sub(since_boot())) {
             // Wait at least 1 ns, because zero would disarm the timer.
             Some(wait) => timer.set(

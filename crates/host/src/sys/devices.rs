@@ -29,8 +29,9 @@ pub fn are_sound() -> bool {
     ["/dev/null", "/dev/random", "/dev/urandom"].into_iter().all(is_device)
 }
 
-/// Gives the calling thread a mount namespace with a new `/dev`, and `/` as its directory. Nothing
-/// that is mounted there reaches the box. Does not allocate, so a forked child may call it.
+/// Moves the calling thread into a new mount namespace with a fresh `/dev`, and changes its working
+/// directory to `/`. Mounts made in that namespace are not visible on the host. Does not allocate,
+/// so a forked child may call it.
 pub fn mount_own() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
@@ -53,7 +54,8 @@ pub fn mount_own() -> nix::Result<()> {
     }
     umask(earlier_mask);
     let _ = bind(c"shm", c"/dev/shm");
-    // Prefer the box's own terminals, so that a shell on the box finds its terminal's name.
+    // Use the host's `/dev/pts` if it is mounted, so that a login shell that moves into the host's
+    // mounts still finds its terminal there.
     let _ = match statfs(c"pts") {
         Ok(pts) if pts.filesystem_type() == DEVPTS_SUPER_MAGIC => bind(c"pts", c"/dev/pts"),
         _ => mount(Some(c"devpts"), c"/dev/pts", Some(c"devpts"), MsFlags::empty(), NONE),

@@ -1,4 +1,4 @@
-//! Descriptors that no safe wrapper provides.
+//! File descriptor operations for which no library provides a safe wrapper.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -15,11 +15,12 @@ pub fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 
 /// Registers `fd` with tokio for priority events, which is how some files in /proc report a change.
 pub fn watch_changes(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: as in `watch_readable`.
+    // SAFETY: an `OwnedFd` stays open and refers to the same file for as long as its owner lives.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::PRIORITY) }?)
 }
 
-/// Grows this process's table of descriptors, which never shrinks.
+/// Grows this process's table of file descriptors to hold `count` entries, by briefly opening a
+/// descriptor with a high number. The kernel never shrinks the table again.
 pub fn make_room(count: i32) {
     // SAFETY: the call takes no pointers, and returns a new descriptor.
     drop(unsafe { owned(libc::fcntl(0, libc::F_DUPFD_CLOEXEC, count - 1)) });
@@ -49,7 +50,8 @@ pub fn tun(name: &str) -> io::Result<OwnedFd> {
     Ok(file.into())
 }
 
-/// The address of a packet socket: a link, an EtherType, and for sending, a neighbour's MAC.
+/// Builds the address for a packet socket from an interface index, an EtherType and a MAC. The MAC
+/// is the destination's, and matters only for sending.
 pub fn link_address(link: u32, protocol: u16, mac: [u8; 6]) -> io::Result<LinkAddr> {
     let mut sll_addr = [0; 8];
     sll_addr[..6].copy_from_slice(&mac);
@@ -67,6 +69,7 @@ pub fn link_address(link: u32, protocol: u16, mac: [u8; 6]) -> io::Result<LinkAd
     address.ok_or(io::ErrorKind::InvalidInput.into())
 }
 
+/// Takes ownership of the descriptor that a system call returned, or returns the call's error.
 /// `result` must come from a system call that opens a descriptor.
 pub(super) unsafe fn owned(result: i32) -> io::Result<OwnedFd> {
     if result < 0 {

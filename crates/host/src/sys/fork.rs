@@ -16,13 +16,13 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 /// Everything that the child needs between fork and exec. It is prepared in advance, because the
 /// child of a threaded process must not allocate.
 pub struct Plan<'a> {
-    /// Paths to try, in order.
+    /// The paths at which the program may be. The child tries to execute each in order.
     pub programs: Vec<CString>,
     pub arguments: Vec<CString>,
     pub environment: Vec<CString>,
     pub directory: CString,
     pub account: Option<&'a Account>,
-    /// Resource, soft limit, hard limit.
+    /// The resource limits to set, each as the resource, its soft limit and its hard limit.
     pub limits: Vec<(Resource, u64, u64)>,
     pub input: BorrowedFd<'a>,
     pub output: BorrowedFd<'a>,
@@ -96,10 +96,11 @@ pub fn fork(plan: &Plan) -> io::Result<Forked> {
     Ok(Forked { pid: forked?, report })
 }
 
-/// What the child must still do itself, which depends on how it was forked.
+/// The setup that the forked child must still do itself. `clone3` has already put the child in its
+/// cgroup and reset its signal handlers, while a plain `fork` has done neither.
 struct LeftToDo<'a> {
     cgroup: Option<BorrowedFd<'a>>,
-    /// The signals to reset, with signal 1 as the lowest bit.
+    /// A bit mask of the signals to reset to their default action, with signal 1 as the lowest bit.
     signals: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Thin wrappers around Linux. The only `unsafe` is here.
+//! Thin wrappers around Linux system calls. This is the only module in vsup that may use `unsafe`.
 #![allow(unsafe_code)]
 
 pub mod clock;
@@ -48,14 +48,14 @@ pub fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
     thread.map(drop)
 }
 
-/// The signals with which an init tells a daemon what to do.
+/// The signals by which an init system stops a daemon (SIGTERM, SIGINT) or reloads it (SIGHUP).
 pub fn init_signals() -> SigSet {
     SigSet::from_iter([SIGHUP, SIGINT, SIGTERM])
 }
 
 /// Blocks the stop and reload signals on this thread, so that only the main thread receives them.
-/// The main thread blocks them before an exec, which would lose a signal that was caught but not
-/// yet handled.
+/// The main thread can then keep them pending across an exec by blocking them too. A signal that
+/// another thread had caught just before the exec would be lost.
 fn leave_signals_to_main() {
     let _ = init_signals().thread_block();
 }
@@ -69,7 +69,8 @@ pub fn release_free_memory() {
     }
 }
 
-/// Sets up a process that runs for years with many children.
+/// Tunes the allocator, the limit on open files and the umask for a daemon that runs for years and
+/// has many children.
 fn prepare_daemon() {
     // Use one malloc arena. An arena per thread would cost more memory than the threads allocate.
     #[cfg(target_env = "gnu")]
@@ -90,14 +91,15 @@ fn prepare_daemon() {
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
 }
 
-/// A static glibc would load the modules that nsswitch.conf names, which are made for the host's
-/// own glibc and can crash another. So use only `files` and `dns`, which are built in.
+/// Makes host name lookups use only glibc's built-in `files` and `dns` sources. A static glibc
+/// would otherwise load the modules that nsswitch.conf names, which are built for the host's own
+/// glibc and can crash a different version.
 #[cfg(target_env = "gnu")]
 fn use_built_in_resolvers() {
     use libc::{c_char, c_int};
     unsafe extern "C" {
         fn __nss_configure_lookup(database: *const c_char, sources: *const c_char) -> c_int;
     }
-    // SAFETY: both are C strings that last, and no other thread is looking anything up yet.
+    // SAFETY: both arguments are static C strings, and no other thread is looking up a name yet.
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }

@@ -1,5 +1,5 @@
-//! Finds the processes that the OOM killer has killed. An exit status shows only SIGKILL, not who
-//! sent it.
+//! Finds the processes that the OOM killer has killed, by reading the kernel's log. A process's
+//! exit status shows only that it got SIGKILL, not who sent the signal.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -21,8 +21,8 @@ pub fn kills() -> u64 {
     counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
-/// The last `count` victims in the kernel's log, oldest first. Empty where that log cannot be read,
-/// as in a container.
+/// Returns the last `count` processes that the OOM killer killed, according to the kernel's log,
+/// oldest first. Empty where that log cannot be read, as in a container.
 pub fn last_victims(count: u64) -> Vec<Victim> {
     if count == 0 {
         return Vec::new();

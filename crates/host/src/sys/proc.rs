@@ -1,4 +1,4 @@
-//! Facts about other processes.
+//! Reads facts about processes, from `/proc` and by system calls.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -55,7 +55,8 @@ pub fn all_pids() -> impl Iterator<Item = i32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// The soft limit on file locks, which the kernel keeps and inherits but does not enforce.
+/// Returns a process's soft `RLIMIT_LOCKS`. Children inherit this limit but the kernel does not
+/// enforce it, so vsup uses it to mark a service's processes where there are no cgroups.
 pub fn file_lock_limit(pid: i32) -> Option<u64> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: no limit is set, and `limit` is valid for the kernel to write.
@@ -76,7 +77,8 @@ pub fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {
     unsafe { super::fd::owned(libc::syscall(libc::SYS_pidfd_open, pid, 0) as i32) }
 }
 
-/// The wait status of a process that someone else has reaped. Linux 6.15 and later.
+/// Returns the wait status of the process behind `pidfd`, after another process has reaped it.
+/// Needs Linux 6.15 or later.
 pub fn pidfd_wait_status(pidfd: BorrowedFd) -> Option<i32> {
     #[repr(C)]
     #[derive(Default)]

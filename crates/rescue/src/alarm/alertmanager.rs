@@ -1,4 +1,4 @@
-//! Alertmanager's v2 API.
+//! Sends alarm events to Prometheus Alertmanager through its v2 API.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -26,14 +26,16 @@ pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<
         url.set_path(&format!("{prefix}{path}"));
         url
     };
-    // Alertmanager judges start and end by its clock, and ours may be wrong. So ask for its time.
+    // Alertmanager compares an alert's start and end with its own clock, and this host's clock may
+    // be wrong. So read Alertmanager's time from the `Date` header of a health check.
     let response =
         with_headers(client.get(url_of("/-/healthy")), target).send().await.map_err(http::cause)?;
     let now = super::time_in(&response, reqwest::header::DATE).unwrap_or_else(clock::wall);
     let credible = event.time <= now && event.time + LONGEST_CREDIBLE > now;
     let start = if credible { event.time } else { now };
-    // A proxy may answer with its own time, so end the alert at the earlier of the two clocks. An
-    // end that is too early still ends the alert.
+    // End a cleared alert at the earlier of `now` and this host's time. `now` may come from the
+    // clock of a proxy in front of Alertmanager, and an end in Alertmanager's future would keep the
+    // alert active, while an end that is too early does no harm.
     let end = (event.state == AlarmState::Cleared).then(|| now.min(clock::wall()));
 
     // Alertmanager identifies an alert by its labels, so any value that can change goes in an

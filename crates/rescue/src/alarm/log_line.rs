@@ -1,4 +1,4 @@
-//! A line of the controller's alarm log.
+//! Formats an alarm event as a line of the controller's alarm log.
 
 use std::fmt::Write;
 

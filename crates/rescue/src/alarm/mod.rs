@@ -1,4 +1,4 @@
-//! Delivers one alarm event to one consumer.
+//! Delivers one alarm event to one destination: a controller, a webhook, Alertmanager or syslog.
 
 mod alertmanager;
 pub mod log_line;
@@ -27,14 +27,15 @@ use crate::net::http;
 use crate::net::namespace::Namespace;
 use crate::net::tunnel_end::TunnelEnd;
 
-/// The HTTP header whose value is random for each run of vsup, so that a controller can tell two
-/// boxes apart.
+/// The HTTP header in which vsup sends a value that is random for each run of vsup. It lets a
+/// controller tell apart two boxes that call as the same branch.
 pub const INSTANCE_HEADER: &str = "vsup-instance";
 const JSON: &str = "application/json";
 const MAX_ANSWER_BYTES: usize = 256 << 10;
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A controller's `alarm_url`, and the tunnel's end to post from.
+/// A client for a controller's intake, the HTTP endpoint that receives alarms and check-ins. Holds
+/// the controller's `alarm_url`, and the local tunnel address and namespace to post from.
 pub struct Intake<'a> {
     pub url: &'a HttpUrl,
     pub source: IpAddr,
@@ -61,8 +62,9 @@ impl Intake<'_> {
         (outcome.await, is_answered)
     }
 
-    /// Sends a hub's event to the upstream controller. A 403 or 429 refuses only this event, so
-    /// that one branch whose name is taken upstream does not block the other branches' events.
+    /// Forwards an event from a hub to its main controller. A 403 or 429 counts as a refusal of
+    /// this event only, not as a failure to retry. Otherwise one branch whose name is already taken
+    /// at the main controller would block the other branches' events.
     pub async fn relay(&self, event: &AlarmEvent) -> Delivery {
         with_timeout(async {
             Ok(match self.post(event).await? {
@@ -75,7 +77,8 @@ impl Intake<'_> {
         .await
     }
 
-    /// Sends a check-in. A controller that does not support check-ins yields an empty answer.
+    /// Sends a check-in, the branch's periodic report, and returns the controller's answer. The
+    /// answer is empty if the controller does not support check-ins.
     pub async fn check_in(&self, check_in: &CheckIn) -> Result<Answer> {
         let asking = async {
             let response = self.request(self.url.reveal().join(check_in::PATH)?, check_in).await?;
@@ -110,15 +113,18 @@ impl Intake<'_> {
     }
 }
 
-/// The host has answered that nothing listens there.
+/// Whether `error` is a refused connection, which shows that the remote host was reached but
+/// nothing listens on the port.
 fn is_connection_refused(error: &anyhow::Error) -> bool {
     error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::ConnectionRefused)
 }
 
-/// One entry under `alarms`.
+/// Delivers alarm events to one consumer: a webhook, Alertmanager or syslog server that is listed
+/// under `alarms` in the config.
 pub struct Notifier {
     pub consumer: Consumer,
-    /// The client is kept between deliveries, since loading certificate authorities is slow.
+    /// The HTTP client. It is reused between deliveries, since loading certificate authorities is
+    /// slow.
     client: OnceCell<Client>,
 }
 
@@ -155,7 +161,8 @@ impl Notifier {
     }
 }
 
-/// The problem that would make every delivery to this consumer fail, if there is one.
+/// Checks that the consumer's `ca` file can be loaded. If not, returns the problem, which would
+/// make every delivery to this consumer fail.
 pub fn unusable(consumer: &Consumer) -> Option<String> {
     let (Target::Webhook { http, .. } | Target::Alertmanager(http)) = &consumer.target else {
         return None;

@@ -14,11 +14,12 @@ use vsup_model::text::printable;
 
 use crate::net;
 
-/// journald's directory. journald's socket takes only the traditional syslog format, and `/dev/log`
-/// is a link to that socket.
+/// The directory of journald's sockets. A syslog socket that resolves into it, as `/dev/log` does
+/// under systemd, gets the traditional syslog format, because journald does not parse RFC 5424.
 const JOURNALD: &str = "/run/systemd/journal";
 const DAEMON_FACILITY: u8 = 3;
-/// The id of vsup's own element, under the enterprise number that RFC 5612 sets aside for examples.
+/// The id of vsup's own structured-data element in a syslog message. 32473 is the enterprise number
+/// that RFC 5612 sets aside for examples.
 const OWN_ELEMENT: &str = "vsup@32473";
 
 pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
@@ -56,8 +57,8 @@ pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
     Ok(())
 }
 
-/// Nothing acknowledges a datagram, but a host reports an error if nothing listens. So wait a
-/// moment for that error.
+/// Sends `message` over UDP, and waits 20 ms for an ICMP error. UDP has no acknowledgements, so
+/// that error is the only sign that no syslog server listens on the port.
 async fn send_datagram(address: SocketAddr, message: &str) -> io::Result<()> {
     let socket = net::udp_to(address).await?;
     socket.send(message.as_bytes()).await?;

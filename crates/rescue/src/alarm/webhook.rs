@@ -1,4 +1,4 @@
-//! Webhooks, signed as Standard Webhooks describes.
+//! Sends alarm events to a webhook, signed as the Standard Webhooks specification describes.
 
 use anyhow::Result;
 use base64::Engine;
@@ -9,7 +9,8 @@ use vsup_host::sys::clock;
 use vsup_model::alarm::{AlarmEvent, Delivery};
 use vsup_model::snapshot::Psk;
 
-/// Each try is signed anew, since receivers refuse an old timestamp.
+/// Posts `event` to the webhook, signed with `key` if there is one. Each call signs with the
+/// current time, since receivers refuse an old timestamp.
 pub async fn send(
     request: RequestBuilder,
     key: Option<&Psk>,

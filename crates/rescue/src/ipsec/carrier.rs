@@ -19,7 +19,7 @@ use crate::wan::udp::Udp;
 
 pub const IKE_PORT: u16 = 500;
 pub const NAT_T_PORT: u16 = 4500;
-/// On any port but 500, this prefix tells IKE from ESP (RFC 3948).
+/// The prefix that marks a packet as IKE rather than ESP, on any port but 500 (RFC 3948).
 pub const NON_ESP_MARKER: [u8; 4] = [0; 4];
 const RESEND_PROBE_AFTER: Duration = Duration::from_secs(1);
 
@@ -51,7 +51,8 @@ impl Transport {
         }
     }
 
-    /// [`Self::port`] as swanctl.conf has it, where the default port is left out.
+    /// Returns [`Self::port`] as the `remote_port` setting of swanctl.conf: `None` for the default
+    /// port, 500.
     pub fn remote_port(&self) -> Option<NonZeroU16> {
         NonZeroU16::new(self.port()).filter(|port| port.get() != IKE_PORT)
     }
@@ -110,7 +111,8 @@ impl Carrier {
         }
     }
 
-    /// The next packet, with the controller's port. Safe to cancel.
+    /// Waits for the next packet from the controller, and returns it with the port that it came
+    /// from. Safe to cancel.
     pub async fn receive(&mut self) -> Result<(u16, Vec<u8>)> {
         match self {
             Self::Udp(udp) => Ok(udp.receive().await),
@@ -127,7 +129,8 @@ impl Candidate {
         Ends { local: self.path.local, remote: self.path.remote }
     }
 
-    /// Sends IKE probes until a responder answers. Returns which [`Way`] out of the box reached it.
+    /// Sends IKE probes until the controller answers. Returns the [`Way`] that worked: through the
+    /// box's network stack, or bypassing it with a packet socket.
     pub async fn probe(&self) -> Result<Way> {
         let mut carrier = Carrier::open(self).await?;
         let port = self.transport.port();
@@ -155,8 +158,10 @@ impl Candidate {
     }
 }
 
-/// An IKE_SA_INIT request whose key is in a private group. A responder must refuse it, with
-/// INVALID_KE_PAYLOAD or NO_PROPOSAL_CHOSEN, and keeps nothing of it (RFC 7296, 1.2 and 2.7).
+/// Builds the probe packet, all but its leading SPI. The probe is an IKE_SA_INIT request whose key
+/// exchange uses a private-use Diffie-Hellman group. A responder must refuse it, with
+/// INVALID_KE_PAYLOAD or NO_PROPOSAL_CHOSEN, so the probe gets an answer but leaves no state at the
+/// responder (RFC 7296, 1.2 and 2.7).
 fn probe_after_spi() -> Vec<u8> {
     const PRIVATE_GROUP: [u8; 2] = [0xff, 0xff];
     // Proposals and transforms have the same header as an IKE payload: the type of the next item,
@@ -165,7 +170,8 @@ fn probe_after_spi() -> Vec<u8> {
         let body = body.concat();
         [&[next, 0, 0, 4 + body.len() as u8], &body[..]].concat()
     };
-    // AES-256-CBC, SHA-256 as the PRF and for integrity, and group 19 or the private one.
+    // Offer AES-256-CBC, SHA-256 as the PRF and for integrity, and either Diffie-Hellman group 19
+    // or the private-use group.
     let transforms = [
         payload(3, &[&[1, 0, 0, 12, 0x80, 14, 1, 0]]),
         payload(3, &[&[2, 0, 0, 5]]),

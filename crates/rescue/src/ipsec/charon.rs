@@ -1,5 +1,6 @@
-//! A private `charon-systemd`. Unlike `charon`, it has no fixed pid file, and Debian does not
-//! enforce its AppArmor profile.
+//! Runs vsup's own instance of strongSwan's IKE daemon, charon. vsup uses the `charon-systemd`
+//! binary because, unlike `charon`, it has no fixed pid file, and Debian does not enforce its
+//! AppArmor profile.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -50,7 +51,7 @@ impl EspIn {
     }
 }
 
-/// What sets one private charon apart from another.
+/// The settings that differ between the charon instances that vsup starts for different purposes.
 pub struct Profile {
     /// The IKE port and the NAT-T port. 0 means any free port.
     pub ports: (u16, u16),
@@ -58,11 +59,11 @@ pub struct Profile {
     pub installs_routes: bool,
     pub threads: u32,
     pub more_plugins: &'static [&'static str],
-    /// Settings that are added to the template's.
+    /// Further strongswan.conf settings, which are added to those from the template.
     pub extra: Section,
 }
 
-/// All that a later vsup needs to adopt a charon.
+/// The stored details with which a later vsup process can take over a running charon.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CharonRecord {
     pub process: Identity,
@@ -91,7 +92,8 @@ pub struct ConfigDir {
 }
 
 impl ConfigDir {
-    /// Uses `RUN_DIR`, or else whichever scratch directory still takes a file.
+    /// Writes charon's config in a directory under `run_dir`. If that fails, uses the first of
+    /// `/run`, `/dev/shm` and `/tmp` that is writable.
     pub fn prepare(run_dir: &Path, profile: &Profile, esp: EspIn) -> Result<Self> {
         let first = Self { directory: run_dir.join("charon"), esp };
         let Err(error) = first.write(profile) else { return Ok(first) };
@@ -173,7 +175,8 @@ impl Charon {
         Some(Self { child, record })
     }
 
-    /// Waits for a charon that is still starting.
+    /// Connects to charon's VICI control socket, and retries while charon is still starting. Fails
+    /// if charon exits, or does not open the socket in time.
     pub async fn connect(&mut self) -> Result<Vici> {
         let listening = vici::within(vici::REPLY_TIMEOUT, async {
             loop {

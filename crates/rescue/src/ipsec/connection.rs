@@ -1,4 +1,4 @@
-//! An initiator's one connection: brought up, and then watched.
+//! Has charon bring up the outgoing tunnel, and then watches that tunnel.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -29,8 +29,9 @@ pub enum Progress {
     Answered,
 }
 
-/// Loads the connection and brings it up. This never terminates the attempt, since that can
-/// deadlock a charon older than 5.9.11. The caller ends the charon instead.
+/// Loads the connection into charon and brings the tunnel up. On failure, this does not ask charon
+/// to terminate the handshake, since that can deadlock a charon older than 5.9.11. The caller must
+/// end the charon process instead.
 pub async fn initiate(
     charon: &mut Charon,
     swanctl: &Swanctl,
@@ -88,7 +89,8 @@ impl Watch {
         Ok(Self { events, queries })
     }
 
-    /// Returns when charon reports a change. Safe to cancel.
+    /// Waits until charon reports that an IKE SA or a child SA has come up or gone down. Safe to
+    /// cancel.
     pub async fn changed(&mut self) -> Result<()> {
         self.events.event().await.map(drop)
     }
@@ -109,7 +111,8 @@ impl Watch {
     }
 }
 
-/// Whether the negotiated subnets, which the controller may have narrowed, lead to `address`.
+/// Whether `address` lies in one of the tunnel's negotiated subnets, which the controller may have
+/// narrowed from those requested.
 pub fn carries(sa: &Sa, address: IpAddr) -> bool {
     networks(sa).iter().any(|network| network.contains(&address))
 }

@@ -10,11 +10,13 @@ pub const RECEIVED: &str = "received packet";
 const BEYOND_CONSTRAINTS: &str =
     "authentication failed: the controller's certificate breaks its authority's constraints";
 
-/// What charon logs when it lacks an algorithm. It notices only when it comes to use the algorithm,
-/// which may be before it sends anything.
+/// Phrases that charon logs when it lacks an algorithm. charon notices the lack only when it first
+/// uses the algorithm, which may be before it sends any packet.
 const LACKS_ALGORITHM: [&str; 2] = ["not supported", "nonce generator"];
 
-/// Log phrases that mean a refusal. A match here wins over any match in `CAUSES`.
+/// Phrases in charon's log that mean that the kernel refused the keys or the controller refused an
+/// address, each with the kind of refusal and the message to report. A match here wins over any
+/// match in `CAUSES`.
 const REFUSALS: [(&str, Refusal, &str); 2] = [
     (
         "unable to install inbound and outbound IPsec SA",
@@ -24,7 +26,8 @@ const REFUSALS: [(&str, Refusal, &str); 2] = [
     ("INTERNAL_ADDRESS_FAILURE", Refusal::NoAddress, "the controller has no management IP to give"),
 ];
 
-/// Log phrases, and the failure that each means. The first entry that any line matches decides.
+/// Phrases in charon's log, each with the step that failed and the message to report. The first
+/// entry whose phrase occurs in the log is used.
 const CAUSES: [(&str, Step, &str); 13] = [
     ("FAILED_CP_REQUIRED", Step::Tunnel, "the controller has no management IP of this family"),
     ("TS_UNACCEPT", Step::Tunnel, "the controller refused the snapshot's subnets"),

@@ -30,17 +30,19 @@ const FULL_TIMEOUT: Duration = Duration::from_secs(1);
 const LOSSES: usize = 3;
 const MAX_TRIES: usize = 6;
 const PING_AGAIN_AFTER: Duration = Duration::from_millis(300);
-/// How long to wait for a ping reply before also connecting to the alarm intake.
+/// How long to wait for a ping reply before also opening a TCP connection to the controller's alarm
+/// port. If that connection succeeds first, pings are taken to be blocked.
 const PING_HEAD_START: Duration = Duration::from_millis(30);
 const FULL_BYTES: usize = PacketSize::Full.mtu() as usize;
-/// The body with which every release of the controller refuses an HTTP method other than POST.
+/// The response body with which every release of vsup's controller refuses an HTTP method other
+/// than POST. The probe recognises a vsup controller by this body.
 const CONTROLLERS_REFUSAL: &[u8] = b"use POST\n";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finding {
     Carried,
     Dropped,
-    /// Small packets get no answer either, so nothing shows that size is the trouble.
+    /// The probe was inconclusive, for example because small packets got no answer either.
     Unknown,
 }
 
@@ -100,11 +102,11 @@ impl Echo<'_> {
 }
 
 struct Ping {
-    /// A raw socket, which is used like one for UDP.
+    /// A raw ICMP socket. It is wrapped in tokio's `UdpSocket` only to get async `send` and `recv`.
     socket: UdpSocket,
     is_ipv4: bool,
     id: u16,
-    /// A full-size ping has been answered. An answer that comes late still counts.
+    /// Whether any full-size ping has been answered, even after the wait for that answer timed out.
     has_full_answer: Cell<bool>,
 }
 
@@ -129,16 +131,16 @@ impl Ping {
         })
     }
 
-    /// Whether the host answers a ping. If the intake accepts a connection that was opened after
-    /// the ping was sent, the ping counts as unanswered. This decides sooner than a timeout long
-    /// enough for a slow path.
+    /// Whether the host answers a ping. To decide sooner than by a timeout, this also connects to
+    /// the controller's alarm port, `intake`, shortly after the ping. If that connection succeeds
+    /// before the ping's reply arrives, the ping counts as unanswered.
     async fn is_answered(&self, end: TunnelEnd<'_>, intake: Option<SocketAddr>) -> bool {
         let overtaken = async {
             let Some(intake) = intake else { return std::future::pending().await };
             sleep(PING_HEAD_START).await;
             if let Ok(stream) = end.connect(intake).await {
-                // Close with a reset, so that the intake does not take the connection for a
-                // request.
+                // Close with a reset, so that the controller does not treat the connection as an
+                // HTTP request.
                 let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
             }
         };
@@ -149,7 +151,8 @@ impl Ping {
         }
     }
 
-    /// Pings until there is an answer.
+    /// Sends a ping of this size, and repeats it until it is answered. The caller must set a
+    /// timeout.
     async fn exchange(&self, size: PacketSize) -> Result<()> {
         let request = self.request(size);
         while !(size == PacketSize::Full && self.has_full_answer.get()) {
@@ -179,7 +182,7 @@ impl Ping {
         let mut buffer = vec![0; FULL_BYTES];
         loop {
             let received = self.socket.recv(&mut buffer).await?;
-            // Only an IPv4 socket hands over the IP header.
+            // Skip the IP header, which a raw socket includes for IPv4 but not for IPv6.
             let header = if self.is_ipv4 { usize::from(buffer[0] & 0xf) * 4 } else { 0 };
             let reply = if self.is_ipv4 { Self::ICMPV4_REPLY } else { Self::ICMPV6_REPLY };
             let message = buffer.get(header..received).unwrap_or_default();
@@ -200,13 +203,15 @@ impl Ping {
 struct Http<'a> {
     end: TunnelEnd<'a>,
     url: &'a HttpUrl,
-    /// Whether the intake is a vsup controller's, judged by its answer to a small request.
+    /// Whether the server at `url` is a vsup controller rather than a third-party alarm receiver,
+    /// judged by its answer to a small request.
     is_controller: Cell<bool>,
 }
 
 impl Http<'_> {
-    /// Sends one HTTP request of this size, and accepts any response. A third-party intake gets
-    /// only OPTIONS requests, which change nothing there but test only the outbound direction.
+    /// Sends one HTTP request of this size, and accepts any response. A server that is not a vsup
+    /// controller gets only OPTIONS requests, which change nothing there but test full-size packets
+    /// only in the outbound direction.
     async fn exchange(&self, size: PacketSize) -> Result<()> {
         let url = self.url.reveal().clone();
         let padding = "x".repeat(FULL_BYTES);

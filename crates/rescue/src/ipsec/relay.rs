@@ -18,16 +18,20 @@ use crate::net::namespace::Namespace;
 use crate::wan::udp;
 
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-/// How many sent IKE packets are remembered. This is more than the fragments of one IKE message.
+/// How many sent IKE packets the relay remembers, to recognise retransmissions. This is more than
+/// the number of fragments in one IKE message.
 const REMEMBERED: usize = 32;
-/// A stream sends only while it is being read, so it is read for this long before the relay ends.
+/// How long the relay keeps reading the TLS stream before it exits. The stream writes its queued
+/// packets only while it is being read, so this sends charon's last packets.
 const FLUSH_TIME: Duration = Duration::from_millis(50);
 
-/// The relay's job. The helper's standard input is the rescue namespace.
+/// The settings of the relay process: the path and transport by which it reaches the controller.
+/// The process gets the rescue namespace as its standard input.
 #[derive(Serialize, Deserialize)]
 pub struct Relay(pub Candidate);
 
-/// One port of the controller, as charon sees it.
+/// A loopback UDP socket in the rescue namespace, which charon takes for one of the controller's
+/// ports.
 struct Port {
     number: u16,
     socket: UdpSocket,
@@ -37,7 +41,8 @@ struct Port {
 impl Job for Relay {
     const NAME: &str = "vsup-relay";
     const VARIABLE: &str = "VSUP_RELAY";
-    /// The relay reports which way its packets leave the box, once it is ready and at each change.
+    /// The relay reports whether its packets leave through the box's network stack or through a
+    /// packet socket, once when it is ready and again at each change.
     type Report = Way;
 
     async fn run(self) -> Result<()> {
@@ -101,8 +106,8 @@ fn is_ike(port: u16, payload: &[u8]) -> bool {
     port == IKE_PORT || payload.starts_with(&NON_ESP_MARKER)
 }
 
-/// Notes `payload` as sent, and says whether it was sent before. IKE retransmits the very same
-/// bytes.
+/// Notes `payload` as sent, and returns whether it was sent before. An IKE retransmission has
+/// exactly the same bytes, so a repeat means that charon got no answer.
 fn is_repeated(sent: &mut VecDeque<u64>, payload: &[u8]) -> bool {
     let digest = udp::digest(payload);
     let is_repeated = sent.contains(&digest);

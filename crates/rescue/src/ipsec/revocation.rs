@@ -1,4 +1,5 @@
-//! Certificate revocation lists. charon checks them, but has no network to fetch them over.
+//! Fetches and stores certificate revocation lists. charon checks certificates against the lists,
+//! but has no network over which to fetch them itself.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,7 +24,8 @@ use crate::net::http;
 
 const FORMAT: Format = Format { kind: "crls", version: 1 };
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most that a VICI message can hold of one value.
+/// The size limit for a revocation list. charon gets each list as one value in a VICI message, and
+/// a value cannot be larger than this.
 const MAX_BYTES: usize = u16::MAX as usize;
 const MAX_LISTS: usize = 8;
 
@@ -31,17 +33,18 @@ const MAX_LISTS: usize = 8;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct List(#[serde(with = "hex")] Vec<u8>);
 
-/// The last list from each URL.
+/// The latest revocation list fetched from each URL, kept in memory and on disk.
 pub struct Lists {
     file: Sealed,
     writer: Writer,
     lists: RefCell<BTreeMap<String, List>>,
 }
 
-/// What a fetch has found.
+/// The result of fetching the revocation lists.
 #[derive(Default)]
 pub struct Fetched {
-    /// A new list names one of the certificates. Only charon can tell whether that list is genuine.
+    /// Whether a newly fetched list names one of the controller's certificates. vsup does not
+    /// verify the list's signature, so only charon can tell whether the list is genuine.
     pub may_revoke: bool,
     pub problem: Option<String>,
 }
@@ -57,7 +60,8 @@ impl Lists {
         self.lists.borrow().values().map(|list| list.0.clone()).collect()
     }
 
-    /// Fetches the lists for the controller's certificates, once this charon has accepted them.
+    /// Fetches the revocation lists that the controller's certificates refer to. The certificates
+    /// are read from the charon at `socket`, so call this after its handshake.
     pub async fn fetch_for(&self, socket: &Path) -> Result<Fetched> {
         let mut vici = Vici::connect(socket).await?;
         let filter = Section::default().with("type", "X509");
@@ -68,7 +72,8 @@ impl Lists {
         Ok(self.fetch(certificates.iter().flat_map(urls_in).collect(), &certificates).await)
     }
 
-    /// Fetches the known lists anew, since a certificate that was only on hold may be good again.
+    /// Fetches every stored revocation list again, since a certificate that was only suspended (put
+    /// on hold) may have been taken off its list.
     pub async fn fetch_again(&self) {
         let urls = self.lists.borrow().keys().cloned().collect();
         self.fetch(urls, &[]).await;

@@ -25,7 +25,8 @@ pub struct Sa {
     pub bytes_out: u64,
 }
 
-/// Each IKE SA, with the name of its connection. `vici` must have subscribed to `list-sa`.
+/// Asks charon for its IKE SAs, and returns each with the name of its connection. `vici` must have
+/// subscribed to `list-sa`.
 pub async fn list(vici: &mut Vici) -> Result<Vec<(String, Section)>> {
     let mut listed = Vec::new();
     let collect = |event: Section| {

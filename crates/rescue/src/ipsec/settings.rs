@@ -1,4 +1,5 @@
-//! strongSwan's tree of settings, which is both its file syntax and its VICI message.
+//! strongSwan's tree of settings. The same tree can be written as a config file, or sent to charon
+//! as a message of its control protocol, VICI.
 
 use std::fmt::{self, Write};
 

@@ -1,4 +1,5 @@
-//! The TCP sockets at the management IP, in the box's namespace and in the rescue namespace.
+//! Lists the TCP sockets on the management IP (the branch's address inside the tunnel), in the
+//! box's namespace and in the rescue namespace.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -14,18 +15,19 @@ struct Socket {
     port: u16,
     state: u8,
     retransmits: u32,
-    /// The inode is unique for as long as the socket is open.
+    /// The socket's inode number, which identifies it for as long as it is open.
     inode: u64,
 }
 
 #[derive(Default)]
 pub struct Sockets {
     all: Vec<Socket>,
-    /// The connections that someone has opened to the management IP.
+    /// The inode numbers of the established connections that someone has opened to the management
+    /// IP.
     pub inbound: Vec<u64>,
 }
 
-/// Whether something listens on this TCP port, at any address but a loopback one.
+/// Whether any socket listens for TCP connections on `port`, at an address other than loopback.
 pub fn listens_on(port: u16) -> bool {
     of_process("thread-self").iter().any(|socket| {
         socket.state == LISTEN && socket.port == port && !socket.address.is_loopback()
@@ -33,7 +35,8 @@ pub fn listens_on(port: u16) -> bool {
 }
 
 impl Sockets {
-    /// `in_namespace` is a process in the rescue namespace.
+    /// Lists the TCP sockets whose local address is `address`, in the caller's network namespace.
+    /// If `in_namespace` gives the pid of a process in the rescue namespace, lists those there too.
     pub fn at(address: IpAddr, in_namespace: Option<i32>) -> Self {
         let range = read("/proc/sys/net/ipv4/ip_local_port_range");
         let mut bounds = range.split_whitespace().flat_map(str::parse);
@@ -53,8 +56,9 @@ impl Sockets {
                 .map(|socket| socket.port)
                 .collect();
             for socket in sockets.into_iter().filter(|socket| socket.address == address) {
-                // Any local port outside the ephemeral range counts as inbound too, since a login
-                // outlives its listener while sshd restarts.
+                // A connection is inbound if its local port has a listener. Any local port outside
+                // the ephemeral range counts too, since a login outlives its listener while sshd
+                // restarts.
                 let is_inbound =
                     listening.contains(&socket.port) || !ephemeral.contains(&socket.port);
                 if is_inbound && socket.state == ESTABLISHED {
@@ -83,7 +87,8 @@ fn read(path: &str) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
 }
 
-/// The kernel prints an address as 32-bit words in the machine's byte order.
+/// Parses one line of `/proc/PID/net/tcp` or `tcp6`. The kernel prints an address there as 32-bit
+/// words in the machine's byte order.
 fn parse(line: &str) -> Option<Socket> {
     let [_, local, _, state, _, _, retransmits, _, _, inode, ..] =
         line.split_whitespace().collect::<Vec<_>>()[..]

@@ -1,4 +1,5 @@
-//! IKE and ESP in a byte stream, framed as in RFC 9329. A packet is what UDP to port 4500 carries.
+//! Carries IKE and ESP packets in a byte stream, framed as in RFC 9329. Each packet has the same
+//! form as the payload of a UDP datagram to port 4500.
 
 use std::future::poll_fn;
 use std::io;
@@ -13,7 +14,7 @@ const PREFIX: &[u8; 6] = b"IKETCP";
 const LENGTH_BYTES: usize = 2;
 /// The largest frame, which is well above any IKE message with its certificates.
 const MAX_FRAME_BYTES: usize = 16 << 10;
-/// Once this much waits to be sent, further packets are dropped, as on a full link.
+/// The size limit of the send queue. Packets that do not fit are dropped, as on a congested link.
 const MAX_UNSENT_BYTES: usize = 256 << 10;
 const NAT_KEEPALIVE: &[u8] = &[0xff];
 

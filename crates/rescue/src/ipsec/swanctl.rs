@@ -1,4 +1,5 @@
-//! A branch's swanctl settings: written as files, and loaded over VICI from the same tree.
+//! Builds the swanctl settings for a branch's tunnel. The same settings can be written as files, or
+//! loaded into charon over its VICI control socket.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -15,10 +16,13 @@ use super::vici::Vici;
 const TEMPLATE: &str = include_str!("../../../../swanctl/branch.conf.in");
 pub const CONNECTION: &str = "vsup";
 pub const CHILD: &str = "management";
-/// The reqid of a branch's tunnel. It is far above the numbers that a system charon hands out.
+/// The reqid (the number that ties IPsec SAs to their policies in the kernel) of a branch's tunnel.
+/// It is far above the numbers that the system's own charon hands out, so it cannot clash with
+/// them.
 pub const REQID: u32 = 0x7673_7570;
 const CERTIFICATE_FILE: &str = "branch.pem";
-/// The keys that swanctl splits at commas.
+/// The settings whose value is a comma-separated list in swanctl.conf, and must be sent to charon
+/// as a VICI list.
 const LISTS: [&str; 9] = [
     "cacerts",
     "local_addrs",
@@ -37,7 +41,7 @@ pub enum Secrets {
     Masked,
 }
 
-/// The two addresses of one attempt.
+/// The local and remote IP addresses between which one attempt opens its tunnel.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Ends {
     pub local: IpAddr,
@@ -48,7 +52,7 @@ pub struct Ends {
 pub struct Swanctl {
     pub settings: Section,
     certificate: Option<Certificate>,
-    /// Each list is in DER.
+    /// The certificate revocation lists to load into charon, each in DER.
     pub revocation_lists: Vec<Vec<u8>>,
 }
 
@@ -86,8 +90,9 @@ impl Swanctl {
             ("certificate", certificate.as_ref().map(|_| CERTIFICATE_FILE.into())),
             ("subnets", joined(&controller.subnets)),
             ("reqid", Some(reqid.to_string())),
-            // charon authenticates itself with the key whose owners match both ids, and accepts
-            // from the peer any key that matches one id.
+            // Give the branch's pre-shared key both ids as its owners, and the controller's key
+            // only the controller's id. charon authenticates itself with the key whose owners match
+            // both ids, and accepts from the peer any key that matches one id.
             ("key", key.map(written)),
             ("key_owner", key.map(|_| snapshot.id.to_string())),
             ("key_peer", key.map(|_| controller.id.to_string())),
@@ -101,7 +106,7 @@ impl Swanctl {
         })
     }
 
-    /// The IKE proposals of a snapshot that names none.
+    /// Returns the default IKE proposals from the template, which apply if a snapshot names none.
     pub fn default_ike_proposals() -> impl Iterator<Item = &'static str> {
         let listed = TEMPLATE.lines().find_map(|line| Some(line.split_once("$ike | ")?.1));
         listed.unwrap_or_default().split(", ")
@@ -168,14 +173,15 @@ pub fn credential_messages(certificate: &Certificate) -> Vec<(&'static str, Sect
     [("load-key", key)].into_iter().chain(authorities).collect()
 }
 
-/// The message for `load-conn`. `certificate` takes the place of a file that `certs` names.
+/// Builds the VICI `load-conn` message for a connection. If `certificate` is given, its PEM text
+/// replaces the file name in the `certs` setting.
 pub fn connection_message(name: &str, connection: &Section, certificate: Option<&str>) -> Section {
     Section::default().with_section(name, as_message(connection, certificate))
 }
 
 fn as_message(section: &Section, certificate: Option<&str>) -> Section {
-    // Leave out `start_action`. vsup initiates by request instead, since only a request reports why
-    // an attempt failed.
+    // Leave out `start_action`, so that charon does not start the tunnel by itself. vsup sends an
+    // `initiate` request instead, since only a request reports why an attempt failed.
     let kept = section.0.iter().filter(|(key, _)| key != "start_action");
     let converted = kept.map(|(key, value)| {
         let value = match value {

@@ -27,14 +27,15 @@ const TABLE: Table = Table { id: 8479, priority: 214 };
 /// should refuse.
 const CERTIFICATE_PLUGINS: [&str; 4] = ["pem", "x509", "revocation", "constraints"];
 
-/// charon did not start because vsup is not running as root. This does not show a fault of the box.
+/// The error for when the test charon did not start and vsup is not running as root. It does not
+/// mean that anything is wrong with the box.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot ask strongSwan what it can use: charon does not start; it needs root")]
 pub struct NeedsRoot;
 
 #[derive(Default)]
 pub struct Findings {
-    /// Why no tunnel can come up on this box.
+    /// Why the box cannot use ESP, without which no tunnel can come up. `None` if ESP is available.
     pub no_esp: Option<String>,
     /// One verdict for each snapshot, in the order of the snapshots.
     pub snapshots: Vec<Verdict>,
@@ -42,13 +43,13 @@ pub struct Findings {
 
 #[derive(Default)]
 pub struct Verdict {
-    /// Why the snapshot can never connect.
+    /// Why the snapshot can never connect with the installed strongSwan, or `None` if it can.
     pub unusable: Option<String>,
     pub warnings: Vec<String>,
 }
 
-/// For `vsup check`. Fails if no tunnel can come up with one of `snapshots`, or with any at all.
-/// Returns warnings.
+/// Checks for `vsup check` that the installed strongSwan can use `snapshots`, and returns warnings.
+/// Fails if any of the snapshots can never connect, or if no tunnel can come up on this box.
 pub fn require_usable(
     config: &Path,
     settings: &Tunnel,
@@ -78,14 +79,16 @@ pub fn require_usable(
     Ok(warnings)
 }
 
-/// Fails if charon is missing, does not start or lacks what every tunnel needs. The error is
-/// [`NeedsRoot`] if charon did not start for lack of root.
+/// Starts a test charon, and checks whether it can use each of `snapshots`. Fails if charon is
+/// missing, does not start or lacks what every tunnel needs. The error is [`NeedsRoot`] if charon
+/// did not start for lack of root.
 pub async fn examine(settings: &Tunnel, snapshots: &[&Snapshot]) -> Result<Findings> {
     examine_with(&Reaper::start()?, settings, snapshots, false).await
 }
 
-/// Like [`examine`], for a process that has its reaper already. `uses_certificates` is for a
-/// controller, which may use certificates with no snapshot.
+/// Like [`examine`], for a process that has already started its `Reaper`. Set `uses_certificates`
+/// to require the certificate plugins even if no snapshot has a certificate, as a controller may
+/// need to.
 pub async fn examine_with(
     reaper: &Reaper,
     settings: &Tunnel,
@@ -102,7 +105,7 @@ pub async fn examine_with(
     Ok(Findings { no_esp, snapshots: verdicts? })
 }
 
-/// Starts the charon to examine. Also returns why there is no ESP, if there is none.
+/// Starts the test charon. If the box cannot use ESP as `settings` ask, also returns the reason.
 async fn start_examiner(reaper: &Reaper, settings: &Tunnel) -> Result<(Examiner, Option<String>)> {
     let program = charon::find(settings)?;
     let namespace = Namespace::create().ok();
@@ -146,8 +149,8 @@ impl Examiner {
         namespace: Option<&Namespace>,
         esp: EspIn,
     ) -> Result<Self> {
-        // At `cfg` log level 2, charon logs each proposal with the same algorithm names that it
-        // uses to list its algorithms.
+        // Set the `cfg` log level to 2. charon then logs each proposal that it loads, with the same
+        // algorithm names as in its list of supported algorithms, so the two can be compared.
         let mut extra = Section::default().with("cfg", "2").with("log_level", "yes");
         for outer in ["stderr", "filelog", "charon-systemd"] {
             extra = Section::default().with_section(outer, extra);
@@ -202,8 +205,9 @@ impl Examiner {
         Ok(verdicts)
     }
 
-    /// What charon lacks that every tunnel needs. charon starts without most of its plugins, and
-    /// fails only once it comes to need them.
+    /// Describes a plugin or algorithm that every tunnel needs and this charon lacks, if there is
+    /// one. A successful start proves little: charon starts without most of its plugins, and fails
+    /// only when it first needs them.
     async fn lack(&mut self, uses_certificates: bool) -> Result<Option<String>> {
         let stats = self.vici.request("stats", &Section::default()).await?;
         let is_missing = |name: &&str| !stats.list("plugins").any(|loaded| loaded == *name);
@@ -317,8 +321,8 @@ impl Examiner {
             (Kind::Esp, EspIn::Userspace) => &[Transform::Cipher, Transform::Integrity],
             (Kind::Esp, EspIn::Kernel) => &[],
         };
-        // Check only the first proposal. Only `default` expands to several, and it holds only
-        // algorithms that charon has.
+        // `names` may list several proposals; check only the first. Only the keyword `default`
+        // expands to several, and those hold only algorithms that charon has.
         let names = names.split(", ").next().unwrap_or_default().split('/');
         Ok(checked.iter().find_map(|transform| {
             let own: Vec<_> =
@@ -334,8 +338,8 @@ impl Examiner {
     }
 }
 
-/// Reads and empties charon's log. charon shares the file's offset, but writes only while it starts
-/// or answers a request.
+/// Reads and empties the file that holds charon's output. charon shares the file's offset, but
+/// moving it is safe, because charon writes only while it starts or answers a request.
 fn take_log(mut file: &File) -> Result<String> {
     let mut log = Vec::new();
     file.rewind().and_then(|()| file.read_to_end(&mut log))?;
@@ -343,8 +347,9 @@ fn take_log(mut file: &File) -> Result<String> {
     Ok(String::from_utf8_lossy(&log).into_owned())
 }
 
-/// What charon says of plugins that are broken or that it cannot do without. A plugin whose file is
-/// not there is left out, since each build lacks some.
+/// Extracts from charon's log up to three lines about broken plugins, missing critical plugins or
+/// missing capabilities. An optional plugin that is simply not installed is not reported, since
+/// each build lacks some.
 fn load_failures(log: &str) -> Option<String> {
     let phrases = ["failed to load: ", "critical plugin", "CAP_"];
     let failures = log.lines().filter(|line| phrases.iter().any(|phrase| line.contains(phrase)));
@@ -352,7 +357,7 @@ fn load_failures(log: &str) -> Option<String> {
     (!failures.is_empty()).then(|| failures.join("; "))
 }
 
-/// A line of charon's log begins like `00[LIB1] `.
+/// Strips the prefix, such as `00[LIB1] `, from a line of charon's log.
 fn without_prefix(line: &str) -> &str {
     line.split_once("] ").map_or(line, |(_, text)| text)
 }
@@ -381,7 +386,8 @@ enum Transform {
 }
 
 impl Transform {
-    /// `None` for sequence numbers and for additional key exchanges.
+    /// Returns the kind of transform to which the algorithm `name` belongs. `None` for the names of
+    /// sequence number modes and of additional key exchanges, which are not checked.
     fn of(name: &str) -> Option<Self> {
         let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         Some(match name {

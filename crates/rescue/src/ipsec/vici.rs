@@ -1,7 +1,7 @@
 //! A client for VICI, charon's control protocol.
 //!
-//! The rsvici crate spins on a closed socket and leaves its requests unanswered, and a dead charon
-//! is an everyday case here.
+//! vsup does not use the rsvici crate, because that crate busy-loops on a closed socket and never
+//! completes its pending requests, and vsup must routinely cope with a dead charon.
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,7 +14,8 @@ use super::settings::{Section, Value};
 
 /// charon counts as hung if it takes longer than this to answer any request but a handshake.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// charon's own limit on a packet. Where an answer would be longer, charon gives none at all.
+/// charon's own limit on the size of a VICI packet. If an answer would be longer, charon sends no
+/// answer at all.
 const MAX_PACKET_BYTES: usize = 512 << 10;
 
 const REQUEST: u8 = 0;
@@ -54,12 +55,14 @@ impl Vici {
         self.limit
     }
 
-    /// Fails if charon refuses, or does not answer in time.
+    /// Sends a command to charon and returns its response. Fails if charon refuses the command, or
+    /// does not answer in time.
     pub async fn request(&mut self, command: &str, message: &Section) -> Result<Section> {
         within(self.limit, self.streamed(command, message, drop)).await
     }
 
-    /// The events of this kind that answer a command such as `list-certs`.
+    /// Sends a listing command such as `list-certs`, and collects the entries, which charon sends
+    /// as events named `event`.
     pub async fn list(
         &mut self,
         command: &str,
@@ -72,7 +75,8 @@ impl Vici {
         Ok(listed)
     }
 
-    /// Sends all the requests before it reads an answer. charon carries them out in order.
+    /// Sends all the requests before reading any answer, and returns one result for each. charon
+    /// carries the requests out in order.
     pub async fn request_all(
         &mut self,
         requests: &[(&str, Section)],
@@ -88,7 +92,8 @@ impl Vici {
         Ok(answers)
     }
 
-    /// Hands over the subscribed events that precede the response. The caller bounds the time.
+    /// Sends a command and returns its response. Passes each subscribed event that arrives before
+    /// the response to `on_event`. There is no timeout, so the caller must set one.
     pub async fn streamed(
         &mut self,
         command: &str,

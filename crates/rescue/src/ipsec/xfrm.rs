@@ -82,7 +82,8 @@ pub async fn try_esp(namespace: Option<&Namespace>) -> Result<()> {
     .await
 }
 
-/// Whether someone has taken this reqid's SAs or policies away, which charon does not notice.
+/// Whether the kernel has lost all SAs or all policies with this reqid, as after
+/// `ip xfrm state flush`. charon does not notice such a loss.
 pub async fn is_flushed(namespace: Option<&Namespace>, reqid: u32) -> bool {
     let reqids = reqid..=reqid;
     let flushed =
@@ -111,8 +112,9 @@ pub async fn remove(
     .await
 }
 
-/// Blocks what the box sends or forwards to these services, unless its mark has this bit. Marked
-/// packets go on to charon's policies or routes. Safe to repeat.
+/// Adds IPsec policies that block the packets that the box sends or forwards to `services`, unless
+/// the packet's mark has `bit` set. Marked packets go on to charon's policies or routes. Safe to
+/// repeat.
 pub async fn block_unmarked(services: Vec<TcpService>, bit: u32) -> Result<()> {
     let block = move |xfrm: &Xfrm| {
         for service in services {
@@ -162,7 +164,8 @@ fn blocking_policy(TcpService { network, port }: TcpService) -> Vec<u8> {
     policy
 }
 
-/// The attribute that limits a policy to packets whose mark lacks `bit`: a value of 0, and a mask.
+/// Builds the netlink attribute that limits a policy to packets whose mark lacks `bit`. The
+/// attribute holds the value 0, with `bit` as the mask.
 fn lacks_mark(bit: u32) -> Vec<u8> {
     let header = [12_u16.to_ne_bytes(), MARK_ATTRIBUTE.to_ne_bytes()];
     [header.as_flattened(), &[0; 4], &bit.to_ne_bytes()].concat()
@@ -238,7 +241,9 @@ fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
 struct Xfrm(OwnedFd);
 
 impl Xfrm {
-    /// Runs `work` off the event loop: a dump can be long, and the probe may load kernel modules.
+    /// Opens an XFRM netlink socket in `namespace`, and runs `work` with it on another thread. The
+    /// event loop must not wait for it: a dump can be long, and the ESP test may load kernel
+    /// modules.
     async fn with<T: Send + 'static>(
         namespace: Option<&Namespace>,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -281,7 +286,8 @@ impl Xfrm {
         }
     }
 
-    /// The payloads of the answers, up to the acknowledgement or the end of the dump.
+    /// Sends one netlink request, and returns the payloads of the answers, up to the
+    /// acknowledgement or the end of the dump.
     fn ask(&self, kind: u16, flags: i32, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
         let length = ((HEADER_BYTES + payload.len()) as u32).to_ne_bytes();
         let flags = ((libc::NLM_F_REQUEST | flags) as u16).to_ne_bytes();

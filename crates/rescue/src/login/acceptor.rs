@@ -1,4 +1,5 @@
-//! The helper that hands each connection to `sshd -i`, in [mounts of its own](super::private_root).
+//! The acceptor: the helper process that accepts rescue login connections and hands each to
+//! `sshd -i`. It runs in [a private mount namespace](super::private_root).
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -32,12 +33,13 @@ pub const DRILL_KEYS: &str = "drill_keys";
 pub const CONFIG: &str = "sshd_config";
 /// How many connections may be waiting to authenticate. Others wait in the kernel's queue.
 const MAX_STARTUPS: usize = 16;
-/// How often the links to the box's `/run` are refreshed during a login, so that a forwarded
-/// connection can reach a directory created since.
+/// How often, during a login, sshd's private `/run` gets links to new entries of the box's `/run`.
+/// A forwarded connection can then reach a socket in a directory that was created after the login.
 const REFRESH_EVERY: Duration = Duration::from_secs(1);
 const SETTINGS: &str = include_str!("sshd_config");
 
-/// The acceptor's job. The helper's standard input is the listening socket.
+/// The settings of the helper process that accepts rescue logins. The process gets the listening
+/// socket as its standard input.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Acceptor {
     pub sshd: PathBuf,
@@ -81,9 +83,9 @@ impl Job for Acceptor {
             "-oSetEnv={}",
             shell::variables(&through_proc(&box_mounts), &self.config)
         )];
-        // sshd's built-in SFTP needs none of the box's accounts or programs, only its root
-        // directory. Use that directory only if root alone can write to it: sshd refuses it
-        // otherwise, and the shell must still work.
+        // Offer SFTP, chrooted to the box's root directory. sshd's built-in SFTP server needs none
+        // of the box's accounts or programs. Do so only if nobody but root can write to that
+        // directory: otherwise sshd refuses the chroot, which would break shell logins too.
         if box_root.metadata().is_ok_and(|root| root.uid() == 0 && root.mode() & 0o022 == 0) {
             options.push(format!("-oChrootDirectory={}", through_proc(&box_root)));
             options.push("-oSubsystem=sftp internal-sftp".into());
@@ -137,7 +139,8 @@ impl Acceptor {
             ("/etc/group".into(), "root:*:0:\ntty:*:5:\n"),
             (format!("{DIRECTORY}/host_key"), self.host_key.private.reveal()),
             (format!("{DIRECTORY}/keys"), &keys),
-            // The config is written last, since a drill waits for it to appear.
+            // Write sshd's config last, since a test login (a drill) takes its presence to mean
+            // that all files are ready.
             (format!("{DIRECTORY}/{CONFIG}"), SETTINGS),
         ] {
             write_private(path, text)?;
@@ -156,7 +159,8 @@ pub fn write_private(path: impl Into<PathBuf>, text: &str) -> std::io::Result<()
         .write_all(text.as_bytes())
 }
 
-/// Ends the connection, for sshd too, when the helper is told to stop.
+/// A login's TCP connection, which is shut down when this value is dropped, as when the helper is
+/// told to stop. The shutdown also ends the connection for sshd, which has its own descriptor.
 struct Connection(std::net::TcpStream);
 
 impl Drop for Connection {
@@ -165,7 +169,9 @@ impl Drop for Connection {
     }
 }
 
-/// `startup` is dropped once the caller has authenticated.
+/// Runs sshd for one connection, and reports a successful login. Fails with sshd's last log line if
+/// nobody logged in. `startup` is this connection's slot among the limited number of
+/// unauthenticated ones, and is released once the client has authenticated.
 async fn session(
     reaper: &Reaper,
     sshd: &Command,

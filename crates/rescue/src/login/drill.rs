@@ -1,4 +1,5 @@
-//! A drill's last step: a shell through the rescue login, or else a look at the box's own SSH port.
+//! The last step of a drill (a test of the rescue path): gets a shell through the rescue login. If
+//! no rescue login is offered, checks instead that the box's own SSH port answers.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -26,11 +27,15 @@ use crate::wan::rescue_namespace::{PROBE_PORTS, RescueNamespace};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
 const BANNER_TIMEOUT: Duration = Duration::from_secs(3);
-/// The exit status that proves a login, since only the drill's shell ends with it.
+/// The exit status that proves that the test login got a shell. The test key's forced command exits
+/// with this status, which ssh does not use for its own errors.
 const PROOF: i32 = 42;
 
 impl RescueLogin {
-    /// `caller` is an address on the tunnel's far side.
+    /// Tests that an engineer could log in at the management IP `address`: through the rescue login
+    /// if it is offered, and otherwise by reading the banner of the box's own SSH server. `caller`
+    /// is an address on the controller's side of the tunnel, from which the banner check appears to
+    /// come.
     pub fn drill(
         &self,
         rescue: Option<Rc<RescueNamespace>>,
@@ -66,7 +71,8 @@ impl RescueLogin {
     }
 }
 
-/// A file in the acceptor's memory, which is gone with the drill.
+/// A key file for one test login, in the acceptor's in-memory directory. The file is deleted when
+/// this value is dropped.
 struct Temporary(PathBuf);
 
 impl Drop for Temporary {
@@ -90,8 +96,8 @@ impl Context {
             &format!("restrict,pty,from=\"{address}\",command=\"exit {PROOF}\" {}\n", key.public),
         )?;
 
-        // Run ssh in the acceptor's private root, since ssh needs a user account and the box's
-        // accounts may be broken.
+        // Run ssh chrooted into the login helper's private root, which has its own `/etc/passwd`.
+        // ssh needs a user account, and the box's accounts may be broken.
         let root = directory.ancestors().nth(2).context("no root")?.to_string_lossy();
         let mut ssh = Command::new(
             "chroot",
@@ -122,8 +128,8 @@ impl Context {
         Ok(())
     }
 
-    /// Waits until the acceptor has written its files. Returns their directory, as seen from this
-    /// process.
+    /// Waits until the acceptor (the helper process that accepts logins) has written sshd's files.
+    /// Returns their directory, as seen from this process.
     async fn await_acceptor(&self) -> Result<PathBuf> {
         loop {
             match &*self.state.borrow() {
@@ -155,7 +161,8 @@ async fn read_banner(
     let socket = namespace::within(rescue.map(|rescue| &rescue.namespace), open)?;
     if rescue.is_some() {
         socket.set_ip_transparent_v4(true)?;
-        // Close with a reset, since the next drill uses the same ports.
+        // Close with a reset, which leaves no TIME_WAIT state, since the next drill uses the same
+        // ports.
         socket.set_linger(Some(Duration::ZERO))?;
         socket.bind(&source.into())?;
     }

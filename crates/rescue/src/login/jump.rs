@@ -15,7 +15,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 pub const PORT: u16 = 8423;
-/// The hub's address and the branch's, with a space between them.
+/// The environment variable that makes vsup act as ssh's proxy command. It holds the hub's address
+/// and the branch's address, with a space between them.
 const VARIABLE: &str = "VSUP_JUMP";
 const MAX_CONNECTIONS: usize = 256;
 const MAX_LINE_BYTES: u64 = 160;
@@ -24,8 +25,8 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Caller = BufReader<TcpStream>;
 
-/// Forwards each connection. `target_of` reads the caller's request, and returns the address to
-/// forward it to.
+/// Accepts connections on `listener`, and forwards each to a branch's login. `target_of` reads the
+/// caller's request, and returns the address to forward the connection to.
 pub async fn serve(
     listener: TcpListener,
     target_of: impl AsyncFn(&mut Caller) -> Result<SocketAddr> + Clone + 'static,
@@ -90,7 +91,8 @@ pub fn proxy_option(command: &[&str]) -> String {
     format!("-oProxyCommand={}", words.join(" ").replace('%', "%%"))
 }
 
-/// If ssh has run this process as its proxy: connects its standard input and output.
+/// If ssh started this process as its `ProxyCommand`, connects standard input and output to the
+/// branch through the hub, until the connection ends. Returns `None` in any other process.
 pub fn connect_if_asked() -> Option<Result<()>> {
     let addresses = std::env::var(VARIABLE).ok()?;
     let (hub, branch) = addresses.split_once(' ')?;

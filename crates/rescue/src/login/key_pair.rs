@@ -1,4 +1,5 @@
-//! Ed25519 key pairs: the login's host key, and the key of one drill.
+//! Ed25519 key pairs, used for the rescue login's host key and for the one-time key of a test
+//! login.
 
 use anyhow::{Context, Result, anyhow};
 use ring::signature::{Ed25519KeyPair, KeyPair as _};

@@ -1,5 +1,5 @@
-//! The rescue login: OpenSSH's sshd with its own config, host key and accounts, which listens in
-//! the rescue namespace alone.
+//! The rescue login: an OpenSSH sshd with its own config, host key and accounts. It accepts
+//! connections only in the rescue namespace, where the tunnel ends.
 
 mod acceptor;
 pub mod drill;
@@ -47,7 +47,7 @@ const HOST_KEY: Format = Format { kind: "host-key", version: 1 };
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WARNING: &str = "login";
 
-/// What the login uses of the supervisor.
+/// The paths and shared facilities that the supervisor gives the rescue login.
 pub struct Program {
     pub config: PathBuf,
     pub dirs: Dirs,
@@ -57,7 +57,8 @@ pub struct Program {
     pub writer: Writer,
 }
 
-/// A login, at the management IP of a tunnel.
+/// A request to serve the rescue login: its settings, and the tunnel's management IP and network
+/// namespace in which to accept SSH connections.
 #[derive(Clone)]
 pub struct Offer {
     pub login: Login,
@@ -70,13 +71,14 @@ enum Wanted {
     /// Leave the login as an earlier vsup left it, until that vsup's tunnel is adopted.
     AsFound,
     Serving(Offer),
-    /// No new logins. Those that are open go on.
+    /// Accept no new logins, but leave the open ones running.
     Withdrawn,
-    /// The tunnel is closed for good.
+    /// Accept no new logins and end the open ones, as when the tunnel is closed for good.
     Closed,
 }
 
-/// The stored record from which a restarted vsup adopts the acceptor.
+/// The stored record with which a restarted vsup takes over the running acceptor, the helper
+/// process that accepts logins.
 #[derive(Clone, Serialize, Deserialize)]
 struct AcceptorRecord {
     process: Identity,
@@ -108,7 +110,8 @@ struct Context {
     record_file: Sealed,
     state: RefCell<AcceptorState>,
     host_key: RefCell<Option<KeyPair>>,
-    /// Where the last drill came from, and whether its login stays out of the journal.
+    /// The source address of the last test login (drill), and whether that login is left out of the
+    /// journal.
     last_drill: Cell<Option<(IpAddr, bool)>>,
     /// A drill holds this lock while it logs in. Each drill writes its key to the same files, and
     /// an abandoned drill may still be running.
@@ -121,8 +124,9 @@ pub fn find_sshd() -> Result<PathBuf> {
 }
 
 impl RescueLogin {
-    /// Adopts the acceptor that an earlier vsup left. Call this before the first `.await`, since
-    /// the reaper of child processes can run from then on.
+    /// Starts the task that manages the rescue login, and takes over the acceptor process if an
+    /// earlier vsup left one running. Call this before the first `.await`: from then on the reaper
+    /// can run, and would discard the exit status of a process that is not yet adopted.
     pub fn start(program: Program) -> Self {
         let record_file = Sealed::for_this_boot(RECORD, &program.dirs.run.join("login"));
         let record = record_file.read::<AcceptorRecord>().ok().flatten();
@@ -163,8 +167,8 @@ impl RescueLogin {
         self.want(Wanted::Closed);
     }
 
-    /// Forgets the host key of a box that has taken another identity. Also ends the logins that are
-    /// still open under the earlier identity.
+    /// Drops the host key from memory, so that it is not reused after the box has taken another
+    /// branch's identity. Also ends the logins that are still open under the earlier identity.
     pub fn forget_host_key(&self) {
         self.context.host_key.take();
         let _ = self.context.record_file.remove();
@@ -179,8 +183,9 @@ impl RescueLogin {
         }
     }
 
-    /// The SSH server's details, to send to the controller. They are known before the acceptor
-    /// runs, so no alarm waits for the acceptor.
+    /// Returns the rescue login's port and public host key, to send to the controller. They are
+    /// known before the process that accepts logins has started, so no alarm has to wait for that
+    /// process.
     pub fn server(&self) -> Option<Server> {
         let Wanted::Serving(offer) = &*self.wanted.borrow() else { return None };
         let (_, acceptor) = self.context.settings(offer).ok()?;
@@ -210,7 +215,9 @@ impl Context {
         mut helper: Option<Helper<Acceptor>>,
         mut wanted: watch::Receiver<Wanted>,
     ) {
-        // Only an adopted acceptor can listen in the right namespace already.
+        // An acceptor taken over from an earlier vsup already has its socket in that vsup's rescue
+        // namespace, so it may be kept if its settings match. After any later change of the wanted
+        // state, the acceptor is restarted, because the namespace may be a new one.
         let mut is_adopted = true;
         loop {
             let now = wanted.borrow_and_update().clone();
@@ -281,7 +288,8 @@ impl Context {
         }
     }
 
-    /// SIGKILL leaves the open logins running, and SIGTERM ends them.
+    /// Stops the process that accepts logins, with `signal`. SIGKILL leaves the open logins
+    /// running, and SIGTERM ends them too.
     async fn stop(&self, helper: &mut Option<Helper<Acceptor>>, signal: nix::sys::signal::Signal) {
         if signal == SIGTERM {
             self.open_logins.borrow_mut().end_except(&BTreeSet::new());
@@ -311,8 +319,9 @@ impl Context {
         Ok((rescue, Acceptor { sshd: find_sshd()?, keys, host_key: self.host_key()?, config }))
     }
 
-    /// The stored host key, or else a new one. If the disk fails, there is a new key at each boot.
-    /// The controller is told the key either way.
+    /// Returns the stored host key, or else generates and stores a new one. If the disk fails,
+    /// there is a new key at each boot. Logins still work then, because the controller is told the
+    /// current key.
     fn host_key(&self) -> Result<KeyPair> {
         let mut known = self.host_key.borrow_mut();
         let file = Sealed::durable(HOST_KEY, &self.program.dirs.state.join("host-key"));
@@ -355,7 +364,8 @@ impl Context {
     }
 }
 
-/// The arguments with which ssh logs in, and trusts this host key alone.
+/// Returns the ssh arguments for logging in as root at `address` and `port`, trusting only
+/// `host_key`.
 pub fn ssh_options(address: IpAddr, port: Port, host_key: &Key) -> Vec<String> {
     let target = [format!("-p{}", port.get()), format!("root@{address}")];
     trust_options(host_key).into_iter().chain(target).collect()
@@ -372,7 +382,8 @@ pub fn trust_options(host_key: &Key) -> [String; 5] {
     trust.map(|option| format!("-o{option}"))
 }
 
-/// Listens at the management IP, where only the tunnel leads.
+/// Opens the TCP socket that listens for rescue logins at `address`, on the management IP inside
+/// the rescue namespace. Only the tunnel can reach that socket.
 pub async fn listen(
     rescue: &RescueNamespace,
     address: SocketAddr,

@@ -1,5 +1,6 @@
-//! The logins that are open, so that those of a withdrawn key can be ended. A login outlives both
-//! its acceptor and vsup, so the list is kept in `RUN_DIR`.
+//! Tracks the open rescue logins, so that vsup can end those whose key is no longer allowed. A
+//! login keeps running after vsup and the process that accepted it have exited, so the list is kept
+//! in `RUN_DIR`.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -39,7 +40,8 @@ impl OpenLogins {
         self.logins.iter().any(|open| open.sshd == *sshd)
     }
 
-    /// Returns the fingerprint of each login that it has ended.
+    /// Ends each open login whose key's fingerprint is not in `allowed`. Returns the fingerprint of
+    /// each login that it ended.
     pub fn end_except(&mut self, allowed: &BTreeSet<String>) -> Vec<String> {
         let is_withdrawn = |open: &mut OpenLogin| !allowed.contains(&open.fingerprint);
         let withdrawn: Vec<_> = self.logins.extract_if(.., is_withdrawn).collect();

@@ -18,13 +18,15 @@ use vsup_host::store::blocking::one_at_a_time;
 use vsup_host::sys::devices;
 use vsup_model::config::{MAX_BYTES, input};
 
-/// Where the box's own directories are still to be found.
+/// The directory under which the box's real `/etc`, `/run` and `/var` stay reachable, after
+/// in-memory file systems have been mounted over them.
 const BOX: &str = "/dev/.box";
 const LOCALHOST: &str = "127.0.0.1 localhost\n::1 localhost\n";
-/// Entries of the box's `/run` and `/var` that get no link, since sshd would come to use the box's
-/// accounts through them.
+/// Entries of the box's `/run` and `/var` that are not linked into sshd's private mounts. Through
+/// them, sshd would depend on the box's accounts and login state.
 const HIDDEN: [&str; 3] = ["nscd", "nologin", "utmp"];
-/// The longest that an unresponsive disk can delay a login.
+/// How long a login waits for its links to the box's files to be refreshed. This limits the delay
+/// that an unresponsive disk can cause.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Sets up the private mounts and enters them. Only the calling thread enters.
@@ -51,16 +53,17 @@ pub fn enter() -> Result<()> {
     Ok(symlink(format!("{BOX}/etc/resolv.conf"), "/etc/resolv.conf")?)
 }
 
-/// Updates the private root with new entries of the box's `/run` and `/var`, and with the box's
-/// `/etc/hosts`.
+/// Updates sshd's private mounts: adds links to new entries of the box's `/run` and `/var`, and
+/// copies the box's `/etc/hosts` again.
 pub async fn refresh() {
     let root = PathBuf::from(format!("/proc/{}/root", std::process::id()));
     let refreshing = one_at_a_time("the box's names".into(), move || link_box(&root));
     let _ = tokio::time::timeout(REFRESH_TIMEOUT, refreshing).await;
 }
 
-/// Links the box's entries into the private root, and copies its host names. This runs on a thread
-/// that is still in the box's mount namespace, and reaches the private root by the path `root`.
+/// Links the entries of the box's `/run` and `/var` into sshd's private mounts, and copies the
+/// box's `/etc/hosts` there. This runs on a thread that is still in the box's mount namespace, and
+/// reaches the private mounts by the path `root`.
 fn link_box(root: &Path) -> Result<()> {
     let kept = root.join(BOX.trim_start_matches('/'));
     for directory in ["run", "var"] {

@@ -1,4 +1,4 @@
-//! Whether OpenSSH's programs can run. One that is installed may still lack a library.
+//! Checks that OpenSSH's programs can run. A program that is installed may still lack a library.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,7 +10,8 @@ use vsup_model::config::command::Command;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_OUTPUT_BYTES: u64 = 4096;
 
-/// The rescue login needs sshd, and a drill needs ssh to prove it.
+/// Fails unless both sshd and ssh can run. The rescue login needs sshd, and a drill needs ssh to
+/// test that login.
 pub async fn require_both(reaper: &Reaper) -> Result<()> {
     require_version(reaper, &super::find_sshd()?).await.context("the rescue login needs sshd")?;
     require_ssh(reaper).await.context("a drill of the rescue login needs ssh")

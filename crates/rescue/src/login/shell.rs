@@ -1,5 +1,5 @@
-//! root's shell, as the login's sshd sees it: enters the box's mount namespace, and becomes one of
-//! the box's shells.
+//! The program that the rescue login's sshd starts as root's shell. It enters the box's mount
+//! namespace, and then executes one of the box's real shells.
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail};
 use nix::sched::{CloneFlags, setns};
 use vsup_host::process::{PATH, find_program};
 
-/// Names the box's mount namespace.
+/// The environment variable that holds the path of the box's mount namespace. If it is set, vsup
+/// acts as the rescue login's shell.
 const VARIABLE: &str = "VSUP_LOGIN_MOUNTS";
 const CONFIG_VARIABLE: &str = "VSUP_LOGIN_CONFIG";
 const MARK_VARIABLE: &str = "VSUP_RESCUE_LOGIN";
@@ -31,7 +32,8 @@ pub fn is_in_rescue_login() -> bool {
     std::env::var_os(MARK_VARIABLE).is_some()
 }
 
-/// Returns only if sshd has not started this process, or on failure.
+/// If the rescue login's sshd started this process as root's shell, enters the box's mounts and
+/// executes a real shell, returning only on failure. In any other process, returns `Ok` at once.
 pub fn become_if_asked() -> Result<()> {
     let Some(mounts) = std::env::var_os(VARIABLE) else { return Ok(()) };
     setns(File::open(mounts)?, CloneFlags::CLONE_NEWNS).context("cannot enter the box's mounts")?;

@@ -14,15 +14,15 @@ pub const USER_AGENT: &str = concat!("vsup/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Clone, Default)]
 pub struct Options {
-    /// A file of authorities to trust in place of the system's.
+    /// A PEM file of certificate authorities to trust in place of the system's.
     pub ca: Option<PathBuf>,
 }
 
 pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
     let builder = builder();
     if url.reveal().scheme() == "http" {
-        // Skip the system's certificate authorities, since loading them fails on an appliance that
-        // has none.
+        // Plain HTTP needs no certificate authorities. Do not load the system's, since that fails
+        // on an appliance that has none.
         return builder.tls_certs_only([]).build().map_err(cause);
     }
     vsup_host::store::off_loop(move || match options.ca {
@@ -33,18 +33,19 @@ pub async fn client(url: &HttpUrl, options: Options) -> Result<Client> {
 }
 
 pub(super) fn builder() -> ClientBuilder {
-    // Installing the provider fails only if one is installed already.
+    // Ignore the result: installing the TLS crypto provider fails only if one is installed already.
     let _ = super::tls::provider().install_default();
     Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).user_agent(USER_AGENT)
 }
 
-/// Has the HTTP proxy at the other end of `stream` connect it to `target`.
+/// Asks the HTTP proxy at the other end of `stream` to connect the stream to `target`, with a
+/// CONNECT request.
 pub async fn connect_through(stream: &mut impl Stream, target: &HostPort) -> Result<()> {
     const MAX_HEAD_BYTES: usize = 8 << 10;
     let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
     stream.write_all(request.as_bytes()).await?;
-    // Everything read here comes from the proxy, since a TLS server sends nothing before the
-    // client's hello.
+    // Read the proxy's response. This cannot swallow bytes from the target, since a TLS server
+    // sends nothing before the client's hello.
     let mut head = Vec::new();
     loop {
         ensure!(stream.read_buf(&mut head).await? > 0, "it closed the connection");
@@ -79,7 +80,8 @@ pub fn authorities(path: &std::path::Path) -> Result<Vec<Certificate>> {
     Ok(found)
 }
 
-/// The innermost cause, without the URL, which may be a secret.
+/// Reduces an HTTP client error to its innermost cause, and leaves out the URL, which may hold a
+/// secret.
 pub fn cause(error: reqwest::Error) -> anyhow::Error {
     anyhow!(anyhow!(error.without_url()).root_cause().to_string())
 }

@@ -1,4 +1,4 @@
-//! Outgoing connections, as probes and alarms both need them.
+//! Outgoing network connections, for both health probes and alarm delivery.
 
 pub mod http;
 pub mod namespace;

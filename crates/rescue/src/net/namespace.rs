@@ -1,5 +1,5 @@
-//! A network namespace that the event loop's thread enters for an instant. Sockets and processes
-//! that are made meanwhile stay in it.
+//! A network namespace that the event loop's thread enters briefly. Sockets and processes that the
+//! thread creates while inside stay in that namespace.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -21,8 +21,8 @@ impl Namespace {
     pub fn create() -> Result<Self> {
         let create = || -> Result<_> {
             let outside = File::open(CURRENT)?;
-            // A process may be allowed to leave its namespace but not to come back, so try the way
-            // back first.
+            // A process may be allowed to leave its namespace but not to come back. So first test
+            // the return, by entering the namespace that the thread is already in.
             setns(&outside, NET)?;
             unshare(NET)?;
             let inside = File::open(CURRENT);
@@ -41,7 +41,8 @@ impl Namespace {
         (is_other && setns(&outside, NET).is_ok()).then_some(Self { inside, outside })
     }
 
-    /// `work` must start no thread, which would stay inside.
+    /// Runs `work` with the calling thread inside this namespace. `work` must not start a thread,
+    /// because that thread would stay in the namespace.
     pub fn within<T>(&self, work: impl FnOnce() -> T) -> T {
         enter(&self.inside);
         let outcome = work();
@@ -59,16 +60,16 @@ impl Namespace {
     }
 }
 
-/// Enters the namespace, or aborts. The right to enter was checked before, so only a kernel that is
-/// out of memory refuses. Going on would start services in the wrong namespace, while after an
-/// abort the next vsup adopts everything.
+/// Enters `namespace`, or aborts the process. The right to enter was checked before, so only a
+/// kernel that is out of memory refuses. Carrying on would start services in the wrong namespace,
+/// while an abort is safe: the next vsup takes over the running processes.
 fn enter(namespace: &File) {
     if setns(namespace, NET).is_err() {
         std::process::abort();
     }
 }
 
-/// Runs `work` in `namespace`, or with none in vsup's own.
+/// Runs `work` in `namespace`, or in vsup's own network namespace if that is `None`.
 pub fn within<T>(namespace: Option<&Namespace>, work: impl FnOnce() -> T) -> T {
     match namespace {
         Some(namespace) => namespace.within(work),

@@ -1,5 +1,5 @@
-//! TLS as a wrapper that firewalls and proxies let through. The wrapper authenticates nobody, so
-//! the protocol inside it must.
+//! Wraps the tunnel's packets in TLS, so that firewalls and proxies let them through. This TLS
+//! layer authenticates neither side, so the protocol inside it must.
 
 use std::sync::Arc;
 
@@ -40,8 +40,9 @@ pub fn acceptor(host: &Host) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// Accepts any certificate, and is only for the carrier. A wrong clock, or the certificate of a
-/// middlebox, must not stop a rescue.
+/// A verifier that accepts any server certificate. Use it only for the TLS that wraps the tunnel,
+/// inside which IKE authenticates the controller. A wrong clock, or the certificate of a middlebox,
+/// must not stop a rescue.
 #[derive(Debug)]
 struct AnyServer;
 

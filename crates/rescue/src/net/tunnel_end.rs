@@ -28,7 +28,8 @@ pub const HUB_MARK: u32 = 0x4000_0000;
 
 #[derive(Clone, Copy)]
 pub struct TunnelEnd<'a> {
-    /// The management IP, from which routes lead only into the tunnel.
+    /// The management IP: this host's address inside the tunnel. Packets from this address are
+    /// routed only into the tunnel.
     pub address: IpAddr,
     pub namespace: Option<&'a Namespace>,
 }
@@ -49,8 +50,9 @@ impl TunnelEnd<'_> {
         TcpSocket::from_std_stream(socket.into()).connect(target).await
     }
 
-    /// Sends one request to `url`, whose host is an address. `fill` adds its headers and its body.
-    /// reqwest cannot mark a socket, so it only builds the request.
+    /// Sends one HTTP request through the tunnel to `url`, whose host must be an IP address. `fill`
+    /// adds the headers and the body. reqwest cannot set a socket's mark, so it only builds the
+    /// request, and hyper sends it.
     pub async fn request(
         &self,
         method: Method,
@@ -74,7 +76,8 @@ impl TunnelEnd<'_> {
         }
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        // The task ends with the answer, or when the request is given up.
+        // Drive the HTTP connection in a task, which ends once the response has been read or the
+        // request is dropped.
         tokio::task::spawn_local(connection);
         Ok(sender.send_request(request).await?.map(reqwest::Body::wrap).into())
     }

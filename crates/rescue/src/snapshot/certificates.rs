@@ -1,4 +1,5 @@
-//! Checks a certificate, its key and its authorities at import, while someone is there to fix them.
+//! Checks a certificate, its key and its authorities when a snapshot is imported, while an operator
+//! is there to fix any mistake.
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -28,7 +29,8 @@ pub fn bundle(cert: Vec<u8>, key: Vec<u8>, ca: Vec<u8>) -> Result<Certificate, M
         PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
         _ => "PRIVATE KEY",
     };
-    // A CA file may list retired authorities too; its longest-lived one bounds the chain.
+    // Work out when trust in the certificate ends. A CA file may list retired authorities too, so
+    // use the expiry of its longest-lived authority.
     let trusted_until = authorities.iter().map(|authority| authority.not_after).max();
     let authorities = intermediates.iter().chain(&authorities);
     Ok(Certificate {

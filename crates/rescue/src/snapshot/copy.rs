@@ -19,18 +19,23 @@ pub struct StoredCopy {
     revision: Revision,
 }
 
-/// Each import or update takes the next number. Numbers compare only within one lineage.
+/// Orders the stored copies of a snapshot. A lineage is the series of copies that descend from one
+/// box's first import, and each later import or update takes the next number in it. Numbers can be
+/// compared only within one lineage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Revision {
     lineage: u64,
     number: u64,
-    /// The lineage of the other box whose snapshot this one took the place of.
+    /// If this snapshot was imported over another box's snapshot, the lineage of that snapshot.
+    /// This copy counts as newer than every copy of that lineage.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     replaces: Option<u64>,
 }
 
 impl StoredCopy {
-    /// The copy that replaces `earlier`. It continues the lineage of the first of them.
+    /// Makes a copy of `snapshot` whose revision number is above those of all the `earlier` copies.
+    /// It continues the lineage (the series of revisions) of the first of them, or starts a new one
+    /// if there are none.
     pub fn after(earlier: &[Self], snapshot: &Snapshot) -> Self {
         let highest = earlier.iter().map(|copy| copy.revision.number).max().unwrap_or(0);
         let revision = match earlier.first() {
@@ -40,9 +45,9 @@ impl StoredCopy {
         Self { snapshot: Arc::new(snapshot.clone()), revision }
     }
 
-    /// Like [`Self::after`], for an import. Each box that is cloned from an image begins a lineage
-    /// of its own, so that no later revision of the image's snapshot, or of a sibling's, counts as
-    /// newer.
+    /// Like [`Self::after`], but for an import: only earlier copies for the same box are continued.
+    /// A box that is cloned from an image thus begins its own series of revisions, so that no later
+    /// revision of the image's snapshot, or of another clone's, counts as newer.
     pub fn imported_over(earlier: &[Self], snapshot: &Snapshot) -> Self {
         let (own, foreign): (Vec<_>, Vec<_>) =
             earlier.iter().cloned().partition(|copy| is_same_box(&copy.snapshot, snapshot));
@@ -69,13 +74,15 @@ impl StoredCopy {
         !is_ordered && is_same_box(own, theirs) && !calls_alike
     }
 
-    /// A renewed certificate has the same key as the one before.
+    /// Whether both copies have the same id and secret key. A certificate that was renewed with the
+    /// same private key counts as the same.
     pub fn has_same_key(&self, other: &Self) -> bool {
         self.snapshot.id == other.snapshot.id
             && secret_key(&self.snapshot) == secret_key(&other.snapshot)
     }
 
-    /// Tells this copy from any other, and reveals nothing of it.
+    /// Returns a name for this copy, made from its revision. The name tells the copy from any
+    /// other, and reveals none of its content.
     pub fn label(&self) -> String {
         format!("{:016x}-{}", self.revision.lineage, self.revision.number)
     }
@@ -105,8 +112,8 @@ impl<'de> Deserialize<'de> for StoredCopy {
         let fields = Value::deserialize(input)?;
         let revision = match fields.get(REVISION) {
             Some(revision) => Revision::deserialize(revision).map_err(de::Error::custom)?,
-            // A release without revisions wrote this copy. The copy begins a lineage, which is
-            // named after its content.
+            // This copy has no revision, because an older vsup wrote it. Treat it as number 0 of
+            // its own lineage, whose id is a fingerprint of the content.
             None => {
                 Revision { lineage: fingerprint(fields.to_string()), number: 0, replaces: None }
             }

@@ -1,4 +1,5 @@
-//! Staging snapshots: read from what people write, and kept sealed.
+//! Snapshots, each of which holds all that a branch needs to call a controller. This module reads
+//! them from YAML, and stores them in checksummed files.
 
 mod certificates;
 mod copy;

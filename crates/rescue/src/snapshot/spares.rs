@@ -1,4 +1,5 @@
-//! The copies of the snapshots beside the config.
+//! The spare copies of the snapshots. They are kept beside the config file, for when `STATE_DIR` is
+//! unavailable.
 
 use std::path::{Path, PathBuf};
 
@@ -17,8 +18,8 @@ pub const SUFFIX: &str = ".c";
 
 pub struct Spares {
     pub dir: PathBuf,
-    /// The directory of the main copies. The marker files that void a spare copy go here, since
-    /// `dir` may be read-only.
+    /// The directory for the marker files that say that a spare copy must not be used. It is the
+    /// directory of the main copies, since `dir` may be read-only.
     marks_dir: PathBuf,
 }
 
@@ -27,7 +28,8 @@ impl Spares {
         Self { dir: Dirs::beside(config, "snapshots"), marks_dir: marks_dir.to_owned() }
     }
 
-    /// `None` if there is no copy, or only one that is void.
+    /// Reads the spare copy of the snapshot `name`. `None` if there is none, or if a marker file
+    /// says that it must not be used.
     pub fn read(&self, name: &SnapshotName) -> Result<Option<StoredCopy>> {
         let spare = self.file(name).read::<StoredCopy>();
         let Ok(mark) = std::fs::read_to_string(self.mark(name)) else { return spare };
@@ -51,7 +53,8 @@ impl Spares {
         self.unmark(name)
     }
 
-    /// Keeps a copy that cannot be replaced or deleted from ever being used again.
+    /// Writes a marker file that stops the present spare copy from ever being used again. This is
+    /// for an outdated spare that cannot be replaced or deleted.
     pub fn make_void(&self, name: &SnapshotName) -> Result<()> {
         let copy = self.file(name).read::<StoredCopy>().ok().flatten();
         let label = copy.as_ref().map(StoredCopy::label).unwrap_or_default();
@@ -63,8 +66,8 @@ impl Spares {
         self.mark(name).exists()
     }
 
-    /// Hides the spare copies from git, since etckeeper commits everything in `/etc` that git does
-    /// not ignore.
+    /// Adds a `.gitignore` for the spare copies. They hold secret keys, and etckeeper commits
+    /// everything in `/etc` that git does not ignore.
     pub fn hide_from_git(&self) -> Result<()> {
         if self.git_ignore().exists() {
             return Ok(());
@@ -74,7 +77,8 @@ impl Spares {
         atomic::replace(&self.git_ignore(), b"*\n", PRIVATE, Durability::PowerCut)
     }
 
-    /// Whether the directory is meant to take no writes, unlike one that is full or failing.
+    /// Whether the directory of spare copies is read-only by its mount or its permissions. A full
+    /// or failing disk does not count.
     pub fn is_read_only(&self) -> bool {
         let Some(dir) = self.dir.ancestors().find(|dir| dir.is_dir()) else { return false };
         let access = nix::unistd::access(dir, AccessFlags::W_OK);

@@ -23,7 +23,8 @@ pub struct Store {
     config: PathBuf,
     dir: PathBuf,
     spares: Spares,
-    /// What the last loading found. A daemon may hold the only good copy that is left.
+    /// The copy of each snapshot that was last loaded. If the files are later lost or damaged, this
+    /// may be the only good copy left.
     last_loaded: Mutex<BTreeMap<SnapshotName, StoredCopy>>,
 }
 
@@ -31,11 +32,11 @@ pub struct Store {
 #[derive(Default)]
 pub struct Snapshots {
     pub usable: Vec<(SnapshotName, Arc<Snapshot>)>,
-    /// Copies beside the config that may be newer than the usable snapshots. Only opening a tunnel
-    /// shows which copy is right.
+    /// Spare copies (from beside the config) that conflict with their main copy in `usable`, where
+    /// either may be the newer. Only opening a tunnel shows which copy is right.
     pub rivals: Vec<(SnapshotName, Arc<Snapshot>)>,
     pub damaged: Vec<(SnapshotName, String)>,
-    /// Warnings about copies that could not be brought in step.
+    /// Warnings about stored copies that conflict, or that could not be updated or removed.
     pub warnings: Vec<String>,
 }
 
@@ -67,8 +68,9 @@ impl Store {
         let present = present.filter(|copy| *copy.snapshot == *base);
         let present = present.context("it was replaced meanwhile")?;
         let copy = StoredCopy::after(&self.copies(name), new);
-        // Accept a new key only if the spare copy can be written, since a full or failing disk can
-        // be repaired first. A read-only spare directory is exempt.
+        // Before storing a new key, test that the spare copy (beside the config) can be written, by
+        // rewriting it. If its disk is full or failing, refuse the key until the disk is repaired.
+        // A read-only spare directory is exempt.
         let has_spare = self.spare_names().contains(name);
         if !copy.has_same_key(&present) && has_spare && !self.spares.is_read_only() {
             self.write_spare(name, &present).map_err(anyhow::Error::msg)?;
@@ -111,8 +113,8 @@ impl Store {
         }
         let mut names: Vec<_> = names.into_iter().collect();
         names.sort_by_key(SnapshotName::rank);
-        // Go on even if the lock cannot be had, since a stuck importer must not keep a rescue from
-        // its snapshots.
+        // Go on even if the directory cannot be locked, since a stuck import that holds the lock
+        // must not stop a rescue from loading its snapshots.
         let _lock = if names.is_empty() { None } else { Some(lock::directory(&self.dir)) };
         let mut stored = Snapshots::default();
         let mut loaded = BTreeMap::new();
@@ -140,8 +142,9 @@ impl Store {
         self.main_names().unwrap_or_default().iter().any(usable)
     }
 
-    /// Writes back what was last loaded, if the directory is gone. `vsup snapshot remove` leaves
-    /// the directory in place, so a missing one was deleted by accident.
+    /// Rewrites the last loaded snapshots from memory, if their directory is gone.
+    /// `vsup snapshot remove` leaves the directory in place, so a missing one was deleted by
+    /// accident.
     pub fn write_back(&self) -> Result<()> {
         let known = locked(&self.last_loaded).clone();
         if known.is_empty() || self.dir.exists() || !self.is_mounted() {
@@ -156,7 +159,8 @@ impl Store {
         Ok(())
     }
 
-    /// Returns the newest copy, and brings the others in step. Rivals and warnings go to `found`.
+    /// Returns the newest copy of the snapshot `name`, and updates the other copies to match. Adds
+    /// any warnings to `found`, and also a spare copy that conflicts with the main one.
     fn read(&self, name: &SnapshotName, found: &mut Snapshots) -> Result<Option<StoredCopy>> {
         let spare = self.spares.read(name);
         let sound_spare = spare.as_ref().ok().and_then(Option::as_ref);
@@ -230,8 +234,9 @@ impl Store {
         spare.clone()
     }
 
-    /// The readable copies, the spare first. The spare may be impossible to replace, so a new copy
-    /// continues its lineage.
+    /// Returns the readable copies of the snapshot `name`, with the spare (the copy beside the
+    /// config) first. A new copy continues the revisions of the first one, and so counts as newer
+    /// than the spare even if the spare cannot be overwritten.
     fn copies(&self, name: &SnapshotName) -> Vec<StoredCopy> {
         [self.spares.read(name), self.main(name).read()].into_iter().flatten().flatten().collect()
     }
@@ -251,8 +256,8 @@ impl Store {
         Ok(())
     }
 
-    /// Writes the spare copy. If that fails and the old spare has a different key, voids the old
-    /// spare so that vsup never falls back to that key.
+    /// Writes the spare copy, beside the config. If that fails and the old spare has a different
+    /// key, marks the old spare as unusable, so that vsup never falls back to that key.
     fn write_spare(&self, name: &SnapshotName, copy: &StoredCopy) -> Result<(), String> {
         let Err(mut error) = self.spares.write(name, copy) else { return Ok(()) };
         let left = self.spares.read(name).ok().flatten();

@@ -1,4 +1,4 @@
-//! A snapshot laid out as its YAML form, for showing.
+//! A snapshot arranged like its YAML file, for printing.
 
 use std::num::NonZeroU16;
 

@@ -21,7 +21,8 @@ use super::certificates;
 
 const MASKED: &str = "this is a masked key; fill in the real one";
 
-/// Key files are found relative to the snapshot.
+/// Parses and validates `text`, the YAML of the snapshot file at `path`. Relative paths of key
+/// files are resolved against that file's directory.
 pub fn parse(path: &Path, text: &str) -> Result<Snapshot, InvalidFile> {
     let base = path.parent().unwrap_or(Path::new("."));
     yaml::parse(path, text, |file: SnapshotFile| file.validate(base))

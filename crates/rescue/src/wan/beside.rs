@@ -32,7 +32,8 @@ pub struct BypassSocket {
     next_hop_mac: Option<Mac>,
     /// Packets that wait until the next hop has answered with its MAC.
     waiting: Vec<Vec<u8>>,
-    /// The receive buffer is large, since a card may join TCP segments into one large packet.
+    /// The receive buffer. It is 64 KiB, since a network card may join TCP segments into one large
+    /// packet.
     buffer: Vec<u8>,
 }
 
@@ -60,7 +61,8 @@ impl BypassSocket {
     /// Sends an IP packet to the next hop.
     pub fn send(&mut self, bytes: Vec<u8>) {
         let protocol = if self.local.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
-        // A link with no MAC, such as PPP, has no neighbours to find.
+        // A link with no MAC, such as PPP, needs no lookup of the next hop's MAC, so send at once
+        // to an all-zero address.
         let next_hop_mac = match self.next_hop_mac {
             None if self.own().is_none() => Some([0; 6]),
             known => known,
@@ -79,8 +81,9 @@ impl BypassSocket {
         self.write(self.own().and_then(|own| frames::question(own, self.next_hop.address)));
     }
 
-    /// The next IP packet for the port. Also answers the next hop's ARP and neighbour discovery,
-    /// which the box may drop. Safe to cancel.
+    /// Waits for the next IP packet to this socket's address and port. Meanwhile, answers ARP and
+    /// neighbour discovery requests for that address, since the box's firewall may drop them. Safe
+    /// to cancel.
     pub async fn receive(&mut self) -> Vec<u8> {
         loop {
             let read = |socket: &OwnedFd| {
@@ -99,7 +102,8 @@ impl BypassSocket {
                     return self.buffer[..length].to_vec();
                 }
                 Some(Received::Question { from, wanted, mac }) => {
-                    // A router may ask from any of its addresses.
+                    // Answer a request for this socket's address even if it does not come from the
+                    // next hop's address, since a router may ask from any of its addresses.
                     if wanted == self.local.ip() && from != wanted && !from.is_unspecified() {
                         self.write(self.own().and_then(|own| frames::answer(own, (from, mac))));
                     }
@@ -123,7 +127,8 @@ impl BypassSocket {
     /// The socket's own address and MAC. The MAC is read anew each time, since a bridge or a bond
     /// changes its MAC with its ports.
     fn own(&self) -> Option<(IpAddr, Mac)> {
-        // The kernel leaves out the unused end of the address, which `LinkAddr` alone refuses.
+        // Read the address as a `SockaddrStorage`. The kernel leaves out the unused end of the
+        // address, and reading it directly as a `LinkAddr` would fail on the short length.
         let name = socket::getsockname::<socket::SockaddrStorage>(self.socket.as_raw_fd()).ok()?;
         let link = name.as_link_addr()?;
         if link.hatype() != libc::ARPHRD_ETHER {
@@ -142,14 +147,15 @@ impl BypassSocket {
     }
 }
 
-/// Whether a neighbour answers an ARP probe for the address (RFC 5227). IPv6 addresses are not
-/// probed, since they are not reassigned from host to host.
+/// Whether another host on `link` already uses `address`, judged by an ARP probe (RFC 5227). Always
+/// false for IPv6 addresses, which are not reassigned from host to host.
 pub async fn is_taken(link: u32, address: IpAddr) -> bool {
     let nobody = Ipv4Addr::UNSPECIFIED.into();
     address.is_ipv4() && answers(nobody, NextHop { link, address }).await == Some(true)
 }
 
-/// Whether a neighbour answers ARP or neighbour discovery. `None` if it cannot be asked.
+/// Whether `neighbour` answers ARP or neighbour discovery. `None` if the packet socket for asking
+/// cannot be opened.
 pub async fn answers(local: IpAddr, neighbour: NextHop) -> Option<bool> {
     let mut beside = BypassSocket::open((local, 0).into(), neighbour).ok()?;
     for _ in 0..2 {
@@ -179,12 +185,13 @@ fn filter(port: u16) -> [SockFilter; 20] {
         ancillary(libc::SKF_AD_PROTOCOL),
         jump(3, BPF_JEQ, libc::ETH_P_ARP, ACCEPT, 4),
         jump(4, BPF_JEQ, libc::ETH_P_IP, 5, 8),
-        // IPv4: the length of the header, and the port behind it.
+        // For IPv4, load the length of the IP header, and then the destination port that follows
+        // it.
         op(BPF_LDX | BPF_B | BPF_MSH, 0),
         op(BPF_LD | BPF_H | BPF_IND, 2),
         jump(7, BPF_JEQ, port.into(), ACCEPT, DROP),
         jump(8, BPF_JEQ, libc::ETH_P_IPV6, 9, DROP),
-        // IPv6: the next header, and then the port or the type of ICMP.
+        // For IPv6, load the next-header field, and then the destination port or the ICMPv6 type.
         op(BPF_LD | BPF_B | BPF_ABS, 6),
         jump(10, BPF_JEQ, libc::IPPROTO_UDP, 12, 11),
         jump(11, BPF_JEQ, libc::IPPROTO_TCP, 12, 14),

@@ -18,14 +18,14 @@ use super::netlink::Link;
 
 const HOOK_VARIABLE: &str = "VSUP_DHCP_HOOK";
 const LEASE_PREFIX: &str = "vsup-lease ";
-/// udhcpc's names for options 249 and 121 (RFC 3442).
+/// udhcpc's names for the DHCP options that carry classless static routes: 249 and 121 (RFC 3442).
 const CLASSLESS_ROUTES: [&str; 2] = ["msstaticroutes", "staticroutes"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     pub network: IpNet,
-    /// Each route has a network and maybe a gateway. Of two routes for one network, the later
-    /// holds.
+    /// The lease's routes, each as a destination network and an optional gateway. If two routes are
+    /// for the same network, the later one wins.
     pub routes: Vec<(IpNet, Option<IpAddr>)>,
     pub dns: Vec<IpAddr>,
     pub server: Option<IpAddr>,
@@ -75,12 +75,14 @@ pub(super) struct Client {
 }
 
 impl Client {
-    /// `wish` is the address that an earlier client held.
+    /// Starts udhcpc on `link`. `wish` is the address that an earlier DHCP client held, if any,
+    /// which udhcpc asks the server for again.
     pub fn spawn(reaper: &Reaper, link: &Link, wish: Option<IpAddr>) -> Result<(Self, Identity)> {
         // Name vsup's binary through `/proc`, which works even after the file has been replaced.
         let script = format!("/proc/{}/exe", std::process::id());
         let mut command = find_client()?;
-        // udhcpc stays in the foreground, and asks every two seconds for ever.
+        // Make udhcpc stay in the foreground, and ask for a lease every two seconds until it gets
+        // one.
         let arguments = ["-f", "-t", "0", "-T", "2", "-A", "2", "-i", &link.name, "-s", &script];
         command.arguments.extend(arguments.map(String::from));
         for option in CLASSLESS_ROUTES {
@@ -101,7 +103,8 @@ impl Client {
         ))
     }
 
-    /// The next lease, or `None` when there is none any more. Safe to cancel.
+    /// Waits for udhcpc's next report. Returns the new or renewed lease, or `None` if udhcpc
+    /// reports that it has no lease. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Lease>> {
         let mut last_words = Vec::new();
         while let Some(line) = self.lines.next_segment().await? {
@@ -118,7 +121,8 @@ impl Client {
     }
 }
 
-/// If udhcpc has run this process as its script: what to print for the supervisor.
+/// If udhcpc started this process as its script, returns the text to print, which passes the lease
+/// to the supervisor. Returns `None` in any other process.
 pub fn hook_output() -> Option<String> {
     std::env::var_os(HOOK_VARIABLE)?;
     let lease = match std::env::args().nth(1).as_deref() {
@@ -129,8 +133,8 @@ pub fn hook_output() -> Option<String> {
     Some(format!("\n{LEASE_PREFIX}{}\n", serde_json::to_string(&lease).ok()?))
 }
 
-/// Checks the rules that `make fuzz` holds this parser to, and panics if `input` breaks one. The
-/// input is udhcpc's variables, one on each line.
+/// The `make fuzz` target for the lease parser. Panics if the parsed lease does not survive a round
+/// trip through one line of JSON. The input is udhcpc's variables, one on each line.
 pub fn fuzz(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let value =

@@ -41,13 +41,14 @@ impl Resolver {
         Self { file, writer, answers: RefCell::new(stored.ok().flatten().unwrap_or_default()) }
     }
 
-    /// Earlier answers, the latest first. One of them may be a captive portal's.
+    /// Returns the addresses to which `name` resolved earlier, the latest first. Some may be wrong,
+    /// such as an answer from a captive portal.
     pub fn known(&self, name: &str) -> Vec<IpAddr> {
         self.answers.borrow().get(name).cloned().unwrap_or_default()
     }
 
-    /// Asks `servers` and the host's resolver at once, for both families. Empty if none has an
-    /// address within `limit`.
+    /// Resolves `name` to IPv4 and IPv6 addresses, by asking `servers` and the host's resolver in
+    /// parallel. Returns an empty list if none gives an address within `limit`.
     pub async fn resolve(
         &self,
         name: &str,

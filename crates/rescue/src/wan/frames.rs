@@ -16,7 +16,8 @@ const DISCOVERY_HOP_LIMIT: u8 = 255;
 const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 
-/// A packet, without the header of its link.
+/// An IP or ARP packet to send, with its EtherType and destination MAC. `bytes` does not include
+/// the Ethernet header.
 pub struct Frame {
     pub protocol: EtherType,
     pub to: Mac,
@@ -25,9 +26,10 @@ pub struct Frame {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Received {
-    /// A UDP or TCP packet.
+    /// A UDP or TCP packet, with its destination address and port.
     ForPort(SocketAddr),
-    /// The neighbour `from` asks who has `wanted`.
+    /// An ARP request or neighbour solicitation: the host `from`, at `mac`, asks for the MAC of the
+    /// address `wanted`.
     Question {
         from: IpAddr,
         wanted: IpAddr,
@@ -39,7 +41,9 @@ pub enum Received {
     },
 }
 
-/// Checksums are not checked: a card may have left them to be filled in, and IPsec has its own.
+/// Classifies a received packet as UDP or TCP, or as a request or reply of ARP or neighbour
+/// discovery. Checksums are not verified: with offloading they may not be filled in yet, and IPsec
+/// checks integrity itself.
 pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received> {
     let packet = SlicedPacket::from_ether_type(protocol, bytes).ok()?;
     let (from, to) = match packet.net? {

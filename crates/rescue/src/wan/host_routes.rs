@@ -13,7 +13,7 @@ use super::uplink::{Uplink, everywhere};
 use super::{Network, beside};
 
 impl Network {
-    /// The path that the box's rules choose.
+    /// Returns the source address and next hop that the box's routing rules choose for `remote`.
     pub async fn chosen_path(&self, remote: IpAddr) -> Result<Path> {
         let source = || {
             let socket = UdpSocket::bind(if remote.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
@@ -31,8 +31,9 @@ impl Network {
         Ok(Path { local, remote, next_hop, first: Way::Box })
     }
 
-    /// Whether the box lacks a live link, or an address in the family of `like`. Returns what is
-    /// missing. Gateways are not checked.
+    /// Returns "no link" if the box has no link with a carrier, "no address" if no such link has a
+    /// usable address in the family of `like` (or in any family if `like` is `None`), and otherwise
+    /// `None`. Gateways are not checked.
     pub async fn lack(&self, like: Option<IpAddr>) -> Option<&'static str> {
         let links = self.netlink.links().await.ok()?;
         let addresses = self.netlink.addresses().await.ok()?;
@@ -53,7 +54,8 @@ impl Network {
         None
     }
 
-    /// What is broken on the box's own end of a path that has brought no answer.
+    /// Looks for a local reason why `path` got no answer, and describes it: the link has no
+    /// carrier, or the gateway does not respond.
     pub async fn fault_on(&self, path: &Path) -> Option<String> {
         let next_hop = path.next_hop?;
         let links = self.netlink.links().await.ok()?;
@@ -98,7 +100,8 @@ impl Network {
     }
 }
 
-/// The uplink that a path over the host's routes stands on.
+/// Describes the link, address and gateway that `path` uses, for a path that was found in the box's
+/// own routing tables. `now` lists the box's current addresses.
 pub fn uplink_under(path: &Path, now: &Survey) -> Option<Uplink> {
     let NextHop { link, address } = path.next_hop?;
     let own =
@@ -117,7 +120,8 @@ pub fn uplink_under(path: &Path, now: &Survey) -> Option<Uplink> {
     })
 }
 
-/// The host's DNS servers, less those on the box itself. Reads files.
+/// Returns up to three of the host's DNS servers, leaving out loopback addresses. Reads files, so
+/// it can block.
 pub fn name_servers() -> Vec<IpAddr> {
     // If `/etc/resolv.conf` names only systemd-resolved's stub, the second file lists the real
     // servers.

@@ -28,17 +28,18 @@ const FIRST_WAIT: Duration = Duration::from_secs(3);
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
 const RETRY_EVERY: Duration = Duration::from_secs(10);
 
-/// Why a WAN is set up.
+/// Whether vsup sets up a WAN because a snapshot names it, or as a guess.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
     /// A snapshot names this WAN.
     Named,
-    /// No snapshot names this WAN, so it may lead anywhere. Its address is checked for a conflict
-    /// before the box takes it.
+    /// No snapshot names this WAN, so its link may be on any network. vsup checks that the address
+    /// is not in use there before assigning it.
     Guessed,
 }
 
-/// The uplinks so far, and what keeps the WAN from being as the snapshot describes it.
+/// The progress of a WAN's setup: the uplinks (usable addresses with their routes) found so far,
+/// and the problem, if any, that keeps the WAN from matching its settings.
 #[derive(Clone, Default, PartialEq)]
 struct State {
     uplinks: Vec<Uplink>,
@@ -50,7 +51,8 @@ pub struct LinkSetup {
     started: Instant,
     state: watch::Sender<State>,
     claim: Claim,
-    /// Set once nothing has answered through the settings that another program gave this WAN.
+    /// Whether no controller has answered through the address and routes that another program gave
+    /// this WAN. If so, vsup applies its own settings for the WAN too.
     is_doubted: Cell<bool>,
     wake: Notify,
     task: Cell<Option<JoinHandle<()>>>,
@@ -101,7 +103,7 @@ impl LinkSetup {
             .any(|uplink| uplink.source() == address && uplink.way == Way::Beside)
     }
 
-    /// Returns at the first change after this call.
+    /// Returns a future that completes when the WAN's uplinks or problem next change.
     pub fn changed(&self) -> impl Future<Output = ()> + use<> {
         let mut states = self.state.subscribe();
         async move { _ = states.changed().await }
@@ -127,7 +129,8 @@ struct Worker {
     /// The undo log's entry for the last DHCP client that this worker started.
     last_client: Option<Change>,
     lease: Option<Lease>,
-    /// The address of the last lease, which an earlier vsup may have taken.
+    /// The address of the last DHCP lease, which an earlier vsup may have obtained. A new DHCP
+    /// client asks for this address again.
     held: Option<IpAddr>,
 }
 
@@ -156,8 +159,8 @@ impl Worker {
             tokio::select! {
                 _ = changes.changed() => sleep(BETWEEN_REPAIRS).await,
                 () = self.setup.wake.notified() => {}
-                // Retry on a timer too, since a neighbour can resolve the problem without causing a
-                // netlink event.
+                // Retry on a timer too, since a problem can go away without a netlink event, as
+                // when another host stops using the address.
                 () = sleep(RETRY_EVERY), if has_problem => {}
                 leased = leased => match leased {
                     // Ignore "no lease" from a client that has never had one. Every new client
@@ -174,8 +177,9 @@ impl Worker {
         }
     }
 
-    /// Repairs the WAN. Adds each uplink to `uplinks` as soon as it is found, since it may work
-    /// even if a later step fails.
+    /// Brings the WAN's link up, and adds whatever address it lacks. Adds each uplink (a usable
+    /// address with its routes) to `uplinks` as soon as it is found, since it may work even if a
+    /// later step fails.
     async fn repair(&mut self, uplinks: &mut Vec<Uplink>) -> Result<()> {
         let link = self.raise().await?;
         ensure!(link.carrier, "no link: {} has no carrier", link.name);
@@ -204,8 +208,9 @@ impl Worker {
         };
         let address = network.addr();
         routes.extend(wan.gateway.map(|gateway| (everywhere(address), Some(gateway))));
-        // A guessed address inside another of the box's networks may belong to a LAN host, which
-        // assigning it would make unreachable. Use it only through a packet socket.
+        // If no snapshot names this WAN and its address lies in another of the box's networks, the
+        // address may belong to a LAN host. Assigning it to the box would make that host
+        // unreachable, so use it only through a packet socket.
         let overlaps = elsewhere.iter().any(|other| other.network.contains(&address));
         let way =
             if overlaps && self.setup.claim == Claim::Guessed { Way::Beside } else { Way::Box };
@@ -228,7 +233,8 @@ impl Worker {
         Ok(())
     }
 
-    /// Raises the interface and its VLAN, and returns the link that addresses belong on.
+    /// Brings up the WAN's interface and any bridge or bond above it, and creates its VLAN if
+    /// needed. Returns the link to which the WAN's address should be assigned.
     async fn raise(&self) -> Result<Link> {
         let Network { netlink, undo_log, .. } = &*self.network;
         let wan = &self.setup.wan;
@@ -270,7 +276,8 @@ impl Worker {
                     netlink.set_up(down, true).await?;
                 }
                 (None, Some(vlan)) => {
-                    // Avoid the usual name, which a service may want for its own VLAN.
+                    // Avoid the usual VLAN name, such as `eth0.10`, which a service may want for
+                    // its own VLAN.
                     let name = format!("vsup{}.{vlan}", base.index % 100_000);
                     undo_log.record(Change::Vlan { link: name.clone() });
                     netlink.add_vlan(&name, base, vlan).await?;
@@ -281,7 +288,8 @@ impl Worker {
         bail!("no link: {wan} does not stay up")
     }
 
-    /// The uplinks that other programs have configured on `link`.
+    /// Returns the addresses that other programs have configured on `link`, each as an uplink with
+    /// the link's default route.
     async fn found_on(&self, link: &Link, addresses: &[Address]) -> Result<Vec<Uplink>> {
         let routes = self.network.netlink.default_routes().await?;
         let own = self.own_addresses(link);
@@ -314,8 +322,8 @@ impl Worker {
     }
 
     async fn run_client(&mut self, link: &Link) -> Result<()> {
-        // Compare indexes, since a dataplane may hand the port back to the kernel under a new
-        // interface index.
+        // Keep the running DHCP client if it is on the same link. Compare indexes, not names, since
+        // a dataplane may hand the port back to the kernel under a new interface index.
         if self.client.as_ref().is_some_and(|client| client.link.index == link.index) {
             return Ok(());
         }

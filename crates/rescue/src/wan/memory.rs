@@ -27,9 +27,11 @@ const MAX_WANS: usize = 4;
 #[serde(default)]
 pub struct Memory {
     pub winner: Option<Winner>,
-    /// Where each controller last gave a tunnel, if not behind a proxy.
+    /// The address and port at which each controller last accepted a tunnel. Tunnels through a
+    /// proxy are not recorded.
     pub controllers: BTreeMap<ControllerKey, Reached>,
-    /// The ports that snapshots name, as they were first seen or last used.
+    /// The Ethernet ports that snapshots name, with the MAC and bus address that each had when it
+    /// was first seen or last used. These identify a port after it is renamed.
     named: Vec<Port>,
     /// The WANs that have carried a tunnel, the latest first.
     wans: Vec<Used>,
@@ -38,7 +40,7 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reached {
     pub address: IpAddr,
-    /// The UDP port at which IKE began.
+    /// The controller's UDP port to which the first IKE packet went. `None` if the tunnel used TLS.
     pub port: Option<u16>,
 }
 
@@ -60,8 +62,9 @@ pub struct Survey {
     pub addresses: Vec<Address>,
 }
 
-/// Where the memory is stored: twice in `STATE_DIR`, and once beside the config, since a boot that
-/// stops early has neither an address nor `/var`.
+/// The files that store the remembered WANs and controller addresses: two copies in `STATE_DIR`,
+/// and one beside the config. The last is for a boot that stops early, which leaves the box with
+/// neither an IP address nor `/var`.
 #[derive(Clone)]
 pub struct MemoryFile {
     main: Sealed,
@@ -80,7 +83,8 @@ impl MemoryFile {
         [&self.main].into_iter().chain(&self.spare).find_map(read).unwrap_or_default()
     }
 
-    /// A failure to write the spare is ignored, since the config's directory may be read-only.
+    /// Writes `memory` to all its files. A failure to write the copy beside the config is ignored,
+    /// since the config's directory may be read-only.
     pub fn write(&self, memory: &Memory) -> Result<()> {
         if let Some(spare) = &self.spare {
             let _ = spare.write(memory);
@@ -96,7 +100,8 @@ impl Survey {
 }
 
 impl Memory {
-    /// Notes which ports have these names, before anything renames them.
+    /// Records the MAC and bus address of the Ethernet ports with these names, unless already
+    /// known, so that the ports can still be found if they are renamed.
     pub fn learn_ports(&mut self, names: &[InterfaceName], now: &Survey) {
         for port in now.links.iter().filter_map(Port::of).filter(|port| names.contains(&port.name))
         {
@@ -145,7 +150,9 @@ impl Memory {
         }
     }
 
-    /// Where the snapshot's WANs no longer fit the box.
+    /// Returns a message for each way in which the snapshot's WANs no longer match the box: a port
+    /// was renamed, is gone or has another address, or the last tunnel used a WAN that the snapshot
+    /// lacks.
     pub fn misfits(&self, snapshot: &Snapshot, now: &Survey) -> Vec<String> {
         let renamed = self.ports(now).renamed;
         let mut misfits = Vec::new();
@@ -163,7 +170,9 @@ impl Memory {
             is_named && (wan.address == WanAddress::Dhcp || wan.gateway == used.gateway)
         };
         let is_described = |used: &Used| snapshot.wans.iter().any(|wan| describes(used, wan));
-        // The ports of one bridge share an address, and any of them will do.
+        // Report if the last tunnel used a WAN that the snapshot does not describe. The ports of
+        // one bridge are remembered as separate WANs with the same address, and it is enough that
+        // the snapshot describes one of them.
         if !snapshot.wans.is_empty()
             && let Some(last) = self.wans.first()
             && !self.wans.iter().any(|used| used.address == last.address && is_described(used))
@@ -178,7 +187,8 @@ impl Memory {
     }
 }
 
-/// Describes the misfit if the port has addresses, but none in the WAN's network.
+/// Returns a message if the WAN has a static address, and its port now has addresses but none in
+/// that address's network.
 fn readdressed(wan: &Wan, link: &Link, now: &Survey) -> Option<String> {
     let (WanAddress::Static(wanted), None) = (wan.address, wan.vlan) else { return None };
     let present = now.addresses.iter().filter(|own| own.link == link.index && own.usable);

@@ -1,4 +1,4 @@
-//! The network under the tunnel: links, addresses, rescue routes and names.
+//! Sets up and inspects the network that carries the tunnel: links, addresses, routes and DNS.
 
 mod beside;
 pub mod dhcp;
@@ -37,16 +37,18 @@ use vsup_host::process::{Identity, Reaper};
 use vsup_model::route::Way;
 use vsup_model::snapshot::Wan;
 
-/// The routing tables of one tunnel. They are looked up in this order, before a system charon's.
+/// The routing tables of one tunnel. The kernel consults them in the order of these fields, and
+/// before the table of any charon that the system itself runs.
 #[derive(Clone, Copy)]
 pub struct Tables {
     /// The table that routes from a WAN's address to the controller. Each further source address
     /// gets a copy of this table.
     wan: Table,
     pub charon: Table,
-    /// Refuses whatever the management IP would otherwise send outside the tunnel.
+    /// The table with an unreachable route, which stops packets from the management IP from leaving
+    /// outside the tunnel.
     reject: Table,
-    /// The box's end of the veth to the rescue namespace.
+    /// The name of the box's end of the veth pair that leads to the rescue namespace.
     veth: &'static str,
 }
 
@@ -64,7 +66,8 @@ impl Tables {
     }
 }
 
-/// What the parts of this module share.
+/// The shared handle for reading and changing the box's network: the netlink connection, the log of
+/// changes to undo, and the tunnel's routing tables.
 pub struct Network {
     netlink: Netlink,
     undo_log: UndoLog,
@@ -85,7 +88,8 @@ impl Network {
         Ok(Rc::new(Self { netlink, undo_log, reaper, tables, changes, packet_size }))
     }
 
-    /// Changes the routes into the tunnel, in the box and in the `rescue` namespace.
+    /// Sets the packet size (MTU and MSS) on the routes into the tunnel, in the box and in the
+    /// `rescue` namespace.
     pub async fn resize_packets(&self, size: PacketSize, rescue: Option<&Netlink>) -> Result<()> {
         self.packet_size.set(size);
         for netlink in rescue.into_iter().chain([&self.netlink]) {
@@ -116,11 +120,13 @@ impl Network {
     }
 }
 
-/// All that vsup does to the network for a tunnel, and its undoing.
+/// Makes the network changes that a tunnel needs, such as bringing up WANs and adding routes, and
+/// undoes them afterwards.
 pub struct Wans {
     network: Rc<Network>,
     setups: RefCell<Vec<Rc<LinkSetup>>>,
-    /// The addresses that have routes, in the order of their tables.
+    /// The source addresses for which vsup has added routes. An address's position in this list
+    /// selects its routing table.
     sources: RefCell<Vec<IpAddr>>,
     on_ready: Rc<dyn Fn()>,
 }
@@ -150,17 +156,21 @@ impl Wans {
         }
     }
 
-    /// The ways out through a kept WAN, the most promising first.
+    /// Returns the uplinks (usable addresses with their routes) of a WAN that was passed to `keep`,
+    /// the most promising first. Waits briefly for a WAN that is still coming up, but not past
+    /// `deadline`.
     pub async fn uplinks(&self, wan: &Wan, deadline: Instant) -> Result<Vec<Uplink>> {
         self.setup(wan).context("the WAN is not being brought up")?.uplinks(deadline).await
     }
 
-    /// What keeps a kept WAN from being as it is described.
+    /// Returns why a WAN that was passed to `keep` is not fully set up, such as having no carrier
+    /// or no DHCP lease.
     pub fn problem(&self, wan: &Wan) -> Option<String> {
         self.setup(wan)?.problem()
     }
 
-    /// Returns at the first change of a kept WAN after this call.
+    /// Returns a future that completes when the WAN's state next changes, or `None` if the WAN was
+    /// not passed to `keep`.
     pub fn changed(&self, wan: &Wan) -> Option<impl Future<Output = ()> + use<>> {
         Some(self.setup(wan)?.changed())
     }
@@ -171,7 +181,8 @@ impl Wans {
         self.setups.borrow().iter().any(|setup| setup.borrows(address))
     }
 
-    /// Tells each WAN that no controller has answered, so the settings found on it may be stale.
+    /// Tells each WAN that no controller has answered. The settings that another program gave the
+    /// WAN may be stale, so vsup then applies its own too.
     pub fn report_timeout(&self) {
         for setup in self.setups.borrow().iter() {
             setup.report_timeout();
@@ -187,7 +198,8 @@ impl Wans {
         self.claim_tables();
         let netlink = &self.network.netlink;
         let table = self.table_of(uplink.source());
-        // Reverse path filtering also needs a route back to whoever renews the lease.
+        // Add a route to the DHCP server as well as to `target`. Without it, reverse path filtering
+        // would drop the server's replies when the lease is renewed.
         for remote in uplink.dhcp_server.into_iter().chain([target]) {
             let Some(path) = uplink.path_to(remote) else { continue };
             let gateway = path.next_hop.map(|hop| hop.address).filter(|hop| *hop != path.remote);
@@ -211,8 +223,9 @@ impl Wans {
         self.network.tables.wan.copy(number)
     }
 
-    /// Lets the kernel's IPsec policies see what is sent to `networks`. Any route would do, except
-    /// one over the loopback interface, which is exempt from them.
+    /// Adds routes to `networks` over the uplink, so that packets for them reach the kernel's IPsec
+    /// policies, which only see packets that have a route. Any route would do, except one over the
+    /// loopback interface, which is exempt from the policies.
     pub async fn lead_into_tunnel(
         &self,
         uplink: &Uplink,
@@ -224,14 +237,14 @@ impl Wans {
         netlink.add_tunnel_routes(tables.charon, networks, uplink.link, management_ip, size).await
     }
 
-    /// Leaves the box's users, other than root, no route to these services.
+    /// Adds routing rules that make `services` unreachable for every user of the box but root.
     pub async fn refuse_users(&self, services: &[TcpService]) -> Result<()> {
         let users = RuleUidRange { start: 1, end: u32::MAX - 1 };
         self.refuse(services, RuleAttribute::UidRange(users)).await
     }
 
-    /// Makes a connection from the box's management IP to these services fail at once. The rescue
-    /// namespace would only drop its packets.
+    /// Makes a connection from the box's management IP to these services fail at once. Without
+    /// this, the rescue namespace would silently drop the packets, and the connection would hang.
     pub async fn refuse_from(&self, management_ip: IpAddr, services: &[TcpService]) -> Result<()> {
         self.refuse(services, RuleAttribute::Source(management_ip)).await
     }
@@ -254,17 +267,20 @@ impl Wans {
         self.network.netlink.is_empty(self.network.tables.charon).await.unwrap_or(false)
     }
 
-    /// Notes that vsup's and charon's tables are about to be used.
+    /// Records in the undo log that vsup's and charon's routing tables are about to be used, so
+    /// that they are flushed when the attempt ends.
     pub fn claim_tables(&self) {
         self.network.undo_log.record(Change::Tables);
     }
 
-    /// Has this process killed when the attempt is undone, even by a later vsup.
+    /// Records `process` in the undo log, so that it is killed when the attempt's changes are
+    /// undone, even by a later vsup.
     pub fn claim_process(&self, process: Identity) {
         self.network.undo_log.record(Change::Process(process));
     }
 
-    /// Takes charge of the address that charon installed, and confines it to the tunnel.
+    /// Adds a rule that stops packets from the management IP from leaving outside the tunnel. Also
+    /// records the address, which charon installed, in the undo log, so that vsup removes it later.
     pub async fn confine(&self, management_ip: IpAddr) -> Result<()> {
         let Network { netlink, undo_log, tables, .. } = &*self.network;
         undo_log.record(Change::ManagementIp(management_ip));
@@ -272,7 +288,8 @@ impl Wans {
         netlink.add_rule(tables.reject, management_ip).await
     }
 
-    /// Removes what one attempt added. `stale` are management IPs that its charon left behind.
+    /// Removes the management IPs, helper processes and routes that one attempt added. `stale`
+    /// lists further management IPs to remove, which the attempt's charon left behind.
     pub async fn unpin(&self, stale: Vec<IpAddr>) {
         self.sources.take();
         for address in stale {
@@ -288,7 +305,8 @@ impl Wans {
         self.network.undo_log.holds(&Change::Tables)
     }
 
-    /// Undoes every recorded change, those of an earlier vsup too.
+    /// Stops maintaining the WANs, and undoes every recorded network change, including those of an
+    /// earlier vsup.
     pub async fn release(&self) {
         for setup in self.setups.take() {
             setup.stop().await;

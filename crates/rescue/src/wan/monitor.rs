@@ -59,7 +59,8 @@ pub fn start(network: Rc<Network>, grew: impl Fn() + 'static) -> Result<()> {
     Ok(())
 }
 
-/// What the network already has. The kernel also announces renewals, which must not count as new.
+/// The links and addresses that the box already has. The kernel announces these again when they are
+/// renewed, and such an event must not count as something new.
 struct Known {
     links: HashMap<u32, Link>,
     addresses: Vec<Address>,
@@ -112,7 +113,8 @@ impl Known {
                 let host = address.network.prefix_len() == address.network.max_prefix_len();
                 let added =
                     Change::Address { link: link.name.clone(), address: address.network.addr() };
-                // With no namespace, charon puts the management IP on the loopback interface.
+                // Recognise the tunnel's own management IP. vsup puts it on the veth, or, if there
+                // is no rescue namespace, charon puts it on the loopback interface.
                 let management_ip = ["lo", network.tables.veth].contains(&&*link.name)
                     && network.undo_log.holds(&Change::Tables);
                 let automatic =

@@ -1,4 +1,4 @@
-//! The few routing requests that vsup makes of the kernel.
+//! The netlink requests with which vsup lists and changes links, addresses, routes and rules.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -33,10 +33,12 @@ const COPIES: u32 = 64;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 const BUSY_RETRIES: usize = 500;
 
-/// How large the packets inside the tunnel get.
+/// The largest size of the packets inside the tunnel. `Small` is for a path that drops large
+/// packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PacketSize {
-    /// The size on charon's own routes; see `swanctl/strongswan.conf.in`.
+    /// The normal size, which matches the MTU that `swanctl/strongswan.conf.in` sets for charon's
+    /// own routes.
     #[default]
     Full,
     Small,
@@ -57,7 +59,7 @@ impl PacketSize {
     }
 }
 
-/// One TCP port, on each address of a network.
+/// A destination for TCP connections: one port, at any address in a network.
 #[derive(Clone, Copy, Debug)]
 pub struct TcpService {
     pub network: IpNet,
@@ -78,8 +80,8 @@ pub struct Table {
 }
 
 impl Table {
-    /// Copy `number` of this table, which has another id but the same priority. Copy 0 is the table
-    /// itself.
+    /// Returns the id and priority for copy `number` of this routing table. Each copy has its own
+    /// id but the same priority, and copy 0 is the table itself.
     pub fn copy(self, number: usize) -> Self {
         Self { id: self.id + COPY_STEP * (number as u32 % COPIES), ..self }
     }
@@ -101,7 +103,7 @@ pub struct Link {
     pub parent: Option<u32>,
     pub vlan: Option<u16>,
     pub is_ethernet: bool,
-    /// The MAC that the card came with where the kernel knows it, and otherwise the present one.
+    /// The card's permanent MAC if the kernel knows it, and otherwise the link's current MAC.
     pub mac: Option<Vec<u8>>,
     /// Where the card sits on its bus, such as `0000:01:00.0`.
     pub bus_address: Option<String>,
@@ -111,9 +113,9 @@ pub struct Link {
 pub struct Address {
     pub link: u32,
     pub network: IpNet,
-    /// The address is global, and past duplicate address detection.
+    /// Whether the address has global scope, and has passed duplicate address detection.
     pub usable: bool,
-    /// The address has no lifetime, unlike one from DHCP or SLAAC.
+    /// Whether the address never expires, unlike one from DHCP or SLAAC.
     pub permanent: bool,
 }
 
@@ -271,7 +273,8 @@ impl Netlink {
         self.add_route(route.build(), format!("add a route to {target}")).await
     }
 
-    /// Routes with no gateway, for packets that enter the tunnel at `link`.
+    /// Adds a route to each of `networks` over `link`, with no gateway, for packets that should
+    /// enter the tunnel. Networks of another address family than `source` are skipped.
     pub async fn add_tunnel_routes(
         &self,
         table: Table,
@@ -293,15 +296,16 @@ impl Netlink {
         Ok(())
     }
 
-    /// Changes the table's routes that have a size, whether vsup or charon has added them.
+    /// Sets the MTU and MSS on each route in `table` that already has such metrics, whether vsup or
+    /// charon added the route.
     pub async fn resize_tunnel_routes(&self, table: Table, size: PacketSize) -> Result<()> {
         let is_size = |attribute: &_| matches!(attribute, RouteAttribute::Metrics(_));
         let is_sized = |route: &RouteMessage| {
             table_of(route) == table.id && route.attributes.iter().any(is_size)
         };
         for mut route in self.routes(is_sized).await? {
-            // Clear the flags: the kernel reports state in them, but refuses that state in a
-            // request.
+            // Clear the route's flags before sending it back. The kernel reports status such as
+            // "link down" in them, but refuses a request that has those flags set.
             route.header.flags = Default::default();
             route.attributes.retain(|attribute| !is_size(attribute));
             route.attributes.push(size.metrics());
@@ -310,13 +314,14 @@ impl Netlink {
         Ok(())
     }
 
-    /// Makes the table refuse everything of this address's family.
+    /// Adds an unreachable default route to `table`, for the address family of `like`.
     pub async fn add_unreachable(&self, table: Table, like: IpAddr) -> Result<()> {
         let route = RouteMessageBuilder::<IpAddr>::new().kind(RouteType::Unreachable);
         self.add_default_route(route.table_id(table.id).build(), like).await
     }
 
-    /// Makes the table deliver everything of this address's family to local sockets.
+    /// Adds a default route to `table` that delivers every packet to local sockets, for the address
+    /// family of `like`.
     pub async fn add_catch_all(&self, table: Table, like: IpAddr) -> Result<()> {
         let route =
             RouteMessageBuilder::<IpAddr>::new().kind(RouteType::Local).scope(RouteScope::Host);
@@ -344,7 +349,7 @@ impl Netlink {
         self.add_rule_message(table, rule(network.addr().into(), network, selectors)).await
     }
 
-    /// Adds a rule for the packets with which `service` answers.
+    /// Adds a routing rule that looks up `table` for the replies from `service`.
     pub async fn add_rule_from(&self, table: Table, service: TcpService) -> Result<()> {
         let TcpService { network, port } = service;
         let selectors = vec![
@@ -387,7 +392,8 @@ impl Netlink {
         }
     }
 
-    /// Removes the kernel's own rule at priority 0, which no other can precede.
+    /// Removes the kernel's built-in rule at priority 0, which looks up the local table, for the
+    /// address family of `like`. While that rule exists, no other rule can come before it.
     pub async fn delete_first_rule(&self, like: IpAddr) -> Result<()> {
         let mut rule = RuleMessage::default();
         rule.header.family = family_of(like);
@@ -406,7 +412,8 @@ impl Netlink {
             _ => false,
         };
         for version in [IpVersion::V4, IpVersion::V6] {
-            // A kernel without IPv6 refuses to list its rules.
+            // Ignore a failure to list the rules, because a kernel without IPv6 refuses to list
+            // IPv6 rules.
             let rules = self.list(|| self.handle.rule().get(version.clone()).execute()).await;
             for rule in
                 rules.into_iter().flatten().filter(|rule| rule.attributes.iter().any(leads_there))
@@ -425,8 +432,8 @@ impl Netlink {
         for mut route in
             self.routes(|route| tables.iter().any(|table| table.id == table_of(route))).await?
         {
-            // Clear the flags: the kernel reports state in them, but refuses that state in a
-            // request.
+            // Clear the route's flags before sending it back. The kernel reports status such as
+            // "link down" in them, but refuses a request that has those flags set.
             route.header.flags = Default::default();
             done(self.handle.route().del(route).execute(), "remove a route").await?;
         }
@@ -459,7 +466,8 @@ impl Netlink {
         request: impl Fn() -> Items,
     ) -> io::Result<Vec<Items::Ok>> {
         let _alone = self.listing.lock().await;
-        // A listing whose caller was cancelled may still be under way.
+        // Retry while the kernel answers "busy": it may still be sending an earlier listing whose
+        // caller was cancelled.
         for _ in 0..BUSY_RETRIES {
             match request().try_collect().await.map_err(cause) {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
@@ -514,7 +522,7 @@ fn table_of(route: &RouteMessage) -> u32 {
     original_of(table.unwrap_or(route.header.table.into()))
 }
 
-/// A default route that is not the tunnel's own.
+/// Whether `route` is a unicast default route that is not in one of vsup's own routing tables.
 pub fn is_default(route: &RouteMessage) -> bool {
     route.header.destination_prefix_length == 0 && is_foreign(route)
 }
@@ -575,8 +583,8 @@ impl From<&LinkMessage> for Link {
                 _ => {}
             }
         }
-        // Discard a parent index that is no local parent: a veth reports its peer there, and any
-        // link may report a link in another namespace.
+        // Discard the parent index if it does not name a parent in this namespace. A veth reports
+        // its peer in that field, and any link may report a link in another namespace.
         let is_elsewhere = |attribute: &_| matches!(attribute, LinkAttribute::LinkNetNsId(_));
         if link.kind == Some(InfoKind::Veth) || message.attributes.iter().any(is_elsewhere) {
             link.parent = None;
@@ -602,7 +610,8 @@ impl Link {
 
 impl Address {
     pub fn from_message(message: &AddressMessage) -> Option<Self> {
-        // On a point-to-point link, `Address` is the far end.
+        // Prefer the `Local` attribute to `Address`, because on a point-to-point link `Address` is
+        // the far end's address.
         let own = message.attributes.iter().filter_map(|attribute| match attribute {
             AddressAttribute::Local(address) => Some((0, *address)),
             AddressAttribute::Address(address) => Some((1, *address)),

@@ -1,4 +1,5 @@
-//! One way from the box to another host.
+//! A path from the box to another host: the two addresses, the next hop, and whether to send first
+//! through the box's network stack or through a packet socket.
 
 use std::net::IpAddr;
 
@@ -14,10 +15,10 @@ pub struct Path {
     pub first: Way,
 }
 
-/// Where packets for one destination leave the box.
+/// The link and the neighbour to which the box sends the packets for one destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NextHop {
     pub link: u32,
-    /// The gateway, or the destination itself.
+    /// The gateway's address, or the destination's own address if it is directly on the link.
     pub address: IpAddr,
 }

@@ -14,8 +14,8 @@ pub struct Port {
 }
 
 impl Port {
-    /// `None` for a link that is stacked on other links, such as a VLAN or a bridge, or is not
-    /// Ethernet.
+    /// Returns the Ethernet port that `link` is. `None` for a link that is stacked on other links,
+    /// such as a VLAN or a bridge, or is not Ethernet.
     pub fn of(link: &Link) -> Option<Self> {
         let is_port = match &link.kind {
             // A veth counts as a port, as in a container, unless it is vsup's own veth to a rescue
@@ -31,8 +31,9 @@ impl Port {
         })
     }
 
-    /// The port's present name. Several ports may share a MAC or a bus address, so only a unique
-    /// match counts. A replaced card keeps only its bus address.
+    /// Finds this port among `links`, and returns its current name, or its old name if it is not
+    /// found. Matches by MAC and bus address, then by MAC only, then by bus address only, which
+    /// finds a replaced card. Several ports may share either value, so only a unique match counts.
     pub fn name_among(&self, links: &[Link]) -> InterfaceName {
         let ports: Vec<Self> = links.iter().filter_map(Self::of).collect();
         let has_mac = |port: &Self| self.mac.is_some() && port.mac == self.mac;
@@ -49,7 +50,8 @@ impl Port {
     }
 }
 
-/// The ports that `link` sends through, and its VLAN.
+/// Returns the Ethernet ports through which `link` sends, looking through bridges, bonds and VLANs.
+/// Each port comes with the VLAN id that is used on it, if any.
 pub fn beneath(link: &Link, links: &[Link]) -> Vec<(Port, Option<u16>)> {
     if let Some(port) = Port::of(link) {
         return vec![(port, None)];

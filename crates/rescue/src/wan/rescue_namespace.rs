@@ -1,7 +1,9 @@
-//! The rescue namespace, which holds charon and the management IP, and its veth to the box.
+//! The rescue namespace: the network namespace that holds charon and the management IP. A veth pair
+//! joins it to the box's own namespace.
 //!
-//! What arrives for the management IP goes down the veth to the box's own ports, unless a rule
-//! keeps it here. The box has the same address on its end, and a rule that leads back.
+//! Packets that arrive through the tunnel for the management IP are forwarded over the veth to the
+//! box's own TCP and UDP ports, unless a routing rule keeps them in the rescue namespace. The box
+//! has the same address on its end of the veth, and a rule that routes its replies back.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
@@ -21,16 +23,19 @@ use super::netlink::{LOOPBACK, Link, Netlink, Table, TcpService};
 use super::undo_log::Change;
 use crate::net::namespace::Namespace;
 
-/// The namespace's end of the veth.
+/// The name of the rescue namespace's end of the veth pair that leads to the box.
 const TO_BOX: &str = "box";
-/// The source ports of connections from the namespace. They are above those that the box picks for
-/// its own connections from the same address.
+/// The source ports of connections from the rescue namespace. The box uses the same management IP,
+/// so these lie above the ports that it picks for its own connections, and replies can be told
+/// apart.
 pub const OWN_PORTS: RangeInclusive<u16> = Port::MAX + 1..=65534;
-/// The source and destination ports of a drill's SSH probe replies. The box's packets between these
-/// ports stay in the rescue namespace, and do not enter the tunnel.
+/// The source and destination ports of the replies when a drill probes the box's own SSH server.
+/// The box's packets with these ports are delivered in the rescue namespace, and do not enter the
+/// tunnel.
 pub const PROBE_PORTS: (u16, u16) = (22, 847);
-/// Marks vsup's own pings, since an answer has the type of service of its request. The value is one
-/// for local use (RFC 2474).
+/// The type-of-service value of vsup's own pings. A reply has the same value as its request, so a
+/// routing rule can keep the replies in the rescue namespace. The value is one that RFC 2474
+/// reserves for local use.
 pub const OWN_PING_TOS: u8 = 0x0c;
 
 // The namespace's tables, in the order of their rules.
@@ -56,7 +61,8 @@ const SETTINGS: [(&str, &str); 12] = [
     ("ipv4/conf/lo/disable_policy", "0"),
     ("ipv4/conf/all/route_localnet", "1"),
     ("ipv6/conf/all/disable_ipv6", "0"),
-    // The range lies within OWN_PORTS. The kernel logs a complaint if both ends are even.
+    // The range of ephemeral source ports, which lies within `OWN_PORTS`. It starts at an odd
+    // number, because the kernel logs a complaint if both ends are even.
     ("ipv4/ip_local_port_range", "61001 65534"),
 ];
 
@@ -69,8 +75,9 @@ pub struct RescueNamespace {
 impl RescueNamespace {
     pub async fn create(network: Rc<Network>) -> Result<Self> {
         let rescue = Self::adopt(network, Namespace::create()?)?;
-        // Failures are ignored. A kernel without IPv6 lacks some of the settings, and with a
-        // read-only /proc/sys the only loss is access to the box's own ports.
+        // Apply the sysctl settings, and ignore failures. A kernel without IPv6 lacks some of them,
+        // and with a read-only /proc/sys the only loss is that the tunnel cannot reach the box's
+        // own ports.
         rescue.namespace.within(|| {
             for (name, value) in SETTINGS {
                 let _ = std::fs::write(format!("/proc/sys/net/{name}"), value);
@@ -84,7 +91,8 @@ impl RescueNamespace {
         Ok(Self { netlink: namespace.within(Netlink::open)?, namespace, network })
     }
 
-    /// Leads the tunnel's subnets to the kernel's IPsec policies.
+    /// Adds routes to the tunnel's subnets in the rescue namespace, so that packets for them reach
+    /// the kernel's IPsec policies and are encrypted.
     pub async fn route_into_kernel_esp(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
         // For IPv6, route over the veth. IPv6 does not forward by a route over loopback, so the
         // box's own ports would be unreachable.
@@ -95,10 +103,12 @@ impl RescueNamespace {
         self.netlink.add_tunnel_routes(table, subnets, link, address, size).await
     }
 
-    /// Lets nothing that comes from the box reach these services, or the relay's ports here.
+    /// Adds routing rules that stop packets from the box from reaching `services`, or the relay's
+    /// ports on this namespace's loopback.
     pub async fn keep_box_from(&self, services: &[TcpService]) -> Result<()> {
         let from_box = || Iifname(TO_BOX.into());
-        // A socket that is bound to the veth can send to this namespace's loopback.
+        // Block the relay's loopback address explicitly, because a socket on the box that is bound
+        // to the veth can send to this namespace's loopback.
         let relay = IpAddr::from(Ipv4Addr::LOCALHOST);
         let to_relay = vec![from_box(), RuleAttribute::Destination(relay)];
         self.netlink.add_unreachable(REFUSED, relay).await?;
@@ -119,12 +129,15 @@ impl RescueNamespace {
         self.netlink.add_rule_for(KEPT, address, tcp(None, port..=port)).await
     }
 
-    /// Delivers the replies to vsup's own connections to this port inside the rescue namespace.
+    /// Delivers the replies from `port` to vsup's own connections inside the rescue namespace,
+    /// instead of forwarding them to the box.
     pub async fn keep_answers_from(&self, address: IpAddr, port: u16) -> Result<()> {
         self.netlink.add_rule_for(KEPT, address, tcp(Some(port), OWN_PORTS)).await
     }
 
-    /// Makes the box's own ports answer on `address`. Safe to repeat, and mends what is missing.
+    /// Makes the box's own servers reachable through the tunnel at the management IP `address`, by
+    /// setting up the veth, the address and the routing rules. Safe to repeat, and restores any
+    /// part that is missing.
     pub async fn connect_box(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
         let Network { netlink, undo_log, tables, packet_size, .. } = &*self.network;
         let (box_end, own_end) = self.veth().await?;
@@ -133,7 +146,8 @@ impl RescueNamespace {
         if !present.iter().any(|own| own.link == box_end.index && own.network.addr() == address) {
             netlink.add_host_address(&box_end, address).await?;
         }
-        // Only what the box itself sends from that address goes into the tunnel.
+        // Route into the tunnel only the packets that the box itself sends from the management IP,
+        // not those that it forwards.
         let size = packet_size.get();
         netlink.add_tunnel_routes(tables.charon, subnets, box_end.index, address, size).await?;
         let from_box = vec![Iifname("lo".into()), RuleAttribute::Source(address)];
@@ -163,7 +177,8 @@ impl RescueNamespace {
             self.network.undo(|change| *change == veth).await;
             undo_log.record(veth);
             netlink.add_veth(tables.veth, TO_BOX, self.namespace.file()).await?;
-            // The box's own setting may be strict, or may turn IPv6 off.
+            // Set loose reverse path filtering and enable IPv6 on the box's end of the veth. The
+            // box's defaults may be strict filtering, or IPv6 turned off.
             for (family, name, value) in [("ipv4", "rp_filter", "2"), ("ipv6", "disable_ipv6", "0")]
             {
                 let _ = std::fs::write(
@@ -182,7 +197,8 @@ impl RescueNamespace {
         Ok((raised(netlink, tables.veth).await?, raised(&self.netlink, TO_BOX).await?))
     }
 
-    /// Removes the addresses and routes of a tunnel that has ended. Open logins wait for the next.
+    /// Removes the addresses and routes of a tunnel that has ended. Open logins are left alone, and
+    /// can continue over the next tunnel.
     pub async fn clear(&self) -> Result<()> {
         let loopback = self.netlink.loopback().await?;
         for address in

@@ -22,7 +22,8 @@ use crate::net::Stream;
 /// would stall for good at the first segment that is too large.
 const MTU: usize = 640;
 const MSS: u32 = 580;
-/// The TCP window. A larger window would let a burst overflow the packet socket.
+/// The size of the userspace TCP stack's send and receive windows. A larger window would let a
+/// burst overflow the packet socket.
 const WINDOW_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 16 << 10;
 
@@ -53,8 +54,9 @@ struct Stack {
 
 impl Stack {
     fn open(port: Socket, next_hop: NextHop, remote: SocketAddr) -> io::Result<Self> {
-        // The kernel sees the same segments, and would reset a connection that it does not know.
-        // Prevent the reset with a listener that discards every segment.
+        // The kernel also receives this connection's segments, and would reset a connection that it
+        // does not know. Prevent the reset with a listening kernel socket whose filter discards
+        // every segment.
         port.attach_filter(&[SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)])?;
         port.listen(1)?;
         let local = port.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
@@ -114,14 +116,16 @@ impl Stack {
         Ok(())
     }
 
-    /// Sends what is due, and takes in the next packet or timer. Safe to cancel.
+    /// Runs one step of the TCP stack: sends the segments that are due, then waits for the next
+    /// packet or timer and handles it. Safe to cancel.
     async fn turn(&mut self) {
         let wait = self.poll();
         self.link.received = tokio::time::timeout(wait, self.link.beside.receive()).await.ok();
         self.poll();
     }
 
-    /// Returns the time until the next timer.
+    /// Lets the TCP stack handle a received packet and send what is due. Returns the time until the
+    /// stack's next timer.
     fn poll(&mut self) -> Duration {
         let now = smoltcp::time::Instant::ZERO + self.began.elapsed().into();
         self.interface.poll(now, &mut self.link, &mut self.sockets);

@@ -17,10 +17,11 @@ use super::beside::BypassSocket;
 use super::frames;
 use super::path::Path;
 
-/// The least time between two switches of the sending socket, so that the fragments of one
-/// retransmission cause only one switch.
+/// The least time between two switches between the kernel's stack and the packet socket for
+/// sending. It makes the fragments of one retransmission cause only one switch.
 const MIN_TURN: Duration = Duration::from_millis(300);
-/// How many digests of received packets are kept. This is more packets than either socket holds.
+/// How many digests of received packets are kept, to drop a packet that arrives on both sockets.
+/// This is more packets than either socket's buffer holds.
 const REMEMBERED: usize = 512;
 
 pub struct Udp {

@@ -100,8 +100,8 @@ impl UndoLog {
         self.save();
     }
 
-    /// Writes the log. A failed write must not block a rescue, and this process still has the
-    /// changes in memory.
+    /// Writes the undo log to its file. A failure is only logged, because it must not block a
+    /// rescue, and this process still has the changes in memory.
     fn save(&self) {
         let stored = self.stored.borrow();
         let saved =

@@ -1,4 +1,5 @@
-//! An address on a link, and the ways out from there.
+//! An uplink: one local address on a link, with the routes and DNS servers that can be used from
+//! it.
 
 use std::net::IpAddr;
 
@@ -11,16 +12,17 @@ use super::path::{NextHop, Path};
 pub struct Uplink {
     pub link: u32,
     pub network: IpNet,
-    /// Each route has a network and maybe a gateway. A route with no gateway is on the link, as all
-    /// are on a PPP link.
+    /// The routes, each as a destination network and an optional gateway. With no gateway, the
+    /// network is reached directly on the link, as is always the case on a PPP link.
     pub routes: Vec<(IpNet, Option<IpAddr>)>,
     pub dns: Vec<IpAddr>,
     pub dhcp_server: Option<IpAddr>,
-    /// [`Way::Beside`] if the box itself does not have the address.
+    /// How to send from this address. [`Way::Beside`] means through a packet socket, and is used if
+    /// the address is not assigned to the box.
     pub way: Way,
 }
 
-/// The network of all addresses in this one's family.
+/// Returns the network of all addresses in the family of `like`: `0.0.0.0/0` or `::/0`.
 pub fn everywhere(like: IpAddr) -> IpNet {
     IpNet::new_assert(like, 0).trunc()
 }
@@ -34,7 +36,8 @@ impl Uplink {
         self.routes.iter().any(|(network, _)| network.prefix_len() == 0)
     }
 
-    /// The gateway of the widest route.
+    /// Returns the gateway of the route with the shortest prefix, which is normally the default
+    /// route.
     pub fn gateway(&self) -> Option<IpAddr> {
         self.routes.iter().rev().min_by_key(|(network, _)| network.prefix_len())?.1
     }

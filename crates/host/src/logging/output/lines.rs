@@ -37,7 +37,7 @@ impl Lines {
         }
     }
 
-    /// The last lines since this was last called.
+    /// Returns the last few lines of output that arrived since the previous call, and forgets them.
     pub fn take_tail(&mut self) -> Vec<String> {
         let tail = std::mem::take(&mut self.tail);
         let text = String::from_utf8_lossy(&tail);

@@ -1,7 +1,8 @@
 //! Captures what services print.
 //!
-//! A service writes to a FIFO that it also holds open for reading. So it outlives vsup without a
-//! SIGPIPE, and what it prints meanwhile waits there for the next vsup.
+//! A service writes to a FIFO that it also holds open for reading. The FIFO thus always has a
+//! reader, so the service gets no SIGPIPE if vsup exits. What the service prints while vsup is down
+//! waits in the FIFO for the next vsup process.
 
 mod lines;
 mod reader;
@@ -27,7 +28,8 @@ use crate::logging::{LogFile, logs};
 use crate::store::atomic;
 use crate::store::atomic::Durability;
 
-/// The capacity of the request queue, enough for every service to start and fail at once.
+/// The capacity of the reader thread's request queue. It is enough for every service to start and
+/// fail at once.
 const QUEUED_REQUESTS: usize = 4096;
 
 pub struct Output {
@@ -69,14 +71,15 @@ impl Output {
         })
     }
 
-    /// The descriptor for a service to write to. If there is none, the service runs and its output
-    /// is lost.
+    /// Opens the FIFO to which the service `name` should write its output. Returns `None` if the
+    /// FIFO cannot be opened; the service then still runs, but its output is lost.
     pub fn for_service(&self, name: &str) -> Option<Arc<File>> {
         self.open(name, logs::service_log(&self.log_dir, name))
     }
 
-    /// Keeps reading from an adopted process whose FIFO has been deleted. Otherwise the process
-    /// would block once the FIFO is full.
+    /// Resumes capturing the output of a process that an earlier vsup started, if its FIFO has been
+    /// deleted, by opening the FIFO through `/proc`. Otherwise the process would block once the
+    /// FIFO is full.
     pub fn adopt(&self, name: &str, pid: i32) {
         let deleted = format!("/output/{name} (deleted)");
         let mut descriptors = (1..=2).map(|number| format!("/proc/{pid}/fd/{number}"));
@@ -118,8 +121,8 @@ impl Output {
         drop(self.record_for_lines(entry));
     }
 
-    /// Records the entry at once, as [`Output::record`] does. The future yields the service's last
-    /// output lines.
+    /// Records the entry at once, as [`Output::record`] does. If the entry reports a service's
+    /// failure, the returned future yields that service's last output lines.
     pub fn record_for_lines(&self, entry: Entry) -> impl Future<Output = Vec<String>> + use<> {
         let (lines, received) = tokio::sync::oneshot::channel();
         match entry.kind {

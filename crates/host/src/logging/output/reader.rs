@@ -19,11 +19,11 @@ use crate::store::locked;
 use crate::sys::clock;
 
 const INBOX: u64 = u64::MAX;
-/// As much as a FIFO holds, so that one read empties it.
+/// The size of the read buffer. It equals the capacity of a FIFO, so one read empties the FIFO.
 const READ_BYTES: usize = 64 << 10;
 
-/// A line with no newline is logged after this much silence, since it may say why the service
-/// hangs.
+/// How long a service must be silent before its unfinished line (one with no newline yet) is logged
+/// anyway. Such a line may say why the service hangs.
 const OPEN_LINE_MILLIS: u16 = 1000;
 
 pub enum Request {
@@ -61,7 +61,7 @@ pub struct Reader {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Take {
     NewOutput,
-    /// Only the buffered line that has no newline yet.
+    /// Reads nothing new from the FIFO, and logs only the buffered line that has no newline yet.
     OpenLine,
     All,
 }

@@ -15,7 +15,8 @@ use crate::store::if_present;
 
 pub struct Entry {
     directory: File,
-    /// A path through the descriptor of `directory`, in `/proc/self/fd`.
+    /// The entry's path in the form `/proc/self/fd/N/NAME`, where `N` is the descriptor of
+    /// `directory`.
     pub path: PathBuf,
 }
 
@@ -54,14 +55,16 @@ impl Entry {
         Ok(unlocked)
     }
 
-    /// Reads the file. If it is larger than the limit, returns one byte more than the limit.
+    /// Reads the file's content, up to `MAX_BYTES` plus one byte. The extra byte lets the caller
+    /// tell that a file is too large.
     pub fn content(&self) -> io::Result<Vec<u8>> {
         let mut content = Vec::new();
         self.open(false)?.take(MAX_BYTES + 1).read_to_end(&mut content)?;
         Ok(content)
     }
 
-    /// The paths in this directory, which is at `path`.
+    /// Lists the children of this entry, which must be a directory, in sorted order. Each name is
+    /// joined to `path`, the directory's ordinary path.
     pub fn children(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
         let directory = self.open(false)?;
         let names =

@@ -1,4 +1,5 @@
-//! The flags with which a file refuses even root: `chattr +i` and `chattr +a`.
+//! The immutable (`chattr +i`) and append-only (`chattr +a`) flags, which stop even root from
+//! replacing a file.
 
 use std::fs::File;
 use std::io;

@@ -1,4 +1,5 @@
-//! Saves files and directories as they are, and puts them back.
+//! Saves files and directories with their metadata before a config change, and restores them if the
+//! change is undone.
 
 mod entry;
 mod locks;
@@ -24,26 +25,30 @@ use super::mounts::resolved;
 
 pub const MAX_BYTES: u64 = 64 << 20;
 pub const MAX_ITEMS: usize = 10_000;
-/// The name under which a file is written, before it takes its place.
+/// The temporary name under which a file is written, before it is renamed to its real name.
 const DRAFT: &str = ".vsup-draft";
-/// Ends the name of a rejected file that had to stay in its own directory.
+/// The suffix for a file that an undo replaced, but kept under a hidden name in the same directory
+/// because it could not be copied or linked elsewhere.
 const SET_ASIDE: &str = ".vsup-rejected";
 
 /// The metadata of the saved files. Their content is stored under the same paths in a separate
 /// directory of copies.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Saved {
-    /// The top-level saved paths. None has a symlink among its parents, or lies within another
-    /// root.
+    /// The top-level saved paths. No parent directory of a root is a symlink, and no root lies
+    /// within another.
     roots: Vec<OsString>,
-    /// Each item comes after its directory.
+    /// Everything that was saved at or below the roots. Each item is listed after its parent
+    /// directory.
     items: Vec<Item>,
-    /// The directories above the roots, in case the change removes one.
+    /// The directories above the roots, with their attributes, so that a restore can recreate one
+    /// that was removed after the save.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     parents: Vec<(OsString, Attributes)>,
     #[serde(default, skip_serializing_if = "Places::is_empty")]
     places: Places,
-    /// The value of [`Saved::stamp`] when the files were saved.
+    /// A fingerprint of the files' metadata at the time of the save. If [`Saved::stamp`] later
+    /// returns another value, the files have changed.
     pub stamp: u64,
 }
 
@@ -87,8 +92,8 @@ struct Attributes {
     locks: Option<Locks>,
 }
 
-/// vsup's own files, which are neither saved nor restored: that would bring back old keys and old
-/// state.
+/// The paths of vsup's own files, which are neither saved nor restored. Restoring them would bring
+/// back old keys and old state.
 #[derive(Clone)]
 pub struct Exempt {
     dirs: [PathBuf; 3],

@@ -1,7 +1,7 @@
 //! Resolves a path to its file system, and to its location within that file system.
 //!
-//! A mount that was made or removed since the files were saved makes their paths lead to other
-//! files. An undo must neither overwrite nor remove those.
+//! If something is mounted or unmounted after files were saved, the saved paths may lead to
+//! different files. An undo uses this module to detect that, and leaves those files alone.
 
 use std::ffi::OsString;
 use std::io;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::store::mount_table;
 use crate::sys::clock;
 
-/// The visible mounts above and beneath some paths.
+/// A record of the visible mounts above and beneath the saved paths, taken at one moment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Places {
     boot_id: String,
@@ -64,7 +64,8 @@ impl Places {
         else {
             return true;
         };
-        // Treat the root file system as unchanged, even if the box has booted from another slot.
+        // Treat the root file system as unchanged, even if the box has since booted from another
+        // root partition (as with A/B boot slots).
         if then.point == "/" && now.point == "/" {
             return true;
         }
@@ -77,7 +78,8 @@ impl Places {
         old_place == new_place && then.kind == now.kind && (has_same_id || has_same_name)
     }
 
-    /// The mount that has `path`, and the path within its file system.
+    /// Returns the mount that contains `path`, and the location of `path` within that mount's file
+    /// system.
     fn find(&self, path: &Path) -> Option<(&Place, PathBuf)> {
         let above = self.mounts.iter().filter(|mount| path.starts_with(&mount.point));
         let mount = above.max_by_key(|mount| mount.point.len())?;

@@ -1,4 +1,5 @@
-//! Keeps what an undo replaces or removes.
+//! Keeps the rejected files: those that an undo replaces or removes when it restores the saved
+//! ones.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
@@ -14,26 +15,28 @@ use super::{DRAFT, MAX_BYTES, MAX_ITEMS, SET_ASIDE, within};
 use crate::store::atomic;
 use crate::store::atomic::{Draft, Durability, PRIVATE};
 
-/// An undo removes an added file up to this size even if there is no room for a copy, because it
-/// may be the config that cut the box off. A larger file is assumed to be data worth keeping.
+/// The largest file that an undo removes or replaces even if there is no room to keep a copy. A
+/// small file may be the config that cut the box off, so it must go. A larger file is assumed to be
+/// data worth keeping.
 const LARGEST_DISPENSABLE: u64 = 1 << 20;
 
 pub struct Rejected<'a> {
     dir: &'a Path,
-    /// How many more bytes may be copied.
+    /// How many more bytes of files may be copied into `dir`.
     bytes_left: u64,
     files_left: usize,
-    /// Whether the copies were deleted to make room for the restored files. If so, no more are
-    /// made.
+    /// Whether the copies in `dir` were deleted to make room for the restored files. If so, no more
+    /// copies are made.
     is_dropped: bool,
     kept: Vec<PathBuf>,
     pub unkept: HashSet<PathBuf>,
-    /// The files that are kept as hard links, each with its link.
+    /// The files that are kept as hard links instead of copies. Maps each file's original path to
+    /// the path of its link.
     links: BTreeMap<PathBuf, PathBuf>,
 }
 
-/// The error for a file that can be neither copied nor hard-linked into the directory of rejected
-/// files.
+/// The error for a file that an undo wants to keep, but can neither copy nor hard-link into the
+/// directory of kept files.
 pub struct TooLarge;
 
 impl<'a> Rejected<'a> {
@@ -49,14 +52,14 @@ impl<'a> Rejected<'a> {
         }
     }
 
-    /// Keeps a copy of the file. A full or failing disk must not stop an undo, so a small file that
-    /// cannot be copied is only added to `unkept`.
+    /// Keeps a copy of a file that the undo is about to replace or remove. A full or failing disk
+    /// must not stop an undo, so a small file that cannot be copied is only added to `unkept`.
     pub fn keep(&mut self, path: &Path, entry: &Entry, present: &Metadata) -> Result<(), TooLarge> {
         let copy = within(self.dir, path);
         let is_worth_keeping =
             (present.is_file() || present.is_symlink()) && !path.ends_with(DRAFT);
-        // Do not overwrite a copy made before a power cut, because the file may since have been
-        // half restored.
+        // Do not overwrite an existing copy. It comes from an undo that was interrupted, as by a
+        // power cut, and the file may since have been half restored.
         if !is_worth_keeping || copy.symlink_metadata().is_ok() {
             return Ok(());
         }
@@ -76,7 +79,8 @@ impl<'a> Rejected<'a> {
         Ok(())
     }
 
-    /// Gives a file that is too large, and is about to be replaced, a hidden name in its directory.
+    /// Keeps a file that is about to be replaced and is too large to copy, by hard-linking it under
+    /// a hidden name in its own directory.
     pub fn set_aside(&mut self, path: &Path, entry: &Entry, present: &Metadata) {
         let mut name = OsString::from(".");
         name.push(path.file_name().unwrap_or_default());
@@ -91,13 +95,14 @@ impl<'a> Rejected<'a> {
         }
     }
 
-    /// The hidden names that [`Self::set_aside`] has given.
+    /// Returns the hidden paths under which [`Self::set_aside`] has kept files that were too large
+    /// to copy.
     pub fn hidden_names(&self) -> Vec<PathBuf> {
         self.links.values().filter(|link| !link.starts_with(self.dir)).cloned().collect()
     }
 
-    /// Drops the hard link that kept the rejected file at `path`, if restoring in place has
-    /// overwritten the linked content.
+    /// Removes the hard link that kept the pre-undo file at `path`, if the restore wrote into that
+    /// same inode. The link then no longer holds the content that it was meant to keep.
     pub fn forget_if_overwritten(&mut self, path: &Path, restored: &Metadata) {
         let linked = self.links.get(path).and_then(|link| link.symlink_metadata().ok());
         if linked.is_some_and(|file| (file.dev(), file.ino()) == (restored.dev(), restored.ino())) {
@@ -105,8 +110,9 @@ impl<'a> Rejected<'a> {
         }
     }
 
-    /// Frees disk space for the restore by deleting rejected files: all copies on the first call,
-    /// then one hard-linked file per call. Returns false once nothing is left to delete.
+    /// Frees disk space for the restore by deleting what was kept of the replaced files: all copies
+    /// on the first call, then one hard-linked file per call. Returns false once nothing is left to
+    /// delete.
     pub fn make_room(&mut self) -> bool {
         if !self.is_dropped {
             self.is_dropped = true;

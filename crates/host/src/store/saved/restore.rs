@@ -1,4 +1,4 @@
-//! Puts saved files back. A restore can be cut off at any point, and run again.
+//! Restores saved files. A restore can be interrupted at any point, and safely run again.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -27,7 +27,8 @@ pub struct Restored {
     pub new_mounts: Vec<PathBuf>,
     /// The replaced or removed files of which no copy was kept, for lack of room.
     pub unkept: HashSet<PathBuf>,
-    /// The new names of rejected files that were too large to leave their directory.
+    /// The hidden paths of replaced files that were too large to copy, and were therefore kept in
+    /// their own directory.
     pub set_aside: Vec<PathBuf>,
 }
 
@@ -115,8 +116,9 @@ impl Restorer<'_> {
             fs::create_dir(&entry.path)?;
         }
         let directory = entry.open(false)?;
-        // Compare with the saved `is_mount` too, because a btrfs subvolume is a separate device
-        // that the mount table does not list.
+        // Check that the directory is a mount point only if it was one when saved. The earlier
+        // check against the mount table is not enough, because a btrfs subvolume is a separate
+        // device that the mount table does not list.
         ensure!(entry.is_mount(&directory.metadata()?)? == is_mount, MOUNTED_SINCE);
         for added in entry.children(path)? {
             if !self.known.contains(&*added)
@@ -192,8 +194,8 @@ impl Restorer<'_> {
         self.saved.places.agree_on(&self.present_places, path)
     }
 
-    /// Prepares for a rename onto `entry`: keeps the current file as rejected, and removes a
-    /// directory, which a rename cannot replace.
+    /// Prepares for a rename onto `entry`: keeps a copy of the file that is there now, or removes a
+    /// directory that is there, which a rename cannot replace.
     fn make_way(&mut self, path: &Path, entry: &Entry) -> Result<Unlocked> {
         if entry.metadata()?.is_some_and(|present| present.is_dir()) {
             self.remove(path)?;
@@ -209,8 +211,8 @@ impl Restorer<'_> {
         Ok(unlocked)
     }
 
-    /// Removes `path` recursively. Mounts, exempt files and files too large to keep a copy of are
-    /// left in place, with their parent directories.
+    /// Removes `path` recursively. Mounts, vsup's own files, and files too large to keep a copy of
+    /// are left in place, with their parent directories.
     fn remove(&mut self, path: &Path) -> Result<()> {
         let mut too_large = None;
         let mut pending = vec![(path.to_owned(), false)];
@@ -262,8 +264,9 @@ fn is_special(path: &Path) -> bool {
         .is_ok_and(|file| !file.is_file() && !file.is_dir() && !file.is_symlink())
 }
 
-/// Replaces the file. Writes in place instead where the file has other names, or cannot be
-/// replaced: on a full disk, or at a mount point.
+/// Writes `content` to the file at `entry`, normally by renaming a new file over it. Overwrites the
+/// file in place instead if it has other hard links, or if a rename is impossible because the disk
+/// is full or the file is a mount point.
 fn write(
     entry: &Entry,
     present: Option<&Metadata>,

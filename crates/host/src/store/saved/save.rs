@@ -1,5 +1,5 @@
-//! Saves copies of files before a change. If the paths cannot be saved, refuses before writing any
-//! copy.
+//! Saves copies of files before a config change, so that the change can be undone. If the paths
+//! cannot be saved, fails before writing any copy.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, Metadata};
@@ -21,7 +21,8 @@ use crate::store::mounts::resolved;
 use crate::store::{atomic, if_present};
 
 const BLOCK: u64 = 4096;
-/// Room for the change's record, and for the state that is written meanwhile.
+/// The disk space that a save requires in addition to the copies. It is for the record of the
+/// config change, and for the state that vsup writes during the change.
 const SPARE_BYTES: u64 = 1 << 20;
 /// The most symlinks to follow, which matches the kernel's limit.
 const MAX_LINKS: usize = 40;
@@ -30,7 +31,8 @@ const KERNEL_DIRS: [&str; 3] = ["/proc", "/sys", "/dev"];
 type Listing = Vec<(PathBuf, Option<Metadata>)>;
 
 impl Saved {
-    /// Saves the `named` paths, and returns warnings too. The copies are on disk when this returns.
+    /// Saves the `named` paths, with their content copied into the directory `copies`. Returns the
+    /// saved metadata and any warnings. The copies are synced to disk when this returns.
     pub fn take(named: &[PathBuf], exempt: &Exempt, copies: &Path) -> Result<(Self, Vec<String>)> {
         let mut roots = Vec::new();
         let mut warnings = Vec::new();
@@ -80,7 +82,8 @@ impl Saved {
         Ok(stamp(&self.list(exempt)?))
     }
 
-    /// Lists what is at the roots, each item after its directory. Stops soon after `MAX_ITEMS`.
+    /// Lists everything at and below the saved top-level paths, each item after its parent
+    /// directory. Stops once the list is longer than `MAX_ITEMS`.
     fn list(&self, exempt: &Exempt) -> Result<Listing> {
         let mut pending: Vec<_> = self.roots.iter().rev().map(PathBuf::from).collect();
         let mut listing = Listing::new();

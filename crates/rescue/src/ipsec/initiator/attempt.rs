@@ -37,7 +37,8 @@ const SHORTEST_HANDSHAKE: Duration = Duration::from_secs(4);
 const PAUSES_FOR_AN_ADDRESS: [Duration; 3] =
     [Duration::ZERO, Duration::from_millis(300), Duration::from_secs(2)];
 
-/// What charon is to dial.
+/// One handshake for charon to make: the controller and the network path to use, the deadline, and
+/// the progress so far.
 struct Call {
     route: Route,
     candidate: Candidate,
@@ -51,18 +52,20 @@ impl Call {
     }
 }
 
-/// How a call ends: its tunnel gives way to another path, or it fails or is lost.
+/// How a call to a controller ends. `Ok` means that its tunnel came up, but should move to the
+/// given better path. `Err` means that the handshake failed or the tunnel was lost.
 type Outcome = Result<Detour, StepError>;
 
 enum Lead {
-    /// The call is `None` if charon had nothing to dial.
+    /// The first path failed. The call is `None` if there was no path for charon to dial.
     Failed(Option<Call>, StepError),
     Overtaken(Route, Candidate),
     GaveWay(Call, Box<Detour>),
 }
 
 impl Driver {
-    /// Returns when the attempt has failed, or its tunnel is lost.
+    /// Brings up a tunnel and keeps it up. Returns the reason once the attempt has failed, or its
+    /// tunnel is lost.
     pub(super) async fn attempt(&mut self, attempt: &Attempt) -> StepError {
         let context = self.context.clone();
         let deadline = Instant::now() + ATTEMPT;
@@ -131,7 +134,8 @@ impl Driver {
         self.follow(&attempt, call, outcome).await
     }
 
-    /// Dials one path after another, for as long as each call that ends leaves another path to try.
+    /// Continues an attempt after `call` has ended with `outcome`. Dials one path after another,
+    /// for as long as each outcome leaves another path to try, and returns the last error.
     async fn follow(
         &mut self,
         attempt: &Attempt,
@@ -143,8 +147,8 @@ impl Driver {
         // returns to it if the alternative path fails.
         let mut narrow_path = None;
         loop {
-            // A controller with many branches may prepare a branch's address only after the
-            // branch's first call, so call again.
+            // If the controller had no management IP to give, call again. A controller with many
+            // branches may prepare a branch's address only after the branch's first call.
             for pause in PAUSES_FOR_AN_ADDRESS {
                 if matches!(outcome, Err(StepError { refusal: Some(Refusal::NoAddress), .. })) {
                     outcome = self.call_anew(attempt, &mut call, pause).await;
@@ -199,17 +203,18 @@ impl Driver {
             let context = self.context.clone();
             tokio::task::spawn_local(async move { context.revocation_lists.fetch_again().await });
         }
-        // If charon itself failed, userspace ESP does not work either, so try kernel ESP again next
-        // time.
+        // Track whether the kernel refused the ESP keys, which makes the next charon use userspace
+        // ESP. If charon itself failed, userspace ESP is no help, so clear the flag and try kernel
+        // ESP again next time.
         self.kernel_refused &= error.step != Step::Charon;
         self.kernel_refused |= error.refusal == Some(Refusal::KernelEsp);
         if self.last_up.is_some() || error.step == Step::Charon {
             return;
         }
         let setback = match *call.progress.borrow() {
-            // This alternative path has answered a probe, so record its failure as packet loss.
-            // Were it recorded as silence, a working tunnel would be given up for the same path
-            // again.
+            // This alternative path has answered a probe, so record its failure as packet loss, not
+            // silence. The search for alternatives does not skip silent paths, so it would give up
+            // a working tunnel for this same path again.
             Progress::Starting | Progress::Sent if is_detour => Setback::Loss,
             Progress::Starting | Progress::Sent => Setback::Silence,
             Progress::Answered if error.refusal == Some(Refusal::Stalled) => Setback::Loss,
@@ -218,8 +223,9 @@ impl Driver {
         self.context.setbacks.borrow_mut().note(&call.route, Some(&call.candidate), setback);
     }
 
-    /// Has charon dial the best candidate at once, so that a working path is not delayed by a
-    /// probe.
+    /// Runs the first handshake of an attempt. charon dials the best candidate path at once, so
+    /// that a working path is not delayed by a probe. While charon gets no answer, `race` probes
+    /// the other paths, and one that answers first takes over.
     async fn lead(&mut self, attempt: &Attempt, race: &Race<'_>, deadline: Instant) -> Lead {
         let context = self.context.clone();
         let route = &attempt.route;
@@ -304,15 +310,17 @@ impl Driver {
             candidate: Some(candidate.clone()),
         };
         context.store(record.clone());
-        // Block other users from the alarm intakes while charon starts. A failure must not stop a
-        // rescue, so it is only a warning in `status`.
+        // While charon starts, block the box's other users from the controllers' alarm intakes (the
+        // HTTP ports for alarms). A failure must not stop a rescue, so it is only a warning in
+        // `status`.
         let _ = context.guard_intakes(route).await;
         let mut dialled = ends;
         if let Some(rescue) = context.namespace() {
             let relay =
                 self.relay.insert(context.start_relay(&rescue, candidate).map_err(charon_failed)?);
-            // Make the veth while charon starts. A failure is ignored here, since the veth is tried
-            // again once the tunnel is up, and a failure is reported then.
+            // While charon starts, create the veth pair between the box and the rescue namespace. A
+            // failure is ignored here, since the veth is tried again once the tunnel is up, and a
+            // failure is reported then.
             let _ = rescue.veth().await;
             let report = timeout_at(deadline, relay.next_report()).await;
             let report = report.map_err(|_| Step::Ike.failed(NO_ANSWER))?;
@@ -333,7 +341,8 @@ impl Driver {
 }
 
 impl Context {
-    /// The snapshot's WANs all come up at once, since each may take seconds.
+    /// Starts bringing up the snapshot's WANs and the route's own WAN, if `access` lets vsup
+    /// configure WANs. They all start at once, since each may take seconds to come up.
     pub(super) fn keep_wans(&self, route: &Route, access: Access) {
         if access == Access::Wans {
             self.wans.keep(&route.snapshot.wans, Claim::Named);
@@ -341,12 +350,13 @@ impl Context {
         }
     }
 
-    /// Finds out why charon failed, by starting and examining a second charon. Only charon's own
-    /// output names a missing library or plugin, and a check-in does not keep that output.
+    /// Finds out why charon failed, by starting and examining a second charon. A second one is
+    /// needed because only charon's own output names a missing library or plugin, and the first
+    /// charon's output is discarded during a check-in.
     async fn explain_charon(self: Rc<Self>, route: &Route, error: StepError) -> StepError {
         let uses_certificates = matches!(route.snapshot.credential, Credential::Certificate(_));
-        // Examine in a task of its own, which stops its charon even if the attempt is ended
-        // meanwhile.
+        // Examine the second charon in a separate task, so that it is stopped properly even if this
+        // attempt is cancelled meanwhile.
         let examined = tokio::task::spawn_local(async move {
             let settings = self.program.settings.borrow().clone();
             usability::examine_with(&self.program.reaper, &settings, &[], uses_certificates).await
@@ -428,9 +438,10 @@ impl Context {
         namespace::within(namespace, || Charon::spawn(&self.program.reaper, launch, &program, &dir))
     }
 
-    /// Whether vsup must route the tunnel's subnets in place of charon. With kernel ESP, charon
-    /// routes them by the gateway to the controller. A relay has no gateway, and on a WAN that vsup
-    /// has set up, the main table does not lead to the controller.
+    /// Whether vsup, rather than charon, must add the routes to the tunnel's subnets. With kernel
+    /// ESP, charon routes those subnets by the gateway that leads to the controller. charon finds
+    /// no such gateway in the rescue namespace, where it talks to a relay on loopback, or on a WAN
+    /// that vsup has set up, whose routes are not in the main table.
     pub(super) fn routes_subnets(&self, route: &Route, esp: EspIn) -> bool {
         esp == EspIn::Kernel && (route.wan.is_some() || self.namespace().is_some())
     }

@@ -16,18 +16,20 @@ use crate::ipsec::charon::Charon;
 use crate::ipsec::relay::Relay;
 use crate::ipsec::xfrm;
 
-/// How long tearing down may take. A network change that is not undone in time stays in the undo
-/// log, for the next command to undo.
+/// The time limit for undoing an attempt's network changes. A change that is not undone in time
+/// stays in the undo log, for the next command to undo.
 const TEAR_DOWN_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Driver {
     pub context: Rc<Context>,
-    /// Each attempt gets a new charon, so none inherits a fault, a key or a NAT mapping.
+    /// The charon process of the current attempt. Each attempt starts a new one, so that no attempt
+    /// inherits a fault, a key or a NAT mapping.
     pub charon: Option<Charon>,
     pub relay: Option<Helper<Relay>>,
     /// The route and candidate on which the last attempt's tunnel came up, if it did.
     pub last_up: Option<(Route, Candidate)>,
-    /// The kernel passed the probe for ESP, but refused the keys that were then negotiated.
+    /// Whether the kernel refused a tunnel's negotiated ESP keys, although it passed vsup's test
+    /// for ESP support. If so, `tunnel.esp: auto` uses userspace ESP.
     pub kernel_refused: bool,
 }
 
@@ -71,8 +73,9 @@ impl Driver {
         }
     }
 
-    /// Ends the charon, and removes what it or the attempt left in the kernel. With `release_wans`,
-    /// also undoes what was set up to serve all attempts.
+    /// Stops charon and the relay, and removes what the attempt left in the kernel. With
+    /// `release_wans`, also undoes the setup that all attempts share: the WANs and the rescue
+    /// namespace.
     pub async fn tear_down(&mut self, release_wans: bool) {
         let context = &self.context;
         if let Some(mut charon) = self.charon.take() {
@@ -90,8 +93,8 @@ impl Driver {
             context.setbacks.take();
         }
         let undoing = async {
-            // Errors are ignored: a kernel with no IPsec tables refuses the requests, and then
-            // holds nothing to remove either.
+            // Errors from the `xfrm` calls below are ignored: a kernel with no IPsec tables refuses
+            // the requests, but then has nothing to remove either.
             let reqid = context.program.role.reqid;
             let mut stale = Vec::new();
             match context.namespace() {
@@ -103,8 +106,8 @@ impl Driver {
                 }
                 None if context.wans.has_claimed_tables() => {
                     stale.extend(xfrm::remove(None, reqid..=reqid).await.unwrap_or_default());
-                    // Unblock the alarm intakes last, since the SAs of a killed charon carry
-                    // traffic until they are removed.
+                    // Lift the block that keeps other users from the controllers' alarm ports only
+                    // now. The SAs of a killed charon still carry traffic until they are removed.
                     let _ = xfrm::unblock(context.program.role.mark).await;
                 }
                 None => {}

@@ -24,21 +24,23 @@ use crate::ipsec::swanctl::Ends;
 use crate::ipsec::{connection, xfrm};
 use crate::wan::Uplink;
 
-/// How often the tunnel is checked without an event, since neither a hung charon nor a deleted rule
-/// causes one.
+/// How often the tunnel is checked when no event arrives. Polling is needed because neither a hung
+/// charon nor a deleted routing rule causes an event.
 const CHECK_EVERY: Duration = Duration::from_secs(3);
-/// The pause before a repair, since something else may be undoing vsup's changes as fast as they
-/// come.
+/// The pause between a network change and the repair of the tunnel's routes. It prevents a busy
+/// loop if another program keeps undoing vsup's changes.
 const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
-/// How long a new tunnel waits for revocation lists. A slower list is applied once the tunnel is in
-/// use.
+/// How long a new tunnel waits for certificate revocation lists to be fetched. A list that arrives
+/// later is checked while the tunnel is already in use.
 const REVOCATION_WAIT: Duration = Duration::from_millis(500);
-/// How often to report that the path is still being probed. Probing a slow path can take longer
-/// than the policy waits for an attempt that reports nothing.
+/// How often to tell the policy that the path is still being tested with full-size packets. The
+/// policy times out an attempt that reports nothing, and testing a slow path can take longer than
+/// that.
 const STILL_PROBING_EVERY: Duration = Duration::from_secs(5);
 
 impl Driver {
-    /// Reports the tunnel as up, and watches it until it is lost or should give way.
+    /// Reports the tunnel as up, and watches it. Returns an error if the tunnel is lost, or another
+    /// path if the current one drops full-size packets and the tunnel should move.
     pub(super) async fn hold(
         &mut self,
         attempt: &Attempt,
@@ -57,7 +59,9 @@ impl Driver {
         }
     }
 
-    /// `routed` gets the management IP once packets can be sent from it.
+    /// Sets up the tunnel's routes, reports the tunnel as up, and keeps checking and repairing it
+    /// until it is lost. Sends the management IP to `routed` once packets can be sent from that
+    /// address.
     async fn keep(
         &mut self,
         attempt: &Attempt,
@@ -134,8 +138,9 @@ impl Driver {
             let sa = sa.ok_or_else(|| {
                 Step::Tunnel.failed("the controller closed the tunnel, or fell silent")
             })?;
-            // Check the addresses after the SA. charon removes the management IP with a tunnel that
-            // it has lost, and the loss is the cause to report.
+            // Check the addresses only after the SA. When charon loses a tunnel it also removes the
+            // management IP, and the error should then name the lost tunnel, not the missing
+            // address.
             context.require_addresses(address, ends).await?;
             context.require_kernel_state(route, esp).await?;
             // Ignore a failure: routes cannot be restored while the link is down, and the link
@@ -151,8 +156,9 @@ impl Driver {
 }
 
 impl Context {
-    /// Fails if a new revocation list names the controller's certificate. The next attempt then
-    /// lets charon decide. A list that cannot be fetched is only a warning.
+    /// Fetches the certificate revocation lists, and fails if a new list names the controller's
+    /// certificate. That ends the tunnel, and in the next attempt charon verifies the list itself.
+    /// A list that cannot be fetched is only a warning.
     async fn check_revocation(&self, record: &TunnelRecord) -> Result<(), StepError> {
         if matches!(record.route.snapshot.credential, Credential::Psk(_)) {
             return Ok(());
@@ -225,8 +231,8 @@ impl Context {
         Ok(())
     }
 
-    /// Fails if the keys or routes that charon installed were taken away, which charon does not
-    /// notice.
+    /// Fails if the keys or routes that charon installed have been removed from the kernel. charon
+    /// does not notice such a removal itself.
     async fn require_kernel_state(&self, route: &Route, esp: EspIn) -> Result<(), StepError> {
         let rescue = self.namespace();
         let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);

@@ -1,9 +1,9 @@
-//! Blocks every local process but vsup from connecting to the controllers' alarm intakes.
+//! Blocks every local process but vsup from connecting to the controllers' intakes, the HTTP ports
+//! that receive alarms and check-ins.
 //!
-//! A controller identifies a branch by its tunnel alone. Anyone who could connect to the intake
-//! from the management IP could therefore clear the branch's alarms and be offered its snapshot.
-//! The block is in the kernel before charon dials, and stays until charon has ended, even if vsup
-//! dies.
+//! A controller identifies a branch only by its tunnel. Anyone who could connect to the intake from
+//! the management IP could therefore clear the branch's alarms and be offered its snapshot. The
+//! block is in the kernel before charon dials, and stays until charon has ended, even if vsup dies.
 
 use anyhow::Result;
 use ipnet::IpNet;
@@ -28,7 +28,8 @@ impl Context {
         guarded
     }
 
-    /// The intakes of all known controllers that this route's tunnel may lead to.
+    /// Returns the addresses and ports of the alarm intakes, of any known controller, that may be
+    /// reachable through this route's tunnel.
     pub(super) fn intakes_behind(&self, route: &Route) -> Vec<TcpService> {
         let subnets: Vec<IpNet> = route.controller.subnets.iter().map(|subnet| subnet.0).collect();
         let own_snapshot = route.snapshot.controllers.iter();
@@ -51,14 +52,14 @@ impl Context {
         intakes
     }
 
-    /// Blocks the intakes with IPsec policies, since a socket that is bound to a device bypasses
-    /// routing rules. Routing rules are the fallback where the kernel has no such policies, or they
-    /// are flushed.
+    /// Blocks the alarm intakes when there is no rescue namespace. Uses IPsec policies, since a
+    /// socket that is bound to a device bypasses routing rules. Also adds routing rules, as a
+    /// fallback for when the kernel lacks IPsec policies or someone flushes them.
     async fn guard_in_box(&self, intakes: &[TcpService]) -> Result<()> {
         self.wans.claim_tables();
         let blocked = xfrm::block_unmarked(intakes.to_vec(), self.program.role.mark).await;
-        // Ignore a failure: some user namespaces cannot name all users in a rule, and the IPsec
-        // policies work without the rules.
+        // Ignore a failure to add the routing rules. In some user namespaces a rule cannot cover
+        // all user ids, and the IPsec policies work without the rules.
         let _ = self.wans.refuse_users(intakes).await;
         blocked
     }

@@ -15,7 +15,8 @@ use crate::ipsec::carrier::{Candidate, Transport};
 use crate::wan::memory::{Memory, Reached, Survey};
 use crate::wan::{Uplink, dns, host_routes};
 
-/// Changes of the network come in bursts, so wait this long for the rest of a burst.
+/// How long to wait after a network change before listing the Ethernet ports again. Changes come in
+/// bursts, and one listing then covers the whole burst.
 const GATHER: Duration = Duration::from_millis(100);
 
 impl Initiator {
@@ -47,15 +48,16 @@ impl Initiator {
         self.context.named_ports.send_replace(ports);
     }
 
-    /// The ports, as far as they are known without asking the kernel. An [`InitiatorReport::Ports`]
-    /// follows.
+    /// Returns what is remembered about the box's Ethernet ports and WANs, without asking the
+    /// kernel. The current state arrives later, in an [`InitiatorReport::Ports`].
     pub fn ports(&self) -> Ports {
         self.context.memory.borrow().ports(&Survey::default())
     }
 }
 
 impl Context {
-    /// Reports the ports whenever they change.
+    /// Watches the box's Ethernet ports for ever, and sends a report to the program's event loop
+    /// whenever they, or what is remembered about them, change.
     pub(super) async fn follow_ports(self: Rc<Self>) {
         let mut changes = self.network.changes();
         let mut named = self.named_ports.subscribe();
@@ -105,8 +107,9 @@ impl Context {
             if let Some(uplink) = &uplink {
                 memory.learn_wan(uplink, used.transport.proxy(), &now);
             }
-            // A check-in calls every controller in turn, so its success must not change which
-            // controller is preferred.
+            // Make this controller and WAN the preferred ones, unless this is a check-in
+            // (`is_quiet`) with another controller. Check-ins call every controller in turn, so
+            // their success must not change which controller is preferred.
             if !is_quiet
                 || memory.winner.as_ref().is_none_or(|winner| winner.controller == controller)
             {

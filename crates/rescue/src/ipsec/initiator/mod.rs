@@ -1,5 +1,5 @@
-//! The one driver of an outgoing tunnel, for a branch and for a hub. It runs one command at a time,
-//! and a new command ends the one before.
+//! The initiator, which opens and maintains the outgoing tunnel of a branch or a hub. It runs one
+//! command at a time, and a new command ends the previous one.
 
 mod attempt;
 mod driver;
@@ -54,7 +54,7 @@ const FORMAT: Format = Format { kind: "tunnel", version: 1 };
 
 /// The identifiers that keep a branch's initiator apart from a hub's, since one host may run both.
 pub struct Role {
-    /// The name of its charon's log.
+    /// The name of the log that receives the output of this initiator's charon.
     log: &'static str,
     reqid: u32,
     /// The socket mark bit that allows a connection to the alarm intake when there is no rescue
@@ -68,7 +68,8 @@ pub const BRANCH: Role =
 pub const HUB: Role =
     Role { log: "upstream", reqid: REQID + 1, mark: HUB_MARK, tables: Tables::HUB };
 
-/// What an initiator uses of the program that runs it.
+/// The settings and shared facilities that the running program (a branch's supervisor or a hub)
+/// gives its initiator.
 pub struct Program {
     pub role: Role,
     pub dirs: Dirs,
@@ -88,7 +89,8 @@ struct TunnelRecord {
     route: Route,
     access: Access,
     ends: Ends,
-    /// `None` means that charon is in the box's namespace.
+    /// The relay process that forwards charon's packets out of the rescue namespace. `None` means
+    /// that there is no relay, because charon runs in the box's own network namespace.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     relay: Option<RelayRecord>,
     /// The path and transport in use. `None` in a stored record means UDP.
@@ -108,7 +110,8 @@ struct RelayRecord {
     way: Way,
 }
 
-/// What a rescue lacks where no namespace can be made.
+/// Builds the warning for when the rescue namespace cannot be created. It gives `error`, and the
+/// features that are lost as a result.
 pub fn without_namespace(error: &anyhow::Error) -> String {
     format!(
         "{error:#}, so there is no rescue login, and the box's own routes and firewall can \
@@ -130,14 +133,15 @@ struct Context {
     record_file: Sealed,
     /// The rescue namespace, which lasts from the first attempt until [`Command::Disconnect`].
     namespace: RefCell<Option<Rc<RescueNamespace>>>,
-    /// The record of the present attempt or tunnel.
+    /// The details of the current attempt or tunnel, which are also stored so that a restarted vsup
+    /// can take the tunnel over.
     record: RefCell<Option<TunnelRecord>>,
     names_learnt: RefCell<Vec<String>>,
     /// The Ethernet ports that the snapshots name. Receivers are also woken when `memory` changes.
     named_ports: watch::Sender<Vec<InterfaceName>>,
     memory: RefCell<Memory>,
     setbacks: RefCell<Setbacks>,
-    /// The intakes that any of the snapshots names.
+    /// The addresses of the controllers' alarm intakes (each `alarm_url`), from all snapshots.
     known_intakes: RefCell<Vec<SocketAddr>>,
     verdict: watch::Sender<PathVerdict>,
     /// Wakes its receivers when an attempt switches to another path.
@@ -145,8 +149,9 @@ struct Context {
 }
 
 impl Initiator {
-    /// Takes over the tunnel that an earlier vsup left, under the id that `adopt` gives it. Call
-    /// this before the first `.await`, since the reaper of child processes can run from then on.
+    /// Starts the initiator. If an earlier vsup left a tunnel running, takes it over, and calls
+    /// `adopt` to get an attempt id for it. Call this before the first `.await`: from then on the
+    /// reaper can run, and would discard the exit status of a process that is not yet adopted.
     pub fn start(program: Program, adopt: impl FnOnce(Route, Access) -> AttemptId) -> Result<Self> {
         let network =
             Network::open(&program.dirs.run, program.reaper.clone(), program.role.tables)?;
@@ -210,7 +215,8 @@ impl Initiator {
         self.commands.send_replace(command);
     }
 
-    /// Runs `work`, which uses the present tunnel. Yields `None` if the tunnel is given up first.
+    /// Runs `work`, which uses the current tunnel. Yields `None` if a new command arrives, or the
+    /// tunnel moves to another path, before `work` finishes.
     pub fn through_tunnel<W: Future>(
         &self,
         work: W,
@@ -235,7 +241,8 @@ impl Initiator {
         self.context.namespace()
     }
 
-    /// Adds what only the initiator knows of a tunnel that is up.
+    /// If the tunnel is up, adds its carrier (UDP or TLS), its local address and its proxy to
+    /// `status`.
     pub fn describe(&self, status: &mut TunnelStatus) {
         let record = self.context.record.borrow();
         let Some(record) = record.as_ref() else { return };
@@ -303,7 +310,7 @@ impl Context {
     }
 
     fn report(&self, report: InitiatorReport) {
-        // Fails only once the program's loop has ended.
+        // Ignore an error: sending fails only once the program's event loop has ended.
         let _ = self.program.reports.send(report);
     }
 }

@@ -20,16 +20,17 @@ use crate::wan::netlink::PacketSize;
 
 pub const DROPS_FULL_SIZE: &str = "the path drops full-size packets";
 const WARNING: &str = "narrow path";
-/// In a rescue, how long the path probe waits so that the alarm is sent first.
+/// In a rescue, how long to wait before testing a new tunnel with full-size packets, so that the
+/// alarm is sent first.
 const ALARMS_HEAD_START: Duration = Duration::from_millis(500);
 const PROBE_EVERY: Duration = Duration::from_secs(60);
 const RETRY_UNKNOWN_AFTER: Duration = Duration::from_secs(10);
 const DETOUR_SEARCH: Duration = Duration::from_secs(5);
 
-/// Another path that has answered, for the attempt to go on with.
+/// An alternative route and path that has answered a probe, and to which the attempt should switch.
 pub struct Detour(pub Route, pub Candidate);
 
-/// What is known of the present tunnel's path.
+/// Whether the current tunnel's path is narrow, meaning that it drops full-size packets.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum PathVerdict {
     #[default]
@@ -40,8 +41,9 @@ pub enum PathVerdict {
 }
 
 impl Initiator {
-    /// A trial login runs on the box itself, so it does not test the path. Its success counts only
-    /// if the path carries the full-size packets that a shell needs.
+    /// Runs `trial`, a test login, unless the tunnel's path drops the full-size packets that a
+    /// shell needs; in that case, yields a failure. The test login cannot detect this itself,
+    /// because it runs on the box and does not cross the path.
     pub fn unless_narrow<T: Future<Output = Trial>>(
         &self,
         trial: T,
@@ -64,7 +66,8 @@ impl Context {
         verdict.map_or(PathVerdict::Pending, |verdict| *verdict)
     }
 
-    /// Runs beside a tunnel, and returns only if the tunnel should give way to another path.
+    /// Keeps testing whether the tunnel's path carries full-size packets. Returns only if it does
+    /// not and another path has answered, to which the tunnel should move.
     pub(super) async fn watch_path(
         &self,
         attempt: &Attempt,
@@ -86,7 +89,9 @@ impl Context {
         }
     }
 
-    /// Returns another path once one answers, or `None` once the present path is mended.
+    /// Uses small packets while the current path drops full-size ones, and looks for an
+    /// alternative. Returns another path once one answers, or `None` once the current path carries
+    /// full-size packets again.
     async fn while_narrow(
         &self,
         attempt: &Attempt,
@@ -119,7 +124,8 @@ impl Context {
         }
     }
 
-    /// Probes the paths that have not failed yet. A tunnel that is up is not disturbed.
+    /// Looks for an alternative path, by probing those that have not failed yet. Returns the first
+    /// to answer within `DETOUR_SEARCH`. A tunnel that is up is not disturbed.
     pub(super) async fn find_detour(&self, attempt: &Attempt) -> Option<Detour> {
         let deadline = Instant::now() + DETOUR_SEARCH;
         let race = Race::for_detour(self, attempt, deadline);
@@ -133,8 +139,8 @@ impl Context {
         self.program.warnings.set(WARNING, None);
     }
 
-    /// Sets the packet size on the tunnel's routes. TCP at both ends follows, since a route's MSS
-    /// is announced to the other side.
+    /// Sets the MTU and MSS on the tunnel's routes. TCP at the far end then uses that size too,
+    /// since each new connection announces the route's MSS to its peer.
     pub(super) async fn resize_packets(&self, size: PacketSize) {
         let rescue = self.namespace();
         let netlink = rescue.as_ref().map(|rescue| &rescue.netlink);

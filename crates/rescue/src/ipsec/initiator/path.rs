@@ -14,19 +14,21 @@ use crate::ipsec::swanctl::Ends;
 use crate::wan::path::Path;
 use crate::wan::{Uplink, dns};
 
-/// How long DNS is waited for at first, when there is an earlier answer to fall back on.
+/// The shorter timeout for a DNS lookup, used while no attempt has failed and there is an earlier
+/// answer to fall back on.
 const SHORT_LOOKUP: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Search {
-    /// Takes only the path that the box's rules choose, if there is one. Reading every routing
-    /// table takes seconds on a large router.
+    /// Uses only the path that the box's routing rules choose, if there is one. This avoids reading
+    /// every routing table, which takes seconds on a large router.
     Quick,
     Thorough,
 }
 
 impl Context {
-    /// The route's candidates that use no proxy, the most promising first.
+    /// Returns the candidates (combinations of a path and a transport) that reach the route's
+    /// controller without a proxy, the most promising first.
     pub(super) async fn direct_candidates(
         &self,
         route: &Route,
@@ -59,8 +61,9 @@ impl Context {
         Ok(candidates(&paths, self.tls_to(route, Some(proxy)).as_slice()))
     }
 
-    /// The proxies to try for this route. The host's routes may lead over any of the snapshot's
-    /// WANs, so they get the proxies of all.
+    /// Returns the HTTP proxies to try for this route. A route with no WAN of its own uses the
+    /// box's routing table, which may lead over any of the snapshot's WANs, so it gets the proxies
+    /// of all of them.
     pub(super) fn proxies<'a>(&self, route: &'a Route) -> Vec<&'a HostPort> {
         if self.tls_to(route, None).is_none() {
             return Vec::new();
@@ -69,8 +72,9 @@ impl Context {
         wans.iter().filter_map(|wan| wan.proxy.as_ref()).collect()
     }
 
-    /// The TLS transport to the route's controller. Only a relay can speak TLS, so there is none
-    /// without a rescue namespace.
+    /// Returns the TLS transport to the route's controller. `None` if the controller has no
+    /// `tls_port`, or if there is no rescue namespace: only the relay process speaks TLS, and it
+    /// runs only with that namespace.
     fn tls_to(&self, route: &Route, proxy: Option<&HostPort>) -> Option<Transport> {
         let port = route.controller.tls_port?.get();
         let controller = HostPort { host: route.controller.address.clone(), port };
@@ -162,8 +166,9 @@ impl Context {
         Ok(found)
     }
 
-    /// The kernel drops a link's routes when the link goes down, however briefly. `uplink` is the
-    /// one last seen under the tunnel, and stands in while the WAN is being repaired.
+    /// Re-adds the route to the controller over the route's WAN, because the kernel drops a link's
+    /// routes when the link goes down, however briefly. `uplink` holds the link and address that
+    /// the tunnel last used. It is updated here, or reused while the WAN is being repaired.
     pub(super) async fn restore_path(
         &self,
         route: &Route,
@@ -190,8 +195,8 @@ impl Context {
         }
     }
 
-    /// Pins a path to each DNS server of the uplinks. If an uplink has no known server, its gateway
-    /// is the best guess.
+    /// Adds a route to each DNS server of the uplinks, and returns the paths to those servers. If
+    /// an uplink has no known DNS server, its gateway is tried as one.
     async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Path> {
         let mut servers: Vec<Path> = Vec::new();
         for uplink in uplinks {
@@ -209,7 +214,8 @@ impl Context {
 }
 
 /// Combines each transport with each path, both through the box's network stack and bypassing it.
-/// The order alternates between the two lists, so that a long list does not delay the other.
+/// The result interleaves other paths with other transports, so that many paths do not delay trying
+/// a second transport, or the reverse.
 fn candidates(paths: &[Path], transports: &[Transport]) -> Vec<Candidate> {
     let mut ranked = Vec::new();
     for (path, path_rank) in paths.iter().zip(0..) {

@@ -16,9 +16,10 @@ use super::Context;
 use super::path::Search;
 use crate::ipsec::carrier::Candidate;
 
-/// RFC 8305's Connection Attempt Delay.
+/// The delay between the starts of two probes: the Connection Attempt Delay of RFC 8305.
 const STAGGER: Duration = Duration::from_millis(250);
-/// The head start that other paths get over a path that has answered and then failed.
+/// The extra delay before probing a path that has answered and then failed more often than the path
+/// that charon is dialling.
 const HANDICAP: Duration = Duration::from_secs(3);
 /// After this long with no answer, vsup applies the snapshot's settings even to WANs that another
 /// program has configured.
@@ -34,13 +35,15 @@ pub struct Race<'a> {
     /// Whether the race seeks a replacement for the present path. Such a race skips paths that have
     /// failed, and does not reconfigure the WANs under a tunnel.
     is_for_detour: bool,
-    /// Why the leading route's first TLS candidate failed, which charon's log cannot tell.
+    /// Why the first TLS probe on the attempt's main route failed. It is added to the attempt's
+    /// error, because charon's log says nothing about TLS.
     pub tls_problem: RefCell<Option<String>>,
 }
 
-/// What the routes share in one run.
+/// The state that all routes share during one race, to space out their probes and avoid duplicates.
 struct Schedule {
-    /// When the next probe may start. Routes get the lock in turn.
+    /// The earliest time at which the next probe may start. The routes wait for this lock in turn,
+    /// so each gets its share of the probes.
     next_start: Mutex<Instant>,
     /// The candidates that are being probed. Two routes may have the same path to the same
     /// controller, which needs only one probe.
@@ -98,7 +101,7 @@ impl<'a> Race<'a> {
     ) -> (Route, Candidate) {
         sleep_until(at).await;
         self.context.keep_wans(route, self.attempt.access);
-        // The candidates are found anew at each change of the WAN.
+        // List the route's candidate paths now, and again whenever the state of its WAN changes.
         let found = stream::unfold(async {}.boxed_local(), async |due| {
             due.await;
             let changed = route.wan.as_ref().and_then(|wan| self.context.wans.changed(wan));

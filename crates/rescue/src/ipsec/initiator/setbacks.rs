@@ -1,4 +1,5 @@
-//! What has failed since a tunnel was first wanted, so that the next attempt goes another way.
+//! Records which paths have failed since a tunnel was first wanted, and how, so that the next
+//! attempt can prefer another path.
 
 use std::collections::VecDeque;
 
@@ -11,9 +12,10 @@ const REMEMBERED: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Setback {
-    /// Nothing answered.
+    /// The controller did not answer at all on this path.
     Silence,
-    /// The path lost the rest of the handshake, or the tunnel's traffic.
+    /// The controller answered at first, but the path then lost the rest of the handshake, or the
+    /// tunnel's traffic.
     Loss,
     /// The path dropped the tunnel's full-size packets.
     Narrow,
@@ -34,7 +36,8 @@ impl Setbacks {
         self.0.is_empty()
     }
 
-    /// How often this candidate has answered, and then failed.
+    /// Counts the recorded failures that apply to this candidate. Tries that got no answer at all
+    /// are not counted.
     pub fn failures(&self, route: &Route, candidate: &Candidate) -> usize {
         self.count(route, |failed, setback| match setback {
             Setback::Silence => false,
@@ -44,8 +47,9 @@ impl Setbacks {
         })
     }
 
-    /// The candidate for charon to dial, or `None` if TLS is more promising than UDP. If one
-    /// candidate was silent, the next attempt dials another, since a responder might ignore probes.
+    /// Picks the candidate for charon to dial first, or `None` if TLS is more promising than UDP.
+    /// Among equals, prefers the one that has gone unanswered least often. Attempts thus dial each
+    /// in turn, which matters for a controller that answers handshakes but ignores probes.
     pub fn leader(&self, route: &Route, candidates: Vec<Candidate>) -> Option<Candidate> {
         let failures = |candidate: &Candidate| self.failures(route, candidate);
         let is_udp = |candidate: &Candidate| matches!(candidate.transport, Transport::Udp(_));
@@ -64,7 +68,8 @@ impl Setbacks {
     }
 
     fn count(&self, route: &Route, counts: impl Fn(&Candidate, Setback) -> bool) -> usize {
-        // The route's WAN is not compared, since two WANs may turn out to be the same path.
+        // Count the failures of routes with the same snapshot and controller. The WAN is not
+        // compared, since two WANs may turn out to be the same path.
         let is_same_call =
             |other: &Route| other.name == route.name && other.controller == route.controller;
         let own = self.0.iter().filter(|(other, ..)| is_same_call(other));
@@ -75,8 +80,8 @@ impl Setbacks {
     }
 }
 
-/// Whether both candidates carry ESP the same way. Their UDP ports do not count, since ESP goes to
-/// the same port wherever IKE has begun.
+/// Whether both candidates carry ESP packets the same way. Their UDP ports are ignored, since ESP
+/// goes to the same port whichever port the IKE handshake began on.
 fn carries_esp_alike(one: &Candidate, other: &Candidate) -> bool {
     match (&one.transport, &other.transport) {
         (Transport::Udp(_), Transport::Udp(_)) => {
