@@ -20,8 +20,7 @@ const MAX_WORD_BYTES: usize = 64;
 pub struct CheckIn {
     pub report: HealthReport,
     pub login: Option<Server>,
-    /// When and why the branch's last drill (a test of the rescue path) failed. `None` if it
-    /// passed.
+    /// When and why the branch's last drill (a test of the rescue path) failed, if it did.
     pub failed_drill: Option<String>,
     /// The alarms that were active as of the alarm event that `epoch` and `seq` identify.
     pub alarms: Vec<Alarm>,
