@@ -102,11 +102,12 @@ proptest! {
     ) {
         let mut encoded = BASE64_STANDARD_NO_PAD.encode(format!("{before}{secret}!"));
         let whole = encoded.len();
-        encoded.insert_str(split, "\n12:00:01 ");
+        // The stamp ends with a bracket, because a digit there may happen to continue the Base64.
+        encoded.insert_str(split, "\n[12:00:01] ");
         let stamp: Stamp = |line| line.split(' ').next().unwrap();
-        let masked = of(&[&secret]).log(&format!("12:00:00 {encoded}"), stamp);
-        let left = masked.chars().filter(|c| !"* \n".contains(*c)).count() - 16;
-        prop_assert!(masked.contains("\n12:00:01 "));
+        let masked = of(&[&secret]).log(&format!("[12:00:00] {encoded}"), stamp);
+        let left = masked.chars().filter(|c| !"* \n".contains(*c)).count() - 20;
+        prop_assert!(masked.contains("\n[12:00:01] "));
         prop_assert!(whole - left >= secret.len() * 8 / 6 - 1, "{}", masked);
     }
 }
