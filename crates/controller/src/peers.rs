@@ -117,8 +117,8 @@ async fn ask(
             let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
             peers.extend(net::addresses(&target).await.unwrap_or_default());
         }
-        // Send the questions in bursts that fit in a socket's buffer. If a datagram is lost anyway,
-        // the next review of silent branches asks again.
+        // Ask each peer when it last heard from each branch, in bursts that fit in a socket's
+        // buffer. If a datagram is lost anyway, the next review of silent branches asks again.
         fastrand::shuffle(&mut names);
         for burst in names.chunks(32) {
             for name in burst {

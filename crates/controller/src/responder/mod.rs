@@ -196,8 +196,8 @@ fn ensure_ports_are_free() -> Result<()> {
 }
 
 fn profile() -> Profile {
-    // With a firewall mark that its routing rule excludes, charon can look up one route instead of
-    // listing all routes.
+    // Make charon's routing rule skip packets with this firewall mark. charon can then find its
+    // route to a branch with one lookup, instead of listing all routes.
     let netlink = Section::default().with("fwmark", format!("!{:#x}", 0x7500_0000 | TABLE.id));
     let plugins = Section::default()
         .with_section("kernel-netlink", netlink)

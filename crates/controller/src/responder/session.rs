@@ -40,7 +40,7 @@ struct Session {
     /// The requests that are yet to be sent to charon. They go in batches because, under load, each
     /// round trip to charon waits behind all pending handshakes.
     batch: Vec<Message>,
-    /// The ages of the tunnels that charon has just listed, by their numbers.
+    /// The age of each tunnel in charon's latest listing, keyed by the `uniqueid` of its IKE SA.
     ages: HashMap<u32, Duration>,
 }
 

@@ -27,7 +27,8 @@ const PROBE_EVERY: Duration = Duration::from_secs(60);
 const RETRY_UNKNOWN_AFTER: Duration = Duration::from_secs(10);
 const DETOUR_SEARCH: Duration = Duration::from_secs(5);
 
-/// An alternative route and path that has answered a probe, and to which the attempt should switch.
+/// Another way to open the tunnel, which has answered a probe and should replace the present one: a
+/// controller and a WAN, with the address and the carrier by which that controller answered.
 pub struct Detour(pub Route, pub Candidate);
 
 /// Whether the current tunnel's path is narrow, meaning that it drops full-size packets.
