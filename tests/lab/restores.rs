@@ -54,6 +54,33 @@ fn a_backup_on_a_new_machine_has_the_keys_the_alarms_and_the_history() {
 }
 
 #[test]
+fn the_wrong_file_is_neither_restored_nor_overwritten() {
+    lab(|| {
+        let (main, switch) = Controller::main("");
+        let config = Controller::MAIN.replace("staging@", "lab@");
+        let other = Controller::started(switch.host("other", 2), &config);
+        main.enroll("A");
+        other.enroll("B");
+        other.vsup("backup /run/lab/backup").succeeded();
+        main.vsup("restore /run/lab/backup").refused(1, "controller lab@example.net");
+        main.vsup("export /run/lab/backup").refused(78, "is no export");
+        main.vsup("backup /run/lab/main/controller.yaml").refused(78, "is no backup");
+        assert_eq!(names(&main), ["A"]);
+
+        let successor = Controller::new(Host::new("successor"), &config);
+        successor.vsup("backup /run/lab/backup").refused(78, "the store is empty");
+        successor.enroll("B");
+        assert!(successor.vsup("restore /run/lab/backup").err.contains("B is not restored"));
+        successor.vsup("revoke B").succeeded();
+        successor.vsup("restore /run/lab/backup").succeeded();
+        let key = |snapshot: String| {
+            snapshot.lines().find(|line| line.contains("psk")).unwrap().to_owned()
+        };
+        assert_eq!(key(successor.enroll("B")), key(other.enroll("B")));
+    });
+}
+
+#[test]
 fn a_running_controller_makes_a_daily_backup_that_restores() {
     lab(|| {
         let mut controller = Controller::new(Switch::new().host("main", 1), Controller::MAIN);

@@ -1,5 +1,6 @@
 //! The commands `vsup controller export`, `import`, `backup` and `restore`.
 
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -8,6 +9,7 @@ use vsup_host::cli::{Session, out};
 use vsup_host::store::atomic;
 use vsup_host::store::atomic::{Durability, PRIVATE};
 use vsup_model::config::input;
+use vsup_model::config::input::InvalidFile;
 
 use super::client::{Client, Target};
 use super::snapshot_files;
@@ -17,6 +19,7 @@ use crate::operations::files::{Backup, Export, Import, Restore};
 const MAX_EXPORT_BYTES: u64 = 256 << 20;
 
 pub fn export(client: &Client, file: Option<&Path>) -> Result<()> {
+    file.map_or(Ok(()), |file| require_replaceable(file, "vsup enrolment ", "export"))?;
     let export = client.call(Export {})?.export;
     if let Some(file) = file {
         return atomic::replace(file, export.as_bytes(), PRIVATE, Durability::PowerCut);
@@ -45,6 +48,7 @@ pub fn import(session: &Session, client: &Client, file: &Path) -> Result<()> {
 }
 
 pub fn backup(session: &Session, client: &Client, file: &Path) -> Result<()> {
+    require_replaceable(file, "SQLite format 3\0", "backup")?;
     match &client.target {
         Target::Remote(remote) => remote.backup(file)?,
         Target::Local(_) => _ = client.call(Backup { file: std::path::absolute(file)? })?,
@@ -64,4 +68,16 @@ pub fn restore(session: &Session, client: &Client, file: &Path) -> Result<()> {
         Target::Local(_) => client.call(Restore { file: std::path::absolute(file)? })?,
     };
     session.report(&done, |done| format!("Restored; branches enrolled now: {}", done.enrolled))
+}
+
+/// Fails if `file` holds anything but an earlier file of this `kind`, which starts with `magic`.
+fn require_replaceable(file: &Path, magic: &str, kind: &str) -> Result<()> {
+    if !file.is_file() {
+        return Ok(());
+    }
+    let mut start = Vec::new();
+    std::fs::File::open(file)?.take(magic.len() as u64).read_to_end(&mut start)?;
+    let why = format!("this file is no {kind}, so it is not overwritten; choose another name");
+    ensure!(magic.as_bytes().starts_with(&start), InvalidFile::new(file, None, why));
+    Ok(())
 }

@@ -61,7 +61,8 @@ pub fn entries_between(before: &Enrolment, after: &Enrolment, who: &str) -> Vec<
         let what = match (earlier.get(id), before.revoked_branches.get(id)) {
             (Some(old), _) => differences(old, branch).join("; "),
             (None, Some(gone)) => {
-                format!("chassis id: {} to {chassis_id}; has a new key", gone.chassis_id)
+                let old = &gone.chassis_id;
+                format!("no longer revoked; chassis id: {old} to {chassis_id}; has a new key")
             }
             (None, None) => format!("enrolled: chassis {chassis_id}, at {management_ip}"),
         };

@@ -68,15 +68,22 @@ impl Enrolment {
     }
 
     /// Prepares this backup for a merge into `present`: dates its names, labels and WANs as the
-    /// newer ones, so that the merge keeps them.
-    pub fn take_precedence_over(&mut self, present: &Self, now: WallTime) {
+    /// newer ones, so that the merge keeps them. Returns a warning for each key that is left out.
+    pub fn take_precedence_over(&mut self, present: &Self, now: WallTime) -> Vec<String> {
         let by_id: HashMap<_, _> = present.branches().map(|branch| (branch.id, branch)).collect();
         // Drop a backed-up branch whose name was enrolled again after the store was lost, since the
         // new enrolment has the newer key.
-        self.branches.retain(|name, branch| {
+        let is_superseded = |name: &String, branch: &mut Branch| {
             let is_enrolled_anew = present.get(name).is_some_and(|own| own.key != branch.key);
-            by_id.contains_key(&branch.id) || present.has_ended(branch) || !is_enrolled_anew
-        });
+            is_enrolled_anew && !by_id.contains_key(&branch.id) && !present.has_ended(branch)
+        };
+        let warning = |(_, Branch { name, .. }): (String, Branch)| {
+            format!(
+                "{name} is not restored, because it is enrolled here with another key; if its box \
+                 has the backup's key, run `vsup controller revoke {name}` and restore again"
+            )
+        };
+        let warnings = self.branches.extract_if(.., is_superseded).map(warning).collect();
         for branch in self.branches.values_mut() {
             let Some(own) = by_id.get(&branch.id) else { continue };
             branch.hub |= own.hub;
@@ -86,6 +93,7 @@ impl Enrolment {
                 branch.changed = Some(now.after(own.changed.unwrap_or_default()));
             }
         }
+        warnings
     }
 
     /// Maps the id of each imported branch that also exists here to its local id. Matches by id,

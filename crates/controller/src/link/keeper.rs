@@ -321,6 +321,7 @@ async fn look_for_damage(link: Link) {
     if let Err(error) = blocking(move || store.verify_files()).await {
         link.report(&error);
     }
+    vsup_host::sys::release_free_memory();
 }
 
 async fn back_up_daily(link: Link) {
@@ -330,6 +331,7 @@ async fn back_up_daily(link: Link) {
         let written =
             blocking(move || backups::write_daily(&store.database, &store.config, clock::wall()));
         let failure = written.await.context("there is no backup of today").err();
+        vsup_host::sys::release_free_memory();
         let pause = if failure.is_some() { BACKUP_RETRY } else { BACKUP_CHECK };
         link.warnings.set("backup", failure.map(|error| format!("{error:#}")));
         sleep(pause).await;

@@ -165,6 +165,12 @@ impl Operation for Backup {
             return Err(InvalidFile::new(&self.file, None, why).into());
         }
         let source = call.audited_source("made a backup, with every key")?;
+        let has_content = self.file.metadata().is_ok_and(|file| file.len() > 0);
+        if has_content && source.read(enrolment::is_empty)? {
+            let why =
+                "the store is empty, so this file is not overwritten; did you mean `restore`?";
+            return Err(InvalidFile::new(&self.file, None, why).into());
+        }
         backups::write(&source, &self.file)?;
         Ok(Stored { enrolled: source.read(lists::count_enrolled)? })
     }

@@ -61,6 +61,7 @@ impl Store {
         let mut warnings = self.connect_with(Verify::Everything, Some(backup))?;
         warnings.extend(self.database.write(|to| {
             let before = enrolment::whole(to)?;
+            self.require_own(backup, to)?;
             let mut warnings =
                 backup.read(|from| transfer(from, to, &self.config, Precedence::Backup))?;
             if before.branches.is_empty() && before.revoked.is_empty() {
@@ -350,5 +351,24 @@ impl Store {
             files::set_aside(&own_store, &Database::memory(None)?, ".moved")?;
         }
         released::put_away(&self.config).context("cannot put the earlier release's store away")
+    }
+
+    /// Refuses another fleet's backup, since no command takes its branches and tokens out again.
+    fn require_own(&self, backup: &Database, store: &super::sql::Tx) -> Result<()> {
+        if fleet::includes(store, backup.read(fleet::head)?.fleet_id)? {
+            return Ok(());
+        }
+        let config = &self.config;
+        let own_ids: Vec<_> = config.peers.iter().chain([&config.own]).map(|own| &own.id).collect();
+        let members = backup.read(super::members::active)?;
+        let mut their_ids = members.values().map(|member| &member.controller.id);
+        match their_ids.clone().next() {
+            Some(other) if !their_ids.any(|id| own_ids.contains(&id)) => bail!(
+                "nothing was restored: this is a backup of the controller {other}, and this \
+                 controller's id is {}",
+                config.own.id
+            ),
+            _ => Ok(()),
+        }
     }
 }

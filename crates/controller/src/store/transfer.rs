@@ -41,11 +41,12 @@ pub fn transfer(
     let before = enrolment::whole(to)?;
     let mut after = before.clone();
     let mut theirs = enrolment::whole(from)?;
-    if precedence == Precedence::Backup {
-        theirs.take_precedence_over(&before, clock::wall());
-    }
+    let left_out = match precedence {
+        Precedence::Backup => theirs.take_precedence_over(&before, clock::wall()),
+        Precedence::LaterChange => Vec::new(),
+    };
     let merged = after.merge(theirs)?;
-    let mut warnings = [merged.warnings, merged.name_clashes].concat();
+    let mut warnings = [left_out, merged.warnings, merged.name_clashes].concat();
     warnings.extend(after.place_displaced(config)?);
     // Controllers that share PostgreSQL never move a stored branch's address. So an incoming
     // branch's address must be made to fit the pool now.
