@@ -48,6 +48,7 @@ test-long:
 	@packaging/install-tools test
 	rm -rf $(RELEASED_DIR)/src && mkdir -p $(RELEASED_DIR)
 	git archive $(RELEASED) | tar -x -C $(RELEASED_DIR)
+	grep -q '^\[workspace]' $(RELEASED_DIR)/Cargo.toml || echo '[workspace]' >>$(RELEASED_DIR)/Cargo.toml
 	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
 	$(MAKE) test ONLY=--ignored
 

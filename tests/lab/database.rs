@@ -296,12 +296,14 @@ fn the_servers_certificate_is_checked_and_no_password_shows() {
 fn an_enrolment_and_a_revocation_hold_on_all_within_a_second() {
     lab(|| {
         let fleet = Fleet::start(3, "");
-        for (command, keys) in [("enroll B1 --chassis-id 1", 1), ("revoke B1", 0)].repeat(10) {
+        let turn = |n| [(format!("enroll B{n} --chassis-id {n}"), 1), (format!("revoke B{n}"), 0)];
+        for (command, keys) in (1..=10).flat_map(turn) {
             let began = Instant::now();
-            fleet.controllers[0].vsup(command).succeeded();
+            fleet.controllers[0].vsup(&command).succeeded();
             for controller in &fleet.controllers {
                 until("its charon", || {
-                    controller.swanctl("--list-conns --raw").matches("b1@").count() == keys
+                    let loaded = controller.swanctl("--list-conns --raw");
+                    loaded.matches("id=b").count() == keys
                 });
             }
             assert_within(1., began, Instant::now());

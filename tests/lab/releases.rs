@@ -52,6 +52,8 @@ fn a_branch_that_is_upgraded_in_maintenance_keeps_its_service_and_its_login() {
         let post = format!("curl -s --noproxy '*' -m 2 --interface {address} 10.255.0.1:8470");
         until("the intake to be closed", || sh(&format!("{post} || echo $?")) == "7\n");
 
+        upgrade(&controller);
+        login.assert_alive();
         kill(before.1);
         until("a login", || finish(&mut controller.ssh("B1", "true")).code == 0);
         assert_eq!(controller.branches()[0]["login"]["host_key"], host_key);

@@ -87,7 +87,9 @@ impl Controller {
     #[track_caller]
     pub fn until_in_step(&self) {
         until("the database to be in use", || {
-            self.vsup("clear nobody").err.contains("is not enrolled")
+            // The second refusal is the last release's, from which some tests upgrade.
+            let refusal = self.vsup("clear nobody").err;
+            ["is not enrolled", "no such active alarm"].iter().any(|words| refusal.contains(words))
                 && !self.vsup("branches").err.contains("works alone")
         });
     }
