@@ -101,7 +101,11 @@ fn a_member_that_works_alone_takes_no_controller_from_a_snapshot() {
 
         // The rest of an offer still arrives, which shows that one was taken.
         fleet.controllers[0].reload_with(&Fleet::config(1, "check_in: 3s\n"));
-        until("the new interval", || branch.json("snapshot show")["check_in"] == "3s");
+        // Each check-in waits 20 s for the stopped member, and the reload may cut the first one off.
+        until_ok("the new interval", 2 * TIMEOUT, || {
+            let interval = branch.json("snapshot show")["check_in"].clone();
+            if interval == "3s" { Ok(()) } else { Err(interval) }
+        });
         assert_eq!(addresses_of(&branch), ["192.0.2.1", "192.0.2.2"]);
         fleet.controllers[0].end(SIGTERM);
         second.start();
