@@ -10,7 +10,8 @@ use vsup_policy::branch::alarms::Destination;
 use vsup_policy::branch::{Action, Event, ServiceEvent};
 use vsup_policy::rounds::{AttemptId, Tunnel, TunnelEvent};
 use vsup_rescue::alarm::Intake;
-use vsup_rescue::login::Offer;
+use vsup_rescue::login::grant::{Gate, SigningKey};
+use vsup_rescue::login::{Offer, Uplink};
 
 use super::{Daemon, STORE_TIMEOUT, runner};
 
@@ -74,6 +75,10 @@ impl Daemon {
     /// loss of a tunnel.
     pub(super) fn update_login(&self) {
         let rescue = self.initiator.namespace();
+        let intake = self.supervisor.tunnel().and_then(Tunnel::intake);
+        let controller = intake.as_ref().and_then(|(url, _)| url.address());
+        let uplink = intake.map(|(url, source)| Uplink { url, source, rescue: rescue.clone() });
+        self.login.report_through(uplink);
         let Some(tunnel) = self.supervisor.tunnel() else {
             if rescue.is_none() {
                 self.login.close();
@@ -81,7 +86,12 @@ impl Daemon {
             return;
         };
         let login = self.supervisor.login().cloned();
-        self.login.offer(login.map(|login| Offer { login, address: tunnel.address, rescue }));
+        let takes_operators = login.as_ref().is_some_and(|login| login.operators);
+        let gate = controller.filter(|_| takes_operators).map(|controller| Gate {
+            key: SigningKey::for_grants(&tunnel.route.snapshot.credential),
+            controller,
+        });
+        self.login.offer(login.map(|login| Offer { login, address: tunnel.address, rescue, gate }));
     }
 
     fn try_login(&self, id: AttemptId) {

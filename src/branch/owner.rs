@@ -21,9 +21,9 @@ use vsup_rescue::snapshot::{Snapshots, secret_key};
 use super::state_store;
 
 const FORMAT: Format = Format { kind: "owner", version: 1 };
-/// The files in `STATE_DIR` that a tunnel creates: the login's host key, the remembered WANs and
-/// the cached DNS answers.
-const TUNNEL_FILES: [&str; 3] = ["host-key", "paths", "names"];
+/// The files in `STATE_DIR` that a tunnel creates: the login's host key, the logins that no
+/// controller has heard of, the remembered WANs and the cached DNS answers.
+const TUNNEL_FILES: [&str; 4] = ["host-key", "login-reports", "paths", "names"];
 
 /// The stored files that are particular to one box, such as its state and its host key.
 #[derive(Clone)]

@@ -35,8 +35,9 @@ fn an_alarm_on_one_controller_is_listed_and_acted_on_at_any_and_sent_once() {
             other.vsup("branches").out.contains(&format!("yes to {address}, udp from 192.0.2.100"))
         );
         assert_eq!(finish(&mut other.ssh("B1", "id -u")).succeeded(), "0\n");
-        let unsigned = format!("printf '10.255.64.1:8422 00\\n' | socat -t 5 - TCP:{address}:8423");
-        assert_eq!(other.host.sh(&unsigned).lines().count(), 1, "only the challenge may come");
+        let refusal =
+            unsigned_request(&other.host, &address, json!({"forward": "10.255.64.1:8422"}));
+        assert_eq!(refusal, json!({"Err": "it does not know this controller"}));
 
         other.vsup("ack B1 ticket 7").succeeded();
         fleet.until_all_list("B1", |listed| listed["ack"]["note"] == "ticket 7");
@@ -341,7 +342,10 @@ fn an_acknowledgement_a_summons_and_a_rotation_hold_on_all_within_a_second() {
 #[test]
 fn the_database_has_a_version_and_a_sample() {
     lab(|| {
-        let fleet = Fleet::start(1, "auth: certificate\ncheck_in: 1s\n");
+        let fleet = Fleet::start(
+            1,
+            "auth: certificate\ncheck_in: 1s\nlogin: {operators: true, record: true}\n",
+        );
         fleet.sink.answer(503);
         let branch = fleet.branch("A", Host::BRANCH);
         let controller = &fleet.controllers[0];
@@ -349,9 +353,13 @@ fn the_database_has_a_version_and_a_sample() {
         branch.crash("app", 4);
         fleet.until_all_list("A", |listed| listed["alarms"] == json!([MAINTENANCE]));
         controller.enroll("GONE");
-        for command in ["revoke GONE", "rotate A", "ack A ticket 7"] {
+        for command in ["revoke GONE", "ssh A -F none echo recorded", "rotate A", "ack A ticket 7"]
+        {
             controller.vsup(command).succeeded();
         }
+        until("the recording", || {
+            fleet.database.sql("SELECT count(*) FROM vsup.recordings") != "0"
+        });
         let version = fleet.database.sql("SELECT version FROM vsup.format");
         assert_has_sample(&format!("database.{version}"), fleet.database.dump());
     });
@@ -359,7 +367,7 @@ fn the_database_has_a_version_and_a_sample() {
 
 #[test]
 fn a_controller_starts_from_the_sample_of_each_schema() {
-    let samples = || vec!["database.1".into(), "database.3".into()];
+    let samples = || vec!["database.1".into(), "database.3".into(), "database.4".into()];
     labs(samples, |name| {
         let fleet = Fleet::start(0, "");
         fleet.database.sql(&std::fs::read_to_string(sample(name)).unwrap());

@@ -297,16 +297,15 @@ fn it_is_reached_through_a_hub_that_has_no_ssh_server() {
         );
         let _spoke = hub.called_by("SPOKE", Host::BRANCH);
         let listed = main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
-        assert_eq!(listed["ssh"], "ssh -J 10.255.64.1 -p 8422 root@10.254.64.1");
+        assert_eq!(listed["ssh"], "vsup controller ssh SPOKE");
         let place = "readlink /proc/self/ns/net";
         assert_eq!(finish(&mut main.ssh("SPOKE", place)).succeeded(), sh(place));
 
-        // The hub leads to rescue logins, and nowhere else.
-        let ask = |target| {
-            main.host.sh(&format!("(echo {target}; sleep 1) | socat - TCP:10.255.64.1:8423"))
-        };
-        assert!(ask("10.254.64.1").starts_with("SSH-2.0"));
-        assert_eq!([ask("127.0.0.1"), ask("10.254.0.1"), ask("nonsense")], [""; 3]);
+        let request = json!({"log_in": {
+            "branch": "10.254.64.1", "grant": {"id": "0123456789abcdef", "who": "me"}, "origin": "here",
+        }});
+        let refusal = unsigned_request(&main.host, "10.255.64.1", request);
+        assert_eq!(refusal, json!({"Err": "it does not know this controller"}));
     });
 }
 

@@ -52,21 +52,14 @@ fn a_hub_relays_its_branches_alarms_and_the_main_controller_shows_the_way_in() {
 
         main.start();
         let listed = main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
-        assert_eq!(
-            [&listed["via"]["hub"], &listed["ssh"]],
-            ["HUB1", "ssh -J 10.255.64.2 10.254.64.1"]
-        );
+        assert_eq!([&listed["via"]["hub"], &listed["ssh"]], ["HUB1", "vsup controller ssh SPOKE"]);
         assert!(main.web("/").contains("through HUB1"));
-        let _jump = Process::start(
-            "jump",
-            hub.host.command("socat").args(["TCP-LISTEN:22,fork", "TCP:10.254.64.1:22"]),
-        );
         let _login = Process::start(
             "login",
             Host::BRANCH.command("socat").args(["TCP-LISTEN:22,fork", "EXEC:echo welcome"]),
         );
-        until("both hops", || {
-            main.host.sh("socat -u TCP:10.255.64.2:22,connect-timeout=5 - || true") == "welcome\n"
+        until("the box's own port", || {
+            main.host.sh("sleep 1 | VSUP_CONFIG=/run/lab/main/controller.yaml vsup controller proxy SPOKE || true") == "welcome\n"
         });
         assert_eq!(post(&hub.host, "", event("DIRECT", "10.255.64.1", 1, "raised")), 403);
 

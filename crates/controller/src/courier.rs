@@ -49,8 +49,14 @@ pub fn start_all(link: &Link, roster: &Rc<Roster>) {
         let key = ConsumerKey(consumer.key());
         let courier = Courier::new(link, roster, key, &consumer.label, consumer.needs_resends());
         let notifier = Notifier::new(consumer);
+        let config = link.store.config.clone();
         tokio::task::spawn_local(async move {
-            courier.run(async |event: &AlarmEvent| notifier.deliver(event).await).await
+            let deliver = async |event: &AlarmEvent| {
+                let command = || config.login_command(&event.branch, event.via.is_some());
+                let ssh = event.management_ip.and_then(|_| command());
+                notifier.deliver(&AlarmEvent { ssh, ..event.clone() }).await
+            };
+            courier.run(deliver).await
         });
     }
 }
@@ -181,7 +187,8 @@ impl Courier {
                 let rows = deliveries::after(tx, &consumer, after.last_id)?;
                 let may_overflow = !rows.is_empty() && queued + rows.len() > SPARE_CAPACITY;
                 let capacity = if may_overflow { deliveries::capacity(tx)? } else { usize::MAX };
-                let active = if repeats { deliveries::active_alarms(tx)? } else { Vec::new() };
+                let active =
+                    if repeats { deliveries::active_alarms(tx, &consumer)? } else { Vec::new() };
                 let revoked = branches::names_revoked_after(tx, after.revision)?;
                 Ok((rows, capacity, active, revoked, fleet::head(tx)?.revision))
             })

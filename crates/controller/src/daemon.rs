@@ -34,7 +34,7 @@ use crate::roster::Roster;
 use crate::store::enrolment::Delta;
 use crate::store::{Store, Verify, enrolment};
 use crate::terms::Verdict;
-use crate::{blocking, control, courier, intake, jump, upstream, web};
+use crate::{audit_syslog, blocking, control, courier, intake, logins, upstream, web};
 
 /// The pause between reads of charon's output. charon writes twenty separate lines for each
 /// handshake, and the pause lets them be read in batches.
@@ -98,8 +98,12 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         spawn_local(tls::serve(gateway.clone(), port.get()));
     }
     if config.database.is_some() {
-        spawn_local(jump::serve(roster.clone(), warnings.clone()));
+        spawn_local(logins::member::serve(link.clone(), roster.clone()));
     }
+    if let Some(server) = &config.audit_syslog {
+        spawn_local(audit_syslog::run(link.clone(), server.clone()));
+    }
+    spawn_local(logins::upkeep::run(link.clone()));
     courier::start_all(&link, &roster);
     let reviewer = Reviewer::start(&gateway, &link, Peers::start(&gateway));
     let responder = spawn_local(responder.serve());

@@ -4,20 +4,24 @@
 use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
-use std::net::IpAddr;
+use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use http_body_util::Full;
 use hyper::body::{Body, Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
+
+use crate::logins::AnyStream;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const TRUSTED_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -28,14 +32,27 @@ const CONNECTIONS_OF_OTHERS: usize = 128;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 
-/// A flag that a request's handler sets once the sender has authenticated. The connection then gets
-/// a longer timeout, and is no longer closed to make room for new connections.
-#[derive(Clone, Default)]
-pub struct Trust(Rc<Cell<bool>>);
+/// The connection that a request came on.
+#[derive(Clone)]
+pub struct Caller {
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    is_trusted: Rc<Cell<bool>>,
+}
 
-impl Trust {
-    pub fn grant(&self) {
-        self.0.set(true);
+/// How a new connection is spoken to.
+pub enum Security {
+    Plain,
+    Tls(TlsAcceptor),
+    /// TLS is wanted but not to be had, so the connection is closed.
+    Unavailable,
+}
+
+impl Caller {
+    /// Notes that the sender has authenticated. The connection then gets a longer timeout, and is
+    /// no longer closed to make room for new connections.
+    pub fn trust(&self) {
+        self.is_trusted.set(true);
     }
 }
 
@@ -54,55 +71,83 @@ pub fn refuse(status: StatusCode, why: impl std::fmt::Display) -> Response {
 pub async fn serve<B: Body<Error: Into<axum::BoxError>> + 'static>(
     listener: TcpListener,
     is_known: impl Fn(IpAddr) -> bool,
-    answer: impl AsyncFn(IpAddr, Request<Incoming>, Trust) -> hyper::Response<B> + 'static,
+    mut security: impl FnMut() -> Security,
+    answer: impl AsyncFn(Caller, Request<Incoming>) -> hyper::Response<B> + 'static,
 ) {
     let answer = Rc::new(answer);
-    let mut open: HashMap<Option<IpAddr>, VecDeque<(AbortHandle, Trust)>> = HashMap::new();
+    let mut open: HashMap<Option<IpAddr>, VecDeque<(AbortHandle, Caller)>> = HashMap::new();
     loop {
-        let Ok((mut stream, peer)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let answer = answer.clone();
-        let peer = peer.ip().to_canonical();
-        let trust = Trust::default();
-        let granted = trust.clone();
-        let exchange = async move {
-            let service = hyper::service::service_fn(|request| {
-                let answer = answer.clone();
-                let trust = granted.clone();
-                async move { Ok::<_, Infallible>(answer(peer, request, trust).await) }
-            });
-            let mut builder = http1::Builder::new();
-            builder.keep_alive(false).half_close(true).max_buf_size(16 << 10);
-            let _ = builder.serve_connection(TokioIo::new(&mut stream), service).await;
-            // Read and discard the rest of the request before closing. Closing a socket with unread
-            // data resets the connection, and the client could then lose the error response.
-            let _ = stream.shutdown().await;
-            let _ = tokio::io::copy(&mut stream.take(16 << 20), &mut tokio::io::sink()).await;
-        };
+        let Ok(local) = stream.local_addr() else { continue };
+        let caller =
+            Caller { peer: canonical(peer), local: canonical(local), is_trusted: Rc::default() };
         // Connections are counted by client address, and all unknown clients count as one, `None`.
-        let client = is_known(peer).then_some(peer);
+        let client = Some(caller.peer.ip()).filter(|peer| is_known(*peer));
         let limit = if client.is_some() { CONNECTIONS_OF_KNOWN } else { CONNECTIONS_OF_OTHERS };
         let connections = open.entry(client).or_default();
-        connections.retain(|(connection, trust)| !connection.is_finished() && !trust.0.get());
+        connections
+            .retain(|(connection, caller)| !connection.is_finished() && !caller.is_trusted.get());
         if connections.len() == limit
             && let Some((oldest, _)) = connections.pop_front()
         {
             oldest.abort();
         }
-        let is_trusted = trust.0.clone();
+        let is_trusted = caller.is_trusted.clone();
         let deadline = async move {
             sleep(REQUEST_TIMEOUT).await;
             sleep(if is_trusted.get() { TRUSTED_TIMEOUT } else { Duration::ZERO }).await;
         };
+        let exchange = exchange(stream, security(), caller.clone(), answer.clone());
         let task = spawn_local(async {
             tokio::select! {
-                () = exchange => {}
+                _ = exchange => {}
                 () = deadline => {}
             }
         });
-        connections.push_back((task.abort_handle(), trust));
+        connections.push_back((task.abort_handle(), caller));
         tokio::task::yield_now().await;
     }
+}
+
+/// Answers one request. If the answer opens a WebSocket, the connection lives on in that.
+async fn exchange<B: Body<Error: Into<axum::BoxError>> + 'static>(
+    stream: TcpStream,
+    security: Security,
+    caller: Caller,
+    answer: Rc<impl AsyncFn(Caller, Request<Incoming>) -> hyper::Response<B>>,
+) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    let socket = std::net::TcpStream::from(stream.as_fd().try_clone_to_owned()?);
+    let stream: AnyStream = match security {
+        Security::Plain => Box::new(stream),
+        Security::Tls(acceptor) => Box::new(acceptor.accept(stream).await?),
+        Security::Unavailable => return Ok(()),
+    };
+    let is_upgraded = Cell::new(false);
+    let service = hyper::service::service_fn(|request| async {
+        let mut response = answer(caller.clone(), request).await;
+        is_upgraded.set(response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        if !is_upgraded.get() {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok::<_, Infallible>(response)
+    });
+    let mut builder = http1::Builder::new();
+    builder.half_close(true).max_buf_size(16 << 10);
+    let _ = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+    if is_upgraded.get() {
+        return Ok(());
+    }
+    // Read and discard the rest of the request before closing. Closing a socket with unread data
+    // resets the connection, and the client could then lose the error response.
+    let _ = socket.shutdown(Shutdown::Write);
+    let mut rest = TcpStream::from_std(socket)?.take(16 << 20);
+    tokio::io::copy(&mut rest, &mut tokio::io::sink()).await.map(drop)
+}
+
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

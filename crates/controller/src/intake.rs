@@ -16,6 +16,7 @@ use tokio::task::spawn_local;
 use vsup_model::alarm::{INTAKE_PORT, Posted};
 use vsup_model::check_in;
 use vsup_model::check_in::{Answer, CheckIn};
+use vsup_model::login_report::{LOGINS_PATH, RECORDINGS_PATH};
 use vsup_model::name::Label;
 use vsup_model::offer::Offer;
 use vsup_model::snapshot::Identity;
@@ -25,13 +26,14 @@ use vsup_rescue::alarm::INSTANCE_HEADER;
 use crate::config::{ControllerConfig, INTAKE_PATH};
 use crate::enrolment::audit::ITSELF;
 use crate::enrolment::{Branch, BranchId};
-use crate::http::{Response, refuse, respond};
+use crate::http::{Response, Security, refuse, respond};
 use crate::link::{Link, Recorded};
+use crate::logins::intake::LoginIntake;
 use crate::policy::rate_limit::{RateLimit, Sent};
 use crate::policy::signs::{Caller, Outcome, Refusal, Sign};
 use crate::roster::Roster;
 use crate::store::arrivals::Content;
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 use crate::store::{enrolment, ledgers};
 use crate::{blocking, http, now};
 
@@ -43,7 +45,7 @@ const REPORT_LAG: Duration = Duration::from_secs(2);
 /// own timeout, so that the branch receives the error instead of timing out.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
 
-type Refused = (StatusCode, String);
+pub type Refused = (StatusCode, String);
 
 struct Intake {
     link: Link,
@@ -53,6 +55,7 @@ struct Intake {
     /// Each has its name and the IKE identity of its new key.
     rotated: RefCell<BTreeMap<BranchId, (Label, Identity)>>,
     has_rotated: Notify,
+    logins: LoginIntake,
 }
 
 pub fn start(link: &Link, roster: &Rc<Roster>) -> Result<()> {
@@ -71,19 +74,26 @@ pub fn start(link: &Link, roster: &Rc<Roster>) -> Result<()> {
     let intake = Rc::new(Intake {
         link: link.clone(),
         roster: roster.clone(),
-        rate_limit: RefCell::default(),
+        rate_limit: RateLimit::for_events().into(),
         rotated: RefCell::default(),
         has_rotated: Notify::new(),
+        logins: LoginIntake::new(link.clone()),
     });
     spawn_local(intake.clone().finish_rotations());
     let roster = roster.clone();
     let is_known = move |peer| roster.branches.borrow().with_address(peer).is_some();
-    spawn_local(http::serve(listener, is_known, async move |peer, request, _| -> Response {
-        let answered = intake.answer(peer, request).await;
-        let response = answered.unwrap_or_else(|(status, why)| refuse(status, why));
-        tracing::debug!(%peer, status = response.status().as_u16(), "answered at the intake");
-        response
-    }));
+    spawn_local(http::serve(
+        listener,
+        is_known,
+        || Security::Plain,
+        async move |caller, request| -> Response {
+            let peer = caller.peer.ip();
+            let answered = intake.answer(peer, request).await;
+            let response = answered.unwrap_or_else(|(status, why)| refuse(status, why));
+            tracing::debug!(%peer, status = response.status().as_u16(), "answered at the intake");
+            response
+        },
+    ));
     Ok(())
 }
 
@@ -91,8 +101,8 @@ impl Intake {
     async fn answer(&self, peer: IpAddr, request: Request<Incoming>) -> Result<Response, Refused> {
         let outside = || forbidden("alarms are taken only through a branch's tunnel");
         self.sender(peer).await.ok_or_else(outside)?;
-        let is_check_in = request.uri().path() == check_in::PATH;
-        if request.uri().path() != INTAKE_PATH && !is_check_in {
+        let path = request.uri().path().to_owned();
+        if ![INTAKE_PATH, check_in::PATH, LOGINS_PATH, RECORDINGS_PATH].contains(&&*path) {
             return Err((StatusCode::NOT_FOUND, format!("post to {INTAKE_PATH}")));
         }
         if request.method() != Method::POST {
@@ -112,16 +122,22 @@ impl Intake {
         // Check again: the branch may have been revoked while it was sending the body.
         let sender = self.sender(peer).await.ok_or_else(outside)?;
         let body = body.to_bytes();
+        if path == LOGINS_PATH {
+            self.logins.take_report(&sender, &body).await?;
+            return Ok(refuse(StatusCode::OK, "stored"));
+        }
+        if path == RECORDINGS_PATH {
+            return Ok(in_json(&self.logins.take_piece(&sender, &body).await?));
+        }
         if !self.rate_limit.borrow().allows(now().at, &sender) {
             return Err((StatusCode::TOO_MANY_REQUESTS, "this branch sends too much".into()));
         }
         self.roster.last_requests.borrow_mut().insert(sender.id, now().at);
         let caller = instance.and_then(|instance| self.caller(&sender, instance));
-        if is_check_in {
+        if path == check_in::PATH {
             let check_in: CheckIn = serde_json::from_slice(&body).map_err(invalid)?;
             let answer = self.take_check_in(&sender, check_in.bounded(), caller).await?;
-            let json = serde_json::to_string(&answer).unwrap_or_default();
-            return Ok(respond(StatusCode::OK, "application/json", json));
+            return Ok(in_json(&answer));
         }
         let posted: Posted = serde_json::from_slice(&body).map_err(invalid)?;
         self.record(&sender, attributed(&sender, posted.bounded().map_err(invalid)?, caller)?)
@@ -234,7 +250,7 @@ fn end_old_keys(
 ) -> Result<()> {
     let names: Vec<&str> = rotated.values().map(|(name, _)| &**name).collect();
     let (ended, _) =
-        enrolment::change(tx, config, ITSELF, Scope::Only(&names, None), |enrolment| {
+        enrolment::change(tx, config, ITSELF, Subset::Only(&names, None), |enrolment| {
             let ended = rotated
                 .iter()
                 .filter(|(_, (name, identity))| enrolment.finish_rotation(name, identity));
@@ -265,14 +281,18 @@ fn attributed(sender: &Branch, posted: Posted, caller: Option<Caller>) -> Result
     Ok(Sign::Event { posted, caller })
 }
 
-fn invalid(problem: impl ToString) -> Refused {
+pub fn invalid(problem: impl ToString) -> Refused {
     (StatusCode::BAD_REQUEST, problem.to_string())
+}
+
+fn in_json(answer: &impl serde::Serialize) -> Response {
+    respond(StatusCode::OK, "application/json", serde_json::to_string(answer).unwrap_or_default())
 }
 
 fn forbidden(why: impl ToString) -> Refused {
     (StatusCode::FORBIDDEN, why.to_string())
 }
 
-fn unavailable(error: anyhow::Error) -> Refused {
+pub fn unavailable(error: anyhow::Error) -> Refused {
     (StatusCode::SERVICE_UNAVAILABLE, error.to_string())
 }

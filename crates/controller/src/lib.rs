@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod audit_syslog;
 pub mod cli;
 pub mod config;
 mod control;
@@ -17,8 +18,8 @@ pub mod enrolment;
 pub mod fence;
 mod http;
 mod intake;
-mod jump;
 mod link;
+mod logins;
 pub mod operations;
 mod peers;
 pub mod policy;

@@ -10,7 +10,7 @@ use vsup_model::alarm::{Alarm, Via, ssh_command};
 use vsup_model::label::Labels;
 use vsup_model::login::Server;
 use vsup_model::offer;
-use vsup_model::offer::HeldSnapshot;
+use vsup_model::offer::{HeldSnapshot, LoginRules};
 use vsup_model::route::Carrier;
 use vsup_model::time::WallTime;
 
@@ -80,6 +80,7 @@ pub struct BranchReport {
     pub since_seconds: Option<u64>,
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub via: Option<Via>,
+    /// The command that logs in to the branch from the NOC.
     pub ssh: Option<String>,
     /// The port and host key of the branch's rescue SSH server, once the branch has reported them.
     #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
@@ -94,6 +95,7 @@ pub struct BranchReport {
 struct CommonOffer {
     controllers: u64,
     login_keys: Option<BTreeSet<String>>,
+    login_rules: Option<LoginRules>,
 }
 
 impl CommonOffer {
@@ -102,6 +104,7 @@ impl CommonOffer {
             && held.controllers == self.controllers
             && expected.wans.is_none_or(|wans| held.wans == wans)
             && self.login_keys.as_ref().is_none_or(|offered| held.has_taken_keys(offered))
+            && self.login_rules.is_none_or(|offered| held.has_taken_rules(offered))
     }
 }
 
@@ -131,10 +134,8 @@ pub fn of_ledgers(
     let controllers = enrolment::common(tx)?.controllers(config, None);
     let offer = CommonOffer {
         controllers: offer::controllers_digest(&controllers, config.check_in),
-        login_keys: match &config.login {
-            Some(login) => Some(login.keys.fingerprints()),
-            None => config.withdraws_all_keys.then(BTreeSet::new),
-        },
+        login_keys: config.login_keys(),
+        login_rules: config.login_rules,
     };
     let caller = |ledger: &Ledger| ledger.subject.hub_id.unwrap_or(ledger.subject.id);
     let tunnels = members::tunnels(tx, &vantage.running, ledgers.iter().map(caller))?;
@@ -192,7 +193,10 @@ fn report(
         cause: gravest.map(|latest| latest.event.cause.summary()),
         since: gravest.map(|latest| latest.since),
         since_seconds: gravest.map(|latest| now.seconds_since(latest.since)),
-        ssh: reachable_at.map(|address| ssh_command(address, via.as_ref(), port)),
+        ssh: reachable_at.map(|address| {
+            let through_controller = config.login_command(&subject.name, via.is_some());
+            through_controller.unwrap_or_else(|| ssh_command(address, port))
+        }),
         via,
         login: record.login.clone(),
         revoked_at: subject.revoked_at,

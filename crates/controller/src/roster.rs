@@ -3,6 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -65,6 +66,13 @@ impl Roster {
         if is_large {
             sys::release_free_memory();
         }
+    }
+
+    /// The branch that has this management IP, if it has a tunnel to this controller.
+    pub fn connected_at(&self, address: IpAddr) -> Option<BranchId> {
+        let branches = self.branches.borrow();
+        let branch = branches.with_address(address)?;
+        branches.is_connected(branch).then_some(branch.id)
     }
 
     /// Returns once charon has the new keys, and each revoked branch's tunnel is gone.

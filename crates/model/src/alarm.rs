@@ -160,6 +160,10 @@ pub struct AlarmEvent {
     /// The branch's labels, filled in by the controller with which the branch is enrolled.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// The command that logs in to the branch, where plain `ssh` would not work from the NOC. The
+    /// controller that delivers the event fills it in, and it is never taken from a sender.
+    #[serde(default, skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub ssh: Option<String>,
 }
 
 /// The body of an alarm posted to a controller. The controller forwards only `event` to other alarm
@@ -204,14 +208,8 @@ pub struct Via {
 
 /// Builds the `ssh` command that logs in to a branch. If `login` is `None`, the command connects to
 /// the box's own SSH server instead of vsup's rescue login.
-pub fn ssh_command(address: IpAddr, via: Option<&Via>, login: Option<Port>) -> String {
-    let target =
-        login.map_or(address.to_string(), |port| format!("-p {} root@{address}", port.get()));
-    match via.map(|via| via.address) {
-        None => format!("ssh {target}"),
-        Some(IpAddr::V4(hub)) => format!("ssh -J {hub} {target}"),
-        Some(IpAddr::V6(hub)) => format!("ssh -J '[{hub}]' {target}"),
-    }
+pub fn ssh_command(address: IpAddr, login: Option<Port>) -> String {
+    login.map_or(format!("ssh {address}"), |port| format!("ssh -p {} root@{address}", port.get()))
 }
 
 impl AlarmEvent {
@@ -249,11 +247,9 @@ impl AlarmEvent {
     }
 
     pub fn ssh(&self) -> Option<String> {
-        Some(ssh_command(
-            self.management_ip?,
-            self.via.as_ref(),
-            self.login.as_ref().map(|login| login.port),
-        ))
+        let address = self.management_ip?;
+        let port = self.login.as_ref().map(|login| login.port);
+        self.ssh.clone().or_else(|| Some(ssh_command(address, port)))
     }
 
     /// Whether this event is known to be later than `other`, in the same series (`epoch`) of

@@ -3,6 +3,10 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+
+use super::config::yaml::Entries;
 use super::text::checked_text;
 
 pub const MAX_LABELS: usize = 16;
@@ -46,8 +50,80 @@ impl Assignment {
     }
 
     pub fn holds_for(&self, labels: &Labels) -> bool {
-        labels.get(&self.0).map_or("", String::as_str) == self.1
+        folded(labels.get(&self.0).map_or("", String::as_str)) == folded(&self.1)
     }
+}
+
+/// The labels that a branch must all have to be selected. With no labels, every branch is selected.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Entries<String, String>")]
+pub struct Selector(Labels);
+
+impl Selector {
+    pub fn new(labels: impl IntoIterator<Item = (String, String)>) -> Result<Self, String> {
+        let mut selector = Labels::new();
+        for (name, value) in labels {
+            let Assignment(name, value) = Assignment::new(&name, value.trim())?;
+            if folded(&value).is_empty() {
+                return Err(format!("the label `{name}` needs a value"));
+            }
+            if selector.insert(name.clone(), value).is_some() {
+                return Err(format!("the label `{name}` is given twice; a branch has only one"));
+            }
+        }
+        if selector.len() > MAX_LABELS {
+            return Err(format!("give at most {MAX_LABELS} labels"));
+        }
+        Ok(Self(selector))
+    }
+
+    pub fn selects_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn selects(&self, labels: &Labels) -> bool {
+        self.assignments().all(|label| label.holds_for(labels))
+    }
+
+    pub fn assignments(&self) -> impl Iterator<Item = Assignment> {
+        self.0.iter().map(|(name, value)| Assignment(name.clone(), value.clone()))
+    }
+}
+
+impl TryFrom<Entries<String, String>> for Selector {
+    type Error = String;
+    fn try_from(entries: Entries<String, String>) -> Result<Self, String> {
+        Self::new(entries.0)
+    }
+}
+
+impl std::fmt::Display for Selector {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let labels: Vec<_> = self.0.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        out.write_str(&labels.join(", "))
+    }
+}
+
+/// Reads a selector from a config. Refuses one that is left empty, since that would select every
+/// branch where its writer meant to select only some.
+pub fn some_labels<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Selector, D::Error> {
+    let selector = Selector::deserialize(input)?;
+    if selector.selects_all() {
+        let fix = "give a label, such as {customer: acme}, or remove this key to mean every branch";
+        return Err(serde::de::Error::custom(fix));
+    }
+    Ok(selector)
+}
+
+/// Normalises `value` for comparison, so that values match if they differ only in case, spacing,
+/// invisible characters or the encoding of accents.
+pub fn folded(value: &str) -> String {
+    let is_invisible =
+        |c: &char| matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
+    // Going through upper case makes `ß` match `SS`, and a final sigma match any other.
+    let lower = value.to_uppercase().to_lowercase();
+    let visible: String = lower.nfc().filter(|c| !is_invisible(c)).collect();
+    visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 impl FromStr for Assignment {

@@ -10,6 +10,7 @@ pub mod failure;
 pub mod journal;
 pub mod label;
 pub mod login;
+pub mod login_report;
 pub mod mask;
 pub mod name;
 pub mod notice;

@@ -15,16 +15,36 @@ const MAX_KEY_BYTES: usize = 3072;
 /// The shortest RSA key that sshd accepts.
 const MIN_RSA_BYTES: usize = 1024 / 8;
 
+/// The settings of a rescue login. It lets someone in: it has a key, or takes operators.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "LoginFields")]
 pub struct Login {
+    #[serde(skip_serializing_if = "Keys::is_empty")]
     pub keys: Keys,
-    #[serde(default, deserialize_with = "crate::text::unquoted")]
     pub port: Port,
+    /// Whether a controller may let a signed-in operator in, with no key.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub operators: bool,
+    /// Whether what each shell prints is sent to the controller.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub record: bool,
 }
 
-/// The SSH public keys that may log in through the rescue login. The list is never empty.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The settings of a rescue login, which may let nobody in.
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct LoginFields {
+    pub keys: Keys,
+    #[serde(deserialize_with = "crate::text::unquoted")]
+    pub port: Port,
+    #[serde(deserialize_with = "crate::text::unquoted")]
+    pub operators: bool,
+    #[serde(deserialize_with = "crate::text::unquoted")]
+    pub record: bool,
+}
+
+/// The SSH public keys that may log in through the rescue login.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<Key>")]
 pub struct Keys(Vec<Key>);
 
@@ -37,6 +57,9 @@ pub struct Port(u16);
 pub struct Server {
     pub port: Port,
     pub host_key: Key,
+    /// Whether a controller may let a signed-in operator in, with no key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub operators: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,11 +104,24 @@ checked_text!(
     }
 );
 
-impl Login {
-    /// This login with only the keys that `is_kept` accepts. `None` if no key is left.
-    pub fn only(&self, is_kept: impl Fn(&Key) -> bool) -> Option<Self> {
-        let kept: Vec<_> = self.keys.iter().filter(|key| is_kept(key)).cloned().collect();
-        Some(Self { keys: kept.try_into().ok()?, port: self.port })
+impl TryFrom<LoginFields> for Login {
+    type Error = String;
+    fn try_from(
+        LoginFields { keys, port, operators, record }: LoginFields,
+    ) -> Result<Self, String> {
+        if keys.is_empty() && !operators {
+            return Err(format!("list 1 to {MAX_KEYS} login keys, or set `operators: true`"));
+        }
+        Ok(Self { keys, port, operators, record })
+    }
+}
+
+impl From<Option<&Login>> for LoginFields {
+    fn from(login: Option<&Login>) -> Self {
+        let Some(Login { keys, port, operators, record }) = login.cloned() else {
+            return Self::default();
+        };
+        Self { keys, port, operators, record }
     }
 }
 
@@ -115,7 +151,7 @@ impl Key {
 impl TryFrom<Vec<Key>> for Keys {
     type Error = String;
     fn try_from(keys: Vec<Key>) -> Result<Self, String> {
-        if !(1..=MAX_KEYS).contains(&keys.len()) {
+        if keys.len() > MAX_KEYS {
             return Err(format!("list 1 to {MAX_KEYS} login keys"));
         }
         Ok(Self(keys))
@@ -123,6 +159,14 @@ impl TryFrom<Vec<Key>> for Keys {
 }
 
 impl Keys {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn only(&self, is_kept: impl Fn(&Key) -> bool) -> Self {
+        Self(self.iter().filter(|key| is_kept(key)).cloned().collect())
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Key> {
         self.0.iter()
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::login::{Key, Login};
+use super::login::{Key, Login, LoginFields, Port};
 use super::name::Label;
 use super::snapshot::{
     Certificate, Controller, Credential, Identity, Imported, Proposals, Psk, Snapshot, Wan,
@@ -26,13 +26,31 @@ pub struct Offer {
     /// The branch ignores this field, and always keeps its own IKE and ESP proposals.
     proposals: Proposals,
     /// The keys and port for the rescue login. If `None`, the branch keeps its own, unless
-    /// `withdraws_all_keys` is set.
+    /// `withdraws_all_keys` is set. It has no other setting, since the first releases refuse an
+    /// offer whose `login` has a field that they do not know.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     login: Option<Login>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdraws_all_keys: bool,
+    /// The login's other settings. If `None`, the branch keeps its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login_rules: Option<LoginRules>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     check_in: Option<Interval>,
+}
+
+/// The settings of a rescue login, except for its keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoginRules {
+    pub port: Port,
+    pub operators: bool,
+    pub record: bool,
+}
+
+impl From<&Login> for LoginRules {
+    fn from(&Login { port, operators, record, .. }: &Login) -> Self {
+        Self { port, operators, record }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +82,12 @@ pub struct HeldSnapshot {
     pub login_keys: BTreeSet<String>,
     /// The fingerprints of the keys that an offer may add to `login_keys`. `None` allows any key.
     pub addable_keys: Option<BTreeSet<String>>,
+    /// The login's other settings. `None` if the box has no login, or its release lacks them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login_rules: Option<LoginRules>,
+    /// Whether an offer may let operators in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_add_operators: bool,
 }
 
 impl Offer {
@@ -106,6 +130,7 @@ impl Offer {
     }
 
     fn of(snapshot: Snapshot, credential: OfferedCredential) -> Self {
+        let with_keys = snapshot.login.filter(|login| !login.keys.is_empty());
         Self {
             branch: snapshot.branch,
             chassis_id: snapshot.chassis_id,
@@ -114,7 +139,8 @@ impl Offer {
             controllers: snapshot.controllers,
             wans: snapshot.wans,
             proposals: snapshot.proposals,
-            login: snapshot.login,
+            login: with_keys.map(|login| Login { operators: false, record: false, ..login }),
+            login_rules: None,
             withdraws_all_keys: false,
             check_in: snapshot.check_in,
         }
@@ -122,18 +148,35 @@ impl Offer {
 }
 
 impl Snapshot {
-    /// Returns this snapshot with the offered login. Unless `may_add_keys` is set, the offer can
-    /// allow only keys that were imported on the box. The imported keys are remembered, so that a
-    /// later offer can restore a withdrawn key.
-    pub fn with_offered_login(&self, offer: &Offer, may_add_keys: bool) -> Self {
-        let Some(offered_keys) = offer.login_keys() else { return self.clone() };
+    /// Returns this snapshot with the offered login. Unless `may_add` is set, the offer can allow
+    /// only keys that were imported on the box, and operators only if the imported snapshot did.
+    /// The imported login is remembered, so that a later offer can restore what it has withdrawn.
+    pub fn with_offered_login(&self, offer: &Offer, may_add: bool) -> Self {
+        if offer.login_keys().is_none() && offer.login_rules.is_none() {
+            return self.clone();
+        }
+        let imported = LoginFields::from(self.imported_login());
+        let mut login = LoginFields::from(self.login.as_ref());
+        if !may_add {
+            login.port = imported.port;
+        }
+        if let Some(offered_keys) = offer.login_keys() {
+            let is_offered = |key: &Key| offered_keys.contains(&key.fingerprint());
+            login.keys = imported.keys.only(is_offered);
+        }
+        if let Some(offered) = offer.login.as_ref().filter(|_| may_add) {
+            login.keys = offered.keys.clone();
+            login.port = offered.port;
+        }
+        if let Some(rules) = offer.login_rules {
+            login.operators = rules.operators && (may_add || imported.operators);
+            login.record = rules.record;
+            if may_add {
+                login.port = rules.port;
+            }
+        }
+        let login = Login::try_from(login).ok();
         let imported = self.imported_login().cloned();
-        let is_offered = |key: &Key| offered_keys.contains(&key.fingerprint());
-        let login = if may_add_keys {
-            offer.login.clone()
-        } else {
-            imported.as_ref().and_then(|imported| imported.only(is_offered))
-        };
         let imported = (login != imported).then_some(Imported { login: imported });
         Self { login, imported, ..self.clone() }
     }
@@ -201,6 +244,13 @@ impl HeldSnapshot {
     pub fn has_taken_keys(&self, offered: &BTreeSet<String>) -> bool {
         let is_addable = |key| self.addable_keys.as_ref().is_none_or(|keys| keys.contains(key));
         self.login_keys.is_subset(offered) && !offered.difference(&self.login_keys).any(is_addable)
+    }
+
+    /// Whether an offer of these rules would leave the branch's login as it is.
+    pub fn has_taken_rules(&self, offered: LoginRules) -> bool {
+        let operators = offered.operators && self.may_add_operators;
+        self.login_rules
+            .map_or(!operators, |held| (held.operators, held.record) == (operators, offered.record))
     }
 }
 

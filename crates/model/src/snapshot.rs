@@ -64,6 +64,17 @@ pub enum Credential {
     Certificate(Certificate),
 }
 
+impl Credential {
+    /// The bytes that only the branch and its controllers know. Spaces and line ends are left out
+    /// of a private key, since an editor may change them.
+    pub fn secret(&self) -> Vec<u8> {
+        match self {
+            Self::Psk(psk) => psk.reveal().to_vec(),
+            Self::Certificate(own) => String::from_iter(own.key.reveal().split_whitespace()).into(),
+        }
+    }
+}
+
 /// A pre-shared key. It may hold any bytes, but is never empty.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Psk(#[serde(with = "hex")] Vec<u8>);

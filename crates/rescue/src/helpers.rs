@@ -1,4 +1,4 @@
-//! Runs vsup's binary as a helper. vsup, udhcpc, sshd and ssh each start the binary with an
+//! Runs vsup's binary as a helper. vsup, udhcpc and sshd each start the binary with an
 //! environment variable that names the job to do.
 
 use anyhow::Result;
@@ -6,7 +6,7 @@ use vsup_host::cli::{Exit, out};
 use vsup_host::process::helper::Job;
 
 use crate::ipsec::relay::Relay;
-use crate::login::{Acceptor, jump, shell};
+use crate::login::{Acceptor, shell};
 use crate::wan::dhcp;
 
 /// If an environment variable names a helper job, does that job and returns its outcome. Returns
@@ -18,9 +18,5 @@ pub fn run_if_asked() -> Option<Result<Exit>> {
     if let Some(went_well) = Relay::run_if_asked().or_else(Acceptor::run_if_asked) {
         return Some(Ok(if went_well { Exit::Success } else { Exit::Failure }));
     }
-    if let Err(error) = shell::become_if_asked() {
-        return Some(Err(error));
-    }
-    let outcome = jump::connect_if_asked()?;
-    Some(outcome.map(|()| Exit::Success))
+    shell::become_if_asked().err().map(Err)
 }

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
-use super::{Host, TIMEOUT, read, sh};
+use serde_json::{Value, json};
+
+use super::{Host, TIMEOUT, read, sh, write};
 
 /// The arguments with which ssh uses the key of [`operator_login`].
 pub const OPERATOR: &str = "-F none -i /run/lab/operator -o BatchMode=yes";
@@ -19,6 +21,18 @@ pub fn operator_login() -> String {
 /// Gives the lab a copy of `/etc` that a test may damage.
 pub fn own_etc() {
     sh("cp -a /etc /run/lab/etc; mount --bind /run/lab/etc /etc");
+}
+
+/// Sends `request` to the channel between controllers at `address`, with a signature that no key
+/// made. Returns all that comes back.
+#[track_caller]
+pub fn unsigned_request(from: &Host, address: &str, request: Value) -> Value {
+    let signed = json!({"message": request.to_string(), "signatures": ["00".repeat(32)]});
+    write("request", format!("{signed}\n"));
+    let call = format!(
+        "socat -t 20 - OPENSSL:{address}:8423,verify=0,shut-none </run/lab/request || true"
+    );
+    from.sh(&call).parse().unwrap()
 }
 
 pub struct Login {

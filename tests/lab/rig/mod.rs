@@ -29,7 +29,7 @@ pub use fleet::Fleet;
 pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::{lab, labs};
-pub use login::{Login, OPERATOR, operator_login, own_etc};
+pub use login::{Login, OPERATOR, operator_login, own_etc, unsigned_request};
 pub use postgres::{Cluster, PASSWORD};
 pub use responder::{KEY, Responder, SNAPSHOT};
 pub use sink::{Post, Sink};

@@ -1,6 +1,7 @@
 //! The HTTP API: every operation, beneath `/api/v1/`, for a caller with a token.
 
 mod files;
+mod login;
 mod openapi;
 
 use std::sync::Arc;
@@ -12,17 +13,18 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
-use hyper::{HeaderMap, StatusCode};
+use hyper::StatusCode;
+use hyper::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
 use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
 use crate::operations::table::Entry;
 use crate::operations::{
-    Actor, Error, ErrorKind, MAX_INPUT_BYTES, Method, Operations, Role, table, tokens,
+    Actor, Error, ErrorKind, MAX_INPUT_BYTES, Method, Operations, Role, table,
 };
 
 pub const PREFIX: &str = "/api/v1/";
+pub const DOCUMENT_PATH: &str = "/api/v1/openapi.json";
 /// The size limit for the body of a POST that needs less than the admin role. Only admin operations
 /// carry files, so the others need little room.
 const MAX_ORDER_BYTES: usize = 64 << 10;
@@ -61,34 +63,30 @@ impl Service {
         let turn = self.queries.clone().acquire_owned().await;
         self.run(move |operations| (work(operations), turn).0).await
     }
+}
 
-    /// Identifies the caller by the request's bearer token. Returns `None` if the request has no
-    /// token.
-    pub async fn actor(&self, headers: &HeaderMap) -> Result<Option<Actor>, Error> {
-        let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let bearer = header.and_then(|value| value.split_once(' '));
-        let Some((_, secret)) = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        else {
-            return Ok(None);
-        };
-        let secret = secret.trim().to_owned();
-        self.query(move |operations| tokens::authenticate(operations, &secret)).await.map(Some)
-    }
+/// Who has sent a request, and from which address.
+#[derive(Clone)]
+pub struct Visit {
+    pub actor: Actor,
+    pub origin: String,
+}
+
+pub fn unauthenticated() -> Error {
+    ErrorKind::Unauthenticated.because("send a token, as `Authorization: Bearer TOKEN`")
 }
 
 /// Builds the API's routes, one for each operation. Before passing a request to the router, the
-/// caller must authenticate it and insert the resulting `Option<Actor>` into the request's
-/// extensions.
+/// caller must authenticate it and insert its [`Visit`] into the request's extensions.
 pub fn router(service: &Service) -> Router {
     files::remove_leftovers(service);
     let document = openapi::document().to_string();
-    let mut router = Router::new()
-        .route(&format!("{PREFIX}openapi.json"), get(move || async move { json(document) }));
-    for entry in table::all() {
+    let mut router = Router::new().route(DOCUMENT_PATH, get(move || async move { json(document) }));
+    for entry in table::of_api() {
         let service = service.clone();
         let handler =
-            move |Extension(actor), path, request| answer(service, entry, actor, path, request);
-        let method = if entry.method == Method::Get { get(handler) } else { post(handler) };
+            move |Extension(visit), path, request| answer(service, entry, visit, path, request);
+        let method = if entry.method.is_get() { get(handler) } else { post(handler) };
         router = router.route(&format!("{PREFIX}{}", entry.path), method);
     }
     let wrong_method = || Error::invalid("this path does not take that method");
@@ -104,20 +102,18 @@ pub fn router(service: &Service) -> Router {
 async fn answer(
     service: Service,
     entry: Entry,
-    actor: Option<Actor>,
+    visit: Visit,
     path: Result<RawPathParams, RawPathParamsRejection>,
     request: Request,
 ) -> Result<Response, Error> {
-    let missing =
-        || ErrorKind::Unauthenticated.because("send a token, as `Authorization: Bearer TOKEN`");
-    let actor = actor.ok_or_else(missing)?;
+    let actor = visit.actor.clone();
     // Check the caller's role now, so that a forbidden request is refused before its body is read.
-    service.operations.begin(&actor, entry.role)?;
+    actor.require(entry.role, entry.reach)?;
     let path = path.map_err(Error::invalid)?;
     let query = request.uri().query().unwrap_or_default().to_owned();
     // A POST's input comes from its body and path, so refuse a query string. Silently ignoring
     // `?dry_run=true`, for example, would make a change that the caller did not want.
-    if entry.method != Method::Get && !query.is_empty() {
+    if !entry.method.is_get() && !query.is_empty() {
         return Err(Error::invalid("a POST takes no query; put its fields in the body"));
     }
     match entry.method {
@@ -127,6 +123,11 @@ async fn answer(
             let input = (entry.input_of_query)(&query)?;
             service.query(move |operations| (entry.run)(operations, &actor, input)).await.map(json)
         }
+        Method::WebSocket => {
+            let name = path.iter().map(|(_, name)| name.to_owned()).collect();
+            login::answer(&service, visit, name, request).await
+        }
+        Method::Local => Err(ErrorKind::NotFound.because("there is no such path")),
         Method::Post => {
             let limit = if entry.role == Role::Admin { MAX_INPUT_BYTES } else { MAX_ORDER_BYTES };
             let body = read(request.into_body(), limit).await?;

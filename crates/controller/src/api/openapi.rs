@@ -8,7 +8,7 @@ use super::PREFIX;
 use super::files::MEDIA_TYPE;
 use crate::operations::files::Restore;
 use crate::operations::table::Entry;
-use crate::operations::{Error, ErrorKind, Method, Operation, table};
+use crate::operations::{Error, ErrorKind, Method, Operation, Reach, table};
 
 pub fn document() -> Value {
     let settings = SchemaSettings::draft2020_12()
@@ -16,8 +16,8 @@ pub fn document() -> Value {
     let mut inputs = settings.clone().for_deserialize().into_generator();
     let mut outputs = settings.for_serialize().into_generator();
     let mut paths = json!({});
-    for entry in table::all() {
-        let method = if entry.method == Method::Get { "get" } else { "post" };
+    for entry in table::of_api() {
+        let method = if entry.method.is_get() { "get" } else { "post" };
         paths[format!("/{}", entry.path)][method] = operation(&entry, &mut inputs, &mut outputs);
     }
     let mut schemas = inputs.take_definitions(true);
@@ -40,25 +40,29 @@ fn operation(entry: &Entry, inputs: &mut SchemaGenerator, outputs: &mut SchemaGe
     let summary = input["description"].as_str().unwrap_or_default().replace('\n', " ");
     let in_json = |schema: Value| json!({ "application/json": { "schema": schema } });
     let as_file = json!({ MEDIA_TYPE: { "schema": { "type": "string", "format": "binary" } } });
+    let place = if entry.reach == Reach::WholeFleet { " on the whole fleet" } else { "" };
     let mut operation = json!({
         "operationId": entry.name,
-        "description": format!("{summary} Needs the role {}.", entry.role),
+        "description": format!("{summary} Needs the role {}{place}.", entry.role),
         "parameters": take_parameters(entry, &mut input),
     });
-    let mut answer = in_json((entry.output_schema)(outputs).to_value());
-    match entry.method {
-        Method::Get => {}
+    let mut answer = || in_json((entry.output_schema)(outputs).to_value());
+    let done = |content| json!({ "200": { "description": "Done", "content": content } });
+    operation["responses"] = match entry.method {
+        Method::WebSocket => json!({ "101": { "description": "The WebSocket is open" } }),
+        Method::Get | Method::Local => done(answer()),
         Method::Post => {
             let is_required = input["required"].as_array().is_some_and(|fields| !fields.is_empty());
             operation["requestBody"] =
                 json!({ "required": is_required, "content": in_json(input) });
+            done(answer())
         }
         Method::PostFile if entry.name == Restore::NAME => {
             operation["requestBody"] = json!({ "required": true, "content": as_file });
+            done(answer())
         }
-        Method::PostFile => answer = as_file,
-    }
-    operation["responses"]["200"] = json!({ "description": "Done", "content": answer });
+        Method::PostFile => done(as_file),
+    };
     let error = in_json(outputs.subschema_for::<Error>().to_value());
     for (status, meaning) in ErrorKind::ALL.map(ErrorKind::status) {
         operation["responses"][status.to_string()] =

@@ -1,6 +1,6 @@
 //! The arguments of `vsup controller`. Their doc comments are the help text and the man pages.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -9,8 +9,9 @@ use vsup_host::cli::Session;
 use vsup_model::alarm::Alarm;
 use vsup_model::endpoint::{Host, HostPort};
 use vsup_model::label::Assignment;
+use vsup_model::login_report::LoginId;
 use vsup_model::name::{InterfaceName, Label};
-use vsup_model::snapshot::WanAddress;
+use vsup_model::snapshot::{Identity, WanAddress};
 use vsup_model::time::{Span, WallTime};
 
 use crate::operations::Role;
@@ -38,6 +39,8 @@ pub enum Command {
 
 #[derive(Subcommand)]
 pub enum ControllerCommand {
+    /// Write a config with the recommended settings, and print the next steps
+    Init(Init),
     /// Run the controller in the foreground; SIGHUP reloads, and keeps the tunnels
     Run,
     /// Give a branch its key and management IP, and print its snapshot; safe to repeat
@@ -100,7 +103,51 @@ pub enum ControllerCommand {
         #[arg(long, value_name = "TIME", value_parser = since)]
         since: Option<WallTime>,
     },
-    /// Log in to a branch through its tunnel, and check its host key
+    /// Sign in to a controller as yourself; the other commands then go to that controller
+    Signin {
+        /// The controller's `url`, such as https://noc.example.net
+        url: String,
+    },
+    /// End your session, and the logins that are open under it
+    Signout {
+        /// End every session of this person in place of your own; needs the role admin
+        #[arg(long, value_name = "NAME")]
+        user: Option<String>,
+    },
+    /// Show who the controller takes you for, and your roles
+    Whoami,
+    /// List the rescue logins, the oldest first
+    Sessions {
+        /// List only the logins to this branch
+        branch: Option<String>,
+        /// List only the last COUNT logins
+        #[arg(short = 'n', long, value_name = "COUNT")]
+        lines: Option<usize>,
+    },
+    /// Show what a login's shells printed: in time on a terminal, and otherwise as plain text
+    Replay {
+        /// The login's id, as `sessions` lists it
+        id: LoginId,
+        /// Print the recording as an asciicast file, for asciinema's player
+        #[arg(long)]
+        cast: bool,
+    },
+    /// Print a block for ~/.ssh/config, with which ssh, scp and sftp reach BRANCH.vsup
+    SshConfig,
+    /// Connect standard input and output to a branch's SSH server, as ssh's ProxyCommand
+    Proxy {
+        /// The branch, with or without the ending .vsup
+        branch: String,
+        /// The branch's name is given in hex
+        #[arg(long, hide = true)]
+        hex: bool,
+    },
+    /// Print a branch's host key, as ssh's KnownHostsCommand
+    KnownHost {
+        /// The branch, with or without the ending .vsup
+        branch: String,
+    },
+    /// Log in to a branch and check its host key; a healthy branch is summoned first
     Ssh {
         /// The branch
         branch: String,
@@ -149,10 +196,6 @@ pub enum ControllerCommand {
     AcceptConfig,
     /// Move this controller's SQLite store into the database that its config names
     Migrate,
-    /// The proxy command of `ssh`: connects standard input and output to a branch through another
-    /// controller
-    #[command(hide = true)]
-    Jump { controller: Host, target: SocketAddr, beyond: Option<IpAddr> },
     /// Write a consistent copy of the store, keys included
     Backup {
         /// The file to write the backup to
@@ -184,10 +227,13 @@ pub enum TokenCommand {
     Create {
         /// The token's name, which the audit log shows beside each of its actions
         name: String,
-        /// A viewer reads; an operator also acknowledges, clears and summons; an admin does
-        /// everything
+        /// A viewer reads; an operator also acknowledges, clears, summons and logs in; an admin
+        /// does everything
         #[arg(long)]
         role: Role,
+        /// Limit the token to the branches with this label; may be repeated, and all must match
+        #[arg(long = "label", value_name = "NAME=VALUE")]
+        labels: Vec<Assignment>,
         /// How long the token lasts, up to a year
         #[arg(long, value_name = "DURATION", default_value = DEFAULT_LIFETIME)]
         expires: String,
@@ -199,6 +245,19 @@ pub enum TokenCommand {
         /// The token's name
         name: String,
     },
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// The address or DNS name that branches dial
+    #[arg(long, value_name = "ADDRESS")]
+    pub address: Host,
+    /// The controller's name in IKE; no mail is sent to it
+    #[arg(long, default_value = "staging@vsup.internal")]
+    pub id: Identity,
+    /// A .pub file whose key may also log in to every branch; may be repeated
+    #[arg(long = "key", value_name = "FILE")]
+    pub keys: Vec<PathBuf>,
 }
 
 #[derive(Args)]

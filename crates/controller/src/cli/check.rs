@@ -17,6 +17,7 @@ use crate::policy::agreement;
 use crate::policy::terms::counted;
 use crate::store::{Store, enrolment, sql};
 use crate::terms::Verdict;
+use crate::web::{oidc, terminal, tls};
 use crate::{fence, terms, upstream};
 
 pub fn examine(session: &Session) -> Result<CheckReport> {
@@ -41,7 +42,26 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
         let ssh = sys::run_daemon(async { programs::require_ssh(&Reaper::start()?).await });
         warnings.extend(ssh.err().map(|error| format!("no `vsup controller ssh`: {error:#}")));
     }
+    warnings.extend(about_web(&config));
     Ok(CheckReport { warnings, ..CheckReport::default() })
+}
+
+fn about_web(config: &ControllerConfig) -> Vec<String> {
+    let Some(address) = config.web else { return Vec::new() };
+    let is_plain = config.web_tls.is_none() && config.web_proxy.is_none();
+    let findings = [
+        (
+            is_plain && !address.ip().is_loopback(),
+            "`web` is open to the network in plain HTTP, which shows it tokens and keys; set `web_tls`",
+        ),
+        (
+            config.lets_operators_in()
+                && config.operators.is_some()
+                && terminal::emulator_directory().is_none(),
+            terminal::NO_EMULATOR,
+        ),
+    ];
+    findings.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()).collect()
 }
 
 /// Checks the files that the config refers to, and whether the config would cut off enrolled
@@ -49,6 +69,11 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
 /// rest.
 pub fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
     upstream::read_snapshot(config)?;
+    config.web_tls.as_ref().map_or(Ok(()), tls::require_usable)?;
+    for provider in config.operators.iter().flat_map(|operators| &operators.oidc) {
+        oidc::client_secret(provider)?;
+        provider.ca.as_ref().map(|ca| vsup_rescue::net::http::authorities(ca)).transpose()?;
+    }
     for server in config.database.iter().flat_map(|database| &database.servers) {
         sql::tls::connector(server)?;
     }

@@ -44,7 +44,7 @@ pub fn config_path(session: &Session) -> &Path {
 
 impl Client {
     pub fn new(session: &Session) -> Result<Self> {
-        let target = match Remote::from_environment()? {
+        let target = match Remote::chosen(session)? {
             Some(remote) => Target::Remote(remote),
             None => Target::Local(Local {
                 run_dir: ControllerConfig::load(config_path(session))?.dirs.run,
@@ -158,7 +158,7 @@ impl Local {
 }
 
 /// Names the caller for the audit log. Behind sudo, that is the person who ran sudo.
-fn who() -> String {
+pub fn who() -> String {
     let name =
         ["SUDO_USER", "LOGNAME", "USER"].iter().find_map(|variable| std::env::var(variable).ok());
     let uid = nix::unistd::getuid();

@@ -11,8 +11,9 @@ use vsup_rescue::login;
 
 use super::client::Client;
 use super::lists::{all_branches, status};
-use super::ssh::{SSH_PORT, way_to};
+use super::ssh::{host_for_ssh, proxy_option};
 use crate::enrolment::Branch;
+use crate::logins::SSH_PORT;
 use crate::operations::lists::Status;
 use crate::report::BranchReport;
 
@@ -54,12 +55,15 @@ fn variables(client: &Client, status: &Status, branch: &BranchReport) -> Result<
     let port = branch.login.as_ref().map(|server| server.port.get()).or(assumed);
     let mut variables =
         json!({ "ansible_host": branch.management_ip, "ansible_port": port.unwrap_or(SSH_PORT) });
+    if let Some(host) = host_for_ssh(branch).filter(|_| branch.login.is_some()) {
+        variables["ansible_host"] = host.into();
+    }
     if port.is_some() {
         variables["ansible_user"] = "root".into();
     }
     let mut options: Vec<_> =
         branch.login.iter().flat_map(|server| login::trust_options(&server.host_key)).collect();
-    options.extend(way_to(client, status, branch)?);
+    options.extend(proxy_option(client, status, branch)?);
     if !options.is_empty() {
         let words: Vec<_> = options.iter().map(|option| shell_word(option)).collect();
         variables["ansible_ssh_common_args"] = words.join(" ").into();

@@ -11,6 +11,7 @@ use vsup_model::time::WallTime;
 use super::client::Client;
 use crate::operations::lists::{GetStatus, ListAudit, ListBranches, ListHistory, MAX_PAGE, Status};
 use crate::operations::members::ListMembers;
+use crate::operations::sessions::ListSessions;
 use crate::operations::tokens::ListTokens;
 use crate::report::BranchReport;
 
@@ -147,6 +148,39 @@ pub fn audit(
     })
 }
 
+pub fn sessions(
+    session: &Session,
+    client: &Client,
+    branch: Option<String>,
+    count: Option<usize>,
+) -> Result<()> {
+    let count = count.unwrap_or(usize::MAX);
+    let limit = Some(count.clamp(1, MAX_PAGE));
+    let mut logins =
+        client.list(count, |cursor| ListSessions { branch: branch.clone(), limit, cursor })?;
+    logins.reverse();
+    session.report(&logins, |logins| {
+        let rows = logins.iter().map(|login| {
+            let recording = match (&login.recording_problem, login.recorded_bytes) {
+                (Some(problem), _) => Cell::toned(format!("incomplete: {problem}"), Tone::Wary),
+                (None, 0) => cell("-"),
+                (None, _) => cell("yes"),
+            };
+            [
+                cell(&login.id),
+                cell(login.started_at.plain()),
+                cell(&login.branch),
+                cell(&login.who),
+                cell(&login.from),
+                cell(login.length()),
+                recording,
+            ]
+        });
+        let heading = ["ID", "STARTED", "BRANCH", "WHO", "FROM", "LASTED", "RECORDED"];
+        table([heading.map(cell)].into_iter().chain(rows))
+    })
+}
+
 pub fn members(session: &Session, client: &Client) -> Result<()> {
     session.report(&client.call(ListMembers {})?.items, |members| {
         let rows = members.iter().map(|member| {
@@ -169,11 +203,16 @@ pub fn tokens(session: &Session, client: &Client) -> Result<()> {
             [
                 cell(&token.name),
                 cell(token.role),
+                or_dash((!token.labels.selects_all()).then_some(&token.labels)),
                 cell(state),
                 cell(token.expires_at.plain()),
                 cell(&token.created_by),
             ]
         });
-        table([["NAME", "ROLE", "STATE", "EXPIRES", "MADE BY"].map(cell)].into_iter().chain(rows))
+        table(
+            [["NAME", "ROLE", "LABELS", "STATE", "EXPIRES", "MADE BY"].map(cell)]
+                .into_iter()
+                .chain(rows),
+        )
     })
 }

@@ -5,9 +5,13 @@ pub(crate) mod check;
 mod client;
 mod enroll;
 mod files;
+mod init;
 mod inventory;
 mod lists;
+mod proxy;
 mod remote;
+mod replay;
+mod sign_in;
 mod snapshot_files;
 mod ssh;
 
@@ -18,6 +22,7 @@ use args::{Cli, Command, ControllerCommand, TokenCommand};
 use client::Client;
 use vsup_host::cli::words::command_word;
 use vsup_host::cli::{Exit, Session, check_report, finish, out, parse_and_run};
+use vsup_model::label::Selector;
 use vsup_model::text::printable;
 use vsup_model::time::brief;
 use vsup_rescue::helpers;
@@ -25,6 +30,7 @@ use vsup_rescue::helpers;
 use crate::operations::enrol::{Rename, Replace, Revoke, Rotate, RotateAll};
 use crate::operations::members::{AcceptConfig, Migrate, Retire};
 use crate::operations::orders::{Acknowledge, Clear, Summon};
+use crate::operations::sign_ins::{SignOutUser, WhoAmI};
 use crate::operations::tokens::{CreateToken, RevokeToken};
 use crate::operations::{Error, Operation};
 
@@ -57,12 +63,22 @@ fn run_command_line() -> Result<Exit> {
 }
 
 fn run(session: &Session, command: ControllerCommand) -> Result<()> {
-    if matches!(command, ControllerCommand::Run) {
-        return crate::daemon::run(client::config_path(session));
-    }
-    let client = &Client::new(session)?;
     match command {
-        ControllerCommand::Run => Ok(()),
+        ControllerCommand::Run => crate::daemon::run(client::config_path(session)),
+        ControllerCommand::Init(arguments) => init::run(session, arguments),
+        ControllerCommand::Signin { url } => sign_in::sign_in(session, &url),
+        ControllerCommand::Signout { user: None } => sign_in::sign_out(session),
+        command => operate(session, &Client::new(session)?, command),
+    }
+}
+
+/// Runs a command that asks a controller.
+fn operate(session: &Session, client: &Client, command: ControllerCommand) -> Result<()> {
+    match command {
+        ControllerCommand::Run
+        | ControllerCommand::Init(_)
+        | ControllerCommand::Signin { .. }
+        | ControllerCommand::Signout { user: None } => Ok(()),
         ControllerCommand::Enroll(arguments) => enroll::run(session, client, *arguments),
         ControllerCommand::Replace { branch: name, chassis_id } => {
             enroll::print_snapshot(session, client.call(Replace { name, chassis_id })?)
@@ -94,8 +110,23 @@ fn run(session: &Session, command: ControllerCommand) -> Result<()> {
         }
         ControllerCommand::Inventory { host, list: _ } => inventory::print(client, host.as_deref()),
         ControllerCommand::Ssh { branch, arguments } => ssh::log_in(client, &branch, &arguments),
-        ControllerCommand::Jump { controller, target, beyond } => {
-            ssh::pass_through(client, &controller, target, beyond)
+        ControllerCommand::SshConfig => ssh::print_config(client),
+        ControllerCommand::KnownHost { branch } => ssh::print_known_host(client, &branch),
+        ControllerCommand::Proxy { branch, hex: true } => {
+            proxy::run(client, &String::from_utf8(hex::decode(branch)?)?)
+        }
+        ControllerCommand::Proxy { branch, hex: false } => {
+            proxy::run(client, ssh::branch_of_host(&branch))
+        }
+        ControllerCommand::Sessions { branch, lines } => {
+            lists::sessions(session, client, branch, lines)
+        }
+        ControllerCommand::Replay { id, cast } => replay::run(session, client, id, cast),
+        ControllerCommand::Whoami => show(session, client, WhoAmI {}, sign_in::describe),
+        ControllerCommand::Signout { user: Some(user) } => {
+            show(session, client, SignOutUser { user }, |done| {
+                format!("Sessions ended: {}", done.signed_out)
+            })
         }
         ControllerCommand::Ack { branch: name, note } => {
             let done = client.call(Acknowledge { name, note: note.join(" ") })?;
@@ -145,11 +176,18 @@ fn run(session: &Session, command: ControllerCommand) -> Result<()> {
         ControllerCommand::Import { file } => files::import(session, client, &file),
         ControllerCommand::Backup { file } => files::backup(session, client, &file),
         ControllerCommand::Restore { file } => files::restore(session, client, &file),
-        ControllerCommand::Token(TokenCommand::Create { name, role, expires }) => {
+        ControllerCommand::Token(TokenCommand::Create { name, role, labels, expires }) => {
+            let labels = labels.into_iter().map(|label| (label.0.to_string(), label.1));
+            let selector = Selector::new(labels).map_err(Error::invalid)?;
+            let labels =
+                selector.assignments().map(|label| (label.0.to_string(), label.1)).collect();
             out::make_private();
-            show(session, client, CreateToken { name, role, expires: Some(expires) }, |done| {
-                done.token.clone()
-            })
+            show(
+                session,
+                client,
+                CreateToken { name, role, labels, expires: Some(expires) },
+                |done| done.token.clone(),
+            )
         }
         ControllerCommand::Token(TokenCommand::List) => lists::tokens(session, client),
         ControllerCommand::Token(TokenCommand::Revoke { name }) => {

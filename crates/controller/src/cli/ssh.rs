@@ -1,58 +1,39 @@
-//! `vsup controller ssh`, which logs in to a branch through its tunnel.
+//! `vsup controller ssh`, which logs in to a branch, and `ssh-config` and `known-host`, with which
+//! plain OpenSSH does the same.
 
 use std::ffi::OsString;
-use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use vsup_host::cli::out;
-use vsup_model::endpoint::Host;
+use vsup_model::text::{printable, shell_word};
 use vsup_rescue::login;
-use vsup_rescue::login::jump;
 
 use super::client::{Client, Target};
+use crate::enrolment::Branch;
 use crate::operations::lists::{GetBranch, GetStatus, Status};
-use crate::operations::orders::SignJump;
+use crate::operations::logins::{PrepareLogin, Prepared};
 use crate::operations::{Error, ErrorKind};
 use crate::report::BranchReport;
 
-pub const SSH_PORT: u16 = 22;
+/// The ending of the host names under which OpenSSH knows the branches.
+const DOMAIN: &str = ".vsup";
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 /// Replaces this process with ssh, and so returns only on failure.
 pub fn log_in(client: &Client, name: &str, arguments: &[OsString]) -> Result<()> {
-    let status = client.call(GetStatus {})?;
-    // A standalone controller's tunnels are known only while it runs. With a shared database,
-    // another controller may have the branch's tunnel, so the login can go ahead without this one.
-    if !status.is_running && !status.is_member {
-        bail!(client.not_running());
-    }
-    let branch = &client.call(GetBranch { name: name.into() }).map_err(|error| {
-        let is_unknown =
-            error.downcast_ref::<Error>().is_some_and(|error| error.kind == ErrorKind::NotFound);
-        if is_unknown {
-            anyhow!("there is no branch {name}; `vsup controller branches` lists them")
-        } else {
-            error
-        }
-    })?;
-    if branch.revoked_at.is_some() {
-        bail!("there is no branch {name} any more; it was revoked");
-    }
-    let address = branch.management_ip.filter(|_| branch.connected);
-    let Some(address) = address else {
-        client.warn(status.faults);
-        let hint = if status.is_member {
-            ". A controller that works alone sees no other's tunnels"
-        } else {
-            ""
-        };
-        bail!("{name} has no tunnel now; it opens one in maintenance mode{hint}");
-    };
+    let status = await_tunnel(client, name)?;
+    let branch = &client.call(GetBranch { name: name.into() })?;
+    let address =
+        branch.management_ip.with_context(|| format!("the address of {name} is not known"))?;
     let mut ssh = Command::new("ssh");
-    ssh.args(way_to(client, &status, branch)?);
+    ssh.args(proxy_option(client, &status, branch)?);
     if let Some(server) = &branch.login {
-        ssh.args(login::ssh_options(address, server.port, &server.host_key));
+        ssh.args(login::trust_options(&server.host_key));
+        ssh.arg(format!("-p{}", server.port.get()));
+        ssh.arg(format!("root@{}", host_for_ssh(branch).unwrap_or(address.to_string())));
     } else {
         out::warnings(&[format!(
             "{name} has reported no rescue login; trying the box's own SSH server"
@@ -62,61 +43,105 @@ pub fn log_in(client: &Client, name: &str, arguments: &[OsString]) -> Result<()>
     Err(anyhow!(ssh.args(arguments).exec()).context("cannot run ssh; install openssh-client"))
 }
 
-/// Returns the ssh option that routes the login through the branch's hub, or through another
-/// controller that has the tunnel. Returns `None` if ssh should connect directly.
-pub fn way_to(client: &Client, status: &Status, branch: &BranchReport) -> Result<Option<String>> {
-    let Some(address) = branch.management_ip else { return Ok(None) };
-    let (config, is_own) = match &client.target {
-        Target::Local(local) => {
-            let config = vec!["--config".to_owned(), local.config_path.display().to_string()];
-            (config, branch.controller.as_ref() == Some(&status.address))
+/// Returns once the branch has a tunnel. If it has to be summoned, says how long that will take.
+pub fn await_tunnel(client: &Client, name: &str) -> Result<Status> {
+    let status = client.call(GetStatus {})?;
+    // A standalone controller's tunnels are known only while it runs. With a shared database,
+    // another controller may have the branch's tunnel, so the login can go ahead without this one.
+    if !status.is_running && !status.is_member {
+        bail!(client.not_running());
+    }
+    let mut has_told = false;
+    loop {
+        let error = match client.call(PrepareLogin { name: name.into() }) {
+            Ok(Prepared { is_ready: true, .. }) => return Ok(status),
+            Ok(Prepared { notice, .. }) => {
+                if let Some(notice) = notice.filter(|_| !has_told) {
+                    out::problem(&printable(&notice));
+                    has_told = true;
+                }
+                std::thread::sleep(ASK_AGAIN_AFTER);
+                continue;
+            }
+            Err(error) => error,
+        };
+        match error.downcast_ref::<Error>().map(|error| error.kind) {
+            // The wait for a check-in outlasts a reload of the controller.
+            None if has_told && error.is::<reqwest::Error>() => std::thread::sleep(ASK_AGAIN_AFTER),
+            Some(ErrorKind::NotFound) => {
+                bail!("there is no branch {name}; `vsup controller branches` lists them")
+            }
+            _ => {
+                client.warn(status.faults);
+                return Err(error);
+            }
         }
-        // A standalone controller does not forward logins, so with such a controller, ssh connects
-        // directly and this host needs its own route to the branch.
-        Target::Remote(_) => (Vec::new(), !status.is_member),
-    };
-    let other = branch.controller.as_ref().filter(|_| !is_own);
-    let through = |controller: &str, target: SocketAddr, beyond: Option<&str>| -> Result<String> {
-        let program = std::env::current_exe()?.display().to_string();
-        let target = target.to_string();
-        let mut command = vec![&*program];
-        command.extend(config.iter().map(String::as_str));
-        command.extend(["controller", "jump", controller, &target].into_iter().chain(beyond));
-        Ok(jump::proxy_option(&command))
-    };
-    Ok(Some(match (other, branch.via.as_ref().map(|via| via.address), &branch.login) {
-        (None, None, _) => return Ok(None),
-        (None, Some(hub), None) => format!("-oProxyJump={}", SocketAddr::new(hub, SSH_PORT)),
-        (None, Some(hub), Some(_)) => jump::option(hub, address)?,
-        (Some(other), None, login) => {
-            let port = login.as_ref().map_or(SSH_PORT, |server| server.port.get());
-            through(other, SocketAddr::new(address, port), None)?
-        }
-        // The branch is behind a hub whose tunnel is on another controller. Do what ProxyJump does
-        // (`ssh -W` on the hub), but connect to the hub through that other controller.
-        (Some(other), Some(hub), None) => {
-            let to_hub = through(other, SocketAddr::new(hub, SSH_PORT), None)?;
-            jump::proxy_option(&["ssh", &to_hub, &hub.to_string()]) + " -W '[%h]:%p'"
-        }
-        (Some(other), Some(hub), Some(_)) => {
-            through(other, SocketAddr::new(hub, jump::PORT), Some(&address.to_string()))?
-        }
-    }))
+    }
 }
 
-pub fn pass_through(
+/// The host name that ssh is given in place of the branch's address. Two hubs may use the same
+/// addresses, and ssh would share one connection between two hosts of one address.
+pub fn host_for_ssh(branch: &BranchReport) -> Option<String> {
+    branch.via.as_ref().map(|_| Branch::slug(&branch.branch) + DOMAIN)
+}
+
+/// Returns the ssh option that routes the login through `vsup controller proxy`. Returns `None` if
+/// ssh should connect directly, with a listed key, which needs nothing but the tunnel.
+pub fn proxy_option(
     client: &Client,
-    controller: &Host,
-    target: SocketAddr,
-    beyond: Option<IpAddr>,
-) -> Result<()> {
-    let sign = |challenge| {
-        Ok(client
-            .call(SignJump { challenge, management_ip: target.ip(), port: target.port() })?
-            .signature)
-    };
-    let stream = crate::jump::connect(&controller.to_string(), target, sign);
-    let context =
-        || format!("cannot reach TCP port {} of {controller}, which has the tunnel", jump::PORT);
-    jump::pass_standard_streams(stream.with_context(context)?, beyond)
+    status: &Status,
+    branch: &BranchReport,
+) -> Result<Option<String>> {
+    let takes_operators = branch.login.as_ref().is_none_or(|server| server.operators);
+    let is_elsewhere = branch.controller.as_ref().is_some_and(|holder| *holder != status.address);
+    let is_direct = matches!(client.target, Target::Local(_))
+        && !(status.lets_operators_in && takes_operators)
+        && !is_elsewhere
+        && branch.via.is_none();
+    // The name is in hex, since both a shell and Ansible's templates get to read the option.
+    let command = own_command(client, &["proxy", "--hex", &hex::encode(&branch.branch)])?;
+    Ok((!is_direct).then(|| format!("-oProxyCommand={command}")))
+}
+
+pub fn print_config(client: &Client) -> Result<()> {
+    let proxy = own_command(client, &["proxy", "--"])?;
+    let known_host = own_command(client, &["known-host", "--"])?;
+    out::raw(&format!(
+        "# From `vsup controller ssh-config`. Log in with `ssh BRANCH{DOMAIN}`.
+Host *{DOMAIN}
+    User root
+    ProxyCommand {proxy} '%n'
+    KnownHostsCommand {known_host} %n
+    HostKeyAlias {}
+    StrictHostKeyChecking yes
+    UserKnownHostsFile /dev/null
+    GlobalKnownHostsFile /dev/null
+",
+        login::HOST_KEY_ALIAS
+    ))
+    .map(drop)
+}
+
+pub fn print_known_host(client: &Client, host: &str) -> Result<()> {
+    let name = branch_of_host(host);
+    let server = client.call(GetBranch { name: name.into() })?.login;
+    let server = server.with_context(|| format!("{name} has reported no rescue login"))?;
+    out::raw(&format!("{} {}\n", login::HOST_KEY_ALIAS, server.host_key.without_comment()))
+        .map(drop)
+}
+
+pub fn branch_of_host(host: &str) -> &str {
+    host.strip_suffix(DOMAIN).unwrap_or(host)
+}
+
+/// A `vsup controller` command that asks the same controller as this one, for ssh to run.
+fn own_command(client: &Client, arguments: &[&str]) -> Result<String> {
+    let mut words = vec![std::env::current_exe()?.display().to_string()];
+    if let Target::Local(local) = &client.target {
+        words.extend(["--config".into(), local.config_path.display().to_string()]);
+    }
+    words.extend(["controller"].iter().chain(arguments).map(ToString::to_string));
+    let words: Vec<_> = words.iter().map(|word| shell_word(word)).collect();
+    // Double each `%`, since ssh expands `%` before it runs the command.
+    Ok(words.join(" ").replace('%', "%%"))
 }

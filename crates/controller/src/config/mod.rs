@@ -2,33 +2,35 @@
 
 pub mod allowed;
 pub mod database;
+pub mod web;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::Path;
-use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, de};
 use vsup_model::alarm::INTAKE_PORT;
-use vsup_model::config::consumers::{Consumer, ConsumerFile, HeaderName};
+use vsup_model::config::consumers::{Consumer, ConsumerFile, Syslog};
 use vsup_model::config::dirs::{AbsolutePath, Dirs};
 use vsup_model::config::input::InvalidFile;
 use vsup_model::config::yaml::{Mistake, OneOrMore};
 use vsup_model::config::{MAX_BYTES, Tunnel, consumers, input, yaml};
 use vsup_model::endpoint::{Host, Subnet};
-use vsup_model::login::{Key, Login, Port};
+use vsup_model::login::{Keys, Login, LoginFields, Port};
 use vsup_model::name::Label;
+use vsup_model::offer::LoginRules;
 use vsup_model::snapshot::{Controller, Identity};
-use vsup_model::text::deserialize_from_text;
+use vsup_model::text::shell_word;
 use vsup_model::time::Interval;
 use vsup_policy::alarm_queue::ConsumerKey;
 
 use crate::config::allowed::Allowed;
 use crate::config::database::DatabaseUrl;
+use crate::config::web::{Operators, SecureUrl, Web, WebProxy, WebTls};
 
 pub const INTAKE_PATH: &str = "/v1/alarms";
-const WEB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8471);
 /// The key under which a hub queues alarms for its main controller, as it does for any other alarm
 /// consumer.
 pub const UPSTREAM: &str = "upstream";
@@ -51,13 +53,20 @@ pub struct ControllerConfig {
     /// The snapshot with which a hub calls the main controller.
     pub upstream: Option<AbsolutePath>,
     pub web: Option<SocketAddr>,
+    pub web_tls: Option<WebTls>,
     pub web_proxy: Option<WebProxy>,
+    /// Where operators reach `web`.
+    pub url: Option<SecureUrl>,
+    pub operators: Option<Operators>,
+    pub audit_syslog: Option<Syslog>,
     pub tenant: String,
     /// The settings of the rescue login. Like `check_in`, they are copied into each branch's
     /// snapshot.
     pub login: Option<Login>,
+    /// The login's settings other than its keys, if the config has a `login` section.
+    pub login_rules: Option<LoginRules>,
     /// True if `login.keys` is an empty list, which tells branches to drop all their login keys. If
-    /// the config has no `login` section at all, branches keep the keys that they have.
+    /// the config has no `login.keys` at all, branches keep the keys that they have.
     pub withdraws_all_keys: bool,
     pub check_in: Option<Interval>,
     /// Whether new credentials are pre-shared keys or certificates. Existing credentials of the
@@ -74,26 +83,21 @@ pub enum Auth {
     Certificate,
 }
 
-/// The proxy in front of the console.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct WebProxy {
-    /// The HTTP header in which the proxy sends the user's name. If unset, the console is
-    /// read-only.
-    pub user_header: Option<HeaderName>,
-    /// The subnets that the proxy connects from. If empty, the proxy must connect from a loopback
-    /// address.
-    #[serde(default)]
-    pub from: OneOrMore<Subnet>,
-    /// The host names under which the console is opened.
-    #[serde(default)]
-    pub hosts: OneOrMore<Host>,
-}
-
 /// Returns the key under which events are queued for the alarm log of the controller at `address`.
 /// Each controller's log has a queue, as an alarm consumer does.
 pub fn log_key(address: &str) -> ConsumerKey {
     ConsumerKey(format!("{LOG_PREFIX}{address}"))
+}
+
+/// Quotes a branch's name, so that it can be pasted after a `vsup controller` command in a shell.
+pub fn as_argument(branch: &str) -> String {
+    format!("{}{}", if branch.starts_with('-') { "-- " } else { "" }, shell_word(branch))
+}
+
+/// Whether the consumer gets only some branches' alarms. It gets no alarm about many branches at
+/// once, so nothing is withheld from it in favour of such an alarm.
+pub fn is_scoped(consumer: &ConsumerKey) -> bool {
+    !is_log(consumer) && consumer.0.contains(consumers::ONLY_MARK)
 }
 
 pub fn is_log(consumer: &ConsumerKey) -> bool {
@@ -116,6 +120,26 @@ impl ControllerConfig {
         alertmanagers.map(|consumer| ConsumerKey(consumer.key())).collect()
     }
 
+    pub fn lets_operators_in(&self) -> bool {
+        self.login_rules.is_some_and(|rules| rules.operators)
+    }
+
+    /// The fingerprints of the keys that branches are to accept. `None` if they keep their own.
+    pub fn login_keys(&self) -> Option<BTreeSet<String>> {
+        let keys = self.login.as_ref().map(|login| login.keys.fingerprints()).unwrap_or_default();
+        (self.withdraws_all_keys || !keys.is_empty()).then_some(keys)
+    }
+
+    /// The command that logs in to a branch from the NOC, if plain `ssh` to its management IP might
+    /// not: because another member or a hub may have the tunnel, or operators have no route or key.
+    pub fn login_command(&self, branch: &str, is_behind_hub: bool) -> Option<String> {
+        let is_needed = is_behind_hub
+            || self.database.is_some()
+            || self.url.is_some()
+            || self.lets_operators_in();
+        is_needed.then(|| format!("vsup controller ssh {}", as_argument(branch)))
+    }
+
     pub fn load(path: &Path) -> Result<Self, InvalidFile> {
         Self::parse(path, &input::read_text(path, MAX_BYTES)?)
     }
@@ -128,18 +152,26 @@ impl ControllerConfig {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct LoginFile {
-    keys: Vec<Key>,
+    keys: Option<Keys>,
     #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     port: Port,
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
+    operators: bool,
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
+    record: bool,
 }
 
 impl LoginFile {
-    fn validate(self) -> Result<Option<Login>, Mistake> {
-        if self.keys.is_empty() {
-            return Ok(None);
-        }
-        let keys = self.keys.try_into().map_err(|why| Mistake::new(why).at("keys").at("login"))?;
-        Ok(Some(Login { keys, port: self.port }))
+    fn rules(&self) -> LoginRules {
+        LoginRules { port: self.port, operators: self.operators, record: self.record }
+    }
+
+    /// The login for new snapshots. `None` if it would let nobody in.
+    fn login(&self) -> Option<Login> {
+        let &Self { port, operators, record, .. } = self;
+        LoginFields { keys: self.keys.clone().unwrap_or_default(), port, operators, record }
+            .try_into()
+            .ok()
     }
 }
 
@@ -162,7 +194,11 @@ struct File {
     peers: Vec<PeerEntry>,
     upstream: Option<AbsolutePath>,
     web: Option<Web>,
+    web_tls: Option<WebTls>,
     web_proxy: Option<WebProxy>,
+    url: Option<SecureUrl>,
+    operators: Option<Operators>,
+    audit_syslog: Option<Syslog>,
     tenant: Option<Label>,
     login: Option<LoginFile>,
     check_in: Option<Interval>,
@@ -224,23 +260,6 @@ impl<'de> Deserialize<'de> for PeerEntry {
     }
 }
 
-struct Web(Option<SocketAddr>);
-
-impl FromStr for Web {
-    type Err = String;
-    fn from_str(text: &str) -> Result<Self, String> {
-        match (text, text.parse(), text.parse()) {
-            ("off" | "false", ..) => Ok(Self(None)),
-            ("on" | "true", ..) => Ok(Self(Some(WEB))),
-            (_, Ok(address), _) => Ok(Self(Some(address))),
-            (_, _, Ok(port)) => Ok(Self(Some(SocketAddr::new(WEB.ip(), port)))),
-            _ => Err(format!("`{text}` is no address to listen on; write one like {WEB}, or off")),
-        }
-    }
-}
-
-deserialize_from_text!(Web);
-
 impl File {
     fn validate(self) -> Result<ControllerConfig, Mistake> {
         let Management { address, pool: Subnet(pool), subnets, allow } = self.management;
@@ -248,8 +267,26 @@ impl File {
             let fix = "this is for a branch's config; remove it";
             return Err(Mistake::new(fix).at("any_port").at("tunnel"));
         }
-        if self.web_proxy.is_some() && matches!(self.web, Some(Web(None))) {
-            return Err(Mistake::new("`web` is off, so this has no use; remove it").at("web_proxy"));
+        let web = self.web.map_or(Some(web::DEFAULT_ADDRESS), |web| web.0);
+        let for_web = [
+            ("web_proxy", self.web_proxy.is_some()),
+            ("web_tls", self.web_tls.is_some()),
+            ("operators", self.operators.is_some()),
+        ];
+        if let Some((key, _)) = for_web.iter().find(|(_, is_set)| *is_set && web.is_none()) {
+            return Err(Mistake::new("`web` is off, so this has no use; remove it").at(*key));
+        }
+        if self.web_tls.is_some() && web.map(|web| web.port()) == self.tls_port.map(NonZeroU16::get)
+        {
+            let fix = "`tls_port` has this port on every address; give the console another";
+            return Err(Mistake::new(fix).at("web"));
+        }
+        if let Some(operators) = &self.operators {
+            let validated = operators.validate(self.url.as_ref(), self.web_proxy.as_ref());
+            validated.map_err(|mistake| mistake.at("operators"))?;
+        }
+        if self.login.as_ref().is_some_and(|login| login.keys.is_none() && !login.operators) {
+            return Err(Mistake::new("list `keys`, or set `operators: true`").at("login"));
         }
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "@.-_+".contains(c);
         let fits_a_certificate = self.id.chars().all(is_plain) || self.id.parse::<IpAddr>().is_ok();
@@ -310,12 +347,17 @@ impl File {
             pool,
             allowed: allow.0,
             upstream: self.upstream,
-            withdraws_all_keys: self.login.as_ref().is_some_and(|login| login.keys.is_empty()),
-            login: self.login.map(LoginFile::validate).transpose()?.flatten(),
+            withdraws_all_keys: self.login.iter().flat_map(|login| &login.keys).any(Keys::is_empty),
+            login: self.login.as_ref().and_then(LoginFile::login),
+            login_rules: self.login.as_ref().map(LoginFile::rules),
             check_in: self.check_in,
             auth: self.auth,
             database: self.database,
-            web: self.web.map_or(Some(WEB), |web| web.0),
+            web,
+            web_tls: self.web_tls,
+            url: self.url,
+            operators: self.operators,
+            audit_syslog: self.audit_syslog,
             web_proxy: self.web_proxy,
             tenant: self.tenant.map_or("default".into(), |tenant| tenant.to_string()),
         })

@@ -14,8 +14,20 @@ use super::{Branch, Common};
 use crate::config::{Auth, ControllerConfig};
 
 impl Branch {
-    pub fn snapshot(&self, config: &ControllerConfig, common: &Common) -> Result<Snapshot> {
-        let credential = match self.auth() {
+    /// The credentials that the branch's box may hold: its present one and, during a rotation, its
+    /// next.
+    pub fn credentials(
+        &self,
+        config: &ControllerConfig,
+        common: &Common,
+    ) -> Result<Vec<Credential>> {
+        self.current_and_next_credentials()
+            .map(|branch| branch.credential(config, common))
+            .collect()
+    }
+
+    fn credential(&self, config: &ControllerConfig, common: &Common) -> Result<Credential> {
+        Ok(match self.auth() {
             Auth::Psk => Credential::Psk(self.key.clone()),
             Auth::Certificate => {
                 let authority = common.authority.as_ref().with_context(|| {
@@ -24,12 +36,15 @@ impl Branch {
                 let is_renewed = config.check_in.is_some() && !self.hub;
                 Credential::Certificate(authority.for_branch(self, is_renewed.then(clock::wall))?)
             }
-        };
+        })
+    }
+
+    pub fn snapshot(&self, config: &ControllerConfig, common: &Common) -> Result<Snapshot> {
         Ok(Snapshot {
             branch: self.name.clone(),
             chassis_id: self.chassis_id.clone(),
             id: self.identity.clone(),
-            credential,
+            credential: self.credential(config, common)?,
             controllers: self.controllers(config, common),
             wans: self.wans.clone(),
             proposals: Default::default(),
@@ -58,6 +73,7 @@ impl Branch {
         let mut offer =
             if has_key { Offer::without_key(snapshot) } else { Offer::with_key(snapshot) };
         offer.withdraws_all_keys = config.withdraws_all_keys;
+        offer.login_rules = config.login_rules;
         Some(offer)
     }
 

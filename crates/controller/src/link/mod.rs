@@ -30,7 +30,7 @@ use crate::roster::Roster;
 use crate::store::Store;
 use crate::store::arrivals::{Arrival, Content};
 use crate::store::members::Tunnel;
-use crate::store::sql::{Damaged, Database};
+use crate::store::sql::{Damaged, Database, Tx};
 
 const DATABASE: &str = "database";
 const SLOW: &str = "the database is slow to answer";
@@ -132,6 +132,15 @@ impl Link {
         let mut standing = self.standing.subscribe();
         let settled = standing.wait_for(|standing| standing.source().is_ok()).await;
         settled.map(|standing| standing.clone()).unwrap_or_default()
+    }
+
+    /// Runs a read-only query on the database, or on the copy in memory that stands in for it.
+    pub async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Tx) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let standing = self.settled_standing().await;
+        crate::blocking(move || standing.source()?.read(query)).await
     }
 
     /// Applies `content`, such as a branch's alarm, without delay, and returns the result. Use this

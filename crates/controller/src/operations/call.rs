@@ -7,7 +7,7 @@ use anyhow::Context;
 use tokio::runtime::Handle;
 use vsup_host::sys::clock;
 
-use super::{Actor, Error, ErrorKind, Operations};
+use super::{Actor, Error, ErrorKind, Operations, Role};
 use crate::config::ControllerConfig;
 use crate::enrolment::Enrolment;
 use crate::enrolment::audit::AuditEntry;
@@ -16,7 +16,7 @@ use crate::policy::signs::Outcome;
 use crate::responder::orphan;
 use crate::store;
 use crate::store::arrivals::{Arrival, Content};
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 use crate::store::lists::Vantage;
 use crate::store::outbox::Entry;
 use crate::store::sql::{Damaged, Database, Tx};
@@ -81,7 +81,9 @@ impl<'a> Call<'a> {
         query: impl Fn(&Tx, &Vantage) -> anyhow::Result<T>,
     ) -> Result<T, Error> {
         let interval = self.running_config().check_in;
-        let vantage = |running| Vantage { now: clock::wall(), interval, running };
+        let scope = self.actor.scope(Role::Viewer);
+        let vantage =
+            |running| Vantage { now: clock::wall(), interval, running, scope: scope.clone() };
         let Some(link) = self.link() else {
             let query = |tx: &Tx| query(tx, &vantage(members::running(tx)?));
             return match self.source_without_controller()?.read(query) {
@@ -130,22 +132,48 @@ impl<'a> Call<'a> {
 
     /// Applies `change` to the enrolled branches in one transaction, and then updates this host's
     /// cache and charon. Each difference gets an audit entry, and `change` may return further
-    /// entries.
+    /// entries. Nothing is stored if the change would reach beyond the actor's scope. `claims` are
+    /// the names and chassis ids that the change may read or give to a branch.
     pub fn change<T>(
         &mut self,
-        scope: Scope,
+        subset: Subset,
+        claims: &[&str],
         keys: Keys,
         change: impl Fn(&mut Enrolment) -> Result<(T, Vec<AuditEntry>), Error>,
     ) -> Result<T, Error> {
         let config = self.config();
-        let who = &self.actor.who;
+        let actor = self.actor;
+        let is_scoped = !actor.scope(Role::Admin).is_whole_fleet();
+        let within_scope = |all: &mut Enrolment| {
+            let before = is_scoped.then(|| all.clone());
+            let outcome = change(all)?;
+            before.map_or(Ok(()), |before| actor.require_within_scope(&before, all))?;
+            Ok(outcome)
+        };
         let (outcome, moved) = self.write(|tx| {
+            actor.require_unclaimed(tx, claims.iter().copied())?;
             let ((outcome, entries), moved) =
-                enrolment::change(tx, config, who, scope, |all| Ok(change(all)?))?;
+                enrolment::change(tx, config, &actor.who, subset, within_scope)?;
             audit::add(tx, entries).map(|()| (outcome, moved))
         })?;
-        self.warnings.extend(moved);
+        self.warnings.extend(moved.into_iter().filter(|_| !is_scoped));
         self.settle(keys).map(|()| outcome)
+    }
+
+    /// Like [`Self::change`], for a change to the known branch `names[0]`. It may give that branch
+    /// one of the other `names`, or `chassis_id`.
+    pub fn change_branch<T>(
+        &mut self,
+        (names, chassis_id): (&[&str], Option<&str>),
+        keys: Keys,
+        change: impl Fn(&mut Enrolment) -> Result<(T, Vec<AuditEntry>), Error>,
+    ) -> Result<T, Error> {
+        let actor = self.actor;
+        if let Some(name) = names.first().filter(|_| !actor.scope(Role::Admin).is_whole_fleet()) {
+            self.view(|tx, _| actor.branches_named(tx, name, Role::Admin))?;
+        }
+        let claims = [names, chassis_id.as_slice()].concat();
+        self.change(Subset::Only(names, chassis_id), &claims, keys, change)
     }
 
     /// Makes a change that was just written to the database take effect on this host, by updating

@@ -12,11 +12,11 @@ use vsup_model::snapshot::Wan;
 use vsup_rescue::snapshot::View;
 
 use super::call::Keys;
-use super::{Call, Error, Method, Operation, Role};
+use super::{Call, Error, Method, Operation, Reach, Role};
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::{Applicant, Branch, Common, Enrolment, csv, spellings};
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 
 /// The start of the comment on a snapshot file's first line, which goes on with the branch's
 /// management IP. `import` reads the address from that line when it recovers branches from snapshot
@@ -115,6 +115,7 @@ impl Operation for Enroll {
     type Output = Issued;
     const NAME: &str = "enroll";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches");
 
     fn run(self, call: &mut Call) -> Result<Issued, Error> {
@@ -125,8 +126,9 @@ impl Operation for Enroll {
         let names = names.each_ref().map(String::as_str);
         let config = call.config();
         let who = &call.actor.who;
-        let scope = Scope::Only(&names, chassis_id.map(|id| &**id));
-        let (issued, warning) = call.change(scope, Keys::Added, |enrolment| {
+        let subset = Subset::Only(&names, chassis_id.map(|id| &**id));
+        let claims = [&names[..], chassis_id.map(|id| &**id).as_slice()].concat();
+        let (issued, warning) = call.change(subset, &claims, Keys::Added, |enrolment| {
             let before = names.iter().find_map(|name| enrolment.get(name)).cloned();
             if before.is_none() && chassis_id.is_none() {
                 return Err(Error::invalid(format!(
@@ -165,6 +167,7 @@ impl Operation for Replace {
     type Output = Issued;
     const NAME: &str = "replace";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/replace");
 
     fn run(self, call: &mut Call) -> Result<Issued, Error> {
@@ -174,7 +177,7 @@ impl Operation for Replace {
         let config = call.config();
         let who = &call.actor.who;
         let (issued, is_same_box) =
-            call.change(Scope::Only(&[name], Some(chassis_id)), Keys::Ended, |enrolment| {
+            call.change_branch((&[name], Some(chassis_id)), Keys::Ended, |enrolment| {
                 let is_same_box = match (enrolment.get(name), enrolment.last_revoked(name)) {
                     (Some(branch), _) => !branch.is_replaced_by(chassis_id),
                     (None, Some(_)) => false,
@@ -199,6 +202,7 @@ impl Operation for Revoke {
     type Output = Revoked;
     const NAME: &str = "revoke";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/revoke");
 
     fn run(self, call: &mut Call) -> Result<Revoked, Error> {
@@ -206,7 +210,7 @@ impl Operation for Revoke {
         // Revoking a branch that is already revoked must succeed. The first try may have stored the
         // revocation but failed to close the tunnel, and repeating the command closes it.
         let (revoked, was_enrolled) =
-            call.change(Scope::Only(&[name], None), Keys::Ended, |enrolment| {
+            call.change_branch((&[name], None), Keys::Ended, |enrolment| {
                 let was_enrolled = enrolment.revoke(name).is_ok();
                 let revoked =
                     enrolment.last_revoked(name).ok_or_else(|| Error::not_enrolled(name))?;
@@ -221,22 +225,20 @@ impl Operation for Rename {
     type Output = Renamed;
     const NAME: &str = "rename";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/rename");
 
     fn run(self, call: &mut Call) -> Result<Renamed, Error> {
         let Self { name, new_name } = self;
         let [one, two, three] = spellings(&new_name);
-        let branch = call.change(
-            Scope::Only(&[&name, &one, &two, &three], None),
-            Keys::Added,
-            |enrolment| {
+        let branch =
+            call.change_branch((&[&name, &one, &two, &three], None), Keys::Added, |enrolment| {
                 enrolment.get(&name).ok_or_else(|| Error::not_enrolled(&name))?;
                 Ok((
                     enrolment.rename(&name, &new_name).map_err(Error::conflict)?.name.to_string(),
                     Vec::new(),
                 ))
-            },
-        )?;
+            })?;
         Ok(Renamed { renamed: name, branch })
     }
 }
@@ -245,10 +247,11 @@ impl Operation for Rotate {
     type Output = Rotating;
     const NAME: &str = "rotate";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/rotate");
 
     fn run(self, call: &mut Call) -> Result<Rotating, Error> {
-        rotate(call, Scope::Only(&[&self.name], None), |enrolment| {
+        rotate(call, Some(&self.name), |enrolment| {
             let branch =
                 enrolment.get(&self.name).ok_or_else(|| Error::not_enrolled(&self.name))?;
             Ok(vec![branch.name.to_string()])
@@ -260,13 +263,15 @@ impl Operation for RotateAll {
     type Output = Rotating;
     const NAME: &str = "rotate_all";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "rotate-all");
 
     fn run(self, call: &mut Call) -> Result<Rotating, Error> {
-        rotate(call, Scope::All, |enrolment| {
+        let scope = call.actor.scope(Self::ROLE);
+        rotate(call, None, |enrolment| {
             Ok(enrolment
                 .branches()
-                .filter(|branch| !branch.hub)
+                .filter(|branch| !branch.hub && scope.includes(&branch.labels))
                 .map(|branch| branch.name.to_string())
                 .collect())
         })
@@ -275,7 +280,7 @@ impl Operation for RotateAll {
 
 fn rotate(
     call: &mut Call,
-    scope: Scope,
+    only: Option<&str>,
     choose: impl Fn(&Enrolment) -> Result<Vec<String>, Error>,
 ) -> Result<Rotating, Error> {
     let config = call.config();
@@ -284,13 +289,17 @@ fn rotate(
             "a new key reaches its branch with a check-in; set `check_in` first",
         ));
     }
-    let rotating = call.change(scope, Keys::Added, |enrolment| {
+    let change = |enrolment: &mut Enrolment| {
         let names = choose(enrolment)?;
         for name in &names {
             enrolment.rotate(config, name).map_err(Error::conflict)?;
         }
         Ok((names, Vec::new()))
-    })?;
+    };
+    let rotating = match only {
+        Some(name) => call.change_branch((&[name], None), Keys::Added, change)?,
+        None => call.change(Subset::All, &[], Keys::Added, change)?,
+    };
     if !config.peers.is_empty() && config.database.is_none() {
         call.warnings.push(
             "a branch keeps its new key only once every peer takes it; export to them".into(),

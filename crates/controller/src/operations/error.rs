@@ -47,8 +47,8 @@ impl ErrorKind {
         match self {
             Self::Invalid => (400, "The request is malformed"),
             Self::Unauthenticated => (401, "The token is missing, unknown, revoked or expired"),
-            Self::Forbidden => (403, "The token's role does not allow this"),
-            Self::NotFound => (404, "There is no such branch, member or token"),
+            Self::Forbidden => (403, "The token's role or scope does not allow this"),
+            Self::NotFound => (404, "There is no such thing, or it is outside the token's scope"),
             Self::Conflict => (409, "The fleet's present state rules this out"),
             Self::TooLarge => (413, "The request is too large"),
             Self::InvalidFile => (422, "The spreadsheet, export, backup or config is invalid"),

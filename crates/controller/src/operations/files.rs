@@ -12,7 +12,7 @@ use super::call::Keys;
 use super::{Call, Error, Method, Operation, Role};
 use crate::config::ControllerConfig;
 use crate::enrolment::{Branch, BranchId, Enrolment, FORMAT};
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 use crate::store::{backups, enrolment, ledgers, lists};
 
 /// Returns all enrolled branches and their keys, for another controller to import.
@@ -99,7 +99,7 @@ impl Operation for Import {
         let (imported, warnings) = call.write(|tx| {
             let merge = |own: &mut Enrolment| Ok(self.merge(config, own, theirs.clone())?);
             let ((imported, warnings, new), moved) =
-                enrolment::change(tx, config, who, Scope::All, merge)?;
+                enrolment::change(tx, config, who, Subset::All, merge)?;
             // An import from snapshot files means that the earlier store was lost. That store may
             // have raised alerts that Alertmanager keeps until it gets a clear. Marking the
             // branches as restored makes the controller send those clears.

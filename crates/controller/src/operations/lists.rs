@@ -5,16 +5,16 @@ use serde::{Deserialize, Serialize};
 use vsup_model::text::shell_word;
 use vsup_model::time::WallTime;
 
-use super::{Call, Error, List, Method, Operation, Role};
+use super::{Actor, Call, Error, List, Method, Operation, Reach, Role};
 use crate::enrolment::BranchId;
 use crate::enrolment::audit::Audit;
 use crate::policy::agreement;
 use crate::policy::ledger::{Kind, Ledger, Past};
 use crate::report;
 use crate::report::BranchReport;
-use crate::store::lists::Selection;
+use crate::store::lists::{Selection, Vantage};
 use crate::store::sql::Tx;
-use crate::store::{audit, branches, enrolment, history, ledgers, lists};
+use crate::store::{audit, enrolment, history, ledgers, lists};
 
 const DEFAULT_PAGE: usize = 100;
 pub const MAX_PAGE: usize = 1000;
@@ -39,6 +39,8 @@ pub struct Status {
     pub is_member: bool,
     /// The port of the rescue login in the snapshots that the controller gives out.
     pub login_port: Option<u16>,
+    /// Whether the controller lets operators in to the branches that take them, with no key.
+    pub lets_operators_in: bool,
     pub faults: Vec<String>,
 }
 
@@ -91,13 +93,16 @@ impl Operation for GetStatus {
     type Output = Status;
     const NAME: &str = "get_status";
     const ROLE: Role = Role::Viewer;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Get, "status");
 
     fn run(self, call: &mut Call) -> Result<Status, Error> {
         let config = call.running_config();
         let (revoked_callers, common) =
-            call.view(|tx, _| Ok((revoked_callers(tx)?, enrolment::common(tx)?)))?;
+            call.view(|tx, vantage| Ok((revoked_callers(tx, vantage)?, enrolment::common(tx)?)))?;
+        // The controller's own faults may name any branch.
         let mut faults = match call.link() {
+            _ if !call.actor.sees_whole_fleet() => Vec::new(),
             Some(link) => link.warnings.all(),
             None => agreement::warnings(config, &common),
         };
@@ -108,6 +113,7 @@ impl Operation for GetStatus {
             is_running: call.link().is_some(),
             is_member: config.database.is_some(),
             login_port: config.login.as_ref().map(|login| login.port.get()),
+            lets_operators_in: config.lets_operators_in(),
             faults,
         })
     }
@@ -117,6 +123,7 @@ impl Operation for ListBranches {
     type Output = List<BranchReport>;
     const NAME: &str = "list_branches";
     const ROLE: Role = Role::Viewer;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Get, "branches");
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
@@ -153,12 +160,15 @@ impl Operation for GetBranch {
     type Output = BranchReport;
     const NAME: &str = "get_branch";
     const ROLE: Role = Role::Viewer;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Get, "branches/{name}");
 
     fn run(self, call: &mut Call) -> Result<BranchReport, Error> {
         let config = call.running_config();
+        let actor = call.actor;
         call.view(|tx, vantage| {
-            let mut reports = report::of_ledgers(tx, config, vantage, &[find(tx, &self.name)?])?;
+            let ledger = find(tx, actor, &self.name, Self::ROLE)?;
+            let mut reports = report::of_ledgers(tx, config, vantage, &[ledger])?;
             reports.pop().ok_or_else(|| tx.unreadable())
         })
     }
@@ -168,11 +178,13 @@ impl Operation for ListHistory {
     type Output = List<Past>;
     const NAME: &str = "list_history";
     const ROLE: Role = Role::Viewer;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Get, "branches/{name}/history");
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
+        let actor = call.actor;
         let items = call.read(|tx| {
-            let id = branches::named(tx, &self.name)?.into_iter().next();
+            let id = actor.branches_named(tx, &self.name, Self::ROLE)?.into_iter().next();
             history::of(tx, id.ok_or_else(|| Error::not_enrolled(&self.name))?)
         })?;
         Ok(List { items, next: None })
@@ -183,6 +195,7 @@ impl Operation for ListAudit {
     type Output = List<Audit>;
     const NAME: &str = "list_audit";
     const ROLE: Role = Role::Viewer;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Get, "audit");
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
@@ -190,7 +203,14 @@ impl Operation for ListAudit {
         let before =
             self.cursor.map(|cursor| cursor.parse().map_err(|_| bad_cursor())).transpose()?;
         let filter = audit::Filter { branch: self.branch.as_deref(), since: self.since, before };
-        let mut rows = call.read(|tx| audit::latest(tx, &filter, count + 1))?;
+        let actor = call.actor;
+        let mut rows = call.read(|tx| {
+            let rows = audit::latest(tx, &actor.scope(Self::ROLE), &filter, count + 1)?;
+            if let Some(name) = filter.branch.filter(|_| rows.is_empty()) {
+                actor.branches_named(tx, name, Self::ROLE)?;
+            }
+            Ok(rows)
+        })?;
         let has_more = rows.len() > count;
         rows.truncate(count);
         let next = rows.last().filter(|_| has_more).map(|last| last.id.to_string());
@@ -200,8 +220,9 @@ impl Operation for ListAudit {
 
 /// Loads the branch with this name, together with its alarms and last check-in. If several branches
 /// have the name, prefers the enrolled one, then one behind a hub, then the one revoked last.
-pub fn find(tx: &Tx, name: &str) -> anyhow::Result<Ledger> {
-    let mut named = ledgers::load(tx, &branches::named(tx, name)?)?.into_iter();
+/// Only the branches on which `actor` has `role` count.
+pub fn find(tx: &Tx, actor: &Actor, name: &str, role: Role) -> anyhow::Result<Ledger> {
+    let mut named = ledgers::load(tx, &actor.branches_named(tx, name, role)?)?.into_iter();
     Ok(named
         .find(|ledger| ledger.subject.kind != Kind::Group)
         .ok_or_else(|| Error::not_enrolled(name))?)
@@ -209,8 +230,8 @@ pub fn find(tx: &Tx, name: &str) -> anyhow::Result<Ledger> {
 
 /// Describes the alarms about boxes that still call with a revoked branch's key. The usual lists
 /// leave out revoked branches, so the controller's status shows these alarms among its own faults.
-fn revoked_callers(tx: &Tx) -> anyhow::Result<Option<String>> {
-    let raises = lists::revoked_callers(tx)?;
+fn revoked_callers(tx: &Tx, vantage: &Vantage) -> anyhow::Result<Option<String>> {
+    let raises = lists::revoked_callers(tx, vantage)?;
     let shown = raises.iter().take(MAX_REVOKED_CALLERS_SHOWN).map(|raise| {
         let name = shell_word(&raise.branch);
         format!(
@@ -225,13 +246,13 @@ fn revoked_callers(tx: &Tx) -> anyhow::Result<Option<String>> {
     Ok((!shown.is_empty()).then(|| shown.join("; ")))
 }
 
-fn page_size(limit: Option<usize>) -> Result<usize, Error> {
+pub(super) fn page_size(limit: Option<usize>) -> Result<usize, Error> {
     match limit.unwrap_or(DEFAULT_PAGE) {
         size @ 1..=MAX_PAGE => Ok(size),
         _ => Err(Error::invalid(format!("`limit` must be from 1 to {MAX_PAGE}"))),
     }
 }
 
-fn bad_cursor() -> Error {
+pub(super) fn bad_cursor() -> Error {
     Error::invalid("`cursor` must be the `next` of an earlier page")
 }

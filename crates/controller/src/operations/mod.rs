@@ -1,23 +1,28 @@
 //! Everything that an operator can ask of the fleet.
 //!
-//! Each operation is a type that holds its input. It takes an actor, checks the actor's role, and
-//! writes its audit entry in the same transaction as its change. The command line, the API and the
+//! Each operation is a type that holds its input. It takes an actor, checks the actor's role and
+//! scope, and writes its audit entry in the same transaction as its change. The command line, the API and the
 //! console only render the results. `table` lists every operation.
 
+mod actor;
 mod call;
 pub mod enrol;
 mod error;
 pub mod files;
 pub mod lists;
+pub mod logins;
 pub mod members;
 pub mod orders;
+pub mod sessions;
 pub mod sheet;
+pub mod sign_ins;
 pub mod table;
 pub mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use actor::{Actor, Reach, Right};
 pub use call::Call;
 pub use error::{Error, ErrorKind};
 use schemars::JsonSchema;
@@ -39,6 +44,8 @@ pub trait Operation: Serialize + DeserializeOwned + JsonSchema {
     const NAME: &'static str;
     /// The lowest role that may run this operation.
     const ROLE: Role;
+    /// An actor with a scope may run only the operations that say that they keep to it.
+    const REACH: Reach = Reach::WholeFleet;
     /// The operation's HTTP method, and its path beneath `/api/v1/`. A placeholder in the path,
     /// such as `{name}`, supplies the input field of that name.
     const ROUTE: (Method, &'static str);
@@ -52,13 +59,16 @@ pub enum Method {
     Post,
     /// A POST whose body or answer is a file. Its operation takes a path on the controller's host.
     PostFile,
+    /// A GET that opens a WebSocket.
+    WebSocket,
+    /// Not in the API: only the controller itself and root's commands run the operation.
+    Local,
 }
 
-#[derive(Clone)]
-pub struct Actor {
-    /// The actor's name in the audit log.
-    pub who: String,
-    pub role: Role,
+impl Method {
+    pub fn is_get(self) -> bool {
+        matches!(self, Self::Get | Self::WebSocket)
+    }
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -88,12 +98,6 @@ pub struct Operations {
     verdict: Option<Arc<Verdict>>,
     store: Arc<Store>,
     link: Option<Link>,
-}
-
-impl Actor {
-    pub fn root(who: String) -> Self {
-        Self { who, role: Role::Admin }
-    }
 }
 
 impl Operations {
@@ -131,18 +135,20 @@ impl Operations {
         actor: &Actor,
         operation: O,
     ) -> Result<Reply<O::Output>, Error> {
-        let mut call = self.begin(actor, O::ROLE)?;
+        let mut call = self.begin(actor, O::ROLE, O::REACH)?;
         let output = operation.run(&mut call)?;
         Ok(Reply { output, warnings: call.warnings })
     }
 
-    /// Checks that the actor has at least the role `needed`, and returns a `Call`, which gives
-    /// access to the store. The console's pages run their queries through such a `Call`.
-    pub fn begin<'a>(&'a self, actor: &'a Actor, needed: Role) -> Result<Call<'a>, Error> {
-        if actor.role < needed {
-            let why = format!("this needs the role {needed}, and {} has {}", actor.who, actor.role);
-            return Err(ErrorKind::Forbidden.because(why));
-        }
+    /// Checks that the actor has the role `needed`, and returns a `Call`, which gives access to the
+    /// store. The console's pages run their queries through such a `Call`.
+    pub fn begin<'a>(
+        &'a self,
+        actor: &'a Actor,
+        needed: Role,
+        reach: Reach,
+    ) -> Result<Call<'a>, Error> {
+        actor.require(needed, reach)?;
         Ok(Call::new(self, actor))
     }
 

@@ -1,7 +1,5 @@
 //! The operations with which an operator handles a branch's trouble: acknowledging and clearing
-//! alarms, summoning the branch to open its tunnel, and signing a login through another controller.
-
-use std::net::IpAddr;
+//! alarms, and summoning the branch to open its tunnel.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,13 +9,11 @@ use vsup_model::time::{Span, brief};
 use vsup_policy::context::Context;
 
 use super::call::Keys;
-use super::{Call, Error, ErrorKind, Method, Operation, Role};
+use super::{Call, Error, Method, Operation, Reach, Role};
 use crate::enrolment::audit::AuditEntry;
-use crate::jump;
 use crate::policy::ledger::Ledger;
 use crate::policy::record::Ack;
-use crate::store::branches::Enrolled;
-use crate::store::{audit, branches, ledgers};
+use crate::store::{audit, ledgers};
 
 pub const MAX_NOTE_CHARS: usize = 500;
 const NO_SUCH_ALARM: &str = "has no such active alarm; `vsup controller branches` lists them";
@@ -73,25 +69,11 @@ pub struct Summoned {
     pub summoned: String,
 }
 
-/// Signs a challenge from the controller that has a branch's tunnel. `vsup controller ssh` needs
-/// the signature to log in to the branch through that controller.
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SignJump {
-    pub challenge: String,
-    pub management_ip: IpAddr,
-    pub port: u16,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Signed {
-    pub signature: String,
-}
-
 impl Operation for Acknowledge {
     type Output = Acknowledged;
     const NAME: &str = "acknowledge";
     const ROLE: Role = Role::Operator;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/ack");
 
     fn run(self, call: &mut Call) -> Result<Acknowledged, Error> {
@@ -115,6 +97,7 @@ impl Operation for Clear {
     type Output = Cleared;
     const NAME: &str = "clear";
     const ROLE: Role = Role::Operator;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/clear");
 
     fn run(self, call: &mut Call) -> Result<Cleared, Error> {
@@ -131,6 +114,7 @@ impl Operation for Summon {
     type Output = Summoned;
     const NAME: &str = "summon";
     const ROLE: Role = Role::Operator;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/summon");
 
     fn run(self, call: &mut Call) -> Result<Summoned, Error> {
@@ -147,23 +131,6 @@ impl Operation for Summon {
     }
 }
 
-impl Operation for SignJump {
-    type Output = Signed;
-    const NAME: &str = "sign_jump";
-    const ROLE: Role = Role::Operator;
-    const ROUTE: (Method, &str) = (Method::Post, "jumps");
-
-    fn run(self, call: &mut Call) -> Result<Signed, Error> {
-        let row = call.view(|tx, _| {
-            Ok(branches::load(tx, &branches::at_address(tx, self.management_ip)?)?.pop())
-        })?;
-        let Some(Enrolled::Live(branch)) = row.map(|row| row.into_enrolled()).transpose()? else {
-            return Err(ErrorKind::NotFound.because("no branch has that address"));
-        };
-        Ok(Signed { signature: jump::sign(&branch, &self.challenge, self.port) })
-    }
-}
-
 /// Applies an operator's order, such as a clear, to every branch with this name: a revoked branch
 /// may share the name and still have an alarm. `apply` returns its result and the text of an audit
 /// entry, or `None` if the order does not apply to that branch. If the order applies to no branch,
@@ -174,11 +141,11 @@ fn order<T>(
     refusal: &str,
     apply: impl Fn(&mut Context, &mut Ledger) -> Option<(T, String)>,
 ) -> Result<Vec<T>, Error> {
-    let who = &call.actor.who;
+    let actor = call.actor;
+    let who = &actor.who;
     let config = call.running_config();
     let results = call.write(|tx| {
-        let ids = branches::named(tx, name)?;
-        anyhow::ensure!(!ids.is_empty(), Error::not_enrolled(name));
+        let ids = actor.branches_named(tx, name, Role::Operator)?;
         let applied = ledgers::change(tx, config, &ids, |cx, ledger| {
             let (result, what) = apply(cx, ledger)?;
             ledger.note(cx.wall, format!("{what} (by {who})"));

@@ -11,13 +11,13 @@ use vsup_model::text::shell_word;
 
 use super::call::Keys;
 use super::enrol::{printed_again, snapshot_text};
-use super::{Call, Error, Method, Operation, Role};
+use super::{Actor, Call, Error, Method, Operation, Reach, Role};
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::{AuditEntry, differences};
 use crate::enrolment::csv::Sheet;
 use crate::enrolment::{Branch, Common, Enrolment};
 use crate::store::enrolment;
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 
 /// The most audit entries that one spreadsheet gets for enrolled branches whose keys it prints
 /// again. Above this number, one summary entry is written instead, so that older entries are not
@@ -91,6 +91,7 @@ impl Operation for EnrollSheet {
     type Output = EnrolledSheet;
     const NAME: &str = "enroll_sheet";
     const ROLE: Role = Role::Admin;
+    const REACH: Reach = Reach::Scoped;
     const ROUTE: (Method, &str) = (Method::Post, "sheets");
 
     fn run(self, call: &mut Call) -> Result<EnrolledSheet, Error> {
@@ -98,13 +99,19 @@ impl Operation for EnrollSheet {
         let who = &call.actor.who;
         let path = Path::new(if self.file_name.is_empty() { "the sheet" } else { &self.file_name });
         let sheet = Sheet::parse(path, &self.csv)?;
-        let apply = |enrolment: &mut Enrolment| self.apply(config, path, sheet.clone(), enrolment);
+        let actor = call.actor;
+        let claims = sheet.names_and_chassis_ids();
+        let apply =
+            |enrolment: &mut Enrolment| self.apply(config, actor, path, sheet.clone(), enrolment);
         let applied = if self.dry_run {
-            let mut trial = call.view(|tx, _| enrolment::whole(tx))?;
+            let mut trial = call.view(|tx, _| {
+                actor.require_unclaimed(tx, claims.iter().copied())?;
+                enrolment::whole(tx)
+            })?;
             trial.fit_pool(config).map_err(Error::conflict)?;
             apply(&mut trial)?
         } else {
-            let applied = call.change(Scope::All, Keys::Added, |enrolment| {
+            let applied = call.change(Subset::All, &claims, Keys::Added, |enrolment| {
                 let applied = apply(enrolment)?;
                 let reprints = applied.reprints(who);
                 Ok((applied, reprints))
@@ -138,6 +145,7 @@ impl EnrollSheet {
     fn apply(
         &self,
         config: &ControllerConfig,
+        actor: &Actor,
         path: &Path,
         sheet: Sheet,
         enrolment: &mut Enrolment,
@@ -150,6 +158,11 @@ impl EnrollSheet {
                 ..InvalidFile::new(path, None, summary).into()
             }
         })?;
+        let scope = actor.scope(Self::ROLE);
+        if !scope.is_whole_fleet() {
+            actor.require_within_scope(&before, enrolment)?;
+        }
+        let in_scope = enrolment.branches().filter(|branch| scope.includes(&branch.labels)).count();
         let branches: Vec<_> =
             enrolled.names.iter().filter_map(|name| enrolment.get(name)).collect();
         if let Some(directory) = &self.out {
@@ -159,7 +172,7 @@ impl EnrollSheet {
             (branch.clone(), before.get(&branch.name).map(|old| differences(old, branch)))
         };
         Ok(Applied {
-            unlisted: enrolment.branches().len() - branches.len(),
+            unlisted: in_scope.saturating_sub(branches.len()),
             branches: branches.into_iter().map(with_changes).collect(),
             common: enrolment.common.clone(),
             revoked: enrolled.revoked,

@@ -5,8 +5,8 @@ use schemars::{Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::{
-    Actor, Error, Method, Operation, Operations, Reply, Role, enrol, files, lists, members, orders,
-    sheet, tokens,
+    Actor, Error, Method, Operation, Operations, Reach, Reply, Role, enrol, files, lists, logins,
+    members, orders, sessions, sheet, sign_ins, tokens,
 };
 
 /// One operation in the list: its name, role and route, and functions that run it with JSON input
@@ -15,6 +15,7 @@ use super::{
 pub struct Entry {
     pub name: &'static str,
     pub role: Role,
+    pub reach: Reach,
     pub method: Method,
     pub path: &'static str,
     pub run: fn(&Operations, &Actor, Value) -> Result<String, Error>,
@@ -34,7 +35,14 @@ pub fn all() -> Vec<Entry> {
         entry::<orders::Acknowledge>(),
         entry::<orders::Clear>(),
         entry::<orders::Summon>(),
-        entry::<orders::SignJump>(),
+        entry::<logins::PrepareLogin>(),
+        entry::<logins::LogIn>(),
+        entry::<logins::NoteLogin>(),
+        entry::<sessions::ListSessions>(),
+        entry::<sessions::GetRecording>(),
+        entry::<sign_ins::WhoAmI>(),
+        entry::<sign_ins::SignOut>(),
+        entry::<sign_ins::SignOutUser>(),
         entry::<enrol::Enroll>(),
         entry::<enrol::Replace>(),
         entry::<enrol::Revoke>(),
@@ -56,10 +64,16 @@ pub fn all() -> Vec<Entry> {
     ]
 }
 
+/// The operations that the API offers.
+pub fn of_api() -> impl Iterator<Item = Entry> {
+    all().into_iter().filter(|entry| entry.method != Method::Local)
+}
+
 fn entry<O: Operation>() -> Entry {
     Entry {
         name: O::NAME,
         role: O::ROLE,
+        reach: O::REACH,
         method: O::ROUTE.0,
         path: O::ROUTE.1,
         run: |operations, actor, input| {

@@ -1,17 +1,22 @@
 //! The API's tokens: making, listing and revoking them, and identifying a caller by its token.
 
-use anyhow::{Context, ensure};
-use ring::rand::{SystemRandom, generate};
+use std::collections::BTreeMap;
+
+use anyhow::ensure;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_host::sys::clock;
+use vsup_model::label::Selector;
 use vsup_model::time::Period;
+use vsup_rescue::login::grant::random_bytes;
 
 use super::call::Keys;
 use super::enrol::Revoked;
-use super::{Actor, Call, Error, ErrorKind, List, Method, Operation, Operations, Role};
-use crate::enrolment::audit::AuditEntry;
-use crate::store::tokens::{Token, TokenRow};
+use super::{
+    Actor, Call, Error, ErrorKind, List, Method, Operation, Operations, Reach, Right, Role,
+};
+use crate::enrolment::audit::{AuditEntry, ITSELF};
+use crate::store::tokens::{Person, Token, TokenRow};
 use crate::store::{audit, tokens};
 
 const MAX_NAME_BYTES: usize = 64;
@@ -25,6 +30,9 @@ pub struct CreateToken {
     #[schemars(regex(pattern = "^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"))]
     pub name: String,
     pub role: Role,
+    /// Limits the token to the branches that have all of these labels.
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
     /// How long the token lasts, such as `12h`. The default is `90d`, and the limit a year.
     pub expires: Option<String>,
 }
@@ -56,7 +64,9 @@ impl Operation for CreateToken {
     const ROUTE: (Method, &str) = (Method::Post, "tokens");
 
     fn run(self, call: &mut Call) -> Result<CreatedToken, Error> {
-        let Self { name, role, expires } = self;
+        let Self { name, role, labels, expires } = self;
+        let labels = Selector::new(labels).map_err(Error::invalid)?;
+        let right = Right { role, labels: labels.clone() };
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._@-".contains(c);
         if name.len() > MAX_NAME_BYTES
             || !name.starts_with(char::is_alphanumeric)
@@ -69,15 +79,14 @@ impl Operation for CreateToken {
         }
         let Period(lifetime) =
             expires.as_deref().unwrap_or(DEFAULT_LIFETIME).parse().map_err(Error::invalid)?;
-        let random: [u8; 32] =
-            generate(&SystemRandom::new()).ok().context("no random bytes")?.expose();
-        let secret = format!("vsup_{}", hex::encode(random));
+        let secret = new_secret()?;
         let who = &call.actor.who;
         let now = clock::wall();
         let expires_at = now + lifetime;
         let token = Token {
             name,
             role,
+            labels,
             created_by: who.clone(),
             created_at: now,
             expires_at,
@@ -85,7 +94,7 @@ impl Operation for CreateToken {
         };
         call.write(|tx| {
             let name = &token.name;
-            let is_taken = tokens::all(tx)?
+            let is_taken = tokens::api_tokens(tx)?
                 .iter()
                 .any(|row| row.token.name == *name && row.token.is_valid(now));
             ensure!(
@@ -94,8 +103,11 @@ impl Operation for CreateToken {
                     "there is a token {name}; revoke it, or choose another name"
                 ))
             );
-            tokens::save(tx, &[TokenRow { hash: tokens::hash(&secret), token: token.clone() }])?;
-            let what = format!("made the token {name}, as {role}, until {}", expires_at.plain());
+            tokens::save(
+                tx,
+                &[TokenRow { hash: tokens::hash(&secret), person: None, token: token.clone() }],
+            )?;
+            let what = format!("made the token {name}, as {right}, until {}", expires_at.plain());
             audit::add(tx, vec![AuditEntry::about_fleet(who, what)])
         })?;
         call.settle(Keys::Unchanged)?;
@@ -110,7 +122,7 @@ impl Operation for ListTokens {
     const ROUTE: (Method, &str) = (Method::Get, "tokens");
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
-        let rows = call.view(|tx, _| tokens::all(tx))?;
+        let rows = call.view(|tx, _| tokens::api_tokens(tx))?;
         Ok(List { items: rows.into_iter().map(|row| row.token).collect(), next: None })
     }
 }
@@ -125,7 +137,7 @@ impl Operation for RevokeToken {
         let name = self.name;
         let who = &call.actor.who;
         call.write(|tx| {
-            let mut rows = tokens::all(tx)?;
+            let mut rows = tokens::api_tokens(tx)?;
             rows.retain(|row| row.token.name == name);
             let unknown =
                 format!("there is no token {name}; `vsup controller token list` lists them");
@@ -143,22 +155,44 @@ impl Operation for RevokeToken {
     }
 }
 
-/// Looks up an API token, and returns the caller's name and role. Fails if the token is unknown,
-/// revoked or expired.
-pub fn authenticate(operations: &Operations, secret: &str) -> Result<Actor, Error> {
-    let nobody = Actor { who: String::new(), role: Role::Viewer };
-    let hash = tokens::hash(secret);
-    let found =
-        operations.begin(&nobody, Role::Viewer)?.view(|tx, _| tokens::with_hash(tx, &hash))?;
+pub fn new_secret() -> anyhow::Result<String> {
+    Ok(format!("vsup_{}", hex::encode(random_bytes()?)))
+}
+
+/// Looks up the API token or the session with this hash, and returns whose it is. Fails if it is
+/// unknown, revoked or expired.
+pub fn authenticate(operations: &Operations, hash: &str) -> Result<Actor, Error> {
+    let controller = Actor::root(ITSELF.into());
+    let mut call = operations.begin(&controller, Role::Viewer, Reach::WholeFleet)?;
+    let found = call.view(|tx, _| tokens::with_hash(tx, hash))?;
     let refuse = |why: &str| Err(ErrorKind::Unauthenticated.because(why));
-    match found {
-        Some(token) if token.is_valid(clock::wall()) => {
-            Ok(Actor { who: format!("token {}", token.name), role: token.role })
-        }
-        Some(Token { revoked_at: Some(time), .. }) => {
-            refuse(&format!("the token was revoked at {}", time.plain()))
-        }
-        Some(token) => refuse(&format!("the token expired at {}", token.expires_at.plain())),
-        None => refuse("the token is not known here; `vsup controller token create` makes one"),
+    let Some(TokenRow { hash, person, token }) = found else {
+        return refuse(
+            "the token is not known here; `vsup controller signin` or `token create` makes one",
+        );
+    };
+    let what = if person.is_some() { "sign-in" } else { "token" };
+    if let Some(time) = token.revoked_at {
+        return refuse(&format!("the {what} was revoked at {}", time.plain()));
     }
+    if !token.is_valid(clock::wall()) {
+        return refuse(&format!("the {what} expired at {}", token.expires_at.plain()));
+    }
+    let actor = match person {
+        Some(person) => actor_for(operations, person),
+        None => Actor {
+            who: format!("token {}", token.name),
+            rights: vec![Right { role: token.role, labels: token.labels }],
+            person: None,
+            token_hash: None,
+        },
+    };
+    Ok(Actor { token_hash: Some(hash), ..actor })
+}
+
+/// The actor that `person` is, with the roles that the config gives them now.
+pub fn actor_for(operations: &Operations, person: Person) -> Actor {
+    let operators = operations.running_config().operators.as_ref();
+    let rights = operators.map(|operators| operators.rights_of(&person)).unwrap_or_default();
+    Actor { who: person.user.clone(), rights, person: Some(person), token_hash: None }
 }

@@ -32,6 +32,12 @@ pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     add("login.keys", keys.chain(config.withdraws_all_keys.then(|| "[]".into())).collect());
     add("management.pool", vec![config.pool.to_string()]);
     add("peers", config.peers.iter().map(describe).collect());
+    let rules = config.login_rules.unwrap_or_default();
+    add("login.operators", vec![rules.operators.to_string()]);
+    add("login.record", vec![rules.record.to_string()]);
+    let roles = config.operators.iter().flat_map(|operators| &operators.roles);
+    add("operators.roles", roles.map(ToString::to_string).collect());
+    add("audit_syslog", config.audit_syslog.iter().map(ToString::to_string).collect());
     if let Some(login) = login {
         add("login.port", vec![login.port.get().to_string()]);
     }

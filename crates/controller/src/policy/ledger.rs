@@ -79,6 +79,7 @@ pub struct Published {
 pub enum Audience {
     /// The alarm log and every consumer.
     Everyone,
+    /// The alarm log, and the consumers that get only some branches' alarms.
     Log,
     Consumers,
     Alertmanagers,
@@ -452,6 +453,7 @@ impl Ledger {
             via: None,
             login: self.record.login.clone(),
             labels: about.labels.clone(),
+            ssh: None,
         }
     }
 

@@ -11,8 +11,9 @@ use vsup_policy::context::Context;
 
 use super::branches::BranchRow;
 use super::deliveries::{Correct, Receipt};
+use super::logins::LoginNews;
 use super::sql::Tx;
-use super::{audit, branches, deliveries, ledgers};
+use super::{audit, branches, deliveries, ledgers, logins};
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::{Branch, BranchId};
@@ -50,6 +51,7 @@ pub enum Content {
     },
     Receipt(Box<Receipt>),
     Audit(AuditEntry),
+    Login(Box<LoginNews>),
     /// Marks that the controller has begun to work without its database. Applying it changes
     /// nothing, but it leaves the outbox non-empty, which tells the next process of the outage.
     WentAlone,
@@ -102,8 +104,9 @@ pub fn apply(
 }
 
 fn caller(arrival: &Arrival) -> Option<BranchId> {
-    match arrival.content {
-        Content::Sign { branch, .. } | Content::OldKeyCalled { branch, .. } => Some(branch),
+    match &arrival.content {
+        Content::Sign { branch, .. } | Content::OldKeyCalled { branch, .. } => Some(*branch),
+        Content::Login(news) => Some(news.branch),
         Content::Receipt(_) | Content::Audit(_) | Content::WentAlone => None,
     }
 }
@@ -147,6 +150,12 @@ impl Batch<'_> {
             }
             Content::Receipt(receipt) => self.receipts.push(*receipt.clone()),
             Content::Audit(entry) => audit::add(self.tx, vec![entry.clone()])?,
+            Content::Login(news) => {
+                if let Some(ledger) = self.ledgers.get_mut(&news.branch) {
+                    let is_news = logins::apply(self.tx, ledger, news)?;
+                    return Ok(Outcome { is_news, ..Outcome::default() });
+                }
+            }
             Content::WentAlone => {}
         }
         Ok(Outcome::default())

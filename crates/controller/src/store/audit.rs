@@ -5,7 +5,8 @@ use serde::Serialize;
 use vsup_model::time::WallTime;
 
 use super::fleet;
-use super::sql::Tx;
+use super::scope::Scope;
+use super::sql::{Bindings, Tx};
 use crate::enrolment::audit::AuditEntry;
 
 /// The most entries that the audit log keeps, for the whole fleet. Older ones are deleted.
@@ -28,19 +29,37 @@ pub struct AuditRow {
     pub entry: AuditEntry,
 }
 
-/// Returns the latest `count` audit entries that match `filter`, the latest first.
-pub fn latest(tx: &Tx, filter: &Filter, count: usize) -> Result<Vec<AuditRow>> {
-    let before = filter.before.unwrap_or(i64::MAX);
-    let since = filter.since.unwrap_or(WallTime(i64::MIN));
-    let select = |condition: &str| {
-        format!(
-            "SELECT * FROM audit WHERE id < $1 AND time >= $2 {condition} ORDER BY id DESC LIMIT $3"
-        )
-    };
-    let Some(name) = filter.branch else { return tx.select(&select(""), (before, since, count)) };
-    let of_branch = "AND id IN (SELECT id FROM audit WHERE orphan_key = $4 UNION SELECT audit.id
-        FROM branches JOIN audit ON branch_id = branches.id WHERE name_key = $4)";
-    tx.select(&select(of_branch), (before, since, count, name.to_lowercase()))
+/// Returns the latest `count` audit entries that match `filter`, the latest first. An entry about
+/// the whole fleet is in no narrower scope.
+pub fn latest(tx: &Tx, scope: &Scope, filter: &Filter, count: usize) -> Result<Vec<AuditRow>> {
+    let mut bindings = Bindings::default();
+    let mut conditions = vec![scope.condition("branch_id", &mut bindings)];
+    conditions.extend(filter.before.map(|id| format!("id < {}", bindings.bind(id))));
+    conditions.extend(filter.since.map(|time| format!("time >= {}", bindings.bind(time))));
+    if let Some(name) = filter.branch {
+        let name_key = bindings.bind(name.to_lowercase());
+        conditions.push(format!(
+            "id IN (SELECT id FROM audit WHERE orphan_key = {name_key} UNION SELECT audit.id
+             FROM branches JOIN audit ON branch_id = branches.id WHERE name_key = {name_key})"
+        ));
+    }
+    let condition = conditions.join(" AND ");
+    let limit = bindings.bind(count);
+    tx.select(
+        &format!("SELECT * FROM audit WHERE {condition} ORDER BY id DESC LIMIT {limit}"),
+        bindings,
+    )
+}
+
+/// Returns up to `count` of the entries that have not been sent to syslog, the oldest first.
+pub fn unsent(tx: &Tx, count: usize) -> Result<Vec<AuditRow>> {
+    let select =
+        "SELECT * FROM audit WHERE id > (SELECT audit_sent FROM fleet) ORDER BY id LIMIT $1";
+    tx.select(select, count)
+}
+
+pub fn note_sent(tx: &Tx, last_id: i64) -> Result<()> {
+    tx.execute("UPDATE fleet SET audit_sent = $1 WHERE audit_sent < $1", last_id)
 }
 
 /// Appends entries to the audit log, and skips those that the log already has.

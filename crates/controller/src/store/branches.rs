@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use vsup_model::label::{LabelName, Labels};
+use vsup_model::label::{LabelName, Labels, folded};
 use vsup_model::name::Label;
 use vsup_model::snapshot::{Identity, Psk, Wan};
 use vsup_model::text::fingerprint;
@@ -31,7 +31,7 @@ pub struct BranchRow {
     pub chassis_id: String,
     key_made_for: Option<Label>,
     pub management_ip: Option<IpAddr>,
-    is_hub: bool,
+    pub is_hub: bool,
     pub wans: Vec<Wan>,
     pub identity: Option<Identity>,
     secret: Option<Psk>,
@@ -67,6 +67,7 @@ struct LabelRow {
     branch_id: BranchId,
     name: LabelName,
     value: String,
+    value_key: String,
     is_listed: bool,
 }
 
@@ -118,10 +119,6 @@ pub fn names_revoked_after(tx: &Tx, revision: i64) -> Result<std::collections::H
     Ok(tx.select(select, revision)?.into_iter().collect())
 }
 
-pub fn at_address(tx: &Tx, address: IpAddr) -> Result<Vec<BranchId>> {
-    ids(tx, "address_key = $1 AND secret IS NOT NULL", address_key(Some(address)))
-}
-
 pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
     if rows.is_empty() {
         return Ok(());
@@ -142,6 +139,7 @@ pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
         row.labels.clone().into_iter().map(|(name, value)| LabelRow {
             branch_id: row.id,
             name,
+            value_key: folded(&value),
             value,
             is_listed: row.is_listed(),
         })
@@ -154,6 +152,13 @@ pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
         keys.map(|(place, key)| OldKeyRow { branch_id: row.id, place, key })
     });
     tx.insert_new("old_keys", old_keys)
+}
+
+/// Computes each label's `value_key`, for the migration that adds the column.
+pub fn fill_label_keys(tx: &Tx) -> Result<()> {
+    let labels: Vec<LabelRow> = tx.select("SELECT * FROM labels", ())?;
+    let keys = labels.iter().map(|label| (label.branch_id, &label.name, folded(&label.value)));
+    tx.execute_each("UPDATE labels SET value_key = $3 WHERE branch_id = $1 AND name = $2", keys)
 }
 
 /// A branch that was enrolled in this fleet, as opposed to one that a hub relays for. It is either

@@ -38,9 +38,11 @@ pub fn copy(from: &Tx, to: &Tx) -> Result<()> {
     from.copy("revisions", "revision = (SELECT revision FROM fleet)", to)
 }
 
-/// Fills the new, empty backup `to` with all that a cache holds, plus the branches' history.
+/// Fills the new, empty backup `to` with all that a cache holds, plus the branches' history and
+/// logins. Recordings are left out, so that none outlives its age limit in a backup.
 pub fn copy_with_history(from: &Tx, to: &Tx) -> Result<()> {
     copy(from, to)?;
+    from.copy("logins", "TRUE", to)?;
     from.copy("history", "TRUE", to)
 }
 

@@ -13,7 +13,7 @@ use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::sql::Tx;
 use super::{branches, fleet, ledgers, members};
-use crate::config::ControllerConfig;
+use crate::config::{ControllerConfig, is_scoped};
 use crate::policy::ledger::{Audience, Published};
 
 /// How many events a consumer's queue may hold however small the fleet is. `capacity` adds an
@@ -63,14 +63,15 @@ pub fn publish(tx: &Tx, config: &ControllerConfig, events: Vec<Published>) -> Re
         return Ok(());
     }
     let consumers = consumers(tx, config)?;
-    let log = [config.log_key()];
-    let everyone = [&consumers[..], &log].concat();
+    let everyone = [&consumers[..], &[config.log_key()]].concat();
+    let mut withheld_too = everyone.clone();
+    withheld_too.retain(|consumer| is_scoped(consumer) || crate::config::is_log(consumer));
     let alertmanagers = config.alertmanager_keys();
     let mut deliveries = Vec::new();
     for Published { event, audience, time } in events {
         let audience = match audience {
             Audience::Everyone => &everyone[..],
-            Audience::Log => &log,
+            Audience::Log => &withheld_too,
             Audience::Consumers => &consumers,
             Audience::Alertmanagers => &alertmanagers,
         };
@@ -115,9 +116,11 @@ pub fn count(tx: &Tx, consumer: &ConsumerKey) -> Result<usize> {
 }
 
 /// Returns the event that raised each active alarm, the oldest first. Alarms that are withheld from
-/// consumers, because one alarm for many branches replaces them, are left out.
-pub fn active_alarms(tx: &Tx) -> Result<Vec<AlarmEvent>> {
-    tx.select("SELECT event FROM alarms WHERE is_raised AND NOT is_withheld ORDER BY since", ())
+/// `consumer`, because one alarm for many branches replaces them, are left out.
+pub fn active_alarms(tx: &Tx, consumer: &ConsumerKey) -> Result<Vec<AlarmEvent>> {
+    let select =
+        "SELECT event FROM alarms WHERE is_raised AND ($1 OR NOT is_withheld) ORDER BY since";
+    tx.select(select, is_scoped(consumer))
 }
 
 /// Removes each receipt's event from its consumer's queue. Returns the receipts of the events that
@@ -172,7 +175,7 @@ pub fn correct(
     for ((_, _, consumer), last) in last_events {
         let clear = AlarmEvent { state: AlarmState::Cleared, ..last.clone() };
         let clear = AlarmEvent { text: last.alarm.text(clear.state, &last.branch), ..clear };
-        let present = present_state(tx, &last)?.unwrap_or_else(|| clear.clone());
+        let present = present_state(tx, &consumer, &last)?.unwrap_or_else(|| clear.clone());
         if when == Correct::IfOutdated && present.id == last.id && present.state == last.state {
             continue;
         }
@@ -194,13 +197,11 @@ pub fn correct(
 /// Updates the queues after the fleet's set of consumers has changed. Queues all active alarms for
 /// each consumer in `new`, and deletes the queues of consumers that no controller has any more.
 pub fn follow_consumers(tx: &Tx, config: &ControllerConfig, new: &[ConsumerKey]) -> Result<()> {
-    let active = if new.is_empty() { Vec::new() } else { active_alarms(tx)? };
-    let deliveries = new.iter().flat_map(|consumer| {
+    for consumer in new {
         let delivery =
             |event| Delivery { consumer: consumer.clone(), queued_at: clock::wall(), event };
-        active.iter().cloned().map(delivery)
-    });
-    add(tx, deliveries.collect())?;
+        add(tx, active_alarms(tx, consumer)?.into_iter().map(delivery).collect())?;
+    }
     let mut wanted = consumers(tx, config)?;
     wanted.extend(members::active(tx)?.keys().map(|address| crate::config::log_key(address)));
     let mut queues: Vec<ConsumerKey> = tx.select("SELECT DISTINCT consumer FROM deliveries", ())?;
@@ -210,12 +211,17 @@ pub fn follow_consumers(tx: &Tx, config: &ControllerConfig, new: &[ConsumerKey])
 
 /// Returns the event that consumers should now see for the same branch name and alarm as `event`.
 /// If several branches have had that name, a raised alarm wins over a cleared one.
-fn present_state(tx: &Tx, event: &AlarmEvent) -> Result<Option<AlarmEvent>> {
+fn present_state(
+    tx: &Tx,
+    consumer: &ConsumerKey,
+    event: &AlarmEvent,
+) -> Result<Option<AlarmEvent>> {
     let ledgers = ledgers::load(tx, &branches::named(tx, &event.branch)?)?;
     let states = ledgers.iter().filter_map(|ledger| ledger.record.alarms.get(&event.alarm));
     let is_raised = |event: &AlarmEvent| event.state == AlarmState::Raised;
     let told = states.filter(|latest| {
-        latest.event.branch == event.branch && !(latest.is_withheld && is_raised(&latest.event))
+        let is_withheld = latest.is_withheld && !is_scoped(consumer);
+        latest.event.branch == event.branch && !(is_withheld && is_raised(&latest.event))
     });
     let latest = told.max_by_key(|latest| (is_raised(&latest.event), latest.taken));
     Ok(latest.map(|latest| latest.event.clone()))

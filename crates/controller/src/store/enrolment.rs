@@ -22,7 +22,7 @@ const PAGE: usize = 1000;
 
 /// Which branches must be loaded from the database to make a change to the enrolment.
 #[derive(Clone, Copy)]
-pub enum Scope<'a> {
+pub enum Subset<'a> {
     All,
     /// Load only the branches that have one of these names or this chassis id, and the branches
     /// that hold an address or identity which a branch with one of these names could be given.
@@ -81,17 +81,17 @@ pub fn since(tx: &Tx, seen: Option<Position>) -> Result<Delta> {
     Ok(Delta { position: fleet::head(tx)?, is_whole, branches, common: common(tx)? })
 }
 
-/// Runs `change` on the branches in `scope`, and stores the result with audit entries that name
+/// Runs `change` on the branches in `subset`, and stores the result with audit entries that name
 /// `who` as the actor. Returns the result of `change`, and a warning for each branch that got a new
 /// address because its old one did not fit the configured pool.
 pub fn change<T>(
     tx: &Tx,
     config: &ControllerConfig,
     who: &str,
-    scope: Scope,
+    subset: Subset,
     change: impl FnOnce(&mut Enrolment) -> Result<T>,
 ) -> Result<(T, Vec<String>)> {
-    let (before, mut after, warnings) = fitted(tx, config, scope)?;
+    let (before, mut after, warnings) = fitted(tx, config, subset)?;
     let outcome = change(&mut after)?;
     put(tx, config, &before, &after)?;
     audit::add(tx, entries_between(&before, &after, who))?;
@@ -99,18 +99,18 @@ pub fn change<T>(
     Ok((outcome, warnings))
 }
 
-/// Loads the branches in `scope`, or all branches if addresses may have to move. Returns the
+/// Loads the branches in `subset`, or all branches if addresses may have to move. Returns the
 /// branches as stored, a copy in which every address fits the config's pool of management
 /// addresses, and a warning for each address that differs between the two.
 pub fn fitted(
     tx: &Tx,
     config: &ControllerConfig,
-    scope: Scope,
+    subset: Subset,
 ) -> Result<(Enrolment, Enrolment, Vec<String>)> {
-    if let Scope::Only(names, chassis_id) = scope
+    if let Subset::Only(names, chassis_id) = subset
         && fits(tx, config)?
     {
-        let stored = part(tx, &ids_in_scope(tx, config, names, chassis_id)?)?;
+        let stored = part(tx, &ids_in_subset(tx, config, names, chassis_id)?)?;
         if stored.unused_addresses(config).next().is_some() {
             return Ok((stored.clone(), stored, Vec::new()));
         }
@@ -213,7 +213,7 @@ fn displace_relayed(tx: &Tx, revision: i64) -> Result<Vec<(BranchId, &'static st
     Ok(orphans.chain(namesakes.into_iter().map(|id| (id, "its name was enrolled"))).collect())
 }
 
-fn ids_in_scope(
+fn ids_in_subset(
     tx: &Tx,
     config: &ControllerConfig,
     names: &[&str],

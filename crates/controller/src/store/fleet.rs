@@ -4,6 +4,7 @@
 
 use anyhow::Result;
 use serde::Deserialize;
+use vsup_rescue::login::grant::SigningKey;
 
 use super::sql::Tx;
 
@@ -65,6 +66,19 @@ pub fn revision(tx: &Tx) -> Result<i64> {
         tx.script("NOTIFY vsup")?;
     }
     Ok(*tx.revision.get_or_init(|| revision))
+}
+
+/// The key with which the members prove themselves to each other, once a member has made it.
+pub fn channel_key(tx: &Tx) -> Result<Option<SigningKey>> {
+    tx.one("SELECT channel_key FROM fleet", ())
+}
+
+pub fn make_channel_key_if_absent(tx: &Tx) -> Result<()> {
+    if channel_key(tx)?.is_some() {
+        return Ok(());
+    }
+    revision(tx)?;
+    tx.execute("UPDATE fleet SET channel_key = $1", SigningKey::random()?)
 }
 
 /// Reserves `count` consecutive row ids, higher than any given out before. The caller may use only

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use serde::Deserialize;
-use serde_json::{Value, json};
 use vsup_model::alarm::{Alarm, AlarmEvent};
 use vsup_model::label::{Assignment, LabelName};
 use vsup_model::time::{Interval, WallTime};
 
-use super::sql::Tx;
+use super::scope::{Scope, has_label};
+use super::sql::{Bindings, Tx};
 use super::summary::{URGENCY_BLOCKED, URGENCY_NONE, version_key};
 use crate::enrolment::BranchId;
 use crate::policy::record::INTERVALS;
@@ -20,6 +20,8 @@ pub struct Vantage {
     /// The addresses of the controllers that are running. A branch counts as connected only if its
     /// tunnel ends at one of these.
     pub running: Vec<String>,
+    /// The branches that the actor may see. Every query here keeps to them.
+    pub scope: Scope,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +74,7 @@ pub struct Gauges {
 /// Builds the SQL conditions of a query for branches, and collects their parameters.
 struct Query<'a> {
     vantage: &'a Vantage,
-    parameters: Vec<Value>,
+    parameters: Bindings,
 }
 
 pub fn count(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<usize> {
@@ -85,7 +87,11 @@ pub fn count(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<usize>
 /// and the alarm that says that the rescue is not ready is not raised.
 pub fn count_ready(tx: &Tx, vantage: &Vantage) -> Result<usize> {
     let mut query = Query::new(vantage);
-    let condition = format!("is_listed AND is_not_ready = FALSE AND {}", query.recently("proven"));
+    let condition = format!(
+        "is_listed AND is_not_ready = FALSE AND {} AND {}",
+        query.recently("proven"),
+        query.is_visible("id")
+    );
     tx.one(&format!("SELECT count(*) FROM branches WHERE {condition}"), query.parameters)
 }
 
@@ -135,21 +141,34 @@ pub fn after(
     tx.select(&select, query.parameters)
 }
 
-/// The `count` commonest labels, each as `NAME=VALUE`.
-pub fn commonest_labels(tx: &Tx, count: usize) -> Result<Vec<String>> {
-    let select = "SELECT name || '=' || value FROM labels WHERE is_listed
-        GROUP BY name, value ORDER BY count(*) DESC, name, value LIMIT $1";
-    tx.select(select, count)
+/// The `count` commonest labels, each as `NAME=VALUE`. Values that differ only in case or spacing
+/// count as one.
+pub fn commonest_labels(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<String>> {
+    let mut query = Query::new(vantage);
+    let select = format!(
+        "SELECT name || '=' || min(value) FROM labels WHERE is_listed AND {}
+         GROUP BY name, value_key ORDER BY count(*) DESC, name, value_key LIMIT {}",
+        query.is_visible("branch_id"),
+        query.bind(count)
+    );
+    tx.select(&select, query.parameters)
 }
 
 /// Returns up to `count` of the distinct versions that branches report, the lowest first.
-pub fn versions(tx: &Tx, count: usize) -> Result<Vec<String>> {
-    let next = "SELECT version FROM branches WHERE is_listed AND version_key > $1
-        ORDER BY version_key LIMIT 1";
+pub fn versions(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<String>> {
+    let next_after = |version: &str| {
+        let mut query = Query::new(vantage);
+        let select = format!(
+            "SELECT version FROM branches WHERE is_listed AND version_key > {} AND {}
+             ORDER BY version_key LIMIT 1",
+            query.bind(version_key(version)),
+            query.is_visible("id")
+        );
+        tx.first(&select, query.parameters)
+    };
     let mut versions: Vec<String> = Vec::new();
     while versions.len() < count
-        && let Some(version) =
-            tx.first(next, version_key(versions.last().map_or("", String::as_str)))?
+        && let Some(version) = next_after(versions.last().map_or("", String::as_str))?
     {
         versions.push(version);
     }
@@ -168,52 +187,70 @@ pub fn gauges(tx: &Tx, vantage: &Vantage) -> Result<Vec<Gauges>> {
     let select = format!(
         "SELECT name, version, last_seen, last_drill,
             CASE WHEN kind <> 'enrolled' THEN NULL WHEN verdict = 'lost' OR {} THEN 0 WHEN {} THEN 1 END AS rescuable
-         FROM branches JOIN statuses ON branch_id = id WHERE is_listed ORDER BY name_key",
+         FROM branches JOIN statuses ON branch_id = id WHERE is_listed AND {} ORDER BY name_key",
         query.recently("blocked"),
-        query.recently("proven")
+        query.recently("proven"),
+        query.is_visible("id")
     );
     tx.select(&select, query.parameters)
 }
 
 pub fn count_enrolled(tx: &Tx) -> Result<usize> {
-    tx.one("SELECT count(*) FROM branches WHERE secret IS NOT NULL", ())
+    count_enrolled_in(tx, &Scope::whole_fleet())
 }
 
-pub fn count_tunnels(tx: &Tx, member: &str) -> Result<usize> {
-    tx.one("SELECT count(*) FROM tunnels WHERE member = $1", member)
+pub fn count_enrolled_in(tx: &Tx, scope: &Scope) -> Result<usize> {
+    let mut bindings = Bindings::default();
+    let is_visible = scope.condition("id", &mut bindings);
+    tx.one(
+        &format!("SELECT count(*) FROM branches WHERE secret IS NOT NULL AND {is_visible}"),
+        bindings,
+    )
+}
+
+pub fn count_tunnels(tx: &Tx, vantage: &Vantage, member: &str) -> Result<usize> {
+    let mut query = Query::new(vantage);
+    let condition =
+        format!("member = {} AND {}", query.bind(member), query.is_visible("branch_id"));
+    tx.one(&format!("SELECT count(*) FROM tunnels WHERE {condition}"), query.parameters)
 }
 
 /// Returns the event of each raised alarm, except for revoked branches and for the alarms that
 /// stand for a group of branches.
-pub fn raised(tx: &Tx) -> Result<Vec<AlarmEvent>> {
-    let select =
-        "SELECT event FROM alarms JOIN branches ON id = branch_id WHERE is_raised AND is_listed";
-    tx.select(select, ())
+pub fn raised(tx: &Tx, vantage: &Vantage) -> Result<Vec<AlarmEvent>> {
+    let mut query = Query::new(vantage);
+    let select = format!(
+        "SELECT event FROM alarms JOIN branches ON id = branch_id WHERE is_raised AND is_listed AND {}",
+        query.is_visible("id")
+    );
+    tx.select(&select, query.parameters)
 }
 
 /// Returns the raised alarms that say that a box still calls with a revoked branch's key, the
 /// latest first.
-pub fn revoked_callers(tx: &Tx) -> Result<Vec<AlarmEvent>> {
-    let select = "SELECT event FROM alarms CROSS JOIN branches
-        WHERE is_raised AND alarm = $1 AND id = branch_id AND revoked_at IS NOT NULL ORDER BY since DESC";
-    tx.select(select, Alarm::AuthFailed)
-}
-
-pub fn has_any_login(tx: &Tx) -> Result<bool> {
-    Ok(tx
-        .first::<BranchId>("SELECT branch_id FROM statuses WHERE login IS NOT NULL LIMIT 1", ())?
-        .is_some())
+pub fn revoked_callers(tx: &Tx, vantage: &Vantage) -> Result<Vec<AlarmEvent>> {
+    let mut query = Query::new(vantage);
+    let select = format!(
+        "SELECT event FROM alarms CROSS JOIN branches WHERE is_raised AND alarm = {} AND id = branch_id
+         AND revoked_at IS NOT NULL AND {} ORDER BY since DESC",
+        query.bind(Alarm::AuthFailed),
+        query.is_visible("id")
+    );
+    tx.select(&select, query.parameters)
 }
 
 impl<'a> Query<'a> {
     fn new(vantage: &'a Vantage) -> Self {
-        Self { vantage, parameters: Vec::new() }
+        Self { vantage, parameters: Bindings::default() }
     }
 
-    /// Adds a parameter to the query, and returns its SQL placeholder, such as `$3`.
     fn bind(&mut self, value: impl serde::Serialize) -> String {
-        self.parameters.push(json!(value));
-        format!("${}", self.parameters.len())
+        self.parameters.bind(value)
+    }
+
+    /// The SQL condition that the actor may see the branch whose id is in `column`.
+    fn is_visible(&mut self, column: &str) -> String {
+        self.vantage.scope.condition(column, &mut self.parameters)
     }
 
     fn condition(&mut self, selection: &Selection) -> String {
@@ -222,23 +259,14 @@ impl<'a> Query<'a> {
         } else {
             "is_listed"
         };
-        let mut conditions = vec![kind.to_owned()];
+        let mut conditions = vec![kind.to_owned(), self.is_visible("id")];
         conditions.extend(selection.state.map(|state| self.state(state)));
         if !selection.version.is_empty() {
             conditions
                 .push(format!("version_key = {}", self.bind(version_key(&selection.version))));
         }
-        for Assignment(name, value) in &selection.labels {
-            let is_listed = if selection.revoked { "NOT is_listed" } else { "is_listed" };
-            let labelled = format!(
-                "SELECT branch_id FROM labels WHERE {is_listed} AND name = {}",
-                self.bind(name)
-            );
-            conditions.push(if value.is_empty() {
-                format!("id NOT IN ({labelled})")
-            } else {
-                format!("id IN ({labelled} AND value = {})", self.bind(value))
-            });
+        for label in &selection.labels {
+            conditions.push(has_label("id", label, &mut self.parameters));
         }
         let mut words = Vec::new();
         for word in selection.search.to_lowercase().split_whitespace() {

@@ -18,6 +18,14 @@ use crate::enrolment::audit::{AuditEntry, ITSELF};
 use crate::enrolment::{BranchId, Member};
 use crate::policy::agreement;
 
+/// The settings that decide who gets in, each with its name in the audit log.
+const AUDITED_SETTINGS: [(&str, &str); 4] = [
+    ("login.keys", "login keys"),
+    ("login.operators", "`login.operators`"),
+    ("login.record", "`login.record`"),
+    ("operators.roles", "roles"),
+];
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct MemberRow {
     pub address: String,
@@ -75,16 +83,21 @@ pub fn join(tx: &Tx, config: &ControllerConfig) -> Result<()> {
     };
     let before = active(tx)?;
     let is_standalone = config.database.is_none();
+    if !is_standalone {
+        fleet::make_channel_key_if_absent(tx)?;
+    }
     if before.get(&address) == Some(&member) && !(is_standalone && before.len() > 1) {
         return Ok(());
     }
     let earlier = before.get(&address).or(before.values().next().filter(|_| is_standalone));
-    let keys_of = |member: &Member| member.settings.get("login.keys").cloned();
-    if let Some((old, new)) = earlier.and_then(keys_of).zip(keys_of(&member))
-        && old != new
-    {
-        let what = format!("login keys of {address}: {old} to {new}");
-        audit::add(tx, vec![AuditEntry::about_fleet(ITSELF, what)])?;
+    for (key, title) in AUDITED_SETTINGS {
+        let value_of = |member: &Member| member.settings.get(key).cloned();
+        if let Some((old, new)) = earlier.and_then(value_of).zip(value_of(&member))
+            && old != new
+        {
+            let what = format!("{title} of {address}: {old} to {new}");
+            audit::add(tx, vec![AuditEntry::about_fleet(ITSELF, what)])?;
+        }
     }
     let mut new_consumers = member.consumers.clone();
     new_consumers.retain(|key| before.values().all(|member| !member.consumers.contains(key)));

@@ -39,6 +39,9 @@ impl Entry {
         let slot = match &arrival.content {
             Content::Sign { .. } if outcome.is_news => None,
             Content::Sign { branch, sign, .. } => Some(format!("{branch} {}", sign.kind())),
+            Content::Login(news) => {
+                Some(format!("{} login {} {}", news.branch, news.id, news.visitor.is_some()))
+            }
             Content::WentAlone => Some("alone".into()),
             Content::Receipt(receipt) if receipt.fate == Fate::SentAlone => Some(format!(
                 "{} {} {}",

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use vsup_host::store::atomic::Durability;
 use vsup_host::store::{atomic, lock};
 
-use super::enrolment::Scope;
+use super::enrolment::Subset;
 use super::released::Released;
 use super::sql::{Damaged, Database};
 use super::transfer::{Precedence, transfer};
@@ -328,7 +328,7 @@ impl Store {
             return Ok(Vec::new());
         }
         let fit =
-            |tx: &super::sql::Tx| enrolment::change(tx, config, ITSELF, Scope::All, |_| Ok(()));
+            |tx: &super::sql::Tx| enrolment::change(tx, config, ITSELF, Subset::All, |_| Ok(()));
         Ok(self.database.write(fit)?.1)
     }
 

@@ -9,12 +9,13 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
 use super::sql::{Database, Tx};
-use super::{fleet, released};
+use super::{branches, fleet, released};
 use crate::config::ControllerConfig;
 
 /// The migration scripts, each with the schema version that it produces. Stores older than the
 /// first of these versions are converted by the code in `released/`.
-const MIGRATIONS: [(i32, &str); 1] = [(3, include_str!("schema.3.sql"))];
+const MIGRATIONS: [(i32, &str); 2] =
+    [(3, include_str!("schema.3.sql")), (4, include_str!("schema.4.sql"))];
 pub const FIRST_VERSION: i32 = MIGRATIONS[0].0;
 const VERSION: i32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 const IN_SQLITE: [(&str, &str); 3] =
@@ -106,5 +107,6 @@ fn apply(tx: &Tx, reached: i32, script: &str) -> Result<()> {
         }
         script += &format!("; PRAGMA user_version = {reached}");
     }
-    tx.script(&script)
+    tx.script(&script)?;
+    if reached == 4 { branches::fill_label_keys(tx) } else { Ok(()) }
 }

@@ -11,6 +11,8 @@ use vsup_host::sys::clock;
 use super::audit::AuditRow;
 use super::branches::BranchRow;
 use super::deliveries::Correct;
+use super::logins::LoginRow;
+use super::recordings::PieceRow;
 use super::sql::Tx;
 use super::{audit, branches, deliveries, enrolment, fleet, history, ledgers, members, tokens};
 use crate::config::ControllerConfig;
@@ -70,6 +72,7 @@ pub fn transfer(
     }
     transfer_ledgers(from, to, config, &ids, precedence)?;
     transfer_audit(from, to, &ids)?;
+    transfer_logins(from, to, &ids)?;
     let queued =
         deliveries::all(to)?.into_iter().filter(|queued| !crate::config::is_log(&queued.consumer));
     deliveries::correct(
@@ -141,6 +144,20 @@ fn transfer_ledgers(
         }
     }
     Ok(())
+}
+
+fn transfer_logins(from: &Tx, to: &Tx, ids: &HashMap<BranchId, BranchId>) -> Result<()> {
+    let map_id = |id: &mut BranchId| ids.get(id).map(|own| *id = *own).is_some();
+    from.pages("SELECT * FROM logins", (), |rows| {
+        let mut logins: Vec<LoginRow> = rows.parse()?;
+        logins.retain_mut(|login| map_id(&mut login.branch_id));
+        to.insert_new("logins", logins)
+    })?;
+    from.pages("SELECT * FROM recordings", (), |rows| {
+        let mut pieces: Vec<PieceRow> = rows.parse()?;
+        pieces.retain_mut(|piece| map_id(&mut piece.branch_id));
+        to.insert_new("recordings", pieces)
+    })
 }
 
 fn transfer_audit(from: &Tx, to: &Tx, ids: &HashMap<BranchId, BranchId>) -> Result<()> {

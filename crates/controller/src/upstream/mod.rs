@@ -1,12 +1,12 @@
 //! A hub's own tunnel to a main controller. The hub relays its branches' alarms through the tunnel,
 //! and forwards engineers' logins from the main controller to its branches.
 
-use std::net::{IpAddr, SocketAddr};
+mod logins;
+
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use vsup_host::store::writer::Writer;
@@ -21,16 +21,14 @@ use vsup_policy::upstream::{Action, Event, Upstream};
 use vsup_rescue::alarm::Intake;
 use vsup_rescue::ipsec::initiator;
 use vsup_rescue::ipsec::initiator::{Initiator, Program};
-use vsup_rescue::login::jump;
+use vsup_rescue::snapshot;
 use vsup_rescue::wan::memory::MemoryFile;
-use vsup_rescue::{login, snapshot};
 
 use crate::config::{ControllerConfig, UPSTREAM};
 use crate::courier::Courier;
-use crate::link::Link;
+use crate::decide;
+use crate::logins::channel;
 use crate::responder::Gateway;
-use crate::store::{ledgers, lists};
-use crate::{blocking, decide};
 
 pub fn read_snapshot(config: &ControllerConfig) -> Result<Option<Snapshot>> {
     let Some(path) = &config.upstream else { return Ok(None) };
@@ -104,11 +102,7 @@ async fn serve(
 ) {
     let intake = watch::Sender::new(None);
     let (relayed, mut outcomes) = mpsc::unbounded_channel();
-    let needs_jump = watch::Sender::new(None);
-    let open_jump = |own| needs_jump.send_if_modified(|at| at.replace(own) != Some(own));
-    // Ask the store whether any branch has a rescue login. Relayed events also show that, but after
-    // a restart there may be none to relay, and the port for logins must still be opened.
-    let has_logins = query(&gateway.link, lists::has_any_login).await.unwrap_or_default();
+    let ends = watch::Sender::new(None);
     let consumer = ConsumerKey(UPSTREAM.into());
     let courier =
         Courier::new(&gateway.link, &gateway.roster, consumer, "the main controller", true);
@@ -119,9 +113,6 @@ async fn serve(
             intake.subscribe().wait_for(Option::is_some).await.map(|intake| intake.clone());
         let Ok(Some((url, source))) = current else { continue };
         let rescue = initiator.namespace();
-        if event.login.is_some() {
-            open_jump(source);
-        }
         let intake = Intake {
             url: &url,
             source,
@@ -144,8 +135,8 @@ async fn serve(
                 }
             }
             intake.send_replace(policy.rounds.up().and_then(Tunnel::intake));
-            if let Some(tunnel) = policy.rounds.up().filter(|_| has_logins) {
-                open_jump(tunnel.address);
+            if let Some(now) = policy.rounds.up().and_then(ends_of) {
+                ends.send_if_modified(|known| known.replace(now.clone()) != Some(now));
             }
             let warning = |error| format!("no tunnel to the main controller: {error}");
             gateway.warnings.set(UPSTREAM, policy.rounds.error().map(warning));
@@ -157,60 +148,11 @@ async fn serve(
         }
     };
     let forwarding = courier.run(relay);
-    tokio::join!(deciding, forwarding, offer_jump(gateway, initiator, needs_jump.subscribe()));
+    tokio::join!(deciding, forwarding, logins::serve(gateway, initiator, ends.subscribe()));
 }
 
-/// Listens for engineers' connections on the jump port of the hub's management IP, and forwards
-/// each to the rescue login of the branch that it names. Waits until `address` is set, which
-/// happens once a branch has reported a rescue login.
-async fn offer_jump(
-    gateway: &Rc<Gateway>,
-    initiator: &Initiator,
-    mut address: watch::Receiver<Option<IpAddr>>,
-) {
-    loop {
-        let own = address.borrow_and_update().map(|ip| SocketAddr::new(ip, jump::PORT));
-        let serving = async {
-            let Some(own) = own else { return std::future::pending().await };
-            let rescue = initiator.namespace().context("there is no rescue namespace")?;
-            let listener = login::listen(&rescue, own).await?;
-            gateway.warnings.set("jump", None);
-            let gateway = gateway.clone();
-            jump::serve(listener, async move |caller: &mut jump::Caller| {
-                login_at(&gateway, jump::read_line(caller).await?.parse()?).await
-            })
-            .await
-        };
-        tokio::select! {
-            _ = address.changed() => {}
-            Err(error) = serving => {
-                gateway.warnings.set("jump", Some(format!("no login through this hub: {error:#}")));
-                tokio::time::sleep(Duration::from_secs(2)).await;
-            }
-        }
-    }
-}
-
-/// Returns the address and port of the rescue login (an SSH server) of the branch with this
-/// management IP. Fails if the branch has no tunnel, or has reported no login.
-async fn login_at(gateway: &Gateway, address: IpAddr) -> Result<SocketAddr> {
-    let connected = {
-        let branches = gateway.roster.branches.borrow();
-        branches
-            .with_address(address)
-            .filter(|branch| branches.is_connected(branch))
-            .map(|branch| branch.id)
-    };
-    let ledger =
-        query(&gateway.link, move |tx| ledgers::load(tx, connected.as_slice())).await?.pop();
-    let login = ledger.and_then(|ledger| ledger.record.login).context("no such login")?;
-    Ok(SocketAddr::new(address, login.port.get()))
-}
-
-async fn query<T: Send + 'static>(
-    link: &Link,
-    query: impl FnOnce(&crate::store::sql::Tx) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let standing = link.settled_standing().await;
-    blocking(move || standing.source()?.read(query)).await
+fn ends_of(tunnel: &Tunnel) -> Option<logins::Ends> {
+    let (intake, own) = tunnel.intake()?;
+    let key = channel::key_of_hub(&tunnel.route.snapshot.credential);
+    Some(logins::Ends { own, main: intake.address()?, key })
 }

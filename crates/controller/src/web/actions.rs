@@ -1,81 +1,77 @@
-//! Handles the forms on a branch's page in the console: acknowledge, summon and clear.
+//! Handles the console's forms, and the opening of its terminal.
 
+use axum::body::Body;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::header::{HeaderValue, LOCATION};
 use hyper::{Request, StatusCode};
 
-use super::page::Problem;
-use super::{access, branch_link, field};
+use super::page::{Problem, redirect};
+use super::routes::{Action, Order};
+use super::{Visitor, access, branch_link, field, sign_in, terminal};
 use crate::api::Service;
-use crate::http::{Response, refuse};
 use crate::operations::orders::{Acknowledge, Clear, Summon};
-use crate::operations::{Actor, ErrorKind, Operations, Role};
+use crate::operations::{Actor, Error, Operations};
 
 const MAX_FORM_BYTES: usize = 8 << 10;
 
-#[derive(Clone, Copy)]
-pub enum Action {
-    Acknowledge,
-    Summon,
-    Clear,
+pub async fn take(
+    service: &Service,
+    visitor: Visitor,
+    action: Action,
+    request: Request<Incoming>,
+) -> Result<axum::response::Response, Problem> {
+    if !access::is_same_origin(service.operations.running_config(), request.headers()) {
+        let text =
+            "This request came from another site, so nothing was done. Use the branch's own page.";
+        return Err(Problem::new(StatusCode::FORBIDDEN, text));
+    }
+    let name =
+        field(request.uri().query().unwrap_or_default().as_bytes(), "name").unwrap_or_default();
+    let response = match action {
+        Action::OpenTerminal => return terminal::accept(service, visitor, name, request).await,
+        Action::SignOut => sign_in::sign_out(service, visitor).await?,
+        Action::Confirm => {
+            let form = read_form(request).await?;
+            let value = |key| field(&form, key).unwrap_or_default();
+            sign_in::confirm(service, visitor, value("request"), &value("code")).await?
+        }
+        Action::Order(order) => {
+            let form = read_form(request).await?;
+            let link = branch_link(&name);
+            service
+                .run(move |operations| give(operations, &visitor.actor, order, name, &form))
+                .await?;
+            redirect(&link)
+        }
+    };
+    Ok(response.map(Body::new))
 }
 
-impl Action {
-    pub fn at(path: &str) -> Option<Self> {
-        match path {
-            "/ack" => Some(Self::Acknowledge),
-            "/summon" => Some(Self::Summon),
-            "/clear" => Some(Self::Clear),
-            _ => None,
-        }
-    }
+async fn read_form(request: Request<Incoming>) -> Result<hyper::body::Bytes, Problem> {
+    let form = Limited::new(request.into_body(), MAX_FORM_BYTES).collect().await;
+    let too_long =
+        |_| Problem::new(StatusCode::BAD_REQUEST, "The form is too long. Shorten the note.");
+    Ok(form.map_err(too_long)?.to_bytes())
+}
 
-    pub async fn take(
-        self,
-        service: &Service,
-        actor: Actor,
-        name: String,
-        request: Request<Incoming>,
-    ) -> Result<Response, Problem> {
-        let forbidden = |why| Problem::new(StatusCode::FORBIDDEN, why);
-        if actor.role < Role::Operator {
-            return Err(forbidden(
-                "The console is read-only, since no trusted proxy has named you. See `web_proxy` in the manual.",
-            ));
+fn give(
+    operations: &Operations,
+    actor: &Actor,
+    order: Order,
+    name: String,
+    form: &[u8],
+) -> Result<(), Error> {
+    let value = |key| field(form, key).unwrap_or_default();
+    match order {
+        Order::Acknowledge => {
+            operations.run(actor, Acknowledge { name, note: value("note") }).map(drop)
         }
-        if !access::is_same_origin(request.headers()) {
-            return Err(forbidden(
-                "This request came from another site, so nothing was done. Use the branch's own page.",
-            ));
+        Order::Summon => {
+            operations.run(actor, Summon { name, length: Some(value("for")) }).map(drop)
         }
-        let invalid = |why: &dyn ToString| Problem::new(StatusCode::BAD_REQUEST, why.to_string());
-        let form = Limited::new(request.into_body(), MAX_FORM_BYTES).collect().await;
-        let form =
-            form.map_err(|_| invalid(&"The form is too long. Shorten the note."))?.to_bytes();
-        let link = HeaderValue::try_from(branch_link(&name));
-        let operate = move |operations: &Operations| {
-            let value = |key| field(&form, key).unwrap_or_default();
-            match self {
-                Self::Acknowledge => {
-                    operations.run(&actor, Acknowledge { name, note: value("note") }).map(drop)
-                }
-                Self::Summon => {
-                    operations.run(&actor, Summon { name, length: Some(value("for")) }).map(drop)
-                }
-                Self::Clear => {
-                    let alarm =
-                        value("alarm").parse().map_err(|why| ErrorKind::Invalid.because(why))?;
-                    operations.run(&actor, Clear { name, alarm: Some(alarm) }).map(drop)
-                }
-            }
-        };
-        service.run(operate).await.map_err(|error| match error.kind {
-            ErrorKind::Invalid => invalid(&error),
-            _ => Problem::new(StatusCode::CONFLICT, format!("That did not work: {error}.")),
-        })?;
-        let mut response = refuse(StatusCode::SEE_OTHER, "done");
-        response.headers_mut().extend(link.map(|link| (LOCATION, link)));
-        Ok(response)
+        Order::Clear => {
+            let alarm = value("alarm").parse().map_err(Error::invalid)?;
+            operations.run(actor, Clear { name, alarm: Some(alarm) }).map(drop)
+        }
     }
 }

@@ -3,24 +3,26 @@
 use askama::Template;
 use hyper::StatusCode;
 use vsup_model::label::Assignment;
-use vsup_model::text::shell_word;
 
 use super::page::{Frame, Problem, render};
 use super::state::State;
 use super::strip::{Mark, Strip};
+use crate::config::as_argument;
 use crate::enrolment::audit::Audit;
 use crate::http::Response;
 use crate::operations::lists::find;
 use crate::operations::orders::MAX_NOTE_CHARS;
-use crate::operations::{Call, ErrorKind};
+use crate::operations::sessions::Session;
+use crate::operations::{Call, ErrorKind, Role, sessions};
 use crate::policy::ledger::Past;
 use crate::policy::record::Latest;
 use crate::report;
 use crate::report::BranchReport;
-use crate::store::{audit, history};
+use crate::store::{audit, history, logins};
 
 const HISTORY_ROWS: usize = 50;
 const AUDIT_ROWS: usize = 20;
+const SESSION_ROWS: usize = 5;
 /// How many of the newest history rows that have captured output show that output on the page.
 const OUTPUTS_SHOWN: usize = 5;
 
@@ -41,6 +43,9 @@ struct BranchPage<'a> {
     strip: Option<Strip>,
     history: Vec<Past>,
     audit: Vec<Audit>,
+    sessions: Vec<Session>,
+    /// Whether the visitor is an operator of this branch.
+    may_act: bool,
 }
 
 pub fn page(call: &mut Call, frame: &Frame, name: &str) -> Result<Response, Problem> {
@@ -51,24 +56,28 @@ pub fn page(call: &mut Call, frame: &Frame, name: &str) -> Result<Response, Prob
         Problem::new(StatusCode::NOT_FOUND, text)
     };
     let config = call.running_config();
+    let actor = call.actor;
     let found = call.view(|tx, vantage| {
-        let ledger = find(tx, name)?;
+        let ledger = find(tx, actor, name, Role::Viewer)?;
+        let logins = logins::Filter { branch: Some(name), ..Default::default() };
         let report = report::of_ledgers(tx, config, vantage, std::slice::from_ref(&ledger))?.pop();
         let entries = audit::latest(
             tx,
+            &vantage.scope,
             &audit::Filter { branch: Some(name), ..Default::default() },
             AUDIT_ROWS,
         )?;
         Ok((
             history::of(tx, ledger.subject.id)?,
             entries,
+            sessions::latest(tx, actor, &logins, SESSION_ROWS)?,
             report.ok_or_else(|| tx.unreadable())?,
             ledger,
         ))
     });
     let found = found
         .map_err(|error| if error.kind == ErrorKind::NotFound { unknown() } else { error.into() });
-    let (mut history, entries, report, ledger) = found?;
+    let (mut history, entries, sessions, report, ledger) = found?;
     let name = &ledger.subject.name;
     history.reverse();
     // Find the output of an active alarm in the history entry of the event that raised it. Match
@@ -98,7 +107,9 @@ pub fn page(call: &mut Call, frame: &Frame, name: &str) -> Result<Response, Prob
         report,
         alarms,
         query: frame.link(name).replacen("branch", "", 1),
-        argument: format!("{}{}", if name.starts_with('-') { "-- " } else { "" }, shell_word(name)),
+        argument: as_argument(name),
+        sessions,
+        may_act: actor.may(Role::Operator, &ledger.subject.labels),
         labels: ledger.subject.labels.iter().map(label).collect(),
         strip: Strip::of(&ledger.record, frame.now),
         history,

@@ -29,15 +29,14 @@ pub fn render(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {
         };
         let total = |count: usize| vec![(String::new(), count as i64)];
         gauge(
-            "controller_warnings",
-            "Faults of the controller itself.",
-            total(frame.warnings.len()),
+            "enrolled_branches",
+            "Branches enrolled here.",
+            total(lists::count_enrolled_in(tx, &vantage.scope)?),
         );
-        gauge("enrolled_branches", "Branches enrolled here.", total(lists::count_enrolled(tx)?));
-        let connected = lists::count_tunnels(tx, &config.own.address.to_string())?;
+        let connected = lists::count_tunnels(tx, vantage, &config.own.address.to_string())?;
         gauge("connected_branches", "Branches with a tunnel to here.", total(connected));
 
-        let raised = lists::raised(tx)?;
+        let raised = lists::raised(tx, vantage)?;
         let in_maintenance = raised.iter().filter(|raise| raise.alarm == Alarm::Maintenance);
         gauge(
             "maintenance_branches",
@@ -76,6 +75,14 @@ pub fn render(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {
         });
         gauge("branch_info", "The version that a branch last reported.", versions.collect());
 
+        if !vantage.scope.is_whole_fleet() {
+            return Ok(text);
+        }
+        gauge(
+            "controller_warnings",
+            "Faults of the controller itself.",
+            total(frame.warnings.len()),
+        );
         let consumers =
             config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));
         let mut undelivered = Vec::new();

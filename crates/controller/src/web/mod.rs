@@ -3,17 +3,24 @@
 mod access;
 mod actions;
 mod branch_page;
+mod cookies;
 mod export;
 mod metrics;
+pub(crate) mod oidc;
 mod overview;
 mod page;
+mod proxy;
+pub mod routes;
+mod sessions;
+pub(crate) mod sign_in;
 mod state;
 mod strip;
+pub(crate) mod terminal;
+pub(crate) mod tls;
 mod view;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use actions::Action;
 use anyhow::Context;
 use axum::body::Body;
 use axum::response::IntoResponse;
@@ -22,32 +29,34 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 pub use page::Printable;
 use page::{Frame, Problem};
+use routes::{Page, Public, Target};
 use tower_service::Service as _;
 use view::View;
 use vsup_host::logging::warnings::Warnings;
 use vsup_host::sys;
 
-use crate::api::Service;
-use crate::http::{Response, Trust, refuse, respond};
-use crate::operations::{Actor, Operations, Role};
+use crate::api::{Service, Visit};
+use crate::http::{Caller, Response, Security, refuse, respond};
+use crate::operations::lists::GetStatus;
+use crate::operations::{Actor, Operations, Reach, Role};
 use crate::{api, http};
 
+const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
+    connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
 const HEADERS: [(header::HeaderName, &str); 4] = [
-    (
-        header::CONTENT_SECURITY_POLICY,
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; \
-         connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    ),
+    (header::CONTENT_SECURITY_POLICY, POLICY),
     (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (header::CACHE_CONTROL, "no-store"),
     (header::REFERRER_POLICY, "same-origin"),
 ];
 
-const ASSETS: [(&str, &str, &str); 3] = [
-    ("/console.css", "text/css; charset=utf-8", include_str!("assets/console.css")),
-    ("/console.js", "text/javascript; charset=utf-8", include_str!("assets/console.js")),
-    ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
-];
+/// Someone whom the console knows.
+pub(crate) struct Visitor {
+    actor: Actor,
+    /// The address that the request came from.
+    origin: String,
+    frame: Frame,
+}
 
 /// Serves the console and the API on a thread of their own, so that no visitor delays an alarm.
 pub(super) fn start(
@@ -79,95 +88,165 @@ async fn serve(service: Service, warnings: &Warnings, address: SocketAddr) {
         bound.map_err(|error| format!("there is no web page: cannot listen on {address}: {error}"))
     };
     let listener = warnings.retry("web", bind).await;
+    let files = service.operations.running_config().web_tls.clone();
+    let mut certificate = files.map(|files| tls::Certificate::new(files, warnings.clone()));
+    let security = || certificate.as_mut().map_or(Security::Plain, tls::Certificate::security);
     let api = api::router(&service);
-    let with_headers = async move |peer, request, trust| {
-        let mut response = answer(&service, api.clone(), peer, request, trust).await;
-        response
-            .headers_mut()
-            .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let with_headers = async move |caller, request| {
+        let mut response = answer(&service, api.clone(), caller, request).await;
+        for (name, value) in HEADERS {
+            response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+        }
         response
     };
-    http::serve(listener, |_| false, with_headers).await;
+    http::serve(listener, |_| false, security, with_headers).await;
 }
 
 async fn answer(
     service: &Service,
     mut api: axum::Router,
-    peer: IpAddr,
+    caller: Caller,
     mut request: Request<Incoming>,
-    trust: Trust,
 ) -> axum::response::Response {
     let config = service.operations.running_config();
-    if access::is_branch(config, peer) {
+    if access::is_branch(config, caller.peer.ip()) {
         return refuse(StatusCode::FORBIDDEN, "this page is not for branches").map(Body::new);
     }
-    let actor = match service.actor(request.headers()).await {
-        Ok(actor) => actor,
+    let bearer = match access::bearer(service, request.headers()).await {
+        Ok(bearer) => bearer,
         Err(error) => return error.into_response(),
     };
-    if actor.is_some() {
-        trust.grant();
+    let origin = access::origin(config, &caller, request.headers());
+    let path = request.uri().path();
+    let is_for_api = path.starts_with("/api/");
+    let identified = match bearer {
+        Some(actor) => Ok(Some(actor)),
+        None if is_for_api && path != api::DOCUMENT_PATH => Ok(None),
+        None => access::browser(service, &caller, request.headers()).await,
+    };
+    if identified.iter().flatten().any(|actor| actor.token_hash.is_some()) {
+        caller.trust();
     }
-    if request.uri().path().starts_with("/api/") {
-        request.extensions_mut().insert(actor);
+    if is_for_api {
+        let Ok(Some(actor)) = identified else { return api::unauthenticated().into_response() };
+        request.extensions_mut().insert(Visit { actor, origin });
         return api.call(request).await.into_response();
     }
-    if let Some(why) = access::refusal(config, request.headers()).filter(|_| actor.is_none()) {
-        return refuse(StatusCode::FORBIDDEN, why).map(Body::new);
-    }
-    let named = || {
-        let user = access::user(config, peer, request.headers())?;
-        Some((user.clone(), Actor { who: format!("{user}, in the console"), role: Role::Operator }))
+    let actor = identified.as_ref().ok().and_then(Option::as_ref);
+    let frame =
+        actor.map_or_else(|| Frame::for_stranger(config), |actor| Frame::new(service, actor));
+    let routed = match identified {
+        Ok(actor) => route(service, actor, origin, frame.clone(), request).await,
+        Err(error) => Err(error.into()),
     };
-    let (user, actor) = actor.map(|actor| (actor.who.clone(), actor)).or_else(named).unzip();
-    let actor = actor.unwrap_or(Actor { who: "a visitor".into(), role: Role::Viewer });
-    let frame = Frame::new(config, user.filter(|_| actor.role >= Role::Operator));
-    let routed = route(service, frame.clone(), actor, request).await;
-    routed.unwrap_or_else(|problem| problem.page(&frame.with_faults_of(service))).map(Body::new)
+    routed.unwrap_or_else(|problem| problem.page(&frame).map(Body::new))
 }
 
-/// Passes a console request to the page, form or asset that its path names. No path has a
-/// subdirectory, so the pages' relative links still work when a proxy serves the console under a
-/// path prefix.
+/// Passes a console request to the page, form or asset that its path names.
 async fn route(
     service: &Service,
-    mut frame: Frame,
-    actor: Actor,
+    actor: Option<Actor>,
+    origin: String,
+    frame: Frame,
     request: Request<Incoming>,
-) -> Result<Response, Problem> {
-    let uri = request.uri().clone();
-    let name = field(uri.query().unwrap_or_default().as_bytes(), "name").unwrap_or_default();
-    match (request.method(), Action::at(uri.path())) {
-        (&Method::POST, Some(action)) => return action.take(service, actor, name, request).await,
-        (&Method::GET | &Method::HEAD, None) => {}
-        _ => {
+) -> Result<axum::response::Response, Problem> {
+    let config = service.operations.running_config();
+    let query = request.uri().query().unwrap_or_default().to_owned();
+    let method = if request.method() == Method::HEAD { "GET" } else { request.method().as_str() };
+    let mut at_path = routes::ALL.iter().filter(|route| route.path == request.uri().path());
+    let target = at_path.clone().find(|route| route.method == method).map(|route| route.target);
+    let (target, actor) = match (target, actor) {
+        (Some(Target::Public(public)), _) => {
+            let parameter = |name: &str| field(query.as_bytes(), name);
+            let response = match public {
+                Public::Asset { content_type, text } => respond(StatusCode::OK, content_type, text),
+                Public::SignIn => {
+                    sign_in::begin(config, parameter("next").unwrap_or_default()).await?
+                }
+                Public::Callback => {
+                    sign_in::finish(service, &origin, request.headers(), parameter).await?
+                }
+            };
+            return Ok(response.map(Body::new));
+        }
+        (_, None) => return turn_away(service, &request).map(|response| response.map(Body::new)),
+        (target, Some(actor)) => (target, actor),
+    };
+    match target {
+        Some(Target::Page(role, page)) => {
+            actor.require(role, Reach::Scoped)?;
+            let show =
+                move |operations: &Operations| Ok(show(operations, &actor, frame, page, &query));
+            Ok(service.query(show).await??.map(Body::new))
+        }
+        Some(Target::Action(role, action)) => {
+            actor.require(role, Reach::Scoped)?;
+            actions::take(service, Visitor { actor, origin, frame }, action, request).await
+        }
+        _ if at_path.next().is_some() => {
             let text = "That cannot be done here. Use a button on a branch's page.";
-            return Err(Problem::new(StatusCode::METHOD_NOT_ALLOWED, text));
+            Err(Problem::new(StatusCode::METHOD_NOT_ALLOWED, text))
+        }
+        _ => {
+            let text = "There is no such page. Programs can read /branches.json and /metrics.";
+            Err(Problem::new(StatusCode::NOT_FOUND, text))
         }
     }
-    if let Some((_, content_type, text)) = ASSETS.into_iter().find(|(path, ..)| *path == uri.path())
-    {
-        return Ok(respond(StatusCode::OK, content_type, text));
+}
+
+/// Answers someone whom the console does not know. A browser that asks for a page is sent to sign
+/// in, if it can.
+fn turn_away(service: &Service, request: &Request<Incoming>) -> Result<Response, Problem> {
+    let config = service.operations.running_config();
+    let accepted = request.headers().get(header::ACCEPT).and_then(|value| value.to_str().ok());
+    let wants_page = request.method() == Method::GET
+        && accepted.is_some_and(|types| types.contains("text/html"));
+    let wanted = request.uri().path_and_query().map_or("", |wanted| wanted.as_str());
+    match sign_in::link(config, wanted.trim_start_matches('/')).filter(|_| wants_page) {
+        Some(link) => Ok(page::redirect(&link)),
+        None => {
+            Err(Problem::new(StatusCode::UNAUTHORIZED, access::advice(config, request.headers())))
+        }
     }
-    let render = service.query(move |operations| {
-        frame.warnings =
-            operations.run(&actor, crate::operations::lists::GetStatus {})?.output.faults;
-        let call = &mut operations.begin(&actor, Role::Viewer)?;
-        let view = || View::parse(uri.query().unwrap_or_default());
-        Ok(match uri.path() {
-            "/" => view().and_then(|view| overview::page(call, &frame, &view)),
-            "/branch" => branch_page::page(call, &frame, &name),
-            "/audit" => page::audit(call, &frame),
-            "/branches.csv" => view().and_then(|view| export::csv(call, &view)),
-            "/branches.json" => export::json(call),
-            "/metrics" => metrics::render(call, &frame),
-            _ => {
-                let text = "There is no such page. Programs can read /branches.json and /metrics.";
-                Err(Problem::new(StatusCode::NOT_FOUND, text))
-            }
-        })
-    });
-    render.await?
+}
+
+fn show(
+    operations: &Operations,
+    actor: &Actor,
+    mut frame: Frame,
+    page: Page,
+    query: &str,
+) -> Result<Response, Problem> {
+    frame.warnings = operations.run(actor, GetStatus {})?.output.faults;
+    let call = &mut operations.begin(actor, Role::Viewer, Reach::Scoped)?;
+    let optional = |name| field(query.as_bytes(), name);
+    let parameter = |name| optional(name).unwrap_or_default();
+    match page {
+        Page::Overview => overview::page(call, &frame, &View::parse(query)?),
+        Page::Branch => branch_page::page(call, &frame, &parameter("name")),
+        Page::Audit => page::audit(call, &frame),
+        Page::Csv => export::csv(call, &View::parse(query)?),
+        Page::Json => export::json(call),
+        Page::Metrics => metrics::render(call, &frame),
+        Page::Sessions => sessions::list(operations, actor, &frame, optional("cursor")),
+        Page::Replay => {
+            sessions::replay(operations, actor, &frame, &parameter("id")).map(for_emulator)
+        }
+        Page::Recording => sessions::download(operations, actor, &parameter("id")),
+        Page::Terminal => terminal::page(call, &frame, &parameter("name")).map(for_emulator),
+        Page::EmulatorScript => terminal::emulator_file("xterm.js", routes::SCRIPT),
+        Page::EmulatorStyle => terminal::emulator_file("xterm.css", routes::STYLE),
+        Page::Confirm => sign_in::ask_to_confirm(&frame, &parameter("request")),
+    }
+}
+
+/// Lets a page add styles of its own, which xterm.js does for its colours and its font.
+fn for_emulator(mut page: Response) -> Response {
+    let policy = POLICY.replace("style-src 'self'", "style-src 'self' 'unsafe-inline'");
+    page.headers_mut().extend(
+        HeaderValue::try_from(policy).map(|policy| (header::CONTENT_SECURITY_POLICY, policy)),
+    );
+    page
 }
 
 /// The value of a field in a query, or in a form.
@@ -176,7 +255,12 @@ fn field(encoded: &[u8], name: &str) -> Option<String> {
 }
 
 fn branch_link(name: &str) -> String {
-    url::form_urlencoded::Serializer::for_suffix("branch?".to_owned(), "branch?".len())
-        .append_pair("name", name)
-        .finish()
+    link_for_branch("branch", name)
+}
+
+fn link_for_branch(page: &str, name: &str) -> String {
+    format!(
+        "{page}?{}",
+        url::form_urlencoded::Serializer::new(String::new()).append_pair("name", name).finish()
+    )
 }

@@ -78,9 +78,9 @@ pub fn page(call: &mut Call, frame: &Frame, view: &View) -> Result<Response, Pro
         let pages = matches.div_ceil(PAGE_ROWS).max(1);
         let page = view.page.min(pages - 1);
         let first_row = page * PAGE_ROWS;
-        let mut labels = lists::commonest_labels(tx, MAX_CHOICES)?;
+        let mut labels = lists::commonest_labels(tx, vantage, MAX_CHOICES)?;
         labels.sort();
-        let mut versions = lists::versions(tx, MAX_CHOICES)?;
+        let mut versions = lists::versions(tx, vantage, MAX_CHOICES)?;
         let chosen_version = &view.selection.version;
         if !chosen_version.is_empty() && !versions.contains(chosen_version) {
             versions.push(chosen_version.clone());

@@ -6,17 +6,20 @@ use std::time::Duration;
 use askama::Template;
 use askama::filters::{Escaper, Html};
 use hyper::StatusCode;
+use hyper::header::{HeaderValue, LOCATION};
 use vsup_host::sys::clock;
 use vsup_model::text::printable;
 use vsup_model::time::{WallTime, brief};
 
-use super::branch_link;
+use super::{branch_link, link_for_branch, sign_in};
 use crate::api::Service;
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::Audit;
 use crate::http::{Response, refuse, respond};
-use crate::operations::{Call, Error};
+use crate::operations::{Actor, Call, Error, ErrorKind, Role};
+use crate::report::BranchReport;
 use crate::store::audit::{Filter, latest};
+use crate::store::scope::Scope;
 
 const AUDIT_ROWS: usize = 200;
 
@@ -31,11 +34,22 @@ impl Escaper for Printable {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Frame {
     pub controller: String,
     pub tenant: Option<String>,
-    pub user: Option<String>,
+    /// The visitor's name. `None` for a stranger, who is told nothing of this controller.
+    pub who: Option<String>,
+    pub roles: String,
+    /// Whether the visitor is an operator of any branch.
+    pub may_act: bool,
+    pub has_session: bool,
+    /// The branches on which the visitor can open a terminal, if their boxes take operators.
+    terminals: Option<Scope>,
+    /// The controller's `url`, if a command line can sign in there.
+    pub url: Option<String>,
+    /// Where a stranger can sign in.
+    pub sign_in: Option<String>,
     pub warnings: Vec<String>,
     pub now: WallTime,
 }
@@ -47,10 +61,11 @@ pub struct Problem {
 }
 
 #[derive(Template)]
-#[template(path = "problem.html")]
-struct ProblemPage<'a> {
+#[template(path = "message.html")]
+struct MessagePage<'a> {
     frame: &'a Frame,
-    problem: &'a Problem,
+    title: &'a str,
+    text: &'a str,
 }
 
 #[derive(Template)]
@@ -61,23 +76,39 @@ struct AuditPage<'a> {
 }
 
 impl Frame {
-    pub fn new(config: &ControllerConfig, user: Option<String>) -> Self {
+    /// The page's warnings are at first the controller's faults in memory, which need no query.
+    /// The error page shows those, because the store may be what has failed.
+    pub fn new(service: &Service, actor: &Actor) -> Self {
+        let config = service.operations.running_config();
+        let link = service.operations.link().filter(|_| actor.sees_whole_fleet());
+        let operated = actor.scope(Role::Operator);
         Self {
             controller: config.own.id.to_string(),
             tenant: Some(config.tenant.clone()).filter(|tenant| tenant != "default"),
-            user,
-            warnings: Vec::new(),
+            who: Some(actor.who.clone()),
+            roles: Vec::from_iter(actor.rights.iter().map(ToString::to_string)).join("; "),
+            may_act: !operated.is_empty(),
+            has_session: actor.person.is_some() && actor.token_hash.is_some(),
+            terminals: Some(operated),
+            url: config
+                .url
+                .as_ref()
+                .filter(|_| config.operators.is_some())
+                .map(|url| url.written.clone()),
+            sign_in: None,
+            warnings: link.map(|link| link.warnings.all()).unwrap_or_default(),
             now: clock::wall(),
         }
     }
 
-    /// Fills in the page's warnings from the controller's faults in memory, without querying the
-    /// store. The error page uses this, because the store may be what has failed.
-    pub fn with_faults_of(self, service: &Service) -> Self {
-        Self {
-            warnings: service.operations.link().map(|link| link.warnings.all()).unwrap_or_default(),
-            ..self
-        }
+    pub fn for_stranger(config: &ControllerConfig) -> Self {
+        Self { sign_in: sign_in::link(config, ""), now: clock::wall(), ..Self::default() }
+    }
+
+    pub fn offers_terminal(&self, branch: &BranchReport) -> bool {
+        branch.revoked_at.is_none()
+            && branch.login.as_ref().is_some_and(|server| server.operators)
+            && self.terminals.as_ref().is_some_and(|scope| scope.includes(&branch.labels))
     }
 
     /// Formats the age of `time` in only its largest unit, such as hours without the minutes, so
@@ -90,6 +121,10 @@ impl Frame {
     pub fn link(&self, branch: &str) -> String {
         branch_link(branch)
     }
+
+    pub fn link_to(&self, page: &str, branch: &str) -> String {
+        link_for_branch(page, branch)
+    }
 }
 
 impl Problem {
@@ -98,21 +133,35 @@ impl Problem {
     }
 
     pub fn page(&self, frame: &Frame) -> Response {
-        render(self.status, &ProblemPage { frame, problem: self })
+        let title = self.status.canonical_reason().unwrap_or_default();
+        render(self.status, &MessagePage { frame, title, text: &self.text })
     }
 }
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
-        let text = format!(
-            "The store cannot be read: {error}. Look at the controller's disk, and try again."
-        );
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, text)
+        let status = StatusCode::from_u16(error.kind.status().0).unwrap_or_default();
+        if error.kind == ErrorKind::Unavailable {
+            let advice = "Look at the controller's database and disk, and try again";
+            return Self::new(status, format!("The store cannot be used: {error}. {advice}."));
+        }
+        Self::new(status, format!("That did not work: {error}."))
     }
 }
 
+pub fn message(frame: &Frame, title: &str, text: &str) -> Response {
+    render(StatusCode::OK, &MessagePage { frame, title, text })
+}
+
+pub fn redirect(link: &str) -> Response {
+    let mut response = refuse(StatusCode::SEE_OTHER, "see the location");
+    response.headers_mut().extend(HeaderValue::try_from(link).map(|link| (LOCATION, link)));
+    response
+}
+
 pub fn audit(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {
-    let rows = call.view(|tx, _| latest(tx, &Filter::default(), AUDIT_ROWS))?;
+    let rows =
+        call.view(|tx, vantage| latest(tx, &vantage.scope, &Filter::default(), AUDIT_ROWS))?;
     let entries = rows.into_iter().map(|row| row.entry.audit).collect();
     Ok(render(StatusCode::OK, &AuditPage { frame, entries }))
 }

@@ -39,7 +39,16 @@ pub trait Job: Serialize + DeserializeOwned {
     /// Sends a report from the helper process to the supervisor. Never blocks: if the supervisor
     /// has stopped reading and the pipe is full, the report is lost.
     fn report(report: Self::Report) {
-        send(&Ok::<_, String>(report));
+        send(std::io::stderr(), &Ok::<_, String>(report));
+    }
+
+    /// Like [`Self::report`], but for a descendant of the helper process `pid`.
+    fn report_through(pid: u32, report: Self::Report) {
+        let mut options = File::options();
+        options.write(true).custom_flags(libc::O_NONBLOCK);
+        if let Ok(pipe) = options.open(format!("/proc/{pid}/fd/2")) {
+            send(pipe, &Ok::<_, String>(report));
+        }
     }
 
     /// Runs the job if this process was started as its helper, and returns whether it succeeded.
@@ -49,13 +58,16 @@ pub trait Job: Serialize + DeserializeOwned {
         let _ = std::fs::write("/proc/self/comm", Self::NAME);
         let outcome =
             crate::sys::run_daemon(async { serde_json::from_str::<Self>(&settings)?.run().await });
-        Some(outcome.inspect_err(|error| send(&Err::<(), _>(format!("{error:#}")))).is_ok())
+        if let Err(error) = &outcome {
+            send(std::io::stderr(), &Err::<(), _>(format!("{error:#}")));
+        }
+        Some(outcome.is_ok())
     }
 }
 
-fn send(report: &impl Serialize) {
+fn send(mut pipe: impl Write, report: &impl Serialize) {
     if let Ok(json) = serde_json::to_string(report) {
-        let _ = std::io::stderr().write_all(format!("{json}\n").as_bytes());
+        let _ = pipe.write_all(format!("{json}\n").as_bytes());
     }
 }
 

@@ -1,6 +1,6 @@
 //! Spawns, reaps and kills child processes and their descendants.
 
-mod accounts;
+pub mod accounts;
 mod cgroup;
 mod child;
 pub mod env_file;

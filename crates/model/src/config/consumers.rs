@@ -9,12 +9,15 @@ use serde::Deserialize;
 
 use super::dirs::AbsolutePath;
 use super::yaml::{Entries, Mistake, OneOrMore};
+use crate::alarm::AlarmEvent;
 use crate::endpoint::{HostPort, HttpUrl};
-use crate::label::LabelName;
+use crate::label::{LabelName, Selector, folded};
 use crate::snapshot::Psk;
 use crate::text::{Secret, checked_text, deserialize_from_text, fingerprint};
 
 const MAX_CONSUMERS: usize = 16;
+/// The word that marks the key of a consumer which gets only some branches' alarms.
+pub const ONLY_MARK: &str = "-only-";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Consumer {
@@ -23,6 +26,8 @@ pub struct Consumer {
     pub label: String,
     pub target: Target,
     pub labels: Vec<(LabelName, String)>,
+    /// The branches whose alarms this consumer gets.
+    pub only: Selector,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +57,7 @@ pub enum Syslog {
 
 impl Consumer {
     /// The key under which this consumer's queue of events is stored. It is made from the
-    /// consumer's kind and address, so reordering the `alarms` list does not change it.
+    /// consumer's kind, address and `only`, so reordering the `alarms` list does not change it.
     pub fn key(&self) -> String {
         let (kind, place) = match &self.target {
             Target::Webhook { http, .. } => ("webhook", http.url.reveal().to_string()),
@@ -61,7 +66,15 @@ impl Consumer {
             Target::Syslog(Syslog::Tcp(server)) => ("tcp", server.to_string()),
             Target::Syslog(Syslog::Local(path)) => ("local", path.display().to_string()),
         };
-        format!("{kind}-{:016x}", fingerprint(place))
+        let key = format!("{kind}-{:016x}", fingerprint(place));
+        if self.only.selects_all() {
+            return key;
+        }
+        format!("{key}{ONLY_MARK}{:016x}", fingerprint(folded(&self.only.to_string())))
+    }
+
+    pub fn wants(&self, event: &AlarmEvent) -> bool {
+        self.only.selects(&event.labels)
     }
 
     /// Whether active alarms must be sent repeatedly. Alertmanager needs that, because it keeps
@@ -81,6 +94,16 @@ impl FromStr for Syslog {
             None if text == "local" => "/dev/log".parse().map(Self::Local),
             None if text.starts_with('/') => text.parse().map(Self::Local),
             _ => Err("write udp://HOST:PORT, tcp://HOST:PORT, unix:///PATH or local".into()),
+        }
+    }
+}
+
+impl std::fmt::Display for Syslog {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Udp(server) => write!(out, "udp://{server}"),
+            Self::Tcp(server) => write!(out, "tcp://{server}"),
+            Self::Local(path) => write!(out, "unix://{}", path.display()),
         }
     }
 }
@@ -106,6 +129,16 @@ pub struct ConsumerFile {
     ca: Option<AbsolutePath>,
     #[serde(default)]
     labels: Entries<LabelName, String>,
+    #[serde(default, deserialize_with = "crate::label::some_labels")]
+    only: Selector,
+}
+
+pub fn validate_for_branch(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
+    if let Some(index) = files.iter().position(|file| !file.only.selects_all()) {
+        let fix = "only a controller knows a branch's labels; remove it";
+        return Err(Mistake::new(fix).at("only").at(index).at("alarms"));
+    }
+    validate(files)
 }
 
 pub fn validate(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
@@ -143,7 +176,12 @@ impl ConsumerFile {
             }
             ca => Ok(Http { url: url.clone(), headers: self.headers.0.clone(), ca: ca.clone() }),
         };
-        let consumer = |label, target| Consumer { label, target, labels: self.labels.0.clone() };
+        let consumer = |label, target| Consumer {
+            label,
+            target,
+            labels: self.labels.0.clone(),
+            only: self.only.clone(),
+        };
         match (&self.webhook, &self.alertmanager, &self.syslog) {
             (Some(url), None, None) => {
                 let signing_key = self.secret.as_ref().map(signing_key).transpose();

@@ -271,7 +271,7 @@ impl ConfigFile {
                 .map_err(|mistake| mistake.at("maintenance"))?,
             tunnel: self.tunnel,
             login: self.login,
-            alarms: consumers::validate(self.alarms)?,
+            alarms: consumers::validate_for_branch(self.alarms)?,
             reserved_memory: reserved_memory.map_err(|mistake| mistake.at("reserved_memory"))?,
             services,
         })

@@ -432,6 +432,7 @@ impl Alarms {
             drill: false,
             via: None,
             login: None,
+            ssh: None,
             labels: Default::default(),
         }
     }

@@ -2,7 +2,7 @@
 
 mod alertmanager;
 pub mod log_line;
-mod syslog;
+pub mod syslog;
 mod webhook;
 
 use std::io;
@@ -40,6 +40,14 @@ pub struct Intake<'a> {
     pub url: &'a HttpUrl,
     pub source: IpAddr,
     pub namespace: Option<&'a Namespace>,
+}
+
+/// What an intake made of a request that it answered for good.
+pub enum Reception {
+    /// The intake took the request. Holds the body of its answer.
+    Taken(Vec<u8>),
+    /// The intake will never take the request. Holds the reason.
+    Refused(String),
 }
 
 impl Intake<'_> {
@@ -98,6 +106,26 @@ impl Intake<'_> {
             .context("no answer in time")?
     }
 
+    /// Posts `body` to `path` at the intake. Fails if a later try may succeed.
+    pub async fn deliver(&self, path: &str, body: &impl Serialize) -> Result<Reception> {
+        let asking = async {
+            let response = self.request(self.url.reveal().join(path)?, body).await?;
+            let status = response.status();
+            let answer = http::body(response, MAX_ANSWER_BYTES).await?;
+            match status {
+                _ if status.is_success() => Ok(Reception::Taken(answer)),
+                StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS => bail!("answered {status}"),
+                _ if status.is_server_error() => bail!("answered {status}"),
+                _ => Ok(Reception::Refused(format!(
+                    "{:.200}",
+                    String::from_utf8_lossy(&answer).trim()
+                ))),
+            }
+        };
+        let asking = tokio::time::timeout(DELIVERY_TIMEOUT, Box::pin(asking));
+        asking.await.ok().context("no answer in time")?
+    }
+
     async fn post(&self, event: &impl Serialize) -> Result<StatusCode> {
         Ok(self.request(self.url.reveal().clone(), event).await?.status())
     }
@@ -134,6 +162,9 @@ impl Notifier {
     }
 
     pub async fn deliver(&self, event: &AlarmEvent) -> Delivery {
+        if !self.consumer.wants(event) {
+            return Delivery::Accepted;
+        }
         let mut event = event.clone();
         event.labels.extend(self.consumer.labels.iter().cloned());
         let event = &event;

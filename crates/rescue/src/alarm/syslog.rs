@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Severity};
 use vsup_model::config::consumers::Syslog;
 use vsup_model::text::printable;
+use vsup_model::time::WallTime;
 
 use crate::net;
 
@@ -20,24 +21,43 @@ const JOURNALD: &str = "/run/systemd/journal";
 const DAEMON_FACILITY: u8 = 3;
 /// The id of vsup's own structured-data element in a syslog message. 32473 is the enterprise number
 /// that RFC 5612 sets aside for examples.
-const OWN_ELEMENT: &str = "vsup@32473";
+pub const OWN_ELEMENT: &str = "vsup@32473";
+
+pub struct Message {
+    /// The facility times eight, plus the severity.
+    pub priority: u8,
+    pub time: WallTime,
+    pub kind: String,
+    /// The structured data, made by [`element`].
+    pub elements: String,
+    pub text: String,
+}
 
 pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
+    send_all(server, &[message(event)]).await
+}
+
+pub async fn send_all(server: &Syslog, messages: &[Message]) -> Result<()> {
     let hostname = nix::unistd::gethostname().unwrap_or_default();
     let is_journald = match server {
         Syslog::Local(path) => path.canonicalize().is_ok_and(|socket| socket.starts_with(JOURNALD)),
         Syslog::Udp(_) | Syslog::Tcp(_) => false,
     };
-    let message = message(event, &hostname.to_string_lossy(), is_journald);
+    let line = |message: &Message| message.line(&hostname.to_string_lossy(), is_journald);
+    let lines: Vec<_> = messages.iter().map(line).collect();
     match server {
         Syslog::Local(path) => {
-            let sent = UnixDatagram::unbound()?.send_to(message.as_bytes(), &**path).await;
-            sent.with_context(|| format!("cannot send to {}", path.display()))?;
+            let socket = UnixDatagram::unbound()?;
+            let context = || format!("cannot send to {}", path.display());
+            socket.connect(&**path).with_context(context)?;
+            for line in &lines {
+                socket.send(line.as_bytes()).await.with_context(context)?;
+            }
         }
         Syslog::Udp(server) => {
             let mut sent = Ok(());
             for address in net::addresses(server).await? {
-                sent = send_datagram(address, &message).await;
+                sent = send_datagrams(address, &lines).await;
                 if sent.is_ok() {
                     break;
                 }
@@ -46,8 +66,10 @@ pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
         }
         Syslog::Tcp(server) => {
             let mut stream = net::connect(server).await?;
-            // Prefix the message with its length (octet counting, RFC 6587).
-            stream.write_all(format!("{} {message}", message.len()).as_bytes()).await?;
+            // Prefix each message with its length (octet counting, RFC 6587).
+            for line in &lines {
+                stream.write_all(format!("{} {line}", line.len()).as_bytes()).await?;
+            }
             stream.shutdown().await?;
             // Wait for the server to close. A clean close means that it read the whole message, and
             // a reset means that it did not.
@@ -57,16 +79,18 @@ pub async fn send(server: &Syslog, event: &AlarmEvent) -> Result<()> {
     Ok(())
 }
 
-/// Sends `message` over UDP, and waits 20 ms for an ICMP error. UDP has no acknowledgements, so
+/// Sends `lines` over UDP, and waits 20 ms for an ICMP error. UDP has no acknowledgements, so
 /// that error is the only sign that no syslog server listens on the port.
-async fn send_datagram(address: SocketAddr, message: &str) -> io::Result<()> {
+async fn send_datagrams(address: SocketAddr, lines: &[String]) -> io::Result<()> {
     let socket = net::udp_to(address).await?;
-    socket.send(message.as_bytes()).await?;
+    for line in lines {
+        socket.send(line.as_bytes()).await?;
+    }
     let _ = timeout(Duration::from_millis(20), socket.ready(tokio::io::Interest::ERROR)).await;
     socket.take_error()?.map_or(Ok(()), Err)
 }
 
-fn message(event: &AlarmEvent, hostname: &str, is_journald: bool) -> String {
+fn message(event: &AlarmEvent) -> Message {
     let level = match (event.state, event.severity) {
         (AlarmState::Cleared, _) => 5,
         (AlarmState::Raised, Severity::Critical) => 1,
@@ -98,24 +122,34 @@ fn message(event: &AlarmEvent, hostname: &str, is_journald: bool) -> String {
     own.extend(event.via.as_ref().map(|via| ("hub", via.hub.clone())));
     own.extend(event.labels.iter().map(|(name, value)| (&**name, value.clone())));
 
-    let valid_host = !hostname.is_empty() && hostname.chars().all(|c| c.is_ascii_graphic());
     let detail = match (event.state, event.ssh()) {
         (AlarmState::Cleared, _) => String::new(),
         (AlarmState::Raised, None) => format!(": {}", event.cause.summary()),
         (AlarmState::Raised, Some(ssh)) => format!(": {}; {ssh}", event.cause.summary()),
     };
-    let priority = DAEMON_FACILITY * 8 + level;
-    let text = format!("{}{detail}", event.text);
-    let text = printable(&text);
-    let elements = element("alarm", &alarm) + &element(OWN_ELEMENT, &own);
-    if is_journald {
-        return format!("<{priority}>vsup: {text} {elements}");
+    Message {
+        priority: DAEMON_FACILITY * 8 + level,
+        time: event.time,
+        kind: event.alarm.to_string(),
+        elements: element("alarm", &alarm) + &element(OWN_ELEMENT, &own),
+        text: format!("{}{detail}", event.text),
     }
-    let hostname = if valid_host { hostname } else { "-" };
-    format!("<{priority}>1 {} {hostname} vsup - {} {elements} {text}", event.time, event.alarm)
 }
 
-fn element(id: &str, parameters: &[(&str, String)]) -> String {
+impl Message {
+    fn line(&self, hostname: &str, is_journald: bool) -> String {
+        let Self { priority, time, kind, elements, text } = self;
+        let text = printable(text);
+        if is_journald {
+            return format!("<{priority}>vsup: {text} {elements}");
+        }
+        let is_valid = !hostname.is_empty() && hostname.chars().all(|c| c.is_ascii_graphic());
+        let hostname = if is_valid { hostname } else { "-" };
+        format!("<{priority}>1 {time} {hostname} vsup - {kind} {elements} {text}")
+    }
+}
+
+pub fn element(id: &str, parameters: &[(&str, String)]) -> String {
     let parameter = |(name, value): &(&str, String)| {
         let value = printable(value).replace('\\', "\\\\").replace('"', "\\\"").replace(']', "\\]");
         format!(" {name}=\"{value}\"")

@@ -3,11 +3,14 @@
 
 mod acceptor;
 pub mod drill;
-pub mod jump;
+pub mod grant;
 mod key_pair;
 mod open_logins;
 mod private_root;
 pub mod programs;
+mod recorded_shell;
+mod recording;
+mod reports;
 pub mod shell;
 
 use std::cell::{Cell, RefCell};
@@ -20,11 +23,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub use acceptor::Acceptor;
-use acceptor::LoginReport;
+use acceptor::{AcceptorReport, LoggedIn};
 use anyhow::{Context as _, Result};
+use grant::Gate;
 use key_pair::KeyPair;
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use open_logins::{OpenLogin, OpenLogins};
+pub use reports::Uplink;
+use reports::{Pending, Reports};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use tokio::sync::watch;
@@ -46,6 +52,8 @@ const RECORD: Format = Format { kind: "login", version: 1 };
 const HOST_KEY: Format = Format { kind: "host-key", version: 1 };
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const WARNING: &str = "login";
+/// The name under which ssh looks up the host key of any rescue login.
+pub const HOST_KEY_ALIAS: &str = "vsup-rescue";
 
 /// The paths and shared facilities that the supervisor gives the rescue login.
 pub struct Program {
@@ -64,6 +72,8 @@ pub struct Offer {
     pub login: Login,
     pub address: IpAddr,
     pub rescue: Option<Rc<RescueNamespace>>,
+    /// How to check the grants of the tunnel's controller, if the login takes operators.
+    pub gate: Option<Gate>,
 }
 
 #[derive(Clone)]
@@ -88,7 +98,7 @@ struct AcceptorRecord {
 
 enum AcceptorState {
     Stopped,
-    Running(AcceptorRecord),
+    Running(Box<AcceptorRecord>),
     Failed(String),
 }
 
@@ -117,6 +127,7 @@ struct Context {
     /// an abandoned drill may still be running.
     drill_turn: tokio::sync::Mutex<()>,
     open_logins: RefCell<OpenLogins>,
+    reports: Rc<Reports>,
 }
 
 pub fn find_sshd() -> Result<PathBuf> {
@@ -134,11 +145,12 @@ impl RescueLogin {
             record.as_ref().and_then(|record| Helper::adopt(&program.reaper, &record.process));
         let host_key = record.as_ref().map(|record| record.acceptor.host_key.clone()).into();
         let state = match record {
-            Some(record) if helper.is_some() => AcceptorState::Running(record),
+            Some(record) if helper.is_some() => AcceptorState::Running(record.into()),
             Some(_) | None => AcceptorState::Stopped,
         };
         let context = Rc::new(Context {
             open_logins: OpenLogins::read(&program.dirs.run).into(),
+            reports: Reports::start(&program.dirs, program.writer.clone()),
             program,
             record_file,
             state: state.into(),
@@ -152,6 +164,11 @@ impl RescueLogin {
 
     pub fn offer(&self, offer: Option<Offer>) {
         self.want(offer.map_or(Wanted::Withdrawn, Wanted::Serving));
+    }
+
+    /// Says through which tunnel the controller can be told of logins, if through any.
+    pub fn report_through(&self, uplink: Option<Uplink>) {
+        self.context.reports.set_uplink(uplink);
     }
 
     /// Ends each open login whose key has none of the `allowed` fingerprints.
@@ -171,6 +188,7 @@ impl RescueLogin {
     /// branch's identity. Also ends the logins that are still open under the earlier identity.
     pub fn forget_host_key(&self) {
         self.context.host_key.take();
+        self.context.reports.forget();
         let _ = self.context.record_file.remove();
         self.close();
     }
@@ -181,6 +199,7 @@ impl RescueLogin {
         if let Some(task) = self.task.take() {
             let _ = task.await;
         }
+        self.context.reports.finish();
     }
 
     /// Returns the rescue login's port and public host key, to send to the controller. They are
@@ -189,7 +208,8 @@ impl RescueLogin {
     pub fn server(&self) -> Option<Server> {
         let Wanted::Serving(offer) = &*self.wanted.borrow() else { return None };
         let (_, acceptor) = self.context.settings(offer).ok()?;
-        Some(Server { port: offer.login.port, host_key: acceptor.host_key.public })
+        let operators = acceptor.gate.is_some();
+        Some(Server { port: offer.login.port, host_key: acceptor.host_key.public, operators })
     }
 
     fn want(&self, new: Wanted) {
@@ -197,8 +217,8 @@ impl RescueLogin {
             let is_same = match (&*old, &new) {
                 (Wanted::Serving(old), Wanted::Serving(new)) => {
                     let namespace = |offer: &Offer| offer.rescue.as_ref().map(Rc::as_ptr);
-                    (&old.login, old.address, namespace(old))
-                        == (&new.login, new.address, namespace(new))
+                    (&old.login, &old.gate, old.address, namespace(old))
+                        == (&new.login, &new.gate, new.address, namespace(new))
                 }
                 (Wanted::Withdrawn, Wanted::Withdrawn) | (Wanted::Closed, Wanted::Closed) => true,
                 _ => false,
@@ -277,7 +297,7 @@ impl Context {
                     if let Err(error) = self.record_file.write(&record) {
                         tracing::warn!("this login cannot be adopted: {error:#}");
                     }
-                    self.state.replace(AcceptorState::Running(record));
+                    self.state.replace(AcceptorState::Running(record.into()));
                 }
             }
         }
@@ -292,7 +312,7 @@ impl Context {
     /// running, and SIGTERM ends them too.
     async fn stop(&self, helper: &mut Option<Helper<Acceptor>>, signal: nix::sys::signal::Signal) {
         if signal == SIGTERM {
-            self.open_logins.borrow_mut().end_except(&BTreeSet::new());
+            self.open_logins.borrow_mut().end_all();
         }
         if let Some(running) = helper {
             // Kill the connections that have not logged in yet. They would be checked against the
@@ -314,9 +334,15 @@ impl Context {
 
     fn settings<'a>(&self, offer: &'a Offer) -> Result<(&'a RescueNamespace, Acceptor)> {
         let rescue = offer.rescue.as_deref().context("there is no rescue namespace")?;
-        let keys = offer.login.keys.clone();
-        let config = self.program.config.clone();
-        Ok((rescue, Acceptor { sshd: find_sshd()?, keys, host_key: self.host_key()?, config }))
+        let acceptor = Acceptor {
+            sshd: find_sshd()?,
+            keys: offer.login.keys.clone(),
+            host_key: self.host_key()?,
+            config: self.program.config.clone(),
+            gate: offer.gate.clone(),
+            spool: offer.login.record.then(|| self.reports.spool.clone()),
+        };
+        Ok((rescue, acceptor))
     }
 
     /// Returns the stored host key, or else generates and stores a new one. If the disk fails,
@@ -334,47 +360,67 @@ impl Context {
         Ok(key)
     }
 
-    fn log(&self, report: LoginReport) {
-        let (from, fingerprint, sshd) = match report {
-            LoginReport::LoggedIn { from, fingerprint, sshd } => (from.ip(), fingerprint, sshd),
-            LoginReport::NoLogin { from, reason } => {
-                return tracing::info!("no rescue login from {}: {reason}", from.ip());
+    fn log(&self, report: AcceptorReport) {
+        match report {
+            AcceptorReport::LoggedIn(login) => self.note_login(login),
+            AcceptorReport::LoggedOut { id, lasted } => self.reports.note_end(&id, lasted),
+            AcceptorReport::RecordingFailed { id, reason } => {
+                tracing::warn!("the recording of the login {id} is incomplete: {reason}");
+                self.reports.note_recording_problem(&id, reason);
             }
-        };
+            AcceptorReport::NoLogin { from, reason } => {
+                tracing::info!("no rescue login from {}: {reason}", from.ip());
+            }
+        }
+    }
+
+    /// Writes a login to the journal and, unless it is a drill's, tracks it and has it reported to
+    /// the controller.
+    fn note_login(&self, login: LoggedIn) {
+        let LoggedIn { id, from, fingerprint, operator, sshd, started, is_recorded } = login;
+        let from = from.ip();
         let state = self.state.borrow();
         let record = state.record();
-        let owner = record
-            .iter()
-            .flat_map(|record| record.acceptor.keys.iter())
-            .find(|key| key.fingerprint() == fingerprint);
-        let is_drill = owner.is_none() && self.last_drill.get() == Some((from, false));
-        let owner = match owner {
+        let mut keys = record.iter().flat_map(|record| record.acceptor.keys.iter());
+        let owner = keys.find(|key| Some(key.fingerprint()) == fingerprint);
+        let is_unlisted = owner.is_none() && operator.is_none();
+        let is_drill = is_unlisted && self.last_drill.get() == Some((from, false));
+        let comment = match owner {
             Some(key) => key.comment(),
-            None if self.last_drill.get() == Some((from, true)) => return,
+            None if is_unlisted && self.last_drill.get() == Some((from, true)) => return,
             None if is_drill => "(a drill)",
             None => "",
         };
-        if let Some(sshd) = sshd
-            && !is_drill
-        {
-            self.open_logins.borrow_mut().add(OpenLogin { sshd, fingerprint: fingerprint.clone() });
+        let key = fingerprint.as_ref().map(|key| format!("{key} {comment}").trim_end().to_owned());
+        let text = match (&key, operator) {
+            (Some(key), _) => format!("rescue login from {from} with key {key}"),
+            (None, who) => format!("rescue login through {from} by {}", who.unwrap_or_default()),
+        };
+        self.program.output.record(Entry::new(clock::wall(), Kind::Login, text));
+        if is_drill {
+            return;
         }
-        let text = format!("rescue login from {from} with key {fingerprint} {owner}");
-        self.program.output.record(Entry::new(clock::wall(), Kind::Login, text.trim_end()));
+        if let Some(sshd) = sshd.clone() {
+            self.open_logins.borrow_mut().add(OpenLogin { sshd, fingerprint });
+        }
+        // The one-time key of a drill that an earlier vsup ran also comes from the box itself.
+        if !(is_unlisted && record.is_some_and(|record| record.address.ip() == from)) {
+            self.reports.add(Pending::new(id, from, key, sshd, started, is_recorded));
+        }
     }
 }
 
 /// Returns the ssh arguments for logging in as root at `address` and `port`, trusting only
 /// `host_key`.
-pub fn ssh_options(address: IpAddr, port: Port, host_key: &Key) -> Vec<String> {
+fn ssh_options(address: IpAddr, port: Port, host_key: &Key) -> Vec<String> {
     let target = [format!("-p{}", port.get()), format!("root@{address}")];
     trust_options(host_key).into_iter().chain(target).collect()
 }
 
 pub fn trust_options(host_key: &Key) -> [String; 5] {
     let trust = [
-        "HostKeyAlias=vsup-rescue".to_owned(),
-        format!("KnownHostsCommand=/bin/echo vsup-rescue {}", host_key.without_comment()),
+        format!("HostKeyAlias={HOST_KEY_ALIAS}"),
+        format!("KnownHostsCommand=/bin/echo {HOST_KEY_ALIAS} {}", host_key.without_comment()),
         "StrictHostKeyChecking=yes".into(),
         "UserKnownHostsFile=/dev/null".into(),
         "GlobalKnownHostsFile=/dev/null".into(),

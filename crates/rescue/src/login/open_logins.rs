@@ -19,7 +19,8 @@ pub struct OpenLogins {
 #[derive(Serialize, Deserialize)]
 pub struct OpenLogin {
     pub sshd: Identity,
-    pub fingerprint: String,
+    /// The fingerprint of the login's key. `None` for an operator whom a controller let in.
+    pub fingerprint: Option<String>,
 }
 
 impl OpenLogins {
@@ -40,10 +41,17 @@ impl OpenLogins {
         self.logins.iter().any(|open| open.sshd == *sshd)
     }
 
+    pub fn end_all(&mut self) {
+        self.end(|_| true);
+    }
+
     /// Ends each open login whose key's fingerprint is not in `allowed`. Returns the fingerprint of
-    /// each login that it ended.
+    /// each login that it ended. An operator's login has no key, and its controller ends it.
     pub fn end_except(&mut self, allowed: &BTreeSet<String>) -> Vec<String> {
-        let is_withdrawn = |open: &mut OpenLogin| !allowed.contains(&open.fingerprint);
+        self.end(|open| open.fingerprint.as_ref().is_some_and(|key| !allowed.contains(key)))
+    }
+
+    fn end(&mut self, is_withdrawn: impl FnMut(&mut OpenLogin) -> bool) -> Vec<String> {
         let withdrawn: Vec<_> = self.logins.extract_if(.., is_withdrawn).collect();
         if withdrawn.is_empty() {
             return Vec::new();
@@ -51,7 +59,7 @@ impl OpenLogins {
         let mut ended = Vec::new();
         for login in withdrawn {
             if login.sshd.kill_group() {
-                ended.push(login.fingerprint);
+                ended.extend(login.fingerprint);
             }
         }
         self.save();

@@ -1,6 +1,7 @@
 //! Outgoing network connections, for both health probes and alarm delivery.
 
 pub mod http;
+pub mod lines;
 pub mod namespace;
 pub mod tls;
 pub mod tunnel_end;

@@ -8,6 +8,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use vsup_model::endpoint::Host;
 
@@ -24,7 +25,7 @@ pub fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<ClientConfig> {
     Ok(config.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
 }
 
-pub async fn connect<S: Stream>(stream: S, host: &Host) -> Result<impl Stream + use<S>> {
+pub async fn connect<S: Stream>(stream: S, host: &Host) -> Result<TlsStream<S>> {
     let name = ServerName::try_from(host.to_string())?;
     Ok(TlsConnector::from(Arc::new(client(Arc::new(AnyServer))?)).connect(name, stream).await?)
 }

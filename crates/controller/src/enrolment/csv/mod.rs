@@ -15,6 +15,7 @@ use rows::{Row, Rows};
 use unicode_normalization::UnicodeNormalization;
 use vsup_model::config::input;
 use vsup_model::config::input::InvalidFile;
+use vsup_model::label::folded;
 use vsup_model::name::Label;
 
 use super::{Applicant, Enrolment};
@@ -101,6 +102,13 @@ impl<'a> Sheet<'a> {
             }
         }
         Ok(sheet)
+    }
+
+    pub fn names_and_chassis_ids(&self) -> Vec<&str> {
+        let applicants = self.applicants.iter().map(|(_, applicant)| applicant);
+        let words =
+            applicants.flat_map(|applicant| applicant.chassis_id.iter().chain([&applicant.name]));
+        words.map(|word| &**word).collect()
     }
 
     /// Enrols the branch of every row, or returns the errors of the first `MAX_ERRORS` bad rows.
@@ -216,15 +224,6 @@ pub fn text_of(path: &Path, encoding: Option<&'static Encoding>) -> Result<Strin
         encoding.map_or("UTF-8", Encoding::name)
     );
     Err(InvalidFile::new(path, line, problem))
-}
-
-/// Normalises `value` for comparison, so that values match if they differ only in case, spacing,
-/// invisible characters or the encoding of accents.
-fn folded(value: &str) -> String {
-    let is_invisible =
-        |c: &char| matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
-    let visible: String = value.to_lowercase().nfc().filter(|c| !is_invisible(c)).collect();
-    visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn at_row(path: &Path, row: usize, problem: impl Display) -> InvalidFile {

@@ -45,7 +45,11 @@ fn a_resent_raise_brings_a_new_login_and_a_replay_does_not() {
     let host_key: Key =
         format!("ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI{}", "A".repeat(43)).parse().unwrap();
     let port_after = |(seq, state, port): (u64, _, u64)| {
-        let login = Some(Server { port: port.try_into().unwrap(), host_key: host_key.clone() });
+        let login = Some(Server {
+            port: port.try_into().unwrap(),
+            host_key: host_key.clone(),
+            operators: false,
+        });
         take(&mut ledger, AlarmEvent { login, ..event("A", seq, state) }, 0);
         ledger.record.login.as_ref().unwrap().port.get()
     };

@@ -15,7 +15,7 @@ use crate::policy::presence::Presence;
 use crate::policy::signs::Sign;
 use crate::review::Review;
 use crate::store::arrivals::{Arrival, Content};
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 use crate::store::sql::Database;
 use crate::store::{self, arrivals, branches, deliveries, enrolment, ledgers};
 
@@ -55,7 +55,7 @@ impl Simulation {
         let config = &self.config;
         let change = |all: &mut Enrolment| change(config, all);
         self.database
-            .write(|tx| enrolment::change(tx, config, "a test", Scope::All, change))
+            .write(|tx| enrolment::change(tx, config, "a test", Subset::All, change))
             .unwrap();
         // The enrolment dates its changes by the real clock.
         self.now.wall = self.now.wall.max(clock::wall());

@@ -65,6 +65,18 @@ pub struct Tx<'a> {
     pub(super) revision: OnceCell<i64>,
 }
 
+/// The parameters of a query that is built piece by piece.
+#[derive(Default, Serialize)]
+pub struct Bindings(Vec<Value>);
+
+impl Bindings {
+    /// Adds a parameter, and returns its SQL placeholder, such as `$3`.
+    pub fn bind(&mut self, value: impl Serialize) -> String {
+        self.0.push(serde_json::json!(value));
+        format!("${}", self.0.len())
+    }
+}
+
 #[derive(Default)]
 pub struct Rows {
     columns: Vec<String>,

@@ -12,13 +12,12 @@ use super::cluster::Cluster;
 use super::{Host, MANAGEMENT, application, check_in, event, posted};
 use crate::enrolment::Enrolment;
 use crate::operations::enrol::Revoke;
-use crate::operations::lists::find;
 use crate::operations::orders::Acknowledge;
 use crate::policy::ledger::{Past, Timing};
 use crate::policy::record::Ack;
 use crate::policy::signs::{self, Caller, Sign};
 use crate::store::branches::Enrolled;
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 use crate::store::{enrolment, history, ledgers};
 
 struct Fixture {
@@ -91,7 +90,7 @@ fn enrol(host: &Host, name: &str) -> String {
 fn what_is_read_back_is_the_ledger(Fixture { host, .. }: &Fixture) {
     host.enrol("A");
     let store = host.open();
-    let load = || store.database.read(|tx| find(tx, "A")).unwrap();
+    let load = || store.database.read(|tx| super::find(tx, "A")).unwrap();
     let mut rng = fastrand::Rng::with_seed(1);
     for seq in 0..200 {
         let mut ledger = load();
@@ -155,7 +154,7 @@ fn a_change_that_fails_leaves_nothing(fixture: &Fixture) {
     let store = fixture.host.open();
     let failed: Result<()> = store.database.write(|tx| {
         let revoke = |all: &mut Enrolment| all.revoke("A");
-        enrolment::change(tx, &store.config, "a test", Scope::Only(&["A"], None), revoke)?;
+        enrolment::change(tx, &store.config, "a test", Subset::Only(&["A"], None), revoke)?;
         Err(anyhow!("no"))
     });
     assert_eq!(failed.unwrap_err().to_string(), "no");

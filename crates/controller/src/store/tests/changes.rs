@@ -8,7 +8,7 @@ use super::{Host, NONE, check_in};
 use crate::enrolment::Enrolment;
 use crate::operations::enrol::{Replace, Rotate};
 use crate::store::enrolment;
-use crate::store::enrolment::Scope;
+use crate::store::enrolment::Subset;
 
 #[test]
 fn renames_that_swap_names_pass_no_alarm_on() {
@@ -58,7 +58,7 @@ fn a_rotation_on_one_peer_and_a_label_on_the_other_both_hold_after_an_import_eac
         let finish = |all: &mut Enrolment| Ok(all.finish_rotation("A", &next.identity));
         let finished = store
             .database
-            .write(|tx| enrolment::change(tx, &store.config, "noc", Scope::All, finish));
+            .write(|tx| enrolment::change(tx, &store.config, "noc", Subset::All, finish));
         assert!(finished.unwrap().0);
         exchange();
         for peer in &peers {

@@ -29,7 +29,12 @@ fn host() -> Host {
 
 fn enrolment_after_commands(host: &Host) -> anyhow::Result<Enrolment> {
     host.try_run(ListBranches::default())?;
-    host.try_run(CreateToken { name: "monitor".into(), role: Role::Viewer, expires: None })?;
+    host.try_run(CreateToken {
+        name: "monitor".into(),
+        role: Role::Viewer,
+        labels: Default::default(),
+        expires: None,
+    })?;
     // Alarms have no checksum, so the damage may have hidden this one.
     let acknowledged = host.try_run(Acknowledge { name: "A".into(), note: String::new() });
     if let Some(error) = acknowledged.err().filter(|error| error.kind != ErrorKind::Conflict) {

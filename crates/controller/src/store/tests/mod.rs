@@ -20,9 +20,9 @@ use crate::config::ControllerConfig;
 use crate::enrolment::{Branch, Enrolment};
 use crate::operations::enrol::{Enroll, Issued, Rename, Revoke};
 use crate::operations::files::{Backup, Export, Import, Restore};
-use crate::operations::lists::{ListAudit, ListHistory, find};
-use crate::operations::{Actor, Error, Operation, Operations};
-use crate::policy::ledger::Timing;
+use crate::operations::lists::{ListAudit, ListHistory};
+use crate::operations::{Actor, Error, Operation, Operations, Role};
+use crate::policy::ledger::{Ledger, Timing};
 use crate::policy::record::BranchRecord;
 use crate::policy::signs::{Caller, Sign};
 
@@ -183,6 +183,10 @@ impl Host {
         let rows = store.database.read(|tx| deliveries::after(tx, consumer, 0)).unwrap();
         rows.iter().map(|row| page(&row.delivery.event)).collect()
     }
+}
+
+fn find(tx: &Tx, name: &str) -> Result<Ledger> {
+    crate::operations::lists::find(tx, &Actor::root("noc".into()), name, Role::Viewer)
 }
 
 fn application(name: &str) -> Enroll {

@@ -17,13 +17,16 @@ use crate::enrolment::FORMAT;
 use crate::enrolment::audit::AuditEntry;
 use crate::operations::Role;
 use crate::operations::enrol::{Enroll, Rotate};
-use crate::operations::lists::{ListAudit, ListHistory};
+use crate::operations::lists::{ListAudit, ListBranches, ListHistory};
+use crate::operations::logins::NoteLogin;
 use crate::operations::orders::{Acknowledge, Summon};
+use crate::operations::sessions::ListSessions;
 use crate::operations::tokens::{CreateToken, ListTokens};
 use crate::policy::record::{BranchRecord, Latest};
 use crate::policy::signs::{Caller, Outcome, Sign};
 use crate::store::arrivals::{Arrival, Content};
 use crate::store::deliveries::{Fate, Receipt};
+use crate::store::logins::{Entrance, LoginNews, Visitor};
 use crate::store::outbox::Entry;
 use crate::store::sql::{Database, Journal};
 use crate::store::{backups, deliveries, enrolment, members, released, schema};
@@ -237,16 +240,29 @@ fn the_first_releases_changes_are_applied_to_their_board() {
 
 #[test]
 fn format_3_opens_whole_as_a_store_and_as_a_backup() {
+    open_as_store_and_as_backup("store.3");
+}
+
+#[test]
+fn format_4_opens_whole_as_a_store_and_as_a_backup() {
+    for host in open_as_store_and_as_backup("store.4") {
+        let login = host.run(ListSessions::default()).items.remove(0);
+        assert_eq!((&*login.branch, &*login.who, login.seconds), ("A", "noc", 61));
+        assert_eq!(host.run(ListTokens {}).items[0].labels.to_string(), "site=Oslo");
+    }
+}
+
+fn open_as_store_and_as_backup(name: &str) -> [Host; 2] {
     let [in_place, restored] = [Host::new(), Host::new()];
-    in_place.copy_in("store.3", "state/store.sqlite");
-    restored.copy_in("store.3", "backup");
+    in_place.copy_in(name, "state/store.sqlite");
+    restored.copy_in(name, "backup");
     let stored = Database::memory(Some(&restored.path("backup"))).unwrap();
     let select = |query: &str| json!(stored.read(|tx| tx.select::<Value>(query, ())).unwrap());
     let of_a = "WHERE branch_id = (SELECT id FROM branches WHERE name = 'A')";
     let status = "report, series, seen, last_drill, last_seen, summons, heard_at, got_in_at, boxes";
     let status = select(&format!("SELECT {status} FROM statuses {of_a}"));
     let alarms = select(&format!("SELECT event, since, ack FROM alarms {of_a}"));
-    let history = select(&format!("SELECT time, text FROM history {of_a} ORDER BY id"));
+    let history = select(&format!("SELECT time, text FROM history {of_a} ORDER BY time, id"));
     let audit = select("SELECT time, who, branch, what FROM audit WHERE branch <> '' ORDER BY id");
     restored.restore(restored.path("backup"));
 
@@ -266,7 +282,10 @@ fn format_3_opens_whole_as_a_store_and_as_a_backup() {
             ["A", "SPOKE"].map(|name| format!("+branch-in-maintenance-mode {name}"))
         );
         assert_eq!(host.run(ListTokens {}).items[0].name, "monitor");
+        let by_label = ListBranches { label: vec!["site=OSLO".into()], ..ListBranches::default() };
+        assert_eq!(host.run(by_label).items[0].branch, "A");
     }
+    [in_place, restored]
 }
 
 #[test]
@@ -331,7 +350,27 @@ fn fill_store(host: &Host) {
     host.run(Acknowledge { name: "A".into(), note: "ticket 7".into() });
     host.run(Summon { name: "A".into(), length: None });
     host.run(Rotate { name: "A".into() });
-    host.run(CreateToken { name: "monitor".into(), role: Role::Viewer, expires: None });
+    host.run(NoteLogin { news: login_to(host, "A") });
+    host.run(CreateToken {
+        name: "monitor".into(),
+        role: Role::Viewer,
+        labels: [("site".into(), "Oslo".into())].into(),
+        expires: None,
+    });
+}
+
+fn login_to(host: &Host, name: &str) -> LoginNews {
+    let visitor =
+        Visitor { entrance: Entrance::Operator, who: "noc".into(), origin: "198.51.100.7".into() };
+    LoginNews {
+        id: 7.into(),
+        branch: host.branch(name).id,
+        visitor: Some(visitor),
+        started_at: clock::wall(),
+        lasted_ms: 61_000,
+        has_ended: true,
+        recording_problem: Some("run_dir is nearly full".into()),
+    }
 }
 
 /// Adds an entry of each kind.
@@ -354,6 +393,7 @@ fn fill_outbox(host: &Host) {
         Content::Receipt(
             Receipt { consumer, event: event("A", 1, Raised), fate: Fate::SentAlone }.into(),
         ),
+        Content::Login(login_to(host, "HUB").into()),
         Content::Audit(AuditEntry::about_fleet("noc", "exported every key".into())),
     ];
     let entries = contents.map(|content| Entry::new(Arrival::now(content), &Outcome::default()));

@@ -9,7 +9,7 @@ use vsup_model::journal::Kind;
 use vsup_model::login::Login;
 use vsup_model::name::SnapshotName;
 use vsup_model::offer;
-use vsup_model::offer::{HeldSnapshot, Offer};
+use vsup_model::offer::{HeldSnapshot, LoginRules, Offer};
 use vsup_model::route::Route;
 use vsup_model::snapshot::Snapshot;
 
@@ -112,7 +112,13 @@ impl Supervisor {
     /// current.
     pub(super) fn held_snapshot(&self, tunnel: &Tunnel) -> Option<HeldSnapshot> {
         let snapshot = self.stored_snapshot(tunnel)?;
-        let login_keys = fingerprints(self.login_of(&tunnel.route.name, snapshot));
+        let login = self.login_of(&tunnel.route.name, snapshot);
+        let login_keys = fingerprints(login);
+        let may_add_operators = match self.login_keys {
+            LoginKeys::Controller => true,
+            LoginKeys::Snapshot => snapshot.imported_login().is_some_and(|login| login.operators),
+            LoginKeys::Off => false,
+        };
         let addable_keys = match self.login_keys {
             LoginKeys::Controller => None,
             LoginKeys::Snapshot => Some(&fingerprints(snapshot.imported_login()) - &login_keys),
@@ -124,6 +130,8 @@ impl Supervisor {
             wans: offer::wans_digest(&snapshot.wans),
             login_keys,
             addable_keys,
+            login_rules: login.map(LoginRules::from),
+            may_add_operators,
         })
     }
 
@@ -194,7 +202,9 @@ impl Supervisor {
     /// Applies the offered login keys to every snapshot that names this controller, so that no
     /// snapshot still admits a withdrawn key. Returns the next snapshot update to store.
     fn apply_login(&mut self, cx: &mut Context, offer: &Offer) -> Option<Update> {
-        let allowed = offer.login_keys()?;
+        if offer.login_keys().is_none() && offer.login_rules.is_none() {
+            return None;
+        }
         let route = self.rounds.up()?.route.clone();
         let may_add_keys = self.login_keys == LoginKeys::Controller;
         let mut updates: Vec<Update> = Vec::new();
@@ -213,7 +223,9 @@ impl Supervisor {
                 UnstoredLogin { snapshot: route.name, login: own.snapshot.login.clone() };
             self.state.check_ins.unstored_login =
                 (own.snapshot.login != own.base.login).then_some(unstored);
-            cx.act(Action::EndLoginsExcept(allowed));
+            if let Some(allowed) = offer.login_keys() {
+                cx.act(Action::EndLoginsExcept(allowed));
+            }
         }
         updates.into_iter().find(|update| update.snapshot != update.base)
     }
