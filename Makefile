@@ -6,6 +6,7 @@ SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches fuzz packaging tests 
 # The last release, which the long tests upgrade from.
 RELEASED = a30d62f60de6e7263dee4af93c308ecd1bfcf976
 RELEASED_DIR = $${CARGO_TARGET_DIR:-target}/tmp/released
+PROVIDER_DIR = $${CARGO_TARGET_DIR:-target}/tmp/provider
 DEBUG_DIR = $${CARGO_TARGET_DIR:-target}/debug
 # With the examples, the dependencies get the same features as in `make test`, and are not built twice.
 BUILD_ALL = cargo build --locked --workspace --bins --examples
@@ -17,7 +18,7 @@ export VSUP_SEED ?= $(shell printf %d 0x$$(git rev-parse --short=12 HEAD 2>/dev/
 build:
 	cargo build --release --locked
 
-deb:
+deb: target/xterm/xterm.js
 	@packaging/install-tools deb
 	rm -rf target/manual target/deb
 	$(BUILD_ALL)
@@ -33,16 +34,28 @@ demo:
 	$(BUILD_ALL)
 	@$(SUDO) tests/demo/run "$(DEBUG_DIR)/vsup"
 
-demo-console:
+demo-console: target/xterm/xterm.js
 	@packaging/install-tools demo
 	$(BUILD_ALL)
 	@$(SUDO) tests/demo/console "$(DEBUG_DIR)/vsup" $(PORT)
 
 # Most tests wait for timers or for the network, so more of them run at once than there are cores.
-test:
+test: provider target/xterm/xterm.js
 	@packaging/install-tools test
 	@echo VSUP_SEED=$(VSUP_SEED)
 	cargo test --locked --workspace --no-fail-fast $(RUNNER) -- --test-threads 8 $(ONLY)
+
+# The OpenID Connect provider of the sign-in tests.
+.PHONY: provider
+provider:
+	@packaging/install-tools npm
+	@packaging/npm-install tests/provider $(PROVIDER_DIR)
+	@ln -sf "$$(command -v node)" $(PROVIDER_DIR)/node
+
+# The console's terminal emulator.
+target/xterm/xterm.js: packaging/xterm/package-lock.json
+	@packaging/install-tools npm
+	packaging/install-xterm target/xterm
 
 test-long:
 	@packaging/install-tools test
@@ -107,4 +120,4 @@ lint:
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked --workspace --all-targets --all-features
 	shellcheck $(SCRIPTS)
-	NODE_PATH=/usr/share/nodejs eslint --format unix crates/controller/src/web/assets
+	NODE_PATH=/usr/share/nodejs eslint --format unix crates/controller/src/web/assets tests/provider

@@ -29,7 +29,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 24] = [
+const PARTS: [Part; 25] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -38,6 +38,7 @@ const PARTS: [Part; 24] = [
     ("alarm", rescue::fourth_kill_to_alarm),
     ("units", rescue::fourth_kill_of_a_unit),
     ("shell", rescue::fourth_kill_to_shell),
+    ("laptop", rescue::shell_over_the_api),
     ("carriers", rescue::each_carrier),
     ("handshake", crowd::handshake),
     ("crowd", crowd::with_keys),

@@ -83,8 +83,8 @@ const DROP_ALL: &str = "nft add table inet box; for hook in input output; do
     nft \"add chain inet box $hook { type filter hook $hook priority 0; policy drop; }\"; done";
 
 /// Starts a controller, enrols a branch into `snapshot.yaml`, and returns the start of a `vsup
-/// controller` command line.
-fn start_controller(rig: &Rig, more: &str) -> String {
+/// controller` command line. `more` is added to the config, and `login` to its `login`.
+fn start_controller(rig: &Rig, more: &str, login: &str) -> String {
     wire();
     sh(&format!(
         "ip -n far addr flush to 10.255.0.1; rm -f {WORK}/noc; ssh-keygen -q -t ed25519 -N '' -f {WORK}/noc"
@@ -92,7 +92,8 @@ fn start_controller(rig: &Rig, more: &str) -> String {
     let read = |path: String| fs::read_to_string(path).unwrap();
     let example = read(format!("{PROJECT}/config/controller.yaml"));
     let key = read(format!("{WORK}/noc.pub"));
-    let config = rig.write("controller.yaml", format!("{example}{more}login:\n  keys:\n  - {key}"));
+    let config =
+        rig.write("controller.yaml", format!("{example}{more}login:\n  keys:\n  - {key}{login}"));
     let controller = format!("{FAR} {VSUP} controller --config {config}");
     start(&mut command(&format!("{controller} run")));
     sh(&format!("{controller} enroll BRANCH1 --chassis-id SN-0042 >{WORK}/snapshot.yaml"));
@@ -100,7 +101,7 @@ fn start_controller(rig: &Rig, more: &str) -> String {
 }
 
 pub fn each_carrier(rig: &Rig, table: &mut Table) {
-    start_controller(rig, "tls_port: 443\n");
+    start_controller(rig, "tls_port: 443\n", "");
     let proxy = rig.write("tinyproxy.conf", "Port 3128\n");
     start(&mut command(&format!("{FAR} tinyproxy -d -c {proxy}")));
     let plain = fs::read_to_string(format!("{WORK}/snapshot.yaml")).unwrap();
@@ -133,7 +134,7 @@ pub fn each_carrier(rig: &Rig, table: &mut Table) {
 }
 
 pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
-    let controller = start_controller(rig, "");
+    let controller = start_controller(rig, "", "");
     let snapshot = format!("{WORK}/snapshot.yaml");
     let log_in =
         || assert_eq!(sh(&format!("{controller} ssh BRANCH1 -F none -i {WORK}/noc id -u")), "0\n");
@@ -145,6 +146,34 @@ pub fn fourth_kill_to_shell(rig: &Rig, table: &mut Table) {
         table.row([&measure, &figure(time), "", "", &verdict]);
     }
     sh("nft flush ruleset");
+}
+
+pub fn shell_over_the_api(rig: &Rig, table: &mut Table) {
+    sh(&format!(
+        "cd {WORK}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=noc \
+         -keyout web.key -out web.pem -addext subjectAltName=IP:192.0.2.1 -addext basicConstraints=CA:FALSE"
+    ));
+    let web =
+        format!("web: 0.0.0.0:8443\nweb_tls: {{cert: {WORK}/web.pem, key: {WORK}/web.key}}\n");
+    let controller = start_controller(rig, &web, "  operators: true\n  record: true\n");
+    let token = sh(&format!("{controller} token create laptop --role operator"));
+    let laptop = format!(
+        "VSUP_URL=https://192.0.2.1:8443 VSUP_CA={WORK}/web.pem VSUP_TOKEN={} {VSUP} controller",
+        token.trim()
+    );
+    let (vsup, mut service) = after_three_kills(rig, &format!("{WORK}/snapshot.yaml"), OWN);
+    rig.replace(&mut service);
+    until("the alarm", || sh(&format!("{controller} branches")).contains("maintenance"));
+    let log_in = |from: &str| {
+        sleep(PAUSE);
+        timed(|| assert_eq!(sh(&format!("{from} ssh BRANCH1 -F none id -u")), "0\n"))
+    };
+    let (remote, local): (Vec<_>, Vec<_>) =
+        (0..SAMPLES).map(|_| (log_in(&laptop), log_in(&controller))).unzip();
+    let local = ("`controller ssh` on the controller", median_ms(local));
+    let measure = "A recorded shell over the API, with TLS, median ms";
+    table.beside(measure, median_ms(remote), local, Target::AtMost(1.5));
+    end(vsup);
 }
 
 /// `next` follows as soon as the alarm is in the controller's log.

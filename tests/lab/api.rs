@@ -1,143 +1,16 @@
 //! The HTTP API, its tokens, and the command line over it.
 
-use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::TcpStream;
 use std::os::unix::fs::MetadataExt;
-use std::process::Command;
 
 use nix::sys::signal::SIGTERM;
 use serde_json::{Value, json};
 
 use crate::rig::*;
 
-const URL: &str = "http://127.0.0.1:8471";
-/// Each operation, with the lowest role that may use it.
-const OPERATIONS: [(&str, &str); 27] = [
-    ("viewer", "GET status"),
-    ("viewer", "GET branches"),
-    ("viewer", "GET branches/{name}"),
-    ("viewer", "GET branches/{name}/history"),
-    ("viewer", "GET audit"),
-    ("viewer", "GET members"),
-    ("operator", "POST branches/{name}/ack"),
-    ("operator", "POST branches/{name}/clear"),
-    ("operator", "POST branches/{name}/summon"),
-    ("operator", "POST jumps"),
-    ("admin", "POST branches"),
-    ("admin", "POST branches/{name}/replace"),
-    ("admin", "POST branches/{name}/revoke"),
-    ("admin", "POST branches/{name}/rename"),
-    ("admin", "POST branches/{name}/rotate"),
-    ("admin", "POST rotate-all"),
-    ("admin", "POST sheets"),
-    ("admin", "POST export"),
-    ("admin", "POST import"),
-    ("admin", "POST backup"),
-    ("admin", "POST restore"),
-    ("admin", "POST members/{address}/retire"),
-    ("admin", "POST migrate"),
-    ("admin", "POST accept-config"),
-    ("admin", "POST tokens"),
-    ("admin", "GET tokens"),
-    ("admin", "POST tokens/{name}/revoke"),
-];
-
-/// The holder of a token, on a controller's host.
-struct Caller {
-    host: Host,
-    token: String,
-}
-
-#[derive(Debug)]
-struct Answer {
-    status: u16,
-    /// Null if the answer is not JSON.
-    body: Value,
-}
-
-impl Caller {
-    /// `arguments` follow `token create`.
-    #[track_caller]
-    fn new(controller: &Controller, arguments: &str) -> Self {
-        let token = controller.vsup(&format!("token create {arguments}")).succeeded();
-        until("the API", || controller.host.sh("ss -Hltn").contains(":8471 "));
-        Self { host: controller.host, token: token.trim().into() }
-    }
-
-    /// `request` is a method and a path, such as `GET status`.
-    #[track_caller]
-    fn send(&self, request: &str, body: &str) -> Answer {
-        let (method, path) = request.split_once(' ').unwrap();
-        let mut curl = self.host.command("curl");
-        curl.args(["-sS", "--noproxy", "*", "-w", "\n%{http_code}", "-X", method]);
-        if !self.token.is_empty() {
-            curl.args(["--oauth2-bearer", &self.token]);
-        }
-        if !body.is_empty() {
-            curl.args(["--json", body]);
-        }
-        let printed = finish(curl.arg(format!("{URL}/api/v1/{path}"))).succeeded();
-        let (body, status) = printed.rsplit_once('\n').unwrap();
-        Answer { status: status.parse().unwrap(), body: body.parse().unwrap_or_default() }
-    }
-
-    #[track_caller]
-    fn get(&self, path: &str) -> Answer {
-        self.send(&format!("GET {path}"), "")
-    }
-
-    #[track_caller]
-    fn post(&self, path: &str, body: Value) -> Answer {
-        self.send(&format!("POST {path}"), &body.to_string())
-    }
-
-    /// One field of each item of a list, page by page. `path` must have a query.
-    #[track_caller]
-    fn pages(&self, path: &str, field: &str) -> Vec<Vec<Value>> {
-        let mut pages = Vec::new();
-        let mut cursor = String::new();
-        loop {
-            let page = self.get(&format!("{path}{cursor}")).done();
-            let items = page["items"].as_array().unwrap();
-            pages.push(items.iter().map(|item| item[field].clone()).collect());
-            let Some(next) = page["next"].as_str() else { return pages };
-            cursor = format!("&cursor={next}");
-        }
-    }
-
-    /// `vsup controller` over the API, with no config.
-    fn command(&self, arguments: &str) -> Command {
-        let mut command = self.host.command(path("bin/vsup"));
-        command.current_dir(DIR).env("VSUP_URL", URL).env("VSUP_TOKEN", &self.token);
-        command.arg("controller").args(arguments.split(' '));
-        command
-    }
-
-    fn vsup(&self, arguments: &str) -> Ran {
-        finish(&mut self.command(arguments))
-    }
-}
-
-impl Answer {
-    #[track_caller]
-    fn done(self) -> Value {
-        assert_eq!(self.status, 200, "{self:#?}");
-        self.body
-    }
-
-    #[track_caller]
-    fn refused(self, status: u16, kind: &str, cause: &str) {
-        let message = self.body["message"].as_str().unwrap_or_default();
-        assert!(
-            self.status == status && self.body["kind"] == kind && message.contains(cause),
-            "wanted {status}, {kind} and {cause:?}: {self:#?}"
-        );
-    }
-}
-
 /// Tells the story of a controller with SQLite, and again of one with PostgreSQL.
-fn on_each_store(story: impl FnOnce(&Controller)) {
+pub fn on_each_store(story: impl FnOnce(&Controller)) {
     labs(
         || vec!["sqlite".into(), "postgres".into()],
         |store| {
@@ -190,47 +63,6 @@ fn a_token_is_stored_hashed_and_works_until_it_expires_or_is_revoked() {
 
         let mistyped = Caller { token: format!("{}0", admin.token), ..admin };
         mistyped.get("status").refused(401, "unauthenticated", "not known");
-    });
-}
-
-#[test]
-fn the_document_lists_every_operation_and_each_needs_its_role() {
-    lab(|| {
-        let (controller, _switch) = Controller::main("");
-        let roles = ["viewer", "operator", "admin"];
-        let callers = roles.map(|role| Caller::new(&controller, &format!("{role} --role {role}")));
-        let nobody = Caller { host: controller.host, token: String::new() };
-        let document = nobody.get("openapi.json").done();
-        let mut documented = BTreeSet::new();
-        for (path, methods) in document["paths"].as_object().unwrap() {
-            for (method, operation) in methods.as_object().unwrap() {
-                let (_, role) =
-                    operation["description"].as_str().unwrap().rsplit_once(' ').unwrap();
-                let request = format!("{} {}", method.to_uppercase(), &path[1..]);
-                documented.insert((role.trim_end_matches('.'), request));
-            }
-        }
-        assert_eq!(documented, OPERATIONS.map(|(role, request)| (role, request.into())).into());
-        for reference in document.to_string().split(r##""$ref":"#"##).skip(1) {
-            let (target, _) = reference.split_once('"').unwrap();
-            assert!(document.pointer(target).is_some(), "the document lacks {target}");
-        }
-
-        for (role, request) in OPERATIONS {
-            let request = request.replace("{name}", "B1").replace("{address}", "192.0.2.9");
-            nobody.send(&request, "").refused(401, "unauthenticated", "send a token");
-            let (lower, allowed) = callers.split_at(roles.iter().position(|r| *r == role).unwrap());
-            for caller in lower {
-                caller.send(&request, "").refused(403, "forbidden", &format!("the role {role}"));
-            }
-            for caller in allowed {
-                let answer = caller.send(&request, "");
-                assert!(
-                    matches!(answer.status, 200 | 400 | 404 | 409 | 422),
-                    "{request}: {answer:?}"
-                );
-            }
-        }
     });
 }
 
@@ -435,7 +267,7 @@ fn with_tools(caller: &Caller, script: &str) -> String {
     let script =
         format!("export PATH='{tools}':$PATH NO_PROXY='*' PYTHONDONTWRITEBYTECODE=1\n{script}");
     let mut shell = caller.host.command("sh");
-    shell.current_dir(DIR).env("URL", format!("{URL}/api/v1")).env("TOKEN", &caller.token);
+    shell.current_dir(DIR).env("URL", format!("{LOCAL_URL}/api/v1")).env("TOKEN", &caller.token);
     let Ran { code, out, err } = finish(shell.args(["-ec", &script]));
     assert_eq!(code, 0, "{out}{err}");
     out

@@ -236,7 +236,10 @@ fn begin_refuses_on_a_full_disk_and_an_undo_works_on_one() {
         write("branch/etc/app", "old");
         disk.fill();
         let refused = branch.vsup("change begin /run/lab/branch/etc");
-        assert!(refused.code == 1 && refused.err.contains("too little room"), "{refused:?}");
+        // A full disk may or may not have a block left for the change's directory.
+        let is_told =
+            ["too little room", "No space left"].iter().any(|why| refused.err.contains(why));
+        assert!(refused.code == 1 && is_told, "{refused:?}");
         disk.make_room();
         branch.vsup("change begin /run/lab/branch/etc").succeeded();
         write("branch/etc/app", "new");

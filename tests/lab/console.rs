@@ -30,7 +30,7 @@ fn start_proxy(host: &Host) -> Process {
     let temporary: String =
         kinds.map(|kind| format!("{kind}_temp_path /run/lab/nginx-{kind};")).concat();
     let config = format!(
-        "daemon off; pid /run/lab/nginx.pid; events {{}}
+        "daemon off; user www-data; pid /run/lab/nginx.pid; events {{}}
          http {{ access_log off; {temporary} server {{ listen 127.0.0.1:8080; location {location} }} }} }}"
     );
     let mut nginx = host.command("nginx");
@@ -165,17 +165,17 @@ fn only_a_user_whom_the_proxy_names_can_act_and_only_from_the_console() {
         controller
             .configure(&format!("{}check_in: 15m\nweb: 0.0.0.0:8471\n{PROXY}", Controller::MAIN));
         controller.start();
-        assert_eq!(post(&Host::BRANCH, "192.0.2.1", &[user, own]), "403");
+        assert_eq!(post(&Host::BRANCH, "192.0.2.1", &[user, own]), "401");
         for headers in [
             &[own][..],
             &[user],
             &[user, "X-Remote-User: other", own],
             &[user, "Sec-Fetch-Site: same-site"],
             &[user, "Origin: http://evil.example.net"],
-            &[user, own, "Host: evil.example.net"],
         ] {
             assert_eq!(post(&main, "127.0.0.1", headers), "403", "{headers:?}");
         }
+        assert_eq!(post(&main, "127.0.0.1", &[user, own, "Host: evil.example.net"]), "401");
         assert_eq!(controller.branches()[0]["alarms"], json!(["branch-silent"]));
         let named = [user, "Host: noc.example.net", "Origin: https://noc.example.net"];
         assert_eq!([(); 2].map(|()| post(&main, "127.0.0.1", &named)), ["303", "409"]);

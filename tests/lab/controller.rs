@@ -90,10 +90,9 @@ fn a_branch_keeps_its_address_across_reboots_of_either_side_until_the_pool_chang
         assert_eq!(restart_with(Controller::MAIN), address);
         let moved = restart_with(&Controller::MAIN.replace("64.0/18", "128.0/24"));
         assert_eq!(moved, "10.255.128.2".parse::<IpAddr>().unwrap());
-        assert!(
-            read("main.out")
-                .contains("BRANCH1 now has 10.255.128.2: 10.255.64.2 is outside the pool")
-        );
+        // Whichever process first opens the store moves the address, and only that one warns.
+        let audit = controller.vsup("audit BRANCH1").succeeded();
+        assert!(audit.contains("management IP: 10.255.64.2 to 10.255.128.2"), "{audit}");
         until("the new address in the log", || {
             controller.alarm_log().concat().contains("managementIp=10.255.128.2")
         });

@@ -248,6 +248,6 @@ fn a_branchs_text_stays_text_and_oversized_or_idle_requests_get_nowhere() {
         assert_eq!(post(&Host::BRANCH, "", "{\"id\":"), 400);
         let rebound =
             "curl -s --noproxy '*' -H 'Host: evil.example.net' -w '%{http_code}' 127.0.0.1:8471";
-        assert!(controller.host.sh(rebound).ends_with("403"));
+        assert!(controller.host.sh(rebound).ends_with("401"));
     });
 }

@@ -5,6 +5,7 @@
 mod rig;
 
 mod api;
+mod audited_logins;
 mod bad_disks;
 mod boot;
 mod broken_box;
@@ -40,6 +41,7 @@ mod images;
 mod impostors;
 mod input_limits;
 mod intake;
+mod laptops;
 mod leaks;
 mod login_keys;
 #[path = "../support/made_up_fleet.rs"]
@@ -68,11 +70,13 @@ mod rescue_namespace;
 mod responder_demands;
 mod restores;
 mod revoking;
+mod scopes;
 mod screens;
 mod services;
 mod services_d;
 mod several_controllers;
 mod shared_connection;
+mod sign_in;
 mod small_packets;
 mod snapshot_copies;
 mod snapshot_updates;
@@ -82,6 +86,7 @@ mod store;
 mod stored_files;
 mod stranding;
 mod swanctl_file;
+mod terminal;
 mod tls_carrier;
 mod tunnel_faults;
 mod undo_limits;

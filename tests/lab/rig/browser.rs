@@ -29,14 +29,11 @@ impl Browser {
         let arguments = "--headless --no-sandbox --disable-gpu --disable-dev-shm-usage --no-proxy-server \
                          --disable-background-networking --disable-component-update";
         let options = json!({"args": arguments.split(' ').collect::<Vec<_>>()});
-        let wanted =
-            json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}});
+        let wanted = json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}, "acceptInsecureCerts": true});
         let mut browser = Self { host, session: String::new(), _driver: driver };
         let session = browser.post("", json!({"capabilities": {"alwaysMatch": wanted}}));
         browser.session = format!("/{}", session["sessionId"].as_str().unwrap());
-        let screen =
-            json!({"width": width, "height": 850, "deviceScaleFactor": 1, "mobile": width < 500});
-        browser.devtools("Emulation.setDeviceMetricsOverride", screen);
+        browser.resize(width);
         let scheme = json!({"name": "prefers-color-scheme", "value": if is_dark { "dark" } else { "light" }});
         browser.devtools("Emulation.setEmulatedMedia", json!({"features": [scheme]}));
         browser.devtools(
@@ -44,6 +41,12 @@ impl Browser {
             json!({"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}),
         );
         browser
+    }
+
+    pub fn resize(&self, width: u32) {
+        let screen =
+            json!({"width": width, "height": 850, "deviceScaleFactor": 1, "mobile": width < 500});
+        self.devtools("Emulation.setDeviceMetricsOverride", screen);
     }
 
     #[track_caller]
@@ -86,6 +89,17 @@ impl Browser {
         });
         let keyboard =
             json!({"type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>()});
+        self.post("/actions", json!({"actions": [keyboard]}));
+    }
+
+    /// Puts `text` on the clipboard, and presses Ctrl+V.
+    #[track_caller]
+    pub fn paste(&self, text: &str) {
+        self.value(&format!("navigator.clipboard.writeText({})", json!(text)));
+        let control = "\u{e009}";
+        let strokes = [("keyDown", control), ("keyDown", "v"), ("keyUp", "v"), ("keyUp", control)];
+        let strokes = strokes.map(|(stroke, key)| json!({"type": stroke, "value": key}));
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": strokes});
         self.post("/actions", json!({"actions": [keyboard]}));
     }
 

@@ -2,6 +2,7 @@
 
 mod branch;
 mod browser;
+mod caller;
 mod controller;
 mod disk;
 mod fleet;
@@ -9,9 +10,11 @@ mod host;
 mod internet;
 mod isolation;
 mod login;
+mod noc;
 mod orders;
 #[path = "../../support/postgres.rs"]
 mod postgres;
+mod provider;
 mod responder;
 mod sink;
 mod systemd;
@@ -23,6 +26,7 @@ use std::time::{Duration, Instant};
 
 pub use branch::{Branch, Status};
 pub use browser::Browser;
+pub use caller::{Caller, LOCAL_URL};
 pub use controller::{Controller, Switch};
 pub use disk::{Disk, Frozen, new_boot_id};
 pub use fleet::Fleet;
@@ -30,7 +34,9 @@ pub use host::{Host, Process, Ran, finish, sh};
 pub use internet::{CONTROLLER_NAME, DHCP_WAN, Internet, STATIC_WAN, addresses_in, snapshot_over};
 pub use isolation::{lab, labs};
 pub use login::{Login, OPERATOR, operator_login, own_etc, unsigned_request};
+pub use noc::{Laptop, NOC_URL, Reply, Visitor, certify, install_emulator, noc_config};
 pub use postgres::{Cluster, PASSWORD};
+pub use provider::Provider;
 pub use responder::{KEY, Responder, SNAPSHOT};
 pub use sink::{Post, Sink};
 pub use systemd::Systemd;

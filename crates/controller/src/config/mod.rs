@@ -276,8 +276,7 @@ impl File {
         if let Some((key, _)) = for_web.iter().find(|(_, is_set)| *is_set && web.is_none()) {
             return Err(Mistake::new("`web` is off, so this has no use; remove it").at(*key));
         }
-        if self.web_tls.is_some() && web.map(|web| web.port()) == self.tls_port.map(NonZeroU16::get)
-        {
+        if web.zip(self.tls_port).is_some_and(|(web, taken)| web.port() == taken.get()) {
             let fix = "`tls_port` has this port on every address; give the console another";
             return Err(Mistake::new(fix).at("web"));
         }

@@ -185,7 +185,9 @@ impl Store {
             sources => warnings.extend(self.take_in(sources?)?),
         }
         warnings.extend(self.fit_pool()?);
-        let filled = if is_cache_current { self.fill_cache() } else { self.make_cache() };
+        // A cache that takes no update may be damaged, and holds nothing that the database lacks.
+        let is_filled = is_cache_current && self.fill_cache().is_ok();
+        let filled = if is_filled { Ok(()) } else { self.make_cache() };
         match filled.and_then(|()| self.put_sources_away()) {
             Ok(()) => {}
             Err(error) => warnings.push(format!("the cache is not up to date: {error:#}")),

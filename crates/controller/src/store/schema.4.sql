@@ -11,6 +11,12 @@ ALTER TABLE labels ADD COLUMN value_key TEXT NOT NULL DEFAULT '';
 DROP INDEX listed_labels;
 CREATE INDEX labels_by_value ON labels (name, value_key, is_listed, branch_id, value);
 
+-- With these columns, a filtered list is counted and ordered from the index alone.
+DROP INDEX listed_by_verdict;
+CREATE INDEX listed_by_verdict ON branches (
+    verdict, urgency, alarm_since, name_key, is_not_ready, proven_at, proof_ends_at, version_key, is_listed
+) WHERE is_listed;
+
 ALTER TABLE tokens ADD COLUMN labels JSON NOT NULL DEFAULT '{}';
 -- Who has signed in, if the token is a person's session and not an API token.
 ALTER TABLE tokens ADD COLUMN person JSON;

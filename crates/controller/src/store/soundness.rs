@@ -9,11 +9,13 @@ use super::audit::AuditRow;
 use super::sql::{Damaged, Tx};
 use super::{branches, deliveries, enrolment, ledgers, tokens};
 
-/// Checks that the database has every expected column, and that the stored branches, alarms,
-/// tokens, queues and audit entries can be parsed. Loading an enrolled branch also verifies its
+/// Checks that the database has every expected column and constraint, and that the stored branches,
+/// alarms, tokens, queues and audit entries can be parsed. Loading an enrolled branch also verifies its
 /// checksum. The history is not checked.
 pub fn verify(tx: &Tx) -> Result<()> {
-    ensure!(super::empty(0)?.read(columns)?.is_subset(&columns(tx)?), Damaged);
+    let sound = super::empty(0)?;
+    ensure!(sound.read(columns)?.is_subset(&columns(tx)?), Damaged);
+    ensure!(sound.read(checks)?.is_subset(&checks(tx)?), Damaged);
     for page in branches::ids(tx, "TRUE", ())?.chunks(ledgers::PAGE) {
         ledgers::load(tx, page)?;
     }
@@ -27,4 +29,12 @@ fn columns(tx: &Tx) -> Result<HashSet<String>> {
     let select = "SELECT json_array(t.name, c.name, c.type, c.\"notnull\", c.dflt_value, c.pk)
         FROM sqlite_schema t JOIN pragma_table_info(t.name) c WHERE t.type = 'table'";
     Ok(tx.select(select, ())?.into_iter().collect())
+}
+
+/// The text of each `CHECK` constraint, up to its first closing bracket.
+fn checks(tx: &Tx) -> Result<HashSet<String>> {
+    let tables: Vec<String> =
+        tx.select("SELECT sql FROM sqlite_schema WHERE type = 'table'", ())?;
+    let clauses = tables.iter().flat_map(|table| table.split("CHECK").skip(1));
+    Ok(clauses.filter_map(|clause| Some(clause.split_once(')')?.0.to_owned())).collect())
 }

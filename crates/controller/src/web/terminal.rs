@@ -30,15 +30,15 @@ use crate::logins::way::step;
 use crate::logins::websocket::{self, PING_EVERY, Socket};
 use crate::operations::lists::find;
 use crate::operations::logins::{PrepareLogin, Prepared};
-use crate::operations::{Call, Role};
+use crate::operations::{Actor, Call, Role, sign_ins, tokens};
+use crate::store::tokens::hash;
 
-/// Where xterm.js is looked for. The second place is that of Debian's package `libjs-xterm`.
-const EMULATOR_DIRECTORIES: [&str; 2] =
-    ["/usr/local/share/javascript/xterm", "/usr/share/javascript/xterm"];
+/// Where xterm.js is looked for. The package `vsup` has it in the second place.
+const EMULATOR_DIRECTORIES: [&str; 2] = ["/usr/local/share/vsup/xterm", "/usr/share/vsup/xterm"];
 const MAX_EMULATOR_BYTES: u64 = 8 << 20;
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
-pub const NO_EMULATOR: &str =
-    "the console has no terminal and no player, since xterm.js is missing; install libjs-xterm";
+pub const NO_EMULATOR: &str = "the console has no terminal and no player, since xterm.js is missing; \
+    run `packaging/install-xterm /usr/local/share/vsup/xterm` from vsup's source";
 
 #[derive(Template)]
 #[template(path = "terminal.html")]
@@ -109,6 +109,7 @@ pub async fn accept(
 ) -> Result<axum::response::Response, Problem> {
     attended::require_operator(service, &visitor.actor, &name).await?;
     let acceptance = websocket::acceptance(&request)?;
+    let visitor = Visitor { actor: with_session(service, &visitor).await, ..visitor };
     let service = service.clone();
     websocket::spawn(request, async move |mut socket| {
         let notice = match serve(&service, visitor, name, &mut socket).await {
@@ -118,6 +119,22 @@ pub async fn accept(
         websocket::close(socket, Some(notice)).await;
     });
     Ok(acceptance)
+}
+
+/// Gives a person whom a proxy names a session for this terminal, so that the terminal expires and
+/// `signout --user` ends it. A store that cannot be written must not block a rescue, so the
+/// terminal then goes without.
+async fn with_session(service: &Service, Visitor { actor, origin, .. }: &Visitor) -> Actor {
+    if actor.person.is_none() || actor.token_hash.is_some() {
+        return actor.clone();
+    }
+    let person = actor.clone();
+    let place = format!("for a terminal, from {origin}");
+    let started = service.run(move |operations| {
+        let hash = hash(&tokens::new_secret()?);
+        sign_ins::start(operations, &person, &hash, &place).map(|_| hash)
+    });
+    Actor { token_hash: started.await.ok(), ..actor.clone() }
 }
 
 async fn serve(
@@ -187,6 +204,8 @@ async fn open_shell(
     shell
         .request_pty(false, "xterm-256color", size.cols.into(), size.rows.into(), 0, 0, &[])
         .await?;
+    // In the C locale, a shell drops each typed character that is not ASCII.
+    shell.set_env(false, "LANG", "C.UTF-8").await?;
     shell.request_shell(false).await?;
     Ok((connection, shell))
 }

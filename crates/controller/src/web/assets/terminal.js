@@ -1,5 +1,4 @@
-// Shows a login's terminal, or replays a recording, in xterm.js. It works with xterm.js 3.8, which
-// Debian 12 has, and with later versions.
+// Shows a login's terminal, or replays a recording, in xterm.js.
 "use strict";
 /* global Terminal */
 
@@ -10,7 +9,7 @@ const PIECE_BYTES = 32768;
 
 const frame = document.getElementById("screen");
 const statusLine = document.getElementById("status");
-const terminal = new Terminal({ rendererType: "dom", fontFamily: FONT, fontSize: 14, scrollback: 10000 });
+const terminal = new Terminal({ fontFamily: FONT, fontSize: 14, scrollback: 10000 });
 terminal.open(frame);
 
 // Gives the terminal as many columns and rows as its frame has room for.
@@ -27,7 +26,6 @@ function logIn(path) {
   url.protocol = url.protocol.replace("http", "ws");
   const socket = new WebSocket(url);
   socket.binaryType = "arraybuffer";
-  const decoder = new TextDecoder();
   const send = (message) => socket.readyState === WebSocket.OPEN && socket.send(message);
   const sendSize = () => {
     fit();
@@ -37,14 +35,13 @@ function logIn(path) {
     const bytes = new TextEncoder().encode(keys);
     for (let at = 0; at < bytes.length; at += PIECE_BYTES) send(bytes.subarray(at, at + PIECE_BYTES));
   };
-  if (terminal.onData) terminal.onData(sendKeys);
-  else terminal.on("data", sendKeys);
+  terminal.onData(sendKeys);
   // Leave Ctrl+V, with or without Shift, to the browser, which then pastes.
   terminal.attachCustomKeyEventHandler((event) => !(event.ctrlKey && event.key.toLowerCase() === "v"));
   socket.onopen = sendSize;
   window.addEventListener("resize", sendSize);
   socket.onmessage = ({ data }) => {
-    if (typeof data !== "string") return terminal.write(decoder.decode(data, { stream: true }));
+    if (typeof data !== "string") return terminal.write(new Uint8Array(data));
     statusLine.textContent = data;
     if (data === "connected") sendSize();
   };
@@ -65,7 +62,9 @@ async function replay(path) {
   let shown = 0;
   let timer = null;
 
-  const resize = (cols, rows) => terminal.resize(Math.min(cols, 500) || 80, Math.min(rows, 200) || 24);
+  // The terminal draws later than it is written to, so a resize waits for its turn.
+  const resize = (cols, rows) =>
+    terminal.write("", () => terminal.resize(Math.min(cols, 500) || 80, Math.min(rows, 200) || 24));
   const showUpTo = (count) => {
     if (count < shown || shown === 0) {
       terminal.write("\x1bc");
