@@ -78,9 +78,10 @@ fn an_operator_signs_in_mends_a_broken_box_in_the_terminal_and_replays_it() {
         let wide = columns(&browser, 1);
         browser.resize(700);
         let mut mark = 1;
-        until("a narrower terminal", || {
+        until_ok("a narrower terminal", TIMEOUT, || {
             mark += 1;
-            (60..wide * 2 / 3).contains(&columns(&browser, mark))
+            let narrow = columns(&browser, mark);
+            (60..wide * 2 / 3).contains(&narrow).then_some(()).ok_or((wide, narrow))
         });
 
         browser.paste("echo pasted-$((1+1)) >/run/lab/mended");

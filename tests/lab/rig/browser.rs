@@ -19,6 +19,8 @@ impl Browser {
     pub const TAB: &str = "\u{e004}";
 
     pub fn start(host: Host, width: u32, is_dark: bool) -> Self {
+        // Chromium drops its requests when an address of its host comes into use.
+        until("the host's addresses", || host.sh("ip address show tentative").is_empty());
         let mut driver = host.command("chromedriver");
         let driver = Process::start(
             "chromedriver",

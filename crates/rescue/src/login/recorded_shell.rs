@@ -31,6 +31,8 @@ const READS_AFTER_EXIT: usize = 64;
 /// Runs `shell`, and exits this process with its status. Returns only if the shell was not
 /// started, so that the caller can start one without a recording.
 pub fn run(shell: Command, settings: &Settings) -> Result<std::convert::Infallible> {
+    // Block the signal before any thread starts, or that thread would take a resize and drop it.
+    let _ = SigSet::from(SIGWINCH).thread_block();
     let recording = Arc::new(Recording::start(settings)?);
     // sshd passes the operator's command, if there is one, as `-c COMMAND`.
     if let Some(command) = std::env::args_os().nth(2) {
@@ -51,8 +53,10 @@ pub fn run(shell: Command, settings: &Settings) -> Result<std::convert::Infallib
     std::process::exit(code.unwrap_or(255))
 }
 
-/// In the child that [`run`] starts, makes the recorded terminal the controlling one.
-pub fn take_terminal_if_asked() -> Result<()> {
+/// Prepares this process to become the shell. It gets resizes again, and in the child that [`run`]
+/// starts, the recorded terminal becomes its controlling one.
+pub fn take_terminal() -> Result<()> {
+    SigSet::from(SIGWINCH).thread_unblock()?;
     if std::env::var_os(TERMINAL_VARIABLE).is_some() {
         nix::unistd::setsid()?;
         rustix::process::ioctl_tiocsctty(io::stdin())?;
@@ -86,12 +90,10 @@ fn on_a_terminal(
     modes.make_raw();
     let _ = tcsetattr(io::stdin(), OptionalActions::Now, &modes);
 
-    let resizes = SigSet::from(SIGWINCH);
-    let _ = resizes.thread_block();
     let resized = master.clone();
     let resize_recording = recording.clone();
     let _ = spawn_thread("resizes", move || {
-        while resizes.wait().is_ok() {
+        while SigSet::from(SIGWINCH).wait().is_ok() {
             copy_size(&resized, &resize_recording);
         }
     });

@@ -55,7 +55,7 @@ pub fn become_if_asked() -> Result<()> {
         let Err(error) = recorded_shell::run(child, &settings);
         settings.report(&error);
     }
-    let _ = recorded_shell::take_terminal_if_asked();
+    let _ = recorded_shell::take_terminal();
     let _ = std::env::set_current_dir("/root");
     let config = String::from_utf8(hex::decode(std::env::var(CONFIG_VARIABLE)?)?)?;
     for (name, options) in SHELLS {
