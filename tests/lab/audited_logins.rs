@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use nix::sys::signal::{SIGKILL, SIGTERM};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::rig::*;
 
@@ -107,6 +107,24 @@ fn a_recording_that_fails_is_noted_and_blocks_no_shell() {
         });
         replay(&controller, &failed).refused(1, "has no recording");
         assert_eq!(controller.vsup("audit").succeeded().matches("recording").count(), 2);
+    });
+}
+
+#[test]
+fn a_box_cannot_end_an_operators_login_in_the_audit_log() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(&recorded_key_login());
+        let _branch = controller.called_by("B1", Host::BRANCH);
+        let _login = Login::of(&mut controller.ssh("B1", "cat"));
+        let id = until_session(&controller, |_| true)["id"].clone();
+        for key in [Value::Null, "of the box's choice".into()] {
+            let report = json!({"id": id, "from": "10.255.0.1", "key": key, "lasted_ms": 1,
+                                "started": "2026-01-01T00:00:00Z", "has_ended": true});
+            write("report", report.to_string());
+            let post = "curl -sSf --noproxy '*' --json @/run/lab/report 10.255.0.1:8470/v1/logins";
+            crate::intake::as_vsup(&Host::BRANCH, || sh(post));
+        }
+        assert_eq!(sessions(&controller)[0]["ended_at"], Value::Null);
     });
 }
 

@@ -1,5 +1,6 @@
 //! A shell from a machine that reaches only the controller's HTTPS port, and has no key.
 
+use nix::sys::signal::SIGTERM;
 use serde_json::json;
 
 use crate::rig::*;
@@ -95,6 +96,7 @@ fn a_login_goes_through_another_member_and_through_a_hub() {
             assert!(history.contains("token ann") && history.contains("192.0.2.60"), "{history}");
         }
         assert_eq!(fleet.holder_of("DIRECT"), 1);
+        hub.history_with("SPOKE", "logged out");
         let raised = fleet.sink.got_one("the alarm", |event| event["branch"] == "DIRECT").json();
         assert_eq!(raised["ssh"], "vsup controller ssh DIRECT");
     });
@@ -161,5 +163,78 @@ fn a_box_that_does_not_take_operators_still_wants_a_listed_key() {
         let laptop = Laptop::with_token(laptop_host(&switch), &controller, "ann");
         finish(&mut laptop.ssh("B1", "true")).refused(255, "Permission denied");
         assert_eq!(laptop.vsup(&format!("ssh B1 {OPERATOR} id -u")).succeeded(), "0\n");
+    });
+}
+
+#[test]
+fn a_hub_checks_the_scope_against_its_own_labels_and_stays_unnamed() {
+    lab(|| {
+        let (main, switch) = Controller::main(OPERATORS);
+        write("hub.yaml", main.vsup("enroll HUB1 --chassis-id H --hub").succeeded());
+        let hub = Controller::started(switch.host("hub", 3), &format!("{HUB}{OPERATORS}"));
+        hub.vsup("enroll SPOKE --chassis-id SN-SPOKE --label customer=bank").succeeded();
+        let _spoke = hub.called_by("SPOKE", Host::BRANCH);
+        main.until_listed("SPOKE", |listed| listed["login"].is_object());
+        let bank = Caller::new(&main, "bank --role operator --label customer=bank");
+        assert_eq!(bank.vsup("ssh SPOKE -F none id -u").succeeded(), "0\n");
+        for path in ["branches", "branches/SPOKE/history", "audit"] {
+            let shown = bank.get(path).done().to_string();
+            assert!(shown.contains("SPOKE") || path.ends_with("history"), "{shown}");
+            assert!(!shown.contains("HUB1"), "{shown}");
+        }
+        hub.vsup("enroll SPOKE --label customer=shop").succeeded();
+        bank.vsup("ssh SPOKE -F none id -u").refused(255, "no longer in your scope");
+        assert_eq!(main.vsup("ssh SPOKE -F none id -u").succeeded(), "0\n");
+    });
+}
+
+#[test]
+fn a_login_that_loses_its_box_or_its_controller_ends_and_is_audited() {
+    lab(|| {
+        let config = noc_config() + OPERATORS;
+        let (controller, switch) = Controller::main(&config);
+        let mut branch = controller.called_by("Büro/2", Host::BRANCH);
+        let laptop = Laptop::with_token(laptop_host(&switch), &controller, "ann");
+        let host = laptop.sh("vsup controller ssh-config >config; vsup controller inventory | grep -om1 'Bro2+[0-9a-f]*'");
+        let host = format!("{}.vsup", host.trim());
+        let open = || Login::of(laptop.program("ssh").args(["-F", "config", &host, "cat"]));
+        let until_ended = |mut login: Login, count: usize| {
+            login.until_ended();
+            until("its audit", || {
+                controller.vsup("audit").out.matches("logged out").count() == count
+            });
+        };
+
+        let login = open();
+        controller.reload_with(&format!("{}{config}", Controller::MAIN));
+        until_ended(login, 1);
+        until("the API", || laptop.vsup("whoami").code == 0);
+
+        let login = open();
+        branch.end(SIGTERM);
+        branch.start();
+        branch.tunnel_up();
+        until_ended(login, 2);
+
+        let login = open();
+        controller.vsup("replace Büro/2 --chassis-id NEW").succeeded();
+        until_ended(login, 3);
+    });
+}
+
+#[test]
+fn a_mistake_in_the_config_blocks_no_rescue_and_operators_can_be_turned_off() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(OPERATORS);
+        let _branch = controller.called_by("B1", Host::BRANCH);
+        let log_in = || controller.vsup("ssh B1 -F none -o BatchMode=yes id -u");
+        controller.configure(&format!("{}{OPERATORS}chek_in: 1h\n", Controller::MAIN));
+        let Ran { out, err, .. } = log_in();
+        assert!(out == "0\n" && err.contains("chek_in"), "{out}{err}");
+        controller.vsup("enroll B2 --chassis-id 2").refused(78, "chek_in");
+
+        controller.reload_with(&format!("{}login: {{operators: false}}\n", Controller::MAIN));
+        controller.until_listed("B1", |listed| listed["connected"] == true);
+        log_in().refused(255, "Permission denied");
     });
 }

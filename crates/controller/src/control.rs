@@ -86,7 +86,12 @@ pub async fn answer(
     let operations = operations.clone();
     let operate = move || -> Result<String, Error> {
         let input = serde_json::from_str(&input).map_err(Error::invalid)?;
-        (entry.run)(&operations.with_config_at(&config)?, &Actor::root(who), input)
+        let operations = match operations.with_config_at(&config) {
+            // A mistake in the file must not block a rescue, and only an admin's operations use it.
+            Err(_) if entry.role < Role::Admin => operations,
+            current => current?,
+        };
+        (entry.run)(&operations, &Actor::root(who), input)
     };
     reply.send(crate::blocking(move || Ok(Answer::Done(operate()))).await.map_err(failed));
 }

@@ -111,6 +111,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     init.tell("READY=1");
 
     let flush = async || {
+        crate::logins::attended::note_all_ended(&link);
         let _ = timeout(FLUSH_TIMEOUT, flush_store(&link)).await;
         gateway.output.pause(FLUSH_TIMEOUT);
         diagnostics.flush(FLUSH_TIMEOUT);

@@ -1,7 +1,7 @@
 //! The description of a branch that the command line, the API and the console show.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
 use schemars::JsonSchema;
@@ -21,7 +21,10 @@ use crate::policy::record::Ack;
 use crate::store::lists::Vantage;
 use crate::store::members::Tunnel;
 use crate::store::sql::Tx;
-use crate::store::{enrolment, ledgers, members};
+use crate::store::{branches, enrolment, ledgers, members};
+
+/// What stands for the name of a hub that is outside the reader's scope.
+pub const UNNAMED_HUB: &str = "a hub";
 
 /// The state of one branch. Programs rely on the field names, so fields may be added but are never
 /// renamed.
@@ -139,7 +142,15 @@ pub fn of_ledgers(
     };
     let caller = |ledger: &Ledger| ledger.subject.hub_id.unwrap_or(ledger.subject.id);
     let tunnels = members::tunnels(tx, &vantage.running, ledgers.iter().map(caller))?;
-    let report = |ledger| report(config, &offer, vantage.now, ledger, tunnels.get(&caller(ledger)));
+    let hubs = BTreeSet::from_iter(ledgers.iter().filter_map(|ledger| ledger.subject.hub_id));
+    let mut hidden_hubs = branches::load(tx, &Vec::from_iter(hubs))?;
+    hidden_hubs.retain(|hub| !vantage.scope.includes(&hub.labels));
+    let report = |ledger: &Ledger| {
+        let is_hidden = hidden_hubs.iter().any(|hub| Some(hub.id) == ledger.subject.hub_id);
+        let unnamed = || Via { hub: UNNAMED_HUB.into(), address: Ipv4Addr::UNSPECIFIED.into() };
+        let via = if is_hidden { Some(unnamed()) } else { ledger.subject.via.clone() };
+        report(config, &offer, vantage.now, ledger, via, tunnels.get(&caller(ledger)))
+    };
     Ok(ledgers.iter().map(report).collect())
 }
 
@@ -148,9 +159,9 @@ fn report(
     offer: &CommonOffer,
     now: WallTime,
     Ledger { subject, record, .. }: &Ledger,
+    via: Option<Via>,
     tunnel: Option<&Tunnel>,
 ) -> BranchReport {
-    let via = subject.via.clone();
     // Until a branch has called, assume that its login port is the one in this controller's config,
     // which `enroll` puts in the snapshot.
     let has_called = record.last_seen.is_some()

@@ -12,6 +12,7 @@ use vsup_rescue::alarm;
 use vsup_rescue::ipsec::usability;
 use vsup_rescue::login::programs;
 
+use crate::config::web::SecureUrl;
 use crate::config::{Auth, ControllerConfig};
 use crate::policy::agreement;
 use crate::policy::terms::counted;
@@ -49,7 +50,26 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
 fn about_web(config: &ControllerConfig) -> Vec<String> {
     let Some(address) = config.web else { return Vec::new() };
     let is_plain = config.web_tls.is_none() && config.web_proxy.is_none();
+    // Without a proxy, people open `url` on the controller itself.
+    let direct = config.url.as_ref().filter(|url| url.is_https() && config.web_proxy.is_none());
+    let direct = direct.map(SecureUrl::parsed).filter(|_| config.web_tls.is_some());
     let findings = [
+        (
+            direct.is_some_and(|url| url.port_or_known_default() != Some(address.port())),
+            "`url` has another port than `web`; unless something forwards that port, correct `url`",
+        ),
+        (
+            direct.is_some_and(|url| url.path() != "/"),
+            "`url` has a path, which works only behind a reverse proxy; remove the path",
+        ),
+        (
+            direct.is_some() && address.ip().is_loopback(),
+            "`web` listens only on loopback, so nobody else reaches `url`; set one like 0.0.0.0:8443",
+        ),
+        (
+            config.login_rules.is_some() && config.login.is_none(),
+            "`login` lets nobody in; list `keys`, or set `operators: true`",
+        ),
         (
             is_plain && !address.ip().is_loopback(),
             "`web` is open to the network in plain HTTP, which shows it tokens and keys; set `web_tls`",

@@ -10,6 +10,8 @@ use anyhow::{Context, Result};
 use vsup_host::cli::{CONTROLLER_CONFIG, DEFAULT_CONFIG, Session, out};
 use vsup_host::ipc::client::Unanswered;
 use vsup_host::ipc::{Refusal, client};
+use vsup_model::config::dirs::Dirs;
+use vsup_model::config::{MAX_BYTES, input};
 
 use super::remote::Remote;
 use crate::config::ControllerConfig;
@@ -47,7 +49,7 @@ impl Client {
         let target = match Remote::chosen(session)? {
             Some(remote) => Target::Remote(remote),
             None => Target::Local(Local {
-                run_dir: ControllerConfig::load(config_path(session))?.dirs.run,
+                run_dir: run_dir(config_path(session))?,
                 config_path: std::path::absolute(config_path(session))?,
                 own_process: OnceCell::new(),
             }),
@@ -155,6 +157,32 @@ impl Local {
     fn ask<T: serde::de::DeserializeOwned>(&self, request: &Request) -> Result<T> {
         client::ask(&self.run_dir, request, REPLY_TIMEOUT)
     }
+}
+
+/// Finds the controller's `run_dir`. A controller that has refused a faulty config goes on running,
+/// so commands must still find it.
+fn run_dir(config: &Path) -> Result<PathBuf> {
+    #[derive(serde::Deserialize)]
+    struct OnlyRunDir {
+        run_dir: Option<PathBuf>,
+    }
+    let error = match ControllerConfig::load(config) {
+        Ok(config) => return Ok(config.dirs.run),
+        Err(error) => error,
+    };
+    if config == Path::new(DEFAULT_CONFIG) && !config.exists() {
+        let advice =
+            "run `vsup controller signin URL`, or on a new controller `vsup controller init`";
+        return Err(anyhow::Error::new(error).context(format!("you are not signed in; {advice}")));
+    }
+    let Ok(text) = input::read_text(config, MAX_BYTES) else { return Err(error.into()) };
+    let written = serde_yaml::from_str::<OnlyRunDir>(&text).ok().and_then(|file| file.run_dir);
+    let run_dir = written.unwrap_or(Dirs::controller().run);
+    if !run_dir.join("control").exists() {
+        return Err(error.into());
+    }
+    out::warnings(&[error.to_string()]);
+    Ok(run_dir)
 }
 
 /// Names the caller for the audit log. Behind sudo, that is the person who ran sudo.

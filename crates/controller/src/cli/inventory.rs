@@ -1,11 +1,12 @@
 //! `vsup controller inventory`, which prints the branches as an Ansible inventory. Ansible
 //! evaluates templates in inventory text, so names and labels are reduced to safe characters first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use vsup_host::cli::out;
+use vsup_model::label::folded;
 use vsup_model::text::shell_word;
 use vsup_rescue::login;
 
@@ -25,9 +26,13 @@ pub fn print(client: &Client, only: Option<&str>) -> Result<()> {
         all_branches(client, &[], false)?.iter().filter(|branch| branch.management_ip.is_some())
     {
         let host = host_name(&branch.branch);
-        let labels = branch.labels.iter().map(|(name, value)| {
-            format!("{name}_{}", value.replace(|c: char| !c.is_alphanumeric(), "_"))
+        // Each label also has a group that ignores case and spacing, as a scope does.
+        let labels = branch.labels.iter().flat_map(|(name, value)| {
+            [value.to_string(), folded(value)].map(|value| {
+                format!("{name}_{}", value.replace(|c: char| !c.is_alphanumeric(), "_"))
+            })
         });
+        let labels = BTreeSet::from_iter(labels).into_iter();
         for group in
             labels.chain(["branches".into()]).chain(branch.connected.then(|| "connected".into()))
         {

@@ -116,7 +116,7 @@ fn operate(session: &Session, client: &Client, command: ControllerCommand) -> Re
             proxy::run(client, &String::from_utf8(hex::decode(branch)?)?)
         }
         ControllerCommand::Proxy { branch, hex: false } => {
-            proxy::run(client, ssh::branch_of_host(&branch))
+            proxy::run(client, &ssh::branch_of_host(client, &branch)?)
         }
         ControllerCommand::Sessions { branch, lines } => {
             lists::sessions(session, client, branch, lines)

@@ -24,7 +24,9 @@ pub fn run(client: &Client, name: &str) -> Result<()> {
     sys::run_daemon(async {
         let mut socket = remote.open_socket(&log_in).await?;
         let carried = websocket::carry(&mut socket, stdin(), stdout(), show).await;
-        carried.context("the connection to the controller is lost; was it reloaded or stopped?")?;
+        carried
+            .ok()
+            .context("the connection to the controller is lost; was it reloaded or stopped?")?;
         websocket::close(socket, None).await;
         Ok(())
     })

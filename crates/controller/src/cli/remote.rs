@@ -179,7 +179,9 @@ impl Remote {
         let host = self.url.parsed().authority();
         let response = sent.map_err(|error| {
             let what = if error.is_connect() {
-                format!("cannot reach {host}")
+                let is_untrusted = format!("{error:?}").contains("UnknownIssuer");
+                let hint = if is_untrusted { " (VSUP_CA names a private authority's file)" } else { "" };
+                format!("cannot reach {host}{hint}")
             } else {
                 format!("{host} gave no answer, and a change may or may not be stored; repeat the command")
             };

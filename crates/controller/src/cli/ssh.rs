@@ -12,6 +12,7 @@ use vsup_model::text::{printable, shell_word};
 use vsup_rescue::login;
 
 use super::client::{Client, Target};
+use super::lists::all_branches;
 use crate::enrolment::Branch;
 use crate::operations::lists::{GetBranch, GetStatus, Status};
 use crate::operations::logins::{PrepareLogin, Prepared};
@@ -36,7 +37,8 @@ pub fn log_in(client: &Client, name: &str, arguments: &[OsString]) -> Result<()>
         ssh.arg(format!("root@{}", host_for_ssh(branch).unwrap_or(address.to_string())));
     } else {
         out::warnings(&[format!(
-            "{name} has reported no rescue login; trying the box's own SSH server"
+            "{name} has reported no rescue login; trying the box's own SSH server. To give it one, \
+             set `login`, enrol it again and import that snapshot"
         )]);
         ssh.arg(address.to_string());
     }
@@ -123,15 +125,21 @@ Host *{DOMAIN}
 }
 
 pub fn print_known_host(client: &Client, host: &str) -> Result<()> {
-    let name = branch_of_host(host);
-    let server = client.call(GetBranch { name: name.into() })?.login;
+    let name = branch_of_host(client, host)?;
+    let server = client.call(GetBranch { name: name.clone() })?.login;
     let server = server.with_context(|| format!("{name} has reported no rescue login"))?;
     out::raw(&format!("{} {}\n", login::HOST_KEY_ALIAS, server.host_key.without_comment()))
         .map(drop)
 }
 
-pub fn branch_of_host(host: &str) -> &str {
-    host.strip_suffix(DOMAIN).unwrap_or(host)
+/// Finds the branch that OpenSSH knows as `host`. A name that is no host name is spelled as in the
+/// inventory.
+pub fn branch_of_host(client: &Client, host: &str) -> Result<String> {
+    let name = host.strip_suffix(DOMAIN).unwrap_or(host);
+    let candidates =
+        if name.contains('+') { all_branches(client, &[], false)? } else { Vec::new() };
+    let spelled = candidates.into_iter().find(|report| Branch::slug(&report.branch) == name);
+    Ok(spelled.map_or(name.into(), |report| report.branch))
 }
 
 /// A `vsup controller` command that asks the same controller as this one, for ssh to run.

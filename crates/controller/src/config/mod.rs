@@ -156,19 +156,23 @@ struct LoginFile {
     #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     port: Port,
     #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
-    operators: bool,
+    operators: Option<bool>,
     #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
     record: bool,
 }
 
 impl LoginFile {
     fn rules(&self) -> LoginRules {
-        LoginRules { port: self.port, operators: self.operators, record: self.record }
+        LoginRules {
+            port: self.port,
+            operators: self.operators.unwrap_or_default(),
+            record: self.record,
+        }
     }
 
     /// The login for new snapshots. `None` if it would let nobody in.
     fn login(&self) -> Option<Login> {
-        let &Self { port, operators, record, .. } = self;
+        let LoginRules { port, operators, record } = self.rules();
         LoginFields { keys: self.keys.clone().unwrap_or_default(), port, operators, record }
             .try_into()
             .ok()
@@ -284,7 +288,11 @@ impl File {
             let validated = operators.validate(self.url.as_ref(), self.web_proxy.as_ref());
             validated.map_err(|mistake| mistake.at("operators"))?;
         }
-        if self.login.as_ref().is_some_and(|login| login.keys.is_none() && !login.operators) {
+        if self
+            .login
+            .as_ref()
+            .is_some_and(|login| login.keys.is_none() && login.operators.is_none())
+        {
             return Err(Mistake::new("list `keys`, or set `operators: true`").at("login"));
         }
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "@.-_+".contains(c);

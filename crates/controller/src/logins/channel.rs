@@ -24,10 +24,11 @@ use vsup_rescue::net::{lines, tls};
 use super::AnyStream;
 use super::way::{STEP_TIMEOUT, keep_alive, step};
 use crate::store::logins::Entrance;
+use crate::store::scope::Scope;
 
 pub const PORT: u16 = 8423;
 const PURPOSE: &str = "EXPORTER-vsup-channel-1";
-const MAX_LOGINS: usize = 256;
+const MAX_LOGINS: usize = 2048;
 /// How many callers may have yet to prove themselves. A further one displaces the oldest.
 const MAX_UNPROVEN: usize = 128;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -38,8 +39,9 @@ pub enum Request {
     /// Asks a member to connect to this address inside one of its tunnels.
     Forward(SocketAddr),
     /// Asks a hub to connect to the SSH server of one of its branches, and to let the operator in
-    /// if the branch takes operators.
-    LogIn { branch: IpAddr, grant: Grant, origin: String },
+    /// if the branch takes operators. The hub checks the operator's scope, since the main controller
+    /// knows only the labels that the branch had at its last event.
+    LogIn { branch: IpAddr, scope: Scope, grant: Grant, origin: String },
 }
 
 type Answer = Result<Entrance, String>;

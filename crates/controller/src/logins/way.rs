@@ -13,6 +13,7 @@ use vsup_host::sys::clock;
 use vsup_model::endpoint::{Host, HostPort};
 use vsup_model::login::Server;
 use vsup_model::login_report::LoginId;
+use vsup_model::time::WallTime;
 use vsup_rescue::login::grant::{self, Grant, SigningKey};
 use vsup_rescue::net;
 
@@ -20,6 +21,7 @@ use super::AnyStream;
 use super::channel::{self, Request};
 use crate::enrolment::BranchId;
 use crate::store::logins::{Entrance, LoginNews, Visitor};
+use crate::store::scope::Scope;
 
 /// How long one step of the way may take.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -33,6 +35,8 @@ pub struct Way {
     pub branch_id: BranchId,
     pub branch: String,
     pub server: Option<Server>,
+    /// When the branch got the box that this way leads to, unless that is its first.
+    pub replaced_at: Option<WallTime>,
     /// This controller's management address, from which it connects into its own tunnels.
     pub source: IpAddr,
     /// The member that has the tunnel, unless that is this controller.
@@ -60,6 +64,7 @@ pub enum LastLeg {
         hub: IpAddr,
         keys: Vec<SigningKey>,
         branch: IpAddr,
+        scope: Scope,
     },
 }
 
@@ -96,9 +101,14 @@ impl Way {
                     }
                 }
             }
-            LastLeg::Hub { hub, keys, branch } => {
+            LastLeg::Hub { hub, keys, branch, scope } => {
                 let stream = self.reach(SocketAddr::new(*hub, channel::PORT)).await?;
-                let request = Request::LogIn { branch: *branch, grant, origin: origin.into() };
+                let request = Request::LogIn {
+                    branch: *branch,
+                    scope: scope.clone(),
+                    grant,
+                    origin: origin.into(),
+                };
                 let opened = channel::open(stream, &request, keys).await;
                 opened.with_context(|| format!("cannot pass through the hub at {hub}"))?
             }
@@ -136,6 +146,14 @@ impl Way {
 }
 
 impl Progress {
+    pub fn id(&self) -> &LoginId {
+        &self.at_start.id
+    }
+
+    pub fn is_of(&self, who: &str) -> bool {
+        self.at_start.visitor.as_ref().is_some_and(|visitor| visitor.who == who)
+    }
+
     pub fn news(&self, has_ended: bool) -> LoginNews {
         let lasted_ms = self.started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         LoginNews { lasted_ms, has_ended, ..self.at_start.clone() }
@@ -155,10 +173,14 @@ pub async fn dial(source: IpAddr, target: SocketAddr) -> Result<TcpStream> {
     step(connecting).await.with_context(|| format!("cannot connect to {target}"))
 }
 
-/// Has the kernel send small packets at once, and notice a peer that has gone.
+/// Has the kernel send small packets at once, and notice a peer that has gone. The probes are
+/// frequent, since a box that has restarted says so only in answer to one. They go on for eleven
+/// minutes, so that a login outlasts the loss of its tunnel.
 pub fn keep_alive(stream: &TcpStream) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
-    SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(10));
+    let probes = probes.with_interval(Duration::from_secs(6)).with_retries(110);
+    SockRef::from(stream).set_tcp_keepalive(&probes)
 }
 
 pub async fn step<T>(work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -268,13 +268,18 @@ impl Operation for RotateAll {
 
     fn run(self, call: &mut Call) -> Result<Rotating, Error> {
         let scope = call.actor.scope(Self::ROLE);
-        rotate(call, None, |enrolment| {
+        let rotating = rotate(call, None, |enrolment| {
             Ok(enrolment
                 .branches()
                 .filter(|branch| !branch.hub && scope.includes(&branch.labels))
                 .map(|branch| branch.name.to_string())
                 .collect())
-        })
+        })?;
+        if scope.is_whole_fleet() && call.config().database.is_some() {
+            call.write(crate::store::fleet::renew_channel_key)?;
+            call.settle(Keys::Unchanged)?;
+        }
+        Ok(rotating)
     }
 }
 

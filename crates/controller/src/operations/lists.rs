@@ -183,10 +183,14 @@ impl Operation for ListHistory {
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
         let actor = call.actor;
-        let items = call.read(|tx| {
+        let mut items = call.read(|tx| {
             let id = actor.branches_named(tx, &self.name, Self::ROLE)?.into_iter().next();
             history::of(tx, id.ok_or_else(|| Error::not_enrolled(&self.name))?)
         })?;
+        // The branch's hub may be outside the actor's scope.
+        if !actor.sees_whole_fleet() {
+            items.iter_mut().flat_map(|past| &mut past.event).for_each(|event| event.via = None);
+        }
         Ok(List { items, next: None })
     }
 }

@@ -28,6 +28,7 @@ use crate::store::lists::Vantage;
 use crate::store::logins::LoginNews;
 use crate::store::members::Tunnel;
 use crate::store::outbox::Entry;
+use crate::store::scope::Scope;
 use crate::store::sql::Tx;
 use crate::store::{arrivals, branches, enrolment, fleet, members};
 
@@ -121,7 +122,11 @@ impl Operation for LogIn {
         let config = call.running_config();
         let way = call.view(|tx, vantage| {
             let (ledger, tunnel) = locate(tx, vantage, actor, &self.name)?;
-            tunnel.map(|tunnel| way_to(tx, config, ledger, Some(&tunnel.member))).transpose()
+            tunnel
+                .map(|tunnel| {
+                    way_to(tx, config, ledger, Some(&tunnel.member), actor.scope(Self::ROLE))
+                })
+                .transpose()
         })?;
         way.ok_or_else(|| no_tunnel(call, &self.name, "`vsup controller ssh` summons it"))
     }
@@ -170,11 +175,14 @@ fn locate(
 
 /// The longest that the branch should take to check in. Fails with the reason if it will not.
 fn until_next_check_in(ledger: &Ledger, now: WallTime) -> Result<Duration, String> {
-    if let Some(via) = &ledger.subject.via {
-        return Err(format!("its hub, {}, has none", via.hub));
+    if ledger.subject.via.is_some() {
+        return Err("its hub has none".into());
     }
-    let (time, report) =
-        ledger.record.check_in.as_ref().ok_or("it opens one in maintenance mode")?;
+    let (time, report) = ledger
+        .record
+        .check_in
+        .as_ref()
+        .ok_or("it has not checked in yet, and otherwise opens one in maintenance mode")?;
     let interval = report.interval.0;
     let heard_at = ledger.record.heard_at.max(*time);
     if ledger.record.lost().is_some()
@@ -195,12 +203,13 @@ fn no_tunnel(call: &Call, name: &str, why: &str) -> Error {
 }
 
 /// Works out how to reach the branch of `ledger`. `holder` is the address of the member that has
-/// its tunnel, if that may be another than this controller.
+/// its tunnel, if that may be another than this controller. `scope` is the operator's.
 pub fn way_to(
     tx: &Tx,
     config: &ControllerConfig,
     ledger: Ledger,
     holder: Option<&str>,
+    scope: Scope,
 ) -> anyhow::Result<Way> {
     let Ledger { subject, record, .. } = ledger;
     let unknown = || Error::conflict(format!("the address of {} is not known", subject.name));
@@ -212,6 +221,7 @@ pub fn way_to(
             hub: caller.management_ip,
             keys: credentials.iter().map(channel::key_of_hub).collect(),
             branch: address,
+            scope,
         },
         Some(server) if server.operators && config.lets_operators_in() => LastLeg::Granted {
             address: SocketAddr::new(address, server.port.get()),
@@ -231,6 +241,7 @@ pub fn way_to(
         branch_id: subject.id,
         branch: subject.name,
         server: record.login,
+        replaced_at: subject.replaced_at,
         source: config.management_address,
         member,
         last_leg,

@@ -106,6 +106,7 @@ impl Operation for Retire {
                 ErrorKind::NotFound.because(unknown)
             );
             members::retire(tx, config, &address)?;
+            crate::store::fleet::renew_channel_key(tx)?;
             audit::add(
                 tx,
                 vec![AuditEntry::about_fleet(who, format!("retired the controller {address}"))],

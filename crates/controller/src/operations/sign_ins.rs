@@ -14,6 +14,10 @@ use crate::enrolment::audit::AuditEntry;
 use crate::store::tokens::{Token, TokenRow};
 use crate::store::{audit, tokens};
 
+/// How many sessions of one person are stored, ended ones included. Without a limit, anyone with a
+/// role could push all else out of the audit log.
+const MAX_SESSIONS: usize = 500;
+
 /// Says who the caller is, and what the caller may do.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -120,6 +124,9 @@ pub fn start(
         let used = Error::conflict("this sign-in has been used already; start another");
         ensure!(tokens::with_hash(tx, hash)?.is_none(), used);
         tokens::delete_old_sessions(tx, now)?;
+        let too_many =
+            Error::conflict(format!("you have signed in {MAX_SESSIONS} times lately; wait a day"));
+        ensure!(tokens::count_sessions(tx, &person.user)? < MAX_SESSIONS, too_many);
         tokens::save(tx, &row)?;
         let what = format!("signed in {place}, until {}", expires_at.plain());
         audit::add(tx, vec![AuditEntry::about_fleet(&person.user, what)])

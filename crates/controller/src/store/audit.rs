@@ -62,6 +62,15 @@ pub fn note_sent(tx: &Tx, last_id: i64) -> Result<()> {
     tx.execute("UPDATE fleet SET audit_sent = $1 WHERE audit_sent < $1", last_id)
 }
 
+/// Counts as sent all but the entries that `from`, whose log `to` has just taken over, had not sent.
+pub fn continue_sending(from: &Tx, to: &Tx) -> Result<()> {
+    let unsent = "SELECT count(*) FROM audit WHERE id > (SELECT audit_sent FROM fleet)";
+    let unsent: i64 = from.one(unsent, ())?;
+    let taken: i64 = from.one("SELECT count(*) FROM audit", ())?;
+    let last: i64 = to.one("SELECT coalesce(max(id), 0) FROM audit", ())?;
+    if unsent == taken { Ok(()) } else { note_sent(to, last - unsent) }
+}
+
 /// Appends entries to the audit log, and skips those that the log already has.
 pub fn add(tx: &Tx, entries: Vec<AuditEntry>) -> Result<()> {
     insert(tx, entries, "id")

@@ -74,9 +74,10 @@ pub fn channel_key(tx: &Tx) -> Result<Option<SigningKey>> {
 }
 
 pub fn make_channel_key_if_absent(tx: &Tx) -> Result<()> {
-    if channel_key(tx)?.is_some() {
-        return Ok(());
-    }
+    if channel_key(tx)?.is_some() { Ok(()) } else { renew_channel_key(tx) }
+}
+
+pub fn renew_channel_key(tx: &Tx) -> Result<()> {
     revision(tx)?;
     tx.execute("UPDATE fleet SET channel_key = $1", SigningKey::random()?)
 }

@@ -50,7 +50,7 @@ pub struct LoginNews {
     pub id: LoginId,
     pub branch: BranchId,
     /// `None` in a box's report of an operator's login. Only the controller that let the operator
-    /// in may say who that was, so such news never adds a login.
+    /// in may say who that was and how long it lasted, so such news tells only of the recording.
     pub visitor: Option<Visitor>,
     pub started_at: WallTime,
     pub lasted_ms: u64,
@@ -86,6 +86,12 @@ pub fn apply(tx: &Tx, ledger: &mut Ledger, news: &LoginNews) -> Result<bool> {
     let mut login = match (tx.first::<LoginRow>(select, (&news.id, news.branch))?, &news.visitor) {
         (Some(login), _) => login,
         (None, None) => return Ok(false),
+        // A box chooses the id of a login with a key, and must not take another box's.
+        (None, Some(_))
+            if tx.one::<i64>("SELECT count(*) FROM logins WHERE id = $1", &news.id)? > 0 =>
+        {
+            return Ok(false);
+        }
         (None, Some(visitor)) => {
             let login = LoginRow {
                 id: news.id.clone(),
@@ -100,14 +106,18 @@ pub fn apply(tx: &Tx, ledger: &mut Ledger, news: &LoginNews) -> Result<bool> {
             login
         }
     };
-    let open_until = login.started_at + Duration::from_millis(news.lasted_ms);
-    login.open_until = login.open_until.max(open_until);
+    let entrance = news.visitor.as_ref().map(|visitor| visitor.entrance);
+    let is_witness = entrance == Some(login.visitor.entrance);
+    if is_witness {
+        let open_until = login.started_at + Duration::from_millis(news.lasted_ms);
+        login.open_until = login.open_until.max(open_until);
+    }
     if let (None, Some(problem)) = (&login.recording_problem, &news.recording_problem) {
         login.recording_problem = Some(problem.clone());
         let what = format!("the recording is incomplete: {problem}");
         entries.push(login.entry(ledger, "problem", login.open_until, what));
     }
-    if news.has_ended && !login.has_ended {
+    if is_witness && news.has_ended && !login.has_ended {
         entries.push(login.end(ledger, ""));
     }
     tx.upsert("logins", "id, branch_id", [login])?;

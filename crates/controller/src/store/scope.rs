@@ -5,7 +5,7 @@ use vsup_model::label::{Assignment, Labels, Selector, folded};
 use super::sql::Bindings;
 
 /// A branch is in the scope if any one of the selectors selects it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Scope(Vec<Selector>);
 
 impl Scope {

@@ -90,6 +90,10 @@ pub fn api_tokens(tx: &Tx) -> Result<Vec<TokenRow>> {
     tx.select("SELECT * FROM tokens WHERE person IS NULL ORDER BY created_at", ())
 }
 
+pub fn count_sessions(tx: &Tx, user: &str) -> Result<usize> {
+    tx.one("SELECT count(*) FROM tokens WHERE person IS NOT NULL AND name = $1", user)
+}
+
 /// Deletes the sessions that expired over a day ago. Until then, their owners are told why they
 /// are refused.
 pub fn delete_old_sessions(tx: &Tx, now: WallTime) -> Result<()> {

@@ -72,6 +72,9 @@ pub fn transfer(
     }
     transfer_ledgers(from, to, config, &ids, precedence)?;
     transfer_audit(from, to, &ids)?;
+    if was_empty {
+        audit::continue_sending(from, to)?;
+    }
     transfer_logins(from, to, &ids)?;
     let queued =
         deliveries::all(to)?.into_iter().filter(|queued| !crate::config::is_log(&queued.consumer));

@@ -2,17 +2,23 @@
 //! in to the hub's branches.
 
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use tokio::io::DuplexStream;
 use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
 use vsup_rescue::ipsec::initiator::Initiator;
 use vsup_rescue::login;
 use vsup_rescue::login::grant::SigningKey;
 
+use crate::link::Link;
 use crate::logins::AnyStream;
 use crate::logins::channel::{self, Receiver, Request};
+use crate::logins::way::{Connection, Progress, REPORT_EVERY};
 use crate::operations::logins::way_to;
 use crate::responder::Gateway;
 use crate::store::arrivals::Content;
@@ -70,7 +76,7 @@ impl Receiver for Hub {
     }
 
     async fn connect(&self, request: Request) -> Result<(AnyStream, Entrance)> {
-        let Request::LogIn { branch, grant, origin } = request else {
+        let Request::LogIn { branch, scope, grant, origin } = request else {
             bail!("this controller is a hub")
         };
         let Gateway { link, roster, config, .. } = &*self.gateway;
@@ -78,13 +84,36 @@ impl Receiver for Hub {
         let config = config.clone();
         let way = link.query(move |tx| {
             let ledger = ledgers::load(tx, &[id])?.pop().context("the branch is not enrolled")?;
-            way_to(tx, &config, ledger, None)
+            ensure!(
+                scope.includes(&ledger.subject.labels),
+                "the branch is no longer in your scope"
+            );
+            way_to(tx, &config, ledger, None, scope)
         });
-        let connection = way.await?.connect(grant.id, &grant.who, &origin).await?;
-        // The box reports the rest of an operator's login, and all of a login with a key.
-        if connection.progress.entrance == Entrance::Operator {
-            link.record(Content::Login(connection.progress.news(false).into())).await?;
+        let Connection { stream, progress, .. } =
+            way.await?.connect(grant.id, &grant.who, &origin).await?;
+        let entrance = progress.entrance;
+        // The box itself reports a login with a key.
+        if entrance != Entrance::Operator {
+            return Ok((stream, entrance));
         }
-        Ok((connection.stream, connection.progress.entrance))
+        link.record(Content::Login(progress.news(false).into())).await?;
+        let (near_end, far_end) = tokio::io::duplex(64 << 10);
+        spawn_local(carry_audited(link.clone(), progress, far_end, stream));
+        Ok((Box::new(near_end), entrance))
     }
+}
+
+/// Carries an operator's login, and records how long it lasts.
+async fn carry_audited(
+    link: Link,
+    progress: Progress,
+    mut one: DuplexStream,
+    mut other: AnyStream,
+) {
+    let mut carrying = pin!(tokio::io::copy_bidirectional(&mut one, &mut other));
+    while timeout(REPORT_EVERY, &mut carrying).await.is_err() {
+        link.note(Content::Login(progress.news(false).into()));
+    }
+    link.note(Content::Login(progress.news(true).into()));
 }

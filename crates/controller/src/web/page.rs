@@ -43,6 +43,7 @@ pub struct Frame {
     pub roles: String,
     /// Whether the visitor is an operator of any branch.
     pub may_act: bool,
+    pub sees_whole_fleet: bool,
     pub has_session: bool,
     /// The branches on which the visitor can open a terminal, if their boxes take operators.
     terminals: Option<Scope>,
@@ -88,6 +89,7 @@ impl Frame {
             who: Some(actor.who.clone()),
             roles: Vec::from_iter(actor.rights.iter().map(ToString::to_string)).join("; "),
             may_act: !operated.is_empty(),
+            sees_whole_fleet: actor.sees_whole_fleet(),
             has_session: actor.person.is_some() && actor.token_hash.is_some(),
             terminals: Some(operated),
             url: config

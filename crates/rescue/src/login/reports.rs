@@ -31,7 +31,7 @@ use crate::alarm::{Intake, Reception};
 use crate::wan::rescue_namespace::RescueNamespace;
 
 const FORMAT: Format = Format { kind: "login-reports", version: 1 };
-/// The most logins that wait for a controller. Past that, the oldest is only in the journal.
+/// The most logins that wait for a controller. Past that, the oldest that has ended is only in the journal.
 const MAX_PENDING: usize = 200;
 const POLL_EVERY: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -168,10 +168,10 @@ impl Reports {
     pub fn add(&self, login: Pending) {
         let mut pending = self.pending.borrow_mut();
         if pending.len() == MAX_PENDING {
-            let dropped = pending.remove(0).report.id;
+            let oldest_ended = pending.iter().position(|login| login.report.has_ended);
+            let dropped = pending.remove(oldest_ended.unwrap_or(0)).report.id;
             tracing::warn!("no controller will hear of the login {dropped}; too many are waiting");
-            let file = spool_file(&self.spool, &dropped);
-            tokio::task::spawn_blocking(move || atomic::remove_if_present(&file));
+            self.delete_spool_file(&dropped);
         }
         pending.push(login);
         drop(pending);
@@ -193,7 +193,8 @@ impl Reports {
 
     /// Forgets all logins, when the box takes another branch's identity.
     pub fn forget(&self) {
-        if !self.pending.take().is_empty() {
+        for login in self.pending.take() {
+            self.delete_spool_file(&login.report.id);
             self.save();
         }
     }
@@ -232,7 +233,10 @@ impl Reports {
     fn look(&self) {
         let mut pending = self.pending.borrow_mut();
         let count = pending.len();
-        pending.retain(|login| !login.is_done());
+        for done in pending.extract_if(.., |login| login.is_done()) {
+            // A later shell of the login may have made the file again, after the controller refused it.
+            self.delete_spool_file(&done.report.id);
+        }
         let mut has_changed = pending.len() != count;
         for login in pending.iter_mut() {
             has_changed |= login.look();
@@ -324,6 +328,11 @@ impl Reports {
                 .await?;
         }
         Ok(())
+    }
+
+    fn delete_spool_file(&self, id: &LoginId) {
+        let file = spool_file(&self.spool, id);
+        tokio::task::spawn_blocking(move || atomic::remove_if_present(&file));
     }
 
     fn with<T>(&self, id: &LoginId, change: impl FnOnce(&mut Pending) -> T) -> Option<T> {

@@ -40,8 +40,8 @@ impl Supervisor {
             snapshot.imported_login().is_some() && self.login_of(name, snapshot).is_none()
         })?;
         Some(format!(
-            "the controller has withdrawn every login key of snapshot {name}; list one of them \
-             in its `login.keys` again, or import a new snapshot"
+            "the controller has withdrawn every login key of snapshot {name}, and lets no \
+             operator in; undo that in its `login`, or import a new snapshot"
         ))
     }
 
