@@ -47,6 +47,9 @@ impl Daemon {
             Action::TryLogin(id) => self.try_login(id),
             Action::CheckIn(id, check_in) => self.check_in(id, *check_in),
             Action::StoreSnapshot(update) => self.store_snapshot(update),
+            Action::LoadJoinKey(hardware) => self.load_join_key(hardware),
+            Action::AskToJoin(id, application) => self.ask_to_join(id, application),
+            Action::StoreJoined(snapshot) => self.store_joined(snapshot),
             Action::EndLoginsExcept(allowed) => self.login.end_logins_except(&allowed),
             Action::Change(job) => self.changes.clone().start(job),
             Action::Record(entry) => self.recorder.record(entry, &self.config),
@@ -191,7 +194,10 @@ fn log_action(action: &Action) {
         Action::TryLogin(tunnel) => debug!(attempt = tunnel.0, "trying the login"),
         Action::CheckIn(tunnel, _) => debug!(attempt = tunnel.0, "checking in"),
         Action::StoreSnapshot(update) => debug!(snapshot = %update.name, "storing an update"),
+        Action::AskToJoin(tunnel, _) => debug!(attempt = tunnel.0, "asking to join"),
         Action::Tunnel(_)
+        | Action::LoadJoinKey(_)
+        | Action::StoreJoined(_)
         | Action::ListConnections(_)
         | Action::EndLoginsExcept(_)
         | Action::Change(_)

@@ -7,6 +7,8 @@ mod change_store;
 mod changes;
 mod clock;
 mod configs;
+mod hardware;
+mod joining;
 mod owner;
 mod prerequisites;
 pub mod protocol;

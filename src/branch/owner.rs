@@ -101,6 +101,17 @@ impl BoxFiles {
         })
     }
 
+    /// Makes the box of `joined` the owner of the stored files, if it has had no identity before.
+    /// What it has learned while joining, such as which WAN works, is then kept.
+    pub fn claim_if_unowned(&self, joined: &Snapshot) -> Result<()> {
+        self.in_each_place(|place| {
+            if self.owner(place).is_some_and(|owner| !owner.identities.is_empty()) {
+                return Ok(());
+            }
+            self.record(place).write(&Owner { identities: vec![BoxIdentity::of(joined)] })
+        })
+    }
+
     /// Deletes another box's files while no vsup is running. The recorded owner is left unchanged,
     /// so that the next vsup notices the mismatch and ends the other box's processes.
     pub fn forget_foreign(&self, stored: &Snapshots) -> Result<()> {
@@ -146,6 +157,7 @@ impl BoxFiles {
                 for name in TUNNEL_FILES {
                     Sealed::durable(FORMAT, &self.dirs.state.join(name)).remove()?;
                 }
+                super::joining::application_file(&self.dirs.state).remove()?;
                 state_store::forget_in_state_dir(&self.dirs)
             }
             Place::BesideConfig => {
@@ -201,14 +213,14 @@ impl BoxFiles {
 /// Returns the snapshot that vsup tries first, which is the one that says which box this is. `None`
 /// if that snapshot is damaged, or if there is no snapshot.
 fn identifying_snapshot(stored: &Snapshots) -> Option<&Snapshot> {
-    let (name, snapshot) = stored.usable.first()?;
+    let (name, snapshot) = stored.own().next()?;
     let is_outranked = stored.damaged.iter().any(|(damaged, _)| damaged.rank() < name.rank());
     (!is_outranked).then_some(snapshot)
 }
 
 impl Owner {
     fn of(stored: &Snapshots) -> Self {
-        let identities = stored.usable.iter().map(|(_, snapshot)| BoxIdentity::of(snapshot));
+        let identities = stored.own().map(|(_, snapshot)| BoxIdentity::of(snapshot));
         Self { identities: identities.collect() }
     }
 

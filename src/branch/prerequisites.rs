@@ -10,9 +10,10 @@ use anyhow::Result;
 use vsup_host::ipc::server::Reply;
 use vsup_host::store::off_loop;
 use vsup_model::config::Tunnel;
+use vsup_model::join::BoxKey;
 use vsup_model::name::SnapshotName;
 use vsup_model::route::Step;
-use vsup_model::snapshot::Snapshot;
+use vsup_model::snapshot::{Credential, Snapshot};
 use vsup_model::status::Mode;
 use vsup_model::time::Moment;
 use vsup_policy::alarm_queue::ConsumerKey;
@@ -55,6 +56,10 @@ pub struct Checked {
     is_anything_missing: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
+    /// The task that looks at the hardware.
+    pub identifying: Option<tokio::task::JoinHandle<()>>,
+    /// The key for the next rotation. It is only in memory until a controller has certified it.
+    next_key: Option<BoxKey>,
 }
 
 impl Daemon {
@@ -162,7 +167,16 @@ impl Daemon {
             }
         };
         let problems = joined(&problems);
-        let missing = match (snapshots.is_empty(), &problems, found.charon) {
+        let (for_joining, own): (Vec<_>, Vec<_>) =
+            snapshots.iter().cloned().partition(|(_, snapshot)| snapshot.is_for_joining());
+        let join_snapshot = for_joining.into_iter().next();
+        if join_snapshot.is_some() {
+            self.identify_hardware();
+        }
+        let missing = match (own.is_empty(), &problems, found.charon) {
+            (true, None, _) if join_snapshot.is_some() => {
+                Some(Step::Snapshot.failed("this box has not joined the fleet yet"))
+            }
             (true, None, _) => {
                 Some(Step::Snapshot.failed("no snapshot; run `vsup snapshot import FILE`"))
             }
@@ -181,8 +195,9 @@ impl Daemon {
         }
         self.shared.warn("snapshots", joined(&warnings));
         self.initiator.learn(snapshots.iter().map(|(_, snapshot)| &**snapshot));
-        self.checked.snapshots = snapshots.clone();
-        self.checked.is_anything_missing = missing.is_some();
+        self.checked.snapshots = snapshots;
+        self.checked.is_anything_missing =
+            missing.is_some() && (join_snapshot.is_none() || !own.is_empty());
         let hostname =
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
         // Rebuild the clients that deliver alarms each time, so that a reload also re-reads the
@@ -199,6 +214,26 @@ impl Daemon {
             });
         }
         self.checked.notifiers = notifiers;
-        Event::Prerequisites(Prerequisites { snapshots, missing, hostname, consumers })
+        let next_key = self.next_key(&own);
+        Event::Prerequisites(Prerequisites {
+            snapshots: own,
+            join_snapshot,
+            next_key,
+            missing,
+            hostname,
+            consumers,
+        })
+    }
+
+    /// A key that no snapshot has yet, if the box makes its own keys.
+    fn next_key(&mut self, snapshots: &[(SnapshotName, Arc<Snapshot>)]) -> Option<BoxKey> {
+        let (_, joined) = snapshots.iter().find(|(_, snapshot)| snapshot.has_joined())?;
+        let is_unused = |key: &BoxKey| match &joined.credential {
+            Credential::Certificate(own) => key.as_pem().is_ok_and(|pem| pem != own.key),
+            Credential::Psk(_) => true,
+        };
+        let unused = self.checked.next_key.take().filter(is_unused);
+        self.checked.next_key = unused.or_else(|| BoxKey::random().ok());
+        self.checked.next_key.clone()
     }
 }

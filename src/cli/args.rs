@@ -40,7 +40,8 @@ pub enum Command {
     /// Manage the snapshots that the tunnel is made from
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
-    /// Forget this box's snapshots, host key, alarms and WANs, before a disk image is taken
+    /// Forget this box's snapshots, host key, alarms and WANs, before a disk image is taken; a join
+    /// snapshot stays
     Reset,
     /// Start a service at once, with the services that it needs
     Start(Named),

@@ -65,7 +65,7 @@ pub fn run(session: &Session, command: SnapshotCommand) -> Result<()> {
 }
 
 /// `vsup reset`: deletes the box's snapshots, host key, alarms and remembered WANs, so that a disk
-/// image of the box carries no identity. Fails if the supervisor is running.
+/// image of the box carries no identity. A join snapshot stays. Fails if the supervisor is running.
 pub fn reset(session: &Session) -> Result<()> {
     let dirs = dirs(session)?;
     let is_running = client::connect(&dirs.run).is_ok();
@@ -75,13 +75,20 @@ pub fn reset(session: &Session) -> Result<()> {
     }
     let store = Store::new(&dirs.state, &session.config);
     let stored = store.load()?;
-    let names: Vec<_> = names(&stored).collect();
+    let is_for_joining = |name: &SnapshotName| {
+        stored.usable.iter().any(|(other, snapshot)| other == name && snapshot.is_for_joining())
+    };
+    let (kept, names): (Vec<_>, Vec<_>) = names(&stored).partition(|name| is_for_joining(name));
     for name in &names {
         out::warnings(&store.remove(name)?);
     }
     BoxFiles::new(&dirs, &session.config).reset()?;
-    session.report(&serde_json::json!({ "removed": names }), |_| {
-        "This box has forgotten its snapshots, host key, alarms and WANs".into()
+    session.report(&serde_json::json!({ "removed": names, "kept": kept }), |_| {
+        let kept = kept.first().map(|name| format!(". The join snapshot {name} stays"));
+        format!(
+            "This box has forgotten its snapshots, host key, alarms and WANs{}",
+            kept.unwrap_or_default()
+        )
     })
 }
 
@@ -100,7 +107,7 @@ fn dirs(session: &Session) -> Result<Dirs> {
     if are_dirs_known { Ok(dirs) } else { Err(error.into()) }
 }
 
-fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) -> Result<()> {
+fn import(session: &Session, store: &Store, files: &BoxFiles, mut import: Import) -> Result<()> {
     let mut imported = match Source::open(&import.file)? {
         Source::Versa(file) => file.import(&import.name, &import.supplied)?,
         Source::Yaml(file) => {
@@ -114,6 +121,15 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
             imported
         }
     };
+    if imported.snapshot.is_for_joining() {
+        if ![SnapshotName::POSTSTAGING, SnapshotName::PRESTAGING].contains(&&*import.name) {
+            bail!(Misuse(format!(
+                "a join snapshot is always {}; leave --name out",
+                SnapshotName::PRESTAGING
+            )));
+        }
+        import.name = SnapshotName::PRESTAGING.parse().map_err(Misuse)?;
+    }
     let settings = Config::load(&session.config).map(|config| config.tunnel).unwrap_or_default();
     match sys::run_daemon(usability::examine(&settings, &[&imported.snapshot])) {
         Ok(Findings { no_esp, snapshots }) => {
@@ -142,6 +158,12 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, import: Import) ->
     session.report(&Listed::usable(&import.name, &imported.snapshot), |listed| {
         let branch = printable(&imported.snapshot.branch);
         let controllers = listed.controllers.join(", ");
+        if imported.snapshot.is_for_joining() {
+            return format!(
+                "Sealed {} with the join key {branch}; a box with no other snapshot asks {controllers} to join",
+                listed.name
+            );
+        }
         format!("Sealed {} for {branch}; it calls {controllers}", listed.name)
     })
 }
@@ -151,6 +173,14 @@ fn consequences(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<
     let Some((_, old)) = stored.usable.iter().find(|(other, _)| other == name) else {
         return Vec::new();
     };
+    if old.is_for_joining() != new.is_for_joining() {
+        let what =
+            if old.is_for_joining() { "the join snapshot" } else { "a snapshot of this box" };
+        return vec![format!("this replaces {what}")];
+    }
+    if new.is_for_joining() {
+        return Vec::new();
+    }
     if is_same_box(old, new) {
         if old.has_key_of(new) {
             return Vec::new();
@@ -238,16 +268,20 @@ struct Listed {
     name: String,
     branch: Option<String>,
     chassis_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    join_key: Option<String>,
     controllers: Vec<String>,
     error: Option<String>,
 }
 
 impl Listed {
     fn usable(name: &SnapshotName, snapshot: &Snapshot) -> Self {
+        let is_own = !snapshot.is_for_joining();
         Self {
             name: name.to_string(),
-            branch: Some(snapshot.branch.to_string()),
-            chassis_id: Some(snapshot.chassis_id.to_string()),
+            branch: is_own.then(|| snapshot.branch.to_string()),
+            chassis_id: is_own.then(|| snapshot.chassis_id.to_string()),
+            join_key: (!is_own).then(|| snapshot.branch.to_string()),
             controllers: snapshot.controllers.iter().map(|controller| controller.key().0).collect(),
             error: None,
         }
@@ -269,7 +303,12 @@ fn list(session: &Session, stored: &Snapshots) -> Result<()> {
             let last = snapshot.error.clone().unwrap_or_else(|| snapshot.controllers.join(", "));
             [
                 cell(&snapshot.name),
-                out::or_dash(snapshot.branch.as_ref()),
+                out::or_dash(
+                    snapshot
+                        .branch
+                        .clone()
+                        .or(snapshot.join_key.as_ref().map(|key| format!("(join key {key})"))),
+                ),
                 out::or_dash(snapshot.chassis_id.as_ref()),
                 cell(last),
             ]

@@ -89,6 +89,16 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
     };
     let mut lines = vec![("Mode", mode)];
     lines.extend(status.reason.as_ref().map(|reason| ("Why", cell(reason))));
+    if let Some(join) = &status.join {
+        lines.push(("Joining", Cell::toned(format!("waits for {}", join.waiting_for), Tone::Wary)));
+        lines.extend(join.chassis_id.as_ref().map(|id| ("Chassis id", cell(id))));
+        lines.extend(
+            join.fingerprint.as_ref().map(|fingerprint| ("Fingerprint", cell(fingerprint))),
+        );
+        let moved =
+            |branch| format!("from the box of {branch}, as which it calls only for a rescue");
+        lines.extend(join.disk_of.as_ref().map(|branch| ("Disk", cell(moved(branch)))));
+    }
     let count = window.restarts;
     let limit = window.limit;
     let span = seconds(window.seconds);

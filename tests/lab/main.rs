@@ -41,6 +41,7 @@ mod images;
 mod impostors;
 mod input_limits;
 mod intake;
+mod joining;
 mod laptops;
 mod leaks;
 mod login_keys;

@@ -8,6 +8,7 @@ use vsup_controller::web::routes::{self, Target};
 
 use crate::api::on_each_store;
 use crate::audited_logins::until_session;
+use crate::joining;
 use crate::rig::*;
 
 const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
@@ -25,7 +26,7 @@ enum Needs {
 use Needs::{Nothing, Role, WholeFleet};
 
 /// Each route of the API, with a body that it accepts. Those that end something come last.
-const API: [(&str, Needs, &str); 33] = [
+const API: [(&str, Needs, &str); 39] = [
     ("GET status", Role("viewer"), ""),
     ("GET whoami", Role("viewer"), ""),
     ("GET branches", Role("viewer"), ""),
@@ -33,6 +34,7 @@ const API: [(&str, Needs, &str); 33] = [
     ("GET branches/{name}/history", Role("viewer"), ""),
     ("GET audit", Role("viewer"), ""),
     ("GET sessions", Role("viewer"), ""),
+    ("GET pending", Role("viewer"), ""),
     ("GET members", WholeFleet("viewer"), ""),
     ("GET sessions/{id}/recording", Role("operator"), ""),
     ("POST branches/{name}/prepare-login", Role("operator"), "{}"),
@@ -47,6 +49,11 @@ const API: [(&str, Needs, &str); 33] = [
     ("POST branches/{name}/rename", Role("admin"), r#"{"new_name": "Own"}"#),
     ("POST branches/{name}/replace", Role("admin"), r#"{"chassis_id": "2"}"#),
     ("POST branches/{name}/revoke", Role("admin"), "{}"),
+    ("POST pending/{chassis_id}/reject", Role("admin"), "{}"),
+    ("POST pending/{chassis_id}/approve", Role("admin"), r#"{"name": "New"}"#),
+    ("POST join-keys", WholeFleet("admin"), r#"{"name": "new"}"#),
+    ("GET join-keys", WholeFleet("admin"), ""),
+    ("POST join-keys/{name}/revoke", WholeFleet("admin"), "{}"),
     ("POST export", WholeFleet("admin"), "{}"),
     ("POST import", WholeFleet("admin"), r#"{"export": "junk"}"#),
     ("POST backup", WholeFleet("admin"), ""),
@@ -62,7 +69,7 @@ const API: [(&str, Needs, &str); 33] = [
 ];
 
 /// Each route of the console, with its query and its form.
-const CONSOLE: [(&str, Needs, &str); 25] = [
+const CONSOLE: [(&str, Needs, &str); 28] = [
     ("GET console.css", Nothing, ""),
     ("GET console.js", Nothing, ""),
     ("GET terminal.js", Nothing, ""),
@@ -76,6 +83,7 @@ const CONSOLE: [(&str, Needs, &str); 25] = [
     ("GET branches.json", Role("viewer"), ""),
     ("GET metrics", Role("viewer"), ""),
     ("GET sessions", Role("viewer"), ""),
+    ("GET pending", Role("viewer"), ""),
     ("GET confirm", Role("viewer"), ""),
     ("GET replay?id={id}", Role("operator"), ""),
     ("GET recording?id={id}", Role("operator"), ""),
@@ -86,6 +94,8 @@ const CONSOLE: [(&str, Needs, &str); 25] = [
     ("POST ack?name={name}", Role("operator"), "note=x"),
     ("POST summon?name={name}", Role("operator"), "for=1h"),
     ("POST clear?name={name}", Role("operator"), "alarm=branch-in-maintenance-mode"),
+    ("POST reject", Role("admin"), "chassis_id=Yacht-new"),
+    ("POST approve", Role("admin"), "chassis_id=Yacht-new&name=New"),
     ("POST confirm", Role("viewer"), "request=x"),
     ("POST signout", Role("viewer"), "x"),
 ];
@@ -131,6 +141,7 @@ impl Walker {
     fn send(&self, prefix: &str, request: &str, body: &str, subject: &Subject) -> Reply {
         let (method, path) = request.split_once(' ').unwrap();
         let path = path.replace("{name}", subject.name).replace("{id}", &subject.id);
+        let path = path.replace("{chassis_id}", &format!("{}-new", subject.name));
         let path = path.replace("{address}", "192.0.2.9").replace("{user}", "ann");
         let mut options = vec!["-X", method, "-H", "Sec-Fetch-Site: same-origin"];
         if self.role.is_some() {
@@ -169,6 +180,16 @@ fn two_customers(controller: &Controller, switch: &Switch) -> ([Subject; 2], Vec
             until_session(controller, |it| it["branch"] == name && it["recorded_bytes"] != 0);
         Subject { name, id: login["id"].as_str().unwrap().into() }
     });
+    // Each customer also has a box that asks to join.
+    for (name, customer, host) in [
+        ("Zebra", "Zebra", switch.host("third", 103)),
+        ("Own", "Acme\u{a0}Bank", switch.host("fourth", 104)),
+    ] {
+        let image =
+            joining::image(controller, &format!("{name}-image --label customer={customer}"));
+        branches.push(joining::booted(host, &image, &format!("{name}-new")));
+    }
+    joining::until_pending(controller, 2);
     (subjects, branches)
 }
 
@@ -206,7 +227,7 @@ fn walk(controller: &Controller, switch: &Switch, prefix: &str, routes: &[(&str,
                 continue;
             }
             assert_tells_nothing(&what, &reply.page);
-            if request.contains("{name}") || request.contains("{id}") {
+            if ["{name}", "{id}", "{chassis_id}"].iter().any(|part| request.contains(part)) {
                 let [foreign, missing] = [&other, &unknown].map(|subject| {
                     let Reply { status, page, .. } = walker.send(prefix, request, body, subject);
                     (status, page.replace(subject.name, "NAME").replace(&subject.id, "ID"))

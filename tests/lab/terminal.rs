@@ -23,7 +23,7 @@ fn broken_branch(snapshot: &str) -> Branch {
     branch
 }
 
-fn sign_in(browser: &Browser, login: &str) {
+pub fn sign_in(browser: &Browser, login: &str) {
     browser.until_text("body", "Sign-in");
     browser.click("[name=login]");
     browser.press(&format!("{login}{}any{}", Browser::TAB, Browser::ENTER));

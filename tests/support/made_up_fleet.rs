@@ -33,7 +33,14 @@ pub fn make_up(config: &Path, count: usize) -> Result<()> {
     let csv = "branch,chassis_id,label_customer,label_region\n".to_owned()
         + &String::from_iter((1..=count).map(row));
     let operations = Operations::in_own_process(config)?;
-    let sheet = EnrollSheet { csv, file_name: String::new(), dry_run: false, out: None };
+    let sheet = EnrollSheet {
+        csv,
+        file_name: String::new(),
+        dry_run: false,
+        join: false,
+        columns: Default::default(),
+        out: None,
+    };
     operations.run(&Actor::root("the demo".into()), sheet)?;
 
     let store = operations.store();

@@ -90,7 +90,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let responder = Responder::adopt(&gateway);
     let upstream = spawn_local(upstream::start(gateway.clone())?);
     addresses::claim_management_address(&gateway).await?;
-    intake::start(&link, &roster)?;
+    intake::start(&gateway)?;
     if let Some(address) = config.web {
         web::start(operations.clone(), warnings.clone(), address)?;
     }

@@ -14,23 +14,25 @@ use hyper::{Method, Request, StatusCode};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
 use vsup_model::alarm::{INTAKE_PORT, Posted};
-use vsup_model::check_in;
 use vsup_model::check_in::{Answer, CheckIn};
 use vsup_model::login_report::{LOGINS_PATH, RECORDINGS_PATH};
 use vsup_model::name::Label;
 use vsup_model::offer::Offer;
 use vsup_model::snapshot::Identity;
 use vsup_model::text::fingerprint;
+use vsup_model::{check_in, join};
 use vsup_rescue::alarm::INSTANCE_HEADER;
 
 use crate::config::{ControllerConfig, INTAKE_PATH};
 use crate::enrolment::audit::ITSELF;
-use crate::enrolment::{Branch, BranchId};
+use crate::enrolment::{Branch, BranchId, Enrolment};
 use crate::http::{Response, Security, refuse, respond};
+use crate::join_intake::JoinIntake;
 use crate::link::{Link, Recorded};
 use crate::logins::intake::LoginIntake;
 use crate::policy::rate_limit::{RateLimit, Sent};
 use crate::policy::signs::{Caller, Outcome, Refusal, Sign};
+use crate::responder::Gateway;
 use crate::roster::Roster;
 use crate::store::arrivals::Content;
 use crate::store::enrolment::Subset;
@@ -56,9 +58,11 @@ struct Intake {
     rotated: RefCell<BTreeMap<BranchId, (Label, Identity)>>,
     has_rotated: Notify,
     logins: LoginIntake,
+    joins: JoinIntake,
 }
 
-pub fn start(link: &Link, roster: &Rc<Roster>) -> Result<()> {
+pub fn start(gateway: &Rc<Gateway>) -> Result<()> {
+    let Gateway { link, roster, .. } = &**gateway;
     let address = SocketAddr::new(link.store.config.management_address, INTAKE_PORT);
     let bind = || {
         let socket = if address.is_ipv4() {
@@ -78,10 +82,14 @@ pub fn start(link: &Link, roster: &Rc<Roster>) -> Result<()> {
         rotated: RefCell::default(),
         has_rotated: Notify::new(),
         logins: LoginIntake::new(link.clone()),
+        joins: JoinIntake::new(gateway.clone()),
     });
     spawn_local(intake.clone().finish_rotations());
     let roster = roster.clone();
-    let is_known = move |peer| roster.branches.borrow().with_address(peer).is_some();
+    let is_known = move |peer| {
+        let branches = roster.branches.borrow();
+        branches.with_address(peer).is_some() || branches.joiner_at(peer).is_some()
+    };
     spawn_local(http::serve(
         listener,
         is_known,
@@ -99,6 +107,9 @@ pub fn start(link: &Link, roster: &Rc<Roster>) -> Result<()> {
 
 impl Intake {
     async fn answer(&self, peer: IpAddr, request: Request<Incoming>) -> Result<Response, Refused> {
+        if self.config().join_pool().contains(&peer) {
+            return self.answer_joiner(peer, request).await;
+        }
         let outside = || forbidden("alarms are taken only through a branch's tunnel");
         self.sender(peer).await.ok_or_else(outside)?;
         let path = request.uri().path().to_owned();
@@ -108,20 +119,11 @@ impl Intake {
         if request.method() != Method::POST {
             return Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
         }
-        let too_large =
-            || (StatusCode::PAYLOAD_TOO_LARGE, "the body exceeds the limit of 64 KiB".into());
-        if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
-            return Err(too_large());
-        }
         let instance = request.headers().get(INSTANCE_HEADER).and_then(|value| value.to_str().ok());
         let instance = instance.filter(|instance| instance.len() <= 128).map(String::from);
-        let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await;
-        let body = body.map_err(|error| {
-            if error.is::<LengthLimitError>() { too_large() } else { invalid(error) }
-        })?;
+        let body = read_body(request).await?;
         // Check again: the branch may have been revoked while it was sending the body.
         let sender = self.sender(peer).await.ok_or_else(outside)?;
-        let body = body.to_bytes();
         if path == LOGINS_PATH {
             self.logins.take_report(&sender, &body).await?;
             return Ok(refuse(StatusCode::OK, "stored"));
@@ -143,6 +145,23 @@ impl Intake {
         self.record(&sender, attributed(&sender, posted.bounded().map_err(invalid)?, caller)?)
             .await?;
         Ok(refuse(StatusCode::OK, "stored"))
+    }
+
+    async fn answer_joiner(
+        &self,
+        peer: IpAddr,
+        request: Request<Incoming>,
+    ) -> Result<Response, Refused> {
+        if (request.method(), request.uri().path()) != (&Method::POST, join::PATH) {
+            return Err(forbidden(format!("a join tunnel may only post to {}", join::PATH)));
+        }
+        let mut connects = self.roster.connects.subscribe();
+        let is_reported = |(): &()| self.roster.branches.borrow().joiner_at(peer).is_some();
+        let _ = tokio::time::timeout(REPORT_LAG, connects.wait_for(is_reported)).await;
+        let body = read_body(request).await?;
+        let joiner = self.roster.branches.borrow().joiner_at(peer).cloned();
+        let joiner = joiner.ok_or_else(|| forbidden("boxes join only through a join tunnel"))?;
+        Ok(in_json(&self.joins.answer(joiner, &body).await?))
     }
 
     /// Returns the branch whose management IP is `peer`, if that branch has a tunnel now. This
@@ -200,10 +219,29 @@ impl Intake {
             self.rotated.borrow_mut().insert(branch.id, (branch.name.clone(), identity.clone()));
             self.has_rotated.notify_one();
         }
-        let offer = (!check_in.is_trial).then(|| self.offer(branch, &check_in)).flatten();
+        let with_next_key = self.with_next_key(branch, &check_in).await;
+        let current = with_next_key.as_ref().unwrap_or(branch);
+        let offer = (!check_in.is_trial).then(|| self.offer(current, &check_in)).flatten();
         let Outcome { summons, .. } =
             self.record(branch, Sign::CheckIn { check_in, caller }).await?;
         Ok(Answer { summons, snapshot: offer.and_then(|offer| serde_json::to_value(offer).ok()) })
+    }
+
+    /// Stores the key that the box has made for its rotation, and returns the branch with it. If that
+    /// fails, the box sends the key again at its next check-in.
+    async fn with_next_key(&self, branch: &Branch, check_in: &CheckIn) -> Option<Branch> {
+        let key =
+            branch.next_key_in(check_in).filter(|_| self.link.standing.borrow().has_database())?;
+        let store = self.link.store.clone();
+        let known = branch.clone();
+        let stored = blocking(move || {
+            let subset = Subset::Only(&[&known.name], None);
+            let take = |all: &mut Enrolment| all.take_next_key(&store.config, &known, key);
+            store.database.write(|tx| enrolment::change(tx, &store.config, ITSELF, subset, take))
+        });
+        let stored = async { stored.await.and(self.link.catch_up().await) }.await;
+        stored.inspect_err(|error| tracing::warn!("cannot take a new key: {error:#}")).ok()?;
+        self.roster.branches.borrow().get(branch.id).cloned()
     }
 
     fn offer(&self, branch: &Branch, check_in: &CheckIn) -> Option<Offer> {
@@ -241,6 +279,18 @@ impl Intake {
     fn config(&self) -> &ControllerConfig {
         &self.link.store.config
     }
+}
+
+async fn read_body(request: Request<Incoming>) -> Result<hyper::body::Bytes, Refused> {
+    let too_large =
+        || (StatusCode::PAYLOAD_TOO_LARGE, "the body exceeds the limit of 64 KiB".into());
+    if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect().await;
+    let body = body
+        .map_err(|error| if error.is::<LengthLimitError>() { too_large() } else { invalid(error) });
+    Ok(body?.to_bytes())
 }
 
 fn end_old_keys(

@@ -18,6 +18,7 @@ pub mod enrolment;
 pub mod fence;
 mod http;
 mod intake;
+mod join_intake;
 mod link;
 mod logins;
 pub mod operations;

@@ -67,6 +67,8 @@ pub struct BranchReport {
     /// The fingerprints of the SSH keys that the branch's rescue login accepts, as of its last
     /// check-in.
     pub login_keys: Option<BTreeSet<String>>,
+    /// Whether the branch is listed by `enroll --join`, and its box has yet to join.
+    pub awaited: bool,
     /// Whether a key rotation is under way: a new key was issued, and the old one still works.
     pub rotating: bool,
     /// Whether an operator has asked the branch to open its tunnel, and the branch has yet to pick
@@ -170,9 +172,13 @@ fn report(
     let port = record.login.as_ref().map(|server| server.port).or(assumed.map(|login| login.port));
     let gravest = record.active().next();
     let own_tunnel = tunnel.filter(|_| via.is_none());
+    let is_awaited = subject.expected.as_ref().is_some_and(|expected| expected.is_awaited);
     let (rescuable, rescuable_reason) = match (&via, subject.revoked_at) {
         (_, Some(time)) => (Some(false), Some(format!("it was revoked at {}", time.plain()))),
         (Some(via), None) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
+        (None, None) if is_awaited && record.lost().is_none() => {
+            (None, Some("its box has not joined yet".into()))
+        }
         (None, None) => record.rescuable(now, config.check_in),
     };
     let check_in = record.check_in.as_ref().map(|(_, report)| report);
@@ -188,6 +194,7 @@ fn report(
         version: check_in.map(|report| report.version.clone()),
         services: check_in.map(|report| report.services.clone()),
         update_problem: check_in.and_then(|report| report.update_problem.clone()),
+        awaited: is_awaited,
         rotating: subject.expected.as_ref().is_some_and(|expected| expected.is_rotating),
         summoned: record.summons.is_some(),
         branch: subject.name.clone(),

@@ -80,6 +80,7 @@ impl World {
             .unwrap()
             .snapshot(&main.config, &Default::default())
             .unwrap()
+            .unwrap()
             .into();
         peer.enrolment.merge(main.enrolment.clone()).unwrap();
         let rng = fastrand::Rng::with_seed(seed);

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
+use super::join::PublicKey;
 use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::HeldSnapshot;
 use super::snapshot::Identity;
@@ -33,6 +34,9 @@ pub struct CheckIn {
     pub stored_id: Option<Identity>,
     /// True if the branch opened this tunnel only to test a snapshot that a controller offered.
     pub is_trial: bool,
+    /// If the box makes its own keys, the one that it would use after a rotation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_key: Option<PublicKey>,
 }
 
 /// The part of a check-in that describes the branch's health. A controller stores the latest one

@@ -77,6 +77,10 @@ impl Selector {
         Ok(Self(selector))
     }
 
+    pub fn as_labels(&self) -> &Labels {
+        &self.0
+    }
+
     pub fn selects_all(&self) -> bool {
         self.0.is_empty()
     }

@@ -5,13 +5,16 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::join::{BoxKey, PublicKey};
 use super::login::{Key, Login, LoginFields, Port};
 use super::name::Label;
 use super::snapshot::{
     Certificate, Controller, Credential, Identity, Imported, Proposals, Psk, Snapshot, Wan,
 };
-use super::text::fingerprint;
+use super::text::{Secret, fingerprint};
 use super::time::{Interval, WallTime};
+
+const LACKS_KEY: &str = "it is for a key that this branch does not have";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Offer {
@@ -62,12 +65,29 @@ enum OfferedCredential {
     SamePsk,
     /// The offer carries a certificate, which may be a renewed one, but no private key: the branch
     /// keeps the private key that it already has.
-    SameKey {
-        cert: String,
-        authorities: Vec<String>,
-        not_before: WallTime,
-        not_after: WallTime,
+    SameKey(Certified),
+    /// The offer carries a certificate for a key that the box has made itself.
+    OwnKey {
+        public_key: PublicKey,
+        certified: Certified,
+        shared_secret: Psk,
     },
+}
+
+/// A certificate without its private key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Certified {
+    pub cert: String,
+    pub authorities: Vec<String>,
+    pub not_before: WallTime,
+    pub not_after: WallTime,
+}
+
+impl Certified {
+    pub fn with_key(self, key: Secret, shared_secret: Option<Psk>) -> Certificate {
+        let Self { cert, authorities, not_before, not_after } = self;
+        Certificate { cert, key, authorities, not_before, not_after, shared_secret }
+    }
 }
 
 /// What a branch reports of its snapshot, so that the controller can tell whether it is current.
@@ -106,9 +126,26 @@ impl Offer {
         let credential = match snapshot.credential.clone() {
             Credential::Psk(_) => OfferedCredential::SamePsk,
             Credential::Certificate(certificate) => {
-                let Certificate { cert, key: _, authorities, not_before, not_after } = certificate;
-                OfferedCredential::SameKey { cert, authorities, not_before, not_after }
+                let Certificate { cert, authorities, not_before, not_after, .. } = certificate;
+                OfferedCredential::SameKey(Certified { cert, authorities, not_before, not_after })
             }
+        };
+        Self::of(snapshot, credential)
+    }
+
+    /// Builds an offer for a box that has made its own key, in place of the snapshot's credential.
+    /// `new` is the public key and the shared secret, unless the box has a certificate for that key
+    /// already.
+    pub fn for_own_key(
+        snapshot: Snapshot,
+        certified: Certified,
+        new: Option<(PublicKey, Psk)>,
+    ) -> Self {
+        let credential = match new {
+            Some((public_key, shared_secret)) => {
+                OfferedCredential::OwnKey { public_key, certified, shared_secret }
+            }
+            None => OfferedCredential::SameKey(certified),
         };
         Self::of(snapshot, credential)
     }
@@ -182,7 +219,12 @@ impl Snapshot {
     }
 
     /// Returns this snapshot updated from the offer, except for the login and the proposals.
-    pub fn with_offered_tunnel(&self, offer: Offer) -> Result<Self, &'static str> {
+    /// `new_key` is the key whose public half the box has sent.
+    pub fn with_offered_tunnel(
+        &self,
+        offer: Offer,
+        new_key: Option<&BoxKey>,
+    ) -> Result<Self, &'static str> {
         if offer.controllers.iter().any(|controller| controller.alarm_url.is_none()) {
             return Err("each of its controllers needs an alarm_url");
         }
@@ -194,7 +236,7 @@ impl Snapshot {
             place.unwrap_or(usize::MAX)
         });
         Ok(Self {
-            credential: self.offered_credential(&offer.id, offer.credential)?,
+            credential: self.offered_credential(&offer.id, offer.credential, new_key)?,
             branch: offer.branch,
             chassis_id: offer.chassis_id,
             id: offer.id,
@@ -213,18 +255,22 @@ impl Snapshot {
         &self,
         id: &Identity,
         offered: OfferedCredential,
+        new_key: Option<&BoxKey>,
     ) -> Result<Credential, &'static str> {
         let own = if self.id.eq_ignore_ascii_case(id) { Some(&self.credential) } else { None };
         let certificate = match (offered, own) {
             (OfferedCredential::Psk(psk), _) => return Ok(Credential::Psk(psk)),
             (OfferedCredential::SamePsk, Some(psk @ Credential::Psk(_))) => return Ok(psk.clone()),
             (OfferedCredential::Certificate(certificate), _) => certificate,
-            (
-                OfferedCredential::SameKey { cert, authorities, not_before, not_after },
-                Some(Credential::Certificate(own)),
-            ) => Certificate { cert, key: own.key.clone(), authorities, not_before, not_after },
-            (OfferedCredential::SamePsk | OfferedCredential::SameKey { .. }, _) => {
-                return Err("it is for a key that this branch does not have");
+            (OfferedCredential::SameKey(certified), Some(Credential::Certificate(own))) => {
+                certified.with_key(own.key.clone(), own.shared_secret.clone())
+            }
+            (OfferedCredential::OwnKey { public_key, certified, shared_secret }, _) => {
+                let key = new_key.filter(|key| key.public() == public_key).ok_or(LACKS_KEY)?;
+                certified.with_key(key.as_pem()?, Some(shared_secret))
+            }
+            (OfferedCredential::SamePsk | OfferedCredential::SameKey(_), _) => {
+                return Err(LACKS_KEY);
             }
         };
         // Keep the branch's certificate if it expires later than the offered one. Otherwise

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::{Host, HostPort, HttpUrl, Subnet};
+use super::join::Hardware;
 use super::login::Login;
 use super::name::{InterfaceName, Label};
 use super::text::{Secret, checked_text, serde_as_text};
@@ -32,6 +33,28 @@ pub struct Snapshot {
     /// `login` differ from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub imported: Option<Imported>,
+    #[serde(default, skip_serializing_if = "Origin::is_enrolled")]
+    pub origin: Origin,
+}
+
+/// How a snapshot came to be.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// It was made for one branch, and carried to the box.
+    #[default]
+    Enrolled,
+    /// It is a *join snapshot*, which many boxes share, and with which each can only ask to join.
+    /// Its `branch` and `chassis_id` are the join key's name.
+    JoinKey,
+    /// The box got it by joining, when its hardware was this. The box made the key.
+    Joined(Hardware),
+}
+
+impl Origin {
+    fn is_enrolled(&self) -> bool {
+        *self == Self::Enrolled
+    }
 }
 
 /// The rescue login's settings as an operator imported them on the box. Unless the config lets a
@@ -42,6 +65,14 @@ pub struct Imported {
 }
 
 impl Snapshot {
+    pub fn is_for_joining(&self) -> bool {
+        self.origin == Origin::JoinKey
+    }
+
+    pub fn has_joined(&self) -> bool {
+        matches!(self.origin, Origin::Joined(_))
+    }
+
     pub fn imported_login(&self) -> Option<&Login> {
         self.imported.as_ref().map_or(&self.login, |imported| &imported.login).as_ref()
     }
@@ -69,7 +100,9 @@ impl Credential {
     /// of a private key, since an editor may change them.
     pub fn secret(&self) -> Vec<u8> {
         match self {
-            Self::Psk(psk) => psk.reveal().to_vec(),
+            Self::Psk(psk) | Self::Certificate(Certificate { shared_secret: Some(psk), .. }) => {
+                psk.reveal().to_vec()
+            }
             Self::Certificate(own) => String::from_iter(own.key.reveal().split_whitespace()).into(),
         }
     }
@@ -109,6 +142,10 @@ pub struct Certificate {
     pub authorities: Vec<String>,
     pub not_before: WallTime,
     pub not_after: WallTime,
+    /// If the box has made `key` itself, the secret from which it and its controllers derive the
+    /// key for grants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_secret: Option<Psk>,
 }
 
 impl Certificate {

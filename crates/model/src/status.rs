@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::alarm::Alarm;
 use super::change::ChangeStatus;
 use super::endpoint::HostPort;
+use super::join::JoinStatus;
 use super::login::LoginState;
 use super::name::ServiceName;
 use super::route::{Carrier, StepError};
@@ -32,6 +33,8 @@ pub struct Status {
     /// The config change (see `vsup change`) that awaits confirmation, or else the last one that
     /// ended.
     pub change: Option<ChangeStatus>,
+    /// Set while the box asks to join a fleet.
+    pub join: Option<JoinStatus>,
     pub warnings: Vec<String>,
 }
 

@@ -203,6 +203,19 @@ impl Tunnel {
 }
 
 impl Rounds {
+    /// Rounds whose attempts have ids above `last_id`, to share an initiator with other rounds.
+    pub fn numbered_from(last_id: AttemptId) -> Self {
+        Self { last_id, ..Self::default() }
+    }
+
+    /// Closes a working tunnel for one with other snapshots, and leaves the WANs set up.
+    pub fn give_way(&mut self, cx: &mut Context<impl Action>) {
+        if let State::Up { access, .. } = self.state {
+            self.state = State::Due { access };
+            self.searching_since = cx.now;
+        }
+    }
+
     /// Rebuilds the routes if the snapshots changed. A live tunnel stays up even if its snapshot
     /// was removed, because someone may be logged in through it.
     pub fn set_snapshots(&mut self, now: Moment, snapshots: &Snapshots) {
@@ -242,10 +255,9 @@ impl Rounds {
     /// Closes a working tunnel to try the next route. The current round of attempts continues, so
     /// the usual backoff follows its last route.
     pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
-        if let State::Up { access, .. } = self.state {
+        if self.is_up() {
             record(cx, self.is_quiet, "tunnel closed, to reach another controller");
-            self.state = State::Due { access };
-            self.searching_since = cx.now;
+            self.give_way(cx);
         }
     }
 

@@ -79,6 +79,7 @@ pub fn snapshot(
         check_in: None,
         login: None,
         imported: None,
+        origin: Default::default(),
         branch: branch?,
         chassis_id: chassis_id?,
         id: id?,

@@ -83,6 +83,39 @@ pub enum ControllerCommand {
         /// The new appliance's serial number
         #[arg(long, value_name = "ID")]
         chassis_id: Label,
+        /// Make no key, and admit the new box once when it asks to join
+        #[arg(long)]
+        join: bool,
+    },
+    /// Make, list and revoke the keys with which boxes from one image ask to join
+    #[command(subcommand)]
+    JoinKey(JoinKeyCommand),
+    /// List the boxes that ask to join
+    Pending {
+        /// List the rejected boxes in place of those that wait
+        #[arg(long)]
+        rejected: bool,
+    },
+    /// Admit a box that asks to join; under an enrolled name, it replaces that branch's box
+    Approve {
+        /// The box, as `pending` lists it
+        chassis_id: String,
+        /// The branch's name
+        name: Label,
+        /// The fingerprint that `vsup status` shows on the box; needed if two boxes claim one serial
+        #[arg(long)]
+        fingerprint: Option<String>,
+        /// A label, such as region=north; may be repeated
+        #[arg(long = "label", value_name = "NAME=VALUE")]
+        labels: Vec<Assignment>,
+    },
+    /// Turn down a box that asks to join; `approve` takes that back
+    Reject {
+        /// The box, as `pending` lists it
+        chassis_id: String,
+        /// The fingerprint of the box's key; needed if two boxes claim one serial
+        #[arg(long)]
+        fingerprint: Option<String>,
     },
     /// Mark a branch's active alarms as being handled by you, until they end
     Ack {
@@ -247,6 +280,31 @@ pub enum TokenCommand {
     },
 }
 
+#[derive(Subcommand)]
+pub enum JoinKeyCommand {
+    /// Make a join key, and print the snapshot that goes into an image; it cannot be shown again
+    Create {
+        /// The key's name, such as that of the image
+        name: String,
+        /// A label for each branch whose box joins with this key; may be repeated
+        #[arg(long = "label", value_name = "NAME=VALUE")]
+        labels: Vec<Assignment>,
+        /// How long the key admits boxes, up to a year; for ever by default
+        #[arg(long, value_name = "DURATION")]
+        expires: Option<String>,
+        /// How many boxes the key admits; any number by default
+        #[arg(long, value_name = "COUNT")]
+        uses: Option<std::num::NonZeroU32>,
+    },
+    /// List the join keys
+    List,
+    /// Revoke a join key; boxes that have joined do not notice
+    Revoke {
+        /// The key's name
+        name: String,
+    },
+}
+
 #[derive(Args)]
 pub struct Init {
     /// The address or DNS name that branches dial
@@ -263,7 +321,7 @@ pub struct Init {
 #[derive(Args)]
 pub struct Enroll {
     /// The branch's name
-    #[arg(required_unless_present = "csv", conflicts_with_all = ["csv", "out", "dry_run", "encoding"])]
+    #[arg(required_unless_present = "csv", conflicts_with_all = ["csv", "out", "dry_run", "encoding", "columns"])]
     pub branch: Option<Label>,
     /// The appliance's serial number; needed the first time
     #[arg(long, value_name = "ID", conflicts_with = "csv")]
@@ -271,6 +329,9 @@ pub struct Enroll {
     /// Make the branch a hub, which may relay the alarms of its own branches
     #[arg(long, conflicts_with = "csv")]
     pub hub: bool,
+    /// Make no key, and admit the box once when it asks to join with this chassis id
+    #[arg(long, conflicts_with_all = ["hub", "out"])]
+    pub join: bool,
     /// A label, such as region=north; may be repeated, and an empty value removes it
     #[arg(long = "label", value_name = "NAME=VALUE", conflicts_with = "csv")]
     pub labels: Vec<Assignment>,
@@ -282,8 +343,12 @@ pub struct Enroll {
     /// The spreadsheet's character encoding, such as windows-1252, if it is not UTF-8
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub encoding: Option<&'static Encoding>,
+    /// The heading of the column that holds a field, such as branch=Name; may be repeated, and an
+    /// empty heading means that no column does
+    #[arg(long = "column", value_name = "FIELD=HEADING", value_parser = column)]
+    pub columns: Vec<(String, String)>,
     /// The directory to write each row's snapshot to
-    #[arg(long, value_name = "DIR", required_unless_present_any = ["branch", "dry_run"])]
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["branch", "dry_run", "join"])]
     pub out: Option<PathBuf>,
     /// Check the spreadsheet, and write nothing
     #[arg(long)]
@@ -310,6 +375,11 @@ pub struct WanFlags {
     /// An HTTP proxy for the branch to use when its tunnel runs over TLS
     #[arg(long, value_name = "HOST:PORT", requires = "interface")]
     pub proxy: Option<HostPort>,
+}
+
+fn column(text: &str) -> Result<(String, String), &'static str> {
+    let (field, heading) = text.split_once('=').ok_or("write one such as branch=Name")?;
+    Ok((field.into(), heading.into()))
 }
 
 fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {

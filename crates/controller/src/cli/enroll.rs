@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use encoding_rs::Encoding;
 use serde::Serialize;
 use vsup_host::cli::out::{cell, or_dash, table};
 use vsup_host::cli::{Misuse, Session, out};
 use vsup_host::store::atomic;
 use vsup_host::store::atomic::{Durability, PRIVATE};
 use vsup_model::config::snapshot_rules::check_wan;
-use vsup_model::label::Assignment;
 use vsup_model::snapshot::Wan;
+use vsup_model::text::printable;
 
 use super::args::{Enroll, WanFlags};
 use super::client::Client;
@@ -29,29 +28,45 @@ struct Row {
     new: bool,
     /// What has changed, if the branch was enrolled already.
     changes: Vec<String>,
-    /// The file that the branch's snapshot was written to. Null in a dry run.
+    /// The file that the branch's snapshot was written to. Null in a dry run, and if the box joins.
     file: Option<PathBuf>,
 }
 
 pub fn run(session: &Session, client: &Client, arguments: Enroll) -> Result<()> {
-    let Enroll { branch, chassis_id, hub, labels, wan, csv, encoding, out, dry_run } = arguments;
+    let Enroll { branch, chassis_id, hub, join, labels, wan, csv, encoding, columns, out, dry_run } =
+        arguments;
     if let Some(file) = csv {
-        return enrol_all(session, client, &file, encoding, out.filter(|_| !dry_run).as_deref());
+        let directory = out.filter(|_| !dry_run);
+        let operation = EnrollSheet {
+            csv: csv::text_of(&file, encoding)?,
+            file_name: file.display().to_string(),
+            dry_run,
+            join,
+            columns: columns.into_iter().collect(),
+            out: directory.as_deref().map(snapshot_files::survey).transpose()?,
+        };
+        return enrol_all(session, client, operation, directory.as_deref());
     }
     let name = branch.context("name a branch")?;
-    let labels =
-        labels.into_iter().map(|Assignment(name, value)| (name.to_string(), value)).collect();
+    let labels = super::joins::by_name(labels);
     print_snapshot(
         session,
-        client.call(enrol::Enroll { name, chassis_id, hub, labels, wans: wans(wan)? })?,
+        client.call(enrol::Enroll { name, chassis_id, hub, join, labels, wans: wans(wan)? })?,
     )
 }
 
-pub fn print_snapshot(session: &Session, Issued { branch, snapshot, .. }: Issued) -> Result<()> {
-    let fields: serde_yaml::Value = serde_yaml::from_str(&snapshot)?;
+pub fn print_snapshot(session: &Session, issued: Issued) -> Result<()> {
+    let Issued { branch, snapshot, management_ip, .. } = &issued;
+    let Some(snapshot) = snapshot else {
+        let line = format!(
+            "{branch} is enrolled, at {management_ip}. Its box joins from an image, so there is no snapshot to print"
+        );
+        return session.report(&issued, |_| printable(&line).into_owned());
+    };
+    let fields: serde_yaml::Value = serde_yaml::from_str(snapshot)?;
     out::make_private();
     let again = || format!("{branch} is enrolled; repeat the command for its snapshot");
-    session.report(&fields, |_| snapshot).with_context(again)
+    session.report(&fields, |_| snapshot.clone()).with_context(again)
 }
 
 fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
@@ -63,20 +78,14 @@ fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
     Ok(Some(vec![wan]))
 }
 
-/// Enrols every row of the sheet. Without a `directory` for the snapshots, this is a dry run.
+/// Enrols every row of the sheet, and writes any snapshots into `directory`.
 fn enrol_all(
     session: &Session,
     client: &Client,
-    file: &Path,
-    encoding: Option<&'static Encoding>,
+    operation: EnrollSheet,
     directory: Option<&Path>,
 ) -> Result<()> {
-    let operation = EnrollSheet {
-        csv: csv::text_of(file, encoding)?,
-        file_name: file.display().to_string(),
-        dry_run: directory.is_none(),
-        out: directory.map(snapshot_files::survey).transpose()?,
-    };
+    let is_dry_run = operation.dry_run;
     // Make the directory first, so that a mistyped path enrols nothing.
     let made = directory.filter(|directory| !directory.exists());
     made.map_or(Ok(()), |directory| atomic::make_dir(directory, 0o700, Durability::PowerCut))?;
@@ -85,18 +94,16 @@ fn enrol_all(
     let mut rows = Vec::new();
     for row in out::with_progress("Writing snapshots", enrolled.into_iter()) {
         let SheetRow { branch, chassis_id, management_ip, new, changes, snapshot } = row;
-        let file = directory.map(|directory| directory.join(file_name(&branch)));
+        let file = directory
+            .filter(|_| snapshot.is_some())
+            .map(|directory| directory.join(file_name(&branch)));
         if let Some((file, snapshot)) = file.as_ref().zip(snapshot) {
             // The files are not synced one by one, since repeating the command writes them again.
             atomic::replace(file, snapshot.as_bytes(), PRIVATE, Durability::ThisBoot)?;
         }
         rows.push(Row { branch, chassis_id, management_ip, new, changes, file });
     }
-    let verb = if directory.is_some() {
-        "Enrolled"
-    } else {
-        "A dry run: nothing was written. Would enrol"
-    };
+    let verb = if !is_dry_run { "Enrolled" } else { "A dry run: nothing was written. Would enrol" };
     session.report(&rows, |rows| {
         let new = rows.iter().filter(|row| row.new).count();
         let changed = rows.iter().filter(|row| !row.changes.is_empty()).count();

@@ -7,6 +7,7 @@ mod enroll;
 mod files;
 mod init;
 mod inventory;
+mod joins;
 mod lists;
 mod proxy;
 mod remote;
@@ -30,6 +31,7 @@ use vsup_rescue::helpers;
 use crate::operations::enrol::{Rename, Replace, Revoke, Rotate, RotateAll};
 use crate::operations::members::{AcceptConfig, Migrate, Retire};
 use crate::operations::orders::{Acknowledge, Clear, Summon};
+use crate::operations::pending::{Approve, Reject};
 use crate::operations::sign_ins::{SignOutUser, WhoAmI};
 use crate::operations::tokens::{CreateToken, RevokeToken};
 use crate::operations::{Error, Operation};
@@ -80,8 +82,19 @@ fn operate(session: &Session, client: &Client, command: ControllerCommand) -> Re
         | ControllerCommand::Signin { .. }
         | ControllerCommand::Signout { user: None } => Ok(()),
         ControllerCommand::Enroll(arguments) => enroll::run(session, client, *arguments),
-        ControllerCommand::Replace { branch: name, chassis_id } => {
-            enroll::print_snapshot(session, client.call(Replace { name, chassis_id })?)
+        ControllerCommand::Replace { branch: name, chassis_id, join } => {
+            enroll::print_snapshot(session, client.call(Replace { name, chassis_id, join })?)
+        }
+        ControllerCommand::JoinKey(command) => joins::join_key(session, client, command),
+        ControllerCommand::Pending { rejected } => joins::pending(session, client, rejected),
+        ControllerCommand::Approve { chassis_id, name, fingerprint, labels } => {
+            let approve = Approve { chassis_id, name, fingerprint, labels: joins::by_name(labels) };
+            show(session, client, approve, joins::describe)
+        }
+        ControllerCommand::Reject { chassis_id, fingerprint } => {
+            show(session, client, Reject { chassis_id, fingerprint }, |done| {
+                format!("Rejected {}", done.rejected)
+            })
         }
         ControllerCommand::Revoke { branch: name } => {
             show(session, client, Revoke { name }, |done| format!("Revoked {}", done.revoked))

@@ -120,6 +120,21 @@ impl ControllerConfig {
         alertmanagers.map(|consumer| ConsumerKey(consumer.key())).collect()
     }
 
+    /// The addresses that boxes get inside their join tunnels. They are reserved ones, outside the
+    /// management pool.
+    pub fn join_pool(&self) -> IpNet {
+        let candidates: &[&str] = if self.pool.addr().is_ipv4() {
+            &["198.19.0.0/16", "100.127.0.0/16"]
+        } else {
+            &["fd76:7375:706a::/112", "fc00:7375:706a::/112"]
+        };
+        let is_apart = |join: &IpNet| {
+            let overlaps = join.contains(&self.pool.addr()) || self.pool.contains(&join.addr());
+            !overlaps && !join.contains(&self.management_address)
+        };
+        candidates.iter().filter_map(|text| text.parse().ok()).find(is_apart).unwrap_or(self.pool)
+    }
+
     pub fn lets_operators_in(&self) -> bool {
         self.login_rules.is_some_and(|rules| rules.operators)
     }

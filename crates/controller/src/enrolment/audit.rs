@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use vsup_host::sys::clock;
 use vsup_model::time::WallTime;
 
+use super::keys::KeyKind;
 use super::{Branch, BranchId, Enrolment};
 
 /// The name under which a controller's own changes appear in the audit log.
@@ -98,8 +99,17 @@ pub fn differences(old: &Branch, new: &Branch) -> Vec<String> {
     let changed = changed
         .map(|((what, old), (_, new))| format!("{what}: {} to {}", or_none(old), or_none(new)));
     let keys = [
-        (old.key != new.key, "has a new key"),
-        (new.next.is_some() && old.next != new.next, "is offered a new key"),
+        (
+            old.key != new.key,
+            if new.key_kind() == KeyKind::Awaited {
+                "waits for its box to join"
+            } else if old.key_kind() == KeyKind::Awaited && new.joins() {
+                "its box has joined"
+            } else {
+                "has a new key"
+            },
+        ),
+        (new.next.is_some() && old.next.is_none(), "is offered a new key"),
     ];
     changed
         .chain(keys.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()))

@@ -13,15 +13,18 @@ use rcgen::{
     SerialNumber, date_time_ymd,
 };
 use ring::digest::{SHA256, digest};
+use ring::hmac;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use serde::{Deserialize, Serialize};
+use vsup_model::join::{PKCS8_HEADER, PublicKey};
+use vsup_model::offer::Certified;
 use vsup_model::snapshot::{Certificate, Identity, Psk};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
 use x509_cert::der::pem;
 
-use super::{Branch, new_key};
-use crate::config::Auth;
+use super::Branch;
+use super::keys::new_seed;
 
 const DAY_SECONDS: i64 = 24 * 3600;
 const RENEWED_AFTER_DAYS: i64 = 90;
@@ -34,8 +37,6 @@ const LAST_DAY: i64 = 2_932_896;
 /// 2026-01-01 in days since 1970. A certificate's lifetime is counted as if today were at least
 /// this day, so that a controller whose clock is behind does not issue an expired certificate.
 const EARLIEST_DAY: i64 = 20_454;
-/// The fixed bytes that precede an Ed25519 private key in the PKCS #8 format (RFC 8410).
-const PKCS8_HEADER: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Authority {
@@ -46,7 +47,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn new() -> Result<Self> {
-        let mut authority = Self { key: new_key(Auth::Certificate)?, certificate: String::new() };
+        let mut authority = Self { key: new_seed()?, certificate: String::new() };
         let own = authority.params()?.self_signed(&key_pair(authority.key.reveal())?)?;
         authority.certificate = as_pem("CERTIFICATE", own.der())?;
         Ok(authority)
@@ -55,17 +56,28 @@ impl Authority {
     /// Issues a branch's certificate. Without `now` it never expires, which suits a branch that no
     /// check-in would renew.
     pub fn for_branch(&self, branch: &Branch, now: Option<WallTime>) -> Result<Certificate> {
-        let last_day = now.map_or(LAST_DAY, |now| {
-            let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
-            // Offset each branch's renewal day by a hash of its identity, so that the fleet's
-            // certificates are not all renewed at once.
-            let own_day = i64::from(fingerprint(&*branch.identity) as u16);
-            today - (today + own_day) % RENEWED_AFTER_DAYS + LIFETIME_DAYS
-        });
-        self.issue(&branch.identity, branch.key.reveal(), last_day.min(LAST_DAY))
+        self.issue(&branch.identity, branch.key.reveal(), last_day(&branch.identity, now))
     }
 
-    pub fn for_controller(&self, id: &Identity) -> Result<Certificate> {
+    /// Like [`Self::for_branch`], for a key that the box has made.
+    pub fn for_box(
+        &self,
+        id: &Identity,
+        key: PublicKey,
+        now: Option<WallTime>,
+    ) -> Result<Certified> {
+        self.certify(id, &BoxPublicKey(key), last_day(id, now))
+    }
+
+    /// The secret that a box which has made its own key shares with the controllers.
+    pub fn secret_for(&self, id: &Identity) -> Result<Psk> {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.key.reveal());
+        let secret = hmac::sign(&key, format!("shared with {id}").as_bytes());
+        Psk::new(hex::encode(secret).into()).map_err(anyhow::Error::msg)
+    }
+
+    /// The certificate and key of a controller or of a join key. Both follow from `id`.
+    pub fn for_identity(&self, id: &Identity) -> Result<Certificate> {
         self.issue(id, &[self.key.reveal(), id.as_bytes()].concat(), LAST_DAY)
     }
 
@@ -91,6 +103,16 @@ impl Authority {
     }
 
     fn issue(&self, id: &str, secret: &[u8], last_day: i64) -> Result<Certificate> {
+        let key = as_pem("PRIVATE KEY", &pkcs8(secret))?.parse().map_err(anyhow::Error::msg)?;
+        Ok(self.certify(id, &key_pair(secret)?, last_day)?.with_key(key, None))
+    }
+
+    fn certify(
+        &self,
+        id: &str,
+        key: &impl rcgen::PublicKeyData,
+        last_day: i64,
+    ) -> Result<Certified> {
         let mut params = params(&format!("{:016x}", fingerprint(id)), last_day)?;
         params.serial_number = Some(serial(id));
         params.use_authority_key_identifier_extension = true;
@@ -99,10 +121,9 @@ impl Authority {
             (_, None) if id.contains('@') => SanType::Rfc822Name(id.try_into()?),
             (_, name) => SanType::DnsName(name.unwrap_or(id).try_into()?),
         }];
-        let certificate = params.signed_by(&key_pair(secret)?, &self.issuer()?)?;
-        Ok(Certificate {
+        let certificate = params.signed_by(key, &self.issuer()?)?;
+        Ok(Certified {
             cert: as_pem("CERTIFICATE", certificate.der())?,
-            key: as_pem("PRIVATE KEY", &pkcs8(secret))?.parse().map_err(anyhow::Error::msg)?,
             authorities: vec![self.certificate.clone()],
             not_before: WallTime(0),
             not_after: WallTime(0) + Duration::from_secs((last_day * DAY_SECONDS).try_into()?),
@@ -120,6 +141,28 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(params)
     }
+}
+
+struct BoxPublicKey(PublicKey);
+
+impl rcgen::PublicKeyData for BoxPublicKey {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0.0
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ED25519
+    }
+}
+
+/// The last day of a branch's certificate, in days since 1970.
+fn last_day(id: &Identity, now: Option<WallTime>) -> i64 {
+    let Some(now) = now else { return LAST_DAY };
+    let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
+    // Offset each branch's renewal day by a hash of its identity, so that the fleet's certificates
+    // are not all renewed at once.
+    let own_day = i64::from(fingerprint(&**id) as u16);
+    (today - (today + own_day) % RENEWED_AFTER_DAYS + LIFETIME_DAYS).min(LAST_DAY)
 }
 
 fn params(name: &str, last_day: i64) -> Result<CertificateParams> {

@@ -4,6 +4,8 @@ pub mod audit;
 pub mod authority;
 pub mod csv;
 mod id;
+pub mod joining;
+pub mod keys;
 mod merge;
 pub mod old_keys;
 mod pool;
@@ -17,7 +19,6 @@ use authority::Authority;
 pub use id::BranchId;
 use old_keys::{OldKey, Withdrawal};
 pub use pool::{Free, reserved};
-use ring::rand::SecureRandom;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 use vsup_host::store::sealed::Format;
@@ -30,14 +31,11 @@ use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
 use vsup_policy::alarm_queue::ConsumerKey;
 
-use crate::config::{Auth, ControllerConfig};
+use self::keys::{KeyKind, KeySource};
+use crate::config::ControllerConfig;
 
 /// The file format of an export.
 pub const FORMAT: Format = Format { kind: "enrolment", version: 1 };
-/// The prefix of a stored key that is not a pre-shared key, but the seed of a certificate's private
-/// key. The prefix is part of the key itself, so it survives an export through a controller that
-/// does not support certificates.
-const CERTIFIED: &str = "ed25519:";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolment {
@@ -65,6 +63,10 @@ pub struct Common {
     pub authority: Option<Authority>,
     /// The controllers that share the database, by address.
     pub members: BTreeMap<String, Member>,
+    /// The identities of the join keys that are not revoked. An export has none, since a box joins
+    /// where its key was made.
+    #[serde(skip)]
+    pub join_keys: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,11 +153,20 @@ pub struct Applicant {
     pub wans: Option<Vec<Wan>>,
     pub hub: bool,
     pub labels: Vec<Assignment>,
+    /// Who makes the key, if the branch is new.
+    pub source: KeySource,
 }
 
 impl Applicant {
     pub fn new(name: Label, chassis_id: Option<Label>) -> Self {
-        Self { name, chassis_id, wans: None, hub: false, labels: Vec::new() }
+        Self {
+            name,
+            chassis_id,
+            wans: None,
+            hub: false,
+            labels: Vec::new(),
+            source: KeySource::Controller,
+        }
     }
 }
 
@@ -169,22 +180,6 @@ impl Common {
 
     fn is_empty(&self) -> bool {
         *self == Self::default()
-    }
-
-    /// Makes an identity and a key for a branch, and the certificate authority if it is needed and
-    /// missing. A pre-shared key gets the identity `unused`, if given. A certificate always gets a
-    /// new identity, since the revocation list refers to certificates by identity alone.
-    fn new_credential(
-        &mut self,
-        config: &ControllerConfig,
-        name: &str,
-        unused: Option<Identity>,
-    ) -> Result<(Identity, Psk)> {
-        if config.auth == Auth::Certificate && self.authority.is_none() {
-            self.authority = Some(Authority::new()?);
-        }
-        let id = unused.filter(|_| config.auth == Auth::Psk);
-        Ok((id.map_or_else(|| new_identity(config, name), Ok)?, new_key(config.auth)?))
     }
 }
 
@@ -212,11 +207,6 @@ impl Branch {
             key_made_for: None,
             old_keys: Vec::new(),
         }
-    }
-
-    pub fn auth(&self) -> Auth {
-        let is_certified = self.key.reveal().starts_with(CERTIFIED.as_bytes());
-        if is_certified { Auth::Certificate } else { Auth::Psk }
     }
 
     /// Yields a copy of the branch for each credential that it may call with: the present identity
@@ -344,7 +334,7 @@ impl Enrolment {
         free: &mut Free,
         applicant: Applicant,
     ) -> Result<&Branch> {
-        let Applicant { name, chassis_id, wans, hub, labels } = applicant;
+        let Applicant { name, chassis_id, wans, hub, labels, source } = applicant;
         let name = self.as_enrolled(&name)?;
         let is_new = self.get(&name).is_none();
         let branch = match self.branches.entry(name.to_lowercase()) {
@@ -353,7 +343,7 @@ impl Enrolment {
                 let chassis_id = chassis_id.clone().context("a new branch needs --chassis-id")?;
                 let unused = Some(identity(config, &name)?);
                 let unused = unused.filter(|id| !free.kept_ids.contains(&id.to_lowercase()));
-                let credential = self.common.new_credential(config, &name, unused)?;
+                let credential = self.common.new_credential(config, &name, unused, source)?;
                 place.insert(Branch::new(name.clone(), chassis_id, credential, free.take(config)?))
             }
         };
@@ -364,10 +354,14 @@ impl Enrolment {
         );
         let before = branch.clone();
         branch.chassis_id = chassis_id.unwrap_or_else(|| branch.chassis_id.clone());
-        branch.key_made_for =
-            Some(before.key_holder().clone()).filter(|holder| *holder != branch.chassis_id);
+        branch.key_made_for = Some(before.key_holder().clone())
+            .filter(|holder| *holder != branch.chassis_id && before.key_kind() != KeyKind::Awaited);
         branch.wans = wans.unwrap_or_else(|| branch.wans.clone());
         branch.hub |= hub;
+        ensure!(
+            !(branch.hub && branch.joins()),
+            "a hub cannot join; it needs its snapshot as a file"
+        );
         branch.labels.extend(labels.into_iter().map(|Assignment(name, value)| (name, value)));
         branch.labels.retain(|_, value| !value.is_empty());
         ensure!(branch.labels.len() <= MAX_LABELS, "a branch may have {MAX_LABELS} labels");
@@ -444,13 +438,23 @@ impl Enrolment {
         config: &ControllerConfig,
         name: &str,
         chassis_id: &Label,
+        source: KeySource,
     ) -> Result<&Branch> {
         if self.get(name).is_none() {
-            return self.revive(config, name, chassis_id);
+            return self.revive(config, name, chassis_id, source);
         }
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
-        if branch.is_replaced_by(chassis_id) {
+        let has_new_key =
+            matches!(source, KeySource::Box(key) if branch.key_kind() != KeyKind::OfTheBox(key));
+        if branch.key_kind() == KeyKind::Awaited {
+            // The branch has had no box to replace. Its place ends, so that it is taken only once.
+            self.revoked.extend(branch.key_fingerprints());
+            (branch.identity, branch.key) =
+                self.common.new_credential(config, &branch.name, None, source)?;
+            branch.chassis_id = chassis_id.clone();
+            branch.touch();
+        } else if branch.is_replaced_by(chassis_id) || has_new_key {
             branch.remember_keys(Withdrawal::Replace);
             // If the chassis id was edited ahead of the swap, revoke the box that has the key.
             if let Some(key_holder) = branch.key_made_for.take()
@@ -460,7 +464,7 @@ impl Enrolment {
             }
             self.revoked.extend(branch.fingerprints());
             (branch.identity, branch.key) =
-                self.common.new_credential(config, &branch.name, None)?;
+                self.common.new_credential(config, &branch.name, None, source)?;
             branch.chassis_id = chassis_id.clone();
             branch.next = None;
             branch.replaced_at = Some(clock::wall().after(branch.replaced_at.unwrap_or_default()));
@@ -475,13 +479,14 @@ impl Enrolment {
         config: &ControllerConfig,
         name: &str,
         chassis_id: &Label,
+        source: KeySource,
     ) -> Result<&Branch> {
         let gone = self.last_revoked(name).cloned();
         let gone = gone.with_context(|| format!("{name} is not enrolled"))?;
         let is_free = config.pool.contains(&gone.management_ip)
             && self.branches().all(|other| other.management_ip != gone.management_ip);
         let address = if is_free { gone.management_ip } else { self.free(config).take(config)? };
-        let credential = self.common.new_credential(config, &gone.name, None)?;
+        let credential = self.common.new_credential(config, &gone.name, None, source)?;
         let RevokedBranch {
             id, name, wans, hub, labels, former_names, old_keys, revoked_at, ..
         } = gone;
@@ -525,8 +530,13 @@ impl Enrolment {
             !branch.hub,
             "{name} is a hub, which does not check in; revoke it, and enrol it anew"
         );
+        ensure!(
+            branch.key_kind() != KeyKind::Awaited,
+            "{name} has no key yet, since its box has not joined"
+        );
         if branch.next.is_none() {
-            let (identity, key) = self.common.new_credential(config, &branch.name, None)?;
+            let (identity, key) =
+                self.common.new_credential(config, &branch.name, None, branch.key_source())?;
             branch.next = Some(NextKey { identity, key });
         }
         Ok(branch)
@@ -575,11 +585,6 @@ fn identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
     id.parse().map_err(anyhow::Error::msg)
 }
 
-fn new_identity(config: &ControllerConfig, name: &str) -> Result<Identity> {
-    let tag = format!("+{:08x}@", fastrand::u32(..));
-    identity(config, name)?.replacen('@', &tag, 1).parse().map_err(anyhow::Error::msg)
-}
-
 /// Three Unicode spellings of `name` that look the same: as given, with each accented letter as one
 /// character (NFC), and with accents as separate characters (NFD).
 pub fn spellings(name: &str) -> [String; 3] {
@@ -588,13 +593,6 @@ pub fn spellings(name: &str) -> [String; 3] {
 
 fn box_fingerprint(name: &str, chassis_id: &str) -> u64 {
     fingerprint(format!("{name}\0{chassis_id}").to_lowercase().nfc().collect::<String>())
-}
-
-fn new_key(auth: Auth) -> Result<Psk> {
-    let mut random = [0; 32];
-    ring::rand::SystemRandom::new().fill(&mut random).ok().context("cannot get random bytes")?;
-    let mark = if auth == Auth::Certificate { CERTIFIED } else { "" };
-    Psk::new(format!("{mark}{}", hex::encode(random)).into_bytes()).map_err(anyhow::Error::msg)
 }
 
 #[test]

@@ -2,16 +2,21 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use vsup_host::sys::clock;
 use vsup_model::check_in::CheckIn;
 use vsup_model::config::snapshot_rules::MAX_ENTRIES;
+use vsup_model::endpoint::Subnet;
+use vsup_model::name::Label;
 use vsup_model::offer::Offer;
-use vsup_model::snapshot::{Controller, Credential, Snapshot};
+use vsup_model::snapshot::{Controller, Credential, Identity, Origin, Snapshot};
 use vsup_model::text::fingerprint;
+use vsup_model::time::WallTime;
 
+use super::authority::Authority;
+use super::keys::KeyKind;
 use super::{Branch, Common};
-use crate::config::{Auth, ControllerConfig};
+use crate::config::ControllerConfig;
 
 impl Branch {
     /// The credentials that the branch's box may hold: its present one and, during a rotation, its
@@ -26,20 +31,37 @@ impl Branch {
             .collect()
     }
 
+    /// What the branch and the controllers both hold. For a box that has made its own key, that is
+    /// only a secret for grants, with which no tunnel can be opened.
     fn credential(&self, config: &ControllerConfig, common: &Common) -> Result<Credential> {
-        Ok(match self.auth() {
-            Auth::Psk => Credential::Psk(self.key.clone()),
-            Auth::Certificate => {
-                let authority = common.authority.as_ref().with_context(|| {
-                    format!("the authority of {} is not here; import a peer's export", self.name)
-                })?;
-                let is_renewed = config.check_in.is_some() && !self.hub;
-                Credential::Certificate(authority.for_branch(self, is_renewed.then(clock::wall))?)
+        Ok(match self.key_kind() {
+            KeyKind::PreShared => Credential::Psk(self.key.clone()),
+            KeyKind::Seed => Credential::Certificate(
+                self.authority(common)?.for_branch(self, self.renewal_time(config))?,
+            ),
+            KeyKind::OfTheBox(_) | KeyKind::Awaited => {
+                Credential::Psk(self.authority(common)?.secret_for(&self.identity)?)
             }
         })
     }
 
-    pub fn snapshot(&self, config: &ControllerConfig, common: &Common) -> Result<Snapshot> {
+    fn authority<'a>(&self, common: &'a Common) -> Result<&'a Authority> {
+        let missing =
+            || format!("the authority of {} is not here; import a peer's export", self.name);
+        common.authority.as_ref().with_context(missing)
+    }
+
+    /// The present time, if check-ins will renew the branch's certificate.
+    fn renewal_time(&self, config: &ControllerConfig) -> Option<WallTime> {
+        (config.check_in.is_some() && !self.hub).then(clock::wall)
+    }
+
+    /// The snapshot to import on the box. `None` if the box makes its own key.
+    pub fn snapshot(&self, config: &ControllerConfig, common: &Common) -> Result<Option<Snapshot>> {
+        (!self.joins()).then(|| self.with_credential(config, common)).transpose()
+    }
+
+    fn with_credential(&self, config: &ControllerConfig, common: &Common) -> Result<Snapshot> {
         Ok(Snapshot {
             branch: self.name.clone(),
             chassis_id: self.chassis_id.clone(),
@@ -51,6 +73,7 @@ impl Branch {
             login: config.login.clone(),
             check_in: config.check_in,
             imported: None,
+            origin: Origin::Enrolled,
         })
     }
 
@@ -65,16 +88,36 @@ impl Branch {
         tunnel_id: &str,
     ) -> Option<Offer> {
         config.check_in?;
-        let with_newest_key = self.current_and_next_credentials().last()?;
-        let snapshot = with_newest_key.snapshot(config, common).ok()?;
-        let has_key = self.next.is_none()
-            || *snapshot.id == *tunnel_id
-            || check_in.stored_id.as_ref() == Some(&snapshot.id);
-        let mut offer =
-            if has_key { Offer::without_key(snapshot) } else { Offer::with_key(snapshot) };
+        let usable = self.current_and_next_credentials();
+        let newest = usable.filter(|caller| caller.key_kind() != KeyKind::Awaited).last()?;
+        let has_key = newest.identity == self.identity
+            || *newest.identity == *tunnel_id
+            || check_in.stored_id.as_ref() == Some(&newest.identity);
+        newest.as_offer(config, common, has_key).ok()
+    }
+
+    /// What a box is sent when it has been admitted.
+    pub fn first_offer(&self, config: &ControllerConfig, common: &Common) -> Result<Offer> {
+        self.as_offer(config, common, false)
+    }
+
+    fn as_offer(&self, config: &ControllerConfig, common: &Common, has_key: bool) -> Result<Offer> {
+        let snapshot = self.with_credential(config, common)?;
+        let mut offer = match self.key_kind() {
+            KeyKind::OfTheBox(key) => {
+                let authority = self.authority(common)?;
+                let certified =
+                    authority.for_box(&self.identity, key, self.renewal_time(config))?;
+                let secret = authority.secret_for(&self.identity)?;
+                Offer::for_own_key(snapshot, certified, (!has_key).then_some((key, secret)))
+            }
+            KeyKind::Awaited => bail!("{} has no key yet", self.name),
+            KeyKind::PreShared | KeyKind::Seed if has_key => Offer::without_key(snapshot),
+            KeyKind::PreShared | KeyKind::Seed => Offer::with_key(snapshot),
+        };
         offer.withdraws_all_keys = config.withdraws_all_keys;
         offer.login_rules = config.login_rules;
-        Some(offer)
+        Ok(offer)
     }
 
     pub fn controllers(&self, config: &ControllerConfig, common: &Common) -> Vec<Controller> {
@@ -83,6 +126,40 @@ impl Branch {
 }
 
 impl Common {
+    /// The snapshot of a join key. It lists the controllers that share this store, and its tunnel
+    /// leads to nothing but each one's management address.
+    pub fn join_snapshot(
+        &self,
+        config: &ControllerConfig,
+        name: &str,
+        id: &Identity,
+    ) -> Result<Snapshot> {
+        let authority = self.authority.as_ref().context("there is no authority")?;
+        let name: Label = name.parse().map_err(anyhow::Error::msg)?;
+        let others = self.others(config).map(|member| member.controller.clone());
+        let narrowed = |controller: Controller| {
+            let intake = controller.alarm_url.as_ref()?.address()?;
+            Some(Controller { subnets: vec![Subnet(intake.into())], ..controller })
+        };
+        Ok(Snapshot {
+            branch: name.clone(),
+            chassis_id: name,
+            id: id.clone(),
+            credential: Credential::Certificate(authority.for_identity(id)?),
+            controllers: [config.own.clone()]
+                .into_iter()
+                .chain(others)
+                .filter_map(narrowed)
+                .collect(),
+            wans: Vec::new(),
+            proposals: Default::default(),
+            login: config.login.clone(),
+            check_in: None,
+            imported: None,
+            origin: Origin::JoinKey,
+        })
+    }
+
     /// The controllers to list in the snapshot of the branch with this management IP. Controllers
     /// that share a database are ordered by a hash of their address and the branch's, so they all
     /// compute the same order. Each comes first for an even share of the branches, and if it dies,

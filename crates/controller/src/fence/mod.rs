@@ -142,7 +142,7 @@ async fn keep_loaded(
 }
 
 impl FenceRecord {
-    /// Adds the management pool, and any branch address outside it, to the networks that the
+    /// Adds the management and join pools, and any branch address outside it, to the networks that the
     /// firewall filters. Returns whether anything was new. A branch can be outside the pool if the
     /// pool was too full to move it in, or if a command has read a newer config than the controller
     /// has.
@@ -151,7 +151,13 @@ impl FenceRecord {
         let table = gateway.roster.branches.borrow();
         let addresses = table.enrolment().branches().map(|branch| branch.management_ip);
         let outside_pool = addresses.filter(|address| !pool.contains(address)).map(IpNet::from);
-        let all = self.branches.iter().copied().chain([pool]).chain(outside_pool).collect();
+        let all = self
+            .branches
+            .iter()
+            .copied()
+            .chain([pool, gateway.config.join_pool()])
+            .chain(outside_pool)
+            .collect();
         let merged = IpNet::aggregate(&all);
         if merged == self.branches {
             return false;

@@ -36,5 +36,14 @@ pub fn replace_table(config: &ControllerConfig, branches: &[IpNet]) -> String {
         let element = format!("{} . {protocol} . {}", address.ip(), address.port());
         script += &format!("add element inet {TABLE} {set} {{ {element} }}\n");
     }
+    // A join tunnel leads to the intake alone. Each rule goes in front of the one before.
+    let family = if config.management_address.is_ipv4() { "ip" } else { "ip6" };
+    let from_joiner =
+        format!("insert rule inet {TABLE} from_branch {family} saddr {}", config.join_pool());
+    script += &format!("{from_joiner} counter drop\n");
     script
+        + &format!(
+            "{from_joiner} {family} daddr {} tcp dport {INTAKE_PORT} accept\n",
+            config.management_address
+        )
 }

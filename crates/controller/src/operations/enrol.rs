@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_model::config::snapshot_rules::{MAX_ENTRIES, check_wan};
+use vsup_model::join::is_filler;
 use vsup_model::label::Assignment;
 use vsup_model::name::Label;
 use vsup_model::snapshot::Wan;
@@ -15,6 +16,7 @@ use super::call::Keys;
 use super::{Call, Error, Method, Operation, Reach, Role};
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::AuditEntry;
+use crate::enrolment::keys::{KeyKind, KeySource};
 use crate::enrolment::{Applicant, Branch, Common, Enrolment, csv, spellings};
 use crate::store::enrolment::Subset;
 
@@ -35,6 +37,9 @@ pub struct Enroll {
     /// Make the branch a hub, which may relay the alarms of its own branches to this controller.
     #[serde(default)]
     pub hub: bool,
+    /// Make no key, and admit the box once when it asks to join with this chassis id.
+    #[serde(default)]
+    pub join: bool,
     /// Labels to set. An empty value removes the label, and labels that are not named stay.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
@@ -48,8 +53,9 @@ pub struct Issued {
     pub id: String,
     pub branch: String,
     pub management_ip: IpAddr,
-    /// The YAML text for `vsup snapshot import` on the box. It holds the branch's key.
-    pub snapshot: String,
+    /// The YAML text for `vsup snapshot import` on the box. It holds the branch's key. It is null
+    /// if the box joins, and so makes its own key.
+    pub snapshot: Option<String>,
 }
 
 /// Moves a branch to a replacement box, and returns the snapshot for that box. The branch keeps its
@@ -62,6 +68,10 @@ pub struct Replace {
     /// The new appliance's serial number.
     #[schemars(with = "String")]
     pub chassis_id: Label,
+    /// Make no key, and admit the box once when it asks to join with this chassis id.
+    /// That is always so if the branch's present box has joined.
+    #[serde(default)]
+    pub join: bool,
 }
 
 /// Withdraws a branch's keys, closes its tunnel, and clears its alarms. Its history and labels are
@@ -121,7 +131,8 @@ impl Operation for Enroll {
     fn run(self, call: &mut Call) -> Result<Issued, Error> {
         let applicant = self.applicant()?;
         let chassis_id = applicant.chassis_id.as_ref();
-        call.warnings.extend(chassis_id.and_then(|id| csv::check_chassis_id(id).err()));
+        let doubt = chassis_id.and_then(|id| csv::check_chassis_id(id).err());
+        call.warnings.extend(doubt.filter(|_| !chassis_id.is_some_and(|id| is_filler(id))));
         let names = spellings(&applicant.name);
         let names = names.each_ref().map(String::as_str);
         let config = call.config();
@@ -136,11 +147,25 @@ impl Operation for Enroll {
                     names[0]
                 )));
             }
+            if let Some(id) =
+                chassis_id.filter(|id| before.as_ref().is_none_or(|known| known.chassis_id != **id))
+            {
+                csv::require_no_filler(id)
+                    .map_err(|problem| Error::invalid(format!("--chassis-id: {problem}")))?;
+            }
+            if before
+                .as_ref()
+                .is_some_and(|known| applicant.source != KeySource::Controller && !known.joins())
+            {
+                return Err(Error::conflict(csv::has_a_key(names[0])));
+            }
             let enrolled = enrolment.enrol(config, &mut enrolment.free(config), applicant.clone());
             let branch = enrolled.map_err(Error::conflict)?.clone();
             let issued = issue(enrolment, config, &branch)?;
-            let reprint = before.as_ref().map(|_| printed_again(who, &branch));
-            let moved = before.filter(|before| before.chassis_id != branch.chassis_id);
+            let reprint = before.as_ref().and_then(|_| printed_again(who, &branch));
+            let moved = before.filter(|before| {
+                before.chassis_id != branch.chassis_id && before.key_kind() != KeyKind::Awaited
+            });
             let warning = moved.map(|before| csv::keeps_its_key(&before.name, &before.chassis_id));
             Ok(((issued, warning), Vec::from_iter(reprint)))
         })?;
@@ -152,14 +177,22 @@ impl Operation for Enroll {
 
 impl Enroll {
     fn applicant(self) -> Result<Applicant, Error> {
-        let Self { name, chassis_id, hub, labels, wans } = self;
+        let Self { name, chassis_id, hub, join, labels, wans } = self;
+        let source = if join { KeySource::BoxLater } else { KeySource::Controller };
         if wans.as_ref().is_some_and(|wans| wans.len() > MAX_ENTRIES) {
             return Err(Error::invalid(format!("a branch may have {MAX_ENTRIES} WANs")));
         }
         wans.iter().flatten().try_for_each(check_wan).map_err(Error::invalid)?;
         let labels =
             labels.iter().map(|(name, value)| Assignment::new(name, value).map_err(Error::invalid));
-        Ok(Applicant { name, chassis_id, hub, labels: labels.collect::<Result<_, _>>()?, wans })
+        Ok(Applicant {
+            name,
+            chassis_id,
+            hub,
+            labels: labels.collect::<Result<_, _>>()?,
+            wans,
+            source,
+        })
     }
 }
 
@@ -171,7 +204,7 @@ impl Operation for Replace {
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/replace");
 
     fn run(self, call: &mut Call) -> Result<Issued, Error> {
-        let Self { name, chassis_id } = &self;
+        let Self { name, chassis_id, join } = &self;
         csv::check_chassis_id(chassis_id)
             .map_err(|problem| Error::invalid(format!("--chassis-id: {problem}")))?;
         let config = call.config();
@@ -183,9 +216,17 @@ impl Operation for Replace {
                     (None, Some(_)) => false,
                     (None, None) => return Err(Error::not_enrolled(name)),
                 };
-                let branch =
-                    enrolment.replace(config, name, chassis_id).map_err(Error::conflict)?.clone();
-                let reprint = is_same_box.then(|| printed_again(who, &branch));
+                let usual = enrolment.get(name).map_or(KeySource::Controller, Branch::key_source);
+                let source = if *join { KeySource::BoxLater } else { usual };
+                let branch = enrolment
+                    .replace(config, name, chassis_id, source)
+                    .map_err(Error::conflict)?
+                    .clone();
+                if branch.hub && branch.joins() {
+                    return Err(Error::conflict(format!("{name} is a hub, which cannot join")));
+                }
+                let is_same_box = is_same_box && branch.key_kind() != KeyKind::Awaited;
+                let reprint = printed_again(who, &branch).filter(|_| is_same_box);
                 Ok(((issue(enrolment, config, &branch)?, is_same_box), Vec::from_iter(reprint)))
             })?;
         if is_same_box {
@@ -272,6 +313,7 @@ impl Operation for RotateAll {
             Ok(enrolment
                 .branches()
                 .filter(|branch| !branch.hub && scope.includes(&branch.labels))
+                .filter(|branch| branch.key_kind() != KeyKind::Awaited)
                 .map(|branch| branch.name.to_string())
                 .collect())
         })?;
@@ -313,20 +355,22 @@ fn rotate(
     Ok(Rotating { rotating })
 }
 
-/// The text of the branch's snapshot file.
+/// The text of the branch's snapshot file. `None` if the box makes its own key.
 pub(super) fn snapshot_text(
     branch: &Branch,
     config: &ControllerConfig,
     common: &Common,
-) -> anyhow::Result<String> {
-    let view = View::for_import(&branch.snapshot(config, common)?);
+) -> anyhow::Result<Option<String>> {
+    let Some(snapshot) = branch.snapshot(config, common)? else { return Ok(None) };
+    let view = View::for_import(&snapshot);
     let note =
         format!("{ADDRESS_NOTE}{}. This file holds the branch's key.\n", branch.management_ip);
-    Ok(note + &serde_yaml::to_string(&view)?)
+    Ok(Some(note + &serde_yaml::to_string(&view)?))
 }
 
-pub(super) fn printed_again(who: &str, branch: &Branch) -> AuditEntry {
-    AuditEntry::about_branch(who, branch.id, &branch.name, "its key was printed again".into())
+pub(super) fn printed_again(who: &str, branch: &Branch) -> Option<AuditEntry> {
+    let what = "its key was printed again";
+    (!branch.joins()).then(|| AuditEntry::about_branch(who, branch.id, &branch.name, what.into()))
 }
 
 /// Builds the answer to an enrolment: the branch's id, name, address and snapshot. Fails if another

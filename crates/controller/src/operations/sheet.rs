@@ -14,7 +14,7 @@ use super::enrol::{printed_again, snapshot_text};
 use super::{Actor, Call, Error, Method, Operation, Reach, Role};
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::{AuditEntry, differences};
-use crate::enrolment::csv::Sheet;
+use crate::enrolment::csv::{Chosen, Sheet};
 use crate::enrolment::{Branch, Common, Enrolment};
 use crate::store::enrolment;
 use crate::store::enrolment::Subset;
@@ -36,6 +36,13 @@ pub struct EnrollSheet {
     /// Check the rows, and change nothing.
     #[serde(default)]
     pub dry_run: bool,
+    /// Make no keys, and admit each box once when it asks to join.
+    #[serde(default)]
+    pub join: bool,
+    /// The heading of the column that holds a field, such as `{"branch": "Name"}`. An empty heading
+    /// means that no column holds the field.
+    #[serde(default)]
+    pub columns: BTreeMap<String, String>,
     /// A description of the directory that the caller will write the snapshots to. The enrolment is
     /// refused if writing them would overwrite a file whose key may still be needed.
     pub out: Option<SnapshotDirectory>,
@@ -74,7 +81,7 @@ pub struct SheetRow {
     pub new: bool,
     /// What has changed, if the branch was enrolled already.
     pub changes: Vec<String>,
-    /// The YAML text for `vsup snapshot import`. It is null in a dry run.
+    /// The YAML text for `vsup snapshot import`. It is null in a dry run, and if the box joins.
     pub snapshot: Option<String>,
 }
 
@@ -98,7 +105,8 @@ impl Operation for EnrollSheet {
         let config = call.config();
         let who = &call.actor.who;
         let path = Path::new(if self.file_name.is_empty() { "the sheet" } else { &self.file_name });
-        let sheet = Sheet::parse(path, &self.csv)?;
+        let chosen = Chosen::new(&self.columns).map_err(Error::invalid)?;
+        let sheet = Sheet::parse(path, &self.csv, &chosen)?;
         let actor = call.actor;
         let claims = sheet.names_and_chassis_ids();
         let apply =
@@ -113,7 +121,7 @@ impl Operation for EnrollSheet {
         } else {
             let applied = call.change(Subset::All, &claims, Keys::Added, |enrolment| {
                 let applied = apply(enrolment)?;
-                let reprints = applied.reprints(who);
+                let reprints = if self.join { Vec::new() } else { applied.reprints(who) };
                 Ok((applied, reprints))
             })?;
             call.remember_given();
@@ -123,9 +131,10 @@ impl Operation for EnrollSheet {
         call.warnings.extend(warnings);
         let row = |(branch, changes): (Branch, Option<Vec<String>>)| {
             Ok(SheetRow {
-                snapshot: (!self.dry_run)
+                snapshot: (!self.dry_run && !self.join)
                     .then(|| snapshot_text(&branch, config, &common))
-                    .transpose()?,
+                    .transpose()?
+                    .flatten(),
                 branch: branch.name.to_string(),
                 chassis_id: branch.chassis_id.to_string(),
                 management_ip: branch.management_ip,
@@ -151,7 +160,7 @@ impl EnrollSheet {
         enrolment: &mut Enrolment,
     ) -> Result<Applied, Error> {
         let before = enrolment.clone();
-        let enrolled = sheet.enrol(config, enrolment).map_err(|errors| {
+        let enrolled = sheet.enrol(config, enrolment, self.join).map_err(|errors| {
             let summary = format!("nothing was enrolled; problems shown: {}", errors.len());
             Error {
                 details: errors.iter().map(ToString::to_string).collect(),
@@ -183,9 +192,12 @@ impl EnrollSheet {
 
 impl Applied {
     fn reprints(&self, who: &str) -> Vec<AuditEntry> {
-        let again = self.branches.iter().filter(|(_, changes)| changes.is_some());
+        let again =
+            self.branches.iter().filter(|(branch, changes)| changes.is_some() && !branch.joins());
         match again.clone().count() {
-            ..=MAX_REPRINT_ENTRIES => again.map(|(branch, _)| printed_again(who, branch)).collect(),
+            ..=MAX_REPRINT_ENTRIES => {
+                again.filter_map(|(branch, _)| printed_again(who, branch)).collect()
+            }
             count => vec![AuditEntry::about_fleet(
                 who,
                 format!("the keys of {count} branches were printed again"),

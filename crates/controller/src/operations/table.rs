@@ -5,8 +5,8 @@ use schemars::{Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::{
-    Actor, Error, Method, Operation, Operations, Reach, Reply, Role, enrol, files, lists, logins,
-    members, orders, sessions, sheet, sign_ins, tokens,
+    Actor, Error, Method, Operation, Operations, Reach, Reply, Role, enrol, files, join_keys,
+    lists, logins, members, orders, pending, sessions, sheet, sign_ins, tokens,
 };
 
 /// One operation in the list: its name, role and route, and functions that run it with JSON input
@@ -50,6 +50,12 @@ pub fn all() -> Vec<Entry> {
         entry::<enrol::Rotate>(),
         entry::<enrol::RotateAll>(),
         entry::<sheet::EnrollSheet>(),
+        entry::<join_keys::CreateJoinKey>(),
+        entry::<join_keys::ListJoinKeys>(),
+        entry::<join_keys::RevokeJoinKey>(),
+        entry::<pending::ListPending>(),
+        entry::<pending::Approve>(),
+        entry::<pending::Reject>(),
         entry::<files::Export>(),
         entry::<files::Import>(),
         entry::<files::Backup>(),

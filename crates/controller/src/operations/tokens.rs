@@ -67,16 +67,7 @@ impl Operation for CreateToken {
         let Self { name, role, labels, expires } = self;
         let labels = Selector::new(labels).map_err(Error::invalid)?;
         let right = Right { role, labels: labels.clone() };
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._@-".contains(c);
-        if name.len() > MAX_NAME_BYTES
-            || !name.starts_with(char::is_alphanumeric)
-            || !name.chars().all(is_plain)
-        {
-            let rule = "letters, digits and . _ @ -, and starts with a letter or a digit";
-            return Err(Error::invalid(format!(
-                "a token's name has up to {MAX_NAME_BYTES} {rule}"
-            )));
-        }
+        require_plain_name("a token", &name)?;
         let Period(lifetime) =
             expires.as_deref().unwrap_or(DEFAULT_LIFETIME).parse().map_err(Error::invalid)?;
         let secret = new_secret()?;
@@ -195,4 +186,16 @@ pub fn actor_for(operations: &Operations, person: Person) -> Actor {
     let operators = operations.running_config().operators.as_ref();
     let rights = operators.map(|operators| operators.rights_of(&person)).unwrap_or_default();
     Actor { who: person.user.clone(), rights, person: Some(person), token_hash: None }
+}
+
+pub fn require_plain_name(what: &str, name: &str) -> Result<(), Error> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._@-".contains(c);
+    if name.len() <= MAX_NAME_BYTES
+        && name.starts_with(char::is_alphanumeric)
+        && name.chars().all(is_plain)
+    {
+        return Ok(());
+    }
+    let rule = "letters, digits and . _ @ -, and starts with a letter or a digit";
+    Err(Error::invalid(format!("{what}'s name has up to {MAX_NAME_BYTES} {rule}")))
 }

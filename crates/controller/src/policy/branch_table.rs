@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use vsup_model::name::Label;
 use vsup_model::text::fingerprint;
 
+use super::admission::IkeSa;
 use crate::enrolment::old_keys::OldKey;
 use crate::enrolment::{Branch, BranchId, Common, Enrolment};
 
@@ -28,6 +29,18 @@ pub struct BranchTable {
     tunnels: HashMap<String, BTreeMap<u32, Option<SocketAddr>>>,
     /// The number of tunnels from each address and port.
     origins: HashMap<SocketAddr, usize>,
+    /// The open join tunnels, by the address that each has inside.
+    joiners: HashMap<IpAddr, JoinTunnel>,
+    /// The join tunnels' remote addresses and ports.
+    join_origins: HashSet<SocketAddr>,
+}
+
+#[derive(Clone)]
+pub struct JoinTunnel {
+    number: u32,
+    /// The identity of the join key.
+    pub identity: String,
+    pub origin: Option<SocketAddr>,
 }
 
 impl BranchTable {
@@ -130,7 +143,34 @@ impl BranchTable {
     }
 
     pub fn has_tunnel_from(&self, origin: SocketAddr) -> bool {
-        self.origins.contains_key(&origin)
+        self.origins.contains_key(&origin) || self.join_origins.contains(&origin)
+    }
+
+    pub fn is_join_key(&self, identity: &str) -> bool {
+        self.enrolment.common.join_keys.contains(identity)
+    }
+
+    /// The join tunnel that has this address, unless its key has been revoked.
+    pub fn joiner_at(&self, address: IpAddr) -> Option<&JoinTunnel> {
+        self.joiners.get(&address).filter(|tunnel| self.is_join_key(&tunnel.identity))
+    }
+
+    pub fn joiner_came(&mut self, sa: &IkeSa) {
+        let tunnel =
+            JoinTunnel { number: sa.number, identity: sa.remote_id.clone(), origin: sa.remote };
+        self.join_origins.extend(sa.remote);
+        self.joiners.extend(sa.addresses.first().map(|address| (*address, tunnel)));
+    }
+
+    pub fn joiner_left(&mut self, sa: &IkeSa) {
+        for address in &sa.addresses {
+            if let Entry::Occupied(open) = self.joiners.entry(*address)
+                && open.get().number == sa.number
+                && let Some(origin) = open.remove().origin
+            {
+                self.join_origins.remove(&origin);
+            }
+        }
     }
 
     pub fn opened(&mut self, id: &str, sa: u32, origin: Option<SocketAddr>) {
@@ -162,6 +202,8 @@ impl BranchTable {
         let identities = self.tunnels.drain().map(|(identity, _)| key_of(&identity));
         self.moved.extend(identities.filter_map(|key| self.by_identity.get(&key)));
         self.origins.clear();
+        self.joiners.clear();
+        self.join_origins.clear();
     }
 }
 

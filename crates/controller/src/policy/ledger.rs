@@ -67,6 +67,8 @@ pub struct Expected {
     pub identity: u64,
     pub wans: Option<u64>,
     pub is_rotating: bool,
+    /// Whether the branch is listed, and its box has yet to join.
+    pub is_awaited: bool,
 }
 
 pub struct Published {
@@ -279,10 +281,31 @@ impl Ledger {
     /// Clears every alarm, and forgets all that the branch's former box has reported.
     pub fn forget_box(&mut self, cx: &mut Context, why: &str) {
         self.clear(cx, |_| true, why);
+        self.forget_reports(cx, why);
+    }
+
+    /// Like [`Self::forget_box`], but a site that was down counts as silent until its new box calls.
+    pub fn await_new_box(&mut self, cx: &mut Context, why: &str) {
+        let was_down =
+            self.record.lost().is_some() || self.record.raised(Alarm::Maintenance).is_some();
+        if was_down && self.record.raised(Alarm::Silent).is_none() {
+            self.raise(
+                cx,
+                Alarm::Silent,
+                format!("{why}, and the new box has not checked in"),
+                false,
+            );
+        }
+        self.clear(cx, |raise| raise.event.alarm != Alarm::Silent, why);
+        self.forget_reports(cx, why);
+    }
+
+    fn forget_reports(&mut self, cx: &mut Context, why: &str) {
         let mut alarms = std::mem::take(&mut self.record.alarms);
         // The next box starts its sequence numbers again. Erase the epoch of the old box's events,
         // so that they never count as newer than the new box's.
-        for latest in alarms.values_mut() {
+        for latest in alarms.values_mut().filter(|latest| latest.event.state == AlarmState::Cleared)
+        {
             latest.event.epoch.clear();
         }
         self.record = BranchRecord { alarms, ..BranchRecord::default() };

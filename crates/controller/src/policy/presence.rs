@@ -288,7 +288,8 @@ impl Presence {
         let is_locked_out = record.wrong_key_at.is_some() && has_missed(1);
         let is_one_box = since(record.box_returned_at.unwrap_or_default())
             > DUPLICATE_FOR.max(interval * INTERVALS);
-        if !is_watched {
+        let awaits_new_box = self.interval.is_some() && record.check_in.is_none();
+        if !is_watched && !awaits_new_box {
             ledger.clear_one(cx, Alarm::Silent, "it has been heard from");
         }
         if !in_maintenance || is_connected {

@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -101,6 +102,15 @@ impl Gateway {
         }
     }
 
+    /// The address that a tunnel comes from, whose remote end charon knows as `origin`.
+    pub fn real_address(&self, origin: SocketAddr) -> Option<IpAddr> {
+        if tls::is_synthetic_address(origin.ip()) {
+            self.tls_callers.real_address(origin)
+        } else {
+            Some(origin.ip())
+        }
+    }
+
     fn is_due(&self, identity: &str) -> bool {
         let now = now().at;
         let mut refused_at = self.refused_at.borrow_mut();
@@ -114,12 +124,9 @@ impl Gateway {
 
     fn tunnel_of(&self, branch: &Branch, ages: &HashMap<u32, Duration>) -> Option<(u32, Tunnel)> {
         let (number, origin) = self.roster.branches.borrow().newest_tunnel(branch)?;
-        let (carrier, address) = match origin {
-            Some(origin) if tls::is_synthetic_address(origin.ip()) => {
-                (Some(Carrier::Tls), self.tls_callers.real_address(origin))
-            }
-            origin => (origin.map(|_| Carrier::Udp), origin.map(|origin| origin.ip())),
-        };
+        let is_tls = |origin: SocketAddr| tls::is_synthetic_address(origin.ip());
+        let carrier = origin.map(|origin| if is_tls(origin) { Carrier::Tls } else { Carrier::Udp });
+        let address = origin.and_then(|origin| self.real_address(origin));
         let since = clock::wall().minus(ages.get(&number).copied().unwrap_or_default());
         let member = self.config.own.address.to_string();
         Some((number, Tunnel { branch_id: branch.id, member, since, carrier, address }))

@@ -11,16 +11,17 @@ use vsup_rescue::ipsec::swanctl;
 use super::{REQIDS, SHARED_PRIORITY, dhcp};
 use crate::config::Auth;
 use crate::enrolment::authority::Authority;
-use crate::policy::admission::Request;
 use crate::policy::admission::keys::handle;
 use crate::policy::admission::loaded_connections::Origin;
+use crate::policy::admission::{Request, joins};
 
 /// The name of an address pool in charon that no connection uses. Its one address encodes the
 /// checksum of the loaded keys, for a restarted controller to read back.
 pub const CHECKSUM_POOL: &str = "keys";
+const JOIN_POOL: &str = "joiners";
 const TEMPLATE: &str = include_str!("../../../../swanctl/controller.conf.in");
-const OPTIONAL: [&str; 7] =
-    ["remote_id", "remote_addrs", "pool", "subnets", "esp", "reqid", "priority"];
+const OPTIONAL: [&str; 8] =
+    ["unique", "remote_id", "remote_addrs", "pool", "subnets", "esp", "reqid", "priority"];
 const ESP: &str = "aes256gcm16-aes128gcm16-ecp256, aes256gcm16-aes128gcm16, default";
 
 pub type Message = (&'static str, Section);
@@ -29,6 +30,9 @@ pub type Message = (&'static str, Section);
 pub struct Own {
     /// The controller, with only the subnets that this charon can serve.
     pub controller: Controller,
+    /// The addresses that join tunnels get, and the one address that they lead to.
+    pub join_pool: IpNet,
+    pub management_address: IpAddr,
     /// The authority and the controller's certificate, once the authority is loaded.
     pub certified: Option<(Authority, Certificate)>,
 }
@@ -58,7 +62,7 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         Request::SetKeyChecksum(Some(checksum)) => pool(CHECKSUM_POOL, checksum.into()),
         Request::SetKeyChecksum(None) => ("unload-pool", with("name", CHECKSUM_POOL)),
         Request::LoadAuthority(authority) => {
-            let certificate = authority.for_controller(&own.controller.id)?;
+            let certificate = authority.for_identity(&own.controller.id)?;
             let messages = swanctl::credential_messages(&certificate);
             own.certified = Some((authority, certificate));
             return Ok(messages);
@@ -88,6 +92,20 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
             }
             let connection = connection(own, &name, branch.auth(), &values)?;
             return Ok(vec![pool(&name, branch.management_ip), connection]);
+        }
+        Request::LoadJoinConnection(identity) => {
+            let values = [
+                ("pool", JOIN_POOL.to_owned()),
+                ("subnets", IpNet::from(own.management_address).to_string()),
+                ("esp", ESP.to_owned()),
+                ("priority", SHARED_PRIORITY.to_string()),
+                ("unique", "never".to_owned()),
+                ("remote_id", identity.clone()),
+            ];
+            let addresses = with("addrs", &own.join_pool.to_string());
+            let pool = ("load-pool", Section::default().with_section(JOIN_POOL, addresses));
+            let name = joins::connection_name(&identity);
+            return Ok(vec![pool, connection(own, &name, Auth::Certificate, &values)?]);
         }
         Request::UnloadConnection(name) => ("unload-conn", with("name", &name)),
         Request::UnloadPool(name) => ("unload-pool", with("name", &name)),

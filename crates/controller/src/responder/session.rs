@@ -66,6 +66,8 @@ pub async fn serve(
         gateway: gateway.clone(),
         own: Own {
             controller: addresses::serve_subnets(gateway, charon.record.esp).await?,
+            join_pool: gateway.config.join_pool(),
+            management_address: gateway.config.management_address,
             certified: None,
         },
         vici: charon.connect().await?.with_timeout(REPLY_TIMEOUT),
@@ -157,7 +159,13 @@ impl Session {
         self.gateway.report_tunnels(&std::mem::take(&mut self.ages));
         let mut answers = Vec::new();
         for action in actions {
-            if !matches!(action, Action::Charon(_) | Action::Connected(_) | Action::Info(_)) {
+            if !matches!(
+                action,
+                Action::Charon(_)
+                    | Action::Connected(_)
+                    | Action::JoinerConnected
+                    | Action::Info(_)
+            ) {
                 self.send().await?;
             }
             match action {
@@ -187,6 +195,7 @@ impl Session {
                     self.gateway.warnings.set(RESPONDER, None);
                 }
                 Action::Connected(name) => self.gateway.saw_tunnel(&name),
+                Action::JoinerConnected => self.gateway.roster.connects.send_replace(()),
                 Action::Info(text) => tracing::info!("{text}"),
                 Action::Warn(text) => tracing::warn!("{text}"),
             }

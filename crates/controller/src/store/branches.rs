@@ -13,6 +13,7 @@ use vsup_model::time::WallTime;
 
 use super::fleet;
 use super::sql::{Damaged, Tx};
+use crate::enrolment::keys::KeyKind;
 use crate::enrolment::old_keys::OldKey;
 use crate::enrolment::{Branch, BranchId, NextKey, RevokedBranch};
 use crate::policy::ledger::Kind;
@@ -220,6 +221,11 @@ impl BranchRow {
             key_made_for: self.key_made_for,
             old_keys,
         }))
+    }
+
+    /// Whether the branch waits for its box to join.
+    pub fn is_awaited(&self) -> bool {
+        self.secret.as_ref().map(KeyKind::of) == Some(KeyKind::Awaited)
     }
 
     fn is_listed(&self) -> bool {

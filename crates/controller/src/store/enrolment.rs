@@ -19,6 +19,7 @@ use crate::policy::ledger::Ledger;
 
 /// How many branches are loaded from the database at a time.
 const PAGE: usize = 1000;
+const REPLACED: &str = "its box was replaced";
 
 /// Which branches must be loaded from the database to make a change to the enrolment.
 #[derive(Clone, Copy)]
@@ -48,11 +49,15 @@ struct FleetRow {
 }
 
 pub fn common(tx: &Tx) -> Result<Common> {
-    Ok(Common { authority: fleet_row(tx)?.authority, members: members::active(tx)? })
+    Ok(Common {
+        authority: fleet_row(tx)?.authority,
+        members: members::active(tx)?,
+        join_keys: super::joins::identities(tx)?,
+    })
 }
 
 pub fn is_empty(tx: &Tx) -> Result<bool> {
-    let any = "SELECT id FROM branches UNION ALL SELECT fingerprint FROM ended LIMIT 1";
+    let any = "SELECT id FROM branches UNION ALL SELECT fingerprint FROM ended UNION ALL SELECT used FROM join_keys LIMIT 1";
     Ok(tx.first::<i64>(any, ())?.is_none())
 }
 
@@ -172,7 +177,7 @@ pub fn put(
                 renamed.extend((old.name != branch.name).then_some(branch.id));
             }
             None if !before.revoked_branches.contains_key(&branch.id) => {}
-            Some(_) | None => departed.push((branch.id, "its box was replaced")),
+            Some(_) | None => departed.push((branch.id, REPLACED)),
         }
     }
     departed.extend(displace_relayed(tx, revision)?);
@@ -182,6 +187,7 @@ pub fn put(
     // one branch's clear could cancel the alarm just raised for the other under that name.
     ledgers::change(tx, config, &ids, |cx, ledger: &mut Ledger| {
         match reasons.get(&ledger.subject.id) {
+            Some(&REPLACED) if config.check_in.is_some() => ledger.await_new_box(cx, REPLACED),
             Some(why) => ledger.forget_box(cx, why),
             None => ledger.clear_under_former_name(cx),
         }

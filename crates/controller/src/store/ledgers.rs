@@ -152,6 +152,7 @@ fn subject(row: BranchRow, hubs: &[BranchRow]) -> Subject {
             identity: offer::identity_digest(&name, &row.chassis_id.parse().ok()?, identity),
             wans: (!row.wans.is_empty()).then(|| offer::wans_digest(&row.wans)),
             is_rotating: row.next_identity.is_some(),
+            is_awaited: row.is_awaited(),
         })
     };
     Subject {

@@ -15,6 +15,7 @@ pub mod enrolment;
 mod files;
 pub mod fleet;
 pub mod history;
+pub mod joins;
 pub mod ledgers;
 pub mod lists;
 pub mod logins;

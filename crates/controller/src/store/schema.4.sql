@@ -51,3 +51,33 @@ CREATE TABLE recordings (
     PRIMARY KEY (branch_id, login_id, place)
 );
 CREATE INDEX recording_sizes ON recordings (branch_id, login_id, received_at, bytes);
+
+-- The keys that images hold. No row is ever deleted, so that no restore brings a revoked key back.
+CREATE TABLE join_keys (
+    identity TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    labels JSON NOT NULL,
+    created_by TEXT NOT NULL,
+    created_at TIMESTAMPTZ NOT NULL,
+    expires_at TIMESTAMPTZ,
+    uses BIGINT,
+    used BIGINT NOT NULL,
+    revoked_at TIMESTAMPTZ
+);
+
+-- The boxes that wait to be approved. Each asks again, so neither a cache nor a backup has them.
+CREATE TABLE join_requests (
+    public_key TEXT PRIMARY KEY,
+    join_key TEXT NOT NULL REFERENCES join_keys DEFERRABLE INITIALLY DEFERRED,
+    chassis_id TEXT NOT NULL,
+    chassis_key TEXT NOT NULL,
+    model TEXT NOT NULL,
+    macs JSON NOT NULL,
+    disk_of TEXT,
+    address TEXT,
+    first_seen TIMESTAMPTZ NOT NULL,
+    last_seen TIMESTAMPTZ NOT NULL,
+    is_rejected BOOLEAN NOT NULL
+);
+CREATE INDEX join_requests_by_chassis ON join_requests (chassis_key);
+CREATE INDEX join_requests_by_key ON join_requests (join_key, last_seen);

@@ -39,6 +39,7 @@ pub fn transfer(
     let was_empty = enrolment::is_empty(to)?;
     transfer_members(from, to)?;
     tokens::save(to, &tokens::all(from)?)?;
+    super::joins::save_keys(to, &super::joins::keys(from)?)?;
 
     let before = enrolment::whole(to)?;
     let mut after = before.clone();

@@ -10,6 +10,7 @@ use super::routes::{Action, Order};
 use super::{Visitor, access, branch_link, field, sign_in, terminal};
 use crate::api::Service;
 use crate::operations::orders::{Acknowledge, Clear, Summon};
+use crate::operations::pending::{Approve, Reject};
 use crate::operations::{Actor, Error, Operations};
 
 const MAX_FORM_BYTES: usize = 8 << 10;
@@ -34,6 +35,27 @@ pub async fn take(
             let form = read_form(request).await?;
             let value = |key| field(&form, key).unwrap_or_default();
             sign_in::confirm(service, visitor, value("request"), &value("code")).await?
+        }
+        Action::Approve => {
+            let form = read_form(request).await?;
+            let value = |key| field(&form, key).unwrap_or_default();
+            let approve = Approve {
+                chassis_id: value("chassis_id"),
+                name: value("name").trim().parse().map_err(Error::invalid)?,
+                fingerprint: Some(value("fingerprint")),
+                labels: Default::default(),
+            };
+            let approved =
+                service.run(move |operations| operations.run(&visitor.actor, approve)).await?;
+            redirect(&branch_link(&approved.output.branch))
+        }
+        Action::Reject => {
+            let form = read_form(request).await?;
+            let value = |key| field(&form, key).unwrap_or_default();
+            let reject =
+                Reject { chassis_id: value("chassis_id"), fingerprint: Some(value("fingerprint")) };
+            service.run(move |operations| operations.run(&visitor.actor, reject)).await?;
+            redirect("pending")
         }
         Action::Order(order) => {
             let form = read_form(request).await?;

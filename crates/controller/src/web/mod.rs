@@ -9,6 +9,7 @@ mod metrics;
 pub(crate) mod oidc;
 mod overview;
 mod page;
+mod pending;
 mod proxy;
 pub mod routes;
 mod sessions;
@@ -229,6 +230,13 @@ fn show(
         Page::Json => export::json(call),
         Page::Metrics => metrics::render(call, &frame),
         Page::Sessions => sessions::list(operations, actor, &frame, optional("cursor")),
+        Page::Pending => pending::page(
+            operations,
+            actor,
+            &frame,
+            &parameter("q"),
+            optional("rejected").is_some(),
+        ),
         Page::Replay => {
             sessions::replay(operations, actor, &frame, &parameter("id")).map(for_emulator)
         }

@@ -39,6 +39,7 @@ pub enum Page {
     Json,
     Metrics,
     Sessions,
+    Pending,
     Replay,
     Recording,
     Terminal,
@@ -50,6 +51,8 @@ pub enum Page {
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
     Order(Order),
+    Approve,
+    Reject,
     OpenTerminal,
     Confirm,
     SignOut,
@@ -79,6 +82,7 @@ pub const ALL: &[Route] = &[
     page("/branches.json", Role::Viewer, Page::Json),
     page("/metrics", Role::Viewer, Page::Metrics),
     page("/sessions", Role::Viewer, Page::Sessions),
+    page("/pending", Role::Viewer, Page::Pending),
     page("/confirm", Role::Viewer, Page::Confirm),
     page("/replay", Role::Operator, Page::Replay),
     page("/recording", Role::Operator, Page::Recording),
@@ -89,6 +93,8 @@ pub const ALL: &[Route] = &[
     post("/ack", Role::Operator, Action::Order(Order::Acknowledge)),
     post("/summon", Role::Operator, Action::Order(Order::Summon)),
     post("/clear", Role::Operator, Action::Order(Order::Clear)),
+    post("/approve", Role::Admin, Action::Approve),
+    post("/reject", Role::Admin, Action::Reject),
     post("/confirm", Role::Viewer, Action::Confirm),
     post("/signout", Role::Viewer, Action::SignOut),
 ];

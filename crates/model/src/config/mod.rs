@@ -1,5 +1,6 @@
 //! Parses config and snapshot files into validated types.
 
+pub mod chassis_id;
 pub mod command;
 pub mod consumers;
 pub mod dirs;
@@ -46,6 +47,8 @@ pub struct Config {
     pub maintenance: Maintenance,
     pub tunnel: Tunnel,
     pub login: LoginKeys,
+    /// If `None`, the serial is the firmware's.
+    pub chassis_id: Option<chassis_id::ChassisId>,
     pub alarms: Vec<Consumer>,
     /// The bytes of memory that the services may not use, so that the rescue tunnel and login can
     /// still run. If `None`, the memory that the rescue uses is still protected, but the services'
@@ -163,6 +166,7 @@ impl Config {
             maintenance: Maintenance::default(),
             tunnel: Tunnel::default(),
             login: LoginKeys::default(),
+            chassis_id: None,
             alarms: Vec::new(),
             reserved_memory: None,
             services: Vec::new(),
@@ -193,6 +197,7 @@ struct ConfigFile {
     tunnel: Tunnel,
     #[serde(default)]
     login: LoginKeys,
+    chassis_id: Option<chassis_id::ChassisId>,
     #[serde(default)]
     alarms: Vec<ConsumerFile>,
     reserved_memory: Option<String>,
@@ -271,6 +276,7 @@ impl ConfigFile {
                 .map_err(|mistake| mistake.at("maintenance"))?,
             tunnel: self.tunnel,
             login: self.login,
+            chassis_id: self.chassis_id,
             alarms: consumers::validate_for_branch(self.alarms)?,
             reserved_memory: reserved_memory.map_err(|mistake| mistake.at("reserved_memory"))?,
             services,

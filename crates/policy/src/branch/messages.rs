@@ -12,6 +12,7 @@ use vsup_model::check_in::{Answer, CheckIn};
 use vsup_model::config::Config;
 use vsup_model::config::service::Service;
 use vsup_model::failure::{Failure, Health};
+use vsup_model::join::{self, BoxKey, Hardware, SignedApplication};
 use vsup_model::journal::Entry;
 use vsup_model::login::Trial;
 use vsup_model::name::{ServiceName, SnapshotName};
@@ -68,7 +69,24 @@ pub enum Event {
     /// vsup found a service's guarded file (one listed under `guard`) to be bad, and has replaced
     /// it with its last good copy.
     GuardRestored(Cause),
+    Join(JoinEvent),
     Shutdown,
+}
+
+/// The outcome of a step in joining a fleet. Each error is in words for `vsup status`.
+#[derive(Debug)]
+pub enum JoinEvent {
+    Identified(Result<Hardware, String>),
+    KeyLoaded(Result<BoxKey, String>),
+    Answered(AttemptId, Result<join::Answer, String>),
+    /// This arrives after the [`Event::Prerequisites`] that holds the stored snapshot.
+    Stored(Result<(), String>),
+}
+
+impl From<JoinEvent> for Event {
+    fn from(event: JoinEvent) -> Self {
+        Self::Join(event)
+    }
 }
 
 /// How far the system has booted.
@@ -84,7 +102,11 @@ pub enum Boot {
 /// whether anything else, such as the IKE daemon charon, is missing.
 #[derive(Clone, Debug, Default)]
 pub struct Prerequisites {
+    /// The branch's own snapshots.
     pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    pub join_snapshot: Option<(SnapshotName, Arc<Snapshot>)>,
+    /// If the box makes its own keys, an unused one for its next rotation.
+    pub next_key: Option<BoxKey>,
     /// Why no tunnel can be tried at all.
     pub missing: Option<StepError>,
     /// The host name, used as the branch's name when there is no snapshot.
@@ -142,6 +164,11 @@ pub enum Action {
     TryLogin(AttemptId),
     CheckIn(AttemptId, Box<CheckIn>),
     StoreSnapshot(Update),
+    /// Reads the key with which this hardware applies to join, or makes and stores one.
+    LoadJoinKey(Hardware),
+    AskToJoin(AttemptId, SignedApplication),
+    /// Stores the snapshot that joining has brought, as BRANCH-POSTSTAGING.
+    StoreJoined(Arc<Snapshot>),
     /// Ends each open login whose key has none of these fingerprints.
     EndLoginsExcept(BTreeSet<String>),
     Change(Job),

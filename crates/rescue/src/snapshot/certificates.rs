@@ -46,6 +46,7 @@ pub fn bundle(cert: Vec<u8>, key: Vec<u8>, ca: Vec<u8>) -> Result<Certificate, M
             .chain(trusted_until)
             .min()
             .unwrap_or_default(),
+        shared_secret: None,
     })
 }
 

@@ -40,6 +40,13 @@ pub struct Snapshots {
     pub warnings: Vec<String>,
 }
 
+impl Snapshots {
+    /// The usable snapshots that are this box's own, and not for joining.
+    pub fn own(&self) -> impl Iterator<Item = &(SnapshotName, Arc<Snapshot>)> {
+        self.usable.iter().filter(|(_, snapshot)| !snapshot.is_for_joining())
+    }
+}
+
 impl Store {
     pub fn new(state_dir: &Path, config: &Path) -> Self {
         let dir = state_dir.join("snapshots");

@@ -12,8 +12,8 @@ use vsup_model::time::{Interval, WallTime};
 
 #[derive(Serialize)]
 pub struct View {
-    branch: Label,
-    chassis_id: Label,
+    #[serde(flatten)]
+    holder: Holder,
     auth: Auth,
     controllers: Vec<Controller>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -24,6 +24,13 @@ pub struct View {
     login: Option<Login>,
     #[serde(skip_serializing_if = "Option::is_none")]
     check_in: Option<Interval>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Holder {
+    Branch { branch: Label, chassis_id: Label },
+    Image { join_key: Label },
 }
 
 #[derive(Serialize)]
@@ -92,8 +99,14 @@ impl View {
             remote_psk: controller.remote_psk.as_ref().map(key),
         });
         Self {
-            branch: snapshot.branch.clone(),
-            chassis_id: snapshot.chassis_id.clone(),
+            holder: if snapshot.is_for_joining() {
+                Holder::Image { join_key: snapshot.branch.clone() }
+            } else {
+                Holder::Branch {
+                    branch: snapshot.branch.clone(),
+                    chassis_id: snapshot.chassis_id.clone(),
+                }
+            },
             auth: match &snapshot.credential {
                 Credential::Psk(psk) => Auth::Psk { id, psk: key(psk) },
                 Credential::Certificate(certificate) => Auth::Certificate {
@@ -102,7 +115,12 @@ impl View {
                     valid_until: Some(certificate.not_after),
                     ca: certificate.authorities.concat(),
                     cert: certificate.cert.clone(),
-                    key: masked(certificate.key.reveal().into()),
+                    // A key that the box has made never leaves it.
+                    key: if snapshot.has_joined() {
+                        MASK.into()
+                    } else {
+                        masked(certificate.key.reveal().into())
+                    },
                 },
             },
             controllers: controllers.collect(),

@@ -13,7 +13,9 @@ use vsup_model::config::{input, yaml};
 use vsup_model::endpoint::{Host, HttpUrl, Subnet};
 use vsup_model::login::Login;
 use vsup_model::name::Label;
-use vsup_model::snapshot::{Controller, Credential, Identity, Proposals, Psk, Snapshot, Wan};
+use vsup_model::snapshot::{
+    Controller, Credential, Identity, Origin, Proposals, Psk, Snapshot, Wan,
+};
 use vsup_model::text::{MASK, Secret};
 use vsup_model::time::Interval;
 
@@ -31,8 +33,10 @@ pub fn parse(path: &Path, text: &str) -> Result<Snapshot, InvalidFile> {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SnapshotFile {
-    branch: Label,
-    chassis_id: Label,
+    branch: Option<Label>,
+    chassis_id: Option<Label>,
+    /// The name of a join key, in place of `branch` and `chassis_id`.
+    join_key: Option<Label>,
     auth: AuthFile,
     controllers: Vec<ControllerFile>,
     #[serde(default)]
@@ -71,6 +75,17 @@ struct ControllerFile {
 
 impl SnapshotFile {
     fn validate(self, base: &Path) -> Result<Snapshot, Mistake> {
+        let (branch, chassis_id, origin) = match (self.branch, self.chassis_id, self.join_key) {
+            (Some(branch), Some(chassis_id), None) => (branch, chassis_id, Origin::Enrolled),
+            (None, None, Some(name)) => (name.clone(), name, Origin::JoinKey),
+            (_, _, Some(_)) => {
+                return Err(
+                    Mistake::new("a join snapshot has no branch and no chassis_id").at("join_key")
+                );
+            }
+            (None, _, None) => return Err(Mistake::new("`branch` is missing; add it")),
+            (Some(_), None, None) => return Err(Mistake::new("`chassis_id` is missing; add it")),
+        };
         let credential = self.auth.credential(base).map_err(|mistake| mistake.at("auth"))?;
         if self.controllers.is_empty() {
             return Err(Mistake::new("list at least one").at("controllers"));
@@ -83,14 +98,20 @@ impl SnapshotFile {
         {
             return Err(Mistake::new("it needs a controller with an alarm_url").at("check_in"));
         }
+        if origin == Origin::JoinKey
+            && controllers.iter().any(|controller| controller.alarm_url.is_none())
+        {
+            return Err(Mistake::new("each needs an alarm_url, at which the box asks to join")
+                .at("controllers"));
+        }
         let has_tls = controllers.iter().any(|controller| controller.tls_port.is_some());
         if let Some(index) = self.wans.iter().position(|wan| wan.proxy.is_some() && !has_tls) {
             let fix = "only TLS can pass a proxy; give a controller its tls_port";
             return Err(Mistake::new(fix).at("proxy").at(index).at("wans"));
         }
         Ok(Snapshot {
-            branch: self.branch,
-            chassis_id: self.chassis_id,
+            branch,
+            chassis_id,
             controllers,
             id: self.auth.id,
             credential,
@@ -100,6 +121,7 @@ impl SnapshotFile {
             login: self.login,
             check_in: self.check_in,
             imported: None,
+            origin,
         })
     }
 }

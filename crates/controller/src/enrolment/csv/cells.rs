@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use vsup_model::config::snapshot_rules::check_wan;
+use vsup_model::join::is_filler;
 use vsup_model::label::Assignment;
 use vsup_model::snapshot::{Wan, WanAddress};
 
@@ -134,10 +135,21 @@ pub fn check_chassis_id(value: &str) -> Result<(), String> {
     check(&Column::ChassisId, value)
 }
 
+pub fn require_no_filler(value: &str) -> Result<(), String> {
+    if !is_filler(value) {
+        return Ok(());
+    }
+    Err(format!(
+        "`{value}` is what unprogrammed firmware reports, on many boxes; give the serial on the box's \
+         label, or let the box join and approve it"
+    ))
+}
+
 fn is_no_serial(value: &str) -> bool {
     let letters = letters(value);
     let has_digit = value.contains(char::is_numeric);
     letters.chars().all(|c| c == 'x' || c == '0')
+        || is_filler(value)
         || NONE.contains(&&*letters)
         || [letters.trim_end_matches(char::is_numeric), &first_word(value)]
             .iter()

@@ -48,12 +48,68 @@ pub struct Columns {
     pub may_hold_address: Vec<usize>,
 }
 
+/// The headings by which NetBox's export of devices is known. Its `Site` is no branch's name, and its
+/// addresses are not the WAN's.
+const NETBOX: [&str; 6] = ["Name", "Status", "Site", "Role", "Type", "Serial number"];
+
+/// The columns that the operator has named, each with its heading. An empty heading means none.
+#[derive(Default)]
+pub struct Chosen(Vec<(Column, String)>);
+
+impl Chosen {
+    pub fn new(headings: &BTreeMap<String, String>) -> Result<Self, String> {
+        let choice = |(field, heading): (&String, &String)| match column(field) {
+            Some((column, Fit::Exact | Fit::Possible)) => Ok((column, heading.trim().to_owned())),
+            _ => Err(format!(
+                "--column: `{field}` is no field; name one such as branch, chassis_id or label_region"
+            )),
+        };
+        headings.iter().map(choice).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn is_heading(&self, cells: &[String]) -> bool {
+        let found = Vec::from_iter(self.identify(cells).map(|((column, _), _)| column));
+        let named =
+            self.0.iter().filter(|(_, heading)| !heading.is_empty()).map(|(column, _)| column);
+        named.chain(&[Column::Branch, Column::ChassisId]).all(|wanted| found.contains(wanted))
+    }
+
+    /// What to say of a file in which no row is the heading.
+    pub fn advice(&self) -> String {
+        let named = self.0.iter().filter(|(_, heading)| !heading.is_empty());
+        let named =
+            String::from_iter(named.map(|(_, heading)| format!(", and a heading `{heading}`")));
+        format!(
+            "no row names the columns; branch and chassis_id are needed{named}. `--column branch=HEADING` names one"
+        )
+    }
+
+    /// Yields what each known heading stands for, and its position.
+    fn identify(&self, heading: &[String]) -> impl Iterator<Item = ((Column, Fit), usize)> {
+        let is_netbox = is_netbox(heading);
+        heading.iter().zip(0..).flat_map(move |(title, at)| {
+            let is_named = |(_, wanted): &&(Column, String)| {
+                !wanted.is_empty() && wanted.to_lowercase() == title.trim().to_lowercase()
+            };
+            let named = Vec::from_iter(
+                self.0.iter().filter(is_named).map(|(column, _)| (column.clone(), Fit::Exact)),
+            );
+            let is_open =
+                |(column, _): &(Column, Fit)| self.0.iter().all(|(chosen, _)| chosen != column);
+            let may_guess = !is_netbox || ["Name", "Serial number"].contains(&title.trim());
+            let guess =
+                column(title).filter(|(column, _)| may_guess || matches!(column, Column::Label(_)));
+            let guess = guess.filter(is_open).filter(|_| named.is_empty());
+            named.into_iter().chain(guess).map(move |meaning| (meaning, at))
+        })
+    }
+}
+
 impl Columns {
     /// Identifies the columns from the heading row. Also returns a warning for each unused column.
-    pub fn of(heading: Vec<String>) -> Result<(Self, Vec<String>), String> {
+    pub fn of(heading: Vec<String>, chosen: &Chosen) -> Result<(Self, Vec<String>), String> {
         let titles = || heading.iter().zip(0..).filter(|(title, _)| !title.is_empty());
-        let mut known: Vec<_> =
-            titles().filter_map(|(title, at)| Some((column(title)?, at))).collect();
+        let mut known = Vec::from_iter(chosen.identify(&heading));
         known.sort();
         let mut best: BTreeMap<Column, (Fit, usize)> = BTreeMap::new();
         for ((column, fit), at) in known {
@@ -65,7 +121,7 @@ impl Columns {
                 let first = &heading[first];
                 let second = &heading[at];
                 return Err(format!(
-                    "there are two columns for one thing, `{first}` and `{second}`; keep one"
+                    "there are two columns for one thing, `{first}` and `{second}`; keep one, or choose with --column"
                 ));
             }
         }
@@ -73,13 +129,18 @@ impl Columns {
         let unused = titles().filter(|(_, at)| !used.contains(at));
         let has_address =
             best.keys().any(|column| matches!(column, Column::Wan(_, WanField::Address)));
+        let is_address_settled = is_netbox(&heading)
+            || chosen
+                .0
+                .iter()
+                .any(|(column, _)| matches!(column, Column::Wan(_, WanField::Address)));
         let is_inner = |title: &str| {
             let title = title.to_lowercase().replace("vlan", "");
             ["lan", "loopback", "management", "mgmt"].iter().any(|word| title.contains(word))
         };
         let may_hold_address = unused
             .clone()
-            .filter(|(title, _)| !has_address && !is_inner(title))
+            .filter(|(title, _)| !has_address && !is_address_settled && !is_inner(title))
             .map(|(_, at)| at)
             .collect();
         let warnings =
@@ -100,15 +161,13 @@ impl Columns {
     }
 
     /// Whether another heading row has the same columns as this one, in the same positions.
-    pub fn are_those_of(&self, heading: Vec<String>) -> bool {
-        Self::of(heading).is_ok_and(|(other, _)| other.places == self.places)
+    pub fn are_those_of(&self, heading: Vec<String>, chosen: &Chosen) -> bool {
+        Self::of(heading, chosen).is_ok_and(|(other, _)| other.places == self.places)
     }
 }
 
-pub fn is_heading(cells: &[String]) -> bool {
-    let has =
-        |wanted| cells.iter().filter_map(|title| column(title)).any(|(found, _)| found == wanted);
-    has(Column::Branch) && has(Column::ChassisId)
+fn is_netbox(heading: &[String]) -> bool {
+    NETBOX.iter().all(|wanted| heading.iter().any(|title| title.trim() == *wanted))
 }
 
 fn column(title: &str) -> Option<(Column, Fit)> {

@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::Path;
 
-pub use cells::check_chassis_id;
-use columns::{Columns, is_heading};
+pub use cells::{check_chassis_id, require_no_filler};
+pub use columns::Chosen;
+use columns::Columns;
 use encoding_rs::Encoding;
 use rows::{Row, Rows};
 use unicode_normalization::UnicodeNormalization;
@@ -18,6 +19,7 @@ use vsup_model::config::input::InvalidFile;
 use vsup_model::label::folded;
 use vsup_model::name::Label;
 
+use super::keys::{KeyKind, KeySource};
 use super::{Applicant, Enrolment};
 use crate::config::ControllerConfig;
 
@@ -45,9 +47,10 @@ pub struct Enrolled {
 
 impl<'a> Sheet<'a> {
     /// Parses `text` as a CSV list of branches. `path` is used only to name the file in errors.
-    pub fn parse(path: &'a Path, text: &str) -> Result<Self, InvalidFile> {
+    pub fn parse(path: &'a Path, text: &str, chosen: &Chosen) -> Result<Self, InvalidFile> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let mut rows = Rows::new(&text);
+        let is_heading = |cells: &[String]| chosen.is_heading(cells);
+        let mut rows = Rows::new(&text, is_heading);
         let delimiter = rows.delimiter;
         let fenced = |row: &Row| row.cells[0].starts_with("```");
         // A title or some notes may stand above the table.
@@ -58,11 +61,7 @@ impl<'a> Sheet<'a> {
                 return Err(InvalidFile::new(path, None, "the file is empty"));
             }
             None => {
-                return Err(at_row(
-                    path,
-                    1,
-                    "no row names the columns; branch and chassis_id are needed",
-                ));
+                return Err(at_row(path, 1, chosen.advice()));
             }
             Some(Err((number, problem))) => return Err(at_row(path, number, problem)),
             Some(Ok(row)) if fenced(&row) => {
@@ -70,15 +69,15 @@ impl<'a> Sheet<'a> {
             }
             Some(Ok(row)) => row,
         };
-        let (columns, warnings) =
-            Columns::of(heading.cells).map_err(|problem| at_row(path, heading.number, problem))?;
+        let (columns, warnings) = Columns::of(heading.cells, chosen)
+            .map_err(|problem| at_row(path, heading.number, problem))?;
         let mut sheet = Self { path, applicants: Vec::new(), errors: Vec::new(), warnings };
         for row in rows {
             let (number, applicant) = match row {
                 Err((number, problem)) => (number, Err(problem.into())),
                 // A second heading appears where two lists were pasted together.
                 Ok(Row { number, cells }) if is_heading(&cells) => {
-                    if columns.are_those_of(cells) {
+                    if columns.are_those_of(cells, chosen) {
                         continue;
                     }
                     let problem = "this heading differs from the first; enrol each list by itself";
@@ -117,6 +116,7 @@ impl<'a> Sheet<'a> {
         self,
         config: &ControllerConfig,
         enrolment: &mut Enrolment,
+        is_for_joining: bool,
     ) -> Result<Enrolled, Vec<InvalidFile>> {
         let Self { path, applicants, mut errors, mut warnings } = self;
         let known = |branch: &super::Branch| (branch.name.clone(), branch.chassis_id.clone());
@@ -131,7 +131,9 @@ impl<'a> Sheet<'a> {
         let mut revoked = 0;
         let mut rows_by_name = HashMap::new();
         let mut rows_by_chassis = HashMap::new();
+        let source = if is_for_joining { KeySource::BoxLater } else { KeySource::Controller };
         for (number, applicant) in applicants {
+            let applicant = Applicant { source, ..applicant };
             let name = applicant.name.clone();
             let chassis_id = applicant.chassis_id.as_deref().unwrap_or_default().to_owned();
             let before = by_name.get(&folded(&name));
@@ -152,6 +154,9 @@ impl<'a> Sheet<'a> {
                 .get(&folded(&chassis_id))
                 .filter(|holder| folded(holder) != folded(&name));
             let duplicate = first.iter().find(|(_, _, first_row)| *first_row != number);
+            let is_awaited = before
+                .and_then(|(known, _)| enrolment.get(known))
+                .is_some_and(|known| known.key_kind() == KeyKind::Awaited);
             let problem = match (duplicate, before, holder) {
                 (Some((what, value, first)), ..) => {
                     Some(format!("duplicate {what} {value}, first in row {first}"))
@@ -170,9 +175,11 @@ impl<'a> Sheet<'a> {
                 (_, Some((_, present)), _) if **present != chassis_id && is_revoked => {
                     Some(format!("the box {chassis_id} was replaced by {present}; update the row"))
                 }
-                (_, Some((_, present)), _) if **present != chassis_id => {
-                    warnings.push(format!("row {number}: {}", keeps_its_key(&name, present)));
-                    None
+                (_, Some((_, present)), _) if **present != chassis_id && !is_awaited => {
+                    Some(format!(
+                        "{name} is the box {present}, whose key would go on working. For a swapped box, use \
+                     `replace` or `approve`; to correct a typo, use `enroll NAME --chassis-id`"
+                    ))
                 }
                 _ => None,
             };
@@ -201,6 +208,10 @@ impl<'a> Sheet<'a> {
         }
         Ok(Enrolled { names, revoked, warnings })
     }
+}
+
+pub fn has_a_key(name: &str) -> String {
+    format!("{name} has a key from this controller; to let a new box join, use `replace --join`")
 }
 
 pub fn keeps_its_key(name: &str, old_chassis_id: &str) -> String {

@@ -4,8 +4,6 @@ use std::io::{self, Read};
 
 use csv::StringRecord;
 
-use super::columns::is_heading;
-
 const MAX_ROW_BYTES: usize = 64 << 10;
 /// How many rows a title and notes above the table may take.
 const LINES_BEFORE_HEADING: usize = 200;
@@ -44,7 +42,7 @@ impl Read for Limited<'_> {
 impl<'a> Rows<'a> {
     /// Starts reading rows, and detects the delimiter. Lines in `text` must end in `\n`, not
     /// `\r\n`.
-    pub fn new(text: &'a str) -> Self {
+    pub fn new(text: &'a str, is_heading: impl Fn(&[String]) -> bool) -> Self {
         let (delimiter, body) = match text.trim_start_matches('"').as_bytes() {
             [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', delimiter, ..] => {
                 (*delimiter, text.split_once('\n').map_or("", |(_, rest)| rest))

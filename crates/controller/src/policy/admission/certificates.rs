@@ -48,7 +48,7 @@ impl Certificates {
         let before = self.refused.clone();
         more.truncate(MAX_REFUSED);
         self.refused.extend(more.into_iter().filter(|id| !before.contains(id)));
-        self.refused.retain(|id| table.with_id(id).is_none());
+        self.refused.retain(|id| table.with_id(id).is_none() && !table.is_join_key(id));
         self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSED));
         if is_new || self.refused != before {
             // Number the revocation list by the time since boot, so that the number also exceeds

@@ -3,6 +3,7 @@
 //! Actions must be carried out in order, and all of them before the next event.
 
 mod certificates;
+pub mod joins;
 pub mod keys;
 mod leases;
 pub mod loaded_connections;
@@ -17,10 +18,12 @@ use loaded_connections::{FOR_ONE_ORIGIN, Grant, LoadedConnections, Origin};
 use shared_connection::{FOR_CERTIFICATES, SharedConnection, SharedConnectionRecord};
 use vsup_model::name::Label;
 
+use self::joins::JoinConnections;
 use super::branch_table::BranchTable;
 use crate::config::Auth;
 use crate::enrolment::Branch;
 use crate::enrolment::authority::Authority;
+use crate::enrolment::keys::KeyKind;
 
 type Context<'a> = vsup_policy::context::Context<'a, Action>;
 
@@ -77,6 +80,7 @@ pub enum Action {
     /// Report that charon now enforces the enrolment with this serial number.
     Confirm(u64),
     Connected(Label),
+    JoinerConnected,
     Info(String),
     Warn(String),
 }
@@ -90,9 +94,18 @@ pub enum Request {
     ClearKeys,
     SetKeyChecksum(Option<Ipv6Addr>),
     LoadAuthority(Authority),
-    LoadRevocations { ids: Vec<String>, number: u64 },
-    LoadShared { name: String, auth: Auth, leases: bool },
+    LoadRevocations {
+        ids: Vec<String>,
+        number: u64,
+    },
+    LoadShared {
+        name: String,
+        auth: Auth,
+        leases: bool,
+    },
     LoadConnection(Branch, Origin),
+    /// Loads the connection of the join key that has this identity.
+    LoadJoinConnection(String),
     UnloadConnection(String),
     UnloadPool(String),
     Terminate(u32),
@@ -106,6 +119,7 @@ pub struct Admission {
     shared: SharedConnection,
     leases: Leases,
     connections: LoadedConnections,
+    joins: JoinConnections,
     /// The serial number of an enrolment that will be confirmed once the open tunnels have been
     /// checked against it.
     unconfirmed: Option<u64>,
@@ -136,15 +150,17 @@ impl Admission {
             shared: SharedConnection::attach(&keys, found.record, &found.connections),
             keys,
             connections: LoadedConnections::default(),
+            joins: JoinConnections::default(),
             unconfirmed: Some(serial),
         };
         admission.certificates.follow(cx, table, Vec::new());
+        admission.joins.follow(cx, table);
         admission.store(cx);
         admission.settle(cx);
         // Unload the connections that charon already has, since their subnets or the controller's
         // id may have changed. Unloading does not affect established tunnels.
         for name in found.connections {
-            if !admission.shared.has_loaded(&name) {
+            if !admission.shared.has_loaded(&name) && !admission.joins.has_loaded(&name) {
                 cx.act(Request::UnloadConnection(name));
             }
         }
@@ -160,6 +176,7 @@ impl Admission {
             Event::Up(sa) if !shared_connection::is_shared(&sa.connection) => {}
             Event::Up(sa) if sa.addresses.is_empty() => self.admit(cx, table, &sa),
             Event::Up(_) => self.leases.saw_one_given(),
+            Event::Down(sa) if joins::is_for_joining(&sa.connection) => table.joiner_left(&sa),
             Event::Down(sa) if table.closed(&sa.remote_id, sa.number) => {
                 cx.act(Action::Info(format!("{} has disconnected", sa.remote_id)));
             }
@@ -202,17 +219,21 @@ impl Admission {
             table.with_id(&caller.identity).is_none_or(|now| handle(&now) != handle(caller))
         };
         let ended: Vec<_> = earlier
-            .filter(|caller| caller.auth() == Auth::Certificate && is_outdated(caller))
+            .filter(|caller| {
+                matches!(caller.key_kind(), KeyKind::Seed | KeyKind::OfTheBox(_))
+                    && is_outdated(caller)
+            })
             .collect();
         withdrawn.extend(ended.iter().map(handle));
-        self.certificates.follow(
-            cx,
-            table,
-            ended.iter().map(|caller| caller.identity.to_lowercase()).collect(),
-        );
+        let ended = ended.iter().map(|caller| caller.identity.to_lowercase());
+        self.certificates.follow(cx, table, ended.collect());
+        // A join key's connection needs the authority, so this comes after the certificates.
+        let ended_join_keys = self.joins.follow(cx, table);
+        let is_join_key_withdrawn = !ended_join_keys.is_empty();
+        self.certificates.follow(cx, table, ended_join_keys);
         self.store(cx);
         self.unconfirmed = Some(serial);
-        if withdrawn.is_empty() {
+        if withdrawn.is_empty() && !is_join_key_withdrawn {
             return self.load_enrolment(cx, table);
         }
         for name in withdrawn {
@@ -311,6 +332,9 @@ impl Admission {
     /// Records a tunnel, or ends the tunnel if its key has been withdrawn. A key can be withdrawn
     /// even in the middle of a handshake.
     fn opened(&mut self, cx: &mut Context, table: &mut BranchTable, sa: &IkeSa) {
+        if joins::is_for_joining(&sa.connection) {
+            return self.joins.opened(cx, table, sa);
+        }
         let Some(caller) = table.with_id(&sa.remote_id).filter(|caller| self.proves(sa, caller))
         else {
             return cx.act(Request::Terminate(sa.number));

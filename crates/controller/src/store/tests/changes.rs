@@ -111,7 +111,7 @@ fn a_replacement_after_a_revocation_keeps_the_id_the_labels_and_the_history() {
     assert!(history[0].starts_with("raised branch-in-maintenance-mode"), "{history:?}");
     assert_eq!(host.names(), NONE);
 
-    host.run(Replace { name: "A".into(), chassis_id: "SN-NEW".parse().unwrap() });
+    host.run(Replace { name: "A".into(), chassis_id: "SN-NEW".parse().unwrap(), join: false });
     let new = host.branch("A");
     assert_eq!((new.id, &new.labels, new.management_ip), (old.id, &old.labels, old.management_ip));
     assert!(new.key != old.key && new.identity != old.identity);

@@ -194,6 +194,7 @@ fn application(name: &str) -> Enroll {
         name: name.parse().unwrap(),
         chassis_id: format!("SN-{name}").parse().ok(),
         hub: false,
+        join: false,
         labels: [].into(),
         wans: None,
     }

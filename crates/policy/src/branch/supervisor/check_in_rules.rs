@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use vsup_model::check_in;
 use vsup_model::check_in::{Answer, CheckIn, HealthReport};
+use vsup_model::join::BoxKey;
 use vsup_model::journal::Kind;
 use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
@@ -13,6 +14,7 @@ use vsup_model::status::{DrillReport, ServiceState};
 use vsup_model::time::{Interval, brief};
 
 use super::Supervisor;
+use super::join_rules::Need;
 use crate::branch::alarms::Destination;
 use crate::branch::call::{Call, Progress};
 use crate::branch::check_in::{Cycle, Purpose, Reached, Stage, Summoned};
@@ -43,7 +45,9 @@ impl Supervisor {
         // Abort the trial of a new snapshot in maintenance mode, so that a rescue never uses an
         // unproven snapshot.
         let ends_trial = check_ins.trial().is_some() && self.state.maintenance.is_on();
-        let can_run = self.boot == Boot::Finished && self.prerequisites.missing.is_none();
+        let can_run = self.boot == Boot::Finished
+            && self.prerequisites.missing.is_none()
+            && (self.need_to_join() == Need::None || self.state.maintenance.is_on());
         if can_run
             && !ends_trial
             && let Some(interval) = self.interval()
@@ -257,7 +261,7 @@ impl Supervisor {
         true
     }
 
-    fn report(
+    pub(super) fn report(
         &self,
         cx: &Context,
         tunnel: &Tunnel,
@@ -304,6 +308,7 @@ impl Supervisor {
             summons: self.state.check_ins.summons.as_ref().map(|summons| summons.id),
             stored_id: self.stored_snapshot(tunnel).map(|snapshot| snapshot.id.clone()),
             is_trial,
+            next_key: self.prerequisites.next_key.as_ref().map(BoxKey::public),
         }
     }
 

@@ -5,6 +5,7 @@ mod alarm_rules;
 mod auto_confirm;
 mod change_rules;
 mod check_in_rules;
+mod join_rules;
 mod offer_rules;
 mod orders;
 mod report;
@@ -24,6 +25,7 @@ use vsup_model::route::{Carrier, Route};
 use vsup_model::status::Mode;
 use vsup_model::time::{Moment, Now};
 
+use self::join_rules::Joining;
 use super::alarms::Alarms;
 use super::call::Call;
 use super::change::Changes;
@@ -84,6 +86,7 @@ pub struct Supervisor {
     prerequisites: Prerequisites,
     services: Services,
     rounds: Rounds,
+    joining: Joining,
     carrier: Option<Carrier>,
     /// The WAN links that were down until vsup brought them up for the last tunnel.
     raised_links: Vec<String>,
@@ -129,6 +132,7 @@ impl Supervisor {
             prerequisites: Prerequisites::default(),
             services,
             rounds: Rounds::default(),
+            joining: Joining::default(),
             carrier: None,
             raised_links: Vec::new(),
             turn: Turn::default(),
@@ -157,7 +161,9 @@ impl Supervisor {
     }
 
     pub fn adopt_tunnel(&mut self, now: Moment, route: Route, access: Access) -> AttemptId {
-        self.rounds.adopt(now, route, access)
+        let is_for_joining = route.snapshot.is_for_joining();
+        let rounds = if is_for_joining { &mut self.joining.rounds } else { &mut self.rounds };
+        rounds.adopt(now, route, access)
     }
 
     /// Applies all of `events` to the state, then runs the rules and returns their actions.
@@ -209,14 +215,15 @@ impl Supervisor {
         self.services.needed_pids(name)
     }
 
+    /// The tunnel that is up, which may be one for joining.
     pub fn tunnel(&self) -> Option<&Tunnel> {
-        self.rounds.up()
+        self.rounds.up().or(self.joining.rounds.up())
     }
 
     /// Whether the tunnel was opened only for a routine check-in. vsup writes nothing to flash
     /// storage about such a tunnel.
     pub fn is_quiet(&self) -> bool {
-        self.rounds.is_quiet()
+        self.rounds.is_quiet() && !self.joining.rounds.is_up()
     }
 
     fn with_context<T>(
@@ -274,12 +281,15 @@ impl Supervisor {
                     self.state.maintenance.count(cx, &self.settings, counted);
                 }
             }
+            Event::Tunnel(id, event) if Joining::owns(id) => {
+                self.joining.rounds.handle(cx, id, event)
+            }
             Event::Tunnel(_, TunnelEvent::Heard) => {
                 self.state.alarms.heard();
                 self.note_tunnel_heard();
             }
             Event::Tunnel(id, event) => self.rounds.handle(cx, id, event),
-            Event::Disconnected => self.rounds.disconnected(),
+            Event::Disconnected => self.all_rounds().for_each(Rounds::disconnected),
             Event::Delivered { to, id, outcome } => {
                 for call in self.calls() {
                     call.delivered(&id, &outcome);
@@ -287,8 +297,10 @@ impl Supervisor {
                 self.state.alarms.delivered(cx, &to, &id, outcome);
             }
             Event::NetworkGrew => self.retry_limiter.ask(),
-            Event::WanReady => self.rounds.wan_ready(cx.now),
-            Event::Ports(ports) => self.rounds.set_ports(cx.now, *ports),
+            Event::WanReady => self.all_rounds().for_each(|rounds| rounds.wan_ready(cx.now)),
+            Event::Ports(ports) => {
+                self.all_rounds().for_each(|rounds| rounds.set_ports(cx.now, (*ports).clone()))
+            }
             Event::Reachable(health) => self.reachable_probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),
             Event::LoginTried(id, trial) => {
@@ -297,8 +309,8 @@ impl Supervisor {
                 }
             }
             Event::CheckedIn(id, answer) => {
-                if let Some(call) = self.state.check_ins.call() {
-                    call.answered(id, answer);
+                for call in self.calls() {
+                    call.answered(id, answer.clone());
                 }
             }
             Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
@@ -306,6 +318,7 @@ impl Supervisor {
             Event::RaisedLinks(links) => self.note_raised_links(links),
             Event::Change(done) => self.change_job_done(cx, done),
             Event::GuardRestored(cause) => self.guard_restored(cx.now, cause),
+            Event::Join(event) => self.take_join_event(cx, event),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {
                 self.lifecycle = Lifecycle::ShuttingDown
             }
@@ -313,9 +326,15 @@ impl Supervisor {
         }
     }
 
-    /// The calls to a controller that a drill or a check-in has in progress.
+    /// The calls to a controller that a drill, a check-in or joining has in progress.
     fn calls(&mut self) -> impl Iterator<Item = &mut Call> {
-        self.state.drills.call().into_iter().chain(self.state.check_ins.call())
+        [self.state.drills.call(), self.state.check_ins.call(), self.joining.call()]
+            .into_iter()
+            .flatten()
+    }
+
+    fn all_rounds(&mut self) -> impl Iterator<Item = &mut Rounds> {
+        [&mut self.rounds, &mut self.joining.rounds].into_iter()
     }
 
     fn reachable_probed(&mut self, health: Health) {

@@ -23,7 +23,7 @@ impl Supervisor {
     /// The rescue login settings for the tunnel that is up. They come from the stored snapshot, if
     /// there is one, because it may have been updated since the tunnel opened.
     pub fn login(&self) -> Option<&Login> {
-        let tunnel = self.rounds.up()?;
+        let Some(tunnel) = self.rounds.up() else { return self.login_on_trial() };
         self.login_of(
             &tunnel.route.name,
             self.stored_snapshot(tunnel).unwrap_or(&tunnel.route.snapshot),
@@ -195,7 +195,8 @@ impl Supervisor {
             return Ok(None);
         }
         let Some((name, base)) = self.snapshot_of_tunnel() else { return Ok(None) };
-        let snapshot = Arc::new(base.with_offered_tunnel(offer)?);
+        let snapshot =
+            Arc::new(base.with_offered_tunnel(offer, self.prerequisites.next_key.as_ref())?);
         Ok((snapshot != base).then_some(Update { name, base, snapshot }))
     }
 

@@ -12,7 +12,9 @@ impl Supervisor {
         let entered = maintenance.entered.as_ref();
         let seconds = |moment: Option<Moment>| moment.map(|at| now.at.seconds_until(at));
 
-        let mut tunnel = self.rounds.status(now.at);
+        let is_joining = self.joining.rounds.access().is_some();
+        let mut tunnel =
+            if is_joining { &self.joining.rounds } else { &self.rounds }.status(now.at);
         if entered.is_some() && tunnel.state != TunnelState::Up {
             if let Some(missing) = &self.prerequisites.missing {
                 tunnel.error = Some(missing.cause.clone());
@@ -42,7 +44,8 @@ impl Supervisor {
             mode: self.mode(),
             degraded: !self.services.all_ready()
                 || self.unready().is_some()
-                || self.prerequisites.missing.is_some(),
+                || self.prerequisites.missing.is_some()
+                || self.why_moved_disk_keeps_quiet().is_some(),
             reason: entered.map(|entered| entered.cause.reason.clone()),
             since: entered.map(|entered| entered.time),
             since_seconds: entered.map(|entered| now.at.since(entered.at).as_secs()),
@@ -68,6 +71,7 @@ impl Supervisor {
                 change: seconds(self.state.changes.deadline()),
             },
             change: self.state.changes.status(now.at),
+            join: self.join_status(),
             last_drill: self.state.drills.last.clone(),
             warnings,
         }

@@ -56,7 +56,9 @@ impl Supervisor {
     pub(super) fn gates(&self, any_owner_runs: bool) -> Gates {
         let tunnel_turn = matches!(self.turn, Turn::Tunnel { .. });
         let closing_for_owner = self.turn == Turn::Spent && self.rounds.access().is_some();
-        let wans_set_up = self.rounds.access() == Some(Access::Wans);
+        let wans_set_up = [&self.rounds, &self.joining.rounds]
+            .iter()
+            .any(|rounds| rounds.access() == Some(Access::Wans));
         Gates {
             hold: self.state.maintenance.hold_until.is_some(),
             tunnel_has_wan: !any_owner_runs && (tunnel_turn || closing_for_owner || wans_set_up),
@@ -66,7 +68,7 @@ impl Supervisor {
     fn run(&mut self, cx: &mut Context) {
         if self.retry_limiter.take(cx) {
             self.services.end_backoff(cx.now);
-            self.rounds.end_backoff(cx.now);
+            self.all_rounds().for_each(|rounds| rounds.end_backoff(cx.now));
         }
         for counted in self.services.expire(cx) {
             self.state.maintenance.count(cx, &self.settings, counted);
@@ -84,7 +86,9 @@ impl Supervisor {
         self.check_in(cx);
         self.drill(cx);
         let owners = self.share_wan(cx);
+        self.share_initiator(cx);
         self.drive_tunnel(cx, owners);
+        self.join(cx, owners);
 
         let any_owner_runs = matches!(owners, Owners::Busy | Owners::Ready { .. });
         self.services.start_due(cx, self.gates(any_owner_runs));
@@ -109,8 +113,8 @@ impl Supervisor {
         self.services.stop_pending(cx);
         // Close the tunnel last, so that the box stays reachable if a service hangs while stopping.
         if self.services.all_down() {
-            self.rounds.close(cx);
-            if self.rounds.access().is_none() {
+            self.all_rounds().for_each(|rounds| rounds.close(cx));
+            if self.all_rounds().all(|rounds| rounds.access().is_none()) {
                 self.lifecycle = Lifecycle::Over;
                 cx.act(Action::Exit);
             }
@@ -118,6 +122,7 @@ impl Supervisor {
     }
 
     fn drill(&mut self, cx: &mut Context) {
+        let moved = self.why_moved_disk_keeps_quiet();
         let drills = &mut self.state.drills;
         if self.state.maintenance.is_on() {
             let why = "the branch entered maintenance";
@@ -132,7 +137,7 @@ impl Supervisor {
         if self.state.check_ins.cycle.is_none() {
             drills.take_turn(cx, &mut self.rounds, &mut self.state.alarms);
         }
-        let missing = self.prerequisites.missing.as_ref();
+        let missing = self.prerequisites.missing.as_ref().or(moved.as_ref());
         let was_running = drills.is_running();
         drills.settle(cx, &self.rounds, &mut self.state.alarms, missing);
         if was_running && !drills.is_running() {

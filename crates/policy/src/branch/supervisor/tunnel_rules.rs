@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use vsup_model::journal::Kind;
 
+use super::join_rules::Need;
 use super::{Reachability, Supervisor};
 use crate::branch::alarms::Destination;
 use crate::branch::connections::Connections;
@@ -73,9 +74,16 @@ impl Supervisor {
         let want = match self.rounds.is_adopting() {
             Some(Access::Wans) if owner_runs => None,
             Some(access) => Some(Want::any(access)),
+            None if self.yields_to_joining(cx) => None,
             None if in_maintenance => {
                 let want = |access| Want { any_port: self.any_port, ..Want::any(access) };
                 self.access_for_rescue(cx, owners).map(want)
+            }
+            // A routine call from a cloned disk would take the original's tunnel.
+            None if matches!(self.need_to_join(), Need::Unknown | Need::Moved(_))
+                && !self.rounds.is_up() =>
+            {
+                None
             }
             None => self.want_outside_maintenance(cx, owners),
         };

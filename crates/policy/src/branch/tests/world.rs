@@ -249,6 +249,9 @@ impl World {
             }
             Action::Tunnel(Command::Backoff)
             | Action::EndLoginsExcept(_)
+            | Action::LoadJoinKey(_)
+            | Action::AskToJoin(..)
+            | Action::StoreJoined(_)
             | Action::KeepGuarded(_)
             | Action::Record(_)
             | Action::DrillEnded(_)

@@ -40,6 +40,7 @@ impl Charon {
 
     pub fn request(&mut self, request: Request) {
         match request {
+            Request::LoadJoinConnection(_) => panic!("this fleet has no join key"),
             Request::LoadKey(branch) => _ = self.keys.insert(handle(&branch), branch),
             Request::UnloadKey(name) => _ = self.keys.remove(&name),
             Request::ClearKeys => {

@@ -245,6 +245,7 @@ impl Fleet {
 
     fn carry_out(&mut self, action: Action) {
         match action {
+            Action::JoinerConnected => panic!("this fleet has no join key"),
             Action::Charon(request) if (self.is_lost)(&request) => {}
             Action::Charon(request) => self.charon.request(request),
             Action::ListSas => {

@@ -309,8 +309,13 @@ impl Simulation {
             Action::TryLogin(id) => {
                 schedule.after(40, Due::Plain(Event::LoginTried(id, Trial::Shell)))
             }
-            Action::CheckIn(..) | Action::StoreSnapshot(_) | Action::EndLoginsExcept(_) => {
-                panic!("no snapshot has check_in")
+            Action::CheckIn(..)
+            | Action::StoreSnapshot(_)
+            | Action::EndLoginsExcept(_)
+            | Action::LoadJoinKey(_)
+            | Action::AskToJoin(..)
+            | Action::StoreJoined(_) => {
+                panic!("no snapshot has check_in, or is for joining")
             }
             Action::Change(job) => self.change.start(schedule, job),
             Action::Exit => self.exited = true,

@@ -119,6 +119,8 @@ pub fn draw_prerequisites(rng: &mut Rng) -> Prerequisites {
         needs_resends: *name == "alertmanager",
     });
     Prerequisites {
+        join_snapshot: None,
+        next_key: None,
         snapshots,
         missing: None,
         hostname: "host".into(),

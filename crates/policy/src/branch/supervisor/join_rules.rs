@@ -1,0 +1,380 @@
+//! Gets a box from a shared image its own snapshot: asks with the join snapshot, waits to be
+//! admitted, proves the new snapshot by a drill, and only then stores it.
+//!
+//! Joining has its own [`Rounds`], so no alarm and no check-in ever takes a join tunnel for the
+//! branch's. The two share one initiator, and only one of them uses it at a time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use vsup_model::config::LoginKeys;
+use vsup_model::join::{Answer, Application, BoxKey, Hardware, JoinStatus};
+use vsup_model::journal::Kind;
+use vsup_model::login::Login;
+use vsup_model::name::{Label, SnapshotName};
+use vsup_model::offer::Offer;
+use vsup_model::route::{Step, StepError};
+use vsup_model::snapshot::{Origin, Snapshot};
+use vsup_model::time::{Interval, Moment};
+
+use super::Supervisor;
+use crate::branch::alarms::Alarms;
+use crate::branch::call::{Call, Progress};
+use crate::branch::services::Owners;
+use crate::branch::{Action, Boot, Context, JoinEvent};
+use crate::rounds::{Access, AttemptId, Rounds, Want};
+
+/// The ids of joining's attempts start here, far above those of the branch's own.
+const FIRST_ATTEMPT: AttemptId = AttemptId(1 << 48);
+/// A waiting box asks again after a tenth of the time that it has waited, within these limits.
+const ASK_AGAIN_SOONEST: Duration = Duration::from_secs(1);
+const ASK_AGAIN_LATEST: Duration = Duration::from_secs(30);
+const AFTER_REFUSAL: Duration = Duration::from_secs(300);
+const TURN: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(super) struct Joining {
+    pub rounds: Rounds,
+    /// `None` until the hardware has been looked at.
+    hardware: Option<Result<Hardware, String>>,
+    key: Option<BoxKey>,
+    stage: Stage,
+    /// The latest answer or setback, in words.
+    news: Option<String>,
+    setbacks: u32,
+    /// Whether the controller no longer takes the join key. A moved disk then calls as before.
+    is_shut_out: bool,
+    /// The end of joining's turn in a rescue. The next turn is no sooner than `TURN` after it.
+    turn_until: Option<Moment>,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Idle,
+    Pausing {
+        until: Moment,
+    },
+    LoadingKey,
+    /// `awaited` is the tunnel through which a question is under way.
+    Asking {
+        since: Moment,
+        next: Moment,
+        awaited: Option<AttemptId>,
+    },
+    Drilling {
+        snapshot: Arc<Snapshot>,
+        call: Call,
+    },
+    Storing,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need<'a> {
+    None,
+    /// The box has joined, and is yet to learn whether it is still the same hardware.
+    Unknown,
+    /// The box has only a join snapshot.
+    New,
+    /// The disk holds this branch's snapshot, which was made for other hardware.
+    Moved(&'a Label),
+}
+
+impl Default for Joining {
+    fn default() -> Self {
+        Self {
+            rounds: Rounds::numbered_from(FIRST_ATTEMPT),
+            hardware: None,
+            key: None,
+            stage: Stage::Idle,
+            news: None,
+            setbacks: 0,
+            is_shut_out: false,
+            turn_until: None,
+        }
+    }
+}
+
+impl Joining {
+    pub fn owns(id: AttemptId) -> bool {
+        id.0 >= FIRST_ATTEMPT.0
+    }
+
+    pub fn call(&mut self) -> Option<&mut Call> {
+        let Stage::Drilling { call, .. } = &mut self.stage else { return None };
+        Some(call)
+    }
+
+    /// Whether joining may use the initiator although the box is in maintenance.
+    pub fn has_turn(&self, cx: &mut Context) -> bool {
+        self.turn_until.is_some_and(|end| !cx.reached(end))
+    }
+
+    fn note(&mut self, cx: &mut Context, news: String) {
+        if self.news.as_ref() != Some(&news) {
+            cx.record(Kind::Mode, format!("to join, this box waits for {news}"));
+        }
+        self.news = Some(news);
+    }
+
+    fn pause_after(&mut self, cx: &mut Context, setback: String) {
+        self.note(cx, setback);
+        let pause = crate::backoff::wait(FIRST_PAUSE, self.setbacks, AFTER_REFUSAL, cx.rng);
+        self.setbacks = self.setbacks.saturating_add(1);
+        self.stage = Stage::Pausing { until: cx.now + pause };
+    }
+}
+
+impl Supervisor {
+    pub(super) fn need_to_join(&self) -> Need<'_> {
+        if self.prerequisites.join_snapshot.is_none() {
+            return Need::None;
+        }
+        let Some((_, own)) = self.prerequisites.snapshots.first() else { return Need::New };
+        match (&own.origin, &self.joining.hardware) {
+            (Origin::Joined(_), None) => Need::Unknown,
+            (Origin::Joined(then), Some(Ok(now)))
+                if !then.is_same_box(now) && !self.joining.is_shut_out =>
+            {
+                Need::Moved(&own.branch)
+            }
+            _ => Need::None,
+        }
+    }
+
+    /// Why no drill can be run, while the stored snapshot may be in use on another box.
+    pub(super) fn why_moved_disk_keeps_quiet(&self) -> Option<StepError> {
+        let Need::Moved(branch) = self.need_to_join() else { return None };
+        let why = format!("this disk has come from {branch}'s box, and waits to be approved");
+        Some(Step::Snapshot.failed(why))
+    }
+
+    /// The login of the snapshot that is being drilled.
+    pub(super) fn login_on_trial(&self) -> Option<&Login> {
+        self.login_keys
+            .of(&self.joining.rounds.up()?.route.snapshot)
+            .filter(|_| matches!(self.joining.stage, Stage::Drilling { .. }))
+    }
+
+    pub(super) fn join_status(&self) -> Option<JoinStatus> {
+        if matches!(self.need_to_join(), Need::None | Need::Unknown) {
+            return None;
+        }
+        let joining = &self.joining;
+        let application = self.application();
+        let waiting_for = match (&joining.hardware, joining.rounds.error(), &joining.news) {
+            (Some(Err(why)), ..) => format!("its serial: {why}"),
+            (_, Some(error), _) => format!("a tunnel: {error}"),
+            (_, None, Some(news)) => news.clone(),
+            (_, None, None) => "the controller's answer".into(),
+        };
+        Some(JoinStatus {
+            waiting_for,
+            chassis_id: application.as_ref().and_then(Application::chassis_id),
+            fingerprint: application.as_ref().map(|application| application.key.fingerprint()),
+            disk_of: application.and_then(|application| application.disk_of),
+        })
+    }
+
+    pub(super) fn take_join_event(&mut self, cx: &mut Context, event: JoinEvent) {
+        let joining = &mut self.joining;
+        match (event, &joining.stage) {
+            (JoinEvent::Identified(hardware), _) => {
+                // The key belongs to the hardware that it was loaded for.
+                if joining.hardware.as_ref() != Some(&hardware) && joining.call().is_none() {
+                    joining.key = None;
+                    joining.stage = Stage::Idle;
+                }
+                joining.hardware = Some(hardware);
+            }
+            (JoinEvent::KeyLoaded(Ok(key)), Stage::LoadingKey) => {
+                joining.key = Some(key);
+                joining.stage = Stage::Idle;
+            }
+            (JoinEvent::KeyLoaded(Err(why)), Stage::LoadingKey) => {
+                joining.pause_after(cx, format!("a disk on which to keep its key: {why}"));
+            }
+            (JoinEvent::Answered(id, answer), &Stage::Asking { since, awaited, .. })
+                if awaited == Some(id) =>
+            {
+                self.take_answer(cx, since, answer);
+            }
+            (JoinEvent::Stored(Ok(())), _) => {
+                cx.record(Kind::Mode, "joined the fleet");
+                joining.stage = Stage::Idle;
+                joining.key = None;
+                joining.news = None;
+                self.state.drills.last = None;
+                self.state.check_ins.due = Some(cx.now);
+            }
+            (JoinEvent::Stored(Err(why)), _) => {
+                joining.pause_after(cx, format!("a disk on which to keep its snapshot: {why}"));
+            }
+            (JoinEvent::KeyLoaded(_) | JoinEvent::Answered(..), _) => {}
+        }
+    }
+
+    /// Gives joining a turn if a moved disk's rescue fails for its key, which an approval has ended.
+    pub(super) fn share_initiator(&mut self, cx: &mut Context) {
+        let is_refused = self.rounds.round_failure().is_some_and(|error| error.step > Step::Ike);
+        if is_refused
+            && matches!(self.need_to_join(), Need::Moved(_))
+            && self.joining.turn_until.is_none_or(|end| cx.reached(end + TURN))
+        {
+            self.joining.turn_until = Some(cx.now + TURN);
+            self.joining.stage = Stage::Idle;
+        }
+    }
+
+    /// Whether the branch's own tunnel must leave the initiator to joining.
+    pub(super) fn yields_to_joining(&self, cx: &mut Context) -> bool {
+        let is_moved = matches!(self.need_to_join(), Need::Moved(_));
+        self.joining.rounds.access().is_some() || (is_moved && self.joining.has_turn(cx))
+    }
+
+    pub(super) fn join(&mut self, cx: &mut Context, owners: Owners) {
+        let is_due = match self.need_to_join() {
+            Need::New => true,
+            // A rescue with the snapshot that the disk has comes first.
+            Need::Moved(_) => !self.state.maintenance.is_on() || self.joining.has_turn(cx),
+            Need::None | Need::Unknown => false,
+        };
+        let is_free = self.rounds.access().is_none() && self.boot != Boot::Waiting;
+        let wanted = if is_due && is_free { self.advance_join(cx) } else { None };
+        let Some(wanted) = wanted else {
+            if matches!(self.joining.stage, Stage::Asking { .. } | Stage::Drilling { .. }) {
+                self.joining.stage = Stage::Idle;
+            }
+            return self.joining.rounds.close(cx);
+        };
+        let access = match owners {
+            Owners::None | Owners::Down { due: false, .. } => Access::Wans,
+            Owners::Down { .. } | Owners::Busy | Owners::Ready { .. } => Access::HostRoutes,
+        };
+        let want = Want { any_port: self.any_port, ..Want::any(access) };
+        let rounds = &mut self.joining.rounds;
+        let is_outdated = rounds.up().is_some_and(|tunnel| tunnel.route.snapshot != wanted.1);
+        rounds.set_snapshots(cx.now, &[wanted]);
+        // Go straight on to the next tunnel, so that the WAN stays set up.
+        if is_outdated {
+            rounds.give_way(cx);
+        }
+        rounds.settle(cx, Some(&want));
+    }
+
+    /// Takes the next step. Returns the snapshot with which a tunnel is now wanted.
+    fn advance_join(&mut self, cx: &mut Context) -> Option<(SnapshotName, Arc<Snapshot>)> {
+        let join_snapshot = self.prerequisites.join_snapshot.clone()?;
+        let hardware = self.joining.hardware.clone()?.ok()?;
+        let application = self.application();
+        let joining = &mut self.joining;
+        if matches!(joining.stage, Stage::Pausing { until } if cx.reached(until)) {
+            joining.stage = Stage::Idle;
+        }
+        if matches!(joining.stage, Stage::Idle) {
+            joining.rounds.restart_round(cx.now);
+            joining.stage = Stage::Asking { since: cx.now, next: cx.now, awaited: None };
+            if joining.key.is_none() {
+                cx.act(Action::LoadJoinKey(hardware));
+                joining.stage = Stage::LoadingKey;
+            }
+        }
+        match &mut joining.stage {
+            Stage::Asking { next, awaited, .. } => {
+                let failure = joining.rounds.round_failure();
+                joining.is_shut_out |=
+                    failure.is_some_and(|error| error.step == Step::Authentication);
+                let tunnel = joining.rounds.up().filter(|up| up.route.snapshot == join_snapshot.1);
+                if let Some(tunnel) = tunnel.filter(|tunnel| *awaited != Some(tunnel.id))
+                    && cx.reached(*next)
+                {
+                    *awaited = Some(tunnel.id);
+                    cx.act(Action::AskToJoin(tunnel.id, joining.key.as_ref()?.sign(&application?)));
+                }
+                Some(join_snapshot)
+            }
+            Stage::Drilling { .. } => self.advance_drill(cx),
+            Stage::Idle | Stage::Pausing { .. } | Stage::LoadingKey | Stage::Storing => None,
+        }
+    }
+
+    fn take_answer(&mut self, cx: &mut Context, since: Moment, answer: Result<Answer, String>) {
+        let pause = (cx.now.since(since) / 10).clamp(ASK_AGAIN_SOONEST, ASK_AGAIN_LATEST);
+        self.joining.stage = Stage::Asking { since, next: cx.now + pause, awaited: None };
+        match answer {
+            Err(why) => self.joining.rounds.give_up(cx, Step::Alarm.failed(why)),
+            Ok(Answer::Waiting(what)) => self.joining.note(cx, what),
+            Ok(Answer::Refused(why)) => {
+                self.joining.note(cx, why);
+                self.joining.stage = Stage::Pausing { until: cx.now + AFTER_REFUSAL };
+            }
+            Ok(Answer::Admitted(offer)) => match self.admitted_snapshot(offer) {
+                Ok(snapshot) => {
+                    cx.record(Kind::Mode, format!("admitted as {}", snapshot.branch));
+                    let call = Call::check_in(cx.now);
+                    self.joining.rounds.forget_failures();
+                    self.joining.stage = Stage::Drilling { snapshot: snapshot.into(), call };
+                }
+                Err(why) => {
+                    self.joining.pause_after(cx, format!("a snapshot that it can use: {why}"))
+                }
+            },
+        }
+    }
+
+    /// The join snapshot stands for what an operator has imported, so its `login` limits the offer.
+    fn admitted_snapshot(&self, offer: serde_json::Value) -> Result<Snapshot, &'static str> {
+        let offer: Offer =
+            serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
+        let (_, base) =
+            self.prerequisites.join_snapshot.as_ref().ok_or("the join snapshot is gone")?;
+        let hardware = self.application().ok_or("the hardware has changed")?.hardware;
+        let with_login = base.with_offered_login(&offer, self.login_keys == LoginKeys::Controller);
+        let snapshot = with_login.with_offered_tunnel(offer, self.joining.key.as_ref())?;
+        Ok(Snapshot { origin: Origin::Joined(hardware), ..snapshot })
+    }
+
+    fn advance_drill(&mut self, cx: &mut Context) -> Option<(SnapshotName, Arc<Snapshot>)> {
+        let Joining { rounds, stage: Stage::Drilling { snapshot, call }, .. } = &mut self.joining
+        else {
+            return None;
+        };
+        let snapshot = snapshot.clone();
+        let tunnel = rounds.up().filter(|tunnel| tunnel.route.snapshot == snapshot);
+        let progress = call.advance(cx, tunnel, rounds.round_failure(), &mut Alarms::default());
+        let login = call.login.clone();
+        match (progress, login.as_ref().and_then(|login| login.failure())) {
+            (Progress::Pending, _) => {}
+            (Progress::CheckInIsDue, failure) => {
+                let tunnel = self.joining.rounds.up()?;
+                // The branch counts as rescuable only from its first check-in with the snapshot
+                // stored. But the controller must hear of a failure, or if no check-in will follow.
+                let is_trial = failure.is_none() && snapshot.check_in.is_some();
+                let interval = snapshot.check_in.unwrap_or(Interval(AFTER_REFUSAL));
+                let report = self.report(cx, tunnel, &login?, interval, is_trial);
+                cx.act(Action::CheckIn(tunnel.id, report.into()));
+            }
+            (Progress::Failed(error), _) | (Progress::Done, Some(error)) => {
+                let StepError { step, cause, .. } = error;
+                self.joining
+                    .pause_after(cx, format!("a drill that passes; step {step} failed: {cause}"));
+                return None;
+            }
+            (Progress::Done, None) => {
+                cx.act(Action::StoreJoined(snapshot));
+                self.joining.stage = Stage::Storing;
+                return None;
+            }
+        }
+        Some((SnapshotName::POSTSTAGING.parse().ok()?, snapshot))
+    }
+
+    fn application(&self) -> Option<Application> {
+        let disk_of = match self.need_to_join() {
+            Need::Moved(branch) => Some(branch.clone()),
+            Need::None | Need::Unknown | Need::New => None,
+        };
+        let hardware = self.joining.hardware.clone()?.ok()?;
+        Some(Application { hardware, key: self.joining.key.as_ref()?.public(), disk_of })
+    }
+}
