@@ -1,7 +1,7 @@
 //! Many branches, all played by one stock charon.
 
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
@@ -88,9 +88,9 @@ pub fn call(vici: &mut Vici, branch: usize) {
     until("a tunnel", || initiate(vici, branch, "60000"));
 }
 
-/// Has every branch call at once, and do `then` as soon as its tunnel is up. Returns the number
+/// Has every branch call at once, and do `then`, with its address, as soon as its tunnel is up. Returns the number
 /// of calls that it took.
-pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize)) -> usize {
+pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize, Ipv4Addr)) -> usize {
     let vici = Mutex::new(Vici::to(charon));
     let mut events = Vici::to(charon);
     events.subscribe("child-updown");
@@ -105,12 +105,12 @@ pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize)) -> usize {
         threads.spawn(|| branches.iter().copied().for_each(place));
         while !refusals.is_empty() {
             assert!(Instant::now() < deadline, "{} branches have no tunnel", refusals.len());
-            let Event { name, up, connection } = events.event();
+            let Event { name, up, connection, address } = events.event();
             let branch = connection[1..].parse().unwrap();
             match (name.as_str(), up, refusals.get_mut(&branch)) {
                 ("child-updown", true, Some(_)) => {
                     refusals.remove(&branch);
-                    threads.spawn(move || then(branch));
+                    threads.spawn(move || then(branch, address.unwrap()));
                 }
                 ("ike-updown", false, Some(count)) => {
                     let pause = Duration::from_millis(PAUSES_MS[(*count).min(PAUSES_MS.len() - 1)]);
@@ -167,7 +167,7 @@ pub fn raise(branch: usize) {
 fn deliver(branch: usize, path: &str, body: &serde_json::Value) {
     let acknowledged = |pause_ms| {
         sleep(Duration::from_millis(pause_ms));
-        post(address_of(branch), path, &body.to_string()).unwrap_or(false)
+        post(address_of(branch), path, &body.to_string()).is_ok_and(|answer| answer.is_some())
     };
     assert!(
         [0, 500, 1000, 2000, 4000, 8000].into_iter().any(acknowledged),
@@ -175,14 +175,16 @@ fn deliver(branch: usize, path: &str, body: &serde_json::Value) {
     );
 }
 
-fn post(source: Ipv4Addr, path: &str, body: &str) -> io::Result<bool> {
+/// Returns the body of the answer, if its status is 200.
+pub fn post(source: Ipv4Addr, path: &str, body: &str) -> io::Result<Option<String>> {
     let fd = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     socket::bind(fd.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(source, 0)))?;
     socket::connect(fd.as_raw_fd(), &SockaddrIn::new(10, 255, 0, 1, 8470))?;
     let mut stream = TcpStream::from(fd);
-    let mut status = [0; 12];
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
     let head = format!("POST /v1/{path} HTTP/1.1\r\nhost: x\r\ncontent-length: {}", body.len());
     stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;
-    stream.read_exact(&mut status).map(|()| status.ends_with(b"200"))
+    let answer = io::read_to_string(stream)?;
+    let body = answer.split_once("\r\n\r\n").map(|(_, body)| body.to_owned());
+    Ok(body.filter(|_| answer.starts_with("HTTP/1.1 200")))
 }

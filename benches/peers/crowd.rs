@@ -101,7 +101,7 @@ fn all_at_once(
         wire();
         enrol(rig, CROWD + 1, settings);
     };
-    let time_to_call = |id: &str, then: fn(usize)| {
+    let time_to_call = |id: &str, then: fn(usize, std::net::Ipv4Addr)| {
         let charon = callers::start_for(rig, &branches, id);
         timed(|| eprintln!("{} calls", callers::call_all(&charon, &branches, then)))
     };
@@ -109,7 +109,7 @@ fn all_at_once(
         prepare();
         let (file, id) = stock(&branches);
         Charon::start(rig, FAR, "responder", TUNING).swanctl(&format!("--load-all --file {file}"));
-        time_to_call(&id, drop)
+        time_to_call(&id, |_, _| {})
     };
     let own = || {
         prepare();
@@ -117,7 +117,7 @@ fn all_at_once(
         if settings.is_empty() {
             await_every_key();
         }
-        let time = time_to_call(CONTROLLER_ID, callers::raise);
+        let time = time_to_call(CONTROLLER_ID, |branch, _| callers::raise(branch));
         assert!(logged_branches() == branches, "alarms were lost or repeated");
         time
     };

@@ -10,6 +10,7 @@ mod crowd;
 mod database;
 mod endurance;
 mod growth;
+mod joining;
 #[path = "../../tests/support/made_up_fleet.rs"]
 mod made_up_fleet;
 #[path = "../../tests/support/postgres.rs"]
@@ -29,7 +30,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 25] = [
+const PARTS: [Part; 27] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -44,6 +45,8 @@ const PARTS: [Part; 25] = [
     ("crowd", crowd::with_keys),
     ("certificates", certificates::few_and_many),
     ("certified-crowd", crowd::with_certificates),
+    ("join", joining::start_to_rescuable),
+    ("joining-crowd", joining::all_at_once),
     ("database", database::shared_fleet),
     ("check-ins", check_ins::at_their_rate),
     ("enroll", growth::one_more),

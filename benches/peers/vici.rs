@@ -1,6 +1,7 @@
 //! As much of charon's control protocol as it takes to place calls and hear how they end.
 
 use std::io::{self, Read, Write};
+use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ pub struct Event {
     pub name: String,
     pub up: bool,
     pub connection: String,
+    /// The caller's address inside the tunnel.
+    pub address: Option<Ipv4Addr>,
 }
 
 impl Vici {
@@ -47,7 +50,8 @@ impl Vici {
         assert_eq!(packet[0], EVENT);
         let (name, message) = take_name(&packet);
         let rest = message.strip_prefix(&pair("up", "yes")[..]);
-        Event { name, up: rest.is_some(), connection: take_name(rest.unwrap_or(message)).0 }
+        let connection = take_name(rest.unwrap_or(message)).0;
+        Event { name, up: rest.is_some(), connection, address: virtual_address(message) }
     }
 
     fn send(&mut self, packet: &[u8]) {
@@ -73,4 +77,12 @@ fn pair(key: &str, value: &str) -> Vec<u8> {
 fn take_name(bytes: &[u8]) -> (String, &[u8]) {
     let (name, rest) = bytes[2..].split_at(bytes[1].into());
     (String::from_utf8_lossy(name).into_owned(), rest)
+}
+
+/// The first item of the list `local-vips`. An item is its type, two bytes of length, and its text.
+fn virtual_address(message: &[u8]) -> Option<Ipv4Addr> {
+    let name = b"local-vips";
+    let list = message.windows(name.len()).position(|window| window == name)? + name.len();
+    let ([_, _, length], rest) = message[list..].split_first_chunk()?;
+    str::from_utf8(rest.get(..usize::from(*length))?).ok()?.parse().ok()
 }

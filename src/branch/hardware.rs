@@ -46,6 +46,10 @@ pub async fn identify(source: Option<ChassisId>, reaper: &Reaper) -> Result<Hard
             Some(printed)
         }
     };
+    ensure!(
+        configured.as_deref().is_none_or(|text| !trimmed(text).is_empty()),
+        "`chassis_id` gives nothing"
+    );
     let serial = configured.as_deref().map(trimmed).or_else(|| first_real(&SERIAL_FILES));
     let serial = serial.filter(|serial| !is_filler(serial));
     ensure!(

@@ -319,12 +319,54 @@ fn a_box_joins_over_tls_on_a_port_that_nothing_names() {
             "nft 'add table ip site; add chain ip site in { type filter hook input priority 0; }
                                  add rule ip site in udp dport {500, 4500} drop'",
         );
-        let branch = booted(Host::BRANCH, &image(&controller, "golden"), "SN-1");
+        let _dhcp = internet.serve("198.51.100.7");
+        let config = format!(
+            "chassis_id: {{command: echo SN-1}}\ntunnel: {{any_port: true}}\n{}",
+            Branch::APP
+        );
+        let branch = Branch::with_snapshot(&config, &image(&controller, "golden"));
         let waiting = until_pending(&controller, 1);
-        assert!(!waiting[0]["address"].as_str().unwrap().starts_with("127."), "{waiting:?}");
+        assert_eq!(waiting[0]["address"], "198.51.100.7");
         controller.vsup("approve SN-1 B1").succeeded();
         until_rescuable(&controller, "B1");
         assert_eq!(branch.json("drill")["login"], "proven");
+    });
+}
+
+#[test]
+fn a_box_whose_wan_owner_has_died_joins_over_the_wan_that_its_image_names() {
+    lab(|| {
+        let internet = Internet::new();
+        let controller =
+            Controller::started(internet.controller, &format!("{}{CONFIG}", Controller::MAIN));
+        controller.vsup("enroll B1 --chassis-id SN-1 --join").succeeded();
+        let image = image(&controller, "golden")
+            + "wans: [{interface: wan0, address: 198.51.100.7/24, gateway: 198.51.100.1}]\n";
+        let config = "chassis_id: SN-1\nrestart: {delay: 20ms, max_delay: 20ms}\nservices: {dataplane: {command: 'exit 1', owns_wan: true}}";
+        let _branch = Branch::with_snapshot(config, &image);
+        controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        assert_gives_a_shell(&controller, "B1", "198.51.100.7");
+    });
+}
+
+#[test]
+fn a_box_joins_again_after_a_restore_from_before_it_joined() {
+    lab(|| {
+        let (mut controller, _switch) = Controller::main(CONFIG);
+        let image = image(&controller, "golden");
+        controller.vsup("enroll B1 --chassis-id SN-1 --join").succeeded();
+        controller.vsup("backup /run/lab/backup").succeeded();
+        let _branch = booted(Host::BRANCH, &image, "SN-1");
+        until_rescuable(&controller, "B1");
+        controller.end(SIGTERM);
+        sh("rm -r /run/lab/main/state");
+        controller.vsup("restore /run/lab/backup").succeeded();
+        controller.until_listed("B1", |listed| listed["awaited"] == true);
+        controller.start();
+        until_ok("the box to join again", 2 * TIMEOUT, || {
+            let listed = controller.branches();
+            (listed[0]["rescuable"] == true).then_some(()).ok_or(listed)
+        });
     });
 }
 

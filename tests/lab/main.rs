@@ -55,6 +55,7 @@ mod moved_cables;
 mod notify;
 mod offers;
 mod old_keys;
+mod one_image;
 mod output;
 mod own_failures;
 mod paths;

@@ -155,6 +155,9 @@ impl Intake {
         if (request.method(), request.uri().path()) != (&Method::POST, join::PATH) {
             return Err(forbidden(format!("a join tunnel may only post to {}", join::PATH)));
         }
+        if self.joins.is_too_soon(peer) {
+            return Ok(in_json(&join::Answer::Waiting("its turn".into())));
+        }
         let mut connects = self.roster.connects.subscribe();
         let is_reported = |(): &()| self.roster.branches.borrow().joiner_at(peer).is_some();
         let _ = tokio::time::timeout(REPORT_LAG, connects.wait_for(is_reported)).await;

@@ -1,7 +1,10 @@
 //! The one endpoint that a join tunnel leads to. A box asks there until it is admitted.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::net::IpAddr;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::sync::Semaphore;
@@ -18,6 +21,7 @@ use crate::store::joins::{self, Finding, Question, Verdict};
 /// How long a question waits for its turn. The box is then told to ask again, before it gives its
 /// tunnel up.
 const TURN_TIMEOUT: Duration = Duration::from_secs(4);
+const LEAST_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct JoinIntake {
     gateway: Rc<Gateway>,
@@ -26,12 +30,20 @@ pub struct JoinIntake {
     reading: Semaphore,
     admitting: Semaphore,
     enlisting: Semaphore,
+    /// When each tunnel last asked, by its address.
+    asked_at: RefCell<HashMap<IpAddr, Instant>>,
 }
 
 impl JoinIntake {
     pub fn new(gateway: Rc<Gateway>) -> Self {
         let [reading, admitting, enlisting] = [1; 3].map(Semaphore::new);
-        Self { gateway, reading, admitting, enlisting }
+        Self { gateway, reading, admitting, enlisting, asked_at: RefCell::default() }
+    }
+
+    /// Notes a question from `peer`, and says whether it comes sooner than any box's would.
+    pub fn is_too_soon(&self, peer: IpAddr) -> bool {
+        let before = self.asked_at.borrow_mut().insert(peer, Instant::now());
+        before.is_some_and(|before| before.elapsed() < LEAST_PAUSE)
     }
 
     pub async fn answer(&self, joiner: JoinTunnel, body: &[u8]) -> Result<Answer, Refused> {

@@ -454,7 +454,10 @@ impl Enrolment {
                 self.common.new_credential(config, &branch.name, None, source)?;
             branch.chassis_id = chassis_id.clone();
             branch.touch();
-        } else if branch.is_replaced_by(chassis_id) || has_new_key {
+        } else if branch.is_replaced_by(chassis_id)
+            || has_new_key
+            || (source == KeySource::BoxLater && !branch.joins())
+        {
             branch.remember_keys(Withdrawal::Replace);
             // If the chassis id was edited ahead of the swap, revoke the box that has the key.
             if let Some(key_holder) = branch.key_made_for.take()

@@ -164,6 +164,10 @@ impl Operation for RevokeJoinKey {
             }
             joins::save_keys(tx, &named)
         })?;
+        let unfinished = call.read(joins::count_unfinished)?;
+        call.warnings.extend((unfinished > 0).then(|| format!(
+            "admitted boxes that have not checked in yet: {unfinished}. One that has this key and no snapshot of its own now needs another join snapshot"
+        )));
         call.settle(Keys::Added).map(|()| RevokedJoinKey { revoked: name })
     }
 }

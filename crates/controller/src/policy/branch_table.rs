@@ -162,6 +162,17 @@ impl BranchTable {
         self.joiners.extend(sa.addresses.first().map(|address| (*address, tunnel)));
     }
 
+    /// If there are more than `most` join tunnels, forgets the oldest and returns its number.
+    pub fn take_joiner_beyond(&mut self, most: usize) -> Option<u32> {
+        let all = Some(&self.joiners).filter(|all| all.len() > most)?;
+        let oldest = *all.iter().min_by_key(|(_, tunnel)| tunnel.number)?.0;
+        let tunnel = self.joiners.remove(&oldest)?;
+        if let Some(origin) = tunnel.origin {
+            self.join_origins.remove(&origin);
+        }
+        Some(tunnel.number)
+    }
+
     pub fn joiner_left(&mut self, sa: &IkeSa) {
         for address in &sa.addresses {
             if let Entry::Occupied(open) = self.joiners.entry(*address)

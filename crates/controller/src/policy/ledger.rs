@@ -284,11 +284,10 @@ impl Ledger {
         self.forget_reports(cx, why);
     }
 
-    /// Like [`Self::forget_box`], but a site that was down counts as silent until its new box calls.
+    /// Like [`Self::forget_box`], but a site that has had a box counts as silent until its new one calls.
     pub fn await_new_box(&mut self, cx: &mut Context, why: &str) {
-        let was_down =
-            self.record.lost().is_some() || self.record.raised(Alarm::Maintenance).is_some();
-        if was_down && self.record.raised(Alarm::Silent).is_none() {
+        let has_had_box = self.record.last_seen.is_some();
+        if has_had_box && self.record.raised(Alarm::Silent).is_none() {
             self.raise(
                 cx,
                 Alarm::Silent,

@@ -77,8 +77,12 @@ pub fn messages(own: &mut Own, request: Request) -> Result<Vec<Message>> {
         }
         Request::LoadShared { name, auth, leases: false } => connection(own, &name, auth, &[])?,
         Request::LoadShared { name, auth, leases: true } => {
-            let priority = [("priority", SHARED_PRIORITY.to_string())];
-            connection(own, &name, auth, &[&tunnel(own, dhcp::POOL)[..], &priority].concat())?
+            let mut values = tunnel(own, dhcp::POOL).to_vec();
+            values.push(("priority", SHARED_PRIORITY.to_string()));
+            // A certificate also vouches for its subject's name. A caller with that identity would
+            // wait for a lease, and the revocation list would not stop it.
+            values.extend((auth == Auth::Certificate).then(|| ("remote_id", "email:*".to_owned())));
+            connection(own, &name, auth, &values)?
         }
         Request::LoadConnection(branch, origin) => {
             let name = handle(&branch);

@@ -223,9 +223,8 @@ impl BranchRow {
         }))
     }
 
-    /// Whether the branch waits for its box to join.
-    pub fn is_awaited(&self) -> bool {
-        self.secret.as_ref().map(KeyKind::of) == Some(KeyKind::Awaited)
+    pub fn key_kind(&self) -> Option<KeyKind> {
+        self.secret.as_ref().map(KeyKind::of)
     }
 
     fn is_listed(&self) -> bool {

@@ -166,7 +166,11 @@ pub fn examine(tx: &Tx, question: &Question) -> Result<Finding> {
     let known: Option<Request> = tx.first(select, application.key)?;
     let is_rejected = known.as_ref().is_some_and(|request| request.is_rejected);
     let closed = key.why_closed(*now);
-    if let Some(why) = closed.filter(|_| known.is_none() || key.revoked_at.is_some()) {
+    // A box that has joined before may still wait, or a repair would strand it once its key has ended.
+    let has_joined = application.disk_of.is_some()
+        || holder.as_ref().is_some_and(|branch| branch.key_kind() != KeyKind::Awaited);
+    let may_wait = (known.is_some() || has_joined) && key.revoked_at.is_none();
+    if let Some(why) = closed.filter(|_| !may_wait) {
         let what = format!("another join key, since {} is {why}", key.name);
         return Ok(Finding::Settled(Verdict::Refused(what)));
     }
@@ -239,6 +243,13 @@ fn enlist(tx: &Tx, request: &Request) -> Result<Verdict> {
         return Ok(Verdict::Waiting(what.into()));
     }
     save_request(tx, request).map(|()| request.verdict())
+}
+
+/// How many boxes have been admitted, and have not called with their own key since.
+pub fn count_unfinished(tx: &Tx) -> Result<usize> {
+    let unseen = "secret IS NOT NULL AND id NOT IN (SELECT branch_id FROM statuses WHERE last_seen IS NOT NULL)";
+    let rows = branches::load(tx, &branches::ids(tx, unseen, ())?)?;
+    Ok(rows.iter().filter(|row| matches!(row.key_kind(), Some(KeyKind::OfTheBox(_)))).count())
 }
 
 /// The branch in service whose box has this serial.

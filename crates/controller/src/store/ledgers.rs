@@ -16,6 +16,7 @@ use super::sql::Tx;
 use super::{branches, deliveries, fleet, history, summary};
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
+use crate::enrolment::keys::KeyKind;
 use crate::policy::ledger::{Expected, Ledger, Subject};
 use crate::policy::record::{Ack, BranchRecord, Latest};
 
@@ -152,7 +153,7 @@ fn subject(row: BranchRow, hubs: &[BranchRow]) -> Subject {
             identity: offer::identity_digest(&name, &row.chassis_id.parse().ok()?, identity),
             wans: (!row.wans.is_empty()).then(|| offer::wans_digest(&row.wans)),
             is_rotating: row.next_identity.is_some(),
-            is_awaited: row.is_awaited(),
+            is_awaited: row.key_kind() == Some(KeyKind::Awaited),
         })
     };
     Subject {

@@ -17,8 +17,7 @@ use crate::store::tokens::hash;
 const VISITOR: &str = "a visitor";
 
 pub fn is_branch(config: &ControllerConfig, peer: IpAddr) -> bool {
-    (config.pool.contains(&peer) || config.join_pool().contains(&peer))
-        && peer != config.management_address
+    config.pool.contains(&peer) && peer != config.management_address
 }
 
 /// The address that the request came from, for the audit log.

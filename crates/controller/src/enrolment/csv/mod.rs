@@ -181,6 +181,13 @@ impl<'a> Sheet<'a> {
                      `replace` or `approve`; to correct a typo, use `enroll NAME --chassis-id`"
                     ))
                 }
+                (_, Some((known, _)), _)
+                    if is_for_joining
+                        && enrolment.get(known).is_some_and(|known| !known.joins()) =>
+                {
+                    warnings.push(format!("row {number}: {}", has_a_key(&name)));
+                    None
+                }
                 _ => None,
             };
             let enrol = || {

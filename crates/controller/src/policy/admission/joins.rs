@@ -6,6 +6,8 @@ use super::{Context, IkeSa, Request};
 use crate::policy::branch_table::BranchTable;
 
 const PREFIX: &str = "join-";
+/// Past this many join tunnels, each new one ends the oldest. A listed box needs its own only briefly.
+const MAX_TUNNELS: usize = 10_000;
 
 #[derive(Default)]
 pub struct JoinConnections {
@@ -44,6 +46,9 @@ impl JoinConnections {
     pub fn opened(&self, cx: &mut Context, table: &mut BranchTable, sa: &IkeSa) {
         if self.loaded.contains(&sa.remote_id) {
             table.joiner_came(sa);
+            if let Some(oldest) = table.take_joiner_beyond(MAX_TUNNELS) {
+                cx.act(Request::Terminate(oldest));
+            }
             cx.act(super::Action::JoinerConnected);
         } else {
             cx.act(Request::Terminate(sa.number));

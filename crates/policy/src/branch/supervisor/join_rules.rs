@@ -30,7 +30,10 @@ const FIRST_ATTEMPT: AttemptId = AttemptId(1 << 48);
 const ASK_AGAIN_SOONEST: Duration = Duration::from_secs(1);
 const ASK_AGAIN_LATEST: Duration = Duration::from_secs(30);
 const AFTER_REFUSAL: Duration = Duration::from_secs(300);
-const TURN: Duration = Duration::from_secs(60);
+/// The longest that joining keeps a box from calling with its own snapshot, and the least time
+/// between two such turns.
+const TURN: Duration = Duration::from_secs(30);
+const SHUT_OUT_FOR: Duration = Duration::from_secs(3600);
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
@@ -43,10 +46,11 @@ pub(super) struct Joining {
     /// The latest answer or setback, in words.
     news: Option<String>,
     setbacks: u32,
-    /// Whether the controller no longer takes the join key. A moved disk then calls as before.
-    is_shut_out: bool,
-    /// The end of joining's turn in a rescue. The next turn is no sooner than `TURN` after it.
+    /// Set while the controller does not take the join key. A moved disk then calls as before.
+    shut_out_until: Option<Moment>,
+    /// Set while a box whose own key is refused may ask to join, even in a rescue.
     turn_until: Option<Moment>,
+    next_turn: Moment,
 }
 
 #[derive(Debug)]
@@ -78,6 +82,8 @@ pub(super) enum Need<'a> {
     New,
     /// The disk holds this branch's snapshot, which was made for other hardware.
     Moved(&'a Label),
+    /// The controller refuses the box's own key, as after a restore from before the box joined.
+    LockedOut,
 }
 
 impl Default for Joining {
@@ -89,7 +95,8 @@ impl Default for Joining {
             stage: Stage::Idle,
             news: None,
             setbacks: 0,
-            is_shut_out: false,
+            shut_out_until: None,
+            next_turn: Moment(0),
             turn_until: None,
         }
     }
@@ -105,9 +112,10 @@ impl Joining {
         Some(call)
     }
 
-    /// Whether joining may use the initiator although the box is in maintenance.
-    pub fn has_turn(&self, cx: &mut Context) -> bool {
-        self.turn_until.is_some_and(|end| !cx.reached(end))
+    fn end_turn(&mut self, now: Moment) {
+        if self.turn_until.take().is_some() {
+            self.next_turn = now + TURN;
+        }
     }
 
     fn note(&mut self, cx: &mut Context, news: String) {
@@ -134,9 +142,12 @@ impl Supervisor {
         match (&own.origin, &self.joining.hardware) {
             (Origin::Joined(_), None) => Need::Unknown,
             (Origin::Joined(then), Some(Ok(now)))
-                if !then.is_same_box(now) && !self.joining.is_shut_out =>
+                if !then.is_same_box(now) && self.joining.shut_out_until.is_none() =>
             {
                 Need::Moved(&own.branch)
+            }
+            (Origin::Joined(_), Some(Ok(_))) if self.joining.turn_until.is_some() => {
+                Need::LockedOut
             }
             _ => Need::None,
         }
@@ -157,7 +168,8 @@ impl Supervisor {
     }
 
     pub(super) fn join_status(&self) -> Option<JoinStatus> {
-        if matches!(self.need_to_join(), Need::None | Need::Unknown) {
+        let is_knocking = self.joining.next_turn > Moment(0) && self.joining.news.is_some();
+        if matches!(self.need_to_join(), Need::None | Need::Unknown) && !is_knocking {
             return None;
         }
         let joining = &self.joining;
@@ -179,6 +191,7 @@ impl Supervisor {
     pub(super) fn take_join_event(&mut self, cx: &mut Context, event: JoinEvent) {
         let joining = &mut self.joining;
         match (event, &joining.stage) {
+            (JoinEvent::Identified(Err(_)), _) if matches!(joining.hardware, Some(Ok(_))) => {}
             (JoinEvent::Identified(hardware), _) => {
                 // The key belongs to the hardware that it was loaded for.
                 if joining.hardware.as_ref() != Some(&hardware) && joining.call().is_none() {
@@ -204,6 +217,7 @@ impl Supervisor {
                 joining.stage = Stage::Idle;
                 joining.key = None;
                 joining.news = None;
+                joining.end_turn(cx.now);
                 self.state.drills.last = None;
                 self.state.check_ins.due = Some(cx.now);
             }
@@ -214,42 +228,60 @@ impl Supervisor {
         }
     }
 
-    /// Gives joining a turn if a moved disk's rescue fails for its key, which an approval has ended.
+    /// Gives joining a turn if the controller refuses the key of a box that has joined. An approval
+    /// or a restore may have ended that key, and only joining brings another.
     pub(super) fn share_initiator(&mut self, cx: &mut Context) {
-        let is_refused = self.rounds.round_failure().is_some_and(|error| error.step > Step::Ike);
-        if is_refused
-            && matches!(self.need_to_join(), Need::Moved(_))
-            && self.joining.turn_until.is_none_or(|end| cx.reached(end + TURN))
+        let joining = &mut self.joining;
+        joining.shut_out_until.take_if(|end| cx.reached(*end));
+        if joining.turn_until.is_some_and(|end| cx.reached(end)) {
+            joining.end_turn(cx.now);
+        }
+        if self.rounds.is_up() {
+            joining.news = None;
+        }
+        let is_refused =
+            self.rounds.round_failure().is_some_and(|error| error.step == Step::Authentication);
+        let has_joined =
+            self.prerequisites.snapshots.first().is_some_and(|(_, own)| own.has_joined());
+        if is_refused && has_joined && joining.turn_until.is_none() && cx.reached(joining.next_turn)
         {
-            self.joining.turn_until = Some(cx.now + TURN);
-            self.joining.stage = Stage::Idle;
+            joining.turn_until = Some(cx.now + TURN);
+            joining.shut_out_until = None;
+            joining.stage = Stage::Idle;
         }
     }
 
     /// Whether the branch's own tunnel must leave the initiator to joining.
-    pub(super) fn yields_to_joining(&self, cx: &mut Context) -> bool {
-        let is_moved = matches!(self.need_to_join(), Need::Moved(_));
-        self.joining.rounds.access().is_some() || (is_moved && self.joining.has_turn(cx))
+    pub(super) fn yields_to_joining(&self) -> bool {
+        self.joining.rounds.access().is_some() || self.is_join_due()
+    }
+
+    pub(super) fn is_join_due(&self) -> bool {
+        match self.need_to_join() {
+            Need::New | Need::LockedOut => true,
+            // A rescue with the snapshot that the disk has comes first.
+            Need::Moved(_) => {
+                let is_in_use = self.state.maintenance.is_on() || self.rounds.is_up();
+                !is_in_use || self.joining.turn_until.is_some()
+            }
+            Need::None | Need::Unknown => false,
+        }
     }
 
     pub(super) fn join(&mut self, cx: &mut Context, owners: Owners) {
-        let is_due = match self.need_to_join() {
-            Need::New => true,
-            // A rescue with the snapshot that the disk has comes first.
-            Need::Moved(_) => !self.state.maintenance.is_on() || self.joining.has_turn(cx),
-            Need::None | Need::Unknown => false,
-        };
         let is_free = self.rounds.access().is_none() && self.boot != Boot::Waiting;
-        let wanted = if is_due && is_free { self.advance_join(cx) } else { None };
-        let Some(wanted) = wanted else {
+        let wanted = if self.is_join_due() && is_free { self.advance_join(cx) } else { None };
+        // In maintenance, joining gets the turns on the WAN that a rescue would.
+        let access = match owners {
+            _ if self.state.maintenance.is_on() && wanted.is_some() => self.turn.access(cx, owners),
+            Owners::None | Owners::Down { due: false, .. } => Some(Access::Wans),
+            Owners::Down { .. } | Owners::Busy | Owners::Ready { .. } => Some(Access::HostRoutes),
+        };
+        let Some((wanted, access)) = wanted.zip(access) else {
             if matches!(self.joining.stage, Stage::Asking { .. } | Stage::Drilling { .. }) {
                 self.joining.stage = Stage::Idle;
             }
             return self.joining.rounds.close(cx);
-        };
-        let access = match owners {
-            Owners::None | Owners::Down { due: false, .. } => Access::Wans,
-            Owners::Down { .. } | Owners::Busy | Owners::Ready { .. } => Access::HostRoutes,
         };
         let want = Want { any_port: self.any_port, ..Want::any(access) };
         let rounds = &mut self.joining.rounds;
@@ -282,8 +314,11 @@ impl Supervisor {
         match &mut joining.stage {
             Stage::Asking { next, awaited, .. } => {
                 let failure = joining.rounds.round_failure();
-                joining.is_shut_out |=
-                    failure.is_some_and(|error| error.step == Step::Authentication);
+                if failure.is_some_and(|error| error.step == Step::Authentication) {
+                    joining.shut_out_until = Some(cx.now + SHUT_OUT_FOR);
+                    joining.end_turn(cx.now);
+                    return Some(join_snapshot);
+                }
                 let tunnel = joining.rounds.up().filter(|up| up.route.snapshot == join_snapshot.1);
                 if let Some(tunnel) = tunnel.filter(|tunnel| *awaited != Some(tunnel.id))
                     && cx.reached(*next)
@@ -301,6 +336,11 @@ impl Supervisor {
     fn take_answer(&mut self, cx: &mut Context, since: Moment, answer: Result<Answer, String>) {
         let pause = (cx.now.since(since) / 10).clamp(ASK_AGAIN_SOONEST, ASK_AGAIN_LATEST);
         self.joining.stage = Stage::Asking { since, next: cx.now + pause, awaited: None };
+        if matches!(answer, Ok(Answer::Admitted(_))) {
+            self.joining.turn_until = self.joining.turn_until.map(|_| cx.now + TURN);
+        } else {
+            self.joining.end_turn(cx.now);
+        }
         match answer {
             Err(why) => self.joining.rounds.give_up(cx, Step::Alarm.failed(why)),
             Ok(Answer::Waiting(what)) => self.joining.note(cx, what),
@@ -372,7 +412,7 @@ impl Supervisor {
     fn application(&self) -> Option<Application> {
         let disk_of = match self.need_to_join() {
             Need::Moved(branch) => Some(branch.clone()),
-            Need::None | Need::Unknown | Need::New => None,
+            Need::None | Need::Unknown | Need::New | Need::LockedOut => None,
         };
         let hardware = self.joining.hardware.clone()?.ok()?;
         Some(Application { hardware, key: self.joining.key.as_ref()?.public(), disk_of })

@@ -44,7 +44,7 @@ impl Supervisor {
         let address = self.rounds.up().map(|tunnel| tunnel.address);
         // Give the tunnel the WAN only if it is up or can be tried. Otherwise the service that owns
         // the WAN would be delayed for nothing.
-        let worth_a_turn = address.is_some() || self.can_connect();
+        let worth_a_turn = address.is_some() || self.can_connect() || self.is_join_due();
         let entered = match &self.state.maintenance.entered {
             Some(entered) if worth_a_turn => entered,
             Some(_) | None => {
@@ -62,7 +62,9 @@ impl Supervisor {
         }
         let mut turn = self.turn;
         let length = self.settings.wan_turn;
-        turn.advance(cx, owners, length, address.is_some(), |cx| self.is_protected(cx, address));
+        turn.advance(cx, owners, length, self.tunnel().is_some(), |cx| {
+            self.is_protected(cx, address)
+        });
         self.turn = turn;
         owners
     }
@@ -74,7 +76,7 @@ impl Supervisor {
         let want = match self.rounds.is_adopting() {
             Some(Access::Wans) if owner_runs => None,
             Some(access) => Some(Want::any(access)),
-            None if self.yields_to_joining(cx) => None,
+            None if self.yields_to_joining() => None,
             None if in_maintenance => {
                 let want = |access| Want { any_port: self.any_port, ..Want::any(access) };
                 self.access_for_rescue(cx, owners).map(want)
@@ -101,7 +103,7 @@ impl Supervisor {
             self.connections = Connections::default();
             self.state.alarms.forget_left_intakes();
         }
-        if want.is_none() && !in_maintenance {
+        if want.is_none() && (!in_maintenance || self.is_join_due()) {
             self.rounds.forget_failures();
         }
     }
