@@ -170,7 +170,7 @@ impl Daemon {
         let (for_joining, own): (Vec<_>, Vec<_>) =
             snapshots.iter().cloned().partition(|(_, snapshot)| snapshot.is_for_joining());
         let join_snapshot = for_joining.into_iter().next();
-        if join_snapshot.is_some() {
+        if join_snapshot.is_some() || own.iter().any(|(_, snapshot)| snapshot.has_joined()) {
             self.identify_hardware();
         }
         let missing = match (own.is_empty(), &problems, found.charon) {

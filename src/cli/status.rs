@@ -95,8 +95,7 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         lines.extend(
             join.fingerprint.as_ref().map(|fingerprint| ("Fingerprint", cell(fingerprint))),
         );
-        let moved =
-            |branch| format!("from the box of {branch}, as which it calls only for a rescue");
+        let moved = |branch| format!("holds the snapshot of {branch}");
         lines.extend(join.disk_of.as_ref().map(|branch| ("Disk", cell(moved(branch)))));
     }
     let count = window.restarts;

@@ -297,7 +297,8 @@ fn the_servers_certificate_is_checked_and_no_password_shows() {
 fn an_enrolment_and_a_revocation_hold_on_all_within_a_second() {
     lab(|| {
         let fleet = Fleet::start(3, "");
-        let turn = |n| [(format!("enroll B{n} --chassis-id {n}"), 1), (format!("revoke B{n}"), 0)];
+        let turn =
+            |n| [(format!("enroll B{n} --chassis-id SN-{n}"), 1), (format!("revoke B{n}"), 0)];
         for (command, keys) in (1..=10).flat_map(turn) {
             let began = Instant::now();
             fleet.controllers[0].vsup(&command).succeeded();

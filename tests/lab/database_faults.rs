@@ -290,7 +290,7 @@ fn a_stalled_synchronous_standby_leaves_no_backend_behind() {
         wait_for_standby("stalled");
         for number in 0..2 {
             let mut enrolling =
-                controller.command(&format!("enroll B{number} --chassis-id {number}"));
+                controller.command(&format!("enroll B{number} --chassis-id SN-{number}"));
             let mut enrolling = Process::start("enrolling", &mut enrolling);
             until("a commit that waits", || fleet.database.sql(waiting) == "1");
             assert_eq!(enrolling.wait(TIMEOUT).code(), Some(1));
@@ -313,7 +313,7 @@ fn a_silent_host_in_the_url_holds_up_no_change() {
         let controller = Controller::started(fleet.switch.host("one", 1), &config);
         controller.until_in_step();
         for number in 0..10 {
-            let ran = controller.vsup(&format!("enroll B{number} --chassis-id {number}"));
+            let ran = controller.vsup(&format!("enroll B{number} --chassis-id SN-{number}"));
             assert!(ran.code == 0 && !ran.err.contains("alone"), "{ran:#?}");
         }
     });

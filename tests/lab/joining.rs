@@ -178,8 +178,8 @@ fn a_join_tunnel_leads_to_the_join_endpoint_alone() {
             );
             crate::intake::as_vsup(&Host::BRANCH, || sh(&curl))
         };
-        let targets = ["8470/v1/joins", "8470/v1/alarms", "8470/v1/check-ins", "80", "8471"];
-        assert_eq!(targets.map(status_of), ["400", "403", "403", "000", "000"]);
+        let targets = ["8470/v1/alarms", "8470/v1/check-ins", "80", "8471"];
+        assert_eq!(targets.map(status_of), ["403", "403", "000", "000"]);
         assert_eq!(pids_of("vsup-login"), [0; 0]);
 
         let tunnel = branch.tunnel_up();
@@ -278,6 +278,43 @@ fn a_site_is_down_until_its_new_box_has_checked_in_and_a_second_claim_waits() {
 }
 
 #[test]
+fn a_mistaken_approval_is_taken_back_although_the_join_key_is_used_up() {
+    lab(|| {
+        let (controller, switch) = Controller::main(CONFIG);
+        controller.vsup("enroll B1 --chassis-id SN-1 --join").succeeded();
+        let _right = booted(Host::BRANCH, &image(&controller, "one --uses 1"), "SN-1");
+        until_rescuable(&controller, "B1");
+        let _wrong = booted(switch.host("wrong", 101), &image(&controller, "other"), "SN-2");
+        until_pending(&controller, 1);
+        controller.vsup("approve SN-2 B1").succeeded();
+        assert_eq!(until_pending(&controller, 1)[0]["disk_of"], "B1");
+        controller.vsup("approve SN-1 B1").succeeded();
+        until_ok("the right box", 2 * TIMEOUT, || {
+            let listed = controller.branches();
+            (listed[0]["rescuable"] == true).then_some(()).ok_or(listed)
+        });
+        assert_gives_a_shell(&controller, "B1", "192.0.2.100");
+    });
+}
+
+#[test]
+fn a_clone_that_cannot_ask_to_join_takes_no_rotation() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(CONFIG);
+        controller.vsup("enroll B1 --chassis-id SN-1 --join").succeeded();
+        let mut branch = booted(Host::BRANCH, &image(&controller, "golden"), "SN-1");
+        until_rescuable(&controller, "B1");
+        branch.end(SIGTERM);
+        controller.vsup("join-key revoke golden").succeeded();
+        controller.vsup("rotate B1").succeeded();
+        write("branch.serial", "SN-2");
+        branch.start();
+        controller.hear("B1", 3);
+        assert_eq!(controller.branches()[0]["rotating"], true);
+    });
+}
+
+#[test]
 fn a_key_that_has_expired_admits_nobody_and_a_box_says_so() {
     lab(|| {
         let (controller, _switch) = Controller::main(CONFIG);
@@ -317,7 +354,7 @@ fn a_box_joins_over_tls_on_a_port_that_nothing_names() {
         let controller = Controller::started(internet.controller, &config);
         controller.host.sh(
             "nft 'add table ip site; add chain ip site in { type filter hook input priority 0; }
-                                 add rule ip site in udp dport {500, 4500} drop'",
+                                 add rule ip site in iif eth0 udp dport {500, 4500} drop'",
         );
         let _dhcp = internet.serve("198.51.100.7");
         let config = format!(

@@ -73,7 +73,8 @@ impl Site {
             }
         };
         let mut enrol = || {
-            let ran = controller.vsup(&format!("enroll B{0} --chassis-id {0}", enrolments.len()));
+            let ran =
+                controller.vsup(&format!("enroll B{0} --chassis-id SN-{0}", enrolments.len()));
             if ran.code == 0 {
                 enrolments.push(ran.out);
             }

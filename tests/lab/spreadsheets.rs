@@ -171,24 +171,20 @@ fn a_later_run_moves_no_serial_revives_no_branch_and_says_what_it_does() {
 
         controller.vsup("revoke Riverside").succeeded();
         controller.enroll("Unlisted");
-        let ran =
-            enrol(&controller, text("revoked-still-listed").replace("SN-0045", "SN-0099"), "");
-        assert!(
-            ran.err.contains("row 4: Riverside stays revoked")
-                && ran.err.contains("row 5: Oldtown was chassis SN-0045"),
-            "{ran:?}"
-        );
+        enrol(&controller, text("revoked-still-listed").replace("SN-0045", "SN-0099"), "")
+            .refused(78, "row 5: Oldtown is the box SN-0045");
+        let ran = enrol(&controller, text("revoked-still-listed"), "");
+        assert!(ran.err.contains("row 4: Riverside stays revoked"), "{ran:?}");
         let said = ran.succeeded();
         for part in [
-            "chassis id: SN-0045 to SN-0099",
-            "Enrolled 1 new, and 3 again: 1 changed, 2 unchanged",
+            "Enrolled 1 new, and 3 again: 0 changed, 3 unchanged",
             "1 enrolled that the file does not list, and 1 revoked",
         ] {
             assert!(said.contains(part), "{said}");
         }
         assert!(!controller.branches().iter().any(|listed| listed["branch"] == "Riverside"));
 
-        let edited = controller.vsup("enroll Oldtown").succeeded();
+        let edited = controller.vsup("enroll Oldtown --chassis-id SN-0099").succeeded();
         assert_ne!(controller.vsup("replace Oldtown --chassis-id SN-0099").succeeded(), edited);
         controller.vsup("replace Oldtown --chassis-id TBD").refused(64, "is a placeholder");
 

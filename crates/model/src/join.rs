@@ -56,7 +56,8 @@ pub struct Hardware {
 pub struct Application {
     pub hardware: Hardware,
     pub key: PublicKey,
-    /// The branch whose snapshot the box's disk holds, if that disk has come from other hardware.
+    /// The branch whose snapshot the box's disk holds, if it has one: the disk has come from
+    /// other hardware, or the controller refuses that snapshot's key.
     pub disk_of: Option<Label>,
 }
 

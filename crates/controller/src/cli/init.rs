@@ -58,8 +58,9 @@ pub fn run(session: &Session, Init { address, id, keys }: Init) -> Result<()> {
             "Wrote {}. Let UDP ports 500 and 4500 and TCP port 443 reach this host. Then:
 
   {start}
-  vsup controller enroll BRANCH1 --chassis-id SERIAL{option} > branch1.yaml
-  # On the branch: vsup snapshot import branch1.yaml
+  vsup controller join-key create image1{option} > image.yaml
+  # In the image, or on each box: vsup snapshot import image.yaml
+  vsup controller enroll BRANCH1 --chassis-id SERIAL --join{option}
   vsup controller{option} ssh BRANCH1",
             path.display()
         )

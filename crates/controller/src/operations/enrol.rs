@@ -19,6 +19,7 @@ use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::keys::{KeyKind, KeySource};
 use crate::enrolment::{Applicant, Branch, Common, Enrolment, csv, spellings};
 use crate::store::enrolment::Subset;
+use crate::store::joins;
 
 /// The start of the comment on a snapshot file's first line, which goes on with the branch's
 /// management IP. `import` reads the address from that line when it recovers branches from snapshot
@@ -170,6 +171,13 @@ impl Operation for Enroll {
             Ok(((issued, warning), Vec::from_iter(reprint)))
         })?;
         call.warnings.extend(warning);
+        if let Some(id) =
+            chassis_id.filter(|_| issued.snapshot.is_none() && call.actor.sees_whole_fleet())
+            && call.read(|tx| joins::requests_of(tx, id))?.iter().any(|request| request.is_rejected)
+        {
+            call.warnings
+                .push(format!("a box {id} was rejected, and stays so; `approve` admits it"));
+        }
         call.remember_given();
         Ok(issued)
     }

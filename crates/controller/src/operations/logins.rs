@@ -178,6 +178,9 @@ fn until_next_check_in(ledger: &Ledger, now: WallTime) -> Result<Duration, Strin
     if ledger.subject.via.is_some() {
         return Err("its hub has none".into());
     }
+    if ledger.subject.expected.as_ref().is_some_and(|expected| expected.is_awaited) {
+        return Err("its box has not joined yet".into());
+    }
     let (time, report) = ledger
         .record
         .check_in

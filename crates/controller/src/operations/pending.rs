@@ -45,7 +45,8 @@ pub struct PendingBox {
     pub join_key: String,
     /// The branch whose box has this chassis id, as when a box was reflashed.
     pub serial_of: Option<String>,
-    /// The branch that the box's disk was made for, if that disk was cloned or moved.
+    /// The branch that the box's disk was made for, if that disk was cloned or moved, or its
+    /// key has ended.
     pub disk_of: Option<String>,
     #[schemars(with = "String")]
     pub first_seen: WallTime,
@@ -245,7 +246,9 @@ fn find(
 /// Names other branches only if the actor may see them.
 fn describe(tx: &Tx, actor: &Actor, request: Request, key: JoinKey) -> anyhow::Result<PendingBox> {
     let holder = joins::holder_of(tx, &request.chassis_id)?;
-    let holder = holder.filter(|branch| actor.may(Role::Viewer, &branch.labels));
+    let holder = holder.filter(|branch| {
+        branch.key_kind() != KeyKind::Awaited && actor.may(Role::Viewer, &branch.labels)
+    });
     let mut disk_of = request.disk_of.map(|name| name.to_string());
     if let Some(name) = disk_of.as_ref().filter(|_| !actor.sees_whole_fleet()) {
         let namesakes = branches::load(tx, &branches::named(tx, name)?)?;

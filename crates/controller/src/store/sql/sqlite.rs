@@ -171,10 +171,17 @@ fn from_sql(cell: ValueRef, declared: Option<&str>) -> Option<Value> {
 }
 
 fn described(error: rusqlite::Error) -> anyhow::Error {
-    // Damage to the stored schema shows as a table or column that vsup's statements cannot find.
-    let lacks_part = ["no such table", "no such column", "no column named", "unsupported file"]
-        .iter()
-        .any(|words| error.to_string().contains(words));
+    // Damage to the stored schema shows as a table or column that vsup's statements cannot find, or
+    // as a constraint that refuses a proper row.
+    let lacks_part = [
+        "no such table",
+        "no such column",
+        "no column named",
+        "unsupported file",
+        "CHECK constraint",
+    ]
+    .iter()
+    .any(|words| error.to_string().contains(words));
     match error.sqlite_error_code() {
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Damaged.into(),
         _ if lacks_part => anyhow::Error::new(Damaged).context(error.to_string()),

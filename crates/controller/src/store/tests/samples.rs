@@ -17,6 +17,7 @@ use crate::enrolment::FORMAT;
 use crate::enrolment::audit::AuditEntry;
 use crate::operations::Role;
 use crate::operations::enrol::{Enroll, Rotate};
+use crate::operations::join_keys::{CreateJoinKey, ListJoinKeys};
 use crate::operations::lists::{ListAudit, ListBranches, ListHistory};
 use crate::operations::logins::NoteLogin;
 use crate::operations::orders::{Acknowledge, Summon};
@@ -246,6 +247,7 @@ fn format_3_opens_whole_as_a_store_and_as_a_backup() {
 #[test]
 fn format_4_opens_whole_as_a_store_and_as_a_backup() {
     for host in open_as_store_and_as_backup("store.4") {
+        assert_eq!(host.run(ListJoinKeys {}).items[0].labels.to_string(), "batch=7");
         let login = host.run(ListSessions::default()).items.remove(0);
         assert_eq!((&*login.branch, &*login.who, login.seconds), ("A", "noc", 61));
         assert_eq!(host.run(ListTokens {}).items[0].labels.to_string(), "site=Oslo");
@@ -351,6 +353,8 @@ fn fill_store(host: &Host) {
     host.run(Summon { name: "A".into(), length: None });
     host.run(Rotate { name: "A".into() });
     host.run(NoteLogin { news: login_to(host, "A") });
+    let labels = [("batch".into(), "7".into())].into();
+    host.run(CreateJoinKey { name: "golden".into(), labels, expires: None, uses: None });
     host.run(CreateToken {
         name: "monitor".into(),
         role: Role::Viewer,

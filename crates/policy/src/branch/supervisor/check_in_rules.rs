@@ -308,7 +308,7 @@ impl Supervisor {
             summons: self.state.check_ins.summons.as_ref().map(|summons| summons.id),
             stored_id: self.stored_snapshot(tunnel).map(|snapshot| snapshot.id.clone()),
             is_trial,
-            next_key: self.prerequisites.next_key.as_ref().map(BoxKey::public),
+            next_key: self.next_key().map(BoxKey::public),
         }
     }
 

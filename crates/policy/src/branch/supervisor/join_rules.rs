@@ -153,6 +153,16 @@ impl Supervisor {
         }
     }
 
+    /// The key for the next rotation. A moved disk offers none, or it would end the original's key.
+    pub(super) fn next_key(&self) -> Option<&BoxKey> {
+        let (_, own) = self.prerequisites.snapshots.first()?;
+        let is_moved = match (&own.origin, &self.joining.hardware) {
+            (Origin::Joined(then), Some(Ok(now))) => !then.is_same_box(now),
+            _ => false,
+        };
+        self.prerequisites.next_key.as_ref().filter(|_| !is_moved)
+    }
+
     /// Why no drill can be run, while the stored snapshot may be in use on another box.
     pub(super) fn why_moved_disk_keeps_quiet(&self) -> Option<StepError> {
         let Need::Moved(branch) = self.need_to_join() else { return None };
@@ -338,8 +348,11 @@ impl Supervisor {
         self.joining.stage = Stage::Asking { since, next: cx.now + pause, awaited: None };
         if matches!(answer, Ok(Answer::Admitted(_))) {
             self.joining.turn_until = self.joining.turn_until.map(|_| cx.now + TURN);
-        } else {
+        } else if self.joining.turn_until.is_some() {
             self.joining.end_turn(cx.now);
+            // The next turn follows the next refusal of the box's own key, so try that key soon.
+            let pause = if matches!(answer, Ok(Answer::Refused(_))) { AFTER_REFUSAL } else { TURN };
+            self.state.check_ins.due = Some(cx.now + pause);
         }
         match answer {
             Err(why) => self.joining.rounds.give_up(cx, Step::Alarm.failed(why)),
@@ -410,10 +423,7 @@ impl Supervisor {
     }
 
     fn application(&self) -> Option<Application> {
-        let disk_of = match self.need_to_join() {
-            Need::Moved(branch) => Some(branch.clone()),
-            Need::None | Need::Unknown | Need::New | Need::LockedOut => None,
-        };
+        let disk_of = self.prerequisites.snapshots.first().map(|(_, own)| own.branch.clone());
         let hardware = self.joining.hardware.clone()?.ok()?;
         Some(Application { hardware, key: self.joining.key.as_ref()?.public(), disk_of })
     }

@@ -195,8 +195,7 @@ impl Supervisor {
             return Ok(None);
         }
         let Some((name, base)) = self.snapshot_of_tunnel() else { return Ok(None) };
-        let snapshot =
-            Arc::new(base.with_offered_tunnel(offer, self.prerequisites.next_key.as_ref())?);
+        let snapshot = Arc::new(base.with_offered_tunnel(offer, self.next_key())?);
         Ok((snapshot != base).then_some(Update { name, base, snapshot }))
     }
 
