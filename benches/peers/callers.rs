@@ -61,21 +61,41 @@ pub fn start(rig: &Rig, branches: &[usize]) -> Charon {
 }
 
 pub fn start_for(rig: &Rig, branches: &[usize], responder: &str) -> Charon {
+    sh(&format!("seq -f 'addr add 192.0.2.%g/24 dev wan0' 100 {} | ip -b -", 99 + ADDRESSES));
+    start_from(rig, branches, responder, |n| Ipv4Addr::new(192, 0, 2, (100 + n % ADDRESSES) as u8))
+}
+
+/// Like [`start`], with a source address for each branch. Boxes that share a join key need one,
+/// because charon gives the same lease to all calls of one identity from one address and port.
+pub fn start_apart(rig: &Rig, branches: &[usize]) -> Charon {
+    let source = |n: usize| Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + n as u32);
+    let commands: String =
+        branches.iter().map(|n| format!("addr add {} dev wan0\n", source(*n))).collect();
+    sh(&format!("ip -batch {}", rig.write("addresses", commands)));
+    sh("ip -n far route add 198.18.0.0/15 via 192.0.2.2");
+    start_from(rig, branches, CONTROLLER_ID, source)
+}
+
+fn start_from(
+    rig: &Rig,
+    branches: &[usize],
+    responder: &str,
+    source: fn(usize) -> Ipv4Addr,
+) -> Charon {
     let auth = if auth_of(branches[0])["psk"].is_string() { "psk" } else { "pubkey" };
     let connection = |n: &usize| {
         let id = id_of(*n);
         format!(
             "c{n} {{
-                local_addrs = 192.0.2.{}\n remote_addrs = 192.0.2.1\n vips = 0.0.0.0\n mobike = no\n keyingtries = 0
+                local_addrs = {}\n remote_addrs = 192.0.2.1\n vips = 0.0.0.0\n mobike = no\n keyingtries = 0
                 proposals = aes256gcm16-prfsha256-ecp256
                 local {{\n auth = {auth}\n id = {id}\n }}
                 remote {{\n auth = {auth}\n id = {responder}\n }}
                 children {{\n c{n} {{\n remote_ts = 10.255.0.1/32\n }}\n }}
             }}\n",
-            100 + n % ADDRESSES
+            source(*n)
         )
     };
-    sh(&format!("seq -f 'addr add 192.0.2.%g/24 dev wan0' 100 {} | ip -b -", 99 + ADDRESSES));
     let connections: String = branches.iter().map(connection).collect();
     let file = swanctl_dir(rig, "callers", &format!("connections {{\n{connections}}}\n"), branches);
     let charon = Charon::start(rig, "", "callers", TUNING);

@@ -71,7 +71,7 @@ pub fn all_at_once(rig: &Rig, table: &mut Table) {
     for n in &boxes {
         rig.write(&format!("snapshots/B{n}.yaml"), &image);
     }
-    let charon = callers::start(rig, &boxes);
+    let charon = callers::start_apart(rig, &boxes);
     let admitted = timed(|| _ = callers::call_all(&charon, &boxes, ask_until_admitted));
     kill(charon.pid, SIGTERM).unwrap();
     nix::sys::wait::waitpid(charon.pid, None).unwrap();
