@@ -24,6 +24,9 @@ const MODEL_FILES: [&str; 3] = [
 ];
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_OUTPUT_BYTES: u64 = 4096;
+/// How long after vsup's start a port's driver may load.
+const DRIVER_TIMEOUT: Duration = Duration::from_secs(120);
+const LOOK_FOR_PORTS_EVERY: Duration = Duration::from_millis(100);
 
 /// Fails if the config's `chassis_id` cannot be read, or gives more than one line.
 pub async fn identify(source: Option<ChassisId>, reaper: &Reaper) -> Result<Hardware> {
@@ -61,6 +64,20 @@ pub async fn identify(source: Option<ChassisId>, reaper: &Reaper) -> Result<Hard
         model: first_real(&MODEL_FILES).unwrap_or_default(),
         macs: macs(),
     })
+}
+
+/// At boot vsup can start before the ports' drivers have loaded. `None` if no MAC turns up.
+pub async fn wait_for_macs() -> Option<Vec<String>> {
+    let looking = async {
+        loop {
+            tokio::time::sleep(LOOK_FOR_PORTS_EVERY).await;
+            let macs = macs();
+            if !macs.is_empty() {
+                return macs;
+            }
+        }
+    };
+    tokio::time::timeout(DRIVER_TIMEOUT, looking).await.ok()
 }
 
 /// The text of the first of these files that the maker has filled in.

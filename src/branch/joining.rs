@@ -42,14 +42,19 @@ impl Daemon {
         let shared = self.shared.clone();
         let source = self.config.chassis_id.clone();
         let looking = spawn_local(async move {
-            loop {
-                let hardware = hardware::identify(source.clone(), &shared.reaper).await;
-                let is_known = hardware.is_ok();
-                shared.tell(JoinEvent::Identified(hardware.map_err(in_words)).into()).await;
-                if is_known {
-                    return;
-                }
+            let tell = |found| shared.tell(JoinEvent::Identified(found).into());
+            let hardware = loop {
+                match hardware::identify(source.clone(), &shared.reaper).await {
+                    Ok(hardware) => break hardware,
+                    Err(error) => tell(Err(in_words(error))).await,
+                };
                 tokio::time::sleep(IDENTIFY_AGAIN_AFTER).await;
+            };
+            tell(Ok(hardware.clone())).await;
+            if hardware.macs.is_empty()
+                && let Some(macs) = hardware::wait_for_macs().await
+            {
+                tell(Ok(Hardware { macs, ..hardware })).await;
             }
         });
         self.checked.identifying.replace(looking).inspect(|earlier| earlier.abort());

@@ -34,6 +34,7 @@ fn make_golden_image(join_snapshot: &str) {
     write("parts/main", shipped("tests/vm/guest/golden"));
     sh(&format!(
         "cd {DIR}; chmod +x parts/main; cp '{TARGET}'/deb/vsup-branch_*.deb parts/vsup-branch.deb
+         cp \"$(command -v busybox)\" parts/
          tar -cf parts.tar -C parts .; qemu-img create -qf qcow2 -F raw -b '{TARGET}/vm/image/disk' golden.qcow2"
     ));
     let mut qemu = machine(&Host::BRANCH, "golden");
