@@ -1,6 +1,6 @@
 # The lab makes namespaces, which takes root. Only the built programs get it, never cargo.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-TEST_VARIABLES := VSUP_FAULTS,VSUP_LAB_SECONDS,VSUP_SEED,VSUP_SEEDS
+TEST_VARIABLES := VSUP_BEHIND_NAT,VSUP_FAULTS,VSUP_LAB_SECONDS,VSUP_SEED,VSUP_SEEDS
 RUNNER := $(if $(SUDO),--config 'target."cfg(unix)".runner = "sudo --preserve-env=$(TEST_VARIABLES)"')
 SCRIPTS = $(shell grep -rlE '^\#!/bin/(ba)?sh' .ci benches fuzz packaging tests config)
 # The last release, which the long tests upgrade from.
@@ -13,7 +13,7 @@ BUILD_ALL = cargo build --locked --workspace --bins --examples
 # Each commit draws its own pairs of faults, and a rerun of one commit draws the same.
 export VSUP_SEED ?= $(shell printf %d 0x$$(git rev-parse --short=12 HEAD 2>/dev/null || echo 1))
 
-.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-join test-vm-long test-vm-changes test-vm-trixie bench lint
+.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-boot test-vm-join test-vm-long test-vm-changes test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -63,7 +63,7 @@ test-long:
 	git archive $(RELEASED) | tar -x -C $(RELEASED_DIR)
 	grep -q '^\[workspace]' $(RELEASED_DIR)/Cargo.toml || echo '[workspace]' >>$(RELEASED_DIR)/Cargo.toml
 	cd $(RELEASED_DIR) && cargo build --locked --target-dir target
-	$(MAKE) test ONLY='--ignored --skip one_image::'
+	$(MAKE) test ONLY='--ignored --skip one_image:: --skip broken_systems::'
 
 # A client generated from the OpenAPI document, and schemathesis. Both are among the long tests too.
 test-api: api-tools
@@ -102,6 +102,15 @@ test-vm-join: deb
 	@packaging/install-tools vm
 	$(SUDO) tests/vm/build-image target/vm/image
 	VSUP_LAB_SECONDS=1500 $(MAKE) test ONLY='--ignored one_image::'
+
+# An appliance with a broken system, at an open site and then behind NAT with no UDP.
+test-vm-boot: deb
+	@packaging/install-tools vm
+	@packaging/install-tools boot
+	@packaging/install-tools test
+	$(SUDO) tests/vm/build-boot-image target/vm/boot-image
+	for nat in 0 1; do VSUP_BEHIND_NAT=$$nat VSUP_LAB_SECONDS=3600 cargo test --locked --workspace --test lab \
+		$(RUNNER) -- --ignored --nocapture broken_systems::$(ONLY) || exit; done
 
 test-vm-long:
 	$(MAKE) test-vm STORIES=long

@@ -6,6 +6,7 @@ maintenance:
   recover_after: 5m    # this long with all critical services ready closes it
 
 # login: off           # no rescue login, even if the snapshot lists keys
+# rescue_kit: false    # no spare copy of the programs that a rescue runs
 
 services:
   app:

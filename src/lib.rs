@@ -2,7 +2,11 @@
 //! a controller when services keep crashing.
 #![forbid(unsafe_code)]
 
+mod boot;
 pub mod branch;
 pub mod cli;
+mod kit;
 mod probe;
+mod programs;
+mod stamp;
 mod systemd;

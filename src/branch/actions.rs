@@ -7,13 +7,14 @@ use vsup_host::sys::proc;
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery, Posted};
 use vsup_model::check_in::CheckIn;
 use vsup_policy::branch::alarms::Destination;
-use vsup_policy::branch::{Action, Event, ServiceEvent};
+use vsup_policy::branch::{Action, Event, KitEvent, ServiceEvent};
 use vsup_policy::rounds::{AttemptId, Tunnel, TunnelEvent};
 use vsup_rescue::alarm::Intake;
 use vsup_rescue::login::grant::{Gate, SigningKey};
 use vsup_rescue::login::{Offer, Uplink};
 
 use super::{Daemon, STORE_TIMEOUT, runner};
+use crate::boot::early::Trouble;
 
 impl Daemon {
     pub(super) fn perform(&mut self, action: Action) {
@@ -52,6 +53,8 @@ impl Daemon {
             Action::StoreJoined(snapshot) => self.store_joined(snapshot),
             Action::EndLoginsExcept(allowed) => self.login.end_logins_except(&allowed),
             Action::Change(job) => self.changes.clone().start(job),
+            Action::CheckFallbacks => self.check_fallbacks(),
+            Action::KitTried(outcome) => self.keeper.kit_tried(outcome),
             Action::Record(entry) => self.recorder.record(entry, &self.config),
             Action::DrillEnded(report) => {
                 for reply in self.awaiting_drill.drain(..) {
@@ -110,15 +113,25 @@ impl Daemon {
         let trial = self.initiator.unless_narrow(trial);
         let shared = self.shared.clone();
         let trial = self.initiator.through_tunnel(trial);
+        let programs = self.keeper.programs.clone();
         spawn_local(async move {
             if let Some(trial) = trial.await {
+                // The policy must know whose programs have passed, before it learns that they have.
+                if programs.kit().is_none() || programs.why_on_kit().is_some() {
+                    shared.tell(KitEvent::InUse(programs.why_on_kit()).into()).await;
+                }
                 shared.tell(Event::LoginTried(id, trial)).await;
             }
         });
     }
 
     fn check_in(&self, id: AttemptId, mut check_in: CheckIn) {
-        let Some((url, source)) = self.supervisor.tunnel().and_then(Tunnel::intake) else { return };
+        let Some(tunnel) = self.supervisor.tunnel() else { return };
+        let Some((url, source)) = tunnel.intake() else { return };
+        let controller = tunnel.route.controller.key();
+        let keeper = self.keeper.clone();
+        check_in.boot = keeper.boot_request(&controller).filter(|_| !check_in.is_trial);
+        let asks_for_boot_key = check_in.boot.is_some();
         let shared = self.shared.clone();
         let rescue = self.initiator.namespace();
         check_in.login = self.login.server();
@@ -128,7 +141,10 @@ impl Daemon {
         });
         spawn_local(async move {
             if let Some(answer) = asking.await {
-                let answer = answer.map_err(|error| format!("{error:#}"));
+                let mut answer = answer.map_err(|error| format!("{error:#}"));
+                if let (Ok(answer), true) = (&mut answer, asks_for_boot_key) {
+                    keeper.take_boot_key(controller, answer.boot.take());
+                }
                 shared.tell(Event::CheckedIn(id, answer)).await;
             }
         });
@@ -154,9 +170,11 @@ impl Daemon {
                     && (event.alarm, event.state) == (Alarm::Maintenance, AlarmState::Raised);
                 let service = if has_output { event.cause.service.as_deref() } else { None };
                 let output = self.recorder.masked_lines(service);
+                let trouble = if self.is_in_initramfs() { Trouble::read() } else { None };
                 let sending = async move {
                     let (tunnel, (url, source)) = tunnel?;
-                    let posted = Posted { event, output: output.await }.bounded().ok()?;
+                    let output = trouble.map_or(output.await, |trouble| trouble.kernel_lines);
+                    let posted = Posted { event, output }.bounded().ok()?;
                     let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
                     let (outcome, is_answered) =
                         Intake { url: &url, source, namespace }.send(&posted).await;
@@ -201,6 +219,8 @@ fn log_action(action: &Action) {
         | Action::ListConnections(_)
         | Action::EndLoginsExcept(_)
         | Action::Change(_)
+        | Action::CheckFallbacks
+        | Action::KitTried(_)
         | Action::Record(_)
         | Action::DrillEnded(_)
         | Action::Exit => {}

@@ -13,6 +13,8 @@ use vsup_model::time::brief;
 use vsup_policy::branch::{Boot, Event};
 
 use super::{Daemon, Input, Shared};
+use crate::boot::early;
+use crate::boot::early::Trouble;
 
 /// The systemd target that a unit with default dependencies waits for.
 const READY_TARGET: &str = "basic.target";
@@ -34,7 +36,7 @@ pub async fn watch(shared: Rc<Shared>, limit: Duration) {
             Ok(Boot::Waiting) | Err(_) if began.elapsed() < limit => reported.clone(),
             Ok(Boot::Waiting) => late(format!("{READY_TARGET} is not reached")),
             Err(error) => late(format!("cannot ask systemd: {error:#}")),
-            Ok(boot @ (Boot::Stalled(_) | Boot::Finished)) => boot,
+            Ok(boot) => boot,
         };
         if boot == reported {
             tokio::time::sleep((began.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
@@ -42,6 +44,17 @@ pub async fn watch(shared: Rc<Shared>, limit: Duration) {
         }
         reported = boot.clone();
         shared.send(Input::Boot(boot)).await;
+    }
+}
+
+/// In an initramfs, reports each new reason why the boot is held up.
+pub async fn follow_initramfs(shared: Rc<Shared>, mut reported: Trouble) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if let Some(trouble) = Trouble::read().filter(|trouble| *trouble != reported) {
+            shared.tell(Event::Boot(Boot::InInitramfs(trouble.reason.clone()))).await;
+            reported = trouble;
+        }
     }
 }
 
@@ -73,6 +86,10 @@ pub async fn await_state_dir(shared: Rc<Shared>) {
 }
 
 impl Daemon {
+    pub(super) fn is_in_initramfs(&self) -> bool {
+        self.configs.path == early::config()
+    }
+
     pub(super) fn boot_changed(&mut self, boot: Boot) {
         if boot == Boot::Finished {
             // Recompute the resources that vsup keeps from the services for its rescue tunnel and

@@ -9,6 +9,7 @@ mod clock;
 mod configs;
 mod hardware;
 mod joining;
+mod last_boot;
 mod owner;
 mod prerequisites;
 pub mod protocol;
@@ -20,6 +21,7 @@ mod startup;
 mod state_store;
 mod units;
 mod upgrade;
+pub mod upkeep;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -139,6 +141,9 @@ struct Daemon {
     can_start_afresh: bool,
     initiator: Initiator,
     login: RescueLogin,
+    keeper: Rc<upkeep::Keeper>,
+    /// Whether vsup was started with the system, and so keeps track of how each boot ends.
+    tracks_boots: bool,
     checked: prerequisites::Checked,
     logs: Logs,
     diagnostics: Diagnostics,
@@ -211,7 +216,7 @@ impl Daemon {
                             self.start_afresh().await;
                         }
                         let prerequisites = self.apply_prerequisites(*found);
-                        self.handle(vec![prerequisites]);
+                        self.handle(prerequisites.into());
                     }
                     if let Some(reply) = reply {
                         reply.send(Ok(()));
@@ -242,6 +247,7 @@ impl Daemon {
     }
 
     fn perform_all(&mut self, actions: Vec<Action>) {
+        self.choose_programs();
         self.update_login();
         // Store a raised alarm before it is sent. Otherwise a power cut could make vsup forget the
         // alarm, and never clear it.
@@ -279,6 +285,9 @@ impl Daemon {
         self.release_units(FLUSH_TIMEOUT).await;
         self.login.finish().await;
         self.state_store.forget_backoff();
+        if self.tracks_boots {
+            last_boot::note_stop(&self.shared, self.keeper.is_boot_enabled());
+        }
         self.flush().await;
         if let Some(cgroups) = &self.shared.cgroups {
             cgroups.remove();

@@ -60,6 +60,10 @@ impl BoxFiles {
         Self { dirs: dirs.clone(), config: config.to_owned() }
     }
 
+    pub fn fallbacks(&self) -> super::upkeep::Stored {
+        super::upkeep::Stored::read(&self.dirs.state, &self.config)
+    }
+
     /// Whether the state in use and the `stored` snapshots belong to different boxes.
     pub fn are_foreign(&self, stored: &Snapshots) -> bool {
         self.is_foreign(self.places()[0], stored)
@@ -158,6 +162,7 @@ impl BoxFiles {
                     Sealed::durable(FORMAT, &self.dirs.state.join(name)).remove()?;
                 }
                 super::joining::application_file(&self.dirs.state).remove()?;
+                crate::boot::setup::forget_keys(&self.dirs.state)?;
                 state_store::forget_in_state_dir(&self.dirs)
             }
             Place::BesideConfig => {

@@ -22,7 +22,7 @@ use vsup_rescue::alarm::Notifier;
 use vsup_rescue::ipsec::charon;
 use vsup_rescue::snapshot::{Snapshots, Store};
 
-use super::{BoxFiles, Daemon, Input, joined};
+use super::{BoxFiles, Daemon, Input, joined, upkeep};
 
 /// How often vsup looks again for a missing snapshot or a missing charon (the IKE daemon) while in
 /// maintenance mode. An operator may install either at any time.
@@ -31,6 +31,7 @@ const RECHECK_EVERY: Duration = Duration::from_secs(2);
 pub struct Found {
     stored: Result<Snapshots>,
     charon: Result<()>,
+    fallbacks: upkeep::Stored,
     /// True if the snapshots are for a different box from the one that wrote vsup's stored state.
     pub is_another_box: bool,
 }
@@ -38,7 +39,12 @@ pub struct Found {
 impl Found {
     pub fn new(stored: Result<Snapshots>, files: &BoxFiles, tunnel: &Tunnel) -> Self {
         let is_another_box = stored.as_ref().is_ok_and(|stored| files.are_foreign(stored));
-        Self { stored, charon: charon::find(tunnel).map(drop), is_another_box }
+        Self {
+            stored,
+            charon: charon::find(tunnel).map(drop),
+            fallbacks: files.fallbacks(),
+            is_another_box,
+        }
     }
 }
 
@@ -54,6 +60,7 @@ pub struct Checked {
     /// The last tunnel attempt that was used to decide which copy of a snapshot works.
     proof: Option<AttemptId>,
     is_anything_missing: bool,
+    pub has_kit: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
     /// The task that looks at the hardware.
@@ -147,7 +154,10 @@ impl Daemon {
             (in_maintenance && self.checked.is_anything_missing).then_some(next);
     }
 
-    pub(super) fn apply_prerequisites(&mut self, found: Found) -> Event {
+    pub(super) fn apply_prerequisites(&mut self, found: Found) -> [Event; 2] {
+        self.checked.has_kit = found.fallbacks.has_kit();
+        let fallbacks = self.keeper.configure(found.fallbacks, self.config.rescue_kit);
+        let charon = if self.keeper.programs.spare().is_some() { Ok(()) } else { found.charon };
         // Hold on to the snapshots that were read earlier. They stay in use if the disk has since
         // failed or their files have been damaged.
         let known = std::mem::take(&mut self.checked.snapshots);
@@ -173,7 +183,7 @@ impl Daemon {
         if join_snapshot.is_some() || own.iter().any(|(_, snapshot)| snapshot.has_joined()) {
             self.identify_hardware();
         }
-        let missing = match (own.is_empty(), &problems, found.charon) {
+        let missing = match (own.is_empty(), &problems, charon) {
             (true, None, _) if join_snapshot.is_some() => {
                 Some(Step::Snapshot.failed("this box has not joined the fleet yet"))
             }
@@ -215,14 +225,9 @@ impl Daemon {
         }
         self.checked.notifiers = notifiers;
         let next_key = self.next_key(&own);
-        Event::Prerequisites(Prerequisites {
-            snapshots: own,
-            join_snapshot,
-            next_key,
-            missing,
-            hostname,
-            consumers,
-        })
+        let prerequisites =
+            Prerequisites { snapshots: own, join_snapshot, next_key, missing, hostname, consumers };
+        [Event::Prerequisites(prerequisites), fallbacks.into()]
     }
 
     /// A key that no snapshot has yet, if the box makes its own keys.

@@ -19,6 +19,8 @@ pub enum Request {
     ReloadService(ServiceName),
     Upgrade,
     ReadSnapshots,
+    /// `vsup boot enable` or `disable` has changed the system.
+    ReadBootSettings,
     Order(Order),
 }
 

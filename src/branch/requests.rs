@@ -36,6 +36,10 @@ impl Daemon {
             Request::ReloadService(name) => self.reload_service(&name, reply),
             Request::Upgrade => self.check_upgrade(reply),
             Request::ReadSnapshots => self.check_prerequisites(Some(reply)),
+            Request::ReadBootSettings => {
+                self.keeper.start_over();
+                self.check_prerequisites(Some(reply));
+            }
             Request::Order(order) => self.order(order, reply),
         }
     }
@@ -78,7 +82,14 @@ impl Daemon {
                 self.awaiting_drill.retain(|reply| !reply.is_abandoned());
                 self.awaiting_drill.push(reply);
             }
-            (Ok(()), Order::Enter | Order::Leave { .. } | Order::Hold(_) | Order::Release) => {
+            (
+                Ok(()),
+                Order::Enter
+                | Order::Leave { .. }
+                | Order::Hold(_)
+                | Order::Release
+                | Order::CheckIn,
+            ) => {
                 // Store the state before replying, so that an order that the operator saw succeed,
                 // such as `vsup maintenance hold`, survives a power cut.
                 self.state_store.keep(&self.supervisor, &self.clock);
@@ -114,7 +125,8 @@ impl Daemon {
 /// Describes a request as the command that an operator typed. `None` for a read-only request.
 fn as_typed(request: &Request) -> Option<String> {
     Some(match request {
-        Request::Status | Request::Tunnel => return None,
+        Request::Status | Request::Tunnel | Request::Order(Order::CheckIn) => return None,
+        Request::ReadBootSettings => "boot enable, or disable".into(),
         Request::Reload => "reload".into(),
         Request::ReloadService(name) => format!("reload {name}"),
         Request::Upgrade => "upgrade".into(),

@@ -23,7 +23,7 @@ use vsup_model::config::Config;
 use vsup_model::config::dirs::Dirs;
 use vsup_model::journal::{Entry, Kind};
 use vsup_model::route::Route;
-use vsup_policy::branch::{Access, AttemptId, Boot, Event, Supervisor};
+use vsup_policy::branch::{Access, AttemptId, Boot, Event, KitEvent, Supervisor};
 use vsup_policy::rounds::Command;
 use vsup_rescue::ipsec::initiator;
 use vsup_rescue::ipsec::initiator::{Initiator, Program};
@@ -39,7 +39,11 @@ use super::prerequisites::Found;
 use super::recorder::Recorder;
 use super::state_store::StateStore;
 use super::units::Units;
-use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, changes, runner};
+use super::upkeep::Keeper;
+use super::{BoxFiles, Daemon, Input, QUEUED_INPUTS, Shared, boot, changes, last_boot, runner};
+use crate::boot::early;
+use crate::boot::early::Trouble;
+use crate::kit::stand_in;
 
 /// Builds the supervisor's daemon. This function is not async, so that it takes over an earlier
 /// vsup's child processes before the reaper task can run. The reaper would otherwise collect a
@@ -66,11 +70,12 @@ pub fn start(
         tracing::info!("cannot lower vsup's OOM score: {error}");
     }
 
+    let trouble = if config_path == early::config() { Trouble::read() } else { None };
     let shared = Rc::new(Shared {
         inputs: sender,
         reaper: Reaper::start()?,
         output: Output::start(&dirs.run, &dirs.log, logs.clone(), Duration::ZERO)?.into(),
-        cgroups: Cgroups::find(&dirs.run),
+        cgroups: if trouble.is_some() { None } else { Cgroups::find(&dirs.run) },
         writer: Writer::start("state-writer")?,
         warnings: Default::default(),
         env_values: Default::default(),
@@ -121,9 +126,13 @@ pub fn start(
     if let Some((change, is_undoing)) = found {
         supervisor.adopt_change(now, change, is_undoing);
     }
+    let keeper = Keeper::start(shared.clone());
+    let executable = process::installed_path()?;
+    let stand_in = stand_in::of(&executable);
+    stand_in::end(&executable);
     let mut daemon = Daemon {
         runners: runner::adopt_all(&shared, &config, &mut supervisor, &restored.clock),
-        initiator: start_initiator(&shared, &config, memory_file, |route, access| {
+        initiator: start_initiator(&shared, &config, &keeper, memory_file, |route, access| {
             // If the box has just taken a new identity, a tunnel that is still up belongs to the
             // old one. Do not report that tunnel to the policy, because it is closed below.
             if is_new_box { AttemptId(0) } else { supervisor.adopt_tunnel(now, route, access) }
@@ -131,6 +140,7 @@ pub fn start(
         login: RescueLogin::start(login::Program {
             config: config_path.clone(),
             dirs: dirs.clone(),
+            programs: keeper.programs.clone(),
             reaper: shared.reaper.clone(),
             output: shared.output.clone(),
             warnings: shared.warnings.clone(),
@@ -142,7 +152,9 @@ pub fn start(
         supervisor,
         config,
         configs,
-        executable: process::installed_path()?,
+        executable: stand_in.as_ref().map_or(executable, |stand_in| stand_in.installed.clone()),
+        keeper,
+        tracks_boots: boot_limit.is_some() && unmounted.is_none(),
         clock: restored.clock,
         state_store,
         snapshot_store,
@@ -181,6 +193,11 @@ pub fn start(
         tokio::task::spawn_local(boot::watch(shared.clone(), limit));
         events.push(Event::Boot(Boot::Waiting));
     }
+    if let Some(trouble) = trouble {
+        events.push(Event::Boot(Boot::InInitramfs(trouble.reason.clone())));
+        tokio::task::spawn_local(boot::follow_initramfs(shared.clone(), trouble));
+    }
+    events.extend(stand_in.map(|stand_in| KitEvent::StandsIn(stand_in.reason).into()));
     held::watch(&dirs, async move || {
         shared.send(Input::StateDirDeleted).await;
         Ok(())
@@ -189,7 +206,13 @@ pub fn start(
     daemon.can_start_afresh = !found.is_another_box;
     let prerequisites = daemon.apply_prerequisites(found);
     let ports = Event::Ports(daemon.initiator.ports().into());
-    events.extend([configured, ports, prerequisites]);
+    events.extend([configured, ports].into_iter().chain(prerequisites));
+    if daemon.tracks_boots {
+        tokio::task::spawn_local(last_boot::report(
+            daemon.shared.clone(),
+            daemon.keeper.is_boot_enabled(),
+        ));
+    }
     daemon.handle(events);
     daemon.shared.inputs.try_send(Input::Policy(Event::Tick)).ok();
     Ok((daemon, inputs, listening))
@@ -215,6 +238,7 @@ fn take_over(shared: &Shared, files: &BoxFiles, stored: &Snapshots) -> bool {
 fn start_initiator(
     shared: &Rc<Shared>,
     config: &Config,
+    keeper: &Keeper,
     memory_file: MemoryFile,
     adopt: impl FnOnce(Route, Access) -> AttemptId,
 ) -> Result<Initiator> {
@@ -230,6 +254,7 @@ fn start_initiator(
         dirs: shared.dirs.clone(),
         memory_file,
         settings: config.tunnel.clone().into(),
+        programs: keeper.programs.clone(),
         reaper: shared.reaper.clone(),
         output: shared.output.clone(),
         warnings: shared.warnings.clone(),

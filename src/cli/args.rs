@@ -84,6 +84,15 @@ pub enum Command {
     /// Make a change that undoes itself, unless it is confirmed in time
     #[command(subcommand)]
     Change(ChangeCommand),
+    /// Set up a rescue from the initramfs, and check that a boot is sound
+    #[command(subcommand)]
+    Boot(BootCommand),
+    /// The steps that vsup's scripts take in an initramfs
+    #[command(subcommand, hide = true)]
+    Initramfs(InitramfsCommand),
+    /// Note how vsup.service has ended, and have the kit's vsup started if the installed one is broken
+    #[command(hide = true)]
+    StandIn { installed: PathBuf },
     /// Write a support bundle as tar.gz, with secrets masked; needs no running supervisor
     Bundle {
         /// The file to write, or - for standard output
@@ -224,4 +233,54 @@ pub enum ChangeCommand {
         #[arg(long, value_name = "DURATION")]
         wait: Option<Span>,
     },
+}
+
+#[derive(Subcommand)]
+pub enum BootCommand {
+    /// Put a rescue in the initramfs, have the watchdog fed, and have a panic reboot the box
+    Enable,
+    /// Take back all that `enable` has done
+    Disable,
+    /// Show the kit, the initramfs, the watchdog and what a panic does; exits 0 if all are in order
+    Status,
+    /// Exit 0 once this boot is healthy and a drill has given a shell
+    Check {
+        /// Keep trying for this long
+        #[arg(long, value_name = "DURATION")]
+        wait: Option<Span>,
+        /// For a caller that reboots after a failure: fail only once nobody is logged in, and after
+        /// six reboots in a row keep trying instead
+        #[arg(long)]
+        before_reboot: bool,
+    },
+    /// In a rescue from the initramfs, try the boot again now, even though you are logged in
+    Continue,
+}
+
+#[derive(Subcommand)]
+pub enum InitramfsCommand {
+    /// Leave a watcher behind, which calls home if the boot fails or stalls
+    Start,
+    /// Be that watcher
+    Watch,
+    /// Call home about a failure, and return when the boot should be tried again
+    Failed {
+        #[command(flatten)]
+        console: Console,
+        reason: String,
+    },
+    /// Return once the boot may go on; exits 75 if the root must be mounted again
+    Leave {
+        #[command(flatten)]
+        console: Console,
+        root: PathBuf,
+        init: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Console {
+    /// The command that gives someone at the console a shell; empty if they may have none
+    #[arg(long = "console", value_name = "COMMAND")]
+    pub shell: String,
 }

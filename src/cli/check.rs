@@ -82,6 +82,7 @@ pub fn examine(session: &Session) -> Result<CheckReport> {
         warnings.extend(no_ssh(&config));
     }
     warnings.extend(clock::warning());
+    warnings.extend(crate::boot::safeguards::warnings());
     let snapshots = stored.usable.iter().map(|(name, _)| name.to_string()).collect();
     Ok(CheckReport { services: Some(config.services.len()), snapshots, warnings })
 }

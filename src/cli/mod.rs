@@ -1,6 +1,7 @@
 //! The `vsup` command line: parses the arguments, runs the command, and prints text or JSON.
 
 pub mod args;
+mod boot;
 mod bundle;
 mod change;
 mod check;
@@ -19,11 +20,17 @@ use anyhow::Result;
 use args::{Cli, Command};
 use vsup_host::cli::words::command_word;
 use vsup_host::cli::{Exit, Session, check_report, finish, parse_and_run};
+use vsup_host::process::helper::Job;
 use vsup_model::config;
 use vsup_policy::branch::Order;
 use vsup_rescue::helpers;
 
+use crate::branch::upkeep::job::UpkeepJob;
+
 pub fn main() -> ExitCode {
+    if let Some(went_well) = UpkeepJob::run_if_asked() {
+        return if went_well { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
     finish(helpers::run_if_asked().unwrap_or_else(run_command_line))
 }
 
@@ -67,6 +74,9 @@ fn run(command: Command, session: &Session) -> Result<Exit> {
         Command::Tunnel => orders::tunnel(session)?,
         Command::Maintenance(command) => orders::maintenance(session, command)?,
         Command::Controller => return controller::hand_over(),
+        Command::Boot(command) => return boot::run(session, command),
+        Command::Initramfs(command) => return boot::run_early(command),
+        Command::StandIn { installed } => crate::kit::stand_in::note_stop(&installed)?,
         Command::Bundle { file } => bundle::write(session, &file)?,
         Command::Change(command) => return change::run(session, command),
         Command::Drill => return orders::drill(session),

@@ -83,6 +83,9 @@ pub fn reset(session: &Session) -> Result<()> {
         out::warnings(&store.remove(name)?);
     }
     BoxFiles::new(&dirs, &session.config).reset()?;
+    if crate::boot::is_enabled(&session.config) {
+        crate::boot::setup::take_keys_out(&dirs)?;
+    }
     session.report(&serde_json::json!({ "removed": names, "kept": kept }), |_| {
         let kept = kept.first().map(|name| format!(". The join snapshot {name} stays"));
         format!(

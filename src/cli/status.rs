@@ -124,6 +124,14 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         let outcome = if drill.failure.is_some() { "failed" } else { "passed" };
         lines.push(("Last drill", cell(format!("{outcome}, {}", drill.time.plain()))));
     }
+    for (label, upkeep) in
+        [("Rescue kit", &status.fallbacks.kit), ("Initramfs", &status.fallbacks.initramfs)]
+    {
+        if upkeep.problem().is_some() {
+            lines.push((label, Cell::toned(upkeep, Tone::Wary)));
+        }
+    }
+    lines.extend(status.on_kit.as_ref().map(|why| ("On the kit", Cell::toned(why, Tone::Bad))));
     if let Some(change) = &status.change
         && matches!(change.state, ChangeState::Open | ChangeState::Undoing)
     {

@@ -15,6 +15,7 @@ fn install(binary: &Path) {
 }
 
 fn install_released() {
+    write("released", "");
     install(&Path::new(env!("CARGO_TARGET_TMPDIR")).join("released/target/debug/vsup"));
 }
 

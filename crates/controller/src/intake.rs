@@ -13,7 +13,7 @@ use hyper::body::{Body, Incoming};
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use vsup_model::alarm::{INTAKE_PORT, Posted};
+use vsup_model::alarm::{Alarm, AlarmState, INTAKE_PORT, Posted};
 use vsup_model::check_in::{Answer, CheckIn};
 use vsup_model::login_report::{LOGINS_PATH, RECORDINGS_PATH};
 use vsup_model::name::Label;
@@ -111,7 +111,8 @@ impl Intake {
             return self.answer_joiner(peer, request).await;
         }
         let outside = || forbidden("alarms are taken only through a branch's tunnel");
-        self.sender(peer).await.ok_or_else(outside)?;
+        let caller = self.sender(peer).await.ok_or_else(outside)?;
+        let had_boot_tunnel = self.roster.branches.borrow().has_boot_tunnel(&caller);
         let path = request.uri().path().to_owned();
         if ![INTAKE_PATH, check_in::PATH, LOGINS_PATH, RECORDINGS_PATH].contains(&&*path) {
             return Err((StatusCode::NOT_FOUND, format!("post to {INTAKE_PATH}")));
@@ -138,10 +139,19 @@ impl Intake {
         let caller = instance.and_then(|instance| self.caller(&sender, instance));
         if path == check_in::PATH {
             let check_in: CheckIn = serde_json::from_slice(&body).map_err(invalid)?;
+            self.refuse_boot_key(&sender, had_boot_tunnel).await?;
             let answer = self.take_check_in(&sender, check_in.bounded(), caller).await?;
+            // The answer may hold a key, so look again at whose tunnel it would go into.
+            self.refuse_boot_key(&sender, false).await?;
             return Ok(in_json(&answer));
         }
         let posted: Posted = serde_json::from_slice(&body).map_err(invalid)?;
+        let event = &posted.event;
+        if (event.alarm, event.state, event.drill)
+            != (Alarm::Maintenance, AlarmState::Raised, false)
+        {
+            self.refuse_boot_key(&sender, had_boot_tunnel).await?;
+        }
         self.record(&sender, attributed(&sender, posted.bounded().map_err(invalid)?, caller)?)
             .await?;
         Ok(refuse(StatusCode::OK, "stored"))
@@ -184,6 +194,19 @@ impl Intake {
         tokio::time::timeout(REPORT_LAG, connected).await.ok()?
     }
 
+    /// Fails if the request may have come from an initramfs, through a tunnel of the boot key.
+    async fn refuse_boot_key(&self, sender: &Branch, had_boot_tunnel: bool) -> Result<(), Refused> {
+        if sender.boot.is_none() {
+            return Ok(());
+        }
+        self.roster.catch_up_with_charon().await.map_err(unavailable)?;
+        let branches = self.roster.branches.borrow();
+        if had_boot_tunnel || branches.has_boot_tunnel(sender) || !branches.is_connected(sender) {
+            return Err(forbidden(format!("an initramfs may only raise {}", Alarm::Maintenance)));
+        }
+        Ok(())
+    }
+
     fn caller(&self, sender: &Branch, instance: String) -> Option<Caller> {
         let (number, _) = self.roster.branches.borrow().newest_tunnel(sender)?;
         let tunnel = fingerprint(format!("{} {number}", self.config().own.address));
@@ -222,29 +245,42 @@ impl Intake {
             self.rotated.borrow_mut().insert(branch.id, (branch.name.clone(), identity.clone()));
             self.has_rotated.notify_one();
         }
-        let with_next_key = self.with_next_key(branch, &check_in).await;
-        let current = with_next_key.as_ref().unwrap_or(branch);
+        let with_new_keys = self.with_new_keys(branch, &check_in).await;
+        let current = with_new_keys.as_ref().unwrap_or(branch);
         let offer = (!check_in.is_trial).then(|| self.offer(current, &check_in)).flatten();
+        let snapshot = offer.and_then(|offer| serde_json::to_value(offer).ok());
+        let boot = current
+            .boot_credential_for(&self.roster.branches.borrow().enrolment().common, &check_in);
         let Outcome { summons, .. } =
             self.record(branch, Sign::CheckIn { check_in, caller }).await?;
-        Ok(Answer { summons, snapshot: offer.and_then(|offer| serde_json::to_value(offer).ok()) })
+        Ok(Answer { summons, snapshot, boot: boot.map(Box::new) })
     }
 
-    /// Stores the key that the box has made for its rotation, and returns the branch with it. If that
-    /// fails, the box sends the key again at its next check-in.
-    async fn with_next_key(&self, branch: &Branch, check_in: &CheckIn) -> Option<Branch> {
-        let key =
-            branch.next_key_in(check_in).filter(|_| self.link.standing.borrow().has_database())?;
+    /// Stores the key that the box has made for its rotation, and makes the boot key that it asks
+    /// for. Returns the branch with them. If that fails, the box asks again at its next check-in.
+    async fn with_new_keys(&self, branch: &Branch, check_in: &CheckIn) -> Option<Branch> {
+        let next_key = branch.next_key_in(check_in);
+        let lacks_boot_key = branch.lacks_boot_key_for(check_in);
+        if (next_key.is_none() && !lacks_boot_key) || !self.link.standing.borrow().has_database() {
+            return None;
+        }
         let store = self.link.store.clone();
         let known = branch.clone();
         let stored = blocking(move || {
             let subset = Subset::Only(&[&known.name], None);
-            let take = |all: &mut Enrolment| all.take_next_key(&store.config, &known, key);
+            let take = |all: &mut Enrolment| {
+                if lacks_boot_key {
+                    all.give_boot_key(&store.config, &known)?;
+                }
+                next_key.map_or(Ok(()), |key| all.take_next_key(&store.config, &known, key))
+            };
             store.database.write(|tx| enrolment::change(tx, &store.config, ITSELF, subset, take))
         });
         let stored = async { stored.await.and(self.link.catch_up().await) }.await;
         stored.inspect_err(|error| tracing::warn!("cannot take a new key: {error:#}")).ok()?;
-        self.roster.branches.borrow().get(branch.id).cloned()
+        // If the box has been replaced meanwhile, the keys are its successor's.
+        let current = self.roster.branches.borrow().get(branch.id).cloned();
+        current.filter(|current| current.replaced_at == branch.replaced_at)
     }
 
     fn offer(&self, branch: &Branch, check_in: &CheckIn) -> Option<Offer> {

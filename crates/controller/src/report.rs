@@ -7,6 +7,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, Via, ssh_command};
+use vsup_model::fallback::Upkeep;
 use vsup_model::label::Labels;
 use vsup_model::login::Server;
 use vsup_model::offer;
@@ -67,6 +68,13 @@ pub struct BranchReport {
     /// The fingerprints of the SSH keys that the branch's rescue login accepts, as of its last
     /// check-in.
     pub login_keys: Option<BTreeSet<String>>,
+    /// The box's rescue kit, as of its last check-in. `state` is `current`, `outdated` with a
+    /// `problem`, `unchecked` or `off`.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub kit: Option<Upkeep>,
+    /// The rescue in the box's initramfs, in the same form as `kit`.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub initramfs: Option<Upkeep>,
     /// Whether the branch is listed by `enroll --join`, and its box has yet to join.
     pub awaited: bool,
     /// Whether a key rotation is under way: a new key was issued, and the old one still works.
@@ -194,6 +202,8 @@ fn report(
         version: check_in.map(|report| report.version.clone()),
         services: check_in.map(|report| report.services.clone()),
         update_problem: check_in.and_then(|report| report.update_problem.clone()),
+        kit: check_in.map(|report| report.fallbacks.kit.clone()),
+        initramfs: check_in.map(|report| report.fallbacks.initramfs.clone()),
         awaited: is_awaited,
         rotating: subject.expected.as_ref().is_some_and(|expected| expected.is_rotating),
         summoned: record.summons.is_some(),

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::sync::watch;
+use tokio::sync::{Notify, oneshot, watch};
 use vsup_host::sys;
 use vsup_model::time::Moment;
 
@@ -18,6 +18,7 @@ use crate::store::enrolment::Delta;
 use crate::store::fleet::Position;
 
 const CHARON_TIMEOUT: Duration = Duration::from_secs(60);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Roster {
@@ -35,6 +36,9 @@ pub struct Roster {
     pub position: Cell<Option<Position>>,
     /// The latest revision of the database that changed anything in `branches`.
     pub changed_in: Cell<i64>,
+    /// Those who wait in [`Self::catch_up_with_charon`], and the signal that one has been added.
+    pub catching_up: RefCell<Vec<oneshot::Sender<()>>>,
+    pub has_catch_up: Notify,
 }
 
 impl Roster {
@@ -73,6 +77,17 @@ impl Roster {
         let branches = self.branches.borrow();
         let branch = branches.with_address(address)?;
         branches.is_connected(branch).then_some(branch.id)
+    }
+
+    /// Returns once `branches` has every tunnel that charon had when this was called. Packets can
+    /// come through a new tunnel before the controller has read charon's report of it.
+    pub async fn catch_up_with_charon(&self) -> Result<()> {
+        let (sender, caught_up) = oneshot::channel();
+        self.catching_up.borrow_mut().retain(|waiting| !waiting.is_closed());
+        self.catching_up.borrow_mut().push(sender);
+        self.has_catch_up.notify_one();
+        let caught_up = tokio::time::timeout(CATCH_UP_TIMEOUT, caught_up).await;
+        caught_up.ok().and_then(Result::ok).context("charon does not answer")
     }
 
     /// Returns once charon has the new keys, and each revoked branch's tunnel is gone.

@@ -192,7 +192,7 @@ impl World {
         controller.is_up &= !cuts[1];
         let offer = branch.offer(&controller.config, &controller.enrolment.common, check_in, id);
         let snapshot = offer.map(|offer| serde_json::to_value(offer).unwrap());
-        controller.is_up.then_some(Answer { summons: None, snapshot })
+        controller.is_up.then_some(Answer { snapshot, ..Answer::default() })
     }
 
     fn export(&mut self, from: usize) {

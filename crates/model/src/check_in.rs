@@ -11,6 +11,7 @@ use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::HeldSnapshot;
 use super::snapshot::Identity;
 use super::time::Interval;
+use crate::fallback::{BootCredential, BootRequest, Fallbacks};
 
 pub const PATH: &str = "/v1/check-ins";
 pub const MAX_SERVICES: usize = 64;
@@ -37,6 +38,9 @@ pub struct CheckIn {
     /// If the box makes its own keys, the one that it would use after a rotation.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_key: Option<PublicKey>,
+    /// Set if the box wants a credential for its initramfs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<BootRequest>,
 }
 
 /// The part of a check-in that describes the branch's health. A controller stores the latest one
@@ -55,6 +59,8 @@ pub struct HealthReport {
     pub update_problem: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<HeldSnapshot>,
+    #[serde(default, skip_serializing_if = "Fallbacks::are_off")]
+    pub fallbacks: Fallbacks,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -65,6 +71,9 @@ pub struct Answer {
     /// parsed separately. If this release cannot parse the offer, the branch can still act on the
     /// summons in the same answer.
     pub snapshot: Option<serde_json::Value>,
+    /// The credential for the box's initramfs, if the box has asked and holds another or none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<Box<BootCredential>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,10 +86,11 @@ impl CheckIn {
     /// Truncates the fields, since they come from the network and may be of any length.
     pub fn bounded(mut self) -> Self {
         let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
-        let HealthReport { version, services, problem, update_problem, snapshot, .. } =
-            &mut self.report;
+        let HealthReport {
+            version, services, problem, update_problem, snapshot, fallbacks, ..
+        } = &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
-        for text in texts {
+        for text in texts.chain(fallbacks.problems_mut()) {
             cut(text, MAX_TEXT_BYTES);
         }
         cut(version, MAX_WORD_BYTES);

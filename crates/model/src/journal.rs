@@ -43,6 +43,7 @@ pub enum Kind {
     Operator,
     Login,
     Change,
+    Boot,
 }
 
 impl Entry {

@@ -7,6 +7,7 @@ pub mod check_in;
 pub mod config;
 pub mod endpoint;
 pub mod failure;
+pub mod fallback;
 pub mod join;
 pub mod journal;
 pub mod label;

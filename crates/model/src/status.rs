@@ -14,6 +14,7 @@ use super::name::ServiceName;
 use super::route::{Carrier, StepError};
 use super::time::WallTime;
 use super::unit::UnitName;
+use crate::fallback::Fallbacks;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -35,6 +36,10 @@ pub struct Status {
     pub change: Option<ChangeStatus>,
     /// Set while the box asks to join a fleet.
     pub join: Option<JoinStatus>,
+    #[serde(default, flatten)]
+    pub fallbacks: Fallbacks,
+    /// Why the rescue runs from the kit, if the box's own programs have failed.
+    pub on_kit: Option<String>,
     pub warnings: Vec<String>,
 }
 

@@ -6,12 +6,16 @@ use vsup_host::cli::{Exit, out};
 use vsup_host::process::helper::Job;
 
 use crate::ipsec::relay::Relay;
+use crate::kit::view;
 use crate::login::{Acceptor, shell};
 use crate::wan::dhcp;
 
 /// If an environment variable names a helper job, does that job and returns its outcome. Returns
 /// `None` if the process was started for an ordinary command.
 pub fn run_if_asked() -> Option<Result<Exit>> {
+    if let Err(error) = view::become_if_asked() {
+        return Some(Err(error));
+    }
     if let Some(lease) = dhcp::hook_output() {
         return Some(out::raw(&lease).map(|_| Exit::Success));
     }

@@ -5,6 +5,7 @@
 pub mod alarm;
 pub mod helpers;
 pub mod ipsec;
+pub mod kit;
 pub mod login;
 pub mod net;
 pub mod snapshot;

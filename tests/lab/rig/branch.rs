@@ -54,7 +54,11 @@ impl Branch {
     pub fn configure(&self, config: &str) {
         let home = format!("{DIR}/{}", self.host.name);
         let dirs = format!("state_dir: {home}/state\nrun_dir: {home}/run\nlog_dir: {home}/log\n");
-        write(&format!("{}/vsup.yaml", self.host.name), dirs + config);
+        // A kit would copy the large unoptimised binary, so only the tests that ask for one get it.
+        // The released binary does not know the key.
+        let has_a_say = config.contains("rescue_kit") || path("released").exists();
+        let no_kit = if has_a_say { "" } else { "\nrescue_kit: false\n" };
+        write(&format!("{}/vsup.yaml", self.host.name), dirs + config + no_kit);
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! The lab. A test's own network namespace is the branch; other hosts get named namespaces.
 
+mod appliance;
 mod branch;
 mod browser;
 mod caller;
@@ -24,6 +25,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use appliance::Appliance;
 pub use branch::{Branch, Status};
 pub use browser::Browser;
 pub use caller::{Caller, LOCAL_URL};

@@ -7,7 +7,7 @@ use vsup_model::label::{Assignment, Selector};
 use vsup_model::name::Label;
 
 use super::keys::{self, KeyKind, KeySource};
-use super::{Applicant, Branch, Enrolment, NextKey};
+use super::{Applicant, Branch, Enrolment, NamedKey};
 use crate::config::ControllerConfig;
 
 /// A box that is to be admitted.
@@ -71,7 +71,7 @@ impl Enrolment {
             self.branches.get_mut(&known.name.to_lowercase()).context("it is not enrolled")?;
         if branch.key == known.key && branch.next == known.next {
             let (identity, key) = keys::next_of_box(config, &branch.name, public)?;
-            branch.next = Some(NextKey { identity, key });
+            branch.next = Some(NamedKey { identity, key });
         }
         Ok(())
     }

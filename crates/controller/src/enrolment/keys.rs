@@ -119,6 +119,12 @@ pub(super) fn next_of_box(
     key_of_box(public, &id).map(|key| (id, key))
 }
 
+/// The key of the kind `auth` that these secret bytes make.
+pub(super) fn of_bytes(auth: Auth, secret: &[u8]) -> Result<Psk> {
+    let prefix = if auth == Auth::Psk { "" } else { CERTIFIED };
+    Psk::new(format!("{prefix}{}", hex::encode(secret)).into()).map_err(anyhow::Error::msg)
+}
+
 pub(super) fn new_seed() -> Result<Psk> {
     random_key(CERTIFIED)
 }

@@ -12,6 +12,7 @@ use vsup_model::name::Label;
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
 
+use super::old_keys::Withdrawal;
 use super::{Branch, BranchId, Enrolment, RevokedBranch};
 
 /// A rule that matches an imported branch to a local branch, and returns the local id.
@@ -202,6 +203,16 @@ impl Enrolment {
             .next
             .clone()
             .filter(|next| !self.revoked.contains(&fingerprint(next.key.reveal())));
+        // The losing side's boot key stays only if that side has the same box, with the same key
+        // or with one that a rotation has ended.
+        let was_rotated = keyed
+            .old_keys
+            .iter()
+            .any(|old| old.id == outdated.identity && old.withdrawn_by == Withdrawal::Rotate);
+        let is_same_box = !is_another_box && (shares_a_key || was_rotated);
+        let own_boot = if keeps_own_key || is_same_box { own.boot.clone() } else { None };
+        let their_boot = if !keeps_own_key || is_same_box { other.boot.clone() } else { None };
+        branch.boot = own_boot.or(their_boot);
         branch.old_keys =
             if keyed.old_keys.is_empty() { &outdated.old_keys } else { &keyed.old_keys }.clone();
         let other_names = [&own.name, &other.name].into_iter().filter(|name| **name != branch.name);

@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod authority;
+mod boot_key;
 pub mod csv;
 mod id;
 pub mod joining;
@@ -104,7 +105,10 @@ pub struct Branch {
     pub replaced_at: Option<WallTime>,
     /// The new key of a rotation. It works beside the present key, until the branch has stored it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub next: Option<NextKey>,
+    pub next: Option<NamedKey>,
+    /// The key of the box's initramfs, once the box has asked for one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boot: Option<NamedKey>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
     /// The names before any rename. The box may still call itself by one of them.
@@ -119,10 +123,10 @@ pub struct Branch {
     pub old_keys: Vec<OldKey>,
 }
 
-/// The new key of a rotation. It has its own IKE identity, because charon picks a key by identity,
-/// and could not otherwise tell the new key from the old.
+/// A further key of a branch. It has its own IKE identity, because charon picks a key by identity,
+/// and could not otherwise tell it from the present key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NextKey {
+pub struct NamedKey {
     #[serde(rename = "id")]
     pub identity: Identity,
     pub key: Psk,
@@ -202,6 +206,7 @@ impl Branch {
             changed: None,
             replaced_at: None,
             next: None,
+            boot: None,
             labels: Labels::new(),
             former_names: BTreeSet::new(),
             key_made_for: None,
@@ -213,7 +218,7 @@ impl Branch {
     /// and key, and during a rotation also the next.
     pub fn current_and_next_credentials(&self) -> impl Iterator<Item = Self> + use<> {
         let present = Self { next: None, ..self.clone() };
-        let next = self.next.clone().map(|NextKey { identity, key }| Self {
+        let next = self.next.clone().map(|NamedKey { identity, key }| Self {
             identity,
             key,
             ..present.clone()
@@ -470,6 +475,7 @@ impl Enrolment {
                 self.common.new_credential(config, &branch.name, None, source)?;
             branch.chassis_id = chassis_id.clone();
             branch.next = None;
+            branch.boot = None;
             branch.replaced_at = Some(clock::wall().after(branch.replaced_at.unwrap_or_default()));
             branch.touch();
         }
@@ -540,7 +546,7 @@ impl Enrolment {
         if branch.next.is_none() {
             let (identity, key) =
                 self.common.new_credential(config, &branch.name, None, branch.key_source())?;
-            branch.next = Some(NextKey { identity, key });
+            branch.next = Some(NamedKey { identity, key });
         }
         Ok(branch)
     }

@@ -31,7 +31,7 @@ pub enum Withdrawal {
 
 impl Branch {
     /// Adds the identity of the present key to the branch's list of withdrawn keys, and also that
-    /// of the next key if a rotation is under way.
+    /// of the next key if a rotation is under way. The boot key ends too, except in a rotation.
     pub(super) fn remember_keys(&mut self, withdrawn_by: Withdrawal) {
         let old_key = |id: &Identity| OldKey {
             id: id.clone(),
@@ -39,7 +39,8 @@ impl Branch {
             withdrawn_at: clock::wall(),
             withdrawn_by,
         };
-        let withdrawn: Vec<_> = self.identities().map(old_key).collect();
+        let boot = self.boot_identity().filter(|_| withdrawn_by != Withdrawal::Rotate);
+        let withdrawn: Vec<_> = boot.into_iter().chain(self.identities()).map(old_key).collect();
         self.old_keys.extend(withdrawn);
         self.old_keys.drain(..self.old_keys.len().saturating_sub(MAX_KEYS_OF_A_BRANCH));
     }

@@ -19,26 +19,30 @@ use super::{Branch, Common};
 use crate::config::ControllerConfig;
 
 impl Branch {
-    /// The credentials that the branch's box may hold: its present one and, during a rotation, its
-    /// next.
+    /// The credentials that the branch's box may hold: its present one, its next during a rotation,
+    /// and its boot key.
     pub fn credentials(
         &self,
         config: &ControllerConfig,
         common: &Common,
     ) -> Result<Vec<Credential>> {
-        self.current_and_next_credentials()
-            .map(|branch| branch.credential(config, common))
+        self.all_credentials()
+            .map(|branch| branch.credential(common, self.renewal_time(config)))
             .collect()
     }
 
     /// What the branch and the controllers both hold. For a box that has made its own key, that is
     /// only a secret for grants, with which no tunnel can be opened.
-    fn credential(&self, config: &ControllerConfig, common: &Common) -> Result<Credential> {
+    pub(super) fn credential(
+        &self,
+        common: &Common,
+        renewal: Option<WallTime>,
+    ) -> Result<Credential> {
         Ok(match self.key_kind() {
             KeyKind::PreShared => Credential::Psk(self.key.clone()),
-            KeyKind::Seed => Credential::Certificate(
-                self.authority(common)?.for_branch(self, self.renewal_time(config))?,
-            ),
+            KeyKind::Seed => {
+                Credential::Certificate(self.authority(common)?.for_branch(self, renewal)?)
+            }
             KeyKind::OfTheBox(_) | KeyKind::Awaited => {
                 Credential::Psk(self.authority(common)?.secret_for(&self.identity)?)
             }
@@ -66,7 +70,7 @@ impl Branch {
             branch: self.name.clone(),
             chassis_id: self.chassis_id.clone(),
             id: self.identity.clone(),
-            credential: self.credential(config, common)?,
+            credential: self.credential(common, self.renewal_time(config))?,
             controllers: self.controllers(config, common),
             wans: self.wans.clone(),
             proposals: Default::default(),

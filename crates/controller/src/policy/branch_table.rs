@@ -69,7 +69,7 @@ impl BranchTable {
                 continue;
             };
             let Some(old) = self.enrolment.branches.remove(&name) else { continue };
-            for identity in old.identities() {
+            for identity in old.all_identities() {
                 self.by_identity.remove(&key_of(identity));
             }
             self.by_address.remove(&old.management_ip);
@@ -78,7 +78,7 @@ impl BranchTable {
         }
         for branch in branches {
             self.by_identity
-                .extend(branch.identities().map(|identity| (key_of(identity), branch.id)));
+                .extend(branch.all_identities().map(|identity| (key_of(identity), branch.id)));
             self.note_old_keys(branch.id, &branch.old_keys);
             self.by_address.insert(branch.management_ip, branch.id);
             self.names.insert(branch.id, branch.name.clone());
@@ -110,13 +110,11 @@ impl BranchTable {
         &self.enrolment
     }
 
-    /// Finds the branch that has the IKE identity `id`. During a key rotation a branch has two
+    /// Finds the branch that has the IKE identity `id`. A branch can have several
     /// identities, and the returned copy holds the identity and key that match `id`.
     pub fn with_id(&self, id: &str) -> Option<Branch> {
         let branch = self.get(*self.by_identity.get(&key_of(id))?)?;
-        branch
-            .current_and_next_credentials()
-            .find(|caller| caller.identity.eq_ignore_ascii_case(id))
+        branch.all_credentials().find(|caller| caller.identity.eq_ignore_ascii_case(id))
     }
 
     /// Finds the branch whose withdrawn key had this identity, unless the identity is in use now.
@@ -133,13 +131,18 @@ impl BranchTable {
         self.newest_tunnel(branch).is_some()
     }
 
+    /// Whether the branch's address may lead to whoever has its boot key.
+    pub fn has_boot_tunnel(&self, branch: &Branch) -> bool {
+        branch.boot_identity().is_some_and(|id| self.tunnels_of(id).next().is_some())
+    }
+
     pub fn tunnels_of(&self, id: &str) -> impl Iterator<Item = (u32, Option<SocketAddr>)> {
         self.tunnels.get(&id.to_lowercase()).into_iter().flatten().map(|(sa, from)| (*sa, *from))
     }
 
     /// charon's number for the branch's newest tunnel, and the tunnel's remote address and port.
     pub fn newest_tunnel(&self, branch: &Branch) -> Option<(u32, Option<SocketAddr>)> {
-        branch.identities().flat_map(|id| self.tunnels_of(id)).max()
+        branch.all_identities().flat_map(|id| self.tunnels_of(id)).max()
     }
 
     pub fn has_tunnel_from(&self, origin: SocketAddr) -> bool {

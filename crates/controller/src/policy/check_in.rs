@@ -2,6 +2,7 @@
 
 use vsup_model::alarm::{Alarm, AlarmEvent};
 use vsup_model::check_in::{CheckIn, HealthReport, Summons};
+use vsup_model::fallback::Fallbacks;
 use vsup_policy::context::Context;
 
 use super::ledger::{Ledger, Timing};
@@ -72,6 +73,9 @@ fn summary(report: &HealthReport) -> String {
         report.services.iter().filter(|(_, state)| !matches!(state.as_str(), "running" | "done"));
     text.extend(unready.map(|(name, state)| format!("; {name} is {state}")));
     text.extend(report.problem.iter().map(|problem| format!("; {problem}")));
+    let Fallbacks { kit, initramfs } = &report.fallbacks;
+    text.extend(kit.problem().map(|why| format!("; its rescue kit is not current: {why}")));
+    text.extend(initramfs.problem().map(|why| format!("; its initramfs is not current: {why}")));
     text.extend(
         report
             .update_problem

@@ -158,8 +158,12 @@ impl Responder {
                 &profile(),
                 EspIn::choose(config.tunnel.esp, None).await,
             )?;
-            let charon =
-                Charon::spawn(&self.gateway.reaper, launch, &charon::find(&config.tunnel)?, &dir)?;
+            let charon = Charon::spawn(
+                &self.gateway.reaper,
+                launch,
+                &charon::command(&config.tunnel)?,
+                &dir,
+            )?;
             update_record(&self.gateway, |record| record.charon = Some(charon.record.clone()));
             self.charon = Some(charon);
         }

@@ -25,8 +25,7 @@ pub fn withdraw_ended_keys(
     if std::os::unix::net::UnixStream::connect(&socket).is_err() {
         return Ok(());
     }
-    let callers: Vec<_> =
-        enrolment()?.branches().flat_map(Branch::current_and_next_credentials).collect();
+    let callers: Vec<_> = enrolment()?.branches().flat_map(Branch::all_credentials).collect();
     let handles: HashSet<_> = callers.iter().map(handle).collect();
     let identities: HashSet<_> =
         callers.iter().map(|caller| caller.identity.to_lowercase()).collect();

@@ -10,11 +10,12 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures_util::FutureExt;
 use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::oneshot;
 use vsup_host::store::sealed::{Format, Sealed};
 use vsup_rescue::ipsec::charon::Charon;
-use vsup_rescue::ipsec::sa;
 use vsup_rescue::ipsec::settings::Section;
 use vsup_rescue::ipsec::vici::Vici;
+use vsup_rescue::ipsec::{sa, vici};
 
 use super::refusals::Refusal;
 use super::requests::{CHECKSUM_POOL, Message, Own};
@@ -90,16 +91,27 @@ pub async fn serve(
         )
     });
     let mut inbox = VecDeque::new();
+    let mut catching_up: Vec<oneshot::Sender<()>> = Vec::new();
     loop {
         for answer in session.carry_out(actions).await?.into_iter().rev() {
             inbox.push_front(answer);
         }
         while inbox.is_empty() {
+            for waiting in catching_up.drain(..) {
+                let _ = waiting.send(());
+            }
             session.send().await?;
             tokio::select! {
                 biased;
                 exit = charon.child.wait() => bail!("charon ended: {exit}"),
                 _ = enrolled.changed() => inbox.push_back(Event::Enrolled(*enrolled.borrow_and_update())),
+                () = gateway.roster.has_catch_up.notified() => {
+                    // charon sends its answer after all the events that it had for this connection.
+                    catching_up = gateway.roster.catching_up.take();
+                    let nothing = Section::default();
+                    let asking = events.streamed("version", &nothing, |event| inbox.extend(sa_events(&event)));
+                    vici::within(REPLY_TIMEOUT, asking).await?;
+                }
                 first = events.event() => {
                     let waiting = std::iter::from_fn(|| events.event().now_or_never());
                     for event in std::iter::once(first).chain(waiting).take(EVENTS_AT_ONCE) {

@@ -15,12 +15,12 @@ use super::fleet;
 use super::sql::{Damaged, Tx};
 use crate::enrolment::keys::KeyKind;
 use crate::enrolment::old_keys::OldKey;
-use crate::enrolment::{Branch, BranchId, NextKey, RevokedBranch};
+use crate::enrolment::{Branch, BranchId, NamedKey, RevokedBranch};
 use crate::policy::ledger::Kind;
 
 const COLUMNS: &str = "id, kind, hub_id, name, former_names, chassis_id, key_made_for,
     management_ip, is_hub, wans, identity, secret, next_identity, next_secret, changed_at,
-    replaced_at, revoked_at, checksum";
+    replaced_at, revoked_at, boot_key, checksum";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct BranchRow {
@@ -38,6 +38,7 @@ pub struct BranchRow {
     secret: Option<Psk>,
     pub next_identity: Option<Identity>,
     next_secret: Option<Psk>,
+    boot_key: Option<NamedKey>,
     changed_at: Option<WallTime>,
     pub replaced_at: Option<WallTime>,
     pub revoked_at: Option<WallTime>,
@@ -215,7 +216,8 @@ impl BranchRow {
             hub,
             changed: self.changed_at,
             replaced_at: self.replaced_at,
-            next: next.map(|(identity, key)| NextKey { identity, key }),
+            next: next.map(|(identity, key)| NamedKey { identity, key }),
+            boot: self.boot_key,
             labels,
             former_names,
             key_made_for: self.key_made_for,
@@ -236,7 +238,11 @@ impl BranchRow {
         let names = (&self.name, &self.former_names, &self.chassis_id, &self.labels);
         let place = (self.management_ip, &self.wans, self.is_hub);
         let all = (self.id, keys, names, place, self.replaced_at, self.revoked_at);
-        fingerprint(serde_json::to_vec(&all).unwrap_or_default()).cast_signed()
+        let mut bytes = serde_json::to_vec(&all).unwrap_or_default();
+        if let Some(boot_key) = &self.boot_key {
+            bytes.extend(serde_json::to_vec(boot_key).unwrap_or_default());
+        }
+        fingerprint(bytes).cast_signed()
     }
 
     fn written(&self, revision: i64) -> Written<'_> {
@@ -271,6 +277,7 @@ impl From<&Branch> for BranchRow {
             secret: Some(branch.key.clone()),
             next_identity: branch.next.as_ref().map(|next| next.identity.clone()),
             next_secret: branch.next.as_ref().map(|next| next.key.clone()),
+            boot_key: branch.boot.clone(),
             changed_at: branch.changed,
             replaced_at: branch.replaced_at,
             labels: branch.labels.clone(),

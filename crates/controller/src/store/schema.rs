@@ -14,8 +14,11 @@ use crate::config::ControllerConfig;
 
 /// The migration scripts, each with the schema version that it produces. Stores older than the
 /// first of these versions are converted by the code in `released/`.
-const MIGRATIONS: [(i32, &str); 2] =
-    [(3, include_str!("schema.3.sql")), (4, include_str!("schema.4.sql"))];
+const MIGRATIONS: [(i32, &str); 3] = [
+    (3, include_str!("schema.3.sql")),
+    (4, include_str!("schema.4.sql")),
+    (5, include_str!("schema.5.sql")),
+];
 pub const FIRST_VERSION: i32 = MIGRATIONS[0].0;
 const VERSION: i32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 const IN_SQLITE: [(&str, &str); 3] =

@@ -69,6 +69,7 @@ pub fn start(gateway: Rc<Gateway>) -> Result<impl Future<Output = ()>> {
         dirs: Dirs { run: dirs.run.join("upstream"), ..dirs.clone() },
         memory_file: MemoryFile::new(&dirs.state, None),
         settings: gateway.config.tunnel.clone().into(),
+        programs: Rc::default(),
         reaper: gateway.reaper.clone(),
         output: gateway.output.clone(),
         warnings: gateway.warnings.clone().into(),

@@ -35,6 +35,8 @@ pub enum Exit {
     Maintenance = 2,
     NotRunning = 3,
     Usage = 64,
+    /// The step is not possible yet, and the caller should repeat the one before it.
+    Again = 75,
     Denied = 77,
     InvalidFile = 78,
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +114,25 @@ pub fn make_dir(path: &Path, mode: u32, durability: Durability) -> Result<()> {
         other => other,
     };
     made.with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Puts the directory `draft` in the place of `path` in one step, and deletes what was there.
+pub fn replace_dir(draft: &Path, path: &Path) -> Result<()> {
+    let replace = || -> io::Result<()> {
+        nix::unistd::syncfs(File::open(draft)?)?;
+        if path.exists() {
+            renameat_with(CWD, draft, CWD, path, RenameFlags::EXCHANGE)?;
+        } else {
+            fs::rename(draft, path)?;
+        }
+        sync_parent(path)?;
+        remove_dir_if_present(draft)
+    };
+    replace().with_context(|| format!("cannot replace {}", path.display()))
+}
+
+pub fn remove_dir_if_present(path: &Path) -> io::Result<()> {
+    super::if_present(fs::remove_dir_all(path)).map(drop)
 }
 
 pub fn remove_if_present(path: &Path) -> io::Result<()> {

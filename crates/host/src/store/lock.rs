@@ -111,6 +111,12 @@ fn holder(path: &Path) -> Option<libc::pid_t> {
     (lock.l_type == WHOLE_FILE.l_type).then_some(lock.l_pid)
 }
 
+/// Takes another program's lock file, as that program would. `None` if some process has it.
+pub fn try_file(path: &Path) -> io::Result<Option<File>> {
+    let file = File::options().write(true).open(path)?;
+    Ok(fcntl(&file, FcntlArg::F_SETLK(&WHOLE_FILE)).ok().map(|_| file))
+}
+
 /// Locks a directory, to serialise the commands that read and write its files. Waits up to 15 s for
 /// the lock.
 pub fn directory(path: &Path) -> Result<File> {

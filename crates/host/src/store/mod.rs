@@ -6,7 +6,7 @@ pub mod blocking;
 pub mod freeze;
 pub mod held;
 pub mod lock;
-mod mount_table;
+pub mod mount_table;
 pub mod mounts;
 pub mod read_only;
 pub mod saved;

@@ -7,6 +7,7 @@ pub mod fd;
 pub mod fork;
 pub mod oom;
 pub mod proc;
+pub mod watchdog;
 
 use std::time::Duration;
 

@@ -101,7 +101,7 @@ impl Dirs {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct AbsolutePath(PathBuf);
 
 impl FromStr for AbsolutePath {

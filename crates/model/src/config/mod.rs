@@ -25,8 +25,8 @@ use consumers::{Consumer, ConsumerFile};
 use dirs::{AbsolutePath, Dirs};
 use input::InvalidFile;
 use probe::{Check, ProbeFile};
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use service::Service;
 use service_file::{RestartFile, ServiceFile};
 use texts::Texts;
@@ -47,6 +47,8 @@ pub struct Config {
     pub maintenance: Maintenance,
     pub tunnel: Tunnel,
     pub login: LoginKeys,
+    /// Whether vsup keeps a proven copy of all that the rescue runs.
+    pub rescue_kit: bool,
     /// If `None`, the serial is the firmware's.
     pub chassis_id: Option<chassis_id::ChassisId>,
     pub alarms: Vec<Consumer>,
@@ -85,7 +87,7 @@ impl Default for Maintenance {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tunnel {
     pub esp: Esp,
@@ -96,7 +98,7 @@ pub struct Tunnel {
     pub any_port: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Esp {
     #[default]
@@ -106,7 +108,7 @@ pub enum Esp {
 }
 
 /// Where the keys of the rescue login may come from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LoginKeys {
     #[default]
@@ -166,6 +168,7 @@ impl Config {
             maintenance: Maintenance::default(),
             tunnel: Tunnel::default(),
             login: LoginKeys::default(),
+            rescue_kit: true,
             chassis_id: None,
             alarms: Vec::new(),
             reserved_memory: None,
@@ -197,6 +200,8 @@ struct ConfigFile {
     tunnel: Tunnel,
     #[serde(default)]
     login: LoginKeys,
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
+    rescue_kit: Option<bool>,
     chassis_id: Option<chassis_id::ChassisId>,
     #[serde(default)]
     alarms: Vec<ConsumerFile>,
@@ -276,6 +281,7 @@ impl ConfigFile {
                 .map_err(|mistake| mistake.at("maintenance"))?,
             tunnel: self.tunnel,
             login: self.login,
+            rescue_kit: self.rescue_kit.unwrap_or(true),
             chassis_id: self.chassis_id,
             alarms: consumers::validate_for_branch(self.alarms)?,
             reserved_memory: reserved_memory.map_err(|mistake| mistake.at("reserved_memory"))?,

@@ -42,21 +42,30 @@ impl Maintenance {
     }
 
     pub fn count(&mut self, cx: &mut Context, settings: &Settings, counted: Counted) {
-        self.window.add(cx, settings.window);
         let Counted { service, failure } = counted;
+        self.add_failure(cx, settings, Some(service.to_string()), failure.to_string());
+    }
+
+    /// Counts a kernel panic, or a reset by the watchdog.
+    pub fn count_crash(&mut self, cx: &mut Context, settings: &Settings, cause: String) {
+        self.add_failure(cx, settings, None, cause);
+    }
+
+    fn add_failure(
+        &mut self,
+        cx: &mut Context,
+        settings: &Settings,
+        service: Option<String>,
+        exit: String,
+    ) {
+        self.window.add(cx, settings.window);
         let restarts = self.window.count();
         if restarts >= settings.restarts {
             let failures = if restarts == 1 { "failure" } else { "failures" };
             let window = brief(settings.window);
-            let cause = Cause {
-                reason: format!(
-                    "{restarts} {failures} in {window}; the last: {service}, {failure}"
-                ),
-                service: Some(service.to_string()),
-                exit: Some(failure.to_string()),
-                restarts,
-            };
-            self.enter(cx, cause);
+            let subject = service.as_deref().unwrap_or("the system");
+            let reason = format!("{restarts} {failures} in {window}; the last: {subject}, {exit}");
+            self.enter(cx, Cause { reason, service, exit: Some(exit), restarts });
         }
     }
 
@@ -100,6 +109,14 @@ impl Maintenance {
         self.unready_since = None;
         cx.record(Kind::Mode, format!("entered maintenance mode: {}", cause.reason));
         self.entered = Some(Entered { at: cx.now, time: cx.wall, cause });
+    }
+
+    /// Like [`Self::enter`], but `cause` replaces the reason of a branch that is in maintenance.
+    pub fn enter_or_explain(&mut self, cx: &mut Context, cause: Cause) {
+        match &mut self.entered {
+            Some(entered) => entered.cause = cause,
+            None => self.enter(cx, cause),
+        }
     }
 
     pub fn leave(&mut self, cx: &mut Context, why: &str) {

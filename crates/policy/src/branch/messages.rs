@@ -12,6 +12,7 @@ use vsup_model::check_in::{Answer, CheckIn};
 use vsup_model::config::Config;
 use vsup_model::config::service::Service;
 use vsup_model::failure::{Failure, Health};
+use vsup_model::fallback::Fallbacks;
 use vsup_model::join::{self, BoxKey, Hardware, SignedApplication};
 use vsup_model::journal::Entry;
 use vsup_model::login::Trial;
@@ -70,7 +71,39 @@ pub enum Event {
     /// it with its last good copy.
     GuardRestored(Cause),
     Join(JoinEvent),
+    Kit(KitEvent),
+    LastBoot(LastBoot),
     Shutdown,
+}
+
+/// News of the rescue kit, vsup's copy of all that a rescue runs.
+#[derive(Debug)]
+pub enum KitEvent {
+    /// A new copy is on the disk, and needs a drill before it replaces the kit.
+    Drafted,
+    /// The kit and the initramfs have been checked, and brought up to date if possible.
+    Checked(Fallbacks),
+    /// Why the tunnel or the login runs from the kit. `None` once the box's programs have run both.
+    InUse(Option<String>),
+    /// This vsup is the kit's, because the installed binary is broken in the way given.
+    StandsIn(String),
+}
+
+impl From<KitEvent> for Event {
+    fn from(event: KitEvent) -> Self {
+        Self::Kit(event)
+    }
+}
+
+/// What went wrong between the last vsup and this boot's first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LastBoot {
+    /// The kernel panicked, or the watchdog reset the box.
+    Crashed { cause: String, last_lines: Vec<String> },
+    /// The box went down with no shutdown, and with no sign of a crash.
+    PowerCut,
+    /// This boot has waited in the initramfs, for this reason.
+    Held(String),
 }
 
 /// The outcome of a step in joining a fleet. Each error is in words for `vsup status`.
@@ -95,6 +128,8 @@ pub enum Boot {
     Waiting,
     /// The boot is not expected to finish, for this reason.
     Stalled(String),
+    /// This vsup runs in the initramfs, where the boot is held up for this reason.
+    InInitramfs(String),
     Finished,
 }
 
@@ -172,6 +207,10 @@ pub enum Action {
     /// Ends each open login whose key has none of these fingerprints.
     EndLoginsExcept(BTreeSet<String>),
     Change(Job),
+    /// Brings the kit and the initramfs up to date, since the box's own programs have passed a drill.
+    CheckFallbacks,
+    /// The result of the drill that [`KitEvent::Drafted`] asked for.
+    KitTried(Result<(), String>),
     Record(Entry),
     DrillEnded(DrillReport),
     /// Shutdown is complete.
@@ -214,6 +253,7 @@ pub enum Order {
     Hold(Duration),
     Release,
     Drill,
+    CheckIn,
     Change(ChangeOrder),
 }
 

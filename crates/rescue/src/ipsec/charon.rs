@@ -25,9 +25,9 @@ use crate::wan::netlink::Table;
 const TEMPLATE: &str = include_str!("../../../../swanctl/strongswan.conf.in");
 /// The plugins to load. charon skips a plugin that its build lacks, unless the name is marked with
 /// `!`. x509 goes before openssl, whose parser leaves out a certificate's constraints.
-const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm pem pkcs1 pkcs8 \
+pub const PLUGINS: &str = "random nonce x509 openssl aes sha1 sha2 hmac xcbc kdf gcm pem pkcs1 pkcs8 \
                        pubkey revocation constraints";
-const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
+pub const NETWORK_PLUGINS: &str = "kernel-netlink socket-default! vici!";
 /// How long a stopping charon gets to notify the controller, which then frees the branch's address
 /// at once.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
@@ -83,6 +83,11 @@ pub fn find(settings: &Tunnel) -> Result<PathBuf> {
         None => find_program("charon-systemd")
             .context("no charon: charon-systemd is not installed; install that package"),
     }
+}
+
+/// The command that starts the box's own charon.
+pub fn command(settings: &Tunnel) -> Result<Command> {
+    Ok(Command::new(find(settings)?.to_string_lossy(), &[]))
 }
 
 /// A directory with a charon's config in it.
@@ -157,10 +162,15 @@ impl ConfigDir {
 }
 
 impl Charon {
-    pub fn spawn(reaper: &Reaper, launch: Launch, program: &Path, dir: &ConfigDir) -> Result<Self> {
+    pub fn spawn(
+        reaper: &Reaper,
+        launch: Launch,
+        command: &Command,
+        dir: &ConfigDir,
+    ) -> Result<Self> {
         let mut launch = launch.with_sound_devices();
         launch.set("STRONGSWAN_CONF", &dir.config().to_string_lossy());
-        let (child, _) = launch.spawn(reaper, &Command::new(program.to_string_lossy(), &[]))?;
+        let (child, _) = launch.spawn(reaper, command)?;
         let process = child.identity().context("cannot read /proc")?;
         Ok(Self { child, record: CharonRecord { process, socket: dir.socket(), esp: dir.esp } })
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use vsup_host::process::{Launch, Reaper};
+use vsup_model::config::command::Command;
 use vsup_model::config::input::InvalidFile;
 use vsup_model::config::{Esp, Tunnel};
 use vsup_model::snapshot::{Credential, Snapshot};
@@ -107,7 +108,7 @@ pub async fn examine_with(
 
 /// Starts the test charon. If the box cannot use ESP as `settings` ask, also returns the reason.
 async fn start_examiner(reaper: &Reaper, settings: &Tunnel) -> Result<(Examiner, Option<String>)> {
-    let program = charon::find(settings)?;
+    let program = charon::command(settings)?;
     let namespace = Namespace::create().ok();
     let kernel = xfrm::try_esp(namespace.as_ref()).await;
     let start = async |esp| Examiner::start(reaper, &program, namespace.as_ref(), esp).await;
@@ -145,7 +146,7 @@ struct Examiner {
 impl Examiner {
     async fn start(
         reaper: &Reaper,
-        program: &Path,
+        program: &Command,
         namespace: Option<&Namespace>,
         esp: EspIn,
     ) -> Result<Self> {
@@ -185,7 +186,7 @@ impl Examiner {
         let last_line = said.lines().next_back().map(without_prefix);
         let cause = load_failures(&said).or(last_line.map(String::from));
         let cause = cause.unwrap_or_else(|| "it says nothing".into());
-        bail!("{} does not start on this box ({ending}): {cause}", program.display())
+        bail!("{} does not start on this box ({ending}): {cause}", program.program)
     }
 
     async fn verdicts(

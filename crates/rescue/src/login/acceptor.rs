@@ -30,6 +30,7 @@ use vsup_model::login_report::LoginId;
 use super::grant::{Gate, Grant};
 use super::key_pair::KeyPair;
 use super::{private_root, recording, shell};
+use crate::kit::Kit;
 
 /// The directory of sshd's files. It exists only in the helper's mount namespace.
 pub const DIRECTORY: &str = "/etc/vsup-login";
@@ -65,6 +66,12 @@ pub struct Acceptor {
     /// The directory of the recordings, if shells are recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spool: Option<PathBuf>,
+    /// The kit that `sshd` is in, if it is not the box's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kit: Option<Kit>,
+    /// The kit that has a shell and tools, for when the box's do not run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tools: Option<Kit>,
 }
 
 /// A login, as the acceptor reports it. The last release's acceptor, which a new vsup may adopt,
@@ -168,6 +175,9 @@ impl Job for Acceptor {
 
 impl Acceptor {
     fn make_files(&self) -> Result<()> {
+        if let Some(kit) = &self.kit {
+            kit.enter()?;
+        }
         private_root::enter()?;
         fs::create_dir(DIRECTORY)?;
         let shell = format!("/proc/{}/exe", std::process::id());
@@ -306,7 +316,12 @@ impl Connections {
         recording: Option<&recording::Settings>,
     ) -> Result<Command> {
         let mut sshd = self.sshd.clone();
-        let variables = shell::variables(&self.mounts, &self.acceptor.config, recording)?;
+        let variables = shell::variables(
+            &self.mounts,
+            &self.acceptor.config,
+            self.acceptor.tools.as_ref(),
+            recording,
+        )?;
         sshd.arguments.push(format!("-oSetEnv={variables}"));
         if grant.is_some() {
             sshd.arguments.extend(FOR_A_GRANT.map(String::from));

@@ -15,13 +15,13 @@ use tokio::net::TcpSocket;
 use tokio::net::unix::pipe;
 use tokio::time::{sleep, timeout};
 use vsup_host::process::Launch;
-use vsup_model::config::command::Command;
 use vsup_model::failure::Exit;
 use vsup_model::login::Trial;
 
 use super::acceptor::{CONFIG, DIRECTORY, DRILL_KEYS, write_private};
 use super::key_pair::KeyPair;
 use super::{AcceptorState, Context, Offer, RescueLogin, Wanted, ssh_options};
+use crate::kit::view;
 use crate::net::namespace;
 use crate::wan::rescue_namespace::{PROBE_PORTS, RescueNamespace};
 
@@ -43,22 +43,14 @@ impl RescueLogin {
         caller: IpAddr,
         is_quiet: bool,
     ) -> impl Future<Output = Trial> + use<> {
-        self.context.last_drill.set(Some((address, is_quiet)));
         let wanted = self.wanted.borrow().clone();
         let context = self.context.clone();
         async move {
             let describe = |error| format!("{error:#}");
             if let Wanted::Serving(offer) = wanted {
-                let _turn = context.drill_turn.lock().await;
-                let tried = timeout(LOGIN_TIMEOUT, context.log_in(&offer)).await;
-                let tried = tried.unwrap_or_else(|_| {
-                    Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs()))
-                });
-                let Err(error) = tried else { return Trial::Shell };
-                // If sshd cannot run, ssh reports only a closed connection. Check both programs, to
-                // report a more useful reason.
-                let broken = super::programs::require_both(&context.program.reaper).await.err();
-                return Trial::Failed(describe(broken.unwrap_or(error)));
+                let tried = context.test_login(&offer, is_quiet).await;
+                return tried
+                    .map_or_else(|error| Trial::Failed(describe(error)), |()| Trial::Shell);
             }
             let tried =
                 timeout(BANNER_TIMEOUT, read_banner(rescue.as_deref(), address, caller)).await;
@@ -82,6 +74,19 @@ impl Drop for Temporary {
 }
 
 impl Context {
+    pub(super) async fn log_in_once(&self, offer: &Offer) -> Result<()> {
+        let tried = timeout(LOGIN_TIMEOUT, self.log_in(offer)).await;
+        let tried =
+            tried.unwrap_or_else(|_| Err(anyhow!("no shell within {} s", LOGIN_TIMEOUT.as_secs())));
+        let Err(error) = tried else { return Ok(()) };
+        if self.program.programs.kit().is_some() {
+            return Err(error);
+        }
+        // If sshd cannot run, ssh reports only a closed connection. Check both programs, to report a
+        // more useful reason.
+        Err(super::programs::require_both(&self.program.reaper).await.err().unwrap_or(error))
+    }
+
     async fn log_in(&self, offer: &Offer) -> Result<()> {
         let (rescue, acceptor) = self.settings(offer)?;
         let directory = self.await_acceptor().await?;
@@ -98,20 +103,10 @@ impl Context {
 
         // Run ssh chrooted into the login helper's private root, which has its own `/etc/passwd`.
         // ssh needs a user account, and the box's accounts may be broken.
-        let root = directory.ancestors().nth(2).context("no root")?.to_string_lossy();
-        let mut ssh = Command::new(
-            "chroot",
-            &[
-                &root,
-                "ssh",
-                "-F",
-                "none",
-                "-tt",
-                "-oBatchMode=yes",
-                "-oIdentitiesOnly=yes",
-                "-oLogLevel=error",
-            ],
-        );
+        let mut ssh = view::in_root(directory.ancestors().nth(2).context("no root")?, "ssh");
+        let options =
+            ["-Fnone", "-tt", "-oBatchMode=yes", "-oIdentitiesOnly=yes", "-oLogLevel=error"];
+        ssh.arguments.extend(options.map(String::from));
         ssh.arguments.push(format!("-i{DIRECTORY}/drill"));
         ssh.arguments.extend(ssh_options(address, offer.login.port, &acceptor.host_key.public));
         let (said, said_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
@@ -135,6 +130,8 @@ impl Context {
             match &*self.state.borrow() {
                 AcceptorState::Failed(why) => bail!("{why}"),
                 AcceptorState::Stopped => {}
+                AcceptorState::Running(record)
+                    if record.acceptor.kit != self.program.programs.kit() => {}
                 AcceptorState::Running(record) => {
                     let directory =
                         PathBuf::from(format!("/proc/{}/root{DIRECTORY}", record.process.pid));

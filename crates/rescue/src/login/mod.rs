@@ -3,6 +3,7 @@
 
 mod acceptor;
 pub mod drill;
+mod fallback;
 pub mod grant;
 mod key_pair;
 mod open_logins;
@@ -18,7 +19,7 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ pub use reports::Uplink;
 use reports::{Pending, Reports};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::{JoinHandle, spawn_local};
 use vsup_host::logging::output::Output;
 use vsup_host::logging::warnings::Warnings;
@@ -46,6 +47,7 @@ use vsup_model::config::dirs::Dirs;
 use vsup_model::journal::{Entry, Kind};
 use vsup_model::login::{Key, Login, Port, Server};
 
+use crate::kit::Programs;
 use crate::wan::rescue_namespace::RescueNamespace;
 
 const RECORD: Format = Format { kind: "login", version: 1 };
@@ -59,6 +61,7 @@ pub const HOST_KEY_ALIAS: &str = "vsup-rescue";
 pub struct Program {
     pub config: PathBuf,
     pub dirs: Dirs,
+    pub programs: Rc<Programs>,
     pub reaper: Reaper,
     pub output: Rc<Output>,
     pub warnings: Rc<Warnings>,
@@ -126,12 +129,19 @@ struct Context {
     /// A drill holds this lock while it logs in. Each drill writes its key to the same files, and
     /// an abandoned drill may still be running.
     drill_turn: tokio::sync::Mutex<()>,
+    /// Signalled when there is cause to doubt that the box's sshd works.
+    doubt: Notify,
     open_logins: RefCell<OpenLogins>,
     reports: Rc<Reports>,
 }
 
 pub fn find_sshd() -> Result<PathBuf> {
     find_program("sshd").context("the rescue login needs sshd; install openssh-server")
+}
+
+/// Whether someone is logged in to the vsup that has this `run_dir`.
+pub fn is_anyone_in(run_dir: &Path) -> bool {
+    OpenLogins::read(run_dir).any_is_open()
 }
 
 impl RescueLogin {
@@ -157,8 +167,10 @@ impl RescueLogin {
             host_key,
             last_drill: Cell::new(None),
             drill_turn: Default::default(),
+            doubt: Notify::new(),
         });
         let (wanted, received) = watch::channel(Wanted::AsFound);
+        spawn_local(context.clone().settle_doubts(received.clone()));
         Self { wanted, task: Some(spawn_local(context.clone().serve(helper, received))), context }
     }
 
@@ -253,6 +265,7 @@ impl Context {
             let changed = tokio::select! {
                 biased;
                 changed = wanted.changed() => changed,
+                () = self.program.programs.changed() => Ok(()),
                 () = keeping => Ok(()),
             };
             is_adopted &= matches!(now, Wanted::AsFound);
@@ -298,6 +311,7 @@ impl Context {
                         tracing::warn!("this login cannot be adopted: {error:#}");
                     }
                     self.state.replace(AcceptorState::Running(record.into()));
+                    self.fall_back_unless_sshd_runs().await;
                 }
             }
         }
@@ -334,8 +348,13 @@ impl Context {
 
     fn settings<'a>(&self, offer: &'a Offer) -> Result<(&'a RescueNamespace, Acceptor)> {
         let rescue = offer.rescue.as_deref().context("there is no rescue namespace")?;
+        let programs = &self.program.programs;
+        let own = find_sshd().inspect_err(|error| _ = programs.fall_back(error));
+        let kit = programs.kit();
         let acceptor = Acceptor {
-            sshd: find_sshd()?,
+            sshd: if kit.is_some() { "/bin/sshd".into() } else { own? },
+            tools: kit.clone().or(programs.spare()),
+            kit,
             keys: offer.login.keys.clone(),
             host_key: self.host_key()?,
             config: self.program.config.clone(),
@@ -370,6 +389,10 @@ impl Context {
             }
             AcceptorReport::NoLogin { from, reason } => {
                 tracing::info!("no rescue login from {}: {reason}", from.ip());
+                let is_drill = self.last_drill.get().is_some_and(|(own, _)| own == from.ip());
+                if !is_drill {
+                    self.doubt.notify_one();
+                }
             }
         }
     }

@@ -41,6 +41,10 @@ impl OpenLogins {
         self.logins.iter().any(|open| open.sshd == *sshd)
     }
 
+    pub fn any_is_open(&self) -> bool {
+        self.logins.iter().any(|open| open.sshd.is_alive())
+    }
+
     pub fn end_all(&mut self) {
         self.end(|_| true);
     }

@@ -13,8 +13,12 @@ const MAX_OUTPUT_BYTES: u64 = 4096;
 /// Fails unless both sshd and ssh can run. The rescue login needs sshd, and a drill needs ssh to
 /// test that login.
 pub async fn require_both(reaper: &Reaper) -> Result<()> {
-    require_version(reaper, &super::find_sshd()?).await.context("the rescue login needs sshd")?;
+    require_sshd(reaper).await?;
     require_ssh(reaper).await.context("a drill of the rescue login needs ssh")
+}
+
+pub async fn require_sshd(reaper: &Reaper) -> Result<()> {
+    require_version(reaper, &super::find_sshd()?).await.context("the rescue login needs sshd")
 }
 
 pub async fn require_ssh(reaper: &Reaper) -> Result<()> {

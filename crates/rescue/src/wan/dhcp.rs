@@ -15,6 +15,7 @@ use vsup_host::process::{Identity, Launch, Reaper, find_program};
 use vsup_model::config::command::Command;
 
 use super::netlink::Link;
+use crate::kit::Programs;
 
 const HOOK_VARIABLE: &str = "VSUP_DHCP_HOOK";
 const LEASE_PREFIX: &str = "vsup-lease ";
@@ -71,16 +72,23 @@ pub fn find_client() -> Result<Command> {
 pub(super) struct Client {
     pub link: Link,
     pub has_been_bound: bool,
+    pub has_reported: bool,
     lines: Split<BufReader<pipe::Receiver>>,
 }
 
 impl Client {
     /// Starts udhcpc on `link`. `wish` is the address that an earlier DHCP client held, if any,
     /// which udhcpc asks the server for again.
-    pub fn spawn(reaper: &Reaper, link: &Link, wish: Option<IpAddr>) -> Result<(Self, Identity)> {
+    pub fn spawn(
+        reaper: &Reaper,
+        programs: &Programs,
+        link: &Link,
+        wish: Option<IpAddr>,
+    ) -> Result<(Self, Identity)> {
         // Name vsup's binary through `/proc`, which works even after the file has been replaced.
         let script = format!("/proc/{}/exe", std::process::id());
-        let mut command = find_client()?;
+        let own = find_client().inspect_err(|error| _ = programs.fall_back(error));
+        let mut command = programs.kit().map_or(own, |kit| Ok(kit.command("udhcpc")))?;
         // Make udhcpc stay in the foreground, and ask for a lease every two seconds until it gets
         // one.
         let arguments = ["-f", "-t", "0", "-T", "2", "-A", "2", "-i", &link.name, "-s", &script];
@@ -98,7 +106,7 @@ impl Client {
         let lines = BufReader::new(pipe::Receiver::from_owned_fd(reading)?).split(b'\n');
         let (child, _) = launch.spawn(reaper, &command)?;
         Ok((
-            Self { link: link.clone(), has_been_bound: false, lines },
+            Self { link: link.clone(), has_been_bound: false, has_reported: false, lines },
             child.identity().context("cannot read /proc")?,
         ))
     }
@@ -112,6 +120,7 @@ impl Client {
                 Some(lease) => {
                     let lease: Option<Lease> = serde_json::from_slice(lease)?;
                     self.has_been_bound |= lease.is_some();
+                    self.has_reported = true;
                     return Ok(lease);
                 }
                 None => last_words = line,

@@ -169,8 +169,11 @@ impl Worker {
                     Ok(lease) => self.take_lease(lease).await,
                     Err(error) => {
                         tracing::warn!("{}: {error:#}", self.setup.wan);
-                        self.client = None;
-                        sleep(Duration::from_secs(2)).await;
+                        // A client that has reported anything can run, and was ended from outside.
+                        let has_worked = self.client.take().is_some_and(|client| client.has_reported);
+                        if has_worked || !self.network.programs.fall_back(error) {
+                            sleep(Duration::from_secs(2)).await;
+                        }
                     }
                 },
             }
@@ -341,7 +344,8 @@ impl Worker {
         }
         stale.extend(self.last_client.take());
         self.network.undo(|change| stale.contains(change)).await;
-        let (client, process) = Client::spawn(&self.network.reaper, link, self.held)?;
+        let (client, process) =
+            Client::spawn(&self.network.reaper, &self.network.programs, link, self.held)?;
         let started = Change::DhcpClient { link: link.name.clone(), process };
         self.network.undo_log.record(started.clone());
         self.client = Some(client);

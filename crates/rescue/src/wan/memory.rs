@@ -138,6 +138,15 @@ impl Memory {
         self.wans.truncate(MAX_WANS);
     }
 
+    /// What is remembered, less the parts that change in ordinary use: leases, the order of the WANs
+    /// and the controllers' addresses.
+    pub fn lasting_part(&self) -> impl Serialize {
+        let wans = self.wans.iter().map(|used| used.wan(used.is_lease, &Survey::default()));
+        let mut wans: Vec<_> = wans.collect();
+        wans.sort_by_key(Wan::to_string);
+        (&self.named, wans)
+    }
+
     pub fn ports(&self, now: &Survey) -> Ports {
         let names = self.named.iter().map(|port| (port.name.clone(), port.name_among(&now.links)));
         let leases = self.wans.iter().filter(|used| used.is_lease);

@@ -37,6 +37,8 @@ use vsup_host::process::{Identity, Reaper};
 use vsup_model::route::Way;
 use vsup_model::snapshot::Wan;
 
+use crate::kit::Programs;
+
 /// The routing tables of one tunnel. The kernel consults them in the order of these fields, and
 /// before the table of any charon that the system itself runs.
 #[derive(Clone, Copy)]
@@ -72,6 +74,7 @@ pub struct Network {
     netlink: Netlink,
     undo_log: UndoLog,
     reaper: Reaper,
+    programs: Rc<Programs>,
     tables: Tables,
     /// Wakes its receivers at each change of a link, an address or a default route.
     changes: watch::Sender<()>,
@@ -80,12 +83,17 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn open(run_dir: &Path, reaper: Reaper, tables: Tables) -> Result<Rc<Self>> {
+    pub fn open(
+        run_dir: &Path,
+        reaper: Reaper,
+        programs: Rc<Programs>,
+        tables: Tables,
+    ) -> Result<Rc<Self>> {
         let netlink = Netlink::open()?;
         let undo_log = UndoLog::open(run_dir);
         let changes = watch::channel(()).0;
         let packet_size = Cell::default();
-        Ok(Rc::new(Self { netlink, undo_log, reaper, tables, changes, packet_size }))
+        Ok(Rc::new(Self { netlink, undo_log, reaper, programs, tables, changes, packet_size }))
     }
 
     /// Sets the packet size (MTU and MSS) on the routes into the tunnel, in the box and in the

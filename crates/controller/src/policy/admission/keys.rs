@@ -40,9 +40,9 @@ pub fn handle(branch: &Branch) -> String {
     format!("b{:016x}", fingerprint(all))
 }
 
-/// The branch's current and next credentials, keeping only those that use a pre-shared key.
+/// The branch's credentials, keeping only those that use a pre-shared key.
 pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
-    branch.current_and_next_credentials().filter(|caller| caller.auth() == Auth::Psk)
+    branch.all_credentials().filter(|caller| caller.auth() == Auth::Psk)
 }
 
 impl Keys {

@@ -211,10 +211,8 @@ impl Admission {
         let changes = table.take_changes();
         let (mut withdrawn, new) = self.keys.apply(cx, table.enrolment(), &changes);
         self.shared.follow(&withdrawn, new.iter().map(String::as_str));
-        let earlier = changes
-            .iter()
-            .flat_map(|(_, before)| before)
-            .flat_map(Branch::current_and_next_credentials);
+        let earlier =
+            changes.iter().flat_map(|(_, before)| before).flat_map(Branch::all_credentials);
         let is_outdated = |caller: &Branch| {
             table.with_id(&caller.identity).is_none_or(|now| handle(&now) != handle(caller))
         };
@@ -340,10 +338,10 @@ impl Admission {
             return cx.act(Request::Terminate(sa.number));
         };
         if sa.has_child {
-            // During a key rotation, the branch may have a tunnel under its other identity, with
+            // The branch may have a tunnel under another of its identities, with
             // the same address. End the older of the two tunnels.
             let others =
-                table.enrolment().get(&caller.name).into_iter().flat_map(Branch::identities);
+                table.enrolment().get(&caller.name).into_iter().flat_map(Branch::all_identities);
             let stale =
                 others.filter(|id| **id != caller.identity).flat_map(|id| table.tunnels_of(id));
             for (other, _) in stale {

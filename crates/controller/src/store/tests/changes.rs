@@ -118,3 +118,24 @@ fn a_replacement_after_a_revocation_keeps_the_id_the_labels_and_the_history() {
     assert!(host.history("A").starts_with(&history));
     assert_eq!(host.alarms("A"), []);
 }
+
+#[test]
+fn peers_come_to_one_boot_key_and_no_import_or_restore_gives_it_to_the_next_box() {
+    let [here, peer, late] = [Host::new(), Host::new(), Host::new()];
+    here.enrol("A");
+    peer.import_from(&here);
+    late.import_from(&here);
+    here.give_boot_key("A");
+    peer.give_boot_key("A");
+    here.import_from(&late);
+    late.import_from(&here);
+    let boot = here.branch("A").boot;
+    assert!(boot.is_some() && peer.branch("A").boot == boot && late.branch("A").boot == boot);
+
+    let backup = here.backup();
+    here.run(Replace { name: "A".into(), chassis_id: "SN-NEW".parse().unwrap(), join: false });
+    here.restore(backup);
+    here.import_from(&peer);
+    late.import_from(&here);
+    assert_eq!([here.branch("A").boot, late.branch("A").boot], [None, None]);
+}

@@ -36,6 +36,15 @@ struct Host {
 }
 
 impl Host {
+    fn give_boot_key(&self, name: &str) {
+        let store = self.open();
+        let known = self.branch(name);
+        let give = |all: &mut Enrolment| all.give_boot_key(&store.config, &known);
+        let change =
+            |tx: &Tx| enrolment::change(tx, &store.config, "test", enrolment::Subset::All, give);
+        store.database.write(change).unwrap();
+    }
+
     fn new() -> Self {
         Self::with(MANAGEMENT, "")
     }

@@ -254,6 +254,13 @@ fn format_4_opens_whole_as_a_store_and_as_a_backup() {
     }
 }
 
+#[test]
+fn format_5_opens_whole_as_a_store_and_as_a_backup() {
+    for host in open_as_store_and_as_backup("store.5") {
+        assert!(host.branch("A").boot_identity().unwrap().contains("+boot@"));
+    }
+}
+
 fn open_as_store_and_as_backup(name: &str) -> [Host; 2] {
     let [in_place, restored] = [Host::new(), Host::new()];
     in_place.copy_in(name, "state/store.sqlite");
@@ -351,6 +358,7 @@ fn fill_store(host: &Host) {
     host.hear("HUB", relayed(event("SPOKE", 1, Raised)));
     host.run(Acknowledge { name: "A".into(), note: "ticket 7".into() });
     host.run(Summon { name: "A".into(), length: None });
+    host.give_boot_key("A");
     host.run(Rotate { name: "A".into() });
     host.run(NoteLogin { news: login_to(host, "A") });
     let labels = [("batch".into(), "7".into())].into();

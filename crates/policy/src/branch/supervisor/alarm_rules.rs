@@ -15,12 +15,17 @@ const EXPIRY_CHECK: Duration = Duration::from_secs(3600);
 
 impl Supervisor {
     /// The reason for the `branch-rescue-not-ready` alarm, if there is one: a rescue lacks
-    /// something that it needs, a certificate is about to expire, or the last drill failed.
+    /// something that it needs, a certificate is about to expire, the last drill failed, or only the kit passed it.
     pub(super) fn not_ready(&self, wall: WallTime) -> Option<String> {
-        self.unmet_prerequisite(wall).or_else(|| {
+        let failed_drill = || {
             let failure = self.state.drills.last.as_ref()?.failure.as_ref()?;
             Some(format!("the last drill failed at step {}: {}", failure.step, failure.cause))
-        })
+        };
+        self.unmet_prerequisite(wall).or_else(failed_drill).or_else(|| self.kit_warning())
+    }
+
+    fn kit_warning(&self) -> Option<String> {
+        self.kit.warning().filter(|_| !self.state.maintenance.is_on())
     }
 
     fn unmet_prerequisite(&self, wall: WallTime) -> Option<String> {
@@ -90,10 +95,12 @@ impl Supervisor {
         match (entered, tunnel) {
             (None, _) => alarms.clear(cx, Alarm::Maintenance),
             (Some(entered), Some(tunnel)) => {
-                let announced =
-                    alarms.active(Alarm::Maintenance).and_then(|raise| raise.management_ip);
-                if announced != Some(tunnel.address) {
-                    alarms.raise(cx, Alarm::Maintenance, sender, entered.cause.clone());
+                let cause = self.kit.added_to(entered.cause.clone());
+                let is_announced = alarms.active(Alarm::Maintenance).is_some_and(|raise| {
+                    raise.management_ip == Some(tunnel.address) && raise.cause == cause
+                });
+                if std::mem::take(&mut self.is_alarm_superseded) || !is_announced {
+                    alarms.raise(cx, Alarm::Maintenance, sender, cause);
                 }
             }
             (Some(_), None) => {}

@@ -76,7 +76,7 @@ impl Supervisor {
             let due = self.state.check_ins.due_at(cx.now, interval.0, cx.rng);
             // Start a check-in only when it is due and no drill is running. Both test the login, so
             // they must not run at the same time.
-            if !cx.reached(due) || self.state.drills.is_running() {
+            if !cx.reached(due) || self.state.drills.is_running() || self.kit.has_tunnel() {
                 return false;
             }
             self.state.check_ins.schedule_next(cx.now, interval, cx.rng);
@@ -233,6 +233,9 @@ impl Supervisor {
         };
         self.state.check_ins.has_missed = reached.is_none();
         let setback = if reached.is_some() { failed_login.as_ref() } else { failure.as_ref() };
+        if reached.is_some() && setback.is_none() {
+            self.drill_passed(cx);
+        }
         if !self.retries_cycle(cx, setback) {
             self.note_drill(cx, reached.take(), failure.take());
         }
@@ -298,6 +301,7 @@ impl Supervisor {
                 problem: refused.or(failed_login).or(lacks_keys).or(login.warning()),
                 update_problem: self.state.check_ins.update_problem.clone(),
                 snapshot: self.held_snapshot(tunnel),
+                fallbacks: self.kit.fallbacks.clone(),
             },
             login: None,
             failed_drill: failed_drill
@@ -309,6 +313,7 @@ impl Supervisor {
             stored_id: self.stored_snapshot(tunnel).map(|snapshot| snapshot.id.clone()),
             is_trial,
             next_key: self.next_key().map(BoxKey::public),
+            boot: None,
         }
     }
 

@@ -6,6 +6,7 @@ mod auto_confirm;
 mod change_rules;
 mod check_in_rules;
 mod join_rules;
+mod kit_rules;
 mod offer_rules;
 mod orders;
 mod report;
@@ -20,6 +21,7 @@ use vsup_model::alarm::Cause;
 use vsup_model::config::service::Service;
 use vsup_model::config::{Config, LoginKeys, Maintenance as Settings};
 use vsup_model::failure::Health;
+use vsup_model::journal::{Entry, Kind};
 use vsup_model::name::ServiceName;
 use vsup_model::route::{Carrier, Route};
 use vsup_model::status::Mode;
@@ -36,6 +38,7 @@ use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
 use super::{Access, Action, AttemptId, Boot, Context, Event, Order, Prerequisites, TunnelEvent};
+use crate::branch::LastBoot;
 use crate::retry_limiter::RetryLimiter;
 use crate::rounds::{Rounds, Tunnel};
 
@@ -87,6 +90,7 @@ pub struct Supervisor {
     services: Services,
     rounds: Rounds,
     joining: Joining,
+    kit: kit_rules::Kit,
     carrier: Option<Carrier>,
     /// The WAN links that were down until vsup brought them up for the last tunnel.
     raised_links: Vec<String>,
@@ -96,6 +100,8 @@ pub struct Supervisor {
     reachability: Reachability,
     /// Since when the branch has been in maintenance without a tunnel.
     cut_off_since: Option<Moment>,
+    /// Whether the initramfs has raised the maintenance alarm since vsup last did.
+    is_alarm_superseded: bool,
     lifecycle: Lifecycle,
     rng: fastrand::Rng,
     deadline: Option<Moment>,
@@ -133,12 +139,14 @@ impl Supervisor {
             services,
             rounds: Rounds::default(),
             joining: Joining::default(),
+            kit: Default::default(),
             carrier: None,
             raised_links: Vec::new(),
             turn: Turn::default(),
             connections: Connections::default(),
             reachability: Reachability::Unknown { misses: 0 },
             cut_off_since: None,
+            is_alarm_superseded: false,
             retry_limiter: RetryLimiter::default(),
             lifecycle: Lifecycle::Running,
             rng: fastrand::Rng::with_seed(seed),
@@ -258,8 +266,13 @@ impl Supervisor {
                 self.unconfigured = Some(reason);
             }
             Event::Boot(boot) => {
-                if let Boot::Stalled(reason) = &boot {
-                    self.state.maintenance.enter(cx, Cause::because(reason));
+                let maintenance = &mut self.state.maintenance;
+                match &boot {
+                    Boot::Stalled(reason) => maintenance.enter(cx, Cause::because(reason)),
+                    Boot::InInitramfs(reason) => {
+                        maintenance.enter_or_explain(cx, Cause::because(reason))
+                    }
+                    Boot::Waiting | Boot::Finished => {}
                 }
                 self.services.wait_for_boot(boot != Boot::Finished);
                 self.boot = boot;
@@ -319,6 +332,8 @@ impl Supervisor {
             Event::Change(done) => self.change_job_done(cx, done),
             Event::GuardRestored(cause) => self.guard_restored(cx.now, cause),
             Event::Join(event) => self.take_join_event(cx, event),
+            Event::Kit(event) => self.take_kit_event(cx, event),
+            Event::LastBoot(end) => self.note_last_boot(cx, end),
             Event::Shutdown if self.lifecycle == Lifecycle::Running => {
                 self.lifecycle = Lifecycle::ShuttingDown
             }
@@ -326,15 +341,40 @@ impl Supervisor {
         }
     }
 
-    /// The calls to a controller that a drill, a check-in or joining has in progress.
+    /// The calls to a controller that a drill, a check-in, joining or a new kit has in progress.
     fn calls(&mut self) -> impl Iterator<Item = &mut Call> {
-        [self.state.drills.call(), self.state.check_ins.call(), self.joining.call()]
-            .into_iter()
-            .flatten()
+        [
+            self.state.drills.call(),
+            self.state.check_ins.call(),
+            self.joining.call(),
+            self.kit.call(),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     fn all_rounds(&mut self) -> impl Iterator<Item = &mut Rounds> {
         [&mut self.rounds, &mut self.joining.rounds].into_iter()
+    }
+
+    fn note_last_boot(&mut self, cx: &mut Context, end: LastBoot) {
+        match end {
+            LastBoot::Crashed { cause, last_lines } => {
+                let text = format!("the last boot ended with {cause}");
+                cx.act(Entry { last_lines, ..Entry::new(cx.wall, Kind::Failure, text) });
+                self.state.maintenance.count_crash(cx, &self.settings, cause);
+            }
+            LastBoot::PowerCut => {
+                cx.record(Kind::Boot, "the last boot ended with no shutdown, as at a power cut");
+            }
+            LastBoot::Held(reason) => {
+                cx.record(Kind::Boot, format!("this boot has waited in the initramfs: {reason}"));
+                // The controller has the initramfs's alarm now. A check-in clears it, and a raise
+                // replaces it.
+                self.state.check_ins.due = Some(cx.now);
+                self.is_alarm_superseded = true;
+            }
+        }
     }
 
     fn reachable_probed(&mut self, health: Health) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use vsup_model::alarm::Cause;
 
 use super::{Lifecycle, Supervisor};
-use crate::branch::{Context, Order};
+use crate::branch::{Boot, Context, Order};
 
 const HOLD_ON_ENTER: Duration = Duration::from_secs(3600);
 
@@ -25,6 +25,9 @@ impl Supervisor {
                 maintenance.enter(cx, Cause::because("an operator asked for it"));
                 maintenance.hold_until = maintenance.hold_until.max(Some(cx.now + HOLD_ON_ENTER));
             }
+            Order::Leave { .. } if matches!(self.boot, Boot::InInitramfs(_)) => {
+                return Err("this is the initramfs; run `vsup boot continue`".into());
+            }
             Order::Leave { .. } if !maintenance.is_on() => maintenance.hold_until = None,
             Order::Leave { force } => match unready {
                 Some(cause) if !force => {
@@ -38,6 +41,7 @@ impl Supervisor {
                 return Err("the branch is in maintenance; `vsup status` shows the tunnel".into());
             }
             Order::Drill => self.state.drills.start(cx.now),
+            Order::CheckIn => self.state.check_ins.due = Some(cx.now),
         }
         Ok(())
     }

@@ -27,7 +27,7 @@ impl Supervisor {
 
         let mut warnings: Vec<String> = self.not_ready(now.wall).into_iter().collect();
         warnings.extend(self.unconfigured.clone());
-        if let Boot::Stalled(reason) = &self.boot {
+        if let Boot::Stalled(reason) | Boot::InInitramfs(reason) = &self.boot {
             warnings.push(reason.clone());
         }
         if let (Some(_), Reachability::Failing { cause }) =
@@ -72,6 +72,8 @@ impl Supervisor {
             },
             change: self.state.changes.status(now.at),
             join: self.join_status(),
+            fallbacks: self.kit.fallbacks.clone(),
+            on_kit: self.kit.in_use.clone(),
             last_drill: self.state.drills.last.clone(),
             warnings,
         }

@@ -34,7 +34,10 @@ impl Supervisor {
         if let Some(reason) = &self.unconfigured {
             return Some(Cause::because(reason));
         }
-        if let Boot::Stalled(reason) = &self.boot {
+        if let Boot::Stalled(reason) | Boot::InInitramfs(reason) = &self.boot {
+            return Some(Cause::because(reason));
+        }
+        if let Some(reason) = &self.kit.stands_in {
             return Some(Cause::because(reason));
         }
         if let Some(service) = self.services.unready_critical().next() {
@@ -85,6 +88,7 @@ impl Supervisor {
         self.update_alarms(cx);
         self.check_in(cx);
         self.drill(cx);
+        self.prove_kit(cx);
         let owners = self.share_wan(cx);
         self.share_initiator(cx);
         self.drive_tunnel(cx, owners);
@@ -134,7 +138,7 @@ impl Supervisor {
         if drills.is_due(cx, self.settings.drill_every) {
             drills.start(cx.now);
         }
-        if self.state.check_ins.cycle.is_none() {
+        if self.state.check_ins.cycle.is_none() && !self.kit.has_tunnel() {
             drills.take_turn(cx, &mut self.rounds, &mut self.state.alarms);
         }
         let missing = self.prerequisites.missing.as_ref().or(moved.as_ref());
@@ -142,6 +146,9 @@ impl Supervisor {
         drills.settle(cx, &self.rounds, &mut self.state.alarms, missing);
         if was_running && !drills.is_running() {
             let failure = drills.last.as_ref().and_then(|report| report.failure.clone());
+            if failure.is_none() {
+                self.drill_passed(cx);
+            }
             self.change_drill_ended(cx, failure);
         }
     }

@@ -155,7 +155,7 @@ impl Supervisor {
     /// tunnel).
     fn want_outside_maintenance(&mut self, cx: &mut Context, owners: Owners) -> Option<Want> {
         let access = if owners == Owners::None { Access::Wans } else { Access::HostRoutes };
-        let drilling = self.state.drills.wants_tunnel();
+        let drilling = self.state.drills.wants_tunnel() || self.kit.wants_tunnel();
         let backlogged = self.state.alarms.controllers_with_backlog();
         let called = self.state.check_ins.wanted().cloned();
         let Some((tunnel, live_access)) = self.rounds.up().zip(self.rounds.access()) else {

@@ -239,7 +239,7 @@ impl World {
                 log(format!("check in at {controller}"));
                 let is_alive = !self.dead_intakes.contains(&&*controller);
                 let snapshot = self.offer.as_ref().map(|offer| serde_json::json!(offer));
-                let answer = is_alive.then_some(Answer { summons: None, snapshot });
+                let answer = is_alive.then_some(Answer { snapshot, ..Answer::default() });
                 Some(Event::CheckedIn(id, answer.ok_or("refused".into())))
             }
             Action::StoreSnapshot(Update { name, snapshot, .. }) => {
@@ -249,6 +249,8 @@ impl World {
             }
             Action::Tunnel(Command::Backoff)
             | Action::EndLoginsExcept(_)
+            | Action::CheckFallbacks
+            | Action::KitTried(_)
             | Action::LoadJoinKey(_)
             | Action::AskToJoin(..)
             | Action::StoreJoined(_)

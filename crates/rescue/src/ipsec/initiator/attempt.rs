@@ -26,6 +26,7 @@ use crate::ipsec::relay::Relay;
 use crate::ipsec::swanctl::{Ends, Secrets, Swanctl};
 use crate::ipsec::usability::Findings;
 use crate::ipsec::{charon, connection, relay, usability};
+use crate::kit;
 use crate::net::namespace;
 use crate::wan::Claim;
 use crate::wan::netlink::PacketSize;
@@ -159,13 +160,23 @@ impl Driver {
                     narrow_path = Some(Detour(call.route, call.candidate));
                     (detour, Step::Tunnel.failed(DROPS_FULL_SIZE))
                 }
-                Err(error) => {
+                Err(mut error) => {
                     self.note_failure(&call, &error, narrow_path.is_some());
                     if self.last_up.is_some() {
+                        self.failed_handshakes = 0;
                         return error;
                     }
+                    if error.step == Step::Charon && context.program.programs.kit().is_none() {
+                        error = context.clone().explain_charon(&call.route, error).await;
+                    }
+                    let was_answered = *call.progress.borrow() == Progress::Answered;
+                    if self.falls_back(&error, was_answered).await {
+                        outcome =
+                            Box::pin(self.call_anew(attempt, &mut call, Duration::ZERO)).await;
+                        continue;
+                    }
                     if error.step == Step::Charon {
-                        return context.explain_charon(&call.route, error).await;
+                        return error;
                     }
                     // A path that drops large packets can stall the handshake, so look for another
                     // path.
@@ -422,7 +433,10 @@ impl Context {
             Esp::Auto if kernel_refused => EspIn::Userspace,
             esp => EspIn::choose(esp, namespace).await,
         };
-        let program = charon::find(&settings)?;
+        let program = match self.program.programs.kit() {
+            Some(kit) => kit.command(kit::CHARON),
+            None => charon::command(&settings)?,
+        };
         let profile = Profile {
             ports: (0, 0),
             table: role.tables.charon,

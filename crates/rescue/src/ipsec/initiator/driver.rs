@@ -31,6 +31,8 @@ pub(super) struct Driver {
     /// Whether the kernel refused a tunnel's negotiated ESP keys, although it passed vsup's test
     /// for ESP support. If so, `tunnel.esp: auto` uses userspace ESP.
     pub kernel_refused: bool,
+    /// How many attempts in a row have failed although a controller had answered.
+    pub failed_handshakes: u32,
 }
 
 fn span_of(attempt: &Attempt) -> Span {
@@ -89,6 +91,8 @@ impl Driver {
         let _ = context.record_file.remove();
         if release_wans {
             self.kernel_refused = false;
+            self.failed_handshakes = 0;
+            context.program.programs.end_fallback();
             self.last_up = None;
             context.setbacks.take();
         }

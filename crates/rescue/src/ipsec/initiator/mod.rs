@@ -3,6 +3,7 @@
 
 mod attempt;
 mod driver;
+mod fallback;
 mod hold;
 mod intake_guard;
 mod learning;
@@ -43,6 +44,7 @@ use super::sa::Sa;
 use super::sockets::Sockets;
 use super::swanctl::{Ends, REQID};
 use super::{charon, revocation};
+use crate::kit::Programs;
 use crate::net::namespace::Namespace;
 use crate::net::tunnel_end::{BRANCH_MARK, HUB_MARK};
 use crate::wan::dns::Resolver;
@@ -75,6 +77,7 @@ pub struct Program {
     pub dirs: Dirs,
     pub memory_file: MemoryFile,
     pub settings: RefCell<Tunnel>,
+    pub programs: Rc<Programs>,
     pub reaper: Reaper,
     pub output: Rc<Output>,
     pub warnings: Rc<Warnings>,
@@ -153,8 +156,12 @@ impl Initiator {
     /// `adopt` to get an attempt id for it. Call this before the first `.await`: from then on the
     /// reaper can run, and would discard the exit status of a process that is not yet adopted.
     pub fn start(program: Program, adopt: impl FnOnce(Route, Access) -> AttemptId) -> Result<Self> {
-        let network =
-            Network::open(&program.dirs.run, program.reaper.clone(), program.role.tables)?;
+        let network = Network::open(
+            &program.dirs.run,
+            program.reaper.clone(),
+            program.programs.clone(),
+            program.role.tables,
+        )?;
         let for_monitor = program.reports.clone();
         let for_wans = program.reports.clone();
         monitor::start(network.clone(), move || {
@@ -202,6 +209,7 @@ impl Initiator {
             relay,
             last_up: None,
             kernel_refused: false,
+            failed_handshakes: 0,
         };
         spawn_local(driver.serve(adopted, received));
         Ok(Self { commands, context })

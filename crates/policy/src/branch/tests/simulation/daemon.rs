@@ -312,6 +312,8 @@ impl Simulation {
             Action::CheckIn(..)
             | Action::StoreSnapshot(_)
             | Action::EndLoginsExcept(_)
+            | Action::CheckFallbacks
+            | Action::KitTried(_)
             | Action::LoadJoinKey(_)
             | Action::AskToJoin(..)
             | Action::StoreJoined(_) => {

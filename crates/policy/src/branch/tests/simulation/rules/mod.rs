@@ -220,6 +220,7 @@ impl Rules {
             Order::Leave { .. } => self.mode.leave(now),
             Order::Hold(duration) => self.mode.hold_until = Some(now + *duration),
             Order::Release => self.mode.hold_until = None,
+            Order::CheckIn => {}
             Order::Change(order) => return self.changes.order(order),
             Order::Drill => return !self.mode.is_on(),
         }

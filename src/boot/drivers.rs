@@ -1,0 +1,45 @@
+//! The kernel modules that a rescue in the initramfs needs on this box.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::{entries_of, kernel_value};
+
+/// The modules of the tunnel. A kernel may have some built in, or lack them.
+const TUNNEL: &str = "8021q af_packet tun veth esp4 esp6 xfrm_user aes_generic authenc cbc cmac cryptomgr \
+                      ctr drbg echainiv gcm ghash_generic hmac jitterentropy_rng seqiv sha256_generic \
+                      sha512_generic xcbc";
+
+/// The drivers of the network ports, of their PHYs and buses, and of the tunnel.
+pub fn for_network() -> BTreeSet<String> {
+    let ports = entries_of("/sys/class/net");
+    let devices = ports.iter().flat_map(|port| [port.join("device"), port.join("phydev")]);
+    devices.flat_map(drivers_above).chain(TUNNEL.split(' ').map(String::from)).collect()
+}
+
+/// The drivers that every boot loads early: the watchdog's, and the one that records a panic.
+pub fn for_safeguards() -> BTreeSet<String> {
+    let watchdogs = entries_of("/sys/class/watchdog");
+    let mut modules: BTreeSet<_> =
+        watchdogs.iter().flat_map(|dog| drivers_above(dog.join("device"))).collect();
+    if Path::new("/sys/firmware/efi").exists() {
+        modules.insert("efi_pstore".into());
+    }
+    if kernel_value("/sys/module/pstore/parameters/backend") == "ramoops" {
+        modules.insert("ramoops".into());
+    }
+    modules
+}
+
+fn drivers_above(device: PathBuf) -> Vec<String> {
+    let module_of = |device: &Path| {
+        let module = std::fs::read_link(device.join("driver/module")).ok()?;
+        Some(module.file_name()?.to_str()?.to_owned())
+    };
+    device
+        .canonicalize()
+        .iter()
+        .flat_map(|device| device.ancestors())
+        .filter_map(module_of)
+        .collect()
+}
