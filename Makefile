@@ -100,13 +100,14 @@ test-vm: deb
 # Three machines boot one image and join, and one is approved in a browser.
 test-vm-join: deb
 	@packaging/install-tools vm
+	@packaging/install-tools disks
 	$(SUDO) tests/vm/build-image target/vm/image
 	VSUP_LAB_SECONDS=1500 $(MAKE) test ONLY='--ignored one_image::'
 
 # An appliance with a broken system, at an open site and then behind NAT with no UDP.
 test-vm-boot: deb
 	@packaging/install-tools vm
-	@packaging/install-tools boot
+	@packaging/install-tools disks
 	@packaging/install-tools test
 	$(SUDO) tests/vm/build-boot-image target/vm/boot-image
 	for nat in 0 1; do VSUP_BEHIND_NAT=$$nat VSUP_LAB_SECONDS=3600 cargo test --locked --workspace --test lab \

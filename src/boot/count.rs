@@ -1,6 +1,8 @@
 //! Counts the boots in a row that have died young. The initramfs adds one at each boot, and vsup
 //! sets the count back once the system runs.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -18,11 +20,20 @@ const NAME: &str = "boot-count";
 /// The file in the initramfs that has the [`Place`].
 pub const PLACE: &str = "state-place";
 
-#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+/// Every count has the same length, so the initramfs can write it in place. That is safe even on a
+/// file system that has yet to be checked.
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
 struct Count {
     /// The boot loader's entry that these boots were of. Another entry starts from zero.
-    entry: u64,
+    entry: String,
+    /// At most 9.
     boots: u32,
+}
+
+impl Count {
+    fn of(entry: u64, boots: u32) -> Self {
+        Self { entry: format!("{entry:016x}"), boots: boots.min(9) }
+    }
 }
 
 /// Where the initramfs finds `STATE_DIR`.
@@ -35,10 +46,10 @@ pub enum Place {
 /// Sets the count to zero. The initramfs counts only while the file exists.
 pub fn reset(state_dir: &Path) -> Result<()> {
     let file = file(state_dir);
-    if file.read().ok().flatten() == Some(Count::default()) {
+    if file.read().ok().flatten() == Some(Count::of(0, 0)) {
         Ok(())
     } else {
-        file.write(&Count::default())
+        file.write(&Count::of(0, 0))
     }
 }
 
@@ -64,11 +75,12 @@ pub fn add_this_boot(root: &Path) -> Result<u32> {
 }
 
 fn add_one(state_dir: &Path) -> Result<u32> {
-    let file = file(state_dir);
-    let stored: Count = file.read()?.context("vsup keeps no count there")?;
+    let stored: Count = file(state_dir).read()?.context("vsup keeps no count there")?;
     let entry = boot_entry();
-    let earlier = if stored.entry == entry { stored.boots } else { 0 };
-    file.write(&Count { entry, boots: earlier.saturating_add(1) })?;
+    let earlier = if stored == Count::of(entry, stored.boots) { stored.boots } else { 0 };
+    let mut in_place = File::options().write(true).open(state_dir.join(NAME))?;
+    in_place.write_all(&FORMAT.seal(&Count::of(entry, earlier + 1))?)?;
+    in_place.sync_data()?;
     Ok(earlier)
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{entries_of, kernel_value};
 
+const PCI_ETHERNET: &str = "0x0200";
 /// The modules of the tunnel. A kernel may have some built in, or lack them.
 const TUNNEL: &str = "8021q af_packet tun veth esp4 esp6 xfrm_user aes_generic authenc cbc cmac cryptomgr \
                       ctr drbg echainiv gcm ghash_generic hmac jitterentropy_rng seqiv sha256_generic \
@@ -14,7 +15,15 @@ const TUNNEL: &str = "8021q af_packet tun veth esp4 esp6 xfrm_user aes_generic a
 pub fn for_network() -> BTreeSet<String> {
     let ports = entries_of("/sys/class/net");
     let devices = ports.iter().flat_map(|port| [port.join("device"), port.join("phydev")]);
-    devices.flat_map(drivers_above).chain(TUNNEL.split(' ').map(String::from)).collect()
+    let mut modules: BTreeSet<_> = devices.flat_map(drivers_above).collect();
+    // A port that a dataplane has taken from Linux is known only by its PCI id.
+    for device in entries_of("/sys/bus/pci/devices") {
+        if kernel_value(device.join("class")).starts_with(PCI_ETHERNET) {
+            modules.insert(kernel_value(device.join("modalias")));
+        }
+    }
+    modules.extend(TUNNEL.split(' ').map(String::from));
+    modules
 }
 
 /// The drivers that every boot loads early: the watchdog's, and the one that records a panic.

@@ -3,14 +3,19 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use vsup_host::process::find_program;
-use vsup_host::store::{if_present, lock};
+use vsup_host::store::atomic::{Draft, Durability};
+use vsup_host::store::{atomic, if_present, lock};
 
 use super::{entries_of, kernel_release};
 use crate::programs;
 
 const DPKG_LOCK: &str = "/var/lib/dpkg/lock-frontend";
+/// Debian's scripts that copy a new image to where the boot loader reads it.
+const BOOT_LOADER_HOOKS: &str = "/etc/initramfs/post-update.d";
+/// A path that is in every image with a payload.
+pub const WITH_PAYLOAD: &str = "vsup/vsup.yaml";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tool {
@@ -31,13 +36,18 @@ pub struct Image {
 
 impl Tool {
     pub fn find() -> Result<Self> {
-        // Where dracut has replaced initramfs-tools, it may bring an `update-initramfs` of its own.
+        // Where dracut has replaced initramfs-tools, it may bring a `mkinitramfs` of its own.
         let has_initramfs_tools = Path::new("/usr/share/initramfs-tools/init").exists();
-        if has_initramfs_tools && find_program("update-initramfs").is_some() {
+        if has_initramfs_tools && find_program("mkinitramfs").is_some() {
             return Ok(Self::InitramfsTools);
         }
         find_program("dracut").context("neither initramfs-tools nor dracut is installed")?;
         Ok(Self::Dracut)
+    }
+
+    fn lists(self, image: &Path, text: &str) -> Result<bool> {
+        let lister = if self == Self::Dracut { "lsinitrd" } else { "lsinitramfs" };
+        Ok(programs::output(programs::command(lister).arg(image))?.contains(text))
     }
 }
 
@@ -65,35 +75,35 @@ impl Image {
         Some(Self { tool, release: release.into(), path })
     }
 
-    /// Whether some path in the image ends in `name`.
-    pub fn has(&self, name: &str) -> Result<bool> {
-        let lister = if self.tool == Tool::Dracut { "lsinitrd" } else { "lsinitramfs" };
-        let listed = programs::output(programs::command(lister).arg(&self.path))?;
-        Ok(listed.lines().any(|line| line.ends_with(name)))
+    /// Whether some path in the image has `text` in it.
+    pub fn has(&self, text: &str) -> Result<bool> {
+        self.tool.lists(&self.path, text)
     }
 
-    /// Builds the image anew. The old one stays until the new one is whole.
-    pub fn build(&self) -> Result<()> {
+    /// Builds the image anew. The old one stays unless the new one can be read and has `wanted`.
+    /// dracut would write over the old one, so the tools only get a temporary name.
+    pub fn build(&self, wanted: &str) -> Result<()> {
         let _packages = lock_packages()?;
-        match self.tool {
-            Tool::InitramfsTools => {
-                programs::output(programs::command("update-initramfs").args([
-                    "-u",
-                    "-k",
-                    &self.release,
-                ]))?;
-            }
-            Tool::Dracut => {
-                programs::output(
-                    programs::command("dracut")
-                        .args(["--quiet", "--force"])
-                        .arg(&self.path)
-                        .arg(&self.release),
-                )?;
-            }
+        let draft = Draft::make(atomic::with_suffix(&self.path, ".new"), |draft| {
+            let (program, option) = match self.tool {
+                Tool::InitramfsTools => ("mkinitramfs", "-o"),
+                Tool::Dracut => ("dracut", "--quiet"),
+            };
+            programs::output(programs::command(program).arg(option).arg(draft).arg(&self.release))?;
+            ensure!(
+                self.tool.lists(draft, wanted)?,
+                "{program} has left vsup out; run `vsup boot enable` again"
+            );
+            anyhow::Ok(File::open(draft)?.sync_all()?)
+        });
+        draft?.commit(&self.path, Durability::PowerCut)?;
+        if Path::new(BOOT_LOADER_HOOKS).is_dir() {
+            let mut hooks = programs::command("run-parts");
+            hooks.args(["--arg", &self.release, "--arg"]).arg(&self.path).arg(BOOT_LOADER_HOOKS);
+            let copied = programs::output(&mut hooks);
+            nix::unistd::sync();
+            copied?;
         }
-        // The tool's hooks may have copied the image to the boot loader's partition.
-        nix::unistd::sync();
         Ok(())
     }
 }

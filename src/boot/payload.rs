@@ -81,10 +81,14 @@ impl Payload {
         let lines = |modules: BTreeSet<String>| {
             String::from_iter(modules.into_iter().map(|name| name + "\n"))
         };
+        // A modem that comes and goes must not have the image built each time.
+        let mut modules = drivers::for_network();
+        let earlier = fs::read_to_string(dir(&dirs.state).join("home").join(early::MODULES));
+        modules.extend(earlier.unwrap_or_default().lines().map(String::from));
         let mut texts = Vec::from(SCRIPTS.map(|(name, text)| (name.to_owned(), text.to_owned())));
         texts.extend([
             ("home/vsup.yaml".into(), config_text(tunnel)?),
-            (format!("home/{}", early::MODULES), lines(drivers::for_network())),
+            (format!("home/{}", early::MODULES), lines(modules)),
             ("home/early-modules".into(), lines(drivers::for_safeguards())),
             (
                 format!("home/{}", count::PLACE),
@@ -102,14 +106,15 @@ impl Payload {
 
     /// The name of an empty file by which an initramfs shows that it has this very payload.
     pub fn version(&self) -> Result<String> {
-        let all = (
-            &self.snapshots,
-            self.memory.lasting_part(),
-            &self.host_key,
-            &self.texts,
-            &self.kit_sums,
-        );
-        Ok(format!("vsup-{:016x}", fingerprint(serde_json::to_vec(&all)?)))
+        let rest = (&self.snapshots, self.memory.lasting_part(), &self.texts, &self.kit_sums);
+        Ok(format!("{}-{:016x}", self.keys_version()?, fingerprint(serde_json::to_vec(&rest)?)))
+    }
+
+    /// The start of [`Self::version`], which stands for the box's keys and for who may log in.
+    pub fn keys_version(&self) -> Result<String> {
+        let keys =
+            Vec::from_iter(self.snapshots.iter().map(|snapshot| (&snapshot.id, &snapshot.login)));
+        Ok(format!("vsup-{:016x}", fingerprint(serde_json::to_vec(&(keys, &self.host_key))?)))
     }
 
     /// Writes the payload, unless the stored one has the same version.

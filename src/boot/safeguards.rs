@@ -34,6 +34,10 @@ pub fn watchdog() -> Watchdog {
     }
 }
 
+pub fn is_watchdog_running() -> bool {
+    kernel_value("/sys/class/watchdog/watchdog0/state") == "active"
+}
+
 pub fn panic_reboots() -> bool {
     kernel_value(PANIC_SETTING) != "0"
 }

@@ -1,19 +1,20 @@
 //! The files in the box's system that `vsup boot enable` writes, and `disable` removes.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use vsup_host::cli::out;
 use vsup_host::store::atomic::{self, Durability, Ownership, PUBLIC};
 use vsup_model::config::dirs::Dirs;
 
-use super::image::{Image, Tool};
+use super::image::{Image, Tool, WITH_PAYLOAD};
 use super::safeguards::{PANIC_SECONDS, WATCHDOG_TIMEOUT};
 use super::{count, keys, marker, payload, safeguards};
 use crate::programs;
 
-pub const WATCHDOG_SETTINGS: &str = "/etc/systemd/system.conf.d/10-vsup.conf";
+const WATCHDOG_SETTINGS: &str = "/etc/systemd/system.conf.d/10-vsup.conf";
 const PANIC_SETTINGS: &str = "/etc/sysctl.d/10-vsup.conf";
 const UNIT: &str = "/etc/systemd/system/vsup-boot-check.service";
 const UNIT_LINK: &str = "/etc/systemd/system/boot-complete.target.requires/vsup-boot-check.service";
@@ -28,25 +29,31 @@ const HEADING: &str = "# Written by `vsup boot enable`, and removed by `vsup boo
 /// Has the watchdog fed, a panic reboot the box, and the boot loader wait for `vsup boot check`.
 pub fn add_safeguards(config: &Path) -> Result<()> {
     write(PANIC_SETTINGS, &format!("{HEADING}kernel.panic = {PANIC_SECONDS}\n"), PUBLIC)?;
+    if is_the_running_system() {
+        safeguards::reboot_at_panic()?;
+    }
+    // The initramfs starts the watchdog if it finds the settings, so only systemd may get them.
+    if !Path::new("/sbin/init").canonicalize().is_ok_and(|init| init.ends_with("systemd")) {
+        out::warnings(&[
+            "init is not systemd, so feed the watchdog and run `vsup boot check` yourself".into(),
+        ]);
+        return Ok(());
+    }
     let seconds = WATCHDOG_TIMEOUT.as_secs();
     write(
         WATCHDOG_SETTINGS,
         &format!("{HEADING}[Manager]\nRuntimeWatchdogSec={seconds}\n"),
         PUBLIC,
     )?;
+    let vsup = vsup_host::process::installed_path()?;
     let unit = include_str!("../../packaging/boot/vsup-boot-check.service")
-        .replace("@VSUP@", &for_systemd(&vsup_host::process::installed_path()?))
+        .replace("@BIN_DIR@", &vsup.with_file_name("").to_string_lossy())
         .replace("@CONFIG@", &for_systemd(config));
     write(UNIT, &format!("{HEADING}{unit}"), PUBLIC)?;
     make_parent(UNIT_LINK)?;
     atomic::remove_if_present(UNIT_LINK.as_ref())?;
     symlink(UNIT, UNIT_LINK)?;
-    // While an image is built in a chroot, the running system is not the box.
-    if is_systemd_running() {
-        safeguards::reboot_at_panic()?;
-        reload_systemd()?;
-    }
-    Ok(())
+    reload_systemd()
 }
 
 /// Has every initramfs that is built from now on take the payload and the kit.
@@ -99,19 +106,16 @@ pub fn remove_all(config: &Path, dirs: &Dirs) -> Result<()> {
         let _ = fs::remove_dir(dir);
     }
     count::remove(&dirs.state)?;
-    if is_systemd_running() {
-        reload_systemd()?;
-    }
-    Ok(())
+    reload_systemd()
 }
 
 /// Deletes the box's keys from the payload, and builds anew each initramfs that has them.
 pub fn take_keys_out(dirs: &Dirs) -> Result<()> {
     forget_keys(&dirs.state)?;
     for image in Image::all().unwrap_or_default() {
-        if image.has("vsup/vsup.yaml")? {
+        if image.has(WITH_PAYLOAD)? {
             image
-                .build()
+                .build("init")
                 .with_context(|| format!("{} still holds the keys", image.path.display()))?;
         }
     }
@@ -123,13 +127,17 @@ pub fn forget_keys(state_dir: &Path) -> Result<()> {
     Ok(atomic::remove_dir_if_present(&payload::dir(state_dir))?)
 }
 
-pub fn is_systemd_running() -> bool {
-    let root = |path| fs::metadata(path).ok().map(|dir| std::os::unix::fs::MetadataExt::dev(&dir));
-    Path::new("/run/systemd/system").exists() && root("/") == root("/proc/1/root")
+/// False in the chroot in which an image is built.
+fn is_the_running_system() -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|dir| (dir.dev(), dir.ino()));
+    identity("/") == identity("/proc/1/root")
 }
 
 fn reload_systemd() -> Result<()> {
-    programs::output(programs::command("systemctl").arg("daemon-reload")).map(drop)
+    if is_the_running_system() && Path::new("/run/systemd/system").exists() {
+        programs::output(programs::command("systemctl").arg("daemon-reload"))?;
+    }
+    Ok(())
 }
 
 fn write(path: impl AsRef<Path>, text: &str, ownership: Ownership) -> Result<()> {

@@ -20,13 +20,14 @@ use vsup_rescue::snapshot::Store;
 use super::attendance::Attendance;
 use super::{boot_entry, kernel_value};
 use crate::branch::protocol::Request;
+use crate::programs;
 
 const FORMAT: Format = Format { kind: "boot-checks", version: 1 };
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 const DRILL_TIMEOUT: Duration = Duration::from_secs(600);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const DRILL_EVERY: Duration = Duration::from_secs(15);
-const LAST_RESORT_DRILL_EVERY: Duration = Duration::from_secs(600);
+const LAST_RESORT_DRILL_EVERY: Duration = Duration::from_secs(300);
 const REMEMBERED_SYSTEMS: usize = 8;
 /// How many boots in a row may end in a reboot: three tries each, of a new system and an old one.
 const MAX_REBOOTS: u32 = 6;
@@ -49,9 +50,8 @@ enum Finding {
     NoAnswer(String),
 }
 
-/// Fails unless this boot proves sound within `wait`. With `reboots`, the caller reboots the box
-/// after a failure. The failure then waits for open logins, and does not come once reboots are of no
-/// more use.
+/// Fails unless this boot proves sound within `wait`. With `reboots`, a failure also reboots the box
+/// once nobody is logged in. Where a reboot is of no use, the check then keeps trying instead.
 pub fn check(session: &Session, wait: Duration, reboots: bool) -> Result<()> {
     let dirs = session.dirs();
     let file = Sealed::single(FORMAT, &dirs.state.join("boot-checks"));
@@ -63,7 +63,7 @@ pub fn check(session: &Session, wait: Duration, reboots: bool) -> Result<()> {
         return Ok(());
     }
     let deadline = Instant::now() + wait;
-    let is_last_resort = reboots && checks.reboots >= MAX_REBOOTS;
+    let is_last_resort = reboots && (has_passed_before || checks.reboots >= MAX_REBOOTS);
     let failure = loop {
         let (why, pause) = match examine(session)? {
             Finding::Sound => break None,
@@ -78,9 +78,7 @@ pub fn check(session: &Session, wait: Duration, reboots: bool) -> Result<()> {
         if !left.is_zero() {
             std::thread::sleep(pause.min(left));
         } else if is_last_resort {
-            out::warnings(&[format!(
-                "{why}; {MAX_REBOOTS} reboots have not helped, so the box stays up"
-            )]);
+            out::warnings(&[format!("{why}; a reboot would not help, so the box stays up")]);
             std::thread::sleep(LAST_RESORT_DRILL_EVERY);
         } else {
             break Some(why);
@@ -99,7 +97,9 @@ pub fn check(session: &Session, wait: Duration, reboots: bool) -> Result<()> {
         out::problem(&format!("vsup: the box reboots once nobody is logged in: {why}"));
         Attendance::at(&dirs.run).wait_until_over();
         checks.reboots += 1;
+        // A reboot that is not counted could be repeated for ever.
         file.write(&checks)?;
+        programs::output(programs::command("systemctl").arg("reboot"))?;
     }
     bail!("this boot is not sound: {why}")
 }

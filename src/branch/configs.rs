@@ -180,6 +180,8 @@ impl Daemon {
         let old = std::mem::replace(&mut self.config, loaded.config);
         let changes = changes(&old, &self.config);
         self.shared.warn("removed", joined(&changes.warnings));
+        // Have the next check of the prerequisites read the serial again.
+        self.checked.identifying.take().inspect(|earlier| earlier.abort());
         if old.maintenance.reachable != self.config.maintenance.reachable {
             self.watch_reachable();
         }

@@ -39,6 +39,9 @@ pub fn application_file(state_dir: &Path) -> Sealed {
 impl Daemon {
     /// Looks at the hardware in the background, until that succeeds.
     pub(super) fn identify_hardware(&mut self) {
+        if self.checked.identifying.is_some() {
+            return;
+        }
         let shared = self.shared.clone();
         let source = self.config.chassis_id.clone();
         let looking = spawn_local(async move {
@@ -57,7 +60,7 @@ impl Daemon {
                 tell(Ok(Hardware { macs, ..hardware })).await;
             }
         });
-        self.checked.identifying.replace(looking).inspect(|earlier| earlier.abort());
+        self.checked.identifying = Some(looking);
     }
 
     pub(super) fn load_join_key(&self, hardware: Hardware) {

@@ -9,7 +9,7 @@ use vsup_policy::branch::{Event, LastBoot};
 
 use super::Shared;
 use crate::boot::early::Handover;
-use crate::boot::{count, crashes};
+use crate::boot::{count, crashes, safeguards};
 
 /// After a crash, a boot counts as having survived only once it has lasted this long.
 const SURVIVED_AFTER: Duration = Duration::from_secs(300);
@@ -51,7 +51,7 @@ pub fn note_stop(shared: &Shared, is_boot_enabled: bool) {
 fn take_handover() -> Option<Handover> {
     let handover = Handover::read()?;
     // systemd has opened the watchdog by now, unless it was told not to feed it after all.
-    if handover.has_armed_watchdog && watchdog::disarm().is_ok() {
+    if safeguards::is_watchdog_running() && watchdog::disarm().is_ok() {
         tracing::warn!("systemd does not feed the watchdog, so vsup has stopped it");
     }
     let _ = Handover { deaths: handover.deaths.clone(), ..Handover::default() }.write();

@@ -142,7 +142,7 @@ struct Daemon {
     initiator: Initiator,
     login: RescueLogin,
     keeper: Rc<upkeep::Keeper>,
-    /// Whether vsup was started with the system, and so keeps track of how each boot ends.
+    /// Whether vsup keeps track of how each boot ends, as it does when it starts with the system.
     tracks_boots: bool,
     checked: prerequisites::Checked,
     logs: Logs,

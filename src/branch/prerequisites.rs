@@ -63,7 +63,7 @@ pub struct Checked {
     pub has_kit: bool,
     in_maintenance: bool,
     pub deadline: Option<Moment>,
-    /// The task that looks at the hardware.
+    /// The task that looks at the hardware, once after each start or reload.
     pub identifying: Option<tokio::task::JoinHandle<()>>,
     /// The key for the next rotation. It is only in memory until a controller has certified it.
     next_key: Option<BoxKey>,

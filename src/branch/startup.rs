@@ -154,7 +154,8 @@ pub fn start(
         configs,
         executable: stand_in.as_ref().map_or(executable, |stand_in| stand_in.installed.clone()),
         keeper,
-        tracks_boots: boot_limit.is_some() && unmounted.is_none(),
+        tracks_boots: unmounted.is_none()
+            && (boot_limit.is_some() || crate::boot::is_enabled(&config_path)),
         clock: restored.clock,
         state_store,
         snapshot_store,

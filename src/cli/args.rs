@@ -248,10 +248,9 @@ pub enum BootCommand {
         /// Keep trying for this long
         #[arg(long, value_name = "DURATION")]
         wait: Option<Span>,
-        /// For a caller that reboots after a failure: fail only once nobody is logged in, and after
-        /// six reboots in a row keep trying instead
+        /// After a failure, reboot once nobody is logged in; where that cannot help, keep trying
         #[arg(long)]
-        before_reboot: bool,
+        reboot: bool,
     },
     /// In a rescue from the initramfs, try the boot again now, even though you are logged in
     Continue,
@@ -269,6 +268,8 @@ pub enum InitramfsCommand {
         console: Console,
         reason: String,
     },
+    /// Start the watchdog, for systemd to take over
+    Arm,
     /// Return once the boot may go on; exits 75 if the root must be mounted again
     Leave {
         #[command(flatten)]

@@ -1,6 +1,6 @@
 //! `vsup boot …`, and the `vsup initramfs …` that the initramfs runs.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -8,6 +8,7 @@ use vsup_host::cli::out::{self, Cell, Tone, cell, table};
 use vsup_host::cli::{Exit, Session};
 use vsup_host::ipc::Refusal;
 use vsup_host::ipc::client::Unanswered;
+use vsup_host::sys::watchdog;
 use vsup_model::config::Config;
 use vsup_model::fallback::{Fallbacks, Upkeep};
 use vsup_model::status::{DrillReport, Status};
@@ -15,7 +16,7 @@ use vsup_policy::branch::Order;
 use vsup_rescue::snapshot::Store;
 
 use super::args::{BootCommand, Console, InitramfsCommand};
-use super::status::{REPLY_TIMEOUT, await_status};
+use super::status::REPLY_TIMEOUT;
 use crate::boot::early::{self, Handover};
 use crate::boot::safeguards::{self, Watchdog};
 use crate::boot::{self, count, payload, setup, verdict};
@@ -51,8 +52,8 @@ pub fn run(session: &Session, command: BootCommand) -> Result<Exit> {
         BootCommand::Enable => enable(session)?,
         BootCommand::Disable => disable(session)?,
         BootCommand::Status => return show(session),
-        BootCommand::Check { wait, before_reboot } => {
-            verdict::check(session, wait.map(|span| span.0).unwrap_or_default(), before_reboot)?;
+        BootCommand::Check { wait, reboot } => {
+            verdict::check(session, wait.map(|span| span.0).unwrap_or_default(), reboot)?;
             session.report(&serde_json::json!({"sound": true}), |_| "This boot is sound".into())?;
         }
     }
@@ -67,6 +68,7 @@ pub fn run_early(command: InitramfsCommand) -> Result<Exit> {
     match command {
         InitramfsCommand::Start => early::start()?,
         InitramfsCommand::Watch => early::watch()?,
+        InitramfsCommand::Arm => watchdog::arm(safeguards::WATCHDOG_TIMEOUT)?,
         InitramfsCommand::Failed { console, reason } => early::failed(&reason, shell(&console))?,
         InitramfsCommand::Leave { console, root, init } => {
             return early::leave(&root, &init, shell(&console));
@@ -109,9 +111,7 @@ fn enable(session: &Session) -> Result<()> {
     }
     ensure!(status.countdowns.change.is_none(), "{later}, with no change open");
     out::problem("Building the initramfs. That can take a few minutes.");
-    let status = await_status(session, BUILD_TIMEOUT, |status| {
-        status.fallbacks.initramfs != Upkeep::Unchecked
-    })?;
+    let status = await_initramfs(session)?;
     show(session)?;
     ensure!(
         status.fallbacks.initramfs == Upkeep::Current,
@@ -121,11 +121,25 @@ fn enable(session: &Session) -> Result<()> {
     Ok(())
 }
 
+fn await_initramfs(session: &Session) -> Result<Status> {
+    let deadline = Instant::now() + BUILD_TIMEOUT;
+    loop {
+        std::thread::sleep(Duration::from_secs(1));
+        let status: Status = session.ask(Request::Status, REPLY_TIMEOUT)?;
+        if status.fallbacks.initramfs != Upkeep::Unchecked || Instant::now() >= deadline {
+            return Ok(status);
+        }
+    }
+}
+
 fn disable(session: &Session) -> Result<()> {
     let dirs = session.dirs();
     let _turn = job::take_turn(&dirs)?;
     setup::remove_all(&std::path::absolute(&session.config)?, &dirs)?;
-    tell_supervisor(session)?;
+    if tell_supervisor(session)? {
+        // That check-in ends the boot key at the controllers.
+        session.ask::<Status>(Request::Order(Order::CheckIn), REPLY_TIMEOUT)?;
+    }
     setup::take_keys_out(&dirs).context("run `vsup boot disable` again")?;
     session.report(&serde_json::json!({"enabled": false}), |_| {
         "Disabled. Until the next boot, a panic still reboots the box".into()

@@ -31,6 +31,7 @@ use super::status;
 use super::status::REPLY_TIMEOUT;
 use crate::branch::BoxFiles;
 use crate::branch::protocol::Request;
+use crate::branch::upkeep::job;
 
 /// How long to wait for the supervisor to re-execute. It writes out its state and logs first.
 const FRESH_START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -82,8 +83,11 @@ pub fn reset(session: &Session) -> Result<()> {
     for name in &names {
         out::warnings(&store.remove(name)?);
     }
+    // A build of the initramfs may have outlived the supervisor.
+    let turn =
+        crate::boot::is_enabled(&session.config).then(|| job::take_turn(&dirs)).transpose()?;
     BoxFiles::new(&dirs, &session.config).reset()?;
-    if crate::boot::is_enabled(&session.config) {
+    if turn.is_some() {
         crate::boot::setup::take_keys_out(&dirs)?;
     }
     session.report(&serde_json::json!({ "removed": names, "kept": kept }), |_| {

@@ -107,6 +107,7 @@ impl Wanted {
     fn write(&self, draft: &Kit, kept: &Kit) -> Result<()> {
         atomic::remove_dir_if_present(&draft.dir)?;
         fs::create_dir_all(draft.dir.join(view::MOUNT_POINT))?;
+        let mut changed = Vec::new();
         let mut sources = String::new();
         for (path, source) in &self.contents.files {
             let sum = self.sums.get(path).context("a file has no checksum")?;
@@ -115,14 +116,20 @@ impl Wanted {
             fs::create_dir_all(copy.parent().unwrap_or(&draft.dir))?;
             let is_unchanged = sums::of(&earlier).is_ok_and(|found| found == *sum);
             if !is_unchanged || fs::hard_link(&earlier, &copy).is_err() {
-                require_room(&draft.dir, source)?;
-                fs::copy(source, &copy)?;
-                ensure!(sums::of(&copy)? == *sum, "{} has changed meanwhile", source.display());
+                changed.push((source, copy, sum));
             }
-            fs::set_permissions(&copy, Permissions::from_mode(0o755))?;
             if source != Path::new(contents::VSUP) {
                 sources += &sums::line(sum, source);
             }
+        }
+        let sizes = changed.iter().flat_map(|(source, ..)| source.metadata());
+        require_room(&draft.dir, sizes.map(|file| file.len()).sum())?;
+        for (source, copy, sum) in changed {
+            fs::copy(source, &copy)?;
+            ensure!(sums::of(&copy)? == *sum, "{} has changed meanwhile", source.display());
+        }
+        for path in self.sums.keys() {
+            fs::set_permissions(draft.dir.join(path), Permissions::from_mode(0o755))?;
         }
         for applet in &self.contents.applets {
             symlink("busybox", draft.bin().join(applet))?;
@@ -132,10 +139,10 @@ impl Wanted {
     }
 }
 
-fn require_room(dir: &Path, file: &Path) -> Result<()> {
+fn require_room(dir: &Path, bytes: u64) -> Result<()> {
     let disk = statvfs(dir)?;
     let free = (disk.blocks_available() as u128).saturating_mul(disk.fragment_size() as u128);
-    let needed = file.metadata()?.len() + SPARE_BYTES;
+    let needed = bytes + SPARE_BYTES;
     ensure!(free >= needed.into(), "it would leave less than {} MiB free", SPARE_BYTES >> 20);
     Ok(())
 }

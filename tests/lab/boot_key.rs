@@ -37,8 +37,11 @@ fn boot_snapshot(controller: &Controller, branch: &mut Branch) -> String {
 
 #[test]
 fn it_raises_the_alarm_and_gives_a_shell_and_outlives_a_rotation_but_not_the_box() {
-    let cases =
-        || ["psk revoke B1", "certificate replace B1 --chassis-id SN-NEW"].map(String::from).into();
+    let cases = || {
+        ["psk revoke B1", "certificate replace B1 --chassis-id SN-NEW", "psk disable"]
+            .map(String::from)
+            .into()
+    };
     labs(cases, |case| {
         let (auth, ending) = case.split_once(' ').unwrap();
         let (controller, switch) = Controller::main(&format!(
@@ -76,7 +79,15 @@ fn it_raises_the_alarm_and_gives_a_shell_and_outlives_a_rotation_but_not_the_box
         });
         assert_eq!(controller.branches()[0]["alarms"][0], MAINTENANCE);
 
-        controller.vsup(ending).succeeded();
+        if ending == "disable" {
+            holder.end(SIGTERM);
+            sh("rm /run/lab/branch/.vsup.yaml.boot");
+            branch.start();
+            until("the key to end", || controller.vsup("audit B1").out.contains("key has ended"));
+            holder.start();
+        } else {
+            controller.vsup(ending).succeeded();
+        }
         holder.blocked_by("authenticat");
     });
 }

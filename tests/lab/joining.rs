@@ -465,8 +465,12 @@ fn fillers_and_changed_serials_are_refused_and_netboxs_export_is_enrolled_by_nam
         assert_eq!(fleet(), json!([]));
 
         let netbox = shipped("tests/lab/data/netbox-devices.csv");
-        for options in ["--join", "--join --column branch=Name"] {
-            enrol(&netbox, options).succeeded();
+        let (heading, rows) = netbox.split_once('\n').unwrap();
+        let shouted = format!("{}\n{rows}", heading.to_uppercase());
+        for (csv, options) in
+            [(&shouted, "--join"), (&netbox, "--join"), (&netbox, "--join --column branch=Name")]
+        {
+            enrol(csv, options).succeeded();
             assert_eq!(
                 fleet(),
                 json!([["harbour-gw1", "SN-701", true], ["harbour-gw2", "SN-702", true]])

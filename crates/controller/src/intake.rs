@@ -256,12 +256,13 @@ impl Intake {
         Ok(Answer { summons, snapshot, boot: boot.map(Box::new) })
     }
 
-    /// Stores the key that the box has made for its rotation, and makes the boot key that it asks
-    /// for. Returns the branch with them. If that fails, the box asks again at its next check-in.
+    /// Stores the key that the box has made for its rotation, and makes or ends its boot
+    /// key. Returns the branch with them. If that fails, the box asks again at its next check-in.
     async fn with_new_keys(&self, branch: &Branch, check_in: &CheckIn) -> Option<Branch> {
         let next_key = branch.next_key_in(check_in);
-        let lacks_boot_key = branch.lacks_boot_key_for(check_in);
-        if (next_key.is_none() && !lacks_boot_key) || !self.link.standing.borrow().has_database() {
+        let boot_key = branch.boot_key_change(check_in);
+        if (next_key.is_none() && boot_key.is_none()) || !self.link.standing.borrow().has_database()
+        {
             return None;
         }
         let store = self.link.store.clone();
@@ -269,8 +270,8 @@ impl Intake {
         let stored = blocking(move || {
             let subset = Subset::Only(&[&known.name], None);
             let take = |all: &mut Enrolment| {
-                if lacks_boot_key {
-                    all.give_boot_key(&store.config, &known)?;
+                if let Some(is_wanted) = boot_key {
+                    all.set_boot_key(&store.config, &known, is_wanted)?;
                 }
                 next_key.map_or(Ok(()), |key| all.take_next_key(&store.config, &known, key))
             };

@@ -20,11 +20,10 @@ use vsup_host::cli::{Exit, out};
 use vsup_host::process::find_program;
 use vsup_host::store::atomic::{self, Durability, PUBLIC};
 use vsup_host::store::lock;
-use vsup_host::sys::watchdog;
 use vsup_rescue::kit::INITRAMFS_HOME;
 pub use watcher::watch;
 
-use super::{count, crashes, safeguards, setup};
+use super::{count, crashes, safeguards};
 
 pub const RUN_DIR: &str = "/run/vsup-initramfs";
 /// The list of the modules that a rescue loads.
@@ -51,7 +50,6 @@ pub struct Trouble {
 pub struct Handover {
     /// Why the boot was held up, if it was.
     pub held: Option<String>,
-    pub has_armed_watchdog: bool,
     /// How many boots in a row had died before this one, or why this one could not be counted.
     pub deaths: Option<Result<u32, String>>,
 }
@@ -97,12 +95,8 @@ pub fn leave(root: &Path, init: &str, console: Option<&str>) -> Result<Exit> {
         }
     }
     watcher::stop();
-    let is_systemd = init == USUAL_INITS[0] || init.ends_with("/systemd");
-    let will_be_fed =
-        is_systemd && root.join(setup::WATCHDOG_SETTINGS.trim_start_matches('/')).exists();
     let handover = Handover {
         held: Trouble::read().map(|trouble| trouble.reason),
-        has_armed_watchdog: will_be_fed && watchdog::arm(safeguards::WATCHDOG_TIMEOUT).is_ok(),
         deaths: serde_json::from_slice(&fs::read(in_home("counted"))?)?,
     };
     for dir in lock::with_spare(RUN_DIR.as_ref()) {

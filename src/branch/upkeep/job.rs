@@ -7,15 +7,18 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use vsup_host::process::helper::Job;
 use vsup_host::store::atomic::{self, Durability};
+use vsup_host::store::mounts;
 use vsup_model::config::dirs::Dirs;
 use vsup_model::config::{LoginKeys, Tunnel};
 use vsup_rescue::ipsec::charon;
 
 use crate::boot;
-use crate::boot::image::{Busy, Image};
+use crate::boot::image::{Busy, Image, WITH_PAYLOAD};
 use crate::boot::payload::{self, Payload};
 use crate::kit::{self, Checked};
 use crate::stamp::Stamp;
+
+const STAMP: &str = "initramfs";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct UpkeepJob {
@@ -64,6 +67,9 @@ impl Job for UpkeepJob {
 
 impl UpkeepJob {
     fn perform(&self) -> Result<Outcome> {
+        if let Some(point) = mounts::missing_for(&self.dirs.state) {
+            return Ok(Outcome::PutOff(format!("{} is not mounted", point.display())));
+        }
         let _turn = take_turn(&self.dirs)?;
         let is_right = match self.task {
             Task::CheckKit => {
@@ -71,39 +77,56 @@ impl UpkeepJob {
             }
             Task::KeepDraft => kit::keep_draft(&self.dirs).map(|()| true)?,
             Task::RemoveKit => kit::remove(&self.dirs).map(|()| true)?,
-            Task::CheckInitramfs => self.is_initramfs_current()?,
+            Task::CheckInitramfs => {
+                let payload = self.store_payload()?;
+                let stamp = self.stamp();
+                let is_current =
+                    stamp.is_noted(&self.dirs, STAMP) || outdated_images(&payload)?.is_empty();
+                if is_current {
+                    stamp.note(&self.dirs, STAMP);
+                }
+                is_current
+            }
             Task::BuildInitramfs => {
-                let image = Image::of_running_kernel()?;
-                image.build()?;
-                ensure!(
-                    self.is_initramfs_current()?,
-                    "{} was not built with vsup's hook; is /boot writable? Else run `vsup boot enable` again",
-                    image.path.display()
-                );
+                let payload = self.store_payload()?;
+                for image in outdated_images(&payload)? {
+                    image.build(&payload.version()?)?;
+                }
+                self.stamp().note(&self.dirs, STAMP);
                 true
             }
         };
         Ok(if is_right { Outcome::Done } else { Outcome::Differs })
     }
 
-    /// Brings the payload up to date, and looks for it in the running kernel's initramfs.
-    fn is_initramfs_current(&self) -> Result<bool> {
+    fn store_payload(&self) -> Result<Payload> {
         ensure!(boot::is_enabled(&self.config), "`vsup boot disable` has been run");
         let base = payload::base_snapshot(&self.dirs, &self.config, self.login)?;
         let payload = Payload::gather(&self.dirs, &base, &self.tunnel)?;
         payload.store(&self.dirs.state)?;
-        let image = Image::of_running_kernel()?;
-        let version = payload.version()?;
-        let stamp = Stamp::of([image.path.clone(), payload::dir(&self.dirs.state)]);
-        if !stamp.is_noted(&self.dirs, "initramfs") {
-            // An image that cannot be listed is damaged, or another tool's.
-            if !image.has(&version).unwrap_or(false) {
-                return Ok(false);
-            }
-            stamp.note(&self.dirs, "initramfs");
-        }
-        Ok(true)
+        Ok(payload)
     }
+
+    fn stamp(&self) -> Stamp {
+        let images = Image::all().unwrap_or_default().into_iter().map(|image| image.path);
+        Stamp::of(images.chain([payload::dir(&self.dirs.state)]))
+    }
+}
+
+/// The running kernel's image must have `payload`. Another kernel's is the box's way back, so it is
+/// left alone unless it has other keys: those of a login that was withdrawn, or of another box.
+fn outdated_images(payload: &Payload) -> Result<Vec<Image>> {
+    let running = Image::of_running_kernel()?;
+    let keys = payload.keys_version()?;
+    let mut others = Image::all()?;
+    others.retain(|image| {
+        image.path != running.path
+            && matches!(image.has(&keys), Ok(false))
+            && matches!(image.has(WITH_PAYLOAD), Ok(true))
+    });
+    // An image that cannot be listed is damaged, or another tool's.
+    let is_current = running.has(&payload.version()?).unwrap_or(false);
+    Ok((!is_current).then_some(running).into_iter().chain(others).collect())
 }
 
 /// Waits until no other process works on the kit or the initramfs, such as a helper of an earlier vsup.

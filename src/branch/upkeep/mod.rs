@@ -39,6 +39,8 @@ pub struct Keeper {
     boot_keys: RefCell<Option<BootKeys>>,
     /// Whether a controller has answered a request for the initramfs's key, since vsup started.
     has_asked: Cell<bool>,
+    /// Whether the policy lets the box's files be copied now.
+    may_copy: Cell<bool>,
     failed_build: RefCell<Option<(Instant, String)>>,
 }
 
@@ -76,6 +78,7 @@ impl Keeper {
             reported: RefCell::default(),
             boot_keys: RefCell::default(),
             has_asked: Cell::new(false),
+            may_copy: Cell::new(false),
             failed_build: RefCell::default(),
         });
         spawn_local(keeper.clone().serve());
@@ -105,7 +108,6 @@ impl Keeper {
     /// Forgets what is known of the initramfs, so that it is built at once if need be.
     pub fn start_over(&self) {
         self.failed_build.take();
-        self.boot_keys.take();
         self.reported.borrow_mut().initramfs = Upkeep::Off;
     }
 
@@ -151,26 +153,26 @@ impl Keeper {
             let Some(Wanted { job, has_kit }) = self.wanted.take() else { continue };
             if has_kit {
                 let kit = self.refresh_kit(&job).await;
-                self.report(|all| &mut all.kit, kit);
+                self.report(|all| &mut all.kit, kit).await;
             } else if let Outcome::Failed(why) = self.run(&job, Task::RemoveKit).await {
                 tracing::warn!("cannot remove the rescue kit: {why}");
             }
             if self.is_boot_enabled() && self.has_asked.get() {
                 let initramfs = self.refresh_initramfs(&job).await;
-                self.report(|all| &mut all.initramfs, initramfs);
+                self.report(|all| &mut all.initramfs, initramfs).await;
             }
-            let reported = self.reported.borrow().clone();
-            self.shared.tell(KitEvent::Checked(reported).into()).await;
         }
     }
 
-    /// Notes a result, unless that part has been turned off meanwhile.
-    fn report(&self, part: impl FnOnce(&mut Fallbacks) -> &mut Upkeep, found: Upkeep) {
-        let mut reported = self.reported.borrow_mut();
-        let known = part(&mut reported);
+    /// Tells the policy of a result, unless that part has been turned off meanwhile.
+    async fn report(&self, part: impl FnOnce(&mut Fallbacks) -> &mut Upkeep, found: Upkeep) {
+        let mut all = self.reported.borrow().clone();
+        let known = part(&mut all);
         if *known != Upkeep::Off {
             *known = found;
         }
+        self.reported.replace(all.clone());
+        self.shared.tell(KitEvent::Checked(all).into()).await;
     }
 
     async fn refresh_kit(&self, job: &UpkeepJob) -> Upkeep {
@@ -199,6 +201,9 @@ impl Keeper {
             self.failed_build.borrow().as_ref().filter(|(at, _)| at.elapsed() < REBUILD_AFTER)
         {
             return Upkeep::outdated(why);
+        }
+        if !self.may_copy.get() {
+            return Upkeep::outdated("it is built once all is well, and no change is open");
         }
         tracing::info!("building the initramfs");
         let built = self.run(job, Task::BuildInitramfs).await;
@@ -251,7 +256,7 @@ impl Daemon {
     }
 
     /// Has the tunnel and the login run from a new kit while the policy proves it, and from the kit
-    /// alone in an initramfs.
+    /// alone in an initramfs. Also tells the keeper whether it may build.
     pub(super) fn choose_programs(&self) {
         let state = &self.shared.dirs.state;
         let only = if self.is_in_initramfs() {
@@ -260,5 +265,6 @@ impl Daemon {
             self.supervisor.is_proving_kit().then(|| Kit::draft(state))
         };
         self.keeper.programs.insist_on(only);
+        self.keeper.may_copy.set(self.supervisor.may_copy_system());
     }
 }

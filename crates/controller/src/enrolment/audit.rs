@@ -111,6 +111,7 @@ pub fn differences(old: &Branch, new: &Branch) -> Vec<String> {
         ),
         (new.next.is_some() && old.next.is_none(), "is offered a new key"),
         (new.boot.is_some() && old.boot.is_none(), "has a key for its initramfs"),
+        (new.boot.is_none() && old.boot.is_some(), "its initramfs's key has ended"),
     ];
     changed
         .chain(keys.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()))

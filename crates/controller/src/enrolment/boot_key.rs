@@ -2,7 +2,8 @@
 //!
 //! An initramfs is not encrypted, so it must not hold the branch's own key. The boot key opens a
 //! tunnel with the branch's address, and the intake then takes only the maintenance alarm and the
-//! reports of logins. A rotation leaves the boot key alone. A revocation or a replacement ends it.
+//! reports of logins. A rotation leaves the boot key alone. It ends with a revocation or a replacement,
+//! and at a check-in that does not ask for it.
 
 use anyhow::{Context, Result};
 use ring::hmac;
@@ -28,8 +29,10 @@ impl Branch {
         self.boot.as_ref().map(|boot| &boot.identity)
     }
 
-    pub fn lacks_boot_key_for(&self, check_in: &CheckIn) -> bool {
-        check_in.boot.is_some() && self.boot.is_none() && !check_in.is_trial && !self.hub
+    /// Whether the branch should have a boot key after `check_in`, if that is a change.
+    pub fn boot_key_change(&self, check_in: &CheckIn) -> Option<bool> {
+        let is_wanted = check_in.boot.is_some() && !self.hub;
+        (is_wanted != self.boot.is_some() && !check_in.is_trial).then_some(is_wanted)
     }
 
     /// The credential to send in answer to `check_in`, unless the box has it or does not want it.
@@ -55,12 +58,21 @@ impl Branch {
 }
 
 impl Enrolment {
-    /// Gives the branch a boot key, unless it has one or has got another box since `known`. The key
-    /// follows from the branch's present one, so controllers that share no database come to the same.
-    pub fn give_boot_key(&mut self, config: &ControllerConfig, known: &Branch) -> Result<()> {
+    /// Gives the branch a boot key or ends it, unless its key has changed since `known`. The boot key
+    /// follows from that key, so controllers that share no database come to the same.
+    pub fn set_boot_key(
+        &mut self,
+        config: &ControllerConfig,
+        known: &Branch,
+        is_wanted: bool,
+    ) -> Result<()> {
         let branch =
             self.branches.get_mut(&known.name.to_lowercase()).context("it is not enrolled")?;
-        if branch.boot.is_some() || branch.key != known.key {
+        if branch.boot.is_some() == is_wanted || branch.key != known.key {
+            return Ok(());
+        }
+        if !is_wanted {
+            branch.boot = None;
             return Ok(());
         }
         let secret = branch.credential(&self.common, None)?.secret();

@@ -24,6 +24,7 @@ pub mod outbox;
 pub mod recordings;
 mod recovery;
 mod released;
+mod salvage;
 mod schema;
 pub mod scope;
 mod soundness;

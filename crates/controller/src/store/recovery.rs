@@ -161,12 +161,15 @@ impl Store {
         let examine_cache = |verify| self.examine(&cache_path(&self.config), &self.cache, verify);
         let mut cached = examine_cache(verify);
         let mut warnings = Vec::new();
+        let mut repaired = None;
         if self.config.database.is_none() {
             made?;
             let stored = self.examine(&store_path(&self.config), &self.database, verify);
             if !matches!(stored, Ok(Some(_))) {
                 cached = examine_cache(Verify::Everything);
-                warnings.extend(self.create_sqlite(stored.err(), &cached, backup.is_some())?);
+                let was_damaged = stored.is_err();
+                let repair = self.create_sqlite(stored.err(), &cached, backup.is_some())?;
+                repaired = repair.map(|repair| (repair, was_damaged));
             }
         }
         let is_cache_current = match &cached {
@@ -175,6 +178,9 @@ impl Store {
         };
         let gives_back = matches!(cached, Ok(Some(_))) && !is_cache_current;
         warnings.extend(self.take_in(self.sources(gives_back)?)?);
+        if let Some((repair, was_damaged)) = repaired {
+            warnings.insert(0, format!("{repair}; {}", self.salvage_history(was_damaged)));
+        }
         let can_do_without =
             || backup.is_some() || self.database.read(enrolment::is_empty).is_ok_and(|is| !is);
         match self.released_sources() {
@@ -206,8 +212,7 @@ impl Store {
     }
 
     /// Creates the SQLite database's file, either because it is absent or because opening it failed
-    /// with `fault`. Returns a warning if this replaces a lost or damaged file, since the history
-    /// after the last backup is then lost.
+    /// with `fault`. Returns a warning if this replaces a lost or damaged file.
     fn create_sqlite(
         &self,
         fault: Option<anyhow::Error>,
@@ -251,7 +256,21 @@ impl Store {
             // merges the cache into it, with the cache's newer queues.
             to.script("DELETE FROM deliveries; UPDATE revisions SET nonce = random()")
         })?;
-        Ok(loss.map(|loss| format!("{loss}; the history since the last backup is lost")))
+        Ok(loss)
+    }
+
+    /// Takes back what can be read of the file that was set aside, and says what is lost.
+    fn salvage_history(&self, was_damaged: bool) -> String {
+        let damaged = atomic::with_suffix(&store_path(&self.config), ".damaged");
+        match was_damaged.then(|| super::salvage::salvage(&damaged, &self.database)) {
+            Some(Ok(0)) => {
+                "its history, logins and recordings could all be read, and are kept".into()
+            }
+            Some(Ok(count)) => {
+                format!("the history since the last backup is lost in part, for {count} branches")
+            }
+            Some(Err(_)) | None => "the history since the last backup is lost".into(),
+        }
     }
 
     /// Opens the SQLite file at `path`, which is the database or the cache, migrates it and checks

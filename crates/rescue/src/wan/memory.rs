@@ -138,11 +138,16 @@ impl Memory {
         self.wans.truncate(MAX_WANS);
     }
 
-    /// What is remembered, less the parts that change in ordinary use: leases, the order of the WANs
-    /// and the controllers' addresses.
+    /// What is remembered, less the parts that change in ordinary use: leases, the host part of
+    /// IPv6 addresses, the order of the WANs and the controllers' addresses.
     pub fn lasting_part(&self) -> impl Serialize {
         let wans = self.wans.iter().map(|used| used.wan(used.is_lease, &Survey::default()));
         let mut wans: Vec<_> = wans.collect();
+        for wan in &mut wans {
+            if let WanAddress::Static(own @ IpNet::V6(_)) = &mut wan.address {
+                *own = own.trunc();
+            }
+        }
         wans.sort_by_key(Wan::to_string);
         (&self.named, wans)
     }

@@ -96,7 +96,8 @@ impl Chosen {
             );
             let is_open =
                 |(column, _): &(Column, Fit)| self.0.iter().all(|(chosen, _)| chosen != column);
-            let may_guess = !is_netbox || ["Name", "Serial number"].contains(&title.trim());
+            let may_guess =
+                !is_netbox || ["name", "serial number"].contains(&&*title.trim().to_lowercase());
             let guess =
                 column(title).filter(|(column, _)| may_guess || matches!(column, Column::Label(_)));
             let guess = guess.filter(is_open).filter(|_| named.is_empty());
@@ -167,7 +168,9 @@ impl Columns {
 }
 
 fn is_netbox(heading: &[String]) -> bool {
-    NETBOX.iter().all(|wanted| heading.iter().any(|title| title.trim() == *wanted))
+    NETBOX
+        .iter()
+        .all(|wanted| heading.iter().any(|title| title.trim().eq_ignore_ascii_case(wanted)))
 }
 
 fn column(title: &str) -> Option<(Column, Fit)> {

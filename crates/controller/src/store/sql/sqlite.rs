@@ -26,6 +26,8 @@ pub enum Journal {
     WriteAhead,
     /// With a rollback journal, the file can be read on a full or read-only disk.
     Rollback,
+    /// The file is only read, with whatever journal it has, and even if it is cut short.
+    OfDamagedFile,
 }
 
 pub struct Connection {
@@ -48,10 +50,14 @@ pub fn open(path: &Path, journal: Journal) -> Result<Connection> {
     let inode = path.metadata().with_context(|| format!("cannot open {}", path.display()))?.ino();
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let open = rusqlite::Connection::open_with_flags(path, flags).map_err(described)?;
+    if matches!(journal, Journal::OfDamagedFile) {
+        open.execute_batch("PRAGMA writable_schema = ON").map_err(described)?;
+    }
     let connection = Connection::new(open, Some((path.to_owned(), inode)))?;
     connection.script(match journal {
         Journal::WriteAhead => "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 8388608",
         Journal::Rollback => "PRAGMA journal_mode = TRUNCATE",
+        Journal::OfDamagedFile => "PRAGMA query_only = ON",
     })?;
     Ok(connection)
 }

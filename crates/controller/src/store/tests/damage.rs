@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use vsup_host::sys::clock;
 use vsup_model::alarm::{Alarm, AlarmState};
+use vsup_model::login_report::Piece;
 use vsup_model::time::WallTime;
 
 use super::{Host, event, posted};
 use crate::enrolment::{Branch, Enrolment};
 use crate::operations::lists::ListBranches;
+use crate::operations::logins::NoteLogin;
 use crate::operations::orders::Acknowledge;
+use crate::operations::sessions::ListSessions;
 use crate::operations::tokens::CreateToken;
 use crate::operations::{ErrorKind, Role};
-use crate::store::{backups, enrolment};
+use crate::store::{backups, enrolment, recordings};
 
 const STORE: &str = "state/store.sqlite";
 const CACHE: &str = "state/cache.sqlite";
@@ -110,6 +113,36 @@ fn a_repair_takes_the_history_from_the_daily_backup_and_later_changes_from_the_c
     host.write(STORE, "no database");
     assert_eq!((host.history("A"), host.alarms("A")), (history, vec![Alarm::Maintenance]));
     assert_eq!(host.names(), ["A"]);
+}
+
+#[test]
+fn a_repair_keeps_the_history_logins_and_recordings_that_the_damage_has_spared() {
+    let host = host();
+    host.raise("A");
+    let login = super::samples::login_to(&host, "A");
+    let piece =
+        Piece { id: login.id.clone(), offset: 0, lines: "[0.1, \"o\", \"hello\"]\n".into() };
+    let branch = host.branch("A").id;
+    host.run(NoteLogin { news: login });
+    let store = host.open();
+    store
+        .database
+        .write(|tx| recordings::append(tx, branch, &piece, clock::wall()))
+        .unwrap()
+        .unwrap();
+    drop(store);
+    let state = || {
+        let recording = host.read(|tx| recordings::lines(tx, branch, &piece.id));
+        (host.history("A"), host.run(ListSessions::default()).items.len(), recording)
+    };
+    let before = state();
+    let page: usize =
+        host.read(|tx| tx.one("SELECT rootpage FROM sqlite_schema WHERE name = 'branches'", ()));
+    let mut bytes = host.bytes(STORE);
+    bytes[(page - 1) * 4096..][..4096].fill(0xff);
+    host.write(STORE, bytes);
+    assert_eq!(state(), before);
+    assert!(host.path("state/store.sqlite.damaged").exists() && before.2 == piece.lines);
 }
 
 #[test]

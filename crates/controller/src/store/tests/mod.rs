@@ -39,7 +39,7 @@ impl Host {
     fn give_boot_key(&self, name: &str) {
         let store = self.open();
         let known = self.branch(name);
-        let give = |all: &mut Enrolment| all.give_boot_key(&store.config, &known);
+        let give = |all: &mut Enrolment| all.set_boot_key(&store.config, &known, true);
         let change =
             |tx: &Tx| enrolment::change(tx, &store.config, "test", enrolment::Subset::All, give);
         store.database.write(change).unwrap();

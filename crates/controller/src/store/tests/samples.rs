@@ -371,7 +371,7 @@ fn fill_store(host: &Host) {
     });
 }
 
-fn login_to(host: &Host, name: &str) -> LoginNews {
+pub fn login_to(host: &Host, name: &str) -> LoginNews {
     let visitor =
         Visitor { entrance: Entrance::Operator, who: "noc".into(), origin: "198.51.100.7".into() };
     LoginNews {

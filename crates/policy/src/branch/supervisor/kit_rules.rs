@@ -114,13 +114,16 @@ impl Supervisor {
         }
     }
 
-    /// Call this when a drill or a check-in has passed. The box's files are copied only while all
-    /// is well, and while no open change may take them back.
-    pub(super) fn drill_passed(&mut self, cx: &mut Context) {
-        let is_well = self.kit.in_use.is_none()
+    /// The box's files are copied only while all is well, and no open change may take them back.
+    pub fn may_copy_system(&self) -> bool {
+        self.kit.in_use.is_none()
             && !self.state.maintenance.is_on()
-            && self.state.changes.deadline().is_none();
-        if is_well {
+            && self.state.changes.deadline().is_none()
+    }
+
+    /// Call this when a drill or a check-in has passed.
+    pub(super) fn drill_passed(&mut self, cx: &mut Context) {
+        if self.may_copy_system() {
             cx.act(Action::CheckFallbacks);
         }
     }
@@ -131,8 +134,9 @@ impl Supervisor {
             && !self.state.drills.is_running()
             && self.state.check_ins.cycle.is_none();
         self.recheck_box(cx, is_idle);
+        let may_start = is_idle && self.may_copy_system() && self.boot == Boot::Finished;
         match &mut self.kit.proof {
-            Proof::Due if is_idle && !in_maintenance && self.boot == Boot::Finished => {
+            Proof::Due if may_start => {
                 self.kit.proof = Proof::Calling(Call::drill(cx.now));
                 self.rounds.forget_failures();
                 self.rounds.restart_round(cx.now);
