@@ -41,6 +41,7 @@ mod health;
 mod holds;
 mod images;
 mod impostors;
+mod initramfs;
 mod input_limits;
 mod intake;
 mod joining;

@@ -7,8 +7,8 @@ use vsup_model::snapshot::Credential;
 use vsup_model::time::WallTime;
 
 use super::Supervisor;
-use crate::branch::Context;
 use crate::branch::alarms::Sender;
+use crate::branch::{Boot, Context};
 
 const RESCUE_FAILED_AFTER: Duration = Duration::from_secs(60);
 const EXPIRY_CHECK: Duration = Duration::from_secs(3600);
@@ -55,7 +55,9 @@ impl Supervisor {
 
     pub(super) fn update_alarms(&mut self, cx: &mut Context) {
         let outdated = self.outdated_alarm(cx.wall);
-        let not_ready = self.not_ready(cx.wall);
+        // The controller would refuse this alarm from an initramfs.
+        let is_early = matches!(self.boot, Boot::InInitramfs(_));
+        let not_ready = self.not_ready(cx.wall).filter(|_| !is_early);
         let alarms = &mut self.state.alarms;
         let tunnel = self.rounds.up();
         let snapshots = &self.prerequisites.snapshots;
