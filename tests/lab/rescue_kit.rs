@@ -16,9 +16,10 @@ struct Site {
 impl Site {
     /// A branch that needs DHCP, and has made its kit.
     fn new(more: &str) -> Self {
-        sh("cp /bin/sh /run/lab/sh");
+        sh("cp /bin/sh $(find /usr/lib -name libcrypto.so.3 | head -n 1) /run/lab");
         let internet = Internet::new();
-        let config = format!("{}login: {{operators: true}}\n{more}", Controller::MAIN);
+        let config =
+            format!("{}login: {{operators: true, record: true}}\n{more}", Controller::MAIN);
         let controller = Controller::started(internet.controller, &config);
         let snapshot = format!("{}wans: [{DHCP_WAN}]\n", controller.enroll("B1"));
         let branch = Branch::with_snapshot(
@@ -42,9 +43,9 @@ impl Site {
     }
 
     fn ssh(&self, command: &str) -> Ran {
-        // The controller shares the branch's disk, so its ssh gets a shell of its own.
+        // The controller shares the branch's disk, so its ssh gets a shell and a library of its own.
         let mut ssh = self.controller.command("ssh B1 -F none -o BatchMode=yes");
-        finish(ssh.env("SHELL", path("sh")).arg(command))
+        finish(ssh.env("SHELL", path("sh")).env("LD_LIBRARY_PATH", DIR).arg(command))
     }
 }
 
@@ -183,5 +184,21 @@ fn the_kits_shell_serves_when_the_box_has_none() {
         let ran = site.ssh("cat /box/usr/bin/bash");
         assert!(ran.err.contains("the kit's shell"), "{ran:?}");
         assert_eq!(ran.succeeded(), "junk");
+    });
+}
+
+#[test]
+fn a_rescue_that_is_under_way_moves_to_the_kit_when_all_its_processes_die() {
+    lab(|| {
+        let mut site = Site::new(Controller::CHECK_IN);
+        site.branch.vsup("maintenance enter").succeeded();
+        site.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+        cover("$(find /usr/lib -name libcrypto.so.3 | head -n 1)", "junk");
+        site.branch.end(nix::sys::signal::SIGKILL);
+        pids_of("vsup-login").into_iter().chain(pids_of("charon-systemd")).for_each(kill);
+        site.branch.start();
+        site.controller
+            .until_listed("B1", |listed| listed["cause"].to_string().contains("libcrypto"));
+        assert_eq!(site.ssh("id -u").succeeded(), "0\n");
     });
 }
