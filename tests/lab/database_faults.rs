@@ -360,6 +360,8 @@ fn a_raise_that_a_cut_off_controller_sends_late_is_followed_by_the_clear() {
         fleet.sink.answer(204);
         fleet.controllers[1].start();
         fleet.controllers[1].until_listed("B1", |listed| listed["connected"] == true);
+        // A clear that is sent alone is sent again later, which would hide the late raise.
+        fleet.controllers[1].until_in_step();
         branch.vsup("maintenance leave").succeeded();
         let clear = fleet.sink.got(MAINTENANCE, "cleared").json();
         branch.end(SIGTERM);

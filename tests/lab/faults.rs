@@ -251,6 +251,8 @@ fn the_manual_lists_these_faults() {
     assert_eq!(listed.collect::<Vec<_>>(), names());
     let sources = sh(&format!("cat {}/tests/lab/*.rs", env!("CARGO_MANIFEST_DIR")));
     for test in manual.split('`').filter_map(|quoted| quoted.strip_prefix("ONLY=")) {
-        assert!(sources.contains(&format!("fn {test}")), "there is no test {test}");
+        let module = test.strip_suffix("::").map(|module| format!("mod {module};"));
+        let wanted = module.unwrap_or(format!("fn {test}"));
+        assert!(sources.contains(&wanted), "there is no test {test}");
     }
 }

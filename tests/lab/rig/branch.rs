@@ -55,8 +55,9 @@ impl Branch {
         let home = format!("{DIR}/{}", self.host.name);
         let dirs = format!("state_dir: {home}/state\nrun_dir: {home}/run\nlog_dir: {home}/log\n");
         // A kit would copy the large unoptimised binary, so only the tests that ask for one get it.
-        // The released binary does not know the key.
-        let has_a_say = config.contains("rescue_kit") || path("released").exists();
+        // Neither a controller nor the released binary knows the key.
+        let is_controller = config.lines().any(|line| line.starts_with("management:"));
+        let has_a_say = config.contains("rescue_kit") || is_controller || path("released").exists();
         let no_kit = if has_a_say { "" } else { "\nrescue_kit: false\n" };
         write(&format!("{}/vsup.yaml", self.host.name), dirs + config + no_kit);
     }

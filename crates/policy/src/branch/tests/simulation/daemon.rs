@@ -312,16 +312,18 @@ impl Simulation {
             Action::CheckIn(..)
             | Action::StoreSnapshot(_)
             | Action::EndLoginsExcept(_)
-            | Action::CheckFallbacks
             | Action::KitTried(_)
             | Action::LoadJoinKey(_)
             | Action::AskToJoin(..)
             | Action::StoreJoined(_) => {
-                panic!("no snapshot has check_in, or is for joining")
+                panic!("no snapshot has check_in or is for joining, and no kit is drafted")
             }
             Action::Change(job) => self.change.start(schedule, job),
             Action::Exit => self.exited = true,
-            Action::KeepGuarded(_) | Action::Record(_) | Action::DrillEnded(_) => {}
+            Action::KeepGuarded(_)
+            | Action::CheckFallbacks
+            | Action::Record(_)
+            | Action::DrillEnded(_) => {}
         }
     }
 }
