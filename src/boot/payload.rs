@@ -19,10 +19,9 @@ use vsup_rescue::wan::memory::{Memory, MemoryFile};
 
 use super::{count, drivers, early, keys};
 
-const SCRIPTS: [(&str, &str); 7] = [
+const SCRIPTS: [(&str, &str); 6] = [
     ("common", include_str!("../../packaging/boot/common")),
     ("initramfs-tools-build", include_str!("../../packaging/boot/initramfs-tools-build")),
-    ("initramfs-tools-start", include_str!("../../packaging/boot/initramfs-tools-start")),
     ("initramfs-tools-mount", include_str!("../../packaging/boot/initramfs-tools-mount")),
     ("dracut-build", include_str!("../../packaging/boot/dracut-build")),
     ("dracut-start", include_str!("../../packaging/boot/dracut-start")),

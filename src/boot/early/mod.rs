@@ -154,6 +154,8 @@ impl Trouble {
 
     fn report(&self) -> Result<()> {
         ensure!(config().exists(), "this is not an initramfs");
+        // An early script may fail before the watcher has been started.
+        watcher::start()?;
         if Self::read().is_some_and(|known| known.reason == self.reason) {
             return Ok(());
         }

@@ -26,7 +26,11 @@ const MODPROBE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the supervisor gets to close its tunnel and put the network back.
 const STOP_GRACE: Duration = Duration::from_secs(30);
 
+/// Starts the watcher, unless it runs.
 pub fn start() -> Result<()> {
+    if running().is_some() {
+        return Ok(());
+    }
     let mut watcher = programs::command(std::env::current_exe()?);
     watcher
         .args(["initramfs", "watch"])
@@ -39,15 +43,17 @@ pub fn start() -> Result<()> {
 
 /// Ends the watcher, and with it every process of a rescue.
 pub fn stop() {
-    let noted = fs::read(in_home("watcher")).unwrap_or_default();
-    let Ok(watcher) = serde_json::from_slice::<Identity>(&noted) else { return };
-    if watcher.is_alive() {
-        let _ = kill(Pid::from_raw(watcher.pid), SIGTERM);
-    }
+    let Some(watcher) = running() else { return };
+    let _ = kill(Pid::from_raw(watcher.pid), SIGTERM);
     let deadline = Instant::now() + 2 * STOP_GRACE;
     while watcher.is_alive() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+fn running() -> Option<Identity> {
+    let noted = fs::read(in_home("watcher")).ok()?;
+    serde_json::from_slice(&noted).ok().filter(Identity::is_alive)
 }
 
 pub fn watch() -> Result<()> {

@@ -134,7 +134,9 @@ impl Appliance {
     /// Runs a script that ends the login. It starts once the login has ended.
     #[track_caller]
     pub fn sh_afterwards(&self, script: &str) {
-        self.sh(&format!("cat >/run/afterwards <<'END'\nsleep 3\n{script}\nEND\nsetsid sh /run/afterwards >/dev/null 2>&1 </dev/null &"));
+        self.sh(&format!(
+            "cat >/run/afterwards <<'END'\nsleep 3\n{script}\nEND\nsystemd-run sh /run/afterwards"
+        ));
     }
 
     #[track_caller]
