@@ -17,7 +17,7 @@ const BOOT_LOADER_HOOKS: &str = "/etc/initramfs/post-update.d";
 /// A path that is in every image with a payload.
 pub const WITH_PAYLOAD: &str = "vsup/vsup.yaml";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
 pub enum Tool {
     InitramfsTools,
     Dracut,

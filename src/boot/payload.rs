@@ -17,6 +17,7 @@ use vsup_rescue::kit::{INITRAMFS_HOME, Kit, SUMS};
 use vsup_rescue::snapshot::Store;
 use vsup_rescue::wan::memory::{Memory, MemoryFile};
 
+use super::image::Tool;
 use super::{count, drivers, early, keys};
 
 const SCRIPTS: [(&str, &str); 6] = [
@@ -35,6 +36,8 @@ pub struct Payload {
     /// The other files, by their paths in the payload.
     texts: Vec<(String, String)>,
     kit_sums: String,
+    /// An image that another tool has built does not show that this one's hook works.
+    tool: Option<Tool>,
 }
 
 pub fn dir(state_dir: &Path) -> PathBuf {
@@ -100,12 +103,14 @@ impl Payload {
             host_key: fs::read(dirs.state.join("host-key.a")).unwrap_or_default(),
             texts,
             kit_sums: kit_sums.ok().context("there is no rescue kit to put in it")?,
+            tool: Tool::find().ok(),
         })
     }
 
     /// The name of an empty file by which an initramfs shows that it has this very payload.
     pub fn version(&self) -> Result<String> {
-        let rest = (&self.snapshots, self.memory.lasting_part(), &self.texts, &self.kit_sums);
+        let memory = self.memory.lasting_part();
+        let rest = (&self.snapshots, memory, &self.texts, &self.kit_sums, self.tool);
         Ok(format!("{}-{:016x}", self.keys_version()?, fingerprint(serde_json::to_vec(&rest)?)))
     }
 

@@ -98,8 +98,10 @@ fn a_destroyed_libc() {
         );
 
         appliance.sh("vsup maintenance leave");
+        // No program starts without libc, so the timers of the reboot start first.
         appliance.sh_afterwards(&format!(
-            "{destroy}; for key in s u b; do echo $key >/proc/sysrq-trigger; done"
+            "press() {{ sleep $1; echo $2 >/proc/sysrq-trigger; }}
+             press 6 s & press 9 u & press 12 b & sleep 2; {destroy}; wait"
         ));
         let repair = format!(
             "mount -o remount,rw /root; cp $VSUP_KIT{libc} /root{libc}; vsup boot continue"
@@ -202,7 +204,7 @@ fn with_dracut() {
         let appliance = Appliance::start();
         appliance.sh("dpkg --purge --force-depends cryptsetup-initramfs initramfs-tools initramfs-tools-core");
         appliance.sh(&format!("sed -i 's|^options|& rd.retry=10 rd.emergency=reboot|' {ENTRY}"));
-        appliance.sh("vsup boot enable");
+        appliance.sh("sed -i 's/install -D/command install -D/' /var/lib/vsup/initramfs/dracut-build; : >/boot/initrd.img-$(uname -r); vsup boot enable");
         deleted_init(&appliance, "/sysroot");
         wrong_uuid(&appliance, "/sysroot");
     });

@@ -144,7 +144,7 @@ pub fn branch_of_host(client: &Client, host: &str) -> Result<String> {
 
 /// A `vsup controller` command that asks the same controller as this one, for ssh to run.
 fn own_command(client: &Client, arguments: &[&str]) -> Result<String> {
-    let mut words = vec![std::env::current_exe()?.display().to_string()];
+    let mut words = vec![vsup_host::process::installed_path()?.display().to_string()];
     if let Target::Local(local) = &client.target {
         words.extend(["--config".into(), local.config_path.display().to_string()]);
     }
