@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::{entries_of, kernel_value};
+use super::{entries_of, kernel_release, kernel_value};
 
 const PCI_ETHERNET: &str = "0x0200";
 /// The modules of the tunnel. A kernel may have some built in, or lack them.
@@ -31,6 +31,10 @@ pub fn for_safeguards() -> BTreeSet<String> {
     let watchdogs = entries_of("/sys/class/watchdog");
     let mut modules: BTreeSet<_> =
         watchdogs.iter().flat_map(|dog| drivers_above(dog.join("device"))).collect();
+    // Some drivers, such as i6300esb and softdog, tie their watchdog to no device.
+    let installed = format!("/lib/modules/{}/kernel/drivers/watchdog", kernel_release());
+    let names = entries_of(installed).into_iter().filter_map(|file| module_name(&file));
+    modules.extend(names.filter(|name| Path::new("/sys/module").join(name).exists()));
     if Path::new("/sys/firmware/efi").exists() {
         modules.insert("efi_pstore".into());
     }
@@ -38,6 +42,11 @@ pub fn for_safeguards() -> BTreeSet<String> {
         modules.insert("ramoops".into());
     }
     modules
+}
+
+/// The name of the module in a file such as `i6300esb.ko.xz`.
+fn module_name(file: &Path) -> Option<String> {
+    Some(file.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
 }
 
 fn drivers_above(device: PathBuf) -> Vec<String> {

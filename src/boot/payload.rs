@@ -20,13 +20,14 @@ use vsup_rescue::wan::memory::{Memory, MemoryFile};
 use super::image::Tool;
 use super::{count, drivers, early, keys};
 
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 7] = [
     ("common", include_str!("../../packaging/boot/common")),
     ("initramfs-tools-build", include_str!("../../packaging/boot/initramfs-tools-build")),
     ("initramfs-tools-mount", include_str!("../../packaging/boot/initramfs-tools-mount")),
     ("dracut-build", include_str!("../../packaging/boot/dracut-build")),
     ("dracut-start", include_str!("../../packaging/boot/dracut-start")),
     ("dracut-mount", include_str!("../../packaging/boot/dracut-mount")),
+    ("dracut-mounted.service", include_str!("../../packaging/boot/dracut-mounted.service")),
 ];
 
 pub struct Payload {

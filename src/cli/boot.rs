@@ -91,7 +91,7 @@ fn enable(session: &Session) -> Result<()> {
         );
     }
     setup::add_safeguards(&path)?;
-    setup::add_hook(&path, &config.dirs).context("the watchdog and the reboot after a panic are set, but there is no rescue in the initramfs")?;
+    setup::add_hook(&path, &config.dirs).context("the initramfs has no rescue; the watchdog, the reboot after a panic and the boot check stay on until `vsup boot disable`")?;
     let is_running = tell_supervisor(session)?;
     if !is_running || !has_snapshot {
         let later = "vsup puts the rescue in the initramfs after its first check-in";
@@ -188,5 +188,8 @@ fn show(session: &Session) -> Result<Exit> {
         [cell(label), Cell::toned(text, if is_good { Tone::Good } else { Tone::Wary })]
     };
     session.report(&report, |_| table(rows.map(row)))?;
+    if !report.enabled {
+        out::problem("`vsup boot enable` turns on all but the kit.");
+    }
     Ok(if is_in_order { Exit::Success } else { Exit::Failure })
 }

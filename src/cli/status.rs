@@ -131,7 +131,10 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
             lines.push((label, Cell::toned(upkeep, Tone::Wary)));
         }
     }
-    lines.extend(status.on_kit.as_ref().map(|why| ("On the kit", Cell::toned(why, Tone::Bad))));
+    if let Some(why) = &status.on_kit {
+        let text = format!("{why}; the box's programs get another try with the next tunnel");
+        lines.push(("On the kit", Cell::toned(text, Tone::Bad)));
+    }
     if let Some(change) = &status.change
         && matches!(change.state, ChangeState::Open | ChangeState::Undoing)
     {

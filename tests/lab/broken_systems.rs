@@ -40,6 +40,15 @@ fn wrong_uuid(appliance: &Appliance, new_root: &str) {
     appliance.sh(&format!("sed -i 's|root=UUID=[^ ]*|root=/dev/vdb|' {ENTRY}"));
 }
 
+fn damaged_superblock(appliance: &Appliance) {
+    let harm = "dd if=/dev/zero of=/dev/vdb bs=1024 seek=1 count=1 conv=fsync";
+    appliance.sh_afterwards(&format!(
+        "sync; echo u >/proc/sysrq-trigger; sleep 3; {harm}; echo b >/proc/sysrq-trigger"
+    ));
+    let repair = "fsck.ext4 -y -b 32768 /dev/vdb || [ $? = 1 ]";
+    rescue_from_the_initramfs(appliance, "/dev/vdb", repair);
+}
+
 fn deleted_init(appliance: &Appliance, new_root: &str) {
     appliance.sh("mv /lib/systemd/systemd /lib/systemd/gone");
     appliance.sh_afterwards(REBOOT);
@@ -116,15 +125,7 @@ fn a_wrong_uuid_a_damaged_superblock_and_a_deleted_init() {
     lab(|| {
         let appliance = Appliance::start();
         wrong_uuid(&appliance, "/root");
-        let harm = "dd if=/dev/zero of=/dev/vdb bs=1024 seek=1 count=1 conv=fsync";
-        appliance.sh_afterwards(&format!(
-            "sync; echo u >/proc/sysrq-trigger; sleep 3; {harm}; echo b >/proc/sysrq-trigger"
-        ));
-        rescue_from_the_initramfs(
-            &appliance,
-            "/dev/vdb",
-            "fsck.ext4 -y -b 32768 /dev/vdb || [ $? = 1 ]",
-        );
+        damaged_superblock(&appliance);
         deleted_init(&appliance, "/root");
     });
 }
@@ -204,9 +205,11 @@ fn with_dracut() {
         let appliance = Appliance::start();
         appliance.sh("dpkg --purge --force-depends cryptsetup-initramfs initramfs-tools initramfs-tools-core");
         appliance.sh(&format!("sed -i 's|^options|& rd.retry=10 rd.emergency=reboot|' {ENTRY}"));
-        appliance.sh("sed -i 's/install -D/command install -D/' /var/lib/vsup/initramfs/dracut-build; : >/boot/initrd.img-$(uname -r); vsup boot enable");
+        appliance.sh("vsup boot enable");
         deleted_init(&appliance, "/sysroot");
         wrong_uuid(&appliance, "/sysroot");
+        appliance.sh("ip link show enp0s2");
+        damaged_superblock(&appliance);
     });
 }
 

@@ -172,6 +172,7 @@ fn the_kit_is_written_only_for_a_change_and_only_once_its_copy_has_passed() {
 fn the_kits_shell_serves_when_the_box_has_none() {
     lab(|| {
         let site = Site::new("");
+        sh("mount -t tmpfs none /usr/local/sbin; cp /usr/bin/busybox /usr/local/sbin/udhcpc");
         site.branch.vsup("maintenance enter").succeeded();
         site.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
         write("junk", "junk");
@@ -184,6 +185,9 @@ fn the_kits_shell_serves_when_the_box_has_none() {
         let ran = site.ssh("cat /box/usr/bin/bash");
         assert!(ran.err.contains("the kit's shell"), "{ran:?}");
         assert_eq!(ran.succeeded(), "junk");
+
+        site.branch.vsup("maintenance leave").succeeded();
+        site.branch.vsup("boot check --wait 5s").refused(1, "from the kit: the box has no bash");
     });
 }
 
@@ -200,5 +204,25 @@ fn a_rescue_that_is_under_way_moves_to_the_kit_when_all_its_processes_die() {
         site.controller
             .until_listed("B1", |listed| listed["cause"].to_string().contains("libcrypto"));
         assert_eq!(site.ssh("id -u").succeeded(), "0\n");
+    });
+}
+
+#[test]
+fn a_kit_that_is_lost_or_turned_off_is_not_reported_as_of_use() {
+    lab(|| {
+        let site = Site::new("");
+        cover("/usr/sbin/sshd", "junk");
+        site.branch.vsup("drill").succeeded();
+        site.branch.until("the end of a drill from the kit", |status| {
+            status.0["on_kit"].is_string() && status.tunnel("state") == "off"
+        });
+        sh(&format!("mv {KIT} {KIT}.gone"));
+        assert_eq!(site.branch.vsup("drill").code, 1);
+        let status = site.branch.vsup("status").out;
+        assert!(status.contains("outdated: it is missing"), "{status}");
+
+        site.branch.configure(Branch::APP);
+        site.branch.vsup("reload").succeeded();
+        site.branch.until("the kit to be out of use", |status| status.0["on_kit"].is_null());
     });
 }

@@ -74,8 +74,8 @@ impl fmt::Display for Upkeep {
         match self {
             Self::Off => out.write_str("off"),
             Self::Current => out.write_str("current"),
-            Self::Outdated { problem } => write!(out, "not current: {problem}"),
-            Self::Unchecked => out.write_str("not checked since vsup started"),
+            Self::Outdated { problem } => write!(out, "outdated: {problem}"),
+            Self::Unchecked => out.write_str("unchecked since vsup started"),
         }
     }
 }

@@ -94,7 +94,10 @@ async fn await_trouble() {
         let why = if began.elapsed() >= PASSPHRASE_WAIT && is_passphrase_asked_for() {
             "an encrypted disk needs its passphrase".into()
         } else if began.elapsed() >= STALLED_AFTER {
-            format!("the root is not mounted after {} s", STALLED_AFTER.as_secs())
+            let options = kernel_value("/proc/cmdline");
+            let root = options.split(' ').rfind(|option| option.starts_with("root="));
+            let root = root.unwrap_or("the root");
+            format!("{root} is not mounted after {} s", STALLED_AFTER.as_secs())
         } else {
             continue;
         };

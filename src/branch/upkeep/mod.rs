@@ -88,6 +88,7 @@ impl Keeper {
 
     /// Takes in what is on the disk, and whether the config wants a kit.
     pub fn configure(&self, stored: Stored, has_kit: bool) -> KitEvent {
+        let is_kit_missing = stored.kit.is_none();
         self.programs.set_spare(stored.kit.filter(|_| has_kit));
         let is_enabled = stored.boot_keys.is_some();
         // The keys in memory are newer than the file, while its write is under way.
@@ -95,6 +96,9 @@ impl Keeper {
         self.has_asked.set(self.has_asked.get() && known.is_some());
         self.boot_keys.replace(known.or(stored.boot_keys));
         let Fallbacks { kit, initramfs } = &mut *self.reported.borrow_mut();
+        if is_kit_missing && *kit == Upkeep::Current {
+            *kit = Upkeep::outdated("it is missing");
+        }
         for (upkeep, is_on) in [(&mut *kit, has_kit), (&mut *initramfs, is_enabled)] {
             if !is_on {
                 *upkeep = Upkeep::Off;

@@ -20,6 +20,7 @@ use vsup_model::login::Trial;
 
 use super::acceptor::{CONFIG, DIRECTORY, DRILL_KEYS, write_private};
 use super::key_pair::KeyPair;
+use super::shell::NO_SHELL;
 use super::{AcceptorState, Context, Offer, RescueLogin, Wanted, ssh_options};
 use crate::kit::view;
 use crate::net::namespace;
@@ -120,6 +121,8 @@ impl Context {
         let words =
             String::from_utf8_lossy(&words).split_whitespace().collect::<Vec<_>>().join(" ");
         ensure!(exit == Exit::Code(PROOF), "ssh got no shell ({exit}): {words}");
+        // The kit's shell does not show that the box's own programs work.
+        ensure!(acceptor.kit.is_some() || !words.contains(NO_SHELL), NO_SHELL);
         Ok(())
     }
 

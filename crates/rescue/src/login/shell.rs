@@ -24,6 +24,7 @@ const MARK_VARIABLE: &str = "VSUP_RESCUE_LOGIN";
 const KIT_VARIABLE: &str = "VSUP_LOGIN_KIT";
 /// The directory whose `vsup` is the kit's while the installed one is broken.
 pub const STAND_IN_DIR: &str = "/run/vsup-stand-in";
+pub(super) const NO_SHELL: &str = "the box has no bash, sh, dash or busybox that runs";
 /// The shells to try, in order. No start-up file is read, since one may be what is broken.
 const SHELLS: [(&str, &[&str]); 4] =
     [("bash", &["--noprofile", "--norc"]), ("sh", &[]), ("dash", &[]), ("busybox", &["sh"])];
@@ -95,15 +96,14 @@ pub fn become_if_asked() -> Result<()> {
             let _ = shell(&program, options).exec();
         }
     }
-    let none = "the box has no bash, sh, dash or busybox that runs";
-    let Some(kit) = &kit else { bail!("{none}; copy one in with scp") };
-    kit.enter().context(none)?;
+    let Some(kit) = &kit else { bail!("{NO_SHELL}; copy one in with scp") };
+    kit.enter().context(NO_SHELL)?;
     out::problem(&format!(
-        "vsup: {none}. This is the kit's shell, and the box's root is {}.",
+        "vsup: {NO_SHELL}. This is the kit's shell, and the box's root is {}.",
         view::BOX
     ));
     Err(shell(Path::new("/bin/sh"), &[]).env("PATH", PATH).env("PS1", "kit:$PWD# ").exec())
-        .context(none)
+        .context(NO_SHELL)
 }
 
 /// Whether a shell starts. One that has lost a library can still be executed, and then exits.

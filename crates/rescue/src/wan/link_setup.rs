@@ -18,7 +18,7 @@ use super::dhcp::{Client, Lease};
 use super::netlink::{Address, Link};
 use super::undo_log::Change;
 use super::uplink::{Uplink, everywhere};
-use super::{Network, beside};
+use super::{Network, beside, udev};
 
 /// How long an attempt waits for a new WAN before the next route is tried. A slower WAN reports
 /// when it is ready.
@@ -241,6 +241,9 @@ impl Worker {
     async fn raise(&self) -> Result<Link> {
         let Network { netlink, undo_log, .. } = &*self.network;
         let wan = &self.setup.wan;
+        if let Some(port) = netlink.links().await?.iter().find(|link| link.name == *wan.interface) {
+            udev::until_named(port).await;
+        }
         // Each iteration changes one thing: the port, its bridge, or its VLAN.
         for _ in 0..6 {
             let links = netlink.links().await?;

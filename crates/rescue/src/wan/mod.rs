@@ -13,6 +13,7 @@ pub mod path;
 pub mod ports;
 pub mod rescue_namespace;
 pub mod tcp;
+mod udev;
 pub mod udp;
 mod undo_log;
 mod uplink;

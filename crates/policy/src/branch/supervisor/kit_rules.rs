@@ -88,6 +88,9 @@ impl Supervisor {
                 self.kit.fallbacks.kit = Upkeep::outdated("a new copy waits for its drill");
             }
             KitEvent::Checked(new) => {
+                if new.kit == Upkeep::Off {
+                    self.kit.in_use = None;
+                }
                 let old = std::mem::replace(&mut self.kit.fallbacks, new.clone());
                 for (name, old, new) in
                     [("rescue kit", old.kit, new.kit), ("initramfs", old.initramfs, new.initramfs)]
