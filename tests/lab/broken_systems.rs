@@ -106,10 +106,10 @@ fn a_destroyed_libc() {
             "mended",
         );
 
-        appliance.sh("vsup maintenance leave");
         // No program starts without libc, so the timers of the reboot start first.
         appliance.sh_afterwards(&format!(
-            "press() {{ sleep $1; echo $2 >/proc/sysrq-trigger; }}
+            "vsup maintenance leave; sleep 3
+             press() {{ sleep $1; echo $2 >/proc/sysrq-trigger; }}
              press 6 s & press 9 u & press 12 b & sleep 2; {destroy}; wait"
         ));
         let repair = format!(

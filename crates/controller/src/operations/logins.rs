@@ -34,8 +34,10 @@ use crate::store::{arrivals, branches, enrolment, fleet, members};
 
 /// How long a branch that is summoned for a login keeps its tunnel. An open login keeps it longer.
 const SUMMONS: &str = "15m";
-/// A healthy branch's tunnel that is younger than this may be a check-in's, and about to close.
-const SETTLED_AFTER: Duration = Duration::from_secs(2);
+/// How long after its tunnel has come up a slow box may take to check in.
+const CHECKS_IN_WITHIN: Duration = Duration::from_secs(10);
+/// How long after its check-in a tunnel that has no other use takes to close.
+const CLOSES_WITHIN: Duration = Duration::from_secs(2);
 
 /// Gets a branch ready for a login, and summons it if it has no tunnel. Repeat this until the
 /// answer says that the branch is ready.
@@ -87,11 +89,10 @@ impl Operation for PrepareLogin {
         })?;
         let record = &ledger.record;
         if let Some(tunnel) = tunnel {
-            let is_healthy =
-                record.check_in.is_some() && record.raised(Alarm::Maintenance).is_none();
-            // A tunnel that seems to be from the future is at a member whose clock is ahead.
-            let is_young = tunnel.since <= now && now < tunnel.since + SETTLED_AFTER;
-            return Ok(Prepared { is_ready: !(is_healthy && is_young), notice: None });
+            let checked_in = record.check_in.as_ref().map(|(time, _)| *time);
+            let is_closing = record.raised(Alarm::Maintenance).is_none()
+                && checked_in.is_some_and(|time| may_be_closing(tunnel.since, time, now));
+            return Ok(Prepared { is_ready: !is_closing, notice: None });
         }
         let wait = until_next_check_in(&ledger, now).map_err(|why| no_tunnel(call, name, &why))?;
         if record.summons.is_none_or(|summons| summons.seconds == 0) {
@@ -171,6 +172,14 @@ fn locate(
     let caller = ledger.subject.hub_id.unwrap_or(ledger.subject.id);
     let tunnel = members::tunnels(tx, &vantage.running, [caller].into_iter())?.remove(&caller);
     Ok((ledger, tunnel))
+}
+
+/// Whether a healthy branch's tunnel, up `since` then, may be there only for a check-in.
+fn may_be_closing(since: WallTime, checked_in: WallTime, now: WallTime) -> bool {
+    let latest = since + CHECKS_IN_WITHIN;
+    let own_check_in = if checked_in >= since { checked_in.min(latest) } else { latest };
+    // A tunnel that seems to be from the future is at a member whose clock is ahead.
+    since <= now && now < own_check_in + CLOSES_WITHIN
 }
 
 /// The longest that the branch should take to check in. Fails with the reason if it will not.
@@ -256,4 +265,16 @@ fn enrolled(tx: &Tx, id: BranchId) -> anyhow::Result<Branch> {
         Some(Enrolled::Live(branch)) => Ok(branch),
         Some(Enrolled::Revoked(_)) | None => bail!(Error::conflict("its hub was revoked")),
     }
+}
+
+#[test]
+fn a_login_waits_out_the_tunnel_of_a_slow_check_in() {
+    let start = vsup_host::sys::clock::wall();
+    let at = |seconds| start + Duration::from_secs(seconds);
+    let is_closing = |checked_in, now| may_be_closing(at(100), at(checked_in), at(now));
+    assert!(is_closing(0, 105), "its check-in has yet to arrive");
+    assert!(is_closing(105, 106), "its check-in has just arrived");
+    assert!(!is_closing(101, 104), "it has outlasted its check-in");
+    assert!(!is_closing(0, 112), "it is not for a check-in");
+    assert!(!is_closing(200, 200), "it has outlasted many");
 }

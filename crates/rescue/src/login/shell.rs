@@ -25,9 +25,10 @@ const KIT_VARIABLE: &str = "VSUP_LOGIN_KIT";
 /// The directory whose `vsup` is the kit's while the installed one is broken.
 pub const STAND_IN_DIR: &str = "/run/vsup-stand-in";
 pub(super) const NO_SHELL: &str = "the box has no bash, sh, dash or busybox that runs";
-/// The shells to try, in order. No start-up file is read, since one may be what is broken.
+/// The shells to try, in order. No start-up file is read, since one may be what is broken. With
+/// `+h`, bash looks each command up anew, since a repair moves programs.
 const SHELLS: [(&str, &[&str]); 4] =
-    [("bash", &["--noprofile", "--norc"]), ("sh", &[]), ("dash", &[]), ("busybox", &["sh"])];
+    [("bash", &["--noprofile", "--norc", "+h"]), ("sh", &[]), ("dash", &[]), ("busybox", &["sh"])];
 
 /// The variables for sshd's `SetEnv`. The paths and the settings of the recording are in
 /// hex, so that nothing in them needs quoting.
