@@ -40,13 +40,13 @@ fn wrong_uuid(appliance: &Appliance, new_root: &str) {
     appliance.sh(&format!("sed -i 's|root=UUID=[^ ]*|root=/dev/vdb|' {ENTRY}"));
 }
 
-fn damaged_superblock(appliance: &Appliance) {
+fn damaged_superblock(appliance: &Appliance, cause: &str) {
     let harm = "dd if=/dev/zero of=/dev/vdb bs=1024 seek=1 count=1 conv=fsync";
     appliance.sh_afterwards(&format!(
         "sync; echo u >/proc/sysrq-trigger; sleep 3; {harm}; echo b >/proc/sysrq-trigger"
     ));
     let repair = "fsck.ext4 -y -b 32768 /dev/vdb || [ $? = 1 ]";
-    rescue_from_the_initramfs(appliance, "/dev/vdb", repair);
+    rescue_from_the_initramfs(appliance, cause, repair);
 }
 
 fn deleted_init(appliance: &Appliance, new_root: &str) {
@@ -86,6 +86,7 @@ fn destroyed_programs() {
             appliance.sh(&format!("{repair}vsup upgrade; vsup maintenance leave"));
             appliance.controller.vsup("summon B1 --for 0s").succeeded();
             appliance.until_listed("the tunnel to close", |listed| listed["connected"] == false);
+            appliance.controller.vsup("summon B1 --for 15m").succeeded();
             appliance.until_back();
             appliance.sh("vsup boot check; readlink /proc/$(systemctl show --value -p MainPID vsup)/exe | grep -x /usr/bin/vsup");
         }
@@ -125,7 +126,7 @@ fn a_wrong_uuid_a_damaged_superblock_and_a_deleted_init() {
     lab(|| {
         let appliance = Appliance::start();
         wrong_uuid(&appliance, "/root");
-        damaged_superblock(&appliance);
+        damaged_superblock(&appliance, "/dev/vdb");
         deleted_init(&appliance, "/root");
     });
 }
@@ -209,7 +210,7 @@ fn with_dracut() {
         deleted_init(&appliance, "/sysroot");
         wrong_uuid(&appliance, "/sysroot");
         appliance.sh("ip link show enp0s2");
-        damaged_superblock(&appliance);
+        damaged_superblock(&appliance, "sysroot.mount has failed");
     });
 }
 
