@@ -137,7 +137,8 @@ fn auto_undoes_a_broken_network_and_keeps_a_good_change_with_no_controller_if_re
             branch.vsup("change status --wait 39s");
             let change = until_change(&branch, "undone");
             assert_eq!((&change["problem"], read("etc/network").as_str()), (&Value::Null, ""));
-            sh("ping -c1 -W5 192.0.2.1");
+            // The first ping may wait for an ARP request that was lost before the undo.
+            sh("ping -c1 -W5 192.0.2.1 || ping -c1 -W5 192.0.2.1");
             branch.recovered();
         }
         let probe = "reachable: {exec: [ping, -c1, 198.51.100.1], every: 500ms, timeout: 2s}";
