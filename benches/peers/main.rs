@@ -2,6 +2,7 @@
 //! `docs/performance.md` gives the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
+mod bytes;
 mod callers;
 mod certificates;
 mod check_ins;
@@ -30,7 +31,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 27] = [
+const PARTS: [Part; 29] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -57,6 +58,8 @@ const PARTS: [Part; 27] = [
     ("vendor", growth::vendor_configuration),
     ("restarts", endurance::many_restarts),
     ("flash", endurance::flash_wear),
+    ("bytes", bytes::of_a_check_in),
+    ("idle-bytes", bytes::of_an_idle_hour),
     ("size", growth::binary_size),
 ];
 

@@ -84,7 +84,7 @@ const DROP_ALL: &str = "nft add table inet box; for hook in input output; do
 
 /// Starts a controller, enrols a branch into `snapshot.yaml`, and returns the start of a `vsup
 /// controller` command line. `more` is added to the config, and `login` to its `login`.
-fn start_controller(rig: &Rig, more: &str, login: &str) -> String {
+pub fn start_controller(rig: &Rig, more: &str, login: &str) -> String {
     wire();
     sh(&format!(
         "ip -n far addr flush to 10.255.0.1; rm -f {WORK}/noc; ssh-keygen -q -t ed25519 -N '' -f {WORK}/noc"

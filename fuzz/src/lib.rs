@@ -10,7 +10,7 @@ pub struct Target {
     pub seeds: &'static [&'static [u8]],
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     Target {
         name: "vendor",
         run: vsup_versa::fuzz,
@@ -35,6 +35,18 @@ pub const TARGETS: [Target; 7] = [
             b"\x35\x01\x01\x3d\x0da@example.net\xff",
             b"ip=192.0.2.7\nsubnet=255.255.255.0\nrouter=192.0.2.1\ndns=192.0.2.1 192.0.2.2\n\
               serverid=192.0.2.1\nstaticroutes=198.51.100.0/24 192.0.2.9",
+        ],
+    },
+    Target {
+        name: "ipv6",
+        run: vsup_rescue::wan::ipv6::fuzz,
+        seeds: &[
+            b"\x86\0\0\0\x40\xc0\x07\x08\0\0\0\0\0\0\0\0\
+              \x03\x04\x40\xc0\0\0\x0e\x10\0\0\x0e\x10\0\0\0\0\x20\x01\x0d\xb8\0\0\0\0\0\0\0\0\0\0\0\0\
+              \x19\x03\0\0\0\0\x0e\x10\x20\x01\x0d\xb8\0\0\0\0\0\0\0\0\0\0\0\x01\
+              \x26\x02\x07\x08\0\x64\xff\x9b\0\0\0\0\0\0\0\0",
+            b"\0\x02\0\x02id\0\x03\0\x28vsup\0\0\0\0\0\0\0\0\0\x05\0\x18\
+              \x20\x01\x0d\xb8\0\0\0\0\0\0\0\0\0\0\0\x07\0\0\x0e\x10\0\0\x0e\x10",
         ],
     },
     Target {

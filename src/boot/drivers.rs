@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use vsup_host::process::find_program;
+
 use super::{entries_of, kernel_release, kernel_value};
 
 const PCI_ETHERNET: &str = "0x0200";
@@ -23,6 +25,7 @@ pub fn for_network() -> BTreeSet<String> {
         }
     }
     modules.extend(TUNNEL.split(' ').map(String::from));
+    modules.extend(find_program("pppd").map(|_| "pppoe".into()));
     modules
 }
 

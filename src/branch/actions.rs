@@ -9,7 +9,7 @@ use vsup_model::check_in::CheckIn;
 use vsup_policy::branch::alarms::Destination;
 use vsup_policy::branch::{Action, Event, KitEvent, ServiceEvent};
 use vsup_policy::rounds::{AttemptId, Tunnel, TunnelEvent};
-use vsup_rescue::alarm::Intake;
+use vsup_rescue::alarm::{Intake, Receipt};
 use vsup_rescue::login::grant::{Gate, SigningKey};
 use vsup_rescue::login::{Offer, Uplink};
 
@@ -176,12 +176,13 @@ impl Daemon {
                     let output = trouble.map_or(output.await, |trouble| trouble.kernel_lines);
                     let posted = Posted { event, output }.bounded().ok()?;
                     let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
-                    let (outcome, is_answered) =
+                    let Receipt { delivery, is_answered, is_kept } =
                         Intake { url: &url, source, namespace }.send(&posted).await;
                     if is_answered {
                         shared.tell(Event::Tunnel(tunnel, TunnelEvent::Heard)).await;
                     }
-                    Some(outcome)
+                    shared.tell(Event::AlarmKept(is_kept)).await;
+                    Some(delivery)
                 };
                 self.initiator
                     .through_tunnel(stored.then(|()| sending))

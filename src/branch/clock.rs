@@ -66,7 +66,7 @@ impl Clock {
         let seen_at = self.step_seen_at.take().unwrap_or(now.at);
         // Do not warn of a jump from an implausible time. A box with no clock battery boots with a
         // date in the past, which is then corrected.
-        let was_wrong = !clock::is_plausible(trusted.wall);
+        let was_wrong = trusted.wall.is_implausible();
         if size < SMALLEST_STEP || was_wrong || now.at.since(seen_at) >= STEP_SHOWN_FOR {
             self.trusted.set(now);
             return None;

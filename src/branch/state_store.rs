@@ -132,7 +132,7 @@ impl StateStore {
         let now = clock.now().at;
         self.provisional &= supervisor.mode() == Mode::Normal;
         let (kept, kept_services) = &self.in_run_dir;
-        if !state.is_stored_as(kept) || !state.has_same_window(kept) || services != *kept_services {
+        if !state.is_stored_as(kept) || !state.has_same_counts(kept) || services != *kept_services {
             self.write_volatile(state, services, clock);
         }
         if !state.is_stored_as(&self.on_disk) || self.checkpoint_at.is_some_and(|at| at <= now) {

@@ -12,16 +12,17 @@ use vsup_host::sys::{clock, proc};
 use vsup_model::config::Config;
 use vsup_model::config::input::InvalidFile;
 use vsup_model::config::service::Service;
-use vsup_model::snapshot::{Credential, Snapshot, WanAddress};
+use vsup_model::snapshot::{Credential, Snapshot};
 use vsup_model::unit::UnitState;
+use vsup_model::wan::WanAddress;
 use vsup_rescue::alarm;
 use vsup_rescue::ipsec::{initiator, usability};
 use vsup_rescue::login::programs;
 use vsup_rescue::net::namespace::Namespace;
 use vsup_rescue::snapshot::Store;
-use vsup_rescue::wan::dhcp;
 use vsup_rescue::wan::memory::{MemoryFile, Survey};
 use vsup_rescue::wan::netlink::Netlink;
+use vsup_rescue::wan::{dhcp, find_pppd};
 
 use crate::systemd::bus::{Bus, Links};
 use crate::systemd::standing::Standing;
@@ -139,6 +140,15 @@ fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
     let mut problems = Vec::new();
     if config.tunnel.any_port || snapshot.wans.iter().any(|wan| wan.address == WanAddress::Dhcp) {
         problems.extend(dhcp::find_client().err().map(|error| format!("{error:#}")));
+    }
+    for wan in &snapshot.wans {
+        if matches!(wan.address, WanAddress::Pppoe(_)) {
+            problems.extend(find_pppd().err().map(|error| format!("{error:#}")));
+        }
+        let commands =
+            wan.commands.iter().flat_map(|both| [&both.up].into_iter().chain(&both.down));
+        let missing = commands.filter(|command| !Launch::helper().can_find(command));
+        problems.extend(missing.map(|command| format!("{wan}: cannot find {}", command.program)));
     }
     if let Credential::Certificate(certificate) = &snapshot.credential {
         problems.extend(certificate.validity_warning(clock::wall()));

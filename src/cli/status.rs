@@ -8,6 +8,7 @@ use vsup_host::cli::{Exit, Session};
 use vsup_host::ipc::client::Unanswered;
 use vsup_model::change::{ChangeState, ChangeStatus};
 use vsup_model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
+use vsup_model::wan::{WanReport, usage};
 
 use crate::branch::protocol::Request;
 
@@ -108,6 +109,8 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
     };
     lines.push(("Failures", cell(failures)));
     lines.extend(tunnel_lines(&status.tunnel));
+    let wans = status.wans.iter().filter(|wan| status.wans.len() > 1 || wan.budget_bytes.is_some());
+    lines.extend(wans.map(|wan| ("WAN", wan_line(wan))));
 
     let active: Vec<_> = alarms.active.iter().map(ToString::to_string).collect();
     lines.push(("Alarms", cell(if active.is_empty() { "none".into() } else { active.join(", ") })));
@@ -155,6 +158,20 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         }
     }
     lines
+}
+
+fn wan_line(wan: &WanReport) -> Cell {
+    let mut text = match wan.shell_seconds_ago {
+        Some(age) => format!("{} gave a shell {} ago", wan.wan, seconds(age)),
+        None => format!("{} has given no shell since vsup started", wan.wan),
+    };
+    text.extend(usage(wan.month_bytes, wan.budget_bytes).map(|usage| format!("; {usage}")));
+    match &wan.problem {
+        Some(problem) => {
+            Cell::toned(format!("{text}; its last turn failed: {problem}"), Tone::Wary)
+        }
+        None => cell(text),
+    }
 }
 
 pub fn tunnel_lines(tunnel: &TunnelStatus) -> Vec<(&'static str, Cell)> {

@@ -24,6 +24,8 @@ const SSHD_HELPER_DIRS: [&str; 5] = [
     "/usr/lib/ssh",
     "/usr/libexec",
 ];
+/// Where pppd has a directory of plugins for its version.
+const PPPD_PLUGIN_DIRS: [&str; 2] = ["/usr/lib/pppd", "/usr/lib64/pppd"];
 /// The libraries that glibc loads as it runs, so that `ldd` does not list them.
 const LOADED_BY_LIBC: [&str; 3] = ["libgcc_s.so.1", "libnss_files.so.2", "libnss_dns.so.2"];
 
@@ -38,7 +40,7 @@ pub struct Contents {
 /// The box's programs that the kit needs whatever BusyBox has, by their names in the kit.
 pub fn main_programs(charon: &Path) -> Vec<(&'static str, PathBuf)> {
     let installed = |name| Some((name, find_program(name)?));
-    let others = ["sshd", "ssh", "busybox"].into_iter().filter_map(installed);
+    let others = ["sshd", "ssh", "busybox", "pppd"].into_iter().filter_map(installed);
     [("vsup", VSUP.into()), (kit::CHARON, charon.to_owned())].into_iter().chain(others).collect()
 }
 
@@ -63,6 +65,9 @@ impl Contents {
         }
         for plugin in plugins_of(charon)? {
             contents.add_in_place(plugin);
+        }
+        for version in PPPD_PLUGIN_DIRS.iter().flat_map(std::fs::read_dir).flatten().flatten() {
+            contents.add_in_place(version.path().join("pppoe.so"));
         }
         contents.add_libraries(charon)?;
         Ok(contents)

@@ -7,6 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::{SIGHUP, SIGKILL, SIGSTOP};
 use serde_json::json;
 
+use crate::bad_paths::{NO_ESP, NO_UDP, reject};
 use crate::broken_box::*;
 use crate::rig::*;
 
@@ -23,10 +24,13 @@ enum Strike {
 use Strike::{Act, Rescue, Script};
 
 /// The faults. The two of a pair strike in the order of this list.
-const FAULTS: [(&str, Strike); 38] = [
+const FAULTS: [(&str, Strike); 43] = [
     ("dns-dead", Act(Site::lose_dns)),
     ("first-controller-dead", Act(Site::list_a_dead_controller_first)),
     ("cable-moved", Act(Site::move_cable)),
+    ("ipv6-only", Act(Site::lose_ipv4)),
+    ("proxy-needs-password", Act(Site::require_proxy)),
+    ("port-needs-802.1x", Act(Site::close_port)),
     (
         "misleading-rule",
         Script(
@@ -35,11 +39,13 @@ const FAULTS: [(&str, Strike); 38] = [
     ),
     ("input-dropped", Script(DROP_INPUT)),
     ("output-dropped", Script(DROP_OUTPUT)),
+    ("firewall-rejects", Act(|_| reject("tcp reset"))),
     ("blackhole-rule", Script(BLACKHOLE_RULE)),
     ("default-route-lost", Script("ip route delete default")),
     ("address-lost", Script("ip addr flush dev wan0")),
     ("link-down", Script("ip link set wan0 down")),
-    ("udp-blocked", Act(|site| site.internet.filter("meta l4proto udp drop"))),
+    ("udp-blocked", Act(|site| site.internet.filter(NO_UDP))),
+    ("esp-dropped", Act(|site| site.internet.filter(NO_ESP))),
     ("sshd-damaged", Script(DAMAGED_SSHD)),
     ("pam-damaged", Script(DAMAGED_PAM)),
     ("accounts-broken", Script(BROKEN_ACCOUNTS)),
@@ -76,7 +82,9 @@ struct Site {
     controller: Controller,
     snapshot: String,
     internet: Internet,
-    dhcp_server: Option<Process>,
+    /// The router's dnsmasq, and the options that the faults have given it.
+    dnsmasq: (Option<Process>, String),
+    gear: Vec<Process>,
     disk: Disk,
     controller_disk: Disk,
 }
@@ -101,7 +109,8 @@ impl Site {
             controller,
             snapshot,
             internet,
-            dhcp_server: None,
+            dnsmasq: (None, format!("--host-record={CONTROLLER_NAME},192.0.2.1")),
+            gear: Vec::new(),
             disk,
             controller_disk,
         }
@@ -113,12 +122,23 @@ impl Site {
         self.branch.import(&self.snapshot);
     }
 
+    fn serve(&mut self, more_options: &str) {
+        let (dnsmasq, options) = &mut self.dnsmasq;
+        options.push_str(more_options);
+        *dnsmasq = None;
+        *dnsmasq = Some(self.internet.dnsmasq(options));
+    }
+
     fn lose_dns(&mut self) {
         self.edit_snapshot("address: 192.0.2.1", &format!("address: {CONTROLLER_NAME}"));
-        let _dns = self.internet.serve("198.51.100.50");
+        self.serve("");
         self.branch.vsup("drill").succeeded();
         self.branch.recovered();
-        self.internet.add_rule("filter hook input priority filter", "own", "udp dport 53 drop");
+        self.internet.add_rule(
+            "filter hook input priority filter",
+            "own",
+            "iifname != lo udp dport 53 drop",
+        );
     }
 
     fn list_a_dead_controller_first(&mut self) {
@@ -131,8 +151,24 @@ impl Site {
         self.branch.configure(&format!("tunnel: {{any_port: true}}\n{}", Branch::APP));
         self.branch.vsup("reload").succeeded();
         until("the stored config", || read("branch/state/config.b").contains("any_port"));
-        self.dhcp_server = Some(self.internet.serve("203.0.113.50"));
+        self.serve(" --dhcp-range=203.0.113.50,203.0.113.50,1h");
         self.internet.filter("iifname port0 drop");
+    }
+
+    fn lose_ipv4(&mut self) {
+        self.edit_snapshot(STATIC_WAN, DHCP_WAN);
+        self.serve(&format!(" {DHCPV6} {DNS64}"));
+        self.gear.push(self.internet.start_nat64());
+    }
+
+    fn require_proxy(&mut self) {
+        self.edit_snapshot("interface: wan0", &format!("interface: wan0, {PROXY}"));
+        self.gear.push(self.internet.start_proxy(&format!("BasicAuth ann {PROXY_PASSWORD}")));
+    }
+
+    fn close_port(&mut self) {
+        self.edit_snapshot("interface: wan0", &format!("interface: wan0, {SUPPLICANT}"));
+        self.gear.extend(self.internet.start_authenticator());
     }
 
     fn stop_charon(&mut self) {
@@ -230,8 +266,11 @@ fn a_shell_follows_each_case() {
                 Act(act) => act(&mut site),
                 Rescue => {
                     site.branch.crash("app", 4);
-                    site.controller
-                        .until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
+                    until_ok("the alarm", RESCUE_WITHIN, || {
+                        let is_raised =
+                            site.controller.branches()[0]["alarms"] == json!([MAINTENANCE]);
+                        if is_raised { Ok(()) } else { Err(site.branch.status()) }
+                    });
                     site.until_shell();
                 }
             }

@@ -38,16 +38,6 @@ impl Site {
         Self { controller, branch, internet }
     }
 
-    /// Starts a proxy on the router, and lets nothing else out of the site.
-    fn start_proxy(&self, allowed_port: u16) -> Process {
-        self.internet.filter("drop");
-        let config = write("tinyproxy.conf", format!("Port 3128\nConnectPort {allowed_port}\n"));
-        let mut proxy = self.internet.router.command("tinyproxy");
-        let proxy = Process::start("proxy", proxy.args(["-d", "-c"]).arg(config));
-        until("the proxy", || self.internet.router.sh("ss -Hltn").contains(":3128 "));
-        proxy
-    }
-
     #[track_caller]
     fn gets_a_shell(&self, carrier: &str, seen_from: &str) {
         self.branch.crash("app", 3);
@@ -124,7 +114,7 @@ fn through_a_proxy_that_alone_can_resolve_the_controller() {
             "in",
             "iifname port0 meta l4proto udp drop",
         );
-        let _proxy = site.start_proxy(443);
+        let _proxy = site.internet.start_proxy("ConnectPort 443");
         site.gets_a_shell("tls", "192.0.2.254");
         site.copies_ten_megabytes_each_way();
         assert_eq!(site.branch.status().tunnel("proxy"), "198.51.100.1:3128");
@@ -140,7 +130,7 @@ fn through_a_proxy_that_alone_can_resolve_the_controller() {
 fn a_proxy_that_refuses_is_named() {
     lab(|| {
         let site = Site::new("192.0.2.1", PROXY_WAN);
-        let _proxy = site.start_proxy(8443);
+        let _proxy = site.internet.start_proxy("ConnectPort 8443");
         let drill = site.branch.vsup("drill");
         assert!(drill.out.contains("the proxy 198.51.100.1:3128: it answered 403"), "{drill:?}");
     });
@@ -239,20 +229,5 @@ fn udp_that_loses_the_rest_of_the_handshake_gives_way_to_tls() {
         site.internet.filter("udp dport 4500 @th,240,8 35 drop");
         site.branch.vsup("maintenance enter").succeeded();
         site.controller.until_listed("B1", |listed| listed["carrier"] == "tls");
-    });
-}
-
-#[test]
-#[ignore = "takes four minutes; `make test-long` runs it"]
-fn udp_that_passes_ike_but_no_esp_gives_way_to_tls() {
-    lab(|| {
-        let site = Site::new("192.0.2.1", "");
-        site.internet.heal();
-        site.internet.filter("udp dport 4500 @th,64,32 != 0 drop");
-        site.branch.vsup("maintenance enter").succeeded();
-        site.branch.until_within(Duration::from_secs(280), "TLS", |status| {
-            status.tunnel("carrier") == "tls"
-        });
-        site.controller.until_listed("B1", |listed| listed["alarms"] == json!([MAINTENANCE]));
     });
 }

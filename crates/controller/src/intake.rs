@@ -10,10 +10,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
+use hyper::header::HeaderValue;
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use vsup_model::alarm::{Alarm, AlarmState, INTAKE_PORT, Posted};
+use vsup_model::alarm::{Alarm, AlarmState, INTAKE_PORT, KEPT_HEADER, Posted};
 use vsup_model::check_in::{Answer, CheckIn};
 use vsup_model::login_report::{LOGINS_PATH, RECORDINGS_PATH};
 use vsup_model::name::Label;
@@ -152,9 +153,12 @@ impl Intake {
         {
             self.refuse_boot_key(&sender, had_boot_tunnel).await?;
         }
-        self.record(&sender, attributed(&sender, posted.bounded().map_err(invalid)?, caller)?)
-            .await?;
-        Ok(refuse(StatusCode::OK, "stored"))
+        let sign = attributed(&sender, posted.bounded().map_err(invalid)?, caller)?;
+        let mut response = refuse(StatusCode::OK, "stored");
+        if self.record(&sender, sign).await?.is_kept {
+            response.headers_mut().insert(KEPT_HEADER, HeaderValue::from(1));
+        }
+        Ok(response)
     }
 
     async fn answer_joiner(

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use anyhow::Result;
 use schemars::JsonSchema;
@@ -14,6 +15,7 @@ use vsup_model::offer;
 use vsup_model::offer::{HeldSnapshot, LoginRules};
 use vsup_model::route::Carrier;
 use vsup_model::time::WallTime;
+use vsup_model::wan::{WanReport, usage};
 
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
@@ -75,6 +77,9 @@ pub struct BranchReport {
     /// The rescue in the box's initramfs, in the same form as `kit`.
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub initramfs: Option<Upkeep>,
+    /// The WANs of the box's snapshots, as of its last check-in.
+    #[serde(default)]
+    pub wans: Vec<WanState>,
     /// Whether the branch is listed by `enroll --join`, and its box has yet to join.
     pub awaited: bool,
     /// Whether a key rotation is under way: a new key was issued, and the old one still works.
@@ -103,6 +108,32 @@ pub struct BranchReport {
     pub revoked_at: Option<WallTime>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct WanState {
+    pub wan: String,
+    /// When a drill or a check-in over this WAN last gave a shell.
+    #[schemars(with = "Option<String>")]
+    pub last_shell: Option<WallTime>,
+    /// Why the WAN's last turn failed, while another WAN worked.
+    pub problem: Option<String>,
+    /// For a metered WAN, its monthly budget, and vsup's bytes in the month of the last check-in.
+    pub budget_bytes: Option<u64>,
+    pub month_bytes: Option<u64>,
+}
+
+impl WanState {
+    fn of(checked_in_at: WallTime, report: &WanReport) -> Self {
+        let WanReport { wan, shell_seconds_ago, problem, budget_bytes, month_bytes } =
+            report.clone();
+        let last_shell = shell_seconds_ago.map(|age| checked_in_at.minus(Duration::from_secs(age)));
+        Self { wan, last_shell, problem, budget_bytes, month_bytes }
+    }
+
+    pub fn usage(&self) -> Option<String> {
+        usage(self.month_bytes, self.budget_bytes)
+    }
+}
+
 /// The part of the snapshot update that the controller offers to every branch alike: a digest of
 /// the controllers, and the login keys. It is computed once for a whole list of branches.
 struct CommonOffer {
@@ -115,7 +146,7 @@ impl CommonOffer {
     fn is_held(&self, held: &HeldSnapshot, expected: &Expected) -> bool {
         held.identity == expected.identity
             && held.controllers == self.controllers
-            && expected.wans.is_none_or(|wans| held.wans == wans)
+            && expected.wans.is_none_or(|wans| held.has_taken_wans(wans))
             && self.login_keys.as_ref().is_none_or(|offered| held.has_taken_keys(offered))
             && self.login_rules.is_none_or(|offered| held.has_taken_rules(offered))
     }
@@ -204,6 +235,11 @@ fn report(
         update_problem: check_in.and_then(|report| report.update_problem.clone()),
         kit: check_in.map(|report| report.fallbacks.kit.clone()),
         initramfs: check_in.map(|report| report.fallbacks.initramfs.clone()),
+        wans: record
+            .check_in
+            .iter()
+            .flat_map(|(time, report)| report.wans.iter().map(|wan| WanState::of(*time, wan)))
+            .collect(),
         awaited: is_awaited,
         rotating: subject.expected.as_ref().is_some_and(|expected| expected.is_rotating),
         summoned: record.summons.is_some(),

@@ -10,6 +10,9 @@ use super::time::WallTime;
 
 /// The port inside the tunnel on which a controller receives alarms and check-ins.
 pub const INTAKE_PORT: u16 = 8470;
+/// The header with which a controller's intake says that it holds the posted alarm until it is
+/// cleared, so that the branch need seldom send it again.
+pub const KEPT_HEADER: &str = "vsup-kept";
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 63;
 
@@ -24,13 +27,14 @@ pub enum Alarm {
     AuthFailed,
     RescueNotReady,
     RolledBack,
+    WanFailed,
     /// An alarm from a later release, which this release does not define. Holds the alarm's name,
     /// padded with zeros.
     Unknown([u8; MAX_NAME_BYTES]),
 }
 
 impl Alarm {
-    pub const KNOWN: [Self; 8] = [
+    pub const KNOWN: [Self; 9] = [
         Self::Maintenance,
         Self::RescueFailed,
         Self::CutOff,
@@ -39,6 +43,7 @@ impl Alarm {
         Self::AuthFailed,
         Self::RescueNotReady,
         Self::RolledBack,
+        Self::WanFailed,
     ];
 
     pub fn name(&self) -> &str {
@@ -51,6 +56,7 @@ impl Alarm {
             Self::AuthFailed => "branch-auth-failed",
             Self::RescueNotReady => "branch-rescue-not-ready",
             Self::RolledBack => "branch-rolled-back",
+            Self::WanFailed => "branch-wan-failed",
             Self::Unknown(name) => str::from_utf8(name).unwrap_or_default().trim_end_matches('\0'),
         }
     }
@@ -69,6 +75,7 @@ impl Alarm {
             | Self::AuthFailed
             | Self::RescueNotReady
             | Self::RolledBack
+            | Self::WanFailed
             | Self::Unknown(_) => Severity::Major,
         }
     }
@@ -85,6 +92,7 @@ impl Alarm {
             Self::AuthFailed => ("calls with a wrong key", "has got in"),
             Self::RescueNotReady => ("could not be rescued if it failed", "is ready for a rescue"),
             Self::RolledBack => ("has put earlier files back", "has no recent rollback"),
+            Self::WanFailed => ("has a WAN that has stopped working", "has no failed WAN"),
             Self::Unknown(_) => ("has raised an alarm", "has cleared an alarm"),
         };
         format!("Branch {branch} {}", if state == AlarmState::Raised { raised } else { cleared })

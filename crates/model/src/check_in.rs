@@ -11,7 +11,9 @@ use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::HeldSnapshot;
 use super::snapshot::Identity;
 use super::time::Interval;
+use crate::config::snapshot_rules::MAX_ENTRIES;
 use crate::fallback::{BootCredential, BootRequest, Fallbacks};
+use crate::wan::WanReport;
 
 pub const PATH: &str = "/v1/check-ins";
 pub const MAX_SERVICES: usize = 64;
@@ -50,6 +52,10 @@ pub struct HealthReport {
     pub version: String,
     /// The longest time until the branch's next check-in.
     pub interval: Interval,
+    /// Whether `interval` is longer than the snapshot's `check_in` on purpose: for a metered WAN's
+    /// budget, or to leave time for a standby WAN's turn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stretched: bool,
     /// The state of each service. If there are too many, the running ones are left out.
     pub services: BTreeMap<String, String>,
     pub login: LoginState,
@@ -61,6 +67,8 @@ pub struct HealthReport {
     pub snapshot: Option<HeldSnapshot>,
     #[serde(default, skip_serializing_if = "Fallbacks::are_off")]
     pub fallbacks: Fallbacks,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub wans: Vec<WanReport>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -87,18 +95,31 @@ impl CheckIn {
     pub fn bounded(mut self) -> Self {
         let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
         let HealthReport {
-            version, services, problem, update_problem, snapshot, fallbacks, ..
+            version,
+            services,
+            problem,
+            update_problem,
+            snapshot,
+            fallbacks,
+            wans,
+            ..
         } = &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
         for text in texts.chain(fallbacks.problems_mut()) {
             cut(text, MAX_TEXT_BYTES);
         }
         cut(version, MAX_WORD_BYTES);
+        wans.truncate(MAX_ENTRIES);
+        for WanReport { wan, problem, .. } in wans {
+            cut(wan, MAX_WORD_BYTES);
+            problem.iter_mut().for_each(|text| cut(text, MAX_TEXT_BYTES));
+        }
         services.retain(|name, state| name.len().max(state.len()) <= MAX_WORD_BYTES);
         *services = std::mem::take(services).into_iter().take(MAX_SERVICES).collect();
         snapshot.take_if(|held| {
             let keys = held.login_keys.iter().chain(held.addable_keys.iter().flatten());
-            keys.clone().count() > 2 * MAX_KEYS
+            held.shorter_wans.len() > MAX_ENTRIES
+                || keys.clone().count() > 2 * MAX_KEYS
                 || keys.clone().any(|key| key.len() > MAX_WORD_BYTES)
         });
         self

@@ -23,5 +23,6 @@ pub mod status;
 pub mod text;
 pub mod time;
 pub mod unit;
+pub mod wan;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

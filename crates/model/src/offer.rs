@@ -9,10 +9,11 @@ use super::join::{BoxKey, PublicKey};
 use super::login::{Key, Login, LoginFields, Port};
 use super::name::Label;
 use super::snapshot::{
-    Certificate, Controller, Credential, Identity, Imported, Proposals, Psk, Snapshot, Wan,
+    Certificate, Controller, Credential, Identity, Imported, Proposals, Psk, Snapshot,
 };
 use super::text::{Secret, fingerprint};
 use super::time::{Interval, WallTime};
+use super::wan::Wan;
 
 const LACKS_KEY: &str = "it is for a key that this branch does not have";
 
@@ -26,6 +27,10 @@ pub struct Offer {
     controllers: Vec<Controller>,
     /// The WANs that the branch should use. If the list is empty, the branch keeps its own.
     wans: Vec<Wan>,
+    /// The WANs in place of `wans`, if one has a password or a budget. The first releases refuse a
+    /// whole offer, withdrawn keys and all, whose `wans` has a setting that they do not know.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    extended_wans: Vec<Wan>,
     /// The branch ignores this field, and always keeps its own IKE and ESP proposals.
     proposals: Proposals,
     /// The keys and port for the rescue login. If `None`, the branch keeps its own, unless
@@ -98,6 +103,10 @@ pub struct HeldSnapshot {
     pub identity: u64,
     pub controllers: u64,
     pub wans: u64,
+    /// The digests of the other lists of WANs whose offer would change nothing, since the box keeps
+    /// each WAN that has an `up` command.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shorter_wans: Vec<u64>,
     /// The fingerprints of the keys that the rescue login accepts.
     pub login_keys: BTreeSet<String>,
     /// The fingerprints of the keys that an offer may add to `login_keys`. `None` allows any key.
@@ -154,7 +163,7 @@ impl Offer {
     /// controller does this when its list of the other controllers may be out of date. Otherwise
     /// the offer could make the branch drop a new controller or take back a retired one.
     pub fn without_controllers_and_wans(self) -> Self {
-        Self { controllers: Vec::new(), wans: Vec::new(), ..self }
+        Self { controllers: Vec::new(), wans: Vec::new(), extended_wans: Vec::new(), ..self }
     }
 
     /// The fingerprints of the keys that this offer allows to log in. `None` if the offer says
@@ -168,13 +177,20 @@ impl Offer {
 
     fn of(snapshot: Snapshot, credential: OfferedCredential) -> Self {
         let with_keys = snapshot.login.filter(|login| !login.keys.is_empty());
+        let is_extended = |wan: &Wan| wan.metered.is_some() || wan.accounts().next().is_some();
+        let (wans, extended_wans) = if snapshot.wans.iter().any(is_extended) {
+            (Vec::new(), snapshot.wans)
+        } else {
+            (snapshot.wans, Vec::new())
+        };
         Self {
             branch: snapshot.branch,
             chassis_id: snapshot.chassis_id,
             id: snapshot.id,
             credential,
             controllers: snapshot.controllers,
-            wans: snapshot.wans,
+            wans,
+            extended_wans,
             proposals: snapshot.proposals,
             login: with_keys.map(|login| Login { operators: false, record: false, ..login }),
             login_rules: None,
@@ -245,10 +261,28 @@ impl Snapshot {
             } else {
                 controllers
             },
-            wans: if offer.wans.is_empty() { self.wans.clone() } else { offer.wans },
+            wans: self.offered_wans([offer.wans, offer.extended_wans].concat()),
             check_in: offer.check_in,
             ..self.clone()
         })
+    }
+
+    /// The WANs after an offer. An offer brings no command and removes none: a WAN with `up` keeps
+    /// its commands, and stays at the end of the list if the offer leaves it out.
+    fn offered_wans(&self, mut wans: Vec<Wan>) -> Vec<Wan> {
+        if wans.is_empty() {
+            return self.wans.clone();
+        }
+        for wan in &mut wans {
+            let own = self.wans.iter().find(|own| own.is_on_port_of(wan));
+            wan.commands = own.and_then(|own| own.commands.clone());
+        }
+        for own in self.wans.iter().filter(|own| own.commands.is_some()) {
+            if !wans.iter().any(|wan| wan.is_on_port_of(own)) {
+                wans.push(own.clone());
+            }
+        }
+        wans
     }
 
     fn offered_credential(
@@ -286,6 +320,11 @@ impl Snapshot {
 }
 
 impl HeldSnapshot {
+    /// Whether an offer of the WANs with this digest would leave the branch's WANs as they are.
+    pub fn has_taken_wans(&self, offered: u64) -> bool {
+        self.wans == offered || self.shorter_wans.contains(&offered)
+    }
+
     /// Whether an offer of these fingerprints would leave the branch's login keys as they are.
     pub fn has_taken_keys(&self, offered: &BTreeSet<String>) -> bool {
         let is_addable = |key| self.addable_keys.as_ref().is_none_or(|keys| keys.contains(key));
@@ -312,8 +351,18 @@ pub fn controllers_digest(controllers: &[Controller], check_in: Option<Interval>
     digest(&(each, check_in))
 }
 
+/// A digest of what a controller can offer of these WANs. It takes in 16 bits of each password's
+/// hash, which shows a change but cannot confirm a guess.
 pub fn wans_digest(wans: &[Wan]) -> u64 {
-    digest(&wans)
+    let hint = |password: &Secret| (fingerprint(password.reveal()) as u16).to_string();
+    let offerable = wans.iter().map(|wan| Wan { commands: None, ..wan.with_passwords(hint) });
+    digest(&Vec::from_iter(offerable))
+}
+
+/// The value of [`HeldSnapshot::shorter_wans`] for a snapshot with these WANs.
+pub fn shorter_wans_digests(wans: &[Wan]) -> Vec<u64> {
+    let kept = wans.iter().enumerate().rev().take_while(|(_, wan)| wan.commands.is_some());
+    kept.map(|(place, _)| wans_digest(&wans[..place])).collect()
 }
 
 /// Digests a controller without its pre-shared key, because a digest that included the key would

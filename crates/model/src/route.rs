@@ -8,7 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::name::{InterfaceName, SnapshotName};
-use super::snapshot::{Controller, ControllerKey, Snapshot, Wan};
+use super::snapshot::{Controller, ControllerKey, Snapshot};
+use super::wan::Wan;
 
 /// The error text for a failure at [`Step::Ike`] in which the controller sent no reply at all.
 pub const NO_ANSWER: &str = "no answer from the controller";
@@ -20,6 +21,12 @@ pub struct Route {
     pub controller: Controller,
     /// The WAN to set up for the tunnel. If `None`, the host's routes are used as they are.
     pub wan: Option<Wan>,
+}
+
+impl Route {
+    pub fn is_metered(&self) -> bool {
+        self.wan.as_ref().is_some_and(|wan| wan.metered.is_some())
+    }
 }
 
 impl fmt::Display for Route {
@@ -73,6 +80,17 @@ pub struct Ports {
     /// The Ethernet ports on which the `any_port` fallback may try DHCP.
     pub ethernet: Vec<InterfaceName>,
     pub winner: Option<Winner>,
+}
+
+impl Ports {
+    /// Turns a WAN's present name, such as `enp1s0.7`, into the one that it has in the snapshots.
+    pub fn name_in_snapshot(&self, wan: String) -> String {
+        let former = self.renamed.iter().find_map(|(then, now)| {
+            let vlan = wan.strip_prefix(&**now)?;
+            (vlan.is_empty() || vlan.starts_with('.')).then(|| format!("{then}{vlan}"))
+        });
+        former.unwrap_or(wan)
+    }
 }
 
 /// The controller and WAN over which the last tunnel came up. They are tried first the next time.
@@ -147,4 +165,6 @@ pub enum Refusal {
     KernelEsp,
     /// The IKE handshake stopped halfway, without an error from the controller.
     Stalled,
+    /// A WAN's PPPoE session or `up` command has neither worked nor failed yet.
+    Dialling,
 }

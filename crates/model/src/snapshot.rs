@@ -3,18 +3,18 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
-use std::str::FromStr;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::{Host, HostPort, HttpUrl, Subnet};
+use super::endpoint::{Host, HttpUrl, Subnet};
 use super::join::Hardware;
 use super::login::Login;
-use super::name::{InterfaceName, Label};
-use super::text::{Secret, checked_text, serde_as_text};
+use super::name::Label;
+use super::text::{Secret, checked_text};
 use super::time::{Interval, WallTime};
+use super::wan::Wan;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -188,82 +188,6 @@ impl Controller {
         })
     }
 }
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Wan {
-    pub interface: InterfaceName,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[serde(deserialize_with = "crate::text::unquoted")]
-    pub vlan: Option<u16>,
-    #[serde(default)]
-    pub address: WanAddress,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub gateway: Option<IpAddr>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub dns: Vec<IpAddr>,
-    /// The HTTP proxy to go through when the tunnel's packets are carried over TLS on this WAN.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub proxy: Option<HostPort>,
-}
-
-impl Wan {
-    pub fn dhcp_on(interface: InterfaceName) -> Self {
-        Self {
-            interface,
-            vlan: None,
-            address: WanAddress::Dhcp,
-            gateway: None,
-            dns: Vec::new(),
-            proxy: None,
-        }
-    }
-
-    /// Whether the two WANs need the same interface, VLAN, address and (if static) gateway.
-    pub fn is_set_up_like(&self, other: &Self) -> bool {
-        (&self.interface, self.vlan, self.address) == (&other.interface, other.vlan, other.address)
-            && (self.address == WanAddress::Dhcp || self.gateway == other.gateway)
-    }
-}
-
-impl fmt::Display for Wan {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self.vlan {
-            Some(vlan) => write!(out, "{}.{vlan}", self.interface),
-            None => self.interface.fmt(out),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum WanAddress {
-    #[default]
-    Dhcp,
-    Static(IpNet),
-}
-
-impl FromStr for WanAddress {
-    type Err = String;
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.eq_ignore_ascii_case("dhcp") {
-            return Ok(Self::Dhcp);
-        }
-        text.parse().map(Self::Static).map_err(|_| {
-            format!("`{text}` is not a WAN address; write dhcp, or one like 198.51.100.7/24")
-        })
-    }
-}
-
-impl fmt::Display for WanAddress {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Dhcp => out.write_str("dhcp"),
-            Self::Static(address) => address.fmt(out),
-        }
-    }
-}
-
-serde_as_text!(WanAddress);
 
 /// The IKE and ESP proposals. An empty list selects the defaults of the swanctl template.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

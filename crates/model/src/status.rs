@@ -15,6 +15,7 @@ use super::route::{Carrier, StepError};
 use super::time::WallTime;
 use super::unit::UnitName;
 use crate::fallback::Fallbacks;
+use crate::wan::WanReport;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -28,6 +29,9 @@ pub struct Status {
     pub window: WindowStatus,
     pub services: Vec<ServiceStatus>,
     pub tunnel: TunnelStatus,
+    /// The snapshots' WANs.
+    #[serde(default)]
+    pub wans: Vec<WanReport>,
     pub alarms: AlarmsStatus,
     pub countdowns: Countdowns,
     pub last_drill: Option<DrillReport>,

@@ -65,6 +65,17 @@ impl WallTime {
         u64::try_from(self.0.saturating_sub(earlier.0) / 1000).unwrap_or_default()
     }
 
+    /// Whether this is before any release of vsup, as on a box whose clock has never been set.
+    pub fn is_implausible(self) -> bool {
+        const START_OF_2026: WallTime = WallTime(1_767_225_600_000);
+        self < START_OF_2026
+    }
+
+    /// The calendar month in UTC, such as `2026-01`.
+    pub fn month(self) -> String {
+        self.plain().chars().take("2026-01".len()).collect()
+    }
+
     /// Formats the time for display, as RFC 3339 in whole seconds.
     pub fn plain(self) -> String {
         self.in_four_digit_years().to_rfc3339_opts(SecondsFormat::Secs, true)

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use vsup_model::name::SnapshotName;
 use vsup_model::route::{Ports, Route};
-use vsup_model::snapshot::{Controller, Snapshot, Wan};
+use vsup_model::snapshot::{Controller, Snapshot};
+use vsup_model::wan::Wan;
 
 pub type Snapshots = [(SnapshotName, Arc<Snapshot>)];
 
@@ -19,10 +20,11 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// How long more reliable routes are tried without success before routes of this origin are set
-    /// up.
-    pub fn delay(self) -> Duration {
+    /// How long more reliable routes are tried without success before a route of this origin is set
+    /// up. A metered WAN comes after all others.
+    pub fn delay(self, route: &Route) -> Duration {
         Duration::from_secs(match self {
+            _ if route.is_metered() => 7,
             Self::Snapshot => 0,
             Self::Remembered => 2,
             Self::OldLease | Self::AnyPort => 6,
@@ -68,9 +70,12 @@ impl RouteList {
         };
         list.over_wans.sort_by_key(|(origin, route)| {
             let has_winning_controller = leads_to_winner(route);
-            let is_winning_route =
-                has_winning_controller && winner.is_some_and(|winner| winner.wan == route.wan);
-            (*origin, !has_winning_controller, !is_winning_route)
+            let is_winning_route = has_winning_controller
+                && winner.is_some_and(|winner| match (&winner.wan, &route.wan) {
+                    (Some(won), Some(wan)) => won.is_set_up_like(wan),
+                    (won, wan) => won == wan,
+                });
+            (route.is_metered(), *origin, !has_winning_controller, !is_winning_route)
         });
         list.over_host_routes.sort_by_key(|(_, route)| !leads_to_winner(route));
         list
@@ -101,11 +106,24 @@ fn wans_of(snapshot: &Snapshot, ports: &Ports) -> Vec<(Origin, Option<Wan>)> {
         (Origin::AnyPort, ports.ethernet.iter().cloned().map(Wan::dhcp_on).collect()),
     ] {
         for wan in more {
-            let mut listed_wans = wans.iter().flat_map(|(_, listed)| listed);
-            if !listed_wans.any(|listed| listed.is_set_up_like(&wan)) {
+            let listed = Vec::from_iter(wans.iter().flat_map(|(_, listed)| listed));
+            if !listed.iter().any(|listed| listed.is_set_up_like(&wan)) {
+                let wan = completed(wan, &listed);
                 wans.push((origin, Some(wan)));
             }
         }
     }
     wans
+}
+
+/// Gives a WAN what vsup does not remember: its port's budget and its proxy's password.
+fn completed(wan: Wan, listed: &[&Wan]) -> Wan {
+    let on_its_port = listed.iter().find(|listed| listed.is_on_port_of(&wan));
+    let metered = wan.metered.or(on_its_port.and_then(|listed| listed.metered));
+    let proxy = wan.proxy.map(|own| {
+        let mut proxies = listed.iter().flat_map(|listed| &listed.proxy);
+        let known = proxies.find(|proxy| own.account.is_none() && proxy.address == own.address);
+        known.cloned().unwrap_or(own)
+    });
+    Wan { metered, proxy, ..wan }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use vsup_model::config::snapshot_rules::check_wan;
 use vsup_model::endpoint::Host;
-use vsup_model::snapshot::{Wan, WanAddress};
+use vsup_model::wan::{Wan, WanAddress};
 
 use super::facts::{Device, Profile, Unit};
 use super::findings::{Findings, Setting, some_of};
@@ -113,18 +113,11 @@ impl<'a> Wans<'a> {
         };
         let address = self.address(name, unit, findings)?;
         let gateway = match address {
-            WanAddress::Dhcp => None,
+            WanAddress::Dhcp | WanAddress::Pppoe(_) => None,
             WanAddress::Static(network) => self.gateway(name, network, is_own, findings),
         };
         let vlan = vlan.filter(|vlan| *vlan != 0);
-        let wan = Wan {
-            interface: flag.linux.clone(),
-            vlan,
-            address,
-            gateway,
-            dns: Vec::new(),
-            proxy: None,
-        };
+        let wan = Wan { vlan, address, gateway, ..Wan::dhcp_on(flag.linux.clone()) };
         match check_wan(&wan) {
             Ok(()) => Some(wan),
             Err(mistake) => findings.refuse(format!("{name}: {mistake}")),

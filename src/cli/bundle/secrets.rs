@@ -201,6 +201,10 @@ fn add_keys(mask: &mut Mask, snapshot: &Snapshot) {
         Credential::Psk(key) => mask.add(key.reveal()),
         Credential::Certificate(certificate) => mask.add(certificate.key.reveal()),
     }
+    for account in snapshot.wans.iter().flat_map(|wan| wan.accounts()) {
+        mask.add(account.password.reveal());
+        mask.add(account.reveal());
+    }
     for controller in &snapshot.controllers {
         if let Some(key) = &controller.remote_psk {
             mask.add(key.reveal());

@@ -16,8 +16,10 @@ mod orders;
 #[path = "../../support/postgres.rs"]
 mod postgres;
 mod provider;
+mod provider_gear;
 mod responder;
 mod sink;
+mod site;
 mod systemd;
 
 use std::fmt::Debug;
@@ -39,8 +41,10 @@ pub use login::{Login, OPERATOR, operator_login, own_etc, unsigned_request};
 pub use noc::{Laptop, NOC_URL, Reply, Visitor, certify, install_emulator, noc_config};
 pub use postgres::{Cluster, PASSWORD};
 pub use provider::Provider;
+pub use provider_gear::{DHCPV6, DNS64, NAT64, PROXY, PROXY_PASSWORD, SUPPLICANT};
 pub use responder::{KEY, Responder, SNAPSHOT};
 pub use sink::{Post, Sink};
+pub use site::RemoteSite;
 pub use systemd::Systemd;
 
 /// A tmpfs that only this test sees.

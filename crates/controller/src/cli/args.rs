@@ -7,12 +7,13 @@ use clap::{Args, Parser, Subcommand};
 use encoding_rs::Encoding;
 use vsup_host::cli::Session;
 use vsup_model::alarm::Alarm;
-use vsup_model::endpoint::{Host, HostPort};
+use vsup_model::endpoint::Host;
 use vsup_model::label::Assignment;
 use vsup_model::login_report::LoginId;
 use vsup_model::name::{InterfaceName, Label};
-use vsup_model::snapshot::{Identity, WanAddress};
+use vsup_model::snapshot::Identity;
 use vsup_model::time::{Span, WallTime};
+use vsup_model::wan::{Budget, WanAddress};
 
 use crate::operations::Role;
 use crate::operations::tokens::DEFAULT_LIFETIME;
@@ -373,8 +374,17 @@ pub struct WanFlags {
     #[arg(long, value_name = "ADDRESS", requires = "interface", value_delimiter = ',')]
     pub dns: Vec<IpAddr>,
     /// An HTTP proxy for the branch to use when its tunnel runs over TLS
-    #[arg(long, value_name = "HOST:PORT", requires = "interface")]
-    pub proxy: Option<HostPort>,
+    #[arg(long, value_name = "[USER:PASSWORD@]HOST:PORT", requires = "interface")]
+    pub proxy: Option<String>,
+    /// The user with which the branch dials PPPoE on the WAN port
+    #[arg(long, value_name = "NAME", requires_all = ["interface", "pppoe_password_file"])]
+    pub pppoe_user: Option<String>,
+    /// A file that holds that user's password
+    #[arg(long, value_name = "FILE", requires = "pppoe_user")]
+    pub pppoe_password_file: Option<PathBuf>,
+    /// What routine calls may cost on this WAN in a month, such as 20MB
+    #[arg(long, value_name = "BUDGET", requires = "interface")]
+    pub metered: Option<Budget>,
 }
 
 fn column(text: &str) -> Result<(String, String), &'static str> {

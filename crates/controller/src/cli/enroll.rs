@@ -8,9 +8,10 @@ use vsup_host::cli::out::{cell, or_dash, table};
 use vsup_host::cli::{Misuse, Session, out};
 use vsup_host::store::atomic;
 use vsup_host::store::atomic::{Durability, PRIVATE};
-use vsup_model::config::snapshot_rules::check_wan;
-use vsup_model::snapshot::Wan;
+use vsup_model::config::input;
+use vsup_model::config::snapshot_rules::{MAX_KEY_FILE_BYTES, check_wan};
 use vsup_model::text::printable;
+use vsup_model::wan::{Account, Wan, WanAddress};
 
 use super::args::{Enroll, WanFlags};
 use super::client::Client;
@@ -70,10 +71,24 @@ pub fn print_snapshot(session: &Session, issued: Issued) -> Result<()> {
 }
 
 fn wans(flags: WanFlags) -> Result<Option<Vec<Wan>>> {
-    let WanFlags { interface: Some(interface), address, vlan, gateway, dns, proxy } = flags else {
+    let WanFlags { interface: Some(interface), address, vlan, gateway, dns, metered, .. } = flags
+    else {
         return Ok(None);
     };
-    let wan = Wan { interface, vlan, address: address.unwrap_or_default(), gateway, dns, proxy };
+    // clap would repeat a proxy that it cannot parse, with its password.
+    let proxy = flags.proxy.map(|text| text.parse()).transpose();
+    let proxy = proxy.map_err(|problem| Misuse(format!("--proxy: {problem}")))?;
+    let account = match flags.pppoe_user.zip(flags.pppoe_password_file) {
+        Some((user, file)) => {
+            let password = input::read_text(&file, MAX_KEY_FILE_BYTES)?;
+            let account = Account::new(&user, password.trim_end_matches(['\r', '\n']));
+            Some(account.map_err(|problem| Misuse(format!("PPPoE: {problem}")))?)
+        }
+        None => None,
+    };
+    let address = WanAddress::either(address, account)
+        .map_err(|problem| Misuse(format!("--address: {problem}")))?;
+    let wan = Wan { interface, vlan, address, gateway, dns, proxy, metered, commands: None };
     check_wan(&wan).map_err(|mistake| Misuse(format!("--{mistake}")))?;
     Ok(Some(vec![wan]))
 }

@@ -82,6 +82,9 @@ pub fn differences(old: &Branch, new: &Branch) -> Vec<String> {
             text.extend(wan.gateway.map(|gateway| format!(" via {gateway}")));
             text.extend(wan.dns.iter().map(|server| format!(" dns {server}")));
             text.extend(wan.proxy.iter().map(|proxy| format!(" proxy {proxy}")));
+            let account = wan.proxy.as_ref().and_then(|proxy| proxy.account.as_ref());
+            text.extend(account.map(|account| format!(" as {}", account.user)));
+            text.extend(wan.metered.map(|budget| format!(" metered {budget}")));
             text
         });
         let labels = branch.labels.iter().map(|(name, value)| format!("{name}={value}"));
@@ -98,7 +101,12 @@ pub fn differences(old: &Branch, new: &Branch) -> Vec<String> {
     let changed = facts(old).into_iter().zip(facts(new)).filter(|(old, new)| old != new);
     let changed = changed
         .map(|((what, old), (_, new))| format!("{what}: {} to {}", or_none(old), or_none(new)));
+    let passwords = |branch: &Branch| {
+        let accounts = branch.wans.iter().flat_map(|wan| wan.accounts());
+        Vec::from_iter(accounts.map(|account| account.password.clone()))
+    };
     let keys = [
+        (passwords(new).iter().any(|own| !passwords(old).contains(own)), "has a new WAN password"),
         (
             old.key != new.key,
             if new.key_kind() == KeyKind::Awaited {

@@ -27,9 +27,10 @@ use vsup_host::sys::clock;
 use vsup_model::check_in::CheckIn;
 use vsup_model::label::{Assignment, Labels, MAX_LABELS};
 use vsup_model::name::Label;
-use vsup_model::snapshot::{Controller, Credential, Identity, Psk, Snapshot, Wan};
+use vsup_model::snapshot::{Controller, Credential, Identity, Psk, Snapshot};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
+use vsup_model::wan::Wan;
 use vsup_policy::alarm_queue::ConsumerKey;
 
 use self::keys::{KeyKind, KeySource};

@@ -9,7 +9,7 @@ use vsup_model::config::snapshot_rules::{MAX_ENTRIES, check_wan};
 use vsup_model::join::is_filler;
 use vsup_model::label::Assignment;
 use vsup_model::name::Label;
-use vsup_model::snapshot::Wan;
+use vsup_model::wan::Wan;
 use vsup_rescue::snapshot::View;
 
 use super::call::Keys;
@@ -191,6 +191,9 @@ impl Enroll {
             return Err(Error::invalid(format!("a branch may have {MAX_ENTRIES} WANs")));
         }
         wans.iter().flatten().try_for_each(check_wan).map_err(Error::invalid)?;
+        if wans.iter().flatten().any(|wan| wan.commands.is_some()) {
+            return Err(Error::invalid("`up` and `down` come only from an import on the box"));
+        }
         let labels =
             labels.iter().map(|(name, value)| Assignment::new(name, value).map_err(Error::invalid));
         Ok(Applicant {

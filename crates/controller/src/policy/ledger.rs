@@ -7,6 +7,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Cause, Via};
+use vsup_model::check_in::HealthReport;
 use vsup_model::label::Labels;
 use vsup_model::time::WallTime;
 use vsup_policy::context::Context;
@@ -143,7 +144,11 @@ impl Ledger {
     /// while the database is down. Each controller must copy such a change to its local cache.
     pub fn matters_to_a_rescue(&self) -> bool {
         let essence = |record: &BranchRecord| {
-            let report = record.check_in.as_ref().map(|(_, report)| report.clone());
+            // The WANs' figures differ at each check-in.
+            let report = record
+                .check_in
+                .clone()
+                .map(|(_, report)| HealthReport { wans: Vec::new(), ..report });
             (record.login.clone(), record.summons, record.carrier, record.dismissed.len(), report)
         };
         self.changed_alarms().next().is_some() || essence(&self.record) != essence(&self.stored)

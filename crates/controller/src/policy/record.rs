@@ -142,7 +142,19 @@ impl BranchRecord {
     }
 
     /// Records a check-in, and returns the report of the one before.
-    pub fn note_check_in(&mut self, now: WallTime, report: HealthReport) -> Option<HealthReport> {
+    pub fn note_check_in(
+        &mut self,
+        now: WallTime,
+        mut report: HealthReport,
+    ) -> Option<HealthReport> {
+        // A box forgets its WANs' last shells when vsup restarts.
+        for wan in &mut report.wans {
+            let known = self.check_in.as_ref().and_then(|(time, last)| {
+                let last = last.wans.iter().find(|last| last.wan == wan.wan)?;
+                Some(last.shell_seconds_ago?.saturating_add(now.seconds_since(*time)))
+            });
+            wan.shell_seconds_ago = wan.shell_seconds_ago.or(known);
+        }
         let goes_on = |series: &&mut Series| {
             series.login == report.login && now <= series.last + report.interval.0.mul_f64(1.5)
         };
@@ -202,10 +214,13 @@ impl BranchRecord {
     }
 
     /// The last check-in's report, if it is at most `INTERVALS` check-in intervals old. The
-    /// interval is the shorter of the one that the branch reported and the config's `interval`.
+    /// interval is the shorter of the one that the branch reported and the config's `interval`,
+    /// unless the branch has stretched its own.
     fn recent_check_in(&self, now: WallTime, interval: Option<Interval>) -> Option<&HealthReport> {
         let (time, report) = self.check_in.as_ref()?;
-        let interval = interval.map_or(report.interval, |own| own.min(report.interval));
+        let interval = interval
+            .filter(|_| !report.is_stretched)
+            .map_or(report.interval, |own| own.min(report.interval));
         (now <= *time + interval.0 * INTERVALS).then_some(report)
     }
 }

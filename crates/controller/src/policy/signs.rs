@@ -2,7 +2,7 @@
 //! tunnels, and what each changes in the branch's record and alarms.
 
 use serde::{Deserialize, Serialize};
-use vsup_model::alarm::Posted;
+use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Posted};
 use vsup_model::check_in::{CheckIn, Summons};
 use vsup_model::route::Carrier;
 use vsup_model::time::{Interval, WallTime};
@@ -55,6 +55,8 @@ pub struct Outcome {
     /// Whether the branch reported something new, and not just a repeated event or an unchanged
     /// check-in.
     pub is_news: bool,
+    /// Whether the alarm now has the state that the event gives it.
+    pub is_kept: bool,
     /// An operator's pending request that the branch open a tunnel, to send back in the reply.
     pub summons: Option<Summons>,
 }
@@ -143,11 +145,15 @@ pub fn take_event(
     if !ledger.record.has_room_for(posted.event.alarm) {
         return Outcome::refused(Refusal::TooManyAlarms);
     }
+    let AlarmEvent { alarm, state, .. } = posted.event;
     let update = ledger.take(cx, posted.event, timing);
     if let (Update::Alarm, Some(line)) = (&update, ledger.history.last_mut()) {
         line.output = posted.output;
     }
-    Outcome { is_news: update != Update::None, ..Outcome::default() }
+    // A rollback that an operator has cleared stays so, however often it is sent.
+    let is_kept = ledger.record.raised(alarm).is_some() == (state == AlarmState::Raised)
+        || alarm == Alarm::RolledBack;
+    Outcome { is_news: update != Update::None, is_kept, ..Outcome::default() }
 }
 
 /// Applies an event that a branch has sent about itself. The event first gets the branch's enrolled

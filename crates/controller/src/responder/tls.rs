@@ -42,6 +42,8 @@ const MAX_STRANGERS: usize = 512;
 /// How long a TLS caller has to start sending IKE. This is enough even over a satellite link.
 const GREETING_TIME: Duration = Duration::from_secs(3);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(15);
+/// The further time for a caller that has begun IKE, whose round trip may take seconds.
+const SLOW_HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 const HANDSHAKE_PACKETS: usize = 64;
 
 const QUEUED_PACKETS: usize = 256;
@@ -231,6 +233,11 @@ impl Server {
     /// closed, whether it never opened a tunnel, or its branch was revoked or has fallen silent.
     async fn lacks_tunnel(&self, stand_in: SocketAddr) {
         sleep(HANDSHAKE_TIME).await;
+        let speaks_ike =
+            self.callers().borrow().get(&stand_in).is_some_and(|own| own.packets.is_some());
+        if speaks_ike && !self.has_tunnel(stand_in) {
+            sleep(SLOW_HANDSHAKE_TIME).await;
+        }
         while self.has_tunnel(stand_in) {
             sleep(HANDSHAKE_TIME).await;
         }

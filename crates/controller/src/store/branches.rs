@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use vsup_model::label::{LabelName, Labels, folded};
 use vsup_model::name::Label;
-use vsup_model::snapshot::{Identity, Psk, Wan};
+use vsup_model::snapshot::{Identity, Psk};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
+use vsup_model::wan::Wan;
 
 use super::fleet;
 use super::sql::{Damaged, Tx};

@@ -34,8 +34,12 @@ pub fn save(tx: &Tx, ledgers: &[Ledger]) -> Result<()> {
             None if verdict == "blocked" => URGENCY_BLOCKED,
             None => URGENCY_NONE,
         };
-        let proven_at = checked_in_at.unwrap_or_default();
         let proof_lasts = report.as_ref().map(|report| report.interval.0 * INTERVALS);
+        let proof_ends_at = checked_in_at.unwrap_or_default() + proof_lasts.unwrap_or_default();
+        // A list also wants `proven_at` within the config's intervals, which a stretched one outlasts.
+        let is_stretched = report.as_ref().is_some_and(|report| report.is_stretched);
+        let proven_at =
+            if is_stretched { proof_ends_at } else { checked_in_at.unwrap_or_default() };
         let version = report.map(|report| report.version).unwrap_or_default();
         (
             subject.id,
@@ -47,7 +51,7 @@ pub fn save(tx: &Tx, ledgers: &[Ledger]) -> Result<()> {
             record.raised(Alarm::RescueNotReady).is_some(),
             verdict,
             proven_at,
-            proven_at + proof_lasts.unwrap_or_default(),
+            proof_ends_at,
             record.last_seen.unwrap_or_default(),
             version.clone(),
             version_key(&version),

@@ -59,6 +59,7 @@ impl State {
             Alarm::AuthFailed => ("Wrong key", "wary"),
             Alarm::RescueNotReady => ("Rescue not ready", "wary"),
             Alarm::RolledBack => ("Rolled back", "wary"),
+            Alarm::WanFailed => ("WAN failed", "wary"),
             Alarm::Unknown(_) => ("Alarm", "wary"),
         };
         Self { word, tone }

@@ -25,15 +25,10 @@ pub fn wall() -> WallTime {
     WallTime(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-pub fn is_plausible(time: WallTime) -> bool {
-    const START_OF_2026: WallTime = WallTime(1_767_225_600_000);
-    time >= START_OF_2026
-}
-
 /// Returns a warning if the wall clock shows a time before 2026, which must be wrong.
 pub fn warning() -> Option<String> {
     let now = wall();
-    (!is_plausible(now)).then(|| format!("the clock says {now}; times shown and sent are wrong"))
+    now.is_implausible().then(|| format!("the clock says {now}; times shown and sent are wrong"))
 }
 
 pub fn boot_id() -> String {

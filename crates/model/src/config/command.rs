@@ -55,3 +55,9 @@ impl<'de> Deserialize<'de> for Command {
         input.deserialize_any(Read)
     }
 }
+
+impl serde::Serialize for Command {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(std::iter::once(&self.program).chain(&self.arguments))
+    }
+}

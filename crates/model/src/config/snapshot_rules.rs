@@ -6,7 +6,8 @@ use std::path::Path;
 use super::input::{self, InvalidFile};
 use super::yaml::Mistake;
 use crate::endpoint::{HttpUrl, Subnet};
-use crate::snapshot::{Credential, Psk, Snapshot, Wan, WanAddress};
+use crate::snapshot::{Credential, Psk, Snapshot};
+use crate::wan::{Account, Wan, WanAddress};
 
 pub const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
 /// The maximum number of controllers, or of WANs, in a snapshot. With more, trying every route once
@@ -38,8 +39,14 @@ pub fn check_wan(wan: &Wan) -> Result<(), Mistake> {
     if wan.vlan.is_some_and(|vlan| !(1..=4094).contains(&vlan)) {
         return Err(Mistake::new("write a number from 1 to 4094").at("vlan"));
     }
-    let fix = match (wan.address, wan.gateway) {
-        (WanAddress::Dhcp, Some(gateway)) if gateway.is_ipv6() => "DHCP is for IPv4; remove it",
+    if wan.accounts().any(Account::is_masked) {
+        return Err(Mistake::new("its password is masked; fill in the real one"));
+    }
+    let fix = match (&wan.address, wan.gateway) {
+        (WanAddress::Dhcp, Some(gateway)) if gateway.is_ipv6() => {
+            "an IPv6 router announces itself; remove it"
+        }
+        (WanAddress::Pppoe(_), Some(_)) => "a PPPoE session has no gateway; remove it",
         (WanAddress::Static(own), Some(gateway)) if own.addr().is_ipv4() != gateway.is_ipv4() => {
             "address and gateway must both be IPv4, or both IPv6"
         }

@@ -17,6 +17,8 @@ use crate::rounds::Tunnel;
 
 const CAPACITY: usize = 64;
 const SILENT_RESENDS: u32 = 3;
+/// How often active alarms are re-sent to a controller that says that it keeps them.
+const RESEND_KEPT_EVERY: Duration = Duration::from_secs(5 * 60);
 /// How long a controller may fail to accept alarms before the branch tries another. It is longer
 /// than a controller's restart.
 const FAILING_LIMIT: Duration = Duration::from_secs(30);
@@ -93,6 +95,9 @@ struct Connection {
     was_heard: bool,
     /// Since when the controller has accepted no alarm, although the tunnel works.
     failing_since: Option<Moment>,
+    resent_at: Moment,
+    /// Whether the controller keeps each alarm that it was sent since `resent_at`, if it was sent any.
+    keeps_alarms: Option<bool>,
 }
 
 impl Alarms {
@@ -205,6 +210,8 @@ impl Alarms {
                 unanswered_rounds: 0,
                 was_heard: false,
                 failing_since: None,
+                resent_at: Moment::default(),
+                keeps_alarms: None,
             });
         }
         for (alarm, event) in &self.active {
@@ -224,6 +231,12 @@ impl Alarms {
         if let Some(connection) = &mut self.connection {
             connection.unanswered_rounds = 0;
             connection.was_heard = true;
+        }
+    }
+
+    pub fn note_kept(&mut self, is_kept: bool) {
+        if let Some(connection) = &mut self.connection {
+            *connection.keeps_alarms.get_or_insert(true) &= is_kept;
         }
     }
 
@@ -281,8 +294,12 @@ impl Alarms {
         let watched =
             if told.is_empty() { queue.undelivered().values().next().cloned() } else { None };
         let active = self.active.values().filter(|event| told.contains(&event.alarm));
-        if queue.repeat(cx, active.chain(&watched)) {
+        let may_resend = connection.keeps_alarms != Some(true)
+            || cx.reached(connection.resent_at + RESEND_KEPT_EVERY);
+        if may_resend && queue.repeat(cx, active.chain(&watched)) {
             connection.unanswered_rounds += 1;
+            connection.resent_at = cx.now;
+            connection.keeps_alarms = None;
         }
         if let Some(event) = queue.next(cx) {
             let to = Destination::Controller(connection.controller.clone());

@@ -8,7 +8,7 @@ use std::time::Duration;
 use vsup_model::alarm::Delivery;
 use vsup_model::check_in::Answer;
 use vsup_model::login::Trial;
-use vsup_model::route::{Step, StepError};
+use vsup_model::route::{Refusal, Step, StepError};
 use vsup_model::time::Moment;
 
 use super::alarms::{Alarms, Destination};
@@ -18,6 +18,8 @@ use crate::rounds::{AttemptId, Tunnel};
 /// How long a call keeps trying while WAN setup fails. A healthy link can need more than one round
 /// of attempts to negotiate and get its DHCP lease.
 const WAN_TIMEOUT: Duration = Duration::from_secs(15);
+/// The same for a modem, a Wi-Fi link or a PPPoE session that is still connecting.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Errand {
@@ -99,7 +101,7 @@ impl Call {
             (Stage::Failed(failure), _) => Progress::Failed(failure.clone()),
             (Stage::BetweenErrands(_), _) if self.errands.is_empty() => Progress::Done,
             (Stage::Connecting { since }, None) => match why_no_tunnel {
-                Some(failure) if failure.step != Step::Wan || cx.reached(*since + WAN_TIMEOUT) => {
+                Some(failure) if cx.reached(*since + patience_for(&failure)) => {
                     Progress::Failed(failure)
                 }
                 Some(_) | None => Progress::Pending,
@@ -190,5 +192,13 @@ impl Call {
         };
         self.stage = Stage::Awaiting(tunnel.id, awaited);
         progress
+    }
+}
+
+fn patience_for(failure: &StepError) -> Duration {
+    match failure {
+        StepError { refusal: Some(Refusal::Dialling), .. } => DIAL_TIMEOUT,
+        StepError { step: Step::Wan, .. } => WAN_TIMEOUT,
+        StepError { .. } => Duration::ZERO,
     }
 }

@@ -15,7 +15,7 @@ use vsup_model::time::{Interval, Moment};
 
 use super::call::Call;
 use super::patience::Patience;
-use crate::rounds::Tunnel;
+use crate::rounds::{AttemptId, Tunnel, WanChoice};
 
 /// The first check-in after vsup starts is at a random time within this period, so that branches do
 /// not all call at once after a regional power cut.
@@ -73,6 +73,22 @@ pub struct Cycle {
     /// The controllers that are still to be called, with the present one first.
     pub calls: VecDeque<ControllerKey>,
     pub stage: Stage,
+    /// The metered WANs that this cycle may not use.
+    pub withheld: Vec<String>,
+    /// The WAN that this cycle has yet to prove.
+    pub turn: Option<WanTurn>,
+    /// The tunnel in which the turn has failed. The next call needs another.
+    pub failed_tunnel: Option<AttemptId>,
+}
+
+#[derive(Clone, Debug)]
+pub struct WanTurn {
+    pub wan: String,
+    pub failure: Option<String>,
+    /// Whether the WAN has failed to reach the controller that is being called.
+    pub has_failed_here: bool,
+    /// Whether another WAN has reached a controller that this one could not.
+    pub is_to_blame: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -186,6 +202,26 @@ impl CheckIns {
 }
 
 impl Cycle {
+    /// Whether the present call may use only the WAN whose turn it is.
+    pub fn is_turn(&self) -> bool {
+        matches!(self.wans(), WanChoice::Only(_))
+    }
+
+    pub fn wans(&self) -> WanChoice {
+        match &self.turn {
+            Some(turn) if !turn.has_failed_here => WanChoice::Only(turn.wan.clone()),
+            Some(_) | None => WanChoice::Except(self.withheld.clone()),
+        }
+    }
+
+    /// Ends the present call, and returns its controller.
+    pub fn end_call(&mut self) -> Option<ControllerKey> {
+        if let Some(turn) = &mut self.turn {
+            turn.has_failed_here = false;
+        }
+        self.calls.pop_front()
+    }
+
     /// Whether the check-in's present call can use `tunnel`. The tunnel must lead to the controller
     /// being called and, if a new snapshot is on trial, must have been opened with that snapshot.
     pub fn fits(&self, tunnel: &Tunnel) -> bool {
@@ -193,7 +229,9 @@ impl Cycle {
             Purpose::Trial(update) => update.snapshot == tunnel.route.snapshot,
             Purpose::Report { .. } => true,
         };
-        has_keys && self.calls.front() == Some(&tunnel.route.controller.key())
+        has_keys
+            && self.failed_tunnel != Some(tunnel.id)
+            && self.calls.front() == Some(&tunnel.route.controller.key())
     }
 }
 

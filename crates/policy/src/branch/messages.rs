@@ -40,13 +40,16 @@ pub enum Event {
     Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
-    /// Progress of one attempt to open a tunnel. This variant and the next four are converted from
+    /// Progress of one attempt to open a tunnel. This variant and the next five are converted from
     /// an [`InitiatorReport`], which comes from the task that opens and closes tunnels.
     Tunnel(AttemptId, TunnelEvent),
     Disconnected,
     NetworkGrew,
     WanReady,
     Ports(Box<Ports>),
+    Traffic(String, u64),
+    /// Whether the controller has said that it holds the alarm whose delivery ends next.
+    AlarmKept(bool),
     Delivered {
         to: Destination,
         id: String,
@@ -225,6 +228,7 @@ impl From<InitiatorReport> for Event {
             InitiatorReport::NetworkGrew => Self::NetworkGrew,
             InitiatorReport::WanReady => Self::WanReady,
             InitiatorReport::Ports(ports) => Self::Ports(ports),
+            InitiatorReport::Traffic(wan, bytes) => Self::Traffic(wan, bytes),
         }
     }
 }

@@ -8,10 +8,12 @@ mod connections;
 mod drill;
 mod maintenance;
 mod messages;
+mod meter;
 mod patience;
 mod services;
 mod supervisor;
 mod turns;
+mod wans;
 mod window;
 
 pub use check_in::Update;

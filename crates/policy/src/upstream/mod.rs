@@ -50,7 +50,8 @@ pub struct Upstream {
 impl Upstream {
     pub fn handle(&mut self, cx: &mut Context<Action>, event: Event) {
         match event {
-            Event::Tick | Event::Initiator(InitiatorReport::WanReady) => {}
+            Event::Tick
+            | Event::Initiator(InitiatorReport::WanReady | InitiatorReport::Traffic(..)) => {}
             Event::Initiator(InitiatorReport::Ports(ports)) => {
                 self.rounds.set_ports(cx.now, *ports)
             }

@@ -101,7 +101,7 @@ fn message(event: &AlarmEvent) -> Message {
     let probable_cause = match event.alarm {
         Alarm::Maintenance => "softwareError",
         Alarm::RescueFailed | Alarm::CutOff => "connectionEstablishmentError",
-        Alarm::RescueNotReady => "lossOfRedundancy",
+        Alarm::RescueNotReady | Alarm::WanFailed => "lossOfRedundancy",
         Alarm::Silent => "lossOfSignal",
         Alarm::Duplicate => "duplicateInformation",
         Alarm::AuthFailed => "authenticationFailure",

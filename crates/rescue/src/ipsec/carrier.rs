@@ -1,6 +1,8 @@
 //! Carries IKE and ESP to a controller, over UDP or TLS.
 
+use std::net::SocketAddr;
 use std::num::NonZeroU16;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,10 +11,12 @@ use tokio::time::{Instant, sleep_until};
 use vsup_model::endpoint::HostPort;
 use vsup_model::route;
 use vsup_model::route::Way;
+use vsup_model::wan::Proxy;
 
 use super::stream::Framed;
 use super::swanctl::Ends;
 use crate::net::{Stream, http, tls};
+use crate::wan::gauge::Gauge;
 use crate::wan::path::Path;
 use crate::wan::tcp;
 use crate::wan::udp::Udp;
@@ -38,7 +42,7 @@ pub enum Transport {
     Udp(u16),
     Tls {
         controller: HostPort,
-        proxy: Option<HostPort>,
+        proxy: Option<Proxy>,
     },
 }
 
@@ -57,7 +61,7 @@ impl Transport {
         NonZeroU16::new(self.port()).filter(|port| port.get() != IKE_PORT)
     }
 
-    pub fn proxy(&self) -> Option<&HostPort> {
+    pub fn proxy(&self) -> Option<&Proxy> {
         match self {
             Self::Udp(_) => None,
             Self::Tls { proxy, .. } => proxy.as_ref(),
@@ -80,20 +84,27 @@ pub enum Carrier {
 }
 
 impl Carrier {
-    pub async fn open(Candidate { path, transport }: &Candidate) -> Result<Self> {
+    pub async fn open(
+        Candidate { path, transport }: &Candidate,
+        gauge: &Rc<Gauge>,
+    ) -> Result<Self> {
         let Transport::Tls { controller, proxy } = transport else {
-            return Ok(Self::Udp(Udp::open(*path).context("cannot open a socket")?.into()));
+            return Ok(Self::Udp(
+                Udp::open(*path, gauge.clone()).context("cannot open a socket")?.into(),
+            ));
         };
         let first_hop = || match proxy {
             Some(proxy) => format!("the proxy {proxy}"),
             None => format!("TLS port {}", controller.port),
         };
-        let port = proxy.as_ref().unwrap_or(controller).port;
-        let mut stream = tcp::connect(*path, port).await.with_context(first_hop)?;
-        if proxy.is_some() {
-            http::connect_through(&mut stream, controller).await.with_context(first_hop)?;
+        let port = first_port(controller, proxy.as_ref());
+        let mut stream = tcp::connect(*path, port, gauge.clone()).await.with_context(first_hop)?;
+        if let Some(proxy) = proxy {
+            let connecting = http::connect_through(&mut stream, controller, proxy.account.as_ref());
+            gauge.time(connecting).await.with_context(first_hop)?;
         }
-        let stream = tls::connect(stream, &controller.host).await.context("TLS failed")?;
+        let stream =
+            gauge.time(tls::connect(stream, &controller.host)).await.context("TLS failed")?;
         Ok(Self::Tls(Framed::originate(Box::new(stream)), path.first))
     }
 
@@ -124,21 +135,33 @@ impl Carrier {
     }
 }
 
+fn first_port(controller: &HostPort, proxy: Option<&Proxy>) -> u16 {
+    proxy.map_or(controller.port, |proxy| proxy.address.port)
+}
+
 impl Candidate {
+    /// The far end of the TCP connection, if that bypasses the box's stack.
+    pub fn tcp_beside(&self) -> Option<SocketAddr> {
+        let Transport::Tls { controller, proxy } = &self.transport else { return None };
+        let port = first_port(controller, proxy.as_ref());
+        (self.path.first == Way::Beside).then_some(SocketAddr::new(self.path.remote, port))
+    }
+
     pub fn ends(&self) -> Ends {
         Ends { local: self.path.local, remote: self.path.remote }
     }
 
     /// Sends IKE probes until the controller answers. Returns the [`Way`] that worked: through the
     /// box's network stack, or bypassing it with a packet socket.
-    pub async fn probe(&self) -> Result<Way> {
-        let mut carrier = Carrier::open(self).await?;
+    pub async fn probe(&self, gauge: &Rc<Gauge>) -> Result<Way> {
+        let mut carrier = Carrier::open(self, gauge).await?;
         let port = self.transport.port();
         let marker = if port == IKE_PORT { &[][..] } else { &NON_ESP_MARKER };
         let start = [marker, &fastrand::u64(1..).to_be_bytes()].concat();
         let request = [&start[..], &probe_after_spi()].concat();
         // Back off between resends, since a silent controller may be busy with many branches.
-        let mut due = Instant::now();
+        let asked = Instant::now();
+        let mut due = asked;
         let mut wait = RESEND_PROBE_AFTER;
         loop {
             tokio::select! {
@@ -150,6 +173,7 @@ impl Candidate {
                 received = carrier.receive() => {
                     let (_, reply) = received?;
                     if reply.starts_with(&start) && reply != request {
+                        gauge.answered(asked);
                         return Ok(carrier.way());
                     }
                 }

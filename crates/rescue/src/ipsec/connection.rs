@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use vsup_host::sys::clock;
 use vsup_model::route::{Step, StepError};
 use vsup_model::snapshot::Credential;
@@ -18,6 +18,7 @@ use super::settings::Section;
 use super::swanctl::{CHILD, CONNECTION, Swanctl};
 use super::vici::Vici;
 use super::{diagnosis, sa};
+use crate::wan::gauge::Gauge;
 
 const MAX_LOG_LINES: usize = 256;
 
@@ -36,8 +37,9 @@ pub async fn initiate(
     charon: &mut Charon,
     swanctl: &Swanctl,
     credential: &Credential,
-    deadline: Instant,
+    out_of_time: impl Future<Output = ()>,
     progress: &watch::Sender<Progress>,
+    gauge: &Gauge,
 ) -> Result<(), StepError> {
     let loaded = async {
         let mut vici = charon.connect().await?;
@@ -47,10 +49,13 @@ pub async fn initiate(
     let mut vici = loaded.await.map_err(|error| Step::Charon.failed(error))?;
 
     let mut log = Vec::new();
+    let asked = Instant::now();
     let note = |event: Section| {
         let line = event.text("msg").unwrap_or_default();
         if line.starts_with(diagnosis::RECEIVED) {
-            progress.send_replace(Progress::Answered);
+            if progress.send_replace(Progress::Answered) != Progress::Answered {
+                gauge.answered(asked);
+            }
         } else if line.starts_with("sending packet") && *progress.borrow() == Progress::Starting {
             progress.send_replace(Progress::Sent);
         }
@@ -63,11 +68,12 @@ pub async fn initiate(
     tokio::select! {
         biased;
         exit = charon.child.wait() => return Err(Step::Charon.failed(format!("charon ended: {exit}"))),
-        outcome = timeout_at(deadline, vici.streamed("initiate", &request, note)) => {
-            if let Ok(Ok(_)) = outcome {
+        outcome = vici.streamed("initiate", &request, note) => {
+            if outcome.is_ok() {
                 return Ok(());
             }
         }
+        () = out_of_time => {}
     }
     Err(diagnosis::of(&log, credential, clock::wall()))
 }

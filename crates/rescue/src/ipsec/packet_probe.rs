@@ -42,30 +42,68 @@ const CONTROLLERS_REFUSAL: &[u8] = b"use POST\n";
 pub enum Finding {
     Carried,
     Dropped,
-    /// The probe was inconclusive, for example because small packets got no answer either.
+    /// The controller's `alarm_url` does not answer even small packets.
+    Mute,
+    /// The probe was inconclusive, for example because the far side answers nothing.
     Unknown,
 }
 
-pub async fn probe(end: TunnelEnd<'_>, controller: &Controller) -> Finding {
+/// The limit on one small exchange, which by HTTP takes two round trips.
+fn small_timeout(round_trip: Duration) -> Duration {
+    SMALL_TIMEOUT + 3 * round_trip
+}
+
+/// Whether the host at the controller's `alarm_url` answers a connection, if only by refusing it.
+/// This takes a tenth of the bytes of a probe.
+pub async fn is_answered(end: TunnelEnd<'_>, intake: SocketAddr, round_trip: Duration) -> bool {
+    match timeout(small_timeout(round_trip), end.connect(intake)).await {
+        // Close with a reset, so that the controller does not treat the connection as an HTTP
+        // request.
+        Ok(Ok(stream)) => _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO)),
+        Ok(Err(_)) => {}
+        Err(_) => return false,
+    }
+    true
+}
+
+pub async fn probe(end: TunnelEnd<'_>, controller: &Controller, round_trip: Duration) -> Finding {
     let url = controller.alarm_url.as_ref();
     let intake = url.and_then(HttpUrl::socket);
     let first_host = || controller.subnets.first()?.0.hosts().next();
     let host = intake.map(|intake| intake.ip()).or_else(first_host);
-    if let Some(ping) = host.and_then(|host| Ping::open(end, host).ok())
-        && ping.is_answered(end, intake).await
-    {
-        return compare(&Echo::Ping(ping)).await;
-    }
-    match url {
-        Some(url) => compare(&Echo::Http(Http { end, url, is_controller: false.into() })).await,
-        None => Finding::Unknown,
-    }
+    let Some(host) = host else { return Finding::Unknown };
+    let by_ping = async {
+        let ping = Ping::open(end, host, round_trip).ok()?;
+        ping.exchange(PacketSize::Small).await.ok().map(|()| ping)
+    };
+    // To decide sooner than by a timeout that pings are blocked, also connect to the alarm port.
+    let by_connection = async {
+        sleep(PING_HEAD_START).await;
+        match url.zip(intake) {
+            Some((url, intake)) => {
+                is_answered(end, intake, round_trip).await.then_some(url).ok_or(Finding::Mute)
+            }
+            None => {
+                sleep(small_timeout(round_trip)).await;
+                Err(Finding::Unknown)
+            }
+        }
+    };
+    let echo = tokio::select! {
+        biased;
+        Some(ping) = by_ping => Echo::Ping(ping),
+        answered = by_connection => match answered {
+            Ok(url) => Echo::Http(Http { end, url, is_controller: false.into() }),
+            Err(finding) => return finding,
+        },
+    };
+    compare(&echo, round_trip).await
 }
 
-async fn compare(echo: &Echo<'_>) -> Finding {
+async fn compare(echo: &Echo<'_>, round_trip: Duration) -> Finding {
     let time_small = async || {
         let began = Instant::now();
-        timeout(SMALL_TIMEOUT, echo.exchange(PacketSize::Small)).await.ok()?.ok()?;
+        timeout(small_timeout(round_trip), echo.exchange(PacketSize::Small)).await.ok()?.ok()?;
         Some(began.elapsed())
     };
     let Some(mut small_took) = time_small().await else { return Finding::Unknown };
@@ -106,6 +144,7 @@ struct Ping {
     socket: UdpSocket,
     is_ipv4: bool,
     id: u16,
+    again_after: Duration,
     /// Whether any full-size ping has been answered, even after the wait for that answer timed out.
     has_full_answer: Cell<bool>,
 }
@@ -115,7 +154,7 @@ impl Ping {
     const ICMPV6_REPLY: u8 = 129;
     const ICMPV4_REPLY: u8 = 0;
 
-    fn open(end: TunnelEnd, host: IpAddr) -> Result<Self> {
+    fn open(end: TunnelEnd, host: IpAddr, round_trip: Duration) -> Result<Self> {
         let protocol = if host.is_ipv4() { Protocol::ICMPV4 } else { Protocol::ICMPV6 };
         let socket = end.socket(Type::RAW, protocol)?;
         match host {
@@ -127,28 +166,9 @@ impl Ping {
             socket: UdpSocket::from_std(socket.into())?,
             is_ipv4: host.is_ipv4(),
             id: fastrand::u16(..),
+            again_after: PING_AGAIN_AFTER.max(round_trip / 2),
             has_full_answer: false.into(),
         })
-    }
-
-    /// Whether the host answers a ping. To decide sooner than by a timeout, this also connects to
-    /// the controller's alarm port, `intake`, shortly after the ping. If that connection succeeds
-    /// before the ping's reply arrives, the ping counts as unanswered.
-    async fn is_answered(&self, end: TunnelEnd<'_>, intake: Option<SocketAddr>) -> bool {
-        let overtaken = async {
-            let Some(intake) = intake else { return std::future::pending().await };
-            sleep(PING_HEAD_START).await;
-            if let Ok(stream) = end.connect(intake).await {
-                // Close with a reset, so that the controller does not treat the connection as an
-                // HTTP request.
-                let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
-            }
-        };
-        tokio::select! {
-            biased;
-            answer = self.exchange(PacketSize::Small) => answer.is_ok(),
-            _ = timeout(SMALL_TIMEOUT, overtaken) => false,
-        }
     }
 
     /// Sends a ping of this size, and repeats it until it is answered. The caller must set a
@@ -157,7 +177,7 @@ impl Ping {
         let request = self.request(size);
         while !(size == PacketSize::Full && self.has_full_answer.get()) {
             self.socket.send(&request).await?;
-            if let Ok(answer) = timeout(PING_AGAIN_AFTER, self.answer_of(request.len())).await {
+            if let Ok(answer) = timeout(self.again_after, self.answer_of(request.len())).await {
                 return answer;
             }
         }

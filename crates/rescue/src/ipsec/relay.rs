@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,11 +11,13 @@ use futures_util::future::select_all;
 use serde::{Deserialize, Serialize};
 use tokio::net::UdpSocket;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep_until};
 use vsup_host::process::helper::Job;
 use vsup_model::route::Way;
 
 use super::carrier::{Candidate, Carrier, IKE_PORT, NAT_T_PORT, NON_ESP_MARKER};
 use crate::net::namespace::Namespace;
+use crate::wan::gauge::Gauge;
 use crate::wan::udp;
 
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -24,6 +27,7 @@ const REMEMBERED: usize = 32;
 /// How long the relay keeps reading the TLS stream before it exits. The stream writes its queued
 /// packets only while it is being read, so this sends charon's last packets.
 const FLUSH_TIME: Duration = Duration::from_millis(50);
+const COUNT_EVERY: Duration = Duration::from_secs(10);
 
 /// The settings of the relay process: the path and transport by which it reaches the controller.
 /// The process gets the rescue namespace as its standard input.
@@ -38,14 +42,31 @@ struct Port {
     charon: Option<SocketAddr>,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Report {
+    /// Whether the packets leave through the box's network stack or through a packet socket. It
+    /// comes once when the relay is ready, and again at each change.
+    Way(Way),
+    /// The bytes of IP that have passed since the last such report.
+    Bytes(u64),
+}
+
 impl Job for Relay {
     const NAME: &str = "vsup-relay";
     const VARIABLE: &str = "VSUP_RELAY";
-    /// The relay reports whether its packets leave through the box's network stack or through a
-    /// packet socket, once when it is ready and again at each change.
-    type Report = Way;
+    type Report = Report;
 
     async fn run(self) -> Result<()> {
+        let gauge = Rc::default();
+        let outcome = self.relay(&gauge).await;
+        Self::report(Report::Bytes(gauge.take_bytes()));
+        outcome
+    }
+}
+
+impl Relay {
+    async fn relay(&self, gauge: &Rc<Gauge>) -> Result<()> {
         let namespace = Namespace::open("/proc/self/fd/0").context("there is no namespace")?;
         let mut ports = Vec::new();
         let first = self.0.transport.port();
@@ -53,20 +74,26 @@ impl Job for Relay {
             let socket = namespace.run(UdpSocket::bind((ADDRESS, number))).await?;
             ports.push(Port { number, socket, charon: None });
         }
-        let mut carrier = Carrier::open(&self.0).await?;
+        let mut carrier = Carrier::open(&self.0, gauge).await?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut reported = None;
         let mut sent = VecDeque::new();
+        let mut count_at = Instant::now() + COUNT_EVERY;
         let mut buffer = vec![0; 1 << 16];
         loop {
             let way = carrier.way();
             if reported != Some(way) {
                 reported = Some(way);
-                Self::report(way);
+                Self::report(Report::Way(way));
             }
             let readable = select_all(ports.iter().map(|port| Box::pin(port.socket.readable())));
             let is_last_turn = tokio::select! {
                 _ = readable => false,
+                () = sleep_until(count_at), if gauge.has_bytes() => {
+                    Self::report(Report::Bytes(gauge.take_bytes()));
+                    count_at = Instant::now() + COUNT_EVERY;
+                    continue;
+                }
                 received = carrier.receive() => {
                     let (number, payload) = received?;
                     let port = ports.iter().find(|port| port.number == number);

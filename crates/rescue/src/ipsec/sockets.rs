@@ -9,6 +9,7 @@ use crate::wan::rescue_namespace::OWN_PORTS;
 const ESTABLISHED: u8 = 0x01;
 const SYN_RECEIVED: u8 = 0x03;
 const LISTEN: u8 = 0x0a;
+const STUCK_AFTER: u32 = 2;
 
 struct Socket {
     address: IpAddr,
@@ -68,6 +69,11 @@ impl Sockets {
             }
         }
         found
+    }
+
+    /// Whether a connection keeps sending data that does not arrive.
+    pub fn are_stuck(&self) -> bool {
+        self.all.iter().any(|socket| socket.retransmits >= STUCK_AFTER)
     }
 
     /// Whether TCP acknowledgements show that data sent into the tunnel arrives. Incoming packets

@@ -23,6 +23,7 @@ const SYSTEM: [&str; 6] = ["bin", "lib", "lib32", "lib64", "sbin", "usr"];
 const NEW_ROOTS: [&str; 2] = ["/root", "/sysroot"];
 const IN_KIT: &str = "vsup-in-kit";
 const IN_ROOT: &str = "vsup-in-root";
+const WITHOUT_ETC: &str = "vsup-without-etc";
 const NONE: Option<&str> = None;
 
 impl Kit {
@@ -39,8 +40,7 @@ impl Kit {
     fn mount_view(&self) -> Result<()> {
         let view = self.dir.join(MOUNT_POINT);
         let propagate = |path: &Path, how| mount(NONE, path, NONE, how, NONE);
-        unshare(CloneFlags::CLONE_NEWNS)?;
-        propagate(Path::new("/"), MsFlags::MS_REC | MsFlags::MS_SLAVE)?;
+        own_mounts()?;
         if self.is_in_initramfs() {
             for root in NEW_ROOTS {
                 let _ = umount2(root, MntFlags::MNT_DETACH);
@@ -84,6 +84,11 @@ pub fn in_root(root: &Path, program: &str) -> Command {
     Command::new("/proc/self/exe", &[IN_ROOT, &root.to_string_lossy(), program])
 }
 
+/// The command that runs the box's `program` with an empty `/etc`.
+pub fn without_etc(program: &str) -> Command {
+    Command::new("/proc/self/exe", &[WITHOUT_ETC, "/", program])
+}
+
 /// Hides the box's `/etc` in a view. Its `ld.so.cache`, `ld.so.preload` or `openssl.cnf` may be what
 /// has broken the box's programs.
 pub fn hide_etc() {
@@ -91,7 +96,7 @@ pub fn hide_etc() {
         mount(Some("vsup-kit"), "/etc", Some("tmpfs"), MsFlags::empty(), Some("mode=755,size=1m"));
 }
 
-/// If this process was started by [`Kit::command`] or [`in_root`], becomes the program that they
+/// If this process was started by [`Kit::command`], [`in_root`] or [`without_etc`], becomes the program that they
 /// name, and returns only on failure. In any other process, returns `Ok` at once.
 pub fn become_if_asked() -> Result<()> {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
@@ -101,11 +106,19 @@ pub fn become_if_asked() -> Result<()> {
         hide_etc();
     } else if job == IN_ROOT {
         enter_root(dir.as_ref())?;
+    } else if job == WITHOUT_ETC {
+        own_mounts().context("cannot hide /etc")?;
+        hide_etc();
     } else {
         return Ok(());
     }
     let error = std::process::Command::new(program).args(arguments).exec();
     Err(error).with_context(|| format!("cannot run {}", program.display()))
+}
+
+fn own_mounts() -> nix::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
 }
 
 fn enter_root(root: &Path) -> std::io::Result<()> {

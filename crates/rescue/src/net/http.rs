@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::{Certificate, Client, ClientBuilder};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::{Certificate, Client, ClientBuilder, StatusCode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use vsup_model::config::{MAX_BYTES, input};
 use vsup_model::endpoint::{HostPort, HttpUrl};
+use vsup_model::wan::Account;
 
 use super::Stream;
 
@@ -40,9 +42,16 @@ pub(super) fn builder() -> ClientBuilder {
 
 /// Asks the HTTP proxy at the other end of `stream` to connect the stream to `target`, with a
 /// CONNECT request.
-pub async fn connect_through(stream: &mut impl Stream, target: &HostPort) -> Result<()> {
+pub async fn connect_through(
+    stream: &mut impl Stream,
+    target: &HostPort,
+    account: Option<&Account>,
+) -> Result<()> {
     const MAX_HEAD_BYTES: usize = 8 << 10;
-    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
+    let basic = account.map(|account| BASE64_STANDARD.encode(account.reveal()));
+    let authorization = basic.map(|basic| format!("Proxy-Authorization: Basic {basic}\r\n"));
+    let authorization = authorization.unwrap_or_default();
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{authorization}\r\n");
     stream.write_all(request.as_bytes()).await?;
     // Read the proxy's response. This cannot swallow bytes from the target, since a TLS server
     // sends nothing before the client's hello.
@@ -52,11 +61,37 @@ pub async fn connect_through(stream: &mut impl Stream, target: &HostPort) -> Res
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut response = httparse::Response::new(&mut headers);
         if response.parse(&head).context("it does not speak HTTP")?.is_complete() {
-            let code = response.code.unwrap_or_default();
-            ensure!(code / 100 == 2, "it answered {}", reqwest::StatusCode::from_u16(code)?);
+            let status = StatusCode::from_u16(response.code.unwrap_or_default())?;
+            // Some proxies answer a wrong password with 401.
+            if matches!(
+                status,
+                StatusCode::PROXY_AUTHENTICATION_REQUIRED | StatusCode::UNAUTHORIZED
+            ) {
+                let advice = advice(account.is_some(), response.headers);
+                return Err(Unauthorized(status, advice).into());
+            }
+            ensure!(status.is_success(), "it answered {status}");
             return Ok(());
         }
         ensure!(head.len() <= MAX_HEAD_BYTES, "its answer is too long");
+    }
+}
+
+/// A proxy's demand for a password, or its refusal of one.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {0}: {1}")]
+pub struct Unauthorized(StatusCode, &'static str);
+
+fn advice(has_account: bool, headers: &[httparse::Header]) -> &'static str {
+    let offers =
+        headers.iter().filter(|header| header.name.eq_ignore_ascii_case("proxy-authenticate"));
+    let schemes = String::from_iter(offers.map(|header| String::from_utf8_lossy(header.value)));
+    if !schemes.is_empty() && !schemes.to_lowercase().contains("basic") {
+        "it does not take Basic, the only scheme that vsup speaks"
+    } else if has_account {
+        "it has refused the user or password"
+    } else {
+        "it wants a password; write the WAN's proxy as user:password@host:port"
     }
 }
 

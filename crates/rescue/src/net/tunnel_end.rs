@@ -59,7 +59,22 @@ impl TunnelEnd<'_> {
         url: Url,
         fill: &dyn Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
+        Self::request_on(self.connect_to(&url).await?, method, url, fill).await
+    }
+
+    pub async fn connect_to(&self, url: &Url) -> Result<TcpStream> {
         let target = *url.socket_addrs(|| None)?.first().context("the URL has no address")?;
+        Ok(self.connect(target).await?)
+    }
+
+    /// Like [`Self::request`], on a connection from [`Self::connect_to`].
+    pub async fn request_on(
+        stream: TcpStream,
+        method: Method,
+        url: Url,
+        fill: &dyn Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
+        let target = stream.peer_addr()?;
         let is_secure = url.scheme() == "https";
         let path = url[Position::BeforePath..Position::AfterQuery].parse()?;
         let host = url[Position::BeforeHost..Position::AfterPort].to_owned();
@@ -69,7 +84,7 @@ impl TunnelEnd<'_> {
         let mut request = request.map_err(http::cause)?;
         *request.uri_mut() = path;
 
-        let mut stream: Box<dyn Stream> = Box::new(self.connect(target).await?);
+        let mut stream: Box<dyn Stream> = Box::new(stream);
         if is_secure {
             let name = ServerName::from(target.ip());
             stream = Box::new(verifying_connector().await?.connect(name, stream).await?);

@@ -6,9 +6,10 @@ use serde::Serialize;
 use vsup_model::endpoint::{Host, Subnet};
 use vsup_model::login::Login;
 use vsup_model::name::Label;
-use vsup_model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot, Wan};
+use vsup_model::snapshot::{Credential, Identity, Proposals, Psk, Snapshot};
 use vsup_model::text::MASK;
 use vsup_model::time::{Interval, WallTime};
+use vsup_model::wan::Wan;
 
 #[derive(Serialize)]
 pub struct View {
@@ -124,7 +125,11 @@ impl View {
                 },
             },
             controllers: controllers.collect(),
-            wans: snapshot.wans.clone(),
+            wans: snapshot
+                .wans
+                .iter()
+                .map(|wan| if show_secrets { wan.clone() } else { wan.masked() })
+                .collect(),
             login: snapshot.login.clone(),
             check_in: snapshot.check_in,
             proposals: Some(snapshot.proposals.clone())

@@ -13,11 +13,10 @@ use vsup_model::config::{input, yaml};
 use vsup_model::endpoint::{Host, HttpUrl, Subnet};
 use vsup_model::login::Login;
 use vsup_model::name::Label;
-use vsup_model::snapshot::{
-    Controller, Credential, Identity, Origin, Proposals, Psk, Snapshot, Wan,
-};
+use vsup_model::snapshot::{Controller, Credential, Identity, Origin, Proposals, Psk, Snapshot};
 use vsup_model::text::{MASK, Secret};
 use vsup_model::time::Interval;
+use vsup_model::wan::Wan;
 
 use super::certificates;
 

@@ -19,6 +19,7 @@ use vsup_host::sys::fd;
 use super::frames;
 use super::frames::{Frame, Mac, Received};
 use super::path::NextHop;
+use super::uplink::is_link_local;
 
 /// How many packets may wait for the next hop's MAC. This is enough for the fragments of one IKE
 /// message.
@@ -81,9 +82,9 @@ impl BypassSocket {
         self.write(self.own().and_then(|own| frames::question(own, self.next_hop.address)));
     }
 
-    /// Waits for the next IP packet to this socket's address and port. Meanwhile, answers ARP and
-    /// neighbour discovery requests for that address, since the box's firewall may drop them. Safe
-    /// to cancel.
+    /// Waits for the next IP packet to this socket's address and port or, if that address is
+    /// link-local, for the next router advertisement. Meanwhile, answers ARP and neighbour discovery
+    /// requests for the address, since the box's firewall may drop them. Safe to cancel.
     pub async fn receive(&mut self) -> Vec<u8> {
         loop {
             let read = |socket: &OwnedFd| {
@@ -101,6 +102,9 @@ impl BypassSocket {
                 Some(Received::ForPort(to)) if to == self.local => {
                     return self.buffer[..length].to_vec();
                 }
+                Some(Received::RouterAdvertisement) if is_link_local(self.local.ip()) => {
+                    return self.buffer[..length].to_vec();
+                }
                 Some(Received::Question { from, wanted, mac }) => {
                     // Answer a request for this socket's address even if it does not come from the
                     // next hop's address, since a router may ask from any of its addresses.
@@ -110,7 +114,7 @@ impl BypassSocket {
                     self.learn(from, mac);
                 }
                 Some(Received::Answer { address, mac }) => self.learn(address, mac),
-                Some(Received::ForPort(_)) | None => {}
+                Some(Received::ForPort(_) | Received::RouterAdvertisement) | None => {}
             }
         }
     }
@@ -126,7 +130,7 @@ impl BypassSocket {
 
     /// The socket's own address and MAC. The MAC is read anew each time, since a bridge or a bond
     /// changes its MAC with its ports.
-    fn own(&self) -> Option<(IpAddr, Mac)> {
+    pub fn own(&self) -> Option<(IpAddr, Mac)> {
         // Read the address as a `SockaddrStorage`. The kernel leaves out the unused end of the
         // address, and reading it directly as a `LinkAddr` would fail on the short length.
         let name = socket::getsockname::<socket::SockaddrStorage>(self.socket.as_raw_fd()).ok()?;
@@ -138,7 +142,7 @@ impl BypassSocket {
     }
 
     /// Sends a frame. A frame that cannot be sent is dropped, as on any link.
-    fn write(&self, frame: Option<Frame>) {
+    pub fn write(&self, frame: Option<Frame>) {
         if let Some(Frame { protocol, to, bytes }) = frame
             && let Ok(to) = fd::link_address(self.next_hop.link, protocol.0, to)
         {
@@ -165,42 +169,50 @@ pub async fn answers(local: IpAddr, neighbour: NextHop) -> Option<bool> {
     Some(beside.next_hop_mac.is_some())
 }
 
-/// A BPF filter that keeps the box's other traffic off the socket. It passes ARP, neighbour
-/// discovery, and packets to `port`, if they are addressed to this host.
-fn filter(port: u16) -> [SockFilter; 20] {
+/// A BPF filter that keeps the box's other traffic off the socket. It passes ARP, neighbour and
+/// router discovery, and packets to `port`, if they are addressed to this host on this VLAN.
+fn filter(port: u16) -> [SockFilter; 24] {
     use libc::{
-        BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH,
-        BPF_RET, BPF_W,
+        BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD,
+        BPF_LDX, BPF_MSH, BPF_RET, BPF_W,
     };
-    const ACCEPT: u8 = 18;
-    const DROP: u8 = 19;
+    const ACCEPT: u8 = 22;
+    const DROP: u8 = 23;
+    const VLAN_ID: i32 = 0xfff;
+    const ROUTER_ADVERTISEMENT: i32 = 134;
+    const NEIGHBOUR_ADVERTISEMENT: i32 = 136;
     let op = |code: u32, value: u32| SockFilter::new(code as u16, 0, 0, value);
     let ancillary = |field: i32| op(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + field) as u32);
     let jump = |at: u8, test: u32, value: i32, yes: u8, no: u8| {
         SockFilter::new((BPF_JMP | test) as u16, yes - at - 1, no - at - 1, value as u32)
     };
     [
+        // A port's socket also gets the frames of each VLAN on that port, with the tag set aside.
+        ancillary(libc::SKF_AD_VLAN_TAG_PRESENT),
+        jump(1, BPF_JEQ, 0, 4, 2),
+        ancillary(libc::SKF_AD_VLAN_TAG),
+        jump(3, BPF_JSET, VLAN_ID, DROP, 4),
         ancillary(libc::SKF_AD_PKTTYPE),
-        jump(1, BPF_JGT, libc::PACKET_MULTICAST.into(), DROP, 2),
+        jump(5, BPF_JGT, libc::PACKET_MULTICAST.into(), DROP, 6),
         ancillary(libc::SKF_AD_PROTOCOL),
-        jump(3, BPF_JEQ, libc::ETH_P_ARP, ACCEPT, 4),
-        jump(4, BPF_JEQ, libc::ETH_P_IP, 5, 8),
+        jump(7, BPF_JEQ, libc::ETH_P_ARP, ACCEPT, 8),
+        jump(8, BPF_JEQ, libc::ETH_P_IP, 9, 12),
         // For IPv4, load the length of the IP header, and then the destination port that follows
         // it.
         op(BPF_LDX | BPF_B | BPF_MSH, 0),
         op(BPF_LD | BPF_H | BPF_IND, 2),
-        jump(7, BPF_JEQ, port.into(), ACCEPT, DROP),
-        jump(8, BPF_JEQ, libc::ETH_P_IPV6, 9, DROP),
+        jump(11, BPF_JEQ, port.into(), ACCEPT, DROP),
+        jump(12, BPF_JEQ, libc::ETH_P_IPV6, 13, DROP),
         // For IPv6, load the next-header field, and then the destination port or the ICMPv6 type.
         op(BPF_LD | BPF_B | BPF_ABS, 6),
-        jump(10, BPF_JEQ, libc::IPPROTO_UDP, 12, 11),
-        jump(11, BPF_JEQ, libc::IPPROTO_TCP, 12, 14),
+        jump(14, BPF_JEQ, libc::IPPROTO_UDP, 16, 15),
+        jump(15, BPF_JEQ, libc::IPPROTO_TCP, 16, 18),
         op(BPF_LD | BPF_H | BPF_ABS, 42),
-        jump(13, BPF_JEQ, port.into(), ACCEPT, DROP),
-        jump(14, BPF_JEQ, libc::IPPROTO_ICMPV6, 15, DROP),
+        jump(17, BPF_JEQ, port.into(), ACCEPT, DROP),
+        jump(18, BPF_JEQ, libc::IPPROTO_ICMPV6, 19, DROP),
         op(BPF_LD | BPF_B | BPF_ABS, 40),
-        jump(16, BPF_JEQ, 135, ACCEPT, 17),
-        jump(17, BPF_JEQ, 136, ACCEPT, DROP),
+        jump(20, BPF_JGE, ROUTER_ADVERTISEMENT, 21, DROP),
+        jump(21, BPF_JGT, NEIGHBOUR_ADVERTISEMENT, DROP, ACCEPT),
         op(BPF_RET, u32::MAX),
         op(BPF_RET, 0),
     ]

@@ -70,7 +70,6 @@ pub fn find_client() -> Result<Command> {
 }
 
 pub(super) struct Client {
-    pub link: Link,
     pub has_been_bound: bool,
     pub has_reported: bool,
     lines: Split<BufReader<pipe::Receiver>>,
@@ -106,7 +105,7 @@ impl Client {
         let lines = BufReader::new(pipe::Receiver::from_owned_fd(reading)?).split(b'\n');
         let (child, _) = launch.spawn(reaper, &command)?;
         Ok((
-            Self { link: link.clone(), has_been_bound: false, has_reported: false, lines },
+            Self { has_been_bound: false, has_reported: false, lines },
             child.identity().context("cannot read /proc")?,
         ))
     }

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -17,6 +18,8 @@ use vsup_host::store::sealed::{Format, Sealed};
 use vsup_host::store::writer::Writer;
 use vsup_model::endpoint::{Host, HostPort};
 
+use super::gauge::Gauge;
+use super::ipv6::{IPV4_ONLY, Nat64};
 use super::path;
 use super::udp::Udp;
 use crate::net;
@@ -54,28 +57,9 @@ impl Resolver {
         name: &str,
         servers: &[path::Path],
         limit: Duration,
+        gauge: &Rc<Gauge>,
     ) -> Vec<IpAddr> {
-        let target = HostPort { host: Host::Name(name.to_owned()), port: 0 };
-        let by_host = async {
-            // Give `servers` a head start, since a broken local resolver may answer at once, and
-            // wrongly.
-            if !servers.is_empty() {
-                tokio::time::sleep(RESEND_AFTER).await;
-            }
-            Ok(net::addresses(&target).await?.iter().map(|found| found.ip()).collect())
-        };
-        let mut asks: FuturesUnordered<_> = [by_host.boxed_local()].into_iter().collect();
-        for kind in [TYPE::A, TYPE::AAAA] {
-            asks.extend(servers.iter().map(|server| ask(*server, name, kind).boxed_local()));
-        }
-        let mut found = Vec::<IpAddr>::new();
-        let mut deadline = Instant::now() + limit;
-        while let Ok(Some(answer)) = timeout_at(deadline, asks.next()).await {
-            found.extend(answer.unwrap_or_default());
-            if !found.is_empty() {
-                deadline = deadline.min(Instant::now() + RESOLUTION_DELAY);
-            }
-        }
+        let found = look_up(name, &[TYPE::A, TYPE::AAAA], servers, limit, gauge).await;
         let found = in_alternate_families(found);
         self.keep(name, &found);
         found
@@ -96,6 +80,46 @@ impl Resolver {
     }
 }
 
+/// Finds a NAT64 by asking `servers` and the host's resolver, as RFC 7050 has it.
+pub async fn find_nat64(servers: &[path::Path], gauge: &Rc<Gauge>) -> Option<Nat64> {
+    let found = look_up(IPV4_ONLY, &[TYPE::AAAA], servers, REPLY_TIMEOUT, gauge).await;
+    found.into_iter().find_map(|address| match address {
+        IpAddr::V4(_) => None,
+        IpAddr::V6(address) => Nat64::behind(address),
+    })
+}
+
+async fn look_up(
+    name: &str,
+    kinds: &[TYPE],
+    servers: &[path::Path],
+    limit: Duration,
+    gauge: &Rc<Gauge>,
+) -> Vec<IpAddr> {
+    let target = HostPort { host: Host::Name(name.to_owned()), port: 0 };
+    let by_host = async {
+        // Give `servers` a head start, since a broken local resolver may answer at once, and
+        // wrongly.
+        if !servers.is_empty() {
+            tokio::time::sleep(RESEND_AFTER).await;
+        }
+        Ok(gauge.time(net::addresses(&target)).await?.iter().map(|found| found.ip()).collect())
+    };
+    let mut asks: FuturesUnordered<_> = [by_host.boxed_local()].into_iter().collect();
+    for kind in kinds {
+        asks.extend(servers.iter().map(|server| ask(*server, name, *kind, gauge).boxed_local()));
+    }
+    let mut found = Vec::<IpAddr>::new();
+    let mut deadline = Instant::now() + limit;
+    while let Ok(Some(answer)) = timeout_at(deadline, asks.next()).await {
+        found.extend(answer.unwrap_or_default());
+        if !found.is_empty() {
+            deadline = deadline.min(Instant::now() + RESOLUTION_DELAY);
+        }
+    }
+    found
+}
+
 /// Orders the addresses so that the families alternate. A broken family then delays the other only
 /// a little (RFC 8305, section 4).
 fn in_alternate_families(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
@@ -109,7 +133,7 @@ fn in_alternate_families(addresses: Vec<IpAddr>) -> Vec<IpAddr> {
     addresses
 }
 
-async fn ask(server: path::Path, name: &str, kind: TYPE) -> Result<Vec<IpAddr>> {
+async fn ask(server: path::Path, name: &str, kind: TYPE, gauge: &Rc<Gauge>) -> Result<Vec<IpAddr>> {
     let id = fastrand::u16(..);
     let mut query = Packet::new_query(id);
     query.set_flags(PacketFlag::RECURSION_DESIRED);
@@ -121,7 +145,8 @@ async fn ask(server: path::Path, name: &str, kind: TYPE) -> Result<Vec<IpAddr>> 
     ));
     let query = query.build_bytes_vec()?;
 
-    let mut udp = Udp::open(server)?;
+    let mut udp = Udp::open(server, gauge.clone())?;
+    let asked = Instant::now();
     loop {
         udp.send(53, &query);
         let Ok((_, reply)) = timeout(RESEND_AFTER, udp.receive()).await else {
@@ -130,6 +155,7 @@ async fn ask(server: path::Path, name: &str, kind: TYPE) -> Result<Vec<IpAddr>> 
         };
         let reply = Packet::parse(&reply)?;
         ensure!(reply.id() == id, "the reply is to another query");
+        gauge.answered(asked);
         let addresses = reply.answers.iter().filter_map(|answer| match &answer.rdata {
             RData::A(record) => Some(IpAddr::from(Ipv4Addr::from(record.address))),
             RData::AAAA(record) => Some(IpAddr::from(Ipv6Addr::from(record.address))),

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use etherparse::icmpv6::NeighborAdvertisementHeader;
+use etherparse::icmpv6::{self, NeighborAdvertisementHeader};
 use etherparse::{
     ArpEthIpv4Packet, ArpOperation, EtherType, Icmpv6Type, NetSlice, PacketBuilder, SlicedPacket,
     TransportSlice,
@@ -12,7 +12,7 @@ pub type Mac = [u8; 6];
 
 const HOP_LIMIT: u8 = 64;
 // The hop limit that neighbour discovery packets must have (RFC 4861).
-const DISCOVERY_HOP_LIMIT: u8 = 255;
+pub const DISCOVERY_HOP_LIMIT: u8 = 255;
 const SOURCE_MAC_OPTION: u8 = 1;
 const TARGET_MAC_OPTION: u8 = 2;
 
@@ -39,6 +39,7 @@ pub enum Received {
         address: IpAddr,
         mac: Mac,
     },
+    RouterAdvertisement,
 }
 
 /// Classifies a received packet as UDP or TCP, or as a request or reply of ARP or neighbour
@@ -63,6 +64,9 @@ pub fn read(protocol: EtherType, sender: Mac, bytes: &[u8]) -> Option<Received> 
     match packet.transport? {
         TransportSlice::Udp(udp) => Some(Received::ForPort((to, udp.destination_port()).into())),
         TransportSlice::Tcp(tcp) => Some(Received::ForPort((to, tcp.destination_port()).into())),
+        TransportSlice::Icmpv6(icmp) if icmp.type_u8() == icmpv6::TYPE_ROUTER_ADVERTISEMENT => {
+            Some(Received::RouterAdvertisement)
+        }
         TransportSlice::Icmpv6(icmp) => {
             let (target, options) = icmp.payload().split_first_chunk::<16>()?;
             let target = IpAddr::from(*target);
@@ -138,18 +142,25 @@ pub fn question((own, own_mac): (IpAddr, Mac), wanted: IpAddr) -> Option<Frame> 
                 u16::from_be_bytes([b, c]),
             );
             let body = [&wanted.octets()[..], &[SOURCE_MAC_OPTION, 1], &own_mac].concat();
-            discovery(
-                own,
-                (group, [0x33, 0x33, 0xff, a, b, c]),
-                Icmpv6Type::NeighborSolicitation,
-                &body,
-            )
+            discovery(own, (group, mac_of_group(group)), Icmpv6Type::NeighborSolicitation, &body)
         }
         _ => Some(Frame {
             to: [0xff; 6],
             ..arp(ArpOperation::REQUEST, (own, own_mac), (wanted, [0; 6]))?
         }),
     }
+}
+
+pub fn router_solicitation(own: Ipv6Addr, own_mac: Mac) -> Option<Frame> {
+    const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
+    let body = [&[SOURCE_MAC_OPTION, 1][..], &own_mac].concat();
+    discovery(own, (ALL_ROUTERS, mac_of_group(ALL_ROUTERS)), Icmpv6Type::RouterSolicitation, &body)
+}
+
+/// The MAC of an IPv6 multicast group (RFC 2464).
+pub fn mac_of_group(group: Ipv6Addr) -> Mac {
+    let [.., a, b, c, d] = group.octets();
+    [0x33, 0x33, a, b, c, d]
 }
 
 pub fn answer((own, own_mac): (IpAddr, Mac), (asker, mac): (IpAddr, Mac)) -> Option<Frame> {

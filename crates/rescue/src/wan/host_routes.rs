@@ -110,14 +110,7 @@ pub fn uplink_under(path: &Path, now: &Survey) -> Option<Uplink> {
     if address != path.remote {
         routes.push((everywhere(address), Some(address)));
     }
-    Some(Uplink {
-        link,
-        network: own.network,
-        routes,
-        dns: Vec::new(),
-        dhcp_server: None,
-        way: Way::Box,
-    })
+    Some(Uplink { routes, ..Uplink::new(link, own.network) })
 }
 
 /// Returns up to three of the host's DNS servers, leaving out loopback addresses. Reads files, so

@@ -13,7 +13,8 @@ use vsup_model::config::dirs::Dirs;
 use vsup_model::endpoint::HostPort;
 use vsup_model::name::InterfaceName;
 use vsup_model::route::{Ports, Winner};
-use vsup_model::snapshot::{ControllerKey, Snapshot, Wan, WanAddress};
+use vsup_model::snapshot::{ControllerKey, Snapshot};
+use vsup_model::wan::{Proxy, Wan, WanAddress};
 
 use super::netlink::{Address, Link, Netlink};
 use super::ports;
@@ -97,6 +98,26 @@ impl Survey {
     pub async fn take(netlink: &Netlink) -> Result<Self> {
         Ok(Self { links: netlink.links().await?, addresses: netlink.addresses().await? })
     }
+
+    /// The name that a WAN on this link would have in a snapshot.
+    pub fn wan_name(&self, link: &Link) -> String {
+        self.dhcp_wans_of(link).first().map_or(link.name.clone(), Wan::to_string)
+    }
+
+    /// The WANs on which the box's own DHCP client holds a lease, which may lead nowhere.
+    fn leased_wans(&self) -> Vec<Wan> {
+        let is_leased = |link: &&Link| {
+            let mut own = self.addresses.iter().filter(|own| own.link == link.index);
+            own.any(|own| !own.permanent && own.network.addr().is_ipv4())
+        };
+        let leased = self.links.iter().filter(is_leased);
+        leased.flat_map(|link| self.dhcp_wans_of(link).into_iter().take(1)).take(MAX_WANS).collect()
+    }
+
+    fn dhcp_wans_of(&self, link: &Link) -> Vec<Wan> {
+        let ports = ports::beneath(link, &self.links).into_iter();
+        ports.map(|(port, vlan)| Wan { vlan, ..Wan::dhcp_on(port.name) }).collect()
+    }
 }
 
 impl Memory {
@@ -118,8 +139,7 @@ impl Memory {
             now.addresses.iter().any(|own| own.network == uplink.network && !own.permanent);
         let was_lease =
             self.wans.iter().any(|used| used.is_lease && used.address == uplink.network);
-        let is_lease =
-            was_lease || uplink.dhcp_server.is_some() || (expires && uplink.source().is_ipv4());
+        let is_lease = was_lease || uplink.is_leased || expires;
         for (port, vlan) in ports::beneath(link, &now.links).into_iter().take(MAX_WANS).rev() {
             for known in &mut self.named {
                 if known.name == port.name {
@@ -155,9 +175,12 @@ impl Memory {
     pub fn ports(&self, now: &Survey) -> Ports {
         let names = self.named.iter().map(|port| (port.name.clone(), port.name_among(&now.links)));
         let leases = self.wans.iter().filter(|used| used.is_lease);
+        let mut remembered =
+            Vec::from_iter(self.wans.iter().map(|used| used.wan(used.is_lease, now)));
+        remembered.extend(now.leased_wans());
         Ports {
             renamed: names.filter(|(then, now)| then != now).collect(),
-            remembered: self.wans.iter().map(|used| used.wan(used.is_lease, now)).collect(),
+            remembered,
             old_leases: leases.map(|used| used.wan(false, now)).collect(),
             ethernet: ports::free_to_ask(&now.links, &now.addresses),
             winner: self.winner.clone(),
@@ -174,6 +197,8 @@ impl Memory {
             let link = now.links.iter().find(|link| link.name == *wan.interface);
             misfits.extend(match (renamed.get(&wan.interface), link) {
                 (Some(name), _) => Some(format!("the port {} is now called {name}", wan.interface)),
+                // Its `up` may make the interface.
+                (None, None) if wan.commands.is_some() => None,
                 (None, None) => Some(format!("there is no interface {} now", wan.interface)),
                 (None, Some(link)) => readdressed(wan, link, now),
             });
@@ -204,7 +229,7 @@ impl Memory {
 /// Returns a message if the WAN has a static address, and its port now has addresses but none in
 /// that address's network.
 fn readdressed(wan: &Wan, link: &Link, now: &Survey) -> Option<String> {
-    let (WanAddress::Static(wanted), None) = (wan.address, wan.vlan) else { return None };
+    let (WanAddress::Static(wanted), None) = (&wan.address, wan.vlan) else { return None };
     let present = now.addresses.iter().filter(|own| own.link == link.index && own.usable);
     let mut present = present.filter(|own| own.network.addr().is_ipv4() == wanted.addr().is_ipv4());
     let first = present.clone().next()?.network;
@@ -217,7 +242,8 @@ fn readdressed(wan: &Wan, link: &Link, now: &Survey) -> Option<String> {
 impl Used {
     fn wan(&self, by_dhcp: bool, now: &Survey) -> Wan {
         let port = Wan::dhcp_on(self.port.name_among(&now.links));
-        let dhcp = Wan { vlan: self.vlan, proxy: self.proxy.clone(), ..port };
+        let proxy = self.proxy.clone().map(|address| Proxy { address, account: None });
+        let dhcp = Wan { vlan: self.vlan, proxy, ..port };
         let address = WanAddress::Static(self.address);
         if by_dhcp {
             dhcp

@@ -4,14 +4,16 @@ mod beside;
 pub mod dhcp;
 pub mod dns;
 pub mod frames;
+pub mod gauge;
 pub mod host_routes;
-mod link_setup;
+pub mod ipv6;
 pub mod memory;
 pub mod monitor;
 pub mod netlink;
 pub mod path;
 pub mod ports;
 pub mod rescue_namespace;
+mod setup;
 pub mod tcp;
 mod udev;
 pub mod udp;
@@ -19,24 +21,24 @@ mod undo_log;
 mod uplink;
 
 use std::cell::{Cell, RefCell};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ipnet::IpNet;
-pub use link_setup::Claim;
-use link_setup::LinkSetup;
 use memory::Survey;
 use netlink::{Netlink, PacketSize, Table, TcpService};
 use rtnetlink::packet_route::rule::{RuleAttribute, RuleUidRange};
+use setup::LinkSetup;
+pub use setup::{Claim, find_pppd};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use undo_log::{Change, UndoLog};
 pub use uplink::Uplink;
 use vsup_host::process::{Identity, Reaper};
-use vsup_model::route::Way;
-use vsup_model::snapshot::Wan;
+use vsup_model::route::{Step, StepError, Way};
+use vsup_model::wan::Wan;
 
 use crate::kit::Programs;
 
@@ -81,6 +83,8 @@ pub struct Network {
     changes: watch::Sender<()>,
     /// The packet size on the routes that vsup adds into the tunnel.
     pub packet_size: Cell<PacketSize>,
+    /// Whether the tunnel is for a rescue. Only then may vsup disturb a link that the box has dialled.
+    pub is_rescue: Cell<bool>,
 }
 
 impl Network {
@@ -94,7 +98,16 @@ impl Network {
         let undo_log = UndoLog::open(run_dir);
         let changes = watch::channel(()).0;
         let packet_size = Cell::default();
-        Ok(Rc::new(Self { netlink, undo_log, reaper, programs, tables, changes, packet_size }))
+        Ok(Rc::new(Self {
+            netlink,
+            undo_log,
+            reaper,
+            programs,
+            tables,
+            changes,
+            packet_size,
+            is_rescue: Cell::new(false),
+        }))
     }
 
     /// Sets the packet size (MTU and MSS) on the routes into the tunnel, in the box and in the
@@ -105,6 +118,17 @@ impl Network {
             netlink.resize_tunnel_routes(self.tables.charon, size).await?;
         }
         Ok(())
+    }
+
+    /// The tunnel's tables, with priorities that put their rules before any other program's. A rule
+    /// that is added with no priority, as by many VPNs, lands before all that are there.
+    async fn leading_tables(&self, like: IpAddr) -> Tables {
+        let Tables { wan, charon, reject, veth } = self.tables;
+        let first = self.netlink.first_foreign_priority(like).await.unwrap_or(u32::MAX);
+        let lead = (reject.priority + 1).saturating_sub(first);
+        let [wan, charon, reject] = [wan, charon, reject]
+            .map(|table| Table { priority: table.priority.saturating_sub(lead), ..table });
+        Tables { wan, charon, reject, veth }
     }
 
     pub async fn addresses(&self) -> Result<Vec<IpAddr>> {
@@ -150,31 +174,27 @@ impl Wans {
         }
     }
 
-    /// Starts bringing these WANs up, and keeps them up until [`Wans::release`].
-    pub fn keep(&self, wans: &[Wan], claim: Claim) {
-        let mut setups = self.setups.borrow_mut();
-        for wan in wans {
-            if !setups.iter().any(|setup| setup.wan == *wan) {
-                setups.push(LinkSetup::start(
-                    self.network.clone(),
-                    wan.clone(),
-                    claim,
-                    self.on_ready.clone(),
-                ));
-            }
+    /// Starts bringing this WAN up, and keeps it up until [`Wans::release`].
+    pub fn keep(&self, wan: &Wan, claim: Claim) {
+        if self.setup(wan).is_none() {
+            let setup =
+                LinkSetup::start(self.network.clone(), wan.clone(), claim, self.on_ready.clone());
+            self.setups.borrow_mut().push(setup);
         }
     }
 
     /// Returns the uplinks (usable addresses with their routes) of a WAN that was passed to `keep`,
     /// the most promising first. Waits briefly for a WAN that is still coming up, but not past
     /// `deadline`.
-    pub async fn uplinks(&self, wan: &Wan, deadline: Instant) -> Result<Vec<Uplink>> {
-        self.setup(wan).context("the WAN is not being brought up")?.uplinks(deadline).await
+    pub async fn uplinks(&self, wan: &Wan, deadline: Instant) -> Result<Vec<Uplink>, StepError> {
+        let setup =
+            self.setup(wan).ok_or_else(|| Step::Wan.failed("the WAN is not being brought up"));
+        setup?.uplinks(deadline).await
     }
 
     /// Returns why a WAN that was passed to `keep` is not fully set up, such as having no carrier
     /// or no DHCP lease.
-    pub fn problem(&self, wan: &Wan) -> Option<String> {
+    pub fn problem(&self, wan: &Wan) -> Option<StepError> {
         self.setup(wan)?.problem()
     }
 
@@ -198,10 +218,37 @@ impl Wans {
         }
     }
 
+    /// Tells a WAN that a controller has answered over it.
+    pub fn report_answer(&self, wan: &Wan) {
+        if let Some(setup) = self.setup(wan) {
+            setup.report_answer();
+        }
+    }
+
+    /// Ends the sessions and commands of the dialled WANs, except for the wanted ones.
+    pub async fn hang_up(&self, is_wanted: impl Fn(&Wan) -> bool) {
+        let is_spare = |setup: &mut Rc<LinkSetup>| setup.wan.is_dialled() && !is_wanted(&setup.wan);
+        let spare = Vec::from_iter(self.setups.borrow_mut().extract_if(.., is_spare));
+        for setup in &spare {
+            setup.stop().await;
+        }
+        self.network.undo(|change| spare.iter().any(|setup| setup.has_dialled(change))).await;
+    }
+
+    /// Keeps the box from rejecting what `service` sends to vsup's own TCP. The kernel gets a copy of
+    /// each packet, and a firewall's reset or ICMP error would end the connection.
+    pub async fn hold_back_rejections(&self, local: IpAddr, service: SocketAddr) -> Result<()> {
+        self.claim_tables();
+        let netlink = &self.network.netlink;
+        let table = self.network.leading_tables(local).await.reject;
+        netlink.add_unreachable(table, local).await?;
+        netlink.add_rules_for_rejections(table, (local, tcp::BESIDE_PORTS), service).await
+    }
+
     /// Routes packets from the uplink's address to `target` through that uplink, whatever the main
     /// table says.
     pub async fn pin(&self, uplink: &Uplink, target: IpAddr) -> Result<()> {
-        if uplink.way == Way::Beside {
+        if uplink.path_to(target).is_none_or(|path| path.first == Way::Beside) {
             return Ok(());
         }
         self.claim_tables();
@@ -259,9 +306,10 @@ impl Wans {
     }
 
     async fn refuse(&self, services: &[TcpService], sender: RuleAttribute) -> Result<()> {
-        let Network { netlink, tables, .. } = &*self.network;
-        let before_tunnel = Table { priority: tables.wan.priority, ..tables.reject };
+        let netlink = &self.network.netlink;
         for service in services {
+            let tables = self.network.leading_tables(service.network.addr()).await;
+            let before_tunnel = Table { priority: tables.wan.priority, ..tables.reject };
             netlink.add_unreachable(before_tunnel, service.network.addr()).await?;
             netlink.add_rule_to(before_tunnel, *service, vec![sender.clone()]).await?;
         }
@@ -269,7 +317,8 @@ impl Wans {
     }
 
     pub async fn restore_charons_rule(&self, like: IpAddr) -> Result<()> {
-        self.network.netlink.add_rule_for(self.network.tables.charon, like, Vec::new()).await
+        let table = self.network.leading_tables(like).await.charon;
+        self.network.netlink.add_rule_for(table, like, Vec::new()).await
     }
 
     pub async fn lacks_charons_routes(&self) -> bool {
@@ -291,7 +340,8 @@ impl Wans {
     /// Adds a rule that stops packets from the management IP from leaving outside the tunnel. Also
     /// records the address, which charon installed, in the undo log, so that vsup removes it later.
     pub async fn confine(&self, management_ip: IpAddr) -> Result<()> {
-        let Network { netlink, undo_log, tables, .. } = &*self.network;
+        let Network { netlink, undo_log, .. } = &*self.network;
+        let tables = self.network.leading_tables(management_ip).await;
         undo_log.record(Change::ManagementIp(management_ip));
         netlink.add_unreachable(tables.reject, management_ip).await?;
         netlink.add_rule(tables.reject, management_ip).await

@@ -83,6 +83,7 @@ impl Known {
             let charons = link.kind == Some(InfoKind::Tun) && link.name.starts_with("ipsec");
             charons
                 || link.name == network.tables.veth
+                || (link.is_ppp && link.name.starts_with("vsup"))
                 || network.undo_log.has_just_raised(&link.name)
         };
         Some(match change {
@@ -117,8 +118,9 @@ impl Known {
                 // is no rescue namespace, charon puts it on the loopback interface.
                 let management_ip = ["lo", network.tables.veth].contains(&&*link.name)
                     && network.undo_log.holds(&Change::Tables);
-                let automatic =
-                    address.network.addr().is_ipv6() || link.kind == Some(InfoKind::Tun);
+                let automatic = address.network.addr().is_ipv6()
+                    || link.kind == Some(InfoKind::Tun)
+                    || link.is_ppp;
                 let is_added_by_vsup = host && (management_ip || network.undo_log.holds(&added));
                 let is_side_effect = automatic && for_tunnel(link);
                 !is_added_by_vsup && !is_side_effect

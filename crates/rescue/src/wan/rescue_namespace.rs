@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use rtnetlink::packet_route::IpProtocol;
 use rtnetlink::packet_route::rule::RuleAttribute::{
@@ -139,7 +139,8 @@ impl RescueNamespace {
     /// setting up the veth, the address and the routing rules. Safe to repeat, and restores any
     /// part that is missing.
     pub async fn connect_box(&self, address: IpAddr, subnets: &[IpNet]) -> Result<()> {
-        let Network { netlink, undo_log, tables, packet_size, .. } = &*self.network;
+        let Network { netlink, undo_log, packet_size, .. } = &*self.network;
+        let tables = self.network.leading_tables(address).await;
         let (box_end, own_end) = self.veth().await?;
         undo_log.record(Change::ManagementIp(address));
         let present = netlink.addresses().await?;
@@ -166,7 +167,10 @@ impl RescueNamespace {
         ] {
             self.netlink.add_rule_for(table, address, selectors).await?;
         }
-        self.netlink.delete_first_rule(address).await
+        self.netlink.delete_first_rule(address).await?;
+        let is_first = netlink.first_foreign_priority(address).await != Some(0);
+        ensure!(is_first, "another routing rule has priority 0, and may take their packets");
+        Ok(())
     }
 
     /// Returns the two ends of the veth, the box's first. Makes the veth if it is not there.

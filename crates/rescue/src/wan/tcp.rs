@@ -2,6 +2,8 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
 use std::time::Duration;
 
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
@@ -15,6 +17,7 @@ use tokio::time::Instant;
 use vsup_model::route::Way;
 
 use super::beside::BypassSocket;
+use super::gauge::{Counted, Gauge};
 use super::path::{NextHop, Path};
 use crate::net::Stream;
 
@@ -27,16 +30,28 @@ const MSS: u32 = 580;
 const WINDOW_BYTES: usize = 64 << 10;
 const CHUNK_BYTES: usize = 16 << 10;
 
-pub async fn connect(path: Path, port: u16) -> io::Result<Box<dyn Stream>> {
-    let local = SocketAddr::new(path.local, 0);
-    let remote = SocketAddr::new(path.remote, port);
-    let socket = Socket::new(Domain::for_address(local), Type::STREAM.nonblocking(), None)?;
+/// The source ports of the connections that bypass the kernel's stack. They lie above those that
+/// the kernel picks, so that a routing rule can tell the kernel's resets from the box's traffic.
+pub const BESIDE_PORTS: RangeInclusive<u16> = 65000..=65499;
+const BIND_TRIES: usize = 20;
+
+pub async fn connect(path: Path, port: u16, gauge: Rc<Gauge>) -> io::Result<Box<dyn Stream>> {
+    let stream = gauge.time(open(path, SocketAddr::new(path.remote, port))).await?;
+    Ok(Box::new(Counted::new(stream, path.remote, MSS as usize, gauge)))
+}
+
+async fn open(path: Path, remote: SocketAddr) -> io::Result<Box<dyn Stream>> {
+    let socket = Socket::new(Domain::for_address(remote), Type::STREAM.nonblocking(), None)?;
     // Allow binding to an address in a VRF, which the kernel does not count as local.
     socket.set_freebind_v4(true)?;
-    socket.bind(&local.into())?;
+    let bind = |port| socket.bind(&SocketAddr::new(path.local, port).into());
     if let (Way::Beside, Some(next_hop)) = (path.first, path.next_hop) {
+        if !(0..BIND_TRIES).any(|_| bind(fastrand::u16(BESIDE_PORTS)).is_ok()) {
+            bind(0)?;
+        }
         return Ok(Box::new(Stack::open(socket, next_hop, remote)?.connect().await?));
     }
+    bind(0)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_mss(MSS)?;
     Ok(Box::new(TcpSocket::from_std_stream(socket.into()).connect(remote).await?))

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, Type};
@@ -15,6 +16,7 @@ use vsup_model::route::Way;
 
 use super::beside::BypassSocket;
 use super::frames;
+use super::gauge::Gauge;
 use super::path::Path;
 
 /// The least time between two switches between the kernel's stack and the packet socket for
@@ -33,10 +35,11 @@ pub struct Udp {
     /// The digests of packets that have so far arrived on only one of the two sockets.
     unmatched: VecDeque<(Way, u64)>,
     buffer: Vec<u8>,
+    gauge: Rc<Gauge>,
 }
 
 impl Udp {
-    pub fn open(path: Path) -> io::Result<Self> {
+    pub fn open(path: Path, gauge: Rc<Gauge>) -> io::Result<Self> {
         let local = SocketAddr::new(path.local, 0);
         let socket = Socket::new(Domain::for_address(local), Type::DGRAM.nonblocking(), None)?;
         // Allow binding to an address in a VRF, which the kernel does not count as local. The bind
@@ -55,6 +58,7 @@ impl Udp {
             last_turn: None,
             unmatched: VecDeque::new(),
             buffer: vec![0; 1 << 16],
+            gauge,
         })
     }
 
@@ -64,6 +68,7 @@ impl Udp {
 
     pub fn send(&mut self, port: u16, payload: &[u8]) {
         let to = SocketAddr::new(self.remote, port);
+        self.gauge.count_datagram(self.remote, payload);
         if self.way == Way::Box {
             let sent = SockRef::from(&self.socket).send_to(payload, &to.into());
             if self.beside.is_some()
@@ -106,6 +111,7 @@ impl Udp {
                 }
             };
             if from.ip() == self.remote && !self.came_the_other_way(way, &payload) {
+                self.gauge.count_datagram(self.remote, &payload);
                 return (from.port(), payload);
             }
         }

@@ -14,7 +14,8 @@ use vsup_host::process::{Child, Identity};
 use vsup_host::store::sealed::{Format, Sealed};
 use vsup_host::sys::clock;
 
-use super::netlink::Link;
+use super::netlink::{Address, Link};
+use super::setup::{RunningUp, has_pppoe_session};
 use super::{Network, Tables};
 
 const FORMAT: Format = Format { kind: "network", version: 1 };
@@ -30,6 +31,8 @@ pub enum Change {
     Vlan { link: String },
     Address { link: String, address: IpAddr },
     DhcpClient { link: String, process: Identity },
+    Pppd { wan: u32, process: Identity },
+    Up(RunningUp),
     Veth { link: String },
     Process(Identity),
     Tables,
@@ -141,6 +144,13 @@ impl Network {
                     client.end(Signal::SIGKILL, Duration::from_secs(1)).await;
                 }
             }
+            Change::Pppd { process, .. } => {
+                // pppd tells the provider that the session is over, which frees it for the box.
+                if let Some(mut pppd) = Child::adopt(&self.reaper, process) {
+                    pppd.end(Signal::SIGTERM, Duration::from_secs(4)).await;
+                }
+            }
+            Change::Up(up) => Box::pin(self.undo_up(up)).await,
             Change::ManagementIp(address) => {
                 for link in ["lo", veth].into_iter().filter_map(named) {
                     netlink.delete_host_address(link, *address).await?;
@@ -175,15 +185,14 @@ impl Network {
     async fn is_in_use(&self, link: &Link, links: &[Link], change: &Change) -> Result<bool> {
         let mut addresses = self.netlink.addresses().await?;
         if matches!(change, Change::RaisedOnAGuess { .. }) {
-            // Ignore IPv6 addresses with a lifetime. The kernel configures them unasked from router
-            // advertisements, so they do not show that the link is in use.
-            addresses.retain(|address| address.permanent || address.network.addr().is_ipv4());
+            addresses.retain(Address::is_deliberate);
         }
         let carries_others = links
             .iter()
             .any(|other| other.up && other.parent == Some(link.index) && other.index != link.index);
         Ok(link.master.is_some()
             || carries_others
+            || has_pppoe_session(&link.name)
             || addresses.iter().any(|address| address.link == link.index && address.usable))
     }
 }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use vsup_model::config::snapshot_rules::check_wan;
 use vsup_model::join::is_filler;
 use vsup_model::label::Assignment;
-use vsup_model::snapshot::{Wan, WanAddress};
+use vsup_model::wan::{Account, Wan, WanAddress};
 
 use super::columns::{Column, Columns, WanField, is_serial};
 use crate::enrolment::Applicant;
@@ -18,6 +18,7 @@ const TOTALS: [&str; 6] = ["total", "totals", "sum", "count", "grandtotal", "sub
 /// Cell values that mean "no value". A cell is reduced to its letters and digits, in lower case,
 /// before it is compared with these or with `PLACEHOLDERS`.
 const NONE: [&str; 9] = ["", "na", "no", "none", "nil", "null", "nan", "notapplicable", "notused"];
+const SPREADSHEET_ERRORS: [&str; 6] = ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#ERROR!"];
 const PLACEHOLDERS: [&str; 18] = [
     "tbd",
     "tba",
@@ -164,7 +165,29 @@ fn is_mangled_number(value: &str) -> bool {
         && (value.contains("e+") || (value.ends_with(".0") && value.len() > 8))
 }
 
+/// Checks a cell that holds a password. Any text can be one, and no error may repeat it.
+fn check_password(value: &str) -> Result<(), String> {
+    if SPREADSHEET_ERRORS.contains(&value)
+        || ["tbd", "tba", "tbc"].contains(&&*value.to_lowercase())
+    {
+        return Err("this is a formula's error, or a placeholder; fill in the value".into());
+    }
+    if value.to_lowercase().contains("e+") && is_mangled_number(value) {
+        return Err("the spreadsheet has rounded it; format the column as text".into());
+    }
+    Ok(())
+}
+
 fn check(column: &Column, value: &str) -> Result<(), String> {
+    match column {
+        Column::Wan(_, WanField::PppoePassword) => return check_password(value),
+        Column::Wan(_, WanField::Proxy)
+            if value.contains([':', '@']) && !value.starts_with("Err:") =>
+        {
+            return Ok(());
+        }
+        _ => {}
+    }
     let letters = letters(value);
     let names_a_box = matches!(column, Column::Branch | Column::ChassisId);
     let is_error = (value.starts_with('#')
@@ -200,24 +223,39 @@ fn check(column: &Column, value: &str) -> Result<(), String> {
 }
 
 fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
-    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, SecondDns, Vlan};
+    use WanField::*;
     let given = |field| {
         let others: &[&str] = match field {
             Vlan => &["0", "untagged", "nottagged", "novlan", "native"],
             Netmask | Gateway | Dns | SecondDns => &["dhcp", "auto", "automatic"],
-            Interface | Address | Proxy => &[],
+            Metered => &["false", "unmetered", "unlimited"],
+            Interface | Address | Proxy | PppoeUser | PppoePassword => &[],
         };
         let letters = letters(cell(field));
         let is_blank = NONE.contains(&&*letters) || others.contains(&&*letters);
         if is_blank { None } else { Some(cell(field)) }
     };
     let Some(interface) = given(Interface) else {
-        let stray = [Address, Netmask, Vlan, Gateway, Dns, Proxy].into_iter().find_map(given);
+        let stray =
+            [Address, Netmask, Vlan, Gateway, Dns, PppoeUser, Metered].into_iter().find_map(given);
+        let stray =
+            stray.or(given(Proxy).map(|_| "proxy")).or(given(PppoePassword).map(|_| "password"));
         return stray.map_or(Ok(None), |value| {
             Err(format!("`{value}` is for a WAN that has no interface"))
         });
     };
-    if given(Gateway).or(given(Netmask)).is_some() && given(Address).is_none() {
+    let account = match (given(PppoeUser), given(PppoePassword)) {
+        // Beside a user, `none` is a password like any other.
+        (Some(user), _) => Some(
+            Account::new(user, cell(PppoePassword))
+                .map_err(|problem| format!("PPPoE: {problem}"))?,
+        ),
+        (None, Some(_)) => return Err(format!("{interface} has a PPPoE password, but no user")),
+        (None, None) => None,
+    };
+    let own_address = given(Address).filter(|text| account.is_none() || letters(text) != "pppoe");
+    if given(Gateway).or(given(Netmask)).is_some() && given(Address).is_none() && account.is_none()
+    {
         return Err(format!(
             "{interface} has a gateway or a netmask, but no address; write one, or dhcp"
         ));
@@ -230,13 +268,15 @@ fn wan<'a>(cell: impl Fn(WanField) -> &'a str) -> Result<Option<Wan>, String> {
     let wan = Wan {
         interface: parsed("interface", interface)?,
         vlan: given(Vlan).map(vlan).transpose()?,
-        address: given(Address)
-            .map(|text| address(text, given(Netmask)))
-            .transpose()?
-            .unwrap_or_default(),
+        address: WanAddress::either(
+            own_address.map(|text| address(text, given(Netmask))).transpose()?,
+            account,
+        )?,
         gateway: given(Gateway).map(|text| parsed("gateway", text)).transpose()?,
         dns: servers.map(|server| parsed("dns", server)).collect::<Result<_, _>>()?,
         proxy: given(Proxy).map(|text| parsed("proxy", text)).transpose()?,
+        metered: given(Metered).map(|text| parsed("metered", text)).transpose()?,
+        commands: None,
     };
     check_wan(&wan).map(|()| Some(wan)).map_err(|mistake| mistake.to_string())
 }

@@ -23,6 +23,9 @@ pub enum WanField {
     Dns,
     SecondDns,
     Proxy,
+    PppoeUser,
+    PppoePassword,
+    Metered,
 }
 
 /// How well a heading matches a column, the best first. If two headings match the same column, the
@@ -174,7 +177,7 @@ fn is_netbox(heading: &[String]) -> bool {
 }
 
 fn column(title: &str) -> Option<(Column, Fit)> {
-    use WanField::{Address, Dns, Gateway, Interface, Netmask, Proxy, SecondDns, Vlan};
+    use WanField::*;
     let title = title.to_lowercase();
     let words: Vec<_> =
         title.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
@@ -214,6 +217,11 @@ fn column(title: &str) -> Option<(Column, Fit)> {
         (_, "dns" | "dnsserver" | "dnsservers" | "dns1" | "primarydns") => wan(Dns),
         (_, "dns2" | "secondarydns") => wan(SecondDns),
         (_, "proxy") => wan(Proxy),
+        (_, "pppoeuser" | "pppoeusername" | "pppoelogin" | "pppuser" | "pppusername") => {
+            wan(PppoeUser)
+        }
+        (_, "pppoepassword" | "pppoepass" | "ppppassword") => wan(PppoePassword),
+        (_, "metered") => wan(Metered),
         _ => None,
     }
 }

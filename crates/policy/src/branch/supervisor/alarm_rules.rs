@@ -107,14 +107,15 @@ impl Supervisor {
             }
             (Some(_), None) => {}
         }
-        match not_ready {
-            None => alarms.clear(cx, Alarm::RescueNotReady),
-            Some(reason) => {
-                if alarms
-                    .active(Alarm::RescueNotReady)
-                    .is_none_or(|raise| raise.cause.reason != reason)
-                {
-                    alarms.raise(cx, Alarm::RescueNotReady, sender, Cause::because(reason));
+        for (alarm, reason) in
+            [(Alarm::RescueNotReady, not_ready), (Alarm::WanFailed, self.state.wans.failure())]
+        {
+            match reason {
+                None => alarms.clear(cx, alarm),
+                Some(reason) => {
+                    if alarms.active(alarm).is_none_or(|raise| raise.cause.reason != reason) {
+                        alarms.raise(cx, alarm, sender, Cause::because(reason));
+                    }
                 }
             }
         }

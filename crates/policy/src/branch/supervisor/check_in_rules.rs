@@ -11,7 +11,7 @@ use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::status::{DrillReport, ServiceState};
-use vsup_model::time::{Interval, brief};
+use vsup_model::time::{Interval, Now, brief};
 
 use super::Supervisor;
 use super::join_rules::Need;
@@ -80,14 +80,17 @@ impl Supervisor {
                 return false;
             }
             self.state.check_ins.schedule_next(cx.now, interval, cx.rng);
+            let withheld = self.state.wans.begin_cycle(cx);
+            let turn = self.next_turn(cx);
             let snapshots = self.prerequisites.snapshots.iter().map(|(_, snapshot)| &**snapshot);
             let checking_in = snapshots.filter(|snapshot| snapshot.check_in.is_some());
             let purpose =
                 Purpose::Report { reached: None, failure: None, failed_login: None, update: None };
-            self.state.check_ins.cycle = Some(self.new_cycle(cx, purpose, checking_in));
+            self.state.check_ins.cycle =
+                Some(Cycle { withheld, turn, ..self.new_cycle(cx, purpose, checking_in) });
             return true;
         };
-        let outcome = self.advance_call(cx, &mut cycle, self.state.check_ins.pace(interval));
+        let outcome = self.advance_call(cx, &mut cycle, interval);
         let has_ended = outcome.is_some();
         self.state.check_ins.cycle = match outcome {
             Some(outcome) => self.after_call(cx, cycle, outcome),
@@ -109,7 +112,14 @@ impl Supervisor {
                 calls.push(key);
             }
         }
-        Cycle { purpose, calls: calls.into(), stage: Stage::Waiting(cx.now) }
+        Cycle {
+            purpose,
+            calls: calls.into(),
+            stage: Stage::Waiting(cx.now),
+            withheld: Vec::new(),
+            turn: None,
+            failed_tunnel: None,
+        }
     }
 
     /// Advances the check-in's call to the current controller. Returns the outcome once it has
@@ -122,12 +132,13 @@ impl Supervisor {
     ) -> Option<Outcome> {
         if let Stage::Waiting(since) = cycle.stage {
             match self.rounds.up() {
-                Some(tunnel) if cycle.fits(tunnel) => {}
+                Some(tunnel) if cycle.fits(tunnel) => cycle.turn = None,
                 _ if self.state.maintenance.is_on() || cycle.calls.is_empty() => {
                     return Some(Outcome::LeftOut);
                 }
                 Some(_) => return cx.reached(since + CLOSE_WAIT).then_some(Outcome::LeftOut),
                 None if self.rounds.is_closing() => return None,
+                None if !self.can_call(cx, cycle) => return Some(Outcome::LeftOut),
                 None => {
                     self.rounds.forget_failures();
                     self.rounds.restart_round(cx.now);
@@ -140,6 +151,8 @@ impl Supervisor {
         }
         let tunnel = self.rounds.up().filter(|tunnel| cycle.fits(tunnel));
         let is_trial = matches!(cycle.purpose, Purpose::Trial(_));
+        let is_turn = cycle.is_turn();
+        let pace = self.state.check_ins.pace(interval);
         let Stage::Calling(call) = &mut cycle.stage else { return None };
         if tunnel.is_none()
             && let Some(since) = call.connecting_since()
@@ -150,8 +163,9 @@ impl Supervisor {
             // until they think that the branch has gone silent.
             let may_hurry = self.rounds.controllers().len() > 1
                 && !self.state.check_ins.has_missed
-                && !is_trial;
-            let hurry_at = since + (interval.0 / 2).max(SHORTEST_CALL);
+                && !is_trial
+                && !is_turn;
+            let hurry_at = since + (pace.0 / 2).max(SHORTEST_CALL);
             if is_tunnel_taken || (may_hurry && cx.reached(hurry_at)) {
                 return Some(Outcome::LeftOut);
             }
@@ -164,7 +178,13 @@ impl Supervisor {
             Progress::Pending => None,
             Progress::CheckInIsDue => {
                 let tunnel = tunnel?;
-                let report = self.report(cx, tunnel, &login, interval, is_trial);
+                // One WAN's failure is no verdict on the branch, so do not report it as that.
+                if is_turn && let Some(failure) = login.failure() {
+                    return Some(Outcome::Failed(failure));
+                }
+                let promised = self.promised(cx, cycle, tunnel, interval);
+                let mut report = self.report(cx, tunnel, &login, promised, is_trial);
+                report.report.is_stretched = promised > pace;
                 cx.act(Action::CheckIn(tunnel.id, report.into()));
                 None
             }
@@ -179,8 +199,20 @@ impl Supervisor {
         mut cycle: Cycle,
         outcome: Outcome,
     ) -> Option<Cycle> {
-        let called = cycle.calls.pop_front();
         cycle.stage = Stage::Waiting(cx.now);
+        let outcome = match outcome {
+            Outcome::Failed(error) if cycle.is_turn() => {
+                self.turn_failed(&mut cycle, error);
+                return Some(cycle);
+            }
+            // A metered WAN that was not tried may well work.
+            Outcome::Failed(_) if !cycle.withheld.is_empty() => Outcome::LeftOut,
+            outcome => outcome,
+        };
+        if let (Outcome::Answered(login, _), Purpose::Report { .. }) = (&outcome, &cycle.purpose) {
+            self.call_answered(cx, &mut cycle, login);
+        }
+        let called = cycle.end_call();
         match (&mut cycle.purpose, outcome) {
             (Purpose::Trial(_), Outcome::LeftOut) => {
                 self.note_update(
@@ -239,6 +271,7 @@ impl Supervisor {
         if !self.retries_cycle(cx, setback) {
             self.note_drill(cx, reached.take(), failure.take());
         }
+        self.end_turn(cx, cycle.turn);
         let update = update.take()?;
         if self.state.maintenance.is_on() {
             return None;
@@ -294,6 +327,7 @@ impl Supervisor {
             report: HealthReport {
                 version: vsup_model::VERSION.into(),
                 interval,
+                is_stretched: false,
                 services: services
                     .map(|service| (service.name.to_string(), service.state.to_string()))
                     .collect(),
@@ -302,6 +336,7 @@ impl Supervisor {
                 update_problem: self.state.check_ins.update_problem.clone(),
                 snapshot: self.held_snapshot(tunnel),
                 fallbacks: self.kit.fallbacks.clone(),
+                wans: self.state.wans.reports(Now { at: cx.now, wall: cx.wall }),
             },
             login: None,
             failed_drill: failed_drill

@@ -12,6 +12,7 @@ mod orders;
 mod report;
 mod rules;
 mod tunnel_rules;
+mod wan_rules;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -37,6 +38,7 @@ use super::drill::Drills;
 use super::maintenance::Maintenance;
 use super::services::{History, Services};
 use super::turns::Turn;
+use super::wans::Wans;
 use super::{Access, Action, AttemptId, Boot, Context, Event, Order, Prerequisites, TunnelEvent};
 use crate::branch::LastBoot;
 use crate::retry_limiter::RetryLimiter;
@@ -51,6 +53,7 @@ pub struct State {
     drills: Drills,
     check_ins: CheckIns,
     changes: Changes,
+    wans: Wans,
 }
 
 impl State {
@@ -62,10 +65,12 @@ impl State {
             && self.drills.is_stored_as(&stored.drills)
             && self.check_ins.is_stored_as(&stored.check_ins)
             && self.changes.is_stored_as(&stored.changes)
+            && self.wans.is_stored_as(&stored.wans)
     }
 
-    pub fn has_same_window(&self, other: &Self) -> bool {
-        self.maintenance.window == other.maintenance.window
+    /// Whether the two states agree in the counts that change too often to be kept on flash.
+    pub fn has_same_counts(&self, other: &Self) -> bool {
+        self.maintenance.window == other.maintenance.window && self.wans.has_same_bytes(&other.wans)
     }
 
     /// Whether a timer is running that must survive a power cut. If so, the daemon should store
@@ -94,6 +99,7 @@ pub struct Supervisor {
     carrier: Option<Carrier>,
     /// The WAN links that were down until vsup brought them up for the last tunnel.
     raised_links: Vec<String>,
+    last_drilled_wan: Option<String>,
     turn: Turn,
     retry_limiter: RetryLimiter,
     connections: Connections,
@@ -142,6 +148,7 @@ impl Supervisor {
             kit: Default::default(),
             carrier: None,
             raised_links: Vec::new(),
+            last_drilled_wan: None,
             turn: Turn::default(),
             connections: Connections::default(),
             reachability: Reachability::Unknown { misses: 0 },
@@ -282,6 +289,7 @@ impl Supervisor {
                 self.snapshots_read(&prerequisites.snapshots);
                 self.rounds.set_snapshots(cx.now, &prerequisites.snapshots);
                 self.state.alarms.list_controllers(self.rounds.controllers());
+                self.state.wans.list(cx.now, &prerequisites.snapshots);
                 // Without a config the alarm consumers are unknown rather than removed, so keep
                 // their queues.
                 if self.unconfigured.is_none() {
@@ -314,9 +322,16 @@ impl Supervisor {
             Event::Ports(ports) => {
                 self.all_rounds().for_each(|rounds| rounds.set_ports(cx.now, (*ports).clone()))
             }
+            Event::Traffic(wan, bytes) => {
+                self.state.wans.count(cx, &self.rounds.ports().name_in_snapshot(wan), bytes)
+            }
+            Event::AlarmKept(is_kept) => self.state.alarms.note_kept(is_kept),
             Event::Reachable(health) => self.reachable_probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),
             Event::LoginTried(id, trial) => {
+                if self.state.drills.wants_tunnel() && trial.failure().is_none() {
+                    self.drill_reached(cx, &trial);
+                }
                 for call in self.calls() {
                     call.login_tried(id, &trial);
                 }

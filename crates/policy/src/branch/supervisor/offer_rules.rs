@@ -128,6 +128,7 @@ impl Supervisor {
             identity: offer::identity_digest(&snapshot.branch, &snapshot.chassis_id, &snapshot.id),
             controllers: offer::controllers_digest(&snapshot.controllers, snapshot.check_in),
             wans: offer::wans_digest(&snapshot.wans),
+            shorter_wans: offer::shorter_wans_digests(&snapshot.wans),
             login_keys,
             addable_keys,
             login_rules: login.map(LoginRules::from),

@@ -41,7 +41,10 @@ impl Supervisor {
                 return Err("the branch is in maintenance; `vsup status` shows the tunnel".into());
             }
             Order::Drill => self.state.drills.start(cx.now),
-            Order::CheckIn => self.state.check_ins.due = Some(cx.now),
+            Order::CheckIn => {
+                self.state.check_ins.due = Some(cx.now);
+                self.state.wans.expected_by = None;
+            }
         }
         Ok(())
     }

@@ -85,6 +85,7 @@ impl Supervisor {
         }
 
         self.follow_change(cx);
+        self.follow_wans(cx);
         self.update_alarms(cx);
         self.check_in(cx);
         self.drill(cx);
@@ -127,6 +128,9 @@ impl Supervisor {
 
     fn drill(&mut self, cx: &mut Context) {
         let moved = self.why_moved_disk_keeps_quiet();
+        let is_due = !self.state.maintenance.is_on()
+            && self.state.drills.is_due(cx, self.settings.drill_every)
+            && !self.is_drill_over_budget(cx);
         let drills = &mut self.state.drills;
         if self.state.maintenance.is_on() {
             let why = "the branch entered maintenance";
@@ -135,7 +139,7 @@ impl Supervisor {
             }
             return;
         }
-        if drills.is_due(cx, self.settings.drill_every) {
+        if is_due {
             drills.start(cx.now);
         }
         if self.state.check_ins.cycle.is_none() && !self.kit.has_tunnel() {

@@ -71,6 +71,13 @@ impl Supervisor {
 
     pub(super) fn drive_tunnel(&mut self, cx: &mut Context, owners: Owners) {
         let in_maintenance = self.state.maintenance.is_on();
+        if in_maintenance
+            || self.state.drills.wants_tunnel()
+            || self.state.check_ins.summoner().is_some()
+        {
+            self.rounds.end_metered_turn(cx);
+            self.rounds.end_quiet();
+        }
         let owner_runs = matches!(owners, Owners::Busy | Owners::Ready { .. })
             && !self.services.awaits_owner_report();
         let want = match self.rounds.is_adopting() {
@@ -78,7 +85,8 @@ impl Supervisor {
             Some(access) => Some(Want::any(access)),
             None if self.yields_to_joining() => None,
             None if in_maintenance => {
-                let want = |access| Want { any_port: self.any_port, ..Want::any(access) };
+                let want =
+                    |access| Want { any_port: self.any_port, is_rescue: true, ..Want::any(access) };
                 self.access_for_rescue(cx, owners).map(want)
             }
             // A routine call from a cloned disk would take the original's tunnel.
@@ -89,12 +97,6 @@ impl Supervisor {
             }
             None => self.want_outside_maintenance(cx, owners),
         };
-        if in_maintenance
-            || self.state.drills.wants_tunnel()
-            || self.state.check_ins.summoner().is_some()
-        {
-            self.rounds.end_quiet();
-        }
         if in_maintenance && want.is_some() {
             self.leave_failing_intake(cx);
         }
@@ -168,6 +170,7 @@ impl Supervisor {
             }
             return Some(Want {
                 only: (!drilling).then_some(only),
+                wans: self.wans_for_a_call(cx, drilling),
                 is_quiet,
                 proves_path_first: true,
                 ..Want::any(access)
@@ -202,7 +205,8 @@ impl Supervisor {
             return None;
         }
         self.rounds.move_on(cx);
-        Some(Want { only: Some(backlogged), ..Want::any(access) })
+        let wans = self.wans_for_a_call(cx, false);
+        Some(Want { only: Some(backlogged), wans, ..Want::any(access) })
     }
 
     /// Whether the tunnel must stay open, because an operator has set a hold or someone may be

@@ -1,7 +1,8 @@
 //! Which routes a round tries, beyond those of the snapshots.
 
 use vsup_model::route::{Ports, Winner};
-use vsup_model::snapshot::{ControllerKey, Wan};
+use vsup_model::snapshot::ControllerKey;
+use vsup_model::wan::Wan;
 
 use super::world::{APP, World, prerequisites, span};
 use crate::branch::{Event, Order};

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use nix::sys::signal::SIGTERM;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tracing::{Instrument, Span};
 use vsup_host::process::helper::Helper;
 use vsup_model::route::Route;
@@ -19,6 +20,8 @@ use crate::ipsec::xfrm;
 /// The time limit for undoing an attempt's network changes. A change that is not undone in time
 /// stays in the undo log, for the next command to undo.
 const TEAR_DOWN_TIMEOUT: Duration = Duration::from_secs(15);
+/// The limit on reading what an ended relay has reported, in case it has outlived its kill.
+const LAST_REPORTS: Duration = Duration::from_millis(100);
 
 pub(super) struct Driver {
     pub context: Rc<Context>,
@@ -85,7 +88,11 @@ impl Driver {
         }
         if let Some(mut relay) = self.relay.take() {
             relay.end(SIGTERM).await;
+            while let Ok(Ok(report)) = timeout(LAST_REPORTS, relay.next_report()).await {
+                context.take_relay_report(report);
+            }
         }
+        context.report_traffic();
         context.record.take();
         context.forget_path();
         let _ = context.record_file.remove();
@@ -121,7 +128,7 @@ impl Driver {
                 context.wans.release().await;
             }
         };
-        if tokio::time::timeout(TEAR_DOWN_TIMEOUT, undoing).await.is_err() {
+        if timeout(TEAR_DOWN_TIMEOUT, undoing).await.is_err() {
             tracing::warn!("cannot undo the changes to the network: the kernel does not answer");
         }
     }

@@ -10,12 +10,13 @@ use anyhow::{Context as _, Result, anyhow};
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
-use vsup_model::route::{Route, Step, StepError, Way};
+use tokio::time::{Instant, timeout};
+use vsup_model::route::{Route, Step, StepError};
 use vsup_model::snapshot::Credential;
 use vsup_policy::rounds::{Attempt, InitiatorReport, TunnelEvent};
 
-use super::narrow_path::Detour;
+use super::attempt::Outcome;
+use super::gauges::BUSY_EVERY;
 use super::{Context, Driver, TunnelRecord};
 use crate::ipsec::charon::EspIn;
 use crate::ipsec::connection::Watch;
@@ -33,19 +34,11 @@ const BETWEEN_REPAIRS: Duration = Duration::from_millis(50);
 /// How long a new tunnel waits for certificate revocation lists to be fetched. A list that arrives
 /// later is checked while the tunnel is already in use.
 const REVOCATION_WAIT: Duration = Duration::from_millis(500);
-/// How often to tell the policy that the path is still being tested with full-size packets. The
-/// policy times out an attempt that reports nothing, and testing a slow path can take longer than
-/// that.
-const STILL_PROBING_EVERY: Duration = Duration::from_secs(5);
 
 impl Driver {
     /// Reports the tunnel as up, and watches it. Returns an error if the tunnel is lost, or another
-    /// path if the current one drops full-size packets and the tunnel should move.
-    pub(super) async fn hold(
-        &mut self,
-        attempt: &Attempt,
-        record: &TunnelRecord,
-    ) -> Result<Detour, StepError> {
+    /// path if the tunnel should move.
+    pub(super) async fn hold(&mut self, attempt: &Attempt, record: &TunnelRecord) -> Outcome {
         let context = self.context.clone();
         let (routed, management_ip) = oneshot::channel();
         let watching_path = async {
@@ -55,7 +48,7 @@ impl Driver {
         tokio::select! {
             biased;
             Err(error) = self.keep(attempt, record, routed) => Err(error),
-            detour = Box::pin(watching_path) => Ok(detour),
+            outcome = Box::pin(watching_path) => outcome,
         }
     }
 
@@ -68,7 +61,7 @@ impl Driver {
         record: &TunnelRecord,
         routed: oneshot::Sender<IpAddr>,
     ) -> Result<Infallible, StepError> {
-        let Attempt { id, is_quiet, .. } = *attempt;
+        let Attempt { id, is_quiet, is_turn, .. } = *attempt;
         let route = &record.route;
         let ends = record.ends;
         let context = &self.context;
@@ -83,7 +76,7 @@ impl Driver {
             || Step::Tunnel.failed("the controller gave no management IP or no child SA");
         let first = watch.tunnel().await.map_err(charon_failed)?.ok_or_else(incomplete)?;
         let address = first.virtual_ip;
-        let mut bytes_in = first.bytes_in;
+        let mut last = first.clone();
         let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
         let unreachable_intake = intake.filter(|intake| !connection::carries(&first, *intake));
         let narrowed = unreachable_intake.map(|intake| {
@@ -101,12 +94,15 @@ impl Driver {
         }
         let _ = routed.send(address);
         if attempt.proves_path_first {
-            while timeout(STILL_PROBING_EVERY, context.path_verdict()).await.is_err() {
-                // Report a move to the route already in use. Its only effect is to restart the
-                // policy's timer for this attempt.
-                let reason = Step::Tunnel.failed("its path is being probed");
-                let event = TunnelEvent::Overtaken(route.clone().into(), reason);
-                context.report(InitiatorReport::Tunnel(id, event));
+            while timeout(BUSY_EVERY, context.path_verdict()).await.is_err() {
+                context.report(InitiatorReport::Tunnel(id, TunnelEvent::Busy));
+            }
+        }
+        match &route.wan {
+            Some(wan) => context.wans.report_answer(wan),
+            None => {
+                let wan = context.wan_name(route, record.candidate.as_ref().map(|used| &used.path));
+                context.report(InitiatorReport::Tunnel(id, TunnelEvent::HostWan(wan)));
             }
         }
         context.report(InitiatorReport::Tunnel(id, TunnelEvent::Up(address)));
@@ -117,15 +113,22 @@ impl Driver {
                 candidate.clone(),
                 uplink.clone(),
                 is_quiet,
+                is_turn,
             ));
         }
+        // A session that is of no use to the tunnel may be the only one that the box can have.
+        let hanging_up = context.clone();
+        let in_use = route.wan.clone();
+        spawn_local(
+            async move { hanging_up.wans.hang_up(|wan| Some(wan) == in_use.as_ref()).await },
+        );
 
         loop {
             tokio::select! {
                 biased;
                 exit = charon.child.wait() => return Err(charon_failed(anyhow!("charon ended: {exit}"))),
-                Some(way) = async { Some(self.relay.as_mut()?.next_report().await) } => {
-                    context.note_way(way.map_err(|error| Step::Tunnel.failed(error))?);
+                Some(report) = async { Some(self.relay.as_mut()?.next_report().await) } => {
+                    context.take_relay_report(report.map_err(|error| Step::Tunnel.failed(error))?);
                     continue;
                 }
                 checked = &mut revocation => checked?,
@@ -146,11 +149,21 @@ impl Driver {
             // Ignore a failure: routes cannot be restored while the link is down, and the link
             // coming back up triggers another try.
             let _ = context.restore_routes(route, ends, (esp, &sa), &mut uplink).await;
-            let has_received = sa.bytes_in > bytes_in;
-            bytes_in = sa.bytes_in;
-            if has_received && context.sockets(address).await.are_acknowledged() {
-                context.report(InitiatorReport::Tunnel(id, TunnelEvent::Heard));
+            if let Some(candidate) = &record.candidate {
+                context.hold_back_rejections(candidate).await;
             }
+            let has_received = sa.bytes_in > last.bytes_in;
+            if has_received || sa.bytes_out > last.bytes_out {
+                let sockets = context.sockets(address).await;
+                if has_received && sockets.are_acknowledged() {
+                    context.last_heard.set(Some(Instant::now()));
+                    context.report(InitiatorReport::Tunnel(id, TunnelEvent::Heard));
+                }
+                if sockets.are_stuck() {
+                    context.stuck.notify_waiters();
+                }
+            }
+            last = sa;
         }
     }
 }
@@ -172,14 +185,6 @@ impl Context {
             );
         }
         Ok(())
-    }
-
-    fn note_way(&self, way: Way) {
-        let Some(mut record) = self.record.take() else { return };
-        if let Some(relay) = &mut record.relay {
-            relay.way = way;
-        }
-        self.store(record);
     }
 
     /// Restores the routes that were removed by a network manager, or by a link going down.

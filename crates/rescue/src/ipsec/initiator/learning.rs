@@ -8,6 +8,7 @@ use vsup_host::store::off_loop;
 use vsup_model::endpoint::{Host, HttpUrl};
 use vsup_model::route::{Ports, Route, Winner};
 use vsup_model::snapshot::Snapshot;
+use vsup_model::wan::Wan;
 use vsup_policy::rounds::InitiatorReport;
 
 use super::{Context, Initiator};
@@ -30,7 +31,7 @@ impl Initiator {
             let urls = controllers.iter().filter_map(|controller| controller.alarm_url.as_ref());
             intakes.extend(urls.filter_map(HttpUrl::socket));
             ports.extend(wans.iter().map(|wan| wan.interface.clone()));
-            let proxies = wans.iter().filter_map(|wan| Some(&wan.proxy.as_ref()?.host));
+            let proxies = wans.iter().filter_map(|wan| Some(&wan.proxy.as_ref()?.address.host));
             for host in controllers.iter().map(|controller| &controller.address).chain(proxies) {
                 if let Host::Name(name) = host
                     && !learnt.contains(name)
@@ -39,7 +40,10 @@ impl Initiator {
                     let context = self.context.clone();
                     let name = name.clone();
                     spawn_local(async move {
-                        context.resolver.resolve(&name, &[], dns::REPLY_TIMEOUT).await
+                        context
+                            .resolver
+                            .resolve(&name, &[], dns::REPLY_TIMEOUT, &Rc::default())
+                            .await
                     });
                 }
             }
@@ -64,6 +68,8 @@ impl Context {
         let mut reported = None;
         loop {
             if let Ok(now) = self.network.survey().await {
+                let names = now.links.iter().map(|link| (link.index, now.wan_name(link)));
+                self.wan_names.replace(names.collect());
                 self.update_memory(|memory| memory.learn_ports(&named.borrow(), &now));
                 let ports = self.memory.borrow().ports(&now);
                 if reported.as_ref() != Some(&ports) {
@@ -86,7 +92,15 @@ impl Context {
         used: Candidate,
         uplink: Option<Uplink>,
         is_quiet: bool,
+        is_turn: bool,
     ) {
+        // A standby WAN's turn is no reason to prefer it, or to write to flash.
+        let last = self.memory.borrow().winner.clone().and_then(|winner| winner.wan);
+        if is_turn
+            && last.zip(route.wan.as_ref()).is_some_and(|(last, wan)| !last.is_on_port_of(wan))
+        {
+            return;
+        }
         let now = self.network.survey().await.unwrap_or_default();
         let mut uplink = uplink.or_else(|| host_routes::uplink_under(&used.path, &now));
         if let Some(uplink) = &mut uplink
@@ -104,8 +118,11 @@ impl Context {
             if used.transport.proxy().is_none() {
                 memory.controllers.insert(controller.clone(), Reached { address, port });
             }
-            if let Some(uplink) = &uplink {
-                memory.learn_wan(uplink, used.transport.proxy(), &now);
+            // Only the snapshot can bring a dialled WAN up, and its lease ends with each call.
+            if let Some(uplink) = &uplink
+                && !route.wan.as_ref().is_some_and(Wan::is_dialled)
+            {
+                memory.learn_wan(uplink, used.transport.proxy().map(|proxy| &proxy.address), &now);
             }
             // Make this controller and WAN the preferred ones, unless this is a check-in
             // (`is_quiet`) with another controller. Check-ins call every controller in turn, so
@@ -113,7 +130,10 @@ impl Context {
             if !is_quiet
                 || memory.winner.as_ref().is_none_or(|winner| winner.controller == controller)
             {
-                memory.winner = Some(Winner { controller, wan: route.wan });
+                memory.winner = Some(Winner {
+                    controller,
+                    wan: route.wan.map(|wan| Wan { commands: None, ..wan.masked() }),
+                });
             }
         });
         self.named_ports.send_modify(|_| {});

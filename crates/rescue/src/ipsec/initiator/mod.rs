@@ -4,25 +4,30 @@
 mod attempt;
 mod driver;
 mod fallback;
+mod gauges;
 mod hold;
 mod intake_guard;
 mod learning;
-mod narrow_path;
+mod nat64;
+mod parts;
 mod path;
+mod path_watch;
 mod race;
 mod setbacks;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use anyhow::Result;
 use driver::Driver;
-use narrow_path::PathVerdict;
+use path_watch::PathVerdict;
 use serde::{Deserialize, Serialize};
 use setbacks::Setbacks;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::spawn_local;
+use tokio::time::Instant;
 use vsup_host::logging::output::Output;
 use vsup_host::logging::warnings::Warnings;
 use vsup_host::process::helper::Helper;
@@ -48,6 +53,7 @@ use crate::kit::Programs;
 use crate::net::namespace::Namespace;
 use crate::net::tunnel_end::{BRANCH_MARK, HUB_MARK};
 use crate::wan::dns::Resolver;
+use crate::wan::gauge::Gauge;
 use crate::wan::memory::{Memory, MemoryFile};
 use crate::wan::rescue_namespace::RescueNamespace;
 use crate::wan::{Network, Tables, Wans, monitor};
@@ -118,7 +124,7 @@ struct RelayRecord {
 pub fn without_namespace(error: &anyhow::Error) -> String {
     format!(
         "{error:#}, so there is no rescue login, and the box's own routes and firewall can \
-         block the tunnel, which cannot use TLS; give vsup CAP_SYS_ADMIN"
+         block the tunnel, which cannot use TLS, and whose bytes are not counted; give vsup CAP_SYS_ADMIN"
     )
 }
 
@@ -149,6 +155,14 @@ struct Context {
     verdict: watch::Sender<PathVerdict>,
     /// Wakes its receivers when an attempt switches to another path.
     detours: watch::Sender<()>,
+    /// The present attempt's traffic on each WAN, by the WAN's name.
+    gauges: RefCell<BTreeMap<String, Rc<Gauge>>>,
+    /// The name of the WAN on each link, by the link's index.
+    wan_names: RefCell<BTreeMap<u32, String>>,
+    /// When TCP last showed that the tunnel carries packets both ways.
+    last_heard: Cell<Option<Instant>>,
+    /// Wakes the watcher of the path when a connection through the tunnel is stuck.
+    stuck: Notify,
 }
 
 impl Initiator {
@@ -200,6 +214,10 @@ impl Initiator {
             known_intakes: RefCell::default(),
             verdict: Default::default(),
             detours: Default::default(),
+            gauges: RefCell::default(),
+            wan_names: RefCell::default(),
+            last_heard: Cell::new(None),
+            stuck: Notify::new(),
         });
         spawn_local(context.clone().follow_ports());
         let (commands, received) = watch::channel(Command::Disconnect);
@@ -259,7 +277,7 @@ impl Initiator {
         }
         status.carrier = self.carrier();
         status.address = Some(record.ends.local);
-        status.proxy = record.transport().proxy().cloned();
+        status.proxy = record.transport().proxy().map(|proxy| proxy.address.clone());
     }
 
     pub fn carrier(&self) -> Option<Carrier> {

@@ -3,12 +3,14 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, ensure};
 use tokio::time::Instant;
 use vsup_model::endpoint::{Host, HostPort};
 use vsup_model::route::{Route, Step, StepError, Way};
+use vsup_model::wan::Proxy;
 
 use super::Context;
+use super::gauges::ATTEMPT;
 use crate::ipsec::carrier::{Candidate, IKE_PORT, NAT_T_PORT, Transport};
 use crate::ipsec::swanctl::Ends;
 use crate::wan::path::Path;
@@ -17,6 +19,8 @@ use crate::wan::{Uplink, dns};
 /// The shorter timeout for a DNS lookup, used while no attempt has failed and there is an earlier
 /// answer to fall back on.
 const SHORT_LOOKUP: Duration = Duration::from_secs(1);
+/// The timeout for a name that has never resolved, which leaves a slow WAN time to answer.
+const LONG_LOOKUP: Duration = Duration::from_secs(9);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Search {
@@ -33,12 +37,11 @@ impl Context {
         &self,
         route: &Route,
         search: Search,
-        deadline: Instant,
     ) -> Result<Vec<Candidate>, StepError> {
         let controller = &route.controller;
         let reached = self.memory.borrow().controllers.get(&controller.key()).copied();
         let known = reached.map(|reached| reached.address);
-        let paths = self.paths(route, &controller.address, known, search, deadline).await?;
+        let paths = self.paths(route, &controller.address, known, search).await?;
 
         // Probe port 4500 by default. A tunnel needs that port anyway, so an answer from it proves
         // more than an answer from port 500.
@@ -54,17 +57,16 @@ impl Context {
     pub(super) async fn proxied_candidates(
         &self,
         route: &Route,
-        proxy: &HostPort,
-        deadline: Instant,
+        proxy: &Proxy,
     ) -> Result<Vec<Candidate>, StepError> {
-        let paths = self.paths(route, &proxy.host, None, Search::Thorough, deadline).await?;
+        let paths = self.paths(route, &proxy.address.host, None, Search::Thorough).await?;
         Ok(candidates(&paths, self.tls_to(route, Some(proxy)).as_slice()))
     }
 
     /// Returns the HTTP proxies to try for this route. A route with no WAN of its own uses the
     /// box's routing table, which may lead over any of the snapshot's WANs, so it gets the proxies
     /// of all of them.
-    pub(super) fn proxies<'a>(&self, route: &'a Route) -> Vec<&'a HostPort> {
+    pub(super) fn proxies<'a>(&self, route: &'a Route) -> Vec<&'a Proxy> {
         if self.tls_to(route, None).is_none() {
             return Vec::new();
         }
@@ -75,7 +77,7 @@ impl Context {
     /// Returns the TLS transport to the route's controller. `None` if the controller has no
     /// `tls_port`, or if there is no rescue namespace: only the relay process speaks TLS, and it
     /// runs only with that namespace.
-    fn tls_to(&self, route: &Route, proxy: Option<&HostPort>) -> Option<Transport> {
+    fn tls_to(&self, route: &Route, proxy: Option<&Proxy>) -> Option<Transport> {
         let port = route.controller.tls_port?.get();
         let controller = HostPort { host: route.controller.address.clone(), port };
         let has_relay = self.namespace().is_some();
@@ -88,41 +90,36 @@ impl Context {
         host: &Host,
         reached: Option<IpAddr>,
         search: Search,
-        deadline: Instant,
     ) -> Result<Vec<Path>, StepError> {
-        let no_way = |error| Step::Wan.failed(error);
         let uplinks = match &route.wan {
-            Some(wan) => self.wans.uplinks(wan, deadline).await.map_err(no_way)?,
+            Some(wan) => self.wans.uplinks(wan, Instant::now() + ATTEMPT).await?,
             None => Vec::new(),
         };
         let targets = match host {
             Host::Address(address) => vec![*address],
-            Host::Name(name) => self.addresses_of(name, reached, &uplinks).await?,
+            Host::Name(name) => self.addresses_of(name, reached, route, &uplinks).await?,
         };
         let mut paths = Vec::new();
-        let mut problem = anyhow!("{host} has no address");
-        for remote in targets {
-            let found = match &route.wan {
-                Some(wan) => {
-                    let mut found = Vec::new();
-                    for uplink in uplinks.iter().filter(|uplink| uplink.path_to(remote).is_some()) {
-                        found.push(self.pin(uplink, remote).await);
-                    }
-                    if found.is_empty() {
-                        Err(anyhow!("no gateway: {wan} has none towards {remote}"))
-                    } else {
-                        found.into_iter().collect()
+        let mut problem = format!("{host} has no address");
+        for remote in &targets {
+            match self.paths_to(*remote, route, &uplinks, search).await {
+                Ok(found) => paths.extend(found),
+                Err(error) => problem = format!("{error:#}"),
+            }
+        }
+        if paths.is_empty() || !self.setbacks.borrow().is_empty() {
+            match self.by_nat64(&targets, route, &uplinks).await {
+                Ok(translated) => {
+                    for remote in translated {
+                        paths.extend(
+                            self.paths_to(remote, route, &uplinks, search)
+                                .await
+                                .into_iter()
+                                .flatten(),
+                        );
                     }
                 }
-                None => match self.network.chosen_path(remote).await {
-                    Ok(path) if search == Search::Quick => Ok(vec![path]),
-                    chosen if self.namespace().is_none() => chosen.map(|path| vec![path]),
-                    Ok(_) | Err(_) => self.network.all_paths(remote).await,
-                },
-            };
-            match found {
-                Ok(found) => paths.extend(found),
-                Err(error) => problem = error,
+                Err(lack) => problem = format!("{problem}, and {lack}"),
             }
         }
         if self.namespace().is_none() {
@@ -131,7 +128,37 @@ impl Context {
                 path.next_hop = None;
             }
         }
-        if paths.is_empty() { Err(no_way(problem)) } else { Ok(paths) }
+        if paths.is_empty() { Err(Step::Wan.failed(problem)) } else { Ok(paths) }
+    }
+
+    async fn paths_to(
+        &self,
+        remote: IpAddr,
+        route: &Route,
+        uplinks: &[Uplink],
+        search: Search,
+    ) -> Result<Vec<Path>> {
+        let Some(wan) = &route.wan else {
+            return match self.network.chosen_path(remote).await {
+                Ok(path) if search == Search::Quick => Ok(vec![path]),
+                chosen if self.namespace().is_none() => chosen.map(|path| vec![path]),
+                Ok(_) | Err(_) => self.network.all_paths(remote).await,
+            };
+        };
+        let mut found = Vec::new();
+        for uplink in uplinks.iter().filter(|uplink| uplink.path_to(remote).is_some()) {
+            found.push(self.pin(uplink, remote).await?);
+        }
+        ensure!(!found.is_empty(), "no gateway: {wan} has none towards {remote}");
+        Ok(found)
+    }
+
+    /// Keeps the box's firewall from ending the candidate's TCP connection, if it has one that
+    /// bypasses the box. Most firewalls only drop, so a failure is no reason not to try.
+    pub(super) async fn hold_back_rejections(&self, candidate: &Candidate) {
+        if let Some(service) = candidate.tcp_beside() {
+            let _ = self.wans.hold_back_rejections(candidate.path.local, service).await;
+        }
     }
 
     /// The addresses to try for `name`. `reached` is the address that last gave a tunnel, and is
@@ -141,13 +168,18 @@ impl Context {
         &self,
         name: &str,
         reached: Option<IpAddr>,
+        route: &Route,
         uplinks: &[Uplink],
     ) -> Result<Vec<IpAddr>, StepError> {
         let servers = self.pin_servers(uplinks).await;
         let known = self.resolver.known(name);
-        let can_do_without = !known.is_empty() && self.setbacks.borrow().is_empty();
-        let limit = if can_do_without { SHORT_LOOKUP } else { dns::REPLY_TIMEOUT };
-        let mut found = self.resolver.resolve(name, &servers, limit).await;
+        let limit = match (known.is_empty(), self.setbacks.borrow().is_empty()) {
+            (true, _) => LONG_LOOKUP,
+            (false, true) => SHORT_LOOKUP,
+            (false, false) => dns::REPLY_TIMEOUT,
+        };
+        let mut found =
+            self.resolver.resolve(name, &servers, limit, &self.gauge(route, None)).await;
         if found.is_empty() {
             found = known;
             found.extend(reached.filter(|address| !found.contains(address)));
@@ -197,14 +229,14 @@ impl Context {
 
     /// Adds a route to each DNS server of the uplinks, and returns the paths to those servers. If
     /// an uplink has no known DNS server, its gateway is tried as one.
-    async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Path> {
+    pub(super) async fn pin_servers(&self, uplinks: &[Uplink]) -> Vec<Path> {
         let mut servers: Vec<Path> = Vec::new();
         for uplink in uplinks {
             let guess = if uplink.dns.is_empty() { uplink.gateway() } else { None };
             for address in uplink.dns.iter().copied().chain(guess) {
                 let is_known =
                     |server: &Path| (server.local, server.remote) == (uplink.source(), address);
-                if !is_link_local(address) && !servers.iter().any(is_known) {
+                if !servers.iter().any(is_known) {
                     servers.extend(self.pin(uplink, address).await);
                 }
             }
@@ -231,8 +263,4 @@ fn candidates(paths: &[Path], transports: &[Transport]) -> Vec<Candidate> {
     }
     ranked.sort_by_key(|(rank, _)| *rank);
     ranked.into_iter().map(|(_, candidate)| candidate).collect()
-}
-
-fn is_link_local(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }

@@ -8,13 +8,14 @@ use futures_util::stream::{self, FuturesUnordered};
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
-use vsup_model::endpoint::HostPort;
 use vsup_model::route::{Route, Step};
+use vsup_model::wan::Proxy;
 use vsup_policy::rounds::Attempt;
 
 use super::Context;
 use super::path::Search;
 use crate::ipsec::carrier::Candidate;
+use crate::net::http::Unauthorized;
 
 /// The delay between the starts of two probes: the Connection Attempt Delay of RFC 8305.
 const STAGGER: Duration = Duration::from_millis(250);
@@ -31,7 +32,6 @@ pub struct Race<'a> {
     context: &'a Context,
     attempt: &'a Attempt,
     began: Instant,
-    deadline: Instant,
     /// Whether the race seeks a replacement for the present path. Such a race skips paths that have
     /// failed, and does not reconfigure the WANs under a tunnel.
     is_for_detour: bool,
@@ -52,14 +52,14 @@ struct Schedule {
 }
 
 impl<'a> Race<'a> {
-    pub fn new(context: &'a Context, attempt: &'a Attempt, deadline: Instant) -> Self {
+    pub fn new(context: &'a Context, attempt: &'a Attempt) -> Self {
         let began = Instant::now();
         let tls_problem = RefCell::default();
-        Self { context, attempt, began, deadline, is_for_detour: false, tls_problem }
+        Self { context, attempt, began, is_for_detour: false, tls_problem }
     }
 
-    pub fn for_detour(context: &'a Context, attempt: &'a Attempt, deadline: Instant) -> Self {
-        Self { is_for_detour: true, ..Self::new(context, attempt, deadline) }
+    pub fn for_detour(context: &'a Context, attempt: &'a Attempt) -> Self {
+        Self { is_for_detour: true, ..Self::new(context, attempt) }
     }
 
     /// Returns the first candidate to answer. `dialled` is the candidate that charon is trying.
@@ -97,19 +97,17 @@ impl<'a> Race<'a> {
         schedule: &Schedule,
         at: Instant,
         route: &Route,
-        proxy: Option<&HostPort>,
+        proxy: Option<&Proxy>,
     ) -> (Route, Candidate) {
         sleep_until(at).await;
-        self.context.keep_wans(route, self.attempt.access);
+        self.context.keep_wans(route, self.attempt);
         // List the route's candidate paths now, and again whenever the state of its WAN changes.
         let found = stream::unfold(async {}.boxed_local(), async |due| {
             due.await;
             let changed = route.wan.as_ref().and_then(|wan| self.context.wans.changed(wan));
             let found = match proxy {
-                Some(proxy) => self.context.proxied_candidates(route, proxy, self.deadline).await,
-                None => {
-                    self.context.direct_candidates(route, Search::Thorough, self.deadline).await
-                }
+                Some(proxy) => self.context.proxied_candidates(route, proxy).await,
+                None => self.context.direct_candidates(route, Search::Thorough).await,
             };
             if let (Err(error), Some(proxy)) = (&found, proxy)
                 && error.step == Step::Dns
@@ -151,10 +149,16 @@ impl<'a> Race<'a> {
             sleep(HANDICAP).await;
         }
         loop {
-            match candidate.probe().await {
+            self.context.hold_back_rejections(&candidate).await;
+            match candidate.probe(&self.context.gauge(route, Some(&candidate.path))).await {
                 Ok(way) => {
                     candidate.path.first = way;
                     return candidate;
+                }
+                // Asking again would not help, and could lock the account.
+                Err(error) if error.is::<Unauthorized>() => {
+                    self.tls_problem.replace(Some(format!("{error:#}")));
+                    return pending().await;
                 }
                 Err(error) => self.note(route, format!("{error:#}")),
             }

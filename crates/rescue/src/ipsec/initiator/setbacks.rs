@@ -17,8 +17,8 @@ pub enum Setback {
     /// The controller answered at first, but the path then lost the rest of the handshake, or the
     /// tunnel's traffic.
     Loss,
-    /// The path dropped the tunnel's full-size packets.
-    Narrow,
+    /// The path dropped the tunnel's packets, or those of full size.
+    Esp,
     /// The controller at that address refused the branch, so another transport would not help.
     Refusal,
 }
@@ -42,7 +42,7 @@ impl Setbacks {
         self.count(route, |failed, setback| match setback {
             Setback::Silence => false,
             Setback::Loss => is_alike(failed, candidate),
-            Setback::Narrow => carries_esp_alike(failed, candidate),
+            Setback::Esp => carries_esp_alike(failed, candidate),
             Setback::Refusal => failed.path.remote == candidate.path.remote,
         })
     }

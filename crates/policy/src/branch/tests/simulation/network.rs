@@ -113,7 +113,7 @@ impl Network {
             }
             TunnelEvent::Up(address) => attempt.address = Some(*address),
             TunnelEvent::Down(_) => self.end_attempt(schedule),
-            TunnelEvent::Heard => {}
+            TunnelEvent::Busy | TunnelEvent::HostWan(_) | TunnelEvent::Heard => {}
         }
         Some(Event::Tunnel(id, event))
     }

@@ -26,7 +26,7 @@ impl StateStore {
         let state = supervisor.state();
         let histories = supervisor.histories();
         if !state.is_stored_as(&self.in_run_dir)
-            || !state.has_same_window(&self.in_run_dir)
+            || !state.has_same_counts(&self.in_run_dir)
             || histories != self.histories
         {
             self.in_run_dir = state.clone();

@@ -2,18 +2,20 @@
 //! and a WAN). While an attempt's first route gets no answer, the other routes are tried in
 //! parallel.
 
+mod failures;
+mod messages;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+pub use messages::*;
 use vsup_model::endpoint::HttpUrl;
-use vsup_model::journal::{Entry, Kind};
+use vsup_model::journal::Kind;
 use vsup_model::name::SnapshotName;
 use vsup_model::route::{Ports, Route, Step, StepError};
 use vsup_model::snapshot::{ControllerKey, Snapshot};
-use vsup_model::status::{TunnelState, TunnelStatus};
 use vsup_model::time::Moment;
 
 use super::route_list::{Origin, RouteList, Snapshots};
@@ -27,92 +29,6 @@ const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A tunnel that is lost sooner than this counts as a failed attempt, so the retry backs off.
 const STABLE: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct AttemptId(pub u64);
-
-#[derive(Clone, Debug)]
-pub enum TunnelEvent {
-    /// Another network path, tried in parallel, answered before the one in use. The attempt goes on
-    /// over the new path, and closes its tunnel first if that is already up. Holds the new path's
-    /// route, which may be the same route, and the error of the abandoned path.
-    Overtaken(Box<Route>, StepError),
-    Up(IpAddr),
-    /// The attempt failed, or its tunnel was lost.
-    Down(StepError),
-    /// There is evidence that the tunnel carries packets in both directions.
-    Heard,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Access {
-    /// vsup may configure the snapshot's WAN interfaces for the tunnel.
-    Wans,
-    /// A service may own the WAN, so only the host's routes are used.
-    HostRoutes,
-}
-
-/// A report from the initiator, the part of vsup that opens and closes tunnels.
-#[derive(Clone, Debug)]
-pub enum InitiatorReport {
-    Tunnel(AttemptId, TunnelEvent),
-    /// The tunnel is closed and the network is restored, as [`Command::Disconnect`] asked.
-    Disconnected,
-    /// Something other than vsup added a link, an address or a default route.
-    NetworkGrew,
-    /// A WAN that vsup is bringing up has become usable.
-    WanReady,
-    Ports(Box<Ports>),
-}
-
-/// A command to the initiator, the part of vsup that opens and closes tunnels.
-#[derive(Clone, Debug)]
-pub enum Command {
-    /// Ends any current attempt or tunnel, and starts this attempt.
-    Connect(Box<Attempt>),
-    /// Ends the attempt or tunnel, but keeps the WANs up for the next round.
-    Backoff,
-    /// Ends the attempt or tunnel, and undoes every change to the network.
-    Disconnect,
-}
-
-#[derive(Clone, Debug)]
-pub struct Attempt {
-    pub id: AttemptId,
-    pub access: Access,
-    pub route: Route,
-    /// The routes to try in parallel with `route`, each with the delay before it starts.
-    pub rivals: Vec<(Duration, Route)>,
-    /// Whether the previous tunnel came up but then brought no answers from the controller.
-    pub follows_one_way: bool,
-    pub is_quiet: bool,
-    pub proves_path_first: bool,
-}
-
-/// The action type of a state machine that uses [`Rounds`]. It must be able to carry tunnel
-/// commands and journal entries.
-pub trait Action: From<Command> + From<Entry> {}
-impl<T: From<Command> + From<Entry>> Action for T {}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Want {
-    pub access: Access,
-    /// The controllers that may be called. `None` means that any controller will do.
-    pub only: Option<Vec<ControllerKey>>,
-    pub any_port: bool,
-    /// Whether the tunnel is a routine one, as for a check-in, which must write nothing to flash.
-    pub is_quiet: bool,
-    /// Whether to test the path with full-size packets before the tunnel counts as up, so that the
-    /// path does not change during a drill. A rescue skips the test, because its alarm is urgent.
-    pub proves_path_first: bool,
-}
-
-impl Want {
-    pub fn any(access: Access) -> Self {
-        Self { access, only: None, any_port: false, is_quiet: false, proves_path_first: false }
-    }
-}
 
 #[derive(Debug, Default)]
 pub struct Rounds {
@@ -143,6 +59,9 @@ pub struct Rounds {
     /// The controllers that the last attempt was limited to, or `None` for any. Copied from
     /// [`Want::only`].
     called_controllers: Option<Vec<ControllerKey>>,
+    called_wans: WanChoice,
+    /// The WAN that the last tunnel on the host's routes went over.
+    host_wan: Option<String>,
     /// The attempt id given to a tunnel that is being adopted from an earlier vsup process.
     adoption: Option<AttemptId>,
     failures: Vec<(Route, StepError)>,
@@ -252,6 +171,30 @@ impl Rounds {
         if trying && self.adoption == Some(self.last_id) { self.access() } else { None }
     }
 
+    /// Closes a tunnel that is on a metered WAN only because that WAN had its turn. Call this when
+    /// the tunnel is wanted for longer than a check-in.
+    pub fn end_metered_turn(&mut self, cx: &mut Context<impl Action>) {
+        let is_metered = self.up().is_some_and(|tunnel| tunnel.route.is_metered());
+        if is_metered && matches!(self.called_wans, WanChoice::Only(_)) {
+            self.give_way(cx);
+            self.restart_round(cx.now);
+        }
+    }
+
+    /// The name that the snapshots give the route's WAN, whose port may have been renamed since.
+    pub fn wan_of(&self, route: &Route) -> Option<String> {
+        let name = route.wan.as_ref().map(ToString::to_string).or_else(|| self.host_wan.clone());
+        name.map(|name| self.ports.name_in_snapshot(name))
+    }
+
+    pub fn ports(&self) -> &Ports {
+        &self.ports
+    }
+
+    pub fn has_route_for(&self, want: &Want) -> bool {
+        self.wanted_routes(want).next().is_some()
+    }
+
     /// Closes a working tunnel to try the next route. The current round of attempts continues, so
     /// the usual backoff follows its last route.
     pub fn move_on(&mut self, cx: &mut Context<impl Action>) {
@@ -313,8 +256,16 @@ impl Rounds {
                 self.state = State::Up { access: *access, tunnel };
                 self.forget_failures();
             }
+            (TunnelEvent::Busy, State::Trying { since, .. }) => *since = cx.now,
+            (TunnelEvent::HostWan(wan), _) => self.host_wan = Some(wan),
             (TunnelEvent::Down(error), _) => self.give_up(cx, error),
-            (TunnelEvent::Overtaken(..) | TunnelEvent::Up(_) | TunnelEvent::Heard, _) => {}
+            (
+                TunnelEvent::Overtaken(..)
+                | TunnelEvent::Up(_)
+                | TunnelEvent::Busy
+                | TunnelEvent::Heard,
+                _,
+            ) => {}
         }
     }
 
@@ -363,23 +314,6 @@ impl Rounds {
         self.state = State::Due { access };
     }
 
-    fn note_failure(&mut self, cx: &mut Context<impl Action>, route: Route, error: StepError) {
-        if let Some((_, known)) = self.failures.iter_mut().find(|(other, _)| *other == route) {
-            *known = error;
-            return;
-        }
-        if matches!(self.state, State::Trying { .. }) && self.is_worth_telling(&route, &error) {
-            record(cx, self.is_quiet, format!("cannot reach {route}: {}", error.cause));
-        }
-        self.failures.push((route, error));
-    }
-
-    /// Whether to report this failure. A failure to configure a guessed port is not reported,
-    /// because most ports of a box have no cable or no DHCP server.
-    fn is_worth_telling(&self, route: &Route, error: &StepError) -> bool {
-        error.step != Step::Wan || self.routes.origin(route) != Some(Origin::AnyPort)
-    }
-
     pub fn disconnected(&mut self) {
         if matches!(self.state, State::Closing { .. }) {
             self.state = State::Off;
@@ -394,10 +328,12 @@ impl Rounds {
         }
     }
 
-    /// Handles a WAN becoming usable: ends the backoff if a route failed at WAN setup. A running
-    /// attempt needs no restart, because it already tries that WAN in parallel.
+    /// Handles a WAN becoming usable: ends the backoff, and skips the next one if a route failed at
+    /// WAN setup. A running attempt needs no restart, because it already tries that WAN in parallel.
     pub fn wan_ready(&mut self, now: Moment) {
-        if self.failures.iter().any(|(_, error)| error.step == Step::Wan) {
+        if matches!(self.state, State::Backoff { .. })
+            || self.failures.iter().any(|(_, error)| error.step == Step::Wan)
+        {
             self.end_backoff(now);
         }
     }
@@ -413,8 +349,7 @@ impl Rounds {
 
     pub fn settle(&mut self, cx: &mut Context<impl Action>, want: Option<&Want>) {
         let live = self.is_up() || self.is_adopting().is_some();
-        let Some(want) = want.filter(|want| live || self.wanted_routes(want).next().is_some())
-        else {
+        let Some(want) = want.filter(|want| live || self.has_route_for(want)) else {
             return self.close(cx);
         };
         match &self.state {
@@ -445,7 +380,9 @@ impl Rounds {
             State::Trying { .. } | State::Backoff { .. }
                 if !live
                     && self.is_quiet
-                    && (!want.is_quiet || want.only != self.called_controllers) =>
+                    && (!want.is_quiet
+                        || want.only != self.called_controllers
+                        || want.wans != self.called_wans) =>
             {
                 self.round = Round::default();
                 return self.close(cx);
@@ -509,43 +446,6 @@ impl Rounds {
             .collect()
     }
 
-    /// Of the recorded failures, returns the one that got furthest in opening a tunnel. `None`
-    /// until a whole round of attempts has failed.
-    pub fn round_failure(&self) -> Option<StepError> {
-        let (route, error) = self.failures.iter().rev().max_by_key(|(_, error)| error.step)?;
-        (self.failed_rounds > 0).then(|| error.step.failed(format!("{route}: {}", error.cause)))
-    }
-
-    pub fn error(&self) -> Option<String> {
-        let told =
-            self.failures.iter().filter(|(route, error)| self.is_worth_telling(route, error));
-        let each: Vec<_> = told.map(|(route, error)| format!("{route}: {}", error.cause)).collect();
-        (!each.is_empty()).then(|| each.join("; "))
-    }
-
-    pub fn status(&self, now: Moment) -> TunnelStatus {
-        let (state, route, retry_at) = match &self.state {
-            State::Off => (TunnelState::Off, None, None),
-            // A closing tunnel is not off yet: what it added to the network is still there.
-            State::Due { .. } | State::Closing { .. } => (TunnelState::Connecting, None, None),
-            State::Trying { route, .. } => (TunnelState::Connecting, Some(route), None),
-            State::Backoff { until, .. } => (TunnelState::Connecting, None, Some(*until)),
-            State::Up { tunnel, .. } => (TunnelState::Up, Some(&tunnel.route), None),
-        };
-        TunnelStatus {
-            state,
-            management_ip: self.up().map(|tunnel| tunnel.address),
-            controller: route.map(|route| route.controller.address.to_string()),
-            error: self.error(),
-            snapshot: route.map(|route| route.name.to_string()),
-            wan: route.and_then(|route| route.wan.as_ref()).map(ToString::to_string),
-            carrier: None,
-            address: None,
-            proxy: None,
-            retry_in_seconds: retry_at.map(|at| now.seconds_until(at)),
-        }
-    }
-
     pub fn close(&mut self, cx: &mut Context<impl Action>) {
         if matches!(self.state, State::Closing { since, .. } if cx.reached(since + HUNG_AFTER)) {
             record(cx, self.is_quiet, "closing the tunnel hung; going on");
@@ -589,18 +489,19 @@ impl Rounds {
             self.state = State::Backoff { access, until: cx.now + wait };
             return;
         };
-        let searched = cx.now.since(self.searching_since).max(origin.delay());
+        let searched = cx.now.since(self.searching_since).max(origin.delay(&route));
         let rivals = self
             .wanted_routes(want)
             .filter(|(_, rival)| *rival != route && !self.round.answered.contains(rival));
         let rivals = rivals
-            .map(|(origin, rival)| (origin.delay().saturating_sub(searched), rival.clone()))
+            .map(|(origin, rival)| (origin.delay(rival).saturating_sub(searched), rival.clone()))
             .collect();
         self.last_id.0 += 1;
         self.round.tried.push(route.clone());
         self.asked_any_port |= want.any_port;
         self.is_quiet = want.is_quiet;
         self.called_controllers = want.only.clone();
+        self.called_wans = want.wans.clone();
         let id = self.last_id;
         let follows_one_way = std::mem::take(&mut self.was_one_way);
         cx.act(Command::Connect(Box::new(Attempt {
@@ -611,6 +512,8 @@ impl Rounds {
             follows_one_way,
             is_quiet: want.is_quiet,
             proves_path_first: want.proves_path_first,
+            is_turn: matches!(want.wans, WanChoice::Only(_)),
+            is_rescue: want.is_rescue,
         })));
         self.state = State::Trying { access, route, since: cx.now };
     }
@@ -624,11 +527,12 @@ impl Rounds {
             Access::Wans => &self.routes.over_wans,
             Access::HostRoutes => &self.routes.over_host_routes,
         };
-        routes.iter().filter(|(origin, Route { controller, .. })| {
+        routes.iter().filter(|(origin, route @ Route { controller, .. })| {
             let is_asked_for =
                 |only: &Vec<_>| controller.alarm_url.is_some() && only.contains(&controller.key());
             (want.any_port || *origin != Origin::AnyPort)
                 && want.only.as_ref().is_none_or(is_asked_for)
+                && want.wans.allows(self.wan_of(route))
         })
     }
 }

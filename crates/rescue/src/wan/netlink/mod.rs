@@ -1,32 +1,32 @@
 //! The netlink requests with which vsup lists and changes links, addresses, routes and rules.
 
+mod links;
+mod rules;
+
 use std::fmt::Display;
 use std::fs::File;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::{TryStream, TryStreamExt};
 use ipnet::IpNet;
-use rtnetlink::packet_route::address::{
-    AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressScope,
-};
-use rtnetlink::packet_route::link::{
-    InfoData, InfoKind, InfoVeth, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
-    LinkMessage,
-};
+pub use links::{Address, Link};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo};
+use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteScope, RouteType,
 };
-use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
-use rtnetlink::packet_route::{AddressFamily, IpProtocol};
-use rtnetlink::{Handle, IpVersion, LinkUnspec, LinkVeth, LinkVlan, RouteMessageBuilder};
+use rtnetlink::{Handle, LinkUnspec, LinkVeth, LinkVlan, RouteMessageBuilder};
+pub use rules::TcpService;
 use tokio::sync::Mutex;
 
 /// The index of the loopback interface, which is the same in every namespace.
 pub const LOOPBACK: u32 = 1;
+const MAIN_TABLE: u32 = 254;
 const OWN_TABLES: std::ops::Range<u32> = 8470..8480;
 const COPY_STEP: u32 = 10_000;
 const COPIES: u32 = 64;
@@ -59,19 +59,6 @@ impl PacketSize {
     }
 }
 
-/// A destination for TCP connections: one port, at any address in a network.
-#[derive(Clone, Copy, Debug)]
-pub struct TcpService {
-    pub network: IpNet,
-    pub port: u16,
-}
-
-impl From<SocketAddr> for TcpService {
-    fn from(address: SocketAddr) -> Self {
-        Self { network: address.ip().into(), port: address.port() }
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Table {
     pub id: u32,
@@ -89,34 +76,6 @@ impl Table {
 
 fn original_of(table: u32) -> u32 {
     if table < COPY_STEP * COPIES { table % COPY_STEP } else { table }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-    pub up: bool,
-    pub carrier: bool,
-    pub kind: Option<InfoKind>,
-    /// The bridge or bond that this link is a port of.
-    pub master: Option<u32>,
-    pub parent: Option<u32>,
-    pub vlan: Option<u16>,
-    pub is_ethernet: bool,
-    /// The card's permanent MAC if the kernel knows it, and otherwise the link's current MAC.
-    pub mac: Option<Vec<u8>>,
-    /// Where the card sits on its bus, such as `0000:01:00.0`.
-    pub bus_address: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Address {
-    pub link: u32,
-    pub network: IpNet,
-    /// Whether the address has global scope, and has passed duplicate address detection.
-    pub usable: bool,
-    /// Whether the address never expires, unlike one from DHCP or SLAAC.
-    pub permanent: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -223,13 +182,18 @@ impl Netlink {
     }
 
     /// Adds the address as a /32 or /128. That puts no route in the main table, and leaves a
-    /// recovering service free to add the same IPv4 address with its real prefix.
+    /// recovering service free to add the same IPv4 address with its real prefix. An IPv6 address
+    /// is deprecated, so that the box does not choose it for connections of its own.
     pub async fn add_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
         let mut request =
             self.handle.address().add(link.index, address, IpNet::from(address).prefix_len());
         let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
         if address.is_ipv6() {
-            request.message_mut().attributes.push(AddressAttribute::Flags(flags));
+            let mut lifetimes = CacheInfo::default();
+            lifetimes.ifa_valid = u32::MAX;
+            let attributes =
+                [AddressAttribute::Flags(flags), AddressAttribute::CacheInfo(lifetimes)];
+            request.message_mut().attributes.extend(attributes);
         }
         done(request.execute(), format!("add {address} to {}", link.name)).await
     }
@@ -329,109 +293,21 @@ impl Netlink {
             .await
     }
 
-    pub async fn add_rule(&self, table: Table, source: IpAddr) -> Result<()> {
-        self.add_rule_for(table, source, vec![RuleAttribute::Source(source)]).await
-    }
-
-    /// Adds a rule for packets that are sent to `service`, and fit the other selectors.
-    pub async fn add_rule_to(
-        &self,
-        table: Table,
-        service: TcpService,
-        mut selectors: Vec<RuleAttribute>,
-    ) -> Result<()> {
-        let TcpService { network, port } = service;
-        selectors.extend([
-            RuleAttribute::Destination(network.addr()),
-            RuleAttribute::IpProtocol(IpProtocol::Tcp),
-            RuleAttribute::DestinationPortRange(RulePortRange { start: port, end: port }),
-        ]);
-        self.add_rule_message(table, rule(network.addr().into(), network, selectors)).await
-    }
-
-    /// Adds a routing rule that looks up `table` for the replies from `service`.
-    pub async fn add_rule_from(&self, table: Table, service: TcpService) -> Result<()> {
-        let TcpService { network, port } = service;
-        let selectors = vec![
-            RuleAttribute::Source(network.addr()),
-            RuleAttribute::IpProtocol(IpProtocol::Tcp),
-            RuleAttribute::SourcePortRange(RulePortRange { start: port, end: port }),
-        ];
-        self.add_rule_message(table, rule(network, network, selectors)).await
-    }
-
-    /// Adds a rule for ICMP with this type of service, in the family of `like`.
-    pub async fn add_rule_for_icmp(&self, table: Table, like: IpAddr, tos: u8) -> Result<()> {
-        let protocol = if like.is_ipv4() {
-            IpProtocol::Icmp
-        } else {
-            IpProtocol::from(libc::IPPROTO_ICMPV6 as u8)
-        };
-        let mut rule = rule(like.into(), like.into(), vec![RuleAttribute::IpProtocol(protocol)]);
-        rule.header.tos = tos;
-        self.add_rule_message(table, rule).await
-    }
-
-    /// Adds a rule with these selectors, in the family of `like`.
-    pub async fn add_rule_for(
-        &self,
-        table: Table,
-        like: IpAddr,
-        selectors: Vec<RuleAttribute>,
-    ) -> Result<()> {
-        self.add_rule_message(table, rule(like.into(), like.into(), selectors)).await
-    }
-
-    async fn add_rule_message(&self, table: Table, rule: RuleMessage) -> Result<()> {
-        let mut request = self.handle.rule().add();
-        *request.message_mut() = rule;
-        let request = request.table_id(table.id).priority(table.priority);
-        match request.action(RuleAction::ToTable).execute().await.map_err(cause) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            added => added.context("cannot add a routing rule"),
-        }
-    }
-
-    /// Removes the kernel's built-in rule at priority 0, which looks up the local table, for the
-    /// address family of `like`. While that rule exists, no other rule can come before it.
-    pub async fn delete_first_rule(&self, like: IpAddr) -> Result<()> {
-        let mut rule = RuleMessage::default();
-        rule.header.family = family_of(like);
-        rule.attributes = vec![RuleAttribute::Priority(0)];
-        match self.handle.rule().del(rule).execute().await.map_err(cause) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            deleted => deleted.context("cannot remove a routing rule"),
-        }
-    }
-
-    /// Removes the tables' routes, and the rules that lead to them.
-    pub async fn flush(&self, tables: &[Table]) -> Result<()> {
-        let is_flushed = |id: u32| tables.iter().any(|table| table.id == id);
-        let leads_there = |attribute: &RuleAttribute| match attribute {
-            RuleAttribute::Table(id) => is_flushed(original_of(*id)),
-            _ => false,
-        };
-        for version in [IpVersion::V4, IpVersion::V6] {
-            // Ignore a failure to list the rules, because a kernel without IPv6 refuses to list
-            // IPv6 rules.
-            let rules = self.list(|| self.handle.rule().get(version.clone()).execute()).await;
-            for rule in
-                rules.into_iter().flatten().filter(|rule| rule.attributes.iter().any(leads_there))
-            {
-                done(self.handle.rule().del(rule).execute(), "remove a rule").await?;
-            }
-        }
-        self.flush_routes(tables).await
-    }
-
     pub async fn is_empty(&self, table: Table) -> Result<bool> {
         Ok(self.routes(|route| table_of(route) == table.id).await?.is_empty())
     }
 
     pub async fn flush_routes(&self, tables: &[Table]) -> Result<()> {
-        for mut route in
-            self.routes(|route| tables.iter().any(|table| table.id == table_of(route))).await?
-        {
+        self.remove_routes(|route| tables.iter().any(|table| table.id == table_of(route))).await
+    }
+
+    pub async fn remove_main_routes(&self, link: &Link) -> Result<()> {
+        let is_over_link = |route: &_| next_hops(route).iter().any(|hop| hop.link == link.index);
+        self.remove_routes(|route| table_of(route) == MAIN_TABLE && is_over_link(route)).await
+    }
+
+    async fn remove_routes(&self, chosen: impl Fn(&RouteMessage) -> bool) -> Result<()> {
+        for mut route in self.routes(chosen).await? {
             // Clear the route's flags before sending it back. The kernel reports status such as
             // "link down" in them, but refuses a request that has those flags set.
             route.header.flags = Default::default();
@@ -478,22 +354,6 @@ impl Netlink {
         }
         request().try_collect().await.map_err(cause)
     }
-}
-
-/// Builds a routing rule. A source selector gets the prefix length of `from`, and a destination
-/// selector gets the prefix length of `to`.
-fn rule(from: IpNet, to: IpNet, selectors: Vec<RuleAttribute>) -> RuleMessage {
-    let mut rule = RuleMessage::default();
-    rule.header.family = family_of(from.addr());
-    for selector in &selectors {
-        match selector {
-            RuleAttribute::Source(_) => rule.header.src_len = from.prefix_len(),
-            RuleAttribute::Destination(_) => rule.header.dst_len = to.prefix_len(),
-            _ => {}
-        }
-    }
-    rule.attributes = selectors;
-    rule
 }
 
 async fn done(
@@ -556,76 +416,4 @@ fn next_hops(route: &RouteMessage) -> Vec<Hop> {
         _ => Vec::new(),
     });
     hops.collect()
-}
-
-impl From<&LinkMessage> for Link {
-    fn from(message: &LinkMessage) -> Self {
-        let mut link = Self {
-            index: message.header.index,
-            up: message.header.flags.contains(LinkFlags::Up),
-            carrier: message.header.flags.contains(LinkFlags::LowerUp),
-            is_ethernet: message.header.link_layer_type == LinkLayerType::Ether,
-            ..Self::default()
-        };
-        for attribute in &message.attributes {
-            match attribute {
-                LinkAttribute::IfName(name) => link.name.clone_from(name),
-                LinkAttribute::Address(mac) => _ = link.mac.get_or_insert_with(|| mac.clone()),
-                LinkAttribute::PermAddress(mac) => link.mac = Some(mac.clone()),
-                LinkAttribute::ParentDevName(name) => link.bus_address = Some(name.clone()),
-                LinkAttribute::Controller(master) => link.master = Some(*master),
-                LinkAttribute::Link(parent) => link.parent = Some(*parent),
-                LinkAttribute::LinkInfo(infos) => {
-                    for info in infos {
-                        link.take_in(info);
-                    }
-                }
-                _ => {}
-            }
-        }
-        // Discard the parent index if it does not name a parent in this namespace. A veth reports
-        // its peer in that field, and any link may report a link in another namespace.
-        let is_elsewhere = |attribute: &_| matches!(attribute, LinkAttribute::LinkNetNsId(_));
-        if link.kind == Some(InfoKind::Veth) || message.attributes.iter().any(is_elsewhere) {
-            link.parent = None;
-        }
-        link
-    }
-}
-
-impl Link {
-    fn take_in(&mut self, info: &LinkInfo) {
-        match info {
-            LinkInfo::Kind(kind) => self.kind = Some(kind.clone()),
-            LinkInfo::Data(InfoData::Vlan(settings)) => {
-                self.vlan = settings.iter().find_map(|setting| match setting {
-                    InfoVlan::Id(id) => Some(*id),
-                    _ => None,
-                });
-            }
-            _ => {}
-        }
-    }
-}
-
-impl Address {
-    pub fn from_message(message: &AddressMessage) -> Option<Self> {
-        // Prefer the `Local` attribute to `Address`, because on a point-to-point link `Address` is
-        // the far end's address.
-        let own = message.attributes.iter().filter_map(|attribute| match attribute {
-            AddressAttribute::Local(address) => Some((0, *address)),
-            AddressAttribute::Address(address) => Some((1, *address)),
-            _ => None,
-        });
-        let header = &message.header;
-        Some(Self {
-            link: header.index,
-            network: IpNet::new(own.min()?.1, header.prefix_len).ok()?,
-            permanent: header.flags.contains(AddressHeaderFlags::Permanent),
-            usable: header.scope == AddressScope::Universe
-                && !header
-                    .flags
-                    .intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed),
-        })
-    }
 }
