@@ -60,7 +60,7 @@ fn a_spreadsheet_enrols_the_same_however_it_was_saved() {
         let wan = json!({"interface": "wan0", "vlan": 111, "address": "198.51.100.7/24", "gateway": "198.51.100.1", "dns": ["198.51.100.1"]});
         assert_eq!(
             branch.json("snapshot show")["wans"],
-            json!([wan, {"interface": "wan1", "address": "dhcp"}])
+            json!([wan, {"interface": "wan1", "pppoe": {"user": "branch2@example.net", "password": "********"}}])
         );
 
         let utf16 = format!("\u{feff}{}", plain.replace(',', "\t"))

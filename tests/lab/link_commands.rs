@@ -24,8 +24,8 @@ fn the_manuals_802_1x_recipe_opens_the_port_and_its_supplicant_outlives_vsup() {
     lab(|| {
         let internet = Internet::new();
         sh("ip link set wan0 up");
-        let _switch = internet.start_authenticator();
         let _dhcp = internet.serve("198.51.100.50");
+        let _switch = internet.start_authenticator();
         let mut site = RemoteSite::over(&internet, &[&with(DHCP_WAN, SUPPLICANT)]);
         site.is_rescued();
         let supplicant = pids_of("wpa_supplicant");
@@ -83,7 +83,8 @@ fn an_up_that_fails_is_named_with_its_last_line() {
         site.branch.blocked_by("no SIM");
 
         site.branch.import(&site.snapshot.replace("'echo no SIM; exit 3'", "[no-such-program]"));
-        assert!(site.branch.vsup("check").out.contains("wan0: cannot find no-such-program"));
+        let checked = site.branch.vsup("check --json").succeeded();
+        assert!(checked.contains("wan0: cannot find no-such-program"), "{checked}");
         site.branch.blocked_by("cannot run no-such-program");
     });
 }

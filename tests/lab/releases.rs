@@ -143,6 +143,7 @@ fn a_released_branch_checks_in_rotates_and_is_rescued_at_a_new_controller() {
 
         // A released branch reads only an offer that has a key.
         controller.reload_with(&format!("{}{login}check_in: 3s\n", Controller::MAIN));
+        controller.vsup("enroll B1 --chassis-id SN-B1 --interface wan0 --metered 20MB").succeeded();
         controller.vsup("rotate B1").succeeded();
         controller.until_listed("B1", |listed| listed["rotating"] == false);
         assert_eq!(branch.json("snapshot show")["check_in"], "3s");

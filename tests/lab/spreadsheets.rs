@@ -75,6 +75,39 @@ fn each_way_of_writing_a_sheet_reads_as_the_clean_one() {
 }
 
 #[test]
+fn a_sheet_gives_pppoe_and_a_budget_and_no_error_or_audit_entry_shows_a_password() {
+    lab(|| {
+        let controller = empty_controller();
+        let sheet = |address: &str, user: &str, password: &str| {
+            format!(
+                "Site,Serial,Interface,IP,PPPoE Username,PPPoE Password,WAN2 Interface,WAN2 Metered\n\
+                 A,SN1,wan0,{address},{user},{password},wwan0,20 MB\n"
+            )
+        };
+        for password in ["#what?", "none", "0042", "=x(1)"] {
+            enrol(&controller, sheet("PPPoE", "a@example.net", password), "").succeeded();
+            let snapshot: Value = serde_yaml::from_str(&read("out/A.yaml")).unwrap();
+            let pppoe = json!({"interface": "wan0", "pppoe": {"user": "a@example.net", "password": password}});
+            let modem = json!({"interface": "wwan0", "address": "dhcp", "metered": "20MB"});
+            assert_eq!(snapshot["wans"], json!([pppoe, modem]));
+        }
+        let audit = controller.vsup("audit").succeeded();
+        assert!(audit.contains("has a new WAN password") && !audit.contains("what?"), "{audit}");
+        for (address, user, password, cause) in [
+            ("", "", "hunter2", "a PPPoE password, but no user"),
+            ("", "ann", "", "the password is empty"),
+            ("pppoe", "", "", "give its user and password"),
+            ("dhcp", "ann", "hunter2", "the provider gives the address"),
+            ("", "ann", "1.2E+11", "the spreadsheet has rounded it"),
+            ("", "ann", "********", "its password is masked"),
+        ] {
+            let refused = enrol(&controller, sheet(address, user, password), "");
+            assert!(refused.err.contains(cause) && !refused.err.contains("hunter2"), "{refused:?}");
+        }
+    });
+}
+
+#[test]
 fn a_sheet_that_could_be_misread_is_refused_at_its_row() {
     lab(|| {
         let controller = empty_controller();

@@ -16,6 +16,8 @@ use crate::route_list::Snapshots;
 
 /// A WAN has failed once so many of its turns in a row have.
 const FAILED_TURNS: u32 = 2;
+/// How long after their packets the last bytes of a tunnel may be reported.
+const REPORT_LAG: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,10 +29,18 @@ pub struct Wans {
     /// Whether a check-in has had to use a metered WAN, and none has used another WAN since.
     #[serde(skip)]
     pub depends_on_metered: bool,
-    /// Whether the tunnel has served a rescue or an operator since it was last closed. Its bytes
-    /// then do not slow the check-ins.
     #[serde(skip)]
-    pub is_urgent: bool,
+    purpose: Purpose,
+}
+
+/// What the bytes that are reported now were for.
+#[derive(Clone, Copy, Debug, Default)]
+enum Purpose {
+    #[default]
+    Routine,
+    /// A rescue or an operator, whose bytes do not slow the check-ins.
+    Urgent,
+    UrgentUntil(Moment),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,9 +86,22 @@ impl Wans {
         }
     }
 
+    pub fn set_urgent(&mut self, now: Moment, is_urgent: bool) {
+        self.purpose = match self.purpose {
+            _ if is_urgent => Purpose::Urgent,
+            Purpose::Urgent => Purpose::UrgentUntil(now + REPORT_LAG),
+            unchanged => unchanged,
+        };
+    }
+
     pub fn count(&mut self, cx: &Context, wan: &str, bytes: u64) {
+        let is_routine = match self.purpose {
+            Purpose::Routine => true,
+            Purpose::Urgent => false,
+            Purpose::UrgentUntil(end) => cx.now > end,
+        };
         if let Some(Record { budget: Some(budget), meter, .. }) = self.records.get_mut(wan) {
-            meter.add(cx, *budget, bytes, !self.is_urgent);
+            meter.add(cx, *budget, bytes, is_routine);
         }
     }
 

@@ -11,7 +11,7 @@ use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::status::{DrillReport, ServiceState};
-use vsup_model::time::{Interval, Now, brief};
+use vsup_model::time::{Interval, brief};
 
 use super::Supervisor;
 use super::join_rules::Need;
@@ -336,7 +336,7 @@ impl Supervisor {
                 update_problem: self.state.check_ins.update_problem.clone(),
                 snapshot: self.held_snapshot(tunnel),
                 fallbacks: self.kit.fallbacks.clone(),
-                wans: self.state.wans.reports(Now { at: cx.now, wall: cx.wall }),
+                wans: self.wans_as_of_call(cx, tunnel, login),
             },
             login: None,
             failed_drill: failed_drill

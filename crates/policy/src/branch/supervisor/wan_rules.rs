@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use vsup_model::login::Trial;
+use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
-use vsup_model::time::Interval;
-use vsup_model::wan::Wan;
+use vsup_model::time::{Interval, Now};
+use vsup_model::wan::{Wan, WanReport};
 
 use super::Supervisor;
 use crate::branch::check_in::{Cycle, WanTurn};
@@ -85,6 +85,23 @@ impl Supervisor {
         }
     }
 
+    /// The WANs for a check-in's report, whose arrival completes the proof of the tunnel's own.
+    pub(super) fn wans_as_of_call(
+        &self,
+        cx: &Context,
+        tunnel: &Tunnel,
+        login: &Trial,
+    ) -> Vec<WanReport> {
+        let proven =
+            self.rounds.wan_of(&tunnel.route).filter(|_| login.state() == LoginState::Proven);
+        let mut reports = self.state.wans.reports(Now { at: cx.now, wall: cx.wall });
+        for report in reports.iter_mut().filter(|report| Some(&report.wan) == proven.as_ref()) {
+            report.shell_seconds_ago = Some(0);
+            report.problem = None;
+        }
+        reports
+    }
+
     /// Ends the cycle's turn. Raises or clears `branch-wan-failed` while there is still a tunnel.
     pub(super) fn end_turn(&mut self, cx: &mut Context, turn: Option<WanTurn>) {
         let before = self.state.wans.failure();
@@ -149,7 +166,7 @@ impl Supervisor {
             || self.connections.until().is_some()
             || self.joining.rounds.access().is_some();
         let wans = &mut self.state.wans;
-        wans.is_urgent = is_urgent || (wans.is_urgent && self.rounds.access().is_some());
+        wans.set_urgent(cx.now, is_urgent);
         if wans.failure().is_some()
             && !self.prerequisites.snapshots.is_empty()
             && self.wans_in_turns(cx).is_empty()

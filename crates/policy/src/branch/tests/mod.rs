@@ -9,5 +9,6 @@ mod retries;
 mod routes;
 mod simulation;
 mod turns;
+mod wans;
 mod window;
 mod world;

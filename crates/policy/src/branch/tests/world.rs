@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vsup_model::alarm::{AlarmEvent, Delivery};
-use vsup_model::check_in::Answer;
+use vsup_model::check_in::{Answer, HealthReport};
 use vsup_model::config::Config;
 use vsup_model::failure::{Exit, Failure};
 use vsup_model::login::Trial;
@@ -52,6 +52,13 @@ pub struct World {
     /// What a check-in is answered with.
     pub offer: Option<Offer>,
     pub sent: Vec<(Destination, AlarmEvent)>,
+    /// Each check-in that was sent: its time, its WAN and its report.
+    pub check_ins: Vec<(Moment, String, HealthReport)>,
+    /// What each attempt costs on its WAN.
+    pub attempt_bytes: u64,
+    pub keeps_alarms: bool,
+    /// The WAN of an attempt whose bytes are yet to be reported.
+    unbilled: Option<String>,
     attempt: AttemptId,
 }
 
@@ -107,6 +114,10 @@ impl World {
             log: Vec::new(),
             offer: None,
             sent: Vec::new(),
+            check_ins: Vec::new(),
+            attempt_bytes: 0,
+            keeps_alarms: false,
+            unbilled: None,
             attempt: AttemptId::default(),
         }
     }
@@ -172,14 +183,21 @@ impl World {
         let mut pending = VecDeque::from(actions);
         for _ in 0..10_000 {
             let Some(action) = pending.pop_front() else { return };
-            if let Some(event) = self.outcome(action) {
-                pending.extend(self.supervisor.handle(self.clock(), [event]));
+            let events = self.outcome(action);
+            if !events.is_empty() {
+                pending.extend(self.supervisor.handle(self.clock(), events));
             }
         }
         panic!("the supervisor never comes to rest");
     }
 
-    fn outcome(&mut self, action: Action) -> Option<Event> {
+    fn outcome(&mut self, action: Action) -> Vec<Event> {
+        let traffic = if matches!(action, Action::Tunnel(_)) { self.unbilled.take() } else { None };
+        let traffic = traffic.map(|wan| Event::Traffic(wan, self.attempt_bytes));
+        traffic.into_iter().chain(self.result(action)).collect()
+    }
+
+    fn result(&mut self, action: Action) -> Option<Event> {
         let mut log = |text| self.log.push((self.now, text));
         match action {
             Action::Start { service, .. } => {
@@ -195,6 +213,8 @@ impl World {
                 let Attempt { id, route, .. } = *attempt;
                 log(format!("connect {route}"));
                 self.attempt = id;
+                self.unbilled =
+                    route.wan.as_ref().map(ToString::to_string).filter(|_| self.attempt_bytes > 0);
                 let silence = TunnelEvent::Down(Step::Ike.failed(vsup_model::route::NO_ANSWER));
                 let up = (self.answers)(&route).then_some(TunnelEvent::Up(MANAGEMENT_IP));
                 (!self.charon_hangs).then(|| Event::Tunnel(id, up.unwrap_or(silence)))
@@ -206,6 +226,9 @@ impl World {
             Action::Send { to, event } => {
                 let id = event.id.clone();
                 self.sent.push((to.clone(), *event));
+                if self.keeps_alarms {
+                    self.tell(Event::AlarmKept(true));
+                }
                 let mut outcome = self.delivery.clone();
                 if let Destination::Controller(key) = &to
                     && self.dead_intakes.contains(&&*key.0)
@@ -234,7 +257,9 @@ impl World {
                 Job::RunUndo => Done::RunUndo(None),
                 Job::Close => Done::Close,
             })),
-            Action::CheckIn(id, _) => {
+            Action::CheckIn(id, check_in) => {
+                let wan = self.supervisor.tunnel()?.route.wan.as_ref().map(ToString::to_string);
+                self.check_ins.push((self.now, wan.unwrap_or_default(), check_in.report));
                 let controller = self.supervisor.tunnel()?.route.controller.key().0;
                 log(format!("check in at {controller}"));
                 let is_alive = !self.dead_intakes.contains(&&*controller);

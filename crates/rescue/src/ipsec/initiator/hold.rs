@@ -77,6 +77,7 @@ impl Driver {
         let first = watch.tunnel().await.map_err(charon_failed)?.ok_or_else(incomplete)?;
         let address = first.virtual_ip;
         let mut last = first.clone();
+        let mut inbound = Vec::new();
         let intake = route.controller.alarm_url.as_ref().and_then(|url| url.address());
         let unreachable_intake = intake.filter(|intake| !connection::carries(&first, *intake));
         let narrowed = unreachable_intake.map(|intake| {
@@ -159,9 +160,12 @@ impl Driver {
                     context.last_heard.set(Some(Instant::now()));
                     context.report(InitiatorReport::Tunnel(id, TunnelEvent::Heard));
                 }
-                if sockets.are_stuck() {
-                    context.stuck.notify_waiters();
+                // Large packets that are lost on their way in leave no trace here, so a new
+                // connection is a reason to probe too.
+                if sockets.are_stuck() || sockets.inbound.iter().any(|id| !inbound.contains(id)) {
+                    context.doubt.notify_waiters();
                 }
+                inbound = sockets.inbound;
             }
             last = sa;
         }

@@ -161,8 +161,8 @@ struct Context {
     wan_names: RefCell<BTreeMap<u32, String>>,
     /// When TCP last showed that the tunnel carries packets both ways.
     last_heard: Cell<Option<Instant>>,
-    /// Wakes the watcher of the path when a connection through the tunnel is stuck.
-    stuck: Notify,
+    /// Wakes the watcher of the path when a connection through the tunnel is new or stuck.
+    doubt: Notify,
 }
 
 impl Initiator {
@@ -217,7 +217,7 @@ impl Initiator {
             gauges: RefCell::default(),
             wan_names: RefCell::default(),
             last_heard: Cell::new(None),
-            stuck: Notify::new(),
+            doubt: Notify::new(),
         });
         spawn_local(context.clone().follow_ports());
         let (commands, received) = watch::channel(Command::Disconnect);

@@ -153,10 +153,10 @@ impl Context {
         }
     }
 
-    /// Waits until a connection through the tunnel is stuck, or the controller does not answer one.
+    /// Waits until a connection through the tunnel is new or stuck, or the controller does not answer one.
     async fn until_in_doubt(&self, record: &TunnelRecord, address: IpAddr) {
         let intake = record.route.controller.alarm_url.as_ref().and_then(HttpUrl::socket);
-        while timeout(KNOCK_EVERY, self.stuck.notified()).await.is_err() {
+        while timeout(KNOCK_EVERY, self.doubt.notified()).await.is_err() {
             let Some(intake) = intake else { continue };
             let rescue = self.namespace();
             let end = TunnelEnd { address, namespace: rescue.as_ref().map(|own| &own.namespace) };
