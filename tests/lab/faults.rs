@@ -109,7 +109,7 @@ impl Site {
             controller,
             snapshot,
             internet,
-            dnsmasq: (None, format!("--host-record={CONTROLLER_NAME},192.0.2.1")),
+            dnsmasq: (None, format!("--bind-dynamic --host-record={CONTROLLER_NAME},192.0.2.1")),
             gear: Vec::new(),
             disk,
             controller_disk,

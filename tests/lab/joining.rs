@@ -183,8 +183,11 @@ fn a_join_tunnel_leads_to_the_join_endpoint_alone() {
         assert_eq!(pids_of("vsup-login"), [0; 0]);
 
         let tunnel = branch.tunnel_up();
+        // A box that asks in the middle of the reload is refused, and rightly opens a new tunnel.
+        signal(branch.pid(), nix::sys::signal::SIGSTOP);
         controller.reload_with(&format!("{}{config}", Controller::MAIN));
         controller.vsup("approve SN-1 B1").succeeded();
+        signal(branch.pid(), nix::sys::signal::SIGCONT);
         until_rescuable(&controller, "B1");
         assert_eq!(branch.journal_with("joined").matches(&format!("as {tunnel}")).count(), 1);
     });

@@ -24,7 +24,7 @@ fn the_manuals_802_1x_recipe_opens_the_port_and_its_supplicant_outlives_vsup() {
     lab(|| {
         let internet = Internet::new();
         sh("ip link set wan0 up");
-        let _dhcp = internet.serve("198.51.100.50");
+        let _dhcp = internet.dnsmasq("--bind-dynamic --dhcp-range=198.51.100.50,198.51.100.50");
         let _switch = internet.start_authenticator();
         let mut site = RemoteSite::over(&internet, &[&with(DHCP_WAN, SUPPLICANT)]);
         site.is_rescued();
@@ -70,6 +70,35 @@ fn a_link_that_the_box_uses_is_never_taken_down_under_it() {
         assert_eq!(site.branch.vsup("drill").code, 1);
         site.branch.until("the end of the drill", |status| status.tunnel("state") == "off");
         assert_eq!(modem_log(), "up");
+    });
+}
+
+#[test]
+fn an_up_that_loses_a_race_with_the_box_does_not_take_the_link_down() {
+    lab(|| {
+        let internet = Internet::new();
+        let connect = "ip link set wan0 up; ip addr add 198.51.100.8/24 dev wan0; exit 1";
+        let commands = format!("up: '{connect}', down: 'echo down >>/run/lab/modem'");
+        let site = RemoteSite::over(&internet, &[&with(STATIC_WAN, &commands)]);
+        internet.filter("drop");
+        assert_eq!(site.branch.vsup("drill").code, 1);
+        site.branch.until("the end of the drill", |status| status.tunnel("state") == "off");
+        assert_eq!(modem_log(), "");
+    });
+}
+
+#[test]
+fn a_change_after_which_vsup_has_to_dial_is_not_confirmed() {
+    lab(|| {
+        let internet = Internet::new();
+        internet.configure_wan0("198.51.100.7");
+        let site = RemoteSite::over(&internet, &[&with(STATIC_WAN, MODEM)]);
+        write("modem.conf", "good");
+        site.branch.vsup("change begin --auto --within 60s /run/lab/modem.conf").succeeded();
+        write("modem.conf", "bad");
+        internet.router.sh("ip link set port0 down");
+        site.branch
+            .until("the verdict", |status| format!("{status:?}").contains("had to bring wan0 up"));
     });
 }
 

@@ -74,6 +74,8 @@ pub struct Ports {
     /// The settings of the WANs that have carried a tunnel before, to try if the snapshot's WANs
     /// fail.
     pub remembered: Vec<Wan>,
+    /// The ports on which the box's own DHCP client has a lease, to ask anew in a rescue.
+    pub leased: Vec<Wan>,
     /// The last DHCP lease of each WAN that has carried a tunnel, turned into a static address to
     /// try if DHCP fails. The DHCP server may since have given that address to another host.
     pub old_leases: Vec<Wan>,

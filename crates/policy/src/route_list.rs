@@ -15,6 +15,7 @@ pub type Snapshots = [(SnapshotName, Arc<Snapshot>)];
 pub enum Origin {
     Snapshot,
     Remembered,
+    LeaseOfBox,
     OldLease,
     AnyPort,
 }
@@ -26,7 +27,7 @@ impl Origin {
         Duration::from_secs(match self {
             _ if route.is_metered() => 7,
             Self::Snapshot => 0,
-            Self::Remembered => 2,
+            Self::Remembered | Self::LeaseOfBox => 2,
             Self::OldLease | Self::AnyPort => 6,
         })
     }
@@ -102,6 +103,7 @@ fn wans_of(snapshot: &Snapshot, ports: &Ports) -> Vec<(Origin, Option<Wan>)> {
     for (origin, more) in [
         (Origin::Snapshot, renamed.collect()),
         (Origin::Remembered, ports.remembered.clone()),
+        (Origin::LeaseOfBox, ports.leased.clone()),
         (Origin::OldLease, ports.old_leases.clone()),
         (Origin::AnyPort, ports.ethernet.iter().cloned().map(Wan::dhcp_on).collect()),
     ] {

@@ -48,7 +48,7 @@ impl Internet {
     }
 
     /// Closes `wan0`'s port until hostapd has authenticated the box by 802.1X. Writes the
-    /// supplicant's config from the manual.
+    /// supplicant's config from the manual. hostapd listens for DHCP, so a dnsmasq needs `--bind-dynamic`.
     pub fn start_authenticator(&self) -> [Process; 2] {
         let manual = super::shipped("docs/wans.md");
         let recipe =

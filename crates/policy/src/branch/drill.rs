@@ -25,6 +25,8 @@ pub struct Drills {
     running: Option<Running>,
     #[serde(skip)]
     patience: Patience,
+    #[serde(skip)]
+    is_scheduled: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -51,6 +53,19 @@ impl Drills {
             self.running = Some(Running::Waiting { until: now });
             self.patience = Patience::default();
         }
+        self.is_scheduled = false;
+    }
+
+    pub fn start_scheduled(&mut self, now: Moment) {
+        if !self.is_running() {
+            self.start(now);
+            self.is_scheduled = true;
+        }
+    }
+
+    /// Whether a drill is running that is no routine one.
+    pub fn was_asked_for(&self) -> bool {
+        self.wants_tunnel() && !self.is_scheduled
     }
 
     /// Starts a waiting drill once its pause is over. Call this only while no check-in is running.

@@ -23,7 +23,8 @@ const REPORT_LAG: Duration = Duration::from_secs(15);
 #[serde(default)]
 pub struct Wans {
     records: BTreeMap<String, Record>,
-    /// When the controllers expect the next check-in at the latest.
+    /// When the controllers expect the next check-in at the latest. With `None`, that check-in may
+    /// overdraw a budget.
     #[serde(skip)]
     pub expected_by: Option<Moment>,
     /// Whether a check-in has had to use a metered WAN, and none has used another WAN since.
@@ -109,7 +110,7 @@ impl Wans {
         self.records.get(wan).is_some_and(|record| record.budget.is_some())
     }
 
-    pub fn is_in_debt(&self, cx: &mut Context, wan: &str) -> bool {
+    fn is_in_debt(&self, cx: &mut Context, wan: &str) -> bool {
         self.records.get(wan).is_some_and(|record| record.meter.is_in_debt(cx))
     }
 
@@ -127,6 +128,10 @@ impl Wans {
         if self.expected_by.is_none_or(|time| time <= cx.now) {
             return self.overdrawn(cx);
         }
+        self.in_debt(cx)
+    }
+
+    pub fn in_debt(&self, cx: &mut Context) -> Vec<String> {
         self.records.keys().filter(|name| self.is_in_debt(cx, name)).cloned().collect()
     }
 

@@ -531,6 +531,7 @@ impl Rounds {
             let is_asked_for =
                 |only: &Vec<_>| controller.alarm_url.is_some() && only.contains(&controller.key());
             (want.any_port || *origin != Origin::AnyPort)
+                && (want.is_rescue || *origin != Origin::LeaseOfBox)
                 && want.only.as_ref().is_none_or(is_asked_for)
                 && want.wans.allows(self.wan_of(route))
         })

@@ -19,6 +19,7 @@ use vsup_model::wan::{Proxy, Wan, WanAddress};
 use super::netlink::{Address, Link, Netlink};
 use super::ports;
 use super::ports::Port;
+use super::setup::only_session_link;
 use super::uplink::Uplink;
 
 const FORMAT: Format = Format { kind: "paths", version: 1 };
@@ -101,6 +102,9 @@ impl Survey {
 
     /// The name that a WAN on this link would have in a snapshot.
     pub fn wan_name(&self, link: &Link) -> String {
+        let session = if link.is_ppp { only_session_link() } else { None };
+        let link =
+            self.links.iter().find(|port| Some(&port.name) == session.as_ref()).unwrap_or(link);
         self.dhcp_wans_of(link).first().map_or(link.name.clone(), Wan::to_string)
     }
 
@@ -132,8 +136,15 @@ impl Memory {
         }
     }
 
-    /// Notes that `uplink` has carried a tunnel.
-    pub fn learn_wan(&mut self, uplink: &Uplink, proxy: Option<&HostPort>, now: &Survey) {
+    /// Notes that `uplink` has carried a tunnel. A routine tunnel changes nothing if the WAN is known
+    /// as it is.
+    pub fn learn_wan(
+        &mut self,
+        uplink: &Uplink,
+        proxy: Option<&HostPort>,
+        now: &Survey,
+        is_routine: bool,
+    ) {
         let Some(link) = now.links.iter().find(|link| link.index == uplink.link) else { return };
         let expires =
             now.addresses.iter().any(|own| own.network == uplink.network && !own.permanent);
@@ -146,13 +157,16 @@ impl Memory {
                     known.clone_from(&port);
                 }
             }
-            self.wans.retain(|earlier| {
-                earlier.port.name_among(&now.links) != port.name || earlier.vlan != vlan
-            });
             let address = uplink.network;
             let gateway = uplink.gateway();
             let dns = uplink.dns.clone();
             let used = Used { port, vlan, address, is_lease, gateway, dns, proxy: proxy.cloned() };
+            if is_routine && self.wans.contains(&used) {
+                continue;
+            }
+            self.wans.retain(|earlier| {
+                earlier.port.name_among(&now.links) != used.port.name || earlier.vlan != vlan
+            });
             self.wans.insert(0, used);
         }
         self.wans.truncate(MAX_WANS);
@@ -175,12 +189,10 @@ impl Memory {
     pub fn ports(&self, now: &Survey) -> Ports {
         let names = self.named.iter().map(|port| (port.name.clone(), port.name_among(&now.links)));
         let leases = self.wans.iter().filter(|used| used.is_lease);
-        let mut remembered =
-            Vec::from_iter(self.wans.iter().map(|used| used.wan(used.is_lease, now)));
-        remembered.extend(now.leased_wans());
         Ports {
             renamed: names.filter(|(then, now)| then != now).collect(),
-            remembered,
+            remembered: self.wans.iter().map(|used| used.wan(used.is_lease, now)).collect(),
+            leased: now.leased_wans(),
             old_leases: leases.map(|used| used.wan(false, now)).collect(),
             ethernet: ports::free_to_ask(&now.links, &now.addresses),
             winner: self.winner.clone(),

@@ -30,9 +30,9 @@ use ipnet::IpNet;
 use memory::Survey;
 use netlink::{Netlink, PacketSize, Table, TcpService};
 use rtnetlink::packet_route::rule::{RuleAttribute, RuleUidRange};
-use setup::LinkSetup;
 pub use setup::{Claim, find_pppd};
-use tokio::sync::watch;
+use setup::{LinkSetup, RunningUp};
+use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 use undo_log::{Change, UndoLog};
 pub use uplink::Uplink;
@@ -135,10 +135,11 @@ impl Network {
         Ok(self.netlink.addresses().await?.iter().map(|own| own.network.addr()).collect())
     }
 
-    /// The links that a snapshot names, and that were down until vsup brought them up.
+    /// The links that a snapshot names, and that were down until vsup brought them up or dialled.
     pub fn raised_links(&self) -> Vec<String> {
         let raised = self.undo_log.changes().into_iter().filter_map(|change| match change {
-            Change::Raised { link } => Some(link),
+            Change::Raised { link } | Change::Up(RunningUp { link, .. }) => Some(link),
+            Change::Pppd { .. } => Some("a PPPoE session".into()),
             _ => None,
         });
         raised.collect()
@@ -162,6 +163,8 @@ pub struct Wans {
     /// selects its routing table.
     sources: RefCell<Vec<IpAddr>>,
     on_ready: Rc<dyn Fn()>,
+    /// Held while WANs are undone, so that no `down` runs twice.
+    undoing: Mutex<()>,
 }
 
 impl Wans {
@@ -171,6 +174,7 @@ impl Wans {
             setups: RefCell::default(),
             sources: RefCell::default(),
             on_ready: Rc::new(on_ready),
+            undoing: Mutex::default(),
         }
     }
 
@@ -210,10 +214,10 @@ impl Wans {
         self.setups.borrow().iter().any(|setup| setup.borrows(address))
     }
 
-    /// Tells each WAN that no controller has answered. The settings that another program gave the
+    /// Tells the chosen WANs that no controller has answered. The settings that another program gave the
     /// WAN may be stale, so vsup then applies its own too.
-    pub fn report_timeout(&self) {
-        for setup in self.setups.borrow().iter() {
+    pub fn report_timeout(&self, chosen: impl Fn(&Wan) -> bool) {
+        for setup in self.setups.borrow().iter().filter(|setup| chosen(&setup.wan)) {
             setup.report_timeout();
         }
     }
@@ -225,8 +229,10 @@ impl Wans {
         }
     }
 
-    /// Ends the sessions and commands of the dialled WANs, except for the wanted ones.
+    /// Ends the sessions and commands of the dialled WANs, except for the wanted ones. Not safe to
+    /// cancel.
     pub async fn hang_up(&self, is_wanted: impl Fn(&Wan) -> bool) {
+        let _alone = self.undoing.lock().await;
         let is_spare = |setup: &mut Rc<LinkSetup>| setup.wan.is_dialled() && !is_wanted(&setup.wan);
         let spare = Vec::from_iter(self.setups.borrow_mut().extract_if(.., is_spare));
         for setup in &spare {
@@ -367,6 +373,7 @@ impl Wans {
     /// Stops maintaining the WANs, and undoes every recorded network change, including those of an
     /// earlier vsup.
     pub async fn release(&self) {
+        let _alone = self.undoing.lock().await;
         for setup in self.setups.take() {
             setup.stop().await;
         }

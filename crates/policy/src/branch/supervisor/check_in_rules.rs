@@ -294,6 +294,7 @@ impl Supervisor {
             return false;
         };
         check_ins.due = check_ins.due.map(|due| due.min(retry_at));
+        self.state.wans.expected_by = None;
         true
     }
 

@@ -99,7 +99,6 @@ pub struct Supervisor {
     carrier: Option<Carrier>,
     /// The WAN links that were down until vsup brought them up for the last tunnel.
     raised_links: Vec<String>,
-    last_drilled_wan: Option<String>,
     turn: Turn,
     retry_limiter: RetryLimiter,
     connections: Connections,
@@ -148,7 +147,6 @@ impl Supervisor {
             kit: Default::default(),
             carrier: None,
             raised_links: Vec::new(),
-            last_drilled_wan: None,
             turn: Turn::default(),
             connections: Connections::default(),
             reachability: Reachability::Unknown { misses: 0 },

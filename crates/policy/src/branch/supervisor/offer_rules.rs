@@ -81,6 +81,7 @@ impl Supervisor {
             // Check in at once, to report that the update is stored. The controllers wait for that
             // report before they retire the branch's old key and show the update as done.
             self.state.check_ins.due = Some(cx.now);
+            self.state.wans.expected_by = None;
         }
         self.note_update(cx, outcome.err());
     }

@@ -130,7 +130,7 @@ impl Supervisor {
         let moved = self.why_moved_disk_keeps_quiet();
         let is_due = !self.state.maintenance.is_on()
             && self.state.drills.is_due(cx, self.settings.drill_every)
-            && !self.is_drill_over_budget(cx);
+            && self.state.wans.in_debt(cx).is_empty();
         let drills = &mut self.state.drills;
         if self.state.maintenance.is_on() {
             let why = "the branch entered maintenance";
@@ -140,7 +140,7 @@ impl Supervisor {
             return;
         }
         if is_due {
-            drills.start(cx.now);
+            drills.start_scheduled(cx.now);
         }
         if self.state.check_ins.cycle.is_none() && !self.kit.has_tunnel() {
             drills.take_turn(cx, &mut self.rounds, &mut self.state.alarms);

@@ -179,7 +179,8 @@ impl Supervisor {
 
         let controller = tunnel.route.controller.key();
         let address = tunnel.address;
-        let has_work = drilling || backlogged.contains(&controller);
+        let has_work =
+            drilling || (backlogged.contains(&controller) && !self.is_overdrawn(cx, tunnel));
         let is_called = called.as_ref() == Some(&controller);
         let delays_check_in =
             self.state.check_ins.next_call().is_some_and(|next| *next != controller);

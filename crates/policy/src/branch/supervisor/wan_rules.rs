@@ -32,7 +32,11 @@ impl Supervisor {
     }
 
     pub(super) fn next_turn(&self, cx: &mut Context) -> Option<WanTurn> {
-        if self.state.maintenance.is_on() || self.state.check_ins.summoner().is_some() {
+        // A link that vsup brings up during a change would count as broken by that change.
+        if self.state.maintenance.is_on()
+            || self.state.check_ins.summoner().is_some()
+            || self.state.changes.deadline().is_some()
+        {
             return None;
         }
         let names = self.wans_in_turns(cx).iter().map(Wan::to_string).collect();
@@ -145,17 +149,14 @@ impl Supervisor {
         }
     }
 
-    /// Whether a scheduled drill must wait, since it would go over a metered WAN that is in debt.
-    pub(super) fn is_drill_over_budget(&self, cx: &mut Context) -> bool {
-        let wans = &self.state.wans;
-        self.last_drilled_wan.as_ref().is_some_and(|wan| wans.is_in_debt(cx, wan))
+    pub(super) fn is_overdrawn(&self, cx: &mut Context, tunnel: &Tunnel) -> bool {
+        let wan = self.rounds.wan_of(&tunnel.route);
+        wan.is_some_and(|wan| self.state.wans.overdrawn(cx).contains(&wan))
     }
 
     pub(super) fn drill_reached(&mut self, cx: &mut Context, login: &Trial) {
-        self.last_drilled_wan =
-            self.rounds.up().and_then(|tunnel| self.rounds.wan_of(&tunnel.route));
-        if let Some(wan) = &self.last_drilled_wan {
-            self.state.wans.worked(cx, wan, login);
+        if let Some(wan) = self.rounds.up().and_then(|tunnel| self.rounds.wan_of(&tunnel.route)) {
+            self.state.wans.worked(cx, &wan, login);
         }
     }
 
@@ -163,6 +164,7 @@ impl Supervisor {
         let is_urgent = self.state.maintenance.is_on()
             || self.state.check_ins.summoner().is_some()
             || self.state.maintenance.hold_until.is_some()
+            || self.state.drills.was_asked_for()
             || self.connections.until().is_some()
             || self.joining.rounds.access().is_some();
         let wans = &mut self.state.wans;

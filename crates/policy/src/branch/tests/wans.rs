@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use vsup_model::alarm::{Alarm, Delivery};
+use vsup_model::login::Trial;
 use vsup_model::offer::Offer;
 use vsup_model::route::Route;
 use vsup_model::snapshot::Snapshot;
@@ -83,7 +84,43 @@ fn a_dead_controller_and_an_undelivered_alarm_do_not_break_the_budget() {
     world.wait(span("15s"));
     world.log.clear();
     world.wait(span("31d"));
-    assert!(metered_bytes(&world) <= 2_000_000 + CALL_BYTES, "{}", metered_bytes(&world));
+    assert!(
+        (1_000_000..=2_000_000 + CALL_BYTES).contains(&metered_bytes(&world)),
+        "{}",
+        metered_bytes(&world)
+    );
+}
+
+#[test]
+fn a_tunnel_that_waits_for_a_dead_intake_ends_with_the_budget() {
+    let mut world = branch("", json!([{"interface": "wwan0", "metered": "20MB"}]));
+    world.order(Order::Enter);
+    world.dead_intakes.push("192.0.2.1");
+    world.order(Order::Leave { force: true });
+    for _ in 0..7 * 24 * 60 {
+        world.wait(span("1m"));
+        if world.supervisor.tunnel().is_some() {
+            world.tell(Event::Traffic("wwan0".into(), 3000));
+        }
+    }
+    assert!(world.status().wans[0].month_bytes.unwrap() < 6_500_000);
+    world.dead_intakes.clear();
+    world.check_ins.clear();
+    world.wait(span("2h"));
+    assert!(world.status().alarms.undelivered == 0 && !world.check_ins.is_empty());
+}
+
+#[test]
+fn a_failing_login_on_a_metered_wan_pages_and_its_drills_keep_to_the_budget() {
+    let wans = json!([{"interface": "wwan0", "metered": "20MB"}]);
+    for config in ["", "maintenance: {drill_every: 10m}\n"] {
+        let mut world = branch(config, wans.clone());
+        world.login = Some(Trial::Failed("no shell".into()));
+        world.wait(span("2m"));
+        assert_eq!(world.status().alarms.active, [Alarm::RescueNotReady]);
+        world.wait(span("31d") - span("2m"));
+        assert!(metered_bytes(&world) <= 20_000_000 + CALL_BYTES, "{}", metered_bytes(&world));
+    }
 }
 
 #[test]
@@ -147,7 +184,7 @@ fn a_wan_that_reaches_only_the_second_controller_has_not_failed() {
     world.wait(span("1h"));
     world.answers = |route| is_over(route, "wan0") || route.controller.key().0 == "192.0.2.2";
     world.wait(span("3h"));
-    assert!(world.sent.is_empty() && world.status().wans[1].shell_seconds_ago < Some(1800));
+    assert!(world.sent.is_empty() && world.status().wans[1].shell_seconds_ago.unwrap() < 1800);
 }
 
 #[test]

@@ -67,7 +67,7 @@ impl Driver {
         {
             context.setbacks.borrow_mut().note(&route, Some(&candidate), Setback::Loss);
         }
-        context.hang_up_removed_wans(attempt).await;
+        let _ = context.hang_up_removed_wans(attempt).await;
         context.keep_wans(&attempt.route, attempt);
         context.make_namespace().await;
         let race = Race::new(&context, attempt);

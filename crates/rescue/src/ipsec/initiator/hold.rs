@@ -118,11 +118,7 @@ impl Driver {
             ));
         }
         // A session that is of no use to the tunnel may be the only one that the box can have.
-        let hanging_up = context.clone();
-        let in_use = route.wan.clone();
-        spawn_local(
-            async move { hanging_up.wans.hang_up(|wan| Some(wan) == in_use.as_ref()).await },
-        );
+        context.hang_up_all_but(route.wan.iter());
 
         loop {
             tokio::select! {

@@ -122,7 +122,12 @@ impl Context {
             if let Some(uplink) = &uplink
                 && !route.wan.as_ref().is_some_and(Wan::is_dialled)
             {
-                memory.learn_wan(uplink, used.transport.proxy().map(|proxy| &proxy.address), &now);
+                memory.learn_wan(
+                    uplink,
+                    used.transport.proxy().map(|proxy| &proxy.address),
+                    &now,
+                    is_quiet,
+                );
             }
             // Make this controller and WAN the preferred ones, unless this is a check-in
             // (`is_quiet`) with another controller. Check-ins call every controller in turn, so

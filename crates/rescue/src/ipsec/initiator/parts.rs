@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use tokio::task::{JoinHandle, spawn_local};
 use vsup_host::process::Launch;
 use vsup_host::process::helper::Helper;
 use vsup_model::config::Esp;
@@ -41,13 +42,19 @@ impl Context {
     }
 
     /// Hangs up a WAN that an import has replaced, as for a new password.
-    pub(super) async fn hang_up_removed_wans(&self, attempt: &Attempt) {
-        let rivals = attempt.rivals.iter().map(|(_, route)| route);
-        let routes = Vec::from_iter(rivals.chain([&attempt.route]));
-        let has = |route: &Route, wan: &Wan| {
-            route.wan.iter().chain(&route.snapshot.wans).any(|own| own == wan)
-        };
-        self.wans.hang_up(|wan| routes.iter().any(|route| has(route, wan))).await;
+    pub(super) fn hang_up_removed_wans(self: &Rc<Self>, attempt: &Attempt) -> JoinHandle<()> {
+        let routes = attempt.rivals.iter().map(|(_, route)| route).chain([&attempt.route]);
+        self.hang_up_all_but(routes.flat_map(|route| route.wan.iter().chain(&route.snapshot.wans)))
+    }
+
+    /// Hangs up in a task of its own, which a new command does not cancel halfway.
+    pub(super) fn hang_up_all_but<'a>(
+        self: &Rc<Self>,
+        wanted: impl Iterator<Item = &'a Wan>,
+    ) -> JoinHandle<()> {
+        let wanted = Vec::from_iter(wanted.filter(|wan| wan.is_dialled()).cloned());
+        let context = self.clone();
+        spawn_local(async move { context.wans.hang_up(|wan| wanted.contains(wan)).await })
     }
 
     /// Finds out why charon failed, by starting and examining a second charon. A second one is
@@ -61,7 +68,7 @@ impl Context {
         let uses_certificates = matches!(route.snapshot.credential, Credential::Certificate(_));
         // Examine the second charon in a separate task, so that it is stopped properly even if this
         // attempt is cancelled meanwhile.
-        let examined = tokio::task::spawn_local(async move {
+        let examined = spawn_local(async move {
             let settings = self.program.settings.borrow().clone();
             usability::examine_with(&self.program.reaper, &settings, &[], uses_certificates).await
         });

@@ -169,19 +169,25 @@ impl Context {
     /// If the tunnel is on a metered WAN, waits until a controller answers on another while nobody
     /// is logged in.
     async fn until_unmetered(&self, attempt: &Attempt, present: &Route, address: IpAddr) -> Detour {
-        let rivals = attempt.rivals.iter().map(|(_, route)| route);
-        let mut others =
-            [&attempt.route].into_iter().chain(rivals).filter(|route| !route.is_metered());
-        let Some(route) = others.next().filter(|_| present.is_metered()).cloned() else {
+        // The attempt's rivals lack the WANs that it has given up on, and an adopted one has none.
+        let named = present
+            .snapshot
+            .wans
+            .iter()
+            .map(|wan| Route { wan: Some(wan.clone()), ..present.clone() });
+        let rivals = attempt.rivals.iter().map(|(_, route)| route).chain([&attempt.route]);
+        let mut others = named.chain(rivals.cloned()).filter(|route| !route.is_metered());
+        let Some(route) = others.next().filter(|_| present.is_metered()) else {
             return pending().await;
         };
-        let rivals = others.map(|route| (Duration::ZERO, route.clone())).collect();
+        let rivals = others.map(|route| (Duration::ZERO, route)).collect();
         let search = Attempt { route, rivals, ..attempt.clone() };
         loop {
             sleep(SEARCH_AFTER).await;
             if let Some(detour) = self.find_detour_unless_in_use(&search, address).await {
                 return detour;
             }
+            self.wans.report_timeout(|wan| wan.metered.is_none());
         }
     }
 

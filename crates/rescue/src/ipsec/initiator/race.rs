@@ -83,7 +83,7 @@ impl<'a> Race<'a> {
         }
         let doubting = async {
             sleep_until(self.began + DOUBT_AFTER).await;
-            self.context.wans.report_timeout();
+            self.context.wans.report_timeout(|_| true);
             pending().await
         };
         tokio::select! {

@@ -182,18 +182,30 @@ impl Netlink {
     }
 
     /// Adds the address as a /32 or /128. That puts no route in the main table, and leaves a
-    /// recovering service free to add the same IPv4 address with its real prefix. An IPv6 address
-    /// is deprecated, so that the box does not choose it for connections of its own.
+    /// recovering service free to add the same IPv4 address with its real prefix.
     pub async fn add_host_address(&self, link: &Link, address: IpAddr) -> Result<()> {
+        self.add_address_with(link, address, None).await
+    }
+
+    /// Like [`Self::add_host_address`], but an IPv6 address is deprecated, so that the box does not
+    /// choose it for connections of its own.
+    pub async fn add_spare_address(&self, link: &Link, address: IpAddr) -> Result<()> {
+        let mut lifetimes = CacheInfo::default();
+        lifetimes.ifa_valid = u32::MAX;
+        self.add_address_with(link, address, Some(AddressAttribute::CacheInfo(lifetimes))).await
+    }
+
+    async fn add_address_with(
+        &self,
+        link: &Link,
+        address: IpAddr,
+        for_ipv6: Option<AddressAttribute>,
+    ) -> Result<()> {
         let mut request =
             self.handle.address().add(link.index, address, IpNet::from(address).prefix_len());
-        let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
+        let flags = AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute);
         if address.is_ipv6() {
-            let mut lifetimes = CacheInfo::default();
-            lifetimes.ifa_valid = u32::MAX;
-            let attributes =
-                [AddressAttribute::Flags(flags), AddressAttribute::CacheInfo(lifetimes)];
-            request.message_mut().attributes.extend(attributes);
+            request.message_mut().attributes.extend(for_ipv6.into_iter().chain([flags]));
         }
         done(request.execute(), format!("add {address} to {}", link.name)).await
     }

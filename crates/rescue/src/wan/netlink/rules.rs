@@ -153,14 +153,18 @@ impl Netlink {
         self.add_rule_to(table, service.into(), vec![from, RuleAttribute::SourcePortRange(ports)])
             .await?;
         // The kernel keeps an ICMP packet's type and code where it keeps a destination port.
-        let unreachable: u16 = if local.is_ipv4() { 3 } else { 1 };
-        let codes = RulePortRange { start: unreachable << 8, end: unreachable << 8 | 0xff };
-        let selectors = vec![
-            RuleAttribute::Destination(service.ip()),
-            RuleAttribute::IpProtocol(icmp(local)),
-            RuleAttribute::DestinationPortRange(codes),
-        ];
-        self.add_rule_for(table, local, selectors).await
+        // IPv4's code 4, "fragmentation needed", is no rejection.
+        let unreachable: &[_] =
+            if local.is_ipv4() { &[(0x300, 0x303), (0x305, 0x3ff)] } else { &[(0x100, 0x1ff)] };
+        for &(start, end) in unreachable {
+            let selectors = vec![
+                RuleAttribute::Destination(service.ip()),
+                RuleAttribute::IpProtocol(icmp(local)),
+                RuleAttribute::DestinationPortRange(RulePortRange { start, end }),
+            ];
+            self.add_rule_for(table, local, selectors).await?;
+        }
+        Ok(())
     }
 }
 

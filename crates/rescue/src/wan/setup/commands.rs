@@ -18,6 +18,7 @@ use vsup_model::wan::LinkCommands;
 
 use super::program::{Failure, Program};
 use crate::wan::Network;
+use crate::wan::netlink::Address;
 use crate::wan::undo_log::Change;
 
 const DOWN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ const STOP_GRACE: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunningUp {
     pub wan: u32,
-    link: String,
+    pub link: String,
     process: Identity,
     down: Option<Command>,
     /// The link's addresses before `up` ran, and once it had ended well. An address that `up` has
@@ -56,16 +57,14 @@ impl Commands {
         Self { network, wan, up: up.map(|up| (up, Instant::now())), program, failure: None }
     }
 
-    pub fn has_run(&self) -> bool {
-        self.up.is_some() || self.failure.is_some()
-    }
-
     pub fn started(&self) -> Option<Instant> {
         Some(self.up.as_ref()?.1)
     }
 
-    pub fn is_dialling(&self) -> bool {
-        self.up.is_some() && self.failure.is_none()
+    /// Whether `up` runs or has ended well.
+    pub fn is_up(&self) -> bool {
+        let has_ended_badly = self.program.is_none() && self.failure.is_some();
+        self.up.is_some() && !has_ended_badly
     }
 
     pub fn failure(&self) -> Option<&str> {
@@ -80,7 +79,9 @@ impl Commands {
             (Some((RunningUp { after: Some(_), .. }, _)), ..) | (Some(_), Some(_), _) => return,
             (Some((up, _)), None, None) => {
                 self.network.undo_log.forget(&Change::Up(up.clone()));
-                up.after = Some(addresses);
+                // An address with a lifetime is from a DHCP client of the box's.
+                let own = addresses.iter().filter(|own| own.permanent);
+                up.after = Some(own.map(|own| own.network.addr()).collect());
                 return self.network.undo_log.record(Change::Up(up.clone()));
             }
             (_, _, Some(failure)) if failure.is_recent() => return,
@@ -94,7 +95,7 @@ impl Commands {
                     link: link.into(),
                     process: program.process.clone(),
                     down: commands.down.clone(),
-                    before: addresses,
+                    before: addresses.iter().map(|own| own.network.addr()).collect(),
                     after: None,
                 };
                 self.network.undo_log.record(Change::Up(up.clone()));
@@ -105,12 +106,19 @@ impl Commands {
         }
     }
 
-    /// Runs `down` and ends `up`, whoever uses the link.
+    /// Runs `down` and ends `up`. Only a rescue does that under a box that uses the link.
     pub async fn take_down(&mut self, commands: &LinkCommands) {
-        self.network.run_down(commands.down.as_ref()).await;
         self.program = None;
-        if let Some((up, _)) = self.up.take() {
-            self.network.end_group(&up.process).await;
+        let up = self.up.take().map(|(up, _)| up);
+        if self.network.is_rescue.get() {
+            self.network.run_down(commands.down.as_ref()).await;
+            if let Some(up) = &up {
+                self.network.end_group(&up.process).await;
+            }
+        } else if let Some(up) = &up {
+            self.network.undo_up(up).await;
+        }
+        if let Some(up) = up {
             self.network.undo_log.forget(&Change::Up(up));
         }
     }
@@ -135,9 +143,10 @@ impl Network {
     /// Undoes an `up`. If the box has a use for the link, as when its service has recovered, `down`
     /// would cut the branch off, and is left out.
     pub(in crate::wan) async fn undo_up(&self, up: &RunningUp) {
-        let added_by_up = |address: &IpAddr| {
-            !up.before.contains(address)
-                && up.after.as_ref().is_some_and(|after| after.contains(address))
+        let added_by_up = |own: &Address| {
+            let address = own.network.addr();
+            !up.before.contains(&address)
+                && up.after.as_ref().is_some_and(|after| after.contains(&address))
         };
         if self.lasting_addresses(&up.link).await.iter().all(added_by_up) {
             self.run_down(up.down.as_ref()).await;
@@ -160,13 +169,11 @@ impl Network {
     }
 
     /// The addresses that others have put on a link, less those that the kernel makes unasked.
-    async fn lasting_addresses(&self, link: &str) -> Vec<IpAddr> {
+    async fn lasting_addresses(&self, link: &str) -> Vec<Address> {
         let found = async || -> Result<_> {
             let Some(link) = self.netlink.link_named(link).await? else { return Ok(Vec::new()) };
             self.addresses_of_others(&link).await
         };
-        let lasting =
-            found().await.unwrap_or_default().into_iter().filter(|own| own.is_deliberate());
-        lasting.map(|own| own.network.addr()).collect()
+        found().await.unwrap_or_default().into_iter().filter(Address::is_deliberate).collect()
     }
 }

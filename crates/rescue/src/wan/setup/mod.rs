@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub use commands::RunningUp;
-pub use pppoe::{find_pppd, has_pppoe_session};
+pub use pppoe::{find_pppd, has_pppoe_session, only_session_link};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};

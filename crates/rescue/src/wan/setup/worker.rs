@@ -77,7 +77,7 @@ impl Worker {
     async fn look(&mut self) -> State {
         let mut uplinks = Vec::new();
         let repaired = Box::pin(self.repair(&mut uplinks)).await;
-        let is_dialling = self.commands.is_dialling() || self.pppoe.is_dialling();
+        let is_dialling = self.commands.is_up() || self.pppoe.is_dialling();
         let problem = repaired.err().map(|error| match self.commands.failure() {
             Some(failure) => problem(format!("no link: {}: {failure}", self.setup.wan), false),
             None => problem(error, is_dialling),
@@ -133,20 +133,16 @@ impl Worker {
         let name = self.setup.link.borrow().clone();
         let link = self.network.netlink.link_named(&name).await?.filter(|link| link.carrier);
         let mut is_dead = self.silence.outlasts(self.commands.started());
-        if !self.commands.has_run() {
-            let mut found = match &link {
-                Some(link) => self.found_on(link).await?,
-                None => Vec::new(),
+        if !self.commands.is_up() {
+            let found = match (&link, &self.setup.wan.address) {
+                (Some(_), WanAddress::Pppoe(_)) => self.sessions_of_box(&name).await?,
+                (Some(link), _) => self.found_on(link).await?,
+                (None, _) => Vec::new(),
             };
-            let has_session =
-                matches!(self.setup.wan.address, WanAddress::Pppoe(_)) && link.is_some();
-            if has_session {
-                found = self.sessions_of_box(&name).await?;
-            }
             if !found.is_empty() && !self.silence.shows_dead(&found).await {
                 return Ok(());
             }
-            is_dead = !found.is_empty();
+            is_dead = !found.is_empty() && self.commands.failure().is_none();
         }
         if is_dead {
             tracing::info!("{} stays dead; taking it down and up again", self.setup.wan);
@@ -169,10 +165,11 @@ impl Worker {
             && !uplinks.is_empty()
             && !self.silence.shows_dead(uplinks).await
         {
+            self.pppoe.note_session_of_box();
             return Ok(());
         }
         if self.silence.outlasts(self.pppoe.started()) {
-            self.pppoe.hang_up().await;
+            self.pppoe.give_up().await;
         }
         self.pppoe.keep_dialling(port, account).await?;
         let session = self.network.netlink.link_named(&self.pppoe.link()).await?;
@@ -240,7 +237,13 @@ impl Worker {
                 link.name
             );
             self.network.undo_log.record(Change::Address { link: link.name.clone(), address });
-            match self.network.netlink.add_host_address(link, address).await {
+            let netlink = &self.network.netlink;
+            let added = if own.is_leased {
+                netlink.add_spare_address(link, address).await
+            } else {
+                netlink.add_host_address(link, address).await
+            };
+            match added {
                 // The box may have turned IPv6 off on this link.
                 Err(_) if address.is_ipv6() => own.way = Way::Beside,
                 added => added?,
