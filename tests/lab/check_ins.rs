@@ -1,5 +1,7 @@
 //! A healthy branch tells its controller that it could be rescued, and can be summoned.
 
+use std::time::Duration;
+
 use nix::sys::signal::{SIGKILL, SIGTERM};
 use serde_json::json;
 
@@ -34,6 +36,21 @@ fn a_check_in_proves_the_rescue_and_touches_no_service_and_no_flash() {
         controller.hear("A", 3);
         assert_eq!(flash(), before);
         assert_eq!((branch.running("app"), controller.alarm_log().len()), (pid, 0));
+    });
+}
+
+#[test]
+fn closed_tunnels_leave_no_timers_in_the_controllers_charon() {
+    lab(|| {
+        let (controller, _switch) = Controller::main(Controller::CHECK_IN);
+        let mut branch = controller.checked_in_by("A", Host::BRANCH);
+        controller.hear("A", 3);
+        branch.end(SIGTERM);
+        // The longest timer that a tunnel needs is the 30 s between liveness checks.
+        until_ok("the last timer to end", Duration::from_secs(90), || {
+            let stats = controller.swanctl("--stats");
+            if stats.contains("jobs scheduled: 0\n") { Ok(()) } else { Err(stats) }
+        });
     });
 }
 

@@ -40,6 +40,7 @@ struct World {
     cuts: u8,
     /// A wrong rule, to show that the simulation finds a lost key.
     ends_key_on_trial: bool,
+    offers_made: usize,
 }
 
 impl Controller {
@@ -94,6 +95,7 @@ impl World {
             rng,
             cuts: 0,
             ends_key_on_trial,
+            offers_made: 0,
         };
         world.tell(world.stored());
         world
@@ -191,6 +193,7 @@ impl World {
         }
         controller.is_up &= !cuts[1];
         let offer = branch.offer(&controller.config, &controller.enrolment.common, check_in, id);
+        self.offers_made += usize::from(offer.is_some());
         let snapshot = offer.map(|offer| serde_json::to_value(offer).unwrap());
         controller.is_up.then_some(Answer { snapshot, ..Answer::default() })
     }
@@ -252,4 +255,31 @@ fn a_power_cut_on_either_side_at_any_step_leaves_a_key_that_every_controller_tak
 #[test]
 fn a_key_that_ends_before_the_new_one_is_stored_is_caught() {
     assert!((0..300).any(|seed| !World::new(seed, true).rotate()));
+}
+
+#[test]
+fn a_check_in_gets_an_offer_only_after_a_change_on_either_side() {
+    let mut world = World::new(1, false);
+    let settle = |world: &mut World| {
+        world.offers_made = 0;
+        world.wait(Duration::from_secs(600));
+        assert!(world.offers_made > 0);
+        world.offers_made = 0;
+        world.wait(Duration::from_secs(600));
+        assert_eq!(world.offers_made, 0);
+    };
+    settle(&mut world);
+
+    let imported = world.snapshot.clone();
+    let interval = Some("2m".parse().unwrap());
+    for controller in &mut world.controllers {
+        controller.config.check_in = interval;
+    }
+    settle(&mut world);
+    assert_eq!(world.snapshot.check_in, interval);
+
+    world.snapshot = imported;
+    world.tell(world.stored());
+    settle(&mut world);
+    assert_eq!(world.snapshot.check_in, interval);
 }

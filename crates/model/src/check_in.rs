@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::alarm::Alarm;
 use super::join::PublicKey;
 use super::login::{LoginState, MAX_KEYS, Server};
-use super::offer::HeldSnapshot;
+use super::offer::{HeldSnapshot, OfferTag};
 use super::snapshot::Identity;
 use super::time::Interval;
 use crate::config::snapshot_rules::MAX_ENTRIES;
@@ -43,6 +43,9 @@ pub struct CheckIn {
     /// Set if the box wants a credential for its initramfs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boot: Option<BootRequest>,
+    /// The tag of an offer that would change nothing on the box.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_offer: Option<OfferTag>,
 }
 
 /// The part of a check-in that describes the branch's health. A controller stores the latest one

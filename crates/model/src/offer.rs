@@ -45,6 +45,19 @@ pub struct Offer {
     pub login_rules: Option<LoginRules>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     check_in: Option<Interval>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tag: Option<OfferTag>,
+}
+
+/// A digest of all that an offer is made from. A branch to which the offer has brought nothing new
+/// repeats the tag in its check-ins, and is sent no offer until the tag changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OfferTag(u64);
+
+impl OfferTag {
+    pub fn of(sources: &impl Serialize) -> Self {
+        Self(digest(sources))
+    }
 }
 
 /// The settings of a rescue login, except for its keys.
@@ -163,7 +176,13 @@ impl Offer {
     /// controller does this when its list of the other controllers may be out of date. Otherwise
     /// the offer could make the branch drop a new controller or take back a retired one.
     pub fn without_controllers_and_wans(self) -> Self {
-        Self { controllers: Vec::new(), wans: Vec::new(), extended_wans: Vec::new(), ..self }
+        Self {
+            controllers: Vec::new(),
+            wans: Vec::new(),
+            extended_wans: Vec::new(),
+            tag: None,
+            ..self
+        }
     }
 
     /// The fingerprints of the keys that this offer allows to log in. `None` if the offer says
@@ -196,6 +215,7 @@ impl Offer {
             login_rules: None,
             withdraws_all_keys: false,
             check_in: snapshot.check_in,
+            tag: None,
         }
     }
 }

@@ -69,6 +69,12 @@ impl Authority {
         self.certify(id, &BoxPublicKey(key), last_day(id, now))
     }
 
+    /// What a branch's certificate depends on, beside its key. Unlike the certificate, this costs no
+    /// signature.
+    pub fn terms_for(&self, id: &Identity, now: Option<WallTime>) -> impl Serialize {
+        (&self.certificate, last_day(id, now))
+    }
+
     /// The secret that a box which has made its own key shares with the controllers.
     pub fn secret_for(&self, id: &Identity) -> Result<Psk> {
         let key = hmac::Key::new(hmac::HMAC_SHA256, self.key.reveal());

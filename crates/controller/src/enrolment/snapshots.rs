@@ -8,7 +8,7 @@ use vsup_model::check_in::CheckIn;
 use vsup_model::config::snapshot_rules::MAX_ENTRIES;
 use vsup_model::endpoint::Subnet;
 use vsup_model::name::Label;
-use vsup_model::offer::Offer;
+use vsup_model::offer::{Offer, OfferTag};
 use vsup_model::snapshot::{Controller, Credential, Identity, Origin, Snapshot};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
@@ -81,9 +81,9 @@ impl Branch {
         })
     }
 
-    /// Builds the up-to-date snapshot that the controller offers a branch at a check-in. The offer
-    /// includes a key only during a rotation, until the branch has the new key. `tunnel_id` is the
-    /// identity that the branch's tunnel was opened with.
+    /// Builds the up-to-date snapshot that the controller offers a branch at a check-in, unless the
+    /// branch holds it already. The offer includes a key only during a rotation, until the branch
+    /// has the new key. `tunnel_id` is the identity that the branch's tunnel was opened with.
     pub fn offer(
         &self,
         config: &ControllerConfig,
@@ -97,7 +97,28 @@ impl Branch {
         let has_key = newest.identity == self.identity
             || *newest.identity == *tunnel_id
             || check_in.stored_id.as_ref() == Some(&newest.identity);
-        newest.as_offer(config, common, has_key).ok()
+        let tag = has_key.then(|| newest.offer_tag(config, common));
+        if tag.is_some() && tag == check_in.held_offer {
+            return None;
+        }
+        let mut offer = newest.as_offer(config, common, has_key).ok()?;
+        offer.tag = tag;
+        Some(offer)
+    }
+
+    /// Digests all that [`Self::as_offer`] reads for a branch that has its key.
+    fn offer_tag(&self, config: &ControllerConfig, common: &Common) -> OfferTag {
+        // Each peer lists itself first, but a branch keeps its own order.
+        let mut controllers = self.controllers(config, common);
+        controllers.sort_by_cached_key(Controller::key);
+        let certificate = common
+            .authority
+            .as_ref()
+            .map(|authority| authority.terms_for(&self.identity, self.renewal_time(config)));
+        let own = (&self.name, &self.chassis_id, &self.identity, &self.wans, certificate);
+        let login = (&config.login, config.withdraws_all_keys, config.login_rules);
+        let fleet = (vsup_model::VERSION, &config.own.id, controllers, config.check_in);
+        OfferTag::of(&(own, login, fleet))
     }
 
     /// What a box is sent when it has been admitted.

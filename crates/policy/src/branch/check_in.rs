@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use vsup_model::config::LoginKeys;
 use vsup_model::login::{Login, Trial};
 use vsup_model::name::SnapshotName;
+use vsup_model::offer::OfferTag;
 use vsup_model::route::StepError;
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::time::{Interval, Moment};
@@ -48,6 +50,18 @@ pub struct CheckIns {
     pub has_missed: bool,
     #[serde(skip)]
     pub update_problem: Option<String>,
+    #[serde(skip)]
+    pub held_offer: Option<HeldOffer>,
+}
+
+/// The last offer, if it changed nothing, and what it was compared with.
+#[derive(Clone, Debug)]
+pub struct HeldOffer {
+    pub tag: OfferTag,
+    /// The snapshot that the offer was for.
+    pub name: SnapshotName,
+    pub snapshots: Vec<(SnapshotName, Arc<Snapshot>)>,
+    pub login_keys: LoginKeys,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -350,6 +350,7 @@ impl Supervisor {
             is_trial,
             next_key: self.next_key().map(BoxKey::public),
             boot: None,
+            held_offer: self.held_offer(tunnel),
         }
     }
 

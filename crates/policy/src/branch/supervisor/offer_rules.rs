@@ -9,12 +9,12 @@ use vsup_model::journal::Kind;
 use vsup_model::login::Login;
 use vsup_model::name::SnapshotName;
 use vsup_model::offer;
-use vsup_model::offer::{HeldSnapshot, LoginRules, Offer};
+use vsup_model::offer::{HeldSnapshot, LoginRules, Offer, OfferTag};
 use vsup_model::route::Route;
 use vsup_model::snapshot::Snapshot;
 
 use super::Supervisor;
-use crate::branch::check_in::{UnstoredLogin, Update};
+use crate::branch::check_in::{HeldOffer, UnstoredLogin, Update};
 use crate::branch::{Action, Context};
 use crate::rounds::Tunnel;
 use crate::route_list::Snapshots;
@@ -137,6 +137,15 @@ impl Supervisor {
         })
     }
 
+    /// The tag of the last offer, if that offer would still change nothing.
+    pub(super) fn held_offer(&self, tunnel: &Tunnel) -> Option<OfferTag> {
+        let held = self.state.check_ins.held_offer.as_ref()?;
+        let is_same_box = held.name == tunnel.route.name
+            && held.snapshots == self.prerequisites.snapshots
+            && held.login_keys == self.login_keys;
+        is_same_box.then_some(held.tag)
+    }
+
     pub(super) fn note_update(&mut self, cx: &mut Context, problem: Option<String>) {
         let known = &mut self.state.check_ins.update_problem;
         if known.is_none()
@@ -187,6 +196,7 @@ impl Supervisor {
         cx: &mut Context,
         offer: serde_json::Value,
     ) -> Result<Option<Update>, &'static str> {
+        self.state.check_ins.held_offer = None;
         // Replace the JSON parser's error with fixed text, because it may quote a secret key.
         let offer: Offer =
             serde_json::from_value(offer).map_err(|_| "this release cannot read it")?;
@@ -197,8 +207,18 @@ impl Supervisor {
             return Ok(None);
         }
         let Some((name, base)) = self.snapshot_of_tunnel() else { return Ok(None) };
+        let tag = offer.tag;
         let snapshot = Arc::new(base.with_offered_tunnel(offer, self.next_key())?);
-        Ok((snapshot != base).then_some(Update { name, base, snapshot }))
+        if snapshot != base {
+            return Ok(Some(Update { name, base, snapshot }));
+        }
+        self.state.check_ins.held_offer = tag.map(|tag| HeldOffer {
+            tag,
+            name,
+            snapshots: self.prerequisites.snapshots.clone(),
+            login_keys: self.login_keys,
+        });
+        Ok(None)
     }
 
     /// Applies the offered login keys to every snapshot that names this controller, so that no
