@@ -1,6 +1,7 @@
 //! `vsup check`: validates the config and snapshots. Anything invalid, or anything that makes a
 //! rescue impossible, is an error. Anything that would only hinder a rescue is a warning.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
@@ -141,17 +142,25 @@ fn unusable_here(snapshot: &Snapshot, config: &Config) -> Vec<String> {
     if config.tunnel.any_port || snapshot.wans.iter().any(|wan| wan.address == WanAddress::Dhcp) {
         problems.extend(dhcp::find_client().err().map(|error| format!("{error:#}")));
     }
+    problems.extend(missing_diallers(snapshot));
+    if let Credential::Certificate(certificate) = &snapshot.credential {
+        problems.extend(certificate.validity_warning(clock::wall()));
+    }
+    problems
+}
+
+/// Warns of each program that is to connect a WAN, and that this box cannot run.
+pub fn missing_diallers(snapshot: &Snapshot) -> BTreeSet<String> {
+    let mut problems = BTreeSet::new();
     for wan in &snapshot.wans {
         if matches!(wan.address, WanAddress::Pppoe(_)) {
             problems.extend(find_pppd().err().map(|error| format!("{error:#}")));
         }
         let commands =
             wan.commands.iter().flat_map(|both| [&both.up].into_iter().chain(&both.down));
-        let missing = commands.filter(|command| !Launch::helper().can_find(command));
-        problems.extend(missing.map(|command| format!("{wan}: cannot find {}", command.program)));
-    }
-    if let Credential::Certificate(certificate) = &snapshot.credential {
-        problems.extend(certificate.validity_warning(clock::wall()));
+        for command in commands.filter(|command| !Launch::helper().can_find(command)) {
+            problems.insert(format!("{wan}: {} is missing, or not executable", command.program));
+        }
     }
     problems
 }

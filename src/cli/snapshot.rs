@@ -154,8 +154,10 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, mut import: Import
         }
         Err(error) => imported.warnings.push(format!("{error:#}")),
     }
+    imported.warnings.extend(super::check::missing_diallers(&imported.snapshot));
     if let Ok(stored) = store.load() {
         imported.warnings.extend(consequences(&stored, &import.name, &imported.snapshot));
+        imported.warnings.extend(lost_commands(&stored, &import.name, &imported.snapshot));
         if shell::is_in_rescue_login() && !import.force {
             refuse_other_box(stored, files, &import.name, &imported.snapshot)?;
         }
@@ -173,6 +175,20 @@ fn import(session: &Session, store: &Store, files: &BoxFiles, mut import: Import
         }
         format!("Sealed {} for {branch}; it calls {controllers}", listed.name)
     })
+}
+
+/// Warns of each `up` that replacing the snapshot `name` removes. A controller's files have none.
+fn lost_commands(stored: &Snapshots, name: &SnapshotName, new: &Snapshot) -> Vec<String> {
+    let replaced = stored.usable.iter().filter(|(other, _)| other == name);
+    let commanded = replaced.flat_map(|(_, old)| &old.wans).filter_map(|wan| {
+        let is_kept = new.wans.iter().any(|new| new.is_on_port_of(wan) && new.commands.is_some());
+        let up = &wan.commands.as_ref().filter(|_| !is_kept)?.up;
+        Some(format!(
+            "{wan} loses its `up`, which ran {}; if it needs that, add `up` to the file and import again",
+            up.program
+        ))
+    });
+    commanded.collect()
 }
 
 /// Lists the possibly surprising effects of replacing the snapshot `name` with `new`.

@@ -105,7 +105,8 @@ fn a_firewall_that_rejects_does_not_end_the_connection_beside_it() {
         ));
         reject(with);
         let before = network_state();
-        let site = RemoteSite::new(&internet, address, "", &[]);
+        let wans = if address.contains(':') { &[][..] } else { &[STATIC_WAN] };
+        let site = RemoteSite::new(&internet, address, "", wans);
         site.is_rescued();
         assert_eq!(site.branch.status().tunnel("carrier"), "tls-beside");
         site.branch.leave_maintenance();

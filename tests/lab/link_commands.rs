@@ -113,8 +113,12 @@ fn an_up_that_fails_is_named_with_its_last_line() {
 
         site.branch.import(&site.snapshot.replace("'echo no SIM; exit 3'", "[no-such-program]"));
         let checked = site.branch.vsup("check --json").succeeded();
-        assert!(checked.contains("wan0: cannot find no-such-program"), "{checked}");
+        assert!(checked.contains("wan0: no-such-program is missing"), "{checked}");
         site.branch.blocked_by("cannot run no-such-program");
+
+        write("plain.yaml", site.snapshot.replace(", up: 'echo no SIM; exit 3'", ""));
+        let imported = site.branch.vsup(&format!("snapshot import {DIR}/plain.yaml"));
+        assert!(imported.err.contains("wan0 loses its `up`"), "{imported:?}");
     });
 }
 

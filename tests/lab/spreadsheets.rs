@@ -104,6 +104,13 @@ fn a_sheet_gives_pppoe_and_a_budget_and_no_error_or_audit_entry_shows_a_password
             let refused = enrol(&controller, sheet(address, user, password), "");
             assert!(refused.err.contains(cause) && !refused.err.contains("hunter2"), "{refused:?}");
         }
+        let unclosed =
+            "branch,chassis_id,interface,pppoe_user,pppoe_password\nA,SN1,wan0,ann,\"x,\n";
+        let tiny = sheet("", "", "").replace("20 MB", "20 kB");
+        for (sheet, cause) in [(unclosed, "is never closed"), (&tiny, "write 1MB or more")] {
+            let refused = enrol(&controller, sheet, "");
+            assert!(refused.code != 0 && refused.err.contains(cause), "{refused:?}");
+        }
     });
 }
 

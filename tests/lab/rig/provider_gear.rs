@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{DIR, Internet, Process, read, until, write};
+use super::{DIR, Internet, Process, path, read, until, write};
 
 /// The prefix of [`Internet::start_nat64`].
 pub const NAT64: &str = "2001:db8:64::";
@@ -55,19 +55,15 @@ impl Internet {
             manual.split("```").find(|block| block.contains("key_mgmt=IEEE8021X")).unwrap();
         write("8021x.conf", recipe.replace("/etc/vsup/", &format!("{DIR}/")));
         write("eap_users", "* PEAP\n\"branch1\" MSCHAPV2 \"replace this\" [2]\n");
-        write(
-            "open-port",
-            "#!/bin/sh\n[ $2 != AP-STA-CONNECTED ] || nft delete table netdev port\n",
-        );
         let config = write(
             "hostapd.conf",
             format!(
-                "interface=port0\ndriver=wired\nctrl_interface={DIR}/hostapd\nieee8021x=1\nuse_pae_group_addr=1\n\
+                "interface=port0\ndriver=wired\nieee8021x=1\nuse_pae_group_addr=1\n\
                  eap_server=1\neap_user_file={DIR}/eap_users\nserver_cert={DIR}/radius-ca.pem\nprivate_key={DIR}/radius.key\n"
             ),
         );
         self.router.sh(&format!(
-            "cd {DIR}; chmod +x open-port
+            "cd {DIR}
             openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=radius.example.net \
                 -keyout radius.key -out radius-ca.pem
             nft 'add table netdev port
@@ -76,8 +72,10 @@ impl Internet {
         ));
         let hostapd = Process::start("hostapd", self.router.command("hostapd").arg(config));
         until("hostapd", || read("hostapd.out").contains("AP-ENABLED"));
-        let mut opener = self.router.command("hostapd_cli");
-        opener.args(format!("-p {DIR}/hostapd -a {DIR}/open-port").split(' '));
+        // Not hostapd_cli: it names its socket in /tmp by its pid, which other labs have too.
+        let open = "grep -q AP-STA-CONNECTED <(tail -n +1 -f $0); nft delete table netdev port";
+        let mut opener = self.router.command("bash");
+        opener.args(["-c", open]).arg(path("hostapd.out"));
         [hostapd, Process::start("opener", &mut opener)]
     }
 

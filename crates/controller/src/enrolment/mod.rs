@@ -30,7 +30,7 @@ use vsup_model::name::Label;
 use vsup_model::snapshot::{Controller, Credential, Identity, Psk, Snapshot};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
-use vsup_model::wan::Wan;
+use vsup_model::wan::{Budget, Wan};
 use vsup_policy::alarm_queue::ConsumerKey;
 
 use self::keys::{KeyKind, KeySource};
@@ -341,6 +341,14 @@ impl Enrolment {
         applicant: Applicant,
     ) -> Result<&Branch> {
         let Applicant { name, chassis_id, wans, hub, labels, source } = applicant;
+        for budget in wans.iter().flatten().filter_map(|wan| wan.metered) {
+            ensure!(
+                budget >= Budget::LEAST_OFFERED,
+                "metered: {budget} leaves days between check-ins, so it could not be corrected from \
+                 here; write {} or more, or import it on the box",
+                Budget::LEAST_OFFERED
+            );
+        }
         let name = self.as_enrolled(&name)?;
         let is_new = self.get(&name).is_none();
         let branch = match self.branches.entry(name.to_lowercase()) {

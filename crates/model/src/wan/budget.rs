@@ -11,10 +11,14 @@ const UNITS: [(&str, u64); 3] = [("GB", 1_000_000_000), ("MB", 1_000_000), ("kB"
 const LEAST: u64 = 10_000;
 const MOST: u64 = 1_000_000_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Budget(u64);
 
 impl Budget {
+    /// The least that a controller gives a branch. A smaller one leaves days between check-ins, and
+    /// only a check-in could bring the correction of a mistake.
+    pub const LEAST_OFFERED: Self = Self(1_000_000);
+
     pub fn bytes(self) -> u64 {
         self.0
     }

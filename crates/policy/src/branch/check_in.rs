@@ -222,9 +222,12 @@ impl Cycle {
     }
 
     pub fn wans(&self) -> WanChoice {
-        match &self.turn {
-            Some(turn) if !turn.has_failed_here => WanChoice::Only(turn.wan.clone()),
-            Some(_) | None => WanChoice::Except(self.withheld.clone()),
+        match (&self.purpose, &self.turn) {
+            (Purpose::Trial(Update { base, snapshot, .. }), _) if base.wans != snapshot.wans => {
+                WanChoice::AsWritten
+            }
+            (_, Some(turn)) if !turn.has_failed_here => WanChoice::Only(turn.wan.clone()),
+            (_, Some(_) | None) => WanChoice::Except(self.withheld.clone()),
         }
     }
 

@@ -75,6 +75,12 @@ impl Meter {
         !cx.reached(cx.now + excess)
     }
 
+    /// When a check-in may next go ahead, if a controller expects one by `expected_by`.
+    pub fn free_at(&self, expected_by: Moment) -> Moment {
+        let within_overdraft = Moment(0) + self.paid_at.since(Moment(0) + OVERDRAFT);
+        self.paid_at.min(expected_by.max(within_overdraft))
+    }
+
     /// How long after the present cycle of `calls` check-ins the next one can follow. A debt
     /// doubles the pause, so that it is paid off without a long silence.
     pub fn pause(&self, now: Moment, budget: Budget, calls: usize) -> Duration {

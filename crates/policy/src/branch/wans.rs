@@ -131,6 +131,15 @@ impl Wans {
         self.in_debt(cx)
     }
 
+    /// If every WAN is metered, the time until which their budgets hold check-ins back.
+    pub fn withheld_until(&self) -> Option<Moment> {
+        let free_at = |record: &Record| {
+            record.budget.map(|_| record.meter.free_at(self.expected_by.unwrap_or_default()))
+        };
+        // `None` is the least, so one WAN with no budget gives `None`.
+        self.records.values().map(free_at).min().flatten()
+    }
+
     pub fn in_debt(&self, cx: &mut Context) -> Vec<String> {
         self.records.keys().filter(|name| self.is_in_debt(cx, name)).cloned().collect()
     }
@@ -166,11 +175,14 @@ impl Wans {
     }
 
     /// Notes that `wan` has failed its turn, while another WAN worked. After a first failure, it
-    /// has the next turn too.
+    /// has the next turn too, and no debt of the other WAN delays that verdict.
     pub fn failed(&mut self, now: Moment, wan: &str, cause: String) {
         let Some(record) = self.records.get_mut(wan) else { return };
         record.failed_turns = record.failed_turns.saturating_add(1);
         record.last_turn = (record.failed_turns >= FAILED_TURNS).then_some(now);
+        if record.has_worked && record.failed_turns < FAILED_TURNS {
+            self.expected_by = None;
+        }
         // The alarm keeps its first cause, so that it is raised once.
         if record.failed_turns <= FAILED_TURNS || !record.has_worked {
             record.problem = Some(cause);

@@ -44,7 +44,13 @@ impl Rounds {
     pub fn error(&self) -> Option<String> {
         let told =
             self.failures.iter().filter(|(route, error)| self.is_worth_telling(route, error));
-        let each: Vec<_> = told.map(|(route, error)| format!("{route}: {}", error.cause)).collect();
+        let mut each = Vec::new();
+        // Two routes over one port, with other settings, have the same name.
+        for line in told.map(|(route, error)| format!("{route}: {}", error.cause)) {
+            if !each.contains(&line) {
+                each.push(line);
+            }
+        }
         (!each.is_empty()).then(|| each.join("; "))
     }
 

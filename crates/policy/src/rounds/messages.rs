@@ -8,6 +8,8 @@ use vsup_model::journal::Entry;
 use vsup_model::route::{Ports, Route, StepError};
 use vsup_model::snapshot::ControllerKey;
 
+use crate::route_list::Origin;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AttemptId(pub u64);
 
@@ -106,15 +108,19 @@ pub struct Want {
 pub enum WanChoice {
     #[default]
     Any,
+    /// Any, but only with a snapshot's settings, and not with remembered or guessed ones.
+    AsWritten,
+    /// This one, with a snapshot's settings.
     Only(String),
     Except(Vec<String>),
 }
 
 impl WanChoice {
-    pub(super) fn allows(&self, wan: Option<String>) -> bool {
+    pub(super) fn allows(&self, origin: Origin, wan: Option<String>) -> bool {
         match self {
             Self::Any => true,
-            Self::Only(only) => wan.as_ref() == Some(only),
+            Self::AsWritten => origin == Origin::Snapshot,
+            Self::Only(only) => origin == Origin::Snapshot && wan.as_ref() == Some(only),
             Self::Except(withheld) => wan.is_none_or(|wan| !withheld.contains(&wan)),
         }
     }

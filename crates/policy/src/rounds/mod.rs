@@ -187,6 +187,11 @@ impl Rounds {
         name.map(|name| self.ports.name_in_snapshot(name))
     }
 
+    /// The WAN that a tunnel over `route` proves. Remembered or guessed settings prove none.
+    pub fn wan_proven_by(&self, route: &Route) -> Option<String> {
+        self.wan_of(route).filter(|_| self.routes.origin(route) == Some(Origin::Snapshot))
+    }
+
     pub fn ports(&self) -> &Ports {
         &self.ports
     }
@@ -533,7 +538,7 @@ impl Rounds {
             (want.any_port || *origin != Origin::AnyPort)
                 && (want.is_rescue || *origin != Origin::LeaseOfBox)
                 && want.only.as_ref().is_none_or(is_asked_for)
-                && want.wans.allows(self.wan_of(route))
+                && want.wans.allows(*origin, self.wan_of(route))
         })
     }
 }

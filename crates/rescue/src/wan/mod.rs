@@ -246,7 +246,9 @@ impl Wans {
     pub async fn hold_back_rejections(&self, local: IpAddr, service: SocketAddr) -> Result<()> {
         self.claim_tables();
         let netlink = &self.network.netlink;
-        let table = self.network.leading_tables(local).await.reject;
+        let Tables { wan, reject, .. } = self.network.leading_tables(local).await;
+        // Come before the rule of `pin`, which would give the rejection a route.
+        let table = Table { priority: wan.priority.saturating_sub(1), ..reject };
         netlink.add_unreachable(table, local).await?;
         netlink.add_rules_for_rejections(table, (local, tcp::BESIDE_PORTS), service).await
     }

@@ -65,7 +65,7 @@ impl Supervisor {
                 wan_turn: seconds(self.turn.ends_at(self.settings.wan_turn)),
                 connection: seconds(self.connections.until()),
                 drill: seconds(self.state.drills.due_at(self.settings.drill_every)),
-                check_in: seconds(self.interval().and(self.state.check_ins.due)),
+                check_in: seconds(self.next_check_in()),
                 summons: seconds(
                     self.state.check_ins.summons.as_ref().and_then(|summons| summons.until),
                 ),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
-use vsup_model::time::{Interval, Now};
+use vsup_model::time::{Interval, Moment, Now};
 use vsup_model::wan::{Wan, WanReport};
 
 use super::Supervisor;
@@ -19,7 +19,8 @@ use crate::rounds::{Tunnel, WanChoice, Want};
 /// The shortest interval that a branch with turns reports, for each controller. A controller
 /// waits three intervals, which then outlast a turn that fails.
 const TIME_FOR_A_TURN: Duration = Duration::from_secs(15);
-const TIME_FOR_A_DIALLED_TURN: Duration = Duration::from_secs(40);
+/// The same, if a WAN must be dialled, or is metered and thus tried last.
+const TIME_FOR_A_SLOW_TURN: Duration = Duration::from_secs(40);
 
 impl Supervisor {
     /// The WANs that take turns. While a service owns the WAN, the host's routes choose instead.
@@ -80,10 +81,11 @@ impl Supervisor {
         if login.failure().is_some() {
             return;
         }
-        if let Some(wan) = &wan {
+        let proven = self.rounds.wan_proven_by(&tunnel.route);
+        if let Some(wan) = &proven {
             wans.worked(cx, wan, login);
         }
-        cycle.turn.take_if(|turn| Some(&turn.wan) == wan.as_ref());
+        cycle.turn.take_if(|turn| Some(&turn.wan) == proven.as_ref());
         if let Some(turn) = &mut cycle.turn {
             turn.is_to_blame |= turn.has_failed_here;
         }
@@ -96,8 +98,10 @@ impl Supervisor {
         tunnel: &Tunnel,
         login: &Trial,
     ) -> Vec<WanReport> {
-        let proven =
-            self.rounds.wan_of(&tunnel.route).filter(|_| login.state() == LoginState::Proven);
+        let proven = self
+            .rounds
+            .wan_proven_by(&tunnel.route)
+            .filter(|_| login.state() == LoginState::Proven);
         let mut reports = self.state.wans.reports(Now { at: cx.now, wall: cx.wall });
         for report in reports.iter_mut().filter(|report| Some(&report.wan) == proven.as_ref()) {
             report.shell_seconds_ago = Some(0);
@@ -133,10 +137,17 @@ impl Supervisor {
             .filter(|_| wans.depends_on_metered || !cycle.is_turn());
         let for_budget = paced_by.and_then(|wan| wans.pause(cx.now, &wan, calls));
         let for_turn = |wan: &Wan| {
-            calls as u32 * if wan.is_dialled() { TIME_FOR_A_DIALLED_TURN } else { TIME_FOR_A_TURN }
+            let is_slow = wan.is_dialled() || wan.metered.is_some();
+            calls as u32 * if is_slow { TIME_FOR_A_SLOW_TURN } else { TIME_FOR_A_TURN }
         };
         let longest = self.wans_in_turns(cx).iter().map(for_turn).chain(for_budget).max();
         self.state.check_ins.pace(interval).max(Interval(longest.unwrap_or_default()))
+    }
+
+    pub(super) fn next_check_in(&self) -> Option<Moment> {
+        let due = self.interval().and(self.state.check_ins.due)?;
+        let withheld_until = self.state.wans.withheld_until().filter(|_| !self.rounds.is_up());
+        Some(due.max(withheld_until.unwrap_or(due)))
     }
 
     /// The WANs for a tunnel outside maintenance mode. No budget holds back a drill or a summons.
@@ -155,7 +166,9 @@ impl Supervisor {
     }
 
     pub(super) fn drill_reached(&mut self, cx: &mut Context, login: &Trial) {
-        if let Some(wan) = self.rounds.up().and_then(|tunnel| self.rounds.wan_of(&tunnel.route)) {
+        if let Some(wan) =
+            self.rounds.up().and_then(|tunnel| self.rounds.wan_proven_by(&tunnel.route))
+        {
             self.state.wans.worked(cx, &wan, login);
         }
     }

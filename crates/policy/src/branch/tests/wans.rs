@@ -1,10 +1,11 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::json;
 use vsup_model::alarm::{Alarm, Delivery};
 use vsup_model::login::Trial;
 use vsup_model::offer::Offer;
-use vsup_model::route::Route;
+use vsup_model::route::{Ports, Route};
 use vsup_model::snapshot::Snapshot;
 use vsup_model::wan::Wan;
 
@@ -153,6 +154,55 @@ fn a_branch_whose_wired_wan_dies_goes_on_over_the_metered_one_and_says_so() {
         assert_eq!(world.status().alarms.active, []);
         assert_was_never_silent(&world);
     }
+}
+
+#[test]
+fn a_debt_of_the_metered_standby_does_not_delay_the_alarm_about_the_wired_wan() {
+    let mut world = wired_and_metered("1MB");
+    world.wait(span("2d"));
+    world.answers = |route| is_over(route, "wwan0");
+    world.wait(span("50m"));
+    assert_eq!(world.status().alarms.active, [Alarm::WanFailed]);
+}
+
+#[test]
+fn status_says_how_long_a_budget_holds_the_next_check_in_back() {
+    for budget in ["20kB", "1MB"] {
+        let mut world = branch("", json!([{"interface": "wwan0", "metered": budget}]));
+        world.wait(span("1h"));
+        let wait = Duration::from_secs(world.status().countdowns.check_in.unwrap());
+        world.wait(wait - span("1s"));
+        assert_eq!(world.check_ins.len(), 1, "{budget}");
+        world.wait(span("16m"));
+        assert_eq!(world.check_ins.len(), 2, "{budget}");
+    }
+}
+
+fn remember(world: &mut World, wan: serde_json::Value) {
+    let remembered = vec![serde_json::from_value(wan).unwrap()];
+    world.tell(Event::Ports(Box::new(Ports { remembered, ..Ports::default() })));
+}
+
+#[test]
+fn remembered_settings_do_not_prove_a_wan() {
+    let dialled = json!({"interface": "wan1", "pppoe": {"user": "ann", "password": "wrong"}});
+    let mut world = branch("", json!([{"interface": "wan0"}, dialled]));
+    remember(&mut world, json!({"interface": "wan1"}));
+    world.answers = |route| !route.wan.as_ref().is_some_and(Wan::is_dialled);
+    world.wait(span("2h"));
+    let standby = &world.status().wans[1];
+    assert!(standby.shell_seconds_ago.is_none() && standby.problem.is_some(), "{standby:?}");
+}
+
+#[test]
+fn remembered_settings_do_not_pass_the_trial_of_offered_wans() {
+    let mut world = branch("", json!([{"interface": "wan0"}]));
+    remember(&mut world, json!({"interface": "wan0"}));
+    world.answers = |route| is_over(route, "wan0");
+    world.offer = Some(Offer::without_key(with_wans(r#"[{"interface": "wna0"}]"#)));
+    world.wait(span("1h"));
+    assert_eq!(world.status().wans[0].wan, "wan0");
+    assert!(world.check_ins.last().unwrap().2.update_problem.is_some());
 }
 
 #[test]

@@ -67,6 +67,10 @@ impl Commands {
         self.up.is_some() && !has_ended_badly
     }
 
+    pub fn is_running(&self) -> bool {
+        self.program.is_some()
+    }
+
     pub fn failure(&self) -> Option<&str> {
         Some(&self.failure.as_ref()?.cause)
     }

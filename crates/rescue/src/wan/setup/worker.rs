@@ -80,6 +80,9 @@ impl Worker {
         let is_dialling = self.commands.is_up() || self.pppoe.is_dialling();
         let problem = repaired.err().map(|error| match self.commands.failure() {
             Some(failure) => problem(format!("no link: {}: {failure}", self.setup.wan), false),
+            None if self.commands.is_running() => {
+                problem(format!("{error}, and `up` is still running"), is_dialling)
+            }
             None => problem(error, is_dialling),
         });
         State { uplinks, problem }
