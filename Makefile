@@ -13,7 +13,7 @@ BUILD_ALL = cargo build --locked --workspace --bins --examples
 # Each commit draws its own pairs of faults, and a rerun of one commit draws the same.
 export VSUP_SEED ?= $(shell printf %d 0x$$(git rev-parse --short=12 HEAD 2>/dev/null || echo 1))
 
-.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-boot test-vm-join test-vm-long test-vm-changes test-vm-trixie bench lint
+.PHONY: build deb demo demo-console test test-long test-api test-faults test-seeds fuzz test-vm test-vm-boot test-vm-join test-vm-long test-vm-changes test-vm-links test-vm-trixie bench lint
 
 build:
 	cargo build --release --locked
@@ -118,6 +118,12 @@ test-vm-long:
 
 test-vm-changes:
 	$(MAKE) test-vm STORIES=changes
+
+# PPPoE and Wi-Fi, which need the generic kernel. ONLY=name runs the stories whose names contain it.
+test-vm-links: deb
+	@packaging/install-tools vm
+	$(SUDO) tests/vm/build-image --links target/vm/links-image
+	tests/vm/run target/deb/vsup_*.deb target/vm/links-image links $(ONLY)
 
 # Debian 13, which has strongSwan 6.
 test-vm-trixie:
