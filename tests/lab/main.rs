@@ -56,6 +56,7 @@ mod made_up_fleet;
 mod main_job;
 mod many_branches;
 mod members;
+mod metrics;
 mod missing_programs;
 mod moved_cables;
 mod notify;

@@ -149,6 +149,7 @@ impl Courier {
             };
             let outcome = deliver(&event).await;
             self.log(&outcome, is_failing);
+            self.link.metrics.delivered(&self.label, &outcome);
             let is_alone = term.is_alone() || has_ended(&standing.borrow());
             let fate = match &outcome {
                 Delivery::Accepted if is_alone => Fate::SentAlone,

@@ -79,7 +79,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     let config = store.config.clone();
     let roster = Rc::new(Roster::default());
     roster.apply(enrolled);
-    let link = Link::start(store.clone(), roster.clone(), warnings.clone());
+    let link = Link::start(store.clone(), roster.clone(), warnings.clone())?;
     let operations = operations.get_or_init(|| Operations::in_controller(config_path, &link));
     let output = Output::start(&config.dirs.run, &config.dirs.log, logs, OUTPUT_INTERVAL)?;
     let gateway = Rc::new(Gateway::new(link.clone(), roster.clone(), output)?);

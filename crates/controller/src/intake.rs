@@ -97,8 +97,11 @@ pub fn start(gateway: &Rc<Gateway>) -> Result<()> {
         || Security::Plain,
         async move |caller, request| -> Response {
             let peer = caller.peer.ip();
+            let kind = kind_of(request.uri().path());
+            let began = tokio::time::Instant::now();
             let answered = intake.answer(peer, request).await;
             let response = answered.unwrap_or_else(|(status, why)| refuse(status, why));
+            intake.link.metrics.answered(kind, response.status(), began.elapsed());
             tracing::debug!(%peer, status = response.status().as_u16(), "answered at the intake");
             response
         },
@@ -373,6 +376,17 @@ fn attributed(sender: &Branch, posted: Posted, caller: Option<Caller>) -> Result
         return Err(forbidden(format!("this tunnel's address is {}", sender.management_ip)));
     }
     Ok(Sign::Event { posted, caller })
+}
+
+/// Names a request in the metrics. A branch chooses the path, so that cannot be a label.
+fn kind_of(path: &str) -> &'static str {
+    match path {
+        INTAKE_PATH => "alarm",
+        check_in::PATH => "check-in",
+        join::PATH => "join",
+        LOGINS_PATH | RECORDINGS_PATH => "login",
+        _ => "other",
+    }
 }
 
 pub fn invalid(problem: impl ToString) -> Refused {

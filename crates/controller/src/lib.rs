@@ -32,6 +32,7 @@ pub mod store;
 pub mod terms;
 mod upstream;
 pub mod web;
+mod work_metrics;
 
 use std::time::Duration;
 

@@ -31,6 +31,7 @@ use crate::store::Store;
 use crate::store::arrivals::{Arrival, Content};
 use crate::store::members::Tunnel;
 use crate::store::sql::{Damaged, Database, Tx};
+use crate::work_metrics::WorkMetrics;
 
 const DATABASE: &str = "database";
 const SLOW: &str = "the database is slow to answer";
@@ -40,6 +41,7 @@ const LOG_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Link {
     pub store: Arc<Store>,
     pub warnings: Warnings,
+    pub metrics: WorkMetrics,
     pub standing: watch::Sender<Standing>,
     /// Signals that the database, or the copy in memory that stands in for it, may have new events
     /// to send to the alarm consumers.
@@ -109,12 +111,13 @@ impl Standing {
 }
 
 impl Link {
-    pub fn start(store: Arc<Store>, roster: Rc<Roster>, warnings: Warnings) -> Self {
+    pub fn start(store: Arc<Store>, roster: Rc<Roster>, warnings: Warnings) -> Result<Self> {
         let (inbox, messages) = mpsc::unbounded_channel();
         let (catch_ups, requests) = mpsc::unbounded_channel();
         let link = Self {
             store,
             warnings,
+            metrics: WorkMetrics::new()?,
             standing: watch::Sender::default(),
             changes: watch::Sender::default(),
             inbox,
@@ -123,7 +126,7 @@ impl Link {
         };
         spawn_local(Recorder::new(link.clone(), roster.clone()).run(messages));
         keeper::start(link.clone(), roster, requests);
-        link
+        Ok(link)
     }
 
     /// Waits until the controller has chosen between the database and a copy in memory, which it

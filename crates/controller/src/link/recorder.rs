@@ -198,8 +198,14 @@ impl Recorder {
 
     async fn on_database(&self, batch: Batch) -> Result<Applied> {
         let store = self.link.store.clone();
+        let is_write = !batch.arrivals.is_empty();
+        let began = Instant::now();
         let applying = blocking(move || batch.apply(&store, &store.database));
-        timeout(self.link.patience(), applying).await.unwrap_or_else(|_| Err(anyhow!(SLOW)))
+        let applied = timeout(self.link.patience(), applying).await;
+        if is_write {
+            self.link.metrics.wrote(began.elapsed());
+        }
+        applied.unwrap_or_else(|_| Err(anyhow!(SLOW)))
     }
 
     fn save(&mut self, entries: Vec<Entry>, lines: Vec<DeliveryRow>) -> Ticket {

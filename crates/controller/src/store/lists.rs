@@ -71,6 +71,18 @@ pub struct Gauges {
     pub rescuable: Option<i64>,
 }
 
+#[derive(Deserialize)]
+pub struct Raised {
+    pub name: String,
+    pub alarm: Alarm,
+}
+
+#[derive(Deserialize)]
+pub struct RaisedCount {
+    pub alarm: Alarm,
+    pub branches: usize,
+}
+
 /// Builds the SQL conditions of a query for branches, and collects their parameters.
 struct Query<'a> {
     vantage: &'a Vantage,
@@ -215,12 +227,25 @@ pub fn count_tunnels(tx: &Tx, vantage: &Vantage, member: &str) -> Result<usize> 
     tx.one(&format!("SELECT count(*) FROM tunnels WHERE {condition}"), query.parameters)
 }
 
-/// Returns the event of each raised alarm, except for revoked branches and for the alarms that
-/// stand for a group of branches.
-pub fn raised(tx: &Tx, vantage: &Vantage) -> Result<Vec<AlarmEvent>> {
+/// Returns up to `count` raised alarms, each with its branch's name. The most urgent branches come
+/// first. Revoked branches, and the alarms that stand for a group of branches, are left out.
+pub fn raised(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<Raised>> {
     let mut query = Query::new(vantage);
     let select = format!(
-        "SELECT event FROM alarms JOIN branches ON id = branch_id WHERE is_raised AND is_listed AND {}",
+        "SELECT name, alarm FROM alarms JOIN branches ON id = branch_id
+         WHERE is_raised AND is_listed AND {} ORDER BY urgency, name_key, alarm LIMIT {}",
+        query.is_visible("id"),
+        query.bind(count)
+    );
+    tx.select(&select, query.parameters)
+}
+
+/// Counts the alarms of [`raised`], by their kind.
+pub fn count_raised(tx: &Tx, vantage: &Vantage) -> Result<Vec<RaisedCount>> {
+    let mut query = Query::new(vantage);
+    let select = format!(
+        "SELECT alarm, count(*) AS branches FROM alarms JOIN branches ON id = branch_id
+         WHERE is_raised AND is_listed AND {} GROUP BY alarm",
         query.is_visible("id")
     );
     tx.select(&select, query.parameters)

@@ -1,103 +1,150 @@
 //! The `/metrics` page, which reports on the controller and its branches in Prometheus's text
 //! format.
 
-use std::fmt::Write;
-
+use anyhow::Result;
 use hyper::StatusCode;
+use prometheus::TextEncoder;
+use prometheus::proto::{Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use vsup_model::alarm::Alarm;
 use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::page::{Frame, Problem};
-use crate::config::UPSTREAM;
+use crate::config::{ControllerConfig, UPSTREAM};
 use crate::http::{Response, respond};
 use crate::operations::Call;
-use crate::store::lists::Gauges;
+use crate::store::lists::{Gauges, Selection, State, Vantage};
+use crate::store::sql::Tx;
 use crate::store::{deliveries, lists};
 
-/// The samples of one metric. Each has its labels as text, braces included, and its value.
-type Samples = Vec<(String, i64)>;
+/// Up to so many branches have series of their own, unless the request names another number.
+const MOST_BRANCHES: u32 = 10_000;
 
-pub fn render(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {
+pub fn render(call: &mut Call, frame: &Frame, most: Option<String>) -> Result<Response, Problem> {
+    let most = most.map_or(Ok(MOST_BRANCHES), |most| most.parse()).map_err(|_| {
+        Problem::new(StatusCode::BAD_REQUEST, "`branches` must be a number, such as 50000.")
+    })? as usize;
     let config = call.running_config();
+    let link = call.link();
     let text = call.view(|tx, vantage| {
-        let mut text = String::new();
-        let mut gauge = |name: &str, help: &str, samples: Samples| {
-            let _ = writeln!(text, "# HELP vsup_{name} {help}\n# TYPE vsup_{name} gauge");
-            for (labels, value) in samples {
-                let _ = writeln!(text, "vsup_{name}{labels} {value}");
-            }
-        };
-        let total = |count: usize| vec![(String::new(), count as i64)];
-        gauge(
-            "enrolled_branches",
-            "Branches enrolled here.",
-            total(lists::count_enrolled_in(tx, &vantage.scope)?),
-        );
-        let connected = lists::count_tunnels(tx, vantage, &config.own.address.to_string())?;
-        gauge("connected_branches", "Branches with a tunnel to here.", total(connected));
-
-        let raised = lists::raised(tx, vantage)?;
-        let in_maintenance = raised.iter().filter(|raise| raise.alarm == Alarm::Maintenance);
-        gauge(
-            "maintenance_branches",
-            "Branches in maintenance mode.",
-            total(in_maintenance.count()),
-        );
+        let listed = lists::count(tx, vantage, &Selection::default())?;
+        let mut families = totals(tx, vantage, config, listed)?;
+        let raised = lists::raised(tx, vantage, most)?;
         let active = raised.iter().map(|raise| {
-            (format!("{{branch={},alarm=\"{}\"}}", quoted(&raise.branch), raise.alarm), 1)
+            sample(&[("branch", &raise.name), ("alarm", &raise.alarm.to_string())], 1)
         });
-        gauge("alarm_active", "1 for each alarm that is raised.", active.collect());
-
-        let branches = lists::gauges(tx, vantage)?;
-        let each = |value: fn(&Gauges) -> Option<i64>| {
-            let sample = |branch: &Gauges| {
-                Some((format!("{{branch={}}}", quoted(&branch.name)), value(branch)?))
-            };
-            branches.iter().filter_map(sample).collect()
-        };
-        gauge(
-            "last_drill_timestamp_seconds",
-            "When a branch's last drill got through.",
-            each(|branch| Some(branch.last_drill?.unix_seconds())),
-        );
-        gauge(
-            "last_seen_timestamp_seconds",
-            "When a branch last checked in or sent a new event.",
-            each(|branch| Some(branch.last_seen?.unix_seconds())),
-        );
-        gauge(
-            "rescuable",
-            "1 if a rescue is proven, 0 if it would fail; absent if unknown.",
-            each(|branch| branch.rescuable),
-        );
-        let versions = branches.iter().filter(|branch| !branch.version.is_empty()).map(|branch| {
-            (format!("{{branch={},version={}}}", quoted(&branch.name), quoted(&branch.version)), 1)
-        });
-        gauge("branch_info", "The version that a branch last reported.", versions.collect());
-
-        if !vantage.scope.is_whole_fleet() {
-            return Ok(text);
+        families.push(gauge("alarm_active", "1 for each alarm that is raised.", active));
+        if listed <= most {
+            families.extend(of_each_branch(&lists::gauges(tx, vantage)?));
         }
-        gauge(
-            "controller_warnings",
-            "Faults of the controller itself.",
-            total(frame.warnings.len()),
-        );
-        let consumers =
-            config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));
-        let mut undelivered = Vec::new();
-        for (key, label) in
-            consumers.chain(config.upstream.as_ref().map(|_| (UPSTREAM.to_owned(), UPSTREAM)))
-        {
-            let count = deliveries::count(tx, &ConsumerKey(key))?;
-            undelivered.push((format!("{{consumer={}}}", quoted(label)), count as i64));
+        if vantage.scope.is_whole_fleet() {
+            families.extend(of_the_controller(tx, config, frame)?);
+            families.extend(link.into_iter().flat_map(|link| link.metrics.gather()));
         }
-        gauge("undelivered_events", "Events that a consumer has yet to accept.", undelivered);
-        Ok(text)
+        families.retain(|family| !family.get_metric().is_empty());
+        Ok(TextEncoder::new().encode_to_string(&families)?)
     })?;
     Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text))
 }
 
-fn quoted(value: &str) -> String {
-    format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
+fn totals(
+    tx: &Tx,
+    vantage: &Vantage,
+    config: &ControllerConfig,
+    listed: usize,
+) -> Result<Vec<MetricFamily>> {
+    let enrolled = lists::count_enrolled_in(tx, &vantage.scope)?;
+    let connected = lists::count_tunnels(tx, vantage, &config.own.address.to_string())?;
+    let raised = lists::count_raised(tx, vantage)?;
+    let with = |alarm: Alarm| {
+        raised.iter().find(|raised| raised.alarm == alarm).map_or(0, |raised| raised.branches)
+    };
+    let alarms =
+        Alarm::KNOWN.map(|alarm| sample(&[("alarm", &alarm.to_string())], with(alarm) as i64));
+    let ready = lists::count_ready(tx, vantage)?;
+    let not_rescuable = Selection { state: Some(State::NotRescuable), ..Selection::default() };
+    let not_ready = lists::count(tx, vantage, &not_rescuable)?;
+    let unknown = listed.saturating_sub(ready + not_ready);
+    let verdicts = [("yes", ready), ("no", not_ready), ("unknown", unknown)]
+        .map(|(verdict, count)| sample(&[("rescuable", verdict)], count as i64));
+    Ok(vec![
+        total("enrolled_branches", "Branches enrolled here.", enrolled),
+        total("connected_branches", "Branches with a tunnel to here.", connected),
+        total("maintenance_branches", "Branches in maintenance mode.", with(Alarm::Maintenance)),
+        gauge("alarms", "Branches that have this alarm.", alarms),
+        gauge("branches", "Branches by whether they could be rescued.", verdicts),
+    ])
+}
+
+fn of_each_branch(branches: &[Gauges]) -> [MetricFamily; 4] {
+    let each = |value: fn(&Gauges) -> Option<i64>| {
+        let of = move |branch: &Gauges| Some(sample(&[("branch", &branch.name)], value(branch)?));
+        branches.iter().filter_map(of)
+    };
+    let versions = branches
+        .iter()
+        .filter(|branch| !branch.version.is_empty())
+        .map(|branch| sample(&[("branch", &branch.name), ("version", &branch.version)], 1));
+    [
+        gauge(
+            "last_drill_timestamp_seconds",
+            "When a branch's last drill got through.",
+            each(|branch| Some(branch.last_drill?.unix_seconds())),
+        ),
+        gauge(
+            "last_seen_timestamp_seconds",
+            "When a branch last checked in or sent a new event.",
+            each(|branch| Some(branch.last_seen?.unix_seconds())),
+        ),
+        gauge(
+            "rescuable",
+            "1 if a rescue is proven, 0 if it would fail; absent if unknown.",
+            each(|branch| branch.rescuable),
+        ),
+        gauge("branch_info", "The version that a branch last reported.", versions),
+    ]
+}
+
+fn of_the_controller(
+    tx: &Tx,
+    config: &ControllerConfig,
+    frame: &Frame,
+) -> Result<[MetricFamily; 2]> {
+    let consumers = config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));
+    let upstream = config.upstream.as_ref().map(|_| (UPSTREAM.to_owned(), UPSTREAM));
+    let mut undelivered = Vec::new();
+    for (key, label) in consumers.chain(upstream) {
+        let count = deliveries::count(tx, &ConsumerKey(key))?;
+        undelivered.push(sample(&[("consumer", label)], count as i64));
+    }
+    Ok([
+        total("controller_warnings", "Faults of the controller itself.", frame.warnings.len()),
+        gauge("undelivered_events", "Events that a consumer has yet to accept.", undelivered),
+    ])
+}
+
+fn total(name: &str, help: &str, count: usize) -> MetricFamily {
+    gauge(name, help, [sample(&[], count as i64)])
+}
+
+fn gauge(name: &str, help: &str, samples: impl IntoIterator<Item = Metric>) -> MetricFamily {
+    let mut family = MetricFamily::default();
+    family.set_name(format!("vsup_{name}"));
+    family.set_help(help.into());
+    family.set_field_type(MetricType::GAUGE);
+    family.set_metric(samples.into_iter().collect());
+    family
+}
+
+fn sample(labels: &[(&str, &str)], value: i64) -> Metric {
+    let pair = |&(name, value): &(&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value.into());
+        pair
+    };
+    let mut gauge = Gauge::default();
+    gauge.set_value(value as f64);
+    let mut metric = Metric::from_gauge(gauge);
+    metric.set_label(labels.iter().map(pair).collect());
+    metric
 }

@@ -228,7 +228,7 @@ fn show(
         Page::Audit => page::audit(call, &frame),
         Page::Csv => export::csv(call, &View::parse(query)?),
         Page::Json => export::json(call),
-        Page::Metrics => metrics::render(call, &frame),
+        Page::Metrics => metrics::render(call, &frame, optional("branches")),
         Page::Sessions => sessions::list(operations, actor, &frame, optional("cursor")),
         Page::Pending => pending::page(
             operations,

@@ -106,7 +106,8 @@ impl Iterator for Rows<'_> {
 /// reader reports no error for that, as it treats the end of the file as the closing quote.
 fn ends_in_open_quote(body: &str, read: u64, record: &StringRecord) -> bool {
     let is_open = |cell: &str| {
-        cell.trim_end().contains('\n') || body.ends_with(&format!("\"{}", cell.replace('"', "\"\"")))
+        cell.trim_end().contains('\n')
+            || body.ends_with(&format!("\"{}", cell.replace('"', "\"\"")))
     };
     read == body.len() as u64
         && record.iter().next_back().is_some_and(is_open)
