@@ -111,7 +111,7 @@ impl Daemon {
         });
     }
 
-    pub(super) fn store_snapshot(&self, Update { name, base, snapshot }: Update) {
+    pub(super) fn store_snapshot(&self, Update { name, base, snapshot, .. }: Update) {
         let shared = self.shared.clone();
         let store = self.snapshot_store.clone();
         let files = self.box_files();

@@ -224,7 +224,7 @@ fn take_over(shared: &Shared, files: &BoxFiles, stored: &Snapshots) -> bool {
     let were_foreign = files.are_foreign(stored);
     match files.take_over(stored) {
         Ok(()) if were_foreign => {
-            let text = "the snapshot is another box's, so vsup starts afresh";
+            let text = "the stored state is not this snapshot's, so vsup starts afresh";
             shared.output.record(Entry::new(clock::wall(), Kind::Mode, text));
         }
         Ok(()) => {}

@@ -185,6 +185,10 @@ impl Offer {
         }
     }
 
+    pub fn wan_names(&self) -> Vec<String> {
+        self.wans.iter().chain(&self.extended_wans).map(Wan::to_string).collect()
+    }
+
     /// The fingerprints of the keys that this offer allows to log in. `None` if the offer says
     /// nothing about login keys, so that the branch keeps its own.
     pub fn login_keys(&self) -> Option<BTreeSet<String>> {

@@ -91,6 +91,12 @@ impl RouteList {
     }
 }
 
+/// Whether the route's WAN has the settings of the route's own snapshot.
+pub fn is_as_written(route: &Route, ports: &Ports) -> bool {
+    let written = (Origin::Snapshot, route.wan.clone());
+    route.wan.is_none() || wans_of(&route.snapshot, ports).contains(&written)
+}
+
 fn wans_of(snapshot: &Snapshot, ports: &Ports) -> Vec<(Origin, Option<Wan>)> {
     let renamed = snapshot.wans.iter().filter_map(|wan| {
         Some(Wan { interface: ports.renamed.get(&wan.interface)?.clone(), ..wan.clone() })

@@ -345,7 +345,7 @@ impl Enrolment {
             ensure!(
                 budget >= Budget::LEAST_OFFERED,
                 "metered: {budget} leaves days between check-ins, so it could not be corrected from \
-                 here; write {} or more, or import it on the box",
+                 here; write {} or more, or give the branch no WANs here and import them on the box",
                 Budget::LEAST_OFFERED
             );
         }

@@ -130,6 +130,8 @@ pub struct Update {
     pub name: SnapshotName,
     pub base: Arc<Snapshot>,
     pub snapshot: Arc<Snapshot>,
+    /// The names of the offered WANs, if the update changes the WANs. Its trial must use one.
+    pub new_wans: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug)]
@@ -223,8 +225,8 @@ impl Cycle {
 
     pub fn wans(&self) -> WanChoice {
         match (&self.purpose, &self.turn) {
-            (Purpose::Trial(Update { base, snapshot, .. }), _) if base.wans != snapshot.wans => {
-                WanChoice::AsWritten
+            (Purpose::Trial(Update { new_wans: Some(names), .. }), _) => {
+                WanChoice::AsWritten(names.clone())
             }
             (_, Some(turn)) if !turn.has_failed_here => WanChoice::Only(turn.wan.clone()),
             (_, Some(_) | None) => WanChoice::Except(self.withheld.clone()),
@@ -253,6 +255,14 @@ impl Cycle {
 }
 
 impl Update {
+    /// What is left of an update of the WANs if they stay as they are, unless that is nothing.
+    pub fn without_wans(&self) -> Option<Self> {
+        self.new_wans.as_ref()?;
+        let snapshot = Snapshot { wans: self.base.wans.clone(), ..Snapshot::clone(&self.snapshot) };
+        let rest = Self { snapshot: snapshot.into(), new_wans: None, ..self.clone() };
+        (rest.snapshot != rest.base).then_some(rest)
+    }
+
     /// Whether the update changes the branch's id or credential. If so, every controller must
     /// accept the new key first, because the old key will be retired.
     pub fn has_new_key(&self) -> bool {

@@ -108,18 +108,22 @@ pub struct Want {
 pub enum WanChoice {
     #[default]
     Any,
-    /// Any, but only with a snapshot's settings, and not with remembered or guessed ones.
-    AsWritten,
+    /// These, with a snapshot's settings and not with remembered or guessed ones.
+    AsWritten(Vec<String>),
     /// This one, with a snapshot's settings.
     Only(String),
     Except(Vec<String>),
 }
 
 impl WanChoice {
-    pub(super) fn allows(&self, origin: Origin, wan: Option<String>) -> bool {
+    pub(super) fn allows(&self, origin: Origin, route: &Route, wan: Option<String>) -> bool {
         match self {
             Self::Any => true,
-            Self::AsWritten => origin == Origin::Snapshot,
+            // On the host's routes, vsup does not choose the WAN.
+            Self::AsWritten(_) if route.wan.is_none() => true,
+            Self::AsWritten(names) => {
+                origin == Origin::Snapshot && wan.is_some_and(|wan| names.contains(&wan))
+            }
             Self::Only(only) => origin == Origin::Snapshot && wan.as_ref() == Some(only),
             Self::Except(withheld) => wan.is_none_or(|wan| !withheld.contains(&wan)),
         }

@@ -18,7 +18,7 @@ use vsup_model::route::{Ports, Route, Step, StepError};
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::time::Moment;
 
-use super::route_list::{Origin, RouteList, Snapshots};
+use super::route_list::{Origin, RouteList, Snapshots, is_as_written};
 use crate::backoff;
 use crate::context::Context;
 
@@ -189,7 +189,7 @@ impl Rounds {
 
     /// The WAN that a tunnel over `route` proves. Remembered or guessed settings prove none.
     pub fn wan_proven_by(&self, route: &Route) -> Option<String> {
-        self.wan_of(route).filter(|_| self.routes.origin(route) == Some(Origin::Snapshot))
+        self.wan_of(route).filter(|_| is_as_written(route, &self.ports))
     }
 
     pub fn ports(&self) -> &Ports {
@@ -538,7 +538,7 @@ impl Rounds {
             (want.any_port || *origin != Origin::AnyPort)
                 && (want.is_rescue || *origin != Origin::LeaseOfBox)
                 && want.only.as_ref().is_none_or(is_asked_for)
-                && want.wans.allows(*origin, self.wan_of(route))
+                && want.wans.allows(*origin, route, self.wan_of(route))
         })
     }
 }

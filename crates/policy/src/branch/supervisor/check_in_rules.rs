@@ -17,7 +17,7 @@ use super::Supervisor;
 use super::join_rules::Need;
 use crate::branch::alarms::Destination;
 use crate::branch::call::{Call, Progress};
-use crate::branch::check_in::{Cycle, Purpose, Reached, Stage, Summoned};
+use crate::branch::check_in::{Cycle, Purpose, Reached, Stage, Summoned, Update};
 use crate::branch::patience::Patience;
 use crate::branch::{Action, Boot, Context};
 use crate::rounds::Tunnel;
@@ -224,7 +224,8 @@ impl Supervisor {
             (Purpose::Trial(update), Outcome::Failed(error)) => {
                 if update.has_new_key() || cycle.calls.is_empty() {
                     self.note_update(cx, Some(error.cause));
-                    return None;
+                    // A mistake in the WANs must not hold up a new key or a new controller.
+                    return Some(self.trial_of(cx, update.without_wans()?));
                 }
             }
             (Purpose::Trial(update), Outcome::Answered(..)) => {
@@ -276,7 +277,12 @@ impl Supervisor {
         if self.state.maintenance.is_on() {
             return None;
         }
-        Some(self.new_cycle(cx, Purpose::Trial(update.clone()), [&*update.snapshot].into_iter()))
+        Some(self.trial_of(cx, update))
+    }
+
+    fn trial_of(&self, cx: &Context, update: Update) -> Cycle {
+        let snapshot = update.snapshot.clone();
+        self.new_cycle(cx, Purpose::Trial(update), [&*snapshot].into_iter())
     }
 
     /// Schedules an early retry if this check-in cycle failed and the last recorded drill did not.

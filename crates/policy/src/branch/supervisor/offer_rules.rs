@@ -208,9 +208,11 @@ impl Supervisor {
         }
         let Some((name, base)) = self.snapshot_of_tunnel() else { return Ok(None) };
         let tag = offer.tag;
+        let offered_wans = offer.wan_names();
         let snapshot = Arc::new(base.with_offered_tunnel(offer, self.next_key())?);
         if snapshot != base {
-            return Ok(Some(Update { name, base, snapshot }));
+            let new_wans = (snapshot.wans != base.wans).then_some(offered_wans);
+            return Ok(Some(Update { name, base, snapshot, new_wans }));
         }
         self.state.check_ins.held_offer = tag.map(|tag| HeldOffer {
             tag,
@@ -237,7 +239,12 @@ impl Supervisor {
             // conflicting copy, which cannot be updated.
             if names_controller && updates.iter().all(|update| update.name != *name) {
                 let snapshot = Arc::new(base.with_offered_login(offer, may_add_keys));
-                updates.push(Update { name: name.clone(), base: base.clone(), snapshot });
+                updates.push(Update {
+                    name: name.clone(),
+                    base: base.clone(),
+                    snapshot,
+                    new_wans: None,
+                });
             }
         }
         if let Some(own) = updates.iter().find(|update| update.name == route.name) {

@@ -154,6 +154,8 @@ impl Supervisor {
     pub(super) fn wans_for_a_call(&self, cx: &mut Context, is_drill: bool) -> WanChoice {
         let check_ins = &self.state.check_ins;
         match &check_ins.cycle {
+            // A tunnel that opens for any reason during a trial can pass that trial.
+            Some(cycle) if matches!(cycle.wans(), WanChoice::AsWritten(_)) => cycle.wans(),
             _ if is_drill || check_ins.summoner().is_some() => WanChoice::Any,
             Some(cycle) if check_ins.wanted().is_some() => cycle.wans(),
             Some(_) | None => WanChoice::Except(self.state.wans.overdrawn(cx)),

@@ -195,14 +195,18 @@ fn remembered_settings_do_not_prove_a_wan() {
 }
 
 #[test]
-fn remembered_settings_do_not_pass_the_trial_of_offered_wans() {
-    let mut world = branch("", json!([{"interface": "wan0"}]));
+fn offered_wans_that_do_not_work_are_refused_and_the_rest_of_the_offer_is_kept() {
+    let modem = json!({"interface": "wwan0", "up": ["/bin/dial"]});
+    let mut world = branch("", json!([{"interface": "wan0"}, modem]));
     remember(&mut world, json!({"interface": "wan0"}));
-    world.answers = |route| is_over(route, "wan0");
-    world.offer = Some(Offer::without_key(with_wans(r#"[{"interface": "wna0"}]"#)));
+    world.answers = |route| !is_over(route, "wna0");
+    let check_in = "10m".parse().ok();
+    let offered = Snapshot { check_in, ..with_wans(r#"[{"interface": "wna0"}]"#) };
+    world.offer = Some(Offer::without_key(offered));
     world.wait(span("1h"));
     assert_eq!(world.status().wans[0].wan, "wan0");
-    assert!(world.check_ins.last().unwrap().2.update_problem.is_some());
+    let (.., report) = world.check_ins.last().unwrap();
+    assert!(report.update_problem.is_some() && Some(report.interval) == check_in, "{report:?}");
 }
 
 #[test]
