@@ -156,7 +156,11 @@ fn other_boxes_wait_together_until_they_are_approved_or_rejected() {
 
         controller.vsup("join-key revoke golden").succeeded();
         until_pending(&controller, 0);
-        until_waiting_for(&other_filler, "a tunnel");
+        // The box may ask once more, and hear of the revocation, before its tunnel is ended.
+        other_filler.until("the box to be turned away", |status| {
+            let waiting_for = status.0["join"]["waiting_for"].as_str().unwrap_or_default();
+            waiting_for.contains("a tunnel") || waiting_for.contains("golden is revoked")
+        });
         controller.hear("OLD", 2);
         controller.hear("B1", 2);
     });
