@@ -33,7 +33,9 @@ fn addresses_of(branch: &Branch) -> Vec<String> {
 
 #[track_caller]
 fn until_it_knows(branch: &Branch, wanted: &[&str]) {
-    until_ok("the controllers in the snapshot", TIMEOUT, || {
+    // After a call that a reload has cut off, a branch waits out a dead controller in full, for
+    // about 20 s in each of two cycles.
+    until_ok("the controllers in the snapshot", 3 * TIMEOUT, || {
         let known = addresses_of(branch);
         if known == wanted { Ok(()) } else { Err(known) }
     });
