@@ -68,10 +68,14 @@ fn a_branch_with_no_login_is_not_listed_as_rescuable() {
 fn a_drill_that_failed_is_reported_with_the_next_tunnel() {
     lab(|| {
         let (controller, _switch) = Controller::main(&(operator_login() + Controller::CHECK_IN));
+        // Only new calls are cut off. A check-in that fails halfway has a tunnel for its alarm.
+        controller.host.sh(
+            "nft 'add table ip t; add chain ip t c { type filter hook input priority 0; ct state established accept; }'",
+        );
         let branch = controller.checked_in_by("A", Host::BRANCH);
-        controller.host.sh("ip addr del 192.0.2.1/24 dev wan0");
+        controller.host.sh("nft add rule ip t c iif wan0 meta l4proto udp drop");
         branch.until("a failed drill", |status| status.0["last_drill"]["failure"].is_object());
-        controller.host.sh("ip addr add 192.0.2.1/24 dev wan0");
+        controller.host.sh("nft delete table ip t");
         until("the report", || {
             controller.vsup("history A").succeeded().contains("a drill had failed")
         });

@@ -103,6 +103,22 @@ fn a_change_after_which_vsup_has_to_dial_is_not_confirmed() {
 }
 
 #[test]
+fn a_change_whose_damage_vsup_mends_under_an_open_tunnel_is_not_confirmed() {
+    lab(|| {
+        let internet = Internet::new();
+        internet.configure_wan0("198.51.100.7");
+        let site = RemoteSite::over(&internet, &[&with(STATIC_WAN, MODEM)]);
+        site.is_rescued();
+        write("modem.conf", "good");
+        site.branch.vsup("change begin --auto --within 60s /run/lab/modem.conf").succeeded();
+        write("modem.conf", "bad");
+        internet.router.sh("ip link set port0 down");
+        site.branch
+            .until("the verdict", |status| format!("{status:?}").contains("had to bring wan0 up"));
+    });
+}
+
+#[test]
 fn an_up_that_fails_is_named_with_its_last_line() {
     lab(|| {
         let internet = Internet::new();

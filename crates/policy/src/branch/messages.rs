@@ -40,12 +40,13 @@ pub enum Event {
     Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
-    /// Progress of one attempt to open a tunnel. This variant and the next five are converted from
+    /// Progress of one attempt to open a tunnel. This variant and the next six are converted from
     /// an [`InitiatorReport`], which comes from the task that opens and closes tunnels.
     Tunnel(AttemptId, TunnelEvent),
     Disconnected,
     NetworkGrew,
     WanReady,
+    LinksRaised(Vec<String>),
     Ports(Box<Ports>),
     Traffic(String, u64),
     /// Whether the controller has said that it holds the alarm whose delivery ends next.
@@ -227,6 +228,7 @@ impl From<InitiatorReport> for Event {
             InitiatorReport::Disconnected => Self::Disconnected,
             InitiatorReport::NetworkGrew => Self::NetworkGrew,
             InitiatorReport::WanReady => Self::WanReady,
+            InitiatorReport::LinksRaised(links) => Self::LinksRaised(links),
             InitiatorReport::Ports(ports) => Self::Ports(ports),
             InitiatorReport::Traffic(wan, bytes) => Self::Traffic(wan, bytes),
         }

@@ -49,6 +49,8 @@ pub enum InitiatorReport {
     NetworkGrew,
     /// A WAN that vsup is bringing up has become usable.
     WanReady,
+    /// vsup is bringing these links up, which were down.
+    LinksRaised(Vec<String>),
     Ports(Box<Ports>),
     /// vsup has sent and received so many more bytes on the WAN of this name.
     Traffic(String, u64),

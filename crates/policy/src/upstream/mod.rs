@@ -51,7 +51,11 @@ impl Upstream {
     pub fn handle(&mut self, cx: &mut Context<Action>, event: Event) {
         match event {
             Event::Tick
-            | Event::Initiator(InitiatorReport::WanReady | InitiatorReport::Traffic(..)) => {}
+            | Event::Initiator(
+                InitiatorReport::WanReady
+                | InitiatorReport::LinksRaised(_)
+                | InitiatorReport::Traffic(..),
+            ) => {}
             Event::Initiator(InitiatorReport::Ports(ports)) => {
                 self.rounds.set_ports(cx.now, *ports)
             }

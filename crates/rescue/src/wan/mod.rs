@@ -145,6 +145,17 @@ impl Network {
         raised.collect()
     }
 
+    /// Returns [`Self::raised_links`] when vsup next changes the network, and they are not none.
+    pub async fn next_raised_links(&self) -> Vec<String> {
+        loop {
+            self.undo_log.recorded.notified().await;
+            let links = self.raised_links();
+            if !links.is_empty() {
+                return links;
+            }
+        }
+    }
+
     pub async fn survey(&self) -> Result<Survey> {
         Survey::take(&self.netlink).await
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use vsup_host::process::{Child, Identity};
 use vsup_host::store::sealed::{Format, Sealed};
@@ -51,6 +52,7 @@ pub struct UndoLog {
     /// The changes that an earlier vsup recorded and did not undo.
     inherited: Vec<Change>,
     raised_at: RefCell<Vec<(String, Instant)>>,
+    pub recorded: Notify,
 }
 
 impl UndoLog {
@@ -65,6 +67,7 @@ impl UndoLog {
             inherited: stored.changes.clone(),
             stored: stored.into(),
             raised_at: RefCell::default(),
+            recorded: Notify::new(),
         }
     }
 
@@ -79,6 +82,7 @@ impl UndoLog {
         if !self.holds(&change) {
             self.stored.borrow_mut().changes.push(change);
             self.save();
+            self.recorded.notify_one();
         }
     }
 

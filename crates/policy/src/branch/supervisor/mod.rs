@@ -342,6 +342,11 @@ impl Supervisor {
             Event::SnapshotStored(outcome) => self.snapshot_stored(cx, outcome),
             Event::Carrier(carrier) => self.carrier = Some(carrier),
             Event::RaisedLinks(links) => self.note_raised_links(links),
+            // A link that is mended under a tunnel is up already when the next tunnel needs it.
+            Event::LinksRaised(links) if self.rounds.is_up() || self.rounds.is_closing() => {
+                self.note_raised_links(links)
+            }
+            Event::LinksRaised(_) => {}
             Event::Change(done) => self.change_job_done(cx, done),
             Event::GuardRestored(cause) => self.guard_restored(cx.now, cause),
             Event::Join(event) => self.take_join_event(cx, event),

@@ -220,6 +220,7 @@ impl Initiator {
             doubt: Notify::new(),
         });
         spawn_local(context.clone().follow_ports());
+        spawn_local(context.clone().report_raised_links());
         let (commands, received) = watch::channel(Command::Disconnect);
         let driver = Driver {
             context: context.clone(),
@@ -333,6 +334,12 @@ impl Context {
             Some(_) | None => None,
         };
         off_loop(move || Ok(Sockets::at(address, pid_in_namespace))).await.unwrap_or_default()
+    }
+
+    async fn report_raised_links(self: Rc<Self>) {
+        loop {
+            self.report(InitiatorReport::LinksRaised(self.network.next_raised_links().await));
+        }
     }
 
     fn report(&self, report: InitiatorReport) {
