@@ -120,7 +120,7 @@ pub fn call_all(charon: &Charon, branches: &[usize], then: fn(usize, Ipv4Addr)) 
     let place = &|branch: usize| assert!(initiate(&mut vici.lock().unwrap(), branch, "-1"));
     let mut refusals: HashMap<_, _> = branches.iter().map(|branch| (*branch, 0)).collect();
     let mut calls = branches.len();
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(900);
     std::thread::scope(|threads| {
         threads.spawn(|| branches.iter().copied().for_each(place));
         while !refusals.is_empty() {
@@ -161,7 +161,7 @@ pub fn hang_up(vici: &mut Vici, branch: usize) {
 }
 
 fn address_of(branch: usize) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(10, 254, 0, 0).to_bits() + branch as u32)
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 0).to_bits() + branch as u32)
 }
 
 pub fn check_in(branch: usize) {

@@ -111,7 +111,7 @@ fn start_large_controller(rig: &Rig, callers: usize) -> String {
 }
 
 /// Asks from the controller's own host, and returns the size of the answer.
-fn get(page: &str, token: &str) -> usize {
+pub fn get(page: &str, token: &str) -> usize {
     let connect = || {
         setns(std::fs::File::open("/run/netns/far").unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
         TcpStream::connect("127.0.0.1:8471").unwrap()

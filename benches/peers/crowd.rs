@@ -12,10 +12,13 @@ use crate::strongswan::{Charon, FAR, wire};
 use crate::table::{Table, Target, median_ms};
 use crate::vici::Vici;
 
-const CROWD: usize = 2000;
+/// How many branches call at once, the same in words, and how many runs there are of each side.
+type Size = (usize, &'static str, usize);
+const CROWD: Size = (2000, "2,000", 5);
+const STORM: Size = (10_000, "10,000", 1);
 
 pub const SETTINGS: &str = "id: staging@example.net\naddress: 192.0.2.1\ntunnel: {esp: userspace}
-management: {address: 10.255.0.1, pool: 10.254.0.0/16}\n";
+management: {address: 10.255.0.1, pool: 10.64.0.0/11}\n";
 /// The settings that vsup gives its own responder.
 const TUNING: &str = "ikesa_table_size = 1024\n ikesa_table_segments = 16
     block_threshold = 500\n cookie_threshold = 500\n cookie_threshold_ip = 100";
@@ -65,19 +68,27 @@ pub fn handshake(rig: &Rig, table: &mut Table) {
 }
 
 pub fn with_keys(rig: &Rig, table: &mut Table) {
+    of_keys(rig, table, CROWD, Target::AtMost(1.5));
+}
+
+pub fn storm(rig: &Rig, table: &mut Table) {
+    of_keys(rig, table, STORM, Target::AtMost(1.3));
+}
+
+fn of_keys(rig: &Rig, table: &mut Table, size: Size, target: Target) {
     let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
     let shared =
         sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
     let stock = |branches: &[usize]| {
         (callers::swanctl_dir(rig, "responder", &shared, branches), CONTROLLER_ID.into())
     };
-    all_at_once((rig, table), "", stock, Target::AtMost(1.5));
+    all_at_once((rig, table), size, "", stock, target);
 }
 
 /// The stock responder proves itself with the certificate of a branch that does not call.
 pub fn with_certificates(rig: &Rig, table: &mut Table) {
     let sample = fs::read_to_string(format!("{PROJECT}/swanctl/responder.conf")).unwrap();
-    let spare = CROWD + 1;
+    let spare = CROWD.0 + 1;
     let shared =
         sample.split("secrets {").next().unwrap().replace("10.255.1.0/24", "10.254.0.0/16");
     let stock = |_: &[usize]| {
@@ -85,21 +96,22 @@ pub fn with_certificates(rig: &Rig, table: &mut Table) {
         let shared = shared.replace("= psk", "= pubkey").replace("staging@example.net", &id);
         (callers::swanctl_dir(rig, "responder", &shared, &[spare]), id)
     };
-    all_at_once((rig, table), CERTIFICATES, stock, Target::AtMost(1.3));
+    all_at_once((rig, table), CROWD, CERTIFICATES, stock, Target::AtMost(1.3));
 }
 
 /// `stock` gives the stock responder's file, and its identity.
 fn all_at_once(
     (rig, table): (&Rig, &mut Table),
+    (count, in_words, runs): Size,
     settings: &str,
     stock: impl Fn(&[usize]) -> (String, String),
     target: Target,
 ) {
-    let branches: Vec<_> = (1..=CROWD).collect();
+    let branches: Vec<_> = (1..=count).collect();
     let prepare = || {
         rig.reset();
         wire();
-        enrol(rig, CROWD + 1, settings);
+        enrol(rig, count + 1, settings);
     };
     let time_to_call = |id: &str, then: fn(usize, std::net::Ipv4Addr)| {
         let charon = callers::start_for(rig, &branches, id);
@@ -121,13 +133,13 @@ fn all_at_once(
         assert!(logged_branches() == branches, "alarms were lost or repeated");
         time
     };
-    let (stock, own): (Vec<_>, Vec<_>) = (0..5).map(|_| (stock(), own())).unzip();
+    let (stock, own): (Vec<_>, Vec<_>) = (0..runs).map(|_| (stock(), own())).unzip();
     eprintln!("alone {stock:.1?}, vsup {own:.1?}");
     let [stock, own] = [stock, own].map(|times| median_ms(times) / 1000.);
     let stock = ("the tunnels alone, on one shared connection", stock);
     let with = if settings.is_empty() { "keys" } else { "certificates" };
     table.beside(
-        &format!("2,000 branches with {with} connect and raise, none lost, median s"),
+        &format!("{in_words} branches with {with} connect and raise, none lost, median s"),
         own,
         stock,
         target,

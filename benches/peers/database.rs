@@ -112,14 +112,14 @@ pub fn shared_fleet(rig: &Rig, table: &mut Table) {
     );
 }
 
-fn in_namespace(name: &str) -> Vec<Pid> {
+pub fn in_namespace(name: &str) -> Vec<Pid> {
     sh(&format!("ip netns pids {name}"))
         .lines()
         .map(|pid| Pid::from_raw(pid.parse().unwrap()))
         .collect()
 }
 
-fn servers() -> Vec<Pid> {
+pub fn servers() -> Vec<Pid> {
     let is_server = |pid: &Pid| {
         std::fs::read_link(format!("/proc/{pid}/exe"))
             .is_ok_and(|program| program.ends_with("postgres"))

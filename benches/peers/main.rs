@@ -2,6 +2,7 @@
 //! `docs/performance.md` gives the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a benchmark fails by panicking")]
 
+mod beaters;
 mod bytes;
 mod callers;
 mod certificates;
@@ -14,6 +15,7 @@ mod growth;
 mod joining;
 #[path = "../../tests/support/made_up_fleet.rs"]
 mod made_up_fleet;
+mod million;
 #[path = "../../tests/support/postgres.rs"]
 mod postgres;
 mod rescue;
@@ -31,7 +33,7 @@ use table::Table;
 
 type Part = (&'static str, fn(&Rig, &mut Table));
 
-const PARTS: [Part; 29] = [
+const PARTS: [Part; 31] = [
     ("restart", supervising::restart),
     ("idle", supervising::idle),
     ("start", supervising::start_many),
@@ -50,6 +52,8 @@ const PARTS: [Part; 29] = [
     ("joining-crowd", joining::all_at_once),
     ("database", database::shared_fleet),
     ("check-ins", check_ins::at_their_rate),
+    ("million", million::beating),
+    ("storm", crowd::storm),
     ("enroll", growth::one_more),
     ("console", console::each_page),
     ("viewers", console::alarm_among_viewers),

@@ -68,7 +68,7 @@ impl Rig {
         while self.reports.recv(&mut [0; 16]).is_ok() {}
         self.reports.set_nonblocking(false).unwrap();
         sh(&format!(
-            "for link in wan0 lan0; do ! ip link show $link || ip link delete $link; done; ip -all netns delete
+            "for link in wan0 lan0 lan1; do ! ip link show $link || ip link delete $link; done; ip -all netns delete
              find /sys/fs/cgroup -mindepth 1 -depth -type d -delete
              cd /run/bench/disk; rm -rf {WORK} /run/vsup* lib/* log/*; mkdir {WORK}; sync -f ."
         ));

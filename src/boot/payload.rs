@@ -70,6 +70,7 @@ impl Payload {
                     id,
                     credential,
                     check_in: None,
+                    heartbeat: None,
                     imported: None,
                     origin,
                     ..base.clone()

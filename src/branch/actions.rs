@@ -47,6 +47,7 @@ impl Daemon {
             }
             Action::TryLogin(id) => self.try_login(id),
             Action::CheckIn(id, check_in) => self.check_in(id, *check_in),
+            Action::Beat(order) => self.initiator.beat(*order),
             Action::StoreSnapshot(update) => self.store_snapshot(update),
             Action::LoadJoinKey(hardware) => self.load_join_key(hardware),
             Action::AskToJoin(id, application) => self.ask_to_join(id, application),
@@ -215,6 +216,7 @@ fn log_action(action: &Action) {
         Action::StoreSnapshot(update) => debug!(snapshot = %update.name, "storing an update"),
         Action::AskToJoin(tunnel, _) => debug!(attempt = tunnel.0, "asking to join"),
         Action::Tunnel(_)
+        | Action::Beat(_)
         | Action::LoadJoinKey(_)
         | Action::StoreJoined(_)
         | Action::ListConnections(_)

@@ -7,7 +7,9 @@ use vsup_host::cli::out::{Cell, Tone, cell, or_dash, seconds, table};
 use vsup_host::cli::{Exit, Session};
 use vsup_host::ipc::client::Unanswered;
 use vsup_model::change::{ChangeState, ChangeStatus};
-use vsup_model::status::{Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus};
+use vsup_model::status::{
+    HeartbeatStatus, Mode, ServiceState, ServiceStatus, Status, TunnelState, TunnelStatus,
+};
 use vsup_model::wan::{WanReport, usage};
 
 use crate::branch::protocol::Request;
@@ -111,6 +113,7 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
     lines.extend(tunnel_lines(&status.tunnel));
     let wans = status.wans.iter().filter(|wan| status.wans.len() > 1 || wan.budget_bytes.is_some());
     lines.extend(wans.map(|wan| ("WAN", wan_line(wan))));
+    lines.extend(status.heartbeat.iter().map(|beats| ("Heartbeat", heartbeat_line(beats))));
 
     let active: Vec<_> = alarms.active.iter().map(ToString::to_string).collect();
     lines.push(("Alarms", cell(if active.is_empty() { "none".into() } else { active.join(", ") })));
@@ -158,6 +161,22 @@ fn summary(status: &Status) -> Vec<(&'static str, Cell)> {
         }
     }
     lines
+}
+
+fn heartbeat_line(beats: &HeartbeatStatus) -> Cell {
+    if let Some(problem) = &beats.problem {
+        return Cell::toned(format!("{problem}; check-ins stand in for it"), Tone::Wary);
+    }
+    let mut text = format!("every {}", seconds(beats.every_seconds));
+    if let (Some(controller), Some(carrier), Some(age)) =
+        (&beats.controller, beats.carrier, beats.answered_seconds_ago)
+    {
+        text += &format!("; {controller} answered {} ago, by {carrier}", seconds(age));
+    }
+    if beats.holds_check_ins {
+        text += "; it is busy, so check-ins wait";
+    }
+    cell(text)
 }
 
 fn wan_line(wan: &WanReport) -> Cell {

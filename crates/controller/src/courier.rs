@@ -21,7 +21,8 @@ use crate::store::{branches, deliveries, fleet};
 use crate::{blocking, decide};
 
 /// How long deliveries to a consumer may keep failing before this controller releases the consumer,
-/// so that another controller of the fleet can try to reach it.
+/// so that another controller of the fleet can try to reach it. That one has to read the whole
+/// queue, so the time is as much longer for each thousand events.
 const FAILING_LIMIT: Duration = Duration::from_secs(15);
 
 pub struct Courier {
@@ -42,6 +43,8 @@ pub struct Courier {
 struct Place {
     last_id: i64,
     revision: i64,
+    /// The queue's capacity when it was last worked out, which takes a count of the fleet.
+    capacity: usize,
 }
 
 pub fn start_all(link: &Link, roster: &Rc<Roster>) {
@@ -165,9 +168,11 @@ impl Courier {
             // already have sent the consumer a later event.
             done.extend((done.is_empty() && fate == Fate::SentAlone).then_some(event));
             self.send_receipts(done, fate);
+            let backlog = self.queue.borrow().undelivered().len();
+            let limit = FAILING_LIMIT * (1 + backlog / SPARE_CAPACITY) as u32;
             if !self.queue.borrow().is_failing() {
                 worked_at = Instant::now();
-            } else if worked_at.elapsed() > FAILING_LIMIT && standing.borrow().running.len() > 1 {
+            } else if worked_at.elapsed() > limit && standing.borrow().running.len() > 1 {
                 let _ = self.link.flush().await;
                 self.link.give_up(&self.consumer);
             }
@@ -186,8 +191,9 @@ impl Courier {
         let read = blocking(move || {
             source.read(|tx| {
                 let rows = deliveries::after(tx, &consumer, after.last_id)?;
-                let may_overflow = !rows.is_empty() && queued + rows.len() > SPARE_CAPACITY;
-                let capacity = if may_overflow { deliveries::capacity(tx)? } else { usize::MAX };
+                let known = after.capacity.max(SPARE_CAPACITY);
+                let may_overflow = !rows.is_empty() && queued + rows.len() > known;
+                let capacity = if may_overflow { deliveries::capacity(tx)? } else { known };
                 let active =
                     if repeats { deliveries::active_alarms(tx, &consumer)? } else { Vec::new() };
                 let revoked = branches::names_revoked_after(tx, after.revision)?;
@@ -196,6 +202,7 @@ impl Courier {
         });
         let (rows, capacity, active, revoked, revision) = read.await?;
         place.revision = revision;
+        place.capacity = capacity;
         for row in rows {
             place.last_id = row.id;
             self.queue.borrow_mut().push(row.delivery.event, capacity);
@@ -212,7 +219,7 @@ impl Courier {
         let is_known_active = |event: &&AlarmEvent| {
             let caller = event.via.as_ref().map(|via| via.address).or(event.management_ip);
             let caller = caller.and_then(|address| branches.with_address(address));
-            is_sure || caller.is_some_and(|branch| branches.is_connected(branch))
+            is_sure || caller.is_some_and(|branch| branches.is_connected(&branch))
         };
         decide::<(), _>(|cx| {
             self.queue.borrow_mut().repeat(cx, active.iter().filter(is_known_active))

@@ -27,14 +27,13 @@ use crate::cli::check::validate;
 use crate::config::ControllerConfig;
 use crate::link::Link;
 use crate::operations::Operations;
-use crate::peers::Peers;
 use crate::responder::{Gateway, Responder, addresses, tls};
 use crate::review::Reviewer;
 use crate::roster::Roster;
-use crate::store::enrolment::Delta;
-use crate::store::{Store, Verify, enrolment};
+use crate::store::delta::Delta;
+use crate::store::{Store, Verify, delta};
 use crate::terms::Verdict;
-use crate::{audit_syslog, blocking, control, courier, intake, logins, upstream, web};
+use crate::{audit_syslog, blocking, control, courier, intake, logins, udp_port, upstream, web};
 
 /// The pause between reads of charon's output. charon writes twenty separate lines for each
 /// handshake, and the pause lets them be read in batches.
@@ -105,7 +104,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
     }
     spawn_local(logins::upkeep::run(link.clone()));
     courier::start_all(&link, &roster);
-    let reviewer = Reviewer::start(&gateway, &link, Peers::start(&gateway));
+    let reviewer = Reviewer::start(&gateway, udp_port::start(&gateway));
     let responder = spawn_local(responder.serve());
     tracing::info!("vsup {} is controller {}", vsup_model::VERSION, config.own.id);
     init.tell("READY=1");
@@ -166,7 +165,7 @@ fn open_store(
 ) -> Result<(Arc<Store>, Delta)> {
     let verdict = Verdict::if_readable(path, written);
     let store = Arc::new(Store::new(verdict.in_force.clone().into())?);
-    let read = |tx: &crate::store::sql::Tx| enrolment::since(tx, None);
+    let read = |tx: &crate::store::sql::Tx| delta::since(tx, None);
     let from_database = |verify| {
         for warning in store.connect(verify)? {
             tracing::warn!("{warning}");
@@ -174,10 +173,7 @@ fn open_store(
         store.database.read(read)
     };
     let enrolled = match &store.config.database {
-        Some(_) => store
-            .local_copy()
-            .and_then(|copy| copy.read(read))
-            .or_else(|_| from_database(Verify::Everything)),
+        Some(_) => store.read_local(read).or_else(|_| from_database(Verify::Everything)),
         None => from_database(Verify::WhatIsUsed)
             .or_else(|_| from_database(Verify::Everything))
             .or_else(|error| store.local_copy().and_then(|copy| copy.read(read)).or(Err(error))),

@@ -14,6 +14,7 @@ use hyper::header::HeaderValue;
 use hyper::{Method, Request, StatusCode};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
+use vsup_host::store::locked;
 use vsup_model::alarm::{Alarm, AlarmState, INTAKE_PORT, KEPT_HEADER, Posted};
 use vsup_model::check_in::{Answer, CheckIn};
 use vsup_model::login_report::{LOGINS_PATH, RECORDINGS_PATH};
@@ -21,7 +22,7 @@ use vsup_model::name::Label;
 use vsup_model::offer::Offer;
 use vsup_model::snapshot::Identity;
 use vsup_model::text::fingerprint;
-use vsup_model::{check_in, join};
+use vsup_model::{check_in, hub, join};
 use vsup_rescue::alarm::INSTANCE_HEADER;
 
 use crate::config::{ControllerConfig, INTAKE_PATH};
@@ -51,6 +52,7 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(8);
 pub type Refused = (StatusCode, String);
 
 struct Intake {
+    gateway: Rc<Gateway>,
     link: Link,
     roster: Rc<Roster>,
     rate_limit: RefCell<RateLimit>,
@@ -77,6 +79,7 @@ pub fn start(gateway: &Rc<Gateway>) -> Result<()> {
     };
     let listener = bind().with_context(|| format!("cannot listen on {address}"))?;
     let intake = Rc::new(Intake {
+        gateway: gateway.clone(),
         link: link.clone(),
         roster: roster.clone(),
         rate_limit: RateLimit::for_events().into(),
@@ -118,7 +121,8 @@ impl Intake {
         let caller = self.sender(peer).await.ok_or_else(outside)?;
         let had_boot_tunnel = self.roster.branches.borrow().has_boot_tunnel(&caller);
         let path = request.uri().path().to_owned();
-        if ![INTAKE_PATH, check_in::PATH, LOGINS_PATH, RECORDINGS_PATH].contains(&&*path) {
+        if ![INTAKE_PATH, check_in::PATH, hub::PATH, LOGINS_PATH, RECORDINGS_PATH].contains(&&*path)
+        {
             return Err((StatusCode::NOT_FOUND, format!("post to {INTAKE_PATH}")));
         }
         if request.method() != Method::POST {
@@ -149,16 +153,29 @@ impl Intake {
             self.refuse_boot_key(&sender, false).await?;
             return Ok(in_json(&answer));
         }
+        if path == hub::PATH {
+            if !sender.hub {
+                return Err(forbidden(format!("{} is no hub", sender.name)));
+            }
+            let verdicts: hub::Verdicts = serde_json::from_slice(&body).map_err(invalid)?;
+            self.rate_limit.borrow_mut().charge(now().at, &sender, Sent::CheckIn);
+            self.record(&sender, Sign::Verdicts(verdicts.bounded())).await?;
+            return Ok(refuse(StatusCode::OK, "stored"));
+        }
         let posted: Posted = serde_json::from_slice(&body).map_err(invalid)?;
         let event = &posted.event;
-        if (event.alarm, event.state, event.drill)
-            != (Alarm::Maintenance, AlarmState::Raised, false)
-        {
+        let is_rescue = (event.alarm, event.state, event.drill)
+            == (Alarm::Maintenance, AlarmState::Raised, false);
+        if !is_rescue {
             self.refuse_boot_key(&sender, had_boot_tunnel).await?;
         }
         let sign = attributed(&sender, posted.bounded().map_err(invalid)?, caller)?;
         let mut response = refuse(StatusCode::OK, "stored");
-        if self.record(&sender, sign).await?.is_kept {
+        let outcome = self.record(&sender, sign).await?;
+        if is_rescue && outcome.is_news {
+            self.gateway.load.borrow_mut().note_rescue(now().at);
+        }
+        if outcome.is_kept {
             response.headers_mut().insert(KEPT_HEADER, HeaderValue::from(1));
         }
         Ok(response)
@@ -191,7 +208,7 @@ impl Intake {
         let mut connects = self.roster.connects.subscribe();
         let connected = async {
             loop {
-                let branch = self.roster.branches.borrow().with_address(peer)?.clone();
+                let branch = self.roster.branches.borrow().with_address(peer)?;
                 if self.roster.branches.borrow().is_connected(&branch) {
                     return Some(branch);
                 }
@@ -245,6 +262,10 @@ impl Intake {
         caller: Option<Caller>,
     ) -> Result<Answer, Refused> {
         self.rate_limit.borrow_mut().charge(now().at, branch, Sent::CheckIn);
+        if let Some(every) = check_in.report.heartbeat.filter(|_| !check_in.is_trial) {
+            let has_beats = check_in.report.heartbeat_problem.is_none();
+            locked(&self.link.pulses).check_in(branch.id, now().at, every, has_beats);
+        }
         let has_tunnel = |id: &str| self.roster.branches.borrow().tunnels_of(id).next().is_some();
         if let Some(identity) =
             branch.moved_to(&check_in, has_tunnel).filter(|_| !check_in.is_trial)
@@ -256,8 +277,7 @@ impl Intake {
         let current = with_new_keys.as_ref().unwrap_or(branch);
         let offer = (!check_in.is_trial).then(|| self.offer(current, &check_in)).flatten();
         let snapshot = offer.and_then(|offer| serde_json::to_value(offer).ok());
-        let boot = current
-            .boot_credential_for(&self.roster.branches.borrow().enrolment().common, &check_in);
+        let boot = current.boot_credential_for(self.roster.branches.borrow().common(), &check_in);
         let Outcome { summons, .. } =
             self.record(branch, Sign::CheckIn { check_in, caller }).await?;
         Ok(Answer { summons, snapshot, boot: boot.map(Box::new) })
@@ -287,15 +307,14 @@ impl Intake {
         let stored = async { stored.await.and(self.link.catch_up().await) }.await;
         stored.inspect_err(|error| tracing::warn!("cannot take a new key: {error:#}")).ok()?;
         // If the box has been replaced meanwhile, the keys are its successor's.
-        let current = self.roster.branches.borrow().get(branch.id).cloned();
+        let current = self.roster.branches.borrow().get(branch.id);
         current.filter(|current| current.replaced_at == branch.replaced_at)
     }
 
     fn offer(&self, branch: &Branch, check_in: &CheckIn) -> Option<Offer> {
         let branches = self.roster.branches.borrow();
         let tunnel_id = branch.identities().max_by_key(|id| branches.tunnels_of(id).max())?;
-        let offer =
-            branch.offer(self.config(), &branches.enrolment().common, check_in, tunnel_id)?;
+        let offer = branch.offer(self.config(), branches.common(), check_in, tunnel_id)?;
         let is_up_to_date =
             self.config().database.is_none() || self.link.standing.borrow().has_database();
         Some(if is_up_to_date { offer } else { offer.without_controllers_and_wans() })
@@ -382,7 +401,7 @@ fn attributed(sender: &Branch, posted: Posted, caller: Option<Caller>) -> Result
 fn kind_of(path: &str) -> &'static str {
     match path {
         INTAKE_PATH => "alarm",
-        check_in::PATH => "check-in",
+        check_in::PATH | hub::PATH => "check-in",
         join::PATH => "join",
         LOGINS_PATH | RECORDINGS_PATH => "login",
         _ => "other",

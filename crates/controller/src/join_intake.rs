@@ -12,11 +12,11 @@ use tokio::time::timeout;
 use vsup_host::sys::clock;
 use vsup_model::join::{Answer, SignedApplication};
 
-use crate::blocking;
 use crate::intake::{Refused, invalid};
 use crate::policy::branch_table::JoinTunnel;
 use crate::responder::Gateway;
 use crate::store::joins::{self, Finding, Question, Verdict};
+use crate::{blocking, now};
 
 /// How long a question waits for its turn. The box is then told to ask again, before it gives its
 /// tunnel up.
@@ -47,6 +47,9 @@ impl JoinIntake {
     }
 
     pub async fn answer(&self, joiner: JoinTunnel, body: &[u8]) -> Result<Answer, Refused> {
+        if !self.gateway.load.borrow().takes_joins(now().at) {
+            return Ok(Answer::Waiting("the controller, which takes rescues first".into()));
+        }
         let signed: SignedApplication = serde_json::from_slice(body).map_err(invalid)?;
         let question = Question {
             join_key: joiner.identity.parse().map_err(invalid)?,
@@ -68,7 +71,10 @@ impl JoinIntake {
         drop(turn);
         let line = match finding {
             Finding::Settled(verdict) => return self.tell(verdict).await,
-            Finding::Listed(..) => &self.admitting,
+            Finding::Listed(..) => {
+                self.gateway.load.borrow_mut().note_join(now().at);
+                &self.admitting
+            }
             Finding::Pending(_) => &self.enlisting,
         };
         anyhow::ensure!(self.gateway.link.standing.borrow().has_database(), "the database is away");
@@ -90,8 +96,7 @@ impl JoinIntake {
             timeout(TURN_TIMEOUT / 2, self.gateway.link.catch_up()).await??;
         }
         let branches = self.gateway.roster.branches.borrow();
-        let offer =
-            branch.first_offer(&self.gateway.link.store.config, &branches.enrolment().common);
+        let offer = branch.first_offer(&self.gateway.link.store.config, branches.common());
         Ok(Answer::Admitted(serde_json::to_value(offer.context("cannot certify its key")?)?))
     }
 }

@@ -9,6 +9,7 @@
 
 mod api;
 mod audit_syslog;
+mod beats;
 pub mod cli;
 pub mod config;
 mod control;
@@ -16,6 +17,7 @@ mod courier;
 mod daemon;
 pub mod enrolment;
 pub mod fence;
+mod gossip;
 mod http;
 mod intake;
 mod join_intake;
@@ -30,6 +32,7 @@ mod review;
 mod roster;
 pub mod store;
 pub mod terms;
+mod udp_port;
 mod upstream;
 pub mod web;
 mod work_metrics;

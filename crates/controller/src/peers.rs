@@ -1,34 +1,38 @@
 //! Asks the other controllers (the peers) when they last heard from a branch, before this
-//! controller reports the branch as silent.
+//! controller reports the branch as silent. Also tells them of a summons, since the branch's beats
+//! may go to one of them.
 //!
 //! The branches' keys are the only secret that peers share, so each datagram is signed with the key
 //! of the branch that it is about.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
 use ring::hmac;
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
 use tokio::sync::watch;
-use vsup_model::alarm::INTAKE_PORT;
-use vsup_model::endpoint::HostPort;
+use tokio::time::sleep;
+use vsup_host::store::locked;
 use vsup_model::name::Label;
 use vsup_model::time::Moment;
-use vsup_rescue::net;
 
 use crate::enrolment::{Branch, BranchId};
 use crate::now;
+use crate::policy::pulses::Pulse;
 use crate::policy::signs::Sign;
 use crate::responder::Gateway;
 use crate::store::arrivals::Content;
+use crate::udp_port::addresses_of;
 
 const TAG_BYTES: usize = 32;
 /// A prefix for the branch's key when it signs a datagram, so that these signatures cannot be
 /// confused with anything that IKE derives from the same key.
 const PURPOSE: &[u8] = b"vsup peers 1";
+const PASS_ON_EVERY: Duration = Duration::from_millis(500);
+/// How long a peer's summons is believed after the last word of it.
+const SUMMONS_LASTS: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Message {
@@ -39,147 +43,125 @@ struct Message {
     /// In an answer, how many milliseconds ago the peer last heard from the branch. `None` in a
     /// question.
     heard_ms_ago: Option<u64>,
+    /// In an answer, the record of the pulse that the peer heard then, if it was one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "hex")]
+    pulse: Vec<u8>,
+    /// In a question, the id of a summons that waits at the asker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    summons: Option<u64>,
 }
 
-pub struct Peers(watch::Sender<Vec<BranchId>>);
+pub struct Peers {
+    gateway: Rc<Gateway>,
+    run: u64,
+}
 
 impl Peers {
-    /// Starts the task that asks the other controllers about branches, and answers their questions.
-    /// Returns `None` if there are no other controllers, or if check-ins are not configured.
-    pub fn start(gateway: &Rc<Gateway>) -> Option<Self> {
-        let config = &gateway.config;
-        let has_others = !config.peers.is_empty() || config.database.is_some();
-        if config.check_in.is_none() || !has_others {
-            return None;
-        }
-        let gateway = gateway.clone();
-        let run = fastrand::u64(..);
-        let (missed, questions) = watch::channel(Vec::new());
-        let bind = async || {
-            let socket = bind_any(Type::DGRAM, INTAKE_PORT)
-                .and_then(|socket| UdpSocket::from_std(socket.into()));
-            socket.map_err(|error| {
-                format!(
-                    "peers cannot vouch for a branch: cannot use UDP port {INTAKE_PORT}: {error}"
-                )
-            })
-        };
-        tokio::task::spawn_local(async move {
-            let socket = gateway.warnings.retry("peers", bind).await;
-            tokio::join!(ask(&gateway, &socket, run, questions), listen(&gateway, &socket, run))
-        });
-        Some(Self(missed))
+    pub fn new(gateway: Rc<Gateway>) -> Self {
+        Self { gateway, run: fastrand::u64(..) }
     }
 
-    pub fn ask(&self, branches: Vec<BranchId>) {
-        if !branches.is_empty() {
-            self.0.send_replace(branches);
+    pub async fn ask(&self, socket: &UdpSocket, mut questions: watch::Receiver<Vec<BranchId>>) {
+        let Gateway { config, roster, link, .. } = &*self.gateway;
+        while questions.changed().await.is_ok() {
+            let mut branches = questions.borrow_and_update().clone();
+            // Also ask the controllers that share the database. One that has lost its connection to
+            // the database still receives check-ins, but cannot record them there.
+            let mut others = config.peers.clone();
+            let members = roster.branches.borrow().common().clone();
+            others.extend(members.others(config).map(|member| member.controller.clone()));
+            // Members tell each other of beats unasked.
+            if config.peers.is_empty() {
+                let pulses = locked(&link.pulses);
+                let beats = |pulse: Pulse| pulse.is_beat() || !pulse.is_heard();
+                branches.retain(|branch| !pulses.get(*branch).is_some_and(beats));
+            }
+            fastrand::shuffle(&mut branches);
+            self.send(socket, &addresses_of(others).await, &branches).await;
         }
     }
-}
 
-/// Binds a port on all addresses, of both families where the host has IPv6.
-pub fn bind_any(kind: Type, port: u16) -> std::io::Result<Socket> {
-    let bind = |address: IpAddr| {
-        let address = SocketAddr::new(address, port);
-        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
+    /// Runs for ever, unless there is no peer or no heartbeat.
+    pub async fn pass_on_summonses(&self, socket: &UdpSocket) {
+        let Gateway { config, roster, .. } = &*self.gateway;
+        while config.heartbeat.is_some() && !config.peers.is_empty() {
+            let summoned = Vec::from_iter(roster.summonses.borrow().keys().copied());
+            if !summoned.is_empty() {
+                self.send(socket, &addresses_of(config.peers.clone()).await, &summoned).await;
+            }
+            sleep(PASS_ON_EVERY).await;
         }
-        socket.set_reuse_address(kind == Type::STREAM)?;
-        socket.bind(&address.into()).map(|()| socket)
-    };
-    bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()))
-}
+    }
 
-async fn ask(
-    gateway: &Gateway,
-    socket: &UdpSocket,
-    run: u64,
-    mut questions: watch::Receiver<Vec<BranchId>>,
-) {
-    while questions.changed().await.is_ok() {
-        let name_of = |id: &BranchId| Some(gateway.roster.branches.borrow().get(*id)?.name.clone());
-        let mut names: Vec<_> = questions.borrow_and_update().iter().filter_map(name_of).collect();
-        let mut peers = Vec::new();
-        // Also ask the controllers that share the database. One that has lost its connection to the
-        // database still receives check-ins, but cannot record them there.
-        let members: Vec<_> = gateway
-            .roster
-            .branches
-            .borrow()
-            .enrolment()
-            .common
-            .others(&gateway.config)
-            .map(|member| member.controller.clone())
-            .collect();
-        for peer in gateway.config.peers.iter().chain(&members) {
-            let target = HostPort { host: peer.address.clone(), port: INTAKE_PORT };
-            peers.extend(net::addresses(&target).await.unwrap_or_default());
-        }
-        // Ask each peer when it last heard from each branch, in bursts that fit in a socket's
-        // buffer. If a datagram is lost anyway, the next review of silent branches asks again.
-        fastrand::shuffle(&mut names);
-        for burst in names.chunks(32) {
-            for name in burst {
-                let message =
-                    Message { branch: name.clone(), asked: (run, now().at), heard_ms_ago: None };
-                let callers = gateway
-                    .roster
-                    .branches
-                    .borrow()
-                    .enrolment()
-                    .get(name)
-                    .map(Branch::current_and_next_credentials);
-                for datagram in
-                    callers.into_iter().flatten().map(|caller| signed(&message, &caller))
-                {
-                    for peer in &peers {
+    /// Asks each peer about each branch, in bursts that fit in a socket's buffer. If a datagram is
+    /// lost anyway, the next review of silent branches asks again.
+    async fn send(&self, socket: &UdpSocket, peers: &[SocketAddr], branches: &[BranchId]) {
+        let roster = &self.gateway.roster;
+        for burst in branches.chunks(32).filter(|_| !peers.is_empty()) {
+            for id in burst {
+                let Some(branch) = roster.branches.borrow().get(*id) else { continue };
+                let message = Message {
+                    branch: branch.name.clone(),
+                    asked: (self.run, now().at),
+                    heard_ms_ago: None,
+                    pulse: Vec::new(),
+                    summons: roster.summonses.borrow().get(id).copied(),
+                };
+                for caller in branch.current_and_next_credentials() {
+                    let datagram = signed(&message, &caller);
+                    for peer in peers {
                         let _ = socket.send_to(&datagram, peer).await;
                     }
                 }
             }
-            tokio::time::sleep(Duration::from_millis(5)).await;
+            sleep(Duration::from_millis(5)).await;
         }
     }
-}
 
-async fn listen(gateway: &Gateway, socket: &UdpSocket, run: u64) {
-    let mut buffer = [0; 2048];
-    loop {
-        let Ok((length, from)) = socket.recv_from(&mut buffer).await else { continue };
-        if let Some(answer) = take(gateway, &buffer[..length], run) {
-            let _ = socket.send_to(&answer, from).await;
-        }
-    }
-}
-
-/// Handles a datagram from another controller. For a question, returns the answer to send, if this
-/// controller has heard from the branch. For an answer, records when the peer heard from the
-/// branch.
-fn take(gateway: &Gateway, datagram: &[u8], run: u64) -> Option<Vec<u8>> {
-    let (tag, body) = datagram.split_at_checked(TAG_BYTES)?;
-    let message: Message = serde_json::from_slice(body).ok()?;
-    let mut callers = gateway
-        .roster
-        .branches
-        .borrow()
-        .enrolment()
-        .get(&message.branch)?
-        .current_and_next_credentials();
-    let branch = callers.find(|caller| hmac::verify(&key_of(caller), body, tag).is_ok())?;
-    let (asker, asked_at) = message.asked;
-    if let Some(age) = message.heard_ms_ago {
-        if asker != run || asked_at > now().at {
+    /// Handles a datagram from another controller. For a question, returns the answer to send, if
+    /// this controller has heard from the branch. For an answer, records when the peer heard from
+    /// the branch.
+    pub fn take(&self, datagram: &[u8]) -> Option<Vec<u8>> {
+        let (tag, body) = datagram.split_at_checked(TAG_BYTES)?;
+        let message: Message = serde_json::from_slice(body).ok()?;
+        let branch = self.gateway.roster.branches.borrow().named(&message.branch)?;
+        let mut callers = branch.current_and_next_credentials();
+        let branch = callers.find(|caller| hmac::verify(&key_of(caller), body, tag).is_ok())?;
+        let Some(age) = message.heard_ms_ago else { return self.answer(&branch, message) };
+        let (asker, asked_at) = message.asked;
+        if asker != self.run || asked_at > now().at {
             return None;
         }
         let heard_at = Moment(asked_at.0.checked_sub(age)?);
-        let at = now().wall.minus(now().at.since(heard_at));
-        gateway.link.note(Content::sign(&branch, Sign::HeardByPeer { at }));
-        return None;
+        let link = &self.gateway.link;
+        match Pulse::from_record(heard_at, &mut &message.pulse[..]) {
+            Some((_, pulse)) => locked(&link.pulses).hear(branch.id, pulse),
+            None => {
+                let at = now().wall.minus(now().at.since(heard_at));
+                link.note(Content::sign(&branch, Sign::HeardByPeer { at }));
+            }
+        }
+        None
     }
-    let age = now().at.since(*gateway.roster.last_requests.borrow().get(&branch.id)?);
-    Some(signed(&Message { heard_ms_ago: u64::try_from(age.as_millis()).ok(), ..message }, &branch))
+
+    fn answer(&self, branch: &Branch, question: Message) -> Option<Vec<u8>> {
+        let Gateway { roster, link, beats, .. } = &*self.gateway;
+        if let Some(summons) = question.summons {
+            let until = now().at + SUMMONS_LASTS;
+            beats.summonses_of_peers.borrow_mut().insert(branch.id, (summons, until));
+        }
+        let request_at = roster.last_requests.borrow().get(&branch.id).copied();
+        let pulse = locked(&link.pulses).get(branch.id).filter(|pulse| pulse.is_heard());
+        let pulse = pulse.filter(|pulse| !pulse.is_overdue(request_at.unwrap_or_default()));
+        let age = now().at.since(pulse.map(|pulse| pulse.at).or(request_at)?);
+        let answer = Message {
+            heard_ms_ago: u64::try_from(age.as_millis()).ok(),
+            pulse: pulse.iter().flat_map(|pulse| pulse.to_record(branch.id)).collect(),
+            summons: None,
+            ..question
+        };
+        Some(signed(&answer, branch))
+    }
 }
 
 fn signed(message: &Message, branch: &Branch) -> Vec<u8> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use vsup_host::store::locked;
 use vsup_model::alarm::{Alarm, Via, ssh_command};
 use vsup_model::fallback::Upkeep;
 use vsup_model::label::Labels;
@@ -14,7 +15,7 @@ use vsup_model::login::Server;
 use vsup_model::offer;
 use vsup_model::offer::{HeldSnapshot, LoginRules};
 use vsup_model::route::Carrier;
-use vsup_model::time::WallTime;
+use vsup_model::time::{Interval, WallTime};
 use vsup_model::wan::{WanReport, usage};
 
 use crate::config::ControllerConfig;
@@ -51,9 +52,22 @@ pub struct BranchReport {
     pub address: Option<IpAddr>,
     #[schemars(with = "Option<String>")]
     pub last_drill: Option<WallTime>,
-    /// The time of the branch's last check-in or new event.
+    /// The time of the branch's last beat, check-in or new event.
     #[schemars(with = "Option<String>")]
     pub last_seen: Option<WallTime>,
+    /// The time of its last beat. Null if the running controller has heard of none.
+    #[serde(default)]
+    #[schemars(with = "Option<String>")]
+    pub last_beat: Option<WallTime>,
+    /// Whether that beat said that the branch is healthy. Null once a beat is overdue.
+    #[serde(default)]
+    pub healthy: Option<bool>,
+    /// The longest time from one beat to the next, as of the last check-in.
+    #[serde(default)]
+    pub heartbeat_seconds: Option<u64>,
+    /// Why its beats get no answer, so that check-ins stand in for them.
+    #[serde(default)]
+    pub heartbeat_problem: Option<String>,
     /// Whether an operator could get a shell on the branch through its rescue tunnel. Null if
     /// unknown.
     pub rescuable: Option<bool>,
@@ -138,6 +152,7 @@ impl WanState {
 /// the controllers, and the login keys. It is computed once for a whole list of branches.
 struct CommonOffer {
     controllers: u64,
+    heartbeat: Option<Interval>,
     login_keys: Option<BTreeSet<String>>,
     login_rules: Option<LoginRules>,
 }
@@ -146,6 +161,7 @@ impl CommonOffer {
     fn is_held(&self, held: &HeldSnapshot, expected: &Expected) -> bool {
         held.identity == expected.identity
             && held.controllers == self.controllers
+            && held.heartbeat == self.heartbeat
             && expected.wans.is_none_or(|wans| held.has_taken_wans(wans))
             && self.login_keys.as_ref().is_none_or(|offered| held.has_taken_keys(offered))
             && self.login_rules.is_none_or(|offered| held.has_taken_rules(offered))
@@ -153,6 +169,12 @@ impl CommonOffer {
 }
 
 impl BranchReport {
+    /// The occasion at which the branch next hears of a summons.
+    pub fn next_contact(&self) -> &'static str {
+        let beats = self.heartbeat_seconds.is_some() && self.heartbeat_problem.is_none();
+        if beats { "heartbeat" } else { "check-in" }
+    }
+
     /// A sort key: branches in maintenance first, then those with other alarms. Within an alarm,
     /// the longest-lasting comes first.
     pub fn urgency(&self) -> impl Ord + use<> {
@@ -178,6 +200,7 @@ pub fn of_ledgers(
     let controllers = enrolment::common(tx)?.controllers(config, None);
     let offer = CommonOffer {
         controllers: offer::controllers_digest(&controllers, config.check_in),
+        heartbeat: config.heartbeat,
         login_keys: config.login_keys(),
         login_rules: config.login_rules,
     };
@@ -190,7 +213,7 @@ pub fn of_ledgers(
         let is_hidden = hidden_hubs.iter().any(|hub| Some(hub.id) == ledger.subject.hub_id);
         let unnamed = || Via { hub: UNNAMED_HUB.into(), address: Ipv4Addr::UNSPECIFIED.into() };
         let via = if is_hidden { Some(unnamed()) } else { ledger.subject.via.clone() };
-        report(config, &offer, vantage.now, ledger, via, tunnels.get(&caller(ledger)))
+        report(config, &offer, vantage, ledger, via, tunnels.get(&caller(ledger)))
     };
     Ok(ledgers.iter().map(report).collect())
 }
@@ -198,11 +221,16 @@ pub fn of_ledgers(
 fn report(
     config: &ControllerConfig,
     offer: &CommonOffer,
-    now: WallTime,
+    vantage: &Vantage,
     Ledger { subject, record, .. }: &Ledger,
     via: Option<Via>,
     tunnel: Option<&Tunnel>,
 ) -> BranchReport {
+    let now = vantage.now;
+    let present = crate::now().at;
+    let pulse = locked(&vantage.pulses).get(subject.id).filter(|_| record.heartbeat().is_some());
+    let beat = pulse.filter(|pulse| pulse.is_beat());
+    let last_beat = beat.map(|beat| now.minus(present.since(beat.at)));
     // Until a branch has called, assume that its login port is the one in this controller's config,
     // which `enroll` puts in the snapshot.
     let has_called = record.last_seen.is_some()
@@ -214,23 +242,32 @@ fn report(
     let is_awaited = subject.expected.as_ref().is_some_and(|expected| expected.is_awaited);
     let (rescuable, rescuable_reason) = match (&via, subject.revoked_at) {
         (_, Some(time)) => (Some(false), Some(format!("it was revoked at {}", time.plain()))),
-        (Some(via), None) => (None, Some(format!("it checks in with its hub, {}", via.hub))),
+        (Some(via), None) if record.check_in.is_none() => {
+            (None, Some(format!("it checks in with its hub, {}", via.hub)))
+        }
         (None, None) if is_awaited && record.lost().is_none() => {
             (None, Some("its box has not joined yet".into()))
         }
-        (None, None) => record.rescuable(now, config.check_in),
+        (_, None) => record.rescuable(now, config.check_in),
     };
     let check_in = record.check_in.as_ref().map(|(_, report)| report);
+    let version = check_in.map(|report| report.version.clone()).filter(|it| !it.is_empty());
+    // Of a hub's branch, the hub reports only the version and the verdict.
+    let check_in = check_in.filter(|_| via.is_none());
     let held = check_in.and_then(|report| report.snapshot.as_ref()).zip(subject.expected.as_ref());
     let reachable_at = subject.management_ip.filter(|_| subject.revoked_at.is_none());
     BranchReport {
         id: subject.id.to_string(),
         snapshot_current: held.map(|(held, expected)| offer.is_held(held, expected)),
         login_keys: held.map(|(held, _)| held.login_keys.clone()),
-        last_seen: record.last_seen,
+        last_seen: record.last_seen.max(last_beat),
+        last_beat,
+        healthy: beat.filter(|beat| !beat.is_overdue(present)).and_then(|beat| beat.is_healthy()),
+        heartbeat_seconds: record.heartbeat().map(|every| every.0.as_secs()),
+        heartbeat_problem: check_in.and_then(|report| report.heartbeat_problem.clone()),
         rescuable,
         rescuable_reason,
-        version: check_in.map(|report| report.version.clone()),
+        version,
         services: check_in.map(|report| report.services.clone()),
         update_problem: check_in.and_then(|report| report.update_problem.clone()),
         kit: check_in.map(|report| report.fallbacks.kit.clone()),

@@ -3,6 +3,7 @@
 
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use vsup_host::store::locked;
@@ -12,21 +13,25 @@ use vsup_policy::context::Context;
 
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
-use crate::link::Link;
-use crate::peers::Peers;
 use crate::policy::ledger::Ledger;
-use crate::policy::presence::{Finding, MANY_BRANCHES, Presence};
+use crate::policy::presence::{Finding, MANY_BRANCHES, Presence, may_be_many};
+use crate::policy::pulses::Pulses;
 use crate::responder::{Gateway, RESPONDER};
 use crate::store::branches::BranchRow;
 use crate::store::sql::{Database, Tx};
 use crate::store::{branches, ledgers, members};
+use crate::udp_port::Others;
 use crate::{blocking, now};
 
 const HANDED_OVER: &str = "presence";
+const HANDED_OVER_PULSES: &str = "pulses";
+/// After a review that took longer than its period, the reviewer rests so many times as long.
+const REST: u32 = 2;
 
 pub struct Reviewer {
     config: Arc<ControllerConfig>,
     presence: Arc<Mutex<Presence>>,
+    pulses: Arc<Mutex<Pulses>>,
 }
 
 /// The result of one review of the fleet for silent branches.
@@ -42,6 +47,7 @@ pub struct Reviewed {
 pub struct Review<'a> {
     pub config: &'a ControllerConfig,
     pub presence: &'a mut Presence,
+    pub pulses: &'a Mutex<Pulses>,
     /// The addresses of the running controllers. Only a tunnel to one of them counts as open.
     pub running: &'a [String],
     pub now: Now,
@@ -50,44 +56,45 @@ pub struct Review<'a> {
 impl Reviewer {
     /// Starts the periodic review. After a reload, resumes the timers that measure each branch's
     /// silence, which [`Self::hand_over`] has saved. Otherwise, starts those timers from zero.
-    pub fn start(gateway: &Rc<Gateway>, link: &Link, peers: Option<Peers>) -> Self {
+    pub fn start(gateway: &Rc<Gateway>, others: Others) -> Self {
         let config = gateway.config.clone();
-        let path = config.dirs.run.join(HANDED_OVER);
-        let json = std::fs::read(&path).and_then(|json| std::fs::remove_file(&path).map(|()| json));
-        let mut presence = Presence::new(now().at, config.check_in);
-        if let Some(earlier) = json.ok().and_then(|json| serde_json::from_slice(&json).ok()) {
+        let take = |name| {
+            let path = config.dirs.run.join(name);
+            std::fs::read(&path).and_then(|bytes| std::fs::remove_file(&path).map(|()| bytes)).ok()
+        };
+        let mut presence = Presence::new(now().at, &config);
+        if let Some(earlier) = take(HANDED_OVER).and_then(|json| serde_json::from_slice(&json).ok())
+        {
             presence = presence.after(earlier);
         }
+        let pulses = gateway.link.pulses.clone();
+        locked(&pulses).hear_bytes(&take(HANDED_OVER_PULSES).unwrap_or_default());
         let presence = Arc::new(Mutex::new(presence));
-        tokio::task::spawn_local(review_for_ever(
-            gateway.clone(),
-            link.clone(),
-            presence.clone(),
-            peers,
-        ));
-        Self { config, presence }
+        tokio::task::spawn_local(review_for_ever(gateway.clone(), presence.clone(), others));
+        Self { config, presence, pulses }
     }
 
     /// Saves the silence timers for the process that a reload starts. Otherwise frequent reloads
     /// would keep a silent branch from being noticed.
     pub async fn hand_over(&self) {
         let presence = self.presence.clone();
-        let path = self.config.dirs.run.join(HANDED_OVER);
-        let write = move || Ok(std::fs::write(path, serde_json::to_vec(&*locked(&presence))?)?);
+        let pulses = locked(&self.pulses).to_bytes();
+        let run_dir = self.config.dirs.run.clone();
+        let write = move || {
+            std::fs::write(run_dir.join(HANDED_OVER_PULSES), pulses)?;
+            Ok(std::fs::write(run_dir.join(HANDED_OVER), serde_json::to_vec(&*locked(&presence))?)?)
+        };
         if let Err(error) = vsup_host::store::off_loop(write).await {
             tracing::warn!("silence will be timed anew: {error:#}");
         }
     }
 }
 
-async fn review_for_ever(
-    gateway: Rc<Gateway>,
-    link: Link,
-    presence: Arc<Mutex<Presence>>,
-    peers: Option<Peers>,
-) {
+async fn review_for_ever(gateway: Rc<Gateway>, presence: Arc<Mutex<Presence>>, others: Others) {
+    let link = &gateway.link;
     let period = locked(&presence).period();
     let mut last_epoch = None;
+    let mut knows_who_beats = false;
     loop {
         tokio::time::sleep(period).await;
         let standing = link.settled_standing().await;
@@ -98,8 +105,9 @@ async fn review_for_ever(
             standing.leads || (standing.is_alone() && link.store.config.database.is_none());
         // When the controller has just switched to a new local copy of the store, that copy lacks
         // the latest routine check-ins. Healthy branches would seem silent, so the timers restart.
-        let has_new_copy =
-            last_epoch.replace(standing.epoch) != Some(standing.epoch) && standing.is_alone();
+        let has_switched = last_epoch.replace(standing.epoch) != Some(standing.epoch);
+        let has_new_copy = has_switched && standing.is_alone();
+        knows_who_beats &= judges && !has_switched;
         if !judges
             || has_new_copy
             || gateway.warnings.first_on(|topic| topic == RESPONDER).is_some()
@@ -107,13 +115,22 @@ async fn review_for_ever(
             locked(&presence).restart_silence_timers(now().at);
             continue;
         }
+        if !others.are_all_heard() {
+            locked(&presence).restart_beat_timers(now().at);
+        }
         let store = link.store.clone();
-        let presence = presence.clone();
+        let pulses = link.pulses.clone();
+        let reviewing = presence.clone();
+        let is_first = !std::mem::replace(&mut knows_who_beats, true);
+        let began = Instant::now();
         let reviewed = blocking(move || {
-            let presence = &mut *locked(&presence);
+            let presence = &mut *locked(&reviewing);
+            let running = &standing.running;
             let review =
-                Review { config: &store.config, presence, running: &standing.running, now: now() };
-            let reviewed = standing.source().and_then(|source| review.run(source));
+                Review { config: &store.config, presence, pulses: &pulses, running, now: now() };
+            let reviewed = standing.source().and_then(|source| {
+                if is_first { review.run_first(source) } else { review.run(source) }
+            });
             presence.end(now());
             reviewed
         });
@@ -122,16 +139,35 @@ async fn review_for_ever(
                 if has_changed {
                     link.log_and_deliver().await;
                 }
-                if let Some(peers) = &peers {
-                    peers.ask(missed);
-                }
+                others.ask(missed);
             }
-            Err(error) => link.report(&error),
+            Err(error) => {
+                knows_who_beats = false;
+                link.report(&error);
+            }
+        }
+        if began.elapsed() > period.max(Duration::from_secs(1)) && !is_first {
+            tokio::time::sleep(began.elapsed() * REST).await;
+            locked(&presence).end(now());
         }
     }
 }
 
 impl Review<'_> {
+    /// Like [`Self::run`], for a controller that has just begun to judge, and may not have heard of
+    /// every branch that should beat.
+    pub fn run_first(self, database: &Database) -> Result<Reviewed> {
+        let expect = |page: Vec<ledgers::Beating>| {
+            let mut pulses = locked(self.pulses);
+            for row in page {
+                let every = Duration::from_secs(row.heartbeat_seconds);
+                pulses.expect(row.branch_id, self.now.at, every);
+            }
+        };
+        database.read(|tx| ledgers::for_each_beating(tx, expect))?;
+        self.run(database)
+    }
+
     /// Examines the branches in a transaction that only reads, so that no alarm waits for a large
     /// review. Those that need a change are then examined again, in a transaction that writes.
     pub fn run(mut self, database: &Database) -> Result<Reviewed> {
@@ -144,8 +180,17 @@ impl Review<'_> {
         let mut findings = Vec::new();
         let mut changing = Vec::new();
         let (checking_in, was_raised) = database.read(|tx| {
-            for page in ledgers::to_review(tx, recent)?.chunks(ledgers::PAGE) {
+            let mut ids = ledgers::to_review(tx, recent)?;
+            if !self.presence.has_just_begun(self.now.at) {
+                ids.extend(locked(self.pulses).overdue(self.now.at));
+            }
+            ids.sort();
+            ids.dedup();
+            for page in ids.chunks(ledgers::PAGE) {
                 for (ledger, finding) in self.examine(tx, page)? {
+                    if !finding.has_heartbeat {
+                        locked(self.pulses).excuse(ledger.subject.id, self.now.at);
+                    }
                     changing.extend(
                         (ledger.has_changed() || finding.silence.is_some())
                             .then_some(ledger.subject.id),
@@ -156,10 +201,8 @@ impl Review<'_> {
             let group = ledgers::load(tx, &[many_id])?.pop();
             let was_raised =
                 group.is_some_and(|group| group.record.raised(Alarm::Silent).is_some());
-            let has_silence = findings
-                .iter()
-                .any(|(_, finding)| finding.silence.is_some() || finding.is_withheld);
-            Ok((if has_silence { ledgers::count_checking_in(tx)? } else { 0 }, was_raised))
+            let needs_count = may_be_many(findings.iter().map(|(_, finding)| finding));
+            Ok((if needs_count { ledgers::count_checking_in(tx)? } else { 0 }, was_raised))
         })?;
         let all = findings.iter().map(|(_, finding)| finding);
         let conclusion = self.presence.conclude(self.now.at, all, checking_in, was_raised);
@@ -194,6 +237,7 @@ impl Review<'_> {
                 let mut examined = Vec::new();
                 for (mut ledger, finding) in self.examine(tx, page)? {
                     if let Some(why) = finding.silence {
+                        self.note_silence(tx, &mut ledger)?;
                         self.decide(|cx| {
                             ledger.raise(cx, Alarm::Silent, why, conclusion.are_together)
                         });
@@ -216,10 +260,22 @@ impl Review<'_> {
         let cx = &mut Context::new(self.now, &mut rng);
         let examine = |mut ledger: Ledger| {
             let is_connected = tunnels.contains_key(&ledger.subject.id);
-            let finding = self.presence.examine(cx, &mut ledger, is_connected);
+            let pulse = locked(self.pulses).get(ledger.subject.id);
+            let finding = self.presence.examine(cx, &mut ledger, is_connected, pulse);
             (ledger, finding)
         };
         Ok(ledgers::load(tx, ids)?.into_iter().map(examine).collect())
+    }
+
+    /// Stores the time of a silent branch's last beat. If it is a hub, forgets its verdicts on its
+    /// branches, which it gives again when it is back.
+    fn note_silence(&self, tx: &Tx, ledger: &mut Ledger) -> Result<()> {
+        let pulse = locked(self.pulses).get(ledger.subject.id).filter(|pulse| pulse.is_beat());
+        let last_beat = pulse.map(|pulse| self.now.wall.minus(self.now.at.since(pulse.at)));
+        ledger.record.last_seen = ledger.record.last_seen.max(last_beat);
+        let relayed = branches::ids(tx, "hub_id = $1", ledger.subject.id)?;
+        ledgers::change(tx, self.config, &relayed, |_, ledger| ledger.record.check_in = None)
+            .map(drop)
     }
 
     fn decide(&self, policy: impl FnOnce(&mut Context)) {

@@ -10,11 +10,11 @@ use anyhow::{Context, Result};
 use tokio::sync::{Notify, oneshot, watch};
 use vsup_host::sys;
 use vsup_model::time::Moment;
+use vsup_rescue::login::grant::SigningKey;
 
 use crate::enrolment::BranchId;
 use crate::policy::branch_table::BranchTable;
-use crate::store::branches::Enrolled;
-use crate::store::enrolment::Delta;
+use crate::store::delta::Delta;
 use crate::store::fleet::Position;
 
 const CHARON_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,6 +32,10 @@ pub struct Roster {
     /// When this controller last got a request from each branch. Other controllers ask for this
     /// time before they report a branch as silent.
     pub last_requests: RefCell<HashMap<BranchId, Moment>>,
+    /// The id of the summons that waits for each summoned branch.
+    pub summonses: RefCell<HashMap<BranchId, u64>>,
+    /// The key with which the members prove themselves to each other.
+    pub channel_key: RefCell<Option<SigningKey>>,
     /// The database and the revision that `branches` was last updated from.
     pub position: Cell<Option<Position>>,
     /// The latest revision of the database that changed anything in `branches`.
@@ -45,27 +49,20 @@ impl Roster {
     pub fn apply(&self, delta: Delta) {
         let mut table = self.branches.borrow_mut();
         self.position.set(Some(delta.position));
-        if !delta.is_whole && delta.branches.is_empty() && delta.common == table.enrolment().common
-        {
+        self.summonses.replace(delta.summonses);
+        self.channel_key.replace(delta.channel_key);
+        let has_branches = !delta.live.is_empty() || !delta.revoked.is_empty();
+        if !delta.is_whole && !has_branches && delta.common == *table.common() {
             return;
         }
         self.changed_in.set(delta.position.revision);
-        let mut removed = HashSet::new();
+        let mut removed = HashSet::from_iter(delta.revoked);
         if delta.is_whole {
-            removed.extend(table.enrolment().branches().map(|branch| branch.id));
+            removed.extend(table.ids());
         }
-        let mut live = Vec::new();
-        for branch in delta.branches {
-            match branch {
-                Enrolled::Live(branch) => live.push(branch),
-                Enrolled::Revoked(branch) => {
-                    table.note_old_keys(branch.id, &branch.old_keys);
-                    removed.insert(branch.id);
-                }
-            }
-        }
-        let is_large = live.len() > 1000;
-        table.update(live, removed, delta.common);
+        let is_large = delta.live.len() > 1000;
+        table.note_old_keys(delta.old_keys);
+        table.update(delta.live, removed, delta.common);
         self.enrolled.send_modify(|count| *count += 1);
         if is_large {
             sys::release_free_memory();
@@ -76,7 +73,7 @@ impl Roster {
     pub fn connected_at(&self, address: IpAddr) -> Option<BranchId> {
         let branches = self.branches.borrow();
         let branch = branches.with_address(address)?;
-        branches.is_connected(branch).then_some(branch.id)
+        branches.is_connected(&branch).then_some(branch.id)
     }
 
     /// Returns once `branches` has every tunnel that charon had when this was called. Packets can

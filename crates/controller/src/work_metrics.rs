@@ -18,6 +18,7 @@ pub struct WorkMetrics {
     request_seconds: HistogramVec,
     write_seconds: Histogram,
     deliveries: IntCounterVec,
+    beats: IntCounterVec,
 }
 
 impl WorkMetrics {
@@ -47,6 +48,12 @@ impl WorkMetrics {
                 &["consumer", "outcome"],
                 registry
             )?,
+            beats: register_int_counter_vec_with_registry!(
+                "vsup_beats_total",
+                "Heartbeats that have come to this controller.",
+                &["carrier", "outcome"],
+                registry
+            )?,
             registry,
         })
     }
@@ -54,6 +61,10 @@ impl WorkMetrics {
     pub fn answered(&self, kind: &str, status: StatusCode, took: Duration) {
         self.requests.with_label_values(&[kind, status.as_str()]).inc();
         self.request_seconds.with_label_values(&[kind]).observe(took.as_secs_f64());
+    }
+
+    pub fn beat(&self, carrier: &str, outcome: &str) {
+        self.beats.with_label_values(&[carrier, outcome]).inc();
     }
 
     pub fn wrote(&self, took: Duration) {

@@ -72,6 +72,12 @@ pub struct HealthReport {
     pub fallbacks: Fallbacks,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub wans: Vec<WanReport>,
+    /// The longest time until the branch's next beat, or until the check-in that stands in for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat: Option<Interval>,
+    /// Why check-ins stand in for the beats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat_problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -93,6 +99,26 @@ pub struct Summons {
     pub seconds: u64,
 }
 
+impl HealthReport {
+    /// A report that says nothing of services, snapshots or WANs.
+    pub fn bare(version: String, interval: Interval, login: LoginState) -> Self {
+        Self {
+            version,
+            interval,
+            is_stretched: false,
+            services: BTreeMap::new(),
+            login,
+            problem: None,
+            update_problem: None,
+            snapshot: None,
+            fallbacks: Fallbacks::default(),
+            wans: Vec::new(),
+            heartbeat: None,
+            heartbeat_problem: None,
+        }
+    }
+}
+
 impl CheckIn {
     /// Truncates the fields, since they come from the network and may be of any length.
     pub fn bounded(mut self) -> Self {
@@ -105,10 +131,11 @@ impl CheckIn {
             snapshot,
             fallbacks,
             wans,
+            heartbeat_problem,
             ..
         } = &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
-        for text in texts.chain(fallbacks.problems_mut()) {
+        for text in texts.chain(heartbeat_problem).chain(fallbacks.problems_mut()) {
             cut(text, MAX_TEXT_BYTES);
         }
         cut(version, MAX_WORD_BYTES);

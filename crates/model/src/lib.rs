@@ -8,6 +8,8 @@ pub mod config;
 pub mod endpoint;
 pub mod failure;
 pub mod fallback;
+pub mod heartbeat;
+pub mod hub;
 pub mod join;
 pub mod journal;
 pub mod label;

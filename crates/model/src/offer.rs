@@ -46,13 +46,15 @@ pub struct Offer {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     check_in: Option<Interval>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    heartbeat: Option<Interval>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tag: Option<OfferTag>,
 }
 
 /// A digest of all that an offer is made from. A branch to which the offer has brought nothing new
 /// repeats the tag in its check-ins, and is sent no offer until the tag changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OfferTag(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OfferTag(pub(crate) u64);
 
 impl OfferTag {
     pub fn of(sources: &impl Serialize) -> Self {
@@ -130,6 +132,8 @@ pub struct HeldSnapshot {
     /// Whether an offer may let operators in.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_add_operators: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat: Option<Interval>,
 }
 
 impl Offer {
@@ -219,6 +223,7 @@ impl Offer {
             login_rules: None,
             withdraws_all_keys: false,
             check_in: snapshot.check_in,
+            heartbeat: snapshot.heartbeat,
             tag: None,
         }
     }
@@ -287,6 +292,7 @@ impl Snapshot {
             },
             wans: self.offered_wans([offer.wans, offer.extended_wans].concat()),
             check_in: offer.check_in,
+            heartbeat: offer.heartbeat,
             ..self.clone()
         })
     }
@@ -344,6 +350,21 @@ impl Snapshot {
 }
 
 impl HeldSnapshot {
+    /// Describes `snapshot`, for a box that has no rescue login and can be given none.
+    pub fn without_login(snapshot: &Snapshot) -> Self {
+        Self {
+            identity: identity_digest(&snapshot.branch, &snapshot.chassis_id, &snapshot.id),
+            controllers: controllers_digest(&snapshot.controllers, snapshot.check_in),
+            wans: wans_digest(&snapshot.wans),
+            shorter_wans: shorter_wans_digests(&snapshot.wans),
+            login_keys: BTreeSet::new(),
+            addable_keys: Some(BTreeSet::new()),
+            login_rules: None,
+            may_add_operators: false,
+            heartbeat: snapshot.heartbeat,
+        }
+    }
+
     /// Whether an offer of the WANs with this digest would leave the branch's WANs as they are.
     pub fn has_taken_wans(&self, offered: u64) -> bool {
         self.wans == offered || self.shorter_wans.contains(&offered)
@@ -384,7 +405,7 @@ pub fn wans_digest(wans: &[Wan]) -> u64 {
 }
 
 /// The value of [`HeldSnapshot::shorter_wans`] for a snapshot with these WANs.
-pub fn shorter_wans_digests(wans: &[Wan]) -> Vec<u64> {
+fn shorter_wans_digests(wans: &[Wan]) -> Vec<u64> {
     let kept = wans.iter().enumerate().rev().take_while(|(_, wan)| wan.commands.is_some());
     kept.map(|(place, _)| wans_digest(&wans[..place])).collect()
 }

@@ -29,6 +29,8 @@ pub struct Snapshot {
     pub login: Option<Login>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub check_in: Option<Interval>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat: Option<Interval>,
     /// The login as the operator imported it. Set only while a controller's offers have made
     /// `login` differ from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -96,16 +98,20 @@ pub enum Credential {
 }
 
 impl Credential {
-    /// The bytes that only the branch and its controllers know. Spaces and line ends are left out
-    /// of a private key, since an editor may change them.
+    /// The bytes that only the branch and its controllers know.
     pub fn secret(&self) -> Vec<u8> {
         match self {
             Self::Psk(psk) | Self::Certificate(Certificate { shared_secret: Some(psk), .. }) => {
                 psk.reveal().to_vec()
             }
-            Self::Certificate(own) => String::from_iter(own.key.reveal().split_whitespace()).into(),
+            Self::Certificate(own) => secret_of_key(own.key.reveal()),
         }
     }
+}
+
+/// Leaves the spaces and line ends out of a private key in PEM, since an editor may change them.
+pub fn secret_of_key(pem: &str) -> Vec<u8> {
+    String::from_iter(pem.split_whitespace()).into()
 }
 
 /// A pre-shared key. It may hold any bytes, but is never empty.

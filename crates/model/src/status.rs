@@ -33,6 +33,9 @@ pub struct Status {
     #[serde(default)]
     pub wans: Vec<WanReport>,
     pub alarms: AlarmsStatus,
+    /// Null if no snapshot has `heartbeat`.
+    #[serde(default)]
+    pub heartbeat: Option<HeartbeatStatus>,
     pub countdowns: Countdowns,
     pub last_drill: Option<DrillReport>,
     /// The config change (see `vsup change`) that awaits confirmation, or else the last one that
@@ -139,6 +142,20 @@ pub struct QueueStatus {
     pub undelivered: usize,
     pub error: Option<String>,
     pub retry_in_seconds: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HeartbeatStatus {
+    pub every_seconds: u64,
+    /// The controller that answered the last beat, and how that beat went. Null unless beats are
+    /// being answered.
+    pub controller: Option<String>,
+    pub carrier: Option<Carrier>,
+    pub answered_seconds_ago: Option<u64>,
+    /// Whether that controller is busy, and has asked for check-ins to wait.
+    pub holds_check_ins: bool,
+    /// Why check-ins stand in for the beats.
+    pub problem: Option<String>,
 }
 
 /// The seconds left on each of the supervisor's timers, unless another event comes first.

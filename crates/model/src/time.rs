@@ -167,7 +167,7 @@ impl FromStr for Period {
 
 deserialize_from_text!(Period);
 
-/// The longest time from one check-in to the next.
+/// The longest time from one check-in to the next, or from one heartbeat to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Interval(pub Duration);
 
@@ -176,7 +176,7 @@ impl FromStr for Interval {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse()? {
             Span(duration) if duration.as_secs() > 0 => Ok(Self(duration)),
-            Span(_) => Err("check-ins are at least 1s apart".into()),
+            Span(_) => Err("the interval is too short; write at least 1s".into()),
         }
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod alarm_queue;
 pub mod backoff;
+pub mod beats;
 pub mod branch;
 pub mod context;
 pub mod retry_limiter;

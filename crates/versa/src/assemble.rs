@@ -77,6 +77,7 @@ pub fn snapshot(
     });
     Some(Snapshot {
         check_in: None,
+        heartbeat: None,
         login: None,
         imported: None,
         origin: Default::default(),

@@ -102,7 +102,8 @@ pub fn validate(path: &Path, config: &ControllerConfig) -> Result<Vec<String>> {
         return Err(InvalidFile::new(path, None, refusal).into());
     }
     let accepted = verdict.cut_offs.iter().map(|change| format!("as accepted, changing {change}"));
-    let moved = terms::local_enrolment(config)?.fit_pool(config)?;
+    let fits = Store::new(config.clone().into())?.read_local(|tx| enrolment::fits(tx, config))?;
+    let moved = if fits { Vec::new() } else { terms::local_enrolment(config)?.fit_pool(config)? };
     Ok(accepted.chain(verdict.warnings).chain(moved).collect())
 }
 

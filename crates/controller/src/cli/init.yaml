@@ -1,14 +1,15 @@
 # The staging controller's config. docs/controller.md lists every key.
 
 id: $id
-address: $address    # what branches dial, on UDP ports 500 and 4500
+address: $address    # what branches dial, on UDP ports 500, 4500 and 8470
 tls_port: 443    # for sites that block UDP
 management:
   address: 10.255.0.1     # this controller's address inside the tunnels
   pool: 10.255.64.0/18    # each branch gets a fixed address from this
 
 auth: certificate
-check_in: 15m    # each branch proves this often that it could be rescued
+heartbeat: 1m    # each branch says this often that it is there, and asks whether to call
+check_in: 4h     # and proves this often that it could be rescued
 
 # Who may get a root shell on a branch. Copied into each snapshot.
 login:

@@ -102,7 +102,8 @@ pub fn branches(
                         .cause
                         .as_ref()
                         .or(branch.rescuable_reason.as_ref())
-                        .or(branch.update_problem.as_ref()),
+                        .or(branch.update_problem.as_ref())
+                        .or(branch.heartbeat_problem.as_ref()),
                 ),
             ]
         });

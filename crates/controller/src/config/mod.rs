@@ -69,6 +69,7 @@ pub struct ControllerConfig {
     /// the config has no `login.keys` at all, branches keep the keys that they have.
     pub withdraws_all_keys: bool,
     pub check_in: Option<Interval>,
+    pub heartbeat: Option<Interval>,
     /// Whether new credentials are pre-shared keys or certificates. Existing credentials of the
     /// other kind go on working.
     pub auth: Auth,
@@ -221,6 +222,7 @@ struct File {
     tenant: Option<Label>,
     login: Option<LoginFile>,
     check_in: Option<Interval>,
+    heartbeat: Option<Interval>,
     #[serde(default)]
     auth: Auth,
     database: Option<DatabaseUrl>,
@@ -310,6 +312,7 @@ impl File {
         {
             return Err(Mistake::new("list `keys`, or set `operators: true`").at("login"));
         }
+        vsup_model::config::snapshot_rules::check_heartbeat(self.heartbeat, self.check_in)?;
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "@.-_+".contains(c);
         let fits_a_certificate = self.id.chars().all(is_plain) || self.id.parse::<IpAddr>().is_ok();
         if self.auth == Auth::Certificate && !fits_a_certificate {
@@ -373,6 +376,7 @@ impl File {
             login: self.login.as_ref().and_then(LoginFile::login),
             login_rules: self.login.as_ref().map(LoginFile::rules),
             check_in: self.check_in,
+            heartbeat: self.heartbeat,
             auth: self.auth,
             database: self.database,
             web,

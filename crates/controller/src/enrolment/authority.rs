@@ -69,10 +69,8 @@ impl Authority {
         self.certify(id, &BoxPublicKey(key), last_day(id, now))
     }
 
-    /// What a branch's certificate depends on, beside its key. Unlike the certificate, this costs no
-    /// signature.
-    pub fn terms_for(&self, id: &Identity, now: Option<WallTime>) -> impl Serialize {
-        (&self.certificate, last_day(id, now))
+    pub fn certificate(&self) -> &str {
+        &self.certificate
     }
 
     /// The secret that a box which has made its own key shares with the controllers.
@@ -109,7 +107,7 @@ impl Authority {
     }
 
     fn issue(&self, id: &str, secret: &[u8], last_day: i64) -> Result<Certificate> {
-        let key = as_pem("PRIVATE KEY", &pkcs8(secret))?.parse().map_err(anyhow::Error::msg)?;
+        let key = private_key(secret)?.parse().map_err(anyhow::Error::msg)?;
         Ok(self.certify(id, &key_pair(secret)?, last_day)?.with_key(key, None))
     }
 
@@ -162,7 +160,7 @@ impl rcgen::PublicKeyData for BoxPublicKey {
 }
 
 /// The last day of a branch's certificate, in days since 1970.
-fn last_day(id: &Identity, now: Option<WallTime>) -> i64 {
+pub(super) fn last_day(id: &Identity, now: Option<WallTime>) -> i64 {
     let Some(now) = now else { return LAST_DAY };
     let today = (now.unix_seconds() / DAY_SECONDS).max(EARLIEST_DAY);
     // Offset each branch's renewal day by a hash of its identity, so that the fleet's certificates
@@ -185,6 +183,11 @@ fn params(name: &str, last_day: i64) -> Result<CertificateParams> {
 /// every renewal.
 fn serial(id: &str) -> SerialNumber {
     fingerprint(id.to_lowercase()).into()
+}
+
+/// The private key that follows from `secret`, in PEM.
+pub(super) fn private_key(secret: &[u8]) -> Result<String> {
+    as_pem("PRIVATE KEY", &pkcs8(secret))
 }
 
 fn pkcs8(secret: &[u8]) -> Vec<u8> {

@@ -30,6 +30,14 @@ impl BranchId {
         i64::from_str_radix(text, 16).ok().map(Self)
     }
 
+    pub fn to_bytes(self) -> [u8; 8] {
+        self.0.to_be_bytes()
+    }
+
+    pub fn from_bytes(bytes: [u8; 8]) -> Self {
+        Self(i64::from_be_bytes(bytes))
+    }
+
     fn of(seed: &[u8]) -> Self {
         Self((fingerprint(seed) >> 1).cast_signed())
     }

@@ -545,10 +545,6 @@ impl Enrolment {
         let branch = self.branches.get_mut(&name.to_lowercase());
         let branch = branch.with_context(|| format!("{name} is not enrolled"))?;
         ensure!(
-            !branch.hub,
-            "{name} is a hub, which does not check in; revoke it, and enrol it anew"
-        );
-        ensure!(
             branch.key_kind() != KeyKind::Awaited,
             "{name} has no key yet, since its box has not joined"
         );

@@ -7,13 +7,16 @@ use vsup_host::sys::clock;
 use vsup_model::check_in::CheckIn;
 use vsup_model::config::snapshot_rules::MAX_ENTRIES;
 use vsup_model::endpoint::Subnet;
+use vsup_model::heartbeat;
 use vsup_model::name::Label;
 use vsup_model::offer::{Offer, OfferTag};
-use vsup_model::snapshot::{Controller, Credential, Identity, Origin, Snapshot};
+use vsup_model::snapshot::{
+    Controller, Credential, Identity, Origin, Psk, Snapshot, secret_of_key,
+};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
 
-use super::authority::Authority;
+use super::authority::{Authority, last_day, private_key};
 use super::keys::KeyKind;
 use super::{Branch, Common};
 use crate::config::ControllerConfig;
@@ -76,6 +79,7 @@ impl Branch {
             proposals: Default::default(),
             login: config.login.clone(),
             check_in: config.check_in,
+            heartbeat: config.heartbeat,
             imported: None,
             origin: Origin::Enrolled,
         })
@@ -97,7 +101,9 @@ impl Branch {
         let has_key = newest.identity == self.identity
             || *newest.identity == *tunnel_id
             || check_in.stored_id.as_ref() == Some(&newest.identity);
-        let tag = has_key.then(|| newest.offer_tag(config, common));
+        // Another release may make another offer from the same sources.
+        let sources = || (vsup_model::VERSION, newest.offer_tag(config, common.offer_tag(config)));
+        let tag = has_key.then(|| OfferTag::of(&sources()));
         if tag.is_some() && tag == check_in.held_offer {
             return None;
         }
@@ -106,19 +112,36 @@ impl Branch {
         Some(offer)
     }
 
-    /// Digests all that [`Self::as_offer`] reads for a branch that has its key.
-    fn offer_tag(&self, config: &ControllerConfig, common: &Common) -> OfferTag {
-        // Each peer lists itself first, but a branch keeps its own order.
-        let mut controllers = self.controllers(config, common);
-        controllers.sort_by_cached_key(Controller::key);
-        let certificate = common
-            .authority
-            .as_ref()
-            .map(|authority| authority.terms_for(&self.identity, self.renewal_time(config)));
-        let own = (&self.name, &self.chassis_id, &self.identity, &self.wans, certificate);
-        let login = (&config.login, config.withdraws_all_keys, config.login_rules);
-        let fleet = (vsup_model::VERSION, &config.own.id, controllers, config.check_in);
-        OfferTag::of(&(own, login, fleet))
+    /// Digests all that [`Self::as_offer`] reads. `fleet` is [`Common::offer_tag`].
+    pub fn offer_tag(&self, config: &ControllerConfig, fleet: OfferTag) -> OfferTag {
+        let is_certified = self.key_kind() != KeyKind::PreShared;
+        let renewal = last_day(&self.identity, self.renewal_time(config).filter(|_| is_certified));
+        let next = self.next.as_ref().map(|next| &next.identity);
+        OfferTag::of(&(
+            fleet,
+            &self.name,
+            &self.chassis_id,
+            &self.identity,
+            next,
+            &self.wans,
+            renewal,
+        ))
+    }
+
+    /// The keys with which the branch's box may seal its beats: its present one, and its next
+    /// during a rotation.
+    pub fn beat_keys(&self, common: &Common) -> impl Iterator<Item = heartbeat::Key> {
+        let next = self.next.as_ref().map(|next| (&next.identity, &next.key));
+        let secret = |(identity, key): (&Identity, &Psk)| match KeyKind::of(key) {
+            KeyKind::PreShared => Some(key.reveal().to_vec()),
+            KeyKind::Seed => Some(secret_of_key(&private_key(key.reveal()).ok()?)),
+            KeyKind::OfTheBox(_) => {
+                Some(common.authority.as_ref()?.secret_for(identity).ok()?.reveal().to_vec())
+            }
+            KeyKind::Awaited => None,
+        };
+        let all = std::iter::once((&self.identity, &self.key)).chain(next);
+        all.filter_map(secret).map(|secret| heartbeat::Key::new(&secret))
     }
 
     /// What a box is sent when it has been admitted.
@@ -151,6 +174,16 @@ impl Branch {
 }
 
 impl Common {
+    /// Digests what an offer reads that is alike for all branches.
+    pub fn offer_tag(&self, config: &ControllerConfig) -> OfferTag {
+        // Each peer lists itself first, but a branch keeps its own order.
+        let mut controllers = self.controllers(config, None);
+        controllers.sort_by_cached_key(Controller::key);
+        let authority = self.authority.as_ref().map(Authority::certificate);
+        let login = (&config.login, config.withdraws_all_keys, config.login_rules);
+        OfferTag::of(&(controllers, authority, login, config.check_in, config.heartbeat))
+    }
+
     /// The snapshot of a join key. It lists the controllers that share this store, and its tunnel
     /// leads to nothing but each one's management address.
     pub fn join_snapshot(
@@ -180,6 +213,7 @@ impl Common {
             proposals: Default::default(),
             login: config.login.clone(),
             check_in: None,
+            heartbeat: None,
             imported: None,
             origin: Origin::JoinKey,
         })

@@ -149,8 +149,8 @@ impl FenceRecord {
     fn add_new_addresses(&mut self, gateway: &Gateway) -> bool {
         let pool = gateway.config.pool;
         let table = gateway.roster.branches.borrow();
-        let addresses = table.enrolment().branches().map(|branch| branch.management_ip);
-        let outside_pool = addresses.filter(|address| !pool.contains(address)).map(IpNet::from);
+        let outside_pool =
+            table.addresses().filter(|address| !pool.contains(address)).map(IpNet::from);
         let all = self
             .branches
             .iter()

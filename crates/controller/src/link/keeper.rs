@@ -26,7 +26,7 @@ use crate::roster::Roster;
 use crate::store::deliveries::{Correct, Delivery};
 use crate::store::fleet::Position;
 use crate::store::sql::Session;
-use crate::store::{Store, Verify, backups, deliveries, enrolment, fleet, members};
+use crate::store::{Store, Verify, backups, deliveries, delta, fleet, members};
 
 /// How often the keeper polls the database when nothing wakes it. Polling is needed because a
 /// controller that dies sends no notice, and another controller must take over its locks.
@@ -169,6 +169,10 @@ impl Keeper {
         let store = self.link.store.clone();
         let warnings = blocking(move || store.connect(verify)).await?;
         suspects_damage.store(false, Ordering::Relaxed);
+        if verify == Verify::Everything {
+            // The roster may have been read from the damaged file.
+            self.roster.position.set(None);
+        }
         // `connect` has restored from the cache any changes that the database had lost, so the
         // roster in memory can now be refreshed from the database without losing branches.
         self.read_roster(false).await?;
@@ -215,7 +219,7 @@ impl Keeper {
         let own = self.link.store.config.own.address.to_string();
         // An operator's `retire` may have removed this controller from the fleet's members just as
         // the controller started. The controller is running, so it joins again.
-        if !self.roster.branches.borrow().enrolment().common.members.contains_key(&own) {
+        if !self.roster.branches.borrow().common().members.contains_key(&own) {
             let store = self.link.store.clone();
             blocking(move || store.database.write(|tx| members::join(tx, &store.config))).await?;
         }
@@ -232,7 +236,7 @@ impl Keeper {
         let delta = blocking(move || {
             store.database.read(|tx| {
                 store.check(tx, seen.filter(|_| must_continue))?;
-                enrolment::since(tx, seen)
+                delta::since(tx, seen)
             })
         });
         let delta = delta.await?;

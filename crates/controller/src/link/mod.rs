@@ -26,11 +26,13 @@ use vsup_host::store::locked;
 use vsup_policy::alarm_queue::ConsumerKey;
 
 use crate::enrolment::BranchId;
+use crate::policy::pulses::Pulses;
 use crate::roster::Roster;
 use crate::store::Store;
 use crate::store::arrivals::{Arrival, Content};
 use crate::store::members::Tunnel;
 use crate::store::sql::{Damaged, Database, Tx};
+use crate::store::tallies::Tallies;
 use crate::work_metrics::WorkMetrics;
 
 const DATABASE: &str = "database";
@@ -42,6 +44,8 @@ pub struct Link {
     pub store: Arc<Store>,
     pub warnings: Warnings,
     pub metrics: WorkMetrics,
+    pub pulses: Arc<Mutex<Pulses>>,
+    pub tallies: Tallies,
     pub standing: watch::Sender<Standing>,
     /// Signals that the database, or the copy in memory that stands in for it, may have new events
     /// to send to the alarm consumers.
@@ -118,6 +122,8 @@ impl Link {
             store,
             warnings,
             metrics: WorkMetrics::new()?,
+            pulses: Arc::default(),
+            tallies: Tallies::default(),
             standing: watch::Sender::default(),
             changes: watch::Sender::default(),
             inbox,

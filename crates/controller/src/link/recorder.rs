@@ -268,7 +268,7 @@ impl Recorder {
         // The copy was made from the cache file, which is out of date if it could not be written.
         // In that case the roster in memory has newer branches, which must be added to the copy.
         let is_behind = revision < self.roster.changed_in.get();
-        let roster = is_behind.then(|| self.roster.branches.borrow().enrolment().clone());
+        let roster = is_behind.then(|| self.roster.branches.borrow().to_enrolment());
         // Some arrivals reached the database but not yet the cache. The failed database may have
         // lost them, so write them to the outbox too, from where they will be applied again.
         let uncached = Vec::from(self.uncached.take());

@@ -12,10 +12,10 @@ use vsup_rescue::login::grant::SigningKey;
 use super::channel::{self, PORT, Receiver, Request};
 use super::{AnyStream, way};
 use crate::link::Link;
-use crate::peers::bind_any;
 use crate::roster::Roster;
 use crate::store::fleet;
 use crate::store::logins::Entrance;
+use crate::udp_port::bind_any;
 
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 

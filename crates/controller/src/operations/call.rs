@@ -82,8 +82,16 @@ impl<'a> Call<'a> {
     ) -> Result<T, Error> {
         let interval = self.running_config().check_in;
         let scope = self.actor.scope(Role::Viewer);
-        let vantage =
-            |running| Vantage { now: clock::wall(), interval, running, scope: scope.clone() };
+        let pulses = self.link().map(|link| link.pulses.clone()).unwrap_or_default();
+        let tallies = self.link().map(|link| link.tallies.clone()).unwrap_or_default();
+        let vantage = |running| Vantage {
+            now: clock::wall(),
+            interval,
+            running,
+            scope: scope.clone(),
+            pulses: pulses.clone(),
+            tallies: tallies.clone(),
+        };
         let Some(link) = self.link() else {
             let query = |tx: &Tx| query(tx, &vantage(members::running(tx)?));
             return match self.source_without_controller()?.read(query) {

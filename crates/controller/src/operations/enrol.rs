@@ -323,7 +323,8 @@ impl Operation for RotateAll {
         let rotating = rotate(call, None, |enrolment| {
             Ok(enrolment
                 .branches()
-                .filter(|branch| !branch.hub && scope.includes(&branch.labels))
+                .filter(|branch| scope.includes(&branch.labels))
+                .filter(|branch| !branch.hub || scope.is_whole_fleet())
                 .filter(|branch| branch.key_kind() != KeyKind::Awaited)
                 .map(|branch| branch.name.to_string())
                 .collect())

@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
+use vsup_host::store::locked;
 use vsup_model::alarm::Alarm;
 use vsup_model::time::{WallTime, brief};
 use vsup_rescue::login::grant::SigningKey;
@@ -83,18 +84,30 @@ impl Operation for PrepareLogin {
     fn run(self, call: &mut Call) -> Result<Prepared, Error> {
         let actor = call.actor;
         let name = &self.name;
-        let (ledger, tunnel, now) = call.view(|tx, vantage| {
+        let (ledger, tunnel, pulse, now) = call.view(|tx, vantage| {
             let (ledger, tunnel) = locate(tx, vantage, actor, name)?;
-            Ok((ledger, tunnel, vantage.now))
+            let pulse = locked(&vantage.pulses).get(ledger.subject.id);
+            Ok((ledger, tunnel, pulse, vantage.now))
         })?;
         let record = &ledger.record;
         if let Some(tunnel) = tunnel {
             let checked_in = record.check_in.as_ref().map(|(time, _)| *time);
+            let is_summoned = record.summoned_until > Some(now) && checked_in >= Some(tunnel.since);
             let is_closing = record.raised(Alarm::Maintenance).is_none()
+                && !is_summoned
                 && checked_in.is_some_and(|time| may_be_closing(tunnel.since, time, now));
             return Ok(Prepared { is_ready: !is_closing, notice: None });
         }
-        let wait = until_next_check_in(&ledger, now).map_err(|why| no_tunnel(call, name, &why))?;
+        let beat = pulse.filter(|pulse| {
+            record.heartbeat().is_some() && pulse.is_beat() && !pulse.is_overdue(crate::now().at)
+        });
+        let (occasion, wait) = match beat {
+            Some(beat) => ("heartbeat", (beat.at + beat.every()).since(crate::now().at)),
+            None => {
+                let wait = until_next_check_in(&ledger, now);
+                ("check-in", wait.map_err(|why| no_tunnel(call, name, &why))?)
+            }
+        };
         if record.summons.is_none_or(|summons| summons.seconds == 0) {
             let summon = Summon { name: name.clone(), length: Some(SUMMONS.into()) };
             summon.run(call).map_err(|error| {
@@ -102,7 +115,7 @@ impl Operation for PrepareLogin {
             })?;
         }
         let notice = format!(
-            "{} has no tunnel, so it is summoned. It calls at its next check-in, within {}",
+            "{} has no tunnel, so it is summoned. It calls at its next {occasion}, within {}",
             ledger.subject.name,
             brief(Duration::from_secs(wait.as_secs() + 1))
         );
@@ -202,6 +215,7 @@ fn until_next_check_in(ledger: &Ledger, now: WallTime) -> Result<Duration, Strin
     {
         return Err(format!("it has not been heard since {}", heard_at.plain()));
     }
+    let interval = report.heartbeat.map_or(interval, |every| every.0);
     let due = *time + interval;
     Ok(if now < due { due.since(now) } else { interval })
 }

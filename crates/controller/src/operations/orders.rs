@@ -53,7 +53,7 @@ pub struct Cleared {
     pub cleared: Vec<Alarm>,
 }
 
-/// Has a branch open its tunnel at its next check-in, and keep the tunnel open.
+/// Has a branch open its tunnel at its next heartbeat or check-in, and keep the tunnel open.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Summon {
@@ -122,9 +122,9 @@ impl Operation for Summon {
             self.length.as_deref().unwrap_or("1h").parse().map_err(Error::invalid)?;
         let deaf = "has never checked in, so it would not hear the summons; see `check_in`";
         let names = order(call, &self.name, deaf, |cx, ledger| {
-            ledger.record.check_in.as_ref()?;
+            ledger.record.check_in.as_ref().filter(|_| ledger.subject.via.is_none())?;
             ledger.record.summons =
-                Some(Summons { id: cx.rng.u32(..).into(), seconds: length.as_secs() });
+                Some(Summons { id: cx.rng.u32(1..).into(), seconds: length.as_secs() });
             Some((ledger.subject.name.clone(), format!("summoned for {}", brief(length))))
         })?;
         Ok(Summoned { summoned: names.concat() })

@@ -10,6 +10,9 @@ use vsup_model::snapshot::Controller;
 use crate::config::{Auth, ControllerConfig};
 use crate::enrolment::{Common, Member};
 
+const HEARTBEAT: &str = "heartbeat";
+const UNSET: &str = "none";
+
 /// The settings that must be equal on all controllers of a fleet, as text, by their config keys.
 /// Lists are sorted and login keys are reduced to fingerprints, so that neither order nor a key's
 /// comment makes a difference.
@@ -24,11 +27,12 @@ pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     let mut add = |key: &str, mut values: Vec<String>| {
         values.sort();
         values.dedup();
-        let value = if values.is_empty() { "none".to_owned() } else { values.join(", ") };
+        let value = if values.is_empty() { UNSET.to_owned() } else { values.join(", ") };
         settings.insert(key.to_owned(), value);
     };
     add("auth", vec![auth.to_owned()]);
     add("check_in", config.check_in.iter().map(ToString::to_string).collect());
+    add(HEARTBEAT, config.heartbeat.iter().map(ToString::to_string).collect());
     add("login.keys", keys.chain(config.withdraws_all_keys.then(|| "[]".into())).collect());
     add("management.pool", vec![config.pool.to_string()]);
     add("peers", config.peers.iter().map(describe).collect());
@@ -53,6 +57,10 @@ pub fn differences(config: &ControllerConfig, member: &Member) -> Vec<(String, S
         Some((key, there, here))
     };
     settings(config).into_iter().filter_map(difference).collect()
+}
+
+pub fn has_heartbeat(member: &Member) -> bool {
+    member.settings.get(HEARTBEAT).is_some_and(|value| value != UNSET)
 }
 
 pub fn warnings(config: &ControllerConfig, common: &Common) -> Vec<String> {

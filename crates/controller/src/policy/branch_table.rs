@@ -1,27 +1,31 @@
 //! An in-memory table of the enrolled branches, and of the tunnels that each has open now.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use vsup_model::name::Label;
-use vsup_model::text::fingerprint;
+use vsup_model::heartbeat::Handle;
 
 use super::admission::IkeSa;
-use crate::enrolment::old_keys::OldKey;
+use super::packed::{Lookups, Packed, key_of, unpack};
 use crate::enrolment::{Branch, BranchId, Common, Enrolment};
+
+/// A branch that has changed, and what it was before. That is `None` if it is new.
+pub type Change = (BranchId, Option<Box<Branch>>);
 
 #[derive(Default)]
 pub struct BranchTable {
-    /// The enrolment, without its revoked branches and keys.
-    enrolment: Enrolment,
-    changed: Vec<(String, Option<Branch>)>,
-    names: HashMap<BranchId, Label>,
-    /// The branch that has each IKE identity. This map and `by_old_identity`, which is for
-    /// withdrawn keys, are keyed by the identity's hash from [`key_of`].
+    common: Common,
+    /// Each branch that is not revoked, as [`Packed::json`].
+    branches: HashMap<BranchId, Box<[u8]>>,
+    changed: Vec<Change>,
+    /// These three maps are keyed by [`key_of`]. The old identities are those of withdrawn keys.
+    by_name: HashMap<u64, BranchId>,
     by_identity: HashMap<u64, BranchId>,
     by_old_identity: HashMap<u64, BranchId>,
     by_address: HashMap<IpAddr, BranchId>,
+    by_handle: HashMap<Handle, BranchId>,
+    with_pre_shared_key: BTreeSet<BranchId>,
     /// The branches whose tunnels have changed since the last call of [`Self::take_moved`].
     moved: HashSet<BranchId>,
     /// The open tunnels of each authenticated identity. The inner map goes from charon's number for
@@ -46,68 +50,105 @@ pub struct JoinTunnel {
 impl BranchTable {
     pub fn replace(&mut self, mut enrolment: Enrolment) {
         enrolment.give_ids();
-        let branches = enrolment.branches.into_values().collect();
-        self.update(branches, self.names.keys().copied().collect(), enrolment.common);
+        let branches = enrolment.branches().map(|branch| Packed::of(branch, &enrolment.common));
+        self.update(branches.collect(), self.ids().collect(), enrolment.common);
     }
 
     /// Puts `branches` in the table, and removes each of `removed` that is not among them.
     pub fn update(
         &mut self,
-        mut branches: Vec<Branch>,
+        mut branches: Vec<Packed>,
         mut removed: HashSet<BranchId>,
         common: Common,
     ) {
-        self.enrolment.common = common;
+        self.common = common;
         branches.retain(|branch| {
             removed.remove(&branch.id);
-            self.get(branch.id) != Some(branch)
+            self.branches.get(&branch.id) != Some(&branch.json)
         });
         // Remove all old entries first, since a branch may have taken another's name or address.
-        let mut before = BTreeMap::new();
         for id in branches.iter().map(|branch| branch.id).chain(removed) {
-            let Some(name) = self.names.remove(&id).map(|name| name.to_lowercase()) else {
-                continue;
-            };
-            let Some(old) = self.enrolment.branches.remove(&name) else { continue };
-            for identity in old.all_identities() {
-                self.by_identity.remove(&key_of(identity));
-            }
-            self.by_address.remove(&old.management_ip);
-            self.moved.insert(id);
-            before.insert(name, Some(old));
+            let before = self.remove(id).map(Box::new);
+            self.changed.push((id, before));
         }
-        for branch in branches {
-            self.by_identity
-                .extend(branch.all_identities().map(|identity| (key_of(identity), branch.id)));
-            self.note_old_keys(branch.id, &branch.old_keys);
-            self.by_address.insert(branch.management_ip, branch.id);
-            self.names.insert(branch.id, branch.name.clone());
-            before.entry(branch.name.to_lowercase()).or_default();
-            self.enrolment.insert(branch);
+        self.branches.reserve(branches.len());
+        self.by_name.reserve(branches.len());
+        self.by_identity.reserve(branches.len());
+        self.by_address.reserve(branches.len());
+        self.by_handle.reserve(branches.len());
+        for Packed { id, json, lookups } in branches {
+            self.branches.insert(id, json);
+            self.by_name.insert(lookups.name, id);
+            self.by_address.insert(lookups.address, id);
+            self.by_identity.extend(lookups.identities.iter().flatten().map(|key| (*key, id)));
+            self.by_handle.extend(lookups.handles.iter().flatten().map(|handle| (*handle, id)));
+            self.with_pre_shared_key.extend(lookups.has_pre_shared_key.then_some(id));
         }
-        self.changed.extend(before);
     }
 
-    pub fn note_old_keys(&mut self, branch: BranchId, keys: &[OldKey]) {
-        self.by_old_identity.extend(keys.iter().map(|key| (key_of(&key.id), branch)));
+    fn remove(&mut self, id: BranchId) -> Option<Branch> {
+        let old = unpack(&self.branches.remove(&id)?)?;
+        let lookups = Lookups::of(&old, &self.common);
+        self.by_name.remove(&lookups.name);
+        self.by_address.remove(&lookups.address);
+        for identity in lookups.identities.iter().flatten() {
+            self.by_identity.remove(identity);
+        }
+        for handle in lookups.handles.iter().flatten() {
+            self.by_handle.remove(handle);
+        }
+        self.with_pre_shared_key.remove(&id);
+        self.moved.insert(id);
+        Some(old)
     }
 
-    pub fn get(&self, id: BranchId) -> Option<&Branch> {
-        self.enrolment.get(self.names.get(&id)?)
+    /// Notes the identities of withdrawn keys, each as [`key_of`] gives it.
+    pub fn note_old_keys(&mut self, keys: Vec<(u64, BranchId)>) {
+        self.by_old_identity.extend(keys);
+    }
+
+    pub fn get(&self, id: BranchId) -> Option<Branch> {
+        unpack(self.branches.get(&id)?)
+    }
+
+    pub fn named(&self, name: &str) -> Option<Branch> {
+        self.get(*self.by_name.get(&key_of(name))?)
+    }
+
+    pub fn with_handle(&self, handle: Handle) -> Option<Branch> {
+        self.get(*self.by_handle.get(&handle)?)
+    }
+
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = BranchId> {
+        self.branches.keys().copied()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.by_address.keys().copied()
+    }
+
+    pub fn with_pre_shared_keys(&self) -> impl Iterator<Item = Branch> {
+        self.with_pre_shared_key.iter().filter_map(|id| self.get(*id))
     }
 
     pub fn take_moved(&mut self) -> HashSet<BranchId> {
         std::mem::take(&mut self.moved)
     }
 
-    /// Returns the branches that have changed since the last call: each one's name in lower case,
-    /// and its entry before the change, which is `None` if the name is new.
-    pub fn take_changes(&mut self) -> Vec<(String, Option<Branch>)> {
+    /// Returns the branches that have changed since the last call.
+    pub fn take_changes(&mut self) -> Vec<Change> {
         std::mem::take(&mut self.changed)
     }
 
-    pub fn enrolment(&self) -> &Enrolment {
-        &self.enrolment
+    pub fn common(&self) -> &Common {
+        &self.common
+    }
+
+    /// Unpacks every branch.
+    pub fn to_enrolment(&self) -> Enrolment {
+        let mut enrolment = Enrolment { common: self.common.clone(), ..Enrolment::default() };
+        self.ids().filter_map(|id| self.get(id)).for_each(|branch| enrolment.insert(branch));
+        enrolment
     }
 
     /// Finds the branch that has the IKE identity `id`. A branch can have several
@@ -123,7 +164,7 @@ impl BranchTable {
         self.by_old_identity.get(&key).filter(|_| !self.by_identity.contains_key(&key)).copied()
     }
 
-    pub fn with_address(&self, address: IpAddr) -> Option<&Branch> {
+    pub fn with_address(&self, address: IpAddr) -> Option<Branch> {
         self.get(*self.by_address.get(&address)?)
     }
 
@@ -150,7 +191,7 @@ impl BranchTable {
     }
 
     pub fn is_join_key(&self, identity: &str) -> bool {
-        self.enrolment.common.join_keys.contains(identity)
+        self.common.join_keys.contains(identity)
     }
 
     /// The join tunnel that has this address, unless its key has been revoked.
@@ -219,9 +260,4 @@ impl BranchTable {
         self.joiners.clear();
         self.join_origins.clear();
     }
-}
-
-/// Hashes an identity for use as a map key. Case is ignored, as charon ignores it too.
-fn key_of(identity: &str) -> u64 {
-    fingerprint(identity.to_lowercase())
 }

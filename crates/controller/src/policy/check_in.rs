@@ -1,8 +1,14 @@
 //! What a check-in or a drill (a trial of the rescue path) changes in a branch's record and alarms.
 
+use std::time::Duration;
+
 use vsup_model::alarm::{Alarm, AlarmEvent};
 use vsup_model::check_in::{CheckIn, HealthReport, Summons};
 use vsup_model::fallback::Fallbacks;
+use vsup_model::hub::Verdict;
+use vsup_model::login::LoginState;
+use vsup_model::route::Step;
+use vsup_model::time::Interval;
 use vsup_policy::context::Context;
 
 use super::ledger::{Ledger, Timing};
@@ -41,6 +47,9 @@ pub fn take(
     }
     let before = record.note_check_in(now, report.clone());
     let is_taken = record.summons.take_if(|pending| Some(pending.id) == summons).is_some();
+    if let Some(summons) = record.summons {
+        record.summoned_until = Some(now + Duration::from_secs(summons.seconds));
+    }
     let is_news = before.as_ref().map(summary) != Some(summary(&report));
     let lines = [
         failed_drill.map(|how| format!("a drill had failed {how}")),
@@ -51,6 +60,43 @@ pub fn take(
         ledger.note(now, text);
     }
     ledger.record.summons
+}
+
+/// Takes a beat's word that the branch gets no tunnel, which no check-in could bring. The next
+/// check-in ends the alarm.
+pub fn cannot_call(cx: &mut Context, ledger: &mut Ledger, step: Step, timing: Timing) {
+    let is_explained = [Alarm::Maintenance, Alarm::RescueNotReady]
+        .into_iter()
+        .any(|alarm| ledger.record.raised(alarm).is_some());
+    let Some((checked_in_at, report)) = &mut ledger.record.check_in else { return };
+    if timing == Timing::Late && *checked_in_at >= cx.wall {
+        return;
+    }
+    let reason = format!("its heartbeat says that it gets no tunnel, and fails at step {step}");
+    report.login = LoginState::Blocked;
+    report.problem = Some(reason.clone());
+    if !is_explained {
+        ledger.raise(cx, Alarm::RescueNotReady, reason, false);
+    }
+}
+
+/// Takes a hub's word on whether one of its branches is rescuable. It is kept as a check-in, which
+/// lasts for the hub's `interval`.
+pub fn take_verdict(cx: &mut Context, ledger: &mut Ledger, verdict: Verdict, interval: Interval) {
+    let (login, word) = match verdict.rescuable {
+        Some(true) => (LoginState::Proven, "is"),
+        Some(false) => (LoginState::Blocked, "is not"),
+        None => (LoginState::Unproven, "may not be"),
+    };
+    let record = &mut ledger.record;
+    let bare = HealthReport::bare(verdict.version, interval, login);
+    let report = HealthReport { is_stretched: true, problem: verdict.reason, ..bare };
+    let before = record.check_in.replace((cx.wall, report));
+    record.heard_at = cx.wall;
+    record.last_seen = record.last_seen.max(verdict.last_seen);
+    if before.is_none_or(|(_, before)| before.login != login) {
+        ledger.note(cx.wall, format!("its hub says that it {word} rescuable"));
+    }
 }
 
 /// If the record was restored from a backup, clears the maintenance and failed-rescue alarms that
@@ -73,6 +119,7 @@ fn summary(report: &HealthReport) -> String {
         report.services.iter().filter(|(_, state)| !matches!(state.as_str(), "running" | "done"));
     text.extend(unready.map(|(name, state)| format!("; {name} is {state}")));
     text.extend(report.problem.iter().map(|problem| format!("; {problem}")));
+    text.extend(report.heartbeat_problem.iter().map(|why| format!("; it has no heartbeat: {why}")));
     let Fallbacks { kit, initramfs } = &report.fallbacks;
     text.extend(kit.problem().map(|why| format!("; its rescue kit is not current: {why}")));
     text.extend(initramfs.problem().map(|why| format!("; its initramfs is not current: {why}")));

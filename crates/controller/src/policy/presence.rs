@@ -15,13 +15,15 @@ use vsup_policy::context::Context;
 
 use super::ledger::{Ledger, Timing};
 use super::old_key_alarm;
+use super::pulses::Pulse;
 use super::record::{INTERVALS, Latest};
 use super::signs::Caller;
+use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
 
 /// Extra time before a check-in counts as missed, to allow for how long the check-in itself takes.
 /// It matters when the check-in interval is short.
-const GRACE: Duration = Duration::from_secs(3);
+pub const GRACE: Duration = Duration::from_secs(3);
 const CUT_OFF_AFTER: Duration = Duration::from_secs(300);
 const DUPLICATE_FOR: Duration = Duration::from_secs(600);
 /// The alarm about a withdrawn key ends once nobody has called with the key for this long, or for
@@ -29,7 +31,7 @@ const DUPLICATE_FOR: Duration = Duration::from_secs(600);
 const OLD_KEY_QUIET: Duration = Duration::from_secs(600);
 /// How far in the future a stored time may be. A time further ahead is taken to have been stored
 /// before the clock was set back.
-const MAX_SKEW: Duration = Duration::from_secs(30);
+pub const MAX_SKEW: Duration = Duration::from_secs(30);
 const REMEMBERED_BOXES: usize = 8;
 /// The least number of branches that must fall silent together to get one shared alarm in place of
 /// one each. If 1% of the branches that check in is more, that number applies.
@@ -46,6 +48,11 @@ pub struct Presence {
     /// The check-in interval in the config. If there is none, no branch is reported as silent.
     #[serde(skip)]
     interval: Option<Duration>,
+    #[serde(skip)]
+    heartbeat: Option<Duration>,
+    /// Since when the beats that the other members take have been arriving here too.
+    #[serde(default)]
+    hearing_all_since: Moment,
     /// Since when the controller has been able to receive branches' calls without a break. Silence
     /// is timed from no earlier than this, so the controller's downtime raises no alarms.
     listening_since: Moment,
@@ -71,6 +78,13 @@ pub struct Finding {
     /// they last heard from it.
     pub is_missed: bool,
     pub is_withheld: bool,
+    pub has_heartbeat: bool,
+}
+
+/// Whether these findings could make or keep a shared alarm, which depends on the fleet's size.
+pub fn may_be_many<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> bool {
+    findings.clone().any(|finding| finding.silence.is_some() || finding.is_withheld)
+        && findings.filter(|finding| finding.lateness != Lateness::None).count() >= MANY
 }
 
 /// What a review of the whole fleet has decided about the shared alarm for many silent branches.
@@ -174,9 +188,11 @@ fn raise_once(cx: &mut Context, ledger: &mut Ledger, alarm: Alarm, reason: &str)
 }
 
 impl Presence {
-    pub fn new(now: Moment, interval: Option<Interval>) -> Self {
+    pub fn new(now: Moment, config: &ControllerConfig) -> Self {
         Self {
-            interval: interval.map(|interval| interval.0),
+            interval: config.check_in.map(|interval| interval.0),
+            heartbeat: config.heartbeat.map(|interval| interval.0),
+            hearing_all_since: now,
             listening_since: now,
             last_review: now,
             last_review_wall: None,
@@ -186,14 +202,25 @@ impl Presence {
     }
 
     /// Takes over the silence timers of the process that ran before a reload, but keeps the present
-    /// check-in interval.
+    /// intervals.
     pub fn after(self, earlier: Self) -> Self {
-        Self { interval: self.interval, ..earlier }
+        Self { interval: self.interval, heartbeat: self.heartbeat, ..earlier }
     }
 
     /// The time between two reviews of the fleet for silent branches.
     pub fn period(&self) -> Duration {
-        self.interval.map_or(Duration::MAX, |interval| interval / 4).min(Duration::from_secs(5))
+        let shortest = self.heartbeat.or(self.interval);
+        shortest.map_or(Duration::MAX, |interval| interval / 4).min(Duration::from_secs(5))
+    }
+
+    /// Times the silence of the branches that beat from `now`, because some beats may be unknown.
+    pub fn restart_beat_timers(&mut self, now: Moment) {
+        self.hearing_all_since = now;
+    }
+
+    /// Whether it is too early for any branch to have missed a beat.
+    pub fn has_just_begun(&self, now: Moment) -> bool {
+        now.since(self.hearing_all_since.max(self.listening_since)) <= GRACE
     }
 
     /// Times every branch's silence from `now`. Call this after a period in which the controller
@@ -224,8 +251,8 @@ impl Presence {
         earliest..now.wall + MAX_SKEW
     }
 
-    /// Records the end of a review, so that `begin` does not mistake a slow review for a pause in
-    /// which the controller could hear no branch.
+    /// Records the end of a review and of the rest after it, so that `begin` does not mistake a
+    /// slow review for a pause in which the controller could hear no branch.
     pub fn end(&mut self, now: Now) {
         self.last_review = now.at;
         self.last_review_wall = Some(now.wall);
@@ -239,6 +266,7 @@ impl Presence {
         cx: &mut Context,
         ledger: &mut Ledger,
         is_connected: bool,
+        pulse: Option<Pulse>,
     ) -> Finding {
         let now = cx.now;
         let wall = cx.wall;
@@ -248,13 +276,33 @@ impl Presence {
         if ledger.subject.expected.is_none() {
             return Finding::default();
         }
+        // A pulse from before a box was replaced says nothing of the new one.
+        let pulse = pulse.filter(|_| ledger.record.check_in.is_some());
+        let heard = pulse.filter(|pulse| pulse.is_heard());
+        if heard.is_some_and(|pulse| pulse.is_beat() && !pulse.is_overdue(now)) {
+            ledger.record.dismissed.remove(&Alarm::Silent);
+            ledger.clear_one(cx, Alarm::Silent, "it has been heard from");
+        }
         let since = |last: WallTime| {
             if last > wall + MAX_SKEW { listened } else { wall.since(last).min(listened) }
         };
         let record = &ledger.record;
         let reported = record.check_in.as_ref().map(|(_, report)| report.interval.0);
-        let interval = reported.zip(self.interval).map(|(reported, own)| reported.max(own));
-        let quiet_for = since(record.heard_at);
+        let check_in = reported.zip(self.interval).map(|(reported, own)| reported.max(own));
+        let promised = record.heartbeat().filter(|_| check_in.is_some());
+        let interval = promised.map(|every| heard.map_or(every.0, Pulse::every)).or(check_in);
+        let mut quiet_for = since(record.heard_at);
+        if let Some(pulse) = heard {
+            quiet_for = quiet_for.min(now.since(pulse.at));
+        }
+        if promised.is_some() {
+            let expected_since = pulse.map_or(now, |pulse| pulse.at).max(self.hearing_all_since);
+            quiet_for = quiet_for.min(now.since(expected_since));
+        }
+        let beats = record.check_in.as_ref().is_some_and(|(_, report)| {
+            promised.is_some()
+                && (report.heartbeat_problem.is_none() || heard.is_some_and(Pulse::is_beat))
+        });
         let has_missed =
             |count: u32| interval.is_some_and(|interval| quiet_for > interval * count + GRACE);
         let in_maintenance = record.raised(Alarm::Maintenance).is_some();
@@ -271,13 +319,15 @@ impl Presence {
                 None => Lateness::None,
             },
             silence: (silence.is_none() && is_expected && has_missed(INTERVALS)).then(|| {
-                format!("it has missed {INTERVALS} check-ins, due every {}", brief(interval))
+                let signs = if beats { "heartbeats" } else { "check-ins" };
+                format!("it has missed {INTERVALS} {signs}, due every {}", brief(interval))
             }),
             is_missed: has_missed(1)
                 || silence.is_some()
                 || (in_maintenance && !is_connected)
                 || record.wrong_key_at.is_some(),
             is_withheld: silence.is_some_and(|latest| latest.is_withheld),
+            has_heartbeat: promised.is_some(),
         };
 
         if in_maintenance && is_connected {
@@ -287,7 +337,7 @@ impl Presence {
             && !self.connected_at.contains_key(&ledger.subject.id);
         let is_locked_out = record.wrong_key_at.is_some() && has_missed(1);
         let is_one_box = since(record.box_returned_at.unwrap_or_default())
-            > DUPLICATE_FOR.max(interval * INTERVALS);
+            > DUPLICATE_FOR.max(check_in.unwrap_or_default() * INTERVALS);
         let awaits_new_box = self.interval.is_some() && record.check_in.is_none();
         if !is_watched && !awaits_new_box {
             ledger.clear_one(cx, Alarm::Silent, "it has been heard from");
@@ -332,7 +382,7 @@ impl Presence {
         // When few branches are still late, wait one more check-in interval before ending the
         // shared alarm. After an outage, the last branches need that long to check in again.
         self.few_since = (late < many).then(|| self.few_since.unwrap_or(now));
-        let longest_wait = self.interval.unwrap_or_default() + GRACE;
+        let longest_wait = self.heartbeat.or(self.interval).unwrap_or_default() + GRACE;
         let has_waited = self.few_since.is_some_and(|at| now.since(at) > longest_wait);
         Conclusion {
             are_together,

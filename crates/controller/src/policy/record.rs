@@ -39,6 +39,8 @@ pub struct BranchRecord {
     /// An operator's request that the branch open a tunnel. It is kept until a check-in confirms
     /// that the branch has received it.
     pub summons: Option<Summons>,
+    /// When the last summons that was sent to the branch ends.
+    pub summoned_until: Option<WallTime>,
     /// The alarms that the controller raised and an operator then cleared. They stay suppressed
     /// until the branch next opens a tunnel or sends a request.
     pub dismissed: BTreeSet<Alarm>,
@@ -164,6 +166,11 @@ impl BranchRecord {
         }
         self.series.drain(..self.series.len().saturating_sub(MAX_SERIES));
         self.check_in.replace((now, report)).map(|(_, before)| before)
+    }
+
+    /// The interval that the last check-in has promised for the beats.
+    pub fn heartbeat(&self) -> Option<Interval> {
+        self.check_in.as_ref()?.1.heartbeat
     }
 
     pub fn newest(&self) -> Option<&AlarmEvent> {

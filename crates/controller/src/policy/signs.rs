@@ -4,7 +4,8 @@
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Posted};
 use vsup_model::check_in::{CheckIn, Summons};
-use vsup_model::route::Carrier;
+use vsup_model::hub::Verdicts;
+use vsup_model::route::{Carrier, Step};
 use vsup_model::time::{Interval, WallTime};
 use vsup_policy::context::Context;
 
@@ -38,6 +39,12 @@ pub enum Sign {
     HeardByPeer {
         at: WallTime,
     },
+    /// A beat has said that the branch gets no tunnel.
+    CannotCall {
+        step: Step,
+    },
+    /// A hub has said whether its branches are rescuable.
+    Verdicts(Verdicts),
 }
 
 /// Identifies the sender of a request, so that two boxes that use one identity can be detected.
@@ -83,6 +90,8 @@ impl Sign {
             Self::Connected { .. } => "connected",
             Self::WrongKey => "wrong key",
             Self::HeardByPeer { .. } => "heard by a peer",
+            Self::CannotCall { .. } => "cannot call",
+            Self::Verdicts(_) => "verdicts",
         }
     }
 }
@@ -122,6 +131,8 @@ pub fn take(
             presence::saw_tunnel(cx, ledger, timing);
         }
         Sign::WrongKey => presence::saw_wrong_key(cx, ledger, interval, timing),
+        Sign::CannotCall { step } => check_in::cannot_call(cx, ledger, *step, timing),
+        Sign::Verdicts(_) => {}
         Sign::HeardByPeer { at } => {
             let reported = ledger.record.check_in.as_ref().map(|(_, report)| report.interval);
             let longest = reported.max(interval).map(|interval| interval.0 * INTERVALS);

@@ -116,7 +116,11 @@ impl Change<'_> {
             old_address.to_string(),
             config.own.address.to_string(),
             " that no check-in can tell of it",
-            &move |branch, _| !still_answers && (branch.hub || !check_ins_tell),
+            &move |branch, record| {
+                // A hub of an earlier release does not check in.
+                let is_deaf = branch.hub && record.is_none_or(|record| record.check_in.is_none());
+                !still_answers && (is_deaf || !check_ins_tell)
+            },
         );
         let enrolled = enrolment.branches().len();
         if *old_address != config.own.address && enrolled > 0 {

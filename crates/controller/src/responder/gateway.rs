@@ -1,7 +1,7 @@
 //! The state that the controller's tasks around charon share, and the methods by which they record
 //! the tunnels and refused calls that charon reports.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -18,10 +18,12 @@ use vsup_model::time::Moment;
 use vsup_rescue::wan::netlink::Netlink;
 
 use super::tls;
+use crate::beats::Beats;
 use crate::config::ControllerConfig;
 use crate::enrolment::Branch;
 use crate::link::Link;
 use crate::now;
+use crate::policy::load::Load;
 use crate::policy::signs::Sign;
 use crate::roster::Roster;
 use crate::store::arrivals::Content;
@@ -41,6 +43,10 @@ pub struct Gateway {
     pub stopping: watch::Sender<bool>,
     pub roster: Rc<Roster>,
     pub link: Link,
+    pub load: RefCell<Load>,
+    pub beats: Beats,
+    /// Whether charon runs and has its settings.
+    pub takes_tunnels: Cell<bool>,
     pub(super) tls_callers: tls::Callers,
     /// When a refused call was last noted, for each identity that a branch has or has had.
     refused_at: RefCell<HashMap<String, Moment>>,
@@ -57,6 +63,9 @@ impl Gateway {
             stopping: watch::Sender::new(false),
             roster,
             link,
+            load: RefCell::default(),
+            beats: Beats::new(),
+            takes_tunnels: Cell::new(false),
             tls_callers: tls::Callers::default(),
             refused_at: RefCell::default(),
         })
@@ -67,10 +76,10 @@ impl Gateway {
     }
 
     pub(super) fn saw_tunnel(&self, name: &str) {
-        if let Some(branch) = self.roster.branches.borrow().enrolment().get(name) {
+        if let Some(branch) = self.roster.branches.borrow().named(name) {
             let carrier =
-                self.tunnel_of(branch, &HashMap::new()).and_then(|(_, tunnel)| tunnel.carrier);
-            self.link.note(Content::sign(branch, Sign::Connected { carrier }));
+                self.tunnel_of(&branch, &HashMap::new()).and_then(|(_, tunnel)| tunnel.carrier);
+            self.link.note(Content::sign(&branch, Sign::Connected { carrier }));
         }
         self.roster.connects.send_replace(());
     }
@@ -82,7 +91,7 @@ impl Gateway {
         let branches = self.roster.branches.borrow();
         for id in moved {
             self.link
-                .note_tunnel(id, branches.get(id).and_then(|branch| self.tunnel_of(branch, ages)));
+                .note_tunnel(id, branches.get(id).and_then(|branch| self.tunnel_of(&branch, ages)));
         }
     }
 

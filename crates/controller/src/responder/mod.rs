@@ -99,6 +99,7 @@ impl Responder {
         let serving = async {
             loop {
                 let Err(error) = self.run().await;
+                gateway.takes_tunnels.set(false);
                 gateway.warnings.set(RESPONDER, Some(format!("no branch can connect: {error:#}")));
                 gateway.roster.branches.borrow_mut().forget_tunnels();
                 gateway.report_tunnels(&Default::default());
@@ -153,9 +154,10 @@ impl Responder {
         self.fence.raise().await;
         if self.charon.is_none() {
             let config = &self.gateway.config;
+            let fleet = self.gateway.roster.branches.borrow().ids().len();
             let dir = ConfigDir::prepare(
                 &config.dirs.run,
-                &profile(),
+                &profile(fleet),
                 EspIn::choose(config.tunnel.esp, None).await,
             )?;
             let charon = Charon::spawn(
@@ -199,7 +201,8 @@ fn ensure_ports_are_free() -> Result<()> {
     Ok(())
 }
 
-fn profile() -> Profile {
+/// charon's settings for a fleet of this size.
+fn profile(fleet: usize) -> Profile {
     // Make charon's routing rule skip packets with this firewall mark. charon can then find its
     // route to a branch with one lookup, instead of listing all routes.
     let netlink = Section::default().with("fwmark", format!("!{:#x}", 0x7500_0000 | TABLE.id));
@@ -210,9 +213,15 @@ fn profile() -> Profile {
     // lease, answer DPD and answer vsup. Four critical threads are always busy, and with userspace
     // ESP so are four medium threads.
     let reserved = Section::default().with("critical", "6").with("high", "1").with("medium", "5");
+    // strongSwan advises 5 to 20 tunnels for each row of its table.
+    let rows = (fleet / 16).next_power_of_two().max(1024);
+    // Beyond these, charon ignores new callers, and so finishes the handshakes that it has begun.
+    let half_open = (fleet / 100).clamp(2000, 10_000);
     let tuning = Section::default()
-        .with("ikesa_table_size", "1024")
-        .with("ikesa_table_segments", "16")
+        .with("ikesa_table_size", rows.to_string())
+        .with("ikesa_table_segments", (rows / 64).min(256).to_string())
+        .with("init_limit_half_open", half_open.to_string())
+        .with("init_limit_job_load", half_open.to_string())
         // Set charon's flood limits high: after an outage many branches call at once, some of them
         // from one address behind a carrier's NAT.
         .with("block_threshold", "500")

@@ -205,6 +205,7 @@ impl Session {
                 Action::Confirm(serial) => {
                     self.gateway.roster.loaded.send_replace(serial);
                     self.gateway.warnings.set(RESPONDER, None);
+                    self.gateway.takes_tunnels.set(true);
                 }
                 Action::Connected(name) => self.gateway.saw_tunnel(&name),
                 Action::JoinerConnected => self.gateway.roster.connects.send_replace(()),

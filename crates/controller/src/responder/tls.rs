@@ -1,5 +1,5 @@
 //! The controller's TLS listener: receives IKE and ESP in TLS streams, and hands them to charon as
-//! UDP.
+//! UDP. It also answers the beats that come in such a stream.
 //!
 //! Each caller appears to charon as a host behind a TUN device. Loopback would not do: the kernel
 //! exempts it from IPsec policies, so one branch could spoof another's address.
@@ -23,6 +23,7 @@ use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsAcceptor;
 use vsup_host::sys::fd;
+use vsup_model::heartbeat::Handle;
 use vsup_model::text::fingerprint;
 use vsup_rescue::ipsec::carrier::NAT_T_PORT;
 use vsup_rescue::ipsec::stream::Framed;
@@ -30,6 +31,7 @@ use vsup_rescue::net::tls;
 use vsup_rescue::wan::frames;
 
 use super::Gateway;
+use crate::beats;
 
 const DEVICE: &str = "vsup-tls";
 /// The network of the synthetic addresses under which charon sees TLS callers. It lies in a
@@ -215,9 +217,11 @@ impl Server {
         loop {
             tokio::select! {
                 packet = stream.receive() => {
-                    let packet = frames::udp(stand_in, CHARON, &packet?);
+                    let packet = packet?;
                     count = count.saturating_add(1);
-                    if let Some(packet) = packet.filter(|_| count <= HANDSHAKE_PACKETS || self.has_tunnel(stand_in)) {
+                    if Handle::of(&packet).is_some() && count <= HANDSHAKE_PACKETS {
+                        beats::answer(&self.gateway, &packet, "tls").inspect(|answer| stream.send(answer));
+                    } else if let Some(packet) = frames::udp(stand_in, CHARON, &packet).filter(|_| count <= HANDSHAKE_PACKETS || self.has_tunnel(stand_in)) {
                         let _ = nix::unistd::write(self.device.get_ref(), &packet);
                     }
                     // Yield now and then, since a caller with many frames already decrypted would

@@ -5,7 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use vsup_model::alarm::AlarmEvent;
+use vsup_model::alarm::Posted;
+use vsup_model::hub::Verdicts;
 use vsup_model::time::{Moment, Now, WallTime};
 use vsup_policy::context::Context;
 
@@ -19,7 +20,7 @@ use crate::enrolment::audit::AuditEntry;
 use crate::enrolment::{Branch, BranchId};
 use crate::policy::ledger::{Ledger, Timing};
 use crate::policy::signs::{Outcome, Refusal, Sign};
-use crate::policy::{old_key_alarm, signs};
+use crate::policy::{check_in, old_key_alarm, signs};
 
 const MAX_BRANCHES_OF_A_HUB: usize = 200_000;
 
@@ -136,9 +137,20 @@ impl Batch<'_> {
                     return Ok(Outcome::refused(Refusal::NotEnrolled));
                 };
                 let outcome = signs::take(cx, ledger, sign, self.config.check_in, self.timing);
-                let Sign::Relayed { posted, .. } = &**sign else { return Ok(outcome) };
+                if let Sign::Verdicts(verdicts) = &**sign {
+                    self.take_verdicts(cx, *branch, verdicts)?;
+                }
+                let Sign::Relayed { posted: posted @ Posted { event, .. }, .. } = &**sign else {
+                    return Ok(outcome);
+                };
+                let row = BranchRow::relayed(
+                    *branch,
+                    (&event.branch, &event.chassis_id),
+                    event.management_ip,
+                    &event.labels,
+                );
                 let timing = self.timing;
-                return Ok(match self.relayed(*branch, &posted.event)? {
+                return Ok(match self.relayed(*branch, row)? {
                     Ok(ledger) => signs::take_event(cx, ledger, posted.clone(), timing),
                     Err(refusal) => Outcome::refused(refusal),
                 });
@@ -161,19 +173,30 @@ impl Batch<'_> {
         Ok(Outcome::default())
     }
 
-    /// Returns the alarm state (ledger) of the branch that `event` is about, which is a branch
-    /// whose alarms `hub` relays. First creates or updates that branch's row from the event.
-    /// Refuses if another branch has the name, or if the hub has too many branches.
-    fn relayed(
+    fn take_verdicts(
         &mut self,
+        cx: &mut Context,
         hub: BranchId,
-        event: &AlarmEvent,
-    ) -> Result<Result<&mut Ledger, Refusal>> {
+        verdicts: &Verdicts,
+    ) -> Result<()> {
+        let is_late = self.timing == Timing::Late;
+        for verdict in &verdicts.branches {
+            let names = (&*verdict.branch, &*verdict.chassis_id);
+            let row = BranchRow::relayed(hub, names, verdict.management_ip, &verdict.labels);
+            if let Ok(ledger) = self.relayed(hub, row)?
+                && !(is_late && ledger.record.heard_at > cx.wall)
+            {
+                check_in::take_verdict(cx, ledger, verdict.clone(), verdicts.interval);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the alarm state (ledger) of a branch that `hub` relays for. First creates or updates
+    /// that branch's row. Refuses if another branch has the name, or if the hub has too many
+    /// branches.
+    fn relayed(&mut self, hub: BranchId, row: BranchRow) -> Result<Result<&mut Ledger, Refusal>> {
         let tx = self.tx;
-        let mut row = BranchRow::unenrolled(Some(hub), &event.branch);
-        row.chassis_id.clone_from(&event.chassis_id);
-        row.management_ip = event.management_ip;
-        row.labels.clone_from(&event.labels);
         let id = row.id;
         let rival = "name_key = $1 AND is_listed AND id <> $3 AND (kind = 'enrolled' OR name = $2)";
         if !branches::ids(tx, rival, (row.name.to_lowercase(), &row.name, id))?.is_empty() {

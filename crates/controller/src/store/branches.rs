@@ -65,7 +65,14 @@ struct Written<'a> {
     revision: i64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
+struct StoredLabel {
+    branch_id: BranchId,
+    name: LabelName,
+    value: String,
+}
+
+#[derive(Serialize)]
 struct LabelRow {
     branch_id: BranchId,
     name: LabelName,
@@ -85,14 +92,40 @@ struct OldKeyRow {
 /// Loads the branches with these ids, in the order of the ids. An unknown id is skipped.
 pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<BranchRow>> {
     let select = format!("SELECT {COLUMNS} FROM branches WHERE id = $1");
-    let mut rows: Vec<BranchRow> = tx.select_each(&select, ids)?;
+    let rows = tx.select_each(&select, ids)?;
+    let labels =
+        tx.select_each("SELECT branch_id, name, value FROM labels WHERE branch_id = $1", ids)?;
+    let old_keys = "SELECT * FROM old_keys WHERE branch_id = $1 ORDER BY place";
+    completed(tx, rows, labels, tx.select_each(old_keys, ids)?)
+}
+
+/// Hands every branch to `take`, a page at a time.
+pub fn for_each_page(tx: &Tx, mut take: impl FnMut(Vec<BranchRow>)) -> Result<()> {
+    let select = format!("SELECT {COLUMNS} FROM branches WHERE id > $1 ORDER BY id LIMIT 1000");
+    let of_page = "WHERE branch_id > $1 AND branch_id <= $2";
+    let mut after = BranchId::from_bytes(i64::MIN.to_be_bytes());
+    loop {
+        let rows: Vec<BranchRow> = tx.select(&select, after)?;
+        let Some(last) = rows.last().map(|row| row.id) else { return Ok(()) };
+        let range = (std::mem::replace(&mut after, last), last);
+        let labels = format!("SELECT branch_id, name, value FROM labels {of_page}");
+        let old_keys = format!("SELECT * FROM old_keys {of_page} ORDER BY place");
+        take(completed(tx, rows, tx.select(&labels, range)?, tx.select(&old_keys, range)?)?);
+    }
+}
+
+fn completed(
+    tx: &Tx,
+    mut rows: Vec<BranchRow>,
+    labels: Vec<StoredLabel>,
+    old_keys: Vec<OldKeyRow>,
+) -> Result<Vec<BranchRow>> {
     let mut by_id: HashMap<_, _> = rows.iter_mut().map(|row| (row.id, row)).collect();
-    for label in tx.select_each::<LabelRow>("SELECT * FROM labels WHERE branch_id = $1", ids)? {
+    for label in labels {
         let row = by_id.get_mut(&label.branch_id).ok_or(Damaged)?;
         row.labels.insert(label.name, label.value);
     }
-    let old_keys = "SELECT * FROM old_keys WHERE branch_id = $1 ORDER BY place";
-    for old in tx.select_each::<OldKeyRow>(old_keys, ids)? {
+    for old in old_keys {
         by_id.get_mut(&old.branch_id).ok_or(Damaged)?.old_keys.push(old.key);
     }
     let is_altered = |row: &BranchRow| row.kind == Kind::Enrolled && row.checksum != row.hash();
@@ -159,7 +192,7 @@ pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
 
 /// Computes each label's `value_key`, for the migration that adds the column.
 pub fn fill_label_keys(tx: &Tx) -> Result<()> {
-    let labels: Vec<LabelRow> = tx.select("SELECT * FROM labels", ())?;
+    let labels: Vec<StoredLabel> = tx.select("SELECT * FROM labels", ())?;
     let keys = labels.iter().map(|label| (label.branch_id, &label.name, folded(&label.value)));
     tx.execute_each("UPDATE labels SET value_key = $3 WHERE branch_id = $1 AND name = $2", keys)
 }
@@ -183,6 +216,16 @@ impl BranchRow {
             name: name.to_owned(),
             ..Self::default()
         }
+    }
+
+    pub fn relayed(
+        hub: BranchId,
+        (name, chassis_id): (&str, &str),
+        management_ip: Option<IpAddr>,
+        labels: &Labels,
+    ) -> Self {
+        let named = Self::unenrolled(Some(hub), name);
+        Self { chassis_id: chassis_id.into(), management_ip, labels: labels.clone(), ..named }
     }
 
     pub fn into_enrolled(self) -> Result<Enrolled> {

@@ -22,6 +22,7 @@ const SMALL: [&str; 5] = ["fleet", "members", "tokens", "join_keys", "moved_stor
 /// The tables whose rows are added and deleted but never changed. A new row always gets a higher
 /// id, so the cache can find the new rows by id.
 const GROWING: [&str; 2] = ["audit", "deliveries"];
+const LONG_QUEUE: usize = 200;
 
 /// The error for a database that has lost changes which this controller has already seen. The cache
 /// may hold the only copy of those changes, so it must not be updated from that database.
@@ -65,25 +66,34 @@ pub fn update(from: &Tx, cache: &Tx) -> Result<()> {
     }
     SMALL.into_iter().try_for_each(|table| from.copy(table, "TRUE", cache))?;
     from.copy("revisions", "revision = (SELECT revision FROM fleet)", cache)?;
-    GROWING.into_iter().try_for_each(|table| follow(table, from, cache))
+    let oldest: Option<i64> = from.one("SELECT min(id) FROM audit", ())?;
+    cache.execute("DELETE FROM audit WHERE id < $1", oldest.unwrap_or(i64::MAX))?;
+    let last_of =
+        |table| cache.one::<i64>(&format!("SELECT coalesce(max(id), 0) FROM {table}"), ());
+    let last_delivery = last_of("deliveries")?;
+    drop_delivered(from, cache, last_delivery)?;
+    from.copy("audit", &format!("id > {}", last_of("audit")?), cache)?;
+    from.copy("deliveries", &format!("id > {last_delivery}"), cache)
 }
 
-/// Updates the cache's copy of `table`, whose rows never change: removes the rows that the database
-/// has deleted, and copies the rows that it has added.
-fn follow(table: &str, from: &Tx, cache: &Tx) -> Result<()> {
-    let last: i64 = cache.one(&format!("SELECT coalesce(max(id), 0) FROM {table}"), ())?;
-    let first: Option<i64> = from.one(&format!("SELECT min(id) FROM {table}"), ())?;
-    cache.execute(&format!("DELETE FROM {table} WHERE id < $1"), first.unwrap_or(i64::MAX))?;
-    // The audit log loses only its oldest rows, which the statement above has handled. But a row of
-    // `deliveries` is deleted whenever its consumer accepts the event, so rows can be missing
-    // anywhere. If the row counts differ, compare the ids.
-    let count = format!("SELECT count(*) FROM {table} WHERE id <= $1");
-    if table == "deliveries" && from.one::<i64>(&count, last)? != cache.one::<i64>(&count, last)? {
-        let ids = format!("SELECT id FROM {table} WHERE id <= $1 ORDER BY id");
-        let kept: Vec<i64> = from.select(&ids, last)?;
-        let cached = cache.select::<i64>(&ids, last)?.into_iter();
+/// Removes the events up to the id `last` that have left their queues in the database. A long queue
+/// whose first events are all still there belongs to a consumer that is down, and is not read.
+fn drop_delivered(from: &Tx, cache: &Tx, last: i64) -> Result<()> {
+    let next = "SELECT min(consumer) FROM deliveries WHERE consumer > $1";
+    let first_ids =
+        "SELECT id FROM deliveries WHERE consumer = $1 AND id <= $2 ORDER BY id LIMIT $3";
+    let mut consumer = String::new();
+    while let Some(following) = cache.one::<Option<String>>(next, &consumer)? {
+        consumer = following;
+        let ids = |tx: &Tx, most: usize| tx.select::<i64>(first_ids, (&consumer, last, most));
+        let head = ids(cache, LONG_QUEUE)?;
+        if head.len() == LONG_QUEUE && head == ids(from, LONG_QUEUE)? {
+            continue;
+        }
+        let kept = ids(from, u32::MAX as usize)?;
+        let cached = ids(cache, u32::MAX as usize)?.into_iter();
         let gone = cached.filter(|id| kept.binary_search(id).is_err());
-        cache.execute_each(&format!("DELETE FROM {table} WHERE id = $1"), gone)?;
+        cache.execute_each("DELETE FROM deliveries WHERE id = $1", gone)?;
     }
-    from.copy(table, &format!("id > {last}"), cache)
+    Ok(())
 }

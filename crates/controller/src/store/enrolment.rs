@@ -8,7 +8,6 @@ use anyhow::{Result, bail};
 use serde::Deserialize;
 
 use super::branches::{BranchRow, Enrolled};
-use super::fleet::Position;
 use super::sql::Tx;
 use super::{audit, branches, fleet, ledgers, members, schema};
 use crate::config::ControllerConfig;
@@ -28,17 +27,6 @@ pub enum Subset<'a> {
     /// Load only the branches that have one of these names or this chassis id, and the branches
     /// that hold an address or identity which a branch with one of these names could be given.
     Only(&'a [&'a str], Option<&'a str>),
-}
-
-/// The enrolled branches that have changed since the revision of the database that the reader last
-/// saw.
-pub struct Delta {
-    pub position: Position,
-    /// Whether `branches` lists every branch, not only the changed ones. If so, the reader must
-    /// forget any branch that is not in the list.
-    pub is_whole: bool,
-    pub branches: Vec<Enrolled>,
-    pub common: Common,
 }
 
 #[derive(Deserialize)]
@@ -76,14 +64,6 @@ pub fn whole_if_any(tx: &Tx) -> Result<Enrolment> {
         schema::FIRST_VERSION.. => whole(tx),
         _ => bail!("the database has yet to be upgraded"),
     }
-}
-
-pub fn since(tx: &Tx, seen: Option<Position>) -> Result<Delta> {
-    let is_whole = !seen.map_or(Ok(false), |seen| fleet::has_had(tx, seen))?;
-    let after = seen.filter(|_| !is_whole).map_or(-1, |seen| seen.revision);
-    let changed = "revision > $1 AND enrolled_revision > $1 AND kind = 'enrolled'";
-    let branches = load(tx, &branches::ids(tx, changed, after)?)?;
-    Ok(Delta { position: fleet::head(tx)?, is_whole, branches, common: common(tx)? })
 }
 
 /// Runs `change` on the branches in `subset`, and stores the result with audit entries that name

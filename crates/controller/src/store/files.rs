@@ -62,6 +62,8 @@ fn draft(path: &Path, fill: impl FnOnce(&Tx) -> Result<()>) -> Result<Draft> {
     Draft::make(atomic::with_suffix(path, ".new"), |draft| {
         remove_journals(draft)?;
         atomic::create(draft)?;
+        // With SQLite's usual 2 MB, the indexes of a large fleet would be written again and again.
+        let fill = |tx: &Tx| tx.script("PRAGMA cache_size = -131072").and_then(|()| fill(tx));
         let filled = Database::file(draft, Journal::Rollback)?.write(fill);
         remove_journals(draft)?;
         filled

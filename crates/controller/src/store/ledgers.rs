@@ -22,12 +22,21 @@ use crate::policy::record::{Ack, BranchRecord, Latest};
 
 /// How many branches' ledgers (alarms and last check-in) are loaded into memory at a time.
 pub const PAGE: usize = 500;
+const ONLY_CHECKS_IN: &str = "checked_in_at IS NOT NULL AND heartbeat_seconds IS NULL";
+const BEATS: &str = "heartbeat_seconds IS NOT NULL";
+
+#[derive(Deserialize)]
+pub struct Beating {
+    pub branch_id: BranchId,
+    pub heartbeat_seconds: u64,
+}
 
 #[derive(Serialize, Deserialize)]
 struct StatusRow {
     branch_id: BranchId,
     checked_in_at: Option<WallTime>,
     report: Option<HealthReport>,
+    heartbeat_seconds: Option<u64>,
     #[serde(flatten)]
     record: BranchRecord,
 }
@@ -95,7 +104,9 @@ pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Res
     ledgers.retain(Ledger::has_changed);
     let statuses = ledgers.iter().map(|Ledger { subject, record, .. }| {
         let (checked_in_at, report) = record.check_in.clone().unzip();
-        StatusRow { branch_id: subject.id, checked_in_at, report, record: record.clone() }
+        let heartbeat_seconds = record.heartbeat().map(|every| every.0.as_secs());
+        let record = record.clone();
+        StatusRow { branch_id: subject.id, checked_in_at, report, heartbeat_seconds, record }
     });
     tx.upsert("statuses", "branch_id", statuses)?;
     let alarms = ledgers.iter().flat_map(|ledger| {
@@ -128,19 +139,30 @@ pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Res
 }
 
 /// Returns the branches that the periodic review of the fleet must look at: those with a raised
-/// alarm, those that have called with a wrong or old key, and those that have checked in before but
-/// were last heard at a time outside `recent`.
+/// alarm, those that have called with a wrong or old key, and those that check in with no heartbeat
+/// but were last heard at a time outside `recent`.
 pub fn to_review(tx: &Tx, recent: std::ops::Range<WallTime>) -> Result<Vec<BranchId>> {
-    let select = "SELECT branch_id FROM alarms WHERE is_raised
+    let select = format!(
+        "SELECT branch_id FROM alarms WHERE is_raised
         UNION SELECT branch_id FROM statuses
             WHERE wrong_key_at IS NOT NULL OR old_key_calls IS NOT NULL
-        UNION SELECT branch_id FROM statuses WHERE checked_in_at IS NOT NULL AND heard_at < $1
-        UNION SELECT branch_id FROM statuses WHERE checked_in_at IS NOT NULL AND heard_at > $2";
-    tx.select(select, (recent.start, recent.end))
+        UNION SELECT branch_id FROM statuses WHERE {ONLY_CHECKS_IN} AND heard_at < $1
+        UNION SELECT branch_id FROM statuses WHERE {ONLY_CHECKS_IN} AND heard_at > $2"
+    );
+    tx.select(&select, (recent.start, recent.end))
 }
 
 pub fn count_checking_in(tx: &Tx) -> Result<usize> {
-    tx.one("SELECT count(*) FROM statuses WHERE checked_in_at IS NOT NULL", ())
+    let count = |condition| {
+        tx.one::<usize>(&format!("SELECT count(*) FROM statuses WHERE {condition}"), ())
+    };
+    Ok(count(ONLY_CHECKS_IN)? + count(BEATS)?)
+}
+
+/// Hands `take` the branches that have promised a heartbeat, a page at a time.
+pub fn for_each_beating(tx: &Tx, mut take: impl FnMut(Vec<Beating>)) -> Result<()> {
+    let select = format!("SELECT branch_id, heartbeat_seconds FROM statuses WHERE {BEATS}");
+    tx.pages(&select, (), |rows| rows.parse().map(&mut take))
 }
 
 fn subject(row: BranchRow, hubs: &[BranchRow]) -> Subject {

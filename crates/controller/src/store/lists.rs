@@ -1,5 +1,7 @@
 //! The queries behind every list of branches: the command's, the API's and the console's.
 
+use std::sync::{Arc, Mutex};
+
 use anyhow::Result;
 use serde::Deserialize;
 use vsup_model::alarm::{Alarm, AlarmEvent};
@@ -9,7 +11,9 @@ use vsup_model::time::{Interval, WallTime};
 use super::scope::{Scope, has_label};
 use super::sql::{Bindings, Tx};
 use super::summary::{URGENCY_BLOCKED, URGENCY_NONE, version_key};
+use super::tallies::Tallies;
 use crate::enrolment::BranchId;
+use crate::policy::pulses::Pulses;
 use crate::policy::record::INTERVALS;
 
 /// The facts that a query for a list of branches needs, and that are not in the database.
@@ -22,9 +26,12 @@ pub struct Vantage {
     pub running: Vec<String>,
     /// The branches that the actor may see. Every query here keeps to them.
     pub scope: Scope,
+    /// The latest beats. Only a running controller has any.
+    pub pulses: Arc<Mutex<Pulses>>,
+    pub tallies: Tallies,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Attention,
     Acknowledged,
@@ -37,7 +44,7 @@ pub enum State {
     Connected,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Selection {
     /// Lists the revoked branches in place of the enrolled ones.
     pub revoked: bool,
@@ -92,7 +99,7 @@ struct Query<'a> {
 pub fn count(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<usize> {
     let mut query = Query::new(vantage);
     let condition = query.condition(selection);
-    tx.one(&format!("SELECT count(*) FROM branches WHERE {condition}"), query.parameters)
+    query.count(tx, &format!("{selection:?}"), &condition)
 }
 
 /// Counts the branches that are ready for a rescue: a recent check-in proved that the login works,
@@ -104,7 +111,7 @@ pub fn count_ready(tx: &Tx, vantage: &Vantage) -> Result<usize> {
         query.recently("proven"),
         query.is_visible("id")
     );
-    tx.one(&format!("SELECT count(*) FROM branches WHERE {condition}"), query.parameters)
+    query.count(tx, "ready", &condition)
 }
 
 pub fn page(
@@ -156,14 +163,23 @@ pub fn after(
 /// The `count` commonest labels, each as `NAME=VALUE`. Values that differ only in case or spacing
 /// count as one.
 pub fn commonest_labels(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Common {
+        label: String,
+        branches: usize,
+    }
     let mut query = Query::new(vantage);
     let select = format!(
-        "SELECT name || '=' || min(value) FROM labels WHERE is_listed AND {}
+        "SELECT name || '=' || min(value) AS label, count(*) AS branches FROM labels WHERE is_listed AND {}
          GROUP BY name, value_key ORDER BY count(*) DESC, name, value_key LIMIT {}",
         query.is_visible("branch_id"),
         query.bind(count)
     );
-    tx.select(&select, query.parameters)
+    vantage.tallies.get(format!("{count} labels {:?}", vantage.scope), || {
+        let commonest: Vec<Common> = tx.select(&select, query.parameters)?;
+        let rows = commonest.iter().map(|common| common.branches).sum();
+        Ok((commonest.into_iter().map(|common| common.label).collect(), rows))
+    })
 }
 
 /// Returns up to `count` of the distinct versions that branches report, the lowest first.
@@ -198,7 +214,7 @@ pub fn gauges(tx: &Tx, vantage: &Vantage) -> Result<Vec<Gauges>> {
     let mut query = Query::new(vantage);
     let select = format!(
         "SELECT name, version, last_seen, last_drill,
-            CASE WHEN kind <> 'enrolled' THEN NULL WHEN verdict = 'lost' OR {} THEN 0 WHEN {} THEN 1 END AS rescuable
+            CASE WHEN verdict = 'lost' OR {} THEN 0 WHEN {} THEN 1 END AS rescuable
          FROM branches JOIN statuses ON branch_id = id WHERE is_listed AND {} ORDER BY name_key",
         query.recently("blocked"),
         query.recently("proven"),
@@ -271,6 +287,14 @@ impl<'a> Query<'a> {
 
     fn bind(&mut self, value: impl serde::Serialize) -> String {
         self.parameters.bind(value)
+    }
+
+    /// Counts the branches that meet `condition`. `meaning` must tell it from any other, but for
+    /// the time and the scope.
+    fn count(self, tx: &Tx, meaning: &str, condition: &str) -> Result<usize> {
+        let select = format!("SELECT count(*) FROM branches WHERE {condition}");
+        let key = format!("{meaning} {:?}", self.vantage.scope);
+        self.vantage.tallies.count(key, || tx.one(&select, self.parameters))
     }
 
     /// The SQL condition that the actor may see the branch whose id is in `column`.

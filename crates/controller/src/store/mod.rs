@@ -11,6 +11,7 @@ pub mod backups;
 pub mod branches;
 mod cache;
 pub mod deliveries;
+pub mod delta;
 pub mod enrolment;
 mod files;
 pub mod fleet;
@@ -30,6 +31,7 @@ pub mod scope;
 mod soundness;
 pub mod sql;
 mod summary;
+pub mod tallies;
 #[cfg(test)]
 pub mod tests;
 pub mod tokens;
@@ -83,7 +85,7 @@ impl Store {
     pub fn owns(&self, path: &Path) -> bool {
         let real = |directory: &Path| directory.canonicalize().ok();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let stems = ["store.", "cache.", "outbox.", "terms.", "enrolment.", "board."];
+        let stems = ["store.", "cache.", "outbox.", "terms.", "enrolment.", "board.", "upstream."];
         path.parent().and_then(real) == real(&self.config.dirs.state)
             && stems.iter().any(|stem| name.starts_with(stem))
     }

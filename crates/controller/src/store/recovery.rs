@@ -20,6 +20,9 @@ const NOT_MOVED: &str =
     "the branches in state_dir are not in this database; run `vsup controller migrate`";
 const NOTHING_LATER: &str = "there was no store here to say what has ended since the backup; \
      repeat each revoke, replace, rotate and token revoke since then";
+/// A larger cache is not checked page by page, which would take minutes. The database can fill it
+/// anew, and each branch's row has a checksum.
+const MOST_CHECKED_BYTES: u64 = 256 << 20;
 
 /// Whether to read every page of the SQLite files in search of damage.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +54,9 @@ impl Store {
         // Check a copy of the cache in memory. The check is slow, and a long read of the file
         // itself would block updates to the cache.
         let path = cache_path(&self.config);
-        let copy = path.exists().then(|| Database::memory(Some(&path))).transpose()?;
+        let copy = (path.exists() && !self.has_large_cache())
+            .then(|| Database::memory(Some(&path)))
+            .transpose()?;
         copy.map_or(Ok(()), |copy| self.examine(&path, &copy, Verify::Everything).map(drop))
     }
 
@@ -108,8 +113,11 @@ impl Store {
         let mut failure = None;
         for path in [&cache, &store].into_iter().filter(|path| path.exists()) {
             let copy = Database::memory(Some(path))?;
+            let is_trusted = *path == cache && self.has_large_cache();
+            let verify =
+                |tx: &super::sql::Tx| if is_trusted { Ok(()) } else { backups::verify(tx) };
             let opened = copy
-                .read(|tx| backups::verify(tx).and_then(|()| fleet::head(tx)))
+                .read(|tx| verify(tx).and_then(|()| fleet::head(tx)))
                 .and_then(|_| schema::migrate(&copy, &self.config))
                 .and_then(|()| copy.read(enrolment::is_empty));
             match opened {
@@ -124,6 +132,20 @@ impl Store {
             Some(released) => Ok(released.copy),
             None => failure.map_or_else(|| super::empty(0), Err),
         }
+    }
+
+    /// Runs a read-only query on what [`Self::local_copy`] would copy. A cache of this release's
+    /// version is read in place.
+    pub fn read_local<T>(&self, query: impl Fn(&super::sql::Tx) -> Result<T>) -> Result<T> {
+        let in_place = self.cache.read(|tx| {
+            ensure!(schema::version(tx)? == schema::VERSION && !enrolment::is_empty(tx)?, Damaged);
+            query(tx)
+        });
+        in_place.or_else(|_| self.local_copy()?.read(query))
+    }
+
+    fn has_large_cache(&self) -> bool {
+        cache_path(&self.config).metadata().is_ok_and(|file| file.len() > MOST_CHECKED_BYTES)
     }
 
     /// Runs a read-only query on the database, or on this host's local copy if the database is not

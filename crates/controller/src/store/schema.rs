@@ -14,13 +14,14 @@ use crate::config::ControllerConfig;
 
 /// The migration scripts, each with the schema version that it produces. Stores older than the
 /// first of these versions are converted by the code in `released/`.
-const MIGRATIONS: [(i32, &str); 3] = [
+const MIGRATIONS: [(i32, &str); 4] = [
     (3, include_str!("schema.3.sql")),
     (4, include_str!("schema.4.sql")),
     (5, include_str!("schema.5.sql")),
+    (6, include_str!("schema.6.sql")),
 ];
 pub const FIRST_VERSION: i32 = MIGRATIONS[0].0;
-const VERSION: i32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
+pub const VERSION: i32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 const IN_SQLITE: [(&str, &str); 3] =
     [(" COLLATE \"C\"", ""), ("BIGINT", "INTEGER"), ("-- Only in SQLite: ", "")];
 

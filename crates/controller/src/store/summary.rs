@@ -24,7 +24,7 @@ pub fn save(tx: &Tx, ledgers: &[Ledger]) -> Result<()> {
         let gravest = record.active().next();
         let (checked_in_at, report) = record.check_in.clone().unzip();
         let verdict = match report.as_ref().map(|report| report.login) {
-            _ if subject.via.is_none() && record.lost().is_some() => "lost",
+            _ if (subject.via.is_none() || report.is_some()) && record.lost().is_some() => "lost",
             Some(LoginState::Proven) => "proven",
             Some(LoginState::Blocked) => "blocked",
             Some(LoginState::Unproven) | None => "unproven",

@@ -52,7 +52,9 @@ fn totals(
     config: &ControllerConfig,
     listed: usize,
 ) -> Result<Vec<MetricFamily>> {
-    let enrolled = lists::count_enrolled_in(tx, &vantage.scope)?;
+    let count_enrolled = || lists::count_enrolled_in(tx, &vantage.scope);
+    let enrolled =
+        vantage.tallies.count(format!("enrolled {:?}", vantage.scope), count_enrolled)?;
     let connected = lists::count_tunnels(tx, vantage, &config.own.address.to_string())?;
     let raised = lists::count_raised(tx, vantage)?;
     let with = |alarm: Alarm| {

@@ -126,8 +126,8 @@ pub fn page(call: &mut Call, frame: &Frame, view: &View) -> Result<Response, Pro
             overview.not_rescuable = summary(lists::State::NotRescuable)?;
             overview.in_maintenance = count(lists::State::Maintenance)?;
             overview.acknowledged = count(lists::State::Acknowledged)?;
-            overview.unproven =
-                known - overview.not_rescuable.count - lists::count_ready(tx, vantage)?;
+            overview.unproven = known
+                .saturating_sub(overview.not_rescuable.count + lists::count_ready(tx, vantage)?);
         }
         Ok(overview)
     })?;

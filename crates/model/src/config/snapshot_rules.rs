@@ -7,6 +7,7 @@ use super::input::{self, InvalidFile};
 use super::yaml::Mistake;
 use crate::endpoint::{HttpUrl, Subnet};
 use crate::snapshot::{Credential, Psk, Snapshot};
+use crate::time::Interval;
 use crate::wan::{Account, Wan, WanAddress};
 
 pub const MAX_KEY_FILE_BYTES: u64 = 64 << 10;
@@ -98,4 +99,15 @@ fn pasted_key(snapshot: &Snapshot) -> Option<String> {
     let mut keys = remote.chain([own]).filter_map(|key| str::from_utf8(key.reveal()).ok());
     let unseen = keys.any(|key| key.contains(['\u{a0}', '\u{200b}', '\u{202f}', '\u{feff}']));
     unseen.then(|| "a key holds a no-break or zero-width space; retype it if it was pasted".into())
+}
+
+pub fn check_heartbeat(
+    heartbeat: Option<Interval>,
+    check_in: Option<Interval>,
+) -> Result<(), Mistake> {
+    if heartbeat.is_some() && check_in.is_none() {
+        let fix = "it needs `check_in` too; add one, such as `check_in: 4h`";
+        return Err(Mistake::new(fix).at("heartbeat"));
+    }
+    Ok(())
 }

@@ -52,6 +52,9 @@ pub struct CheckIns {
     pub update_problem: Option<String>,
     #[serde(skip)]
     pub held_offer: Option<HeldOffer>,
+    /// Whether an offer could not be tried, because the tunnel was in use.
+    #[serde(skip)]
+    pub is_offer_waiting: bool,
 }
 
 /// The last offer, if it changed nothing, and what it was compared with.
@@ -185,8 +188,14 @@ impl CheckIns {
     /// Schedules the next check-in cycle. The interval at most doubles per cycle. A branch gets new
     /// settings only at a check-in, so a `check_in` set far too long by mistake would otherwise
     /// delay its own correction. With doubling, the branch fetches the correction within about as
-    /// long as the mistake had lasted.
-    pub fn schedule_next(&mut self, now: Moment, interval: Interval, rng: &mut fastrand::Rng) {
+    /// long as the mistake had lasted. This one wait is at most `limit`.
+    pub fn schedule_next(
+        &mut self,
+        now: Moment,
+        interval: Interval,
+        limit: Interval,
+        rng: &mut fastrand::Rng,
+    ) {
         let longest = match self.pace {
             None => FIRST_PACE,
             Some(Interval(pace)) if self.has_missed => pace,
@@ -194,7 +203,7 @@ impl CheckIns {
         };
         let pace = interval.0.min(longest);
         self.pace = Some(Interval(pace));
-        self.due = Some(now + pace.mul_f64(0.8 + 0.2 * rng.f64()));
+        self.due = Some(now + pace.min(limit.0).mul_f64(0.8 + 0.2 * rng.f64()));
     }
 
     /// The longest time until the next check-in cycle: the snapshot's `interval`, or less while the
@@ -281,6 +290,7 @@ impl Update {
             ("WANs", old.wans != new.wans),
             ("login keys", old.login != new.login),
             ("check_in", old.check_in != new.check_in),
+            ("heartbeat", old.heartbeat != new.heartbeat),
         ];
         parts.into_iter().filter_map(|(part, differs)| differs.then_some(part)).collect()
     }

@@ -27,6 +27,7 @@ use super::Update;
 use super::alarms::Destination;
 use super::change::{Done, Job};
 use crate::alarm_queue::ConsumerKey;
+use crate::beats;
 use crate::rounds::{AttemptId, Command, InitiatorReport, TunnelEvent};
 
 #[derive(Debug)]
@@ -40,7 +41,7 @@ pub enum Event {
     Boot(Boot),
     Prerequisites(Prerequisites),
     Service(ServiceName, ServiceEvent),
-    /// Progress of one attempt to open a tunnel. This variant and the next six are converted from
+    /// Progress of one attempt to open a tunnel. This variant and the next seven are converted from
     /// an [`InitiatorReport`], which comes from the task that opens and closes tunnels.
     Tunnel(AttemptId, TunnelEvent),
     Disconnected,
@@ -49,6 +50,7 @@ pub enum Event {
     LinksRaised(Vec<String>),
     Ports(Box<Ports>),
     Traffic(String, u64),
+    Beaten(Box<beats::Outcome>),
     /// Whether the controller has said that it holds the alarm whose delivery ends next.
     AlarmKept(bool),
     Delivered {
@@ -202,6 +204,7 @@ pub enum Action {
     /// Tries the rescue login through this tunnel, for a drill or a check-in.
     TryLogin(AttemptId),
     CheckIn(AttemptId, Box<CheckIn>),
+    Beat(Box<beats::Order>),
     StoreSnapshot(Update),
     /// Reads the key with which this hardware applies to join, or makes and stores one.
     LoadJoinKey(Hardware),
@@ -231,6 +234,7 @@ impl From<InitiatorReport> for Event {
             InitiatorReport::LinksRaised(links) => Self::LinksRaised(links),
             InitiatorReport::Ports(ports) => Self::Ports(ports),
             InitiatorReport::Traffic(wan, bytes) => Self::Traffic(wan, bytes),
+            InitiatorReport::Beaten(outcome) => Self::Beaten(outcome),
         }
     }
 }

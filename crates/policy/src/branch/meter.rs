@@ -36,15 +36,16 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn add(&mut self, cx: &Context, budget: Budget, bytes: u64, is_routine: bool) {
+    /// Counts `bytes`, and takes on a debt of `charged`.
+    pub fn add(&mut self, cx: &Context, budget: Budget, bytes: u64, charged: u64) {
         self.month_bytes = self.month_bytes(cx.wall).saturating_add(bytes);
         if !cx.wall.is_implausible() {
             self.month = cx.wall.month();
         }
         self.step = self.month_bytes / (budget.bytes() / STEPS);
-        if is_routine {
-            self.paid_at = self.paid_at.max(cx.now) + time_to_pay(bytes, budget);
-            self.cycle_bytes += bytes;
+        if charged > 0 {
+            self.paid_at = self.paid_at.max(cx.now) + time_to_pay(charged, budget);
+            self.cycle_bytes += charged;
         }
     }
 
@@ -71,8 +72,7 @@ impl Meter {
     }
 
     pub fn is_overdrawn(&self, cx: &mut Context) -> bool {
-        let excess = self.paid_at.since(cx.now).saturating_sub(OVERDRAFT);
-        !cx.reached(cx.now + excess)
+        !cx.reached(self.free_at(Moment(0)))
     }
 
     /// When a check-in may next go ahead, if a controller expects one by `expected_by`.
@@ -96,7 +96,7 @@ impl Meter {
     }
 }
 
-fn time_to_pay(bytes: u64, budget: Budget) -> Duration {
+pub fn time_to_pay(bytes: u64, budget: Budget) -> Duration {
     let seconds = PERIOD.as_secs_f64() * bytes as f64 / budget.bytes() as f64;
     Duration::from_secs_f64(seconds.min(LONGEST_PAUSE.as_secs_f64()))
 }

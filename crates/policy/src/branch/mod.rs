@@ -18,6 +18,7 @@ mod window;
 
 pub use check_in::Update;
 pub use messages::*;
+pub(crate) use meter::time_to_pay;
 pub use services::History;
 pub use supervisor::{State, Supervisor};
 

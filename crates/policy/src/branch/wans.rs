@@ -95,14 +95,25 @@ impl Wans {
         };
     }
 
-    pub fn count(&mut self, cx: &Context, wan: &str, bytes: u64) {
+    /// Counts a tunnel's bytes. Beside a heartbeat, which has half of the budget, they cost double.
+    pub fn count(&mut self, cx: &Context, wan: &str, bytes: u64, has_heartbeat: bool) {
         let is_routine = match self.purpose {
             Purpose::Routine => true,
             Purpose::Urgent => false,
             Purpose::UrgentUntil(end) => cx.now > end,
         };
+        let cost = if has_heartbeat { 2 * bytes } else { bytes };
+        self.add(cx, wan, bytes, if is_routine { cost } else { 0 });
+    }
+
+    /// Counts a beat's bytes. They make no debt, since the beats keep a pace of their own.
+    pub fn count_beat(&mut self, cx: &Context, wan: &str, bytes: u64) {
+        self.add(cx, wan, bytes, 0);
+    }
+
+    fn add(&mut self, cx: &Context, wan: &str, bytes: u64, charged: u64) {
         if let Some(Record { budget: Some(budget), meter, .. }) = self.records.get_mut(wan) {
-            meter.add(cx, *budget, bytes, is_routine);
+            meter.add(cx, *budget, bytes, charged);
         }
     }
 

@@ -54,6 +54,8 @@ pub enum InitiatorReport {
     Ports(Box<Ports>),
     /// vsup has sent and received so many more bytes on the WAN of this name.
     Traffic(String, u64),
+    /// The beat that was last ordered has had its answer, or its time.
+    Beaten(Box<crate::beats::Outcome>),
 }
 
 /// A command to the initiator, the part of vsup that opens and closes tunnels.

@@ -17,6 +17,7 @@ use vsup_model::name::SnapshotName;
 use vsup_model::route::{Ports, Route, Step, StepError};
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::time::Moment;
+use vsup_model::wan::Budget;
 
 use super::route_list::{Origin, RouteList, Snapshots, is_as_written};
 use crate::backoff;
@@ -194,6 +195,12 @@ impl Rounds {
 
     pub fn ports(&self) -> &Ports {
         &self.ports
+    }
+
+    /// The budgets of the metered WANs, by each name that their ports may have.
+    pub fn budgets(&self) -> BTreeMap<String, Budget> {
+        let wans = self.routes.over_wans.iter().filter_map(|(_, route)| route.wan.as_ref());
+        wans.filter_map(|wan| Some((wan.to_string(), wan.metered?))).collect()
     }
 
     pub fn has_route_for(&self, want: &Want) -> bool {

@@ -27,7 +27,7 @@ impl Hub {
         });
         let snapshot = Arc::new(serde_json::from_value(snapshot).unwrap());
         let mut hub = Self { policy: Upstream::default(), attempt: AttemptId::default() };
-        hub.policy.rounds.set_snapshots(Moment(0), &[("S".parse().unwrap(), snapshot)]);
+        hub.policy.configure("S".parse().unwrap(), snapshot, Vec::new());
         assert_eq!(hub.tell(0, Event::Tick), ["connect 192.0.2.1"]);
         assert_eq!(hub.up(0), ["resend 0"]);
         hub
@@ -44,7 +44,7 @@ impl Hub {
                 Some(format!("connect {}", route.controller.address))
             }
             Action::Resend(clears) => Some(format!("resend {}", clears.len())),
-            Action::Tunnel(_) | Action::Record(_) => None,
+            _ => None,
         });
         told.collect()
     }

@@ -70,6 +70,11 @@ impl SigningKey {
         Self::derive(&credential.secret(), OPENING)
     }
 
+    /// Derives a key for messages that are not [`Signed`].
+    pub fn for_purpose(&self, purpose: &[u8]) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&self.as_hmac(), purpose).as_ref())
+    }
+
     fn as_hmac(&self) -> hmac::Key {
         hmac::Key::new(hmac::HMAC_SHA256, &self.0)
     }

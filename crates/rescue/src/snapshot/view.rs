@@ -25,6 +25,8 @@ pub struct View {
     login: Option<Login>,
     #[serde(skip_serializing_if = "Option::is_none")]
     check_in: Option<Interval>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    heartbeat: Option<Interval>,
 }
 
 #[derive(Serialize)]
@@ -132,6 +134,7 @@ impl View {
                 .collect(),
             login: snapshot.login.clone(),
             check_in: snapshot.check_in,
+            heartbeat: snapshot.heartbeat,
             proposals: Some(snapshot.proposals.clone())
                 .filter(|proposals| *proposals != Proposals::default()),
         }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use vsup_model::config::input::InvalidFile;
+use vsup_model::config::snapshot_rules::check_heartbeat;
 use vsup_model::config::snapshot_rules::{
     MAX_ENTRIES, MAX_KEY_FILE_BYTES, check_networks, check_wan, key_file,
 };
@@ -44,6 +45,7 @@ struct SnapshotFile {
     proposals: Proposals,
     login: Option<Login>,
     check_in: Option<Interval>,
+    heartbeat: Option<Interval>,
 }
 
 #[derive(Deserialize)]
@@ -97,6 +99,7 @@ impl SnapshotFile {
         {
             return Err(Mistake::new("it needs a controller with an alarm_url").at("check_in"));
         }
+        check_heartbeat(self.heartbeat, self.check_in)?;
         if origin == Origin::JoinKey
             && controllers.iter().any(|controller| controller.alarm_url.is_none())
         {
@@ -119,6 +122,7 @@ impl SnapshotFile {
             proposals: self.proposals,
             login: self.login,
             check_in: self.check_in,
+            heartbeat: self.heartbeat,
             imported: None,
             origin,
         })

@@ -38,7 +38,7 @@ impl Certificates {
     /// Adds the identities in `more` to the revocation list, and removes any identity that has
     /// since been enrolled. Returns whether the list has changed.
     pub fn follow(&mut self, cx: &mut Context, table: &BranchTable, mut more: Vec<String>) -> bool {
-        let authority = &table.enrolment().common.authority;
+        let authority = &table.common().authority;
         let is_new = *authority != self.authority;
         self.authority.clone_from(authority);
         let Some(authority) = authority else { return false };

@@ -26,7 +26,7 @@ pub fn is_for_joining(connection: &str) -> bool {
 impl JoinConnections {
     /// Loads and unloads connections to match the join keys. Returns the identities that have ended.
     pub fn follow(&mut self, cx: &mut Context, table: &BranchTable) -> Vec<String> {
-        let wanted = &table.enrolment().common.join_keys;
+        let wanted = &table.common().join_keys;
         let ended: Vec<_> = self.loaded.difference(wanted).cloned().collect();
         for identity in &ended {
             cx.act(Request::UnloadConnection(connection_name(identity)));

@@ -14,7 +14,8 @@ use vsup_model::text::fingerprint;
 
 use super::{Action, Context, Request};
 use crate::config::Auth;
-use crate::enrolment::{Branch, Enrolment};
+use crate::enrolment::Branch;
+use crate::policy::branch_table::{BranchTable, Change};
 
 /// How many keys are loaded into charon in one go after the enrolment changes, and so before the
 /// `enroll` command returns. Any further keys are loaded between other work.
@@ -45,12 +46,16 @@ pub fn callers(branch: &Branch) -> impl Iterator<Item = Branch> + use<> {
     branch.all_credentials().filter(|caller| caller.auth() == Auth::Psk)
 }
 
+pub fn all_callers(table: &BranchTable) -> impl Iterator<Item = Branch> {
+    table.with_pre_shared_keys().flat_map(|branch| callers(&branch))
+}
+
 impl Keys {
     /// Starts tracking the keys of a new or already running charon. Keeps charon's keys if its
     /// stored `checksum` matches the enrolled keys, and otherwise clears them and queues them all
     /// for loading. That is harmless, since established tunnels do not need the keys.
-    pub fn attach(cx: &mut Context, enrolment: &Enrolment, checksum: Option<Ipv6Addr>) -> Self {
-        let callers = || enrolment.branches().flat_map(callers);
+    pub fn attach(cx: &mut Context, table: &BranchTable, checksum: Option<Ipv6Addr>) -> Self {
+        let callers = || all_callers(table);
         let mut keys =
             Self { handles: callers().map(|caller| handle(&caller)).collect(), ..Self::default() };
         keys.sum = keys.handles.iter().fold(0, |sum, handle| sum ^ fingerprint(handle));
@@ -85,17 +90,19 @@ impl Keys {
     pub fn apply(
         &mut self,
         cx: &mut Context,
-        enrolment: &Enrolment,
-        changes: &[(String, Option<Branch>)],
+        table: &BranchTable,
+        changes: &[Change],
     ) -> (Vec<String>, Vec<String>) {
-        let present = changes.iter().filter_map(|(name, _)| enrolment.get(name));
-        let wanted: BTreeMap<_, _> =
-            present.flat_map(callers).map(|caller| (handle(&caller), caller)).collect();
+        let present = changes.iter().filter_map(|(id, _)| table.get(*id));
+        let wanted: BTreeMap<_, _> = present
+            .flat_map(|branch| callers(&branch))
+            .map(|caller| (handle(&caller), caller))
+            .collect();
         self.has_checksum = false;
         cx.act(Request::SetKeyChecksum(None));
         let mut outdated = Vec::new();
         let mut new = Vec::new();
-        for branch in changes.iter().filter_map(|(_, before)| before.as_ref()).flat_map(callers) {
+        for branch in changes.iter().filter_map(|(_, before)| before.as_deref()).flat_map(callers) {
             let name = handle(&branch);
             if !wanted.contains_key(&name) && self.handles.remove(&name) {
                 self.backlog.remove(&branch.identity.to_lowercase());

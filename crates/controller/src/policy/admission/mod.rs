@@ -128,8 +128,7 @@ pub struct Admission {
 /// Whether charon should get the branches' addresses from the controller's DHCP server. That is so
 /// if there are too many branches to load a connection for each, or certificates are in use.
 pub fn needs_leases(table: &BranchTable) -> bool {
-    let enrolment = table.enrolment();
-    enrolment.branches().len() > FOR_ONE_ORIGIN || enrolment.common.authority.is_some()
+    table.ids().len() > FOR_ONE_ORIGIN || table.common().authority.is_some()
 }
 
 impl Admission {
@@ -143,7 +142,7 @@ impl Admission {
         found: Inventory,
     ) -> Self {
         table.take_changes();
-        let keys = Keys::attach(cx, table.enrolment(), found.key_checksum);
+        let keys = Keys::attach(cx, table, found.key_checksum);
         let mut admission = Self {
             leases: Leases::new(pool, &found.version, found.has_dhcp_plugin),
             certificates: Certificates::new(found.record.refused.clone()),
@@ -209,10 +208,12 @@ impl Admission {
     /// may have been given to a new branch.
     fn enrolled(&mut self, cx: &mut Context, table: &mut BranchTable, serial: u64) {
         let changes = table.take_changes();
-        let (mut withdrawn, new) = self.keys.apply(cx, table.enrolment(), &changes);
+        let (mut withdrawn, new) = self.keys.apply(cx, table, &changes);
         self.shared.follow(&withdrawn, new.iter().map(String::as_str));
-        let earlier =
-            changes.iter().flat_map(|(_, before)| before).flat_map(Branch::all_credentials);
+        let earlier = changes
+            .iter()
+            .flat_map(|(_, before)| before.as_deref())
+            .flat_map(Branch::all_credentials);
         let is_outdated = |caller: &Branch| {
             table.with_id(&caller.identity).is_none_or(|now| handle(&now) != handle(caller))
         };
@@ -248,7 +249,7 @@ impl Admission {
     fn load_enrolment(&mut self, cx: &mut Context, table: &BranchTable) {
         self.keys.load(cx, keys::LOADED_AT_ONCE);
         if !self.is_large() {
-            for branch in table.enrolment().branches().flat_map(keys::callers) {
+            for branch in keys::all_callers(table) {
                 let name = handle(&branch);
                 if self.keys.covers(&name) && self.connections.grant_for_good(&name) {
                     cx.act(Request::LoadConnection(branch.clone(), Origin::Anywhere));
@@ -340,8 +341,8 @@ impl Admission {
         if sa.has_child {
             // The branch may have a tunnel under another of its identities, with
             // the same address. End the older of the two tunnels.
-            let others =
-                table.enrolment().get(&caller.name).into_iter().flat_map(Branch::all_identities);
+            let branch = table.get(caller.id);
+            let others = branch.iter().flat_map(Branch::all_identities);
             let stale =
                 others.filter(|id| **id != caller.identity).flat_map(|id| table.tunnels_of(id));
             for (other, _) in stale {

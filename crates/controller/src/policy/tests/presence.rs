@@ -26,12 +26,12 @@ impl Fleet {
     }
 
     fn restart(&mut self) {
-        self.0.presence = Presence::new(self.0.now.at, self.0.config.check_in);
+        self.0.presence = Presence::new(self.0.now.at, &self.0.config);
     }
 
     fn reload(&mut self) {
         let earlier = serde_json::to_string(&self.0.presence).unwrap();
-        let new = Presence::new(self.0.now.at, self.0.config.check_in);
+        let new = Presence::new(self.0.now.at, &self.0.config);
         self.0.presence = new.after(serde_json::from_str(&earlier).unwrap());
     }
 

@@ -1,6 +1,7 @@
 //! A controller's store and its review, in memory and on a fake clock.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use crate::config::ControllerConfig;
 use crate::enrolment::{Applicant, BranchId, Enrolment};
 use crate::policy::ledger::{Ledger, Timing};
 use crate::policy::presence::Presence;
+use crate::policy::pulses::Pulses;
 use crate::policy::signs::Sign;
 use crate::review::Review;
 use crate::store::arrivals::{Arrival, Content};
@@ -25,6 +27,7 @@ pub struct Simulation {
     pub config: ControllerConfig,
     pub database: Database,
     pub presence: Presence,
+    pub pulses: Mutex<Pulses>,
     pub now: Now,
     pub rng: fastrand::Rng,
     /// The id of the last delivery that the consumer has got.
@@ -39,7 +42,8 @@ impl Simulation {
         );
         let config = ControllerConfig::parse(Path::new("controller.yaml"), &text).unwrap();
         Self {
-            presence: Presence::new(Moment(0), config.check_in),
+            presence: Presence::new(Moment(0), &config),
+            pulses: Mutex::default(),
             config,
             database: store::empty(1).unwrap(),
             now: Now { at: Moment(0), wall: clock::wall() },
@@ -98,9 +102,9 @@ impl Simulation {
     }
 
     pub fn review(&mut self) {
-        let Self { config, presence, now, .. } = self;
-        let review = Review { config, presence, running: &[ADDRESS.into()], now: *now };
-        review.run(&self.database).unwrap();
+        let Self { config, presence, pulses, now, .. } = self;
+        let review = Review { config, presence, pulses, running: &[ADDRESS.into()], now: *now };
+        review.run_first(&self.database).unwrap();
     }
 
     /// What the consumer has got since the last time.

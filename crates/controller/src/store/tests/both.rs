@@ -14,9 +14,10 @@ use crate::enrolment::Enrolment;
 use crate::operations::enrol::Revoke;
 use crate::operations::orders::Acknowledge;
 use crate::policy::ledger::{Past, Timing};
+use crate::policy::packed::unpack;
 use crate::policy::record::Ack;
 use crate::policy::signs::{self, Caller, Sign};
-use crate::store::branches::Enrolled;
+use crate::store::delta;
 use crate::store::enrolment::Subset;
 use crate::store::{enrolment, history, ledgers};
 
@@ -164,18 +165,15 @@ fn a_change_that_fails_leaves_nothing(fixture: &Fixture) {
 fn a_reader_gets_only_what_has_changed(fixture: &Fixture) {
     let host = &fixture.host;
     assert_eq!(["A", "B"].map(|name| enrol(host, name)), ["1", "2"]);
-    let first = fixture.other().read(|tx| enrolment::since(tx, None));
+    let first = fixture.other().read(|tx| delta::since(tx, None));
     host.revoke("A");
     host.raise("B");
     host.enrol("C");
-    let second = fixture.other().read(|tx| enrolment::since(tx, Some(first.position)));
-    let change = |branch: &Enrolled| match branch {
-        Enrolled::Live(branch) => format!("+{}", branch.name),
-        Enrolled::Revoked(branch) => format!("-{}", branch.name),
-    };
-    let changes: BTreeSet<_> = second.branches.iter().map(change).collect();
+    let second = fixture.other().read(|tx| delta::since(tx, Some(first.position)));
+    let live = second.live.iter().map(|branch| unpack(&branch.json).unwrap().name.to_string());
     assert_eq!((first.is_whole, second.is_whole), (true, false));
-    assert_eq!(Vec::from_iter(changes), ["+C", "-A"]);
+    assert_eq!(Vec::from_iter(live), ["C"]);
+    assert_eq!(second.revoked, [host.enrolment().last_revoked("A").unwrap().id]);
 }
 
 fn a_rename_takes_the_history_and_the_audit_log_along(fixture: &Fixture) {

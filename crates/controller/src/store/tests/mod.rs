@@ -231,6 +231,14 @@ pub fn check_in(caller: Option<Caller>) -> Sign {
     Sign::CheckIn { check_in: serde_json::from_value(check_in).unwrap(), caller }
 }
 
+pub fn check_in_with_heartbeat() -> Sign {
+    let mut sign = check_in(None);
+    if let Sign::CheckIn { check_in, .. } = &mut sign {
+        check_in.report.heartbeat = "1m".parse().ok();
+    }
+    sign
+}
+
 /// `+` for a raise or `-` for a clear, then the alarm and its branch.
 pub fn page(event: &AlarmEvent) -> String {
     let sign = if event.state == AlarmState::Raised { '+' } else { '-' };

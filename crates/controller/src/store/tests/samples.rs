@@ -12,7 +12,7 @@ use vsup_model::alarm::{AlarmEvent, Posted};
 use vsup_model::text::fingerprint;
 use vsup_testing::samples::{assert_kept, in_project};
 
-use super::{Host, NONE, application, check_in, event, posted};
+use super::{Host, NONE, application, check_in, check_in_with_heartbeat, event, posted};
 use crate::enrolment::FORMAT;
 use crate::enrolment::audit::AuditEntry;
 use crate::operations::Role;
@@ -261,6 +261,13 @@ fn format_5_opens_whole_as_a_store_and_as_a_backup() {
     }
 }
 
+#[test]
+fn format_6_opens_whole_as_a_store_and_as_a_backup() {
+    for host in open_as_store_and_as_backup("store.6") {
+        assert_eq!(host.record("HUB").heartbeat(), "1m".parse().ok());
+    }
+}
+
 fn open_as_store_and_as_backup(name: &str) -> [Host; 2] {
     let [in_place, restored] = [Host::new(), Host::new()];
     in_place.copy_in(name, "state/store.sqlite");
@@ -354,6 +361,7 @@ fn fill_store(host: &Host) {
     host.enrol("GONE");
     host.revoke("GONE");
     host.hear("A", check_in(caller()));
+    host.hear("HUB", check_in_with_heartbeat());
     host.raise("A");
     host.hear("HUB", relayed(event("SPOKE", 1, Raised)));
     host.run(Acknowledge { name: "A".into(), note: "ticket 7".into() });

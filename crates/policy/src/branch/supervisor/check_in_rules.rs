@@ -11,7 +11,7 @@ use vsup_model::login::{LoginState, Trial};
 use vsup_model::route::StepError;
 use vsup_model::snapshot::{ControllerKey, Snapshot};
 use vsup_model::status::{DrillReport, ServiceState};
-use vsup_model::time::{Interval, brief};
+use vsup_model::time::{Interval, Moment, brief};
 
 use super::Supervisor;
 use super::join_rules::Need;
@@ -56,6 +56,7 @@ impl Supervisor {
         } else {
             self.state.check_ins.cycle = None;
         }
+        self.state.check_ins.is_offer_waiting |= ends_trial;
         match self.state.check_ins.trial() {
             Some(update) => {
                 let on_trial = [(update.name.clone(), update.snapshot.clone())];
@@ -74,20 +75,30 @@ impl Supervisor {
     fn step_check_in(&mut self, cx: &mut Context, interval: Interval) -> bool {
         let Some(mut cycle) = self.state.check_ins.cycle.take() else {
             let due = self.state.check_ins.due_at(cx.now, interval.0, cx.rng);
-            // Start a check-in only when it is due and no drill is running. Both test the login, so
-            // they must not run at the same time.
-            if !cx.reached(due) || self.state.drills.is_running() || self.kit.has_tunnel() {
+            // A drill and a check-in both test the login, so they must not run at the same time.
+            if !self.is_check_in_due(cx, due, interval)
+                || self.state.drills.is_running()
+                || self.kit.has_tunnel()
+            {
                 return false;
             }
-            self.state.check_ins.schedule_next(cx.now, interval, cx.rng);
+            // What the heartbeat asks for may be a summons, which no budget holds back.
+            if cx.now < due {
+                self.state.wans.expected_by = None;
+            }
+            self.beats.check_in_began();
+            let longest = self.beats.check_in_interval(interval);
+            self.state.check_ins.schedule_next(cx.now, interval, longest, cx.rng);
             let withheld = self.state.wans.begin_cycle(cx);
             let turn = self.next_turn(cx);
             let snapshots = self.prerequisites.snapshots.iter().map(|(_, snapshot)| &**snapshot);
             let checking_in = snapshots.filter(|snapshot| snapshot.check_in.is_some());
             let purpose =
                 Purpose::Report { reached: None, failure: None, failed_login: None, update: None };
-            self.state.check_ins.cycle =
-                Some(Cycle { withheld, turn, ..self.new_cycle(cx, purpose, checking_in) });
+            let mut cycle = Cycle { withheld, turn, ..self.new_cycle(cx, purpose, checking_in) };
+            // The controller that answers the beats is alive, and its offer is the one to fetch.
+            cycle.calls.make_contiguous().sort_by_key(|key| Some(key) != self.beats.controller());
+            self.state.check_ins.cycle = Some(cycle);
             return true;
         };
         let outcome = self.advance_call(cx, &mut cycle, interval);
@@ -97,6 +108,16 @@ impl Supervisor {
             None => Some(cycle),
         };
         has_ended
+    }
+
+    fn is_check_in_due(&mut self, cx: &mut Context, due: Moment, interval: Interval) -> bool {
+        // A cycle that was cut short has not told the heartbeat of its end.
+        self.beats.check_in_failed(cx.now, None);
+        let is_idle = !self.state.maintenance.is_on() && self.rounds.access().is_none();
+        if is_idle && std::mem::take(&mut self.state.check_ins.is_offer_waiting) {
+            self.beats.owe_check_in();
+        }
+        self.beats.allows_check_in(cx, due, self.state.check_ins.pace(interval))
     }
 
     fn new_cycle<'a>(
@@ -185,6 +206,8 @@ impl Supervisor {
                 let promised = self.promised(cx, cycle, tunnel, interval);
                 let mut report = self.report(cx, tunnel, &login, promised, is_trial);
                 report.report.is_stretched = promised > pace;
+                let next = self.promised(cx, cycle, tunnel, self.beats.check_in_interval(interval));
+                report.report.heartbeat = self.beats.promise(next);
                 cx.act(Action::CheckIn(tunnel.id, report.into()));
                 None
             }
@@ -215,6 +238,7 @@ impl Supervisor {
         let called = cycle.end_call();
         match (&mut cycle.purpose, outcome) {
             (Purpose::Trial(_), Outcome::LeftOut) => {
+                self.state.check_ins.is_offer_waiting = true;
                 self.note_update(
                     cx,
                     Some("it is tried once the tunnel is no longer in use".into()),
@@ -269,12 +293,21 @@ impl Supervisor {
         if reached.is_some() && setback.is_none() {
             self.drill_passed(cx);
         }
-        if !self.retries_cycle(cx, setback) {
+        let is_retried = self.retries_cycle(cx, setback);
+        match (&reached, &failure) {
+            (Some(_), _) => self.beats.check_in_passed(),
+            (None, Some(failure)) if !is_retried => {
+                self.beats.check_in_failed(cx.now, Some(failure.step))
+            }
+            (None, _) => self.beats.check_in_failed(cx.now, None),
+        }
+        if !is_retried {
             self.note_drill(cx, reached.take(), failure.take());
         }
         self.end_turn(cx, cycle.turn);
         let update = update.take()?;
         if self.state.maintenance.is_on() {
+            self.state.check_ins.is_offer_waiting = true;
             return None;
         }
         Some(self.trial_of(cx, update))
@@ -344,6 +377,8 @@ impl Supervisor {
                 snapshot: self.held_snapshot(tunnel),
                 fallbacks: self.kit.fallbacks.clone(),
                 wans: self.wans_as_of_call(cx, tunnel, login),
+                heartbeat: None,
+                heartbeat_problem: self.beats.problem(),
             },
             login: None,
             failed_drill: failed_drill

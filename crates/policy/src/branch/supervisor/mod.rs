@@ -3,6 +3,7 @@
 
 mod alarm_rules;
 mod auto_confirm;
+mod beat_rules;
 mod change_rules;
 mod check_in_rules;
 mod join_rules;
@@ -40,6 +41,7 @@ use super::services::{History, Services};
 use super::turns::Turn;
 use super::wans::Wans;
 use super::{Access, Action, AttemptId, Boot, Context, Event, Order, Prerequisites, TunnelEvent};
+use crate::beats::Beats;
 use crate::branch::LastBoot;
 use crate::retry_limiter::RetryLimiter;
 use crate::rounds::{Rounds, Tunnel};
@@ -94,6 +96,7 @@ pub struct Supervisor {
     prerequisites: Prerequisites,
     services: Services,
     rounds: Rounds,
+    beats: Beats,
     joining: Joining,
     kit: kit_rules::Kit,
     carrier: Option<Carrier>,
@@ -143,6 +146,7 @@ impl Supervisor {
             prerequisites: Prerequisites::default(),
             services,
             rounds: Rounds::default(),
+            beats: Beats::default(),
             joining: Joining::default(),
             kit: Default::default(),
             carrier: None,
@@ -321,8 +325,10 @@ impl Supervisor {
                 self.all_rounds().for_each(|rounds| rounds.set_ports(cx.now, (*ports).clone()))
             }
             Event::Traffic(wan, bytes) => {
-                self.state.wans.count(cx, &self.rounds.ports().name_in_snapshot(wan), bytes)
+                let wan = self.rounds.ports().name_in_snapshot(wan);
+                self.state.wans.count(cx, &wan, bytes, self.beats.is_on())
             }
+            Event::Beaten(outcome) => self.beaten(cx, *outcome),
             Event::AlarmKept(is_kept) => self.state.alarms.note_kept(is_kept),
             Event::Reachable(health) => self.reachable_probed(health),
             Event::Connections(open) => self.connections.listed(cx.now, open),

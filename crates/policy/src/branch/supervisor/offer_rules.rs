@@ -8,7 +8,6 @@ use vsup_model::config::LoginKeys;
 use vsup_model::journal::Kind;
 use vsup_model::login::Login;
 use vsup_model::name::SnapshotName;
-use vsup_model::offer;
 use vsup_model::offer::{HeldSnapshot, LoginRules, Offer, OfferTag};
 use vsup_model::route::Route;
 use vsup_model::snapshot::Snapshot;
@@ -126,14 +125,11 @@ impl Supervisor {
             LoginKeys::Off => Some(BTreeSet::new()),
         };
         Some(HeldSnapshot {
-            identity: offer::identity_digest(&snapshot.branch, &snapshot.chassis_id, &snapshot.id),
-            controllers: offer::controllers_digest(&snapshot.controllers, snapshot.check_in),
-            wans: offer::wans_digest(&snapshot.wans),
-            shorter_wans: offer::shorter_wans_digests(&snapshot.wans),
             login_keys,
             addable_keys,
             login_rules: login.map(LoginRules::from),
             may_add_operators,
+            ..HeldSnapshot::without_login(snapshot)
         })
     }
 

@@ -57,6 +57,7 @@ impl Supervisor {
             services,
             tunnel,
             wans: self.state.wans.reports(now),
+            heartbeat: self.beats.status(now.at),
             alarms: self.state.alarms.status(now.at, &self.prerequisites.consumers),
             countdowns: Countdowns {
                 enter: seconds(maintenance.unready_since.map(|at| at + self.settings.unready_for)),

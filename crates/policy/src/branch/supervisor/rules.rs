@@ -71,6 +71,7 @@ impl Supervisor {
     fn run(&mut self, cx: &mut Context) {
         if self.retry_limiter.take(cx) {
             self.services.end_backoff(cx.now);
+            self.beats.hurry(cx.now);
             self.all_rounds().for_each(|rounds| rounds.end_backoff(cx.now));
         }
         for counted in self.services.expire(cx) {
@@ -87,6 +88,7 @@ impl Supervisor {
         self.follow_change(cx);
         self.follow_wans(cx);
         self.update_alarms(cx);
+        self.beat(cx);
         self.check_in(cx);
         self.drill(cx);
         self.prove_kit(cx);

@@ -73,7 +73,8 @@ impl Supervisor {
     pub(super) fn call_answered(&mut self, cx: &mut Context, cycle: &mut Cycle, login: &Trial) {
         let Some(tunnel) = self.rounds.up() else { return };
         let wan = self.rounds.wan_of(&tunnel.route);
-        let interval = self.interval().map(|interval| self.promised(cx, cycle, tunnel, interval));
+        let interval = self.interval().map(|interval| self.beats.check_in_interval(interval));
+        let interval = interval.map(|interval| self.promised(cx, cycle, tunnel, interval));
         let wans = &mut self.state.wans;
         wans.expected_by = interval.map(|interval| cx.now + interval.0);
         wans.depends_on_metered = wan.as_ref().is_some_and(|wan| wans.is_metered(wan))

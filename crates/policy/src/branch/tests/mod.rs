@@ -1,6 +1,7 @@
 //! The policy on a fake clock.
 
 mod alarms;
+mod beats;
 mod boot;
 mod changes;
 mod check_ins;

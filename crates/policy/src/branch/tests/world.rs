@@ -10,13 +10,15 @@ use vsup_model::alarm::{AlarmEvent, Delivery};
 use vsup_model::check_in::{Answer, HealthReport};
 use vsup_model::config::Config;
 use vsup_model::failure::{Exit, Failure};
+use vsup_model::heartbeat;
 use vsup_model::login::Trial;
 use vsup_model::offer::Offer;
-use vsup_model::route::{Route, Step};
+use vsup_model::route::{Carrier, Route, Step};
 use vsup_model::snapshot::Snapshot;
 use vsup_model::status::{Mode, Status};
 use vsup_model::time::{Moment, Now, WallTime};
 
+use crate::beats::{Heard, Origin, Outcome};
 use crate::branch::alarms::Destination;
 use crate::branch::change::{Done, Job, Restoration};
 use crate::branch::*;
@@ -57,6 +59,9 @@ pub struct World {
     /// What each attempt costs on its WAN.
     pub attempt_bytes: u64,
     pub keeps_alarms: bool,
+    /// What a beat is answered with, and where it leaves the box. `None` means no answer.
+    pub beat_answer: Option<(heartbeat::Answer, IpAddr)>,
+    pub beats: Vec<(Moment, heartbeat::Beat)>,
     /// The WAN of an attempt whose bytes are yet to be reported.
     unbilled: Option<String>,
     attempt: AttemptId,
@@ -117,6 +122,8 @@ impl World {
             check_ins: Vec::new(),
             attempt_bytes: 0,
             keeps_alarms: false,
+            beat_answer: None,
+            beats: Vec::new(),
             unbilled: None,
             attempt: AttemptId::default(),
         }
@@ -266,6 +273,19 @@ impl World {
                 let snapshot = self.offer.as_ref().map(|offer| serde_json::json!(offer));
                 let answer = is_alive.then_some(Answer { snapshot, ..Answer::default() });
                 Some(Event::CheckedIn(id, answer.ok_or("refused".into())))
+            }
+            Action::Beat(order) => {
+                self.beats.push((self.now, order.beat));
+                let wan = order.snapshot.wans.first().map(ToString::to_string).unwrap_or_default();
+                let heard = self.beat_answer.map(|(answer, address)| Heard {
+                    controller: order.snapshot.controllers.last().unwrap().key(),
+                    carrier: Carrier::Udp,
+                    origin: Origin { address, gateway: None },
+                    every: order.every(&wan, false),
+                    answer,
+                });
+                let heard = heard.ok_or("no answer".into());
+                Some(Event::Beaten(Outcome { heard, bytes: vec![(wan, 175)] }.into()))
             }
             Action::StoreSnapshot(Update { name, snapshot, .. }) => {
                 let snapshots = vec![(name, snapshot)];

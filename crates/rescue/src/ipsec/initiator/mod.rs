@@ -2,6 +2,7 @@
 //! command at a time, and a new command ends the previous one.
 
 mod attempt;
+mod beat;
 mod driver;
 mod fallback;
 mod gauges;
@@ -163,6 +164,7 @@ struct Context {
     last_heard: Cell<Option<Instant>>,
     /// Wakes the watcher of the path when a connection through the tunnel is new or stuck.
     doubt: Notify,
+    beat_memory: RefCell<beat::Memory>,
 }
 
 impl Initiator {
@@ -218,6 +220,7 @@ impl Initiator {
             wan_names: RefCell::default(),
             last_heard: Cell::new(None),
             doubt: Notify::new(),
+            beat_memory: RefCell::default(),
         });
         spawn_local(context.clone().follow_ports());
         spawn_local(context.clone().report_raised_links());

@@ -155,7 +155,7 @@ impl Fleet {
     /// Revokes one branch and enrols others, in one step. A new branch gets the address that is set
     /// free.
     fn change(&mut self, revoked: Option<usize>, enrolled: std::ops::Range<usize>) {
-        let mut enrolment: Enrolment = self.table.enrolment().clone();
+        let mut enrolment: Enrolment = self.table.to_enrolment();
         if let Some(number) = revoked {
             let _ = enrolment.revoke(&format!("B{number}"));
         }

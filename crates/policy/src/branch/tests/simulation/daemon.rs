@@ -310,6 +310,7 @@ impl Simulation {
                 schedule.after(40, Due::Plain(Event::LoginTried(id, Trial::Shell)))
             }
             Action::CheckIn(..)
+            | Action::Beat(_)
             | Action::StoreSnapshot(_)
             | Action::EndLoginsExcept(_)
             | Action::KitTried(_)

@@ -1,0 +1,48 @@
+//! The wire format in which a hub tells its main controller whether its branches are rescuable.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::label::{Labels, MAX_LABELS, MAX_VALUE_BYTES};
+use crate::name::Label;
+use crate::time::{Interval, WallTime};
+
+pub const PATH: &str = "/v1/hub-branches";
+const MAX_REASON_BYTES: usize = 1024;
+const MAX_VERSION_BYTES: usize = 64;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Verdicts {
+    /// The longest time until the hub reports these branches again.
+    pub interval: Interval,
+    pub branches: Vec<Verdict>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Verdict {
+    pub branch: Label,
+    pub chassis_id: Label,
+    pub management_ip: Option<IpAddr>,
+    pub labels: Labels,
+    pub rescuable: Option<bool>,
+    pub reason: Option<String>,
+    pub version: String,
+    pub last_seen: Option<WallTime>,
+}
+
+impl Verdicts {
+    /// Truncates the texts, since they come from the network and may be of any length.
+    pub fn bounded(mut self) -> Self {
+        let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
+        self.branches.retain(|verdict| {
+            verdict.labels.len() <= MAX_LABELS
+                && verdict.labels.values().all(|value| value.len() <= MAX_VALUE_BYTES)
+        });
+        for verdict in &mut self.branches {
+            cut(&mut verdict.version, MAX_VERSION_BYTES);
+            verdict.reason.iter_mut().for_each(|reason| cut(reason, MAX_REASON_BYTES));
+        }
+        self
+    }
+}
