@@ -10,7 +10,9 @@ management:
   # allow: ["198.51.100.7:443"]    # what a branch may open there; by default nothing
 
 # Healthy branches prove at this interval that they could be rescued; see docs/check-ins.md.
-# check_in: 15m
+# check_in: 4h
+# In between, they say at this interval that they are there, on UDP port 8470; see docs/heartbeat.md.
+# heartbeat: 1m
 
 # Certificates keep a large fleet as quick as a small one; see docs/certificates.md.
 # auth: certificate

@@ -34,9 +34,9 @@ fn a_beat_is_small_starts_nothing_and_writes_nothing_and_three_missed_are_silenc
         let (controller, _switch) = Controller::main(&(operator_login() + BEATING));
         let branch = controller.checked_in_by("A", Host::BRANCH);
         hear_beats(&controller, "A", 5);
-        controller.host.sh("nft 'add table ip t; add counter ip t all
-            add chain ip t i { type filter hook input priority 0; iif wan0 counter name all; }
-            add chain ip t o { type filter hook output priority 0; oif wan0 counter name all; }'");
+        controller.host.sh("nft 'add table ip t; add counter ip t both
+            add chain ip t i { type filter hook input priority 0; iif wan0 counter name both; }
+            add chain ip t o { type filter hook output priority 0; oif wan0 counter name both; }'");
         let traces = || {
             let files = "find /run/lab/branch/ /run/lab/main/state -type f ! -name '*-shm' -printf '%p %T@\\n'";
             (sh(files), controller.vsup("history A").succeeded())
@@ -44,7 +44,7 @@ fn a_beat_is_small_starts_nothing_and_writes_nothing_and_three_missed_are_silenc
         let before = traces();
         hear_beats(&controller, "A", 5);
         assert_eq!(traces(), before);
-        let counter = controller.host.sh("nft -j list counter ip t all");
+        let counter = controller.host.sh("nft -j list counter ip t both");
         let counter = &serde_json::from_str::<Value>(&counter).unwrap()["nftables"][1]["counter"];
         let [packets, bytes] = ["packets", "bytes"].map(|field| counter[field].as_u64().unwrap());
         assert!(packets >= 8 && 2 * bytes / packets <= 180, "{counter}");

@@ -9,6 +9,8 @@ tests:
       - {series: 'vsup_undelivered_events{job="vsup",instance="a",consumer="pager"}', values: '0x24 7x5 0x10'}
       - {series: 'vsup_intake_requests_total{job="vsup",instance="a",kind="alarm",status="200"}', values: '0+100x40'}
       - {series: 'vsup_intake_requests_total{job="vsup",instance="a",kind="alarm",status="503"}', values: '0+1x40'}
+      - {series: 'vsup_beats_total{job="vsup",instance="a",carrier="udp",outcome="taken"}', values: '0+90x40'}
+      - {series: 'vsup_beats_total{job="vsup",instance="a",carrier="tls",outcome="taken"}', values: '0+10x40'}
       - {series: 'vsup_store_write_seconds_bucket{job="vsup",instance="a",le="1"}', values: '0+99x40'}
       - {series: 'vsup_store_write_seconds_bucket{job="vsup",instance="a",le="2.5"}', values: '0+100x40'}
       - {series: 'vsup_store_write_seconds_bucket{job="vsup",instance="a",le="+Inf"}', values: '0+100x40'}
@@ -22,6 +24,7 @@ tests:
       - {series: 'vsup_undelivered_events{job="vsup",instance="a",consumer="pager"}', values: '7x40'}
       - {series: 'vsup_intake_requests_total{job="vsup",instance="a",kind="alarm",status="200"}', values: '0+100x40'}
       - {series: 'vsup_intake_requests_total{job="vsup",instance="a",kind="alarm",status="503"}', values: '0+20x40'}
+      - {series: 'vsup_beats_total{job="vsup",instance="a",carrier="tls",outcome="taken"}', values: '0+100x40'}
       - {series: 'vsup_store_write_seconds_bucket{job="vsup",instance="a",le="1"}', values: '0+50x40'}
       - {series: 'vsup_store_write_seconds_bucket{job="vsup",instance="a",le="2.5"}', values: '0+100x40'}
       - {series: 'vsup_store_write_seconds_bucket{job="vsup",instance="a",le="+Inf"}', values: '0+100x40'}
@@ -34,3 +37,4 @@ tests:
           - {labels: '{alertname="VsupAlarmsUndelivered"}', value: 1}
           - {labels: '{alertname="VsupIntakeFailing"}', value: 1}
           - {labels: '{alertname="VsupStoreSlow"}', value: 1}
+          - {labels: '{alertname="VsupBeatsByTls"}', value: 1}
