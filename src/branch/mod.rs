@@ -166,8 +166,8 @@ impl Daemon {
         let timer = sys::clock::Timer::new()?;
         let mut watchdog = self.init.watchdog_period().map(tokio::time::interval);
         self.init.tell("READY=1");
-        let mut batch = Vec::new();
         while !self.should_exit {
+            let mut batch = Vec::new();
             let deadlines =
                 [self.supervisor.deadline(), self.state_store.deadline(), self.checked.deadline];
             let deadline = deadlines.into_iter().flatten().min();
@@ -185,15 +185,15 @@ impl Daemon {
                 }
                 _ = watchdog_due => self.init.tell("WATCHDOG=1"),
             }
-            self.take_in(&mut batch).await;
+            self.take_in(batch).await;
         }
         self.finish().await;
         Ok(())
     }
 
-    async fn take_in(&mut self, batch: &mut Vec<Input>) {
+    async fn take_in(&mut self, batch: Vec<Input>) {
         let mut events = Vec::new();
-        for input in batch.drain(..) {
+        for input in batch {
             if !matches!(input, Input::Policy(_)) {
                 self.handle(std::mem::take(&mut events));
                 self.answer_change_orders();

@@ -1,7 +1,8 @@
 //! Tells the other members of the beats that this one takes. So each member knows every branch's
 //! latest beat, with no write to the database, and any of them can take over as the leader.
 //!
-//! A datagram is the mark, a signature, the time, the sender's id, and a record for each pulse.
+//! A datagram is the mark, a signature, the time, the sender's id, whether it has the database, and a
+//! record for each pulse.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -37,9 +38,16 @@ const WARN_AFTER: Duration = Duration::from_secs(10);
 
 pub struct Gossip {
     gateway: Rc<Gateway>,
-    /// The time in each member's latest datagram, and when that arrived, by the member's id.
-    latest: RefCell<HashMap<u64, (WallTime, Moment)>>,
+    /// Each member's latest datagram, by the member's id.
+    latest: RefCell<HashMap<u64, Word>>,
     addresses: RefCell<Vec<SocketAddr>>,
+}
+
+#[derive(Clone, Copy)]
+struct Word {
+    sent_at: WallTime,
+    came_at: Moment,
+    has_database: bool,
 }
 
 impl Gossip {
@@ -65,15 +73,17 @@ impl Gossip {
         hmac::verify(&self.key()?, datagram, &signature).ok()?;
         let sent_at = WallTime(i64::from_be_bytes(take(&mut datagram)?));
         let member = u64::from_be_bytes(take(&mut datagram)?);
+        let has_database = take(&mut datagram)? == [1];
         let now = now();
         let is_recent = |time: WallTime| time.since(now.wall).max(now.wall.since(time)) <= MAX_SKEW;
         let mut latest = self.latest.borrow_mut();
-        let is_replayed =
-            latest.get(&member).is_some_and(|(last, _)| *last >= sent_at && is_recent(*last));
+        let is_replayed = latest
+            .get(&member)
+            .is_some_and(|last| last.sent_at >= sent_at && is_recent(last.sent_at));
         if is_replayed || !is_recent(sent_at) {
             return None;
         }
-        latest.insert(member, (sent_at, now.at));
+        latest.insert(member, Word { sent_at, came_at: now.at, has_database });
         let mut pulses = locked(&self.gateway.link.pulses);
         while let Some((id, pulse)) = Pulse::from_record(now.at, &mut datagram) {
             pulses.hear(id, pulse);
@@ -93,6 +103,7 @@ impl Gossip {
                 let wall = now().wall;
                 sent_at = if sent_at > wall + MAX_SKEW { wall } else { wall.after(sent_at) };
                 let mut body = [sent_at.0.to_be_bytes(), own.to_be_bytes()].concat();
+                body.push(self.gateway.link.standing.borrow().has_database().into());
                 body.extend(pulses.iter().flat_map(|(id, pulse)| pulse.to_record(*id)));
                 let datagram = [MARK, hmac::sign(&key, &body).as_ref(), &body].concat();
                 for address in self.addresses.borrow().iter() {
@@ -124,10 +135,7 @@ impl Gossip {
         let mut all_heard_at = now().at;
         loop {
             sleep(UNHEARD_AFTER / 2).await;
-            // The leader would not learn of the beats of a member that is cut off from all others.
-            let members = self.members();
-            let hears_none = !members.is_empty() && !members.iter().any(|it| self.is_heard(it));
-            gateway.beats.is_isolated.set(hears_none && gateway.link.standing.borrow().is_alone());
+            gateway.beats.is_isolated.set(self.is_isolated());
             let unheard = self.unheard();
             if unheard.is_empty() {
                 all_heard_at = now().at;
@@ -146,15 +154,23 @@ impl Gossip {
     /// The running members that take beats, and of which nothing has come lately.
     fn unheard(&self) -> Vec<String> {
         let standing = self.gateway.link.standing.borrow();
-        let unheard = self.members().into_iter().filter(|member| !self.is_heard(member));
+        let unheard =
+            self.members().into_iter().filter(|member| self.recent_word_of(member).is_none());
         let addresses = unheard.map(|member| member.controller.address.to_string());
         addresses.filter(|address| standing.running.contains(address)).collect()
     }
 
-    fn is_heard(&self, member: &Member) -> bool {
-        let latest = self.latest.borrow();
-        let latest = latest.get(&id_of(&member.controller.address.to_string()));
-        latest.is_some_and(|(_, at)| now().at.since(*at) < UNHEARD_AFTER)
+    /// Whether there may be a leader that does not learn of this member's beats.
+    fn is_isolated(&self) -> bool {
+        let words = Vec::from_iter(self.members().iter().map(|member| self.recent_word_of(member)));
+        self.gateway.link.standing.borrow().is_alone()
+            && words.iter().any(Option::is_none)
+            && !words.iter().flatten().any(|word| word.has_database)
+    }
+
+    fn recent_word_of(&self, member: &Member) -> Option<Word> {
+        let word = *self.latest.borrow().get(&id_of(&member.controller.address.to_string()))?;
+        (now().at.since(word.came_at) < UNHEARD_AFTER).then_some(word)
     }
 
     /// The other members that take beats.

@@ -278,9 +278,12 @@ impl Intake {
         let offer = (!check_in.is_trial).then(|| self.offer(current, &check_in)).flatten();
         let snapshot = offer.and_then(|offer| serde_json::to_value(offer).ok());
         let boot = current.boot_credential_for(self.roster.branches.borrow().common(), &check_in);
+        let fleet_tag = || self.roster.branches.borrow().common().offer_tag(self.config());
+        let is_tagged = self.config().heartbeat.is_some() && self.is_up_to_date();
+        let fetched = is_tagged.then(|| current.offer_tag(self.config(), fleet_tag()));
         let Outcome { summons, .. } =
             self.record(branch, Sign::CheckIn { check_in, caller }).await?;
-        Ok(Answer { summons, snapshot, boot: boot.map(Box::new) })
+        Ok(Answer { summons, snapshot, boot: boot.map(Box::new), fetched })
     }
 
     /// Stores the key that the box has made for its rotation, and makes or ends its boot
@@ -315,9 +318,11 @@ impl Intake {
         let branches = self.roster.branches.borrow();
         let tunnel_id = branch.identities().max_by_key(|id| branches.tunnels_of(id).max())?;
         let offer = branch.offer(self.config(), branches.common(), check_in, tunnel_id)?;
-        let is_up_to_date =
-            self.config().database.is_none() || self.link.standing.borrow().has_database();
-        Some(if is_up_to_date { offer } else { offer.without_controllers_and_wans() })
+        Some(if self.is_up_to_date() { offer } else { offer.without_controllers_and_wans() })
+    }
+
+    fn is_up_to_date(&self) -> bool {
+        self.config().database.is_none() || self.link.standing.borrow().has_database()
     }
 
     /// Runs for ever, and withdraws the old key of each branch that has checked in with its new

@@ -5,6 +5,8 @@
 //! The branches' keys are the only secret that peers share, so each datagram is signed with the key
 //! of the branch that it is about.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -30,6 +32,9 @@ const TAG_BYTES: usize = 32;
 /// A prefix for the branch's key when it signs a datagram, so that these signatures cannot be
 /// confused with anything that IKE derives from the same key.
 const PURPOSE: &[u8] = b"vsup peers 1";
+const NEVER: u64 = u64::MAX;
+/// Two answers about one request differ by the time that the questions took.
+const SAME_REQUEST_WITHIN: Duration = Duration::from_millis(250);
 const PASS_ON_EVERY: Duration = Duration::from_millis(500);
 /// How long a peer's summons is believed after the last word of it.
 const SUMMONS_LASTS: Duration = Duration::from_secs(3);
@@ -40,12 +45,12 @@ struct Message {
     /// The asking process's random id, and its clock when it asked. The answer echoes both, so that
     /// replaying an old answer cannot make the branch seem to have been heard more recently.
     asked: (u64, Moment),
-    /// In an answer, how many milliseconds ago the peer last heard from the branch. `None` in a
-    /// question.
+    /// In an answer, how many milliseconds ago the peer last had a request from the branch, or
+    /// [`NEVER`]. `None` in a question.
     heard_ms_ago: Option<u64>,
-    /// In an answer, the record of the pulse that the peer heard then, if it was one.
-    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "hex")]
-    pulse: Vec<u8>,
+    /// In an answer, the age of the branch's last pulse there in milliseconds, and its record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pulse: Option<(u64, Vec<u8>)>,
     /// In a question, the id of a summons that waits at the asker.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     summons: Option<u64>,
@@ -54,15 +59,17 @@ struct Message {
 pub struct Peers {
     gateway: Rc<Gateway>,
     run: u64,
+    /// The time of each branch's latest request that a peer has told of.
+    noted: RefCell<HashMap<BranchId, Moment>>,
 }
 
 impl Peers {
     pub fn new(gateway: Rc<Gateway>) -> Self {
-        Self { gateway, run: fastrand::u64(..) }
+        Self { gateway, run: fastrand::u64(..), noted: RefCell::default() }
     }
 
     pub async fn ask(&self, socket: &UdpSocket, mut questions: watch::Receiver<Vec<BranchId>>) {
-        let Gateway { config, roster, link, .. } = &*self.gateway;
+        let Gateway { config, roster, .. } = &*self.gateway;
         while questions.changed().await.is_ok() {
             let mut branches = questions.borrow_and_update().clone();
             // Also ask the controllers that share the database. One that has lost its connection to
@@ -70,12 +77,6 @@ impl Peers {
             let mut others = config.peers.clone();
             let members = roster.branches.borrow().common().clone();
             others.extend(members.others(config).map(|member| member.controller.clone()));
-            // Members tell each other of beats unasked.
-            if config.peers.is_empty() {
-                let pulses = locked(&link.pulses);
-                let beats = |pulse: Pulse| pulse.is_beat() || !pulse.is_heard();
-                branches.retain(|branch| !pulses.get(*branch).is_some_and(beats));
-            }
             fastrand::shuffle(&mut branches);
             self.send(socket, &addresses_of(others).await, &branches).await;
         }
@@ -104,7 +105,7 @@ impl Peers {
                     branch: branch.name.clone(),
                     asked: (self.run, now().at),
                     heard_ms_ago: None,
-                    pulse: Vec::new(),
+                    pulse: None,
                     summons: roster.summonses.borrow().get(id).copied(),
                 };
                 for caller in branch.current_and_next_credentials() {
@@ -132,14 +133,20 @@ impl Peers {
         if asker != self.run || asked_at > now().at {
             return None;
         }
-        let heard_at = Moment(asked_at.0.checked_sub(age)?);
         let link = &self.gateway.link;
-        match Pulse::from_record(heard_at, &mut &message.pulse[..]) {
-            Some((_, pulse)) => locked(&link.pulses).hear(branch.id, pulse),
-            None => {
-                let at = now().wall.minus(now().at.since(heard_at));
-                link.note(Content::sign(&branch, Sign::HeardByPeer { at }));
-            }
+        let time_of = |age| asked_at.0.checked_sub(age).map(Moment);
+        if let Some((age, record)) = &message.pulse
+            && let Some((_, pulse)) = Pulse::from_record(time_of(*age)?, &mut &record[..])
+        {
+            locked(&link.pulses).hear(branch.id, pulse);
+        }
+        // A branch whose beats go to the peer is asked about at each beat, with no newer request.
+        let heard_at = time_of(age)?;
+        let mut noted = self.noted.borrow_mut();
+        if noted.get(&branch.id).is_none_or(|last| heard_at.since(*last) > SAME_REQUEST_WITHIN) {
+            noted.insert(branch.id, heard_at);
+            let at = now().wall.minus(now().at.since(heard_at));
+            link.note(Content::sign(&branch, Sign::HeardByPeer { at }));
         }
         None
     }
@@ -152,11 +159,13 @@ impl Peers {
         }
         let request_at = roster.last_requests.borrow().get(&branch.id).copied();
         let pulse = locked(&link.pulses).get(branch.id).filter(|pulse| pulse.is_heard());
-        let pulse = pulse.filter(|pulse| !pulse.is_overdue(request_at.unwrap_or_default()));
-        let age = now().at.since(pulse.map(|pulse| pulse.at).or(request_at)?);
+        if request_at.is_none() && pulse.is_none() {
+            return None;
+        }
+        let age_of = |at: Moment| now().at.0.saturating_sub(at.0);
         let answer = Message {
-            heard_ms_ago: u64::try_from(age.as_millis()).ok(),
-            pulse: pulse.iter().flat_map(|pulse| pulse.to_record(branch.id)).collect(),
+            heard_ms_ago: Some(request_at.map_or(NEVER, age_of)),
+            pulse: pulse.map(|pulse| (age_of(pulse.at), pulse.to_record(branch.id).collect())),
             summons: None,
             ..question
         };

@@ -16,6 +16,7 @@ use crate::enrolment::BranchId;
 use crate::policy::ledger::Ledger;
 use crate::policy::presence::{Finding, MANY_BRANCHES, Presence, may_be_many};
 use crate::policy::pulses::Pulses;
+use crate::policy::record::INTERVALS;
 use crate::responder::{Gateway, RESPONDER};
 use crate::store::branches::BranchRow;
 use crate::store::sql::{Database, Tx};
@@ -182,7 +183,9 @@ impl Review<'_> {
         let (checking_in, was_raised) = database.read(|tx| {
             let mut ids = ledgers::to_review(tx, recent)?;
             if !self.presence.has_just_begun(self.now.at) {
-                ids.extend(locked(self.pulses).overdue(self.now.at));
+                // One missed beat matters only as a reason to ask the peers.
+                let missed = if self.config.peers.is_empty() { INTERVALS - 1 } else { 1 };
+                ids.extend(locked(self.pulses).overdue(self.now.at, missed));
             }
             ids.sort();
             ids.dedup();

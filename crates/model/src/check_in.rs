@@ -91,6 +91,9 @@ pub struct Answer {
     /// The credential for the box's initramfs, if the box has asked and holds another or none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boot: Option<Box<BootCredential>>,
+    /// The tag by which the answers to beats name this offer. `None` if the offer is not whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fetched: Option<OfferTag>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

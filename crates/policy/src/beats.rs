@@ -88,9 +88,12 @@ pub struct Beats {
     has_said_failing: bool,
     /// Whether the controllers need a check-in, however recent the last one is.
     is_check_in_owed: bool,
-    /// What the beats had brought when the present check-in began, and the last that got through.
-    fetching: Option<News>,
-    fetched: Option<News>,
+    /// What the beats had brought when the present check-in began.
+    under_way: Option<News>,
+    /// The beats' interval as the last check-in has told it. `None` before the first.
+    told: Option<Pace>,
+    /// The tag of the last offer that has been fetched whole, and has not failed its trial.
+    fetched: OfferTag,
     failures: Failures,
 }
 
@@ -116,18 +119,35 @@ enum Hearing {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct News {
-    /// `None` if check-ins stand in for the beats.
-    every: Option<Interval>,
-    offer: OfferTag,
+enum Pace {
+    Every(Interval),
+    ByCheckIns,
 }
 
-/// The check-ins in a row that have reached no controller.
+#[derive(Clone, Copy, Debug)]
+struct News {
+    pace: Pace,
+    offer: Option<OfferTag>,
+    summons: Option<u64>,
+}
+
 #[derive(Debug, Default)]
 struct Failures {
+    /// The check-ins in a row that have reached no controller, and the last one's step.
     count: u32,
     step: Option<Step>,
+    /// The check-ins in a row that have not fetched what the beats had announced.
+    fruitless: u32,
+    /// Until then, only `check_in` or news brings a check-in.
     retry_at: Moment,
+}
+
+/// What a check-in that has reached a controller has brought.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetched {
+    pub offer: Option<OfferTag>,
+    /// The id of the last summons that the branch has taken.
+    pub summons: Option<u64>,
 }
 
 impl Order {
@@ -179,7 +199,7 @@ impl Beats {
             is_healthy,
             wants_check_in: is_check_in_due || (self.owes() && cx.now >= self.failures.retry_at),
             failing_step,
-            offer: self.fetching.or(self.fetched).map(|news| news.offer).unwrap_or_default(),
+            offer: self.offer_to_name(cx.now),
             cookie: Cookie::default(),
         };
         self.sending = Some(Sending {
@@ -221,16 +241,21 @@ impl Beats {
         let is_summoned = summons.is_some() && summons != sending.summons;
         let is_news = match &self.hearing {
             Hearing::Answered { heard: last, .. } => {
-                is_summoned && last.answer.summons != heard.answer.summons
+                (is_summoned && last.answer.summons != heard.answer.summons)
+                    || last.answer.offer != heard.answer.offer
             }
             Hearing::Unknown | Hearing::Unanswered(_) => true,
         };
+        if !matches!(self.hearing, Hearing::Answered { .. }) {
+            self.failures.count = 0;
+        }
         if is_news {
-            self.failures = Failures::default();
+            self.failures.fruitless = 0;
+            self.failures.retry_at = now;
         }
         self.due = sending.since + heard.every.0;
         // A check-in that is under way is the one that the controller has room for.
-        let has_turn = heard.answer.advice == Some(Advice::Now) && self.fetching.is_none();
+        let has_turn = heard.answer.advice == Some(Advice::Now) && self.under_way.is_none();
         self.hearing =
             Hearing::Answered { at: sending.since, is_called: is_summoned || has_turn, heard };
     }
@@ -269,27 +294,46 @@ impl Beats {
         }
     }
 
-    pub fn check_in_began(&mut self) {
-        self.fetching = Some(self.news());
+    /// Notes the start of a check-in. Returns whether it is for a summons or an offer.
+    pub fn check_in_began(&mut self) -> bool {
+        let answer = self.heard().map(|heard| heard.answer);
+        let offer = answer.map(|answer| answer.offer);
+        let summons = answer.and_then(|answer| answer.summons).map(u64::from);
+        self.under_way = Some(News { pace: self.pace(), offer, summons });
         self.is_check_in_owed = false;
         if let Hearing::Answered { is_called, .. } = &mut self.hearing {
             *is_called = false;
         }
+        let has_news = summons.is_some() || offer.is_some_and(|offer| offer != self.fetched);
+        has_news && self.failures.fruitless == 0
     }
 
-    /// Notes that a check-in has reached a controller.
-    pub fn check_in_passed(&mut self) {
-        self.fetched = self.fetching.take();
-        self.failures = Failures::default();
+    /// Notes that a check-in has reached a controller. If that was not the one with the news, the
+    /// next is put off as after a failure.
+    pub fn check_in_passed(&mut self, now: Moment, fetched: Fetched) {
+        let Some(news) = self.under_way.take() else { return };
+        self.told = Some(news.pace);
+        self.fetched = fetched.offer.unwrap_or(self.fetched);
+        self.failures.count = 0;
+        let lacks_offer = news.offer.is_some_and(|offer| offer != self.fetched);
+        if lacks_offer || (news.summons.is_some() && news.summons != fetched.summons) {
+            self.put_off(now);
+        }
+    }
+
+    /// Notes that the fetched offer has not been kept, so that it is fetched again.
+    pub fn offer_failed(&mut self, now: Moment) {
+        self.fetched = OfferTag::default();
+        self.put_off(now);
     }
 
     /// Notes that a check-in has reached no controller. With no `step`, it was cut short or is
     /// tried again at once, which is no verdict.
     pub fn check_in_failed(&mut self, now: Moment, step: Option<Step>) {
-        let Some((_, interval)) = self.fetching.take().zip(self.interval) else { return };
+        let Some((_, interval)) = self.under_way.take().zip(self.interval) else { return };
         self.is_check_in_owed = true;
         let failures = &mut self.failures;
-        let mut beats = 2_u32.saturating_pow(failures.count).min(BEATS_FOR_A_CHECK_IN);
+        let mut beats = beats_to_wait(failures.count);
         match self.hearing {
             Hearing::Answered { .. } if step.is_some() => {
                 failures.count = failures.count.saturating_add(1);
@@ -299,6 +343,13 @@ impl Beats {
             _ => {}
         }
         failures.retry_at = now + interval.0 * beats;
+    }
+
+    /// Notes that a budget has held the check-in back, so that the budget sets the next one's time.
+    pub fn check_in_withheld(&mut self, now: Moment) {
+        if self.under_way.take().is_some() {
+            self.put_off(now);
+        }
     }
 
     /// Has a check-in follow soon, if there is a heartbeat.
@@ -359,14 +410,29 @@ impl Beats {
         Some(self.heard()?.every)
     }
 
-    fn news(&self) -> News {
-        let offer = self.heard().map(|heard| heard.answer.offer);
-        let known = self.fetched.map(|news| news.offer);
-        News { every: self.every(), offer: offer.or(known).unwrap_or_default() }
+    fn pace(&self) -> Pace {
+        self.every().map_or(Pace::ByCheckIns, Pace::Every)
     }
 
     fn owes(&self) -> bool {
-        let told = self.fetching.or(self.fetched);
-        self.is_check_in_owed || told.is_none_or(|told| told.every != self.every())
+        let told = self.under_way.map(|news| news.pace).or(self.told);
+        self.is_check_in_owed || told != Some(self.pace())
     }
+
+    /// While the branch would not check in anyway, its beats name the offer that they have heard of,
+    /// so that the controller keeps no turn for it.
+    fn offer_to_name(&self, now: Moment) -> OfferTag {
+        let would_wait = self.under_way.is_some() || now < self.failures.retry_at;
+        self.heard().filter(|_| would_wait).map_or(self.fetched, |heard| heard.answer.offer)
+    }
+
+    fn put_off(&mut self, now: Moment) {
+        let Some(interval) = self.every().or(self.interval) else { return };
+        self.failures.retry_at = now + interval.0 * beats_to_wait(self.failures.fruitless);
+        self.failures.fruitless = self.failures.fruitless.saturating_add(1);
+    }
+}
+
+fn beats_to_wait(failures: u32) -> u32 {
+    2_u32.saturating_pow(failures).min(BEATS_FOR_A_CHECK_IN)
 }

@@ -55,7 +55,7 @@ pub fn run(session: &Session, Init { address, id, keys }: Init) -> Result<()> {
     };
     session.report(&json!({ "config": path }), |_| {
         format!(
-            "Wrote {}. Let UDP ports 500 and 4500 and TCP port 443 reach this host. Then:
+            "Wrote {}. Let UDP ports 500, 4500 and 8470, and TCP port 443, reach this host. Then:
 
   {start}
   vsup controller join-key create image1{option} > image.yaml

@@ -50,6 +50,8 @@ pub struct Presence {
     interval: Option<Duration>,
     #[serde(skip)]
     heartbeat: Option<Duration>,
+    #[serde(skip)]
+    has_peers: bool,
     /// Since when the beats that the other members take have been arriving here too.
     #[serde(default)]
     hearing_all_since: Moment,
@@ -192,6 +194,7 @@ impl Presence {
         Self {
             interval: config.check_in.map(|interval| interval.0),
             heartbeat: config.heartbeat.map(|interval| interval.0),
+            has_peers: !config.peers.is_empty(),
             hearing_all_since: now,
             listening_since: now,
             last_review: now,
@@ -202,9 +205,10 @@ impl Presence {
     }
 
     /// Takes over the silence timers of the process that ran before a reload, but keeps the present
-    /// intervals.
+    /// settings.
     pub fn after(self, earlier: Self) -> Self {
-        Self { interval: self.interval, heartbeat: self.heartbeat, ..earlier }
+        let Self { interval, heartbeat, has_peers, .. } = self;
+        Self { interval, heartbeat, has_peers, ..earlier }
     }
 
     /// The time between two reviews of the fleet for silent branches.
@@ -279,7 +283,7 @@ impl Presence {
         // A pulse from before a box was replaced says nothing of the new one.
         let pulse = pulse.filter(|_| ledger.record.check_in.is_some());
         let heard = pulse.filter(|pulse| pulse.is_heard());
-        if heard.is_some_and(|pulse| pulse.is_beat() && !pulse.is_overdue(now)) {
+        if heard.is_some_and(|pulse| !pulse.is_overdue(now)) {
             ledger.record.dismissed.remove(&Alarm::Silent);
             ledger.clear_one(cx, Alarm::Silent, "it has been heard from");
         }
@@ -322,8 +326,8 @@ impl Presence {
                 let signs = if beats { "heartbeats" } else { "check-ins" };
                 format!("it has missed {INTERVALS} {signs}, due every {}", brief(interval))
             }),
-            is_missed: has_missed(1)
-                || silence.is_some()
+            // Members tell each other of beats unasked.
+            is_missed: ((has_missed(1) || silence.is_some()) && (!beats || self.has_peers))
                 || (in_maintenance && !is_connected)
                 || record.wrong_key_at.is_some(),
             is_withheld: silence.is_some_and(|latest| latest.is_withheld),
@@ -335,7 +339,9 @@ impl Presence {
         }
         let is_cut_off = since(record.got_in_at) >= CUT_OFF_AFTER
             && !self.connected_at.contains_key(&ledger.subject.id);
-        let is_locked_out = record.wrong_key_at.is_some() && has_missed(1);
+        // A peer learns of a beat only once it is overdue.
+        let is_locked_out =
+            record.wrong_key_at.is_some() && has_missed(if beats { INTERVALS } else { 1 });
         let is_one_box = since(record.box_returned_at.unwrap_or_default())
             > DUPLICATE_FOR.max(check_in.unwrap_or_default() * INTERVALS);
         let awaits_new_box = self.interval.is_some() && record.check_in.is_none();

@@ -136,8 +136,11 @@ impl Pulses {
         }
     }
 
-    pub fn overdue(&self, now: Moment) -> impl Iterator<Item = BranchId> {
-        self.deadlines.iter().take_while(move |(at, _)| *at < now).map(|(_, id)| *id)
+    /// The branches that have missed at least `count` pulses.
+    pub fn overdue(&self, now: Moment, count: u32) -> impl Iterator<Item = BranchId> {
+        let has_missed = move |pulse: Pulse| now > pulse.at + pulse.every() * count + GRACE;
+        let late = self.deadlines.iter().take_while(move |(at, _)| *at < now).map(|(_, id)| *id);
+        late.filter(move |id| self.get(*id).is_some_and(has_missed))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

@@ -324,8 +324,10 @@ impl<'a> Query<'a> {
             words.push(format!("(search_text {like} OR (cause_text <> '' AND cause_text {like}))"));
         }
         if !words.is_empty() {
+            // Left to itself, PostgreSQL would walk the sorted list and look each branch up again.
             conditions.push(format!(
-                "id IN (SELECT id FROM branches WHERE {kind} AND {})",
+                "id IN (WITH found AS MATERIALIZED (SELECT id FROM branches WHERE {kind} AND {})
+                 SELECT id FROM found)",
                 words.join(" AND ")
             ));
         }

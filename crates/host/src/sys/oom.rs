@@ -17,7 +17,9 @@ pub struct Victim {
 
 /// How many processes the OOM killer has killed since boot.
 pub fn kills() -> u64 {
-    let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    // A restart waits for this. The file states no size, so an empty buffer would take ten reads.
+    let mut counts = String::with_capacity(8192);
+    let _ = File::open("/proc/vmstat").and_then(|mut file| file.read_to_string(&mut counts));
     counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 

@@ -126,6 +126,7 @@ pub struct Reached {
     pub route: String,
     pub address: std::net::IpAddr,
     pub login: Trial,
+    pub fetched: Option<OfferTag>,
 }
 
 #[derive(Clone, Debug)]

@@ -15,7 +15,7 @@ use vsup_model::snapshot::{Controller, ControllerKey, Snapshot};
 use vsup_model::time::{Interval, Moment};
 
 use super::{Action, Upstream};
-use crate::beats::Situation;
+use crate::beats::{Fetched, Situation};
 use crate::rounds::AttemptId;
 
 type Context<'a> = crate::context::Context<'a, Action>;
@@ -157,12 +157,13 @@ impl Upstream {
             self.check_ins.update = Update::Storing(snapshot.clone());
             return;
         }
-        self.beats.check_in_passed();
         // A hub's tunnel is always open, so it only has to say that it has heard the summons.
         if let Some(summons) = answer.summons.filter(|new| Some(new.id) != self.check_ins.summons) {
             self.check_ins.summons = Some(summons.id);
             self.check_ins.due = cx.now;
         }
+        let fetched = Fetched { offer: answer.fetched, summons: self.check_ins.summons };
+        self.beats.check_in_passed(cx.now, fetched);
         if let Some(offer) = answer.snapshot {
             let problem = self.take_offer(cx, offer).err();
             if problem.is_some() || self.check_ins.rejected.is_none() {
@@ -218,6 +219,7 @@ impl Upstream {
             && **rejected == offered
             && cx.now < *until
         {
+            self.beats.offer_failed(cx.now);
             return Ok(());
         }
         self.check_ins.rejected = None;
@@ -227,7 +229,11 @@ impl Upstream {
         }
         let offered = Arc::new(offered);
         self.rounds.set_snapshots(cx.now, &[(name, offered.clone())]);
-        self.check_ins.update = Update::OnTrial(offered, self.rounds.controllers().into());
+        let mut controllers = VecDeque::from(self.rounds.controllers());
+        // A trial of a new key ends at the controller that has offered it, which then hears of it.
+        let offering = self.controller().filter(|_| has_new_key(&self.snapshot, &offered));
+        controllers.make_contiguous().sort_by_key(|key| Some(key) == offering.as_ref());
+        self.check_ins.update = Update::OnTrial(offered, controllers);
         self.reconnect(cx);
         Ok(())
     }

@@ -36,8 +36,10 @@ const CANNOT_USE: &str = "cannot use the database";
 /// The timeouts that are set on every connection. They make the server end a session that has
 /// stalled or lost its network, so that it cannot keep holding the fleet's write lock. The lock
 /// timeout is shorter than the client's `ANSWER_TIMEOUT`, so that no server process is left waiting
-/// for a lock after its client has given up.
+/// for a lock after its client has given up. A query gets no parallel workers, whose start takes
+/// longer than most lists do, and which would leave no core for the alarms.
 const SETTINGS: &str = "SET search_path = vsup; SET lock_timeout = '8s';
+    SET max_parallel_workers_per_gather = 0; SET jit = off;
     SET idle_in_transaction_session_timeout = '5s'; SET tcp_user_timeout = 8000;
     SET tcp_keepalives_idle = 4; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 4";
 pub const ALLOW_PAUSES: &str = "SET LOCAL idle_in_transaction_session_timeout = '120s'";

@@ -185,6 +185,7 @@ fn described(error: rusqlite::Error) -> anyhow::Error {
         "no column named",
         "unsupported file",
         "CHECK constraint",
+        "JSON cannot hold",
     ]
     .iter()
     .any(|words| error.to_string().contains(words));

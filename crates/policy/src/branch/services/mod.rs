@@ -64,6 +64,7 @@ impl Services {
     /// Applies a new list of services, and restarts only those that changed.
     pub fn configure(&mut self, specs: &[Arc<Service>]) {
         let mut old: Vec<_> = std::mem::take(&mut self.all).into_iter().map(Some).collect();
+        self.all.reserve_exact(specs.len());
         for spec in specs {
             let known = self.index.get(&spec.name).and_then(|at| old.get_mut(*at)?.take());
             // If the service's config names a different systemd unit, or none, forget the old unit

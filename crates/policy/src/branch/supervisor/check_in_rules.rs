@@ -15,6 +15,7 @@ use vsup_model::time::{Interval, Moment, brief};
 
 use super::Supervisor;
 use super::join_rules::Need;
+use crate::beats::Fetched;
 use crate::branch::alarms::Destination;
 use crate::branch::call::{Call, Progress};
 use crate::branch::check_in::{Cycle, Purpose, Reached, Stage, Summoned, Update};
@@ -82,11 +83,10 @@ impl Supervisor {
             {
                 return false;
             }
-            // What the heartbeat asks for may be a summons, which no budget holds back.
-            if cx.now < due {
+            // A summons or a withdrawn key does not wait for a budget.
+            if self.beats.check_in_began() {
                 self.state.wans.expected_by = None;
             }
-            self.beats.check_in_began();
             let longest = self.beats.check_in_interval(interval);
             self.state.check_ins.schedule_next(cx.now, interval, longest, cx.rng);
             let withheld = self.state.wans.begin_cycle(cx);
@@ -248,6 +248,7 @@ impl Supervisor {
             (Purpose::Trial(update), Outcome::Failed(error)) => {
                 if update.has_new_key() || cycle.calls.is_empty() {
                     self.note_update(cx, Some(error.cause));
+                    self.beats.offer_failed(cx.now);
                     // A mistake in the WANs must not hold up a new key or a new controller.
                     return Some(self.trial_of(cx, update.without_wans()?));
                 }
@@ -277,6 +278,7 @@ impl Supervisor {
                         route: tunnel.route.to_string(),
                         address: tunnel.address,
                         login,
+                        fetched: answer.fetched,
                     });
                     *update = self.take_offer(cx, answer.snapshot);
                 }
@@ -295,7 +297,11 @@ impl Supervisor {
         }
         let is_retried = self.retries_cycle(cx, setback);
         match (&reached, &failure) {
-            (Some(_), _) => self.beats.check_in_passed(),
+            (Some(reached), _) => {
+                let summons = self.state.check_ins.summons.as_ref().map(|summons| summons.id);
+                self.beats.check_in_passed(cx.now, Fetched { offer: reached.fetched, summons });
+            }
+            (None, _) if !cycle.withheld.is_empty() => self.beats.check_in_withheld(cx.now),
             (None, Some(failure)) if !is_retried => {
                 self.beats.check_in_failed(cx.now, Some(failure.step))
             }

@@ -81,6 +81,8 @@ impl Supervisor {
             // report before they retire the branch's old key and show the update as done.
             self.state.check_ins.due = Some(cx.now);
             self.state.wans.expected_by = None;
+        } else {
+            self.beats.offer_failed(cx.now);
         }
         self.note_update(cx, outcome.err());
     }

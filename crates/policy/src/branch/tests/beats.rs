@@ -137,3 +137,35 @@ fn beats_and_check_ins_share_a_budget() {
     assert!((3_000_000..=5_000_000).contains(&spent), "{spent}");
     assert_eq!(world.check_ins.last().unwrap().2.heartbeat, "352s".parse().ok());
 }
+
+#[test]
+fn news_that_a_check_in_does_not_bring_is_asked_for_again_less_and_less_often() {
+    let usual = answer(Advice::WhenDue);
+    let offered = Answer { offer: OfferTag::of(&2), ..usual };
+    for news in [Answer { summons: NonZeroU64::new(7), ..usual }, offered] {
+        let mut world = settled();
+        world.beat_answer = Some((news, ADDRESS));
+        assert_eq!(check_ins_in(&mut world, "1m"), 1);
+        assert!(matches!(check_ins_in(&mut world, "20m"), 3 | 4), "{:?}", world.log);
+        assert!(matches!(check_ins_in(&mut world, "1h"), 3 | 4), "{:?}", world.log);
+        world.fetched = Some(news.offer);
+        world.beat_answer = Some((Answer { summons: None, ..news }, ADDRESS));
+        world.wait(span("17m"));
+        assert_eq!(check_ins_in(&mut world, "2h"), 0);
+    }
+}
+
+#[test]
+fn routine_check_ins_leave_a_small_budgets_overdraft_to_a_summons() {
+    let wan = serde_json::json!({"interface": "wwan0", "metered": "2MB"});
+    let wans = vec![serde_json::from_value(wan).unwrap()];
+    let mut world = booted(Snapshot { wans, ..plain(&["192.0.2.1"]) }, Advice::WhenDue);
+    world.attempt_bytes = 30_000;
+    for id in 1..=5 {
+        world.beat_answer = Some((answer(Advice::WhenDue), ADDRESS));
+        world.wait(span("9d"));
+        let summons = NonZeroU64::new(id);
+        world.beat_answer = Some((Answer { summons, ..answer(Advice::WhenDue) }, ADDRESS));
+        assert!(check_ins_in(&mut world, "15m") > 0);
+    }
+}

@@ -10,9 +10,9 @@ use vsup_model::alarm::{AlarmEvent, Delivery};
 use vsup_model::check_in::{Answer, HealthReport};
 use vsup_model::config::Config;
 use vsup_model::failure::{Exit, Failure};
-use vsup_model::heartbeat;
+use vsup_model::heartbeat::{self, Advice};
 use vsup_model::login::Trial;
-use vsup_model::offer::Offer;
+use vsup_model::offer::{Offer, OfferTag};
 use vsup_model::route::{Carrier, Route, Step};
 use vsup_model::snapshot::Snapshot;
 use vsup_model::status::{Mode, Status};
@@ -62,6 +62,8 @@ pub struct World {
     /// What a beat is answered with, and where it leaves the box. `None` means no answer.
     pub beat_answer: Option<(heartbeat::Answer, IpAddr)>,
     pub beats: Vec<(Moment, heartbeat::Beat)>,
+    /// The tag of the offer that a check-in fetches.
+    pub fetched: Option<OfferTag>,
     /// The WAN of an attempt whose bytes are yet to be reported.
     unbilled: Option<String>,
     attempt: AttemptId,
@@ -124,6 +126,7 @@ impl World {
             keeps_alarms: false,
             beat_answer: None,
             beats: Vec::new(),
+            fetched: Some(OfferTag::of(&1)),
             unbilled: None,
             attempt: AttemptId::default(),
         }
@@ -271,13 +274,25 @@ impl World {
                 log(format!("check in at {controller}"));
                 let is_alive = !self.dead_intakes.contains(&&*controller);
                 let snapshot = self.offer.as_ref().map(|offer| serde_json::json!(offer));
-                let answer = is_alive.then_some(Answer { snapshot, ..Answer::default() });
+                let answer = is_alive.then_some(Answer {
+                    snapshot,
+                    fetched: self.fetched,
+                    ..Answer::default()
+                });
                 Some(Event::CheckedIn(id, answer.ok_or("refused".into())))
             }
             Action::Beat(order) => {
                 self.beats.push((self.now, order.beat));
                 let wan = order.snapshot.wans.first().map(ToString::to_string).unwrap_or_default();
-                let heard = self.beat_answer.map(|(answer, address)| Heard {
+                let is_called = |answer: &heartbeat::Answer| {
+                    answer.advice == Some(Advice::WhenDue)
+                        && (order.beat.wants_check_in || order.beat.offer != answer.offer)
+                };
+                let advised = self.beat_answer.map(|(answer, address)| {
+                    let advice = if is_called(&answer) { Some(Advice::Now) } else { answer.advice };
+                    (heartbeat::Answer { advice, ..answer }, address)
+                });
+                let heard = advised.map(|(answer, address)| Heard {
                     controller: order.snapshot.controllers.last().unwrap().key(),
                     carrier: Carrier::Udp,
                     origin: Origin { address, gateway: None },
