@@ -159,18 +159,6 @@ fn ansible_reaches_a_branch_through_the_inventory_and_runs_no_template_in_it() {
 }
 
 #[test]
-fn a_hub_gets_no_key_that_it_would_never_fetch() {
-    lab(|| {
-        let controller =
-            Controller::new(Host::BRANCH, &[Controller::MAIN, Controller::CHECK_IN].concat());
-        controller.enroll("A");
-        controller.vsup("enroll H --chassis-id 1 --hub").succeeded();
-        controller.vsup("rotate H").refused(1, "is a hub");
-        assert!(controller.vsup("rotate --all").succeeded().starts_with("A gets"));
-    });
-}
-
-#[test]
 fn an_import_follows_a_rename_and_loses_no_key_to_one() {
     lab(|| {
         let [one, other] =

@@ -31,7 +31,8 @@ fn drop_input(host: Host, rule: &str) {
 #[test]
 fn a_beat_is_small_starts_nothing_and_writes_nothing_and_three_missed_are_silence() {
     lab(|| {
-        let (controller, _switch) = Controller::main(&(operator_login() + BEATING));
+        let settings = operator_login() + BEATING;
+        let (controller, _switch) = Controller::main(&settings);
         let branch = controller.checked_in_by("A", Host::BRANCH);
         hear_beats(&controller, "A", 5);
         controller.host.sh("nft 'add table ip t; add counter ip t both
@@ -57,7 +58,7 @@ fn a_beat_is_small_starts_nothing_and_writes_nothing_and_three_missed_are_silenc
 
         signal(branch.pid(), SIGSTOP);
         // A reload must neither hide the silence nor forget the last beat.
-        controller.reload_with(&(Controller::MAIN.to_owned() + &operator_login() + BEATING));
+        controller.reload_with(&(Controller::MAIN.to_owned() + &settings));
         let listed = controller.until_listed("A", |listed| listed["alarms"] == json!([SILENT]));
         assert_eq!(listed["cause"], "it has missed 3 heartbeats, due every 1s");
         assert!(listed["last_beat"].is_string() && listed["healthy"].is_null(), "{listed}");
@@ -160,7 +161,8 @@ fn where_udp_is_blocked_beats_go_by_tls_and_with_no_way_at_all_check_ins_stand_i
 
         drop_input(controller.host, "tcp dport 443");
         let listed = controller.until_listed("A", |listed| listed["heartbeat_seconds"] == 30);
-        assert_eq!(listed["heartbeat_problem"], "no controller answers on UDP port 8470");
+        let problem = "no controller answers its beats, on UDP port 8470 or by TLS";
+        assert_eq!(listed["heartbeat_problem"], problem);
         assert!(branch.vsup("status").out.contains("check-ins stand in"));
         controller.host.sh("nft delete table inet t");
         controller.until_listed("A", |listed| listed["heartbeat_seconds"] == 2);

@@ -5,15 +5,16 @@ use crate::rig::*;
 #[test]
 fn promtool_accepts_the_page_and_the_rules_which_name_only_what_the_page_has() {
     lab(|| {
-        let consumer = "alarms: [{webhook: 'http://127.0.0.1:9/'}]\n";
-        let (controller, _switch) = Controller::main(consumer);
+        let settings = "alarms: [{webhook: 'http://127.0.0.1:9/'}]\ncheck_in: 4h\nheartbeat: 1s\n";
+        let (controller, _switch) = Controller::main(settings);
         let _branch = controller.called_by("A", Host::BRANCH);
-        let page = until_ok("a failed delivery", TIMEOUT, || {
+        let page = until_ok("a beat and a failed delivery", TIMEOUT, || {
             let page = controller.web("/metrics");
             let lines = [
                 "vsup_intake_requests_total{kind=\"alarm\",status=\"200\"} ",
                 "vsup_intake_request_seconds_count{kind=\"alarm\"} ",
                 ",outcome=\"failed\"} ",
+                "vsup_beats_total{carrier=\"udp\",",
             ];
             if lines.iter().all(|line| page.contains(line)) { Ok(page) } else { Err(page) }
         });

@@ -62,6 +62,9 @@ impl Scene {
         main.until_listed("SPOKE", |listed| listed["alarms"] == json!([MAINTENANCE]));
         finish(&mut hub.ssh("SPOKE", "true")).succeeded();
         until("the list of logins", || path("spoke/run/logins.b").exists());
+        until("the login's report, which removes its files", || {
+            !files("spoke/state").iter().any(|file| file.contains("login-reports"))
+        });
         write("certified.yaml", CERTIFIED);
         branch.vsup("snapshot import /run/lab/certified.yaml --name spare").succeeded();
         until("the name", || path("spoke/state/names.b").exists());

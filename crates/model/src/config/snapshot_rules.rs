@@ -105,9 +105,21 @@ pub fn check_heartbeat(
     heartbeat: Option<Interval>,
     check_in: Option<Interval>,
 ) -> Result<(), Mistake> {
-    if heartbeat.is_some() && check_in.is_none() {
-        let fix = "it needs `check_in` too; add one, such as `check_in: 4h`";
-        return Err(Mistake::new(fix).at("heartbeat"));
-    }
-    Ok(())
+    let fix = match (heartbeat, check_in) {
+        (Some(_), None) => "it needs `check_in` too; add one, such as `check_in: 4h`",
+        (Some(heartbeat), Some(check_in)) if heartbeat > check_in => {
+            "it is longer than `check_in`, so a dead box would be noticed later; shorten or remove it"
+        }
+        _ => return Ok(()),
+    };
+    Err(Mistake::new(fix).at("heartbeat"))
+}
+
+#[test]
+fn a_heartbeat_needs_a_check_in_that_is_no_shorter() {
+    let is_accepted = |heartbeat: &str, check_in: &str| {
+        check_heartbeat(heartbeat.parse().ok(), check_in.parse().ok()).is_ok()
+    };
+    assert!(is_accepted("1m", "4h") && is_accepted("1m", "1m") && is_accepted("", "4h"));
+    assert!(!is_accepted("1m", "") && !is_accepted("5h", "4h"));
 }

@@ -103,7 +103,7 @@ impl Context {
             }
         }
         if !tries.is_empty() {
-            bail!("no controller answers on UDP port {PORT}");
+            bail!("no controller answers its beats, on UDP port {PORT} or by TLS");
         }
         Err(failure)
     }
