@@ -74,6 +74,16 @@ fn errors_never_repeat_a_secret() {
 }
 
 #[test]
+fn errors_never_repeat_the_part_of_a_proxys_password_that_a_comma_has_cut_off() {
+    for proxy in ["u:a,hunter2@proxy.example.net:3128", "u:a,hunter2,b@proxy.example.net:3128"] {
+        let text = format!("wans: [{{interface: wan0, proxy: {proxy}}}]");
+        let parsed = super::yaml::parse("s.yaml".as_ref(), &text, |_: serde_yaml::Value| Ok(()));
+        let error = parsed.unwrap_err().to_string();
+        assert!(error.starts_with("s.yaml:1: wans[0]: ") && !error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
 fn the_words_in_a_bad_value_do_not_choose_the_advice() {
     let error = parse(&with_service("    start_timeout: a while longer\n")).unwrap_err();
     assert!(error.ends_with("such as 500ms, 30s or 15m"), "{error}");

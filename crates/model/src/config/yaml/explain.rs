@@ -2,8 +2,8 @@
 
 /// The config sections that hold secrets. A stray comma or a missing space there can make YAML read
 /// part of a secret as a key, so errors avoid quoting unknown keys in these sections.
-const SECRET_SECTIONS: [&str; 7] =
-    ["auth", "pppoe", "controllers", "database", "env", "alarms", "headers"];
+const SECRET_SECTIONS: [&str; 8] =
+    ["auth", "wans", "pppoe", "controllers", "database", "env", "alarms", "headers"];
 
 /// Rewords the parser's error for an unknown or missing key, or for a value of the wrong kind.
 pub fn field(message: &str) -> String {
