@@ -358,10 +358,18 @@ fn the_largest_sheets_fit_in_a_gibibyte_and_a_huge_name_is_not_echoed() {
 #[test]
 fn a_long_enrolment_shows_its_progress_on_a_terminal_alone() {
     lab(|| {
-        let rows: String = (1..=4000).map(|number| format!("B{number},SN-{number}\n")).collect();
-        assert_eq!(enrol(&empty_controller(), format!("branch,chassis_id\n{rows}"), "").err, "");
-        let command = "vsup controller --config /run/lab/branch/controller.yaml enroll --csv all.csv --out out >listed";
-        let shown = sh(&format!("cd /run/lab; script -qec '{command}' /dev/null"));
-        assert!(shown.contains("\rWriting snapshots: ") && shown.contains(" of 4000"), "{shown}");
+        enrol(&empty_controller(), "branch,chassis_id\nB1,SN-1\n", "").succeeded();
+        // Two of the files in `out` are pipes, which are slow to read on any machine.
+        sh("cd /run/lab; mkfifo out/slow.yaml out/slower.yaml");
+        let slowly = |command: &str| {
+            sh(&format!(
+                "cd /run/lab; for pipe in out/slow*; do sleep 0.2 >$pipe & done; {command}"
+            ))
+        };
+        let command = "vsup controller --config /run/lab/branch/controller.yaml enroll --csv all.csv --out out";
+        assert_eq!(slowly(&format!("{command} 2>&1 >listed")), "");
+        let shown = slowly(&format!("script -qec '{command} >listed' /dev/null"));
+        assert!(shown.contains("\rChecking the snapshots that are there: "), "{shown}");
+        assert!(shown.contains(" of 3"), "{shown}");
     });
 }
