@@ -87,18 +87,22 @@ fn an_up_that_loses_a_race_with_the_box_does_not_take_the_link_down() {
     });
 }
 
+fn assert_change_that_breaks_the_link_is_noticed(internet: &Internet, site: &RemoteSite) {
+    write("modem.conf", "good");
+    site.branch.vsup("change begin --auto --within 60s /run/lab/modem.conf").succeeded();
+    write("modem.conf", "bad");
+    internet.router.sh("ip link set port0 down");
+    site.branch
+        .until("the verdict", |status| format!("{status:?}").contains("had to bring wan0 up"));
+}
+
 #[test]
 fn a_change_after_which_vsup_has_to_dial_is_not_confirmed() {
     lab(|| {
         let internet = Internet::new();
         internet.configure_wan0("198.51.100.7");
         let site = RemoteSite::over(&internet, &[&with(STATIC_WAN, MODEM)]);
-        write("modem.conf", "good");
-        site.branch.vsup("change begin --auto --within 60s /run/lab/modem.conf").succeeded();
-        write("modem.conf", "bad");
-        internet.router.sh("ip link set port0 down");
-        site.branch
-            .until("the verdict", |status| format!("{status:?}").contains("had to bring wan0 up"));
+        assert_change_that_breaks_the_link_is_noticed(&internet, &site);
     });
 }
 
@@ -109,12 +113,7 @@ fn a_change_whose_damage_vsup_mends_under_an_open_tunnel_is_not_confirmed() {
         internet.configure_wan0("198.51.100.7");
         let site = RemoteSite::over(&internet, &[&with(STATIC_WAN, MODEM)]);
         site.is_rescued();
-        write("modem.conf", "good");
-        site.branch.vsup("change begin --auto --within 60s /run/lab/modem.conf").succeeded();
-        write("modem.conf", "bad");
-        internet.router.sh("ip link set port0 down");
-        site.branch
-            .until("the verdict", |status| format!("{status:?}").contains("had to bring wan0 up"));
+        assert_change_that_breaks_the_link_is_noticed(&internet, &site);
     });
 }
 

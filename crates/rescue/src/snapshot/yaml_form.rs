@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use vsup_model::config::input::InvalidFile;
-use vsup_model::config::snapshot_rules::check_heartbeat;
 use vsup_model::config::snapshot_rules::{
-    MAX_ENTRIES, MAX_KEY_FILE_BYTES, check_networks, check_wan, key_file,
+    MAX_ENTRIES, MAX_KEY_FILE_BYTES, check_heartbeat, check_networks, check_wan, key_file,
 };
 use vsup_model::config::yaml::{Mistake, OneOrMore};
 use vsup_model::config::{input, yaml};
