@@ -241,7 +241,7 @@ impl AlarmEvent {
         for text in
             [&mut self.text, &mut self.chassis_id, reason].into_iter().chain(service).chain(exit)
         {
-            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+            crate::text::cut(text, MAX_TEXT_BYTES);
         }
         Ok(self)
     }

@@ -10,6 +10,7 @@ use super::join::PublicKey;
 use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::{HeldSnapshot, OfferTag};
 use super::snapshot::Identity;
+use super::text::cut;
 use super::time::Interval;
 use crate::config::snapshot_rules::MAX_ENTRIES;
 use crate::fallback::{BootCredential, BootRequest, Fallbacks};
@@ -125,7 +126,6 @@ impl HealthReport {
 impl CheckIn {
     /// Truncates the fields, since they come from the network and may be of any length.
     pub fn bounded(mut self) -> Self {
-        let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
         let HealthReport {
             version,
             services,

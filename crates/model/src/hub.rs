@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::label::{Labels, MAX_LABELS, MAX_VALUE_BYTES};
 use crate::name::Label;
+use crate::text::cut;
 use crate::time::{Interval, WallTime};
 
 pub const PATH: &str = "/v1/hub-branches";
@@ -34,7 +35,6 @@ pub struct Verdict {
 impl Verdicts {
     /// Truncates the texts, since they come from the network and may be of any length.
     pub fn bounded(mut self) -> Self {
-        let cut = |text: &mut String, most| text.truncate(text.floor_char_boundary(most));
         self.branches.retain(|verdict| {
             verdict.labels.len() <= MAX_LABELS
                 && verdict.labels.values().all(|value| value.len() <= MAX_VALUE_BYTES)

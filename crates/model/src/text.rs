@@ -214,6 +214,11 @@ macro_rules! display_as_serialized {
 }
 pub use display_as_serialized;
 
+/// Shortens `text` to at most `most` bytes, without splitting a character.
+pub fn cut(text: &mut String, most: usize) {
+    text.truncate(text.floor_char_boundary(most));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
