@@ -2,6 +2,7 @@
 //! starting a service. No action blocks: its result reaches the policy later, as an event.
 
 use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join};
 use tokio::task::spawn_local;
 use vsup_host::sys::proc;
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Delivery, Posted};
@@ -13,7 +14,7 @@ use vsup_rescue::alarm::{Intake, Receipt};
 use vsup_rescue::login::grant::{Gate, SigningKey};
 use vsup_rescue::login::{Offer, Uplink};
 
-use super::{Daemon, STORE_TIMEOUT, runner};
+use super::{Daemon, STORE_TIMEOUT, release, runner};
 use crate::boot::early::Trouble;
 
 impl Daemon {
@@ -136,7 +137,9 @@ impl Daemon {
         let shared = self.shared.clone();
         let rescue = self.initiator.namespace();
         check_in.login = self.login.server();
+        let release = release::find(self.config.release.clone());
         let asking = self.initiator.through_tunnel(async move {
+            check_in.report.release = release.await;
             let namespace = rescue.as_ref().map(|rescue| &rescue.namespace);
             Intake { url: &url, source, namespace }.check_in(&check_in).await
         });
@@ -155,24 +158,30 @@ impl Daemon {
         let shared = self.shared.clone();
         let id = event.id.clone();
         let writer = self.shared.writer.clone();
-        let stored = async move { writer.settled(STORE_TIMEOUT).await };
         event.login = if event.management_ip.is_some() { self.login.server() } else { None };
+        let is_maintenance = (event.alarm, event.state) == (Alarm::Maintenance, AlarmState::Raised);
+        let has_output = self.config.maintenance.send_output && is_maintenance;
+        let service = event.cause.service.clone().filter(|_| has_output);
+        // An initramfs has an os-release of its own, which is not the box's.
+        let release = (!self.is_in_initramfs()).then(|| release::find(self.config.release.clone()));
+        let stored = async move {
+            let (release, _) =
+                join(OptionFuture::from(release), writer.settled(STORE_TIMEOUT)).await;
+            AlarmEvent { release: release.flatten(), ..event }
+        };
         let sending = match &to {
             Destination::Consumer(key) => {
                 let notifier = self.checked.notifiers.get(key).cloned();
-                stored.then(async move |()| Some(notifier?.deliver(&event).await)).boxed_local()
+                stored.then(async move |event| Some(notifier?.deliver(&event).await)).boxed_local()
             }
             Destination::Controller(_) => {
                 let tunnel =
                     self.supervisor.tunnel().and_then(|tunnel| Some((tunnel.id, tunnel.intake()?)));
                 let shared = shared.clone();
                 let rescue = self.initiator.namespace();
-                let has_output = self.config.maintenance.send_output
-                    && (event.alarm, event.state) == (Alarm::Maintenance, AlarmState::Raised);
-                let service = if has_output { event.cause.service.as_deref() } else { None };
-                let output = self.recorder.masked_lines(service);
+                let output = self.recorder.masked_lines(service.as_deref());
                 let trouble = if self.is_in_initramfs() { Trouble::read() } else { None };
-                let sending = async move {
+                let sending = async move |event| {
                     let (tunnel, (url, source)) = tunnel?;
                     let output = trouble.map_or(output.await, |trouble| trouble.kernel_lines);
                     let posted = Posted { event, output }.bounded().ok()?;
@@ -186,7 +195,7 @@ impl Daemon {
                     Some(delivery)
                 };
                 self.initiator
-                    .through_tunnel(stored.then(|()| sending))
+                    .through_tunnel(stored.then(sending))
                     .map(Option::flatten)
                     .boxed_local()
             }

@@ -14,6 +14,7 @@ mod owner;
 mod prerequisites;
 pub mod protocol;
 mod recorder;
+mod release;
 mod requests;
 mod runner;
 mod secrets;

@@ -9,7 +9,7 @@ const PROXY: &str = "web_proxy: {user_header: X-Remote-User, hosts: [noc.example
 const HOSTILE: &str = "<img/src=x/onerror=document.title=1>\"'&amp;{{7*7}}\u{202e}";
 const AS_SHOWN: &str = "<img/src=x/onerror=document.title=1>\"'&amp;{{7*7}}\\u{202e}";
 
-fn made_up_fleet(more: &str, count: usize) -> (Controller, Switch) {
+pub fn made_up_fleet(more: &str, count: usize) -> (Controller, Switch) {
     let switch = Switch::new();
     let mut controller = Controller::new(
         switch.host("main", 1),
@@ -43,7 +43,7 @@ fn start_proxy(host: &Host) -> Process {
 }
 
 #[track_caller]
-fn assert_is_sound(browser: &Browser, width: u32) {
+pub fn assert_is_sound(browser: &Browser, width: u32) {
     assert_eq!(browser.value(&format!("document.documentElement.scrollWidth <= {width}")), true);
     assert_eq!(browser.value("document.querySelectorAll('main img').length"), 0);
     assert_eq!(browser.complaints(), json!([]));
@@ -178,7 +178,7 @@ fn only_a_user_whom_the_proxy_names_can_act_and_only_from_the_console() {
         assert_eq!(post(&main, "127.0.0.1", &[user, own, "Host: evil.example.net"]), "401");
         assert_eq!(controller.branches()[0]["alarms"], json!(["branch-silent"]));
         let named = [user, "Host: noc.example.net", "Origin: https://noc.example.net"];
-        assert_eq!([(); 2].map(|()| post(&main, "127.0.0.1", &named)), ["303", "409"]);
+        assert_eq!([(); 2].map(|()| post(&main, "127.0.0.1", &named)), ["303", "303"]);
         let policy = main.sh("curl -sI --noproxy '*' 127.0.0.1:8471");
         assert!(policy.contains("default-src 'none'") && !policy.contains("unsafe"), "{policy}");
     });
@@ -221,7 +221,7 @@ fn the_url_filters_sorts_and_pages_and_the_csv_follows_it() {
         for (page, advice) in [
             ("?q=nothing", "reset the filters"),
             ("?state=typo", "Start again from the list"),
-            ("branch?name=gone", "may have been renamed"),
+            ("branch?name=gone", "Search for its chassis id"),
             ("audit", "enrolled: chassis"),
         ] {
             controller.enroll("AUDITED");

@@ -368,7 +368,7 @@ fn the_database_has_a_version_and_a_sample() {
 
 #[test]
 fn a_controller_starts_from_the_sample_of_each_schema() {
-    let samples = || [1, 3, 4, 5, 6].map(|version| format!("database.{version}")).into();
+    let samples = || [1, 3, 4, 5, 6, 7].map(|version| format!("database.{version}")).into();
     labs(samples, |name| {
         let fleet = Fleet::start(0, "");
         fleet.database.sql(&std::fs::read_to_string(sample(name)).unwrap());

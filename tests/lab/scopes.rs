@@ -26,7 +26,7 @@ enum Needs {
 use Needs::{Nothing, Role, WholeFleet};
 
 /// Each route of the API, with a body that it accepts. Those that end something come last.
-const API: [(&str, Needs, &str); 39] = [
+const API: [(&str, Needs, &str); 47] = [
     ("GET status", Role("viewer"), ""),
     ("GET whoami", Role("viewer"), ""),
     ("GET branches", Role("viewer"), ""),
@@ -36,12 +36,20 @@ const API: [(&str, Needs, &str); 39] = [
     ("GET sessions", Role("viewer"), ""),
     ("GET pending", Role("viewer"), ""),
     ("GET members", WholeFleet("viewer"), ""),
+    ("GET incidents", Role("viewer"), ""),
+    ("POST gate", Role("viewer"), r#"{"target": {"all": true}}"#),
+    ("POST ack", Role("operator"), r#"{"target": {"all": true}}"#),
+    ("POST summon", Role("operator"), r#"{"target": {"all": true}}"#),
+    ("POST mutes", Role("operator"), r#"{"target": {"state": "alarm"}, "for": "1h"}"#),
+    ("GET mutes", Role("viewer"), ""),
+    ("POST mutes/{mute}/unmute", Role("operator"), "{}"),
     ("GET sessions/{id}/recording", Role("operator"), ""),
     ("POST branches/{name}/prepare-login", Role("operator"), "{}"),
     ("GET branches/{name}/login", Role("operator"), ""),
     ("POST branches/{name}/ack", Role("operator"), "{}"),
     ("POST branches/{name}/summon", Role("operator"), "{}"),
     ("POST branches/{name}/clear", Role("operator"), "{}"),
+    ("POST clear", Role("operator"), r#"{"target": {"all": true}}"#),
     ("POST branches", Role("admin"), r#"{"name": "Own", "labels": {"site": "x"}}"#),
     ("POST sheets", Role("admin"), r#"{"csv": "branch,chassis_id\nOwn,1\n"}"#),
     ("POST branches/{name}/rotate", Role("admin"), "{}"),
@@ -69,7 +77,7 @@ const API: [(&str, Needs, &str); 39] = [
 ];
 
 /// Each route of the console, with its query and its form.
-const CONSOLE: [(&str, Needs, &str); 28] = [
+const CONSOLE: [(&str, Needs, &str); 33] = [
     ("GET console.css", Nothing, ""),
     ("GET console.js", Nothing, ""),
     ("GET terminal.js", Nothing, ""),
@@ -78,6 +86,11 @@ const CONSOLE: [(&str, Needs, &str); 28] = [
     ("GET callback", Nothing, ""),
     ("GET ", Role("viewer"), ""),
     ("GET branch?name={name}", Role("viewer"), ""),
+    ("GET incidents", Role("viewer"), ""),
+    ("GET order?do=ack&state=alarm", Role("operator"), ""),
+    ("POST order?do=mute&state=alarm", Role("operator"), "for=1h"),
+    ("GET mutes", Role("viewer"), ""),
+    ("POST unmute", Role("operator"), "id=01234567"),
     ("GET audit", Role("viewer"), ""),
     ("GET branches.csv", Role("viewer"), ""),
     ("GET branches.json", Role("viewer"), ""),
@@ -142,7 +155,10 @@ impl Walker {
         let (method, path) = request.split_once(' ').unwrap();
         let path = path.replace("{name}", subject.name).replace("{id}", &subject.id);
         let path = path.replace("{chassis_id}", &format!("{}-new", subject.name));
-        let path = path.replace("{address}", "192.0.2.9").replace("{user}", "ann");
+        let path = path
+            .replace("{address}", "192.0.2.9")
+            .replace("{user}", "ann")
+            .replace("{mute}", "01234567");
         let mut options = vec!["-X", method, "-H", "Sec-Fetch-Site: same-origin"];
         if self.role.is_some() {
             options.extend(["--oauth2-bearer", &self.token]);
@@ -205,7 +221,8 @@ fn walk(controller: &Controller, switch: &Switch, prefix: &str, routes: &[(&str,
     let unknown = Subject { name: "Yacht", id: "0123456789abcdef".into() };
     let others_state = || {
         let listed = controller.until_listed(other.name, |_| true);
-        let state = ["id", "alarms", "ack", "summoned", "rotating", "labels", "chassis_id"];
+        let state =
+            ["id", "alarms", "ack", "summoned", "muted_until", "rotating", "labels", "chassis_id"];
         state.map(|field| listed[field].clone())
     };
     let walkers = Walker::all(controller);

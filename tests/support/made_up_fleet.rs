@@ -58,27 +58,24 @@ pub fn make_up(config: &Path, count: usize) -> Result<()> {
                 Timing::Fresh,
             )?;
         }
-        let silent = calling.iter().filter(|n| is_silent(**n)).map(|n| Ok(branch(*n)?.id));
-        ledgers::change(tx, &store.config, &silent.collect::<Result<Vec<_>>>()?, |cx, ledger| {
-            cx.wall = ledger.record.heard_at + Duration::from_secs(3 * INTERVAL_SECONDS);
-            ledger.raise(
-                cx,
-                Alarm::Silent,
-                "it has missed 3 check-ins, due every 15m".into(),
-                false,
-            );
-        })?;
+        for n in calling.iter().filter(|n| is_silent(**n)) {
+            ledgers::change(tx, &store.config, &[branch(*n)?.id], |cx, ledger| {
+                cx.wall = ledger.record.heard_at + Duration::from_secs(3 * INTERVAL_SECONDS);
+                let reason = "it has missed 3 check-ins, due every 15m";
+                ledger.raise(cx, Alarm::Silent, reason.into(), false);
+            })?;
+        }
         // These alarms were never raised, so no log and no consumer is to get them.
         tx.execute("DELETE FROM deliveries", ())
     })?;
     store.fill_cache()
 }
 
-fn name(n: usize) -> String {
+pub fn name(n: usize) -> String {
     format!("{}{}-{n:03}", TREES[n % 11], ENDS[n % 7])
 }
 
-fn is_silent(n: usize) -> bool {
+pub fn is_silent(n: usize) -> bool {
     n % 401 == 7
 }
 
@@ -98,6 +95,7 @@ fn signs_of(n: usize, branch: &Branch, now: WallTime) -> Result<Vec<Arrival>> {
         let report = json!({
             "version": if n.is_multiple_of(9) { "0.0.9" } else { "0.1.0" },
             "interval": "15m",
+            "release": "edge 2.3.0",
             "login": if is_blocked { "blocked" } else { "proven" },
             "problem": is_blocked.then_some("the rescue login fails: sshd is not installed"),
             "services": {"dataplane": "running", "frr": "running"},

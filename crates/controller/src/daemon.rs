@@ -33,7 +33,9 @@ use crate::roster::Roster;
 use crate::store::delta::Delta;
 use crate::store::{Store, Verify, delta};
 use crate::terms::Verdict;
-use crate::{audit_syslog, blocking, control, courier, intake, logins, udp_port, upstream, web};
+use crate::{
+    audit_syslog, blocking, control, courier, disk_watch, intake, logins, udp_port, upstream, web,
+};
 
 /// The pause between reads of charon's output. charon writes twenty separate lines for each
 /// handshake, and the pause lets them be read in batches.
@@ -103,6 +105,7 @@ async fn serve(config_path: &Path, config: ControllerConfig) -> Result<()> {
         spawn_local(audit_syslog::run(link.clone(), server.clone()));
     }
     spawn_local(logins::upkeep::run(link.clone()));
+    spawn_local(disk_watch::run(config.dirs.clone(), warnings.clone()));
     courier::start_all(&link, &roster);
     let reviewer = Reviewer::start(&gateway, udp_port::start(&gateway));
     let responder = spawn_local(responder.serve());

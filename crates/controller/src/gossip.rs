@@ -152,7 +152,7 @@ impl Gossip {
     }
 
     /// The running members that take beats, and of which nothing has come lately.
-    fn unheard(&self) -> Vec<String> {
+    pub fn unheard(&self) -> Vec<String> {
         let standing = self.gateway.link.standing.borrow();
         let unheard =
             self.members().into_iter().filter(|member| self.recent_word_of(member).is_none());

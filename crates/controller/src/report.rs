@@ -8,7 +8,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_host::store::locked;
-use vsup_model::alarm::{Alarm, Via, ssh_command};
+use vsup_model::alarm::{Ack, Alarm, Via, ssh_command};
 use vsup_model::fallback::Upkeep;
 use vsup_model::label::Labels;
 use vsup_model::login::Server;
@@ -18,10 +18,11 @@ use vsup_model::route::Carrier;
 use vsup_model::time::{Interval, WallTime};
 use vsup_model::wan::{WanReport, usage};
 
+use crate::branch_state::State;
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
+use crate::policy::incident::IncidentId;
 use crate::policy::ledger::{Expected, Ledger};
-use crate::policy::record::Ack;
 use crate::store::lists::Vantage;
 use crate::store::members::Tunnel;
 use crate::store::sql::Tx;
@@ -41,6 +42,18 @@ pub struct BranchReport {
     #[schemars(with = "BTreeMap<String, String>")]
     pub labels: Labels,
     pub management_ip: Option<IpAddr>,
+    /// Whether this is a hub, which has no rescue login.
+    #[serde(default)]
+    pub hub: bool,
+    /// Each state that the branch is in.
+    #[serde(default)]
+    pub states: Vec<State>,
+    /// The release that the box has last reported.
+    #[serde(default)]
+    pub release: Option<String>,
+    /// The source address of the branch's last tunnel.
+    #[serde(default)]
+    pub last_address: Option<IpAddr>,
     /// Whether the branch has a tunnel now. For a branch behind a hub, whether the hub has one.
     pub connected: bool,
     /// The `address` of the controller that has the branch's tunnel, or its hub's tunnel.
@@ -101,10 +114,22 @@ pub struct BranchReport {
     /// Whether an operator has asked the branch to open its tunnel, and the branch has yet to pick
     /// up that request.
     pub summoned: bool,
-    /// The active alarms, the most severe first. `ack`, `cause`, `since` and `since_seconds`
-    /// describe the first of them.
+    /// When the summons ends that the branch has picked up. Null if none is in force.
+    #[serde(default)]
+    #[schemars(with = "Option<String>")]
+    pub summoned_until: Option<WallTime>,
+    /// When the mute ends that is in force for the branch.
+    #[serde(default)]
+    #[schemars(with = "Option<String>")]
+    pub muted_until: Option<WallTime>,
+    #[serde(default)]
+    pub alarm_details: Vec<ActiveAlarm>,
+    /// The active alarms, the most severe first. `cause`, `since` and `since_seconds` describe the
+    /// first of them.
     #[schemars(with = "Vec<String>")]
     pub alarms: Vec<Alarm>,
+    /// The first alarm's acknowledgement. Null while any alarm has none.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub ack: Option<Ack>,
     pub cause: Option<String>,
     #[schemars(with = "Option<String>")]
@@ -120,6 +145,22 @@ pub struct BranchReport {
     /// When the branch was revoked, or null while it is enrolled.
     #[schemars(with = "Option<String>")]
     pub revoked_at: Option<WallTime>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ActiveAlarm {
+    #[schemars(with = "String")]
+    pub alarm: Alarm,
+    pub cause: String,
+    /// When the alarm was raised. For a silent or cut-off branch, that is its last contact.
+    #[schemars(with = "String")]
+    pub since: WallTime,
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub ack: Option<Ack>,
+    #[schemars(with = "Option<String>")]
+    pub incident: Option<IncidentId>,
+    /// Whether a mute has kept the alarm from the consumers.
+    pub muted: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -175,6 +216,12 @@ impl BranchReport {
         if beats { "heartbeat" } else { "check-in" }
     }
 
+    /// The alarm that describes the branch best: a cut-off branch is in maintenance too.
+    pub fn leading_alarm(&self) -> Option<&ActiveAlarm> {
+        let mut alarms = self.alarm_details.iter();
+        alarms.find(|active| active.alarm == Alarm::CutOff).or(self.alarm_details.first())
+    }
+
     /// A sort key: branches in maintenance first, then those with other alarms. Within an alarm,
     /// the longest-lasting comes first.
     pub fn urgency(&self) -> impl Ord + use<> {
@@ -222,10 +269,11 @@ fn report(
     config: &ControllerConfig,
     offer: &CommonOffer,
     vantage: &Vantage,
-    Ledger { subject, record, .. }: &Ledger,
+    ledger: &Ledger,
     via: Option<Via>,
     tunnel: Option<&Tunnel>,
 ) -> BranchReport {
+    let Ledger { subject, record, .. } = ledger;
     let now = vantage.now;
     let present = crate::now().at;
     let pulse = locked(&vantage.pulses).get(subject.id).filter(|_| record.heartbeat().is_some());
@@ -240,12 +288,16 @@ fn report(
     let gravest = record.active().next();
     let own_tunnel = tunnel.filter(|_| via.is_none());
     let is_awaited = subject.expected.as_ref().is_some_and(|expected| expected.is_awaited);
+    let has_obstacle = record.is_rescuable(now, config.check_in) == Some(false);
     let (rescuable, rescuable_reason) = match (&via, subject.revoked_at) {
         (_, Some(time)) => (Some(false), Some(format!("it was revoked at {}", time.plain()))),
-        (Some(via), None) if record.check_in.is_none() => {
+        (Some(via), None) if record.check_in.is_none() && !has_obstacle => {
             (None, Some(format!("it checks in with its hub, {}", via.hub)))
         }
-        (None, None) if is_awaited && record.lost().is_none() => {
+        (None, None) if subject.is_hub && !has_obstacle => {
+            (None, Some("a hub has no rescue login".into()))
+        }
+        (None, None) if is_awaited && !has_obstacle => {
             (None, Some("its box has not joined yet".into()))
         }
         (_, None) => record.rescuable(now, config.check_in),
@@ -255,12 +307,33 @@ fn report(
     // Of a hub's branch, the hub reports only the version and the verdict.
     let check_in = check_in.filter(|_| via.is_none());
     let held = check_in.and_then(|report| report.snapshot.as_ref()).zip(subject.expected.as_ref());
-    let reachable_at = subject.management_ip.filter(|_| subject.revoked_at.is_none());
-    BranchReport {
+    let reachable_at =
+        subject.management_ip.filter(|_| subject.revoked_at.is_none() && !subject.is_hub);
+    // A hub whose main controller has no `check_in` only keeps its tunnel, and relays.
+    let hub_seen = own_tunnel.map_or(record.heard_at.max(record.got_in_at), |_| now);
+    let hub_seen = Some(hub_seen)
+        .filter(|time| subject.is_hub && record.check_in.is_none() && *time > WallTime(0));
+    let since = gravest.map(|latest| ledger.fell_at(latest));
+    let details = record.active().map(|latest| ActiveAlarm {
+        alarm: latest.event.alarm,
+        cause: latest.event.cause.summary(),
+        since: ledger.fell_at(latest),
+        ack: latest.ack.clone(),
+        incident: latest.incident.clone(),
+        muted: latest.is_muted,
+    });
+    let mut report = BranchReport {
+        hub: subject.is_hub,
+        states: Vec::new(),
+        release: record.release.clone(),
+        last_address: record.addresses.front().copied(),
+        summoned_until: record.summoned_until.filter(|until| *until > now),
+        muted_until: ledger.longest_mute(now).map(|mute| mute.ends_at),
+        alarm_details: details.collect(),
         id: subject.id.to_string(),
         snapshot_current: held.map(|(held, expected)| offer.is_held(held, expected)),
         login_keys: held.map(|(held, _)| held.login_keys.clone()),
-        last_seen: record.last_seen.max(last_beat),
+        last_seen: record.last_seen.max(last_beat).max(hub_seen),
         last_beat,
         healthy: beat.filter(|beat| !beat.is_overdue(present)).and_then(|beat| beat.is_healthy()),
         heartbeat_seconds: record.heartbeat().map(|every| every.0.as_secs()),
@@ -279,7 +352,7 @@ fn report(
             .collect(),
         awaited: is_awaited,
         rotating: subject.expected.as_ref().is_some_and(|expected| expected.is_rotating),
-        summoned: record.summons.is_some(),
+        summoned: record.summons.is_some_and(|summons| summons.seconds > 0),
         branch: subject.name.clone(),
         chassis_id: subject.chassis_id.clone(),
         labels: subject.labels.clone(),
@@ -290,10 +363,10 @@ fn report(
         address: own_tunnel.and_then(|tunnel| tunnel.address),
         last_drill: record.last_drill,
         alarms: record.active().map(|latest| latest.event.alarm).collect(),
-        ack: gravest.and_then(|latest| latest.ack.clone()),
+        ack: gravest.filter(|_| record.is_acknowledged()).and_then(|latest| latest.ack.clone()),
         cause: gravest.map(|latest| latest.event.cause.summary()),
-        since: gravest.map(|latest| latest.since),
-        since_seconds: gravest.map(|latest| now.seconds_since(latest.since)),
+        since,
+        since_seconds: since.map(|since| now.seconds_since(since)),
         ssh: reachable_at.map(|address| {
             let through_controller = config.login_command(&subject.name, via.is_some());
             through_controller.unwrap_or_else(|| ssh_command(address, port))
@@ -301,5 +374,8 @@ fn report(
         via,
         login: record.login.clone(),
         revoked_at: subject.revoked_at,
-    }
+    };
+    report.states =
+        State::all().iter().copied().filter(|state| state.holds(&report, record)).collect();
+    report
 }

@@ -41,6 +41,10 @@ impl Others {
         }
     }
 
+    pub fn gossip(&self) -> Rc<Gossip> {
+        self.gossip.clone()
+    }
+
     /// Whether every beat that a running member takes becomes known here.
     pub fn are_all_heard(&self) -> bool {
         self.gossip.hears_all()

@@ -14,6 +14,7 @@ pub const INTAKE_PORT: u16 = 8470;
 /// cleared, so that the branch need seldom send it again.
 pub const KEPT_HEADER: &str = "vsup-kept";
 const MAX_TEXT_BYTES: usize = 1024;
+pub const MAX_RELEASE_BYTES: usize = 128;
 const MAX_NAME_BYTES: usize = 63;
 
 /// The kinds of alarm, with the most severe first.
@@ -28,13 +29,16 @@ pub enum Alarm {
     RescueNotReady,
     RolledBack,
     WanFailed,
+    Moved,
+    /// About a member of the fleet, whose address stands in place of a branch's name.
+    ControllerDown,
     /// An alarm from a later release, which this release does not define. Holds the alarm's name,
     /// padded with zeros.
     Unknown([u8; MAX_NAME_BYTES]),
 }
 
 impl Alarm {
-    pub const KNOWN: [Self; 9] = [
+    pub const KNOWN: [Self; 11] = [
         Self::Maintenance,
         Self::RescueFailed,
         Self::CutOff,
@@ -44,6 +48,8 @@ impl Alarm {
         Self::RescueNotReady,
         Self::RolledBack,
         Self::WanFailed,
+        Self::Moved,
+        Self::ControllerDown,
     ];
 
     pub fn name(&self) -> &str {
@@ -57,12 +63,22 @@ impl Alarm {
             Self::RescueNotReady => "branch-rescue-not-ready",
             Self::RolledBack => "branch-rolled-back",
             Self::WanFailed => "branch-wan-failed",
+            Self::Moved => "branch-moved",
+            Self::ControllerDown => "controller-down",
             Self::Unknown(name) => str::from_utf8(name).unwrap_or_default().trim_end_matches('\0'),
         }
     }
 
     pub fn is_raised_by_controller(self) -> bool {
-        matches!(self, Self::CutOff | Self::Silent | Self::Duplicate | Self::AuthFailed)
+        matches!(
+            self,
+            Self::CutOff
+                | Self::Silent
+                | Self::Duplicate
+                | Self::AuthFailed
+                | Self::Moved
+                | Self::ControllerDown
+        )
     }
 
     /// Returns the fixed severity of this kind of alarm. It must never vary, because a consumer may
@@ -76,6 +92,8 @@ impl Alarm {
             | Self::RescueNotReady
             | Self::RolledBack
             | Self::WanFailed
+            | Self::Moved
+            | Self::ControllerDown
             | Self::Unknown(_) => Severity::Major,
         }
     }
@@ -93,9 +111,12 @@ impl Alarm {
             Self::RescueNotReady => ("could not be rescued if it failed", "is ready for a rescue"),
             Self::RolledBack => ("has put earlier files back", "has no recent rollback"),
             Self::WanFailed => ("has a WAN that has stopped working", "has no failed WAN"),
+            Self::Moved => ("calls from a new network", "is taken to be where it belongs"),
+            Self::ControllerDown => ("has stopped answering", "is no longer down"),
             Self::Unknown(_) => ("has raised an alarm", "has cleared an alarm"),
         };
-        format!("Branch {branch} {}", if state == AlarmState::Raised { raised } else { cleared })
+        let subject = if self == Self::ControllerDown { "Controller" } else { "Branch" };
+        format!("{subject} {branch} {}", if state == AlarmState::Raised { raised } else { cleared })
     }
 }
 
@@ -172,6 +193,28 @@ pub struct AlarmEvent {
     /// controller that delivers the event fills it in, and it is never taken from a sender.
     #[serde(default, skip_deserializing, skip_serializing_if = "Option::is_none")]
     pub ssh: Option<String>,
+    /// The release that the box runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<String>,
+    /// Set on a raise that a controller repeats to tell of its acknowledgement.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ack: Option<Ack>,
+}
+
+/// An operator's acknowledgement that they are handling an alarm. Field names are a contract: add,
+/// never rename.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ack {
+    pub who: String,
+    pub time: WallTime,
+    pub note: String,
+}
+
+impl std::fmt::Display for Ack {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let colon = if self.note.is_empty() { "" } else { ": " };
+        write!(out, "{}{colon}{}", self.who, self.note)
+    }
 }
 
 /// The body of an alarm posted to a controller. The controller forwards only `event` to other alarm
@@ -243,7 +286,14 @@ impl AlarmEvent {
         {
             crate::text::cut(text, MAX_TEXT_BYTES);
         }
+        self.release.iter_mut().for_each(|release| crate::text::cut(release, MAX_RELEASE_BYTES));
+        self.ack = None;
         Ok(self)
+    }
+
+    /// Whether this is the one alarm about many silent branches.
+    pub fn is_about_many(&self) -> bool {
+        self.alarm == Alarm::Silent && self.chassis_id.is_empty()
     }
 
     /// The severity to show for this event: the alarm's own if the event raises it, or `cleared`.

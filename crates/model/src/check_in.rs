@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::alarm::Alarm;
+use super::alarm::{Alarm, MAX_RELEASE_BYTES};
 use super::join::PublicKey;
 use super::login::{LoginState, MAX_KEYS, Server};
 use super::offer::{HeldSnapshot, OfferTag};
@@ -79,6 +79,13 @@ pub struct HealthReport {
     /// Why check-ins stand in for the beats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub heartbeat_problem: Option<String>,
+    /// The release that the box runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<String>,
+    /// Whether the branch is in normal mode, with its critical services ready and not crashing.
+    /// Earlier releases do not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub is_healthy: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -119,6 +126,8 @@ impl HealthReport {
             wans: Vec::new(),
             heartbeat: None,
             heartbeat_problem: None,
+            release: None,
+            is_healthy: None,
         }
     }
 }
@@ -135,6 +144,7 @@ impl CheckIn {
             fallbacks,
             wans,
             heartbeat_problem,
+            release,
             ..
         } = &mut self.report;
         let texts = problem.iter_mut().chain(update_problem).chain(&mut self.failed_drill);
@@ -142,6 +152,7 @@ impl CheckIn {
             cut(text, MAX_TEXT_BYTES);
         }
         cut(version, MAX_WORD_BYTES);
+        release.iter_mut().for_each(|release| cut(release, MAX_RELEASE_BYTES));
         wans.truncate(MAX_ENTRIES);
         for WanReport { wan, problem, .. } in wans {
             cut(wan, MAX_WORD_BYTES);

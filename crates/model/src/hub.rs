@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::alarm::MAX_RELEASE_BYTES;
 use crate::label::{Labels, MAX_LABELS, MAX_VALUE_BYTES};
 use crate::name::Label;
 use crate::text::cut;
@@ -30,6 +31,10 @@ pub struct Verdict {
     pub reason: Option<String>,
     pub version: String,
     pub last_seen: Option<WallTime>,
+    #[serde(default)]
+    pub release: Option<String>,
+    #[serde(default)]
+    pub is_healthy: Option<bool>,
 }
 
 impl Verdicts {
@@ -41,6 +46,7 @@ impl Verdicts {
         });
         for verdict in &mut self.branches {
             cut(&mut verdict.version, MAX_VERSION_BYTES);
+            verdict.release.iter_mut().for_each(|release| cut(release, MAX_RELEASE_BYTES));
             verdict.reason.iter_mut().for_each(|reason| cut(reason, MAX_REASON_BYTES));
         }
         self

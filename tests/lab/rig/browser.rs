@@ -45,6 +45,35 @@ impl Browser {
         browser
     }
 
+    /// A browser whose every request bears the token of `caller`.
+    pub fn with_token(caller: &super::Caller, width: u32) -> Self {
+        let browser = Self::start(caller.host, width, false);
+        browser.devtools("Network.enable", json!({}));
+        let headers = json!({"Authorization": format!("Bearer {}", caller.token)});
+        browser.devtools("Network.setExtraHTTPHeaders", json!({"headers": headers}));
+        browser
+    }
+
+    /// Opens a page of the console at its default address.
+    #[track_caller]
+    pub fn visit(&self, page: &str) {
+        self.open(&format!("{}/{page}", super::LOCAL_URL));
+    }
+
+    /// Clicks a form's button, once that no longer counts as the second tap on the last one.
+    #[track_caller]
+    pub fn submit(&self, selector: &str) {
+        until("the last tap to be over", || {
+            self.value("Date.now() - sessionStorage.submitted < 750") == false
+        });
+        self.click(selector);
+    }
+
+    #[track_caller]
+    pub fn back(&self) {
+        self.post("/back", json!({}));
+    }
+
     pub fn resize(&self, width: u32) {
         let screen =
             json!({"width": width, "height": 850, "deviceScaleFactor": 1, "mobile": width < 500});

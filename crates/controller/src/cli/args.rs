@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use encoding_rs::Encoding;
 use vsup_host::cli::Session;
-use vsup_model::alarm::Alarm;
 use vsup_model::endpoint::Host;
 use vsup_model::label::Assignment;
 use vsup_model::login_report::LoginId;
@@ -15,6 +14,7 @@ use vsup_model::snapshot::Identity;
 use vsup_model::time::{Span, WallTime};
 use vsup_model::wan::{Budget, WanAddress};
 
+use super::order_args::{self, Filters};
 use crate::operations::Role;
 use crate::operations::tokens::DEFAULT_LIFETIME;
 
@@ -53,14 +53,13 @@ pub enum ControllerCommand {
     },
     /// List the branches, those in maintenance first
     Branches {
-        /// List only the branches with this label; may be repeated
-        #[arg(long = "label", value_name = "NAME=VALUE")]
-        labels: Vec<Assignment>,
+        #[command(flatten)]
+        filters: Filters,
         /// List the revoked branches in place of the enrolled ones
         #[arg(long)]
         revoked: bool,
     },
-    /// Print Ansible's dynamic inventory, with a group for each label
+    /// Print Ansible's dynamic inventory, with a group for each label and each state
     Inventory {
         /// Print the whole inventory, which is also the default
         #[arg(long)]
@@ -118,13 +117,21 @@ pub enum ControllerCommand {
         #[arg(long)]
         fingerprint: Option<String>,
     },
-    /// Mark a branch's active alarms as being handled by you, until they end
-    Ack {
-        /// The branch
-        branch: String,
-        /// A note to show with the acknowledgement, such as a ticket number
-        note: Vec<String>,
+    /// List the active alarms, grouped by their cause
+    Incidents,
+    /// Mark active alarms as being handled by you, until they end
+    Ack(order_args::Ack),
+    /// Keep the alarms of some branches from the consumers for a time; what outlasts that is then sent
+    Mute(order_args::Mute),
+    /// List the mutes that are in force or planned
+    Mutes,
+    /// End a mute
+    Unmute {
+        /// The mute's id, as `mutes` lists it
+        id: String,
     },
+    /// Wait until some branches have checked in anew, healthy and rescuable; else name the others
+    Gate(order_args::Gate),
     /// Show who has changed the fleet, when and how, the oldest first
     Audit {
         /// Show only the entries about this branch
@@ -136,6 +143,9 @@ pub enum ControllerCommand {
         /// time
         #[arg(long, value_name = "TIME", value_parser = since)]
         since: Option<WallTime>,
+        /// Show only the entries that have each of these words
+        #[arg(long, value_name = "WORDS")]
+        search: Option<String>,
     },
     /// Sign in to a controller as yourself; the other commands then go to that controller
     Signin {
@@ -189,21 +199,10 @@ pub enum ControllerCommand {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<std::ffi::OsString>,
     },
-    /// Clear the alarms of a branch that will not clear them itself
-    Clear {
-        /// The branch
-        branch: String,
-        /// The alarm to clear; all of the branch's alarms by default
-        alarm: Option<Alarm>,
-    },
-    /// Have a branch open its tunnel at its next check-in and keep it open; no service is stopped
-    Summon {
-        /// The branch
-        branch: String,
-        /// How long the tunnel stays open; 0s cancels an earlier summons
-        #[arg(long = "for", value_name = "DURATION", default_value = "1h")]
-        length: Span,
-    },
+    /// Clear alarms that their branches will not clear themselves
+    Clear(order_args::Clear),
+    /// Have branches open their tunnels and keep them open; no service is stopped
+    Summon(order_args::Summon),
     /// Give a branch a new key at its next check-in; the old key works until the branch uses the
     /// new one
     Rotate {
@@ -261,7 +260,7 @@ pub enum TokenCommand {
     Create {
         /// The token's name, which the audit log shows beside each of its actions
         name: String,
-        /// A viewer reads; an operator also acknowledges, clears, summons and logs in; an admin
+        /// A viewer reads; an operator also acknowledges, clears, mutes, summons and logs in; an admin
         /// does everything
         #[arg(long)]
         role: Role,

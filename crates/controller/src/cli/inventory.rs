@@ -12,7 +12,9 @@ use vsup_rescue::login;
 
 use super::client::Client;
 use super::lists::{all_branches, status};
+use super::order_args::Filters;
 use super::ssh::{host_for_ssh, proxy_option};
+use crate::branch_state::State;
 use crate::enrolment::Branch;
 use crate::logins::SSH_PORT;
 use crate::operations::lists::Status;
@@ -20,10 +22,13 @@ use crate::report::BranchReport;
 
 pub fn print(client: &Client, only: Option<&str>) -> Result<()> {
     let status = status(client)?;
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    // A state's group is there even while it is empty, so that a playbook can name it.
+    let states = State::all().iter().filter(|state| **state != State::Revoked);
+    let mut groups = BTreeMap::from_iter(states.map(|state| (group_of(state), Vec::new())));
     let mut hosts = BTreeMap::new();
-    for branch in
-        all_branches(client, &[], false)?.iter().filter(|branch| branch.management_ip.is_some())
+    for branch in all_branches(client, &Filters::default(), false)?
+        .iter()
+        .filter(|branch| branch.management_ip.is_some())
     {
         let host = host_name(&branch.branch);
         // Each label also has a group that ignores case and spacing, as a scope does.
@@ -32,10 +37,8 @@ pub fn print(client: &Client, only: Option<&str>) -> Result<()> {
                 format!("{name}_{}", value.replace(|c: char| !c.is_alphanumeric(), "_"))
             })
         });
-        let labels = BTreeSet::from_iter(labels).into_iter();
-        for group in
-            labels.chain(["branches".into()]).chain(branch.connected.then(|| "connected".into()))
-        {
+        let states = branch.states.iter().map(group_of);
+        for group in BTreeSet::from_iter(labels.chain(states).chain(["branches".into()])) {
             groups.entry(group).or_default().push(host.clone());
         }
         hosts.insert(host, variables(client, &status, branch)?);
@@ -49,6 +52,10 @@ pub fn print(client: &Client, only: Option<&str>) -> Result<()> {
     out::raw(&format!("{inventory:#}\n")).map(drop)
 }
 
+fn group_of(state: &State) -> String {
+    state.to_string().replace('-', "_")
+}
+
 fn host_name(name: &str) -> String {
     let is_plain = name.starts_with(char::is_alphanumeric)
         && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
@@ -60,6 +67,7 @@ fn variables(client: &Client, status: &Status, branch: &BranchReport) -> Result<
     let port = branch.login.as_ref().map(|server| server.port.get()).or(assumed);
     let mut variables =
         json!({ "ansible_host": branch.management_ip, "ansible_port": port.unwrap_or(SSH_PORT) });
+    variables["vsup_id"] = branch.id.clone().into();
     if let Some(host) = host_for_ssh(branch).filter(|_| branch.login.is_some()) {
         variables["ansible_host"] = host.into();
     }

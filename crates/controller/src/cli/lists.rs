@@ -4,14 +4,14 @@ use anyhow::Result;
 use vsup_host::cli::Session;
 use vsup_host::cli::out::{Cell, Tone, cell, or_dash, seconds, table};
 use vsup_host::sys::clock;
-use vsup_model::label::Assignment;
 use vsup_model::text::printable;
-use vsup_model::time::WallTime;
 
 use super::client::Client;
+use super::order_args::Filters;
 use crate::operations::lists::{GetStatus, ListAudit, ListBranches, ListHistory, MAX_PAGE, Status};
 use crate::operations::members::ListMembers;
 use crate::operations::sessions::ListSessions;
+use crate::operations::target::Target;
 use crate::operations::tokens::ListTokens;
 use crate::report::BranchReport;
 
@@ -24,16 +24,17 @@ pub fn status(client: &Client) -> Result<Status> {
     Ok(status)
 }
 
-/// The branches with these labels, those in maintenance first.
+/// The branches that match, those in maintenance first.
 pub fn all_branches(
     client: &Client,
-    labels: &[Assignment],
+    filters: &Filters,
     revoked: bool,
 ) -> Result<Vec<BranchReport>> {
-    let label: Vec<_> =
-        labels.iter().map(|Assignment(name, value)| format!("{name}={value}")).collect();
-    let page =
-        |cursor| ListBranches { label: label.clone(), revoked, limit: Some(MAX_PAGE), cursor };
+    let Target { label, state, incident, q, release, version, .. } = filters.target();
+    let limit = Some(MAX_PAGE);
+    let first =
+        ListBranches { label, state, incident, q, release, version, revoked, limit, cursor: None };
+    let page = |cursor| ListBranches { cursor, ..first.clone() };
     let mut branches = client.list(usize::MAX, page)?;
     branches.sort_by_cached_key(BranchReport::urgency);
     Ok(branches)
@@ -42,10 +43,10 @@ pub fn all_branches(
 pub fn branches(
     session: &Session,
     client: &Client,
-    labels: &[Assignment],
+    filters: &Filters,
     revoked: bool,
 ) -> Result<()> {
-    let branches = all_branches(client, labels, revoked)?;
+    let branches = all_branches(client, filters, revoked)?;
     let is_member = status(client)?.is_member;
     session.report(&branches, |branches| {
         let heading = [
@@ -65,8 +66,11 @@ pub fn branches(
             "CAUSE",
         ];
         let rows = branches.iter().map(|branch| {
-            let alarms =
-                branch.alarms.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let mut alarms =
+                Vec::from_iter(branch.alarms.iter().map(ToString::to_string)).join(", ");
+            if branch.alarm_details.iter().any(|active| active.muted) {
+                alarms += " (muted)";
+            }
             let controller = branch.controller.as_ref().filter(|_| is_member);
             let at = controller.map(|address| format!(" to {address}")).unwrap_or_default();
             [
@@ -94,9 +98,7 @@ pub fn branches(
                 or_dash(branch.last_drill.map(|time| time.plain())),
                 if alarms.is_empty() { cell("-") } else { Cell::toned(alarms, Tone::Bad) },
                 or_dash(branch.since_seconds.map(seconds)),
-                or_dash(branch.ack.as_ref().map(|ack| {
-                    format!("{}: {}", ack.who, ack.note).trim_end_matches(": ").to_owned()
-                })),
+                or_dash(branch.ack.as_ref()),
                 or_dash(
                     branch
                         .cause
@@ -127,14 +129,12 @@ pub fn history(session: &Session, client: &Client, name: String) -> Result<()> {
 pub fn audit(
     session: &Session,
     client: &Client,
-    branch: Option<String>,
+    filter: ListAudit,
     count: Option<usize>,
-    since: Option<WallTime>,
 ) -> Result<()> {
     let count = count.unwrap_or(usize::MAX);
     let limit = Some(count.clamp(1, MAX_PAGE));
-    let mut entries =
-        client.list(count, |cursor| ListAudit { branch: branch.clone(), since, limit, cursor })?;
+    let mut entries = client.list(count, |cursor| ListAudit { limit, cursor, ..filter.clone() })?;
     entries.reverse();
     session.report(&entries, |entries| {
         let rows = entries.iter().map(|entry| {

@@ -5,10 +5,14 @@ pub(crate) mod check;
 mod client;
 mod enroll;
 mod files;
+mod gate;
+mod incidents;
 mod init;
 mod inventory;
 mod joins;
 mod lists;
+pub mod order_args;
+mod orders;
 mod proxy;
 mod remote;
 mod replay;
@@ -25,12 +29,12 @@ use vsup_host::cli::words::command_word;
 use vsup_host::cli::{Exit, Session, check_report, finish, out, parse_and_run};
 use vsup_model::label::Selector;
 use vsup_model::text::printable;
-use vsup_model::time::brief;
 use vsup_rescue::helpers;
 
 use crate::operations::enrol::{Rename, Replace, Revoke, Rotate, RotateAll};
+use crate::operations::lists::ListAudit;
 use crate::operations::members::{AcceptConfig, Migrate, Retire};
-use crate::operations::orders::{Acknowledge, Clear, Summon};
+use crate::operations::mutes::Unmute;
 use crate::operations::pending::{Approve, Reject};
 use crate::operations::sign_ins::{SignOutUser, WhoAmI};
 use crate::operations::tokens::{CreateToken, RevokeToken};
@@ -114,13 +118,16 @@ fn operate(session: &Session, client: &Client, command: ControllerCommand) -> Re
                 all => format!("{} branches get a new key at their next check-in", all.len()),
             })
         }
-        ControllerCommand::Branches { labels, revoked } => {
-            lists::branches(session, client, &labels, revoked)
+        ControllerCommand::Branches { filters, revoked } => {
+            lists::branches(session, client, &filters, revoked)
         }
         ControllerCommand::History { branch } => lists::history(session, client, branch),
-        ControllerCommand::Audit { branch, lines, since } => {
-            lists::audit(session, client, branch, lines, since)
-        }
+        ControllerCommand::Audit { branch, lines, since, search: q } => lists::audit(
+            session,
+            client,
+            ListAudit { branch, q, since, ..Default::default() },
+            lines,
+        ),
         ControllerCommand::Inventory { host, list: _ } => inventory::print(client, host.as_deref()),
         ControllerCommand::Ssh { branch, arguments } => ssh::log_in(client, &branch, &arguments),
         ControllerCommand::SshConfig => ssh::print_config(client),
@@ -141,31 +148,16 @@ fn operate(session: &Session, client: &Client, command: ControllerCommand) -> Re
                 format!("Sessions ended: {}", done.signed_out)
             })
         }
-        ControllerCommand::Ack { branch: name, note } => {
-            let done = client.call(Acknowledge { name, note: note.join(" ") })?;
-            session.report(&done, |done| {
-                done.acknowledged.iter().map(|alarm| format!("Acknowledged {alarm}\n")).collect()
-            })
+        ControllerCommand::Incidents => incidents::list(session, client),
+        ControllerCommand::Ack(arguments) => orders::ack(session, client, arguments),
+        ControllerCommand::Clear(arguments) => orders::clear(session, client, arguments),
+        ControllerCommand::Summon(arguments) => orders::summon(session, client, arguments),
+        ControllerCommand::Mute(arguments) => orders::mute(session, client, arguments),
+        ControllerCommand::Mutes => orders::mutes(session, client),
+        ControllerCommand::Unmute { id } => {
+            show(session, client, Unmute { id }, |done| format!("Ended the mute {}", done.unmuted))
         }
-        ControllerCommand::Clear { branch: name, alarm } => {
-            let done = client.call(Clear { name, alarm })?;
-            session.report(&done, |done| {
-                done.cleared.iter().map(|alarm| format!("Cleared {alarm}\n")).collect()
-            })
-        }
-        ControllerCommand::Summon { branch: name, length } => {
-            let summon = Summon { name, length: Some(format!("{}ms", length.0.as_millis())) };
-            show(session, client, summon, |done| {
-                if length.0.is_zero() {
-                    return format!("At its next check-in, {} closes its tunnel", done.summoned);
-                }
-                format!(
-                    "At its next check-in, {} keeps its tunnel open for {}",
-                    done.summoned,
-                    brief(length.0)
-                )
-            })
-        }
+        ControllerCommand::Gate(arguments) => gate::run(session, client, arguments),
         ControllerCommand::Members => lists::members(session, client),
         ControllerCommand::Retire { address } => {
             show(session, client, Retire { address }, |done| {

@@ -136,8 +136,11 @@ pub fn print_known_host(client: &Client, host: &str) -> Result<()> {
 /// inventory.
 pub fn branch_of_host(client: &Client, host: &str) -> Result<String> {
     let name = host.strip_suffix(DOMAIN).unwrap_or(host);
-    let candidates =
-        if name.contains('+') { all_branches(client, &[], false)? } else { Vec::new() };
+    let candidates = if name.contains('+') {
+        all_branches(client, &Default::default(), false)?
+    } else {
+        Vec::new()
+    };
     let spelled = candidates.into_iter().find(|report| Branch::slug(&report.branch) == name);
     Ok(spelled.map_or(name.into(), |report| report.branch))
 }

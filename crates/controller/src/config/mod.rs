@@ -70,6 +70,8 @@ pub struct ControllerConfig {
     pub withdraws_all_keys: bool,
     pub check_in: Option<Interval>,
     pub heartbeat: Option<Interval>,
+    /// Whether a call from a new network raises `branch-moved`.
+    pub report_moves: bool,
     /// Whether new credentials are pre-shared keys or certificates. Existing credentials of the
     /// other kind go on working.
     pub auth: Auth,
@@ -113,6 +115,11 @@ impl ControllerConfig {
     pub fn consumer_keys(&self) -> Vec<ConsumerKey> {
         let upstream = self.upstream.as_ref().map(|_| UPSTREAM.to_owned());
         self.alarms.iter().map(Consumer::key).chain(upstream).map(ConsumerKey).collect()
+    }
+
+    pub fn ack_taker_keys(&self) -> Vec<ConsumerKey> {
+        let takers = self.alarms.iter().filter(|consumer| consumer.takes_acks);
+        takers.map(|consumer| ConsumerKey(consumer.key())).collect()
     }
 
     /// The keys of the Alertmanager consumers, which keep an alert until they are sent its clear.
@@ -223,6 +230,8 @@ struct File {
     login: Option<LoginFile>,
     check_in: Option<Interval>,
     heartbeat: Option<Interval>,
+    #[serde(default, deserialize_with = "vsup_model::text::unquoted")]
+    report_moves: bool,
     #[serde(default)]
     auth: Auth,
     database: Option<DatabaseUrl>,
@@ -377,6 +386,7 @@ impl File {
             login_rules: self.login.as_ref().map(LoginFile::rules),
             check_in: self.check_in,
             heartbeat: self.heartbeat,
+            report_moves: self.report_moves,
             auth: self.auth,
             database: self.database,
             web,

@@ -30,6 +30,11 @@ impl BranchId {
         i64::from_str_radix(text, 16).ok().map(Self)
     }
 
+    /// Reads an id that stands in place of a name, exactly as lists show it.
+    pub fn written_as(text: &str) -> Option<Self> {
+        Self::from_hex(text).filter(|id| id.to_string() == text)
+    }
+
     pub fn to_bytes(self) -> [u8; 8] {
         self.0.to_be_bytes()
     }

@@ -75,6 +75,9 @@ pub struct Common {
 pub struct Member {
     pub controller: Controller,
     pub consumers: Vec<ConsumerKey>,
+    /// Those of `consumers` that are told of acknowledgements.
+    #[serde(default)]
+    pub ack_takers: Vec<ConsumerKey>,
     /// The settings that all members must have alike, by their keys in the config.
     #[serde(default)]
     pub settings: BTreeMap<String, String>,

@@ -105,13 +105,15 @@ impl Saver {
         loop {
             let _ = wanted.wait_for(|count| *count > *self.saved.borrow()).await;
             let count = *wanted.borrow();
-            match self.write(is_unsure).await {
+            let written = self.write(is_unsure).await;
+            let warning = |error| format!("alarms are not being acknowledged: {error:#}");
+            self.link.warnings.set("saver", written.as_ref().err().map(warning));
+            match written {
                 Ok(has_logged) => {
                     is_unsure &= !has_logged;
                     self.saved.send_replace(count);
                 }
-                Err(error) => {
-                    tracing::warn!("alarms are not being acknowledged: {error:#}");
+                Err(_) => {
                     is_unsure = true;
                     sleep(RETRY_EVERY).await;
                 }

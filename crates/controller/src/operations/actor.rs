@@ -100,12 +100,19 @@ impl Actor {
         Err(ErrorKind::Forbidden.because(why))
     }
 
-    /// Returns the branches of this name on which the actor has `role`, in the order of
+    /// Returns the branches of this name, or the one of this id, on which the actor has `role`, in the order of
     /// [`branches::named`]. A branch that the actor may not see is answered as one that does not
     /// exist.
     pub fn branches_named(&self, tx: &Tx, name: &str, role: Role) -> Result<Vec<BranchId>> {
-        let mut rows = branches::load(tx, &branches::named(tx, name)?)?;
-        rows.retain(|row| self.may(Role::Viewer, &row.labels));
+        let visible = |ids: &[BranchId]| -> Result<_> {
+            let mut rows = branches::load(tx, ids)?;
+            rows.retain(|row| self.may(Role::Viewer, &row.labels));
+            Ok(rows)
+        };
+        let mut rows = visible(BranchId::written_as(name).as_slice())?;
+        if rows.is_empty() {
+            rows = visible(&branches::named(tx, name)?)?;
+        }
         ensure!(!rows.is_empty(), Error::not_enrolled(name));
         rows.retain(|row| self.may(role, &row.labels));
         let why = format!("this needs the role {role} on {name}, which {} lacks", self.who);

@@ -5,20 +5,21 @@ use serde::{Deserialize, Serialize};
 use vsup_model::text::shell_word;
 use vsup_model::time::WallTime;
 
+use super::target::Target;
 use super::{Actor, Call, Error, List, Method, Operation, Reach, Role};
+use crate::branch_state::State;
 use crate::enrolment::BranchId;
 use crate::enrolment::audit::Audit;
 use crate::policy::agreement;
 use crate::policy::ledger::{Kind, Ledger, Past};
-use crate::report;
 use crate::report::BranchReport;
-use crate::store::lists::{Selection, Vantage};
+use crate::store::lists::Vantage;
 use crate::store::sql::Tx;
 use crate::store::{audit, enrolment, history, ledgers, lists};
+use crate::{report, terminal_output};
 
 const DEFAULT_PAGE: usize = 100;
 pub const MAX_PAGE: usize = 1000;
-const MAX_LABEL_FILTERS: usize = 16;
 const MAX_REVOKED_CALLERS_SHOWN: usize = 10;
 
 /// Returns the address and version of the controller that answers, and that controller's own
@@ -51,6 +52,14 @@ pub struct ListBranches {
     /// Only the branches that have each of these labels, written `NAME=VALUE`.
     #[serde(default)]
     pub label: Vec<String>,
+    pub state: Option<State>,
+    /// Only the branches of the incident with this id.
+    pub incident: Option<String>,
+    /// Words to search for, as in the console.
+    pub q: Option<String>,
+    pub release: Option<String>,
+    /// Only the branches with this version of vsup.
+    pub version: Option<String>,
     /// List the revoked branches in place of the enrolled ones.
     #[serde(default)]
     pub revoked: bool,
@@ -80,6 +89,8 @@ pub struct ListHistory {
 pub struct ListAudit {
     /// Only the entries about the branches of this name, enrolled or revoked.
     pub branch: Option<String>,
+    /// Only the entries that have each of these words.
+    pub q: Option<String>,
     /// Only the entries from this time on.
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub since: Option<WallTime>,
@@ -98,14 +109,17 @@ impl Operation for GetStatus {
 
     fn run(self, call: &mut Call) -> Result<Status, Error> {
         let config = call.running_config();
-        let (revoked_callers, common) =
-            call.view(|tx, vantage| Ok((revoked_callers(tx, vantage)?, enrolment::common(tx)?)))?;
+        let (revoked_callers, members_down, common) = call.view(|tx, vantage| {
+            Ok((revoked_callers(tx, vantage)?, lists::members_down(tx)?, enrolment::common(tx)?))
+        })?;
         // The controller's own faults may name any branch.
         let mut faults = match call.link() {
             _ if !call.actor.sees_whole_fleet() => Vec::new(),
             Some(link) => link.warnings.all(),
             None => agreement::warnings(config, &common),
         };
+        let members_down = members_down.iter().filter(|_| call.actor.sees_whole_fleet());
+        faults.extend(members_down.map(|raise| format!("{}: {}", raise.alarm, raise.cause.reason)));
         faults.extend(revoked_callers);
         Ok(Status {
             address: config.own.address.to_string(),
@@ -127,15 +141,13 @@ impl Operation for ListBranches {
     const ROUTE: (Method, &str) = (Method::Get, "branches");
 
     fn run(self, call: &mut Call) -> Result<Self::Output, Error> {
-        if self.label.len() > MAX_LABEL_FILTERS {
-            return Err(Error::invalid(format!("filter by up to {MAX_LABEL_FILTERS} labels")));
+        let Self { label, state, incident, q, release, version, revoked, .. } = self;
+        if revoked && state.is_some_and(|state| state != State::Revoked) {
+            return Err(Error::invalid("a revoked branch is in no other state"));
         }
-        let labels = self.label.iter().map(|label| label.parse().map_err(Error::invalid));
-        let selection = Selection {
-            revoked: self.revoked,
-            labels: labels.collect::<Result<_, _>>()?,
-            ..Selection::default()
-        };
+        let state = revoked.then_some(State::Revoked).or(state);
+        let selection = Target { label, state, incident, q, release, version, ..Target::default() }
+            .selection()?;
         let count = page_size(self.limit)?;
         let after = self.cursor.as_deref().map(|cursor| {
             let (id, name) = cursor.split_once('-')?;
@@ -187,6 +199,9 @@ impl Operation for ListHistory {
             let id = actor.branches_named(tx, &self.name, Self::ROLE)?.into_iter().next();
             history::of(tx, id.ok_or_else(|| Error::not_enrolled(&self.name))?)
         })?;
+        for past in &mut items {
+            past.output = terminal_output::plain(&past.output);
+        }
         // The branch's hub may be outside the actor's scope.
         if !actor.sees_whole_fleet() {
             items.iter_mut().flat_map(|past| &mut past.event).for_each(|event| event.via = None);
@@ -206,7 +221,12 @@ impl Operation for ListAudit {
         let count = page_size(self.limit)?;
         let before =
             self.cursor.map(|cursor| cursor.parse().map_err(|_| bad_cursor())).transpose()?;
-        let filter = audit::Filter { branch: self.branch.as_deref(), since: self.since, before };
+        let filter = audit::Filter {
+            branch: self.branch.as_deref(),
+            search: self.q.as_deref().unwrap_or_default(),
+            since: self.since,
+            before,
+        };
         let actor = call.actor;
         let mut rows = call.read(|tx| {
             let rows = audit::latest(tx, &actor.scope(Self::ROLE), &filter, count + 1)?;

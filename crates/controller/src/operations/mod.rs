@@ -5,20 +5,25 @@
 //! console only render the results. `table` lists every operation.
 
 mod actor;
+pub mod bulk;
 mod call;
 pub mod enrol;
 mod error;
 pub mod files;
+pub mod gate;
+pub mod incidents;
 pub mod join_keys;
 pub mod lists;
 pub mod logins;
 pub mod members;
+pub mod mutes;
 pub mod orders;
 pub mod pending;
 pub mod sessions;
 pub mod sheet;
 pub mod sign_ins;
 pub mod table;
+pub mod target;
 pub mod tokens;
 
 use std::path::{Path, PathBuf};

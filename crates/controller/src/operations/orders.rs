@@ -1,18 +1,20 @@
 //! The operations with which an operator handles a branch's trouble: acknowledging and clearing
 //! alarms, and summoning the branch to open its tunnel.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::Alarm;
-use vsup_model::check_in::Summons;
-use vsup_model::time::{Span, brief};
-use vsup_policy::context::Context;
+use vsup_model::time::Span;
 
 use super::call::Keys;
-use super::{Call, Error, Method, Operation, Reach, Role};
+use super::{Actor, Call, Error, Method, Operation, Reach, Role};
+use crate::config::ControllerConfig;
+use crate::enrolment::BranchId;
 use crate::enrolment::audit::AuditEntry;
-use crate::policy::ledger::Ledger;
-use crate::policy::record::Ack;
+use crate::policy::orders::{AlarmChoice, Order};
+use crate::store::sql::Tx;
 use crate::store::{audit, ledgers};
 
 pub const MAX_NOTE_CHARS: usize = 500;
@@ -24,7 +26,8 @@ const NO_SUCH_ALARM: &str = "has no such active alarm; `vsup controller branches
 #[serde(deny_unknown_fields)]
 pub struct Acknowledge {
     pub name: String,
-    /// A note to show with the acknowledgement, such as a ticket number.
+    /// A note to show with the acknowledgement, such as a ticket number. Without one, an earlier
+    /// note stays.
     #[serde(default)]
     #[schemars(length(max = 500))]
     pub note: String,
@@ -77,19 +80,10 @@ impl Operation for Acknowledge {
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/ack");
 
     fn run(self, call: &mut Call) -> Result<Acknowledged, Error> {
-        if self.note.chars().count() > MAX_NOTE_CHARS {
-            return Err(Error::invalid(format!("a note may have {MAX_NOTE_CHARS} characters")));
-        }
-        let note = self.note.trim();
-        let who = &call.actor.who;
-        let colon = if note.is_empty() { "" } else { ": " };
-        let acknowledged = order(call, &self.name, NO_SUCH_ALARM, |cx, ledger| {
-            let alarms =
-                ledger.acknowledge(cx, &Ack { who: who.clone(), time: cx.wall, note: note.into() });
-            let what = format!("acknowledged {}{colon}{note}", names(&alarms)?);
-            Some((alarms, what))
-        })?;
-        Ok(Acknowledged { acknowledged: acknowledged.concat() })
+        let order =
+            Order::Acknowledge { alarms: AlarmChoice::default(), note: checked_note(&self.note)? };
+        let (_, acknowledged) = give(call, &self.name, NO_SUCH_ALARM, &order)?;
+        Ok(Acknowledged { acknowledged })
     }
 }
 
@@ -101,12 +95,9 @@ impl Operation for Clear {
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/clear");
 
     fn run(self, call: &mut Call) -> Result<Cleared, Error> {
-        let cleared = order(call, &self.name, NO_SUCH_ALARM, |cx, ledger| {
-            let alarms = ledger.dismiss(cx, self.alarm);
-            let what = format!("cleared {}", names(&alarms)?);
-            Some((alarms, what))
-        })?;
-        Ok(Cleared { cleared: cleared.concat() })
+        let order = Order::Clear(AlarmChoice { alarm: self.alarm, ..AlarmChoice::default() });
+        let (_, cleared) = give(call, &self.name, NO_SUCH_ALARM, &order)?;
+        Ok(Cleared { cleared })
     }
 }
 
@@ -118,49 +109,63 @@ impl Operation for Summon {
     const ROUTE: (Method, &str) = (Method::Post, "branches/{name}/summon");
 
     fn run(self, call: &mut Call) -> Result<Summoned, Error> {
-        let Span(length) =
-            self.length.as_deref().unwrap_or("1h").parse().map_err(Error::invalid)?;
+        let order = Order::Summon(summons_length(self.length.as_deref())?);
         let deaf = "has never checked in, so it would not hear the summons; see `check_in`";
-        let names = order(call, &self.name, deaf, |cx, ledger| {
-            ledger.record.check_in.as_ref().filter(|_| ledger.subject.via.is_none())?;
-            ledger.record.summons =
-                Some(Summons { id: cx.rng.u32(1..).into(), seconds: length.as_secs() });
-            Some((ledger.subject.name.clone(), format!("summoned for {}", brief(length))))
-        })?;
-        Ok(Summoned { summoned: names.concat() })
+        let (summoned, _) = give(call, &self.name, deaf, &order)?;
+        Ok(Summoned { summoned })
     }
 }
 
-/// Applies an operator's order, such as a clear, to every branch with this name: a revoked branch
-/// may share the name and still have an alarm. `apply` returns its result and the text of an audit
-/// entry, or `None` if the order does not apply to that branch. If the order applies to no branch,
-/// `refusal` is the error's text.
-fn order<T>(
+pub(super) fn checked_note(note: &str) -> Result<String, Error> {
+    if note.chars().count() > MAX_NOTE_CHARS {
+        return Err(Error::invalid(format!("a note may have {MAX_NOTE_CHARS} characters")));
+    }
+    Ok(note.trim().to_owned())
+}
+
+pub(super) fn summons_length(written: Option<&str>) -> Result<Duration, Error> {
+    let Span(length) = written.unwrap_or("1h").parse().map_err(Error::invalid)?;
+    Ok(length)
+}
+
+/// Applies `order` to each of these branches that `actor` operates, and writes the audit entries.
+/// Returns each branch that it applied to, with the alarms that it changed.
+pub(super) fn carry_out(
+    tx: &Tx,
+    config: &ControllerConfig,
+    actor: &Actor,
+    ids: &[BranchId],
+    order: &Order,
+) -> anyhow::Result<Vec<(String, Vec<Alarm>)>> {
+    let scope = actor.scope(Role::Operator);
+    let applied = ledgers::change(tx, config, ids, |cx, ledger| {
+        // A branch's labels may have changed since it was chosen.
+        let is_operated = scope.includes(&ledger.subject.labels);
+        let done = is_operated.then(|| order.apply(cx, ledger, &actor.who))??;
+        let name = ledger.subject.name.clone();
+        let entry = AuditEntry::about_branch(&actor.who, ledger.subject.id, &name, done.what);
+        Some(((name, done.alarms), entry))
+    })?;
+    let (results, entries) = applied.into_iter().flatten().unzip();
+    audit::add(tx, entries).map(|()| results)
+}
+
+/// Applies `order` to every branch with this name: a revoked branch may share the name and still
+/// have an alarm. Returns the name as it is enrolled, and the alarms that changed. If the order
+/// applies to no branch, `refusal` is the error's text.
+fn give(
     call: &mut Call,
     name: &str,
     refusal: &str,
-    apply: impl Fn(&mut Context, &mut Ledger) -> Option<(T, String)>,
-) -> Result<Vec<T>, Error> {
+    order: &Order,
+) -> Result<(String, Vec<Alarm>), Error> {
     let actor = call.actor;
-    let who = &actor.who;
     let config = call.running_config();
-    let results = call.write(|tx| {
-        let ids = actor.branches_named(tx, name, Role::Operator)?;
-        let applied = ledgers::change(tx, config, &ids, |cx, ledger| {
-            let (result, what) = apply(cx, ledger)?;
-            ledger.note(cx.wall, format!("{what} (by {who})"));
-            Some((
-                result,
-                AuditEntry::about_branch(who, ledger.subject.id, &ledger.subject.name, what),
-            ))
-        })?;
-        let (results, entries): (Vec<_>, Vec<_>) = applied.into_iter().flatten().unzip();
-        anyhow::ensure!(!results.is_empty(), Error::conflict(format!("{name} {refusal}")));
-        audit::add(tx, entries).map(|()| results)
+    let done = call.write(|tx| {
+        carry_out(tx, config, actor, &actor.branches_named(tx, name, Role::Operator)?, order)
     })?;
-    call.settle(Keys::Unchanged).map(|()| results)
-}
-
-fn names(alarms: &[Alarm]) -> Option<String> {
-    (!alarms.is_empty()).then(|| alarms.iter().map(Alarm::name).collect::<Vec<_>>().join(", "))
+    let (names, alarms): (Vec<_>, Vec<_>) = done.into_iter().unzip();
+    let first =
+        names.into_iter().next().ok_or_else(|| Error::conflict(format!("{name} {refusal}")))?;
+    call.settle(Keys::Unchanged).map(|()| (first, alarms.concat()))
 }

@@ -5,8 +5,9 @@ use schemars::{Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::{
-    Actor, Error, Method, Operation, Operations, Reach, Reply, Role, enrol, files, join_keys,
-    lists, logins, members, orders, pending, sessions, sheet, sign_ins, tokens,
+    Actor, Error, Method, Operation, Operations, Reach, Reply, Role, bulk, enrol, files, gate,
+    incidents, join_keys, lists, logins, members, mutes, orders, pending, sessions, sheet,
+    sign_ins, tokens,
 };
 
 /// One operation in the list: its name, role and route, and functions that run it with JSON input
@@ -35,6 +36,14 @@ pub fn all() -> Vec<Entry> {
         entry::<orders::Acknowledge>(),
         entry::<orders::Clear>(),
         entry::<orders::Summon>(),
+        entry::<incidents::ListIncidents>(),
+        entry::<bulk::AcknowledgeMany>(),
+        entry::<bulk::ClearMany>(),
+        entry::<bulk::SummonMany>(),
+        entry::<mutes::CreateMute>(),
+        entry::<mutes::ListMutes>(),
+        entry::<mutes::Unmute>(),
+        entry::<gate::CheckGate>(),
         entry::<logins::PrepareLogin>(),
         entry::<logins::LogIn>(),
         entry::<logins::NoteLogin>(),

@@ -34,6 +34,7 @@ pub fn settings(config: &ControllerConfig) -> BTreeMap<String, String> {
     add("check_in", config.check_in.iter().map(ToString::to_string).collect());
     add(HEARTBEAT, config.heartbeat.iter().map(ToString::to_string).collect());
     add("login.keys", keys.chain(config.withdraws_all_keys.then(|| "[]".into())).collect());
+    add("report_moves", vec![config.report_moves.to_string()]);
     add("management.pool", vec![config.pool.to_string()]);
     add("peers", config.peers.iter().map(describe).collect());
     let rules = config.login_rules.unwrap_or_default();

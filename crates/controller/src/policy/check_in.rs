@@ -11,6 +11,7 @@ use vsup_model::route::Step;
 use vsup_model::time::Interval;
 use vsup_policy::context::Context;
 
+use super::gate::is_well;
 use super::ledger::{Ledger, Timing};
 use super::record::Latest;
 
@@ -38,6 +39,7 @@ pub fn take(
     };
     ledger.clear(cx, is_over, NOT_ACTIVE);
     ledger.confirm_restored(cx);
+    ledger.note_release(now, report.release.as_ref());
 
     let record = &mut ledger.record;
     if !record.last_seen.is_some_and(is_after_this) {
@@ -46,7 +48,7 @@ pub fn take(
         record.login = login;
     }
     let before = record.note_check_in(now, report.clone());
-    let is_taken = record.summons.take_if(|pending| Some(pending.id) == summons).is_some();
+    let taken = record.summons.take_if(|pending| Some(pending.id) == summons);
     if let Some(summons) = record.summons {
         record.summoned_until = Some(now + Duration::from_secs(summons.seconds));
     }
@@ -54,7 +56,7 @@ pub fn take(
     let lines = [
         failed_drill.map(|how| format!("a drill had failed {how}")),
         is_news.then(|| summary(&report)),
-        is_taken.then(|| "took the summons".into()),
+        taken.filter(|summons| summons.seconds > 0).map(|_| "took the summons".into()),
     ];
     for text in lines.into_iter().flatten() {
         ledger.note(now, text);
@@ -90,10 +92,12 @@ pub fn take_verdict(cx: &mut Context, ledger: &mut Ledger, verdict: Verdict, int
     };
     let record = &mut ledger.record;
     let bare = HealthReport::bare(verdict.version, interval, login);
-    let report = HealthReport { is_stretched: true, problem: verdict.reason, ..bare };
+    let Verdict { reason: problem, is_healthy, .. } = verdict;
+    let report = HealthReport { is_stretched: true, problem, is_healthy, ..bare };
     let before = record.check_in.replace((cx.wall, report));
     record.heard_at = cx.wall;
     record.last_seen = record.last_seen.max(verdict.last_seen);
+    ledger.note_release(cx.wall, verdict.release.as_ref());
     if before.is_none_or(|(_, before)| before.login != login) {
         ledger.note(cx.wall, format!("its hub says that it {word} rescuable"));
     }
@@ -115,8 +119,7 @@ pub fn after_drill(cx: &mut Context, ledger: &mut Ledger, drill: &AlarmEvent) {
 
 fn summary(report: &HealthReport) -> String {
     let mut text = format!("checked in with vsup {}", report.version);
-    let unready =
-        report.services.iter().filter(|(_, state)| !matches!(state.as_str(), "running" | "done"));
+    let unready = report.services.iter().filter(|(_, state)| !is_well(state));
     text.extend(unready.map(|(name, state)| format!("; {name} is {state}")));
     text.extend(report.problem.iter().map(|problem| format!("; {problem}")));
     text.extend(report.heartbeat_problem.iter().map(|why| format!("; it has no heartbeat: {why}")));

@@ -2,6 +2,7 @@
 //! also collects the events to publish and the history lines that those changes produce.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -12,7 +13,9 @@ use vsup_model::label::Labels;
 use vsup_model::time::WallTime;
 use vsup_policy::context::Context;
 
-use super::record::{Ack, BranchRecord, Latest};
+use super::incident::LastSilence;
+use super::mute::Mute;
+use super::record::{BranchRecord, Latest};
 use crate::enrolment::BranchId;
 use crate::enrolment::old_keys::OldKey;
 
@@ -30,6 +33,14 @@ pub struct Ledger {
     stored: BranchRecord,
     pub published: Vec<Published>,
     pub history: Vec<Past>,
+    pub surroundings: Arc<Surroundings>,
+}
+
+/// What the rules for one branch need to know of the rest of the fleet.
+#[derive(Default)]
+pub struct Surroundings {
+    pub mutes: Vec<Mute>,
+    pub last_silence: Option<LastSilence>,
 }
 
 /// The branch, or the group of branches, whose alarms a `Ledger` holds.
@@ -42,6 +53,7 @@ pub struct Subject {
     pub management_ip: Option<IpAddr>,
     pub labels: Labels,
     pub hub_id: Option<BranchId>,
+    pub is_hub: bool,
     pub via: Option<Via>,
     pub old_keys: Vec<OldKey>,
     pub replaced_at: Option<WallTime>,
@@ -57,7 +69,7 @@ pub enum Kind {
     Enrolled,
     /// A branch that is enrolled with a hub, which relays the branch's alarms to this controller.
     Relayed,
-    /// Many branches that have fallen silent together.
+    /// No branch, but many that have fallen silent together, or a member of the fleet.
     Group,
 }
 
@@ -82,10 +94,26 @@ pub struct Published {
 pub enum Audience {
     /// The alarm log and every consumer.
     Everyone,
-    /// The alarm log, and the consumers that get only some branches' alarms.
     Log,
     Consumers,
+    /// The consumers that get only some branches' alarms.
+    Scoped,
+    LogAndScoped,
     Alertmanagers,
+    /// The consumers that are told of acknowledgements.
+    AckTakers {
+        only_scoped: bool,
+    },
+}
+
+impl Audience {
+    fn of(is_muted: bool, is_withheld: bool) -> Self {
+        match (is_muted, is_withheld) {
+            (true, _) => Self::Log,
+            (false, true) => Self::LogAndScoped,
+            (false, false) => Self::Everyone,
+        }
+    }
 }
 
 /// Whether a message from a branch is applied as it arrives (`Fresh`), or is replayed from the
@@ -127,8 +155,9 @@ impl Kind {
 }
 
 impl Ledger {
-    pub fn new(subject: Subject, record: BranchRecord) -> Self {
-        Self { subject, stored: record.clone(), record, published: Vec::new(), history: Vec::new() }
+    pub fn new(subject: Subject, record: BranchRecord, surroundings: Arc<Surroundings>) -> Self {
+        let stored = record.clone();
+        Self { subject, stored, record, published: Vec::new(), history: Vec::new(), surroundings }
     }
 
     pub fn has_changed(&self) -> bool {
@@ -149,7 +178,8 @@ impl Ledger {
                 .check_in
                 .clone()
                 .map(|(_, report)| HealthReport { wans: Vec::new(), ..report });
-            (record.login.clone(), record.summons, record.carrier, record.dismissed.len(), report)
+            let orders = (record.summons, record.dismissed.len(), record.mutes.clone());
+            (record.login.clone(), orders, record.carrier, record.networks.len(), report)
         };
         self.changed_alarms().next().is_some() || essence(&self.record) != essence(&self.stored)
     }
@@ -213,6 +243,7 @@ impl Ledger {
         }
         self.remember(&event);
         self.record.last_seen = Some(cx.wall);
+        self.note_release(cx.wall, event.release.as_ref());
         if event.drill {
             self.record.last_drill = Some(cx.wall);
             self.note(cx.wall, "a drill got through");
@@ -245,11 +276,12 @@ impl Ledger {
             self.record.seen.clear();
         }
         for Latest { event, is_withheld, .. } in &raised {
+            let kind = if event.alarm == Alarm::ControllerDown { "controller" } else { "branch" };
             let clear = AlarmEvent {
                 id: cx.new_event_id(),
                 state: AlarmState::Cleared,
                 time: cx.wall,
-                text: format!("The alarm of branch {} was cleared: {why}", event.branch),
+                text: format!("The alarm of {kind} {} was cleared: {why}", event.branch),
                 cause: Cause::because(why),
                 ..event.clone()
             };
@@ -260,27 +292,6 @@ impl Ledger {
 
     pub fn clear_one(&mut self, cx: &mut Context, alarm: Alarm, why: &str) {
         self.clear(cx, |raise| raise.event.alarm == alarm, why);
-    }
-
-    /// Clears `alarm` at an operator's request, or every alarm if it is `None`, and returns those
-    /// cleared. Alarms that the controller itself had raised are also noted as dismissed.
-    pub fn dismiss(&mut self, cx: &mut Context, alarm: Option<Alarm>) -> Vec<Alarm> {
-        let is_chosen = |raise: &Latest| alarm.is_none_or(|chosen| chosen == raise.event.alarm);
-        let cleared = self.clear(cx, is_chosen, "an operator cleared it");
-        let own = cleared.iter().filter(|alarm| alarm.is_raised_by_controller());
-        self.record.dismissed.extend(own);
-        cleared
-    }
-
-    /// Acknowledges the active alarms, and returns them. A rollback alarm is also cleared, since it
-    /// only needs someone to have seen it.
-    pub fn acknowledge(&mut self, cx: &mut Context, ack: &Ack) -> Vec<Alarm> {
-        let active: Vec<_> = self.record.active().map(|latest| latest.event.alarm).collect();
-        for alarm in &active {
-            self.record.alarms.entry(*alarm).and_modify(|latest| latest.ack = Some(ack.clone()));
-        }
-        self.clear_one(cx, Alarm::RolledBack, "it was acknowledged");
-        active
     }
 
     /// Clears every alarm, and forgets all that the branch's former box has reported.
@@ -312,7 +323,8 @@ impl Ledger {
         {
             latest.event.epoch.clear();
         }
-        self.record = BranchRecord { alarms, ..BranchRecord::default() };
+        let mutes = std::mem::take(&mut self.record.mutes);
+        self.record = BranchRecord { alarms, mutes, ..BranchRecord::default() };
         self.note(cx.wall, why);
     }
 
@@ -325,7 +337,7 @@ impl Ledger {
             let id = cx.new_event_id();
             let event =
                 AlarmEvent { id, state: AlarmState::Cleared, time: cx.wall, text, ..old.event };
-            let audience = if old.is_withheld { Audience::Log } else { Audience::Everyone };
+            let audience = Audience::of(old.is_muted, old.is_withheld);
             self.published.push(Published { event, audience, time: cx.wall });
         }
     }
@@ -358,69 +370,27 @@ impl Ledger {
         }
     }
 
-    /// If the record was restored from a backup, sends Alertmanager a clear for each inactive
-    /// alarm. Alertmanager keeps an alert until its clear comes, so it may still show one that was
-    /// raised after the backup was made, and that the record does not know of.
-    pub fn confirm_restored(&mut self, cx: &mut Context) {
-        if !std::mem::take(&mut self.record.is_restored) {
-            return;
-        }
-        for alarm in Alarm::KNOWN {
-            if self.record.raised(alarm).is_none() {
-                let event = self.own_event(cx, alarm, AlarmState::Cleared, String::new());
-                self.published.push(Published {
-                    event,
-                    audience: Audience::Alertmanagers,
-                    time: cx.wall,
-                });
-            }
-        }
-    }
-
-    /// Merges in `theirs`, the same branch's state from another store or a backup, wherever that is
-    /// newer. Does nothing if the two differ on the box's last replacement or on its revocation.
-    pub fn catch_up_with(&mut self, cx: &mut Context, theirs: Self, is_backup: bool) {
-        let box_of = |subject: &Subject| (subject.replaced_at, subject.revoked_at.is_some());
-        if box_of(&theirs.subject) != box_of(&self.subject) {
-            return;
-        }
-        let mut theirs = theirs.record;
-        let their_alarms = std::mem::take(&mut theirs.alarms);
-        if self.record == BranchRecord::default() || theirs.last_seen > self.record.last_seen {
-            let alarms = std::mem::take(&mut self.record.alarms);
-            self.record =
-                BranchRecord { alarms, is_restored: is_backup || theirs.is_restored, ..theirs };
-        } else if !is_backup {
-            self.record.summons = self.record.summons.or(theirs.summons);
-        }
-        for (alarm, other) in their_alarms {
-            match self.record.alarms.get_mut(&alarm) {
-                Some(own) if own.event.id == other.event.id => {
-                    own.ack = own.ack.take().or(other.ack)
-                }
-                Some(own) if !is_later(&other, own) => {}
-                // Their event is newer, so send it to consumers. An old delivery queue may be about
-                // to send them our outdated state again.
-                Some(own) => {
-                    if !other.is_withheld {
-                        let event = other.event.clone();
-                        self.published.push(Published {
-                            event,
-                            audience: Audience::Consumers,
-                            time: cx.wall,
-                        });
-                    }
-                    *own = other;
-                }
-                None => drop(self.record.alarms.insert(alarm, other)),
-            }
-        }
-        self.clear_under_former_name(cx);
-        self.raise_under_present_name(cx);
-    }
-
     pub fn note(&mut self, now: WallTime, text: impl Into<String>) {
         self.history.push(Past { time: now, text: text.into(), event: None, output: Vec::new() });
+    }
+
+    pub fn note_release(&mut self, now: WallTime, reported: Option<&String>) {
+        let Some(release) = reported else { return };
+        let earlier = self.record.release.replace(release.clone());
+        if let Some(earlier) = earlier.filter(|earlier| earlier != release) {
+            self.note(now, format!("runs the release {release}, after {earlier}"));
+        }
+    }
+
+    /// When the trouble behind an active alarm began. A branch that has stopped calling fell at its
+    /// last contact, some time before its alarm.
+    pub fn fell_at(&self, latest: &Latest) -> WallTime {
+        let record = &self.record;
+        // For a hub's branch, those two times are the hub's.
+        let own_calls = self.subject.via.is_none().then_some(record.heard_at.max(record.got_in_at));
+        let last_contact = record.last_seen.max(own_calls).filter(|time| *time > WallTime(0));
+        let is_lost = matches!(latest.event.alarm, Alarm::Silent | Alarm::CutOff);
+        last_contact.filter(|_| is_lost).map_or(latest.since, |time| time.min(latest.since))
     }
 
     fn remember(&mut self, event: &AlarmEvent) {
@@ -434,8 +404,10 @@ impl Ledger {
     /// it was accepted. Then repeats the alarm's present state, so that consumers end up with that.
     fn pass_on_outdated(&mut self, cx: &mut Context, event: AlarmEvent) {
         self.remember(&event);
-        self.announce(event.clone(), cx.wall, Audience::Everyone);
-        if let Some(latest) = self.record.alarms.get(&event.alarm) {
+        let is_muted = self.mute_for(Some(&self.incident_of(&event, cx.wall)), cx.wall).is_some();
+        self.announce(event.clone(), cx.wall, Audience::of(is_muted, false));
+        if let Some(latest) = self.record.alarms.get(&event.alarm).filter(|latest| !latest.is_muted)
+        {
             let event = AlarmEvent { id: cx.new_event_id(), ..latest.event.clone() };
             self.published.push(Published { event, audience: Audience::Consumers, time: cx.wall });
         }
@@ -449,7 +421,7 @@ impl Ledger {
             .collect()
     }
 
-    fn own_event(
+    pub(super) fn own_event(
         &self,
         cx: &mut Context,
         alarm: Alarm,
@@ -481,6 +453,8 @@ impl Ledger {
             login: self.record.login.clone(),
             labels: about.labels.clone(),
             ssh: None,
+            release: self.record.release.clone(),
+            ack: None,
         }
     }
 
@@ -491,11 +465,17 @@ impl Ledger {
             event.labels.clone_from(&raise.event.labels);
         }
         event.via.clone_from(&self.subject.via);
-        self.announce(
-            event.clone(),
-            now,
-            if is_withheld { Audience::Log } else { Audience::Everyone },
-        );
+        let incident = (event.state == AlarmState::Raised).then(|| self.incident_of(&event, now));
+        let is_covered = incident.is_some() && self.mute_for(incident.as_ref(), now).is_some();
+        // The consumers that have got a raise must get its clear, even during a mute.
+        let raise = self.record.raised(event.alarm);
+        let was_sent =
+            raise.is_some_and(|raise| !raise.is_muted && raise.event.branch == event.branch);
+        let is_muted = match event.state {
+            AlarmState::Raised => is_covered && !was_sent,
+            AlarmState::Cleared => raise.is_some_and(|raise| raise.is_muted),
+        };
+        self.announce(event.clone(), now, Audience::of(is_muted || is_covered, is_withheld));
 
         let alarms = &mut self.record.alarms;
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);
@@ -504,7 +484,16 @@ impl Ledger {
         let taken = alarms.get(&event.alarm).map_or(now, |latest| now.after(latest.taken));
         alarms.insert(
             event.alarm,
-            Latest { event, since, taken, is_withheld, repeated_since: None, ack },
+            Latest {
+                event,
+                since,
+                taken,
+                is_withheld,
+                is_muted,
+                incident,
+                repeated_since: None,
+                ack,
+            },
         );
     }
 
@@ -516,12 +505,4 @@ impl Ledger {
         self.history.push(Past { time, text, event: Some(event.clone()), output: Vec::new() });
         self.published.push(Published { event, audience, time });
     }
-}
-
-/// Whether `one` is a newer state of an alarm than `other`. The `taken` times are not compared,
-/// because renaming a branch or replacing its box stores the alarm again with a new `taken`.
-fn is_later(one: &Latest, other: &Latest) -> bool {
-    let is_of_later_box = other.event.epoch.is_empty() && !one.event.epoch.is_empty();
-    one.event.overtakes(&other.event)
-        || (!other.event.overtakes(&one.event) && (one.since > other.since || is_of_later_box))
 }

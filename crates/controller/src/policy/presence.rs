@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::Alarm;
+use vsup_model::label::Labels;
 use vsup_model::time::{Interval, Moment, Now, WallTime, brief};
 use vsup_policy::context::Context;
 
 use super::ledger::{Ledger, Timing};
+use super::many_silent::shared_labels;
 use super::old_key_alarm;
 use super::pulses::Pulse;
 use super::record::{INTERVALS, Latest};
@@ -79,13 +81,27 @@ pub struct Finding {
     /// Whether the branch seems to be missing, so that the peer controllers should be asked when
     /// they last heard from it.
     pub is_missed: bool,
+    /// Whether the branch's own alarm is to be sent once the shared one ends.
     pub is_withheld: bool,
+    /// Whether a mute covers the branch's silence, which then does not count towards the shared alarm.
+    pub is_muted: bool,
+    /// Whether the branch has fallen silent during a mute that is now over.
+    pub has_outlasted_mute: bool,
     pub has_heartbeat: bool,
+    /// The branch's labels, if it may be about to join the shared alarm.
+    labels: Labels,
+}
+
+impl Finding {
+    /// Whether the consumers must now hear of the branch's silence.
+    pub fn is_due(&self) -> bool {
+        (self.silence.is_some() && !self.is_muted) || self.has_outlasted_mute
+    }
 }
 
 /// Whether these findings could make or keep a shared alarm, which depends on the fleet's size.
 pub fn may_be_many<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> bool {
-    findings.clone().any(|finding| finding.silence.is_some() || finding.is_withheld)
+    findings.clone().any(|finding| finding.is_due() || finding.is_withheld)
         && findings.filter(|finding| finding.lateness != Lateness::None).count() >= MANY
 }
 
@@ -99,6 +115,8 @@ pub struct Conclusion {
     /// Whether to clear the shared alarm about many branches, and send consumers the individual
     /// alarms that were withheld in its favour.
     pub ends_many: bool,
+    /// The labels shared by the branches that join the shared alarm now, if any do.
+    pub labels: Option<Labels>,
 }
 
 /// How a branch counts towards the shared alarm about many silent branches. Check-ins are spread
@@ -272,6 +290,28 @@ impl Presence {
         is_connected: bool,
         pulse: Option<Pulse>,
     ) -> Finding {
+        let mut finding = self.examine_signs(cx, ledger, is_connected, pulse);
+        for alarm in ledger.outlasting(cx.wall) {
+            if alarm == Alarm::Silent && ledger.subject.expected.is_some() {
+                finding.has_outlasted_mute = true;
+                finding.lateness = Lateness::MissedTwo;
+            } else {
+                ledger.send_outlasting(cx.wall, alarm, false);
+            }
+        }
+        if finding.lateness == Lateness::MissedTwo {
+            finding.labels = ledger.subject.labels.clone();
+        }
+        finding
+    }
+
+    fn examine_signs(
+        &mut self,
+        cx: &mut Context,
+        ledger: &mut Ledger,
+        is_connected: bool,
+        pulse: Option<Pulse>,
+    ) -> Finding {
         let now = cx.now;
         let wall = cx.wall;
         let listened = now.since(self.listening_since);
@@ -314,9 +354,12 @@ impl Presence {
         let is_expected = is_watched && !record.dismissed.contains(&Alarm::Silent);
         let silence = record.raised(Alarm::Silent);
         let interval = interval.unwrap_or_default();
+        let is_muted = ledger.mute_for(Some(&ledger.incident_of_silence(wall)), wall).is_some();
         let finding = Finding {
             lateness: match silence {
-                None if is_expected && has_missed(INTERVALS - 1) => Lateness::MissedTwo,
+                None if is_expected && !is_muted && has_missed(INTERVALS - 1) => {
+                    Lateness::MissedTwo
+                }
                 Some(latest) if !latest.is_withheld || !is_watched => Lateness::None,
                 Some(latest) if latest.since + interval * 2 >= wall => Lateness::JustSilentWithMany,
                 Some(_) => Lateness::LongSilentWithMany,
@@ -330,8 +373,10 @@ impl Presence {
             is_missed: ((has_missed(1) || silence.is_some()) && (!beats || self.has_peers))
                 || (in_maintenance && !is_connected)
                 || record.wrong_key_at.is_some(),
-            is_withheld: silence.is_some_and(|latest| latest.is_withheld),
+            is_withheld: !is_muted && silence.is_some_and(|latest| latest.is_withheld),
+            is_muted,
             has_heartbeat: promised.is_some(),
+            ..Finding::default()
         };
 
         if in_maintenance && is_connected {
@@ -383,16 +428,21 @@ impl Presence {
         let recent = count(Lateness::MissedTwo) + just_silent;
         let late = recent + count(Lateness::LongSilentWithMany);
         let many = MANY.max(checking_in / 100);
-        let are_together =
-            recent >= many && findings.clone().any(|finding| finding.silence.is_some());
+        let are_together = recent >= many && findings.clone().any(Finding::is_due);
         // When few branches are still late, wait one more check-in interval before ending the
         // shared alarm. After an outage, the last branches need that long to check in again.
         self.few_since = (late < many).then(|| self.few_since.unwrap_or(now));
         let longest_wait = self.heartbeat.or(self.interval).unwrap_or_default() + GRACE;
         let has_waited = self.few_since.is_some_and(|at| now.since(at) > longest_wait);
+        let is_new_outage = are_together && !(was_raised && just_silent > 0);
+        let joins = |finding: &&Finding| {
+            (are_together && finding.is_due())
+                || (is_new_outage && finding.lateness == Lateness::MissedTwo)
+        };
         Conclusion {
             are_together,
-            reason_for_many: (are_together && !(was_raised && just_silent > 0)).then(|| {
+            labels: shared_labels(findings.clone().filter(joins).map(|finding| &finding.labels)),
+            reason_for_many: is_new_outage.then(|| {
                 format!("{recent} of {checking_in} branches have stopped checking in at about the same time")
             }),
             ends_many: !(was_raised || are_together) || late == 0 || has_waited,

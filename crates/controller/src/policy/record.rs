@@ -1,15 +1,19 @@
 //! What a controller knows of one branch.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::IpAddr;
 
-use schemars::JsonSchema;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState};
+use vsup_model::alarm::{Ack, Alarm, AlarmEvent, AlarmState};
 use vsup_model::check_in::{HealthReport, Summons};
 use vsup_model::login::{LoginState, Server};
 use vsup_model::route::Carrier;
 use vsup_model::snapshot::Identity;
 use vsup_model::time::{Interval, WallTime};
+
+use super::incident::IncidentId;
+use super::mute::MuteId;
 
 pub const MAX_UNKNOWN_ALARMS: usize = 16;
 const MAX_SERIES: usize = 32;
@@ -64,6 +68,13 @@ pub struct BranchRecord {
     /// When a vsup instance in `boxes` last called again after a different one had called. That
     /// shows that two boxes share the branch's identity.
     pub box_returned_at: Option<WallTime>,
+    /// The release that the box has last reported, in a check-in or with an alarm.
+    pub release: Option<String>,
+    /// The addresses and the networks that the box has called from, the latest first.
+    pub addresses: VecDeque<IpAddr>,
+    pub networks: VecDeque<IpNet>,
+    /// The mutes that were made for this branch, other than by its labels.
+    pub mutes: BTreeSet<MuteId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -79,6 +90,12 @@ pub struct Latest {
     /// branches in its place.
     #[serde(default)]
     pub is_withheld: bool,
+    /// Whether a mute has kept this alarm from every consumer.
+    #[serde(default)]
+    pub is_muted: bool,
+    /// `None` for a cleared alarm.
+    #[serde(default)]
+    pub incident: Option<IncidentId>,
     /// For a cleared alarm, since when the branch has been re-sending its old raise.
     #[serde(default)]
     pub repeated_since: Option<WallTime>,
@@ -107,22 +124,18 @@ pub enum OldKeyStage {
     SecondBox,
 }
 
-/// An operator's acknowledgement that they are handling an alarm. Field names are a contract: add,
-/// never rename.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Ack {
-    pub who: String,
-    #[schemars(with = "String")]
-    pub time: WallTime,
-    pub note: String,
-}
-
 /// A run of check-ins with none missed between them, and all with the same login state.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Series {
     pub first: WallTime,
     pub last: WallTime,
     pub login: LoginState,
+}
+
+impl Latest {
+    pub fn with_ack(&self) -> AlarmEvent {
+        AlarmEvent { ack: self.ack.clone(), ..self.event.clone() }
+    }
 }
 
 impl BranchRecord {
@@ -180,7 +193,7 @@ impl BranchRecord {
     /// Whether an engineer could log in to the branch in a rescue, or `None` if that is unknown.
     /// `interval` is the check-in interval in the controller's config.
     pub fn is_rescuable(&self, now: WallTime, interval: Option<Interval>) -> Option<bool> {
-        match (self.lost(), self.recent_check_in(now, interval).map(|report| report.login)) {
+        match (self.obstacle(), self.recent_check_in(now, interval).map(|report| report.login)) {
             (Some(_), _) | (None, Some(LoginState::Blocked)) => Some(false),
             (None, Some(LoginState::Proven)) => Some(true),
             (None, Some(LoginState::Unproven) | None) => None,
@@ -193,8 +206,8 @@ impl BranchRecord {
         now: WallTime,
         interval: Option<Interval>,
     ) -> (Option<bool>, Option<String>) {
-        let why = match (self.lost(), self.recent_check_in(now, interval), &self.check_in) {
-            (Some(lost), ..) => Some(lost.event.cause.summary()),
+        let why = match (self.obstacle(), self.recent_check_in(now, interval), &self.check_in) {
+            (Some(obstacle), ..) => Some(obstacle.event.cause.summary()),
             (None, Some(report), _) => report.problem.clone(),
             (None, None, Some((time, _))) => {
                 Some(format!("it has not checked in here since {}", time.plain()))
@@ -218,6 +231,16 @@ impl BranchRecord {
     /// hears from the branch.
     pub fn lost(&self) -> Option<&Latest> {
         [Alarm::Silent, Alarm::CutOff].into_iter().find_map(|alarm| self.raised(alarm))
+    }
+
+    /// Whether the branch has active alarms, and someone has acknowledged each.
+    pub fn is_acknowledged(&self) -> bool {
+        self.active().next().is_some() && self.active().all(|latest| latest.ack.is_some())
+    }
+
+    /// The active alarm which says that a rescue would fail, if any.
+    fn obstacle(&self) -> Option<&Latest> {
+        self.lost().or(self.raised(Alarm::RescueNotReady))
     }
 
     /// The last check-in's report, if it is at most `INTERVALS` check-in intervals old. The

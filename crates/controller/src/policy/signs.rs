@@ -1,17 +1,20 @@
 //! The signs of life that a controller gets from a branch, such as alarm events, check-ins and new
 //! tunnels, and what each changes in the branch's record and alarms.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Posted};
 use vsup_model::check_in::{CheckIn, Summons};
 use vsup_model::hub::Verdicts;
 use vsup_model::route::{Carrier, Step};
-use vsup_model::time::{Interval, WallTime};
+use vsup_model::time::WallTime;
 use vsup_policy::context::Context;
 
 use super::ledger::{Ledger, Timing, Update};
 use super::record::{INTERVALS, MAX_UNKNOWN_ALARMS};
-use super::{check_in, presence};
+use super::{check_in, moves, presence};
+use crate::config::ControllerConfig;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,6 +36,8 @@ pub enum Sign {
     /// The branch has opened a tunnel.
     Connected {
         carrier: Option<Carrier>,
+        #[serde(default)]
+        address: Option<IpAddr>,
     },
     /// Someone has claimed the branch's identity with a wrong key.
     WrongKey,
@@ -103,15 +108,15 @@ impl Outcome {
 }
 
 /// Applies a sign of life to the branch's record and alarms. For [`Sign::Relayed`], it records only
-/// that the hub has called, and does not apply the relayed event. `interval` is the check-in
-/// interval in the controller's config.
+/// that the hub has called, and does not apply the relayed event.
 pub fn take(
     cx: &mut Context,
     ledger: &mut Ledger,
     sign: &Sign,
-    interval: Option<Interval>,
+    config: &ControllerConfig,
     timing: Timing,
 ) -> Outcome {
+    let interval = config.check_in;
     let lines_before = ledger.history.len();
     let mut outcome = Outcome::default();
     match sign {
@@ -126,9 +131,12 @@ pub fn take(
                 outcome.summons = check_in::take(cx, ledger, check_in.clone(), timing);
             }
         }
-        Sign::Connected { carrier } => {
+        Sign::Connected { carrier, address } => {
             ledger.record.carrier = carrier.or(ledger.record.carrier);
             presence::saw_tunnel(cx, ledger, timing);
+            if let Some(address) = address {
+                moves::saw_address(cx, ledger, *address, config.report_moves);
+            }
         }
         Sign::WrongKey => presence::saw_wrong_key(cx, ledger, interval, timing),
         Sign::CannotCall { step } => check_in::cannot_call(cx, ledger, *step, timing),

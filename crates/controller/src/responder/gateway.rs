@@ -77,9 +77,10 @@ impl Gateway {
 
     pub(super) fn saw_tunnel(&self, name: &str) {
         if let Some(branch) = self.roster.branches.borrow().named(name) {
-            let carrier =
-                self.tunnel_of(&branch, &HashMap::new()).and_then(|(_, tunnel)| tunnel.carrier);
-            self.link.note(Content::sign(&branch, Sign::Connected { carrier }));
+            let tunnel = self.tunnel_of(&branch, &HashMap::new()).map(|(_, tunnel)| tunnel);
+            let carrier = tunnel.as_ref().and_then(|tunnel| tunnel.carrier);
+            let address = tunnel.and_then(|tunnel| tunnel.address);
+            self.link.note(Content::sign(&branch, Sign::Connected { carrier, address }));
         }
         self.roster.connects.send_replace(());
     }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use vsup_model::alarm::Posted;
 use vsup_model::hub::Verdicts;
+use vsup_model::label::Labels;
 use vsup_model::time::{Moment, Now, WallTime};
 use vsup_policy::context::Context;
 
@@ -136,18 +137,20 @@ impl Batch<'_> {
                 let Some(ledger) = self.ledgers.get_mut(branch).filter(is_its_box) else {
                     return Ok(Outcome::refused(Refusal::NotEnrolled));
                 };
-                let outcome = signs::take(cx, ledger, sign, self.config.check_in, self.timing);
+                let outcome = signs::take(cx, ledger, sign, self.config, self.timing);
                 if let Sign::Verdicts(verdicts) = &**sign {
                     self.take_verdicts(cx, *branch, verdicts)?;
                 }
                 let Sign::Relayed { posted: posted @ Posted { event, .. }, .. } = &**sign else {
                     return Ok(outcome);
                 };
+                // The alarm about many branches counts the hub's whole fleet, so it is in no scope.
+                let labels = if event.is_about_many() { &Labels::new() } else { &event.labels };
                 let row = BranchRow::relayed(
                     *branch,
                     (&event.branch, &event.chassis_id),
                     event.management_ip,
-                    &event.labels,
+                    labels,
                 );
                 let timing = self.timing;
                 return Ok(match self.relayed(*branch, row)? {

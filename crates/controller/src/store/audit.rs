@@ -4,10 +4,11 @@ use anyhow::Result;
 use serde::Serialize;
 use vsup_model::time::WallTime;
 
-use super::fleet;
 use super::scope::Scope;
 use super::sql::{Bindings, Tx};
-use crate::enrolment::audit::AuditEntry;
+use super::{fleet, search};
+use crate::enrolment::BranchId;
+use crate::enrolment::audit::{Audit, AuditEntry};
 
 /// The most entries that the audit log keeps, for the whole fleet. Older ones are deleted.
 pub const LENGTH: i64 = 200_000;
@@ -15,8 +16,10 @@ pub const LENGTH: i64 = 200_000;
 /// Selects which entries of the audit log to read.
 #[derive(Default)]
 pub struct Filter<'a> {
-    /// Read only the entries about the branches whose present name is this one.
+    /// Read only the entries about the branches whose present name, or whose id, is this one.
     pub branch: Option<&'a str>,
+    /// Read only the entries that have each of these words.
+    pub search: &'a str,
     pub since: Option<WallTime>,
     /// Read only the entries whose id is below this one.
     pub before: Option<i64>,
@@ -29,6 +32,13 @@ pub struct AuditRow {
     pub entry: AuditEntry,
 }
 
+#[derive(Serialize)]
+struct Written {
+    search_text: String,
+    #[serde(flatten)]
+    row: AuditRow,
+}
+
 /// Returns the latest `count` audit entries that match `filter`, the latest first. An entry about
 /// the whole fleet is in no narrower scope.
 pub fn latest(tx: &Tx, scope: &Scope, filter: &Filter, count: usize) -> Result<Vec<AuditRow>> {
@@ -38,11 +48,15 @@ pub fn latest(tx: &Tx, scope: &Scope, filter: &Filter, count: usize) -> Result<V
     conditions.extend(filter.since.map(|time| format!("time >= {}", bindings.bind(time))));
     if let Some(name) = filter.branch {
         let name_key = bindings.bind(name.to_lowercase());
+        let id = bindings.bind(BranchId::written_as(name));
         conditions.push(format!(
             "id IN (SELECT id FROM audit WHERE orphan_key = {name_key} UNION SELECT audit.id
-             FROM branches JOIN audit ON branch_id = branches.id WHERE name_key = {name_key})"
+             FROM branches JOIN audit ON branch_id = branches.id WHERE name_key = {name_key}
+             UNION SELECT id FROM audit WHERE branch_id = {id})"
         ));
     }
+    let likes = search::likes(filter.search, &mut bindings);
+    conditions.extend(likes.iter().map(|like| format!("search_text {like}")));
     let condition = conditions.join(" AND ");
     let limit = bindings.bind(count);
     tx.select(
@@ -89,13 +103,25 @@ fn insert(tx: &Tx, entries: Vec<AuditEntry>, newest_by: &str) -> Result<()> {
     fleet::revision(tx)?;
     let last: i64 = tx.one("SELECT coalesce(max(id), 0) FROM audit", ())?;
     let may_be_full = last + i64::try_from(entries.len())? > LENGTH;
-    tx.insert_new(
-        "audit",
-        entries.into_iter().zip(last + 1..).map(|(entry, id)| AuditRow { id, entry }),
-    )?;
+    let rows = entries.into_iter().zip(last + 1..).map(|(entry, id)| AuditRow { id, entry });
+    tx.insert_new("audit", rows.map(|row| Written { search_text: row.search_text(), row }))?;
     if !may_be_full {
         return Ok(());
     }
     let surplus = format!("SELECT id FROM audit ORDER BY {newest_by} DESC LIMIT $1 OFFSET $2");
     tx.execute(&format!("DELETE FROM audit WHERE id IN ({surplus})"), (i64::from(i32::MAX), LENGTH))
+}
+
+/// Works out anew the text by which each entry is found, for a migration.
+pub fn rewrite_search_texts(tx: &Tx) -> Result<()> {
+    let rows: Vec<AuditRow> = tx.select("SELECT * FROM audit", ())?;
+    let texts = rows.iter().map(|row| (row.id, row.search_text()));
+    tx.execute_each("UPDATE audit SET search_text = $2 WHERE id = $1", texts)
+}
+
+impl AuditRow {
+    fn search_text(&self) -> String {
+        let Audit { who, branch, what, .. } = &self.entry.audit;
+        search::key(&format!("{who} {branch} {what}"))
+    }
 }

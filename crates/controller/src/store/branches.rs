@@ -12,8 +12,8 @@ use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
 use vsup_model::wan::Wan;
 
-use super::fleet;
 use super::sql::{Damaged, Tx};
+use super::{fleet, search};
 use crate::enrolment::keys::KeyKind;
 use crate::enrolment::old_keys::OldKey;
 use crate::enrolment::{Branch, BranchId, NamedKey, RevokedBranch};
@@ -190,10 +190,14 @@ pub fn save(tx: &Tx, mut rows: Vec<BranchRow>) -> Result<()> {
     tx.insert_new("old_keys", old_keys)
 }
 
-/// Computes each label's `value_key`, for the migration that adds the column.
-pub fn fill_label_keys(tx: &Tx) -> Result<()> {
-    let labels: Vec<StoredLabel> = tx.select("SELECT * FROM labels", ())?;
-    let keys = labels.iter().map(|label| (label.branch_id, &label.name, folded(&label.value)));
+/// Works out anew the keys by which these branches and their labels are found, for a migration.
+pub fn rewrite_search_keys(tx: &Tx, ids: &[BranchId]) -> Result<()> {
+    let rows = load(tx, ids)?;
+    let texts = rows.iter().map(|row| (row.id, row.search_text()));
+    tx.execute_each("UPDATE branches SET search_text = $2 WHERE id = $1", texts)?;
+    let keys = rows
+        .iter()
+        .flat_map(|row| row.labels.iter().map(|(name, value)| (row.id, name, folded(value))));
     tx.execute_each("UPDATE labels SET value_key = $3 WHERE branch_id = $1 AND name = $2", keys)
 }
 
@@ -206,8 +210,8 @@ pub enum Enrolled {
 
 impl BranchRow {
     /// Makes a row for something that has alarms but is not enrolled here. With `hub_id`, that is a
-    /// branch whose alarms the hub relays. Without, it is a group of branches that fell silent
-    /// together and share one alarm.
+    /// branch whose alarms the hub relays. Without, it is a member of the fleet, or a group of
+    /// branches that fell silent together and share one alarm.
     pub fn unenrolled(hub_id: Option<BranchId>, name: &str) -> Self {
         Self {
             id: BranchId::of_unenrolled(hub_id, name),
@@ -289,17 +293,26 @@ impl BranchRow {
         fingerprint(bytes).cast_signed()
     }
 
-    fn written(&self, revision: i64) -> Written<'_> {
+    pub fn was_called(&self, name: &str) -> bool {
+        self.former_names.iter().any(|former| former.to_lowercase() == name.to_lowercase())
+    }
+
+    fn search_text(&self) -> String {
         let address = self.management_ip.map(|address| address.to_string());
         let words = [&self.name, &self.chassis_id].into_iter().chain(self.labels.values());
-        let words: Vec<_> = words.chain(&address).map(String::as_str).collect();
+        let mut words: Vec<_> = words.chain(&address).map(String::as_str).collect();
+        words.extend(self.former_names.iter().map(|name| &**name));
+        search::key(&words.join(" "))
+    }
+
+    fn written(&self, revision: i64) -> Written<'_> {
         Written {
             row: self,
             name_key: self.name.to_lowercase(),
             chassis_key: self.chassis_id.to_lowercase(),
             address_key: address_key(self.management_ip),
             is_listed: self.is_listed(),
-            search_text: words.join(" ").to_lowercase(),
+            search_text: self.search_text(),
             enrolled_revision: revision,
             revision,
         }

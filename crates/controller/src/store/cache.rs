@@ -18,7 +18,7 @@ const OF_A_BRANCH: [(&str, &str); 5] = [
     ("statuses", "branch_id"),
     ("alarms", "branch_id"),
 ];
-const SMALL: [&str; 5] = ["fleet", "members", "tokens", "join_keys", "moved_stores"];
+const SMALL: [&str; 6] = ["fleet", "members", "tokens", "join_keys", "mutes", "moved_stores"];
 /// The tables whose rows are added and deleted but never changed. A new row always gets a higher
 /// id, so the cache can find the new rows by id.
 const GROWING: [&str; 2] = ["audit", "deliveries"];
@@ -44,6 +44,7 @@ pub fn copy(from: &Tx, to: &Tx) -> Result<()> {
 pub fn copy_with_history(from: &Tx, to: &Tx) -> Result<()> {
     copy(from, to)?;
     from.copy("logins", "TRUE", to)?;
+    from.copy("downtimes", "TRUE", to)?;
     from.copy("history", "TRUE", to)
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use vsup_host::sys::clock;
-use vsup_model::alarm::{AlarmEvent, AlarmState};
+use vsup_model::alarm::{Ack, AlarmEvent, AlarmState};
 use vsup_model::text::fingerprint;
 use vsup_model::time::WallTime;
 use vsup_policy::alarm_queue::ConsumerKey;
@@ -15,6 +15,7 @@ use super::sql::Tx;
 use super::{branches, fleet, ledgers, members};
 use crate::config::{ControllerConfig, is_scoped};
 use crate::policy::ledger::{Audience, Published};
+use crate::policy::record::Latest;
 
 /// How many events a consumer's queue may hold however small the fleet is. `capacity` adds an
 /// allowance for each branch.
@@ -63,19 +64,27 @@ pub fn publish(tx: &Tx, config: &ControllerConfig, events: Vec<Published>) -> Re
         return Ok(());
     }
     let consumers = consumers(tx, config)?;
-    let everyone = [&consumers[..], &[config.log_key()]].concat();
-    let mut withheld_too = everyone.clone();
-    withheld_too.retain(|consumer| is_scoped(consumer) || crate::config::is_log(consumer));
+    let members = members::active(tx)?.into_values();
+    let mut ack_takers = config.ack_taker_keys();
+    ack_takers.extend(members.flat_map(|member| member.ack_takers));
     let alertmanagers = config.alertmanager_keys();
+    let log = config.log_key();
     let mut deliveries = Vec::new();
     for Published { event, audience, time } in events {
-        let audience = match audience {
-            Audience::Everyone => &everyone[..],
-            Audience::Log => &withheld_too,
-            Audience::Consumers => &consumers,
-            Audience::Alertmanagers => &alertmanagers,
+        let is_in_audience = |consumer: &&ConsumerKey| match audience {
+            Audience::Everyone | Audience::Consumers => true,
+            Audience::Log => false,
+            Audience::Scoped | Audience::LogAndScoped => is_scoped(consumer),
+            Audience::Alertmanagers => alertmanagers.contains(consumer),
+            Audience::AckTakers { only_scoped } => {
+                ack_takers.contains(consumer) && (is_scoped(consumer) || !only_scoped)
+            }
         };
-        for consumer in audience.iter().cloned() {
+        let is_logged =
+            matches!(audience, Audience::Everyone | Audience::Log | Audience::LogAndScoped);
+        for consumer in
+            consumers.iter().filter(is_in_audience).chain(is_logged.then_some(&log)).cloned()
+        {
             deliveries.push(Delivery { consumer, queued_at: time, event: event.clone() });
         }
     }
@@ -115,12 +124,18 @@ pub fn count(tx: &Tx, consumer: &ConsumerKey) -> Result<usize> {
     tx.one("SELECT count(*) FROM deliveries WHERE consumer = $1", consumer)
 }
 
-/// Returns the event that raised each active alarm, the oldest first. Alarms that are withheld from
-/// `consumer`, because one alarm for many branches replaces them, are left out.
+/// Returns the event that raised each active alarm, the oldest first. Muted alarms are left out, and
+/// those that are withheld from `consumer` because one alarm for many branches replaces them.
 pub fn active_alarms(tx: &Tx, consumer: &ConsumerKey) -> Result<Vec<AlarmEvent>> {
-    let select =
-        "SELECT event FROM alarms WHERE is_raised AND ($1 OR NOT is_withheld) ORDER BY since";
-    tx.select(select, is_scoped(consumer))
+    #[derive(Deserialize)]
+    struct Active {
+        event: AlarmEvent,
+        ack: Option<Ack>,
+    }
+    let select = "SELECT event, ack FROM alarms
+        WHERE is_raised AND NOT is_muted AND ($1 OR NOT is_withheld) ORDER BY since";
+    let rows = tx.select::<Active>(select, is_scoped(consumer))?.into_iter();
+    Ok(rows.map(|Active { event, ack }| AlarmEvent { ack, ..event }).collect())
 }
 
 /// Removes each receipt's event from its consumer's queue. Returns the receipts of the events that
@@ -217,14 +232,18 @@ fn present_state(
     event: &AlarmEvent,
 ) -> Result<Option<AlarmEvent>> {
     let ledgers = ledgers::load(tx, &branches::named(tx, &event.branch)?)?;
-    let states = ledgers.iter().filter_map(|ledger| ledger.record.alarms.get(&event.alarm));
+    let states = ledgers.iter().filter_map(|ledger| {
+        let is_muted =
+            |latest: &&Latest| latest.is_muted && ledger.is_covered(latest, clock::wall());
+        ledger.record.alarms.get(&event.alarm).filter(|latest| !is_muted(latest))
+    });
     let is_raised = |event: &AlarmEvent| event.state == AlarmState::Raised;
     let told = states.filter(|latest| {
         let is_withheld = latest.is_withheld && !is_scoped(consumer);
         latest.event.branch == event.branch && !(is_withheld && is_raised(&latest.event))
     });
     let latest = told.max_by_key(|latest| (is_raised(&latest.event), latest.taken));
-    Ok(latest.map(|latest| latest.event.clone()))
+    Ok(latest.map(Latest::with_ack))
 }
 
 fn consumers(tx: &Tx, config: &ControllerConfig) -> Result<Vec<ConsumerKey>> {

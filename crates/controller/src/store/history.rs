@@ -41,8 +41,11 @@ pub fn add(tx: &Tx, lines: Vec<(BranchId, Past)>) -> Result<()> {
         HistoryRow { id, branch_id, time, text, event, output }
     });
     tx.insert_new("history", rows)?;
-    let trim = "DELETE FROM history WHERE branch_id = $1 AND id <=
-        (SELECT id FROM history WHERE branch_id = $1 ORDER BY id DESC LIMIT 1 OFFSET $2)";
+    // The latest line with a service's output stays, since its alarm may still be active.
+    let trim = "DELETE FROM history WHERE branch_id = $1
+        AND id <= (SELECT id FROM history WHERE branch_id = $1 ORDER BY id DESC LIMIT 1 OFFSET $2)
+        AND id <> (SELECT coalesce(max(id), 0) FROM history
+            WHERE branch_id = $1 AND CAST(output AS TEXT) <> '[]')";
     tx.execute_each(trim, branches.into_iter().map(|branch| (branch, LENGTH)))
 }
 

@@ -2,10 +2,11 @@
 //! tables `statuses` and `alarms` so that the controller's rules can change them in memory.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Via};
+use vsup_model::alarm::{Ack, Alarm, AlarmEvent, AlarmState, Via};
 use vsup_model::check_in::HealthReport;
 use vsup_model::offer;
 use vsup_model::time::WallTime;
@@ -13,12 +14,13 @@ use vsup_policy::context::Context;
 
 use super::branches::BranchRow;
 use super::sql::Tx;
-use super::{branches, deliveries, fleet, history, summary};
+use super::{branches, deliveries, fleet, history, mutes, summary};
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
 use crate::enrolment::keys::KeyKind;
-use crate::policy::ledger::{Expected, Ledger, Subject};
-use crate::policy::record::{Ack, BranchRecord, Latest};
+use crate::policy::incident::IncidentId;
+use crate::policy::ledger::{Expected, Ledger, Subject, Surroundings};
+use crate::policy::record::{BranchRecord, Latest};
 
 /// How many branches' ledgers (alarms and last check-in) are loaded into memory at a time.
 pub const PAGE: usize = 500;
@@ -47,6 +49,9 @@ struct AlarmRow {
     alarm: Alarm,
     is_raised: bool,
     is_withheld: bool,
+    is_muted: bool,
+    incident: Option<IncidentId>,
+    fell_at: Option<WallTime>,
     since: WallTime,
     taken: WallTime,
     repeated_since: Option<WallTime>,
@@ -57,24 +62,26 @@ struct AlarmRow {
 /// Loads the ledger (alarms and last check-in) of each of these branches, in the order of the ids.
 /// An unknown id is skipped.
 pub fn load(tx: &Tx, ids: &[BranchId]) -> Result<Vec<Ledger>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
     let mut records = HashMap::<_, BranchRecord>::new();
     for row in tx.select_each::<StatusRow>("SELECT * FROM statuses WHERE branch_id = $1", ids)? {
         let check_in = row.checked_in_at.zip(row.report);
         records.insert(row.branch_id, BranchRecord { check_in, ..row.record });
     }
     for row in tx.select_each::<AlarmRow>("SELECT * FROM alarms WHERE branch_id = $1", ids)? {
-        let AlarmRow { event, since, taken, is_withheld, repeated_since, ack, .. } = row;
-        let latest = Latest { event, since, taken, is_withheld, repeated_since, ack };
-        records.entry(row.branch_id).or_default().alarms.insert(row.alarm, latest);
+        records.entry(row.branch_id).or_default().alarms.insert(row.alarm, row.into_latest());
     }
     let rows = branches::load(tx, ids)?;
     let mut hub_ids: Vec<_> = rows.iter().filter_map(|row| row.hub_id).collect();
     hub_ids.sort();
     hub_ids.dedup();
     let hubs = branches::load(tx, &hub_ids)?;
+    let surroundings = Arc::new(surroundings(tx)?);
     let ledger = |row: BranchRow| {
         let record = records.remove(&row.id).unwrap_or_default();
-        Ledger::new(subject(row, &hubs), record)
+        Ledger::new(subject(row, &hubs), record, surroundings.clone())
     };
     Ok(rows.into_iter().map(ledger).collect())
 }
@@ -102,6 +109,7 @@ pub fn change<T>(
 /// lines to the branch's history, and queues its new events for the consumers.
 pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Result<()> {
     ledgers.retain(Ledger::has_changed);
+    ledgers.iter_mut().for_each(Ledger::fill_in_incidents);
     let statuses = ledgers.iter().map(|Ledger { subject, record, .. }| {
         let (checked_in_at, report) = record.check_in.clone().unzip();
         let heartbeat_seconds = record.heartbeat().map(|every| every.0.as_secs());
@@ -109,19 +117,9 @@ pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Res
         StatusRow { branch_id: subject.id, checked_in_at, report, heartbeat_seconds, record }
     });
     tx.upsert("statuses", "branch_id", statuses)?;
-    let alarms = ledgers.iter().flat_map(|ledger| {
-        ledger.changed_alarms().cloned().map(|latest| AlarmRow {
-            branch_id: ledger.subject.id,
-            alarm: latest.event.alarm,
-            is_raised: latest.event.state == AlarmState::Raised,
-            is_withheld: latest.is_withheld,
-            since: latest.since,
-            taken: latest.taken,
-            repeated_since: latest.repeated_since,
-            ack: latest.ack,
-            event: latest.event,
-        })
-    });
+    let alarms = ledgers
+        .iter()
+        .flat_map(|ledger| ledger.changed_alarms().map(|latest| AlarmRow::of(ledger, latest)));
     tx.upsert("alarms", "branch_id, alarm", alarms)?;
     summary::save(tx, &ledgers)?;
     for ledger in ledgers.iter().filter(|ledger| ledger.matters_to_a_rescue()) {
@@ -136,6 +134,17 @@ pub fn save(tx: &Tx, config: &ControllerConfig, mut ledgers: Vec<Ledger>) -> Res
     }
     history::add(tx, lines)?;
     deliveries::publish(tx, config, published)
+}
+
+/// Works out anew the columns by which these branches and their alarms are listed, for a migration.
+pub fn rewrite_summaries(tx: &Tx, ids: &[BranchId]) -> Result<()> {
+    let mut ledgers = load(tx, ids)?;
+    ledgers.iter_mut().for_each(Ledger::fill_in_incidents);
+    let alarms = ledgers
+        .iter()
+        .flat_map(|ledger| ledger.record.active().map(|latest| AlarmRow::of(ledger, latest)));
+    tx.upsert("alarms", "branch_id, alarm", alarms)?;
+    summary::save(tx, &ledgers)
 }
 
 /// Returns the branches that the periodic review of the fleet must look at: those with a raised
@@ -165,6 +174,40 @@ pub fn for_each_beating(tx: &Tx, mut take: impl FnMut(Vec<Beating>)) -> Result<(
     tx.pages(&select, (), |rows| rows.parse().map(&mut take))
 }
 
+impl AlarmRow {
+    fn of(ledger: &Ledger, latest: &Latest) -> Self {
+        let Latest { event, since, taken, is_withheld, is_muted, incident, repeated_since, ack } =
+            latest.clone();
+        Self {
+            branch_id: ledger.subject.id,
+            alarm: event.alarm,
+            is_raised: event.state == AlarmState::Raised,
+            is_withheld,
+            is_muted,
+            incident,
+            fell_at: Some(ledger.fell_at(latest)),
+            since,
+            taken,
+            repeated_since,
+            ack,
+            event,
+        }
+    }
+
+    fn into_latest(self) -> Latest {
+        let Self {
+            event, since, taken, is_withheld, is_muted, incident, repeated_since, ack, ..
+        } = self;
+        Latest { event, since, taken, is_withheld, is_muted, incident, repeated_since, ack }
+    }
+}
+
+fn surroundings(tx: &Tx) -> Result<Surroundings> {
+    let last_silence = "SELECT since, incident FROM alarms
+        WHERE is_raised AND alarm = 'branch-silent' AND incident IS NOT NULL ORDER BY since DESC LIMIT 1";
+    Ok(Surroundings { mutes: mutes::standing(tx)?, last_silence: tx.first(last_silence, ())? })
+}
+
 fn subject(row: BranchRow, hubs: &[BranchRow]) -> Subject {
     let hub = hubs.iter().find(|hub| Some(hub.id) == row.hub_id);
     let via = hub.and_then(|hub| Some(Via { hub: hub.name.clone(), address: hub.management_ip? }));
@@ -183,6 +226,7 @@ fn subject(row: BranchRow, hubs: &[BranchRow]) -> Subject {
         id: row.id,
         kind: row.kind,
         hub_id: row.hub_id,
+        is_hub: row.is_hub,
         via,
         name: row.name,
         chassis_id: row.chassis_id,

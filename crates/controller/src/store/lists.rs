@@ -1,22 +1,27 @@
 //! The queries behind every list of branches: the command's, the API's and the console's.
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use vsup_model::alarm::{Alarm, AlarmEvent};
 use vsup_model::label::{Assignment, LabelName};
 use vsup_model::time::{Interval, WallTime};
 
 use super::scope::{Scope, has_label};
+use super::search;
 use super::sql::{Bindings, Tx};
 use super::summary::{URGENCY_BLOCKED, URGENCY_NONE, version_key};
 use super::tallies::Tallies;
+use crate::branch_state::State;
 use crate::enrolment::BranchId;
+use crate::policy::incident::IncidentId;
 use crate::policy::pulses::Pulses;
 use crate::policy::record::INTERVALS;
 
 /// The facts that a query for a list of branches needs, and that are not in the database.
+#[derive(Clone)]
 pub struct Vantage {
     pub now: WallTime,
     /// How often branches should check in, according to the controller's config.
@@ -31,29 +36,44 @@ pub struct Vantage {
     pub tallies: Tallies,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Attention,
-    Acknowledged,
-    Maintenance,
-    Silent,
-    Alarm,
-    NotRescuable,
-    Unproven,
-    Rescuable,
-    Connected,
-}
-
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
-    /// Lists the revoked branches in place of the enrolled ones.
-    pub revoked: bool,
-    /// Search words, separated by spaces. A branch matches if each word occurs in its name, chassis
-    /// id, address, label values or the cause of its gravest alarm.
+    /// Search words, separated by spaces. A branch matches if each word occurs in its columns
+    /// `search_text` or `cause_text`.
     pub search: String,
+    /// Revoked branches are selected only by their own state.
     pub state: Option<State>,
     pub labels: Vec<Assignment>,
     pub version: String,
+    pub release: String,
+    pub incident: Option<IncidentId>,
+    /// Leaves out the branches that have an alarm of one of these incidents.
+    pub apart_from: Vec<IncidentId>,
+}
+
+impl Selection {
+    pub fn in_state(state: State) -> Self {
+        Self { state: Some(state), ..Self::default() }
+    }
+
+    /// Names each filter, for people to read.
+    pub fn in_words(&self) -> Vec<String> {
+        let mut words = Vec::from_iter(self.incident.iter().map(|id| format!("incident {id}")));
+        words.extend(self.state.map(|state| state.title().to_lowercase()));
+        words.extend(self.labels.iter().map(|Assignment(name, value)| format!("{name}={value}")));
+        let texts = [("release", &self.release), ("vsup", &self.version), ("search", &self.search)];
+        let given = texts.into_iter().filter(|(_, text)| !text.is_empty());
+        words.extend(given.map(|(title, text)| format!("{title} “{text:.128}”")));
+        words
+    }
+}
+
+/// One value of a label, as some branch spells it.
+#[derive(Serialize, Deserialize)]
+pub struct LabelValue {
+    pub name: String,
+    pub value: String,
+    pub branches: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -102,18 +122,6 @@ pub fn count(tx: &Tx, vantage: &Vantage, selection: &Selection) -> Result<usize>
     query.count(tx, &format!("{selection:?}"), &condition)
 }
 
-/// Counts the branches that are ready for a rescue: a recent check-in proved that the login works,
-/// and the alarm that says that the rescue is not ready is not raised.
-pub fn count_ready(tx: &Tx, vantage: &Vantage) -> Result<usize> {
-    let mut query = Query::new(vantage);
-    let condition = format!(
-        "is_listed AND is_not_ready = FALSE AND {} AND {}",
-        query.recently("proven"),
-        query.is_visible("id")
-    );
-    query.count(tx, "ready", &condition)
-}
-
 pub fn page(
     tx: &Tx,
     vantage: &Vantage,
@@ -129,9 +137,12 @@ pub fn page(
         Sort::Seen => &["seen_at", "name_key"],
     };
     let direction = if is_reversed { " DESC" } else { "" };
-    let order = columns.join(&format!("{direction}, ")) + direction;
+    let mut order = columns.join(&format!("{direction}, ")) + direction;
     let mut query = Query::new(vantage);
     let condition = query.condition(selection);
+    if !selection.search.is_empty() && sort == Sort::State && !is_reversed {
+        order = format!("{} DESC, {order}", query.is_exactly(&selection.search));
+    }
     let limit = format!("LIMIT {} OFFSET {}", query.bind(rows.len()), query.bind(rows.start));
     tx.select(
         &format!("SELECT id FROM branches WHERE {condition} ORDER BY {order} {limit}"),
@@ -160,26 +171,36 @@ pub fn after(
     tx.select(&select, query.parameters)
 }
 
-/// The `count` commonest labels, each as `NAME=VALUE`. Values that differ only in case or spacing
-/// count as one.
-pub fn commonest_labels(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<String>> {
-    #[derive(Deserialize)]
-    struct Common {
-        label: String,
-        branches: usize,
-    }
+/// Returns up to `count` values of each label, in the order of the labels' names and the values.
+/// Values that differ only in case or spacing count as one.
+pub fn label_values(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<LabelValue>> {
     let mut query = Query::new(vantage);
     let select = format!(
-        "SELECT name || '=' || min(value) AS label, count(*) AS branches FROM labels WHERE is_listed AND {}
-         GROUP BY name, value_key ORDER BY count(*) DESC, name, value_key LIMIT {}",
+        "SELECT name, value, branches FROM (
+            SELECT name, min(value) AS value, count(*) AS branches,
+                row_number() OVER (PARTITION BY name ORDER BY value_key) AS place
+            FROM labels WHERE is_listed AND {} GROUP BY name, value_key
+         ) AS numbered WHERE place <= {} ORDER BY name, place",
         query.is_visible("branch_id"),
         query.bind(count)
     );
-    vantage.tallies.get(format!("{count} labels {:?}", vantage.scope), || {
-        let commonest: Vec<Common> = tx.select(&select, query.parameters)?;
-        let rows = commonest.iter().map(|common| common.branches).sum();
-        Ok((commonest.into_iter().map(|common| common.label).collect(), rows))
-    })
+    let listed = self::count(tx, vantage, &Selection::default())?;
+    let key = format!("{count} labels {:?}", vantage.scope);
+    vantage.tallies.get(key, || Ok((tx.select(&select, query.parameters)?, listed)))
+}
+
+/// Returns the `count` commonest releases that branches report, in alphabetical order.
+pub fn releases(tx: &Tx, vantage: &Vantage, count: usize) -> Result<Vec<String>> {
+    let mut query = Query::new(vantage);
+    let select = format!(
+        "SELECT release FROM (SELECT release FROM branches WHERE is_listed AND release <> '' AND {}
+         GROUP BY release ORDER BY count(*) DESC LIMIT {}) AS commonest ORDER BY release",
+        query.is_visible("id"),
+        query.bind(count)
+    );
+    let listed = self::count(tx, vantage, &Selection::default())?;
+    let key = format!("{count} releases {:?}", vantage.scope);
+    vantage.tallies.get(key, || Ok((tx.select(&select, query.parameters)?, listed)))
 }
 
 /// Returns up to `count` of the distinct versions that branches report, the lowest first.
@@ -214,9 +235,9 @@ pub fn gauges(tx: &Tx, vantage: &Vantage) -> Result<Vec<Gauges>> {
     let mut query = Query::new(vantage);
     let select = format!(
         "SELECT name, version, last_seen, last_drill,
-            CASE WHEN verdict = 'lost' OR {} THEN 0 WHEN {} THEN 1 END AS rescuable
+            CASE WHEN {} THEN 0 WHEN {} THEN 1 END AS rescuable
          FROM branches JOIN statuses ON branch_id = id WHERE is_listed AND {} ORDER BY name_key",
-        query.recently("blocked"),
+        query.not_rescuable(),
         query.recently("proven"),
         query.is_visible("id")
     );
@@ -261,7 +282,8 @@ pub fn count_raised(tx: &Tx, vantage: &Vantage) -> Result<Vec<RaisedCount>> {
     let mut query = Query::new(vantage);
     let select = format!(
         "SELECT alarm, count(*) AS branches FROM alarms JOIN branches ON id = branch_id
-         WHERE is_raised AND is_listed AND {} GROUP BY alarm",
+         WHERE is_raised AND (is_listed OR alarm = '{}') AND {} GROUP BY alarm",
+        Alarm::ControllerDown,
         query.is_visible("id")
     );
     tx.select(&select, query.parameters)
@@ -278,6 +300,12 @@ pub fn revoked_callers(tx: &Tx, vantage: &Vantage) -> Result<Vec<AlarmEvent>> {
         query.is_visible("id")
     );
     tx.select(&select, query.parameters)
+}
+
+/// Returns the raised alarms about members of the fleet.
+pub fn members_down(tx: &Tx) -> Result<Vec<AlarmEvent>> {
+    let select = "SELECT event FROM alarms WHERE is_raised AND alarm = $1 ORDER BY since";
+    tx.select(select, Alarm::ControllerDown)
 }
 
 impl<'a> Query<'a> {
@@ -303,7 +331,7 @@ impl<'a> Query<'a> {
     }
 
     fn condition(&mut self, selection: &Selection) -> String {
-        let kind = if selection.revoked {
+        let kind = if selection.state == Some(State::Revoked) {
             "revoked_at IS NOT NULL AND kind = 'enrolled'"
         } else {
             "is_listed"
@@ -317,12 +345,16 @@ impl<'a> Query<'a> {
         for label in &selection.labels {
             conditions.push(has_label("id", label, &mut self.parameters));
         }
-        let mut words = Vec::new();
-        for word in selection.search.to_lowercase().split_whitespace() {
-            let escaped = word.replace('!', "!!").replace('%', "!%").replace('_', "!_");
-            let like = format!("LIKE {} ESCAPE '!'", self.bind(format!("%{escaped}%")));
-            words.push(format!("(search_text {like} OR (cause_text <> '' AND cause_text {like}))"));
+        if !selection.release.is_empty() {
+            conditions.push(format!("release = {}", self.bind(&selection.release)));
         }
+        conditions.extend(selection.incident.iter().map(|id| self.has_alarm("incident", id)));
+        let apart = selection.apart_from.iter();
+        conditions.extend(apart.map(|id| format!("NOT {}", self.has_alarm("incident", id))));
+        let likes = search::likes(&selection.search, &mut self.parameters);
+        let words = Vec::from_iter(
+            likes.iter().map(|like| format!("(search_text {like} OR cause_text {like})")),
+        );
         if !words.is_empty() {
             // Left to itself, PostgreSQL would walk the sorted list and look each branch up again.
             conditions.push(format!(
@@ -340,16 +372,19 @@ impl<'a> Query<'a> {
             State::Attention => format!("{has_alarm} AND needs_someone"),
             State::Acknowledged => format!("{has_alarm} AND is_acknowledged"),
             State::Maintenance => "urgency = 0".into(),
-            State::Silent => {
-                let silent = self.bind(Alarm::Silent);
-                format!("id IN (SELECT branch_id FROM alarms WHERE is_raised AND alarm = {silent})")
-            }
+            State::CutOff => self.has_alarm("alarm", Alarm::CutOff),
+            State::Silent => self.has_alarm("alarm", Alarm::Silent),
+            State::Revoked => "TRUE".into(),
             State::Alarm => has_alarm,
             State::NotRescuable => format!("urgency < {URGENCY_NONE} AND {}", self.not_rescuable()),
             State::Unproven => {
-                format!("NOT {} AND NOT {}", self.not_rescuable(), self.recently("proven"))
+                format!(
+                    "NOT is_hub AND NOT {} AND NOT {}",
+                    self.not_rescuable(),
+                    self.recently("proven")
+                )
             }
-            State::Rescuable => self.recently("proven"),
+            State::Rescuable => format!("is_not_ready = FALSE AND {}", self.recently("proven")),
             State::Connected => {
                 let running = self.vantage.running.iter();
                 let mut members: Vec<_> = running.map(|member| self.bind(member)).collect();
@@ -361,6 +396,19 @@ impl<'a> Query<'a> {
                 format!("(id IN ({tunnels}) OR hub_id IN ({tunnels}))")
             }
         }
+    }
+
+    /// The SQL condition that a branch has an active alarm with `value` in this column of `alarms`.
+    fn has_alarm(&mut self, column: &str, value: impl Serialize) -> String {
+        let value = self.bind(value);
+        format!("id IN (SELECT branch_id FROM alarms WHERE is_raised AND {column} = {value})")
+    }
+
+    /// The SQL condition that `search` is a branch's whole name, chassis id or management IP.
+    fn is_exactly(&mut self, search: &str) -> String {
+        let address = search.parse::<IpAddr>().map(|address| address.to_string());
+        let key = self.bind(address.unwrap_or(search.to_lowercase()));
+        format!("({key} IN (name_key, chassis_key, coalesce(management_ip, '')))")
     }
 
     fn not_rescuable(&mut self) -> String {

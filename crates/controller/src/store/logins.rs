@@ -134,8 +134,9 @@ pub fn latest(tx: &Tx, scope: &Scope, filter: &Filter, count: usize) -> Result<V
     }
     if let Some(name) = filter.branch {
         let name_key = bindings.bind(name.to_lowercase());
-        conditions
-            .push(format!("branch_id IN (SELECT id FROM branches WHERE name_key = {name_key})"));
+        let id = bindings.bind(BranchId::written_as(name));
+        let named = format!("SELECT id FROM branches WHERE name_key = {name_key} OR id = {id}");
+        conditions.push(format!("branch_id IN ({named})"));
     }
     if let Some((time, id)) = &filter.before {
         conditions.push(format!(

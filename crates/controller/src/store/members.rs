@@ -11,8 +11,9 @@ use vsup_model::config::snapshot_rules::MAX_ENTRIES;
 use vsup_model::route::Carrier;
 use vsup_model::time::WallTime;
 
+use super::branches::BranchRow;
 use super::sql::{Tx, lock_key};
-use super::{audit, deliveries, fleet};
+use super::{audit, branches, deliveries, fleet};
 use crate::config::ControllerConfig;
 use crate::enrolment::audit::{AuditEntry, ITSELF};
 use crate::enrolment::{BranchId, Member};
@@ -79,6 +80,7 @@ pub fn join(tx: &Tx, config: &ControllerConfig) -> Result<()> {
     let member = Member {
         controller: config.own.clone(),
         consumers: config.consumer_keys(),
+        ack_takers: config.ack_taker_keys(),
         settings: agreement::settings(config),
     };
     let before = active(tx)?;
@@ -119,6 +121,15 @@ pub fn retire(tx: &Tx, config: &ControllerConfig, address: &str) -> Result<()> {
     tx.execute(update, (address, next_change(tx, address)?))?;
     tx.execute("DELETE FROM tunnels WHERE member = $1", address)?;
     deliveries::follow_consumers(tx, config, &[])
+}
+
+/// Gives each of these members the row that holds its alarm, if it has none.
+pub fn make_ledgers(tx: &Tx, addresses: &[String]) -> Result<()> {
+    let mut rows =
+        Vec::from_iter(addresses.iter().map(|address| BranchRow::unenrolled(None, address)));
+    let known = branches::load(tx, &Vec::from_iter(rows.iter().map(|row| row.id)))?;
+    rows.retain(|row| known.iter().all(|known| known.id != row.id));
+    branches::save(tx, rows)
 }
 
 /// Returns the key of the PostgreSQL advisory lock that the controller at `address` holds while it

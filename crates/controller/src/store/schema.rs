@@ -9,16 +9,17 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
 use super::sql::{Database, Tx};
-use super::{branches, fleet, released};
+use super::{audit, branches, fleet, ledgers, released};
 use crate::config::ControllerConfig;
 
 /// The migration scripts, each with the schema version that it produces. Stores older than the
 /// first of these versions are converted by the code in `released/`.
-const MIGRATIONS: [(i32, &str); 4] = [
+const MIGRATIONS: [(i32, &str); 5] = [
     (3, include_str!("schema.3.sql")),
     (4, include_str!("schema.4.sql")),
     (5, include_str!("schema.5.sql")),
     (6, include_str!("schema.6.sql")),
+    (7, include_str!("schema.7.sql")),
 ];
 pub const FIRST_VERSION: i32 = MIGRATIONS[0].0;
 pub const VERSION: i32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
@@ -83,6 +84,8 @@ pub fn migrate(database: &Database, config: &ControllerConfig) -> Result<()> {
         }
         if found < FIRST_VERSION {
             fleet::create(tx, fastrand::i64(1..))?;
+        } else if found < VERSION {
+            work_out_derived_columns(tx)?;
         }
         dump.map_or(Ok(()), |dump| dump.write(tx, config))
     })
@@ -111,6 +114,14 @@ fn apply(tx: &Tx, reached: i32, script: &str) -> Result<()> {
         }
         script += &format!("; PRAGMA user_version = {reached}");
     }
-    tx.script(&script)?;
-    if reached == 4 { branches::fill_label_keys(tx) } else { Ok(()) }
+    tx.script(&script)
+}
+
+/// Fills the columns by which rows are searched, sorted and grouped, which follow from the others.
+fn work_out_derived_columns(tx: &Tx) -> Result<()> {
+    for page in branches::ids(tx, "TRUE", ())?.chunks(ledgers::PAGE) {
+        branches::rewrite_search_keys(tx, page)?;
+        ledgers::rewrite_summaries(tx, page)?;
+    }
+    audit::rewrite_search_texts(tx)
 }

@@ -1,6 +1,6 @@
 //! The branches that an actor may see or act on, chosen by their labels.
 
-use vsup_model::label::{Assignment, Labels, Selector, folded};
+use vsup_model::label::{Assignment, LabelName, Labels, Selector, folded};
 
 use super::sql::Bindings;
 
@@ -23,6 +23,25 @@ impl Scope {
 
     pub fn includes(&self, labels: &Labels) -> bool {
         self.0.iter().any(|selector| selector.selects(labels))
+    }
+
+    /// Selectors for those branches of this scope that have all of `labels`.
+    pub fn narrowed(&self, labels: &Labels) -> Vec<Selector> {
+        let with_labels = |selector: &Selector| {
+            let mut both = labels.clone();
+            both.extend(selector.as_labels().clone());
+            let agrees = |(name, value): (&LabelName, &String)| {
+                Assignment(name.clone(), value.clone()).holds_for(&both)
+            };
+            let named = both.iter().map(|(name, value)| (name.to_string(), value.clone()));
+            Selector::new(named).ok().filter(|_| labels.iter().all(agrees))
+        };
+        self.0.iter().filter_map(with_labels).collect()
+    }
+
+    /// Whether every branch that one of `selectors` can select is in this scope.
+    pub fn contains_all(&self, selectors: &[Selector]) -> bool {
+        selectors.iter().all(|selector| self.includes(selector.as_labels()))
     }
 
     /// The SQL condition that the branch whose id is in `column` is in the scope.

@@ -22,6 +22,7 @@ pub fn verify(tx: &Tx) -> Result<()> {
     enrolment::common(tx)?;
     tokens::all(tx)?;
     super::joins::keys(tx)?;
+    super::mutes::all(tx)?;
     deliveries::all(tx)?;
     tx.pages("SELECT * FROM audit", (), |rows| rows.parse::<AuditRow>().map(drop))
 }

@@ -40,6 +40,8 @@ pub fn transfer(
     transfer_members(from, to)?;
     tokens::save(to, &tokens::all(from)?)?;
     super::joins::save_keys(to, &super::joins::keys(from)?)?;
+    super::mutes::save(to, &super::mutes::all(from)?)?;
+    to.insert_new("downtimes", super::downtimes::all(from)?)?;
 
     let before = enrolment::whole(to)?;
     let mut after = before.clone();

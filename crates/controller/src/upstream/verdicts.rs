@@ -93,6 +93,8 @@ fn verdict_on(config: &ControllerConfig, ledger: Ledger) -> Option<Verdict> {
         labels: subject.labels,
         rescuable,
         reason,
+        is_healthy: record.check_in.as_ref().and_then(|(_, report)| report.is_healthy),
+        release: record.release,
         version: record.check_in.map(|(_, report)| report.version).unwrap_or_default(),
         last_seen: record.last_seen,
     })

@@ -7,11 +7,12 @@ use hyper::{Request, StatusCode};
 
 use super::page::{Problem, redirect};
 use super::routes::{Action, Order};
-use super::{Visitor, access, branch_link, field, sign_in, terminal};
+use super::{Visitor, access, branch_link, bulk, field, sign_in, terminal};
 use crate::api::Service;
+use crate::operations::mutes::Unmute;
 use crate::operations::orders::{Acknowledge, Clear, Summon};
 use crate::operations::pending::{Approve, Reject};
-use crate::operations::{Actor, Error, Operations};
+use crate::operations::{Actor, Error, ErrorKind, Operations};
 
 const MAX_FORM_BYTES: usize = 8 << 10;
 
@@ -26,8 +27,8 @@ pub async fn take(
             "This request came from another site, so nothing was done. Use the branch's own page.";
         return Err(Problem::new(StatusCode::FORBIDDEN, text));
     }
-    let name =
-        field(request.uri().query().unwrap_or_default().as_bytes(), "name").unwrap_or_default();
+    let query = request.uri().query().unwrap_or_default().to_owned();
+    let name = field(query.as_bytes(), "name").unwrap_or_default();
     let response = match action {
         Action::OpenTerminal => return terminal::accept(service, visitor, name, request).await,
         Action::SignOut => sign_in::sign_out(service, visitor).await?,
@@ -60,10 +61,23 @@ pub async fn take(
         Action::Order(order) => {
             let form = read_form(request).await?;
             let link = branch_link(&name);
-            service
-                .run(move |operations| give(operations, &visitor.actor, order, name, &form))
-                .await?;
+            let note = field(&form, "note").unwrap_or_default();
+            let given =
+                service.run(move |operations| give(operations, &visitor.actor, order, name, &form));
+            given.await.map_err(|error| Problem::from(error).with_note(note))?;
             redirect(&link)
+        }
+        Action::OrderForMany => {
+            let form = read_form(request).await?;
+            let note = field(&form, "note").unwrap_or_default();
+            let given = service
+                .run(move |operations| Ok(bulk::give(operations, &visitor.actor, &query, &form)));
+            redirect(&given.await?.map_err(|problem| problem.with_note(note))?)
+        }
+        Action::Unmute => {
+            let id = field(&read_form(request).await?, "id").unwrap_or_default();
+            service.run(move |operations| operations.run(&visitor.actor, Unmute { id })).await?;
+            redirect("mutes")
         }
     };
     Ok(response.map(Body::new))
@@ -93,7 +107,11 @@ fn give(
         }
         Order::Clear => {
             let alarm = value("alarm").parse().map_err(Error::invalid)?;
-            operations.run(actor, Clear { name, alarm: Some(alarm) }).map(drop)
+            match operations.run(actor, Clear { name, alarm: Some(alarm) }) {
+                // A second tap, or a colleague, has cleared it already.
+                Err(error) if error.kind == ErrorKind::Conflict => Ok(()),
+                outcome => outcome.map(drop),
+            }
         }
     }
 }

@@ -10,10 +10,9 @@ use super::view::View;
 use crate::http::{Response, respond};
 use crate::operations::Call;
 use crate::report;
-use crate::store::lists::{Selection, Sort};
 use crate::store::{ledgers, lists};
 
-const HEADING: [&str; 9] = [
+const HEADING: [&str; 10] = [
     "branch",
     "chassis_id",
     "management_ip",
@@ -23,6 +22,7 @@ const HEADING: [&str; 9] = [
     "rescuable",
     "version",
     "last_seen",
+    "release",
 ];
 /// The most label columns in the CSV file. Each label name gets a column, and a hub could report
 /// any number of label names for its branches.
@@ -31,10 +31,10 @@ const MAX_LABEL_COLUMNS: usize = 64;
 const LONGEST_LITERAL: usize = 255;
 const ALL_ROWS: std::ops::Range<usize> = 0..usize::MAX >> 1;
 
-pub fn json(call: &mut Call) -> Result<Response, Problem> {
+pub fn json(call: &mut Call, view: &View) -> Result<Response, Problem> {
     let config = call.running_config();
     let text = call.view(|tx, vantage| {
-        let ids = lists::page(tx, vantage, &Selection::default(), (Sort::State, false), ALL_ROWS)?;
+        let ids = lists::page(tx, vantage, &view.selection, view.order(), ALL_ROWS)?;
         let mut objects = Vec::new();
         for page in ids.chunks(ledgers::PAGE) {
             for report in report::of(tx, config, vantage, page)? {
@@ -83,6 +83,7 @@ pub fn csv(call: &mut Call, view: &View) -> Result<Response, Problem> {
                     report.rescuable.map(|rescuable| if rescuable { "yes" } else { "no" }.into()),
                     report.version,
                     report.last_seen.map(|time| time.plain()),
+                    report.release,
                 ];
                 let cells =
                     cells.into_iter().chain(names().map(|name| report.labels.get(name).cloned()));
@@ -109,12 +110,30 @@ fn as_text(cell: &str) -> String {
         MONTHS.iter().any(|month| lower.starts_with(month)) && lower.ends_with(char::is_numeric);
     let is_word =
         cell.starts_with(char::is_alphabetic) && !is_date && !matches!(&*lower, "true" | "false");
+    let parts = parts_between_formulas(&cell);
     match cell.chars().count() {
-        _ if is_word => cell.into_owned(),
+        _ if is_word && parts.len() == 1 => cell.into_owned(),
         0 => String::new(),
-        1..=LONGEST_LITERAL => format!("=\"{}\"", cell.replace('"', "\"\"")),
-        _ => format!("'{cell}"),
+        1..=LONGEST_LITERAL => {
+            let literals = parts.iter().map(|part| format!("\"{}\"", part.replace('"', "\"\"")));
+            format!("={}", Vec::from_iter(literals).join("&"))
+        }
+        _ => format!("'{}", parts.join("'")),
     }
+}
+
+/// Splits a cell after each semicolon that a formula follows. Where the semicolon is the usual
+/// delimiter, a spreadsheet program begins a new cell there, in spite of the quotes.
+fn parts_between_formulas(cell: &str) -> Vec<String> {
+    let mut parts = Vec::<String>::new();
+    for piece in cell.split_inclusive(';') {
+        let is_formula = piece.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);
+        match parts.last_mut() {
+            Some(last) if !is_formula => last.push_str(piece),
+            _ => parts.push(piece.into()),
+        }
+    }
+    parts
 }
 
 #[test]
@@ -123,6 +142,8 @@ fn a_cell_stays_text() {
         ("Northgate", "Northgate"),
         ("0042", "=\"0042\""),
         ("MAR-1", "=\"MAR-1\""),
+        ("x;=1+1;y", "=\"x;\"&\"=1+1;y\""),
+        ("4 failures; the last", "=\"4 failures; the last\""),
         ("=cmd|\"x\"", "=\"=cmd|\"\"x\"\"\""),
         ("\t@SUM(1)", "=\"\\t@SUM(1)\""),
     ] {

@@ -9,10 +9,11 @@ use vsup_model::alarm::Alarm;
 use vsup_policy::alarm_queue::ConsumerKey;
 
 use super::page::{Frame, Problem};
+use crate::branch_state::State;
 use crate::config::{ControllerConfig, UPSTREAM};
 use crate::http::{Response, respond};
-use crate::operations::Call;
-use crate::store::lists::{Gauges, Selection, State, Vantage};
+use crate::operations::{Call, Error, mutes};
+use crate::store::lists::{Gauges, Selection, Vantage};
 use crate::store::sql::Tx;
 use crate::store::{deliveries, lists};
 
@@ -25,7 +26,8 @@ pub fn render(call: &mut Call, frame: &Frame, most: Option<String>) -> Result<Re
     })? as usize;
     let config = call.running_config();
     let link = call.link();
-    let text = call.view(|tx, vantage| {
+    let sees_whole_fleet = call.actor.sees_whole_fleet();
+    let stored = call.view(|tx, vantage| {
         let listed = lists::count(tx, vantage, &Selection::default())?;
         let mut families = totals(tx, vantage, config, listed)?;
         let raised = lists::raised(tx, vantage, most)?;
@@ -37,12 +39,19 @@ pub fn render(call: &mut Call, frame: &Frame, most: Option<String>) -> Result<Re
             families.extend(of_each_branch(&lists::gauges(tx, vantage)?));
         }
         if vantage.scope.is_whole_fleet() {
-            families.extend(of_the_controller(tx, config, frame)?);
-            families.extend(link.into_iter().flat_map(|link| link.metrics.gather()));
+            families.extend(of_the_controller(tx, config, vantage)?);
         }
-        families.retain(|family| !family.get_metric().is_empty());
-        Ok(TextEncoder::new().encode_to_string(&families)?)
-    })?;
+        Ok(families)
+    });
+    // A store that cannot be read is a fault that Prometheus must learn of.
+    let faults = frame.warnings.len().max(usize::from(stored.is_err()));
+    let mut families = if sees_whole_fleet { stored.unwrap_or_default() } else { stored? };
+    if sees_whole_fleet {
+        families.push(total("controller_warnings", "Faults of the controller itself.", faults));
+        families.extend(link.into_iter().flat_map(|link| link.metrics.gather()));
+    }
+    families.retain(|family| !family.get_metric().is_empty());
+    let text = TextEncoder::new().encode_to_string(&families).map_err(Error::invalid)?;
     Ok(respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text))
 }
 
@@ -62,9 +71,8 @@ fn totals(
     };
     let alarms =
         Alarm::KNOWN.map(|alarm| sample(&[("alarm", &alarm.to_string())], with(alarm) as i64));
-    let ready = lists::count_ready(tx, vantage)?;
-    let not_rescuable = Selection { state: Some(State::NotRescuable), ..Selection::default() };
-    let not_ready = lists::count(tx, vantage, &not_rescuable)?;
+    let ready = lists::count(tx, vantage, &Selection::in_state(State::Rescuable))?;
+    let not_ready = lists::count(tx, vantage, &Selection::in_state(State::NotRescuable))?;
     let unknown = listed.saturating_sub(ready + not_ready);
     let verdicts = [("yes", ready), ("no", not_ready), ("unknown", unknown)]
         .map(|(verdict, count)| sample(&[("rescuable", verdict)], count as i64));
@@ -109,7 +117,7 @@ fn of_each_branch(branches: &[Gauges]) -> [MetricFamily; 4] {
 fn of_the_controller(
     tx: &Tx,
     config: &ControllerConfig,
-    frame: &Frame,
+    vantage: &Vantage,
 ) -> Result<[MetricFamily; 2]> {
     let consumers = config.alarms.iter().map(|consumer| (consumer.key(), consumer.label.as_str()));
     let upstream = config.upstream.as_ref().map(|_| (UPSTREAM.to_owned(), UPSTREAM));
@@ -119,7 +127,11 @@ fn of_the_controller(
         undelivered.push(sample(&[("consumer", label)], count as i64));
     }
     Ok([
-        total("controller_warnings", "Faults of the controller itself.", frame.warnings.len()),
+        total(
+            "mutes",
+            "Mutes that are in force.",
+            mutes::visible(tx, vantage)?.iter().filter(|mute| mute.in_force).count(),
+        ),
         gauge("undelivered_events", "Events that a consumer has yet to accept.", undelivered),
     ])
 }

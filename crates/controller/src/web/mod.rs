@@ -2,10 +2,15 @@
 
 mod access;
 mod actions;
+mod audit_page;
 mod branch_page;
+mod bulk;
 mod cookies;
 mod export;
+mod incidents;
+mod menus;
 mod metrics;
+mod mutes;
 pub(crate) mod oidc;
 mod overview;
 mod page;
@@ -218,16 +223,22 @@ fn show(
     page: Page,
     query: &str,
 ) -> Result<Response, Problem> {
-    frame.warnings = operations.run(actor, GetStatus {})?.output.faults;
+    // If the store cannot be read, the frame keeps the faults that are known without it.
+    if let Ok(status) = operations.run(actor, GetStatus {}) {
+        frame.warnings = status.output.faults;
+    }
     let call = &mut operations.begin(actor, Role::Viewer, Reach::Scoped)?;
     let optional = |name| field(query.as_bytes(), name);
     let parameter = |name| optional(name).unwrap_or_default();
     match page {
-        Page::Overview => overview::page(call, &frame, &View::parse(query)?),
-        Page::Branch => branch_page::page(call, &frame, &parameter("name")),
-        Page::Audit => page::audit(call, &frame),
+        Page::Overview => overview::page(call, &frame, &View::parse(query)?, bulk::outcome(query)),
+        Page::Branch => branch_page::page(call, &frame, query),
+        Page::Incidents => incidents::page(operations, actor, &frame, optional("cursor")),
+        Page::Mutes => mutes::page(operations, actor, &frame),
+        Page::OrderForMany => bulk::ask(operations, actor, &frame, query),
+        Page::Audit => audit_page::page(call, &frame, query),
         Page::Csv => export::csv(call, &View::parse(query)?),
-        Page::Json => export::json(call),
+        Page::Json => export::json(call, &View::parse(query)?),
         Page::Metrics => metrics::render(call, &frame, optional("branches")),
         Page::Sessions => sessions::list(operations, actor, &frame, optional("cursor")),
         Page::Pending => pending::page(
@@ -267,8 +278,12 @@ fn branch_link(name: &str) -> String {
 }
 
 fn link_for_branch(page: &str, name: &str) -> String {
-    format!(
-        "{page}?{}",
-        url::form_urlencoded::Serializer::new(String::new()).append_pair("name", name).finish()
-    )
+    link(page, &[("name", name)])
+}
+
+/// The link to `page` with those of the parameters that are not empty.
+fn link(page: &str, parameters: &[(&str, &str)]) -> String {
+    let given = parameters.iter().filter(|(_, value)| !value.is_empty());
+    let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+    format!("{page}?{query}")
 }

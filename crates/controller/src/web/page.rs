@@ -1,4 +1,4 @@
-//! What all the console's pages share, and two simple pages: the error page and the audit log.
+//! What all the console's pages share, and the error page.
 
 use std::fmt;
 use std::time::Duration;
@@ -14,14 +14,10 @@ use vsup_model::time::{WallTime, brief};
 use super::{branch_link, link_for_branch, sign_in};
 use crate::api::Service;
 use crate::config::ControllerConfig;
-use crate::enrolment::audit::Audit;
 use crate::http::{Response, refuse, respond};
-use crate::operations::{Actor, Call, Error, ErrorKind, Role};
+use crate::operations::{Actor, Error, ErrorKind, Role};
 use crate::report::BranchReport;
-use crate::store::audit::{Filter, latest};
 use crate::store::scope::Scope;
-
-const AUDIT_ROWS: usize = 200;
 
 /// The templates' escaper. It escapes HTML, and also unprintable characters, such as the Unicode
 /// direction marks that could reorder the text around them.
@@ -59,6 +55,8 @@ pub struct Problem {
     status: StatusCode,
     /// What went wrong, and what to do.
     text: String,
+    /// What the visitor had typed into the form that failed.
+    note: String,
 }
 
 #[derive(Template)]
@@ -67,13 +65,7 @@ struct MessagePage<'a> {
     frame: &'a Frame,
     title: &'a str,
     text: &'a str,
-}
-
-#[derive(Template)]
-#[template(path = "audit.html")]
-struct AuditPage<'a> {
-    frame: &'a Frame,
-    entries: Vec<Audit>,
+    note: &'a str,
 }
 
 impl Frame {
@@ -120,6 +112,13 @@ impl Frame {
         age.split(' ').next().unwrap_or_default().to_owned()
     }
 
+    /// Formats `time` to the second, with its date unless that is today's.
+    pub fn exact(&self, time: &WallTime) -> String {
+        let today = self.now.plain();
+        let today = today.split_inclusive('T').next().unwrap_or_default();
+        time.plain().trim_start_matches(today).trim_end_matches('Z').replace('T', " ")
+    }
+
     pub fn link(&self, branch: &str) -> String {
         branch_link(branch)
     }
@@ -131,12 +130,16 @@ impl Frame {
 
 impl Problem {
     pub fn new(status: StatusCode, text: impl Into<String>) -> Self {
-        Self { status, text: text.into() }
+        Self { status, text: text.into(), note: String::new() }
+    }
+
+    pub fn with_note(self, note: String) -> Self {
+        Self { note, ..self }
     }
 
     pub fn page(&self, frame: &Frame) -> Response {
         let title = self.status.canonical_reason().unwrap_or_default();
-        render(self.status, &MessagePage { frame, title, text: &self.text })
+        render(self.status, &MessagePage { frame, title, text: &self.text, note: &self.note })
     }
 }
 
@@ -152,20 +155,13 @@ impl From<Error> for Problem {
 }
 
 pub fn message(frame: &Frame, title: &str, text: &str) -> Response {
-    render(StatusCode::OK, &MessagePage { frame, title, text })
+    render(StatusCode::OK, &MessagePage { frame, title, text, note: "" })
 }
 
 pub fn redirect(link: &str) -> Response {
     let mut response = refuse(StatusCode::SEE_OTHER, "see the location");
     response.headers_mut().extend(HeaderValue::try_from(link).map(|link| (LOCATION, link)));
     response
-}
-
-pub fn audit(call: &mut Call, frame: &Frame) -> Result<Response, Problem> {
-    let rows =
-        call.view(|tx, vantage| latest(tx, &vantage.scope, &Filter::default(), AUDIT_ROWS))?;
-    let entries = rows.into_iter().map(|row| row.entry.audit).collect();
-    Ok(render(StatusCode::OK, &AuditPage { frame, entries }))
 }
 
 pub fn render(status: StatusCode, page: &impl Template) -> Response {

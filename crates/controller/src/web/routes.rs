@@ -34,6 +34,9 @@ pub enum Public {
 pub enum Page {
     Overview,
     Branch,
+    Incidents,
+    Mutes,
+    OrderForMany,
     Audit,
     Csv,
     Json,
@@ -51,6 +54,8 @@ pub enum Page {
 #[derive(Clone, Copy, Debug)]
 pub enum Action {
     Order(Order),
+    OrderForMany,
+    Unmute,
     Approve,
     Reject,
     OpenTerminal,
@@ -77,6 +82,9 @@ pub const ALL: &[Route] = &[
     get("/callback", Target::Public(Public::Callback)),
     page("/", Role::Viewer, Page::Overview),
     page("/branch", Role::Viewer, Page::Branch),
+    page("/incidents", Role::Viewer, Page::Incidents),
+    page("/mutes", Role::Viewer, Page::Mutes),
+    page("/order", Role::Operator, Page::OrderForMany),
     page("/audit", Role::Viewer, Page::Audit),
     page("/branches.csv", Role::Viewer, Page::Csv),
     page("/branches.json", Role::Viewer, Page::Json),
@@ -93,6 +101,8 @@ pub const ALL: &[Route] = &[
     post("/ack", Role::Operator, Action::Order(Order::Acknowledge)),
     post("/summon", Role::Operator, Action::Order(Order::Summon)),
     post("/clear", Role::Operator, Action::Order(Order::Clear)),
+    post("/order", Role::Operator, Action::OrderForMany),
+    post("/unmute", Role::Operator, Action::Unmute),
     post("/approve", Role::Admin, Action::Approve),
     post("/reject", Role::Admin, Action::Reject),
     post("/confirm", Role::Viewer, Action::Confirm),

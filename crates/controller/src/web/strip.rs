@@ -4,6 +4,7 @@ use vsup_model::login::LoginState;
 use vsup_model::time::WallTime;
 
 use crate::policy::record::BranchRecord;
+use crate::store::downtimes::Downtime;
 
 const MARKS: i64 = 96;
 
@@ -18,13 +19,16 @@ pub enum Mark {
     /// The interval is before the first check-in that is remembered.
     Unknown,
     Missed,
+    /// No controller took check-ins.
+    Downtime,
     Proven,
     Unproven,
     Blocked,
 }
 
 impl Mark {
-    pub const EXPLAINED: [Self; 4] = [Self::Proven, Self::Unproven, Self::Blocked, Self::Missed];
+    pub const EXPLAINED: [Self; 5] =
+        [Self::Proven, Self::Unproven, Self::Blocked, Self::Missed, Self::Downtime];
 
     pub fn class(&self) -> &'static str {
         self.names().0
@@ -38,6 +42,7 @@ impl Mark {
         match self {
             Self::Unknown => ("unknown", "not recorded"),
             Self::Missed => ("missed", "missed"),
+            Self::Downtime => ("downtime", "controller down"),
             Self::Proven => ("proven", "reached a shell"),
             Self::Unproven => ("unproven", "login unproven"),
             Self::Blocked => ("blocked", "login failed"),
@@ -46,7 +51,7 @@ impl Mark {
 }
 
 impl Strip {
-    pub fn of(record: &BranchRecord, now: WallTime) -> Option<Self> {
+    pub fn of(record: &BranchRecord, downtimes: &[Downtime], now: WallTime) -> Option<Self> {
         let interval = record.check_in.as_ref()?.1.interval.0;
         let first = record.series.front()?.first;
         let width = i64::try_from(interval.as_millis()).ok()?;
@@ -60,7 +65,14 @@ impl Strip {
                 LoginState::Unproven => Mark::Unproven,
                 LoginState::Blocked => Mark::Blocked,
             });
-            (from, marks.max().unwrap_or(if to < first { Mark::Unknown } else { Mark::Missed }))
+            // After a downtime, the branch may take an interval to call again.
+            let overlaps = |down: &Downtime| down.began_at < to && down.ended_at + interval > from;
+            let absence = match downtimes.iter().any(overlaps) {
+                _ if to < first => Mark::Unknown,
+                true => Mark::Downtime,
+                false => Mark::Missed,
+            };
+            (from, marks.max().unwrap_or(absence))
         };
         Some(Self {
             start: WallTime(now.0 - MARKS * width),
@@ -85,7 +97,10 @@ fn a_gap_and_a_failed_login_each_show_in_their_interval() {
     {
         record.note_check_in(WallTime(second * 1000), report(login));
     }
-    let strip = Strip::of(&record, WallTime(1_060_000)).unwrap();
+    let strip = Strip::of(&record, &[], WallTime(1_060_000)).unwrap();
     let marks: Vec<_> = strip.marks[89..].iter().map(|(_, mark)| mark.class()).collect();
     assert_eq!(marks, ["unknown", "proven", "proven", "missed", "missed", "blocked", "proven"]);
+    let downtime = Downtime { began_at: WallTime(1_015_000), ended_at: WallTime(1_019_000) };
+    let strip = Strip::of(&record, &[downtime], WallTime(1_060_000)).unwrap();
+    assert_eq!([Mark::Downtime, Mark::Missed].map(|mark| strip.count(&mark)), [1, 1]);
 }

@@ -1,17 +1,15 @@
 //! The filters, sort order and page number of the console's list of branches. All of them are kept
 //! in the URL's query.
 
+use clap::ValueEnum;
 use hyper::StatusCode;
 use url::form_urlencoded;
-use vsup_model::label::Assignment;
+use vsup_model::label::{Assignment, MAX_LABELS};
 
 use super::page::Problem;
-use super::state::FILTERS;
+use crate::branch_state::State;
 use crate::store::lists::{Selection, Sort};
 
-/// The most words in a search, and the most label filters. Each one is compared with every branch,
-/// so the limit bounds the cost of a request.
-const MAX_TERMS: usize = 8;
 const SORTS: [(&str, Sort); 5] = [
     ("state", Sort::State),
     ("name", Sort::Name),
@@ -44,9 +42,11 @@ impl View {
             match &*key {
                 "q" => view.selection.search = value.trim().to_owned(),
                 "state" => {
-                    let filter = FILTERS.iter().find(|filter| filter.key == value);
-                    view.selection.state = Some(filter.ok_or_else(invalid)?.state);
+                    view.selection.state =
+                        Some(State::from_str(&value, false).map_err(|_| invalid())?)
                 }
+                "incident" => view.selection.incident = Some(value.parse().map_err(|_| invalid())?),
+                "release" => view.selection.release = value.to_string(),
                 "label" => view.selection.labels.push(value.parse().map_err(|_| invalid())?),
                 "version" => view.selection.version = value.to_string(),
                 "sort" => {
@@ -58,24 +58,23 @@ impl View {
                 "page" => {
                     view.page = value.parse::<usize>().map_err(|_| invalid())?.saturating_sub(1)
                 }
-                _ => {}
+                other => {
+                    let label = other
+                        .strip_prefix("label.")
+                        .map(|name| Assignment::new(name, value.trim()));
+                    view.selection.labels.extend(label.transpose().map_err(|_| invalid())?);
+                }
             }
         }
-        if view.selection.search.split_whitespace().count().max(view.selection.labels.len())
-            > MAX_TERMS
-        {
-            let text =
-                format!("A search takes up to {MAX_TERMS} words, and as many labels. Use fewer.");
+        if view.selection.labels.len() > MAX_LABELS {
+            let text = format!("A list takes up to {MAX_LABELS} labels. Use fewer.");
             return Err(Problem::new(StatusCode::BAD_REQUEST, text));
         }
         Ok(view)
     }
 
     pub fn is_filtered(&self) -> bool {
-        !(self.selection.search.is_empty()
-            && self.selection.state.is_none()
-            && self.selection.labels.is_empty()
-            && self.selection.version.is_empty())
+        self.selection != Selection::default()
     }
 
     pub fn order(&self) -> (Sort, bool) {
@@ -84,8 +83,8 @@ impl View {
 
     /// The view as a URL's query, with the leading `?`.
     pub fn query(&self) -> String {
-        let filter = FILTERS.iter().find(|filter| Some(filter.state) == self.selection.state);
-        let state = filter.map_or("", |filter| filter.key).to_owned();
+        let state = self.selection.state.map(|state| state.to_string()).unwrap_or_default();
+        let incident = self.selection.incident.as_deref().unwrap_or_default().to_owned();
         let page = (self.page > 0).then(|| (self.page + 1).to_string());
         let labels = self
             .selection
@@ -95,6 +94,8 @@ impl View {
         let pairs = [
             ("q", self.selection.search.clone()),
             ("state", state),
+            ("incident", incident),
+            ("release", self.selection.release.clone()),
             ("version", self.selection.version.clone()),
         ];
         let pairs = pairs
@@ -132,6 +133,11 @@ impl View {
 
     pub fn at_page(&self, page: usize) -> String {
         Self { page, ..self.clone() }.query()
+    }
+
+    pub fn of_revoked(&self) -> String {
+        let selection = Selection { state: Some(State::Revoked), ..self.selection.clone() };
+        Self { selection, page: 0, ..self.clone() }.query()
     }
 
     pub fn with_label(&self, label: Assignment) -> String {

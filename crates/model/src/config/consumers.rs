@@ -28,6 +28,8 @@ pub struct Consumer {
     pub labels: Vec<(LabelName, String)>,
     /// The branches whose alarms this consumer gets.
     pub only: Selector,
+    /// Whether the consumer is told when an operator acknowledges an alarm.
+    pub takes_acks: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,7 +76,7 @@ impl Consumer {
     }
 
     pub fn wants(&self, event: &AlarmEvent) -> bool {
-        self.only.selects(&event.labels)
+        self.only.selects_all() || (self.only.selects(&event.labels) && !event.is_about_many())
     }
 
     /// Whether active alarms must be sent repeatedly. Alertmanager needs that, because it keeps
@@ -131,12 +133,18 @@ pub struct ConsumerFile {
     labels: Entries<LabelName, String>,
     #[serde(default, deserialize_with = "crate::label::some_labels")]
     only: Selector,
+    #[serde(default, deserialize_with = "crate::text::unquoted")]
+    acks: bool,
 }
 
 pub fn validate_for_branch(files: Vec<ConsumerFile>) -> Result<Vec<Consumer>, Mistake> {
     if let Some(index) = files.iter().position(|file| !file.only.selects_all()) {
         let fix = "only a controller knows a branch's labels; remove it";
         return Err(Mistake::new(fix).at("only").at(index).at("alarms"));
+    }
+    if let Some(index) = files.iter().position(|file| file.acks) {
+        let fix = "only a controller knows of acknowledgements; remove it";
+        return Err(Mistake::new(fix).at("acks").at(index).at("alarms"));
     }
     validate(files)
 }
@@ -181,6 +189,7 @@ impl ConsumerFile {
             target,
             labels: self.labels.0.clone(),
             only: self.only.clone(),
+            takes_acks: self.acks,
         };
         match (&self.webhook, &self.alertmanager, &self.syslog) {
             (Some(url), None, None) => {

@@ -32,9 +32,11 @@ use service_file::{RestartFile, ServiceFile};
 use texts::Texts;
 use yaml::{Entries, Mistake};
 
+use crate::alarm::MAX_RELEASE_BYTES;
 use crate::login::Login;
 use crate::name::ServiceName;
 use crate::snapshot::Snapshot;
+use crate::text::checked_text;
 use crate::time::{Period, Span};
 
 pub const MAX_BYTES: u64 = 1 << 20;
@@ -51,6 +53,8 @@ pub struct Config {
     pub rescue_kit: bool,
     /// If `None`, the serial is the firmware's.
     pub chassis_id: Option<chassis_id::ChassisId>,
+    /// If `None`, the release is that of /etc/os-release.
+    pub release: Option<Release>,
     pub alarms: Vec<Consumer>,
     /// The bytes of memory that the services may not use, so that the rescue tunnel and login can
     /// still run. If `None`, the memory that the rescue uses is still protected, but the services'
@@ -59,6 +63,13 @@ pub struct Config {
     /// The services in start order: each comes after the services that it needs.
     pub services: Vec<Arc<Service>>,
 }
+
+checked_text!(Release, |text| {
+    if text.trim().is_empty() || text.len() > MAX_RELEASE_BYTES || text.contains(char::is_control) {
+        return Err(format!("write one line of up to {MAX_RELEASE_BYTES} bytes, such as 2.4.1"));
+    }
+    Ok(())
+});
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Maintenance {
@@ -171,6 +182,7 @@ impl Config {
             login: LoginKeys::default(),
             rescue_kit: true,
             chassis_id: None,
+            release: None,
             alarms: Vec::new(),
             reserved_memory: None,
             services: Vec::new(),
@@ -204,6 +216,7 @@ struct ConfigFile {
     #[serde(default, deserialize_with = "crate::text::unquoted")]
     rescue_kit: Option<bool>,
     chassis_id: Option<chassis_id::ChassisId>,
+    release: Option<Release>,
     #[serde(default)]
     alarms: Vec<ConsumerFile>,
     reserved_memory: Option<String>,
@@ -284,6 +297,7 @@ impl ConfigFile {
             login: self.login,
             rescue_kit: self.rescue_kit.unwrap_or(true),
             chassis_id: self.chassis_id,
+            release: self.release,
             alarms: consumers::validate_for_branch(self.alarms)?,
             reserved_memory: reserved_memory.map_err(|mistake| mistake.at("reserved_memory"))?,
             services,

@@ -450,6 +450,8 @@ impl Alarms {
             via: None,
             login: None,
             ssh: None,
+            release: None,
+            ack: None,
             labels: Default::default(),
         }
     }

@@ -17,6 +17,10 @@ impl Window {
         self.0.len()
     }
 
+    pub fn count_within(&self, now: Moment, width: Duration) -> usize {
+        self.0.iter().filter(|failure| now.since(**failure) < width).count()
+    }
+
     pub fn add(&mut self, cx: &mut Context, width: Duration) {
         self.slide(cx, width);
         if self.0.len() == MAX_RESTARTS {

@@ -55,6 +55,8 @@ pub async fn send(client: &Client, target: &Http, event: &AlarmEvent) -> Result<
         ("management_ip", event.management_ip.map(|address| address.to_string())),
         ("hub", event.via.as_ref().map(|via| via.hub.clone())),
         ("ssh", event.ssh()),
+        ("release", event.release.clone()),
+        ("acknowledged", event.ack.as_ref().map(ToString::to_string)),
     ];
     let annotations: BTreeMap<_, _> =
         annotations.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();

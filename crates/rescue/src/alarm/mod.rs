@@ -43,6 +43,7 @@ impl Notifier {
         }
         let mut event = event.clone();
         event.labels.extend(self.consumer.labels.iter().cloned());
+        event.ack = event.ack.filter(|_| self.consumer.takes_acks);
         let event = &event;
         with_timeout(async {
             Ok(match &self.consumer.target {

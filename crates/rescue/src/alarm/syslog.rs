@@ -93,6 +93,7 @@ async fn send_datagrams(address: SocketAddr, lines: &[String]) -> io::Result<()>
 fn message(event: &AlarmEvent) -> Message {
     let level = match (event.state, event.severity) {
         (AlarmState::Cleared, _) => 5,
+        (AlarmState::Raised, _) if event.ack.is_some() => 5,
         (AlarmState::Raised, Severity::Critical) => 1,
         (AlarmState::Raised, Severity::Major) => 2,
         (AlarmState::Raised, Severity::Minor) => 3,
@@ -102,11 +103,11 @@ fn message(event: &AlarmEvent) -> Message {
         Alarm::Maintenance => "softwareError",
         Alarm::RescueFailed | Alarm::CutOff => "connectionEstablishmentError",
         Alarm::RescueNotReady | Alarm::WanFailed => "lossOfRedundancy",
-        Alarm::Silent => "lossOfSignal",
+        Alarm::Silent | Alarm::ControllerDown => "lossOfSignal",
         Alarm::Duplicate => "duplicateInformation",
         Alarm::AuthFailed => "authenticationFailure",
         Alarm::RolledBack => "configurationOrCustomizationError",
-        Alarm::Unknown(_) => "other",
+        Alarm::Moved | Alarm::Unknown(_) => "other",
     };
     let alarm = [
         ("resource", event.branch.clone()),
@@ -120,6 +121,7 @@ fn message(event: &AlarmEvent) -> Message {
     ];
     own.extend(event.management_ip.map(|address| ("management_ip", address.to_string())));
     own.extend(event.via.as_ref().map(|via| ("hub", via.hub.clone())));
+    own.extend(event.ack.as_ref().map(|ack| ("acknowledged", ack.to_string())));
     own.extend(event.labels.iter().map(|(name, value)| (&**name, value.clone())));
 
     let detail = match (event.state, event.ssh()) {

@@ -89,7 +89,7 @@ impl Iterator for Rows<'_> {
                 }
                 Ok(true) if record.iter().all(|cell| plain(cell).is_empty()) => {}
                 Ok(true) => {
-                    let cells = record.iter().map(|cell| plain(cell).to_owned()).collect();
+                    let cells = record.iter().map(|cell| plain(cell)).collect();
                     return Some(Ok(Row { number: self.number, cells }));
                 }
                 Err(_) => {
@@ -117,12 +117,14 @@ fn ends_in_open_quote(body: &str, read: u64, record: &StringRecord) -> bool {
 /// Strips a cell of surrounding blanks and quotes, including the form `="0042"` that keeps leading
 /// zeros in a spreadsheet. A cell with both a delimiter and a line break is left as it is, so that
 /// a later check can tell whether a stray quote has pulled in another row.
-fn plain(cell: &str) -> &str {
+fn plain(cell: &str) -> String {
     let is_blank = |c: char| c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}');
     let trimmed = cell.trim_matches(is_blank);
     if trimmed.contains([',', ';', '\t', '|']) && cell.contains('\n') {
-        return cell;
+        return cell.into();
     }
     let inner = |opening| trimmed.strip_prefix(opening)?.strip_suffix('"');
-    inner("=\"").or_else(|| inner("\"")).unwrap_or(trimmed)
+    // The console's download writes `x;=1` as `="x;"&"=1"`.
+    let literal = inner("=\"").map(|text| text.replace(";\"&\"", ";").replace("\"\"", "\""));
+    literal.unwrap_or_else(|| inner("\"").unwrap_or(trimmed).into())
 }

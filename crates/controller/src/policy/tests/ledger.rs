@@ -11,7 +11,7 @@ use crate::policy::record::BranchRecord;
 use crate::store::tests::event;
 
 fn empty_ledger() -> Ledger {
-    Ledger::new(Subject::default(), BranchRecord::default())
+    Ledger::new(Subject::default(), BranchRecord::default(), Default::default())
 }
 
 fn take(ledger: &mut Ledger, event: AlarmEvent, second: i64) -> Update {

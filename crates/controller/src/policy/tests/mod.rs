@@ -3,6 +3,7 @@
 mod admission;
 mod heartbeats;
 mod ledger;
+mod mutes;
 mod old_key_alarm;
 mod presence;
 mod simulation;

@@ -2,24 +2,24 @@
 
 use std::ops::Range;
 
-use vsup_model::alarm::AlarmState;
-use vsup_policy::context::Context;
+use vsup_model::alarm::{Alarm, AlarmState};
 
 use super::simulation::{ADDRESS, Simulation};
+use crate::policy::orders::{AlarmChoice, Order};
 use crate::policy::presence::Presence;
-use crate::policy::signs::Caller;
+use crate::policy::signs::{Caller, Sign};
+use crate::store::members;
 use crate::store::members::{Tunnel, TunnelChanges};
 use crate::store::tests::{check_in, event, page, posted};
-use crate::store::{ledgers, members};
 
 const MINUTE: u64 = 60_000;
-const NONE: [&str; 0] = [];
+pub const NONE: [&str; 0] = [];
 
 /// B0 and so on, which check in every 15 minutes.
-struct Fleet(Simulation);
+pub struct Fleet(pub Simulation);
 
 impl Fleet {
-    fn of(count: u64) -> Self {
+    pub fn of(count: u64) -> Self {
         let mut controller = Simulation::new("check_in: 15m");
         controller.enrol(&Vec::from_iter((0..count).map(|number| format!("B{number}"))));
         Self(controller)
@@ -35,7 +35,7 @@ impl Fleet {
         self.0.presence = new.after(serde_json::from_str(&earlier).unwrap());
     }
 
-    fn check_in(&mut self, number: u64, instance: &str) {
+    pub fn check_in(&mut self, number: u64, instance: &str) {
         let caller = Caller { instance: instance.into(), tunnel: self.0.rng.i64(..) };
         self.0.hear(&format!("B{number}"), check_in(Some(caller)));
     }
@@ -52,14 +52,12 @@ impl Fleet {
         self.0.database.write(|tx| members::save_tunnels(tx, ADDRESS, &changes)).unwrap();
     }
 
-    fn dismiss(&mut self, name: &str) {
-        let mut ledger = self.0.ledger(name);
-        ledger.dismiss(&mut Context::new(self.0.now, &mut self.0.rng), None);
-        self.0.database.write(|tx| ledgers::save(tx, &self.0.config, vec![ledger])).unwrap();
+    pub fn dismiss(&mut self, name: &str) {
+        self.0.order(name, Order::Clear(AlarmChoice::default()));
     }
 
     /// Lets `minutes` pass, while each of `calling` checks in, in a minute of its own.
-    fn pass(&mut self, minutes: u64, calling: Range<u64>) {
+    pub fn pass(&mut self, minutes: u64, calling: Range<u64>) {
         for _ in 0..minutes * 6 {
             let now = self.0.now.at.0;
             let due = calling.clone().filter(|number| now % (15 * MINUTE) == number % 15 * MINUTE);
@@ -72,7 +70,7 @@ impl Fleet {
     }
 
     /// What the consumer has got since the last time.
-    fn pages(&mut self) -> Vec<String> {
+    pub fn pages(&mut self) -> Vec<String> {
         self.0.deliveries().iter().map(page).collect()
     }
 }
@@ -183,4 +181,91 @@ fn only_a_box_that_comes_back_after_another_is_a_duplicate() {
     assert_eq!(fleet.pages(), ["+branch-duplicate B0"]);
     fleet.pass(60, 0..1);
     assert_eq!(fleet.pages(), ["-branch-duplicate B0"]);
+}
+
+#[test]
+fn a_dead_branch_whose_alarms_are_cleared_is_not_then_reported_silent() {
+    for alarms in [&[Alarm::CutOff, Alarm::Maintenance][..], &[Alarm::Maintenance]] {
+        let mut fleet = Fleet::of(1);
+        fleet.pass(15, 0..1);
+        fleet.0.hear("B0", posted(event("B0", 1, AlarmState::Raised)));
+        fleet.pass(60, 0..0);
+        assert_eq!(fleet.pages(), ["+branch-in-maintenance-mode B0", "+branch-cut-off B0"]);
+        for alarm in alarms {
+            fleet.0.order(
+                "B0",
+                Order::Clear(AlarmChoice { alarm: Some(*alarm), ..Default::default() }),
+            );
+            fleet.pass(1, 0..0);
+        }
+        let mut pages = fleet.pages();
+        pages.sort();
+        assert_eq!(pages, ["-branch-cut-off B0", "-branch-in-maintenance-mode B0"]);
+        fleet.pass(15, 0..1);
+        fleet.pass(60, 0..0);
+        assert_eq!(fleet.pages(), ["+branch-silent B0"]);
+    }
+}
+
+#[test]
+fn the_alarm_about_many_has_the_labels_that_they_share_and_loses_one_that_a_later_branch_lacks() {
+    let mut fleet = Fleet::of(30);
+    for number in 0..30 {
+        let customer = if number < 10 { ["Acme", "ACME"][number % 2] } else { "Zebra" };
+        fleet.0.label(
+            &format!("B{number}"),
+            &[("customer", customer), ("land", "ch"), ("site", &number.to_string())],
+        );
+    }
+    let told = |fleet: &mut Fleet| {
+        let events = fleet.0.deliveries().into_iter();
+        Vec::from_iter(events.map(|event| {
+            format!("{} {}", event.state, serde_json::json!(event.labels)).to_lowercase()
+        }))
+    };
+    fleet.pass(15, 0..30);
+    fleet.pass(60, 10..30);
+    assert_eq!(told(&mut fleet), [r#"raised {"customer":"acme","land":"ch"}"#]);
+    fleet.pass(60, 20..30);
+    assert_eq!(
+        told(&mut fleet),
+        [r#"cleared {"customer":"acme","land":"ch"}"#, r#"raised {"land":"ch"}"#]
+    );
+    fleet.pass(30, 0..30);
+    assert_eq!(told(&mut fleet), [r#"cleared {"land":"ch"}"#]);
+}
+
+#[test]
+fn branches_that_fall_silent_within_an_interval_are_one_incident_and_fell_at_their_last_contact() {
+    let mut fleet = Fleet::of(16);
+    let start = fleet.0.now.wall;
+    fleet.pass(15, 0..16);
+    fleet.pass(75, 15..16);
+    fleet.pass(60, 0..0);
+    let silence = |number: u64| {
+        let ledger = fleet.0.ledger(&format!("B{number}"));
+        let latest = ledger.record.raised(Alarm::Silent).unwrap();
+        (latest.incident.clone().unwrap(), ledger.fell_at(latest).seconds_since(start) / 60)
+    };
+    assert!((0..15).all(|number| silence(number) == (silence(0).0, number)));
+    assert_ne!(silence(15).0, silence(0).0);
+}
+
+#[test]
+fn only_a_call_from_a_new_network_is_a_move_and_only_if_the_config_asks() {
+    for (config, pages) in [("", &NONE[..]), ("report_moves: true", &["+branch-moved B0"])] {
+        let mut fleet = Fleet(Simulation::new(config));
+        fleet.0.enrol(&["B0"]);
+        let call_from = |fleet: &mut Fleet, addresses: &[&str]| {
+            for address in addresses {
+                fleet
+                    .0
+                    .hear("B0", Sign::Connected { carrier: None, address: address.parse().ok() });
+            }
+            fleet.pages()
+        };
+        assert_eq!(call_from(&mut fleet, &["198.51.100.7", "198.51.100.9"]), NONE);
+        assert_eq!(call_from(&mut fleet, &["203.0.113.5"]), pages);
+        assert_eq!(call_from(&mut fleet, &["198.51.100.7", "203.0.113.6"]), NONE);
+    }
 }

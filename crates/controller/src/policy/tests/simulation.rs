@@ -7,11 +7,14 @@ use std::time::Duration;
 use anyhow::Result;
 use vsup_host::sys::clock;
 use vsup_model::alarm::AlarmEvent;
+use vsup_model::label::Assignment;
 use vsup_model::time::{Moment, Now};
+use vsup_policy::context::Context;
 
 use crate::config::ControllerConfig;
 use crate::enrolment::{Applicant, BranchId, Enrolment};
 use crate::policy::ledger::{Ledger, Timing};
+use crate::policy::orders::Order;
 use crate::policy::presence::Presence;
 use crate::policy::pulses::Pulses;
 use crate::policy::signs::Sign;
@@ -93,6 +96,21 @@ impl Simulation {
 
     pub fn hear(&mut self, name: &str, sign: Sign) {
         self.arrive(Content::Sign { branch: self.id(name), replaced_at: None, sign: sign.into() });
+    }
+
+    pub fn label(&mut self, name: &str, labels: &[(&str, &str)]) {
+        self.change(|config, all| {
+            let mut applicant = Applicant::new(name.parse().unwrap(), None);
+            applicant.labels =
+                labels.iter().map(|(name, value)| Assignment::new(name, value).unwrap()).collect();
+            all.enrol(config, &mut all.free(config), applicant).map(drop)
+        });
+    }
+
+    pub fn order(&mut self, name: &str, order: Order) {
+        let mut ledger = self.ledger(name);
+        order.apply(&mut Context::new(self.now, &mut self.rng), &mut ledger, "noc");
+        self.database.write(|tx| ledgers::save(tx, &self.config, vec![ledger])).unwrap();
     }
 
     /// Moves the clock on, with no review.

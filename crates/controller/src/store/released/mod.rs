@@ -168,8 +168,12 @@ impl Dump {
         let mut members = self.enrolment.common.members.clone();
         if members.is_empty() {
             let consumers = self.queues.keys().cloned().collect();
-            let own =
-                Member { controller: config.own.clone(), consumers, settings: BTreeMap::new() };
+            let own = Member {
+                controller: config.own.clone(),
+                consumers,
+                ack_takers: Vec::new(),
+                settings: BTreeMap::new(),
+            };
             members.insert(config.own.address.to_string(), own);
         }
         let row = |(address, member)| MemberRow {

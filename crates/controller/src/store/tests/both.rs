@@ -14,15 +14,15 @@ use crate::enrolment::Enrolment;
 use crate::operations::enrol::Revoke;
 use crate::operations::orders::Acknowledge;
 use crate::policy::ledger::{Past, Timing};
+use crate::policy::orders::Order;
 use crate::policy::packed::unpack;
-use crate::policy::record::Ack;
 use crate::policy::signs::{self, Caller, Sign};
 use crate::store::delta;
 use crate::store::enrolment::Subset;
 use crate::store::{enrolment, history, ledgers};
 
-struct Fixture {
-    host: Host,
+pub struct Fixture {
+    pub host: Host,
     postgres: Option<Postgres>,
 }
 
@@ -35,11 +35,11 @@ struct Postgres {
 }
 
 impl Fixture {
-    fn sqlite() -> Self {
+    pub fn sqlite() -> Self {
         Self { host: Host::new(), postgres: None }
     }
 
-    fn postgres() -> Self {
+    pub fn postgres() -> Self {
         let directory = tempfile::tempdir_in("/dev/shm").unwrap();
         std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o755)).unwrap();
         let cluster = Cluster::new(&directory.path().join("db"), &[]);
@@ -70,6 +70,7 @@ macro_rules! on_both {
         }
     )*};
 }
+pub(super) use on_both;
 
 on_both!(
     what_is_read_back_is_the_ledger,
@@ -103,12 +104,13 @@ fn what_is_read_back_is_the_ledger(Fixture { host, .. }: &Fixture) {
             2 => posted(event("A", seq.unsigned_abs(), Cleared)),
             _ => posted(event("A", seq.unsigned_abs(), Raised)),
         };
-        signs::take(cx, &mut ledger, &sign, None, Timing::Fresh);
+        signs::take(cx, &mut ledger, &sign, &store.config, Timing::Fresh);
         match cx.rng.u8(..12) {
-            0 => drop(ledger.dismiss(cx, None)),
-            1 => drop(
-                ledger.acknowledge(cx, &Ack { who: "noc".into(), time: wall, note: "1".into() }),
-            ),
+            0 => drop(Order::Clear(Default::default()).apply(cx, &mut ledger, "noc")),
+            1 => {
+                let order = Order::Acknowledge { alarms: Default::default(), note: "1".into() };
+                order.apply(cx, &mut ledger, "noc");
+            }
             2 => ledger.forget_box(cx, "a test"),
             _ => {}
         }

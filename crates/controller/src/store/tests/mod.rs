@@ -5,6 +5,7 @@ mod changes;
 #[path = "../../../../../tests/support/postgres.rs"]
 mod cluster;
 mod damage;
+mod orders;
 mod samples;
 
 use std::path::PathBuf;

@@ -17,11 +17,14 @@ use crate::enrolment::FORMAT;
 use crate::enrolment::audit::AuditEntry;
 use crate::operations::Role;
 use crate::operations::enrol::{Enroll, Rotate};
+use crate::operations::incidents::ListIncidents;
 use crate::operations::join_keys::{CreateJoinKey, ListJoinKeys};
 use crate::operations::lists::{ListAudit, ListBranches, ListHistory};
 use crate::operations::logins::NoteLogin;
+use crate::operations::mutes::CreateMute;
 use crate::operations::orders::{Acknowledge, Summon};
 use crate::operations::sessions::ListSessions;
+use crate::operations::target::Target;
 use crate::operations::tokens::{CreateToken, ListTokens};
 use crate::policy::record::{BranchRecord, Latest};
 use crate::policy::signs::{Caller, Outcome, Sign};
@@ -30,7 +33,7 @@ use crate::store::deliveries::{Fate, Receipt};
 use crate::store::logins::{Entrance, LoginNews, Visitor};
 use crate::store::outbox::Entry;
 use crate::store::sql::{Database, Journal};
-use crate::store::{backups, deliveries, enrolment, members, released, schema};
+use crate::store::{backups, deliveries, enrolment, members, mutes, released, schema};
 
 const BOARD: Format = Format { kind: "board", version: 2 };
 const CHANGES: Format = Format { kind: "board-changes", version: 1 };
@@ -268,6 +271,16 @@ fn format_6_opens_whole_as_a_store_and_as_a_backup() {
     }
 }
 
+#[test]
+fn format_7_opens_whole_as_a_store_and_as_a_backup() {
+    for host in open_as_store_and_as_backup("store.7") {
+        let [mute] = &host.read(mutes::all)[..] else { panic!("not one mute") };
+        assert_eq!((&*mute.note, &*mute.target), ("planned", "HUB"));
+        assert!(host.record("HUB").mutes.contains(&mute.id));
+        assert_eq!(json!(host.record("HUB").networks), json!(["198.51.0.0/16"]));
+    }
+}
+
 fn open_as_store_and_as_backup(name: &str) -> [Host; 2] {
     let [in_place, restored] = [Host::new(), Host::new()];
     in_place.copy_in(name, "state/store.sqlite");
@@ -300,6 +313,9 @@ fn open_as_store_and_as_backup(name: &str) -> [Host; 2] {
         assert_eq!(host.run(ListTokens {}).items[0].name, "monitor");
         let by_label = ListBranches { label: vec!["site=OSLO".into()], ..ListBranches::default() };
         assert_eq!(host.run(by_label).items[0].branch, "A");
+        assert_eq!(host.run(ListIncidents::default()).items[0].branches, 2);
+        let search = ListAudit { q: Some("revoked".into()), ..ListAudit::default() };
+        assert_eq!(host.run(search).items[0].branch, "GONE");
     }
     [in_place, restored]
 }
@@ -367,6 +383,15 @@ fn fill_store(host: &Host) {
     host.run(Acknowledge { name: "A".into(), note: "ticket 7".into() });
     host.run(Summon { name: "A".into(), length: None });
     host.give_boot_key("A");
+    host.hear("HUB", Sign::Connected { carrier: None, address: "198.51.100.7".parse().ok() });
+    let target = Target { names: vec!["HUB".into()], ..Target::default() };
+    host.run(CreateMute {
+        target,
+        length: "1s".into(),
+        from: None,
+        note: "planned".into(),
+        dry_run: false,
+    });
     host.run(Rotate { name: "A".into() });
     host.run(NoteLogin { news: login_to(host, "A") });
     let labels = [("batch".into(), "7".into())].into();
@@ -401,7 +426,7 @@ fn fill_outbox(host: &Host) {
     let contents = [
         Content::WentAlone,
         Content::sign(&branch, Sign::WrongKey),
-        Content::sign(&branch, Sign::Connected { carrier: None }),
+        Content::sign(&branch, Sign::Connected { carrier: None, address: None }),
         Content::sign(&branch, Sign::HeardByPeer { at: clock::wall() }),
         Content::sign(&branch, posted(event("A", 2, Cleared))),
         Content::sign(&branch, check_in(caller())),

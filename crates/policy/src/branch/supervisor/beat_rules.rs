@@ -2,6 +2,7 @@
 
 use vsup_model::alarm::Alarm;
 use vsup_model::route::Step;
+use vsup_model::time::Moment;
 
 use super::Supervisor;
 use super::join_rules::Need;
@@ -9,6 +10,13 @@ use crate::beats::{Outcome, Situation};
 use crate::branch::{Action, Context};
 
 impl Supervisor {
+    /// A service that keeps crashing is ready between its crashes, so recent failures count too.
+    pub(super) fn is_healthy(&self, now: Moment) -> bool {
+        let maintenance = &self.state.maintenance;
+        let is_crashing = maintenance.window.count_within(now, self.settings.recover_after) > 1;
+        !maintenance.is_on() && !is_crashing && self.unready().is_none()
+    }
+
     pub(super) fn beat(&mut self, cx: &mut Context) {
         // A disk in another box must not speak for its branch.
         let is_own_box = self.need_to_join() == Need::None;
@@ -17,7 +25,7 @@ impl Supervisor {
         let now = cx.now;
         let mut beats = std::mem::take(&mut self.beats);
         let situation = || Situation {
-            is_healthy: !self.state.maintenance.is_on() && self.unready().is_none(),
+            is_healthy: self.is_healthy(now),
             is_check_in_due: self.state.check_ins.due.is_some_and(|due| due <= now),
             failing_step: self.failing_step(),
             has_own_routes: self.rounds.access().is_some(),

@@ -385,6 +385,8 @@ impl Supervisor {
                 wans: self.wans_as_of_call(cx, tunnel, login),
                 heartbeat: None,
                 heartbeat_problem: self.beats.problem(),
+                release: None,
+                is_healthy: Some(self.is_healthy(cx.now)),
             },
             login: None,
             failed_drill: failed_drill

@@ -1,6 +1,8 @@
 //! Periodically reviews the fleet for branches that are silent, cut off or locked out, and raises
 //! their alarms. If controllers share a database, only one of them runs the review.
 
+mod chores;
+
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,7 +15,9 @@ use vsup_policy::context::Context;
 
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
+use crate::link::Standing;
 use crate::policy::ledger::Ledger;
+use crate::policy::many_silent;
 use crate::policy::presence::{Finding, MANY_BRANCHES, Presence, may_be_many};
 use crate::policy::pulses::Pulses;
 use crate::policy::record::INTERVALS;
@@ -71,6 +75,7 @@ impl Reviewer {
         let pulses = gateway.link.pulses.clone();
         locked(&pulses).hear_bytes(&take(HANDED_OVER_PULSES).unwrap_or_default());
         let presence = Arc::new(Mutex::new(presence));
+        tokio::task::spawn_local(chores::run(gateway.clone(), others.gossip()));
         tokio::task::spawn_local(review_for_ever(gateway.clone(), presence.clone(), others));
         Self { config, presence, pulses }
     }
@@ -99,20 +104,13 @@ async fn review_for_ever(gateway: Rc<Gateway>, presence: Arc<Mutex<Presence>>, o
     loop {
         tokio::time::sleep(period).await;
         let standing = link.settled_standing().await;
-        // Only the fleet's leader decides that a branch is silent, since it sees every controller's
-        // check-ins in the database. A standalone controller gets all the check-ins itself, so it
-        // may decide even while it runs on its local copy.
-        let judges =
-            standing.leads || (standing.is_alone() && link.store.config.database.is_none());
+        let judges = judges(&gateway, &standing);
         // When the controller has just switched to a new local copy of the store, that copy lacks
         // the latest routine check-ins. Healthy branches would seem silent, so the timers restart.
         let has_switched = last_epoch.replace(standing.epoch) != Some(standing.epoch);
         let has_new_copy = has_switched && standing.is_alone();
         knows_who_beats &= judges && !has_switched;
-        if !judges
-            || has_new_copy
-            || gateway.warnings.first_on(|topic| topic == RESPONDER).is_some()
-        {
+        if !judges || has_new_copy || !is_listening(&gateway) {
             locked(&presence).restart_silence_timers(now().at);
             continue;
         }
@@ -154,6 +152,17 @@ async fn review_for_ever(gateway: Rc<Gateway>, presence: Arc<Mutex<Presence>>, o
     }
 }
 
+/// Only the fleet's leader decides that a branch is silent, since it sees every controller's
+/// check-ins in the database. A standalone controller gets all the check-ins itself, so it may
+/// decide even while it runs on its local copy.
+fn judges(gateway: &Gateway, standing: &Standing) -> bool {
+    standing.leads || (standing.is_alone() && gateway.config.database.is_none())
+}
+
+fn is_listening(gateway: &Gateway) -> bool {
+    gateway.warnings.first_on(|topic| topic == RESPONDER).is_none()
+}
+
 impl Review<'_> {
     /// Like [`Self::run`], for a controller that has just begun to judge, and may not have heard of
     /// every branch that should beat.
@@ -180,7 +189,7 @@ impl Review<'_> {
         let recent = self.presence.begin(self.now);
         let mut findings = Vec::new();
         let mut changing = Vec::new();
-        let (checking_in, was_raised) = database.read(|tx| {
+        let (checking_in, group) = database.read(|tx| {
             let mut ids = ledgers::to_review(tx, recent)?;
             if !self.presence.has_just_begun(self.now.at) {
                 // One missed beat matters only as a reason to ask the peers.
@@ -195,18 +204,18 @@ impl Review<'_> {
                         locked(self.pulses).excuse(ledger.subject.id, self.now.at);
                     }
                     changing.extend(
-                        (ledger.has_changed() || finding.silence.is_some())
+                        (ledger.has_changed() || finding.silence.is_some() || finding.is_due())
                             .then_some(ledger.subject.id),
                     );
                     findings.push((ledger.subject.id, finding));
                 }
             }
             let group = ledgers::load(tx, &[many_id])?.pop();
-            let was_raised =
-                group.is_some_and(|group| group.record.raised(Alarm::Silent).is_some());
             let needs_count = may_be_many(findings.iter().map(|(_, finding)| finding));
-            Ok((if needs_count { ledgers::count_checking_in(tx)? } else { 0 }, was_raised))
+            Ok((if needs_count { ledgers::count_checking_in(tx)? } else { 0 }, group))
         })?;
+        let was_raised =
+            group.as_ref().is_some_and(|group| group.record.raised(Alarm::Silent).is_some());
         let all = findings.iter().map(|(_, finding)| finding);
         let conclusion = self.presence.conclude(self.now.at, all, checking_in, was_raised);
         let ids_where = |holds: fn(&Finding) -> bool| {
@@ -218,8 +227,10 @@ impl Review<'_> {
         changing.sort();
         changing.dedup();
 
-        let changes_many =
-            conclusion.reason_for_many.is_some() || (conclusion.ends_many && was_raised);
+        let changes_many = group.map_or(conclusion.reason_for_many.is_some(), |mut group| {
+            self.decide(|cx| many_silent::follow(cx, &mut group, &conclusion));
+            group.has_changed()
+        });
         if changes_many {
             database.write(|tx| {
                 if ledgers::load(tx, &[many_id])?.is_empty() {
@@ -227,10 +238,7 @@ impl Review<'_> {
                 }
                 let mut group = ledgers::load(tx, &[many_id])?;
                 for ledger in &mut group {
-                    self.decide(|cx| match conclusion.reason_for_many.clone() {
-                        Some(reason) => ledger.raise(cx, Alarm::Silent, reason, false),
-                        None => ledger.clear_one(cx, Alarm::Silent, "few or none are still silent"),
-                    });
+                    self.decide(|cx| many_silent::follow(cx, ledger, &conclusion));
                 }
                 ledgers::save(tx, self.config, group)
             })?;
@@ -239,13 +247,15 @@ impl Review<'_> {
             database.write(|tx| {
                 let mut examined = Vec::new();
                 for (mut ledger, finding) in self.examine(tx, page)? {
+                    let is_withheld = conclusion.are_together && !finding.is_muted;
                     if let Some(why) = finding.silence {
                         self.note_silence(tx, &mut ledger)?;
-                        self.decide(|cx| {
-                            ledger.raise(cx, Alarm::Silent, why, conclusion.are_together)
-                        });
+                        self.decide(|cx| ledger.raise(cx, Alarm::Silent, why, is_withheld));
                     }
-                    if conclusion.ends_many {
+                    if finding.has_outlasted_mute {
+                        ledger.send_outlasting(self.now.wall, Alarm::Silent, is_withheld);
+                    }
+                    if conclusion.ends_many && !finding.is_muted {
                         ledger.release(self.now.wall, Alarm::Silent);
                     }
                     examined.push(ledger);
