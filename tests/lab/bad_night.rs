@@ -92,7 +92,7 @@ fn an_operator_works_a_bad_release(width: u32) {
     browser.take_picture(&format!("mutes-{width}"));
     assert_is_sound(&browser, width);
     browser.submit("#mutes button");
-    browser.until_text("main", "Nothing is muted");
+    browser.until_text("main", "No mutes to show");
     for (kind, count) in [("ack", "6"), ("clear", "12")] {
         browser.visit("incidents");
         let link = format!(

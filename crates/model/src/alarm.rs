@@ -81,6 +81,11 @@ impl Alarm {
         )
     }
 
+    /// Whether the alarm tells of something that is over, and only needs someone to have seen it.
+    pub fn is_one_off(self) -> bool {
+        matches!(self, Self::RolledBack | Self::Moved)
+    }
+
     /// Returns the fixed severity of this kind of alarm. It must never vary, because a consumer may
     /// treat the same alarm with another severity as a different alarm.
     pub fn severity(self) -> Severity {

@@ -35,6 +35,9 @@ pub struct Verdict {
     pub release: Option<String>,
     #[serde(default)]
     pub is_healthy: Option<bool>,
+    /// How long ago the branch last checked in. The two controllers' clocks need not agree on this.
+    #[serde(default)]
+    pub checked_in_ms_ago: Option<u64>,
 }
 
 impl Verdicts {

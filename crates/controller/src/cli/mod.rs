@@ -155,7 +155,13 @@ fn operate(session: &Session, client: &Client, command: ControllerCommand) -> Re
         ControllerCommand::Mute(arguments) => orders::mute(session, client, arguments),
         ControllerCommand::Mutes => orders::mutes(session, client),
         ControllerCommand::Unmute { id } => {
-            show(session, client, Unmute { id }, |done| format!("Ended the mute {}", done.unmuted))
+            show(session, client, Unmute { id }, |done| match done.others_in_force {
+                0 => format!("Ended the mute {}", done.unmuted),
+                _ => format!(
+                    "Ended the mute {}. Others are in force; `vsup controller mutes` lists them",
+                    done.unmuted
+                ),
+            })
         }
         ControllerCommand::Gate(arguments) => gate::run(session, client, arguments),
         ControllerCommand::Members => lists::members(session, client),

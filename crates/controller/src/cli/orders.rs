@@ -92,7 +92,7 @@ pub fn mute(session: &Session, client: &Client, arguments: order_args::Mute) -> 
 pub fn mutes(session: &Session, client: &Client) -> Result<()> {
     session.report(&client.call(ListMutes {})?.items, |mutes| {
         if mutes.is_empty() {
-            return "Nothing is muted".into();
+            return "No mutes to show".into();
         }
         let rows = mutes.iter().map(|mute| {
             [

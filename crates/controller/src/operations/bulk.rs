@@ -159,7 +159,8 @@ fn give(
         if is_dry_run { rehearse(call, &ids, order)? } else { carry_out_all(call, &ids, order)? };
     if names.is_empty() && !is_dry_run {
         let why = if is_about_alarms { "has such an active alarm" } else { "would hear a summons" };
-        return Err(Error::conflict(format!("no branch that matches {why}")));
+        let hint = "`vsup controller branches` shows what the filters match";
+        return Err(Error::conflict(format!("no branch that matches {why}; {hint}")));
     }
     Ok(Counted::of(names, as_of))
 }

@@ -13,6 +13,7 @@ use crate::enrolment::BranchId;
 use crate::enrolment::audit::AuditEntry;
 use crate::policy::gate::Gate;
 use crate::policy::orders::summon;
+use crate::policy::terms::counted;
 use crate::store::lists::Selection;
 use crate::store::{audit, ledgers};
 
@@ -110,10 +111,8 @@ fn call_in(call: &mut Call, gate: &Gate, ids: &[BranchId]) -> Result<(), Error> 
                 let rest = ledger.record.summoned_until.unwrap_or_default().since(cx.wall);
                 gate.is_worth_calling(ledger).then(|| summon(cx, ledger, rest))?
             })?;
-            let what = format!(
-                "called {} branches to check in, for a gate",
-                called.iter().flatten().count()
-            );
+            let count = counted(called.iter().flatten().count());
+            let what = format!("called {count} to check in, for a gate");
             audit::add(tx, vec![AuditEntry::about_fleet(who, what)])
         })?;
     }

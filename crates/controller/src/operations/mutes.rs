@@ -6,7 +6,7 @@ use anyhow::ensure;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use vsup_host::sys::clock;
-use vsup_model::label::Labels;
+use vsup_model::label::{Labels, Selector};
 use vsup_model::time::{Period, WallTime};
 
 use super::bulk::{Counted, carry_out_all};
@@ -25,6 +25,9 @@ use crate::store::{audit, branches, lists, members, mutes};
 
 const LONGEST: Duration = Duration::from_secs(31 * 24 * 3600);
 const MAX_MUTES: usize = 1000;
+/// So that one customer's operator cannot use them all up.
+const MAX_MUTES_IN_A_SCOPE: usize = 100;
+const LATEST_START: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// Keeps the alarms of some branches from every consumer for a time. The console still shows them,
 /// and an alarm that outlasts the mute is then sent.
@@ -90,6 +93,8 @@ pub struct Unmute {
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Unmuted {
     pub unmuted: String,
+    /// How many other mutes are in force, which may cover the same branches.
+    pub others_in_force: usize,
 }
 
 /// What a new mute is for.
@@ -126,6 +131,18 @@ impl Operation for CreateMute {
         }
         let scope = actor.scope(Role::Operator);
         let reach = Some(scope.narrowed(&labels)).filter(|reach| !reach.is_empty());
+        let own = scope.narrowed(&Labels::new());
+        let mut target = match selection.in_words().join(", ") {
+            _ if self.target.all => "every branch".into(),
+            words if words.is_empty() => counted.names(),
+            words => words,
+        };
+        if !scope.is_whole_fleet() && self.target.names.is_empty() {
+            target += &format!(
+                " within {}",
+                Vec::from_iter(own.iter().map(Selector::to_string)).join(" or ")
+            );
+        }
         let mute = Mute {
             id: MuteId::random(),
             who: actor.who.clone(),
@@ -134,15 +151,12 @@ impl Operation for CreateMute {
             ends_at: until,
             unmuted_at: None,
             reach: match cover {
-                Cover::Listed => reach.unwrap_or_else(|| scope.narrowed(&Labels::new())),
+                Cover::Listed => reach.unwrap_or(own.clone()),
                 Cover::Labelled | Cover::Incident { .. } => reach.unwrap_or_default(),
             },
             cover,
-            target: match selection.in_words().join(", ") {
-                _ if self.target.all => "every branch".into(),
-                words if words.is_empty() => counted.names(),
-                words => words,
-            },
+            scope: own,
+            target,
             branches: counted.count,
         };
         call.write(|tx| members::make_ledgers(tx, &members).and_then(|()| add(tx, &mute)))?;
@@ -159,6 +173,9 @@ impl CreateMute {
             return Err(Error::invalid("a mute lasts up to 31d; shorten it"));
         }
         let from = self.from.unwrap_or(now);
+        if from.since(now) > LATEST_START {
+            return Err(Error::invalid("a mute begins within a year; check its start"));
+        }
         let until = from + length;
         if until <= now {
             let why =
@@ -191,7 +208,7 @@ impl Operation for Unmute {
     fn run(self, call: &mut Call) -> Result<Unmuted, Error> {
         let actor = call.actor;
         let id = &self.id;
-        call.write(|tx| {
+        let id = call.write(|tx| {
             let may = |role, mute: &Mute| actor.scope(role).contains_all(&mute.reach);
             let found =
                 mutes::all(tx)?.into_iter().find(|it| *it.id == *id && may(Role::Viewer, it));
@@ -200,13 +217,23 @@ impl Operation for Unmute {
             let why = format!("this needs the role operator on every branch of the mute {id}");
             ensure!(may(Role::Operator, &mute), ErrorKind::Forbidden.because(why));
             if mute.is_over(clock::wall()) {
-                return Ok(());
+                return Ok(None);
             }
-            let what = format!("ended the mute {id}, of {}", mute.target);
-            mutes::save(tx, &[Mute { unmuted_at: Some(clock::wall()), ..mute }])?;
-            audit::add(tx, vec![AuditEntry::about_fleet(&actor.who, what)])
+            let what = format!("{}: unmuted {id}", mute.target);
+            mutes::save(tx, &[Mute { unmuted_at: Some(clock::wall()), ..mute.clone() }])?;
+            audit::add(tx, vec![AuditEntry::about_fleet(&actor.who, what)])?;
+            Ok(Some(mute.id).filter(|_| mute.cover != Cover::Labelled))
         })?;
-        call.settle(Keys::Unchanged).map(|()| Unmuted { unmuted: self.id })
+        match id {
+            Some(id) => {
+                let listing =
+                    call.view(|tx, _| mutes::listing(tx, &id, &actor.scope(Role::Operator)))?;
+                carry_out_all(call, &listing, &Order::Unmute(id))?;
+            }
+            None => call.settle(Keys::Unchanged)?,
+        }
+        let others_in_force = call.view(visible)?.iter().filter(|mute| mute.in_force).count();
+        Ok(Unmuted { unmuted: self.id, others_in_force })
     }
 }
 
@@ -277,12 +304,15 @@ fn choose(
 fn add(tx: &Tx, mute: &Mute) -> anyhow::Result<()> {
     let now = clock::wall();
     mutes::delete_old(tx, now)?;
-    let count = mutes::standing(tx)?.iter().filter(|other| !other.is_over(now)).count();
-    ensure!(
-        count < MAX_MUTES,
-        Error::conflict(format!("there may be {MAX_MUTES} mutes; end some"))
-    );
+    let mut others = mutes::standing(tx)?;
+    others.retain(|other| !other.is_over(now));
+    let too_many = |limit| Error::conflict(format!("there may be {limit} mutes; end some"));
+    ensure!(others.len() < MAX_MUTES, too_many(MAX_MUTES));
+    others
+        .retain(|other| other.scope == mute.scope && !mute.scope.iter().any(Selector::selects_all));
+    ensure!(others.len() < MAX_MUTES_IN_A_SCOPE, too_many(MAX_MUTES_IN_A_SCOPE));
     mutes::save(tx, std::slice::from_ref(mute))?;
-    let what = format!("{}: {}", mute.target, describe_mute(mute));
+    let colon = if mute.note.is_empty() { "" } else { ": " };
+    let what = format!("{}: {}{colon}{}", mute.target, describe_mute(mute), mute.note);
     audit::add(tx, vec![AuditEntry::about_fleet(&mute.who, what)])
 }

@@ -8,6 +8,7 @@ use super::{Actor, Error, Role};
 use crate::branch_state::State;
 use crate::enrolment::BranchId;
 use crate::store::lists::{self, Selection, Sort, Vantage};
+use crate::store::search;
 use crate::store::sql::Tx;
 
 /// An order writes a line of history and an audit entry for each branch.
@@ -62,7 +63,7 @@ impl Target {
         let selection = self.selection()?;
         let mut texts = [&self.q, &self.release, &self.version].into_iter().flatten();
         let mut values = selection.labels.iter().map(|label| &label.1);
-        if texts.any(|text| text.trim().is_empty()) || values.any(String::is_empty) {
+        if texts.any(|text| search::key(text).trim().is_empty()) || values.any(String::is_empty) {
             return Err(Error::invalid("a filter has no value; give one, or leave the filter out"));
         }
         let ways = [!self.names.is_empty(), selection != Selection::default(), self.all];

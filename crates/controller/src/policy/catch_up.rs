@@ -44,7 +44,7 @@ impl Ledger {
             self.record.summons = self.record.summons.or(theirs.summons);
         }
         self.record.mutes = mutes;
-        for (alarm, other) in their_alarms {
+        for (alarm, mut other) in their_alarms {
             match self.record.alarms.get_mut(&alarm) {
                 Some(own) if own.event.id == other.event.id => {
                     own.ack = own.ack.take().or(other.ack)
@@ -53,6 +53,7 @@ impl Ledger {
                 // Their event is newer, so send it to consumers. An old delivery queue may be about
                 // to send them our outdated state again.
                 Some(own) => {
+                    other.is_muted &= own.is_muted || own.event.state == AlarmState::Cleared;
                     if !other.is_withheld && !other.is_muted {
                         let event = other.event.clone();
                         self.published.push(Published {

@@ -8,7 +8,7 @@ use vsup_model::fallback::Fallbacks;
 use vsup_model::hub::Verdict;
 use vsup_model::login::LoginState;
 use vsup_model::route::Step;
-use vsup_model::time::Interval;
+use vsup_model::time::{Interval, WallTime};
 use vsup_policy::context::Context;
 
 use super::gate::is_well;
@@ -97,6 +97,9 @@ pub fn take_verdict(cx: &mut Context, ledger: &mut Ledger, verdict: Verdict, int
     let before = record.check_in.replace((cx.wall, report));
     record.heard_at = cx.wall;
     record.last_seen = record.last_seen.max(verdict.last_seen);
+    let age = verdict.checked_in_ms_ago.map(Duration::from_millis);
+    record.got_in_at =
+        age.map(|age| cx.wall.minus(age.min(cx.wall.since(WallTime(0))))).unwrap_or_default();
     ledger.note_release(cx.wall, verdict.release.as_ref());
     if before.is_none_or(|(_, before)| before.login != login) {
         ledger.note(cx.wall, format!("its hub says that it {word} rescuable"));

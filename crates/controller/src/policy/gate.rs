@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use vsup_model::alarm::Alarm;
+use vsup_model::check_in::HealthReport;
 use vsup_model::time::{Interval, Now, WallTime};
 
 use super::ledger::Ledger;
@@ -35,8 +36,8 @@ impl Gate {
             return Some("it has never checked in".into());
         };
         // For a hub's branch, `checked_in_at` is only when the hub has reported.
-        let heard_at = if subject.via.is_some() { record.last_seen } else { Some(*checked_in_at) };
-        if heard_at <= Some(self.since) {
+        let heard_at = if subject.via.is_some() { record.got_in_at } else { *checked_in_at };
+        if heard_at <= self.since {
             return Some("it has not checked in since the gate began".into());
         }
         let beat = pulse.filter(|pulse| pulse.is_beat() && record.heartbeat().is_some());
@@ -44,10 +45,11 @@ impl Gate {
             return Some("its heartbeat has stopped".into());
         }
         let mut unready = report.services.iter().filter(|(_, state)| !is_well(state));
-        let is_healthy = report.is_healthy.unwrap_or(unready.clone().next().is_none());
-        if !is_healthy || beat.and_then(Pulse::is_healthy) == Some(false) {
+        if !is_healthy(report) || beat.and_then(Pulse::is_healthy) == Some(false) {
             let service = unready.next().map(|(name, state)| format!(": {name} is {state}"));
-            return Some(format!("it is not healthy{}", service.unwrap_or_default()));
+            let why =
+                service.unwrap_or(": a service is not ready, or has failed twice lately".into());
+            return Some(format!("it is not healthy{why}"));
         }
         let (rescuable, reason) = record.rescuable(self.now.wall, self.interval);
         let reason = reason.unwrap_or("its login is not proven".into());
@@ -65,6 +67,11 @@ impl Gate {
             && record.raised(Alarm::Maintenance).is_none()
             && record.check_in.as_ref().is_some_and(|(time, _)| is_due(*time))
     }
+}
+
+/// A box that does not judge its own health is judged by its services.
+pub fn is_healthy(report: &HealthReport) -> bool {
+    report.is_healthy.unwrap_or_else(|| report.services.iter().all(|(_, state)| is_well(state)))
 }
 
 pub fn is_well(service_state: &str) -> bool {

@@ -12,7 +12,7 @@ checked_text!(IncidentId, |text| {
     if is_short_id(text) {
         return Ok(());
     }
-    Err("an incident's id has 8 hex digits; `vsup controller incidents` lists them".into())
+    Err("an incident's id has 8 of 0-9 and a-f; `vsup controller incidents` lists them".into())
 });
 
 /// The latest `branch-silent` alarm of the fleet that is still raised.

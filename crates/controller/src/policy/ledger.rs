@@ -204,9 +204,8 @@ impl Ledger {
             clear.state == AlarmState::Cleared
                 && (&clear.epoch, clear.seq) == (&event.epoch, event.seq)
         });
-        // A rollback alarm reports something that is already over. If an operator has cleared it,
-        // keep it cleared, although the branch re-sends the raise for a day.
-        if overruled && event.alarm == Alarm::RolledBack {
+        // A one-off alarm that an operator has cleared stays so, though its raise is sent again.
+        if overruled && event.alarm.is_one_off() {
             return Update::None;
         }
         if timing == Timing::Late && stale {
@@ -386,7 +385,7 @@ impl Ledger {
     /// last contact, some time before its alarm.
     pub fn fell_at(&self, latest: &Latest) -> WallTime {
         let record = &self.record;
-        // For a hub's branch, those two times are the hub's.
+        // For a hub's branch, `heard_at` is when the hub has reported.
         let own_calls = self.subject.via.is_none().then_some(record.heard_at.max(record.got_in_at));
         let last_contact = record.last_seen.max(own_calls).filter(|time| *time > WallTime(0));
         let is_lost = matches!(latest.event.alarm, Alarm::Silent | Alarm::CutOff);
@@ -404,10 +403,11 @@ impl Ledger {
     /// it was accepted. Then repeats the alarm's present state, so that consumers end up with that.
     fn pass_on_outdated(&mut self, cx: &mut Context, event: AlarmEvent) {
         self.remember(&event);
-        let is_muted = self.mute_for(Some(&self.incident_of(&event, cx.wall)), cx.wall).is_some();
+        let is_muted = self.holds_back(&event, Some(&self.incident_of(&event, cx.wall)), cx.wall);
         self.announce(event.clone(), cx.wall, Audience::of(is_muted, false));
-        if let Some(latest) = self.record.alarms.get(&event.alarm).filter(|latest| !latest.is_muted)
-        {
+        let latest = self.record.alarms.get_mut(&event.alarm);
+        if let Some(latest) = latest.filter(|latest| !(latest.is_muted && is_muted)) {
+            latest.is_muted = false;
             let event = AlarmEvent { id: cx.new_event_id(), ..latest.event.clone() };
             self.published.push(Published { event, audience: Audience::Consumers, time: cx.wall });
         }
@@ -466,16 +466,19 @@ impl Ledger {
         }
         event.via.clone_from(&self.subject.via);
         let incident = (event.state == AlarmState::Raised).then(|| self.incident_of(&event, now));
-        let is_covered = incident.is_some() && self.mute_for(incident.as_ref(), now).is_some();
+        let is_covered = incident.is_some() && self.holds_back(&event, incident.as_ref(), now);
         // The consumers that have got a raise must get its clear, even during a mute.
         let raise = self.record.raised(event.alarm);
-        let was_sent =
-            raise.is_some_and(|raise| !raise.is_muted && raise.event.branch == event.branch);
+        let was_sent = raise.is_some_and(|raise| !raise.is_muted);
+        // After a rename they have got a clear under the former name, which this raise takes back.
+        let renamed = raise.filter(|raise| raise.event.branch != event.branch);
         let is_muted = match event.state {
             AlarmState::Raised => is_covered && !was_sent,
             AlarmState::Cleared => raise.is_some_and(|raise| raise.is_muted),
         };
-        self.announce(event.clone(), now, Audience::of(is_muted || is_covered, is_withheld));
+        let audience = Audience::of(is_muted || (is_covered && renamed.is_none()), is_withheld);
+        let ack = renamed.and_then(|raise| raise.ack.clone()).or(event.ack.clone());
+        self.announce(AlarmEvent { ack, ..event.clone() }, now, audience);
 
         let alarms = &mut self.record.alarms;
         let unchanged = alarms.get(&event.alarm).filter(|latest| latest.event.state == event.state);

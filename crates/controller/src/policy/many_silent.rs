@@ -37,8 +37,10 @@ pub fn follow(cx: &mut Context, group: &mut Ledger, conclusion: &Conclusion) {
     group.record.alarms.entry(Alarm::Silent).and_modify(|latest| {
         latest.since = cx.wall;
         latest.ack = None;
-        latest.incident = None;
     });
     group.subject.labels = labels;
     group.raise(cx, Alarm::Silent, reason, false);
+    if let Some(latest) = group.record.alarms.get_mut(&Alarm::Silent) {
+        latest.incident = conclusion.incident.clone().or(latest.incident.take());
+    }
 }

@@ -1,8 +1,8 @@
 //! *Mutes*, during which the alarms of some branches are logged and listed, but sent to no consumer.
 
 use serde::{Deserialize, Serialize};
-use vsup_model::alarm::Alarm;
-use vsup_model::label::Selector;
+use vsup_model::alarm::{Alarm, AlarmEvent};
+use vsup_model::label::{Labels, Selector};
 use vsup_model::text::checked_text;
 use vsup_model::time::WallTime;
 
@@ -14,7 +14,7 @@ checked_text!(MuteId, |text| {
     if is_short_id(text) {
         return Ok(());
     }
-    Err("a mute's id has 8 hex digits; `vsup controller mutes` lists them".into())
+    Err("a mute's id has 8 of 0-9 and a-f; `vsup controller mutes` lists them".into())
 });
 
 /// A row of the table `mutes`.
@@ -31,6 +31,8 @@ pub struct Mute {
     /// One of these selects each branch that the mute was made for. They lie within its maker's
     /// scope, and decide who may see and end it.
     pub reach: Vec<Selector>,
+    /// Its maker's scope. A branch that leaves it is no longer muted.
+    pub scope: Vec<Selector>,
     /// Which branches the operator chose, in words, and how many those were.
     pub target: String,
     pub branches: usize,
@@ -66,19 +68,41 @@ impl Mute {
 impl Ledger {
     /// The longest mute that is in force for this branch, or for its alarm of `incident`.
     pub fn mute_for(&self, incident: Option<&IncidentId>, now: WallTime) -> Option<&Mute> {
-        let covers = |mute: &&Mute| {
-            let is_listed = self.record.mutes.contains(&mute.id);
-            let is_in_reach = || mute.reach.iter().any(|reach| reach.selects(&self.subject.labels));
+        self.mutes_for(&self.subject.labels, incident, now).max_by_key(|mute| mute.ends_at)
+    }
+
+    /// Whether a mute keeps the raise `event`, which belongs to `incident`, from the consumers.
+    pub fn holds_back(
+        &self,
+        event: &AlarmEvent,
+        incident: Option<&IncidentId>,
+        now: WallTime,
+    ) -> bool {
+        // The row of a hub's alarm about many branches has no labels, though the alarm has.
+        let labels = if event.is_about_many() { &event.labels } else { &self.subject.labels };
+        let is_about_member = event.alarm == Alarm::ControllerDown;
+        self.mutes_for(labels, incident, now)
+            .any(|mute| !is_about_member || mute.cover != Cover::Labelled)
+    }
+
+    fn mutes_for(
+        &self,
+        labels: &Labels,
+        incident: Option<&IncidentId>,
+        now: WallTime,
+    ) -> impl Iterator<Item = &Mute> {
+        let selects = |selectors: &[Selector]| selectors.iter().any(|it| it.selects(labels));
+        let covers = move |mute: &&Mute| {
+            let is_listed = self.record.mutes.contains(&mute.id) && selects(&mute.scope);
             match &mute.cover {
-                Cover::Labelled => is_in_reach(),
+                Cover::Labelled => selects(&mute.reach),
                 Cover::Listed => is_listed,
                 Cover::Incident { incident: own } => {
-                    is_listed || (Some(own) == incident && is_in_reach())
+                    is_listed || (Some(own) == incident && selects(&mute.reach))
                 }
             }
         };
-        let in_force = self.surroundings.mutes.iter().filter(|mute| mute.is_in_force(now));
-        in_force.filter(covers).max_by_key(|mute| mute.ends_at)
+        self.surroundings.mutes.iter().filter(move |mute| mute.is_in_force(now)).filter(covers)
     }
 
     /// The longest mute that is in force for this branch, or for any of its alarms.
@@ -90,7 +114,7 @@ impl Ledger {
     }
 
     pub fn is_covered(&self, latest: &Latest, now: WallTime) -> bool {
-        self.mute_for(latest.incident.as_ref(), now).is_some()
+        self.holds_back(&latest.event, latest.incident.as_ref(), now)
     }
 
     /// The active alarms that a mute has kept from the consumers, and that none covers any more.

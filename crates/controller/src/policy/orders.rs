@@ -9,7 +9,7 @@ use vsup_policy::context::Context;
 
 use super::incident::IncidentId;
 use super::ledger::{Audience, Ledger, Published};
-use super::mute::Mute;
+use super::mute::{Mute, MuteId};
 use super::record::Latest;
 
 pub enum Order {
@@ -21,6 +21,8 @@ pub enum Order {
     /// A length of zero ends a summons.
     Summon(Duration),
     Mute(Box<Mute>),
+    /// Only tells the history of a branch that lists this mute that it has ended.
+    Unmute(MuteId),
 }
 
 /// Which of a branch's active alarms an order is for. By default, that is all of them.
@@ -63,6 +65,10 @@ impl Order {
                 ledger.list_mute(mute.id.clone());
                 (Vec::new(), describe_mute(mute))
             }
+            Self::Unmute(id) => {
+                ledger.record.mutes.take(id)?;
+                (Vec::new(), format!("unmuted {id}"))
+            }
         };
         ledger.note(cx.wall, format!("{what} (by {who})"));
         Some(Done { alarms, what })
@@ -77,9 +83,9 @@ impl AlarmChoice {
     }
 }
 
-pub fn describe_mute(Mute { id, starts_at, ends_at, note, .. }: &Mute) -> String {
-    let colon = if note.is_empty() { "" } else { ": " };
-    format!("muted from {} to {}, as {id}{colon}{note}", starts_at.plain(), ends_at.plain())
+/// This leaves the note out, which may tell of branches that the reader may not see.
+pub fn describe_mute(Mute { id, starts_at, ends_at, .. }: &Mute) -> String {
+    format!("muted from {} to {}, as {id}", starts_at.plain(), ends_at.plain())
 }
 
 /// Has the branch check in, and then keep its tunnel open for `length`. Returns `None` if the
@@ -90,8 +96,7 @@ pub fn summon(cx: &mut Context, ledger: &mut Ledger, length: Duration) -> Option
     Some(())
 }
 
-/// Returns the alarms that are now acknowledged. A rollback and a move are also cleared, since they
-/// only need someone to have seen them.
+/// Returns the alarms that are now acknowledged. One-off alarms are also cleared.
 fn acknowledge(
     cx: &mut Context,
     ledger: &mut Ledger,
@@ -116,7 +121,7 @@ fn acknowledge(
             ledger.published.push(Published { event, audience, time: cx.wall });
         }
     }
-    for alarm in chosen.iter().filter(|alarm| matches!(alarm, Alarm::RolledBack | Alarm::Moved)) {
+    for alarm in chosen.iter().filter(|alarm| alarm.is_one_off()) {
         ledger.clear_one(cx, *alarm, "it was acknowledged");
     }
     chosen

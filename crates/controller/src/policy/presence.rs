@@ -14,6 +14,7 @@ use vsup_model::label::Labels;
 use vsup_model::time::{Interval, Moment, Now, WallTime, brief};
 use vsup_policy::context::Context;
 
+use super::incident::IncidentId;
 use super::ledger::{Ledger, Timing};
 use super::many_silent::shared_labels;
 use super::old_key_alarm;
@@ -90,6 +91,8 @@ pub struct Finding {
     pub has_heartbeat: bool,
     /// The branch's labels, if it may be about to join the shared alarm.
     labels: Labels,
+    /// The incident of its silence, in that case.
+    incident: Option<IncidentId>,
 }
 
 impl Finding {
@@ -117,6 +120,8 @@ pub struct Conclusion {
     pub ends_many: bool,
     /// The labels shared by the branches that join the shared alarm now, if any do.
     pub labels: Option<Labels>,
+    /// The incident of those branches.
+    pub incident: Option<IncidentId>,
 }
 
 /// How a branch counts towards the shared alarm about many silent branches. Check-ins are spread
@@ -301,6 +306,7 @@ impl Presence {
         }
         if finding.lateness == Lateness::MissedTwo {
             finding.labels = ledger.subject.labels.clone();
+            finding.incident = Some(ledger.incident_of_silence(cx.wall));
         }
         finding
     }
@@ -441,6 +447,7 @@ impl Presence {
         };
         Conclusion {
             are_together,
+            incident: findings.clone().find(|it| it.is_due()).and_then(|it| it.incident.clone()),
             labels: shared_labels(findings.clone().filter(joins).map(|finding| &finding.labels)),
             reason_for_many: is_new_outage.then(|| {
                 format!("{recent} of {checking_in} branches have stopped checking in at about the same time")

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use vsup_model::alarm::{Alarm, AlarmEvent, AlarmState, Posted};
+use vsup_model::alarm::{AlarmEvent, AlarmState, Posted};
 use vsup_model::check_in::{CheckIn, Summons};
 use vsup_model::hub::Verdicts;
 use vsup_model::route::{Carrier, Step};
@@ -169,9 +169,9 @@ pub fn take_event(
     if let (Update::Alarm, Some(line)) = (&update, ledger.history.last_mut()) {
         line.output = posted.output;
     }
-    // A rollback that an operator has cleared stays so, however often it is sent.
+    // A one-off alarm that an operator has cleared stays so, however often it is sent.
     let is_kept = ledger.record.raised(alarm).is_some() == (state == AlarmState::Raised)
-        || alarm == Alarm::RolledBack;
+        || alarm.is_one_off();
     Outcome { is_news: update != Update::None, is_kept, ..Outcome::default() }
 }
 

@@ -69,8 +69,18 @@ impl Chores {
         }
         let source = standing.source()?.clone();
         let config = self.gateway.config.clone();
+        let is_sure = !standing.is_alone() || config.database.is_none();
+        let roster = self.gateway.roster.clone();
+        let mut muted = Vec::new();
+        if ends_mutes {
+            let source = source.clone();
+            muted = blocking(move || source.read(mutes::with_muted_alarms)).await?;
+        }
+        // While a member works alone, a branch may have cleared its alarm through another member.
+        let table = || roster.branches.borrow();
+        muted.retain(|id| is_sure || table().get(*id).is_some_and(|it| table().is_connected(&it)));
         blocking(move || {
-            let has_sent = ends_mutes && send_outlasting(&source, &config)?;
+            let has_sent = send_outlasting(&source, &config, &muted)?;
             Ok(report_members(&source, &config, found)? || has_sent)
         })
         .await
@@ -164,16 +174,26 @@ fn report_members(
     })
 }
 
-/// Sends the alarms that have outlasted their mutes. Returns whether there were any.
-fn send_outlasting(database: &Database, config: &ControllerConfig) -> Result<bool> {
+/// Sends these branches' alarms that have outlasted their mutes. Returns whether there were any.
+fn send_outlasting(
+    database: &Database,
+    config: &ControllerConfig,
+    ids: &[BranchId],
+) -> Result<bool> {
+    // Silence waits for the next review, which knows if it still holds, and combines many.
+    let due = |ledger: &Ledger| {
+        let mut alarms = ledger.outlasting(now().wall);
+        alarms.retain(|alarm| *alarm != Alarm::Silent);
+        alarms
+    };
     let mut has_sent = false;
-    for page in database.read(mutes::with_muted_alarms)?.chunks(ledgers::PAGE) {
+    for page in ids.chunks(ledgers::PAGE) {
         let muted = database.read(|tx| ledgers::load(tx, page))?;
-        if muted.iter().all(|ledger| ledger.outlasting(now().wall).is_empty()) {
+        if muted.iter().all(|ledger| due(ledger).is_empty()) {
             continue;
         }
         let send = |cx: &mut Context, ledger: &mut Ledger| {
-            for alarm in ledger.outlasting(cx.wall) {
+            for alarm in due(ledger) {
                 ledger.send_outlasting(cx.wall, alarm, false);
             }
         };

@@ -6,9 +6,10 @@ use anyhow::Result;
 use vsup_model::time::WallTime;
 
 use super::fleet;
-use super::sql::Tx;
+use super::scope::Scope;
+use super::sql::{Bindings, Tx};
 use crate::enrolment::BranchId;
-use crate::policy::mute::Mute;
+use crate::policy::mute::{Mute, MuteId};
 
 const KEPT_AFTER_END: Duration = Duration::from_secs(24 * 3600);
 
@@ -38,4 +39,15 @@ pub fn delete_old(tx: &Tx, now: WallTime) -> Result<()> {
 
 pub fn with_muted_alarms(tx: &Tx) -> Result<Vec<BranchId>> {
     tx.select("SELECT DISTINCT branch_id FROM alarms WHERE is_raised AND is_muted", ())
+}
+
+/// Returns the branches in `scope` whose records list the mute `id`.
+pub fn listing(tx: &Tx, id: &MuteId, scope: &Scope) -> Result<Vec<BranchId>> {
+    let mut bindings = Bindings::default();
+    let pattern = bindings.bind(format!("%{id}%"));
+    let is_in_scope = scope.condition("statuses.branch_id", &mut bindings);
+    let select = format!(
+        "SELECT branch_id FROM statuses WHERE CAST(mutes AS TEXT) LIKE {pattern} AND {is_in_scope}"
+    );
+    tx.select(&select, bindings)
 }

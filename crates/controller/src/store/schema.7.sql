@@ -12,6 +12,7 @@ CREATE TABLE mutes (
     unmuted_at TIMESTAMPTZ,
     cover JSON NOT NULL,
     reach JSON NOT NULL,
+    scope JSON NOT NULL,
     target TEXT NOT NULL,
     branches BIGINT NOT NULL
 );

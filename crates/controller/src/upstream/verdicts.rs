@@ -13,6 +13,7 @@ use vsup_model::time::Interval;
 use super::Tunnels;
 use crate::config::ControllerConfig;
 use crate::enrolment::BranchId;
+use crate::policy::gate::is_healthy;
 use crate::policy::ledger::Ledger;
 use crate::responder::Gateway;
 use crate::store::sql::Tx;
@@ -86,6 +87,7 @@ async fn tell_since(
 fn verdict_on(config: &ControllerConfig, ledger: Ledger) -> Option<Verdict> {
     let Ledger { subject, record, .. } = ledger;
     let (rescuable, reason) = record.rescuable(clock::wall(), config.check_in);
+    let age = record.check_in.as_ref().map(|(time, _)| clock::wall().since(*time));
     Some(Verdict {
         branch: subject.name.parse().ok()?,
         chassis_id: subject.chassis_id.parse().ok()?,
@@ -93,7 +95,8 @@ fn verdict_on(config: &ControllerConfig, ledger: Ledger) -> Option<Verdict> {
         labels: subject.labels,
         rescuable,
         reason,
-        is_healthy: record.check_in.as_ref().and_then(|(_, report)| report.is_healthy),
+        is_healthy: record.check_in.as_ref().map(|(_, report)| is_healthy(report)),
+        checked_in_ms_ago: age.and_then(|age| age.as_millis().try_into().ok()),
         release: record.release,
         version: record.check_in.map(|(_, report)| report.version).unwrap_or_default(),
         last_seen: record.last_seen,

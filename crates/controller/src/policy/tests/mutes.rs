@@ -23,6 +23,7 @@ impl Fleet {
             unmuted_at: None,
             cover: Cover::Labelled,
             reach: vec![Selector::default()],
+            scope: vec![Selector::default()],
             target: String::new(),
             branches: 1,
         };
@@ -74,6 +75,8 @@ fn many_that_are_silent_through_a_mute_page_nobody_and_then_page_once() {
     assert_eq!(fleet.pages(), NONE);
     fleet.pass(31, 10..20);
     assert_eq!(fleet.pages(), ["+branch-silent many branches of main@example.net"]);
+    let incidents = "SELECT count(DISTINCT incident) FROM alarms WHERE is_raised";
+    assert_eq!(fleet.0.database.read(|tx| tx.one::<usize>(incidents, ())).unwrap(), 1);
     fleet.pass(45, 1..20);
     assert_eq!(
         fleet.pages(),
@@ -82,12 +85,19 @@ fn many_that_are_silent_through_a_mute_page_nobody_and_then_page_once() {
 }
 
 #[test]
-fn a_rename_during_a_mute_sends_the_alarm_under_the_new_name_afterwards() {
-    let mut fleet = Fleet::of(1);
+fn a_rename_during_a_mute_leaves_raised_what_was_sent_and_sends_nothing_else() {
+    let mut fleet = Fleet::of(2);
     fleet.maintenance("B0", 1, Raised);
     fleet.mute(0..2);
-    fleet.0.change(|_, all| all.rename("B0", &"NEW".parse().unwrap()).map(drop));
-    assert_eq!(fleet.pages(), ["+branch-in-maintenance-mode B0", "-branch-in-maintenance-mode B0"]);
+    fleet.maintenance("B1", 1, Raised);
+    for (old, new) in [("B0", "NEW0"), ("B1", "NEW1")] {
+        fleet.0.change(|_, all| all.rename(old, &new.parse().unwrap()).map(drop));
+    }
+    let maintenance = |sign, name| format!("{sign}branch-in-maintenance-mode {name}");
+    assert_eq!(
+        fleet.pages(),
+        [maintenance('+', "B0"), maintenance('-', "B0"), maintenance('+', "NEW0")]
+    );
     fleet.pass(3, 0..0);
-    assert_eq!(fleet.pages(), ["+branch-in-maintenance-mode NEW"]);
+    assert_eq!(fleet.pages(), [maintenance('+', "NEW1")]);
 }

@@ -1,22 +1,29 @@
 //! Incidents, searches, mutes and the orders for many, on SQLite and on PostgreSQL alike.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
+use vsup_host::sys::clock;
 use vsup_model::alarm::AlarmState::{Cleared, Raised};
-use vsup_model::alarm::{Alarm, AlarmEvent, Cause};
-use vsup_model::label::Selector;
+use vsup_model::alarm::{Alarm, AlarmEvent, Cause, Posted};
+use vsup_model::label::{Labels, Selector};
 
 use super::both::{Fixture, on_both};
 use super::{Host, NONE, application, check_in, event, posted};
 use crate::branch_state::State;
 use crate::operations::enrol::Enroll;
 use crate::operations::{Actor, Error, Operations, Right, Role, table};
+use crate::policy::gate::Gate;
 use crate::policy::signs::Sign;
+use crate::store::{branches, ledgers};
 
 on_both!(
     alarms_with_one_cause_are_one_incident_that_says_what_they_share,
     an_order_for_an_incident_takes_only_its_alarms_and_only_those_that_were_counted,
     a_mute_covers_what_was_chosen_and_survives_a_restore_as_it_was_left,
     a_scope_limits_what_is_counted_muted_and_told,
+    a_mute_by_name_keeps_its_note_from_the_branch_and_ends_when_the_branch_leaves_the_scope,
+    what_a_hub_relays_is_muted_by_label_stays_acknowledged_and_passes_a_gate_only_when_new,
     each_state_selects_the_branches_that_report_it,
     a_search_ignores_accents_and_finds_causes_and_former_names
 );
@@ -135,6 +142,7 @@ fn an_order_for_an_incident_takes_only_its_alarms_and_only_those_that_were_count
     for target in [
         json!({}),
         json!({"q": " "}),
+        json!({"q": "\u{200b}"}),
         json!({"label": ["site="]}),
         json!({"names": ["A1"], "all": true}),
     ] {
@@ -198,6 +206,69 @@ fn a_scope_limits_what_is_counted_muted_and_told(Fixture { host, .. }: &Fixture)
         "{told}"
     );
     assert!(ask("unmute", json!({"mute": mixed["id"]})).unwrap_err().message.contains("no mute"));
+    assert_eq!(told["items"][1]["target"], "every branch within site=Oslo");
+}
+
+fn a_mute_by_name_keeps_its_note_from_the_branch_and_ends_when_the_branch_leaves_the_scope(
+    Fixture { host, .. }: &Fixture,
+) {
+    host.two_sites();
+    let labels = Selector::new([("site".into(), "Oslo".into())]).unwrap();
+    let oslo =
+        Actor { rights: vec![Right { role: Role::Operator, labels }], ..Actor::root("ola".into()) };
+    let mute = json!({"target": {"names": ["A1", "A2", "A3"]}, "for": "1h", "note": "private"});
+    let id = host.ask_as(&oslo, "create_mute", mute).unwrap()["id"].take();
+    host.label("A1", "Zürich");
+    host.crash("A1", "exit 1");
+    host.crash("A2", "exit 1");
+    assert_eq!(host.pages(), maintenance_of(&["A1"]));
+    host.ask_as(&oslo, "unmute", json!({"mute": id})).unwrap();
+    let audit = host.audit("A3");
+    assert_eq!(audit.last(), Some(&format!("unmuted {}", id.as_str().unwrap())));
+    assert!(!audit.concat().contains("private"), "{audit:?}");
+
+    let again = || host.ask_as(&oslo, "create_mute", json!({"target": {"all": true}, "for": "1h"}));
+    assert_eq!((0..101).filter(|_| again().is_ok()).count(), 100);
+    host.ask("create_mute", json!({"target": {"all": true}, "for": "1h"}));
+}
+
+fn what_a_hub_relays_is_muted_by_label_stays_acknowledged_and_passes_a_gate_only_when_new(
+    Fixture { host, .. }: &Fixture,
+) {
+    host.run(Enroll { hub: true, ..application("HUB") });
+    let relay = |event| {
+        host.hear(
+            "HUB",
+            Sign::Relayed { posted: Posted { event, output: Vec::new() }, caller: None },
+        )
+    };
+    let labels = Labels::from([("site".parse().unwrap(), "Oslo".into())]);
+    let verdict = |age: u64| {
+        let branch = json!({"branch": "H1", "chassis_id": "C1", "labels": {}, "rescuable": true,
+            "version": "1", "is_healthy": true, "checked_in_ms_ago": age});
+        let verdicts = serde_json::from_value(json!({"interval": "1h", "branches": [branch]}));
+        host.hear("HUB", Sign::Verdicts(verdicts.unwrap()));
+    };
+    let since = clock::wall().minus(Duration::from_secs(10));
+    let objection = || {
+        let id = host.read(|tx| branches::ids(tx, "name = 'H1'", ()));
+        let ledger = host.read(|tx| ledgers::load(tx, &id)).remove(0);
+        Gate { since, now: crate::now(), interval: None }.objection(&ledger, None)
+    };
+    verdict(60_000);
+    let moved = AlarmEvent { alarm: Alarm::Moved, ..event("H1", 1, Raised) };
+    relay(moved.clone());
+    assert_eq!(objection().unwrap(), "it has not checked in since the gate began");
+    verdict(1000);
+    assert_eq!(objection(), None);
+
+    host.ask("acknowledge", json!({"name": "H1"}));
+    relay(moved);
+    host.label("A1", "Oslo");
+    host.ask("create_mute", json!({"target": {"label": ["site=Oslo"]}, "for": "1h"}));
+    let many = event("many branches of hub", 1, Raised);
+    relay(AlarmEvent { alarm: Alarm::Silent, chassis_id: String::new(), labels, ..many });
+    assert_eq!(host.pages(), ["+branch-moved H1", "-branch-moved H1"]);
 }
 
 fn each_state_selects_the_branches_that_report_it(Fixture { host, .. }: &Fixture) {

@@ -20,6 +20,9 @@ function updateMenu(old, fresh) {
   if (chosen) old.value = chosen.value;
 }
 
+// A form's `id` property is its field of that name, if it has one.
+const idOf = (node) => node.getAttribute?.("id");
+
 // Makes the DOM node `old` match `fresh`. Changes only what differs, so that the user's focus, text
 // selection and scroll position are kept.
 function update(old, fresh) {
@@ -37,7 +40,7 @@ function update(old, fresh) {
   }
   const unused = [...old.childNodes].filter((node) => !node.matches?.(".failure"));
   const pairs = [...fresh.childNodes].map((node) => {
-    const at = unused.findIndex((it) => it.nodeName === node.nodeName && it.id === node.id);
+    const at = unused.findIndex((it) => it.nodeName === node.nodeName && idOf(it) === idOf(node));
     return [at < 0 ? null : unused.splice(at, 1)[0], node];
   });
   unused.forEach((node) => node.remove());
